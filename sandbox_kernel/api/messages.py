@@ -1,0 +1,184 @@
+"""The requests and replies of the gateway's operations."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Text = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z")]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+
+UNTIL_DISCONNECT = "connection"
+"""As a lifetime: the sandbox ends when the connection that created it closes."""
+
+
+class Request(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Addressed(Request, kw_only=True):
+    sandbox: Text | None = None
+    """A name, an id or a kernel's id. A guest leaves it out."""
+
+
+class Caller(Request, kw_only=True):
+    """All that the gateway knows of a client's surroundings. It inherits nothing from its own starter."""
+
+    python: str
+    home: str
+    settings: list[str]
+    """Where sandbox.toml may be, weakest first."""
+    required_settings: str | None
+    """The one of those that the user named, and which must therefore exist."""
+    jupyter_runtime: str
+    jupyter_folders: list[str]
+    """Jupyter's data and configuration folders."""
+    variables: dict[str, str]
+
+
+class Program(Request, kw_only=True):
+    """A kernel other than the built-in one, from its kernelspec."""
+
+    argv: Annotated[list[str], Meta(min_length=1)]
+    env: dict[str, str] = {}
+    resource_dir: str | None = None
+
+
+class ListVariables(Request, kw_only=True):
+    caller: Caller
+    profile: Text
+
+
+class Create(Request, kw_only=True):
+    caller: Caller
+    name: Text | None = None
+    kernel_id: Text | None = None
+    profile: Text = "default"
+    workspace: Text | None = None
+    """A folder on the host. With none, the sandbox gets one of its own."""
+    overrides: dict[str, Any] = {}
+    """Profile keys, spelled as in sandbox.toml."""
+    lifetime: Text = "10m"
+    program: Program | None = None
+
+
+class Reconfigure(Addressed, kw_only=True):
+    caller: Caller
+
+
+class Exec(Addressed, kw_only=True):
+    command: str | Annotated[list[str], Meta(min_length=1)]
+    """Text goes to a shell; a list is run as it is."""
+    cwd: Text | None = None
+    env: dict[str, str] = {}
+    stdin: str = ""
+    timeout: Annotated[float, Meta(gt=0)] | Text | None = 30.0
+    """Seconds, or a time such as "5m". None waits for ever."""
+    stream: bool = False
+    """Send output as events while it comes, and leave it out of the reply."""
+
+
+class Sockets(Struct, kw_only=True):
+    """Where and how Jupyter connects. These are the keys of a connection file."""
+
+    ip: str
+    shell_port: Port
+    iopub_port: Port
+    stdin_port: Port
+    control_port: Port
+    hb_port: Port
+    transport: Literal["tcp", "ipc"] = "tcp"
+    key: str = ""
+    signature_scheme: str = "hmac-sha256"
+    curve_publickey: str | None = None
+    curve_secretkey: str | None = None
+
+
+class RunKernel(Addressed, kw_only=True):
+    sockets: Sockets
+    arguments: list[str] = []
+    session_name: str | None = None
+
+
+class SignalKernel(Addressed, kw_only=True):
+    signal: Annotated[int, Meta(ge=1, le=64)]
+
+
+class Nothing(Struct):
+    pass
+
+
+class Variables(Struct):
+    names: list[str]
+
+
+class Limit(Struct):
+    value: float
+    text: str
+    enforced: bool
+
+
+class Status(Struct, kw_only=True):
+    id: str
+    name: str
+    kernel_id: str | None
+    state: Literal["starting", "running", "stopped", "destroyed"]
+    created: float
+    expires: float | None
+    idle: float
+    # The rest are empty while the sandbox is starting.
+    profile: str = ""
+    engine: str = ""
+    isolation: str = ""
+    image: str = ""
+    python: str = ""
+    workspace: str = ""
+    protected: list[str] = []
+    allow_net: list[str] = []
+    deny_net: list[str] = []
+    limits: dict[str, Limit] = {}
+    origins: dict[str, str] = {}
+    notes: list[str] = []
+
+
+class Sandboxes(Struct):
+    sandboxes: list[Status]
+
+
+class ExecResult(Struct, kw_only=True):
+    stdout: str
+    stderr: str
+    exit_code: int
+    duration: float
+    timed_out: bool
+
+
+class KernelExit(Struct):
+    exit_code: int
+
+
+class Check(Struct, kw_only=True):
+    name: str
+    ok: bool
+    message: str
+    hint: str = ""
+
+
+class Diagnose(Request, kw_only=True):
+    caller: Caller
+    profile: Text = "default"
+
+
+class Diagnosis(Struct):
+    ok: bool
+    """Whether a kernel with this profile would start."""
+    checks: list[Check]
+
+
+class Event(Struct, omit_defaults=True):
+    """One line of a reply that is still under way."""
+
+    progress: str | None = None
+    stdout: bytes | None = None
+    stderr: bytes | None = None
+    ready: bool = False
+    """The kernel answers."""

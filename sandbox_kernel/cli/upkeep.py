@@ -1,0 +1,60 @@
+"""The commands that look after the installation."""
+
+import sys
+
+import click
+
+from .. import client
+from ..api import messages as m
+from ..api import operations
+from ..errors import SandboxError
+from ..text import printable
+from .kernelspecs import check_installed
+from .terminal import Shower, json_option, print_json, profile_option, run
+
+
+@click.command()
+@profile_option
+@json_option
+def doctor(profile: str, as_json: bool) -> None:
+    """Start a box on each engine, and say what to fix. Exits with 1 if the profile's kernel would not start."""
+
+    async def work() -> m.Diagnosis:
+        try:
+            with await client.connect() as connection:
+                request = m.Diagnose(
+                    caller=await client.describe_caller(connection, profile), profile=profile
+                )
+                return await connection.call(operations.DOCTOR, request, Shower())
+        except SandboxError as error:
+            name = "settings" if error.reason in ("bad_settings", "unknown_profile") else "gateway"
+            return m.Diagnosis(False, [m.Check(name=name, ok=False, message=error.message, hint=error.hint)])
+
+    diagnosis = run(work())
+    diagnosis.checks.append(check_installed())
+    diagnosis.ok &= diagnosis.checks[-1].ok
+    if as_json:
+        print_json(diagnosis)
+    else:
+        for check in diagnosis.checks:
+            mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
+            text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace(
+                "\n", "\n" + " " * 18
+            )
+            click.echo(f"{mark}  {check.name:<10}  {text}")
+        click.echo(f"\nA kernel with the profile {profile!a} {'will' if diagnosis.ok else 'will not'} start.")
+    sys.exit(0 if diagnosis.ok else 1)
+
+
+@click.group()
+def gateway() -> None:
+    """The background process that owns the sandboxes. It starts on demand and exits when idle."""
+
+
+@gateway.command()
+def stop() -> None:
+    """Stop the gateway and end all its sandboxes. Workspaces stay."""
+    click.echo("Stopped the gateway." if run(client.stop_gateways()) else "No gateway is running.")
+
+
+COMMANDS = (doctor, gateway)

@@ -1,0 +1,49 @@
+"""Describing this process to the gateway."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from jupyter_core import paths
+
+from ..api import operations
+from ..api.messages import Caller, ListVariables
+from .connection import Connection
+
+SETTINGS_NAME = "sandbox.toml"
+
+
+async def describe_caller(
+    connection: Connection, profile: str, env: Mapping[str, str] | None = None
+) -> Caller:
+    """Of `env` (this process's by default), only the variables that the gateway asks for are sent."""
+    caller = _surroundings()
+    wanted = await connection.call(operations.VARIABLES, ListVariables(caller=caller, profile=profile))
+    exact = set(wanted.names)
+    prefixes = tuple(name[:-1] for name in exact if name.endswith("*"))
+    caller.variables = {
+        name: value
+        for name, value in (os.environ if env is None else env).items()
+        if name in exact or name.startswith(prefixes)
+    }
+    return caller
+
+
+def _surroundings() -> Caller:
+    folders = [os.path.abspath(folder) for folder in paths.jupyter_config_path()]
+    settings = [os.path.join(folder, SETTINGS_NAME) for folder in reversed(folders)]
+    named = os.environ.get("JUPYTER_SANDBOX_CONFIG")
+    if named:
+        named = os.path.abspath(os.path.expanduser(named))
+        users = os.path.join(os.path.abspath(paths.jupyter_config_dir()), SETTINGS_NAME)
+        settings = [*(path for path in settings if path not in (users, named)), named]
+    others = [paths.jupyter_config_dir(), paths.jupyter_data_dir(), *paths.jupyter_path()]
+    return Caller(
+        python=sys.executable,
+        home=os.path.expanduser("~"),
+        settings=settings,
+        required_settings=named or None,
+        jupyter_runtime=os.path.abspath(paths.jupyter_runtime_dir()),
+        jupyter_folders=[*folders, *map(os.path.abspath, others)],
+        variables={},
+    )

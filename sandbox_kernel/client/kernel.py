@@ -1,0 +1,161 @@
+"""A kernel in a sandbox of its own, as the provisioner and the launcher both drive it."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from ..api import messages as m
+from ..api import operations
+from ..errors import SandboxError, suggest
+from ..text import printable, quoted
+from .caller import describe_caller
+from .connection import Connection, GatewayLost
+from .gateways import connect
+
+_LOST = 1
+
+
+class KernelConfig(m.Request):
+    """The `config` of the provisioner in a kernelspec."""
+
+    profile: str = "default"
+    kernel: m.Program | None = None
+
+
+def read_config(config: Mapping[str, Any], where: str) -> KernelConfig:
+    known = KernelConfig.__struct_fields__
+    for key in config:
+        if key not in known:
+            hint = f"{suggest(key, known)} Other settings go in sandbox.toml."
+            raise SandboxError(
+                "bad_kernelspec", f"In {where}, {quoted(key)} is not a key of the provisioner.", hint
+            )
+    try:
+        return msgspec.convert(config, KernelConfig)
+    except msgspec.ValidationError as error:
+        raise SandboxError(
+            "bad_kernelspec",
+            f"In {where}, the provisioner's config is wrong: {printable(str(error), 200)}.",
+            "Make the entry again with `jupyter sandbox kernelspec add`.",
+        ) from None
+
+
+class SandboxedKernel:
+    """The sandbox is tied to an open connection, so it ends with this process, however that ends."""
+
+    def __init__(self, config: KernelConfig, kernel_id: str, progress: Callable[[str], object]) -> None:
+        self.status: m.Status | None = None
+        self._config = config
+        self._kernel_id = kernel_id
+        self._progress = progress
+        self._lifeline: Connection | None = None
+        self._run: Connection | None = None
+        self._exit_code: int | None = _LOST
+
+    async def start(
+        self,
+        sockets: m.Sockets,
+        folder: str,
+        env: Mapping[str, str],
+        arguments: Sequence[str] = (),
+    ) -> None:
+        """Returns once the kernel answers. A later start keeps the sandbox; a failed one ends it."""
+        self._forget_run()
+        try:
+            lifeline, self.status = await self._sandbox(folder, env)
+            request = m.RunKernel(
+                sandbox=self.status.id,
+                sockets=sockets,
+                arguments=list(arguments),
+                session_name=env.get("JPY_SESSION_NAME"),
+            )
+            self._run = await Connection.open(lifeline.path)
+            await self._run.send(operations.RUN_KERNEL, request)
+            while (
+                isinstance(event := await self._run.receive(operations.RUN_KERNEL), m.Event)
+                and not event.ready
+            ):
+                self._on_event(event)
+            self._exit_code = None
+        except Exception:
+            await self.close()
+            raise
+        except BaseException:
+            self.hang_up()
+            raise
+
+    def poll(self) -> int | None:
+        """None while the kernel runs. It costs one read that does not wait."""
+        if self._exit_code is None and self._run:
+            try:
+                answer = self._run.poll(operations.RUN_KERNEL)
+                self._exit_code = answer.exit_code if isinstance(answer, m.KernelExit) else None
+            except SandboxError:
+                self._exit_code = _LOST
+        return self._exit_code
+
+    async def signal(self, number: int) -> None:
+        """Does nothing if the kernel has gone."""
+        if self.poll() is None and self._lifeline and self.status:
+            with contextlib.suppress(SandboxError), await Connection.open(self._lifeline.path) as connection:
+                await connection.call(
+                    operations.SIGNAL_KERNEL, m.SignalKernel(sandbox=self.status.id, signal=number)
+                )
+
+    async def close(self) -> None:
+        """End the sandbox. It is safe to call again."""
+        lifeline, self._lifeline = self._lifeline, None
+        self._forget_run()
+        if lifeline:
+            with lifeline, contextlib.suppress(SandboxError):
+                if self.status:
+                    await lifeline.call(operations.DESTROY, m.Addressed(sandbox=self.status.id))
+
+    async def _sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, m.Status]:
+        if self._lifeline and self.status:
+            try:
+                caller = await describe_caller(self._lifeline, self._config.profile, env)
+                again = m.Reconfigure(sandbox=self.status.id, caller=caller)
+                return self._lifeline, await self._lifeline.call(
+                    operations.RECONFIGURE, again, self._on_event
+                )
+            except SandboxError as error:
+                if not isinstance(error, GatewayLost) and error.reason not in ("not_found", "destroyed"):
+                    raise
+            self._progress(
+                "The kernel's sandbox has gone, with what was installed in it. Starting a new one."
+            )
+        self.hang_up()
+        self.status = None
+        lifeline = self._lifeline = await connect()
+        request = m.Create(
+            caller=await describe_caller(lifeline, self._config.profile, env),
+            kernel_id=self._kernel_id,
+            profile=self._config.profile,
+            workspace=folder,
+            lifetime=m.UNTIL_DISCONNECT,
+            program=self._config.kernel,
+        )
+        return lifeline, await lifeline.call(operations.CREATE, request, self._on_event)
+
+    def _on_event(self, event: m.Event) -> None:
+        if event.progress:
+            self._progress(event.progress)
+
+    def _forget_run(self) -> None:
+        if self._run:
+            self._run.close()
+        self._run = None
+        self._exit_code = _LOST if self._exit_code is None else self._exit_code
+
+    def hang_up(self) -> None:
+        """End the sandbox without waiting for that."""
+        self._forget_run()
+        if self._lifeline:
+            self._lifeline.close()
+        self._lifeline = None
+
+    def __del__(self) -> None:
+        self.hang_up()

@@ -1,0 +1,71 @@
+"""Starting this environment's gateway."""
+
+import asyncio
+import os
+import site
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from ..api.places import Places, digest, is_listening
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def own_socket(places: Places) -> Path:
+    """It changes with the code on disk, so after an upgrade new work goes to a new gateway and the old drains."""
+    files = []
+    for folder, folders, names in os.walk(_PACKAGE):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for name in names:
+            if name.endswith(".py"):
+                found = os.stat(os.path.join(folder, name))
+                files.append((folder, name, found.st_mtime_ns, found.st_size))
+    return places.runtime / f"{digest(sys.prefix, sorted(files))}.sock"
+
+
+def log_file(path: Path) -> Path:
+    return path.with_suffix(".log")
+
+
+async def start(places: Places, path: Path) -> None:
+    """Make sure that something listens at `path`.
+
+    The starter binds the socket under the lock and hands it over. So of any number of racing starters
+    exactly one starts a gateway, and all can connect at once, without waiting for its imports.
+    """
+    async with places.locked():
+        if is_listening(path):
+            return
+        path.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX) as listener, log_file(path).open("ab") as log:
+            listener.bind(str(path))
+            listener.listen(1024)
+            # -P and the root folder keep a notebook's folder off the gateway's import path.
+            command = [sys.executable, "-P", "-m", "sandbox_kernel.gateway", "serve"]
+            process = subprocess.Popen(
+                [*command, places.state, places.runtime],
+                stdin=listener,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env=_import_environment(),
+                start_new_session=True,
+            )
+    # It forks at once and its first process exits, so the gateway is no child of ours.
+    while process.poll() is None:
+        await asyncio.sleep(0.005)
+
+
+def _import_environment() -> dict[str, str]:
+    """Just enough for the gateway to import what we can."""
+    env = {"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", "LANG": "C.UTF-8"}
+    if site.ENABLE_USER_SITE:
+        env["PYTHONUSERBASE"] = site.getuserbase()
+    else:
+        env["PYTHONNOUSERSITE"] = "1"
+    for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
+        if entries := [entry for entry in os.environ.get(name, "").split(":") if os.path.isabs(entry)]:
+            env[name] = ":".join(entries)
+    return env

@@ -1,0 +1,134 @@
+"""Reaching an allowed endpoint: check the name, resolve it once, vet each answer, and dial that number."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+from ..policy.hosts import Address, Endpoint, unmapped
+from ..policy.network import Denial, NetworkPolicy
+from ..wire.aio import Duplex, SocketDuplex
+
+CONNECT_TIMEOUT = 30
+_ATTEMPT_TIMEOUT = 5
+_LOOKUPS_AT_ONCE = 8
+# A pool of its own, so that a dead name server cannot take the threads that start boxes.
+_lookups = ThreadPoolExecutor(64, "lookup")
+
+
+class Blocked(Exception):
+    def __init__(self, denial: Denial) -> None:
+        self.denial = denial
+
+
+class Unreachable(Exception):
+    """The endpoint is allowed, but could not be reached. The text says why."""
+
+
+async def _resolve(name: str) -> Sequence[Address]:
+    # A dotted name is made absolute, so that no search domain turns it into one that was not allowed.
+    # /etc/hosts matches only the plain form.
+    query = name if "." not in name or _in_hosts_file(name) else name + "."
+    answers = await asyncio.get_running_loop().run_in_executor(
+        _lookups, socket.getaddrinfo, query.encode(), None, socket.AF_UNSPEC, socket.SOCK_STREAM
+    )
+    return [ipaddress.ip_address(str(answer[4][0]).partition("%")[0]) for answer in answers]
+
+
+def _in_hosts_file(name: str) -> bool:
+    try:
+        with open("/etc/hosts", errors="replace") as lines:
+            return any(
+                name in line.partition("#")[0].lower().split() for line in lines if name in line.lower()
+            )
+    except OSError:
+        return False
+
+
+async def _connect(address: Address, port: int) -> Duplex:
+    return SocketDuplex(*await asyncio.open_connection(str(address), port, limit=256 * 1024))
+
+
+def _own_addresses() -> Collection[Address]:
+    import psutil
+
+    return {
+        ipaddress.ip_address(entry.address.partition("%")[0])
+        for entry in chain.from_iterable(psutil.net_if_addrs().values())
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    }
+
+
+@dataclass(frozen=True)
+class Network:
+    """All of the dialer's I/O."""
+
+    resolve: Callable[[str], Awaitable[Sequence[Address]]] = _resolve
+    connect: Callable[[Address, int], Awaitable[Duplex]] = _connect
+    own_addresses: Callable[[], Collection[Address]] = _own_addresses
+
+
+class Dialer:
+    """One sandbox's."""
+
+    def __init__(self, policy: NetworkPolicy, network: Network | None = None) -> None:
+        self.policy = policy
+        self._network = network or Network()
+        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+
+    async def dial(self, endpoint: Endpoint) -> Duplex:
+        if denial := self.policy.check_name(endpoint):
+            raise Blocked(denial)
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                # A route is the user's own word on where a name is, so its address needs no vetting.
+                if route := self.policy.routes.get(endpoint):
+                    return await self._first_to_answer(await self._addresses(route), route.port)
+                return await self._first_to_answer(
+                    self._vet(endpoint, await self._addresses(endpoint)), endpoint.port
+                )
+        except TimeoutError:
+            raise Unreachable(f"{endpoint} did not answer in time") from None
+        except OSError as error:
+            raise Unreachable(f"{endpoint} could not be reached: {_cause(error)}") from None
+
+    async def _addresses(self, endpoint: Endpoint) -> list[Address]:
+        if not isinstance(endpoint.host, str):
+            return [endpoint.host]
+        async with self._lookups:
+            found = dict.fromkeys(map(unmapped, await self._network.resolve(endpoint.host)))
+        if not found:
+            raise OSError("its name has no address")
+        # Alternate the families, so that a broken one costs a single attempt.
+        first = next(iter(found)).version
+        pairs = zip_longest(
+            (a for a in found if a.version == first), (a for a in found if a.version != first)
+        )
+        return [address for address in chain.from_iterable(pairs) if address is not None]
+
+    def _vet(self, endpoint: Endpoint, addresses: Sequence[Address]) -> list[Address]:
+        own = self._network.own_addresses()
+        denials = {address: self.policy.check_address(endpoint, address, own) for address in addresses}
+        if vetted := [address for address, denial in denials.items() if denial is None]:
+            return vetted
+        raise Blocked(next(filter(None, denials.values())))
+
+    async def _first_to_answer(self, addresses: Sequence[Address], port: int) -> Duplex:
+        for address in addresses[:-1]:
+            try:
+                async with asyncio.timeout(_ATTEMPT_TIMEOUT):
+                    return await self._network.connect(address, port)
+            except OSError:
+                continue
+        return await self._network.connect(addresses[-1], port)
+
+
+def _cause(error: OSError) -> str:
+    """Without the address, which for a route is not the guest's business."""
+    if isinstance(error, socket.gaierror):
+        return "its name was not found"
+    return os.strerror(error.errno) if error.errno else str(error)

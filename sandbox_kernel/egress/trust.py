@@ -1,0 +1,35 @@
+"""The certificates that a guest trusts."""
+
+import os
+import re
+from collections.abc import Iterable
+
+VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+GUEST_VARIABLES = (*VARIABLES, "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS")
+
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+_MAX_FILE_BYTES = 4 << 20
+
+
+def certificates(path: str) -> list[str]:
+    """Certificates alone: a private key kept in the same file stays on the host."""
+    if not os.path.isfile(path):
+        return []
+    try:
+        with open(path, encoding="ascii", errors="replace") as file:
+            return _CERTIFICATE.findall(file.read(_MAX_FILE_BYTES))
+    except OSError:
+        return []
+
+
+def bundle(extra_files: Iterable[str]) -> str:
+    """The system's roots and those in the given files, as PEM."""
+    system = [path for path in _SYSTEM_BUNDLES if os.path.isfile(path)][:1]
+    found = (block for path in dict.fromkeys((*system, *extra_files)) for block in certificates(path))
+    return "".join(f"{block}\n" for block in dict.fromkeys(found))

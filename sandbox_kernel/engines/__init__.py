@@ -1,0 +1,88 @@
+"""Engines start boxes. This module picks one, and nothing outside the package tests an engine's name."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from ..errors import SandboxError
+from . import identity
+from .base import Box, BoxSpec, Engine, EngineUnavailable, Limits, Mask, Mount, Progress, Site
+from .bubblewrap import Bubblewrap
+from .docker import Docker
+from .identity import guest_ids
+
+__all__ = [
+    "NAMES",
+    "VARIABLES",
+    "Box",
+    "BoxSpec",
+    "Limits",
+    "Mask",
+    "Mount",
+    "Progress",
+    "Site",
+    "boot",
+    "guest_ids",
+    "sweep",
+]
+
+_ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker())
+NAMES = tuple(engine.name for engine in _ENGINES)
+VARIABLES = tuple(name for engine in _ENGINES for name in engine.variables)
+
+log = logging.getLogger(__name__)
+
+
+async def boot(
+    choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, bytes], progress: Progress
+) -> Box:
+    """Start a box, send it the first of `greeting`, and return it once it has answered with the second.
+
+    "auto" takes the first engine on which that really works.
+    """
+    refusals = []
+    for engine in _ENGINES:
+        if choice in ("auto", engine.name):
+            try:
+                return await _greet(await engine.start(spec, site, progress), *greeting)
+            except EngineUnavailable as refusal:
+                refusals.append(refusal)
+    if len(refusals) == 1:
+        raise refusals[0]
+    raise EngineUnavailable(
+        "No sandbox engine works here. " + " ".join(refusal.message for refusal in refusals),
+        " Or: ".join(refusal.hint for refusal in refusals),
+    )
+
+
+async def _greet(box: Box, hello: bytes, expected: bytes) -> Box:
+    try:
+        box.writer.write(hello)
+        answer = b""
+        while len(answer) < len(expected) and (more := await box.read()):
+            answer += more
+        if answer == expected:
+            await box.started()
+            return box
+    except BaseException:
+        await asyncio.shield(box.stop())
+        raise
+    await box.stop()
+    raise box.explain_failure() or SandboxError(
+        "start_failed",
+        f"Python did not start in the sandbox:\n{box.stderr.text() or 'It printed no error.'}",
+        "The image needs Python 3.9 or newer, as `python3`. `jupyter sandbox doctor` checks the rest.",
+    )
+
+
+def sweep(gateway: str, folder: Path) -> bool:
+    """Remove what a dead gateway left on any engine. False means that it is worth trying again later."""
+    clean = True
+    for engine in _ENGINES:
+        try:
+            engine.sweep(gateway, folder)
+        except Exception:
+            log.exception("Could not clean up after gateway %s on %s", gateway, engine.name)
+            clean = False
+    identity.sweep(gateway)
+    return clean

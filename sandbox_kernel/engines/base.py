@@ -1,0 +1,133 @@
+"""The seam between the gateway and an engine."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from ..errors import SandboxError
+from ..text import Tail
+
+Progress = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: str
+    target: str
+    writable: bool = False
+    owned: bool = False
+    """The user's own files, which the guest sees as its own."""
+    descriptor: int | None = field(default=None, compare=False)
+    """The source, held open. An engine that can, mounts this rather than whatever the path now names."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    """An empty stand-in for a file or folder that a mount would otherwise show."""
+
+    target: str
+    is_folder: bool
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory: int
+    cpus: float
+    processes: int
+
+
+@dataclass(frozen=True)
+class BoxSpec:
+    """All that the guest may see. A box always has a read-only root, no network and no privileges."""
+
+    image: str | None
+    """None starts from an empty root, which the mounts and links fill from the host."""
+    runtime: str | None
+    command: tuple[str, ...]
+    mounts: tuple[Mount, ...]
+    masks: tuple[Mask, ...]
+    links: tuple[tuple[str, str], ...]
+    """Links in the root folder, as (path, what it points to)."""
+    limits: Limits
+
+    def layout(self) -> list[Mount | Mask]:
+        """In the order to apply them: each after whatever it lies inside."""
+        return sorted((*self.mounts, *self.masks), key=lambda item: item.target.count("/"))
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a box is being started, and for whom."""
+
+    gateway: str
+    box: str
+    folder: Path
+    """The gateway's runtime folder. `Engine.sweep` gets it too, so notes for that can go here."""
+    variables: Mapping[str, str]
+    """The caller's values of `Engine.variables`."""
+
+
+class EngineUnavailable(SandboxError):
+    """The engine cannot run this box on this machine. Another might."""
+
+    def __init__(self, message: str, hint: str) -> None:
+        super().__init__("engine_unavailable", message, hint)
+
+
+class Box(ABC):
+    """A started command and the stream to it."""
+
+    engine: str
+    isolation: str
+    enforced: frozenset[str] = frozenset()
+    """The fields of `Limits` that the kernel enforces. The rest are best effort."""
+    process_rlimit: bool = False
+    """Whether the agent should cap processes by RLIMIT_NPROC, which here counts this box alone."""
+    true_inodes: bool = True
+    """Whether the guest sees the host's device and inode numbers, by which its mounts can be checked."""
+    pinned: bool = False
+    """Whether mounts were made from their descriptors, and so need no such check."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader = reader
+        self.writer = writer
+        self.stderr = Tail()
+
+    async def read(self) -> bytes:
+        """The next bytes of the command's stdout, or b"" once it has gone."""
+        try:
+            return await self.reader.read(256 * 1024)
+        except OSError:
+            return b""
+
+    async def started(self) -> None:  # noqa: B027
+        """Called once, when the command has shown that it runs."""
+
+    @abstractmethod
+    def explain_failure(self) -> SandboxError | None:
+        """Called after `stop` if the command never answered: the cause, if it lies with the engine."""
+
+    @abstractmethod
+    async def memory_kills(self) -> int:
+        """How many processes the memory limit has ended so far. Still answers after `stop`."""
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """End every process and free all that the box holds, whatever the guest does. Called once."""
+
+
+class Engine(ABC):
+    name: ClassVar[str]
+    variables: ClassVar[tuple[str, ...]]
+    """The caller's variables that say where to find this engine."""
+
+    @abstractmethod
+    async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
+        """Start `spec.command`. On an error or on cancellation, leave nothing behind."""
+
+    @abstractmethod
+    def sweep(self, gateway: str, folder: Path) -> None:
+        """Remove what a dead gateway left. It may block, and may run twice at once."""

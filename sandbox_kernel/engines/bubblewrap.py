@@ -1,0 +1,208 @@
+"""The embedded engine: one bubblewrap process for each box, and no daemon."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import math
+import os
+import random
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import SandboxError
+from . import cgroups, identity, seccomp
+from .base import Box, BoxSpec, Engine, EngineUnavailable, Progress, Site
+from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
+from .threads import to_completion
+from .watchdog import Watchdog
+
+_INSTALL = "Install bubblewrap 0.6 or newer, for example with `sudo apt install bubblewrap`."
+_ALLOW_NAMESPACES = (
+    "On Ubuntu 24.04 and later, AppArmor blocks it: install apparmor-profiles, copy "
+    "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict to /etc/apparmor.d/ and reload AppArmor. "
+    "That profile covers only /usr/bin/bwrap. In a container, user namespaces and mounting /proc must be allowed."
+)
+
+
+class Bubblewrap(Engine):
+    name = "bubblewrap"
+    variables = ("PATH",)
+
+    async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
+        if spec.image or spec.runtime:
+            raise EngineUnavailable(
+                "bubblewrap runs only the host image, and takes no runtime.",
+                'Set image = "host" and no runtime, or use engine = "docker".',
+            )
+        if sys.platform != "linux":
+            raise EngineUnavailable("bubblewrap runs only on Linux.", "Use Docker with a named image.")
+        program = shutil.which("bwrap", path=site.variables.get("PATH", os.defpath))
+        if program is None:
+            raise EngineUnavailable("bubblewrap is not installed.", _INSTALL)
+        options, filters = await asyncio.to_thread(
+            lambda: (_options(program, os.stat(program).st_mtime_ns), seccomp.filters())
+        )
+        ours, theirs = socket.socketpair()
+        with theirs:
+            box = _Box(*await asyncio.open_connection(sock=ours), site, spec)
+            try:
+                await box.launch(program, options, filters, theirs)
+            except BaseException:
+                await asyncio.shield(box.stop())
+                raise
+        return box
+
+    def sweep(self, gateway: str, folder: Path) -> None:
+        cgroups.sweep(folder)
+
+
+class _Box(Box):
+    engine = Bubblewrap.name
+    isolation = "namespaces and seccomp, sharing the host's Linux kernel"
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, site: Site, spec: BoxSpec):
+        super().__init__(reader, writer)
+        self._spec = spec
+        self._staging = identity.Staging(site)
+        self._cgroups = cgroups.Cgroups(f"sandbox-kernel-{site.gateway}-{site.box}", site.folder)
+        self._info = os.memfd_create("info")
+        self._process: subprocess.Popen[bytes] | None = None
+        self._errors: asyncio.Task[None] | None = None
+        self._watchdog: Watchdog | None = None
+
+    async def launch(
+        self, program: str, options: frozenset[str], filters: tuple[bytes, ...], stream: socket.socket
+    ) -> None:
+        spec = await to_completion(self._staging.stage, self._spec)
+        self.pinned = identity.is_real_root() or "--bind-fd" in options
+        with contextlib.ExitStack() as stack:
+            passed = [self._info]
+
+            def lend(descriptor: int) -> int:
+                stack.callback(os.close, descriptor)
+                passed.append(descriptor)
+                return descriptor
+
+            # bubblewrap closes each descriptor as it uses it, so no two options may share one.
+            mounts = [
+                replace(mount, descriptor=lend(os.dup(mount.descriptor)))
+                if mount.descriptor is not None and "--bind-fd" in options
+                else mount
+                for mount in spec.mounts
+            ]
+            words = arguments(
+                replace(spec, mounts=tuple(mounts)),
+                identity.guest_ids(),
+                options,
+                [lend(_memory_file(program)) for program in filters],
+                {mask.target: lend(_memory_file(b"")) for mask in spec.masks if not mask.is_folder},
+            )
+            # It waits for the end of its arguments, which gives us time to confine it before it forks.
+            ours, theirs = socket.socketpair()
+            stack.enter_context(ours).setblocking(False)
+            command = [program, "--args", str(lend(theirs.detach())), "--", *spec.command]
+            self._process = _spawn(command, stream, passed)
+            self._errors = asyncio.create_task(self._collect_errors(self._process))
+            await to_completion(self._confine, self._process.pid)
+            data = b"".join(os.fsencode(word) + b"\0" for word in ("--info-fd", str(self._info), *words))
+            await asyncio.get_running_loop().sock_sendall(ours, data)
+
+    async def started(self) -> None:
+        await to_completion(self._staging.release)
+        if "memory" not in self.enforced:
+            first_pid = json.loads(os.pread(self._info, 4096, 0))["child-pid"]
+            self._watchdog = Watchdog(first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
+
+    def explain_failure(self) -> SandboxError | None:
+        said = self.stderr.text(lines=2)
+        if "bwrap:" not in said or "execvp" in said:
+            return None
+        refused = re.search(r"RTM_NEWADDR|namespace|[ug]id map|mount proc|make / slave", said)
+        hint = _ALLOW_NAMESPACES if refused else _INSTALL if "Unknown option" in said else ""
+        return EngineUnavailable(
+            f"bubblewrap could not start a sandbox ({said}).", hint or "Check that you can read that path."
+        )
+
+    async def memory_kills(self) -> int:
+        return self._watchdog.kills if self._watchdog else self._cgroups.memory_kills()
+
+    async def stop(self) -> None:
+        self.writer.transport.abort()
+        if self._watchdog:
+            self._watchdog.stop()
+        await to_completion(self._remove)
+        if self._errors:
+            await asyncio.wait([self._errors], timeout=5)
+            self._errors.cancel()
+        os.close(self._info)
+
+    def _confine(self, pid: int) -> None:
+        limits = self._spec.limits
+        self._cgroups.confine(pid, limits)
+        self.enforced = self._cgroups.enforced
+        # Before Linux 5.14 this limit counted all of the user's processes on the host.
+        release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+        self.process_rlimit = "processes" not in self.enforced and release >= (5, 14)
+        cores = sorted(os.sched_getaffinity(0))
+        if "cpus" not in self.enforced and limits.cpus < len(cores):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(pid, random.sample(cores, math.ceil(limits.cpus)))
+
+    def _remove(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        self._staging.release()
+        self._cgroups.remove()
+
+    async def _collect_errors(self, process: subprocess.Popen[bytes]) -> None:
+        """Ends when the last process of the box has."""
+        reader = asyncio.StreamReader()
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), process.stderr
+        )
+        with contextlib.closing(transport):
+            while data := await reader.read(65536):
+                self.stderr.add(data)
+                await asyncio.sleep(0.001)
+
+
+def _spawn(command: list[str], stream: socket.socket, passed: list[int]) -> subprocess.Popen[bytes]:
+    """Call it on the main thread: --die-with-parent fires when the spawning thread ends."""
+    with contextlib.ExitStack() as stack:
+        extra: dict[str, Any] = {}
+        if identity.is_real_root():
+            # The guest's uid may have no way to the program by its path, as under /root.
+            program = os.open(command[0], os.O_PATH)
+            stack.callback(os.close, program)
+            passed = [*passed, program]
+            uid, gid = identity.guest_ids()
+            extra = {"user": uid, "group": gid, "extra_groups": [], "executable": f"/proc/self/fd/{program}"}
+        try:
+            return subprocess.Popen(
+                command, stdin=stream, stdout=stream, stderr=subprocess.PIPE, pass_fds=passed, env={}, **extra
+            )
+        except OSError as error:
+            raise EngineUnavailable(f"Could not run {command[0]}: {error.strerror}.", _INSTALL) from error
+
+
+@functools.cache
+def _options(program: str, _modified: int) -> frozenset[str]:
+    try:
+        usage = subprocess.run([program, "--help"], capture_output=True, timeout=10, env={}).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise EngineUnavailable(f"Could not run {program}: {error}.", _INSTALL) from error
+    return frozenset(re.findall(r"--[a-z-]+", usage.decode(errors="replace")))
+
+
+def _memory_file(content: bytes) -> int:
+    descriptor = os.memfd_create("data")
+    os.pwrite(descriptor, content, 0)
+    return descriptor

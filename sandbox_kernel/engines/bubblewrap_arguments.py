@@ -1,0 +1,51 @@
+"""bubblewrap has no policy of its own: these arguments are the policy."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from ..wire.records import RUN_FOLDER
+from .base import BoxSpec, Mount
+
+MEMORY_FOLDERS = ("/tmp", "/dev/shm", RUN_FOLDER)
+RUN_FOLDER_SIZE = 16 << 20
+
+
+def arguments(
+    spec: BoxSpec,
+    ids: tuple[int, int],
+    options: Collection[str],
+    filters: Sequence[int],
+    empty_files: Mapping[str, int],
+) -> list[str]:
+    """All but the command. `options` are those that this bubblewrap has; the numbers are descriptors."""
+
+    def tmpfs(target: str, size: int) -> list[str]:
+        return [*(("--size", str(size)) if "--size" in options else ()), "--tmpfs", target]
+
+    # Each namespace by name: --unshare-all would go on without a user namespace if it could not get one.
+    words = [f"--unshare-{kind}" for kind in ("user", "pid", "net", "ipc", "uts", "cgroup")]
+    # The system call filter forbids new namespaces too, which covers a bubblewrap without this option.
+    words += ["--disable-userns"] if "--disable-userns" in options else []
+    words += ["--uid", str(ids[0]), "--gid", str(ids[1]), "--hostname", "sandbox", "--cap-drop", "ALL"]
+    words += ["--new-session", "--die-with-parent", "--as-pid-1", "--clearenv", "--chdir", "/"]
+    for descriptor in filters:
+        words += ["--add-seccomp-fd", str(descriptor)]
+    words += ["--proc", "/proc", "--dev", "/dev"]
+    for folder in MEMORY_FOLDERS:
+        words += tmpfs(folder, RUN_FOLDER_SIZE if folder == RUN_FOLDER else spec.limits.memory)
+    for path, destination in spec.links:
+        words += ["--symlink", destination, path]
+    frozen = ["/dev", "/"]
+    for item in spec.layout():
+        if isinstance(item, Mount):
+            option = "--bind" if item.writable else "--ro-bind"
+            by_descriptor = item.descriptor is not None and "--bind-fd" in options
+            words += [f"{option}-fd", str(item.descriptor)] if by_descriptor else [option, item.source]
+            words.append(item.target)
+        elif item.is_folder:
+            words += ["--tmpfs", item.target]
+            frozen.insert(0, item.target)
+        else:
+            words += ["--ro-bind-data", str(empty_files[item.target]), item.target]
+    for target in frozen:
+        words += ["--remount-ro", target]
+    return words

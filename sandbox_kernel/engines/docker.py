@@ -1,0 +1,146 @@
+"""The engine for anything that speaks Docker's API: Docker with runc or gVisor, and Podman."""
+
+import asyncio
+import contextlib
+import struct
+import threading
+import time
+from pathlib import Path
+
+from ..errors import SandboxError, suggest
+from . import docker_config, docker_daemon, identity
+from .base import Box, BoxSpec, Engine, EngineUnavailable, Progress, Site
+from .docker_daemon import Daemon
+from .threads import to_completion
+
+_ATTACH_HEADER = struct.Struct(">B3xI")
+_STDERR = 2
+_NOTE = "docker-"
+
+
+class Docker(Engine):
+    name = "docker"
+    variables = ("DOCKER_HOST", "XDG_RUNTIME_DIR")
+
+    async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
+        daemon = await asyncio.to_thread(
+            lambda: docker_daemon.reach(docker_daemon.find_socket(site.variables))
+        )
+        traits = daemon.traits
+        if spec.runtime and (spec.runtime not in traits.runtimes or traits.podman):
+            _check_runtime(spec.runtime, traits)
+        image = await _image(daemon, spec, progress)
+        name = f"sandbox-kernel-{site.gateway}-{site.box}"
+        note = site.folder / f"{_NOTE}{site.box}"
+        note.write_text(daemon.path)
+        staging = identity.Staging(site)
+        box = None
+        try:
+            staged = await to_completion(staging.stage, spec)
+            config = docker_config.container(staged, site, image, identity.guest_ids(), traits)
+            await to_completion(daemon.create, config, name)
+            connection = await to_completion(daemon.attach, name)
+            box = _Box(*await asyncio.open_connection(sock=connection), daemon, name, note, staging)
+            box.describe(spec.runtime or traits.default_runtime)
+            await to_completion(daemon.start, name)
+        except BaseException:
+            await asyncio.shield(box.stop() if box else to_completion(_remove, daemon, name, note, staging))
+            raise
+        return box
+
+    def sweep(self, gateway: str, folder: Path) -> None:
+        for path in {note.read_text() for note in folder.glob(f"{_NOTE}*")}:
+            # A daemon that has stopped has ended its containers, and removes them when it starts.
+            with contextlib.suppress(EngineUnavailable):
+                docker_daemon.reach(path).remove_all(gateway)
+
+
+def _check_runtime(runtime: str, traits: docker_config.Traits) -> None:
+    if not traits.podman:
+        hint = f"{suggest(runtime, traits.runtimes)} Others must first be added to the daemon's runtimes."
+        raise EngineUnavailable(f"Docker has no runtime '{runtime}'.", hint)
+    if runtime != traits.default_runtime:
+        raise EngineUnavailable(
+            f"Podman's API would ignore runtime = '{runtime}' and use {traits.default_runtime}.",
+            f"Start the service as `podman --runtime {runtime} system service`, or remove the setting.",
+        )
+
+
+async def _image(daemon: Daemon, spec: BoxSpec, progress: Progress) -> str:
+    if spec.image is None:
+        return await asyncio.to_thread(daemon.empty_image, spec.links)
+    if not await asyncio.to_thread(daemon.has_image, spec.image):
+        loop = asyncio.get_running_loop()
+        abandoned = threading.Event()
+
+        def report(text: str) -> None:
+            loop.call_soon_threadsafe(lambda: abandoned.is_set() or progress(text))
+
+        try:
+            await asyncio.to_thread(daemon.pull, spec.image, report, abandoned)
+        finally:
+            abandoned.set()
+    return spec.image
+
+
+def _remove(daemon: Daemon, name: str, note: Path, staging: identity.Staging) -> None:
+    daemon.remove(name)
+    staging.release()
+    note.unlink(missing_ok=True)
+
+
+class _Box(Box):
+    engine = Docker.name
+
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        daemon: Daemon,
+        name: str,
+        note: Path,
+        staging: identity.Staging,
+    ) -> None:
+        super().__init__(reader, writer)
+        self._daemon = daemon
+        self._name = name
+        self._note = note
+        self._staging = staging
+        self._began = time.time()
+
+    def describe(self, runtime: str) -> None:
+        traits = self._daemon.traits
+        gvisor = "runsc" in runtime or "gvisor" in runtime
+        kernel = "with a kernel of its own in user space" if gvisor else "sharing the host's Linux kernel"
+        usual = gvisor or any(name in runtime for name in ("runc", "crun"))
+        product = "Podman" if traits.podman else "Docker"
+        self.isolation = f"a {product} container on {runtime}" + (f", {kernel}" if usual else "")
+        self.enforced = traits.enforced
+        self.pinned = identity.is_real_root()
+        self.true_inodes = usual and not gvisor
+
+    async def read(self) -> bytes:
+        try:
+            while True:
+                source, size = _ATTACH_HEADER.unpack(await self.reader.readexactly(_ATTACH_HEADER.size))
+                data = await self.reader.readexactly(size)
+                if source == _STDERR:
+                    self.stderr.add(data)
+                    await asyncio.sleep(0.001)
+                elif data:
+                    return data
+        except (asyncio.IncompleteReadError, OSError):
+            return b""
+
+    async def started(self) -> None:
+        await to_completion(self._staging.release)
+
+    def explain_failure(self) -> SandboxError | None:
+        return None
+
+    async def memory_kills(self) -> int:
+        return await asyncio.to_thread(self._daemon.memory_kills, self._name, self._began)
+
+    async def stop(self) -> None:
+        self.writer.transport.abort()
+        await to_completion(_remove, self._daemon, self._name, self._note, self._staging)

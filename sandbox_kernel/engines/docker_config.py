@@ -1,0 +1,112 @@
+"""The container that we ask Docker for, as plain values."""
+
+import io
+import tarfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..wire.records import RUN_FOLDER
+from .base import BoxSpec, Mount, Site
+from .bubblewrap_arguments import RUN_FOLDER_SIZE
+
+GATEWAY_LABEL = "sandbox-kernel.gateway"
+# Podman copies these from its own environment, passwords and all, unless the container sets them.
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What sets one daemon apart from another."""
+
+    podman: bool
+    rootless: bool
+    remaps_users: bool
+    cores: int
+    enforced: frozenset[str]
+    runtimes: Sequence[str]
+    default_runtime: str
+
+
+def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], traits: Traits) -> dict[str, Any]:
+    limits = spec.limits
+    scratch = "rw,nosuid,nodev,exec,mode=1777,size="
+    tmpfs = {"/tmp": f"{scratch}{limits.memory}", RUN_FOLDER: f"{scratch}{RUN_FOLDER_SIZE}"}
+    mounts = []
+    for item in spec.layout():
+        if isinstance(item, Mount):
+            mounts.append(_bind(item.source, item.target, item.writable))
+        elif item.is_folder:
+            tmpfs[item.target] = "ro,nosuid,nodev,mode=755,size=4096" + (
+                ",notmpcopyup" if traits.podman else ""
+            )
+        else:
+            mounts.append(_bind("/dev/null", item.target, writable=False))
+    host: dict[str, Any] = {
+        "NetworkMode": "none",
+        "IpcMode": "private",
+        "CapDrop": ["ALL"],
+        "SecurityOpt": ["no-new-privileges"],
+        "ReadonlyRootfs": True,
+        "AutoRemove": True,
+        # Any other driver would store the whole stream on the daemon's disk.
+        "LogConfig": {"Type": "none"},
+        "Mounts": mounts,
+        "Tmpfs": tmpfs,
+        "ShmSize": limits.memory,
+    }
+    if "memory" in traits.enforced:
+        host |= {"Memory": limits.memory, "MemorySwap": limits.memory}
+    if "processes" in traits.enforced:
+        host["PidsLimit"] = limits.processes
+    if "cpus" in traits.enforced and limits.cpus < traits.cores:
+        host |= {"CpuPeriod": 100_000, "CpuQuota": int(limits.cpus * 100_000)}
+    if spec.runtime:
+        host["Runtime"] = spec.runtime
+    if traits.remaps_users:
+        host["UsernsMode"] = "host"
+    if traits.rootless and traits.podman:
+        host["UsernsMode"] = "keep-id"
+    elif traits.rootless:
+        ids = (0, 0)  # the only id that rootless Docker maps to the user
+    return {
+        "Image": image,
+        "Entrypoint": spec.command[:1],
+        "Cmd": spec.command[1:],
+        "User": f"{ids[0]}:{ids[1]}",
+        "Hostname": "sandbox",
+        "WorkingDir": "/",
+        "Env": [f"{spelling}=" for name in _PROXY_VARIABLES for spelling in (name, name.upper())],
+        "Healthcheck": {"Test": ["NONE"]},
+        "Labels": {GATEWAY_LABEL: site.gateway},
+        # With StdinOnce the agent sees the end of its input when the gateway goes, however it goes.
+        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
+        "Tty": False,
+        "HostConfig": host,
+    }
+
+
+def empty_root(links: Sequence[tuple[str, str]]) -> bytes:
+    """The archive of an image that holds nothing but these links."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        folder = tarfile.TarInfo("etc")
+        folder.type, folder.mode = tarfile.DIRTYPE, 0o755
+        tar.addfile(folder)
+        for path, destination in links:
+            link = tarfile.TarInfo(path.lstrip("/"))
+            link.type, link.linkname = tarfile.SYMTYPE, destination
+            tar.addfile(link)
+    return archive.getvalue()
+
+
+def _bind(source: str, target: str, writable: bool) -> dict[str, Any]:
+    # Before Docker 25, what is mounted below a read-only bind stays writable, so leave that out.
+    options = {"Propagation": "rprivate", "NonRecursive": not writable}
+    return {
+        "Type": "bind",
+        "Source": source,
+        "Target": target,
+        "ReadOnly": not writable,
+        "BindOptions": options,
+    }

@@ -1,0 +1,66 @@
+"""A best-effort memory limit, for a box that has no control group. It runs on the host, out of the guest's reach."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Sequence
+
+_INTERVAL = 0.2
+
+
+class Watchdog:
+    """Kills the box's largest process whenever all of them, with the files held in memory, exceed the limit."""
+
+    def __init__(self, first_pid: int, limit: int, memory_folders: Sequence[str]) -> None:
+        """Make it before any guest code runs: the box's own /proc is opened now, and kept."""
+        self.kills = 0
+        self._limit = limit
+        self._proc, *self._folders = (
+            os.open(f"/proc/{first_pid}/root{path}", os.O_RDONLY | os.O_DIRECTORY)
+            for path in ("/proc", *memory_folders)
+        )
+        self._task = asyncio.create_task(self._watch())
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    async def _watch(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(_INTERVAL)
+                await asyncio.to_thread(self._check)
+        finally:
+            for descriptor in (self._proc, *self._folders):
+                os.close(descriptor)
+
+    def _check(self) -> None:
+        pids = [name for name in os.listdir(self._proc) if name.isdigit()]
+        in_files = sum(
+            (usage.f_blocks - usage.f_bfree) * usage.f_frsize for usage in map(os.fstatvfs, self._folders)
+        )
+        # The first figure is quick, but counts a page once for each process that shares it.
+        sizes = {pid: self._kibibytes(pid, "status", ("RssAnon", "RssShmem")) or 0 for pid in pids}
+        if in_files + 1024 * sum(sizes.values()) <= self._limit:
+            return
+        sizes = {
+            pid: self._kibibytes(pid, "smaps_rollup", ("Pss_Anon", "Pss_Shmem")) or sizes[pid] for pid in pids
+        }
+        if in_files + 1024 * sum(sizes.values()) > self._limit:
+            self._kill(max(sizes, key=sizes.__getitem__))
+
+    def _kibibytes(self, pid: str, file: str, keys: Sequence[str]) -> int | None:
+        try:
+            with open(os.open(f"{pid}/{file}", os.O_RDONLY, dir_fd=self._proc), errors="replace") as lines:
+                return sum(int(line.split()[1]) for line in lines if line.partition(":")[0] in keys)
+        except OSError:
+            return None
+
+    def _kill(self, pid: str) -> None:
+        with contextlib.suppress(OSError):
+            process = os.open(pid, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._proc)
+            try:
+                self.kills += 1
+                signal.pidfd_send_signal(process, signal.SIGKILL)
+            finally:
+                os.close(process)

@@ -1,0 +1,30 @@
+"""The one error that every face shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class SandboxError(Exception):
+    """A refusal or fault, with a stable `reason`, a `message` naming the cause, and a `hint` at the fix."""
+
+    def __init__(self, reason: str, message: str, hint: str = "") -> None:
+        super().__init__(reason, message, hint)
+        self.reason = reason
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.hint}" if self.hint else self.message
+
+    def to_json(self) -> dict[str, str]:
+        return {"reason": self.reason, "message": self.message, "hint": self.hint}
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A hint for a word that is not among the choices: its likely spelling, or else the list."""
+    import difflib
+
+    known = sorted(choices)
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."

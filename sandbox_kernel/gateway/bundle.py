@@ -1,0 +1,57 @@
+"""The code that the gateway delivers to each box, so that an image needs nothing of ours installed."""
+
+import importlib.machinery
+import importlib.util
+import io
+import marshal
+import zipfile
+from pathlib import Path
+
+from ..wire import records
+
+READY = b"sandbox agent\n"
+
+_ROOT = Path(__file__).parent.parent
+_FILES = (
+    "errors.py",
+    "magics.py",
+    "text.py",
+    "views.py",
+    "guest/*.py",
+    "wire/__init__.py",
+    "wire/mux.py",
+    "wire/records.py",
+)
+
+# Plain enough for any Python 3 to reach the version check.
+BOOTSTRAP = f"""\
+import os, sys
+if sys.version_info < (3, 9):
+    sys.exit("This is Python %d.%d, which is too old." % sys.version_info[:2])
+def read(size):
+    data = b""
+    while len(data) < size:
+        data += os.read(0, size - len(data)) or os._exit(1)
+    return data
+with open({records.BUNDLE!r}, "wb") as file:
+    file.write(read(int.from_bytes(read(4), "big")))
+sys.path.insert(0, {records.BUNDLE!r})
+from {records.PACKAGE}.guest.agent import main
+os.write(1, {READY!r})
+main()
+"""
+
+
+def build() -> bytes:
+    """What BOOTSTRAP reads: a zip file, after its length. A guest on another Python skips the bytecode in it."""
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as bundle:
+        bundle.writestr(f"{records.PACKAGE}/__init__.py", "")
+        for path in (path for pattern in _FILES for path in sorted(_ROOT.glob(pattern))):
+            name = f"{records.PACKAGE}/{path.relative_to(_ROOT)}"
+            code = importlib.machinery.SourceFileLoader(name, str(path)).get_code(name)
+            unchecked_header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+            bundle.writestr(name, path.read_bytes())
+            bundle.writestr(name + "c", unchecked_header + marshal.dumps(code))
+    data = archive.getvalue()
+    return len(data).to_bytes(4, "big") + data

@@ -1,0 +1,96 @@
+"""The gateway's life as a process: from the socket that it is handed to its exit."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+from ..api.places import Places, try_lock
+from ..policy.access import Principal, Role
+from ..wire.aio import SocketDuplex
+from .gateway import Gateway, new_id
+from .server import serve_connection
+from .store import Store
+from .sweep import sweep_sandboxes, sweep_sockets
+from .tasks import Tasks
+
+
+async def serve(places: Places) -> None:
+    listener = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    path = Path(listener.getsockname())
+    _prepare_process()
+    identity = new_id()
+    folder = places.runtime / f"g-{identity}"
+    async with places.locked():
+        folder.mkdir(0o700)
+        try_lock(os.open(folder, os.O_RDONLY))
+    janitor = _start_janitor(places)
+    gateway = Gateway(identity, places, folder, Store(places), serve_connection)
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, gateway.stopping.set)
+    await sweep_sockets(places)
+    tasks = Tasks()
+    gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store))
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        tasks.spawn(_serve_user(gateway, SocketDuplex(reader, writer)))
+
+    server = await asyncio.start_unix_server(accept, sock=listener, backlog=1024)
+    await gateway.stopping.wait()
+    async with places.locked():
+        with contextlib.suppress(FileNotFoundError):
+            path.unlink()
+        server.close()
+    await gateway.destroy_all()
+    await asyncio.wait([gateway.swept])
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+        janitor.kill()
+        janitor.wait()
+        if not (log := path.with_suffix(".log")).stat().st_size:
+            log.unlink()
+    # Not a return: a thread stuck in a lookup or a pull would keep the process alive.
+    os._exit(0)
+
+
+async def _serve_user(gateway: Gateway, duplex: SocketDuplex) -> None:
+    """The socket's folder is private, so whoever connects has this user's rights already."""
+    with gateway.in_use(), contextlib.closing(duplex):
+        await serve_connection(gateway, duplex, Principal(Role.USER, gateway.owner))
+
+
+def _prepare_process() -> None:
+    os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    # Most of these threads only wait, for a daemon or a disk.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
+
+
+def _start_janitor(places: Places) -> subprocess.Popen[bytes]:
+    """A shell that sleeps on a pipe. If the gateway is killed, the pipe closes and it cleans up."""
+    sweep = [
+        sys.executable,
+        "-P",
+        "-m",
+        "sandbox_kernel.gateway",
+        "sweep",
+        str(places.state),
+        str(places.runtime),
+    ]
+    # The command is in the environment so that a search for the gateway's process finds only the gateway.
+    env = {**os.environ, **{f"W{index}": word for index, word in enumerate(sweep)}}
+    script = "read _; exec " + " ".join(f'"$W{index}"' for index in range(len(sweep)))
+    return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, env=env, start_new_session=True)

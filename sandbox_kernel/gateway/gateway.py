@@ -1,0 +1,191 @@
+"""The gateway's sandboxes, from creation to removal, and knowing when nothing needs the gateway."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+
+from ..api.messages import Caller, Create
+from ..api.places import Places
+from ..egress.proxy import serve_proxy, serve_tunnel
+from ..engines import Progress
+from ..errors import SandboxError
+from ..policy.access import Principal, Role
+from ..policy.hosts import parse_endpoint
+from ..text import quoted
+from ..wire.aio import Channel, Duplex
+from ..wire.mux import ProtocolError
+from . import bundle, planning
+from .sandbox import Identity, Sandbox
+from .store import Store
+from .sweep import layer_folder, remove_tree
+from .tasks import Tasks
+
+DEFAULT_IDLE = 60.0
+MAX_GUEST_CALLS = 32
+
+ServeConnection = Callable[["Gateway", Duplex, Principal], Awaitable[None]]
+
+
+def new_id() -> str:
+    return secrets.token_hex(4)
+
+
+class Gateway:
+    def __init__(self, id: str, places: Places, folder: Path, store: Store, serve: ServeConnection) -> None:
+        self.id = id
+        self.places = places
+        self.store = store
+        self.owner = str(os.getuid())
+        self.sandboxes: dict[str, Sandbox] = {}
+        self.stopping = asyncio.Event()
+        self.swept: asyncio.Future[None] = asyncio.Future()
+        """Done once dead gateways' names are free again."""
+        self._folder = folder
+        self._serve = serve
+        self._agent = bundle.build()
+        self._tasks = Tasks()
+        self._removals: dict[str, asyncio.Task[None]] = {}
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self._users = 0
+        self._idle = DEFAULT_IDLE
+        self._abandoned = False
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._reconsider()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._users += 1
+        self._reconsider()
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self._reconsider()
+
+    def find(self, reference: str) -> Sandbox | None:
+        """By id, then by name, then by kernel id."""
+        for key in ("id", "name", "kernel_id"):
+            for sandbox in self.sandboxes.values():
+                if getattr(sandbox.identity, key) == reference and sandbox.state != "destroyed":
+                    return sandbox
+        return None
+
+    async def create(self, request: Create, owner: str, progress: Progress) -> Sandbox:
+        """Returns with its box running. On an error or on cancellation, nothing is left."""
+        if self.stopping.is_set():
+            raise SandboxError("gateway_lost", "The sandbox gateway is stopping.", "Try again.")
+        id = new_id()
+        name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
+        identity = Identity(id, name, owner, request.kernel_id, self.id)
+        folders = planning.Folders(
+            self.places,
+            layer_folder(self.places, id),
+            self._folder / id,
+            self.places.state / "workspaces" / name,
+        )
+
+        async def make_plan(caller: Caller, earlier: planning.Plan | None) -> planning.Plan:
+            marked = await self.store.workspaces()
+            plan = await asyncio.to_thread(planning.make_plan, request, caller, folders, marked, earlier)
+            if plan.workspace.shared and plan.workspace.path not in marked:
+                await self.store.mark_workspace(plan.workspace.path, owner)
+            self._idle = plan.settings.idle or DEFAULT_IDLE
+            return plan
+
+        sandbox = Sandbox(
+            identity, folders.runtime, request.caller, make_plan, self._serve_guest, self._agent
+        )
+        self._abandoned = False
+        try:
+            await self._register(sandbox)
+            _, plan = await sandbox.running(progress)
+        except BaseException:
+            await self.destroy(sandbox)
+            raise
+        if plan.workspace.notice:
+            sandbox.relay.notify(plan.workspace.notice)
+        return sandbox
+
+    def expire(self, sandbox: Sandbox, seconds: float) -> None:
+        sandbox.expires = time.time() + seconds
+        self._expiries[sandbox.identity.id] = asyncio.get_running_loop().call_later(
+            seconds, self._removal, sandbox
+        )
+
+    async def destroy(self, sandbox: Sandbox) -> None:
+        """Goes on to the end even if the caller is cancelled."""
+        if sandbox.state != "destroyed" or sandbox.identity.id in self._removals:
+            await asyncio.shield(self._removal(sandbox))
+
+    async def abandon(self, sandbox: Sandbox) -> None:
+        """Its owner vanished. If nothing else needs the gateway, that leaves at once too."""
+        if sandbox.state != "destroyed":
+            self._abandoned = True
+            await self.destroy(sandbox)
+
+    async def destroy_all(self) -> None:
+        await asyncio.gather(*map(self.destroy, list(self.sandboxes.values())), return_exceptions=True)
+
+    async def _register(self, sandbox: Sandbox) -> None:
+        identity = sandbox.identity
+        row = identity.id, identity.name, identity.owner, self.id
+        if not await self.store.add_sandbox(*row):
+            await asyncio.wait([self.swept])
+            if not await self.store.add_sandbox(*row):
+                raise SandboxError(
+                    "name_taken",
+                    f"There is a sandbox named {quoted(identity.name)} already.",
+                    f"Pick another name, or run `jupyter sandbox destroy {identity.name}`.",
+                )
+        self.sandboxes[identity.id] = sandbox
+        sandbox.folder.mkdir()
+
+    def _removal(self, sandbox: Sandbox) -> asyncio.Task[None]:
+        id = sandbox.identity.id
+        if id not in self._removals:
+            self._removals[id] = self._tasks.spawn(self._remove(sandbox))
+        return self._removals[id]
+
+    async def _remove(self, sandbox: Sandbox) -> None:
+        id = sandbox.identity.id
+        try:
+            if timer := self._expiries.pop(id, None):
+                timer.cancel()
+            await sandbox.end()
+            for folder in (sandbox.folder, layer_folder(self.places, id)):
+                await asyncio.to_thread(remove_tree, folder)
+            with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
+                await self.store.remove_sandbox(id)
+        finally:
+            self.sandboxes.pop(id, None)
+            del self._removals[id]
+            self._reconsider()
+
+    async def _serve_guest(self, sandbox: Sandbox, channel: Channel, label: str) -> None:
+        service, _, argument = label.partition(" ")
+        if service == "proxy":
+            await serve_proxy(channel, sandbox.dialer)
+        elif service == "tunnel":
+            with contextlib.suppress(ValueError):
+                await serve_tunnel(channel, parse_endpoint(argument), sandbox.dialer)
+        elif service != "api":
+            raise ProtocolError(f"it asked for the unknown service {quoted(service)}")
+        elif sandbox.guest_calls < MAX_GUEST_CALLS:
+            sandbox.guest_calls += 1
+            try:
+                await self._serve(
+                    self, channel, Principal(Role.GUEST, sandbox.identity.owner, sandbox.identity.id)
+                )
+            finally:
+                sandbox.guest_calls -= 1
+
+    def _reconsider(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if not self._users and not self.sandboxes:
+            wait = min(self._idle, 1.0) if self._abandoned else self._idle
+            self._idle_timer = asyncio.get_running_loop().call_later(wait, self.stopping.set)

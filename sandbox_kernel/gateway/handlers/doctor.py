@@ -1,0 +1,61 @@
+"""Finding out, by really starting boxes, whether a kernel would start and what to fix."""
+
+import asyncio
+import contextlib
+import tempfile
+
+from ... import engines
+from ...api import messages as m
+from ...errors import SandboxError
+from .. import planning
+from . import commands, lifecycle
+from .call import Call
+
+_SELF_TEST = """\
+import os, socket, ipykernel
+assert [name for _, name in socket.if_nameindex()] == ["lo"], "the box has a network interface"
+open("written", "w").close()
+print(ipykernel.__version__)
+"""
+
+
+async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
+    marked = await call.gateway.store.workspaces()
+    settings, files = await asyncio.to_thread(
+        planning.load_settings, request.caller, request.profile, {}, marked
+    )
+    checks = [
+        m.Check(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")
+    ]
+    ok = False
+    for engine in engines.NAMES:
+        check = await _try_engine(call, request, engine)
+        checks.append(check)
+        ok |= check.ok and settings.profile.engine in ("auto", engine)
+    return m.Diagnosis(ok, checks)
+
+
+async def _try_engine(call: Call, request: m.Diagnose, engine: str) -> m.Check:
+    with tempfile.TemporaryDirectory() as folder:
+        create = m.Create(
+            caller=request.caller, profile=request.profile, overrides={"engine": engine}, workspace=folder
+        )
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                sandbox = await call.gateway.create(create, call.principal.owner, call.progress)
+                stack.push_async_callback(call.gateway.destroy, sandbox)
+                inner = Call(call.gateway, call.principal, [], call.emit, call.progress, sandbox)
+                result = await commands.execute(inner, m.Exec(command=["python", "-c", _SELF_TEST]))
+                status = lifecycle.describe(sandbox)
+        except SandboxError as error:
+            return m.Check(name=engine, ok=False, message=error.message, hint=error.hint)
+    if result.exit_code:
+        said = (result.stderr.strip().splitlines() or [f"status {result.exit_code}"])[-1]
+        hint = f"Install ipykernel in the image {status.image}." if "ipykernel" in said else ""
+        return m.Check(
+            name=engine, ok=False, message=f"A box starts, but its self-test fails: {said}", hint=hint
+        )
+    loose = [name for name, limit in status.limits.items() if not limit.enforced]
+    notes = [f"Best-effort limits: {', '.join(loose)}."] if loose else []
+    message = f"{status.isolation}; Python {status.python}, ipykernel {result.stdout.strip()}"
+    return m.Check(name=engine, ok=True, message=message, hint=" ".join(notes + status.notes))

@@ -1,0 +1,88 @@
+"""The guest's variables and its kernel's command, built from nothing."""
+
+import os
+import re
+import shutil
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...api.messages import Caller, Program
+from ...egress import trust
+from ...policy.folders import LAYER
+from ...policy.settings import Profile
+from ...wire import records
+from . import etc
+
+ENVIRONMENT = f"{LAYER}/env"
+PYTHON = f"{ENVIRONMENT}/bin/python"
+SCRIPTS = f"{records.RUN_FOLDER}/bin"
+CA_BUNDLE = f"{records.RUN_FOLDER}/ca.pem"
+SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
+"""Copied from the caller for the host image, whose locales and time zones are the caller's."""
+
+_MAGICS = f"--IPKernelApp.extra_extensions={records.PACKAGE}.guest.extension"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    argv: list[str]
+    env: dict[str, str]
+    transport: str
+
+
+def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) -> dict[str, str]:
+    proxy = f"http://127.0.0.1:{records.PROXY_PORT}"
+    return {
+        "HOME": etc.HOME,
+        "USER": etc.USER,
+        "LOGNAME": etc.USER,
+        "LANG": "C.UTF-8",
+        "VIRTUAL_ENV": ENVIRONMENT,
+        **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), proxy),
+        **dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1,0.0.0.0,sandbox"),
+        **dict.fromkeys(trust.GUEST_VARIABLES, CA_BUNDLE),
+        **from_plan,
+        **{name: caller.variables[name] for name in profile.pass_env if name in caller.variables},
+        **profile.env,
+    }
+
+
+def python_of(program: Program | None, caller: Caller) -> str:
+    """The host's interpreter that the kernel runs on. As for Jupyter, a bare `python` means its own."""
+    return (
+        program.argv[0]
+        if program and os.path.isabs(program.argv[0]) and _is_python(program)
+        else caller.python
+    )
+
+
+def files_of(program: Program | None, caller: Caller) -> list[str]:
+    """What a wrapped kernel needs of the host, besides its Python."""
+    if program is None:
+        return []
+    found = None if _is_python(program) else shutil.which(program.argv[0], path=caller.variables.get("PATH"))
+    return [path for path in (found, program.resource_dir) if path and os.path.isabs(path)]
+
+
+def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_host_image: bool) -> Kernel:
+    argv = list(program.argv) if program else [PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    own = {}
+    if program:
+        argv = [word.replace("{resource_dir}", program.resource_dir or "") for word in argv]
+        if _is_python(program):
+            argv[0] = PYTHON
+        elif on_host_image:
+            argv[0] = shutil.which(argv[0], path=caller.variables.get("PATH")) or argv[0]
+        # Jupyter would fill in ${NAME} from its own environment, tokens and all.
+        known = {"PATH": ":".join((f"{ENVIRONMENT}/bin", *SYSTEM_PATH)), **env}
+        own = {name: string.Template(value).safe_substitute(known) for name, value in program.env.items()}
+    if {"ipykernel_launcher", "ipykernel"} & set(argv):
+        return Kernel([*argv, _MAGICS], own, "ipc")
+    # Not every kernel can use unix sockets. These ports are on the box's own loopback.
+    return Kernel(argv, own, "tcp")
+
+
+def _is_python(program: Program) -> bool:
+    return re.fullmatch(r"python[0-9.]*", os.path.basename(program.argv[0])) is not None

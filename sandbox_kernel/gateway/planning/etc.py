@@ -1,0 +1,72 @@
+"""The guest's /etc: made for it, with only those of the host's files that programs need and that hold no secret."""
+
+import glob
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from ...engines import Mount, guest_ids
+from ...policy.folders import LAYER
+
+HOME = f"{LAYER}/home"
+USER = "sandbox"
+
+_COPIED = (
+    *("ld.so.cache", "ld.so.conf", "localtime", "timezone", "os-release", "debian_version", "mime.types"),
+    *(
+        "protocols",
+        "services",
+        "inputrc",
+        "matplotlibrc",
+        "papersize",
+        "ssl/openssl.cnf",
+        "pki/tls/openssl.cnf",
+    ),
+)
+_MOUNTED = (
+    *(
+        "alternatives",
+        "fonts",
+        "ssl/certs",
+        "pki/tls/certs",
+        "pki/ca-trust/extracted",
+        "ca-certificates/extracted",
+    ),
+    *("crypto-policies", "ImageMagick-*", "java-*", "texmf"),
+)
+
+
+def mounts(folder: Path, whole: bool) -> list[Mount]:
+    """A named image keeps its own /etc, and gets only an account for the guest's uid."""
+    if not whole:
+        return [Mount(str(folder / name), f"/etc/{name}") for name in ("passwd", "group")]
+    return [Mount(str(folder), "/etc"), *(Mount(os.path.realpath(path), path) for path in _mounted())]
+
+
+def write(folder: Path, whole: bool) -> None:
+    uid, gid = guest_ids()
+    files = {
+        "passwd": f"{USER}:x:{uid}:{gid}::{HOME}:/bin/sh\nroot:x:0:0::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "group": f"{USER}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n",
+        "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+        "hostname": "sandbox\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+        "resolv.conf": "",
+    }
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_text(content)
+    if whole:
+        for path in _mounted():
+            (folder / path.removeprefix("/etc/")).mkdir(parents=True, exist_ok=True)
+        for name in _COPIED:
+            if os.path.isfile(source := f"/etc/{name}") and os.stat(source).st_mode & stat.S_IROTH:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, folder / name)
+
+
+def _mounted() -> list[str]:
+    return [
+        path for pattern in _MOUNTED for path in sorted(glob.glob(f"/etc/{pattern}")) if os.path.isdir(path)
+    ]

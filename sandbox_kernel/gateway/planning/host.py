@@ -1,0 +1,88 @@
+"""Finding the places on this host that a guest must not write, or not even read."""
+
+import contextlib
+import os
+import pwd
+import sys
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from ...api.messages import Caller
+from ...api.places import Places
+from ...policy.folders import SYSTEM, HostFolders, within
+from .interpreters import Interpreter, search_path
+
+_PERSONAL = (".ssh", ".gnupg", ".aws", ".kube", ".docker", ".config", ".ipython", ".jupyter", ".pip")
+_PARTS_OF_AN_ENVIRONMENT = (
+    "bin",
+    "conda-meta",
+    "condabin",
+    "envs",
+    "etc",
+    "include",
+    "lib",
+    "lib64",
+    "pkgs",
+    "share",
+)
+_OUR_CODE = str(Path(__file__).resolve().parents[2])
+
+
+def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wanted: str | None) -> HostFolders:
+    homes = [caller.home]
+    with contextlib.suppress(KeyError):
+        homes.append(pwd.getpwuid(os.getuid()).pw_dir)
+    homes = _real(homes, existing=False)
+    prefixes = [sys.prefix, sys.base_prefix]
+    programs = [_OUR_CODE, *search_path(caller.variables.get("PATH"))]
+    sources = []
+    for python in pythons:
+        prefixes += [python.prefix, *python.base_prefixes]
+        programs += [*python.site_folders, *python.packages, *filter(None, [python.user_programs])]
+        sources += python.sources
+    written = [*prefixes, *programs, *sources]
+    programs += [f"{prefix}/{part}" for prefix in prefixes for part in _PARTS_OF_AN_ENVIRONMENT]
+    programs, sources = _real(programs), _real((*sources, *prefixes))
+    if wanted:
+        programs += _package_holding(os.path.realpath(wanted), sources)
+
+    # Jupyter's folders inside an environment or the system are read-only along with the rest of it.
+    covered = [*SYSTEM, *_real(f"{prefix}/{part}" for prefix in prefixes for part in ("etc", "share"))]
+    named = {f"{home}/{name}": "your keys and settings" for home in homes for name in _PERSONAL}
+    for paths, what in (
+        (caller.jupyter_folders, "Jupyter's own files"),
+        (caller.settings, "the sandbox's settings"),
+    ):
+        named |= {path: what for path in paths if not any(within(os.path.realpath(path), c) for c in covered)}
+    named[caller.jupyter_runtime] = "Jupyter's own files"
+    named[str(places.state)] = "the sandboxes' state"
+    named[str(places.runtime.parent)] = "the sandboxes' sockets"
+    private = {os.path.realpath(path): what for path, what in named.items()}
+    links = {link: what for path, what in named.items() for link in _links_in(path)}
+    # A link cannot be made read-only, and whoever can replace it chooses what the host runs.
+    for link in (link for path in written if os.path.exists(path) for link in _links_in(path)):
+        if not any(within(link, folder) for folder in (*covered, *programs)):
+            links[link] = "programs that run outside the sandbox"
+    return HostFolders(homes, private, programs, sources, links)
+
+
+def _real(paths: Iterable[str], existing: bool = True) -> list[str]:
+    return list(
+        dict.fromkeys(os.path.realpath(path) for path in paths if not existing or os.path.exists(path))
+    )
+
+
+def _links_in(path: str) -> list[str]:
+    """Where each link on the way to `path` itself lies."""
+    steps = (PurePosixPath(path), *PurePosixPath(path).parents)
+    return [os.path.join(os.path.realpath(step.parent), step.name) for step in steps if os.path.islink(step)]
+
+
+def _package_holding(folder: str, sources: Iterable[str]) -> list[str]:
+    """The importable package, if any, that a folder below a source folder is part of."""
+    tops = (
+        os.path.join(s, os.path.relpath(folder, s).split("/")[0])
+        for s in sources
+        if within(folder, s) and folder != s
+    )
+    return [top for top in tops if os.path.exists(f"{top}/__init__.py")]

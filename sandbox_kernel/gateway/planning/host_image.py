@@ -1,0 +1,86 @@
+"""The `host` image: the system's programs and the user's Python, read-only, and nothing else of the host."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ...engines import Mask, Mount
+from ...errors import SandboxError
+from ...policy.folders import HostFolders, outermost, within
+from .interpreters import Interpreter
+
+_TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+_PARTS_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
+# Package managers keep mirrors' passwords in these, Jupyter its token, and conda its users' variables.
+_HIDDEN_IN_A_PREFIX = (
+    *("pip.conf", "uv.toml", ".condarc", "condarc", ".mambarc", "etc/npmrc", "etc/jupyter"),
+    *("conda-meta/state", "envs", "pkgs"),
+)
+_HIDDEN_IN_A_PROJECT = (".git", ".env", ".envrc", ".netrc", ".npmrc", ".pypirc")
+
+
+@dataclass(frozen=True)
+class HostImage:
+    mounts: list[Mount]
+    links: list[tuple[str, str]]
+    hidden: list[str]
+    """Host paths to mask wherever a mount would show them."""
+    notes: list[str]
+
+
+def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str]) -> HostImage:
+    """`extra` names the files of a wrapped kernel."""
+    links = [(path, os.readlink(path)) for path in _TOP_FOLDERS if os.path.islink(path)]
+    system = ["/usr", *(path for path in _TOP_FOLDERS if os.path.isdir(path) and not os.path.islink(path))]
+    own = [f"{python.prefix}/{part}" for part in _PARTS_OF_A_VENV] if python.is_virtual else []
+    needed = [*python.base_prefixes, python.executable, *own, *python.site_folders]
+    optional = [*python.sources, *python.packages, *filter(None, [python.user_programs]), *extra]
+    shown, notes = [], []
+    for path in filter(os.path.exists, (*needed, *optional)):
+        real = os.path.realpath(path)
+        if not any(within(home, real) for home in host.homes):
+            shown.append(os.path.normpath(path))
+        elif path in needed:
+            raise SandboxError(
+                "bad_python",
+                f"Python is installed in {path}, which cannot be shared without the whole home folder.",
+                "Use a Python that has a folder of its own, or a named image.",
+            )
+        else:
+            notes.append(f"{path} is on Python's path but is not shared, because it holds your home folder.")
+    targets = outermost((*system, *_TOP_FOLDERS, *shown, *map(os.path.realpath, shown)))
+    mounts = [
+        Mount(os.path.realpath(target), target)
+        for target in targets
+        if os.path.exists(target) and target not in dict(links) and not within(target, workspace)
+    ]
+    prefixes = {python.prefix, *python.base_prefixes, "/usr", "/usr/local"}
+    projects = (source for source in python.sources if not within(os.path.realpath(source), workspace))
+    hidden = [
+        *(f"{prefix}/{name}" for prefix in sorted(prefixes) for name in _HIDDEN_IN_A_PREFIX),
+        *(f"{project}/{name}" for project in projects for name in _HIDDEN_IN_A_PROJECT),
+        *host.private,
+        *host.homes,
+    ]
+    # An environment may itself live in one of these, as a conda environment does in its base's `envs`.
+    in_use = [os.path.realpath(path) for path in shown]
+    for path in list(hidden):
+        if any(within(used, os.path.realpath(path)) for used in in_use):
+            inner = outermost(used for used in in_use if within(used, os.path.realpath(path)))
+            mounts += [
+                Mount(used, used) for used in inner if used not in targets and not within(used, workspace)
+            ]
+    return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes)
+
+
+def masks(hidden: Iterable[str], mounts: Sequence[Mount]) -> list[Mask]:
+    """A mask wherever a hidden path would show through the innermost mount that covers it."""
+    found = []
+    for path in dict.fromkeys(map(os.path.realpath, filter(os.path.exists, hidden))):
+        for mount in mounts:
+            if path != mount.source and within(path, mount.source):
+                target = mount.target + path.removeprefix(mount.source)
+                nearer = (m for m in mounts if within(target, m.target) and len(m.target) > len(mount.target))
+                if not any(nearer):
+                    found.append(Mask(target, os.path.isdir(path)))
+    return list(dict.fromkeys(found))

@@ -1,0 +1,71 @@
+"""Reading a caller's sandbox.toml files."""
+
+import os
+import stat
+from collections.abc import Mapping
+from dataclasses import replace
+
+from jupyter_core.paths import SYSTEM_CONFIG_PATH
+
+from ...api.messages import Caller
+from ...errors import SandboxError
+from ...policy import settings
+from ...policy.folders import within
+from .workspace import Marked, marked_folder
+
+
+def system_files() -> list[str]:
+    return [os.path.join(folder, "sandbox.toml") for folder in reversed(SYSTEM_CONFIG_PATH)]
+
+
+def load_settings(
+    caller: Caller, profile: str, overrides: Mapping[str, object], marked: Marked
+) -> tuple[settings.Settings, list[str]]:
+    """The settings, and the files that they came from. The system's ceiling counts whatever the caller lists."""
+    files = []
+    for path in dict.fromkeys((*system_files(), *caller.settings)):
+        data = _read(path, required=path == caller.required_settings)
+        if data is not None:
+            _refuse_if_guests_could_write(path, caller, marked)
+            file = settings.parse(path, data)
+            if path not in caller.settings:
+                file = replace(file, profiles={}, sections={"ceiling": file.sections.get("ceiling", {})})
+            files.append(file)
+    return settings.resolve(files, profile, overrides), [file.path for file in files]
+
+
+def _read(path: str, required: bool) -> bytes | None:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+                raise OSError(0, "It is a pipe")
+            return file.read(settings.MAX_FILE_BYTES + 1)
+    except OSError as error:
+        if (
+            isinstance(error, FileNotFoundError | NotADirectoryError)
+            and not required
+            and not os.path.islink(path)
+        ):
+            return None
+        # Going on without it could drop a ceiling or a deny rule.
+        hint = (
+            "Create the file, or unset JUPYTER_SANDBOX_CONFIG."
+            if required
+            else "Make it readable, or remove it."
+        )
+        raise SandboxError("bad_settings", f"Cannot read {path}: {error.strerror}.", hint) from None
+
+
+def _refuse_if_guests_could_write(path: str, caller: Caller, marked: Marked) -> None:
+    environment = os.path.realpath(os.path.dirname(os.path.dirname(caller.python)))
+    for form in (
+        os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
+        os.path.realpath(path),
+    ):
+        # The caller's own environment is read-only even where it lies in a workspace.
+        if (folder := marked_folder(form, marked)) and not within(form, f"{environment}/etc"):
+            raise SandboxError(
+                "bad_settings",
+                f"{path} is in {folder}, where sandboxed code has been able to write.",
+                "Check the file, and move it to Jupyter's configuration folder (`jupyter --config-dir`).",
+            )

@@ -1,0 +1,6 @@
+"""The kernel relay. Jupyter connects to the gateway, never to the guest, which never has Jupyter's key."""
+
+from .guest_kernel import GuestKernel
+from .relay import Relay
+
+__all__ = ["GuestKernel", "Relay"]

@@ -1,0 +1,54 @@
+"""The order of a shell's requests, with no I/O.
+
+The kernel is given one cell at a time, and the rest wait here. So the relay always knows which cell is
+running, and can put another kernel behind the cells that have not begun. The price is that aborting
+those cells after an error, which a kernel does for its own queue, falls to the relay.
+"""
+
+from collections import deque
+
+from .messages import Message
+
+
+class Cells:
+    def __init__(self) -> None:
+        self.running: Message | None = None
+        self._waiting: deque[Message] = deque()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, request: Message) -> None:
+        self._waiting.append(request)
+
+    def take(self) -> Message | None:
+        """The next request that may go to the kernel now, if any. Requests keep their order."""
+        if not self._waiting or (self.running and _is_cell(self._waiting[0])):
+            return None
+        request = self._waiting.popleft()
+        if _is_cell(request):
+            self.running = request
+        return request
+
+    def is_running(self, header: dict[str, object]) -> bool:
+        return self.running is not None and self.running.header["msg_id"] == header.get("msg_id")
+
+    def finish(self, failed: bool) -> list[Message]:
+        """The running cell is over. Returns the waiting cells that must now be answered as aborted."""
+        request, self.running = self.running, None
+        if not (request and failed and request.content.get("stop_on_error", True)) or request.content.get(
+            "silent"
+        ):
+            return []
+        aborted = [waiting for waiting in self._waiting if _is_cell(waiting)]
+        self._waiting = deque(waiting for waiting in self._waiting if not _is_cell(waiting))
+        return aborted
+
+    def clear(self) -> None:
+        """The kernel died. What was meant for it must not run in the next."""
+        self.running = None
+        self._waiting.clear()
+
+
+def _is_cell(request: Message) -> bool:
+    return request.type == "execute_request"

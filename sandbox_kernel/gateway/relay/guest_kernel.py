@@ -1,0 +1,117 @@
+"""The relay's side that faces one kernel process in a box."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+from collections.abc import Awaitable, Callable
+
+from ...api.messages import RunKernel
+from ...policy.units import format_size
+from ...wire import records
+from ..link import Command, Link, Process
+from ..planning import Plan
+from . import zmtp
+from .messages import BadMessage, Message, Signer
+
+_PORTS = {
+    name: records.PROXY_PORT + n for n, name in enumerate(("shell", "control", "stdin", "iopub", "hb"), 1)
+}
+_LARGE = 256 * 1024
+
+
+class GuestKernel:
+    on_message: Callable[[str, Message], Awaitable[None]]
+    on_notice: Callable[[str], None]
+
+    def __init__(self, link: Link, transport: str) -> None:
+        self.link = link
+        self.ready = asyncio.Event()
+        self.gone = asyncio.Event()
+        self.killed = False
+        """Whether it was killed on request, so that its death needs no explaining."""
+        self._transport = transport
+        self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
+        self._key = secrets.token_hex(32)
+        self._signer = Signer(self._key)
+        self._sockets: dict[str, zmtp.Socket] = {}
+        self._readers: list[asyncio.Task[None]] = []
+        self._heard = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
+        self._process: Process | None = None
+
+    async def start(self, plan: Plan, request: RunKernel) -> Process:
+        file = f"{self._prefix}.json"
+        connection = {
+            "transport": self._transport,
+            "ip": self._prefix if self._transport == "ipc" else "127.0.0.1",
+            "key": self._key,
+            "signature_scheme": "hmac-sha256",
+            **{f"{name}_port": port for name, port in _PORTS.items()},
+        }
+        argv = [word.replace("{connection_file}", file) for word in plan.kernel.argv] + request.arguments
+        env = {**plan.env, **plan.kernel.env}
+        if request.session_name:
+            env["JPY_SESSION_NAME"] = request.session_name
+        command = Command(argv, plan.workspace.inside, env, plan.path, {file: json.dumps(connection)}, True)
+        self._process = await self.link.run(command)
+        await self._process.feed(b"")
+        return self._process
+
+    async def connect(self) -> None:
+        """Returns once the kernel has answered, and is known to publish to us."""
+        for name in ("shell", "control", "stdin", "iopub"):
+            port = _PORTS[name]
+            channel = await self.link.connect(f"{self._prefix}-{port}" if self._transport == "ipc" else port)
+            self._sockets[name] = zmtp.Socket(channel)
+            await self._sockets[name].greet(b"SUB" if name == "iopub" else b"DEALER")
+            self._readers.append(self.link.tasks.spawn(self._read(name)))
+        while not self._heard["iopub"].is_set() or not self._heard["shell"].is_set():
+            self._heard["shell"].clear()
+            await self.send("shell", Message.make("kernel_info_request", {}, {}))
+            await self._heard["shell"].wait()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._heard["iopub"].wait(), 0.1)
+        self.ready.set()
+
+    async def send(self, name: str, message: Message) -> None:
+        """What a dying kernel does not take is lost, as it would be without the relay."""
+        with contextlib.suppress(OSError):
+            await self._sockets[name].send(message.frames(self._signer))
+
+    async def signal(self, number: int) -> None:
+        if self._process:
+            await self._process.signal(number)
+
+    async def drain(self) -> None:
+        """After its exit: let through what it sent last, such as its reply to a shutdown."""
+        await asyncio.wait(self._readers, timeout=0.5)
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.cancel()
+        for socket in self._sockets.values():
+            socket.channel.close()
+        self.gone.set()
+
+    async def _read(self, name: str) -> None:
+        while True:
+            try:
+                frames = await self._sockets[name].receive()
+                if sum(map(len, frames)) < _LARGE:
+                    message = Message.parse(frames, self._signer)
+                else:
+                    message = await asyncio.to_thread(Message.parse, frames, self._signer)
+            except EOFError:
+                return
+            except zmtp.TooLarge:
+                self.on_notice(f"A message larger than {format_size(zmtp.MAX_MESSAGE_BYTES)} was dropped.")
+            except BadMessage:
+                pass
+            else:
+                if not self.ready.is_set():
+                    if name in self._heard:
+                        self._heard[name].set()
+                # A reply with no route is to our own request, and the welcome is the relay's to give.
+                elif message.type != "iopub_welcome" and (message.route or name == "iopub"):
+                    await self.on_message(name, message)
+            await asyncio.sleep(0)

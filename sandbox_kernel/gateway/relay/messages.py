@@ -1,0 +1,93 @@
+"""Jupyter's messages: checking, making and signing them."""
+
+import hmac
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import msgspec
+
+_DELIMITER = b"<IDS|MSG>"
+_SESSION = uuid.uuid4().hex
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class BadMessage(Exception):
+    pass
+
+
+class Signer:
+    def __init__(self, key: str, scheme: str = "hmac-sha256") -> None:
+        """Raises ValueError for a scheme that Python lacks."""
+        self._keyed = hmac.new(key.encode(), digestmod=scheme.removeprefix("hmac-")) if key else None
+
+    def sign(self, parts: Sequence[bytes]) -> bytes:
+        if self._keyed is None:
+            return b""
+        digest = self._keyed.copy()
+        for part in parts:
+            digest.update(part)
+        return digest.hexdigest().encode()
+
+
+@dataclass
+class Message:
+    route: list[bytes]
+    """Routing identities, or on iopub the topic."""
+    parts: list[bytes]
+    """The header, the parent's header, the metadata and the content, as JSON."""
+    buffers: list[bytes]
+    header: dict[str, Any]
+    parent: dict[str, Any]
+    content: dict[str, Any]
+
+    @property
+    def type(self) -> str:
+        return str(self.header["msg_type"])
+
+    @classmethod
+    def parse(cls, frames: list[bytes], signer: Signer) -> Self:
+        try:
+            split = frames.index(_DELIMITER)
+            signature, parts = frames[split + 1], frames[split + 2 : split + 6]
+            expected = signer.sign(parts)
+            if expected and not hmac.compare_digest(signature, expected):
+                raise BadMessage("its signature is wrong")
+            header, parent, _, content = map(_object, parts)
+        except (ValueError, IndexError, RecursionError) as error:
+            raise BadMessage("it is malformed") from error
+        if not isinstance(header.get("msg_type"), str) or not isinstance(header.get("msg_id"), str):
+            raise BadMessage("it has no type or no id")
+        return cls(frames[:split], parts, frames[split + 6 :], header, parent, content)
+
+    @classmethod
+    def make(
+        cls, type: str, content: dict[str, Any], parent: Mapping[str, Any], route: Sequence[bytes] = ()
+    ) -> Self:
+        header = {
+            "msg_id": uuid.uuid4().hex,
+            "msg_type": type,
+            "session": _SESSION,
+            "username": "sandbox",
+            "date": datetime.now(UTC).isoformat().replace("+00:00", "Z"),
+            "version": "5.3",
+        }
+        parts = [msgspec.json.encode(part) for part in (header, parent, {}, content)]
+        return cls(list(route), parts, [], header, dict(parent), content)
+
+    def frames(self, signer: Signer) -> list[bytes]:
+        return [*self.route, _DELIMITER, signer.sign(self.parts), *self.parts, *self.buffers]
+
+
+def _object(part: bytes) -> dict[str, Any]:
+    try:
+        return _decode(part)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # Jupyter's own packer lets NaN, lone surrogates and stray bytes through, and its unpacker takes them.
+        value = json.loads(part.decode(errors="replace"))
+        if not isinstance(value, dict | None):
+            raise ValueError("not an object") from None
+        return value or {}

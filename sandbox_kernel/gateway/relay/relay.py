@@ -1,0 +1,194 @@
+"""Passing messages between Jupyter and a sandbox's kernel, checking and re-signing each."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...api.messages import Sockets
+from ...errors import SandboxError
+from ..tasks import Tasks
+from .cells import Cells
+from .guest_kernel import GuestKernel
+from .messages import BadMessage, Message
+from .sockets import Frontend
+
+_MAX_WAITING = 10_000
+_REPLY_GRACE = 1.0
+_LARGE = 256 * 1024
+
+
+class Relay:
+    """One for each sandbox. It outlives kernels and boxes, and holds shell requests while there is none."""
+
+    def __init__(self, folder: Path) -> None:
+        self.kernel: GuestKernel | None = None
+        self.last_used = 0.0
+        self._folder = folder
+        self._frontend: Frontend | None = None
+        self._tasks = Tasks()
+        self._cells = Cells()
+        self._changed = asyncio.Event()
+        self._notices: deque[str] = deque(maxlen=20)
+        self._seen: dict[tuple[str, str], None] = {}
+
+    async def listen(self, wanted: Sockets, runtime: Path) -> None:
+        if self.kernel or (self._frontend and self._frontend.wanted != wanted):
+            raise SandboxError(
+                "kernel_running", "This sandbox has a kernel already.", "Create another sandbox."
+            )
+        if self._frontend is None:
+            frontend = Frontend(wanted, self._folder, runtime)
+            try:
+                await frontend.bind()
+            except BaseException:
+                frontend.close()
+                raise
+            self._frontend = frontend
+            for work in (
+                *map(self._from_jupyter, ("shell", "control", "stdin")),
+                self._feed(),
+                self._echo(),
+                self._welcome(),
+            ):
+                self._tasks.spawn(work)
+        self._frontend.publish_names()
+
+    @contextlib.contextmanager
+    def serving(self, kernel: GuestKernel) -> Iterator[None]:
+        kernel.on_message, kernel.on_notice = self._from_kernel, self.notify
+        self.kernel = kernel
+        self._changed.set()
+        try:
+            yield
+        finally:
+            kernel.close()
+            self.kernel = None
+            self._cells.clear()
+
+    def notify(self, text: str) -> None:
+        """Show a line under the running cell, or else under the next. Never on stderr: graders fail that."""
+        running = self._cells.running
+        if running and not running.content.get("silent"):
+            self._publish("stream", {"name": "stdout", "text": f"[sandbox] {text}\n"}, running.header)
+        elif text not in self._notices:
+            self._notices.append(text)
+
+    async def close(self) -> None:
+        if self.kernel:
+            await self.kernel.gone.wait()
+        await self._tasks.cancel()
+        if self._frontend:
+            self._frontend.close()
+
+    async def _from_jupyter(self, name: str) -> None:
+        assert self._frontend
+        while True:
+            frames = await self._frontend.sockets[name].recv_multipart()
+            try:
+                message = Message.parse(frames, self._frontend.signer)
+            except BadMessage:
+                continue
+            if self._frontend.wanted.key and self._is_replay(message):
+                continue
+            if name == "shell" and not message.header.get("subshell_id"):
+                self._cells.add(message)
+                self._changed.set()
+                while len(self._cells) > _MAX_WAITING:
+                    await asyncio.sleep(0.05)
+            # With no kernel the rest are dropped: a late shutdown request would end the next one.
+            elif (kernel := self.kernel) and await _comes_up(kernel):
+                await kernel.send(name, message)
+
+    async def _feed(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            while (
+                (kernel := self.kernel)
+                and await _comes_up(kernel)
+                and (request := self._cells.take()) is not None
+            ):
+                self.last_used = time.time() if request is self._cells.running else self.last_used
+                await kernel.send("shell", request)
+
+    async def _from_kernel(self, name: str, message: Message) -> None:
+        assert self._frontend
+        signer = self._frontend.signer
+        large = len(message.parts[3]) > _LARGE
+        frames = await asyncio.to_thread(message.frames, signer) if large else message.frames(signer)
+        self._send(name, frames)
+        if not self._cells.is_running(message.parent):
+            return
+        if message.type == "execute_input":
+            for _ in range(len(self._notices)):
+                self.notify(self._notices.popleft())
+        elif message.type == "execute_reply":
+            self._finish(message.parent, failed=message.content.get("status") == "error")
+        elif message.type == "status" and message.content.get("execution_state") == "idle":
+            # A kernel gives no reply to a request that it cannot read. The queue must move on even so.
+            asyncio.get_running_loop().call_later(_REPLY_GRACE, self._finish, message.parent, False)
+
+    def _finish(self, header: dict[str, Any], failed: bool) -> None:
+        if self._frontend and self._cells.is_running(header):
+            self.last_used = time.time()
+            for request in self._cells.finish(failed):
+                reply = Message.make("execute_reply", {"status": "aborted"}, request.header, request.route)
+                self._publish("status", {"execution_state": "busy"}, request.header)
+                self._send("shell", reply.frames(self._frontend.signer))
+                self._publish("status", {"execution_state": "idle"}, request.header)
+            self._changed.set()
+
+    async def _echo(self) -> None:
+        assert self._frontend
+        while True:
+            beat = await self._frontend.sockets["hb"].recv_multipart()
+            if self.kernel:
+                self._send("hb", beat)
+
+    async def _welcome(self) -> None:
+        assert self._frontend
+        while True:
+            event = (await self._frontend.sockets["iopub"].recv_multipart())[0]
+            if event[:1] == b"\x01":
+                self._publish(
+                    "iopub_welcome", {"subscription": event[1:].decode(errors="replace")}, {}, event[1:]
+                )
+
+    def _publish(
+        self, type: str, content: dict[str, Any], parent: dict[str, Any], topic: bytes = b""
+    ) -> None:
+        assert self._frontend
+        self._send(
+            "iopub",
+            Message.make(type, content, parent, [topic or type.encode()]).frames(self._frontend.signer),
+        )
+
+    def _send(self, name: str, frames: list[bytes]) -> None:
+        """Never waits: these kinds of socket drop what a client is too slow to take."""
+        assert self._frontend
+        self._frontend.sockets[name].send_multipart(frames)
+
+    def _is_replay(self, message: Message) -> bool:
+        """The kernel would drop a repeat in silence, and a cell that gets no answer would block the queue."""
+        key = message.header["msg_id"], str(message.header.get("date"))
+        if key in self._seen:
+            return True
+        self._seen[key] = None
+        if len(self._seen) > 4096:
+            del self._seen[next(iter(self._seen))]
+        return False
+
+
+async def _comes_up(kernel: GuestKernel) -> bool:
+    if not kernel.ready.is_set():
+        waits = [asyncio.ensure_future(event.wait()) for event in (kernel.ready, kernel.gone)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+    return not kernel.gone.is_set()

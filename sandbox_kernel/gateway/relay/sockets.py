@@ -1,0 +1,99 @@
+"""The ZeroMQ sockets that Jupyter connects to."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+import zmq
+import zmq.asyncio
+
+from ...api.messages import Sockets
+from ...errors import SandboxError
+from .messages import Signer
+
+_KINDS = {
+    "shell": zmq.ROUTER,
+    "control": zmq.ROUTER,
+    "stdin": zmq.ROUTER,
+    "iopub": zmq.XPUB,
+    "hb": zmq.ROUTER,
+}
+
+
+class Frontend:
+    """They stay bound from one kernel to the next, so a client that is connected never has to reconnect."""
+
+    def __init__(self, wanted: Sockets, folder: Path, runtime: Path) -> None:
+        self.wanted = wanted
+        self.sockets: dict[str, zmq.asyncio.Socket] = {}
+        self._folder = folder
+        alias = Path(wanted.ip).parent
+        self._alias = alias if wanted.transport == "ipc" and alias.parent == runtime else None
+        try:
+            self.signer = Signer(wanted.key, wanted.signature_scheme)
+        except ValueError:
+            raise SandboxError(
+                "bad_request",
+                f"The signature scheme {wanted.signature_scheme!a} is unknown.",
+                "Use hmac-sha256.",
+            ) from None
+
+    async def bind(self) -> None:
+        context = zmq.asyncio.Context.instance()
+        for name, kind in _KINDS.items():
+            socket = self.sockets[name] = context.socket(kind)
+            socket.linger = 200
+            if kind == zmq.ROUTER:
+                socket.router_handover = 1
+            else:
+                socket.setsockopt(zmq.XPUB_VERBOSE, 1)
+            await self._bind(socket, name)
+
+    def publish_names(self) -> None:
+        """Jupyter deletes a kernel's socket files whenever it stops, so the names that it knows are only links."""
+        if self._alias:
+            for name in _KINDS:
+                _link(self._folder / f"{Path(self.wanted.ip).name}-{self._port(name)}", Path(name))
+            _link(self._alias, self._folder)
+
+    def close(self) -> None:
+        for socket in self.sockets.values():
+            socket.close()
+        with contextlib.suppress(OSError):
+            if self._alias and self._alias.readlink() == self._folder:
+                self._alias.unlink()
+            elif self.wanted.transport == "ipc" and not self._alias:
+                for name in self.sockets:
+                    os.unlink(f"{self.wanted.ip}-{self._port(name)}")
+
+    async def _bind(self, socket: zmq.asyncio.Socket, name: str) -> None:
+        wanted = self.wanted
+        if self._alias:
+            address = f"ipc://{self._folder / name}"
+        else:
+            address = f"{wanted.transport}://{wanted.ip}{':' if wanted.transport == 'tcp' else '-'}{self._port(name)}"
+        # An editor restarts a kernel on the same ports, which the last sandbox may still be giving up.
+        for attempts_left in reversed(range(60)):
+            try:
+                if wanted.curve_secretkey:
+                    socket.curve_secretkey = wanted.curve_secretkey.encode()
+                    socket.curve_server = True
+                socket.bind(address)
+                return
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EADDRINUSE or not attempts_left:
+                    raise SandboxError(
+                        "bad_connection",
+                        f"Cannot listen at {address}: {os.strerror(error.errno or 0)}.",
+                        "Start the kernel again, with a new connection file.",
+                    ) from None
+            await asyncio.sleep(0.05)
+
+    def _port(self, name: str) -> int:
+        return int(getattr(self.wanted, f"{name}_port"))
+
+
+def _link(path: Path, target: Path) -> None:
+    path.unlink(missing_ok=True)
+    path.symlink_to(target)

@@ -1,0 +1,79 @@
+"""Just enough of ZeroMQ's wire protocol (ZMTP 3.0, RFC 23) to talk to a kernel over a channel.
+
+A ZeroMQ library cannot: it needs a socket of its own, and takes in a whole message before its size can
+be judged. This way the agent only copies bytes, and the channel's flow control reaches the kernel.
+"""
+
+from ...wire.aio import Channel
+from ...wire.mux import ProtocolError
+
+MAX_MESSAGE_BYTES = 256 << 20
+MAX_FRAMES = 10_000
+
+_MORE, _LONG, _COMMAND = 1, 2, 4
+_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
+
+
+class TooLarge(Exception):
+    """A message was skipped. The connection is still good."""
+
+
+class Socket:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+
+    async def greet(self, kind: bytes) -> None:
+        # The kernel sends a prompt for input to the identity that the request came from, on another socket.
+        properties = ((b"Socket-Type", kind), (b"Identity", b"gateway" if kind == b"DEALER" else b""))
+        ready = b"\x05READY" + b"".join(bytes([len(k)]) + k + len(v).to_bytes(4) + v for k, v in properties)
+        await self.channel.write(_GREETING)
+        theirs = await self.channel.read_exactly(len(_GREETING))
+        if theirs[0] != 0xFF or theirs[10] < 3 or theirs[12:32] != _GREETING[12:32]:
+            raise ProtocolError("the kernel does not speak ZMTP 3")
+        await self.channel.write(_head(_COMMAND, len(ready)) + ready)
+        await self._skip((await self._read_head())[1])
+        if kind == b"SUB":
+            await self.send([b"\x01"])
+
+    async def send(self, frames: list[bytes]) -> None:
+        last = len(frames) - 1
+        await self.channel.write(
+            b"".join(
+                piece for i, frame in enumerate(frames) for piece in (_head(i < last, len(frame)), frame)
+            )
+        )
+
+    async def receive(self) -> list[bytes]:
+        """Raises EOFError at the end, and TooLarge after skipping a message."""
+        frames: list[bytes] = []
+        total = count = 0
+        while True:
+            flags, size = await self._read_head()
+            if flags & _COMMAND:
+                await self._skip(size)
+                continue
+            total, count = total + size, count + 1
+            fits = total <= MAX_MESSAGE_BYTES and count <= MAX_FRAMES
+            if fits:
+                frames.append(await self.channel.read_exactly(size))
+            else:
+                frames.clear()
+                await self._skip(size)
+            if not flags & _MORE:
+                if not fits:
+                    raise TooLarge
+                return frames
+
+    async def _read_head(self) -> tuple[int, int]:
+        flags, size = await self.channel.read_exactly(2)
+        if flags & _LONG:
+            size = int.from_bytes(bytes([size]) + await self.channel.read_exactly(7))
+        return flags, size
+
+    async def _skip(self, size: int) -> None:
+        while size:
+            size -= len(await self.channel.read_exactly(min(size, 65536)))
+
+
+def _head(flags: int, size: int) -> bytes:
+    return bytes([flags, size]) if size < 256 else bytes([flags | _LONG]) + size.to_bytes(8)

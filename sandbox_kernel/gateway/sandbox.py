@@ -1,0 +1,151 @@
+"""A sandbox: an identity, a policy and a layer, which outlive the boxes that run them.
+
+starting -> running <-> stopped        a lost box is started again on the next use
+     any -> destroyed
+"""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from .. import engines
+from ..api.messages import Caller
+from ..egress.dialer import Dialer
+from ..engines import Progress
+from ..errors import SandboxError
+from ..policy.network import NetworkPolicy
+from ..wire.aio import Channel
+from . import bundle
+from .link import Link
+from .planning import Plan
+from .relay import Relay
+from .tasks import Interrupted, unless
+
+State = Literal["starting", "running", "stopped", "destroyed"]
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    name: str
+    owner: str
+    kernel_id: str | None
+    gateway: str
+
+
+class Sandbox:
+    def __init__(
+        self,
+        identity: Identity,
+        folder: Path,
+        caller: Caller,
+        make_plan: Callable[[Caller, Plan | None], Awaitable[Plan]],
+        serve_guest: Callable[["Sandbox", Channel, str], Awaitable[None]],
+        agent: bytes,
+    ) -> None:
+        self.identity = identity
+        self.folder = folder
+        """For its sockets and generated files, on the host."""
+        self.plan: Plan | None = None
+        self.link: Link | None = None
+        self.python = ""
+        self.dialer = Dialer(NetworkPolicy())
+        self.relay = Relay(folder)
+        self.guest_calls = 0
+        self.created = self.last_used = time.time()
+        self.expires: float | None = None
+        self._caller = caller
+        self._make_plan = make_plan
+        self._serve_guest = serve_guest
+        self._agent = agent
+        self._boxes = itertools.count(1)
+        self._changing = asyncio.Lock()
+        self._destroyed = asyncio.Event()
+
+    @property
+    def state(self) -> State:
+        if self._destroyed.is_set():
+            return "destroyed"
+        if self.link is None:
+            return "starting"
+        return "running" if self.link.alive else "stopped"
+
+    async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
+        """The running box, started if need be. With `caller`, the settings are read again first."""
+        try:
+            return await unless(self._ensure_box(progress, caller), self._destroyed.wait())
+        except Interrupted:
+            raise SandboxError("destroyed", "The sandbox was destroyed.", "Create another.") from None
+
+    async def end(self) -> None:
+        self._destroyed.set()
+        async with self._changing:
+            if self.link:
+                await self.link.stop()
+            if self.plan:
+                self.plan.close()
+        await self.relay.close()
+
+    async def _ensure_box(self, progress: Progress, caller: Caller | None) -> tuple[Link, Plan]:
+        async with self._changing:
+            if self._destroyed.is_set():
+                raise asyncio.CancelledError
+            self.last_used = time.time()
+            if self.link and self.link.alive and self.plan and caller is None:
+                return self.link, self.plan
+            self._caller = caller or self._caller
+            earlier, plan = self.plan, await self._make_plan(self._caller, self.plan)
+            self.plan = plan
+            self.dialer.policy = plan.network
+            if earlier:
+                earlier.close()
+            if not (self.link and self.link.alive and earlier and earlier.box == plan.box):
+                if self.link:
+                    await self.link.stop()
+                self.link = await self._boot(plan, progress)
+            return self.link, plan
+
+    async def _boot(self, plan: Plan, progress: Progress) -> Link:
+        box_id = f"{self.identity.id}-{next(self._boxes)}"
+        site = engines.Site(self.identity.gateway, box_id, self.folder.parent, plan.engine_variables)
+        link = None
+        try:
+            with start_timeout(plan):
+                async with asyncio.timeout(plan.settings.profile.start_timeout):
+                    await asyncio.to_thread(plan.write_files)
+                    box = await engines.boot(
+                        plan.box.engine, plan.box.spec, site, (self._agent, bundle.READY), progress
+                    )
+                    link = Link(box, lambda channel, label: self._serve_guest(self, channel, label))
+                    reply = await link.ask("bind", plan.bind_request(box))
+            await asyncio.to_thread(plan.verify_mounts, box, reply.inodes)
+        except BaseException:
+            if link:
+                await link.stop()
+            raise
+        self.python = reply.python[:20]
+        return link
+
+
+@contextlib.contextmanager
+def start_timeout(plan: Plan) -> Iterator[None]:
+    """Puts a TimeoutError into words."""
+    try:
+        yield
+    except TimeoutError:
+        profile = plan.settings.profile
+        pull = (
+            f"If it was being pulled, run `docker pull {profile.image}` first. "
+            if plan.box.spec.image
+            else ""
+        )
+        raise SandboxError(
+            "start_timeout",
+            f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.",
+            f"{pull}To wait longer, raise `start_timeout` in sandbox.toml.",
+        ) from None

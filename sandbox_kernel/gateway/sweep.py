@@ -1,0 +1,70 @@
+"""Removing what dead gateways left, and nothing of a live one's."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from .. import engines
+from ..api.places import Places, is_listening, try_lock
+from .store import Store
+
+
+async def sweep(places: Places) -> None:
+    """What the janitor runs once its gateway has gone."""
+    if places.runtime.is_dir():
+        await sweep_sockets(places)
+        await sweep_sandboxes(places, Store(places))
+
+
+async def sweep_sockets(places: Places) -> None:
+    """The quick part. A gateway finishes it before serving, since a kernel may want its old socket names back."""
+    async with places.locked():
+        for path in places.gateway_sockets():
+            if not is_listening(path):
+                path.unlink(missing_ok=True)
+        for alias in places.runtime.glob("k-*"):
+            with contextlib.suppress(FileNotFoundError):
+                if not _is_alive(alias.readlink().parent):
+                    alias.unlink()
+
+
+async def sweep_sandboxes(places: Places, store: Store) -> None:
+    async with places.locked():
+        dead = [folder for folder in places.runtime.glob("g-*") if not _is_alive(folder)]
+    for folder in dead:
+        if await asyncio.to_thread(engines.sweep, folder.name.removeprefix("g-"), folder):
+            await asyncio.to_thread(remove_tree, folder)
+    if not places.state.is_dir():
+        return
+    for sandbox, gateway in (await store.sandboxes_here()).items():
+        if not _is_alive(places.runtime / f"g-{gateway}"):
+            await asyncio.to_thread(remove_tree, layer_folder(places, sandbox))
+            await store.remove_sandbox(sandbox)
+
+
+def layer_folder(places: Places, sandbox: str) -> Path:
+    return places.state / "layers" / sandbox
+
+
+def remove_tree(folder: Path) -> None:
+    """Follows no link. A guest may have left folders that are unreadable, or deeper than Python can recurse."""
+    try:
+        shutil.rmtree(folder)
+    except (OSError, RecursionError):
+        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            if os.path.lexists(folder):
+                subprocess.run([*command, "--", folder], stderr=subprocess.DEVNULL)
+
+
+def _is_alive(gateway_folder: Path) -> bool:
+    try:
+        descriptor = os.open(gateway_folder, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        return not try_lock(descriptor, shared=True)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,131 @@
+"""The agent: process 1 of the box. It serves the gateway's channels, and ends the box when the stream closes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+from ..wire import records
+from . import layer
+from .processes import Processes
+from .stream import Channel, Stream, in_background, join
+
+
+class Agent:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._processes = Processes()
+        self._image_env: dict[str, str] = {}
+
+    def serve(self) -> None:
+        for channel, service in self._stream.accept():
+            try:
+                in_background(self._handle, channel, service)
+            except RuntimeError:  # the box has run out of processes, which threads count against
+                channel.close()
+
+    def _handle(self, channel: Channel, service: str) -> None:
+        services = {"bind": self._bind, "run": self._run, "signal": self._signal, "connect": _connect}
+        try:
+            services[service](channel, channel.read_json())
+        except EOFError:
+            pass
+        except (OSError, RuntimeError) as error:
+            with contextlib.suppress(OSError):
+                channel.write(records.json_record({"error": str(error)}))
+        finally:
+            channel.close()
+
+    def _bind(self, channel: Channel, request: dict[str, Any]) -> None:
+        """Nothing in here may run code from the layer or the workspace, which are not yet checked."""
+        inodes = {path: os.stat(path) for path in request["identify"]}
+        if request["keep_image_env"]:
+            self._image_env = {name: value for name, value in os.environ.items() if value}
+        if request["process_limit"]:
+            with contextlib.suppress(ValueError):  # the limit in force is lower already
+                resource.setrlimit(resource.RLIMIT_NPROC, (request["process_limit"],) * 2)
+        os.makedirs(request["home"], exist_ok=True)
+        if request["home_link"]:
+            layer.link_in_home(request["home"], *request["home_link"])
+        layer.prepare(request["environment"], request["site_folders"])
+        for folder, scripts in request["scripts"].items():
+            layer.redirect_scripts(folder, scripts, request["environment"])
+        for path, content in request["files"].items():
+            with open(path, "w") as file:
+                file.write(content)
+        self._listen(socket.AF_UNIX, records.API_SOCKET, "api")
+        self._listen(socket.AF_INET, ("127.0.0.1", records.PROXY_PORT), "proxy")
+        for port, endpoint in request["tunnels"]:
+            with contextlib.suppress(PermissionError):  # a port below 1024
+                self._listen(socket.AF_INET, ("127.0.0.1", port), f"tunnel {endpoint}")
+        reply = {
+            "inodes": {path: [found.st_dev, found.st_ino] for path, found in inodes.items()},
+            "python": ".".join(map(str, sys.version_info[:3])),
+        }
+        channel.write(records.json_record(reply))
+
+    def _run(self, channel: Channel, request: dict[str, Any]) -> None:
+        env = {**self._image_env, **request["env"]}
+        env["PATH"] = ":".join(filter(None, (*request["path"], self._image_env.get("PATH"))))
+        env["PATH"] = request["env"].get("PATH", env["PATH"])
+        self._processes.run(channel, request, env)
+
+    def _signal(self, channel: Channel, request: dict[str, Any]) -> None:
+        self._processes.signal(request)
+
+    def _listen(self, family: int, address: str | tuple[str, int], label: str) -> None:
+        listener = socket.socket(family)
+        listener.bind(address)
+        listener.listen(256)
+        in_background(self._forward, listener, label)
+
+    def _forward(self, listener: socket.socket, label: str) -> None:
+        while True:
+            try:
+                connection, _ = listener.accept()
+                if connection.family == socket.AF_INET:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                in_background(lambda accepted: join(accepted, self._stream.open(label)), connection)
+                del connection
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                time.sleep(0.05)
+
+
+def _connect(channel: Channel, request: dict[str, Any]) -> None:
+    """Waits for a listener to appear, for as long as the gateway keeps the channel open."""
+    address = request["address"]
+    while True:
+        connection = socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET)
+        try:
+            connection.connect(address if isinstance(address, str) else ("127.0.0.1", address))
+            break
+        except (FileNotFoundError, ConnectionRefusedError):
+            connection.close()
+            if channel.wait_closed(0.005):
+                return
+    if connection.family == socket.AF_INET:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    channel.write(records.json_record({}))
+    join(connection, channel)
+
+
+def main() -> None:
+    # Move the stream out of the way of anything that prints.
+    incoming, outgoing = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    # With no handler, process 1 receives no signal from inside the box, so `pkill python` spares it.
+    # Resetting also keeps children from inheriting a signal that the gateway's parent ignored.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    threading.stack_size(512 * 1024)
+    with contextlib.suppress(ConnectionError):
+        Agent(Stream(incoming, outgoing)).serve()
+    os._exit(0)

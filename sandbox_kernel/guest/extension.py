@@ -1,0 +1,40 @@
+"""The IPython extension that a sandboxed kernel starts with: the magics, over the agent's socket."""
+
+from __future__ import annotations
+
+import json
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import SandboxError
+from ..magics import SandboxMagic
+from ..wire import records
+
+
+def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
+    """Call the gateway with the guest's rights. Leaving early hangs up, which cancels the call."""
+    import http.client
+
+    connection = http.client.HTTPConnection("gateway")
+    connection.sock = socket.socket(socket.AF_UNIX)
+    try:
+        connection.sock.connect(records.API_SOCKET)
+        connection.request("POST", f"/operations/{operation}", json.dumps(request))
+        with connection.getresponse() as response:
+            for line in response:
+                event = json.loads(line)
+                if "error" in event:
+                    raise SandboxError(**event["error"])
+                if "result" in event:
+                    return event["result"]
+                on_event(event)
+    except (OSError, http.client.HTTPException):
+        pass
+    finally:
+        connection.close()
+    raise SandboxError("gateway_lost", "The sandbox's gateway did not answer.", "Restart the kernel.")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    SandboxMagic(call).register(shell)

@@ -1,0 +1,83 @@
+"""Laying a writable virtual environment over the image's read-only Python.
+
+pip installs into it, and what it holds comes before the image's packages on `sys.path`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import site
+import sys
+
+from ..wire import records
+
+
+def prepare(folder: str, site_folders: list[str] | None) -> None:
+    """Make the environment, or bring it up to date. Without `site_folders`, the running Python's are used."""
+    major, minor, micro = sys.version_info[:3]
+    abi = "t" if "t" in sys.abiflags else ""
+    packages = f"{folder}/lib/python{major}.{minor}{abi}/site-packages"
+    os.makedirs(packages, exist_ok=True)
+    os.makedirs(f"{folder}/bin", exist_ok=True)
+    base = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    _write(
+        f"{folder}/pyvenv.cfg",
+        f"home = {os.path.dirname(base)}\ninclude-system-site-packages = false\n"
+        f"version = {major}.{minor}.{micro}\n",
+    )
+    for name in ("python", "python3", f"python{major}.{minor}"):
+        _remove(f"{folder}/bin/{name}")
+        os.symlink(base, f"{folder}/bin/{name}")
+    # The image's own `pip` command would try to install into the image.
+    for name in ("pip", "pip3"):
+        _write(f"{folder}/bin/{name}", f'#!/bin/sh\nexec {folder}/bin/python -m pip "$@"\n', 0o755)
+    if site_folders is None:
+        site_folders = _own_site_folders()
+    # addsitedir also runs each folder's .pth files, which is how editable installs work. The name
+    # sorts last, so that editable installs made in the sandbox come before the image's packages.
+    lines = [f"import site; site.addsitedir({path!a})\n" for path in site_folders]
+    _write(f"{packages}/~sandbox.pth", "".join(lines) + records.BUNDLE + "\n")
+
+
+def redirect_scripts(folder: str, scripts: list[str], environment: str) -> None:
+    """Fill `folder` with commands that run the image's scripts, such as pytest, on the layered Python."""
+    os.makedirs(folder, exist_ok=True)
+    runners: dict[str, str] = {}
+    for script in scripts:
+        source, name = os.path.split(script)
+        if source not in runners:
+            runners[source] = f"{folder}/.run{len(runners)}"
+            literal = "'" + source.replace("'", "'\\''") + "'"
+            _write(
+                runners[source],
+                f'#!/bin/sh\nexec {environment}/bin/python {literal}/"${{0##*/}}" "$@"\n',
+                0o755,
+            )
+        with contextlib.suppress(FileExistsError):
+            os.symlink(runners[source], f"{folder}/{name}")
+
+
+def link_in_home(home: str, relative: str, workspace: str) -> None:
+    """Let `~/project/data.csv` mean what it means on the host."""
+    with contextlib.suppress(OSError):
+        link = os.path.join(home, relative)
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        os.symlink(workspace, link)
+
+
+def _own_site_folders() -> list[str]:
+    # The agent runs with -S, which leaves a virtual environment unnoticed before Python 3.14.
+    site.venv(set())
+    return [path for path in site.getsitepackages() if os.path.isdir(path)]
+
+
+def _write(path: str, content: str, mode: int = 0o644) -> None:
+    _remove(path)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+        file.write(content)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)

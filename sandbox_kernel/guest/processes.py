@@ -1,0 +1,155 @@
+"""Starting, watching and reaping processes. The agent is process 1, so every orphan is its to reap."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import termios
+import threading
+from typing import IO, Any
+
+from ..wire import records
+from .stream import Channel, in_background
+
+
+class Child:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.process = process
+        self.exited, self._on_exit = os.pipe()
+        """Becomes readable once the process has been reaped."""
+
+    def reaped(self, status: int) -> None:
+        self.process.returncode = os.waitstatus_to_exitcode(status)
+        os.close(self._on_exit)
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._starts = 0
+        self._by_pid: dict[int, Child] = {}
+        self._by_id: dict[int, Child] = {}
+        in_background(self._reap)
+
+    def signal(self, request: dict[str, Any]) -> None:
+        if child := self._by_id.get(request["id"]):
+            child.signal(request["signal"])
+
+    def run(self, channel: Channel, request: dict[str, Any], env: dict[str, str]) -> None:
+        for path, content in request["files"].items():
+            with open(path, "w") as file:
+                file.write(content)
+        try:
+            child = self._start(request["argv"], request["cwd"], env)
+        except OSError as error:
+            channel.write(records.json_record({"error": str(error)}))
+            return
+        self._by_id[request["id"]] = child
+        finished = threading.Event()
+        try:
+            in_background(_feed, channel, child, finished)
+            _report_output(channel, child)
+            if request["kill_group"]:
+                child.signal(signal.SIGKILL)
+            finished.set()
+            channel.write(records.json_record({"exit_code": child.process.returncode}))
+        finally:
+            if not finished.is_set():
+                child.signal(signal.SIGKILL)
+            del self._by_id[request["id"]]
+            os.close(child.exited)
+            in_background(_discard_output, child)
+
+    def _start(self, argv: list[str], cwd: str, env: dict[str, str]) -> Child:
+        pipe = subprocess.PIPE
+        # The lock keeps the reaper from taking the child before it is on record.
+        with self._changed:
+            process = subprocess.Popen(
+                argv,
+                cwd=cwd,
+                env=env,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                bufsize=0,
+                start_new_session=True,
+            )
+            child = self._by_pid[process.pid] = Child(process)
+            self._starts += 1
+            self._changed.notify()
+        return child
+
+    def _reap(self) -> None:
+        while True:
+            starts = self._starts
+            try:
+                info = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            except ChildProcessError:
+                with self._changed:
+                    while self._starts == starts:
+                        self._changed.wait()
+                continue
+            assert info is not None
+            with self._changed, contextlib.suppress(ChildProcessError):
+                _, status = os.waitpid(info.si_pid, 0)
+                if child := self._by_pid.pop(info.si_pid, None):
+                    child.reaped(status)
+
+
+def _feed(channel: Channel, child: Child, finished: threading.Event) -> None:
+    stdin = child.process.stdin
+    assert stdin is not None
+    with stdin, contextlib.suppress(EOFError, OSError):
+        while body := channel.read_record()[1]:
+            rest = memoryview(body)
+            while rest:
+                rest = rest[os.write(stdin.fileno(), rest) :]
+    channel.wait_closed()
+    if not finished.is_set():
+        child.signal(signal.SIGKILL)
+
+
+def _outputs(child: Child) -> dict[IO[bytes], int]:
+    stdout, stderr = child.process.stdout, child.process.stderr
+    assert stdout is not None and stderr is not None
+    return {stdout: records.STDOUT, stderr: records.STDERR}
+
+
+def _report_output(channel: Channel, child: Child) -> None:
+    """Returns when the process exits, even if something that it left running still holds its pipes."""
+    kinds = {pipe.fileno(): kind for pipe, kind in _outputs(child).items()}
+    poller = select.poll()
+    for descriptor in (*kinds, child.exited):
+        poller.register(descriptor, select.POLLIN)
+    while child.exited not in (ready := dict(poller.poll())):
+        for descriptor in ready:
+            if data := os.read(descriptor, 65536):
+                channel.write(records.record(kinds[descriptor], data))
+            else:
+                poller.unregister(descriptor)
+    for descriptor, kind in kinds.items():
+        waiting = memoryview(fcntl.ioctl(descriptor, termios.FIONREAD, b"\0" * 4)).cast("i")[0]
+        while waiting > 0 and (data := os.read(descriptor, min(waiting, 65536))):
+            channel.write(records.record(kind, data))
+            waiting -= len(data)
+
+
+def _discard_output(child: Child) -> None:
+    """Keep reading, so that a server left in the background is not killed by SIGPIPE."""
+    pipes = {pipe.fileno(): pipe for pipe in _outputs(child)}
+    poller = select.poll()
+    for descriptor in pipes:
+        poller.register(descriptor, select.POLLIN)
+    while pipes:
+        for descriptor, _ in poller.poll():
+            if not os.read(descriptor, 65536):
+                poller.unregister(descriptor)
+                pipes.pop(descriptor).close()

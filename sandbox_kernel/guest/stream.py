@@ -1,0 +1,146 @@
+"""Channels for threads: the agent's end of the stream. Importing asyncio would slow every start."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+from ..wire import records
+from ..wire.mux import ChannelState, Mux
+
+
+def in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+class Channel:
+    def __init__(self, mux: Mux, lock: threading.Lock, state: ChannelState) -> None:
+        self._mux = mux
+        self._state = state
+        self._changed = threading.Condition(lock)
+        self._writing = threading.Lock()
+        self._held = b""
+        state.wake = self._changed.notify_all
+
+    def read(self) -> bytes:
+        if self._held:
+            held, self._held = self._held, b""
+            return held
+        with self._changed:
+            while (data := self._mux.read(self._state)) is None:
+                self._changed.wait()
+            return data
+
+    def read_record(self) -> tuple[int, bytes]:
+        """Raises EOFError if the channel ends first."""
+        kind, size = records.HEADER.unpack(self._read_exactly(records.HEADER.size))
+        return kind, self._read_exactly(size)
+
+    def read_json(self) -> Any:
+        return json.loads(self.read_record()[1])
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        with self._writing, self._changed:
+            while rest:
+                sent = self._mux.write(self._state, rest)
+                rest = rest[sent:]
+                if not sent:
+                    self._changed.wait()
+
+    def wait_closed(self, timeout: float | None = None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._state.closed, timeout)
+
+    def end(self) -> None:
+        with self._changed:
+            self._mux.end(self._state)
+
+    def close(self) -> None:
+        with self._changed:
+            self._mux.close(self._state)
+
+    def _read_exactly(self, size: int) -> bytes:
+        whole = bytearray()
+        while len(whole) < size:
+            part = self.read()
+            if not part:
+                raise EOFError
+            whole += part
+        self._held = bytes(whole[size:]) + self._held
+        return bytes(whole[:size])
+
+
+class Stream:
+    """One thread does all the writing, so reading never waits for the gateway to read."""
+
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self._incoming = incoming
+        self._lock = threading.Lock()
+        self._frames: SimpleQueue[bytes] = SimpleQueue()
+        self._mux = Mux(self._frames.put, gateway=False)
+        in_background(self._write_frames, outgoing)
+
+    def open(self, label: str) -> Channel:
+        with self._lock:
+            return Channel(self._mux, self._lock, self._mux.open(label.encode()))
+
+    def accept(self) -> Iterator[tuple[Channel, str]]:
+        """Run the stream until it closes, yielding each channel that the gateway opens."""
+        while data := os.read(self._incoming, 256 * 1024):
+            with self._lock:
+                opened = [
+                    (Channel(self._mux, self._lock, state), label.decode())
+                    for state, label in self._mux.receive(data)
+                ]
+            yield from opened
+
+    def _write_frames(self, outgoing: int) -> None:
+        try:
+            while True:
+                rest = memoryview(self._frames.get())
+                while rest:
+                    rest = rest[os.write(outgoing, rest) :]
+        finally:
+            os._exit(0)
+
+
+def join(connection: socket.socket, channel: Channel) -> None:
+    """Copy bytes both ways, passing on half-closes, until both sides are done."""
+
+    def outward() -> None:
+        try:
+            while data := connection.recv(128 * 1024):
+                channel.write(data)
+            channel.end()
+            if inward_done.is_set():
+                channel.close()
+        except OSError:
+            channel.close()
+        outward_done.set()
+
+    inward_done, outward_done = threading.Event(), threading.Event()
+    with connection:
+        try:
+            thread = in_background(outward)
+            with contextlib.suppress(OSError):
+                while data := channel.read():
+                    connection.sendall(data)
+                connection.shutdown(socket.SHUT_WR)
+                inward_done.set()
+                while not outward_done.is_set() and not channel.wait_closed(1):
+                    pass
+            # The channel is closed by now, or the connection is broken: wake the other thread.
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            thread.join()
+        finally:
+            channel.close()

@@ -1,0 +1,79 @@
+"""`%sandbox`, for sandboxed and ordinary kernels alike. It is delivered to the guest with the agent."""
+
+from __future__ import annotations
+
+import binascii
+import codecs
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .errors import SandboxError, suggest
+from .text import quoted
+from .views import describe
+
+Event = dict[str, Any]
+Call = Callable[[str, dict[str, Any], Callable[[Event], None]], Any]
+
+HELP = """\
+%sandbox exec COMMAND   run a shell command in the sandbox; interrupt the kernel to stop it
+%%sandbox exec          run the rest of the cell as a shell script
+%sandbox status         show the sandbox's engine, folder, network and limits
+%sandbox help           show this list
+
+After `exec`, the variable _exit_code holds the command's exit status."""
+
+
+class SandboxMagic:
+    """`call` sends one operation to the gateway, and decides whose rights it has."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._variables: dict[str, Any] = {}
+
+    def register(self, shell: Any) -> None:
+        from IPython.core.error import UsageError
+
+        def sandbox(line: str, cell: str | None = None) -> None:
+            try:
+                self._dispatch(line, cell)
+            except SandboxError as error:
+                raise UsageError(str(error)) from None
+
+        sandbox.__doc__ = HELP
+        self._variables = shell.user_ns
+        shell.register_magic_function(sandbox, "line_cell")
+
+    def _dispatch(self, line: str, cell: str | None) -> None:
+        verb, *rest = line.split(None, 1) or ["help"]
+        verb = {"--help": "help", "-h": "help"}.get(verb, verb)
+        argument = "\n".join(filter(None, (*rest, cell))).strip()
+        plain = {"status": self._status, "help": lambda: print(HELP)}
+        if verb == "exec":
+            self._exec(argument)
+        elif verb not in plain:
+            raise SandboxError(
+                "bad_request", f"%sandbox has no command {quoted(verb)}.", suggest(verb, ["exec", *plain])
+            )
+        elif argument:
+            raise SandboxError("bad_request", f"%sandbox {verb} takes no arguments.", "Run it by itself.")
+        else:
+            plain[verb]()
+
+    def _status(self) -> None:
+        print(describe(self._call("status", {}, lambda event: None)))
+
+    def _exec(self, command: str) -> None:
+        if not command:
+            raise SandboxError("bad_request", "%sandbox exec needs a command.", "Try: %sandbox exec ls -la")
+        decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
+
+        def show(event: Event) -> None:
+            for name, decoder in decoders.items():
+                if name in event:
+                    getattr(sys, name).write(decoder.decode(binascii.a2b_base64(event[name])))
+
+        result = self._call("exec", {"command": command, "timeout": None, "stream": True}, show)
+        self._variables["_exit_code"] = result["exit_code"]
+        if result["exit_code"]:
+            print(f"[exit status {result['exit_code']}]")

@@ -1,0 +1,1 @@
+"""Settings, rules and decisions. Nothing here does I/O."""

@@ -1,0 +1,81 @@
+"""Host names and ports, parsed once and strictly.
+
+The matcher, the resolver and the log all get the same `Endpoint`, so no spelling can mean one host to
+one of them and another host to the next. Parsers raise ValueError with a message for the user.
+"""
+
+import re
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
+
+from ..text import quoted
+
+Address = IPv4Address | IPv6Address
+Host = str | Address
+
+_LABEL = re.compile(r"[a-z0-9_-]{1,63}")
+# The C resolver reads a name that ends like this as an address, in decimal, octal or hex.
+_NUMERIC = re.compile(r"[0-9]+|0x[0-9a-f]*")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: Host
+    port: int
+
+    def __str__(self) -> str:
+        return f"{format_host(self.host)}:{self.port}"
+
+
+def format_host(host: Host) -> str:
+    return f"[{host}]" if isinstance(host, IPv6Address) else str(host)
+
+
+def unmapped(address: Address) -> Address:
+    """The IPv4 address that an IPv4-mapped one stands for; any other, unchanged."""
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def parse_host(text: str) -> Host:
+    if not text.isascii():
+        raise ValueError(f"{quoted(text)} is not an ASCII host name")
+    if text.startswith("[") and text.endswith("]") and "%" not in text:
+        try:
+            return unmapped(IPv6Address(text[1:-1]))
+        except ValueError:
+            raise ValueError(f"{quoted(text)} is not an IPv6 address") from None
+    name = text.lower().removesuffix(".")
+    labels = name.split(".")
+    if len(name) > 253 or not all(_LABEL.fullmatch(label) for label in labels):
+        raise ValueError(f"{quoted(text)} is not a host name")
+    if not _NUMERIC.fullmatch(labels[-1]):
+        return name
+    try:
+        return IPv4Address(name)
+    except ValueError:
+        raise ValueError(f"{quoted(text)} is neither a name nor an address of four numbers") from None
+
+
+def parse_port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not 1 <= int(text) <= 65535:
+        raise ValueError(f"{quoted(text)} is not a port from 1 to 65535")
+    return int(text)
+
+
+def split_port(text: str) -> tuple[str, int | None]:
+    host, colon, port = text.rpartition(":")
+    if not colon or "]" in port:
+        return text, None
+    return host, parse_port(port)
+
+
+def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
+    host, port = split_port(text)
+    port = port or default_port
+    if port is None:
+        raise ValueError(f"{quoted(text)} needs a port, as in host:443")
+    return Endpoint(parse_host(host), port)
+
+
+def is_localhost(host: Host) -> bool:
+    return isinstance(host, str) and (host == "localhost" or host.endswith(".localhost"))

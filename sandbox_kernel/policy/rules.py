@@ -1,0 +1,136 @@
+"""The rules of `allow_net` and `deny_net`. Parsers raise ValueError with a message for the user."""
+
+import re
+from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network, ip_network
+
+from ..errors import suggest
+from ..text import quoted
+from .hosts import Endpoint, Host, format_host, is_localhost, parse_host, split_port
+
+PRESETS = ("@pip",)
+WEB_PORTS = (80, 443)
+
+Block = IPv4Network | IPv6Network
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`target` is a name, `*.suffix`, `*` or a block of addresses. No `port` means the web's two."""
+
+    target: str | Block
+    port: int | None = None
+    mirror: bool = False
+    """Taken from a package manager's settings, so its name may lead to a private address."""
+
+    def __str__(self) -> str:
+        if isinstance(self.target, str):
+            host = self.target
+        else:
+            host = format_host(self.target.network_address)
+            host += f"/{self.target.prefixlen}" if self.target.num_addresses > 1 else ""
+        return f"{host}:{self.port}" if self.port else host
+
+    def allows(self, endpoint: Endpoint) -> bool:
+        return endpoint.port in ((self.port,) if self.port else WEB_PORTS) and self._covers(endpoint.host)
+
+    def denies(self, endpoint: Endpoint) -> bool:
+        """As a deny rule, one with no port covers every port, and `*` covers addresses too."""
+        return self.port in (None, endpoint.port) and (self.target == "*" or self._covers(endpoint.host))
+
+    def _covers(self, host: Host) -> bool:
+        if not isinstance(self.target, str):
+            return not isinstance(host, str) and host in self.target
+        if not isinstance(host, str):
+            return False
+        return host.endswith(self.target[1:]) if self.target.startswith("*") else host == self.target
+
+
+def rule_for(endpoint: Endpoint, mirror: bool = False) -> Rule:
+    """The narrowest rule that allows this endpoint."""
+    host = endpoint.host
+    return Rule(host if isinstance(host, str) else ip_network(host), endpoint.port, mirror)
+
+
+def parse_entry(text: str) -> Rule | str:
+    """A rule, or the name of a preset."""
+    if len(text) > 2000:
+        raise ValueError(f"{quoted(text)} is too long for a rule")
+    entry = text.strip().lower()
+    if entry.startswith("@"):
+        if entry not in PRESETS:
+            raise ValueError(f"{quoted(text)} is not a preset. {suggest(entry, PRESETS)}")
+        return entry
+    if "://" in entry:
+        return _from_url(entry)
+    if entry.count(":") > 1 and not entry.startswith("["):
+        address, slash, prefix = entry.partition("/")
+        if re.fullmatch(r"[0-9a-f:.]+", address):
+            raise ValueError(
+                f"an IPv6 address goes in brackets: write {quoted(f'[{address}]{slash}{prefix}')}"
+            )
+    host, port = split_port(entry)
+    return Rule(_target(host), port)
+
+
+def to_ascii(name: str) -> str:
+    """The form in which an international name travels."""
+    if name.isascii():
+        return name
+    import idna
+
+    try:
+        return idna.encode(name, uts46=True).decode()
+    except (idna.IDNAError, UnicodeError):
+        raise ValueError(f"{quoted(name)} is not a host name") from None
+
+
+def _from_url(url: str) -> Rule:
+    scheme, _, rest = url.partition("://")
+    authority, *path = re.split(r"(?=[/?#])", rest, maxsplit=1)
+    if "@" in authority:
+        raise ValueError("a rule holds no user name or password: write the host alone")
+    host, port = split_port(authority)
+    port = port or {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22}.get(scheme)
+    if port is None:
+        raise ValueError(f"{quoted(url)} does not say which port: write {quoted(host + ':PORT')}")
+    rule = Rule(_target(host), port)
+    if path not in ([], ["/"]):
+        raise ValueError(f"a rule covers a whole host, not a path on it: write '{rule}'")
+    return rule
+
+
+def _target(text: str) -> str | Block:
+    if text == "*":
+        return text
+    if "/" in text:
+        return _block(text)
+    wildcard = "*." if text.startswith("*.") else ""
+    name = text.removeprefix(wildcard)
+    if "*" in name or name.startswith("."):
+        example = "*." + (name.rpartition("*")[2].strip(".") or "example.org")
+        raise ValueError(f"{quoted(text)} is not a rule: the one wildcard form is {quoted(example)}")
+    host = parse_host(to_ascii(name))
+    if is_localhost(host):
+        raise ValueError(
+            "localhost always means the sandbox itself. To reach a service on this machine, allow a name "
+            'such as "app.test:80" and add "app.test:80" = "127.0.0.1:8000" under [network.routes]'
+        )
+    if isinstance(host, str):
+        return wildcard + host
+    if wildcard:
+        raise ValueError(f"{quoted(text)} is not a rule: write a range of addresses as in '10.1.0.0/16'")
+    return ip_network(host)
+
+
+def _block(text: str) -> Block:
+    start, _, prefix = text.partition("/")
+    address = parse_host(to_ascii(start))
+    if isinstance(address, str):
+        raise ValueError(f"a rule covers a whole host, not a path on it: write '{address}'")
+    if not re.fullmatch(r"[0-9]{1,3}", prefix) or int(prefix) > address.max_prefixlen:
+        raise ValueError(f"{quoted(text)} needs a prefix length from 0 to {address.max_prefixlen}")
+    block = ip_network(f"{address}/{int(prefix)}", strict=False)
+    if block.network_address != address:
+        raise ValueError(f"{quoted(text)} does not begin its block: write '{Rule(block)}'")
+    return block

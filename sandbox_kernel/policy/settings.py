@@ -1,0 +1,182 @@
+"""Reading sandbox.toml files and merging them into the settings of one profile."""
+
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import SandboxError, suggest
+from ..text import printable, quoted
+from . import values
+from .hosts import Endpoint
+from .rules import Rule
+from .units import parse_duration
+
+MAX_FILE_BYTES = 1 << 20
+DEFAULT_PROFILE = "default"
+HOST_IMAGE = "host"
+
+Entries = tuple[Rule | str, ...]
+Readers = Mapping[str, Callable[[object], object]]
+
+_LIMITS: Readers = {
+    "memory": values.size(least=64 << 20),
+    "cpus": values.cpus,
+    "processes": values.count(64, 4_000_000),
+}
+_PROFILE: Readers = {
+    "engine": values.choice("auto", "bubblewrap", "docker"),
+    "image": values.image,
+    "runtime": values.name,
+    "allow_net": values.rules,
+    "deny_net": values.rules,
+    **_LIMITS,
+    "env": values.environment,
+    "pass_env": values.many(values.passable_variable),
+    "start_timeout": parse_duration,
+}
+_SECTIONS: Mapping[str, Readers] = {
+    "network": {"ca_file": values.text, "routes": values.routes},
+    "gateway": {"idle": parse_duration},
+    "ceiling": {**_LIMITS, "allow_net": values.rules},
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A limit of None stands for the default, which depends on the machine."""
+
+    engine: str = "auto"
+    image: str = HOST_IMAGE
+    runtime: str | None = None
+    allow_net: Entries = ("@pip",)
+    deny_net: Entries = ()
+    memory: int | None = None
+    cpus: float | None = None
+    processes: int = 1024
+    env: Mapping[str, str] = field(default_factory=dict)
+    pass_env: tuple[str, ...] = ()
+    start_timeout: float = 120.0
+
+
+@dataclass(frozen=True)
+class SettingsFile:
+    """One file, checked and with its values read."""
+
+    path: str
+    profiles: Mapping[str, Mapping[str, Any]]
+    sections: Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: Profile
+    origins: Mapping[str, str]
+    """For each profile key that is not at its default, where it was set."""
+    routes: Mapping[Endpoint, Endpoint]
+    ca_file: str | None
+    idle: float | None
+    limit_ceilings: Mapping[str, float]
+    net_ceilings: tuple[Entries, ...]
+
+
+def parse(path: str, data: bytes) -> SettingsFile:
+    document = _toml(path, data)
+    profiles, sections = {}, {}
+    for section, body in document.items():
+        if section == "profiles":
+            for name, keys in _read(path, section, values.table, body).items():
+                if name in _PROFILE and not isinstance(keys, dict):
+                    raise _misplaced(path, f"profiles.{name}", name, {})
+                _read(path, "profiles", values.name, name)
+                profiles[name] = _table(path, f"profiles.{name}", _PROFILE, keys)
+        elif section in _SECTIONS:
+            sections[section] = _table(path, section, _SECTIONS[section], body)
+        else:
+            raise _misplaced(path, section, section, ["profiles", *_SECTIONS])
+    return SettingsFile(path, profiles, sections)
+
+
+def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str, object]) -> Settings:
+    """Merge files, given weakest first, and then the caller's own values. No order lifts a ceiling."""
+    known = {DEFAULT_PROFILE}.union(*(file.profiles for file in files))
+    if profile not in known:
+        raise SandboxError(
+            "unknown_profile",
+            f"There is no profile {quoted(profile)}.",
+            f"{suggest(profile, known)} Profiles are defined under [profiles.NAME] in sandbox.toml.",
+        )
+    layers = [
+        (file.path, file.profiles.get(name, {})) for name in (DEFAULT_PROFILE, profile) for file in files
+    ]
+    layers.append(("the request", _table("the request", "", _PROFILE, dict(overrides))))
+    keys: dict[str, Any] = {}
+    origins = {}
+    for origin, layer in layers:
+        for key, value in layer.items():
+            keys[key] = _merge(key, keys[key], value) if key in keys else value
+            origins[key] = origin
+
+    def every(section: str, key: str) -> list[Any]:
+        return [file.sections[section][key] for file in files if key in file.sections.get(section, {})]
+
+    return Settings(
+        profile=Profile(**keys),
+        origins=origins,
+        routes={source: target for routes in every("network", "routes") for source, target in routes.items()},
+        ca_file=(every("network", "ca_file") or [None])[-1],
+        idle=(every("gateway", "idle") or [None])[-1],
+        limit_ceilings={key: min(found) for key in _LIMITS if (found := every("ceiling", key))},
+        net_ceilings=tuple(every("ceiling", "allow_net")),
+    )
+
+
+def _merge(key: str, earlier: Any, later: Any) -> Any:
+    if key == "env":
+        return {**earlier, **later}
+    if key == "deny_net":
+        return tuple(dict.fromkeys((*earlier, *later)))
+    return later
+
+
+def _toml(path: str, data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_FILE_BYTES:
+        raise SandboxError("bad_settings", f"{path} is larger than 1 MiB.", "Shorten the file.")
+    try:
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError:
+        raise SandboxError("bad_settings", f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else printable(str(error), 300)
+        raise SandboxError(
+            "bad_settings",
+            f"{path} is not valid TOML: {cause}.",
+            'Correct that line. Text goes in straight quotes, as in memory = "4GiB".',
+        ) from None
+
+
+def _table(path: str, where: str, readers: Readers, body: object) -> dict[str, object]:
+    found = {}
+    for key, value in _read(path, where, values.table, body).items():
+        full = f"{where}.{key}" if where else key
+        if key not in readers:
+            raise _misplaced(path, full, key, readers)
+        found[key] = _read(path, full, readers[key], value)
+    return found
+
+
+def _read(path: str, key: str, reader: Callable[[object], Any], value: object) -> Any:
+    try:
+        return reader(value)
+    except ValueError as error:
+        cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
+        raise SandboxError(
+            "bad_settings", f"In {path}, {printable(key, 200)} is wrong: {cause}", "Correct it and try again."
+        ) from None
+
+
+def _misplaced(path: str, full: str, key: str, choices: Sequence[str] | Readers) -> SandboxError:
+    homes = [name for name, readers in {"profiles.default": _PROFILE, **_SECTIONS}.items() if key in readers]
+    hint = f"Put it under [{homes[0]}]." if homes else suggest(key, choices)
+    return SandboxError("bad_settings", f"In {path}, {quoted(full)} is not a setting.", hint)

@@ -1,0 +1,135 @@
+"""Readers for the values of sandbox.toml. Each raises ValueError with a message for the user."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..errors import suggest
+from ..text import printable, quoted
+from .hosts import Endpoint, parse_endpoint
+from .rules import Rule, parse_entry, to_ascii
+from .units import format_size, parse_size
+
+T = TypeVar("T")
+
+MAX_LIST = 5000
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+_IMAGE = re.compile(
+    r"([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A
+)
+# Each of these gives whoever reads it control of the unsandboxed server.
+_SERVER_TOKENS = re.compile(
+    r"JUPYTERHUB_.*(TOKEN|KEY.*|SECRET)|JPY_API_TOKEN|JUPYTER_TOKEN|JPY_COOKIE_SECRET"
+)
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{printable(str(value), 200)} must be text in quotes")
+    if "\0" in value:
+        raise ValueError("the text holds a NUL character")
+    return value
+
+
+def name(value: object) -> str:
+    if not _NAME.fullmatch(text(value)):
+        raise ValueError(
+            f"{quoted(str(value))} is not a name: use up to 63 letters, digits, dots, hyphens and "
+            "underscores, starting with a letter or a digit"
+        )
+    return str(value)
+
+
+def choice(*choices: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        word = text(value).strip().lower()
+        if word not in choices:
+            raise ValueError(f"{quoted(word)} is not one of the choices. {suggest(word, choices)}")
+        return word
+
+    return read
+
+
+def many(read_one: Callable[[str], T]) -> Callable[[object], tuple[T, ...]]:
+    def read(value: object) -> tuple[T, ...]:
+        if not isinstance(value, list):
+            raise ValueError(f'it must be a list, as in ["{printable(str(value), 200)}"]')
+        if len(value) > MAX_LIST:
+            raise ValueError(f"it has {len(value)} entries, and the limit is {MAX_LIST}")
+        return tuple(read_one(text(item)) for item in value)
+
+    return read
+
+
+def table(value: object) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise ValueError("it must be a table, as in { key = value }")
+    return value
+
+
+def image(value: object) -> str:
+    reference = text(value).strip()
+    if len(reference) > 400 or not _IMAGE.fullmatch(reference):
+        raise ValueError(
+            f'{quoted(reference)} is neither "host" nor an image name such as "team/notebook:1.2"'
+        )
+    return reference
+
+
+def size(least: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        count = parse_size(value)
+        if not least <= count < 1 << 60:
+            raise ValueError(f"{quoted(str(value))} is out of range: the least is {format_size(least)}")
+        return count
+
+    return read
+
+
+def cpus(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0.01 <= value < math.inf:
+        raise ValueError("it must be a number without quotes, at least 0.01")
+    return float(value)
+
+
+def count(least: int, most: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+            raise ValueError(f"it must be a whole number without quotes, from {least} to {most}")
+        return value
+
+    return read
+
+
+def variable(key: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
+        raise ValueError(f"{quoted(key)} is not the name of a variable")
+    return key
+
+
+def passable_variable(key: str) -> str:
+    if _SERVER_TOKENS.fullmatch(variable(key)):
+        raise ValueError(f"{key} would give the sandbox control of Jupyter, so it cannot be passed")
+    return key
+
+
+def environment(value: object) -> dict[str, str]:
+    return {variable(key): text(item) for key, item in table(value).items()}
+
+
+def routes(value: object) -> dict[Endpoint, Endpoint]:
+    found = {}
+    for source, target in table(value).items():
+        if isinstance(target, dict):
+            raise ValueError('put the name in quotes, as in "api.example.test:443" = "10.0.0.5:443"')
+        found[_endpoint(source)] = _endpoint(text(target))
+    return found
+
+
+def _endpoint(written: str) -> Endpoint:
+    host, colon, port = written.strip().rpartition(":")
+    return parse_endpoint(to_ascii(host) + colon + port)
+
+
+rules: Callable[[object], tuple[Rule | str, ...]] = many(parse_entry)

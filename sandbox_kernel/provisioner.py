@@ -1,0 +1,113 @@
+"""The kernel provisioner: Jupyter's lifecycle for a kernel, in the gateway's terms."""
+
+import asyncio
+import os
+import secrets
+import signal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import zmq
+from jupyter_client.connect import KernelConnectionInfo
+from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
+
+from .api.messages import Sockets
+from .api.places import Places
+from .client import SandboxedKernel, read_config
+from .policy.folders import WORKSPACE, within
+
+
+class SandboxProvisioner(KernelProvisionerBase):
+    """Registered as `sandbox-provisioner`. One object serves a kernel through all its restarts."""
+
+    def __init__(self, *, kernel_id: str, kernel_spec: Any, parent: Any, **config: Any) -> None:
+        super().__init__(kernel_id=kernel_id, kernel_spec=kernel_spec, parent=parent)
+        # Jupyter passes the kernelspec's keys as keywords, and would only warn about a misspelt one.
+        settings = read_config(config, os.path.join(kernel_spec.resource_dir, "kernel.json"))
+        self._kernel = SandboxedKernel(settings, kernel_id, self.log.info)
+        # The server notices neither a new path nor a new key after a restart, so both are chosen once.
+        self._prefix = str(Places.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel")
+        self._folder: str | None = None
+        self._launched = False
+
+    @property
+    def has_process(self) -> bool:
+        return self._launched
+
+    async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
+        """Not the base class's, which would copy the server's environment and expand the kernelspec's from it."""
+        return {**kwargs, "cmd": list(self.kernel_spec.argv)}
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        """Returns only once the kernel answers, so that a failure is one error and not a loop of restarts."""
+        sockets = self._sockets()
+        self._folder = self._folder or os.path.abspath(kwargs.get("cwd") or os.getcwd())
+        env = {**os.environ, **(kwargs.get("env") or {})}
+        await self._kernel.start(sockets, self._folder, env, kwargs.get("extra_arguments") or ())
+        self._launched = True
+        info: Any = {
+            key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None
+        }
+        info["key"] = self.parent.session.key
+        self.connection_info = info
+        return self.connection_info
+
+    async def post_launch(self, **kwargs: Any) -> None:
+        # When the restarter gives up on a kernel, Jupyter forgets it without calling `cleanup`.
+        self.parent.remove_restart_callback(self._kernel.hang_up, "dead")
+        self.parent.add_restart_callback(self._kernel.hang_up, "dead")
+
+    async def poll(self) -> int | None:
+        return self._kernel.poll()
+
+    async def wait(self) -> int | None:
+        while (code := self._kernel.poll()) is None:
+            await asyncio.sleep(0.01)
+        self._launched = False
+        return code
+
+    async def send_signal(self, signum: int) -> None:
+        await self._kernel.signal(signum)
+
+    async def kill(self, restart: bool = False) -> None:
+        await self._kernel.signal(signal.SIGKILL)
+
+    async def terminate(self, restart: bool = False) -> None:
+        await self._kernel.signal(signal.SIGTERM)
+
+    async def cleanup(self, restart: bool = False) -> None:
+        """The only method whose `restart` can be relied on. nbclient calls it twice."""
+        if not restart:
+            await self._kernel.close()
+
+    def resolve_path(self, path: str) -> str | None:
+        """Where a path that the kernel printed is on the host, if it is in the workspace."""
+        if self._kernel.status is None:
+            return None
+        workspace = self._kernel.status.workspace
+        full = os.path.normpath(os.path.join(workspace, path))
+        if within(full, WORKSPACE) and not within(full, workspace):
+            full = workspace + full.removeprefix(WORKSPACE)
+        return full if within(os.path.realpath(full), workspace) and Path(full).exists() else None
+
+    def _sockets(self) -> Sockets:
+        manager = self.parent
+        sockets = Sockets(
+            transport="ipc",
+            ip=self._prefix,
+            shell_port=1,
+            iopub_port=2,
+            stdin_port=3,
+            control_port=4,
+            hb_port=5,
+            key=manager.session.key.decode(),
+            signature_scheme=manager.session.signature_scheme,
+        )
+        # Only Jupyter's own provisioner makes these keys; without this, "required" would go unmet in silence.
+        if manager.transport_encryption in ("auto", "required"):
+            if manager.curve_publickey is None:
+                manager.curve_publickey, manager.curve_secretkey = zmq.curve_keypair()
+            sockets.curve_publickey = manager.curve_publickey.decode()
+            sockets.curve_secretkey = manager.curve_secretkey.decode()
+        return sockets

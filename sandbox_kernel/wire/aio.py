@@ -1,0 +1,106 @@
+"""Channels for asyncio: the gateway's end of the stream."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from . import records
+from .mux import ChannelState, Mux, ProtocolError
+
+
+class Duplex(Protocol):
+    """Bytes both ways. `read` gives b"" at the end; `write` waits for room, or raises OSError."""
+
+    async def read(self) -> bytes: ...
+
+    async def write(self, data: bytes) -> None: ...
+
+    def end(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class SocketDuplex:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    async def read(self) -> bytes:
+        return await self._reader.read(256 * 1024)
+
+    async def write(self, data: bytes) -> None:
+        self._writer.write(data)
+        await self._writer.drain()
+
+    def end(self) -> None:
+        self._writer.write_eof()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Channel:
+    def __init__(self, mux: Mux, state: ChannelState, drain: Callable[[], Awaitable[None]]) -> None:
+        self._mux = mux
+        self._state = state
+        self._drain = drain
+        self._changed = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._held = memoryview(b"")
+        state.wake = self._changed.set
+
+    async def read(self, most: int = 1 << 20) -> bytes:
+        while not self._held:
+            data = self._mux.read(self._state)
+            if data is None:
+                await self._change()
+            elif len(data) <= most:
+                return data
+            else:
+                self._held = memoryview(data)
+        part, self._held = self._held[:most], self._held[most:]
+        return bytes(part)
+
+    async def read_exactly(self, size: int) -> bytes:
+        """Raises EOFError if the channel ends first."""
+        whole = bytearray()
+        while len(whole) < size:
+            part = await self.read(size - len(whole))
+            if not part:
+                raise EOFError
+            if len(part) == size:
+                return part
+            whole += part
+        return bytes(whole)
+
+    async def read_record(self) -> tuple[int, bytes]:
+        kind, size = records.HEADER.unpack(await self.read_exactly(records.HEADER.size))
+        if size > records.MAX_FROM_GUEST:
+            raise ProtocolError(f"a record has {size} bytes, and the limit is {records.MAX_FROM_GUEST}")
+        return kind, await self.read_exactly(size)
+
+    async def write(self, data: bytes) -> None:
+        """Writes from several tasks do not interleave."""
+        rest = memoryview(data)
+        async with self._writing:
+            while rest:
+                sent = self._mux.write(self._state, rest)
+                rest = rest[sent:]
+                await (self._drain() if sent else self._change())
+
+    async def closed(self) -> None:
+        """Wait until either end closes the channel."""
+        while not self._state.closed:
+            await self._change()
+
+    def end(self) -> None:
+        self._mux.end(self._state)
+
+    def close(self) -> None:
+        self._mux.close(self._state)
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()

@@ -1,0 +1,41 @@
+"""What travels on a channel. Its label names a service.
+
+Opened by the gateway, each beginning with a JSON record that holds the request:
+  bind     prepare the box; answered by one JSON record
+  run      run a process; STDIN records in, and STDOUT, STDERR and a last JSON record out.
+           Closing the channel before that last record kills the process's group.
+  signal   signal the group of a process that `run` started
+  connect  join a socket inside the box; answered by one JSON record, and raw bytes from then on
+
+Opened by the agent, and carrying raw bytes:
+  proxy             one connection to the HTTP proxy
+  tunnel HOST:PORT  one connection to that endpoint
+  api               one connection to the gateway's API, with the guest's rights
+
+A record is a kind (1 byte), a length (4, big-endian) and a body.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+
+JSON, STDIN, STDOUT, STDERR = range(4)
+HEADER = struct.Struct(">BI")
+MAX_FROM_GUEST = 128 * 1024
+
+RUN_FOLDER = "/run/sandbox"
+BUNDLE = RUN_FOLDER + "/guest.zip"
+API_SOCKET = RUN_FOLDER + "/api"
+PACKAGE = "_sandbox_guest"
+"""The name of our delivered code in the guest, where another version of `sandbox_kernel` may be installed."""
+PROXY_PORT = 29500
+"""Below the ephemeral range, as are the five after it, which a kernel that needs TCP gets."""
+
+
+def record(kind: int, body: bytes) -> bytes:
+    return HEADER.pack(kind, len(body)) + body
+
+
+def json_record(value: object) -> bytes:
+    return record(JSON, json.dumps(value).encode())
