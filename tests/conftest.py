@@ -1,0 +1,114 @@
+"""Engines, and the `--all` switch.
+
+A test that takes `engine_world` or `shared_world` runs on each engine. What a test needs and the machine
+lacks is a skip, or in CI a failure.
+"""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.support import daemons
+from tests.support.world import World
+
+_IN_CI = bool(os.environ.get("CI"))
+
+slow = pytest.mark.slow
+ENGINES = [
+    pytest.param("bubblewrap"),
+    pytest.param("docker"),
+    pytest.param("docker-image", marks=slow),
+    pytest.param("gvisor", marks=slow),
+    pytest.param("podman", marks=slow),
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests")
+    parser.addoption("--docker-socket", help="a daemon that an outer test run started, for a user who cannot")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_generate_tests(metafunc):
+    if "engine" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("engines")
+        metafunc.parametrize(
+            "engine", [e for e in ENGINES if not only or e.values[0] in only.args], scope="module"
+        )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    with _skip_if_missing():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with _skip_if_missing():
+        return (yield)
+
+
+@contextlib.contextmanager
+def _skip_if_missing():
+    try:
+        yield
+    except daemons.Missing as missing:
+        if _IN_CI:
+            raise
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def dockerd(request):
+    if socket := request.config.getoption("--docker-socket"):
+        yield daemons.Daemon(socket)
+    else:
+        with daemons.dockerd() as daemon:
+            yield daemon
+
+
+@pytest.fixture(scope="session")
+def podman():
+    with daemons.podman() as daemon:
+        yield daemon
+
+
+def _world_on(engine, request):
+    if engine == "bubblewrap":
+        daemons.need("bwrap")
+        return World(engine="bubblewrap")
+    daemon = request.getfixturevalue("podman" if engine == "podman" else "dockerd")
+    if engine == "gvisor":
+        daemons.need("runsc")
+        return World(daemon, engine="docker", runtime="runsc")
+    return World(
+        daemon, engine="docker", **({"image": daemon.kernel_image()} if engine == "docker-image" else {})
+    )
+
+
+@pytest.fixture
+def world():
+    """A user with the default settings, and no Docker."""
+    daemons.need("bwrap")
+    with World() as world:
+        yield world
+
+
+@pytest.fixture
+def engine_world(engine, request):
+    with _world_on(engine, request) as world:
+        yield world
+
+
+@pytest.fixture(scope="module")
+def shared_world(engine, request):
+    """One for a whole module. Such a module uses no other world, since each owns the environment."""
+    with _world_on(engine, request) as world:
+        yield world

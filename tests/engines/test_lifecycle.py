@@ -1,0 +1,191 @@
+"""Restarts, crashes and shutdowns, on every engine."""
+
+import os
+import secrets
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from jupyter_client import KernelManager
+
+from sandbox_kernel import SandboxError
+from tests.support.kernels import Kernel
+from tests.support.waiting import eventually
+from tests.support.web import wheel
+from tests.support.world import has_ended, processes_with
+
+MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker")
+
+
+def test_a_restart_keeps_the_sandbox_and_what_was_installed(engine_world):
+    engine_world.configure(allow_net=[])
+    name, data = wheel("localpkg")
+    (engine_world.workspace / name).write_bytes(data)
+    kernel = engine_world.kernel()
+    kernel.ok(f"%pip install --no-index {name}")
+    kernel.ok(
+        "import atexit, time; forgotten = 1; open('kept', 'w').close(); atexit.register(time.sleep, 600)"
+    )
+    (before,) = engine_world.sandboxes()
+    kernel.restart()
+    assert kernel.error("forgotten") == "NameError"
+    kernel.client.execute("import os; os._exit(3)")
+    eventually(lambda: not kernel.manager.is_alive())
+    kernel.restart(now=True)
+    assert kernel.value("localpkg.VERSION, os.path.exists('kept')", "import os, localpkg") == ("1.0", True)
+    assert [sandbox["id"] for sandbox in engine_world.sandboxes()] == [before["id"]]
+
+
+def test_cells_queued_behind_a_crash_do_not_run_in_the_next_kernel(engine_world):
+    kernel = engine_world.kernel()
+    kernel.client.execute("import os, time; time.sleep(0.5); os._exit(1)")
+    kernel.client.execute("open('ran', 'w').close()")
+    eventually(lambda: not kernel.manager.is_alive())
+    kernel.restart()
+    assert kernel.value("os.listdir()") == []
+
+
+def test_shutdown_ends_a_detached_child_and_leaves_nothing(engine_world, engine):
+    marker = f"600.{secrets.randbelow(10**9)}"
+    kernel = engine_world.kernel()
+    kernel.ok(f"%sandbox exec setsid sleep {marker} & mkdir -p ~/locked/in; chmod 0 ~/locked")
+    assert engine == "gvisor" or eventually(lambda: processes_with(f"sleep {marker}"))
+    assert engine_world.leftovers()
+    kernel.manager.shutdown_kernel()
+    assert (engine_world.leftovers(), engine_world.sandboxes(), processes_with(f"sleep {marker}")) == (
+        [],
+        [],
+        [],
+    )
+
+
+def test_kill_9_of_the_gateway_leaves_nothing_and_the_kernel_can_start_again(engine_world):
+    kernel = engine_world.kernel()
+    (gateway,) = engine_world.gateways()
+    family = gateway.children(recursive=True)
+    gateway.kill()
+    eventually(lambda: not engine_world.leftovers() and all(map(has_ended, family)))
+    eventually(lambda: not list(engine_world.root.glob("sandbox-kernel-*/*/*.sock")))
+    assert not kernel.manager.is_alive()
+    kernel.restart()
+    assert kernel.value("1 + 1") == 2
+
+
+@MAIN_ENGINES
+def test_the_next_gateway_sweeps_up_if_the_janitor_died_too(engine_world):
+    engine_world.cli("create", "same-name")
+    (gateway,) = engine_world.gateways()
+    for process in (
+        *(child for child in gateway.children() if child.name() in ("sh", "dash", "bash")),
+        gateway,
+    ):
+        process.kill()
+    eventually(lambda: has_ended(gateway))
+    (layer,) = engine_world.state.glob("layers/*")
+    engine_world.cli("create", "same-name")
+    assert not layer.exists()
+    assert len(list(engine_world.root.glob("sandbox-kernel-*/*/g-*"))) == 1
+
+
+def test_running_out_of_memory_is_explained_and_the_controls_answer(engine_world):
+    engine_world.configure(memory="400M", cpus=0.9)
+    kernel = engine_world.kernel()
+    assert kernel.value("len(bytearray(b'x') * 50_000_000)") == 50_000_000
+    request = kernel.begin(
+        "import time\nhog = []\nfor _ in range(40): hog.append(b'x' * 50_000_000); time.sleep(0.02)"
+    )
+    notice = kernel.until(lambda message: "[sandbox]" in message["content"].get("text", ""), request)[
+        "content"
+    ]
+    assert notice["name"] == "stdout"
+    assert "ran out of memory" in notice["text"]
+    assert "400MiB" in notice["text"]
+    eventually(lambda: not kernel.manager.is_alive())
+    kernel.restart()
+    kernel.begin("while True: pass")
+    assert [sandbox["state"] for sandbox in engine_world.sandboxes()] == ["running"]
+    kernel.manager.shutdown_kernel(now=True)
+    assert engine_world.sandboxes() == []
+
+
+@pytest.mark.engines("bubblewrap", "docker", "podman")
+def test_the_process_limit(engine_world):
+    engine_world.configure(processes=100)
+    kernel = engine_world.kernel()
+    kernel.ok("import subprocess; children = [subprocess.Popen(['sleep', '60']) for _ in range(10)]")
+    assert (
+        kernel.error("for _ in range(200): children.append(subprocess.Popen(['sleep', '60']))")
+        == "BlockingIOError"
+    )
+    assert kernel.value("len(children)") < 100
+
+
+@MAIN_ENGINES
+def test_a_restart_applies_changed_settings(engine_world):
+    kernel = engine_world.kernel()
+    kernel.ok("import os; open(os.path.expanduser('~/kept'), 'w').close()")
+    engine_world.configure(memory="1GiB", allow_net=["new.test"])
+    kernel.restart()
+    (sandbox,) = engine_world.sandboxes()
+    assert (sandbox["limits"]["memory"]["value"], sandbox["allow_net"]) == (1 << 30, ["new.test"])
+    assert kernel.value("os.path.exists(os.path.expanduser('~/kept'))")
+    engine_world.configure(memory="1")
+    with pytest.raises(SandboxError, match="needs a unit"):
+        kernel.restart()
+    assert engine_world.leftovers() == []
+
+
+@MAIN_ENGINES
+def test_a_workspace_that_was_swapped_for_a_link_is_refused_at_restart(engine_world):
+    elsewhere = engine_world.root / "elsewhere"
+    elsewhere.mkdir()
+    kernel = engine_world.kernel()
+    engine_world.workspace.rename(engine_world.home / "moved")
+    engine_world.workspace.symlink_to(elsewhere)
+    with pytest.raises(SandboxError) as refusal:
+        kernel.restart()
+    assert refusal.value.reason == "workspace_moved"
+    assert engine_world.leftovers() == []
+
+
+@MAIN_ENGINES
+def test_a_kernel_outlives_its_parent_poller(engine_world):
+    os.environ["JPY_PARENT_PID"] = str(os.getpid())
+    kernel = engine_world.kernel()
+    pid = kernel.value("os.getpid()", "import os; kept = 1")
+    time.sleep(5)
+    assert kernel.value("os.getpid(), kept") == (pid, 1)
+
+
+@MAIN_ENGINES
+def test_ten_kernels_start_at_once_on_one_gateway(engine_world):
+    def start(_):
+        manager = KernelManager(kernel_name="sandboxed-python")
+        manager.start_kernel(cwd=str(engine_world.workspace))
+        return manager
+
+    with ThreadPoolExecutor(10) as pool:
+        kernels = [Kernel(manager) for manager in pool.map(start, range(10))]
+    try:
+        assert [kernel.value(f"{n} * 2") for n, kernel in enumerate(kernels)] == list(range(0, 20, 2))
+        assert len({os.path.realpath(os.path.dirname(kernel.manager.ip)) for kernel in kernels}) == 10
+        (gateway,) = engine_world.gateways()
+        assert gateway.net_connections("inet") == []
+    finally:
+        for kernel in kernels:
+            kernel.close()
+
+
+@MAIN_ENGINES
+def test_a_kill_works_even_if_the_agent_is_stuck(engine_world):
+    kernel = engine_world.kernel()
+    marker = f"600.{secrets.randbelow(10**9)}"
+    kernel.ok(f"import subprocess; child = subprocess.Popen(['sleep', '{marker}'])")
+    (child,) = processes_with(f"sleep {marker}")
+    agent = psutil.Process(child.parent().ppid())
+    agent.send_signal(signal.SIGSTOP)
+    kernel.manager.shutdown_kernel(now=True)
+    eventually(lambda: has_ended(agent) and has_ended(child))
+    assert engine_world.leftovers() == []

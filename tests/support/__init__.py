@@ -1,0 +1,1 @@
+"""Real engines, servers and users for the tests and the benchmarks."""

@@ -1,0 +1,185 @@
+"""Docker and Podman daemons of our own.
+
+Each has its own folder, socket and network namespace, so the machine's own are neither used nor changed.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import docker
+
+from sandbox_kernel.api.places import is_listening
+
+from .waiting import eventually
+
+CACHE = Path(__file__).parents[2] / ".cache"
+IMAGE = "localhost/test-kernel:1"
+REGISTRY = "127.0.0.1:5000"
+_OWN_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+class Missing(Exception):
+    """A program or a right that a test needs."""
+
+
+def need(*programs, root=False):
+    if root and os.geteuid() != 0:
+        raise Missing("this needs root")
+    if absent := [program for program in programs if not shutil.which(program)]:
+        raise Missing(f"this needs {', '.join(absent)}")
+
+
+def root_filesystem():
+    """A small Debian with Python and ipykernel, built once."""
+    archive = CACHE / "bookworm-ipykernel.tar"
+    CACHE.mkdir(exist_ok=True)
+    with open(CACHE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not archive.exists():
+            need("mmdebstrap", root=True)
+            partial = CACHE / "partial.tar"
+            options = ["--quiet", "--variant=essential", "--include=python3,python3-pip,python3-ipykernel"]
+            subprocess.run(
+                ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", partial],
+                check=True,
+            )
+            partial.rename(archive)
+    return archive
+
+
+class Daemon:
+    def __init__(self, socket, pid=None):
+        self.socket = str(socket)
+        self.url = f"unix://{socket}"
+        self.pid = pid
+        self.api = docker.APIClient(self.url, version="auto", timeout=170)
+
+    def kernel_image(self):
+        if not self.api.images(IMAGE):
+            repository, tag = IMAGE.split(":")
+            with open(root_filesystem(), "rb") as archive:
+                self.api.import_image_from_data(archive, repository, tag)
+            self.derive(IMAGE, "true", changes=["ENV PATH=/usr/local/bin:/usr/bin:/bin FROM_IMAGE=yes"])
+        return IMAGE
+
+    def derive(self, name, command, changes=None):
+        """The kernel image, after a shell command."""
+        config = self.api.create_host_config(network_mode="none")
+        container = self.api.create_container(IMAGE, ["/bin/sh", "-c", command], host_config=config)
+        self.api.start(container)
+        assert self.api.wait(container)["StatusCode"] == 0
+        self.api.commit(container, *name.rsplit(":", 1), changes=changes)
+        self.api.remove_container(container)
+        return name
+
+    def containers(self, gateway=None):
+        label = "sandbox-kernel.gateway" + (f"={gateway}" if gateway else "")
+        return self.api.containers(all=True, filters={"label": label})
+
+    @contextlib.contextmanager
+    def registry(self, folder):
+        """An image registry at REGISTRY, on the daemon's own loopback."""
+        need("docker-registry", "nsenter")
+        config = {
+            "version": 0.1,
+            "storage": {"filesystem": {"rootdirectory": str(folder)}},
+            "http": {"addr": REGISTRY},
+        }
+        (folder / "config.yml").write_text(json.dumps(config))
+        command = [
+            "nsenter",
+            "--net",
+            "--target",
+            str(self.pid),
+            "docker-registry",
+            "serve",
+            folder / "config.yml",
+        ]
+        with _running(command, folder / "log"):
+            eventually(lambda: "listening on" in (folder / "log").read_text())
+            yield
+
+
+@contextlib.contextmanager
+def _running(command, log, env=None):
+    with open(log, "w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, env=env)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def _daemon(prepare):
+    folder = Path(tempfile.mkdtemp(prefix="engine-"))
+    socket = folder / "api.sock"
+    command, env = prepare(folder, socket)
+    try:
+        with _running([*_OWN_NETWORK, *command], folder / "log", env) as process:
+            eventually(lambda: is_listening(socket) or process.poll() is not None, 60)
+            assert process.poll() is None, (folder / "log").read_text()
+            daemon = Daemon(socket, process.pid)
+            yield daemon
+            for container in daemon.api.containers(all=True):
+                with contextlib.suppress(docker.errors.APIError):
+                    daemon.api.remove_container(container, force=True)
+    finally:
+        mounts = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]
+        for mount in sorted((mount for mount in mounts if mount.startswith(f"{folder}/")), reverse=True):
+            subprocess.run(["umount", "--lazy", mount], capture_output=True)
+        subprocess.run(["rm", "-rf", "--one-file-system", folder])
+
+
+def dockerd():
+    need("dockerd", "unshare", "ip", root=True)
+
+    def prepare(folder, socket):
+        config = {
+            "hosts": [f"unix://{socket}"],
+            "data-root": str(folder / "data"),
+            "exec-root": str(folder / "run"),
+            "pidfile": str(folder / "pid"),
+            "containerd-namespace": folder.name.replace("_", "x"),
+            "bridge": "none",
+            **dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False),
+        }
+        if runsc := shutil.which("runsc"):
+            config["runtimes"] = {"runsc": {"path": runsc, "runtimeArgs": ["--network=none"]}}
+        (folder / "daemon.json").write_text(json.dumps(config))
+        return ["dockerd", "--config-file", folder / "daemon.json"], None
+
+    return _daemon(prepare)
+
+
+def podman():
+    need("podman", "runc", "unshare", "ip", root=True)
+
+    def prepare(folder, socket):
+        # Podman's default limits are higher than some machines let a process raise its own to.
+        (folder / "containers.conf").write_text(
+            '[containers]\ndefault_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n'
+            f'[engine]\nlock_type = "file"\n[network]\nnetwork_config_dir = "{folder}/networks"\n'
+        )
+        places = ["--root", folder / "data", "--runroot", folder / "run", "--tmpdir", folder / "tmp"]
+        options = ["--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "file"]
+        # Podman would copy this variable into each container. The tests check that no guest sees it.
+        env = {
+            **os.environ,
+            "CONTAINERS_CONF": str(folder / "containers.conf"),
+            "ftp_proxy": "http://u:CANARY@p.test",
+        }
+        return ["podman", *places, *options, "system", "service", "--time=0", f"unix://{socket}"], env
+
+    return _daemon(prepare)

@@ -1,0 +1,107 @@
+"""A real Jupyter server in a process of its own."""
+
+import json
+import secrets
+import subprocess
+import sys
+import uuid
+
+import requests
+import websocket
+
+from .waiting import eventually
+
+
+class Server:
+    def __init__(self, world, *arguments, app="jupyter_server", root=None):
+        self.token = secrets.token_hex(16)
+        self.log = world.root / f"server-{self.token[:6]}.log"
+        options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+        options += ["--ServerApp.allow_unauthenticated_access=False", "--KernelRestarter.time_to_dead=0.5"]
+        with open(self.log, "w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", app, *options, *arguments],
+                cwd=root or world.workspace,
+                env={**world.env, "JUPYTER_TOKEN": self.token},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        info = world.home / f".local/share/jupyter/runtime/jpserver-{self.process.pid}.json"
+        eventually(lambda: "is running at" in self.log.read_text() or self.process.poll() is not None, 90)
+        assert self.process.poll() is None, self.log.read_text()
+        self.url = json.loads(info.read_text())["url"]
+
+    def request(self, method, path, body=None, **options):
+        options.setdefault("headers", {"Authorization": f"token {self.token}"})
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(method, self.url + path, json=body, timeout=120, **options)
+
+    def open_session(self, path="notebook.ipynb", kernel="sandboxed-python"):
+        body = {"path": path, "name": path.rpartition("/")[2], "type": "notebook", "kernel": {"name": kernel}}
+        return self.request("POST", "api/sessions", body)
+
+    def start_kernel(self, path=None):
+        response = self.open_session(path or f"{uuid.uuid4()}.ipynb")
+        assert response.status_code == 201, response.text
+        return Socket(self, response.json()["kernel"]["id"])
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+            self.process.wait()
+
+
+class Socket:
+    """A browser's websocket to one kernel."""
+
+    def __init__(self, server, kernel_id):
+        self.id = kernel_id
+        self.path = f"api/kernels/{kernel_id}"
+        url = f"ws{server.url.removeprefix('http')}{self.path}/channels?session_id={uuid.uuid4()}"
+        self.socket = websocket.create_connection(
+            url, header=[f"Authorization: token {server.token}"], timeout=60
+        )
+
+    def send(self, code):
+        header = {
+            "msg_id": uuid.uuid4().hex,
+            "msg_type": "execute_request",
+            "session": "test",
+            "version": "5.3",
+        }
+        content = {"code": code, "silent": False}
+        message = {
+            "header": header,
+            "parent_header": {},
+            "metadata": {},
+            "content": content,
+            "channel": "shell",
+        }
+        self.socket.send(json.dumps(message))
+        return header["msg_id"]
+
+    def until(self, wanted):
+        """The messages up to and including the first wanted one."""
+        seen = [json.loads(self.socket.recv())]
+        while not wanted(seen[-1]):
+            seen.append(json.loads(self.socket.recv()))
+        return seen
+
+    def until_state(self, state, request=None):
+        return self.until(
+            lambda m: (
+                m["content"].get("execution_state") == state
+                and request in (None, m["parent_header"].get("msg_id"))
+            )
+        )
+
+    def run(self, code):
+        """What the cell prints, and its error if any."""
+        request = self.send(code)
+        own = [m for m in self.until_state("idle", request) if m["parent_header"].get("msg_id") == request]
+        return "".join(m["content"].get("text") or m["content"].get("ename", "") for m in own).strip()

@@ -1,0 +1,121 @@
+"""A user with a home folder, settings and a gateway of their own, all in a temporary folder."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+from jupyter_client import KernelManager
+
+from .jupyter import Server
+from .kernels import Kernel
+from .waiting import eventually
+
+_KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "PIP_CERT", "SSL_CERT_FILE", "PIP_INDEX_URL")
+
+
+class World:
+    """While it is entered, this process's environment is that user's."""
+
+    def __init__(self, daemon=None, **profile):
+        self.root = Path(tempfile.mkdtemp(prefix="w-")).resolve()
+        self.home = self.root / "home"
+        self.workspace = self.home / "project"
+        self.state = self.home / ".local/share/jupyter/sandbox"
+        self.settings = self.home / ".jupyter/sandbox.toml"
+        self.daemon = daemon
+        self.profile = profile
+        self._exit = contextlib.ExitStack()
+        for folder in (self.workspace, self.settings.parent):
+            folder.mkdir(parents=True)
+        self.configure()
+
+    @property
+    def env(self):
+        return dict(os.environ)
+
+    def __enter__(self):
+        before = self.env
+        os.environ.clear()
+        os.environ.update({name: before[name] for name in _KEPT if name in before})
+        os.environ.update(
+            HOME=str(self.home),
+            PATH=f"{Path(sys.executable).parent}:{before['PATH']}",
+            JUPYTER_SANDBOX_RUNTIME_DIR=str(self.root),
+            # Always set, so that no test can find a daemon that belongs to the machine.
+            DOCKER_HOST=self.daemon.url if self.daemon else f"unix://{self.root}/no-docker.sock",
+        )
+        self._exit.callback(lambda: (os.environ.clear(), os.environ.update(before)))
+        self._exit.callback(self._remove)
+        return self
+
+    def __exit__(self, *error):
+        self._exit.close()
+
+    def configure(self, more="", **profile):
+        """Write the user's settings: the default profile's keys, and any more TOML."""
+        lines = [f"{key} = {json.dumps(value)}" for key, value in {**self.profile, **profile}.items()]
+        self.settings.write_text("\n".join(["[profiles.default]", *lines, more, ""]))
+
+    def run(self, *command, status=0, **options):
+        options.setdefault("cwd", self.workspace)
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=170, **options)
+        assert status in (None, done.returncode), f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def cli(self, *arguments, **options):
+        return self.run("jupyter-sandbox", *arguments, **options)
+
+    def sandboxes(self):
+        return json.loads(self.cli("list", "--json").stdout)
+
+    def kernel(self, name="sandboxed-python", cwd=None, **options):
+        manager = KernelManager(kernel_name=name, **options)
+        manager.start_kernel(cwd=str(cwd or self.workspace))
+        kernel = Kernel(manager)
+        self._exit.callback(kernel.close)
+        return kernel
+
+    def server(self, *arguments, **options):
+        server = Server(self, *arguments, **options)
+        self._exit.callback(server.stop)
+        return server
+
+    def gateways(self):
+        """This world's gateway processes."""
+        return [
+            process
+            for process in psutil.process_iter(["cmdline"])
+            if {"sandbox_kernel.gateway", "serve", str(self.state)} <= set(process.info["cmdline"] or ())
+        ]
+
+    def leftovers(self):
+        """Whatever a sandbox would leave if it were not cleaned up."""
+        found = [*self.root.glob("sandbox-kernel-*/*/k-*"), *self.root.glob("sandbox-kernel-*/*/g-*/*")]
+        found += self.state.glob("layers/*")
+        return found + (self.daemon.containers() if self.daemon else [])
+
+    def _remove(self):
+        gateways = self.gateways()
+        for gateway in gateways:
+            gateway.terminate()
+        eventually(lambda: all(map(has_ended, gateways)), 30)
+        logs = "".join(log.read_text() for log in self.root.glob("sandbox-kernel-*/*/*.log"))
+        shutil.rmtree(self.root, ignore_errors=True)
+        assert "Traceback" not in logs, logs
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def processes_with(marker):
+    return [p for p in psutil.process_iter(["cmdline"]) if marker in " ".join(p.info["cmdline"] or ())]
