@@ -1,0 +1,176 @@
+"""Reading sandbox.toml files and merging them."""
+
+import pytest
+
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
+from sandbox_kernel.policy.rules import Rule
+from sandbox_kernel.policy.settings import MAX_FILE_BYTES, Profile, Settings, parse, resolve
+from sandbox_kernel.policy.values import MAX_LIST
+
+DEFAULT = "[profiles.default]\n"
+
+
+def load(*texts, profile="default", **overrides):
+    return resolve([parse(f"{n}.toml", text.encode()) for n, text in enumerate(texts)], profile, overrides)
+
+
+def refusal(data):
+    with pytest.raises(SandboxError) as caught:
+        parse("my.toml", data if isinstance(data, bytes) else data.encode())
+    assert caught.value.reason == "bad_settings"
+    assert "my.toml" in caught.value.message
+    return str(caught.value)
+
+
+def test_the_default_is_pip_alone_and_an_empty_list_stays_empty():
+    assert load() == load("") == Settings(Profile(allow_net=("@pip",)), {}, {}, None, None, {}, ())
+    assert load(DEFAULT + "allow_net = []").profile.allow_net == ()
+
+
+def test_every_profile_key_is_read():
+    text = """engine = " Docker"\nimage = "r.test:5000/team/notebook:1.2"\nruntime = "runsc"
+        allow_net = ["a.test"]\ndeny_net = ["b.test"]\nmemory = "64MiB"\ncpus = 0.01\nprocesses = 64
+        env = { TZ = "UTC" }\npass_env = ["LANG"]\nstart_timeout = "1m"
+    """
+    assert load(DEFAULT + text).profile == Profile(
+        *("docker", "r.test:5000/team/notebook:1.2", "runsc", (Rule("a.test"),), (Rule("b.test"),)),
+        *(64 << 20, 0.01, 64, {"TZ": "UTC"}, ("LANG",), 60),
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_byte_order_marks_and_line_endings_change_nothing(encoding, newline):
+    data = f'{DEFAULT}env.A = """é\nb"""\n'.replace("\n", newline).encode(encoding)
+    assert parse("my.toml", data).profiles == {"default": {"env": {"A": "é\nb"}}}
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (
+            DEFAULT + "alow_net = []",
+            "'profiles.default.alow_net' is not a setting.\nDid you mean 'allow_net'?",
+        ),
+        ("[profile.default]", "Did you mean 'profiles'?"),
+        ("[gateway]\nzzz = 1", "Choose from: idle."),
+        ("allow_net = []", "Put it under [profiles.default]."),
+        ('[profiles]\nmemory = "1G"', "Put it under [profiles.default]."),
+        (DEFAULT + 'ca_file = "x"', "Put it under [network]."),
+        ('[profiles."../x"]', "is not a name"),
+        ("profiles = 1", "must be a table"),
+        ('[network.routes]\na.test = "10.0.0.1:80"', "put the name in quotes"),
+        ('[network.routes]\n"a.test" = "10.0.0.1:80"', "needs a port"),
+        (DEFAULT + "memory = 4GiB", "line 2"),
+        (b"# \xe9", "not UTF-8"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_fix(text, says):
+    assert says in refusal(text)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "says"),
+    [
+        ("allow_net", '"a.test"', 'a list, as in ["a.test"]'),
+        ("allow_net", "[1]", "text in quotes"),
+        ("deny_net", '["*a.test"]', "'*.a.test'"),
+        ("engine", '"dokcer"', "Did you mean 'docker'?"),
+        ("memory", "4", 'needs a unit, as in "4GiB"'),
+        ("memory", '"63MiB"', "the least is 64MiB"),
+        ("start_timeout", "30", 'needs a unit, as in "30s"'),
+        *(("cpus", value, "at least 0.01") for value in ("0", "true", '"2"', "nan", "inf")),
+        pytest.param("cpus", "9" * 400, "a number", id="cpus-beyond-a-float"),
+        *(("processes", value, "whole number") for value in ("63", "4000001", "100.0")),
+        *(("image", f'"{name}"', "image name") for name in ("", "a,b", "a b", "--privileged", "a/../../b")),
+        ("runtime", '"/bin/sh"', "is not a name"),
+        ("env", '{ "A=B" = "c" }', "name of a variable"),
+        ("env", r'{ A = "\u0000" }', "NUL"),
+        *(("pass_env", f'["{name}"]', "control of") for name in ("JUPYTERHUB_API_TOKEN", "JUPYTER_TOKEN")),
+    ],
+)
+def test_a_bad_value_names_its_key(key, value, says):
+    error = refusal(f"{DEFAULT}{key} = {value}")
+    assert f"profiles.default.{key} is wrong" in error
+    assert says in error
+
+
+def test_files_and_lists_are_bounded():
+    assert load("#" * MAX_FILE_BYTES) == load()
+    assert "larger than 1 MiB" in refusal("#" * (MAX_FILE_BYTES + 1))
+    entries = '"a.test",' * MAX_LIST
+    assert len(load(f"{DEFAULT}allow_net = [{entries}]").profile.allow_net) == MAX_LIST
+    assert f"the limit is {MAX_LIST}" in refusal(f'{DEFAULT}allow_net = [{entries}"a.test"]')
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "env = " + "[" * 2000 + "]" * 2000,
+        "env = " + "{a=" * 2000 + "1" + "}" * 2000,
+        "engine" + ".a" * 2000 + "=1",
+    ],
+    ids=["lists", "tables", "dotted keys"],
+)
+def test_deep_nesting_gets_a_short_error(line):
+    assert len(refusal(DEFAULT + line)) < 600
+
+
+def test_layers_go_from_default_to_profile_to_request():
+    system = """profiles.default = { cpus = 1, processes = 100, env = { A = "1", B = "1" } }
+        profiles.big = { memory = "8G", allow_net = ["a.test"], deny_net = ["x.test"] }"""
+    user = """profiles.default = { cpus = 2, memory = "1G", env = { B = "2" } }
+        profiles.big = { allow_net = ["b.test"], deny_net = ["y.test", "x.test"] }"""
+    big = load(system, user, profile="big", processes=200, deny_net=[])
+    assert big.profile == Profile(
+        allow_net=(Rule("b.test"),),
+        deny_net=(Rule("x.test"), Rule("y.test")),
+        memory=8 << 30,
+        cpus=2,
+        processes=200,
+        env={"A": "1", "B": "2"},
+    )
+    assert big.origins == {
+        "memory": "0.toml",
+        **dict.fromkeys(("cpus", "env", "allow_net"), "1.toml"),
+        **dict.fromkeys(("processes", "deny_net"), "the request"),
+    }
+    assert load(system, user).profile.memory == 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("asked", "says"),
+    [
+        ({"profile": "bigg"}, "no profile 'bigg'.\nDid you mean 'big'?"),
+        ({"allow_net": None}, "In the request, allow_net is wrong"),
+        ({"ceiling": {}}, "In the request, 'ceiling' is not a setting"),
+    ],
+)
+def test_a_request_is_checked_like_a_file(asked, says):
+    with pytest.raises(SandboxError) as caught:
+        load("[profiles.big]", **asked)
+    assert says in str(caught.value)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_strictest_ceiling_wins_in_any_order(order):
+    files = [
+        'ceiling = { memory = "1G", cpus = 8, allow_net = [] }',
+        'ceiling = { memory = "2G", cpus = 4, processes = 99, allow_net = ["*"] }',
+    ]
+    settings = load(*files[::order])
+    assert settings.limit_ceilings == {"memory": 1 << 30, "cpus": 4, "processes": 99}
+    assert set(settings.net_ceilings) == {(), (Rule("*"),)}
+
+
+def test_later_files_win_outside_profiles_and_routes_add_up():
+    settings = load(
+        'gateway.idle = "1m"\n[network]\nca_file = "a"\nroutes = { "a.test:1" = "x:1", "b.test:1" = "x:2" }',
+        '[network]\nca_file = "b"\nroutes = { "B.test:1" = "[::1]:3" }',
+    )
+    assert (settings.idle, settings.ca_file) == (60, "b")
+    assert settings.routes == {
+        Endpoint("a.test", 1): Endpoint("x", 1),
+        Endpoint("b.test", 1): parse_endpoint("[::1]:3"),
+    }
