@@ -37,9 +37,7 @@ class DefaultSandbox:
         operation = operations.OPERATIONS[name]
         await self._ensure()
         request = msgspec.convert({**fields, "sandbox": self._id}, operation.request)
-        reply = await client.call_sandbox(
-            operation, request, lambda event: on_event(msgspec.to_builtins(event))
-        )
+        reply = await client.call_sandbox(operation, request, lambda event: on_event(msgspec.to_builtins(event)))
         return msgspec.to_builtins(reply)
 
     async def _ensure(self) -> None:

@@ -60,7 +60,7 @@ class SandboxHandler(_Reader):
 
 class ExecHandler(_Handler):
     @web.authenticated
-    @authorized("execute")
+    @authorized("execute")  # type: ignore[untyped-decorator]
     async def post(self, sandbox: str) -> None:
         async def execute() -> object:
             request = operations.EXEC.decode(self.request.body)

@@ -22,12 +22,8 @@ from .errors import SandboxError
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m sandbox_kernel.launcher", allow_abbrev=False)
-    parser.add_argument(
-        "-f", "--f", dest="connection_file", required=True, help="the editor's connection file"
-    )
-    parser.add_argument(
-        "--kernelspec", help="the kernel.json that names the profile; the default profile without it"
-    )
+    parser.add_argument("-f", "--f", dest="connection_file", required=True, help="the editor's connection file")
+    parser.add_argument("--kernelspec", help="the kernel.json that names the profile; the default profile without it")
     options, for_kernel = parser.parse_known_args()
     try:
         return asyncio.run(_run(options.connection_file, options.kernelspec, for_kernel))
@@ -54,9 +50,7 @@ async def _run(connection_file: str, kernelspec: str | None, arguments: list[str
         await kernel.start(_sockets(connection_file), os.getcwd(), os.environ, arguments)
         interrupted.clear()
         # A client that asks for it by this variable expects its kernels to end with it.
-        while (code := kernel.poll()) is None and (
-            "JPY_PARENT_PID" not in os.environ or os.getppid() == parent
-        ):
+        while (code := kernel.poll()) is None and ("JPY_PARENT_PID" not in os.environ or os.getppid() == parent):
             try:
                 await asyncio.wait_for(interrupted.wait(), 0.1)
             except TimeoutError:

@@ -48,7 +48,7 @@ class SandboxMagic:
         verb, *rest = line.split(None, 1) or ["help"]
         verb = {"--help": "help", "-h": "help"}.get(verb, verb)
         argument = "\n".join(filter(None, (*rest, cell))).strip()
-        plain = {"status": self._status, "help": lambda: print(HELP)}
+        plain: dict[str, Callable[[], None]] = {"status": self._status, "help": lambda: print(HELP)}
         if verb == "exec":
             self._exec(argument)
         elif verb not in plain:

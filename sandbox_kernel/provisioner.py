@@ -5,7 +5,7 @@ import os
 import secrets
 import signal
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import zmq
@@ -28,6 +28,7 @@ class SandboxProvisioner(KernelProvisionerBase):
         self._kernel = SandboxedKernel(settings, kernel_id, self.log.info)
         # The server notices neither a new path nor a new key after a restart, so both are chosen once.
         self._prefix = str(Places.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel")
+        self._manager = parent
         self._folder: str | None = None
         self._launched = False
 
@@ -46,17 +47,15 @@ class SandboxProvisioner(KernelProvisionerBase):
         env = {**os.environ, **(kwargs.get("env") or {})}
         await self._kernel.start(sockets, self._folder, env, kwargs.get("extra_arguments") or ())
         self._launched = True
-        info: Any = {
-            key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None
-        }
-        info["key"] = self.parent.session.key
+        info: Any = {key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None}
+        info["key"] = self._manager.session.key
         self.connection_info = info
-        return self.connection_info
+        return cast(KernelConnectionInfo, info)
 
     async def post_launch(self, **kwargs: Any) -> None:
         # When the restarter gives up on a kernel, Jupyter forgets it without calling `cleanup`.
-        self.parent.remove_restart_callback(self._kernel.hang_up, "dead")
-        self.parent.add_restart_callback(self._kernel.hang_up, "dead")
+        self._manager.remove_restart_callback(self._kernel.hang_up, "dead")
+        self._manager.add_restart_callback(self._kernel.hang_up, "dead")
 
     async def poll(self) -> int | None:
         return self._kernel.poll()
@@ -92,7 +91,7 @@ class SandboxProvisioner(KernelProvisionerBase):
         return full if within(os.path.realpath(full), workspace) and Path(full).exists() else None
 
     def _sockets(self) -> Sockets:
-        manager = self.parent
+        manager = self._manager
         sockets = Sockets(
             transport="ipc",
             ip=self._prefix,

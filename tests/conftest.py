@@ -38,9 +38,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("engines")
-        metafunc.parametrize(
-            "engine", [e for e in ENGINES if not only or e.values[0] in only.args], scope="module"
-        )
+        metafunc.parametrize("engine", [e for e in ENGINES if not only or e.values[0] in only.args], scope="module")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -88,9 +86,7 @@ def _world_on(engine, request):
     if engine == "gvisor":
         daemons.need("runsc")
         return World(daemon, engine="docker", runtime="runsc")
-    return World(
-        daemon, engine="docker", **({"image": daemon.kernel_image()} if engine == "docker-image" else {})
-    )
+    return World(daemon, engine="docker", **({"image": daemon.kernel_image()} if engine == "docker-image" else {}))
 
 
 @pytest.fixture

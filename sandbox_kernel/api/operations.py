@@ -42,9 +42,7 @@ class Operation(Generic[RequestT, ReplyT]):
 
 
 def too_large() -> SandboxError:
-    return SandboxError(
-        "too_large", "The request is larger than 8 MiB.", "Put large input in a workspace file."
-    )
+    return SandboxError("too_large", "The request is larger than 8 MiB.", "Put large input in a workspace file.")
 
 
 PING = Operation("ping", m.Request, m.Nothing, "Check that the gateway answers.")

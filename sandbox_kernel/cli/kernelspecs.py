@@ -53,9 +53,7 @@ def add(
         chosen = (name or "-".join([f"sandboxed-{wrap or 'python'}", *suffix])).lower()
         folder = _folder(chosen, ENV_JUPYTER_PATH[0] if sys_prefix else jupyter_data_dir(), replace)
         spec = _wrapping(original, wrap) if wrap else original.to_dict()
-        spec["display_name"] = display_name or " ".join(
-            [spec["display_name"], *(f"({word})" for word in suffix)]
-        )
+        spec["display_name"] = display_name or " ".join([spec["display_name"], *(f"({word})" for word in suffix)])
         config = spec["metadata"]["kernel_provisioner"]["config"]
         config["profile"] = profile
         # -E and -P keep the notebook's folder, which the guest writes, off the launcher's import path.

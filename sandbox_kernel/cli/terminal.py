@@ -16,9 +16,7 @@ from ..text import printable
 T = TypeVar("T")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON.")
-profile_option = click.option(
-    "--profile", default="default", show_default=True, help="A profile in sandbox.toml."
-)
+profile_option = click.option("--profile", default="default", show_default=True, help="A profile in sandbox.toml.")
 
 # Any control character but tab, newline, return and backspace, unless it begins a colour or a line erase.
 _CONTROL = re.compile(rb"\x1b(?!\[[0-9;]*[mK])|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f]|\xc2[\x80-\x9f]|\xc2\Z")

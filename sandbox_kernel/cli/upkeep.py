@@ -22,9 +22,7 @@ def doctor(profile: str, as_json: bool) -> None:
     async def work() -> m.Diagnosis:
         try:
             with await client.connect() as connection:
-                request = m.Diagnose(
-                    caller=await client.describe_caller(connection, profile), profile=profile
-                )
+                request = m.Diagnose(caller=await client.describe_caller(connection, profile), profile=profile)
                 return await connection.call(operations.DOCTOR, request, Shower())
         except SandboxError as error:
             name = "settings" if error.reason in ("bad_settings", "unknown_profile") else "gateway"
@@ -38,9 +36,7 @@ def doctor(profile: str, as_json: bool) -> None:
     else:
         for check in diagnosis.checks:
             mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
-            text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace(
-                "\n", "\n" + " " * 18
-            )
+            text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace("\n", "\n" + " " * 18)
             click.echo(f"{mark}  {check.name:<10}  {text}")
         click.echo(f"\nA kernel with the profile {profile!a} {'will' if diagnosis.ok else 'will not'} start.")
     sys.exit(0 if diagnosis.ok else 1)

@@ -13,9 +13,7 @@ from .connection import Connection
 SETTINGS_NAME = "sandbox.toml"
 
 
-async def describe_caller(
-    connection: Connection, profile: str, env: Mapping[str, str] | None = None
-) -> Caller:
+async def describe_caller(connection: Connection, profile: str, env: Mapping[str, str] | None = None) -> Caller:
     """Of `env` (this process's by default), only the variables that the gateway asks for are sent."""
     caller = _surroundings()
     wanted = await connection.call(operations.VARIABLES, ListVariables(caller=caller, profile=profile))

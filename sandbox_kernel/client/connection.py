@@ -23,9 +23,7 @@ OnEvent = Callable[[Event], None]
 
 class GatewayLost(SandboxError):
     def __init__(self) -> None:
-        super().__init__(
-            "gateway_lost", "The sandbox gateway has stopped.", "Try again: a new one will start."
-        )
+        super().__init__("gateway_lost", "The sandbox gateway has stopped.", "Try again: a new one will start.")
 
 
 class Connection:
@@ -91,9 +89,7 @@ class Connection:
         headers = [("Host", "gateway"), ("Content-Length", str(len(body)))]
         head = h11.Request(method="POST", target=f"/operations/{operation.name}", headers=headers)
         try:
-            data = (
-                self._http.send(head) + self._http.send(h11.Data(body)) + self._http.send(h11.EndOfMessage())
-            )
+            data = self._http.send(head) + self._http.send(h11.Data(body)) + self._http.send(h11.EndOfMessage())
             await asyncio.get_running_loop().sock_sendall(self._socket, data)
         except (OSError, h11.LocalProtocolError):
             raise GatewayLost from None

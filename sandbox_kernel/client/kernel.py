@@ -29,9 +29,7 @@ def read_config(config: Mapping[str, Any], where: str) -> KernelConfig:
     for key in config:
         if key not in known:
             hint = f"{suggest(key, known)} Other settings go in sandbox.toml."
-            raise SandboxError(
-                "bad_kernelspec", f"In {where}, {quoted(key)} is not a key of the provisioner.", hint
-            )
+            raise SandboxError("bad_kernelspec", f"In {where}, {quoted(key)} is not a key of the provisioner.", hint)
     try:
         return msgspec.convert(config, KernelConfig)
     except msgspec.ValidationError as error:
@@ -73,10 +71,7 @@ class SandboxedKernel:
             )
             self._run = await Connection.open(lifeline.path)
             await self._run.send(operations.RUN_KERNEL, request)
-            while (
-                isinstance(event := await self._run.receive(operations.RUN_KERNEL), m.Event)
-                and not event.ready
-            ):
+            while isinstance(event := await self._run.receive(operations.RUN_KERNEL), m.Event) and not event.ready:
                 self._on_event(event)
             self._exit_code = None
         except Exception:
@@ -100,9 +95,7 @@ class SandboxedKernel:
         """Does nothing if the kernel has gone."""
         if self.poll() is None and self._lifeline and self.status:
             with contextlib.suppress(SandboxError), await Connection.open(self._lifeline.path) as connection:
-                await connection.call(
-                    operations.SIGNAL_KERNEL, m.SignalKernel(sandbox=self.status.id, signal=number)
-                )
+                await connection.call(operations.SIGNAL_KERNEL, m.SignalKernel(sandbox=self.status.id, signal=number))
 
     async def close(self) -> None:
         """End the sandbox. It is safe to call again."""
@@ -118,15 +111,11 @@ class SandboxedKernel:
             try:
                 caller = await describe_caller(self._lifeline, self._config.profile, env)
                 again = m.Reconfigure(sandbox=self.status.id, caller=caller)
-                return self._lifeline, await self._lifeline.call(
-                    operations.RECONFIGURE, again, self._on_event
-                )
+                return self._lifeline, await self._lifeline.call(operations.RECONFIGURE, again, self._on_event)
             except SandboxError as error:
                 if not isinstance(error, GatewayLost) and error.reason not in ("not_found", "destroyed"):
                     raise
-            self._progress(
-                "The kernel's sandbox has gone, with what was installed in it. Starting a new one."
-            )
+            self._progress("The kernel's sandbox has gone, with what was installed in it. Starting a new one.")
         self.hang_up()
         self.status = None
         lifeline = self._lifeline = await connect()

@@ -45,8 +45,8 @@ async def start(places: Places, path: Path) -> None:
             # -P and the root folder keep a notebook's folder off the gateway's import path.
             command = [sys.executable, "-P", "-m", "sandbox_kernel.gateway", "serve"]
             process = subprocess.Popen(
-                [*command, places.state, places.runtime],
-                stdin=listener,
+                [*command, str(places.state), str(places.runtime)],
+                stdin=listener.fileno(),
                 stdout=log,
                 stderr=log,
                 cwd="/",

@@ -42,9 +42,7 @@ async def _resolve(name: str) -> Sequence[Address]:
 def _in_hosts_file(name: str) -> bool:
     try:
         with open("/etc/hosts", errors="replace") as lines:
-            return any(
-                name in line.partition("#")[0].lower().split() for line in lines if name in line.lower()
-            )
+            return any(name in line.partition("#")[0].lower().split() for line in lines if name in line.lower())
     except OSError:
         return False
 
@@ -88,9 +86,7 @@ class Dialer:
                 # A route is the user's own word on where a name is, so its address needs no vetting.
                 if route := self.policy.routes.get(endpoint):
                     return await self._first_to_answer(await self._addresses(route), route.port)
-                return await self._first_to_answer(
-                    self._vet(endpoint, await self._addresses(endpoint)), endpoint.port
-                )
+                return await self._first_to_answer(self._vet(endpoint, await self._addresses(endpoint)), endpoint.port)
         except TimeoutError:
             raise Unreachable(f"{endpoint} did not answer in time") from None
         except OSError as error:
@@ -105,9 +101,7 @@ class Dialer:
             raise OSError("its name has no address")
         # Alternate the families, so that a broken one costs a single attempt.
         first = next(iter(found)).version
-        pairs = zip_longest(
-            (a for a in found if a.version == first), (a for a in found if a.version != first)
-        )
+        pairs = zip_longest((a for a in found if a.version == first), (a for a in found if a.version != first))
         return [address for address in chain.from_iterable(pairs) if address is not None]
 
     def _vet(self, endpoint: Endpoint, addresses: Sequence[Address]) -> list[Address]:

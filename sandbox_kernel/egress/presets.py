@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from ..errors import SandboxError
-from ..policy.hosts import parse_endpoint
+from ..policy.hosts import Endpoint, parse_host, split_port
 from ..policy.rules import Rule, rule_for, to_ascii
 
 VARIABLES = ("PIP_*", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS")
@@ -28,9 +28,7 @@ def pip_files(home: str, prefix: str, variables: Mapping[str, str]) -> list[str]
     named = variables.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return []
-    files = [
-        f"{folder}/pip/pip.conf" for folder in (variables.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
-    ]
+    files = [f"{folder}/pip/pip.conf" for folder in (variables.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
     files.append("/etc/pip.conf")
     if not (named and os.path.exists(named)):
         files += [
@@ -47,9 +45,7 @@ def pip(files: Sequence[str], variables: Mapping[str, str], trusted: Callable[[s
     preset.env = {_variable(key): options[key] for key in _COPIED if key in options}
     for key in ("index-url", "extra-index-url", "find-links"):
         # A local folder of wheels is left out: the guest does not see it.
-        remote = [
-            url for url in options.get(key, "").split() if url.lower().startswith(("http://", "https://"))
-        ]
+        remote = [url for url in options.get(key, "").split() if url.lower().startswith(("http://", "https://"))]
         if urls := [_add_mirror(preset, url, key) for url in remote]:
             preset.env[_variable(key)] = " ".join(urls)
     # Imported here because it is not public, and its absence should break nothing but this preset.
@@ -67,7 +63,8 @@ def _add_mirror(preset: Preset, url: str, key: str) -> str:
     try:
         parts = urlsplit(url)
         authority = parts.netloc.rpartition("@")[2]
-        endpoint = parse_endpoint(to_ascii(authority), 443 if parts.scheme == "https" else 80)
+        host, port = split_port(authority)
+        endpoint = Endpoint(parse_host(to_ascii(host)), port or (443 if parts.scheme == "https" else 80))
     except ValueError:
         # Neither the URL nor a part of it is quoted: it may hold a password.
         raise SandboxError(
@@ -77,9 +74,7 @@ def _add_mirror(preset: Preset, url: str, key: str) -> str:
         ) from None
     preset.rules.append(rule_for(endpoint, mirror=True))
     if authority != parts.netloc or parts.query:
-        preset.notes.append(
-            f"pip's credentials for {endpoint} stay on the host, so it may refuse the sandbox."
-        )
+        preset.notes.append(f"pip's credentials for {endpoint} stay on the host, so it may refuse the sandbox.")
     return f"{parts.scheme}://{authority}{parts.path}"
 
 
@@ -97,11 +92,9 @@ def _pip_options(files: Sequence[str], variables: Mapping[str, str]) -> dict[str
             ) from None
         for name, found in sections.items():
             if parser.has_section(name):
-                found.update((_key(key), value) for key, value in parser.items(name) if value)
-    from_env = {
-        _key(name[4:]): value for name, value in variables.items() if name.startswith("PIP_") and value
-    }
-    return sections["global"] | sections["install"] | from_env
+                found.update((_key(key), value) for key, value in parser.items(name))
+    from_env = {_key(name[4:]): value for name, value in variables.items() if name.startswith("PIP_") and value}
+    return {key: value for layer in (*sections.values(), from_env) for key, value in layer.items() if value}
 
 
 def _key(written: str) -> str:

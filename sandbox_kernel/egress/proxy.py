@@ -70,7 +70,7 @@ async def _serve_request(client: Peer, dialer: Dialer) -> bool:
     url = re.fullmatch(r"http://([^/?#]*)([^#]*)", target, re.IGNORECASE)
     if not url:
         raise ValueError("it needs an http:// URL, or CONNECT for anything else")
-    if _FRAMING <= {name for name, _ in request.headers}:
+    if {name for name, _ in request.headers} >= _FRAMING:
         raise ValueError("it has both Content-Length and Transfer-Encoding")
     endpoint = parse_endpoint(url[1], default_port=80)
     # Host comes from the URL that was checked, whatever the guest put in the header.
@@ -97,9 +97,7 @@ async def _exchange(client: Peer, server: Peer, endpoint: Endpoint) -> None:
         try:
             while not isinstance(event := await server.receive(), h11.EndOfMessage):
                 if isinstance(event, h11.Response | h11.InformationalResponse):
-                    event = type(event)(
-                        status_code=event.status_code, headers=_end_to_end(event), reason=event.reason
-                    )
+                    event = type(event)(status_code=event.status_code, headers=_end_to_end(event), reason=event.reason)
                 await client.send(event)
         except (h11.RemoteProtocolError, ConnectionResetError):
             raise Unreachable(f"{endpoint} did not give a complete HTTP reply") from None
@@ -121,10 +119,7 @@ def _end_to_end(
     message: h11.Request | h11.Response | h11.InformationalResponse, *more: bytes
 ) -> list[tuple[bytes, bytes]]:
     listed: Iterable[bytes] = (
-        word.strip().lower()
-        for name, value in message.headers
-        if name == b"connection"
-        for word in value.split(b",")
+        word.strip().lower() for name, value in message.headers if name == b"connection" for word in value.split(b",")
     )
     dropped = {*_HOP_BY_HOP, *more, *listed} - _FRAMING
     return [(name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped]

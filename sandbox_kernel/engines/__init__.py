@@ -33,9 +33,7 @@ VARIABLES = tuple(name for engine in _ENGINES for name in engine.variables)
 log = logging.getLogger(__name__)
 
 
-async def boot(
-    choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, bytes], progress: Progress
-) -> Box:
+async def boot(choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, bytes], progress: Progress) -> Box:
     """Start a box, send it the first of `greeting`, and return it once it has answered with the second.
 
     "auto" takes the first engine on which that really works.

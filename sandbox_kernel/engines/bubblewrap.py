@@ -108,7 +108,7 @@ class _Box(Box):
             ours, theirs = socket.socketpair()
             stack.enter_context(ours).setblocking(False)
             command = [program, "--args", str(lend(theirs.detach())), "--", *spec.command]
-            self._process = _spawn(command, stream, passed)
+            self._process = _spawn(command, stream.fileno(), passed)
             self._errors = asyncio.create_task(self._collect_errors(self._process))
             await to_completion(self._confine, self._process.pid)
             data = b"".join(os.fsencode(word) + b"\0" for word in ("--info-fd", str(self._info), *words))
@@ -174,7 +174,7 @@ class _Box(Box):
                 await asyncio.sleep(0.001)
 
 
-def _spawn(command: list[str], stream: socket.socket, passed: list[int]) -> subprocess.Popen[bytes]:
+def _spawn(command: list[str], stream: int, passed: list[int]) -> subprocess.Popen[bytes]:
     """Call it on the main thread: --die-with-parent fires when the spawning thread ends."""
     with contextlib.ExitStack() as stack:
         extra: dict[str, Any] = {}

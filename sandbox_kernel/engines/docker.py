@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from ..errors import SandboxError, suggest
+from ..text import quoted
 from . import docker_config, docker_daemon, identity
 from .base import Box, BoxSpec, Engine, EngineUnavailable, Progress, Site
 from .docker_daemon import Daemon
@@ -23,12 +24,12 @@ class Docker(Engine):
     variables = ("DOCKER_HOST", "XDG_RUNTIME_DIR")
 
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
-        daemon = await asyncio.to_thread(
-            lambda: docker_daemon.reach(docker_daemon.find_socket(site.variables))
-        )
+        daemon = await asyncio.to_thread(lambda: docker_daemon.reach(docker_daemon.find_socket(site.variables)))
         traits = daemon.traits
         if spec.runtime and (spec.runtime not in traits.runtimes or traits.podman):
             _check_runtime(spec.runtime, traits)
+        if traits.podman:
+            _check_paths_for_podman(spec)
         image = await _image(daemon, spec, progress)
         name = f"sandbox-kernel-{site.gateway}-{site.box}"
         note = site.folder / f"{_NOTE}{site.box}"
@@ -64,6 +65,16 @@ def _check_runtime(runtime: str, traits: docker_config.Traits) -> None:
             f"Podman's API would ignore runtime = '{runtime}' and use {traits.default_runtime}.",
             f"Start the service as `podman --runtime {runtime} system service`, or remove the setting.",
         )
+
+
+def _check_paths_for_podman(spec: BoxSpec) -> None:
+    """Podman joins a mount's fields with commas and splits them again, so a path could add fields of its own."""
+    for path in (*(mount.source for mount in spec.mounts), *(item.target for item in spec.layout())):
+        if set(path) & set(',"\r\n'):
+            raise EngineUnavailable(
+                f"Podman cannot mount {quoted(path)}: it has a comma, a double quote or a line break.",
+                "Rename the folder, or use bubblewrap or Docker.",
+            )
 
 
 async def _image(daemon: Daemon, spec: BoxSpec, progress: Progress) -> str:

@@ -37,9 +37,7 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         if isinstance(item, Mount):
             mounts.append(_bind(item.source, item.target, item.writable))
         elif item.is_folder:
-            tmpfs[item.target] = "ro,nosuid,nodev,mode=755,size=4096" + (
-                ",notmpcopyup" if traits.podman else ""
-            )
+            tmpfs[item.target] = "ro,nosuid,nodev,mode=755,size=4096" + (",notmpcopyup" if traits.podman else "")
         else:
             mounts.append(_bind("/dev/null", item.target, writable=False))
     host: dict[str, Any] = {

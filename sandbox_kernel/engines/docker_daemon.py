@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import SandboxError
@@ -69,9 +69,13 @@ class Daemon:
         self._errors = docker.errors
         self._importing = threading.Lock()
         try:
-            self._api = docker.APIClient(f"unix://{path}", version="auto", timeout=_TIMEOUT, max_pool_size=4)
-            info = self._api.info()
-            components = self._api.version().get("Components") or []
+            with docker.APIClient(f"unix://{path}", version="auto", timeout=_TIMEOUT) as api:
+                info = api.info()
+                components = api.version().get("Components") or []
+                # A client for each use: one that lasts keeps a connection open for each URL it has seen.
+                self._client: Callable[[], Any] = functools.partial(
+                    docker.APIClient, f"unix://{path}", version=api.api_version, timeout=_TIMEOUT
+                )
         except (docker.errors.DockerException, OSError) as error:
             raise EngineUnavailable(f"Docker did not answer at {path} ({error}).", _START) from error
         security = " ".join(info.get("SecurityOptions") or [])
@@ -88,27 +92,27 @@ class Daemon:
         )
 
     def has_image(self, image: str) -> bool:
-        with self._translated("look up the image"):
+        with self._calling("look up the image") as api:
             try:
-                self._api.inspect_image(image)
+                api.inspect_image(image)
             except self._errors.NotFound:
                 return False
         return True
 
     def empty_image(self, links: Sequence[tuple[str, str]]) -> str:
         archive = empty_root(links)
-        repository, tag = "localhost/sandbox-kernel-host", hashlib.sha256(archive).hexdigest()[:12]
-        with self._importing, self._translated("import the host image"):
-            if not self.has_image(f"{repository}:{tag}"):
-                self._api.import_image_from_data(archive, repository=repository, tag=tag)
-        return f"{repository}:{tag}"
+        name = f"localhost/sandbox-kernel-host:{hashlib.sha256(archive).hexdigest()[:12]}"
+        with self._importing, self._calling("import the host image") as api:
+            if not self.has_image(name):
+                api.import_image_from_data(archive, repository=name)  # Podman ignores a separate tag
+        return name
 
     def pull(self, image: str, progress: Progress, abandoned: threading.Event) -> None:
         progress(f"Pulling {image}")
         layers: dict[str, tuple[int, int]] = {}
         last_report = 0.0
         try:
-            with contextlib.closing(self._api.pull(image, stream=True, decode=True)) as events:
+            with self._client() as api, contextlib.closing(api.pull(image, stream=True, decode=True)) as events:
                 for event in events:
                     if abandoned.is_set():
                         return
@@ -119,9 +123,7 @@ class Daemon:
                         layers[event["id"]] = detail.get("current", 0), detail["total"]
                         if time.monotonic() - last_report > 0.5:
                             last_report = time.monotonic()
-                            done, total = (
-                                format_size(sum(column)) for column in zip(*layers.values(), strict=True)
-                            )
+                            done, total = (format_size(sum(column)) for column in zip(*layers.values(), strict=True))
                             progress(f"Pulling {image}: {done} of {total}")
         except (self._errors.DockerException, OSError) as error:
             raise SandboxError(
@@ -132,31 +134,30 @@ class Daemon:
         progress(f"Pulled {image}")
 
     def create(self, config: dict[str, Any], name: str) -> None:
-        with self._translated("create the container"):
-            self._api.create_container_from_config(config, name)
+        with self._calling("create the container") as api:
+            api.create_container_from_config(config, name)
 
     def attach(self, name: str) -> socket.socket:
-        with self._translated("attach to the container"):
+        with self._calling("attach to the container") as api:
             wanted = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-            stream: Any = self._api.attach_socket(name, params=wanted)
-        # The SDK wraps the connection in a response, which would close it when collected.
-        try:
-            return socket.socket(fileno=os.dup(stream.fileno()))
-        finally:
-            stream._response.close()
+            stream = api.attach_socket(name, params=wanted)
+            # The SDK wraps the connection in a response, which would close it when collected.
+            with contextlib.closing(stream._response):
+                return socket.socket(fileno=os.dup(stream.fileno()))
 
     def start(self, name: str) -> None:
-        with self._translated("start the container"):
-            self._api.start(name)
+        with self._calling("start the container") as api:
+            api.start(name)
 
     def remove(self, name: str) -> None:
         """Returns once the container is gone, or the daemon is."""
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline:
             try:
-                with contextlib.suppress(self._errors.APIError):
-                    self._api.kill(name)  # Podman's forced removal would first wait for a polite stop
-                self._api.remove_container(name, force=True, v=True)
+                with self._client() as api:
+                    with contextlib.suppress(self._errors.APIError):
+                        api.kill(name)  # Podman's forced removal would first wait for a polite stop
+                    api.remove_container(name, force=True, v=True)
                 return
             except self._errors.NotFound:
                 return
@@ -166,22 +167,25 @@ class Daemon:
                 return
 
     def remove_all(self, gateway: str) -> None:
-        for container in self._api.containers(all=True, filters={"label": f"{GATEWAY_LABEL}={gateway}"}):
+        with self._client() as api:
+            containers = api.containers(all=True, filters={"label": f"{GATEWAY_LABEL}={gateway}"})
+        for container in containers:
             self.remove(container["Id"])
 
     def memory_kills(self, name: str, since: float) -> int:
         filters = {"container": name, "event": "oom"}
-        window: Any = f"{since:.3f}", f"{time.time() + 0.1:.3f}"
+        window = f"{since:.3f}", f"{time.time() + 0.1:.3f}"
         try:
-            with contextlib.closing(self._api.events(*window, filters=filters, decode=True)) as events:
+            with self._client() as api, contextlib.closing(api.events(*window, filters=filters, decode=True)) as events:
                 return sum(1 for _ in events)
         except (self._errors.DockerException, OSError):
             return 0
 
     @contextlib.contextmanager
-    def _translated(self, action: str) -> Iterator[None]:
+    def _calling(self, action: str) -> Iterator[Any]:
         try:
-            yield
+            with self._client() as api:
+                yield api
         except (self._errors.DockerException, OSError) as error:
             cause = _cause(error)
             no_python = "executable file" in cause and "not found" in cause

@@ -40,9 +40,7 @@ def bind(source: int, target: str, user_namespace: int | None) -> None:
     tree = _syscall(_OPEN_TREE, source, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE)
     try:
         # Private before it is attached, or unmounting it would unmount things below the source too.
-        _set_attributes(
-            tree, _NOSUID | _NODEV | (0 if user_namespace is None else _IDMAP), user_namespace or 0
-        )
+        _set_attributes(tree, _NOSUID | _NODEV | (0 if user_namespace is None else _IDMAP), user_namespace or 0)
         _syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, os.fsencode(target), _MOVE_MOUNT_F_EMPTY_PATH)
     finally:
         os.close(tree)

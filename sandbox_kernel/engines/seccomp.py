@@ -138,9 +138,7 @@ def filters() -> tuple[bytes, ...]:
             "Install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch).",
         ) from None
     library.seccomp_init.restype = ctypes.c_void_p
-    return _compile(library, _ERRNO | errno.ENOSYS, _call_rules()), _compile(
-        library, _ALLOW, _argument_rules()
-    )
+    return _compile(library, _ERRNO | errno.ENOSYS, _call_rules()), _compile(library, _ALLOW, _argument_rules())
 
 
 def _compile(library: ctypes.CDLL, default: int, rules: Iterable[_Rule]) -> bytes:
@@ -152,18 +150,14 @@ def _compile(library: ctypes.CDLL, default: int, rules: Iterable[_Rule]) -> byte
 
     context = ctypes.c_void_p(library.seccomp_init(ctypes.c_uint32(default)))
     try:
-        check(
-            library.seccomp_attr_set(context, _ATTRIBUTE_BAD_ARCH, ctypes.c_uint32(_KILL_PROCESS)), "set-up"
-        )
+        check(library.seccomp_attr_set(context, _ATTRIBUTE_BAD_ARCH, ctypes.c_uint32(_KILL_PROCESS)), "set-up")
         check(library.seccomp_attr_set(context, _ATTRIBUTE_OPTIMIZE, 2), "set-up")
         for action, name, comparisons in rules:
             number = library.seccomp_syscall_resolve_name(name.encode())
             if number != -1:  # one that this libseccomp has not heard of gets ENOSYS from the first filter
                 array = (_Comparison * len(comparisons))(*comparisons)
                 check(
-                    library.seccomp_rule_add_array(
-                        context, ctypes.c_uint32(action), number, len(array), array
-                    ),
+                    library.seccomp_rule_add_array(context, ctypes.c_uint32(action), number, len(array), array),
                     name,
                 )
         with open(os.memfd_create("seccomp"), "w+b") as program:

@@ -36,16 +36,12 @@ class Watchdog:
 
     def _check(self) -> None:
         pids = [name for name in os.listdir(self._proc) if name.isdigit()]
-        in_files = sum(
-            (usage.f_blocks - usage.f_bfree) * usage.f_frsize for usage in map(os.fstatvfs, self._folders)
-        )
+        in_files = sum((usage.f_blocks - usage.f_bfree) * usage.f_frsize for usage in map(os.fstatvfs, self._folders))
         # The first figure is quick, but counts a page once for each process that shares it.
         sizes = {pid: self._kibibytes(pid, "status", ("RssAnon", "RssShmem")) or 0 for pid in pids}
         if in_files + 1024 * sum(sizes.values()) <= self._limit:
             return
-        sizes = {
-            pid: self._kibibytes(pid, "smaps_rollup", ("Pss_Anon", "Pss_Shmem")) or sizes[pid] for pid in pids
-        }
+        sizes = {pid: self._kibibytes(pid, "smaps_rollup", ("Pss_Anon", "Pss_Shmem")) or sizes[pid] for pid in pids}
         if in_files + 1024 * sum(sizes.values()) > self._limit:
             self._kill(max(sizes, key=sizes.__getitem__))
 

@@ -11,7 +11,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-
 from ..api.places import Places, try_lock
 from ..policy.access import Principal, Role
 from ..wire.aio import SocketDuplex

@@ -96,9 +96,7 @@ class Gateway:
             self._idle = plan.settings.idle or DEFAULT_IDLE
             return plan
 
-        sandbox = Sandbox(
-            identity, folders.runtime, request.caller, make_plan, self._serve_guest, self._agent
-        )
+        sandbox = Sandbox(identity, folders.runtime, request.caller, make_plan, self._serve_guest, self._agent)
         self._abandoned = False
         try:
             await self._register(sandbox)
@@ -112,9 +110,7 @@ class Gateway:
 
     def expire(self, sandbox: Sandbox, seconds: float) -> None:
         sandbox.expires = time.time() + seconds
-        self._expiries[sandbox.identity.id] = asyncio.get_running_loop().call_later(
-            seconds, self._removal, sandbox
-        )
+        self._expiries[sandbox.identity.id] = asyncio.get_running_loop().call_later(seconds, self._removal, sandbox)
 
     async def destroy(self, sandbox: Sandbox) -> None:
         """Goes on to the end even if the caller is cancelled."""
@@ -177,9 +173,7 @@ class Gateway:
         elif sandbox.guest_calls < MAX_GUEST_CALLS:
             sandbox.guest_calls += 1
             try:
-                await self._serve(
-                    self, channel, Principal(Role.GUEST, sandbox.identity.owner, sandbox.identity.id)
-                )
+                await self._serve(self, channel, Principal(Role.GUEST, sandbox.identity.owner, sandbox.identity.id))
             finally:
                 sandbox.guest_calls -= 1
 

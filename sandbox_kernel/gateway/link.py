@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class AgentReply(msgspec.Struct):
     error: str | None = None
     exit_code: int = 0
+    memory_kills: int = 0
     inodes: dict[str, tuple[int, int]] = {}
     python: str = ""
 
@@ -49,9 +50,10 @@ class Link:
         self.box = box
         self.fault: str | None = None
         """Why the box ended, if the guest or an error of ours ended it."""
-        self.reported_kills = 0
         self.tasks = Tasks(self.fail)
         """Cancelled when the box ends. An exception in one ends the box."""
+        self.kills_seen_by_agent = 0
+        self._kills_explained = 0
         self._accept = accept
         self._mux = Mux(self._send, gateway=True)
         self._process_ids = itertools.count(1)
@@ -77,6 +79,15 @@ class Link:
                 self.fault = "of an error in the gateway"
                 log.error("A box was stopped", exc_info=error)
             self._ending.set()
+
+    async def ran_out_of_memory(self) -> bool:
+        """Whether the memory limit has ended a process since this was last asked."""
+        kills = self.kills_seen_by_agent
+        if kills <= self._kills_explained:
+            kills = await self.box.memory_kills()
+        is_new = kills > self._kills_explained
+        self._kills_explained = max(kills, self._kills_explained)
+        return is_new
 
     def lost(self) -> SandboxError:
         cause = f" because {self.fault}" if self.fault else ""
@@ -192,7 +203,9 @@ class Process:
         while True:
             kind, body = await self._link.read_record(self._channel)
             if kind == records.JSON:
-                return max(-255, min(255, self._link.parse_reply(body).exit_code))
+                reply = self._link.parse_reply(body)
+                self._link.kills_seen_by_agent = max(reply.memory_kills, self._link.kills_seen_by_agent)
+                return max(-255, min(255, reply.exit_code))
             await on_output(kind, body)
 
     async def signal(self, number: int) -> None:

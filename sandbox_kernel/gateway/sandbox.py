@@ -139,11 +139,7 @@ def start_timeout(plan: Plan) -> Iterator[None]:
         yield
     except TimeoutError:
         profile = plan.settings.profile
-        pull = (
-            f"If it was being pulled, run `docker pull {profile.image}` first. "
-            if plan.box.spec.image
-            else ""
-        )
+        pull = f"If it was being pulled, run `docker pull {profile.image}` first. " if plan.box.spec.image else ""
         raise SandboxError(
             "start_timeout",
             f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.",

@@ -99,9 +99,7 @@ def _admit(
 ) -> tuple[str, Any, Sandbox | None]:
     name = head.target.decode("latin-1").removeprefix("/operations/")
     if head.method != b"POST" or name not in OPERATIONS:
-        raise SandboxError(
-            "unknown_operation", f"There is no operation {quoted(name)}.", suggest(name, OPERATIONS)
-        )
+        raise SandboxError("unknown_operation", f"There is no operation {quoted(name)}.", suggest(name, OPERATIONS))
     if body is None:
         raise too_large()
     operation = OPERATIONS[name]
@@ -118,9 +116,7 @@ def _admit(
     if refusal := authorize(principal, operation, target):
         raise refusal
     if sandbox is None:
-        raise SandboxError(
-            "not_found", f"There is no sandbox {quoted(reference)}.", "See `jupyter sandbox list`."
-        )
+        raise SandboxError("not_found", f"There is no sandbox {quoted(reference)}.", "See `jupyter sandbox list`.")
     return name, request, sandbox
 
 

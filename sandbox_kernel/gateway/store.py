@@ -52,25 +52,18 @@ class Store:
 
     async def mark_workspace(self, path: str, owner: str) -> None:
         """Remember, before any guest runs there, that what is in this folder may be a guest's work."""
-        await self._query(
-            "INSERT OR IGNORE INTO workspaces VALUES (?,?,?)", os.fsencode(path), owner, time.time()
-        )
+        await self._query("INSERT OR IGNORE INTO workspaces VALUES (?,?,?)", os.fsencode(path), owner, time.time())
 
     async def workspaces(self) -> dict[str, float]:
         """Each folder that a guest could ever write, and since when."""
-        return {
-            os.fsdecode(path): since
-            for path, since in await self._query("SELECT path, since FROM workspaces")
-        }
+        return {os.fsdecode(path): since for path, since in await self._query("SELECT path, since FROM workspaces")}
 
     async def _query(self, statement: str, *values: object) -> list[Any]:
         return await self._run(lambda db: db.execute(statement, values).fetchall())
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._thread, lambda: work(self._connect())
-            )
+            return await asyncio.get_running_loop().run_in_executor(self._thread, lambda: work(self._connect()))
         except sqlite3.Error as error:
             raise SandboxError(
                 "store_failed",

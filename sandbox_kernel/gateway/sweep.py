@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .. import engines
 from ..api.places import Places, is_listening, try_lock
+from ..errors import SandboxError
 from .store import Store
 
 
@@ -37,12 +38,12 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
     for folder in dead:
         if await asyncio.to_thread(engines.sweep, folder.name.removeprefix("g-"), folder):
             await asyncio.to_thread(remove_tree, folder)
-    if not places.state.is_dir():
-        return
-    for sandbox, gateway in (await store.sandboxes_here()).items():
-        if not _is_alive(places.runtime / f"g-{gateway}"):
-            await asyncio.to_thread(remove_tree, layer_folder(places, sandbox))
-            await store.remove_sandbox(sandbox)
+    # A store that cannot be used is reported to whoever next asks for a sandbox.
+    with contextlib.suppress(SandboxError):
+        for sandbox, gateway in (await store.sandboxes_here()).items():
+            if not _is_alive(places.runtime / f"g-{gateway}"):
+                await asyncio.to_thread(remove_tree, layer_folder(places, sandbox))
+                await store.remove_sandbox(sandbox)
 
 
 def layer_folder(places: Places, sandbox: str) -> Path:

@@ -121,10 +121,9 @@ def main() -> None:
     incoming, outgoing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    # With no handler, process 1 receives no signal from inside the box, so `pkill python` spares it.
-    # Resetting also keeps children from inheriting a signal that the gateway's parent ignored.
+    # So that `pkill python` spares the agent. Unlike ignoring a signal, a handler is not inherited.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(number, lambda *_: None)
     threading.stack_size(512 * 1024)
     with contextlib.suppress(ConnectionError):
         Agent(Stream(incoming, outgoing)).serve()

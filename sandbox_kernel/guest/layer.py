@@ -23,8 +23,7 @@ def prepare(folder: str, site_folders: list[str] | None) -> None:
     base = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     _write(
         f"{folder}/pyvenv.cfg",
-        f"home = {os.path.dirname(base)}\ninclude-system-site-packages = false\n"
-        f"version = {major}.{minor}.{micro}\n",
+        f"home = {os.path.dirname(base)}\ninclude-system-site-packages = false\nversion = {major}.{minor}.{micro}\n",
     )
     for name in ("python", "python3", f"python{major}.{minor}"):
         _remove(f"{folder}/bin/{name}")

@@ -60,7 +60,9 @@ class Processes:
             if request["kill_group"]:
                 child.signal(signal.SIGKILL)
             finished.set()
-            channel.write(records.json_record({"exit_code": child.process.returncode}))
+            code = child.process.returncode
+            kills = _memory_kills() if code == -signal.SIGKILL else 0
+            channel.write(records.json_record({"exit_code": code, "memory_kills": kills}))
         finally:
             if not finished.is_set():
                 child.signal(signal.SIGKILL)
@@ -115,6 +117,14 @@ def _feed(channel: Channel, child: Child, finished: threading.Event) -> None:
     channel.wait_closed()
     if not finished.is_set():
         child.signal(signal.SIGKILL)
+
+
+def _memory_kills() -> int:
+    """From the box's own control group, where that is visible. Podman tells this in no other way."""
+    for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
+        with contextlib.suppress(OSError, KeyError), open(path) as lines:
+            return int(dict(line.split() for line in lines)["oom_kill"])
+    return 0
 
 
 def _outputs(child: Child) -> dict[IO[bytes], int]:

@@ -98,8 +98,7 @@ class Stream:
         while data := os.read(self._incoming, 256 * 1024):
             with self._lock:
                 opened = [
-                    (Channel(self._mux, self._lock, state), label.decode())
-                    for state, label in self._mux.receive(data)
+                    (Channel(self._mux, self._lock, state), label.decode()) for state, label in self._mux.receive(data)
                 ]
             yield from opened
 

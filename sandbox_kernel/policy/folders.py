@@ -11,11 +11,7 @@ WORKSPACE = "/workspace"
 SYSTEM = (
     *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/proc", "/sbin", "/sys"),
     *("/run/user", "/run/sandbox", "/var/run", "/var/spool", "/var/lib/dpkg", LAYER),
-    *(
-        f"{top}/{part}"
-        for top in ("/usr", "/usr/local")
-        for part in ("bin", "etc", "include", "sbin", "share")
-    ),
+    *(f"{top}/{part}" for top in ("/usr", "/usr/local") for part in ("bin", "etc", "include", "sbin", "share")),
     *(f"{top}/{part}" for top in ("/usr", "/usr/local") for part in ("lib", "lib32", "lib64", "libexec")),
 )
 

@@ -28,9 +28,7 @@ class NetworkPolicy:
     def check_name(self, endpoint: Endpoint) -> Denial | None:
         """Called before any lookup, since the name in a DNS query can itself carry data out."""
         if rule := self._denied_by(endpoint):
-            return Denial(
-                "denied", f"{endpoint} matches '{rule}' in deny_net", "Remove that rule to allow it."
-            )
+            return Denial("denied", f"{endpoint} matches '{rule}' in deny_net", "Remove that rule to allow it.")
         if not all(_allowing(ceiling, endpoint) for ceiling in self.ceilings):
             return Denial(
                 "above_ceiling",

@@ -66,9 +66,7 @@ def parse_entry(text: str) -> Rule | str:
     if entry.count(":") > 1 and not entry.startswith("["):
         address, slash, prefix = entry.partition("/")
         if re.fullmatch(r"[0-9a-f:.]+", address):
-            raise ValueError(
-                f"an IPv6 address goes in brackets: write {quoted(f'[{address}]{slash}{prefix}')}"
-            )
+            raise ValueError(f"an IPv6 address goes in brackets: write {quoted(f'[{address}]{slash}{prefix}')}")
     host, port = split_port(entry)
     return Rule(_target(host), port)
 

@@ -1,5 +1,6 @@
 """Reading sandbox.toml files and merging them into the settings of one profile."""
 
+import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from .units import parse_duration
 MAX_FILE_BYTES = 1 << 20
 DEFAULT_PROFILE = "default"
 HOST_IMAGE = "host"
+
+# The parser's time and memory grow with the square of a key's length, so 50 parts are refused first.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ \t]*+){50}""")
 
 Entries = tuple[Rule | str, ...]
 Readers = Mapping[str, Callable[[object], object]]
@@ -106,9 +110,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             f"There is no profile {quoted(profile)}.",
             f"{suggest(profile, known)} Profiles are defined under [profiles.NAME] in sandbox.toml.",
         )
-    layers = [
-        (file.path, file.profiles.get(name, {})) for name in (DEFAULT_PROFILE, profile) for file in files
-    ]
+    layers = [(file.path, file.profiles.get(name, {})) for name in (DEFAULT_PROFILE, profile) for file in files]
     layers.append(("the request", _table("the request", "", _PROFILE, dict(overrides))))
     keys: dict[str, Any] = {}
     origins = {}
@@ -144,7 +146,10 @@ def _toml(path: str, data: bytes) -> dict[str, Any]:
         raise SandboxError("bad_settings", f"{path} is larger than 1 MiB.", "Shorten the file.")
     try:
         encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        return tomllib.loads(text)
     except UnicodeDecodeError:
         raise SandboxError("bad_settings", f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

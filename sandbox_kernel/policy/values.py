@@ -1,6 +1,5 @@
 """Readers for the values of sandbox.toml. Each raises ValueError with a message for the user."""
 
-import math
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,13 +14,9 @@ T = TypeVar("T")
 
 MAX_LIST = 5000
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
-_IMAGE = re.compile(
-    r"([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A
-)
+_IMAGE = re.compile(r"([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A)
 # Each of these gives whoever reads it control of the unsandboxed server.
-_SERVER_TOKENS = re.compile(
-    r"JUPYTERHUB_.*(TOKEN|KEY.*|SECRET)|JPY_API_TOKEN|JUPYTER_TOKEN|JPY_COOKIE_SECRET"
-)
+_SERVER_TOKENS = re.compile(r"JUPYTERHUB_.*(TOKEN|KEY.*|SECRET)|JPY_API_TOKEN|JUPYTER_TOKEN|JPY_COOKIE_SECRET")
 
 
 def text(value: object) -> str:
@@ -70,10 +65,8 @@ def table(value: object) -> dict[str, object]:
 
 def image(value: object) -> str:
     reference = text(value).strip()
-    if len(reference) > 400 or not _IMAGE.fullmatch(reference):
-        raise ValueError(
-            f'{quoted(reference)} is neither "host" nor an image name such as "team/notebook:1.2"'
-        )
+    if len(reference) > 400 or not _IMAGE.fullmatch(reference) or {"", ".", ".."} & set(reference.split("/")):
+        raise ValueError(f'{quoted(reference)} is neither "host" nor an image name such as "team/notebook:1.2"')
     return reference
 
 
@@ -88,8 +81,8 @@ def size(least: int) -> Callable[[object], int]:
 
 
 def cpus(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0.01 <= value < math.inf:
-        raise ValueError("it must be a number without quotes, at least 0.01")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0.01 <= value <= 100_000:
+        raise ValueError("it must be a number without quotes, from 0.01 to 100000")
     return float(value)
 
 

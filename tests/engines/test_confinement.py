@@ -19,14 +19,10 @@ def kernel(shared_world):
     (world.home / "secret.txt").write_text(CANARY)
     (world.workspace / "data.txt").write_text("mine")
     (world.home / ".config/pip").mkdir(parents=True)
-    (world.home / ".config/pip/pip.conf").write_text(
-        f"[global]\nextra-index-url = https://u:{CANARY}@m.test/simple\n"
-    )
+    (world.home / ".config/pip/pip.conf").write_text(f"[global]\nextra-index-url = https://u:{CANARY}@m.test/simple\n")
     for name in ("JUPYTER_TOKEN", "JUPYTERHUB_API_TOKEN", "JPY_API_TOKEN", "AWS_SECRET_ACCESS_KEY"):
         os.environ[name] = CANARY
-    os.environ.update(
-        PIP_INDEX_URL=f"https://u:{CANARY}@m.test/simple", PASSED="on purpose", JPY_PARENT_PID="12345"
-    )
+    os.environ.update(PIP_INDEX_URL=f"https://u:{CANARY}@m.test/simple", PASSED="on purpose", JPY_PARENT_PID="12345")
     world.configure("env = { SET = 'here' }", pass_env=["PASSED"])
     return world.kernel()
 
@@ -54,9 +50,7 @@ def test_the_rest_of_the_home_folder_is_not_there(kernel, shared_world):
 
 
 def test_files_that_the_guest_writes_belong_to_the_user(kernel, shared_world):
-    kernel.ok(
-        "import os; os.makedirs('made'); open('made/file', 'w').write('guest'); open('data2.txt', 'w').close()"
-    )
+    kernel.ok("import os; os.makedirs('made'); open('made/file', 'w').write('guest'); open('data2.txt', 'w').close()")
     for name in ("made", "made/file"):
         found = (shared_world.workspace / name).stat()
         assert (found.st_uid, found.st_gid) == (os.getuid(), os.getgid())
@@ -77,13 +71,9 @@ def test_home_and_tmp_are_writable_and_the_image_is_not(kernel):
 def test_the_guest_is_not_root_and_has_no_privileges(kernel, engine):
     assert kernel.value("os.getuid()") != 0
     assert kernel.value("pwd.getpwuid(os.getuid()).pw_name", "import os, pwd") == "sandbox"
-    status = dict(
-        line.split(":", 1) for line in kernel.value("open('/proc/self/status').read()").splitlines()
-    )
+    status = dict(line.split(":", 1) for line in kernel.value("open('/proc/self/status').read()").splitlines())
     assert [int(status[key], 16) for key in ("CapEff", "CapPrm", "CapBnd")] == [0, 0, 0]
-    assert (
-        kernel.value("ctypes.CDLL(None).prctl(39, 0, 0, 0, 0)", "import ctypes") == 1
-    )  # PR_GET_NO_NEW_PRIVS
+    assert kernel.value("ctypes.CDLL(None).prctl(39, 0, 0, 0, 0)", "import ctypes") == 1  # PR_GET_NO_NEW_PRIVS
     assert engine == "gvisor" or int(status["Seccomp"]) == 2
 
 
@@ -124,9 +114,7 @@ def test_the_only_network_is_the_sandboxes_own_loopback(kernel):
     with Site() as site, socket.socket(socket.AF_UNIX) as abstract:
         abstract.bind(f"\0sandbox-test-{site.port}")
         abstract.listen()
-        assert (
-            kernel.error(f"socket.create_connection(('127.0.0.1', {site.port}))") == "ConnectionRefusedError"
-        )
+        assert kernel.error(f"socket.create_connection(('127.0.0.1', {site.port}))") == "ConnectionRefusedError"
         assert kernel.error(f"socket.socket(socket.AF_UNIX).connect({abstract.getsockname()!r})") is not None
         assert site.seen == []
 

@@ -13,13 +13,13 @@ def kernel(shared_world):
 
 
 def test_input(kernel):
-    result = kernel.run(
-        "print(input('name? '))", allow_stdin=True, stdin_hook=lambda _: kernel.client.input("Ada")
-    )
+    result = kernel.run("print(input('name? '))", allow_stdin=True, stdin_hook=lambda _: kernel.client.input("Ada"))
     assert result.stdout == "Ada\n"
 
 
-def test_completion_and_inspection(kernel):
+def test_completion_and_inspection(kernel, engine):
+    if engine == "gvisor":  # Jedi's first parse takes minutes on gVisor's ptrace platform
+        kernel.ok("%config Completer.use_jedi = False")
     kernel.ok("a_long_name = 1")
     assert "a_long_name" in kernel.reply_to(kernel.client.complete("a_long_"))["matches"]
     assert kernel.reply_to(kernel.client.inspect("print"))["found"]
@@ -129,9 +129,7 @@ def test_the_debugger_stops_at_a_breakpoint(kernel):
     )
     debug("configurationDone")
     request = kernel.client.execute(code)
-    thread = kernel.until(lambda message: message["content"].get("event") == "stopped")["content"]["body"][
-        "threadId"
-    ]
+    thread = kernel.until(lambda message: message["content"].get("event") == "stopped")["content"]["body"]["threadId"]
     frame = debug("stackTrace", threadId=thread)["stackFrames"][0]["id"]
     assert debug("evaluate", expression="answer", frameId=frame)["result"] == "42"
     debug("continue", threadId=thread)

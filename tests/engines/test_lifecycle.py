@@ -25,9 +25,7 @@ def test_a_restart_keeps_the_sandbox_and_what_was_installed(engine_world):
     (engine_world.workspace / name).write_bytes(data)
     kernel = engine_world.kernel()
     kernel.ok(f"%pip install --no-index {name}")
-    kernel.ok(
-        "import atexit, time; forgotten = 1; open('kept', 'w').close(); atexit.register(time.sleep, 600)"
-    )
+    kernel.ok("import atexit, time; forgotten = 1; open('kept', 'w').close(); atexit.register(time.sleep, 600)")
     (before,) = engine_world.sandboxes()
     kernel.restart()
     assert kernel.error("forgotten") == "NameError"
@@ -93,12 +91,8 @@ def test_running_out_of_memory_is_explained_and_the_controls_answer(engine_world
     engine_world.configure(memory="400M", cpus=0.9)
     kernel = engine_world.kernel()
     assert kernel.value("len(bytearray(b'x') * 50_000_000)") == 50_000_000
-    request = kernel.begin(
-        "import time\nhog = []\nfor _ in range(40): hog.append(b'x' * 50_000_000); time.sleep(0.02)"
-    )
-    notice = kernel.until(lambda message: "[sandbox]" in message["content"].get("text", ""), request)[
-        "content"
-    ]
+    request = kernel.begin("import time\nhog = []\nfor _ in range(40): hog.append(b'x' * 50_000_000); time.sleep(0.02)")
+    notice = kernel.until(lambda message: "[sandbox]" in message["content"].get("text", ""), request)["content"]
     assert notice["name"] == "stdout"
     assert "ran out of memory" in notice["text"]
     assert "400MiB" in notice["text"]
@@ -115,10 +109,7 @@ def test_the_process_limit(engine_world):
     engine_world.configure(processes=100)
     kernel = engine_world.kernel()
     kernel.ok("import subprocess; children = [subprocess.Popen(['sleep', '60']) for _ in range(10)]")
-    assert (
-        kernel.error("for _ in range(200): children.append(subprocess.Popen(['sleep', '60']))")
-        == "BlockingIOError"
-    )
+    assert kernel.error("for _ in range(200): children.append(subprocess.Popen(['sleep', '60']))") == "BlockingIOError"
     assert kernel.value("len(children)") < 100
 
 

@@ -43,14 +43,9 @@ def test_only_allowed_names_and_ports_are_reached(engine_world, authority):
         for url in ("https://b.test/", "http://b.test/", "http://a.test:81/"):
             assert "is not in allow_net" in kernel.value(f"fetch({url!r})")
         assert (secure.seen, plain.seen) == ([], [])
-        assert [kernel.value(f"fetch({url!r})") for url in ("https://a.test/", "http://a.test/")] == [
-            "hello"
-        ] * 2
+        assert [kernel.value(f"fetch({url!r})") for url in ("https://a.test/", "http://a.test/")] == ["hello"] * 2
         secure.pages["/big"] = plain.pages["/big"] = b"x" * 20_000_000
-        assert (
-            kernel.value("len(fetch('https://a.test/big')), len(fetch('http://a.test/big'))")
-            == (20_000_000,) * 2
-        )
+        assert kernel.value("len(fetch('https://a.test/big')), len(fetch('http://a.test/big'))") == (20_000_000,) * 2
 
 
 def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_world, authority):
@@ -74,8 +69,7 @@ def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_wor
         kernel.ok("%pip install mirrored six==99.0")
     assert kernel.value("mirrored.VERSION", "import mirrored") == "1.0"
     assert (
-        kernel.ok("%sandbox exec mirrored; python -c 'import six; print(six.VERSION)'").stdout
-        == "mirrored ran\n99.0\n"
+        kernel.ok("%sandbox exec mirrored; python -c 'import six; print(six.VERSION)'").stdout == "mirrored ran\n99.0\n"
     )
     assert importlib.util.find_spec("mirrored") is None
     assert "99.0" not in engine_world.run("python", "-c", "import six; print(six.__version__)").stdout

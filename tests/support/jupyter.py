@@ -63,9 +63,7 @@ class Socket:
         self.id = kernel_id
         self.path = f"api/kernels/{kernel_id}"
         url = f"ws{server.url.removeprefix('http')}{self.path}/channels?session_id={uuid.uuid4()}"
-        self.socket = websocket.create_connection(
-            url, header=[f"Authorization: token {server.token}"], timeout=60
-        )
+        self.socket = websocket.create_connection(url, header=[f"Authorization: token {server.token}"], timeout=60)
 
     def send(self, code):
         header = {
@@ -95,8 +93,7 @@ class Socket:
     def until_state(self, state, request=None):
         return self.until(
             lambda m: (
-                m["content"].get("execution_state") == state
-                and request in (None, m["parent_header"].get("msg_id"))
+                m["content"].get("execution_state") == state and request in (None, m["parent_header"].get("msg_id"))
             )
         )
 

@@ -67,9 +67,7 @@ class Kernel:
     def control(self, kind, content):
         request = self.client.session.msg(kind, content)
         self.client.control_channel.send(request)
-        while (reply := self.client.get_control_msg(timeout=60))["parent_header"]["msg_id"] != request[
-            "msg_id"
-        ]:
+        while (reply := self.client.get_control_msg(timeout=60))["parent_header"]["msg_id"] != request["msg_id"]:
             pass
         return reply["content"]
 

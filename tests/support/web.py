@@ -18,12 +18,8 @@ def wheel(name, version="1.0", source=""):
         f"{info}/WHEEL": "Wheel-Version: 1.0\nGenerator: tests\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
     }
-    digests = {
-        path: base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()) for path, text in files.items()
-    }
-    record = [
-        f"{path},sha256={digests[path].decode().rstrip('=')},{len(text)}" for path, text in files.items()
-    ]
+    digests = {path: base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()) for path, text in files.items()}
+    record = [f"{path},sha256={digests[path].decode().rstrip('=')},{len(text)}" for path, text in files.items()]
     files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,"])
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as zipped:

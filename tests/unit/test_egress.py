@@ -31,9 +31,7 @@ def rules(text):
 
 
 def head(target, *headers, method="GET"):
-    return "\r\n".join([f"{method} {target} HTTP/1.1", "Host: other.test", *headers, "", ""]).encode(
-        "latin-1"
-    )
+    return "\r\n".join([f"{method} {target} HTTP/1.1", "Host: other.test", *headers, "", ""]).encode("latin-1")
 
 
 def status(reply):
@@ -101,9 +99,7 @@ class Rig:
                 return SocketDuplex(*await asyncio.open_connection(sock=near))
 
             async with asyncio.timeout(30), asyncio.TaskGroup() as servers:
-                return await use(
-                    Dialer(self.policy, Network(self._resolve, connect, lambda: {ip_address(OWN)}))
-                )
+                return await use(Dialer(self.policy, Network(self._resolve, connect, lambda: {ip_address(OWN)})))
 
         return asyncio.run(main())
 
@@ -210,9 +206,7 @@ def test_a_request_is_written_anew_with_the_checked_host():
     rig.reply = b"HTTP/1.1 200 OK\r\nConnection: X-Hop\r\nX-Hop: 1\r\nContent-Length: 2\r\n\r\nhi"
     hops = ("Proxy-Authorization: x", "Connection: X-Hop", "X-Hop: 1", "Upgrade: h2c", "X-Kept: 1")
     assert rig.proxy(head("HTTP://A.Test.:8080?q=1", *hops)) == OK
-    assert rig.upstream == [
-        b"GET /?q=1 HTTP/1.1\r\nHost: a.test:8080\r\nX-Kept: 1\r\nConnection: close\r\n\r\n"
-    ]
+    assert rig.upstream == [b"GET /?q=1 HTTP/1.1\r\nHost: a.test:8080\r\nX-Kept: 1\r\nConnection: close\r\n\r\n"]
 
 
 @pytest.mark.parametrize(
@@ -252,10 +246,7 @@ def test_connect_and_plain_tunnels_carry_bytes_only_when_allowed(allowed):
 @pytest.mark.parametrize(
     "request_bytes",
     [
-        *(
-            head(f"http://{host}/")
-            for host in ("2130706433", "0177.0.0.1", "0x7f.1", "127.1", "[a.test]", "")
-        ),
+        *(head(f"http://{host}/") for host in ("2130706433", "0177.0.0.1", "0x7f.1", "127.1", "[a.test]", "")),
         *(head(f"http://a.test{c}b.test/") for c in ("\0", "%00", "@", ":80@", "\\", "..", "\xfc", " ")),
         *(head(target, method="CONNECT") for target in ("a.test", "a.test:+443", "a.test:443/", "127.1:80")),
         *(head(target) for target in ("/", "https://a.test/", "a.test:80", "http://a.test#.b.test/")),
@@ -289,9 +280,7 @@ def test_a_malformed_body_smuggles_no_second_request(request_bytes):
     assert rig.proxy(head("http://a.test/second")) == OK
 
 
-@pytest.mark.parametrize(
-    ("size", "code", "dials"), [(MAX_HEAD_BYTES // 2, 200, 1), (MAX_HEAD_BYTES * 2, 431, 0)]
-)
+@pytest.mark.parametrize(("size", "code", "dials"), [(MAX_HEAD_BYTES // 2, 200, 1), (MAX_HEAD_BYTES * 2, 431, 0)])
 def test_the_head_is_bounded(size, code, dials):
     rig, data = Rig(), head("http://a.test/", "X: " + "x" * size)
     assert status(rig.proxy(*(data[n : n + 4096] for n in range(0, len(data), 4096)))) == code

@@ -26,18 +26,14 @@ def queue(*requests):
     return cells
 
 
-@pytest.mark.parametrize(
-    ("key", "scheme"), [("key", "hmac-sha256"), ("key", "hmac-sha512"), ("", "hmac-sha256")]
-)
+@pytest.mark.parametrize(("key", "scheme"), [("key", "hmac-sha256"), ("key", "hmac-sha512"), ("", "hmac-sha256")])
 def test_messages_pass_to_and_from_jupyter_client(key, scheme):
     session, signer = Session(key=key.encode(), signature_scheme=scheme), Signer(key, scheme)
     frames = [*session.serialize(session.msg("comm_msg", {"a": "é"}), ident=b"who"), b"buffer"]
     request = Message.parse(frames, signer)
     assert (request.type, request.content, request.buffers) == ("comm_msg", {"a": "é"}, [b"buffer"])
     assert request.frames(signer) == frames
-    route, rest = session.feed_identities(
-        Message.make("x", {"b": 1}, request.header, request.route).frames(signer)
-    )
+    route, rest = session.feed_identities(Message.make("x", {"b": 1}, request.header, request.route).frames(signer))
     reply = session.deserialize(rest)
     assert (route, reply["msg_type"], reply["content"]) == ([b"who"], "x", {"b": 1})
     assert reply["parent_header"]["msg_id"] == request.header["msg_id"]
@@ -58,14 +54,8 @@ def test_the_signature_covers_every_part(position):
     [
         signed()[1:],
         *(signed()[:count] for count in (0, 1, 2, 5)),
-        *(
-            signed(header=bad)
-            for bad in (b"{}", b"null", b'{"msg_id": 1, "msg_type": "x"}', b'{"msg_id": "1"}')
-        ),
-        *(
-            signed(content=bad)
-            for bad in (b"", b"{", b"[]", b"1", b'{"a":' * 100_000 + b"1" + b"}" * 100_000)
-        ),
+        *(signed(header=bad) for bad in (b"{}", b"null", b'{"msg_id": 1, "msg_type": "x"}', b'{"msg_id": "1"}')),
+        *(signed(content=bad) for bad in (b"", b"{", b"[]", b"1", b'{"a":' * 100_000 + b"1" + b"}" * 100_000)),
     ],
 )
 def test_a_malformed_message_is_refused(frames, signer):

@@ -80,7 +80,7 @@ def test_a_mistake_names_the_file_and_the_fix(text, says):
         ("memory", "4", 'needs a unit, as in "4GiB"'),
         ("memory", '"63MiB"', "the least is 64MiB"),
         ("start_timeout", "30", 'needs a unit, as in "30s"'),
-        *(("cpus", value, "at least 0.01") for value in ("0", "true", '"2"', "nan", "inf")),
+        *(("cpus", value, "from 0.01") for value in ("0", "true", '"2"', "nan", "inf")),
         pytest.param("cpus", "9" * 400, "a number", id="cpus-beyond-a-float"),
         *(("processes", value, "whole number") for value in ("63", "4000001", "100.0")),
         *(("image", f'"{name}"', "image name") for name in ("", "a,b", "a b", "--privileged", "a/../../b")),

@@ -41,9 +41,7 @@ def test_guest_code_imports_only_the_standard_library_and_itself(path):
         if getattr(node, "level", 0):
             fine = is_delivered(node, package)
         else:
-            names = (
-                [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-            )
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
             available = sys.stdlib_module_names | ({"IPython"} if in_function else set())
             fine = all(name.partition(".")[0] in available for name in names)
         if not fine:

@@ -61,8 +61,6 @@ def _argv(command: str | list[str]) -> list[str]:
     if not words[0].strip():
         raise ValueError("it is empty")
     if any(len(values.text(word).encode()) > _MAX_WORD for word in words):
-        raise SandboxError(
-            "too_large", "The command is longer than 128 KiB.", "Put it in a script and run that."
-        )
+        raise SandboxError("too_large", "The command is longer than 128 KiB.", "Put it in a script and run that.")
     # Through `exec`, a program that is missing gives status 127 as it would in a shell.
     return [*_SHELL, command] if isinstance(command, str) else ["/bin/sh", "-c", 'exec "$@"', "sh", *command]

@@ -21,12 +21,8 @@ print(ipykernel.__version__)
 
 async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
     marked = await call.gateway.store.workspaces()
-    settings, files = await asyncio.to_thread(
-        planning.load_settings, request.caller, request.profile, {}, marked
-    )
-    checks = [
-        m.Check(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")
-    ]
+    settings, files = await asyncio.to_thread(planning.load_settings, request.caller, request.profile, {}, marked)
+    checks = [m.Check(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
     for engine in engines.NAMES:
         check = await _try_engine(call, request, engine)
@@ -52,9 +48,7 @@ async def _try_engine(call: Call, request: m.Diagnose, engine: str) -> m.Check:
     if result.exit_code:
         said = (result.stderr.strip().splitlines() or [f"status {result.exit_code}"])[-1]
         hint = f"Install ipykernel in the image {status.image}." if "ipykernel" in said else ""
-        return m.Check(
-            name=engine, ok=False, message=f"A box starts, but its self-test fails: {said}", hint=hint
-        )
+        return m.Check(name=engine, ok=False, message=f"A box starts, but its self-test fails: {said}", hint=hint)
     loose = [name for name, limit in status.limits.items() if not limit.enforced]
     notes = [f"Best-effort limits: {', '.join(loose)}."] if loose else []
     message = f"{status.isolation}; Python {status.python}, ipykernel {result.stdout.strip()}"

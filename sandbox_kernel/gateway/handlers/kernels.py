@@ -83,8 +83,7 @@ async def _connect(kernel: GuestKernel, exited: asyncio.Task[int]) -> None:
 
 
 async def _cause_of_death(link: Link, plan: Plan, code: int) -> str | None:
-    if code == -signal.SIGKILL and (kills := await link.box.memory_kills()) > link.reported_kills:
-        link.reported_kills = kills
+    if code == -signal.SIGKILL and await link.ran_out_of_memory():
         return (
             f"The kernel ran out of memory: the sandbox's limit is {format_size(plan.box.spec.limits.memory)}. "
             "To raise it, set `memory` in sandbox.toml and restart the kernel."
@@ -100,6 +99,4 @@ async def _failed_start(link: Link, plan: Plan, code: int, output: Tail) -> Sand
         hint = f"Install ipykernel in {where} (pip install ipykernel), or choose another `image` in sandbox.toml."
     elif code == -signal.SIGKILL:
         hint = await _cause_of_death(link, plan, code) or hint
-    return SandboxError(
-        "kernel_failed", f"The kernel exited with status {code} as it started:\n{said}".strip(), hint
-    )
+    return SandboxError("kernel_failed", f"The kernel exited with status {code} as it started:\n{said}".strip(), hint)

@@ -20,17 +20,13 @@ async def ping(call: Call, request: m.Request) -> m.Nothing:
 
 async def variables(call: Call, request: m.ListVariables) -> m.Variables:
     marked = await call.gateway.store.workspaces()
-    return m.Variables(
-        await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marked)
-    )
+    return m.Variables(await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marked))
 
 
 async def create(call: Call, request: m.Create) -> m.Status:
     if request.name is not None:
         argument("name", values.name, request.name)
-    lifetime = (
-        None if request.lifetime == m.UNTIL_DISCONNECT else argument("lifetime", _lifetime, request.lifetime)
-    )
+    lifetime = None if request.lifetime == m.UNTIL_DISCONNECT else argument("lifetime", _lifetime, request.lifetime)
     sandbox = await call.gateway.create(request, call.principal.owner, call.progress)
     if lifetime is None:
         call.tied.append(sandbox)
@@ -88,9 +84,7 @@ def describe(sandbox: Sandbox) -> m.Status:
         box = sandbox.link.box
         status.engine, status.isolation = box.engine, box.isolation
         status.limits = {
-            name: m.Limit(
-                value, format_size(value) if name == "memory" else f"{value:g}", name in box.enforced
-            )
+            name: m.Limit(value, format_size(value) if name == "memory" else f"{value:g}", name in box.enforced)
             for name, value in vars(plan.box.spec.limits).items()
         }
     return status

@@ -51,11 +51,7 @@ def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) ->
 
 def python_of(program: Program | None, caller: Caller) -> str:
     """The host's interpreter that the kernel runs on. As for Jupyter, a bare `python` means its own."""
-    return (
-        program.argv[0]
-        if program and os.path.isabs(program.argv[0]) and _is_python(program)
-        else caller.python
-    )
+    return program.argv[0] if program and os.path.isabs(program.argv[0]) and _is_python(program) else caller.python
 
 
 def files_of(program: Program | None, caller: Caller) -> list[str]:

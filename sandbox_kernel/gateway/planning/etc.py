@@ -39,15 +39,22 @@ _MOUNTED = (
 
 def mounts(folder: Path, whole: bool) -> list[Mount]:
     """A named image keeps its own /etc, and gets only an account for the guest's uid."""
+    # Mounted by name even inside the whole, or Podman covers them with its own.
+    accounts = [Mount(str(folder / name), f"/etc/{name}") for name in ("passwd", "group")]
     if not whole:
-        return [Mount(str(folder / name), f"/etc/{name}") for name in ("passwd", "group")]
-    return [Mount(str(folder), "/etc"), *(Mount(os.path.realpath(path), path) for path in _mounted())]
+        return accounts
+    return [
+        Mount(str(folder), "/etc"),
+        *accounts,
+        *(Mount(os.path.realpath(path), path) for path in _mounted()),
+    ]
 
 
 def write(folder: Path, whole: bool) -> None:
     uid, gid = guest_ids()
     files = {
-        "passwd": f"{USER}:x:{uid}:{gid}::{HOME}:/bin/sh\nroot:x:0:0::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "passwd": f"{USER}:x:{uid}:{gid}::{HOME}:/bin/sh\nroot:x:0:0::{HOME}:/bin/sh\n"
+        "nobody:x:65534:65534::/:/bin/false\n",
         "group": f"{USER}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n",
         "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
         "hostname": "sandbox\n",
@@ -67,6 +74,4 @@ def write(folder: Path, whole: bool) -> None:
 
 
 def _mounted() -> list[str]:
-    return [
-        path for pattern in _MOUNTED for path in sorted(glob.glob(f"/etc/{pattern}")) if os.path.isdir(path)
-    ]
+    return [path for pattern in _MOUNTED for path in sorted(glob.glob(f"/etc/{pattern}")) if os.path.isdir(path)]

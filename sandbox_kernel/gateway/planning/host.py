@@ -67,9 +67,7 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
 
 
 def _real(paths: Iterable[str], existing: bool = True) -> list[str]:
-    return list(
-        dict.fromkeys(os.path.realpath(path) for path in paths if not existing or os.path.exists(path))
-    )
+    return list(dict.fromkeys(os.path.realpath(path) for path in paths if not existing or os.path.exists(path)))
 
 
 def _links_in(path: str) -> list[str]:
@@ -81,8 +79,6 @@ def _links_in(path: str) -> list[str]:
 def _package_holding(folder: str, sources: Iterable[str]) -> list[str]:
     """The importable package, if any, that a folder below a source folder is part of."""
     tops = (
-        os.path.join(s, os.path.relpath(folder, s).split("/")[0])
-        for s in sources
-        if within(folder, s) and folder != s
+        os.path.join(s, os.path.relpath(folder, s).split("/")[0]) for s in sources if within(folder, s) and folder != s
     )
     return [top for top in tops if os.path.exists(f"{top}/__init__.py")]

@@ -67,9 +67,7 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
     for path in list(hidden):
         if any(within(used, os.path.realpath(path)) for used in in_use):
             inner = outermost(used for used in in_use if within(used, os.path.realpath(path)))
-            mounts += [
-                Mount(used, used) for used in inner if used not in targets and not within(used, workspace)
-            ]
+            mounts += [Mount(used, used) for used in inner if used not in targets and not within(used, workspace)]
     return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes)
 
 

@@ -23,14 +23,10 @@ class NetworkPlan:
     notes: list[str]
 
 
-def plan_network(
-    settings: Settings, caller: Caller, prefix: str, trusted: Callable[[str], bool]
-) -> NetworkPlan:
+def plan_network(settings: Settings, caller: Caller, prefix: str, trusted: Callable[[str], bool]) -> NetworkPlan:
     profile = settings.profile
     pip = presets.Preset()
-    if "@pip" in (*profile.allow_net, *profile.deny_net) or any(
-        "@pip" in rules for rules in settings.net_ceilings
-    ):
+    if "@pip" in (*profile.allow_net, *profile.deny_net) or any("@pip" in rules for rules in settings.net_ceilings):
         pip = presets.pip(presets.pip_files(caller.home, prefix, caller.variables), caller.variables, trusted)
 
     def expand(entries: Entries) -> tuple[Rule, ...]:

@@ -100,9 +100,7 @@ def wanted_variables(caller: Caller, profile: str, marked: Marked) -> list[str]:
     return [*(name for group in groups for name in group), *settings.profile.pass_env]
 
 
-def make_plan(
-    request: Create, caller: Caller, folders: Folders, marked: Marked, earlier: Plan | None
-) -> Plan:
+def make_plan(request: Create, caller: Caller, folders: Folders, marked: Marked, earlier: Plan | None) -> Plan:
     """With `earlier`, the workspace must still be the very same folder."""
     settings, _ = load_settings(caller, request.profile, request.overrides, marked)
     profile = settings.profile
@@ -110,9 +108,7 @@ def make_plan(
     callers = interpreters.describe(caller.python, caller.home, caller.variables)
     python = callers
     if on_host:
-        python = interpreters.describe(
-            environment.python_of(request.program, caller), caller.home, caller.variables
-        )
+        python = interpreters.describe(environment.python_of(request.program, caller), caller.home, caller.variables)
     host = survey(caller, (callers, python), folders.places, request.workspace)
 
     if earlier:
@@ -196,9 +192,7 @@ def _from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:
     for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
         entries = interpreters.search_path(caller.variables.get(name))
         if kept := [
-            entry
-            for entry in entries
-            if name == "PYTHONPATH" or any(within(entry, m.target) for m in visible)
+            entry for entry in entries if name == "PYTHONPATH" or any(within(entry, m.target) for m in visible)
         ]:
             env[name] = ":".join(kept)
     return env

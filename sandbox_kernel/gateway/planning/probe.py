@@ -44,9 +44,7 @@ def describe() -> dict[str, object]:
     opaque = [
         project
         for project in editable_projects(site_folders)
-        if not any(
-            (path + "/").startswith(project.rstrip("/") + "/") and path not in site_folders for path in known
-        )
+        if not any((path + "/").startswith(project.rstrip("/") + "/") and path not in site_folders for path in known)
     ]
     return {
         "executable": os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
@@ -55,9 +53,7 @@ def describe() -> dict[str, object]:
         "site_folders": site_folders,
         "watched": candidates,
         "user_programs": os.path.join(site.getuserbase(), "bin") if user_site in site_folders else None,
-        "sources": [
-            path for path in (*sys.path, *opaque) if os.path.isabs(path) and path not in site_folders
-        ],
+        "sources": [path for path in (*sys.path, *opaque) if os.path.isabs(path) and path not in site_folders],
         "packages": packages,
     }
 

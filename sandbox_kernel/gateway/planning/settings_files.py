@@ -23,7 +23,8 @@ def load_settings(
 ) -> tuple[settings.Settings, list[str]]:
     """The settings, and the files that they came from. The system's ceiling counts whatever the caller lists."""
     files = []
-    for path in dict.fromkeys((*system_files(), *caller.settings)):
+    # A file that is listed twice counts at its stronger place.
+    for path in reversed(dict.fromkeys(reversed((*system_files(), *caller.settings)))):
         data = _read(path, required=path == caller.required_settings)
         if data is not None:
             _refuse_if_guests_could_write(path, caller, marked)
@@ -41,18 +42,10 @@ def _read(path: str, required: bool) -> bytes | None:
                 raise OSError(0, "It is a pipe")
             return file.read(settings.MAX_FILE_BYTES + 1)
     except OSError as error:
-        if (
-            isinstance(error, FileNotFoundError | NotADirectoryError)
-            and not required
-            and not os.path.islink(path)
-        ):
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not required and not os.path.islink(path):
             return None
         # Going on without it could drop a ceiling or a deny rule.
-        hint = (
-            "Create the file, or unset JUPYTER_SANDBOX_CONFIG."
-            if required
-            else "Make it readable, or remove it."
-        )
+        hint = "Create the file, or unset JUPYTER_SANDBOX_CONFIG." if required else "Make it readable, or remove it."
         raise SandboxError("bad_settings", f"Cannot read {path}: {error.strerror}.", hint) from None
 
 

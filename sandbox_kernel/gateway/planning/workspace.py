@@ -67,9 +67,7 @@ def moved(path: str, how: str) -> SandboxError:
 
 def marked_folder(path: str, marked: Marked) -> str | None:
     """The outermost marked folder that `path` lies in."""
-    return next(
-        (str(parent) for parent in reversed(PurePosixPath(path).parents) if str(parent) in marked), None
-    )
+    return next((str(parent) for parent in reversed(PurePosixPath(path).parents) if str(parent) in marked), None)
 
 
 def own(path: str) -> Workspace:
@@ -81,9 +79,7 @@ def own(path: str) -> Workspace:
 def choose(wanted: str, host: HostFolders, marked: Marked) -> Workspace:
     """The wanted folder, created if need be; or, where that is unsafe, a dedicated one."""
     if not os.path.isabs(wanted):
-        raise SandboxError(
-            "bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path."
-        )
+        raise SandboxError("bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path.")
     wanted = "/" + os.path.normpath(wanted).lstrip("/")
     folder = resolve(wanted, marked)
     why = host.unsafe_to_write(folder)
@@ -144,9 +140,7 @@ def _create(folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise SandboxError(
-            "bad_workspace", f"{folder} cannot be the workspace: {cause}.", "Name a folder."
-        ) from None
+        raise SandboxError("bad_workspace", f"{folder} cannot be the workspace: {cause}.", "Name a folder.") from None
 
 
 def _claim(folder: str) -> bool:

@@ -36,9 +36,7 @@ class Cells:
     def finish(self, failed: bool) -> list[Message]:
         """The running cell is over. Returns the waiting cells that must now be answered as aborted."""
         request, self.running = self.running, None
-        if not (request and failed and request.content.get("stop_on_error", True)) or request.content.get(
-            "silent"
-        ):
+        if not (request and failed and request.content.get("stop_on_error", True)) or request.content.get("silent"):
             return []
         aborted = [waiting for waiting in self._waiting if _is_cell(waiting)]
         self._waiting = deque(waiting for waiting in self._waiting if not _is_cell(waiting))

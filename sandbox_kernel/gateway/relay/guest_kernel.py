@@ -14,9 +14,7 @@ from ..planning import Plan
 from . import zmtp
 from .messages import BadMessage, Message, Signer
 
-_PORTS = {
-    name: records.PROXY_PORT + n for n, name in enumerate(("shell", "control", "stdin", "iopub", "hb"), 1)
-}
+_PORTS = {name: records.PROXY_PORT + n for n, name in enumerate(("shell", "control", "stdin", "iopub", "hb"), 1)}
 _LARGE = 256 * 1024
 
 

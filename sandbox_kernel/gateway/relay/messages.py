@@ -64,9 +64,7 @@ class Message:
         return cls(frames[:split], parts, frames[split + 6 :], header, parent, content)
 
     @classmethod
-    def make(
-        cls, type: str, content: dict[str, Any], parent: Mapping[str, Any], route: Sequence[bytes] = ()
-    ) -> Self:
+    def make(cls, type: str, content: dict[str, Any], parent: Mapping[str, Any], route: Sequence[bytes] = ()) -> Self:
         header = {
             "msg_id": uuid.uuid4().hex,
             "msg_type": type,
@@ -75,7 +73,7 @@ class Message:
             "date": datetime.now(UTC).isoformat().replace("+00:00", "Z"),
             "version": "5.3",
         }
-        parts = [msgspec.json.encode(part) for part in (header, parent, {}, content)]
+        parts = [json.dumps(part).encode() for part in (header, parent, {}, content)]
         return cls(list(route), parts, [], header, dict(parent), content)
 
     def frames(self, signer: Signer) -> list[bytes]:

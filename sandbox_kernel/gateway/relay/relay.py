@@ -37,9 +37,7 @@ class Relay:
 
     async def listen(self, wanted: Sockets, runtime: Path) -> None:
         if self.kernel or (self._frontend and self._frontend.wanted != wanted):
-            raise SandboxError(
-                "kernel_running", "This sandbox has a kernel already.", "Create another sandbox."
-            )
+            raise SandboxError("kernel_running", "This sandbox has a kernel already.", "Create another sandbox.")
         if self._frontend is None:
             frontend = Frontend(wanted, self._folder, runtime)
             try:
@@ -107,11 +105,7 @@ class Relay:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            while (
-                (kernel := self.kernel)
-                and await _comes_up(kernel)
-                and (request := self._cells.take()) is not None
-            ):
+            while (kernel := self.kernel) and await _comes_up(kernel) and (request := self._cells.take()) is not None:
                 self.last_used = time.time() if request is self._cells.running else self.last_used
                 await kernel.send("shell", request)
 
@@ -154,13 +148,9 @@ class Relay:
         while True:
             event = (await self._frontend.sockets["iopub"].recv_multipart())[0]
             if event[:1] == b"\x01":
-                self._publish(
-                    "iopub_welcome", {"subscription": event[1:].decode(errors="replace")}, {}, event[1:]
-                )
+                self._publish("iopub_welcome", {"subscription": event[1:].decode(errors="replace")}, {}, event[1:])
 
-    def _publish(
-        self, type: str, content: dict[str, Any], parent: dict[str, Any], topic: bytes = b""
-    ) -> None:
+    def _publish(self, type: str, content: dict[str, Any], parent: dict[str, Any], topic: bytes = b"") -> None:
         assert self._frontend
         self._send(
             "iopub",

@@ -38,9 +38,7 @@ class Socket:
     async def send(self, frames: list[bytes]) -> None:
         last = len(frames) - 1
         await self.channel.write(
-            b"".join(
-                piece for i, frame in enumerate(frames) for piece in (_head(i < last, len(frame)), frame)
-            )
+            b"".join(piece for i, frame in enumerate(frames) for piece in (_head(i < last, len(frame)), frame))
         )
 
     async def receive(self) -> list[bytes]:

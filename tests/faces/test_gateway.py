@@ -1,0 +1,135 @@
+"""The gateway as a process, and what a hostile guest can do to it."""
+
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import sandbox_kernel
+from tests.support.waiting import eventually
+from tests.support.world import has_ended
+
+
+def test_ten_racing_starters_get_one_gateway(world):
+    racers = [subprocess.Popen(["jupyter-sandbox", "create", f"box{n}"], stdout=subprocess.DEVNULL) for n in range(10)]
+    assert [racer.wait(120) for racer in racers] == [0] * 10
+    assert (len(world.gateways()), len(world.sandboxes())) == (1, 10)
+
+
+def test_it_stays_while_needed_and_exits_when_idle(world):
+    world.configure('[gateway]\nidle = "1s"')
+    world.cli("create", "box")
+    (gateway,) = world.gateways()
+    assert world.cli("exec", "box", "sleep 2; echo still").stdout == "still\n"
+    world.cli("destroy", "box")
+    eventually(lambda: has_ended(gateway))
+    assert [path.name for path in world.root.glob("sandbox-kernel-*/*/*")] == ["lock"]
+
+
+def test_a_sandbox_ends_with_its_lifetime(world):
+    assert json.loads(world.cli("create", "brief", "--lifetime", "1s", "--json").stdout)["state"] == "running"
+    world.cli("create", "lasting")
+    eventually(lambda: [sandbox["name"] for sandbox in world.sandboxes()] == ["lasting"])
+
+
+def test_it_inherits_nothing_from_its_starter(world):
+    world.configure(pass_env=["WHO"])
+    (world.workspace / "msgspec.py").write_text("open('imported', 'w')")
+    world.cli("create", "first", env={**world.env, "WHO": "first", "UNNAMED": "CANARY"})
+    world.cli("create", "second", env={**world.env, "WHO": "second"})
+    assert [world.cli("exec", name, "echo $WHO").stdout for name in ("first", "second")] == [
+        "first\n",
+        "second\n",
+    ]
+    (gateway,) = world.gateways()
+    assert not {"WHO", "UNNAMED", "HOME"} & set(gateway.environ())
+    assert (gateway.cwd(), (world.workspace / "imported").exists()) == ("/", False)
+
+
+def test_after_an_upgrade_the_old_gateway_drains(world):
+    code = copy_of_the_product(world)
+    world.cli("create", "old")
+    (code / "__init__.py").touch()
+    world.cli("create", "new")
+    assert len(world.gateways()) == 2
+    assert [world.cli("exec", name, "echo here").stdout for name in ("old", "new")] == ["here\n"] * 2
+    assert "already" in world.cli("create", "old", status=1).stderr
+    world.cli("gateway", "stop")
+    assert (world.gateways(), world.leftovers()) == ([], [])
+
+
+def test_a_runtime_folder_that_others_can_enter_is_refused(world):
+    folder = world.root / f"sandbox-kernel-{os.getuid()}"
+    folder.mkdir(0o755)
+    assert "not a folder private to you" in world.cli("create", "box", status=1).stderr
+    folder.chmod(0o700)
+    world.cli("create", "box")
+
+
+def test_a_store_from_a_newer_release_is_refused_and_left_alone(world):
+    world.state.mkdir(parents=True)
+    with sqlite3.connect(world.state / "store.sqlite") as store:
+        store.execute("PRAGMA user_version = 999")
+    before = (world.state / "store.sqlite").read_bytes()
+    assert "newer sandbox-kernel" in world.cli("create", "box", status=1).stderr
+    assert (world.state / "store.sqlite").read_bytes() == before
+
+
+def test_a_store_of_format_1_opens(world):
+    world.state.mkdir(parents=True)
+    with sqlite3.connect(world.state / "store.sqlite") as store:
+        store.executescript((Path(__file__).parents[1] / "formats/store-1.sql").read_text())
+    world.cli("create", "box")
+    with sqlite3.connect(world.state / "store.sqlite") as store:
+        assert store.execute("SELECT path FROM workspaces").fetchall() == [(b"/home/example/project",)]
+        assert store.execute("SELECT name FROM sandboxes ORDER BY created").fetchall() == [
+            ("elsewhere",),
+            ("box",),
+        ]
+
+
+# Stands in for the agent's code, which a hostile guest could take over: it can write to the stream.
+LEAKY_AGENT = """
+    def leak():
+        while True:
+            with open("/tmp/stream", "rb") as fifo:
+                os.write(outgoing, fifo.read())
+    os.mkfifo("/tmp/stream")
+    in_background(leak)
+    threading.stack_size("""
+
+
+def copy_of_the_product(world):
+    """From here on, commands run this copy."""
+    code = world.root / "code/sandbox_kernel"
+    shutil.copytree(Path(sandbox_kernel.__file__).parent, code)
+    # An editable install's import hook comes after the path, so the copy wins.
+    os.environ["PYTHONPATH"] = str(code.parent)
+    return code
+
+
+@pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        ("b'\\xff' * 64", "unknown kind 255"),
+        ("struct.pack('>BII', 2, 1, 1 << 31)", "2147483648 bytes"),
+        ("struct.pack('>BII', 1, 1000, 5) + b'shell'", "unknown service 'shell'"),
+    ],
+    ids=["malformed", "oversized", "service"],
+)
+def test_a_bad_frame_ends_that_box_only(engine_world, frame, cause):
+    agent = copy_of_the_product(engine_world) / "guest/agent.py"
+    agent.write_text(agent.read_text().replace("\n    threading.stack_size(", LEAKY_AGENT))
+    for name in ("hostile", "neighbour"):
+        engine_world.cli("create", name)
+    engine_world.cli("exec", "neighbour", "touch /tmp/kept")
+    engine_world.cli("exec", "hostile", "touch ~/kept /tmp/lost")
+    attack = f"import struct, time; open('/tmp/stream', 'wb', 0).write({frame}); time.sleep(20)"
+    assert cause in engine_world.cli("exec", "hostile", "--", "python", "-c", attack, status=125).stderr
+    assert engine_world.cli("exec", "neighbour", "test -e /tmp/kept && echo same box").stdout == "same box\n"
+    assert engine_world.cli("exec", "hostile", "ls ~; test ! -e /tmp/lost").stdout == "kept\n"

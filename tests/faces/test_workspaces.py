@@ -1,0 +1,103 @@
+"""Which folder a guest gets."""
+
+import json
+import os
+
+import pytest
+
+
+def create(world, folder, name="box", **options):
+    return json.loads(world.cli("create", name, "--workspace", folder, "--json", **options).stdout)
+
+
+def test_in_the_home_folder_the_kernel_gets_a_subfolder_and_says_so_first(world):
+    (world.home / "secret.txt").touch()
+    kernel = world.kernel(cwd=world.home)
+    lines = kernel.ok("import os; print(os.getcwd(), os.listdir('..'))").stdout.splitlines()
+    assert lines[0].startswith(f"[sandbox] {world.home} is your home folder")
+    assert str(world.home / "sandbox-workspace") in lines[0]
+    assert lines[1:] == [f"{world.home}/sandbox-workspace ['sandbox-workspace']"]
+    assert kernel.ok("print('once')").stdout == "once\n"
+
+
+def test_unsafe_folders_are_never_shared(world):
+    home = world.home
+    (world.root / "alias").symlink_to(home)
+    for name in ("served/runtime", "tools/bin", "imported", "project2"):
+        (home / name).mkdir(parents=True)
+    os.environ.update(JUPYTER_RUNTIME_DIR=f"{home}/served/runtime", PYTHONPATH=f"{home}/imported")
+    os.environ["PATH"] += f":{home}/tools/bin"
+    expected = {
+        "/": home / "sandbox-workspace",
+        "/etc": home / "sandbox-workspace",
+        world.root: world.root / "sandbox-workspace",
+        world.root / "alias": home / "sandbox-workspace",
+        home / ".jupyter": home / "sandbox-workspace",
+        home / ".ssh": home / "sandbox-workspace",
+        home / "served": home / "served/sandbox-workspace",
+        home / "tools/bin": home / "sandbox-workspace",
+        home / "imported": home / "imported/sandbox-workspace",
+        home / "project2": home / "project2",
+        home / "served2": home / "served2",
+    }
+    given = {folder: create(world, folder, f"box{n}")["workspace"] for n, folder in enumerate(expected)}
+    assert given == {folder: str(path) for folder, path in expected.items()}
+
+
+@pytest.mark.engines("bubblewrap", "docker")
+def test_programs_inside_the_workspace_are_read_only_and_stay_in_place(engine_world):
+    programs = engine_world.workspace / "tools/bin"
+    programs.mkdir(parents=True)
+    (programs / "tool").write_text("original")
+    os.environ["PATH"] += f":{programs}"
+    assert create(engine_world, engine_world.workspace)["protected"] == [str(programs)]
+    for top in (".", "/workspace"):
+        for attack in (
+            "echo x > tools/bin/tool",
+            "touch tools/bin/new",
+            "mv tools/bin tools/b",
+            "mv tools t",
+        ):
+            engine_world.cli("exec", "box", f"cd {top} && {attack}", status=1)
+    assert engine_world.cli("exec", "box", "touch tools/note && cat tools/bin/tool").stdout == "original"
+    assert [path.name for path in programs.iterdir()] == ["tool"]
+
+
+def test_a_guests_link_cannot_become_the_next_workspace_but_the_users_own_can(world):
+    outside = world.home / "outside"
+    outside.mkdir()
+    (outside / "file").write_text("outside")
+    (world.workspace / "users").symlink_to(outside)
+    create(world, world.workspace)
+    world.cli("exec", "box", f"mkdir inner; ln -s inner near; ln -s {outside} guests")
+    assert "may have made" in create(world, world.workspace / "guests", "b1", status=1)["error"]["message"]
+    assert create(world, world.workspace / "near", "b2")["workspace"] == str(world.workspace / "inner")
+    assert create(world, world.workspace / "users", "b3")["workspace"] == str(outside)
+    assert world.cli("exec", "b3", f"cat {world.workspace}/users/file").stdout == "outside"
+
+
+def test_nothing_that_a_guest_writes_widens_the_policy(world):
+    create(world, world.workspace)
+    world.cli("exec", "box", "printf '[profiles.default]\\nallow_net = [\"*\"]' > sandbox.toml")
+    world.cli("exec", "box", "printf '[global]\\nindex-url = http://evil.test/simple' > pip.conf")
+    os.environ.pop("PIP_INDEX_URL", None)
+    os.environ["PIP_CONFIG_FILE"] = str(world.workspace / "pip.conf")
+    assert create(world, world.workspace, "second")["allow_net"] == ["@pip"]
+    assert "evil" not in world.cli("exec", "second", "env").stdout
+    os.environ["JUPYTER_SANDBOX_CONFIG"] = str(world.workspace / "sandbox.toml")
+    assert "has been able to write" in create(world, world.home / "other", "third", status=1)["error"]["message"]
+
+    del os.environ["JUPYTER_SANDBOX_CONFIG"]
+    os.environ["PIP_CONFIG_FILE"] = str((world.workspace / "pip.conf").rename(world.home / "pip.conf"))
+    create(world, world.workspace, "fourth")
+    assert "evil" in world.cli("exec", "fourth", "env").stdout
+
+
+def test_a_folder_with_an_awkward_name(engine_world, engine):
+    folder = engine_world.home / "--bind a,b:c \"d\" 'é' $x"
+    if engine == "podman":
+        assert "has a comma" in create(engine_world, folder, status=1)["error"]["message"]
+        folder = folder.with_name("--bind a=b:c 'é' $x")
+    create(engine_world, folder)
+    assert engine_world.cli("exec", "box", "touch made; pwd").stdout == f"{folder}\n"
+    assert (folder / "made").exists()

@@ -1,0 +1,45 @@
+"""JupyterLab and Notebook in a real browser."""
+
+import contextlib
+import re
+import shutil
+
+from playwright.sync_api import expect, sync_playwright
+
+from .daemons import Missing
+
+expect.set_options(timeout=60_000)
+
+
+@contextlib.contextmanager
+def chromium():
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program:
+        raise Missing("this needs chromium")
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=quiet)) as browser:
+            page = browser.new_page(viewport={"width": 1200, "height": 900})
+            page.set_default_timeout(60_000)
+            yield page
+
+
+def open_page(page, server, path):
+    page.goto(f"{server.url}{path}?token={server.token}")
+
+
+def wait_for_kernel(page):
+    """The indicator says idle before there is any kernel, so wait for the kernel's name first."""
+    expect(page.locator(".jp-Toolbar-kernelName").last).to_contain_text("Python")
+    expect(page.locator(".jp-Notebook-ExecutionIndicator").last).to_have_attribute("data-status", "idle")
+
+
+def run_cell(page, code):
+    """Type into the notebook's last cell, run it, and return its output area."""
+    wait_for_kernel(page)
+    cells = page.locator(".jp-Notebook:visible .jp-CodeCell")
+    cell = cells.nth(cells.count() - 1)
+    cell.locator(".cm-content").fill(code)
+    cell.locator(".cm-content").press("Shift+Enter")
+    expect(cell.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
+    return cell.locator(".jp-OutputArea").first
