@@ -9,6 +9,7 @@ import os
 import random
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SandboxError
-from . import cgroups, identity, seccomp
+from . import cgroups, identity, linux, seccomp
 from .base import Box, BoxSpec, Engine, EngineUnavailable, Progress, Site
 from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
 from .threads import to_completion
@@ -72,7 +73,7 @@ class _Box(Box):
         self._spec = spec
         self._staging = identity.Staging(site)
         self._cgroups = cgroups.Cgroups(f"sandbox-kernel-{site.gateway}-{site.box}", site.folder)
-        self._info = os.memfd_create("info")
+        self._confining: asyncio.Task[int | None] | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._errors: asyncio.Task[None] | None = None
         self._watchdog: Watchdog | None = None
@@ -83,7 +84,7 @@ class _Box(Box):
         spec = await to_completion(self._staging.stage, self._spec)
         self.pinned = identity.is_real_root() or "--bind-fd" in options
         with contextlib.ExitStack() as stack:
-            passed = [self._info]
+            passed: list[int] = []
 
             def lend(descriptor: int) -> int:
                 stack.callback(os.close, descriptor)
@@ -104,20 +105,19 @@ class _Box(Box):
                 [lend(_memory_file(program)) for program in filters],
                 {mask.target: lend(_memory_file(b"")) for mask in spec.masks if not mask.is_folder},
             )
-            # It waits for the end of its arguments, which gives us time to confine it before it forks.
             ours, theirs = socket.socketpair()
-            stack.enter_context(ours).setblocking(False)
-            command = [program, "--args", str(lend(theirs.detach())), "--", *spec.command]
-            self._process = _spawn(command, stream.fileno(), passed)
+            self._confining = asyncio.create_task(self._confine_first_process(ours))
+            words += ["--info-fd", str(lend(theirs.detach()))]
+            listed = lend(_memory_file(b"".join(os.fsencode(word) + b"\0" for word in words)))
+            self._process = _spawn([program, "--args", str(listed), "--", *spec.command], stream.fileno(), passed)
             self._errors = asyncio.create_task(self._collect_errors(self._process))
-            await to_completion(self._confine, self._process.pid)
-            data = b"".join(os.fsencode(word) + b"\0" for word in ("--info-fd", str(self._info), *words))
-            await asyncio.get_running_loop().sock_sendall(ours, data)
 
     async def started(self) -> None:
         await to_completion(self._staging.release)
+        first_pid = await self._confining if self._confining else None
+        if first_pid is None:
+            raise EngineUnavailable("bubblewrap did not say which process it started.", _INSTALL)
         if "memory" not in self.enforced:
-            first_pid = json.loads(os.pread(self._info, 4096, 0))["child-pid"]
             self._watchdog = Watchdog(first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
 
     def explain_failure(self) -> SandboxError | None:
@@ -137,11 +137,30 @@ class _Box(Box):
         self.writer.transport.abort()
         if self._watchdog:
             self._watchdog.stop()
+        if self._confining:
+            self._confining.cancel()
+            await asyncio.wait([self._confining])
         await to_completion(self._remove)
         if self._errors:
             await asyncio.wait([self._errors], timeout=5)
             self._errors.cancel()
-        os.close(self._info)
+
+    async def _confine_first_process(self, info: socket.socket) -> int | None:
+        """Joining a control group takes as long as the agent's start, so both happen at once.
+
+        `started` waits for this, and until then the agent is the box's only process.
+        """
+        with info:
+            info.setblocking(False)
+            said = b""
+            # To the very end: hanging up sooner would kill bubblewrap with SIGPIPE.
+            while not said.endswith(b"}\n"):
+                if not (more := await asyncio.get_running_loop().sock_recv(info, 4096)):
+                    return None
+                said += more
+        pid = int(json.loads(said)["child-pid"])
+        await to_completion(self._confine, pid)
+        return pid
 
     def _confine(self, pid: int) -> None:
         limits = self._spec.limits
@@ -157,7 +176,8 @@ class _Box(Box):
 
     def _remove(self) -> None:
         if self._process:
-            self._process.kill()
+            # The group: until it has set the box up, bubblewrap's child does not die with it.
+            os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._staging.release()
         self._cgroups.remove()
@@ -177,14 +197,14 @@ class _Box(Box):
 def _spawn(command: list[str], stream: int, passed: list[int]) -> subprocess.Popen[bytes]:
     """Call it on the main thread: --die-with-parent fires when the spawning thread ends."""
     with contextlib.ExitStack() as stack:
-        extra: dict[str, Any] = {}
+        extra: dict[str, Any] = {"start_new_session": True}
         if identity.is_real_root():
             # The guest's uid may have no way to the program by its path, as under /root.
             program = os.open(command[0], os.O_PATH)
             stack.callback(os.close, program)
             passed = [*passed, program]
             uid, gid = identity.guest_ids()
-            extra = {"user": uid, "group": gid, "extra_groups": [], "executable": f"/proc/self/fd/{program}"}
+            extra |= {"user": uid, "group": gid, "extra_groups": [], "executable": f"/proc/self/fd/{program}"}
         try:
             return subprocess.Popen(
                 command, stdin=stream, stdout=stream, stderr=subprocess.PIPE, pass_fds=passed, env={}, **extra
@@ -203,6 +223,6 @@ def _options(program: str, _modified: int) -> frozenset[str]:
 
 
 def _memory_file(content: bytes) -> int:
-    descriptor = os.memfd_create("data")
+    descriptor = linux.memory_file()
     os.pwrite(descriptor, content, 0)
     return descriptor

@@ -1,4 +1,4 @@
-"""The Linux mount calls that Python lacks."""
+"""The Linux calls that Python lacks, or that conda's builds of it leave out."""
 
 import ctypes
 import functools
@@ -6,7 +6,7 @@ import os
 import struct
 
 # The same on every architecture.
-_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
+_PIDFD_SEND_SIGNAL, _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 424, 428, 429, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = 1, 4
 _MS_PRIVATE = 1 << 18
@@ -48,3 +48,12 @@ def bind(source: int, target: str, user_namespace: int | None) -> None:
 
 def unmount(target: str) -> None:
     _checked(_libc().umount2(os.fsencode(target), _MNT_DETACH | _UMOUNT_NOFOLLOW))
+
+
+def memory_file() -> int:
+    return _checked(_libc().memfd_create(b"sandbox-kernel", 1))  # MFD_CLOEXEC
+
+
+def send_signal(process: int, number: int) -> None:
+    """`process` is a descriptor of its folder in /proc."""
+    _syscall(_PIDFD_SEND_SIGNAL, process, number, 0, 0)

@@ -14,6 +14,7 @@ import socket
 import stat
 from collections.abc import Iterable, Iterator
 
+from . import linux
 from .base import EngineUnavailable
 
 _ALLOW, _ERRNO, _KILL_PROCESS = 0x7FFF0000, 0x00050000, 0x80000000
@@ -160,7 +161,7 @@ def _compile(library: ctypes.CDLL, default: int, rules: Iterable[_Rule]) -> byte
                     library.seccomp_rule_add_array(context, ctypes.c_uint32(action), number, len(array), array),
                     name,
                 )
-        with open(os.memfd_create("seccomp"), "w+b") as program:
+        with open(linux.memory_file(), "w+b") as program:
             check(library.seccomp_export_bpf(context, program.fileno()), "export")
             program.seek(0)
             return program.read()

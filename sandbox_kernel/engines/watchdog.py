@@ -6,6 +6,8 @@ import os
 import signal
 from collections.abc import Sequence
 
+from . import linux
+
 _INTERVAL = 0.2
 
 
@@ -57,6 +59,6 @@ class Watchdog:
             process = os.open(pid, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._proc)
             try:
                 self.kills += 1
-                signal.pidfd_send_signal(process, signal.SIGKILL)
+                linux.send_signal(process, signal.SIGKILL)
             finally:
                 os.close(process)

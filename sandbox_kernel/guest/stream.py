@@ -8,7 +8,6 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from queue import SimpleQueue
 from typing import Any
 
 from ..wire import records
@@ -80,14 +79,13 @@ class Channel:
 
 
 class Stream:
-    """One thread does all the writing, so reading never waits for the gateway to read."""
+    """Each thread writes its own frames. That cannot deadlock, since the gateway never stops reading."""
 
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._incoming = incoming
         self._lock = threading.Lock()
-        self._frames: SimpleQueue[bytes] = SimpleQueue()
-        self._mux = Mux(self._frames.put, gateway=False)
-        in_background(self._write_frames, outgoing)
+        self._outgoing = outgoing
+        self._mux = Mux(self._write, gateway=False)
 
     def open(self, label: str) -> Channel:
         with self._lock:
@@ -102,13 +100,12 @@ class Stream:
                 ]
             yield from opened
 
-    def _write_frames(self, outgoing: int) -> None:
+    def _write(self, frame: bytes) -> None:
+        rest = memoryview(frame)
         try:
-            while True:
-                rest = memoryview(self._frames.get())
-                while rest:
-                    rest = rest[os.write(outgoing, rest) :]
-        finally:
+            while rest:
+                rest = rest[os.write(self._outgoing, rest) :]
+        except OSError:
             os._exit(0)
 
 

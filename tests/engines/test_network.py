@@ -51,7 +51,7 @@ def test_only_allowed_names_and_ports_are_reached(engine_world, authority):
 def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_world, authority):
     with Site(authority.issue_cert("localhost")) as mirror:
         mirror.publish("mirrored")
-        mirror.publish("six", "99.0")
+        mirror.publish("idna", "99.0")
         os.environ.pop("PIP_INDEX_URL", None)
         os.environ.pop("PIP_CERT", None)
         (engine_world.home / ".pip").mkdir()
@@ -66,11 +66,11 @@ def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_wor
 
         engine_world.configure()
         kernel.restart()
-        kernel.ok("%pip install mirrored six==99.0")
+        kernel.ok("%pip install mirrored idna==99.0")
     assert kernel.value("mirrored.VERSION", "import mirrored") == "1.0"
     assert (
-        kernel.ok("%sandbox exec mirrored; python -c 'import six; print(six.VERSION)'").stdout == "mirrored ran\n99.0\n"
+        kernel.ok("%sandbox exec mirrored; python -c 'import idna; print(idna.VERSION)'").stdout == "mirrored ran\n99.0\n"
     )
     assert importlib.util.find_spec("mirrored") is None
-    assert "99.0" not in engine_world.run("python", "-c", "import six; print(six.__version__)").stdout
+    assert "99.0" not in engine_world.run("python", "-c", "import idna; print(idna.__version__)").stdout
     assert engine_world.kernel().error("import mirrored") == "ModuleNotFoundError"

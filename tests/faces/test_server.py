@@ -91,7 +91,7 @@ def test_one_websocket_lasts_through_a_restart_and_a_crash(engine_world):
 
 @MAIN_ENGINES
 def test_interrupting_and_deleting_in_any_state_spares_the_rest(engine_world):
-    server = engine_world.server("--MultiKernelManager.use_pending_kernels=True", "--KernelRestarter.time_to_dead=600")
+    server = engine_world.server("--MultiKernelManager.use_pending_kernels=True", poll=600)
     bystander = server.start_kernel()
     bystander.run("kept = 1")
 

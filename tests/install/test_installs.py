@@ -208,4 +208,4 @@ def test_scripts_start_opens_the_tour_and_the_tour_runs(user, checkout):
                 expect(notebook.locator(".jp-OutputArea img")).to_have_count(1)
         finally:
             started.send_signal(signal.SIGTERM)
-    assert not list((clone / ".venv").rglob("humanize"))
+    assert not list((clone / ".venv").glob("lib/*/site-packages/humanize*"))

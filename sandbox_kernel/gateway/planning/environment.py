@@ -22,6 +22,9 @@ SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/s
 COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
 """Copied from the caller for the host image, whose locales and time zones are the caller's."""
 
+# In memory: creating the database on disk takes longer than starting the box, and it is never kept anyway.
+_HISTORY = "--HistoryManager.hist_file=/tmp/.ipython-history.sqlite"
+
 _MAGICS = f"--IPKernelApp.extra_extensions={records.PACKAGE}.guest.extension"
 
 
@@ -75,7 +78,7 @@ def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_h
         known = {"PATH": ":".join((f"{ENVIRONMENT}/bin", *SYSTEM_PATH)), **env}
         own = {name: string.Template(value).safe_substitute(known) for name, value in program.env.items()}
     if {"ipykernel_launcher", "ipykernel"} & set(argv):
-        return Kernel([*argv, _MAGICS], own, "ipc")
+        return Kernel([*argv, _MAGICS, _HISTORY], own, "ipc")
     # Not every kernel can use unix sockets. These ports are on the box's own loopback.
     return Kernel(argv, own, "tcp")
 

@@ -5,7 +5,7 @@ import os
 import pwd
 import sys
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from ...api.messages import Caller
 from ...api.places import Places
@@ -32,7 +32,7 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
     homes = [caller.home]
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.getuid()).pw_dir)
-    homes = _real(homes, existing=False)
+    homes = list(dict.fromkeys(map(os.path.realpath, homes)))
     prefixes = [sys.prefix, sys.base_prefix]
     programs = [_OUR_CODE, *search_path(caller.variables.get("PATH"))]
     sources = []
@@ -40,20 +40,20 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
         prefixes += [python.prefix, *python.base_prefixes]
         programs += [*python.site_folders, *python.packages, *filter(None, [python.user_programs])]
         sources += python.sources
-    written = [*prefixes, *programs, *sources]
+    written = {*prefixes, *programs, *sources}
     programs += [f"{prefix}/{part}" for prefix in prefixes for part in _PARTS_OF_AN_ENVIRONMENT]
-    programs, sources = _real(programs), _real((*sources, *prefixes))
+    programs, sources = existing_real(programs), existing_real((*sources, *prefixes))
     if wanted:
         programs += _package_holding(os.path.realpath(wanted), sources)
 
     # Jupyter's folders inside an environment or the system are read-only along with the rest of it.
-    covered = [*SYSTEM, *_real(f"{prefix}/{part}" for prefix in prefixes for part in ("etc", "share"))]
+    covered = [*SYSTEM, *existing_real(f"{prefix}/{part}" for prefix in prefixes for part in ("etc", "share"))]
     named = {f"{home}/{name}": "your keys and settings" for home in homes for name in _PERSONAL}
     for paths, what in (
         (caller.jupyter_folders, "Jupyter's own files"),
         (caller.settings, "the sandbox's settings"),
     ):
-        named |= {path: what for path in paths if not any(within(os.path.realpath(path), c) for c in covered)}
+        named |= {path: what for path in paths if not _within_any(os.path.realpath(path), covered)}
     named[caller.jupyter_runtime] = "Jupyter's own files"
     named[str(places.state)] = "the sandboxes' state"
     named[str(places.runtime.parent)] = "the sandboxes' sockets"
@@ -61,19 +61,27 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
     links = {link: what for path, what in named.items() for link in _links_in(path)}
     # A link cannot be made read-only, and whoever can replace it chooses what the host runs.
     for link in (link for path in written if os.path.exists(path) for link in _links_in(path)):
-        if not any(within(link, folder) for folder in (*covered, *programs)):
+        if not _within_any(link, (*covered, *programs)):
             links[link] = "programs that run outside the sandbox"
     return HostFolders(homes, private, programs, sources, links)
 
 
-def _real(paths: Iterable[str], existing: bool = True) -> list[str]:
-    return list(dict.fromkeys(os.path.realpath(path) for path in paths if not existing or os.path.exists(path)))
+def existing_real(paths: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(map(os.path.realpath, filter(os.path.exists, dict.fromkeys(paths)))))
+
+
+def _within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
 
 
 def _links_in(path: str) -> list[str]:
     """Where each link on the way to `path` itself lies."""
-    steps = (PurePosixPath(path), *PurePosixPath(path).parents)
-    return [os.path.join(os.path.realpath(step.parent), step.name) for step in steps if os.path.islink(step)]
+    links = []
+    while (parent := os.path.dirname(path)) != path:
+        if os.path.islink(path):
+            links.append(os.path.join(os.path.realpath(parent), os.path.basename(path)))
+        path = parent
+    return links
 
 
 def _package_holding(folder: str, sources: Iterable[str]) -> list[str]:

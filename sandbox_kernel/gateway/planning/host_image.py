@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ...engines import Mask, Mount
 from ...errors import SandboxError
 from ...policy.folders import HostFolders, outermost, within
+from .host import existing_real
 from .interpreters import Interpreter
 
 _TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -24,8 +25,13 @@ class HostImage:
     mounts: list[Mount]
     links: list[tuple[str, str]]
     hidden: list[str]
-    """Host paths to mask wherever a mount would show them."""
+    """Real host paths to mask wherever a mount would show them."""
     notes: list[str]
+
+
+def no_host_image(python: Interpreter) -> HostImage:
+    """For a named image. The user's environment can still show, if it lies in the workspace."""
+    return HostImage([], [], existing_real(f"{python.prefix}/{name}" for name in _HIDDEN_IN_A_PREFIX), [])
 
 
 def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str]) -> HostImage:
@@ -35,11 +41,12 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
     own = [f"{python.prefix}/{part}" for part in _PARTS_OF_A_VENV] if python.is_virtual else []
     needed = [*python.base_prefixes, python.executable, *own, *python.site_folders]
     optional = [*python.sources, *python.packages, *filter(None, [python.user_programs]), *extra]
-    shown, notes = [], []
+    shown, in_use, notes = [], [], []
     for path in filter(os.path.exists, (*needed, *optional)):
         real = os.path.realpath(path)
         if not any(within(home, real) for home in host.homes):
             shown.append(os.path.normpath(path))
+            in_use.append(real)
         elif path in needed:
             raise SandboxError(
                 "bad_python",
@@ -48,7 +55,7 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
             )
         else:
             notes.append(f"{path} is on Python's path but is not shared, because it holds your home folder.")
-    targets = outermost((*system, *_TOP_FOLDERS, *shown, *map(os.path.realpath, shown)))
+    targets = outermost((*system, *_TOP_FOLDERS, *shown, *in_use))
     mounts = [
         Mount(os.path.realpath(target), target)
         for target in targets
@@ -62,19 +69,19 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
         *host.private,
         *host.homes,
     ]
+    hidden = existing_real(hidden)
     # An environment may itself live in one of these, as a conda environment does in its base's `envs`.
-    in_use = [os.path.realpath(path) for path in shown]
-    for path in list(hidden):
-        if any(within(used, os.path.realpath(path)) for used in in_use):
-            inner = outermost(used for used in in_use if within(used, os.path.realpath(path)))
-            mounts += [Mount(used, used) for used in inner if used not in targets and not within(used, workspace)]
+    for path in hidden:
+        if any(within(path, target) for target in targets):
+            inner = outermost(used for used in in_use if within(used, path))
+            mounts += [Mount(used, used) for used in inner if not within(used, workspace)]
     return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes)
 
 
 def masks(hidden: Iterable[str], mounts: Sequence[Mount]) -> list[Mask]:
     """A mask wherever a hidden path would show through the innermost mount that covers it."""
     found = []
-    for path in dict.fromkeys(map(os.path.realpath, filter(os.path.exists, hidden))):
+    for path in hidden:
         for mount in mounts:
             if path != mount.source and within(path, mount.source):
                 target = mount.target + path.removeprefix(mount.source)

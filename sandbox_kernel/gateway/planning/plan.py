@@ -20,7 +20,7 @@ from ...policy.settings import HOST_IMAGE, Settings
 from ..bundle import BOOTSTRAP
 from . import environment, etc, interpreters, mounts, workspace
 from .host import survey
-from .host_image import HostImage, host_image, masks
+from .host_image import host_image, masks, no_host_image
 from .network import plan_network
 from .settings_files import load_settings
 from .workspace import Marked, Pin, Workspace, marked_folder
@@ -129,7 +129,7 @@ def make_plan(request: Create, caller: Caller, folders: Folders, marked: Marked,
         return not within(real, space.path) and marked_folder(real, marked) is None
 
     network = plan_network(settings, caller, python.prefix, trusted)
-    image = HostImage([], [], [f"{python.prefix}/pip.conf", f"{python.prefix}/etc/jupyter"], [])
+    image = no_host_image(python)
     if on_host:
         image = host_image(python, host, space.path, environment.files_of(request.program, caller))
     fixed = [

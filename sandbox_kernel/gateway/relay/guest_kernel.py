@@ -46,7 +46,10 @@ class GuestKernel:
             "signature_scheme": "hmac-sha256",
             **{f"{name}_port": port for name, port in _PORTS.items()},
         }
-        argv = [word.replace("{connection_file}", file) for word in plan.kernel.argv] + request.arguments
+        # The caller's arguments take the place of ours, since IPython refuses an option that is given twice.
+        given = {word.partition("=")[0] for word in request.arguments if word.startswith("--")}
+        ours = (word for word in plan.kernel.argv if "=" not in word or word.partition("=")[0] not in given)
+        argv = [*(word.replace("{connection_file}", file) for word in ours), *request.arguments]
         env = {**plan.env, **plan.kernel.env}
         if request.session_name:
             env["JPY_SESSION_NAME"] = request.session_name

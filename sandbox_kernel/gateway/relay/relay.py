@@ -85,7 +85,7 @@ class Relay:
     async def _from_jupyter(self, name: str) -> None:
         assert self._frontend
         while True:
-            frames = await self._frontend.sockets[name].recv_multipart()
+            frames = await self._frontend.sockets[name].receive()
             try:
                 message = Message.parse(frames, self._frontend.signer)
             except BadMessage:
@@ -139,14 +139,14 @@ class Relay:
     async def _echo(self) -> None:
         assert self._frontend
         while True:
-            beat = await self._frontend.sockets["hb"].recv_multipart()
+            beat = await self._frontend.sockets["hb"].receive()
             if self.kernel:
                 self._send("hb", beat)
 
     async def _welcome(self) -> None:
         assert self._frontend
         while True:
-            event = (await self._frontend.sockets["iopub"].recv_multipart())[0]
+            event = (await self._frontend.sockets["iopub"].receive())[0]
             if event[:1] == b"\x01":
                 self._publish("iopub_welcome", {"subscription": event[1:].decode(errors="replace")}, {}, event[1:])
 
@@ -158,9 +158,8 @@ class Relay:
         )
 
     def _send(self, name: str, frames: list[bytes]) -> None:
-        """Never waits: these kinds of socket drop what a client is too slow to take."""
         assert self._frontend
-        self._frontend.sockets[name].send_multipart(frames)
+        self._frontend.sockets[name].send(frames)
 
     def _is_replay(self, message: Message) -> bool:
         """The kernel would drop a repeat in silence, and a cell that gets no answer would block the queue."""

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 import zmq
-import zmq.asyncio
 
 from ...api.messages import Sockets
 from ...errors import SandboxError
@@ -21,12 +20,52 @@ _KINDS = {
 }
 
 
+# As plain numbers: arithmetic on pyzmq's enums costs more than the calls that they are for.
+_EVENTS, _READABLE, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
+
+
+class Port:
+    """A ZeroMQ socket on the event loop, at a fraction of zmq.asyncio's cost for each message."""
+
+    def __init__(self, socket: zmq.Socket[bytes]) -> None:
+        self._socket = socket
+        self._readable = asyncio.Event()
+        asyncio.get_running_loop().add_reader(socket.fileno(), self._look)
+
+    async def receive(self) -> list[bytes]:
+        await asyncio.sleep(0)
+        while not self._look():
+            self._readable.clear()
+            await self._readable.wait()
+        return self._socket.recv_multipart()
+
+    def send(self, frames: list[bytes]) -> None:
+        """Never waits: these kinds of socket drop what a client is too slow to take."""
+        if not self._socket.closed:
+            send = zmq.backend.Socket.send
+            for frame in frames[:-1]:
+                send(self._socket, frame, _MORE)
+            send(self._socket, frames[-1])
+            self._look()
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._socket.fileno())
+        self._socket.close()
+
+    def _look(self) -> bool:
+        """The descriptor signals changes only, and any use of the socket may swallow that signal."""
+        events = self._socket.get(_EVENTS)
+        if waiting := isinstance(events, int) and bool(int(events) & _READABLE):
+            self._readable.set()
+        return waiting
+
+
 class Frontend:
     """They stay bound from one kernel to the next, so a client that is connected never has to reconnect."""
 
     def __init__(self, wanted: Sockets, folder: Path, runtime: Path) -> None:
         self.wanted = wanted
-        self.sockets: dict[str, zmq.asyncio.Socket] = {}
+        self.sockets: dict[str, Port] = {}
         self._folder = folder
         alias = Path(wanted.ip).parent
         self._alias = alias if wanted.transport == "ipc" and alias.parent == runtime else None
@@ -40,9 +79,10 @@ class Frontend:
             ) from None
 
     async def bind(self) -> None:
-        context = zmq.asyncio.Context.instance()
+        context = zmq.Context.instance()
         for name, kind in _KINDS.items():
-            socket = self.sockets[name] = context.socket(kind)
+            socket = context.socket(kind)
+            self.sockets[name] = Port(socket)
             socket.linger = 200
             if kind == zmq.ROUTER:
                 socket.router_handover = 1
@@ -67,7 +107,7 @@ class Frontend:
                 for name in self.sockets:
                     os.unlink(f"{self.wanted.ip}-{self._port(name)}")
 
-    async def _bind(self, socket: zmq.asyncio.Socket, name: str) -> None:
+    async def _bind(self, socket: zmq.Socket[bytes], name: str) -> None:
         wanted = self.wanted
         if self._alias:
             address = f"ipc://{self._folder / name}"
