@@ -59,6 +59,7 @@ def cold_start(start: Start) -> float:
     """From asking for a kernel to the reply to its first cell."""
     began = time.perf_counter()
     with start() as client:
+        client.kernel_info()  # as every frontend does first; `wait_for_ready` would add 0.2 s of sleep to both sides
         reply = client.execute("1 + 1", reply=True, timeout=60)
         took = time.perf_counter() - began
     assert isinstance(reply, dict) and reply["content"]["status"] == "ok"

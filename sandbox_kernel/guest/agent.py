@@ -10,12 +10,15 @@ import socket
 import sys
 import threading
 import time
-from typing import Any
 
 from ..wire import records
 from . import layer
 from .processes import Processes
 from .stream import Channel, Stream, in_background, join
+
+TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Agent:

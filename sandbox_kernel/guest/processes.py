@@ -10,10 +10,13 @@ import signal
 import subprocess
 import termios
 import threading
-from typing import IO, Any
 
 from ..wire import records
 from .stream import Channel, in_background
+
+TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
+if TYPE_CHECKING:
+    from typing import IO, Any
 
 
 class Child:

@@ -8,10 +8,13 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ..wire import records
 from ..wire.mux import ChannelState, Mux
+
+TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:

@@ -69,7 +69,8 @@ def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_wor
         kernel.ok("%pip install mirrored idna==99.0")
     assert kernel.value("mirrored.VERSION", "import mirrored") == "1.0"
     assert (
-        kernel.ok("%sandbox exec mirrored; python -c 'import idna; print(idna.VERSION)'").stdout == "mirrored ran\n99.0\n"
+        kernel.ok("%sandbox exec mirrored; python -c 'import idna; print(idna.VERSION)'").stdout
+        == "mirrored ran\n99.0\n"
     )
     assert importlib.util.find_spec("mirrored") is None
     assert "99.0" not in engine_world.run("python", "-c", "import idna; print(idna.__version__)").stdout

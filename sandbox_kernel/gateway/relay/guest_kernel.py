@@ -60,12 +60,11 @@ class GuestKernel:
 
     async def connect(self) -> None:
         """Returns once the kernel has answered, and is known to publish to us."""
-        for name in ("shell", "control", "stdin", "iopub"):
-            port = _PORTS[name]
-            channel = await self.link.connect(f"{self._prefix}-{port}" if self._transport == "ipc" else port)
-            self._sockets[name] = zmtp.Socket(channel)
-            await self._sockets[name].greet(b"SUB" if name == "iopub" else b"DEALER")
-            self._readers.append(self.link.tasks.spawn(self._read(name)))
+        # The kernel binds iopub last, so only that one is waited for.
+        await self._join("iopub")
+        for joined in await asyncio.gather(*map(self._join, ("shell", "control", "stdin")), return_exceptions=True):
+            if joined:
+                raise joined
         while not self._heard["iopub"].is_set() or not self._heard["shell"].is_set():
             self._heard["shell"].clear()
             await self.send("shell", Message.make("kernel_info_request", {}, {}))
@@ -93,6 +92,13 @@ class GuestKernel:
         for socket in self._sockets.values():
             socket.channel.close()
         self.gone.set()
+
+    async def _join(self, name: str) -> None:
+        port = _PORTS[name]
+        channel = await self.link.connect(f"{self._prefix}-{port}" if self._transport == "ipc" else port)
+        self._sockets[name] = zmtp.Socket(channel)
+        await self._sockets[name].greet(b"SUB" if name == "iopub" else b"DEALER")
+        self._readers.append(self.link.tasks.spawn(self._read(name)))
 
     async def _read(self, name: str) -> None:
         while True:
