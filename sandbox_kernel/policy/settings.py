@@ -157,7 +157,9 @@ def _toml(path: str, data: bytes) -> dict[str, Any]:
         raise SandboxError(
             "bad_settings",
             f"{path} is not valid TOML: {cause}.",
-            'Correct that line. Text goes in straight quotes, as in memory = "4GiB".',
+            "The file has no-break spaces, as text copied from a page may: retype them."
+            if "\u00a0".encode() in data
+            else 'Correct that line. Text goes in straight quotes, as in memory = "4GiB".',
         ) from None
 
 

@@ -174,3 +174,8 @@ def test_later_files_win_outside_profiles_and_routes_add_up():
         Endpoint("a.test", 1): Endpoint("x", 1),
         Endpoint("b.test", 1): parse_endpoint("[::1]:3"),
     }
+
+
+def test_an_invisible_no_break_space_is_named():
+    with pytest.raises(SandboxError, match="no-break spaces"):
+        settings.parse("f", '[profiles.default]\nmemory\u00a0= "4GiB"'.encode())

@@ -79,7 +79,7 @@ class Frontend:
             ) from None
 
     async def bind(self) -> None:
-        context = zmq.Context.instance()
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         for name, kind in _KINDS.items():
             socket = context.socket(kind)
             self.sockets[name] = Port(socket)
