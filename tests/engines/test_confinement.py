@@ -154,6 +154,7 @@ def test_the_users_own_packages_work(kernel):
         1,
     )
     assert kernel.value("sys.version") == sys.version
+    assert kernel.ok("![[ -d . ]] && echo bash").stdout.strip() == "bash"
     result = kernel.ok("import pandas\npandas.DataFrame({'a': [1, 2]}).plot();")
     assert "image/png" in result.of("display_data")[0]["data"]
 

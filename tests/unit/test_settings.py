@@ -178,4 +178,4 @@ def test_later_files_win_outside_profiles_and_routes_add_up():
 
 def test_an_invisible_no_break_space_is_named():
     with pytest.raises(SandboxError, match="no-break spaces"):
-        settings.parse("f", '[profiles.default]\nmemory\u00a0= "4GiB"'.encode())
+        parse("f", '[profiles.default]\nmemory\u00a0= "4GiB"'.encode())

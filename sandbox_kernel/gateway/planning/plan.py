@@ -189,6 +189,8 @@ def make_plan(request: Create, caller: Caller, folders: Folders, marked: Marked,
 
 def _from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:
     env = {name: caller.variables[name] for name in environment.COPIED if caller.variables.get(name)}
+    if os.path.exists("/bin/bash"):
+        env["SHELL"] = "/bin/bash"  # what `!command` runs in
     for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
         entries = interpreters.search_path(caller.variables.get(name))
         if kept := [
