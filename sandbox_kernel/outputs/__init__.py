@@ -1,0 +1,10 @@
+"""Making a guest's messages safe for a browser that holds Jupyter's token.
+
+Everything here works by allowlist: what is not understood is held back, with a notice.
+"""
+
+from .budget import Budget
+from .context import Context
+from .messages import OutputFilter
+
+__all__ = ["Budget", "Context", "OutputFilter"]

@@ -1,0 +1,82 @@
+"""MIME bundles: one output in several forms, of which the frontend picks the richest."""
+
+import base64
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ..text import quoted
+from . import frames, html, markdown, tex
+from .context import Context
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+_RASTER = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
+_AS_HTML = ("text/html", "text/markdown", "image/svg+xml", "application/javascript", "text/javascript")
+_BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]*")
+_OPTIONS = {"width": int | float, "height": int | float, "unconfined": bool, "expanded": bool}
+
+IsWidget = Callable[[object], bool]
+
+
+def filter_output(content: dict[str, Any], context: Context, is_widget: IsWidget) -> dict[str, Any]:
+    """`content`, with its `data` and `metadata` replaced by safe ones."""
+    data, metadata = as_dict(content.get("data")), as_dict(content.get("metadata"))
+    safe: dict[str, Any] = {}
+    texts = {kind: text for kind, value in data.items() if (text := as_text(value)) is not None}
+    if "text/plain" in texts:
+        safe["text/plain"] = texts["text/plain"]
+    if "text/latex" in texts:
+        safe["text/latex"] = tex.defuse(texts["text/latex"])
+    safe |= {kind: texts[kind] for kind in _RASTER if kind in texts and _BASE64.fullmatch(texts[kind])}
+    if "application/json" in data:
+        safe["application/json"] = data["application/json"]
+    view = as_dict(data.get(WIDGET))
+    if is_widget(view.get("model_id")):
+        safe[WIDGET] = {"model_id": view["model_id"], "version_major": 2, "version_minor": 0}
+    kind = next((kind for kind in _AS_HTML if kind in texts), None)
+    if kind and (page := _to_html(kind, texts[kind], context)):
+        safe["text/html"] = page
+    # A type that we do not know needs no notice if a rich form of the same output is shown.
+    unknown = [kind for kind in data if kind not in (*safe, *_AS_HTML, WIDGET)]
+    if unknown and set(safe) <= {"text/plain"}:
+        context.held_back(f"An output of type {quoted(unknown[0])}")
+    options = {kind: _options(metadata[kind]) for kind in safe if kind in metadata}
+    return {**content, "data": safe, "metadata": _options(metadata) | options}
+
+
+def as_dict(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str | None:
+    """Text may come as a list of lines."""
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        value = "".join(value)
+    return value.encode(errors="replace").decode() if isinstance(value, str) else None
+
+
+def _to_html(kind: str, text: str, context: Context) -> str | None:
+    if kind == "image/svg+xml":  # as an image, it can neither run scripts nor load anything
+        return f'<img src="data:image/svg+xml;base64,{base64.b64encode(text.encode()).decode()}">'
+    if kind == "text/markdown":
+        text = markdown.to_html(text)
+    elif kind != "text/html":
+        if not context.allows_frames:
+            context.held_back("A JavaScript output", "framed")
+            return None
+        text = frames.script_page(text)
+    return html.make_safe(text, context)
+
+
+def _options(metadata: object) -> dict[str, Any]:
+    """Not `isolated`, among others: it makes the frontend use a frame with no sandbox."""
+    given = as_dict(metadata)
+    kept = {key: value for key, value in given.items() if key in _OPTIONS and isinstance(value, _OPTIONS[key])}
+    if given.get("needs_background") in ("light", "dark"):
+        kept["needs_background"] = given["needs_background"]
+    return kept

@@ -1,0 +1,128 @@
+"""Which of a kernel's messages pass, and what in them is filtered."""
+
+from typing import Any
+
+from ..text import quoted
+from .bundles import as_dict, as_list, filter_output
+from .context import Context
+from .widgets import CONTROL_TARGET, TARGET, Widgets
+
+_DISPLAYS = ("display_data", "update_display_data", "execute_result")
+_REPLIES = ("execute", "inspect", "complete", "history", "is_complete", "comm_info", "kernel_info", "shutdown")
+_CONTROL_REPLIES = ("kernel_info", "shutdown", "interrupt", "debug", "usage")
+_KNOWN = {
+    "iopub": {
+        *("status", "stream", "error", "execute_input", "clear_output", "debug_event", "shutdown_reply"),
+        *("comm_open", "comm_msg", "comm_close", *_DISPLAYS),
+    },
+    "shell": {f"{name}_reply" for name in (*_REPLIES, "debug")},
+    "control": {f"{name}_reply" for name in (*_CONTROL_REPLIES, "create_subshell", "delete_subshell", "list_subshell")},
+    "stdin": {"input_request"},
+}
+_QUICK = {"status", "stream", "error", "execute_input", "clear_output"}
+_MAX_COMMS = 10_000
+
+Content = dict[str, Any]
+
+
+class OutputFilter:
+    """One for each sandbox, since it remembers which comms are open."""
+
+    def __init__(self) -> None:
+        self._widgets = Widgets()
+        self._opened_by_jupyter: dict[str, str] = {}
+
+    def note_request(self, type: str, content: Content) -> None:
+        """A comm that the frontend opened leads to an extension that the user installed, and that asked for it."""
+        id = str(content.get("comm_id"))
+        if type == "comm_open" and len(self._opened_by_jupyter) < _MAX_COMMS:
+            self._opened_by_jupyter[id] = str(content.get("target_name"))
+        elif type == "comm_close":
+            self._opened_by_jupyter.pop(id, None)
+
+    def forget_comms(self) -> None:
+        self._widgets.forget_all()
+        self._opened_by_jupyter.clear()
+
+    @staticmethod
+    def is_quick(type: str, content: Content) -> bool:
+        """Whether filtering it takes next to no time, so that it needs no thread."""
+        if type == "execute_reply":
+            return not (content.get("payload") or content.get("user_expressions"))
+        return type in _QUICK or (type in _DISPLAYS and as_dict(content.get("data")).keys() <= {"text/plain"})
+
+    def apply(self, channel: str, type: str, content: Content, context: Context) -> Content | None:
+        """The content to send in its place, or None to send nothing."""
+        if type not in _KNOWN[channel]:
+            context.held_back(f"A message of type {quoted(type)}")
+            return None
+        if type in (*_DISPLAYS, "inspect_reply"):
+            return self._output(content, context)
+        if type == "execute_reply":
+            return self._execute_reply(content, context)
+        if type == "kernel_info_reply":
+            return {**content, "help_links": []}  # JupyterLab opens them in frames of its own
+        if type in ("comm_open", "comm_msg", "comm_close"):
+            return self._comm(type, content, context) if isinstance(content.get("comm_id"), str) else None
+        return content
+
+    def _output(self, content: Content, context: Context) -> Content:
+        return filter_output(content, context, self._widgets.is_open)
+
+    def _execute_reply(self, content: Content, context: Context) -> Content:
+        safe = dict(content)
+        if "payload" in content:
+            safe["payload"] = [
+                kept for item in as_list(content["payload"]) if (kept := self._payload(as_dict(item), context))
+            ]
+        if "user_expressions" in content:
+            safe["user_expressions"] = {
+                name: self._output(value, context) if "data" in as_dict(value) else value
+                for name, value in as_dict(content["user_expressions"]).items()
+            }
+        return safe
+
+    def _payload(self, item: Content, context: Context) -> Content | None:
+        source = item.get("source")
+        if source == "page":
+            return self._output(item, context)
+        if source == "set_next_input":
+            # Never in place of what the user wrote.
+            context.notify("The sandbox's code wrote the next cell. Read it before you run it.")
+            return {"source": source, "text": str(item.get("text")), "replace": False}
+        return {"source": source, "keepkernel": bool(item.get("keepkernel"))} if source == "ask_exit" else None
+
+    def _comm(self, type: str, content: Content, context: Context) -> Content | None:
+        id, data = content["comm_id"], as_dict(content.get("data"))
+        target = self._opened_by_jupyter.get(id)
+        safe: Content | None = None
+        if type == "comm_open":
+            if content.get("target_name") != TARGET:
+                context.held_back(f"A comm to {quoted(str(content.get('target_name')))}")
+            elif target is None and self._widgets.open(id, as_dict(data.get("state")), context):
+                if safe := self._widgets.filter_update(id, data, context):
+                    return {"comm_id": id, "target_name": TARGET, "data": safe}
+                self._widgets.close(id)
+            return None
+        if type == "comm_close":
+            self._widgets.close(id)
+            safe = {}
+        elif target == CONTROL_TARGET:
+            safe = self._widgets.filter_all(data, context)
+        elif self._widgets.is_open(id):
+            safe = self._widget_message(id, data, context)
+        elif target not in (None, TARGET) and context.allows_frames:
+            safe = data
+        return None if safe is None else {"comm_id": id, "data": safe}
+
+    def _widget_message(self, id: str, data: Content, context: Context) -> Content | None:
+        method = data.get("method")
+        if method in ("update", "echo_update"):
+            update = self._widgets.filter_update(id, data, context)
+            return update and {"method": method, **update}
+        action = as_dict(data.get("content")).get("do")
+        return (
+            {"method": method, "content": {"do": action}}
+            if method == "custom" and action in ("focus", "blur")
+            else None
+        )

@@ -1,0 +1,139 @@
+"""ipywidgets' own controls, whose code is the frontend's and whose state is the guest's.
+
+What a field can do depends on the model and on its view, so both are fixed when a widget opens.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..text import quoted
+from . import css, html, tex
+from .bundles import as_dict, as_list, as_text, filter_output
+from .context import Context
+
+TARGET, CONTROL_TARGET = "jupyter.widget", "jupyter.widget.control"
+MAX_OPEN = 200_000
+
+# The modules of ipywidgets 8. Those of 7 put a control's description into the page as HTML.
+_MODULES = {("@jupyter-widgets/base", "2"), ("@jupyter-widgets/controls", "2"), ("@jupyter-widgets/output", "1")}
+_IDENTITY = tuple(f"_{part}_{key}" for part in ("model", "view") for key in ("name", "module", "module_version"))
+_MEDIA_FORMATS = ("png", "jpg", "jpeg", "gif", "webp", "bmp", "mp3", "mpeg", "wav", "x-wav", "ogg", "mp4", "webm")
+_LINKABLE = ("value", "index", "selected_index", "min", "max", "step", "disabled", "playing")
+
+
+@dataclass(frozen=True)
+class _Widget:
+    identity: tuple[str | None, ...]
+
+    def is_a(self, pattern: str) -> bool:
+        return re.search(pattern, f"{self.identity[0]} {self.identity[3]}") is not None
+
+
+class Widgets:
+    def __init__(self) -> None:
+        self._open: dict[str, _Widget] = {}
+
+    def is_open(self, id: object) -> bool:
+        return isinstance(id, str) and id in self._open
+
+    def open(self, id: str, state: dict[str, Any], context: Context) -> bool:
+        identity = tuple(as_text(state.get(key)) for key in _IDENTITY)
+        modules = [identity[1:3], *([identity[4:6]] if identity[3] else [])]
+        for module, version in modules:
+            if (module, (version or "").lstrip("^~").partition(".")[0]) not in _MODULES:
+                context.held_back(f"A widget that brings its own JavaScript ({quoted(str(module))})")
+                return False
+        if id not in self._open and len(self._open) >= MAX_OPEN:
+            context.notify(f"More than {MAX_OPEN:,} widgets are open, so new ones are not shown. Close some.")
+            return False
+        return len(id) < 200 and self._open.setdefault(id, _Widget(identity)).identity == identity
+
+    def close(self, id: str) -> None:
+        self._open.pop(id, None)
+
+    def forget_all(self) -> None:
+        self._open.clear()
+
+    def filter_update(self, id: str, data: dict[str, Any], context: Context) -> dict[str, Any] | None:
+        """A state with its buffers' paths, made safe; or None if it cannot be."""
+        if not all(self._takes_buffer(id, path) for path in as_list(data.get("buffer_paths"))):
+            return None
+        state = self._filter_state(id, as_dict(data.get("state")), context)
+        return None if state is None else {"state": state, "buffer_paths": as_list(data.get("buffer_paths"))}
+
+    def filter_all(self, data: dict[str, Any], context: Context) -> dict[str, Any]:
+        """The states of all widgets at once, as sent to a page that has just loaded."""
+        states = {}
+        for id, entry in as_dict(data.get("states")).items():
+            if self.is_open(id) and (state := self._filter_state(id, as_dict(as_dict(entry).get("state")), context)):
+                name, module, version = self._open[id].identity[:3]
+                states[id] = {
+                    "model_name": name,
+                    "model_module": module,
+                    "model_module_version": version,
+                    "state": state,
+                }
+        # Buffers are matched to paths by position, so one that is refused is sent to a model that is not there.
+        paths = [
+            path
+            if isinstance(path, list)
+            and path[1:2] == ["state"]
+            and str(path[0]) in states
+            and self._takes_buffer(str(path[0]), path[2:])
+            else ["", "state", "value"]
+            for path in as_list(data.get("buffer_paths"))
+        ]
+        return {"method": "update_states", "states": states, "buffer_paths": paths}
+
+    def _takes_buffer(self, id: str, path: object) -> bool:
+        widget = self._open[id]
+        return not widget.is_a("HTML") and (
+            (path == ["value"] and widget.is_a("Image|Audio|Video"))
+            or (as_list(path)[:1] == ["value"] and widget.is_a("FileUpload") and "__proto__" not in as_list(path))
+        )
+
+    def _filter_state(self, id: str, state: dict[str, Any], context: Context) -> dict[str, Any] | None:
+        widget = self._open[id]
+        safe = {key: _defused(value) for key, value in state.items() if re.fullmatch(r"_?[a-z][a-z0-9_]*", key)}
+        safe |= {key: fixed for key, fixed in zip(_IDENTITY, widget.identity, strict=True) if key in state}
+        if "value" in state and not widget.is_a("Label"):
+            safe["value"] = state["value"]
+        if "value" in state and widget.is_a("HTML"):
+            safe["value"] = html.make_safe(as_text(state["value"]) or "", context)
+        if safe.get("description_allow_html"):
+            safe["description_allow_html"] = False
+        if "_dom_classes" in state:
+            safe["_dom_classes"] = html.own_classes(" ".join(map(str, as_list(state["_dom_classes"]))).split())
+        if "format" in state and state["format"] not in _MEDIA_FORMATS:
+            context.held_back(f"A widget's media in the format {quoted(str(state['format']))}")
+            safe["format"] = "png"
+        if "outputs" in state:
+            safe["outputs"] = [self._filter_nested(as_dict(output), context) for output in as_list(state["outputs"])]
+        if widget.is_a("LayoutModel|StyleModel") or "handle_color" in state:
+            safe = {key: value if key in _IDENTITY or _is_inert(value) else None for key, value in safe.items()}
+        # A link copies a field in the browser, where no filter sees it.
+        if widget.is_a("LinkModel") and not all(
+            self._linkable(state[end]) for end in ("source", "target") if end in state
+        ):
+            context.held_back("A jslink to HTML or to a field other than a control's value")
+            return None
+        return safe
+
+    def _filter_nested(self, output: dict[str, Any], context: Context) -> dict[str, Any]:
+        return filter_output(output, context, self.is_open) if "data" in output else output
+
+    def _linkable(self, end: object) -> bool:
+        reference, field = end if isinstance(end, list) and len(end) == 2 else ("", "")
+        widget = self._open.get(str(reference).removeprefix("IPY_MODEL_"))
+        return widget is not None and not widget.is_a("HTML|Label") and field in _LINKABLE
+
+
+def _defused(value: object) -> object:
+    if isinstance(value, list):
+        return [tex.defuse(item) if isinstance(item, str) else item for item in value]
+    return tex.defuse(value) if isinstance(value, str) else value
+
+
+def _is_inert(value: object) -> bool:
+    return css.is_inert(value) if isinstance(value, str) else not isinstance(value, list | dict)
