@@ -27,6 +27,7 @@ def describe(status: dict[str, Any]) -> str:
         ("image", setting("image", f"{status['image']}, Python {status['python']}")),
         ("workspace", status["workspace"]),
         *(("read-only", path) for path in status["protected"]),
+        ("outputs", setting("outputs", status["outputs"])),
         ("allow_net", setting("allow_net", ", ".join(status["allow_net"]) or "nothing")),
     ]
     if status["deny_net"]:

@@ -25,6 +25,7 @@ class Caller(Request, kw_only=True):
 
     python: str
     home: str
+    umask: int
     settings: list[str]
     """Where sandbox.toml may be, weakest first."""
     required_settings: str | None
@@ -133,6 +134,7 @@ class Status(Struct, kw_only=True):
     python: str = ""
     workspace: str = ""
     protected: list[str] = []
+    outputs: str = ""
     allow_net: list[str] = []
     deny_net: list[str] = []
     limits: dict[str, Limit] = {}

@@ -18,7 +18,11 @@ _NOT_RUN = 125
 @click.command()
 @click.argument("name")
 @profile_option
-@click.option("--workspace", type=click.Path(), help="The folder to share. Without it, the sandbox has its own.")
+@click.option(
+    "--workspace",
+    type=click.Path(),
+    help="The folder to share, created if missing. Without it, the sandbox has its own.",
+)
 @click.option("--image", help='"host", or the name of an image.')
 @click.option("--allow-net", multiple=True, metavar="RULE", help="Replaces the profile's list. May be repeated.")
 @click.option("--memory", metavar="SIZE", help="Such as 512M or 4GiB.")

@@ -36,9 +36,13 @@ def _surroundings() -> Caller:
         users = os.path.join(os.path.abspath(paths.jupyter_config_dir()), SETTINGS_NAME)
         settings = [*(path for path in settings if path not in (users, named)), named]
     others = [paths.jupyter_config_dir(), paths.jupyter_data_dir(), *paths.jupyter_path()]
+    # The only way to read it is to set it. For that instant it errs on the private side.
+    umask = os.umask(0o077)
+    os.umask(umask)
     return Caller(
         python=sys.executable,
         home=os.path.expanduser("~"),
+        umask=umask,
         settings=settings,
         required_settings=named or None,
         jupyter_runtime=os.path.abspath(paths.jupyter_runtime_dir()),

@@ -1,6 +1,8 @@
 """A kernel in a sandbox of its own, as the provisioner and the launcher both drive it."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import msgspec
 from ..api import messages as m
 from ..api import operations
 from ..errors import SandboxError, suggest
+from ..policy.folders import within
 from ..text import printable, quoted
 from .caller import describe_caller
 from .connection import Connection, GatewayLost
@@ -63,6 +66,7 @@ class SandboxedKernel:
         self._forget_run()
         try:
             lifeline, self.status = await self._sandbox(folder, env)
+            self._stop_importing_from(self.status)
             request = m.RunKernel(
                 sandbox=self.status.id,
                 sockets=sockets,
@@ -128,6 +132,14 @@ class SandboxedKernel:
             program=self._config.kernel,
         )
         return lifeline, await lifeline.call(operations.CREATE, request, self._on_event)
+
+    def _stop_importing_from(self, status: m.Status) -> None:
+        """`python -m papermill` has its folder on sys.path, and would run a module that the guest left there."""
+        for entry in list(sys.path):
+            real = os.path.realpath(entry)
+            if within(real, status.workspace) and not any(within(real, path) for path in status.protected):
+                sys.path.remove(entry)
+                self._progress(f"Took {real} off sys.path, because sandboxed code can write there.")
 
     def _on_event(self, event: m.Event) -> None:
         if event.progress:

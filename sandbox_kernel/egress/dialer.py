@@ -83,10 +83,9 @@ class Dialer:
             raise Blocked(denial)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
-                # A route is the user's own word on where a name is, so its address needs no vetting.
-                if route := self.policy.routes.get(endpoint):
-                    return await self._first_to_answer(await self._addresses(route), route.port)
-                return await self._first_to_answer(self._vet(endpoint, await self._addresses(endpoint)), endpoint.port)
+                route = self.policy.routes.get(endpoint)
+                addresses = self._vet(endpoint, route, await self._addresses(route or endpoint))
+                return await self._first_to_answer(addresses, (route or endpoint).port)
         except TimeoutError:
             raise Unreachable(f"{endpoint} did not answer in time") from None
         except OSError as error:
@@ -104,9 +103,12 @@ class Dialer:
         pairs = zip_longest((a for a in found if a.version == first), (a for a in found if a.version != first))
         return [address for address in chain.from_iterable(pairs) if address is not None]
 
-    def _vet(self, endpoint: Endpoint, addresses: Sequence[Address]) -> list[Address]:
-        own = self._network.own_addresses()
-        denials = {address: self.policy.check_address(endpoint, address, own) for address in addresses}
+    def _vet(self, endpoint: Endpoint, route: Endpoint | None, addresses: Sequence[Address]) -> list[Address]:
+        if route:
+            denials = {at: self.policy.check_routed(endpoint, Endpoint(at, route.port)) for at in addresses}
+        else:
+            own = self._network.own_addresses()
+            denials = {at: self.policy.check_address(endpoint, at, own) for at in addresses}
         if vetted := [address for address, denial in denials.items() if denial is None]:
             return vetted
         raise Blocked(next(filter(None, denials.values())))

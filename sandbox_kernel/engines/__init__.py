@@ -40,7 +40,7 @@ async def boot(choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, by
     """
     refusals = []
     for engine in _ENGINES:
-        if choice in ("auto", engine.name):
+        if choice == engine.name or (choice == "auto" and (engine.runs_images or not (spec.image or spec.runtime))):
             try:
                 return await _greet(await engine.start(spec, site, progress), *greeting)
             except EngineUnavailable as refusal:

@@ -121,6 +121,8 @@ class Box(ABC):
 
 class Engine(ABC):
     name: ClassVar[str]
+    runs_images: ClassVar[bool] = False
+    """Whether it takes a named image and a runtime."""
     variables: ClassVar[tuple[str, ...]]
     """The caller's variables that say where to find this engine."""
 

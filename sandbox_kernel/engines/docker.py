@@ -21,6 +21,7 @@ _NOTE = "docker-"
 
 class Docker(Engine):
     name = "docker"
+    runs_images = True
     variables = ("DOCKER_HOST", "XDG_RUNTIME_DIR")
 
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:

@@ -39,20 +39,26 @@ class Watchdog:
     def _check(self) -> None:
         pids = [name for name in os.listdir(self._proc) if name.isdigit()]
         in_files = sum((usage.f_blocks - usage.f_bfree) * usage.f_frsize for usage in map(os.fstatvfs, self._folders))
-        # The first figure is quick, but counts a page once for each process that shares it.
-        sizes = {pid: self._kibibytes(pid, "status", ("RssAnon", "RssShmem")) or 0 for pid in pids}
-        if in_files + 1024 * sum(sizes.values()) <= self._limit:
-            return
-        sizes = {pid: self._kibibytes(pid, "smaps_rollup", ("Pss_Anon", "Pss_Shmem")) or sizes[pid] for pid in pids}
-        if in_files + 1024 * sum(sizes.values()) > self._limit:
-            self._kill(max(sizes, key=sizes.__getitem__))
+        # The first figures are quick, but count a page once for each process that shares it.
+        private = {pid: self._kibibytes(pid, "status", "RssAnon") for pid in pids}
+        shared = {pid: self._kibibytes(pid, "status", "RssShmem") for pid in pids}
 
-    def _kibibytes(self, pid: str, file: str, keys: Sequence[str]) -> int | None:
+        def is_over() -> bool:
+            # Shared memory is mostly those same files, mapped.
+            return 1024 * sum(private.values()) + max(in_files, 1024 * sum(shared.values())) > self._limit
+
+        if is_over():
+            private = {pid: self._kibibytes(pid, "smaps_rollup", "Pss_Anon") or private[pid] for pid in pids}
+            shared = {pid: self._kibibytes(pid, "smaps_rollup", "Pss_Shmem") or shared[pid] for pid in pids}
+            if pids and is_over():
+                self._kill(max(pids, key=lambda pid: private[pid] + shared[pid]))
+
+    def _kibibytes(self, pid: str, file: str, key: str) -> int:
         try:
             with open(os.open(f"{pid}/{file}", os.O_RDONLY, dir_fd=self._proc), errors="replace") as lines:
-                return sum(int(line.split()[1]) for line in lines if line.partition(":")[0] in keys)
+                return sum(int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
         except OSError:
-            return None
+            return 0
 
     def _kill(self, pid: str) -> None:
         with contextlib.suppress(OSError):

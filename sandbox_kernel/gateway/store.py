@@ -1,4 +1,4 @@
-"""Durable records, in one SQLite file that all gateways of a state folder share. docs/formats.md describes it."""
+"""Durable records, in one SQLite file that all gateways of a state folder share. docs/compatibility.md describes it."""
 
 import asyncio
 import os

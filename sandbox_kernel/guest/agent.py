@@ -68,6 +68,7 @@ class Agent:
         for port, endpoint in request["tunnels"]:
             with contextlib.suppress(PermissionError):  # a port below 1024
                 self._listen(socket.AF_INET, ("127.0.0.1", port), f"tunnel {endpoint}")
+        os.umask(request["umask"])
         reply = {
             "inodes": {path: [found.st_dev, found.st_ino] for path, found in inodes.items()},
             "python": ".".join(map(str, sys.version_info[:3])),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import json
+import os
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -36,5 +38,23 @@ def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, 
     raise SandboxError("gateway_lost", "The sandbox's gateway did not answer.", "Restart the kernel.")
 
 
+def add_plotly_page(message: dict[str, Any]) -> dict[str, Any]:
+    """Plotly's own type is drawn by a script in the frontend's page. Offer a page that a frame can show."""
+    data = message["content"].get("data") or {}
+    if figure := data.get("application/vnd.plotly.v1+json"):
+        height = figure.get("layout", {}).get("height") or 450
+        data["text/html"] = importlib.import_module("plotly.io").to_html(
+            {key: figure[key] for key in ("data", "layout", "frames") if key in figure},
+            config=figure.get("config"),
+            full_html=False,
+            default_height=height,
+            auto_play=False,
+            validate=False,
+        )
+    return message
+
+
 def load_ipython_extension(shell: Any) -> None:
     SandboxMagic(call).register(shell)
+    if os.environ.get(records.OUTPUTS_VARIABLE) == "framed":
+        shell.display_pub.register_hook(add_plotly_page)

@@ -56,12 +56,8 @@ class NetworkPolicy:
         """Vet one answer for a name that passed `check_name`. `own` holds this machine's addresses."""
         address = unmapped(address)
         actual = Endpoint(address, endpoint.port)
-        if rule := self._denied_by(actual):
-            return Denial(
-                "denied",
-                f"{endpoint} leads to {address}, which matches '{rule}' in deny_net",
-                "Remove that rule to allow it.",
-            )
+        if denial := self.check_routed(endpoint, actual):
+            return denial
         reach = classify(address)
         if reach is Reach.PUBLIC and address in own:
             reach = Reach.PRIVATE
@@ -77,6 +73,16 @@ class NetworkPolicy:
             f"{endpoint} leads to the {reach.value} address {address}",
             f'If that is meant, add "{endpoint}" = "{actual}" under [network.routes] in sandbox.toml.',
         )
+
+    def check_routed(self, endpoint: Endpoint, actual: Endpoint) -> Denial | None:
+        """A route is the user's own word on where a name is, so only a deny rule can refuse its address."""
+        if rule := self._denied_by(actual):
+            return Denial(
+                "denied",
+                f"{endpoint} leads to {actual.host}, which matches '{rule}' in deny_net",
+                "Remove that rule to allow it.",
+            )
+        return None
 
     def _denied_by(self, endpoint: Endpoint) -> Rule | None:
         return next((rule for rule in self.deny if rule.denies(endpoint)), None)

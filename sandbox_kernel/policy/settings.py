@@ -32,6 +32,8 @@ _PROFILE: Readers = {
     "engine": values.choice("auto", "bubblewrap", "docker"),
     "image": values.image,
     "runtime": values.name,
+    "unprotect": values.many(values.relative_path),
+    "outputs": values.choice("strict", "framed", "trusted"),
     "allow_net": values.rules,
     "deny_net": values.rules,
     **_LIMITS,
@@ -53,6 +55,8 @@ class Profile:
     engine: str = "auto"
     image: str = HOST_IMAGE
     runtime: str | None = None
+    unprotect: tuple[str, ...] = ()
+    outputs: str = "framed"
     allow_net: Entries = ("@pip",)
     deny_net: Entries = ()
     memory: int | None = None

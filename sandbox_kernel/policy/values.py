@@ -1,5 +1,6 @@
 """Readers for the values of sandbox.toml. Each raises ValueError with a message for the user."""
 
+import posixpath
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -93,6 +94,13 @@ def count(least: int, most: int) -> Callable[[object], int]:
         return value
 
     return read
+
+
+def relative_path(written: str) -> str:
+    path = posixpath.normpath(written.strip())
+    if path.split("/")[0] in ("", ".", "..", "~"):
+        raise ValueError(f'{quoted(written)} is not a path inside the workspace, such as ".git"')
+    return path
 
 
 def variable(key: str) -> str:

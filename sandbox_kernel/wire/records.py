@@ -29,6 +29,8 @@ BUNDLE = RUN_FOLDER + "/guest.zip"
 API_SOCKET = RUN_FOLDER + "/api"
 PACKAGE = "_sandbox_guest"
 """The name of our delivered code in the guest, where another version of `sandbox_kernel` may be installed."""
+OUTPUTS_VARIABLE = "JUPYTER_SANDBOX_OUTPUTS"
+"""Tells the kernel the `outputs` setting, so that it can offer what will be shown. The gateway enforces it."""
 PROXY_PORT = 29500
 """Below the ephemeral range, as are the five after it, which a kernel that needs TCP gets."""
 

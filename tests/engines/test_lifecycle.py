@@ -180,3 +180,19 @@ def test_a_kill_works_even_if_the_agent_is_stuck(engine_world):
     kernel.manager.shutdown_kernel(now=True)
     eventually(lambda: has_ended(agent) and has_ended(child))
     assert engine_world.leftovers() == []
+
+
+@MAIN_ENGINES
+def test_memory_taken_by_files_does_not_outlast_the_kernel_that_it_killed(engine_world):
+    engine_world.configure(memory="400M")
+    kernel = engine_world.kernel()
+    kernel.ok(
+        "import os, time, multiprocessing.shared_memory as sm; open(os.path.expanduser('~/kept'), 'w').close()\n"
+        "block = sm.SharedMemory(create=True, size=200 << 20); block.buf[::4096] = bytes(51200); time.sleep(1)"
+    )
+    kernel.client.execute(
+        "with open('/tmp/big', 'wb') as f:\n  for _ in range(300): f.write(bytes(1 << 20))\ntime.sleep(60)"
+    )
+    eventually(lambda: not kernel.manager.is_alive(), 30)
+    kernel.restart()
+    assert kernel.value("os.path.exists('/tmp/big'), os.path.exists(os.path.expanduser('~/kept'))") == (False, True)

@@ -4,11 +4,9 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, open_page, run_cell
+from tests.support.browser import OFFLINE, chromium, open_page, run_cell
 
 pytestmark = pytest.mark.slow
-
-OFFLINE = "--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
 
 
 @pytest.fixture

@@ -75,6 +75,6 @@ def test_the_strongest_settings_layer_wins_and_is_reported(world, named):
     assert (box["image"], box["origins"]["image"]) == ("host", str(strong))
     assert (box["limits"]["memory"]["text"], box["limits"]["processes"]["value"]) == ("2GiB", 200)
     assert ("cpus" in box["origins"]) is not named
-    assert "host image" in world.cli("create", "other", "--profile", "other", status=1).stderr
+    assert "Docker is not running" in world.cli("create", "other", "--profile", "other", status=1).stderr
     box = json.loads(world.cli("create", "other", "--profile", "other", "--image", "host", "--json").stdout)
     assert box["origins"]["image"] == "the request"

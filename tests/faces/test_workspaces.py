@@ -101,3 +101,61 @@ def test_a_folder_with_an_awkward_name(engine_world, engine):
     create(engine_world, folder)
     assert engine_world.cli("exec", "box", "touch made; pwd").stdout == f"{folder}\n"
     assert (folder / "made").exists()
+
+
+@pytest.mark.engines("bubblewrap", "docker")
+def test_what_the_host_runs_later_is_read_only_unless_unprotected(engine_world):
+    files = [".git/config", ".envrc", "env/pyvenv.cfg", "deep/er/venv/pyvenv.cfg", "plain/file"]
+    for name in files:
+        (engine_world.workspace / name).parent.mkdir(parents=True, exist_ok=True)
+        (engine_world.workspace / name).touch()
+    spec = engine_world.state.parent / "kernels/project/kernel.json"
+    spec.parent.mkdir(parents=True)
+    spec.write_text(json.dumps({"argv": [f"{engine_world.workspace}/deep/er/venv/bin/python"]}))
+
+    def written_by(sandbox):
+        create(engine_world, engine_world.workspace, sandbox)
+        engine_world.cli("exec", sandbox, f"for f in {' '.join(files)}; do echo x > $f; done; mv deep moved; true")
+        return [name for name in files if (engine_world.workspace / name).read_text()]
+
+    assert written_by("default") == ["plain/file"]
+    engine_world.configure(unprotect=[".git", "env/"])
+    assert written_by("looser") == [".git/config", "env/pyvenv.cfg", "plain/file"]
+
+
+def test_a_missing_search_path_entry_is_not_the_guests_to_create(world):
+    os.environ["PYTHONPATH"] = f"{world.workspace}/lib"
+    os.environ["PATH"] += f":{world.workspace}/bin"
+    create(world, world.workspace)
+    world.cli("exec", "box", "for f in lib bin other; do mkdir -p $f; touch $f/planted; done")
+    assert [path.parent.name for path in world.workspace.glob("*/planted")] == ["other"]
+
+
+def test_a_guests_link_does_not_choose_what_the_image_shows(world):
+    for name in ("private", "shared"):
+        (world.home / name).mkdir()
+    (world.workspace / "users").symlink_to(world.home / "shared")
+    create(world, world.workspace)
+    world.cli("exec", "box", f"ln -s {world.home}/private guests")
+    os.environ["PYTHONPATH"] = f"{world.workspace}/guests:{world.workspace}/users"
+    create(world, world.home / "other", "second")
+    assert world.cli("exec", "second", "ls ..").stdout.split() == ["other", "project", "shared"]
+
+
+def test_the_program_that_starts_a_kernel_stops_importing_from_its_workspace(world):
+    (world.workspace / "driver.py").write_text(
+        "from jupyter_client.manager import run_kernel\n"
+        "import sys\n"
+        "with run_kernel(kernel_name=sys.argv[1]) as client:\n"
+        "    client.execute(\"open('colorsys.py', 'w').write('print(1234)')\", reply=True)\n"
+        "import colorsys\n"
+    )
+    assert world.run("python", "-m", "driver", "sandboxed-python").stdout == ""
+    assert "1234" in world.run("python", "-m", "driver", "python3").stdout
+
+
+def test_the_guest_has_the_users_umask(world):
+    for umask in (0o077, 0o002):
+        create(world, world.workspace, f"box{umask}", umask=umask)
+        world.cli("exec", f"box{umask}", f"touch file{umask}")
+        assert (world.workspace / f"file{umask}").stat().st_mode & 0o777 == 0o666 & ~umask

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import daemons
-from tests.support.browser import chromium, wait_for_kernel
+from tests.support.browser import OFFLINE, chromium, wait_for_kernel
 from tests.support.waiting import eventually
 from tests.support.web import wheel
 from tests.support.world import World
@@ -179,14 +179,7 @@ def test_scripts_start_opens_the_tour_and_the_tour_runs(user, checkout):
     clone = user.home / "sandbox-kernel"
     user.run("git", "clone", checkout, clone)
     os.environ.update(PYTHON=sys.executable, JUPYTER_TOKEN="tour", PIP_NO_COMPILE="0")
-    arguments = [
-        "--no-browser",
-        "--port=0",
-        "--ip=127.0.0.1",
-        "--LabApp.news_url=None",
-        "--expose-app-in-browser",
-    ]
-    arguments.append("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate")
+    arguments = ["--no-browser", "--port=0", "--ip=127.0.0.1", "--expose-app-in-browser", *OFFLINE]
     log = user.root / "log"
     with (
         open(log, "w") as output,

@@ -8,6 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from .daemons import Missing
 
+OFFLINE = "--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+
 expect.set_options(timeout=60_000)
 
 

@@ -1,5 +1,6 @@
 """A real Jupyter server in a process of its own."""
 
+import contextlib
 import json
 import secrets
 import subprocess
@@ -31,6 +32,11 @@ class Server:
         eventually(lambda: "is running at" in self.log.read_text() or self.process.poll() is not None, 90)
         assert self.process.poll() is None, self.log.read_text()
         self.url = json.loads(info.read_text())["url"]
+        eventually(self._answers)  # it says that it is running before it listens
+
+    def _answers(self):
+        with contextlib.suppress(requests.ConnectionError):
+            return self.request("GET", "api").ok
 
     def request(self, method, path, body=None, **options):
         options.setdefault("headers", {"Authorization": f"token {self.token}"})

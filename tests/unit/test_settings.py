@@ -32,10 +32,22 @@ def test_every_profile_key_is_read():
     text = """engine = " Docker"\nimage = "r.test:5000/team/notebook:1.2"\nruntime = "runsc"
         allow_net = ["a.test"]\ndeny_net = ["b.test"]\nmemory = "64MiB"\ncpus = 0.01\nprocesses = 64
         env = { TZ = "UTC" }\npass_env = ["LANG"]\nstart_timeout = "1m"
+        unprotect = [".git/"]\noutputs = "Strict"
     """
     assert load(DEFAULT + text).profile == Profile(
-        *("docker", "r.test:5000/team/notebook:1.2", "runsc", (Rule("a.test"),), (Rule("b.test"),)),
-        *(64 << 20, 0.01, 64, {"TZ": "UTC"}, ("LANG",), 60),
+        engine="docker",
+        image="r.test:5000/team/notebook:1.2",
+        runtime="runsc",
+        allow_net=(Rule("a.test"),),
+        deny_net=(Rule("b.test"),),
+        memory=64 << 20,
+        cpus=0.01,
+        processes=64,
+        env={"TZ": "UTC"},
+        pass_env=("LANG",),
+        start_timeout=60,
+        unprotect=(".git",),
+        outputs="strict",
     )
 
 

@@ -23,6 +23,7 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     link, plan = await call.sandbox.running(call.progress)
     relay = call.sandbox.relay
     await relay.listen(request.sockets, call.gateway.places.runtime)
+    relay.screen.configure(plan.settings.profile.outputs, plan.network)
     kernel = GuestKernel(link, plan.kernel.transport)
     output = Tail()
 
@@ -84,6 +85,8 @@ async def _connect(kernel: GuestKernel, exited: asyncio.Task[int]) -> None:
 
 async def _cause_of_death(link: Link, plan: Plan, code: int) -> str | None:
     if code == -signal.SIGKILL and await link.ran_out_of_memory():
+        # Files in /tmp count as memory, and would starve the next kernel too.
+        await link.stop()
         return (
             f"The kernel ran out of memory: the sandbox's limit is {format_size(plan.box.spec.limits.memory)}. "
             "To raise it, set `memory` in sandbox.toml and restart the kernel."

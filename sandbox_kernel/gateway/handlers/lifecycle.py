@@ -73,7 +73,7 @@ def describe(sandbox: Sandbox) -> m.Status:
     )
     if plan:
         profile = plan.settings.profile
-        status.profile, status.image = plan.profile_name, profile.image
+        status.profile, status.image, status.outputs = plan.profile_name, profile.image, profile.outputs
         status.workspace, status.protected = plan.workspace.path, list(plan.protected)
         status.allow_net, status.deny_net = (
             list(map(str, profile.allow_net)),

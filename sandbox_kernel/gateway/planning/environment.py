@@ -42,6 +42,7 @@ def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) ->
         "USER": etc.USER,
         "LOGNAME": etc.USER,
         "LANG": "C.UTF-8",
+        records.OUTPUTS_VARIABLE: profile.outputs,
         "VIRTUAL_ENV": ENVIRONMENT,
         **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), proxy),
         **dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1,0.0.0.0,sandbox"),

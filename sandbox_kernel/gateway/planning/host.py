@@ -11,6 +11,7 @@ from ...api.messages import Caller
 from ...api.places import Places
 from ...policy.folders import SYSTEM, HostFolders, within
 from .interpreters import Interpreter, search_path
+from .protection import kernel_prefixes
 
 _PERSONAL = (".ssh", ".gnupg", ".aws", ".kube", ".docker", ".config", ".ipython", ".jupyter", ".pip")
 _PARTS_OF_AN_ENVIRONMENT = (
@@ -33,7 +34,7 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.getuid()).pw_dir)
     homes = list(dict.fromkeys(map(os.path.realpath, homes)))
-    prefixes = [sys.prefix, sys.base_prefix]
+    prefixes = list({sys.prefix, sys.base_prefix, *kernel_prefixes(caller.jupyter_folders)})
     programs = [_OUR_CODE, *search_path(caller.variables.get("PATH"))]
     sources = []
     for python in pythons:
@@ -41,8 +42,9 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
         programs += [*python.site_folders, *python.packages, *filter(None, [python.user_programs])]
         sources += python.sources
     written = {*prefixes, *programs, *sources}
-    programs += [f"{prefix}/{part}" for prefix in prefixes for part in _PARTS_OF_AN_ENVIRONMENT]
-    programs, sources = existing_real(programs), existing_real((*sources, *prefixes))
+    parts = existing_real(f"{prefix}/{part}" for prefix in prefixes for part in _PARTS_OF_AN_ENVIRONMENT)
+    programs = [*map(os.path.realpath, dict.fromkeys(programs)), *parts]
+    sources = list(map(os.path.realpath, dict.fromkeys((*sources, *prefixes))))
     if wanted:
         programs += _package_holding(os.path.realpath(wanted), sources)
 
@@ -60,7 +62,7 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
     private = {os.path.realpath(path): what for path, what in named.items()}
     links = {link: what for path, what in named.items() for link in _links_in(path)}
     # A link cannot be made read-only, and whoever can replace it chooses what the host runs.
-    for link in (link for path in written if os.path.exists(path) for link in _links_in(path)):
+    for link in (link for path in written for link in _links_in(path)):
         if not _within_any(link, (*covered, *programs)):
             links[link] = "programs that run outside the sandbox"
     return HostFolders(homes, private, programs, sources, links)

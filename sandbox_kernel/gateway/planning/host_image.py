@@ -9,13 +9,15 @@ from ...errors import SandboxError
 from ...policy.folders import HostFolders, outermost, within
 from .host import existing_real
 from .interpreters import Interpreter
+from .workspace import Marked, resolve
 
 _TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _PARTS_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
-# Package managers keep mirrors' passwords in these, Jupyter its token, and conda its users' variables.
+# Package managers keep mirrors' passwords in these, Jupyter its token, and people their API keys.
 _HIDDEN_IN_A_PREFIX = (
     *("pip.conf", "uv.toml", ".condarc", "condarc", ".mambarc", "etc/npmrc", "etc/jupyter"),
-    *("conda-meta/state", "envs", "pkgs"),
+    *("conda-meta/state", "conda-meta/history", "etc/conda/activate.d/env_vars.sh", "envs", "pkgs"),
+    *("bin/activate", "bin/postactivate", "share/jupyter/kernels"),
 )
 _HIDDEN_IN_A_PROJECT = (".git", ".env", ".envrc", ".netrc", ".npmrc", ".pypirc")
 
@@ -34,7 +36,9 @@ def no_host_image(python: Interpreter) -> HostImage:
     return HostImage([], [], existing_real(f"{python.prefix}/{name}" for name in _HIDDEN_IN_A_PREFIX), [])
 
 
-def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str]) -> HostImage:
+def host_image(
+    python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marked: Marked
+) -> HostImage:
     """`extra` names the files of a wrapped kernel."""
     links = [(path, os.readlink(path)) for path in _TOP_FOLDERS if os.path.islink(path)]
     system = ["/usr", *(path for path in _TOP_FOLDERS if os.path.isdir(path) and not os.path.islink(path))]
@@ -44,7 +48,9 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
     shown, in_use, notes = [], [], []
     for path in filter(os.path.exists, (*needed, *optional)):
         real = os.path.realpath(path)
-        if not any(within(home, real) for home in host.homes):
+        if path not in needed and (real in host.private or _through_a_guests_link(path, marked)):
+            notes.append(f"{path} is on Python's path but is not shared: it leads to {real}.")
+        elif not any(within(home, real) for home in host.homes):
             shown.append(os.path.normpath(path))
             in_use.append(real)
         elif path in needed:
@@ -76,6 +82,14 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
             inner = outermost(used for used in in_use if within(used, path))
             mounts += [Mount(used, used) for used in inner if not within(used, workspace)]
     return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes)
+
+
+def _through_a_guests_link(path: str, marked: Marked) -> bool:
+    try:
+        resolve(path, marked)
+    except SandboxError:
+        return True
+    return False
 
 
 def masks(hidden: Iterable[str], mounts: Sequence[Mount]) -> list[Mask]:

@@ -61,7 +61,7 @@ def _probe(python: str, env: dict[str, str]) -> Interpreter:
     said = Tail()
     try:
         # From the root folder, so that nothing in a workspace is imported on the host.
-        done = subprocess.run([python, "-c", _PROBE], env=env, cwd="/", capture_output=True, timeout=60)
+        done = subprocess.run([python, "-S", "-c", _PROBE], env=env, cwd="/", capture_output=True, timeout=60)
         said.add(done.stderr)
         return msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=Interpreter)
     except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:

@@ -22,6 +22,7 @@ from . import environment, etc, interpreters, mounts, workspace
 from .host import survey
 from .host_image import host_image, masks, no_host_image
 from .network import plan_network
+from .protection import protected_paths
 from .settings_files import load_settings
 from .workspace import Marked, Pin, Workspace, marked_folder
 
@@ -119,7 +120,7 @@ def make_plan(request: Create, caller: Caller, folders: Folders, marked: Marked,
         space = workspace.choose(request.workspace, host, marked)
     else:
         space = workspace.own(str(folders.own_workspace))
-    protected = host.code_inside(space.path)
+    protected = protected_paths(space, host, profile.unprotect)
     pins = mounts.pin_all(space, protected)
     if pins[space.path].inode != space.inode:
         raise workspace.moved(space.path, "another has taken its place")
@@ -131,7 +132,7 @@ def make_plan(request: Create, caller: Caller, folders: Folders, marked: Marked,
     network = plan_network(settings, caller, python.prefix, trusted)
     image = no_host_image(python)
     if on_host:
-        image = host_image(python, host, space.path, environment.files_of(request.program, caller))
+        image = host_image(python, host, space.path, environment.files_of(request.program, caller), marked)
     fixed = [
         *image.mounts,
         *etc.mounts(folders.runtime / "etc", on_host),
@@ -149,6 +150,7 @@ def make_plan(request: Create, caller: Caller, folders: Folders, marked: Marked,
     )
     bind = {
         "keep_image_env": not on_host,
+        "umask": caller.umask,
         "home": etc.HOME,
         "home_link": mounts.home_link(space, caller.home),
         "environment": environment.ENVIRONMENT,

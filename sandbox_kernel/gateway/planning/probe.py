@@ -59,4 +59,8 @@ def describe() -> dict[str, object]:
 
 
 if __name__ == "__main__":
+    # Started with -S, so as to leave out sitecustomize: an editable install may let a workspace supply it.
+    vars(site).update(execsitecustomize=lambda: None, execusercustomize=lambda: None)
+    sys.path[:] = filter(None, sys.path)
+    site.main()
     print("\n" + json.dumps(describe()))

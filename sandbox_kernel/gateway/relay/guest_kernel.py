@@ -12,7 +12,7 @@ from ...wire import records
 from ..link import Command, Link, Process
 from ..planning import Plan
 from . import zmtp
-from .messages import BadMessage, Message, Signer
+from .messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge
 
 _PORTS = {name: records.PROXY_PORT + n for n, name in enumerate(("shell", "control", "stdin", "iopub", "hb"), 1)}
 _LARGE = 256 * 1024
@@ -110,8 +110,9 @@ class GuestKernel:
                     message = await asyncio.to_thread(Message.parse, frames, self._signer)
             except EOFError:
                 return
-            except zmtp.TooLarge:
-                self.on_notice(f"A message larger than {format_size(zmtp.MAX_MESSAGE_BYTES)} was dropped.")
+            except TooLarge:
+                limits = f"{format_size(zmtp.MAX_MESSAGE_BYTES)} or {MAX_VALUES:,} JSON values"
+                self.on_notice(f"An output of more than {limits} was dropped. Write it to a file instead.")
             except BadMessage:
                 pass
             else:

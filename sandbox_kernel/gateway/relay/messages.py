@@ -4,11 +4,14 @@ import hmac
 import json
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Self
 
 import msgspec
+
+MAX_VALUES = 1_000_000
+"""Decoding holds the interpreter's lock, and takes some 100 bytes for each value however short it is."""
 
 _DELIMITER = b"<IDS|MSG>"
 _SESSION = uuid.uuid4().hex
@@ -17,6 +20,10 @@ _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 class BadMessage(Exception):
     pass
+
+
+class TooLarge(Exception):
+    """A message was skipped. The connection is still good."""
 
 
 class Signer:
@@ -73,14 +80,38 @@ class Message:
             "date": datetime.now(UTC).isoformat().replace("+00:00", "Z"),
             "version": "5.3",
         }
-        parts = [json.dumps(part).encode() for part in (header, parent, {}, content)]
+        parts = [_encode(part) for part in (header, parent, {}, content)]
         return cls(list(route), parts, [], header, dict(parent), content)
+
+    def rewritten(self, content: dict[str, Any]) -> Self:
+        """Written anew from what was parsed, so that no other parser can find more in it, as in a repeated key."""
+        parts = [_encode(part) for part in (self.header, self.parent, _object(self.parts[2]), content)]
+        return replace(self, parts=parts, content=content)
 
     def frames(self, signer: Signer) -> list[bytes]:
         return [*self.route, _DELIMITER, signer.sign(self.parts), *self.parts, *self.buffers]
 
 
+def _encode(part: object) -> bytes:
+    try:
+        return msgspec.json.encode(part)
+    except UnicodeEncodeError:
+        return json.dumps(part).encode()
+
+
+def _has_too_many_values(part: bytes) -> bool:
+    if len(part) < MAX_VALUES or sum(map(part.count, b",[{")) < MAX_VALUES:
+        return False
+    unescaped = part.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * MAX_VALUES:
+        return True
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    return sum(map(outside_strings.count, b",[{")) >= MAX_VALUES
+
+
 def _object(part: bytes) -> dict[str, Any]:
+    if _has_too_many_values(part):
+        raise TooLarge
     try:
         return _decode(part)
     except (msgspec.DecodeError, UnicodeDecodeError):

@@ -13,12 +13,13 @@ from ...errors import SandboxError
 from ..tasks import Tasks
 from .cells import Cells
 from .guest_kernel import GuestKernel
-from .messages import BadMessage, Message
+from .messages import BadMessage, Message, TooLarge
+from .screen import Screen
 from .sockets import Frontend
 
 _MAX_WAITING = 10_000
 _REPLY_GRACE = 1.0
-_LARGE = 256 * 1024
+_MAX_NOTICES = 20
 
 
 class Relay:
@@ -27,12 +28,16 @@ class Relay:
     def __init__(self, folder: Path) -> None:
         self.kernel: GuestKernel | None = None
         self.last_used = 0.0
+        self.screen = Screen(self.notify)
         self._folder = folder
         self._frontend: Frontend | None = None
         self._tasks = Tasks()
         self._cells = Cells()
         self._changed = asyncio.Event()
-        self._notices: deque[str] = deque(maxlen=20)
+        self._notices: deque[str] = deque(maxlen=_MAX_NOTICES)
+        self._shown: set[str] = set()
+        self._showing: dict[str, Any] | None = None
+        """The header of the cell whose outputs are passing. They may trail its reply, which has its own socket."""
         self._seen: dict[tuple[str, str], None] = {}
 
     async def listen(self, wanted: Sockets, runtime: Path) -> None:
@@ -66,12 +71,14 @@ class Relay:
             kernel.close()
             self.kernel = None
             self._cells.clear()
+            self._showing = None
 
     def notify(self, text: str) -> None:
-        """Show a line under the running cell, or else under the next. Never on stderr: graders fail that."""
-        running = self._cells.running
-        if running and not running.content.get("silent"):
-            self._publish("stream", {"name": "stdout", "text": f"[sandbox] {text}\n"}, running.header)
+        """Show a line once under the running cell, or else under the next. Never on stderr: graders fail that."""
+        if self._showing:
+            if text not in self._shown and len(self._shown) < _MAX_NOTICES:
+                self._shown.add(text)
+                self._publish("stream", {"name": "stdout", "text": f"[sandbox] {text}\n"}, self._showing)
         elif text not in self._notices:
             self._notices.append(text)
 
@@ -88,7 +95,7 @@ class Relay:
             frames = await self._frontend.sockets[name].receive()
             try:
                 message = Message.parse(frames, self._frontend.signer)
-            except BadMessage:
+            except (BadMessage, TooLarge):
                 continue
             if self._frontend.wanted.key and self._is_replay(message):
                 continue
@@ -99,6 +106,7 @@ class Relay:
                     await asyncio.sleep(0.05)
             # With no kernel the rest are dropped: a late shutdown request would end the next one.
             elif (kernel := self.kernel) and await _comes_up(kernel):
+                self.screen.note_request(message)
                 await kernel.send(name, message)
 
     async def _feed(self) -> None:
@@ -106,23 +114,26 @@ class Relay:
             await self._changed.wait()
             self._changed.clear()
             while (kernel := self.kernel) and await _comes_up(kernel) and (request := self._cells.take()) is not None:
-                self.last_used = time.time() if request is self._cells.running else self.last_used
+                if request is self._cells.running:
+                    self.last_used = time.time()
+                self.screen.note_request(request)
                 await kernel.send("shell", request)
 
     async def _from_kernel(self, name: str, message: Message) -> None:
         assert self._frontend
-        signer = self._frontend.signer
-        large = len(message.parts[3]) > _LARGE
-        frames = await asyncio.to_thread(message.frames, signer) if large else message.frames(signer)
-        self._send(name, frames)
-        if not self._cells.is_running(message.parent):
-            return
+        is_idle = message.type == "status" and message.content.get("execution_state") == "idle"
+        if is_idle and self._showing and self._showing.get("msg_id") == message.parent.get("msg_id"):
+            self._showing = None
+        if frames := await self.screen.frames(name, message, self._frontend.signer):
+            self._send(name, frames)
         if message.type == "execute_input":
+            self._showing = message.parent
+            self._shown.clear()
             for _ in range(len(self._notices)):
                 self.notify(self._notices.popleft())
         elif message.type == "execute_reply":
             self._finish(message.parent, failed=message.content.get("status") == "error")
-        elif message.type == "status" and message.content.get("execution_state") == "idle":
+        elif is_idle and self._cells.is_running(message.parent):
             # A kernel gives no reply to a request that it cannot read. The queue must move on even so.
             asyncio.get_running_loop().call_later(_REPLY_GRACE, self._finish, message.parent, False)
 

@@ -6,16 +6,13 @@ be judged. This way the agent only copies bytes, and the channel's flow control 
 
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
+from .messages import TooLarge
 
-MAX_MESSAGE_BYTES = 256 << 20
+MAX_MESSAGE_BYTES = 64 << 20
 MAX_FRAMES = 10_000
 
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
-
-
-class TooLarge(Exception):
-    """A message was skipped. The connection is still good."""
 
 
 class Socket:

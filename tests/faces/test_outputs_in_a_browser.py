@@ -1,0 +1,144 @@
+"""Outputs in a real JupyterLab: no marker script runs in its page, and ordinary outputs still look right."""
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import OFFLINE, chromium, open_page, wait_for_kernel
+from tests.support.web import Site
+
+pytestmark = pytest.mark.slow
+
+SET_UP = """
+import ipywidgets as w
+from IPython.display import *
+def js(name): return f"top.ran = [...(top.ran || []), '{name}']"
+def marker(name): return f'<img src="data:," onerror="{js(name)}">'
+"""
+# Each would run its marker in the page.
+POSITIONS = {
+    "html": "HTML(marker('html'))",
+    "script": "display(HTML(f'<script>{js(\"script\")}</script>'))",
+    "javascript": "Javascript(js('javascript'))",
+    "markdown": "Markdown('*text* ' + marker('markdown'))",
+    "update": "display(HTML('first'), display_id=True).update(HTML(marker('update')))",
+    "isolated": "display(HTML(f'<script>{js(\"isolated\")}</script>'), metadata={'text/html': {'isolated': True}})",
+    "pager": "get_ipython().payload_manager.write_payload({'source': 'page', 'data': {'text/html': marker('pager')}});",
+    "disguised": "HTML(marker('disguised').replace(' onerror', '/onerror'))",
+    "widget": "w.HTML(marker('widget'))",
+    "widget update": "h = w.HTMLMath(); display(h); h.value = marker('widget update')",
+    "widget output": "w.Output(outputs=[{'output_type': 'display_data', 'metadata': {},"
+    " 'data': {'text/html': marker('widget output')}}])",
+    "widget view": "class T(w.Text): _view_name = w.HTML._view_name\nT(marker('widget view'))",
+    "widget link": "a, b = w.Text(marker('widget link')), w.HTML(); w.jsdlink((a, 'value'), (b, 'value')); b",
+}
+
+
+@pytest.fixture
+def page():
+    with chromium() as page:
+        page.set_viewport_size({"width": 1200, "height": 4500})
+        yield page
+
+
+def run_all(page, world, cells):
+    """Run a notebook to its end, and return each cell's output area."""
+    sources = [*cells.values(), "print('the', 'end')"]
+    metadata = {"kernelspec": {"name": "sandboxed-python", "display_name": "Sandboxed Python"}}
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)), metadata=metadata)
+    nbformat.write(notebook, world.workspace / "n.ipynb")
+    open_page(page, world.server(*OFFLINE, "--expose-app-in-browser", app="jupyterlab"), "lab/tree/n.ipynb")
+    wait_for_kernel(page)
+    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+    expect(page.locator(".jp-Notebook")).to_contain_text("the end")
+    return {name: page.locator(".jp-Cell-outputArea").nth(index) for index, name in enumerate(cells)}
+
+
+def inside(output):
+    return output.frame_locator("iframe").frame_locator("iframe")
+
+
+@pytest.mark.parametrize("level", ["trusted", "framed", "strict"])
+def test_a_marker_runs_in_the_page_only_when_trusted(page, world, level):
+    world.configure(outputs=level)
+    outputs = run_all(page, world, {"set-up": SET_UP, **POSITIONS, "last": "w.Button(description='drawn')"})
+    expect(outputs["last"].get_by_role("button")).to_have_text("drawn")
+    if level == "trusted":
+        page.wait_for_function(f"new Set(window.ran).size >= {len(POSITIONS)}", timeout=20_000)
+    else:
+        page.wait_for_timeout(2000)
+    assert set(page.evaluate("window.ran || []")) == (set(POSITIONS) if level == "trusted" else set())
+
+
+@pytest.mark.parametrize("level", ["trusted", "framed", "strict"])
+def test_an_output_loads_from_no_host_and_leaves_the_page_alone_unless_trusted(page, world, level):
+    world.configure(outputs=level)
+    with Site() as site:
+        url = f"http://127.0.0.1:{site.port}"
+        beacons = {
+            "/img": f"HTML('<img src=\"{url}/img\">')",
+            "/css": f"HTML('<p style=\"background: image-set(\\'{url}/css\\' 1x)\">x</p>')",
+            "/markdown": f"Markdown('![]({url}/markdown)')",
+            "/fetch": f"Javascript('fetch(\"{url}/fetch\")')",
+            "/navigation": f"HTML('<iframe srcdoc=\"<script>location=`{url}/navigation`</script>\"></iframe>')",
+            "/widget": f"w.Image(value=b'{url}/widget', format='url')",
+        }
+        framed = f"HTML('<script>if (top !== self) location = `{url}/self`</script>')"
+        restyle = "HTML('<style>body, #main, ~ * {--restyled: yes}</style>')"
+        cover = "HTML('<div title=cover style=\"position: fixed; inset: 0; z-index: 9999\">.</div>')"
+        run_all(
+            page,
+            world,
+            {"set-up": SET_UP, **beacons, "a": framed, "b": restyle.replace(", ~ *", ""), "c": restyle, "d": cover},
+        )
+        page.wait_for_timeout(3000)
+        assert set(site.seen) == (set(beacons) if level == "trusted" else set())
+    restyled = page.evaluate("getComputedStyle(document.querySelector('#main')).getPropertyValue('--restyled')")
+    assert restyled == ("yes" if level == "trusted" else "")
+    if level != "trusted":
+        assert page.evaluate("document.elementFromPoint(700, 150).title") != "cover"
+
+
+def test_ordinary_outputs_look_right_by_default(page, world, tmp_path):
+    outputs = run_all(
+        page,
+        world,
+        {
+            "set-up": SET_UP + "import numpy as np, pandas as pd; df = pd.DataFrame({'x': [1, 2, 3], 'y': [3, 1, 2]})",
+            "png": "df.plot(figsize=(4, 2));",
+            "svg": "%config InlineBackend.figure_formats = ['svg']\ndf.plot(figsize=(4, 2));",
+            "table": "df",
+            "styler": "df.style.highlight_max(color='red')",
+            "markdown": r"Markdown('## Title\n**bold** $a_1 * b_2 * c$\n\n|h|\n|-|\n|v|')",
+            "latex": r"Math(r'\int_0^1 x^2 dx')",
+            "audio": "Audio(np.sin(np.arange(8000)), rate=8000)",
+            "plotly": "import plotly.express as px; px.bar(df, x='x', y='y', height=300)",
+            "altair": "import altair as alt; alt.Chart(df).mark_bar().encode(x='x:O', y='y').properties(height=200)",
+            "rich": "import rich; rich.print('[bold red]alert[/]')",
+            "tqdm": "from tqdm.notebook import tqdm\nfor _ in tqdm(range(50)): pass",
+            "interact": "@w.interact(word='one')\ndef f(word): display(HTML(f'<b>{word.upper()}</b>'))",
+            "jslink": "s, t = w.IntSlider(7), w.IntText(); w.jslink((s, 'value'), (t, 'value')); w.HBox([s, t])",
+        },
+    )
+    for name in ("png", "svg"):
+        assert outputs[name].locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 200
+    expect(outputs["table"].locator("thead th").last).to_have_css("text-align", "right")
+    expect(outputs["styler"].locator("td", has_text="3").first).to_have_css("background-color", "rgb(255, 0, 0)")
+    for selector in ("h2", "strong", "table", "mjx-container"):
+        expect(outputs["markdown"].locator(selector)).to_have_count(1)
+    expect(outputs["latex"].locator("mjx-container")).to_be_visible()
+    expect(outputs["audio"].locator("audio")).to_have_js_property("duration", 1)
+    expect(inside(outputs["plotly"]).locator(".bars .point")).to_have_count(3)
+    expect(outputs["plotly"].locator("iframe")).to_have_css("height", "300px")
+    expect(inside(outputs["altair"]).locator(".mark-rect path")).to_have_count(3)
+    expect(outputs["rich"].get_by_text("alert")).to_have_css("font-weight", "700")
+    expect(outputs["tqdm"]).to_contain_text("50/50")
+    outputs["interact"].get_by_role("textbox").fill("two")
+    expect(outputs["interact"].locator("b")).to_have_text("TWO")
+    expect(outputs["jslink"].locator("input[type=number]")).to_have_value("7")
+    expect(page.locator(".jp-Notebook")).not_to_contain_text("[sandbox]")
+    page.screenshot(path=tmp_path / "outputs.png")
+
+    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    page.reload()
+    expect(outputs["interact"].get_by_role("textbox")).to_have_value("two")
