@@ -1,17 +1,24 @@
-"""Limits that the kernel enforces, for a box that is a plain process tree."""
+"""Limits that the kernel enforces, for a box that is a plain process tree.
+
+Asking and knowing are kept apart: systemd accepts a limit whose controller it lacks, so a limit counts
+only if it can be read back from the group that the process is in.
+"""
 
 import contextlib
 import time
 from pathlib import Path
 
 from .base import Limits
+from .systemd_scope import Scope
 
 _PERIOD = 100_000
 _NOTE = "cgroup-"
+_CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
+_REMOVAL_PATIENCE = 5.0
 
 
 class Cgroups:
-    """One box's control groups, made below the gateway's own so that the user's own limits still hold.
+    """One box's control groups: a systemd scope, or else groups below the gateway's own.
 
     Whatever this user may not create is left out of `enforced`.
     """
@@ -20,8 +27,12 @@ class Cgroups:
         self._name = name
         self._note = notes / f"{_NOTE}{name}"
         self._root = root
+        self._tree = root / "sys/fs/cgroup"
+        self._v2 = False
+        self._scope: Scope | None = None
+        self._scope_folder: Path | None = None
         self._folders: dict[str, Path] = {}
-        self._kills = 0
+        self._counts = {"memory": 0, "processes": 0}
 
     @property
     def enforced(self) -> frozenset[str]:
@@ -29,42 +40,73 @@ class Cgroups:
 
     def confine(self, pid: int, limits: Limits) -> None:
         """Blocks. The process must not have started any other yet."""
-        settings = {
-            "memory": ("memory", {"memory.limit_in_bytes": limits.memory}),
-            "processes": ("pids", {"pids.max": limits.processes}),
-            "cpus": ("cpu", {"cpu.cfs_period_us": _PERIOD, "cpu.cfs_quota_us": int(limits.cpus * _PERIOD)}),
-        }
-        own = self._own_groups()
-        for limit, (controller, files) in settings.items():
-            if controller not in own:
-                continue
-            folder = self._root / "sys/fs/cgroup" / controller / own[controller].lstrip("/") / self._name
+        self._v2 = bool(_read(self._tree / "cgroup.controllers"))
+        self._scope = Scope.offered(self._name, self._root) if self._v2 else None
+        if self._scope is None:
+            self._make_below_our_own(pid, limits)
+        # There is no second attempt if this fails: a slow manager could yet move the process out of our group.
+        elif self._scope.start(pid, limits, lambda member: self._box_group(member, "") is not None):
+            self._scope_folder = self._box_group(pid, "")
+        for limit, controller in _CONTROLLERS.items():
+            folder = self._box_group(pid, controller)
+            if folder and _holds(folder, limit, limits, self._v2):
+                self._folders[limit] = folder
+
+    def memory_kills(self) -> int:
+        return self._count("memory", "memory.events" if self._v2 else "memory.oom_control", "oom_kill")
+
+    def process_refusals(self) -> int | None:
+        """How many new processes and threads have been refused. None if no control group limits them."""
+        return self._count("processes", "pids.events", "max") if "processes" in self._folders else None
+
+    def remove(self) -> None:
+        """Blocks until the last process has left. The counts keep their last values."""
+        self.memory_kills()
+        self.process_refusals()
+        if self._scope:
+            self._scope.release()
+        if self._scope_folder:
+            deadline = time.monotonic() + _REMOVAL_PATIENCE
+            while "populated 1" in _read(self._scope_folder / "cgroup.events") and time.monotonic() < deadline:
+                time.sleep(0.005)
+        _remove_noted(self._note)
+
+    def _make_below_our_own(self, pid: int, limits: Limits) -> None:
+        groups: dict[Path, dict[str, object]] = {}
+        for controller, files in _settings(limits, self._v2).items():
+            own = self._group("self", controller)
+            if own and (not self._v2 or controller in _read(own / "cgroup.subtree_control").split()):
+                groups.setdefault(own / self._name, {}).update(files)
+        for folder, files in groups.items():
             with contextlib.suppress(OSError):
                 with self._note.open("a") as note:
                     note.write(f"{folder}\n")
                 folder.mkdir(exist_ok=True)
                 for name, value in files.items():
-                    (folder / name).write_text(str(value))
-                if (with_swap := folder / "memory.memsw.limit_in_bytes").exists():
-                    with_swap.write_text(str(limits.memory))
+                    # A kernel may lack any one file, such as those for swap.
+                    with contextlib.suppress(OSError):
+                        (folder / name).write_text(str(value))
                 (folder / "cgroup.procs").write_text(str(pid))
-                self._folders[limit] = folder
 
-    def memory_kills(self) -> int:
-        with contextlib.suppress(OSError, KeyError):
-            lines = (self._folders["memory"] / "memory.oom_control").read_text().splitlines()
-            self._kills = int(dict(line.split() for line in lines)["oom_kill"])
-        return self._kills
+    def _group(self, process: int | str, controller: str) -> Path | None:
+        """In v2 one group has all controllers, and its line names none."""
+        hierarchy = "" if self._v2 else controller
+        for line in _read(self._root / f"proc/{process}/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if hierarchy in controllers.split(","):
+                return self._tree / hierarchy / path.lstrip("/")
+        return None
 
-    def remove(self) -> None:
-        """Blocks until the last process has left."""
-        self.memory_kills()
-        _remove_noted(self._note)
+    def _box_group(self, pid: int, controller: str) -> Path | None:
+        """None unless the process is in a group made for this box: any other's limits and counts are shared."""
+        folder = self._group(pid, controller)
+        return folder if folder and folder.name == (self._scope.unit if self._scope else self._name) else None
 
-    def _own_groups(self) -> dict[str, str]:
-        lines = (self._root / "proc/self/cgroup").read_text().splitlines()
-        rows = (line.split(":", 2) for line in lines)
-        return {controller: path for _, controllers, path in rows for controller in controllers.split(",")}
+    def _count(self, limit: str, file: str, key: str) -> int:
+        with contextlib.suppress(KeyError):
+            lines = _read(self._folders[limit] / file).splitlines()
+            self._counts[limit] = int(dict(line.split() for line in lines)[key])
+        return self._counts[limit]
 
 
 def sweep(notes: Path) -> None:
@@ -72,8 +114,49 @@ def sweep(notes: Path) -> None:
         _remove_noted(note)
 
 
+def _settings(limits: Limits, v2: bool) -> dict[str, dict[str, object]]:
+    """Each controller's files, in an order that the kernel accepts."""
+    quota = int(limits.cpus * _PERIOD)
+    if v2:
+        return {
+            "memory": {"memory.max": limits.memory, "memory.swap.max": 0},
+            "pids": {"pids.max": limits.processes},
+            "cpu": {"cpu.max": f"{quota} {_PERIOD}"},
+        }
+    return {
+        "memory": {"memory.limit_in_bytes": limits.memory, "memory.memsw.limit_in_bytes": limits.memory},
+        "pids": {"pids.max": limits.processes},
+        "cpu": {"cpu.cfs_period_us": _PERIOD, "cpu.cfs_quota_us": quota},
+    }
+
+
+def _holds(folder: Path, limit: str, limits: Limits, v2: bool) -> bool:
+    """Whether the group is at least as strict as the limit. The kernel rounds memory down to whole pages."""
+    try:
+        if limit == "processes":
+            return int(_read(folder / "pids.max")) <= limits.processes
+        if limit == "cpus":
+            files = ["cpu.max"] if v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            quota, period = (int(word) for name in files for word in _read(folder / name).split())
+            return 0 < quota <= round(limits.cpus * period)
+        if v2:
+            memory, swap = int(_read(folder / "memory.max")), int(_read(folder / "memory.swap.max") or 0)
+            return memory + swap <= limits.memory
+        with_swap = _read(folder / "memory.memsw.limit_in_bytes")
+        return int(with_swap or _read(folder / "memory.limit_in_bytes")) <= limits.memory
+    except ValueError:  # "max", or no such file
+        return False
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
 def _remove_noted(note: Path) -> None:
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + _REMOVAL_PATIENCE
     with contextlib.suppress(FileNotFoundError):
         for folder in map(Path, note.read_text().splitlines()):
             while folder.exists() and time.monotonic() < deadline:
