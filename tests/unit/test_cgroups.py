@@ -220,6 +220,15 @@ def test_with_no_manager_to_ask_the_group_is_made_directly(machine, missing):
     assert machine.calls() == []
 
 
+def test_removal_waits_for_the_scope_to_empty_and_leaves_its_folder_to_systemd(machine, monkeypatch):
+    machine.systemd(files={**V2_FILES, "cgroup.events": "populated 1"})
+    machine.confine()
+    events = machine.tree / SCOPE / "cgroup.events"
+    monkeypatch.setattr(cgroups.time, "sleep", lambda _: events.write_text("populated 0"))
+    machine.groups.remove()
+    assert events.read_text() == "populated 0"
+
+
 def test_systemd_is_not_asked_on_v1(machine):
     machine.systemd()
     (machine.tree / "cgroup.controllers").unlink()
