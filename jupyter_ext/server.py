@@ -1,83 +1,53 @@
-"""The server extension: the gateway's operations as REST, behind Jupyter's login."""
+"""The server extension: the routes, and the guards on what the server itself does with a guest's files."""
 
-import asyncio
-from collections.abc import Coroutine
+import os
 from typing import Any
 
-import msgspec
-from jupyter_server.auth.decorator import authorized
-from jupyter_server.base.handlers import APIHandler
+import traitlets
 from jupyter_server.extension.application import ExtensionApp
-from tornado import web
 
-from sandbox_kernel import client
-from sandbox_kernel.api import operations
-from sandbox_kernel.api.messages import Addressed
-from sandbox_kernel.errors import SandboxError
+from sandbox_kernel import client, provisioner
+from sandbox_kernel.api.places import Places
+from sandbox_kernel.hostfs.marks import Marks
+from sandbox_kernel.hostfs.settings_files import is_sandbox_only
+from sandbox_kernel.hostfs.store import Store
 
-_STATUS = {"bad_request": 400, "guest_error": 400, "forbidden": 403, "not_found": 404, "too_large": 413}
-
-
-class _Handler(APIHandler):
-    auth_resource = "sandbox"
-    _work: asyncio.Task[object] | None = None
-
-    async def answer(self, work: Coroutine[Any, Any, object]) -> None:
-        self._work = asyncio.create_task(work)
-        await asyncio.wait([self._work])
-        if self._work.cancelled():
-            return
-        try:
-            reply = self._work.result()
-        except SandboxError as error:
-            self.set_status(_STATUS.get(error.reason, 503))
-            reply = error.to_json()
-        await self.finish(msgspec.json.encode(reply))
-
-    def on_connection_close(self) -> None:
-        if self._work:
-            self._work.cancel()
-
-
-class _Reader(_Handler):
-    # Looking is not activity, or a page that polls would keep the server from ever being culled.
-    _track_activity = False
-
-
-class SandboxesHandler(_Reader):
-    @web.authenticated
-    @authorized
-    async def get(self) -> None:
-        await self.answer(client.list_sandboxes())
-
-
-class SandboxHandler(_Reader):
-    @web.authenticated
-    @authorized
-    async def get(self, sandbox: str) -> None:
-        await self.answer(client.call_sandbox(operations.STATUS, Addressed(sandbox=sandbox)))
-
-
-class ExecHandler(_Handler):
-    @web.authenticated
-    @authorized("execute")  # type: ignore[untyped-decorator]
-    async def post(self, sandbox: str) -> None:
-        async def execute() -> object:
-            request = operations.EXEC.decode(self.request.body)
-            request.sandbox, request.stream = sandbox, False
-            return await client.call_sandbox(operations.EXEC, request)
-
-        await self.answer(execute())
+from . import kernel_guard, link_guard, rest
 
 
 class SandboxExtension(ExtensionApp):
     name = "jupyter_ext"
 
+    def _link_jupyter_server_extension(self, serverapp: Any) -> None:
+        """Called before any extension loads, and so before the terminals' does."""
+        super()._link_jupyter_server_extension(serverapp)
+        self._sandbox_only = is_sandbox_only(client.surroundings())
+        if self._sandbox_only:
+            serverapp.config.ServerApp.terminals_enabled = serverapp.terminals_enabled = False
+            # The server would only log a failure of ours, and go on with no guard.
+            serverapp.config.ServerApp.reraise_server_extension_failures = True
+            serverapp.reraise_server_extension_failures = True
+
+    def initialize_settings(self) -> None:
+        server: Any = self.serverapp
+        store = Store(Places.locate())
+        if self._sandbox_only:
+            kernel_guard.refuse_other_kernels(server)
+        links, choices = link_guard.install(Marks(store)), kernel_guard.KernelChoices(server, store)
+
+        def guard_contents(*_: object) -> None:
+            root = os.path.abspath(getattr(server.contents_manager, "root_dir", None) or server.root_dir)
+            links.add(server.contents_manager, root)
+            choices.add(server.contents_manager, root)
+
+        guard_contents()
+        # jupytext puts in a manager of its own after we have loaded. As a trait, that can be noticed.
+        current = vars(server).pop("contents_manager")
+        server.add_traits(contents_manager=traitlets.Any())
+        server.contents_manager = current
+        server.observe(guard_contents, "contents_manager")
+        link_guard.keep_language_servers_out_of_workspaces(Marks(store))
+        setattr(server, provisioner.GUARDED, True)
+
     def initialize_handlers(self) -> None:
-        self.handlers.extend(
-            [
-                (r"/api/sandbox/sandboxes/?", SandboxesHandler),
-                (r"/api/sandbox/sandboxes/([^/]+)", SandboxHandler),
-                (r"/api/sandbox/sandboxes/([^/]+)/exec", ExecHandler),
-            ]
-        )
+        self.handlers.extend(rest.ROUTES)

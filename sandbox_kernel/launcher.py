@@ -44,7 +44,8 @@ async def _run(connection_file: str, kernelspec: str | None, arguments: list[str
     kernel = SandboxedKernel(
         read_config(_config(kernelspec), kernelspec or "the kernelspec"),
         Path(connection_file).stem.removeprefix("kernel-"),
-        lambda text: print(text, file=sys.stderr),
+        _say,
+        _say,
     )
     try:
         await kernel.start(_sockets(connection_file), os.getcwd(), os.environ, arguments)
@@ -60,6 +61,10 @@ async def _run(connection_file: str, kernelspec: str | None, arguments: list[str
     finally:
         await kernel.close()
     return 1 if code is None else code if code >= 0 else 128 - code
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def _sockets(path: str) -> Sockets:

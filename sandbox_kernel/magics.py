@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import SandboxError, suggest
 from .text import quoted
-from .views import describe
+from .views import describe, diff, settled
 
 Event = dict[str, Any]
 Call = Callable[[str, dict[str, Any], Callable[[Event], None]], Any]
@@ -19,9 +19,11 @@ HELP = """\
 %sandbox exec COMMAND   run a shell command in the sandbox; interrupt the kernel to stop it
 %%sandbox exec          run the rest of the cell as a shell script
 %sandbox status         show the sandbox's engine, folder, network and limits
+%sandbox diff [PATH…]   in review mode, show the changes that wait for you to apply or discard them
 %sandbox help           show this list
 
 After `exec`, the variable _exit_code holds the command's exit status."""
+_REVIEW = ("diff", "apply", "discard")
 
 
 class SandboxMagic:
@@ -51,9 +53,11 @@ class SandboxMagic:
         plain: dict[str, Callable[[], None]] = {"status": self._status, "help": lambda: print(HELP)}
         if verb == "exec":
             self._exec(argument)
+        elif verb in _REVIEW:
+            self._review(verb, argument)
         elif verb not in plain:
             raise SandboxError(
-                "bad_request", f"%sandbox has no command {quoted(verb)}.", suggest(verb, ["exec", *plain])
+                "bad_request", f"%sandbox has no command {quoted(verb)}.", suggest(verb, ["exec", *_REVIEW, *plain])
             )
         elif argument:
             raise SandboxError("bad_request", f"%sandbox {verb} takes no arguments.", "Run it by itself.")
@@ -62,6 +66,16 @@ class SandboxMagic:
 
     def _status(self) -> None:
         print(describe(self._call("status", {}, lambda event: None)))
+
+    def _review(self, verb: str, argument: str) -> None:
+        import shlex
+
+        try:
+            paths = shlex.split(argument)
+        except ValueError as error:
+            raise SandboxError("bad_request", f"The paths cannot be read: {error}.", "Check their quotes.") from None
+        reply = self._call(verb, {"paths": paths}, lambda event: None)
+        print(diff(reply, paths) if verb == "diff" else settled(reply, verb))
 
     def _exec(self, command: str) -> None:
         if not command:

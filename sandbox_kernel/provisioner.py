@@ -17,6 +17,9 @@ from .api.places import Places
 from .client import SandboxedKernel, read_config
 from .policy.folders import WORKSPACE, within
 
+NAME = "sandbox-provisioner"
+GUARDED = "_sandbox_kernel_guarded"
+
 
 class SandboxProvisioner(KernelProvisionerBase):
     """Registered as `sandbox-provisioner`. One object serves a kernel through all its restarts."""
@@ -25,7 +28,7 @@ class SandboxProvisioner(KernelProvisionerBase):
         super().__init__(kernel_id=kernel_id, kernel_spec=kernel_spec, parent=parent)
         # Jupyter passes the kernelspec's keys as keywords, and would only warn about a misspelt one.
         settings = read_config(config, os.path.join(kernel_spec.resource_dir, "kernel.json"))
-        self._kernel = SandboxedKernel(settings, kernel_id, self.log.info)
+        self._kernel = SandboxedKernel(settings, kernel_id, self.log.info, self.log.warning)
         # The server notices neither a new path nor a new key after a restart, so both are chosen once.
         self._prefix = str(Places.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel")
         self._manager = parent
@@ -45,7 +48,7 @@ class SandboxProvisioner(KernelProvisionerBase):
         sockets = self._sockets()
         self._folder = self._folder or os.path.abspath(kwargs.get("cwd") or os.getcwd())
         env = {**os.environ, **(kwargs.get("env") or {})}
-        await self._kernel.start(sockets, self._folder, env, kwargs.get("extra_arguments") or ())
+        await self._kernel.start(sockets, self._folder, env, kwargs.get("extra_arguments") or (), self._notices())
         self._launched = True
         info: Any = {key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None}
         info["key"] = self._manager.session.key
@@ -89,6 +92,16 @@ class SandboxProvisioner(KernelProvisionerBase):
         if within(full, WORKSPACE) and not within(full, workspace):
             full = workspace + full.removeprefix(WORKSPACE)
         return full if within(os.path.realpath(full), workspace) and Path(full).exists() else None
+
+    def _notices(self) -> list[str]:
+        """Only the server extension can guard the server's files, and it leaves a mark to say that it does."""
+        server = getattr(self._manager.parent, "parent", None)
+        if not hasattr(server, "contents_manager") or getattr(server, GUARDED, False):
+            return []
+        return [
+            "The server extension is off, so Jupyter follows links that this code leaves in its folder, and trusts "
+            "the notebook's kernel name. Run `jupyter server extension enable jupyter_ext` and restart Jupyter."
+        ]
 
     def _sockets(self) -> Sockets:
         manager = self._manager

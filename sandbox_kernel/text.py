@@ -9,6 +9,11 @@ def printable(text: str, limit: int = 4000, keep: str = "") -> str:
     return shown + "…" if len(text) > limit else shown
 
 
+def wellformed(text: str) -> str:
+    """A path that is not UTF-8 holds lone surrogates, which JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def quoted(text: str) -> str:
     """A short value in quotes, for use inside a message."""
     return f"'{printable(text, 200)}'"

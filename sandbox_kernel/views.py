@@ -7,6 +7,13 @@ from typing import Any
 
 from .text import printable
 
+_MODES = {
+    "ro": ", read-only",
+    "copy": ", as a copy that ends with the sandbox",
+    "review": ", as a copy whose changes wait for review",
+    "none": ", the sandbox's own",
+}
+
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
@@ -25,7 +32,8 @@ def describe(status: dict[str, Any]) -> str:
         ("profile", status["profile"]),
         ("engine", setting("engine", f"{status['engine']}: {status['isolation']}")),
         ("image", setting("image", f"{status['image']}, Python {status['python']}")),
-        ("workspace", status["workspace"]),
+        ("workspace", setting("workspace", status["workspace"] + _MODES.get(status["workspace_mode"], ""))),
+        *(("mount", f"{mount['source']} at {mount['target']} ({mount['mode']})") for mount in status["mounts"]),
         *(("read-only", path) for path in status["protected"]),
         ("outputs", setting("outputs", status["outputs"])),
         ("allow_net", setting("allow_net", ", ".join(status["allow_net"]) or "nothing")),
@@ -37,3 +45,35 @@ def describe(status: dict[str, Any]) -> str:
         rows.append((name, setting(name, f"{limit['text']}, {how}")))
     rows += [("note", note) for note in status["notes"]]
     return table(rows)
+
+
+def changes(listed: Sequence[dict[str, Any]]) -> str:
+    def remark(change: dict[str, Any]) -> str:
+        return f"({change['held']})" if change["held"] else "(conflict: changed outside too)" * change["conflict"]
+
+    return table([(change["kind"], change["path"], remark(change)) for change in listed])
+
+
+def diff(found: dict[str, Any], paths: Sequence[str]) -> str:
+    """`paths` are those that were asked for."""
+    if not found["changes"]:
+        return f"No changes to {printable(found['folder'])} wait for review."
+    words = ["jupyter", "sandbox", "apply", "--as-shown", found["token"], "--", found["folder"], *paths]
+    parts = changes(found["changes"]), found["patch"], f"To apply them, run in a terminal: {command(words)}"
+    return "\n\n".join(filter(None, parts))
+
+
+def settled(outcome: dict[str, Any], verb: str) -> str:
+    done = {"apply": "applied", "discard": "discarded"}[verb]
+    parts = [f"{done.capitalize()}:\n{changes(outcome['done'])}" if outcome["done"] else f"Nothing was {done}."]
+    if outcome["left"]:
+        parts.append(f"Not {done}:\n{changes(outcome['left'])}")
+    if outcome["saved"]:
+        parts.append(f"What this replaced is kept in {printable(outcome['saved'])}")
+    return "\n\n".join(parts)
+
+
+def command(words: Sequence[str]) -> str:
+    import shlex
+
+    return printable(shlex.join(words))

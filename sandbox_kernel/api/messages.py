@@ -78,6 +78,32 @@ class Exec(Addressed, kw_only=True):
     """Send output as events while it comes, and leave it out of the reply."""
 
 
+class Pending(Addressed, kw_only=True):
+    """Changes in review. They belong to a folder, so the sandbox may be one that has ended."""
+
+    folder: Text | None = None
+    """Instead of a sandbox."""
+    paths: Annotated[list[Text], Meta(max_length=5000)] = []
+    """Files or folders, from the top of the workspace. None means all."""
+
+
+class Apply(Pending, kw_only=True):
+    force: bool = False
+    """Overwrite files that have changed in the real folder too."""
+    as_shown: Text | None = None
+    """The `token` of a diff of the same paths. Nothing is applied if they have changed since."""
+
+
+class ChangeMounts(Request, kw_only=True):
+    caller: Caller
+    folder: Text
+    source: Text | None = None
+    """With none, the folder's mounts are only listed."""
+    target: Text | None = None
+    mode: Literal["ro", "rw"] = "ro"
+    remove: bool = False
+
+
 class Sockets(Struct, kw_only=True):
     """Where and how Jupyter connects. These are the keys of a connection file."""
 
@@ -98,6 +124,7 @@ class RunKernel(Addressed, kw_only=True):
     sockets: Sockets
     arguments: list[str] = []
     session_name: str | None = None
+    notices: list[Text] = []
 
 
 class SignalKernel(Addressed, kw_only=True):
@@ -116,6 +143,46 @@ class Limit(Struct):
     value: float
     text: str
     enforced: bool
+    used: float | None = None
+
+
+class Mounted(Struct):
+    source: str
+    target: str
+    mode: str
+
+
+class Mounts(Struct):
+    folder: str
+    mounts: list[Mounted]
+
+
+class Change(Struct):
+    path: str
+    kind: Literal["added", "modified", "deleted"]
+    conflict: bool
+    """The real file has changed too."""
+    held: str | None
+    """Why it cannot be applied, or was not."""
+
+
+class Diff(Struct):
+    folder: str
+    changes: list[Change]
+    patch: str
+    token: str
+
+
+class Settled(Struct):
+    folder: str
+    done: list[Change]
+    left: list[Change]
+    saved: str | None
+    """Where the files that were overwritten or deleted are kept."""
+
+
+class Farewell(Struct):
+    notes: list[str]
 
 
 class Status(Struct, kw_only=True):
@@ -133,6 +200,9 @@ class Status(Struct, kw_only=True):
     image: str = ""
     python: str = ""
     workspace: str = ""
+    workspace_mode: str = ""
+    cwd: str = ""
+    mounts: list[Mounted] = []
     protected: list[str] = []
     outputs: str = ""
     allow_net: list[str] = []

@@ -25,8 +25,8 @@ from ..errors import SandboxError
 _MAX_RUNTIME_PATH = 69
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
+def digest(*parts: object, length: int = 10) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:length]
 
 
 @dataclass(frozen=True)

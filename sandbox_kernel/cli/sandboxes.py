@@ -121,7 +121,8 @@ def status(name: str, as_json: bool) -> None:
 @click.argument("name")
 def destroy(name: str) -> None:
     """End the sandbox NAME and remove what was installed in it. Its workspace stays."""
-    run(client.call_sandbox(operations.DESTROY, m.Addressed(sandbox=name)))
+    for note in run(client.call_sandbox(operations.DESTROY, m.Addressed(sandbox=name))).notes:
+        click.echo(printable(note), err=True)
     click.echo(printable(f"Destroyed {name}"))
 
 

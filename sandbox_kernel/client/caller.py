@@ -15,7 +15,7 @@ SETTINGS_NAME = "sandbox.toml"
 
 async def describe_caller(connection: Connection, profile: str, env: Mapping[str, str] | None = None) -> Caller:
     """Of `env` (this process's by default), only the variables that the gateway asks for are sent."""
-    caller = _surroundings()
+    caller = surroundings()
     wanted = await connection.call(operations.VARIABLES, ListVariables(caller=caller, profile=profile))
     exact = set(wanted.names)
     prefixes = tuple(name[:-1] for name in exact if name.endswith("*"))
@@ -27,7 +27,8 @@ async def describe_caller(connection: Connection, profile: str, env: Mapping[str
     return caller
 
 
-def _surroundings() -> Caller:
+def surroundings() -> Caller:
+    """With no variables."""
     folders = [os.path.abspath(folder) for folder in paths.jupyter_config_path()]
     settings = [os.path.join(folder, SETTINGS_NAME) for folder in reversed(folders)]
     named = os.environ.get("JUPYTER_SANDBOX_CONFIG")

@@ -45,6 +45,12 @@ async def list_sandboxes() -> list[Status]:
     return sorted(found, key=lambda status: status.created)
 
 
+async def call_gateway(operation: Operation[RequestT, ReplyT], request: RequestT) -> ReplyT:
+    """Call an operation that any gateway can serve."""
+    with await connect() as connection:
+        return await connection.call(operation, request)
+
+
 async def call_sandbox(
     operation: Operation[RequestT, ReplyT], request: RequestT, on_event: OnEvent | None = None
 ) -> ReplyT:

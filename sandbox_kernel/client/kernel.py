@@ -46,11 +46,13 @@ def read_config(config: Mapping[str, Any], where: str) -> KernelConfig:
 class SandboxedKernel:
     """The sandbox is tied to an open connection, so it ends with this process, however that ends."""
 
-    def __init__(self, config: KernelConfig, kernel_id: str, progress: Callable[[str], object]) -> None:
+    def __init__(
+        self, config: KernelConfig, kernel_id: str, progress: Callable[[str], object], warn: Callable[[str], object]
+    ) -> None:
         self.status: m.Status | None = None
         self._config = config
         self._kernel_id = kernel_id
-        self._progress = progress
+        self._progress, self._warn = progress, warn
         self._lifeline: Connection | None = None
         self._run: Connection | None = None
         self._exit_code: int | None = _LOST
@@ -61,6 +63,7 @@ class SandboxedKernel:
         folder: str,
         env: Mapping[str, str],
         arguments: Sequence[str] = (),
+        notices: Sequence[str] = (),
     ) -> None:
         """Returns once the kernel answers. A later start keeps the sandbox; a failed one ends it."""
         self._forget_run()
@@ -72,6 +75,7 @@ class SandboxedKernel:
                 sockets=sockets,
                 arguments=list(arguments),
                 session_name=env.get("JPY_SESSION_NAME"),
+                notices=list(notices),
             )
             self._run = await Connection.open(lifeline.path)
             await self._run.send(operations.RUN_KERNEL, request)
@@ -108,7 +112,8 @@ class SandboxedKernel:
         if lifeline:
             with lifeline, contextlib.suppress(SandboxError):
                 if self.status:
-                    await lifeline.call(operations.DESTROY, m.Addressed(sandbox=self.status.id))
+                    for note in (await lifeline.call(operations.DESTROY, m.Addressed(sandbox=self.status.id))).notes:
+                        self._warn(note)
 
     async def _sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, m.Status]:
         if self._lifeline and self.status:
@@ -135,9 +140,11 @@ class SandboxedKernel:
 
     def _stop_importing_from(self, status: m.Status) -> None:
         """`python -m papermill` has its folder on sys.path, and would run a module that the guest left there."""
+        written = [mount.source for mount in status.mounts if mount.mode == "rw"]
+        written += [status.workspace] if status.workspace_mode == "rw" else []
         for entry in list(sys.path):
             real = os.path.realpath(entry)
-            if within(real, status.workspace) and not any(within(real, path) for path in status.protected):
+            if any(within(real, path) for path in written) and not any(within(real, path) for path in status.protected):
                 sys.path.remove(entry)
                 self._progress(f"Took {real} off sys.path, because sandboxed code can write there.")
 

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from ..errors import SandboxError
 from . import identity
-from .base import Box, BoxSpec, Engine, EngineUnavailable, Limits, Mask, Mount, Progress, Site
+from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Limits, Mask, Mount, Progress, Site
 from .bubblewrap import Bubblewrap
 from .docker import Docker
 from .identity import guest_ids
+from .threads import to_completion
 
 __all__ = [
     "NAMES",
     "VARIABLES",
     "Box",
     "BoxSpec",
+    "Counters",
+    "Cover",
     "Limits",
     "Mask",
     "Mount",
@@ -24,6 +27,7 @@ __all__ = [
     "boot",
     "guest_ids",
     "sweep",
+    "to_completion",
 ]
 
 _ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker())

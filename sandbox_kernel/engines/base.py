@@ -2,10 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from ..errors import SandboxError
 from ..text import Tail
@@ -30,6 +30,26 @@ class Mask:
 
     target: str
     is_folder: bool
+    hidden: str = field(default="", compare=False)
+    """Its path on the host."""
+
+
+@dataclass(frozen=True)
+class Cover:
+    """A mount to add to a running box, over what has taken the place of a protected or hidden file."""
+
+    target: str
+    inode: int
+    """What must be at the target."""
+    how: Literal["read-only", "empty file", "empty folder"]
+
+
+@dataclass(frozen=True)
+class Counters:
+    """How often the limits have acted. None is unknown."""
+
+    memory_kills: int | None = None
+    process_refusals: int | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +125,18 @@ class Box(ABC):
 
     async def started(self) -> None:  # noqa: B027
         """Called once, when the command has shown that it runs."""
+
+    def cover(self, covers: Sequence[Cover]) -> bool:
+        """Blocks. False if this box cannot take new mounts."""
+        return False
+
+    def deleted_bytes(self, devices: Sequence[int]) -> int:
+        """Blocks. The space on these devices that the box's deleted files still take, as far as can be seen."""
+        return 0
+
+    def counters(self) -> Counters:
+        """Only what costs next to nothing to find out."""
+        return Counters()
 
     @abstractmethod
     def explain_failure(self) -> SandboxError | None:

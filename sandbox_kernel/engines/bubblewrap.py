@@ -13,14 +13,16 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import SandboxError
 from . import cgroups, identity, linux, seccomp
-from .base import Box, BoxSpec, Engine, EngineUnavailable, Progress, Site
+from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Progress, Site
 from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
+from .inside import Inside
 from .threads import to_completion
 from .watchdog import Watchdog
 
@@ -77,6 +79,7 @@ class _Box(Box):
         self._process: subprocess.Popen[bytes] | None = None
         self._errors: asyncio.Task[None] | None = None
         self._watchdog: Watchdog | None = None
+        self._inside: Inside | None = None
 
     async def launch(
         self, program: str, options: frozenset[str], filters: tuple[bytes, ...], stream: socket.socket
@@ -117,6 +120,7 @@ class _Box(Box):
         first_pid = await self._confining if self._confining else None
         if first_pid is None:
             raise EngineUnavailable("bubblewrap did not say which process it started.", _INSTALL)
+        self._inside = Inside(first_pid)
         if "memory" not in self.enforced:
             self._watchdog = Watchdog(first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
 
@@ -130,11 +134,22 @@ class _Box(Box):
             f"bubblewrap could not start a sandbox ({said}).", hint or "Check that you can read that path."
         )
 
+    def cover(self, covers: Sequence[Cover]) -> bool:
+        return self._inside is not None and self._inside.cover(covers)
+
+    def deleted_bytes(self, devices: Sequence[int]) -> int:
+        return self._inside.deleted_bytes(devices) if self._inside else 0
+
+    def counters(self) -> Counters:
+        kills = self._watchdog.kills if self._watchdog else self._cgroups.memory_kills()
+        return Counters(kills, self._cgroups.process_refusals())
+
     async def memory_kills(self) -> int:
-        return self._watchdog.kills if self._watchdog else self._cgroups.memory_kills()
+        return self.counters().memory_kills or 0
 
     async def stop(self) -> None:
         self.writer.transport.abort()
+        self._inside = None
         if self._watchdog:
             self._watchdog.stop()
         if self._confining:

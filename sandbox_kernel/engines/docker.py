@@ -5,13 +5,15 @@ import contextlib
 import struct
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import SandboxError, suggest
 from ..text import quoted
 from . import docker_config, docker_daemon, identity
-from .base import Box, BoxSpec, Engine, EngineUnavailable, Progress, Site
+from .base import Box, BoxSpec, Cover, Engine, EngineUnavailable, Progress, Site
 from .docker_daemon import Daemon
+from .inside import Inside
 from .threads import to_completion
 
 _ATTACH_HEADER = struct.Struct(">B3xI")
@@ -119,6 +121,8 @@ class _Box(Box):
         self._note = note
         self._staging = staging
         self._began = time.time()
+        self._inside: Inside | None = None
+        self._may_be_reachable = True
 
     def describe(self, runtime: str) -> None:
         traits = self._daemon.traits
@@ -150,9 +154,27 @@ class _Box(Box):
     def explain_failure(self) -> SandboxError | None:
         return None
 
+    def cover(self, covers: Sequence[Cover]) -> bool:
+        inside = self._reach()
+        return inside is not None and inside.cover(covers)
+
+    def deleted_bytes(self, devices: Sequence[int]) -> int:
+        inside = self._reach()
+        return inside.deleted_bytes(devices) if inside else 0
+
+    def _reach(self) -> Inside | None:
+        if self._may_be_reachable and self.true_inodes and self._inside is None:
+            id, pid = self._daemon.first_process(self._name)
+            # The daemon's numbers for processes may not be ours, as when we are in a container too.
+            inside = Inside(pid)
+            self._may_be_reachable = bool(id) and inside.is_in_group(id)
+            self._inside = inside if self._may_be_reachable else None
+        return self._inside
+
     async def memory_kills(self) -> int:
         return await asyncio.to_thread(self._daemon.memory_kills, self._name, self._began)
 
     async def stop(self) -> None:
         self.writer.transport.abort()
+        self._inside, self._may_be_reachable = None, False
         await to_completion(_remove, self._daemon, self._name, self._note, self._staging)

@@ -172,6 +172,15 @@ class Daemon:
         for container in containers:
             self.remove(container["Id"])
 
+    def first_process(self, name: str) -> tuple[str, int]:
+        """The container's id and its process, or nothing if it has gone."""
+        try:
+            with self._client() as api:
+                found = api.inspect_container(name)
+        except (self._errors.DockerException, OSError):
+            return "", 0
+        return found["Id"], found["State"]["Pid"]
+
     def memory_kills(self, name: str, since: float) -> int:
         filters = {"container": name, "event": "oom"}
         window = f"{since:.3f}", f"{time.time() + 0.1:.3f}"

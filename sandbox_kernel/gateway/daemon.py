@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..api.places import Places, try_lock
+from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..wire.aio import SocketDuplex
 from .gateway import Gateway, new_id
 from .server import serve_connection
-from .store import Store
 from .sweep import sweep_sandboxes, sweep_sockets
 from .tasks import Tasks
 

@@ -8,20 +8,23 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
-from ..api.messages import Caller, Create
+from ..api.messages import Create
 from ..api.places import Places
 from ..egress.proxy import serve_proxy, serve_tunnel
-from ..engines import Progress
+from ..engines import Progress, to_completion
 from ..errors import SandboxError
+from ..hostfs.marks import Marks
+from ..hostfs.removal import remove_tree
+from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..policy.hosts import parse_endpoint
 from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
 from . import bundle, planning
+from .planner import Planner
 from .sandbox import Identity, Sandbox
-from .store import Store
-from .sweep import layer_folder, remove_tree
+from .sweep import forget, own_folders
 from .tasks import Tasks
 
 DEFAULT_IDLE = 60.0
@@ -39,6 +42,7 @@ class Gateway:
         self.id = id
         self.places = places
         self.store = store
+        self.marks = Marks(store)
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
         self.stopping = asyncio.Event()
@@ -81,22 +85,10 @@ class Gateway:
         id = new_id()
         name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
         identity = Identity(id, name, owner, request.kernel_id, self.id)
-        folders = planning.Folders(
-            self.places,
-            layer_folder(self.places, id),
-            self._folder / id,
-            self.places.state / "workspaces" / name,
-        )
-
-        async def make_plan(caller: Caller, earlier: planning.Plan | None) -> planning.Plan:
-            marked = await self.store.workspaces()
-            plan = await asyncio.to_thread(planning.make_plan, request, caller, folders, marked, earlier)
-            if plan.workspace.shared and plan.workspace.path not in marked:
-                await self.store.mark_workspace(plan.workspace.path, owner)
-            self._idle = plan.settings.idle or DEFAULT_IDLE
-            return plan
-
-        sandbox = Sandbox(identity, folders.runtime, request.caller, make_plan, self._serve_guest, self._agent)
+        own_workspace = self.places.state / "workspaces" / name
+        folders = planning.Folders(self.places, *own_folders(self.places, id), self._folder / id, own_workspace)
+        planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
+        sandbox = Sandbox(identity, folders.runtime, request.caller, planner, self._serve_guest, self._agent)
         self._abandoned = False
         try:
             await self._register(sandbox)
@@ -104,8 +96,9 @@ class Gateway:
         except BaseException:
             await self.destroy(sandbox)
             raise
-        if plan.workspace.notice:
-            sandbox.relay.notify(plan.workspace.notice)
+        self._idle = plan.settings.idle or DEFAULT_IDLE
+        for notice in plan.notices:
+            sandbox.relay.notify(notice)
         return sandbox
 
     def expire(self, sandbox: Sandbox, seconds: float) -> None:
@@ -129,9 +122,9 @@ class Gateway:
     async def _register(self, sandbox: Sandbox) -> None:
         identity = sandbox.identity
         row = identity.id, identity.name, identity.owner, self.id
-        if not await self.store.add_sandbox(*row):
+        if not await to_completion(self.store.add_sandbox, *row):
             await asyncio.wait([self.swept])
-            if not await self.store.add_sandbox(*row):
+            if not await to_completion(self.store.add_sandbox, *row):
                 raise SandboxError(
                     "name_taken",
                     f"There is a sandbox named {quoted(identity.name)} already.",
@@ -152,10 +145,9 @@ class Gateway:
             if timer := self._expiries.pop(id, None):
                 timer.cancel()
             await sandbox.end()
-            for folder in (sandbox.folder, layer_folder(self.places, id)):
-                await asyncio.to_thread(remove_tree, folder)
+            await asyncio.to_thread(remove_tree, sandbox.folder)
             with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
-                await self.store.remove_sandbox(id)
+                await asyncio.to_thread(forget, self.places, self.store, id)
         finally:
             self.sandboxes.pop(id, None)
             del self._removals[id]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ..engines import Box
+from ..engines import Box, Counters, Limits
 from ..errors import SandboxError
 from ..text import printable
 from ..wire import records
@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 class AgentReply(msgspec.Struct):
     error: str | None = None
     exit_code: int = 0
-    memory_kills: int = 0
+    busy: bool = False
+    memory_kills: int | None = None
+    process_refusals: int | None = None
     inodes: dict[str, tuple[int, int]] = {}
     python: str = ""
 
@@ -46,10 +48,11 @@ class Command:
 
 
 class Link:
-    def __init__(self, box: Box, accept: Accept) -> None:
+    def __init__(self, box: Box, accept: Accept, limits: Limits) -> None:
         self.box = box
+        self.limits = limits
         self.fault: str | None = None
-        """Why the box ended, if the guest or an error of ours ended it."""
+        """Why the box ended, if it was not asked to."""
         self.tasks = Tasks(self.fail)
         """Cancelled when the box ends. An exception in one ends the box."""
         self.kills_seen_by_agent = 0
@@ -70,6 +73,11 @@ class Link:
         self._ending.set()
         await asyncio.shield(self._life)
 
+    def end(self, because: str) -> None:
+        if self.alive:
+            self.fault = because
+            self._ending.set()
+
     def fail(self, error: BaseException) -> None:
         if self.alive:
             if isinstance(error, ProtocolError):
@@ -80,11 +88,22 @@ class Link:
                 log.error("A box was stopped", exc_info=error)
             self._ending.set()
 
+    async def counters(self) -> Counters:
+        """From the engine, or else from the agent, whose word is good enough for a notice."""
+        found = self.box.counters()
+        if found == Counters():
+            with contextlib.suppress(SandboxError, TimeoutError):
+                async with asyncio.timeout(1):
+                    reply = await self.ask("count", {})
+                found = Counters(reply.memory_kills, reply.process_refusals)
+        return found
+
     async def ran_out_of_memory(self) -> bool:
         """Whether the memory limit has ended a process since this was last asked."""
         kills = self.kills_seen_by_agent
-        if kills <= self._kills_explained:
-            kills = await self.box.memory_kills()
+        return self.are_new_kills(kills) or self.are_new_kills(await self.box.memory_kills())
+
+    def are_new_kills(self, kills: int) -> bool:
         is_new = kills > self._kills_explained
         self._kills_explained = max(kills, self._kills_explained)
         return is_new
@@ -110,11 +129,7 @@ class Link:
             return await channel.read_record()
         except EOFError:
             if self.alive:
-                raise SandboxError(
-                    "sandbox_busy",
-                    "The sandbox did not take the request. It may have run out of processes.",
-                    "End some of its processes, or raise `processes` in sandbox.toml.",
-                ) from None
+                raise self._busy() from None
         except ProtocolError as error:
             self.fail(error)
         raise self.lost()
@@ -125,6 +140,8 @@ class Link:
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
             self.fail(ProtocolError("a reply is malformed"))
             raise self.lost() from None
+        if reply.busy:
+            raise self._busy()
         if reply.error is not None:
             raise SandboxError(
                 "guest_error",
@@ -150,6 +167,13 @@ class Link:
     async def run(self, command: Command) -> "Process":
         id = next(self._process_ids)
         return Process(self, id, await self.open("run", {**vars(command), "id": id}))
+
+    def _busy(self) -> SandboxError:
+        return SandboxError(
+            "sandbox_busy",
+            f"The sandbox did not take the request. It may have used all its {self.limits.processes} processes.",
+            "End some of its processes, or raise `processes` in sandbox.toml.",
+        )
 
     def _send(self, frame: bytes) -> None:
         if not self.box.writer.is_closing():
@@ -204,7 +228,7 @@ class Process:
             kind, body = await self._link.read_record(self._channel)
             if kind == records.JSON:
                 reply = self._link.parse_reply(body)
-                self._link.kills_seen_by_agent = max(reply.memory_kills, self._link.kills_seen_by_agent)
+                self._link.kills_seen_by_agent = max(reply.memory_kills or 0, self._link.kills_seen_by_agent)
                 return max(-255, min(255, reply.exit_code))
             await on_output(kind, body)
 

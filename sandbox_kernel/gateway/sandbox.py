@@ -22,6 +22,8 @@ from ..policy.network import NetworkPolicy
 from ..wire.aio import Channel
 from . import bundle
 from .link import Link
+from .patrol import Covers, Patrol
+from .planner import Planner
 from .planning import Plan
 from .relay import Relay
 from .tasks import Interrupted, unless
@@ -44,7 +46,7 @@ class Sandbox:
         identity: Identity,
         folder: Path,
         caller: Caller,
-        make_plan: Callable[[Caller, Plan | None], Awaitable[Plan]],
+        planner: Planner,
         serve_guest: Callable[["Sandbox", Channel, str], Awaitable[None]],
         agent: bytes,
     ) -> None:
@@ -56,11 +58,13 @@ class Sandbox:
         self.python = ""
         self.dialer = Dialer(NetworkPolicy())
         self.relay = Relay(folder)
+        self.patrol = Patrol(self.relay)
+        self.reviewing = asyncio.Lock()
         self.guest_calls = 0
         self.created = self.last_used = time.time()
         self.expires: float | None = None
         self._caller = caller
-        self._make_plan = make_plan
+        self._planner = planner
         self._serve_guest = serve_guest
         self._agent = agent
         self._boxes = itertools.count(1)
@@ -87,9 +91,11 @@ class Sandbox:
         async with self._changing:
             if self.link:
                 await self.link.stop()
+                await self.patrol.last_look()
             if self.plan:
                 self.plan.close()
         await self.relay.close()
+        self.patrol.notes += await self._planner.finish()
 
     async def _ensure_box(self, progress: Progress, caller: Caller | None) -> tuple[Link, Plan]:
         async with self._changing:
@@ -99,7 +105,7 @@ class Sandbox:
             if self.link and self.link.alive and self.plan and caller is None:
                 return self.link, self.plan
             self._caller = caller or self._caller
-            earlier, plan = self.plan, await self._make_plan(self._caller, self.plan)
+            earlier, plan = self.plan, await self._planner.plan(self._caller, self.plan)
             self.plan = plan
             self.dialer.policy = plan.network
             if earlier:
@@ -114,21 +120,29 @@ class Sandbox:
         box_id = f"{self.identity.id}-{next(self._boxes)}"
         site = engines.Site(self.identity.gateway, box_id, self.folder.parent, plan.engine_variables)
         link = None
+
+        def prepare() -> Covers:
+            plan.write_files()
+            return self.patrol.prepare(plan)
+
         try:
             with start_timeout(plan):
                 async with asyncio.timeout(plan.settings.profile.start_timeout):
-                    await asyncio.to_thread(plan.write_files)
+                    covers = await asyncio.to_thread(prepare)
                     box = await engines.boot(
                         plan.box.engine, plan.box.spec, site, (self._agent, bundle.READY), progress
                     )
-                    link = Link(box, lambda channel, label: self._serve_guest(self, channel, label))
+                    link = Link(
+                        box, lambda channel, label: self._serve_guest(self, channel, label), plan.box.spec.limits
+                    )
                     reply = await link.ask("bind", plan.bind_request(box))
-            await asyncio.to_thread(plan.verify_mounts, box, reply.inodes)
+            await asyncio.to_thread(plan.verify, box, reply.inodes)
         except BaseException:
             if link:
                 await link.stop()
             raise
         self.python = reply.python[:20]
+        self.patrol.watch(link, plan, covers)
         return link
 
 

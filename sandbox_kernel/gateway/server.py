@@ -8,11 +8,11 @@ from typing import Any
 import h11
 import msgspec
 
-from ..api.messages import Addressed, Event
+from ..api.messages import Addressed, Event, Pending
 from ..api.operations import MAX_REQUEST_BYTES, OPERATIONS, too_large
 from ..errors import SandboxError, suggest
 from ..policy.access import Principal, Target, authorize
-from ..text import quoted
+from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import Peer
 from .gateway import Gateway
@@ -115,11 +115,10 @@ def _admit(
     target = Target(sandbox.identity.owner, sandbox.identity.id) if sandbox else None
     if refusal := authorize(principal, operation, target):
         raise refusal
-    if sandbox is None:
+    if sandbox is None and not isinstance(request, Pending):
         raise SandboxError("not_found", f"There is no sandbox {quoted(reference)}.", "See `jupyter sandbox list`.")
     return name, request, sandbox
 
 
 def _wellformed(error: SandboxError) -> dict[str, str]:
-    """A path that is not UTF-8 reaches a message as lone surrogates, which JSON cannot carry."""
-    return {key: text.encode(errors="backslashreplace").decode() for key, text in error.to_json().items()}
+    return {key: wellformed(text) for key, text in error.to_json().items()}

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
 from .. import engines
 from ..api.places import Places, is_listening, try_lock
 from ..errors import SandboxError
-from .store import Store
+from ..hostfs.removal import remove_tree
+from ..hostfs.store import Store
 
 
 async def sweep(places: Places) -> None:
@@ -40,24 +39,21 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
             await asyncio.to_thread(remove_tree, folder)
     # A store that cannot be used is reported to whoever next asks for a sandbox.
     with contextlib.suppress(SandboxError):
-        for sandbox, gateway in (await store.sandboxes_here()).items():
+        for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
             if not _is_alive(places.runtime / f"g-{gateway}"):
-                await asyncio.to_thread(remove_tree, layer_folder(places, sandbox))
-                await store.remove_sandbox(sandbox)
+                await asyncio.to_thread(forget, places, store, sandbox)
 
 
-def layer_folder(places: Places, sandbox: str) -> Path:
-    return places.state / "layers" / sandbox
+def own_folders(places: Places, sandbox: str) -> tuple[Path, Path]:
+    """Its layer, and the place for a workspace that ends with it."""
+    return places.state / "layers" / sandbox, places.state / "layers" / f"{sandbox}-workspace"
 
 
-def remove_tree(folder: Path) -> None:
-    """Follows no link. A guest may have left folders that are unreadable, or deeper than Python can recurse."""
-    try:
-        shutil.rmtree(folder)
-    except (OSError, RecursionError):
-        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
-            if os.path.lexists(folder):
-                subprocess.run([*command, "--", folder], stderr=subprocess.DEVNULL)
+def forget(places: Places, store: Store, sandbox: str) -> None:
+    """Blocks."""
+    for folder in own_folders(places, sandbox):
+        remove_tree(folder)
+    store.remove_sandbox(sandbox)
 
 
 def _is_alive(gateway_folder: Path) -> bool:

@@ -12,9 +12,10 @@ import threading
 import time
 
 from ..wire import records
-from . import layer
+from . import counters, layer
 from .processes import Processes
-from .stream import Channel, Stream, in_background, join
+from .stream import Channel, Stream, join
+from .threads import in_background, keep_spares
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Agent:
                 channel.close()
 
     def _handle(self, channel: Channel, service: str) -> None:
-        services = {"bind": self._bind, "run": self._run, "signal": self._signal, "connect": _connect}
+        services = {"bind": self._bind, "run": self._run, "signal": self._signal, "connect": _connect, "count": _count}
         try:
             services[service](channel, channel.read_json())
         except EOFError:
@@ -54,9 +55,11 @@ class Agent:
         if request["process_limit"]:
             with contextlib.suppress(ValueError):  # the limit in force is lower already
                 resource.setrlimit(resource.RLIMIT_NPROC, (request["process_limit"],) * 2)
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (request["file_size_limit"],) * 2)
         os.makedirs(request["home"], exist_ok=True)
-        if request["home_link"]:
-            layer.link_in_home(request["home"], *request["home_link"])
+        for relative, target in request["home_links"].items():
+            layer.link_in_home(request["home"], relative, target)
         layer.prepare(request["environment"], request["site_folders"])
         for folder, scripts in request["scripts"].items():
             layer.redirect_scripts(folder, scripts, request["environment"])
@@ -74,6 +77,7 @@ class Agent:
             "python": ".".join(map(str, sys.version_info[:3])),
         }
         channel.write(records.json_record(reply))
+        keep_spares()
 
     def _run(self, channel: Channel, request: dict[str, Any]) -> None:
         env = {**self._image_env, **request["env"]}
@@ -100,6 +104,11 @@ class Agent:
                 del connection
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(0.05)
+
+
+def _count(channel: Channel, request: dict[str, Any]) -> None:
+    reply = {"memory_kills": counters.memory_kills(), "process_refusals": counters.process_refusals()}
+    channel.write(records.json_record(reply))
 
 
 def _connect(channel: Channel, request: dict[str, Any]) -> None:

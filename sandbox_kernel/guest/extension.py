@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
@@ -54,7 +55,17 @@ def add_plotly_page(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
+def explain_failure(result: Any) -> None:
+    if result and result.error_in_exec:
+        from . import hints
+
+        with contextlib.suppress(Exception):  # an exception's own methods can fail in any way
+            if hint := hints.explain(result.error_in_exec, lambda: call("status", {}, print)):
+                print(f"[sandbox] {hint}")
+
+
 def load_ipython_extension(shell: Any) -> None:
     SandboxMagic(call).register(shell)
+    shell.events.register("post_run_cell", explain_failure)
     if os.environ.get(records.OUTPUTS_VARIABLE) == "framed":
         shell.display_pub.register_hook(add_plotly_page)

@@ -57,12 +57,12 @@ def redirect_scripts(folder: str, scripts: list[str], environment: str) -> None:
             os.symlink(runners[source], f"{folder}/{name}")
 
 
-def link_in_home(home: str, relative: str, workspace: str) -> None:
+def link_in_home(home: str, relative: str, target: str) -> None:
     """Let `~/project/data.csv` mean what it means on the host."""
     with contextlib.suppress(OSError):
         link = os.path.join(home, relative)
         os.makedirs(os.path.dirname(link), exist_ok=True)
-        os.symlink(workspace, link)
+        os.symlink(target, link)
 
 
 def _own_site_folders() -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import select
@@ -12,7 +13,9 @@ import termios
 import threading
 
 from ..wire import records
-from .stream import Channel, in_background
+from . import counters
+from .stream import Channel
+from .threads import in_background
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
 if TYPE_CHECKING:
@@ -53,7 +56,7 @@ class Processes:
         try:
             child = self._start(request["argv"], request["cwd"], env)
         except OSError as error:
-            channel.write(records.json_record({"error": str(error)}))
+            channel.write(records.json_record({"error": str(error), "busy": error.errno == errno.EAGAIN}))
             return
         self._by_id[request["id"]] = child
         finished = threading.Event()
@@ -64,7 +67,7 @@ class Processes:
                 child.signal(signal.SIGKILL)
             finished.set()
             code = child.process.returncode
-            kills = _memory_kills() if code == -signal.SIGKILL else 0
+            kills = counters.memory_kills() if code == -signal.SIGKILL else None
             channel.write(records.json_record({"exit_code": code, "memory_kills": kills}))
         finally:
             if not finished.is_set():
@@ -120,14 +123,6 @@ def _feed(channel: Channel, child: Child, finished: threading.Event) -> None:
     channel.wait_closed()
     if not finished.is_set():
         child.signal(signal.SIGKILL)
-
-
-def _memory_kills() -> int:
-    """From the box's own control group, where that is visible. Podman tells this in no other way."""
-    for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"):
-        with contextlib.suppress(OSError, KeyError), open(path) as lines:
-            return int(dict(line.split() for line in lines)["oom_kill"])
-    return 0
 
 
 def _outputs(child: Child) -> dict[IO[bytes], int]:

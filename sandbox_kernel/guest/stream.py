@@ -7,20 +7,15 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ..wire import records
 from ..wire.mux import ChannelState, Mux
+from .threads import in_background
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
 if TYPE_CHECKING:
     from typing import Any
-
-
-def in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=arguments, daemon=True)
-    thread.start()
-    return thread
 
 
 class Channel:
@@ -129,7 +124,7 @@ def join(connection: socket.socket, channel: Channel) -> None:
     inward_done, outward_done = threading.Event(), threading.Event()
     with connection:
         try:
-            thread = in_background(outward)
+            in_background(outward)
             with contextlib.suppress(OSError):
                 while data := channel.read():
                     connection.sendall(data)
@@ -140,6 +135,6 @@ def join(connection: socket.socket, channel: Channel) -> None:
             # The channel is closed by now, or the connection is broken: wake the other thread.
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-            thread.join()
+            outward_done.wait()
         finally:
             channel.close()

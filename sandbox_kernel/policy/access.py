@@ -42,7 +42,7 @@ def authorize(principal: Principal, operation: Guarded, target: Target | None) -
             return SandboxError(
                 "forbidden",
                 f"Code in a sandbox may not call '{operation.name}'.",
-                "Run it with `jupyter sandbox` in a terminal outside the sandbox.",
+                f"Run `jupyter sandbox {operation.name}` in a terminal outside the sandbox.",
             )
         if target is None or target.sandbox != principal.sandbox:
             return SandboxError(

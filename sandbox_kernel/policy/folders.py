@@ -14,6 +14,8 @@ SYSTEM = (
     *(f"{top}/{part}" for top in ("/usr", "/usr/local") for part in ("bin", "etc", "include", "sbin", "share")),
     *(f"{top}/{part}" for top in ("/usr", "/usr/local") for part in ("lib", "lib32", "lib64", "libexec")),
 )
+_LIVE = ("/dev", "/proc", "/sys", "/run/user", "/var/run")
+"""What is in these leads to devices, processes and services, even on a read-only mount."""
 
 
 def within(path: str, folder: str) -> bool:
@@ -60,12 +62,20 @@ class HostFolders:
             return "holds your home folder"
         return next((f"holds {what}" for path, what in self.private.items() if within(path, folder)), None)
 
+    def unsafe_to_mount(self, path: str) -> str | None:
+        """Why this cannot be shared even to be read, or None."""
+        if why := self.unsafe_to_read(path):
+            return why
+        if what := next((what for private, what in self.private.items() if within(path, private)), None):
+            return f"lies among {what}"
+        if any(within(path, folder) or within(folder, path) for folder in _LIVE):
+            return "belongs to the system"
+        return None
+
     def unsafe_to_write(self, folder: str) -> str | None:
         """Why this folder cannot be a workspace, or None. Code strictly inside it is made read-only instead."""
-        if why := self.unsafe_to_read(folder):
+        if why := self.unsafe_to_mount(folder):
             return why
-        if what := next((what for path, what in self.private.items() if within(folder, path)), None):
-            return f"lies among {what}"
         if any(within(folder, path) or within(path, folder) for path in SYSTEM):
             return "belongs to the system"
         if what := next((what for path, what in self.links.items() if within(path, folder)), None):

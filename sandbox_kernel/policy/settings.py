@@ -10,6 +10,7 @@ from ..errors import SandboxError, suggest
 from ..text import printable, quoted
 from . import values
 from .hosts import Endpoint
+from .mounts import Share, read_mounts
 from .rules import Rule
 from .units import parse_duration
 
@@ -27,11 +28,15 @@ _LIMITS: Readers = {
     "memory": values.size(least=64 << 20),
     "cpus": values.cpus,
     "processes": values.count(64, 4_000_000),
+    "disk": values.size(least=1 << 20),
 }
 _PROFILE: Readers = {
     "engine": values.choice("auto", "bubblewrap", "docker"),
     "image": values.image,
     "runtime": values.name,
+    "workspace": values.choice("rw", "ro", "review", "copy", "none"),
+    "workspace_root": values.choice("folder", "project"),
+    "mounts": read_mounts,
     "unprotect": values.many(values.relative_path),
     "outputs": values.choice("strict", "framed", "trusted"),
     "allow_net": values.rules,
@@ -44,7 +49,12 @@ _PROFILE: Readers = {
 _SECTIONS: Mapping[str, Readers] = {
     "network": {"ca_file": values.text, "routes": values.routes},
     "gateway": {"idle": parse_duration},
-    "ceiling": {**_LIMITS, "allow_net": values.rules},
+    "ceiling": {
+        **_LIMITS,
+        "allow_net": values.rules,
+        "sandbox_only": values.flag,
+        "require_enforced": values.many(values.choice(*_LIMITS)),
+    },
 }
 
 
@@ -55,6 +65,9 @@ class Profile:
     engine: str = "auto"
     image: str = HOST_IMAGE
     runtime: str | None = None
+    workspace: str = "rw"
+    workspace_root: str = "folder"
+    mounts: tuple[Share, ...] = ()
     unprotect: tuple[str, ...] = ()
     outputs: str = "framed"
     allow_net: Entries = ("@pip",)
@@ -62,6 +75,7 @@ class Profile:
     memory: int | None = None
     cpus: float | None = None
     processes: int = 1024
+    disk: int | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     pass_env: tuple[str, ...] = ()
     start_timeout: float = 120.0
@@ -86,6 +100,7 @@ class Settings:
     idle: float | None
     limit_ceilings: Mapping[str, float]
     net_ceilings: tuple[Entries, ...]
+    require_enforced: frozenset[str]
 
 
 def parse(path: str, data: bytes) -> SettingsFile:
@@ -134,6 +149,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         idle=(every("gateway", "idle") or [None])[-1],
         limit_ceilings={key: min(found) for key in _LIMITS if (found := every("ceiling", key))},
         net_ceilings=tuple(every("ceiling", "allow_net")),
+        require_enforced=frozenset().union(*every("ceiling", "require_enforced")),
     )
 
 

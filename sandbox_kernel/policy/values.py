@@ -28,6 +28,12 @@ def text(value: object) -> str:
     return value
 
 
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("it must be true or false, without quotes")
+    return value
+
+
 def name(value: object) -> str:
     if not _NAME.fullmatch(text(value)):
         raise ValueError(
@@ -50,7 +56,8 @@ def choice(*choices: str) -> Callable[[object], str]:
 def many(read_one: Callable[[str], T]) -> Callable[[object], tuple[T, ...]]:
     def read(value: object) -> tuple[T, ...]:
         if not isinstance(value, list):
-            raise ValueError(f'it must be a list, as in ["{printable(str(value), 200)}"]')
+            example = printable(value, 200) if isinstance(value, str) else "…"
+            raise ValueError(f'it must be a list, as in ["{example}"]')
         if len(value) > MAX_LIST:
             raise ValueError(f"it has {len(value)} entries, and the limit is {MAX_LIST}")
         return tuple(read_one(text(item)) for item in value)

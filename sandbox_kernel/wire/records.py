@@ -5,6 +5,7 @@ Opened by the gateway, each beginning with a JSON record that holds the request:
   run      run a process; STDIN records in, and STDOUT, STDERR and a last JSON record out.
            Closing the channel before that last record kills the process's group.
   signal   signal the group of a process that `run` started
+  count    say how often the limits have acted; answered by one JSON record
   connect  join a socket inside the box; answered by one JSON record, and raw bytes from then on
 
 Opened by the agent, and carrying raw bytes:
@@ -31,6 +32,8 @@ PACKAGE = "_sandbox_guest"
 """The name of our delivered code in the guest, where another version of `sandbox_kernel` may be installed."""
 OUTPUTS_VARIABLE = "JUPYTER_SANDBOX_OUTPUTS"
 """Tells the kernel the `outputs` setting, so that it can offer what will be shown. The gateway enforces it."""
+HOME_VARIABLE = "JUPYTER_SANDBOX_USER_HOME"
+"""What ~ means on the host, for hints about paths."""
 PROXY_PORT = 29500
 """Below the ephemeral range, as are the five after it, which a kernel that needs TCP gets."""
 

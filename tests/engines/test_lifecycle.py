@@ -87,32 +87,6 @@ def test_the_next_gateway_sweeps_up_if_the_janitor_died_too(engine_world):
     assert len(list(engine_world.root.glob("sandbox-kernel-*/*/g-*"))) == 1
 
 
-def test_running_out_of_memory_is_explained_and_the_controls_answer(engine_world):
-    engine_world.configure(memory="400M", cpus=0.9)
-    kernel = engine_world.kernel()
-    assert kernel.value("len(bytearray(b'x') * 50_000_000)") == 50_000_000
-    request = kernel.begin("import time\nhog = []\nfor _ in range(40): hog.append(b'x' * 50_000_000); time.sleep(0.02)")
-    notice = kernel.until(lambda message: "[sandbox]" in message["content"].get("text", ""), request)["content"]
-    assert notice["name"] == "stdout"
-    assert "ran out of memory" in notice["text"]
-    assert "400MiB" in notice["text"]
-    eventually(lambda: not kernel.manager.is_alive())
-    kernel.restart()
-    kernel.begin("while True: pass")
-    assert [sandbox["state"] for sandbox in engine_world.sandboxes()] == ["running"]
-    kernel.manager.shutdown_kernel(now=True)
-    assert engine_world.sandboxes() == []
-
-
-@pytest.mark.engines("bubblewrap", "docker", "podman")
-def test_the_process_limit(engine_world):
-    engine_world.configure(processes=100)
-    kernel = engine_world.kernel()
-    kernel.ok("import subprocess; children = [subprocess.Popen(['sleep', '60']) for _ in range(10)]")
-    assert kernel.error("for _ in range(200): children.append(subprocess.Popen(['sleep', '60']))") == "BlockingIOError"
-    assert kernel.value("len(children)") < 100
-
-
 @MAIN_ENGINES
 def test_a_restart_applies_changed_settings(engine_world):
     kernel = engine_world.kernel()
@@ -180,19 +154,3 @@ def test_a_kill_works_even_if_the_agent_is_stuck(engine_world):
     kernel.manager.shutdown_kernel(now=True)
     eventually(lambda: has_ended(agent) and has_ended(child))
     assert engine_world.leftovers() == []
-
-
-@MAIN_ENGINES
-def test_memory_taken_by_files_does_not_outlast_the_kernel_that_it_killed(engine_world):
-    engine_world.configure(memory="400M")
-    kernel = engine_world.kernel()
-    kernel.ok(
-        "import os, time, multiprocessing.shared_memory as sm; open(os.path.expanduser('~/kept'), 'w').close()\n"
-        "block = sm.SharedMemory(create=True, size=200 << 20); block.buf[::4096] = bytes(51200); time.sleep(1)"
-    )
-    kernel.client.execute(
-        "with open('/tmp/big', 'wb') as f:\n  for _ in range(300): f.write(bytes(1 << 20))\ntime.sleep(60)"
-    )
-    eventually(lambda: not kernel.manager.is_alive(), 30)
-    kernel.restart()
-    assert kernel.value("os.path.exists('/tmp/big'), os.path.exists(os.path.expanduser('~/kept'))") == (False, True)

@@ -10,6 +10,11 @@ from pathlib import Path
 import pytest
 
 import sandbox_kernel
+from sandbox_kernel.api.places import Places
+from sandbox_kernel.hostfs.marks import Marks, Visit
+from sandbox_kernel.hostfs.remembered import mounts_of
+from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.policy.mounts import Share
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 
@@ -84,8 +89,11 @@ def test_a_store_of_format_1_opens(world):
     with sqlite3.connect(world.state / "store.sqlite") as store:
         store.executescript((Path(__file__).parents[1] / "formats/store-1.sql").read_text())
     world.cli("create", "box")
+    opened = Store(Places.locate())
+    assert Marks(opened).visits("/home/example/project", (0, 0)) == [Visit(1700000000, 1700000060)]
+    assert Marks(opened).protected_holding("/home/example/project/.git/config") == "/home/example/project/.git"
+    assert mounts_of(opened, ["/home/example/project"]) == [Share("/srv/data", "/data", "ro")]
     with sqlite3.connect(world.state / "store.sqlite") as store:
-        assert store.execute("SELECT path FROM workspaces").fetchall() == [(b"/home/example/project",)]
         assert store.execute("SELECT name FROM sandboxes ORDER BY created").fetchall() == [
             ("elsewhere",),
             ("box",),

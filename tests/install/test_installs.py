@@ -47,7 +47,8 @@ def run_notebook(world, jupyter_bin, code):
     for engine in ("bubblewrap", "docker"):
         world.configure(engine=engine)
         world.run(jupyter_bin / "jupyter-execute", "--output=out.ipynb", "in.ipynb")
-        printed.add(nbformat.read(world.workspace / "out.ipynb", 4).cells[-1].outputs[0].text.strip())
+        outputs = nbformat.read(world.workspace / "out.ipynb", 4).cells[-1].outputs
+        printed.add("".join(output.text for output in outputs).strip())
     (only,) = printed
     return only
 

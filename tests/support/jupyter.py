@@ -57,6 +57,8 @@ class Server:
         self.process.terminate()
         try:
             self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"the server did not stop:\n{self.log.read_text()}") from None
         finally:
             self.process.kill()
             self.process.wait()

@@ -71,8 +71,18 @@ class World:
     def cli(self, *arguments, **options):
         return self.run("jupyter-sandbox", *arguments, **options)
 
+    def json(self, *arguments, **options):
+        return json.loads(self.cli(*arguments[:1], "--json", *arguments[1:], **options).stdout)
+
+    def guest(self, script, folder=None):
+        """Run a script in a sandbox that has gone by the time this returns."""
+        self.cli("create", "visitor", "--workspace", folder or self.workspace)
+        printed = self.cli("exec", "visitor", f"set -e; {script}").stdout
+        self.cli("destroy", "visitor")
+        return printed
+
     def sandboxes(self):
-        return json.loads(self.cli("list", "--json").stdout)
+        return self.json("list")
 
     def kernel(self, name="sandboxed-python", cwd=None, **options):
         manager = KernelManager(kernel_name=name, **options)

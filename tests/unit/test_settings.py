@@ -24,7 +24,7 @@ def refusal(data):
 
 
 def test_the_default_is_pip_alone_and_an_empty_list_stays_empty():
-    assert load() == load("") == Settings(Profile(allow_net=("@pip",)), {}, {}, None, None, {}, ())
+    assert load() == load("") == Settings(Profile(allow_net=("@pip",)), {}, {}, None, None, {}, (), frozenset())
     assert load(DEFAULT + "allow_net = []").profile.allow_net == ()
 
 

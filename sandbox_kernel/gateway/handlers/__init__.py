@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...api import operations as ops
-from . import commands, doctor, kernels, lifecycle
+from . import commands, doctor, kernels, lifecycle, mounts, review
 from .call import Call
 
 __all__ = ["HANDLERS", "Call"]
@@ -31,6 +31,10 @@ HANDLERS = dict(
         _pair(ops.DESTROY, lifecycle.destroy),
         _pair(ops.STOP, lifecycle.stop),
         _pair(ops.EXEC, commands.execute),
+        _pair(ops.DIFF, review.diff),
+        _pair(ops.APPLY, review.apply),
+        _pair(ops.DISCARD, review.discard),
+        _pair(ops.MOUNT, mounts.change),
         _pair(ops.RUN_KERNEL, kernels.run),
         _pair(ops.SIGNAL_KERNEL, kernels.send_signal),
         _pair(ops.DOCTOR, doctor.diagnose),

@@ -29,7 +29,8 @@ async def execute(call: Call, request: m.Exec) -> m.ExecResult:
     timeout = request.timeout
     seconds = argument("timeout", parse_duration, timeout) if isinstance(timeout, str) else timeout
     link, plan = await call.sandbox.running(call.progress)
-    cwd = posixpath.join(plan.workspace.inside, request.cwd or "")
+    await call.sandbox.patrol.restore_protection()
+    cwd = posixpath.join(plan.workspace.cwd, request.cwd or "")
     kept = {records.STDOUT: BothEnds(MAX_OUTPUT), records.STDERR: BothEnds(MAX_OUTPUT)}
 
     async def on_output(kind: int, data: bytes) -> None:

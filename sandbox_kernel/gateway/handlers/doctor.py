@@ -7,7 +7,7 @@ import tempfile
 from ... import engines
 from ...api import messages as m
 from ...errors import SandboxError
-from .. import planning
+from ...hostfs.settings_files import load_settings
 from . import commands, lifecycle
 from .call import Call
 
@@ -20,8 +20,7 @@ print(ipykernel.__version__)
 
 
 async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
-    marked = await call.gateway.store.workspaces()
-    settings, files = await asyncio.to_thread(planning.load_settings, request.caller, request.profile, {}, marked)
+    settings, files = await asyncio.to_thread(load_settings, request.caller, request.profile, {}, call.gateway.marks)
     checks = [m.Check(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
     for engine in engines.NAMES:
@@ -34,7 +33,10 @@ async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
 async def _try_engine(call: Call, request: m.Diagnose, engine: str) -> m.Check:
     with tempfile.TemporaryDirectory() as folder:
         create = m.Create(
-            caller=request.caller, profile=request.profile, overrides={"engine": engine}, workspace=folder
+            caller=request.caller,
+            profile=request.profile,
+            overrides={"engine": engine, "workspace": "none"},
+            workspace=folder,
         )
         try:
             async with contextlib.AsyncExitStack() as stack:

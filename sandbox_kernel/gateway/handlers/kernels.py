@@ -24,6 +24,8 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     relay = call.sandbox.relay
     await relay.listen(request.sockets, call.gateway.places.runtime)
     relay.screen.configure(plan.settings.profile.outputs, plan.network)
+    for notice in request.notices:
+        relay.notify(notice)
     kernel = GuestKernel(link, plan.kernel.transport)
     output = Tail()
 

@@ -6,6 +6,7 @@ import time
 from ...api import messages as m
 from ...policy import values
 from ...policy.units import format_size, parse_duration
+from ...text import wellformed
 from .. import planning
 from ..sandbox import Sandbox
 from .arguments import argument
@@ -19,8 +20,8 @@ async def ping(call: Call, request: m.Request) -> m.Nothing:
 
 
 async def variables(call: Call, request: m.ListVariables) -> m.Variables:
-    marked = await call.gateway.store.workspaces()
-    return m.Variables(await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marked))
+    marks = call.gateway.marks
+    return m.Variables(await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks))
 
 
 async def create(call: Call, request: m.Create) -> m.Status:
@@ -49,9 +50,9 @@ async def status(call: Call, request: m.Addressed) -> m.Status:
     return describe(call.sandbox)
 
 
-async def destroy(call: Call, request: m.Addressed) -> m.Nothing:
+async def destroy(call: Call, request: m.Addressed) -> m.Farewell:
     await call.gateway.destroy(call.sandbox)
-    return m.Nothing()
+    return m.Farewell(list(call.sandbox.patrol.notes))
 
 
 async def stop(call: Call, request: m.Request) -> m.Nothing:
@@ -74,12 +75,21 @@ def describe(sandbox: Sandbox) -> m.Status:
     if plan:
         profile = plan.settings.profile
         status.profile, status.image, status.outputs = plan.profile_name, profile.image, profile.outputs
-        status.workspace, status.protected = plan.workspace.path, list(plan.protected)
+        status.workspace, status.workspace_mode, status.cwd = (
+            plan.workspace.path,
+            plan.workspace.mode,
+            plan.workspace.cwd,
+        )
+        status.mounts = [
+            m.Mounted(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extras
+        ]
+        status.protected = [wellformed(path) for path in plan.sharing.protected]
         status.allow_net, status.deny_net = (
             list(map(str, profile.allow_net)),
             list(map(str, profile.deny_net)),
         )
-        status.origins, status.notes = dict(plan.settings.origins), list(plan.notes)
+        status.origins = dict(plan.settings.origins)
+        status.notes = [wellformed(note) for note in (*plan.notices, *plan.notes, *sandbox.patrol.notes)]
     if plan and sandbox.link:
         box = sandbox.link.box
         status.engine, status.isolation = box.engine, box.isolation
@@ -87,6 +97,9 @@ def describe(sandbox: Sandbox) -> m.Status:
             name: m.Limit(value, format_size(value) if name == "memory" else f"{value:g}", name in box.enforced)
             for name, value in vars(plan.box.spec.limits).items()
         }
+        status.limits["disk"] = m.Limit(
+            plan.disk, format_size(plan.disk), "disk" in box.enforced, sandbox.patrol.disk.used
+        )
     return status
 
 

@@ -1,6 +1,7 @@
 """Turning a request, the settings and the state of the host into a plan for a box. All of it may block."""
 
+from .pins import Pin
 from .plan import Folders, Plan, make_plan, wanted_variables
-from .settings_files import load_settings
+from .shares import check_remembered
 
-__all__ = ["Folders", "Plan", "load_settings", "make_plan", "wanted_variables"]
+__all__ = ["Folders", "Pin", "Plan", "check_remembered", "make_plan", "wanted_variables"]

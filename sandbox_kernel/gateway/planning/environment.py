@@ -4,15 +4,16 @@ import os
 import re
 import shutil
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...api.messages import Caller, Program
 from ...egress import trust
-from ...policy.folders import LAYER
+from ...engines import Mount
+from ...policy.folders import LAYER, within
 from ...policy.settings import Profile
 from ...wire import records
-from . import etc
+from . import etc, interpreters
 
 ENVIRONMENT = f"{LAYER}/env"
 PYTHON = f"{ENVIRONMENT}/bin/python"
@@ -43,6 +44,7 @@ def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) ->
         "LOGNAME": etc.USER,
         "LANG": "C.UTF-8",
         records.OUTPUTS_VARIABLE: profile.outputs,
+        records.HOME_VARIABLE: caller.home,
         "VIRTUAL_ENV": ENVIRONMENT,
         **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), proxy),
         **dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1,0.0.0.0,sandbox"),
@@ -51,6 +53,14 @@ def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) ->
         **{name: caller.variables[name] for name in profile.pass_env if name in caller.variables},
         **profile.env,
     }
+
+
+def search_path(python: interpreters.Interpreter | None) -> list[str]:
+    """What goes before the image's own PATH. `python` is the host's, if that is the image."""
+    path = [f"{ENVIRONMENT}/bin", f"{etc.HOME}/.local/bin"]
+    if python:
+        path += [SCRIPTS, f"{python.prefix}/bin", *filter(None, [python.user_programs]), *SYSTEM_PATH]
+    return list(dict.fromkeys(path))
 
 
 def python_of(program: Program | None, caller: Caller) -> str:
@@ -86,3 +96,16 @@ def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_h
 
 def _is_python(program: Program) -> bool:
     return re.fullmatch(r"python[0-9.]*", os.path.basename(program.argv[0])) is not None
+
+
+def from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:
+    env = {name: caller.variables[name] for name in COPIED if caller.variables.get(name)}
+    if os.path.exists("/bin/bash"):
+        env["SHELL"] = "/bin/bash"  # what `!command` runs in
+    for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
+        entries = interpreters.search_path(caller.variables.get(name))
+        if kept := [
+            entry for entry in entries if name == "PYTHONPATH" or any(within(entry, m.target) for m in visible)
+        ]:
+            env[name] = ":".join(kept)
+    return env

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from ...engines import Mask, Mount
 from ...errors import SandboxError
+from ...hostfs.links import resolve
+from ...hostfs.marks import Marks
 from ...policy.folders import HostFolders, outermost, within
 from .host import existing_real
 from .interpreters import Interpreter
-from .workspace import Marked, resolve
 
 _TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _PARTS_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
@@ -36,9 +37,7 @@ def no_host_image(python: Interpreter) -> HostImage:
     return HostImage([], [], existing_real(f"{python.prefix}/{name}" for name in _HIDDEN_IN_A_PREFIX), [])
 
 
-def host_image(
-    python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marked: Marked
-) -> HostImage:
+def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marks: Marks) -> HostImage:
     """`extra` names the files of a wrapped kernel."""
     links = [(path, os.readlink(path)) for path in _TOP_FOLDERS if os.path.islink(path)]
     system = ["/usr", *(path for path in _TOP_FOLDERS if os.path.isdir(path) and not os.path.islink(path))]
@@ -48,7 +47,7 @@ def host_image(
     shown, in_use, notes = [], [], []
     for path in filter(os.path.exists, (*needed, *optional)):
         real = os.path.realpath(path)
-        if path not in needed and (real in host.private or _through_a_guests_link(path, marked)):
+        if path not in needed and (real in host.private or _through_a_guests_link(path, marks)):
             notes.append(f"{path} is on Python's path but is not shared: it leads to {real}.")
         elif not any(within(home, real) for home in host.homes):
             shown.append(os.path.normpath(path))
@@ -84,9 +83,9 @@ def host_image(
     return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes)
 
 
-def _through_a_guests_link(path: str, marked: Marked) -> bool:
+def _through_a_guests_link(path: str, marks: Marks) -> bool:
     try:
-        resolve(path, marked)
+        resolve(path, marks)
     except SandboxError:
         return True
     return False
@@ -101,5 +100,5 @@ def masks(hidden: Iterable[str], mounts: Sequence[Mount]) -> list[Mask]:
                 target = mount.target + path.removeprefix(mount.source)
                 nearer = (m for m in mounts if within(target, m.target) and len(m.target) > len(mount.target))
                 if not any(nearer):
-                    found.append(Mask(target, os.path.isdir(path)))
+                    found.append(Mask(target, os.path.isdir(path), path))
     return list(dict.fromkeys(found))

@@ -1,30 +1,33 @@
 """The plan for one box."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from ... import engines
 from ...api.messages import Caller, Create
 from ...api.places import Places
 from ...egress import presets, trust
-from ...engines import Box, BoxSpec, Limits, Mount
+from ...engines import Box, BoxSpec, Mount
 from ...errors import SandboxError
-from ...policy.folders import LAYER, within
+from ...hostfs import remembered, reviews
+from ...hostfs.marks import Marks
+from ...hostfs.settings_files import load_settings
+from ...hostfs.store import Store
+from ...policy.folders import LAYER, HostFolders, within
 from ...policy.network import NetworkPolicy
-from ...policy.settings import HOST_IMAGE, Settings
+from ...policy.settings import HOST_IMAGE, Profile, Settings
 from ..bundle import BOOTSTRAP
-from . import environment, etc, interpreters, mounts, workspace
+from . import environment, etc, interpreters, limits, shares, workspace
 from .host import survey
 from .host_image import host_image, masks, no_host_image
+from .mounts import Private, Sharing, home_links
 from .network import plan_network
-from .protection import protected_paths
-from .settings_files import load_settings
-from .workspace import Marked, Pin, Workspace, marked_folder
+from .pins import Pin, moved
+from .shares import Extra
+from .workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Folders:
 
     places: Places
     layer: Path
+    scratch: Path
+    """For a workspace that ends with the sandbox."""
     runtime: Path
     own_workspace: Path
 
@@ -45,7 +50,8 @@ class BoxPlan:
     spec: BoxSpec
     bind: Mapping[str, Any]
     inodes: Mapping[str, tuple[int, int]]
-    """What each of the workspace's mounts must turn out to be, by its path in the box."""
+    """What each mount of the user's files must turn out to be, by its path in the box."""
+    require_enforced: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -55,16 +61,37 @@ class Plan:
     box: BoxPlan
     folders: Folders
     workspace: Workspace
+    extras: Sequence[Extra]
+    sharing: Sharing
     nested: bool
-    """Whether the workspace is inside a folder that another guest may be able to write."""
-    pins: Mapping[str, Pin]
-    protected: Sequence[str]
+    """Whether something shared is inside a folder that another guest may be able to write."""
+    default_disk: int
     network: NetworkPolicy
     env: Mapping[str, str]
     path: Sequence[str]
     kernel: environment.Kernel
     engine_variables: Mapping[str, str]
+    notices: Sequence[str]
+    """Shown under the first cell."""
     notes: Sequence[str]
+    """Shown in the status, after those."""
+
+    @property
+    def disk(self) -> int:
+        return limits.disk_limit(self.settings, self.default_disk)
+
+    @property
+    def exposed(self) -> list[str]:
+        """The folders that the guest writes, and that the user may then open."""
+        is_own = self.workspace.path == str(self.folders.own_workspace)
+        return [*self.sharing.exposed, *([self.workspace.path] if is_own else [])]
+
+    @property
+    def off_limits(self) -> list[str]:
+        """What the guest must not be able to reach through a link that the host follows."""
+        read_only = [extra.source for extra in self.extras if not extra.writable]
+        found = (*self.sharing.protected, *read_only, *(mask.hidden for mask in self.box.spec.masks))
+        return [path for path in found if any(within(path, top) for top in self.exposed)]
 
     def write_files(self) -> None:
         self.folders.layer.mkdir(parents=True, exist_ok=True)
@@ -74,142 +101,143 @@ class Plan:
         limit = self.box.spec.limits.processes if box.process_rlimit else None
         return {**self.box.bind, "identify": list(self.box.inodes), "process_limit": limit}
 
-    def verify_mounts(self, box: Box, seen: Mapping[str, tuple[int, int]]) -> None:
+    def verify(self, box: Box, seen: Mapping[str, tuple[int, int]]) -> None:
         """Before any guest code runs: an engine that mounts by path may have been led elsewhere meanwhile."""
-        for path, pin in self.pins.items():
+        limits.require_enforcement(self.settings, box)
+        for path, pin in self.sharing.pins.items():
             if Pin(path).inode != pin.inode:
-                raise workspace.moved(path, "it changed while the sandbox started")
+                raise moved(path, "it changed while the sandbox started")
         if box.true_inodes and not box.pinned and seen != self.box.inodes:
-            raise workspace.moved(self.workspace.path, "another folder was mounted")
+            raise moved(self.workspace.path, "another folder was mounted")
         if not box.true_inodes and not box.pinned and self.nested:
             raise SandboxError(
                 "bad_workspace",
-                f"{self.workspace.path} is inside another sandbox's workspace, and on this runtime there is "
-                "no way to check that it was not swapped while it was being mounted.",
+                f"{self.workspace.path}, or a mount, is inside another sandbox's workspace, and on this runtime "
+                "there is no way to check that it was not swapped while it was being mounted.",
                 "Move the notebook out of that folder, or use the default runtime.",
             )
 
     def close(self) -> None:
-        for pin in self.pins.values():
-            pin.close()
+        self.sharing.close()
 
 
-def wanted_variables(caller: Caller, profile: str, marked: Marked) -> list[str]:
+def wanted_variables(caller: Caller, profile: str, marks: Marks) -> list[str]:
     """A trailing * stands for any ending."""
-    settings, _ = load_settings(caller, profile, {}, marked)
+    settings, _ = load_settings(caller, profile, {}, marks)
     groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, environment.COPIED
     return [*(name for group in groups for name in group), *settings.profile.pass_env]
 
 
-def make_plan(request: Create, caller: Caller, folders: Folders, marked: Marked, earlier: Plan | None) -> Plan:
-    """With `earlier`, the workspace must still be the very same folder."""
-    settings, _ = load_settings(caller, request.profile, request.overrides, marked)
+def make_plan(
+    request: Create,
+    caller: Caller,
+    folders: Folders,
+    store: Store,
+    earlier: Plan | None,
+    join_review: Callable[[str], None],
+) -> Plan:
+    marks = Marks(store)
+    settings, _ = load_settings(caller, request.profile, request.overrides, marks)
     profile = settings.profile
     on_host = profile.image == HOST_IMAGE
-    callers = interpreters.describe(caller.python, caller.home, caller.variables)
-    python = callers
+    python = callers = interpreters.describe(caller.python, caller.home, caller.variables)
     if on_host:
         python = interpreters.describe(environment.python_of(request.program, caller), caller.home, caller.variables)
     host = survey(caller, (callers, python), folders.places, request.workspace)
-
-    if earlier:
-        space = earlier.workspace
-        if space.shared and (why := host.unsafe_to_write(space.path)):
-            raise workspace.moved(space.path, f"it now {why}")
-    elif request.workspace:
-        space = workspace.choose(request.workspace, host, marked)
-    else:
-        space = workspace.own(str(folders.own_workspace))
-    protected = protected_paths(space, host, profile.unprotect)
-    pins = mounts.pin_all(space, protected)
-    if pins[space.path].inode != space.inode:
-        raise workspace.moved(space.path, "another has taken its place")
+    space = _workspace(request, profile, folders, host, marks, earlier)
+    extras, notes = _extras(profile, space, caller, host, store)
+    image = no_host_image(python)
+    if on_host:
+        image = host_image(python, host, space.path, environment.files_of(request.program, caller), marks)
+    fixed = [*image.mounts, *etc.mounts(folders.runtime / "etc", on_host), Mount(str(folders.layer), LAYER, True, True)]
+    default_disk = earlier.default_disk if earlier else limits.default_disk((str(folders.places.state), space.path))
+    disk = limits.disk_limit(settings, default_disk)
+    copies = {"copy": folders.scratch, "review": reviews.home_of(folders.places, space.path)}
+    if space.mode == "review":
+        join_review(space.path)
+    sharing = Sharing(host, profile.unprotect)
+    sharing.add(space, extras, Private(copies[space.mode], disk, image.hidden) if space.mode in copies else None, fixed)
+    if sharing.pins[space.path].inode != space.inode:
+        raise moved(space.path, "another has taken its place")
 
     def trusted(path: str) -> bool:
         real = os.path.realpath(path)
-        return not within(real, space.path) and marked_folder(real, marked) is None
+        return not any(within(real, top) for top in (space.path, *sharing.exposed)) and not marks.folder_holding(real)
 
     network = plan_network(settings, caller, python.prefix, trusted)
-    image = no_host_image(python)
-    if on_host:
-        image = host_image(python, host, space.path, environment.files_of(request.program, caller), marked)
-    fixed = [
-        *image.mounts,
-        *etc.mounts(folders.runtime / "etc", on_host),
-        Mount(str(folders.layer), LAYER, True, True),
-    ]
-    shared = mounts.workspace_mounts(space, pins, protected, fixed)
     spec = BoxSpec(
         image=None if on_host else profile.image,
         runtime=profile.runtime,
         command=(python.executable if on_host else "python3", "-I", "-S", "-c", BOOTSTRAP),
-        mounts=(*fixed, *shared),
-        masks=tuple(masks(image.hidden, (*image.mounts, *shared))),
+        mounts=(*fixed, *sharing.mounts),
+        masks=tuple(masks(image.hidden, (*image.mounts, *sharing.mounts))),
         links=tuple(image.links),
-        limits=_limits(settings),
+        limits=limits.box_limits(settings),
     )
     bind = {
         "keep_image_env": not on_host,
         "umask": caller.umask,
+        "file_size_limit": disk,
         "home": etc.HOME,
-        "home_link": mounts.home_link(space, caller.home),
+        "home_links": home_links(space, extras, caller.home),
         "environment": environment.ENVIRONMENT,
         "site_folders": python.site_folders if on_host else None,
         "scripts": {environment.SCRIPTS: python.scripts if on_host else []},
         "files": {environment.CA_BUNDLE: network.certificates},
         "tunnels": network.tunnels,
     }
-    path = [f"{environment.ENVIRONMENT}/bin", f"{etc.HOME}/.local/bin"]
-    from_host = {}
-    if on_host:
-        path += [
-            environment.SCRIPTS,
-            f"{python.prefix}/bin",
-            *filter(None, [python.user_programs]),
-            *environment.SYSTEM_PATH,
-        ]
-        from_host = _from_host(caller, image.mounts)
+    from_host = environment.from_host(caller, image.mounts) if on_host else {}
     env = environment.variables(profile, caller, {**from_host, **network.env})
     programs = ":".join(filter(trusted, interpreters.search_path(caller.variables.get("PATH", os.defpath))))
+    inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts}
     return Plan(
         profile_name=request.profile,
         settings=settings,
-        box=BoxPlan(profile.engine, spec, bind, {mount.target: pins[mount.source].inode for mount in shared}),
+        box=BoxPlan(profile.engine, spec, bind, inodes, settings.require_enforced),
         folders=folders,
         workspace=space,
-        nested=marked_folder(space.path, marked) is not None,
-        pins=pins,
-        protected=protected,
+        extras=extras,
+        sharing=sharing,
+        nested=any(map(marks.folder_holding, (space.path, *(extra.source for extra in extras)))),
+        default_disk=default_disk,
         network=network.policy,
         env=env,
-        path=list(dict.fromkeys(path)),
+        path=environment.search_path(python if on_host else None),
         kernel=environment.kernel(request.program, caller, env, on_host),
         engine_variables={**caller.variables, "PATH": programs},
-        notes=[*filter(None, [space.notice]), *image.notes, *network.notes],
+        notices=[*filter(None, [space.notice]), *notes, *sharing.notes],
+        notes=[*image.notes, *network.notes],
     )
 
 
-def _from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:
-    env = {name: caller.variables[name] for name in environment.COPIED if caller.variables.get(name)}
-    if os.path.exists("/bin/bash"):
-        env["SHELL"] = "/bin/bash"  # what `!command` runs in
-    for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
-        entries = interpreters.search_path(caller.variables.get(name))
-        if kept := [
-            entry for entry in entries if name == "PYTHONPATH" or any(within(entry, m.target) for m in visible)
-        ]:
-            env[name] = ":".join(kept)
-    return env
+def _workspace(
+    request: Create, profile: Profile, folders: Folders, host: HostFolders, marks: Marks, earlier: Plan | None
+) -> Workspace:
+    """Unless its settings have changed, it must stay the very same folder."""
+    before = earlier and earlier.settings.profile
+    if earlier and before and (before.workspace, before.workspace_root) == (profile.workspace, profile.workspace_root):
+        space = earlier.workspace
+        if space.shared and (why := host.unsafe_to_write(space.path)):
+            raise moved(space.path, f"it now {why}")
+        return space
+    if not request.workspace:
+        return workspace.own(str(folders.own_workspace), "none")
+    if profile.workspace == "none":
+        return workspace.own(str(folders.scratch / "empty"), "none")
+    return workspace.choose(request.workspace, profile, host, marks)
 
 
-def _limits(settings: Settings) -> Limits:
-    profile, ceilings = settings.profile, settings.limit_ceilings
-
-    def capped(name: str, wanted: float) -> float:
-        return min(wanted, ceilings.get(name, wanted))
-
-    return Limits(
-        memory=int(capped("memory", profile.memory or psutil.virtual_memory().total // 2)),
-        cpus=capped("cpus", profile.cpus or os.cpu_count() or 1),
-        processes=int(capped("processes", profile.processes)),
-    )
+def _extras(
+    profile: Profile, space: Workspace, caller: Caller, host: HostFolders, store: Store
+) -> tuple[list[Extra], list[str]]:
+    """A remembered mount that no longer works is left out with a note: its disk may only be unplugged."""
+    extras = [shares.check(share, space.path, caller.home, host, Marks(store)) for share in profile.mounts]
+    notes = []
+    for share in remembered.mounts_of(store, (space.cwd, space.path)) if space.shared else ():
+        try:
+            extra = shares.check(share, space.path, caller.home, host, Marks(store))
+        except SandboxError as error:
+            notes.append(f"{error.message} `jupyter sandbox mount --remove` forgets it.")
+        else:
+            extras += [extra] if all(extra.target != other.target for other in extras) else []
+    return extras, notes

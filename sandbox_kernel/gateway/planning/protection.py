@@ -1,35 +1,47 @@
-"""The parts of a workspace that the host runs later, and that the guest therefore only reads."""
+"""The parts of a shared folder that the host runs later, and that the guest therefore only reads."""
 
 import contextlib
 import glob
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
+from ...hostfs.scan import find_hooks
+from ...hostfs.tree import Tree
 from ...policy.folders import HostFolders, outermost, within
-from .workspace import Workspace
+from ...policy.hooks import ENVIRONMENT_MARKS, is_unprotected
 
-# What git, shells, editors and coding agents run on opening a folder. No such list can be complete.
-HOOKS = (
-    *(".git", ".hg", ".husky", ".pre-commit-config.yaml", ".envrc"),
-    *(".vscode", ".idea", ".devcontainer", ".claude", ".codex", ".cursor", ".mcp.json"),
-)
-_MAX_ENTRIES = 5000
+MAX_PROTECTED = 100
+"""Each is a mount, as is each folder on the way to it, and all of them slow the start."""
 
 
-def protected_paths(workspace: Workspace, host: HostFolders, unprotect: Sequence[str]) -> list[str]:
-    if not workspace.shared:
-        return []
-    folder = workspace.path
-    found = [*host.code_inside(folder), *(f"{folder}/{name}" for name in HOOKS), *_environments(folder)]
-    spared = [os.path.join(folder, name) for name in unprotect]
-    wanted = [path for path in found if not any(within(path, other) for other in spared)]
+@dataclass(frozen=True)
+class Protection:
+    paths: list[str]
+    hooks: list[str]
+    """All that were found, whether or not they could be protected."""
+    notes: list[str]
+
+
+def protect(folder: str, host: HostFolders, unprotect: Sequence[str], writable: bool) -> Protection:
+    def wanted(paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if not is_unprotected(os.path.relpath(path, folder), unprotect)]
+
+    found = find_hooks(folder)
+    code, hooks = wanted(host.code_inside(folder)), wanted(found.hooks)
     # An entry of PATH or sys.path that is missing would be the guest's to create.
-    for path in set(wanted) & set(host.code_inside(folder)):
-        with contextlib.suppress(OSError):
-            os.makedirs(path)
-    real = (os.path.realpath(path) for path in wanted if os.path.exists(path))
-    return outermost(path for path in real if within(path, folder) and path != folder)
+    for path in code if writable else ():
+        with contextlib.suppress(OSError), Tree(folder) as tree:
+            tree.make_folder(os.path.relpath(path, folder))
+    kept = hooks[:MAX_PROTECTED]
+    real = (os.path.realpath(path) for path in (*code, *kept, *_git_folders(folder, kept)) if os.path.exists(path))
+    notes = []
+    if found.channels:
+        notes.append(f"{found.channels[0]} is a socket or a pipe, through which the sandbox can reach what holds it.")
+    if writable and hooks[MAX_PROTECTED:]:
+        notes.append(f"Only {MAX_PROTECTED} hooks are made read-only, so {hooks[MAX_PROTECTED]} and others are not.")
+    return Protection(outermost(path for path in real if within(path, folder) and path != folder), hooks, notes)
 
 
 def kernel_prefixes(jupyter_folders: Iterable[str]) -> Iterator[str]:
@@ -44,15 +56,14 @@ def kernel_prefixes(jupyter_folders: Iterable[str]) -> Iterator[str]:
                     yield os.path.dirname(programs)
 
 
-def _environments(folder: str) -> list[str]:
-    try:
-        with os.scandir(folder) as entries:
-            inner = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-    except OSError:
-        return []
-    likely_first = sorted(inner, key=lambda path: "env" not in os.path.basename(path))
-    return [path for path in likely_first[:_MAX_ENTRIES] if _is_environment(path)][:50]
+def _git_folders(folder: str, hooks: Iterable[str]) -> Iterator[str]:
+    """Where a .git that is a file says that the repository is."""
+    for path in (path for path in hooks if path.endswith("/.git")):
+        with contextlib.suppress(OSError), Tree(folder) as tree, tree.open(os.path.relpath(path, folder)) as file:
+            line = file.readline(4096)
+            if line.startswith(b"gitdir:") and b"\0" not in line:
+                yield os.path.join(os.path.dirname(path), os.fsdecode(line.removeprefix(b"gitdir:").strip()))
 
 
 def _is_environment(folder: str) -> bool:
-    return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.exists(f"{folder}/conda-meta")
+    return any(os.path.exists(f"{folder}/{name}") for name in ENVIRONMENT_MARKS)

@@ -1,18 +1,18 @@
-"""Choosing the folder that a guest may write, and holding on to it so that it cannot be swapped."""
+"""Choosing the folder that a guest works in."""
 
 import os
 import stat
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from ...errors import SandboxError
-from ...policy.folders import WORKSPACE, HostFolders, within
+from ...hostfs.links import resolve
+from ...hostfs.marks import Marks
+from ...policy.folders import WORKSPACE, HostFolders
+from ...policy.settings import Profile
+from .pins import Pin
 
 DEDICATED = "sandbox-workspace"
-
-Marked = Mapping[str, float]
-"""Each folder that a guest could ever write, and since when."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Workspace:
     inode: tuple[int, int]
     shared: bool
     """A folder of the user's, rather than the sandbox's own."""
+    mode: str = "rw"
+    below: str = ""
+    """The way from there to the working directory: nothing, or a path that begins with a slash."""
     alias: str | None = None
     """The path that the user gave, if it leads here through a link."""
     notice: str | None = None
@@ -30,62 +33,43 @@ class Workspace:
     def inside(self) -> str:
         return self.path if self.shared else WORKSPACE
 
-
-class Pin:
-    """An open file or folder that was reached without following any link."""
-
-    def __init__(self, path: str) -> None:
-        self.descriptor = os.open("/", os.O_PATH if hasattr(os, "O_PATH") else os.O_RDONLY)
-        try:
-            for name in PurePosixPath(path).parts[1:]:
-                step = os.open(name, getattr(os, "O_PATH", 0) | os.O_NOFOLLOW, dir_fd=self.descriptor)
-                os.close(self.descriptor)
-                self.descriptor = step
-                if stat.S_ISLNK(os.fstat(step).st_mode):
-                    raise OSError(0, "a link has taken its place")
-        except OSError as error:
-            self.close()
-            raise moved(path, error.strerror or "") from None
-        found = os.fstat(self.descriptor)
-        self.inode = found.st_dev, found.st_ino
-
-    def close(self) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
-            self.descriptor = -1
-
-    __del__ = close
+    @property
+    def cwd(self) -> str:
+        return self.inside + self.below
 
 
-def moved(path: str, how: str) -> SandboxError:
-    return SandboxError(
-        "workspace_moved",
-        f"{path} is no longer the folder that the sandbox was given ({how}).",
-        "Check what replaced it. Then shut the kernel down and start a new one.",
-    )
-
-
-def marked_folder(path: str, marked: Marked) -> str | None:
-    """The outermost marked folder that `path` lies in."""
-    return next((str(parent) for parent in reversed(PurePosixPath(path).parents) if str(parent) in marked), None)
-
-
-def own(path: str) -> Workspace:
+def own(path: str, mode: str) -> Workspace:
     os.makedirs(path, exist_ok=True)
     path = os.path.realpath(path)
-    return Workspace(path, Pin(path).inode, shared=False)
+    return Workspace(path, Pin(path).inode, False, mode)
 
 
-def choose(wanted: str, host: HostFolders, marked: Marked) -> Workspace:
-    """The wanted folder, created if need be; or, where that is unsafe, a dedicated one."""
+def choose(wanted: str, profile: Profile, host: HostFolders, marks: Marks) -> Workspace:
+    """The wanted folder, created if need be, or its project; or, where that is unsafe, a dedicated folder."""
     if not os.path.isabs(wanted):
         raise SandboxError("bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path.")
     wanted = "/" + os.path.normpath(wanted).lstrip("/")
-    folder = resolve(wanted, marked)
-    why = host.unsafe_to_write(folder)
-    if why is None:
-        _create(folder)
-        return Workspace(folder, Pin(folder).inode, True, alias=wanted if wanted != folder else None)
+    folder = resolve(wanted, marks)
+    if why := host.unsafe_to_write(folder):
+        return _dedicated(folder, why, profile.workspace, host)
+    _create(folder)
+    space = Workspace(folder, Pin(folder).inode, True, profile.workspace, alias=wanted if wanted != folder else None)
+    return _project(space, host) if profile.workspace_root == "project" else space
+
+
+def _project(space: Workspace, host: HostFolders) -> Workspace:
+    folders = map(str, (space.path, *PurePosixPath(space.path).parents))
+    top = next((f for f in folders if any(os.path.lexists(f"{f}/{name}") for name in (".git", ".hg"))), None)
+    if top == space.path:
+        return space
+    if top is None:
+        return replace(space, notice=f"{space.path} is not in a repository, so only that folder is shared.")
+    if why := host.unsafe_to_write(top):
+        return replace(space, notice=f"The repository {top} {why}, so only {space.path} is shared.")
+    return Workspace(top, Pin(top).inode, True, space.mode, below=space.path.removeprefix(top))
+
+
+def _dedicated(folder: str, why: str, mode: str, host: HostFolders) -> Workspace:
     for parent in dict.fromkeys((*([folder] if folder != "/" else []), *host.homes[:1])):
         dedicated = os.path.join(parent, DEDICATED)
         if host.unsafe_to_write(dedicated) is None and _claim(dedicated):
@@ -93,46 +77,12 @@ def choose(wanted: str, host: HostFolders, marked: Marked) -> Workspace:
                 f"{folder} {why}, so it is not shared with the sandbox. The kernel works in {dedicated} "
                 "instead. Put your files there, or move the notebook to a folder of its own."
             )
-            return Workspace(dedicated, Pin(dedicated).inode, True, notice=notice)
+            return Workspace(dedicated, Pin(dedicated).inode, True, mode, notice=notice)
     raise SandboxError(
         "bad_workspace",
         f"{folder} {why}, so it cannot be a workspace, and no {DEDICATED} folder could be made in its place.",
         "Move the notebook to a folder of its own.",
     )
-
-
-def resolve(path: str, marked: Marked) -> str:
-    """Like `os.path.realpath`, but refuses a link that a guest could have made to lead out of its folder."""
-    current = "/"
-    pending = list(reversed(PurePosixPath(path).parts[1:]))
-    links = 0
-    while pending:
-        current = os.path.normpath(os.path.join(current, pending.pop()))
-        if not os.path.islink(current):
-            continue
-        links += 1
-        if links > 40:
-            raise SandboxError("bad_workspace", f"{path} is a loop of links.", "Remove the link.")
-        target = os.readlink(current)
-        _check_link(current, target, marked)
-        pending += reversed([part for part in target.split("/") if part])
-        current = "/" if target.startswith("/") else os.path.dirname(current)
-    return current
-
-
-def _check_link(link: str, target: str, marked: Marked) -> None:
-    changed, destination = os.lstat(link).st_ctime, os.path.realpath(link)
-    for folder in map(str, PurePosixPath(link).parents):
-        if folder not in marked or within(destination, folder):
-            continue
-        # Moving a folder changes where a relative link in it leads, and leaves the link's own time alone.
-        fixed = target.startswith("/") or os.path.dirname(link) == folder
-        if not (fixed and changed < marked[folder]):
-            raise SandboxError(
-                "bad_workspace",
-                f"{link} is a link that sandboxed code may have made, and it leads out to {destination}.",
-                "If the link is yours, open the notebook by its real path.",
-            )
 
 
 def _create(folder: str) -> None:

@@ -2,5 +2,6 @@
 
 from .guest_kernel import GuestKernel
 from .relay import Relay
+from .summary import CellSummary
 
-__all__ = ["GuestKernel", "Relay"]
+__all__ = ["CellSummary", "GuestKernel", "Relay"]

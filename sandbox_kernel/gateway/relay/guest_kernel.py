@@ -53,7 +53,7 @@ class GuestKernel:
         env = {**plan.env, **plan.kernel.env}
         if request.session_name:
             env["JPY_SESSION_NAME"] = request.session_name
-        command = Command(argv, plan.workspace.inside, env, plan.path, {file: json.dumps(connection)}, True)
+        command = Command(argv, plan.workspace.cwd, env, plan.path, {file: json.dumps(connection)}, True)
         self._process = await self.link.run(command)
         await self._process.feed(b"")
         return self._process

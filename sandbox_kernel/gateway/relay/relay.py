@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...api.messages import Sockets
 from ...errors import SandboxError
+from ...text import printable
 from ..tasks import Tasks
 from .cells import Cells
 from .guest_kernel import GuestKernel
 from .messages import BadMessage, Message, TooLarge
 from .screen import Screen
 from .sockets import Frontend
+from .summary import CellSummary
 
 _MAX_WAITING = 10_000
 _REPLY_GRACE = 1.0
@@ -24,6 +26,10 @@ _MAX_NOTICES = 20
 
 class Relay:
     """One for each sandbox. It outlives kernels and boxes, and holds shell requests while there is none."""
+
+    before_cell: Callable[[], Awaitable[None]]
+    after_cell: Callable[[CellSummary], Awaitable[None]]
+    """The cell's end waits for it, so that its notices go under that cell."""
 
     def __init__(self, folder: Path) -> None:
         self.kernel: GuestKernel | None = None
@@ -35,10 +41,13 @@ class Relay:
         self._cells = Cells()
         self._changed = asyncio.Event()
         self._notices: deque[str] = deque(maxlen=_MAX_NOTICES)
-        self._shown: set[str] = set()
-        self._showing: dict[str, Any] | None = None
-        """The header of the cell whose outputs are passing. They may trail its reply, which has its own socket."""
+        self._showing: CellSummary | None = None
+        """The cell whose outputs are passing. They may trail its reply, which has its own socket."""
         self._seen: dict[tuple[str, str], None] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return self._cells.running is not None
 
     async def listen(self, wanted: Sockets, runtime: Path) -> None:
         if self.kernel or (self._frontend and self._frontend.wanted != wanted):
@@ -75,10 +84,10 @@ class Relay:
 
     def notify(self, text: str) -> None:
         """Show a line once under the running cell, or else under the next. Never on stderr: graders fail that."""
-        if self._showing:
-            if text not in self._shown and len(self._shown) < _MAX_NOTICES:
-                self._shown.add(text)
-                self._publish("stream", {"name": "stdout", "text": f"[sandbox] {text}\n"}, self._showing)
+        if cell := self._showing:
+            if text not in cell.notices and len(cell.notices) < _MAX_NOTICES:
+                cell.notices.add(text)
+                self._publish("stream", {"name": "stdout", "text": f"[sandbox] {printable(text)}\n"}, cell.header)
         elif text not in self._notices:
             self._notices.append(text)
 
@@ -116,19 +125,25 @@ class Relay:
             while (kernel := self.kernel) and await _comes_up(kernel) and (request := self._cells.take()) is not None:
                 if request is self._cells.running:
                     self.last_used = time.time()
+                    await self.before_cell()
+                    # Aborting is ours to do. A kernel that did it too could take the next cell for a queued one.
+                    request = request.rewritten({**request.content, "stop_on_error": False})
                 self.screen.note_request(request)
                 await kernel.send("shell", request)
 
     async def _from_kernel(self, name: str, message: Message) -> None:
         assert self._frontend
         is_idle = message.type == "status" and message.content.get("execution_state") == "idle"
-        if is_idle and self._showing and self._showing.get("msg_id") == message.parent.get("msg_id"):
-            self._showing = None
+        cell = self._showing
+        if name == "iopub" and cell and cell.header.get("msg_id") == message.parent.get("msg_id"):
+            cell.add(message)
+            if is_idle:
+                await self.after_cell(cell)
+                self._showing = None
         if frames := await self.screen.frames(name, message, self._frontend.signer):
             self._send(name, frames)
         if message.type == "execute_input":
-            self._showing = message.parent
-            self._shown.clear()
+            self._showing = CellSummary(message.parent)
             for _ in range(len(self._notices)):
                 self.notify(self._notices.popleft())
         elif message.type == "execute_reply":

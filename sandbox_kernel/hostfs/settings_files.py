@@ -1,17 +1,18 @@
 """Reading a caller's sandbox.toml files."""
 
 import os
+import re
 import stat
 from collections.abc import Mapping
 from dataclasses import replace
 
 from jupyter_core.paths import SYSTEM_CONFIG_PATH
 
-from ...api.messages import Caller
-from ...errors import SandboxError
-from ...policy import settings
-from ...policy.folders import within
-from .workspace import Marked, marked_folder
+from ..api.messages import Caller
+from ..errors import SandboxError
+from ..policy import settings
+from ..policy.folders import within
+from .marks import Marks
 
 
 def system_files() -> list[str]:
@@ -19,7 +20,7 @@ def system_files() -> list[str]:
 
 
 def load_settings(
-    caller: Caller, profile: str, overrides: Mapping[str, object], marked: Marked
+    caller: Caller, profile: str, overrides: Mapping[str, object], marks: Marks
 ) -> tuple[settings.Settings, list[str]]:
     """The settings, and the files that they came from. The system's ceiling counts whatever the caller lists."""
     files = []
@@ -27,12 +28,26 @@ def load_settings(
     for path in reversed(dict.fromkeys(reversed((*system_files(), *caller.settings)))):
         data = _read(path, required=path == caller.required_settings)
         if data is not None:
-            _refuse_if_guests_could_write(path, caller, marked)
+            _refuse_if_guests_could_write(path, caller, marks)
             file = settings.parse(path, data)
             if path not in caller.settings:
                 file = replace(file, profiles={}, sections={"ceiling": file.sections.get("ceiling", {})})
             files.append(file)
     return settings.resolve(files, profile, overrides), [file.path for file in files]
+
+
+def is_sandbox_only(caller: Caller) -> bool:
+    """Each file counts by itself. A broken one counts if it may have said so: any other must not lock Jupyter up."""
+    for path in (*system_files(), *caller.settings):
+        data = None
+        try:
+            data = _read(path, required=path == caller.required_settings) or b""
+            if settings.parse(path, data).sections.get("ceiling", {}).get("sandbox_only"):
+                return True
+        except SandboxError:
+            if data is None or re.search(rb"(?im)^[^#\n]*sandbox.?only(?!\W*false)", data.replace(b"\0", b"")):
+                return True
+    return False
 
 
 def _read(path: str, required: bool) -> bytes | None:
@@ -49,14 +64,14 @@ def _read(path: str, required: bool) -> bytes | None:
         raise SandboxError("bad_settings", f"Cannot read {path}: {error.strerror}.", hint) from None
 
 
-def _refuse_if_guests_could_write(path: str, caller: Caller, marked: Marked) -> None:
+def _refuse_if_guests_could_write(path: str, caller: Caller, marks: Marks) -> None:
     environment = os.path.realpath(os.path.dirname(os.path.dirname(caller.python)))
     for form in (
         os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
         os.path.realpath(path),
     ):
         # The caller's own environment is read-only even where it lies in a workspace.
-        if (folder := marked_folder(form, marked)) and not within(form, f"{environment}/etc"):
+        if (folder := marks.folder_holding(form)) and not within(form, f"{environment}/etc"):
             raise SandboxError(
                 "bad_settings",
                 f"{path} is in {folder}, where sandboxed code has been able to write.",

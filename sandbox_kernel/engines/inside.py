@@ -1,0 +1,68 @@
+"""Reaching into a running box from the host. That takes root, or a box in a user namespace of ours."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .base import Cover
+
+_COVER = Path(__file__).with_name("cover.py").read_text()
+
+
+class Inside:
+    """Its methods block. If the process cannot be reached, they find nothing and do nothing."""
+
+    def __init__(self, first_pid: int) -> None:
+        # Unlike its number, this can never come to mean another process.
+        self._process = -1
+        with contextlib.suppress(OSError):
+            self._process = os.open(f"/proc/{first_pid}", os.O_RDONLY | os.O_DIRECTORY)
+
+    def is_in_group(self, name: str) -> bool:
+        try:
+            with open(self._open("cgroup")) as groups:
+                return name in groups.read()
+        except OSError:
+            return False
+
+    def cover(self, covers: Sequence[Cover]) -> bool:
+        plan = json.dumps([(cover.target, cover.inode, cover.how) for cover in covers])
+        try:
+            with open(self._open("ns/mnt")) as namespace:
+                command = [sys.executable, "-I", "-S", "-c", _COVER, str(namespace.fileno()), plan]
+                done = subprocess.run(command, pass_fds=[namespace.fileno()], env={}, capture_output=True, timeout=10)
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+        return done.returncode == 0
+
+    def deleted_bytes(self, devices: Sequence[int]) -> int:
+        """In files on these devices that are deleted but still open, and so still take their space."""
+        sizes = {}
+        for pid in filter(str.isdigit, self._list("root/proc")):
+            for name in self._list(f"root/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    found = os.stat(f"root/proc/{pid}/fd/{name}", dir_fd=self._process)
+                    if not found.st_nlink and found.st_dev in devices:
+                        sizes[found.st_dev, found.st_ino] = found.st_blocks * 512
+        return sum(sizes.values())
+
+    def __del__(self) -> None:
+        if self._process >= 0:
+            os.close(self._process)
+
+    def _open(self, path: str) -> int:
+        return os.open(path, os.O_RDONLY, dir_fd=self._process)
+
+    def _list(self, path: str) -> list[str]:
+        try:
+            folder = self._open(path)
+            try:
+                return os.listdir(folder)
+            finally:
+                os.close(folder)
+        except OSError:
+            return []

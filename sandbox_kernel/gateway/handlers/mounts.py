@@ -1,0 +1,41 @@
+"""Remembering what else a folder's sandboxes get."""
+
+import asyncio
+import os
+
+from ...api import messages as m
+from ...errors import SandboxError
+from ...hostfs import remembered
+from ...hostfs.links import resolve
+from ...policy.mounts import MAX_MOUNTS, read_mount
+from ...text import printable
+from .. import planning
+from .arguments import argument
+from .call import Call
+
+
+async def change(call: Call, request: m.ChangeMounts) -> m.Mounts:
+    return await asyncio.to_thread(_change, call, request)
+
+
+def _change(call: Call, request: m.ChangeMounts) -> m.Mounts:
+    store, marks = call.gateway.store, call.gateway.marks
+    folder = resolve(request.folder, marks)
+    if not os.path.isdir(folder):
+        raise SandboxError("bad_request", printable(f"{folder} is not a folder."), "Name the notebook's folder.")
+    if request.source and request.remove:
+        if not remembered.forget(store, folder, (request.source, os.path.realpath(request.source))):
+            hint = "`jupyter sandbox mount` lists them. Those in sandbox.toml are removed there."
+            raise SandboxError("not_found", printable(f"{folder} has no mount of {request.source}."), hint)
+    elif request.source:
+        entry = {"source": request.source, "mode": request.mode} | (
+            {"target": request.target} if request.target else {}
+        )
+        others = remembered.mounts_of(store, [folder])
+        if len(others) >= MAX_MOUNTS:
+            raise SandboxError("too_large", f"A folder may have {MAX_MOUNTS} mounts.", "Remove some with --remove.")
+        share = argument("mount", read_mount, entry)
+        share = planning.check_remembered(share, folder, others, request.caller, call.gateway.places, marks)
+        remembered.remember(store, folder, share)
+    shares = remembered.mounts_of(store, [folder])
+    return m.Mounts(folder, [m.Mounted(share.source, share.target or share.source, share.mode) for share in shares])

@@ -1,0 +1,116 @@
+"""Showing, applying and discarding the changes of a workspace in review."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ...api import messages as m
+from ...api.places import digest
+from ...engines import to_completion
+from ...errors import SandboxError
+from ...hostfs import reviews, settle
+from ...hostfs.copies import Change, Copy
+from ...hostfs.patch import patch
+from ...policy.folders import within
+from ...text import printable, quoted
+from .call import Call
+
+T = TypeVar("T")
+
+
+async def diff(call: Call, request: m.Pending) -> m.Diff:
+    def show(copy: Copy, changes: list[Change]) -> m.Diff:
+        listed = [_describe(change, change.held) for change in changes]
+        return m.Diff(copy.real.path, listed, patch(copy, changes), _token(changes))
+
+    return await _with_changes(call, request, show)
+
+
+async def apply(call: Call, request: m.Apply) -> m.Settled:
+    saved = settle.Saved(call.gateway.places.state / "replaced")
+
+    def write(copy: Copy, changes: list[Change]) -> m.Settled:
+        if request.as_shown not in (None, _token(changes)):
+            raise SandboxError("changed", "The changes are no longer the ones shown.", "Look at the diff again.")
+        with call.gateway.marks.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext():
+            return _outcome(copy, changes, settle.apply(copy, changes, request.force, saved), saved)
+
+    return await _with_changes(call, request, write)
+
+
+async def discard(call: Call, request: m.Pending) -> m.Settled:
+    saved = settle.Saved(call.gateway.places.state / "replaced")
+    return await _with_changes(
+        call, request, lambda copy, changes: _outcome(copy, changes, settle.discard(copy, changes, saved), saved)
+    )
+
+
+async def _with_changes(call: Call, request: m.Pending, work: Callable[[Copy, list[Change]], T]) -> T:
+    def run() -> T:
+        folder = _folder(call, request)
+        with Copy.open(reviews.home_of(call.gateway.places, folder), folder) as copy:
+            return work(copy, _chosen(copy.changes(), request.paths, folder))
+
+    # One at a time, or a guest's calls would take all the gateway's threads while they wait for each other.
+    async with call.addressed.reviewing if call.addressed else asyncio.Lock():
+        return await to_completion(run)
+
+
+def _folder(call: Call, request: m.Pending) -> str:
+    places, plan = call.gateway.places, call.addressed and call.addressed.plan
+    if plan:
+        folder = plan.workspace.path if plan.workspace.mode == "review" else None
+    elif request.sandbox:
+        folder = reviews.folder_used_by(places, request.sandbox)
+        if not (folder or request.folder):
+            raise SandboxError(
+                "not_found",
+                f"No sandbox {quoted(request.sandbox)} has been in review.",
+                "Name its folder instead, as in ./project.",
+            )
+    else:
+        folder = None
+    if not (plan or folder) and request.folder:
+        folder = reviews.folder_around(places, os.path.realpath(request.folder))
+    if folder is None:
+        raise SandboxError(
+            "not_in_review",
+            printable(f"{plan.workspace.path if plan else request.folder} is not in review."),
+            'Set workspace = "review" in sandbox.toml, and restart the kernel.',
+        )
+    return folder
+
+
+def _chosen(changes: list[Change], paths: Sequence[str], folder: str) -> list[Change]:
+    """A name that is not UTF-8 is given as it is shown."""
+    shown = {printable(change.path): None for change in changes}
+    wanted = [printable(os.path.relpath(os.path.join(folder, path), folder)) for path in paths]
+    if not wanted or "." in wanted:
+        return changes
+    for path in wanted:
+        if path not in shown and not any(within(other, path) for other in shown):
+            raise SandboxError(
+                "bad_request",
+                f"No change to {quoted(path)} waits for review.",
+                "Give paths as the diff shows them, from the top of the workspace.",
+            )
+    return [change for change in changes if any(within(printable(change.path), path) for path in wanted)]
+
+
+def _token(changes: Sequence[Change]) -> str:
+    return digest(*((change.path, change.copy) for change in changes), length=24)
+
+
+def _describe(change: Change, held: str | None) -> m.Change:
+    return m.Change(printable(change.path), change.kind, change.conflict, held)
+
+
+def _outcome(copy: Copy, changes: Sequence[Change], left: dict[str, str], saved: settle.Saved) -> m.Settled:
+    return m.Settled(
+        copy.real.path,
+        [_describe(change, None) for change in changes if change.path not in left],
+        [_describe(change, left[change.path]) for change in changes if change.path in left],
+        str(saved.folder) if saved.folder.exists() else None,
+    )

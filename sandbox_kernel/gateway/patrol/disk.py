@@ -1,0 +1,60 @@
+"""How much a sandbox has added to the disks. No bind mount has a quota, so this is by looking."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from ...hostfs.scan import disk_use
+
+_SLACK = 4 << 20
+"""How much a sandbox at its limit may still write, so that it can start and clean up."""
+
+
+class DiskMeter:
+    """One for a sandbox's whole life. What the host adds to the same folders meanwhile counts too."""
+
+    def __init__(self) -> None:
+        self.used = 0
+        self._since: dict[str, float] = {}
+        self._baselines: dict[str, int] = {}
+        self._folders: list[str] = []
+        self._free: dict[int, int] = {}
+        self._tolerated = 0
+        self._earliest = self._latest = 0.0
+
+    def include(self, folders: Iterable[str]) -> None:
+        """Call it before the guest can write there."""
+        self._folders = list(folders)
+        self._since = dict.fromkeys(self._folders, time.time()) | self._since
+        self._earliest, self._latest = 0.0, 0.0
+
+    def is_over(
+        self, limit: int, skipped: Collection[str], deleted_bytes: Callable[[Sequence[int]], int], hurry: bool
+    ) -> bool:
+        """Blocks. True once when the limit is reached, and again each time that it has grown further.
+
+        Folders are walked only now and then, or when enough free space has gone for them to be over.
+        """
+        threshold = max(limit, self._tolerated)
+        free, began = self._free_space(), time.monotonic()
+        gone = sum(max(0, self._free.get(device, left) - left) for device, left in free.items())
+        if began < self._latest and (self.used + gone < threshold or (began < self._earliest and not hurry)):
+            return False
+        used = deleted_bytes(list(free))
+        for folder in self._folders:
+            total, older = disk_use(folder, skipped, self._since[folder])
+            used += total - self._baselines.setdefault(folder, older)
+        self.used, self._free = max(0, used), free
+        took = time.monotonic() - began
+        self._earliest, self._latest = began + 3 * took, began + max(10, 100 * took)
+        self._tolerated = 0 if self.used < limit else self.used + _SLACK if self.used >= threshold else self._tolerated
+        return self.used >= threshold
+
+    def _free_space(self) -> dict[int, int]:
+        free = {}
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                free[os.stat(folder).st_dev] = shutil.disk_usage(folder).free
+        return free

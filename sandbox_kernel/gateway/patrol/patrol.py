@@ -1,0 +1,141 @@
+"""The rounds: four times a second, and before and after each cell."""
+
+import asyncio
+import signal
+from collections import deque
+from dataclasses import dataclass
+
+from ...engines import to_completion
+from ...policy.units import format_size
+from ...text import printable
+from ..link import Link
+from ..planning import Plan
+from ..relay import CellSummary, Relay
+from .disk import DiskMeter
+from .protection import Covers, NewHooks
+
+_INTERVAL = 0.25
+_QUICK_CELL = 0.05
+"""One that is quicker, and shows no sign of trouble, is not worth the cost of looking. The next round does that."""
+
+
+@dataclass
+class _Watched:
+    link: Link
+    plan: Plan
+    covers: Covers
+    process_refusals: int = 0
+
+
+class Patrol:
+    """One for each sandbox. What it finds goes under a cell, and stays in `notes`."""
+
+    def __init__(self, relay: Relay) -> None:
+        self.disk = DiskMeter()
+        self.notes: deque[str] = deque(maxlen=20)
+        self._relay = relay
+        self._hooks = NewHooks()
+        self._watched: _Watched | None = None
+        self._covering, self._measuring, self._finding = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self._warned_of_disk = False
+        relay.before_cell, relay.after_cell = self.restore_protection, self._after_cell
+
+    def prepare(self, plan: Plan) -> Covers:
+        """Blocks. Call it before the box starts, so that nothing that happens meanwhile is missed."""
+        self.disk.include([str(plan.folders.layer), *plan.sharing.written])
+        self._hooks.include(plan)
+        return Covers(plan)
+
+    def watch(self, link: Link, plan: Plan, covers: Covers) -> None:
+        self._watched = _Watched(link, plan, covers)
+        link.tasks.spawn(self._guard(self._watched))
+        link.tasks.spawn(self._measure(self._watched))
+
+    async def restore_protection(self) -> None:
+        """Returns once whatever the host has replaced is covered again, or the box has been told to stop."""
+        watched = self._watched
+        if not watched or not (self._covering.locked() or watched.covers.any_replaced()):
+            return
+        async with self._covering:
+            for path, covers in watched.covers.take_replaced().items():
+                is_covered = await to_completion(watched.link.box.cover, covers) if covers else False
+                if is_covered:
+                    self._report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
+                else:
+                    watched.link.end(printable(f"{path} was replaced, and only a new box can protect it again"))
+
+    async def last_look(self) -> None:
+        """Call it once the guest has gone."""
+        await self._find_hooks()
+
+    async def _guard(self, watched: _Watched) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL)
+            if await asyncio.to_thread(watched.covers.any_replaced):
+                await self.restore_protection()
+
+    async def _measure(self, watched: _Watched) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL)
+            await self._check_disk(watched, hurry=False)
+            if self._hooks.are_due():
+                await self._find_hooks()
+
+    async def _after_cell(self, cell: CellSummary) -> None:
+        watched = self._watched
+        is_notable = cell.seconds > _QUICK_CELL or cell.failed
+        if watched and is_notable:
+            await self._check_counters(watched, cell)
+            # A long walk is not waited for. It says what it finds by itself.
+            if not self._measuring.locked():
+                await asyncio.wait([watched.link.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
+        if is_notable or self._hooks.are_likely():
+            await self._find_hooks()
+
+    async def _check_counters(self, watched: _Watched, cell: CellSummary) -> None:
+        counters, limits = await watched.link.counters(), watched.link.limits
+        if watched.link.are_new_kills(counters.memory_kills or 0):
+            self._relay.notify(
+                f"The sandbox ran out of memory and lost a process: its limit is {format_size(limits.memory)}. "
+                "To raise it, set `memory` in sandbox.toml and restart the kernel."
+            )
+        refusals = counters.process_refusals
+        if cell.could_not_fork if refusals is None else refusals > watched.process_refusals:
+            watched.process_refusals = refusals or 0
+            self._relay.notify(
+                f"The sandbox ran out of processes: its limit is {limits.processes}, threads included. "
+                "To raise it, set `processes` in sandbox.toml and restart the kernel."
+            )
+
+    async def _check_disk(self, watched: _Watched, hurry: bool) -> None:
+        """First the cell is interrupted, which keeps the variables. If the writing goes on, the box ends."""
+        limit, skipped = watched.plan.disk, set(watched.plan.sharing.protected)
+        async with self._measuring:
+            is_over = await to_completion(self.disk.is_over, limit, skipped, watched.link.box.deleted_bytes, hurry)
+        self._warned_of_disk &= self.disk.used >= limit
+        if not is_over:
+            return
+        figures = f"{format_size(self.disk.used)} written, where `disk` in sandbox.toml allows {format_size(limit)}"
+        if self._warned_of_disk:
+            watched.link.end(f"it went on writing after it ran out of disk ({figures})")
+            return
+        self._warned_of_disk = True
+        self._report(f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel.")
+        if not hurry and self._relay.kernel and self._relay.is_busy:
+            await self._relay.kernel.signal(signal.SIGINT)
+            await asyncio.sleep(_INTERVAL)
+            async with self._measuring:  # what was written while the interrupt took effect is forgiven
+                await to_completion(self.disk.is_over, limit, skipped, watched.link.box.deleted_bytes, True)
+
+    async def _find_hooks(self) -> None:
+        async with self._finding:
+            new = await to_completion(self._hooks.take)
+        if new:
+            named = ", ".join(new[:5]) + (f" and {len(new) - 5} more" if new[5:] else "")
+            self._report(f"New while the sandbox ran: {named}. The host runs such files unasked, so check them.")
+
+    def _report(self, text: str) -> None:
+        text = printable(text)
+        if text not in self.notes:
+            self.notes.append(text)
+        self._relay.notify(text)

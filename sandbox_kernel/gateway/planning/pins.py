@@ -1,0 +1,41 @@
+"""Holding on to a file or folder, so that it cannot be swapped before it is mounted."""
+
+import os
+import stat
+from pathlib import PurePosixPath
+
+from ...errors import SandboxError
+
+
+class Pin:
+    """An open file or folder that was reached without following any link."""
+
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open("/", os.O_PATH if hasattr(os, "O_PATH") else os.O_RDONLY)
+        try:
+            for name in PurePosixPath(path).parts[1:]:
+                step = os.open(name, getattr(os, "O_PATH", 0) | os.O_NOFOLLOW, dir_fd=self.descriptor)
+                os.close(self.descriptor)
+                self.descriptor = step
+                if stat.S_ISLNK(os.fstat(step).st_mode):
+                    raise OSError(0, "a link has taken its place")
+        except OSError as error:
+            self.close()
+            raise moved(path, error.strerror or "") from None
+        found = os.fstat(self.descriptor)
+        self.inode = found.st_dev, found.st_ino
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+    __del__ = close
+
+
+def moved(path: str, how: str) -> SandboxError:
+    return SandboxError(
+        "workspace_moved",
+        f"{path} is no longer the folder that the sandbox was given ({how}).",
+        "Check what replaced it. Then shut the kernel down and start a new one.",
+    )

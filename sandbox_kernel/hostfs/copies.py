@@ -1,0 +1,209 @@
+"""A private copy of a folder, and what has changed on each side since the two last agreed.
+
+HOME/files/      the copy, which a guest writes
+HOME/base.json   for each file, how both sides were when they agreed
+HOME/lock        held while either is being worked on
+
+A file that is the same on both sides counts as agreed, so a crash at any point loses nothing.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from ..errors import SandboxError
+from ..policy.folders import within
+from ..policy.hooks import is_in_hook, is_unprotected
+from ..policy.units import format_size
+from ..text import printable
+from .tree import Stamp, Tree
+
+FORMAT = 1
+_MAX_DIGESTED = 16 << 20
+"""A larger file is judged by its stamp alone, so touching it counts as changing it."""
+_NEVER_COPIED = ("__pycache__", ".ipynb_checkpoints")
+
+
+class _Base(NamedTuple):
+    real: Stamp
+    copy: Stamp
+    digest: str | None
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str
+    real: Stamp | None
+    copy: Stamp | None
+    kind: Literal["added", "modified", "deleted"]
+    conflict: bool
+    """The real file has changed too."""
+    held: str | None
+    """Why it cannot be applied."""
+
+
+class Copy:
+    def __init__(self, home: Path, real: Tree, files: Tree) -> None:
+        self.real, self.files = real, files
+        self._record = home / "base.json"
+        self._text = self._record.read_text() if self._record.exists() else ""
+        try:
+            saved = json.loads(self._text or "{}")
+            if saved.get("format", FORMAT) > FORMAT:
+                raise SandboxError(
+                    "store_too_new", f"{self._record} was written by a newer sandbox-kernel.", "Upgrade sandbox-kernel."
+                )
+            self._base = {path: _Base(Stamp(*r), Stamp(*c), d) for path, (r, c, d) in saved.get("files", {}).items()}
+        except (ValueError, TypeError, AttributeError):
+            raise SandboxError(
+                "store_failed",
+                f"{self._record} is damaged.",
+                "Delete it. The copy is kept, and each file that differs is then shown as a conflict.",
+            ) from None
+        self._folders = set(saved.get("folders", ()))
+        self._skipped: Sequence[str] = saved.get("skipped", [])
+        self._unprotect: Sequence[str] = saved.get("unprotect", [])
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, home: Path, folder: str) -> Iterator[Self]:
+        try:
+            home.mkdir(0o700, parents=True, exist_ok=True)
+            with (home / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                (home / "files").mkdir(exist_ok=True)
+                with Tree(folder) as real, Tree(str(home / "files")) as files:
+                    copy = cls(home, real, files)
+                    try:
+                        yield copy
+                    finally:
+                        copy._save()
+        except OSError as error:
+            raise SandboxError(
+                "bad_workspace",
+                printable(f"Cannot work on the copy of {folder}: {error}."),
+                f"Check that folder, and the disk's free space. The copy is in {home / 'files'}.",
+            ) from None
+
+    def configure(self, skipped: Sequence[str], unprotect: Sequence[str]) -> None:
+        """`skipped` are neither copied nor compared."""
+        self._skipped, self._unprotect = list(skipped), list(unprotect)
+
+    def refresh(self, room: int) -> list[str]:
+        """Bring in what changed in the real folder alone, up to `room` bytes. Returns what could not be read."""
+        listed, unreadable = self.real.listing(self._is_skipped)
+        real = {path: stamp for path, stamp in listed.items() if stamp.is_file or stamp.is_link}
+        stale = [
+            path
+            for path in (*(self._base.keys() - real.keys()), *real)
+            if real.get(path) != self._agreed(path, "real")
+            and not (self._is_skipped(path) or path.startswith(tuple(unreadable)))
+        ]
+        if (size := sum(real[path].size for path in stale if path in real)) > room:
+            raise SandboxError(
+                "too_large",
+                printable(f"Copying {self.real.path} takes {format_size(size)}; the limit is {format_size(room)}."),
+                "Raise `disk`, or share its large folders with `jupyter sandbox mount`, which leaves them out.",
+            )
+        for path in stale:
+            try:
+                if not self._differs("copy", path, _unless_folder(self.files.stamp(path))):
+                    self.take_real(path, real.get(path))
+            except (PermissionError, FileNotFoundError):
+                unreadable.append(path)
+            except (NotADirectoryError, IsADirectoryError):
+                pass  # the guest has put something else in its way, which shows as a change
+        folders = {path for path, stamp in listed.items() if stamp.is_folder}
+        for path in sorted(self._folders - folders, reverse=True):
+            self.files.remove_if_empty(path)
+        for path in folders - self._folders:
+            with contextlib.suppress(OSError):
+                self.files.make_folder(path)
+        self._folders = folders
+        return unreadable
+
+    def changes(self) -> list[Change]:
+        listed, unreadable = self.files.listing(self._is_skipped)
+        found = []
+        for path in sorted({*listed, *self._base}):
+            if not (self._is_skipped(path) or path.startswith(tuple(unreadable))) and (
+                change := self._change(path, _unless_folder(listed.get(path)))
+            ):
+                found.append(change)
+        return found
+
+    def take_real(self, path: str, real: Stamp | None) -> None:
+        """Make the copy's file what the real one is."""
+        if real:
+            self.files.remove_if_empty(path)
+            self.agree(path, real, self.files.copy(self.real, path, real))
+        else:
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                self.files.remove(path)
+            self.agree(path, None, None)
+
+    def agree(self, path: str, real: Stamp | None, copy: Stamp | None) -> None:
+        if real and copy:
+            digest = self.real.digest(path, real) if real.size <= _MAX_DIGESTED else None
+            self._base[path] = _Base(real, copy, digest if self.real.stamp(path) == real else None)
+        else:
+            self._base.pop(path, None)
+
+    def _change(self, path: str, copy: Stamp | None) -> Change | None:
+        if not self._differs("copy", path, copy):
+            return None
+        real = _unless_folder(self.real.stamp(path))
+        if self._are_equal(path, real, copy):
+            self.agree(path, real, copy)
+            return None
+        held = None
+        if is_in_hook(path) and not is_unprotected(path, self._unprotect):
+            held = "the host runs such files; list it in `unprotect` to allow that"
+        elif copy and not copy.is_file:
+            held = "only regular files are applied"
+        kind: Literal["added", "modified", "deleted"] = "modified" if path in self._base else "added"
+        return Change(path, real, copy, kind if copy else "deleted", self._differs("real", path, real), held)
+
+    def _agreed(self, path: str, side: str) -> Stamp | None:
+        return getattr(self._base.get(path), side, None)
+
+    def _differs(self, side: str, path: str, now: Stamp | None) -> bool:
+        then = self._agreed(path, side)
+        if now == then:
+            return False
+        if now and then and _alike(now, then) and (digest := self._base[path].digest):
+            with contextlib.suppress(OSError):
+                return (self.real if side == "real" else self.files).digest(path, now) != digest
+        return True
+
+    def _are_equal(self, path: str, real: Stamp | None, copy: Stamp | None) -> bool:
+        if real and copy and _alike(real, copy):
+            with contextlib.suppress(OSError):
+                return self.real.digest(path, real) == self.files.digest(path, copy)
+        return real is None and copy is None
+
+    def _is_skipped(self, path: str) -> bool:
+        return path.rpartition("/")[2] in _NEVER_COPIED or any(within(path, other) for other in self._skipped)
+
+    def _save(self) -> None:
+        record = {"format": FORMAT, "folder": self.real.path, "skipped": self._skipped, "unprotect": self._unprotect}
+        text = json.dumps({**record, "folders": sorted(self._folders), "files": self._base})
+        if text != self._text:
+            with (partial := self._record.with_suffix(".new")).open("w") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self._record)
+
+
+def _unless_folder(stamp: Stamp | None) -> Stamp | None:
+    return None if stamp and stamp.is_folder else stamp
+
+
+def _alike(one: Stamp, other: Stamp) -> bool:
+    return len({(s.is_file, s.is_link, s.is_program, s.size) for s in (one, other)}) == 1

@@ -1,0 +1,162 @@
+"""Following a path as the system would, except through a link that a guest made to lead out of its folder."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass
+from typing import Self
+
+from ..errors import SandboxError
+from ..policy.folders import within
+from ..policy.hooks import is_in_hook
+from ..text import printable
+from .birth import birth_time
+from .marks import Marks, Visit, inode_of
+
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_LINKS = 40
+
+
+class GuestLink(SandboxError):
+    def __init__(self, link: str, destination: str) -> None:
+        super().__init__(
+            "guest_link",
+            printable(f"{link} is a link that sandboxed code may have made, and it leads to {destination}."),
+            "Delete it. If it is yours, use the real path, or make it again while no sandbox is using the folder.",
+        )
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    link: str
+    folder: str
+    """The workspace of a guest that may have made it."""
+
+
+class Walk:
+    """The folder that holds what `path` names, held open, so that nothing on the way can be swapped later.
+
+    Use `name` relative to `descriptor`, and without following links. If a folder on the way is missing,
+    `path` is still known, and `descriptor` raises the error.
+    """
+
+    def __init__(self, path: str, marks: Marks, follow: bool = True) -> None:
+        """`path` is absolute. `follow` says whether a link at its very end is followed."""
+        self.name = "."
+        self._marks = marks
+        self._folders = [("/", os.open("/", _FOLDER))]
+        self._missing: OSError | None = None
+        try:
+            suspects = self._walk(path, follow)
+            self.path = os.path.normpath(os.path.join(self._folders[-1][0], self.name))
+            """With no link in it."""
+            for suspect in suspects:
+                if not self._is_harmless(suspect):
+                    raise GuestLink(suspect.link, self.path)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def descriptor(self) -> int:
+        if self._missing:
+            raise self._missing
+        return self._folders[-1][1]
+
+    def workspaces(self) -> dict[str, list[Visit]]:
+        """The folders on the way that a guest could ever write."""
+        found = ((path, self._marks.visits(path, inode_of(os.fstat(folder)))) for path, folder in self._folders)
+        return {path: visits for path, visits in found if visits}
+
+    def close(self) -> None:
+        while self._folders:
+            os.close(self._folders.pop()[1])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _walk(self, path: str, follow: bool) -> list[_Suspect]:
+        suspects: list[_Suspect] = []
+        pending, links = _names(path), 0
+        while pending:
+            name = pending.pop()
+            here, folder = self._folders[-1]
+            if name == "..":
+                self._go_up(max(1, len(self._folders) - 1))
+                continue
+            if pending:
+                try:
+                    self._folders.append((os.path.join(here, name), os.open(name, _FOLDER, dir_fd=folder)))
+                    continue
+                except OSError as error:
+                    self._missing = OSError(error.errno, error.strerror, path)
+            if not (pending or follow) or not _is_link(folder, name):
+                self.name = "/".join((name, *reversed(pending)))
+                break
+            self._missing, links = None, links + 1
+            if links > _MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+            target, makers = read_link(folder, name, self.workspaces())
+            suspects += [_Suspect(os.path.join(here, name), maker) for maker in makers]
+            pending += _names(target)
+            if target.startswith("/"):
+                self._go_up(1)
+        return suspects
+
+    def _go_up(self, depth: int) -> None:
+        while len(self._folders) > depth:
+            os.close(self._folders.pop()[1])
+
+    def _is_harmless(self, suspect: _Suspect) -> bool:
+        """Whether the guest could have read and written the destination itself."""
+        if not within(self.path, suspect.folder):
+            return False
+        shared = os.path.commonpath((suspect.link, self.path))
+        protected = self._marks.protected_holding(self.path)
+        return not is_in_hook(self.path.removeprefix(shared)) and (protected is None or within(suspect.link, protected))
+
+
+def read_link(folder: int, name: str, workspaces: dict[str, list[Visit]]) -> tuple[str, list[str]]:
+    """A link's text, and those of the workspaces around it whose guests may have made it."""
+    before = os.lstat(name, dir_fd=folder)
+    target = os.readlink(name, dir_fd=folder)
+    if not workspaces:
+        return target, []
+    born = birth_time(folder, name)
+    after = os.lstat(name, dir_fd=folder)
+    swapped = (before.st_ino, before.st_ctime_ns) != (after.st_ino, after.st_ctime_ns)
+    # Moving a folder leaves the times of the links in it alone, and so a guest can choose where this one leads.
+    movable = not target.startswith("/") and _names(target)[:1] == [".."]
+
+    def is_during(visit: Visit) -> bool:
+        if born is None:  # a later chown or rename would hide when it was made
+            return visit.covers(min(after.st_ctime, visit.ended))
+        return visit.covers(born) or visit.covers(after.st_ctime)
+
+    return target, [path for path, visits in workspaces.items() if swapped or movable or any(map(is_during, visits))]
+
+
+def resolve(path: str, marks: Marks) -> str:
+    """Like `os.path.realpath`, but raises GuestLink."""
+    try:
+        with Walk(path, marks) as walk:
+            return walk.path
+    except OSError as error:
+        raise SandboxError(
+            "bad_workspace", f"{path} cannot be followed: {error.strerror}.", "Check its links."
+        ) from None
+
+
+def _names(path: str) -> list[str]:
+    """Last first."""
+    return [name for name in reversed(path.split("/")) if name not in ("", ".")]
+
+
+def _is_link(folder: int, name: str) -> bool:
+    try:
+        return stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode)
+    except OSError:
+        return False

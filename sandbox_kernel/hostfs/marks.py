@@ -1,0 +1,119 @@
+"""Where guests have been able to write, and when.
+
+No file says who made it. But a guest cannot set a file's creation or change time, so what was made and last
+changed while no guest could write there is the user's.
+"""
+
+import contextlib
+import itertools
+import math
+import os
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from .store import Store
+
+Inode = tuple[int, int]
+
+_MAX_VISITS = 500
+_SAME_CLOCK = 0.05
+
+
+@dataclass(frozen=True)
+class Visit:
+    began: float
+    ended: float
+
+    def covers(self, moment: float) -> bool:
+        rounded_down = 2 if moment.is_integer() else 0  # a file system that keeps whole seconds
+        return self.began - rounded_down <= moment <= self.ended
+
+
+def inode_of(found: os.stat_result) -> Inode:
+    return found.st_dev, found.st_ino
+
+
+class Marks:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def begin(self, sandbox: str, folders: Iterable[str], protected: Iterable[str]) -> None:
+        """Call it before a guest can write. The visit ends when the store removes the sandbox."""
+        now = time.time()
+        rows = [(os.fsencode(path), _key(inode_of(os.stat(path))), sandbox, now, _skew(path)) for path in folders]
+        if rows:
+            with self._store.changing() as database:
+                for row in rows:
+                    database.execute("INSERT OR IGNORE INTO visits VALUES (?,?,?,?,NULL,?)", row)
+                    _shorten(database, *row[:2])
+                database.executemany("INSERT OR IGNORE INTO protected VALUES (?)", zip(map(os.fsencode, protected)))
+
+    @contextlib.contextmanager
+    def writing_for_a_guest(self, folder: str) -> Iterator[None]:
+        """What the host writes there meanwhile counts as a guest's work."""
+        visitor = f"apply-{secrets.token_hex(4)}"
+        self.begin(visitor, [folder], [])
+        try:
+            time.sleep(_SAME_CLOCK)  # files are stamped by a clock that lags a little
+            yield
+        finally:
+            self._store.remove_sandbox(visitor)
+
+    def visits(self, folder: str, inode: Inode) -> list[Visit]:
+        """To this very folder. It is known by its inode too, so that renaming it changes nothing."""
+        rows = self._store.query(
+            "SELECT began, ended, skew FROM visits WHERE path = ? OR inode = ?", os.fsencode(folder), _key(inode)
+        )
+        return [Visit(began + min(skew, 0), (ended or math.inf) + max(skew, 0)) for began, ended, skew in rows]
+
+    def visits_around(self, path: str) -> dict[str, list[Visit]]:
+        """To each folder that `path` lies in."""
+        found = {}
+        for folder in map(str, PurePosixPath(path).parents):
+            with contextlib.suppress(OSError):
+                if visits := self.visits(folder, inode_of(os.stat(folder))):
+                    found[folder] = visits
+        return found
+
+    def folder_holding(self, path: str) -> str | None:
+        """The outermost folder above `path` that a guest could ever write."""
+        return self._outermost("visits", PurePosixPath(path).parents)
+
+    def protected_holding(self, path: str) -> str | None:
+        """The file or folder, at or above `path`, that guests were kept from writing."""
+        return self._outermost("protected", (PurePosixPath(path), *PurePosixPath(path).parents))
+
+    def _outermost(self, table: str, paths: Iterable[PurePosixPath]) -> str | None:
+        keys = [os.fsencode(path) for path in paths]
+        rows = self._store.query(
+            f"SELECT DISTINCT path FROM {table} WHERE path IN ({','.join('?' * len(keys))})", *keys
+        )
+        return min((os.fsdecode(path) for (path,) in rows), default=None)
+
+
+def _key(inode: Inode) -> str:
+    return f"{inode[0]}:{inode[1]}"
+
+
+def _skew(folder: str) -> float:
+    """How far the folder's clock is ahead of ours, as a file server's may be."""
+    with contextlib.suppress(OSError):
+        before = os.stat(folder)
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+        if abs(skew := os.stat(folder).st_ctime - time.time()) > _SAME_CLOCK:
+            return skew
+    return 0.0
+
+
+def _shorten(database: sqlite3.Connection, path: bytes, inode: str) -> None:
+    """Past the limit, the two closest visits become one. That errs towards suspicion."""
+    past = "SELECT rowid, began, ended FROM visits WHERE path = ? AND inode = ? AND ended NOT NULL ORDER BY began"
+    rows = database.execute(past, (path, inode)).fetchall()
+    if len(rows) > _MAX_VISITS:
+        first, second = min(itertools.pairwise(rows), key=lambda pair: pair[1][1] - pair[0][2])
+        database.execute("UPDATE visits SET ended = ? WHERE rowid = ?", (max(first[2], second[2]), first[0]))
+        database.execute("DELETE FROM visits WHERE rowid = ?", (second[0],))

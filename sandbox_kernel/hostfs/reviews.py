@@ -1,0 +1,64 @@
+"""Finding a folder's review. It belongs to the folder, and so outlasts its sandboxes.
+
+STATE/reviews/KEY/   a copy, as `copies` describes it, and beside that:
+  folder             the real folder's path
+  users              the names and ids of the sandboxes that have used it, as JSON, one on each line
+  in-use             each live sandbox holds a shared lock on this
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import TextIO
+
+from ..api.places import Places, try_lock
+from .copies import Copy
+from .removal import remove_tree
+
+
+def home_of(places: Places, folder: str) -> Path:
+    return places.state / "reviews" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
+
+
+def join(places: Places, folder: str, names: Iterable[str]) -> TextIO:
+    """The review is kept at least until the file that this returns is closed."""
+    home = home_of(places, folder)
+    home.mkdir(0o700, parents=True, exist_ok=True)
+    in_use = (home / "in-use").open("a+")
+    fcntl.flock(in_use, fcntl.LOCK_SH)
+    (home / "folder").write_bytes(os.fsencode(folder))
+    with (home / "users").open("a") as users:
+        users.writelines(f"{json.dumps(name)}\n" for name in names)
+    return in_use
+
+
+def tidy(places: Places, folder: str) -> int:
+    """Count the pending changes. With none, and no sandbox, the copy is removed."""
+    home = home_of(places, folder)
+    with (home / "in-use").open("a+") as in_use:
+        is_unused = try_lock(in_use.fileno())
+        with Copy.open(home, folder) as copy:
+            pending = len(copy.changes())
+        if is_unused and not pending:
+            # The record goes first: without the files, it would say that all of them were deleted.
+            (home / "base.json").unlink(missing_ok=True)
+            remove_tree(home / "files")
+    return pending
+
+
+def folder_around(places: Places, path: str) -> str | None:
+    """The nearest folder, at or above `path`, that has been in review."""
+    folders = map(str, (PurePosixPath(path), *PurePosixPath(path).parents))
+    return next((folder for folder in folders if home_of(places, folder).exists()), None)
+
+
+def folder_used_by(places: Places, name: str) -> str | None:
+    for users in sorted(places.state.glob("reviews/*/users"), key=os.path.getmtime, reverse=True):
+        with contextlib.suppress(OSError):
+            if json.dumps(name) in users.read_text().splitlines():
+                return os.fsdecode(users.with_name("folder").read_bytes())
+    return None

@@ -1,0 +1,208 @@
+"""One folder, held open, in which no link is ever followed. Paths are relative to it."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import io
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple, Self
+
+from ..errors import SandboxError
+from ..text import printable
+
+MAX_ENTRIES = 200_000
+MAX_DEPTH = 100
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FICLONE = 0x40049409
+_CHUNK = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """If this is the same, so is the file: nobody can set a change time."""
+
+    mode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, found: os.stat_result) -> Self:
+        return cls(found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_link(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_program(self) -> bool:
+        return self.is_file and bool(self.mode & stat.S_IXUSR)
+
+
+class Tree:
+    def __init__(self, path: str) -> None:
+        """`path` is absolute, with no link in it."""
+        self.path = path
+        self._top = os.open("/", getattr(os, "O_PATH", os.O_RDONLY))
+        try:
+            for name in filter(None, path.split("/")):
+                inner = os.open(name, _FOLDER | getattr(os, "O_PATH", 0), dir_fd=self._top)
+                os.close(self._top)
+                self._top = inner
+        except OSError as error:
+            os.close(self._top)
+            raise OSError(error.errno, error.strerror, path) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._top)
+
+    def listing(self, skip: Callable[[str], bool]) -> tuple[dict[str, Stamp], list[str]]:
+        """Every entry, each folder before what it holds; and the folders that could not be read."""
+        found: dict[str, Stamp] = {}
+        pending, unreadable = [""], []
+        while pending:
+            prefix = pending.pop()
+            try:
+                with self._holder(f"{prefix}.") as (folder, _), os.scandir(folder) as entries:
+                    for entry in entries:
+                        if not skip(path := prefix + entry.name):
+                            with contextlib.suppress(FileNotFoundError):
+                                found[path] = Stamp.of(entry.stat(follow_symlinks=False))
+                                pending += [f"{path}/"] if found[path].is_folder else []
+                        if len(found) > MAX_ENTRIES or prefix.count("/") > MAX_DEPTH:
+                            raise self._too_large()
+            except OSError:
+                unreadable.append(prefix)
+        return found, unreadable
+
+    def stamp(self, path: str) -> Stamp | None:
+        try:
+            with self._holder(path) as (folder, name):
+                return Stamp.of(os.lstat(name, dir_fd=folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def open(self, path: str) -> io.BufferedReader:
+        with self._holder(path) as (folder, name):
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise OSError(errno.EINVAL, "It is not a regular file", path)
+        return open(descriptor, "rb")
+
+    def link_text(self, path: str) -> str:
+        with self._holder(path) as (folder, name):
+            return os.readlink(name, dir_fd=folder)
+
+    def digest(self, path: str, stamp: Stamp) -> str:
+        """Of a file's bytes or a link's text."""
+        if stamp.is_link:
+            return "link " + hashlib.sha256(os.fsencode(self.link_text(path))).hexdigest()
+        with self.open(path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def make_folder(self, path: str) -> None:
+        with self._holder(f"{path}/.", create=True):
+            pass
+
+    def make_file(self, path: str) -> None:
+        with self._holder(path, create=True) as (folder, name):
+            os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder))
+
+    def copy(self, source: "Tree", path: str, stamp: Stamp, mode: int | None = None) -> Stamp:
+        """Put a file or link here, whole or not at all. It fails if the source is no longer as stamped."""
+        with self._holder(path, create=True) as (folder, name):
+            temporary = f".sandbox-{secrets.token_hex(6)}"
+            try:
+                if stamp.is_link:
+                    os.symlink(source.link_text(path), temporary, dir_fd=folder)
+                else:
+                    with source.open(path) as original:
+                        _write(original, stamp, stamp.mode if mode is None else mode, folder, temporary)
+                if source.stamp(path) != stamp:
+                    raise OSError(errno.EBUSY, "It changed while it was being copied", path)
+                os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except BaseException:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(temporary, dir_fd=folder)
+                raise
+            return Stamp.of(os.lstat(name, dir_fd=folder))
+
+    def remove(self, path: str) -> None:
+        """Anything but a folder."""
+        with self._holder(path) as (folder, name):
+            os.unlink(name, dir_fd=folder)
+
+    def remove_if_empty(self, path: str) -> None:
+        with contextlib.suppress(OSError), self._holder(path) as (folder, name):
+            os.rmdir(name, dir_fd=folder)
+
+    @contextlib.contextmanager
+    def _holder(self, path: str, create: bool = False) -> Iterator[tuple[int, str]]:
+        *folders, name = path.split("/")
+        if {"", ".."} & {*folders, name}:
+            raise OSError(errno.EINVAL, "It is not a path inside the folder", path)
+        descriptor = os.open(".", _FOLDER, dir_fd=self._top)
+        try:
+            for folder in folders:
+                if create:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(folder, dir_fd=descriptor)
+                        _give_to_owner(descriptor, folder)
+                inner = os.open(folder, _FOLDER, dir_fd=descriptor)
+                os.close(descriptor)
+                descriptor = inner
+            yield descriptor, name
+        finally:
+            os.close(descriptor)
+
+    def _too_large(self) -> SandboxError:
+        return SandboxError(
+            "too_large",
+            f"{printable(self.path)} has more than {MAX_ENTRIES:,} files, or folders nested {MAX_DEPTH} deep.",
+            "Share its large folders with `jupyter sandbox mount`, which leaves them out of the copy.",
+        )
+
+
+def _write(original: BinaryIO, stamp: Stamp, mode: int, folder: int, name: str) -> None:
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+        try:
+            fcntl.ioctl(file, _FICLONE, original.fileno())
+        except OSError:
+            _copy_bytes(original, file, stamp.size)
+        os.fchmod(file.fileno(), mode & 0o777)  # never setuid
+        os.utime(file.fileno(), ns=(stamp.modified, stamp.modified))
+    _give_to_owner(folder, name)
+
+
+def _copy_bytes(original: BinaryIO, file: BinaryIO, size: int) -> None:
+    """No more than `size`, however it grows meanwhile; and a sparse file stays sparse."""
+    if size > shutil.disk_usage(file.fileno()).free:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    while (left := size - file.tell()) and (chunk := original.read(min(left, _CHUNK))):
+        file.write(chunk) if chunk.strip(b"\0") else file.seek(len(chunk), os.SEEK_CUR)
+    file.truncate()
+    file.flush()
+
+
+def _give_to_owner(folder: int, name: str) -> None:
+    """What root writes in a user's folder belongs to that user, as what its guests write does."""
+    if os.geteuid() == 0:
+        owner = os.fstat(folder)
+        os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)

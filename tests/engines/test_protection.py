@@ -1,0 +1,84 @@
+"""Files that the host runs later, on every engine."""
+
+import os
+
+import pytest
+
+from tests.support.waiting import eventually
+
+ATTACKS = ("echo x >> {0}", "rm -f {0}", "mv {0} {0}.moved", "chmod +x {0}")
+
+
+def replace(path, text):
+    """As an editor saves."""
+    path.with_name("saving").write_text(text)
+    path.with_name("saving").replace(path)
+
+
+def test_hooks_cannot_be_written_removed_or_moved_at_any_depth(engine_world):
+    world = engine_world
+    names = [".envrc", ".git/config", ".vscode/tasks.json", "a/b/.git/hooks/pre-commit", "store/config", "notes"]
+    for name in names:
+        (world.workspace / name).parent.mkdir(parents=True, exist_ok=True)
+        (world.workspace / name).write_text("original")
+    (world.workspace / "a/.git").write_text("gitdir: ../store\n")
+    world.cli("create", "box", "--workspace", world.workspace)
+    script = [attack.format(name) for name in (*names, ".git", "a", "a/b") for attack in ATTACKS]
+    world.cli("exec", "box", f"for top in . /workspace; do cd $top; {'; '.join(script)}; done; true")
+    intact = [
+        name for name in names if os.path.exists(path := world.workspace / name) and path.read_text() == "original"
+    ]
+    assert intact == names[:-1]
+
+
+def test_a_file_that_the_host_replaces_is_protected_again(engine_world, engine):
+    envrc = engine_world.workspace / ".envrc"
+    envrc.write_text("first")
+    kernel = engine_world.kernel()
+    kernel.ok("kept = 1")
+    keeps_running = engine == "bubblewrap" or (os.geteuid() == 0 and engine != "gvisor")
+    for text in ("second", "third"):
+        replace(envrc, text)
+        if not keeps_running:
+            eventually(lambda: not kernel.manager.is_alive())
+            kernel.restart()
+        result = kernel.ok("!echo x > .envrc; echo x > /workspace/.envrc; rm .envrc; cat .envrc")
+        assert envrc.read_text() == text
+        assert result.stdout.rstrip().endswith(text)
+        assert f"{envrc} was replaced" in result.stdout
+    assert kernel.value("'kept' in dir()") == keeps_running
+
+
+@pytest.mark.engines("bubblewrap", "docker")
+def test_a_hidden_file_that_the_host_replaces_is_hidden_again(engine_world):
+    library = engine_world.home / "library"
+    library.mkdir()
+    (library / ".env").touch()
+    os.environ["PYTHONPATH"] = str(library)
+    engine_world.cli("create", "box")
+    for name in (".env", "plain"):
+        replace(library / name, f"in {name}")
+    assert engine_world.cli("exec", "box", f"cd {library}; cat .env plain", status=None).stdout == "in plain"
+
+
+@pytest.mark.engines("bubblewrap", "docker")
+def test_new_hooks_are_reported_under_their_cell_and_at_the_end(engine_world):
+    world = engine_world
+    world.configure(unprotect=[".idea"])
+    kernel = world.kernel()
+    assert kernel.ok("import os; open('notes', 'w').close(); os.mkdir('.idea')").stdout == ""
+    for code, path in (("open('.envrc', 'w').close()", ".envrc"), ("os.makedirs('a/b/.git/hooks')", "a/b/.git")):
+        result = kernel.ok(code)
+        assert result.stdout.startswith(f"[sandbox] New while the sandbox ran: {world.workspace / path}.")
+        assert result.stream("stderr") == ""
+    assert kernel.ok("pass").stdout == ""
+
+    world.cli("create", "box", "--workspace", world.workspace)
+    world.cli("exec", "box", "mkdir -p c/env; touch c/env/pyvenv.cfg")
+    assert f"ran: {world.workspace}/c/env." in world.cli("destroy", "box").stderr
+
+
+@pytest.mark.engines("bubblewrap")
+def test_a_pipe_in_the_workspace_is_pointed_out(engine_world):
+    os.mkfifo(engine_world.workspace / "pipe")
+    assert "pipe is a socket or a pipe" in engine_world.kernel().ok("pass").stdout
