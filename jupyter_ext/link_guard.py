@@ -158,7 +158,7 @@ class Guard:
 
         def checked(*arguments: Any, **options: Any) -> str:
             path = get_os_path(*arguments, **options)
-            with contextlib.suppress(OSError), self._walk(path, follow=False):
+            with contextlib.suppress(OSError), self._walk(os.path.dirname(path)):
                 pass
             return path
 

@@ -106,6 +106,8 @@ class Box(ABC):
     """The fields of `Limits` that the kernel enforces. The rest are best effort."""
     process_rlimit: bool = False
     """Whether the agent should cap processes by RLIMIT_NPROC, which here counts this box alone."""
+    dies_of_processes: bool = False
+    """Whether too many processes can end the whole box, with no word of why."""
     true_inodes: bool = True
     """Whether the guest sees the host's device and inode numbers, by which its mounts can be checked."""
     pinned: bool = False

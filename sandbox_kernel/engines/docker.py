@@ -126,12 +126,14 @@ class _Box(Box):
 
     def describe(self, runtime: str) -> None:
         traits = self._daemon.traits
-        gvisor = "runsc" in runtime or "gvisor" in runtime
+        gvisor = self.process_rlimit = docker_config.is_gvisor(runtime)
         kernel = "with a kernel of its own in user space" if gvisor else "sharing the host's Linux kernel"
         usual = gvisor or any(name in runtime for name in ("runc", "crun"))
         product = "Podman" if traits.podman else "Docker"
         self.isolation = f"a {product} container on {runtime}" + (f", {kernel}" if usual else "")
-        self.enforced = traits.enforced
+        # Only a recent gVisor honours the limit inside.
+        self.enforced = traits.enforced - {"processes"} if gvisor else traits.enforced
+        self.dies_of_processes = gvisor
         self.pinned = identity.is_real_root()
         self.true_inodes = usual and not gvisor
 

@@ -28,6 +28,10 @@ class Traits:
     default_runtime: str
 
 
+def is_gvisor(runtime: str) -> bool:
+    return "runsc" in runtime or "gvisor" in runtime
+
+
 def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], traits: Traits) -> dict[str, Any]:
     limits = spec.limits
     scratch = "rw,nosuid,nodev,exec,mode=1777,size="
@@ -56,7 +60,9 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
     if "memory" in traits.enforced:
         host |= {"Memory": limits.memory, "MemorySwap": limits.memory}
     if "processes" in traits.enforced:
-        host["PidsLimit"] = limits.processes
+        # There this counts gVisor's own threads, and reaching it ends the box. The guest's are limited inside.
+        on_gvisor = is_gvisor(spec.runtime or traits.default_runtime)
+        host["PidsLimit"] = 4 * limits.processes + 256 if on_gvisor else limits.processes
     if "cpus" in traits.enforced and limits.cpus < traits.cores:
         host |= {"CpuPeriod": 100_000, "CpuQuota": int(limits.cpus * 100_000)}
     if spec.runtime:

@@ -110,6 +110,10 @@ class Link:
 
     def lost(self) -> SandboxError:
         cause = f" because {self.fault}" if self.fault else ""
+        if not cause and self.box.dies_of_processes:
+            cause = (
+                f", perhaps because it ran out of processes (`processes` in sandbox.toml is {self.limits.processes})"
+            )
         return SandboxError("sandbox_lost", f"The sandbox stopped{cause}.", "Try again: its files are kept.")
 
     async def open(self, service: str, request: object) -> Channel:

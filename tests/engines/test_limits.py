@@ -52,6 +52,19 @@ def test_a_child_that_is_killed_for_memory_is_explained(engine_world):
     assert "ran out of memory and lost a process: its limit is 300MiB" in kernel.ok(hog.format(500)).stdout
 
 
+@pytest.mark.engines("gvisor")
+def test_too_many_processes_on_gvisor_are_explained(engine_world):
+    engine_world.configure(processes=64)
+    kernel = engine_world.kernel()
+    assert (
+        kernel.ok("import subprocess; children = [subprocess.Popen(['sleep', '600']) for _ in range(10)]").stdout == ""
+    )
+    request = kernel.begin("children += [subprocess.Popen(['sleep', '600']) for _ in range(600)]")
+    notice = kernel.until(lambda message: "[sandbox]" in message["content"].get("text", ""), request)
+    assert "ran out of processes" in notice["content"]["text"]
+
+
+@pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman")
 def test_running_out_of_processes_is_explained_and_the_controls_answer(engine_world):
     neighbour = engine_world.kernel()
     engine_world.configure(processes=100)

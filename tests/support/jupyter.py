@@ -31,11 +31,11 @@ class Server:
         info = world.home / f".local/share/jupyter/runtime/jpserver-{self.process.pid}.json"
         eventually(lambda: "is running at" in self.log.read_text() or self.process.poll() is not None, 90)
         assert self.process.poll() is None, self.log.read_text()
-        self.url = json.loads(info.read_text())["url"]
-        eventually(self._answers)  # it says that it is running before it listens
+        eventually(lambda: self._answers(info))  # it says that it is running before it listens
 
-    def _answers(self):
-        with contextlib.suppress(requests.ConnectionError):
+    def _answers(self, info):
+        with contextlib.suppress(requests.ConnectionError, FileNotFoundError, json.JSONDecodeError):
+            self.url = json.loads(info.read_text())["url"]
             return self.request("GET", "api").ok
 
     def request(self, method, path, body=None, **options):
