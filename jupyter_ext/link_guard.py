@@ -139,12 +139,16 @@ class Guard:
             return _Entries([entry for entry in entries if os.fsdecode(entry.name) in names])
 
     def readlink(self, original: Any, path: Any) -> Any:
-        """Jupyter reads a link itself before it saves, and then writes to the path that it found."""
-        with self._walk(path, follow=False) as walk:
-            target, makers = read_link(walk.descriptor, walk.name, walk.workspaces())
+        """Jupyter reads a link itself before it saves, and then writes to the path that it found.
+
+        One that must not be followed reads as leading to itself, so it is refused then, and can still be deleted.
+        """
+        with self._walk(path, follow=False) as link:
+            target, makers = read_link(link.descriptor, link.name, link.workspaces())
         if makers:
-            with self._walk(path) as walk:
-                target = walk.path
+            target = link.path
+            with contextlib.suppress(web.HTTPError, OSError), self._walk(path) as destination:
+                target = destination.path
         return os.fsencode(target) if isinstance(path, bytes) else target
 
     def rename(self, original: Any, source: Any, destination: Any) -> None:
