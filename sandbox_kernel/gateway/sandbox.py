@@ -102,6 +102,7 @@ class Sandbox:
             if self._destroyed.is_set():
                 raise asyncio.CancelledError
             self.last_used = time.time()
+            await self.patrol.restore_protection()
             if self.link and self.link.alive and self.plan and caller is None:
                 return self.link, self.plan
             self._caller = caller or self._caller

@@ -29,7 +29,6 @@ async def execute(call: Call, request: m.Exec) -> m.ExecResult:
     timeout = request.timeout
     seconds = argument("timeout", parse_duration, timeout) if isinstance(timeout, str) else timeout
     link, plan = await call.sandbox.running(call.progress)
-    await call.sandbox.patrol.restore_protection()
     cwd = posixpath.join(plan.workspace.cwd, request.cwd or "")
     kept = {records.STDOUT: BothEnds(MAX_OUTPUT), records.STDERR: BothEnds(MAX_OUTPUT)}
 

@@ -54,7 +54,7 @@ class Patrol:
     async def restore_protection(self) -> None:
         """Returns once whatever the host has replaced is covered again, or the box has been told to stop."""
         watched = self._watched
-        if not watched or not (self._covering.locked() or watched.covers.any_replaced()):
+        if not watched or not watched.link.alive or not (self._covering.locked() or watched.covers.any_replaced()):
             return
         async with self._covering:
             for path, covers in watched.covers.take_replaced().items():
