@@ -6,8 +6,9 @@ import pytest
 import trustme
 from pip._internal.models.index import PyPI
 
-from sandbox_kernel.egress import presets, trust
+from sandbox_kernel.egress import trust
 from sandbox_kernel.egress.presets import Preset
+from sandbox_kernel.egress.presets import pip as presets
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.policy.rules import Rule
 

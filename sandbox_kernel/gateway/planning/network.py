@@ -27,7 +27,7 @@ def plan_network(settings: Settings, caller: Caller, prefix: str, trusted: Calla
     profile = settings.profile
     pip = presets.Preset()
     if "@pip" in (*profile.allow_net, *profile.deny_net) or any("@pip" in rules for rules in settings.net_ceilings):
-        pip = presets.pip(presets.pip_files(caller.home, prefix, caller.variables), caller.variables, trusted)
+        pip = presets.read("@pip", presets.Surroundings(caller.home, prefix, caller.variables, trusted))
 
     def expand(entries: Entries) -> tuple[Rule, ...]:
         return tuple(rule for entry in entries for rule in (pip.rules if isinstance(entry, str) else [entry]))

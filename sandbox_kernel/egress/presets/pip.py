@@ -1,26 +1,21 @@
-"""Presets, read from the package managers' own settings, so that a company's mirror works unasked."""
+"""@pip."""
 
 import configparser
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from ..errors import SandboxError
-from ..policy.hosts import Endpoint, parse_host, split_port
-from ..policy.rules import Rule, rule_for, to_ascii
+from ...errors import SandboxError
+from ...policy.hosts import Endpoint, parse_host, split_port
+from ...policy.rules import Rule, rule_for, to_ascii
+from .base import Preset, Surroundings
 
 VARIABLES = ("PIP_*", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS")
 _COPIED = ("trusted-host", "timeout", "retries", "no-index", "disable-pip-version-check")
 
 
-@dataclass
-class Preset:
-    rules: list[Rule] = field(default_factory=list)
-    env: dict[str, str] = field(default_factory=dict)
-    """Points the guest's tool at the same places, with no credentials."""
-    ca_files: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+def read(where: Surroundings) -> Preset:
+    return pip(pip_files(where.home, where.prefix, where.variables), where.variables, where.trusted)
 
 
 def pip_files(home: str, prefix: str, variables: Mapping[str, str]) -> list[str]:

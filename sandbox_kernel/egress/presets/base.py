@@ -1,0 +1,42 @@
+"""What a preset is read from, and what it yields."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from ...policy.hosts import Endpoint
+from ...policy.rules import Rule
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    home: str
+    prefix: str
+    """The Python environment's."""
+    variables: Mapping[str, str]
+    trusted: Callable[[str], bool]
+    """Whether a file is one that no guest could have written."""
+
+
+@dataclass(frozen=True)
+class Credential:
+    """The gateway adds it to GET and HEAD requests, on verified TLS to this endpoint. The guest never has it."""
+
+    endpoint: Endpoint
+    path: str
+    """The part of the host that it is for. Of several for one endpoint, the longest that matches is used."""
+    authorization: str = field(repr=False)
+    """The whole value of that header."""
+    password: str = field(repr=False)
+    """The password or token by itself, so that an echo of it can be scrubbed."""
+
+
+@dataclass
+class Preset:
+    rules: list[Rule] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    """Points the guest's tool at the same places, with no credentials."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Likewise, by their paths in the box. The agent creates their folders."""
+    ca_files: list[str] = field(default_factory=list)
+    credentials: list[Credential] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
