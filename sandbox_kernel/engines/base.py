@@ -136,6 +136,10 @@ class Box(ABC):
         """Blocks. The space on these devices that the box's deleted files still take, as far as can be seen."""
         return 0
 
+    def written_bytes(self) -> int | None:
+        """Blocks. No less than what the box has written to files, or None if that cannot be seen."""
+        return None
+
     def counters(self) -> Counters:
         """Only what costs next to nothing to find out."""
         return Counters()

@@ -140,6 +140,9 @@ class _Box(Box):
     def deleted_bytes(self, devices: Sequence[int]) -> int:
         return self._inside.deleted_bytes(devices) if self._inside else 0
 
+    def written_bytes(self) -> int | None:
+        return self._inside.written_bytes() if self._inside else None
+
     def counters(self) -> Counters:
         kills = self._watchdog.kills if self._watchdog else self._cgroups.memory_kills()
         return Counters(kills, self._cgroups.process_refusals())

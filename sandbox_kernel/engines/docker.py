@@ -164,6 +164,10 @@ class _Box(Box):
         inside = self._reach()
         return inside.deleted_bytes(devices) if inside else 0
 
+    def written_bytes(self) -> int | None:
+        inside = self._reach()
+        return inside.written_bytes() if inside else None
+
     def _reach(self) -> Inside | None:
         if self._may_be_reachable and self.true_inodes and self._inside is None:
             id, pid = self._daemon.first_process(self._name)

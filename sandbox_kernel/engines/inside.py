@@ -50,6 +50,21 @@ class Inside:
                         sizes[found.st_dev, found.st_ino] = found.st_blocks * 512
         return sum(sizes.values())
 
+    def written_bytes(self) -> int | None:
+        """At least all that its processes have written to files, those that have been waited for included."""
+        counts = []
+        for pid in filter(str.isdigit, self._list("root/proc")):
+            try:
+                with open(self._open(f"root/proc/{pid}/io")) as lines:
+                    counted = dict(line.split(": ") for line in lines)
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+            except OSError:
+                return None
+            # The first misses what is written through a mapping, and the second what is written to a tmpfs.
+            counts.append(max(int(counted["wchar"]), int(counted["write_bytes"])))
+        return sum(counts) if counts else None
+
     def __del__(self) -> None:
         if self._process >= 0:
             os.close(self._process)

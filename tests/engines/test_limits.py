@@ -154,3 +154,13 @@ def test_the_ceiling_can_require_enforcement(engine_world):
             with pytest.raises(SandboxError, match=f"requires {name} to be enforced"):
                 engine_world.kernel()
     assert engine_world.leftovers() == []
+
+
+@pytest.mark.engines("bubblewrap")
+def test_what_others_write_does_not_count(engine_world):
+    engine_world.configure(disk="20MiB")
+    kernel = engine_world.kernel()
+    for n in range(3):
+        (engine_world.workspace / f"users{n}").write_bytes(os.urandom(15 << 20))
+        assert kernel.ok("import time; time.sleep(0.6)").stdout == ""
+    assert kernel.run(FILL.format(folder=".")).reply["ename"] == "KeyboardInterrupt"

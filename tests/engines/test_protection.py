@@ -82,3 +82,16 @@ def test_new_hooks_are_reported_under_their_cell_and_at_the_end(engine_world):
 def test_a_pipe_in_the_workspace_is_pointed_out(engine_world):
     os.mkfifo(engine_world.workspace / "pipe")
     assert "pipe is a socket or a pipe" in engine_world.kernel().ok("pass").stdout
+
+
+@pytest.mark.engines("bubblewrap")
+def test_a_read_only_mount_that_the_host_replaces_is_read_only_again(engine_world):
+    for name in ("raw", "plain"):
+        (engine_world.workspace / name).touch()
+    engine_world.cli("mount", "raw")
+    engine_world.cli("create", "box", "--workspace", engine_world.workspace)
+    for name in ("raw", "plain"):
+        replace(engine_world.workspace / name, "user")
+    assert (
+        engine_world.cli("exec", "box", "echo guest > raw; echo guest > plain; cat raw plain").stdout == "userguest\n"
+    )

@@ -4,8 +4,9 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
+from ...engines import Box
 from ...hostfs.scan import disk_use
 
 _SLACK = 4 << 20
@@ -13,7 +14,7 @@ _SLACK = 4 << 20
 
 
 class DiskMeter:
-    """One for a sandbox's whole life. What the host adds to the same folders meanwhile counts too."""
+    """One for a sandbox's whole life. Others may write the same folders, so it counts no more than its boxes wrote."""
 
     def __init__(self) -> None:
         self.used = 0
@@ -21,18 +22,17 @@ class DiskMeter:
         self._baselines: dict[str, int] = {}
         self._folders: list[str] = []
         self._free: dict[int, int] = {}
-        self._tolerated = 0
+        self._tolerated = self._by_earlier_boxes = 0
         self._earliest = self._latest = 0.0
 
     def include(self, folders: Iterable[str]) -> None:
-        """Call it before the guest can write there."""
+        """Call it before each box starts."""
+        self._by_earlier_boxes = self.used
         self._folders = list(folders)
         self._since = dict.fromkeys(self._folders, time.time()) | self._since
         self._earliest, self._latest = 0.0, 0.0
 
-    def is_over(
-        self, limit: int, skipped: Collection[str], deleted_bytes: Callable[[Sequence[int]], int], hurry: bool
-    ) -> bool:
+    def is_over(self, limit: int, skipped: Collection[str], box: Box, hurry: bool) -> bool:
         """Blocks. True once when the limit is reached, and again each time that it has grown further.
 
         Folders are walked only now and then, or when enough free space has gone for them to be over.
@@ -42,10 +42,12 @@ class DiskMeter:
         gone = sum(max(0, self._free.get(device, left) - left) for device, left in free.items())
         if began < self._latest and (self.used + gone < threshold or (began < self._earliest and not hurry)):
             return False
-        used = deleted_bytes(list(free))
+        used = box.deleted_bytes(list(free))
         for folder in self._folders:
             total, older = disk_use(folder, skipped, self._since[folder])
             used += total - self._baselines.setdefault(folder, older)
+        if (written := box.written_bytes()) is not None:
+            used = min(used, self._by_earlier_boxes + written)
         self.used, self._free = max(0, used), free
         took = time.monotonic() - began
         self._earliest, self._latest = began + 3 * took, began + max(10, 100 * took)

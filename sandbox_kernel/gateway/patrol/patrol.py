@@ -25,6 +25,7 @@ class _Watched:
     plan: Plan
     covers: Covers
     process_refusals: int = 0
+    warned_of_disk: bool = False
 
 
 class Patrol:
@@ -37,7 +38,6 @@ class Patrol:
         self._hooks = NewHooks()
         self._watched: _Watched | None = None
         self._covering, self._measuring, self._finding = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
-        self._warned_of_disk = False
         relay.before_cell, relay.after_cell = self.restore_protection, self._after_cell
 
     def prepare(self, plan: Plan) -> Covers:
@@ -111,28 +111,31 @@ class Patrol:
         """First the cell is interrupted, which keeps the variables. If the writing goes on, the box ends."""
         limit, skipped = watched.plan.disk, set(watched.plan.sharing.protected)
         async with self._measuring:
-            is_over = await to_completion(self.disk.is_over, limit, skipped, watched.link.box.deleted_bytes, hurry)
-        self._warned_of_disk &= self.disk.used >= limit
+            is_over = await to_completion(self.disk.is_over, limit, skipped, watched.link.box, hurry)
+        watched.warned_of_disk &= self.disk.used >= limit
         if not is_over:
             return
         figures = f"{format_size(self.disk.used)} written, where `disk` in sandbox.toml allows {format_size(limit)}"
-        if self._warned_of_disk:
+        if watched.warned_of_disk:
             watched.link.end(f"it went on writing after it ran out of disk ({figures})")
             return
-        self._warned_of_disk = True
+        watched.warned_of_disk = True
         self._report(f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel.")
         if not hurry and self._relay.kernel and self._relay.is_busy:
             await self._relay.kernel.signal(signal.SIGINT)
             await asyncio.sleep(_INTERVAL)
             async with self._measuring:  # what was written while the interrupt took effect is forgiven
-                await to_completion(self.disk.is_over, limit, skipped, watched.link.box.deleted_bytes, True)
+                await to_completion(self.disk.is_over, limit, skipped, watched.link.box, True)
 
     async def _find_hooks(self) -> None:
         async with self._finding:
             new = await to_completion(self._hooks.take)
         if new:
             named = ", ".join(new[:5]) + (f" and {len(new) - 5} more" if new[5:] else "")
-            self._report(f"New while the sandbox ran: {named}. The host runs such files unasked, so check them.")
+            self._report(
+                f"New while the sandbox ran: {named}. The host runs such files unasked, so check them. "
+                "They are read-only from the next start, unless `unprotect` in sandbox.toml lists them."
+            )
 
     def _report(self, text: str) -> None:
         text = printable(text)

@@ -34,7 +34,8 @@ class Covers:
 
     def __init__(self, plan: Plan) -> None:
         spec, pins = plan.box.spec, plan.sharing.pins
-        protected = [path for path in plan.sharing.protected if _is_exposed(path, plan)]
+        in_place = [extra.source for extra in plan.extras if not extra.writable and extra.source == extra.target]
+        protected = [path for path in dict.fromkeys((*plan.sharing.protected, *in_place)) if _is_exposed(path, plan)]
         self._all = [
             _Covered(path, pins[path].inode[1], [mount.target for mount in spec.mounts if mount.source == path], False)
             for path in protected
