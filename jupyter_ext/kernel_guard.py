@@ -1,10 +1,9 @@
-"""Keeping the server from starting an unsandboxed kernel that the user did not choose.
-
-A notebook names its kernel, and a guest can write the notebook. So the user's own choice is kept outside it.
-"""
+"""Keeping the server from starting an unsandboxed kernel that the user did not choose."""
 
 import asyncio
+import base64
 import inspect
+import json
 import os
 import posixpath
 from collections.abc import Callable
@@ -16,10 +15,15 @@ from tornado import web
 
 from sandbox_kernel import provisioner
 from sandbox_kernel.hostfs.marks import Marks
+from sandbox_kernel.hostfs.notebooks import Notebooks
 from sandbox_kernel.hostfs.store import Store
 from sandbox_kernel.text import quoted
 
 BUILT_IN = "sandboxed-python"
+
+After = Callable[[Any], None]
+Watcher = Callable[..., After]
+"""Called with a method's arguments before it runs. What it returns is called with the result."""
 
 
 def is_sandboxed(spec: Any) -> bool:
@@ -54,26 +58,27 @@ class KernelChoices:
     """A notebook that a guest may have written opens on a sandboxed kernel, until the user changes that."""
 
     def __init__(self, server: Any, store: Store) -> None:
-        self._server, self._root, self._store, self._marks = server, server.root_dir, store, Marks(store)
+        self._server, self._root, self._notebooks = server, server.root_dir, Notebooks(store, BUILT_IN)
+        self._marks = Marks(store)
         sessions = self._sessions = server.session_manager
         self._start, self._update = sessions.start_kernel_for_session, sessions.update_session
         sessions.start_kernel_for_session, sessions.update_session = self._start_kernel, self._update_session
 
     def add(self, contents: Any, root: str) -> None:
         self._root = root
-        contents.get = _then(contents.get, self._correct_model)
-        contents.new_untitled = _then(contents.new_untitled, self._note_new)
+        watchers: dict[str, Watcher] = {
+            "get": lambda *_, **__: self._correct_model,
+            "save": self._saving,
+            "copy": self._copying,
+            "rename": self._renaming,
+            "delete": lambda path, *_, **__: lambda _: self._notebooks.forget(self._file(path)),
+        }
+        for name, watcher in watchers.items():
+            setattr(contents, name, _watched(getattr(contents, name), watcher))
 
     def _required(self, path: str) -> str | None:
-        """The sandboxed kernel that this notebook opens on, or None if it may name its own."""
-        file = self._file(path)
-        visits = [visit for found in self._marks.visits_around(file).values() for visit in found]
-        if not visits or not os.path.isfile(file):
-            return None
-        rows = self._store.query("SELECT kernel, sandboxed FROM notebooks WHERE path = ?", os.fsencode(file))
-        for kernel, sandboxed in rows:
-            return (kernel if _sandboxed_spec(self._server, kernel) else BUILT_IN) if sandboxed else None
-        return BUILT_IN if any(visit.covers(os.stat(file).st_ctime) for visit in visits) else None
+        kernel = self._notebooks.required(self._file(path))
+        return kernel and (kernel if _sandboxed_spec(self._server, kernel) else BUILT_IN)
 
     def _correct_model(self, model: dict[str, Any]) -> None:
         if model.get("type") != "notebook" or not model.get("content"):
@@ -84,15 +89,37 @@ class KernelChoices:
         named = _kernel_name(metadata)
         # Even in place of another sandboxed kernel, whose profile may be looser.
         required = self._required(model["path"])
-        if required and named != required and (spec := _sandboxed_spec(self._server, required)):
+        if not (required and named != required and (spec := _sandboxed_spec(self._server, required))):
+            return
+        # One in another language is left as it is. Its start is refused instead, with the reason.
+        other = _spec(self._server, named)
+        is_foreign = other and not is_sandboxed(other) and other.language.lower() != spec.language.lower()
+        if not is_foreign or self._notebooks.has_run_sandboxed(self._file(model["path"])):
             text = "%s names the kernel %s, but sandboxed code may have written that. It opens on %s."
             self._server.log.warning(text, quoted(model["path"]), quoted(named), required)
             metadata["kernelspec"] = {"name": required, "display_name": spec.display_name, "language": spec.language}
 
-    def _note_new(self, model: dict[str, Any]) -> None:
-        """The user has just made it, and is about to pick its kernel."""
-        if model.get("type") == "notebook":
-            self._record(model["path"], "")
+    def _saving(self, model: dict[str, Any], path: str = "", *_: Any, **__: Any) -> After:
+        """A new notebook that comes from the browser, by New, Save As or an upload, names the user's choice."""
+        is_new = not os.path.lexists(self._file(path))
+        kernel = _uploaded_kernel_name(model, path) if is_new else None
+        return lambda _: None if kernel is None else self._record(path, kernel)
+
+    def _copying(self, from_path: str, *_: Any, **__: Any) -> After:
+        required = self._required(from_path)
+        return lambda copy: self._record(copy["path"], required) if required and copy["type"] == "notebook" else None
+
+    def _renaming(self, old_path: str, new_path: str, *_: Any, **__: Any) -> After:
+        old = self._file(old_path)
+        is_watched = os.path.isfile(old) and self._marks.visits_around(old) and old.endswith(".ipynb")
+        required = self._required(old_path)
+
+        def after(_: object) -> None:
+            self._notebooks.move(old, self._file(new_path))
+            if is_watched:  # its times no longer tell who wrote it
+                self._record(new_path, required or "")
+
+        return after
 
     async def _start_kernel(
         self,
@@ -127,10 +154,7 @@ class KernelChoices:
             await asyncio.to_thread(self._record, session["path"], session["kernel"]["name"])
 
     def _record(self, path: str, kernel: str) -> None:
-        row = os.fsencode(self._file(path)), kernel, bool(_sandboxed_spec(self._server, kernel))
-        if self._store.query("SELECT * FROM notebooks WHERE path = ?", row[0]) != [row]:
-            with self._store.changing() as database:
-                database.execute("INSERT OR REPLACE INTO notebooks VALUES (?,?,?)", row)
+        self._notebooks.record(self._file(path), kernel, bool(_sandboxed_spec(self._server, kernel)))
 
     def _file(self, path: str) -> str:
         """By its own name, even if it is a link: a guest could point it at a notebook that is the user's."""
@@ -143,7 +167,20 @@ def _kernel_name(metadata: Any) -> str:
     return str(spec.get("name") or "") if isinstance(spec, dict) else ""
 
 
-def _sandboxed_spec(server: Any, name: str) -> Any:
+def _uploaded_kernel_name(model: dict[str, Any], path: str) -> str | None:
+    """None if this is not a whole notebook."""
+    try:
+        notebook = model["content"]
+        if model["type"] != "notebook":
+            if not path.endswith(".ipynb") or model.get("format") != "base64" or "chunk" in model:
+                return None
+            notebook = json.loads(base64.b64decode(notebook))
+        return _kernel_name(notebook["metadata"])
+    except (LookupError, ValueError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _spec(server: Any, name: str) -> Any:
     try:
         spec = server.kernel_spec_manager.get_kernel_spec(name) if name else None
     except (KeyError, ValueError, OSError):
@@ -151,17 +188,25 @@ def _sandboxed_spec(server: Any, name: str) -> Any:
     if inspect.iscoroutine(spec):  # a remote gateway's, which no provisioner of ours starts
         spec.close()
         return None
+    return spec
+
+
+def _sandboxed_spec(server: Any, name: str) -> Any:
+    spec = _spec(server, name)
     return spec if spec and is_sandboxed(spec) else None
 
 
-def _then(method: Callable[..., Any], after: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:
+def _watched(method: Callable[..., Any], watcher: Watcher) -> Callable[..., Any]:
     """A contents manager's method may or may not be a coroutine."""
 
-    def finish(model: dict[str, Any]) -> dict[str, Any]:
-        after(model)
-        return model
+    def now(*arguments: Any, **options: Any) -> Any:
+        after = watcher(*arguments, **options)
+        after(result := method(*arguments, **options))
+        return result
 
-    async def later(*arguments: Any, **options: Any) -> dict[str, Any]:
-        return finish(await method(*arguments, **options))
+    async def later(*arguments: Any, **options: Any) -> Any:
+        after = watcher(*arguments, **options)
+        after(result := await method(*arguments, **options))
+        return result
 
-    return later if inspect.iscoroutinefunction(method) else lambda *given, **named: finish(method(*given, **named))
+    return later if inspect.iscoroutinefunction(method) else now

@@ -47,6 +47,8 @@ class SandboxExtension(ExtensionApp):
         server.contents_manager = current
         server.observe(guard_contents, "contents_manager")
         link_guard.keep_language_servers_out_of_workspaces(Marks(store))
+        # By default an export runs the templates that it finds in the folder that Jupyter started in.
+        server.config.TemplateExporter.setdefault("extra_template_basedirs", [])
         setattr(server, provisioner.GUARDED, True)
 
     def initialize_handlers(self) -> None:

@@ -28,7 +28,8 @@ _MIGRATIONS = (
         """CREATE TABLE mounts (
             folder BLOB NOT NULL, source BLOB NOT NULL, target BLOB NOT NULL, mode TEXT NOT NULL,
             PRIMARY KEY (folder, target))""",
-        "CREATE TABLE notebooks (path BLOB PRIMARY KEY, kernel TEXT NOT NULL, sandboxed INTEGER NOT NULL)",
+        """CREATE TABLE notebooks (
+            path BLOB PRIMARY KEY, kernel TEXT NOT NULL, sandboxed INTEGER NOT NULL, recorded REAL NOT NULL)""",
     ),
 )
 

@@ -1,5 +1,6 @@
 """Nothing that a guest writes makes the server start an unsandboxed kernel."""
 
+import base64
 import json
 
 import nbformat
@@ -86,3 +87,45 @@ def test_sandbox_only(world, ceiling):
 def test_a_broken_settings_file_counts_if_it_asked_for_sandbox_only(world, text, is_open):
     world.configure(f"[ceiling]\n{text}")
     assert world.server().request("POST", "api/kernels", {"name": "python3"}).ok == is_open
+
+
+def test_a_guests_notebook_stays_suspect_and_the_users_stays_theirs(world):
+    for name in ("users", "template", "deleted", "removed"):
+        write_notebook(world.workspace / f"{name}.ipynb")
+    server = world.server()
+
+    def contents(method, path, body=None):
+        response = server.request(method, f"api/contents/{path}", body)
+        assert response.ok, response.text
+        return response.json() if response.text else None
+
+    for name in ("deleted", "removed"):
+        server.request("DELETE", f"api/sessions/{server.open_session(f'{name}.ipynb', 'python3').json()['id']}")
+    contents("DELETE", "deleted.ipynb")
+    planted = ["renamed", "chmodded", "copied", "deleted", "removed"]
+    copies = "; ".join(f"cp template.ipynb {name}.ipynb; touch -d 2001-01-01 {name}.ipynb" for name in planted)
+    world.guest(f"rm removed.ipynb; {copies}")
+    (world.workspace / "chmodded.ipynb").chmod(0o600)
+    contents("PATCH", "renamed.ipynb", {"path": "other.ipynb"})
+    duplicate = contents("POST", "", {"copy_from": "copied.ipynb"})["path"]
+    suspects = ["other.ipynb", "chmodded.ipynb", duplicate, "deleted.ipynb", "removed.ipynb"]
+    assert [opens_on(server, path) for path in suspects] == ["sandboxed-python"] * 5
+
+    server.start_kernel()
+    text = (world.workspace / "users.ipynb").read_bytes()
+    contents("PATCH", "users.ipynb", {"path": "mine.ipynb"})
+    contents("PUT", "saved.ipynb", {"type": "notebook", "content": json.loads(text)})
+    contents("PUT", "uploaded.ipynb", {"type": "file", "format": "base64", "content": base64.b64encode(text).decode()})
+    own = ["mine.ipynb", "saved.ipynb", "uploaded.ipynb", contents("POST", "", {"copy_from": "mine.ipynb"})["path"]]
+    assert [opens_on(server, path) for path in own] == ["python3"] * 4
+
+
+@pytest.mark.parametrize("configured", [False, True])
+def test_an_export_runs_no_template_from_the_workspace(world, configured):
+    write_notebook(world.workspace / "n.ipynb")
+    world.guest(
+        'mkdir lab; echo \'{"mimetypes": {"text/html": true}}\' > lab/conf.json; echo GUESTS > lab/index.html.j2'
+    )
+    server = world.server(*[f"--TemplateExporter.extra_template_basedirs={world.workspace}"] * configured)
+    page = server.request("GET", "nbconvert/html/n.ipynb")
+    assert (page.status_code, "GUESTS" in page.text) == (200, configured)
