@@ -75,7 +75,7 @@ class SandboxMagic:
         except ValueError as error:
             raise SandboxError("bad_request", f"The paths cannot be read: {error}.", "Check their quotes.") from None
         reply = self._call(verb, {"paths": paths}, lambda event: None)
-        print(diff(reply, paths) if verb == "diff" else settled(reply, verb))
+        print(diff(reply) if verb == "diff" else settled(reply, verb))
 
     def _exec(self, command: str) -> None:
         if not command:

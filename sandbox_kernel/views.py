@@ -54,11 +54,10 @@ def changes(listed: Sequence[dict[str, Any]]) -> str:
     return table([(change["kind"], change["path"], remark(change)) for change in listed])
 
 
-def diff(found: dict[str, Any], paths: Sequence[str]) -> str:
-    """`paths` are those that were asked for."""
+def diff(found: dict[str, Any]) -> str:
     if not found["changes"]:
         return f"No changes to {printable(found['folder'])} wait for review."
-    words = ["jupyter", "sandbox", "apply", "--as-shown", found["token"], "--", found["folder"], *paths]
+    words = ["jupyter", "sandbox", "apply", "--as-shown", found["token"], "--", found["folder"], *found["paths"]]
     parts = changes(found["changes"]), found["patch"], f"To apply them, run in a terminal: {command(words)}"
     return "\n\n".join(filter(None, parts))
 

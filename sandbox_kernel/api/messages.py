@@ -82,7 +82,7 @@ class Pending(Addressed, kw_only=True):
     """Changes in review. They belong to a folder, so the sandbox may be one that has ended."""
 
     folder: Text | None = None
-    """Instead of a sandbox."""
+    """Instead of a sandbox. One below the top of the workspace stands for `paths`, if there are none."""
     paths: Annotated[list[Text], Meta(max_length=5000)] = []
     """Files or folders, from the top of the workspace. None means all."""
 
@@ -171,6 +171,8 @@ class Diff(Struct):
     changes: list[Change]
     patch: str
     token: str
+    paths: list[str]
+    """What it was narrowed to."""
 
 
 class Settled(Struct):

@@ -18,35 +18,37 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _pending_arguments(command: F) -> F:
-    for decorate in (json_option, click.argument("paths", nargs=-1), click.argument("where", default=".")):
+    for decorate in (json_option, click.argument("paths", nargs=-1), click.argument("where", required=False)):
         command = decorate(command)
     return command
 
 
-def _addressing(where: str, paths: tuple[str, ...]) -> dict[str, Any]:
+def _addressing(where: str | None, paths: tuple[str, ...]) -> dict[str, Any]:
     """A bare word is a sandbox first, and a folder if there is no such sandbox."""
+    if where is None:
+        return {"folder": os.getcwd(), "paths": ["."]}
     is_path = "/" in where or where in (".", "..")
-    folder = os.path.abspath(where) if is_path or os.path.isdir(where) else None
+    folder = os.path.abspath(where) if is_path or os.path.lexists(where) else None
     return {"sandbox": None if is_path else where, "folder": folder, "paths": list(paths)}
 
 
 @click.command()
 @_pending_arguments
-def diff(where: str, paths: tuple[str, ...], as_json: bool) -> None:
+def diff(where: str | None, paths: tuple[str, ...], as_json: bool) -> None:
     """Show the changes that wait for review.
 
-    WHERE is a sandbox, even one that has ended, or a folder: this one by default. PATHS are from the top of
-    the workspace.
+    WHERE is a sandbox, even one that has ended, or a workspace, or a folder or file in one. By default it is the
+    whole workspace around this folder. PATHS are from the top of the workspace.
     """
     found = run(client.call_gateway(operations.DIFF, m.Pending(**_addressing(where, paths))), as_json)
-    print_json(found) if as_json else click.echo(views.diff(msgspec.to_builtins(found), paths))
+    print_json(found) if as_json else click.echo(views.diff(msgspec.to_builtins(found)))
 
 
 @click.command()
 @_pending_arguments
 @click.option("--force", is_flag=True, help="Overwrite files that have changed outside the sandbox too.")
 @click.option("--as-shown", metavar="TOKEN", help="Apply nothing unless the changes are still those of that diff.")
-def apply(where: str, paths: tuple[str, ...], as_json: bool, force: bool, as_shown: str | None) -> None:
+def apply(where: str | None, paths: tuple[str, ...], as_json: bool, force: bool, as_shown: str | None) -> None:
     """Write changes to the real folder: all, or PATHS. Exits with 1 if any is left out."""
     request = m.Apply(**_addressing(where, paths), force=force, as_shown=as_shown)
     _conclude(run(client.call_gateway(operations.APPLY, request), as_json), "apply", as_json)
@@ -54,7 +56,7 @@ def apply(where: str, paths: tuple[str, ...], as_json: bool, force: bool, as_sho
 
 @click.command()
 @_pending_arguments
-def discard(where: str, paths: tuple[str, ...], as_json: bool) -> None:
+def discard(where: str | None, paths: tuple[str, ...], as_json: bool) -> None:
     """Drop changes that wait for review: all, or PATHS."""
     request = m.Pending(**_addressing(where, paths))
     _conclude(run(client.call_gateway(operations.DISCARD, request), as_json), "discard", as_json)

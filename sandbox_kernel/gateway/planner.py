@@ -1,12 +1,10 @@
 """Making one sandbox's plans, and keeping the records that must exist before its guest runs."""
 
 import asyncio
-import contextlib
 from typing import TextIO
 
 from ..api.messages import Caller, Create
 from ..engines import to_completion
-from ..errors import SandboxError
 from ..hostfs import reviews
 from ..hostfs.marks import Marks
 from ..hostfs.store import Store
@@ -27,9 +25,7 @@ class Planner:
         notes = []
         for folder, in_use in self._reviews.items():
             in_use.close()
-            with contextlib.suppress(SandboxError, OSError):
-                if pending := await asyncio.to_thread(reviews.tidy, self._folders.places, folder):
-                    notes.append(f"{pending} changes to {folder} wait for review: run `jupyter sandbox diff` there.")
+            notes += await asyncio.to_thread(reviews.reminders, self._folders.places, folder)
         return notes
 
     def _plan(self, caller: Caller, earlier: planning.Plan | None) -> planning.Plan:

@@ -14,13 +14,17 @@ from ..wire import records
 
 _OWN = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/sandbox/env")
 _IN_WORDS = re.compile(r"""['"]([^'"\n]*/[^'"\n]*)['"]|((?:~|\.{0,2}|[\w.-]+)/[^\s'",:;]*[\w/])""")
-_ABOUT_A_PATH = re.compile(r"no such file|not found|non-?existent|does not exist|no files found", re.IGNORECASE)
+_ABOUT_A_PATH = re.compile(
+    r"no such file|no files found|\b(file|path|folder|directory)\b.*(not found|does not exist)|non-?existent directory",
+    re.IGNORECASE,
+)
 
 
 def explain(error: BaseException, status: Callable[[], dict[str, Any]]) -> str | None:
     for cause in _chain(error):
         is_read_only = isinstance(cause, OSError) and cause.errno == errno.EROFS
-        if (is_read_only or _ABOUT_A_PATH.search(str(cause)[:1000])) and (path := _path_of(cause)):
+        is_missing = isinstance(cause, FileNotFoundError) or _ABOUT_A_PATH.search(str(cause)[:1000])
+        if (is_read_only or is_missing) and (path := _path_of(cause)):
             found = status()
             hint = (_read_only(path, found) if is_read_only else None) or _outside(path, found)
             return hint and printable(hint)

@@ -18,10 +18,10 @@ from typing import Literal, NamedTuple, Self
 
 from ..errors import SandboxError
 from ..policy.folders import within
-from ..policy.hooks import is_in_hook, is_unprotected
+from ..policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from ..policy.units import format_size
 from ..text import printable
-from .tree import Stamp, Tree
+from .tree import MAX_DEPTH, Stamp, Tree
 
 FORMAT = 1
 _MAX_DIGESTED = 16 << 20
@@ -92,7 +92,24 @@ class Copy:
 
     def configure(self, skipped: Sequence[str], unprotect: Sequence[str]) -> None:
         """`skipped` are neither copied nor compared."""
+        if newly_skipped := set(skipped) - set(self._skipped):
+            for change in self.changes() if self._text else ():
+                if place := next((path for path in newly_skipped if within(change.path, path)), None):
+                    raise SandboxError(
+                        "bad_workspace",
+                        printable(
+                            f"{self.real.path}/{place} is now mounted or protected, "
+                            f"which would hide changes that wait for review, such as {change.path}."
+                        ),
+                        "Apply or discard them first: run `jupyter sandbox diff` in that folder.",
+                    )
         self._skipped, self._unprotect = list(skipped), list(unprotect)
+
+    def make_placeholder(self, path: str) -> None:
+        """An empty file to mount over. Once it is no longer skipped, the real file takes its place."""
+        self.files.make_file(path)
+        if made := self.files.stamp(path):
+            self._base[path] = _Base(Stamp(0, 0, 0, 0), made, None)
 
     def refresh(self, room: int) -> list[str]:
         """Bring in what changed in the real folder alone, up to `room` bytes. Returns what could not be read."""
@@ -128,14 +145,14 @@ class Copy:
         return unreadable
 
     def changes(self) -> list[Change]:
-        listed, unreadable = self.files.listing(self._is_skipped)
-        found = []
-        for path in sorted({*listed, *self._base}):
-            if not (self._is_skipped(path) or path.startswith(tuple(unreadable))) and (
-                change := self._change(path, _unless_folder(listed.get(path)))
-            ):
-                found.append(change)
-        return found
+        listed = self._whole_listing()
+        environments = [
+            folder for folder, _, name in (path.rpartition("/") for path in listed) if name in ENVIRONMENT_MARKS
+        ]
+        paths = (path for path in sorted({*listed, *self._base}) if not self._is_skipped(path))
+        inside = tuple(f"{folder}/" for folder in environments)
+        found = (self._change(path, _unless_folder(listed.get(path)), path.startswith(inside)) for path in paths)
+        return [change for change in found if change]
 
     def take_real(self, path: str, real: Stamp | None) -> None:
         """Make the copy's file what the real one is."""
@@ -154,7 +171,18 @@ class Copy:
         else:
             self._base.pop(path, None)
 
-    def _change(self, path: str, copy: Stamp | None) -> Change | None:
+    def _whole_listing(self) -> dict[str, Stamp]:
+        """A guest can take away the right to read a folder, and what is in it must not pass for no change."""
+        for _ in range(MAX_DEPTH):
+            listed, unreadable = self.files.listing(self._is_skipped)
+            if not unreadable:
+                return listed
+            for prefix in unreadable:
+                with contextlib.suppress(OSError):
+                    self.files.unlock(prefix)
+        raise PermissionError(f"{unreadable[0]} cannot be read")
+
+    def _change(self, path: str, copy: Stamp | None, in_environment: bool) -> Change | None:
         if not self._differs("copy", path, copy):
             return None
         real = _unless_folder(self.real.stamp(path))
@@ -162,7 +190,7 @@ class Copy:
             self.agree(path, real, copy)
             return None
         held = None
-        if is_in_hook(path) and not is_unprotected(path, self._unprotect):
+        if (in_environment or is_in_hook(path)) and not is_unprotected(path, self._unprotect):
             held = "the host runs such files; list it in `unprotect` to allow that"
         elif copy and not copy.is_file:
             held = "only regular files are applied"

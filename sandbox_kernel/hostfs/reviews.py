@@ -16,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import TextIO
 
 from ..api.places import Places, try_lock
+from ..errors import SandboxError
 from .copies import Copy
 from .removal import remove_tree
 
@@ -36,7 +37,7 @@ def join(places: Places, folder: str, names: Iterable[str]) -> TextIO:
     return in_use
 
 
-def tidy(places: Places, folder: str) -> int:
+def _tidy(places: Places, folder: str) -> int:
     """Count the pending changes. With none, and no sandbox, the copy is removed."""
     home = home_of(places, folder)
     with (home / "in-use").open("a+") as in_use:
@@ -51,9 +52,22 @@ def tidy(places: Places, folder: str) -> int:
 
 
 def folder_around(places: Places, path: str) -> str | None:
-    """The nearest folder, at or above `path`, that has been in review."""
+    """The nearest folder, at or above `path`, that has a copy; or else the nearest that has had one."""
     folders = map(str, (PurePosixPath(path), *PurePosixPath(path).parents))
-    return next((folder for folder in folders if home_of(places, folder).exists()), None)
+    known = [folder for folder in folders if home_of(places, folder).exists()]
+    return min(known, key=lambda folder: not has_copy(places, folder), default=None)
+
+
+def has_copy(places: Places, folder: str) -> bool:
+    return (home_of(places, folder) / "files").exists()
+
+
+def reminders(places: Places, folder: str) -> list[str]:
+    """Tidies, and says what waits."""
+    with contextlib.suppress(SandboxError, OSError):
+        if pending := _tidy(places, folder):
+            return [f"{pending} changes to {folder} wait for review: run `jupyter sandbox diff` there."]
+    return []
 
 
 def folder_used_by(places: Places, name: str) -> str | None:

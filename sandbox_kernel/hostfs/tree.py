@@ -91,6 +91,18 @@ class Tree:
                 unreadable.append(prefix)
         return found, unreadable
 
+    def unlock(self, prefix: str) -> None:
+        """Let the owner read and write a folder again. `prefix` is as `listing` gives it."""
+        if not prefix:
+            os.chmod(f"/proc/self/fd/{self._top}", 0o700)
+            return
+        with self._holder(prefix.removesuffix("/")) as (folder, name):
+            descriptor = os.open(name, _FOLDER | getattr(os, "O_PATH", 0), dir_fd=folder)
+        try:
+            os.chmod(f"/proc/self/fd/{descriptor}", stat.S_IMODE(os.fstat(descriptor).st_mode) | 0o700)
+        finally:
+            os.close(descriptor)
+
     def stamp(self, path: str) -> Stamp | None:
         try:
             with self._holder(path) as (folder, name):

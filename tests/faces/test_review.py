@@ -32,7 +32,10 @@ def test_apply_by_file_and_then_all_after_the_sandbox_has_gone(world):
         "folder/inner": "deleted",
         "removed": "deleted",
     }
-    assert pending(world) == pending(world, "visitor") == pending(world, world.workspace / "folder") == expected
+    assert pending(world) == pending(world, "visitor") == pending(world, world.workspace) == expected
+    assert pending(world, "./d") == {"d/x": "added"}
+    assert pending(world, "removed") == {"removed": "deleted"}
+    assert len(world.json("diff", cwd=world.workspace / "folder")["changes"]) == len(expected)
     assert "No change to 'typo'" in world.cli("apply", ".", "d", "typo", status=1).stderr
     assert [change["path"] for change in world.json("apply", "visitor", "d")["done"]] == ["d/x"]
     assert files(world.workspace)["edited"] == "edited\n"
@@ -137,3 +140,25 @@ def test_rest(world):
 
 def test_a_folder_that_is_not_in_review(world):
     assert world.json("diff", status=1)["error"]["reason"] == "not_in_review"
+
+
+def test_a_mount_cannot_hide_changes_and_leaves_nothing_behind(world):
+    world.guest("echo guest > folder/inner")
+    world.cli("mount", "folder")
+    assert "would hide changes" in world.cli("create", "box", "--workspace", ".", status=1).stderr
+    assert pending(world) == {"folder/inner": "modified"}
+    world.cli("apply")
+    (world.workspace / "late").write_text("late\n")
+    world.cli("mount", "late")
+    assert world.guest("cat folder/inner late; touch waiting") == "guest\nlate\n"
+    world.cli("mount", "late", "--remove")
+    assert world.guest("cat late") == "late\n"
+    assert pending(world) == {"waiting": "added"}
+
+
+def test_an_environment_is_held_whole_and_a_locked_folder_hides_nothing(world):
+    world.guest("mkdir -p env/bin d/e; touch env/pyvenv.cfg env/bin/activate d/e/f; chmod 0 d/e d")
+    assert [change["path"] for change in world.json("apply", status=1)["done"]] == ["d/e/f"]
+    assert not (world.workspace / "env").exists()
+    world.configure(workspace="rw")
+    assert "2 changes to" in world.kernel().ok("pass").stdout

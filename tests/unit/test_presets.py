@@ -84,7 +84,7 @@ def test_the_default_index_is_allowed_only_while_pip_uses_it(pip):
 def test_a_file_that_a_guest_could_have_written_is_ignored(pip):
     text = index("a.test") + "cert = /ca.pem"
     assert pip(text, trusted=False) == Preset(DEFAULT)
-    assert pip(text) == Preset(mirrors("a.test"), {"PIP_INDEX_URL": "https://a.test/simple"}, ["/ca.pem"])
+    assert pip(text) == Preset(mirrors("a.test"), {"PIP_INDEX_URL": "https://a.test/simple"}, ca_files=["/ca.pem"])
 
 
 @pytest.mark.parametrize("port", [None, 8443])

@@ -23,7 +23,7 @@ T = TypeVar("T")
 async def diff(call: Call, request: m.Pending) -> m.Diff:
     def show(copy: Copy, changes: list[Change]) -> m.Diff:
         listed = [_describe(change, change.held) for change in changes]
-        return m.Diff(copy.real.path, listed, patch(copy, changes), _token(changes))
+        return m.Diff(copy.real.path, listed, patch(copy, changes), _token(changes), _paths(request, copy.real.path))
 
     return await _with_changes(call, request, show)
 
@@ -51,7 +51,7 @@ async def _with_changes(call: Call, request: m.Pending, work: Callable[[Copy, li
     def run() -> T:
         folder = _folder(call, request)
         with Copy.open(reviews.home_of(call.gateway.places, folder), folder) as copy:
-            return work(copy, _chosen(copy.changes(), request.paths, folder))
+            return work(copy, _chosen(copy.changes(), _paths(request, folder), folder))
 
     # One at a time, or a guest's calls would take all the gateway's threads while they wait for each other.
     async with call.addressed.reviewing if call.addressed else asyncio.Lock():
@@ -68,7 +68,7 @@ def _folder(call: Call, request: m.Pending) -> str:
             raise SandboxError(
                 "not_found",
                 f"No sandbox {quoted(request.sandbox)} has been in review.",
-                "Name its folder instead, as in ./project.",
+                "To name a folder or a file instead, write it as ./NAME.",
             )
     else:
         folder = None
@@ -81,6 +81,12 @@ def _folder(call: Call, request: m.Pending) -> str:
             'Set workspace = "review" in sandbox.toml, and restart the kernel.',
         )
     return folder
+
+
+def _paths(request: m.Pending, top: str) -> list[str]:
+    """To name something below the top is to mean that alone."""
+    place = os.path.realpath(request.folder or top)
+    return request.paths or ([os.path.relpath(place, top)] if place != top and within(place, top) else [])
 
 
 def _chosen(changes: list[Change], paths: Sequence[str], folder: str) -> list[Change]:

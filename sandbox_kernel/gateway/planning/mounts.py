@@ -142,7 +142,7 @@ def _make_mount_point(copy: Copy, path: str) -> None:
         if real and real.is_folder:
             copy.files.make_folder(path)
         elif real and not present:
-            copy.files.make_file(path)
+            copy.make_placeholder(path)
         elif not (present and present.is_file):
             raise FileExistsError
     except (FileExistsError, NotADirectoryError):

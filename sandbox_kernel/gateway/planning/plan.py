@@ -155,6 +155,8 @@ def make_plan(
     copies = {"copy": folders.scratch, "review": reviews.home_of(folders.places, space.path)}
     if space.mode == "review":
         join_review(space.path)
+    elif reviews.has_copy(folders.places, space.path):
+        notes += reviews.reminders(folders.places, space.path)
     sharing = Sharing(host, profile.unprotect)
     sharing.add(space, extras, Private(copies[space.mode], disk, image.hidden) if space.mode in copies else None, fixed)
     if sharing.pins[space.path].inode != space.inode:
