@@ -39,20 +39,21 @@ def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, 
     raise SandboxError("gateway_lost", "The sandbox's gateway did not answer.", "Restart the kernel.")
 
 
-def add_plotly_page(message: dict[str, Any]) -> dict[str, Any]:
+def with_plotly_page(data: Any) -> Any:
     """Plotly's own type is drawn by a script in the frontend's page. Offer a page that a frame can show."""
-    data = message["content"].get("data") or {}
-    if figure := data.get("application/vnd.plotly.v1+json"):
-        height = figure.get("layout", {}).get("height") or 450
-        data["text/html"] = importlib.import_module("plotly.io").to_html(
+    try:
+        figure = data["application/vnd.plotly.v1+json"]
+        page = importlib.import_module("plotly.io").to_html(
             {key: figure[key] for key in ("data", "layout", "frames") if key in figure},
             config=figure.get("config"),
             full_html=False,
-            default_height=height,
+            default_height=figure.get("layout", {}).get("height") or 450,
             auto_play=False,
             validate=False,
         )
-    return message
+    except Exception:  # not a figure, or not one that we can draw, which must not fail the cell
+        return data
+    return {**data, "text/html": page}
 
 
 def explain_failure(result: Any) -> None:
@@ -68,4 +69,6 @@ def load_ipython_extension(shell: Any) -> None:
     SandboxMagic(call).register(shell)
     shell.events.register("post_run_cell", explain_failure)
     if os.environ.get(records.OUTPUTS_VARIABLE) == "framed":
-        shell.display_pub.register_hook(add_plotly_page)
+        # Not a display hook: those hold for one thread, and widgets' callbacks run on another.
+        publish = shell.display_pub.publish
+        shell.display_pub.publish = lambda data, *rest, **options: publish(with_plotly_page(data), *rest, **options)

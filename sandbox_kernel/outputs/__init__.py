@@ -4,7 +4,8 @@ Everything here works by allowlist: what is not understood is held back, with a 
 """
 
 from .budget import Budget
-from .context import Context
+from .context import Context, TooMuch
 from .messages import OutputFilter
+from .renderer import Renderer
 
-__all__ = ["Budget", "Context", "OutputFilter"]
+__all__ = ["Budget", "Context", "OutputFilter", "Renderer", "TooMuch"]

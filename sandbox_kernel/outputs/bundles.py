@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..text import quoted
-from . import frames, html, markdown, tex
+from . import frames, html, tex
 from .context import Context
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -64,8 +64,8 @@ def _to_html(kind: str, text: str, context: Context) -> str | None:
     if kind == "image/svg+xml":  # as an image, it can neither run scripts nor load anything
         return f'<img src="data:image/svg+xml;base64,{base64.b64encode(text.encode()).decode()}">'
     if kind == "text/markdown":
-        text = markdown.to_html(text)
-    elif kind != "text/html":
+        return html.make_safe(text, context, is_markdown=True)
+    if kind != "text/html":
         if not context.allows_frames:
             context.held_back("A JavaScript output", "framed")
             return None

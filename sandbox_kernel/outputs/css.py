@@ -7,6 +7,7 @@ from typing import Any
 ID_PREFIX = "sandbox-"
 """Keeps a guest's ids apart from the page's own, which scripts and styles look up."""
 
+MAX_VALUE_LENGTH = 10_000
 _MAX_DEPTH = 20
 # Only functions that are known not to fetch. `image-set("…")` does, with no url() in sight.
 _FUNCTIONS = re.compile(
@@ -37,7 +38,7 @@ def is_inert(text: str) -> bool:
     """Whether a property's value loads nothing."""
     import tinycss2
 
-    return _inert(tinycss2.parse_component_value_list(text), 0)
+    return len(text) < MAX_VALUE_LENGTH and _inert(tinycss2.parse_component_value_list(text), 0)
 
 
 def _rules(rules: Iterable[Any], scope: str, depth: int) -> str:
@@ -93,7 +94,10 @@ def _inert(tokens: list[Any], depth: int) -> bool:
     for token in tokens:
         if token.type == "url" and not token.value.startswith("data:image/"):
             return False
-        if token.type == "function" and not _FUNCTIONS.fullmatch(token.lower_name):
+        if token.type == "function" and token.lower_name == "url":
+            if [part.type for part in token.arguments] != ["string"] or token.arguments[0].value[:11] != "data:image/":
+                return False
+        elif token.type == "function" and not _FUNCTIONS.fullmatch(token.lower_name):
             return False
         if not _inert(_children(token), depth + 1):
             return False

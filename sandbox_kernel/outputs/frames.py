@@ -8,7 +8,9 @@ import functools
 import re
 import subprocess
 import sys
+from fnmatch import fnmatchcase
 
+from ..text import quoted
 from .context import Context
 
 MAX_HEIGHT = 4000
@@ -29,13 +31,22 @@ _STYLE = "body{margin:0;display:flow-root;font:14px system-ui,sans-serif}"
 _FILL = "display:block;border:0;width:100%"
 
 # Altair fetches Vega through RequireJS where it finds that, and from a CDN where it does not.
-_WANTS_VEGA = re.compile(r"/vega-embed@")
+_WANTS_VEGA = "/vega-embed@"
 _AS_REQUIREJS = "var define=Object.assign(()=>{},{amd:{}}),requirejs={config(){}},require=(_,use)=>use(vegaEmbed)"
+
+_ESCAPING = len("&amp;quot;") - 1
+# Only a guess, for the notice. It is the policy that refuses.
+_LOAD = re.compile(
+    r"<(?:img|script|iframe|video|audio|source|link)\b[^<>]{0,500}?\s(?:src|href)=[\"']?(https?:)?//([\w.-]{1,253})(:\d+)?"
+)
+_SEARCHED = 100_000
 
 
 def frame(source: str, context: Context) -> str:
-    libraries = f"<script>{_vega()}</script><script>{_AS_REQUIREJS}</script>" if _WANTS_VEGA.search(source) else ""
+    libraries = _vega_scripts(context) if _WANTS_VEGA in source else ""
     inner = f"<!doctype html><style>{_STYLE}</style><script>{_REPORT_HEIGHT}</script>{libraries}<body>{source}"
+    context.spend(len(inner) + _ESCAPING * sum(map(inner.count, '&"<')))
+    _explain_refusals(source, context)
     remote = " ".join(context.sources)
     frames = remote or "'none'"
     policy = (
@@ -58,6 +69,16 @@ def script_page(code: str) -> str:
     return f'<div id="element"></div><script>{_in_script(code)}</script>'
 
 
+def _explain_refusals(source: str, context: Context) -> None:
+    for scheme, host, port in dict.fromkeys(_LOAD.findall(source, 0, _SEARCHED)):
+        wanted = f"{scheme or 'https:'}//{host.lower()}{port or ':443'}"
+        if not any(fnmatchcase(wanted, allowed) for allowed in context.sources):
+            context.notify(
+                f"Content from {quoted(host + port)} was held back. To allow it, use HTTPS, "
+                "add that name to allow_net in sandbox.toml and restart."
+            )
+
+
 def _attribute(text: str) -> str:
     # "<" too, since frontends search an output's text for tags before they parse it.
     return text.replace("&", "&amp;").replace('"', "&quot;").replace("<", "&lt;")
@@ -67,9 +88,17 @@ def _in_script(code: str) -> str:
     return re.sub(r"<(?=/script|!--)", r"\\x3c", code, flags=re.IGNORECASE)
 
 
+def _vega_scripts(context: Context) -> str:
+    try:
+        return f"<script>{_vega()}</script><script>{_AS_REQUIREJS}</script>"
+    except (OSError, subprocess.SubprocessError):
+        context.notify("Vega could not be put into this chart. Run the cell again, or reinstall vl-convert-python.")
+        return ""
+
+
 @functools.cache
 def _vega() -> str:
     """Vega, Vega-Lite and their embedder as one script. Another process builds it, which keeps this one small."""
     build = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle().encode())"
-    done = subprocess.run([sys.executable, "-P", "-c", build], capture_output=True, timeout=120)
+    done = subprocess.run([sys.executable, "-P", "-c", build], cwd="/", capture_output=True, timeout=120, check=True)
     return _in_script(done.stdout.decode())

@@ -8,9 +8,11 @@ MAX_BYTES = 2 << 20
 
 
 def to_html(text: str) -> str:
-    if len(text) > MAX_BYTES:
-        return f"<pre>{escape(text)}</pre>"
-    return str(_renderer().render(text))
+    return as_text(text) if len(text) > MAX_BYTES else str(_renderer().render(text))
+
+
+def as_text(text: str) -> str:
+    return f"<pre>{escape(text, quote=False)}</pre>"
 
 
 @functools.cache

@@ -20,6 +20,8 @@ _KNOWN = {
     "stdin": {"input_request"},
 }
 _QUICK = {"status", "stream", "error", "execute_input", "clear_output"}
+# The fields of replies that a frontend renders or acts on. jupyter_client renames `user_variables`.
+_RICH = ("data", "payload", "user_expressions", "user_variables", "help_links", "body")
 _MAX_COMMS = 10_000
 
 Content = dict[str, Any]
@@ -47,8 +49,8 @@ class OutputFilter:
     @staticmethod
     def is_quick(type: str, content: Content) -> bool:
         """Whether filtering it takes next to no time, so that it needs no thread."""
-        if type == "execute_reply":
-            return not (content.get("payload") or content.get("user_expressions"))
+        if type.endswith("_reply"):
+            return not any(map(content.get, _RICH))
         return type in _QUICK or (type in _DISPLAYS and as_dict(content.get("data")).keys() <= {"text/plain"})
 
     def apply(self, channel: str, type: str, content: Content, context: Context) -> Content | None:
@@ -56,12 +58,10 @@ class OutputFilter:
         if type not in _KNOWN[channel]:
             context.held_back(f"A message of type {quoted(type)}")
             return None
-        if type in (*_DISPLAYS, "inspect_reply"):
+        if type in _DISPLAYS:
             return self._output(content, context)
-        if type == "execute_reply":
-            return self._execute_reply(content, context)
-        if type == "kernel_info_reply":
-            return {**content, "help_links": []}  # JupyterLab opens them in frames of its own
+        if type.endswith("_reply"):
+            return self._reply(content, context)
         if type in ("comm_open", "comm_msg", "comm_close"):
             return self._comm(type, content, context) if isinstance(content.get("comm_id"), str) else None
         return content
@@ -69,8 +69,14 @@ class OutputFilter:
     def _output(self, content: Content, context: Context) -> Content:
         return filter_output(content, context, self._widgets.is_open)
 
-    def _execute_reply(self, content: Content, context: Context) -> Content:
-        safe = dict(content)
+    def _reply(self, content: Content, context: Context) -> Content:
+        """By its fields, not its type: a frontend takes any reply for the kind that it asked for."""
+        safe = self._output(content, context) if "data" in content else dict(content)
+        safe.pop("user_variables", None)
+        if "help_links" in content:
+            safe["help_links"] = []  # JupyterLab opens them in frames of its own
+        if "data" in as_dict(content.get("body")):  # the debugger's rich view of a variable
+            safe["body"] = self._output(content["body"], context)
         if "payload" in content:
             safe["payload"] = [
                 kept for item in as_list(content["payload"]) if (kept := self._payload(as_dict(item), context))

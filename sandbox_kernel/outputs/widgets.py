@@ -18,6 +18,7 @@ MAX_OPEN = 200_000
 # The modules of ipywidgets 8. Those of 7 put a control's description into the page as HTML.
 _MODULES = {("@jupyter-widgets/base", "2"), ("@jupyter-widgets/controls", "2"), ("@jupyter-widgets/output", "1")}
 _IDENTITY = tuple(f"_{part}_{key}" for part in ("model", "view") for key in ("name", "module", "module_version"))
+_MEDIA = "Image|Audio|Video"
 _MEDIA_FORMATS = ("png", "jpg", "jpeg", "gif", "webp", "bmp", "mp3", "mpeg", "wav", "x-wav", "ogg", "mp4", "webm")
 _LINKABLE = ("value", "index", "selected_index", "min", "max", "step", "disabled", "playing")
 
@@ -39,7 +40,7 @@ class Widgets:
 
     def open(self, id: str, state: dict[str, Any], context: Context) -> bool:
         identity = tuple(as_text(state.get(key)) for key in _IDENTITY)
-        modules = [identity[1:3], *([identity[4:6]] if identity[3] else [])]
+        modules = [identity[1:3], *([identity[4:6]] if any(identity[3:]) else [])]
         for module, version in modules:
             if (module, (version or "").lstrip("^~").partition(".")[0]) not in _MODULES:
                 context.held_back(f"A widget that brings its own JavaScript ({quoted(str(module))})")
@@ -47,7 +48,8 @@ class Widgets:
         if id not in self._open and len(self._open) >= MAX_OPEN:
             context.notify(f"More than {MAX_OPEN:,} widgets are open, so new ones are not shown. Close some.")
             return False
-        return len(id) < 200 and self._open.setdefault(id, _Widget(identity)).identity == identity
+        is_short = all(len(name or "") < 200 for name in (id, *identity))
+        return is_short and self._open.setdefault(id, _Widget(identity)).identity == identity
 
     def close(self, id: str) -> None:
         self._open.pop(id, None)
@@ -88,24 +90,31 @@ class Widgets:
 
     def _takes_buffer(self, id: str, path: object) -> bool:
         widget = self._open[id]
-        return not widget.is_a("HTML") and (
-            (path == ["value"] and widget.is_a("Image|Audio|Video"))
-            or (as_list(path)[:1] == ["value"] and widget.is_a("FileUpload") and "__proto__" not in as_list(path))
-        )
+        match path:
+            case ["value"]:
+                return widget.is_a(_MEDIA) and not widget.is_a("HTML")
+            case ["value", int(), "content"]:
+                return widget.is_a("FileUpload") and not widget.is_a("HTML")
+        return False
 
     def _filter_state(self, id: str, state: dict[str, Any], context: Context) -> dict[str, Any] | None:
         widget = self._open[id]
         safe = {key: _defused(value) for key, value in state.items() if re.fullmatch(r"_?[a-z][a-z0-9_]*", key)}
         safe |= {key: fixed for key, fixed in zip(_IDENTITY, widget.identity, strict=True) if key in state}
-        if "value" in state and not widget.is_a("Label"):
-            safe["value"] = state["value"]
+        if "value" in state:
+            safe["value"] = _as_label(state["value"]) if widget.is_a("Label") else state["value"]
+        if "description" in state:
+            safe["description"] = _as_label(state["description"])
         if "value" in state and widget.is_a("HTML"):
             safe["value"] = html.make_safe(as_text(state["value"]) or "", context)
-        if safe.get("description_allow_html"):
+        if "description_allow_html" in state:
             safe["description_allow_html"] = False
+        # Nothing clips a widget, and the page has classes that lay an element over everything else.
         if "_dom_classes" in state:
-            safe["_dom_classes"] = html.own_classes(" ".join(map(str, as_list(state["_dom_classes"]))).split())
-        if "format" in state and state["format"] not in _MEDIA_FORMATS:
+            safe["_dom_classes"] = [name for name in as_list(state["_dom_classes"]) if name == "widget-interact"]
+        if "icons" in state:
+            safe["icons"] = [re.split(r"[^\w-]", str(icon), maxsplit=1)[0] for icon in as_list(state["icons"])]
+        if "format" in state and widget.is_a(_MEDIA) and state["format"] not in _MEDIA_FORMATS:
             context.held_back(f"A widget's media in the format {quoted(str(state['format']))}")
             safe["format"] = "png"
         if "outputs" in state:
@@ -127,6 +136,11 @@ class Widgets:
         reference, field = end if isinstance(end, list) and len(end) == 2 else ("", "")
         widget = self._open.get(str(reference).removeprefix("IPY_MODEL_"))
         return widget is not None and not widget.is_a("HTML|Label") and field in _LINKABLE
+
+
+def _as_label(value: object) -> str:
+    """The frontend would join a list's items, and so a formula that is spread over them."""
+    return tex.defuse(value) if isinstance(value, str) else ""
 
 
 def _defused(value: object) -> object:

@@ -13,6 +13,7 @@ from ..link import Command, Link, Process
 from ..planning import Plan
 from . import zmtp
 from .messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge
+from .remains import Remains, Skipped, salvage
 
 _PORTS = {name: records.PROXY_PORT + n for n, name in enumerate(("shell", "control", "stdin", "iopub", "hb"), 1)}
 _LARGE = 256 * 1024
@@ -103,23 +104,34 @@ class GuestKernel:
     async def _read(self, name: str) -> None:
         while True:
             try:
-                frames = await self._sockets[name].receive()
-                if sum(map(len, frames)) < _LARGE:
-                    message = Message.parse(frames, self._signer)
-                else:
-                    message = await asyncio.to_thread(Message.parse, frames, self._signer)
+                message = await self._receive(name)
             except EOFError:
                 return
-            except TooLarge:
-                limits = f"{format_size(zmtp.MAX_MESSAGE_BYTES)} or {MAX_VALUES:,} JSON values"
-                self.on_notice(f"An output of more than {limits} was dropped. Write it to a file instead.")
-            except BadMessage:
+            except (BadMessage, RecursionError):
+                message = None
+            if message is None:
                 pass
-            else:
-                if not self.ready.is_set():
-                    if name in self._heard:
-                        self._heard[name].set()
-                # A reply with no route is to our own request, and the welcome is the relay's to give.
-                elif message.type != "iopub_welcome" and (message.route or name == "iopub"):
-                    await self.on_message(name, message)
+            elif not self.ready.is_set():
+                if name in self._heard:
+                    self._heard[name].set()
+            # A reply with no route is to our own request, and the welcome is the relay's to give.
+            elif message.type != "iopub_welcome" and (message.route or name == "iopub"):
+                await self.on_message(name, message)
             await asyncio.sleep(0)
+
+    async def _receive(self, name: str) -> Message | None:
+        try:
+            frames = await self._sockets[name].receive()
+            if sum(map(len, frames)) < _LARGE:
+                return Message.parse(frames, self._signer)
+            return await asyncio.to_thread(Message.parse, frames, self._signer)
+        except Skipped as skipped:
+            message = await asyncio.to_thread(salvage, skipped.frames, skipped.remains)
+        except TooLarge:
+            message = await asyncio.to_thread(salvage, frames, Remains())
+        # A cell's reply repeats its error and may come after its end, when a notice would go under the next cell.
+        if not (message and message.type == "execute_reply" and message.content["status"] == "error"):
+            limits = f"{format_size(zmtp.MAX_MESSAGE_BYTES)} or {MAX_VALUES:,} JSON values"
+            fate = "cut" if message else "dropped"
+            self.on_notice(f"An output of more than {limits} was {fate}. Write it to a file instead.")
+        return message

@@ -13,7 +13,8 @@ import msgspec
 MAX_VALUES = 1_000_000
 """Decoding holds the interpreter's lock, and takes some 100 bytes for each value however short it is."""
 
-_DELIMITER = b"<IDS|MSG>"
+DELIMITER = b"<IDS|MSG>"
+
 _SESSION = uuid.uuid4().hex
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -23,7 +24,7 @@ class BadMessage(Exception):
 
 
 class TooLarge(Exception):
-    """A message was skipped. The connection is still good."""
+    """A message has too many values to decode."""
 
 
 class Signer:
@@ -58,7 +59,7 @@ class Message:
     @classmethod
     def parse(cls, frames: list[bytes], signer: Signer) -> Self:
         try:
-            split = frames.index(_DELIMITER)
+            split = frames.index(DELIMITER)
             signature, parts = frames[split + 1], frames[split + 2 : split + 6]
             expected = signer.sign(parts)
             if expected and not hmac.compare_digest(signature, expected):
@@ -89,7 +90,7 @@ class Message:
         return replace(self, parts=parts, content=content)
 
     def frames(self, signer: Signer) -> list[bytes]:
-        return [*self.route, _DELIMITER, signer.sign(self.parts), *self.parts, *self.buffers]
+        return [*self.route, DELIMITER, signer.sign(self.parts), *self.parts, *self.buffers]
 
 
 def _encode(part: object) -> bytes:

@@ -87,7 +87,7 @@ class Relay:
         if cell := self._showing:
             if text not in cell.notices and len(cell.notices) < _MAX_NOTICES:
                 cell.notices.add(text)
-                self._publish("stream", {"name": "stdout", "text": f"[sandbox] {printable(text)}\n"}, cell.header)
+                self._publish("stream", {"name": "stdout", "text": f"[sandbox] {printable(text)}\n"}, cell.parent)
         elif text not in self._notices:
             self._notices.append(text)
 
@@ -95,6 +95,7 @@ class Relay:
         if self.kernel:
             await self.kernel.gone.wait()
         await self._tasks.cancel()
+        self.screen.close()
         if self._frontend:
             self._frontend.close()
 
@@ -142,7 +143,8 @@ class Relay:
                 self._showing = None
         if frames := await self.screen.frames(name, message, self._frontend.signer):
             self._send(name, frames)
-        if message.type == "execute_input":
+        # One that was cut opens no cell, or each of a flood of them would be answered with a notice.
+        if frames and message.type == "execute_input":
             self._showing = CellSummary(message.parent)
             for _ in range(len(self._notices)):
                 self.notify(self._notices.popleft())

@@ -9,6 +9,7 @@ import zmq
 
 from ...api.messages import Sockets
 from ...errors import SandboxError
+from ...outputs import budget
 from .messages import Signer
 
 _KINDS = {
@@ -88,6 +89,8 @@ class Frontend:
                 socket.router_handover = 1
             else:
                 socket.setsockopt(zmq.XPUB_VERBOSE, 1)
+                # Past this, messages for a slow client are dropped in silence. The budget cuts first, and says so.
+                socket.sndhwm = budget.MAX_MESSAGES
             await self._bind(socket, name)
 
     def publish_names(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from .messages import Message
 
 _FORK_FAILED = re.compile(r"can't start new thread|[Cc]annot fork|fork: (retry: )?Resource temporarily unavailable")
+_HEADER = ("msg_id", "msg_type", "session", "username", "date", "version", "subshell_id")
 
 
 class CellSummary:
@@ -21,6 +22,11 @@ class CellSummary:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
+
+    @property
+    def parent(self) -> dict[str, Any]:
+        """The header for our notices to quote. It came through the guest, who could have padded it."""
+        return {key: self.header[key] for key in _HEADER if key in self.header and len(str(self.header[key])) < 500}
 
     def add(self, message: Message) -> None:
         if message.type == "error":

@@ -6,7 +6,7 @@ be judged. This way the agent only copies bytes, and the channel's flow control 
 
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
-from .messages import TooLarge
+from .remains import Remains, Skipped
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_FRAMES = 10_000
@@ -39,24 +39,24 @@ class Socket:
         )
 
     async def receive(self) -> list[bytes]:
-        """Raises EOFError at the end, and TooLarge after skipping a message."""
+        """Raises EOFError at the end, and Skipped after skipping a message."""
         frames: list[bytes] = []
         total = count = 0
+        remains = None
         while True:
             flags, size = await self._read_head()
             if flags & _COMMAND:
                 await self._skip(size)
                 continue
             total, count = total + size, count + 1
-            fits = total <= MAX_MESSAGE_BYTES and count <= MAX_FRAMES
-            if fits:
+            if total <= MAX_MESSAGE_BYTES and count <= MAX_FRAMES:
                 frames.append(await self.channel.read_exactly(size))
             else:
-                frames.clear()
-                await self._skip(size)
+                remains = remains or Remains()
+                await self._skip(size, remains)
             if not flags & _MORE:
-                if not fits:
-                    raise TooLarge
+                if remains:
+                    raise Skipped(frames, remains)
                 return frames
 
     async def _read_head(self) -> tuple[int, int]:
@@ -65,9 +65,12 @@ class Socket:
             size = int.from_bytes(bytes([size]) + await self.channel.read_exactly(7))
         return flags, size
 
-    async def _skip(self, size: int) -> None:
+    async def _skip(self, size: int, remains: Remains | None = None) -> None:
         while size:
-            size -= len(await self.channel.read_exactly(min(size, 65536)))
+            piece = await self.channel.read_exactly(min(size, 65536))
+            size -= len(piece)
+            if remains:
+                remains.add(piece)
 
 
 def _head(flags: int, size: int) -> bytes:
