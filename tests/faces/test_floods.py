@@ -1,6 +1,9 @@
-"""Output past the limits is cut with a notice, and the kernel goes on."""
+"""Output past the limits is cut with a notice, and the kernel goes on. Costly parsing has a process of its own."""
 
 import pytest
+
+from tests.support.waiting import eventually
+from tests.support.world import has_ended
 
 SEND = """
 k = get_ipython().kernel
@@ -33,3 +36,83 @@ def test_a_flood_is_cut_but_its_error_is_not(world):
     assert result.stdout.count("[sandbox] Output was cut") == 1
     assert [error["ename"] for error in result.of("error")] == ["KeyError"]
     assert len(kernel.ok("print('x' * 1_000_000)").stdout) == 1_000_001
+
+
+@pytest.mark.slow
+def test_a_huge_error_is_cut_and_its_cell_ends(world):
+    kernel = world.kernel()
+    (whole,) = kernel.run("raise KeyError('x' * 100_000)").of("error")
+    assert len(whole["evalue"]) > 100_000
+    # Its text is in the message twice: as the value, and in the traceback.
+    result = kernel.run("raise ValueError('begins' + 'x' * 35_000_000)")
+    (error,) = result.of("error")
+    assert (error["ename"], error["evalue"][:7], len(error["evalue"])) == ("ValueError", "beginsx", 8000)
+    assert "raise" in "".join(error["traceback"])
+    assert result.stdout.startswith("[sandbox] An output of more than 64MiB or 1,000,000 JSON values was cut.")
+    assert (result.reply["status"], result.reply["ename"], result.reply["execution_count"]) == (
+        "error",
+        "ValueError",
+        2,
+    )
+    assert kernel.ok("print('next')").stdout == "next\n"
+
+
+@pytest.mark.slow
+def test_a_flood_of_tiny_messages_is_bounded_and_an_error_after_it_shows(world):
+    kernel = world.kernel()
+    kernel.ok(SEND)
+    assert len(kernel.ok("for _ in range(500): send({'data': {}})").of("display_data")) == 500
+    # Large messages use up most of the allowance first, which saves a hundred thousand small ones.
+    result = kernel.run(
+        "for _ in range(125): print('x' * (1 << 20), flush=True)\n"
+        "for _ in range(20_000): send({'data': {}})\n"
+        "raise KeyError('still here')"
+    )
+    assert 1000 < len(result.of("display_data")) < 10_000
+    assert result.stdout.count("[sandbox] Output was cut") == 1
+    assert [error["ename"] for error in result.of("error")] == ["KeyError"]
+
+
+def renderers(gateway):
+    return [child for child in gateway.children() if not has_ended(child) and "renderer" in child.cmdline()[-1]]
+
+
+def rendering(world):
+    """A kernel that has shown HTML, and the process that parsed it."""
+    kernel = world.kernel()
+    (shown,) = kernel.ok("display({'text/html': '<b>bold</b>'}, raw=True)").of("display_data")
+    assert "<b>bold</b>" in shown["data"]["text/html"]
+    (gateway,) = world.gateways()
+    (renderer,) = renderers(gateway)
+    return kernel, gateway, renderer
+
+
+@pytest.mark.slow
+def test_the_parsing_process_ends_with_its_sandbox(world):
+    world.cli("create", "keeps-the-gateway")
+    kernel, gateway, renderer = rendering(world)
+    kernel.close()
+    eventually(lambda: not renderer.is_running())
+    assert not has_ended(gateway)
+
+
+@pytest.mark.slow
+def test_the_parsing_process_ends_with_a_killed_gateway(world):
+    _, gateway, renderer = rendering(world)
+    gateway.kill()
+    eventually(lambda: has_ended(renderer))
+
+
+@pytest.mark.slow
+def test_the_parsing_processes_import_nothing_from_a_workspace(world):
+    kernel = world.kernel()
+    for name in ("nh3", "markdown_it", "vl_convert"):
+        (world.workspace / f"{name}.py").write_text(f"open('{world.workspace}/imported', 'w')")
+    result = kernel.ok(
+        "display({'text/markdown': '**bold**'}, {'text/html': '<script>// /vega-embed@6</script>'}, raw=True)"
+    )
+    text, chart = (shown["data"]["text/html"] for shown in result.of("display_data"))
+    assert ("<strong>bold</strong>" in text, len(chart) > 500_000) == (True, True)
+    assert not (world.workspace / "imported").exists()
+    world.run("python", "-c", "import nh3")
+    assert (world.workspace / "imported").exists()
