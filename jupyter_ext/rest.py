@@ -1,6 +1,7 @@
 """The gateway's operations as REST, behind Jupyter's login."""
 
 import asyncio
+import re
 from collections.abc import Coroutine
 from typing import Any
 
@@ -11,7 +12,8 @@ from tornado import web
 
 from sandbox_kernel import client
 from sandbox_kernel.api import operations
-from sandbox_kernel.api.messages import Addressed, Pending
+from sandbox_kernel.api.messages import Lasting
+from sandbox_kernel.api.operations import Operation
 from sandbox_kernel.errors import SandboxError
 
 _STATUS = {
@@ -21,7 +23,8 @@ _STATUS = {
     "not_found": 404,
     "too_large": 413,
     "not_in_review": 409,
-    "changed": 409,
+    **dict.fromkeys(("changed", "locked", "rejected", "denied", "revoked", "above_ceiling"), 409),
+    **dict.fromkeys(("no_request", "no_secret"), 404),
 }
 
 
@@ -40,6 +43,18 @@ class _Handler(APIHandler):
             self.set_status(_STATUS.get(error.reason, 503))
             reply = error.to_json()
         await self.finish(msgspec.json.encode(reply))
+
+    async def call(self, operation: Operation[Any, Any], body: bytes, **fields: object) -> None:
+        """`fields` come from the URL, and take the place of the body's."""
+
+        async def work() -> object:
+            given = msgspec.json.encode({**_object(operation, body), **fields})
+            request = operation.decode(given)
+            return await (client.call_gateway if isinstance(request, Lasting) else client.call_sandbox)(
+                operation, request
+            )
+
+        await self.answer(work())
 
     def on_connection_close(self) -> None:
         if self._work:
@@ -62,47 +77,81 @@ class SandboxHandler(_Reader):
     @web.authenticated
     @authorized
     async def get(self, sandbox: str) -> None:
-        await self.answer(client.call_sandbox(operations.STATUS, Addressed(sandbox=sandbox)))
+        await self.call(operations.STATUS, b"", sandbox=sandbox)
 
 
 class ExecHandler(_Handler):
     @web.authenticated
     @authorized("execute")  # type: ignore[untyped-decorator]
     async def post(self, sandbox: str) -> None:
-        async def execute() -> object:
-            request = operations.EXEC.decode(self.request.body)
-            request.sandbox, request.stream = sandbox, False
-            return await client.call_sandbox(operations.EXEC, request)
-
-        await self.answer(execute())
+        await self.call(operations.EXEC, self.request.body, sandbox=sandbox, stream=False)
 
 
 class DiffHandler(_Reader):
     @web.authenticated
     @authorized
     async def get(self, sandbox: str) -> None:
-        await self.answer(
-            client.call_gateway(operations.DIFF, Pending(sandbox=sandbox, paths=self.get_arguments("path")))
-        )
+        await self.call(operations.DIFF, b"", sandbox=sandbox, paths=self.get_arguments("path"))
 
 
 class SettleHandler(_Handler):
     @web.authenticated
     @authorized
     async def post(self, sandbox: str, verb: str) -> None:
-        async def settle() -> object:
-            operation = operations.OPERATIONS[verb]
-            request = operation.decode(self.request.body)
-            request.sandbox, request.folder = sandbox, None
-            return await client.call_gateway(operation, request)
-
-        await self.answer(settle())
+        await self.call(operations.OPERATIONS[verb], self.request.body, sandbox=sandbox, folder=None)
 
 
+class NetReader(_Reader):
+    @web.authenticated
+    @authorized
+    async def get(self, sandbox: str, verb: str | None) -> None:
+        limit = self.get_argument("limit", "") if verb == "log" else ""
+        fields = {"limit": int(limit) if re.fullmatch(r"[0-9]{1,9}", limit) else limit} if limit else {}
+        await self.call(operations.OPERATIONS[f"net-{verb or 'status'}"], b"", sandbox=sandbox, **fields)
+
+
+class NetHandler(_Handler):
+    @web.authenticated
+    @authorized
+    async def post(self, sandbox: str, verb: str) -> None:
+        await self.call(operations.OPERATIONS[f"net-{verb}"], self.request.body, sandbox=sandbox)
+
+
+class SecretsReader(_Reader):
+    @web.authenticated
+    @authorized
+    async def get(self, sandbox: str) -> None:
+        await self.call(operations.SECRETS_LIST, b"", sandbox=sandbox)
+
+
+class SecretHandler(_Handler):
+    @web.authenticated
+    @authorized
+    async def put(self, sandbox: str, name: str) -> None:
+        await self.call(operations.SECRETS_SET, self.request.body, sandbox=sandbox, name=name)
+
+    @web.authenticated
+    @authorized
+    async def delete(self, sandbox: str, name: str) -> None:
+        await self.call(operations.SECRETS_UNSET, b"", sandbox=sandbox, name=name)
+
+
+def _object(operation: Operation[Any, Any], body: bytes) -> dict[str, msgspec.Raw]:
+    try:
+        return msgspec.json.decode(body or b"{}", type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise operation.refusal(error) from None
+
+
+_ONE = r"/api/sandbox/sandboxes/([^/]+)"
 ROUTES = [
     (r"/api/sandbox/sandboxes/?", SandboxesHandler),
-    (r"/api/sandbox/sandboxes/([^/]+)", SandboxHandler),
-    (r"/api/sandbox/sandboxes/([^/]+)/exec", ExecHandler),
-    (r"/api/sandbox/sandboxes/([^/]+)/diff", DiffHandler),
-    (r"/api/sandbox/sandboxes/([^/]+)/(apply|discard)", SettleHandler),
+    (_ONE, SandboxHandler),
+    (rf"{_ONE}/exec", ExecHandler),
+    (rf"{_ONE}/diff", DiffHandler),
+    (rf"{_ONE}/(apply|discard)", SettleHandler),
+    (rf"{_ONE}/net(?:/(log|suggest))?", NetReader),
+    (rf"{_ONE}/net/(allow|deny|revoke|lock|request|grant|reject)", NetHandler),
+    (rf"{_ONE}/secrets", SecretsReader),
+    (rf"{_ONE}/secrets/([^/]+)", SecretHandler),
 ]

@@ -20,10 +20,15 @@ HELP = """\
 %%sandbox exec          run the rest of the cell as a shell script
 %sandbox status         show the sandbox's engine, folder, network and limits
 %sandbox diff [PATH…]   in review mode, show the changes that wait for you to apply or discard them
+%sandbox net status     show the network's rules; `net log` shows each cell's connections
+%sandbox net request RULE [REASON]   ask to be allowed a host
+%sandbox net revoke RULE…            give up hosts; `net lock` gives up the whole network, for good
+%sandbox secrets list   show which variables stand for secrets, and for which hosts
 %sandbox help           show this list
 
 After `exec`, the variable _exit_code holds the command's exit status."""
 _REVIEW = ("diff", "apply", "discard")
+_NETWORK = ("net", "secrets")
 
 
 class SandboxMagic:
@@ -55,9 +60,15 @@ class SandboxMagic:
             self._exec(argument)
         elif verb in _REVIEW:
             self._review(verb, argument)
+        elif verb in _NETWORK:
+            from . import net_magics
+
+            print(getattr(net_magics, verb)(lambda name, body: self._call(name, body, print), argument.split()))
         elif verb not in plain:
             raise SandboxError(
-                "bad_request", f"%sandbox has no command {quoted(verb)}.", suggest(verb, ["exec", *_REVIEW, *plain])
+                "bad_request",
+                f"%sandbox has no command {quoted(verb)}.",
+                suggest(verb, ["exec", *_REVIEW, *_NETWORK, *plain]),
             )
         elif argument:
             raise SandboxError("bad_request", f"%sandbox {verb} takes no arguments.", "Run it by itself.")
@@ -83,6 +94,8 @@ class SandboxMagic:
         decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
 
         def show(event: Event) -> None:
+            if "progress" in event:
+                print(event["progress"])
             for name, decoder in decoders.items():
                 if name in event:
                     getattr(sys, name).write(decoder.decode(binascii.a2b_base64(event[name])))

@@ -38,6 +38,9 @@ def describe(status: dict[str, Any]) -> str:
         ("outputs", setting("outputs", status["outputs"])),
         ("allow_net", setting("allow_net", ", ".join(status["allow_net"]) or "nothing")),
     ]
+    if status["locked"]:
+        rows[-1] = "network", "locked"
+    rows += [(key, ", ".join(status[key])) for key in ("revoked", "secrets") if status[key]]
     if status["deny_net"]:
         rows.append(("deny_net", setting("deny_net", ", ".join(status["deny_net"]))))
     for name, limit in status["limits"].items():

@@ -10,6 +10,7 @@ import os
 import pytest
 
 from tests.support import daemons
+from tests.support.internet import Internet
 from tests.support.world import World
 
 _IN_CI = bool(os.environ.get("CI"))
@@ -108,3 +109,9 @@ def shared_world(engine, request):
     """One for a whole module. Such a module uses no other world, since each owns the environment."""
     with _world_on(engine, request) as world:
         yield world
+
+
+@pytest.fixture
+def internet(world):
+    with Internet(world) as internet:
+        yield internet

@@ -34,6 +34,8 @@ class Caller(Request, kw_only=True):
     jupyter_folders: list[str]
     """Jupyter's data and configuration folders."""
     variables: dict[str, str]
+    secrets: dict[str, str] = {}
+    """The values of those that come from its variables or from a command, by the secret's name."""
 
 
 class Program(Request, kw_only=True):
@@ -78,11 +80,16 @@ class Exec(Addressed, kw_only=True):
     """Send output as events while it comes, and leave it out of the reply."""
 
 
-class Pending(Addressed, kw_only=True):
-    """Changes in review. They belong to a folder, so the sandbox may be one that has ended."""
+class Lasting(Addressed, kw_only=True):
+    """About something that outlasts a sandbox, which may therefore be one that has ended."""
 
     folder: Text | None = None
-    """Instead of a sandbox. One below the top of the workspace stands for `paths`, if there are none."""
+    """Instead of a sandbox."""
+
+
+class Pending(Lasting, kw_only=True):
+    """Changes in review. A `folder` below the top of the workspace stands for `paths`, if there are none."""
+
     paths: Annotated[list[Text], Meta(max_length=5000)] = []
     """Files or folders, from the top of the workspace. None means all."""
 
@@ -137,6 +144,8 @@ class Nothing(Struct):
 
 class Variables(Struct):
     names: list[str]
+    secrets: dict[str, str | list[str]]
+    """For each that the client is to fetch, a variable's name or a command."""
 
 
 class Limit(Struct):
@@ -209,6 +218,9 @@ class Status(Struct, kw_only=True):
     outputs: str = ""
     allow_net: list[str] = []
     deny_net: list[str] = []
+    revoked: list[str] = []
+    locked: bool = False
+    secrets: list[str] = []
     limits: dict[str, Limit] = {}
     origins: dict[str, str] = {}
     notes: list[str] = []
@@ -224,6 +236,8 @@ class ExecResult(Struct, kw_only=True):
     exit_code: int
     duration: float
     timed_out: bool
+    notices: list[str] = []
+    """About the connections that were refused meanwhile."""
 
 
 class KernelExit(Struct):

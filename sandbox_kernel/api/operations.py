@@ -12,6 +12,7 @@ import msgspec
 from ..errors import SandboxError
 from ..text import printable
 from . import messages as m
+from . import network as n
 
 RequestT = TypeVar("RequestT", bound=m.Request)
 ReplyT = TypeVar("ReplyT", bound=msgspec.Struct)
@@ -34,11 +35,14 @@ class Operation(Generic[RequestT, ReplyT]):
         try:
             return msgspec.json.decode(body or b"{}", type=self.request)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise SandboxError(
-                "bad_request",
-                f"The request for '{self.name}' is wrong: {printable(str(error), 300)}.",
-                f"Send a JSON object. Its keys are: {', '.join(self.request.__struct_fields__) or 'none'}.",
-            ) from None
+            raise self.refusal(error) from None
+
+    def refusal(self, error: Exception) -> SandboxError:
+        return SandboxError(
+            "bad_request",
+            f"The request for '{self.name}' is wrong: {printable(str(error), 300)}.",
+            f"Send a JSON object. Its keys are: {', '.join(self.request.__struct_fields__) or 'none'}.",
+        )
 
 
 def too_large() -> SandboxError:
@@ -57,6 +61,19 @@ DIFF = Operation("diff", m.Pending, m.Diff, "Show the changes that wait for revi
 APPLY = Operation("apply", m.Apply, m.Settled, "Write reviewed changes to the real folder.")
 DISCARD = Operation("discard", m.Pending, m.Settled, "Drop changes that wait for review.")
 MOUNT = Operation("mount", m.ChangeMounts, m.Mounts, "Share a path with a folder's sandboxes from now on.")
+NET_STATUS = Operation("net-status", m.Addressed, n.NetStatus, "Show the rules and the requests.", guest=True)
+NET_LOG = Operation("net-log", n.ReadLog, n.Log, "Show the record of connections.", guest=True)
+NET_SUGGEST = Operation("net-suggest", m.Lasting, n.Suggestion, "Draft a profile from that record.")
+NET_REQUEST = Operation("net-request", n.Ask, n.Changed, "Ask the user to allow a rule.", guest=True)
+NET_GRANT = Operation("net-grant", n.Grant, n.Changed, "Grant a request.")
+NET_REJECT = Operation("net-reject", n.Reject, n.Changed, "Turn a request down.")
+NET_ALLOW = Operation("net-allow", n.Allow, n.Changed, "Allow rules at once.")
+NET_DENY = Operation("net-deny", n.Rules, n.Changed, "Revoke rules, and forget the folder's grants of them.")
+NET_REVOKE = Operation("net-revoke", n.Rules, n.Changed, "Give up rules, and close their connections.", guest=True)
+NET_LOCK = Operation("net-lock", m.Addressed, n.Changed, "Give up the network for good.", guest=True)
+SECRETS_LIST = Operation("secrets-list", m.Addressed, n.Secrets, "Name the secrets and their hosts.", guest=True)
+SECRETS_SET = Operation("secrets-set", n.SetSecret, n.Secrets, "Add a secret, or change its value.")
+SECRETS_UNSET = Operation("secrets-unset", n.NameSecret, n.Secrets, "Remove a secret.")
 RUN_KERNEL = Operation("run-kernel", m.RunKernel, m.KernelExit, "Run a kernel until it exits.")
 SIGNAL_KERNEL = Operation("signal-kernel", m.SignalKernel, m.Nothing, "Signal a sandbox's kernel.")
 DOCTOR = Operation("doctor", m.Diagnose, m.Diagnosis, "Start a box on each engine and say what to fix.")

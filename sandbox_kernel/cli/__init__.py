@@ -3,7 +3,7 @@
 import click
 
 from .. import __version__
-from . import files, kernelspecs, sandboxes, upkeep
+from . import files, kernelspecs, network, sandboxes, secrets, upkeep
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,7 +12,14 @@ def _group() -> None:
     """Create and use sandboxes, and manage the sandboxed kernels."""
 
 
-for _command in (*sandboxes.COMMANDS, *files.COMMANDS, *upkeep.COMMANDS, kernelspecs.group):
+for _command in (
+    *sandboxes.COMMANDS,
+    *files.COMMANDS,
+    *upkeep.COMMANDS,
+    kernelspecs.group,
+    network.group,
+    secrets.group,
+):
     _group.add_command(_command)
 
 

@@ -12,7 +12,7 @@ from .. import client, views
 from ..api import messages as m
 from ..api import operations
 from ..text import printable
-from .terminal import json_option, print_json, run
+from .terminal import json_option, print_json, run, sandbox_or_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,12 +24,7 @@ def _pending_arguments(command: F) -> F:
 
 
 def _addressing(where: str | None, paths: tuple[str, ...]) -> dict[str, Any]:
-    """A bare word is a sandbox first, and a folder if there is no such sandbox."""
-    if where is None:
-        return {"folder": os.getcwd(), "paths": ["."]}
-    is_path = "/" in where or where in (".", "..")
-    folder = os.path.abspath(where) if is_path or os.path.lexists(where) else None
-    return {"sandbox": None if is_path else where, "folder": folder, "paths": list(paths)}
+    return {**sandbox_or_folder(where or os.curdir), "paths": list(paths) if where else [os.curdir]}
 
 
 @click.command()
@@ -82,7 +77,7 @@ def mount(path: str | None, folder: str, target: str | None, rw: bool, remove: b
     async def work() -> m.Mounts:
         with await client.connect() as connection:
             request = m.ChangeMounts(
-                caller=await client.describe_caller(connection, "default"),
+                caller=await client.describe_caller(connection, "default", with_secrets=False),
                 folder=os.path.abspath(os.path.expanduser(folder)),
                 source=path and os.path.abspath(os.path.expanduser(path)),
                 target=target,

@@ -47,7 +47,7 @@ def add(
 
     async def work() -> str:
         with await client.connect() as connection:
-            await client.describe_caller(connection, profile)  # refuses a profile that does not exist
+            await client.describe_caller(connection, profile, with_secrets=False)  # refuses an unknown profile
         original = _installed(wrap or BUILT_IN)
         suffix = [] if profile == "default" else [profile]
         chosen = (name or "-".join([f"sandboxed-{wrap or 'python'}", *suffix])).lower()

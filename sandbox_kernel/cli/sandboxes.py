@@ -4,13 +4,12 @@ import os
 import sys
 
 import click
-import msgspec
 
 from .. import client, views
 from ..api import messages as m
 from ..api import operations
 from ..text import printable
-from .terminal import Shower, json_option, print_json, profile_option, run
+from .terminal import Shower, json_option, print_json, profile_option, run, show_call
 
 _NOT_RUN = 125
 
@@ -110,11 +109,7 @@ def list_all(as_json: bool) -> None:
 @json_option
 def status(name: str, as_json: bool) -> None:
     """Show a sandbox's engine, folder, network and limits."""
-    found = run(client.call_sandbox(operations.STATUS, m.Addressed(sandbox=name)), as_json)
-    if as_json:
-        print_json(found)
-    else:
-        click.echo(views.describe(msgspec.to_builtins(found)))
+    show_call(operations.STATUS, m.Addressed(sandbox=name), views.describe, as_json)
 
 
 @click.command()

@@ -1,15 +1,18 @@
 """What all commands share: running a call, and showing its outcome."""
 
 import asyncio
+import os
 import re
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, BinaryIO, TypeVar
 
 import click
 import msgspec
 
+from .. import client
 from ..api.messages import Event
+from ..api.operations import Operation, ReplyT, RequestT
 from ..errors import SandboxError
 from ..text import printable
 
@@ -37,6 +40,21 @@ def run(work: Coroutine[Any, Any, T], as_json: bool = False, failure: int = 1) -
 
 def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def show_call(
+    operation: Operation[RequestT, ReplyT], request: RequestT, view: Callable[[Any], str], as_json: bool
+) -> None:
+    """On the sandbox that the request names."""
+    reply = run(client.call_sandbox(operation, request), as_json)
+    print_json(reply) if as_json else click.echo(view(msgspec.to_builtins(reply)))
+
+
+def sandbox_or_folder(where: str) -> dict[str, Any]:
+    """A bare word is a sandbox first, and a path if there is no such sandbox."""
+    is_path = "/" in where or where in (".", "..")
+    folder = os.path.abspath(where) if is_path or os.path.lexists(where) else None
+    return {"sandbox": None if is_path else where, "folder": folder}
 
 
 class Shower:

@@ -8,22 +8,23 @@ from jupyter_core import paths
 
 from ..api import operations
 from ..api.messages import Caller, ListVariables
+from . import secret_sources
 from .connection import Connection
 
 SETTINGS_NAME = "sandbox.toml"
 
 
-async def describe_caller(connection: Connection, profile: str, env: Mapping[str, str] | None = None) -> Caller:
+async def describe_caller(
+    connection: Connection, profile: str, env: Mapping[str, str] | None = None, with_secrets: bool = True
+) -> Caller:
     """Of `env` (this process's by default), only the variables that the gateway asks for are sent."""
-    caller = surroundings()
+    caller, env = surroundings(), os.environ if env is None else env
     wanted = await connection.call(operations.VARIABLES, ListVariables(caller=caller, profile=profile))
     exact = set(wanted.names)
     prefixes = tuple(name[:-1] for name in exact if name.endswith("*"))
-    caller.variables = {
-        name: value
-        for name, value in (os.environ if env is None else env).items()
-        if name in exact or name.startswith(prefixes)
-    }
+    caller.variables = {name: value for name, value in env.items() if name in exact or name.startswith(prefixes)}
+    for name, source in wanted.secrets.items() if with_secrets else ():
+        caller.secrets[name] = await secret_sources.fetch(name, source, env)
     return caller
 
 

@@ -1,1 +1,1 @@
-"""The way out of a sandbox. A box has no network: all that leaves it passes through here."""
+"""The way out of a sandbox: deciding on each connection, carrying it, and putting secrets into it."""

@@ -10,23 +10,17 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 
 from ..policy.hosts import Address, Endpoint, unmapped
-from ..policy.network import Denial, NetworkPolicy
+from ..policy.network import NetworkPolicy
+from ..policy.upstream import Upstream
 from ..wire.aio import Duplex, SocketDuplex
+from . import upstream
+from .errors import Blocked, Unreachable
 
 CONNECT_TIMEOUT = 30
 _ATTEMPT_TIMEOUT = 5
 _LOOKUPS_AT_ONCE = 8
 # A pool of its own, so that a dead name server cannot take the threads that start boxes.
 _lookups = ThreadPoolExecutor(64, "lookup")
-
-
-class Blocked(Exception):
-    def __init__(self, denial: Denial) -> None:
-        self.denial = denial
-
-
-class Unreachable(Exception):
-    """The endpoint is allowed, but could not be reached. The text says why."""
 
 
 async def _resolve(name: str) -> Sequence[Address]:
@@ -70,26 +64,52 @@ class Network:
     own_addresses: Callable[[], Collection[Address]] = _own_addresses
 
 
+@dataclass(frozen=True)
+class Dialled:
+    duplex: Duplex
+    actual: Endpoint | None
+    """The address that was vetted. None where a proxy looks the name up."""
+    proxy: Upstream | None = None
+    """Set if this leads to a proxy that expects HTTP requests with whole URLs."""
+
+
 class Dialer:
     """One sandbox's."""
 
-    def __init__(self, policy: NetworkPolicy, network: Network | None = None) -> None:
-        self.policy = policy
+    def __init__(self, network: Network | None = None) -> None:
         self._network = network or Network()
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
-    async def dial(self, endpoint: Endpoint) -> Duplex:
-        if denial := self.policy.check_name(endpoint):
+    async def dial(self, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool = False) -> Dialled:
+        if denial := policy.check_name(endpoint):
             raise Blocked(denial)
+        proxy = policy.proxy_for(endpoint)
+        subject = f"{endpoint}, through the upstream proxy," if proxy else str(endpoint)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
-                route = self.policy.routes.get(endpoint)
-                addresses = self._vet(endpoint, route, await self._addresses(route or endpoint))
+                if proxy:
+                    return await self._through(proxy, endpoint, policy, for_http)
+                route = policy.routes.get(endpoint)
+                addresses = self._vet(endpoint, policy, await self._addresses(route or endpoint))
                 return await self._first_to_answer(addresses, (route or endpoint).port)
         except TimeoutError:
-            raise Unreachable(f"{endpoint} did not answer in time") from None
+            raise Unreachable(f"{subject} did not answer in time") from None
         except OSError as error:
-            raise Unreachable(f"{endpoint} could not be reached: {_cause(error)}") from None
+            raise Unreachable(f"{subject} could not be reached: {_cause(error)}") from None
+
+    async def _through(self, proxy: Upstream, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool) -> Dialled:
+        """There is no falling back to a direct connection."""
+        actual = None
+        if not isinstance(endpoint.host, str):
+            actual = Endpoint(self._vet(endpoint, policy, [endpoint.host])[0], endpoint.port)
+        duplex = (await self._first_to_answer(await self._addresses(proxy.endpoint), proxy.endpoint.port)).duplex
+        if for_http:
+            return Dialled(duplex, actual, proxy)
+        try:
+            return Dialled(await upstream.tunnel(duplex, proxy, endpoint), actual)
+        except BaseException:
+            duplex.close()
+            raise
 
     async def _addresses(self, endpoint: Endpoint) -> list[Address]:
         if not isinstance(endpoint.host, str):
@@ -103,24 +123,24 @@ class Dialer:
         pairs = zip_longest((a for a in found if a.version == first), (a for a in found if a.version != first))
         return [address for address in chain.from_iterable(pairs) if address is not None]
 
-    def _vet(self, endpoint: Endpoint, route: Endpoint | None, addresses: Sequence[Address]) -> list[Address]:
-        if route:
-            denials = {at: self.policy.check_routed(endpoint, Endpoint(at, route.port)) for at in addresses}
+    def _vet(self, endpoint: Endpoint, policy: NetworkPolicy, addresses: Sequence[Address]) -> list[Address]:
+        if route := policy.routes.get(endpoint):
+            denials = {at: policy.check_routed(endpoint, Endpoint(at, route.port)) for at in addresses}
         else:
             own = self._network.own_addresses()
-            denials = {at: self.policy.check_address(endpoint, at, own) for at in addresses}
+            denials = {at: policy.check_address(endpoint, at, own) for at in addresses}
         if vetted := [address for address, denial in denials.items() if denial is None]:
             return vetted
         raise Blocked(next(filter(None, denials.values())))
 
-    async def _first_to_answer(self, addresses: Sequence[Address], port: int) -> Duplex:
+    async def _first_to_answer(self, addresses: Sequence[Address], port: int) -> Dialled:
         for address in addresses[:-1]:
             try:
                 async with asyncio.timeout(_ATTEMPT_TIMEOUT):
-                    return await self._network.connect(address, port)
+                    return Dialled(await self._network.connect(address, port), Endpoint(address, port))
             except OSError:
                 continue
-        return await self._network.connect(addresses[-1], port)
+        return Dialled(await self._network.connect(addresses[-1], port), Endpoint(addresses[-1], port))
 
 
 def _cause(error: OSError) -> str:

@@ -132,6 +132,10 @@ class Box(ABC):
         """Blocks. False if this box cannot take new mounts."""
         return False
 
+    def open_low_ports(self) -> bool:
+        """Blocks. Whether the guest may now listen below port 1024, as its name server must."""
+        return True
+
     def deleted_bytes(self, devices: Sequence[int]) -> int:
         """Blocks. The space on these devices that the box's deleted files still take, as far as can be seen."""
         return 0

@@ -137,6 +137,9 @@ class _Box(Box):
     def cover(self, covers: Sequence[Cover]) -> bool:
         return self._inside is not None and self._inside.cover(covers)
 
+    def open_low_ports(self) -> bool:
+        return self._inside is not None and self._inside.open_low_ports()
+
     def deleted_bytes(self, devices: Sequence[int]) -> int:
         return self._inside.deleted_bytes(devices) if self._inside else 0
 

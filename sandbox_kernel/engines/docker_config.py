@@ -46,6 +46,7 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
             mounts.append(_bind("/dev/null", item.target, writable=False))
     host: dict[str, Any] = {
         "NetworkMode": "none",
+        "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
         "IpcMode": "private",
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges"],

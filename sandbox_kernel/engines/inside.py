@@ -11,6 +11,7 @@ from pathlib import Path
 from .base import Cover
 
 _COVER = Path(__file__).with_name("cover.py").read_text()
+_LOW_PORTS = Path(__file__).with_name("low_ports.py").read_text()
 
 
 class Inside:
@@ -31,13 +32,10 @@ class Inside:
 
     def cover(self, covers: Sequence[Cover]) -> bool:
         plan = json.dumps([(cover.target, cover.inode, cover.how) for cover in covers])
-        try:
-            with open(self._open("ns/mnt")) as namespace:
-                command = [sys.executable, "-I", "-S", "-c", _COVER, str(namespace.fileno()), plan]
-                done = subprocess.run(command, pass_fds=[namespace.fileno()], env={}, capture_output=True, timeout=10)
-        except (OSError, subprocess.TimeoutExpired):
-            return False
-        return done.returncode == 0
+        return self._run_helper(_COVER, "mnt", plan)
+
+    def open_low_ports(self) -> bool:
+        return self._run_helper(_LOW_PORTS, "net")
 
     def deleted_bytes(self, devices: Sequence[int]) -> int:
         """In files on these devices that are deleted but still open, and so still take their space."""
@@ -68,6 +66,15 @@ class Inside:
     def __del__(self) -> None:
         if self._process >= 0:
             os.close(self._process)
+
+    def _run_helper(self, script: str, kind: str, *arguments: str) -> bool:
+        try:
+            with open(self._open(f"ns/{kind}")) as namespace:
+                command = [sys.executable, "-I", "-S", "-c", script, str(namespace.fileno()), *arguments]
+                done = subprocess.run(command, pass_fds=[namespace.fileno()], env={}, capture_output=True, timeout=10)
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+        return done.returncode == 0
 
     def _open(self, path: str) -> int:
         return os.open(path, os.O_RDONLY, dir_fd=self._process)

@@ -15,6 +15,7 @@ _ROOT = Path(__file__).parent.parent
 _FILES = (
     "errors.py",
     "magics.py",
+    "net_*.py",
     "text.py",
     "views.py",
     "guest/*.py",

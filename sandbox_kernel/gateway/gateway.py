@@ -10,14 +10,13 @@ from pathlib import Path
 
 from ..api.messages import Create
 from ..api.places import Places
-from ..egress.proxy import serve_proxy, serve_tunnel
 from ..engines import Progress, to_completion
 from ..errors import SandboxError
 from ..hostfs.marks import Marks
+from ..hostfs.net_log import NetLog
 from ..hostfs.removal import remove_tree
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
-from ..policy.hosts import parse_endpoint
 from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
@@ -43,6 +42,7 @@ class Gateway:
         self.places = places
         self.store = store
         self.marks = Marks(store)
+        self.net_log = NetLog(places)
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
         self.stopping = asyncio.Event()
@@ -88,7 +88,9 @@ class Gateway:
         own_workspace = self.places.state / "workspaces" / name
         folders = planning.Folders(self.places, *own_folders(self.places, id), self._folder / id, own_workspace)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
-        sandbox = Sandbox(identity, folders.runtime, request.caller, planner, self._serve_guest, self._agent)
+        sandbox = Sandbox(
+            identity, folders.runtime, request.caller, planner, self._serve_guest, self._agent, self.net_log
+        )
         self._abandoned = False
         try:
             await self._register(sandbox)
@@ -155,11 +157,8 @@ class Gateway:
 
     async def _serve_guest(self, sandbox: Sandbox, channel: Channel, label: str) -> None:
         service, _, argument = label.partition(" ")
-        if service == "proxy":
-            await serve_proxy(channel, sandbox.dialer)
-        elif service == "tunnel":
-            with contextlib.suppress(ValueError):
-                await serve_tunnel(channel, parse_endpoint(argument), sandbox.dialer)
+        if service in sandbox.network.SERVICES:
+            await sandbox.network.serve(channel, service, argument)
         elif service != "api":
             raise ProtocolError(f"it asked for the unknown service {quoted(service)}")
         elif sandbox.guest_calls < MAX_GUEST_CALLS:

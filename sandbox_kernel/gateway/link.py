@@ -56,6 +56,8 @@ class Link:
         self.tasks = Tasks(self.fail)
         """Cancelled when the box ends. An exception in one ends the box."""
         self.kills_seen_by_agent = 0
+        self.variables: Mapping[str, str] = {}
+        """For each command that does not set them itself."""
         self._kills_explained = 0
         self._accept = accept
         self._mux = Mux(self._send, gateway=True)
@@ -170,7 +172,9 @@ class Link:
 
     async def run(self, command: Command) -> "Process":
         id = next(self._process_ids)
-        return Process(self, id, await self.open("run", {**vars(command), "id": id}))
+        return Process(
+            self, id, await self.open("run", {**vars(command), "env": {**self.variables, **command.env}, "id": id})
+        )
 
     def _busy(self) -> SandboxError:
         return SandboxError(

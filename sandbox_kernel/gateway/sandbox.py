@@ -15,13 +15,13 @@ from typing import Literal
 
 from .. import engines
 from ..api.messages import Caller
-from ..egress.dialer import Dialer
 from ..engines import Progress
 from ..errors import SandboxError
-from ..policy.network import NetworkPolicy
+from ..hostfs.net_log import NetLog
 from ..wire.aio import Channel
 from . import bundle
 from .link import Link
+from .network import Network
 from .patrol import Covers, Patrol
 from .planner import Planner
 from .planning import Plan
@@ -49,6 +49,7 @@ class Sandbox:
         planner: Planner,
         serve_guest: Callable[["Sandbox", Channel, str], Awaitable[None]],
         agent: bytes,
+        net_log: NetLog,
     ) -> None:
         self.identity = identity
         self.folder = folder
@@ -56,10 +57,12 @@ class Sandbox:
         self.plan: Plan | None = None
         self.link: Link | None = None
         self.python = ""
-        self.dialer = Dialer(NetworkPolicy())
         self.relay = Relay(folder)
         self.patrol = Patrol(self.relay)
-        self.reviewing = asyncio.Lock()
+        self.network = Network((identity.id, identity.name, identity.kernel_id), self.relay, net_log)
+        self.relay.before_cell, self.relay.after_cell = self._before_cell, self.patrol.after_cell
+        self.reading = asyncio.Lock()
+        """Long reads go one at a time, or a guest's would take all the gateway's threads."""
         self.guest_calls = 0
         self.created = self.last_used = time.time()
         self.expires: float | None = None
@@ -94,8 +97,13 @@ class Sandbox:
                 await self.patrol.last_look()
             if self.plan:
                 self.plan.close()
+        await self.network.keep_record()
         await self.relay.close()
         self.patrol.notes += await self._planner.finish()
+
+    async def _before_cell(self) -> None:
+        await self.patrol.restore_protection()
+        await self.network.before_use()
 
     async def _ensure_box(self, progress: Progress, caller: Caller | None) -> tuple[Link, Plan]:
         async with self._changing:
@@ -107,14 +115,21 @@ class Sandbox:
                 return self.link, self.plan
             self._caller = caller or self._caller
             earlier, plan = self.plan, await self._planner.plan(self._caller, self.plan)
+            try:
+                await self.network.adopt(plan)
+            except BaseException:
+                plan.close()
+                raise
             self.plan = plan
-            self.dialer.policy = plan.network
             if earlier:
                 earlier.close()
             if not (self.link and self.link.alive and earlier and earlier.box == plan.box):
                 if self.link:
                     await self.link.stop()
                 self.link = await self._boot(plan, progress)
+                await self.network.attach(self.link)
+            else:
+                await self.network.deliver()
             return self.link, plan
 
     async def _boot(self, plan: Plan, progress: Progress) -> Link:

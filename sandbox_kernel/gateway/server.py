@@ -8,7 +8,7 @@ from typing import Any
 import h11
 import msgspec
 
-from ..api.messages import Addressed, Event, Pending
+from ..api.messages import Addressed, Event, Lasting
 from ..api.operations import MAX_REQUEST_BYTES, OPERATIONS, too_large
 from ..errors import SandboxError, suggest
 from ..policy.access import Principal, Target, authorize
@@ -115,7 +115,7 @@ def _admit(
     target = Target(sandbox.identity.owner, sandbox.identity.id) if sandbox else None
     if refusal := authorize(principal, operation, target):
         raise refusal
-    if sandbox is None and not isinstance(request, Pending):
+    if sandbox is None and not isinstance(request, Lasting):
         raise SandboxError("not_found", f"There is no sandbox {quoted(reference)}.", "See `jupyter sandbox list`.")
     return name, request, sandbox
 

@@ -21,12 +21,15 @@ TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's sta
 if TYPE_CHECKING:
     from typing import Any
 
+    from .names import Names
+
 
 class Agent:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._processes = Processes()
         self._image_env: dict[str, str] = {}
+        self._names: Names | None = None
 
     def serve(self) -> None:
         for channel, service in self._stream.accept():
@@ -36,7 +39,15 @@ class Agent:
                 channel.close()
 
     def _handle(self, channel: Channel, service: str) -> None:
-        services = {"bind": self._bind, "run": self._run, "signal": self._signal, "connect": _connect, "count": _count}
+        services = {
+            "bind": self._bind,
+            "run": self._run,
+            "signal": self._signal,
+            "connect": _connect,
+            "count": _count,
+            "write": _write,
+            "listen": self._listen_for_names,
+        }
         try:
             services[service](channel, channel.read_json())
         except EOFError:
@@ -63,14 +74,8 @@ class Agent:
         layer.prepare(request["environment"], request["site_folders"])
         for folder, scripts in request["scripts"].items():
             layer.redirect_scripts(folder, scripts, request["environment"])
-        for path, content in request["files"].items():
-            with open(path, "w") as file:
-                file.write(content)
         self._listen(socket.AF_UNIX, records.API_SOCKET, "api")
         self._listen(socket.AF_INET, ("127.0.0.1", records.PROXY_PORT), "proxy")
-        for port, endpoint in request["tunnels"]:
-            with contextlib.suppress(PermissionError):  # a port below 1024
-                self._listen(socket.AF_INET, ("127.0.0.1", port), f"tunnel {endpoint}")
         os.umask(request["umask"])
         reply = {
             "inodes": {path: [found.st_dev, found.st_ino] for path, found in inodes.items()},
@@ -88,6 +93,14 @@ class Agent:
     def _signal(self, channel: Channel, request: dict[str, Any]) -> None:
         self._processes.signal(request)
 
+    def _listen_for_names(self, channel: Channel, request: dict[str, Any]) -> None:
+        from .names import Names  # not before the kernel has been started
+
+        self._names = self._names or Names(self._stream)
+        for port, endpoint in request["tunnels"]:
+            self._names.tunnel(port, endpoint)
+        channel.write(records.json_record({}))
+
     def _listen(self, family: int, address: str | tuple[str, int], label: str) -> None:
         listener = socket.socket(family)
         listener.bind(address)
@@ -104,6 +117,17 @@ class Agent:
                 del connection
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(0.05)
+
+
+def _write(channel: Channel, request: dict[str, Any]) -> None:
+    """Each whole or not at all, since programs may be reading them."""
+    for path, content in request["files"].items():
+        with contextlib.suppress(OSError):  # the guest's own doing, which must not keep it from starting
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(f"{path}.new", "w", encoding="utf-8") as file:
+                file.write(content)
+            os.replace(f"{path}.new", path)
+    channel.write(records.json_record({}))
 
 
 def _count(channel: Channel, request: dict[str, Any]) -> None:

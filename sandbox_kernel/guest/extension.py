@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import SandboxError
 from ..magics import SandboxMagic
 from ..wire import records
+from .variables import Variables
 
 
 def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
@@ -67,6 +68,7 @@ def explain_failure(result: Any) -> None:
 
 def load_ipython_extension(shell: Any) -> None:
     SandboxMagic(call).register(shell)
+    shell.events.register("pre_run_cell", Variables().refresh)
     shell.events.register("post_run_cell", explain_failure)
     if os.environ.get(records.OUTPUTS_VARIABLE) == "framed":
         # Not a display hook: those hold for one thread, and widgets' callbacks run on another.

@@ -1,17 +1,11 @@
-"""Durable records, in one SQLite file that all users of a state folder share. docs/compatibility.md describes it."""
+"""Durable records of sandboxes, folders and notebooks."""
 
-import contextlib
 import socket
-import sqlite3
-import threading
 import time
-from collections.abc import Iterator
-from typing import Any
 
 from ..api.places import Places
-from ..errors import SandboxError
+from .database import Database
 
-# The schema's version is the number of steps applied. Released steps are never edited.
 _MIGRATIONS = (
     (
         """CREATE TABLE sandboxes (
@@ -30,20 +24,19 @@ _MIGRATIONS = (
             PRIMARY KEY (folder, target))""",
         """CREATE TABLE notebooks (
             path BLOB PRIMARY KEY, kernel TEXT NOT NULL, sandboxed INTEGER NOT NULL, recorded REAL NOT NULL)""",
+        """CREATE TABLE grants (
+            folder BLOB NOT NULL, profile TEXT NOT NULL, rule TEXT NOT NULL, PRIMARY KEY (folder, profile, rule))""",
+        """CREATE TABLE restrictions (
+            kernel TEXT PRIMARY KEY, locked INTEGER NOT NULL, revoked TEXT NOT NULL, changed REAL NOT NULL)""",
     ),
 )
 
 
-class Store:
-    """Safe to use from any thread."""
-
+class Store(Database):
     def __init__(self, places: Places) -> None:
-        self._path = places.state / "store.sqlite"
+        super().__init__(places.state / "store.sqlite", _MIGRATIONS)
         # Only here can a gateway's lock be seen, and so only here can its rows be judged dead.
         self._site = f"{socket.gethostname()}:{places.runtime}"
-        self._lock = threading.RLock()
-        self._database: sqlite3.Connection | None = None
-        self._inode = 0
 
     def add_sandbox(self, id: str, name: str, owner: str, gateway: str) -> bool:
         """False if the name is taken."""
@@ -60,64 +53,3 @@ class Store:
     def sandboxes_here(self) -> dict[str, str]:
         """The gateway of each sandbox on this machine."""
         return dict(self.query("SELECT id, gateway FROM sandboxes WHERE site = ?", self._site))
-
-    def query(self, statement: str, *values: object) -> list[Any]:
-        """A store that does not exist yet is empty, and is not created."""
-        with self._using():
-            return self._connect().execute(statement, values).fetchall() if self._current_inode() else []
-
-    @contextlib.contextmanager
-    def changing(self) -> Iterator[sqlite3.Connection]:
-        """One transaction."""
-        with self._using(), self._connect() as database:
-            database.execute("BEGIN IMMEDIATE")
-            yield database
-
-    @contextlib.contextmanager
-    def _using(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                yield
-        except (sqlite3.Error, OSError) as error:
-            raise SandboxError(
-                "store_failed",
-                f"The sandbox store {self._path} cannot be used: {error}.",
-                "Check the disk's free space and permissions. If the file is damaged, move it away.",
-            ) from error
-
-    def _current_inode(self) -> int:
-        try:
-            return self._path.stat().st_ino
-        except FileNotFoundError:
-            return 0
-
-    def _connect(self) -> sqlite3.Connection:
-        if self._database and self._inode != self._current_inode():  # it was moved away
-            self._database.close()
-            self._database = None
-        if self._database is None:
-            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            database = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
-            try:
-                # Not WAL, which needs shared memory: home folders may be on NFS.
-                database.execute("PRAGMA journal_mode = TRUNCATE")
-                self._migrate(database)
-            except BaseException:
-                database.close()
-                raise
-            self._database, self._inode = database, self._current_inode()
-        return self._database
-
-    def _migrate(self, database: sqlite3.Connection) -> None:
-        database.execute("BEGIN IMMEDIATE")
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > len(_MIGRATIONS):
-            raise SandboxError(
-                "store_too_new",
-                f"{self._path} was written by a newer sandbox-kernel (format {version}).",
-                "Upgrade sandbox-kernel in this environment, or give it its own JUPYTER_SANDBOX_HOME.",
-            )
-        for number, statements in enumerate(_MIGRATIONS[version:], version + 1):
-            for statement in (*statements, f"PRAGMA user_version = {number}"):
-                database.execute(statement)
-        database.execute("COMMIT")

@@ -21,11 +21,13 @@ class Context:
     """What a frame may load from, as sources of a content security policy."""
     notify: Callable[[str], None]
     renderer: Renderer
+    is_locked: bool = False
+    """A frame has ways out that no policy covers, so there are none once the network has been given up."""
     room: int = BURST
 
     @property
     def allows_frames(self) -> bool:
-        return self.level == "framed"
+        return self.level == "framed" and not self.is_locked
 
     def spend(self, size: int) -> None:
         """Called before making something larger than its source. A message can hold any number of outputs."""
@@ -34,4 +36,7 @@ class Context:
             raise TooMuch
 
     def held_back(self, what: str, needs: str = "trusted") -> None:
-        self.notify(f'{what} was held back. To allow it, set outputs = "{needs}" in sandbox.toml and restart.')
+        if self.is_locked and needs == self.level:
+            self.notify(f"{what} was held back, because the network is locked.")
+        else:
+            self.notify(f'{what} was held back. To allow it, set outputs = "{needs}" in sandbox.toml and restart.')

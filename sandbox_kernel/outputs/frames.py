@@ -74,8 +74,8 @@ def _explain_refusals(source: str, context: Context) -> None:
         wanted = f"{scheme or 'https:'}//{host.lower()}{port or ':443'}"
         if not any(fnmatchcase(wanted, allowed) for allowed in context.sources):
             context.notify(
-                f"Content from {quoted(host + port)} was held back. To allow it, use HTTPS, "
-                "add that name to allow_net in sandbox.toml and restart."
+                f"Content from {quoted(host + port)} was held back. To allow it, use HTTPS "
+                "and add that name to allow_net in sandbox.toml."
             )
 
 

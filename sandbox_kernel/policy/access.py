@@ -42,7 +42,8 @@ def authorize(principal: Principal, operation: Guarded, target: Target | None) -
             return SandboxError(
                 "forbidden",
                 f"Code in a sandbox may not call '{operation.name}'.",
-                f"Run `jupyter sandbox {operation.name}` in a terminal outside the sandbox.",
+                f"Run `jupyter sandbox {operation.name.replace('-', ' ')}` in a terminal outside the sandbox."
+                + " From here, `%sandbox net request` asks for a host." * (operation.name == "net-allow"),
             )
         if target is None or target.sandbox != principal.sandbox:
             return SandboxError(

@@ -8,10 +8,10 @@ from .rules import Rule
 def content_sources(policy: NetworkPolicy) -> list[str]:
     """Only rules that hold in full, and only HTTPS: a browser cannot vet addresses, but it checks certificates."""
     sources = []
-    for rule in policy.allow:
+    for rule in () if policy.locked else policy.allow:
         if isinstance(rule.target, str) and not rule.mirror and rule.port != 80:
             port = rule.port or 443
-            denied = any(_overlap(rule.target, port, deny) for deny in policy.deny)
+            denied = any(_overlap(rule.target, port, deny) for deny in (*policy.deny, *policy.withdrawn))
             permitted = all(any(_includes(limit, rule.target, port) for limit in rules) for rules in policy.ceilings)
             if permitted and not denied and Endpoint(rule.target, port) not in policy.routes:
                 sources.append(f"https://{rule.target}:{port}")

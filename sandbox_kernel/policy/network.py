@@ -1,11 +1,13 @@
 """Deciding on a connection: first by its name, then by each address that the name leads to."""
 
+import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .addresses import Reach, classify
 from .hosts import Address, Endpoint, is_localhost, unmapped
-from .rules import WEB_PORTS, Rule, rule_for
+from .rules import WEB_PORTS, Entry, Rule, rule_for
+from .upstream import Upstream
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,19 @@ class NetworkPolicy:
     ceilings: Sequence[Sequence[Rule]] = ()
     """A connection must also be within every one of these."""
     routes: Mapping[Endpoint, Endpoint] = field(default_factory=dict)
+    withdrawn: Sequence[Rule] = ()
+    """Denied while the sandbox ran."""
+    locked: bool = False
+    upstream: Upstream | None = None
+    sandbox: str = "SANDBOX"
+    """Its name, for hints."""
 
     def check_name(self, endpoint: Endpoint) -> Denial | None:
         """Called before any lookup, since the name in a DNS query can itself carry data out."""
-        if rule := self._denied_by(endpoint):
-            return Denial("denied", f"{endpoint} matches '{rule}' in deny_net", "Remove that rule to allow it.")
+        if self.locked:
+            return Denial("locked", f"{endpoint} is out of reach: the network is locked", "Only a new sandbox has one.")
+        if denial := self._denial(endpoint, str(endpoint)):
+            return denial
         if not all(_allowing(ceiling, endpoint) for ceiling in self.ceilings):
             return Denial(
                 "above_ceiling",
@@ -43,14 +53,17 @@ class NetworkPolicy:
                 "Connect without the proxy, or give the host's service a name under [network.routes].",
             )
         if not allowing:
-            rule = rule_for(endpoint)
-            entry = Rule(rule.target) if endpoint.port in WEB_PORTS else rule
-            return Denial(
-                "not_allowed",
-                f"{endpoint} is not in allow_net",
-                f'Add "{entry}" to allow_net in sandbox.toml and restart the kernel.',
-            )
+            return Denial("not_allowed", f"{endpoint} is not in allow_net", self.how_to_allow(entry_for(endpoint)))
         return None
+
+    def how_to_allow(self, rule: Rule) -> str:
+        command = self.command("allow", rule)
+        return f'To allow it, run `{command}` in a terminal, or add "{rule}" to allow_net in sandbox.toml.'
+
+    def command(self, verb: str, rule: Entry) -> str:
+        return shlex.join(
+            ["jupyter", "sandbox", "net", verb, self.sandbox, *["--"] * str(rule).startswith("-"), str(rule)]
+        )
 
     def check_address(self, endpoint: Endpoint, address: Address, own: Collection[Address]) -> Denial | None:
         """Vet one answer for a name that passed `check_name`. `own` holds this machine's addresses."""
@@ -76,16 +89,51 @@ class NetworkPolicy:
 
     def check_routed(self, endpoint: Endpoint, actual: Endpoint) -> Denial | None:
         """A route is the user's own word on where a name is, so only a deny rule can refuse its address."""
-        if rule := self._denied_by(actual):
-            return Denial(
-                "denied",
-                f"{endpoint} leads to {actual.host}, which matches '{rule}' in deny_net",
-                "Remove that rule to allow it.",
-            )
+        return self._denial(actual, f"{endpoint} leads to {actual.host}, which")
+
+    def check_rule(self, rule: Rule) -> Denial | None:
+        """Why adding this rule to `allow` would open it on none of its ports, if that is so."""
+        widened = replace(self, allow=[rule])
+        by_port = [list(map(widened.check_name, samples)) for samples in _samples(rule)]
+        return None if any(not any(denials) for denials in by_port) else next(filter(None, by_port[-1]))
+
+    def includes(self, rule: Rule) -> bool:
+        return all(any(all(map(other.allows, samples)) for other in self.allow) for samples in _samples(rule))
+
+    def ports_for(self, name: str) -> set[int]:
+        """Those on which the name is allowed."""
+        ports = ((rule, port) for rule in self.allow for port in ((rule.port,) if rule.port else WEB_PORTS))
+        named = {port for rule, port in ports if rule.allows(Endpoint(name, port))}
+        return {port for port in named if self.check_name(Endpoint(name, port)) is None}
+
+    def proxy_for(self, endpoint: Endpoint) -> Upstream | None:
+        host = endpoint.host
+        is_here = is_localhost(host) or (not isinstance(host, str) and host.is_loopback)
+        if self.upstream is None or is_here or endpoint in self.routes:
+            return None
+        return None if any(rule.denies(endpoint) for rule in self.upstream.bypassed) else self.upstream
+
+    def _denial(self, endpoint: Endpoint, subject: str) -> Denial | None:
+        for rule in self.deny:
+            if rule.denies(endpoint):
+                return Denial("denied", f"{subject} matches '{rule}' in deny_net", "Remove that rule to allow it.")
+        for rule in self.withdrawn:
+            if rule.denies(endpoint):
+                hint = f"To undo that, run `{self.command('allow', rule.preset or rule)}` in a terminal."
+                return Denial("revoked", f"{subject} matches '{rule.preset or rule}', which was revoked", hint)
         return None
 
-    def _denied_by(self, endpoint: Endpoint) -> Rule | None:
-        return next((rule for rule in self.deny if rule.denies(endpoint)), None)
+
+def entry_for(endpoint: Endpoint) -> Rule:
+    """The rule that a person would write to allow it."""
+    rule = rule_for(endpoint)
+    return Rule(rule.target) if endpoint.port in WEB_PORTS else rule
+
+
+def _samples(rule: Rule) -> list[list[Endpoint]]:
+    """For each port. A wildcard is matched as a name that is spelled like it, and a block by both its ends."""
+    hosts = [rule.target] if isinstance(rule.target, str) else [rule.target[0], rule.target[-1]]
+    return [[Endpoint(host, port) for host in hosts] for port in ([rule.port] if rule.port else WEB_PORTS)]
 
 
 def _allowing(rules: Sequence[Rule], endpoint: Endpoint) -> list[Rule]:

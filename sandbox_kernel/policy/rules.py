@@ -1,7 +1,7 @@
 """The rules of `allow_net` and `deny_net`. Parsers raise ValueError with a message for the user."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
 from ..errors import suggest
@@ -22,6 +22,8 @@ class Rule:
     port: int | None = None
     mirror: bool = False
     """Taken from a package manager's settings, so its name may lead to a private address."""
+    preset: str | None = field(default=None, compare=False)
+    """The one that it came from."""
 
     def __str__(self) -> str:
         if isinstance(self.target, str):
@@ -46,14 +48,17 @@ class Rule:
         return host.endswith(self.target[1:]) if self.target.startswith("*") else host == self.target
 
 
+Entry = Rule | str
+"""A rule, or the name of a preset."""
+
+
 def rule_for(endpoint: Endpoint, mirror: bool = False) -> Rule:
     """The narrowest rule that allows this endpoint."""
     host = endpoint.host
     return Rule(host if isinstance(host, str) else ip_network(host), endpoint.port, mirror)
 
 
-def parse_entry(text: str) -> Rule | str:
-    """A rule, or the name of a preset."""
+def parse_entry(text: str) -> Entry:
     if len(text) > 2000:
         raise ValueError(f"{quoted(text)} is too long for a rule")
     entry = text.strip().lower()

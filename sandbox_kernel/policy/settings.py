@@ -12,7 +12,9 @@ from . import values
 from .hosts import Endpoint
 from .mounts import Share, read_mounts
 from .rules import Rule
+from .secrets import SecretSetting, read_secrets
 from .units import parse_duration
+from .upstream import Upstream, read_proxy
 
 MAX_FILE_BYTES = 1 << 20
 DEFAULT_PROFILE = "default"
@@ -41,13 +43,23 @@ _PROFILE: Readers = {
     "outputs": values.choice("strict", "framed", "trusted"),
     "allow_net": values.rules,
     "deny_net": values.rules,
+    "on_deny": values.choice("block", "ask"),
+    "ask_timeout": values.duration(most=3600),
+    "inspect_tls": values.flag,
+    "secrets": read_secrets,
     **_LIMITS,
     "env": values.environment,
     "pass_env": values.many(values.passable_variable),
     "start_timeout": parse_duration,
 }
 _SECTIONS: Mapping[str, Readers] = {
-    "network": {"ca_file": values.text, "routes": values.routes},
+    "network": {
+        "ca_file": values.text,
+        "routes": values.routes,
+        "proxy": read_proxy,
+        "proxy_from_env": lambda value: values.variable(values.text(value)),
+        "no_proxy": values.rules,
+    },
     "gateway": {"idle": parse_duration},
     "ceiling": {
         **_LIMITS,
@@ -72,6 +84,10 @@ class Profile:
     outputs: str = "framed"
     allow_net: Entries = ("@pip",)
     deny_net: Entries = ()
+    on_deny: str = "block"
+    ask_timeout: float = 60.0
+    inspect_tls: bool = False
+    secrets: Mapping[str, SecretSetting] = field(default_factory=dict)
     memory: int | None = None
     cpus: float | None = None
     processes: int = 1024
@@ -101,6 +117,9 @@ class Settings:
     limit_ceilings: Mapping[str, float]
     net_ceilings: tuple[Entries, ...]
     require_enforced: frozenset[str]
+    proxy: Upstream | str | None = None
+    """Text names the variable that holds it."""
+    no_proxy: Entries = ()
 
 
 def parse(path: str, data: bytes) -> SettingsFile:
@@ -150,11 +169,13 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         limit_ceilings={key: min(found) for key in _LIMITS if (found := every("ceiling", key))},
         net_ceilings=tuple(every("ceiling", "allow_net")),
         require_enforced=frozenset().union(*every("ceiling", "require_enforced")),
+        proxy=(every("network", "proxy") or every("network", "proxy_from_env") or [None])[-1],
+        no_proxy=(every("network", "no_proxy") or [()])[-1],
     )
 
 
 def _merge(key: str, earlier: Any, later: Any) -> Any:
-    if key == "env":
+    if key in ("env", "secrets"):
         return {**earlier, **later}
     if key == "deny_net":
         return tuple(dict.fromkeys((*earlier, *later)))

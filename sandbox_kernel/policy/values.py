@@ -9,7 +9,7 @@ from ..errors import suggest
 from ..text import printable, quoted
 from .hosts import Endpoint, parse_endpoint
 from .rules import Rule, parse_entry, to_ascii
-from .units import format_size, parse_size
+from .units import format_size, parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -84,6 +84,15 @@ def size(least: int) -> Callable[[object], int]:
         if not least <= count < 1 << 60:
             raise ValueError(f"{quoted(str(value))} is out of range: the least is {format_size(least)}")
         return count
+
+    return read
+
+
+def duration(most: float) -> Callable[[object], float]:
+    def read(value: object) -> float:
+        if (seconds := parse_duration(value)) > most:
+            raise ValueError(f"{quoted(str(value))} is out of range: the longest is {most:g}s")
+        return seconds
 
     return read
 

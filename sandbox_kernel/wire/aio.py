@@ -21,6 +21,9 @@ class Duplex(Protocol):
 
     def close(self) -> None: ...
 
+    def abort(self) -> None:
+        """Close without sending what is still waiting."""
+
 
 class SocketDuplex:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -39,6 +42,21 @@ class SocketDuplex:
 
     def close(self) -> None:
         self._writer.close()
+
+    def abort(self) -> None:
+        self._writer.transport.abort()
+
+
+class Primed:
+    """A duplex from which some bytes have been read already, and are to be read again."""
+
+    def __init__(self, inner: Duplex, first: bytes) -> None:
+        self._read, self._first = inner.read, first
+        self.write, self.end, self.close, self.abort = inner.write, inner.end, inner.close, inner.abort
+
+    async def read(self) -> bytes:
+        first, self._first = self._first, b""
+        return first or await self._read()
 
 
 class Channel:
@@ -100,6 +118,8 @@ class Channel:
 
     def close(self) -> None:
         self._mux.close(self._state)
+
+    abort = close
 
     async def _change(self) -> None:
         self._changed.clear()

@@ -5,12 +5,15 @@ Opened by the gateway, each beginning with a JSON record that holds the request:
   run      run a process; STDIN records in, and STDOUT, STDERR and a last JSON record out.
            Closing the channel before that last record kills the process's group.
   signal   signal the group of a process that `run` started
+  write    write files; answered by one JSON record
+  listen   start the name server and the tunnels on the box's loopback; answered by one JSON record
   count    say how often the limits have acted; answered by one JSON record
   connect  join a socket inside the box; answered by one JSON record, and raw bytes from then on
 
 Opened by the agent, and carrying raw bytes:
   proxy             one connection to the HTTP proxy
   tunnel HOST:PORT  one connection to that endpoint
+  lookup NAME       answered by the ports that a stand-in for that name needs, as JSON; none refuses it
   api               one connection to the gateway's API, with the guest's rights
 
 A record is a kind (1 byte), a length (4, big-endian) and a body.
@@ -28,6 +31,10 @@ MAX_FROM_GUEST = 128 * 1024
 RUN_FOLDER = "/run/sandbox"
 BUNDLE = RUN_FOLDER + "/guest.zip"
 API_SOCKET = RUN_FOLDER + "/api"
+CA_BUNDLE = RUN_FOLDER + "/ca.pem"
+VARIABLES = RUN_FOLDER + "/variables.json"
+"""Those that can change while a kernel runs: secrets' placeholders, and package managers' settings."""
+NAME_SERVER = "127.0.0.53"
 PACKAGE = "_sandbox_guest"
 """The name of our delivered code in the guest, where another version of `sandbox_kernel` may be installed."""
 OUTPUTS_VARIABLE = "JUPYTER_SANDBOX_OUTPUTS"

@@ -164,3 +164,11 @@ def test_what_others_write_does_not_count(engine_world):
         (engine_world.workspace / f"users{n}").write_bytes(os.urandom(15 << 20))
         assert kernel.ok("import time; time.sleep(0.6)").stdout == ""
     assert kernel.run(FILL.format(folder=".")).reply["ename"] == "KeyboardInterrupt"
+
+
+@pytest.mark.engines("bubblewrap")
+def test_a_file_that_may_not_grow_is_explained(engine_world):
+    engine_world.configure(disk="20MiB")
+    kernel = engine_world.kernel()
+    assert kernel.ok("open('sparse', 'wb').truncate(10 << 20);").stdout == ""
+    assert "none may be larger than 20MiB" in kernel.run("open('sparse', 'wb').truncate(30 << 20)").stdout

@@ -4,52 +4,43 @@ import importlib.util
 import os
 
 import pytest
-import trustme
 
+from tests.support.internet import Internet
 from tests.support.web import Site
-
-FETCH = """
-import urllib.request, urllib.error
-def fetch(url):
-    try:
-        return urllib.request.urlopen(url, timeout=30).read().decode()
-    except urllib.error.URLError as error:
-        return str(error)
-"""
 
 
 @pytest.fixture
-def authority(engine_world):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(engine_world.home / "ca.pem")
-    return authority
+def internet(engine_world):
+    with Internet(engine_world) as internet:
+        yield internet
 
 
-def test_only_allowed_names_and_ports_are_reached(engine_world, authority):
-    with Site(authority.issue_cert("a.test", "b.test")) as secure, Site() as plain:
-        routes = {
-            "a.test:443": secure,
-            "b.test:443": secure,
-            "a.test:80": plain,
-            "a.test:81": plain,
-            "b.test:80": plain,
-        }
-        lines = [f'"{name}" = "127.0.0.1:{site.port}"' for name, site in routes.items()]
-        engine_world.configure(
-            "\n".join(['[network]\nca_file = "~/ca.pem"\n[network.routes]', *lines]), allow_net=["a.test"]
-        )
-        kernel = engine_world.kernel()
-        kernel.ok(FETCH)
-        for url in ("https://b.test/", "http://b.test/", "http://a.test:81/"):
-            assert "is not in allow_net" in kernel.value(f"fetch({url!r})")
-        assert (secure.seen, plain.seen) == ([], [])
-        assert [kernel.value(f"fetch({url!r})") for url in ("https://a.test/", "http://a.test/")] == ["hello"] * 2
-        secure.pages["/big"] = plain.pages["/big"] = b"x" * 20_000_000
-        assert kernel.value("len(fetch('https://a.test/big')), len(fetch('http://a.test/big'))") == (20_000_000,) * 2
+def test_only_allowed_names_and_ports_are_reached_with_the_proxy_or_without(internet):
+    secure = internet.api("a.test:443", "b.test:443")
+    plain = internet.api("a.test:80", "a.test:22", "a.test:8123", "b.test:80")
+    os.environ["KEY"] = "canary-value"
+    internet.configure('secrets.KEY = { from_env = "KEY", hosts = ["a.test"] }', allow_net=["a.test", "a.test:8123"])
+    kernel = internet.kernel()
+    for direct in (False, True):
+        for url, host in (
+            ("https://b.test/", "b.test"),
+            ("http://b.test/", "b.test"),
+            ("http://a.test:22/", "a.test:22"),
+        ):
+            result = kernel.ok(f"print(fetch({url!r}, direct={direct}))")
+            assert f"[sandbox] Blocked: {host}" in result.stdout
+            assert "failed: " in result.stdout
+    assert (secure.seen, plain.seen) == ([], [])
+    for direct in (False, True):
+        for top in ("https://a.test", "http://a.test", "http://a.test:8123"):
+            big = f"fetch('{top}/bytes?n=5000000', {{'X-Api-Key': os.environ['KEY']}}, direct={direct})"
+            assert kernel.value(f"len({big})") == 5_000_000
+    assert secure.header("x-api-key") == ["canary-value"] * 2
+    assert plain.header("x-api-key") == [kernel.value("os.environ['KEY']")] * 4 != ["canary-value"] * 4
 
 
-def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_world, authority):
-    with Site(authority.issue_cert("localhost")) as mirror:
+def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_world, internet):
+    with Site(internet.authority.issue_cert("localhost")) as mirror:
         mirror.publish("mirrored")
         mirror.publish("idna", "99.0")
         os.environ.pop("PIP_INDEX_URL", None)

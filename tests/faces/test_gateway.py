@@ -11,10 +11,13 @@ import pytest
 
 import sandbox_kernel
 from sandbox_kernel.api.places import Places
+from sandbox_kernel.hostfs import net_rules
 from sandbox_kernel.hostfs.marks import Marks, Visit
 from sandbox_kernel.hostfs.remembered import mounts_of
 from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.policy.amendments import Amendments
 from sandbox_kernel.policy.mounts import Share
+from sandbox_kernel.policy.rules import Rule
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 
@@ -93,6 +96,8 @@ def test_a_store_of_format_1_opens(world):
     assert Marks(opened).visits("/home/example/project", (0, 0)) == [Visit(1700000000, 1700000060)]
     assert Marks(opened).protected_holding("/home/example/project/.git/config") == "/home/example/project/.git"
     assert mounts_of(opened, ["/home/example/project"]) == [Share("/srv/data", "/data", "ro")]
+    assert net_rules.grants(opened, "/home/example/project", "default") == (Rule("a.test"),)
+    assert net_rules.restrictions(opened, "kernel-of-old") == Amendments(revoked=(Rule("b.test"),), locked=True)
     with sqlite3.connect(world.state / "store.sqlite") as store:
         assert store.execute("SELECT name FROM sandboxes ORDER BY created").fetchall() == [
             ("elsewhere",),

@@ -39,6 +39,8 @@ def test_hints_come_only_where_the_sandbox_is_the_cause(world):
     for code in ("open('missing.csv')", "open('/tmp/missing')", "1 / 0", "import missing", "open('/usr/missing/f')"):
         assert kernel.run(code).stdout == ""
     assert 'add ".git" to `unprotect`' in kernel.run("open('.git/config', 'w')").stdout
+    assert "`unprotect`" in kernel.ok("!touch .git/config").stdout
+    assert kernel.run("raise ValueError('route /api/users not found')").stdout == ""
     secret = kernel.run("import os; open(os.path.expanduser('~/.ssh/id_rsa'))").stdout
     assert ("outside the sandbox" in secret, "mount" in secret) == (True, False)
     assert f"mount {world.home}/settings.yaml " in kernel.run("open('../settings.yaml')").stdout

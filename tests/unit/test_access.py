@@ -24,7 +24,12 @@ def test_who_may_call_each_operation(name):
         refusals = [authorize(principal, OPERATIONS[name], target) for target in targets]
         return [refusal.reason if refusal else "ok" for refusal in refusals]
 
-    from_inside = "ok" if name in ("status", "exec", "diff") else "forbidden"
+    from_inside = (
+        "ok"
+        if name
+        in ("status", "exec", "diff", "net-status", "net-log", "net-request", "net-revoke", "net-lock", "secrets-list")
+        else "forbidden"
+    )
     assert verdicts(Principal(Role.USER, "ann")) == ["ok", "ok", "ok", "forbidden"]
     assert verdicts(Principal(Role.GUEST, "ann", "one")) == [
         "forbidden",

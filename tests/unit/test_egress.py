@@ -1,124 +1,32 @@
-"""Network decisions, the dialer and the proxy.
+"""Network decisions, the dialer and the proxy."""
 
-Addresses here are data: the connector notes what it was asked for and joins the test's own loopback server.
-"""
-
-import asyncio
-import socket
-from ipaddress import ip_address
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox_kernel.egress import proxy
-from sandbox_kernel.egress.dialer import Blocked, Dialer, Network, Unreachable
+from sandbox_kernel.egress import forwarding, gate, serving
+from sandbox_kernel.egress.errors import Blocked
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.rules import Rule, parse_entry
-from sandbox_kernel.wire.aio import SocketDuplex
+from sandbox_kernel.policy.upstream import read_proxy
 from sandbox_kernel.wire.http import MAX_HEAD_BYTES
-
-PUBLIC, OTHER, OWN, PRIVATE, METADATA = "11.0.0.1", "11.0.0.2", "11.0.0.9", "10.0.0.5", "169.254.169.254"
-OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
-CONNECTED = b"HTTP/1.1 200 Connected\r\n\r\n"
-
-
-def rules(text):
-    """Rules with spaces between them. A leading ~ marks a package mirror."""
-    parsed = [(parse_entry(word.removeprefix("~")), word.startswith("~")) for word in text.split()]
-    return [Rule(rule.target, rule.port, mirror) for rule, mirror in parsed]
-
-
-def head(target, *headers, method="GET"):
-    return "\r\n".join([f"{method} {target} HTTP/1.1", "Host: other.test", *headers, "", ""]).encode("latin-1")
-
-
-def status(reply):
-    return int(reply.split()[1])
-
-
-class Guest:
-    """A client that sends its chunks, and then either ends or stalls."""
-
-    def __init__(self, chunks, stall):
-        self.chunks, self.stall, self.received = list(chunks), stall, b""
-
-    async def read(self):
-        if self.stall and not self.chunks:
-            await asyncio.Event().wait()
-        return self.chunks.pop(0) if self.chunks else b""
-
-    async def write(self, data):
-        self.received += data
-
-    def end(self):
-        pass
-
-
-class Rig:
-    """Each lookup takes the next of `answers`. The server sends `reply` once it has read `until`."""
-
-    def __init__(self, allow="a.test", deny="", ceilings=(), routes=None, answers=(PUBLIC,), down=()):
-        routes = {parse_endpoint(name): parse_endpoint(place) for name, place in (routes or {}).items()}
-        self.policy = NetworkPolicy(rules(allow), rules(deny), [rules(text) for text in ceilings], routes)
-        self.answers, self.down = answers, down
-        self.reply, self.until = OK, b"\r\n\r\n"
-        self.lookups, self.dialled, self.upstream = [], [], []
-
-    async def _resolve(self, name):
-        answer = self.answers[min(len(self.lookups), len(self.answers) - 1)]
-        self.lookups.append(name)
-        if answer is None:
-            raise socket.gaierror(socket.EAI_NONAME, "unknown")
-        return [ip_address(text) for text in answer.split()]
-
-    async def _serve(self, connection):
-        reader, writer = await asyncio.open_connection(sock=connection)
-        try:
-            seen = await reader.readuntil(self.until)
-            writer.write(self.reply)
-            writer.write_eof()
-            seen += await reader.read()
-        except asyncio.IncompleteReadError as error:
-            seen = error.partial
-        self.upstream.append(seen)
-        writer.close()
-
-    def run(self, use):
-        """Ends only once every upstream connection has been closed."""
-
-        async def main():
-            async def connect(address, port):
-                self.dialled.append((str(address), port))
-                if str(address) in self.down:
-                    raise ConnectionRefusedError(111, f"no answer from {address}")
-                with socket.create_server(("127.0.0.1", 0)) as listener:
-                    near = socket.create_connection(listener.getsockname())
-                    servers.create_task(self._serve(listener.accept()[0]))
-                return SocketDuplex(*await asyncio.open_connection(sock=near))
-
-            async with asyncio.timeout(30), asyncio.TaskGroup() as servers:
-                return await use(Dialer(self.policy, Network(self._resolve, connect, lambda: {ip_address(OWN)})))
-
-        return asyncio.run(main())
-
-    def dial(self, target):
-        async def use(dialer):
-            try:
-                (await dialer.dial(parse_endpoint(target))).close()
-            except Blocked as blocked:
-                return blocked.denial.reason
-            except Unreachable as error:
-                return str(error)
-            return "connected"
-
-        return self.run(use)
-
-    def proxy(self, *chunks, stall=False):
-        guest = Guest(chunks, stall)
-        self.run(lambda dialer: proxy.serve_proxy(guest, dialer))
-        return guest.received
+from tests.support.rig import (
+    CONNECTED,
+    METADATA,
+    OK,
+    OTHER,
+    OWN,
+    PRIVATE,
+    PUBLIC,
+    Rig,
+    client_hello,
+    head,
+    rules,
+    status,
+)
 
 
 @pytest.mark.parametrize(
@@ -232,15 +140,15 @@ def test_a_redirect_is_passed_on_and_the_next_request_gets_its_own_decision():
 
 @pytest.mark.parametrize("allowed", [True, False])
 def test_connect_and_plain_tunnels_carry_bytes_only_when_allowed(allowed):
-    rig, guest = Rig("a.test:22" if allowed else "a.test"), Guest([b"early late"], stall=False)
+    rig = Rig("a.test:22" if allowed else "a.test")
     rig.until, rig.reply = b"late", b"\0answer"
     received = rig.proxy(head("a.test:22", method="CONNECT") + b"early ", b"late")
-    rig.run(lambda dialer: proxy.serve_tunnel(guest, Endpoint("a.test", 22), dialer))
+    direct = rig.tunnel("a.test:22", b"early late")
     if allowed:
-        assert (received, guest.received) == (CONNECTED + rig.reply, rig.reply)
+        assert (received, direct) == (CONNECTED + rig.reply, rig.reply)
         assert rig.upstream == [b"early late"] * 2
     else:
-        assert (status(received), guest.received, rig.lookups, rig.dialled) == (403, b"", [], [])
+        assert (status(received), direct, rig.lookups, rig.dialled) == (403, b"", [], [])
 
 
 @pytest.mark.parametrize(
@@ -288,10 +196,13 @@ def test_the_head_is_bounded(size, code, dials):
 
 
 def test_a_stalled_client_is_dropped(monkeypatch):
-    monkeypatch.setattr(proxy, "HEAD_TIMEOUT", 0.01)
+    monkeypatch.setattr(serving, "HEAD_TIMEOUT", 0.01)
+    monkeypatch.setattr(forwarding, "BODY_TIMEOUT", 0.01)
     rig, request = Rig(), head("http://a.test/")
-    assert (rig.proxy(request[:-1], stall=True), rig.dialled) == (b"", [])
+    assert (status(rig.proxy(request[:-1], stall=True)), rig.dialled) == (408, [])
     assert rig.proxy(request, stall=True) == OK
+    rig.until = b"whole"
+    assert status(rig.proxy(head("http://a.test/", "Content-Length: 5", method="POST"), b"wh", stall=True)) == 408
 
 
 @pytest.mark.parametrize(
@@ -329,3 +240,66 @@ def test_the_resolver_gets_exactly_the_name_that_matched(prefix, suffix):
     matches = well_formed and len(labels) > 2 and labels[-2:] == ["a", "test"]
     received = rig.proxy(head(f"{prefix}{suffix}:443", method="CONNECT"))
     assert (received == CONNECTED, rig.lookups) == (matches, [name] if matches else [])
+
+
+def test_one_connection_more_than_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(gate, "MAX_CONNECTIONS", 2)
+
+    async def use(opener):
+        opened = [await opener.open(Endpoint("a.test", 443)) for _ in range(2)]
+        with pytest.raises(Blocked):
+            await opener.open(Endpoint("a.test", 443))
+        opened.pop().close()
+        for connection in (*opened, await opener.open(Endpoint("a.test", 443))):
+            connection.close()
+
+    rig = Rig()
+    rig.run(use)
+    assert (rig.refusals, len(rig.dialled)) == (["too_many"], 3)
+
+
+def test_a_new_deny_rule_for_an_address_cuts_the_name_that_led_there():
+    async def use(opener):
+        one, other = [await opener.open(Endpoint("a.test", 443)) for _ in range(2)]
+        opener.policy = replace(opener.policy, withdrawn=rules(PUBLIC))
+        assert opener.enforce() == 1
+        with pytest.raises(ConnectionAbortedError):
+            await one.write(b"cut")
+        await other.write(b"kept")
+        other.close()
+
+    rig = Rig(answers=[PUBLIC, OTHER])
+    rig.run(use)
+    assert sorted(rig.upstream) == [b"", b"kept"]
+
+
+def behind_a_proxy(**options):
+    rig = Rig(**options)
+    proxy = replace(read_proxy("http://me:p%40ss@proxy.test:3128"), bypassed=rules("inside.test"))
+    rig.policy = replace(rig.policy, upstream=proxy)
+    return rig
+
+
+def test_an_upstream_proxy_gets_only_allowed_hosts_and_only_our_credentials():
+    rig, hello = behind_a_proxy(allow="a.test inside.test"), client_hello("a.test")
+    assert (status(rig.proxy(head("b.test:443", method="CONNECT"))), rig.dialled) == (403, [])
+    assert rig.proxy(head("http://a.test/", "Proxy-Authorization: guests")) == OK
+    rig.reply = b"HTTP/1.1 200 OK\r\nVia: private\r\n\r\n"
+    assert rig.proxy(head("a.test:443", method="CONNECT"), hello) == CONNECTED
+    login = b"Proxy-Authorization: Basic bWU6cEBzcw==\r\n\r\n"
+    assert rig.upstream == [
+        b"GET http://a.test/ HTTP/1.1\r\nHost: a.test\r\nConnection: close\r\n" + login,
+        b"CONNECT a.test:443 HTTP/1.1\r\nHost: a.test:443\r\n" + login + hello,
+    ]
+    assert rig.dial("inside.test:443") == "connected"
+    assert (rig.lookups, [port for _, port in rig.dialled]) == (["proxy.test"] * 2 + ["inside.test"], [3128, 3128, 443])
+
+
+@pytest.mark.parametrize("request_bytes", [head("a.test:443", method="CONNECT"), head("http://a.test/")])
+def test_an_upstream_proxys_refusal_stays_outside_and_nothing_goes_around_it(request_bytes):
+    rig = behind_a_proxy()
+    rig.reply = b"HTTP/1.1 407 No\r\nProxy-Authenticate: Basic realm=private\r\nContent-Length: 7\r\n\r\nprivate"
+    received = rig.proxy(request_bytes)
+    assert (status(received), b"private" in received, b"network.proxy" in received) == (502, False, True)
+    down = behind_a_proxy(down=[PUBLIC])
+    assert (status(down.proxy(request_bytes)), down.dialled) == (502, [(PUBLIC, 3128)])

@@ -75,6 +75,7 @@ def test_docker_gets_exactly_this_confinement():
     config = docker()
     assert config["HostConfig"] == {
         "NetworkMode": "none",
+        "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
         "IpcMode": "private",
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges"],

@@ -12,7 +12,7 @@ from sandbox_kernel.api.operations import OPERATIONS
 from sandbox_kernel.gateway.handlers import HANDLERS
 
 ROOT = Path(sandbox_kernel.__file__).parent
-SHARED = ("errors", "magics", "text", "views", "wire/__init__", "wire/mux", "wire/records")
+SHARED = ("errors", "magics", "net_magics", "net_views", "text", "views", "wire/__init__", "wire/mux", "wire/records")
 DELIVERED = sorted([*(ROOT / "guest").rglob("*.py"), *(ROOT / f"{name}.py" for name in SHARED)])
 
 

@@ -13,4 +13,8 @@ def argument(name: str, read: Callable[[V], T], value: V) -> T:
     try:
         return read(value)
     except ValueError as error:
-        raise SandboxError("bad_request", f"The {name} is wrong: {error}.", "Correct it and try again.") from None
+        raise SandboxError(
+            "bad_request",
+            f"The {name} is wrong: {error}" + "." * (str(error)[-1] not in ".?"),
+            "Correct it and try again.",
+        ) from None

@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ...api.messages import Event
+from ...errors import SandboxError
 from ...policy.access import Principal
 from ..gateway import Gateway
+from ..network import Network
 from ..sandbox import Sandbox
 
 
@@ -25,3 +27,10 @@ class Call:
     def sandbox(self) -> Sandbox:
         assert self.addressed is not None
         return self.addressed
+
+    async def network(self) -> Network:
+        """The sandbox's, as the settings now stand. Its box need not be running."""
+        if not self.sandbox.network.is_planned:
+            raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+        await self.sandbox.network.catch_up()
+        return self.sandbox.network

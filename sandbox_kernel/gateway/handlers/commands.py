@@ -38,9 +38,19 @@ async def execute(call: Call, request: m.Exec) -> m.ExecResult:
         elif kind in kept:
             kept[kind].add(data)
 
+    def on_notice(text: str) -> None:
+        notices.append(text)
+        if request.stream:
+            call.progress(f"[sandbox] {text}")
+
+    network = call.sandbox.network
+    await network.before_use()
+    notices: list[str] = []
+    # A guest's own command is run by a cell, and its notices go there.
+    telling = contextlib.nullcontext() if call.principal.sandbox else network.witness.telling(on_notice)
     began = time.monotonic()
     code = None
-    with contextlib.suppress(TimeoutError):
+    with telling, contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds and min(seconds, 1e9)):
             command = Command(argv, cwd, {**plan.env, **env}, plan.path)
             with contextlib.closing(await link.run(command)) as process:
@@ -53,6 +63,7 @@ async def execute(call: Call, request: m.Exec) -> m.ExecResult:
         exit_code=TIMED_OUT if code is None else code if code >= 0 else 128 - code,
         duration=round(time.monotonic() - began, 4),
         timed_out=code is None,
+        notices=notices,
     )
 
 

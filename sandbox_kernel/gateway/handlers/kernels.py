@@ -23,7 +23,7 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     link, plan = await call.sandbox.running(call.progress)
     relay = call.sandbox.relay
     await relay.listen(request.sockets, call.gateway.places.runtime)
-    relay.screen.configure(plan.settings.profile.outputs, plan.network)
+    relay.screen.configure(plan.settings.profile.outputs)
     for notice in request.notices:
         relay.notify(notice)
     kernel = GuestKernel(link, plan.kernel.transport)

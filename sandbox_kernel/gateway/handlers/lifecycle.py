@@ -21,7 +21,7 @@ async def ping(call: Call, request: m.Request) -> m.Nothing:
 
 async def variables(call: Call, request: m.ListVariables) -> m.Variables:
     marks = call.gateway.marks
-    return m.Variables(await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks))
+    return await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks)
 
 
 async def create(call: Call, request: m.Create) -> m.Status:
@@ -61,7 +61,7 @@ async def stop(call: Call, request: m.Request) -> m.Nothing:
 
 
 def describe(sandbox: Sandbox) -> m.Status:
-    identity, plan = sandbox.identity, sandbox.plan
+    identity, plan, network = sandbox.identity, sandbox.plan, sandbox.network
     status = m.Status(
         id=identity.id,
         name=identity.name,
@@ -84,12 +84,14 @@ def describe(sandbox: Sandbox) -> m.Status:
             m.Mounted(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extras
         ]
         status.protected = [wellformed(path) for path in plan.sharing.protected]
-        status.allow_net, status.deny_net = (
-            list(map(str, profile.allow_net)),
-            list(map(str, profile.deny_net)),
-        )
+        status.allow_net = list(map(str, network.rules.allowed(network.amendments)))
+        status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
+        status.revoked, status.locked = list(map(str, network.amendments.revoked)), network.amendments.locked
+        status.secrets = sorted(network.gate.vault.secrets)
         status.origins = dict(plan.settings.origins)
-        status.notes = [wellformed(note) for note in (*plan.notices, *plan.notes, *sandbox.patrol.notes)]
+        status.notes = [
+            wellformed(note) for note in (*plan.notices, *plan.notes, *network.notes, *sandbox.patrol.notes)
+        ]
     if plan and sandbox.link:
         box = sandbox.link.box
         status.engine, status.isolation = box.engine, box.isolation

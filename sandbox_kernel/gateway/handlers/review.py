@@ -53,8 +53,7 @@ async def _with_changes(call: Call, request: m.Pending, work: Callable[[Copy, li
         with Copy.open(reviews.home_of(call.gateway.places, folder), folder) as copy:
             return work(copy, _chosen(copy.changes(), _paths(request, folder), folder))
 
-    # One at a time, or a guest's calls would take all the gateway's threads while they wait for each other.
-    async with call.addressed.reviewing if call.addressed else asyncio.Lock():
+    async with call.addressed.reading if call.addressed else asyncio.Lock():
         return await to_completion(run)
 
 

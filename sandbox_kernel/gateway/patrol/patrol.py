@@ -38,7 +38,6 @@ class Patrol:
         self._hooks = NewHooks()
         self._watched: _Watched | None = None
         self._covering, self._measuring, self._finding = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
-        relay.before_cell, relay.after_cell = self.restore_protection, self._after_cell
 
     def prepare(self, plan: Plan) -> Covers:
         """Blocks. Call it before the box starts, so that nothing that happens meanwhile is missed."""
@@ -81,7 +80,7 @@ class Patrol:
             if self._hooks.are_due():
                 await self._find_hooks()
 
-    async def _after_cell(self, cell: CellSummary) -> None:
+    async def after_cell(self, cell: CellSummary) -> None:
         watched = self._watched
         is_notable = cell.seconds > _QUICK_CELL or cell.failed
         if watched and is_notable:
@@ -89,6 +88,16 @@ class Patrol:
             # A long walk is not waited for. It says what it finds by itself.
             if not self._measuring.locked():
                 await asyncio.wait([watched.link.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
+        if watched and cell.met_size_limit and not watched.warned_of_disk:
+            self._relay.notify(
+                f"A file could not grow: none may be larger than {format_size(watched.plan.disk)}. "
+                "To raise that, set `disk` in sandbox.toml and restart the kernel."
+            )
+        if watched and cell.met_read_only and watched.plan.sharing.protected:
+            self._relay.notify(
+                "Files that the host runs, such as .git, are read-only here. `%sandbox status` lists them, "
+                "and `unprotect` in sandbox.toml makes one writable."
+            )
         if is_notable or self._hooks.are_likely():
             await self._find_hooks()
 

@@ -18,7 +18,6 @@ from . import etc, interpreters
 ENVIRONMENT = f"{LAYER}/env"
 PYTHON = f"{ENVIRONMENT}/bin/python"
 SCRIPTS = f"{records.RUN_FOLDER}/bin"
-CA_BUNDLE = f"{records.RUN_FOLDER}/ca.pem"
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
 """Copied from the caller for the host image, whose locales and time zones are the caller's."""
@@ -48,7 +47,7 @@ def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) ->
         "VIRTUAL_ENV": ENVIRONMENT,
         **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), proxy),
         **dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1,0.0.0.0,sandbox"),
-        **dict.fromkeys(trust.GUEST_VARIABLES, CA_BUNDLE),
+        **dict.fromkeys(trust.GUEST_VARIABLES, records.CA_BUNDLE),
         **from_plan,
         **{name: caller.variables[name] for name in profile.pass_env if name in caller.variables},
         **profile.env,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...engines import Mount, guest_ids
 from ...policy.folders import LAYER
+from ...wire import records
 
 HOME = f"{LAYER}/home"
 USER = "sandbox"
@@ -38,14 +39,14 @@ _MOUNTED = (
 
 
 def mounts(folder: Path, whole: bool) -> list[Mount]:
-    """A named image keeps its own /etc, and gets only an account for the guest's uid."""
+    """A named image keeps its own /etc, and gets only an account for the guest's uid, and our name service."""
     # Mounted by name even inside the whole, or Podman covers them with its own.
-    accounts = [Mount(str(folder / name), f"/etc/{name}") for name in ("passwd", "group")]
+    own = [Mount(str(folder / name), f"/etc/{name}") for name in ("passwd", "group", "hosts", "resolv.conf")]
     if not whole:
-        return accounts
+        return own
     return [
         Mount(str(folder), "/etc"),
-        *accounts,
+        *own,
         *(Mount(os.path.realpath(path), path) for path in _mounted()),
     ]
 
@@ -58,8 +59,8 @@ def write(folder: Path, whole: bool) -> None:
         "group": f"{USER}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n",
         "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
         "hostname": "sandbox\n",
-        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
-        "resolv.conf": "",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "resolv.conf": f"nameserver {records.NAME_SERVER}\noptions ndots:0\n",
     }
     folder.mkdir(exist_ok=True)
     for name, content in files.items():

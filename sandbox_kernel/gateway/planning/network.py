@@ -1,61 +1,128 @@
-"""A sandbox's network policy, with its presets read from this host."""
+"""A sandbox's network rules, with their presets read from this host."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from ...api.messages import Caller
 from ...egress import presets, trust
+from ...egress.presets import Preset
 from ...errors import SandboxError
-from ...policy.hosts import Endpoint, parse_endpoint
+from ...hostfs import net_rules
+from ...hostfs.settings_files import system_files
+from ...hostfs.store import Store
+from ...policy.amendments import Amendments
+from ...policy.broad import is_broad
 from ...policy.network import NetworkPolicy
-from ...policy.rules import Rule
-from ...policy.settings import Entries, Settings
+from ...policy.rules import Entry, Rule
+from ...policy.settings import Settings
+from ...policy.upstream import Upstream, read_proxy
+
+Stamps = list[tuple[int, int] | None]
 
 
 @dataclass(frozen=True)
 class NetworkPlan:
-    policy: NetworkPolicy
-    env: dict[str, str]
+    settings: Settings
+    for_folder: Sequence[Entry]
+    presets: Mapping[str, Preset]
+    upstream: Upstream | None
     certificates: str
-    tunnels: list[tuple[int, str]]
-    """Mirrors on the host's loopback, which the guest finds at the same port on its own."""
-    notes: list[str]
+    """For the guest."""
+    roots: str
+    """For the gateway: those of them that no guest could have written."""
 
-
-def plan_network(settings: Settings, caller: Caller, prefix: str, trusted: Callable[[str], bool]) -> NetworkPlan:
-    profile = settings.profile
-    pip = presets.Preset()
-    if "@pip" in (*profile.allow_net, *profile.deny_net) or any("@pip" in rules for rules in settings.net_ceilings):
-        pip = presets.read("@pip", presets.Surroundings(caller.home, prefix, caller.variables, trusted))
-
-    def expand(entries: Entries) -> tuple[Rule, ...]:
-        return tuple(rule for entry in entries for rule in (pip.rules if isinstance(entry, str) else [entry]))
-
-    policy = NetworkPolicy(
-        expand(profile.allow_net),
-        expand(profile.deny_net),
-        tuple(map(expand, settings.net_ceilings)),
-        settings.routes,
-    )
-    mirrors = [parse_endpoint(str(rule)) for rule in policy.allow if rule.mirror]
-    tunnels = {mirror.port: str(mirror) for mirror in mirrors if _is_loopback(mirror)}
-    ca_files = [*(caller.variables.get(name, "") for name in trust.VARIABLES), *pip.ca_files]
-    ca_files = [_expand_home(path, caller) for path in ca_files if path]
-    if settings.ca_file:
-        ca_files.append(_expand_home(settings.ca_file, caller))
-        if not os.path.isabs(ca_files[-1]) or not trust.certificates(ca_files[-1]):
-            raise SandboxError(
-                "bad_settings",
-                f"network.ca_file names {ca_files[-1]}, where there is no certificate to read.",
-                "Give the full path of a PEM file.",
+    def expand(self, entries: Iterable[Entry]) -> tuple[Rule, ...]:
+        return tuple(
+            rule
+            for entry in entries
+            for rule in (
+                [entry] if isinstance(entry, Rule) else (replace(r, preset=entry) for r in self.presets[entry].rules)
             )
-    return NetworkPlan(policy, pip.env, trust.bundle(ca_files), list(tunnels.items()), pip.notes)
+        )
+
+    def allowed(self, amendments: Amendments) -> list[Entry]:
+        return list(dict.fromkeys((*self.settings.profile.allow_net, *self.for_folder, *amendments.granted)))
+
+    def in_use(self, amendments: Amendments) -> list[Preset]:
+        return [self.presets[entry] for entry in self.allowed(amendments) if isinstance(entry, str)]
+
+    def policy(self, amendments: Amendments, more: Iterable[Rule], sandbox: str) -> NetworkPolicy:
+        return NetworkPolicy(
+            allow=(*self.expand(self.allowed(amendments)), *more),
+            deny=self.expand(self.settings.profile.deny_net),
+            ceilings=tuple(map(self.expand, self.settings.net_ceilings)),
+            routes=self.settings.routes,
+            withdrawn=self.expand(amendments.revoked),
+            locked=amendments.locked,
+            upstream=self.upstream and replace(self.upstream, bypassed=self.expand(self.settings.no_proxy)),
+            sandbox=sandbox,
+        )
 
 
-def _is_loopback(endpoint: Endpoint) -> bool:
-    return str(endpoint.host) in ("localhost", "127.0.0.1")
+@dataclass(frozen=True)
+class NetworkSource:
+    """All that it takes to read the rules again while the sandbox runs."""
+
+    load_settings: Callable[[], Settings]
+    caller: Caller
+    where: presets.Surroundings
+    store: Store
+    folder: str
+    profile: str
+
+    def read(self, settings: Settings, more: Iterable[Entry]) -> NetworkPlan:
+        """Blocks. `more` may name presets that the settings do not."""
+        profile, for_folder = settings.profile, net_rules.grants(self.store, self.folder, self.profile)
+        named = chain(profile.allow_net, profile.deny_net, *settings.net_ceilings, settings.no_proxy, for_folder, more)
+        found = {name: presets.read(name, self.where) for name in dict.fromkeys(named) if isinstance(name, str)}
+        files = [self.caller.variables.get(name, "") for name in trust.VARIABLES]
+        files += chain(*(preset.ca_files for preset in found.values()), self._ca_file(settings))
+        files = [self._expand_home(path) for path in files if path]
+        certificates, sound = trust.bundle(files), list(filter(self.where.trusted, files))
+        roots = certificates if sound == files else trust.bundle(sound)
+        return NetworkPlan(settings, for_folder, found, self._upstream(settings), certificates, roots)
+
+    def _ca_file(self, settings: Settings) -> list[str]:
+        if not settings.ca_file:
+            return []
+        path = self._expand_home(settings.ca_file)
+        if not os.path.isabs(path) or not trust.certificates(path):
+            why, hint = "there is no certificate to read", "Give the full path of a PEM file."
+        elif not self.where.trusted(path):
+            why, hint = "sandboxed code can write", "Move it out of that folder."
+        else:
+            return [path]
+        raise SandboxError("bad_settings", f"network.ca_file names {path}, where {why}.", hint)
+
+    def _upstream(self, settings: Settings) -> Upstream | None:
+        if not isinstance(settings.proxy, str):
+            return settings.proxy
+        try:
+            return read_proxy(self.caller.variables.get(settings.proxy, ""))
+        except ValueError as error:
+            message = f"network.proxy_from_env names {settings.proxy}, which is unset or wrong: {error}."
+            raise SandboxError("bad_settings", message, "Set it where Jupyter is started.") from None
+
+    def _expand_home(self, path: str) -> str:
+        return self.caller.home + path[1:] if path.startswith("~/") else path
 
 
-def _expand_home(path: str, caller: Caller) -> str:
-    return caller.home + path[1:] if path.startswith("~/") else path
+def stamps(caller: Caller) -> Stamps:
+    """These change when a settings file does."""
+    return [_stamp(path) for path in dict.fromkeys((*system_files(), *caller.settings))]
+
+
+def warnings(entries: Iterable[Entry]) -> list[str]:
+    """Blocks the first time that there is a wildcard."""
+    broad = (entry for entry in entries if isinstance(entry, Rule) and entry.target != "*" and is_broad(entry))
+    return [f"Anybody can get a name under {rule}, so that rule lets data out to anybody." for rule in broad]
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_ctime_ns

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ... import engines
-from ...api.messages import Caller, Create
+from ...api.messages import Caller, Create, Variables
 from ...api.places import Places
 from ...egress import presets, trust
+from ...egress.vault import Secret
 from ...engines import Box, BoxSpec, Mount
 from ...errors import SandboxError
 from ...hostfs import remembered, reviews
@@ -17,14 +18,13 @@ from ...hostfs.marks import Marks
 from ...hostfs.settings_files import load_settings
 from ...hostfs.store import Store
 from ...policy.folders import LAYER, HostFolders, within
-from ...policy.network import NetworkPolicy
 from ...policy.settings import HOST_IMAGE, Profile, Settings
 from ..bundle import BOOTSTRAP
-from . import environment, etc, interpreters, limits, shares, workspace
+from . import environment, etc, interpreters, limits, secrets, shares, workspace
 from .host import survey
 from .host_image import host_image, masks, no_host_image
 from .mounts import Private, Sharing, home_links
-from .network import plan_network
+from .network import NetworkPlan, NetworkSource, Stamps, stamps, warnings
 from .pins import Pin, moved
 from .shares import Extra
 from .workspace import Workspace
@@ -66,7 +66,11 @@ class Plan:
     nested: bool
     """Whether something shared is inside a folder that another guest may be able to write."""
     default_disk: int
-    network: NetworkPolicy
+    network_source: NetworkSource
+    network_stamps: Stamps
+    """From before the settings were read."""
+    network: NetworkPlan
+    secrets: Mapping[str, Secret]
     env: Mapping[str, str]
     path: Sequence[str]
     kernel: environment.Kernel
@@ -121,11 +125,13 @@ class Plan:
         self.sharing.close()
 
 
-def wanted_variables(caller: Caller, profile: str, marks: Marks) -> list[str]:
+def wanted_variables(caller: Caller, profile: str, marks: Marks) -> Variables:
     """A trailing * stands for any ending."""
     settings, _ = load_settings(caller, profile, {}, marks)
     groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, environment.COPIED
-    return [*(name for group in groups for name in group), *settings.profile.pass_env]
+    proxy = [settings.proxy] if isinstance(settings.proxy, str) else []
+    names = [name for group in (*groups, settings.profile.pass_env, proxy) for name in group]
+    return Variables(names, secrets.sources(settings.profile))
 
 
 def make_plan(
@@ -136,8 +142,11 @@ def make_plan(
     earlier: Plan | None,
     join_review: Callable[[str], None],
 ) -> Plan:
-    marks = Marks(store)
-    settings, _ = load_settings(caller, request.profile, request.overrides, marks)
+    def read_settings() -> Settings:
+        return load_settings(caller, request.profile, request.overrides, marks)[0]
+
+    marks, before = Marks(store), stamps(caller)
+    settings = read_settings()
     profile = settings.profile
     on_host = profile.image == HOST_IMAGE
     python = callers = interpreters.describe(caller.python, caller.home, caller.variables)
@@ -163,10 +172,16 @@ def make_plan(
         raise moved(space.path, "another has taken its place")
 
     def trusted(path: str) -> bool:
-        real = os.path.realpath(path)
-        return not any(within(real, top) for top in (space.path, *sharing.exposed)) and not marks.folder_holding(real)
+        # A link's own place counts too, since a guest could point it elsewhere.
+        forms = {os.path.realpath(path), os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))}
+        tops = space.path, *sharing.exposed
+        return not any(marks.folder_holding(form) or any(within(form, top) for top in tops) for form in forms)
 
-    network = plan_network(settings, caller, python.prefix, trusted)
+    def is_private(path: str) -> bool:
+        return trusted(path) and not any(within(os.path.realpath(path), mount.source) for mount in spec.mounts)
+
+    where = presets.Surroundings(caller.home, python.prefix, caller.variables, trusted)
+    source = NetworkSource(read_settings, caller, where, store, space.path, request.profile)
     spec = BoxSpec(
         image=None if on_host else profile.image,
         runtime=profile.runtime,
@@ -185,11 +200,9 @@ def make_plan(
         "environment": environment.ENVIRONMENT,
         "site_folders": python.site_folders if on_host else None,
         "scripts": {environment.SCRIPTS: python.scripts if on_host else []},
-        "files": {environment.CA_BUNDLE: network.certificates},
-        "tunnels": network.tunnels,
     }
     from_host = environment.from_host(caller, image.mounts) if on_host else {}
-    env = environment.variables(profile, caller, {**from_host, **network.env})
+    env = environment.variables(profile, caller, from_host)
     programs = ":".join(filter(trusted, interpreters.search_path(caller.variables.get("PATH", os.defpath))))
     inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts}
     return Plan(
@@ -202,13 +215,16 @@ def make_plan(
         sharing=sharing,
         nested=any(map(marks.folder_holding, (space.path, *(extra.source for extra in extras)))),
         default_disk=default_disk,
-        network=network.policy,
+        network_source=source,
+        network_stamps=before,
+        network=source.read(settings, ()),
+        secrets=secrets.plan_secrets(profile, caller, is_private),
         env=env,
         path=environment.search_path(python if on_host else None),
         kernel=environment.kernel(request.program, caller, env, on_host),
         engine_variables={**caller.variables, "PATH": programs},
-        notices=[*filter(None, [space.notice]), *notes, *sharing.notes],
-        notes=[*image.notes, *network.notes],
+        notices=[*filter(None, [space.notice]), *notes, *sharing.notes, *warnings(profile.allow_net)],
+        notes=image.notes,
     )
 
 

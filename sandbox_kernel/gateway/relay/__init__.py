@@ -1,7 +1,8 @@
 """The kernel relay. Jupyter connects to the gateway, never to the guest, which never has Jupyter's key."""
 
+from .cells import Turn
 from .guest_kernel import GuestKernel
 from .relay import Relay
 from .summary import CellSummary
 
-__all__ = ["CellSummary", "GuestKernel", "Relay"]
+__all__ = ["CellSummary", "GuestKernel", "Relay", "Turn"]

@@ -7,12 +7,24 @@ those cells after an error, which a kernel does for its own queue, falls to the 
 
 from collections import deque
 
+from ...text import printable
 from .messages import Message
+
+
+class Turn:
+    """One run of one cell, as records name it."""
+
+    def __init__(self, request: Message) -> None:
+        self.number: int | None = None
+        """As the notebook shows it. It is the kernel's word, unlike the rest."""
+        found = request.metadata().get("cellId")
+        self.cell_id = printable(found, 100) if isinstance(found, str) else None
 
 
 class Cells:
     def __init__(self) -> None:
         self.running: Message | None = None
+        self.turn: Turn | None = None
         self._waiting: deque[Message] = deque()
 
     def __len__(self) -> int:
@@ -27,7 +39,7 @@ class Cells:
             return None
         request = self._waiting.popleft()
         if _is_cell(request):
-            self.running = request
+            self.running, self.turn = request, Turn(request)
         return request
 
     def is_running(self, header: dict[str, object]) -> bool:
@@ -35,7 +47,7 @@ class Cells:
 
     def finish(self, failed: bool) -> list[Message]:
         """The running cell is over. Returns the waiting cells that must now be answered as aborted."""
-        request, self.running = self.running, None
+        request, self.running, self.turn = self.running, None, None
         if not (request and failed and request.content.get("stop_on_error", True)) or request.content.get("silent"):
             return []
         aborted = [waiting for waiting in self._waiting if _is_cell(waiting)]
@@ -44,7 +56,7 @@ class Cells:
 
     def clear(self) -> None:
         """The kernel died. What was meant for it must not run in the next."""
-        self.running = None
+        self.running = self.turn = None
         self._waiting.clear()
 
 

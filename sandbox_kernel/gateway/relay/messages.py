@@ -84,6 +84,12 @@ class Message:
         parts = [_encode(part) for part in (header, parent, {}, content)]
         return cls(list(route), parts, [], header, dict(parent), content)
 
+    def metadata(self) -> dict[str, Any]:
+        try:
+            return _decode(self.parts[2])
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+            return {}
+
     def rewritten(self, content: dict[str, Any]) -> Self:
         """Written anew from what was parsed, so that no other parser can find more in it, as in a repeated key."""
         parts = [_encode(part) for part in (self.header, self.parent, _object(self.parts[2]), content)]

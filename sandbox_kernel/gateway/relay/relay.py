@@ -12,7 +12,7 @@ from ...api.messages import Sockets
 from ...errors import SandboxError
 from ...text import printable
 from ..tasks import Tasks
-from .cells import Cells
+from .cells import Cells, Turn
 from .guest_kernel import GuestKernel
 from .messages import BadMessage, Message, TooLarge
 from .screen import Screen
@@ -48,6 +48,10 @@ class Relay:
     @property
     def is_busy(self) -> bool:
         return self._cells.running is not None
+
+    @property
+    def turn(self) -> Turn | None:
+        return self._cells.turn
 
     async def listen(self, wanted: Sockets, runtime: Path) -> None:
         if self.kernel or (self._frontend and self._frontend.wanted != wanted):
@@ -146,6 +150,9 @@ class Relay:
         # One that was cut opens no cell, or each of a flood of them would be answered with a notice.
         if frames and message.type == "execute_input":
             self._showing = CellSummary(message.parent)
+            count = message.content.get("execution_count")
+            if self.turn and self._cells.is_running(message.parent) and type(count) is int and 0 <= count < 1 << 31:
+                self.turn.number = count
             for _ in range(len(self._notices)):
                 self.notify(self._notices.popleft())
         elif message.type == "execute_reply":

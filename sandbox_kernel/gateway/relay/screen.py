@@ -24,13 +24,17 @@ class Screen:
         self._threads = ThreadPoolExecutor(4)
         self._level = "strict"
         self._sources: list[str] = []
+        self._is_locked = False
 
-    def configure(self, level: str, network: NetworkPolicy) -> None:
+    def configure(self, level: str) -> None:
         """For a kernel that is about to start."""
-        self._level, self._sources = level, content_sources(network)
+        self._level = level
         self._filter.forget_comms()
         self._renderer.close()
         self._renderer = Renderer()
+
+    def follow(self, network: NetworkPolicy) -> None:
+        self._sources, self._is_locked = content_sources(network), network.locked
 
     def close(self) -> None:
         self._renderer.close()
@@ -48,7 +52,7 @@ class Screen:
             if not self._is_owed(channel, message):
                 return None
         notices: list[str] = []
-        context = Context(self._level, self._sources, notices.append, self._renderer)
+        context = Context(self._level, self._sources, notices.append, self._renderer, self._is_locked)
         if size < _LARGE and (self._level == "trusted" or self._filter.is_quick(message.type, message.content)):
             frames = self._rewrite(channel, message, signer, context)
         else:

@@ -1,0 +1,137 @@
+"""The requests and replies of the operations on the network and on secrets."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from .messages import Addressed, Lasting, Text
+
+Texts = Annotated[list[Text], Meta(max_length=100)]
+Decision = Literal["allowed", "blocked", "failed", "withheld"]
+
+
+class Rules(Addressed, kw_only=True):
+    rules: Annotated[list[Text], Meta(min_length=1, max_length=100)]
+
+
+class Allow(Rules, kw_only=True):
+    scope: Literal["sandbox", "folder"] = "sandbox"
+
+
+class Ask(Addressed, kw_only=True):
+    rule: Text
+    reason: Annotated[str, Meta(max_length=200)] = ""
+
+
+class Reject(Addressed, kw_only=True):
+    rule: Text
+    """A request goes by its rule, so that what the user answers is what they read."""
+
+
+class Grant(Reject, kw_only=True):
+    scope: Literal["once", "sandbox", "folder"] = "sandbox"
+
+
+class ReadLog(Lasting, kw_only=True):
+    limit: Annotated[int, Meta(ge=1, le=200_000)] = 1000
+    """The latest entries are the ones kept."""
+
+
+class NameSecret(Addressed, kw_only=True):
+    name: Text
+
+
+class SetSecret(NameSecret, kw_only=True):
+    value: str
+    hosts: Texts = []
+    """With none, only the value of an existing secret changes."""
+    headers: Texts = []
+    methods: Texts = []
+    paths: Texts = []
+    query: bool = False
+    body: bool = False
+
+
+class Waiting(Struct, kw_only=True):
+    rule: str
+    reason: str
+    """The guest's own words."""
+    expires: float
+    held: int
+    """How many connections wait for the answer."""
+
+
+class Open(Struct):
+    host: str
+    connections: int
+
+
+class NetStatus(Struct, kw_only=True):
+    sandbox: str
+    locked: bool
+    on_deny: str
+    allowed: list[str]
+    """By the settings."""
+    presets: dict[str, list[str]]
+    granted_for_folder: list[str]
+    granted: list[str]
+    granted_once: list[str]
+    denied: list[str]
+    revoked: list[str]
+    ceilings: list[list[str]]
+    proxy: str | None
+    open: list[Open]
+    requests: list[Waiting]
+
+
+class Changed(Struct):
+    status: NetStatus
+    closed: int
+    """How many connections the change ended."""
+    notes: list[str]
+
+
+class LogEntry(Struct, kw_only=True):
+    """All that came to one decision for one host and port in one cell. It is stored as it stands."""
+
+    sandbox: str
+    cell: int | None
+    """The number that the kernel gave it. None is between cells."""
+    cell_id: str | None
+    host: str
+    port: int | None
+    """None for a name that was only looked up."""
+    decision: Decision
+    reason: str
+    """The rule that allowed it, or why it did not go through."""
+    count: int = 0
+    sent: int = 0
+    received: int = 0
+    secrets: list[str] = []
+    first: float
+    last: float
+
+
+class Log(Struct):
+    entries: list[LogEntry]
+
+
+class Suggestion(Struct):
+    allowed: list[str]
+    blocked: list[str]
+    toml: str
+
+
+class SecretStatus(Struct, kw_only=True):
+    name: str
+    source: str
+    hosts: list[str]
+    headers: list[str]
+    methods: list[str]
+    paths: list[str]
+    query: bool
+    body: bool
+
+
+class Secrets(Struct):
+    secrets: list[SecretStatus]

@@ -1,0 +1,70 @@
+"""`jupyter sandbox secrets`."""
+
+import os
+import sys
+
+import click
+
+from .. import net_views
+from ..api import messages as m
+from ..api import network as n
+from ..api import operations
+from ..text import wellformed
+from .terminal import json_option, show_call
+
+
+@click.group("secrets")
+def group() -> None:
+    """Give a running sandbox keys that it can use but not read."""
+
+
+@group.command("list")
+@click.argument("name")
+@json_option
+def list_all(name: str, as_json: bool) -> None:
+    """Show the secrets of the sandbox NAME, without their values."""
+    show_call(operations.SECRETS_LIST, m.Addressed(sandbox=name), net_views.secrets, as_json)
+
+
+@group.command("set")
+@click.argument("name")
+@click.argument("variable")
+@click.option(
+    "--host", "hosts", multiple=True, help="Where it may go. Leave all of these out to change the value alone."
+)
+@click.option("--header", "headers", multiple=True, help="Where it may be, besides the usual credential headers.")
+@click.option("--method", "methods", multiple=True, help="Only in requests with this method.")
+@click.option("--path", "paths", multiple=True, help="Only at or below this path.")
+@click.option("--query", is_flag=True, help="In the query too.")
+@click.option("--body", is_flag=True, help="In the body too.")
+@click.option("--from-env", metavar="VARIABLE", help="Take the value from there, and not from standard input.")
+@json_option
+def set_one(
+    name: str, variable: str, from_env: str | None, query: bool, body: bool, as_json: bool, **lists: tuple[str, ...]
+) -> None:
+    """Set or rotate the secret that VARIABLE stands for in the sandbox NAME.
+
+    The value is asked for, or read from standard input. It is never an argument, which others could see.
+    """
+    if "=" in variable:
+        raise click.UsageError("Give the variable's name alone. The value comes from standard input or --from-env.")
+    if from_env and from_env not in os.environ:
+        raise click.UsageError("The variable that --from-env names is not set.")
+    if from_env:
+        value = wellformed(os.environ[from_env])
+    elif sys.stdin.isatty():
+        value = click.prompt("Value", hide_input=True, err=True)
+    else:
+        value = sys.stdin.buffer.read(1 << 20).decode("utf-8-sig", "replace")
+    scope = {key: list(items) for key, items in lists.items()}
+    request = n.SetSecret(sandbox=name, name=variable, value=value, query=query, body=body, **scope)
+    show_call(operations.SECRETS_SET, request, net_views.secrets, as_json)
+
+
+@group.command()
+@click.argument("name")
+@click.argument("variable")
+@json_option
+def unset(name: str, variable: str, as_json: bool) -> None:
+    """Remove a secret from the sandbox NAME, and with it the access to its hosts."""
+    show_call(operations.SECRETS_UNSET, n.NameSecret(sandbox=name, name=variable), net_views.secrets, as_json)

@@ -1,0 +1,156 @@
+"""The one place where a sandbox's connections are opened, counted, and closed when the rules change."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from ..policy.hosts import Endpoint
+from ..policy.network import Denial, NetworkPolicy
+from ..policy.rules import Rule, rule_for
+from .authority import Authority
+from .dialer import Dialer, Dialled
+from .errors import Blocked, Unreachable
+from .vault import Vault
+
+MAX_CONNECTIONS = 200
+"""Fewer than the stream's channels, so that the magics still get one."""
+IDLE_SECONDS = 4 * 3600
+
+
+@dataclass
+class Tally:
+    sent: int = 0
+    received: int = 0
+    secrets: set[str] = field(default_factory=set)
+
+
+class Observer(Protocol):
+    async def appeal(self, endpoint: Endpoint) -> bool:
+        """The endpoint is in no rule. True lets this one connection through; so does changing the policy."""
+
+    def refused(self, endpoint: Endpoint, why: Denial) -> None: ...
+
+    def failed(self, endpoint: Endpoint, why: str) -> None: ...
+
+    def withheld(self, endpoint: Endpoint, secret: str, why: str) -> None: ...
+
+    def opened(self, endpoint: Endpoint) -> None: ...
+
+    def tally(self, endpoint: Endpoint) -> Tally:
+        """Where to count what passes now. A connection may outlast the cell that opened it."""
+
+
+class Connection:
+    """To one allowed endpoint. Once it has been cut, nothing more passes either way."""
+
+    def __init__(self, endpoint: Endpoint, dialled: Dialled, once: Rule | None, gate: "Gate") -> None:
+        self.endpoint, self.dialled, self.once = endpoint, dialled, once
+        self.is_opaque = False
+        self.last_used = time.monotonic()
+        self._gate, self._inner = gate, dialled.duplex
+        self._is_cut = False
+
+    async def read(self) -> bytes:
+        data = await self._inner.read()
+        self._count().received += len(data)
+        return data
+
+    async def write(self, data: bytes) -> None:
+        self._count().sent += len(data)
+        await self._inner.write(data)
+
+    def end(self) -> None:
+        self._inner.end()
+
+    def close(self) -> None:
+        self._gate.connections.discard(self)
+        self._inner.close()
+
+    def abort(self) -> None:
+        self._is_cut = True
+        self._gate.connections.discard(self)
+        self._inner.abort()
+
+    def _count(self) -> Tally:
+        if self._is_cut:
+            raise ConnectionAbortedError
+        self.last_used = time.monotonic()
+        return self._gate.observer.tally(self.endpoint)
+
+
+class Gate:
+    """One for each sandbox. With no policy it denies everything."""
+
+    def __init__(self, dialer: Dialer, observer: Observer) -> None:
+        self.policy = NetworkPolicy()
+        self.vault = Vault()
+        self.observer = observer
+        self.connections: set[Connection] = set()
+        self.authority: Authority | None = None
+        self.roots = ""
+        """What a server's certificate must lead to. Never the sandbox's own authority."""
+        self.inspects_all = False
+        self._dialer = dialer
+        self._opening = 0
+
+    def inspects(self, endpoint: Endpoint) -> bool:
+        return self.inspects_all or self.vault.is_for(endpoint)
+
+    async def open(self, endpoint: Endpoint, for_http: bool = False) -> Connection:
+        with self.reporting(endpoint), self._slot(endpoint):
+            denial = self.policy.check_name(endpoint)
+            is_granted = denial and denial.reason == "not_allowed" and await self.observer.appeal(endpoint)
+            once = rule_for(endpoint) if is_granted else None
+            connection = Connection(endpoint, await self._dialer.dial(endpoint, self._with(once), for_http), once, self)
+            if denial := self._recheck(connection):  # the rules changed while it was dialled
+                connection.abort()
+                raise Blocked(denial)
+        self.connections.add(connection)
+        self.observer.opened(endpoint)
+        return connection
+
+    def enforce(self) -> int:
+        """Cut what is no longer allowed, or would miss a new secret. Returns how many were not allowed."""
+        denied = [connection for connection in self.connections if self._recheck(connection)]
+        for connection in list(self.connections):
+            is_unfit = connection.is_opaque and self.inspects(connection.endpoint)
+            if connection in denied or is_unfit:
+                connection.abort()
+        return len(denied)
+
+    def cut_idle(self) -> None:
+        for connection in list(self.connections):
+            if connection.last_used < time.monotonic() - IDLE_SECONDS:
+                connection.abort()
+
+    @contextlib.contextmanager
+    def reporting(self, endpoint: Endpoint) -> Iterator[None]:
+        try:
+            yield
+        except Blocked as blocked:
+            self.observer.refused(endpoint, blocked.denial)
+            raise
+        except Unreachable as error:
+            self.observer.failed(endpoint, str(error))
+            raise
+
+    @contextlib.contextmanager
+    def _slot(self, endpoint: Endpoint) -> Iterator[None]:
+        if len(self.connections) + self._opening >= MAX_CONNECTIONS:
+            message = f"{endpoint} would be more than the {MAX_CONNECTIONS} connections that a sandbox may have open"
+            raise Blocked(Denial("too_many", message, "Close some first."))
+        self._opening += 1
+        try:
+            yield
+        finally:
+            self._opening -= 1
+
+    def _with(self, once: Rule | None) -> NetworkPolicy:
+        return replace(self.policy, allow=[*self.policy.allow, once]) if once else self.policy
+
+    def _recheck(self, connection: Connection) -> Denial | None:
+        policy, actual = self._with(connection.once), connection.dialled.actual
+        denial = policy.check_name(connection.endpoint)
+        return denial or (policy.check_routed(connection.endpoint, actual) if actual else None)

@@ -1,0 +1,104 @@
+"""Putting secrets in the place of their placeholders, in one request."""
+
+import base64
+import binascii
+import json
+import re
+from collections.abc import Callable
+from urllib.parse import quote
+
+from ..policy.hosts import Endpoint
+from ..policy.secrets import CREDENTIAL_HEADERS, Scope
+from .vault import PLACEHOLDER_PREFIX, Vault
+
+Headers = list[tuple[bytes, bytes]]
+
+MAX_BODY_BYTES = 1 << 20
+MIRROR = "mirror credentials"
+
+_PLACEHOLDER = re.compile(PLACEHOLDER_PREFIX.encode() + rb"[0-9a-f]{32}")
+_METHOD_HEADERS = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_MAX_PER_REQUEST = 64
+
+
+class Substitution:
+    """A placeholder that may not be replaced goes on as it is, and is worth nothing."""
+
+    def __init__(self, vault: Vault, endpoint: Endpoint, secure: bool, method: bytes, target: bytes, headers: Headers):
+        self.used: set[str] = set()
+        self.withheld: dict[str, str] = {}
+        """Why, for each secret whose placeholder was seen and left."""
+        self.built: set[bytes] = set()
+        """The Basic tokens that were made, for scrubbing."""
+        self._vault, self._endpoint, self._secure = vault, endpoint, secure
+        self._names = {placeholder.encode(): name for name, placeholder in vault.placeholders().items()}
+        self._path, self._mark, self._query = target.partition(b"?")
+        overrides = [value for name, value in headers if name.lower() in _METHOD_HEADERS]
+        overrides += re.findall(rb"(?:^|&)_method=([^&]*)", self._query)
+        self._methods = {word.decode("latin-1").upper() for word in (method, *overrides)}
+        self._count = 0
+
+    def target(self) -> bytes:
+        query = self._replace(self._query, "the query", lambda scope: scope.query, lambda value: quote(value, ""))
+        return self._path + self._mark + query
+
+    def headers(self, headers: Headers) -> Headers:
+        found = [(name, self._header(name.decode().lower(), value)) for name, value in headers]
+        credential = self._vault.credential(self._endpoint, self._path.decode("latin-1"))
+        if credential and self._secure and not self.used and self._methods <= {"GET", "HEAD"}:
+            self.used.add(MIRROR)
+            found = [header for header in found if header[0].lower() != b"authorization"]
+            found.append((b"Authorization", credential.authorization.encode()))
+        return found
+
+    @property
+    def wants_body(self) -> bool:
+        scopes = (secret.scope for secret in self._vault.secrets.values())
+        return any(scope.body and self._obstacle(scope) is None for scope in scopes)
+
+    def body(self, body: bytes, content_type: bytes) -> bytes:
+        def escape(value: str) -> str:
+            if b"json" in content_type:
+                return json.dumps(value)[1:-1]
+            return quote(value, "") if b"urlencoded" in content_type else value
+
+        return self._replace(body, "the body", lambda scope: scope.body, escape)
+
+    def _header(self, name: str, value: bytes) -> bytes:
+        def replace(text: bytes) -> bytes:
+            return self._replace(text, f"the header {name}", lambda s: name in (*CREDENTIAL_HEADERS, *s.headers), str)
+
+        if name == "authorization" and value[:6].lower() == b"basic ":
+            try:
+                pair = base64.b64decode(value[6:].strip(), validate=True)
+            except binascii.Error:
+                return replace(value) if _PLACEHOLDER.fullmatch(value[6:].strip()) else value
+            if (replaced := replace(pair)) == pair:
+                return value
+            self.built.add(token := base64.b64encode(replaced))
+            return b"Basic " + token
+        return replace(value)
+
+    def _replace(self, text: bytes, place: str, fits: Callable[[Scope], bool], escape: Callable[[str], str]) -> bytes:
+        """In one pass, so that nothing in a value is taken for a placeholder."""
+
+        def one(match: re.Match[bytes]) -> bytes:
+            name = self._names.get(match[0])
+            secret = self._vault.secrets.get(name or "")
+            if name is None or secret is None or self._count >= _MAX_PER_REQUEST:
+                return match[0]
+            if why := self._obstacle(secret.scope) or (None if fits(secret.scope) else f"it is not meant for {place}"):
+                self.withheld[name] = why
+                return match[0]
+            self._count += 1
+            self.used.add(name)
+            return escape(secret.value).encode()
+
+        return _PLACEHOLDER.sub(one, text) if self._names else text
+
+    def _obstacle(self, scope: Scope) -> str | None:
+        if not self._secure:
+            return "the connection is not HTTPS"
+        if not scope.is_for(self._endpoint):
+            return "that is not one of its hosts"
+        return None if scope.permits(self._methods, self._path.decode("latin-1")) else "its methods or paths differ"

@@ -1,0 +1,79 @@
+"""TLS on any duplex."""
+
+import contextlib
+import functools
+import ssl
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..policy.hosts import Host
+from ..wire.aio import Duplex
+
+T = TypeVar("T")
+
+ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
+"""A fatal alert, for a client that has sent only its hello."""
+
+
+@functools.lru_cache(16)
+def client_context(roots: str) -> ssl.SSLContext:
+    """Blocks the first time. It trusts `roots` alone."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["http/1.1"])
+    for certificate in filter(str.strip, roots.split("-----BEGIN")):
+        with contextlib.suppress(ssl.SSLError):
+            context.load_verify_locations(cadata=f"-----BEGIN{certificate}")
+    return context
+
+
+class TlsDuplex:
+    def __init__(self, inner: Duplex, context: ssl.SSLContext, server: Host | None) -> None:
+        """`server` is the name to verify, or None to be the server."""
+        self._inner = inner
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        name = None if server is None else str(server)
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server is None, name)
+        self.close, self.abort = inner.close, inner.abort
+
+    async def shake_hands(self) -> None:
+        await self._until_done(self._tls.do_handshake)
+
+    async def read(self) -> bytes:
+        try:
+            parts = [await self._until_done(lambda: self._tls.read(1 << 16))]
+        except (ssl.SSLEOFError, ssl.SSLZeroReturnError):  # HTTP's own framing shows whether it was cut short
+            return b""
+        with contextlib.suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            while parts[-1] and self._incoming.pending:
+                parts.append(self._tls.read(1 << 16))
+        return b"".join(parts)
+
+    async def write(self, data: bytes) -> None:
+        if data:
+            self._tls.write(data)
+            await self._flush()
+
+    def end(self) -> None:
+        self._inner.end()
+
+    async def say_goodbye(self) -> None:
+        """Without this, a client takes a reply that ends with the connection for a truncated one."""
+        with contextlib.suppress(ssl.SSLError):
+            self._tls.unwrap()
+        await self._flush()
+
+    async def _until_done(self, step: Callable[[], T]) -> T:
+        while True:
+            try:
+                result = step()
+            except ssl.SSLWantReadError:
+                await self._flush()
+                data = await self._inner.read()
+                self._incoming.write(data) if data else self._incoming.write_eof()
+            else:
+                await self._flush()
+                return result
+
+    async def _flush(self) -> None:
+        if self._outgoing.pending:
+            await self._inner.write(self._outgoing.read())

@@ -1,0 +1,143 @@
+"""A connection that the guest has to one endpoint, by CONNECT or through a stand-in address.
+
+One address may serve many sites, so what the client asks for there must be the name that was allowed.
+Port 80 carries HTTP and port 443 TLS. A port with a rule of its own may carry anything, and is checked
+if it turns out to be one of those two.
+"""
+
+import asyncio
+import contextlib
+import re
+import ssl
+
+from ..policy import hello
+from ..policy.hosts import Endpoint
+from ..wire.aio import Duplex, Primed
+from . import tls
+from .errors import Blocked, Unreachable
+from .gate import Connection, Gate
+from .serving import mismatch, serve_failure, serve_origin
+from .splice import splice
+
+HELLO_TIMEOUT = 30
+_HTTP = re.compile(rb"[A-Z]{3,20} \S+ HTTP/1\.")
+_MAX_HELLO_READS = 1000
+
+
+async def serve_tunnel(guest: Duplex, endpoint: Endpoint, gate: Gate) -> None:
+    """The caller closes it."""
+    with contextlib.suppress(OSError):
+        try:
+            connection = await gate.open(endpoint, for_http=endpoint.port == 80)
+        except (Blocked, Unreachable) as failure:
+            if endpoint.port == 80:
+                await serve_failure(guest, failure)
+            elif endpoint.port == 443 and isinstance(failure, Blocked):
+                await guest.write(tls.ACCESS_DENIED)
+            return
+        with contextlib.closing(connection):
+            await carry(guest, connection, gate)
+
+
+async def carry(guest: Duplex, connection: Connection, gate: Gate) -> None:
+    endpoint = connection.endpoint
+    if endpoint.port == 80:
+        await serve_origin(guest, connection, connection, gate, secure=False)
+        return
+    with contextlib.suppress(Blocked), gate.reporting(endpoint):
+        if not (first := await _first_words(guest, connection)):
+            return
+        is_named = isinstance(endpoint.host, str)
+        if hello.is_tls(first):
+            guest = Primed(guest, await _checked_hello(guest, first, endpoint))
+            connection.is_opaque = not gate.inspects(endpoint)
+            await (splice(guest, connection) if connection.is_opaque else _inspect(guest, connection, gate))
+        elif is_named and endpoint.port == 443 and not _is_allowed_ssh(first, endpoint, gate):
+            raise mismatch(endpoint, "did not begin with TLS")
+        elif is_named and _HTTP.match(first):
+            await serve_origin(Primed(guest, first), connection, connection, gate, secure=False)
+        else:
+            await splice(Primed(guest, first), connection)
+
+
+def _is_allowed_ssh(first: bytes, endpoint: Endpoint, gate: Gate) -> bool:
+    """Code hosts offer it on port 443. It takes a rule that spells that port out."""
+    return first.startswith(b"SSH-") and any(r.port and not r.mirror and r.allows(endpoint) for r in gate.policy.allow)
+
+
+async def _first_words(guest: Duplex, server: Connection) -> bytes:
+    """In some protocols the server speaks first, and may do so until the client has."""
+    if server.endpoint.port == 443:
+        async with asyncio.timeout(HELLO_TIMEOUT):
+            return await guest.read()
+    speaking = asyncio.create_task(guest.read())
+    try:
+        while not speaking.done():
+            greeting = asyncio.create_task(server.read())
+            try:
+                await asyncio.wait((speaking, greeting), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                greeting.cancel()
+                await asyncio.wait([greeting])
+            if not greeting.cancelled():
+                if not (data := greeting.result()):
+                    return b""
+                await guest.write(data)
+        if not speaking.result():  # a client that only listens
+            server.end()
+            while data := await server.read():
+                await guest.write(data)
+        return speaking.result()
+    finally:
+        speaking.cancel()
+
+
+async def _checked_hello(guest: Duplex, data: bytes, endpoint: Endpoint) -> bytes:
+    """With an address rule, all that is at that address is allowed."""
+    how = "did not finish its TLS hello"
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(HELLO_TIMEOUT):
+            for _ in range(_MAX_HELLO_READS):
+                try:
+                    name = hello.server_name(data)
+                except hello.Incomplete:
+                    if not (more := await guest.read()):
+                        break
+                    data += more
+                    continue
+                except ValueError as error:
+                    how = f"sent a TLS hello that cannot be checked: {error}"
+                    break
+                if name == endpoint.host or not isinstance(endpoint.host, str):
+                    return data
+                how = f"asked for {name} in its TLS hello" if name else "named no host in its TLS hello"
+                break
+    await guest.write(tls.ACCESS_DENIED)
+    raise mismatch(endpoint, how)
+
+
+async def _inspect(guest: Duplex, connection: Connection, gate: Gate) -> None:
+    """The client gets its handshake even if the server's fails, so that it can be told why."""
+    endpoint, authority = connection.endpoint, gate.authority
+    assert authority is not None
+    if (ours := authority.known_context(endpoint.host)) is None:
+        await asyncio.to_thread(tls.client_context, gate.roots)
+        ours = await asyncio.to_thread(authority.make_context, endpoint.host)
+    client, server = (
+        tls.TlsDuplex(guest, ours, None),
+        tls.TlsDuplex(connection, tls.client_context(gate.roots), endpoint.host),
+    )
+    async with asyncio.timeout(HELLO_TIMEOUT):
+        by_server, by_client = await asyncio.gather(server.shake_hands(), client.shake_hands(), return_exceptions=True)
+    if by_client:
+        if isinstance(by_client, ssl.SSLError) and not isinstance(by_client, ssl.SSLEOFError):
+            gate.observer.failed(endpoint, f"a program did not accept the sandbox's certificate for {endpoint}")
+        return
+    if by_server:
+        why = getattr(by_server, "verify_message", None) or getattr(by_server, "reason", None) or "it hung up"
+        failure = Unreachable(f"{endpoint} did not prove who it is ({why}); a company's CA goes in network.ca_file")
+        gate.observer.failed(endpoint, str(failure))
+        await serve_failure(client, failure)
+    else:
+        await serve_origin(client, server, connection, gate, secure=True)
+    await client.say_goodbye()

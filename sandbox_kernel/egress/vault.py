@@ -1,0 +1,63 @@
+"""One sandbox's secrets, and the placeholders that its guest has for them."""
+
+import secrets
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..policy.hosts import Endpoint
+from ..policy.secrets import Scope, is_below
+from . import scrub
+from .presets import Credential
+
+PLACEHOLDER_PREFIX = "sandbox-secret-"
+# A mirror serves every kind of file, and a password that is a word would be found in them.
+_MIN_MIRROR_PASSWORD = 16
+
+
+@dataclass(frozen=True)
+class Secret:
+    scope: Scope
+    value: str = field(repr=False)
+    source: str = ""
+
+
+class Vault:
+    def __init__(self) -> None:
+        self.credentials: Sequence[Credential] = ()
+        self._secrets: dict[str, Secret] = {}
+        self._placeholders: dict[str, str] = {}
+        self._known: deque[tuple[Scope, set[bytes]]] = deque(maxlen=1000)
+        """Earlier values too, since a server may still quote one."""
+
+    @property
+    def secrets(self) -> Mapping[str, Secret]:
+        return self._secrets
+
+    def hold(self, wanted: Mapping[str, Secret]) -> None:
+        """A name keeps its placeholder, so a program that has read it gets the new value."""
+        for name, secret in wanted.items():
+            self._placeholders.setdefault(name, PLACEHOLDER_PREFIX + secrets.token_hex(16))
+            if (known := (secret.scope, scrub.forms(secret.value))) in self._known:
+                self._known.remove(known)
+            self._known.append(known)
+        self._secrets = dict(wanted)
+
+    def placeholders(self) -> dict[str, str]:
+        return {name: self._placeholders[name] for name in self._secrets}
+
+    def is_for(self, endpoint: Endpoint) -> bool:
+        scopes = (secret.scope for secret in self._secrets.values())
+        return any(scope.is_for(endpoint) for scope in scopes) or any(c.endpoint == endpoint for c in self.credentials)
+
+    def credential(self, endpoint: Endpoint, path: str) -> Credential | None:
+        """A mirror's files are often beside its index rather than below it, so any of its host's may serve."""
+        own = [credential for credential in self.credentials if credential.endpoint == endpoint]
+        return max(own, key=lambda c: len(c.path) if is_below(path, c.path) else -1, default=None)
+
+    def to_scrub(self, endpoint: Endpoint) -> set[bytes]:
+        found = {text for scope, texts in self._known if scope.is_for(endpoint) for text in texts}
+        for credential in (credential for credential in self.credentials if credential.endpoint == endpoint):
+            found |= {credential.authorization.rpartition(" ")[2].encode()} - {credential.password.encode()}
+            found |= scrub.forms(credential.password) if len(credential.password) >= _MIN_MIRROR_PASSWORD else set()
+        return found

@@ -1,0 +1,39 @@
+"""Reading the record of connections."""
+
+import asyncio
+import os
+
+from ...api import messages as m
+from ...api import network as n
+from ...errors import SandboxError
+from ...hostfs.net_log import MAX_ROWS
+from ...text import quoted
+from .. import network
+from .call import Call
+
+
+async def read(call: Call, request: n.ReadLog) -> n.Log:
+    return n.Log(await _entries(call, request, request.limit))
+
+
+async def suggest(call: Call, request: m.Lasting) -> n.Suggestion:
+    return await asyncio.to_thread(network.suggest, await _entries(call, request, MAX_ROWS))
+
+
+async def _entries(call: Call, request: m.Lasting, limit: int) -> list[n.LogEntry]:
+    log = call.gateway.net_log
+    if sandbox := call.addressed:
+        async with sandbox.reading:
+            await sandbox.network.journal.flush()
+            return await asyncio.to_thread(log.of_sandbox, sandbox.identity.id, limit)
+    for sandbox in list(call.gateway.sandboxes.values()):
+        await sandbox.network.journal.flush()
+    if request.sandbox and (id := await asyncio.to_thread(log.latest_called, request.sandbox)):
+        return await asyncio.to_thread(log.of_sandbox, id, limit)
+    if request.folder:
+        return await asyncio.to_thread(log.of_folder, os.path.realpath(request.folder), limit)
+    raise SandboxError(
+        "not_found",
+        f"The log has no sandbox {quoted(request.sandbox or '')}.",
+        "It may have made no connection. To name a folder instead, write it as ./NAME.",
+    )

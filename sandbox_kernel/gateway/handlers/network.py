@@ -1,0 +1,148 @@
+"""Showing and changing a running sandbox's network rules."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...api import messages as m
+from ...api import network as n
+from ...errors import SandboxError
+from ...hostfs import net_rules
+from ...policy.amendments import Amendments
+from ...policy.rules import Entry, Rule, parse_entry
+from ...text import printable
+from .. import planning
+from ..network import Network
+from .arguments import argument
+from .call import Call
+
+
+async def status(call: Call, request: m.Addressed) -> n.NetStatus:
+    return _describe(await call.network())
+
+
+async def allow(call: Call, request: n.Allow) -> n.Changed:
+    network = await call.network()
+    entries = await _entries(network, request.rules)
+    _check(network, entries, network.amendments.restoring(entries))
+    if request.scope == "folder":
+        await _remember(call, entries, keep=True)
+    amend = network.amendments.restoring if request.scope == "folder" else network.amendments.granting
+    await network.amend(argument("rule", amend, entries))
+    await network.deliver()
+    notes = [note for entry in entries if isinstance(entry, str) for note in network.rules.presets[entry].notes]
+    return n.Changed(_describe(network), 0, notes + await asyncio.to_thread(planning.warnings, entries))
+
+
+async def revoke(call: Call, request: n.Rules) -> n.Changed:
+    network = await call.network()
+    entries = await _entries(network, request.rules)
+    closed = await network.amend(argument("rule", network.amendments.revoking, entries))
+    return n.Changed(_describe(network), closed, [])
+
+
+async def deny(call: Call, request: n.Rules) -> n.Changed:
+    changed, network = await revoke(call, request), await call.network()
+    await _remember(call, await _entries(network, request.rules), keep=False)
+    notes = [
+        f"{entry} is in the settings, so later sandboxes get it again. Take it out of allow_net to stop that."
+        for entry in network.amendments.revoked
+        if entry in network.rules.settings.profile.allow_net and entry in map(parse_entry, request.rules)
+    ]
+    return n.Changed(_describe(network), changed.closed, notes)
+
+
+async def lock(call: Call, request: m.Addressed) -> n.Changed:
+    network = await call.network()
+    closed = await network.amend(replace(network.amendments, locked=True))
+    notes = {
+        "framed": ["Outputs with scripts are held back from now on, since the browser could carry data out for them."],
+        "trusted": ['With outputs = "trusted", an output can still send data out through your browser.'],
+    }
+    return n.Changed(_describe(network), closed, notes.get(network.plan.settings.profile.outputs, []))
+
+
+async def ask(call: Call, request: n.Ask) -> n.Changed:
+    network = await call.network()
+    (entry,) = await _entries(network, [request.rule])
+    _check(network, [entry], network.amendments)
+    if network.is_decided(entry):
+        return n.Changed(_describe(network), 0, [f"{entry} is allowed already."])
+    network.requests.file(entry, printable(request.reason, 200))
+    note = f"To grant it, run in a terminal: {network.gate.policy.command('grant', entry)}"
+    return n.Changed(_describe(network), 0, [note])
+
+
+async def grant(call: Call, request: n.Grant) -> n.Changed:
+    network, entry = await call.network(), argument("rule", parse_entry, request.rule)
+    network.requests.find(entry)
+    if request.scope != "once":
+        return await allow(call, n.Allow(rules=[request.rule], scope=request.scope))
+    if not isinstance(entry, Rule):
+        raise SandboxError("bad_request", f"{entry} takes many connections.", "Grant it for the sandbox instead.")
+    network.requests.grant_once(entry)
+    return n.Changed(_describe(network), 0, [])
+
+
+async def reject(call: Call, request: n.Reject) -> n.Changed:
+    network = await call.network()
+    network.requests.reject(argument("rule", parse_entry, request.rule))
+    return n.Changed(_describe(network), 0, [])
+
+
+async def _entries(network: Network, written: Sequence[str]) -> list[Entry]:
+    entries = [argument("rule", parse_entry, text) for text in written]
+    if any(isinstance(entry, str) and entry not in network.rules.presets for entry in entries):
+        await network.read_again(entries)
+    return entries
+
+
+def _check(network: Network, entries: Sequence[Entry], amendments: Amendments) -> None:
+    """Refuses a rule that would have no effect."""
+    policy = replace(network.gate.policy, withdrawn=network.rules.expand(amendments.revoked))
+    for entry in entries:
+        denials = [policy.check_rule(rule) for rule in network.rules.expand([entry])]
+        if denials and all(denials) and (denial := denials[0]):
+            raise SandboxError(denial.reason, f"{entry} cannot be allowed: {denial.message}.", denial.hint)
+
+
+async def _remember(call: Call, entries: Sequence[Entry], keep: bool) -> None:
+    """The folder's other sandboxes on this gateway follow at once."""
+    plan = call.sandbox.network.plan
+    source = plan.network_source
+    if keep and plan.workspace.path.startswith(f"{plan.folders.scratch}/"):
+        raise SandboxError("bad_request", "This sandbox has no folder.", "Allow it for the sandbox instead.")
+    await asyncio.to_thread(net_rules.change_grants, source.store, source.folder, source.profile, entries, keep)
+    for network in [sandbox.network for sandbox in call.gateway.sandboxes.values() if sandbox.network.is_planned]:
+        if (network.plan.workspace.path, network.plan.profile_name) == (source.folder, source.profile):
+            await network.read_again()
+            network.enforce()
+            await network.deliver()
+
+
+def _describe(network: Network) -> n.NetStatus:
+    def texts(entries: Sequence[Entry]) -> list[str]:
+        return list(map(str, entries))
+
+    rules, amendments, settings = network.rules, network.amendments, network.rules.settings
+    connections = Counter(str(connection.endpoint) for connection in network.gate.connections)
+    return n.NetStatus(
+        sandbox=network.gate.policy.sandbox,
+        locked=amendments.locked,
+        on_deny=settings.profile.on_deny,
+        allowed=texts(settings.profile.allow_net),
+        presets={name: texts(rules.expand([name])) for name in rules.allowed(amendments) if isinstance(name, str)},
+        granted_for_folder=texts(rules.for_folder),
+        granted=texts(amendments.granted),
+        granted_once=texts(network.requests.tickets),
+        denied=texts(settings.profile.deny_net),
+        revoked=texts(amendments.revoked),
+        ceilings=list(map(texts, settings.net_ceilings)),
+        proxy=str(rules.upstream.endpoint) if rules.upstream else None,
+        open=[n.Open(host, count) for host, count in sorted(connections.items())],
+        requests=[
+            n.Waiting(rule=str(entry), reason=waiting.reason, expires=waiting.expires, held=waiting.held)
+            for entry, waiting in network.requests.waiting.items()
+        ],
+    )

@@ -1,0 +1,6 @@
+"""One sandbox's network: its rules as they stand, its secrets, its requests, and the record of it all."""
+
+from .network import Network
+from .suggestion import suggest
+
+__all__ = ["Network", "suggest"]

@@ -1,0 +1,85 @@
+"""Counting a sandbox's connections by cell, and writing that to the log."""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ...api.network import Decision, LogEntry
+from ...egress.gate import Tally
+from ...engines import to_completion
+from ...hostfs.net_log import NetLog
+from ..relay import Turn
+
+MAX_ENTRIES = 10_000
+MAX_PER_CELL = 1000
+"""For each decision, so that a flood of refusals cannot hide where data went."""
+OTHERS = "(others)"
+
+_Key = tuple[Turn | None, str, int | None, Decision]
+
+
+@dataclass
+class Line(Tally):
+    number: int = 0
+    reason: str = ""
+    count: int = 0
+    first: float = field(default_factory=time.time)
+    last: float = 0.0
+
+
+class Journal:
+    """Past its limits new hosts are counted together. Nothing earlier is dropped, so a guest cannot push it out."""
+
+    def __init__(self, log: NetLog, names: tuple[str, str, str | None]) -> None:
+        """`names` are the sandbox's id, its name and its kernel's id."""
+        self.folder = ""
+        self._log, self._names = log, names
+        self._lines: dict[_Key, Line] = {}
+        self._per_cell: Counter[tuple[Turn | None, Decision]] = Counter()
+        self._unwritten: set[_Key] = set()
+        self._writing = asyncio.Lock()
+
+    def line(self, cell: Turn | None, host: str, port: int | None, decision: Decision) -> Line:
+        key: _Key = cell, host, port, decision
+        if key not in self._lines:
+            if len(self._lines) >= MAX_ENTRIES:
+                key = None, OTHERS, None, decision
+            elif self._per_cell[cell, decision] >= MAX_PER_CELL:
+                key = cell, OTHERS, None, decision
+            else:
+                self._per_cell[cell, decision] += 1
+            self._lines.setdefault(key, Line(number=len(self._lines)))
+        self._unwritten.add(key)
+        line = self._lines[key]
+        line.last = time.time()
+        return line
+
+    async def flush(self) -> None:
+        async with self._writing:
+            keys, self._unwritten = sorted(self._unwritten, key=lambda key: self._lines[key].number), set()
+            entries = {self._lines[key].number: self._entry(key) for key in keys}
+            try:
+                if entries:
+                    await to_completion(self._log.write, self._names, self.folder, entries)
+            except BaseException:
+                self._unwritten.update(keys)
+                raise
+
+    def _entry(self, key: _Key) -> LogEntry:
+        (cell, host, port, decision), line = key, self._lines[key]
+        return LogEntry(
+            sandbox=self._names[1],
+            cell=cell.number if cell else None,
+            cell_id=cell.cell_id if cell else None,
+            host=host,
+            port=port,
+            decision=decision,
+            reason=line.reason,
+            count=line.count,
+            sent=line.sent,
+            received=line.received,
+            secrets=sorted(line.secrets),
+            first=round(line.first, 3),
+            last=round(line.last, 3),
+        )

@@ -1,0 +1,197 @@
+"""Keeping the gate's policy equal to the settings, the folder's grants and the sandbox's own changes."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Iterable, Mapping
+
+from ...egress.authority import Authority
+from ...egress.dialer import Dialer
+from ...egress.gate import Gate
+from ...egress.proxy import serve_proxy
+from ...egress.tunnels import serve_tunnel
+from ...egress.vault import Secret
+from ...engines import to_completion
+from ...errors import SandboxError
+from ...hostfs import net_rules
+from ...hostfs.net_log import NetLog
+from ...policy.amendments import Amendments
+from ...policy.hosts import parse_endpoint, parse_host
+from ...policy.rules import Entry
+from ...wire import records
+from ...wire.aio import Channel
+from ..link import Link
+from ..planning import NetworkPlan, Plan, Stamps, stamps
+from ..relay import Relay
+from .delivery import Delivery, Parcel
+from .journal import Journal
+from .requests import Requests
+from .witness import Witness
+
+_INTERVAL = 1.0
+
+
+class Network:
+    """One for a sandbox's whole life. It allows nothing until it has adopted a plan."""
+
+    SERVICES = ("proxy", "tunnel", "lookup")
+
+    plan: Plan
+    rules: NetworkPlan
+    """The plan's, or a later reading of the same files."""
+
+    def __init__(self, names: tuple[str, str, str | None], relay: Relay, log: NetLog) -> None:
+        """`names` are the sandbox's id, its name and its kernel's id."""
+        _, self._name, self._kernel_id = names
+        self.amendments = Amendments()
+        self.own_secrets: dict[str, Secret | None] = {}
+        """Set or unset while it runs. These take the place of the settings' own."""
+        self.journal, self.requests = Journal(log, names), Requests()
+        self.witness = Witness(relay, self.journal, self.requests)
+        self.gate = Gate(Dialer(), self.witness)
+        self.is_planned = False
+        self._relay = relay
+        self._delivery: Delivery | None = None
+        self._stamps: Stamps = []
+        self._trouble: list[str] = []
+        self._reading, self._saving = asyncio.Lock(), asyncio.Lock()
+
+    @property
+    def notes(self) -> list[str]:
+        of_presets = (note for preset in self.rules.in_use(self.amendments) for note in preset.notes)
+        return [*of_presets, *self._trouble, *(self._delivery.notes if self._delivery else ())]
+
+    async def adopt(self, plan: Plan) -> None:
+        """Call it for each new plan, before its box runs anything."""
+        async with self._reading:
+            if not self.is_planned:
+                self.gate.authority = await to_completion(Authority)
+                if self._kernel_id:
+                    self.amendments = await to_completion(
+                        net_rules.restrictions, plan.network_source.store, self._kernel_id
+                    )
+                if self.amendments != Amendments():
+                    self._relay.notify(
+                        "This kernel gave up some or all of its network earlier. See `%sandbox net status`."
+                    )
+            rules = plan.network
+            if any(isinstance(entry, str) and entry not in rules.presets for entry in self._amended()):
+                rules = await to_completion(plan.network_source.read, plan.settings, self._amended())
+            self.plan, self.rules, self._stamps, self._trouble = plan, rules, plan.network_stamps, []
+            self.journal.folder, self.is_planned = plan.workspace.path, True
+            self.enforce()
+
+    async def attach(self, link: Link) -> None:
+        self._delivery = Delivery(link)
+        link.tasks.spawn(self._watch())
+        await self.deliver()
+
+    async def catch_up(self) -> None:
+        """With the settings as they now stand."""
+        if stamps(self.plan.network_source.caller) != self._stamps:
+            await self._follow_settings()
+
+    async def before_use(self) -> None:
+        """Call it before a cell or a command."""
+        await self.catch_up()
+        if self._delivery:
+            await self._delivery.arrived()
+
+    async def read_again(self, presets: Iterable[Entry] = ()) -> None:
+        """For the folder's grants, or for presets that are about to be named."""
+        async with self._reading:
+            wanted = (*self.rules.presets, *presets)
+            self.rules = await to_completion(self.plan.network_source.read, self.rules.settings, wanted)
+
+    async def amend(self, amendments: Amendments) -> int:
+        """It holds before anything is waited for. Returns how many connections it closed."""
+        earlier, self.amendments = self.amendments, amendments
+        closed = self.enforce()
+        if self._kernel_id and (earlier.locked, earlier.revoked) != (amendments.locked, amendments.revoked):
+            async with self._saving:
+                await to_completion(
+                    net_rules.keep_restrictions, self.plan.network_source.store, self._kernel_id, self.amendments
+                )
+        return closed
+
+    def enforce(self) -> int:
+        gate, profile = self.gate, self.rules.settings.profile
+        secrets: Mapping[str, Secret | None] = {**self.plan.secrets, **self.own_secrets}
+        gate.vault.hold({name: secret for name, secret in secrets.items() if secret})
+        gate.vault.credentials = [c for preset in self.rules.in_use(self.amendments) for c in preset.credentials]
+        hosts = (rule for secret in gate.vault.secrets.values() for rule in secret.scope.hosts)
+        gate.policy = self.witness.policy = self.rules.policy(self.amendments, hosts, self._name)
+        gate.roots, gate.inspects_all = self.rules.roots, profile.inspect_tls
+        self.witness.hold_seconds = profile.ask_timeout if profile.on_deny == "ask" else 0
+        self.requests.settle(self.is_decided)
+        self._relay.screen.follow(gate.policy)
+        return gate.enforce()
+
+    def is_decided(self, entry: Entry) -> bool:
+        """Whether the rules allow it already, or rule it out."""
+        policy = self.gate.policy
+        if isinstance(entry, str):
+            return policy.locked or entry in (*self.rules.allowed(self.amendments), *self.amendments.revoked)
+        return policy.includes(entry) or policy.check_rule(entry) is not None
+
+    async def deliver(self) -> None:
+        assert self.gate.authority
+        presets = self.rules.in_use(self.amendments)
+        variables = {
+            name: value for preset in presets for name, value in preset.env.items() if name not in self.plan.env
+        }
+        files = {path: text for preset in presets for path, text in preset.files.items()}
+        files[records.CA_BUNDLE] = self.gate.authority.certificate + self.rules.certificates
+        mirrors = [rule for preset in presets for rule in preset.rules if rule.port]
+        if self._delivery:
+            await self._delivery.send(Parcel(variables | self.gate.vault.placeholders(), files, mirrors))
+
+    async def serve(self, channel: Channel, service: str, argument: str) -> None:
+        """One of SERVICES."""
+        if service == "proxy":
+            await serve_proxy(channel, self.gate)
+            return
+        try:
+            endpoint = parse_endpoint(argument) if service == "tunnel" else None
+            name = None if endpoint else parse_host(argument)
+        except ValueError:
+            endpoint = name = None
+        if endpoint:
+            await serve_tunnel(channel, endpoint, self.gate)
+        elif service == "lookup":
+            with contextlib.suppress(OSError):
+                await channel.write(json.dumps(self.witness.ports_for(name) if isinstance(name, str) else []).encode())
+
+    async def keep_record(self) -> None:
+        try:
+            await self.journal.flush()
+        except SandboxError as error:
+            if error.message not in self._trouble:
+                self._trouble.append(error.message)
+                self._relay.notify(f"Connections are not being recorded. {error.message} {error.hint}")
+
+    def _amended(self) -> list[Entry]:
+        return [*self.amendments.granted, *self.amendments.revoked]
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL)
+            await self._follow_settings()
+            await self.keep_record()
+            self.gate.cut_idle()
+
+    async def _follow_settings(self) -> None:
+        """A file that cannot be used leaves the rules as they were. It may be half written."""
+        async with self._reading:
+            source = self.plan.network_source
+            if (now := await asyncio.to_thread(stamps, source.caller)) == self._stamps:
+                return
+            try:
+                self.rules = await to_completion(lambda: source.read(source.load_settings(), self.rules.presets))
+                self._trouble = []
+            except SandboxError as error:
+                self._trouble = [f"The network's rules stay as they were. {error.message} {error.hint}"]
+                self._relay.notify(self._trouble[0])
+            self._stamps = now
+            self.enforce()
+        await self.deliver()

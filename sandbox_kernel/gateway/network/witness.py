@@ -1,0 +1,112 @@
+"""What the gateway does about each connection, besides carrying it: recording, explaining and asking."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from ...api.network import Decision
+from ...egress.gate import Tally
+from ...errors import SandboxError
+from ...policy.hosts import Endpoint, format_host
+from ...policy.network import Denial, NetworkPolicy, entry_for
+from ...policy.rules import WEB_PORTS
+from ...text import printable
+from ..relay import Relay, Turn
+from .journal import Journal
+from .requests import Requests
+
+MAX_NOTICES = 5
+"""For each cell or command."""
+_MORE = "More connections did not go through. `%sandbox net log` lists them."
+
+
+class _Folding:
+    """Says each thing once, and only so many."""
+
+    def __init__(self, say: Callable[[str], object]) -> None:
+        self._say = say
+        self._said: set[str] = set()
+
+    def add(self, text: str) -> None:
+        if text not in self._said and len(self._said) <= MAX_NOTICES:
+            self._said.add(text)
+            self._say(text if len(self._said) <= MAX_NOTICES else _MORE)
+
+
+class Witness:
+    def __init__(self, relay: Relay, journal: Journal, requests: Requests) -> None:
+        self.policy = NetworkPolicy()
+        self.hold_seconds = 0.0
+        """How long a connection that is in no rule waits for the user."""
+        self._relay, self._journal, self._requests = relay, journal, requests
+        self._commands: list[_Folding] = []
+        self._in_notebook: tuple[tuple[Turn | None, float], _Folding] | None = None
+
+    @contextlib.contextmanager
+    def telling(self, say: Callable[[str], object]) -> Iterator[None]:
+        """For a command that is run from outside the notebook."""
+        self._commands.append(folding := _Folding(say))
+        try:
+            yield
+        finally:
+            self._commands.remove(folding)
+
+    def tell(self, text: str) -> None:
+        text, cell = printable(text), self._relay.turn
+        for command in self._commands:
+            command.add(text)
+        if cell or not self._commands:
+            period = cell, self._relay.last_used
+            if not self._in_notebook or self._in_notebook[0] != period:
+                self._in_notebook = period, _Folding(self._relay.notify)
+            self._in_notebook[1].add(text)
+
+    def ports_for(self, name: str) -> list[int]:
+        """Where a stand-in for this name is to listen. With none, the lookup is refused."""
+        ports = replace(self.policy, allow=[*self.policy.allow, *self._requests.tickets]).ports_for(name)
+        denial = None if ports else self.policy.check_name(Endpoint(name, 443))
+        if denial and not (denial.reason == "not_allowed" and self.hold_seconds):
+            self._count(name, None, "blocked", denial.reason)
+            ports_hint = " For a port other than 80 and 443, add :PORT." * (denial.reason == "not_allowed")
+            self.tell(f"Blocked: {denial.message.replace(f'{name}:443', name)}. {denial.hint}{ports_hint}")
+            return []
+        return sorted(ports or WEB_PORTS)
+
+    async def appeal(self, endpoint: Endpoint) -> bool:
+        if self._requests.use_ticket(endpoint):
+            return True
+        if not self.hold_seconds:
+            return False
+        try:
+            request = self._requests.file(rule := entry_for(endpoint), "")
+        except SandboxError:
+            return False
+        grant = self.policy.command("grant", rule)
+        self.tell(
+            f"A connection to {endpoint} waits up to {self.hold_seconds:g} s for you. "
+            f"To allow it, run `{grant}` in a terminal."
+        )
+        return await self._requests.hold(request, self.hold_seconds)
+
+    def refused(self, endpoint: Endpoint, why: Denial) -> None:
+        self._count(format_host(endpoint.host), endpoint.port, "blocked", why.reason)
+        self.tell(f"Blocked: {why.message}. {why.hint}")
+
+    def failed(self, endpoint: Endpoint, why: str) -> None:
+        self._count(format_host(endpoint.host), endpoint.port, "failed", why)
+        self.tell(f"Allowed, but failed: {why}.")
+
+    def withheld(self, endpoint: Endpoint, secret: str, why: str) -> None:
+        self._count(format_host(endpoint.host), endpoint.port, "withheld", f"{secret}: {why}")
+        self.tell(f"{endpoint} was sent the placeholder of {secret} and not its value, because {why}.")
+
+    def opened(self, endpoint: Endpoint) -> None:
+        rule = next((rule for rule in self.policy.allow if rule.allows(endpoint)), None)
+        self._count(format_host(endpoint.host), endpoint.port, "allowed", str(rule.preset or rule) if rule else "once")
+
+    def tally(self, endpoint: Endpoint) -> Tally:
+        return self._journal.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")
+
+    def _count(self, host: str, port: int | None, decision: Decision, reason: str) -> None:
+        line = self._journal.line(self._relay.turn, host, port, decision)
+        line.count, line.reason = line.count + 1, printable(reason, 300)

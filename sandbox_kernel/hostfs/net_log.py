@@ -1,0 +1,60 @@
+"""The durable record of connections. It has a file of its own, since Jupyter waits on the store for each file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+
+import msgspec
+
+from ..api.network import LogEntry
+from ..api.places import Places
+from .database import Database
+
+MAX_ROWS = 200_000
+
+_MIGRATIONS = (
+    (
+        """CREATE TABLE entries (
+            sandbox TEXT NOT NULL, number INTEGER NOT NULL, name TEXT NOT NULL, kernel TEXT, folder BLOB NOT NULL,
+            entry TEXT NOT NULL, UNIQUE (sandbox, number))""",
+        "CREATE INDEX entries_by_folder ON entries (folder)",
+    ),
+)
+
+
+class NetLog(Database):
+    def __init__(self, places: Places) -> None:
+        super().__init__(places.state / "network.sqlite", _MIGRATIONS)
+
+    def write(self, names: tuple[str, str, str | None], folder: str, entries: Mapping[int, LogEntry]) -> None:
+        """`names` are a sandbox's id, its name and its kernel's id. An entry replaces the one with its number."""
+        rows = [
+            (number, *names, os.fsencode(folder), msgspec.json.encode(entry).decode())
+            for number, entry in entries.items()
+        ]
+        with self.changing() as database:
+            database.executemany(
+                "INSERT INTO entries (number, sandbox, name, kernel, folder, entry) VALUES (?,?,?,?,?,?) "
+                "ON CONFLICT (sandbox, number) DO UPDATE SET entry = excluded.entry",
+                rows,
+            )
+            database.execute("DELETE FROM entries WHERE rowid <= (SELECT max(rowid) FROM entries) - ?", (MAX_ROWS,))
+
+    def latest_called(self, reference: str) -> str | None:
+        """The id of the last sandbox that went by this name or id."""
+        statement = "SELECT sandbox FROM entries WHERE ? IN (sandbox, name, kernel) ORDER BY rowid DESC LIMIT 1"
+        return next((id for (id,) in self.query(statement, reference)), None)
+
+    def of_sandbox(self, id: str, limit: int) -> list[LogEntry]:
+        return self._last("sandbox", id, limit)
+
+    def of_folder(self, path: str, limit: int) -> list[LogEntry]:
+        """Of the nearest workspace at or above `path`."""
+        folders = (PurePosixPath(path), *PurePosixPath(path).parents)
+        return next(filter(None, (self._last("folder", os.fsencode(folder), limit) for folder in folders)), [])
+
+    def _last(self, column: str, value: object, limit: int) -> list[LogEntry]:
+        rows: Sequence[tuple[str]] = self.query(
+            f"SELECT entry FROM entries WHERE {column} = ? ORDER BY rowid DESC LIMIT ?", value, limit
+        )
+        return [msgspec.json.decode(entry, type=LogEntry) for (entry,) in reversed(rows)]

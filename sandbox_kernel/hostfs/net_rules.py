@@ -1,0 +1,38 @@
+"""Changes to the network's rules that outlast a sandbox."""
+
+import json
+import os
+import time
+from collections.abc import Iterable
+
+from ..policy.amendments import Amendments
+from ..policy.rules import Entry, parse_entry
+from .store import Store
+
+_KEPT_DAYS = 30
+
+
+def grants(store: Store, folder: str, profile: str) -> tuple[Entry, ...]:
+    statement = "SELECT rule FROM grants WHERE folder = ? AND profile = ? ORDER BY rule"
+    return tuple(parse_entry(rule) for (rule,) in store.query(statement, os.fsencode(folder), profile))
+
+
+def change_grants(store: Store, folder: str, profile: str, entries: Iterable[Entry], keep: bool) -> None:
+    adding = "INSERT OR IGNORE INTO grants VALUES (?,?,?)"
+    removing = "DELETE FROM grants WHERE folder = ? AND profile = ? AND rule = ?"
+    with store.changing() as database:
+        database.executemany(adding if keep else removing, [(os.fsencode(folder), profile, str(e)) for e in entries])
+
+
+def restrictions(store: Store, kernel: str) -> Amendments:
+    """What an earlier sandbox of this kernel gave up. Its guest must gain nothing by making that sandbox end."""
+    for locked, revoked in store.query("SELECT locked, revoked FROM restrictions WHERE kernel = ?", kernel):
+        return Amendments(revoked=tuple(map(parse_entry, json.loads(revoked))), locked=bool(locked))
+    return Amendments()
+
+
+def keep_restrictions(store: Store, kernel: str, amendments: Amendments) -> None:
+    row = kernel, amendments.locked, json.dumps(list(map(str, amendments.revoked))), time.time()
+    with store.changing() as database:
+        database.execute("DELETE FROM restrictions WHERE changed < ?", (time.time() - _KEPT_DAYS * 86400,))
+        database.execute("INSERT OR REPLACE INTO restrictions VALUES (?,?,?,?)", row)

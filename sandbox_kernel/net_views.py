@@ -1,0 +1,73 @@
+"""Replies about the network and secrets, as plain text. It is delivered to the guest with the agent."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from .text import printable
+from .views import table
+
+_LISTS = {
+    "allowed": "allow_net",
+    "granted_for_folder": "granted for the folder",
+    "granted": "granted",
+    "granted_once": "granted once",
+    "denied": "deny_net",
+    "revoked": "revoked",
+}
+
+
+def status(found: dict[str, Any]) -> str:
+    if found["locked"]:
+        return f"The network of {found['sandbox']} is locked: it reaches nothing, for the rest of its life."
+    rows = [
+        (label, ", ".join(found[key]) or "nothing") for key, label in _LISTS.items() if found[key] or key == "allowed"
+    ]
+    rows += [(name, ", ".join(rules) or "nothing") for name, rules in found["presets"].items()]
+    rows += [("ceiling", ", ".join(rules) or "nothing") for rules in found["ceilings"]]
+    rows += [("on_deny", found["on_deny"]), *([("proxy", found["proxy"])] if found["proxy"] else [])]
+    rows += [("open", f"{entry['host']} ({entry['connections']})") for entry in found["open"]]
+    rows += [("requested", request["rule"]) for request in found["requests"]]
+    return table(rows)
+
+
+def changed(outcome: dict[str, Any]) -> str:
+    closed = [f"Connections closed: {outcome['closed']}"] if outcome["closed"] else []
+    return "\n".join([status(outcome["status"]), *closed, *map(printable, outcome["notes"])])
+
+
+def requests(statuses: Sequence[dict[str, Any]]) -> str:
+    rows = [
+        (found["sandbox"], request["rule"], str(request["held"]), repr(request["reason"]) if request["reason"] else "")
+        for found in statuses
+        for request in found["requests"]
+    ]
+    return table([("SANDBOX", "RULE", "HELD", "THE CODE SAYS"), *rows]) if rows else "No requests are waiting."
+
+
+def log(found: dict[str, Any]) -> str:
+    def row(entry: dict[str, Any]) -> tuple[str, ...]:
+        return (
+            time.strftime("%m-%d %H:%M:%S", time.localtime(entry["first"])),
+            "-" if entry["cell"] is None else f"[{entry['cell']}]",
+            f"{entry['host']}:{entry['port']}" if entry["port"] else entry["host"],
+            entry["decision"],
+            *(f"{entry[key]:,}" for key in ("count", "sent", "received")),
+            ", ".join(entry["secrets"]),
+            entry["reason"],
+        )
+
+    heading = "TIME", "CELL", "HOST", "DECISION", "COUNT", "SENT", "RECEIVED", "SECRETS", "REASON"
+    return table([heading, *map(row, found["entries"])]) if found["entries"] else "No connections are on record."
+
+
+def secrets(found: dict[str, Any]) -> str:
+    def row(secret: dict[str, Any]) -> tuple[str, ...]:
+        also = [*secret["headers"], *(place for place in ("query", "body") if secret[place])]
+        only = [*secret["methods"], *secret["paths"]]
+        return secret["name"], ", ".join(secret["hosts"]), " ".join(only), " ".join(also), secret["source"]
+
+    heading = "NAME", "HOSTS", "ONLY FOR", "ALSO IN", "SOURCE"
+    return table([heading, *map(row, found["secrets"])]) if found["secrets"] else "No secrets."

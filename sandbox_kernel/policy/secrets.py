@@ -1,0 +1,156 @@
+"""A profile's secrets: where each comes from, and where it may go. Readers raise ValueError for the user."""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from ..errors import suggest
+from ..text import quoted
+from . import values
+from .broad import is_broad
+from .hosts import Endpoint
+from .rules import Rule, parse_entry
+
+MAX_SECRETS = 100
+MAX_VALUE_BYTES = 16 * 1024
+CREDENTIAL_HEADERS = (
+    *("authorization", "x-api-key", "api-key", "apikey", "x-goog-api-key", "x-auth-token", "x-access-token"),
+    *("private-token", "ocp-apim-subscription-key"),
+)
+_FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade")
+# A server may resolve any of these to a path outside the prefix that we matched.
+_AMBIGUOUS = re.compile(r"(^|/)\.\.?(/|$)|//|[\\;#]|%(2e|2f|5c|25|3b|00)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """No methods, or no paths, means all."""
+
+    hosts: tuple[Rule, ...]
+    headers: tuple[str, ...] = ()
+    """Besides CREDENTIAL_HEADERS."""
+    methods: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    query: bool = False
+    body: bool = False
+
+    def is_for(self, endpoint: Endpoint) -> bool:
+        return any(rule.allows(endpoint) for rule in self.hosts)
+
+    def permits(self, methods: set[str], path: str) -> bool:
+        """`methods` are all that the request might be taken for."""
+        if self.methods and not methods <= set(self.methods):
+            return False
+        return not self.paths or (not _AMBIGUOUS.search(path) and any(is_below(path, top) for top in self.paths))
+
+
+@dataclass(frozen=True)
+class SecretSetting:
+    scope: Scope
+    from_env: str | None = None
+    from_file: str | None = None
+    from_command: tuple[str, ...] | None = None
+
+
+def is_below(path: str, top: str) -> bool:
+    return f"{path}/".startswith(f"{top.rstrip('/')}/")
+
+
+def read_secrets(value: object) -> dict[str, SecretSetting]:
+    entries = values.table(value)
+    if len(entries) > MAX_SECRETS:
+        raise ValueError(f"it has {len(entries)} secrets, and the limit is {MAX_SECRETS}")
+    found = {}
+    for name, entry in entries.items():
+        try:
+            found[values.variable(name)] = _setting(entry)
+        except ValueError as error:
+            raise ValueError(f"in {quoted(name)}, {error}") from None
+    return found
+
+
+def read_scope(entry: Mapping[str, object]) -> Scope:
+    for key in entry:
+        if key not in _SCOPE:
+            raise ValueError(f"{quoted(key)} is not a key of a secret. {suggest(key, [*_SCOPE, *_SOURCES])}")
+    if not entry.get("hosts"):
+        raise ValueError('it needs the hosts that it may go to, as in hosts = ["api.example.org"]')
+    return Scope(**{key: _SCOPE[key](value) for key, value in entry.items()})  # type: ignore[arg-type]
+
+
+def read_value(text: str) -> str:
+    """Never quotes it."""
+    value = text.strip()
+    if not value:
+        raise ValueError("it is empty")
+    if not (value.isascii() and value.isprintable()):
+        raise ValueError("it holds a line break, or another character that a header cannot carry")
+    if len(value) > MAX_VALUE_BYTES:
+        raise ValueError("it is longer than 16 KiB")
+    return value
+
+
+def _setting(entry: object) -> SecretSetting:
+    if not isinstance(entry, dict) or "value" in entry:
+        raise ValueError("the value does not go in the settings: give from_env, from_file or from_command, and hosts")
+    scope = read_scope({key: value for key, value in entry.items() if key not in _SOURCES})
+    sources = {key: read(entry[key]) for key, read in _SOURCES.items() if key in entry}
+    if len(sources) != 1:
+        raise ValueError("it needs exactly one of from_env, from_file and from_command")
+    return SecretSetting(scope, **sources)  # type: ignore[arg-type]
+
+
+def _host(text: str) -> Rule:
+    rule = parse_entry(text)
+    if isinstance(rule, str) or is_broad(rule):
+        raise ValueError(f"{quoted(text)} is too broad for a secret: name the API's own host")
+    if rule.port == 80:
+        raise ValueError(f"a secret goes only over HTTPS: write {quoted(str(Rule(rule.target)))}")
+    return replace(rule, port=rule.port or 443)
+
+
+def _header(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", text) or text.lower() in _FRAMING_HEADERS:
+        raise ValueError(f"{quoted(text)} is not a header that can carry a secret")
+    return text.lower()
+
+
+def _method(text: str) -> str:
+    return values.choice("get", "head", "post", "put", "patch", "delete", "options")(text).upper()
+
+
+def _path(text: str) -> str:
+    path = text.removesuffix("*") if text.endswith("/*") else text
+    if not re.fullmatch(r"/[!-~]*", path) or set(path) & set("*?") or _AMBIGUOUS.search(path):
+        raise ValueError(f'{quoted(text)} is not a path such as "/v1/chat", which covers all below it too')
+    return path
+
+
+def _file(value: object) -> str:
+    if not (path := values.text(value)).startswith(("/", "~/")):
+        raise ValueError("from_file must be a full path, beginning with / or ~/")
+    return path
+
+
+def _command(value: object) -> tuple[str, ...]:
+    words = tuple(shlex.split(value)) if isinstance(value, str) else values.many(str)(value)
+    if not words:
+        raise ValueError("from_command is empty")
+    return tuple(map(values.text, words))
+
+
+_SCOPE: Mapping[str, Callable[[object], object]] = {
+    "hosts": values.many(_host),
+    "headers": values.many(_header),
+    "methods": values.many(_method),
+    "paths": values.many(_path),
+    "query": values.flag,
+    "body": values.flag,
+}
+SCOPE_KEYS = tuple(_SCOPE)
+_SOURCES: Mapping[str, Callable[[object], object]] = {
+    "from_env": lambda value: values.variable(values.text(value)),
+    "from_file": _file,
+    "from_command": _command,
+}
