@@ -73,6 +73,18 @@ def test_a_flood_of_tiny_messages_is_bounded_and_an_error_after_it_shows(world):
     assert [error["ename"] for error in result.of("error")] == ["KeyError"]
 
 
+@pytest.mark.slow
+def test_outputs_that_come_faster_than_they_are_filtered_are_not_lost(world):
+    kernel = world.kernel()
+    kernel.ok(SEND)
+    result = kernel.run(
+        "send({'data': {'text/markdown': '*slow* ' * 30_000}})\n"
+        "for _ in range(5000): send({'data': {'text/plain': 'x' * 1000}})\n"
+        "raise KeyError('still here')"
+    )
+    assert (len(result.of("display_data")), len(result.of("error")), result.stdout) == (5001, 1, "")
+
+
 def renderers(gateway):
     return [child for child in gateway.children() if not has_ended(child) and "renderer" in child.cmdline()[-1]]
 

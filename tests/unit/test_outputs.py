@@ -1,5 +1,6 @@
 """The output filter's parts: the sanitiser, the budget, a frame's sources, what a huge message leaves, the renderer."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -13,6 +14,7 @@ import tinycss2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sandbox_kernel.gateway.relay.backlog import Backlog, Overflow
 from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer
 from sandbox_kernel.gateway.relay.remains import Remains, salvage
 from sandbox_kernel.outputs import Budget, Context, Renderer, TooMuch, budget, css, frames, html, inline, renderer, tex
@@ -129,7 +131,7 @@ def test_ordinary_html_and_css_are_kept():
 @pytest.mark.parametrize("padding", [0, (1 << 16) - 3, 1 << 16])
 def test_tex_commands_that_set_attributes_are_broken_wherever_they_are(padding):
     start = "$" + " " * padding
-    assert tex.defuse(start + r"\href{a}{\frac12}\style$") == start + "\\\u2060href{a}{\\frac12}\\\u2060style$"
+    assert tex.defuse(start + r"\href{a}{\frac12}\fcolorbox$") == start + "\\\u2060href{a}{\\frac12}\\\u2060fcolorbox$"
 
 
 def test_the_budget_runs_out_refills_and_is_renewed():
@@ -234,6 +236,33 @@ def test_only_an_error_or_a_reply_with_a_small_head_is_salvaged():
         assert salvage(frames_, Remains()) is None
     with pytest.raises(BadMessage):
         salvage(sent("error", {})[:4], Remains())
+
+
+def test_a_full_backlog_drops_output_but_keeps_endings_and_then_stops_reading():
+    megabyte = bytes(1 << 20)
+    waiting = [[*sent(type, {}), megabyte] for type in ["stream"] * 200 + ["error", "status"] * 10]
+
+    async def receive():
+        if not waiting:
+            raise EOFError
+        return waiting.pop(0)
+
+    async def main():
+        backlog, types = Backlog(), []
+        filling = asyncio.create_task(backlog.fill(receive))
+        catching_up = asyncio.create_task(backlog.catch_up())
+        await asyncio.sleep(0)
+        assert (len(waiting), catching_up.done()) == (15, False)
+        with contextlib.suppress(EOFError):
+            while True:
+                try:
+                    types.append(Message.parse(await backlog.receive(), Signer("key")).type)
+                except Overflow:
+                    types.append("cut")
+        await asyncio.gather(filling, catching_up, backlog.catch_up())
+        return types
+
+    assert asyncio.run(main()) == ["stream"] * 127 + ["cut"] + ["error", "status"] * 10
 
 
 @pytest.fixture

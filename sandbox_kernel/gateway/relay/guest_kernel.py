@@ -7,11 +7,13 @@ import secrets
 from collections.abc import Awaitable, Callable
 
 from ...api.messages import RunKernel
+from ...outputs import budget
 from ...policy.units import format_size
 from ...wire import records
 from ..link import Command, Link, Process
 from ..planning import Plan
 from . import zmtp
+from .backlog import Backlog, Overflow
 from .messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge
 from .remains import Remains, Skipped, salvage
 
@@ -34,6 +36,7 @@ class GuestKernel:
         self._key = secrets.token_hex(32)
         self._signer = Signer(self._key)
         self._sockets: dict[str, zmtp.Socket] = {}
+        self._backlog = Backlog()
         self._readers: list[asyncio.Task[None]] = []
         self._heard = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
         self._process: Process | None = None
@@ -100,6 +103,8 @@ class GuestKernel:
         self._sockets[name] = zmtp.Socket(channel)
         await self._sockets[name].greet(b"SUB" if name == "iopub" else b"DEALER")
         self._readers.append(self.link.tasks.spawn(self._read(name)))
+        if name == "iopub":
+            self._readers.append(self.link.tasks.spawn(self._backlog.fill(self._sockets[name].receive)))
 
     async def _read(self, name: str) -> None:
         while True:
@@ -116,15 +121,21 @@ class GuestKernel:
                     self._heard[name].set()
             # A reply with no route is to our own request, and the welcome is the relay's to give.
             elif message.type != "iopub_welcome" and (message.route or name == "iopub"):
+                # Clients wait only a few seconds for the outputs that trail a cell's reply.
+                if name == "shell" and message.type == "execute_reply":
+                    await self._backlog.catch_up()
                 await self.on_message(name, message)
             await asyncio.sleep(0)
 
     async def _receive(self, name: str) -> Message | None:
         try:
-            frames = await self._sockets[name].receive()
+            frames = await (self._backlog if name == "iopub" else self._sockets[name]).receive()
             if sum(map(len, frames)) < _LARGE:
                 return Message.parse(frames, self._signer)
             return await asyncio.to_thread(Message.parse, frames, self._signer)
+        except Overflow:
+            self.on_notice(budget.NOTICE)
+            return None
         except Skipped as skipped:
             message = await asyncio.to_thread(salvage, skipped.frames, skipped.remains)
         except TooLarge:
