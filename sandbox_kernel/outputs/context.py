@@ -1,7 +1,7 @@
 """What the filters know of the sandbox, and how they tell the user."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .budget import BURST
 from .renderer import Renderer
@@ -21,6 +21,8 @@ class Context:
     """What a frame may load from, as sources of a content security policy."""
     notify: Callable[[str], None]
     renderer: Renderer
+    made: set[bytes] = field(default_factory=set)
+    """Digests of the HTML that was made safe for this kernel, and so under this level and these sources."""
     is_locked: bool = False
     """A frame has ways out that no policy covers, so there are none once the network has been given up."""
     room: int = BURST

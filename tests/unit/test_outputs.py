@@ -318,6 +318,15 @@ def test_html_nested_too_deeply_is_framed_or_held_back(parser, level):
     assert (page[:7], len(notices)) == (("<iframe", 0) if level == "framed" else ("", 1))
 
 
+def test_only_the_very_frame_that_was_made_for_this_kernel_passes_again(parser):
+    context, other = (Context("framed", [], print, parser) for _ in range(2))
+    page = html.make_safe("<script>1</script>", context)
+    assert html.make_safe(page, context) == page
+    assert html.make_safe(page, other) == frames.frame(page, other)
+    changed = page.replace('sandbox="allow-scripts"', "")
+    assert html.make_safe(changed, context) == frames.frame(changed, context)
+
+
 def test_a_frame_that_would_outgrow_the_budget_is_not_built(parser):
     assert frames.frame("x" * 1000, Context("framed", [], print, parser, room=5000)).startswith("<iframe")
     with pytest.raises(TooMuch):

@@ -20,6 +20,7 @@ class Screen:
         self._budget = Budget(time.monotonic)
         self._filter = OutputFilter()
         self._renderer = Renderer()
+        self._made: set[bytes] = set()
         # Its own, so that slow outputs cannot take the threads that other sandboxes need. One for each channel.
         self._threads = ThreadPoolExecutor(4)
         self._level = "strict"
@@ -31,10 +32,13 @@ class Screen:
         self._level = level
         self._filter.forget_comms()
         self._renderer.close()
-        self._renderer = Renderer()
+        self._renderer, self._made = Renderer(), set()
 
     def follow(self, network: NetworkPolicy) -> None:
-        self._sources, self._is_locked = content_sources(network), network.locked
+        reach = content_sources(network), network.locked
+        if reach != (self._sources, self._is_locked):
+            self._made = set()  # or the guest could show a frame again, with the reach that it had
+        self._sources, self._is_locked = reach
 
     def close(self) -> None:
         self._renderer.close()
@@ -52,7 +56,7 @@ class Screen:
             if not self._is_owed(channel, message):
                 return None
         notices: list[str] = []
-        context = Context(self._level, self._sources, notices.append, self._renderer, self._is_locked)
+        context = Context(self._level, self._sources, notices.append, self._renderer, self._made, self._is_locked)
         if size < _LARGE and (self._level == "trusted" or self._filter.is_quick(message.type, message.content)):
             frames = self._rewrite(channel, message, signer, context)
         else:
