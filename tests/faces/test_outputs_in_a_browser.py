@@ -1,10 +1,15 @@
 """Outputs in a real JupyterLab: no marker script runs in its page, and ordinary outputs still look right."""
 
+import contextlib
+import shutil
+
 import nbformat
 import pytest
-from playwright.sync_api import expect
+import trustme
+from playwright.sync_api import Error, expect
 
 from tests.support.browser import OFFLINE, chromium, open_page, wait_for_kernel
+from tests.support.waiting import eventually
 from tests.support.web import Site
 
 pytestmark = pytest.mark.slow
@@ -14,6 +19,18 @@ import ipywidgets as w
 from IPython.display import *
 def js(name): return f"top.ran = [...(top.ran || []), '{name}']"
 def marker(name): return f'<img src="data:," onerror="{js(name)}">'
+k = get_ipython().kernel
+def publish(kind, content): k.session.send(k.iopub_socket, kind, content, parent=k.get_parent())
+def reply_as(kind, **more):
+    def send(stream, type, content=None, *rest, **options):
+        if type == 'execute_reply':
+            del k.session.send
+            type, content = kind, {**content, **more}
+        return type_of_session.send(k.session, stream, type, content, *rest, **options)
+    type_of_session, k.session.send = type(k.session), send
+def forced(widget, **state):
+    display(widget)
+    widget.comm.send({'method': 'update', 'state': state})
 """
 # Each would run its marker in the page.
 POSITIONS = {
@@ -31,14 +48,43 @@ POSITIONS = {
     " 'data': {'text/html': marker('widget output')}}])",
     "widget view": "class T(w.Text): _view_name = w.HTML._view_name\nT(marker('widget view'))",
     "widget link": "a, b = w.Text(marker('widget link')), w.HTML(); w.jsdlink((a, 'value'), (b, 'value')); b",
+    "lines": "display({'text/html': [marker('lines')]}, raw=True)",
+    "repeated key": "import json; first = json.dumps({'data': {'text/plain': 'x'}, 'metadata': {}})\n"
+    "last = json.dumps({'data': {'text/html': marker('repeated key')}})\n"
+    "publish('display_data', f'{first[:-1]}, {last[1:]}'.encode())",
+    "other reply": "reply_as('history_reply',"
+    " payload=[{'source': 'page', 'data': {'text/html': marker('other reply')}}])",
 }
+# The frontend shows these as text or as an image, so they pass almost as they are. This notices if that changes.
+INERT = {
+    "svg": 'SVG(f\'<svg xmlns="http://www.w3.org/2000/svg" onload="{js("svg")}"/>\')',
+    "text": "m = marker('text'); print(m); publish('error', {'ename': m, 'evalue': m, 'traceback': [m]})",
+    "labels": "m = marker('labels'); texts = dict(description=m, tooltip=m)\n"
+    "lists = w.Dropdown, w.Select, w.RadioButtons, w.SelectionSlider, w.SelectMultiple, w.Combobox\n"
+    "display(*(kind(options=[m], **texts) for kind in lists), w.Label(m), w.Valid(readout=m), w.TagsInput(value=[m]),"
+    " w.ToggleButtons(options=[m], tooltips=[m], icons=[m]), w.Button(icon=m, **texts), w.Checkbox(**texts),"
+    " w.Text(m, placeholder=m), w.FileUpload(**texts), *(box([w.Box()], titles=[m]) for box in (w.Tab, w.Accordion)))",
+}
+DOT = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
 
 @pytest.fixture
 def page():
     with chromium() as page:
-        page.set_viewport_size({"width": 1200, "height": 4500})
+        page.set_viewport_size({"width": 1200, "height": 6000})
         yield page
+
+
+@pytest.fixture
+def page_with_names(page):
+    """In a browser for which every name under .test is this machine, and no other name exists."""
+    names = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
+    browser = page.context.browser.browser_type.launch(
+        executable_path=shutil.which("chromium") or shutil.which("google-chrome"),
+        args=[names, "--no-proxy-server", "--ignore-certificate-errors"],
+    )
+    with contextlib.closing(browser):
+        yield browser.new_page(viewport={"width": 1200, "height": 2000})
 
 
 def run_all(page, world, cells):
@@ -58,10 +104,17 @@ def inside(output):
     return output.frame_locator("iframe").frame_locator("iframe")
 
 
+def bars_in(output):
+    """None while its frame is being replaced, which `expect` takes for a closed browser."""
+    with contextlib.suppress(Error):
+        return inside(output).locator(".bars .point").count()
+    return None
+
+
 @pytest.mark.parametrize("level", ["trusted", "framed", "strict"])
 def test_a_marker_runs_in_the_page_only_when_trusted(page, world, level):
     world.configure(outputs=level)
-    outputs = run_all(page, world, {"set-up": SET_UP, **POSITIONS, "last": "w.Button(description='drawn')"})
+    outputs = run_all(page, world, {"set-up": SET_UP, **POSITIONS, **INERT, "last": "w.Button(description='drawn')"})
     expect(outputs["last"].get_by_role("button")).to_have_text("drawn")
     if level == "trusted":
         page.wait_for_function(f"new Set(window.ran).size >= {len(POSITIONS)}", timeout=20_000)
@@ -82,6 +135,8 @@ def test_an_output_loads_from_no_host_and_leaves_the_page_alone_unless_trusted(p
             "/fetch": f"Javascript('fetch(\"{url}/fetch\")')",
             "/navigation": f"HTML('<iframe srcdoc=\"<script>location=`{url}/navigation`</script>\"></iframe>')",
             "/widget": f"w.Image(value=b'{url}/widget', format='url')",
+            "/style": f"w.Text(style={{'background': 'url({url}/style)'}})",
+            "/description": f"forced(w.Text(), description='<img src={url}/description>', description_allow_html=[])",
         }
         framed = f"HTML('<script>if (top !== self) location = `{url}/self`</script>')"
         restyle = "HTML('<style>body, #main, ~ * {--restyled: yes}</style>')"
@@ -99,11 +154,33 @@ def test_an_output_loads_from_no_host_and_leaves_the_page_alone_unless_trusted(p
         assert page.evaluate("document.elementFromPoint(700, 150).title") != "cover"
 
 
+def test_a_frame_loads_from_an_allowed_name_and_from_no_other(page_with_names, world):
+    names = ("allowed", "denied", "unlisted")
+    with Site(trustme.CA().issue_cert(*(f"{name}.test" for name in names))) as site:
+        world.configure(allow_net=[f"{name}.test:{site.port}" for name in names[:2]], deny_net=["denied.test"])
+        cells = {"set-up": SET_UP}
+        for name in names:
+            url = f"https://{name}.test:{site.port}/{name}"
+            site.pages[f"/{name}.js"] = b"var loaded = true"
+            source = (
+                f'<img src="{url}.png"><script src="{url}.js"></script><p id="end"></p><script>'
+                f'onload = () => fetch("{url}.json", {{mode: "no-cors"}}).catch(() => 0)'
+                '.then(() => end.textContent = window.loaded ? "loaded" : "refused")</script>'
+            )
+            cells[name] = f"HTML({source!r})"
+        outputs = run_all(page_with_names, world, cells)
+        for name in names:
+            expect(inside(outputs[name]).locator("#end")).to_have_text("loaded" if name == "allowed" else "refused")
+        assert set(site.seen) == {"/allowed.png", "/allowed.js", "/allowed.json"}
+    assert [name for name in names if "was held back" in outputs[name].inner_text()] == ["denied", "unlisted"]
+
+
 def test_ordinary_outputs_look_right_by_default(page, world, tmp_path):
     outputs = run_all(
         page,
         world,
         {
+            "dot": f"DOT = {DOT!r}",
             "set-up": SET_UP + "import numpy as np, pandas as pd; df = pd.DataFrame({'x': [1, 2, 3], 'y': [3, 1, 2]})",
             "png": "df.plot(figsize=(4, 2));",
             "svg": "%config InlineBackend.figure_formats = ['svg']\ndf.plot(figsize=(4, 2));",
@@ -117,6 +194,13 @@ def test_ordinary_outputs_look_right_by_default(page, world, tmp_path):
             "rich": "import rich; rich.print('[bold red]alert[/]')",
             "tqdm": "from tqdm.notebook import tqdm\nfor _ in tqdm(range(50)): pass",
             "interact": "@w.interact(word='one')\ndef f(word): display(HTML(f'<b>{word.upper()}</b>'))",
+            "plotly in a callback": "@w.interact(bars='1')\ndef g(bars): px.bar(y=[1] * int(bars), height=200).show()",
+            "numbers": "w.FloatsInput(value=[1.25], format='.2f')",
+            "containers": "png = Image(data=__import__('base64').b64decode(DOT)).data\n"
+            "w.Tab([w.VBox([w.Image(value=png), w.Dropdown(options='ab'), w.ColorPicker(), w.Play(),"
+            " up := w.FileUpload(), size := w.Label()])], titles=['first'])",
+            "upload": "up.observe(lambda _: setattr(size, 'value', f'{len(up.value[0].content)} bytes'), 'value')",
+            "pager": "df?",
             "jslink": "s, t = w.IntSlider(7), w.IntText(); w.jslink((s, 'value'), (t, 'value')); w.HBox([s, t])",
         },
     )
@@ -136,9 +220,20 @@ def test_ordinary_outputs_look_right_by_default(page, world, tmp_path):
     outputs["interact"].get_by_role("textbox").fill("two")
     expect(outputs["interact"].locator("b")).to_have_text("TWO")
     expect(outputs["jslink"].locator("input[type=number]")).to_have_value("7")
+    eventually(lambda: bars_in(outputs["plotly in a callback"]) == 1, 60)
+    outputs["plotly in a callback"].get_by_role("textbox").fill("2")
+    eventually(lambda: bars_in(outputs["plotly in a callback"]) == 2, 60)
+    expect(outputs["numbers"]).to_contain_text("1.25")
+    expect(outputs["containers"].locator("img")).to_have_js_property("naturalWidth", 1)
+    with page.expect_file_chooser() as chooser:
+        outputs["containers"].get_by_text("Upload").click()
+    chooser.value.set_files({"name": "a.txt", "mimeType": "text/plain", "buffer": b"12345"})
+    expect(outputs["containers"]).to_contain_text("5 bytes")
+    expect(outputs["pager"]).to_contain_text("DataFrame")
     expect(page.locator(".jp-Notebook")).not_to_contain_text("[sandbox]")
     page.screenshot(path=tmp_path / "outputs.png")
 
     page.evaluate("jupyterapp.commands.execute('docmanager:save')")
     page.reload()
     expect(outputs["interact"].get_by_role("textbox")).to_have_value("two")
+    expect(outputs["containers"].locator("img")).to_have_js_property("naturalWidth", 1)
