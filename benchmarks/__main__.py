@@ -1,60 +1,24 @@
 """Prints each measure beside its baseline. Exits with 1 if a target is missed."""
 
 import argparse
-import contextlib
 import os
 import platform
 import sys
-from functools import partial
 
-from tests.support import daemons
-from tests.support.world import World
-
-from .contenders import Start, bare_docker, cold_start, managed, trivial_cell
-from .measure import heading, interleaved, report
+from . import kernels, network
+from .measure import heading
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
-    rounds = max(2, parser.parse_args().rounds)
-    with contextlib.ExitStack() as stack:
-        daemon = image = None
-        try:
-            daemons.need("docker")
-            daemon = stack.enter_context(daemons.dockerd())
-            image = daemon.kernel_image()
-        except daemons.Missing as missing:
-            print(f"Docker is left out: {missing}.")
-        world = stack.enter_context(World(daemon, engine="bubblewrap"))
-        starts: dict[str, Start] = {"plain": partial(managed, "python3", world.workspace)}
-        starts["bubblewrap"] = partial(managed, "sandboxed-python", world.workspace)
-        if image:
-            world.configure(
-                f'[profiles.docker]\nengine = "docker"\nimage = "{image}"\n[profiles.host]\nengine = "docker"'
-            )
-            for profile in ("docker", "host"):
-                world.cli("kernelspec", "add", profile, "--profile", profile)
-                starts[profile] = partial(managed, profile, world.workspace)
-            starts["bare"] = partial(bare_docker, image)
-
-        cold = interleaved({name: partial(cold_start, start) for name, start in starts.items()}, rounds)
-        clients = {
-            name: stack.enter_context(starts[name]()) for name in ("plain", "bubblewrap", "host") if name in starts
-        }
-        for client in clients.values():
-            client.wait_for_ready(60)
-        cell = interleaved({name: partial(trivial_cell, client) for name, client in clients.items()}, rounds * 25)
-
+    parser.add_argument("--rounds", type=int, default=20, help="the network's measures take a fifth as many")
+    parser.add_argument("--only", choices=("kernels", "network"))
+    options = parser.parse_args()
+    rounds = max(2, options.rounds)
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, uid {os.getuid()}, {rounds} rounds")
     heading()
-    met = [
-        report("cold start, bubblewrap", cold["bubblewrap"], "plain ipykernel", cold["plain"], 1.3),
-        report("trivial cell, bubblewrap", cell["bubblewrap"], "plain ipykernel", cell["plain"], 1.3),
-    ]
-    if image:
-        met.append(report("cold start, Docker", cold["docker"], "bare docker run", cold["bare"], 1.25))
-        met.append(report("trivial cell, Docker", cell["host"], "plain ipykernel", cell["plain"], 1.3))
+    met = kernels.run(rounds) if options.only != "network" else []
+    met += network.run(max(2, rounds // 5)) if options.only != "kernels" else []
     return 0 if all(met) else 1
 
 
