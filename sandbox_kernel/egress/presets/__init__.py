@@ -1,14 +1,32 @@
 """Presets, read from the package managers' own settings, so that a company's mirror works unasked."""
 
-from . import pip
+from collections.abc import Iterable
+
+from . import apk, apt, cargo, conda, npm, pip
 from .base import Credential, Preset, Surroundings
 
-__all__ = ["VARIABLES", "Credential", "Preset", "Surroundings", "read"]
+__all__ = ["VARIABLES", "Credential", "Preset", "Surroundings", "mentioned_variables", "read"]
 
-_READERS = {"@pip": pip.read}
-VARIABLES = pip.VARIABLES
+_READERS = {
+    "@pip": pip.read,
+    "@npm": npm.read,
+    "@conda": conda.read,
+    "@apt": apt.read,
+    "@apk": apk.read,
+    "@cargo": cargo.read,
+}
+_MENTIONED = {"@npm": npm.mentioned_variables, "@conda": conda.mentioned_variables}
+VARIABLES = tuple(
+    dict.fromkeys((*pip.VARIABLES, *npm.VARIABLES, *conda.VARIABLES, *apt.VARIABLES, *apk.VARIABLES, *cargo.VARIABLES))
+)
 
 
 def read(name: str, where: Surroundings) -> Preset:
     """Blocks."""
     return _READERS[name](where)
+
+
+def mentioned_variables(names: Iterable[object], where: Surroundings) -> list[str]:
+    """The variables, beyond VARIABLES, that these presets' settings files refer to, as in `${TOKEN}`. Blocks."""
+    wanted = set(names)
+    return sorted({variable for name, find in _MENTIONED.items() if name in wanted for variable in find(where)})

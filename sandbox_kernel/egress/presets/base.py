@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from ...policy.hosts import Endpoint
 from ...policy.rules import Rule
+from ...wire.records import RUN_FOLDER
+
+GUEST_CA_BUNDLE = f"{RUN_FOLDER}/ca.pem"
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,5 @@ class Preset:
     ca_files: list[str] = field(default_factory=list)
     credentials: list[Credential] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list, compare=False)
+    """The host's settings files that it was read from. Any of them may hold a credential."""

@@ -1,0 +1,80 @@
+"""Putting a preset together: a rule for each mirror, and its credentials for the gateway."""
+
+import functools
+import os
+from collections.abc import Iterable
+
+from ...policy.rules import Rule, rule_for
+from . import netrc
+from .base import Credential, Preset
+from .sources import Sources
+from .urls import Login, Mirror
+
+
+class Builder:
+    def __init__(self, sources: Sources, preset: Preset | None = None) -> None:
+        self.sources = sources
+        self.preset = preset or Preset()
+
+    def add(self, mirror: Mirror, login: Login | None = None, folder: str | None = None) -> str:
+        """Allow a mirror, and return its URL for the guest. A login in the URL comes before `login`."""
+        self.allow([rule_for(mirror.endpoint, mirror=True)])
+        if login := mirror.login or login:
+            self.log_in(mirror, login, folder)
+        if mirror.had_token:
+            self.withheld(mirror, "they are in the URL's path or query")
+        return mirror.url
+
+    def allow(self, rules: Iterable[Rule]) -> None:
+        self.preset.rules = list(dict.fromkeys((*self.preset.rules, *rules)))
+
+    def log_in(self, mirror: Mirror, login: Login, folder: str | None = None) -> None:
+        """For the mirror's own folder, not its whole host, where the same token may open source code too."""
+        path = folder or mirror.folder
+        if mirror.scheme != "https":
+            self.withheld(mirror, "it does not use https")
+        elif not (login.authorization.isascii() and login.authorization.isprintable()):
+            self.withheld(mirror, "they hold a character that a header cannot")
+        elif not any((known.endpoint, known.path) == (mirror.endpoint, path) for known in self.preset.credentials):
+            self.preset.credentials.append(Credential(mirror.endpoint, path, login.authorization, login.password))
+
+    def from_netrc(self, mirror: Mirror) -> Login | None:
+        return next((login for host, login in self._netrc if host.lower() == str(mirror.endpoint.host)), None)
+
+    @functools.cached_property
+    def _netrc(self) -> list[tuple[str, Login]]:
+        path = self.sources.expand_home(self.sources.where.variables.get("NETRC") or "~/.netrc")
+        return netrc.logins(self.sources.text(path))
+
+    def trust(self, path: str) -> None:
+        path = self.sources.expand_home(path)
+        if os.path.isabs(path) and self.sources.where.trusted(path):
+            self.preset.ca_files = list(dict.fromkeys((*self.preset.ca_files, path)))
+        elif path:
+            self.note(
+                f"{self.sources.tool}'s certificates in {path} are not used. "
+                "Give the full path of a file outside every workspace."
+            )
+
+    def withheld(self, mirror: Mirror, why: str) -> None:
+        self.note(
+            f"{self.sources.tool}'s credentials for {mirror.endpoint} are not sent, because {why}, "
+            "so it may refuse the sandbox."
+        )
+
+    def unset(self, origin: str, variable: str) -> None:
+        self.note(f"A setting in {origin} is left out: it needs the variable {variable}, which the sandbox lacks.")
+
+    def note(self, text: str) -> None:
+        if text not in self.preset.notes:
+            self.preset.notes.append(text)
+
+    def finish(self, if_empty: str = "") -> Preset:
+        """`if_empty` says why there may be no rules, and what to do. The guest's tool is then left as it is."""
+        for path in self.sources.unreadable:
+            self.note(f"{path} is left out of {self.sources.tool}'s settings: you may not read it.")
+        self.preset.sources = list(dict.fromkeys((*self.preset.sources, *self.sources.read)))
+        if if_empty and not self.preset.rules:
+            note = f"@{self.sources.tool} allows nothing: {if_empty}, or add the mirror's host to allow_net."
+            return Preset(notes=[*self.preset.notes, note], sources=self.preset.sources)
+        return self.preset

@@ -1,0 +1,127 @@
+"""uv's part of @pip. It needs nothing for certificates, since it obeys the guest's SSL_CERT_FILE."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+
+from ...wire.records import RUN_FOLDER
+from . import toml_text, urls
+from .base import Preset, Surroundings
+from .builder import Builder
+from .indexes import add_index
+from .sources import Sources
+
+_GUEST_FOLDER = f"{RUN_FOLDER}/xdg"
+_COPIED = ("UV_INDEX_STRATEGY", "UV_INSECURE_HOST", "UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES")
+_INDEX_VARIABLES = {"UV_DEFAULT_INDEX": True, "UV_INDEX": False, "UV_EXTRA_INDEX_URL": False, "UV_INDEX_URL": True}
+"""Strongest first, each with whether it replaces the default index."""
+_TRUE = ("1", "true", "yes", "on", "y", "t")
+
+
+class _Index(msgspec.Struct, omit_defaults=True):
+    """Without `authenticate`, which would make the guest's uv insist on a password."""
+
+    url: str
+    name: str | None = None
+    default: bool = False
+    explicit: bool = False
+    format: str | None = None
+
+
+class _Table(msgspec.Struct, rename="kebab", omit_defaults=True):
+    index: list[_Index] = []
+    index_url: str | None = None
+    extra_index_url: list[str] = []
+    find_links: list[str] = []
+    no_index: bool | None = None
+    index_strategy: str | None = None
+    allow_insecure_host: list[str] = []
+    pip: "_Table | None" = None
+
+
+def extend(preset: Preset, where: Surroundings, pip: Mapping[str, str]) -> Preset:
+    """`pip` holds the options of the guest's pip, which stand in for those that uv lacks."""
+    builder = Builder(Sources("uv", where, "Correct them: `uv cache dir` shows the fault."), preset)
+    preset.env |= {name: where.variables[name] for name in _COPIED if where.variables.get(name)}
+    guest = _Table()
+    _take_variables(builder, guest)
+    for path, table in _tables(builder.sources):
+        _take_table(builder, guest, table, path)
+    _fall_back_on_pip(guest, pip)
+    if settings := msgspec.to_builtins(guest):
+        # As the system's settings, so that a project's own still come first.
+        preset.env["XDG_CONFIG_DIRS"] = f"{_GUEST_FOLDER}:/etc/xdg"
+        preset.files[f"{_GUEST_FOLDER}/uv/uv.toml"] = toml_text.dumps(settings)
+    return builder.finish()
+
+
+def _tables(sources: Sources) -> Iterator[tuple[str, _Table]]:
+    """Strongest first."""
+    variables = sources.where.variables
+    if named := variables.get("UV_CONFIG_FILE"):
+        files = [sources.expand_home(named)]
+    elif variables.get("UV_NO_CONFIG", "").lower() in _TRUE:
+        files = []
+    else:
+        files = [f"{variables.get('XDG_CONFIG_HOME') or sources.where.home + '/.config'}/uv/uv.toml"]
+        if variables.get("UV_NO_SYSTEM_CONFIG", "").lower() not in _TRUE:
+            folders = (*(variables.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc")
+            files += [path for folder in folders if sources.counts(path := f"{folder}/uv/uv.toml")][:1]
+    tables = [(path, sources.document(path, msgspec.toml.decode, _Table)) for path in files]
+    yield from ((path, table.pip) for path, table in tables if table.pip)
+    yield from tables
+
+
+def _take_variables(builder: Builder, guest: _Table) -> None:
+    """They stay variables too, so that they still come before a project's settings."""
+    variables, env = builder.sources.where.variables, builder.preset.env
+    for variable, default in _INDEX_VARIABLES.items():
+        written = (re.fullmatch(r"(?:([\w.-]+)=)?(.*)", word) for word in variables.get(variable, "").split())
+        indexes = [_Index(match[2], match[1], default) for match in written if match]
+        if taken := _take_indexes(builder, guest, indexes, variable):
+            env[variable] = " ".join(f"{index.name}={index.url}" if index.name else index.url for index in taken)
+    if links := _links(builder, variables.get("UV_FIND_LINKS", "").split(","), "UV_FIND_LINKS"):
+        env["UV_FIND_LINKS"] = ",".join(links)
+
+
+def _take_table(builder: Builder, guest: _Table, table: _Table, path: str) -> None:
+    older = [*map(_Index, table.extra_index_url), *([_Index(table.index_url, default=True)] if table.index_url else [])]
+    _take_indexes(builder, guest, [*table.index, *older], path)
+    guest.find_links += _links(builder, table.find_links, path)
+    guest.allow_insecure_host += table.allow_insecure_host
+    guest.index_strategy = guest.index_strategy or table.index_strategy
+    guest.no_index = table.no_index if guest.no_index is None else guest.no_index
+
+
+def _take_indexes(builder: Builder, guest: _Table, indexes: Iterable[_Index], origin: str) -> list[_Index]:
+    """Those that no stronger one replaces, as the guest gets them."""
+    first = len(guest.index)
+    for index in indexes:
+        replaced = any((index.default and it.default) or (index.name and index.name == it.name) for it in guest.index)
+        if urls.is_remote(index.url) and not replaced:
+            login = _named_login(index.name, builder.sources.where.variables) if index.name else None
+            url = add_index(builder, urls.parse(index.url, origin), login)
+            guest.index.append(msgspec.structs.replace(index, url=url))
+    return guest.index[first:]
+
+
+def _links(builder: Builder, pages: Iterable[str], origin: str) -> list[str]:
+    return [add_index(builder, urls.parse(url, origin)) for url in map(str.strip, pages) if urls.is_remote(url)]
+
+
+def _named_login(name: str, variables: Mapping[str, str]) -> urls.Login | None:
+    start = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
+    user, password = variables.get(f"{start}_USERNAME", ""), variables.get(f"{start}_PASSWORD", "")
+    return urls.basic(user, password) if user or password else None
+
+
+def _fall_back_on_pip(guest: _Table, pip: Mapping[str, str]) -> None:
+    if not guest.index and not guest.find_links:
+        guest.index = [*map(_Index, pip.get("extra-index-url", "").split())]
+        guest.find_links = pip.get("find-links", "").split()
+        if guest.no_index is None and pip.get("no-index", "").lower() in _TRUE:
+            guest.no_index = True
+    if "index-url" in pip and not any(index.default for index in guest.index):
+        guest.index.append(_Index(pip["index-url"], default=True))
+    guest.allow_insecure_host += pip.get("trusted-host", "").split()

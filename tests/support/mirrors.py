@@ -1,0 +1,122 @@
+"""For the presets: a machine's settings in a temporary folder, and package mirrors that want a password."""
+
+import base64
+import hashlib
+import http.server
+import io
+import json
+import os
+import tarfile
+from urllib.parse import urlsplit
+
+from sandbox_kernel.egress import presets
+from sandbox_kernel.policy.folders import within
+
+from .web import Site
+
+
+class Machine:
+    """Only its own files are trusted, apart from those in `workspace`. `bin` is its PATH."""
+
+    def __init__(self, root):
+        self.root = root.resolve()
+        self.home = self.root / "home"
+        self.guests_wrote = [self.root / "workspace"]
+
+    def write(self, name, content, mode=0o644):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        path.chmod(mode)
+        return str(path)
+
+    def trusted(self, path):
+        real = os.path.realpath(path)
+        return within(real, str(self.root)) and not any(within(real, str(top)) for top in self.guests_wrote)
+
+    def where(self, **variables):
+        variables = {"PATH": f"{self.root}/bin", **variables}
+        return presets.Surroundings(str(self.home), f"{self.root}/env", variables, self.trusted)
+
+    def read(self, name, **variables):
+        """Tests write `canary` in every secret, so each of them also checks that none gets out."""
+        return without_secrets(presets.read(name, self.where(**variables)))
+
+
+def without_secrets(preset):
+    assert "canary" not in repr(preset)
+    for credential in preset.credentials:
+        assert credential.authorization.rpartition(" ")[2] not in repr(preset)
+    return preset
+
+
+def allowed(preset):
+    return {str(rule) for rule in preset.rules}
+
+
+def sent(preset, url):
+    """The Authorization header that a preset has for an https URL."""
+    parts = urlsplit(url)
+    endpoint = f"{parts.hostname}:{parts.port or 443}"
+    fitting = [it for it in preset.credentials if str(it.endpoint) == endpoint and parts.path.startswith(it.path)]
+    return max(fitting, key=lambda it: len(it.path)).authorization if fitting else None
+
+
+def encoded(text):
+    return base64.b64encode(text.encode()).decode()
+
+
+def basic(pair):
+    return f"Basic {encoded(pair)}"
+
+
+def tarball(files, compression="gz"):
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode=f"w:{compression}") as tar:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text.encode())
+            tar.addfile(member, io.BytesIO(text.encode()))
+    return archive.getvalue()
+
+
+class LockedMirror(Site):
+    """Answers 401 unless the Authorization header is `authorization`. `seen` has every request."""
+
+    def __init__(self, authority, host, authorization):
+        super().__init__(authority.issue_cert(host))
+        self.RequestHandlerClass = _Handler
+        self.host = host
+        self.authorization = authorization
+        self.address = f"{host}:{self.port}" if host == "localhost" else host
+
+    def publish_for_npm(self, name):
+        manifest = {"name": name, "version": "1.0.0"}
+        data = tarball({"package/package.json": json.dumps(manifest), "package/index.js": f"console.log('{name} ran')"})
+        path = f"/npm/{name}/-/{name}-1.0.0.tgz"
+        dist = {"tarball": f"https://{self.address}{path}", "shasum": hashlib.sha1(data).hexdigest()}
+        versions = {"1.0.0": {**manifest, "dist": dist}}
+        self.pages[path] = data
+        self.pages[f"/npm/{name}"] = json.dumps(
+            {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}
+        ).encode()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self.path)
+        body = self.server.pages.get(self.path)
+        status = 404 if body is None else 200
+        if self.headers.get_all("Authorization") != [self.server.authorization]:
+            status, body = 401, None
+        self.send_response(status)
+        self.send_header("Content-Type", "text/html")
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body or b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
