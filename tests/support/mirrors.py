@@ -101,6 +101,13 @@ class LockedMirror(Site):
             {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}
         ).encode()
 
+    def publish_for_apt(self, name, data):
+        self.pages[f"/apt/{name}.deb"] = data
+        self.pages["/apt/./Packages"] = self.pages["/apt/Packages"] = (
+            f"Package: {name}\nVersion: 1\nArchitecture: all\nFilename: {name}.deb\n"
+            f"Size: {len(data)}\nSHA256: {hashlib.sha256(data).hexdigest()}\n"
+        ).encode()
+
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
