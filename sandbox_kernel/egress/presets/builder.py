@@ -29,7 +29,7 @@ class Builder:
         self.preset.rules = list(dict.fromkeys((*self.preset.rules, *rules)))
 
     def log_in(self, mirror: Mirror, login: Login, folder: str | None = None) -> None:
-        """For the mirror's own folder, not its whole host, where the same token may open source code too."""
+        """`folder` is the part of the host that it is for, if not the mirror's own. The first for each one stays."""
         path = folder or mirror.folder
         if mirror.scheme != "https":
             self.withheld(mirror, "it does not use https")
@@ -47,14 +47,11 @@ class Builder:
         return netrc.logins(self.sources.text(path))
 
     def trust(self, path: str) -> None:
-        path = self.sources.expand_home(path)
-        if os.path.isabs(path) and self.sources.where.trusted(path):
+        """For the guest. The gateway takes only those of `ca_files` that no guest could have written."""
+        if os.path.isabs(path := self.sources.expand_home(path)):
             self.preset.ca_files = list(dict.fromkeys((*self.preset.ca_files, path)))
         elif path:
-            self.note(
-                f"{self.sources.tool}'s certificates in {path} are not used. "
-                "Give the full path of a file outside every workspace."
-            )
+            self.note(f"{self.sources.tool}'s certificates in {path} are not used. Give the file's full path.")
 
     def withheld(self, mirror: Mirror, why: str) -> None:
         self.note(
@@ -63,7 +60,9 @@ class Builder:
         )
 
     def unset(self, origin: str, variable: str) -> None:
-        self.note(f"A setting in {origin} is left out: it needs the variable {variable}, which the sandbox lacks.")
+        self.note(
+            f"A setting in {origin} is left out: it needs the variable {variable}, which the gateway was not given."
+        )
 
     def note(self, text: str) -> None:
         if text not in self.preset.notes:

@@ -59,7 +59,7 @@ class _Downloads(msgspec.Struct):
 
 
 def read(where: Surroundings) -> Preset:
-    builder = Builder(Sources("cargo", where, "Correct them: `cargo check` shows the fault."))
+    builder = Builder(Sources("cargo", where, "Correct them: see Configuration in the Cargo Book."))
     home = where.variables.get("CARGO_HOME") or f"{where.home}/.cargo"
     path, settings = _settings(builder.sources, f"{home}/config")
     _, stored = _settings(builder.sources, f"{home}/credentials")
