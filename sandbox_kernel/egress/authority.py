@@ -56,7 +56,8 @@ class Authority:
         password = os.urandom(32).hex().encode()
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
-        context.num_tickets = 0
+        # With no ticket to carry our acknowledgement, a client that uses Nagle's algorithm would wait 40 ms for it.
+        context.num_tickets = 1
         # `ssl` loads a key only from a path, so it is on disk for a moment, under a password that is not.
         with tempfile.NamedTemporaryFile() as file:
             file.write(self._sign(builder).public_bytes(forms.Encoding.PEM))

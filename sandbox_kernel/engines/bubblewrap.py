@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SandboxError
+from ..wire.mux import WINDOW
 from . import cgroups, identity, linux, seccomp
 from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Progress, Site
 from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
@@ -53,6 +54,8 @@ class Bubblewrap(Engine):
             lambda: (_options(program, os.stat(program).st_mtime_ns), seccomp.filters())
         )
         ours, theirs = socket.socketpair()
+        # With room for whole frames, fewer of them are copied to wait, or arrive in parts.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, WINDOW)
         with theirs:
             box = _Box(*await asyncio.open_connection(sock=ours), site, spec)
             try:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 
 from ..wire import records
-from ..wire.mux import ChannelState, Mux
+from ..wire.mux import WINDOW, ChannelState, Mux
 from .threads import in_background
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
@@ -91,7 +91,7 @@ class Stream:
 
     def accept(self) -> Iterator[tuple[Channel, str]]:
         """Run the stream until it closes, yielding each channel that the gateway opens."""
-        while data := os.read(self._incoming, 256 * 1024):
+        while data := os.read(self._incoming, WINDOW):
             with self._lock:
                 opened = [
                     (Channel(self._mux, self._lock, state), label.decode()) for state, label in self._mux.receive(data)

@@ -31,7 +31,7 @@ class ProtocolError(Exception):
 class ChannelState:
     def __init__(self, number: int) -> None:
         self.number = number
-        self.inbox: deque[bytearray] = deque()
+        self.inbox: deque[bytes] = deque()
         self.may_send = WINDOW
         self.may_receive = WINDOW
         self.unacknowledged = 0
@@ -52,7 +52,7 @@ class Mux:
         self._last_of_peer = 0
         self._open_by_peer = 0
         self._channels: dict[int, ChannelState] = {}
-        self._buffer = bytearray()
+        self._unfinished = b""
 
     def open(self, label: bytes) -> ChannelState:
         channel = self._channels[self._next] = ChannelState(self._next)
@@ -80,7 +80,7 @@ class Mux:
             self._frame(CREDIT, channel.number, channel.unacknowledged.to_bytes(4, "big"))
             channel.may_receive += channel.unacknowledged
             channel.unacknowledged = 0
-        return bytes(data)
+        return data
 
     def end(self, channel: ChannelState) -> None:
         if not channel.closed:
@@ -103,21 +103,20 @@ class Mux:
 
         Each counts against MAX_PEER_CHANNELS until this end closes it, whatever the peer does.
         """
-        buffer = self._buffer
-        buffer += data
+        data, at = self._unfinished + data, 0
         opened = []
-        while len(buffer) >= HEADER.size:
-            kind, number, size = HEADER.unpack_from(buffer)
+        while len(data) - at >= HEADER.size:
+            kind, number, size = HEADER.unpack_from(data, at)
             _check_header(kind, size)
-            end = HEADER.size + size
-            if len(buffer) < end:
+            end = at + HEADER.size + size
+            if len(data) < end:
                 break
-            payload = buffer[HEADER.size : end]
-            del buffer[:end]
+            payload, at = data[end - size : end], end
             if kind != OPEN:
                 self._deliver(kind, number, payload)
             elif channel := self._accept(number):
-                opened.append((channel, bytes(payload)))
+                opened.append((channel, payload))
+        self._unfinished = data[at:]
         return opened
 
     def _accept(self, number: int) -> ChannelState | None:
@@ -131,7 +130,7 @@ class Mux:
         channel = self._channels[number] = ChannelState(number)
         return channel
 
-    def _deliver(self, kind: int, number: int, payload: bytearray) -> None:
+    def _deliver(self, kind: int, number: int, payload: bytes) -> None:
         channel = self._channels.get(number)
         if channel is None or channel.closed:
             if not 0 < number <= (self._last_of_peer if self._is_peers(number) else self._next - 2):

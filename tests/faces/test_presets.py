@@ -130,3 +130,14 @@ def test_apt_downloads_with_a_password_from_auth_conf(company):
         "apt-get update && apt-get download mirrored && cat mirrored_*.deb",
         "/usr/lib/apt/apt-helper -o Acquire::Retries=0 download-file https://mirror.test/apt/mirrored.deb /tmp/m",
     )
+
+
+def test_a_variable_that_a_settings_file_mentions_is_found_and_the_file_is_hidden_in_a_mount(world):
+    (shared := world.home / "shared").mkdir()
+    (shared / "npmrc").write_text("registry=https://npm.test/\n//npm.test/:_authToken=${ODD_NAME}\n; marker\n")
+    (shared / "plain").write_text("plain\n")
+    os.environ.update(NPM_CONFIG_USERCONFIG=str(shared / "npmrc"), ODD_NAME="token")
+    (world.home / ".npmrc").symlink_to(shared / "npmrc")
+    world.configure(allow_net=["@npm"], workspace="none")
+    world.settings.write_text(world.settings.read_text() + f'mounts = [{{ source = "{shared}" }}]\n')
+    assert world.guest(f"cat {shared}/* || true") == "plain\n"

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 
 from ...policy.folders import LAYER
-from ...wire.records import RUN_FOLDER
+from ...wire.records import CA_BUNDLE, RUN_FOLDER
 from . import netrc, urls
 from .apt_conf import AptConf
 from .apt_keys import armored
-from .base import GUEST_CA_BUNDLE, Preset, Surroundings
+from .base import Preset, Surroundings
 from .builder import Builder
 from .sources import Sources, listed
 
@@ -20,7 +20,7 @@ _GUEST_SETTINGS = f"""\
 Dir::Etc "{_GUEST_ETC}";
 Dir::State::lists "{_GUEST_STATE}/lists";
 Dir::Cache "{_GUEST_STATE}";
-Acquire::https::CaInfo "{GUEST_CA_BUNDLE}";
+Acquire::https::CaInfo "{CA_BUNDLE}";
 """
 _GUEST_FOLDERS = (
     *(f"{_GUEST_ETC}/{name}.d" for name in ("apt.conf", "preferences", "sources.list")),

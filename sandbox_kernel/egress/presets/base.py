@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 
 from ...policy.hosts import Endpoint
 from ...policy.rules import Rule
-from ...wire.records import RUN_FOLDER
-
-GUEST_CA_BUNDLE = f"{RUN_FOLDER}/ca.pem"
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from ...wire.records import RUN_FOLDER
+from ...wire.records import CA_BUNDLE, RUN_FOLDER
 from . import urls
-from .base import GUEST_CA_BUNDLE, Preset, Surroundings
+from .base import Preset, Surroundings
 from .builder import Builder
 from .conda_defaults import Defaults, conda_root, defaults
 from .sources import Sources, listed
@@ -49,7 +49,7 @@ def read(where: Surroundings) -> Preset:
     verify = str(guest.get("ssl_verify", ""))
     if "/" in verify:
         builder.trust(verify)
-    guest["ssl_verify"] = False if verify.lower() in ("false", "no", "off", "0") else GUEST_CA_BUNDLE
+    guest["ssl_verify"] = False if verify.lower() in ("false", "no", "off", "0") else CA_BUNDLE
     builder.preset.env["CONDARC"] = _GUEST_FILE
     builder.preset.files[_GUEST_FILE] = json.dumps(guest, indent=2, ensure_ascii=False) + "\n"
     return builder.finish(

@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from ...wire.records import RUN_FOLDER
+from ...wire.records import CA_BUNDLE, RUN_FOLDER
 from . import programs, urls
-from .base import GUEST_CA_BUNDLE, Preset, Surroundings
+from .base import Preset, Surroundings
 from .builder import Builder
 from .sources import Sources
 
@@ -46,7 +46,7 @@ def read(where: Surroundings) -> Preset:
     builder.trust(where.variables.get("NODE_EXTRA_CA_CERTS", ""))
     if "ca" in options and values["ca"] != "null":
         builder.note(f"npm's `ca` in {options['ca'][1]} is not used. Save it as a file, and name that in `cafile`.")
-    guest |= {key: values[key] for key in _COPIED if key in values} | {"cafile": GUEST_CA_BUNDLE}
+    guest |= {key: values[key] for key in _COPIED if key in values} | {"cafile": CA_BUNDLE}
     # As the global settings, so that a project's own still come first.
     builder.preset.env["NPM_CONFIG_GLOBALCONFIG"] = _GUEST_FILE
     builder.preset.files[_GUEST_FILE] = "".join(f"{key}={value}\n" for key, value in guest.items())

@@ -21,7 +21,7 @@ from ...policy.folders import LAYER, HostFolders, within
 from ...policy.settings import HOST_IMAGE, Profile, Settings
 from ..bundle import BOOTSTRAP
 from . import environment, etc, interpreters, limits, secrets, shares, workspace
-from .host import survey
+from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
 from .mounts import Private, Sharing, home_links
 from .network import NetworkPlan, NetworkSource, Stamps, stamps, warnings
@@ -130,7 +130,10 @@ def wanted_variables(caller: Caller, profile: str, marks: Marks) -> Variables:
     settings, _ = load_settings(caller, profile, {}, marks)
     groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, environment.COPIED
     proxy = [settings.proxy] if isinstance(settings.proxy, str) else []
-    names = [name for group in (*groups, settings.profile.pass_env, proxy) for name in group]
+    prefix = os.path.dirname(os.path.dirname(caller.python))
+    where = presets.Surroundings(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
+    mentioned = presets.mentioned_variables(settings.profile.allow_net, where)
+    names = [name for group in (*groups, settings.profile.pass_env, proxy, mentioned) for name in group]
     return Variables(names, secrets.sources(settings.profile))
 
 
@@ -182,12 +185,14 @@ def make_plan(
 
     where = presets.Surroundings(caller.home, python.prefix, caller.variables, trusted)
     source = NetworkSource(read_settings, caller, where, store, space.path, request.profile)
+    network = source.read(settings, ())
+    logins = existing_real(path for preset in network.presets.values() if preset.credentials for path in preset.sources)
     spec = BoxSpec(
         image=None if on_host else profile.image,
         runtime=profile.runtime,
         command=(python.executable if on_host else "python3", "-I", "-S", "-c", BOOTSTRAP),
         mounts=(*fixed, *sharing.mounts),
-        masks=tuple(masks(image.hidden, (*image.mounts, *sharing.mounts))),
+        masks=tuple(masks((*image.hidden, *logins), (*image.mounts, *sharing.mounts))),
         links=tuple(image.links),
         limits=limits.box_limits(settings),
     )
@@ -217,7 +222,7 @@ def make_plan(
         default_disk=default_disk,
         network_source=source,
         network_stamps=before,
-        network=source.read(settings, ()),
+        network=network,
         secrets=secrets.plan_secrets(profile, caller, is_private),
         env=env,
         path=environment.search_path(python if on_host else None),
