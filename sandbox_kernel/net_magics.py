@@ -16,6 +16,7 @@ _NET = ("status", "log", "request", "revoke", "lock", "allow", "deny", "grant", 
 
 def net(send: Send, words: Sequence[str]) -> str:
     verb, *rest = words or ["status"]
+    verb = "status" if verb == "requests" else verb
     if verb not in _NET:
         raise SandboxError("bad_request", f"%sandbox net has no command {quoted(verb)}.", suggest(verb, _NET))
     if verb in ("status", "log", "lock", "suggest"):
@@ -26,6 +27,9 @@ def net(send: Send, words: Sequence[str]) -> str:
         return show(reply) if show else str(reply["toml"])
     if not rest or (rest[1:] and verb in ("grant", "reject")):
         raise SandboxError("bad_request", f"%sandbox net {verb} needs a rule.", f"Try: %sandbox net {verb} example.org")
+    if verb != "request" and any(word.startswith("-") for word in rest):
+        hint = f"See `%sandbox help`. `jupyter sandbox net {verb}`, in a terminal, has options."
+        raise SandboxError("bad_request", f"%sandbox net {verb} takes only rules.", hint)
     if verb == "request":
         return "\n".join(send("net-request", {"rule": rest[0], "reason": " ".join(rest[1:])})["notes"])
     return net_views.changed(send(f"net-{verb}", {"rule": rest[0]} if verb in ("grant", "reject") else {"rules": rest}))

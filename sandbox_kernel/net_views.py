@@ -14,6 +14,7 @@ _LISTS = {
     "granted_for_folder": "granted for the folder",
     "granted": "granted",
     "granted_once": "granted once",
+    "for_secrets": "for secrets",
     "denied": "deny_net",
     "revoked": "revoked",
 }

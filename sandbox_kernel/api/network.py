@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, Lasting, Text
+from .messages import Addressed, Lasting, Request, Text
 
 Texts = Annotated[list[Text], Meta(max_length=100)]
 Decision = Literal["allowed", "blocked", "failed", "withheld"]
 
 
 class Rules(Addressed, kw_only=True):
-    rules: Annotated[list[Text], Meta(min_length=1, max_length=100)]
+    rules: Annotated[list[Text], Meta(min_length=1, max_length=1000)]
 
 
 class Allow(Rules, kw_only=True):
@@ -30,6 +30,11 @@ class Reject(Addressed, kw_only=True):
 
 class Grant(Reject, kw_only=True):
     scope: Literal["once", "sandbox", "folder"] = "sandbox"
+
+
+class ChangeGrants(Request, kw_only=True):
+    folder: Text
+    remove: Texts = []
 
 
 class ReadLog(Lasting, kw_only=True):
@@ -76,6 +81,7 @@ class NetStatus(Struct, kw_only=True):
     granted_for_folder: list[str]
     granted: list[str]
     granted_once: list[str]
+    for_secrets: list[str]
     denied: list[str]
     revoked: list[str]
     ceilings: list[list[str]]
@@ -89,6 +95,16 @@ class Changed(Struct):
     closed: int
     """How many connections the change ended."""
     notes: list[str]
+
+
+class Granted(Struct):
+    profile: str
+    rule: str
+
+
+class Grants(Struct):
+    folder: str
+    grants: list[Granted]
 
 
 class LogEntry(Struct, kw_only=True):

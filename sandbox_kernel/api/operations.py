@@ -67,6 +67,7 @@ NET_SUGGEST = Operation("net-suggest", m.Lasting, n.Suggestion, "Draft a profile
 NET_REQUEST = Operation("net-request", n.Ask, n.Changed, "Ask the user to allow a rule.", guest=True)
 NET_GRANT = Operation("net-grant", n.Grant, n.Changed, "Grant a request.")
 NET_REJECT = Operation("net-reject", n.Reject, n.Changed, "Turn a request down.")
+NET_GRANTS = Operation("net-grants", n.ChangeGrants, n.Grants, "List or remove a folder's grants.")
 NET_ALLOW = Operation("net-allow", n.Allow, n.Changed, "Allow rules at once.")
 NET_DENY = Operation("net-deny", n.Rules, n.Changed, "Revoke rules, and forget the folder's grants of them.")
 NET_REVOKE = Operation("net-revoke", n.Rules, n.Changed, "Give up rules, and close their connections.", guest=True)

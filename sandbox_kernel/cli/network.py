@@ -8,11 +8,12 @@ from typing import Any
 import click
 import msgspec
 
-from .. import client, net_views
+from .. import client, net_views, views
 from ..api import messages as m
 from ..api import network as n
 from ..api import operations
 from ..errors import SandboxError
+from ..text import printable
 from .terminal import json_option, print_json, run, sandbox_or_folder, show_call
 
 _name = click.argument("name")
@@ -116,6 +117,21 @@ def grant(name: str, rule: str, scope: Any, as_json: bool) -> None:
 def reject(name: str, rule: str, as_json: bool) -> None:
     """Turn down the request for RULE. The sandbox cannot ask for it again."""
     show_call(operations.NET_REJECT, n.Reject(sandbox=name, rule=rule), net_views.changed, as_json)
+
+
+@group.command()
+@click.argument("folder", default=os.curdir)
+@click.option("--remove", multiple=True, metavar="RULE", help="Forget it. May be repeated.")
+@json_option
+def grants(folder: str, remove: tuple[str, ...], as_json: bool) -> None:
+    """List what was allowed for FOLDER: this one by default."""
+    asked = n.ChangeGrants(folder=os.path.abspath(os.path.expanduser(folder)), remove=list(remove))
+    found = run(client.call_gateway(operations.NET_GRANTS, asked), as_json)
+    if as_json:
+        print_json(found)
+    else:
+        rows = [("PROFILE", "RULE"), *map(msgspec.structs.astuple, found.grants)]
+        click.echo(views.table(rows) if found.grants else printable(f"{found.folder} has no grants."))
 
 
 @group.command()

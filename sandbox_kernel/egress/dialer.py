@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 
 from ..policy.hosts import Address, Endpoint, unmapped
@@ -71,6 +71,9 @@ class Dialled:
     """The address that was vetted. None where a proxy looks the name up."""
     proxy: Upstream | None = None
     """Set if this leads to a proxy that expects HTTP requests with whole URLs."""
+    route: Endpoint | None = None
+    own: Collection[Address] = ()
+    """This machine's addresses at the time, for vetting it again."""
 
 
 class Dialer:
@@ -90,8 +93,9 @@ class Dialer:
                 if proxy:
                     return await self._through(proxy, endpoint, policy, for_http)
                 route = policy.routes.get(endpoint)
-                addresses = self._vet(endpoint, policy, await self._addresses(route or endpoint))
-                return await self._first_to_answer(addresses, (route or endpoint).port)
+                own = () if route else self._network.own_addresses()
+                addresses = _vet(endpoint, policy, await self._addresses(route or endpoint), own)
+                return replace(await self._first_to_answer(addresses, (route or endpoint).port), route=route, own=own)
         except TimeoutError:
             raise Unreachable(f"{subject} did not answer in time") from None
         except OSError as error:
@@ -101,7 +105,7 @@ class Dialer:
         """There is no falling back to a direct connection."""
         actual = None
         if not isinstance(endpoint.host, str):
-            actual = Endpoint(self._vet(endpoint, policy, [endpoint.host])[0], endpoint.port)
+            actual = Endpoint(_vet(endpoint, policy, [endpoint.host], self._network.own_addresses())[0], endpoint.port)
         duplex = (await self._first_to_answer(await self._addresses(proxy.endpoint), proxy.endpoint.port)).duplex
         if for_http:
             return Dialled(duplex, actual, proxy)
@@ -123,16 +127,6 @@ class Dialer:
         pairs = zip_longest((a for a in found if a.version == first), (a for a in found if a.version != first))
         return [address for address in chain.from_iterable(pairs) if address is not None]
 
-    def _vet(self, endpoint: Endpoint, policy: NetworkPolicy, addresses: Sequence[Address]) -> list[Address]:
-        if route := policy.routes.get(endpoint):
-            denials = {at: policy.check_routed(endpoint, Endpoint(at, route.port)) for at in addresses}
-        else:
-            own = self._network.own_addresses()
-            denials = {at: policy.check_address(endpoint, at, own) for at in addresses}
-        if vetted := [address for address, denial in denials.items() if denial is None]:
-            return vetted
-        raise Blocked(next(filter(None, denials.values())))
-
     async def _first_to_answer(self, addresses: Sequence[Address], port: int) -> Dialled:
         for address in addresses[:-1]:
             try:
@@ -141,6 +135,18 @@ class Dialer:
             except OSError:
                 continue
         return Dialled(await self._network.connect(addresses[-1], port), Endpoint(addresses[-1], port))
+
+
+def _vet(
+    endpoint: Endpoint, policy: NetworkPolicy, addresses: Sequence[Address], own: Collection[Address]
+) -> list[Address]:
+    if route := policy.routes.get(endpoint):
+        denials = {at: policy.check_routed(endpoint, Endpoint(at, route.port)) for at in addresses}
+    else:
+        denials = {at: policy.check_address(endpoint, at, own) for at in addresses}
+    if vetted := [address for address, denial in denials.items() if denial is None]:
+        return vetted
+    raise Blocked(next(filter(None, denials.values())))
 
 
 def _cause(error: OSError) -> str:

@@ -19,6 +19,7 @@ from .replies import UPGRADE, end_to_end, header
 from .scrub import Scrubber
 from .splice import splice
 from .substitution import MAX_BODY_BYTES, Substitution
+from .websockets import Scrubbed
 
 BODY_TIMEOUT = 300
 """For each piece of a request's body, or for the whole of one that gets a secret."""
@@ -60,7 +61,7 @@ class Forwarder:
             target, headers = b"http://" + host + target, headers + upstream.headers(proxy)
         self._report(change)
         await self.server.send(h11.Request(method=request.method, target=target, headers=headers))
-        await self._exchange(body, Scrubber(echoes | change.built), bool(echoes))
+        await self._exchange(body, Scrubber(echoes | change.built), bool(echoes) and request.method != b"HEAD")
 
     def _report(self, change: Substitution) -> None:
         observer, endpoint = self.gate.observer, self.connection.endpoint
@@ -115,10 +116,13 @@ class Forwarder:
                     await uploading
                     return await self._switch(head, scrubber, must_read)
                 await self.client.send(replies.rewritten(head, scrubber, []))
-            if head.status_code == 407:
+            if head.status_code == 407 and self.connection.dialled.proxy:
                 raise upstream.refusal(endpoint, 407)
             is_last = self.is_origin and (head.http_version < b"1.1" or b"close" in header(head, b"connection"))
+            must_read &= head.status_code not in (204, 304)
             await replies.pass_on(head, self.server, self.client, scrubber, must_read, _CLOSE * is_last)
+        except replies.Unreadable as error:
+            raise Unreachable(f"the reply from {endpoint} {error}") from None
         except (h11.RemoteProtocolError, ConnectionResetError):
             raise Unreachable(f"{endpoint} did not give a complete HTTP reply") from None
 
@@ -128,4 +132,4 @@ class Forwarder:
             raise Unreachable(f"{self.connection.endpoint} switched to a protocol other than WebSocket")
         await self.client.send(replies.rewritten(head, scrubber, UPGRADE))
         guest, server = (Primed(peer.duplex, peer.state.trailing_data[0]) for peer in (self.client, self.server))
-        await splice(guest, replies.Scrubbed(server, scrubber) if must_read else server)
+        await splice(guest, Scrubbed(server, scrubber) if must_read else server)

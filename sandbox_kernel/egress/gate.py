@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -15,7 +15,6 @@ from .errors import Blocked, Unreachable
 from .vault import Vault
 
 MAX_CONNECTIONS = 200
-"""Fewer than the stream's channels, so that the magics still get one."""
 IDLE_SECONDS = 4 * 3600
 
 
@@ -91,12 +90,16 @@ class Gate:
         self.authority: Authority | None = None
         self.roots = ""
         """What a server's certificate must lead to. Never the sandbox's own authority."""
+        self.mirror_roots: Mapping[Rule, str] = {}
         self.inspects_all = False
         self._dialer = dialer
         self._opening = 0
 
     def inspects(self, endpoint: Endpoint) -> bool:
         return self.inspects_all or self.vault.is_for(endpoint)
+
+    def roots_for(self, endpoint: Endpoint) -> str:
+        return next((roots for rule, roots in self.mirror_roots.items() if rule.allows(endpoint)), self.roots)
 
     async def open(self, endpoint: Endpoint, for_http: bool = False) -> Connection:
         with self.reporting(endpoint), self._slot(endpoint):
@@ -151,6 +154,13 @@ class Gate:
         return replace(self.policy, allow=[*self.policy.allow, once]) if once else self.policy
 
     def _recheck(self, connection: Connection) -> Denial | None:
-        policy, actual = self._with(connection.once), connection.dialled.actual
-        denial = policy.check_name(connection.endpoint)
-        return denial or (policy.check_routed(connection.endpoint, actual) if actual else None)
+        policy, endpoint, dialled = self._with(connection.once), connection.endpoint, connection.dialled
+        if denial := policy.check_name(endpoint):
+            return denial
+        if policy.routes.get(endpoint) != dialled.route:
+            return Denial("route_changed", f"the route of {endpoint} has changed", "Connect again.")
+        if dialled.actual is None or isinstance(dialled.actual.host, str):
+            return None
+        if dialled.route:
+            return policy.check_routed(endpoint, dialled.actual)
+        return policy.check_address(endpoint, dialled.actual.host, dialled.own)

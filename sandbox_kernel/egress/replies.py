@@ -1,14 +1,11 @@
 """Passing on a server's reply, with any echo of a secret taken out."""
 
-import asyncio
 import zlib
 from collections.abc import Iterable, Iterator
 
 import h11
 
-from ..wire.aio import Duplex
 from ..wire.http import Peer
-from .errors import Unreachable
 from .scrub import Scrubber
 from .substitution import Headers
 
@@ -20,9 +17,12 @@ _HOP_BY_HOP = {
 UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 _PIECE = 256 * 1024
 _MAX_EXPANSION = 200
-_FRAME_PAUSE = 0.2
 
 Head = h11.Response | h11.InformationalResponse
+
+
+class Unreadable(Exception):
+    """A body cannot be scrubbed. The text says what it does instead."""
 
 
 def header(message: h11.Request | Head, name: bytes) -> bytes:
@@ -59,34 +59,18 @@ async def pass_on(
     await client.send(h11.EndOfMessage())
 
 
-class Scrubbed:
-    """A WebSocket from a secret's host. A message may end as a secret begins, so nothing is held for long."""
-
-    def __init__(self, inner: Duplex, scrubber: Scrubber) -> None:
-        self._read, self._scrubber = inner.read, scrubber
-        self.write, self.end, self.close, self.abort = inner.write, inner.end, inner.close, inner.abort
-
-    async def read(self) -> bytes:
-        while True:
-            try:
-                async with asyncio.timeout(_FRAME_PAUSE if self._scrubber.is_holding else None):
-                    data = await self._read()
-            except TimeoutError:
-                data = b""
-            if not data:
-                return self._scrubber.rest()
-            if safe := self._scrubber.part(data):
-                return safe
-
-
 class _Unpacker:
     def __init__(self, encoding: bytes) -> None:
         if encoding not in (b"gzip", b"x-gzip", b"deflate"):
-            raise Unreachable("the reply is compressed in a way that cannot be checked for secrets")
+            raise Unreadable("is compressed in a way that cannot be checked for secrets")
         self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)
         self._room = 64 << 20
+        self._may_be_bare = encoding == b"deflate"
 
     def pieces(self, data: bytes) -> Iterator[bytes]:
+        if self._may_be_bare and data[0] & 15 != zlib.DEFLATED:  # some servers leave zlib's header off
+            self._zlib = zlib.decompressobj(-zlib.MAX_WBITS)
+        self._may_be_bare = False
         self._room += _MAX_EXPANSION * len(data)
         while True:
             if self._zlib.eof:  # gzip files may follow one another
@@ -94,10 +78,10 @@ class _Unpacker:
             try:
                 piece = self._zlib.decompress(data, _PIECE)
             except zlib.error:
-                raise Unreachable("the reply's compression is broken") from None
+                raise Unreadable("has broken compression") from None
             self._room -= len(piece)
             if self._room < 0:
-                raise Unreachable(f"the reply unpacks to more than {_MAX_EXPANSION} times its size")
+                raise Unreadable(f"unpacks to more than {_MAX_EXPANSION} times its size")
             yield piece
             data = self._zlib.unused_data if self._zlib.eof else self._zlib.unconsumed_tail
             if not data and (self._zlib.eof or len(piece) < _PIECE):

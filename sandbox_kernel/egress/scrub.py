@@ -2,11 +2,14 @@
 
 import base64
 import json
+import string
 from collections.abc import Iterable
 from urllib.parse import quote, quote_plus
 
 MIN_LENGTH = 6
 """A shorter text would be found by chance, and spoil the reply."""
+_TOKEN = (string.ascii_letters + string.digits + "-_.~+/=%:\\").encode()
+_PRINTABLE = bytes(range(0x20, 0x7F))
 
 
 def forms(value: str) -> set[bytes]:
@@ -26,10 +29,8 @@ class Scrubber:
     def __init__(self, texts: Iterable[bytes]) -> None:
         self._texts = sorted(set(texts), key=len, reverse=True)
         self._held = b""
-
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
+        self._longest = len(self._texts[0]) if self._texts else 0
+        self._alphabet = _PRINTABLE if any(text.strip(_TOKEN) for text in self._texts) else _TOKEN
 
     def whole(self, data: bytes) -> bytes:
         for text in self._texts:
@@ -37,9 +38,14 @@ class Scrubber:
         return data
 
     def part(self, data: bytes) -> bytes:
-        """Holds back only an ending that could begin a secret, so that events still arrive as they are sent."""
+        """Holds back an unfinished last word, so that events, which end in a line break, arrive as they are sent.
+
+        It must not ask whether that word begins a secret. The guest sees where pieces end, and with a server that
+        quotes its text it could then guess a secret one character at a time.
+        """
         data = self._held + data
-        cut = min((_unfinished(data, text) for text in self._texts), default=len(data))
+        ending = data[max(0, len(data) - self._longest + 1) :]
+        cut = len(data) - len(ending) + len(ending.rstrip(self._alphabet))
         # What is held is kept as it came: one secret may be the start of a longer one.
         while straddling := [at for t in self._texts if 0 <= (at := data.find(t, max(0, cut - len(t) + 1))) < cut]:
             if len(data) - min(straddling) > 1 << 16:
@@ -51,13 +57,3 @@ class Scrubber:
     def rest(self) -> bytes:
         held, self._held = self._held, b""
         return self.whole(held)
-
-
-def _unfinished(data: bytes, text: bytes) -> int:
-    """Where the longest ending of `data` that begins `text` starts."""
-    at = max(0, len(data) - len(text) + 1)
-    while (at := data.find(text[:1], at)) >= 0:
-        if text.startswith(data[at:]):
-            return at
-        at += 1
-    return len(data)

@@ -37,8 +37,11 @@ def certificates(path: str) -> list[str]:
         return []
 
 
-def bundle(extra_files: Iterable[str]) -> str:
-    """The system's roots and those in the given files, as PEM."""
-    system = [path for path in _SYSTEM_BUNDLES if os.path.isfile(path)][:1]
-    found = (block for path in dict.fromkeys((*system, *extra_files)) for block in certificates(path))
+def system_files() -> list[str]:
+    return [path for path in _SYSTEM_BUNDLES if os.path.isfile(path)][:1]
+
+
+def bundle(files: Iterable[str]) -> str:
+    """The certificates in these files, as PEM."""
+    found = (block for path in files for block in certificates(path))
     return "".join(f"{block}\n" for block in dict.fromkeys(found))

@@ -120,12 +120,13 @@ async def _inspect(guest: Duplex, connection: Connection, gate: Gate) -> None:
     """The client gets its handshake even if the server's fails, so that it can be told why."""
     endpoint, authority = connection.endpoint, gate.authority
     assert authority is not None
+    roots = gate.roots_for(endpoint)
     if (ours := authority.known_context(endpoint.host)) is None:
-        await asyncio.to_thread(tls.client_context, gate.roots)
+        await asyncio.to_thread(tls.client_context, roots)
         ours = await asyncio.to_thread(authority.make_context, endpoint.host)
     client, server = (
         tls.TlsDuplex(guest, ours, None),
-        tls.TlsDuplex(connection, tls.client_context(gate.roots), endpoint.host),
+        tls.TlsDuplex(connection, tls.client_context(roots), endpoint.host),
     )
     async with asyncio.timeout(HELLO_TIMEOUT):
         by_server, by_client = await asyncio.gather(server.shake_hands(), client.shake_hands(), return_exceptions=True)

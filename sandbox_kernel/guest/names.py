@@ -80,7 +80,7 @@ class Names:
 
     def _stand_in(self, name: str) -> str | None:
         with contextlib.closing(self._stream.open(f"lookup {name}")) as channel:
-            ports = json.loads(b"".join(iter(channel.read, b"")))[:MAX_PORTS]
+            ports = json.loads(b"".join(iter(channel.read, b"")) or "[]")[:MAX_PORTS]
         if not ports:
             return None
         with self._lock:

@@ -17,6 +17,11 @@ def grants(store: Store, folder: str, profile: str) -> tuple[Entry, ...]:
     return tuple(parse_entry(rule) for (rule,) in store.query(statement, os.fsencode(folder), profile))
 
 
+def all_grants(store: Store, folder: str) -> list[tuple[str, str]]:
+    """Each profile and rule."""
+    return store.query("SELECT profile, rule FROM grants WHERE folder = ? ORDER BY 1, 2", os.fsencode(folder))
+
+
 def change_grants(store: Store, folder: str, profile: str, entries: Iterable[Entry], keep: bool) -> None:
     adding = "INSERT OR IGNORE INTO grants VALUES (?,?,?)"
     removing = "DELETE FROM grants WHERE folder = ? AND profile = ? AND rule = ?"

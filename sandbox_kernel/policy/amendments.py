@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from .rules import Entry
 
-MAX_ENTRIES = 1000
+MAX_ENTRIES = 5000
+MAX_BY_A_GUEST = 1000
+"""Less, so that it cannot use up the room that the user needs."""
 
 
 @dataclass(frozen=True)
@@ -16,19 +18,19 @@ class Amendments:
     locked: bool = False
 
     def granting(self, entries: Sequence[Entry]) -> "Amendments":
-        return replace(self.restoring(entries), granted=_joined(self.granted, entries))
+        return replace(self.restoring(entries), granted=_joined(self.granted, entries, MAX_ENTRIES))
 
     def restoring(self, entries: Sequence[Entry]) -> "Amendments":
         return replace(self, revoked=_without(self.revoked, entries))
 
-    def revoking(self, entries: Sequence[Entry]) -> "Amendments":
-        return replace(self, granted=_without(self.granted, entries), revoked=_joined(self.revoked, entries))
+    def revoking(self, entries: Sequence[Entry], most: int) -> "Amendments":
+        return replace(self, granted=_without(self.granted, entries), revoked=_joined(self.revoked, entries, most))
 
 
-def _joined(entries: Iterable[Entry], more: Iterable[Entry]) -> tuple[Entry, ...]:
+def _joined(entries: Iterable[Entry], more: Iterable[Entry], most: int) -> tuple[Entry, ...]:
     joined = tuple(dict.fromkeys((*entries, *more)))
-    if len(joined) > MAX_ENTRIES:
-        raise ValueError(f"a running sandbox takes {MAX_ENTRIES} such rules at most; use a wildcard")
+    if len(joined) > most:
+        raise ValueError(f"a running sandbox takes {most} such rules at most; use a wildcard")
     return joined
 
 

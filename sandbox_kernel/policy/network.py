@@ -57,13 +57,13 @@ class NetworkPolicy:
         return None
 
     def how_to_allow(self, rule: Rule) -> str:
+        if str(rule).startswith("-"):  # in a command, it would be an option
+            return "That is not a real host's name."
         command = self.command("allow", rule)
         return f'To allow it, run `{command}` in a terminal, or add "{rule}" to allow_net in sandbox.toml.'
 
     def command(self, verb: str, rule: Entry) -> str:
-        return shlex.join(
-            ["jupyter", "sandbox", "net", verb, self.sandbox, *["--"] * str(rule).startswith("-"), str(rule)]
-        )
+        return shlex.join(["jupyter", "sandbox", "net", verb, self.sandbox, str(rule)])
 
     def check_address(self, endpoint: Endpoint, address: Address, own: Collection[Address]) -> Denial | None:
         """Vet one answer for a name that passed `check_name`. `own` holds this machine's addresses."""
@@ -99,6 +99,12 @@ class NetworkPolicy:
 
     def includes(self, rule: Rule) -> bool:
         return all(any(all(map(other.allows, samples)) for other in self.allow) for samples in _samples(rule))
+
+    def overlaps(self, deny: Rule) -> bool:
+        """Whether, as a deny rule, it could take away anything that is allowed. A name may lead to any address."""
+        covers_a_rule = any(deny.denies(samples[0]) for rule in self.allow for samples in _samples(rule))
+        is_in_a_rule = any(rule.allows(samples[0]) for rule in self.allow for samples in _samples(deny))
+        return covers_a_rule or is_in_a_rule or not isinstance(deny.target, str)
 
     def ports_for(self, name: str) -> set[int]:
         """Those on which the name is allowed."""

@@ -66,6 +66,8 @@ def parse_entry(text: str) -> Entry:
         if entry not in PRESETS:
             raise ValueError(f"{quoted(text)} is not a preset. {suggest(entry, PRESETS)}")
         return entry
+    if entry.startswith("-"):
+        raise ValueError(f"{quoted(text)} is not a rule: no host name begins with a hyphen")
     if "://" in entry:
         return _from_url(entry)
     if entry.count(":") > 1 and not entry.startswith("["):

@@ -113,6 +113,11 @@ class Channel:
         while not self._state.closed:
             await self._change()
 
+    async def ended(self) -> None:
+        """Wait until the other end has sent all that it will, read or not."""
+        while not self._state.ended:
+            await self._change()
+
     def end(self) -> None:
         self._mux.end(self._state)
 

@@ -2,11 +2,13 @@
 
 import json
 import os
+import socket
 import tomllib
 
 import pytest
 
 from tests.support.internet import FETCH
+from tests.support.waiting import eventually
 
 KEEP_OPEN = """
 import http.client
@@ -117,8 +119,12 @@ def test_a_request_is_granted_once_or_for_the_sandbox_or_for_the_folder(world, i
     (other := world.home / "other").mkdir()
     later, elsewhere = internet.kernel(), internet.kernel(cwd=other)
     assert reaches(later, "b.test", "c.test") + reaches(elsewhere, "c.test") == [False, True, False]
+    net(world, "allow", kernel.id, "b.test", "--for", "folder")
     net(world, "deny", kernel.id, "c.test")
-    assert reaches(later, "c.test") == [False]
+    assert reaches(later, "b.test", "c.test") == [True, False]
+    assert net(world, "grants")["grants"] == [{"profile": "default", "rule": "b.test"}]
+    net(world, "grants", "--remove", "b.test")
+    assert reaches(later, "b.test") == [False]
 
 
 @pytest.mark.parametrize("direct", [False, True])
@@ -179,6 +185,39 @@ def test_a_guest_reads_no_other_log_and_cannot_flood_the_user(world, internet, s
     flood = kernel.run("for n in range(100): call('net-request', {'rule': f'h{n}.test'}, print)")
     assert ("20 requests are waiting" in flood.reply["evalue"], len(net(world, "requests"))) == (True, 20)
     assert reaches(other, "a.test") == [True]
+    assert kernel.error("for n in 0, 1: call('net-revoke', {'rules': [f'h{n}-{k}.test' for k in range(1000)]}, print)")
+    assert reaches(kernel, "a.test") == [True]
+    net(world, "deny", kernel.id, "a.test")
+    assert reaches(kernel, "a.test") == [False]
+
+
+def test_abandoned_connections_make_room_and_idle_ones_leave_the_magics_some(world, internet, site):
+    with socket.create_server(("127.0.0.1", 0), backlog=500) as silent:
+        internet.routes["a.test:80"] = silent.getsockname()[1]
+        internet.configure(allow_net=["a.test"])
+        kernel = internet.kernel()
+        kernel.ok(
+            "import time\nproxy = '127.0.0.1', int(os.environ['http_proxy'].rpartition(':')[2])\n"
+            "for _ in range(230):\n  with socket.create_connection(proxy) as s:\n"
+            "    s.sendall(b'GET http://a.test/ HTTP/1.1\\r\\nHost: a.test\\r\\n\\r\\n'); time.sleep(0.003)"
+        )
+        assert reaches(kernel, "a.test") == [True]
+    flood = kernel.ok(
+        "idle = [(socket.create_connection(proxy), time.sleep(0.003)) for _ in range(300)]\n%sandbox net lock"
+    )
+    assert ("200 connections" in flood.stdout, "is locked" in flood.stdout) == (True, True)
+
+
+def test_a_single_grant_is_not_spent_on_a_client_that_has_gone(world, internet, site):
+    internet.configure(allow_net=[], on_deny="ask")
+    kernel = internet.kernel()
+    request = kernel.begin("fetch('https://a.test/')")
+    kernel.until(lambda message: "waits up to" in message["content"].get("text", ""), request)
+    kernel.manager.interrupt_kernel()
+    kernel.reply_to(request)
+    eventually(lambda: net(world, "requests")[0]["held"] == 0)
+    net(world, "grant", kernel.id, "a.test", "--for", "once")
+    assert kernel.ok("print(fetch('https://a.test/'))").stdout == "hello\n"
 
 
 @pytest.mark.parametrize(

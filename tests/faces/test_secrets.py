@@ -176,3 +176,26 @@ print(open('replies').read())
     for process in (gateway, *psutil.Process(gateway.pid).children(recursive=True)):
         texts += [Path(f"/proc/{process.pid}/{part}").read_text(errors="replace") for part in ("environ", "cmdline")]
     assert [text[:200] for text in texts if CANARY in text or basic in text] == []
+
+
+def test_an_edit_of_a_secret_holds_at_once(internet, api):
+    internet.configure(SECRET, allow_net=["api.test"])
+    kernel = internet.kernel()
+    key = kernel.value("os.environ['KEY']")
+    for text in (SECRET + 'methods = ["POST"]', SECRET, "", SECRET.replace("SOURCE", "OTHER")):
+        internet.configure(text, allow_net=["api.test"])
+        said = kernel.ok(f"fetch('https://api.test/', {{'X-Api-Key': '{key}'}})").stdout
+    assert (api.header("x-api-key"), "Restart the kernel" in said) == ([key, CANARY, key, key], True)
+
+
+def test_a_mirrors_ca_does_not_vouch_for_a_secrets_host(world, internet, api):
+    mirrors, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    mirrors.cert_pem.write_to_path(world.home / "npm.pem")
+    mirrors.issue_cert("npm.test", "forged.test").configure_cert(context)
+    (world.home / ".npmrc").write_text(
+        f"registry=https://npm.test/\ncafile={world.home}/npm.pem\n//npm.test/:_authToken=token"
+    )
+    site = internet.api("npm.test:443", "forged.test:443", context=context)
+    internet.configure(SECRET.replace("api.test", "forged.test"), allow_net=["@npm"])
+    internet.kernel().ok(f"fetch('https://forged.test/', {BEARER}); fetch('https://npm.test/')")
+    assert site.header("authorization") == ["Bearer token"]

@@ -303,3 +303,20 @@ def test_an_upstream_proxys_refusal_stays_outside_and_nothing_goes_around_it(req
     assert (status(received), b"private" in received, b"network.proxy" in received) == (502, False, True)
     down = behind_a_proxy(down=[PUBLIC])
     assert (status(down.proxy(request_bytes)), down.dialled) == (502, [(PUBLIC, 3128)])
+
+
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [
+        ({"routes": {"a.test:443": f"{PRIVATE}:443"}}, {"routes": {}}),
+        ({"allow": f"a.test {PRIVATE}"}, {"allow": rules("a.test")}),
+    ],
+)
+def test_taking_away_the_way_to_a_private_address_cuts_its_connections(before, change):
+    async def use(opener):
+        await opener.open(Endpoint("a.test", 443))
+        kept = opener.enforce()
+        opener.policy = replace(opener.policy, **change)
+        return kept, opener.enforce()
+
+    assert Rig(answers=[PRIVATE], **before).run(use) == (0, 1)

@@ -26,8 +26,9 @@ def fill(log, sandbox, lines):
     asyncio.run(kept.flush())
 
 
-def test_a_flood_of_refusals_is_folded_and_hides_nothing(log, monkeypatch):
-    monkeypatch.setattr(journal, "MAX_PER_CELL", 3)
+@pytest.mark.parametrize("limit", ["MAX_PER_CELL", "MAX_ENTRIES"])
+def test_a_flood_of_refusals_is_folded_and_hides_nothing(log, monkeypatch, limit):
+    monkeypatch.setattr(journal, limit, 3)
     fill(log, "id", [*((f"h{n}.test", "blocked") for n in range(50)), ("real.test", "allowed")])
     found = [(entry.host, entry.count) for entry in log.of_sandbox("id", 100)]
     assert found == [("h0.test", 1), ("h1.test", 1), ("h2.test", 1), ("(others)", 47), ("real.test", 1)]

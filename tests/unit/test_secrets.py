@@ -16,6 +16,7 @@ from sandbox_kernel.egress.presets import Credential
 from sandbox_kernel.egress.serving import serve_origin
 from sandbox_kernel.egress.substitution import Substitution
 from sandbox_kernel.egress.vault import Secret, Vault
+from sandbox_kernel.egress.websockets import Scrubbed
 from sandbox_kernel.policy import settings as settings_files
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.secrets import read_scope, read_value
@@ -122,6 +123,31 @@ def test_no_secret_survives_and_a_finished_line_is_not_held(secrets, pieces):
     assert (len(passed), [secret for secret in secrets if secret.encode() in passed]) == (given_so_far, [])
 
 
+def test_what_is_held_back_does_not_tell_a_right_guess_from_a_wrong_one():
+    held = {
+        len(scrub.Scrubber(scrub.forms(VALUE)).part(b"no such file: " + guess))
+        for guess in (b"canar", b"canax", b"zzzzz")
+    }
+    assert held == {len(b"no such file: ")}
+
+
+@pytest.mark.parametrize("step", [1, 3, 1000])
+def test_a_websocket_is_scrubbed_and_no_message_waits_for_the_next(step):
+    texts = b"can", b"", VALUE.encode() + b"x" * 200
+    stream = b"".join(
+        (b"\x81%c" % len(text) if len(text) < 126 else b"\x81~" + len(text).to_bytes(2)) + text for text in texts
+    )
+
+    async def read(data):
+        pieces = Guest([data[at : at + step] for at in range(0, len(data), step)], stall=True)
+        source, seen = Scrubbed(pieces, scrub.Scrubber(scrub.forms(VALUE))), b""
+        while len(seen) < len(data):
+            seen += await asyncio.wait_for(source.read(), 30)
+        return seen
+
+    assert asyncio.run(read(stream)) == stream.replace(VALUE.encode(), b"*" * len(VALUE))
+
+
 def exchange(*requests, reply=OK):
     """With a secret's host, as once TLS has been set up both ways. The server answers every request."""
     rig, guest, seen = Rig("a.test b.test"), Guest(requests, stall=False), []
@@ -164,11 +190,17 @@ def test_each_request_on_a_connection_is_checked(first, second, passes):
     assert (received.count(OK), len(seen)) == (1 + passes, 1 + passes)
 
 
-@pytest.mark.parametrize(("encoding", "code"), [("gzip", 200), ("br", 502)])
+@pytest.mark.parametrize(("encoding", "code"), [("gzip", 200), ("deflate", 200), ("br", 502)])
 def test_a_reply_is_unpacked_to_be_scrubbed_or_else_refused(encoding, code):
     body = gzip.compress(f"before {VALUE} after".encode())
+    body = body[10:-8] if encoding == "deflate" else body
     head = f"HTTP/1.1 200 {VALUE}\r\nLocation: /{quote(VALUE, '')}\r\n"
     head += f"Content-Encoding: {encoding}\r\nContent-Length: {len(body)}\r\n\r\n"
     received, (seen,) = exchange(request("a.test", "Accept-Encoding: br"), reply=head.encode() + body)
     assert (status(received), b"canary" in received, b"Accept-Encoding: identity" in seen) == (code, False, True)
-    assert (b"before ************* after" in received) == (code == 200)
+    assert (b"before ************* " in received) == (code == 200)
+
+
+def test_a_reply_with_no_body_passes_whatever_its_encoding():
+    reply = b"HTTP/1.1 200 OK\r\nContent-Encoding: br\r\nContent-Length: 9\r\n\r\n"
+    assert exchange(request(method="HEAD"), reply=reply)[0] == reply

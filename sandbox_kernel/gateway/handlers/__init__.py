@@ -41,6 +41,7 @@ HANDLERS = dict(
         _pair(ops.NET_REQUEST, network.ask),
         _pair(ops.NET_GRANT, network.grant),
         _pair(ops.NET_REJECT, network.reject),
+        _pair(ops.NET_GRANTS, network.grants),
         _pair(ops.NET_ALLOW, network.allow),
         _pair(ops.NET_DENY, network.deny),
         _pair(ops.NET_REVOKE, network.revoke),

@@ -1,15 +1,17 @@
 """Showing and changing a running sandbox's network rules."""
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...api import messages as m
 from ...api import network as n
 from ...errors import SandboxError
 from ...hostfs import net_rules
-from ...policy.amendments import Amendments
+from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
 from ...policy.rules import Entry, Rule, parse_entry
 from ...text import printable
 from .. import planning
@@ -38,8 +40,11 @@ async def allow(call: Call, request: n.Allow) -> n.Changed:
 async def revoke(call: Call, request: n.Rules) -> n.Changed:
     network = await call.network()
     entries = await _entries(network, request.rules)
-    closed = await network.amend(argument("rule", network.amendments.revoking, entries))
-    return n.Changed(_describe(network), closed, [])
+    most, policy = MAX_BY_A_GUEST if call.principal.sandbox else MAX_ENTRIES, network.gate.policy
+    amendments = argument("rule", partial(network.amendments.revoking, most=most), entries)
+    idle = [entry for entry in entries if not any(map(policy.overlaps, network.rules.expand([entry])))]
+    closed = await network.amend(amendments)
+    return n.Changed(_describe(network), closed, [f"{entry} was not allowed before either." for entry in idle])
 
 
 async def deny(call: Call, request: n.Rules) -> n.Changed:
@@ -50,7 +55,7 @@ async def deny(call: Call, request: n.Rules) -> n.Changed:
         for entry in network.amendments.revoked
         if entry in network.rules.settings.profile.allow_net and entry in map(parse_entry, request.rules)
     ]
-    return n.Changed(_describe(network), changed.closed, notes)
+    return n.Changed(_describe(network), changed.closed, changed.notes + notes)
 
 
 async def lock(call: Call, request: m.Addressed) -> n.Changed:
@@ -91,6 +96,21 @@ async def reject(call: Call, request: n.Reject) -> n.Changed:
     return n.Changed(_describe(network), 0, [])
 
 
+async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
+    store, folder = call.gateway.store, await asyncio.to_thread(os.path.realpath, request.folder)
+    entries = [argument("rule", parse_entry, text) for text in request.remove]
+    found = await asyncio.to_thread(net_rules.all_grants, store, folder)
+    for entry in entries:
+        if all(rule != str(entry) for _, rule in found):
+            message = printable(f"{folder} has no grant of {entry}.")
+            raise SandboxError("not_found", message, "`jupyter sandbox net grants` lists them.")
+    if entries:
+        for profile in {profile for profile, _ in found}:
+            await asyncio.to_thread(net_rules.change_grants, store, folder, profile, entries, False)
+        await _follow_grants(call, folder)
+    return n.Grants(folder, [n.Granted(*row) for row in found if row[1] not in map(str, entries)])
+
+
 async def _entries(network: Network, written: Sequence[str]) -> list[Entry]:
     entries = [argument("rule", parse_entry, text) for text in written]
     if any(isinstance(entry, str) and entry not in network.rules.presets for entry in entries):
@@ -108,14 +128,18 @@ def _check(network: Network, entries: Sequence[Entry], amendments: Amendments) -
 
 
 async def _remember(call: Call, entries: Sequence[Entry], keep: bool) -> None:
-    """The folder's other sandboxes on this gateway follow at once."""
     plan = call.sandbox.network.plan
     source = plan.network_source
     if keep and plan.workspace.path.startswith(f"{plan.folders.scratch}/"):
         raise SandboxError("bad_request", "This sandbox has no folder.", "Allow it for the sandbox instead.")
     await asyncio.to_thread(net_rules.change_grants, source.store, source.folder, source.profile, entries, keep)
+    await _follow_grants(call, source.folder)
+
+
+async def _follow_grants(call: Call, folder: str) -> None:
+    """The folder's sandboxes on this gateway do so at once."""
     for network in [sandbox.network for sandbox in call.gateway.sandboxes.values() if sandbox.network.is_planned]:
-        if (network.plan.workspace.path, network.plan.profile_name) == (source.folder, source.profile):
+        if network.plan.workspace.path == folder:
             await network.read_again()
             network.enforce()
             await network.deliver()
@@ -136,6 +160,9 @@ def _describe(network: Network) -> n.NetStatus:
         granted_for_folder=texts(rules.for_folder),
         granted=texts(amendments.granted),
         granted_once=texts(network.requests.tickets),
+        for_secrets=texts(
+            list(dict.fromkeys(r for secret in network.gate.vault.secrets.values() for r in secret.scope.hosts))
+        ),
         denied=texts(settings.profile.deny_net),
         revoked=texts(amendments.revoked),
         ceilings=list(map(texts, settings.net_ceilings)),

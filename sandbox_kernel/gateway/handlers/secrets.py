@@ -29,6 +29,12 @@ async def set_one(call: Call, request: n.SetSecret) -> n.Secrets:
     held = network.gate.vault.secrets
     if name in held and not given:
         secret = replace(held[name], value=value, source=_SOURCE)
+    elif not request.hosts:
+        raise SandboxError(
+            "bad_request",
+            f"The secret {name} needs the hosts that it may go to.",
+            "Name each with --host, or in `hosts`.",
+        )
     else:
         secret = Secret(await asyncio.to_thread(argument, "secret", secrets.read_scope, given), value, _SOURCE)
         for rule in secret.scope.hosts:

@@ -11,9 +11,9 @@ from ...engines import to_completion
 from ...hostfs.net_log import NetLog
 from ..relay import Turn
 
-MAX_ENTRIES = 10_000
+MAX_ENTRIES = 5000
 MAX_PER_CELL = 1000
-"""For each decision, so that a flood of refusals cannot hide where data went."""
+"""Both are for each decision, so that a flood of refusals cannot hide where data went."""
 OTHERS = "(others)"
 
 _Key = tuple[Turn | None, str, int | None, Decision]
@@ -37,18 +37,20 @@ class Journal:
         self._log, self._names = log, names
         self._lines: dict[_Key, Line] = {}
         self._per_cell: Counter[tuple[Turn | None, Decision]] = Counter()
+        self._in_all: Counter[Decision] = Counter()
         self._unwritten: set[_Key] = set()
         self._writing = asyncio.Lock()
 
     def line(self, cell: Turn | None, host: str, port: int | None, decision: Decision) -> Line:
         key: _Key = cell, host, port, decision
         if key not in self._lines:
-            if len(self._lines) >= MAX_ENTRIES:
+            if self._in_all[decision] >= MAX_ENTRIES:
                 key = None, OTHERS, None, decision
             elif self._per_cell[cell, decision] >= MAX_PER_CELL:
                 key = cell, OTHERS, None, decision
             else:
                 self._per_cell[cell, decision] += 1
+                self._in_all[decision] += 1
             self._lines.setdefault(key, Line(number=len(self._lines)))
         self._unwritten.add(key)
         line = self._lines[key]

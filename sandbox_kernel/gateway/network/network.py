@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 
 from ...egress.authority import Authority
 from ...egress.dialer import Dialer
-from ...egress.gate import Gate
+from ...egress.gate import MAX_CONNECTIONS, Gate
 from ...egress.proxy import serve_proxy
 from ...egress.tunnels import serve_tunnel
 from ...egress.vault import Secret
@@ -16,15 +18,16 @@ from ...errors import SandboxError
 from ...hostfs import net_rules
 from ...hostfs.net_log import NetLog
 from ...policy.amendments import Amendments
-from ...policy.hosts import parse_endpoint, parse_host
+from ...policy.hosts import Host, parse_endpoint, parse_host
 from ...policy.rules import Entry
 from ...wire import records
-from ...wire.aio import Channel
+from ...wire.aio import Channel, Duplex
 from ..link import Link
 from ..planning import NetworkPlan, Plan, Stamps, stamps
 from ..relay import Relay
 from .delivery import Delivery, Parcel
 from .journal import Journal
+from .lines import Lines
 from .requests import Requests
 from .witness import Witness
 
@@ -50,7 +53,7 @@ class Network:
         self.witness = Witness(relay, self.journal, self.requests)
         self.gate = Gate(Dialer(), self.witness)
         self.is_planned = False
-        self._relay = relay
+        self._relay, self._lines = relay, Lines()
         self._delivery: Delivery | None = None
         self._stamps: Stamps = []
         self._trouble: list[str] = []
@@ -116,12 +119,13 @@ class Network:
 
     def enforce(self) -> int:
         gate, profile = self.gate, self.rules.settings.profile
-        secrets: Mapping[str, Secret | None] = {**self.plan.secrets, **self.own_secrets}
+        secrets: Mapping[str, Secret | None] = {**self._from_settings(), **self.own_secrets}
         gate.vault.hold({name: secret for name, secret in secrets.items() if secret})
         gate.vault.credentials = [c for preset in self.rules.in_use(self.amendments) for c in preset.credentials]
         hosts = (rule for secret in gate.vault.secrets.values() for rule in secret.scope.hosts)
         gate.policy = self.witness.policy = self.rules.policy(self.amendments, hosts, self._name)
-        gate.roots, gate.inspects_all = self.rules.roots, profile.inspect_tls
+        gate.roots, gate.mirror_roots = self.rules.roots, self.rules.mirror_roots
+        gate.inspects_all = profile.inspect_tls
         self.witness.hold_seconds = profile.ask_timeout if profile.on_deny == "ask" else 0
         self.requests.settle(self.is_decided)
         self._relay.screen.follow(gate.policy)
@@ -141,26 +145,23 @@ class Network:
             name: value for preset in presets for name, value in preset.env.items() if name not in self.plan.env
         }
         files = {path: text for preset in presets for path, text in preset.files.items()}
-        files[records.CA_BUNDLE] = self.gate.authority.certificate + self.rules.certificates
+        files[records.CA_BUNDLE] = self.gate.authority.certificate + self.rules.certificates_for(self.amendments)
         mirrors = [rule for preset in presets for rule in preset.rules if rule.port]
         if self._delivery:
             await self._delivery.send(Parcel(variables | self.gate.vault.placeholders(), files, mirrors))
 
     async def serve(self, channel: Channel, service: str, argument: str) -> None:
         """One of SERVICES."""
-        if service == "proxy":
-            await serve_proxy(channel, self.gate)
-            return
+        work = partial(serve_proxy, gate=self.gate)
         try:
-            endpoint = parse_endpoint(argument) if service == "tunnel" else None
-            name = None if endpoint else parse_host(argument)
+            if service == "tunnel":
+                work = partial(serve_tunnel, endpoint=parse_endpoint(argument), gate=self.gate)
+            elif service == "lookup":
+                work = partial(self._look_up, name=parse_host(argument))
         except ValueError:
-            endpoint = name = None
-        if endpoint:
-            await serve_tunnel(channel, endpoint, self.gate)
-        elif service == "lookup":
-            with contextlib.suppress(OSError):
-                await channel.write(json.dumps(self.witness.ports_for(name) if isinstance(name, str) else []).encode())
+            return
+        if not await self._lines.serve(channel, work):
+            self.witness.tell(f"Blocked: a sandbox may have {MAX_CONNECTIONS} connections open. Close some first.")
 
     async def keep_record(self) -> None:
         try:
@@ -169,6 +170,19 @@ class Network:
             if error.message not in self._trouble:
                 self._trouble.append(error.message)
                 self._relay.notify(f"Connections are not being recorded. {error.message} {error.hint}")
+
+    async def _look_up(self, guest: Duplex, name: Host) -> None:
+        with contextlib.suppress(OSError):
+            await guest.write(json.dumps(self.witness.ports_for(name) if isinstance(name, str) else []).encode())
+
+    def _from_settings(self) -> dict[str, Secret]:
+        """A secret's scope follows the file. Its value came from the client, so a new source needs a restart."""
+        then, now = self.plan.settings.profile.secrets, self.rules.settings.profile.secrets
+        return {
+            name: replace(secret, scope=now[name].scope)
+            for name, secret in self.plan.secrets.items()
+            if name in now and replace(now[name], scope=secret.scope) == then[name]
+        }
 
     def _amended(self) -> list[Entry]:
         return [*self.amendments.granted, *self.amendments.revoked]
@@ -188,10 +202,14 @@ class Network:
                 return
             try:
                 self.rules = await to_completion(lambda: source.read(source.load_settings(), self.rules.presets))
-                self._trouble = []
+                unread = self.rules.settings.profile.secrets.keys() - self._from_settings().keys()
+                self._trouble = [
+                    f"The secret {name} has a new source. Restart the kernel to read it." for name in sorted(unread)
+                ]
             except SandboxError as error:
                 self._trouble = [f"The network's rules stay as they were. {error.message} {error.hint}"]
-                self._relay.notify(self._trouble[0])
+            for text in self._trouble:
+                self._relay.notify(text)
             self._stamps = now
             self.enforce()
         await self.deliver()

@@ -11,7 +11,7 @@ from .journal import OTHERS
 
 def suggest(entries: Sequence[LogEntry]) -> Suggestion:
     """What was refused is listed but left off: the code chose those names."""
-    named = [entry for entry in entries if entry.host != OTHERS]
+    named = [entry for entry in entries if entry.host != OTHERS and not entry.host.startswith("-")]
     used = [entry for entry in named if entry.decision == "allowed" and entry.count]
     allowed = sorted({entry.reason if entry.reason.startswith("@") else _rule(entry) for entry in used})
     refused = (entry for entry in named if entry.decision == "blocked" and entry.reason == "not_allowed")

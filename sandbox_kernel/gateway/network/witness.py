@@ -12,6 +12,8 @@ from ...policy.network import Denial, NetworkPolicy, entry_for
 from ...policy.rules import WEB_PORTS
 from ...text import printable
 from ..relay import Relay, Turn
+from ..tasks import Interrupted, unless
+from . import lines
 from .journal import Journal
 from .requests import Requests
 
@@ -75,7 +77,7 @@ class Witness:
     async def appeal(self, endpoint: Endpoint) -> bool:
         if self._requests.use_ticket(endpoint):
             return True
-        if not self.hold_seconds:
+        if not self.hold_seconds or str(endpoint).startswith("-"):
             return False
         try:
             request = self._requests.file(rule := entry_for(endpoint), "")
@@ -86,7 +88,10 @@ class Witness:
             f"A connection to {endpoint} waits up to {self.hold_seconds:g} s for you. "
             f"To allow it, run `{grant}` in a terminal."
         )
-        return await self._requests.hold(request, self.hold_seconds)
+        try:
+            return await unless(self._requests.hold(request, self.hold_seconds), lines.current.get().ended())
+        except Interrupted:  # a grant must not be spent on a client that has gone
+            raise ConnectionAbortedError from None
 
     def refused(self, endpoint: Endpoint, why: Denial) -> None:
         self._count(format_host(endpoint.host), endpoint.port, "blocked", why.reason)

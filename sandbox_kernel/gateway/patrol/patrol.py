@@ -90,7 +90,7 @@ class Patrol:
                 await asyncio.wait([watched.link.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
         if watched and cell.met_size_limit and not watched.warned_of_disk:
             self._relay.notify(
-                f"A file could not grow: none may be larger than {format_size(watched.plan.disk)}. "
+                f"The sandbox ran out of disk for a file: none may be larger than {format_size(watched.plan.disk)}. "
                 "To raise that, set `disk` in sandbox.toml and restart the kernel."
             )
         if watched and cell.met_read_only and watched.plan.sharing.protected:

@@ -15,7 +15,7 @@ from ...hostfs.store import Store
 from ...policy.amendments import Amendments
 from ...policy.broad import is_broad
 from ...policy.network import NetworkPolicy
-from ...policy.rules import Entry, Rule
+from ...policy.rules import PRESETS, Entry, Rule
 from ...policy.settings import Settings
 from ...policy.upstream import Upstream, read_proxy
 
@@ -28,10 +28,17 @@ class NetworkPlan:
     for_folder: Sequence[Entry]
     presets: Mapping[str, Preset]
     upstream: Upstream | None
-    certificates: str
-    """For the guest."""
+    certificates: Mapping[str | None, str]
+    """For the guest: its own, and what each preset adds."""
     roots: str
-    """For the gateway: those of them that no guest could have written."""
+    """For the gateway, and so only those that no guest could have written."""
+    mirror_roots: Mapping[Rule, str]
+    """A package manager's CA vouches for its mirrors alone."""
+
+    def certificates_for(self, amendments: Amendments) -> str:
+        return "".join(
+            self.certificates[name] for name in (None, *self.allowed(amendments)) if not isinstance(name, Rule)
+        )
 
     def expand(self, entries: Iterable[Entry]) -> tuple[Rule, ...]:
         return tuple(
@@ -77,12 +84,20 @@ class NetworkSource:
         profile, for_folder = settings.profile, net_rules.grants(self.store, self.folder, self.profile)
         named = chain(profile.allow_net, profile.deny_net, *settings.net_ceilings, settings.no_proxy, for_folder, more)
         found = {name: presets.read(name, self.where) for name in dict.fromkeys(named) if isinstance(name, str)}
-        files = [self.caller.variables.get(name, "") for name in trust.VARIABLES]
-        files += chain(*(preset.ca_files for preset in found.values()), self._ca_file(settings))
-        files = [self._expand_home(path) for path in files if path]
-        certificates, sound = trust.bundle(files), list(filter(self.where.trusted, files))
-        roots = certificates if sound == files else trust.bundle(sound)
-        return NetworkPlan(settings, for_folder, found, self._upstream(settings), certificates, roots)
+        named_files = (self.caller.variables.get(name, "") for name in trust.VARIABLES)
+        own, roots = self._bundles([*trust.system_files(), *named_files, *self._ca_file(settings)])
+        certificates: dict[str | None, str] = {None: own}
+        mirror_roots: dict[Rule, str] = {}
+        for name, preset in found.items():
+            certificates[name], sound = self._bundles(preset.ca_files)
+            mirror_roots |= dict.fromkeys(preset.rules if sound else (), roots + sound)
+        return NetworkPlan(settings, for_folder, found, self._upstream(settings), certificates, roots, mirror_roots)
+
+    def _bundles(self, written: Iterable[str]) -> tuple[str, str]:
+        """Of all these files, and of those that are trusted."""
+        files = [self._expand_home(path) for path in dict.fromkeys(written) if path]
+        whole, sound = trust.bundle(files), list(filter(self.where.trusted, files))
+        return whole, whole if sound == files else trust.bundle(sound)
 
     def _ca_file(self, settings: Settings) -> list[str]:
         if not settings.ca_file:
@@ -116,8 +131,11 @@ def stamps(caller: Caller) -> Stamps:
 
 def warnings(entries: Iterable[Entry]) -> list[str]:
     """Blocks the first time that there is a wildcard."""
-    broad = (entry for entry in entries if isinstance(entry, Rule) and entry.target != "*" and is_broad(entry))
-    return [f"Anybody can get a name under {rule}, so that rule lets data out to anybody." for rule in broad]
+    rules = [entry for entry in entries if isinstance(entry, Rule) and entry.target != "*"]
+    return [
+        *(f"Anybody can get a name under {r}, so that rule lets data out to anybody." for r in rules if is_broad(r)),
+        *(f"{r} is taken as a host's name. The preset is @{r}." for r in rules if f"@{r}" in PRESETS),
+    ]
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
