@@ -11,9 +11,8 @@ from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
 from sandbox_kernel import client
-from sandbox_kernel.api import operations
-from sandbox_kernel.api.messages import Lasting
-from sandbox_kernel.api.operations import Operation
+from sandbox_kernel.api import commands, operations
+from sandbox_kernel.api.operation import Operation
 from sandbox_kernel.errors import SandboxError
 
 _STATUS = {
@@ -50,9 +49,8 @@ class _Handler(APIHandler):
         async def work() -> object:
             given = msgspec.json.encode({**_object(operation, body), **fields})
             request = operation.decode(given)
-            return await (client.call_gateway if isinstance(request, Lasting) else client.call_sandbox)(
-                operation, request
-            )
+            with client.Session() as session:
+                return await session.call(operation, request)
 
         await self.answer(work())
 
@@ -70,7 +68,11 @@ class SandboxesHandler(_Reader):
     @web.authenticated
     @authorized
     async def get(self) -> None:
-        await self.answer(client.list_sandboxes())
+        async def work() -> object:
+            with client.Session() as session:
+                return (await session.invoke(operations.LIST, {})).sandboxes
+
+        await self.answer(work())
 
 
 class SandboxHandler(_Reader):
@@ -84,7 +86,7 @@ class ExecHandler(_Handler):
     @web.authenticated
     @authorized("execute")  # type: ignore[untyped-decorator]
     async def post(self, sandbox: str) -> None:
-        await self.call(operations.EXEC, self.request.body, sandbox=sandbox, stream=False)
+        await self.call(commands.EXEC, self.request.body, sandbox=sandbox, stream=False)
 
 
 class DiffHandler(_Reader):

@@ -28,3 +28,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     close = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."
+
+
+def no_sandbox(shown: str) -> SandboxError:
+    hint = "It may have reached the end of its lifetime. `jupyter sandbox list` shows the running ones."
+    return SandboxError("not_found", f"There is no sandbox {shown}.", hint)

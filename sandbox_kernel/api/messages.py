@@ -5,7 +5,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 Text = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z")]
+HostPath = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z", extra={"host_path": True})]
+"""On the gateway's machine. A client makes it absolute. For an agent or REST it must lie within their roots."""
+Timeout = Annotated[float, Meta(gt=0)] | Text | None
 Port = Annotated[int, Meta(ge=1, le=65535)]
+
+PRIVATE_FIELDS = frozenset({"caller", "kernel_id", "overrides", "program", "stream", "live_input"})
+"""A face fills these in, and offers them to nobody. `stream` sends output as events, and leaves it out of the reply."""
 
 UNTIL_DISCONNECT = "connection"
 """As a lifetime: the sandbox ends when the connection that created it closes."""
@@ -51,39 +57,82 @@ class ListVariables(Request, kw_only=True):
     profile: Text
 
 
+class GivenSecret(Request, kw_only=True):
+    value: str
+    hosts: list[Text]
+    headers: list[Text] = []
+    methods: list[Text] = []
+    paths: list[Text] = []
+    query: bool = False
+    body: bool = False
+
+
 class Create(Request, kw_only=True):
     caller: Caller
     name: Text | None = None
-    kernel_id: Text | None = None
+    """Letters, digits, dots, hyphens and underscores. It gets one by default."""
+    title: Annotated[str, Meta(max_length=200)] = ""
+    """What it is for."""
     profile: Text = "default"
-    workspace: Text | None = None
-    """A folder on the host. With none, the sandbox gets one of its own."""
-    overrides: dict[str, Any] = {}
-    """Profile keys, spelled as in sandbox.toml."""
+    """A profile in sandbox.toml."""
+    region: Text | None = None
+    """A place to run that sandbox.toml names."""
+    image: Text | None = None
+    """host, or the name of an image."""
+    workspace: HostPath | None = None
+    """The folder to share, created if missing. Without it, the sandbox has its own."""
+    memory: Text | None = None
+    """Such as 512M or 4GiB."""
+    cpus: float | None = None
+    allow_net: list[Text] | None = None
+    """Takes the place of the profile's list."""
+    env: dict[str, str] = {}
+    """Variables, which the code can read."""
+    secrets: dict[str, GivenSecret] = {}
+    """Keys that it cannot, by their variables."""
     lifetime: Text = "10m"
+    """When it ends by itself: a time such as 1h, or `connection` for when its creator goes."""
+    kernel_id: Text | None = None
+    overrides: dict[str, Any] = {}
+    """More profile keys, spelled as in sandbox.toml."""
     program: Program | None = None
+
+
+class Terms(Request, kw_only=True):
+    """What the user gave an agent when launching it."""
+
+    agent: Text
+    profile: Text = "default"
+    allow_net: list[Text] = []
+    """Besides the profile's."""
+    secrets: dict[str, GivenSecret] = {}
+    roots: list[Text] = []
+    """The host's folders that it may read and write."""
+
+
+class Extend(Addressed, kw_only=True):
+    by: Text
+    """A time such as 30m."""
+
+
+class Remove(Addressed, kw_only=True):
+    wipe: bool = False
+    """Empty its workspace too, if that is the sandbox's own."""
+
+
+class Share(Addressed, kw_only=True):
+    agent: Text = "*"
+    """The name that it was launched with. Any of yours by default."""
 
 
 class Reconfigure(Addressed, kw_only=True):
     caller: Caller
 
 
-class Exec(Addressed, kw_only=True):
-    command: str | Annotated[list[str], Meta(min_length=1)]
-    """Text goes to a shell; a list is run as it is."""
-    cwd: Text | None = None
-    env: dict[str, str] = {}
-    stdin: str = ""
-    timeout: Annotated[float, Meta(gt=0)] | Text | None = 30.0
-    """Seconds, or a time such as "5m". None waits for ever."""
-    stream: bool = False
-    """Send output as events while it comes, and leave it out of the reply."""
-
-
 class Lasting(Addressed, kw_only=True):
     """About something that outlasts a sandbox, which may therefore be one that has ended."""
 
-    folder: Text | None = None
+    folder: HostPath | None = None
     """Instead of a sandbox."""
 
 
@@ -103,8 +152,8 @@ class Apply(Pending, kw_only=True):
 
 class ChangeMounts(Request, kw_only=True):
     caller: Caller
-    folder: Text
-    source: Text | None = None
+    folder: HostPath = "."
+    source: HostPath | None = None
     """With none, the folder's mounts are only listed."""
     target: Text | None = None
     mode: Literal["ro", "rw"] = "ro"
@@ -199,13 +248,18 @@ class Farewell(Struct):
 class Status(Struct, kw_only=True):
     id: str
     name: str
+    title: str
     kernel_id: str | None
+    agent: str | None
+    """The one that created it."""
+    shared_with: list[str]
     state: Literal["starting", "running", "stopped", "destroyed"]
     created: float
     expires: float | None
     idle: float
     # The rest are empty while the sandbox is starting.
     profile: str = ""
+    region: str | None = None
     engine: str = ""
     isolation: str = ""
     image: str = ""
@@ -228,16 +282,6 @@ class Status(Struct, kw_only=True):
 
 class Sandboxes(Struct):
     sandboxes: list[Status]
-
-
-class ExecResult(Struct, kw_only=True):
-    stdout: str
-    stderr: str
-    exit_code: int
-    duration: float
-    timed_out: bool
-    notices: list[str] = []
-    """About the connections that were refused meanwhile."""
 
 
 class KernelExit(Struct):
@@ -269,4 +313,9 @@ class Event(Struct, omit_defaults=True):
     stdout: bytes | None = None
     stderr: bytes | None = None
     ready: bool = False
-    """The kernel answers."""
+    """The kernel answers, or input may be sent."""
+    done: int | None = None
+    total: int | None = None
+    """Bytes, for a progress bar."""
+    item: Any = None
+    """One of a series that has no end, such as events."""

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, Lasting, Request, Text
+from .messages import Addressed, HostPath, Lasting, Request, Text
 
 Texts = Annotated[list[Text], Meta(max_length=100)]
 Decision = Literal["allowed", "blocked", "failed", "withheld"]
@@ -33,7 +33,7 @@ class Grant(Reject, kw_only=True):
 
 
 class ChangeGrants(Request, kw_only=True):
-    folder: Text
+    folder: HostPath = "."
     remove: Texts = []
 
 

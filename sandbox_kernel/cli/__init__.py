@@ -1,27 +1,47 @@
-"""`jupyter sandbox`."""
+"""`jupyter sandbox`. A command is made from the table of operations, unless one of its name is written out."""
+
+from typing import Any
 
 import click
 
 from .. import __version__
-from . import files, kernelspecs, network, sandboxes, secrets, upkeep
+from ..api.operation import GROUPS
+from ..api.operations import offered
+from . import files, kernelspecs, mcp, network, sandboxes, secrets, shell, transfers, upkeep
+from .generated import command_for
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Group(click.Group):
+    """Only the command that is used is made."""
+
+    def __init__(self, *arguments: Any, words: tuple[str, ...] = (), **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._operations = {op.words[-1]: op for op in offered("cli") if op.words[:-1] == words}
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *self._operations})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in self._operations and cmd_name not in self.commands:
+            self.add_command(command_for(self._operations[cmd_name]))
+        return self.commands.get(cmd_name)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(version)s")
-def _group() -> None:
-    """Create and use sandboxes, and manage the sandboxed kernels."""
+def _top() -> None:
+    """Create and use sandboxes, and manage the sandboxed kernels. The sandbox `default` is created on first use."""
 
 
-for _command in (
-    *sandboxes.COMMANDS,
-    *files.COMMANDS,
-    *upkeep.COMMANDS,
-    kernelspecs.group,
-    network.group,
-    secrets.group,
-):
-    _group.add_command(_command)
+_WRITTEN = {"net": network.COMMANDS, "secrets": (secrets.set_one,)}
+for _name, _about in GROUPS.items():
+    _top.add_command(_Group(_name, list(_WRITTEN.get(_name, ())), help=_about, words=(_name,)))
+for _area in (sandboxes, files, transfers, mcp, upkeep):
+    for _command in _area.COMMANDS:
+        _top.add_command(_command)
+_top.add_command(shell.shell)
+_top.add_command(kernelspecs.group)
 
 
 def main() -> None:
-    _group(prog_name="jupyter sandbox")
+    _top(prog_name="jupyter sandbox", complete_var=upkeep.COMPLETE_VARIABLE)

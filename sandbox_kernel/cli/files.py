@@ -6,13 +6,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
-import msgspec
 
-from .. import client, views
 from ..api import messages as m
 from ..api import operations
-from ..text import printable
-from .terminal import json_option, print_json, run, sandbox_or_folder
+from ..api.operation import Operation
+from .terminal import call, json_option, sandbox_or_folder, show
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,8 +33,7 @@ def diff(where: str | None, paths: tuple[str, ...], as_json: bool) -> None:
     WHERE is a sandbox, even one that has ended, or a workspace, or a folder or file in one. By default it is the
     whole workspace around this folder. PATHS are from the top of the workspace.
     """
-    found = run(client.call_gateway(operations.DIFF, m.Pending(**_addressing(where, paths))), as_json)
-    print_json(found) if as_json else click.echo(views.diff(msgspec.to_builtins(found)))
+    show(operations.DIFF, call(operations.DIFF, _addressing(where, paths), as_json), as_json)
 
 
 @click.command()
@@ -45,20 +42,18 @@ def diff(where: str | None, paths: tuple[str, ...], as_json: bool) -> None:
 @click.option("--as-shown", metavar="TOKEN", help="Apply nothing unless the changes are still those of that diff.")
 def apply(where: str | None, paths: tuple[str, ...], as_json: bool, force: bool, as_shown: str | None) -> None:
     """Write changes to the real folder: all, or PATHS. Exits with 1 if any is left out."""
-    request = m.Apply(**_addressing(where, paths), force=force, as_shown=as_shown)
-    _conclude(run(client.call_gateway(operations.APPLY, request), as_json), "apply", as_json)
+    _settle(operations.APPLY, {**_addressing(where, paths), "force": force, "as_shown": as_shown}, as_json)
 
 
 @click.command()
 @_pending_arguments
 def discard(where: str | None, paths: tuple[str, ...], as_json: bool) -> None:
     """Drop changes that wait for review: all, or PATHS."""
-    request = m.Pending(**_addressing(where, paths))
-    _conclude(run(client.call_gateway(operations.DISCARD, request), as_json), "discard", as_json)
+    _settle(operations.DISCARD, _addressing(where, paths), as_json)
 
 
-def _conclude(outcome: m.Settled, verb: str, as_json: bool) -> None:
-    print_json(outcome) if as_json else click.echo(views.settled(msgspec.to_builtins(outcome), verb))
+def _settle(operation: Operation[Any, m.Settled], fields: dict[str, Any], as_json: bool) -> None:
+    show(operation, outcome := call(operation, fields, as_json), as_json)
     sys.exit(1 if outcome.left else 0)
 
 
@@ -74,26 +69,9 @@ def mount(path: str | None, folder: str, target: str | None, rw: bool, remove: b
     if not path and (target or rw or remove):
         raise click.UsageError("Name the PATH that those options are for.")
 
-    async def work() -> m.Mounts:
-        with await client.connect() as connection:
-            request = m.ChangeMounts(
-                caller=await client.describe_caller(connection, "default", with_secrets=False),
-                folder=os.path.abspath(os.path.expanduser(folder)),
-                source=path and os.path.abspath(os.path.expanduser(path)),
-                target=target,
-                mode="rw" if rw else "ro",
-                remove=remove,
-            )
-            return await connection.call(operations.MOUNT, request)
-
-    found = run(work(), as_json)
-    if as_json:
-        print_json(found)
-        return
-    click.echo(printable(f"Sandboxes in {found.folder} {'also get:' if found.mounts else 'get no more mounts.'}"))
-    if found.mounts:
-        click.echo(views.table([("SOURCE", "TARGET", "MODE"), *map(msgspec.structs.astuple, found.mounts)]))
-    if path:
+    fields = {"folder": folder, "source": path, "target": target, "mode": "rw" if rw else "ro", "remove": remove}
+    show(operations.MOUNT, call(operations.MOUNT, fields, as_json), as_json)
+    if path and not as_json:
         click.echo("Restart the kernel for that to take effect.")
 
 

@@ -1,32 +1,16 @@
-"""`jupyter sandbox secrets`."""
+"""`jupyter sandbox secrets set`."""
 
 import os
 import sys
 
 import click
 
-from .. import net_views
-from ..api import messages as m
-from ..api import network as n
 from ..api import operations
 from ..text import wellformed
-from .terminal import json_option, show_call
+from .terminal import call, json_option, show
 
 
-@click.group("secrets")
-def group() -> None:
-    """Give a running sandbox keys that it can use but not read."""
-
-
-@group.command("list")
-@click.argument("name")
-@json_option
-def list_all(name: str, as_json: bool) -> None:
-    """Show the secrets of the sandbox NAME, without their values."""
-    show_call(operations.SECRETS_LIST, m.Addressed(sandbox=name), net_views.secrets, as_json)
-
-
-@group.command("set")
+@click.command("set")
 @click.argument("name")
 @click.argument("variable")
 @click.option(
@@ -56,15 +40,5 @@ def set_one(
         value = click.prompt("Value", hide_input=True, err=True)
     else:
         value = sys.stdin.buffer.read(1 << 20).decode("utf-8-sig", "replace")
-    scope = {key: list(items) for key, items in lists.items()}
-    request = n.SetSecret(sandbox=name, name=variable, value=value, query=query, body=body, **scope)
-    show_call(operations.SECRETS_SET, request, net_views.secrets, as_json)
-
-
-@group.command()
-@click.argument("name")
-@click.argument("variable")
-@json_option
-def unset(name: str, variable: str, as_json: bool) -> None:
-    """Remove a secret from the sandbox NAME, and with it the access to its hosts."""
-    show_call(operations.SECRETS_UNSET, n.NameSecret(sandbox=name, name=variable), net_views.secrets, as_json)
+    fields = {"sandbox": name, "name": variable, "value": value, "query": query, "body": body, **lists}
+    show(operations.SECRETS_SET, call(operations.SECRETS_SET, fields, as_json), as_json)

@@ -1,10 +1,11 @@
 """What all commands share: running a call, and showing its outcome."""
 
 import asyncio
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 import click
@@ -12,9 +13,11 @@ import msgspec
 
 from .. import client
 from ..api.messages import Event
-from ..api.operations import Operation, ReplyT, RequestT
+from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT
+from ..api.operations import LIST
 from ..errors import SandboxError
-from ..text import printable
+from ..text import printable, quoted
+from ..views import VIEWS
 
 T = TypeVar("T")
 
@@ -42,12 +45,59 @@ def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
-def show_call(
-    operation: Operation[RequestT, ReplyT], request: RequestT, view: Callable[[Any], str], as_json: bool
-) -> None:
-    """On the sandbox that the request names."""
-    reply = run(client.call_sandbox(operation, request), as_json)
-    print_json(reply) if as_json else click.echo(view(msgspec.to_builtins(reply)))
+def call(
+    operation: Operation[Any, ReplyT],
+    fields: Mapping[str, Any],
+    as_json: bool,
+    failure: int = 1,
+    feed: client.Feed | None = None,
+) -> ReplyT:
+    with client.Session() as session:
+        return run(session.invoke(operation, fields, Shower(as_json), feed), as_json, failure)
+
+
+def show(operation: Operation[Any, Any], reply: object, as_json: bool) -> None:
+    if as_json:
+        print_json(reply)
+    elif text := str(VIEWS[operation.name](msgspec.to_builtins(reply))):
+        click.echo(text)
+
+
+def pairs(words: Sequence[str]) -> dict[str, str]:
+    for word in words:
+        if "=" not in word:
+            raise click.UsageError(f"{quoted(word)} has no value. Write it as NAME=VALUE.")
+    return dict(word.split("=", 1) for word in words)
+
+
+def read_input() -> str:
+    data = sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise click.UsageError("Standard input is not UTF-8 text, or is longer than 8 MiB.") from None
+
+
+async def standard_input() -> AsyncIterator[bytes]:
+    """As it comes. Its mode is left alone, since other programs share it."""
+    loop, descriptor = asyncio.get_running_loop(), sys.stdin.fileno()
+    while True:
+        readable = asyncio.Event()
+        with contextlib.suppress(PermissionError):  # a file is always ready
+            loop.add_reader(descriptor, readable.set)
+            try:
+                await readable.wait()
+            finally:
+                loop.remove_reader(descriptor)
+        if not (data := os.read(descriptor, 1 << 20)):
+            return
+        yield data
+
+
+def complete_sandbox(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    with contextlib.suppress(SandboxError), client.Session() as session:
+        return [box.name for box in asyncio.run(session.invoke(LIST, {})).sandboxes if box.name.startswith(begun)]
+    return []
 
 
 def sandbox_or_folder(where: str) -> dict[str, Any]:
@@ -60,12 +110,19 @@ def sandbox_or_folder(where: str) -> dict[str, Any]:
 class Shower:
     """Shows events as they come. A guest's bytes reach a pipe untouched, but cannot drive a terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, as_json: bool = False) -> None:
+        self._as_json = as_json
         self._held = {"stdout": b"", "stderr": b""}
 
     def __call__(self, event: Event) -> None:
         if event.progress:
             click.echo(printable(event.progress), err=True)
+        if event.item is not None:
+            line = msgspec.json.encode(event.item).decode()
+            click.echo(line if self._as_json else printable(line))
+        if event.total and sys.stderr.isatty():
+            share = min(1.0, (event.done or 0) / event.total)
+            click.echo(f"\r[{'#' * int(share * 40):40}] {share:4.0%}", nl=share == 1, err=True)
         for name in self._held:
             if data := getattr(event, name):
                 self._write(name, getattr(sys, name).buffer, data)

@@ -12,6 +12,8 @@ from ..text import printable
 from .kernelspecs import check_installed
 from .terminal import Shower, json_option, print_json, profile_option, run
 
+COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
+
 
 @click.command()
 @profile_option
@@ -53,4 +55,14 @@ def stop() -> None:
     click.echo("Stopped the gateway." if run(client.stop_gateways()) else "No gateway is running.")
 
 
-COMMANDS = (doctor, gateway)
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes `jupyter-sandbox` in SHELL. Source it from that shell's start-up file."""
+    from click.shell_completion import shell_complete
+
+    shell_complete(context.find_root().command, {}, "jupyter-sandbox", COMPLETE_VARIABLE, f"{shell}_source")
+
+
+COMMANDS = (doctor, gateway, completion)

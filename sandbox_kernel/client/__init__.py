@@ -1,18 +1,19 @@
 """The faces' way to the gateway."""
 
 from .caller import describe_caller, surroundings
-from .connection import Connection
-from .gateways import call_gateway, call_sandbox, connect, list_sandboxes, stop_gateways
+from .connection import Connection, Feed, OnEvent
+from .gateways import connect, stop_gateways
 from .kernel import SandboxedKernel, read_config
+from .session import Session
 
 __all__ = [
     "Connection",
+    "Feed",
+    "OnEvent",
     "SandboxedKernel",
-    "call_gateway",
-    "call_sandbox",
+    "Session",
     "connect",
     "describe_caller",
-    "list_sandboxes",
     "read_config",
     "stop_gateways",
     "surroundings",

@@ -7,7 +7,7 @@ and stop that loop between steps.
 import asyncio
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,10 +15,16 @@ import h11
 import msgspec
 
 from ..api.messages import Event
-from ..api.operations import MAX_REQUEST_BYTES, Operation, ReplyT, RequestT, too_large
+from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT, RequestT, too_large
 from ..errors import SandboxError
+from ..wire import records
 
-OnEvent = Callable[[Event], None]
+OnEvent = Callable[[Event], Awaitable[None] | None]
+"""One that waits holds the gateway back meanwhile."""
+Feed = AsyncIterable[bytes | tuple[int, int]]
+"""A call's input. A pair is a terminal's new rows and columns."""
+
+_PIECE = 1 << 20
 
 
 class GatewayLost(SandboxError):
@@ -60,20 +66,72 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
+    @property
+    def is_usable(self) -> bool:
+        """Between calls: whether both ends still have it open."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     async def call(
-        self, operation: Operation[RequestT, ReplyT], request: RequestT, on_event: OnEvent | None = None
+        self,
+        operation: Operation[RequestT, ReplyT],
+        request: RequestT,
+        on_event: OnEvent | None = None,
+        feed: Feed | None = None,
     ) -> ReplyT:
+        feeding = None
         try:
             await self.send(operation, request)
-            while isinstance(answer := await self.receive(operation), Event):
-                if on_event:
-                    on_event(answer)
-        except SandboxError:
+            while isinstance(answer := await self._receive_unless_failed(operation, feeding), Event):
+                if answer.ready and feed is not None:
+                    feeding = asyncio.create_task(self._feed(feed))
+                elif on_event and (waiting := on_event(answer)):
+                    await waiting
+        except BaseException as error:
+            if not isinstance(error, SandboxError) or self._http.our_state is not h11.IDLE:
+                await _stop(feeding)
+                self.close()
             raise
-        except BaseException:
-            self.close()
-            raise
+        finally:
+            if feeding:
+                await _stop(feeding)
+                self.close()
         return answer
+
+    async def _receive_unless_failed(
+        self, operation: Operation[Any, ReplyT], feeding: asyncio.Task[None] | None
+    ) -> Event | ReplyT:
+        """Input that fails must cancel the call, and not pass for input that has ended."""
+        if feeding is None:
+            return await self.receive(operation)
+        receiving = asyncio.create_task(self.receive(operation))
+        try:
+            await asyncio.wait((receiving, feeding), return_when=asyncio.FIRST_COMPLETED)
+            if feeding.done():
+                feeding.result()
+            return await receiving
+        finally:
+            await _stop(receiving)
+
+    async def _feed(self, feed: Feed) -> None:
+        async def send(kind: int, body: bytes) -> bool:
+            try:
+                await asyncio.get_running_loop().sock_sendall(self._socket, records.record(kind, body))
+            except OSError:  # the call is over, and its reply will say how
+                return False
+            return True
+
+        async for item in feed:
+            if isinstance(item, tuple):
+                await send(records.RESIZE, records.WINDOW_SIZE.pack(*item))
+                continue
+            for at in range(0, len(item), _PIECE):
+                if not await send(records.STDIN, item[at : at + _PIECE]):
+                    return
+        await send(records.STDIN, b"")
 
     async def send(self, operation: Operation[RequestT, Any], request: RequestT) -> None:
         try:
@@ -143,3 +201,9 @@ class Connection:
                 *lines, self._partial = self._partial.split(b"\n")
                 self._lines.extend(lines)
         return True
+
+
+async def _stop(task: asyncio.Task[Any] | None) -> None:
+    if task:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

@@ -112,7 +112,7 @@ class SandboxedKernel:
         if lifeline:
             with lifeline, contextlib.suppress(SandboxError):
                 if self.status:
-                    for note in (await lifeline.call(operations.DESTROY, m.Addressed(sandbox=self.status.id))).notes:
+                    for note in (await lifeline.call(operations.DESTROY, m.Remove(sandbox=self.status.id))).notes:
                         self._warn(note)
 
     async def _sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, m.Status]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import SandboxError
 from . import identity
-from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Limits, Mask, Mount, Progress, Site
+from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Limits, Mask, Mount, Progress, Site, Usage
 from .bubblewrap import Bubblewrap
 from .docker import Docker
 from .identity import guest_ids
@@ -24,6 +24,7 @@ __all__ = [
     "Mount",
     "Progress",
     "Site",
+    "Usage",
     "boot",
     "guest_ids",
     "sweep",

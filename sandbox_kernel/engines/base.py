@@ -53,6 +53,16 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """Of one box, as the host sees it."""
+
+    cpu_seconds: float
+    """Since it started."""
+    memory: int
+    processes: int
+
+
+@dataclass(frozen=True)
 class Limits:
     memory: int
     cpus: float
@@ -142,6 +152,10 @@ class Box(ABC):
 
     def written_bytes(self) -> int | None:
         """Blocks. No less than what the box has written to files, or None if that cannot be seen."""
+        return None
+
+    def usage(self) -> Usage | None:
+        """Blocks. None once it has gone."""
         return None
 
     def counters(self) -> Counters:

@@ -3,10 +3,12 @@
 import importlib.machinery
 import importlib.util
 import io
+import json
 import marshal
 import zipfile
 from pathlib import Path
 
+from ..api.grammar import grammar
 from ..wire import records
 
 READY = b"sandbox agent\n"
@@ -14,10 +16,9 @@ READY = b"sandbox agent\n"
 _ROOT = Path(__file__).parent.parent
 _FILES = (
     "errors.py",
-    "magics.py",
-    "net_*.py",
+    "magics/*.py",
     "text.py",
-    "views.py",
+    "views/*.py",
     "guest/*.py",
     "wire/__init__.py",
     "wire/mux.py",
@@ -48,6 +49,7 @@ def build() -> bytes:
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as bundle:
         bundle.writestr(f"{records.PACKAGE}/__init__.py", "")
+        bundle.writestr(f"{records.PACKAGE}/{records.GRAMMAR}", json.dumps(grammar()))
         for path in (path for pattern in _FILES for path in sorted(_ROOT.glob(pattern))):
             name = f"{records.PACKAGE}/{path.relative_to(_ROOT)}"
             code = importlib.machinery.SourceFileLoader(name, str(path)).get_code(name)

@@ -21,8 +21,9 @@ from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
 from . import bundle, planning
+from .insight import Insight
 from .planner import Planner
-from .sandbox import Identity, Sandbox
+from .sandbox import Identity, Sandbox, Services
 from .sweep import forget, own_folders
 from .tasks import Tasks
 
@@ -45,13 +46,16 @@ class Gateway:
         self.net_log = NetLog(places)
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
+        self.unlisted = 0
+        """How many are being created, and are not yet among those."""
         self.stopping = asyncio.Event()
         self.swept: asyncio.Future[None] = asyncio.Future()
         """Done once dead gateways' names are free again."""
         self._folder = folder
         self._serve = serve
-        self._agent = bundle.build()
-        self._tasks = Tasks()
+        self.insight = Insight(places)
+        self._services = Services(self._serve_guest, bundle.build(), self.net_log, self.insight)
+        self.tasks = Tasks()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._users = 0
@@ -78,22 +82,24 @@ class Gateway:
                     return sandbox
         return None
 
-    async def create(self, request: Create, owner: str, progress: Progress) -> Sandbox:
+    async def create(self, request: Create, by: Principal, progress: Progress) -> Sandbox:
         """Returns with its box running. On an error or on cancellation, nothing is left."""
         if self.stopping.is_set():
             raise SandboxError("gateway_lost", "The sandbox gateway is stopping.", "Try again.")
         id = new_id()
         name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
-        identity = Identity(id, name, owner, request.kernel_id, self.id)
-        own_workspace = self.places.state / "workspaces" / name
+        identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, by.agent)
+        own_workspace = self.places.state / "workspaces" / (f"{name}@{by.agent}" if by.agent else name)
         folders = planning.Folders(self.places, *own_folders(self.places, id), self._folder / id, own_workspace)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
-        sandbox = Sandbox(
-            identity, folders.runtime, request.caller, planner, self._serve_guest, self._agent, self.net_log
-        )
+        sandbox = Sandbox(identity, folders.runtime, request.caller, planner, self._services)
         self._abandoned = False
         try:
-            await self._register(sandbox)
+            self.unlisted += 1
+            try:
+                await self._register(sandbox)
+            finally:
+                self.unlisted -= 1
             _, plan = await sandbox.running(progress)
         except BaseException:
             await self.destroy(sandbox)
@@ -101,9 +107,12 @@ class Gateway:
         self._idle = plan.settings.idle or DEFAULT_IDLE
         for notice in plan.notices:
             sandbox.relay.notify(notice)
+        sandbox.record("created", by=by.label, profile=request.profile)
         return sandbox
 
     def expire(self, sandbox: Sandbox, seconds: float) -> None:
+        if earlier := self._expiries.get(sandbox.identity.id):
+            earlier.cancel()
         sandbox.expires = time.time() + seconds
         self._expiries[sandbox.identity.id] = asyncio.get_running_loop().call_later(seconds, self._removal, sandbox)
 
@@ -138,7 +147,7 @@ class Gateway:
     def _removal(self, sandbox: Sandbox) -> asyncio.Task[None]:
         id = sandbox.identity.id
         if id not in self._removals:
-            self._removals[id] = self._tasks.spawn(self._remove(sandbox))
+            self._removals[id] = self.tasks.spawn(self._remove(sandbox))
         return self._removals[id]
 
     async def _remove(self, sandbox: Sandbox) -> None:

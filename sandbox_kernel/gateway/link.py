@@ -45,6 +45,10 @@ class Command:
     files: Mapping[str, str] = field(default_factory=dict)
     kill_group: bool = False
     """Whether what it leaves running ends with it."""
+    own_env: Mapping[str, str] = field(default_factory=dict)
+    """Stronger than the link's variables, which are stronger than `env`."""
+    terminal: tuple[int, int] | None = None
+    """Rows and columns, to run it on one."""
 
 
 class Link:
@@ -57,7 +61,6 @@ class Link:
         """Cancelled when the box ends. An exception in one ends the box."""
         self.kills_seen_by_agent = 0
         self.variables: Mapping[str, str] = {}
-        """For each command that does not set them itself."""
         self._kills_explained = 0
         self._accept = accept
         self._mux = Mux(self._send, gateway=True)
@@ -173,7 +176,11 @@ class Link:
     async def run(self, command: Command) -> "Process":
         id = next(self._process_ids)
         return Process(
-            self, id, await self.open("run", {**vars(command), "env": {**self.variables, **command.env}, "id": id})
+            self,
+            id,
+            await self.open(
+                "run", {**vars(command), "env": {**command.env, **self.variables, **command.own_env}, "id": id}
+            ),
         )
 
     def _busy(self) -> SandboxError:
@@ -226,9 +233,12 @@ class Process:
 
     async def feed(self, data: bytes) -> None:
         """Give it its whole input."""
+        await self.give(records.STDIN, data)
+        self._channel.end()
+
+    async def give(self, kind: int, body: bytes) -> None:
         with contextlib.suppress(OSError):
-            await self._channel.write(records.record(records.STDIN, data))
-            self._channel.end()
+            await self._channel.write(records.record(kind, body))
 
     async def follow(self, on_output: Callable[[int, bytes], Awaitable[None]]) -> int:
         """Pass on each STDOUT and STDERR record. Returns the exit status, or minus the signal's number."""

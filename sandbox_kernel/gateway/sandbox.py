@@ -18,15 +18,21 @@ from ..api.messages import Caller
 from ..engines import Progress
 from ..errors import SandboxError
 from ..hostfs.net_log import NetLog
+from ..hostfs.removal import empty_tree
+from ..policy.access import Target
 from ..wire.aio import Channel
 from . import bundle
+from .insight import Insight
 from .link import Link
 from .network import Network
-from .patrol import Covers, Patrol
+from .patrol import Covers, DiskMeter, Patrol
 from .planner import Planner
 from .planning import Plan
 from .relay import Relay
+from .running import Interpreters, Runs
 from .tasks import Interrupted, unless
+
+RESET = "it was reset"
 
 State = Literal["starting", "running", "stopped", "destroyed"]
 
@@ -38,19 +44,23 @@ class Identity:
     owner: str
     kernel_id: str | None
     gateway: str
+    title: str = ""
+    agent: str | None = None
+    """The one that created it."""
+
+
+@dataclass(frozen=True)
+class Services:
+    """The gateway's, which all its sandboxes use."""
+
+    serve_guest: Callable[["Sandbox", Channel, str], Awaitable[None]]
+    agent: bytes
+    net_log: NetLog
+    insight: Insight
 
 
 class Sandbox:
-    def __init__(
-        self,
-        identity: Identity,
-        folder: Path,
-        caller: Caller,
-        planner: Planner,
-        serve_guest: Callable[["Sandbox", Channel, str], Awaitable[None]],
-        agent: bytes,
-        net_log: NetLog,
-    ) -> None:
+    def __init__(self, identity: Identity, folder: Path, caller: Caller, planner: Planner, services: Services) -> None:
         self.identity = identity
         self.folder = folder
         """For its sockets and generated files, on the host."""
@@ -59,17 +69,18 @@ class Sandbox:
         self.python = ""
         self.relay = Relay(folder)
         self.patrol = Patrol(self.relay)
-        self.network = Network((identity.id, identity.name, identity.kernel_id), self.relay, net_log)
+        self.network = Network((identity.id, identity.name, identity.kernel_id), self.relay, services.net_log)
         self.relay.before_cell, self.relay.after_cell = self._before_cell, self.patrol.after_cell
         self.reading = asyncio.Lock()
         """Long reads go one at a time, or a guest's would take all the gateway's threads."""
+        self.runs, self.interpreters = Runs(), Interpreters()
+        self.shared_with: set[str] = set()
         self.guest_calls = 0
         self.created = self.last_used = time.time()
         self.expires: float | None = None
         self._caller = caller
         self._planner = planner
-        self._serve_guest = serve_guest
-        self._agent = agent
+        self._services = services
         self._boxes = itertools.count(1)
         self._changing = asyncio.Lock()
         self._destroyed = asyncio.Event()
@@ -81,6 +92,27 @@ class Sandbox:
         if self.link is None:
             return "starting"
         return "running" if self.link.alive else "stopped"
+
+    @property
+    def target(self) -> Target:
+        agents = frozenset({*self.shared_with, *filter(None, [self.identity.agent])})
+        return Target(self.identity.owner, self.identity.id, agents)
+
+    def touch(self) -> None:
+        self.last_used = time.time()
+
+    def record(self, kind: str, **details: object) -> None:
+        self._services.insight.record(self, kind, details)
+
+    async def reset(self, emptied: list[Path]) -> None:
+        """End the box, and empty these folders. The next use starts another."""
+        async with self._changing:
+            if self.link:
+                self.link.end(RESET)
+                await self.link.stop()
+            for folder in emptied:
+                await engines.to_completion(empty_tree, folder)
+            self.patrol.disk = DiskMeter()
 
     async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
         """The running box, started if need be. With `caller`, the settings are read again first."""
@@ -98,6 +130,9 @@ class Sandbox:
             if self.plan:
                 self.plan.close()
         await self.network.keep_record()
+        if self.link:
+            self.record("deleted")
+        await self._services.insight.finish(self)
         await self.relay.close()
         self.patrol.notes += await self._planner.finish()
 
@@ -109,7 +144,7 @@ class Sandbox:
         async with self._changing:
             if self._destroyed.is_set():
                 raise asyncio.CancelledError
-            self.last_used = time.time()
+            self.touch()
             await self.patrol.restore_protection()
             if self.link and self.link.alive and self.plan and caller is None:
                 return self.link, self.plan
@@ -126,7 +161,9 @@ class Sandbox:
             if not (self.link and self.link.alive and earlier and earlier.box == plan.box):
                 if self.link:
                     await self.link.stop()
+                await self._services.insight.admit(self, plan)
                 self.link = await self._boot(plan, progress)
+                self._services.insight.watch(self, self.link)
                 await self.network.attach(self.link)
             else:
                 await self.network.deliver()
@@ -146,10 +183,12 @@ class Sandbox:
                 async with asyncio.timeout(plan.settings.profile.start_timeout):
                     covers = await asyncio.to_thread(prepare)
                     box = await engines.boot(
-                        plan.box.engine, plan.box.spec, site, (self._agent, bundle.READY), progress
+                        plan.box.engine, plan.box.spec, site, (self._services.agent, bundle.READY), progress
                     )
                     link = Link(
-                        box, lambda channel, label: self._serve_guest(self, channel, label), plan.box.spec.limits
+                        box,
+                        lambda channel, label: self._services.serve_guest(self, channel, label),
+                        plan.box.spec.limits,
                     )
                     reply = await link.ask("bind", plan.bind_request(box))
             await asyncio.to_thread(plan.verify, box, reply.inodes)

@@ -1,4 +1,4 @@
-"""The gateway's HTTP API. Users and guests reach the same code, as different principals."""
+"""The gateway's HTTP API. Users, agents and guests reach the same code, as different principals."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,16 @@ import h11
 import msgspec
 
 from ..api.messages import Addressed, Event, Lasting
-from ..api.operations import MAX_REQUEST_BYTES, OPERATIONS, too_large
-from ..errors import SandboxError, suggest
+from ..api.operation import MAX_REQUEST_BYTES, too_large
+from ..api.operations import OPERATIONS
+from ..errors import SandboxError, no_sandbox, suggest
 from ..policy.access import Principal, Target, authorize
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import Peer
 from .gateway import Gateway
-from .handlers import HANDLERS, Call
+from .handlers import HANDLERS, Call, Client
+from .inputs import Input
 from .sandbox import Sandbox
 from .tasks import Interrupted, Tasks, unless
 
@@ -25,17 +27,16 @@ log = logging.getLogger(__name__)
 
 async def serve_connection(gateway: Gateway, duplex: Duplex, principal: Principal) -> None:
     """Serve calls until the peer hangs up, and then end the sandboxes that were tied to it."""
-    peer = Peer(duplex, server=True)
-    tied: list[Sandbox] = []
+    peer, client = Peer(duplex, server=True), Client(principal)
     try:
         with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
             while isinstance(request := await peer.receive(), h11.Request):
-                body = await _read_body(peer)
-                await unless(_answer(gateway, peer, principal, tied, request, body), _hang_up(peer))
-                if not peer.next_cycle():
+                body, given = await _read_body(peer), Input(peer, lambda: peer.send(_line(Event(ready=True))))
+                await unless(_answer(gateway, peer, client, given, request, body), given.until_hang_up())
+                if given.is_open or not peer.next_cycle():
                     break
     finally:
-        await asyncio.gather(*map(gateway.abandon, tied))
+        await asyncio.gather(*map(gateway.abandon, client.tied))
 
 
 async def _read_body(peer: Peer) -> bytes | None:
@@ -47,78 +48,66 @@ async def _read_body(peer: Peer) -> bytes | None:
     return bytes(body)
 
 
-async def _hang_up(peer: Peer) -> None:
-    """What arrives meanwhile is kept for the next request."""
-    with contextlib.suppress(OSError):
-        while data := await peer.duplex.read():
-            peer.state.receive_data(data)
-            if len(peer.state.trailing_data[0]) > MAX_REQUEST_BYTES:
-                return
+def _line(value: object) -> h11.Data:
+    return h11.Data(msgspec.json.encode(value) + b"\n")
 
 
 async def _answer(
-    gateway: Gateway,
-    peer: Peer,
-    principal: Principal,
-    tied: list[Sandbox],
-    head: h11.Request,
-    body: bytes | None,
+    gateway: Gateway, peer: Peer, client: Client, given: Input, head: h11.Request, body: bytes | None
 ) -> None:
-    def line(value: object) -> h11.Data:
-        return h11.Data(msgspec.json.encode(value) + b"\n")
-
     async def emit(event: Event) -> None:
-        await peer.send(line(event))
+        await peer.send(_line(event))
 
     async def report(text: str) -> None:
         with contextlib.suppress(OSError):
             await emit(Event(progress=text))
 
-    reports = Tasks()
+    reports, sandbox = Tasks(), gateway.find(client.principal.sandbox or "")
     await peer.send(h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")]))
     try:
-        name, request, sandbox = _admit(gateway, principal, head, body)
-        call = Call(gateway, principal, tied, emit, lambda text: reports.spawn(report(text)), sandbox)
-        last: dict[str, object] = {"result": await HANDLERS[name](call, request)}
+        name, request = _read_request(client.principal, head, body)
+        if isinstance(request, Addressed):
+            addressed = gateway.find(request.sandbox) if request.sandbox else sandbox
+            sandbox = sandbox or addressed
+            _check_target(client.principal, name, request, addressed)
+        call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, given)
+        last = _line({"result": await HANDLERS[name](call, request)})
     except SandboxError as error:
-        last = {"error": _wellformed(error)}
+        if error.reason == "forbidden" and sandbox:
+            sandbox.record("permission-violated", by=client.principal.label, message=error.message)
+        last = _failure(error)
     except (BrokenPipeError, ConnectionResetError):
         raise
     except Exception as error:
         log.exception("An operation failed")
         hint = f"The gateway's log in {gateway.places.runtime} has the details."
-        last = {"error": _wellformed(SandboxError("internal", f"The gateway failed: {error!r}", hint))}
+        last = _failure(SandboxError("internal", f"The gateway failed: {error!r}", hint))
     finally:
         await asyncio.sleep(0)
         await reports.cancel()
-    await peer.send(line(last), h11.EndOfMessage())
+    await peer.send(last, h11.EndOfMessage())
 
 
-def _admit(
-    gateway: Gateway, principal: Principal, head: h11.Request, body: bytes | None
-) -> tuple[str, Any, Sandbox | None]:
+def _read_request(principal: Principal, head: h11.Request, body: bytes | None) -> tuple[str, Any]:
     name = head.target.decode("latin-1").removeprefix("/operations/")
     if head.method != b"POST" or name not in OPERATIONS:
         raise SandboxError("unknown_operation", f"There is no operation {quoted(name)}.", suggest(name, OPERATIONS))
     if body is None:
         raise too_large()
-    operation = OPERATIONS[name]
     own = Target(principal.owner, principal.sandbox) if principal.sandbox else None
     # First without the request, so that a refused caller learns nothing from how it is parsed.
-    if refusal := authorize(principal, operation, own):
+    if refusal := authorize(principal, OPERATIONS[name], own):
         raise refusal
-    request = operation.decode(body)
-    if not isinstance(request, Addressed):
-        return name, request, None
-    reference = request.sandbox or principal.sandbox or ""
-    sandbox = gateway.find(reference)
-    target = Target(sandbox.identity.owner, sandbox.identity.id) if sandbox else None
-    if refusal := authorize(principal, operation, target):
-        raise refusal
-    if sandbox is None and not isinstance(request, Lasting):
-        raise SandboxError("not_found", f"There is no sandbox {quoted(reference)}.", "See `jupyter sandbox list`.")
-    return name, request, sandbox
+    return name, OPERATIONS[name].decode(body)
 
 
-def _wellformed(error: SandboxError) -> dict[str, str]:
-    return {key: wellformed(text) for key, text in error.to_json().items()}
+def _check_target(principal: Principal, name: str, request: Addressed, sandbox: Sandbox | None) -> None:
+    if refusal := authorize(principal, OPERATIONS[name], sandbox.target if sandbox else None):
+        raise refusal
+    # What outlasts a sandbox is the user's alone.
+    if sandbox is None and (principal.agent or not isinstance(request, Lasting)):
+        raise no_sandbox(quoted(request.sandbox or ""))
+
+
+def _failure(error: SandboxError) -> h11.Data:
+    return _line({"error": {key: wellformed(text) for key, text in error.to_json().items()}})

@@ -66,8 +66,14 @@ def explain_failure(result: Any) -> None:
                 print(f"[sandbox] {hint}")
 
 
+def _grammar() -> Any:
+    import pkgutil
+
+    return json.loads(pkgutil.get_data(records.PACKAGE, records.GRAMMAR) or b"[]")
+
+
 def load_ipython_extension(shell: Any) -> None:
-    SandboxMagic(call).register(shell)
+    SandboxMagic(call, _grammar, is_guest=True).register(shell)
     shell.events.register("pre_run_cell", Variables().refresh)
     shell.events.register("post_run_cell", explain_failure)
     if os.environ.get(records.OUTPUTS_VARIABLE) == "framed":

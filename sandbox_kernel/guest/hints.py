@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..text import printable
-from ..views import command
+from ..views.shapes import command
 from ..wire import records
 
 _OWN = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/sandbox/env")

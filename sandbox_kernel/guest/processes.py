@@ -15,6 +15,7 @@ import threading
 from ..wire import records
 from . import counters
 from .stream import Channel
+from .terminal import Terminal
 from .threads import in_background
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 
 
 class Child:
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
-        self.process = process
+    def __init__(self, process: subprocess.Popen[bytes], terminal: Terminal | None) -> None:
+        self.process, self.terminal = process, terminal
         self.exited, self._on_exit = os.pipe()
         """Becomes readable once the process has been reaped."""
 
@@ -54,7 +55,7 @@ class Processes:
             with open(path, "w") as file:
                 file.write(content)
         try:
-            child = self._start(request["argv"], request["cwd"], env)
+            child = self._start(request["argv"], request["cwd"], env, request["terminal"])
         except OSError as error:
             channel.write(records.json_record({"error": str(error), "busy": error.errno == errno.EAGAIN}))
             return
@@ -74,14 +75,15 @@ class Processes:
                 child.signal(signal.SIGKILL)
             del self._by_id[request["id"]]
             os.close(child.exited)
-            in_background(_discard_output, child)
+            child.terminal.hang_up() if child.terminal else in_background(_discard_output, child)
 
-    def _start(self, argv: list[str], cwd: str, env: dict[str, str]) -> Child:
-        pipe = subprocess.PIPE
+    def _start(self, argv: list[str], cwd: str, env: dict[str, str], size: list[int] | None) -> Child:
+        terminal = Terminal(*size) if size else None
+        pipe = terminal.inner.fileno() if terminal else subprocess.PIPE
         # The lock keeps the reaper from taking the child before it is on record.
         with self._changed:
             process = subprocess.Popen(
-                argv,
+                terminal.controlling(argv) if terminal else argv,
                 cwd=cwd,
                 env=env,
                 stdin=pipe,
@@ -90,7 +92,7 @@ class Processes:
                 bufsize=0,
                 start_new_session=True,
             )
-            child = self._by_pid[process.pid] = Child(process)
+            child = self._by_pid[process.pid] = Child(process, terminal)
             self._starts += 1
             self._changed.notify()
         return child
@@ -113,19 +115,25 @@ class Processes:
 
 
 def _feed(channel: Channel, child: Child, finished: threading.Event) -> None:
-    stdin = child.process.stdin
+    stdin = child.terminal.keyboard if child.terminal else child.process.stdin
     assert stdin is not None
-    with stdin, contextlib.suppress(EOFError, OSError):
-        while body := channel.read_record()[1]:
-            rest = memoryview(body)
+    with stdin, contextlib.suppress(EOFError, OSError, ValueError):
+        while (record := channel.read_record())[1]:
+            if record[0] == records.RESIZE and child.terminal:
+                child.terminal.resize(*records.WINDOW_SIZE.unpack(record[1]))
+            rest = memoryview(record[1] if record[0] == records.STDIN else b"")
             while rest:
                 rest = rest[os.write(stdin.fileno(), rest) :]
+        if child.terminal:
+            stdin.write(b"\x04")
     channel.wait_closed()
     if not finished.is_set():
         child.signal(signal.SIGKILL)
 
 
 def _outputs(child: Child) -> dict[IO[bytes], int]:
+    if child.terminal:
+        return {child.terminal.screen: records.STDOUT}
     stdout, stderr = child.process.stdout, child.process.stderr
     assert stdout is not None and stderr is not None
     return {stdout: records.STDOUT, stderr: records.STDERR}
@@ -144,6 +152,7 @@ def _report_output(channel: Channel, child: Child) -> None:
             else:
                 poller.unregister(descriptor)
     for descriptor, kind in kinds.items():
+        poller.poll(0)  # makes a terminal pass on what it still holds
         waiting = memoryview(fcntl.ioctl(descriptor, termios.FIONREAD, b"\0" * 4)).cast("i")[0]
         while waiting > 0 and (data := os.read(descriptor, min(waiting, 65536))):
             channel.write(records.record(kind, data))

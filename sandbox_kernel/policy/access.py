@@ -10,6 +10,7 @@ from ..errors import SandboxError
 class Role(Enum):
     USER = "user"
     GUEST = "guest"
+    AGENT = "agent"
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,20 @@ class Principal:
     """The account that the connection acts for."""
     sandbox: str | None = None
     """A guest's own sandbox."""
+    agent: str | None = None
+    """An agent's name."""
+
+    @property
+    def label(self) -> str:
+        return self.agent or self.role.value
 
 
 @dataclass(frozen=True)
 class Target:
     owner: str
     sandbox: str
+    agents: frozenset[str] = frozenset()
+    """Those that may use it. * stands for all."""
 
 
 class Guarded(Protocol):
@@ -34,6 +43,12 @@ class Guarded(Protocol):
     @property
     def guest(self) -> bool: ...
 
+    @property
+    def agent(self) -> bool: ...
+
+    @property
+    def words(self) -> tuple[str, ...]: ...
+
 
 def authorize(principal: Principal, operation: Guarded, target: Target | None) -> SandboxError | None:
     """The refusal, or None if the call may go ahead. `target` is the sandbox addressed, if there is one."""
@@ -42,7 +57,7 @@ def authorize(principal: Principal, operation: Guarded, target: Target | None) -
             return SandboxError(
                 "forbidden",
                 f"Code in a sandbox may not call '{operation.name}'.",
-                f"Run `jupyter sandbox {operation.name.replace('-', ' ')}` in a terminal outside the sandbox."
+                f"Run `jupyter sandbox {' '.join(operation.words)}` in a terminal outside the sandbox."
                 + " From here, `%sandbox net request` asks for a host." * (operation.name == "net-allow"),
             )
         if target is None or target.sandbox != principal.sandbox:
@@ -51,6 +66,13 @@ def authorize(principal: Principal, operation: Guarded, target: Target | None) -
                 "Code in a sandbox may address only its own sandbox.",
                 "Leave the sandbox's name out.",
             )
+    if principal.role is Role.AGENT:
+        if not (operation.agent or operation.guest):
+            hint = f"Ask the user to run `jupyter sandbox {' '.join(operation.words)}` in a terminal."
+            return SandboxError("forbidden", f"An agent may not call '{operation.name}'.", hint)
+        if target is not None and not target.agents & {"*", principal.agent}:
+            hint = f"Ask the user to run `jupyter sandbox share {target.sandbox} {principal.agent}` in a terminal."
+            return SandboxError("forbidden", "That sandbox has not been shared with this agent.", hint)
     if target is not None and target.owner != principal.owner:
         return SandboxError("forbidden", "That sandbox belongs to another user.", "Use one of your own.")
     return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
-from . import values
+from . import quotas, regions, values
 from .hosts import Endpoint
 from .mounts import Share, read_mounts
 from .rules import Rule
@@ -36,6 +36,7 @@ _PROFILE: Readers = {
     "engine": values.choice("auto", "bubblewrap", "docker"),
     "image": values.image,
     "runtime": values.name,
+    "region": values.name,
     "workspace": values.choice("rw", "ro", "review", "copy", "none"),
     "workspace_root": values.choice("folder", "project"),
     "mounts": read_mounts,
@@ -61,10 +62,13 @@ _SECTIONS: Mapping[str, Readers] = {
         "no_proxy": values.rules,
     },
     "gateway": {"idle": parse_duration},
+    "quota": quotas.READERS,
     "ceiling": {
         **_LIMITS,
         "allow_net": values.rules,
         "sandbox_only": values.flag,
+        "lifetime": parse_duration,
+        "sandboxes": values.count(1, 100_000),
         "require_enforced": values.many(values.choice(*_LIMITS)),
     },
 }
@@ -77,6 +81,7 @@ class Profile:
     engine: str = "auto"
     image: str = HOST_IMAGE
     runtime: str | None = None
+    region: str | None = None
     workspace: str = "rw"
     workspace_root: str = "folder"
     mounts: tuple[Share, ...] = ()
@@ -120,11 +125,17 @@ class Settings:
     proxy: Upstream | str | None = None
     """Text names the variable that holds it."""
     no_proxy: Entries = ()
+    longest_lifetime: float = 24 * 3600
+    most_sandboxes: int | None = None
+    quota: Mapping[str, Any] = field(default_factory=dict)
+    """The least in any file."""
+    regions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 def parse(path: str, data: bytes) -> SettingsFile:
     document = _toml(path, data)
-    profiles, sections = {}, {}
+    profiles = {}
+    sections: dict[str, Mapping[str, Any]] = {}
     for section, body in document.items():
         if section == "profiles":
             for name, keys in _read(path, section, values.table, body).items():
@@ -132,10 +143,16 @@ def parse(path: str, data: bytes) -> SettingsFile:
                     raise _misplaced(path, f"profiles.{name}", name, {})
                 _read(path, "profiles", values.name, name)
                 profiles[name] = _table(path, f"profiles.{name}", _PROFILE, keys)
+        elif section == "regions":
+            named = _read(path, section, values.table, body).items()
+            sections[section] = {
+                _read(path, section, values.name, name): _table(path, f"regions.{name}", regions.READERS, keys)
+                for name, keys in named
+            }
         elif section in _SECTIONS:
             sections[section] = _table(path, section, _SECTIONS[section], body)
         else:
-            raise _misplaced(path, section, section, ["profiles", *_SECTIONS])
+            raise _misplaced(path, section, section, ["profiles", "regions", *_SECTIONS])
     return SettingsFile(path, profiles, sections)
 
 
@@ -157,6 +174,14 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             keys[key] = _merge(key, keys[key], value) if key in keys else value
             origins[key] = origin
 
+    places = {name: region for file in files for name, region in file.sections.get("regions", {}).items()}
+    if keys.get("region") not in (None, *places):
+        hint = (
+            f"{suggest(keys['region'], places)} " * bool(places)
+            + "Regions are defined under [regions.NAME] in sandbox.toml."
+        )
+        raise SandboxError("unknown_region", f"There is no region {quoted(keys['region'])}.", hint)
+
     def every(section: str, key: str) -> list[Any]:
         return [file.sections[section][key] for file in files if key in file.sections.get(section, {})]
 
@@ -171,6 +196,10 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         require_enforced=frozenset().union(*every("ceiling", "require_enforced")),
         proxy=(every("network", "proxy") or every("network", "proxy_from_env") or [None])[-1],
         no_proxy=(every("network", "no_proxy") or [()])[-1],
+        longest_lifetime=min(every("ceiling", "lifetime"), default=Settings.longest_lifetime),
+        most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
+        quota={key: min(found) for key in quotas.READERS if (found := every("quota", key))},
+        regions=places,
     )
 
 

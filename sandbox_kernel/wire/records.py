@@ -24,7 +24,9 @@ from __future__ import annotations
 import json
 import struct
 
-JSON, STDIN, STDOUT, STDERR = range(4)
+JSON, STDIN, STDOUT, STDERR, RESIZE = range(5)
+WINDOW_SIZE = struct.Struct(">HH")
+"""The body of RESIZE: rows and columns."""
 HEADER = struct.Struct(">BI")
 MAX_FROM_GUEST = 128 * 1024
 
@@ -37,12 +39,13 @@ VARIABLES = RUN_FOLDER + "/variables.json"
 NAME_SERVER = "127.0.0.53"
 PACKAGE = "_sandbox_guest"
 """The name of our delivered code in the guest, where another version of `sandbox_kernel` may be installed."""
+GRAMMAR = "grammar.json"
 OUTPUTS_VARIABLE = "JUPYTER_SANDBOX_OUTPUTS"
 """Tells the kernel the `outputs` setting, so that it can offer what will be shown. The gateway enforces it."""
 HOME_VARIABLE = "JUPYTER_SANDBOX_USER_HOME"
 """What ~ means on the host, for hints about paths."""
 PROXY_PORT = 29500
-"""Below the ephemeral range, as are the five after it, which a kernel that needs TCP gets."""
+"""Below the ephemeral range, as are the ten after it, which kernels that need TCP get."""
 
 
 def record(kind: int, body: bytes) -> bytes:

@@ -13,23 +13,30 @@ HOST = HostFolders(
     sources=["/w/src"],
     links={"/linked/python": "a program"},
 )
+GUEST_ROWS = """
+status reset
+exec run-code terminate history bg ps logs kill
+ls read write mkdir mv rm diff read-bytes write-bytes
+install env-set env-unset env-list git-clone git-checkout git-pull git-commit git-push
+net-status net-log net-request net-revoke net-lock secrets-list
+stats health events
+"""
+AGENT_ROWS = "ping variables create list extend destroy upload download sync-start sync-stop sync-list usage info"
+FOR_GUESTS, FOR_AGENTS = set(GUEST_ROWS.split()), set(AGENT_ROWS.split())
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_who_may_call_each_operation(name):
-    own, sibling = Target("ann", "one"), Target("ann", "two")
+    own, sibling = Target("ann", "one", frozenset({"bot"})), Target("ann", "two", frozenset({"other"}))
     targets = [None, own, sibling, Target("bob", "one")]
 
     def verdicts(principal):
         refusals = [authorize(principal, OPERATIONS[name], target) for target in targets]
         return [refusal.reason if refusal else "ok" for refusal in refusals]
 
-    from_inside = (
-        "ok"
-        if name
-        in ("status", "exec", "diff", "net-status", "net-log", "net-request", "net-revoke", "net-lock", "secrets-list")
-        else "forbidden"
-    )
+    from_inside = "ok" if name in FOR_GUESTS else "forbidden"
+    for_agents = "ok" if name in FOR_GUESTS | FOR_AGENTS else "forbidden"
+    assert verdicts(Principal(Role.AGENT, "ann", agent="bot")) == [for_agents, for_agents, "forbidden", "forbidden"]
     assert verdicts(Principal(Role.USER, "ann")) == ["ok", "ok", "ok", "forbidden"]
     assert verdicts(Principal(Role.GUEST, "ann", "one")) == [
         "forbidden",

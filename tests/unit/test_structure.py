@@ -12,8 +12,13 @@ from sandbox_kernel.api.operations import OPERATIONS
 from sandbox_kernel.gateway.handlers import HANDLERS
 
 ROOT = Path(sandbox_kernel.__file__).parent
-SHARED = ("errors", "magics", "net_magics", "net_views", "text", "views", "wire/__init__", "wire/mux", "wire/records")
-DELIVERED = sorted([*(ROOT / "guest").rglob("*.py"), *(ROOT / f"{name}.py" for name in SHARED)])
+SHARED = ("errors", "text", "wire/__init__", "wire/mux", "wire/records")
+DELIVERED = sorted(
+    [
+        *(path for name in ("guest", "magics", "views") for path in (ROOT / name).glob("*.py")),
+        *(ROOT / f"{name}.py" for name in SHARED),
+    ]
+)
 
 
 def imports(node, in_function=False):
@@ -27,7 +32,7 @@ def is_delivered(node, package):
     """Whether a relative import stays within the files that a guest gets."""
     module = ROOT.parent.joinpath(*resolve_name("." * node.level + (node.module or ""), package).split("."))
     needed = [module / alias.name for alias in node.names] if module.is_dir() else [module]
-    return all(path.with_suffix(".py") in DELIVERED for path in needed)
+    return all(path.with_suffix(".py") in DELIVERED or path.parent / "__init__.py" in DELIVERED for path in needed)
 
 
 def test_every_operation_has_a_handler_and_no_handler_is_spare():

@@ -1,14 +1,32 @@
 """What a handler is given."""
 
+import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from ...api.messages import Event
+from ...api.messages import Event, Terms
+from ...api.operation import Operation, ReplyT, RequestT
 from ...errors import SandboxError
+from ...hostfs.links import resolve
 from ...policy.access import Principal
+from ...policy.folders import within
+from ...text import printable
 from ..gateway import Gateway
+from ..inputs import Input
 from ..network import Network
 from ..sandbox import Sandbox
+
+
+@dataclass
+class Client:
+    """One connection."""
+
+    principal: Principal
+    terms: Terms | None = None
+    """An agent's."""
+    tied: list[Sandbox] = field(default_factory=list)
+    """The sandboxes that end with it."""
 
 
 @dataclass(frozen=True)
@@ -16,17 +34,34 @@ class Call:
     """A call that has been authorised. It is cancelled if its caller hangs up."""
 
     gateway: Gateway
-    principal: Principal
-    tied: list[Sandbox]
-    """The sandboxes that end with the caller's connection."""
+    client: Client
     emit: Callable[[Event], Awaitable[None]]
     progress: Callable[[str], object]
     addressed: Sandbox | None
+    input: Input
+
+    @property
+    def principal(self) -> Principal:
+        return self.client.principal
 
     @property
     def sandbox(self) -> Sandbox:
         assert self.addressed is not None
         return self.addressed
+
+    def record(self, kind: str, **details: object) -> None:
+        """An event of the addressed sandbox, with who caused it."""
+        self.sandbox.record(kind, by=self.principal.label, **details)
+
+    def host_path(self, path: str) -> str:
+        """Blocks. With no link in it. Refuses one that leads through a guest's link, or out of an agent's roots."""
+        if not os.path.isabs(path):
+            raise SandboxError("bad_request", printable(f"{path} is not a full path."), "Begin it with /.")
+        real, terms = resolve(path, self.gateway.marks), self.client.terms
+        if terms and not any(within(real, root) for root in terms.roots):
+            hint = f"Its roots are: {', '.join(terms.roots) or 'none'}. The user names them with --root at launch."
+            raise SandboxError("forbidden", printable(f"{path} is outside this agent's roots."), printable(hint))
+        return real
 
     async def network(self) -> Network:
         """The sandbox's, as the settings now stand. Its box need not be running."""
@@ -34,3 +69,11 @@ class Call:
             raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
         await self.sandbox.network.catch_up()
         return self.sandbox.network
+
+
+Pair = tuple[str, Callable[[Call, Any], Awaitable[object]]]
+
+
+def pair(operation: Operation[RequestT, ReplyT], handler: Callable[[Call, RequestT], Awaitable[ReplyT]]) -> Pair:
+    """Has the type checker hold each handler to its operation's request and reply."""
+    return operation.name, handler

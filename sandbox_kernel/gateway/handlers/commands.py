@@ -1,19 +1,25 @@
-"""Running commands."""
+"""Running a command and waiting for it."""
 
 import asyncio
 import contextlib
 import posixpath
-import time
+import shlex
+import signal
+from collections.abc import Iterator
+from dataclasses import replace
 
+from ...api import commands as c
 from ...api import messages as m
 from ...errors import SandboxError
 from ...policy import values
 from ...policy.units import parse_duration
 from ...text import BothEnds
 from ...wire import records
-from ..link import Command
+from ..link import Command, Link, Process
+from ..running import Entry
+from ..tasks import Interrupted, unless
 from .arguments import argument
-from .call import Call
+from .call import Call, pair
 
 MAX_OUTPUT = 1 << 20
 """Kept of each of stdout and stderr, unless they are streamed."""
@@ -21,15 +27,88 @@ TIMED_OUT = 124
 _MAX_WORD = 128 * 1024 - 1  # Linux's limit on one argument
 # bash where there is one, since that is what people type for.
 _SHELL = ("/bin/sh", "-c", 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"')
+_LOGIN = "command -v bash >/dev/null && exec bash; exec /bin/sh"
 
 
-async def execute(call: Call, request: m.Exec) -> m.ExecResult:
-    argv = argument("command", _argv, request.command)
-    env = argument("env", values.environment, request.env)
-    timeout = request.timeout
-    seconds = argument("timeout", parse_duration, timeout) if isinstance(timeout, str) else timeout
+async def execute(call: Call, request: c.Exec) -> c.ExecResult:
+    limit = seconds(request.timeout)
+    link, command = await prepare(call, request)
+    return await _run(
+        call,
+        link,
+        command,
+        request,
+        call.sandbox.runs.begin("exec", as_text(request.command), call.principal.label),
+        limit,
+    )
+
+
+async def shell(call: Call, request: c.Shell) -> c.ExecResult:
+    words = request.command or ["/bin/sh", "-c", _LOGIN]
+    run = c.Exec(command=words, cwd=request.cwd, env={"TERM": request.term}, stream=True, live_input=True)
+    link, command = await prepare(call, run)
+    entry = call.sandbox.runs.begin("shell", shlex.join(request.command) or "shell", call.principal.label)
+    return await _run(call, link, replace(command, terminal=(request.rows, request.columns)), run, entry, None)
+
+
+async def terminate(call: Call, request: m.Addressed) -> c.Runs:
+    entries = [entry for entry in call.sandbox.runs.current if entry.run.kind != "job"]
+    for entry in entries:
+        entry.unwanted.set()
+    with contextlib.suppress(TimeoutError):  # a guest's own call may be one of them
+        async with asyncio.timeout(5):
+            for entry in entries:
+                await entry.ended.wait()
+    if entries:
+        call.record("terminated", runs=[entry.run.id for entry in entries])
+    return c.Runs([entry.describe() for entry in entries])
+
+
+async def history(call: Call, request: c.History) -> c.Runs:
+    return c.Runs([entry.describe() for entry in call.sandbox.runs.history][-request.limit :])
+
+
+async def prepare(call: Call, request: c.Start) -> tuple[Link, Command]:
+    argv, env = argument("command", _argv, request.command), argument("env", values.environment, request.env)
     link, plan = await call.sandbox.running(call.progress)
-    cwd = posixpath.join(plan.workspace.cwd, request.cwd or "")
+    await call.sandbox.network.before_use()
+    return link, Command(argv, posixpath.join(plan.workspace.cwd, request.cwd or ""), plan.env, plan.path, own_env=env)
+
+
+@contextlib.contextmanager
+def gathering_notices(call: Call, live: bool) -> Iterator[list[str]]:
+    """A guest's own call is made by a cell, and its notices go there."""
+
+    def on_notice(text: str) -> None:
+        notices.append(text)
+        if live:
+            call.progress(f"[sandbox] {text}")
+
+    notices: list[str] = []
+    with contextlib.nullcontext() if call.principal.sandbox else call.sandbox.network.witness.telling(on_notice):
+        yield notices
+
+
+def seconds(timeout: float | str | None) -> float | None:
+    if timeout is None or str(timeout).lower() == "none":
+        return None
+    with contextlib.suppress(ValueError):
+        timeout = float(timeout) if 0 < float(timeout) < 1e300 else timeout
+    return min(argument("timeout", parse_duration, timeout) if isinstance(timeout, str) else timeout, 1e9)
+
+
+def as_text(command: str | list[str]) -> str:
+    return command if isinstance(command, str) else shlex.join(command)
+
+
+def status_of(code: int) -> int:
+    """As a shell gives it."""
+    return code if code >= 0 else 128 - code
+
+
+async def _run(
+    call: Call, link: Link, command: Command, request: c.Exec, entry: Entry, limit: float | None
+) -> c.ExecResult:
     kept = {records.STDOUT: BothEnds(MAX_OUTPUT), records.STDERR: BothEnds(MAX_OUTPUT)}
 
     async def on_output(kind: int, data: bytes) -> None:
@@ -38,31 +117,36 @@ async def execute(call: Call, request: m.Exec) -> m.ExecResult:
         elif kind in kept:
             kept[kind].add(data)
 
-    def on_notice(text: str) -> None:
-        notices.append(text)
-        if request.stream:
-            call.progress(f"[sandbox] {text}")
+    async def feed(process: Process) -> None:
+        if request.live_input:
+            with contextlib.suppress(OSError):
+                async for record in call.input.records():
+                    await process.give(*record)
+        await process.feed(request.stdin.encode())
 
-    network = call.sandbox.network
-    await network.before_use()
-    notices: list[str] = []
-    # A guest's own command is run by a cell, and its notices go there.
-    telling = contextlib.nullcontext() if call.principal.sandbox else network.witness.telling(on_notice)
-    began = time.monotonic()
-    code = None
-    with telling, contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds and min(seconds, 1e9)):
-            command = Command(argv, cwd, {**plan.env, **env}, plan.path)
-            with contextlib.closing(await link.run(command)) as process:
-                link.tasks.spawn(process.feed(request.stdin.encode()))
-                code = await process.follow(on_output)
-    call.sandbox.last_used = time.time()
-    return m.ExecResult(
+    with gathering_notices(call, request.stream) as notices, contextlib.ExitStack() as stack:
+        try:
+            async with asyncio.timeout(limit):
+                process = stack.enter_context(contextlib.closing(await link.run(command)))
+                stack.callback(link.tasks.spawn(feed(process)).cancel)
+                entry.end("exited", status_of(await unless(process.follow(on_output), entry.unwanted.wait())))
+        except TimeoutError:
+            entry.end("timed out", TIMED_OUT)
+        except Interrupted:
+            pass
+        except SandboxError:
+            entry.end("lost")
+            raise
+        finally:
+            entry.end("killed", status_of(-signal.SIGKILL))
+            call.sandbox.touch()
+            call.record("command-run", command=entry.run.command, state=entry.run.state, exit_code=entry.run.exit_code)
+    return c.ExecResult(
         stdout=kept[records.STDOUT].text(),
         stderr=kept[records.STDERR].text(),
-        exit_code=TIMED_OUT if code is None else code if code >= 0 else 128 - code,
-        duration=round(time.monotonic() - began, 4),
-        timed_out=code is None,
+        exit_code=entry.run.exit_code or 0,
+        duration=entry.run.duration,
+        timed_out=entry.run.state == "timed out",
         notices=notices,
     )
 
@@ -75,3 +159,6 @@ def _argv(command: str | list[str]) -> list[str]:
         raise SandboxError("too_large", "The command is longer than 128 KiB.", "Put it in a script and run that.")
     # Through `exec`, a program that is missing gives status 127 as it would in a shell.
     return [*_SHELL, command] if isinstance(command, str) else ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
+
+
+HANDLERS = [pair(c.EXEC, execute), pair(c.SHELL, shell), pair(c.TERMINATE, terminate), pair(c.HISTORY, history)]

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import tempfile
+from dataclasses import replace
 
 from ... import engines
 from ...api import messages as m
+from ...api.commands import Exec
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from . import commands, lifecycle
@@ -40,10 +42,10 @@ async def _try_engine(call: Call, request: m.Diagnose, engine: str) -> m.Check:
         )
         try:
             async with contextlib.AsyncExitStack() as stack:
-                sandbox = await call.gateway.create(create, call.principal.owner, call.progress)
+                sandbox = await call.gateway.create(create, call.principal, call.progress)
                 stack.push_async_callback(call.gateway.destroy, sandbox)
-                inner = Call(call.gateway, call.principal, [], call.emit, call.progress, sandbox)
-                result = await commands.execute(inner, m.Exec(command=["python", "-c", _SELF_TEST]))
+                inner = replace(call, addressed=sandbox)
+                result = await commands.execute(inner, Exec(command=["python", "-c", _SELF_TEST]))
                 status = lifecycle.describe(sandbox)
         except SandboxError as error:
             return m.Check(name=engine, ok=False, message=error.message, hint=error.hint)

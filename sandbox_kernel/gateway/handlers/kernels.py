@@ -11,7 +11,7 @@ from ...text import Tail
 from ..link import Link
 from ..planning import Plan
 from ..relay import GuestKernel
-from ..sandbox import start_timeout
+from ..sandbox import RESET, start_timeout
 from ..tasks import Interrupted, unless
 from .call import Call
 
@@ -41,7 +41,10 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
             output.add(f"\n{error.message}".encode())
             return -signal.SIGKILL
 
-    with relay.serving(kernel), contextlib.closing(await kernel.start(plan, request)) as process:
+    with (
+        relay.serving(kernel),
+        contextlib.closing(await kernel.start(plan, request.arguments, request.session_name)) as process,
+    ):
         exited = asyncio.create_task(until_exit())
         try:
             with start_timeout(plan):
@@ -93,6 +96,8 @@ async def _cause_of_death(link: Link, plan: Plan, code: int) -> str | None:
             f"The kernel ran out of memory: the sandbox's limit is {format_size(plan.box.spec.limits.memory)}. "
             "To raise it, set `memory` in sandbox.toml and restart the kernel."
         )
+    if link.fault == RESET:
+        return "The sandbox was reset: what was installed has gone, and the kernel is new."
     return None if link.alive else f"{link.lost().message} Its files and installed packages are kept."
 
 

@@ -1,18 +1,25 @@
-"""Creating, describing and ending sandboxes."""
+"""Describing, changing and ending sandboxes."""
 
 import asyncio
 import time
+from pathlib import Path
 
 from ...api import messages as m
+from ...api.operations import STATUS
+from ...errors import SandboxError
+from ...hostfs.removal import remove_tree
 from ...policy import values
+from ...policy.access import Principal, Role, authorize
+from ...policy.settings import Settings
 from ...policy.units import format_size, parse_duration
-from ...text import wellformed
+from ...text import printable, wellformed
 from .. import planning
 from ..sandbox import Sandbox
 from .arguments import argument
 from .call import Call
 
-MAX_LIFETIME = 24 * 3600
+_STARTING = 60
+"""A lifetime is counted from when the box is up, and `created` from before."""
 
 
 async def ping(call: Call, request: m.Request) -> m.Nothing:
@@ -24,16 +31,12 @@ async def variables(call: Call, request: m.ListVariables) -> m.Variables:
     return await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks)
 
 
-async def create(call: Call, request: m.Create) -> m.Status:
-    if request.name is not None:
-        argument("name", values.name, request.name)
-    lifetime = None if request.lifetime == m.UNTIL_DISCONNECT else argument("lifetime", _lifetime, request.lifetime)
-    sandbox = await call.gateway.create(request, call.principal.owner, call.progress)
-    if lifetime is None:
-        call.tied.append(sandbox)
-    else:
-        call.gateway.expire(sandbox, lifetime)
-    return describe(sandbox)
+async def narrow(call: Call, request: m.Terms) -> m.Nothing:
+    argument("agent's name", values.name, request.agent)
+    request.roots = [await asyncio.to_thread(call.host_path, root) for root in request.roots]
+    call.client.principal = Principal(Role.AGENT, call.principal.owner, agent=request.agent)
+    call.client.terms = request
+    return m.Nothing()
 
 
 async def reconfigure(call: Call, request: m.Reconfigure) -> m.Status:
@@ -42,7 +45,7 @@ async def reconfigure(call: Call, request: m.Reconfigure) -> m.Status:
 
 
 async def list_all(call: Call, request: m.Request) -> m.Sandboxes:
-    own = (box for box in call.gateway.sandboxes.values() if box.identity.owner == call.principal.owner)
+    own = (box for box in call.gateway.sandboxes.values() if not authorize(call.principal, STATUS, box.target))
     return m.Sandboxes([describe(sandbox) for sandbox in own if sandbox.state != "destroyed"])
 
 
@@ -50,9 +53,89 @@ async def status(call: Call, request: m.Addressed) -> m.Status:
     return describe(call.sandbox)
 
 
-async def destroy(call: Call, request: m.Addressed) -> m.Farewell:
+async def extend(call: Call, request: m.Extend) -> m.Status:
+    more, sandbox = argument("time", parse_duration, request.by), call.sandbox
+    if sandbox.expires is None or sandbox.plan is None:
+        raise SandboxError(
+            "bad_request", "This sandbox has no time limit.", "It lasts as long as its kernel or its creator."
+        )
+    if sandbox.expires + more - sandbox.created > sandbox.plan.settings.longest_lifetime + _STARTING:
+        raise too_long(sandbox.plan.settings)
+    call.gateway.expire(sandbox, sandbox.expires + more - time.time())
+    return describe(sandbox)
+
+
+async def reset(call: Call, request: m.Remove) -> m.Status:
+    sandbox, wiped = call.sandbox, _to_wipe(call, request)
+    assert sandbox.plan
+    emptied, turn = [sandbox.plan.folders.layer, *wiped], sandbox.relay.turn
+
+    async def work() -> None:
+        # A guest's call comes from what the reset is about to end.
+        while call.principal.sandbox and turn and sandbox.relay.turn is turn:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1 if call.principal.sandbox else 0)
+        await sandbox.reset(emptied)
+        call.record("reset", wiped=bool(wiped))
+
+    working = call.gateway.tasks.spawn(work())
+    if not call.principal.sandbox:
+        await asyncio.shield(working)
+        await sandbox.running(call.progress)
+    return describe(sandbox)
+
+
+async def destroy(call: Call, request: m.Remove) -> m.Farewell:
+    if call.principal.agent not in (None, call.sandbox.identity.agent):
+        raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
+    wiped = _to_wipe(call, request) if request.wipe else []
     await call.gateway.destroy(call.sandbox)
+    for folder in wiped:
+        await asyncio.to_thread(remove_tree, folder)
     return m.Farewell(list(call.sandbox.patrol.notes))
+
+
+async def share(call: Call, request: m.Share) -> m.Status:
+    call.sandbox.shared_with.add(
+        request.agent if request.agent == "*" else argument("agent", values.name, request.agent)
+    )
+    return describe(call.sandbox)
+
+
+async def unshare(call: Call, request: m.Share) -> m.Status:
+    shared = call.sandbox.shared_with
+    if "*" in shared and request.agent != "*":
+        raise SandboxError(
+            "bad_request", "It is shared with every agent.", "Leave the name out to take it back from all."
+        )
+    shared -= set(shared) if request.agent == "*" else {request.agent}
+    return describe(call.sandbox)
+
+
+def too_long(settings: Settings) -> SandboxError:
+    hours = settings.longest_lifetime / 3600
+    longest = f"{hours:g}h" if hours >= 1 else f"{settings.longest_lifetime:g}s"
+    return SandboxError(
+        "bad_request",
+        f"A sandbox's whole lifetime may be {longest} at most.",
+        "Ask for less, or change `lifetime` under [ceiling] in sandbox.toml.",
+    )
+
+
+def _to_wipe(call: Call, request: m.Remove) -> list[Path]:
+    plan, principal = call.sandbox.plan, call.principal
+    if plan is None:
+        raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+    if not request.wipe:
+        return []
+    if principal.sandbox or principal.agent not in (None, call.sandbox.identity.agent):
+        raise SandboxError(
+            "forbidden", "Only you can wipe the workspace.", "Run `jupyter sandbox reset --wipe` in a terminal."
+        )
+    if plan.workspace.shared:
+        message = printable(f"{plan.workspace.path} is your folder, not the sandbox's own, so it is never wiped.")
+        raise SandboxError("bad_request", message, "Leave `wipe` out.")
+    return [Path(plan.workspace.path)]
 
 
 async def stop(call: Call, request: m.Request) -> m.Nothing:
@@ -65,7 +148,10 @@ def describe(sandbox: Sandbox) -> m.Status:
     status = m.Status(
         id=identity.id,
         name=identity.name,
+        title=identity.title,
         kernel_id=identity.kernel_id,
+        agent=identity.agent,
+        shared_with=sorted(sandbox.shared_with),
         state=sandbox.state,
         python=sandbox.python,
         created=sandbox.created,
@@ -83,6 +169,7 @@ def describe(sandbox: Sandbox) -> m.Status:
         status.mounts = [
             m.Mounted(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extras
         ]
+        status.region = profile.region
         status.protected = [wellformed(path) for path in plan.sharing.protected]
         status.allow_net = list(map(str, network.rules.allowed(network.amendments)))
         status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
@@ -103,10 +190,3 @@ def describe(sandbox: Sandbox) -> m.Status:
             plan.disk, format_size(plan.disk), "disk" in box.enforced, sandbox.patrol.disk.used
         )
     return status
-
-
-def _lifetime(text: str) -> float:
-    seconds = parse_duration(text)
-    if seconds > MAX_LIFETIME:
-        raise ValueError("the longest is 24h")
-    return seconds

@@ -40,7 +40,7 @@ async def set_one(call: Call, request: n.SetSecret) -> n.Secrets:
         for rule in secret.scope.hosts:
             if denial := network.gate.policy.check_rule(rule):
                 raise SandboxError(denial.reason, f"The secret could not be used: {denial.message}.", denial.hint)
-    if name in network.plan.env or name == "PATH":
+    if name in network.plan.env or name in network.own_variables or name == "PATH":
         raise SandboxError(
             "bad_request", f"The sandbox has a variable {name} already.", "Give the secret another name."
         )

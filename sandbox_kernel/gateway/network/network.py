@@ -49,6 +49,8 @@ class Network:
         self.amendments = Amendments()
         self.own_secrets: dict[str, Secret | None] = {}
         """Set or unset while it runs. These take the place of the settings' own."""
+        self.own_variables: dict[str, str] = {}
+        """From `env set`. They are here since they reach the box with the placeholders."""
         self.journal, self.requests = Journal(log, names), Requests()
         self.witness = Witness(relay, self.journal, self.requests)
         self.gate = Gate(Dialer(), self.witness)
@@ -148,7 +150,9 @@ class Network:
         files[records.CA_BUNDLE] = self.gate.authority.certificate + self.rules.certificates_for(self.amendments)
         mirrors = [rule for preset in presets for rule in preset.rules if rule.port]
         if self._delivery:
-            await self._delivery.send(Parcel(variables | self.gate.vault.placeholders(), files, mirrors))
+            await self._delivery.send(
+                Parcel(variables | self.own_variables | self.gate.vault.placeholders(), files, mirrors)
+            )
 
     async def serve(self, channel: Channel, service: str, argument: str) -> None:
         """One of SERVICES."""

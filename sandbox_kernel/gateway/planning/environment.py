@@ -75,18 +75,21 @@ def files_of(program: Program | None, caller: Caller) -> list[str]:
     return [path for path in (found, program.resource_dir) if path and os.path.isabs(path)]
 
 
+def python_kernel() -> Kernel:
+    return Kernel([PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}", _MAGICS, _HISTORY], {}, "ipc")
+
+
 def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_host_image: bool) -> Kernel:
-    argv = list(program.argv) if program else [PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    own = {}
-    if program:
-        argv = [word.replace("{resource_dir}", program.resource_dir or "") for word in argv]
-        if _is_python(program):
-            argv[0] = PYTHON
-        elif on_host_image:
-            argv[0] = shutil.which(argv[0], path=caller.variables.get("PATH")) or argv[0]
-        # Jupyter would fill in ${NAME} from its own environment, tokens and all.
-        known = {"PATH": ":".join((f"{ENVIRONMENT}/bin", *SYSTEM_PATH)), **env}
-        own = {name: string.Template(value).safe_substitute(known) for name, value in program.env.items()}
+    if program is None:
+        return python_kernel()
+    argv = [word.replace("{resource_dir}", program.resource_dir or "") for word in program.argv]
+    if _is_python(program):
+        argv[0] = PYTHON
+    elif on_host_image:
+        argv[0] = shutil.which(argv[0], path=caller.variables.get("PATH")) or argv[0]
+    # Jupyter would fill in ${NAME} from its own environment, tokens and all.
+    known = {"PATH": ":".join((f"{ENVIRONMENT}/bin", *SYSTEM_PATH)), **env}
+    own = {name: string.Template(value).safe_substitute(known) for name, value in program.env.items()}
     if {"ipykernel_launcher", "ipykernel"} & set(argv):
         return Kernel([*argv, _MAGICS, _HISTORY], own, "ipc")
     # Not every kernel can use unix sockets. These ports are on the box's own loopback.

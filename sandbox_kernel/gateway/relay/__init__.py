@@ -2,7 +2,8 @@
 
 from .cells import Turn
 from .guest_kernel import GuestKernel
+from .messages import Message
 from .relay import Relay
 from .summary import CellSummary
 
-__all__ = ["CellSummary", "GuestKernel", "Relay", "Turn"]
+__all__ = ["CellSummary", "GuestKernel", "Message", "Relay", "Turn"]

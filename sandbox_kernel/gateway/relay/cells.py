@@ -33,6 +33,9 @@ class Cells:
     def add(self, request: Message) -> None:
         self._waiting.append(request)
 
+    def withdraw(self, request: Message) -> None:
+        self._waiting = deque(waiting for waiting in self._waiting if waiting is not request)
+
     def take(self) -> Message | None:
         """The next request that may go to the kernel now, if any. Requests keep their order."""
         if not self._waiting or (self.running and _is_cell(self._waiting[0])):

@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
-from ...api.messages import RunKernel
 from ...outputs import budget
 from ...policy.units import format_size
 from ...wire import records
@@ -17,7 +16,7 @@ from .backlog import Backlog, Overflow
 from .messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge
 from .remains import Remains, Skipped, salvage
 
-_PORTS = {name: records.PROXY_PORT + n for n, name in enumerate(("shell", "control", "stdin", "iopub", "hb"), 1)}
+_CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
 _LARGE = 256 * 1024
 
 
@@ -25,7 +24,9 @@ class GuestKernel:
     on_message: Callable[[str, Message], Awaitable[None]]
     on_notice: Callable[[str], None]
 
-    def __init__(self, link: Link, transport: str) -> None:
+    def __init__(self, link: Link, transport: str, slot: int = 0) -> None:
+        """Kernels that share a box and use TCP each need a `slot` of their own."""
+        self._ports = {name: records.PROXY_PORT + n for n, name in enumerate(_CHANNELS, 1 + slot * len(_CHANNELS))}
         self.link = link
         self.ready = asyncio.Event()
         self.gone = asyncio.Event()
@@ -41,22 +42,22 @@ class GuestKernel:
         self._heard = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
         self._process: Process | None = None
 
-    async def start(self, plan: Plan, request: RunKernel) -> Process:
+    async def start(self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None) -> Process:
         file = f"{self._prefix}.json"
         connection = {
             "transport": self._transport,
             "ip": self._prefix if self._transport == "ipc" else "127.0.0.1",
             "key": self._key,
             "signature_scheme": "hmac-sha256",
-            **{f"{name}_port": port for name, port in _PORTS.items()},
+            **{f"{name}_port": port for name, port in self._ports.items()},
         }
         # The caller's arguments take the place of ours, since IPython refuses an option that is given twice.
-        given = {word.partition("=")[0] for word in request.arguments if word.startswith("--")}
+        given = {word.partition("=")[0] for word in arguments if word.startswith("--")}
         ours = (word for word in plan.kernel.argv if "=" not in word or word.partition("=")[0] not in given)
-        argv = [*(word.replace("{connection_file}", file) for word in ours), *request.arguments]
+        argv = [*(word.replace("{connection_file}", file) for word in ours), *arguments]
         env = {**plan.env, **plan.kernel.env}
-        if request.session_name:
-            env["JPY_SESSION_NAME"] = request.session_name
+        if session_name:
+            env["JPY_SESSION_NAME"] = session_name
         command = Command(argv, plan.workspace.cwd, env, plan.path, {file: json.dumps(connection)}, True)
         self._process = await self.link.run(command)
         await self._process.feed(b"")
@@ -98,7 +99,7 @@ class GuestKernel:
         self.gone.set()
 
     async def _join(self, name: str) -> None:
-        port = _PORTS[name]
+        port = self._ports[name]
         channel = await self.link.connect(f"{self._prefix}-{port}" if self._transport == "ipc" else port)
         self._sockets[name] = zmtp.Socket(channel)
         await self._sockets[name].greet(b"SUB" if name == "iopub" else b"DEALER")

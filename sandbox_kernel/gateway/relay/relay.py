@@ -43,6 +43,7 @@ class Relay:
         self._notices: deque[str] = deque(maxlen=_MAX_NOTICES)
         self._showing: CellSummary | None = None
         """The cell whose outputs are passing. They may trail its reply, which has its own socket."""
+        self._listeners: dict[str, Callable[[Message], None]] = {}
         self._seen: dict[tuple[str, str], None] = {}
 
     @property
@@ -85,6 +86,21 @@ class Relay:
             self.kernel = None
             self._cells.clear()
             self._showing = None
+
+    @contextlib.contextmanager
+    def running_aside(self, request: Message, listener: Callable[[Message], None]) -> Iterator[None]:
+        """Queue a cell that is not the notebook's. Its outputs and its reply go to the listener alone."""
+        self._listeners[request.header["msg_id"]] = listener
+        self._cells.add(request)
+        self._changed.set()
+        try:
+            yield
+        finally:
+            self._cells.withdraw(request)
+            del self._listeners[request.header["msg_id"]]
+
+    def is_running(self, request: Message) -> bool:
+        return self._cells.is_running(request.header)
 
     def notify(self, text: str) -> None:
         """Show a line once under the running cell, or else under the next. Never on stderr: graders fail that."""
@@ -139,6 +155,12 @@ class Relay:
     async def _from_kernel(self, name: str, message: Message) -> None:
         assert self._frontend
         is_idle = message.type == "status" and message.content.get("execution_state") == "idle"
+        if self._listeners and (listener := self._listeners.get(str(message.parent.get("msg_id")))):
+            listener(message)
+            if message.type == "execute_reply":
+                self._finish(message.parent, failed=False)
+            if message.type != "status" and not message.type.startswith("comm_"):
+                return
         cell = self._showing
         if name == "iopub" and cell and cell.header.get("msg_id") == message.parent.get("msg_id"):
             cell.add(message)
@@ -166,6 +188,8 @@ class Relay:
             self.last_used = time.time()
             for request in self._cells.finish(failed):
                 reply = Message.make("execute_reply", {"status": "aborted"}, request.header, request.route)
+                if listener := self._listeners.get(request.header["msg_id"]):
+                    listener(reply)
                 self._publish("status", {"execution_state": "busy"}, request.header)
                 self._send("shell", reply.frames(self._frontend.signer))
                 self._publish("status", {"execution_state": "idle"}, request.header)

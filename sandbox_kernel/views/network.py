@@ -1,4 +1,4 @@
-"""Replies about the network and secrets, as plain text. It is delivered to the guest with the agent."""
+"""Replies about the network and secrets."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from .text import printable
-from .views import table
+from ..text import printable
+from .shapes import Table, View, table
 
 _LISTS = {
     "allowed": "allow_net",
@@ -48,7 +48,7 @@ def requests(statuses: Sequence[dict[str, Any]]) -> str:
     return table([("SANDBOX", "RULE", "HELD", "THE CODE SAYS"), *rows]) if rows else "No requests are waiting."
 
 
-def log(found: dict[str, Any]) -> str:
+def log(found: dict[str, Any]) -> str | Table:
     def row(entry: dict[str, Any]) -> tuple[str, ...]:
         return (
             time.strftime("%m-%d %H:%M:%S", time.localtime(entry["first"])),
@@ -61,14 +61,30 @@ def log(found: dict[str, Any]) -> str:
         )
 
     heading = "TIME", "CELL", "HOST", "DECISION", "COUNT", "SENT", "RECEIVED", "SECRETS", "REASON"
-    return table([heading, *map(row, found["entries"])]) if found["entries"] else "No connections are on record."
+    return Table(heading, list(map(row, found["entries"]))) if found["entries"] else "No connections are on record."
 
 
-def secrets(found: dict[str, Any]) -> str:
+def secrets(found: dict[str, Any]) -> str | Table:
     def row(secret: dict[str, Any]) -> tuple[str, ...]:
         also = [*secret["headers"], *(place for place in ("query", "body") if secret[place])]
         only = [*secret["methods"], *secret["paths"]]
         return secret["name"], ", ".join(secret["hosts"]), " ".join(only), " ".join(also), secret["source"]
 
     heading = "NAME", "HOSTS", "ONLY FOR", "ALSO IN", "SOURCE"
-    return table([heading, *map(row, found["secrets"])]) if found["secrets"] else "No secrets."
+    return Table(heading, list(map(row, found["secrets"]))) if found["secrets"] else "No secrets."
+
+
+def grants(found: dict[str, Any]) -> str | Table:
+    rows = [(grant["profile"], grant["rule"]) for grant in found["grants"]]
+    return Table(("PROFILE", "RULE"), rows) if rows else printable(f"{found['folder']} has no grants.")
+
+
+VIEWS: dict[str, View] = {
+    "net-status": status,
+    "net-log": log,
+    "net-suggest": lambda found: str(found["toml"]),
+    "net-request": lambda outcome: "\n".join(map(printable, outcome["notes"])),
+    "net-grants": grants,
+    **{f"net-{verb}": changed for verb in ("grant", "reject", "allow", "deny", "revoke", "lock")},
+    **{f"secrets-{verb}": secrets for verb in ("list", "set", "unset")},
+}

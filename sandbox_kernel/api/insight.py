@@ -1,0 +1,1 @@
+"""The operations for seeing into sandboxes."""

@@ -1,0 +1,1 @@
+"""The operations for setting a sandbox up: packages and Git."""

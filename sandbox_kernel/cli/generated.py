@@ -1,0 +1,99 @@
+"""A command for any operation, made from the table."""
+
+import sys
+from typing import Any
+
+import click
+
+from ..api.fields import Field, explanations, fields
+from ..api.messages import Addressed
+from ..api.operation import Operation
+from ..magics.syntax import option
+from ..text import printable
+from .terminal import call, complete_sandbox, pairs, read_input, show
+
+_TYPES = {"integer": int, "number": float}
+
+
+def command_for(operation: Operation[Any, Any]) -> click.Command:
+    known = {field.name: field for field in fields(operation.request) if field.kind != "other"}
+    texts = explanations(operation.request)
+    typed = [name for name in (*operation.positional, operation.text) if name]
+    parameters: list[click.Parameter] = []
+    if issubclass(operation.request, Addressed):
+        parameters.append(click.Argument(["sandbox"], shell_complete=complete_sandbox))
+    parameters += [_argument(known[name], is_text=name == operation.text) for name in typed]
+    parameters += [
+        _option(field, texts.get(name, "")) for name, field in known.items() if name not in ("sandbox", *typed)
+    ]
+    parameters.append(click.Option(["--json", "as_json"], is_flag=True, help="Print the reply as JSON."))
+
+    def run(as_json: bool, **given: Any) -> None:
+        values = {name: _value(known[name], value) for name, value in given.items() if value not in (None, ())}
+        if operation.text:
+            words = list(given[operation.text])
+            if words == ["-"] or (not words and known[operation.text].required):
+                values[operation.text] = read_input()
+            elif words:
+                values[operation.text] = words if words[1:] and operation.text == "command" else " ".join(words)
+        if "stream" in operation.request.__struct_fields__:
+            values["stream"] = not as_json
+        reply = call(operation, values, as_json)
+        show(operation, reply, as_json)
+        for note in reply.notes if operation.name == "create" and not as_json else ():
+            click.echo(printable(note), err=True)
+        sys.exit(_status(reply))
+
+    about = [f"{name.upper()}: {texts[name]}" for name in typed if name in texts]
+    about += [f"{operation.text.upper()} may be -, for standard input."] if operation.text else []
+    text = "\n\n".join([operation.summary, *about])
+    return click.Command(operation.words[-1], params=parameters, callback=run, help=text)
+
+
+def _argument(field: Field, is_text: bool) -> click.Argument:
+    is_many = is_text or field.kind in ("texts", "pairs")
+    return click.Argument(
+        [field.name], nargs=-1 if is_many else 1, required=field.required and not is_text, type=_type(field)
+    )
+
+
+def _option(field: Field, text: str) -> click.Option:
+    name = option(vars(field))
+    if field.kind == "flag":
+        return click.Option(
+            [f"{name}/--no-{name[2:]}" if field.default else name, field.name], is_flag=True, default=None, help=text
+        )
+    is_many = field.kind in ("texts", "pairs")
+    text += " May be repeated." if is_many else f" [default: {field.default}]" if field.default else ""
+    metavar = "NAME=VALUE" if field.kind == "pairs" else None
+    return click.Option(
+        [name, field.name],
+        multiple=is_many,
+        required=field.required,
+        type=_type(field),
+        metavar=metavar,
+        help=text.strip(),
+    )
+
+
+def _type(field: Field) -> Any:
+    return (
+        click.Choice(field.choices)
+        if field.choices
+        else click.Path()
+        if field.is_host_path
+        else _TYPES.get(field.kind, str)
+    )
+
+
+def _value(field: Field, value: Any) -> Any:
+    return pairs(value) if field.kind == "pairs" else value
+
+
+def _status(reply: object) -> int:
+    """That of the command that it waited for, if any."""
+    if getattr(reply, "timed_out", False):
+        return 124
+    if hasattr(reply, "state"):
+        return 0
+    return getattr(reply, "exit_code", 0) or int(bool(getattr(reply, "error", None)) or not getattr(reply, "ok", True))

@@ -1,0 +1,5 @@
+"""`jupyter sandbox mcp`."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()

@@ -1,0 +1,186 @@
+"""Calling any operation, as every face does. New sandboxes go to this environment's gateway; others may be on any."""
+
+import contextlib
+import os
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, cast
+
+import msgspec
+
+from ..api import messages as m
+from ..api import operations
+from ..api.fields import fields
+from ..api.operation import Operation, ReplyT, RequestT
+from ..api.places import Places
+from ..errors import SandboxError, no_sandbox
+from ..text import quoted
+from .caller import describe_caller
+from .connection import Connection, Feed, GatewayLost, OnEvent
+from .gateways import connect, greet
+
+DEFAULT = "default"
+_MAX_IDLE = 4
+
+
+class Session:
+    """Calls may overlap, and come from any thread or event loop. None is ever sent again once it may have run."""
+
+    def __init__(self, terms: m.Terms | None = None, default: Mapping[str, Any] | None = None) -> None:
+        """With `terms` it is an agent's. `default` describes a default sandbox of its own, in place of the user's."""
+        self._terms, self._default = terms, dict(default or {"name": DEFAULT})
+        self._default_id: str | None = self._default.get("name")
+        self._idle: defaultdict[Path, deque[Connection]] = defaultdict(deque)
+        self._homes: dict[str, Path] = {}
+        self._lifelines: list[Connection] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the sandboxes whose lifetime is `connection`."""
+        for connections in (self._lifelines, *self._idle.values()):
+            while connections:
+                connections.pop().close()
+
+    __del__ = close
+
+    async def invoke(
+        self,
+        operation: Operation[Any, ReplyT],
+        given: Mapping[str, Any],
+        on_event: OnEvent | None = None,
+        feed: Feed | None = None,
+    ) -> ReplyT:
+        """Checks the fields as the gateway does, makes host paths absolute, and fills in `caller`."""
+        values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+        for field in fields(operation.request):
+            if field.is_host_path and isinstance(path := values.get(field.name, field.default), str) and path:
+                values[field.name] = os.path.abspath(os.path.expanduser(path)) if "\0" not in path else path
+        if "caller" in operation.request.__struct_fields__:
+            values["caller"] = await self._caller(operation, values.get("profile"))
+        try:
+            body = msgspec.json.encode(values)
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise operation.refusal(error) from None
+        return await self.call(operation, operation.decode(body), on_event, feed)
+
+    async def call(
+        self,
+        operation: Operation[RequestT, ReplyT],
+        request: RequestT,
+        on_event: OnEvent | None = None,
+        feed: Feed | None = None,
+    ) -> ReplyT:
+        if operation.name == operations.LIST.name:
+            return cast(ReplyT, await self._list())
+        if not isinstance(request, m.Addressed) or (
+            isinstance(request, m.Lasting) and request.folder and not request.sandbox
+        ):
+            return await self._on(await self._own(), operation, request, on_event, feed)
+        if request.sandbox in (None, DEFAULT):
+            is_ending = operation.name == operations.DESTROY.name
+            request = msgspec.structs.replace(request, sandbox=await self._default_sandbox(on_event, not is_ending))
+        reference = cast(m.Addressed, request).sandbox or DEFAULT
+        if (home := await self._home_of(reference)) is None and not isinstance(request, m.Lasting):
+            raise no_sandbox(quoted(reference))
+        return await self._on(home or await self._own(), operation, request, on_event, feed)
+
+    async def _on(
+        self,
+        connection: Connection,
+        operation: Operation[RequestT, ReplyT],
+        request: RequestT,
+        on_event: OnEvent | None = None,
+        feed: Feed | None = None,
+    ) -> ReplyT:
+        is_lifeline = False
+        try:
+            reply = await connection.call(operation, request, on_event, feed)
+            if isinstance(request, m.Create) and isinstance(reply, m.Status):
+                self._homes[reply.id] = self._homes[reply.name] = connection.path
+                is_lifeline = request.lifetime == m.UNTIL_DISCONNECT
+            return reply
+        except SandboxError as error:
+            if error.reason == "not_found":
+                self._homes.pop(getattr(request, "sandbox", None) or "", None)
+            raise
+        finally:
+            if is_lifeline or len(self._idle[connection.path]) < _MAX_IDLE:
+                (self._lifelines if is_lifeline else self._idle[connection.path]).append(connection)
+            else:
+                connection.close()
+
+    async def _home_of(self, reference: str) -> Connection | None:
+        """A connection to the gateway that has that sandbox."""
+        if reference in self._homes:
+            with contextlib.suppress(GatewayLost):
+                return await self._to(self._homes[reference])
+        paths = list(Places.locate().gateway_sockets())
+        for path in paths:
+            try:
+                if paths[1:]:
+                    await self._on(await self._to(path), operations.STATUS, m.Addressed(sandbox=reference))
+                    self._homes[reference] = path
+                return await self._to(path)
+            except SandboxError as error:
+                if error.reason not in ("not_found", "gateway_lost"):
+                    raise
+        return None
+
+    async def _default_sandbox(self, on_event: OnEvent | None, create: bool) -> str | None:
+        """Created on first use. Two callers may race for that, and then share it."""
+        if self._default_id and (home := await self._home_of(self._default_id)):
+            try:
+                return (await self._on(home, operations.STATUS, m.Addressed(sandbox=self._default_id))).id
+            except SandboxError as error:
+                if error.reason != "not_found":
+                    raise
+        if create:
+            try:
+                status = await self.invoke(operations.CREATE, self._default, on_event)
+            except SandboxError as error:
+                if error.reason != "name_taken":
+                    raise
+            else:
+                self._default_id = self._default.get("name", status.id)
+                for note in status.notes:
+                    if on_event and (waiting := on_event(m.Event(progress=f"[sandbox] {note}"))):
+                        await waiting
+        return self._default_id
+
+    async def _list(self) -> m.Sandboxes:
+        found = []
+        for path in Places.locate().gateway_sockets():
+            with contextlib.suppress(GatewayLost):
+                found += (await self._on(await self._to(path), operations.LIST, m.Request())).sandboxes
+        return m.Sandboxes(sorted(found, key=lambda status: status.created))
+
+    async def _caller(self, operation: Operation[Any, Any], profile: object) -> m.Caller:
+        name = self._terms.profile if self._terms else profile if isinstance(profile, str) else DEFAULT
+        starts_a_box = operation.name in (operations.CREATE.name, operations.DOCTOR.name)
+        with await connect() as connection:
+            return await describe_caller(connection, name, with_secrets=starts_a_box)
+
+    async def _own(self) -> Connection:
+        return await self._narrowed(await connect())
+
+    async def _to(self, path: Path) -> Connection:
+        with contextlib.suppress(IndexError):
+            while not (connection := self._idle[path].pop()).is_usable:
+                connection.close()
+            return connection
+        return await self._narrowed(await greet(path))
+
+    async def _narrowed(self, connection: Connection) -> Connection:
+        if self._terms:
+            try:
+                await connection.call(operations.NARROW, self._terms)
+            except SandboxError:
+                connection.close()
+                raise
+        return connection

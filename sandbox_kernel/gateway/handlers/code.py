@@ -1,0 +1,77 @@
+"""Running code in a kernel that keeps its state."""
+
+import asyncio
+
+from ...api import commands as c
+from ...errors import SandboxError
+from ..relay import GuestKernel
+from ..running import Outcome
+from . import commands
+from .call import Call, pair
+
+
+async def run(call: Call, request: c.RunCode) -> c.CodeResult:
+    limit, sandbox, is_python = commands.seconds(request.timeout), call.sandbox, request.language == "python"
+    link, plan = await sandbox.running(call.progress)
+    await sandbox.network.before_use()
+    notebook = _notebook_kernel(call, request, is_ipython=plan.kernel.transport == "ipc")
+    if notebook is None:
+        await sandbox.interpreters.prepare(link, plan, is_python)
+    entry, outcome = sandbox.runs.begin("code", request.code, call.principal.label), Outcome()
+
+    async def work() -> None:
+        """Not the call's own task, since the kernel must be brought to rest even if the caller has gone."""
+        try:
+            if notebook:
+                await sandbox.interpreters.run_in_notebook(
+                    sandbox.relay, notebook, request.code, outcome, entry.unwanted
+                )
+            else:
+                await sandbox.interpreters.run(link, plan, is_python, request.code, outcome, entry.unwanted)
+        except SandboxError as error:
+            outcome.fail("KernelDied", error.message)
+        entry.end("killed" if entry.unwanted.is_set() else "exited", int(bool(outcome.error)))
+
+    working = link.tasks.spawn(work())
+    working.add_done_callback(lambda _: entry.end("lost"))
+    with commands.gathering_notices(call, live=False) as notices:
+        try:
+            if not (await asyncio.wait([working], timeout=limit))[0]:
+                entry.end("timed out", commands.TIMED_OUT)
+        finally:
+            entry.unwanted.set()
+            sandbox.touch()
+            call.record("executed", language=request.language, code=entry.run.command)
+        await asyncio.wait([working])
+    if working.cancelled():
+        raise link.lost()
+    if outcome.dropped:
+        notices.append(f"{outcome.dropped} outputs were left out: a result holds 100, and 32 MiB.")
+    if entry.run.state != "exited" and not outcome.error:
+        outcome.fail("Interrupted", "It was stopped before it had finished, or before its turn.")
+    return c.CodeResult(
+        stdout=outcome.streams["stdout"].text(),
+        stderr=outcome.streams["stderr"].text(),
+        text=outcome.text,
+        outputs=outcome.outputs,
+        error=outcome.error,
+        duration=entry.run.duration,
+        timed_out=entry.run.state == "timed out",
+        notices=notices,
+    )
+
+
+def _notebook_kernel(call: Call, request: c.RunCode, is_ipython: bool) -> GuestKernel | None:
+    """Never for a guest, whose own cell would wait for it."""
+    fits = is_ipython and request.language == "python" and not call.principal.sandbox
+    kernel = call.sandbox.relay.kernel if fits and request.kernel != "own" else None
+    if kernel is None and request.kernel == "notebook":
+        raise SandboxError(
+            "bad_request",
+            "There is no notebook's Python kernel to run this in.",
+            'Leave `kernel` out, or make it "own".',
+        )
+    return kernel
+
+
+HANDLERS = [pair(c.RUN_CODE, run)]

@@ -1,0 +1,101 @@
+"""Creating a sandbox, within the ceiling and an agent's terms."""
+
+import asyncio
+from dataclasses import replace
+
+import msgspec
+
+from ...api import messages as m
+from ...api import network as n
+from ...errors import SandboxError
+from ...hostfs.settings_files import load_settings
+from ...policy import values
+from ...policy.settings import Settings
+from ...policy.units import parse_duration
+from .. import planning
+from . import lifecycle, network, secrets
+from .arguments import argument
+from .call import Call
+
+MAX_NAMED = 64
+"""Where no ceiling says how many sandboxes there may be."""
+_KEYS = ("region", "image", "memory", "cpus", "allow_net")
+_DEFAULT_LIFETIME = "10m"
+
+
+async def create(call: Call, request: m.Create) -> m.Status:
+    if request.name is not None:
+        argument("name", values.name, request.name)
+    if terms := call.client.terms:
+        request = await asyncio.to_thread(_within_terms, call, request, terms)
+    keys = {key: value for key in (*_KEYS, "env") if (value := getattr(request, key)) not in (None, {})}
+    request.overrides = request.overrides | keys
+    settings = await asyncio.to_thread(_settings, call, request, request.overrides)
+    lifetime = _lifetime(request.lifetime, settings)
+    _check_room(call, request, settings)
+    sandbox = await call.gateway.create(request, call.principal, call.progress)
+    try:
+        inner = replace(call, addressed=sandbox)
+        if terms and sandbox.plan and sandbox.plan.workspace.shared:  # it may stand in for an unsafe folder
+            await asyncio.to_thread(call.host_path, sandbox.plan.workspace.path)
+        if terms and terms.allow_net and request.allow_net is None:
+            await network.allow(inner, n.Allow(rules=terms.allow_net))
+        for name, secret in (terms or request).secrets.items():
+            await secrets.set_one(inner, n.SetSecret(name=name, **msgspec.structs.asdict(secret)))
+    except BaseException:
+        await call.gateway.destroy(sandbox)
+        raise
+    if lifetime is None:
+        call.client.tied.append(sandbox)
+    else:
+        call.gateway.expire(sandbox, lifetime)
+    return lifecycle.describe(sandbox)
+
+
+def _settings(call: Call, request: m.Create, overrides: dict[str, object]) -> Settings:
+    try:
+        return load_settings(request.caller, request.profile, overrides, call.gateway.marks)[0]
+    except SandboxError as error:
+        is_the_requests = error.reason == "bad_settings" and error.message.startswith("In the request,")
+        raise SandboxError("bad_request" if is_the_requests else error.reason, error.message, error.hint) from None
+
+
+def _lifetime(text: str, settings: Settings) -> float | None:
+    if text == m.UNTIL_DISCONNECT:
+        return None
+    seconds = argument("lifetime", parse_duration, text)
+    if seconds > settings.longest_lifetime and text != _DEFAULT_LIFETIME:
+        raise lifecycle.too_long(settings)
+    return min(seconds, settings.longest_lifetime)
+
+
+def _check_room(call: Call, request: m.Create, settings: Settings) -> None:
+    """By default a notebook is never turned away."""
+    most, live = settings.most_sandboxes, [box for box in call.gateway.sandboxes.values() if box.state != "destroyed"]
+    if most is None and not request.kernel_id:
+        most, live = MAX_NAMED, [box for box in live if not box.identity.kernel_id]
+    if most is not None and len(live) + call.gateway.unlisted >= most:
+        hint = "Destroy some, or change `sandboxes` under [ceiling] in sandbox.toml."
+        raise SandboxError("too_many", f"{most} sandboxes are running, which is the limit.", hint)
+
+
+def _within_terms(call: Call, request: m.Create, terms: m.Terms) -> m.Create:
+    """An agent may ask for less than its profile gives, and never for more."""
+
+    def refuse(what: str) -> SandboxError:
+        return SandboxError("forbidden", f"An agent may not {what}.", "The user chooses that when launching it.")
+
+    for key in ("region", "image", "allow_net", "secrets", "kernel_id", "overrides", "program"):
+        if getattr(request, key):
+            raise refuse(f"choose `{key}`")
+    if request.profile not in ("default", terms.profile):
+        raise refuse("choose `profile`")
+    request = msgspec.structs.replace(request, profile=terms.profile)
+    asked = {key: value for key in ("memory", "cpus") if (value := getattr(request, key)) is not None}
+    given, wanted = (planning.box_limits(_settings(call, request, overrides)) for overrides in ({}, asked))
+    if wanted.memory > given.memory or wanted.cpus > given.cpus:
+        raise refuse("have more memory or CPUs than its profile")
+    if request.workspace:
+        request.workspace = call.host_path(request.workspace)
+        request.overrides = {"workspace_root": "folder"}  # its repository's top may lie outside the roots
+    return request

@@ -1,0 +1,5 @@
+"""The operations for files."""
+
+from .call import Pair
+
+HANDLERS: list[Pair] = []

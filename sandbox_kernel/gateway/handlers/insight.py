@@ -1,0 +1,5 @@
+"""The operations for seeing into sandboxes."""
+
+from .call import Pair
+
+HANDLERS: list[Pair] = []

@@ -1,0 +1,99 @@
+"""Commands that run in the background. They end with their box, and are never started again."""
+
+import asyncio
+import contextlib
+import signal
+from dataclasses import replace
+
+from ...api import commands as c
+from ...api import messages as m
+from ...errors import SandboxError
+from ...policy import values
+from ...text import BothEnds
+from ..link import Process
+from ..running import Entry
+from ..tasks import Interrupted, unless
+from . import commands
+from .arguments import argument
+from .call import Call, pair
+
+_GRACE = 3
+_PAUSE = 0.002
+"""After each piece of output. Nobody waits for a job, so one that only prints must not keep the gateway busy."""
+
+
+async def start(call: Call, request: c.Background) -> c.Run:
+    if request.name is not None and argument("name", values.name, request.name).isdigit():
+        raise SandboxError("bad_request", "A job's name cannot be a number.", "Put a letter in it.")
+    link, command = await commands.prepare(call, request)
+    entry = call.sandbox.runs.begin("job", commands.as_text(request.command), call.principal.label, request.name)
+    try:
+        process = entry.process = await link.run(replace(command, kill_group=True))
+    except BaseException:
+        entry.end("lost")
+        raise
+    link.tasks.spawn(_follow(entry, process)).add_done_callback(lambda _: entry.end("lost"))
+    call.record("command-run", command=entry.run.command, state="running", job=entry.run.id)
+    return entry.describe()
+
+
+async def list_all(call: Call, request: m.Addressed) -> c.Runs:
+    return c.Runs([entry.describe() for entry in call.sandbox.runs.current])
+
+
+async def logs(call: Call, request: c.Logs) -> c.JobLog:
+    entry, limit, kept = (
+        call.sandbox.runs.job(request.job),
+        commands.seconds(request.timeout),
+        BothEnds(commands.MAX_OUTPUT * 2),
+    )
+    data, position = entry.since(0), entry.written
+    if request.tail is not None:
+        data = b"".join(data.splitlines(keepends=True)[-request.tail :] if request.tail else ())
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(limit):
+            while True:
+                if not request.stream:
+                    kept.add(data)
+                elif data:
+                    await call.emit(m.Event(stdout=data))
+                if not request.follow or (entry.ended.is_set() and position == entry.written):
+                    break
+                if position == entry.written:
+                    await entry.grown.wait()
+                data, position = entry.since(position), entry.written
+    return c.JobLog(entry.describe(), kept.text())
+
+
+async def kill(call: Call, request: c.Kill) -> c.Run:
+    entry = call.sandbox.runs.job(request.job)
+    if entry.process and not entry.ended.is_set():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GRACE if request.signal in ("TERM", "KILL") else 0.2):
+                await entry.process.signal(signal.Signals[f"SIG{request.signal}"])
+                await entry.ended.wait()
+        if request.signal in ("TERM", "KILL"):
+            entry.unwanted.set()
+            await entry.ended.wait()
+        call.record("terminated", runs=[entry.run.id], signal=request.signal)
+    return entry.describe()
+
+
+async def _follow(entry: Entry, process: Process) -> None:
+    async def keep(kind: int, data: bytes) -> None:
+        entry.keep(data)
+        await asyncio.sleep(_PAUSE)
+
+    with contextlib.closing(process):
+        try:
+            await process.feed(b"")
+            code = await unless(process.follow(keep), entry.unwanted.wait())
+        except Interrupted:
+            code = -signal.SIGKILL
+        except SandboxError as error:
+            entry.keep(f"[sandbox] {error.message}\n".encode())
+            return
+    entry.end("killed" if code < 0 else "exited", commands.status_of(code))
+
+
+HANDLERS = [pair(c.BG, start), pair(c.PS, list_all), pair(c.LOGS, logs), pair(c.KILL, kill)]

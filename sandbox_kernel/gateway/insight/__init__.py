@@ -1,0 +1,5 @@
+"""Events, and what each sandbox has used."""
+
+from .insight import Insight
+
+__all__ = ["Insight"]

@@ -1,0 +1,67 @@
+"""Gathering what a kernel says about one piece of code. It is all the guest's, and so checked and bounded."""
+
+import asyncio
+import re
+from typing import Any
+
+from ...api.commands import CodeError
+from ...outputs.bundles import as_dict, as_list, as_text
+from ...text import BothEnds
+from ..relay import Message
+
+MAX_TEXT = 1 << 20
+MAX_OUTPUTS = 100
+MAX_OUTPUT_BYTES = 32 << 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Outcome:
+    def __init__(self) -> None:
+        self.streams = {"stdout": BothEnds(MAX_TEXT), "stderr": BothEnds(MAX_TEXT)}
+        self.text: str | None = None
+        self.outputs: list[dict[str, Any]] = []
+        self.error: CodeError | None = None
+        self.dropped = 0
+        self.is_over = asyncio.Event()
+        self._awaited = {"execute_reply", "idle"}
+        self._room = MAX_OUTPUT_BYTES
+
+    def add(self, message: Message) -> None:
+        content = message.content
+        if message.type == "stream":
+            text = as_text(content.get("text")) or ""
+            self.streams["stderr" if content.get("name") == "stderr" else "stdout"].add(text.encode())
+        elif message.type in ("display_data", "execute_result"):
+            self._display(message)
+        elif message.type == "clear_output":
+            self.outputs, self._room = [], MAX_OUTPUT_BYTES
+        elif message.type == "error" or (content.get("status") == "error" and not self.error):
+            lines = (as_text(line) or "" for line in as_list(content.get("traceback")))
+            self.error = CodeError(
+                _cut(content.get("ename"), 200), _cut(content.get("evalue"), 20_000), _cut("\n".join(lines), 100_000)
+            )
+        elif content.get("status") == "aborted":
+            self.fail("Aborted", "It did not run, because a cell of the notebook before it failed.")
+        self._awaited.discard("idle" if content.get("execution_state") == "idle" else message.type)
+        if not self._awaited:
+            self.is_over.set()
+
+    def fail(self, name: str, why: str) -> None:
+        self.error = CodeError(name, why, "")
+        self.is_over.set()
+
+    def _display(self, message: Message) -> None:
+        data, size = as_dict(message.content.get("data")), len(message.parts[3])
+        if message.type == "execute_result" and "text/plain" in data:
+            self.text = _cut(data["text/plain"], MAX_TEXT)
+        if len(self.outputs) >= MAX_OUTPUTS or size > self._room:
+            self.dropped += 1
+        elif data:
+            self._room -= size
+            self.outputs.append(data)
+
+
+def _cut(value: object, limit: int) -> str:
+    kept = BothEnds(limit)
+    kept.add((as_text(value) or "").encode())
+    return _COLOUR.sub("", kept.text())

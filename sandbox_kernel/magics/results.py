@@ -1,0 +1,85 @@
+"""What a magic shows, and what it returns."""
+
+from __future__ import annotations
+
+import binascii
+import codecs
+import contextlib
+import sys
+from typing import Any
+
+from ..text import BothEnds, printable
+from ..views import VIEWS
+from ..views.shapes import Table
+
+
+class Result(dict[str, Any]):
+    """A reply, whose keys are attributes too. The cell that made it has shown it already."""
+
+    def __init__(self, reply: dict[str, Any], shell: Any) -> None:
+        super().__init__(reply)
+        self._shell, self._made_in = shell, shell.execution_count
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The result has no {name!r}. It has: {', '.join(self)}.")
+        return self[name]
+
+    def __dir__(self) -> list[str]:
+        return list(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def _ipython_display_(self) -> None:
+        if self._shell.execution_count != self._made_in:
+            from IPython.display import display
+
+            display(dict(self))
+
+
+class Live:
+    """Shows a call's events, and keeps the ends of its output for the result."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.kept = {name: BothEnds(1 << 20) for name in ("stdout", "stderr")}
+        self._quiet = quiet
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self.kept}
+        self._bar: Any = None
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        for name in self.kept.keys() & event.keys():
+            self.kept[name].add(data := binascii.a2b_base64(event[name]))
+            if not self._quiet:
+                getattr(sys, name).write(self._decoders[name].decode(data))
+        if not self._quiet and "progress" in event:
+            print(printable(event["progress"]))
+        if not self._quiet and "item" in event:
+            print(printable(str(event["item"])))
+        if not self._quiet and event.get("total"):
+            from IPython.display import display
+
+            done, total = int(event.get("done", 0)), int(event["total"])
+            bar = {
+                "text/plain": f"{done / total:.0%}",
+                "text/html": f'<progress max="{total}" value="{done}"></progress>',
+            }
+            if self._bar:
+                self._bar.update(bar, raw=True)
+            else:
+                self._bar = display(bar, raw=True, display_id=True)
+
+
+def show(operation: str, reply: dict[str, Any]) -> None:
+    from IPython.display import display
+
+    view = VIEWS[operation](reply)
+    if isinstance(view, Table):
+        display({"text/plain": str(view), "text/html": view.html()}, raw=True)
+    elif view:
+        print(view)
+    # Only images: nothing filters an ordinary kernel's outputs.
+    for data in reply["outputs"] if operation == "run-code" else ():
+        for kind in data.keys() & {"image/png", "image/jpeg"}:
+            with contextlib.suppress(ValueError, TypeError):
+                display({kind: binascii.b2a_base64(binascii.a2b_base64(data[kind])).decode()}, raw=True)

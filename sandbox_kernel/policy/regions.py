@@ -1,0 +1,5 @@
+"""The keys of [regions.NAME]."""
+
+from collections.abc import Callable, Mapping
+
+READERS: Mapping[str, Callable[[object], object]] = {}

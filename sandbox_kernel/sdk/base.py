@@ -1,0 +1,72 @@
+"""What the SDK's classes are made of. Each method is written once, for asyncio, and `blocking` makes the other."""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ..api.operation import Operation, ReplyT
+from ..client import Feed, OnEvent, Session
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class AsyncBase:
+    def __init__(self, session: Session, id: str, name: str, is_own: bool) -> None:
+        self.id, self.name = id, name
+        self._session, self._is_own = session, is_own
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    async def _call(
+        self,
+        operation: Operation[Any, ReplyT],
+        on_event: OnEvent | None = None,
+        feed: Feed | None = None,
+        /,
+        **fields: object,
+    ) -> ReplyT:
+        return await self._session.invoke(operation, {**fields, "sandbox": self.id}, on_event, feed)
+
+
+class Base:
+    def __init__(self, inner: AsyncBase) -> None:
+        self.id, self.name = inner.id, inner.name
+        self._inner: Any = inner
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+
+def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Base, P], T]:
+    @functools.wraps(method)
+    def run(self: Base, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return wait(method(self._inner, *arguments, **options))
+
+    return run
+
+
+def wait(work: Coroutine[Any, Any, T]) -> T:
+    """On a thread of our own, so that it works where a loop is running already, as in a notebook."""
+    loop, thread = _worker(os.getpid())
+    if thread is threading.current_thread():
+        work.close()
+        raise RuntimeError("A Sandbox cannot be used from one of its own callbacks. Use AsyncSandbox for that.")
+    future = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+@functools.cache
+def _worker(process: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """One for each process, since a fork has no threads."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="sandbox-kernel", daemon=True)
+    thread.start()
+    return loop, thread

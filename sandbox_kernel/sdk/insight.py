@@ -1,0 +1,11 @@
+"""Methods for seeing into sandboxes."""
+
+from .base import AsyncBase, Base
+
+
+class AsyncInsight(AsyncBase):
+    pass
+
+
+class Insight(Base):
+    pass

@@ -1,0 +1,125 @@
+"""Methods for the network, secrets, and changes in review."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ..api import messages as m
+from ..api import network as n
+from ..api import operations as ops
+from .base import AsyncBase, Base, blocking
+
+
+class AsyncPolicy(AsyncBase):
+    async def net_status(self) -> n.NetStatus:
+        """The rules as they stand, and the requests."""
+        return await self._call(ops.NET_STATUS)
+
+    async def net_log(self, limit: int = 1000) -> list[n.LogEntry]:
+        """The latest entries of the record of connections."""
+        return (await self._call(ops.NET_LOG, limit=limit)).entries
+
+    async def net_suggest(self) -> n.Suggestion:
+        """A profile drafted from the log."""
+        return await self._call(ops.NET_SUGGEST)
+
+    async def net_allow(self, *rules: str, scope: Literal["sandbox", "folder"] = "sandbox") -> n.Changed:
+        """Allow rules at once, within the ceiling."""
+        return await self._call(ops.NET_ALLOW, rules=rules, scope=scope)
+
+    async def net_revoke(self, *rules: str) -> n.Changed:
+        """Take rules away, and close their connections."""
+        return await self._call(ops.NET_REVOKE, rules=rules)
+
+    async def net_deny(self, *rules: str) -> n.Changed:
+        """Revoke rules, and forget the folder's grants of them."""
+        return await self._call(ops.NET_DENY, rules=rules)
+
+    async def net_lock(self) -> n.Changed:
+        """Take the network away for good."""
+        return await self._call(ops.NET_LOCK)
+
+    async def net_request(self, rule: str, reason: str = "") -> n.Changed:
+        """Ask for a rule, as the sandbox's own code can."""
+        return await self._call(ops.NET_REQUEST, rule=rule, reason=reason)
+
+    async def net_grant(self, rule: str, scope: Literal["once", "sandbox", "folder"] = "sandbox") -> n.Changed:
+        """Grant the request for a rule."""
+        return await self._call(ops.NET_GRANT, rule=rule, scope=scope)
+
+    async def net_reject(self, rule: str) -> n.Changed:
+        """Turn down the request for a rule."""
+        return await self._call(ops.NET_REJECT, rule=rule)
+
+    async def net_grants(self, remove: Sequence[str] = ()) -> list[n.Granted]:
+        """What was allowed for this sandbox's folder."""
+        folder = (await self._call(ops.STATUS)).workspace
+        return (await self._session.invoke(ops.NET_GRANTS, {"folder": folder, "remove": remove})).grants
+
+    async def secrets_list(self) -> list[n.SecretStatus]:
+        """The secrets, without their values."""
+        return (await self._call(ops.SECRETS_LIST)).secrets
+
+    async def secrets_set(
+        self,
+        name: str,
+        value: str,
+        hosts: Sequence[str] = (),
+        *,
+        headers: Sequence[str] = (),
+        methods: Sequence[str] = (),
+        paths: Sequence[str] = (),
+        query: bool = False,
+        body: bool = False,
+    ) -> list[n.SecretStatus]:
+        """Add a secret. With no hosts, rotate one."""
+        scope = {"hosts": hosts, "headers": headers, "methods": methods, "paths": paths, "query": query, "body": body}
+        return (await self._call(ops.SECRETS_SET, name=name, value=value, **scope)).secrets
+
+    async def secrets_unset(self, name: str) -> list[n.SecretStatus]:
+        """Remove a secret."""
+        return (await self._call(ops.SECRETS_UNSET, name=name)).secrets
+
+    async def diff(self, *paths: str) -> m.Diff:
+        """The changes that wait for review."""
+        return await self._call(ops.DIFF, paths=paths)
+
+    async def apply(self, *paths: str, force: bool = False, as_shown: str | None = None) -> m.Settled:
+        """Write reviewed changes to the real folder. `as_shown` is a diff's token."""
+        return await self._call(ops.APPLY, paths=paths, force=force, as_shown=as_shown)
+
+    async def discard(self, *paths: str) -> m.Settled:
+        """Drop changes that wait for review."""
+        return await self._call(ops.DISCARD, paths=paths)
+
+    async def mount(
+        self,
+        source: str | None = None,
+        *,
+        target: str | None = None,
+        mode: Literal["ro", "rw"] = "ro",
+        remove: bool = False,
+    ) -> list[m.Mounted]:
+        """Share a path with this folder's sandboxes, from their next start. With none, list them."""
+        fields = {"folder": (await self._call(ops.STATUS)).workspace, "source": source, "target": target}
+        return (await self._session.invoke(ops.MOUNT, {**fields, "mode": mode, "remove": remove})).mounts
+
+
+class Policy(Base):
+    net_status = blocking(AsyncPolicy.net_status)
+    net_log = blocking(AsyncPolicy.net_log)
+    net_suggest = blocking(AsyncPolicy.net_suggest)
+    net_allow = blocking(AsyncPolicy.net_allow)
+    net_revoke = blocking(AsyncPolicy.net_revoke)
+    net_deny = blocking(AsyncPolicy.net_deny)
+    net_lock = blocking(AsyncPolicy.net_lock)
+    net_request = blocking(AsyncPolicy.net_request)
+    net_grant = blocking(AsyncPolicy.net_grant)
+    net_reject = blocking(AsyncPolicy.net_reject)
+    net_grants = blocking(AsyncPolicy.net_grants)
+    secrets_list = blocking(AsyncPolicy.secrets_list)
+    secrets_set = blocking(AsyncPolicy.secrets_set)
+    secrets_unset = blocking(AsyncPolicy.secrets_unset)
+    diff = blocking(AsyncPolicy.diff)
+    apply = blocking(AsyncPolicy.apply)
+    discard = blocking(AsyncPolicy.discard)
+    mount = blocking(AsyncPolicy.mount)

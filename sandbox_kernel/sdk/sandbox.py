@@ -1,0 +1,141 @@
+"""The SDK's two classes."""
+
+import builtins
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+from ..api import messages as m
+from ..api import operations as ops
+from ..client import Session
+from ..errors import SandboxError
+from .base import blocking, wait
+from .commands import AsyncCommands, Commands
+from .files import AsyncFiles, Files
+from .insight import AsyncInsight, Insight
+from .policy import AsyncPolicy, Policy
+from .setup import AsyncSetUp, SetUp
+
+
+class Options(TypedDict, total=False):
+    title: str
+    profile: str
+    region: str | None
+    image: str | None
+    workspace: str | os.PathLike[str] | None
+    memory: str | None
+    cpus: float | None
+    allow_net: Sequence[str] | None
+    env: Mapping[str, str]
+    secrets: Mapping[str, Mapping[str, Any]]
+    lifetime: str
+
+
+class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPolicy):
+    """A sandbox, for asyncio. Get one from `create` or `connect`."""
+
+    @classmethod
+    async def create(cls, name: str | None = None, **options: Unpack[Options]) -> Self:
+        """With no name and no lifetime it ends with this object, or this process. With a name it has 10 minutes."""
+        session, lifetime = Session(), {} if name else {"lifetime": m.UNTIL_DISCONNECT}
+        status = await session.invoke(ops.CREATE, {"name": name, **lifetime, **options})
+        return cls(session, status.id, status.name, is_own=True)
+
+    @classmethod
+    async def connect(cls, sandbox: str = "default") -> Self:
+        """To a running one, by its name, its id or its kernel's id. `default` is created on first use."""
+        session = Session()
+        status = await session.invoke(ops.STATUS, {"sandbox": sandbox})
+        return cls(session, status.id, status.name, is_own=False)
+
+    @staticmethod
+    async def list() -> builtins.list[m.Status]:
+        """All your sandboxes."""
+        with Session() as session:
+            return (await session.invoke(ops.LIST, {})).sandboxes
+
+    @staticmethod
+    async def doctor(profile: str = "default") -> m.Diagnosis:
+        """Start a box on each engine, and say what to fix."""
+        with Session() as session:
+            return await session.invoke(ops.DOCTOR, {"profile": profile})
+
+    async def status(self) -> m.Status:
+        """Its engine, folder, network and limits."""
+        return await self._call(ops.STATUS)
+
+    async def extend(self, by: str) -> m.Status:
+        """Give it more time, such as "30m"."""
+        return await self._call(ops.EXTEND, by=by)
+
+    async def reset(self, *, wipe: bool = False) -> m.Status:
+        """Stop all that runs, and remove what was installed. `wipe` empties a workspace that is its own."""
+        return await self._call(ops.RESET, wipe=wipe)
+
+    async def share(self, agent: str = "*") -> m.Status:
+        """Let an AI agent use it: any of yours by default."""
+        return await self._call(ops.SHARE, agent=agent)
+
+    async def unshare(self, agent: str = "*") -> m.Status:
+        """Take it back from an agent, or from all."""
+        return await self._call(ops.UNSHARE, agent=agent)
+
+    async def destroy(self, *, wipe: bool = False) -> None:
+        """End it. Its workspace stays, unless it is its own and is wiped."""
+        await self._call(ops.DESTROY, wipe=wipe)
+        self._is_own = False
+        await self.close()
+
+    async def close(self) -> None:
+        """Let go of it. One with a lifetime goes on."""
+        self._session.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Destroys one that was created here, and lets go of any other."""
+        with contextlib.suppress(SandboxError):  # it has ended already
+            if self._is_own:
+                await self.destroy()
+        await self.close()
+
+
+class Sandbox(Commands, Files, SetUp, Insight, Policy):
+    """A sandbox. Get one from `create` or `connect`. Threads may share it."""
+
+    @classmethod
+    def create(cls, name: str | None = None, **options: Unpack[Options]) -> Self:
+        """With no name and no lifetime it ends with this object, or this process. With a name it has 10 minutes."""
+        return cls(wait(AsyncSandbox.create(name, **options)))
+
+    @classmethod
+    def connect(cls, sandbox: str = "default") -> Self:
+        """To a running one, by its name, its id or its kernel's id. `default` is created on first use."""
+        return cls(wait(AsyncSandbox.connect(sandbox)))
+
+    @staticmethod
+    def list() -> builtins.list[m.Status]:
+        """All your sandboxes."""
+        return wait(AsyncSandbox.list())
+
+    @staticmethod
+    def doctor(profile: str = "default") -> m.Diagnosis:
+        """Start a box on each engine, and say what to fix."""
+        return wait(AsyncSandbox.doctor(profile))
+
+    status = blocking(AsyncSandbox.status)
+    extend = blocking(AsyncSandbox.extend)
+    reset = blocking(AsyncSandbox.reset)
+    share = blocking(AsyncSandbox.share)
+    unshare = blocking(AsyncSandbox.unshare)
+    destroy = blocking(AsyncSandbox.destroy)
+    close = blocking(AsyncSandbox.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Destroys one that was created here, and lets go of any other."""
+        wait(self._inner.__aexit__())

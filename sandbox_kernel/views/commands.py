@@ -1,0 +1,69 @@
+"""Replies about commands, code and variables."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ..text import printable
+from .shapes import Table, View, lines
+
+
+def result(found: dict[str, Any]) -> str:
+    """What was streamed is not in it."""
+    ending = "[timed out]" if found["timed_out"] else f"[exit status {found['exit_code']}]" * bool(found["exit_code"])
+    return _joined(found["stdout"], found["stderr"], ending)
+
+
+def code(found: dict[str, Any]) -> str:
+    shown = (
+        data["text/plain"] if isinstance(data.get("text/plain"), str) else f"[{', '.join(data)}]"
+        for data in found["outputs"]
+    )
+    error = found["error"] and (found["error"]["traceback"] or f"{found['error']['name']}: {found['error']['value']}")
+    notices = (f"[sandbox] {notice}" for notice in found["notices"])
+    return _joined(found["stdout"], found["stderr"], *shown, error, "[timed out]" * found["timed_out"], *notices)
+
+
+def runs(found: dict[str, Any]) -> str | Table:
+    def row(run: dict[str, Any]) -> tuple[object, ...]:
+        started = time.strftime("%H:%M:%S", time.localtime(run["started"]))
+        command = printable(run["command"], 100)
+        return (
+            run["id"],
+            run["name"] or run["kind"],
+            _state(run),
+            started,
+            f"{run['duration']:.1f}s",
+            run["by"],
+            command,
+        )
+
+    heading = "ID", "NAME", "STATE", "STARTED", "TIME", "BY", "COMMAND"
+    return Table(heading, list(map(row, found["runs"]))) if found["runs"] else "None."
+
+
+def job(run: dict[str, Any]) -> str:
+    return f"Job {run['name'] or run['id']}: {_state(run)}"
+
+
+def variables(found: dict[str, Any]) -> str | Table:
+    return Table(("NAME", "VALUE"), sorted(found["variables"].items())) if found["variables"] else "None are set."
+
+
+def _state(run: dict[str, Any]) -> str:
+    return f"exited with {run['exit_code']}" if run["state"] == "exited" else str(run["state"])
+
+
+def _joined(*parts: str | None) -> str:
+    return "\n".join(lines(part.rstrip("\n")) for part in parts if part)
+
+
+VIEWS: dict[str, View] = {
+    **dict.fromkeys(("exec", "shell"), result),
+    "run-code": code,
+    **dict.fromkeys(("terminate", "history", "ps"), runs),
+    **dict.fromkeys(("bg", "kill"), job),
+    "logs": lambda found: _joined(found["output"]),
+    **dict.fromkeys(("env-set", "env-unset", "env-list"), variables),
+}
