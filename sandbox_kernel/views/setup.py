@@ -2,6 +2,21 @@
 
 from __future__ import annotations
 
-from .shapes import View
+from typing import Any
 
-VIEWS: dict[str, View] = {}
+from ..text import printable
+from .commands import result
+from .shapes import View, lines
+
+
+def repository(found: dict[str, Any]) -> str:
+    commit = f"at {found['commit'][:12]}" if found["commit"] else "with no commits"
+    state = printable(f"{found['path']} is on {found['branch'] or 'no branch'}, {commit}.")
+    notices = (f"[sandbox] {notice}" for notice in found["notices"])
+    return "\n".join(lines(part) for part in (found["output"].rstrip(), *notices, state) if part)
+
+
+VIEWS: dict[str, View] = {
+    "install": result,
+    **dict.fromkeys(("git-clone", "git-checkout", "git-pull", "git-commit", "git-push"), repository),
+}
