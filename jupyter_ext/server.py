@@ -33,7 +33,8 @@ class SandboxExtension(ExtensionApp):
         store = Store(Places.locate())
         if self._sandbox_only:
             kernel_guard.refuse_other_kernels(server)
-        links, choices = link_guard.install(Marks(store)), kernel_guard.KernelChoices(server, store)
+        self._marks = Marks(store)
+        links, choices = link_guard.install(self._marks), kernel_guard.KernelChoices(server, store)
 
         def guard_contents(*_: object) -> None:
             root = os.path.abspath(getattr(server.contents_manager, "root_dir", None) or server.root_dir)
@@ -46,10 +47,10 @@ class SandboxExtension(ExtensionApp):
         server.add_traits(contents_manager=traitlets.Any())
         server.contents_manager = current
         server.observe(guard_contents, "contents_manager")
-        link_guard.keep_language_servers_out_of_workspaces(Marks(store))
+        link_guard.keep_language_servers_out_of_workspaces(self._marks)
         # By default an export runs the templates that it finds in the folder that Jupyter started in.
         server.config.TemplateExporter.setdefault("extra_template_basedirs", [])
         setattr(server, provisioner.GUARDED, True)
 
     def initialize_handlers(self) -> None:
-        self.handlers.extend(rest.ROUTES)
+        self.handlers.append(rest.rule(self._marks))

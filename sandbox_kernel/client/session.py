@@ -27,8 +27,14 @@ _MAX_IDLE = 4
 class Session:
     """Calls may overlap, and come from any thread or event loop. None is ever sent again once it may have run."""
 
-    def __init__(self, terms: m.Terms | None = None, default: Mapping[str, Any] | None = None) -> None:
-        """With `terms` it is an agent's. `default` describes a default sandbox of its own, in place of the user's."""
+    def __init__(
+        self, terms: m.Terms | None = None, default: Mapping[str, Any] | None = None, reading_creates: bool = True
+    ) -> None:
+        """With `terms` it is an agent's. `default` describes a default sandbox of its own, in place of the user's.
+
+        `reading_creates` is whether an operation that only reads counts as that sandbox's first use.
+        """
+        self._reading_creates = reading_creates
         self._terms, self._default = terms, dict(default or {"name": DEFAULT})
         self._default_id: str | None = self._default.get("name")
         self._idle: defaultdict[Path, deque[Connection]] = defaultdict(deque)
@@ -83,8 +89,8 @@ class Session:
         ):
             return await self._on(await self._own(), operation, request, on_event, feed)
         if request.sandbox in (None, DEFAULT):
-            is_ending = operation.name == operations.DESTROY.name
-            request = msgspec.structs.replace(request, sandbox=await self._default_sandbox(on_event, not is_ending))
+            creates = operation.name != operations.DESTROY.name and (self._reading_creates or not operation.reads)
+            request = msgspec.structs.replace(request, sandbox=await self._default_sandbox(on_event, creates))
         reference = cast(m.Addressed, request).sandbox or DEFAULT
         if (home := await self._home_of(reference)) is None and not isinstance(request, m.Lasting):
             raise no_sandbox(quoted(reference))

@@ -1,0 +1,82 @@
+"""An operation's fields, from a request's path, query and body. The operation itself then checks them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+
+from sandbox_kernel.api import messages as m
+from sandbox_kernel.api.fields import Field
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.text import quoted
+
+from .routes import Route
+
+# JupyterLab adds the time to each URL as a bare number, to get past caches.
+_JUPYTERS = re.compile(r"token|_xsrf|no_track_activity|[0-9]{13,}")
+_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
+
+
+def gather(
+    route: Route, in_path: Mapping[str, str], query: Mapping[str, Sequence[bytes]], body: bytes
+) -> dict[str, Any]:
+    given = _from_query(route, query)
+    if route.takes_json and given:
+        message = f"{quoted(next(iter(given)))} is in the URL's query."
+        raise SandboxError("bad_request", message, f"A {route.method} takes its arguments as JSON, in the body.")
+    if body and route.method != "GET":
+        try:
+            given |= msgspec.json.decode(body, type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+            raise route.operation.refusal(error) from None
+    for name in given:
+        if name not in route.free:
+            raise _unknown(route, name)
+    if route.operation.request is m.Create and given.get("lifetime") == m.UNTIL_DISCONNECT:
+        raise SandboxError(
+            "bad_request",
+            "A lifetime of `connection` has no meaning over REST, where each request stands alone.",
+            "Give a time such as 1h, and extend it as needed.",
+        )
+    if "sandbox" not in in_path and issubclass(route.operation.request, m.Lasting) and given.get("folder") is None:
+        given["folder"] = "."
+    return given | {name: _text(unquote_to_bytes(part.encode("latin-1"))) for name, part in in_path.items()}
+
+
+def _from_query(route: Route, query: Mapping[str, Sequence[bytes]]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for name, values in query.items():
+        if _JUPYTERS.fullmatch(name):
+            continue
+        name = "paths" if (route.operation.name, name) == ("diff", "path") else name
+        if name not in route.free:
+            raise _unknown(route, name)
+        field, texts = route.free[name], list(map(_text, values))
+        if field.kind == "texts":
+            given.setdefault(name, []).extend(texts)
+        elif texts[1:]:
+            raise route.operation.refusal(ValueError(f"`{name}` is given more than once"))
+        else:
+            given[name] = _value(field, texts[0])
+    return given
+
+
+def _value(field: Field, text: str) -> object:
+    """What is no flag or number stays text, for the operation to refuse in its own words."""
+    is_literal = field.kind != "text" and _LITERAL.fullmatch(text.lower())
+    return msgspec.json.decode(text.lower()) if is_literal else text
+
+
+def _text(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise SandboxError(
+            "bad_request", "A part of the URL is not valid UTF-8.", "Encode it as UTF-8, and percent-encode that."
+        ) from None
+
+
+def _unknown(route: Route, name: str) -> SandboxError:
+    return route.operation.refusal(ValueError(f"Object contains unknown field `{name}`"))

@@ -1,0 +1,65 @@
+"""Each error's status, and Jupyter's and tornado's own refusals in our form."""
+
+from collections.abc import Collection
+
+from tornado import web
+
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.text import printable, quoted
+
+from .routes import DESCRIPTION, PREFIX
+
+_UNAVAILABLE = """
+    bad_connection bad_folder bad_kernelspec bad_python bad_settings destroyed engine_unavailable gateway_failed
+    gateway_lost image_missing kernel_failed limit_not_enforced missing_secret sandbox_busy sandbox_lost start_failed
+    start_timeout store_failed store_too_new
+"""
+STATUSES = {
+    "guest_error": 400,
+    **dict.fromkeys(("not_logged_in", "forbidden", "guest_link"), 403),
+    **dict.fromkeys(("not_found", "unknown_route"), 404),
+    "wrong_method": 405,
+    "too_large": 413,
+    "bad_encoding": 415,
+    "internal": 500,
+    **dict.fromkeys(_UNAVAILABLE.split(), 503),
+}
+_BY_FIRST_WORD = {"bad": 400, "unknown": 400, "no": 404}
+_CONFLICT = 409
+"""For the rest: the request was sound, and how things stand does not allow it."""
+
+
+def status_of(error: SandboxError) -> int:
+    return STATUSES.get(error.reason) or _BY_FIRST_WORD.get(error.reason.partition("_")[0], _CONFLICT)
+
+
+def no_route(method: str, path: str, allowed: Collection[str]) -> SandboxError:
+    shown = quoted(f"{PREFIX}/{path}")
+    if allowed:
+        return SandboxError(
+            "wrong_method", f"{shown} takes no {printable(method, 20)}.", f"Use {' or '.join(allowed)}."
+        )
+    return SandboxError("unknown_route", f"There is no route {shown}.", f"{PREFIX}/{DESCRIPTION} lists them all.")
+
+
+def not_logged_in() -> SandboxError:
+    return SandboxError(
+        "not_logged_in",
+        "Jupyter does not know who is calling, or does not answer under this host name.",
+        "Send the header `Authorization: token …`, to the address that `jupyter server list` shows.",
+    )
+
+
+def cross_site(error: web.HTTPError) -> SandboxError:
+    cause = printable(error.log_message or "its origin is another", 300).rstrip(".")
+    hint = "With a login cookie, send the `_xsrf` cookie's value as the header X-XSRFToken. Or use a token."
+    return SandboxError("forbidden", f"The request may come from another site: {cause}.", hint)
+
+
+def not_authorised(action: str, resource: str) -> SandboxError:
+    message = f"You do not have the permission '{action}' on the resource '{resource}'."
+    return SandboxError("forbidden", message, "Ask whoever runs this Jupyter server.")
+
+
+def internal() -> SandboxError:
+    return SandboxError("internal", "The server extension failed.", "Jupyter's log has the details.")

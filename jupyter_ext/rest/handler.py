@@ -1,0 +1,187 @@
+"""The one handler of all routes, so that none can lack a check.
+
+`prepare` settles who is calling and whether they may, before any of the body is taken. The call then runs
+as a task beside the body's arrival, and is cancelled if the client hangs up.
+"""
+
+import asyncio
+import contextlib
+import os
+import sys
+from typing import Any
+
+from jupyter_core.utils import ensure_async
+from jupyter_server.base.handlers import APIHandler
+from tornado import web
+from tornado.iostream import StreamClosedError
+
+from sandbox_kernel.api.messages import Sandboxes
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.hostfs.marks import Marks
+
+from . import arguments, errors, replies, routes
+from .body import Body
+from .calls import Calls
+from .root import Root
+
+# Any reply may hold a guest's bytes, so these outrank the headers in the server's settings.
+_HEADERS = {
+    "Content-Security-Policy": "sandbox; default-src 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def rule(marks: Marks) -> tuple[str, type[web.RequestHandler], dict[str, Any]]:
+    """For an extension's `handlers`."""
+    return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": Calls(), "marks": marks}
+
+
+@web.stream_request_body
+class Handler(APIHandler):
+    auth_resource = "sandbox"
+    _route: routes.Route | None
+    _in_path: dict[str, str]
+    _work: asyncio.Task[None] | None = None
+
+    def initialize(self, calls: Calls, marks: Marks) -> None:
+        self._calls, self._marks, self._body = calls, marks, Body(self.request.headers)
+        self._method = self.request.method or ""
+        self._path = self.request.path.removeprefix(self.base_url + routes.PREFIX).removeprefix("/")
+        found = routes.at(self._path)
+        self._allowed = ["GET"] if self._path == routes.DESCRIPTION else sorted(found)
+        self._route, self._in_path = found.get(self._method, (None, {}))
+        # Looking is not activity, or a page that polls would keep the server from ever being culled.
+        self._track_activity = self._method != "GET"
+
+    def set_default_headers(self) -> None:
+        super().set_default_headers()
+        for name, value in _HEADERS.items():
+            self.set_header(name, value)
+
+    async def prepare(self) -> None:  # type: ignore[override]
+        self.current_user = None
+        try:
+            await super().prepare()
+            if self._method == "OPTIONS":  # a browser's preflight, which carries no login
+                self._body.discard()
+                return
+            if self.current_user and self._method == "GET" and self._may_be_included():
+                self.check_xsrf_cookie()
+        except web.HTTPError as error:
+            if self.current_user:
+                raise errors.cross_site(error) from None
+        if not self.current_user:
+            raise errors.not_logged_in()
+        action = self._route.action if self._route else "read"
+        if not await ensure_async(self.authorizer.is_authorized(self, self.current_user, action, self.auth_resource)):
+            raise errors.not_authorised(action, self.auth_resource)
+        connection: Any = self.request.connection
+        connection.set_max_body_size(sys.maxsize)  # `Body` holds JSON to its limit, and the sandbox's disk a file
+
+    async def data_received(self, chunk: bytes) -> None:
+        if self._method != "OPTIONS":
+            self._begin()
+        await self._body.add(chunk)
+
+    @web.authenticated
+    async def get(self) -> None:
+        work = self._begin()
+        await self._body.end()
+        connection: Any = self.request.connection
+        if connection.stream.closed():  # tornado does not report a hang-up that came with the request's last byte
+            work.cancel()
+        await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
+
+    head = post = put = patch = delete = get
+
+    def on_connection_close(self) -> None:
+        super().on_connection_close()
+        if self._work:
+            self._work.cancel()
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        """For what `prepare` and tornado refuse, and for faults. The body is then left unread."""
+        error = details.get("exc_info", (None, None))[1]
+        if not isinstance(error, SandboxError):
+            known = {403: errors.not_logged_in(), 405: errors.no_route(self._method, self._path, self._allowed)}
+            error = known.get(status_code) or errors.internal()
+        self.set_status(errors.status_of(error))
+        self._explain(error)
+        self.finish(replies.encode(error.to_json()))
+
+    def log_exception(self, typ: Any, value: Any, tb: Any) -> None:
+        if not isinstance(value, SandboxError):
+            super().log_exception(typ, value, tb)
+
+    def decode_argument(self, value: bytes, name: str | None = None) -> str:
+        """Only Jupyter's own arguments come this way, and a bad one must not fail the sending of an error."""
+        return value.decode(errors="replace")
+
+    def compute_etag(self) -> None:
+        return None
+
+    def _may_be_included(self) -> bool:
+        """Whether a page may have asked for it. Jupyter checks no GET of its API, and each one of a file."""
+        is_a_file = self._route is not None and self._route.is_download
+        headers = self.request.headers
+        return is_a_file or "Referer" in headers or headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+
+    def _begin(self) -> asyncio.Task[None]:
+        if not self._work:
+            self._work = asyncio.create_task(self._serve())
+            self._work.add_done_callback(lambda _: self._body.discard())
+        return self._work
+
+    async def _serve(self) -> None:
+        with contextlib.suppress(StreamClosedError), contextlib.ExitStack() as stack:
+            reply = replies.Reply(self)
+            try:
+                if self._route:
+                    given = await self._given(self._route)
+                    reply = stack.enter_context(contextlib.closing(self._reply_for(self._route, given)))
+                    await reply.succeed(await self._call(self._route, given, reply))
+                elif self._method in self._allowed:
+                    from .openapi import describe
+
+                    await reply.succeed(await asyncio.to_thread(describe, self.base_url))
+                else:
+                    raise errors.no_route(self._method, self._path, self._allowed)
+            except SandboxError as error:
+                self._explain(error)
+                await reply.fail(error)
+            if not self._body.arrived.is_set():
+                await self.flush()
+                await self._body.linger()
+                self.finish()
+
+    async def _given(self, route: routes.Route) -> dict[str, Any]:
+        self._body.check()
+        body = b"" if route.is_upload else await self._body.whole()
+        return arguments.gather(route, self._in_path, self.request.query_arguments, body)
+
+    def _reply_for(self, route: routes.Route, given: dict[str, Any]) -> replies.Reply:
+        self.set_status(route.status)
+        if route.is_download:
+            return replies.Download(self, given["path"])
+        live = None if route.is_upload else replies.live_type(self.request.headers.get("Accept", ""))
+        return replies.Live(self, live) if live else replies.Reply(self)
+
+    async def _call(self, route: routes.Route, given: dict[str, Any], reply: replies.Reply) -> object:
+        if isinstance(reply, replies.Live) and "stream" in route.operation.request.__struct_fields__:
+            given["stream"] = True
+        contents = self.contents_manager
+        folder = getattr(contents, "root_dir", None) or self.settings["serverapp"].root_dir
+        root = Root(os.path.abspath(folder), contents.allow_hidden, self._marks)
+        feed = self._body if route.is_upload else None
+        result = await self._calls.invoke(route.operation, given, root, reply.on_event, feed)
+        return result.sandboxes if isinstance(result, Sandboxes) else result
+
+    def _explain(self, error: SandboxError) -> None:
+        if error.reason == "wrong_method":
+            self.set_header("Allow", ", ".join(self._allowed))
+        if not self._body.arrived.is_set():
+            self.set_header("Connection", "close")

@@ -1,0 +1,155 @@
+"""The three ways to answer: one JSON value, a live series of them, or a file's bytes."""
+
+import asyncio
+import codecs
+import contextlib
+import re
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from tornado import web
+from tornado.iostream import StreamClosedError
+
+from sandbox_kernel.api.messages import Event
+from sandbox_kernel.errors import SandboxError
+
+from .errors import status_of
+
+JSON = "application/json"
+BYTES = "application/octet-stream"
+LINES = "application/jsonl"
+EVENTS = "text/event-stream"
+
+_FRAMES = {LINES: b"%b\n", "application/x-ndjson": b"%b\n", EVENTS: b"data: %b\n\n"}
+_FIRST_PULSE, _PULSE = 2, 15
+# JSON lets these through, but terminals act on the controls and some readers split lines at the separators.
+_UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
+
+
+def encode(value: object) -> bytes:
+    return _UNSAFE.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), msgspec.json.encode(value))
+
+
+def live_type(accept: str) -> str | None:
+    """The streamed form that an Accept header prefers to plain JSON, if any."""
+    weights = {}
+    for entry in accept.lower().split(","):
+        weight = re.search(r";\s*q=([01](\.[0-9]*)?)", entry)
+        weights[entry.partition(";")[0].strip()] = float(weight[1]) if weight else 1.0
+    wanted = (name for name, weight in weights.items() if weight and name in (JSON, *_FRAMES))
+    best = max(wanted, key=weights.__getitem__, default=JSON)
+    return None if best == JSON else best
+
+
+class Reply:
+    """One JSON value. The others answer with that too, if they fail before they have begun."""
+
+    def __init__(self, handler: web.RequestHandler) -> None:
+        self._handler = handler
+        self._has_begun = False
+
+    async def on_event(self, event: Event) -> None:
+        """Waits for the client, and so holds the guest back."""
+
+    async def succeed(self, result: object) -> None:
+        self._write(result)
+
+    async def fail(self, error: SandboxError) -> None:
+        self._handler.set_status(status_of(error))
+        self._write(error.to_json())
+
+    def close(self) -> None:
+        pass
+
+    def _write(self, value: object) -> None:
+        data = encode(value)
+        self._handler.set_header("Content-Type", JSON)
+        self._handler.set_header("Content-Length", len(data))
+        self._handler.write(data)
+
+
+class Live(Reply):
+    """Events as they come, then the result or the error. An empty one now and then keeps proxies from hanging up."""
+
+    def __init__(self, handler: web.RequestHandler, media_type: str) -> None:
+        super().__init__(handler)
+        self._media_type = media_type
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
+        self._sending = asyncio.Lock()  # of two flushes at once, tornado completes only the later
+        self._pulse = asyncio.create_task(self._keep_alive())
+
+    async def on_event(self, event: Event) -> None:
+        line = msgspec.to_builtins(event, builtin_types=(bytes,))
+        for name in self._decoders.keys() & line.keys():
+            line[name] = self._decoders[name].decode(line[name])
+        await self._send(line)
+
+    async def succeed(self, result: object) -> None:
+        await self._end({"result": result})
+
+    async def fail(self, error: SandboxError) -> None:
+        self.close()
+        await (self._end({"error": error.to_json()}) if self._has_begun else super().fail(error))
+
+    def close(self) -> None:
+        self._pulse.cancel()
+
+    async def _end(self, last: dict[str, Any]) -> None:
+        self.close()
+        for name, decoder in self._decoders.items():
+            if rest := decoder.decode(b"", final=True):
+                await self._send({name: rest})
+        await self._send(last)
+
+    async def _keep_alive(self) -> None:
+        await asyncio.sleep(_FIRST_PULSE)
+        with contextlib.suppress(StreamClosedError):
+            while True:
+                await self._send({})
+                await asyncio.sleep(_PULSE)
+
+    async def _send(self, line: dict[str, Any]) -> None:
+        async with self._sending:
+            if not self._has_begun:
+                self._has_begun = True
+                self._handler.set_header("Content-Type", self._media_type)
+                self._handler.set_header("X-Accel-Buffering", "no")
+            self._handler.write(_FRAMES[self._media_type] % encode(line))
+            await self._handler.flush()
+
+
+class Download(Reply):
+    """A failure on the way breaks the connection, so that a part of a file cannot pass for all of it."""
+
+    def __init__(self, handler: web.RequestHandler, path: str) -> None:
+        super().__init__(handler)
+        self._name = path.rstrip("/").rpartition("/")[2]
+        self._size = 0
+        self._last = b""
+        """Held back, since the last byte tells the client that all is well."""
+
+    async def on_event(self, event: Event) -> None:
+        self._size = event.total or self._size
+        if event.stdout:
+            data, self._last = self._last + event.stdout[:-1], event.stdout[-1:]
+            await self._send(data)
+
+    async def succeed(self, result: object) -> None:
+        await self._send(self._last)
+
+    async def fail(self, error: SandboxError) -> None:
+        if self._has_begun:
+            connection: Any = self._handler.request.connection
+            connection.close()
+        else:
+            await super().fail(error)
+
+    async def _send(self, data: bytes) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._handler.set_header("Content-Type", BYTES)
+            self._handler.set_header("Content-Length", self._size)
+            self._handler.set_header("Content-Disposition", f"attachment; filename*=utf-8''{quote(self._name, '')}")
+        self._handler.write(data)
+        await self._handler.flush()

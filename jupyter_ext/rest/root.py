@@ -1,0 +1,32 @@
+"""Keeping the host's paths within what the server itself serves."""
+
+import os
+from dataclasses import dataclass
+
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.hostfs.links import resolve
+from sandbox_kernel.hostfs.marks import Marks
+from sandbox_kernel.policy.folders import within
+from sandbox_kernel.text import quoted
+
+
+@dataclass(frozen=True)
+class Root:
+    folder: str
+    allow_hidden: bool
+    marks: Marks
+
+    def confine(self, path: str) -> str:
+        """Blocks. The full path, with no link in it. The gateway refuses one that a guest makes afterwards."""
+        if not path:
+            raise SandboxError("bad_request", "A path is empty.", "Write . for the server's root.")
+        real_root, joined = os.path.realpath(self.folder), os.path.normpath(os.path.join(self.folder, path))
+        # By its spelling first, so that the answer tells nothing of what lies outside.
+        is_near = within(joined, self.folder) or within(joined, real_root)
+        if not is_near or not within(real := resolve(joined, self.marks), real_root):
+            hint = "Give a path relative to that root, with no link on the way that leads out of it."
+            raise SandboxError("forbidden", f"{quoted(path)} is outside the Jupyter server's root.", hint)
+        if not self.allow_hidden and "/." in real.removeprefix(real_root.rstrip("/")):
+            hint = "Use the command line, or start Jupyter with ContentsManager.allow_hidden=True."
+            raise SandboxError("forbidden", f"{quoted(path)} is hidden, and this server serves no hidden files.", hint)
+        return real

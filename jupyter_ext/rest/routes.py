@@ -1,0 +1,115 @@
+"""Where each operation is. One that has no fixed place is under its own words: `git-clone` is `git/clone`."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sandbox_kernel.api import messages as m
+from sandbox_kernel.api import setup
+from sandbox_kernel.api.fields import Field, fields
+from sandbox_kernel.api.operation import Operation
+from sandbox_kernel.api.operations import offered
+
+PREFIX = "api/sandbox"
+DESCRIPTION = "openapi.json"
+
+_ONE = "sandboxes/{id}"
+_FILE = f"{_ONE}/files/{{path}}"
+_FIXED = {
+    "list": ("GET", "sandboxes"),
+    "create": ("POST", "sandboxes"),
+    "status": ("GET", _ONE),
+    "destroy": ("DELETE", _ONE),
+    "read-bytes": ("GET", _FILE),
+    "write-bytes": ("PUT", _FILE),
+    "rm": ("DELETE", _FILE),
+    "net-status": ("GET", f"{_ONE}/net"),
+    "secrets-list": ("GET", f"{_ONE}/secrets"),
+    "secrets-set": ("PUT", f"{_ONE}/secrets/{{name}}"),
+    "secrets-unset": ("DELETE", f"{_ONE}/secrets/{{name}}"),
+}
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    """Below PREFIX. `{id}` is the field `sandbox`, and any other name in braces is the field of that name."""
+    operation: Operation[Any, Any]
+
+    @property
+    def action(self) -> Literal["read", "write", "execute"]:
+        """What Jupyter's authorizer is asked for. Package managers and Git run the programs that they fetch."""
+        request = self.operation.request
+        if {"command", "code"} & set(request.__struct_fields__) or request.__module__ == setup.__name__:
+            return "execute"
+        return "read" if self.method == "GET" else "write"
+
+    @property
+    def status(self) -> int:
+        return 201 if self.operation.name == "create" else 200
+
+    @property
+    def is_download(self) -> bool:
+        return (self.method, self.path) == ("GET", _FILE)
+
+    @property
+    def is_upload(self) -> bool:
+        return (self.method, self.path) == ("PUT", _FILE)
+
+    @property
+    def takes_json(self) -> bool:
+        """If not, its fields are in the query."""
+        return self.method in ("POST", "PUT") and not self.is_upload
+
+    @functools.cached_property
+    def in_path(self) -> dict[str, str]:
+        """Each name in braces, with its field."""
+        names = (part[1:-1] for part in self.path.split("/") if part.startswith("{"))
+        return {name: "sandbox" if name == "id" else name for name in names}
+
+    @functools.cached_property
+    def free(self) -> dict[str, Field]:
+        """The fields that are left for the body or the query."""
+        taken = {"sandbox", *self.in_path.values()}
+        if "id" in self.in_path and issubclass(self.operation.request, m.Lasting):
+            taken.add("folder")
+        return {field.name: field for field in fields(self.operation.request) if field.name not in taken}
+
+    def match(self, path: str) -> dict[str, str] | None:
+        """The fields that a path holds, still percent-encoded."""
+        wanted = self.path.split("/")
+        parts = path.split("/", len(wanted) - 1) if self.path == _FILE else path.removesuffix("/").split("/")
+        if len(parts) != len(wanted) or not all(parts):
+            return None
+        found = {}
+        for part, expected in zip(parts, wanted, strict=True):
+            if expected.startswith("{"):
+                found[self.in_path[expected[1:-1]]] = part
+            elif part != expected:
+                return None
+        return found
+
+
+@functools.cache
+def routes() -> list[Route]:
+    """What outlasts a sandbox has a second route, which names a folder instead."""
+    lasting = [operation for operation in offered("rest") if issubclass(operation.request, m.Lasting)]
+    return [*map(_route, offered("rest")), *(_route(operation, by_folder=True) for operation in lasting)]
+
+
+def addresses() -> dict[str, tuple[str, str]]:
+    """Each operation's method, and its path below the server's base URL."""
+    return {route.operation.name: (route.method, f"{PREFIX}/{route.path}") for route in reversed(routes())}
+
+
+def at(path: str) -> dict[str, tuple[Route, dict[str, str]]]:
+    """By method, the routes that a path below PREFIX leads to."""
+    return {route.method: (route, found) for route in routes() if (found := route.match(path)) is not None}
+
+
+def _route(operation: Operation[Any, Any], by_folder: bool = False) -> Route:
+    if operation.name in _FIXED:
+        return Route(*_FIXED[operation.name], operation)
+    start = [_ONE] if issubclass(operation.request, m.Addressed) and not by_folder else []
+    return Route("GET" if operation.reads else "POST", "/".join([*start, *operation.words]), operation)
