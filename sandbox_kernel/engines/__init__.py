@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import SandboxError
@@ -27,6 +28,7 @@ __all__ = [
     "Usage",
     "boot",
     "guest_ids",
+    "survey",
     "sweep",
     "to_completion",
 ]
@@ -76,6 +78,11 @@ async def _greet(box: Box, hello: bytes, expected: bytes) -> Box:
         f"Python did not start in the sandbox:\n{box.stderr.text() or 'It printed no error.'}",
         "The image needs Python 3.9 or newer, as `python3`. `jupyter sandbox doctor` checks the rest.",
     )
+
+
+def survey(variables: Mapping[str, str]) -> list[tuple[str, bool, bool]]:
+    """Blocks. Each engine's name, whether it is there to be tried, and whether it runs images."""
+    return [(engine.name, engine.is_present(variables), engine.runs_images) for engine in _ENGINES]
 
 
 def sweep(gateway: str, folder: Path) -> bool:

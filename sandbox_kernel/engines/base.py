@@ -60,6 +60,8 @@ class Usage:
     """Since it started."""
     memory: int
     processes: int
+    estimated: frozenset[str] = frozenset()
+    """Those of cpu, memory and processes that no control group counts."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,8 @@ class Box(ABC):
     """Whether the guest sees the host's device and inode numbers, by which its mounts can be checked."""
     pinned: bool = False
     """Whether mounts were made from their descriptors, and so need no such check."""
+    last_usage: Usage | None = None
+    """Read by `stop` before it ends anything, if that can be done at once."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
@@ -181,6 +185,10 @@ class Engine(ABC):
     """Whether it takes a named image and a runtime."""
     variables: ClassVar[tuple[str, ...]]
     """The caller's variables that say where to find this engine."""
+
+    def is_present(self, variables: Mapping[str, str]) -> bool:
+        """Blocks, briefly. Whether there is anything here to try. It starts nothing and connects to nothing."""
+        return False
 
     @abstractmethod
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:

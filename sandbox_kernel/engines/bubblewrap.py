@@ -13,7 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,10 @@ from typing import Any
 from ..errors import SandboxError
 from ..wire.mux import WINDOW
 from . import cgroups, identity, linux, seccomp
-from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Progress, Site
+from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Progress, Site, Usage
 from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
 from .inside import Inside
+from .meter import Meter
 from .threads import to_completion
 from .watchdog import Watchdog
 
@@ -65,6 +66,9 @@ class Bubblewrap(Engine):
                 raise
         return box
 
+    def is_present(self, variables: Mapping[str, str]) -> bool:
+        return sys.platform == "linux" and bool(shutil.which("bwrap", path=variables.get("PATH", os.defpath)))
+
     def sweep(self, gateway: str, folder: Path) -> None:
         cgroups.sweep(folder)
 
@@ -77,7 +81,9 @@ class _Box(Box):
         super().__init__(reader, writer)
         self._spec = spec
         self._staging = identity.Staging(site)
-        self._cgroups = cgroups.Cgroups(f"sandbox-kernel-{site.gateway}-{site.box}", site.folder)
+        self._name = f"sandbox-kernel-{site.gateway}-{site.box}"
+        self._cgroups = cgroups.Cgroups(self._name, site.folder)
+        self._meter: Meter | None = None
         self._confining: asyncio.Task[int | None] | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._errors: asyncio.Task[None] | None = None
@@ -124,6 +130,7 @@ class _Box(Box):
         if first_pid is None:
             raise EngineUnavailable("bubblewrap did not say which process it started.", _INSTALL)
         self._inside = Inside(first_pid)
+        self._meter = Meter(self._inside, self._name)
         if "memory" not in self.enforced:
             self._watchdog = Watchdog(first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
 
@@ -149,6 +156,9 @@ class _Box(Box):
     def written_bytes(self) -> int | None:
         return self._inside.written_bytes() if self._inside else None
 
+    def usage(self) -> Usage | None:
+        return meter.usage() if (meter := self._meter) else None
+
     def counters(self) -> Counters:
         kills = self._watchdog.kills if self._watchdog else self._cgroups.memory_kills()
         return Counters(kills, self._cgroups.process_refusals())
@@ -157,8 +167,10 @@ class _Box(Box):
         return self.counters().memory_kills or 0
 
     async def stop(self) -> None:
+        if meter := self._meter:
+            self.last_usage = await to_completion(meter.usage)
         self.writer.transport.abort()
-        self._inside = None
+        self._inside = self._meter = None
         if self._watchdog:
             self._watchdog.stop()
         if self._confining:

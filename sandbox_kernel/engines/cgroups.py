@@ -127,6 +127,7 @@ def _settings(limits: Limits, v2: bool) -> dict[str, dict[str, object]]:
         "memory": {"memory.limit_in_bytes": limits.memory, "memory.memsw.limit_in_bytes": limits.memory},
         "pids": {"pids.max": limits.processes},
         "cpu": {"cpu.cfs_period_us": _PERIOD, "cpu.cfs_quota_us": quota},
+        "cpuacct": {},
     }
 
 

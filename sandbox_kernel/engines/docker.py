@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import os
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import SandboxError, suggest
 from ..text import quoted
 from . import docker_config, docker_daemon, identity
-from .base import Box, BoxSpec, Cover, Engine, EngineUnavailable, Progress, Site
+from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Progress, Site, Usage
 from .docker_daemon import Daemon
 from .inside import Inside
+from .meter import Meter, from_daemon
 from .threads import to_completion
 
 _ATTACH_HEADER = struct.Struct(">B3xI")
@@ -51,6 +54,12 @@ class Docker(Engine):
             await asyncio.shield(box.stop() if box else to_completion(_remove, daemon, name, note, staging))
             raise
         return box
+
+    def is_present(self, variables: Mapping[str, str]) -> bool:
+        try:
+            return os.access(docker_daemon.find_socket(variables), os.W_OK)
+        except EngineUnavailable:
+            return False
 
     def sweep(self, gateway: str, folder: Path) -> None:
         for path in {note.read_text() for note in folder.glob(f"{_NOTE}*")}:
@@ -122,6 +131,7 @@ class _Box(Box):
         self._staging = staging
         self._began = time.time()
         self._inside: Inside | None = None
+        self._meter: Meter | None = None
         self._may_be_reachable = True
 
     def describe(self, runtime: str) -> None:
@@ -168,19 +178,34 @@ class _Box(Box):
         inside = self._reach()
         return inside.written_bytes() if inside else None
 
+    def usage(self) -> Usage | None:
+        found = self._usage_here() or from_daemon(self._daemon.stats(self._name))
+        # Under a kernel of its own, the host sees that kernel's threads.
+        return replace(found, estimated=found.estimated | {"processes"}) if found and not self.true_inodes else found
+
+    def counters(self) -> Counters:
+        return meter.counters() if (meter := self._meter) and self.true_inodes else Counters()
+
+    def _usage_here(self) -> Usage | None:
+        self._reach()
+        return meter.usage() if (meter := self._meter) else None
+
     def _reach(self) -> Inside | None:
-        if self._may_be_reachable and self.true_inodes and self._inside is None:
+        if self._may_be_reachable and self._inside is None:
             id, pid = self._daemon.first_process(self._name)
             # The daemon's numbers for processes may not be ours, as when we are in a container too.
             inside = Inside(pid)
             self._may_be_reachable = bool(id) and inside.is_in_group(id)
-            self._inside = inside if self._may_be_reachable else None
-        return self._inside
+            if self._may_be_reachable:
+                self._meter, self._inside = Meter(inside, id), inside
+        return self._inside if self.true_inodes else None
 
     async def memory_kills(self) -> int:
         return await asyncio.to_thread(self._daemon.memory_kills, self._name, self._began)
 
     async def stop(self) -> None:
+        if meter := self._meter:
+            self.last_usage = await to_completion(meter.usage)
         self.writer.transport.abort()
-        self._inside, self._may_be_reachable = None, False
+        self._inside, self._meter, self._may_be_reachable = None, None, False
         await to_completion(_remove, self._daemon, self._name, self._note, self._staging)

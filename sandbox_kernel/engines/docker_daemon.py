@@ -181,6 +181,15 @@ class Daemon:
             return "", 0
         return found["Id"], found["State"]["Pid"]
 
+    def stats(self, name: str) -> dict[str, Any]:
+        """May take a second or two. Empty if the container has gone."""
+        try:
+            with self._client() as api:
+                is_recent = tuple(map(int, api.api_version.split("."))) >= (1, 41)
+                return dict(api.stats(name, stream=False, one_shot=is_recent or None))
+        except (self._errors.DockerException, OSError):
+            return {}
+
     def memory_kills(self, name: str, since: float) -> int:
         filters = {"container": name, "event": "oom"}
         window = f"{since:.3f}", f"{time.time() + 0.1:.3f}"

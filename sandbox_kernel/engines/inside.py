@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .base import Cover
+from .base import Cover, Usage
 
 _COVER = Path(__file__).with_name("cover.py").read_text()
 _LOW_PORTS = Path(__file__).with_name("low_ports.py").read_text()
@@ -24,11 +24,24 @@ class Inside:
             self._process = os.open(f"/proc/{first_pid}", os.O_RDONLY | os.O_DIRECTORY)
 
     def is_in_group(self, name: str) -> bool:
-        try:
-            with open(self._open("cgroup")) as groups:
-                return name in groups.read()
-        except OSError:
-            return False
+        return any(name in path for _, path in self.groups())
+
+    def groups(self) -> list[list[str]]:
+        """The controllers and the path of each control group that it is in."""
+        return [line.split(":", 2)[1:] for line in self._read("cgroup").splitlines()]
+
+    def usage(self) -> Usage | None:
+        """The sum of its processes. The time of one that ended with nothing waiting for it is missed."""
+        ticks = pages = threads = 0
+        for pid in filter(str.isdigit, self._list("root/proc")):
+            # proc_pid_stat(5), from the third field on: the name before that may hold anything.
+            stat = self._read(f"root/proc/{pid}/stat").rpartition(")")[2].split()
+            sizes = self._read(f"root/proc/{pid}/statm").split()
+            if stat and sizes:
+                ticks, threads = ticks + sum(map(int, stat[11:15])), threads + int(stat[17])
+                pages += int(sizes[1]) - int(sizes[2])
+        seconds, memory = ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")
+        return Usage(seconds, memory, threads) if threads else None
 
     def cover(self, covers: Sequence[Cover]) -> bool:
         plan = json.dumps([(cover.target, cover.inode, cover.how) for cover in covers])
@@ -78,6 +91,13 @@ class Inside:
 
     def _open(self, path: str) -> int:
         return os.open(path, os.O_RDONLY, dir_fd=self._process)
+
+    def _read(self, path: str) -> str:
+        try:
+            with open(self._open(path), errors="surrogateescape") as file:
+                return file.read()
+        except OSError:
+            return ""
 
     def _list(self, path: str) -> list[str]:
         try:
