@@ -12,7 +12,7 @@ from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 from sandbox_kernel.hostfs.store import Store
 
-from . import kernel_guard, link_guard, rest
+from . import events, kernel_guard, link_guard, rest
 
 
 class SandboxExtension(ExtensionApp):
@@ -51,6 +51,13 @@ class SandboxExtension(ExtensionApp):
         # By default an export runs the templates that it finds in the folder that Jupyter started in.
         server.config.TemplateExporter.setdefault("extra_template_basedirs", [])
         setattr(server, provisioner.GUARDED, True)
+        self._events = events.Forwarder(server.event_logger, self.log)
+
+    async def _start_jupyter_server_extension(self, serverapp: Any) -> None:
+        self._events.start()
+
+    async def stop_extension(self) -> None:
+        self._events.stop()
 
     def initialize_handlers(self) -> None:
         self.handlers.append(rest.rule(self._marks))

@@ -19,6 +19,13 @@ def quoted(text: str) -> str:
     return f"'{printable(text, 200)}'"
 
 
+def format_size(size: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 1 << power:
+            return f"{round(size / (1 << power), 1):g}{unit}"
+    return f"{size}B"
+
+
 class Tail:
     """The end of a stream of bytes, for quoting in an error."""
 

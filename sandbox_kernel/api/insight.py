@@ -145,11 +145,12 @@ class ReadEvents(Lasting, kw_only=True):
     limit: Page = 50
     """Only this many of the latest, or with `after` of the next."""
     since: Text | None = None
-    """A time ago such as 10m, or a date such as 2030-01-31T09:00."""
+    """A time ago such as 10m, or a date such as 2030-01-31T09:00, in UTC unless it has an offset."""
     after: Cursor | None = None
     """Only those after this event's id, or an earlier reply's cursor."""
     kind: Annotated[list[Kind], Meta(max_length=100)] = []
-    """Only these kinds."""
+    """Only these kinds: created, deleted, reset, executed, terminated, command-run, file-read, file-written,
+    packages-installed, cloned, checked-out, pulled, committed, pushed, permission-violated, limit-exceeded."""
     follow: bool = False
     """Go on until the sandbox ends or the timeout. Where the reply is not streamed, wait for one."""
     timeout: Timeout = None

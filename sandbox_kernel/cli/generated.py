@@ -37,7 +37,7 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
             elif words:
                 values[operation.text] = words if words[1:] and operation.text == "command" else " ".join(words)
         if "stream" in operation.request.__struct_fields__:
-            values["stream"] = not as_json
+            values["stream"] = not as_json or operation.name == "events"  # those are JSON already
         reply = call(operation, values, as_json)
         show(operation, reply, as_json)
         for note in reply.notes if operation.name == "create" and not as_json else ():

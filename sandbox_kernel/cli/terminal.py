@@ -18,6 +18,7 @@ from ..api.operations import LIST
 from ..errors import SandboxError
 from ..text import printable, quoted
 from ..views import VIEWS
+from ..views.insight import event_line
 
 T = TypeVar("T")
 
@@ -118,8 +119,7 @@ class Shower:
         if event.progress:
             click.echo(printable(event.progress), err=True)
         if event.item is not None:
-            line = msgspec.json.encode(event.item).decode()
-            click.echo(line if self._as_json else printable(line))
+            click.echo(msgspec.json.encode(event.item).decode() if self._as_json else event_line(event.item))
         if event.total and sys.stderr.isatty():
             share = min(1.0, (event.done or 0) / event.total)
             click.echo(f"\r[{'#' * int(share * 40):40}] {share:4.0%}", nl=share == 1, err=True)

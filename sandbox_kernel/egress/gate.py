@@ -1,6 +1,7 @@
 """The one place where a sandbox's connections are opened, counted, and closed when the rules change."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -53,11 +54,13 @@ class Connection:
 
     async def read(self) -> bytes:
         data = await self._inner.read()
-        self._count().received += len(data)
+        self._count(len(data)).received += len(data)
+        self._gate.carried.received += len(data)
         return data
 
     async def write(self, data: bytes) -> None:
-        self._count().sent += len(data)
+        self._count(len(data)).sent += len(data)
+        self._gate.carried.sent += len(data)
         await self._inner.write(data)
 
     def end(self) -> None:
@@ -72,7 +75,10 @@ class Connection:
         self._gate.connections.discard(self)
         self._inner.abort()
 
-    def _count(self) -> Tally:
+    def _count(self, size: int) -> Tally:
+        if size and not self._is_cut and (denial := self._gate.spent):
+            self._gate.observer.refused(self.endpoint, denial)
+            self.abort()
         if self._is_cut:
             raise ConnectionAbortedError
         self.last_used = time.monotonic()
@@ -92,8 +98,16 @@ class Gate:
         """What a server's certificate must lead to. Never the sandbox's own authority."""
         self.mirror_roots: Mapping[Rule, str] = {}
         self.inspects_all = False
+        self.carried = Tally()
+        self.allowance = math.inf
+        """Once that many bytes have been carried, both ways together, all is refused with `when_spent`."""
+        self.when_spent: Denial | None = None
         self._dialer = dialer
         self._opening = 0
+
+    @property
+    def spent(self) -> Denial | None:
+        return self.when_spent if self.carried.sent + self.carried.received >= self.allowance else None
 
     def inspects(self, endpoint: Endpoint) -> bool:
         return self.inspects_all or self.vault.is_for(endpoint)
@@ -144,6 +158,8 @@ class Gate:
         if len(self.connections) + self._opening >= MAX_CONNECTIONS:
             message = f"{endpoint} would be more than the {MAX_CONNECTIONS} connections that a sandbox may have open"
             raise Blocked(Denial("too_many", message, "Close some first."))
+        if denial := self.spent:
+            raise Blocked(denial)
         self._opening += 1
         try:
             yield

@@ -55,6 +55,11 @@ class Vault:
         own = [credential for credential in self.credentials if credential.endpoint == endpoint]
         return max(own, key=lambda c: len(c.path) if is_below(path, c.path) else -1, default=None)
 
+    def every_form(self) -> set[bytes]:
+        """Of all that it holds or has held, whatever the host."""
+        of_mirrors = (self.to_scrub(credential.endpoint) for credential in self.credentials)
+        return set[bytes]().union(*(texts for _, texts in self._known), *of_mirrors)
+
     def to_scrub(self, endpoint: Endpoint) -> set[bytes]:
         found = {text for scope, texts in self._known if scope.is_for(endpoint) for text in texts}
         for credential in (credential for credential in self.credentials if credential.endpoint == endpoint):

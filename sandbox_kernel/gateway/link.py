@@ -108,6 +108,10 @@ class Link:
         kills = self.kills_seen_by_agent
         return self.are_new_kills(kills) or self.are_new_kills(await self.box.memory_kills())
 
+    @property
+    def known_kills(self) -> int:
+        return max(self.kills_seen_by_agent, self._kills_explained)
+
     def are_new_kills(self, kills: int) -> bool:
         is_new = kills > self._kills_explained
         self._kills_explained = max(kills, self._kills_explained)

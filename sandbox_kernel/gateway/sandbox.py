@@ -6,6 +6,7 @@ starting -> running <-> stopped        a lost box is started again on the next u
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -68,9 +69,11 @@ class Sandbox:
         self.link: Link | None = None
         self.python = ""
         self.relay = Relay(folder)
-        self.patrol = Patrol(self.relay)
+        self.patrol = Patrol(self.relay, self.record)
         self.network = Network((identity.id, identity.name, identity.kernel_id), self.relay, services.net_log)
         self.relay.before_cell, self.relay.after_cell = self._before_cell, self.patrol.after_cell
+        self.relay.on_executed = functools.partial(self.record, "executed", by="user")
+        self.network.witness.record = self.record
         self.reading = asyncio.Lock()
         """Long reads go one at a time, or a guest's would take all the gateway's threads."""
         self.runs, self.interpreters = Runs(), Interpreters()
@@ -123,15 +126,17 @@ class Sandbox:
 
     async def end(self) -> None:
         self._destroyed.set()
+        is_expired = self.expires is not None and self.expires < time.time() + 0.05
         async with self._changing:
             if self.link:
+                await self.patrol.measure_disk(0.05)
                 await self.link.stop()
                 await self.patrol.last_look()
             if self.plan:
                 self.plan.close()
         await self.network.keep_record()
         if self.link:
-            self.record("deleted")
+            self.record("deleted", cause="lifetime" if is_expired else "destroyed")
         await self._services.insight.finish(self)
         await self.relay.close()
         self.patrol.notes += await self._planner.finish()

@@ -73,8 +73,8 @@ async def _answer(
         call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, given)
         last = _line({"result": await HANDLERS[name](call, request)})
     except SandboxError as error:
-        if error.reason == "forbidden" and sandbox:
-            sandbox.record("permission-violated", by=client.principal.label, message=error.message)
+        if error.reason == "forbidden":
+            gateway.insight.record_refusal(client.principal, sandbox, error.message)
         last = _failure(error)
     except (BrokenPipeError, ConnectionResetError):
         raise

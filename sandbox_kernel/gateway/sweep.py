@@ -8,6 +8,7 @@ from pathlib import Path
 from .. import engines
 from ..api.places import Places, is_listening, try_lock
 from ..errors import SandboxError
+from ..hostfs.history import History
 from ..hostfs.removal import remove_tree
 from ..hostfs.store import Store
 
@@ -41,6 +42,8 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
     with contextlib.suppress(SandboxError):
         for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
             if not _is_alive(places.runtime / f"g-{gateway}"):
+                with contextlib.suppress(SandboxError):  # its name must be freed even so
+                    await asyncio.to_thread(History(places).close_orphan, sandbox)
                 await asyncio.to_thread(forget, places, store, sandbox)
 
 

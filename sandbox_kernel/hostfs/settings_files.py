@@ -31,7 +31,7 @@ def load_settings(
             _refuse_if_guests_could_write(path, caller, marks)
             file = settings.parse(path, data)
             if path not in caller.settings:
-                file = replace(file, profiles={}, sections={"ceiling": file.sections.get("ceiling", {})})
+                file = replace(file, profiles={}, sections={s: file.sections.get(s, {}) for s in ("ceiling", "quota")})
             files.append(file)
     return settings.resolve(files, profile, overrides), [file.path for file in files]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..text import BothEnds, printable
 from ..views import VIEWS
+from ..views.insight import event_line
 from ..views.shapes import Table
 
 
@@ -55,7 +56,7 @@ class Live:
         if not self._quiet and "progress" in event:
             print(printable(event["progress"]))
         if not self._quiet and "item" in event:
-            print(printable(str(event["item"])))
+            print(event_line(event["item"]), flush=True)
         if not self._quiet and event.get("total"):
             from IPython.display import display
 

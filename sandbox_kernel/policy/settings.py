@@ -127,8 +127,8 @@ class Settings:
     no_proxy: Entries = ()
     longest_lifetime: float = 24 * 3600
     most_sandboxes: int | None = None
-    quota: Mapping[str, Any] = field(default_factory=dict)
-    """The least in any file."""
+    quota: tuple[quotas.Quota, ...] = ()
+    """Those of every file."""
     regions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
@@ -198,7 +198,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         no_proxy=(every("network", "no_proxy") or [()])[-1],
         longest_lifetime=min(every("ceiling", "lifetime"), default=Settings.longest_lifetime),
         most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
-        quota={key: min(found) for key in quotas.READERS if (found := every("quota", key))},
+        quota=quotas.gather(file.sections.get("quota", {}) for file in files),
         regions=places,
     )
 

@@ -2,6 +2,7 @@
 
 import re
 
+from ..text import format_size as format_size
 from ..text import quoted
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,9})?"
@@ -42,10 +43,3 @@ def parse_duration(value: object) -> float:
     if seconds <= 0:
         raise ValueError("the time must be more than zero")
     return seconds
-
-
-def format_size(size: int) -> str:
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size >= 1 << power:
-            return f"{round(size / (1 << power), 1):g}{unit}"
-    return f"{size}B"

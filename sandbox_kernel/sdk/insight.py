@@ -1,11 +1,76 @@
 """Methods for seeing into sandboxes."""
 
-from .base import AsyncBase, Base
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from ..api import insight as i
+from ..api.messages import Event
+from ..client import Session
+from .base import AsyncBase, Base, blocking, wait
 
 
 class AsyncInsight(AsyncBase):
-    pass
+    async def stats(self) -> i.Stats:
+        """Its CPU, memory, processes, disk, traffic and uptime."""
+        return await self._call(i.STATS)
+
+    async def health(self) -> i.Health:
+        """Whether it answers, and warnings that name their fixes."""
+        return await self._call(i.HEALTH)
+
+    async def events(
+        self,
+        *,
+        limit: int = 50,
+        since: str | None = None,
+        after: int | None = None,
+        kind: i.Kind | Sequence[i.Kind] = (),
+        follow: bool = False,
+        timeout: float | str | None = None,
+        on_event: Callable[[i.SandboxEvent], object] | None = None,
+    ) -> list[i.SandboxEvent]:
+        """Its latest events, oldest first.
+
+        With `follow`, `on_event` gets those and then each new one, until the sandbox ends or the timeout passes.
+        With `follow` and no callback, it returns as soon as there is any.
+        """
+
+        def listen(event: Event) -> None:
+            if on_event and event.item is not None:
+                on_event(msgspec.convert(event.item, i.SandboxEvent))
+
+        kinds = [kind] if isinstance(kind, str) else kind
+        fields = {"limit": limit, "since": since, "after": after, "kind": kinds, "follow": follow, "timeout": timeout}
+        found = await self._call(i.EVENTS, listen, stream=bool(on_event), **fields)
+        for event in found.events if on_event else ():
+            listen(Event(item=msgspec.to_builtins(event)))
+        return found.events
+
+    @staticmethod
+    async def usage(name: str | None = None, *, limit: int = 50) -> i.Usage:
+        """What all your sandboxes have used, or those with this name or id, and what is left of the quotas."""
+        with Session() as session:
+            return await session.invoke(i.USAGE, {"name": name, "limit": limit})
+
+    @staticmethod
+    async def info(profile: str = "default") -> i.Info:
+        """The version, engines, regions, limits and pool."""
+        with Session() as session:
+            return await session.invoke(i.INFO, {"profile": profile})
 
 
 class Insight(Base):
-    pass
+    stats = blocking(AsyncInsight.stats)
+    health = blocking(AsyncInsight.health)
+    events = blocking(AsyncInsight.events)
+
+    @staticmethod
+    def usage(name: str | None = None, *, limit: int = 50) -> i.Usage:
+        """What all your sandboxes have used, or those with this name or id, and what is left of the quotas."""
+        return wait(AsyncInsight.usage(name, limit=limit))
+
+    @staticmethod
+    def info(profile: str = "default") -> i.Info:
+        """The version, engines, regions, limits and pool."""
+        return wait(AsyncInsight.info(profile))

@@ -1,5 +1,6 @@
 """Events, and what each sandbox has used."""
 
+from . import health
 from .insight import Insight
 
-__all__ = ["Insight"]
+__all__ = ["Insight", "health"]

@@ -1,29 +1,152 @@
-"""What the rest of the gateway tells this package."""
+"""What the rest of the gateway tells this package. With no quota, nothing here makes a start wait."""
 
+import asyncio
+import math
+import time
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...api.places import Places
+from ...engines import Counters
+from ...errors import SandboxError
+from ...hostfs import ledger
+from ...hostfs.history import NO_SANDBOX, History
+from ...policy.access import Principal
+from ...policy.quotas import Quota, Standing
 from ..link import Link
 from ..planning import Plan
+from ..tasks import Tasks
+from . import enforcement
+from .account import INTERVAL, Account, Gauge
+from .recorder import Recorder, Source
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
+
+_BATCH = 0.25
+_SAVE_EVERY = 5.0
+"""Where there is no quota and no event."""
+_WALK_EVERY = 30.0
 
 
 class Insight:
     """One for each gateway."""
 
     def __init__(self, places: Places) -> None:
-        self._places = places
+        self._history = History(places)
+        self.recorder = Recorder(self._history)
+        self.accounts: dict[str, Account] = {}
+        """By id. One stays until its end has been written."""
+        self._workspaces = places.state / "workspaces"
+        self._tasks = Tasks()
+        self._rounds: asyncio.Task[None] | None = None
+        self._batch: asyncio.Task[None] | None = None
+        self._kept, self._walked = 0, -math.inf
+        self._walking = asyncio.Lock()
+        self._saved: dict[str, int] = {}
+        """Each sandbox's traffic, as it was last written."""
 
     def record(self, sandbox: "Sandbox", kind: str, details: dict[str, object]) -> None:
         """Does not wait."""
+        by = details.pop("by", None)
+        self._add(self.account(sandbox).source, kind, None if by is None else str(by), details)
+
+    def record_refusal(self, principal: Principal, sandbox: "Sandbox | None", message: str) -> None:
+        if sandbox:
+            sandbox.record("permission-violated", by=principal.label, reason="forbidden", message=message)
+        elif principal.agent:
+            details = {"reason": "forbidden", "message": message}
+            self._add(Source(NO_SANDBOX, principal.owner), "permission-violated", principal.agent, details)
+
+    def account(self, sandbox: "Sandbox") -> Account:
+        if (account := self.accounts.get(sandbox.identity.id)) is None:
+            account = Account(sandbox)
+            if sandbox.state != "destroyed":
+                self.accounts[sandbox.identity.id] = account
+        return account
 
     async def admit(self, sandbox: "Sandbox", plan: Plan) -> None:
         """Called before each box starts. Raises SandboxError if a quota is used up."""
+        account = self.account(sandbox)
+        standings = await self.standings(sandbox.identity.owner, plan.settings.quota)
+        for standing in standings:
+            # One that has run may again, since only so can its files be deleted.
+            if not standing.left and not (standing.quota.name == "storage" and account.gauge):
+                enforcement.report(account, standing)
+                raise standing.refusal()
+        enforcement.ration_egress(account, standings, self._saved.get(sandbox.identity.id, 0))
 
     def watch(self, sandbox: "Sandbox", link: Link) -> None:
         """Called once each box has started."""
+        gauge = self.account(sandbox).begin(link)
+        link.tasks.spawn(gauge.run()).add_done_callback(lambda _: self._tasks.spawn(self._inquest(sandbox, gauge)))
+        if self._rounds is None or self._rounds.done():
+            self._rounds = self._tasks.spawn(self._go_round())
 
     async def finish(self, sandbox: "Sandbox") -> None:
         """Called once, when the sandbox's last box has gone and its last event is in."""
+        if account := self.accounts.get(sandbox.identity.id):
+            account.ended = time.time()
+            self.recorder.tell_of_drops(account.source)
+            await self.save()
+
+    async def save(self) -> None:
+        """Write all that is known. A failure is left in `recorder.trouble`."""
+        await asyncio.shield(self._tasks.spawn(self._save()))
+
+    async def standings(self, owner: str, quotas: Sequence[Quota], fresh: bool = True) -> list[Standing]:
+        """Unless `fresh`, they are as last saved."""
+        if not quotas:
+            return []
+        if fresh:
+            await self.save()
+        if self.recorder.trouble:
+            raise self.recorder.trouble.with_traceback(None)
+        if any(quota.name == "storage" for quota in quotas):
+            async with self._walking:
+                if fresh or time.monotonic() - self._walked > _WALK_EVERY:
+                    self._kept = await asyncio.to_thread(ledger.kept_bytes, self._history, self._workspaces)
+                    self._walked = time.monotonic()
+        return await self.recorder.read(lambda history: ledger.standings(history, owner, quotas, self._kept))
+
+    def _add(self, source: Source, kind: str, by: str | None, details: Mapping[str, object]) -> None:
+        self.recorder.add(source, kind, by, details)
+        if self._batch is None:
+            self._batch = self._tasks.spawn(self._save_soon())
+
+    async def _save_soon(self) -> None:
+        await asyncio.sleep(_BATCH)
+        self._batch = None
+        await self._save()
+
+    async def _save(self) -> None:
+        for row in await self.recorder.write(lambda: [account.row() for account in self.accounts.values()]):
+            self._saved[row.usage.id] = row.usage.sent + row.usage.received
+            if row.usage.ended:
+                del self.accounts[row.usage.id], self._saved[row.usage.id]
+
+    async def _inquest(self, sandbox: "Sandbox", gauge: Gauge) -> None:
+        """A box that ended by itself may have been killed whole, with nothing left to tell of it but the engine."""
+        if gauge.link.fault is None and sandbox.state == "stopped":
+            gauge.notice(Counters(await gauge.link.box.memory_kills()))
+
+    async def _go_round(self) -> None:
+        due = time.monotonic() + _SAVE_EVERY
+        while self.accounts:
+            await asyncio.sleep(INTERVAL)
+            # As the files now stand, so that a change to a quota needs no restart.
+            quotas = {a: a.sandbox.network.rules.settings.quota for a in self.accounts.values() if a.running}
+            if any(quotas.values()) or self.recorder.has_events or time.monotonic() >= due:
+                due = time.monotonic() + _SAVE_EVERY
+                await self.save()
+            saved, known = dict(self._saved), dict[tuple[str, Sequence[Quota]], list[Standing]]()
+            for account, own in quotas.items():
+                try:
+                    if (key := (account.source.owner, own)) not in known:
+                        known[key] = await self.standings(*key, fresh=False)
+                except SandboxError as error:
+                    if gauge := account.running:
+                        gauge.link.end(f"its quotas cannot be checked ({error.message.rstrip('.')})")
+                    continue
+                enforcement.ration_egress(account, known[key], saved.get(account.source.sandbox, 0))
+                enforcement.enforce(account, known[key])

@@ -165,6 +165,7 @@ class Network:
         except ValueError:
             return
         if not await self._lines.serve(channel, work):
+            self.witness.record("limit-exceeded", by="guest", limit="connections")
             self.witness.tell(f"Blocked: a sandbox may have {MAX_CONNECTIONS} connections open. Close some first.")
 
     async def keep_record(self) -> None:

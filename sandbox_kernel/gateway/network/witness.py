@@ -20,6 +20,7 @@ from .requests import Requests
 MAX_NOTICES = 5
 """For each cell or command."""
 _MORE = "More connections did not go through. `%sandbox net log` lists them."
+_LIMITS = {"too_many": {"limit": "connections"}, "quota": {"limit": "quota", "quota": "egress"}}
 
 
 class _Folding:
@@ -36,6 +37,9 @@ class _Folding:
 
 
 class Witness:
+    record: Callable[..., None] = staticmethod(lambda kind, **details: None)
+    """Takes an event of the sandbox."""
+
     def __init__(self, relay: Relay, journal: Journal, requests: Requests) -> None:
         self.policy = NetworkPolicy()
         self.hold_seconds = 0.0
@@ -115,3 +119,7 @@ class Witness:
     def _count(self, host: str, port: int | None, decision: Decision, reason: str) -> None:
         line = self._journal.line(self._relay.turn, host, port, decision)
         line.count, line.reason = line.count + 1, printable(reason, 300)
+        if decision == "blocked" and reason in _LIMITS:
+            self.record("limit-exceeded", by="guest", **_LIMITS[reason], host=host, port=port)
+        elif decision == "blocked":
+            self.record("permission-violated", by="guest", reason=reason, host=host, port=port)

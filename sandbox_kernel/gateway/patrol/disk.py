@@ -18,6 +18,9 @@ class DiskMeter:
 
     def __init__(self) -> None:
         self.used = 0
+        self.took = 0.0
+        """The seconds that the last walk took."""
+        self._walked = 0.0
         self._since: dict[str, float] = {}
         self._baselines: dict[str, int] = {}
         self._folders: list[str] = []
@@ -31,6 +34,10 @@ class DiskMeter:
         self._folders = list(folders)
         self._since = dict.fromkeys(self._folders, time.time()) | self._since
         self._earliest, self._latest = 0.0, 0.0
+
+    def look_soon(self) -> None:
+        """Have the next check walk the folders, unless that would keep a thread busy for much of the time."""
+        self._latest = min(self._latest, self._walked + 10 * self.took)
 
     def is_over(self, limit: int, skipped: Collection[str], box: Box, hurry: bool) -> bool:
         """Blocks. True once when the limit is reached, and again each time that it has grown further.
@@ -49,7 +56,8 @@ class DiskMeter:
         if (written := box.written_bytes()) is not None:
             used = min(used, self._by_earlier_boxes + written)
         self.used, self._free = max(0, used), free
-        took = time.monotonic() - began
+        took = self.took = time.monotonic() - began
+        self._walked = began
         self._earliest, self._latest = began + 3 * took, began + max(10, 100 * took)
         self._tolerated = 0 if self.used < limit else self.used + _SLACK if self.used >= threshold else self._tolerated
         return self.used >= threshold

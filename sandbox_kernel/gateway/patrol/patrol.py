@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...engines import to_completion
@@ -31,12 +32,14 @@ class _Watched:
 class Patrol:
     """One for each sandbox. What it finds goes under a cell, and stays in `notes`."""
 
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, relay: Relay, record: Callable[..., None]) -> None:
+        self._record = record
         self.disk = DiskMeter()
         self.notes: deque[str] = deque(maxlen=20)
         self._relay = relay
         self._hooks = NewHooks()
         self._watched: _Watched | None = None
+        self._asked: asyncio.Task[None] | None = None
         self._covering, self._measuring, self._finding = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
 
     def prepare(self, plan: Plan) -> Covers:
@@ -62,6 +65,14 @@ class Patrol:
                     self._report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
                 else:
                     watched.link.end(printable(f"{path} was replaced, and only a new box can protect it again"))
+
+    async def measure_disk(self, patience: float) -> None:
+        """Bring `disk.used` up to date. A long walk is not waited for."""
+        if (watched := self._watched) and watched.link.alive and self.disk.took < patience:
+            self.disk.look_soon()
+            if self._asked is None or self._asked.done():
+                self._asked = watched.link.tasks.spawn(self._check_disk(watched, hurry=False))
+            await asyncio.wait([self._asked], timeout=patience)
 
     async def last_look(self) -> None:
         """Call it once the guest has gone."""
@@ -89,6 +100,7 @@ class Patrol:
             if not self._measuring.locked():
                 await asyncio.wait([watched.link.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
         if watched and cell.met_size_limit and not watched.warned_of_disk:
+            self._record("limit-exceeded", limit="disk", value=watched.plan.disk)
             self._relay.notify(
                 f"The sandbox ran out of disk for a file: none may be larger than {format_size(watched.plan.disk)}. "
                 "To raise that, set `disk` in sandbox.toml and restart the kernel."
@@ -111,6 +123,8 @@ class Patrol:
         refusals = counters.process_refusals
         if cell.could_not_fork if refusals is None else refusals > watched.process_refusals:
             watched.process_refusals = refusals or 0
+            if refusals is None:  # those that are counted are recorded by their count
+                self._record("limit-exceeded", limit="processes", value=limits.processes)
             self._relay.notify(
                 f"The sandbox ran out of processes: its limit is {limits.processes}, threads included. "
                 "To raise it, set `processes` in sandbox.toml and restart the kernel."
@@ -125,6 +139,7 @@ class Patrol:
         if not is_over:
             return
         figures = f"{format_size(self.disk.used)} written, where `disk` in sandbox.toml allows {format_size(limit)}"
+        self._record("limit-exceeded", limit="disk", value=limit, used=self.disk.used, stopped=watched.warned_of_disk)
         if watched.warned_of_disk:
             watched.link.end(f"it went on writing after it ran out of disk ({figures})")
             return

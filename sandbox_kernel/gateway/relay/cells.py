@@ -5,6 +5,7 @@ running, and can put another kernel behind the cells that have not begun. The pr
 those cells after an error, which a kernel does for its own queue, falls to the relay.
 """
 
+import time
 from collections import deque
 
 from ...text import printable
@@ -17,6 +18,9 @@ class Turn:
     def __init__(self, request: Message) -> None:
         self.number: int | None = None
         """As the notebook shows it. It is the kernel's word, unlike the rest."""
+        self.began = time.monotonic()
+        self.is_aside = False
+        """Whether it came from somewhere other than the notebook."""
         found = request.metadata().get("cellId")
         self.cell_id = printable(found, 100) if isinstance(found, str) else None
 

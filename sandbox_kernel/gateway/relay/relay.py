@@ -30,6 +30,8 @@ class Relay:
     before_cell: Callable[[], Awaitable[None]]
     after_cell: Callable[[CellSummary], Awaitable[None]]
     """The cell's end waits for it, so that its notices go under that cell."""
+    on_executed: Callable[..., None] = staticmethod(lambda **details: None)
+    """Told of each of the notebook's cells once it is over. It is never told the code."""
 
     def __init__(self, folder: Path) -> None:
         self.kernel: GuestKernel | None = None
@@ -84,6 +86,7 @@ class Relay:
         finally:
             kernel.close()
             self.kernel = None
+            self._tell_of_cell("lost")
             self._cells.clear()
             self._showing = None
 
@@ -146,6 +149,8 @@ class Relay:
             while (kernel := self.kernel) and await _comes_up(kernel) and (request := self._cells.take()) is not None:
                 if request is self._cells.running:
                     self.last_used = time.time()
+                    if self.turn:
+                        self.turn.is_aside = request.header["msg_id"] in self._listeners
                     await self.before_cell()
                     # Aborting is ours to do. A kernel that did it too could take the next cell for a queued one.
                     request = request.rewritten({**request.content, "stop_on_error": False})
@@ -185,6 +190,7 @@ class Relay:
 
     def _finish(self, header: dict[str, Any], failed: bool) -> None:
         if self._frontend and self._cells.is_running(header):
+            self._tell_of_cell("error" if failed else "ok")
             self.last_used = time.time()
             for request in self._cells.finish(failed):
                 reply = Message.make("execute_reply", {"status": "aborted"}, request.header, request.route)
@@ -194,6 +200,12 @@ class Relay:
                 self._send("shell", reply.frames(self._frontend.signer))
                 self._publish("status", {"execution_state": "idle"}, request.header)
             self._changed.set()
+
+    def _tell_of_cell(self, status: str) -> None:
+        request, turn = self._cells.running, self.turn
+        if request and turn and not turn.is_aside and not request.content.get("silent"):
+            duration = round(time.monotonic() - turn.began, 4)
+            self.on_executed(cell=turn.number, cell_id=turn.cell_id, status=status, duration=duration)
 
     async def _echo(self) -> None:
         assert self._frontend

@@ -1,0 +1,78 @@
+"""Passing sandboxes' events to jupyter_events.
+
+They are read from the record that all gateways write, so this neither starts a gateway nor keeps one up.
+"""
+
+import asyncio
+import logging
+import os
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from sandbox_kernel.api.insight import KINDS, MAX_PAGE, Events
+from sandbox_kernel.api.places import Places
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.hostfs import event_log
+from sandbox_kernel.hostfs.history import History
+
+SCHEMA_ID = "urn:sandbox-kernel:event:v1"
+_POLL = 0.25
+
+
+def _field(title: str, *types: str) -> dict[str, Any]:
+    return {"title": title, "type": list(types)}
+
+
+_PROPERTIES = {
+    "id": _field("Grows with each event", "integer"),
+    "time": _field("Seconds since 1970", "number"),
+    "kind": _field(f"What happened: {', '.join(KINDS)}, or a later release's kind", "string"),
+    "sandbox": _field("The sandbox's id, unless a refused call reached none", "string", "null"),
+    "name": _field("The sandbox's name", "string", "null"),
+    "kernel_id": _field("Its kernel's id, if it has one", "string", "null"),
+    "by": _field("user, guest or an agent's name, unless it was the gateway itself", "string", "null"),
+    "details": _field("Depends on the kind. Its text may come from the sandbox, so escape it", "object"),
+}
+SCHEMA = {
+    "$id": SCHEMA_ID,
+    "version": "1",
+    "title": "Sandbox event",
+    "description": "Something that happened in one of the user's sandboxes.",
+    "type": "object",
+    "properties": _PROPERTIES,
+    "required": list(_PROPERTIES),
+}
+
+
+class Forwarder:
+    def __init__(self, event_logger: Any, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+        event_logger.register_event_schema(SCHEMA)
+        self._event_logger, self._log = event_logger, log
+        self._history = History(Places.locate())
+        self._wanted = event_log.Selection(str(os.getuid()), since=datetime.now(UTC).timestamp())
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._forward())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _forward(self) -> None:
+        page, trouble = Events([], 0), None
+        while True:
+            if len(page.events) < MAX_PAGE:
+                await asyncio.sleep(_POLL)
+            try:
+                page = await asyncio.to_thread(event_log.read, self._history, self._wanted, MAX_PAGE, page.cursor)
+            except SandboxError as error:
+                if error.message != trouble:
+                    self._log.warning("Sandboxes' events are not being passed on. %s", error)
+                page, trouble = Events([], page.cursor), error.message
+            for event in page.events:
+                moment = datetime.fromtimestamp(event.time, UTC)
+                self._event_logger.emit(schema_id=SCHEMA_ID, data=msgspec.to_builtins(event), timestamp_override=moment)
+                await asyncio.sleep(0)  # each is validated, and a flood must not hold up the server

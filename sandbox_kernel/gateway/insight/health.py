@@ -1,0 +1,84 @@
+"""A sandbox's present figures, and what in them deserves a warning."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+from ...api.insight import Concern, Stats
+from ...errors import SandboxError
+from ...policy.quotas import Standing
+from ...policy.units import format_size
+from ..link import Link
+from .account import Account
+
+NEAR = 0.9
+ENDING_SOON = 120.0
+PATIENCE = 3.0
+"""For anything that a guest or a daemon could hold up."""
+
+
+async def stats(account: Account) -> Stats:
+    """Starts no box. One that is not running has no memory and no processes."""
+    sandbox, plan = account.sandbox, account.sandbox.plan
+    if plan is None or account.gauge is None:
+        raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+    await asyncio.gather(account.gauge.sample(PATIENCE), sandbox.patrol.measure_disk(1))
+    gauge, usage, limits = account.running, account.usage(), plan.box.spec.limits
+    reading, last = gauge.reading if gauge else None, account.gauge.reading
+    return Stats(
+        id=usage.id,
+        name=usage.name,
+        state=sandbox.state,
+        uptime=round(time.monotonic() - gauge.began, 1) if gauge else 0.0,
+        cpu_seconds=usage.cpu_seconds,
+        cpu_percent=round(gauge.cpu_percent, 1) if gauge else 0.0,
+        cpus=limits.cpus,
+        memory=reading.memory if reading else 0,
+        memory_limit=limits.memory,
+        processes=reading.processes if reading else 0,
+        process_limit=limits.processes,
+        disk=usage.storage,
+        disk_limit=plan.disk,
+        sent=usage.sent,
+        received=usage.received,
+        connections=len(sandbox.network.gate.connections),
+        best_effort=[*sorted(last.estimated if last else ("cpu", "memory", "processes")), "disk"],
+    )
+
+
+async def probe(link: Link) -> Concern | None:
+    """None if the agent answers."""
+    try:
+        async with asyncio.timeout(PATIENCE):
+            await link.ask("count", {})
+    except (TimeoutError, SandboxError) as error:
+        if not link.alive:
+            hint = "The next command or kernel starts it again. Its files and installed packages are kept."
+            return Concern("sandbox_lost", link.lost().message, hint)
+        if isinstance(error, SandboxError):
+            return Concern("not_answering", error.message, error.hint)
+        hint = "It may be short of CPU or memory. If this lasts, `reset` it, which also removes what was installed."
+        return Concern("not_answering", f"The sandbox did not answer within {PATIENCE:g} s.", hint)
+    return None
+
+
+def concerns(found: Stats, standings: list[Standing], expires: float | None) -> Iterator[Concern]:
+    for key, used, limit, remedy in (
+        ("memory", found.memory, found.memory_limit, "Free some (files in /tmp count too)"),
+        ("processes", found.processes, found.process_limit, "End some (threads count too)"),
+        ("disk", found.disk, found.disk_limit, "Delete some files"),
+    ):
+        if used >= NEAR * limit:
+            show = str if key == "processes" else format_size
+            yield Concern(
+                f"near_{key}",
+                f"The sandbox is near its limit of {key}: {show(used)} of {show(limit)}.",
+                f"{remedy}, or raise `{key}` in sandbox.toml and start it again.",
+            )
+    for standing in standings:
+        if standing.used >= NEAR * standing.quota.limit:
+            reason, state = ("near_quota", "nearly used up") if standing.left else ("quota_exceeded", "used up")
+            yield Concern(reason, f"The {standing.quota.name} quota is {state}: {standing.figures}.", standing.hint)
+    if expires is not None and (left := expires - time.time()) < ENDING_SOON:
+        hint = f"To keep it, run `jupyter sandbox extend {found.name} 30m`."
+        yield Concern("ending_soon", f"The sandbox ends in {max(0, left):.0f} s.", hint)

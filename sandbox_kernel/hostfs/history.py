@@ -1,0 +1,136 @@
+"""The durable record of events and of use. It has a file of its own, since Jupyter waits on the store for each file."""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..api.insight import SandboxUsage
+from ..api.places import Places
+from .database import Database
+
+MAX_PER_KIND = 2000
+"""For each sandbox, so that a flood of one kind hides no other."""
+MAX_EVENTS = 100_000
+MAX_SANDBOXES = 10_000
+KEPT_SECONDS = 90 * 86400
+NO_SANDBOX = ""
+
+_MIGRATIONS = (
+    (
+        """CREATE TABLE sandboxes (
+            id TEXT PRIMARY KEY, name TEXT NOT NULL, kernel TEXT, owner TEXT NOT NULL, agent TEXT,
+            shared TEXT NOT NULL, folder BLOB NOT NULL, created REAL NOT NULL, ended REAL, ran INTEGER NOT NULL,
+            cpu REAL NOT NULL, memory_hours REAL NOT NULL, sent INTEGER NOT NULL, received INTEGER NOT NULL,
+            storage INTEGER NOT NULL)""",
+        "CREATE INDEX sandboxes_by_end ON sandboxes (ended)",
+        """CREATE TABLE days (
+            owner TEXT NOT NULL, day TEXT NOT NULL, cpu REAL NOT NULL, memory_hours REAL NOT NULL,
+            egress INTEGER NOT NULL, PRIMARY KEY (owner, day))""",
+        """CREATE TABLE events (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, sandbox TEXT NOT NULL, kind TEXT NOT NULL, owner TEXT NOT NULL,
+            time REAL NOT NULL, actor TEXT, details TEXT NOT NULL)""",
+        "CREATE INDEX events_by_sandbox ON events (sandbox, kind)",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class SandboxRow:
+    usage: SandboxUsage
+    """All of it so far, so that writing it twice does no harm."""
+    kernel: str | None
+    owner: str
+    shared: list[str]
+    folder: str
+    ran: bool
+
+
+class EventRow(NamedTuple):
+    sandbox: str
+    kind: str
+    owner: str
+    time: float
+    actor: str | None
+    details: str
+
+
+class History(Database):
+    """`event_log` and `ledger` read it."""
+
+    def __init__(self, places: Places) -> None:
+        super().__init__(places.state / "history.sqlite", _MIGRATIONS)
+
+    def write(self, sandboxes: Sequence[SandboxRow], events: Sequence[EventRow]) -> None:
+        with self.changing() as database:
+            for row in sandboxes:
+                _write_sandbox(database, row)
+            database.executemany("INSERT INTO events VALUES (NULL,?,?,?,?,?,?)", events)
+            for sandbox, kind in {(event.sandbox, event.kind) for event in events}:
+                _keep_latest(database, MAX_PER_KIND, "sandbox = ? AND kind = ?", sandbox, kind)
+
+    def close_orphan(self, id: str) -> None:
+        """For a sandbox whose gateway died. Two sweeps may race to it."""
+        if self.query("SELECT 1 FROM sandboxes WHERE id = ? AND ended IS NULL", id):
+            with self.changing() as database:
+                database.execute(
+                    "INSERT INTO events SELECT NULL, id, 'deleted', owner, ?, NULL, ? FROM sandboxes "
+                    "WHERE id = ? AND ended IS NULL",
+                    (time.time(), json.dumps({"cause": "gateway lost"}), id),
+                )
+                database.execute("UPDATE sandboxes SET ended = ? WHERE id = ? AND ended IS NULL", (time.time(), id))
+
+    def tidy(self) -> None:
+        """Past MAX_EVENTS, the sandboxes that hold the most give theirs up. What quotas count is never pushed out."""
+        oldest = time.time() - KEPT_SECONDS
+        with self.changing() as database:
+            old = database.execute(
+                "SELECT id FROM sandboxes WHERE ended < ? UNION SELECT id FROM "
+                "(SELECT id FROM sandboxes WHERE ended IS NOT NULL ORDER BY ended DESC LIMIT -1 OFFSET ?)",
+                (oldest, MAX_SANDBOXES),
+            ).fetchall()
+            database.executemany("DELETE FROM events WHERE sandbox = ?", old)
+            database.executemany("DELETE FROM sandboxes WHERE id = ?", old)
+            database.execute("DELETE FROM days WHERE day < date(?, 'unixepoch')", (oldest,))
+            counts = dict(database.execute("SELECT sandbox, count(*) FROM events GROUP BY sandbox"))
+            share = _fair_share(list(counts.values()), MAX_EVENTS)
+            for sandbox in (sandbox for sandbox, count in counts.items() if count > share):
+                _keep_latest(database, share, "sandbox = ?", sandbox)
+
+
+def _write_sandbox(database: sqlite3.Connection, row: SandboxRow) -> None:
+    usage = row.usage
+    statement = "SELECT cpu, memory_hours, sent + received FROM sandboxes WHERE id = ?"
+    earlier = database.execute(statement, (usage.id,)).fetchone() or (0, 0, 0)
+    now = usage.cpu_seconds, usage.memory_hours, usage.sent + usage.received
+    database.execute(
+        "INSERT INTO days VALUES (?, date(?, 'unixepoch'), ?,?,?) ON CONFLICT (owner, day) DO UPDATE SET "
+        "cpu = cpu + excluded.cpu, memory_hours = memory_hours + excluded.memory_hours, "
+        "egress = egress + excluded.egress",
+        (row.owner, time.time(), *(max(0, new - old) for new, old in zip(now, earlier, strict=True))),
+    )
+    database.execute(
+        "INSERT OR REPLACE INTO sandboxes VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)",
+        (
+            *(usage.id, usage.name, row.kernel, row.owner, usage.agent, json.dumps(row.shared)),
+            *(os.fsencode(row.folder), usage.created, usage.ended, row.ran),
+            *(usage.cpu_seconds, usage.memory_hours, usage.sent, usage.received, usage.storage),
+        ),
+    )
+
+
+def _keep_latest(database: sqlite3.Connection, count: int, where: str, *values: str) -> None:
+    newest_to_go = f"SELECT id FROM events WHERE {where} ORDER BY id DESC LIMIT 1 OFFSET ?"
+    database.execute(f"DELETE FROM events WHERE {where} AND id <= ({newest_to_go})", (*values, *values, count))
+
+
+def _fair_share(counts: list[int], room: int) -> int:
+    """The most that any one may keep, for all to fit."""
+    for index, count in enumerate(sorted(counts)):
+        if count > (share := room // (len(counts) - index)):
+            return share
+        room -= count
+    return max(counts, default=0)
