@@ -22,6 +22,7 @@ _FILES = (
     "guest/*.py",
     "wire/__init__.py",
     "wire/mux.py",
+    "wire/names.py",
     "wire/records.py",
 )
 

@@ -46,6 +46,7 @@ class Agent:
             "connect": _connect,
             "count": _count,
             "write": _write,
+            "files": _files,
             "listen": self._listen_for_names,
         }
         try:
@@ -128,6 +129,12 @@ def _write(channel: Channel, request: dict[str, Any]) -> None:
                 file.write(content)
             os.replace(f"{path}.new", path)
     channel.write(records.json_record({}))
+
+
+def _files(channel: Channel, request: dict[str, Any]) -> None:
+    from . import files  # not before it is needed
+
+    files.serve(channel, request)
 
 
 def _count(channel: Channel, request: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 from ..errors import SandboxError
 from ..text import printable
+from ..wire.records import DRAFT_PREFIX
 
 MAX_ENTRIES = 200_000
 MAX_DEPTH = 100
@@ -50,6 +51,37 @@ class Stamp(NamedTuple):
     @property
     def is_program(self) -> bool:
         return self.is_file and bool(self.mode & stat.S_IXUSR)
+
+
+class Draft:
+    """Under a temporary name until it is placed. Closing it sooner leaves nothing."""
+
+    def __init__(self, folder: int, name: str, mode: int, modified: int) -> None:
+        self._name, self._mode, self._modified, self._temporary = name, mode, modified, _temporary_name()
+        with contextlib.ExitStack() as stack:
+            self._folder = os.dup(folder)
+            stack.callback(os.close, self._folder)
+            descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            stack.callback(_unlink_if_there, self._folder, self._temporary)
+            self._file = stack.enter_context(open(descriptor, "wb"))
+            self.close = stack.pop_all().close
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+
+    def place(self, replacing: Stamp | None) -> Stamp:
+        """It fails unless what has the name now is as stamped, or with None, unless nothing has."""
+        self._file.flush()
+        os.fchmod(self._file.fileno(), self._mode & 0o777)  # never setuid
+        os.utime(self._file.fileno(), ns=(self._modified, self._modified))
+        _give_to_owner(self._folder, self._temporary)
+        there = None
+        with contextlib.suppress(FileNotFoundError):
+            there = Stamp.of(os.lstat(self._name, dir_fd=self._folder))
+        if there != replacing:
+            raise OSError(errno.EEXIST, "Something else has written it meanwhile", self._name)
+        os.replace(self._temporary, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        return Stamp.of(os.fstat(self._file.fileno()))
 
 
 class Tree:
@@ -140,7 +172,7 @@ class Tree:
     def copy(self, source: "Tree", path: str, stamp: Stamp, mode: int | None = None) -> Stamp:
         """Put a file or link here, whole or not at all. It fails if the source is no longer as stamped."""
         with self._holder(path, create=True) as (folder, name):
-            temporary = f".sandbox-{secrets.token_hex(6)}"
+            temporary = _temporary_name()
             try:
                 if stamp.is_link:
                     os.symlink(source.link_text(path), temporary, dir_fd=folder)
@@ -151,10 +183,20 @@ class Tree:
                     raise OSError(errno.EBUSY, "It changed while it was being copied", path)
                 os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
             except BaseException:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(temporary, dir_fd=folder)
+                _unlink_if_there(folder, temporary)
                 raise
             return Stamp.of(os.lstat(name, dir_fd=folder))
+
+    def draft(self, path: str, mode: int, modified: int) -> "Draft":
+        """A file to be written piece by piece, with the folders that it needs. `modified` is in nanoseconds."""
+        with self._holder(path, create=True) as (folder, name):
+            return Draft(folder, name, mode, modified)
+
+    def adjust_folder(self, path: str, mode: int, modified: int) -> None:
+        """Its owner keeps all rights to it."""
+        with self._holder(f"{path}/.") as (folder, _):
+            os.fchmod(folder, mode & 0o777 | 0o700)
+            os.utime(folder, ns=(modified, modified))
 
     def remove(self, path: str) -> None:
         """Anything but a folder."""
@@ -190,6 +232,15 @@ class Tree:
             f"{printable(self.path)} has more than {MAX_ENTRIES:,} files, or folders nested {MAX_DEPTH} deep.",
             "Share its large folders with `jupyter sandbox mount`, which leaves them out of the copy.",
         )
+
+
+def _temporary_name() -> str:
+    return DRAFT_PREFIX + secrets.token_hex(6)
+
+
+def _unlink_if_there(folder: int, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=folder)
 
 
 def _write(original: BinaryIO, stamp: Stamp, mode: int, folder: int, name: str) -> None:

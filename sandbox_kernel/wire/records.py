@@ -6,6 +6,7 @@ Opened by the gateway, each beginning with a JSON record that holds the request:
            Closing the channel before that last record kills the process's group.
   signal   signal the group of a process that `run` started
   write    write files; answered by one JSON record
+  files    list, read and change files, as `guest/files.py` describes
   listen   start the name server and the tunnels on the box's loopback; answered by one JSON record
   count    say how often the limits have acted; answered by one JSON record
   connect  join a socket inside the box; answered by one JSON record, and raw bytes from then on
@@ -36,6 +37,8 @@ API_SOCKET = RUN_FOLDER + "/api"
 CA_BUNDLE = RUN_FOLDER + "/ca.pem"
 VARIABLES = RUN_FOLDER + "/variables.json"
 """Those that can change while a kernel runs: secrets' placeholders, and package managers' settings."""
+DRAFT_PREFIX = ".sandbox-"
+"""With 12 hex digits after it, the name of a file that is still being written."""
 NAME_SERVER = "127.0.0.53"
 PACKAGE = "_sandbox_guest"
 """The name of our delivered code in the guest, where another version of `sandbox_kernel` may be installed."""

@@ -1,0 +1,152 @@
+"""Writing files whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from typing import Any
+
+from ..wire import records
+from ..wire.names import unspell
+from .stream import Channel
+
+
+class _Placed(OSError):
+    """It names the path that the caller knows."""
+
+
+@contextlib.contextmanager
+def about(path: bytes) -> Iterator[None]:
+    try:
+        yield
+    except _Placed:
+        raise
+    except OSError as error:
+        raise _Placed(error.errno, error.strerror, path) from None
+
+
+def require_file(found: os.stat_result) -> None:
+    if not stat.S_ISREG(found.st_mode):
+        raise OSError(errno.EISDIR if stat.S_ISDIR(found.st_mode) else errno.ENXIO, "")
+
+
+def require_writable(path: bytes) -> None:
+    if os.statvfs(path).f_flag & os.ST_RDONLY:
+        raise OSError(errno.EROFS, "")
+    if not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "")
+
+
+def beside(path: bytes) -> bytes:
+    return os.path.join(os.path.dirname(path), records.DRAFT_PREFIX.encode() + os.urandom(6).hex().encode())
+
+
+def make_way(folder: bytes, undo: contextlib.ExitStack) -> None:
+    missing = []
+    while not os.path.lexists(folder):
+        missing.append(folder)
+        folder = os.path.dirname(folder)
+    for folder in reversed(missing):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+            undo.callback(quietly, os.rmdir, folder)
+
+
+def quietly(action: Any, *paths: bytes) -> None:
+    with contextlib.suppress(OSError):
+        action(*paths)
+
+
+class _Draft:
+    """`exact` is for copies: it replaces a link rather than what that leads to, and a read-only file too."""
+
+    def __init__(self, wanted: dict[str, Any], undo: contextlib.ExitStack) -> None:
+        self.path = unspell(wanted["path"])
+        self._mode, self._modified, self._undo = wanted["mode"], wanted["modified"], undo
+        with about(self.path):
+            if os.path.basename(self.path) in (b"", b".", b".."):
+                raise OSError(errno.EISDIR, "")
+            self._real = self.path if wanted["exact"] else os.path.realpath(self.path)
+            with contextlib.suppress(FileNotFoundError):
+                found = os.stat(self._real, follow_symlinks=not wanted["exact"])
+                if not stat.S_ISLNK(found.st_mode):
+                    require_file(found)
+                if not wanted["exact"]:
+                    require_writable(self._real)
+                    self._mode = found.st_mode if self._mode is None else self._mode
+            make_way(os.path.dirname(self._real), undo)
+            require_writable(os.path.dirname(self._real))
+        self._temporary = beside(self._real)
+        undo.callback(quietly, os.unlink, self._temporary)
+
+    def fill(self, channel: Channel) -> None:
+        """Where it can, the file has no name until it is whole, so that not even a killed box leaves it behind."""
+        try:
+            os.stat("/proc/self/fd")
+            descriptor, is_named = os.open(os.path.dirname(self._real), os.O_WRONLY | os.O_TMPFILE, 0o666), False
+        except OSError:
+            descriptor, is_named = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), True
+        with open(descriptor, "wb") as file:
+            if self._mode is not None:
+                os.fchmod(descriptor, self._mode & 0o777)
+            while data := channel.read_record()[1]:
+                file.write(data)
+            file.flush()
+            if self._modified is not None:
+                os.utime(descriptor, ns=(self._modified, self._modified))
+            if not is_named:  # only with a descriptor does Python use linkat, which can follow that link
+                os.link(f"/proc/self/fd/{descriptor}", self._temporary, src_dir_fd=descriptor)
+
+    def place(self, backups: contextlib.ExitStack | None) -> None:
+        was_there, backup = os.path.lexists(self._real), beside(self._real)
+        if backups and was_there:
+            backups.callback(quietly, os.unlink, backup)
+            with contextlib.suppress(OSError):  # a disk with no hard links
+                os.link(self._real, backup, follow_symlinks=False)
+        os.replace(self._temporary, self._real)
+        if was_there:
+            self._undo.callback(quietly, os.replace, backup, self._real)
+        else:
+            self._undo.callback(quietly, os.unlink, self._real)
+
+
+def write(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
+    with contextlib.ExitStack() as backups, contextlib.ExitStack() as undo:
+        drafts = [_Draft(wanted, undo) for wanted in request["files"]]
+        channel.write(records.json_record({}))
+        for draft in drafts:
+            with about(draft.path):
+                draft.fill(channel)
+        for draft in drafts:
+            with about(draft.path):
+                draft.place(None if draft is drafts[-1] else backups)
+        undo.pop_all()
+
+
+def make_folder(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
+    """With `exact`, a link in its place is replaced."""
+    if request["exact"] and os.path.islink(path):
+        os.unlink(path)
+    with contextlib.ExitStack() as undo:
+        make_way(path, undo)
+        if not os.path.isdir(path):
+            raise OSError(errno.EEXIST, "")
+        undo.pop_all()
+    # It may be another's, or read-only, and is there all the same.
+    with contextlib.suppress(OSError):
+        if request["mode"] is not None:
+            os.chmod(path, request["mode"] & 0o777 | 0o700)
+        if request["modified"] is not None:
+            os.utime(path, ns=(request["modified"], request["modified"]))
+
+
+def make_link(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
+    with contextlib.ExitStack() as undo:
+        make_way(os.path.dirname(path), undo)
+        os.symlink(unspell(request["target"]), temporary := beside(path))
+        undo.callback(quietly, os.unlink, temporary)
+        os.replace(temporary, path)
+        undo.pop_all()
