@@ -13,6 +13,9 @@ Port = Annotated[int, Meta(ge=1, le=65535)]
 PRIVATE_FIELDS = frozenset({"caller", "kernel_id", "overrides", "program", "stream", "live_input"})
 """A face fills these in, and offers them to nobody. `stream` sends output as events, and leaves it out of the reply."""
 
+NOT_FOR_AGENTS = ("region", "image", "allow_net", "secrets", "profile")
+"""The fields of `Create` that the user chooses when launching an agent."""
+
 UNTIL_DISCONNECT = "connection"
 """As a lifetime: the sandbox ends when the connection that created it closes."""
 

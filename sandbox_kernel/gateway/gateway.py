@@ -90,7 +90,10 @@ class Gateway:
         name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
         identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, by.agent)
         own_workspace = self.places.state / "workspaces" / (f"{name}@{by.agent}" if by.agent else name)
-        folders = planning.Folders(self.places, *own_folders(self.places, id), self._folder / id, own_workspace)
+        layer, scratch = own_folders(self.places, id)
+        if by.agent and not request.name:  # nobody could ask for it again
+            own_workspace = scratch / "own"
+        folders = planning.Folders(self.places, layer, scratch, self._folder / id, own_workspace)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
         sandbox = Sandbox(identity, folders.runtime, request.caller, planner, self._services)
         self._abandoned = False

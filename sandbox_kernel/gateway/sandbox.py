@@ -78,6 +78,8 @@ class Sandbox:
         """Long reads go one at a time, or a guest's would take all the gateway's threads."""
         self.runs, self.interpreters = Runs(), Interpreters()
         self.shared_with: set[str] = set()
+        self.is_set_up = False
+        """Whether its creation is over, with the checks that an agent's must pass."""
         self.guest_calls = 0
         self.created = self.last_used = time.time()
         self.expires: float | None = None

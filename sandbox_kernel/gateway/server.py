@@ -107,6 +107,8 @@ def _check_target(principal: Principal, name: str, request: Addressed, sandbox: 
     # What outlasts a sandbox is the user's alone.
     if sandbox is None and (principal.agent or not isinstance(request, Lasting)):
         raise no_sandbox(quoted(request.sandbox or ""))
+    if principal.agent and sandbox and not sandbox.is_set_up:
+        raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
 
 
 def _failure(error: SandboxError) -> h11.Data:

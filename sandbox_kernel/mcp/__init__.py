@@ -1,1 +1,1 @@
-"""The face for AI agents."""
+"""The MCP face. Only `toolsets` and `launch` can be imported without the `mcp` extra."""

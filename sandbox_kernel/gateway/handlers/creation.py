@@ -45,6 +45,7 @@ async def create(call: Call, request: m.Create) -> m.Status:
     except BaseException:
         await call.gateway.destroy(sandbox)
         raise
+    sandbox.is_set_up = True
     if lifetime is None:
         call.client.tied.append(sandbox)
     else:
@@ -85,11 +86,11 @@ def _within_terms(call: Call, request: m.Create, terms: m.Terms) -> m.Create:
     def refuse(what: str) -> SandboxError:
         return SandboxError("forbidden", f"An agent may not {what}.", "The user chooses that when launching it.")
 
-    for key in ("region", "image", "allow_net", "secrets", "kernel_id", "overrides", "program"):
-        if getattr(request, key):
+    for key in (*m.NOT_FOR_AGENTS, "kernel_id", "overrides", "program"):
+        if getattr(request, key) not in (("default", terms.profile) if key == "profile" else (None, [], {})):
             raise refuse(f"choose `{key}`")
-    if request.profile not in ("default", terms.profile):
-        raise refuse("choose `profile`")
+    if request.name == "default":  # the user's commands would go to it
+        raise SandboxError("name_taken", "The name 'default' is kept for each caller's own.", "Pick another name.")
     request = msgspec.structs.replace(request, profile=terms.profile)
     asked = {key: value for key in ("memory", "cpus") if (value := getattr(request, key)) is not None}
     given, wanted = (planning.box_limits(_settings(call, request, overrides)) for overrides in ({}, asked))

@@ -88,7 +88,8 @@ class Plan:
     def exposed(self) -> list[str]:
         """The folders that the guest writes, and that the user may then open."""
         is_own = self.workspace.path == str(self.folders.own_workspace)
-        return [*self.sharing.exposed, *([self.workspace.path] if is_own else [])]
+        lasts = is_own and self.folders.own_workspace.parent != self.folders.scratch
+        return [*self.sharing.exposed, *([self.workspace.path] if lasts else [])]
 
     @property
     def off_limits(self) -> list[str]:

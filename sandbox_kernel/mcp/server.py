@@ -1,0 +1,115 @@
+"""The MCP server, on any transport. It has no rules of its own: every call goes to the gateway as the agent's."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mcp_types as types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.lowlevel import NotificationOptions
+from mcp.server.models import InitializationOptions
+from mcp.server.stdio import stdio_server
+
+from .. import __version__
+from ..api import messages as m
+from ..api.commands import JobLog
+from ..api.operation import Operation
+from ..api.operations import OPERATIONS
+from ..errors import SandboxError, suggest
+from ..policy.access import Principal, Role, authorize
+from ..text import printable, quoted
+from . import descriptions, resources, results
+from .agent import Agent
+from .tools import declare
+from .toolsets import tool_name, toolset_of
+from .updates import Updates
+
+NAME = "sandbox-kernel"
+Tools = Mapping[str, Operation[Any, Any]]
+Context = ServerRequestContext[Any, Any]
+
+
+class Visit:
+    """An agent, from when it connects until it goes."""
+
+    def __init__(self, terms: m.Terms) -> None:
+        self.agent = Agent(terms)
+        self.updates = Updates(self.agent)
+
+    def close(self) -> None:
+        self.updates.close()
+        self.agent.session.close()
+
+
+class _Server(Server[Any]):
+    def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
+        """The HTTP transport calls this with no arguments."""
+        return super().create_initialization_options(NotificationOptions(resources_changed=True))
+
+
+def make_server(terms: m.Terms, tools: Tools, visit_of: Callable[[Context], Visit]) -> Server[Any]:
+    declared = {name: declare(operation) for name, operation in tools.items()}
+
+    async def list_tools(context: Context, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=list(declared.values()))
+
+    async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        try:
+            if params.name not in tools:
+                raise _not_offered(params.name, tools)
+            return await _call(context, visit_of(context), tools[params.name], params.arguments or {})
+        except SandboxError as error:
+            return results.failure(error)
+
+    return _Server(
+        NAME,
+        version=__version__,
+        instructions=descriptions.instructions(terms),
+        get_tool_input_schema=lambda name: declared[name].input_schema if name in declared else None,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        on_list_resources=lambda context, _: resources.listing(visit_of(context).agent),
+        on_list_resource_templates=lambda *_: resources.templates(),
+        on_read_resource=lambda context, params: resources.read(visit_of(context).agent, params.uri),
+        on_subscribe_resource=lambda context, params: visit_of(context).updates.subscribe(context, params.uri),
+        on_unsubscribe_resource=lambda context, params: visit_of(context).updates.unsubscribe(params.uri),
+        on_subscriptions_listen=lambda context, params: visit_of(context).updates.listen(context, params),
+    )
+
+
+async def serve_stdio(terms: m.Terms, tools: Tools) -> None:
+    """Until standard input ends."""
+    visit = Visit(terms)
+    server = make_server(terms, tools, lambda _: visit)
+    try:
+        async with stdio_server() as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+    finally:
+        visit.close()
+
+
+async def _call(
+    context: Context, visit: Visit, operation: Operation[Any, Any], arguments: Mapping[str, Any]
+) -> types.CallToolResult:
+    notices, steps = [], itertools.count(1)
+
+    async def on_event(event: m.Event) -> None:
+        if event.progress and event.progress.startswith("[sandbox] "):
+            notices.append(event.progress.removeprefix("[sandbox] "))
+        elif event.progress:
+            await context.session.report_progress(next(steps), message=printable(event.progress, 200))
+
+    reply = await visit.agent.invoke(operation, arguments, on_event)
+    if isinstance(reply, JobLog):
+        notices += await results.denials_during(visit.agent, arguments.get("sandbox"), reply)
+    return results.result(operation, reply, notices)
+
+
+def _not_offered(name: str, tools: Tools) -> SandboxError:
+    operation = next((op for op in OPERATIONS.values() if tool_name(op) == name and op.faces), None)
+    if operation and (refusal := authorize(Principal(Role.AGENT, ""), operation, None)):
+        return refusal
+    hint = suggest(name[:100], tools)
+    if operation and "mcp" in operation.faces:
+        hint = f"Ask the user to launch this server with `--toolset {toolset_of(operation)}`."
+    return SandboxError("unknown_operation", f"There is no tool {quoted(name)} here.", hint)
