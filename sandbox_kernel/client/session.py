@@ -40,6 +40,7 @@ class Session:
         self._idle: defaultdict[Path, deque[Connection]] = defaultdict(deque)
         self._homes: dict[str, Path] = {}
         self._lifelines: list[Connection] = []
+        self._lifeline_of: dict[tuple[str, str], Connection] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +110,11 @@ class Session:
             reply = await connection.call(operation, request, on_event, feed)
             if isinstance(request, m.Create) and isinstance(reply, m.Status):
                 self._homes[reply.id] = self._homes[reply.name] = connection.path
-                is_lifeline = request.lifetime == m.UNTIL_DISCONNECT
+                if is_lifeline := request.lifetime == m.UNTIL_DISCONNECT:
+                    self._lifeline_of[reply.id, reply.name] = connection
+            elif isinstance(request, m.Remove) and operation.name == operations.DESTROY.name:
+                for names in [names for names in list(self._lifeline_of) if request.sandbox in names]:
+                    self._lifeline_of.pop(names).close()
             return reply
         except SandboxError as error:
             if error.reason == "not_found":
