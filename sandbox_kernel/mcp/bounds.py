@@ -12,6 +12,7 @@ MAX_BYTES = 30_000
 MAX_DEPTH = 20
 _LEAST = 200
 """A value is not cut below this. Where there are too many for that, whole ones are left out."""
+_ALL = 1 << 60
 _GAP = re.compile(rb"\n\[\xe2\x80\xa6 ([0-9][0-9,]{0,24}) bytes cut \xe2\x80\xa6\]\n")
 
 
@@ -37,9 +38,10 @@ def fit(reply: dict[str, Any], limit: int = MAX_BYTES) -> dict[str, Any]:
 def _fit(value: Any, limit: int, path: tuple[str, ...], notes: list[str]) -> Any:
     where = printable(".".join(path[:3]), 60)
     if isinstance(value, str):
-        if (kept := cut(value, max(limit, _LEAST))) != value:
+        room = limit * len(value.encode()) // _size(value)  # JSON spells a control character in six bytes
+        if _size(value) > limit and (kept := cut(value, max(room, _LEAST))) != value:
             notes.append(f"{where}: its middle was cut")
-        return kept
+            return kept
     if not isinstance(value, dict | list):
         return value
     if len(path) >= MAX_DEPTH:
@@ -56,7 +58,10 @@ def _fit(value: Any, limit: int, path: tuple[str, ...], notes: list[str]) -> Any
             notes.append(f"{where}: {left_out:,} of {len(items):,} entries were left out, after the first {head}")
             del items[head : head + left_out], sizes[head : head + left_out]
     share = _fair_share(sizes, limit)
-    fitted = [(key, _fit(item, share - len(key), (*path, key or "*"), notes)) for key, item in items]
+    fitted = [
+        (key, _fit(item, share - len(key) if size > share else _ALL, (*path, key or "*"), notes))
+        for (key, item), size in zip(items, sizes, strict=True)
+    ]
     return dict(fitted) if isinstance(value, dict) else [item for _, item in fitted]
 
 

@@ -19,7 +19,8 @@ def separate(outputs: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[
     """The outputs with only their readable forms, their images, and a notice for each kind that was left out."""
     kept, images, notices, room = [], list[ImageContent](), [], MAX_BYTES
     for output in outputs:
-        kept.append({kind: value if kind in _READABLE else "[left out]" for kind, value in output.items()})
+        others = sorted(output.keys() - _READABLE)[:10]
+        kept.append({kind: output[kind] for kind in _READABLE if kind in output} | dict.fromkeys(others, "[left out]"))
         if (kind := next((kind for kind in _BEGINNINGS if kind in output), None)) is None:
             continue
         if (data := _decoded(kind, output[kind])) is None:

@@ -55,7 +55,7 @@ def _plain(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any
     if "$ref" in schema:
         schema = definitions[schema["$ref"]]
     plain = {key: value for key, value in schema.items() if key not in _NOISE and value not in (None, "", [], {})}
-    for key in ("items", "additionalProperties"):
+    for key in ("items", "additionalProperties", "propertyNames"):
         if isinstance(schema.get(key), dict):
             plain[key] = _plain(schema[key], definitions)
     if "properties" in schema:

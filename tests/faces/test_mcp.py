@@ -70,7 +70,7 @@ def test_an_error_is_the_command_lines(agent, shared_world):
         ({"sandbox": "nowhere", "command": "true"}, ["nowhere", "true"]),
         ({"timeout": "soon", "command": "true"}, [agent.ok("status")["name"], "--timeout", "soon", "true"]),
     ]:
-        assert agent.refused("exec", **arguments) == shared_world.json("exec", *words, status=1)["error"]
+        assert agent.refused("exec", **arguments) == shared_world.json("exec", *words, status=None)["error"]
     assert agent.refused("exec", command="touch streamed", stream=True)["reason"] == "bad_request"
     assert agent.refused("exce")["hint"] == "Did you mean 'sandbox_exec'?"
     assert "streamed" not in agent.sh("ls")
