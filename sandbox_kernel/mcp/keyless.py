@@ -12,13 +12,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Send
 
-from .. import __version__
 from ..api import messages as m
 from ..api.insight import INFO
 from ..client import Session
 from ..errors import SandboxError
 from . import results
-from .server import NAME
+from .server import NAME, VERSION
 from .tools import declare
 
 MAX_BYTES = 64 * 1024
@@ -51,7 +50,7 @@ class Keyless:
         self._answer: tuple[float, types.CallToolResult] | None = None
         server: Server[Any] = Server(
             NAME,
-            version=__version__,
+            version=VERSION,
             instructions=f"Without a key there is only {self._tool.name}. {_HINT}",
             on_list_tools=self._list,
             on_call_tool=self._call,

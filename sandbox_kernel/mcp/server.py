@@ -1,5 +1,6 @@
 """The MCP server, on any transport. It has no rules of its own: every call goes to the gateway as the agent's."""
 
+import importlib.metadata
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,6 @@ from mcp.server.lowlevel import NotificationOptions
 from mcp.server.models import InitializationOptions
 from mcp.server.stdio import stdio_server
 
-from .. import __version__
 from ..api import messages as m
 from ..api.commands import JobLog
 from ..api.operation import Operation
@@ -25,6 +25,7 @@ from .toolsets import tool_name, toolset_of
 from .updates import Updates
 
 NAME = "sandbox-kernel"
+VERSION = importlib.metadata.version(NAME)
 Tools = Mapping[str, Operation[Any, Any]]
 Context = ServerRequestContext[Any, Any]
 
@@ -63,7 +64,7 @@ def make_server(terms: m.Terms, tools: Tools, visit_of: Callable[[Context], Visi
 
     return _Server(
         NAME,
-        version=__version__,
+        version=VERSION,
         instructions=descriptions.instructions(terms),
         get_tool_input_schema=lambda name: declared[name].input_schema if name in declared else None,
         on_list_tools=list_tools,

@@ -36,7 +36,7 @@ def _schema(operation: Operation[Any, Any]) -> dict[str, Any]:
     request = operation.request
     (top,), definitions = msgspec.json.schema_components([request], ref_template="{name}")
     whole, texts = definitions[top["$ref"]], explanations(request)
-    hidden = m.NOT_FOR_AGENTS if request is m.Create else ("folder",) if issubclass(request, m.Lasting) else ()
+    hidden = m.NOT_FOR_AGENTS if request is m.Create else ("folder" if issubclass(request, m.Lasting) else "profile",)
     properties = {}
     for field in fields(request):
         if field.name not in hidden:

@@ -76,6 +76,8 @@ class Updates:
             await asyncio.sleep(5)
 
     def _on_event(self, event: Event) -> None:
+        if event.ready and self._is_following.is_set():  # again, and so some may have been missed
+            self._note([SANDBOXES, EVENTS], is_list_changed=True)
         self._is_following.set()
         if event.item is None:
             return
