@@ -33,9 +33,12 @@ def prepare(folder: str, site_folders: list[str] | None) -> None:
         _write(f"{folder}/bin/{name}", f'#!/bin/sh\nexec {folder}/bin/python -m pip "$@"\n', 0o755)
     if site_folders is None:
         site_folders = _own_site_folders()
+    # Made now, so that a running kernel finds what conda puts there later.
+    from_conda = f"{os.path.dirname(folder)}/conda/lib/python{major}.{minor}{abi}/site-packages"
+    os.makedirs(from_conda, exist_ok=True)
     # addsitedir also runs each folder's .pth files, which is how editable installs work. The name
     # sorts last, so that editable installs made in the sandbox come before the image's packages.
-    lines = [f"import site; site.addsitedir({path!a})\n" for path in site_folders]
+    lines = [f"import site; site.addsitedir({path!a})\n" for path in (from_conda, *site_folders)]
     _write(f"{packages}/~sandbox.pth", "".join(lines) + records.BUNDLE + "\n")
 
 

@@ -15,7 +15,7 @@ OnText = Callable[[str], object]
 _SMALL = 1 << 20
 
 
-class _Listener:
+class Listener:
     def __init__(self, **callbacks: OnText | None) -> None:
         self.kept = {name: BothEnds(_SMALL) for name in callbacks}
         self._callbacks = callbacks
@@ -46,7 +46,7 @@ class AsyncCommands(AsyncBase):
         async def feed() -> AsyncIterator[bytes]:
             yield stdin.encode() if isinstance(stdin, str) else stdin
 
-        listener, is_live = _Listener(stdout=on_stdout, stderr=on_stderr), bool(on_stdout or on_stderr)
+        listener, is_live = Listener(stdout=on_stdout, stderr=on_stderr), bool(on_stdout or on_stderr)
         fields = {"command": command, "cwd": cwd, "env": dict(env or {}), "timeout": timeout, "stream": is_live}
         result = await self._call(c.EXEC, listener, feed() if stdin else None, live_input=bool(stdin), **fields)
         if is_live:
@@ -97,7 +97,7 @@ class AsyncCommands(AsyncBase):
         on_output: OnText | None = None,
     ) -> c.JobLog:
         """A job's output. With `follow`, until the job ends or the timeout passes."""
-        listener = _Listener(stdout=on_output)
+        listener = Listener(stdout=on_output)
         found = await self._call(
             c.LOGS, listener, job=str(job), tail=tail, follow=follow, timeout=timeout, stream=bool(on_output)
         )

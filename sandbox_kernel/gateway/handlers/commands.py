@@ -33,7 +33,7 @@ _LOGIN = "command -v bash >/dev/null && exec bash; exec /bin/sh"
 async def execute(call: Call, request: c.Exec) -> c.ExecResult:
     limit = seconds(request.timeout)
     link, command = await prepare(call, request)
-    return await _run(
+    return await run_to_end(
         call,
         link,
         command,
@@ -48,7 +48,7 @@ async def shell(call: Call, request: c.Shell) -> c.ExecResult:
     run = c.Exec(command=words, cwd=request.cwd, env={"TERM": request.term}, stream=True, live_input=True)
     link, command = await prepare(call, run)
     entry = call.sandbox.runs.begin("shell", shlex.join(request.command) or "shell", call.principal.label)
-    return await _run(call, link, replace(command, terminal=(request.rows, request.columns)), run, entry, None)
+    return await run_to_end(call, link, replace(command, terminal=(request.rows, request.columns)), run, entry, None)
 
 
 async def terminate(call: Call, request: m.Addressed) -> c.Runs:
@@ -106,7 +106,7 @@ def status_of(code: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-async def _run(
+async def run_to_end(
     call: Call, link: Link, command: Command, request: c.Exec, entry: Entry, limit: float | None
 ) -> c.ExecResult:
     kept = {records.STDOUT: BothEnds(MAX_OUTPUT), records.STDERR: BothEnds(MAX_OUTPUT)}

@@ -1,5 +1,5 @@
 """The operations for setting a sandbox up: packages and Git."""
 
-from .call import Pair
+from . import git, install
 
-HANDLERS: list[Pair] = []
+HANDLERS = [*install.HANDLERS, *git.HANDLERS]

@@ -18,6 +18,7 @@ from .protection import Covers, NewHooks
 _INTERVAL = 0.25
 _QUICK_CELL = 0.05
 """One that is quicker, and shows no sign of trouble, is not worth the cost of looking. The next round does that."""
+_CLONES = " But a .git that the sandbox's `git clone` operation made stays writable until this sandbox ends."
 
 
 @dataclass
@@ -159,6 +160,8 @@ class Patrol:
             self._report(
                 f"New while the sandbox ran: {named}. The host runs such files unasked, so check them. "
                 "They are read-only from the next start, unless `unprotect` in sandbox.toml lists them."
+                + _CLONES
+                * any(path.endswith("/.git") for path in new)
             )
 
     def _report(self, text: str) -> None:

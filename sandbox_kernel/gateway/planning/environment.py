@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ...api.messages import Caller, Program
 from ...egress import trust
 from ...engines import Mount
+from ...policy import packages
 from ...policy.folders import LAYER, within
 from ...policy.settings import Profile
 from ...wire import records
@@ -56,7 +57,7 @@ def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) ->
 
 def search_path(python: interpreters.Interpreter | None) -> list[str]:
     """What goes before the image's own PATH. `python` is the host's, if that is the image."""
-    path = [f"{ENVIRONMENT}/bin", f"{etc.HOME}/.local/bin"]
+    path = [f"{ENVIRONMENT}/bin", f"{etc.HOME}/.local/bin", *packages.PROGRAMS]
     if python:
         path += [SCRIPTS, f"{python.prefix}/bin", *filter(None, [python.user_programs]), *SYSTEM_PATH]
     return list(dict.fromkeys(path))

@@ -1,7 +1,7 @@
 """Where the workspace and the other shared folders appear in the box, and which parts of them are read-only."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +29,7 @@ class Private:
 class Sharing:
     """The user's own files in one box."""
 
-    def __init__(self, host: HostFolders, unprotect: Sequence[str]) -> None:
+    def __init__(self, host: HostFolders, unprotect: Sequence[str], clones: Container[str]) -> None:
         self.mounts: list[Mount] = []
         self.pins: dict[str, Pin] = {}
         self.protected: list[str] = []
@@ -38,7 +38,7 @@ class Sharing:
         self.written: list[str] = []
         """All that it writes, a private copy included."""
         self.notes: list[str] = []
-        self._host, self._unprotect = host, unprotect
+        self._host, self._unprotect, self._clones = host, unprotect, clones
 
     def add(self, space: Workspace, extras: Sequence[Extra], private: Private | None, fixed: Sequence[Mount]) -> None:
         inner = [extra for extra in extras if within(extra.target, space.inside)]
@@ -79,7 +79,7 @@ class Sharing:
     def _add_folder(self, top: str, places: Sequence[str], writable: bool, shared: Sequence[str] = ()) -> None:
         """`shared` are inside it, and are mounted by themselves."""
         self._mount(top, places, "", writable)
-        protection = protect(top, self._host, self._unprotect, writable)
+        protection = protect(top, self._host, self._unprotect, writable, self._clones)
         self.notes += protection.notes
         if writable:
             self.exposed[top] = protection.hooks

@@ -21,6 +21,7 @@ from ...policy.folders import LAYER, HostFolders, within
 from ...policy.settings import HOST_IMAGE, Profile, Settings
 from ..bundle import BOOTSTRAP
 from . import environment, etc, interpreters, limits, secrets, shares, workspace
+from .clones import Clones
 from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
 from .mounts import Private, Sharing, home_links
@@ -63,6 +64,8 @@ class Plan:
     workspace: Workspace
     extras: Sequence[Extra]
     sharing: Sharing
+    clones: Clones
+    """The same for all of a sandbox's plans."""
     nested: bool
     """Whether something shared is inside a folder that another guest may be able to write."""
     default_disk: int
@@ -170,7 +173,8 @@ def make_plan(
         join_review(space.path)
     elif reviews.has_copy(folders.places, space.path):
         notes += reviews.reminders(folders.places, space.path)
-    sharing = Sharing(host, profile.unprotect)
+    clones = earlier.clones if earlier else Clones()
+    sharing = Sharing(host, profile.unprotect, clones)
     sharing.add(space, extras, Private(copies[space.mode], disk, image.hidden) if space.mode in copies else None, fixed)
     if sharing.pins[space.path].inode != space.inode:
         raise moved(space.path, "another has taken its place")
@@ -219,6 +223,7 @@ def make_plan(
         workspace=space,
         extras=extras,
         sharing=sharing,
+        clones=clones,
         nested=any(map(marks.folder_holding, (space.path, *(extra.source for extra in extras)))),
         default_disk=default_disk,
         network_source=source,

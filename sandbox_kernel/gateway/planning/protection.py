@@ -4,7 +4,7 @@ import contextlib
 import glob
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...hostfs.scan import find_hooks
@@ -24,12 +24,14 @@ class Protection:
     notes: list[str]
 
 
-def protect(folder: str, host: HostFolders, unprotect: Sequence[str], writable: bool) -> Protection:
+def protect(
+    folder: str, host: HostFolders, unprotect: Sequence[str], writable: bool, clones: Container[str] = ()
+) -> Protection:
     def wanted(paths: Iterable[str]) -> list[str]:
         return [path for path in paths if not is_unprotected(os.path.relpath(path, folder), unprotect)]
 
     found = find_hooks(folder)
-    code, hooks = wanted(host.code_inside(folder)), wanted(found.hooks)
+    code, hooks = wanted(host.code_inside(folder)), [path for path in wanted(found.hooks) if path not in clones]
     # An entry of PATH or sys.path that is missing would be the guest's to create.
     for path in code if writable else ():
         with contextlib.suppress(OSError), Tree(folder) as tree:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ...errors import SandboxError
+from ...policy.packages import NPM_PREFIX
 from ...text import Tail
 from ..link import Link
 from ..planning import Kernel, Plan, python_kernel
@@ -22,6 +23,15 @@ _DENO = Kernel(
     {"DENO_NO_UPDATE_CHECK": "1", "NO_COLOR": "1"},
     "tcp",
 )
+# Deno has no `require`. This one looks where Node would, and then among what `install npm` has added.
+_REQUIRE = f"""{{
+  const {{ createRequire }} = process.getBuiltinModule("node:module");
+  globalThis.require = (name) => {{
+    const here = createRequire(Deno.cwd() + "/");
+    try {{ here.resolve(name); }} catch {{ return createRequire("{NPM_PREFIX}/")(name); }}
+    return here(name);
+  }};
+}}"""
 _LOST = "The kernel's variables have gone, and the next call starts another."
 
 
@@ -80,6 +90,8 @@ class Interpreters:
             kernel = self._kernels[is_python] = await _start(
                 link, replace(plan, kernel=python_kernel() if is_python else _DENO)
             )
+            if not is_python:
+                await kernel.send("shell", _request(_REQUIRE))
         return kernel
 
 

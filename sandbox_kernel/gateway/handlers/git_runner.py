@@ -1,0 +1,130 @@
+"""Running the guest's git for one call, and putting its failures into words. All that it prints is untrusted."""
+
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+from ...api import commands as c
+from ...engines import Mount
+from ...errors import SandboxError, suggest
+from ...policy import git, git_failures
+from ...policy.folders import within
+from ...text import Tail, printable, quoted
+from ..link import Command, Link
+from . import commands
+from .call import Call
+from .probes import probe
+
+_NOT_FOUND = 127
+_MAX_NAME = 4096
+_MAX_OUTPUT = 16 * 1024
+
+
+class Git:
+    def __init__(self, call: Call, link: Link, command: Command, limit: float | None, path: str | None) -> None:
+        self.plan = call.sandbox.network.plan
+        self.variables = dict(git.VARIABLES)
+        self.output = ""
+        self.notices: list[str] = []
+        self._call, self._link, self._command, self._limit = call, link, command, limit
+        self._folder = posixpath.join(command.cwd, path or "")
+        self._if_refused = ""
+
+    @classmethod
+    async def start(cls, call: Call, timeout: float | str | None, path: str | None) -> Self:
+        limit = commands.seconds(timeout)
+        return cls(call, *await commands.prepare(call, c.Start(command=["git"])), limit, path)
+
+    async def describe(self, folder: str | None = None, branch: str | None = None) -> git.State:
+        folder = folder or self._folder
+        hint = "Give its folder as `path`. If it lies above the workspace, see `workspace_root` in sandbox.toml."
+        problem = f"{printable(posixpath.normpath(folder))} is not in a Git repository."
+        parts = (await self._ask(git.describe(folder, branch), "/", "no_repository", problem, hint)).split("\0")[:-1]
+        if len(parts) == len(git.State._fields) and max(map(len, parts)) <= _MAX_NAME:
+            state = git.State(*parts)
+            if re.fullmatch(r"([0-9a-f]{40}|[0-9a-f]{64})?", state.commit):
+                return state
+        raise SandboxError("git_failed", "Git's answer makes no sense.", "See what `git` is in the sandbox.")
+
+    async def writable(self, branch: str | None = None) -> git.State:
+        state = await self.describe(branch=branch)
+        if state.is_writable:
+            return state
+        mount = self._mount_of(state.store)
+        if mount is None or mount.source not in self.plan.sharing.protected:
+            hint = 'Clone it to a folder such as /sandbox/home/work, or share it with the mode "rw".'
+            raise SandboxError("read_only", printable(f"{state.store} is read-only in the sandbox."), hint)
+        tops = (self.plan.workspace.path, *self.plan.sharing.exposed)
+        entry = os.path.relpath(mount.source, max((top for top in tops if within(mount.source, top)), key=len))
+        raise SandboxError(
+            "protected",
+            printable(f"{state.store} is protected, since Git on the host runs what is in it."),
+            printable(f'Work in a clone of it, or put unprotect = ["{entry}"] in sandbox.toml and start again.'),
+        )
+
+    async def real_path(self, path: str) -> str:
+        argv = git.real_path(posixpath.join(self._folder, path))
+        return (await self._ask(argv, "/", "git_failed", "Git does not run.", "See what `git` is there."))[:-1]
+
+    async def address_of(self, remote: str, to_push: bool) -> str:
+        problem, hint = f"The repository has no remote {quoted(remote)}.", "Add it with `exec git remote add NAME URL`."
+        return (await self._ask(git.address_of(remote, to_push), self._folder, "git_failed", problem, hint)).strip()
+
+    def in_users_folder(self, path: str) -> str | None:
+        """Its place on the host, if the guest writes it there directly."""
+        mount = self._mount_of(path) if path == posixpath.normpath(path) and "\0" not in path else None
+        is_exposed = mount and mount.writable and any(within(mount.source, top) for top in self.plan.sharing.exposed)
+        return mount.source + path.removeprefix(mount.target) if mount and is_exposed else None
+
+    def log_in(self, address: str, wanted: str | None, remembered: str = "") -> bool:
+        """Whether there is a secret to send there."""
+        vault = self._call.sandbox.network.gate.vault
+        fitting = git.secrets_for(address, {name: secret.scope for name, secret in vault.secrets.items()})
+        if wanted is not None and wanted not in vault.secrets:
+            # It is not quoted, since it may be the token itself.
+            hint = suggest(wanted, vault.secrets) if vault.secrets else "Add one with `jupyter sandbox secrets set`."
+            raise SandboxError("no_secret", "The sandbox has no secret of that name.", hint)
+        if wanted is not None and wanted not in fitting:
+            hint = "A secret goes only to its own hosts and paths, over https. `secrets list` shows them."
+            raise SandboxError("bad_request", f"The secret {wanted} is not for that repository's address.", hint)
+        name = wanted or (remembered if remembered in fitting else fitting[0] if len(fitting) == 1 else None)
+        self._if_refused = git_failures.how_to_log_in(address, name, fitting, self._call.sandbox.identity.name)
+        if name:
+            self.variables[git.TOKEN_VARIABLE] = vault.placeholders()[name]
+        return bool(name)
+
+    async def run(self, shown: Sequence[str], argv: Sequence[str], stdin: str = "") -> None:
+        """`shown` is for the history, and begins with the verb."""
+        entry = self._call.sandbox.runs.begin("exec", shlex.join(["git", *shown]), self._call.principal.label)
+        command, request = self._in(self._folder, argv), c.Exec(command=list(argv), stdin=stdin)
+        result = await commands.run_to_end(self._call, self._link, command, request, entry, self._limit)
+        said = result.stderr + result.stdout
+        if result.exit_code:
+            (tail := Tail()).add(said.replace("\t", "    ").encode())
+            reason, hint = git_failures.explain(said, entry.run.state, self._if_refused)
+            ending = "failed" if entry.run.state == "exited" else "timed out" if result.timed_out else "was stopped"
+            raise SandboxError(
+                reason, f"git {shown[0]} {ending}.\n{tail.text()}".strip(), " ".join(result.notices) or hint
+            )
+        self.output = said if len(said) <= _MAX_OUTPUT else f"…{said[-_MAX_OUTPUT:]}"
+        self.notices += result.notices + [git_failures.UNPROTECT] * git_failures.met_protection(said)
+
+    async def _ask(self, argv: Sequence[str], folder: str, reason: str, problem: str, hint: str) -> str:
+        answer = await probe(self._link, self._in(folder, argv))
+        if answer.exit_code == _NOT_FOUND:
+            hint = "Install it in /usr, name an image that has it, or run `install conda git`."
+            raise SandboxError("no_tool", "The sandbox has no git.", hint)
+        if answer.exit_code:
+            raise SandboxError(reason, f"{problem}\n{answer.complaint}".strip(), hint)
+        return answer.text
+
+    def _in(self, folder: str, argv: Sequence[str]) -> Command:
+        return replace(self._command, argv=argv, cwd=folder, own_env=self.variables)
+
+    def _mount_of(self, path: str) -> Mount | None:
+        holding = (mount for mount in self.plan.sharing.mounts if within(path, mount.target))
+        return max(holding, key=lambda mount: len(mount.target), default=None)

@@ -1,0 +1,35 @@
+"""Asking the guest's programs a quick question, off the record."""
+
+import asyncio
+import contextlib
+from typing import NamedTuple
+
+from ...errors import SandboxError
+from ...text import BothEnds, Tail
+from ...wire import records
+from ..link import Command, Link
+
+_PATIENCE = 60
+_MAX_ANSWER = 32 * 1024
+
+
+class Answer(NamedTuple):
+    exit_code: int
+    text: str
+    complaint: str
+    """Safe to print."""
+
+
+async def probe(link: Link, command: Command) -> Answer:
+    async def keep(kind: int, data: bytes) -> None:
+        (said if kind == records.STDOUT else complained).add(data)
+
+    said, complained = BothEnds(_MAX_ANSWER), Tail()
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            with contextlib.closing(await link.run(command)) as process:
+                await process.feed(b"")
+                return Answer(await process.follow(keep), said.text(), complained.text())
+    except TimeoutError:
+        hint = "End some of its processes, or reset it."
+        raise SandboxError("sandbox_busy", f"The sandbox did not answer within {_PATIENCE} s.", hint) from None

@@ -1,0 +1,180 @@
+"""The commands for Git, which run in the guest. What a caller gives is only ever an argument, and never an option.
+
+Readers raise ValueError for the user. None quotes a URL that may hold a token.
+"""
+
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from ..text import quoted
+from .hosts import Endpoint, parse_host
+from .secrets import Scope
+
+TOKEN_VARIABLE = "SANDBOX_GIT_TOKEN"
+"""Holds the placeholder, for one command."""
+SECRET_KEY = "sandbox.secret"
+"""In a clone's settings: the name of the secret that was asked for."""
+VARIABLES = {
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_ASKPASS": "",
+    "GIT_EDITOR": "true",
+    "GIT_ALLOW_PROTOCOL": "https:http:file",
+    "GIT_LITERAL_PATHSPECS": "1",
+    "LC_ALL": "C",  # its errors are recognised by their words
+}
+
+_MAX_USER = 25
+"""The tokens of the large hosts are all longer."""
+_AS_SECRET = "Leave it out, and give the sandbox the token as a secret for that host: see `jupyter sandbox secrets set`"
+# The empty helper drops all others, since one of them might store what it is given.
+_LOG_IN = (
+    *("-c", "credential.helper="),
+    *("-c", f'credential.helper=!f() {{ [ "$1" != get ] || echo "password=${TOKEN_VARIABLE}"; }}; f'),
+    *("-c", "credential.username=x-access-token"),
+)
+_IDENTITY = """\
+git config user.name >/dev/null || : "${GIT_AUTHOR_NAME:=Sandbox}" "${GIT_COMMITTER_NAME:=Sandbox}"
+git config user.email >/dev/null ||
+  : "${GIT_AUTHOR_EMAIL:=${EMAIL:-sandbox@localhost}}" "${GIT_COMMITTER_EMAIL:=${EMAIL:-sandbox@localhost}}"
+export GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL
+"""
+# The message is its input. With no files, "--" alone means all that is staged.
+_COMMIT = 'git add --all -- "$@" </dev/null && exec git commit --cleanup=whitespace --file=- -- "$@"'
+# A shallow clone follows one branch, so it has to be told of another. "$@" is git with its login.
+_SWITCH = """\
+if [ "$(git rev-parse --is-shallow-repository)" = true ] && ! git rev-parse --quiet --verify "$0" >/dev/null; then
+  "$@" fetch --depth=1 origin "+refs/heads/$0:refs/remotes/origin/$0" && git remote set-branches --add origin "$0"
+fi
+exec "$@" checkout "$0" --
+"""
+_DESCRIBE = f"""\
+cd -- "$0" && top=$(git rev-parse --show-toplevel) && store=$(git rev-parse --absolute-git-dir) || exit
+branch=${{1:-$(git symbolic-ref --quiet --short HEAD)}}
+printf '%s\\0' "$top" "$store" "$([ -w "$store" ] && echo yes)" "$branch" \\
+  "$(git rev-parse --quiet --verify "${{1:+refs/heads/}}${{1:-HEAD}}")" \\
+  "$(git config "branch.$branch.remote")" "$(git config {SECRET_KEY})"
+"""
+_REAL_PATH = 'git --version >/dev/null || exit; readlink -m -- "$0" 2>/dev/null || echo "$0"'
+
+
+class State(NamedTuple):
+    """What `describe` prints, with a NUL after each. What is not there is empty."""
+
+    top: str
+    store: str
+    """Its .git folder."""
+    is_writable: str
+    branch: str
+    commit: str
+    remote: str
+    secret: str
+
+
+def url(text: str) -> str:
+    if not text.strip() or not text.isprintable() or text.startswith("-"):
+        raise ValueError("it is empty, begins with a hyphen, or has a control character")
+    if not re.match(r"[^/]*:", text):
+        return text
+    if not text.startswith(("https://", "http://", "file:///")):
+        raise ValueError("only https, http and folders work in a sandbox. Use the repository's https:// address")
+    try:
+        parts = urlsplit(text)
+        endpoint(text)
+    except ValueError:
+        raise ValueError(f"its host or port is malformed. If it has a password in it: {_AS_SECRET}") from None
+    if parts.password is not None or len(parts.username or "") > _MAX_USER:
+        raise ValueError(f"it has a password or a token in it, which Git would store. {_AS_SECRET}")
+    if parts.query or parts.fragment:
+        raise ValueError(f"it has a ? or a #. If that is for a token: {_AS_SECRET}")
+    return text
+
+
+def endpoint(address: str) -> Endpoint | None:
+    """None for a folder."""
+    parts = urlsplit(address)
+    if parts.scheme not in ("https", "http"):
+        return None
+    host = parts.hostname or ""
+    return Endpoint(parse_host(f"[{host}]" if ":" in host else host), parts.port or (443, 80)[parts.scheme == "http"])
+
+
+def folder_for(address: str) -> str:
+    name = posixpath.basename(address.rstrip("/").removesuffix("/.git")).removesuffix(".git")
+    if name in ("", ".", "..") or re.fullmatch(r"https?://[^/]*/*", address):
+        raise ValueError("it names no repository")
+    return name
+
+
+def ref(text: str) -> str:
+    """The rules of git-check-ref-format. A leading + would force a push."""
+    wrong = r"^$|^[-+]|^@$|[ ~^:?*\[\\]|\.\.|@\{|//|(^|/)\.|\.lock(/|$)|^/|[/.]$"
+    if re.search(wrong, text) or not text.isprintable() or len(text) > 255:
+        raise ValueError(f"{quoted(text)} is not a name that Git allows")
+    return text
+
+
+def author(text: str) -> dict[str, str]:
+    """As variables."""
+    found = re.fullmatch(r"\s*([^<>]*[^<>\s])\s*<([^<>\s]+)>\s*", text)
+    if not found or not text.isprintable():
+        raise ValueError(f"{quoted(text)} is not a name and an address, such as Ada <ada@example.org>")
+    parts = {"NAME": found[1], "EMAIL": found[2]}
+    return {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in parts.items()}
+
+
+def secrets_for(address: str, scopes: Mapping[str, Scope]) -> list[str]:
+    """The names of those that the gateway would send there."""
+    try:
+        place, path = endpoint(address), f"{urlsplit(address).path.rstrip('/')}/info/refs"
+    except ValueError:
+        return []
+    if place is None or not address.startswith("https://"):
+        return []
+    return sorted(name for name, scope in scopes.items() if scope.is_for(place) and scope.permits({"GET"}, path))
+
+
+def describe(folder: str, branch: str | None) -> list[str]:
+    """`branch` is one other than the current."""
+    return ["/bin/sh", "-c", _DESCRIBE, folder, branch or ""]
+
+
+def real_path(path: str) -> list[str]:
+    """It fails as Git does, if there is none."""
+    return ["/bin/sh", "-c", _REAL_PATH, path]
+
+
+def address_of(remote: str, to_push: bool) -> list[str]:
+    return _git(["remote", "get-url", *["--push"] * to_push, "--", remote], False)
+
+
+def clone(address: str, folder: str, branch: str | None, shallow: bool, secret: str | None, logs_in: bool) -> list[str]:
+    options = [f"--branch={branch}"] * bool(branch) + ["--depth=1", "--no-local"] * shallow
+    return _git(
+        ["clone", *options, *[f"--config={SECRET_KEY}={secret}"] * bool(secret), "--", address, folder], logs_in
+    )
+
+
+def checkout(branch: str, create: bool, logs_in: bool) -> list[str]:
+    if create:
+        return _git(["checkout", "-b", branch, "--"], False)
+    return ["/bin/sh", "-c", _SWITCH, branch, "git", *_LOG_IN * logs_in]
+
+
+def pull(remote: str, branch: str | None, rebase: bool, logs_in: bool) -> list[str]:
+    return _git(["pull", "--rebase" if rebase else "--no-rebase", "--", remote, *filter(None, [branch])], logs_in)
+
+
+def push(remote: str, branch: str, logs_in: bool) -> list[str]:
+    return _git(["push", "--set-upstream", "--", remote, f"refs/heads/{branch}:refs/heads/{branch}"], logs_in)
+
+
+def commit(files: Sequence[str]) -> list[str]:
+    return ["/bin/sh", "-c", _IDENTITY + _COMMIT, "git", *files]
+
+
+def _git(arguments: Sequence[str], logs_in: bool) -> list[str]:
+    """With an identity, since a pull may commit."""
+    return ["/bin/sh", "-c", f'{_IDENTITY}exec git "$@"', "git", *_LOG_IN * logs_in, *arguments]

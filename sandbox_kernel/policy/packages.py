@@ -1,0 +1,105 @@
+"""The commands that install packages into a sandbox's layer. They run in the guest. Readers raise ValueError."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..text import quoted
+from .folders import LAYER
+
+_ENVIRONMENT = f"{LAYER}/env"
+NPM_PREFIX = f"{LAYER}/npm"
+CONDA_PREFIX = f"{LAYER}/conda"
+PROGRAMS = (f"{NPM_PREFIX}/node_modules/.bin", f"{CONDA_PREFIX}/bin")
+"""pip's and cargo's go into the Python environment."""
+
+_CONDAS = ("micromamba", "mamba", "conda")
+_PYTHON = f"{_ENVIRONMENT}/bin/python"
+# Not in /tmp, which counts as memory. What a killed manager leaves is removed by the next.
+_SCRATCH = f"""\
+export TMPDIR={LAYER}/installing
+rm -rf $TMPDIR; mkdir $TMPDIR || exit
+trap 'rm -rf $TMPDIR' EXIT
+"""
+# An environment that uv made has no pip. With -I, a pip.py in the workspace is not taken for it.
+_PIP = f"""\
+python={_PYTHON}
+if ! $python -I -c 'import pip' 2>/dev/null; then
+  if command -v uv >/dev/null; then uv pip install --python $python -- "$@"; exit; fi
+  $python -I -m ensurepip >/dev/null || exit
+fi
+$python -I -m pip install --no-input --disable-pip-version-check --progress-bar off -- "$@"
+"""
+# Node looks in ~/.node_modules for what no folder above a script has.
+_NPM = f"""\
+mkdir -p {NPM_PREFIX} || exit
+[ -L "$HOME/.node_modules" ] || ln -sT {NPM_PREFIX}/node_modules "$HOME/.node_modules"
+npm install --prefix {NPM_PREFIX} --no-global --install-links --no-audit --no-fund --no-update-notifier -- "$@"
+"""
+_CARGO = f'cargo install --root {_ENVIRONMENT} -- "$@"\n'
+# The pin holds only if a package needs Python. It makes what is installed fit the kernel's, which imports from there.
+_CONDA = f"""\
+mkdir -p {CONDA_PREFIX}/conda-meta && touch {CONDA_PREFIX}/conda-meta/history || exit
+{_PYTHON} -I -c 'import sys; print("python %d.%d.*" % sys.version_info[:2])' >{CONDA_PREFIX}/conda-meta/pinned
+export CONDA_PKGS_DIRS={LAYER}/conda-cache/pkgs MAMBA_ROOT_PREFIX={LAYER}/conda-cache
+export CONDA_ADD_PIP_AS_PYTHON_DEPENDENCY=false MAMBA_ADD_PIP_AS_PYTHON_DEPENDENCY=false
+tool=$({" || ".join(f"command -v {name}" for name in _CONDAS)})
+"$tool" install --yes --prefix {CONDA_PREFIX} "$@"
+"""
+
+
+@dataclass(frozen=True)
+class Manager:
+    script: str
+    tools: tuple[str, ...]
+    """It needs one of these."""
+    how_to_get: str
+    variables: tuple[str, ...]
+    """The starts of those that can point it at another place."""
+
+
+MANAGERS = {
+    "pip": Manager(_PIP, (_PYTHON,), "Reset the sandbox.", ("PIP_", "UV_")),
+    "npm": Manager(
+        _NPM,
+        ("npm",),
+        "Install Node.js in /usr, share it with `jupyter sandbox mount FOLDER`, or run `install conda nodejs`.",
+        ("NPM_CONFIG_",),
+    ),
+    "cargo": Manager(
+        _CARGO,
+        ("cargo",),
+        "Share a toolchain with `jupyter sandbox mount $(rustc --print sysroot)`, or run `install conda rust`.",
+        ("CARGO_",),
+    ),
+    "conda": Manager(
+        _CONDA,
+        _CONDAS,
+        "Share conda's base folder, or the micromamba program, with `jupyter sandbox mount PATH`.",
+        ("CONDA", "MAMBA"),
+    ),
+}
+TOOLS = frozenset(tool for manager in MANAGERS.values() for tool in manager.tools)
+
+
+def package(text: str) -> str:
+    name = text.strip()
+    if not name:
+        raise ValueError("one is empty")
+    if re.search(r"://[^/\s]*@", name.replace("ssh://git@", "ssh://")):
+        raise ValueError("a URL has a login in it, which would be kept in the history. Put that in a secret")
+    if name.startswith("-"):
+        raise ValueError(f"{quoted(name)} is an option. To give a manager options, run it with `exec`")
+    if not name.isprintable():
+        raise ValueError(f"{quoted(name)} has a control character")
+    return name
+
+
+def install(manager: str, packages: Sequence[str]) -> list[str]:
+    return ["/bin/sh", "-c", _SCRATCH + MANAGERS[manager].script, manager, *packages]
+
+
+def may_do_without_preset(manager: str, packages: Iterable[str], variables: Iterable[str]) -> bool:
+    """Whether a package is a path or a URL, or one of the user's variables may name another index."""
+    is_placed = any(re.search(r"^[./]|://|^file:|\.(whl|tgz|tar\.gz|zip)$", name) for name in packages)
+    return is_placed or any(name.upper().startswith(MANAGERS[manager].variables) for name in variables)
