@@ -1,5 +1,6 @@
-"""The operations for files. A byte of a name that is not UTF-8 is spelled \\xNN, as `text.spell` does it."""
+"""The operations for files. A byte of a name that is not UTF-8 is spelled \\xNN, as `wire.names` says."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -48,6 +49,9 @@ class Listing(Struct):
     entries: list[Entry]
     truncated: bool
     """There are more than the limit."""
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
 
 
 class Read(AtPath, kw_only=True):

@@ -23,6 +23,7 @@ from ..hostfs.removal import empty_tree
 from ..policy.access import Target
 from ..wire.aio import Channel
 from . import bundle
+from .files.sync import Sync
 from .insight import Insight
 from .link import Link
 from .network import Network
@@ -77,6 +78,8 @@ class Sandbox:
         self.reading = asyncio.Lock()
         """Long reads go one at a time, or a guest's would take all the gateway's threads."""
         self.runs, self.interpreters = Runs(), Interpreters()
+        self.syncs: dict[str, Sync] = {}
+        """By their targets."""
         self.shared_with: set[str] = set()
         self.is_set_up = False
         """Whether its creation is over, with the checks that an agent's must pass."""
@@ -128,6 +131,7 @@ class Sandbox:
 
     async def end(self) -> None:
         self._destroyed.set()
+        await asyncio.gather(*(sync.stop() for sync in self.syncs.values()))
         is_expired = self.expires is not None and self.expires < time.time() + 0.05
         async with self._changing:
             if self.link:

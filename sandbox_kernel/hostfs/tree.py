@@ -66,7 +66,7 @@ class Draft:
             self._file = stack.enter_context(open(descriptor, "wb"))
             self.close = stack.pop_all().close
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | bytearray) -> None:
         self._file.write(data)
 
     def place(self, replacing: Stamp | None) -> Stamp:

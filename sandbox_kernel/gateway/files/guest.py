@@ -200,7 +200,7 @@ async def _send_all(channel: Channel, files: Sequence[Wanted]) -> list[int]:
             return False
         return True
 
-    sizes = []
+    sizes: list[int] = []
     for file in files:
         size = 0
         async for data in _once(file.content) if isinstance(file.content, bytes) else file.content:

@@ -17,6 +17,7 @@ from . import (
     review,
     secrets,
     setup,
+    transfers,
     variables,
 )
 from .call import Call, Client, pair
@@ -39,6 +40,7 @@ HANDLERS = dict(
         pair(ops.SHARE, lifecycle.share),
         pair(ops.UNSHARE, lifecycle.unshare),
         *(entry for area in (commands, jobs, code, variables, files, setup, insight) for entry in area.HANDLERS),
+        *transfers.HANDLERS,
         pair(ops.DIFF, review.diff),
         pair(ops.APPLY, review.apply),
         pair(ops.DISCARD, review.discard),

@@ -38,7 +38,7 @@ class Sharing:
         self.written: list[str] = []
         """All that it writes, a private copy included."""
         self.notes: list[str] = []
-        self._host, self._unprotect, self._clones = host, unprotect, clones
+        self.host, self._unprotect, self._clones = host, unprotect, clones
 
     def add(self, space: Workspace, extras: Sequence[Extra], private: Private | None, fixed: Sequence[Mount]) -> None:
         inner = [extra for extra in extras if within(extra.target, space.inside)]
@@ -79,7 +79,7 @@ class Sharing:
     def _add_folder(self, top: str, places: Sequence[str], writable: bool, shared: Sequence[str] = ()) -> None:
         """`shared` are inside it, and are mounted by themselves."""
         self._mount(top, places, "", writable)
-        protection = protect(top, self._host, self._unprotect, writable, self._clones)
+        protection = protect(top, self.host, self._unprotect, writable, self._clones)
         self.notes += protection.notes
         if writable:
             self.exposed[top] = protection.hooks
@@ -88,7 +88,7 @@ class Sharing:
 
     def _add_copy(self, real: str, places: Sequence[str], shared: Sequence[str], private: Private) -> None:
         """Protected folders are mounted from the real one, since they can be large. Protected files are copied."""
-        protected = list(filter(os.path.isdir, protect(real, self._host, self._unprotect, writable=False).paths))
+        protected = list(filter(os.path.isdir, protect(real, self.host, self._unprotect, writable=False).paths))
         mounted = outermost((*protected, *shared))
         with Copy.open(private.home, real) as copy:
             skipped = [*mounted, *(path for path in private.hidden if within(path, real))]

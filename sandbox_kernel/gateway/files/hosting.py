@@ -1,0 +1,76 @@
+"""The host's side of a transfer: what it may touch there, and what its failures mean. All of this blocks."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Sequence
+
+from ...errors import SandboxError
+from ...hostfs.marks import Marks
+from ...policy.folders import SYSTEM, HostFolders, within
+from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook
+from .replies import shown
+
+RUN_BY_HOST = "the host runs what is in it"
+_MODULES = (".py", ".pyc", ".pth", ".so")
+_REASONS = {
+    errno.ENOENT: "no_such_file",
+    errno.EEXIST: "file_exists",
+    errno.ENOTDIR: "not_a_folder",
+    errno.EROFS: "read_only",
+    errno.ENAMETOOLONG: "bad_request",
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "permission_denied"),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "no_space"),
+}
+
+
+class Bounds:
+    """For a transfer from or to `top`, which has no link in it. `roots` are an agent's."""
+
+    def __init__(self, top: str, roots: Sequence[str], host: HostFolders, marks: Marks) -> None:
+        self.top = top
+        self._root = max((root for root in roots if within(top, root)), key=len, default=None)
+        self._host, self._marks = host, marks
+        # The user who names a private folder means it.
+        self._private = {path: what for path, what in host.private.items() if not within(self._root or top, path)}
+        code = (*SYSTEM, *host.programs, *host.links)
+        self._fixed = [path for path in (*code, *host.private) if within(path, top) or within(top, path)]
+
+    def unreadable(self, path: str) -> str | None:
+        """Why it may not be copied into a sandbox."""
+        return next((f"it holds {what}" for private, what in self._private.items() if within(path, private)), None)
+
+    def unwritable(self, path: str, is_there: bool) -> str | None:
+        """Why a guest's file may not be put at `path`, given that the folder which holds it is fine."""
+        if fixed := next((other for other in self._fixed if within(path, other)), None):
+            return f"it lies among {self._host.private[fixed]}" if fixed in self._host.private else RUN_BY_HOST
+        is_module = path.endswith(_MODULES) and any(within(path, folder) for folder in self._host.sources)
+        if is_module or is_in_hook(path.removeprefix(self._root or "")):
+            return RUN_BY_HOST
+        return RUN_BY_HOST if is_there and (_is_environment(path) or self._marks.protected_holding(path)) else None
+
+    def require_readable(self) -> None:
+        if why := self.unreadable(self.top):
+            raise SandboxError("forbidden", f"{shown(self.top)} cannot be copied: {why}.", "Ask the user to upload it.")
+
+    def require_writable(self, path: str) -> None:
+        why, folder = self.unwritable(path, is_there=True), path
+        while not why and folder != "/":
+            why = RUN_BY_HOST if _is_environment(folder := os.path.dirname(folder)) else None
+        if why:
+            hint = "Download it to another place, read it, and move it yourself."
+            raise SandboxError("protected", f"Nothing is downloaded to {shown(path)}: {why}.", hint)
+
+
+@contextlib.contextmanager
+def on_host(path: str) -> Iterator[None]:
+    """Puts an OSError into words."""
+    try:
+        yield
+    except OSError as error:
+        message = f"{shown(path)} on the host cannot be used: {error.strerror}."
+        raise SandboxError(_REASONS.get(error.errno or 0, "file_error"), message, "Check it and its folder.") from None
+
+
+def _is_environment(folder: str) -> bool:
+    return any(os.path.lexists(f"{folder}/{mark}") for mark in ENVIRONMENT_MARKS)

@@ -1,0 +1,190 @@
+"""Keeping a guest's folder up to date with one of the host's.
+
+A change only prompts a look. Each look compares the whole folder with what was sent, so no event can be missed or
+misread. Only what was sent is ever removed.
+"""
+
+import asyncio
+import contextlib
+import os
+import posixpath
+import re
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING
+
+from ...api import files as f
+from ...engines import to_completion
+from ...errors import SandboxError
+from ...hostfs.tree import Stamp, Tree
+from ...wire.records import DRAFT_PREFIX
+from ..link import Link
+from .guest import GuestFiles
+from .hosting import Bounds, on_host
+from .replies import shown, spelled
+from .tally import Tally, each
+from .upload import require_room, send, survey
+from .watcher import Watcher
+
+if TYPE_CHECKING:
+    from ..sandbox import Sandbox
+
+SKIPPED = frozenset({".git", "node_modules", "__pycache__", ".venv", ".DS_Store"})
+
+_DRAFT = re.compile(re.escape(DRAFT_PREFIX) + "[0-9a-f]{12}")
+_UNPROMPTED = 30
+"""Seconds between looks when nothing is reported, as on a network disk."""
+_CLOCK_TICK = 0.02
+_MAX_PROBLEMS = 10
+
+
+class Sync:
+    def __init__(self, sandbox: "Sandbox", bounds: Bounds, target: str, by: str) -> None:
+        """`target` is a full path in the guest."""
+        self.target, self.by = target, by
+        self._sandbox, self._bounds = sandbox, bounds
+        self._sent: dict[str, Stamp] = {}
+        self._link: Link | None = None
+        self._updated = time.time()
+        self._problems: list[str] = []
+        self._prompted = asyncio.Event()
+        self._watcher = Watcher(self._prompted.set)
+        self._task: asyncio.Task[None] | None = None
+        self._is_stopped = False
+
+    def describe(self) -> f.Sync:
+        return f.Sync(
+            source=spelled(self._bounds.top),
+            target=spelled(self.target),
+            by=self.by,
+            files=sum(not stamp.is_folder for stamp in self._sent.values()),
+            updated=self._updated,
+            problems=self._problems,
+        )
+
+    async def start(self, tally: Tally) -> None:
+        """Returns after the first copy."""
+        await self._look(tally)
+        if not self._is_stopped:
+            self._task = asyncio.create_task(self._follow())
+
+    async def stop(self) -> None:
+        self._is_stopped = True
+        self._watcher.close()
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _follow(self) -> None:
+        while True:
+            for _ in range(_UNPROMPTED):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        await self._prompted.wait()
+                if self._prompted.is_set() or self._has_new_box():
+                    break
+            self._prompted.clear()
+            began = time.monotonic()
+            try:
+                await self._look(Tally())
+            except SandboxError as error:
+                self._problems = [f"{error.message} {error.hint}"]
+            await asyncio.sleep(min(time.monotonic() - began, 1))  # a busy folder gets half the time at most
+
+    def _has_new_box(self) -> bool:
+        return self._sandbox.state == "running" and self._sandbox.link is not self._link
+
+    async def _look(self, tally: Tally) -> None:
+        problems: list[str] = []
+
+        def note(path: str, why: str) -> None:
+            problems.extend([f"{shown(path)} was left out: {why}."] * (len(problems) < _MAX_PROBLEMS))
+
+        with on_host(self._bounds.top), await to_completion(Tree, self._bounds.top) as tree:
+            found, gone, folders = await to_completion(self._survey, tree, note)
+            if not self._is_stopped:
+                self._watcher.watch(folders)
+            if gone or self._has_new_box() or not found.items() <= self._sent.items():
+                await asyncio.sleep(_CLOCK_TICK)  # any write after this shows in the file's stamp
+                files = GuestFiles(*await self._sandbox.running(lambda text: None))
+                await self._prepare(files)
+                await self._update(files, tree, found, gone, tally, problems)
+        self._problems = problems[:_MAX_PROBLEMS]
+
+    def _survey(self, tree: Tree, note: Callable[[str, str], None]) -> tuple[dict[str, Stamp], list[str], list[str]]:
+        """What is there; what was sent and has gone, deepest first; and the folders to watch."""
+        found, unreadable = survey(tree, self._bounds, _is_ignored, note)
+        found = {path: Stamp(stamp.mode, 0, 0, 0) if stamp.is_folder else stamp for path, stamp in found.items()}
+        gone = [
+            path
+            for path, stamp in self._sent.items()
+            if (path not in found or found[path].is_folder != stamp.is_folder)
+            and not path.startswith(tuple(unreadable))
+        ]
+        folders = (os.path.join(tree.path, path) for path, stamp in found.items() if stamp.is_folder)
+        return found, sorted(gone, reverse=True), [tree.path, *sorted(folders, key=lambda path: (len(path), path))]
+
+    async def _prepare(self, files: GuestFiles) -> None:
+        """A new box may lack what the last was sent."""
+        if files.link is not self._link:
+            await files.mkdir(self.target)
+            there, _ = await files.walk(self.target, skip=SKIPPED) if self._sent else ({}, False)
+            self._sent = {path: stamp for path, stamp in self._sent.items() if path in there}
+            self._link = files.link
+
+    async def _update(
+        self,
+        files: GuestFiles,
+        tree: Tree,
+        found: dict[str, Stamp],
+        gone: Iterable[str],
+        tally: Tally,
+        problems: list[str],
+    ) -> None:
+        async def attempt(path: str, work: Awaitable[None]) -> bool:
+            try:
+                with on_host(os.path.join(tree.path, path)):
+                    await work
+            except SandboxError as error:
+                if not files.link.alive:
+                    raise
+                problems.append(f"{error.message} {error.hint}")
+                return False
+            return True
+
+        async def remove(path: str) -> None:
+            try:
+                await files.remove(posixpath.join(self.target, path), missing_ok=True)
+            except SandboxError as error:
+                if error.reason != "file_exists":  # a folder that holds the guest's own files stays
+                    raise
+
+        async def copy(path: str) -> None:
+            target, stamp = posixpath.join(self.target, path), found[path]
+            work = (
+                files.mkdir(target, stamp.mode, exact=True)
+                if stamp.is_folder
+                else send(files, tree, path, stamp, target, tally)
+            )
+            if await attempt(path, work):
+                self._sent[path] = stamp
+
+        removed = 0
+        for path in gone:
+            if await attempt(path, remove(path)):
+                self._sent.pop(path, None)
+                removed += 1
+        changed = {path: stamp for path, stamp in found.items() if self._sent.get(path) != stamp}
+        require_room(files, changed, tally)
+        for path in (path for path, stamp in changed.items() if stamp.is_folder):
+            await copy(path)
+        await each((path for path, stamp in changed.items() if not stamp.is_folder), copy)
+        if tally.files or removed:
+            self._updated = time.time()
+            details = {"path": spelled(self.target), "size": tally.size, "files": tally.files, "removed": removed}
+            self._sandbox.record("file-written", by=self.by, **details)
+
+
+def _is_ignored(path: str) -> bool:
+    name = posixpath.basename(path)
+    return name in SKIPPED or bool(_DRAFT.fullmatch(name))
