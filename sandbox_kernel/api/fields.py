@@ -25,6 +25,8 @@ class Field:
     default: Any
     choices: tuple[str, ...]
     is_host_path: bool
+    is_spelled: bool
+    """A path in which a byte that is not UTF-8 can be written, as `wire.names` says."""
 
 
 _known: dict[type, list[Field]] = {}
@@ -47,7 +49,7 @@ def explanations(struct: type[msgspec.Struct]) -> dict[str, str]:
 
 def _field(field: types.Field) -> Field:
     forms = field.type.types if isinstance(field.type, types.UnionType) else (field.type,)
-    is_host_path = any(isinstance(form, types.Metadata) and "host_path" in (form.extra or {}) for form in forms)
+    marks = {mark for form in forms if isinstance(form, types.Metadata) for mark in form.extra or ()}
     bare = [_bare(form) for form in forms if not isinstance(form, types.NoneType)]
     form = next((form for form in bare if isinstance(form, types.StrType)), bare[0])
     kind, choices = _KINDS.get(type(form), "other"), tuple(map(str, getattr(form, "values", ())))
@@ -58,7 +60,7 @@ def _field(field: types.Field) -> Field:
     elif isinstance(form, types.DictType) and isinstance(_bare(form.value_type), types.StrType):
         kind = "pairs"
     default = None if field.default is msgspec.NODEFAULT else field.default
-    return Field(field.name, kind, field.required, default, choices, is_host_path)
+    return Field(field.name, kind, field.required, default, choices, "host_path" in marks, "spelled" in marks)
 
 
 def _bare(form: types.Type) -> types.Type:

@@ -5,11 +5,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, HostPath
+from .messages import Addressed, HostPath, Text
 from .operation import Operation
 
-GuestPath = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"\A[^\x00]*\Z")]
+_SPELLED = Meta(min_length=1, extra={"spelled": True})
+GuestPath = Annotated[Text, _SPELLED]
 """As the sandbox sees it: from the workspace, from its home folder after ~/, or from the top after /."""
+AnyHostPath = Annotated[HostPath, _SPELLED]
 Encoding = Literal["text", "base64"]
 Kind = Literal["file", "folder", "link", "other"]
 
@@ -113,7 +115,7 @@ class Done(Struct):
 
 
 class Upload(Addressed, kw_only=True):
-    source: HostPath
+    source: AnyHostPath
     """A file or a folder on the host."""
     target: GuestPath | None = None
     """What it becomes in the sandbox: by default, its own name in the workspace. A file may be put in a folder."""
@@ -122,7 +124,7 @@ class Upload(Addressed, kw_only=True):
 class Download(Addressed, kw_only=True):
     source: GuestPath
     """A file or a folder in the sandbox."""
-    target: HostPath
+    target: AnyHostPath
     """What it becomes on the host. A file may be put in a folder."""
     overwrite: bool = False
     """Replace files that are there. They are kept for 30 days."""
@@ -147,7 +149,7 @@ class Transfer(Struct, kw_only=True):
 
 
 class StartSync(Addressed, kw_only=True):
-    source: HostPath
+    source: AnyHostPath
     """A folder on the host."""
     target: GuestPath | None = None
     """The folder in the sandbox that follows it: by default, its own name in the workspace."""

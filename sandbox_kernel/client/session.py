@@ -16,6 +16,7 @@ from ..api.operation import Operation, ReplyT, RequestT
 from ..api.places import Places
 from ..errors import SandboxError, no_sandbox
 from ..text import quoted
+from ..wire.names import spell, unspell
 from .caller import describe_caller
 from .connection import Connection, Feed, GatewayLost, OnEvent
 from .gateways import connect, greet
@@ -68,6 +69,9 @@ class Session:
         for field in fields(operation.request):
             if field.is_host_path and isinstance(path := values.get(field.name, field.default), str) and path:
                 values[field.name] = os.path.abspath(os.path.expanduser(path)) if "\0" not in path else path
+            if field.is_spelled and isinstance(path := values.get(field.name), str):
+                with contextlib.suppress(UnicodeEncodeError):  # refused below
+                    values[field.name] = spell(unspell(path))
         if "caller" in operation.request.__struct_fields__:
             values["caller"] = await self._caller(operation, values.get("profile"))
         try:
