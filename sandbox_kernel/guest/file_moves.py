@@ -34,7 +34,7 @@ def move(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, An
     with about(target), contextlib.ExitStack() as undo:
         real = _itself(target)
         if f"{spell(real)}/".startswith(f"{spell(source)}/"):
-            raise OSError(errno.EDEADLK, "")
+            raise OSError(errno.EALREADY, "")
         if os.path.lexists(real) and not request["overwrite"]:
             raise OSError(errno.EEXIST, "")
         make_way(os.path.dirname(real), undo)

@@ -8,7 +8,8 @@
           Answered again once all are in place.
   mkdir, link, move, remove    answered once
 
-In place of any answer may come `errno`, with the `path` that it is about and where that `really` leads.
+In place of any answer may come `errno`, with the `path` that it is about and where that `really` leads. Three are
+borrowed: ENXIO for what is not a regular file, EDOM for a path with no last name, and EALREADY for a move into itself.
 """
 
 from __future__ import annotations

@@ -99,7 +99,8 @@ def test_an_upload_copies_links_as_links_and_opens_no_pipe(box, inside, host):
 
 def test_a_download_makes_only_harmless_files_and_folders(box, inside, host):
     box.write_many(dict.fromkeys(("t/a", "t/.git/hooks/x", "t/d/.ENVRC", "t/env/pyvenv.cfg", "t/env/bin/python"), "x"))
-    assert not box.exec("cd t && ln -s /etc link && mkfifo pipe && chmod 4777 a && mkdir -m 0 locked").exit_code
+    assert not box.exec("cd t && ln -s /etc link && mkfifo pipe && mkdir -m 0 locked").exit_code
+    (inside / "a").chmod(0o4777)
     done = box.download("t", host / "out")
     assert contents(host / "out") == {"a": b"x", "d": None}
     assert {item.path for item in done.skipped} == {".git", "d/.ENVRC", "env", "link", "pipe", "locked"}

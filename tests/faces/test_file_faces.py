@@ -58,7 +58,7 @@ def test_the_command_line_pipes_any_bytes_under_any_name(shared_world, box):
 def test_a_terminal_gets_bars_and_no_escape_sequences(shared_world, box):
     folder = fill(shared_world.home / "bars", {"a": bytes(3 << 20)})
     for line in ("upload box a", "download box a b", "write box c < b", "read box c > d", "download box c"):
-        assert on_a_terminal(f"jupyter-sandbox {line}", folder).count(b"100%") == 1, line
+        assert on_a_terminal(f"jupyter-sandbox {line}", folder).count(b"#] 100%\r\n") == 1, line
     assert contents(folder) == dict.fromkeys("abcd", bytes(3 << 20))
     box.write("odd/\x1b[2J", "\x1b]0;title\x07")
     shown = on_a_terminal("jupyter-sandbox ls box odd && jupyter-sandbox read box odd/\x1b[2J", folder)
@@ -67,11 +67,11 @@ def test_a_terminal_gets_bars_and_no_escape_sequences(shared_world, box):
 
 def test_a_notebook_writes_a_cell_and_reads_it_but_cannot_reach_the_host(shared_world):
     kernel = shared_world.kernel()
-    assert "Wrote 16 bytes to made/a.py" in kernel.run("%%sandbox write made/a.py\nif x:\n    {y} 1\n").text
+    assert "Wrote 16 bytes to made/a.py" in kernel.run("%%sandbox write made/a.py\nif x:\n    {y} 1\n").stdout
     assert (shared_world.workspace / "made/a.py").read_text() == "if x:\n    {y} 1\n"
     code = "found = %sandbox read -q made/a.py --limit 1\nlisted = %sandbox ls -q made\n"
-    assert kernel.run(code + "print(found.content, listed.entries[0]['path'])").text == "if x:\n made/a.py\n"
-    assert "may not call 'download'" in kernel.run(f"%sandbox download made {shared_world.home}/out").text
+    assert kernel.run(code + "print(found.content, listed.entries[0]['path'])").stdout == "if x:\n made/a.py\n"
+    assert "may not call 'download'" in kernel.run(f"%sandbox download made {shared_world.home}/out").stream("stderr")
     assert not (shared_world.home / "out").exists()
 
 

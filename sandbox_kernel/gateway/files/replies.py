@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from ...api.files import Kind
 from ...errors import SandboxError
-from ...policy.folders import within
+from ...policy.folders import WORKSPACE, within
 from ...text import printable
 from ...wire.names import spell, unspell
 from ..planning import Plan
@@ -27,7 +27,7 @@ _MEANINGS = {
     "ENOTDIR": ("not_a_folder", "Something on the way to {} is not a folder", "Check the path with `ls`."),
     "ELOOP": ("bad_request", "The links in {} go round in a circle", "Remove one of them."),
     "ENAMETOOLONG": ("bad_request", "A name is too long in {}", "A name may have 255 bytes, and a path 4,095."),
-    "EDEADLK": ("bad_request", "{} is, or lies inside, what is being moved", "Choose another target."),
+    "EALREADY": ("bad_request", "{} is, or lies inside, what is being moved", "Choose another target."),
     "EDOM": ("bad_request", "{} does not end in a name", "Name the folder itself, rather than . or .. or /."),
     "ESTALE": ("changed", "{} changed while it was being read", "Try again."),
     "EROFS": ("read_only", "{} is read-only in the sandbox", "`status` shows the modes of the workspace and mounts."),
@@ -94,8 +94,9 @@ def failure(reply: Reply, plan: Plan) -> SandboxError:
 
 def _protected(path: str, code: str, plan: Plan) -> str | None:
     """On the host. A folder that holds something protected cannot be moved or removed either."""
+    is_top = path == WORKSPACE or within(plan.workspace.inside, path)
     for mount in plan.box.spec.mounts:
-        holds_it = code == "EBUSY" and within(mount.target, path) and not within(plan.workspace.inside, path)
+        holds_it = code == "EBUSY" and within(mount.target, path) and not is_top
         if mount.source in plan.sharing.protected and (within(path, mount.target) or holds_it):
             return mount.source
     return None
