@@ -29,7 +29,8 @@ class Calls:
         for field in fields(operation.request):
             path = given.get(field.name, field.default)
             if field.is_host_path and isinstance(path, str) and "\0" not in path:  # the operation refuses any other
-                given[field.name] = await asyncio.to_thread(root.confine, path)
+                confine = root.confine_spelled if field.is_spelled else root.confine
+                given[field.name] = await asyncio.to_thread(confine, path)
         try:
             return await self._session.invoke(operation, given, on_event, feed)
         finally:

@@ -8,6 +8,7 @@ from sandbox_kernel.hostfs.links import resolve
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.policy.folders import within
 from sandbox_kernel.text import quoted
+from sandbox_kernel.wire.names import spell, unspell
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,7 @@ class Root:
             hint = "Use the command line, or start Jupyter with ContentsManager.allow_hidden=True."
             raise SandboxError("forbidden", f"{quoted(path)} is hidden, and this server serves no hidden files.", hint)
         return real
+
+    def confine_spelled(self, path: str) -> str:
+        """For a field with escapes in it. What is checked must be what the gateway will open."""
+        return spell(os.fsencode(self.confine(os.fsdecode(unspell(path)))))
