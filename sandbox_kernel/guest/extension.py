@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import SandboxError
 from ..magics import SandboxMagic
 from ..wire import records
+from . import collector
 from .variables import Variables
 
 
@@ -67,6 +68,7 @@ def explain_failure(result: Any) -> None:
 
 
 def load_ipython_extension(shell: Any) -> None:
+    collector.release()
     SandboxMagic(call).register(shell)
     shell.events.register("pre_run_cell", Variables().refresh)
     shell.events.register("post_run_cell", explain_failure)

@@ -12,6 +12,11 @@ import sys
 
 from ..wire import records
 
+_HOLD = (
+    f"import os; {records.STARTING_VARIABLE!r} in os.environ and "
+    f"__import__('{records.PACKAGE}.guest.collector', fromlist='*').hold()"
+)
+
 
 def prepare(folder: str, site_folders: list[str] | None) -> None:
     """Make the environment, or bring it up to date. Without `site_folders`, the running Python's are used."""
@@ -36,7 +41,7 @@ def prepare(folder: str, site_folders: list[str] | None) -> None:
     # addsitedir also runs each folder's .pth files, which is how editable installs work. The name
     # sorts last, so that editable installs made in the sandbox come before the image's packages.
     lines = [f"import site; site.addsitedir({path!a})\n" for path in site_folders]
-    _write(f"{packages}/~sandbox.pth", "".join(lines) + records.BUNDLE + "\n")
+    _write(f"{packages}/~sandbox.pth", "".join(lines) + f"{records.BUNDLE}\n{_HOLD}\n")
 
 
 def redirect_scripts(folder: str, scripts: list[str], environment: str) -> None:

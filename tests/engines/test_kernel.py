@@ -17,6 +17,12 @@ def test_input(kernel):
     assert result.stdout == "Ada\n"
 
 
+def test_the_garbage_collector_is_as_in_any_python_once_the_kernel_is_up(kernel):
+    look = "import gc; print(gc.get_threshold(), gc.isenabled(), gc.callbacks)"
+    assert kernel.ok(look).stdout.strip() == kernel.ok(f"!python -c '{look}'").stdout.strip()
+    assert kernel.value("__import__('gc').get_freeze_count()") > 50_000
+
+
 def test_completion_and_inspection(kernel, engine):
     if engine == "gvisor":  # Jedi's first parse takes minutes on gVisor's ptrace platform
         kernel.ok("%config Completer.use_jedi = False")

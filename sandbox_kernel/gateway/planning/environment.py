@@ -88,7 +88,7 @@ def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_h
         known = {"PATH": ":".join((f"{ENVIRONMENT}/bin", *SYSTEM_PATH)), **env}
         own = {name: string.Template(value).safe_substitute(known) for name, value in program.env.items()}
     if {"ipykernel_launcher", "ipykernel"} & set(argv):
-        return Kernel([*argv, _MAGICS, _HISTORY], own, "ipc")
+        return Kernel([*argv, _MAGICS, _HISTORY], {**own, records.STARTING_VARIABLE: "1"}, "ipc")
     # Not every kernel can use unix sockets. These ports are on the box's own loopback.
     return Kernel(argv, own, "tcp")
 
