@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import SandboxError
 from ..magics import SandboxMagic
 from ..wire import records
+from . import collector
 from .variables import Variables
 
 
@@ -73,6 +74,7 @@ def _grammar() -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
+    collector.release()
     SandboxMagic(call, _grammar, is_guest=True).register(shell)
     shell.events.register("pre_run_cell", Variables().refresh)
     shell.events.register("post_run_cell", explain_failure)

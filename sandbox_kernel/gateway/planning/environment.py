@@ -26,6 +26,7 @@ COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
 # In memory: creating the database on disk takes longer than starting the box, and it is never kept anyway.
 _HISTORY = "--HistoryManager.hist_file=/tmp/.ipython-history.sqlite"
 
+_STARTING = {records.STARTING_VARIABLE: "1"}
 _MAGICS = f"--IPKernelApp.extra_extensions={records.PACKAGE}.guest.extension"
 
 
@@ -77,7 +78,7 @@ def files_of(program: Program | None, caller: Caller) -> list[str]:
 
 
 def python_kernel() -> Kernel:
-    return Kernel([PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}", _MAGICS, _HISTORY], {}, "ipc")
+    return Kernel([PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}", _MAGICS, _HISTORY], _STARTING, "ipc")
 
 
 def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_host_image: bool) -> Kernel:
@@ -92,7 +93,7 @@ def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_h
     known = {"PATH": ":".join((f"{ENVIRONMENT}/bin", *SYSTEM_PATH)), **env}
     own = {name: string.Template(value).safe_substitute(known) for name, value in program.env.items()}
     if {"ipykernel_launcher", "ipykernel"} & set(argv):
-        return Kernel([*argv, _MAGICS, _HISTORY], own, "ipc")
+        return Kernel([*argv, _MAGICS, _HISTORY], own | _STARTING, "ipc")
     # Not every kernel can use unix sockets. These ports are on the box's own loopback.
     return Kernel(argv, own, "tcp")
 
