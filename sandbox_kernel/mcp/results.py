@@ -15,6 +15,7 @@ from ..policy.hosts import parse_endpoint
 from ..policy.network import NetworkPolicy, entry_for
 from ..text import printable
 from ..views import VIEWS
+from ..views.commands import job as describe_job
 from . import bounds, images
 from .agent import Agent
 
@@ -33,6 +34,7 @@ def result(operation: Operation[Any, Any], reply: object, notices: Sequence[str]
     view = VIEWS.get(operation.name)
     text = str(view(data)) if view else msgspec.json.encode(data).decode()
     lines = [bounds.cut(text, bounds.MAX_BYTES + 2000), *(f"[sandbox] {notice}" for notice in notices)]
+    lines += [f"[{printable(describe_job(data['job']))}]"] if isinstance(reply, JobLog) else []
     lines += [f"[cut] {'; '.join(data['cut'])}. Ask for a smaller part to see the rest."] if "cut" in data else []
     content = TextContent(text="\n".join(filter(None, lines)) or "[done, with no output]")
     return CallToolResult(

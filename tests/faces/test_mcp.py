@@ -130,7 +130,7 @@ def test_a_denial_carries_the_command_that_grants_it_and_only_the_user_can_run_t
 def test_a_jobs_log_carries_its_denials(agent, shared_world, sites):
     agent.ok("bg", name="fetch", command="curl -sS https://job.example.test")
     result = agent.call("logs", job="fetch", follow=True)
-    assert sites["job"].seen == []
+    assert sites["job"].seen == [] and "[Job fetch: exited with" in text_of(result)
     grant(shared_world, result)
     assert agent.sh("curl -sS https://job.example.test") == "hello"
 

@@ -1,5 +1,6 @@
 """`jupyter sandbox mcp` from its options to its end, and a whole task on each engine."""
 
+import concurrent.futures
 import json
 import os
 import signal
@@ -79,6 +80,23 @@ def test_the_printed_configuration_starts_a_server_that_leaves_nothing_when_kill
         server.send_signal(signal.SIGKILL)
         eventually(lambda: not world.leftovers(), 60)
     assert world.sandboxes() == []
+
+
+def test_a_folder_that_stands_in_for_an_unsafe_one_is_never_the_agents(world):
+    """A folder on PATH is no workspace, and one in the home folder would take its place."""
+    env = {"PATH": f"{os.environ['PATH']}:{world.workspace}/bin"}
+    (world.workspace / "bin").mkdir()
+    with Agent.launch(world, "--root", world.workspace, env=env) as agent:
+        creating = agent.begin("call_tool", "sandbox_create", {"name": "box", "workspace": "bin"})
+        early = []
+        while not creating.done():
+            early.append(agent.begin("call_tool", "sandbox_exec", {"sandbox": "box", "command": "touch early"}))
+            concurrent.futures.wait(early[-1:], timeout=0.05)
+        assert creating.result().structured_content["error"]["reason"] == "forbidden"
+        assert all(call.result(100).is_error for call in early)
+        agent.ok("create", name="box", workspace="src")
+        agent.sh("touch early", sandbox="box")
+    assert list(world.home.rglob("early")) == [world.workspace / "src/early"]
 
 
 def test_a_profile_that_does_not_exist_is_refused_at_launch(world):
