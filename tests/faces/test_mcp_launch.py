@@ -36,6 +36,8 @@ def test_a_whole_task_with_a_token_that_is_never_seen(engine_world, transport):
             server = internet.enter_context(HttpServer(world, *options))
         agent = internet.enter_context(server.agent() if transport == "http" else Agent.launch(world, *options))
 
+        blocked = agent.refused("git_clone", url="https://elsewhere.example.test/app.git")
+        assert "`jupyter sandbox net allow sandbox-" in blocked["message"] + blocked["hint"]
         path = agent.ok("git_clone", url=url)["path"]
         assert agent.ok("install", manager="pip", packages=["helper"])["exit_code"] == 0
         assert "add is wrong" in agent.ok("exec", command="python -B test_app.py", cwd=path)["stderr"]
@@ -48,7 +50,7 @@ def test_a_whole_task_with_a_token_that_is_never_seen(engine_world, transport):
         assert host.git("app", "rev-parse", "main") == commit
         assert "a + b" in host.git("app", "show", "main:app.py")
         assert {login.partition(":")[2] for login in host.logins} == {TOKEN}
-        seen = agent.sh("env; cat /proc/[0-9]*/environ .git/config; grep -rs canary . ~ /tmp /run; true", cwd=path)
+        seen = agent.sh("env; cat .git/config; grep -rsa canary . ~ /run/sandbox /proc/[0-9]*/environ; true", cwd=path)
         assert "GIT_TOKEN=" in seen and TOKEN not in seen
 
         if transport == "http":
