@@ -2,22 +2,40 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ..errors import SandboxError
+from ..policy.regions import Region
 from . import identity
-from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Limits, Mask, Mount, Progress, Site, Usage
+from .base import (
+    Box,
+    BoxSpec,
+    Capabilities,
+    Counters,
+    Cover,
+    Engine,
+    EngineUnavailable,
+    Limits,
+    Mask,
+    Mount,
+    Progress,
+    Site,
+    Usage,
+    Volume,
+)
 from .bubblewrap import Bubblewrap
 from .docker import Docker
-from .identity import guest_ids
+from .identity import GUEST_ID, guest_ids
 from .threads import to_completion
 
 __all__ = [
+    "GUEST_ID",
     "NAMES",
     "VARIABLES",
     "Box",
     "BoxSpec",
+    "Capabilities",
     "Counters",
     "Cover",
     "Limits",
@@ -26,8 +44,12 @@ __all__ = [
     "Progress",
     "Site",
     "Usage",
+    "Volume",
     "boot",
+    "capabilities",
+    "discard",
     "guest_ids",
+    "release",
     "survey",
     "sweep",
     "to_completion",
@@ -40,15 +62,37 @@ VARIABLES = tuple(name for engine in _ENGINES for name in engine.variables)
 log = logging.getLogger(__name__)
 
 
+def capabilities(choice: str, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
+    """Blocks. Of the engine that would run a named image."""
+    engine = next(engine for engine in _ENGINES if choice == engine.name or (choice == "auto" and engine.runs_images))
+    return engine.capabilities(region, variables, folder)
+
+
+def discard(site: Site, volumes: Collection[str]) -> None:
+    """Blocks. See `Engine.discard`."""
+    for engine in _ENGINES:
+        engine.discard(site, volumes)
+
+
+def release(site: Site, spared: Collection[str]) -> list[str]:
+    """Blocks. See `Engine.release`."""
+    return [place for engine in _ENGINES for place in engine.release(site, spared)]
+
+
 async def boot(choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, bytes], progress: Progress) -> Box:
     """Start a box, send it the first of `greeting`, and return it once it has answered with the second.
 
     "auto" takes the first engine on which that really works.
     """
     refusals = []
+    is_elsewhere = site.region.host or site.region.sync
+    is_plain = not (spec.image or spec.runtime or is_elsewhere)
     for engine in _ENGINES:
-        if choice == engine.name or (choice == "auto" and (engine.runs_images or not (spec.image or spec.runtime))):
+        if choice == engine.name or (choice == "auto" and (engine.runs_images or is_plain)):
             try:
+                if is_elsewhere and not engine.runs_images:
+                    hint = 'Take `engine` out of the region, or make it "docker".'
+                    raise EngineUnavailable(f"{engine.name} runs only here, and takes no `host` or `sync`.", hint)
                 return await _greet(await engine.start(spec, site, progress), *greeting)
             except EngineUnavailable as refusal:
                 refusals.append(refusal)
@@ -91,6 +135,9 @@ def sweep(gateway: str, folder: Path) -> bool:
     for engine in _ENGINES:
         try:
             engine.sweep(gateway, folder)
+        except EngineUnavailable as refusal:
+            log.warning("Could not clean up after gateway %s: %s", gateway, refusal.message)
+            clean = False
         except Exception:
             log.exception("Could not clean up after gateway %s on %s", gateway, engine.name)
             clean = False

@@ -2,12 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
 from ..errors import SandboxError
+from ..policy.regions import Region
 from ..text import Tail
 
 Progress = Callable[[str], object]
@@ -22,6 +23,24 @@ class Mount:
     """The user's own files, which the guest sees as its own."""
     descriptor: int | None = field(default=None, compare=False)
     """The source, held open. An engine that can, mounts this rather than whatever the path now names."""
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A folder that the engine keeps for the sandbox, from box to box. It begins empty, and as the guest's own."""
+
+    name: str
+    """One volume may have several targets."""
+    target: str
+    writable: bool = True
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    mount: bool = True
+    """Whether a box can be given this machine's files. If not, its spec has `volumes` and `etc`, and no `mounts`."""
+    key_files: tuple[str, ...] = ()
+    """What gives control of the engine, and so must be out of every guest's reach."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +103,9 @@ class BoxSpec:
     links: tuple[tuple[str, str], ...]
     """Links in the root folder, as (path, what it points to)."""
     limits: Limits
+    volumes: tuple[Volume, ...] = ()
+    etc: Mapping[str, str] = field(default_factory=dict)
+    """Texts to take the place of these files in the image's /etc."""
 
     def layout(self) -> list[Mount | Mask]:
         """In the order to apply them: each after whatever it lies inside."""
@@ -100,6 +122,8 @@ class Site:
     """The gateway's runtime folder. `Engine.sweep` gets it too, so notes for that can go here."""
     variables: Mapping[str, str]
     """The caller's values of `Engine.variables`."""
+    region: Region = field(default_factory=Region)
+    sandbox: str = ""
 
 
 class EngineUnavailable(SandboxError):
@@ -189,6 +213,17 @@ class Engine(ABC):
     def is_present(self, variables: Mapping[str, str]) -> bool:
         """Blocks, briefly. Whether there is anything here to try. It starts nothing and connects to nothing."""
         return False
+
+    def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
+        """May block. The arguments are as in `Site`."""
+        return Capabilities()
+
+    def discard(self, site: Site, volumes: Collection[str]) -> None:  # noqa: B027
+        """Blocks. Remove these of the sandbox's volumes. No box of it is running."""
+
+    def release(self, site: Site, spared: Collection[str]) -> list[str]:
+        """Blocks. The sandbox has ended: remove its volumes. Returns where the user finds those that were spared."""
+        return []
 
     @abstractmethod
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import struct
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..errors import SandboxError, suggest
+from ..policy.regions import Region
 from ..text import quoted
-from . import docker_config, docker_daemon, identity
-from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Progress, Site, Usage
+from . import docker_address, docker_config, docker_daemon, docker_volumes, identity
+from .base import Box, BoxSpec, Capabilities, Counters, Cover, Engine, EngineUnavailable, Progress, Site, Usage
 from .docker_daemon import Daemon
 from .inside import Inside
 from .meter import Meter, from_daemon
@@ -27,10 +29,14 @@ _NOTE = "docker-"
 class Docker(Engine):
     name = "docker"
     runs_images = True
-    variables = ("DOCKER_HOST", "XDG_RUNTIME_DIR")
+    variables = docker_address.VARIABLES
+
+    def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
+        daemon = docker_daemon.reach(docker_address.find(region, variables))
+        return Capabilities(not region.sync and daemon.sees(folder), tuple(daemon.address.tls_files))
 
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
-        daemon = await asyncio.to_thread(lambda: docker_daemon.reach(docker_daemon.find_socket(site.variables)))
+        daemon = await asyncio.to_thread(_daemon_for, spec, site)
         traits = daemon.traits
         if spec.runtime and (spec.runtime not in traits.runtimes or traits.podman):
             _check_runtime(spec.runtime, traits)
@@ -39,16 +45,18 @@ class Docker(Engine):
         image = await _image(daemon, spec, progress)
         name = f"sandbox-kernel-{site.gateway}-{site.box}"
         note = site.folder / f"{_NOTE}{site.box}"
-        note.write_text(daemon.path)
+        note.write_text(json.dumps(daemon.address))
         staging = identity.Staging(site)
         box = None
         try:
-            staged = await to_completion(staging.stage, spec)
-            config = docker_config.container(staged, site, image, identity.guest_ids(), traits)
-            await to_completion(daemon.create, config, name)
-            connection = await to_completion(daemon.attach, name)
-            box = _Box(*await asyncio.open_connection(sock=connection), daemon, name, note, staging)
-            box.describe(spec.runtime or traits.default_runtime)
+            if spec.volumes:
+                ids = identity.GUEST_ID, identity.GUEST_ID
+                staged = await to_completion(docker_volumes.provide, daemon, spec, site, ids, f"{name}-volumes")
+            else:
+                ids, staged = identity.guest_ids(), await to_completion(staging.stage, spec)
+            await to_completion(daemon.create, docker_config.container(staged, site, image, ids, traits), name)
+            box = _Box(*await daemon.attach(name), daemon, name, note, staging)
+            box.describe(spec.runtime or traits.default_runtime, is_far=bool(spec.volumes))
             await to_completion(daemon.start, name)
         except BaseException:
             await asyncio.shield(box.stop() if box else to_completion(_remove, daemon, name, note, staging))
@@ -57,15 +65,38 @@ class Docker(Engine):
 
     def is_present(self, variables: Mapping[str, str]) -> bool:
         try:
-            return os.access(docker_daemon.find_socket(variables), os.W_OK)
+            path = docker_address.find(Region(), variables).path
+            return path is None or os.access(path, os.W_OK)
         except EngineUnavailable:
             return False
 
     def sweep(self, gateway: str, folder: Path) -> None:
-        for path in {note.read_text() for note in folder.glob(f"{_NOTE}*")}:
-            # A daemon that has stopped has ended its containers, and removes them when it starts.
+        for address in filter(None, set(map(docker_daemon.noted, folder.glob(f"{_NOTE}*")))):
+            # A daemon that has stopped has ended its containers, and removes them when it starts. Its volumes stay.
             with contextlib.suppress(EngineUnavailable):
-                docker_daemon.reach(path).remove_all(gateway)
+                docker_daemon.reach(address).remove_all(gateway)
+        for sandbox in docker_volumes.sandboxes(folder):
+            docker_volumes.release(gateway, folder, sandbox, ())
+
+    def discard(self, site: Site, volumes: Collection[str]) -> None:
+        docker_volumes.discard(site, volumes)
+
+    def release(self, site: Site, spared: Collection[str]) -> list[str]:
+        try:
+            return docker_volumes.release(site.gateway, site.folder, site.sandbox, spared)
+        except EngineUnavailable:
+            return docker_volumes.abandon(site, spared) if spared else []  # or else a sweep tries again
+
+
+def _daemon_for(spec: BoxSpec, site: Site) -> Daemon:
+    daemon = docker_daemon.reach(docker_address.find(site.region, site.variables))
+    if spec.mounts and (site.region.sync or not daemon.sees(site.folder)):
+        raise EngineUnavailable(
+            f'Docker at {daemon.address} cannot mount this machine\'s files, which image = "host" is made of.',
+            "Set `image`, in the region or the profile, to one with Python 3.9 and ipykernel, "
+            "such as quay.io/jupyter/base-notebook.",
+        )
+    return daemon
 
 
 def _check_runtime(runtime: str, traits: docker_config.Traits) -> None:
@@ -81,7 +112,7 @@ def _check_runtime(runtime: str, traits: docker_config.Traits) -> None:
 
 def _check_paths_for_podman(spec: BoxSpec) -> None:
     """Podman joins a mount's fields with commas and splits them again, so a path could add fields of its own."""
-    for path in (*(mount.source for mount in spec.mounts), *(item.target for item in spec.layout())):
+    for path in (*(mount.source for mount in spec.mounts), *(item.target for item in (*spec.layout(), *spec.volumes))):
         if set(path) & set(',"\r\n'):
             raise EngineUnavailable(
                 f"Podman cannot mount {quoted(path)}: it has a comma, a double quote or a line break.",
@@ -134,18 +165,24 @@ class _Box(Box):
         self._meter: Meter | None = None
         self._may_be_reachable = True
 
-    def describe(self, runtime: str) -> None:
+    def describe(self, runtime: str, is_far: bool) -> None:
         traits = self._daemon.traits
         gvisor = self.process_rlimit = docker_config.is_gvisor(runtime)
-        kernel = "with a kernel of its own in user space" if gvisor else "sharing the host's Linux kernel"
+        kernel = (
+            "with a kernel of its own in user space"
+            if gvisor
+            else f"sharing {'its' if is_far else 'the'} host's Linux kernel"
+        )
         usual = gvisor or any(name in runtime for name in ("runc", "crun"))
         product = "Podman" if traits.podman else "Docker"
-        self.isolation = f"a {product} container on {runtime}" + (f", {kernel}" if usual else "")
+        where = f" at {self._daemon.address}" if is_far else ""
+        self.isolation = f"a {product} container{where} on {runtime}" + (f", {kernel}" if usual else "")
         # Only a recent gVisor honours the limit inside.
         self.enforced = traits.enforced - {"processes"} if gvisor else traits.enforced
         self.dies_of_processes = gvisor
-        self.pinned = identity.is_real_root()
+        self.pinned = is_far or identity.is_real_root()
         self.true_inodes = usual and not gvisor
+        self._may_be_reachable = not is_far
 
     async def read(self) -> bytes:
         try:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..wire.records import RUN_FOLDER
-from .base import BoxSpec, Mount, Site
+from ..wire.records import NAME_SERVER, RUN_FOLDER
+from .base import BoxSpec, Mount, Site, Volume
 from .bubblewrap_arguments import RUN_FOLDER_SIZE
 
 GATEWAY_LABEL = "sandbox-kernel.gateway"
+SANDBOX_LABEL = "sandbox-kernel.sandbox"
 # Podman copies these from its own environment, passwords and all, unless the container sets them.
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy")
 
@@ -36,7 +37,7 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
     limits = spec.limits
     scratch = "rw,nosuid,nodev,exec,mode=1777,size="
     tmpfs = {"/tmp": f"{scratch}{limits.memory}", RUN_FOLDER: f"{scratch}{RUN_FOLDER_SIZE}"}
-    mounts = []
+    mounts = list(map(_volume, spec.volumes))
     for item in spec.layout():
         if isinstance(item, Mount):
             mounts.append(_bind(item.source, item.target, item.writable))
@@ -68,12 +69,16 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         host |= {"CpuPeriod": 100_000, "CpuQuota": int(limits.cpus * 100_000)}
     if spec.runtime:
         host["Runtime"] = spec.runtime
-    if traits.remaps_users:
-        host["UsernsMode"] = "host"
-    if traits.rootless and traits.podman:
+    if spec.volumes:  # none of the user's files are there, so the daemon may map the guest's ids as it likes
+        if not traits.podman:  # Docker lays its own resolv.conf and hosts over those in /etc
+            host |= {"Dns": [NAME_SERVER], "DnsOptions": ["ndots:0"], "DnsSearch": ["."]}
+            host["ExtraHosts"] = ["sandbox:127.0.0.1"]
+    elif traits.rootless and traits.podman:
         host["UsernsMode"] = "keep-id"
     elif traits.rootless:
         ids = (0, 0)  # the only id that rootless Docker maps to the user
+    elif traits.remaps_users:
+        host["UsernsMode"] = "host"
     return {
         "Image": image,
         "Entrypoint": spec.command[:1],
@@ -91,6 +96,17 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
     }
 
 
+def holder(image: str, mounts: Sequence[Volume | Mount], site: Site) -> dict[str, Any]:
+    """A container that is never started."""
+    listed = [_volume(item) if isinstance(item, Volume) else _bind(item.source, item.target, False) for item in mounts]
+    return {
+        "Image": image,
+        "Entrypoint": ["/never-started"],
+        "Labels": {GATEWAY_LABEL: site.gateway},
+        "HostConfig": {"NetworkMode": "none", "LogConfig": {"Type": "none"}, "Mounts": listed},
+    }
+
+
 def empty_root(links: Sequence[tuple[str, str]]) -> bytes:
     """The archive of an image that holds nothing but these links."""
     archive = io.BytesIO()
@@ -103,6 +119,17 @@ def empty_root(links: Sequence[tuple[str, str]]) -> bytes:
             link.type, link.linkname = tarfile.SYMTYPE, destination
             tar.addfile(link)
     return archive.getvalue()
+
+
+def _volume(volume: Volume) -> dict[str, Any]:
+    """Only /etc begins with what the image has there."""
+    return {
+        "Type": "volume",
+        "Source": volume.name,
+        "Target": volume.target,
+        "ReadOnly": not volume.writable,
+        "VolumeOptions": {"NoCopy": volume.target != "/etc"},
+    }
 
 
 def _bind(source: str, target: str, writable: bool) -> dict[str, Any]:

@@ -1,83 +1,66 @@
 """Blocking calls to a daemon that speaks Docker's API, with its errors put in our terms."""
 
+import asyncio
 import contextlib
 import functools
 import hashlib
-import os
-import socket
+import json
+import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..errors import SandboxError
 from ..policy.units import format_size
 from ..text import printable
-from .base import EngineUnavailable, Progress
-from .docker_config import GATEWAY_LABEL, Traits, empty_root
+from .base import EngineUnavailable, Mount, Progress, Site
+from .docker_address import START, Address
+from .docker_config import GATEWAY_LABEL, Traits, empty_root, holder
 
-_START = "Install and start Docker or Podman's socket, or name a running one in DOCKER_HOST."
 _TIMEOUT = 60
+_NO_IMAGE = "localhost/sandbox-kernel-no-such-image:0"
 
 
-def find_socket(variables: Mapping[str, str]) -> str:
-    if named := variables.get("DOCKER_HOST"):
-        if not named.startswith("unix://"):
-            raise EngineUnavailable(
-                "DOCKER_HOST names a daemon that is not on a unix socket, and so cannot mount the workspace.",
-                "Set DOCKER_HOST to a unix:// address, or unset it.",
-            )
-        return named.removeprefix("unix://")
-    own = variables.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
-    usual = [
-        "/var/run/docker.sock",
-        f"{own}/docker.sock",
-        f"{own}/podman/podman.sock",
-        "/run/podman/podman.sock",
-    ]
-    usable = [path for path in usual if os.access(path, os.W_OK)] or [p for p in usual if os.path.exists(p)]
-    if not usable:
-        raise EngineUnavailable("Docker is not running.", _START)
-    return usable[0]
+def reach(address: Address) -> "Daemon":
+    return _known(address, *address.check())
 
 
-def reach(path: str) -> "Daemon":
+def noted(note: Path) -> Address | None:
+    """The daemon that a note in a gateway's folder names, unless another sweep has just removed the note."""
     try:
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.connect(path)
-        found = os.stat(path)
-    except PermissionError:
-        raise EngineUnavailable(
-            f"You may not use Docker's socket {path}.",
-            "Use rootless Podman, or join the group that owns the socket.",
-        ) from None
-    except OSError as error:
-        raise EngineUnavailable(f"Docker is not running at {path} ({error.strerror}).", _START) from None
-    return _known(path, found.st_ino, found.st_ctime_ns)
+        text = note.read_text()
+        return Address(f"unix://{text}") if text.startswith("/") else Address(*json.loads(text))
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 @functools.lru_cache(maxsize=16)
-def _known(path: str, *_same_socket: int) -> "Daemon":
-    return Daemon(path)
+def _known(address: Address, *_same_socket: int) -> "Daemon":
+    return Daemon(address)
 
 
 class Daemon:
-    def __init__(self, path: str) -> None:
+    def __init__(self, address: Address) -> None:
         import docker
 
-        self.path = path
+        self.address = address
         self._errors = docker.errors
         self._importing = threading.Lock()
+        self._sees: dict[Path, bool] = {}
         try:
-            with docker.APIClient(f"unix://{path}", version="auto", timeout=_TIMEOUT) as api:
+            files = address.tls_files
+            tls = docker.tls.TLSConfig((files[1], files[2]), files[0], verify=True) if files else False
+            client = functools.partial(docker.APIClient, address.url, timeout=_TIMEOUT, tls=tls)
+            with client(version="auto") as api:
                 info = api.info()
                 components = api.version().get("Components") or []
                 # A client for each use: one that lasts keeps a connection open for each URL it has seen.
-                self._client: Callable[[], Any] = functools.partial(
-                    docker.APIClient, f"unix://{path}", version=api.api_version, timeout=_TIMEOUT
-                )
+                self._client: Callable[[], Any] = functools.partial(client, version=api.api_version)
         except (docker.errors.DockerException, OSError) as error:
-            raise EngineUnavailable(f"Docker did not answer at {path} ({error}).", _START) from error
+            hint = START if address.path else "Check the address, and that the TLS files are that daemon's."
+            raise EngineUnavailable(f"Docker did not answer at {address} ({_cause(error)}).", hint) from error
         security = " ".join(info.get("SecurityOptions") or [])
         podman = any("Podman" in component["Name"] for component in components)
         supports = {"memory": "MemoryLimit", "processes": "PidsLimit", "cpus": "CpuCfsQuota"}
@@ -90,6 +73,29 @@ class Daemon:
             runtimes=sorted(info.get("Runtimes") or ()),
             default_runtime=info.get("DefaultRuntime") or "runc",
         )
+
+    def sees(self, folder: Path) -> bool:
+        """Whether it sees this machine's files. `folder` is a gateway's, whose random name no other machine has.
+
+        A socket may be forwarded from anywhere, so it is asked for a container with that mount. Docker checks mounts
+        before the image, so there one that it lacks makes this a single quick request that creates nothing.
+        """
+        if self.address.path and folder not in self._sees:
+            image = self.empty_image(()) if self.traits.podman else _NO_IMAGE
+            name, site = f"sandbox-kernel-{secrets.token_hex(8)}", Site(folder.name.removeprefix("g-"), "", folder, {})
+            with self._calling("check a mount") as api:
+                try:
+                    api.create_container_from_config(holder(image, [Mount(str(folder), "/seen")], site), name)
+                except self._errors.APIError as error:
+                    self._sees[folder] = str(folder) not in str(error.explanation)
+                else:
+                    self._sees[folder] = True
+                    self.remove(name)
+        return self._sees.get(folder, False)
+
+    def image_id(self, image: str) -> str:
+        with self._calling("look up the image") as api:
+            return str(api.inspect_image(image)["Id"])
 
     def has_image(self, image: str) -> bool:
         with self._calling("look up the image") as api:
@@ -128,7 +134,7 @@ class Daemon:
         except (self._errors.DockerException, OSError) as error:
             raise SandboxError(
                 "image_missing",
-                f"The image {image} is not on this machine, and pulling it failed: {_cause(error)}",
+                f"The image {image} is not at {self.address}, and pulling it failed: {_cause(error)}",
                 f"Check `image` in sandbox.toml. For a private image, run `docker pull {image}` first.",
             ) from error
         progress(f"Pulled {image}")
@@ -137,13 +143,43 @@ class Daemon:
         with self._calling("create the container") as api:
             api.create_container_from_config(config, name)
 
-    def attach(self, name: str) -> socket.socket:
-        with self._calling("attach to the container") as api:
-            wanted = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-            stream = api.attach_socket(name, params=wanted)
-            # The SDK wraps the connection in a response, which would close it when collected.
-            with contextlib.closing(stream._response):
-                return socket.socket(fileno=os.dup(stream.fileno()))
+    async def attach(self, name: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Not by the SDK, whose TLS socket no event loop can take over."""
+        head = f"POST /containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\n"
+        head += "Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n"
+        with contextlib.ExitStack() as unless_attached:
+            try:
+                reader, writer = await self.address.open()
+                unless_attached.callback(writer.transport.abort)
+                writer.write(head.encode())
+                status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode("latin-1")
+                if status.split()[1:2] not in (["101"], ["200"]):
+                    raise ConnectionError(status)
+            except (OSError, EOFError, asyncio.LimitOverrunError) as error:
+                raise _failure("attach to the container", error) from error
+            unless_attached.pop_all()
+        return reader, writer
+
+    def unpack(self, name: str, archive: bytes) -> None:
+        with self._calling("prepare the sandbox's volumes") as api:
+            api.put_archive(name, "/", archive)
+
+    def create_volume(self, name: str, labels: Mapping[str, str]) -> None:
+        with self._calling("create a volume") as api:
+            api.create_volume(name, labels=dict(labels))
+
+    def volumes(self, labels: Mapping[str, str]) -> list[str]:
+        with self._tidying("list volumes") as api:
+            found = api.volumes({"label": [f"{key}={value}" for key, value in labels.items()]})["Volumes"] or []
+        return [volume["Name"] for volume in found if labels.items() <= (volume["Labels"] or {}).items()]
+
+    def remove_volumes(self, names: Iterable[str]) -> None:
+        for name in names:
+            with self._tidying("remove a volume") as api, contextlib.suppress(self._errors.NotFound):
+                # A container that its gateway could not remove may still hold it.
+                for container in api.containers(all=True, filters={"volume": name}):
+                    self.remove(container["Id"])
+                api.remove_volume(name)
 
     def start(self, name: str) -> None:
         with self._calling("start the container") as api:
@@ -167,7 +203,7 @@ class Daemon:
                 return
 
     def remove_all(self, gateway: str) -> None:
-        with self._client() as api:
+        with self._tidying("list containers") as api:
             containers = api.containers(all=True, filters={"label": f"{GATEWAY_LABEL}={gateway}"})
         for container in containers:
             self.remove(container["Id"])
@@ -205,15 +241,27 @@ class Daemon:
             with self._client() as api:
                 yield api
         except (self._errors.DockerException, OSError) as error:
-            cause = _cause(error)
-            no_python = "executable file" in cause and "not found" in cause
-            raise SandboxError(
-                "start_failed",
-                f"Docker could not {action}: {cause}",
-                "The image needs Python 3.9 or newer, as `python3`, with ipykernel."
-                if no_python
-                else "`jupyter sandbox doctor` checks the engine.",
-            ) from error
+            raise _failure(action, error) from error
+
+    @contextlib.contextmanager
+    def _tidying(self, action: str) -> Iterator[Any]:
+        try:
+            with self._calling(f"{action} at {self.address}") as api:
+                yield api
+        except SandboxError as error:
+            raise EngineUnavailable(error.message, error.hint) from error
+
+
+def _failure(action: str, error: Exception) -> SandboxError:
+    cause = _cause(error)
+    no_python = "executable file" in cause and "not found" in cause
+    return SandboxError(
+        "start_failed",
+        f"Docker could not {action}: {cause}",
+        "The image needs Python 3.9 or newer, as `python3`, with ipykernel."
+        if no_python
+        else "`jupyter sandbox doctor` checks the engine.",
+    )
 
 
 def _cause(error: Exception) -> str:

@@ -30,9 +30,10 @@ from .network import Network
 from .patrol import Covers, DiskMeter, Patrol
 from .planner import Planner
 from .planning import Plan
-from .relay import Relay
+from .relay import CellSummary, Relay
 from .running import Interpreters, Runs
 from .tasks import Interrupted, unless
+from .twoway import Keeper
 
 RESET = "it was reset"
 
@@ -71,8 +72,9 @@ class Sandbox:
         self.python = ""
         self.relay = Relay(folder)
         self.patrol = Patrol(self.relay, self.record)
+        self.twoway = Keeper(self.patrol)
         self.network = Network((identity.id, identity.name, identity.kernel_id), self.relay, services.net_log)
-        self.relay.before_cell, self.relay.after_cell = self._before_cell, self.patrol.after_cell
+        self.relay.before_cell, self.relay.after_cell = self._before_cell, self._after_cell
         self.relay.on_executed = functools.partial(self.record, "executed", by="user")
         self.network.witness.record = self.record
         self.reading = asyncio.Lock()
@@ -116,8 +118,10 @@ class Sandbox:
         """End the box, and empty these folders. The next use starts another."""
         async with self._changing:
             if self.link:
+                await self.twoway.before_stop()
                 self.link.end(RESET)
                 await self.link.stop()
+            await self.twoway.reset(wipe=bool(self.plan and Path(self.plan.workspace.path) in emptied))
             for folder in emptied:
                 await engines.to_completion(empty_tree, folder)
             self.patrol.disk = DiskMeter()
@@ -125,7 +129,9 @@ class Sandbox:
     async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
         """The running box, started if need be. With `caller`, the settings are read again first."""
         try:
-            return await unless(self._ensure_box(progress, caller), self._destroyed.wait())
+            found = await unless(self._ensure_box(progress, caller), self._destroyed.wait())
+            await self.twoway.before_use()
+            return found
         except Interrupted:
             raise SandboxError("destroyed", "The sandbox was destroyed.", "Create another.") from None
 
@@ -136,8 +142,9 @@ class Sandbox:
         async with self._changing:
             if self.link:
                 await self.patrol.measure_disk(0.05)
-                await self.link.stop()
+                await self._stop_box(self.link)
                 await self.patrol.last_look()
+            await self.twoway.release()
             if self.plan:
                 self.plan.close()
         await self.network.keep_record()
@@ -149,7 +156,23 @@ class Sandbox:
 
     async def _before_cell(self) -> None:
         await self.patrol.restore_protection()
+        await self.twoway.sync()
         await self.network.before_use()
+
+    async def _after_cell(self, cell: CellSummary) -> None:
+        await self.twoway.sync()
+        await self.patrol.after_cell(cell)
+
+    async def _stop_box(self, link: Link) -> None:
+        """For good. A lost box may have left work in its volume, which takes another to fetch."""
+        await self.twoway.before_stop()
+        was_lost = not link.alive
+        await link.stop()
+        if was_lost and self.twoway.is_behind and self.plan:
+            with contextlib.suppress(SandboxError):
+                link = await self._boot(self.plan, lambda _: None)
+                await self.twoway.before_stop()
+                await link.stop()
 
     async def _ensure_box(self, progress: Progress, caller: Caller | None) -> tuple[Link, Plan]:
         async with self._changing:
@@ -171,6 +194,7 @@ class Sandbox:
                 earlier.close()
             if not (self.link and self.link.alive and earlier and earlier.box == plan.box):
                 if self.link:
+                    await self.twoway.before_stop()
                     await self.link.stop()
                 await self._services.insight.admit(self, plan)
                 self.link = await self._boot(plan, progress)
@@ -182,7 +206,10 @@ class Sandbox:
 
     async def _boot(self, plan: Plan, progress: Progress) -> Link:
         box_id = f"{self.identity.id}-{next(self._boxes)}"
-        site = engines.Site(self.identity.gateway, box_id, self.folder.parent, plan.engine_variables)
+        site = engines.Site(
+            self.identity.gateway, box_id, self.folder.parent, plan.engine_variables, plan.box.region, self.identity.id
+        )
+        self.twoway.prepare(plan, site)
         link = None
 
         def prepare() -> Covers:
@@ -203,6 +230,7 @@ class Sandbox:
                     )
                     reply = await link.ask("bind", plan.bind_request(box))
             await asyncio.to_thread(plan.verify, box, reply.inodes)
+            await self.twoway.attach(link, plan, progress)
         except BaseException:
             if link:
                 await link.stop()

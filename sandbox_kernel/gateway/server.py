@@ -21,6 +21,7 @@ from .handlers import HANDLERS, Call, Client
 from .inputs import Input
 from .sandbox import Sandbox
 from .tasks import Interrupted, Tasks, unless
+from .twoway import and_sync
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,10 @@ async def _answer(
             sandbox = sandbox or addressed
             _check_target(client.principal, name, request, addressed)
         call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, given)
-        last = _line({"result": await HANDLERS[name](call, request)})
+        work = HANDLERS[name](call, request)
+        if sandbox:  # a guest's call is made by a cell, and its notices go there
+            work = and_sync(sandbox.twoway, name, request, work, None if client.principal.sandbox else emit)
+        last = _line({"result": await work})
     except SandboxError as error:
         if error.reason == "forbidden":
             gateway.insight.record_refusal(client.principal, sandbox, error.message)

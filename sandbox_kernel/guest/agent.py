@@ -48,6 +48,7 @@ class Agent:
             "write": _write,
             "files": _files,
             "listen": self._listen_for_names,
+            "twoway": _sync,
         }
         try:
             services[service](channel, channel.read_json())
@@ -135,6 +136,12 @@ def _files(channel: Channel, request: dict[str, Any]) -> None:
     from . import files  # not before it is needed
 
     files.serve(channel, request)
+
+
+def _sync(channel: Channel, request: dict[str, Any]) -> None:
+    from .twoway import serve
+
+    serve(channel, request)
 
 
 def _count(channel: Channel, request: dict[str, Any]) -> None:

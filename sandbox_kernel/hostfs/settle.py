@@ -49,7 +49,7 @@ def apply(copy: Copy, changes: Sequence[Change], force: bool, saved: Saved) -> d
         if copy.real.stamp(change.path) != change.real:
             return "something else has its name in the real folder"
         if change.copy:
-            written = copy.real.copy(copy.files, change.path, change.copy, _mode(change.real, change.copy))
+            written = copy.real.copy(copy.files, change.path, change.copy, mode_for(change.real, change.copy))
             copy.agree(change.path, written, change.copy)
         else:
             copy.real.remove(change.path)
@@ -82,7 +82,7 @@ def _each(removals_first: Sequence[Change], settle: Callable[[Change], str | Non
     return left
 
 
-def _mode(real: Stamp | None, copy: Stamp) -> int:
+def mode_for(real: Stamp | None, copy: Stamp) -> int:
     """The guest says whether a file is a program. It does not choose who else may use it."""
     mode = real.mode if real and real.is_file else copy.mode & 0o644 | 0o600
     return mode | (mode & 0o444) >> 2 if copy.is_program else mode & ~0o111

@@ -104,6 +104,10 @@ class Tree:
     def __exit__(self, *_: object) -> None:
         os.close(self._top)
 
+    @property
+    def inode(self) -> tuple[int, int]:
+        return (found := os.fstat(self._top)).st_dev, found.st_ino
+
     def listing(self, skip: Callable[[str], bool]) -> tuple[dict[str, Stamp], list[str]]:
         """Every entry, each folder before what it holds; and the folders that could not be read."""
         found: dict[str, Stamp] = {}

@@ -11,6 +11,7 @@ from ..text import printable, quoted
 from . import quotas, regions, values
 from .hosts import Endpoint
 from .mounts import Share, read_mounts
+from .regions import ENGINES, HOST_IMAGE, Region
 from .rules import Rule
 from .secrets import SecretSetting, read_secrets
 from .units import parse_duration
@@ -18,7 +19,6 @@ from .upstream import Upstream, read_proxy
 
 MAX_FILE_BYTES = 1 << 20
 DEFAULT_PROFILE = "default"
-HOST_IMAGE = "host"
 
 # The parser's time and memory grow with the square of a key's length, so 50 parts are refused first.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ \t]*+){50}""")
@@ -33,7 +33,7 @@ _LIMITS: Readers = {
     "disk": values.size(least=1 << 20),
 }
 _PROFILE: Readers = {
-    "engine": values.choice("auto", "bubblewrap", "docker"),
+    "engine": values.choice(*ENGINES),
     "image": values.image,
     "runtime": values.name,
     "region": values.name,
@@ -129,7 +129,11 @@ class Settings:
     most_sandboxes: int | None = None
     quota: tuple[quotas.Quota, ...] = ()
     """Those of every file."""
-    regions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    regions: Mapping[str, Region] = field(default_factory=dict)
+
+    @property
+    def region(self) -> Region:
+        return self.regions[self.profile.region] if self.profile.region else Region()
 
 
 def parse(path: str, data: bytes) -> SettingsFile:
@@ -146,8 +150,7 @@ def parse(path: str, data: bytes) -> SettingsFile:
         elif section == "regions":
             named = _read(path, section, values.table, body).items()
             sections[section] = {
-                _read(path, section, values.name, name): _table(path, f"regions.{name}", regions.READERS, keys)
-                for name, keys in named
+                _read(path, section, values.name, name): _region(path, f"regions.{name}", keys) for name, keys in named
             }
         elif section in _SECTIONS:
             sections[section] = _table(path, section, _SECTIONS[section], body)
@@ -175,12 +178,10 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             origins[key] = origin
 
     places = {name: region for file in files for name, region in file.sections.get("regions", {}).items()}
-    if keys.get("region") not in (None, *places):
-        hint = (
-            f"{suggest(keys['region'], places)} " * bool(places)
-            + "Regions are defined under [regions.NAME] in sandbox.toml."
-        )
-        raise SandboxError("unknown_region", f"There is no region {quoted(keys['region'])}.", hint)
+    if "region" in keys:
+        for key, value in regions.profile_keys(regions.find(keys["region"], places), keys).items():
+            if key not in overrides or key == "engine":
+                keys[key], origins[key] = value, f"region {keys['region']}"
 
     def every(section: str, key: str) -> list[Any]:
         return [file.sections[section][key] for file in files if key in file.sections.get(section, {})]
@@ -201,6 +202,12 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         quota=quotas.gather(file.sections.get("quota", {}) for file in files),
         regions=places,
     )
+
+
+def _region(path: str, where: str, body: object) -> Region:
+    keys: dict[str, Any] = _table(path, where, regions.READERS, body)
+    region: Region = _read(path, where, lambda _: regions.checked(Region(**keys)), body)
+    return region
 
 
 def _merge(key: str, earlier: Any, later: Any) -> Any:

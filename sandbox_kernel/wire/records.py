@@ -9,6 +9,7 @@ Opened by the gateway, each beginning with a JSON record that holds the request:
   files    list, read and change files, as `guest/files.py` describes
   listen   start the name server and the tunnels on the box's loopback; answered by one JSON record
   count    say how often the limits have acted; answered by one JSON record
+  twoway   list, send and change the files of a workspace that is not mounted; see guest/twoway.py
   connect  join a socket inside the box; answered by one JSON record, and raw bytes from then on
 
 Opened by the agent, and carrying raw bytes:

@@ -8,11 +8,13 @@ import fcntl
 import json
 import os
 import shutil
+import socket as sockets
 import subprocess
 import tempfile
 from pathlib import Path
 
 import docker
+import trustme
 
 from sandbox_kernel.api.places import is_listening
 
@@ -22,6 +24,9 @@ CACHE = Path(__file__).parents[2] / ".cache"
 IMAGE = "localhost/test-kernel:1"
 REGISTRY = "127.0.0.1:5000"
 _OWN_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# Of the temporary folder, which holds every World, it keeps only its own part.
+_HIDE = 'mount --bind "$0" /mnt && mount -t tmpfs none "${0%/*}" && mkdir "$0" && mount --move /mnt "$0" && exec "$@"'
+_OWN_FILES = ["unshare", "--mount", "--propagation", "private", "sh", "-c", _HIDE]
 
 
 class Missing(Exception):
@@ -78,6 +83,9 @@ class Daemon:
         self.api.remove_container(container)
         return name
 
+    def volumes(self):
+        return [v["Name"] for v in self.api.volumes({"label": "sandbox-kernel.gateway"})["Volumes"] or ()]
+
     def containers(self, gateway=None):
         label = "sandbox-kernel.gateway" + (f"={gateway}" if gateway else "")
         return self.api.containers(all=True, filters={"label": label})
@@ -107,9 +115,9 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def _running(command, log, env=None):
+def _running(command, log, env=None, stdin=subprocess.DEVNULL):
     with open(log, "w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, env=env)
+        process = subprocess.Popen(command, stdout=output, stderr=output, stdin=stdin, env=env)
     try:
         yield process
     finally:
@@ -122,12 +130,14 @@ def _running(command, log, env=None):
 
 
 @contextlib.contextmanager
-def _daemon(prepare):
+def _daemon(prepare, far=False, stdin=subprocess.DEVNULL):
     folder = Path(tempfile.mkdtemp(prefix="engine-"))
     socket = folder / "api.sock"
     command, env = prepare(folder, socket)
+    if far:
+        command = [*_OWN_FILES, folder, *command]
     try:
-        with _running([*_OWN_NETWORK, *command], folder / "log", env) as process:
+        with _running([*_OWN_NETWORK, *command], folder / "log", env, stdin) as process:
             eventually(lambda: is_listening(socket) or process.poll() is not None, 60)
             assert process.poll() is None, (folder / "log").read_text()
             daemon = Daemon(socket, process.pid)
@@ -144,26 +154,54 @@ def _daemon(prepare):
 
 def dockerd():
     need("dockerd", "unshare", "ip", root=True)
+    return _daemon(_prepare_dockerd)
+
+
+@contextlib.contextmanager
+def far_dockerd():
+    """As on another machine: it sees no World's files. It also answers at `tcp`, to clients that have `cert_path`."""
+    need("dockerd", "unshare", "ip", root=True)
+    authority = trustme.CA()
 
     def prepare(folder, socket):
-        config = {
-            "hosts": [f"unix://{socket}"],
-            "data-root": str(folder / "data"),
-            "exec-root": str(folder / "run"),
-            "pidfile": str(folder / "pid"),
-            "containerd-namespace": folder.name.replace("_", "x"),
-            "bridge": "none",
-            **dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False),
-        }
-        if runsc := shutil.which("runsc"):
-            config["runtimes"] = {"runsc": {"path": runsc, "runtimeArgs": ["--network=none"]}}
-        (folder / "daemon.json").write_text(json.dumps(config))
-        return ["dockerd", "--config-file", folder / "daemon.json"], None
+        server = write_tls_files(folder / "server", authority, "127.0.0.1")
+        files = {"tlscacert": f"{server}/ca.pem", "tlscert": f"{server}/cert.pem", "tlskey": f"{server}/key.pem"}
+        command, env = _prepare_dockerd(folder, socket, hosts=[f"unix://{socket}", "fd://"], tlsverify=True, **files)
+        # The port is on our loopback, not its own, so it inherits the socket as it would from systemd.
+        return ["sh", "-c", 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null', "sh", *command], env
 
-    return _daemon(prepare)
+    with sockets.create_server(("127.0.0.1", 0)) as listener, _daemon(prepare, True, listener) as daemon:
+        daemon.tcp = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+        daemon.cert_path = write_tls_files(Path(daemon.socket).with_name("client"), authority, "client")
+        yield daemon
 
 
-def podman():
+def write_tls_files(folder, authority, name):
+    folder.mkdir(parents=True)
+    certificate = authority.issue_cert(name)
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    return folder
+
+
+def _prepare_dockerd(folder, socket, **more):
+    config = {
+        "hosts": [f"unix://{socket}"],
+        "data-root": str(folder / "data"),
+        "exec-root": str(folder / "run"),
+        "pidfile": str(folder / "pid"),
+        "containerd-namespace": folder.name.replace("_", "x"),
+        "bridge": "none",
+        **dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False),
+    }
+    if runsc := shutil.which("runsc"):
+        config["runtimes"] = {"runsc": {"path": runsc, "runtimeArgs": ["--network=none"]}}
+    (folder / "daemon.json").write_text(json.dumps(config | more))
+    return ["dockerd", "--config-file", folder / "daemon.json"], None
+
+
+def podman(far=False):
     need("podman", "runc", "unshare", "ip", root=True)
 
     def prepare(folder, socket):
@@ -182,4 +220,4 @@ def podman():
         }
         return ["podman", *places, *options, "system", "service", "--time=0", f"unix://{socket}"], env
 
-    return _daemon(prepare)
+    return _daemon(prepare, far)

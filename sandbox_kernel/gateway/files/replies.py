@@ -95,7 +95,7 @@ def failure(reply: Reply, plan: Plan) -> SandboxError:
 def _protected(path: str, code: str, plan: Plan) -> str | None:
     """On the host. A folder that holds something protected cannot be moved or removed either."""
     is_top = path == WORKSPACE or within(plan.workspace.inside, path)
-    for mount in plan.box.spec.mounts:
+    for mount in plan.mounts:
         holds_it = code == "EBUSY" and within(mount.target, path) and not is_top
         if mount.source in plan.sharing.protected and (within(path, mount.target) or holds_it):
             return mount.source

@@ -120,6 +120,6 @@ async def send(files: GuestFiles, tree: Tree, path: str, stamp: Stamp, target: s
 
 def _require_unprotected(files: GuestFiles, really: str, found: Mapping[str, Stamp]) -> None:
     """The guest would refuse it too, but halfway."""
-    for mount in files.plan.box.spec.mounts:
+    for mount in files.plan.mounts:
         if not mount.writable and within(mount.target, really) and os.path.relpath(mount.target, really) in found:
             raise failure(Reply(errno="EROFS", path=spelled(mount.target), really=spelled(mount.target)), files.plan)

@@ -25,19 +25,21 @@ async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
     settings, files = await asyncio.to_thread(load_settings, request.caller, request.profile, {}, call.gateway.marks)
     checks = [m.Check(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
-    for engine in engines.NAMES:
-        check = await _try_engine(call, request, engine)
-        checks.append(check)
+    for engine in () if settings.profile.region else engines.NAMES:
+        checks.append(check := await _try(call, request, engine, {"engine": engine}))
         ok |= check.ok and settings.profile.engine in ("auto", engine)
+    for region in settings.regions:
+        checks.append(check := await _try(call, request, f"region {region}", {"region": region}))
+        ok |= check.ok and settings.profile.region == region
     return m.Diagnosis(ok, checks)
 
 
-async def _try_engine(call: Call, request: m.Diagnose, engine: str) -> m.Check:
+async def _try(call: Call, request: m.Diagnose, name: str, keys: dict[str, str]) -> m.Check:
     with tempfile.TemporaryDirectory() as folder:
         create = m.Create(
             caller=request.caller,
             profile=request.profile,
-            overrides={"engine": engine, "workspace": "none"},
+            overrides={**keys, "workspace": "none"},
             workspace=folder,
         )
         try:
@@ -48,12 +50,12 @@ async def _try_engine(call: Call, request: m.Diagnose, engine: str) -> m.Check:
                 result = await commands.execute(inner, Exec(command=["python", "-c", _SELF_TEST]))
                 status = lifecycle.describe(sandbox)
         except SandboxError as error:
-            return m.Check(name=engine, ok=False, message=error.message, hint=error.hint)
+            return m.Check(name=name, ok=False, message=error.message, hint=error.hint)
     if result.exit_code:
         said = (result.stderr.strip().splitlines() or [f"status {result.exit_code}"])[-1]
         hint = f"Install ipykernel in the image {status.image}." if "ipykernel" in said else ""
-        return m.Check(name=engine, ok=False, message=f"A box starts, but its self-test fails: {said}", hint=hint)
-    loose = [name for name, limit in status.limits.items() if not limit.enforced]
+        return m.Check(name=name, ok=False, message=f"A box starts, but its self-test fails: {said}", hint=hint)
+    loose = [key for key, limit in status.limits.items() if not limit.enforced]
     notes = [f"Best-effort limits: {', '.join(loose)}."] if loose else []
     message = f"{status.isolation}; Python {status.python}, ipykernel {result.stdout.strip()}"
-    return m.Check(name=engine, ok=True, message=message, hint=" ".join(notes + status.notes))
+    return m.Check(name=name, ok=True, message=message, hint=" ".join(notes + status.notes))

@@ -111,7 +111,7 @@ async def _require_apart(files: GuestFiles, source: str, target: str) -> None:
     while not (there := await files.find(target)) and target.strip("/"):
         target, missing = posixpath.dirname(target), f"/{posixpath.basename(target)}{missing}"
     really = (there.path.rstrip("/") if there else "") + missing
-    mounts = [mount for mount in files.plan.box.spec.mounts if within(really, mount.target)]
+    mounts = [mount for mount in files.plan.mounts if within(really, mount.target)]
     mount = max(mounts, key=lambda mount: len(mount.target), default=None)
     if mount and mount.writable and within(mount.source + really.removeprefix(mount.target), source):
         raise SandboxError(

@@ -21,11 +21,13 @@ class DiskMeter:
         self.took = 0.0
         """The seconds that the last walk took."""
         self._walked = 0.0
+        self.elsewhere = 0
+        """What it takes on the engine's own disk, and not on ours."""
         self._since: dict[str, float] = {}
         self._baselines: dict[str, int] = {}
         self._folders: list[str] = []
         self._free: dict[int, int] = {}
-        self._tolerated = self._by_earlier_boxes = 0
+        self._tolerated = self._by_earlier_boxes = self._was_elsewhere = 0
         self._earliest = self._latest = 0.0
 
     def include(self, folders: Iterable[str]) -> None:
@@ -47,7 +49,10 @@ class DiskMeter:
         threshold = max(limit, self._tolerated)
         free, began = self._free_space(), time.monotonic()
         gone = sum(max(0, self._free.get(device, left) - left) for device, left in free.items())
-        if began < self._latest and (self.used + gone < threshold or (began < self._earliest and not hurry)):
+        if began < self._latest and (
+            self.used + gone + self.elsewhere - self._was_elsewhere < threshold
+            or (began < self._earliest and not hurry)
+        ):
             return False
         used = box.deleted_bytes(list(free))
         for folder in self._folders:
@@ -55,7 +60,8 @@ class DiskMeter:
             used += total - self._baselines.setdefault(folder, older)
         if (written := box.written_bytes()) is not None:
             used = min(used, self._by_earlier_boxes + written)
-        self.used, self._free = max(0, used), free
+        self._was_elsewhere = self.elsewhere
+        self.used, self._free = max(0, used) + self._was_elsewhere, free
         took = self.took = time.monotonic() - began
         self._walked = began
         self._earliest, self._latest = began + 3 * took, began + max(10, 100 * took)

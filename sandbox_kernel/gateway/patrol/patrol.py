@@ -63,7 +63,7 @@ class Patrol:
             for path, covers in watched.covers.take_replaced().items():
                 is_covered = await to_completion(watched.link.box.cover, covers) if covers else False
                 if is_covered:
-                    self._report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
+                    self.report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
                 else:
                     watched.link.end(printable(f"{path} was replaced, and only a new box can protect it again"))
 
@@ -145,7 +145,7 @@ class Patrol:
             watched.link.end(f"it went on writing after it ran out of disk ({figures})")
             return
         watched.warned_of_disk = True
-        self._report(f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel.")
+        self.report(f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel.")
         if not hurry and self._relay.kernel and self._relay.is_busy:
             await self._relay.kernel.signal(signal.SIGINT)
             await asyncio.sleep(_INTERVAL)
@@ -157,14 +157,14 @@ class Patrol:
             new = await to_completion(self._hooks.take)
         if new:
             named = ", ".join(new[:5]) + (f" and {len(new) - 5} more" if new[5:] else "")
-            self._report(
+            self.report(
                 f"New while the sandbox ran: {named}. The host runs such files unasked, so check them. "
                 "They are read-only from the next start, unless `unprotect` in sandbox.toml lists them."
                 + _CLONES
                 * any(path.endswith("/.git") for path in new)
             )
 
-    def _report(self, text: str) -> None:
+    def report(self, text: str) -> None:
         text = printable(text)
         if text not in self.notes:
             self.notes.append(text)

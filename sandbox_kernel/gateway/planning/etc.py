@@ -51,9 +51,9 @@ def mounts(folder: Path, whole: bool) -> list[Mount]:
     ]
 
 
-def write(folder: Path, whole: bool) -> None:
-    uid, gid = guest_ids()
-    files = {
+def generated(ids: tuple[int, int]) -> dict[str, str]:
+    uid, gid = ids
+    return {
         "passwd": f"{USER}:x:{uid}:{gid}::{HOME}:/bin/sh\nroot:x:0:0::{HOME}:/bin/sh\n"
         "nobody:x:65534:65534::/:/bin/false\n",
         "group": f"{USER}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n",
@@ -62,8 +62,11 @@ def write(folder: Path, whole: bool) -> None:
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
         "resolv.conf": f"nameserver {records.NAME_SERVER}\noptions ndots:0\n",
     }
+
+
+def write(folder: Path, whole: bool) -> None:
     folder.mkdir(exist_ok=True)
-    for name, content in files.items():
+    for name, content in generated(guest_ids()).items():
         (folder / name).write_text(content)
     if whole:
         for path in _mounted():

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,11 @@ from ...hostfs.marks import Marks
 from ...hostfs.settings_files import load_settings
 from ...hostfs.store import Store
 from ...policy.folders import LAYER, HostFolders, within
-from ...policy.settings import HOST_IMAGE, Profile, Settings
+from ...policy.regions import HOST_IMAGE, Region
+from ...policy.settings import Profile, Settings
+from ...text import printable
 from ..bundle import BOOTSTRAP
-from . import environment, etc, interpreters, limits, secrets, shares, workspace
+from . import environment, etc, interpreters, limits, secrets, shares, volumes, workspace
 from .clones import Clones
 from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
@@ -53,6 +56,9 @@ class BoxPlan:
     inodes: Mapping[str, tuple[int, int]]
     """What each mount of the user's files must turn out to be, by its path in the box."""
     require_enforced: frozenset[str]
+    region: Region
+    synced: tuple[volumes.Synced, ...]
+    """Nothing, if the engine mounts the workspace."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,11 @@ class Plan:
     @property
     def disk(self) -> int:
         return limits.disk_limit(self.settings, self.default_disk)
+
+    @property
+    def mounts(self) -> Sequence[Mount]:
+        """Where the host's files show in the box, be it by a mount or by a sync."""
+        return self.sharing.mounts if self.box.synced else self.box.spec.mounts
 
     @property
     def exposed(self) -> list[str]:
@@ -162,6 +173,12 @@ def make_plan(
     host = survey(caller, (callers, python), folders.places, request.workspace)
     space = _workspace(request, profile, folders, host, marks, earlier)
     extras, notes = _extras(profile, space, caller, host, store)
+    region = _region(settings.region, caller.home)
+    can = engines.Capabilities()  # an engine that cannot mount refuses the host image itself
+    if not on_host:
+        can = engines.capabilities(profile.engine, region, caller.variables, folders.runtime.parent)
+    if not can.mount:
+        volumes.refuse_extras(extras)
     image = no_host_image(python)
     if on_host:
         image = host_image(python, host, space.path, environment.files_of(request.program, caller), marks)
@@ -201,6 +218,12 @@ def make_plan(
         links=tuple(image.links),
         limits=limits.box_limits(settings),
     )
+    for path in filterfalse(is_private, can.key_files):
+        message = printable(f"{path} gives control of the engine, and lies where sandboxed code can reach it.")
+        raise SandboxError("bad_settings", message, "Move the TLS files elsewhere, such as into ~/.docker.")
+    inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts if can.mount}
+    synced: tuple[volumes.Synced, ...] = ()
+    remarks = image.notes
     bind = {
         "keep_image_env": not on_host,
         "umask": caller.umask,
@@ -214,11 +237,14 @@ def make_plan(
     from_host = environment.from_host(caller, image.mounts) if on_host else {}
     env = environment.variables(profile, caller, from_host)
     programs = ":".join(filter(trusted, interpreters.search_path(caller.variables.get("PATH", os.defpath))))
-    inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts}
+    found_secrets = secrets.plan_secrets(profile, caller, is_private)
+    if not can.mount:
+        hidden, is_own = (*image.hidden, *logins), space.path == str(folders.own_workspace)
+        spec, synced, remarks = volumes.without_mounts(spec, space, sharing, hidden, profile.unprotect, is_own)
     return Plan(
         profile_name=request.profile,
         settings=settings,
-        box=BoxPlan(profile.engine, spec, bind, inodes, settings.require_enforced),
+        box=BoxPlan(profile.engine, spec, bind, inodes, settings.require_enforced, region, synced),
         folders=folders,
         workspace=space,
         extras=extras,
@@ -229,14 +255,19 @@ def make_plan(
         network_source=source,
         network_stamps=before,
         network=network,
-        secrets=secrets.plan_secrets(profile, caller, is_private),
+        secrets=found_secrets,
         env=env,
         path=environment.search_path(python if on_host else None),
         kernel=environment.kernel(request.program, caller, env, on_host),
         engine_variables={**caller.variables, "PATH": programs},
         notices=[*filter(None, [space.notice]), *notes, *sharing.notes, *warnings(profile.allow_net)],
-        notes=image.notes,
+        notes=remarks,
     )
+
+
+def _region(region: Region, home: str) -> Region:
+    folder = region.cert_path
+    return replace(region, cert_path=home + folder[1:]) if folder and folder.startswith("~/") else region
 
 
 def _workspace(

@@ -1,0 +1,106 @@
+"""For an engine that cannot mount: a volume in the place of each mount, and what to sync it with."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ...api.places import digest
+from ...engines import GUEST_ID, BoxSpec, Volume
+from ...errors import SandboxError
+from ...hostfs.scan import find_hooks
+from ...policy.folders import LAYER, within
+from ...policy.hooks import ENVIRONMENT_MARKS, is_unprotected
+from ...text import printable
+from . import etc
+from .mounts import Sharing
+from .shares import Extra
+from .workspace import Workspace
+
+LAYER_VOLUME = "layer"
+_DOORS = "/run/sandbox-sync"
+
+
+@dataclass(frozen=True)
+class Synced:
+    """A folder of the host, and the volume that stands in for it."""
+
+    source: str
+    volume: str
+    writable: bool
+    """Whether the guest's changes come back."""
+    inode: tuple[int, int] | None = None
+    """What the source must stay."""
+    skipped: tuple[str, ...] = ()
+    """Paths in it that go neither way."""
+    is_users: bool = False
+    """Whether it is the user's folder itself, whose hooks are therefore never written."""
+    protected: tuple[str, ...] = ()
+    unprotect: tuple[str, ...] = ()
+    is_lasting: bool = False
+    """Whether what the guest writes there outlasts the sandbox."""
+    keeps_replaced: bool = False
+
+    @property
+    def door(self) -> str:
+        """Where the agent writes it, even if the workspace is read-only."""
+        return f"{_DOORS}/{self.volume}"
+
+
+def refuse_extras(extras: Sequence[Extra]) -> None:
+    if extras:
+        raise SandboxError(
+            "bad_mount",
+            printable(f"{extras[0].source} cannot be mounted: this engine cannot see this machine's files."),
+            "Take it out of `mounts`, or forget it with `jupyter sandbox mount --remove`. "
+            "Then put the files in the workspace, or use `jupyter sandbox upload`.",
+        )
+
+
+def without_mounts(
+    spec: BoxSpec, space: Workspace, sharing: Sharing, hidden: Iterable[str], unprotect: tuple[str, ...], is_own: bool
+) -> tuple[BoxSpec, tuple[Synced, ...], list[str]]:
+    """The workspace comes first. A protected folder is a read-only volume of its own. Last come notes."""
+    top = sharing.mounts[0]
+    places = [mount.target for mount in sharing.mounts if mount.source == top.source]
+
+    def below(paths: Iterable[str]) -> tuple[str, ...]:
+        return tuple(os.path.relpath(path, space.path) for path in paths if within(path, space.path))
+
+    found = find_hooks(space.path).hooks if space.shared else []
+    environments = [path for path in below(filter(_is_environment, found)) if not is_unprotected(path, unprotect)]
+    unsent = (*below(hidden), *environments)
+    folders = below(filter(os.path.isdir, sharing.protected))
+    folders = tuple(path for path in folders if not any(within(path, other) for other in unsent))
+    is_users = space.shared and top.source == space.path
+    workspace = Synced(
+        top.source,
+        _name(top.source, top.writable),
+        top.writable,
+        inode=sharing.pins[top.source].inode,
+        skipped=(*unsent, *folders),
+        is_users=is_users,
+        protected=below(sharing.protected),
+        unprotect=unprotect,
+        is_lasting=is_own or space.mode in ("rw", "review"),
+        keeps_replaced=is_own or is_users,
+    )
+    synced = [workspace]
+    volumes = [Volume(LAYER_VOLUME, LAYER), *(Volume(workspace.volume, place, top.writable) for place in places)]
+    for path in folders:
+        source = f"{space.path}/{path}"
+        inner = tuple(os.path.relpath(other, path) for other in unsent if within(other, path))
+        synced.append(Synced(source, _name(source, False), False, skipped=inner))
+        volumes += [Volume(synced[-1].volume, f"{place}/{path}", False) for place in places]
+    volumes += [Volume(each.volume, each.door) for each in synced]
+    files = {name: text for name, text in etc.generated((GUEST_ID, GUEST_ID)).items() if name != "nsswitch.conf"}
+    notes = ["This engine cannot mount the workspace, so its files are synced."]
+    notes += [f"The Python environment {path} is not synced." for path in environments]
+    return replace(spec, mounts=(), masks=(), volumes=tuple(volumes), etc=files), tuple(synced), notes
+
+
+def _name(source: str, writable: bool) -> str:
+    return f"files-{digest(source, writable, length=12)}"
+
+
+def _is_environment(path: str) -> bool:
+    return any(os.path.lexists(f"{path}/{name}") for name in ENVIRONMENT_MARKS)

@@ -1,0 +1,36 @@
+"""Syncing after an operation, so that its caller finds what it wrote."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from ...api import commands
+from ...api.messages import Event
+from ...errors import SandboxError
+from .keeper import Keeper
+
+_ABOUT_JOBS = {operation.name for operation in (commands.KILL, commands.LOGS, commands.PS, commands.TERMINATE)}
+"""These ask for no box, but their callers learn how far a job has come."""
+
+
+async def and_sync(
+    keeper: Keeper, name: str, request: object, work: Awaitable[object], emit: Callable[[Event], Awaitable[None]] | None
+) -> object:
+    """What the sync has to say goes with the reply if that has `notices`, and to `emit` if nobody waits for those."""
+    said: deque[str] = deque(maxlen=20)
+    uses, result, failure = keeper.uses, None, None
+    with keeper.telling(said.append):
+        try:
+            result = await work
+        except SandboxError as error:
+            failure = error
+        if keeper.uses != uses or name in _ABOUT_JOBS:
+            await keeper.sync()
+    notices = getattr(result, "notices", None)
+    for text in said if emit else ():
+        if notices is not None:
+            notices.append(text)
+        if emit and (notices is None or getattr(request, "stream", False)):
+            await emit(Event(progress=f"[sandbox] {text}"))
+    if failure:
+        raise failure
+    return result
