@@ -78,7 +78,8 @@ class Usage:
     cpu_seconds: float
     """Since it started."""
     memory: int
-    processes: int
+    processes: int | None
+    """None where the box has a kernel of its own, since the host then sees that kernel's threads."""
     estimated: frozenset[str] = frozenset()
     """Those of cpu, memory and processes that no control group counts."""
 

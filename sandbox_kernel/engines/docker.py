@@ -217,8 +217,9 @@ class _Box(Box):
 
     def usage(self) -> Usage | None:
         found = self._usage_here() or from_daemon(self._daemon.stats(self._name))
-        # Under a kernel of its own, the host sees that kernel's threads.
-        return replace(found, estimated=found.estimated | {"processes"}) if found and not self.true_inodes else found
+        if found and not self.true_inodes:
+            return replace(found, processes=None, estimated=found.estimated | {"processes"})
+        return found
 
     def counters(self) -> Counters:
         return meter.counters() if (meter := self._meter) and self.true_inodes else Counters()

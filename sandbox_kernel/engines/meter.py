@@ -30,7 +30,7 @@ class Meter:
         if estimated:
             if (summed := self._inside.usage()) is None:
                 return None
-            known = {"cpu": summed.cpu_seconds, "memory": summed.memory, "processes": summed.processes} | known
+            known = {"cpu": summed.cpu_seconds, "memory": summed.memory, "processes": summed.processes or 0} | known
         return Usage(known["cpu"], int(known["memory"]), int(known["processes"]), estimated)
 
     def counters(self) -> Counters:

@@ -31,6 +31,7 @@ class AgentReply(msgspec.Struct):
     busy: bool = False
     memory_kills: int | None = None
     process_refusals: int | None = None
+    threads: int = 0
     inodes: dict[str, tuple[int, int]] = {}
     python: str = ""
 

@@ -146,6 +146,8 @@ def _sync(channel: Channel, request: dict[str, Any]) -> None:
 
 def _count(channel: Channel, request: dict[str, Any]) -> None:
     reply = {"memory_kills": counters.memory_kills(), "process_refusals": counters.process_refusals()}
+    if request.get("threads"):
+        reply["threads"] = counters.threads()
     channel.write(records.json_record(reply))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 
 
 def memory_kills() -> int | None:
@@ -12,6 +13,15 @@ def memory_kills() -> int | None:
 
 def process_refusals() -> int | None:
     return _read("max", "pids.events", "pids/pids.events")
+
+
+def threads() -> int:
+    """For a box whose processes the host cannot see."""
+    count = 0
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            count += len(os.listdir(f"/proc/{pid}/task"))
+    return count
 
 
 def _read(key: str, *files: str) -> int | None:

@@ -44,7 +44,7 @@ def limits_met(box):
     return {event.details["limit"]: event.details for event in box.events(kind="limit-exceeded")}
 
 
-def test_stats_follow_what_the_sandbox_does(box, engine):
+def test_stats_follow_what_the_sandbox_does(box):
     before = box.stats()
     box.exec(f"{BURN}; head -c 3M /dev/urandom > three")
     with holding(box, 60):
@@ -52,7 +52,7 @@ def test_stats_follow_what_the_sandbox_does(box, engine):
     assert found.cpu_seconds - before.cpu_seconds >= 0.25
     assert 55 * MIB < found.memory - before.memory < 150 * MIB
     assert (found.memory_limit, found.process_limit, found.disk_limit) == (300 * MIB, 100, 20 * MIB)
-    assert found.processes > before.processes or engine == "gvisor"
+    assert found.processes > before.processes
     assert found.uptime > before.uptime
     eventually(lambda: 3 * MIB <= box.stats().disk < 5 * MIB)
     loose = {name for name, limit in box.status().limits.items() if not limit.enforced}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -128,8 +129,9 @@ def test_an_agent_sees_only_its_own_and_what_is_shared(world):
 
 @pytest.mark.slow
 def test_followers_get_each_event_once_from_any_gateway(world):
-    older = Sandbox.create("older")
+    world.cli("create", "older")
     set_gateway_aside(world)
+    older = Sandbox.connect("older")
     command = ["jupyter-sandbox", "events", "older", "--follow", "--json"]
     with (
         Session() as session,
@@ -156,7 +158,7 @@ def test_followers_get_each_event_once_from_any_gateway(world):
         assert isinstance(following.exception(), EOFError)
         assert [item["kind"] for item in items[1:]] == ["command-run", "deleted"]
         assert [json.loads(cli.stdout.readline())["kind"] for _ in range(2)] == ["command-run", "deleted"]
-    assert cli.returncode == 0
+        assert (json.load(cli.stdout)["events"], cli.wait()) == ([], 0)
 
 
 @pytest.mark.slow
@@ -172,7 +174,7 @@ def test_an_end_says_why(world):
 
 
 def test_info_holds_nothing_private_and_starts_no_box(world):
-    world.configure('[regions.lab]\ndocker_host = "unix:///private/place.sock"\n[ceiling]\nmemory = "1GiB"', cpus=1)
+    world.configure('[regions.lab]\n[ceiling]\nmemory = "1GiB"', cpus=1)
     found = world.json("info")
     assert (found["version"], found["regions"]) == (sandbox_kernel.__version__, ["lab"])
     assert {engine["name"]: engine["found"] for engine in found["engines"]} == {"bubblewrap": True, "docker": False}
@@ -203,3 +205,22 @@ def test_jupyter_passes_events_on_and_needs_no_gateway(world):
         eventually(lambda: not world.gateways(), 30)
     socket.close()
     assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_a_guests_flood_is_bounded_and_costs_no_other_event(world):
+    flood = "import socket\nfor n in range(2500):\n  try: socket.gethostbyname(f'h{n}.test')\n  except OSError: pass"
+    with Sandbox.create() as quiet, Sandbox.create() as loud:
+        quiet.write("note", "text")
+        quiet.read("note")
+        loud.exec(["python", "-c", flood], timeout=200)
+    with Session() as session:
+        assert kinds(call(session, insight.EVENTS, sandbox=quiet.id).events) == [
+            *("created", "file-written", "file-read", "deleted")
+        ]
+        events, cursor = [], 0
+        while (page := call(session, insight.EVENTS, sandbox=loud.id, after=cursor, limit=1000)).events:
+            events, cursor = events + page.events, page.cursor
+    counts = Counter(kinds(events))
+    assert (counts["created"], counts["command-run"], counts["deleted"]) == (1, 1, 1)
+    assert 1000 <= counts["permission-violated"] <= 2000

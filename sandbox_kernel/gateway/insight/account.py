@@ -31,6 +31,7 @@ class Gauge:
         self._sandbox = sandbox
         self._read_at = self.began
         self._span = self.began, 0.0
+        self._last_cpu = 0.0, 0.0
         self._counted = {"memory": 0, "processes": 0}
         self._sampling: asyncio.Task[None] | None = None
 
@@ -73,8 +74,10 @@ class Gauge:
         now = time.monotonic()
         held = (reading.memory + (self.reading or reading).memory) / 2
         self.memory_hours += held / (1 << 30) * (now - self._read_at) / 3600
-        # A sum of processes falls when one leaves with nothing waiting for it. What it used stays used.
-        self.cpu_seconds += max(0.0, reading.cpu_seconds - (self.reading.cpu_seconds if self.reading else 0))
+        # A sum of processes falls for good when one leaves with nothing waiting for it, and for one reading
+        # when one is waited for while they are being added up.
+        self.cpu_seconds += max(0.0, reading.cpu_seconds - max(self._last_cpu))
+        self._last_cpu = self._last_cpu[1], reading.cpu_seconds
         self.reading, self._read_at = reading, now
         if (span := now - self._span[0]) >= _SHORTEST_SPAN:
             self.cpu_percent, self._span = 100 * (self.cpu_seconds - self._span[1]) / span, (now, self.cpu_seconds)

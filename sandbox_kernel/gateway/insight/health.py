@@ -1,6 +1,7 @@
 """A sandbox's present figures, and what in them deserves a warning."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterator
 
@@ -25,6 +26,11 @@ async def stats(account: Account) -> Stats:
     await asyncio.gather(account.gauge.sample(PATIENCE), sandbox.patrol.measure_disk(1))
     gauge, usage, limits = account.running, account.usage(), plan.box.spec.limits
     reading, last = gauge.reading if gauge else None, account.gauge.reading
+    processes = reading.processes if reading else 0
+    if gauge and processes is None:
+        with contextlib.suppress(SandboxError, TimeoutError):
+            async with asyncio.timeout(1):
+                processes = min(max(0, (await gauge.link.ask("count", {"threads": True})).threads), 1 << 31)
     return Stats(
         id=usage.id,
         name=usage.name,
@@ -35,7 +41,7 @@ async def stats(account: Account) -> Stats:
         cpus=limits.cpus,
         memory=reading.memory if reading else 0,
         memory_limit=limits.memory,
-        processes=reading.processes if reading else 0,
+        processes=processes or 0,
         process_limit=limits.processes,
         disk=usage.storage,
         disk_limit=plan.disk,
