@@ -111,7 +111,7 @@ class Insight:
 
     def _add(self, source: Source, kind: str, by: str | None, details: Mapping[str, object]) -> None:
         self.recorder.add(source, kind, by, details)
-        if self._batch is None:
+        if self._batch is None and kind != "created":  # that waits for a round, by when a kernel is up
             self._batch = self._tasks.spawn(self._save_soon())
 
     async def _save_soon(self) -> None:
