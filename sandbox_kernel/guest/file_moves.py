@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
 import stat
 from collections.abc import Iterator
 from typing import Any
 
 from ..wire.names import spell, unspell
-from .file_writes import about, beside, make_way, quietly, require_file, require_writable
+from .file_writes import about, beside, holds, make_way, mounts, quietly, require_file, require_writable
 from .stream import Channel
 
 
@@ -33,7 +32,7 @@ def move(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, An
         target = os.path.join(target, os.path.basename(source))
     with about(target), contextlib.ExitStack() as undo:
         real = _itself(target)
-        if f"{spell(real)}/".startswith(f"{spell(source)}/"):
+        if holds(source, real):
             raise OSError(errno.EALREADY, "")
         if os.path.lexists(real) and not request["overwrite"]:
             raise OSError(errno.EEXIST, "")
@@ -61,11 +60,8 @@ def _itself(path: bytes) -> bytes:
 
 
 def _require_free(path: bytes) -> None:
-    with open("/proc/self/mountinfo", "rb") as table:
-        for line in table:
-            mounted = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), line.split(b" ")[4])
-            if (mounted + b"/").startswith(path.rstrip(b"/") + b"/"):
-                raise OSError(errno.EBUSY, "")
+    if any(holds(path, place) for place, _ in mounts()):
+        raise OSError(errno.EBUSY, "")
     require_writable(os.path.dirname(path))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from typing import Any
@@ -34,10 +35,25 @@ def require_file(found: os.stat_result) -> None:
 
 
 def require_writable(path: bytes) -> None:
-    if os.statvfs(path).f_flag & os.ST_RDONLY:
-        raise OSError(errno.EROFS, "")
+    """The mounts say why not. On gVisor, statvfs does not."""
     if not os.access(path, os.W_OK):
-        raise OSError(errno.EACCES, "")
+        os.stat(path)
+        around = {place: is_read_only for place, is_read_only in mounts() if holds(place, os.path.realpath(path))}
+        raise OSError(errno.EROFS if around and around[max(around, key=len)] else errno.EACCES, "")
+
+
+def mounts() -> list[tuple[bytes, bool]]:
+    """Where each is, and whether it is read-only."""
+    with open("/proc/self/mountinfo", "rb") as table:
+        rows = [line.split(b" ") for line in table]
+    return [
+        (re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), row[4]), b"ro" in row[5].split(b","))
+        for row in rows
+    ]
+
+
+def holds(folder: bytes, path: bytes) -> bool:
+    return (path + b"/").startswith(folder.rstrip(b"/") + b"/")
 
 
 def beside(path: bytes) -> bytes:

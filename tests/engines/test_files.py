@@ -130,7 +130,7 @@ def test_pipes_devices_and_circles_are_refused_and_left_alone(box, here):
         for action in (box.read, box.read_bytes, lambda path: box.write(path, "x")):
             with refused(reason):
                 action(path)
-    assert stat.S_ISFIFO((here / "p").stat().st_mode) and contents(here) == {"p": None, "loop": "loop"}
+    assert box.exec("cd t && test -p p && test -L loop && ls -A").stdout == "loop\np\n"
 
 
 def test_it_has_the_guests_view_and_rights(box, here, shared_world):

@@ -1,0 +1,103 @@
+"""A 2 GiB file up and down, with the peak memory of each process on its way; and a folder of small files."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from sandbox_kernel import Sandbox
+from tests.support import daemons
+from tests.support.world import World
+
+MIB = 1 << 20
+SIZE = 2048 * MIB
+SMALL_FILES = 2000
+MOST_GROWTH = 64 * MIB
+
+
+def run(rounds: int) -> list[bool]:
+    met = _on("bubblewrap", None, rounds)
+    try:
+        daemons.need("docker")
+        with daemons.dockerd() as daemon:
+            met += _on("docker", daemon, rounds)
+    except daemons.Missing as missing:
+        print(f"Docker is left out: {missing}.")
+    return met
+
+
+def _on(engine: str, daemon: object, rounds: int) -> list[bool]:
+    with World(daemon, engine=engine) as world, Sandbox.create() as box:
+        big, back, small = (world.home / name for name in ("big", "back", "small"))
+        _make(big, small)
+        pids = {"client": os.getpid(), "gateway": world.gateways()[0].pid}
+
+        def peaks() -> dict[str, int]:
+            """As the kernel has counted them, so that no spike is missed."""
+            found = {name: Path(f"/proc/{pid}/status").read_text() for name, pid in pids.items()}
+            found["agent"] = box.read("/proc/self/status")
+            return {name: int(status.partition("VmHWM:")[2].split()[0]) << 10 for name, status in found.items()}
+
+        def write_bytes() -> None:
+            with open(big, "rb") as file:
+                box.write_bytes("big", file)
+
+        def iter_bytes() -> None:
+            with open(back, "wb") as file:
+                file.writelines(box.iter_bytes("big"))
+
+        def timed(name: str, work: Callable[[], object], tidy: Callable[[], object]) -> None:
+            times = []
+            for _ in range(rounds):
+                tidy()
+                began = time.perf_counter()
+                work()
+                times.append(time.perf_counter() - began)
+            print(f"{engine:12}{name:32}{statistics.median(times):6.1f} s")
+
+        def clear_inside() -> None:
+            for name in ("big", "small"):
+                box.rm(name, recursive=True, missing_ok=True)
+
+        def clear_host() -> None:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(back) if back.is_dir() else back.unlink()
+
+        for pid in pids.values():
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak so far
+        before, digest = peaks(), _digest(big)
+        timed("2 GiB, a plain copy on the host", lambda: shutil.copyfile(big, back), clear_host)
+        timed("2 GiB, upload", lambda: box.upload(big), clear_inside)
+        timed("2 GiB, download", lambda: box.download("big", back), clear_host)
+        assert _digest(back) == digest
+        timed("2 GiB, write_bytes", write_bytes, clear_inside)
+        timed("2 GiB, iter_bytes", iter_bytes, clear_host)
+        assert _digest(back) == digest
+        after = peaks()
+        timed(f"{SMALL_FILES} small files, upload", lambda: box.upload(small), clear_inside)
+        timed(f"{SMALL_FILES} small files, download", lambda: box.download("small", back), clear_host)
+    met = {name: after[name] - before[name] <= MOST_GROWTH for name in after}
+    for name, is_met in met.items():
+        figures = f"{before[name] / MIB:.0f} MiB before, {after[name] / MIB:.0f} MiB at its peak"
+        print(
+            f"{engine:12}{name + ' memory':32}{figures}; at most {MOST_GROWTH >> 20} more: {'met' if is_met else 'MISSED'}"
+        )
+    return list(met.values())
+
+
+def _make(big: Path, small: Path) -> None:
+    piece = os.urandom(MIB - 8)
+    with open(big, "wb") as file:
+        file.writelines(number.to_bytes(8) + piece for number in range(SIZE // MIB))
+    for number in range(SMALL_FILES):
+        (folder := small / str(number // 50)).mkdir(parents=True, exist_ok=True)
+        (folder / str(number)).write_bytes(piece[:4096])
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
