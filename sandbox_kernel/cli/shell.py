@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import re
-import shutil
 import signal
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -56,7 +55,7 @@ def shell(sandbox: str, command: tuple[str, ...], cwd: str | None) -> None:
     """Open a shell in SANDBOX, or run COMMAND, on a terminal. The exit status is its own."""
     if not sys.stdin.isatty():
         raise click.UsageError("This needs a terminal. To pipe into a command, use `exec -i`.")
-    columns, rows = shutil.get_terminal_size()
+    rows, columns = _size()
     fields = {"sandbox": sandbox, "command": command, "cwd": cwd, "rows": rows, "columns": columns}
 
     async def work() -> int:
@@ -68,6 +67,11 @@ def shell(sandbox: str, command: tuple[str, ...], cwd: str | None) -> None:
     sys.exit(run(work(), failure=NOT_RUN))
 
 
+def _size() -> tuple[int, int]:
+    columns, rows = os.get_terminal_size(sys.stdin.fileno())
+    return rows or 24, columns or 80
+
+
 async def _typing() -> AsyncIterator[bytes | tuple[int, int]]:
     async def read() -> None:
         with contextlib.suppress(OSError):
@@ -76,9 +80,8 @@ async def _typing() -> AsyncIterator[bytes | tuple[int, int]]:
         await typed.put(b"")
 
     def resized() -> None:
-        columns, rows = os.get_terminal_size(sys.stdin.fileno())
         with contextlib.suppress(asyncio.QueueFull):
-            typed.put_nowait((rows, columns))
+            typed.put_nowait(_size())
 
     typed: asyncio.Queue[bytes | tuple[int, int]] = asyncio.Queue(64)
     asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, resized)

@@ -20,7 +20,7 @@ def user(shared_world):
 def test_the_shell_has_a_real_terminal(user):
     terminal = pexpect.spawn("jupyter-sandbox", ["shell", "box"], dimensions=(30, 100), timeout=60, encoding="utf-8")
     terminal.expect(r"[$#] $")
-    terminal.sendline("stty size; tty; trap 'echo re$((1))sized' WINCH; echo ready$((1))")
+    terminal.sendline("stty size; tty; echo ready$((1))")
     terminal.expect(r"30 100\s+/dev/pts/\d+\s+ready1")
     terminal.setwinsize(40, 120)
     terminal.sendline("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.05; done; echo grown$((1))")
