@@ -91,7 +91,7 @@ class Gateway:
         identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, by.agent)
         own_workspace = self.places.state / "workspaces" / (f"{name}@{by.agent}" if by.agent else name)
         layer, scratch = own_folders(self.places, id)
-        if by.agent and not request.name:  # nobody could ask for it again
+        if not request.name:  # nobody could ask for it again
             own_workspace = scratch / "own"
         folders = planning.Folders(self.places, layer, scratch, self._folder / id, own_workspace)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)

@@ -127,6 +127,13 @@ def test_another_kernel_can_be_wrapped(engine_world):
     assert kernel.ok("pwd").stdout.strip() == str(engine_world.workspace)
 
 
+@pytest.mark.slow
+def test_a_kernel_that_leaves_the_route_out_of_its_replies_can_be_wrapped(world):
+    world.run("deno", "jupyter", "--install", "--force", env=world.env | {"DENO_NO_UPDATE_CHECK": "1"})
+    world.cli("kernelspec", "add", "--wrap", "deno")
+    assert world.kernel("sandboxed-deno").ok("console.log(Deno.hostname())").stdout == "sandbox\n"
+
+
 def test_required_encryption_is_really_used(world):
     import zmq
 

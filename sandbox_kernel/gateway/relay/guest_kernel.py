@@ -18,6 +18,7 @@ from .remains import Remains, Skipped, salvage
 
 _CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
 _LARGE = 256 * 1024
+_MAX_ROUTES = 4096
 
 
 class GuestKernel:
@@ -41,6 +42,8 @@ class GuestKernel:
         self._readers: list[asyncio.Task[None]] = []
         self._heard = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
         self._process: Process | None = None
+        self._routes: dict[str, list[bytes]] = {}
+        """Of the latest requests, by their ids. Some kernels, such as Deno's, leave the route out of a reply."""
 
     async def start(self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None) -> Process:
         file = f"{self._prefix}.json"
@@ -80,6 +83,9 @@ class GuestKernel:
 
     async def send(self, name: str, message: Message) -> None:
         """What a dying kernel does not take is lost, as it would be without the relay."""
+        self._routes[message.header["msg_id"]] = message.route
+        if len(self._routes) > _MAX_ROUTES:
+            del self._routes[next(iter(self._routes))]
         with contextlib.suppress(OSError):
             await self._sockets[name].send(message.frames(self._signer))
 
@@ -115,6 +121,8 @@ class GuestKernel:
                 return
             except (BadMessage, RecursionError):
                 message = None
+            if message and name != "iopub":
+                message.route = message.route or self._routes.get(str(message.parent.get("msg_id")), [])
             if message is None:
                 pass
             elif not self.ready.is_set():

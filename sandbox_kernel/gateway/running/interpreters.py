@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import signal
 from collections import defaultdict
 from dataclasses import replace
@@ -39,6 +40,7 @@ class Interpreters:
     def __init__(self) -> None:
         self._kernels: dict[bool, GuestKernel] = {}
         self._turns: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._slots = itertools.cycle(range(1, 5))  # a kernel that was just killed may still hold its ports
 
     async def prepare(self, link: Link, plan: Plan, is_python: bool) -> None:
         """So that a kernel's start is not counted against the code's timeout."""
@@ -88,7 +90,7 @@ class Interpreters:
         kernel = self._kernels.get(is_python)
         if kernel is None or kernel.gone.is_set() or kernel.link is not link:
             kernel = self._kernels[is_python] = await _start(
-                link, replace(plan, kernel=python_kernel() if is_python else _DENO)
+                link, replace(plan, kernel=python_kernel() if is_python else _DENO), next(self._slots)
             )
             if not is_python:
                 await kernel.send("shell", _request(_REQUIRE))
@@ -124,7 +126,7 @@ async def _first(*events: asyncio.Event) -> None:
             wait.cancel()
 
 
-async def _start(link: Link, plan: Plan) -> GuestKernel:
+async def _start(link: Link, plan: Plan, slot: int) -> GuestKernel:
     async def ignore(*_: object) -> None:
         pass
 
@@ -138,7 +140,7 @@ async def _start(link: Link, plan: Plan) -> GuestKernel:
             except SandboxError as error:
                 said.add(error.message.encode())
 
-    kernel, said = GuestKernel(link, plan.kernel.transport, slot=1), Tail()
+    kernel, said = GuestKernel(link, plan.kernel.transport, slot), Tail()
     kernel.on_message, kernel.on_notice = ignore, lambda text: None
     process = await kernel.start(plan)
     life = link.tasks.spawn(live())
