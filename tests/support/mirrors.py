@@ -75,7 +75,7 @@ def tarball(files, compression="gz"):
     with tarfile.open(fileobj=archive, mode=f"w:{compression}") as tar:
         for name, text in files.items():
             member = tarfile.TarInfo(name)
-            member.size = len(text.encode())
+            member.size, member.mode = len(text.encode()), 0o755 if text.startswith("#!") else 0o644
             tar.addfile(member, io.BytesIO(text.encode()))
     return archive.getvalue()
 
@@ -91,8 +91,9 @@ class LockedMirror(Site):
         self.address = f"{host}:{self.port}" if host == "localhost" else host
 
     def publish_for_npm(self, name):
-        manifest = {"name": name, "version": "1.0.0"}
-        data = tarball({"package/package.json": json.dumps(manifest), "package/index.js": f"console.log('{name} ran')"})
+        manifest = {"name": name, "version": "1.0.0", "bin": {name: "index.js"}}
+        source = f"#!/usr/bin/env node\nconsole.log('{name} ran')"
+        data = tarball({"package/package.json": json.dumps(manifest), "package/index.js": source})
         path = f"/npm/{name}/-/{name}-1.0.0.tgz"
         dist = {"tarball": f"https://{self.address}{path}", "shasum": hashlib.sha1(data).hexdigest()}
         versions = {"1.0.0": {**manifest, "dist": dist}}
@@ -100,6 +101,17 @@ class LockedMirror(Site):
         self.pages[f"/npm/{name}"] = json.dumps(
             {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}
         ).encode()
+
+    def publish_for_conda(self, *packages):
+        """A whole channel, at /conda. Each is a name, a version, its files and what it depends on."""
+        listed = {}
+        for name, version, files, depends in packages:
+            index = {"name": name, "version": version, "build": "0", "build_number": 0, "depends": depends}
+            data = tarball({**files, "info/index.json": json.dumps(index), "info/files": "\n".join(files)}, "bz2")
+            self.pages[f"/conda/noarch/{name}-{version}-0.tar.bz2"] = data
+            digest = hashlib.sha256(data).hexdigest()
+            listed[f"{name}-{version}-0.tar.bz2"] = {**index, "size": len(data), "sha256": digest}
+        self.pages["/conda/noarch/repodata.json"] = json.dumps({"packages": listed}).encode()
 
     def publish_for_apt(self, name, data):
         self.pages[f"/apt/{name}.deb"] = data
