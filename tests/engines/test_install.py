@@ -96,7 +96,7 @@ def test_a_failure_is_a_result_with_its_denials(shared_world, mirror):
         said = []
         result = box.install("pip", "https://elsewhere.test/a-1-py3-none-any.whl", on_stderr=said.append)
         assert (result.exit_code, result.stderr) == (1, "".join(said))
-        assert "ERROR" in result.stderr
+        assert "elsewhere.test" in result.stderr
         assert f"net allow {box.name} elsewhere.test" in result.notices[0]
         late = box.install("pip", "absent", timeout=0.01)
         assert (late.exit_code, late.timed_out) == (124, True)
@@ -175,7 +175,9 @@ def test_cargo_builds_a_command(shared_world, mirror):
         "crates/crab/.cargo-checksum.json": '{"files": {}}',
         "crates/crab/src/main.rs": 'fn main() { println!("crab ran") }',
     }
-    with with_tool(shared_world, mirror, "/usr/bin" if root == "/usr" else root, env={"CARGO_HOME": "/tmp/cargo"}) as box:
+    with with_tool(
+        shared_world, mirror, "/usr/bin" if root == "/usr" else root, env={"CARGO_HOME": "/tmp/cargo"}
+    ) as box:
         for name, text in files.items():
             box.exec(f"mkdir -p /tmp/cargo/crates/crab/src; cat > /tmp/cargo/{name}", stdin=text)
         done = box.install("cargo", "crab@1.0.0")
