@@ -8,9 +8,10 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 
 from sandbox_kernel.api import messages as m
-from sandbox_kernel.api.fields import Field
+from sandbox_kernel.api.fields import Field, fields
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.text import quoted
+from sandbox_kernel.wire.names import spell, unspell
 
 from .routes import Route
 
@@ -42,7 +43,10 @@ def gather(
         )
     if "sandbox" not in in_path and issubclass(route.operation.request, m.Lasting) and given.get("folder") is None:
         given["folder"] = "."
-    return given | {name: _text(unquote_to_bytes(part.encode("latin-1"))) for name, part in in_path.items()}
+    for field in fields(route.operation.request):
+        if field.name in in_path:
+            given[field.name] = _text(field, unquote_to_bytes(in_path[field.name].encode("latin-1")))
+    return given
 
 
 def _from_query(route: Route, query: Mapping[str, Sequence[bytes]]) -> dict[str, Any]:
@@ -53,7 +57,8 @@ def _from_query(route: Route, query: Mapping[str, Sequence[bytes]]) -> dict[str,
         name = "paths" if (route.operation.name, name) == ("diff", "path") else name
         if name not in route.free:
             raise _unknown(route, name)
-        field, texts = route.free[name], list(map(_text, values))
+        field = route.free[name]
+        texts = [_text(field, value) for value in values]
         if field.kind == "texts":
             given.setdefault(name, []).extend(texts)
         elif texts[1:]:
@@ -69,7 +74,9 @@ def _value(field: Field, text: str) -> object:
     return msgspec.json.decode(text.lower()) if is_literal else text
 
 
-def _text(data: bytes) -> str:
+def _text(field: Field, data: bytes) -> str:
+    if field.is_spelled:  # a file's name may come as its bytes, or as `ls` spells it
+        return spell(unspell(data.decode(errors="surrogateescape")))
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -14,23 +14,24 @@ _UNAVAILABLE = """
     gateway_lost image_missing kernel_failed limit_not_enforced missing_secret sandbox_busy sandbox_lost start_failed
     start_timeout store_failed store_too_new
 """
-STATUSES = {
-    "guest_error": 400,
-    **dict.fromkeys(("not_logged_in", "forbidden", "guest_link"), 403),
-    **dict.fromkeys(("not_found", "unknown_route"), 404),
+_STATUSES = {
+    **dict.fromkeys(("guest_error", "not_text"), 400),
+    **dict.fromkeys(("not_logged_in", "forbidden", "guest_link", "permission_denied", "protected", "read_only"), 403),
+    **dict.fromkeys(("not_found", "unknown_route", "no_job", "no_request", "no_secret", "no_variable"), 404),
     "wrong_method": 405,
     "too_large": 413,
     "bad_encoding": 415,
     "internal": 500,
     **dict.fromkeys(_UNAVAILABLE.split(), 503),
 }
-_BY_FIRST_WORD = {"bad": 400, "unknown": 400, "no": 404}
+_BY_PREFIX = {"bad_": 400, "unknown_": 400, "no_such_": 404}
 _CONFLICT = 409
 """For the rest: the request was sound, and how things stand does not allow it."""
 
 
 def status_of(error: SandboxError) -> int:
-    return STATUSES.get(error.reason) or _BY_FIRST_WORD.get(error.reason.partition("_")[0], _CONFLICT)
+    alike = (status for prefix, status in _BY_PREFIX.items() if error.reason.startswith(prefix))
+    return _STATUSES.get(error.reason) or next(alike, _CONFLICT)
 
 
 def no_route(method: str, path: str, allowed: Collection[str]) -> SandboxError:

@@ -24,7 +24,7 @@ _ABOUT = (
 )
 _ERRORS = {
     400: "An argument is wrong.",
-    403: "No login, no XSRF token or no permission; or a path outside the server's root.",
+    403: "No login, no XSRF token or no permission; or a path that is outside the server's root, or not to be touched.",
     404: "There is no such sandbox, or no such thing in it.",
     409: "How things stand does not allow it.",
     413: "Past a limit of size.",

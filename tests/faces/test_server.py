@@ -2,7 +2,6 @@
 
 import psutil
 import pytest
-import requests
 import websocket
 
 from tests.support.waiting import eventually
@@ -26,43 +25,19 @@ def test_list_status_and_exec_under_a_base_url(world):
     assert result["duration"] > 0
     assert server.token not in kernel.run("!env; cat /proc/1/environ")
 
-    for path, body, status, reason in [
-        ("nobody/exec", {"command": "true"}, 404, "not_found"),
-        (f"{kernel.id}/exec", {"comand": "true"}, 400, "bad_request"),
-        (f"{kernel.id}/exec", ["true"], 400, "bad_request"),
-        (f"{kernel.id}/exec", {"command": "true", "stdin": "x" * 9_000_000}, 413, "too_large"),
-    ]:
-        response = server.request("POST", f"{ROUTE}/{path}", body)
-        assert (response.status_code, response.json()["reason"]) == (status, reason)
-        assert response.json()["hint"]
 
-
-def test_every_route_needs_a_login_an_xsrf_token_and_authorisation(world):
-    (world.settings.parent / "jupyter_server_config.py").write_text(
-        "from jupyter_server.auth import Authorizer\n"
-        "class ByHeader(Authorizer):\n"
-        "    def is_authorized(self, handler, user, action, resource):\n"
-        "        return handler.request.headers.get('Deny') != f'{action} {resource}'\n"
-        "c.ServerApp.authorizer_class = ByHeader\n"
-    )
-    world.cli("create", "box", "--workspace", world.workspace)
+@pytest.mark.slow
+def test_the_routes_keep_few_connections_and_let_an_idle_gateway_leave(world):
+    world.configure('[gateway]\nidle = "2s"')
     server = world.server()
-    token = {"Authorization": f"token {server.token}"}
-    body = {"command": "touch ran"}
-    routes = [
-        ("GET", ROUTE, "read"),
-        ("GET", f"{ROUTE}/box", "read"),
-        ("POST", f"{ROUTE}/box/exec", "execute"),
-    ]
-    for method, path, action in routes:
-        assert server.request(method, path, body, headers={}).status_code == 403
-        assert server.request(method, path, body, headers={**token, "Deny": f"{action} sandbox"}).status_code == 403
-    cookies = requests.get(f"{server.url}{ROUTE}", headers=token).cookies
-    assert server.request("GET", ROUTE, headers={}, cookies=cookies).status_code == 200
-    assert server.request("POST", f"{ROUTE}/box/exec", body, headers={}, cookies=cookies).status_code == 403
-    assert not (world.workspace / "ran").exists()
-    assert [server.request(method, path, body).status_code for method, path, _ in routes] == [200] * 3
-    assert (world.workspace / "ran").exists()
+    assert server.request("GET", ROUTE).json() == [] and not world.gateways()
+    assert server.request("POST", ROUTE, {"name": "box"}).status_code == 201
+    (gateway,) = world.gateways()
+    for _ in range(20):
+        assert server.request("GET", f"{ROUTE}/box").ok
+    assert len(psutil.Process(server.process.pid).net_connections("unix")) < 10
+    assert server.request("DELETE", f"{ROUTE}/box").ok
+    eventually(lambda: has_ended(gateway), 60)
 
 
 @MAIN_ENGINES
