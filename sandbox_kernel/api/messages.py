@@ -83,7 +83,7 @@ class Create(Request, kw_only=True):
     image: Text | None = None
     """host, or the name of an image."""
     workspace: HostPath | None = None
-    """The folder to share, created if missing. Without it, the sandbox has its own, which outlives it only if it has a name."""
+    """The folder to share, created if missing. Without it, the sandbox has its own, which is kept if it has a name."""
     memory: Text | None = None
     """Such as 512M or 4GiB."""
     cpus: float | None = None
