@@ -83,9 +83,8 @@ def _on(engine: str, daemon: object, rounds: int) -> list[bool]:
     met = {name: after[name] - before[name] <= MOST_GROWTH for name in after}
     for name, is_met in met.items():
         figures = f"{before[name] / MIB:.0f} MiB before, {after[name] / MIB:.0f} MiB at its peak"
-        print(
-            f"{engine:12}{name + ' memory':32}{figures}; at most {MOST_GROWTH >> 20} more: {'met' if is_met else 'MISSED'}"
-        )
+        verdict = f"at most {MOST_GROWTH >> 20} more: {'met' if is_met else 'MISSED'}"
+        print(f"{engine:12}{name + ' memory':32}{figures}; {verdict}")
     return list(met.values())
 
 

@@ -70,8 +70,9 @@ class Session:
             if field.is_host_path and isinstance(path := values.get(field.name, field.default), str) and path:
                 values[field.name] = os.path.abspath(os.path.expanduser(path)) if "\0" not in path else path
             if field.is_spelled and isinstance(path := values.get(field.name), str):
+                slash = "/" * (str(given.get(field.name)).endswith("/") and not path.endswith("/"))  # it means a folder
                 with contextlib.suppress(UnicodeEncodeError):  # refused below
-                    values[field.name] = spell(unspell(path))
+                    values[field.name] = spell(unspell(path)) + slash
         if "caller" in operation.request.__struct_fields__:
             values["caller"] = await self._caller(operation, values.get("profile"))
         try:

@@ -22,7 +22,10 @@ def listing(found: dict[str, Any]) -> str | Table:
             entry["path"] + ending + " (unreadable)" * entry["unreadable"],
         )
 
-    rows = [*map(row, found["entries"]), *[("", "", "", "… and more: raise the limit")] * found["truncated"]]
+    rows = [
+        *map(row, found["entries"]),
+        *[("", "", "", "… and more: raise the limit, or list less")] * found["truncated"],
+    ]
     return Table(("MODE", "BYTES", "MODIFIED", "PATH"), rows) if rows else "It is empty."
 
 

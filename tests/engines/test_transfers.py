@@ -76,6 +76,7 @@ def test_a_file_gets_a_new_name_or_goes_into_a_folder(box, inside, host, monkeyp
     assert contents(inside) == {"a": b"a", "b": b"a", "new": None, "new/a": b"a"}
     monkeypatch.chdir(fill(host / "d", {"other": b""}))
     assert [box.download(*given).target for given in (["t/b"], ["t/b", host])] == [f"{host}/d/b", f"{host}/b"]
+    assert box.download("t/b", "new/").target == f"{host}/d/new/b"
     with refused("no_such_file", "on the host"):
         box.upload(host / "none")
     with refused("no_such_file", "in the sandbox"):
@@ -110,16 +111,19 @@ def test_a_download_makes_only_harmless_files_and_folders(box, inside, host):
 
 
 def test_a_download_is_refused_where_the_host_would_run_it(box, inside, host, shared_world):
-    box.write_many({"t/a": "x", "t/.jupyter/sandbox.toml": "x", "t/old/lib/x.pth": "x"})
+    box.write_many(dict.fromkeys(("t/a", "t/.jupyter/sandbox.toml", "t/.npmrc", "t/old/lib/x.pth"), "x"))
     fill(host, {"old/pyvenv.cfg": b""})
     settings = shared_world.settings.read_text()
     for target in (host / ".bashrc", host / ".git/hooks/pre-commit", host / "old/lib/a", shared_world.settings):
         with refused("protected"):
             box.download("t/a", target, overwrite=True)
-    assert [item.path for item in box.download("t", shared_world.home, overwrite=True).skipped] == [".jupyter"]
+    assert [item.path for item in box.download("t", shared_world.home, overwrite=True).skipped] == [
+        ".jupyter",
+        ".npmrc",
+    ]
     assert [item.path for item in box.download("t", host).skipped] == ["old"]
     assert shared_world.settings.read_text() == settings
-    assert contents(host).keys() == {"a", "old", "old/pyvenv.cfg", ".jupyter", ".jupyter/sandbox.toml"}
+    assert contents(host).keys() == {"a", "old", "old/pyvenv.cfg", ".jupyter", ".jupyter/sandbox.toml", ".npmrc"}
 
 
 def test_a_download_replaces_only_on_request_and_keeps_what_it_replaced(box, inside, host):

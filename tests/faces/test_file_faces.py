@@ -71,6 +71,8 @@ def test_a_notebook_writes_a_cell_and_reads_it_but_cannot_reach_the_host(shared_
     assert (shared_world.workspace / "made/a.py").read_text() == "if x:\n    {y} 1\n"
     code = "found = %sandbox read -q made/a.py --limit 1\nlisted = %sandbox ls -q made\n"
     assert kernel.run(code + "print(found.content, listed.entries[0]['path'])").stdout == "if x:\n made/a.py\n"
+    fill(shared_world.workspace, {"long": bytes(2 << 20)})
+    assert "more than 1 MiB" in kernel.run("%sandbox read long").stream("stderr")
     assert "may not call 'download'" in kernel.run(f"%sandbox download made {shared_world.home}/out").stream("stderr")
     assert not (shared_world.home / "out").exists()
 
@@ -114,6 +116,17 @@ def test_keys_and_settings_within_a_root_are_not_uploaded(shared_world, box):
         assert other.exec("ls -d all/project all/.ssh").stdout == "all/project\n"
         other.upload(keys / "id")
         assert other.read("id") == "made up"
+
+
+def test_an_agent_cannot_upload_the_file_that_a_secret_comes_from(shared_world, box):
+    root = fill(shared_world.home / "root", {"key": b"a-made-up-value", "notes": b"fine"})
+    shared_world.configure(f'[profiles.keyed.secrets.KEY]\nfrom_file = "{root}/key"\nhosts = ["api.example.test"]')
+    with Sandbox.create(profile="keyed") as keyed, Session(Terms(agent="any", roots=[str(root)])) as session:
+        keyed.share()
+        with refused("forbidden", "secrets"):
+            asyncio.run(session.invoke(f.UPLOAD, {"sandbox": keyed.id, "source": root / "key"}))
+        asyncio.run(session.invoke(f.UPLOAD, {"sandbox": keyed.id, "source": root}))
+        assert [entry.path for entry in keyed.ls("root")] == ["root/notes"]
 
 
 def test_a_shared_workspace_is_not_synced_into_itself_nor_its_protected_files_uploaded_over(shared_world, box):

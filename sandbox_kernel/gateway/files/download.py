@@ -36,10 +36,11 @@ class Download:
         self._room = files.plan.disk
         self._saving = threading.Lock()
 
-    async def run(self) -> None:
+    async def run(self, is_a_folder: bool) -> None:
+        """`is_a_folder` says that the target is one, even if it is not there yet."""
         found = await self._list()
         with on_host(self.target):
-            self._tree = await to_completion(self._open, found[""].kind == "file")
+            self._tree = await to_completion(self._open, found[""].kind == "file", is_a_folder)
         with self._tree:
             wanted = await to_completion(self._choose, found)
             self._tally.total = sum(entry.size for entry in wanted.values())
@@ -64,9 +65,9 @@ class Download:
             )
         return {"": top, **found}
 
-    def _open(self, is_file: bool) -> Tree:
+    def _open(self, is_file: bool, is_a_folder: bool) -> Tree:
         """The nearest folder above the target that exists."""
-        if is_file and os.path.isdir(self.target):
+        if is_file and (is_a_folder or os.path.isdir(self.target)):
             self.target = os.path.join(self.target, os.path.basename(os.path.normpath(self._files.full(self._source))))
         self._bounds.require_writable(self.target)
         base = os.path.dirname(self.target)

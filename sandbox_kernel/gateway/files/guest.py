@@ -19,7 +19,7 @@ from ..link import Link
 from ..planning import Plan
 from .replies import Entry, Reply, failure, native, shown, spelled
 
-_MAX_NAMES = 32 << 20
+_MAX_NAMES = 48 << 20
 _PIECE = 1 << 20
 
 
@@ -60,14 +60,19 @@ class GuestFiles:
         return None
 
     async def walk(
-        self, path: str, depth: int = MAX_DEPTH, limit: int = MAX_ENTRIES, skip: Iterable[str] = ()
+        self,
+        path: str,
+        depth: int = MAX_DEPTH,
+        limit: int = MAX_ENTRIES,
+        skip: Iterable[str] = (),
+        room: int = _MAX_NAMES,
     ) -> tuple[dict[str, Entry], bool]:
         """What a folder holds, by relative path, each folder before its own; and whether a limit cut that short.
 
         No link is entered, nor anything that has a name in `skip`. No path has an empty name, `.` or `..` in it.
+        `room` is for all the paths and links' texts together, in characters.
         """
         found: dict[str, Entry] = {}
-        room = _MAX_NAMES
         async with self._open("walk", path, depth=depth, limit=limit, skip=list(map(spelled, skip))) as channel:
             while (reply := await self._reply(channel)).truncated is None:
                 if reply.unreadable is not None:
@@ -82,7 +87,7 @@ class GuestFiles:
                 is_beyond = len(found) >= limit or entry.path.count("/") >= depth
                 if name in ("", ".", "..") or not has_folder or is_beyond or entry.path in found:
                     raise self._broken()
-                if (room := room - len(entry.path) - len(entry.target or "")) < 0:
+                if (room := room - len(path) - len(entry.path) - len(entry.target or "")) < 0:
                     return found, True
                 found[entry.path] = entry
         return found, bool(reply.truncated)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from ...errors import SandboxError
 from ...hostfs.marks import Marks
-from ...policy.folders import SYSTEM, HostFolders, within
+from ...policy.folders import SYSTEM, within
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook
+from ..planning import Plan
 from .replies import shown
 
 RUN_BY_HOST = "the host runs what is in it"
@@ -27,23 +28,29 @@ _REASONS = {
 class Bounds:
     """For a transfer from or to `top`, which has no link in it. `roots` are an agent's."""
 
-    def __init__(self, top: str, roots: Sequence[str], host: HostFolders, marks: Marks) -> None:
-        self.top = top
+    def __init__(self, top: str, roots: Sequence[str], plan: Plan, marks: Marks) -> None:
+        self.top, host = top, plan.sharing.host
         self._root = max((root for root in roots if within(top, root)), key=len, default=None)
         self._host, self._marks = host, marks
-        # The user who names a private folder means it.
-        self._private = {path: what for path, what in host.private.items() if not within(self._root or top, path)}
+        # The user who names a private place means it.
+        named, private = self._root or top, {**host.private, **dict.fromkeys(_secret_files(plan), "your secrets")}
+        self._private = {path: what for path, what in private.items() if not within(named, path)}
+        self._dotfiles = tuple(start for home in host.homes if not named.startswith(start := f"{home}/."))
         code = (*SYSTEM, *host.programs, *host.links)
         self._fixed = [path for path in (*code, *host.private) if within(path, top) or within(top, path)]
 
     def unreadable(self, path: str) -> str | None:
         """Why it may not be copied into a sandbox."""
-        return next((f"it holds {what}" for private, what in self._private.items() if within(path, private)), None)
+        if path.startswith(self._dotfiles):
+            return "it lies among your keys and settings"
+        return next((f"it lies among {what}" for place, what in self._private.items() if within(path, place)), None)
 
     def unwritable(self, path: str, is_there: bool) -> str | None:
         """Why a guest's file may not be put at `path`, given that the folder which holds it is fine."""
         if fixed := next((other for other in self._fixed if within(path, other)), None):
             return f"it lies among {self._host.private[fixed]}" if fixed in self._host.private else RUN_BY_HOST
+        if why := self.unreadable(path):
+            return why
         is_module = path.endswith(_MODULES) and any(within(path, folder) for folder in self._host.sources)
         if is_module or is_in_hook(path.removeprefix(self._root or "")):
             return RUN_BY_HOST
@@ -70,6 +77,12 @@ def on_host(path: str) -> Iterator[None]:
     except OSError as error:
         message = f"{shown(path)} on the host cannot be used: {error.strerror}."
         raise SandboxError(_REASONS.get(error.errno or 0, "file_error"), message, "Check it and its folder.") from None
+
+
+def _secret_files(plan: Plan) -> list[str]:
+    home = plan.network_source.caller.home
+    written = filter(None, (secret.from_file for secret in plan.settings.profile.secrets.values()))
+    return [os.path.realpath(home + path[1:] if path.startswith("~") else path) for path in written]
 
 
 def _is_environment(folder: str) -> bool:

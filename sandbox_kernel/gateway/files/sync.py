@@ -19,6 +19,7 @@ from ...errors import SandboxError
 from ...hostfs.tree import Stamp, Tree
 from ...wire.records import DRAFT_PREFIX
 from ..link import Link
+from ..tasks import Tasks
 from .guest import GuestFiles
 from .hosting import Bounds, on_host
 from .replies import shown, spelled
@@ -49,7 +50,7 @@ class Sync:
         self._problems: list[str] = []
         self._prompted = asyncio.Event()
         self._watcher = Watcher(self._prompted.set)
-        self._task: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
         self._is_stopped = False
 
     def describe(self) -> f.Sync:
@@ -66,14 +67,12 @@ class Sync:
         """Returns after the first copy."""
         await self._look(tally)
         if not self._is_stopped:
-            self._task = asyncio.create_task(self._follow())
+            self._tasks.spawn(self._follow())
 
     async def stop(self) -> None:
         self._is_stopped = True
         self._watcher.close()
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await self._tasks.cancel()
 
     async def _follow(self) -> None:
         while True:

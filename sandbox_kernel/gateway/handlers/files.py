@@ -15,6 +15,8 @@ from ..files.replies import native, spelled
 from ..planning.etc import HOME
 from .call import Call, pair
 
+_MAX_FOR_A_GUEST = 1 << 20
+
 
 @contextlib.asynccontextmanager
 async def guest_files(call: Call) -> AsyncIterator[GuestFiles]:
@@ -41,7 +43,7 @@ async def ls(call: Call, request: f.Ls) -> f.Listing:
                 top = led_to if (led_to := await files.stat(path)).kind == "folder" else top
         if top.kind != "folder":
             return f.Listing([_describe(request.path, top)], False)
-        found, truncated = await files.walk(path, request.depth, request.limit)
+        found, truncated = await files.walk(path, request.depth, request.limit, room=_room(call))
     entries = []
     for name in sorted(found, key=lambda name: name.split("/")):
         is_plain = request.path == "." and name.partition("/")[0] != "~"
@@ -50,8 +52,8 @@ async def ls(call: Call, request: f.Ls) -> f.Listing:
 
 
 async def read(call: Call, request: f.Read) -> f.Content:
-    async with guest_files(call) as files, call.sandbox.reading:
-        data, size, more = await files.lines(guest_path(request.path), request.offset, request.limit, f.MAX_READ_BYTES)
+    async with guest_files(call) as files:
+        data, size, more = await files.lines(guest_path(request.path), request.offset, request.limit, _room(call))
     try:
         content = (base64.b64encode(data) if request.encoding == "base64" else data).decode()
     except UnicodeDecodeError as error:
@@ -118,6 +120,11 @@ async def rm(call: Call, request: f.Rm) -> f.Done:
     async with guest_files(call) as files:
         await files.remove(guest_path(request.path), request.recursive, request.missing_ok)
     return f.Done(request.path)
+
+
+def _room(call: Call) -> int:
+    """A guest can have many calls under way, and leave their replies in the gateway's memory."""
+    return _MAX_FOR_A_GUEST if call.principal.sandbox else f.MAX_READ_BYTES
 
 
 def _decoded(path: str, text: str, encoding: f.Encoding) -> bytes:

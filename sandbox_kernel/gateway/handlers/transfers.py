@@ -39,7 +39,7 @@ async def download_files(call: Call, request: f.Download) -> f.Transfer:
     async with guest_files(call) as files:
         bounds = await _bounds(call, files, request.target)
         download = Download(files, guest_path(request.source), bounds, saved if request.overwrite else None, tally)
-        await download.run()
+        await download.run(is_a_folder=request.target.endswith("/"))
     call.record("file-read", path=request.source, size=tally.size, files=tally.files)
     await tally.finish()
     transfer = tally.describe(request.source, spelled(download.target))
@@ -98,7 +98,7 @@ async def _stop(call: Call, sync: Sync) -> None:
 
 async def _bounds(call: Call, files: GuestFiles, path: str) -> Bounds:
     top, roots = await asyncio.to_thread(call.host_path, native(path)), call.client.terms and call.client.terms.roots
-    return Bounds(top, roots or (), files.plan.sharing.host, call.gateway.marks)
+    return await asyncio.to_thread(Bounds, top, roots or (), files.plan, call.gateway.marks)
 
 
 def _target(request: f.Upload | f.StartSync) -> str:
