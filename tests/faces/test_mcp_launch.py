@@ -95,7 +95,8 @@ def test_a_folder_that_stands_in_for_an_unsafe_one_is_never_the_agents(world):
             early.append(agent.begin("call_tool", "sandbox_exec", {"sandbox": "box", "command": "touch early"}))
             concurrent.futures.wait(early[-1:], timeout=0.05)
         assert creating.result().structured_content["error"]["reason"] == "forbidden"
-        assert all(call.result(100).is_error for call in early)
+        reasons = {call.result(100).structured_content["error"]["reason"] for call in early}
+        assert reasons <= {"not_found", "sandbox_busy"}
         agent.ok("create", name="box", workspace="src")
         agent.sh("touch early", sandbox="box")
     assert list(world.home.rglob("early")) == [world.workspace / "src/early"]
