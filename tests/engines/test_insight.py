@@ -1,6 +1,7 @@
 """Stats, health and the limits' events, on every engine."""
 
 import contextlib
+import re
 import signal
 
 import psutil
@@ -8,6 +9,7 @@ import pytest
 
 from sandbox_kernel import Sandbox
 from sandbox_kernel.engines import docker_daemon
+from sandbox_kernel.engines.docker_address import Address
 from sandbox_kernel.engines.inside import Inside
 from sandbox_kernel.engines.meter import from_daemon
 from tests.support.waiting import eventually
@@ -65,11 +67,9 @@ def test_the_other_ways_to_measure_agree(box, shared_world, engine):
     box.exec(BURN)
     with holding(box, 60) as process:
         if engine == "docker":
-            daemon = docker_daemon.reach(shared_world.daemon.url.removeprefix("unix://"))
-            (name,) = (
-                line.rpartition("/")[2] for line in {path for _, path in Inside(process.pid).groups()} if line[9:]
-            )
-            other = from_daemon(daemon.stats(name))
+            daemon = docker_daemon.reach(Address(shared_world.daemon.url))
+            container = re.search("[0-9a-f]{64}", str(Inside(process.pid).groups()))[0]
+            other = from_daemon(daemon.stats(container))
         else:
             other = Inside(process.pid).usage()
         found = box.stats()

@@ -163,7 +163,7 @@ def test_followers_get_each_event_once_from_any_gateway(world):
 
 @pytest.mark.slow
 def test_an_end_says_why(world):
-    with Sandbox.create("brief", lifetime="2s") as brief:
+    with Sandbox.create("brief", lifetime="3s") as brief:
         assert "jupyter sandbox extend brief" in brief.health().warnings[0].hint
         assert brief.events(kind="deleted", follow=True, timeout=60)[0].details == {"cause": "lifetime"}
     orphan = Sandbox.create("orphan")
@@ -174,7 +174,9 @@ def test_an_end_says_why(world):
 
 
 def test_info_holds_nothing_private_and_starts_no_box(world):
-    world.configure('[regions.lab]\n[ceiling]\nmemory = "1GiB"', cpus=1)
+    world.configure(
+        '[regions.lab]\nengine = "docker"\nhost = "unix:///private/place.sock"\n[ceiling]\nmemory = "1GiB"', cpus=1
+    )
     found = world.json("info")
     assert (found["version"], found["regions"]) == (sandbox_kernel.__version__, ["lab"])
     assert {engine["name"]: engine["found"] for engine in found["engines"]} == {"bubblewrap": True, "docker": False}
