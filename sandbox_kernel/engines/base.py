@@ -39,6 +39,8 @@ class Volume:
 class Capabilities:
     mount: bool = True
     """Whether a box can be given this machine's files. If not, its spec has `volumes` and `etc`, and no `mounts`."""
+    place: str = ""
+    """Where its volumes are. Those of another place are other volumes, whatever their names."""
     key_files: tuple[str, ...] = ()
     """What gives control of the engine, and so must be out of every guest's reach."""
 

@@ -33,7 +33,9 @@ class Docker(Engine):
 
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
         daemon = docker_daemon.reach(docker_address.find(region, variables))
-        return Capabilities(not region.sync and daemon.sees(folder), tuple(daemon.address.tls_files))
+        return Capabilities(
+            not region.sync and daemon.sees(folder), daemon.address.url, tuple(daemon.address.tls_files)
+        )
 
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
         daemon = await asyncio.to_thread(_daemon_for, spec, site)

@@ -9,6 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ class Daemon:
         except (docker.errors.DockerException, OSError) as error:
             hint = START if address.path else "Check the address, and that the TLS files are that daemon's."
             raise EngineUnavailable(f"Docker did not answer at {address} ({_cause(error)}).", hint) from error
+        self._ahead = _skew(info.get("SystemTime") or "")
         security = " ".join(info.get("SecurityOptions") or [])
         podman = any("Podman" in component["Name"] for component in components)
         supports = {"memory": "MemoryLimit", "processes": "PidsLimit", "cpus": "CpuCfsQuota"}
@@ -228,7 +230,7 @@ class Daemon:
 
     def memory_kills(self, name: str, since: float) -> int:
         filters = {"container": name, "event": "oom"}
-        window = f"{since:.3f}", f"{time.time() + 0.1:.3f}"
+        window = f"{since + self._ahead:.3f}", f"{time.time() + self._ahead + 0.1:.3f}"
         try:
             with self._client() as api, contextlib.closing(api.events(*window, filters=filters, decode=True)) as events:
                 return sum(1 for _ in events)
@@ -250,6 +252,14 @@ class Daemon:
                 yield api
         except SandboxError as error:
             raise EngineUnavailable(error.message, error.hint) from error
+
+
+def _skew(its_time: str) -> float:
+    """A daemon that is asked for events up to a time waits until its own clock gets there."""
+    with contextlib.suppress(ValueError):
+        if abs(ahead := datetime.fromisoformat(its_time).timestamp() - time.time()) > 2:
+            return ahead + 1
+    return 0.0
 
 
 def _failure(action: str, error: Exception) -> SandboxError:

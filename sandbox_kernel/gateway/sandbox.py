@@ -142,7 +142,7 @@ class Sandbox:
         async with self._changing:
             if self.link:
                 await self.patrol.measure_disk(0.05)
-                await self._stop_box(self.link)
+                await self._stop_box(self.link, self.plan)
                 await self.patrol.last_look()
             await self.twoway.release()
             if self.plan:
@@ -163,14 +163,14 @@ class Sandbox:
         await self.twoway.sync()
         await self.patrol.after_cell(cell)
 
-    async def _stop_box(self, link: Link) -> None:
-        """For good. A lost box may have left work in its volume, which takes another to fetch."""
+    async def _stop_box(self, link: Link, last: Plan | None) -> None:
+        """`last` is its plan, if no more boxes will have that. One that was lost may have left work to fetch."""
         await self.twoway.before_stop()
         was_lost = not link.alive
         await link.stop()
-        if was_lost and self.twoway.is_behind and self.plan:
+        if was_lost and self.twoway.is_behind and last:
             with contextlib.suppress(SandboxError):
-                link = await self._boot(self.plan, lambda _: None)
+                link = await self._boot(last, lambda _: None)
                 await self.twoway.before_stop()
                 await link.stop()
 
@@ -194,8 +194,7 @@ class Sandbox:
                 earlier.close()
             if not (self.link and self.link.alive and earlier and earlier.box == plan.box):
                 if self.link:
-                    await self.twoway.before_stop()
-                    await self.link.stop()
+                    await self._stop_box(self.link, None if earlier and earlier.box == plan.box else earlier)
                 await self._services.insight.admit(self, plan)
                 self.link = await self._boot(plan, progress)
                 self._services.insight.watch(self, self.link)

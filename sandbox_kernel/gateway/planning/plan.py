@@ -240,7 +240,9 @@ def make_plan(
     found_secrets = secrets.plan_secrets(profile, caller, is_private)
     if not can.mount:
         hidden, is_own = (*image.hidden, *logins), space.path == str(folders.own_workspace)
-        spec, synced, remarks = volumes.without_mounts(spec, space, sharing, hidden, profile.unprotect, is_own)
+        spec, synced, remarks = volumes.without_mounts(
+            spec, space, sharing, hidden, profile.unprotect, is_own, can.place
+        )
     return Plan(
         profile_name=request.profile,
         settings=settings,

@@ -57,7 +57,13 @@ def refuse_extras(extras: Sequence[Extra]) -> None:
 
 
 def without_mounts(
-    spec: BoxSpec, space: Workspace, sharing: Sharing, hidden: Iterable[str], unprotect: tuple[str, ...], is_own: bool
+    spec: BoxSpec,
+    space: Workspace,
+    sharing: Sharing,
+    hidden: Iterable[str],
+    unprotect: tuple[str, ...],
+    is_own: bool,
+    where: str,
 ) -> tuple[BoxSpec, tuple[Synced, ...], list[str]]:
     """The workspace comes first. A protected folder is a read-only volume of its own. Last come notes."""
     top = sharing.mounts[0]
@@ -74,7 +80,7 @@ def without_mounts(
     is_users = space.shared and top.source == space.path
     workspace = Synced(
         top.source,
-        _name(top.source, top.writable),
+        _name(where, top.source, top.writable),
         top.writable,
         inode=sharing.pins[top.source].inode,
         skipped=(*unsent, *folders),
@@ -89,7 +95,7 @@ def without_mounts(
     for path in folders:
         source = f"{space.path}/{path}"
         inner = tuple(os.path.relpath(other, path) for other in unsent if within(other, path))
-        synced.append(Synced(source, _name(source, False), False, skipped=inner))
+        synced.append(Synced(source, _name(where, source, False), False, skipped=inner))
         volumes += [Volume(synced[-1].volume, f"{place}/{path}", False) for place in places]
     volumes += [Volume(each.volume, each.door) for each in synced]
     files = {name: text for name, text in etc.generated((GUEST_ID, GUEST_ID)).items() if name != "nsswitch.conf"}
@@ -98,8 +104,8 @@ def without_mounts(
     return replace(spec, mounts=(), masks=(), volumes=tuple(volumes), etc=files), tuple(synced), notes
 
 
-def _name(source: str, writable: bool) -> str:
-    return f"files-{digest(source, writable, length=12)}"
+def _name(where: str, source: str, writable: bool) -> str:
+    return f"files-{digest(where, source, writable, length=12)}"
 
 
 def _is_environment(path: str) -> bool:

@@ -139,7 +139,7 @@ class Keeper:
             try:
                 far = self._far = self._far if self._far and self._far.link is link else await Far.open(link)
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._work, far, report)
-                self._patrol.disk.elsewhere = far.used + report.refused
+                self._patrol.disk.elsewhere = far.used + report.unsynced
             except ProtocolError as error:
                 link.fail(error)
             except OSError as error:

@@ -56,6 +56,7 @@ class Pair:
                 push(round, steps.push)
                 if not (steps.aside or round.is_stale):
                     break
+        report.unsynced += sum(each.there.size for each in self._base.values() if each.there and not each.here)
 
     def _look(
         self, synced: Synced, tree: Tree, far: Far, measured: list[str]

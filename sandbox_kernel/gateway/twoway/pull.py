@@ -119,7 +119,7 @@ def _keep(round: Round, path: str, saved: settle.Saved) -> None:
 
 def _refuse(round: Round, path: str, growth: int) -> None:
     round.report.events[OVER_LIMIT].append(path)
-    round.report.refused += growth
+    round.report.unsynced += growth
 
 
 @contextlib.contextmanager

@@ -29,8 +29,8 @@ class Report:
     """Of one round. The keys are what happened, and the values the paths."""
 
     events: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    refused: int = 0
-    """Bytes that the disk limit kept from coming back."""
+    unsynced: int = 0
+    """Bytes that stay in the volume."""
     is_behind: bool = False
     """Whether the host failed to take some of the guest's work."""
     has_saved: bool = False

@@ -1,0 +1,156 @@
+"""Regions, on a real Docker daemon that cannot see the workspace."""
+
+import os
+import shutil
+
+import pytest
+import trustme
+
+from sandbox_kernel import Sandbox, SandboxError
+from tests.support import daemons
+from tests.support.internet import Internet
+from tests.support.waiting import eventually
+from tests.support.world import World, has_ended
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def far():
+    with daemons.far_dockerd() as daemon:
+        daemon.kernel_image()
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def home(far):
+    """Its DOCKER_HOST is the far daemon's socket, and its region `far` is the same daemon over TLS."""
+    with World(far) as world:
+        shutil.copytree(far.cert_path, world.home / ".docker/far")
+        world.regions = f'[regions.far]\nhost = "{far.tcp}"\ncert_path = "~/.docker/far"\nimage = "{daemons.IMAGE}"\n'
+        yield world
+
+
+@pytest.fixture
+def world(home, request):
+    home.workspace = home.home / request.node.name[:30]
+    home.workspace.mkdir()
+    home.configure(home.regions)
+    return home
+
+
+def refusal(**options):
+    with pytest.raises(SandboxError) as raised:
+        Sandbox.create(**options)
+    return raised.value
+
+
+def test_a_notebook_works_there_with_its_files_network_and_secrets(world, far):
+    folder, os.environ["KEY"] = world.workspace, "canary-value"
+    (folder / ".git").mkdir()
+    for name in ("in.txt", ".git/config", ".envrc"):
+        (folder / name).write_text("host")
+    with Internet(world) as internet:
+        api = internet.api("a.test:443", "b.test:443")
+        secret = 'secrets.KEY = { from_env = "KEY", hosts = ["a.test"] }\n[ceiling]\nmemory = "700M"\n'
+        internet.configure(secret + world.regions, region="far", allow_net=[])
+        kernel = internet.kernel()
+        for direct in (False, True):
+            kernel.ok(f"import os; fetch('https://a.test/', {{'X-Api-Key': os.environ['KEY']}}, direct={direct})")
+        assert "Blocked: b.test" in kernel.ok("fetch('https://b.test/')").stdout
+        assert api.header("x-api-key") == ["canary-value"] * 2
+    (container,) = (far.api.inspect_container(found) for found in far.containers())
+    assert {mount["Type"] for mount in container["Mounts"]} == {"volume"}
+    status = Sandbox.connect(kernel.id).status()
+    assert (status.region, far.tcp in status.isolation) == ("far", True)
+    assert container["HostConfig"]["Memory"] == status.limits["memory"].value <= 700 << 20
+    assert kernel.value("os.getcwd(), pwd.getpwuid(os.getuid())[0]", "import pwd") == (str(folder), "sandbox")
+
+    (folder / "in.txt").write_text("edited")
+    kernel.ok("open('out.txt', 'w').write(open('/workspace/in.txt').read()); os.remove('in.txt')")
+    assert ((folder / "out.txt").read_text(), (folder / "in.txt").exists()) == ("edited", False)
+    assert [path.read_text() for path in world.state.glob("replaced/*/in.txt")] == ["edited"]
+    assert (kernel.value("open('.git/config').read()"), kernel.error("open('.git/config', 'w')")) == ("host", "OSError")
+    assert "put back" in kernel.ok("open('.envrc', 'w').write('guest')").stdout
+    assert (folder / ".envrc").read_text() == "host"
+    kernel.manager.shutdown_kernel()
+    assert (world.leftovers(), far.volumes()) == ([], [])
+
+
+def test_a_sandbox_keeps_its_work_through_conflicts_lost_boxes_and_resets(world, far):
+    def lose_box():
+        far.api.remove_container(far.containers()[0], force=True)
+        eventually(lambda: box.status().state == "stopped" and not far.containers())
+
+    folder = world.workspace
+    box = Sandbox.create(region="far", workspace=folder)
+    box.write("by-operation", "written")
+    assert (folder / "by-operation").read_text() == "written"
+    box.bg("touch ~/installed; until [ -e go ]; do sleep 0.1; done; echo done > by-job; sleep 600")
+    (folder / "go").touch()
+    eventually((folder / "by-job").exists, 60)
+
+    lose_box()
+    (files,) = (name for name in far.volumes() if "-files-" in name)
+    place = f"{far.api.inspect_volume(files)['Mountpoint']}/by-operation"
+    with open(place, "w") as unsynced:
+        unsynced.write("guest")
+    (folder / "by-operation").write_text("host")
+    result = box.exec("test -e ~/installed && cat by-operation")
+    (copy,) = folder.glob("by-operation.conflict-*")
+    assert (result.stdout, copy.read_text()) == ("host", "guest")
+    assert [copy.name in notice for notice in result.notices] == [True]
+
+    lose_box()
+    far.api.remove_volume(files)
+    box.reset()
+    assert box.exec("test ! -e ~/installed && cat by-job").stdout == (folder / "by-job").read_text() == "done\n"
+
+    lose_box()
+    with open(place, "w") as unsynced:
+        unsynced.write("last words")
+    box.destroy()
+    assert ((folder / "by-operation").read_text(), world.leftovers(), far.volumes()) == ("last words", [], [])
+
+
+@pytest.mark.parametrize("mode", ["ro", "copy", "review", "none"])
+def test_modes(home, mode):
+    (folder := home.home / mode).mkdir()
+    (folder / "given").write_text("given")
+    home.configure(home.regions, workspace=mode)
+    with Sandbox.create(region="far", workspace=folder) as box:
+        assert box.exec("cat given").stdout == ("" if mode == "none" else "given")
+        assert ("Read-only" in box.exec("echo made > made").stderr) == (mode == "ro")
+    assert os.listdir(folder) == ["given"]
+    if mode == "review":
+        home.cli("apply", cwd=folder)
+        assert (folder / "made").read_text() == "made\n"
+
+
+def test_what_cannot_work_there_is_refused(world, far):
+    for options in ({}, {"region": "far"}):
+        world.configure(world.regions, engine="docker")
+        assert "Set `image`" in refusal(image="host", **options).hint
+    assert refusal(region="fra").hint.startswith("Did you mean 'far'?")
+    world.configure(f'mounts = [{{ source = "{world.workspace}", target = "/data" }}]\n{world.regions}')
+    assert "cannot see this machine's files" in refusal(region="far").message
+    shutil.copytree(far.cert_path, world.workspace / "tls")
+    world.configure(world.regions.replace("~/.docker/far", f"{world.workspace}/tls"))
+    assert "where sandboxed code can reach it" in refusal(region="far", workspace=world.workspace).message
+    daemons.write_tls_files(world.home / ".docker/other", trustme.CA(), "client")
+    world.configure(world.regions + world.regions.replace("far", "other"))
+    checks = {check.name: check for check in Sandbox.doctor().checks}
+    assert (checks["region far"].ok, checks["region other"].ok) == (True, False)
+    assert "CERTIFICATE_VERIFY_FAILED" in checks["region other"].message
+    assert (world.leftovers(), far.volumes()) == ([], [])
+
+
+def test_a_plain_docker_host_is_synced_too_and_a_dead_gateway_leaves_nothing_there(world, far):
+    box = Sandbox.create(image=daemons.IMAGE, workspace=world.workspace)
+    box.exec("echo made > made")
+    assert (world.workspace / "made").read_text() == "made\n"
+    other = Sandbox.create(region="far")
+    assert (len(far.containers()), other.exec("pwd").stdout) == (2, "/workspace\n")
+    (gateway,) = world.gateways()
+    gateway.kill()
+    eventually(lambda: has_ended(gateway) and not world.leftovers() and not far.volumes(), 60)
