@@ -296,7 +296,7 @@ def test_random_work_on_both_sides_ends_alike_and_none_is_lost(rig, seed):
             with contextlib.suppress(OSError):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
             with contextlib.suppress(OSError):
-                chance.choice([put, put, lambda *_: None, lambda *_: path.mkdir()])(path, f"{turn}.{step}")
+                chance.choice([put, put, lambda *_: None, lambda path, _: path.mkdir()])(path, f"{turn}.{step}")
         new = {text for side, old in before.items() for text in {*contents(side).values()} - {*old.values()}}
         assert set(rig.sync()) <= {pair.CONFLICT, pair.REVIVED}
         assert new <= set(rig.agreed().values())
