@@ -68,14 +68,16 @@ class AsyncFiles(AsyncBase):
                 if not events.full():
                     events.put_nowait(None)
 
-        fetching, done, total = asyncio.create_task(fetch()), 0, 0
+        fetching, held, done, total = asyncio.create_task(fetch()), bytearray(), 0, 0
         try:
             while not (fetching.done() and events.empty()) and (event := await events.get()):
                 done, total = done + len(event.stdout or b""), event.total or total
                 if on_progress and not event.progress:
                     on_progress(done, total)
-                if event.stdout:
-                    yield event.stdout
+                held += event.stdout or b""
+                if held and (len(held) >= _PIECE or done == total):  # for `Sandbox`, each piece changes threads
+                    yield bytes(held)
+                    held.clear()
             await fetching
         finally:
             fetching.cancel()

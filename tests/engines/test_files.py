@@ -15,6 +15,8 @@ from sandbox_kernel.client import Session
 from tests.support.files import ODD_NAMES, contents, fill, refused
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.engines("bubblewrap", "docker", "gvisor")
+
 PROTECTED = {".git/config": b"kept", "inner/.envrc": b"kept"}
 BIG = random.Random(1).randbytes(3_000_001)
 

@@ -13,7 +13,8 @@ from sandbox_kernel import Sandbox
 from tests.support.files import ODD_NAMES, contents, fill, refused
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker")
+# What differs by engine is the guest's side, which test_files.py covers.
+pytestmark = pytest.mark.engines("bubblewrap")
 
 LONG_AGO = 1_000_000_000_123_456_789
 
@@ -52,6 +53,7 @@ def becomes(top, wanted):
     eventually(matches, 25)  # less than the time between unprompted looks
 
 
+@pytest.mark.engines("bubblewrap", "docker")
 def test_a_folder_goes_up_and_down_with_its_names_modes_and_times(box, inside, host):
     files = {"big": random.Random(1).randbytes(3_000_001), "a/b/run": b"#!", "empty": b""}
     source = fill(host / "t", files | {os.fsdecode(b"a/" + name): name for name in ODD_NAMES})
@@ -180,6 +182,7 @@ def test_a_transfer_that_is_abandoned_leaves_no_part_of_a_file(box, inside, host
         assert {path.stat().st_size for path in folder.iterdir()} == {60 << 20}
 
 
+@pytest.mark.engines("bubblewrap", "docker")
 def test_sync_follows_changes_and_deletions_and_spares_the_guests_own(box, inside, host):
     skipped = (".git/x", "d/node_modules/x", "__pycache__/x", ".venv/x", "d/.DS_Store")
     fill(host, {"a": b"1", "d/b": b"1", "gone/c": b"1", "turns": b"file", **dict.fromkeys(skipped, b"")})
@@ -215,6 +218,7 @@ def test_a_stopped_sync_copies_no_more(box, inside, host):
     assert len(box.sync_list()) == 1 and not (inside / "wrong").exists()
 
 
+@pytest.mark.slow
 def test_sync_removes_nothing_while_its_source_is_away(box, inside, host):
     source = fill(host / "source", {"a": b"1"})
     box.sync_start(source, "t")
@@ -225,11 +229,14 @@ def test_sync_removes_nothing_while_its_source_is_away(box, inside, host):
     becomes(inside, {"a": b"1", "b": b"2"})
 
 
+@pytest.mark.slow
 def test_sync_outlives_a_reset_and_ends_with_the_sandbox(shared_world, host):
     def watches():
         [gateway] = shared_world.gateways()
-        links = Path(f"/proc/{gateway.pid}/fdinfo").iterdir()
-        return sum(f" ino:{host.stat().st_ino:x} " in path.read_text() for path in links if path.exists())
+        found = shared_world.run(
+            "grep", "-rs", f"^inotify.* ino:{host.stat().st_ino:x} ", f"/proc/{gateway.pid}/fdinfo", status=None
+        )
+        return found.stdout
 
     fill(host, {"a": b"1"})
     with Sandbox.create() as box:

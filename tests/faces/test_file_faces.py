@@ -43,6 +43,7 @@ def on_a_terminal(line, folder):
     return shown
 
 
+@pytest.mark.slow
 def test_the_command_line_pipes_any_bytes_under_any_name(shared_world, box):
     data, name = bytes(range(256)) * 9000, b"-caf\xe9"
     piped("write", "box", "--", name, given=data)
@@ -65,6 +66,7 @@ def test_a_terminal_gets_bars_and_no_escape_sequences(shared_world, box):
     assert b"\x1b" not in shown and rb"\x1b[2J" in shown and rb"\x1b]0;title" in shown
 
 
+@pytest.mark.slow
 def test_a_notebook_writes_a_cell_and_reads_it_but_cannot_reach_the_host(shared_world):
     kernel = shared_world.kernel()
     assert "Wrote 16 bytes to made/a.py" in kernel.run("%%sandbox write made/a.py\nif x:\n    {y} 1\n").stdout
@@ -107,6 +109,7 @@ def test_an_agent_neither_sees_nor_stops_the_users_syncs(shared_world, box, agen
     assert [sync.by for sync in box.sync_stop()] == ["user"]
 
 
+@pytest.mark.slow
 def test_keys_and_settings_within_a_root_are_not_uploaded(shared_world, box):
     keys = fill(shared_world.home / ".ssh", {"id": b"made up"})
     with Session(Terms(agent="wide", roots=[str(shared_world.home)])) as session, refused("forbidden", "keys"):
@@ -118,6 +121,7 @@ def test_keys_and_settings_within_a_root_are_not_uploaded(shared_world, box):
         assert other.read("id") == "made up"
 
 
+@pytest.mark.slow
 def test_an_agent_cannot_upload_the_file_that_a_secret_comes_from(shared_world, box):
     root = fill(shared_world.home / "root", {"key": b"a-made-up-value", "notes": b"fine"})
     shared_world.configure(f'[profiles.keyed.secrets.KEY]\nfrom_file = "{root}/key"\nhosts = ["api.example.test"]')
