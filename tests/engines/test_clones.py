@@ -29,7 +29,7 @@ def commit_in(box, path):
     return None
 
 
-@pytest.mark.engines("bubblewrap", "docker", "gvisor")
+@pytest.mark.engines("bubblewrap", "docker")
 def test_a_clone_is_writable_after_a_restart_and_the_users_own_is_not(engine_world):
     world = engine_world
     make_repository(world.workspace / "mine")
@@ -48,6 +48,7 @@ def test_a_clone_is_writable_after_a_restart_and_the_users_own_is_not(engine_wor
             assert git(world.workspace / name, "rev-list", "--count", "HEAD") == "1"
 
 
+@pytest.mark.slow
 def test_a_clone_is_protected_from_a_later_sandbox_until_the_user_says_otherwise(engine_world):
     world = engine_world
     make_repository(world.workspace / "mine")

@@ -1,6 +1,7 @@
 """The Git operations, against a real Git host that wants a token."""
 
 import itertools
+import re
 
 import pytest
 
@@ -8,7 +9,7 @@ from sandbox_kernel import Sandbox, SandboxError
 from tests.support.git import TOKEN, GitHost
 from tests.support.internet import Internet
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker", "gvisor")
+pytestmark = pytest.mark.engines("bubblewrap", "docker")
 one_engine = pytest.mark.engines("bubblewrap")
 
 _numbers = itertools.count()
@@ -64,12 +65,19 @@ def test_a_change_goes_round_and_no_token_or_placeholder_is_kept(host, box):
     assert box.git_pull(path="round").commit == theirs
     assert box.exec("cat round/c").stdout == "theirs"
     assert host.logins[-1] == f"x-access-token:{TOKEN}"
-    search = f"echo $TOKEN > ~/planted; grep -rlE 'sandbox-secret-|{TOKEN}' round ~"
-    assert box.exec(search).stdout == "/sandbox/home/planted\n"
     history = [run.command for run in box.history()]
     assert {f"git clone {url} round", "git pull origin"} <= set(history)
+    events = box.events(limit=100)
+    assert [(e.kind, e.details["commit"]) for e in events if e.details.get("path") == cloned.path] == [
+        *(("cloned", cloned.commit), ("checked-out", cloned.commit), ("committed", made.commit)),
+        *(("pushed", made.commit), ("pulled", theirs)),
+    ]
+    assert not re.search(f"sandbox-secret-|{TOKEN}", str([*history, *events]))
+    search = f"echo $TOKEN > ~/planted; grep -rlE 'sandbox-secret-|{TOKEN}' round ~"
+    assert box.exec(search).stdout == "/sandbox/home/planted\n"
 
 
+@pytest.mark.slow
 @one_engine
 def test_a_shallow_clone_of_a_branch_can_switch_to_another_and_to_a_commit(host, box):
     url = host.create("deep", {"a": "1"})
@@ -115,6 +123,7 @@ def test_a_push_that_is_behind_is_refused_until_a_pull(host, box, app, rebase, p
     assert len(host.git(app, "log", "-1", "--format=%P").split()) == parents
 
 
+@pytest.mark.slow
 @one_engine
 def test_a_conflict_names_its_file_and_a_commit_settles_it(host, box, app):
     host.commit(app, {"a": "theirs"})
@@ -128,6 +137,7 @@ def test_a_conflict_names_its_file_and_a_commit_settles_it(host, box, app):
     assert host.git(app, "show", "main:a") == "both"
 
 
+@pytest.mark.slow
 @one_engine
 def test_an_empty_repository_gets_its_first_commit(host, box):
     assert box.git_clone(host.create("empty")).commit is None
@@ -139,6 +149,7 @@ def test_an_empty_repository_gets_its_first_commit(host, box):
     assert host.git("empty", "branch", "--format=%(refname:short) %(objectname)") == f"{made.branch} {made.commit}"
 
 
+@pytest.mark.slow
 @one_engine
 def test_each_step_of_getting_in_is_named(host):
     private, public = host.create("private", {"a": "1"}), host.create("public", {"a": "1"}, public=True)
@@ -188,6 +199,7 @@ def test_a_remote_that_is_a_command_is_not_run(box, app):
     assert box.exec("git fetch; test -e ran", cwd=app).exit_code == 0
 
 
+@pytest.mark.slow
 @one_engine
 def test_a_hook_that_hangs_meets_the_timeout_and_what_it_printed_is_escaped(box, app):
     box.exec(

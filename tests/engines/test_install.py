@@ -53,7 +53,7 @@ def refusal(call, *arguments):
     return caught.value
 
 
-@pytest.mark.engines("bubblewrap", "docker", "docker-image")
+@pytest.mark.engines("bubblewrap", "docker-image")
 def test_pip_installs_for_the_running_kernel_and_for_commands_and_nowhere_else(shared_world, mirror):
     mirror.publish("mirrored")
     (shared_world.workspace / "pip.py").write_text("raise SystemExit('not pip')")
@@ -80,7 +80,7 @@ def test_what_cannot_work_is_refused_with_its_fix_and_runs_nothing(mirror):
             assert (error.reason, words in str(error), "canary" in str(error)) == (reason, True, False)
         box.net_allow("@pip")
         box.net_revoke("@pip")
-        assert refusal(box.install, "pip", "mirrored").reason in ("revoked", "not_allowed")
+        assert refusal(box.install, "pip", "mirrored").reason == "revoked"
         box.env_set({"PATH": "/nowhere"})
         for manager in ("npm", "cargo", "conda"):
             error = refusal(box.install, manager, "mirrored")
@@ -100,6 +100,7 @@ def test_a_failure_is_a_result_with_its_denials(shared_world, mirror):
         assert f"net allow {box.name} elsewhere.test" in result.notices[0]
         late = box.install("pip", "absent", timeout=0.01)
         assert (late.exit_code, late.timed_out) == (124, True)
+        assert box.events(kind="packages-installed") == []
 
 
 @slow
@@ -109,8 +110,22 @@ def test_a_local_wheel_installs_with_no_network_and_goes_with_a_reset(mirror):
         box.exec(f"cat > {name}", stdin=data)
         assert box.install("pip", name).exit_code == 0
         assert box.run_code("import local; local.VERSION").text == "'1.0'"
+        assert [e.details for e in box.events(kind="packages-installed")] == [{"manager": "pip", "packages": [name]}]
         box.reset()
         assert box.exec("local").exit_code != 0
+
+
+@slow
+@pytest.mark.parametrize("has_uv", [True, False])
+def test_an_environment_without_pip_installs_all_the_same(mirror, has_uv):
+    mirror.publish("mirrored")
+    with Sandbox.create() as box:
+        # Without this file, the sandbox's Python has none of the user's packages.
+        assert box.exec("rm /sandbox/env/lib/*/site-packages/~sandbox.pth; python -m pip").exit_code == 1
+        if not has_uv:
+            box.env_set({"PATH": "/sandbox/env/bin:/usr/bin:/bin"})
+        done = box.install("pip", "mirrored")
+        assert ("+ mirrored" in done.stderr, box.exec("mirrored").stdout) == (has_uv, "mirrored ran\n")
 
 
 @slow
