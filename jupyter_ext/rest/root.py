@@ -10,6 +10,8 @@ from sandbox_kernel.policy.folders import within
 from sandbox_kernel.text import quoted
 from sandbox_kernel.wire.names import spell, unspell
 
+_LONGEST = 4096
+
 
 @dataclass(frozen=True)
 class Root:
@@ -27,6 +29,9 @@ class Root:
         if not is_near or not within(real := resolve(joined, self.marks), real_root):
             hint = "Give a path relative to that root, with no link on the way that leads out of it."
             raise SandboxError("forbidden", f"{quoted(path)} is outside the Jupyter server's root.", hint)
+        if len(spell(os.fsencode(real))) > _LONGEST:
+            message = f"With the server's root before it, {quoted(path)} is longer than {_LONGEST} characters."
+            raise SandboxError("bad_request", message, "Use a shorter path.")
         if not self.allow_hidden and "/." in real.removeprefix(real_root.rstrip("/")):
             hint = "Use the command line, or start Jupyter with ContentsManager.allow_hidden=True."
             raise SandboxError("forbidden", f"{quoted(path)} is hidden, and this server serves no hidden files.", hint)

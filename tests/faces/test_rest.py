@@ -238,7 +238,8 @@ def test_host_paths_stay_within_the_root(api):
             given = {"body" if route.takes_json else "params": {name: path}}
             assert refusal(api(route.method, route.path.replace("{id}", "box"), **given))[0] == 403, (route.path, path)
     assert list(outside.iterdir()) == [] and not (root / ".ssh").exists()
-    assert refusal(api("POST", "mount", {"folder": ""})) == (400, "bad_request")
+    for path in ("", "x/" * 2048, "x\0"):
+        assert refusal(api("POST", "mount", {"folder": path})) == (400, "bad_request")
     assert api.ok("POST", "mount")["folder"] == str(root)
     for path in ("inner", "in", "inner/../in/", str(root / "inner")):
         assert api.ok("POST", "net/grants", {"folder": path})["folder"] == str(root / "inner")
