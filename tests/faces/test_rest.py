@@ -106,7 +106,9 @@ def test_a_sandboxs_life(api):
     one = f"sandboxes/{created.json()['id']}"
     assert api.ok("POST", f"{one}/extend", {"by": "1h"})["expires"] > created.json()["expires"] + 3000
     api.ok("POST", f"{one}/env/set", {"variables": {"B": "2"}})
-    assert api.run("echo $A$B; touch kept", "brief") == "12\n"
+    api.ok("PUT", f"{one}/files/kept", data=b"\xff")
+    assert api.run("echo $A$B | tee -a kept", "brief") == "12\n"
+    assert api("GET", f"{one}/files/kept").content == b"\xff12\n"
     assert [run["kind"] for run in api.ok("GET", f"{one}/history?limit=1&1700000000000")["runs"]] == ["exec"]
     own = api.world.state / "workspaces/brief"
     assert (own / "kept").exists()

@@ -12,6 +12,8 @@ from tests.support.browser import chromium
 from tests.support.rest import lines, refusal, serving
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 BOX = "sandboxes/box"
 FILES = f"{BOX}/files"
 LINES = {"Accept": "application/jsonl"}
@@ -74,7 +76,6 @@ def test_a_file_is_never_a_page_or_a_script(api):
     assert api("GET", f"{FILES}/page.html", headers={"Referer": f"{api.server.url}lab"}, **cookie).ok
 
 
-@pytest.mark.slow
 def test_a_browser_saves_a_file_and_does_not_run_it(api):
     api.ok("PUT", f"{FILES}/run.js", data=b"window.ran = 1")
     api.ok("PUT", f"{FILES}/run.html", data=b"<script>document.title = 'ran'</script>")
@@ -120,7 +121,6 @@ def test_a_download_that_fails_on_the_way_cannot_pass_for_the_file(api):
             sum(map(len, response.iter_content(MIB)))
 
 
-@pytest.mark.slow
 def test_a_large_file_moves_with_flat_memory_though_the_client_stalls(api):
     server, block, count = psutil.Process(api.server.process.pid), os.urandom(MIB), 256
     before, sent, received = server.memory_info().rss, hashlib.sha1(), hashlib.sha1()

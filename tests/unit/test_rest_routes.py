@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import jsonschema
+import pytest
 from schemathesis.specs.openapi.definitions import OPENAPI_31
 
 from jupyter_ext.rest import addresses
@@ -60,6 +61,7 @@ def test_the_description_is_openapi_and_hides_what_is_private():
     assert (body["required"], body["properties"]["stdin"]["description"]) == (["command"], "Its input.")
 
 
+@pytest.mark.slow
 def test_loading_the_extension_leaves_the_heavy_parts_out():
     code = "import sys, jupyter_ext.server; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
