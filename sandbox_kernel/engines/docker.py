@@ -92,6 +92,11 @@ class Docker(Engine):
 
 def _daemon_for(spec: BoxSpec, site: Site) -> Daemon:
     daemon = docker_daemon.reach(docker_address.find(site.region, site.variables))
+    if daemon.traits.podman and (site.region.sync or not daemon.sees(site.folder)):
+        raise EngineUnavailable(
+            f"Podman at {daemon.address} cannot mount this machine's files, and only Docker can do without them.",
+            "Run Docker on that machine, or use a Podman on this one, with no `sync`.",
+        )
     if spec.mounts and (site.region.sync or not daemon.sees(site.folder)):
         raise EngineUnavailable(
             f'Docker at {daemon.address} cannot mount this machine\'s files, which image = "host" is made of.',
@@ -114,7 +119,7 @@ def _check_runtime(runtime: str, traits: docker_config.Traits) -> None:
 
 def _check_paths_for_podman(spec: BoxSpec) -> None:
     """Podman joins a mount's fields with commas and splits them again, so a path could add fields of its own."""
-    for path in (*(mount.source for mount in spec.mounts), *(item.target for item in (*spec.layout(), *spec.volumes))):
+    for path in (*(mount.source for mount in spec.mounts), *(item.target for item in spec.layout())):
         if set(path) & set(',"\r\n'):
             raise EngineUnavailable(
                 f"Podman cannot mount {quoted(path)}: it has a comma, a double quote or a line break.",

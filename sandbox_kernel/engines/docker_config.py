@@ -70,9 +70,9 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
     if spec.runtime:
         host["Runtime"] = spec.runtime
     if spec.volumes:  # none of the user's files are there, so the daemon may map the guest's ids as it likes
-        if not traits.podman:  # Docker lays its own resolv.conf and hosts over those in /etc
-            host |= {"Dns": [NAME_SERVER], "DnsOptions": ["ndots:0"], "DnsSearch": ["."]}
-            host["ExtraHosts"] = ["sandbox:127.0.0.1"]
+        # Docker lays its own resolv.conf and hosts over those in /etc.
+        host |= {"Dns": [NAME_SERVER], "DnsOptions": ["ndots:0"], "DnsSearch": ["."]}
+        host["ExtraHosts"] = ["sandbox:127.0.0.1"]
     elif traits.rootless and traits.podman:
         host["UsernsMode"] = "keep-id"
     elif traits.rootless:

@@ -145,6 +145,13 @@ def test_what_cannot_work_there_is_refused(world, far):
     assert (world.leftovers(), far.volumes()) == ([], [])
 
 
+def test_a_podman_that_cannot_mount_is_refused(world):
+    with daemons.podman(far=True) as podman:
+        world.configure(f'[regions.far]\nhost = "{podman.url}"')
+        assert "only Docker can" in refusal(region="far", image=daemons.IMAGE).message
+        assert (podman.containers(), world.leftovers()) == ([], [])
+
+
 def test_a_plain_docker_host_is_synced_too_and_a_dead_gateway_leaves_nothing_there(world, far):
     box = Sandbox.create(image=daemons.IMAGE, workspace=world.workspace)
     box.exec("echo made > made")

@@ -117,7 +117,9 @@ class Daemon:
 @contextlib.contextmanager
 def _running(command, log, env=None, stdin=subprocess.DEVNULL):
     with open(log, "w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, stdin=stdin, env=env, cwd=os.path.dirname(log))
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, stdin=stdin, env=env, cwd=os.path.dirname(log)
+        )
     try:
         yield process
     finally:
