@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import secrets
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -91,9 +92,19 @@ class Daemon:
                 except self._errors.APIError as error:
                     self._sees[folder] = str(folder) not in str(error.explanation)
                 else:
-                    self._sees[folder] = True
-                    self.remove(name)
+                    self._sees[folder] = self._shows_new_file(api, name, folder)
         return self._sees.get(folder, False)
+
+    def _shows_new_file(self, api: Any, container: str, folder: Path) -> bool:
+        """Podman makes a mount's source if it is missing. This removes the container."""
+        try:
+            with tempfile.NamedTemporaryFile(dir=folder) as marker:
+                list(api.get_archive(container, f"/seen/{Path(marker.name).name}")[0])
+        except self._errors.NotFound:
+            return False
+        finally:
+            self.remove(container)
+        return True
 
     def image_id(self, image: str) -> str:
         with self._calling("look up the image") as api:
