@@ -70,7 +70,8 @@ def abandon(site: Site, names: Collection[str]) -> list[str]:
     left = []
     for note in site.folder.glob(f"{_NOTE}{site.sandbox}-*"):
         address = docker_daemon.noted(note)
-        left += [f"the volume {_full_name(site.gateway, site.sandbox, name)} on {address}" for name in names]
+        rest = f"(with the others of `docker volume ls -f label={SANDBOX_LABEL}={site.sandbox}`)"
+        left += [f"the volume {_full_name(site.gateway, site.sandbox, name)} on {address} {rest}" for name in names]
         note.unlink()
     return left
 

@@ -145,6 +145,21 @@ def test_what_cannot_work_there_is_refused(world, far):
     assert (world.leftovers(), far.volumes()) == ([], [])
 
 
+def test_work_on_a_daemon_that_is_out_of_reach_is_left_there_and_named(world, far):
+    (link := world.root / "forwarded.sock").symlink_to(far.socket)
+    world.configure(f'[regions.far]\nhost = "unix://{link}"')
+    box = Sandbox.create("cut-off", region="far", image=daemons.IMAGE, workspace=world.workspace)
+    link.unlink()
+    far.api.remove_container(far.containers()[0], force=True)
+    eventually(lambda: box.status().state == "stopped")
+    said, left = world.cli("destroy", "cut-off"), far.volumes()
+    for name in left:
+        far.api.remove_volume(name)
+    (files,) = (name for name in left if "-files-" in name)
+    assert f"the volume {files} on {link}" in said.stdout + said.stderr
+    assert f"label=sandbox-kernel.sandbox={box.id}" in said.stdout + said.stderr
+
+
 def test_a_podman_that_cannot_mount_is_refused(world):
     with daemons.podman(far=True) as podman:
         world.configure(f'[regions.far]\nhost = "{podman.url}"')
