@@ -179,8 +179,10 @@ def test_the_guest_may_call_only_its_own_operations_on_itself(kernel, shared_wor
         "    try: call(name, request, print)\n"
         "    except SandboxError as error: return error.reason"
     )
-    refused = {name for name in OPERATIONS if kernel.value(f"reason({name!r})") == "forbidden"}
-    assert refused == {name for name, operation in OPERATIONS.items() if not operation.guest}
+    # With a field that none has, so that those which are let through stop short of doing anything.
+    assert kernel.value(f"{{name: reason(name, unknown=1) for name in {list(OPERATIONS)}}}") == {
+        name: "bad_request" if operation.guest else "forbidden" for name, operation in OPERATIONS.items()
+    }
     assert kernel.value("reason('exec', command='true')") is None
     assert kernel.value("reason('exec', command='touch intruded', sandbox='neighbour')") == "forbidden"
     assert kernel.value("reason('status', sandbox='no-such-sandbox')") == "forbidden"

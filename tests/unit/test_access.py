@@ -22,6 +22,7 @@ net-status net-log net-request net-revoke net-lock secrets-list
 stats health events
 """
 AGENT_ROWS = "ping variables create list extend destroy upload download sync-start sync-stop sync-list usage info"
+AGENT_ROWS += " all-events"
 FOR_GUESTS, FOR_AGENTS = set(GUEST_ROWS.split()), set(AGENT_ROWS.split())
 
 

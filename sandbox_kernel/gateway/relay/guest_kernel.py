@@ -24,8 +24,6 @@ _MAX_ROUTES = 4096
 class GuestKernel:
     on_message: Callable[[str, Message], Awaitable[None]]
     on_notice: Callable[[str], None]
-    has_routes = True
-    """False where the gateway is the only client. Deno's kernel leaves the route out of its replies."""
 
     def __init__(self, link: Link, transport: str, slot: int = 0) -> None:
         """Kernels that share a box and use TCP each need a `slot` of their own."""
@@ -131,7 +129,7 @@ class GuestKernel:
                 if name in self._heard:
                     self._heard[name].set()
             # A reply with no route is to our own request, and the welcome is the relay's to give.
-            elif message.type != "iopub_welcome" and (message.route or name == "iopub" or not self.has_routes):
+            elif message.type != "iopub_welcome" and (message.route or name == "iopub"):
                 # Clients wait only a few seconds for the outputs that trail a cell's reply.
                 if name == "shell" and message.type == "execute_reply":
                     await self._backlog.catch_up()

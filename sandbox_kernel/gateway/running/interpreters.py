@@ -70,8 +70,6 @@ class Interpreters:
             await kernel.send("shell", request)
             if not await _see_through(kernel, outcome, unwanted, by_signal=is_python):
                 await kernel.signal(signal.SIGKILL)
-                with contextlib.suppress(TimeoutError):  # the next one needs its ports
-                    await asyncio.wait_for(kernel.gone.wait(), GRACE)
                 kernel.close()
                 outcome.fail("KernelKilled", f"The code did not stop when it was interrupted. {_LOST}")
         finally:
@@ -143,7 +141,7 @@ async def _start(link: Link, plan: Plan, slot: int) -> GuestKernel:
                 said.add(error.message.encode())
 
     kernel, said = GuestKernel(link, plan.kernel.transport, slot), Tail()
-    kernel.on_message, kernel.on_notice, kernel.has_routes = ignore, lambda text: None, False
+    kernel.on_message, kernel.on_notice = ignore, lambda text: None
     process = await kernel.start(plan)
     life = link.tasks.spawn(live())
     try:
