@@ -35,7 +35,7 @@ def gather(
     for name in given:
         if name not in route.free:
             raise _unknown(route, name)
-    if route.operation.request is m.Create and given.get("lifetime") == m.UNTIL_DISCONNECT:
+    if "lifetime" in route.free and given.get("lifetime") == m.UNTIL_DISCONNECT:
         raise SandboxError(
             "bad_request",
             "A lifetime of `connection` has no meaning over REST, where each request stands alone.",

@@ -27,7 +27,18 @@ _FIXED = {
     "secrets-list": ("GET", f"{_ONE}/secrets"),
     "secrets-set": ("PUT", f"{_ONE}/secrets/{{name}}"),
     "secrets-unset": ("DELETE", f"{_ONE}/secrets/{{name}}"),
+    "snapshot-save": ("POST", f"{_ONE}/snapshots"),
+    "snapshot-restore": ("POST", f"{_ONE}/snapshots/{{name}}/restore"),
+    "snapshot-list": ("GET", "snapshots"),
+    "snapshot-delete": ("DELETE", "snapshots/{name}"),
+    "snapshot-export": ("POST", "snapshots/{name}/export"),
+    "snapshot-import": ("POST", "snapshots"),
+    "volume-create": ("POST", "volumes"),
+    "volume-list": ("GET", "volumes"),
+    "volume-delete": ("DELETE", "volumes/{name}"),
 }
+
+_CREATING = ("create", "clone", "snapshot-save", "snapshot-import", "volume-create")
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ class Route:
 
     @property
     def status(self) -> int:
-        return 201 if self.operation.name == "create" else 200
+        return 201 if self.operation.name in _CREATING else 200
 
     @property
     def is_download(self) -> bool:

@@ -22,6 +22,9 @@ Kind = Literal[
     "pulled",
     "committed",
     "pushed",
+    "snapshot-saved",
+    "restored",
+    "sandbox-cloned",
     "permission-violated",
     "limit-exceeded",
 ]
@@ -150,7 +153,8 @@ class ReadEvents(Lasting, kw_only=True):
     """Only those after this event's id, or an earlier reply's cursor."""
     kind: Annotated[list[Kind], Meta(max_length=100)] = []
     """Only these kinds: created, deleted, reset, executed, terminated, command-run, file-read, file-written,
-    packages-installed, cloned, checked-out, pulled, committed, pushed, permission-violated, limit-exceeded."""
+    packages-installed, cloned, checked-out, pulled, committed, pushed, snapshot-saved, restored, sandbox-cloned,
+    permission-violated, limit-exceeded."""
     follow: bool = False
     """Go on until the sandbox ends or the timeout. Where the reply is not streamed, wait for one."""
     timeout: Timeout = None

@@ -10,10 +10,10 @@ HostPath = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z", extra={
 Timeout = Annotated[float, Meta(gt=0)] | Text | None
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
-PRIVATE_FIELDS = frozenset({"caller", "kernel_id", "overrides", "program", "stream", "live_input"})
+PRIVATE_FIELDS = frozenset({"caller", "kernel_id", "overrides", "program", "stream", "live_input", "dump"})
 """A face fills these in, and offers them to nobody. `stream` sends output as events, and leaves it out of the reply."""
 
-NOT_FOR_AGENTS = ("region", "image", "allow_net", "secrets", "profile")
+NOT_FOR_AGENTS = ("region", "image", "allow_net", "secrets", "profile", "volumes")
 """The fields of `Create` that the user chooses when launching an agent."""
 
 UNTIL_DISCONNECT = "connection"
@@ -84,6 +84,10 @@ class Create(Request, kw_only=True):
     """host, or the name of an image."""
     workspace: HostPath | None = None
     """The folder to share, created if missing. Without it, the sandbox has its own, which is kept if it has a name."""
+    snapshot: Text | None = None
+    """Begin with the packages and files of this one."""
+    volumes: dict[str, str] = {}
+    """By their paths in the sandbox, as in /models=models, or /models=models:ro to only read it."""
     memory: Text | None = None
     """Such as 512M or 4GiB."""
     cpus: float | None = None
@@ -121,6 +125,11 @@ class Extend(Addressed, kw_only=True):
 class Remove(Addressed, kw_only=True):
     wipe: bool = False
     """Empty its workspace too, if that is the sandbox's own."""
+
+
+class Reset(Remove, kw_only=True):
+    image: Text | None = None
+    """Go on with this image."""
 
 
 class Share(Addressed, kw_only=True):
@@ -271,6 +280,11 @@ class Status(Struct, kw_only=True):
     workspace_mode: str = ""
     cwd: str = ""
     mounts: list[Mounted] = []
+    volumes: list[Mounted] = []
+    snapshot: str | None = None
+    """The one that it was created from, or last restored to."""
+    checkpoints: list[int | None] = []
+    """The cells that `undo` can go back before."""
     protected: list[str] = []
     outputs: str = ""
     allow_net: list[str] = []

@@ -25,6 +25,8 @@ GROUPS = {
     "git": "Work with Git repositories in a sandbox.",
     "net": "Show and change what a running sandbox may reach.",
     "secrets": "Give a running sandbox keys that it can use but not read.",
+    "snapshot": "Save a sandbox's packages, variables and files, and go back to them.",
+    "volume": "Keep folders that any sandbox can be given.",
     "sync": "Keep a folder of a sandbox up to date with one of yours.",
 }
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import commands, files, insight, setup
+from . import commands, files, insight, setup, state
 from . import messages as m
 from . import network as n
 from .operation import PRIVATE, Operation
@@ -25,7 +25,7 @@ STATUS = Operation(
     "status", m.Addressed, m.Status, "Show a sandbox's engine, folder, network and limits.", guest=True, reads=True
 )
 EXTEND = Operation("extend", m.Extend, m.Status, "Give a sandbox more time.", agent=True, positional=("by",))
-RESET = Operation("reset", m.Remove, m.Status, "Stop all that runs, and remove what was installed.", guest=True)
+RESET = Operation("reset", m.Reset, m.Status, "Stop all that runs, and remove what was installed.", guest=True)
 DESTROY = Operation("destroy", m.Remove, m.Farewell, "End a sandbox. Its workspace stays.", agent=True)
 SHARE = Operation("share", m.Share, m.Status, "Let an AI agent use a sandbox.", positional=("agent",))
 UNSHARE = Operation("unshare", m.Share, m.Status, "Take a sandbox back from an AI agent.", positional=("agent",))
@@ -70,7 +70,7 @@ SECRETS_UNSET = Operation("secrets-unset", n.NameSecret, n.Secrets, "Remove a se
 
 OPERATIONS: dict[str, Operation[Any, Any]] = {
     value.name: value
-    for names in (globals(), *map(vars, (commands, files, setup, insight)))
+    for names in (globals(), *map(vars, (commands, files, setup, insight, state)))
     for value in list(names.values())
     if isinstance(value, Operation)
 }

@@ -14,6 +14,7 @@ from ..api import operations
 from ..api.fields import fields
 from ..api.operation import Operation, ReplyT, RequestT
 from ..api.places import Places
+from ..api.state import Clone
 from ..errors import SandboxError, no_sandbox
 from ..text import quoted
 from ..wire.names import spell, unspell
@@ -113,7 +114,7 @@ class Session:
         is_lifeline = False
         try:
             reply = await connection.call(operation, request, on_event, feed)
-            if isinstance(request, m.Create) and isinstance(reply, m.Status):
+            if isinstance(request, m.Create | Clone) and isinstance(reply, m.Status):
                 self._homes[reply.id] = self._homes[reply.name] = connection.path
                 if is_lifeline := request.lifetime == m.UNTIL_DISCONNECT:
                     self._lifeline_of[reply.id, reply.name] = connection

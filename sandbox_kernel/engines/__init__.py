@@ -38,6 +38,7 @@ __all__ = [
     "Capabilities",
     "Counters",
     "Cover",
+    "EngineUnavailable",
     "Limits",
     "Mask",
     "Mount",
@@ -49,6 +50,7 @@ __all__ = [
     "capabilities",
     "discard",
     "guest_ids",
+    "may_overlay",
     "release",
     "survey",
     "sweep",
@@ -86,9 +88,8 @@ async def boot(choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, by
     """
     refusals = []
     is_elsewhere = site.region.host or site.region.sync
-    is_plain = not (spec.image or spec.runtime or is_elsewhere)
-    for engine in _ENGINES:
-        if choice == engine.name or (choice == "auto" and (engine.runs_images or is_plain)):
+    for engine in _candidates(choice, spec, site):
+        if engine.overlays or not any(mount.below for mount in spec.mounts):
             try:
                 if is_elsewhere and not engine.runs_images:
                     hint = 'Take `engine` out of the region, or make it "docker".'
@@ -102,6 +103,16 @@ async def boot(choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, by
         "No sandbox engine works here. " + " ".join(refusal.message for refusal in refusals),
         " Or: ".join(refusal.hint for refusal in refusals),
     )
+
+
+def may_overlay(choice: str, spec: BoxSpec, site: Site) -> bool:
+    """Whether it is worth trying. If not, or if `boot` finds no engine, the files must be copied."""
+    return any(engine.overlays for engine in _candidates(choice, spec, site))
+
+
+def _candidates(choice: str, spec: BoxSpec, site: Site) -> list[Engine]:
+    is_plain = not (spec.image or spec.runtime or site.region.host or site.region.sync)
+    return [e for e in _ENGINES if choice == e.name or (choice == "auto" and (e.runs_images or is_plain))]
 
 
 async def _greet(box: Box, hello: bytes, expected: bytes) -> Box:

@@ -23,6 +23,8 @@ class Mount:
     """The user's own files, which the guest sees as its own."""
     descriptor: int | None = field(default=None, compare=False)
     """The source, held open. An engine that can, mounts this rather than whatever the path now names."""
+    below: str | None = None
+    """For an overlay: the folder that shows wherever the source has nothing. `work`, beside the source, is empty."""
 
 
 @dataclass(frozen=True)
@@ -210,6 +212,8 @@ class Engine(ABC):
     name: ClassVar[str]
     runs_images: ClassVar[bool] = False
     """Whether it takes a named image and a runtime."""
+    overlays: ClassVar[bool] = False
+    """Whether it may take a mount with a `below`. Only trying shows whether the disk and the kernel do."""
     variables: ClassVar[tuple[str, ...]]
     """The caller's variables that say where to find this engine."""
 

@@ -38,6 +38,7 @@ _ALLOW_NAMESPACES = (
 
 class Bubblewrap(Engine):
     name = "bubblewrap"
+    overlays = True
     variables = ("PATH",)
 
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
@@ -54,6 +55,8 @@ class Bubblewrap(Engine):
         options, filters = await asyncio.to_thread(
             lambda: (_options(program, os.stat(program).st_mtime_ns), seccomp.filters())
         )
+        if "--overlay" not in options and any(mount.below for mount in spec.mounts):
+            raise EngineUnavailable("This bubblewrap makes no overlays.", "Install bubblewrap 0.11 or newer.")
         ours, theirs = socket.socketpair()
         # With room for whole frames, fewer of them are copied to wait, or arrive in parts.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, WINDOW)

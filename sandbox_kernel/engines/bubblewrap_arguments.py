@@ -1,5 +1,6 @@
 """bubblewrap has no policy of its own: these arguments are the policy."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 
 from ..wire.records import RUN_FOLDER
@@ -36,7 +37,10 @@ def arguments(
         words += ["--symlink", destination, path]
     frozen = ["/dev", "/"]
     for item in spec.layout():
-        if isinstance(item, Mount):
+        if isinstance(item, Mount) and item.below:
+            work = os.path.join(os.path.dirname(item.source), "work")
+            words += ["--overlay-src", item.below, "--overlay", item.source, work, item.target]
+        elif isinstance(item, Mount):
             option = "--bind" if item.writable else "--ro-bind"
             by_descriptor = item.descriptor is not None and "--bind-fd" in options
             words += [f"{option}-fd", str(item.descriptor)] if by_descriptor else [option, item.source]

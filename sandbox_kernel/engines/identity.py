@@ -49,7 +49,12 @@ class Staging:
         staged: dict[str, str] = {}
         mounts = []
         for mount in spec.mounts:
-            if mount.owned or not any(within(mount.source, folder) for folder in ("/usr", *SYSTEM)):
+            if mount.below:  # its source and its work folder must be on one mount
+                parent, name = os.path.split(mount.source)
+                for source in (parent, mount.below):
+                    staged[source] = self._stage(replace(mount, source=source), str(len(staged)))
+                mount = replace(mount, source=f"{staged[parent]}/{name}", below=staged[mount.below])
+            elif mount.owned or not any(within(mount.source, folder) for folder in ("/usr", *SYSTEM)):
                 if mount.source not in staged:
                     staged[mount.source] = self._stage(mount, str(len(staged)))
                 mount = replace(mount, source=staged[mount.source], descriptor=None)

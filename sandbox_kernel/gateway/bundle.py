@@ -51,11 +51,20 @@ def build() -> bytes:
     with zipfile.ZipFile(archive, "w") as bundle:
         bundle.writestr(f"{records.PACKAGE}/__init__.py", "")
         bundle.writestr(f"{records.PACKAGE}/{records.GRAMMAR}", json.dumps(grammar()))
-        for path in (path for pattern in _FILES for path in sorted(_ROOT.glob(pattern))):
-            name = f"{records.PACKAGE}/{path.relative_to(_ROOT)}"
+        ours = {path.relative_to(_ROOT): path for pattern in _FILES for path in sorted(_ROOT.glob(pattern))}
+        bundle.writestr(f"{records.PACKAGE}/cloudpickle/__init__.py", "")
+        for place, path in (ours | _cloudpickle()).items():
+            name = f"{records.PACKAGE}/{place}"
             code = importlib.machinery.SourceFileLoader(name, str(path)).get_code(name)
             unchecked_header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
             bundle.writestr(name, path.read_bytes())
             bundle.writestr(name + "c", unchecked_header + marshal.dumps(code))
     data = archive.getvalue()
     return len(data).to_bytes(4, "big") + data
+
+
+def _cloudpickle() -> dict[Path, Path]:
+    """Saved variables name its functions by where they are in the bundle."""
+    found = importlib.util.find_spec("cloudpickle")
+    assert found and found.origin
+    return {Path("cloudpickle/cloudpickle.py"): Path(found.origin).with_name("cloudpickle.py")}

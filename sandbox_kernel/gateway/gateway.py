@@ -15,6 +15,7 @@ from ..errors import SandboxError
 from ..hostfs.marks import Marks
 from ..hostfs.net_log import NetLog
 from ..hostfs.removal import remove_tree
+from ..hostfs.snapshots import Depot
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..text import quoted
@@ -24,7 +25,8 @@ from . import bundle, planning
 from .insight import Insight
 from .planner import Planner
 from .sandbox import Identity, Sandbox, Services
-from .sweep import forget, own_folders
+from .state import Storage, fitness
+from .sweep import forget, own_folder
 from .tasks import Tasks
 
 DEFAULT_IDLE = 60.0
@@ -43,6 +45,7 @@ class Gateway:
         self.places = places
         self.store = store
         self.marks = Marks(store)
+        self.depot = Depot(places.state)
         self.net_log = NetLog(places)
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
@@ -53,7 +56,7 @@ class Gateway:
         """Done once dead gateways' names are free again."""
         self._folder = folder
         self._serve = serve
-        self.insight = Insight(places)
+        self.insight = Insight(places, self.depot)
         self._services = Services(self._serve_guest, bundle.build(), self.net_log, self.insight)
         self.tasks = Tasks()
         self._removals: dict[str, asyncio.Task[None]] = {}
@@ -82,20 +85,24 @@ class Gateway:
                     return sandbox
         return None
 
-    async def create(self, request: Create, by: Principal, progress: Progress) -> Sandbox:
-        """Returns with its box running. On an error or on cancellation, nothing is left."""
+    async def create(
+        self, request: Create, by: Principal, progress: Progress, prepare: Callable[[Sandbox], None] | None = None
+    ) -> Sandbox:
+        """Returns with its box running. `prepare` comes before that. An error or a cancellation leaves nothing."""
         if self.stopping.is_set():
             raise SandboxError("gateway_lost", "The sandbox gateway is stopping.", "Try again.")
         id = new_id()
         name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
         identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, by.agent)
         own_workspace = self.places.state / "workspaces" / (f"{name}@{by.agent}" if by.agent else name)
-        layer, scratch = own_folders(self.places, id)
+        top = own_folder(self.places, id)
+        scratch = top / "workspace"
         if not request.name:  # nobody could ask for it again
             own_workspace = scratch / "own"
-        folders = planning.Folders(self.places, layer, scratch, self._folder / id, own_workspace)
+        folders = planning.Folders(self.places, scratch, self._folder / id, own_workspace)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
-        sandbox = Sandbox(identity, folders.runtime, request.caller, planner, self._services)
+        storage = Storage(self.depot, top, (by.owner, id, name), by.agent)
+        sandbox = Sandbox(identity, folders.runtime, request.caller, planner, storage, self._services)
         self._abandoned = False
         try:
             self.unlisted += 1
@@ -103,7 +110,11 @@ class Gateway:
                 await self._register(sandbox)
             finally:
                 self.unlisted -= 1
-            _, plan = await sandbox.running(progress)
+            if prepare:
+                prepare(sandbox)
+            link, plan = await sandbox.running(progress)
+            if (base := sandbox.layer.base) and not sandbox.layer.volume:
+                await fitness.check_box(base, link, plan, sandbox.python)
         except BaseException:
             await self.destroy(sandbox)
             raise
@@ -161,7 +172,7 @@ class Gateway:
             await sandbox.end()
             await asyncio.to_thread(remove_tree, sandbox.folder)
             with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
-                await asyncio.to_thread(forget, self.places, self.store, id)
+                await asyncio.to_thread(forget, self.places, self.store, self.depot, id)
         finally:
             self.sandboxes.pop(id, None)
             del self._removals[id]

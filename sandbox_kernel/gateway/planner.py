@@ -1,7 +1,10 @@
 """Making one sandbox's plans, and keeping the records that must exist before its guest runs."""
 
 import asyncio
+import functools
 from typing import TextIO
+
+import msgspec
 
 from ..api.messages import Caller, Create
 from ..engines import to_completion
@@ -9,30 +12,47 @@ from ..hostfs import reviews
 from ..hostfs.marks import Marks
 from ..hostfs.store import Store
 from . import planning
+from .state import Layer, Storage
 
 
 class Planner:
     def __init__(self, request: Create, names: list[str], folders: planning.Folders, store: Store) -> None:
         """`names` are all that the sandbox goes by, its id first."""
-        self._request, self._names, self._folders, self._store = request, names, folders, store
+        self.request, self._names, self.folders, self._store = request, names, folders, store
         self._reviews: dict[str, TextIO] = {}
 
-    async def plan(self, caller: Caller, earlier: planning.Plan | None) -> planning.Plan:
-        return await to_completion(self._plan, caller, earlier)
+    async def plan(
+        self, caller: Caller, earlier: planning.Plan | None, storage: Storage, layer: Layer | None = None
+    ) -> planning.Plan:
+        """With no `layer`, for the one that the sandbox has."""
+        return await to_completion(self._plan, caller, earlier, storage, layer)
 
     async def finish(self) -> list[str]:
         """Call it once the guest has gone. Returns what the user should know."""
         notes = []
         for folder, in_use in self._reviews.items():
             in_use.close()
-            notes += await asyncio.to_thread(reviews.reminders, self._folders.places, folder)
+            notes += await asyncio.to_thread(reviews.reminders, self.folders.places, folder)
         return notes
 
-    def _plan(self, caller: Caller, earlier: planning.Plan | None) -> planning.Plan:
-        plan = planning.make_plan(self._request, caller, self._folders, self._store, earlier, self._join_review)
+    def _plan(
+        self, caller: Caller, earlier: planning.Plan | None, storage: Storage, layer: Layer | None
+    ) -> planning.Plan:
+        def image() -> dict[str, str]:
+            return {"image": found.image} if (found := layer or storage.layer) and found.image else {}
+
+        def make() -> planning.Plan:
+            request = msgspec.structs.replace(self.request, overrides=self.request.overrides | image())
+            provide = functools.partial(storage.provide, request, layer)
+            return planning.make_plan(request, caller, self.folders, self._store, earlier, self._join_review, provide)
+
+        before, plan = image(), make()
+        if image() != before:  # a snapshot, which only the workspace could lead to, has another
+            plan.close()
+            plan = make()
         Marks(self._store).begin(self._names[0], plan.exposed, plan.off_limits)
         return plan
 
     def _join_review(self, folder: str) -> None:
         if folder not in self._reviews:
-            self._reviews[folder] = reviews.join(self._folders.places, folder, self._names)
+            self._reviews[folder] = reviews.join(self.folders.places, folder, self._names)

@@ -9,33 +9,33 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from .. import engines
 from ..api.messages import Caller
 from ..engines import Progress
 from ..errors import SandboxError
 from ..hostfs.net_log import NetLog
-from ..hostfs.removal import empty_tree
 from ..policy.access import Target
 from ..wire.aio import Channel
-from . import bundle
 from .files.sync import Sync
 from .insight import Insight
 from .link import Link
 from .network import Network
-from .patrol import Covers, DiskMeter, Patrol
+from .patrol import Patrol
 from .planner import Planner
 from .planning import Plan
 from .relay import CellSummary, Relay
-from .running import Interpreters, Runs
+from .running import Interpreters, Notebook, Runs
+from .starting import Start, Started
+from .state import Checkpoints, Layer, Storage
 from .tasks import Interrupted, unless
 from .twoway import Keeper
 
-RESET = "it was reset"
+T = TypeVar("T")
 
 State = Literal["starting", "running", "stopped", "destroyed"]
 
@@ -63,7 +63,9 @@ class Services:
 
 
 class Sandbox:
-    def __init__(self, identity: Identity, folder: Path, caller: Caller, planner: Planner, services: Services) -> None:
+    def __init__(
+        self, identity: Identity, folder: Path, caller: Caller, planner: Planner, storage: Storage, services: Services
+    ) -> None:
         self.identity = identity
         self.folder = folder
         """For its sockets and generated files, on the host."""
@@ -79,7 +81,12 @@ class Sandbox:
         self.network.witness.record = self.record
         self.reading = asyncio.Lock()
         """Long reads go one at a time, or a guest's would take all the gateway's threads."""
-        self.runs, self.interpreters = Runs(), Interpreters()
+        self.runs, self.interpreters = Runs(), Interpreters(lambda: self.layer.resume(0))
+        self.notebook: Notebook | None = None
+        self.storage, self.checkpoints = storage, Checkpoints(self)
+        self.saving = asyncio.Lock()
+        """Held while the layer is read, or replaced. Take it before `changing`."""
+        self.is_change_pending = False
         self.syncs: dict[str, Sync] = {}
         """By their targets."""
         self.shared_with: set[str] = set()
@@ -88,11 +95,11 @@ class Sandbox:
         self.guest_calls = 0
         self.created = self.last_used = time.time()
         self.expires: float | None = None
-        self._caller = caller
-        self._planner = planner
-        self._services = services
+        self.caller = caller
+        self.planner = planner
+        self.services = services
         self._boxes = itertools.count(1)
-        self._changing = asyncio.Lock()
+        self.changing = asyncio.Lock()
         self._destroyed = asyncio.Event()
 
     @property
@@ -104,6 +111,17 @@ class Sandbox:
         return "running" if self.link.alive else "stopped"
 
     @property
+    def planned(self) -> Plan:
+        if self.plan is None:
+            raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+        return self.plan
+
+    @property
+    def layer(self) -> Layer:
+        assert self.storage.layer
+        return self.storage.layer
+
+    @property
     def target(self) -> Target:
         agents = frozenset({*self.shared_with, *filter(None, [self.identity.agent])})
         return Target(self.identity.owner, self.identity.id, agents)
@@ -112,26 +130,17 @@ class Sandbox:
         self.last_used = time.time()
 
     def record(self, kind: str, **details: object) -> None:
-        self._services.insight.record(self, kind, details)
-
-    async def reset(self, emptied: list[Path]) -> None:
-        """End the box, and empty these folders. The next use starts another."""
-        async with self._changing:
-            if self.link:
-                await self.twoway.before_stop()
-                self.link.end(RESET)
-                await self.link.stop()
-            await self.twoway.reset(wipe=bool(self.plan and Path(self.plan.workspace.path) in emptied))
-            for folder in emptied:
-                await engines.to_completion(empty_tree, folder)
-            self.patrol.disk = DiskMeter()
+        self.services.insight.record(self, kind, details)
 
     async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
         """The running box, started if need be. With `caller`, the settings are read again first."""
+        found = await self.unless_destroyed(self._ensure_box(progress, caller))
+        await self.twoway.before_use()
+        return found
+
+    async def unless_destroyed(self, work: Awaitable[T]) -> T:
         try:
-            found = await unless(self._ensure_box(progress, caller), self._destroyed.wait())
-            await self.twoway.before_use()
-            return found
+            return await unless(work, self._destroyed.wait())
         except Interrupted:
             raise SandboxError("destroyed", "The sandbox was destroyed.", "Create another.") from None
 
@@ -139,7 +148,7 @@ class Sandbox:
         self._destroyed.set()
         await asyncio.gather(*(sync.stop() for sync in self.syncs.values()))
         is_expired = self.expires is not None and self.expires < time.time() + 0.05
-        async with self._changing:
+        async with self.changing:
             if self.link:
                 await self.patrol.measure_disk(0.05)
                 await self._stop_box(self.link, self.plan)
@@ -150,14 +159,16 @@ class Sandbox:
         await self.network.keep_record()
         if self.link:
             self.record("deleted", cause="lifetime" if is_expired else "destroyed")
-        await self._services.insight.finish(self)
+        await self.services.insight.finish(self)
         await self.relay.close()
-        self.patrol.notes += await self._planner.finish()
+        self.patrol.notes += await self.planner.finish()
 
     async def _before_cell(self) -> None:
         await self.patrol.restore_protection()
         await self.twoway.sync()
         await self.network.before_use()
+        if (turn := self.relay.turn) and not (turn.is_aside or turn.is_silent):
+            await self.checkpoints.take(turn)
 
     async def _after_cell(self, cell: CellSummary) -> None:
         await self.twoway.sync()
@@ -175,15 +186,15 @@ class Sandbox:
                 await link.stop()
 
     async def _ensure_box(self, progress: Progress, caller: Caller | None) -> tuple[Link, Plan]:
-        async with self._changing:
+        async with self.changing:
             if self._destroyed.is_set():
                 raise asyncio.CancelledError
             self.touch()
             await self.patrol.restore_protection()
             if self.link and self.link.alive and self.plan and caller is None:
                 return self.link, self.plan
-            self._caller = caller or self._caller
-            earlier, plan = self.plan, await self._planner.plan(self._caller, self.plan)
+            self.caller = caller or self.caller
+            earlier, plan = self.plan, await self.planner.plan(self.caller, self.plan, self.storage)
             try:
                 await self.network.adopt(plan)
             except BaseException:
@@ -195,60 +206,51 @@ class Sandbox:
             if not (self.link and self.link.alive and earlier and earlier.box == plan.box):
                 if self.link:
                     await self._stop_box(self.link, None if earlier and earlier.box == plan.box else earlier)
-                await self._services.insight.admit(self, plan)
+                await self.services.insight.admit(self, plan)
                 self.link = await self._boot(plan, progress)
-                self._services.insight.watch(self, self.link)
+                self.services.insight.watch(self, self.link)
                 await self.network.attach(self.link)
+                if earlier and earlier.volumes:
+                    await engines.to_completion(self.storage.detach_others, plan.volumes)
             else:
                 await self.network.deliver()
             return self.link, plan
 
     async def _boot(self, plan: Plan, progress: Progress) -> Link:
-        box_id = f"{self.identity.id}-{next(self._boxes)}"
+        started = await self.start_box(plan, self.layer, progress, lambda: self.patrol.include(plan))
+        try:
+            await self.twoway.attach(started.link, plan, progress)
+        except BaseException:
+            await started.link.stop()
+            raise
+        self.python = started.python
+        self.patrol.watch(started.link, plan, started.covers)
+        return started.link
+
+    async def start_box(self, plan: Plan, layer: Layer, progress: Progress, on_ready: Callable[[], object]) -> Started:
+        """It is not yet the sandbox's box. `on_ready` may block, and is called once the layer has its files."""
+        identity, services = self.identity, self.services
+        box_id = f"{identity.id}-{next(self._boxes)}"
         site = engines.Site(
-            self.identity.gateway, box_id, self.folder.parent, plan.engine_variables, plan.box.region, self.identity.id
+            identity.gateway, box_id, self.folder.parent, plan.engine_variables, plan.box.region, identity.id
         )
         self.twoway.prepare(plan, site)
-        link = None
+        accept = functools.partial(services.serve_guest, self)
+        return await Start(plan, self.storage, layer, site, services.agent, progress).run(accept, on_ready)
 
-        def prepare() -> Covers:
-            plan.write_files()
-            return self.patrol.prepare(plan)
-
+    async def take_box(self, started: Started, plan: Plan, progress: Progress) -> None:
+        """In the place of the one that it has, which ends. Hold `changing` meanwhile."""
+        earlier, link = self.plan, self.link
+        if link:
+            await self._stop_box(link, None)
+        self.link, self.plan, self.python = started.link, plan, started.python
+        if earlier:
+            earlier.close()
+        self.patrol.include(plan)
+        self.patrol.watch(started.link, plan, started.covers)
+        self.services.insight.watch(self, started.link)
+        await self.network.attach(started.link)
         try:
-            with start_timeout(plan):
-                async with asyncio.timeout(plan.settings.profile.start_timeout):
-                    covers = await asyncio.to_thread(prepare)
-                    box = await engines.boot(
-                        plan.box.engine, plan.box.spec, site, (self._services.agent, bundle.READY), progress
-                    )
-                    link = Link(
-                        box,
-                        lambda channel, label: self._services.serve_guest(self, channel, label),
-                        plan.box.spec.limits,
-                    )
-                    reply = await link.ask("bind", plan.bind_request(box))
-            await asyncio.to_thread(plan.verify, box, reply.inodes)
-            await self.twoway.attach(link, plan, progress)
-        except BaseException:
-            if link:
-                await link.stop()
-            raise
-        self.python = reply.python[:20]
-        self.patrol.watch(link, plan, covers)
-        return link
-
-
-@contextlib.contextmanager
-def start_timeout(plan: Plan) -> Iterator[None]:
-    """Puts a TimeoutError into words."""
-    try:
-        yield
-    except TimeoutError:
-        profile = plan.settings.profile
-        pull = f"If it was being pulled, run `docker pull {profile.image}` first. " if plan.box.spec.image else ""
-        raise SandboxError(
-            "start_timeout",
-            f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.",
-            f"{pull}To wait longer, raise `start_timeout` in sandbox.toml.",
-        ) from None
+            await self.twoway.attach(started.link, plan, progress)
+        except SandboxError as error:
+            started.link.end(f"its workspace could not be synced ({error.message})")

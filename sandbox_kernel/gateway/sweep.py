@@ -8,8 +8,11 @@ from pathlib import Path
 from .. import engines
 from ..api.places import Places, is_listening, try_lock
 from ..errors import SandboxError
+from ..hostfs import transaction
 from ..hostfs.history import History
+from ..hostfs.marks import Marks
 from ..hostfs.removal import remove_tree
+from ..hostfs.snapshots import Depot
 from ..hostfs.store import Store
 
 
@@ -40,23 +43,29 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
             await asyncio.to_thread(remove_tree, folder)
     # A store that cannot be used is reported to whoever next asks for a sandbox.
     with contextlib.suppress(SandboxError):
+        await asyncio.to_thread(transaction.recover, places.state, Marks(store))
+    depot = Depot(places.state)
+    with contextlib.suppress(SandboxError):
         for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
             if not _is_alive(places.runtime / f"g-{gateway}"):
                 with contextlib.suppress(SandboxError):  # its name must be freed even so
                     await asyncio.to_thread(History(places).close_orphan, sandbox)
-                await asyncio.to_thread(forget, places, store, sandbox)
+                await asyncio.to_thread(forget, places, store, depot, sandbox)
+        await asyncio.to_thread(depot.tidy)
 
 
-def own_folders(places: Places, sandbox: str) -> tuple[Path, Path]:
-    """Its layer, and the place for a workspace that ends with it."""
-    return places.state / "layers" / sandbox, places.state / "layers" / f"{sandbox}-workspace"
+def own_folder(places: Places, sandbox: str) -> Path:
+    """For its layers, and a workspace that ends with it."""
+    return places.state / "layers" / sandbox
 
 
-def forget(places: Places, store: Store, sandbox: str) -> None:
+def forget(places: Places, store: Store, depot: Depot, sandbox: str) -> None:
     """Blocks."""
-    for folder in own_folders(places, sandbox):
-        remove_tree(folder)
+    remove_tree(own_folder(places, sandbox))
+    had_uses = depot.catalog.release(sandbox)
     store.remove_sandbox(sandbox)
+    if had_uses:
+        depot.tidy()
 
 
 def _is_alive(gateway_folder: Path) -> bool:

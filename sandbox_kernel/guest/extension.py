@@ -7,14 +7,18 @@ import importlib
 import json
 import os
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import SandboxError
 from ..magics import SandboxMagic
+from ..text import printable
 from ..wire import records
 from . import collector
 from .variables import Variables
+
+FIRST_PATH = list(sys.path)
 
 
 def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
@@ -39,6 +43,46 @@ def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, 
     finally:
         connection.close()
     raise SandboxError("gateway_lost", "The sandbox's gateway did not answer.", "Restart the kernel.")
+
+
+def call_from_cell(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
+    """The gateway cannot ask a kernel for its variables while that kernel waits for the gateway."""
+    if operation != "snapshot-save" or not request.get("variables"):
+        return call(operation, request, on_event)
+    from . import namespace
+
+    dump = os.urandom(6).hex()
+    try:
+        namespace.save(dump)
+    except OSError as error:
+        raise SandboxError("no_space", f"The variables could not be written: {error}.", "Free some space.") from None
+    try:
+        return call(operation, {**request, "dump": dump}, on_event)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(f"{records.SAVED_VARIABLES}-{dump}")
+
+
+def resume(shell: Any, number: int, variables: bool) -> None:
+    """Go on from where another kernel was."""
+
+    def tell(*_: object) -> None:
+        shell.events.unregister("pre_run_cell", tell)
+        for name, why in lost.items():
+            print(printable(f"[sandbox] The variable {name} did not come back: {why}"))
+
+    shell.execution_count = number
+    for inputs in (shell.history_manager.input_hist_parsed, shell.history_manager.input_hist_raw):
+        inputs += [""] * (number - len(inputs))
+    if variables:
+        from . import namespace
+
+        try:
+            lost = namespace.load()
+        except Exception as error:  # IPython would carry on without them
+            os.write(2, f"The saved variables cannot be loaded: {error!r}".encode())
+            os._exit(1)
+        shell.events.register("pre_run_cell", tell)
 
 
 def with_plotly_page(data: Any) -> Any:
@@ -75,10 +119,12 @@ def _grammar() -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     collector.release()
-    SandboxMagic(call, _grammar, is_guest=True).register(shell)
+    SandboxMagic(call_from_cell, _grammar, is_guest=True).register(shell)
     shell.events.register("pre_run_cell", Variables().refresh)
     shell.events.register("post_run_cell", explain_failure)
     if os.environ.get(records.OUTPUTS_VARIABLE) == "framed":
         # Not a display hook: those hold for one thread, and widgets' callbacks run on another.
         publish = shell.display_pub.publish
         shell.display_pub.publish = lambda data, *rest, **options: publish(with_plotly_page(data), *rest, **options)
+    if before := os.environ.pop(records.RESUME_VARIABLE, None):
+        resume(shell, **json.loads(before))

@@ -31,8 +31,7 @@ def prepare(folder: str, site_folders: list[str] | None) -> None:
         f"home = {os.path.dirname(base)}\ninclude-system-site-packages = false\nversion = {major}.{minor}.{micro}\n",
     )
     for name in ("python", "python3", f"python{major}.{minor}"):
-        _remove(f"{folder}/bin/{name}")
-        os.symlink(base, f"{folder}/bin/{name}")
+        _link(f"{folder}/bin/{name}", base)
     # The image's own `pip` command would try to install into the image.
     for name in ("pip", "pip3"):
         _write(f"{folder}/bin/{name}", f'#!/bin/sh\nexec {folder}/bin/python -m pip "$@"\n', 0o755)
@@ -80,11 +79,16 @@ def _own_site_folders() -> list[str]:
 
 
 def _write(path: str, content: str, mode: int = 0o644) -> None:
-    _remove(path)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+    """At a stroke, as is `_link`: with `keep`, another sandbox may be running from the same files."""
+    with open(os.open(draft := _draft(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
         file.write(content)
+    os.replace(draft, path)
 
 
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+def _link(path: str, target: str) -> None:
+    os.symlink(target, draft := _draft(path))
+    os.replace(draft, path)
+
+
+def _draft(path: str) -> str:
+    return f"{os.path.dirname(path)}/{records.DRAFT_PREFIX}{os.urandom(6).hex()}"

@@ -1,63 +1,44 @@
 """Applying a copy's changes, or discarding them. Whatever either overwrites or deletes is saved first."""
 
-import contextlib
-import secrets
-import shutil
-import time
+import errno
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from .copies import Change, Copy
+from .transaction import Saved, Transaction
 from .tree import Stamp, Tree
 
-KEPT_DAYS = 30
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-class Saved:
-    """A new folder below `parent`, made when there is something to keep."""
-
-    def __init__(self, parent: Path) -> None:
-        self.folder = parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-    def keep(self, tree: Tree, path: str, stamp: Stamp | None) -> None:
-        if not stamp or not (stamp.is_file or stamp.is_link):
-            return
-        if not self.folder.exists():
-            self._prune()
-            self.folder.mkdir(0o700, parents=True)
-        with Tree(str(self.folder)) as saved:
-            saved.copy(tree, path, stamp)
-
-    def _prune(self) -> None:
-        for folder in self.folder.parent.glob("*"):
-            with contextlib.suppress(OSError):
-                if folder.stat().st_mtime < time.time() - KEPT_DAYS * 86400:
-                    shutil.rmtree(folder)
-
-
-def apply(copy: Copy, changes: Sequence[Change], force: bool, saved: Saved) -> dict[str, str]:
-    """Returns why, for each change that was not applied."""
+def apply(copy: Copy, changes: Sequence[Change], force: bool, transaction: Transaction) -> dict[str, str]:
+    """Returns why, for each change that was not applied. On a full disk, none is."""
+    done: list[tuple[Change, Stamp | None]] = []
 
     def write(change: Change) -> str | None:
         if change.held:
             return change.held
         if change.conflict and not force:
             return "the real file has changed too; --force overwrites it"
-        saved.keep(copy.real, change.path, change.real)
+        transaction.announce(change.path, change.real, change.copy and (change.copy.size, change.copy.modified))
         if change.copy:
             copy.real.remove_if_empty(change.path)
         if copy.real.stamp(change.path) != change.real:
             return "something else has its name in the real folder"
         if change.copy:
             written = copy.real.copy(copy.files, change.path, change.copy, mode_for(change.real, change.copy))
-            copy.agree(change.path, written, change.copy)
+            done.append((change, written))
         else:
             copy.real.remove(change.path)
-            copy.agree(change.path, None, None)
+            done.append((change, None))
             _prune_folders(change.path, copy.real, unless_in=copy.files)
         return None
 
-    return _each(sorted(changes, key=lambda change: change.copy is not None), write)
+    with transaction:
+        left = _each(sorted(changes, key=lambda change: change.copy is not None), write, fatal=_FULL)
+    for change, written in done:
+        copy.agree(change.path, written, change.copy)
+    return left
 
 
 def discard(copy: Copy, changes: Sequence[Change], saved: Saved) -> dict[str, str]:
@@ -69,13 +50,17 @@ def discard(copy: Copy, changes: Sequence[Change], saved: Saved) -> dict[str, st
     return _each(sorted(changes, key=lambda change: change.real is not None), revert)
 
 
-def _each(removals_first: Sequence[Change], settle: Callable[[Change], str | None]) -> dict[str, str]:
+def _each(
+    removals_first: Sequence[Change], settle: Callable[[Change], str | None], fatal: Sequence[int] = ()
+) -> dict[str, str]:
     """In that order, a file and a folder can change places."""
     left = {}
     for change in removals_first:
         try:
             why = settle(change)
         except OSError as error:
+            if error.errno in fatal:
+                raise
             why = error.strerror or str(error)
         if why:
             left[change.path] = why

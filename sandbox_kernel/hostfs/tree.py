@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import io
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -22,6 +23,7 @@ MAX_DEPTH = 100
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FICLONE = 0x40049409
 _CHUNK = 1 << 20
+_DRAFT = re.compile(re.escape(DRAFT_PREFIX) + "[0-9a-f]{12}")
 
 
 class Stamp(NamedTuple):
@@ -69,6 +71,10 @@ class Draft:
     def write(self, data: bytes | bytearray) -> None:
         self._file.write(data)
 
+    def copy(self, original: BinaryIO, size: int) -> None:
+        """Instead of `write`."""
+        copy_content(original, self._file, size)
+
     def place(self, replacing: Stamp | None) -> Stamp:
         """It fails unless what has the name now is as stamped, or with None, unless nothing has."""
         self._file.flush()
@@ -102,7 +108,15 @@ class Tree:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         os.close(self._top)
+
+    @contextlib.contextmanager
+    def top(self) -> Iterator[int]:
+        with self._holder(".") as (folder, _):
+            yield folder
 
     @property
     def inode(self) -> tuple[int, int]:
@@ -191,6 +205,22 @@ class Tree:
                 raise
             return Stamp.of(os.lstat(name, dir_fd=folder))
 
+    def link(self, path: str, text: str, modified: int) -> None:
+        """In the place of anything but a folder."""
+        with self._holder(path, create=True) as (folder, name):
+            os.symlink(text, temporary := _temporary_name(), dir_fd=folder)
+            try:
+                os.utime(temporary, ns=(modified, modified), dir_fd=folder, follow_symlinks=False)
+                os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+            finally:
+                _unlink_if_there(folder, temporary)
+
+    def remove_drafts(self, path: str) -> None:
+        """Those beside it, which a writer that was killed has left."""
+        with self._holder(path) as (folder, _):
+            for name in filter(_DRAFT.fullmatch, os.listdir(folder)):
+                os.unlink(name, dir_fd=folder)
+
     def draft(self, path: str, mode: int, modified: int) -> "Draft":
         """A file to be written piece by piece, with the folders that it needs. `modified` is in nanoseconds."""
         with self._holder(path, create=True) as (folder, name):
@@ -249,17 +279,17 @@ def _unlink_if_there(folder: int, name: str) -> None:
 
 def _write(original: BinaryIO, stamp: Stamp, mode: int, folder: int, name: str) -> None:
     with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
-        try:
-            fcntl.ioctl(file, _FICLONE, original.fileno())
-        except OSError:
-            _copy_bytes(original, file, stamp.size)
+        copy_content(original, file, stamp.size)
         os.fchmod(file.fileno(), mode & 0o777)  # never setuid
         os.utime(file.fileno(), ns=(stamp.modified, stamp.modified))
     _give_to_owner(folder, name)
 
 
-def _copy_bytes(original: BinaryIO, file: BinaryIO, size: int) -> None:
-    """No more than `size`, however it grows meanwhile; and a sparse file stays sparse."""
+def copy_content(original: BinaryIO, file: BinaryIO, size: int) -> None:
+    """By reflink where there is one. Or else no more than `size`, however it grows; and a sparse file stays sparse."""
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(file, _FICLONE, original.fileno())
+        return
     if size > shutil.disk_usage(file.fileno()).free:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     while (left := size - file.tell()) and (chunk := original.read(min(left, _CHUNK))):

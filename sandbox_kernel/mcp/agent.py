@@ -10,7 +10,7 @@ import msgspec
 from ..api import messages as m
 from ..api.fields import fields
 from ..api.operation import Operation, ReplyT
-from ..api.operations import CREATE, DESTROY, STATUS
+from ..api.operations import DESTROY, STATUS
 from ..client import OnEvent, Session
 from ..client.session import DEFAULT
 from ..errors import SandboxError
@@ -55,7 +55,7 @@ class Agent:
         for name in sorted(given.keys() & m.PRIVATE_FIELDS):
             raise operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
         values = dict(given)
-        if operation is CREATE:
+        if "lifetime" in operation.request.__struct_fields__:
             values.setdefault("lifetime", m.UNTIL_DISCONNECT)
         if values.get("follow") and "timeout" in operation.request.__struct_fields__:
             values.setdefault("timeout", FOLLOW_SECONDS)

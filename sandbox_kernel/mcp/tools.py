@@ -11,7 +11,7 @@ from ..api.operation import Operation
 from . import descriptions
 from .toolsets import tool_name
 
-_ONLY_ADD = frozenset({"create", "extend", "mkdir", "git-clone", "git-commit", "net-request"})
+_ONLY_ADD = frozenset({"create", "extend", "mkdir", "git-clone", "git-commit", "net-request", "snapshot-save", "clone"})
 _RUN_THINGS = frozenset({"exec", "run-code", "bg", "install", "git-clone", "git-pull", "git-push"})
 # Patterns are Python's, which a client may not be able to read. The gateway checks all of these anyway.
 _NOISE = frozenset({"pattern", "title", "maxLength", "description", "additionalProperties"})
@@ -36,7 +36,8 @@ def _schema(operation: Operation[Any, Any]) -> dict[str, Any]:
     request = operation.request
     (top,), definitions = msgspec.json.schema_components([request], ref_template="{name}")
     whole, texts = definitions[top["$ref"]], explanations(request)
-    hidden = m.NOT_FOR_AGENTS if request is m.Create else ("folder" if issubclass(request, m.Lasting) else "profile",)
+    others = "image", "folder" if issubclass(request, m.Lasting) else "profile"
+    hidden = m.NOT_FOR_AGENTS if request is m.Create else others
     properties = {}
     for field in fields(request):
         if field.name not in hidden:
@@ -44,7 +45,7 @@ def _schema(operation: Operation[Any, Any]) -> dict[str, Any]:
             text = descriptions.FIELDS.get(field.name, texts.get(field.name, ""))
             text += f" {descriptions.HOST_PATH}" * field.is_host_path
             properties[field.name] = schema | ({"description": text.strip()} if text else {})
-    if request is m.Create:
+    if "lifetime" in properties:
         properties["lifetime"]["default"] = m.UNTIL_DISCONNECT
     required = [name for name in whole.get("required", ()) if name in properties]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}

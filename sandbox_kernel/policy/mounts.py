@@ -37,9 +37,13 @@ def read_mount(value: object) -> Share:
         raise ValueError('each mount needs a source, as in { source = "~/data" }')
     return Share(
         _path(entry["source"], ("/", "~/")),
-        _path(entry["target"], ("/",)) if "target" in entry else None,
+        read_target(entry["target"]) if "target" in entry else None,
         values.choice("ro", "rw")(entry.get("mode", "ro")),
     )
+
+
+def read_target(value: object) -> str:
+    return _path(value, ("/",))
 
 
 def _path(value: object, starts: tuple[str, ...]) -> str:

@@ -74,8 +74,8 @@ class Standing:
         remedy = (
             f"It is renewed on {self.renews} (UTC)."
             if self.renews
-            else "Delete files, or sandboxes with `jupyter sandbox destroy --wipe`, or what ended ones left "
-            "under workspaces/ in the state folder."
+            else "Delete files, snapshots or volumes, or sandboxes with `jupyter sandbox destroy --wipe`, "
+            "or what ended ones left under workspaces/ in the state folder."
         )
         return f"{remedy} To have more, raise `{self.quota.name}` under [quota] in each sandbox.toml that sets it."
 

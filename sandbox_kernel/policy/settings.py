@@ -16,6 +16,7 @@ from .rules import Rule
 from .secrets import SecretSetting, read_secrets
 from .units import parse_duration
 from .upstream import Upstream, read_proxy
+from .volumes import Wanted, read_volumes
 
 MAX_FILE_BYTES = 1 << 20
 DEFAULT_PROFILE = "default"
@@ -40,6 +41,10 @@ _PROFILE: Readers = {
     "workspace": values.choice("rw", "ro", "review", "copy", "none"),
     "workspace_root": values.choice("folder", "project"),
     "mounts": read_mounts,
+    "volumes": read_volumes,
+    "snapshot": lambda value: values.text(value) and values.name(value),
+    "keep": values.flag,
+    "checkpoints": values.count(0, 100),
     "unprotect": values.many(values.relative_path),
     "outputs": values.choice("strict", "framed", "trusted"),
     "allow_net": values.rules,
@@ -85,6 +90,10 @@ class Profile:
     workspace: str = "rw"
     workspace_root: str = "folder"
     mounts: tuple[Share, ...] = ()
+    volumes: tuple[Wanted, ...] = ()
+    snapshot: str = ""
+    keep: bool = False
+    checkpoints: int = 0
     unprotect: tuple[str, ...] = ()
     outputs: str = "framed"
     allow_net: Entries = ("@pip",)
@@ -130,6 +139,8 @@ class Settings:
     quota: tuple[quotas.Quota, ...] = ()
     """Those of every file."""
     regions: Mapping[str, Region] = field(default_factory=dict)
+    snapshots: Mapping[str, str] = field(default_factory=dict)
+    """Those that any profile boots from, each with such a profile."""
 
     @property
     def region(self) -> Region:
@@ -201,6 +212,9 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
         quota=quotas.gather(file.sections.get("quota", {}) for file in files),
         regions=places,
+        snapshots={
+            own["snapshot"]: name for file in files for name, own in file.profiles.items() if own.get("snapshot")
+        },
     )
 
 

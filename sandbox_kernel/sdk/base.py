@@ -50,6 +50,22 @@ def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> C
     return run
 
 
+def waiting(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """As `blocking`, for a static method."""
+
+    @functools.wraps(function)
+    def run(*arguments: P.args, **options: P.kwargs) -> T:
+        return wait(function(*arguments, **options))
+
+    return run
+
+
+async def alone(operation: Operation[Any, ReplyT], on_event: OnEvent | None = None, /, **fields: object) -> ReplyT:
+    """A call that is about no sandbox."""
+    with Session() as session:
+        return await session.invoke(operation, fields, on_event)
+
+
 def wait(work: Coroutine[Any, Any, T]) -> T:
     """On a thread of our own, so that it works where a loop is running already, as in a notebook."""
     loop, thread = _worker(os.getpid())

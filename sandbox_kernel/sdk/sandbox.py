@@ -8,14 +8,16 @@ from typing import Any, Self, TypedDict, Unpack
 
 from ..api import messages as m
 from ..api import operations as ops
+from ..api.state import CLONE
 from ..client import Session
 from ..errors import SandboxError
-from .base import blocking, wait
+from .base import alone, blocking, wait
 from .commands import AsyncCommands, Commands
 from .files import AsyncFiles, Files
 from .insight import AsyncInsight, Insight
 from .policy import AsyncPolicy, Policy
 from .setup import AsyncSetUp, SetUp
+from .state import AsyncState, State
 
 
 class Options(TypedDict, total=False):
@@ -24,6 +26,8 @@ class Options(TypedDict, total=False):
     region: str | None
     image: str | None
     workspace: str | os.PathLike[str] | None
+    snapshot: str | None
+    volumes: Mapping[str, str]
     memory: str | None
     cpus: float | None
     allow_net: Sequence[str] | None
@@ -32,7 +36,14 @@ class Options(TypedDict, total=False):
     lifetime: str
 
 
-class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPolicy):
+class CloneOptions(TypedDict, total=False):
+    title: str
+    variables: bool
+    same_folder: bool
+    lifetime: str
+
+
+class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPolicy, AsyncState):
     """A sandbox, for asyncio. Get one from `create` or `connect`."""
 
     @classmethod
@@ -52,14 +63,12 @@ class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPol
     @staticmethod
     async def list() -> builtins.list[m.Status]:
         """All your sandboxes."""
-        with Session() as session:
-            return (await session.invoke(ops.LIST, {})).sandboxes
+        return (await alone(ops.LIST)).sandboxes
 
     @staticmethod
     async def doctor(profile: str = "default") -> m.Diagnosis:
         """Start a box on each engine, and say what to fix."""
-        with Session() as session:
-            return await session.invoke(ops.DOCTOR, {"profile": profile})
+        return await alone(ops.DOCTOR, profile=profile)
 
     async def status(self) -> m.Status:
         """Its engine, folder, network and limits."""
@@ -69,9 +78,15 @@ class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPol
         """Give it more time, such as "30m"."""
         return await self._call(ops.EXTEND, by=by)
 
-    async def reset(self, *, wipe: bool = False) -> m.Status:
+    async def reset(self, *, wipe: bool = False, image: str | None = None) -> m.Status:
         """Stop all that runs, and remove what was installed. `wipe` empties a workspace that is its own."""
-        return await self._call(ops.RESET, wipe=wipe)
+        return await self._call(ops.RESET, wipe=wipe, image=image)
+
+    async def clone(self, name: str | None = None, **options: Unpack[CloneOptions]) -> Self:
+        """A new sandbox that begins as a copy of this one. Its lifetime is as for `create`."""
+        session, lifetime = Session(), {} if name else {"lifetime": m.UNTIL_DISCONNECT}
+        status = await session.invoke(CLONE, {"sandbox": self.id, "name": name, **lifetime, **options})
+        return type(self)(session, status.id, status.name, is_own=True)
 
     async def share(self, agent: str = "*") -> m.Status:
         """Let an AI agent use it: any of yours by default."""
@@ -102,7 +117,7 @@ class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPol
         await self.close()
 
 
-class Sandbox(Commands, Files, SetUp, Insight, Policy):
+class Sandbox(Commands, Files, SetUp, Insight, Policy, State):
     """A sandbox. Get one from `create` or `connect`. Threads may share it."""
 
     @classmethod
@@ -124,6 +139,10 @@ class Sandbox(Commands, Files, SetUp, Insight, Policy):
     def doctor(profile: str = "default") -> m.Diagnosis:
         """Start a box on each engine, and say what to fix."""
         return wait(AsyncSandbox.doctor(profile))
+
+    def clone(self, name: str | None = None, **options: Unpack[CloneOptions]) -> Self:
+        """A new sandbox that begins as a copy of this one. Its lifetime is as for `create`."""
+        return type(self)(wait(self._inner.clone(name, **options)))
 
     status = blocking(AsyncSandbox.status)
     extend = blocking(AsyncSandbox.extend)

@@ -1,9 +1,9 @@
 """Replies for people to read, by their operations' names. This package is delivered to the guest with the agent."""
 
-from . import commands, files, insight, network, review, sandboxes, setup
+from . import commands, files, insight, network, review, sandboxes, setup, state
 
 VIEWS = {
     name: view
-    for area in (sandboxes, review, network, commands, files, setup, insight)
+    for area in (sandboxes, review, network, commands, files, setup, insight, state)
     for name, view in area.VIEWS.items()
 }

@@ -15,10 +15,11 @@ GUESTS = """
 status reset  exec run-code terminate history bg ps logs kill  ls read write mkdir mv rm diff
 install env-set env-unset env-list git-clone git-checkout git-pull git-commit git-push
 net-status net-log net-request net-revoke net-lock secrets-list  stats health events
+snapshot-save snapshot-restore snapshot-list snapshot-delete undo
 """
-AGENTS = GUESTS + "create list extend destroy  upload download sync-start sync-stop sync-list  usage info "
+AGENTS = GUESTS + "create list extend destroy  upload download sync-start sync-stop sync-list  usage info clone "
 USERS = AGENTS + "share unshare apply discard mount secrets-unset net-allow net-deny net-grant net-grants net-reject "
-USERS += "net-suggest "
+USERS += "net-suggest snapshot-export snapshot-import volume-create volume-list volume-delete prune "
 EXPECTED = {
     "sandboxed magic": GUESTS,
     "mcp": AGENTS,
@@ -50,7 +51,7 @@ def test_every_operation_is_on_each_face_that_it_should_be(faces):
         return {"-".join((*group, name)) for name in re.findall(r"^  (\S+)", listed, re.MULTILINE)}
 
     paths = server.request("GET", "api/sandbox/openapi.json").json()["paths"]
-    groups = "env", "git", "net", "secrets", "sync"
+    groups = "env", "git", "net", "secrets", "snapshot", "sync", "volume"
     found = {
         "sandboxed magic": in_help(world.kernel()),
         "mcp": {tool.name.removeprefix("sandbox_").replace("_", "-") for tool in agent.ask("list_tools").tools},

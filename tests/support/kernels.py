@@ -46,6 +46,18 @@ class Kernel:
         """The name of the exception that the code raises, or None."""
         return self.run(f"import os, sys\n{code}").reply.get("ename")
 
+    def run_all(self, cells):
+        """Send them all at once. Returns their replies, and what each printed."""
+        printed = {self.client.execute(cell): "" for cell in cells}
+        last = list(printed)[-1]
+        while True:
+            message = self.client.get_iopub_msg(timeout=60)
+            request, content = message["parent_header"].get("msg_id"), message["content"]
+            if request in printed and message["msg_type"] == "stream":
+                printed[request] += content["text"]
+            if request == last and content.get("execution_state") == "idle":
+                return list(map(self.reply_to, printed)), list(printed.values())
+
     def begin(self, code):
         """Send a cell, and return its id once it is running."""
         request = self.client.execute(f"print('begun', flush=True)\n{code}")

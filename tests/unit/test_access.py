@@ -20,9 +20,10 @@ ls read write mkdir mv rm diff read-bytes write-bytes
 install env-set env-unset env-list git-clone git-checkout git-pull git-commit git-push
 net-status net-log net-request net-revoke net-lock secrets-list
 stats health events
+snapshot-save snapshot-restore snapshot-list snapshot-delete undo
 """
 AGENT_ROWS = "ping variables create list extend destroy upload download sync-start sync-stop sync-list usage info"
-AGENT_ROWS += " all-events"
+AGENT_ROWS += " all-events clone"
 FOR_GUESTS, FOR_AGENTS = set(GUEST_ROWS.split()), set(AGENT_ROWS.split())
 
 

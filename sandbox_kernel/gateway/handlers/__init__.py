@@ -2,6 +2,8 @@
 
 from ...api import operations as ops
 from . import (
+    archives,
+    clones,
     code,
     commands,
     creation,
@@ -17,8 +19,10 @@ from . import (
     review,
     secrets,
     setup,
+    snapshots,
     transfers,
     variables,
+    volumes,
 )
 from .call import Call, Client, pair
 
@@ -40,7 +44,7 @@ HANDLERS = dict(
         pair(ops.SHARE, lifecycle.share),
         pair(ops.UNSHARE, lifecycle.unshare),
         *(entry for area in (commands, jobs, code, variables, files, setup, insight) for entry in area.HANDLERS),
-        *transfers.HANDLERS,
+        *(entry for area in (transfers, snapshots, clones, archives, volumes) for entry in area.HANDLERS),
         pair(ops.DIFF, review.diff),
         pair(ops.APPLY, review.apply),
         pair(ops.DISCARD, review.discard),

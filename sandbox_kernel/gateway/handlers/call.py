@@ -12,6 +12,7 @@ from ...hostfs.links import resolve
 from ...policy.access import Principal
 from ...policy.folders import within
 from ...text import printable
+from .. import replacing
 from ..gateway import Gateway
 from ..inputs import Input
 from ..network import Network
@@ -62,6 +63,14 @@ class Call:
             hint = f"Its roots are: {', '.join(terms.roots) or 'none'}. The user names them with --root at launch."
             raise SandboxError("forbidden", printable(f"{path} is outside this agent's roots."), printable(hint))
         return real
+
+    async def replace_box(self, change: replacing.Change) -> bool:
+        """Returns whether it is yet to happen, as it is for a guest that asks for its own."""
+        if self.principal.sandbox == self.sandbox.identity.id:
+            replacing.after_cell(self.sandbox, change, self.gateway.tasks)
+            return True
+        await replacing.now(self.sandbox, change, self.progress, self.gateway.tasks)
+        return False
 
     async def network(self) -> Network:
         """The sandbox's, as the settings now stand. Its box need not be running."""

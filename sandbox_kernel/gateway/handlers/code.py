@@ -14,7 +14,7 @@ async def run(call: Call, request: c.RunCode) -> c.CodeResult:
     limit, sandbox, is_python = commands.seconds(request.timeout), call.sandbox, request.language == "python"
     link, plan = await sandbox.running(call.progress)
     await sandbox.network.before_use()
-    notebook = _notebook_kernel(call, request, is_ipython=plan.kernel.transport == "ipc")
+    notebook = _notebook_kernel(call, request, is_ipython=plan.kernel.is_ipython)
     if notebook is None:
         await sandbox.interpreters.prepare(link, plan, is_python)
     entry, outcome = sandbox.runs.begin("code", request.code, call.principal.label), Outcome()

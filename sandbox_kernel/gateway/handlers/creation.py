@@ -1,6 +1,7 @@
 """Creating a sandbox, within the ceiling and an agent's terms."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 import msgspec
@@ -13,35 +14,50 @@ from ...policy import values
 from ...policy.settings import Settings
 from ...policy.units import parse_duration
 from .. import planning
-from . import lifecycle, network, secrets
+from ..sandbox import Sandbox
+from . import lifecycle, network, secrets, snapshots
 from .arguments import argument
 from .call import Call
 
 MAX_NAMED = 64
 """Where no ceiling says how many sandboxes there may be."""
-_KEYS = ("region", "image", "memory", "cpus", "allow_net")
+_KEYS = ("region", "image", "memory", "cpus", "allow_net", "snapshot", "volumes")
 _DEFAULT_LIFETIME = "10m"
 
 
 async def create(call: Call, request: m.Create) -> m.Status:
-    if request.name is not None:
-        argument("name", values.name, request.name)
     if terms := call.client.terms:
         request = await asyncio.to_thread(_within_terms, call, request, terms)
     keys = {key: value for key in (*_KEYS, "env") if (value := getattr(request, key)) not in (None, {})}
     request.overrides = request.overrides | keys
-    settings = await asyncio.to_thread(_settings, call, request, request.overrides)
-    lifetime = _lifetime(request.lifetime, settings)
-    _check_room(call, request, settings)
-    sandbox = await call.gateway.create(request, call.principal, call.progress)
-    try:
-        inner = replace(call, addressed=sandbox)
-        if terms and sandbox.plan and sandbox.plan.workspace.shared:  # it may stand in for an unsafe folder
-            await asyncio.to_thread(call.host_path, sandbox.plan.workspace.path)
+
+    async def set_up(inner: Call) -> None:
+        plan, base = inner.sandbox.plan, inner.sandbox.layer.base
+        if terms and plan and plan.workspace.shared:  # it may stand in for an unsafe folder
+            await asyncio.to_thread(call.host_path, plan.workspace.path)
+        if terms and base and request.snapshot:
+            snapshots.check_lock(inner, base)
         if terms and terms.allow_net and request.allow_net is None:
             await network.allow(inner, n.Allow(rules=terms.allow_net))
         for name, secret in (terms or request).secrets.items():
             await secrets.set_one(inner, n.SetSecret(name=name, **msgspec.structs.asdict(secret)))
+
+    return await start(call, request, set_up=set_up)
+
+
+async def start(
+    call: Call,
+    request: m.Create,
+    prepare: Callable[[Sandbox], None] | None = None,
+    set_up: Callable[[Call], Awaitable[None]] | None = None,
+) -> m.Status:
+    """`prepare` comes before its first box, and `set_up` after."""
+    lifetime = await check(call, request)
+    sandbox = await call.gateway.create(request, call.principal, call.progress, prepare)
+    try:
+        if set_up:
+            await set_up(replace(call, addressed=sandbox))
+        await snapshots.fill_workspace(sandbox)
     except BaseException:
         await call.gateway.destroy(sandbox)
         raise
@@ -51,6 +67,18 @@ async def create(call: Call, request: m.Create) -> m.Status:
     else:
         call.gateway.expire(sandbox, lifetime)
     return lifecycle.describe(sandbox)
+
+
+async def check(call: Call, request: m.Create) -> float | None:
+    """Returns its lifetime."""
+    if request.name is not None:
+        argument("name", values.name, request.name)
+    if request.name == "default" and call.principal.agent:  # the user's commands would go to it
+        raise SandboxError("name_taken", "The name 'default' is kept for each caller's own.", "Pick another name.")
+    settings = await asyncio.to_thread(_settings, call, request, request.overrides)
+    lifetime = _lifetime(request.lifetime, settings)
+    _check_room(call, request, settings)
+    return lifetime
 
 
 def _settings(call: Call, request: m.Create, overrides: dict[str, object]) -> Settings:
@@ -89,8 +117,6 @@ def _within_terms(call: Call, request: m.Create, terms: m.Terms) -> m.Create:
     for key in (*m.NOT_FOR_AGENTS, "kernel_id", "overrides", "program"):
         if getattr(request, key) not in (("default", terms.profile) if key == "profile" else (None, [], {})):
             raise refuse(f"choose `{key}`")
-    if request.name == "default":  # the user's commands would go to it
-        raise SandboxError("name_taken", "The name 'default' is kept for each caller's own.", "Pick another name.")
     request = msgspec.structs.replace(request, profile=terms.profile)
     asked = {key: value for key in ("memory", "cpus") if (value := getattr(request, key)) is not None}
     given, wanted = (planning.box_limits(_settings(call, request, overrides)) for overrides in ({}, asked))

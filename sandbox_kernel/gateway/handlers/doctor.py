@@ -39,7 +39,7 @@ async def _try(call: Call, request: m.Diagnose, name: str, keys: dict[str, str])
         create = m.Create(
             caller=request.caller,
             profile=request.profile,
-            overrides={**keys, "workspace": "none"},
+            overrides={**keys, "workspace": "none", "volumes": {}, "snapshot": "", "keep": False},
             workspace=folder,
         )
         try:

@@ -15,9 +15,9 @@ from ...policy import git, git_failures
 from ...policy.folders import within
 from ...text import Tail, printable, quoted
 from ..link import Command, Link
+from ..running.probes import probe
 from . import commands
 from .call import Call
-from .probes import probe
 
 _NOT_FOUND = 127
 _MAX_NAME = 4096

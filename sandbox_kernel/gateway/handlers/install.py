@@ -13,11 +13,11 @@ from ...policy import packages
 from ...policy.rules import parse_entry
 from ..link import Command, Link
 from ..network import Network
+from ..running.probes import probe
 from ..sandbox import Sandbox
 from . import commands
 from .arguments import argument
 from .call import Call, pair
-from .probes import probe
 
 _ANY_OF = 'for tool; do command -v "$tool" && exit; done'
 

@@ -14,6 +14,7 @@ from ...policy.settings import Settings
 from ...policy.units import format_size, parse_duration
 from ...text import printable, wellformed
 from .. import planning
+from ..replacing import Change
 from ..sandbox import Sandbox
 from .arguments import argument
 from .call import Call
@@ -65,24 +66,21 @@ async def extend(call: Call, request: m.Extend) -> m.Status:
     return describe(sandbox)
 
 
-async def reset(call: Call, request: m.Remove) -> m.Status:
-    sandbox, wiped = call.sandbox, _to_wipe(call, request)
-    assert sandbox.plan
-    emptied, turn = [sandbox.plan.folders.layer, *wiped], sandbox.relay.turn
+async def reset(call: Call, request: m.Reset) -> m.Status:
+    storage, wiped = call.sandbox.storage, _to_wipe(call, request)
+    image = request.image and argument("image", values.image, request.image)
+    if image and call.principal.role is not Role.USER:
+        hint = "Run `jupyter sandbox reset --image` in a terminal."
+        raise SandboxError("forbidden", "Only you can choose the image.", hint)
 
-    async def work() -> None:
-        # A guest's call comes from what the reset is about to end.
-        while call.principal.sandbox and turn and sandbox.relay.turn is turn:
-            await asyncio.sleep(0.01)
-        await asyncio.sleep(0.1 if call.principal.sandbox else 0)
-        await sandbox.reset(emptied)
+    async def then(plan: planning.Plan) -> None:
+        if image:
+            await asyncio.to_thread(storage.forget_origin, image)
         call.record("reset", wiped=bool(wiped))
 
-    working = call.gateway.tasks.spawn(work())
-    if not call.principal.sandbox:
-        await asyncio.shield(working)
-        await sandbox.running(call.progress)
-    return describe(sandbox)
+    start = (None, (image, None)) if image else (storage.origin, storage.origin_image)
+    await call.replace_box(Change("reset", *start, wipe=bool(wiped), then=then))
+    return describe(call.sandbox)
 
 
 async def destroy(call: Call, request: m.Remove) -> m.Farewell:
@@ -123,9 +121,7 @@ def too_long(settings: Settings) -> SandboxError:
 
 
 def _to_wipe(call: Call, request: m.Remove) -> list[Path]:
-    plan, principal = call.sandbox.plan, call.principal
-    if plan is None:
-        raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+    plan, principal = call.sandbox.planned, call.principal
     if not request.wipe:
         return []
     if principal.sandbox or principal.agent not in (None, call.sandbox.identity.agent):
@@ -169,6 +165,9 @@ def describe(sandbox: Sandbox) -> m.Status:
         status.mounts = [
             m.Mounted(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extras
         ]
+        status.volumes = [m.Mounted(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
+        status.snapshot = sandbox.layer.base and sandbox.layer.base.name
+        status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
         status.region = profile.region
         status.protected = [wellformed(path) for path in plan.sharing.protected]
         status.allow_net = list(map(str, network.rules.allowed(network.amendments)))

@@ -13,6 +13,8 @@ from ...errors import SandboxError
 from ...hostfs import reviews, settle
 from ...hostfs.copies import Change, Copy
 from ...hostfs.patch import patch
+from ...hostfs.snapshots.depot import in_words
+from ...hostfs.transaction import Saved, Transaction
 from ...policy.folders import within
 from ...text import printable, quoted
 from .call import Call
@@ -29,19 +31,19 @@ async def diff(call: Call, request: m.Pending) -> m.Diff:
 
 
 async def apply(call: Call, request: m.Apply) -> m.Settled:
-    saved = settle.Saved(call.gateway.places.state / "replaced")
-
     def write(copy: Copy, changes: list[Change]) -> m.Settled:
         if request.as_shown not in (None, _token(changes)):
             raise SandboxError("changed", "The changes are no longer the ones shown.", "Look at the diff again.")
-        with call.gateway.marks.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext():
-            return _outcome(copy, changes, settle.apply(copy, changes, request.force, saved), saved)
+        transaction = Transaction(copy.real, call.gateway.places.state)
+        visit = call.gateway.marks.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
+        with in_words(), visit:
+            return _outcome(copy, changes, settle.apply(copy, changes, request.force, transaction), transaction.saved)
 
     return await _with_changes(call, request, write)
 
 
 async def discard(call: Call, request: m.Pending) -> m.Settled:
-    saved = settle.Saved(call.gateway.places.state / "replaced")
+    saved = Saved(call.gateway.places.state / "replaced")
     return await _with_changes(
         call, request, lambda copy, changes: _outcome(copy, changes, settle.discard(copy, changes, saved), saved)
     )
@@ -112,7 +114,7 @@ def _describe(change: Change, held: str | None) -> m.Change:
     return m.Change(printable(change.path), change.kind, change.conflict, held)
 
 
-def _outcome(copy: Copy, changes: Sequence[Change], left: dict[str, str], saved: settle.Saved) -> m.Settled:
+def _outcome(copy: Copy, changes: Sequence[Change], left: dict[str, str], saved: Saved) -> m.Settled:
     return m.Settled(
         copy.real.path,
         [_describe(change, None) for change in changes if change.path not in left],

@@ -11,6 +11,7 @@ from ...engines import Counters
 from ...errors import SandboxError
 from ...hostfs import ledger
 from ...hostfs.history import NO_SANDBOX, History
+from ...hostfs.snapshots import Depot
 from ...policy.access import Principal
 from ...policy.quotas import Quota, Standing
 from ..link import Link
@@ -32,7 +33,8 @@ _WALK_EVERY = 30.0
 class Insight:
     """One for each gateway."""
 
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: Places, depot: Depot) -> None:
+        self._depot = depot
         self._history = History(places)
         self.recorder = Recorder(self._history)
         self.accounts: dict[str, Account] = {}
@@ -105,7 +107,9 @@ class Insight:
         if any(quota.name == "storage" for quota in quotas):
             async with self._walking:
                 if fresh or time.monotonic() - self._walked > _WALK_EVERY:
-                    self._kept = await asyncio.to_thread(ledger.kept_bytes, self._history, self._workspaces)
+                    self._kept = await asyncio.to_thread(
+                        lambda: ledger.kept_bytes(self._history, self._workspaces) + self._depot.held()
+                    )
                     self._walked = time.monotonic()
         return await self.recorder.read(lambda history: ledger.standings(history, owner, quotas, self._kept))
 

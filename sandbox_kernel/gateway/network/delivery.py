@@ -43,14 +43,22 @@ class Delivery:
     async def send(self, parcel: Parcel) -> None:
         """The listeners are left to come up while the kernel starts."""
         self._link.variables = parcel.variables
-        files = {**parcel.files, records.VARIABLES: json.dumps(parcel.variables)}
         async with self._sending:
-            if changed := {path: text for path, text in files.items() if self._written.get(path) != text}:
-                await self._ask("write", {"files": changed})
-                self._written = files
+            await self._write(parcel)
             if parcel.tunnels != self._tunnels and self._link.alive:
                 self._tunnels = parcel.tunnels
                 self._listening = self._link.tasks.spawn(self._listen(self._listening))
+
+    async def hand_over(self, parcel: Parcel) -> None:
+        """Only its variables and files."""
+        self._link.variables = parcel.variables
+        await self._write(parcel)
+
+    async def _write(self, parcel: Parcel) -> None:
+        files = {**parcel.files, records.VARIABLES: json.dumps(parcel.variables)}
+        if changed := {path: text for path, text in files.items() if self._written.get(path) != text}:
+            await self._ask("write", {"files": changed})
+            self._written = files
 
     async def arrived(self) -> None:
         if self._listening and not self._listening.done():

@@ -91,6 +91,10 @@ class Network:
         link.tasks.spawn(self._watch())
         await self.deliver()
 
+    async def introduce(self, link: Link) -> None:
+        """Give a box that is not yet the sandbox's what its kernel needs to start."""
+        await Delivery(link).hand_over(self._parcel())
+
     async def catch_up(self) -> None:
         """With the settings as they now stand."""
         if stamps(self.plan.network_source.caller) != self._stamps:
@@ -141,6 +145,10 @@ class Network:
         return policy.includes(entry) or policy.check_rule(entry) is not None
 
     async def deliver(self) -> None:
+        if self._delivery:
+            await self._delivery.send(self._parcel())
+
+    def _parcel(self) -> Parcel:
         assert self.gate.authority
         presets = self.rules.in_use(self.amendments)
         variables = {
@@ -149,10 +157,7 @@ class Network:
         files = {path: text for preset in presets for path, text in preset.files.items()}
         files[records.CA_BUNDLE] = self.gate.authority.certificate + self.rules.certificates_for(self.amendments)
         mirrors = [rule for preset in presets for rule in preset.rules if rule.port]
-        if self._delivery:
-            await self._delivery.send(
-                Parcel(variables | self.own_variables | self.gate.vault.placeholders(), files, mirrors)
-            )
+        return Parcel(variables | self.own_variables | self.gate.vault.placeholders(), files, mirrors)
 
     async def serve(self, channel: Channel, service: str, argument: str) -> None:
         """One of SERVICES."""

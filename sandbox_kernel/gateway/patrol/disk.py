@@ -16,7 +16,9 @@ _SLACK = 4 << 20
 class DiskMeter:
     """One for a sandbox's whole life. Others may write the same folders, so it counts no more than its boxes wrote."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts_all: bool = False) -> None:
+        """For a volume, it counts all that is there, whoever wrote it."""
+        self._counts_all = counts_all
         self.used = 0
         self.took = 0.0
         """The seconds that the last walk took."""
@@ -54,11 +56,11 @@ class DiskMeter:
             or (began < self._earliest and not hurry)
         ):
             return False
-        used = box.deleted_bytes(list(free))
+        used = 0 if self._counts_all else box.deleted_bytes(list(free))
         for folder in self._folders:
             total, older = disk_use(folder, skipped, self._since[folder])
-            used += total - self._baselines.setdefault(folder, older)
-        if (written := box.written_bytes()) is not None:
+            used += total if self._counts_all else total - self._baselines.setdefault(folder, older)
+        if not self._counts_all and (written := box.written_bytes()) is not None:
             used = min(used, self._by_earlier_boxes + written)
         self._was_elsewhere = self.elsewhere
         self.used, self._free = max(0, used) + self._was_elsewhere, free

@@ -10,7 +10,7 @@ from ...engines import to_completion
 from ...policy.units import format_size
 from ...text import printable
 from ..link import Link
-from ..planning import Plan
+from ..planning import Attached, Plan
 from ..relay import CellSummary, Relay
 from .disk import DiskMeter
 from .protection import Covers, NewHooks
@@ -43,16 +43,19 @@ class Patrol:
         self._asked: asyncio.Task[None] | None = None
         self._covering, self._measuring, self._finding = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
 
-    def prepare(self, plan: Plan) -> Covers:
-        """Blocks. Call it before the box starts, so that nothing that happens meanwhile is missed."""
-        self.disk.include([str(plan.folders.layer), *plan.sharing.written])
+    def include(self, plan: Plan) -> None:
+        """Call it before the box starts, so that nothing that happens meanwhile is missed."""
+        is_apart = any(volume.folder == plan.layer and volume.capacity for volume in plan.volumes)
+        self.disk.include([*([] if is_apart else [str(plan.layer)]), *plan.sharing.written])
         self._hooks.include(plan)
-        return Covers(plan)
 
     def watch(self, link: Link, plan: Plan, covers: Covers) -> None:
         self._watched = _Watched(link, plan, covers)
         link.tasks.spawn(self._guard(self._watched))
         link.tasks.spawn(self._measure(self._watched))
+        for volume in plan.volumes:
+            if volume.writable and volume.capacity:
+                link.tasks.spawn(self._mind_capacity(link, volume, volume.capacity))
 
     async def restore_protection(self) -> None:
         """Returns once whatever the host has replaced is covered again, or the box has been told to stop."""
@@ -146,11 +149,37 @@ class Patrol:
             return
         watched.warned_of_disk = True
         self.report(f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel.")
-        if not hurry and self._relay.kernel and self._relay.is_busy:
-            await self._relay.kernel.signal(signal.SIGINT)
-            await asyncio.sleep(_INTERVAL)
-            async with self._measuring:  # what was written while the interrupt took effect is forgiven
+        if not hurry and await self._interrupt():
+            async with self._measuring:
                 await to_completion(self.disk.is_over, limit, skipped, watched.link.box, True)
+
+    async def _mind_capacity(self, link: Link, volume: Attached, capacity: int) -> None:
+        """As for the disk: a warning and an interrupt, and then the box's end."""
+        meter, has_warned = DiskMeter(counts_all=True), False
+        meter.include([str(volume.folder)])
+        while True:
+            await asyncio.sleep(_INTERVAL)
+            is_over = await to_completion(meter.is_over, capacity, (), link.box, False)
+            has_warned &= meter.used >= capacity
+            if not is_over:
+                continue
+            figures = f"it holds {format_size(meter.used)}, and its capacity is {format_size(capacity)}"
+            self._record("limit-exceeded", limit="volume", value=capacity, used=meter.used, stopped=has_warned)
+            if has_warned:
+                link.end(f"it went on writing the volume {volume.name} when that was full ({figures})")
+                return
+            has_warned = True
+            self.report(f"The volume {volume.name} is full: {figures}. Delete some of its files.")
+            if await self._interrupt():
+                await to_completion(meter.is_over, capacity, (), link.box, True)
+
+    async def _interrupt(self) -> bool:
+        """Whether there was a cell to stop. What is written while that takes effect is to be forgiven."""
+        if not (self._relay.kernel and self._relay.is_busy):
+            return False
+        await self._relay.kernel.signal(signal.SIGINT)
+        await asyncio.sleep(_INTERVAL)
+        return True
 
     async def _find_hooks(self) -> None:
         async with self._finding:

@@ -4,25 +4,30 @@ from .environment import Kernel, python_kernel
 from .limits import box_limits
 from .network import NetworkPlan, Stamps, stamps, warnings
 from .pins import Pin, moved
-from .plan import Folders, Plan, make_plan, wanted_variables
+from .plan import Attached, Folders, Plan, Provide, make_plan, start_timeout, wanted_variables
 from .shares import check_remembered
-from .volumes import LAYER_VOLUME, Synced
+from .volumes import Synced, layer_volume
+from .workspace import Workspace
 
 __all__ = [
-    "LAYER_VOLUME",
+    "Attached",
     "Folders",
     "Kernel",
     "NetworkPlan",
     "Pin",
     "Plan",
+    "Provide",
     "Stamps",
     "Synced",
+    "Workspace",
     "box_limits",
     "check_remembered",
+    "layer_volume",
     "make_plan",
     "moved",
     "python_kernel",
     "stamps",
+    "start_timeout",
     "wanted_variables",
     "warnings",
 ]

@@ -36,6 +36,10 @@ class Kernel:
     env: dict[str, str]
     transport: str
 
+    @property
+    def is_ipython(self) -> bool:
+        return _MAGICS in self.argv
+
 
 def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) -> dict[str, str]:
     proxy = f"http://127.0.0.1:{records.PROXY_PORT}"

@@ -1,7 +1,8 @@
 """The plan for one box."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 from pathlib import Path
@@ -39,11 +40,25 @@ class Folders:
     """A sandbox's own places on the host."""
 
     places: Places
-    layer: Path
     scratch: Path
     """For a workspace that ends with the sandbox."""
     runtime: Path
     own_workspace: Path
+
+
+@dataclass(frozen=True)
+class Attached:
+    """A volume that a sandbox has claimed."""
+
+    name: str
+    target: str
+    folder: Path
+    writable: bool
+    capacity: int | None
+
+
+Provide = Callable[[Settings, Workspace, str], tuple[Path, Sequence[Attached]]]
+"""Given also where the host's packages are, if they are the image, it claims the layer's folder and the volumes."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +82,11 @@ class Plan:
     settings: Settings
     box: BoxPlan
     folders: Folders
+    layer: Path
+    volumes: Sequence[Attached]
+    """One of them may be the layer."""
+    hidden: Sequence[str]
+    """Files of the host that the guest must not see, wherever they lie."""
     workspace: Workspace
     extras: Sequence[Extra]
     sharing: Sharing
@@ -113,7 +133,7 @@ class Plan:
         return [path for path in found if any(within(path, top) for top in self.exposed)]
 
     def write_files(self) -> None:
-        self.folders.layer.mkdir(parents=True, exist_ok=True)
+        self.layer.mkdir(parents=True, exist_ok=True)
         etc.write(self.folders.runtime / "etc", whole=self.box.spec.image is None)
 
     def bind_request(self, box: Box) -> dict[str, Any]:
@@ -159,6 +179,7 @@ def make_plan(
     store: Store,
     earlier: Plan | None,
     join_review: Callable[[str], None],
+    provide: Provide,
 ) -> Plan:
     def read_settings() -> Settings:
         return load_settings(caller, request.profile, request.overrides, marks)[0]
@@ -178,11 +199,13 @@ def make_plan(
     if not on_host:
         can = engines.capabilities(profile.engine, region, caller.variables, folders.runtime.parent)
     if not can.mount:
-        volumes.refuse_extras(extras)
+        volumes.refuse_extras(extras, profile)
     image = no_host_image(python)
     if on_host:
         image = host_image(python, host, space.path, environment.files_of(request.program, caller), marks)
-    fixed = [*image.mounts, *etc.mounts(folders.runtime / "etc", on_host), Mount(str(folders.layer), LAYER, True, True)]
+    layer, attached = provide(settings, space, ",".join(python.site_folders) if on_host else "")
+    fixed = [*image.mounts, *etc.mounts(folders.runtime / "etc", on_host), Mount(str(layer), LAYER, True, True)]
+    fixed += _volume_mounts(attached, [space.inside, *(mount.target for mount in fixed)])
     default_disk = earlier.default_disk if earlier else limits.default_disk((str(folders.places.state), space.path))
     disk = limits.disk_limit(settings, default_disk)
     copies = {"copy": folders.scratch, "review": reviews.home_of(folders.places, space.path)}
@@ -227,7 +250,7 @@ def make_plan(
     bind = {
         "keep_image_env": not on_host,
         "umask": caller.umask,
-        "file_size_limit": disk,
+        "file_size_limit": max([disk, *(volume.capacity or 0 for volume in attached if volume.writable)]),
         "home": etc.HOME,
         "home_links": home_links(space, extras, caller.home),
         "environment": environment.ENVIRONMENT,
@@ -238,16 +261,19 @@ def make_plan(
     env = environment.variables(profile, caller, from_host)
     programs = ":".join(filter(trusted, interpreters.search_path(caller.variables.get("PATH", os.defpath))))
     found_secrets = secrets.plan_secrets(profile, caller, is_private)
+    hidden, is_own = (*image.hidden, *logins), space.path == str(folders.own_workspace)
     if not can.mount:
-        hidden, is_own = (*image.hidden, *logins), space.path == str(folders.own_workspace)
         spec, synced, remarks = volumes.without_mounts(
-            spec, space, sharing, hidden, profile.unprotect, is_own, can.place
+            spec, space, sharing, hidden, profile.unprotect, is_own, can.place, layer
         )
     return Plan(
         profile_name=request.profile,
         settings=settings,
         box=BoxPlan(profile.engine, spec, bind, inodes, settings.require_enforced, region, synced),
         folders=folders,
+        layer=layer,
+        volumes=attached,
+        hidden=hidden,
         workspace=space,
         extras=extras,
         sharing=sharing,
@@ -265,6 +291,12 @@ def make_plan(
         notices=[*filter(None, [space.notice]), *notes, *sharing.notes, *warnings(profile.allow_net)],
         notes=remarks,
     )
+
+
+def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[Mount]:
+    apart = [Extra(str(volume.folder), volume.target, volume.writable) for volume in attached if volume.target != LAYER]
+    shares.check_apart(apart, taken)
+    return [Mount(extra.source, extra.target, extra.writable, True) for extra in apart]
 
 
 def _region(region: Region, home: str) -> Region:
@@ -303,3 +335,18 @@ def _extras(
         else:
             extras += [extra] if all(extra.target != other.target for other in extras) else []
     return extras, notes
+
+
+@contextlib.contextmanager
+def start_timeout(plan: Plan) -> Iterator[None]:
+    """Puts a TimeoutError into words."""
+    try:
+        yield
+    except TimeoutError:
+        profile = plan.settings.profile
+        pull = f"If it was being pulled, run `docker pull {profile.image}` first. " if plan.box.spec.image else ""
+        raise SandboxError(
+            "start_timeout",
+            f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.",
+            f"{pull}To wait longer, raise `start_timeout` in sandbox.toml.",
+        ) from None

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ...api.places import digest
 from ...engines import GUEST_ID, BoxSpec, Volume
@@ -10,13 +11,13 @@ from ...errors import SandboxError
 from ...hostfs.scan import find_hooks
 from ...policy.folders import LAYER, within
 from ...policy.hooks import ENVIRONMENT_MARKS, is_unprotected
+from ...policy.settings import Profile
 from ...text import printable
 from . import etc
 from .mounts import Sharing
 from .shares import Extra
 from .workspace import Workspace
 
-LAYER_VOLUME = "layer"
 _DOORS = "/run/sandbox-sync"
 
 
@@ -46,7 +47,17 @@ class Synced:
         return f"{_DOORS}/{self.volume}"
 
 
-def refuse_extras(extras: Sequence[Extra]) -> None:
+def layer_volume(layer: Path) -> str:
+    return f"layer-{digest(layer)}"
+
+
+def refuse_extras(extras: Sequence[Extra], profile: Profile) -> None:
+    if profile.volumes or profile.keep:
+        raise SandboxError(
+            "bad_mount",
+            "Volumes, and what `keep` keeps, are on this machine, and this engine cannot see this machine's files.",
+            "Leave out `volumes` and `keep`. A snapshot can bring the files there.",
+        )
     if extras:
         raise SandboxError(
             "bad_mount",
@@ -64,6 +75,7 @@ def without_mounts(
     unprotect: tuple[str, ...],
     is_own: bool,
     where: str,
+    layer: Path,
 ) -> tuple[BoxSpec, tuple[Synced, ...], list[str]]:
     """The workspace comes first. A protected folder is a read-only volume of its own. Last come notes."""
     top = sharing.mounts[0]
@@ -91,7 +103,7 @@ def without_mounts(
         keeps_replaced=is_own or is_users,
     )
     synced = [workspace]
-    volumes = [Volume(LAYER_VOLUME, LAYER), *(Volume(workspace.volume, place, top.writable) for place in places)]
+    volumes = [Volume(layer_volume(layer), LAYER), *(Volume(workspace.volume, place, top.writable) for place in places)]
     for path in folders:
         source = f"{space.path}/{path}"
         inner = tuple(os.path.relpath(other, path) for other in unsent if within(other, path))

@@ -21,6 +21,7 @@ class Turn:
         self.began = time.monotonic()
         self.is_aside = False
         """Whether it came from somewhere other than the notebook."""
+        self.is_silent = bool(request.content.get("silent"))
         found = request.metadata().get("cellId")
         self.cell_id = printable(found, 100) if isinstance(found, str) else None
 

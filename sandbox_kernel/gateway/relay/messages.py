@@ -56,6 +56,10 @@ class Message:
     def type(self) -> str:
         return str(self.header["msg_type"])
 
+    @property
+    def is_idle(self) -> bool:
+        return self.type == "status" and self.content.get("execution_state") == "idle"
+
     @classmethod
     def parse(cls, frames: list[bytes], signer: Signer) -> Self:
         try:

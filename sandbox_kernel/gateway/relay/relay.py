@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...errors import SandboxError
 from ...text import printable
 from ..tasks import Tasks
 from .cells import Cells, Turn
+from .ending import Ending
 from .guest_kernel import GuestKernel
 from .messages import BadMessage, Message, TooLarge
 from .screen import Screen
@@ -47,6 +49,11 @@ class Relay:
         """The cell whose outputs are passing. They may trail its reply, which has its own socket."""
         self._listeners: dict[str, Callable[[Message], None]] = {}
         self._seen: dict[tuple[str, str], None] = {}
+        self.last_number = 0
+        self._holds = 0
+        self._ending: Ending | None = None
+        self._subshells: set[object] | None = None
+        """Those that this kernel made, if it has taken another's place unknown to the frontend."""
 
     @property
     def is_busy(self) -> bool:
@@ -78,28 +85,95 @@ class Relay:
 
     @contextlib.contextmanager
     def serving(self, kernel: GuestKernel) -> Iterator[None]:
-        kernel.on_message, kernel.on_notice = self._from_kernel, self.notify
-        self.kernel = kernel
-        self._changed.set()
+        self._serve(kernel)
+        self._subshells, self.last_number = None, 0
         try:
             yield
         finally:
-            kernel.close()
+            (self.kernel or kernel).close()
             self.kernel = None
             self._tell_of_cell("lost")
             self._cells.clear()
             self._showing = None
+            self._let_ending_go()
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """No request goes to the kernel meanwhile. One that is running goes on."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            self._changed.set()
+
+    def hold_ending(self) -> Ending | None:
+        """Of the cell that is running, if any. Pass it to `end`."""
+        if self._cells.running and self.turn:
+            self._ending = Ending(self._cells.running, is_held=not self.turn.is_aside)
+        return self._ending
+
+    async def end(self, ending: Ending | None, failure: SandboxError | None) -> None:
+        """A failure becomes the cell's own, so that the cells after it do not run where they were not meant to."""
+        is_open = ending is not None and ending is self._ending
+        self._ending = None
+        if ending and is_open and ending.messages:
+            if failure:
+                await self._fail(ending.cell, str(failure))
+            else:
+                for channel in ("iopub", "shell"):
+                    await self._from_kernel(channel, ending.messages[channel])
+        elif failure:
+            self.notify(f"{failure.message} {failure.hint}")
+
+    async def switch(self, kernel: GuestKernel, why: str) -> None:
+        """Put another kernel behind the cells that have not begun."""
+        assert self.kernel
+        self.kernel.close()
+        self._serve(kernel)
+        self._subshells = set()
+        if (cell := self._cells.running) and not (self._ending and self._ending.reached.is_set()):
+            self._let_ending_go()
+            await self._fail(cell, why)
+
+    def _serve(self, kernel: GuestKernel) -> None:
+        kernel.on_message, kernel.on_notice = self._from_kernel, self.notify
+        self.kernel = kernel
+        self._changed.set()
+
+    def _let_ending_go(self) -> None:
+        if self._ending:
+            self._ending.reached.set()
+        self._ending = None
+
+    async def _fail(self, cell: Message, why: str) -> None:
+        why = printable(why, keep="\n")
+        error = {"ename": "SandboxError", "evalue": why, "traceback": [f"SandboxError: {why}"]}
+        reply = {**error, "status": "error", "execution_count": self.last_number}
+        for channel, type, content, route in (
+            ("iopub", "error", error, [b"error"]),
+            ("iopub", "status", {"execution_state": "idle"}, [b"status"]),
+            ("shell", "execute_reply", reply, cell.route),
+        ):
+            await self._from_kernel(channel, Message.make(type, dict(content), cell.header, route))
 
     @contextlib.contextmanager
     def running_aside(self, request: Message, listener: Callable[[Message], None]) -> Iterator[None]:
         """Queue a cell that is not the notebook's. Its outputs and its reply go to the listener alone."""
-        self._listeners[request.header["msg_id"]] = listener
         self._cells.add(request)
         self._changed.set()
         try:
-            yield
+            with self.listening(request, listener):
+                yield
         finally:
             self._cells.withdraw(request)
+
+    @contextlib.contextmanager
+    def listening(self, request: Message, listener: Callable[[Message], None]) -> Iterator[None]:
+        self._listeners[request.header["msg_id"]] = listener
+        try:
+            yield
+        finally:
             del self._listeners[request.header["msg_id"]]
 
     def is_running(self, request: Message) -> bool:
@@ -132,6 +206,8 @@ class Relay:
                 continue
             if self._frontend.wanted.key and self._is_replay(message):
                 continue
+            if self._subshells is not None and message.header.get("subshell_id") not in (None, *self._subshells):
+                message = replace(message, header={**message.header, "subshell_id": None}).rewritten(message.content)
             if name == "shell" and not message.header.get("subshell_id"):
                 self._cells.add(message)
                 self._changed.set()
@@ -146,7 +222,12 @@ class Relay:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            while (kernel := self.kernel) and await _comes_up(kernel) and (request := self._cells.take()) is not None:
+            while (
+                (kernel := self.kernel)
+                and await _comes_up(kernel)
+                and not self._holds
+                and (request := self._cells.take())
+            ):
                 if request is self._cells.running:
                     self.last_used = time.time()
                     if self.turn:
@@ -159,7 +240,11 @@ class Relay:
 
     async def _from_kernel(self, name: str, message: Message) -> None:
         assert self._frontend
-        is_idle = message.type == "status" and message.content.get("execution_state") == "idle"
+        if self._ending and self._ending.takes(name, message):
+            return
+        if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
+            self._subshells.add(str(message.content.get("subshell_id"))[:100])
+        is_idle = message.is_idle
         if self._listeners and (listener := self._listeners.get(str(message.parent.get("msg_id")))):
             listener(message)
             if message.type == "execute_reply":
@@ -180,6 +265,7 @@ class Relay:
             count = message.content.get("execution_count")
             if self.turn and self._cells.is_running(message.parent) and type(count) is int and 0 <= count < 1 << 31:
                 self.turn.number = count
+                self.last_number = self.last_number if self.turn.is_aside else count
             for _ in range(len(self._notices)):
                 self.notify(self._notices.popleft())
         elif message.type == "execute_reply":
@@ -192,6 +278,7 @@ class Relay:
         if self._frontend and self._cells.is_running(header):
             self._tell_of_cell("error" if failed else "ok")
             self.last_used = time.time()
+            self._let_ending_go()
             for request in self._cells.finish(failed):
                 reply = Message.make("execute_reply", {"status": "aborted"}, request.header, request.route)
                 if listener := self._listeners.get(request.header["msg_id"]):
@@ -202,8 +289,7 @@ class Relay:
             self._changed.set()
 
     def _tell_of_cell(self, status: str) -> None:
-        request, turn = self._cells.running, self.turn
-        if request and turn and not turn.is_aside and not request.content.get("silent"):
+        if (turn := self.turn) and not turn.is_aside and not turn.is_silent:
             duration = round(time.monotonic() - turn.began, 4)
             self.on_executed(cell=turn.number, cell_id=turn.cell_id, status=status, duration=duration)
 

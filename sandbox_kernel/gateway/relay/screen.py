@@ -72,8 +72,7 @@ class Screen:
         request = message.parent.get("msg_id")
         if channel != "iopub":
             return self._budget.owes(request, channel)
-        is_idle = message.type == "status" and message.content.get("execution_state") == "idle"
-        return (is_idle or message.type == "error") and self._budget.owes(request, message.type)
+        return (message.is_idle or message.type == "error") and self._budget.owes(request, message.type)
 
     def _rewrite(self, channel: str, message: Message, signer: Signer, context: Context) -> list[bytes] | None:
         if context.level == "trusted":

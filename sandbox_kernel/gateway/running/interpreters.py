@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import signal
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...errors import SandboxError
@@ -37,7 +38,9 @@ _LOST = "The kernel's variables have gone, and the next call starts another."
 
 
 class Interpreters:
-    def __init__(self) -> None:
+    def __init__(self, resume: Callable[[], dict[str, str]]) -> None:
+        """`resume` gives the variables for a Python kernel that is about to start."""
+        self._resume = resume
         self._kernels: dict[bool, GuestKernel] = {}
         self._turns: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._slots = itertools.cycle(range(1, 5))  # a kernel that was just killed may still hold its ports
@@ -52,7 +55,7 @@ class Interpreters:
         self, link: Link, plan: Plan, is_python: bool, code: str, outcome: Outcome, unwanted: asyncio.Event
     ) -> None:
         """Returns when the kernel is free again."""
-        request = _request(code)
+        request = cell(code)
 
         async def on_message(channel: str, message: Message) -> None:
             if message.parent.get("msg_id") == request.header["msg_id"]:
@@ -80,44 +83,44 @@ class Interpreters:
         relay: Relay, kernel: GuestKernel, code: str, outcome: Outcome, unwanted: asyncio.Event
     ) -> None:
         """In turn with the notebook's cells. That kernel is the user's, so it is never killed."""
-        request = _request(code)
+        request = cell(code)
         with relay.running_aside(request, outcome.add):
-            await _first(outcome.is_over, kernel.gone, unwanted)
+            await first(outcome.is_over, kernel.gone, unwanted)
             if relay.is_running(request) or kernel.gone.is_set():
                 await _see_through(kernel, outcome, unwanted, by_signal=True)
 
     async def _kernel(self, link: Link, plan: Plan, is_python: bool) -> GuestKernel:
         kernel = self._kernels.get(is_python)
         if kernel is None or kernel.gone.is_set() or kernel.link is not link:
-            kernel = self._kernels[is_python] = await _start(
-                link, replace(plan, kernel=python_kernel() if is_python else _DENO), next(self._slots)
-            )
+            kind = python_kernel() if is_python else _DENO
+            kind = replace(kind, env=kind.env | self._resume()) if is_python else kind
+            kernel = self._kernels[is_python] = await _start(link, replace(plan, kernel=kind), next(self._slots))
             if not is_python:
-                await kernel.send("shell", _request(_REQUIRE))
+                await kernel.send("shell", cell(_REQUIRE))
         return kernel
 
 
-def _request(code: str) -> Message:
-    content = {"code": code, "silent": False, "store_history": False, "user_expressions": {}}
+def cell(code: str, silent: bool = False) -> Message:
+    content = {"code": code, "silent": silent, "store_history": False, "user_expressions": {}}
     return Message.make("execute_request", content | {"allow_stdin": False, "stop_on_error": False}, {}, [b"run-code"])
 
 
 async def _see_through(kernel: GuestKernel, outcome: Outcome, unwanted: asyncio.Event, by_signal: bool) -> bool:
     """False if it goes on although it was interrupted."""
-    await _first(outcome.is_over, kernel.gone, unwanted)
+    await first(outcome.is_over, kernel.gone, unwanted)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(GRACE):
             while not (outcome.is_over.is_set() or kernel.gone.is_set()):
                 interrupt = Message.make("interrupt_request", {}, {})
                 await (kernel.signal(signal.SIGINT) if by_signal else kernel.send("control", interrupt))
                 with contextlib.suppress(TimeoutError):  # one that comes before the code has begun is ignored
-                    await asyncio.wait_for(_first(outcome.is_over, kernel.gone), 1)
+                    await asyncio.wait_for(first(outcome.is_over, kernel.gone), 1)
     if kernel.gone.is_set() and not outcome.is_over.is_set():
         outcome.fail("KernelDied", f"The kernel died, as it does when it runs out of memory. {_LOST}")
     return outcome.is_over.is_set()
 
 
-async def _first(*events: asyncio.Event) -> None:
+async def first(*events: asyncio.Event) -> None:
     waits = [asyncio.create_task(event.wait()) for event in events]
     try:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

@@ -15,7 +15,7 @@ from ...text import printable
 from ...wire.mux import ProtocolError
 from ..link import Link
 from ..patrol import Patrol
-from ..planning import LAYER_VOLUME, Plan
+from ..planning import Plan, layer_volume
 from .far import Far
 from .pair import Pair
 from .round import Account, Report
@@ -54,10 +54,10 @@ class Keeper:
     def prepare(self, plan: Plan, site: engines.Site) -> None:
         """Call it before each box starts."""
         self._site = site if plan.box.synced else self._site
-        self._link = self._next = None
 
     async def attach(self, link: Link, plan: Plan, progress: engines.Progress) -> None:
         """Fill a new box, before any of the guest's code runs."""
+        self._link = self._next = None
         if not plan.box.synced:
             return
         self._account.replaced, self._account.limit = plan.folders.places.state / "replaced", plan.disk
@@ -88,16 +88,21 @@ class Keeper:
                 async with asyncio.timeout(_LAST_ROUND):
                     self.is_behind = bool(await self._sync()) or self._host_failed
 
-    async def reset(self, wipe: bool) -> None:
+    async def wipe(self) -> None:
         """Call it once the box has gone."""
         if self._site:
             async with self._turn:
-                wiped = list(self._pairs) if wipe else []
-                await engines.to_completion(engines.discard, self._site, [LAYER_VOLUME, *wiped])
-                for volume in wiped:
-                    self._pairs.pop(volume).close()
-                self.is_behind &= not wipe
+                await engines.to_completion(engines.discard, self._site, list(self._pairs))
+                while self._pairs:
+                    self._pairs.popitem()[1].close()
+                self.is_behind = False
                 self._account.added = self._patrol.disk.elsewhere = 0
+
+    async def discard_layer(self, layer: Path) -> None:
+        """Call it once no box has that one."""
+        if self._site:
+            await engines.to_completion(engines.discard, self._site, [layer_volume(layer)])
+            self._measure_at = 0.0
 
     async def release(self) -> None:
         """Call it once the last box has gone. A volume with work that never came back is not removed."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from ...hostfs import settle
+from ...hostfs.transaction import Saved
 from ...hostfs.tree import Draft, Stamp
 from .decide import FOLDER, UNKNOWN, Agreed
 from .far import batches
@@ -18,7 +19,7 @@ _RACES = (errno.EEXIST, errno.EBUSY, errno.ENOENT)
 
 
 def pull(round: Round, paths: Sequence[str]) -> None:
-    saved, files = settle.Saved(round.account.replaced), []
+    saved, files = Saved(round.account.replaced), []
     for path in sorted(paths, reverse=True):
         mine, theirs = round.here.get(path), round.there.get(path)
         if mine and (not theirs or FOLDER in (mine, theirs)):
@@ -68,7 +69,7 @@ class _Arrival:
             self.draft = error
 
 
-def _receive(round: Round, path: str, saved: settle.Saved) -> None:
+def _receive(round: Round, path: str, saved: Saved) -> None:
     mine, theirs, then = round.here.get(path), round.there[path], round.then(path)
     with contextlib.ExitStack() as stack:
         arrival = _Arrival(round, path, stack)
@@ -91,7 +92,7 @@ def _receive(round: Round, path: str, saved: settle.Saved) -> None:
             round.agree(path, Agreed(written if is_ours else UNKNOWN, read, outcome.digest, by_guest=is_ours))
 
 
-def _remove(round: Round, path: str, saved: settle.Saved) -> None:
+def _remove(round: Round, path: str, saved: Saved) -> None:
     mine = round.here[path]
     if mine == FOLDER:
         round.tree.remove_if_empty(path)
@@ -109,7 +110,7 @@ def _remove(round: Round, path: str, saved: settle.Saved) -> None:
     round.agree(path, Agreed())
 
 
-def _keep(round: Round, path: str, saved: settle.Saved) -> None:
+def _keep(round: Round, path: str, saved: Saved) -> None:
     """Not the guest's own earlier versions, or a growing log would fill the disk with them."""
     mine, then = round.here.get(path), round.then(path)
     if mine and round.synced.keeps_replaced and not (then.by_guest and then.here == mine):

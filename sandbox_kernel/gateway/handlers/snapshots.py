@@ -1,0 +1,241 @@
+"""Saving, restoring, listing and deleting snapshots, and undoing cells."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Sequence
+
+from ...api import state as s
+from ...engines import to_completion
+from ...errors import SandboxError, no_sandbox
+from ...hostfs.settings_files import load_settings
+from ...hostfs.snapshots import Depot, Record
+from ...hostfs.snapshots.catalog import Use, pick
+from ...hostfs.snapshots.depot import in_words
+from ...hostfs.snapshots.workspace import restore as restore_files
+from ...hostfs.transaction import Transaction
+from ...policy import values
+from ...policy.access import Role, authorize
+from ...text import printable, quoted, wellformed
+from ..files import GuestFiles
+from ..planning import Plan
+from ..replacing import Change
+from ..running import Outcome
+from ..sandbox import Sandbox
+from ..state import Checkpoint, fitness, saving, variables
+from .arguments import argument
+from .call import Call, pair
+
+_PATIENCE = 2
+
+
+async def save(call: Call, request: s.SaveSnapshot) -> s.Snapshot:
+    name = argument("snapshot's name", values.name, request.name)
+    record = await take(call, name, None, request.variables, request.workspace, request.dump)
+    call.record("snapshot-saved", snapshot=name, id=record.id, added=record.added)
+    return describe(record, [])
+
+
+async def take(
+    call: Call, name: str | None, use: Use | None, with_variables: bool, workspace: bool, dump: str | None = None
+) -> Record:
+    sandbox = call.sandbox
+    link, plan = await sandbox.running(call.progress)
+    await to_completion(sandbox.storage.depot.catalog.check_name, sandbox.storage.owner, plan.workspace.path, name)
+
+    async def run(code: str, outcome: Outcome) -> None:
+        """Never in the notebook's kernel for a guest, whose own cell would wait for it."""
+        if (kernel := sandbox.relay.kernel) and plan.kernel.is_ipython and not call.principal.sandbox:
+            if sandbox.relay.is_busy:
+                call.progress("Waiting for the notebook's cells to end.")
+            await sandbox.interpreters.run_in_notebook(sandbox.relay, kernel, code, outcome, asyncio.Event())
+        else:
+            await sandbox.interpreters.run(link, plan, True, code, outcome, asyncio.Event())
+
+    async def work(dump: str | None) -> Record:
+        async with sandbox.saving:
+            if sandbox.link is not link:
+                raise link.lost()
+            is_users, agent = call.principal.role is Role.USER, sandbox.identity.agent
+            return await saving.save(
+                sandbox, link, plan, saving.Order(name, use, dump, workspace, None, is_users, agent)
+            )
+
+    async with contextlib.AsyncExitStack() as stack:
+        if with_variables and not dump:
+            dump = await stack.enter_async_context(variables.dumped(run, GuestFiles(link, plan)))
+        return await sandbox.unless_destroyed(work(dump if with_variables else None))
+
+
+async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
+    plan = call.sandbox.planned
+    record = pick(await to_completion(visible, call), request.name, plan.workspace.path)
+    if request.workspace:
+        _check_workspace(call, record, plan)
+    check_lock(call, record)
+
+    async def then(plan: Plan) -> None:
+        call.record("restored", snapshot=record.name, id=record.id, workspace=request.workspace)
+
+    change = _going_back(call, "restored", record, request.variables)
+    change.workspace, change.then = request.workspace, then
+    is_pending = await call.replace_box(change)
+    return s.Restored(
+        snapshot=describe(record, await to_completion(call.gateway.depot.catalog.uses)),
+        pending=is_pending,
+        saved=change.saved,
+        left=[printable(path) for path in change.left[:100]],
+    )
+
+
+async def undo(call: Call, request: s.Undo) -> s.Undone:
+    checkpoints, point = call.sandbox.checkpoints, _checkpoint(call.sandbox, request)
+    assert point.record
+
+    async def then(plan: Plan) -> None:
+        call.record("restored", cell=point.turn.number)
+        await checkpoints.forget_from(point)
+        await to_completion(checkpoints.put_files_back, point, plan)
+
+    change = _going_back(call, "put back", point.record, True)
+    change.then = then
+    return s.Undone(cell=point.turn.number, pending=await call.replace_box(change), unsaved=point.record.about.unsaved)
+
+
+async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
+    records = await to_completion(visible, call)
+    if request.of:
+        sandbox = call.gateway.find(request.of)
+        if sandbox and not authorize(call.principal, s.SNAPSHOT_LIST, sandbox.target):
+            records = [record for record in records if record.folder == sandbox.planned.workspace.path]
+        elif not (records := [record for record in records if record.about.source == request.of]):
+            raise no_sandbox(quoted(request.of))
+    uses = await to_completion(call.gateway.depot.catalog.uses)
+    is_users = call.principal.role is Role.USER
+    own = {box.identity.id for box in _usable(call)}
+    return s.Snapshots([describe(r, [use for use in uses if is_users or use.sandbox in own]) for r in records])
+
+
+async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
+    depot, caller = call.gateway.depot, call.addressed.caller if call.addressed else request.caller
+
+    def work() -> Record:
+        record = pick(visible(call), request.name, None)
+        named = load_settings(caller, "default", {}, call.gateway.marks)[0].snapshots if caller else {}
+        # Or a guest could put its own in the place of one that other folders' sandboxes start from.
+        if profile := named.get(record.id) or (_is_only(depot, record) and named.get(str(record.name))):
+            message = f"{record.label} is what the profile {profile} starts from."
+            raise SandboxError("in_use", message, "Take `snapshot` out of that profile in sandbox.toml first.")
+        depot.catalog.unname(record)
+        with contextlib.suppress(SandboxError):  # it has gone even so, and `prune` frees its space
+            depot.tidy(_PATIENCE)
+        return record
+
+    return describe(await to_completion(work), [])
+
+
+async def fill_workspace(sandbox: Sandbox) -> None:
+    """For a new sandbox. Only a workspace that is its own, and empty, gets the snapshot's."""
+    plan, base, blobs = sandbox.planned, sandbox.layer.base, sandbox.storage.depot.blobs
+    if not (base and (digest := base.about.workspace)):
+        return
+    if plan.workspace.shared or os.listdir(plan.workspace.path):
+        sandbox.patrol.report(f"{base.label} has a workspace, which `snapshot restore --workspace` would put here.")
+        return
+
+    def work() -> None:
+        place = saving.place_of(plan)
+        with in_words(), place.open() as tree, Transaction(tree, plan.folders.places.state) as change:
+            restore_files(blobs, blobs.manifest(digest), place, change)
+
+    await to_completion(work)
+
+
+def visible(call: Call) -> list[Record]:
+    """Blocks. A guest has its workspace's. An agent has its sandboxes' workspaces', and any from its own."""
+    records, principal = call.gateway.depot.named(call.principal.owner), call.principal
+    if principal.role is Role.USER:
+        return records
+    folders = {box.plan.workspace.path for box in _usable(call) if box.plan}
+    if principal.agent and call.addressed:  # not from one of the user's workspaces into another sandbox
+        folders = {call.addressed.planned.workspace.path}
+    return [r for r in records if r.folder in folders or (principal.agent and r.agent == principal.agent)]
+
+
+def check_lock(call: Call, record: Record) -> None:
+    """It may hold what was opened only because the network had been given up."""
+    if record.about.locked and call.principal.role is not Role.USER and not call.sandbox.network.amendments.locked:
+        hint = "Run `net lock` first, or restore it in a terminal with `jupyter sandbox snapshot restore`."
+        raise SandboxError(
+            "forbidden", f"{record.label} was saved after `net lock`, and this sandbox is not locked.", hint
+        )
+
+
+def describe(record: Record, uses: Sequence[Use]) -> s.Snapshot:
+    about = record.about
+    return s.Snapshot(
+        id=record.id,
+        name=record.name or "",
+        folder=wellformed(record.folder) or None,
+        **{key: getattr(about, key) for key in ("source", "created", "size", "files", "image", "python")},
+        added=record.added,
+        workspace=about.workspace is not None,
+        variables=about.variables,
+        unsaved=about.unsaved,
+        used_by=sorted({use.name for use in uses if use.thing == record.id}),
+    )
+
+
+def _usable(call: Call) -> list[Sandbox]:
+    boxes = list(call.gateway.sandboxes.values())
+    return [box for box in boxes if not authorize(call.principal, s.SNAPSHOT_LIST, box.target)]
+
+
+def _is_only(depot: Depot, record: Record) -> bool:
+    """Whether it is the first of its name, which a profile's name then meant."""
+    return next(other for other in depot.named(record.owner) if other.name == record.name).id == record.id
+
+
+def _going_back(call: Call, done: str, record: Record, with_variables: bool) -> Change:
+    fitness.check_machine(record)
+    layer, image = call.sandbox.layer, call.sandbox.planned.settings.profile.image
+    derived_from = layer.base_image or layer.image
+    images = fitness.image_for(record, image, derived_from, call.principal.role is Role.USER)
+    return Change(done, record, images, variables=with_variables and record.about.variables is not None)
+
+
+def _check_workspace(call: Call, record: Record, plan: Plan) -> None:
+    if call.principal.role is not Role.USER:
+        words = f"{call.sandbox.identity.name} {record.id} --workspace"
+        hint = f"Run `jupyter sandbox snapshot restore {words}` in a terminal."
+        raise SandboxError("forbidden", "Only you can restore the workspace.", hint)
+    if record.about.workspace is None:
+        raise SandboxError("bad_request", f"{record.label} was saved without its workspace.", "Leave `workspace` out.")
+    if plan.workspace.mode == "ro":
+        raise SandboxError(
+            "read_only", "This sandbox's workspace is read-only.", "Restore it in one that may write there."
+        )
+
+
+def _checkpoint(sandbox: Sandbox, request: s.Undo) -> Checkpoint:
+    if not sandbox.planned.settings.profile.checkpoints:
+        hint = "Set `checkpoints = 5` in sandbox.toml, and restart the kernel."
+        raise SandboxError("no_checkpoint", "This sandbox keeps no checkpoints.", hint)
+    points = sandbox.checkpoints.earlier()
+    wanted = points[: max(0, len(points) - request.steps + 1)]
+    if request.cell is not None:
+        wanted = [point for point in points if point.turn.number == request.cell]
+    if not (wanted and wanted[-1].record):
+        cells = ", ".join(str(point.turn.number) for point in points if point.record)
+        hint = f"There are ones from before the cells {cells}." if cells else "Each cell that runs makes one."
+        raise SandboxError("no_checkpoint", "There is no checkpoint from before that cell.", hint)
+    return wanted[-1]
+
+
+HANDLERS = [
+    pair(s.SNAPSHOT_SAVE, save),
+    pair(s.SNAPSHOT_RESTORE, restore),
+    pair(s.SNAPSHOT_LIST, list_all),
+    pair(s.SNAPSHOT_DELETE, delete),
+    pair(s.UNDO, undo),
+]

@@ -1,0 +1,111 @@
+"""Creating, listing and deleting volumes, and freeing space."""
+
+import asyncio
+import os
+
+from ...api import messages as m
+from ...api import state as s
+from ...engines import to_completion
+from ...errors import SandboxError
+from ...hostfs.scan import disk_use
+from ...hostfs.settings_files import load_settings
+from ...hostfs.snapshots import Depot, Room, VolumeRecord
+from ...hostfs.snapshots.catalog import pick
+from ...hostfs.snapshots.depot import in_words
+from ...hostfs.snapshots.manifest import size_of
+from ...policy import values
+from ...text import wellformed
+from ..state import room
+from .arguments import argument
+from .call import Call, pair
+
+_PATIENCE = 30
+
+
+async def create(call: Call, request: s.CreateVolume) -> s.Volume:
+    depot, owner = call.gateway.depot, call.principal.owner
+    name = argument("volume's name", values.name, request.name)
+    capacity = argument("capacity", values.size(least=1 << 20), request.capacity)
+    space = await room_for(call, request.caller)
+
+    def work() -> s.Volume:
+        digest = None
+        if request.snapshot:
+            record = pick(depot.named(owner), request.snapshot, None)
+            if (digest := getattr(record.about, request.part)) is None:
+                raise SandboxError(
+                    "bad_request", f"{record.label} was saved without its workspace.", "Leave `part` out."
+                )
+            with in_words():
+                size = size_of(depot.blobs.manifest(digest))
+            if why := room.overfills(size, capacity) or (size > space.left and space.refusal):
+                raise why
+        depot.create_volume(owner, name, capacity, None, digest)
+        return _describe(depot, depot.volumes.find(owner, name))
+
+    return await to_completion(work)
+
+
+async def list_all(call: Call, request: m.Request) -> s.Volumes:
+    depot, owner = call.gateway.depot, call.principal.owner
+    return await asyncio.to_thread(
+        lambda: s.Volumes([_describe(depot, volume) for volume in depot.catalog.volumes("owner = ?", owner)])
+    )
+
+
+async def delete(call: Call, request: s.NameVolume) -> s.Volume:
+    depot = call.gateway.depot
+
+    def work() -> s.Volume:
+        last = _describe(depot, volume := depot.volumes.find(call.principal.owner, request.name))
+        depot.volumes.delete(volume)
+        depot.volumes.tidy()
+        return last
+
+    return await to_completion(work)
+
+
+async def prune(call: Call, request: m.Request) -> s.Pruned:
+    depot = call.gateway.depot
+
+    def on_disk() -> int:
+        return sum(disk_use(str(top), (), 0)[0] for top in (depot.blobs.top, depot.volumes.top))
+
+    def work() -> s.Pruned:
+        before, used = on_disk(), {use.thing for use in depot.catalog.uses()}
+        kept = depot.catalog.volumes("owner = ? AND kept_for NOT NULL", call.principal.owner)
+        gone = [volume for volume in kept if not os.path.lexists(str(volume.kept_for)) and volume.place not in used]
+        for volume in gone:
+            depot.volumes.delete(volume)
+        if not depot.tidy(_PATIENCE, thoroughly=True):
+            raise SandboxError("in_use", "A snapshot is being saved or read.", "Try again when that is over.")
+        return s.Pruned(max(0, before - (after := on_disk())), after, [volume.name for volume in gone])
+
+    return await to_completion(work)
+
+
+async def room_for(call: Call, caller: m.Caller) -> Room:
+    settings, _ = await asyncio.to_thread(load_settings, caller, "default", {}, call.gateway.marks)
+    standings = await call.gateway.insight.standings(call.principal.owner, settings.quota)
+    return await to_completion(room.in_store, call.gateway.depot, standings)
+
+
+def _describe(depot: Depot, volume: VolumeRecord) -> s.Volume:
+    uses = depot.catalog.uses("thing = ?", volume.place)
+    return s.Volume(
+        name=volume.name,
+        capacity=volume.capacity,
+        used=depot.volumes.used(volume),
+        created=volume.created,
+        kept_for=volume.kept_for and wellformed(volume.kept_for),
+        writers=sorted({use.name for use in uses if use.writes}),
+        readers=sorted({use.name for use in uses if not use.writes}),
+    )
+
+
+HANDLERS = [
+    pair(s.VOLUME_CREATE, create),
+    pair(s.VOLUME_LIST, list_all),
+    pair(s.VOLUME_DELETE, delete),
+    pair(s.PRUNE, prune),
+]

@@ -1,0 +1,222 @@
+"""Putting another box, with another layer or image, in the place of a sandbox's own.
+
+The new box and its kernel start beside the old ones, which end only once all of that has worked.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..engines import Progress, to_completion
+from ..errors import SandboxError
+from ..hostfs.removal import empty_tree
+from ..hostfs.snapshots import Record
+from ..hostfs.snapshots.depot import in_words
+from ..hostfs.snapshots.workspace import restore
+from ..hostfs.transaction import Transaction
+from .planning import Plan
+from .running.notebook import WIPED, Launch
+from .sandbox import Sandbox
+from .starting import Started
+from .state import Layer, fitness, saving
+from .tasks import Tasks
+
+_REPLY_GRACE = 0.1
+_KEPT_AS_IT_WAS = (
+    "Another notebook is using this folder's kept packages, so they stay as they are. "
+    "What this sandbox has from now on ends with it."
+)
+
+
+@dataclass
+class Change:
+    done: str
+    """As in "The sandbox was …"."""
+    base: Record | None = None
+    """What the new layer begins as."""
+    image: tuple[str | None, str | None] = None, None
+    """As `Layer.image` and `Layer.base_image`."""
+    same_files: bool = False
+    """Keep the layer, and change only the image."""
+    variables: bool = False
+    """Have the next Python kernel load those in the layer."""
+    workspace: bool = False
+    wipe: bool = False
+    """The old box then ends first."""
+    then: Callable[[Plan], Awaitable[None]] | None = None
+    """Called once it has happened, and before the next cell."""
+    saved: str | None = None
+    left: list[str] = field(default_factory=list)
+    """These two tell what restoring the workspace did."""
+
+
+async def now(sandbox: Sandbox, change: Change, progress: Progress, tasks: Tasks) -> None:
+    """A cell that is running fails. It goes on to the end even if the caller leaves."""
+
+    async def work() -> SandboxError | None:
+        with sandbox.relay.holding():
+            return await _attempt(sandbox, change, progress)
+
+    if failure := await asyncio.shield(tasks.spawn(work())):
+        raise failure
+
+
+def after_cell(sandbox: Sandbox, change: Change, tasks: Tasks) -> None:
+    """For a guest's call, which comes from what is about to end."""
+    if sandbox.is_change_pending:
+        raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", "Ask in the next cell.")
+    sandbox.is_change_pending, relay, layer = True, sandbox.relay, sandbox.layer
+    stack = contextlib.ExitStack()
+    stack.enter_context(relay.holding())
+    ending = relay.hold_ending()
+
+    async def work() -> None:
+        failure = None
+        with stack:
+            try:
+                if ending:
+                    await ending.reached.wait()
+                await asyncio.sleep(0 if ending and ending.messages else _REPLY_GRACE)
+                if sandbox.layer is layer:  # or else the user has replaced it meanwhile
+                    failure = await _attempt(sandbox, change, relay.notify)
+            finally:
+                sandbox.is_change_pending = False
+                if sandbox.state != "destroyed":
+                    await relay.end(ending, failure)
+        if failure and not sandbox.notebook:
+            sandbox.patrol.report(f"{failure.message} {failure.hint}")
+
+    tasks.spawn(work())
+
+
+async def _attempt(sandbox: Sandbox, change: Change, progress: Progress) -> SandboxError | None:
+    async def work() -> None:
+        async with sandbox.saving, sandbox.changing:
+            await _Replacement(sandbox, change, progress).run()
+
+    try:
+        await sandbox.unless_destroyed(work())
+    except SandboxError as error:
+        return error
+    return None
+
+
+@dataclass
+class _Replacement:
+    sandbox: Sandbox
+    change: Change
+    progress: Progress
+    _transaction: Transaction | None = None
+
+    async def run(self) -> None:
+        sandbox, old, earlier = self.sandbox, self.sandbox.layer, self.sandbox.plan
+        assert earlier
+        if self.change.wipe:
+            await self._wipe(earlier)
+        async with contextlib.AsyncExitStack() as undo:
+            layer = await self._layer(undo)
+            if self.change.workspace:
+                await self._restore_workspace(earlier, undo)
+            plan = await sandbox.planner.plan(sandbox.caller, earlier, sandbox.storage, layer)
+            undo.callback(plan.close)
+            undo.push_async_callback(to_completion, sandbox.storage.detach_others, earlier.volumes)
+            started = await self._box(earlier, plan, layer, undo)
+            launch = await self._kernel(started, plan, layer, undo)
+            is_as_asked = await to_completion(sandbox.storage.adopt, layer)
+            undo.pop_all()
+        await self._finish(started, plan, launch)
+        for note in () if is_as_asked else [_KEPT_AS_IT_WAS]:
+            sandbox.patrol.report(note)
+        if not self.change.same_files:
+            await self._discard(old)
+        await to_completion(sandbox.storage.detach_others, plan.volumes)
+        if self.change.then:
+            await self.change.then(plan)
+
+    async def _wipe(self, plan: Plan) -> None:
+        if link := self.sandbox.link:
+            link.end(WIPED)
+            await link.stop()
+        await self.sandbox.twoway.wipe()
+        await to_completion(empty_tree, Path(plan.workspace.path))
+
+    async def _layer(self, undo: contextlib.AsyncExitStack) -> Layer:
+        if self.change.same_files:
+            layer = dataclasses.replace(self.sandbox.layer)
+        else:
+            layer = await to_completion(self.sandbox.storage.successor, self.change.base)
+            undo.push_async_callback(self._discard, layer)
+        (layer.image, layer.base_image), layer.has_variables = self.change.image, self.change.variables
+        return layer
+
+    async def _discard(self, layer: Layer) -> None:
+        with contextlib.suppress(SandboxError):
+            await self.sandbox.twoway.discard_layer(layer.folder)
+        await to_completion(self.sandbox.storage.discard, layer)
+
+    async def _restore_workspace(self, plan: Plan, undo: contextlib.AsyncExitStack) -> None:
+        digest = self.change.base and self.change.base.about.workspace
+        assert digest
+        blobs, place = self.sandbox.storage.depot.blobs, saving.place_of(plan)
+        await self.sandbox.twoway.sync()
+        with in_words():
+            tree = place.open()
+            self._transaction = transaction = Transaction(tree, plan.folders.places.state)
+            undo.callback(tree.close)
+            undo.push_async_callback(to_completion, transaction.end, False)
+            self.change.left = await to_completion(lambda: restore(blobs, blobs.manifest(digest), place, transaction))
+        self.change.saved = str(transaction.saved.folder) if transaction.saved.folder.exists() else None
+        await self.sandbox.twoway.sync()
+
+    async def _box(self, earlier: Plan, plan: Plan, layer: Layer, undo: contextlib.AsyncExitStack) -> Started:
+        sandbox, network = self.sandbox, self.sandbox.network
+        await sandbox.services.insight.admit(sandbox, plan)
+        undo.push_async_callback(network.adopt, earlier)
+        await network.adopt(plan)
+        started = await sandbox.start_box(plan, layer, self.progress, lambda: None)
+        undo.push_async_callback(started.link.stop)
+        await network.introduce(started.link)
+        if self.change.base:
+            await fitness.check_box(self.change.base, started.link, plan, started.python)
+        return started
+
+    async def _kernel(
+        self, started: Started, plan: Plan, layer: Layer, undo: contextlib.AsyncExitStack
+    ) -> Launch | None:
+        if not ((notebook := self.sandbox.notebook) and notebook.is_alive):
+            return None
+        launch = undo.enter_context(contextlib.closing(Launch(started.link, plan)))
+        launch.kernel.on_message, launch.kernel.on_notice = _ignore, lambda text: None
+        try:
+            env = layer.resume(self.sandbox.relay.last_number) if plan.kernel.is_ipython else {}
+            await launch.start(notebook.request, env)
+        except SandboxError as error:
+            hint = "Its variables may be the cause: a restore takes `--no-variables`. " * self.change.variables
+            raise SandboxError(error.reason, error.message, f"{hint}The sandbox stays as it was.") from None
+        return launch
+
+    async def _finish(self, started: Started, plan: Plan, launch: Launch | None) -> None:
+        """From here on there is no way back, so a destroy waits for it."""
+
+        async def work() -> None:
+            if self._transaction:
+                self._transaction.end(True)
+                self._transaction.tree.close()
+            if launch and (notebook := self.sandbox.notebook) and notebook.is_alive:
+                await notebook.move_to(launch, f"The sandbox was {self.change.done} while this cell ran.")
+            elif launch:
+                launch.close()
+            await self.sandbox.take_box(started, plan, self.progress)
+
+        working = asyncio.ensure_future(work())
+        try:
+            await asyncio.shield(working)
+        finally:
+            await asyncio.wait([working])
+
+
+async def _ignore(*_: object) -> None:
+    pass

@@ -1,0 +1,82 @@
+"""Starting one box: giving it its layer, booting it, and binding it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from .. import engines
+from ..engines import Box, BoxSpec, Progress, Site, to_completion
+from ..hostfs.snapshots.depot import in_words
+from . import bundle
+from .files import GuestFiles
+from .link import Accept, Link
+from .patrol import Covers
+from .planning import Plan, start_timeout
+from .state import Layer, Storage, far
+
+
+@dataclass(frozen=True)
+class Started:
+    link: Link
+    covers: Covers
+    python: str
+
+
+@dataclass(frozen=True)
+class Start:
+    plan: Plan
+    storage: Storage
+    layer: Layer
+    site: Site
+    agent: bytes
+    progress: Progress
+
+    async def run(self, accept: Accept, on_ready: Callable[[], object]) -> Started:
+        """No code of the guest's has run when it returns. On an error or on cancellation, no box is left."""
+        plan = self.plan
+        box, covers = await self._boot_with_layer(on_ready)
+        link = Link(box, accept, plan.box.spec.limits)
+        try:
+            if plan.box.synced and self.layer.base and not self.layer.is_sent:
+                await self._send_layer(link, self.layer.base.about.layer)
+            async with self._in_time():
+                reply = await link.ask("bind", plan.bind_request(box))
+            await asyncio.to_thread(plan.verify, box, reply.inodes)
+        except BaseException:
+            await link.stop()
+            raise
+        return Started(link, covers, reply.python[:20])
+
+    async def _boot_with_layer(self, on_ready: Callable[[], object]) -> tuple[Box, Covers]:
+        """A snapshot's files lie under an overlay where that works, and are copied where it does not."""
+        plan, spec = self.plan, self.plan.box.spec
+        if not (self.layer.is_whole or plan.box.synced):
+            if engines.may_overlay(plan.box.engine, spec, self.site):
+                with contextlib.suppress(engines.EngineUnavailable):
+                    return await self._boot(await to_completion(self.storage.over_base, self.layer, spec), on_ready)
+            await to_completion(self.storage.fill, self.layer)
+        return await self._boot(spec, on_ready)
+
+    async def _boot(self, spec: BoxSpec, on_ready: Callable[[], object]) -> tuple[Box, Covers]:
+        def prepare() -> Covers:
+            self.plan.write_files()
+            on_ready()
+            return Covers(self.plan)
+
+        async with self._in_time():
+            covers = await asyncio.to_thread(prepare)
+            greeting = self.agent, bundle.READY
+            return await engines.boot(self.plan.box.engine, spec, self.site, greeting, self.progress), covers
+
+    async def _send_layer(self, link: Link, digest: str) -> None:
+        blobs = self.storage.depot.blobs
+        with in_words():
+            await far.fill(GuestFiles(link, self.plan), blobs, await to_completion(blobs.manifest, digest))
+        self.layer.is_sent, self.layer.last = True, digest
+
+    @contextlib.asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        with start_timeout(self.plan):
+            async with asyncio.timeout(self.plan.settings.profile.start_timeout):
+                yield

@@ -1,0 +1,109 @@
+"""What `undo` goes back to: a nameless snapshot from before each of the latest cells."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
+
+from ...engines import to_completion
+from ...errors import SandboxError
+from ...hostfs import reviews, settle
+from ...hostfs.copies import Copy
+from ...hostfs.snapshots import Record
+from ...hostfs.snapshots.depot import in_words
+from ...hostfs.snapshots.workspace import restore
+from ...hostfs.transaction import Saved, Transaction
+from ..files.guest import GuestFiles
+from ..planning import Plan
+from ..relay import Turn
+from . import saving, variables
+
+if TYPE_CHECKING:
+    from ..sandbox import Sandbox
+
+_PURPOSE = "checkpoint"
+_TIDY_EVERY = 10
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    turn: Turn
+    """The cell that came after it."""
+    record: Record | None
+    """None if it could not be taken."""
+    changed: frozenset[str] | None
+    """In review: the paths whose changes were waiting."""
+
+
+class Checkpoints:
+    def __init__(self, sandbox: "Sandbox") -> None:
+        self._sandbox = sandbox
+        self._all: list[Checkpoint] = []
+        self._dropped = 0
+
+    def earlier(self) -> list[Checkpoint]:
+        """Oldest first, without the one before the cell that is running."""
+        most = self._sandbox.plan.settings.profile.checkpoints if self._sandbox.plan else 0
+        return [point for point in self._all if point.turn is not self._sandbox.relay.turn][-most:] if most else []
+
+    async def take(self, turn: Turn) -> None:
+        """A failure is told, and the cell runs even so."""
+        sandbox, link, plan = self._sandbox, self._sandbox.link, self._sandbox.plan
+        if not (link and plan and plan.settings.profile.checkpoints and sandbox.notebook):
+            return
+        record = changed = None
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                dump = None
+                if plan.kernel.is_ipython:
+                    writing = variables.dumped(sandbox.notebook.run_first, GuestFiles(link, plan))
+                    dump = await stack.enter_async_context(writing)
+                await stack.enter_async_context(sandbox.saving)
+                if not link.alive:
+                    return
+                changed = await to_completion(_pending, plan) if plan.workspace.mode == "review" else None
+                ways = {str(folder) for path in changed or () for folder in PurePosixPath(path).parents}
+                order = saving.Order(
+                    None, sandbox.storage.use(_PURPOSE), dump, bool(changed), changed and changed | ways
+                )
+                record = await saving.save(sandbox, link, plan, order)
+        except SandboxError as error:
+            sandbox.relay.notify(f"This cell cannot be undone. {error.message} {error.hint}")
+        self._all.append(Checkpoint(turn, record, changed))
+        await self._drop(self._all[: -plan.settings.profile.checkpoints - 1], now=record is None)
+
+    async def forget_from(self, point: Checkpoint) -> None:
+        await self._drop(self._all[self._all.index(point) :] if point in self._all else [])
+
+    def put_files_back(self, point: Checkpoint, plan: Plan) -> None:
+        """Blocks. The same changes then wait for review as did then. What was applied meanwhile stays applied."""
+        if point.changed is None or point.record is None or plan.workspace.mode != "review":
+            return
+        blobs, state, place = self._sandbox.storage.depot.blobs, plan.folders.places.state, saving.place_of(plan)
+        with in_words(), blobs.in_use(), _review(plan) as copy:
+            later = [change for change in copy.changes() if change.path not in point.changed]
+            settle.discard(copy, later, Saved(state / "replaced"))
+            wanted = blobs.manifest(digest) if (digest := point.record.about.workspace) else {}
+            with Transaction(copy.files, state) as change:
+                restore(blobs, wanted, place, change, point.changed)
+
+    async def _drop(self, points: list[Checkpoint], now: bool = False) -> None:
+        """Reclaiming their space means reading every manifest, so that is not done for each."""
+        sandbox, depot = self._sandbox, self._sandbox.storage.depot
+        self._all = [point for point in self._all if point not in points]
+        with contextlib.suppress(SandboxError):
+            for record in filter(None, (point.record for point in points)):
+                await to_completion(depot.catalog.release, sandbox.identity.id, _PURPOSE, record.id)
+                self._dropped += 1 + (record.added >> 24)
+            if now or self._dropped >= _TIDY_EVERY:
+                self._dropped = 0
+                await to_completion(depot.tidy)
+
+
+def _review(plan: Plan) -> contextlib.AbstractContextManager[Copy]:
+    return Copy.open(reviews.home_of(plan.folders.places, plan.workspace.path), plan.workspace.path)
+
+
+def _pending(plan: Plan) -> frozenset[str]:
+    with _review(plan) as copy:
+        return frozenset(change.path for change in copy.changes())

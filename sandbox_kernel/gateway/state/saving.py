@@ -1,0 +1,173 @@
+"""Taking a snapshot of a sandbox, which goes on running."""
+
+import asyncio
+import contextlib
+import os
+import platform
+import posixpath
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, ParamSpec, TypeVar
+
+import msgspec
+
+from ...engines import to_completion
+from ...errors import SandboxError
+from ...hostfs.snapshots import About, Batch, Depot, Manifest, Record, Room
+from ...hostfs.snapshots.capture import Capture, Seen
+from ...hostfs.snapshots.catalog import Use
+from ...hostfs.snapshots.depot import in_words
+from ...hostfs.snapshots.manifest import size_of
+from ...hostfs.snapshots.workspace import Place
+from ...policy.folders import LAYER, WORKSPACE, within
+from ...text import printable
+from ...wire import records
+from ..files.guest import GuestFiles
+from ..link import Link
+from ..planning import Plan
+from . import far, fitness, room
+from .storage import Layer
+
+if TYPE_CHECKING:
+    from ..sandbox import Sandbox
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_VARIABLES = posixpath.basename(records.SAVED_VARIABLES)
+_MAX_HEAD = 4 << 20
+_Name = Annotated[str, msgspec.Meta(max_length=200)]
+
+
+class _Head(msgspec.Struct):
+    """The guest's word on its variables. The rest of that file is never read here."""
+
+    saved: Annotated[list[_Name], msgspec.Meta(max_length=2000)]
+    unsaved: Annotated[dict[_Name, _Name], msgspec.Meta(max_length=2000)]
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str | None = None
+    """With none, it lasts as long as the `use`."""
+    use: Use | None = None
+    dump: str | None = None
+    """Of the variables, which a kernel has written."""
+    workspace: bool = False
+    only: frozenset[str] | None = None
+    """Of the workspace, just these paths."""
+    is_users: bool = False
+    agent: str | None = None
+
+
+async def save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Record:
+    """Hold the sandbox's `saving` lock meanwhile."""
+    storage, layer, depot = sandbox.storage, sandbox.layer, sandbox.storage.depot
+    folder, image = plan.workspace.path, plan.settings.profile.image
+    if order.name:
+        await to_completion(depot.catalog.check_name, storage.owner, folder, order.name)
+        await to_completion(room.check_count, depot, storage.owner, None if order.is_users else folder)
+    standings = await sandbox.services.insight.standings(storage.owner, sandbox.network.rules.settings.quota)
+    rooms = [await to_completion(room.in_store, depot, standings)]
+    rooms += [] if order.is_users else [await to_completion(room.for_guest, depot, folder, plan.disk)]
+    dump = order.dump and f"{_VARIABLES}-{order.dump}"
+
+    def skip(path: str) -> bool:
+        return path.startswith(_VARIABLES) and path != dump
+
+    async with adding(depot, min(rooms, key=lambda found: found.left)) as batch:
+        is_known = bool(layer.last) and (depot.blobs.manifests / str(layer.last)).exists()
+        seen: Seen = {}
+        if plan.box.synced:
+            earlier = await to_completion(depot.blobs.manifest, layer.last) if is_known and layer.last else {}
+            files = await far.capture(GuestFiles(link, plan), batch, earlier, skip)
+        else:
+            files, seen = await abandonable(batch.abandoned, _capture_layer, batch, layer, is_known, skip)
+        head = await to_completion(_take_variables, batch, files, dump) if dump else None
+        files = dict(sorted(files.items())) if dump else files
+        work = (
+            await abandonable(batch.abandoned, _capture_workspace, batch, place_of(plan), order.only)
+            if order.workspace
+            else None
+        )
+
+        def publish() -> Record:
+            about = About(
+                layer=batch.add_manifest(files),
+                workspace=None if work is None else batch.add_manifest(work),
+                created=time.time(),
+                source=sandbox.identity.name,
+                size=size_of(files) + size_of(work or {}),
+                files=len(files) + len(work or {}),
+                image=image,
+                base_image=layer.base_image or image,
+                python=sandbox.python,
+                machine=platform.machine(),
+                packages=fitness.host_packages(plan),
+                variables=[printable(name)[:500] for name in head.saved] if head else None,
+                unsaved={printable(name)[:500]: printable(why)[:500] for name, why in head.unsaved.items()}
+                if head
+                else {},
+                locked=sandbox.network.amendments.locked,
+            )
+            return depot.publish(batch, order.name, (storage.owner, folder, order.agent), about, order.use)
+
+        record = await abandonable(batch.abandoned, publish)
+    layer.seen, layer.last = seen, record.about.layer
+    return record
+
+
+def place_of(plan: Plan) -> Place:
+    space, top = plan.workspace, plan.sharing.mounts[0].source
+    others = (*plan.sharing.protected, *plan.hidden, *(extra.source for extra in plan.extras))
+    skipped = frozenset(os.path.relpath(path, space.path) for path in others if within(path, space.path))
+    is_users = space.shared and top == space.path
+    return Place(top, plan.sharing.pins[top].inode, skipped, is_users, plan.settings.profile.unprotect)
+
+
+@contextlib.asynccontextmanager
+async def adding(depot: Depot, room: Room) -> AsyncIterator[Batch]:
+    with in_words():
+        stack = contextlib.ExitStack()
+        try:
+            yield await to_completion(stack.enter_context, depot.batch(room))
+        finally:
+            await to_completion(stack.close)
+
+
+async def abandonable(
+    abandoned: threading.Event, function: Callable[P, T], *arguments: P.args, **options: P.kwargs
+) -> T:
+    """In a thread, which a cancellation sets the event for, and waits for."""
+    work = asyncio.ensure_future(to_completion(function, *arguments, **options))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        abandoned.set()
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+        raise
+
+
+def _capture_layer(batch: Batch, layer: Layer, is_known: bool, skip: Callable[[str], bool]) -> tuple[Manifest, Seen]:
+    below = batch.blobs.manifest(layer.base.about.layer) if layer.base and not layer.is_whole else None
+    capture = Capture(batch, layer.seen if is_known else {}, skip, LAYER)
+    return capture.folder(str(layer.folder), below), capture.seen
+
+
+def _capture_workspace(batch: Batch, place: Place, only: frozenset[str] | None) -> Manifest:
+    place.open().close()
+    skip = place.skips if only is None else lambda path: path not in only
+    return Capture(batch, {}, skip, WORKSPACE).folder(place.path)
+
+
+def _take_variables(batch: Batch, files: Manifest, dump: str) -> _Head:
+    """Gives them the name that a kernel looks for."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if dump in files and files[dump].kind == "file":
+            files[_VARIABLES] = files.pop(dump)
+            with batch.open(files[_VARIABLES].content) as file:
+                return msgspec.json.decode(file.readline(_MAX_HEAD), type=_Head)
+    raise SandboxError("guest_error", "The kernel did not write its variables.", "Try again, or save without them.")

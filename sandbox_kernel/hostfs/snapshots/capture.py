@@ -1,0 +1,106 @@
+"""Reading a folder that a guest may be writing. No link is followed, and only regular files are opened."""
+
+import contextlib
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable
+
+from ...errors import SandboxError
+from ...text import printable
+from ..tree import Tree
+from . import manifest as manifests
+from .blobs import Batch
+from .manifest import Entry, Manifest
+
+Seen = dict[tuple[int, int], Entry]
+"""Files that have been read, by inode and change time. No guest can set that time."""
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_TICK = 20_000_000
+"""A file that changed this lately could change again and keep its time."""
+_RACES = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL, errno.ENXIO)
+
+
+class Capture:
+    def __init__(self, batch: Batch, earlier: Seen, skip: Callable[[str], bool], shown_as: str) -> None:
+        self.seen: Seen = {}
+        self._batch, self._earlier, self._skip, self._shown_as = batch, earlier, skip, shown_as
+        self._found: Manifest = {}
+        self._hiding: set[str] | None = None
+        """In an overlay: the paths at which nothing of the folder below shows."""
+        self._size = 0
+        self._began = time.time_ns()
+
+    def folder(self, path: str, below: Manifest | None = None) -> Manifest:
+        """With `below`, the folder is the upper one of an overlay on that."""
+        self._hiding = None if below is None else set()
+        with Tree(path) as tree, tree.top() as top:
+            self._walk(top, "")
+        for place, found in (below or {}).items():
+            assert self._hiding is not None
+            if place in self._hiding or place.rpartition("/")[0] in self._hiding or self._skip(place):
+                self._hiding.add(place)
+            else:
+                self._found.setdefault(place, found)
+        if len(self._found) > manifests.MAX_ENTRIES or manifests.size_of(self._found) > manifests.MAX_SIZE:
+            raise manifests.too_large(self._shown_as)
+        return dict(sorted(self._found.items()))
+
+    def _walk(self, folder: int, prefix: str) -> None:
+        with os.scandir(folder) as items:
+            for item in items:
+                if self._skip(path := prefix + item.name):
+                    continue
+                if len(self._found) >= manifests.MAX_ENTRIES or (len(path) > 150 and not manifests.fits(path)):
+                    raise manifests.too_large(self._shown_as)
+                try:
+                    self._take(folder, item.name, path, item.stat(follow_symlinks=False))
+                except PermissionError:
+                    message = printable(f"{self._shown_as}/{path} cannot be read, so it cannot be saved.")
+                    raise SandboxError("permission_denied", message, "Run `chmod -R u+rX` on it.") from None
+                except OSError as error:
+                    if error.errno not in _RACES:
+                        raise
+
+    def _take(self, folder: int, name: str, path: str, found: os.stat_result) -> None:
+        if self._hiding is not None and not stat.S_ISDIR(found.st_mode):
+            self._hiding.add(path)
+        if stat.S_ISREG(found.st_mode):
+            if (size := self._size + found.st_size) > manifests.MAX_SIZE:
+                raise manifests.too_large(self._shown_as)
+            key, self._size = (found.st_ino, found.st_ctime_ns), size
+            self._found[path] = self._earlier.get(key) or self.seen.get(key) or self._read(folder, name, found)
+            # A file system that keeps whole seconds has a longer tick.
+            if found.st_ctime_ns < self._began - (_TICK if found.st_ctime_ns % 10**9 else 2 * 10**9):
+                self.seen[key] = self._found[path]
+        elif stat.S_ISLNK(found.st_mode):
+            self._found[path] = manifests.entry("link", 0o777, 0, found.st_mtime_ns, os.readlink(name, dir_fd=folder))
+        elif stat.S_ISDIR(found.st_mode):
+            inner = os.open(name, _FOLDER, dir_fd=folder)
+            try:
+                self._found[path] = manifests.entry("folder", found.st_mode, 0, found.st_mtime_ns)
+                if self._hiding is not None and _is_opaque(inner):
+                    self._hiding.add(path)
+                self._walk(inner, f"{path}/")
+            finally:
+                os.close(inner)
+
+    def _read(self, folder: int, name: str, listed: os.stat_result) -> Entry:
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
+        try:
+            if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
+                raise OSError(errno.EINVAL, "It is no longer a file")
+            like = manifests.entry("file", found.st_mode, found.st_size, found.st_mtime_ns)
+            self._size += found.st_size - listed.st_size
+            return self._batch.add(lambda count: os.read(descriptor, count), like)
+        finally:
+            os.close(descriptor)
+
+
+def _is_opaque(folder: int) -> bool:
+    """It was removed and made anew."""
+    with contextlib.suppress(OSError):
+        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+    return False

@@ -1,0 +1,179 @@
+"""The records of snapshots and volumes, and of which sandbox uses which."""
+
+import os
+import sqlite3
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ...errors import SandboxError, suggest
+from ...text import printable, quoted
+from ..database import Database
+
+_MIGRATIONS = (
+    (
+        """CREATE TABLE snapshots (
+            id TEXT PRIMARY KEY, name TEXT, owner TEXT NOT NULL, folder BLOB NOT NULL, agent TEXT,
+            added INTEGER NOT NULL, about TEXT NOT NULL, UNIQUE (owner, folder, name))""",
+        """CREATE TABLE volumes (
+            name TEXT NOT NULL, owner TEXT NOT NULL, place TEXT NOT NULL UNIQUE, capacity INTEGER,
+            created REAL NOT NULL, kept_for BLOB, PRIMARY KEY (owner, name))""",
+        """CREATE TABLE uses (
+            thing TEXT NOT NULL, sandbox TEXT NOT NULL, name TEXT NOT NULL, purpose TEXT NOT NULL,
+            writes INTEGER NOT NULL, PRIMARY KEY (sandbox, purpose, thing))""",
+        "CREATE TABLE loose (place TEXT PRIMARY KEY)",
+    ),
+)
+
+Word = Annotated[str, Meta(max_length=500)]
+Count = Annotated[int, Meta(ge=0, le=1 << 60)]
+
+
+class About(Struct, kw_only=True):
+    """What goes with a snapshot when it is exported."""
+
+    layer: Word
+    workspace: Word | None = None
+    """These two are digests of manifests."""
+    created: Annotated[float, Meta(ge=0, le=1e11)]
+    source: Word
+    """The sandbox's name."""
+    size: Count
+    files: Count
+    image: Word
+    base_image: Word
+    """What `image` was derived from by installing, or else the same."""
+    python: Word
+    machine: Word
+    packages: dict[Word, Word] = {}
+    """The host's, with their versions, if that was the image."""
+    variables: list[Word] | None = None
+    unsaved: dict[Word, Word] = {}
+    locked: bool = False
+
+
+class Record(NamedTuple):
+    id: str
+    name: str | None
+    """With none, it lasts only as long as a sandbox uses it."""
+    owner: str
+    folder: str
+    """The workspace that it belongs to, or nothing."""
+    agent: str | None
+    added: int
+    """What the store holds for it, and for none before it."""
+    about: About
+
+    @property
+    def label(self) -> str:
+        return f"The snapshot {quoted(self.name)}" if self.name else "The saved state"
+
+    @property
+    def manifests(self) -> list[str]:
+        return [self.about.layer, *filter(None, [self.about.workspace])]
+
+
+class VolumeRecord(NamedTuple):
+    name: str
+    owner: str
+    place: str
+    """The name of its folder."""
+    capacity: int | None
+    created: float
+    kept_for: str | None
+    """The workspace whose packages it keeps."""
+
+
+class Use(NamedTuple):
+    thing: str
+    """A snapshot's id, or a volume's place."""
+    sandbox: str
+    name: str
+    """The sandbox's."""
+    purpose: str
+    writes: bool = False
+
+
+class Catalog(Database):
+    def __init__(self, state: Path) -> None:
+        super().__init__(state / "catalog.sqlite", _MIGRATIONS)
+
+    def snapshots(self, where: str = "1", *values: object) -> list[Record]:
+        """Oldest first."""
+        return list(map(_record, self.query(f"SELECT * FROM snapshots WHERE {where} ORDER BY rowid", *values)))
+
+    def volumes(self, where: str = "1", *values: object) -> list[VolumeRecord]:
+        rows = self.query(f"SELECT * FROM volumes WHERE {where} ORDER BY name", *values)
+        return [VolumeRecord._make((*row[:-1], row[-1] and os.fsdecode(row[-1]))) for row in rows]
+
+    def uses(self, where: str = "1", *values: object) -> list[Use]:
+        return [Use(*row) for row in self.query(f"SELECT * FROM uses WHERE {where}", *values)]
+
+    def added(self, folder: str | None = None) -> int:
+        statement = "SELECT total(added) FROM snapshots WHERE ?1 IS NULL OR folder = ?1"
+        return int(sum(total for (total,) in self.query(statement, None if folder is None else os.fsencode(folder))))
+
+    def check_name(self, owner: str, folder: str, name: str | None) -> None:
+        if self.snapshots("owner = ? AND folder = ? AND name = ?", owner, os.fsencode(folder), name):
+            hint = "Snapshots never change. Pick another name, or delete that one first."
+            raise SandboxError("name_taken", f"There is a snapshot named {quoted(str(name))} already.", hint)
+
+    def add(self, record: Record, use: Use | None) -> None:
+        row = *record[:3], os.fsencode(record.folder), *record[4:6], msgspec.json.encode(record.about).decode()
+        with self.changing() as database:
+            self.check_name(record.owner, record.folder, record.name)
+            database.execute("INSERT INTO snapshots VALUES (?,?,?,?,?,?,?)", row)
+            if use:
+                add_use(database, use._replace(thing=record.id))
+
+    def hold(self, record: Record, use: Use) -> None:
+        with self.changing() as database:
+            if not self.snapshots("id = ? AND name IS ?", record.id, record.name):
+                raise SandboxError("no_snapshot", f"{record.label} has just been deleted.", "Pick another.")
+            add_use(database, use._replace(thing=record.id))
+
+    def release(self, sandbox: str, purpose: str | None = None, thing: str | None = None) -> bool:
+        """None stands for any. Returns whether there was such a use."""
+        where = "sandbox = ?1 AND (?2 IS NULL OR purpose = ?2) AND (?3 IS NULL OR thing = ?3)"
+        if not self.uses(where, sandbox, purpose, thing):
+            return False
+        with self.changing() as database:
+            database.execute(f"DELETE FROM uses WHERE {where}", (sandbox, purpose, thing))
+        return True
+
+    def unname(self, record: Record) -> None:
+        with self.changing() as database:
+            self.refuse_if_used(record.id, record.label)
+            database.execute("UPDATE snapshots SET name = NULL WHERE id = ?", (record.id,))
+
+    def refuse_if_used(self, thing: str, label: str) -> None:
+        if names := sorted({use.name for use in self.uses("thing = ?", thing)}):
+            message = printable(f"{label} is in use by {', '.join(names[:10])}.")
+            raise SandboxError("in_use", message, "Destroy those sandboxes or shut their kernels down, and try again.")
+
+
+def add_use(database: sqlite3.Connection, use: Use) -> None:
+    database.execute("INSERT OR REPLACE INTO uses VALUES (?,?,?,?,?)", use)
+
+
+def pick(records: list[Record], reference: str, folder: str | None) -> Record:
+    """By its id; or by its name, among that folder's first."""
+    named = [record for record in records if record.name == reference]
+    by_id, own = [r for r in records if r.id == reference], [r for r in named if r.folder == folder]
+    found = by_id or own or named
+    if not found:
+        names = {record.name or "" for record in records}
+        hint = suggest(reference, names) if names else "Make one with `snapshot save`."
+        raise SandboxError("no_snapshot", f"There is no snapshot {quoted(reference)}.", hint)
+    if found[1:]:
+        choices = ", ".join(f"{record.id} (of {record.folder or 'no folder'})" for record in found[:10])
+        message = f"{len(found)} workspaces have a snapshot named {quoted(reference)}."
+        raise SandboxError("bad_request", message, printable(f"Give its id: {choices}."))
+    return found[0]
+
+
+def _record(row: tuple[Any, ...]) -> Record:
+    id, name, owner, folder, agent, added, about = row
+    return Record(id, name, owner, os.fsdecode(folder), agent, added, msgspec.json.decode(about, type=About))

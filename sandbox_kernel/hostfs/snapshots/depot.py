@@ -1,0 +1,150 @@
+"""The snapshots and volumes of one state folder. A snapshot exists from the moment that its record does."""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...errors import SandboxError
+from ...text import printable
+from ..removal import remove_tree
+from ..scan import disk_use
+from .blobs import Batch, Blobs, Room, charge, flush
+from .capture import Seen
+from .catalog import About, Catalog, Record, Use
+from .manifest import contents_of
+from .unpack import unpack
+from .volumes import Volumes
+
+_SPARE_TREES = 4
+_UNWANTED = "name IS NULL AND id NOT IN (SELECT thing FROM uses)"
+
+
+class Depot:
+    def __init__(self, state: Path) -> None:
+        self.catalog = Catalog(state)
+        self.blobs = Blobs(state / "snapshots")
+        self.volumes = Volumes(state / "volumes", self.catalog)
+
+    def named(self, owner: str) -> list[Record]:
+        return self.catalog.snapshots("owner = ? AND name NOT NULL", owner)
+
+    @contextlib.contextmanager
+    def batch(self, room: Room) -> Iterator[Batch]:
+        with in_words(), self.blobs.in_use(), self.blobs.draft() as folder:
+            yield Batch(self.blobs, folder, room)
+
+    def publish(
+        self, batch: Batch, name: str | None, whose: tuple[str, str, str | None], about: About, use: Use | None = None
+    ) -> Record:
+        """`whose` are its owner, its folder and its agent."""
+        batch.commit()
+        record = Record(secrets.token_hex(6), name, *whose, batch.added, about)
+        self.catalog.add(record, use)
+        return record
+
+    def tree(self, digest: str) -> Path:
+        """Made on first use. It lasts while a snapshot with that layer is in use."""
+        place = self.blobs.trees / digest
+        with in_words(), self.blobs.in_use():
+            if not place.exists():
+                with self.blobs.draft() as draft:
+                    unpack(self.blobs, self.blobs.manifest(digest), draft / "tree", read_only=True)
+                    flush(draft)
+                    try:
+                        (draft / "tree").rename(place)
+                    except OSError:
+                        if not place.exists():  # or else another sandbox was quicker
+                            raise
+        return place
+
+    def copy(self, digest: str, target: Path) -> Seen:
+        """Whole or not at all, in the place of a folder that is missing or empty."""
+        with in_words(), self.blobs.in_use(), self.blobs.draft() as draft:
+            seen = unpack(self.blobs, self.blobs.manifest(digest), draft / "files")
+            (draft / "files").rename(target)
+        return seen
+
+    def create_volume(self, owner: str, name: str, capacity: int | None, kept_for: str | None, of: str | None) -> None:
+        """Empty, or with what that manifest lists."""
+        self.volumes.check_name(owner, name)
+        with in_words(), self.blobs.in_use(), self.blobs.draft() as draft:
+            unpack(self.blobs, self.blobs.manifest(of) if of else {}, draft / "files")
+            flush(draft, None if of else [])
+            self.volumes.create(owner, name, capacity, kept_for, draft / "files")
+
+    def release(self, sandbox: str, purpose: str | None = None) -> None:
+        if self.catalog.release(sandbox, purpose):
+            self.tidy()
+
+    def tidy(self, patience: float = 0, thoroughly: bool = False) -> bool:
+        """Remove what nothing needs. False if others are at work, which leaves it for later."""
+        self.volumes.tidy()
+        if not self.blobs.top.exists():
+            return True
+        with in_words(), self.blobs.alone(patience) as is_alone:
+            if is_alone:
+                drafts = list(self.blobs.drafts.iterdir())
+                if thoroughly or drafts or self.catalog.snapshots(_UNWANTED):
+                    self._collect()
+                for folder in (*drafts, *self._unused_trees()[0 if thoroughly else _SPARE_TREES :]):
+                    self._remove(folder)
+            return is_alone
+
+    def held(self) -> int:
+        """The bytes of all snapshots and volumes."""
+        return self.catalog.added() + disk_use(str(self.volumes.top), (), 0)[0]
+
+    def _collect(self) -> None:
+        """Records go first and contents last, so at no moment does anything name what has gone."""
+        with self.catalog.changing() as database:
+            database.execute(f"DELETE FROM snapshots WHERE {_UNWANTED}")
+        wanted: set[str] = set()
+        charges = [(self._claim(record, wanted), record.id) for record in self.catalog.snapshots()]
+        for folder in self.blobs.trees.iterdir():
+            if folder.name not in wanted:
+                self._remove(folder)
+        for path in (*self.blobs.manifests.iterdir(), *self.blobs.objects.glob("*/*")):
+            if path.name not in wanted:
+                path.unlink()
+        with self.catalog.changing() as database:
+            database.executemany("UPDATE snapshots SET added = ? WHERE id = ?", charges)
+
+    def _claim(self, record: Record, wanted: set[str]) -> int:
+        """Add its contents to those that are wanted. Returns the size of the ones that are new there."""
+        sizes = {}
+        for digest in set(record.manifests) - wanted:
+            with contextlib.suppress(FileNotFoundError, SandboxError):  # a damaged one must not keep the rest
+                sizes[digest] = (self.blobs.manifests / digest).stat().st_size
+                sizes |= {content: entry.size for content, entry in contents_of(self.blobs.manifest(digest)).items()}
+        new = sizes.keys() - wanted
+        wanted |= new
+        return sum(charge(sizes[digest]) for digest in new)
+
+    def _unused_trees(self) -> list[Path]:
+        """Newest first."""
+        used = {record.about.layer for record in self.catalog.snapshots("id IN (SELECT thing FROM uses)")}
+        unused = (folder for folder in self.blobs.trees.iterdir() if folder.name not in used)
+        return sorted(unused, key=os.path.getctime, reverse=True)
+
+    def _remove(self, folder: Path) -> None:
+        """Half a tree must not pass for a whole one."""
+        remove_tree(folder.rename(self.blobs.drafts / secrets.token_hex(6)))
+
+
+@contextlib.contextmanager
+def in_words() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, ConnectionError | TimeoutError):
+            raise
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            hint = "Nothing has changed. Free some space, for example with `jupyter sandbox prune`, and try again."
+            raise SandboxError("no_space", f"The disk is too full: {error.strerror}.", hint) from None
+        hint = "Check that path and its permissions."
+        raise SandboxError(
+            "store_failed", printable(f"Saved files cannot be read or written: {error}."), hint
+        ) from None

@@ -1,0 +1,102 @@
+"""Saving, restoring and cloning named sandboxes, on every engine."""
+
+import pytest
+
+from sandbox_kernel import Sandbox, SandboxError
+
+pytestmark = pytest.mark.engines("bubblewrap", "docker", "docker-image")
+
+FILL = r"""
+cd ~; mkdir -p a/b gone/inner empty; echo one > a/b/file; echo x > gone/inner/x; echo y > swapped
+ln -s /etc/passwd link
+printf '#!/bin/sh\necho ran' > tool; chmod 750 tool; touch -d 2001-01-01 tool; echo odd > "$(printf 'odd\377 \n')"
+mkfifo pipe; truncate -s 30M sparse
+echo 'VALUE = 1' > $(python -c 'import site; print(site.getsitepackages()[0])')/added.py
+"""
+CHANGE = (
+    "cd ~; rm -r gone tool swapped a; mkdir swapped a; echo new > swapped/new; echo two > a/other; echo 2 > empty/2"
+)
+LOOK = r"cd ~; find . -type f -printf '%p %m %s %Ts\n' -o -type l -printf '%p %l\n' -o -type d -print | sort"
+
+
+def sh(box, script):
+    result = box.exec(f"set -e\n{script}")
+    assert result.exit_code == 0, result
+    return result.stdout
+
+
+def refusal(call, *arguments, **options):
+    with pytest.raises(SandboxError) as caught:
+        call(*arguments, **options)
+    return caught.value.reason
+
+
+@pytest.fixture(scope="module")
+def first(shared_world):
+    """What the snapshot `first` holds."""
+    with Sandbox.create() as box:
+        sh(box, FILL)
+        box.snapshot_save("first")
+        return sh(box, LOOK)
+
+
+def test_many_boot_from_one_and_none_changes_it(first):
+    with Sandbox.create(snapshot="first") as one, Sandbox.create(snapshot="first") as two:
+        assert sh(one, LOOK) == first
+        assert (
+            sh(one, "python -c 'import added; print(added.VALUE)'; ~/tool; readlink ~/link") == "1\nran\n/etc/passwd\n"
+        )
+        sh(one, "echo more >> ~/a/b/file; chmod 600 ~/tool")
+        assert sh(two, f"{LOOK}; cat a/b/file") == f"{first}one\n"
+        assert (one.status().snapshot, refusal(Sandbox.snapshot_delete, "first")) == ("first", "in_use")
+        one.reset()
+        assert sh(one, f"{LOOK}; cat a/b/file") == f"{first}one\n"
+
+
+def test_deletions_are_saved_and_the_workspace_is_left_alone(first):
+    with Sandbox.create(snapshot="first") as box:
+        changed = sh(box, f"echo before > work; {CHANGE}; {LOOK}")
+        saved = box.snapshot_save("second")
+        assert (saved.size > 30 << 20, saved.added < 1 << 20) == (True, True)
+        sh(box, "echo after > work")
+        for name, expected in (("first", first), ("second", changed)):
+            box.bg("sleep 600")
+            assert box.snapshot_restore(name).pending is False
+            assert sh(box, f"cat work; {LOOK}") == f"after\n{expected}"
+            assert {job.state for job in box.ps()} == {"lost"}
+        assert refusal(box.snapshot_save, "second") == "name_taken"
+    Sandbox.snapshot_delete("second")
+    assert refusal(Sandbox.create, snapshot="second") == "no_snapshot"
+
+
+def test_a_clone_has_the_files_variables_and_lock_and_then_diverges(first):
+    with Sandbox.create(snapshot="first", allow_net=["a.test"], memory="900M") as box:
+        box.run_code("import socket; rows = [1]; alias = rows; line = socket.socket()")
+        box.env_set({"KEPT": "yes"})
+        sh(box, "echo own > ~/own; echo work > work; ln -s work link")
+        box.net_lock()
+        with box.clone(variables=True) as twin:
+            status = twin.status()
+            assert (status.locked, status.limits["memory"].value) == (True, 900 << 20)
+            assert any("line was not copied" in note for note in status.notes)
+            assert twin.run_code("alias.append(2); rows").text == "[1, 2]"
+            assert sh(twin, "cat ~/own link ~/a/b/file; echo $KEPT; rm work ~/own") == "own\nwork\none\nyes\n"
+            assert (box.run_code("rows").text, sh(box, "cat ~/own work")) == ("[1]", "own\nwork\n")
+
+
+def test_a_notebook_goes_on_through_a_restore_and_a_reset(shared_world):
+    kernel = shared_world.kernel()
+    kernel.ok("!echo saved > ~/mark\ndef twice(): return 2 * base\nbase = 1")
+    kernel.ok("%sandbox snapshot save mine --variables")
+    kernel.ok("!echo later > ~/mark\nlater = 1")
+    cells = [
+        "%sandbox snapshot restore mine\nprint('finished', later)",
+        "base = 4; print(twice(), 'later' in dir(), open('/sandbox/home/mark').read())",
+        "%sandbox reset",
+        "import os; print('base' in dir(), os.path.exists('/sandbox/home/mark'))",
+    ]
+    replies, printed = kernel.run_all(cells)
+    assert [(reply["status"], reply["execution_count"]) for reply in replies] == [("ok", n) for n in range(4, 8)]
+    assert [printed[0].splitlines()[-1], printed[1], printed[3]] == ["finished 1", "8 False saved\n\n", "False False\n"]
+    assert kernel.manager.is_alive()
+    assert len(list(shared_world.state.glob("layers/*/*/files"))) == 1
