@@ -1,5 +1,6 @@
 """Timing several contenders in turn, and printing their ratios."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 
@@ -9,9 +10,11 @@ Samples = list[float]
 def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Samples]:
     """One round to warm up, and then `rounds`. Taking turns spreads the machine's drift over all of them."""
     samples: dict[str, Samples] = {name: [] for name in contenders}
+    chance = random.Random(0)
     for _ in range(rounds + 1):
-        for name, run in contenders.items():
-            samples[name].append(run())
+        # In changing order, since whichever runs next pays for what the last one is still cleaning up.
+        for name in chance.sample(list(contenders), len(contenders)):
+            samples[name].append(contenders[name]())
     return {name: times[1:] for name, times in samples.items()}
 
 

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -50,6 +50,12 @@ class Command:
     """Stronger than the link's variables, which are stronger than `env`."""
     terminal: tuple[int, int] | None = None
     """Rows and columns, to run it on one."""
+    preferred: Sequence[Sequence[str]] = ()
+    """The first of these that can be started takes the place of `argv`."""
+
+    def of(self, argv: Sequence[str]) -> "Command":
+        """Another, in the same surroundings."""
+        return replace(self, argv=argv, preferred=())
 
 
 class Link:

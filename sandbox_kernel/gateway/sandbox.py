@@ -128,6 +128,12 @@ class Sandbox:
 
     async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
         """The running box, started if need be. With `caller`, the settings are read again first."""
+        link, plan = self.link, self.plan
+        is_steady = not (caller or self._changing.locked() or self._destroyed.is_set() or self.patrol.needs_covering)
+        if is_steady and link and link.alive and plan:
+            self.touch()
+            await self.twoway.before_use()
+            return link, plan
         try:
             found = await unless(self._ensure_box(progress, caller), self._destroyed.wait())
             await self.twoway.before_use()

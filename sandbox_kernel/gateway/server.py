@@ -23,6 +23,8 @@ from .sandbox import Sandbox
 from .tasks import Interrupted, Tasks, unless
 from .twoway import and_sync
 
+_HEAD = h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")])
+
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +34,7 @@ async def serve_connection(gateway: Gateway, duplex: Duplex, principal: Principa
     try:
         with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
             while isinstance(request := await peer.receive(), h11.Request):
-                body, given = await _read_body(peer), Input(peer, lambda: peer.send(_line(Event(ready=True))))
+                body, given = await _read_body(peer), Input(peer, lambda: _send(peer, _line(Event(ready=True))))
                 await unless(_answer(gateway, peer, client, given, request, body), given.until_hang_up())
                 if given.is_open or not peer.next_cycle():
                     break
@@ -53,18 +55,22 @@ def _line(value: object) -> h11.Data:
     return h11.Data(msgspec.json.encode(value) + b"\n")
 
 
+async def _send(peer: Peer, *events: h11.Event) -> None:
+    """The head goes with the first line, so that a quick call wakes its caller once."""
+    await peer.send(*([_HEAD] if peer.state.our_state is h11.SEND_RESPONSE else []), *events)
+
+
 async def _answer(
     gateway: Gateway, peer: Peer, client: Client, given: Input, head: h11.Request, body: bytes | None
 ) -> None:
     async def emit(event: Event) -> None:
-        await peer.send(_line(event))
+        await _send(peer, _line(event))
 
     async def report(text: str) -> None:
         with contextlib.suppress(OSError):
             await emit(Event(progress=text))
 
     reports, sandbox = Tasks(), gateway.find(client.principal.sandbox or "")
-    await peer.send(h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")]))
     try:
         name, request = _read_request(client.principal, head, body)
         if isinstance(request, Addressed):
@@ -87,9 +93,10 @@ async def _answer(
         hint = f"The gateway's log in {gateway.places.runtime} has the details."
         last = _failure(SandboxError("internal", f"The gateway failed: {error!r}", hint))
     finally:
-        await asyncio.sleep(0)
-        await reports.cancel()
-    await peer.send(last, h11.EndOfMessage())
+        if reports:
+            await asyncio.sleep(0)
+            await reports.cancel()
+    await _send(peer, last, h11.EndOfMessage())
 
 
 def _read_request(principal: Principal, head: h11.Request, body: bytes | None) -> tuple[str, Any]:

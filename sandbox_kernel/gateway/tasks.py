@@ -18,6 +18,9 @@ class Tasks:
         self._running: set[asyncio.Task[Any]] = set()
         self._on_error = on_error or (lambda error: log.error("A background task failed", exc_info=error))
 
+    def __len__(self) -> int:
+        return len(self._running)
+
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._running.add(task)

@@ -55,7 +55,7 @@ class Processes:
             with open(path, "w") as file:
                 file.write(content)
         try:
-            child = self._start(request["argv"], request["cwd"], env, request["terminal"])
+            child = self._start_either(request, env)
         except OSError as error:
             channel.write(records.json_record({"error": str(error), "busy": error.errno == errno.EAGAIN}))
             return
@@ -76,6 +76,12 @@ class Processes:
             del self._by_id[request["id"]]
             os.close(child.exited)
             child.terminal.hang_up() if child.terminal else in_background(_discard_output, child)
+
+    def _start_either(self, request: dict[str, Any], env: dict[str, str]) -> Child:
+        for argv in () if request["terminal"] else request["preferred"]:  # a terminal's helper would start even so
+            with contextlib.suppress(OSError):
+                return self._start(argv, request["cwd"], env, None)
+        return self._start(request["argv"], request["cwd"], env, request["terminal"])
 
     def _start(self, argv: list[str], cwd: str, env: dict[str, str], size: list[int] | None) -> Child:
         terminal = Terminal(*size) if size else None

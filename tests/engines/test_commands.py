@@ -103,9 +103,8 @@ def test_a_job_has_a_name_and_a_log_and_can_be_killed(box):
 def test_following_a_log_ends_with_the_job(box):
     box.bg("echo one; until [ -e /tmp/go ]; do sleep 0.02; done; echo two; exit 4", name="steps")
     assert box.logs("steps", follow=True, timeout=0.2).job.state == "running"
-    found = box.logs(
-        "steps", follow=True, on_output=lambda _: threading.Thread(target=box.exec, args=["touch /tmp/go"]).start()
-    )
+    with ThreadPoolExecutor() as threads:
+        found = box.logs("steps", follow=True, on_output=lambda _: threads.submit(box.exec, "touch /tmp/go"))
     assert (found.output, found.job.state, found.job.exit_code) == ("one\ntwo\n", "exited", 4)
 
 
@@ -160,3 +159,12 @@ def test_doctor_starts_a_box(shared_world):
     diagnosis = json.loads(shared_world.cli("doctor", "--json").stdout)
     checks = {check["name"]: check["ok"] for check in diagnosis["checks"]}
     assert (diagnosis["ok"], checks[shared_world.profile["engine"]]) == (True, True)
+
+
+def test_plain_words_mean_what_they_do_to_a_shell(box):
+    box.exec("printf 'echo no first line' > script; chmod +x script; touch data; mkdir -p real; ln -sfn real link")
+    for command in ("./script", "./data", "no-such-program", "exit 3", "A=1 printenv A", "pwd", "printenv PWD"):
+        plain, quoted = (
+            box.exec(text, cwd="link" if "w" in command.lower() else None) for text in (command, f"{command};")
+        )
+        assert (plain.exit_code, plain.stdout) == (quoted.exit_code, quoted.stdout), command

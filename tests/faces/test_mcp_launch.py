@@ -78,7 +78,7 @@ def test_the_printed_configuration_starts_a_server_that_leaves_nothing_when_kill
         assert other.refused("create", workspace=str(world.workspace))["reason"] == "forbidden"
         assert other.refused("exec", sandbox=status["sandbox"], command="true")["reason"] == "forbidden"
         assert other.names() == [] and world.leftovers()
-        (server,) = (child for child in psutil.Process().children() if "--root" in child.cmdline())
+        (server,) = (child for child in psutil.Process().children() if "TOKEN@api.example.test" in child.cmdline())
         server.send_signal(signal.SIGKILL)
         eventually(lambda: not world.leftovers(), 60)
     assert world.sandboxes() == []

@@ -152,7 +152,7 @@ def test_the_log_is_by_cell_outlasts_the_gateway_and_drafts_a_profile(world, int
         "fetch('https://b.test/'); fetch('https://c.test/private-path', {'X-Api-Key': os.environ['KEY']})",
     ]
     first, second = (kernel.ok(cell).reply["execution_count"] for cell in cells)
-    assert "KEY" in kernel.ok("%sandbox net log").stdout
+    assert "KEY" in kernel.ok("%sandbox net log").table
     name = world.sandboxes()[0]["name"]
     kernel.close()
     world.cli("gateway", "stop")

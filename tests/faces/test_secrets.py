@@ -101,7 +101,7 @@ def test_a_secret_is_set_rotated_and_unset_on_a_running_kernel(world, internet, 
     kernel.ok(f"session.headers.update({BEARER}); session.get('https://api.test/')")
     world.cli("secrets", "set", kernel.id, "KEY", "--from-env", "SOURCE")
     kernel.ok("session.get('https://api.test/')")
-    assert "api.test:443" in kernel.ok("%sandbox secrets list").stdout
+    assert "api.test:443" in kernel.ok("%sandbox secrets list").table
     assert world.cli("exec", kernel.id, "echo $KEY").stdout.strip() == (key := kernel.value("os.environ['KEY']"))
     world.cli("secrets", "unset", kernel.id, "KEY")
     kernel.ok("session.get('https://api.test/')")

@@ -19,6 +19,10 @@ class Result:
     def stdout(self):
         return self.stream("stdout")
 
+    @property
+    def table(self):
+        return "".join(content["data"]["text/plain"] for content in self.of("display_data"))
+
 
 class Kernel:
     def __init__(self, manager):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import posixpath
+import re
 import shlex
 import signal
 from collections.abc import Iterator
@@ -25,8 +26,9 @@ MAX_OUTPUT = 1 << 20
 """Kept of each of stdout and stderr, unless they are streamed."""
 TIMED_OUT = 124
 _MAX_WORD = 128 * 1024 - 1  # Linux's limit on one argument
-# bash where there is one, since that is what people type for.
-_SHELL = ("/bin/sh", "-c", 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"')
+# Words that a shell would pass on unchanged need none, unless it has a command of its own that differs.
+_PLAIN = re.compile(r"[\w./+-]+( [\w./+=:,@%-]+)*", re.ASCII)
+_BUILT_IN = {"echo", "printf", "pwd", "kill", "test", "time", "type", "command", "cd", "umask", "ulimit", "hash"}
 _LOGIN = "command -v bash >/dev/null && exec bash; exec /bin/sh"
 
 
@@ -69,10 +71,14 @@ async def history(call: Call, request: c.History) -> c.Runs:
 
 
 async def prepare(call: Call, request: c.Start) -> tuple[Link, Command]:
-    argv, env = argument("command", _argv, request.command), argument("env", values.environment, request.env)
+    *preferred, argv = argument("command", _argv, request.command)
+    env = argument("env", values.environment, request.env)
     link, plan = await call.sandbox.running(call.progress)
     await call.sandbox.network.before_use()
-    return link, Command(argv, posixpath.join(plan.workspace.cwd, request.cwd or ""), plan.env, plan.path, own_env=env)
+    cwd = posixpath.join(plan.workspace.cwd, request.cwd or "")
+    return link, Command(
+        argv, cwd, {**plan.env, "PWD": posixpath.normpath(cwd)}, plan.path, own_env=env, preferred=preferred
+    )
 
 
 @contextlib.contextmanager
@@ -128,7 +134,10 @@ async def run_to_end(
         try:
             async with asyncio.timeout(limit):
                 process = stack.enter_context(contextlib.closing(await link.run(command)))
-                stack.callback(link.tasks.spawn(feed(process)).cancel)
+                if request.live_input or request.stdin:
+                    stack.callback(link.tasks.spawn(feed(process)).cancel)
+                else:
+                    await process.feed(b"")
                 entry.end("exited", status_of(await unless(process.follow(on_output), entry.unwanted.wait())))
         except TimeoutError:
             entry.end("timed out", TIMED_OUT)
@@ -151,14 +160,18 @@ async def run_to_end(
     )
 
 
-def _argv(command: str | list[str]) -> list[str]:
+def _argv(command: str | list[str]) -> list[list[str]]:
+    """The ways to run it, best first."""
     words = [command] if isinstance(command, str) else command
     if not words[0].strip():
         raise ValueError("it is empty")
     if any(len(values.text(word).encode()) > _MAX_WORD for word in words):
         raise SandboxError("too_large", "The command is longer than 128 KiB.", "Put it in a script and run that.")
+    if isinstance(command, str):  # bash where there is one, since that is what people type for
+        is_plain = _PLAIN.fullmatch(command) and command.split()[0] not in _BUILT_IN
+        return [*([command.split()] if is_plain else []), ["bash", "-c", command], ["/bin/sh", "-c", command]]
     # Through `exec`, a program that is missing gives status 127 as it would in a shell.
-    return [*_SHELL, command] if isinstance(command, str) else ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
+    return [command, ["/bin/sh", "-c", 'exec "$@"', "sh", *command]]
 
 
 HANDLERS = [pair(c.EXEC, execute), pair(c.SHELL, shell), pair(c.TERMINATE, terminate), pair(c.HISTORY, history)]

@@ -123,7 +123,7 @@ class Git:
         return answer.text
 
     def _in(self, folder: str, argv: Sequence[str]) -> Command:
-        return replace(self._command, argv=argv, cwd=folder, own_env=self.variables)
+        return replace(self._command.of(argv), cwd=folder, own_env=self.variables)
 
     def _mount_of(self, path: str) -> Mount | None:
         holding = (mount for mount in self.plan.sharing.mounts if within(path, mount.target))

@@ -62,7 +62,7 @@ def _mounted_programs(network: Network) -> list[str]:
 
 async def _check_tool(link: Link, command: Command, name: str) -> None:
     manager = packages.MANAGERS[name]
-    if (await probe(link, replace(command, argv=["/bin/sh", "-c", _ANY_OF, "sh", *manager.tools]))).exit_code:
+    if (await probe(link, command.of(["/bin/sh", "-c", _ANY_OF, "sh", *manager.tools]))).exit_code:
         raise SandboxError("no_tool", f"The sandbox has no {' or '.join(manager.tools)}.", manager.how_to_get)
 
 

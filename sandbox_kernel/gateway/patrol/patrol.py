@@ -54,10 +54,15 @@ class Patrol:
         link.tasks.spawn(self._guard(self._watched))
         link.tasks.spawn(self._measure(self._watched))
 
+    @property
+    def needs_covering(self) -> bool:
+        watched = self._watched
+        return bool(watched and watched.link.alive and (self._covering.locked() or watched.covers.any_replaced()))
+
     async def restore_protection(self) -> None:
         """Returns once whatever the host has replaced is covered again, or the box has been told to stop."""
         watched = self._watched
-        if not watched or not watched.link.alive or not (self._covering.locked() or watched.covers.any_replaced()):
+        if not (watched and self.needs_covering):
             return
         async with self._covering:
             for path, covers in watched.covers.take_replaced().items():
