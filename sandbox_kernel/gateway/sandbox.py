@@ -134,9 +134,14 @@ class Sandbox:
 
     async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
         """The running box, started if need be. With `caller`, the settings are read again first."""
-        found = await self.unless_destroyed(self._ensure_box(progress, caller))
+        link, plan = self.link, self.plan
+        is_steady = not (caller or self.changing.locked() or self._destroyed.is_set() or self.patrol.needs_covering)
+        if is_steady and link and link.alive and plan:
+            self.touch()
+        else:
+            link, plan = await self.unless_destroyed(self._ensure_box(progress, caller))
         await self.twoway.before_use()
-        return found
+        return link, plan
 
     async def unless_destroyed(self, work: Awaitable[T]) -> T:
         try:

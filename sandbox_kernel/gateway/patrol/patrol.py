@@ -57,10 +57,15 @@ class Patrol:
             if volume.writable and volume.capacity:
                 link.tasks.spawn(self._mind_capacity(link, volume, volume.capacity))
 
+    @property
+    def needs_covering(self) -> bool:
+        watched = self._watched
+        return bool(watched and watched.link.alive and (self._covering.locked() or watched.covers.any_replaced()))
+
     async def restore_protection(self) -> None:
         """Returns once whatever the host has replaced is covered again, or the box has been told to stop."""
         watched = self._watched
-        if not watched or not watched.link.alive or not (self._covering.locked() or watched.covers.any_replaced()):
+        if not (watched and self.needs_covering):
             return
         async with self._covering:
             for path, covers in watched.covers.take_replaced().items():
