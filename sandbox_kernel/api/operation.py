@@ -23,6 +23,7 @@ PRIVATE: frozenset[str] = frozenset()
 GROUPS = {
     "env": "Keep variables for a sandbox's commands and kernels.",
     "git": "Work with Git repositories in a sandbox.",
+    "image": "Build images for sandboxes to run on.",
     "net": "Show and change what a running sandbox may reach.",
     "secrets": "Give a running sandbox keys that it can use but not read.",
     "snapshot": "Save a sandbox's packages, variables and files, and go back to them.",

@@ -13,7 +13,9 @@ from ..client import Session
 from ..errors import SandboxError
 from .base import alone, blocking, wait
 from .commands import AsyncCommands, Commands
+from .family import AsyncFamily, Family
 from .files import AsyncFiles, Files
+from .images import AsyncImages, Images
 from .insight import AsyncInsight, Insight
 from .policy import AsyncPolicy, Policy
 from .setup import AsyncSetUp, SetUp
@@ -43,7 +45,9 @@ class CloneOptions(TypedDict, total=False):
     lifetime: str
 
 
-class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPolicy, AsyncState):
+class AsyncSandbox(
+    AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPolicy, AsyncState, AsyncImages, AsyncFamily
+):
     """A sandbox, for asyncio. Get one from `create` or `connect`."""
 
     @classmethod
@@ -117,7 +121,7 @@ class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPol
         await self.close()
 
 
-class Sandbox(Commands, Files, SetUp, Insight, Policy, State):
+class Sandbox(Commands, Files, SetUp, Insight, Policy, State, Images, Family):
     """A sandbox. Get one from `create` or `connect`. Threads may share it."""
 
     @classmethod

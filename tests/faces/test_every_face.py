@@ -51,7 +51,7 @@ def test_every_operation_is_on_each_face_that_it_should_be(faces):
         return {"-".join((*group, name)) for name in re.findall(r"^  (\S+)", listed, re.MULTILINE)}
 
     paths = server.request("GET", "api/sandbox/openapi.json").json()["paths"]
-    groups = "env", "git", "net", "secrets", "snapshot", "sync", "volume"
+    groups = "env", "git", "image", "net", "secrets", "snapshot", "sync", "volume"
     found = {
         "sandboxed magic": in_help(world.kernel()),
         "mcp": {tool.name.removeprefix("sandbox_").replace("_", "-") for tool in agent.ask("list_tools").tools},

@@ -1,0 +1,1 @@
+"""Child sandboxes, and links between sandboxes."""

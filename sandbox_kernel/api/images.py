@@ -1,0 +1,1 @@
+"""Building images, and making one of a sandbox."""

@@ -1,0 +1,5 @@
+"""Child sandboxes, and links between sandboxes."""
+
+from .call import Pair
+
+HANDLERS: list[Pair] = []

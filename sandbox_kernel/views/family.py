@@ -1,0 +1,7 @@
+"""Replies about family."""
+
+from __future__ import annotations
+
+from .shapes import View
+
+VIEWS: dict[str, View] = {}
