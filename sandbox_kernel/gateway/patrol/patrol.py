@@ -51,7 +51,7 @@ class Patrol:
 
     def watch(self, link: Link, plan: Plan, covers: Covers) -> None:
         self._watched = _Watched(link, plan, covers)
-        link.tasks.spawn(self._guard(self._watched))
+        link.tasks.spawn(self._guard(self._watched)).add_done_callback(lambda _: covers.close())
         link.tasks.spawn(self._measure(self._watched))
 
     @property

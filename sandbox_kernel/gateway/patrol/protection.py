@@ -44,6 +44,9 @@ class Covers:
         self._all += [_Covered(mask.hidden, _inode(mask.hidden), [mask.target], True) for mask in spec.masks]
         self._held = {covered.path: _hold(covered.path) for covered in self._all}
 
+    def close(self) -> None:
+        self._held.clear()
+
     def any_replaced(self) -> bool:
         return any(_inode(covered.path) != covered.inode for covered in self._all)
 
