@@ -15,14 +15,11 @@ from tests.support.world import World
 
 _IN_CI = bool(os.environ.get("CI"))
 
-slow = pytest.mark.slow
-ENGINES = [
-    pytest.param("bubblewrap"),
-    pytest.param("docker"),
-    pytest.param("docker-image", marks=slow),
-    pytest.param("gvisor", marks=slow),
-    pytest.param("podman", marks=slow),
-]
+ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman")
+_ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files", "test_kernel")
+"""The plain run has these modules on Docker, and all others on bubblewrap alone."""
+_LONGEST = ("test_ordinary_user", "test_installs", "test_outputs_in_a_browser", "test_server", "test_rest_fuzzing")
+"""They go first, so that no worker is left with one at the end."""
 
 
 def pytest_addoption(parser):
@@ -30,16 +27,20 @@ def pytest_addoption(parser):
     parser.addoption("--docker-socket", help="a daemon that an outer test run started, for a user who cannot")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    items.sort(key=lambda item: item.path.stem not in _LONGEST)
 
 
 def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("engines")
-        metafunc.parametrize("engine", [e for e in ENGINES if not only or e.values[0] in only.args], scope="module")
+        quick = ENGINES[: 2 if metafunc.definition.path.stem in _ALWAYS_ON_DOCKER else 1]
+        engines = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in ENGINES]
+        metafunc.parametrize("engine", [e for e in engines if not only or e.values[0] in only.args], scope="module")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -30,10 +30,12 @@ class Conformance(jupyter_kernel_test.KernelTests):
 
 
 @pytest.fixture(scope="module")
-def suite(shared_world):
+def suite(shared_world, engine):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(shared_world.workspace)
         Conformance.setUpClass()
+    if engine == "gvisor":  # Jedi's first parse takes minutes on gVisor's ptrace platform
+        Conformance.kc.execute_interactive("%config Completer.use_jedi = False", store_history=False, timeout=60)
     yield Conformance
     Conformance.tearDownClass()
 

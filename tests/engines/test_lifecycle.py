@@ -19,6 +19,7 @@ from tests.support.world import has_ended, processes_with
 MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker")
 
 
+@pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman")
 def test_a_restart_keeps_the_sandbox_and_what_was_installed(engine_world):
     engine_world.configure(allow_net=[])
     name, data = wheel("localpkg")
@@ -59,6 +60,7 @@ def test_shutdown_ends_a_detached_child_and_leaves_nothing(engine_world, engine)
     )
 
 
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
 def test_kill_9_of_the_gateway_leaves_nothing_and_the_kernel_can_start_again(engine_world):
     kernel = engine_world.kernel()
     (gateway,) = engine_world.gateways()
@@ -115,6 +117,7 @@ def test_a_workspace_that_was_swapped_for_a_link_is_refused_at_restart(engine_wo
     assert engine_world.leftovers() == []
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_a_kernel_outlives_its_parent_poller(engine_world):
     os.environ["JPY_PARENT_PID"] = str(os.getpid())
@@ -124,6 +127,7 @@ def test_a_kernel_outlives_its_parent_poller(engine_world):
     assert kernel.value("os.getpid(), kept") == (pid, 1)
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_ten_kernels_start_at_once_on_one_gateway(engine_world):
     def start(_):

@@ -10,6 +10,7 @@ from tests.support.waiting import eventually
 MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker")
 
 
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
 def test_running_out_of_memory_is_explained_and_the_controls_answer(engine_world):
     engine_world.configure(memory="400M", cpus=0.9)
     kernel = engine_world.kernel()
@@ -106,6 +107,7 @@ for n in itertools.count():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", [".", "~"])
 def test_running_out_of_disk_interrupts_the_cell_and_keeps_the_variables(engine_world, folder):
     (engine_world.workspace / "users").write_bytes(os.urandom(40 << 20))
@@ -128,6 +130,7 @@ def test_one_huge_file_fails_at_the_limit(engine_world):
     assert "ran out of disk" in result.stdout
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 @pytest.mark.parametrize("deleted", [False, True])
 def test_a_writer_that_goes_on_ends_the_box_and_it_can_be_cleaned_up(engine_world, engine, deleted):
@@ -141,6 +144,7 @@ def test_a_writer_that_goes_on_ends_the_box_and_it_can_be_cleaned_up(engine_worl
     assert engine_world.cli("exec", "box", "sleep 0.6; rm -f f*; echo clean").stdout == "clean\n"
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_the_ceiling_can_require_enforcement(engine_world):
     limits = engine_world.json("create", "box")["limits"]

@@ -8,6 +8,7 @@ import pytest
 WRITE = "cat old; echo changed > old; echo new > /workspace/new; touch ~/f /tmp/f && pwd"
 
 
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
 @pytest.mark.parametrize(
     ("mode", "reads", "writes", "reaches_the_host"),
     [
@@ -32,6 +33,7 @@ def test_modes(engine_world, mode, reads, writes, reaches_the_host):
     assert world.leftovers() == []
 
 
+@pytest.mark.engines("bubblewrap", "docker")
 def test_review_from_a_notebook_through_a_crash(engine_world):
     world = engine_world
     world.configure(workspace="review")
@@ -57,6 +59,7 @@ def test_review_from_a_notebook_through_a_crash(engine_world):
     assert (world.workspace / "a.txt").read_text() == "one\ntwo\n"
 
 
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
 def test_mounts(engine_world):
     world = engine_world
     for name in ("data", "results/.git", "private"):

@@ -15,6 +15,7 @@ def replace(path, text):
     path.with_name("saving").replace(path)
 
 
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
 def test_hooks_cannot_be_written_removed_or_moved_at_any_depth(engine_world):
     world = engine_world
     names = [".envrc", ".git/config", ".vscode/tasks.json", "a/b/.git/hooks/pre-commit", "store/config", "notes"]
@@ -31,6 +32,7 @@ def test_hooks_cannot_be_written_removed_or_moved_at_any_depth(engine_world):
     assert intact == names[:-1]
 
 
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
 def test_a_file_that_the_host_replaces_is_protected_again(engine_world, engine):
     envrc = engine_world.workspace / ".envrc"
     envrc.write_text("first")

@@ -29,6 +29,7 @@ def test_create_exec_list_destroy_stop(world):
     assert world.cli("gateway", "stop").stdout == "No gateway is running.\n"
 
 
+@pytest.mark.slow
 def test_mistakes_get_advice_and_change_nothing(world):
     world.cli("create", "box")
     (world.workspace / "file").touch()

@@ -18,6 +18,7 @@ MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker")
 WHERE = "import os, socket; print(socket.gethostname(), os.path.exists('../marker'))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -108,6 +109,7 @@ def test_the_launcher_fails_closed_with_advice(world):
     assert (process.returncode, "Docker is not running" in said, "Traceback" in said) == (1, True, False)
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_another_kernel_can_be_wrapped(engine_world):
     engine_world.run(sys.executable, "-m", "bash_kernel.install", "--user")

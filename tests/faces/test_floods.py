@@ -29,6 +29,7 @@ def test_one_huge_message(world, fits, too_much):
     assert result.stdout.endswith("after\n")
 
 
+@pytest.mark.slow
 def test_a_flood_is_cut_but_its_error_is_not(world):
     kernel = world.kernel()
     result = kernel.run("for _ in range(200): print('x' * 1_000_000, flush=True)\nraise KeyError('still here')")

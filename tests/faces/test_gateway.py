@@ -125,6 +125,7 @@ def copy_of_the_product(world):
     return code
 
 
+@pytest.mark.slow
 @pytest.mark.engines("bubblewrap", "docker")
 @pytest.mark.parametrize(
     ("frame", "cause"),

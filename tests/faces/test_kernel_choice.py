@@ -24,6 +24,7 @@ def opens_on(server, path):
     return server.request("GET", f"api/contents/{path}").json()["content"]["metadata"]["kernelspec"]["name"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "metadata"), [("n.ipynb", PLAIN), ("n.ipynb", {}), ("planted.ipynb", PLAIN)])
 def test_a_notebook_that_a_guest_wrote_opens_sandboxed_and_untrusted(world, name, metadata):
     for path in ("n.ipynb", "users.ipynb"):
@@ -44,6 +45,7 @@ def test_a_notebook_that_a_guest_wrote_opens_sandboxed_and_untrusted(world, name
     assert server.open_session("users.ipynb", "python3").status_code == 201
 
 
+@pytest.mark.slow
 def test_the_user_can_leave_the_sandbox_and_that_is_remembered(world):
     write_notebook(world.workspace / "n.ipynb")
     server = world.server()
@@ -58,6 +60,7 @@ def test_the_user_can_leave_the_sandbox_and_that_is_remembered(world):
     assert server.open_session(new, "python3").status_code == 201
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ceiling", ["sandbox_only = false", "sandbox_only = true"])
 def test_sandbox_only(world, ceiling):
     is_open = "false" in ceiling
@@ -83,12 +86,14 @@ def test_sandbox_only(world, ceiling):
     assert (default.run("import socket; print(socket.gethostname())") != "sandbox") == is_open
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "is_open"), [("sandbox_only = true\n[", False), ("memory = [", True)])
 def test_a_broken_settings_file_counts_if_it_asked_for_sandbox_only(world, text, is_open):
     world.configure(f"[ceiling]\n{text}")
     assert world.server().request("POST", "api/kernels", {"name": "python3"}).ok == is_open
 
 
+@pytest.mark.slow
 def test_a_guests_notebook_stays_suspect_and_the_users_stays_theirs(world):
     for name in ("users", "template", "deleted", "removed"):
         write_notebook(world.workspace / f"{name}.ipynb")
@@ -120,6 +125,7 @@ def test_a_guests_notebook_stays_suspect_and_the_users_stays_theirs(world):
     assert [opens_on(server, path) for path in own] == ["python3"] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("configured", [False, True])
 def test_an_export_runs_no_template_from_the_workspace(world, configured):
     write_notebook(world.workspace / "n.ipynb")

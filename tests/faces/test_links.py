@@ -106,15 +106,18 @@ def fill(request, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manager", MANAGERS)
 def test_no_canary_is_read_or_changed_after_the_guest_has_gone(world, manager):
     assert escapes(world, *MANAGERS[manager]) == set()
 
 
+@pytest.mark.slow
 def test_without_the_extension_each_of_those_is_an_escape(world):
     assert escapes(world, UNGUARDED) == set(POSITIONS)
 
 
+@pytest.mark.slow
 def test_without_the_extension_the_notebook_says_so(world):
     assert "server extension is off" in world.server(UNGUARDED).start_kernel().run("pass")
     assert world.server().start_kernel().run("pass") == ""
@@ -144,6 +147,7 @@ def test_the_users_own_links_and_a_guests_harmless_ones_work(world):
     assert (data.exists(), os.path.lexists(world.workspace / "guests")) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_link_in_the_place_of_a_backup_does_not_block_saving(world):
     (world.workspace / "n.ipynb").write_text("old")
     world.guest(f"ln -s {world.home}/elsewhere .~n.ipynb")
@@ -151,6 +155,7 @@ def test_a_link_in_the_place_of_a_backup_does_not_block_saving(world):
     assert nbformat.read(world.workspace / "n.ipynb", 4) == NOTEBOOK
 
 
+@pytest.mark.slow
 def test_a_link_to_a_protected_file_and_a_pipe_are_refused(world):
     names = [".git/config", "env/pyvenv.cfg", "env/lib.py", "plain"]
     for name in names:
@@ -163,6 +168,7 @@ def test_a_link_to_a_protected_file_and_a_pipe_are_refused(world):
     assert [name for name in names if (world.workspace / name).read_text()] == ["plain"]
 
 
+@pytest.mark.slow
 def test_renaming_the_workspace_or_changing_a_links_owner_does_not_clear_it(world):
     (world.home / "secret").write_text("CANARY")
     world.guest(f"ln -s {world.home}/secret link")
@@ -184,6 +190,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_a_guest_that_swaps_links_in_and_out_never_wins(world):
     outside = world.home / "outside"
     outside.mkdir()
@@ -203,6 +210,7 @@ def test_a_guest_that_swaps_links_in_and_out_never_wins(world):
     assert contents(outside) == {str(outside / "f"): "CANARY"}
 
 
+@pytest.mark.slow
 def test_jupytext_still_pairs_notebooks(world):
     world.guest("true")
     paired = nbformat.v4.new_notebook(
@@ -214,6 +222,7 @@ def test_jupytext_still_pairs_notebooks(world):
     assert server.request("GET", "api/contents/n.py?type=notebook").json()["content"]["cells"][0]["source"] == "x = 1"
 
 
+@pytest.mark.slow
 def test_a_language_server_that_a_guest_planted_is_not_offered(world):
     script = "mkdir -p node_modules/bash-language-server/out; touch node_modules/bash-language-server/out/cli.js"
     (other := world.home / "other").mkdir()

@@ -15,6 +15,7 @@ def follow_the_hint(world, kernel, code):
     return command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["../my data/f.csv", "~/my data/f.csv", "{home}/my data/f.csv", "linked/f.csv"])
 def test_the_hints_command_shares_the_folder_from_then_on(world, path):
     data = world.home / "my data"
@@ -58,6 +59,7 @@ def test_a_link_in_the_workspace_can_be_named_only_if_it_is_the_users(world):
     assert world.guest("cat data/f guests/f || true") == "data"
 
 
+@pytest.mark.slow
 def test_what_cannot_be_mounted(world):
     for name in ("data/inner", "project/.git", ".ssh"):
         (world.home / name).mkdir(parents=True)

@@ -81,6 +81,7 @@ def test_revoking_closes_connections_and_only_the_user_undoes_it(world, internet
     assert reaches(kernel, "a.test") == [True]
 
 
+@pytest.mark.slow
 def test_a_lock_outlasts_restarts_and_even_the_gateway(world, internet, site):
     kernel = internet.kernel()
     script = "from IPython.display import HTML; HTML('<script>1</script>')"
@@ -99,6 +100,7 @@ def test_a_lock_outlasts_restarts_and_even_the_gateway(world, internet, site):
     assert reaches(internet.kernel(), "a.test") == [True]
 
 
+@pytest.mark.slow
 def test_a_request_is_granted_once_or_for_the_sandbox_or_for_the_folder(world, internet, site):
     internet.configure('[ceiling]\nallow_net = ["*.test"]', allow_net=[])
     kernel = internet.kernel()
@@ -127,6 +129,7 @@ def test_a_request_is_granted_once_or_for_the_sandbox_or_for_the_folder(world, i
     assert reaches(later, "b.test") == [False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_held_connection_goes_on_when_granted(world, internet, site, direct):
     internet.configure(allow_net=[], on_deny="ask")
@@ -220,6 +223,7 @@ def test_a_single_grant_is_not_spent_on_a_client_that_has_gone(world, internet, 
     assert kernel.ok("print(fetch('https://a.test/'))").stdout == "hello\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "says"),
     [
@@ -235,6 +239,7 @@ def test_a_malformed_rule_is_refused_with_the_right_spelling(world, rule, says):
     assert net(world, "status", "box")["granted"] == []
 
 
+@pytest.mark.slow
 def test_rest(world, internet, site):
     server = world.server()
     kernel = server.start_kernel()

@@ -234,6 +234,11 @@ def test_ordinary_outputs_look_right_by_default(page, world, tmp_path):
     page.screenshot(path=tmp_path / "outputs.png")
 
     page.evaluate("jupyterapp.commands.execute('docmanager:save')")
-    page.reload()
+    for _ in range(3):  # on a busy machine ipywidgets may draw before the kernel has connected, and never again
+        page.reload()
+        lost = outputs["interact"].get_by_text("model not found")
+        expect(outputs["interact"].get_by_role("textbox").or_(lost)).to_be_visible()
+        if not lost.count():
+            break
     expect(outputs["interact"].get_by_role("textbox")).to_have_value("two")
     expect(outputs["containers"].locator("img")).to_have_js_property("naturalWidth", 1)

@@ -47,6 +47,7 @@ def test_apply_by_file_and_then_all_after_the_sandbox_has_gone(world):
     assert list(world.state.glob("reviews/*/files")) == []
 
 
+@pytest.mark.slow
 def test_conflicts_are_left_until_forced(world):
     world.guest("for f in edited kept both; do echo guest > $f; done; rm removed")
     for name in ("edited", "removed", "both"):
@@ -126,6 +127,7 @@ def test_a_folder_too_large_to_copy_is_refused_until_its_data_is_mounted(world):
     assert world.guest("wc -c < folder/big") == f"{3 << 20}\n"
 
 
+@pytest.mark.slow
 def test_rest(world):
     server = world.server()
     kernel = server.start_kernel()
@@ -142,6 +144,7 @@ def test_a_folder_that_is_not_in_review(world):
     assert world.json("diff", status=1)["error"]["reason"] == "not_in_review"
 
 
+@pytest.mark.slow
 def test_a_mount_cannot_hide_changes_and_leaves_nothing_behind(world):
     world.guest("echo guest > folder/inner")
     world.cli("mount", "folder")

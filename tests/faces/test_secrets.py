@@ -155,7 +155,7 @@ for path in ('echo', 'gzip'):
         reply = requests.get(f'https://api.test/{{path}}', **login)
         print(reply.headers, reply.json(), file=open('replies', 'a'))
 print(open('replies').read())
-!cat /proc/*/environ /proc/*/cmdline; grep -rh "" /run/sandbox /sandbox/home /tmp /etc/hosts --exclude=*.zip
+!cat /proc/*/environ /proc/*/cmdline; find /run/sandbox ~ /tmp /etc/hosts -xdev -type f ! -name '*.zip' | xargs cat
 """
     nbformat.write(
         nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(FETCH + use)]), world.workspace / "n.ipynb"

@@ -40,6 +40,7 @@ def test_the_routes_keep_few_connections_and_let_an_idle_gateway_leave(world):
     eventually(lambda: has_ended(gateway), 60)
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_one_websocket_lasts_through_a_restart_and_a_crash(engine_world):
     server = engine_world.server()
@@ -64,6 +65,7 @@ def test_one_websocket_lasts_through_a_restart_and_a_crash(engine_world):
     check_it_works()
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_interrupting_and_deleting_in_any_state_spares_the_rest(engine_world):
     server = engine_world.server("--MultiKernelManager.use_pending_kernels=True", poll=600)
@@ -86,6 +88,7 @@ def test_interrupting_and_deleting_in_any_state_spares_the_rest(engine_world):
     eventually(lambda: [sandbox["kernel_id"] for sandbox in engine_world.sandboxes()] == [bystander.id])
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_kill_9_of_jupyter_ends_its_sandboxes_and_no_others(engine_world):
     first, second = engine_world.server(), engine_world.server()
@@ -104,6 +107,7 @@ def test_kill_9_of_jupyter_ends_its_sandboxes_and_no_others(engine_world):
     assert engine_world.kernel().value("1 + 1") == 2
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_the_websocket_recovers_from_kill_9_of_the_gateway(engine_world):
     kernel = engine_world.server().start_kernel()
@@ -138,6 +142,7 @@ def test_a_container_removed_behind_the_servers_back(engine_world):
     assert engine_world.leftovers() == []
 
 
+@pytest.mark.slow
 def test_a_crash_loop_that_jupyter_gives_up_on_leaves_nothing(world):
     server = world.server("--KernelRestarter.restart_limit=0")
     kernel = server.start_kernel()

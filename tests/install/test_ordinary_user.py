@@ -13,8 +13,12 @@ from tests.support import daemons
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 UID = 4242
+# Those in which it matters who the user is.
+AREAS = {
+    "bubblewrap": "confinement files lifecycle limits modes network protection transfers",
+    "docker": "confinement files modes protection",
+}
 PACKAGES = (
-    "jupyter_kernel_test",
     "matplotlib",
     "pandas",
     "pytest",
@@ -49,15 +53,17 @@ def folder(checkout, built_wheel):
         yield folder
 
 
-@pytest.mark.parametrize("name", ["bubblewrap", "docker"])
+@pytest.mark.parametrize("name", AREAS)
 def test_the_shared_suite(folder, name):
     with daemons.dockerd() as daemon:
         for path, mode in ((Path(daemon.socket).parent, 0o710), (daemon.socket, 0o660)):
             os.chown(path, 0, UID)
             os.chmod(path, mode)
-        options = ["-q", "-p", "no:cacheprovider", "-k", name, f"--docker-socket={daemon.socket}"]
+        options = ["-q", "-p", "no:cacheprovider", "--all", f"--docker-socket={daemon.socket}"]
+        options += ["-k", f"{name} and not docker-image and not pip_installs and not ten_kernels"]
+        options += [f"tests/engines/test_{area}.py" for area in AREAS[name].split()]
         done = subprocess.run(
-            [folder / "venv/bin/python", "-m", "pytest", "tests/engines", *options],
+            [folder / "venv/bin/python", "-m", "pytest", *options],
             cwd=folder / "suite",
             env={"PATH": "/usr/bin:/bin", "CI": "true", "HOME": "/nonexistent"},
             user=UID,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import secrets
+import signal
 import subprocess
 import sys
 import uuid
@@ -23,7 +24,7 @@ class Server:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", app, *options, *arguments],
                 cwd=root or world.workspace,
-                env={**world.env, "JUPYTER_TOKEN": self.token},
+                env={**world.env, "JUPYTER_TOKEN": self.token, "PYTHONFAULTHANDLER": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -58,6 +59,8 @@ class Server:
         try:
             self.process.wait(30)
         except subprocess.TimeoutExpired:
+            self.process.send_signal(signal.SIGABRT)  # it then logs where each thread is
+            self.process.wait()
             raise AssertionError(f"the server did not stop:\n{self.log.read_text()}") from None
         finally:
             self.process.kill()
