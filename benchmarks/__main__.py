@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 
-from . import commands, files, kernels, network
+from . import commands, files, kernels, network, snapshots
 from .measure import heading
 
 _AREAS = {
@@ -13,6 +13,7 @@ _AREAS = {
     "commands": (commands.run, 10),
     "network": (network.run, 0.2),
     "files": (files.run, 0.05),
+    "snapshots": (snapshots.run, 1),
 }
 
 

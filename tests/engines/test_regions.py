@@ -176,3 +176,24 @@ def test_a_plain_docker_host_is_synced_too_and_a_dead_gateway_leaves_nothing_the
     (gateway,) = world.gateways()
     gateway.kill()
     eventually(lambda: has_ended(gateway) and not world.leftovers() and not far.volumes(), 60)
+
+
+def test_a_snapshot_goes_there_and_comes_back(world, far):
+    world.configure(world.regions, region="far", checkpoints=1)
+    kernel = world.kernel()
+    kernel.ok(
+        "x = 1\n!cd; mkdir -p d/empty; echo one > d/file; ln -s d link; head -c 3M /dev/urandom > big; chmod +x big"
+    )
+    look = "!cd; ls -R d; cat link/file; stat -c '%a %Y' big; md5sum big"
+    expected = kernel.ok(look).stdout
+    kernel.ok("!echo saved > work\n%sandbox snapshot save far --variables --workspace")
+    kernel.ok("x = 2\n!rm -r ~/d ~/big; echo later > work")
+    kernel.ok("%sandbox undo")
+    assert (kernel.value("x"), kernel.ok(look).stdout) == (1, expected)
+    kernel.ok("x = 3\n!rm -r ~/d")
+    Sandbox.connect(kernel.manager.kernel_id).snapshot_restore("far", workspace=True)
+    assert (kernel.value("x, open('work').read()"), kernel.ok(look).stdout) == ((1, "saved\n"), expected)
+    assert sum("-layer-" in name for name in far.volumes()) == 1
+    Sandbox.volume_create("near")
+    assert refusal(volumes={"/v": "near"}).reason == "bad_mount"
+    kernel.close()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel import Sandbox
+from tests.support.saved import refusal, sh
 
 pytestmark = pytest.mark.engines("bubblewrap", "docker", "docker-image")
 
@@ -17,18 +18,6 @@ CHANGE = (
     "cd ~; rm -r gone tool swapped a; mkdir swapped a; echo new > swapped/new; echo two > a/other; echo 2 > empty/2"
 )
 LOOK = r"cd ~; find . -type f -printf '%p %m %s %Ts\n' -o -type l -printf '%p %l\n' -o -type d -print | sort"
-
-
-def sh(box, script):
-    result = box.exec(f"set -e\n{script}")
-    assert result.exit_code == 0, result
-    return result.stdout
-
-
-def refusal(call, *arguments, **options):
-    with pytest.raises(SandboxError) as caught:
-        call(*arguments, **options)
-    return caught.value.reason
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +37,7 @@ def test_many_boot_from_one_and_none_changes_it(first):
         )
         sh(one, "echo more >> ~/a/b/file; chmod 600 ~/tool")
         assert sh(two, f"{LOOK}; cat a/b/file") == f"{first}one\n"
-        assert (one.status().snapshot, refusal(Sandbox.snapshot_delete, "first")) == ("first", "in_use")
+        assert (one.status().snapshot, refusal(Sandbox.snapshot_delete, "first").reason) == ("first", "in_use")
         one.reset()
         assert sh(one, f"{LOOK}; cat a/b/file") == f"{first}one\n"
 
@@ -64,9 +53,9 @@ def test_deletions_are_saved_and_the_workspace_is_left_alone(first):
             assert box.snapshot_restore(name).pending is False
             assert sh(box, f"cat work; {LOOK}") == f"after\n{expected}"
             assert {job.state for job in box.ps()} == {"lost"}
-        assert refusal(box.snapshot_save, "second") == "name_taken"
+        assert refusal(box.snapshot_save, "second").reason == "name_taken"
     Sandbox.snapshot_delete("second")
-    assert refusal(Sandbox.create, snapshot="second") == "no_snapshot"
+    assert refusal(Sandbox.create, snapshot="second").reason == "no_snapshot"
 
 
 def test_a_clone_has_the_files_variables_and_lock_and_then_diverges(first):
@@ -100,3 +89,34 @@ def test_a_notebook_goes_on_through_a_restore_and_a_reset(shared_world):
     assert [printed[0].splitlines()[-1], printed[1], printed[3]] == ["finished 1", "8 False saved\n\n", "False False\n"]
     assert kernel.manager.is_alive()
     assert len(list(shared_world.state.glob("layers/*/*/files"))) == 1
+
+
+def test_a_volume_has_one_writer_or_many_readers_and_outlasts_them(shared_world):
+    Sandbox.volume_create("models")
+    with Sandbox.create("writer", volumes={"/models": "models"}) as writer:
+        sh(writer, "echo weights > /models/file")
+        for wanted in ("models", "models:ro"):
+            assert "writer is writing" in refusal(Sandbox.create, volumes={"/models": wanted}).message
+        assert refusal(Sandbox.volume_delete, "models").reason == "in_use"
+        writer.reset()
+        assert sh(writer, "cat /models/file") == "weights\n"
+    with Sandbox.create(volumes={"/a": "models:ro"}) as one, Sandbox.create(volumes={"/b": "models:ro"}) as two:
+        assert "Read-only" in one.exec("rm /a/file").stderr
+        assert sh(two, "cat /b/file") == "weights\n"
+        assert refusal(Sandbox.create, volumes={"/models": "models"}).reason == "in_use"
+        assert [(v.readers, v.writers) for v in Sandbox.volume_list()] == [(sorted([one.name, two.name]), [])]
+    Sandbox.volume_delete("models")
+    assert (Sandbox.volume_list(), list(shared_world.state.glob("volumes/*"))) == ([], [])
+
+
+def test_prepare_in_a_volume_snapshot_it_and_boot_many(first):
+    Sandbox.volume_create("prepared", snapshot="first")
+    with Sandbox.create(volumes={"/sandbox": "prepared"}) as box:
+        assert sh(box, LOOK) == first
+        changed = sh(box, f"{CHANGE}; {LOOK}")
+    with Sandbox.create(volumes={"/sandbox": "prepared"}) as box:
+        box.snapshot_save("prepared")
+        box.snapshot_restore("prepared")
+        sh(box, "touch ~/after")
+    with Sandbox.create(snapshot="prepared") as booted, Sandbox.create(volumes={"/sandbox": "prepared"}) as box:
+        assert (sh(booted, LOOK), sh(box, "ls ~/after")) == (changed, "/sandbox/home/after\n")

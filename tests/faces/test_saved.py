@@ -1,0 +1,315 @@
+"""Whose a snapshot is, where it fits, and how much may be kept."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from sandbox_kernel import Sandbox
+from tests.support.agents import Agent
+from tests.support.rest import serving
+from tests.support.saved import SITE, files_in, refusal, sh
+from tests.support.waiting import eventually
+
+slow = pytest.mark.slow
+
+
+def from_inside(box, magic):
+    result = box.run_code(f"%sandbox {magic}")
+    return result.stdout + result.stderr + "".join(output["text/plain"] for output in result.outputs)
+
+
+def test_a_guest_has_its_own_workspaces_snapshots_and_no_others(world):
+    with Sandbox.create(workspace=world.workspace) as one, Sandbox.create(workspace=world.home / "other") as two:
+        sh(one, "echo private > ~/mark")
+        private = one.snapshot_save("private")
+        assert "No snapshots" in from_inside(two, "snapshot list")
+        for magic in ("restore private", f"restore {private.id}", f"delete {private.id}"):
+            assert "There is no snapshot" in from_inside(two, f"snapshot {magic}")
+        assert "Saved private" in from_inside(two, "snapshot save private")
+        assert private.id in refusal(Sandbox.snapshot_delete, "private").hint
+        assert "Only you" in from_inside(one, "snapshot restore private --workspace")
+        assert "Only you" in from_inside(one, "reset --image other")
+        assert [found.id for found in Sandbox.snapshot_list(one.name)] == [private.id]
+        two.snapshot_restore(private.id)
+        assert sh(two, "cat ~/mark") == "private\n"
+        assert "Deleted" in from_inside(two, "snapshot delete private")
+
+
+def test_restoring_the_workspace_saves_what_it_replaces_and_writes_no_hook(world):
+    folder, outside = world.workspace, world.home / "outside"
+    outside.mkdir()
+    (folder / ".git").mkdir()
+    (folder / ".git/config").write_text("old")
+    with Sandbox.create(workspace=folder) as box:
+        sh(box, "mkdir d sub; echo -n 1 | tee same edited removed d/x swap > sub/.envrc; ln -s /etc/passwd link")
+        box.snapshot_save("plain")
+        assert box.snapshot_save("all", workspace=True).workspace
+        sh(box, f"echo -n 2 | tee edited > added; rm -r removed d swap sub link; mkdir swap; ln -s {outside} d")
+        (folder / ".git/config").write_text("new")
+        assert "without its workspace" in refusal(box.snapshot_restore, "plain", workspace=True).message
+        box.snapshot_restore("all")
+        assert (folder / "edited").read_text() == "2"
+
+        done = box.snapshot_restore("all", workspace=True)
+        expected = dict.fromkeys(("same", "edited", "removed", "d/x", "swap"), "1") | dict.fromkeys(
+            (".git", "d", "sub")
+        )
+        assert (files_in(folder), done.left) == (expected | {".git/config": "new"}, ["link", "sub/.envrc"])
+        assert files_in(world.state / done.saved) == {"edited": "2", "added": "2", "d": str(outside)}
+        assert (os.listdir(outside), sh(box, "cat edited")) == ([], "1")
+    with Sandbox.create(snapshot="all") as box:
+        assert sh(box, "ls -A") == "d\nedited\nlink\nremoved\nsame\nsub\nswap\n"
+
+
+@slow
+def test_a_restore_is_under_todays_policy_and_a_lock_holds(world, internet):
+    api = internet.api("a.test:443", "b.test:443")
+    os.environ["KEY"] = "canary-value"
+    secret = 'secrets.KEY = { from_env = "KEY", hosts = ["b.test"] }'
+    internet.configure(secret, allow_net=["a.test"])
+    kernel = internet.kernel()
+    kernel.ok(
+        "import os; key = os.environ['KEY']; fetch('https://a.test/'); fetch('https://b.test/', {'X-Api-Key': key})"
+    )
+    kernel.ok("!env > ~/env\n%sandbox snapshot save open --variables --workspace")
+    internet.configure(secret, allow_net=[], memory="800M")
+    kernel.ok("%sandbox snapshot restore open")
+    assert (
+        "Blocked: a.test" in kernel.ok("fetch('https://a.test/'); fetch('https://b.test/', {'X-Api-Key': key})").stdout
+    )
+    assert (api.header("x-api-key")[1:], world.sandboxes()[0]["limits"]["memory"]["text"]) == (
+        ["canary-value"] * 2,
+        "800MiB",
+    )
+    stored = b"".join(path.read_bytes() for path in world.state.glob("snapshots/objects/*/*"))
+    assert (kernel.value("key").encode() in stored, b"canary-value" in stored) == (True, False)
+
+    kernel.ok("%sandbox net lock\n%sandbox snapshot save closed")
+    kernel.ok("%sandbox snapshot restore open")
+    assert "locked" in kernel.ok("fetch('https://b.test/')").stdout
+    assert len(api.header("x-api-key")) == 3
+    neighbour = internet.kernel()
+    assert "after `net lock`" in neighbour.run("%sandbox snapshot restore closed").stream("stderr")
+    neighbour.ok("%sandbox net lock\n%sandbox snapshot restore closed")
+
+
+@slow
+def test_a_profile_boots_from_one_which_no_guest_can_then_replace(world):
+    with Sandbox.create(workspace=world.workspace) as box:
+        sh(box, "echo base > ~/mark")
+        box.snapshot_save("base")
+        world.configure('[profiles.ready]\nsnapshot = "base"')
+        assert "profile ready starts from" in from_inside(box, "snapshot delete base")
+    with Sandbox.create(profile="ready", workspace=world.home / "other") as box:
+        assert sh(box, "cat ~/mark") == "base\n"
+    world.configure()
+    Sandbox.snapshot_delete("base")
+
+
+@slow
+def test_a_changed_environment_works_unless_the_layer_needs_what_changed(world):
+    venv = world.home / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    ours = next(path for path in sys.path if path.endswith("site-packages"))
+    (packages / "ours.pth").write_text(f"import site; site.addsitedir({ours!r})")
+
+    def have(**versions):
+        for folder in packages.glob("*.dist-info"):
+            shutil.rmtree(folder)
+        for name, version in versions.items():
+            (folder := packages / f"{name}-{version}.dist-info").mkdir()
+            (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+
+    def cli(*words, **options):
+        return world.run(venv / "bin/python", "-c", "from sandbox_kernel.cli import main; main()", *words, **options)
+
+    have(dep="1.0", other="1.0")
+    cli("create", "box")
+    cli(
+        "exec",
+        "box",
+        f"cd {SITE}; mkdir a-1.dist-info; printf 'Name: a\nRequires-Dist: dep<2\n' > a-1.dist-info/METADATA",
+    )
+    cli("snapshot", "save", "box", "s")
+    have(dep="1.5")
+    cli("create", "fine", "--snapshot", "s")
+    have(dep="2.0")
+    for words in (("create", "broken", "--snapshot", "s"), ("snapshot", "restore", "box", "s")):
+        assert "a needs dep<2, which is now 2.0" in cli(*words, status=1).stderr
+    assert [(box["name"], box["state"]) for box in world.sandboxes()] == [("box", "running"), ("fine", "running")]
+
+
+@slow
+@pytest.mark.engines("docker")
+def test_one_moves_between_engines_and_brings_its_image(engine_world):
+    world, image = engine_world, engine_world.daemon.kernel_image()
+    world.configure('[profiles.wrap]\nengine = "bubblewrap"')
+    with Sandbox.create(workspace=world.workspace) as box:
+        sh(box, "mkdir ~/d; touch ~/d/old ~/gone")
+        box.snapshot_save("host")
+    with Sandbox.create(image=image, workspace=world.workspace) as box:
+        box.snapshot_save("named")
+        assert refusal(box.snapshot_restore, "host").reason == "incompatible"
+    with Sandbox.create(snapshot="named") as box:
+        assert (box.status().image, sh(box, "echo $FROM_IMAGE")) == (image, "yes\n")
+    assert "only the host image" in refusal(Sandbox.create, profile="wrap", snapshot="named").message
+
+    world.configure(engine="bubblewrap", snapshot="host")
+    kernel = world.kernel()
+    assert "was saved on the image" in kernel.run("%sandbox snapshot restore named").stream("stderr")
+    kernel.ok("!rm -r ~/d ~/gone; mkdir ~/d; touch ~/d/new")
+    assert kernel.ok("!grep -c ' /sandbox .* overlay ' /proc/self/mountinfo").stdout.strip() == "1"
+    world.configure(snapshot="host")
+    kernel.restart()
+    assert (world.sandboxes()[0]["engine"], kernel.ok("!cd; echo * d/*").stdout.split()) == (
+        "docker",
+        ["d", "project", "d/new"],
+    )
+
+
+@slow
+def test_a_bubblewrap_that_makes_no_overlay_gets_a_copy(world):
+    (folder := world.root / "bin").mkdir()
+    world.root.chmod(0o755)
+    real = shutil.which("bwrap")
+    (folder / "bwrap").write_text(f'#!/bin/sh\n[ "$1" != --help ] && exec {real} "$@"\n{real} --help | grep -v overlay')
+    (folder / "bwrap").chmod(0o755)
+    os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
+    with Sandbox.create() as box:
+        sh(box, "echo saved > ~/mark")
+        box.snapshot_save("s")
+        box.snapshot_restore("s")
+        assert sh(box, "cat ~/mark; ! grep ' /sandbox .* overlay ' /proc/self/mountinfo") == "saved\n"
+
+
+@pytest.mark.engines("bubblewrap", "docker")
+def test_a_folders_packages_are_kept_with_two_notebooks_and_a_killed_gateway(engine_world):
+    world = engine_world
+    world.configure(keep=True)
+
+    def open_one(folder=world.workspace):
+        return Sandbox.create(workspace=folder)
+
+    def installed(box):
+        return sh(box, f"cd {SITE}; echo *.py").split()
+
+    one, two = open_one(), open_one()
+    sh(one, f"touch {SITE}/one.py"), sh(two, f"touch {SITE}/two.py")
+    one.reset()
+    assert (installed(one), "stay as they are" in one.status().notes[-1]) == (["*.py"], True)
+    world.gateways()[0].kill()
+    eventually(lambda: not world.leftovers(), 60)
+    with open_one() as box, open_one(world.home / "other") as other:
+        assert (installed(box), installed(other)) == (["one.py", "two.py"], ["*.py"])
+        box.reset()
+        sh(box, f"touch {SITE}/three.py")
+    (world.home / "other").rmdir()
+    assert len(Sandbox.prune().volumes) == 1
+    with open_one() as box:
+        assert installed(box) == ["three.py"]
+    assert [volume.kept_for for volume in Sandbox.volume_list()] == [str(world.workspace)]
+    assert len(list(world.state.glob("volumes/*"))) == 1
+
+
+@slow
+def test_a_volume_that_is_written_past_its_capacity_stops_its_writer(world):
+    Sandbox.volume_create("small", capacity="20M")
+    with Sandbox.create(volumes={"/v": "small"}, memory="1G") as box:
+        sh(box, "head -c 15M /dev/zero > /v/fits")
+        flood = "for n in $(seq 200); do head -c 3M /dev/zero > /v/$n; sleep 0.1; done"
+        assert "volume small" in refusal(box.exec, flood, timeout=100).message
+        sh(box, "rm /v/[0-9]*")
+        assert Sandbox.volume_list()[0].used < 20 << 20
+
+
+@slow
+def test_quotas_bound_the_store_and_deleting_frees_it(world):
+    world.configure('[quota]\nstorage = "45M"', disk="12M")
+    with Sandbox.create() as box:
+        fill = "head -c 9M /dev/urandom > ~/data"
+        sh(box, fill)
+        assert "Saved" in from_inside(box, "snapshot save a") and "Saved" in from_inside(box, "snapshot save same")
+        sh(box, fill)
+        assert "code in it may save 12MiB" in from_inside(box, "snapshot save b")
+        box.snapshot_save("b")
+        sh(box, fill)
+        box.snapshot_save("c")
+        sh(box, fill)
+        box.stats()
+        assert refusal(box.snapshot_save, "d").reason == "quota_exceeded"
+        Sandbox.snapshot_delete("a")
+        assert refusal(box.snapshot_save, "d").reason == "quota_exceeded"
+        Sandbox.snapshot_delete("same")
+        box.snapshot_save("d")
+    for name in "bcd":
+        Sandbox.snapshot_delete(name)
+    assert Sandbox.prune().held < 2 << 20
+
+
+@slow
+def test_the_command_line_exports_and_imports(world):
+    with Sandbox.create("box") as box:
+        sh(box, "echo saved > ~/mark")
+        world.cli("snapshot", "save", "box", "s")
+    assert "Wrote" in world.cli("snapshot", "export", "s", "s.snapshot").stdout
+    assert "overwrite" in world.cli("snapshot", "export", "s", "s.snapshot", status=1).stderr
+    world.cli("snapshot", "delete", "s")
+    (world.workspace / "cut").write_bytes((world.workspace / "s.snapshot").read_bytes()[:-1])
+    for name, says in (
+        ("cut", "checksum"),
+        ("none", "No such file"),
+        (".", "not a regular file"),
+        ("/bin/sh", "not a snapshot"),
+    ):
+        assert says in world.cli("snapshot", "import", name, status=1).stderr
+    world.cli("snapshot", "import", "s.snapshot", "--folder", ".")
+    assert "already" in world.cli("snapshot", "import", "s.snapshot", "--folder", ".", status=1).stderr
+    kernel = world.kernel()
+    kernel.ok("%sandbox snapshot restore s")
+    assert kernel.ok("!cat ~/mark").stdout.strip() == "saved"
+    world.cli("volume", "create", "v", "--snapshot", "s")
+    world.cli("create", "reader", "--volumes", "/v=v:ro")
+    assert world.cli("exec", "reader", "cat /v/home/mark").stdout == "saved\n"
+    assert "reader" in world.cli("volume", "list").stdout
+    assert "Did you mean 'v'" in world.cli("create", "--volumes", "/v=vv", status=1).stderr
+    for volumes, says in (("/etc=v", "its own"), ("v=/v", "path comes first"), ("/sandbox=v:ro", "must be writable")):
+        assert says in world.cli("create", "--volumes", volumes, status=1).stderr
+
+
+@slow
+def test_rest():
+    with serving() as api:
+        api.run("echo saved > ~/mark")
+        assert api("POST", "sandboxes/box/snapshots", {"name": "s"}).status_code == 201
+        api.run("rm ~/mark")
+        api.ok("POST", "sandboxes/box/snapshots/s/restore")
+        assert (api.run("cat ~/mark"), api("DELETE", "snapshots/s").status_code) == ("saved\n", 409)
+        assert api("POST", "snapshots/s/export", {"path": str(api.world.root / "out")}).status_code == 403
+        api.ok("POST", "snapshots/s/export", {"path": "out"})
+        api.ok("POST", "snapshots", {"path": "out", "name": "t"})
+        assert [found["name"] for found in api.ok("GET", "snapshots")["snapshots"]] == ["s", "t"]
+        api.ok("DELETE", "snapshots/t")
+        assert api("DELETE", "snapshots/t").status_code == 404
+        api.ok("POST", "sandboxes/box/clone", {"name": "twin"})
+        assert api.run("cat ~/mark", "twin") == "saved\n"
+
+
+@slow
+def test_an_agent_boots_from_its_own_and_not_from_the_users(world):
+    Sandbox.volume_create("v")
+    with Agent.launch(world, "--toolset", "state") as agent, Sandbox.create("users") as users:
+        theirs = users.snapshot_save("theirs")
+        agent.sh("echo own > ~/mark")
+        agent.ok("snapshot_save", name="own")
+        assert [found["name"] for found in agent.ok("snapshot_list")["snapshots"]] == ["own"]
+        assert agent.refused("create", snapshot=theirs.id)["reason"] == "no_snapshot"
+        assert agent.refused("snapshot_delete", name=theirs.id)["reason"] == "no_snapshot"
+        assert agent.refused("create", volumes={"/v": "v"})["reason"] == "forbidden"
+        users.share()
+        assert agent.refused("clone", sandbox="users")["reason"] == "forbidden"
+        for made in (agent.ok("create", snapshot="own"), agent.ok("clone")):
+            assert agent.sh("cat ~/mark", sandbox=made["id"]) == "own\n"

@@ -1,0 +1,34 @@
+"""For tests of snapshots and volumes."""
+
+import os
+
+import pytest
+
+from sandbox_kernel import SandboxError
+
+SITE = "$(python -c 'import site; print(site.getsitepackages()[0])')"
+
+
+def sh(box, script):
+    result = box.exec(f"set -e\n{script}")
+    assert result.exit_code == 0, result
+    return result.stdout
+
+
+def refusal(call, *arguments, **options):
+    with pytest.raises(SandboxError) as caught:
+        call(*arguments, **options)
+    assert caught.value.hint
+    return caught.value
+
+
+def files_in(folder):
+    """Each file's text, each link's target, and None for each folder."""
+    return {
+        str(path.relative_to(folder)): os.readlink(path)
+        if path.is_symlink()
+        else path.read_text()
+        if path.is_file()
+        else None
+        for path in folder.rglob("*")
+    }
