@@ -86,4 +86,6 @@ def _text(field: Field, data: bytes) -> str:
 
 
 def _unknown(route: Route, name: str) -> SandboxError:
-    return route.operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
+    error = route.operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
+    is_in_url = name in route.in_path.values()
+    return SandboxError(error.reason, error.message, "It is in the URL's path already.") if is_in_url else error

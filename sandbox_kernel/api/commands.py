@@ -54,7 +54,7 @@ class Background(Start, kw_only=True):
 
 
 class NameJob(Addressed, kw_only=True):
-    job: Text
+    job: Text | Annotated[int, Meta(ge=0, le=1 << 53)]
     """Its name or its number."""
 
 

@@ -56,7 +56,7 @@ def _field(field: types.Field) -> Field:
     if choices:
         kind = "text"
     elif isinstance(form, types.ListType) and isinstance(_bare(form.item_type), types.StrType | types.LiteralType):
-        kind = "texts"
+        kind, choices = "texts", tuple(map(str, getattr(_bare(form.item_type), "values", ())))
     elif isinstance(form, types.DictType) and isinstance(_bare(form.value_type), types.StrType):
         kind = "pairs"
     default = None if field.default is msgspec.NODEFAULT else field.default

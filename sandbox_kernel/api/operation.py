@@ -5,6 +5,7 @@ events, then `{"result": …}` or `{"error": {"reason", "message", "hint"}}`. Ha
 Input follows the event `ready`, as records of `wire.records`, and is the last thing on its connection.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -13,6 +14,7 @@ import msgspec
 from ..errors import SandboxError
 from ..text import printable
 from . import messages as m
+from .fields import fields
 
 RequestT = TypeVar("RequestT", bound=m.Request)
 ReplyT = TypeVar("ReplyT", bound=msgspec.Struct)
@@ -66,10 +68,12 @@ class Operation(Generic[RequestT, ReplyT]):
 
     def refusal(self, error: Exception) -> SandboxError:
         keys = ", ".join(name for name in self.request.__struct_fields__ if name not in m.PRIVATE_FIELDS)
+        wrong = re.fullmatch(r"Invalid enum value .* - at `\$\.(\w+).*", str(error), re.DOTALL)
+        choices = next((field.choices for field in fields(self.request) if wrong and field.name == wrong[1]), ())
         return SandboxError(
             "bad_request",
             f"The request for '{self.name}' is wrong: {printable(str(error), 300)}.",
-            f"Its arguments are: {keys or 'none'}.",
+            f"Choose from: {', '.join(choices)}." if choices else f"Its arguments are: {keys or 'none'}.",
         )
 
 

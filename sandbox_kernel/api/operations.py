@@ -78,3 +78,8 @@ OPERATIONS: dict[str, Operation[Any, Any]] = {
 
 def offered(face: str) -> list[Operation[Any, Any]]:
     return [op for op in OPERATIONS.values() if face in op.faces and (face != "mcp" or op.agent or op.guest)]
+
+
+def outlasts_its_sandbox(operation: str, request: object) -> bool:
+    """Whether it may be about one that has ended."""
+    return isinstance(request, m.Lasting) or (operation == DESTROY.name and getattr(request, "wipe", False))

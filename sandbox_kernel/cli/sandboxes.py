@@ -38,7 +38,7 @@ def execute(command: tuple[str, ...], env: tuple[str, ...], as_json: bool, **giv
     if as_json:
         print_json(result)
     elif result.timed_out:
-        click.echo(f"The command was stopped after {given['timeout']}. Pass --timeout to allow longer.", err=True)
+        click.echo(f"The command was stopped after {result.duration:.3g} s. Pass --timeout to allow longer.", err=True)
     sys.exit(result.exit_code)
 
 

@@ -76,7 +76,7 @@ class Session:
         if "caller" in operation.request.__struct_fields__:
             values["caller"] = await self._caller(operation, values.get("profile"))
         try:
-            body = msgspec.json.encode(values)
+            body = msgspec.json.encode(values, enc_hook=os.fspath)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise operation.refusal(error) from None
         return await self.call(operation, operation.decode(body), on_event, feed)
@@ -98,7 +98,9 @@ class Session:
             creates = operation.name != operations.DESTROY.name and (self._reading_creates or not operation.reads)
             request = msgspec.structs.replace(request, sandbox=await self._default_sandbox(on_event, creates))
         reference = cast(m.Addressed, request).sandbox or DEFAULT
-        if (home := await self._home_of(reference)) is None and not isinstance(request, m.Lasting):
+        if (home := await self._home_of(reference)) is None and not operations.outlasts_its_sandbox(
+            operation.name, request
+        ):
             raise no_sandbox(quoted(reference))
         return await self._on(home or await self._own(), operation, request, on_event, feed)
 

@@ -50,6 +50,7 @@ class Command:
     """Stronger than the link's variables, which are stronger than `env`."""
     terminal: tuple[int, int] | None = None
     """Rows and columns, to run it on one."""
+    says_started: bool = False
     preferred: Sequence[Sequence[str]] = ()
     """The first of these that can be started takes the place of `argv`."""
 
@@ -241,6 +242,12 @@ class Process:
         self._link = link
         self._id = id
         self._channel = channel
+
+    async def started(self) -> None:
+        """For a command that `says_started`. Raises if it could not be."""
+        kind, body = await self._link.read_record(self._channel)
+        if kind == records.JSON:
+            self._link.parse_reply(body)
 
     async def feed(self, data: bytes) -> None:
         """Give it its whole input."""

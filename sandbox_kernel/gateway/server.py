@@ -8,9 +8,9 @@ from typing import Any
 import h11
 import msgspec
 
-from ..api.messages import Addressed, Event, Lasting
+from ..api.messages import Addressed, Event
 from ..api.operation import MAX_REQUEST_BYTES, too_large
-from ..api.operations import OPERATIONS
+from ..api.operations import OPERATIONS, outlasts_its_sandbox
 from ..errors import SandboxError, no_sandbox, suggest
 from ..policy.access import Principal, Target, authorize
 from ..text import quoted, wellformed
@@ -116,7 +116,7 @@ def _check_target(principal: Principal, name: str, request: Addressed, sandbox: 
     if refusal := authorize(principal, OPERATIONS[name], sandbox.target if sandbox else None):
         raise refusal
     # What outlasts a sandbox is the user's alone.
-    if sandbox is None and (principal.agent or not isinstance(request, Lasting)):
+    if sandbox is None and (principal.agent or not outlasts_its_sandbox(name, request)):
         raise no_sandbox(quoted(request.sandbox or ""))
     if principal.agent and sandbox and not sandbox.is_set_up:
         raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")

@@ -63,6 +63,8 @@ class Processes:
         finished = threading.Event()
         try:
             in_background(_feed, channel, child, finished)
+            if request["says_started"]:
+                channel.write(records.record(records.STDOUT, b""))
             _report_output(channel, child)
             if request["kill_group"]:
                 child.signal(signal.SIGKILL)

@@ -109,4 +109,6 @@ class SandboxMagic:
                 fields = [f for f in (*verb["fields"], *self._extra(verb)) if f["name"] != verb["text"]]
                 found |= {syntax.option(f) for f in fields if last[:1] == "-" and f["name"] not in verb["positional"]}
                 found |= {choice for f in fields if syntax.option(f) == words[-1] for choice in f["choices"]}
+                first = verb["positional"][:1] if words == verb["words"] else ()
+                found |= {choice for f in fields if f["name"] in first for choice in f["choices"]}
         return sorted(word for word in found if word.startswith(last)) or None

@@ -14,6 +14,8 @@ Verb = dict[str, Any]
 
 _WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+|\S+""", re.DOTALL)
 _NUMBERS = {"integer": int, "number": float}
+_PROSE = ("message", "reason")
+"""Unlike a command or code, these may be in quotes, with options after them."""
 _SHORT = {"-q": "--quiet", "-h": "--help"}
 
 
@@ -54,8 +56,12 @@ def read(verb: Verb, line: str, cell: str | None, extra: Sequence[dict[str, Any]
         elif places:
             _give(fields[places[0]], _unquoted(match[0]), values)
             places = places if fields[places[0]]["kind"] in ("texts", "pairs") else places[1:]
-        elif verb["text"]:
+        elif verb["text"] in _PROSE and not rest and match[0][0] in "'\"":
+            rest = _unquoted(match[0])
+        elif verb["text"] and not rest:
             rest = line[match.start() :].rstrip()
+            if verb["text"] in _PROSE and has_options and options.keys() & set(re.split(r"[\s=]", rest)):
+                raise mistake(verb, f"an option is inside its {verb['text']}", "Put that in quotes, or last.")
             break
         else:
             raise mistake(verb, f"{quoted(match[0])} is one argument too many")

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ..api import commands as c
 from ..api.messages import Event
+from ..errors import SandboxError
 from ..text import BothEnds
 from .base import AsyncBase, Base, blocking
 
@@ -44,8 +45,12 @@ class AsyncCommands(AsyncBase):
         """Run a command and wait for it. A non-zero status is a result, not an error. Callbacks get output live."""
 
         async def feed() -> AsyncIterator[bytes]:
-            yield stdin.encode() if isinstance(stdin, str) else stdin
+            yield given
 
+        try:
+            given = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else bytes(memoryview(stdin))
+        except (TypeError, UnicodeEncodeError) as error:
+            raise SandboxError("bad_request", f"`stdin` is wrong: {error}.", "Give text or bytes.") from None
         listener, is_live = Listener(stdout=on_stdout, stderr=on_stderr), bool(on_stdout or on_stderr)
         fields = {"command": command, "cwd": cwd, "env": dict(env or {}), "timeout": timeout, "stream": is_live}
         result = await self._call(c.EXEC, listener, feed() if stdin else None, live_input=bool(stdin), **fields)

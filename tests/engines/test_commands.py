@@ -168,3 +168,10 @@ def test_plain_words_mean_what_they_do_to_a_shell(box):
             box.exec(text, cwd="link" if "w" in command.lower() else None) for text in (command, f"{command};")
         )
         assert (plain.exit_code, plain.stdout) == (quoted.exit_code, quoted.stdout), command
+
+
+def test_a_job_that_cannot_start_is_an_error_and_a_tilde_is_the_home_folder(box):
+    with pytest.raises(SandboxError, match="nowhere"):
+        box.bg("true", cwd="nowhere")
+    assert [(run.state, run.exit_code) for run in box.history(limit=1)] == [("exited", 125)]
+    assert box.exec("pwd", cwd="~/").stdout == "/sandbox/home\n"

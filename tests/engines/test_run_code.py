@@ -67,6 +67,8 @@ def test_javascript_has_a_kernel_of_its_own(box):
 
     assert run("let n = 6; console.log('hi')").stdout == "hi\n"
     assert run("const m: number = n * 7; m", "typescript").text == "42"
+    long = run("for (let i = 0; i < 1000; i++) console.log(i); 'end'")
+    assert (long.stdout.split(), long.text) == (list(map(str, range(1000))), '"end"')
     assert run("await Deno.jupyter.display({'text/html': '<b>'}, {raw: true})").outputs == [{"text/html": "<b>"}]
     error = run("throw new RangeError('far')").error
     assert (error.name, error.value) == ("RangeError", "far")

@@ -63,6 +63,7 @@ def test_code_runs_in_another_kernel(kernel):
         ("%sandbox ex", "exec"),
         ("%%sandbox run", "run-code"),
         ("x = %sandbox net l", "log"),
+        ("%sandbox install pi", "pip"),
         ("%sandbox exec --ti", "--timeout"),
         ("%sandbox run-code --language j", "javascript"),
     ],

@@ -130,3 +130,13 @@ def test_the_types_catch_a_mistake(world):
     options = "--follow-imports=silent", f"--cache-dir={root}/.mypy_cache/use"
     said = world.run("mypy", *options, "use.py", status=1, env=world.env | {"MYPYPATH": root}).stdout
     assert [line.split(":")[1] for line in said.splitlines() if ": error:" in line] == ["4"]
+
+
+def test_a_kept_workspace_can_be_wiped_after_its_sandbox_has_ended(world):
+    with Sandbox.create("ended") as box:
+        box.write("kept", "text")
+    assert "no sandbox" in world.cli("destroy", "ended", status=1).stderr
+    assert (world.state / "workspaces/ended/kept").exists()
+    world.cli("destroy", "ended", "--wipe")
+    assert not (world.state / "workspaces/ended").exists()
+    assert "no sandbox" in world.cli("destroy", "..", "--wipe", status=1).stderr

@@ -17,6 +17,7 @@ from ...policy.units import parse_duration
 from ...text import BothEnds
 from ...wire import records
 from ..link import Command, Link, Process
+from ..planning.etc import expand_home
 from ..running import Entry
 from ..tasks import Interrupted, unless
 from .arguments import argument
@@ -24,11 +25,12 @@ from .call import Call, pair
 
 MAX_OUTPUT = 1 << 20
 """Kept of each of stdout and stderr, unless they are streamed."""
-TIMED_OUT = 124
+TIMED_OUT, NOT_RUN = 124, 125
 _MAX_WORD = 128 * 1024 - 1  # Linux's limit on one argument
 # Words that a shell would pass on unchanged need none, unless it has a command of its own that differs.
 _PLAIN = re.compile(r"[\w./+-]+( [\w./+=:,@%-]+)*", re.ASCII)
 _BUILT_IN = {"echo", "printf", "pwd", "kill", "test", "time", "type", "command", "cd", "umask", "ulimit", "hash"}
+_SCRIPT = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"'
 _LOGIN = "command -v bash >/dev/null && exec bash; exec /bin/sh"
 
 
@@ -46,7 +48,11 @@ async def execute(call: Call, request: c.Exec) -> c.ExecResult:
 
 
 async def shell(call: Call, request: c.Shell) -> c.ExecResult:
-    words = request.command or ["/bin/sh", "-c", _LOGIN]
+    words = (
+        request.command
+        if request.command[1:]
+        else ["/bin/sh", "-c", _SCRIPT if request.command else _LOGIN, *request.command]
+    )
     run = c.Exec(command=words, cwd=request.cwd, env={"TERM": request.term}, stream=True, live_input=True)
     link, command = await prepare(call, run)
     entry = call.sandbox.runs.begin("shell", shlex.join(request.command) or "shell", call.principal.label)
@@ -75,7 +81,7 @@ async def prepare(call: Call, request: c.Start) -> tuple[Link, Command]:
     env = argument("env", values.environment, request.env)
     link, plan = await call.sandbox.running(call.progress)
     await call.sandbox.network.before_use()
-    cwd = posixpath.join(plan.workspace.cwd, request.cwd or "")
+    cwd = posixpath.join(plan.workspace.cwd, expand_home(request.cwd or ""))
     return link, Command(
         argv, cwd, {**plan.env, "PWD": posixpath.normpath(cwd)}, plan.path, own_env=env, preferred=preferred
     )
@@ -101,6 +107,10 @@ def seconds(timeout: float | str | None) -> float | None:
     with contextlib.suppress(ValueError):
         timeout = float(timeout) if 0 < float(timeout) < 1e300 else timeout
     return min(argument("timeout", parse_duration, timeout) if isinstance(timeout, str) else timeout, 1e9)
+
+
+def end_unrun(entry: Entry, link: Link) -> None:
+    entry.end("exited", NOT_RUN) if link.alive else entry.end("lost")
 
 
 def as_text(command: str | list[str]) -> str:
@@ -144,7 +154,7 @@ async def run_to_end(
         except Interrupted:
             pass
         except SandboxError:
-            entry.end("lost")
+            end_unrun(entry, link)
             raise
         finally:
             entry.end("killed", status_of(-signal.SIGKILL))

@@ -12,7 +12,7 @@ from ...text import quoted
 from ...wire import records
 from ..files import Entry, GuestFiles, Wanted
 from ..files.replies import native, spelled
-from ..planning.etc import HOME
+from ..planning.etc import expand_home
 from .call import Call, pair
 
 _MAX_FOR_A_GUEST = 1 << 20
@@ -31,7 +31,7 @@ async def guest_files(call: Call) -> AsyncIterator[GuestFiles]:
 
 
 def guest_path(text: str) -> str:
-    return native(HOME + text[1:] if text.partition("/")[0] == "~" else text)
+    return native(expand_home(text))
 
 
 async def ls(call: Call, request: f.Ls) -> f.Listing:

@@ -8,6 +8,7 @@ from ...api import setup as s
 from ...errors import SandboxError
 from ...policy import git
 from ...text import printable, quoted
+from ..planning.etc import expand_home
 from .arguments import argument
 from .call import Call, pair
 from .git_runner import Git
@@ -18,7 +19,7 @@ async def clone(call: Call, request: s.GitClone) -> s.Repository:
     path = request.path or argument("URL", git.folder_for, url)
     tool = await Git.start(call, request.timeout, None)
     logs_in = tool.log_in(url, request.secret)
-    folder = await tool.real_path(path)
+    folder = await tool.real_path(expand_home(path))
     store = tool.in_users_folder(f"{folder}/.git")
     is_new = store and not await asyncio.to_thread(os.path.lexists, store)
     await tool.run(["clone", url, path], git.clone(url, folder, branch, request.shallow, request.secret, logs_in))

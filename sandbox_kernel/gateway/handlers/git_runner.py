@@ -15,6 +15,7 @@ from ...policy import git, git_failures
 from ...policy.folders import within
 from ...text import Tail, printable, quoted
 from ..link import Command, Link
+from ..planning.etc import expand_home
 from . import commands
 from .call import Call
 from .probes import probe
@@ -31,7 +32,7 @@ class Git:
         self.output = ""
         self.notices: list[str] = []
         self._call, self._link, self._command, self._limit = call, link, command, limit
-        self._folder = posixpath.join(command.cwd, path or "")
+        self._folder = posixpath.join(command.cwd, expand_home(path or ""))
         self._if_refused = ""
 
     @classmethod

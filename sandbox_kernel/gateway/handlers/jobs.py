@@ -28,9 +28,12 @@ async def start(call: Call, request: c.Background) -> c.Run:
     link, command = await commands.prepare(call, request)
     entry = call.sandbox.runs.begin("job", commands.as_text(request.command), call.principal.label, request.name)
     try:
-        process = entry.process = await link.run(replace(command, kill_group=True))
+        process = entry.process = await link.run(replace(command, kill_group=True, says_started=True))
+        await process.started()
     except BaseException:
-        entry.end("lost")
+        if entry.process:
+            entry.process.close()
+        commands.end_unrun(entry, link)
         raise
     link.tasks.spawn(_follow(entry, process)).add_done_callback(lambda _: entry.end("lost"))
     call.record("command-run", command=entry.run.command, state="running", job=entry.run.id)
@@ -43,7 +46,7 @@ async def list_all(call: Call, request: m.Addressed) -> c.Runs:
 
 async def logs(call: Call, request: c.Logs) -> c.JobLog:
     entry, limit, kept = (
-        call.sandbox.runs.job(request.job),
+        call.sandbox.runs.job(str(request.job)),
         commands.seconds(request.timeout),
         BothEnds(commands.MAX_OUTPUT * 2),
     )
@@ -66,7 +69,7 @@ async def logs(call: Call, request: c.Logs) -> c.JobLog:
 
 
 async def kill(call: Call, request: c.Kill) -> c.Run:
-    entry = call.sandbox.runs.job(request.job)
+    entry = call.sandbox.runs.job(str(request.job))
     if entry.process and not entry.ended.is_set():
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GRACE if request.signal in ("TERM", "KILL") else 0.2):

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ...api import messages as m
 from ...api.operations import STATUS
-from ...errors import SandboxError
+from ...errors import SandboxError, no_sandbox
 from ...hostfs.removal import remove_tree
 from ...policy import values
 from ...policy.access import Principal, Role, authorize
 from ...policy.settings import Settings
 from ...policy.units import format_size, parse_duration
-from ...text import printable, wellformed
+from ...text import printable, quoted, wellformed
 from .. import planning
 from ..sandbox import Sandbox
 from .arguments import argument
@@ -86,6 +86,9 @@ async def reset(call: Call, request: m.Remove) -> m.Status:
 
 
 async def destroy(call: Call, request: m.Remove) -> m.Farewell:
+    if call.addressed is None:
+        await asyncio.to_thread(_wipe_kept, call, request.sandbox or "")
+        return m.Farewell(["It had ended already. Its workspace has now gone too."])
     if call.principal.agent not in (None, call.sandbox.identity.agent):
         raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
     wiped = _to_wipe(call, request) if request.wipe else []
@@ -120,6 +123,18 @@ def too_long(settings: Settings) -> SandboxError:
         f"A sandbox's whole lifetime may be {longest} at most.",
         "Ask for less, or change `lifetime` under [ceiling] in sandbox.toml.",
     )
+
+
+def _wipe_kept(call: Call, name: str) -> None:
+    """An agent's is NAME@AGENT."""
+    kept = {folder.name: folder for folder in call.gateway.places.state.glob("workspaces/*")}
+    if name not in kept:
+        raise no_sandbox(quoted(name))
+    if call.gateway.store.query("SELECT 1 FROM sandboxes WHERE name = ?", name.partition("@")[0]):
+        raise SandboxError(
+            "sandbox_busy", f"A sandbox may still be using the workspace {quoted(name)}.", "End it first."
+        )
+    remove_tree(kept[name])
 
 
 def _to_wipe(call: Call, request: m.Remove) -> list[Path]:

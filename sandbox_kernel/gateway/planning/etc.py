@@ -79,3 +79,7 @@ def write(folder: Path, whole: bool) -> None:
 
 def _mounted() -> list[str]:
     return [path for pattern in _MOUNTED for path in sorted(glob.glob(f"/etc/{pattern}")) if os.path.isdir(path)]
+
+
+def expand_home(path: str) -> str:
+    return HOME + path[1:] if path.partition("/")[0] == "~" else path

@@ -8,31 +8,17 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ...errors import SandboxError
-from ...policy.packages import NPM_PREFIX
 from ...text import Tail
 from ..link import Link
-from ..planning import Kernel, Plan, python_kernel
+from ..planning import Plan, python_kernel
 from ..relay import GuestKernel, Message, Relay
 from ..tasks import Interrupted, unless
+from . import deno
 from .outcome import Outcome
 
 GRACE = 3
 """How long code has to obey an interrupt."""
 
-_DENO = Kernel(
-    ["deno", "jupyter", "--kernel", "--conn", "{connection_file}"],
-    {"DENO_NO_UPDATE_CHECK": "1", "NO_COLOR": "1"},
-    "tcp",
-)
-# Deno has no `require`. This one looks where Node would, and then among what `install npm` has added.
-_REQUIRE = f"""{{
-  const {{ createRequire }} = process.getBuiltinModule("node:module");
-  globalThis.require = (name) => {{
-    const here = createRequire(Deno.cwd() + "/");
-    try {{ here.resolve(name); }} catch {{ return createRequire("{NPM_PREFIX}/")(name); }}
-    return here(name);
-  }};
-}}"""
 _LOST = "The kernel's variables have gone, and the next call starts another."
 
 
@@ -52,11 +38,22 @@ class Interpreters:
         self, link: Link, plan: Plan, is_python: bool, code: str, outcome: Outcome, unwanted: asyncio.Event
     ) -> None:
         """Returns when the kernel is free again."""
-        request = _request(code)
+        request, fence = _request(code), deno.Fence()
+        closing = _request(fence.code)
 
         async def on_message(channel: str, message: Message) -> None:
-            if message.parent.get("msg_id") == request.header["msg_id"]:
+            parent = message.parent.get("msg_id")
+            if parent not in (request.header["msg_id"], closing.header["msg_id"]):
+                return
+            is_reply, is_own = message.type == "execute_reply", parent == request.header["msg_id"]
+            if is_python:
                 outcome.add(message)
+            elif fence.is_marker(message) or (is_reply and not is_own and message.content.get("status") != "ok"):
+                outcome.end_outputs()
+            elif message.type != "status" and (is_own or not is_reply):
+                outcome.add(message)
+                if is_reply:
+                    await kernel.send("shell", closing)
 
         try:
             await unless(self._turns[is_python].acquire(), unwanted.wait())
@@ -90,10 +87,10 @@ class Interpreters:
         kernel = self._kernels.get(is_python)
         if kernel is None or kernel.gone.is_set() or kernel.link is not link:
             kernel = self._kernels[is_python] = await _start(
-                link, replace(plan, kernel=python_kernel() if is_python else _DENO), next(self._slots)
+                link, replace(plan, kernel=python_kernel() if is_python else deno.KERNEL), next(self._slots)
             )
             if not is_python:
-                await kernel.send("shell", _request(_REQUIRE))
+                await kernel.send("shell", _request(deno.REQUIRE))
         return kernel
 
 
@@ -149,7 +146,9 @@ async def _start(link: Link, plan: Plan, slot: int) -> GuestKernel:
             await unless(kernel.connect(), kernel.gone.wait())
     except (Interrupted, TimeoutError, EOFError, OSError, SandboxError):
         life.cancel()
-        hint = "Install Deno in the sandbox: `install pip deno`." if plan.kernel is _DENO else "It needs ipykernel."
+        hint = (
+            "Install Deno in the sandbox: `install pip deno`." if plan.kernel is deno.KERNEL else "It needs ipykernel."
+        )
         raise SandboxError("kernel_failed", f"The kernel did not start. {said.text()}".strip(), hint) from None
     except BaseException:
         life.cancel()

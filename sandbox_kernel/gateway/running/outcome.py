@@ -42,7 +42,13 @@ class Outcome:
             )
         elif content.get("status") == "aborted":
             self.fail("Aborted", "It did not run, because a cell of the notebook before it failed.")
-        self._awaited.discard("idle" if content.get("execution_state") == "idle" else message.type)
+        self._arrived("idle" if content.get("execution_state") == "idle" else message.type)
+
+    def end_outputs(self) -> None:
+        self._arrived("idle")
+
+    def _arrived(self, what: str) -> None:
+        self._awaited.discard(what)
         if not self._awaited:
             self.is_over.set()
 
