@@ -41,7 +41,8 @@ def trials(world, how, stride):
                 yield given
             else:
                 faults.has_struck()
-                assert write > 3
+                print("writes", write)
+                assert write > 8
                 return
 
     return run

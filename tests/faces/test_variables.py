@@ -1,5 +1,8 @@
 """A notebook's variables in snapshots, and `undo`."""
 
+import sys
+from pathlib import Path
+
 import nbformat
 import pytest
 
@@ -161,3 +164,12 @@ def test_undo_in_review_takes_back_the_files_and_not_what_the_user_saved(world):
 def test_undo_without_checkpoints_says_how_to_have_them(world):
     with Sandbox.create() as box:
         assert "checkpoints =" in refusal(box.undo).hint
+
+
+def test_the_sample_of_saved_variables_loads(world):
+    with Sandbox.create() as box:
+        box.write_bytes("/sandbox/.variables", (Path(__file__).parents[1] / "formats/variables-1.bin").read_bytes())
+        lost = box.run_code("from _sandbox_guest.guest.namespace import load; list(load())").text
+        assert (lost, box.run_code("rows, alias is rows, math.floor(1.5)").text) == ("['lock']", "([1, 2], True, 1)")
+        if sys.version_info[:2] == (3, 11):  # a function is bytecode, which is why a snapshot keeps to its Python
+            assert box.run_code("rows.append(3); Counter().count()").text == "3"

@@ -31,6 +31,10 @@ class Faults:
         return struck
 
 
+def _exists(path, folder):
+    return os.access(path, os.F_OK, dir_fd=folder if folder >= 0 else None)
+
+
 def _watch(order, home):
     counted = {}
 
@@ -44,7 +48,8 @@ def _watch(order, home):
             key, (wanted, how) = order.stat().st_mtime_ns, order.read_text().split()
         except (OSError, ValueError):
             return
-        if how == "kill" or event in _TAKE_SPACE:
+        is_there = event in ("open", "os.mkdir") and _exists(path, arguments[2] if event == "os.mkdir" else -1)
+        if not is_there and (how == "kill" or event in _TAKE_SPACE):
             counted[key] = counted.get(key, 0) + 1
             if counted[key] == int(wanted):
                 order.unlink()
