@@ -50,6 +50,8 @@ class Change:
 class Copy:
     def __init__(self, home: Path, real: Tree, files: Tree) -> None:
         self.real, self.files = real, files
+        self.may_stay_unsaved = False
+        """Set once an apply stands: the record can be worked out again, and an error would say that it had failed."""
         self._record = home / "base.json"
         self._text = self._record.read_text() if self._record.exists() else ""
         try:
@@ -222,11 +224,15 @@ class Copy:
         record = {"format": FORMAT, "folder": self.real.path, "skipped": self._skipped, "unprotect": self._unprotect}
         text = json.dumps({**record, "folders": sorted(self._folders), "files": self._base})
         if text != self._text:
-            with (partial := self._record.with_suffix(".new")).open("w") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._record)
+            try:
+                with (partial := self._record.with_suffix(".new")).open("w") as file:
+                    file.write(text)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(self._record)
+            except OSError:
+                if not self.may_stay_unsaved:
+                    raise
 
 
 def _unless_folder(stamp: Stamp | None) -> Stamp | None:

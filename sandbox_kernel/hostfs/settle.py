@@ -36,6 +36,7 @@ def apply(copy: Copy, changes: Sequence[Change], force: bool, transaction: Trans
 
     with transaction:
         left = _each(sorted(changes, key=lambda change: change.copy is not None), write, fatal=_FULL)
+    copy.may_stay_unsaved = True
     for change, written in done:
         copy.agree(change.path, written, change.copy)
     return left

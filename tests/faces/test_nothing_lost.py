@@ -41,7 +41,6 @@ def trials(world, how, stride):
                 yield given
             else:
                 faults.has_struck()
-                print("writes", write)
                 assert write > 8
                 return
 
@@ -68,7 +67,7 @@ def assert_store_is_whole(world, names):
     assert ({path.name for path in depot.blobs.objects.glob("*/*")}, list(depot.blobs.drafts.iterdir())) == (wanted, [])
 
 
-def test_save(world, trials):
+def test_save(world, trials, how):
     box_for(world).snapshot_save("earlier")
 
     def prepare():
@@ -76,20 +75,20 @@ def test_save(world, trials):
         return box
 
     for _ in trials(lambda box: box.snapshot_save("new"), prepare):
-        if len(Sandbox.snapshot_list()) == 2:  # it was killed once all was done
+        if how == "kill" and len(Sandbox.snapshot_list()) == 2:  # it was killed once all was done
             break
         assert_store_is_whole(world, ["earlier"])
     with Sandbox.create(snapshot="new") as box:
         assert sh(box, "cat ~/[1-4]") == "1\n2\n3\n4\n"
 
 
-def test_import(world, trials):
+def test_import(world, trials, how):
     sh(box := box_for(world), "for n in 1 2 3 4; do echo $n > ~/$n; done")
     box.snapshot_save("new")
     Sandbox.snapshot_export("new", world.root / "file")
     Sandbox.snapshot_delete("new")
     for _ in trials(lambda _: Sandbox.snapshot_import(world.root / "file")):
-        if Sandbox.snapshot_list():
+        if how == "kill" and Sandbox.snapshot_list():
             break
         assert_store_is_whole(world, [])
     with Sandbox.create(snapshot="new") as box:
@@ -111,12 +110,12 @@ def test_restore(world, trials, how):
     assert (files_in(world.workspace), sh(box_for(world), "cat ~/mark")) == (BEFORE, "saved\n")
 
 
-def test_apply(world, trials):
+def test_apply(world, trials, how):
     world.configure(workspace="review")
     put_before(world)
     sh(box_for(world), CHANGE)
     for _ in trials(lambda box: box.apply(), lambda: box_for(world)):
-        if (found := files_in(world.workspace)) == AFTER:
+        if (found := files_in(world.workspace)) == AFTER and how == "kill":
             break
         assert found == BEFORE
     assert (files_in(world.workspace), box_for(world).diff().changes) == (AFTER, [])

@@ -242,3 +242,12 @@ def test_ordinary_outputs_look_right_by_default(page, world, tmp_path):
             break
     expect(outputs["interact"].get_by_role("textbox")).to_have_value("two")
     expect(outputs["containers"].locator("img")).to_have_js_property("naturalWidth", 1)
+
+
+def test_run_all_goes_on_through_a_restore_and_new_widgets_answer(page, world):
+    button = "b = w.Button(description='Ask'); b.on_click(lambda b: setattr(b, 'description', f'x is {x}')); display(b)"
+    cells = ["import ipywidgets as w; x = 1", "%sandbox snapshot save s --variables", f"x = 2; {button}"]
+    outputs = run_all(page, world, dict(enumerate([*cells, "%sandbox snapshot restore s", button])))
+    outputs[4].get_by_role("button").click()
+    expect(outputs[4].get_by_role("button")).to_have_text("x is 1")
+    expect(page.locator(".jp-Dialog")).to_have_count(0)

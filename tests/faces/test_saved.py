@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from sandbox_kernel import Sandbox
+from tests.support import daemons
 from tests.support.agents import Agent
 from tests.support.rest import serving
 from tests.support.saved import SITE, files_in, refusal, sh
@@ -36,6 +37,8 @@ def test_a_guest_has_its_own_workspaces_snapshots_and_no_others(world):
         two.snapshot_restore(private.id)
         assert sh(two, "cat ~/mark") == "private\n"
         assert "Deleted" in from_inside(two, "snapshot delete private")
+        events = two.events(kind=["snapshot-saved", "restored"]).events
+        assert [(event.kind, event.by) for event in events] == [("snapshot-saved", "guest"), ("restored", "user")]
 
 
 def test_restoring_the_workspace_saves_what_it_replaces_and_writes_no_hook(world):
@@ -313,3 +316,31 @@ def test_an_agent_boots_from_its_own_and_not_from_the_users(world):
         assert agent.refused("clone", sandbox="users")["reason"] == "forbidden"
         for made in (agent.ok("create", snapshot="own"), agent.ok("clone")):
             assert agent.sh("cat ~/mark", sandbox=made["id"]) == "own\n"
+
+
+@slow
+def test_a_disk_that_really_fills_in_the_middle_of_a_file(world):
+    daemons.need("mount", root=True)
+    (store := world.state / "snapshots").mkdir(parents=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4M", "none", store], check=True)
+    try:
+        with Sandbox.create() as box:
+            box.snapshot_save("small")
+            sh(box, "head -c 8M /dev/urandom > ~/large")
+            assert refusal(box.snapshot_save, "large").reason == "no_space"
+            assert ([found.name for found in Sandbox.snapshot_list()], shutil.disk_usage(store).used < 1 << 20) == (
+                ["small"],
+                True,
+            )
+    finally:
+        subprocess.run(["umount", "--lazy", store], check=True)
+
+
+def test_root_saves_no_file_that_its_guest_cannot_read(world):
+    daemons.need("bwrap", root=True)
+    (theirs := world.workspace / "theirs").write_text("text")
+    os.chown(theirs, 4242, 4242)
+    with Sandbox.create(workspace=world.workspace) as box:
+        box.snapshot_save("readable", workspace=True)
+        theirs.chmod(0o600)
+        assert (box.exec("cat theirs").exit_code, refusal(box.clone).reason) == (1, "permission_denied")

@@ -103,7 +103,8 @@ async def undo(call: Call, request: s.Undo) -> s.Undone:
 
 
 async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
-    records = await to_completion(visible, call)
+    async with _one_at_a_time(call):
+        records = await to_completion(visible, call)
     if request.of:
         sandbox = call.gateway.find(request.of)
         if sandbox and not authorize(call.principal, s.SNAPSHOT_LIST, sandbox.target):
@@ -123,7 +124,7 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
         record = pick(visible(call), request.name, None)
         named = load_settings(caller, "default", {}, call.gateway.marks)[0].snapshots if caller else {}
         # Or a guest could put its own in the place of one that other folders' sandboxes start from.
-        if profile := named.get(record.id) or (_is_only(depot, record) and named.get(str(record.name))):
+        if profile := named.get(record.id) or (_is_first(depot, record) and named.get(str(record.name))):
             message = f"{record.label} is what the profile {profile} starts from."
             raise SandboxError("in_use", message, "Take `snapshot` out of that profile in sandbox.toml first.")
         depot.catalog.unname(record)
@@ -131,7 +132,8 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
             depot.tidy(_PATIENCE)
         return record
 
-    return describe(await to_completion(work), [])
+    async with _one_at_a_time(call):
+        return describe(await to_completion(work), [])
 
 
 async def fill_workspace(sandbox: Sandbox) -> None:
@@ -186,12 +188,16 @@ def describe(record: Record, uses: Sequence[Use]) -> s.Snapshot:
     )
 
 
+def _one_at_a_time(call: Call) -> asyncio.Lock:
+    return call.addressed.reading if call.addressed else asyncio.Lock()
+
+
 def _usable(call: Call) -> list[Sandbox]:
     boxes = list(call.gateway.sandboxes.values())
     return [box for box in boxes if not authorize(call.principal, s.SNAPSHOT_LIST, box.target)]
 
 
-def _is_only(depot: Depot, record: Record) -> bool:
+def _is_first(depot: Depot, record: Record) -> bool:
     """Whether it is the first of its name, which a profile's name then meant."""
     return next(other for other in depot.named(record.owner) if other.name == record.name).id == record.id
 

@@ -30,6 +30,8 @@ class Capture:
         self._found: Manifest = {}
         self._hiding: set[str] | None = None
         """In an overlay: the paths at which nothing of the folder below shows."""
+        self._owner: int | None = None
+        """Root can read what its guest cannot, and must not save that for it."""
         self._size = 0
         self._began = time.time_ns()
 
@@ -37,6 +39,7 @@ class Capture:
         """With `below`, the folder is the upper one of an overlay on that."""
         self._hiding = None if below is None else set()
         with Tree(path) as tree, tree.top() as top:
+            self._owner = os.fstat(top).st_uid if os.geteuid() == 0 else None
             self._walk(top, "")
         for place, found in (below or {}).items():
             assert self._hiding is not None
@@ -80,6 +83,7 @@ class Capture:
         elif stat.S_ISDIR(found.st_mode):
             inner = os.open(name, _FOLDER, dir_fd=folder)
             try:
+                self._check_readable(os.fstat(inner), stat.S_IROTH | stat.S_IXOTH)
                 self._found[path] = manifests.entry("folder", found.st_mode, 0, found.st_mtime_ns)
                 if self._hiding is not None and _is_opaque(inner):
                     self._hiding.add(path)
@@ -92,11 +96,16 @@ class Capture:
         try:
             if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
                 raise OSError(errno.EINVAL, "It is no longer a file")
+            self._check_readable(found, stat.S_IROTH)
             like = manifests.entry("file", found.st_mode, found.st_size, found.st_mtime_ns)
             self._size += found.st_size - listed.st_size
             return self._batch.add(lambda count: os.read(descriptor, count), like)
         finally:
             os.close(descriptor)
+
+    def _check_readable(self, found: os.stat_result, by_others: int) -> None:
+        if self._owner not in (None, found.st_uid) and found.st_mode & by_others != by_others:
+            raise PermissionError
 
 
 def _is_opaque(folder: int) -> bool:
