@@ -108,6 +108,4 @@ def test_a_guests_reset_lets_its_cell_finish_and_cannot_wipe(inside, shared_worl
     inside.ok("!touch work ~/home")
     assert "Only you can wipe" in inside.run("%sandbox reset --wipe").stream("stderr")
     assert inside.ok("%sandbox reset\nprint('finished')").stdout.endswith("finished\n")
-    eventually(lambda: not inside.manager.is_alive())
-    inside.restart()
     assert inside.value("os.path.exists('work'), os.path.exists(os.path.expanduser('~/home'))") == (True, False)

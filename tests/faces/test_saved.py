@@ -37,7 +37,7 @@ def test_a_guest_has_its_own_workspaces_snapshots_and_no_others(world):
         two.snapshot_restore(private.id)
         assert sh(two, "cat ~/mark") == "private\n"
         assert "Deleted" in from_inside(two, "snapshot delete private")
-        events = two.events(kind=["snapshot-saved", "restored"]).events
+        events = two.events(kind=["snapshot-saved", "restored"])
         assert [(event.kind, event.by) for event in events] == [("snapshot-saved", "guest"), ("restored", "user")]
 
 
