@@ -47,7 +47,7 @@ def run(rounds: int) -> list[bool]:
         first_boot = starts["big"]()
         boots = interleaved(starts, rounds)
     met = [
-        report("boot from a 1 GiB snapshot", boots["big"], "cold start", boots["sandboxed-python"], 1.3),
+        report("boot from a snapshot", boots["big"], "cold start", boots["sandboxed-python"], 1.3),
         report("second save", saves["save"], "cp -a", saves["copy"], 0.2),
     ]
     print(f"The first save took {first:.1f} s, and the first boot {first_boot:.1f} s.")

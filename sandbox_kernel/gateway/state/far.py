@@ -2,8 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable
 
 from ...engines import to_completion
 from ...errors import SandboxError
@@ -13,10 +12,8 @@ from ...hostfs.snapshots.blobs import Blobs
 from ...hostfs.snapshots.unpack import stored
 from ...policy.folders import LAYER
 from ..files.guest import GuestFiles, Wanted
+from ..files.tally import each
 
-T = TypeVar("T")
-
-_AT_ONCE = 8
 _GROUP = 100
 _PIECE = 1 << 20
 
@@ -60,7 +57,7 @@ async def capture(files: GuestFiles, batch: Batch, earlier: Manifest, skip: Call
             async with turn:
                 found[path] = await to_completion(batch.add, spool.read, found[path]._replace(size=there.size))
 
-    await _side_by_side(fetch, [path for path, entry in found.items() if entry.kind == "file" and not entry.content])
+    await each([path for path, entry in found.items() if entry.kind == "file" and not entry.content], fetch)
     try:
         return await asyncio.to_thread(manifests.decode, manifests.encode(dict(sorted(found.items()))))
     except ValueError as error:
@@ -83,20 +80,7 @@ async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
         return [(path, entry) for path, entry in manifest.items() if entry.kind == kind]
 
     regular = all_of("file")
-    await _side_by_side(send, [regular[at : at + _GROUP] for at in range(0, len(regular), _GROUP)], 1)
-    await _side_by_side(lambda item: files.mkdir(f"{LAYER}/{item[0]}", item[1].mode), all_of("folder"))
-    await _side_by_side(lambda item: files.symlink(f"{LAYER}/{item[0]}", item[1].content), all_of("link"))
-
-
-async def _side_by_side(work: Callable[[T], Awaitable[object]], items: Iterable[T], most: int = _AT_ONCE) -> None:
-    async def worker() -> None:
-        for item in pending:
-            await work(item)
-
-    pending = iter(items)
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(most):
-                group.create_task(worker())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    for at in range(0, len(regular), _GROUP):
+        await send(regular[at : at + _GROUP])
+    await each(all_of("folder"), lambda item: files.mkdir(f"{LAYER}/{item[0]}", item[1].mode))
+    await each(all_of("link"), lambda item: files.symlink(f"{LAYER}/{item[0]}", item[1].content))
