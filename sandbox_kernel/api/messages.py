@@ -265,6 +265,10 @@ class Status(Struct, kw_only=True):
     agent: str | None
     """The one that created it."""
     shared_with: list[str]
+    parent: str | None = None
+    """The name of the sandbox that spawned it."""
+    host: str = ""
+    """Its name for the sandboxes that are linked to it."""
     state: Literal["starting", "running", "stopped", "destroyed"]
     created: float
     expires: float | None

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, HostPath, Lasting, Request, Text
+from .messages import Addressed, HostPath, Lasting, Port, Request, Text
 
 Texts = Annotated[list[Text], Meta(max_length=100)]
 Decision = Literal["allowed", "blocked", "failed", "withheld"]
@@ -30,6 +30,20 @@ class Reject(Addressed, kw_only=True):
 
 class Grant(Reject, kw_only=True):
     scope: Literal["once", "sandbox", "folder"] = "sandbox"
+
+
+class MakeLink(Addressed, kw_only=True):
+    target: Text
+    """The sandbox that it is to reach."""
+    port: Port
+    """One that a server there listens on."""
+
+
+class Unlink(Addressed, kw_only=True):
+    target: Text
+    """The sandbox that it reaches."""
+    port: Port | None = None
+    """All by default."""
 
 
 class ChangeGrants(Request, kw_only=True):
@@ -71,6 +85,17 @@ class Open(Struct):
     connections: int
 
 
+class Linked(Struct, kw_only=True):
+    source: str | None
+    """The sandbox that may connect. None if the caller may not know it."""
+    target: str
+    host: str
+    port: int
+    by: Literal["user", "family"]
+    blocked: bool
+    """By a lock at either end, or by a deny rule."""
+
+
 class NetStatus(Struct, kw_only=True):
     sandbox: str
     locked: bool
@@ -88,6 +113,10 @@ class NetStatus(Struct, kw_only=True):
     proxy: str | None
     open: list[Open]
     requests: list[Waiting]
+    parent: str | None = None
+    """The sandbox whose network bounds this one's."""
+    links: list[Linked] = []
+    """From it, and to it."""
 
 
 class Changed(Struct):

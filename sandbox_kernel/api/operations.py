@@ -61,6 +61,12 @@ NET_REVOKE = Operation(
     "net-revoke", n.Rules, n.Changed, "Give up rules, and close their connections.", guest=True, positional=("rules",)
 )
 NET_LOCK = Operation("net-lock", m.Addressed, n.Changed, "Give up the network for good.", guest=True)
+NET_LINK = Operation(
+    "net-link", n.MakeLink, n.Changed, "Let a sandbox reach a port of another.", positional=("target", "port")
+)
+NET_UNLINK = Operation(
+    "net-unlink", n.Unlink, n.Changed, "Remove a link, and close its connections.", positional=("target", "port")
+)
 SECRETS_LIST = Operation(
     "secrets-list", m.Addressed, n.Secrets, "Name the secrets and their hosts.", guest=True, reads=True
 )

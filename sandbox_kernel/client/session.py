@@ -11,6 +11,7 @@ import msgspec
 
 from ..api import messages as m
 from ..api import operations
+from ..api.family import Spawn
 from ..api.fields import fields
 from ..api.operation import Operation, ReplyT, RequestT
 from ..api.places import Places
@@ -116,7 +117,7 @@ class Session:
         is_lifeline = False
         try:
             reply = await connection.call(operation, request, on_event, feed)
-            if isinstance(request, m.Create | Clone) and isinstance(reply, m.Status):
+            if isinstance(request, m.Create | Clone | Spawn) and isinstance(reply, m.Status):
                 self._homes[reply.id] = self._homes[reply.name] = connection.path
                 if is_lifeline := request.lifetime == m.UNTIL_DISCONNECT:
                     self._lifeline_of[reply.id, reply.name] = connection

@@ -3,13 +3,15 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from ..policy.hosts import Endpoint
+from ..policy.links import is_link
 from ..policy.network import Denial, NetworkPolicy
 from ..policy.rules import Rule, rule_for
+from ..wire.aio import Duplex
 from .authority import Authority
 from .dialer import Dialer, Dialled
 from .errors import Blocked, Unreachable
@@ -102,6 +104,8 @@ class Gate:
         self.allowance = math.inf
         """Once that many bytes have been carried, both ways together, all is refused with `when_spent`."""
         self.when_spent: Denial | None = None
+        self.peers: Mapping[Endpoint, Callable[[Endpoint], Awaitable[Duplex]]] = {}
+        """How to reach each endpoint that the policy has as linked."""
         self._dialer = dialer
         self._opening = 0
 
@@ -120,7 +124,7 @@ class Gate:
             denial = self.policy.check_name(endpoint)
             is_granted = denial and denial.reason == "not_allowed" and await self.observer.appeal(endpoint)
             once = rule_for(endpoint) if is_granted else None
-            connection = Connection(endpoint, await self._dialer.dial(endpoint, self._with(once), for_http), once, self)
+            connection = Connection(endpoint, await self._dial(endpoint, once, for_http), once, self)
             if denial := self._recheck(connection):  # the rules changed while it was dialled
                 connection.abort()
                 raise Blocked(denial)
@@ -166,6 +170,13 @@ class Gate:
         finally:
             self._opening -= 1
 
+    async def _dial(self, endpoint: Endpoint, once: Rule | None, for_http: bool) -> Dialled:
+        if not is_link(endpoint.host):
+            return await self._dialer.dial(endpoint, self._with(once), for_http)
+        if denial := self.policy.check_name(endpoint):
+            raise Blocked(denial)
+        return Dialled(await self.peers[endpoint](endpoint), None)
+
     def _with(self, once: Rule | None) -> NetworkPolicy:
         return replace(self.policy, allow=[*self.policy.allow, once]) if once else self.policy
 
@@ -173,7 +184,7 @@ class Gate:
         policy, endpoint, dialled = self._with(connection.once), connection.endpoint, connection.dialled
         if denial := policy.check_name(endpoint):
             return denial
-        if policy.routes.get(endpoint) != dialled.route:
+        if not is_link(endpoint.host) and policy.routes.get(endpoint) != dialled.route:
             return Denial("route_changed", f"the route of {endpoint} has changed", "Connect again.")
         if dialled.actual is None or isinstance(dialled.actual.host, str):
             return None

@@ -12,6 +12,7 @@ import ssl
 
 from ..policy import hello
 from ..policy.hosts import Endpoint
+from ..policy.links import is_link
 from ..wire.aio import Duplex, Primed
 from . import tls
 from .errors import Blocked, Unreachable
@@ -41,6 +42,9 @@ async def serve_tunnel(guest: Duplex, endpoint: Endpoint, gate: Gate) -> None:
 
 async def carry(guest: Duplex, connection: Connection, gate: Gate) -> None:
     endpoint = connection.endpoint
+    if is_link(endpoint.host):  # one sandbox is all that is there
+        await splice(guest, connection)
+        return
     if endpoint.port == 80:
         await serve_origin(guest, connection, connection, gate, secure=False)
         return

@@ -22,7 +22,9 @@ from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
 from . import bundle, planning
+from .family import Child, Families, Seat
 from .insight import Insight
+from .links import Links
 from .planner import Planner
 from .sandbox import Identity, Sandbox, Services
 from .state import Storage, fitness
@@ -49,6 +51,7 @@ class Gateway:
         self.net_log = NetLog(places)
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
+        self.families, self.links = Families(self.sandboxes), Links(self.sandboxes)
         self.unlisted = 0
         """How many are being created, and are not yet among those."""
         self.stopping = asyncio.Event()
@@ -86,14 +89,20 @@ class Gateway:
         return None
 
     async def create(
-        self, request: Create, by: Principal, progress: Progress, prepare: Callable[[Sandbox], None] | None = None
+        self,
+        request: Create,
+        by: Principal,
+        progress: Progress,
+        prepare: Callable[[Sandbox], None] | None = None,
+        seat: Seat | None = None,
     ) -> Sandbox:
         """Returns with its box running. `prepare` comes before that. An error or a cancellation leaves nothing."""
         if self.stopping.is_set():
             raise SandboxError("gateway_lost", "The sandbox gateway is stopping.", "Try again.")
         id = new_id()
         name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
-        identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, by.agent)
+        name, agent = (seat.name, seat.parent.identity.agent) if seat else (name, by.agent)
+        identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, agent)
         own_workspace = self.places.state / "workspaces" / (f"{name}@{by.agent}" if by.agent else name)
         top = own_folder(self.places, id)
         scratch = top / "workspace"
@@ -101,8 +110,12 @@ class Gateway:
             own_workspace = scratch / "own"
         folders = planning.Folders(self.places, scratch, self._folder / id, own_workspace)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
-        storage = Storage(self.depot, top, (by.owner, id, name), by.agent)
-        sandbox = Sandbox(identity, folders.runtime, request.caller, planner, storage, self._services)
+        storage = Storage(self.depot, top, (by.owner, id, name), agent)
+        kind = Child if seat else Sandbox
+        sandbox = kind(identity, folders.runtime, request.caller, planner, storage, self._services)
+        sandbox.network.after_change = self._after_change
+        if seat and isinstance(sandbox, Child):
+            self.families.settle(sandbox, seat)
         self._abandoned = False
         try:
             self.unlisted += 1
@@ -141,8 +154,19 @@ class Gateway:
             self._abandoned = True
             await self.destroy(sandbox)
 
+    async def destroy_children(self, parent: Sandbox) -> None:
+        await asyncio.gather(*map(self.destroy, self.families.children(parent)), return_exceptions=True)
+
     async def destroy_all(self) -> None:
         await asyncio.gather(*map(self.destroy, list(self.sandboxes.values())), return_exceptions=True)
+
+    def _after_change(self) -> int:
+        for child in self.families.outgrown():
+            if child.is_set_up and child.state != "destroyed":
+                text = f"The child {child.identity.name} was destroyed: it had files that its parent no longer has."
+                child.seat.parent.relay.notify(text)
+                self._removal(child)
+        return self.links.enforce()
 
     async def _register(self, sandbox: Sandbox) -> None:
         identity = sandbox.identity
@@ -169,13 +193,19 @@ class Gateway:
         try:
             if timer := self._expiries.pop(id, None):
                 timer.cancel()
-            await sandbox.end()
+            children = self.tasks.spawn(self.destroy_children(sandbox))
+            try:
+                await sandbox.end()
+            finally:
+                await children
             await asyncio.to_thread(remove_tree, sandbox.folder)
             with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
                 await asyncio.to_thread(forget, self.places, self.store, self.depot, id)
         finally:
             self.sandboxes.pop(id, None)
             del self._removals[id]
+            self.families.forget(sandbox)
+            self.links.enforce()
             self._reconsider()
 
     async def _serve_guest(self, sandbox: Sandbox, channel: Channel, label: str) -> None:

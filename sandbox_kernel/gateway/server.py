@@ -11,11 +11,13 @@ import msgspec
 from ..api.messages import Addressed, Event
 from ..api.operation import MAX_REQUEST_BYTES, too_large
 from ..api.operations import OPERATIONS, outlasts_its_sandbox
+from ..api.setup import Install
 from ..errors import SandboxError, no_sandbox, suggest
-from ..policy.access import Principal, Target, authorize
+from ..policy.access import ONLY_ON_CHILDREN, Principal, Target, authorize, not_for_a_child
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import Peer
+from .family import Child
 from .gateway import Gateway
 from .handlers import HANDLERS, Call, Client
 from .inputs import Input
@@ -72,16 +74,20 @@ async def _answer(
 
     reports, sandbox = Tasks(), gateway.find(client.principal.sandbox or "")
     try:
-        name, request = _read_request(client.principal, head, body)
+        name, request = _read_request(client.principal, sandbox, head, body)
         if isinstance(request, Addressed):
-            addressed = gateway.find(request.sandbox) if request.sandbox else sandbox
-            sandbox = sandbox or addressed
+            addressed = _find(gateway, sandbox, request.sandbox)
+            sandbox = sandbox or addressed  # a guest's refusal goes on its own record
             _check_target(client.principal, name, request, addressed)
+            sandbox = addressed
         call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, given)
         work = HANDLERS[name](call, request)
-        if sandbox:  # a guest's call is made by a cell, and its notices go there
-            work = and_sync(sandbox.twoway, name, request, work, None if client.principal.sandbox else emit)
-        last = _line({"result": await work})
+        with contextlib.ExitStack() as stack:
+            if sandbox:  # a guest's call on itself is made by a cell, and its notices go there
+                work = and_sync(sandbox.twoway, name, request, work, None if call.is_from_inside else emit)
+                if client.principal.sandbox and not call.is_from_inside:
+                    stack.enter_context(sandbox.network.witness.telling(lambda t: call.progress(f"[sandbox] {t}")))
+            last = _line({"result": await work})
     except SandboxError as error:
         if error.reason == "forbidden":
             gateway.insight.record_refusal(client.principal, sandbox, error.message)
@@ -99,15 +105,24 @@ async def _answer(
     await _send(peer, last, h11.EndOfMessage())
 
 
-def _read_request(principal: Principal, head: h11.Request, body: bytes | None) -> tuple[str, Any]:
+def _find(gateway: Gateway, own: Sandbox | None, reference: str | None) -> Sandbox | None:
+    """`own` is a guest's."""
+    if not reference:
+        return own
+    return (own and gateway.families.find_child(own, reference)) or gateway.find(reference)
+
+
+def _read_request(principal: Principal, own: Sandbox | None, head: h11.Request, body: bytes | None) -> tuple[str, Any]:
     name = head.target.decode("latin-1").removeprefix("/operations/")
     if head.method != b"POST" or name not in OPERATIONS:
         raise SandboxError("unknown_operation", f"There is no operation {quoted(name)}.", suggest(name, OPERATIONS))
     if body is None:
         raise too_large()
-    own = Target(principal.owner, principal.sandbox) if principal.sandbox else None
+    likely = own.target if own else None
+    if own and name in ONLY_ON_CHILDREN:
+        likely = Target(principal.owner, "", parent=own.identity.id)
     # First without the request, so that a refused caller learns nothing from how it is parsed.
-    if refusal := authorize(principal, OPERATIONS[name], own):
+    if refusal := authorize(principal, OPERATIONS[name], likely):
         raise refusal
     return name, OPERATIONS[name].decode(body)
 
@@ -118,8 +133,11 @@ def _check_target(principal: Principal, name: str, request: Addressed, sandbox: 
     # What outlasts a sandbox is the user's alone.
     if sandbox is None and (principal.agent or not outlasts_its_sandbox(name, request)):
         raise no_sandbox(quoted(request.sandbox or ""))
-    if principal.agent and sandbox and not sandbox.is_set_up:
+    is_child = isinstance(sandbox, Child)
+    if (principal.agent or is_child) and sandbox and not sandbox.is_set_up:
         raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+    if is_child and isinstance(request, Install) and request.manager in ("apt", "apk"):  # it would derive an image
+        raise not_for_a_child(f"'install {request.manager}'")
 
 
 def _failure(error: SandboxError) -> h11.Data:

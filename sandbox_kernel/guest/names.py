@@ -25,6 +25,7 @@ _LIKELY_PORTS = (22, 80, 443, 1433, 1521, 3306, 5432, 5672, 6379, 9092, 27017)
 _MOMENT = 2
 _MAX_BRIEF = 100
 _FIRST_ADDRESS = 0x7F400001
+_LINKED = ".sandbox.internal"
 
 
 class Names:
@@ -97,6 +98,9 @@ class Names:
                     self._brief[address, port] = time.monotonic() + _MOMENT
             for place in list(self._brief)[:-_MAX_BRIEF]:
                 self._close(place)
+            # Linked sandboxes often serve on one port, and a client must not take its own server for the other's.
+            if name.endswith(_LINKED) and any((address, port) not in self._listeners for port in ports):
+                return None
         return address
 
     def _listen(self, place: tuple[str, int], endpoint: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,20 @@ def _flag(name: str, text: str, kind: str = "flag") -> dict[str, Any]:
     return {"name": name, "kind": kind, "required": False, "default": None, "choices": (), "help": text}
 
 
+def _for_a_guest(verb: dict[str, Any]) -> dict[str, Any]:
+    """It may destroy a child, which it names as it did to spawn it."""
+    if verb["name"] != "destroy":
+        return verb
+    child = _flag("sandbox", "The child's name.", "text")
+    return {**verb, "guest": True, "summary": "End a child sandbox.", "positional": ["sandbox"], "fields": [child]}
+
+
 class SandboxMagic:
     """`call` sends one operation to the gateway, and decides whose rights it has."""
 
     def __init__(self, call: Call, grammar: Callable[[], list[dict[str, Any]]], is_guest: bool) -> None:
-        self._call, self._grammar, self._is_guest = call, functools.cache(grammar), is_guest
+        self._call, self._is_guest = call, is_guest
+        self._grammar = functools.cache(lambda: list(map(_for_a_guest, grammar())) if is_guest else grammar())
         self._shell: Any = None
 
     def register(self, shell: Any) -> None:
@@ -50,6 +60,8 @@ class SandboxMagic:
             print(self._help(topic.strip()))
             return None
         verb, rest = syntax.find_verb(self._grammar(), line)
+        if "sandbox" in verb["positional"]:  # it may be written as for every other command too
+            rest = re.sub(r"(?<!\S)--sandbox[ =]", "", rest)
         request = syntax.read(verb, rest, cell, self._extra(verb))
         if request.pop("help", False):
             return self._run(f"help {' '.join(verb['words'])}", None)
@@ -70,7 +82,8 @@ class SandboxMagic:
         return results.Result(reply, self._shell)
 
     def _extra(self, verb: dict[str, Any]) -> list[dict[str, Any]]:
-        named = [_flag("sandbox", "Another of your sandboxes.", "text")] * (verb["addressed"] and not self._is_guest)
+        about = "One of this sandbox's children." if self._is_guest else "Another of your sandboxes."
+        named = [_flag("sandbox", about, "text")] * (verb["addressed"] and "sandbox" not in verb["positional"])
         return [*named, _flag("quiet", "Show nothing."), _flag("help", "Show this.")]
 
     def _offered(self) -> list[dict[str, Any]]:

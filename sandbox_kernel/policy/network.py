@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from .addresses import Reach, classify
 from .hosts import Address, Endpoint, is_localhost, unmapped
+from .links import is_link
 from .rules import WEB_PORTS, Entry, Rule, rule_for
 from .upstream import Upstream
 
@@ -32,6 +33,10 @@ class NetworkPolicy:
     upstream: Upstream | None = None
     sandbox: str = "SANDBOX"
     """Its name, for hints."""
+    parent: "NetworkPolicy | None" = None
+    """What that refuses, this does too."""
+    linked: Collection[Endpoint] = ()
+    """Ports of other sandboxes."""
 
     def check_name(self, endpoint: Endpoint) -> Denial | None:
         """Called before any lookup, since the name in a DNS query can itself carry data out."""
@@ -39,6 +44,11 @@ class NetworkPolicy:
             return Denial("locked", f"{endpoint} is out of reach: the network is locked", "Only a new sandbox has one.")
         if denial := self._denial(endpoint, str(endpoint)):
             return denial
+        if is_link(endpoint.host):
+            return None if endpoint in self.linked else self._not_linked(endpoint)
+        if self.parent and (denial := self.parent.check_name(endpoint)):
+            message = f"{endpoint} is outside the network of the parent, {self.parent.sandbox}"
+            return Denial("above_parent", message, denial.hint) if denial.reason == "not_allowed" else denial
         if not all(_allowing(ceiling, endpoint) for ceiling in self.ceilings):
             return Denial(
                 "above_ceiling",
@@ -67,6 +77,8 @@ class NetworkPolicy:
 
     def check_address(self, endpoint: Endpoint, address: Address, own: Collection[Address]) -> Denial | None:
         """Vet one answer for a name that passed `check_name`. `own` holds this machine's addresses."""
+        if self.parent and (denial := self.parent.check_address(endpoint, address, own)):
+            return denial
         address = unmapped(address)
         actual = Endpoint(address, endpoint.port)
         if denial := self.check_routed(endpoint, actual):
@@ -110,6 +122,7 @@ class NetworkPolicy:
         """Those on which the name is allowed."""
         ports = ((rule, port) for rule in self.allow for port in ((rule.port,) if rule.port else WEB_PORTS))
         named = {port for rule, port in ports if rule.allows(Endpoint(name, port))}
+        named |= {endpoint.port for endpoint in self.linked if endpoint.host == name}
         return {port for port in named if self.check_name(Endpoint(name, port)) is None}
 
     def proxy_for(self, endpoint: Endpoint) -> Upstream | None:
@@ -127,7 +140,13 @@ class NetworkPolicy:
             if rule.denies(endpoint):
                 hint = f"To undo that, run `{self.command('allow', rule.preset or rule)}` in a terminal."
                 return Denial("revoked", f"{subject} matches '{rule.preset or rule}', which was revoked", hint)
-        return None
+        return self.parent._denial(endpoint, subject) if self.parent else None
+
+    def _not_linked(self, endpoint: Endpoint) -> Denial:
+        """The same whether or not there is such a sandbox."""
+        command = shlex.join(["jupyter", "sandbox", "net", "link", self.sandbox, "TARGET", "PORT"])
+        hint = f"To link it, run `{command}` in a terminal. No link leads to a locked sandbox."
+        return Denial("not_linked", f"{endpoint} is not linked to this sandbox", hint)
 
 
 def entry_for(endpoint: Endpoint) -> Rule:

@@ -14,6 +14,7 @@ from .mounts import Share, read_mounts
 from .regions import ENGINES, HOST_IMAGE, Region
 from .rules import Rule
 from .secrets import SecretSetting, read_secrets
+from .spawn import SpawnPolicy, read_spawn
 from .units import parse_duration
 from .upstream import Upstream, read_proxy
 from .volumes import Wanted, read_volumes
@@ -57,6 +58,7 @@ _PROFILE: Readers = {
     "env": values.environment,
     "pass_env": values.many(values.passable_variable),
     "start_timeout": parse_duration,
+    "spawn": read_spawn,
 }
 _SECTIONS: Mapping[str, Readers] = {
     "network": {
@@ -109,6 +111,7 @@ class Profile:
     env: Mapping[str, str] = field(default_factory=dict)
     pass_env: tuple[str, ...] = ()
     start_timeout: float = 120.0
+    spawn: SpawnPolicy | None = None
 
 
 @dataclass(frozen=True)

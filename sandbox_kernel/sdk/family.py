@@ -1,11 +1,40 @@
-"""Child sandboxes, and links between sandboxes."""
+"""Methods for child sandboxes."""
 
-from .base import AsyncBase, Base
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self, TypedDict, Unpack
+
+from ..api import family as f
+from ..client import Session
+from .base import AsyncBase, Base, blocking, wait
+
+
+class SpawnOptions(TypedDict, total=False):
+    title: str
+    image: str | None
+    memory: str | None
+    cpus: float | None
+    lifetime: str | None
+    workspace: Literal["none", "ro", "rw"]
+    allow_net: Sequence[str] | None
+    secrets: Sequence[str] | None
+    env: Mapping[str, str]
 
 
 class AsyncFamily(AsyncBase):
-    pass
+    async def spawn(self, name: str | None = None, **options: Unpack[SpawnOptions]) -> Self:
+        """A child, under the profile's spawn policy. The notes of its status say what was clamped."""
+        session = Session()
+        status = await session.invoke(f.SPAWN, {"sandbox": self.id, "name": name, **options})
+        return type(self)(session, status.id, status.name, is_own=True)
+
+    async def children(self) -> f.Children:
+        """Its children, and the room for more."""
+        return await self._call(f.CHILDREN)
 
 
 class Family(Base):
-    pass
+    def spawn(self, name: str | None = None, **options: Unpack[SpawnOptions]) -> Self:
+        """A child, under the profile's spawn policy. The notes of its status say what was clamped."""
+        return type(self)(wait(self._inner.spawn(name, **options)))
+
+    children = blocking(AsyncFamily.children)

@@ -55,6 +55,14 @@ class AsyncPolicy(AsyncBase):
         folder = (await self._call(ops.STATUS)).workspace
         return (await self._session.invoke(ops.NET_GRANTS, {"folder": folder, "remove": remove})).grants
 
+    async def net_link(self, target: str | AsyncBase | Base, port: int) -> n.Changed:
+        """Let it reach a port of another sandbox, under the `host` of that one's status."""
+        return await self._call(ops.NET_LINK, target=getattr(target, "id", target), port=port)
+
+    async def net_unlink(self, target: str | AsyncBase | Base, port: int | None = None) -> n.Changed:
+        """Remove that link, or all to that sandbox, and close their connections."""
+        return await self._call(ops.NET_UNLINK, target=getattr(target, "id", target), port=port)
+
     async def secrets_list(self) -> list[n.SecretStatus]:
         """The secrets, without their values."""
         return (await self._call(ops.SECRETS_LIST)).secrets
@@ -116,6 +124,8 @@ class Policy(Base):
     net_grant = blocking(AsyncPolicy.net_grant)
     net_reject = blocking(AsyncPolicy.net_reject)
     net_grants = blocking(AsyncPolicy.net_grants)
+    net_link = blocking(AsyncPolicy.net_link)
+    net_unlink = blocking(AsyncPolicy.net_unlink)
     secrets_list = blocking(AsyncPolicy.secrets_list)
     secrets_set = blocking(AsyncPolicy.secrets_set)
     secrets_unset = blocking(AsyncPolicy.secrets_unset)

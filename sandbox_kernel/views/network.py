@@ -29,9 +29,16 @@ def status(found: dict[str, Any]) -> str:
     rows += [(name, ", ".join(rules) or "nothing") for name, rules in found["presets"].items()]
     rows += [("ceiling", ", ".join(rules) or "nothing") for rules in found["ceilings"]]
     rows += [("on_deny", found["on_deny"]), *([("proxy", found["proxy"])] if found["proxy"] else [])]
+    rows += [("within", f"the network of {found['parent']}")] if found["parent"] else []
+    rows += [("link", _link(link)) for link in found["links"]]
     rows += [("open", f"{entry['host']} ({entry['connections']})") for entry in found["open"]]
     rows += [("requested", request["rule"]) for request in found["requests"]]
     return table(rows)
+
+
+def _link(link: dict[str, Any]) -> str:
+    remarks = ", by the spawn policy" * (link["by"] == "family") + " (blocked)" * link["blocked"]
+    return f"{link['source'] or 'another sandbox'} -> {link['target']} at {link['host']}:{link['port']}{remarks}"
 
 
 def changed(outcome: dict[str, Any]) -> str:
@@ -85,6 +92,6 @@ VIEWS: dict[str, View] = {
     "net-suggest": lambda found: str(found["toml"]),
     "net-request": lambda outcome: "\n".join(map(printable, outcome["notes"])),
     "net-grants": grants,
-    **{f"net-{verb}": changed for verb in ("grant", "reject", "allow", "deny", "revoke", "lock")},
+    **{f"net-{verb}": changed for verb in ("grant", "reject", "allow", "deny", "revoke", "lock", "link", "unlink")},
     **{f"secrets-{verb}": secrets for verb in ("list", "set", "unset")},
 }

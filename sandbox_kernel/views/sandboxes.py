@@ -25,8 +25,9 @@ def describe(status: dict[str, Any]) -> str:
     rows = [
         ("sandbox", f"{status['name']} ({status['state']})"),
         *((key, status[key]) for key in ("title", "agent", "region") if status[key]),
+        *([("parent", status["parent"])] if status["parent"] else []),
         *(("shared with", agent) for agent in status["shared_with"]),
-        *([("ends in", _left(status))] if status["expires"] else []),
+        *([("ends in", time_left(status))] if status["expires"] else []),
         ("profile", status["profile"]),
         ("engine", setting("engine", f"{status['engine']}: {status['isolation']}")),
         ("image", setting("image", f"{status['image']}, Python {status['python']}")),
@@ -52,17 +53,31 @@ def describe(status: dict[str, Any]) -> str:
 
 
 def listing(found: dict[str, Any]) -> str | Table:
+    has_children = any(s["parent"] for s in found["sandboxes"])
     rows = [
         (
-            *(s[key] for key in ("name", "state", "profile", "engine", "image")),
+            s["name"],
+            *[s["parent"] or "-"] * has_children,
+            *(s[key] for key in ("state", "profile", "engine", "image")),
             f"{s['idle']:.0f}s",
-            _left(s),
+            time_left(s),
             s["workspace"],
             s["title"],
         )
         for s in found["sandboxes"]
     ]
-    heading = "NAME", "STATE", "PROFILE", "ENGINE", "IMAGE", "IDLE", "ENDS IN", "WORKSPACE", "TITLE"
+    heading = (
+        "NAME",
+        *["PARENT"] * has_children,
+        "STATE",
+        "PROFILE",
+        "ENGINE",
+        "IMAGE",
+        "IDLE",
+        "ENDS IN",
+        "WORKSPACE",
+        "TITLE",
+    )
     return Table(heading, rows) if rows else "No sandboxes."
 
 
@@ -71,7 +86,7 @@ def mounts(found: dict[str, Any]) -> str | Table:
     return Table(("SOURCE", "TARGET", "MODE"), rows) if rows else printable(f"{found['folder']} has no mounts.")
 
 
-def _left(status: dict[str, Any]) -> str:
+def time_left(status: dict[str, Any]) -> str:
     if not status["expires"]:
         return "-"
     hours, seconds = divmod(max(0, round(status["expires"] - time.time())), 3600)
@@ -87,7 +102,7 @@ VIEWS: dict[str, View] = {
     "create": lambda status: printable(f"Created {status['name']} on {status['engine']}, in {status['workspace']}"),
     "list": listing,
     "status": describe,
-    "extend": lambda status: f"{status['name']} ends in {_left(status)}.",
+    "extend": lambda status: f"{status['name']} ends in {time_left(status)}.",
     "reset": lambda status: f"Reset {status['name']}: what ran there has ended, and what was installed has gone.",
     "destroy": lambda farewell: "\n".join([*map(printable, farewell["notes"]), "Destroyed."]),
     "share": _sharing,

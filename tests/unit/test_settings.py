@@ -96,6 +96,10 @@ def test_a_mistake_names_the_file_and_the_fix(text, says):
         pytest.param("cpus", "9" * 400, "a number", id="cpus-beyond-a-float"),
         *(("processes", value, "whole number") for value in ("63", "4000001", "100.0")),
         *(("image", f'"{name}"', "image name") for name in ("", "a,b", "a b", "--privileged", "a/../../b")),
+        ("spawn", "{ at_onse = 2 }", "Did you mean 'at_once'?"),
+        ("spawn", "{ depth = 5 }", "in depth, it must be a whole number"),
+        ("spawn", "{ ports = [0] }", "from 1 to 65535"),
+        ("spawn", "{ ports = 80 }", "as in [8000]"),
         ("runtime", '"/bin/sh"', "is not a name"),
         ("env", '{ "A=B" = "c" }', "name of a variable"),
         ("env", r'{ A = "\u0000" }', "NUL"),
@@ -191,3 +195,11 @@ def test_later_files_win_outside_profiles_and_routes_add_up():
 def test_an_invisible_no_break_space_is_named():
     with pytest.raises(SandboxError, match="no-break spaces"):
         parse("f", '[profiles.default]\nmemory\u00a0= "4GiB"'.encode())
+
+
+def test_a_spawn_policy_is_inherited_whole_or_taken_away():
+    text = DEFAULT + 'spawn = { at_once = 2, memory = "128M" }\n[profiles.off]\nspawn = false\n[profiles.same]'
+    policy = load(text, profile="same").profile.spawn
+    assert (policy.at_once, policy.all_memory, policy.depth) == (2, 256 << 20, 1)
+    assert load(text, profile="off").profile.spawn is load(DEFAULT).profile.spawn is None
+    assert load(DEFAULT + "spawn = true").profile.spawn.at_once == 4

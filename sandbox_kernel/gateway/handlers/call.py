@@ -16,6 +16,7 @@ from .. import replacing
 from ..gateway import Gateway
 from ..inputs import Input
 from ..network import Network
+from ..planning import Plan
 from ..sandbox import Sandbox
 
 
@@ -50,6 +51,10 @@ class Call:
         assert self.addressed is not None
         return self.addressed
 
+    @property
+    def is_from_inside(self) -> bool:
+        return self.addressed is not None and self.principal.sandbox == self.addressed.identity.id
+
     def record(self, kind: str, **details: object) -> None:
         """An event of the addressed sandbox, with who caused it."""
         self.sandbox.record(kind, by=self.principal.label, **details)
@@ -66,7 +71,16 @@ class Call:
 
     async def replace_box(self, change: replacing.Change) -> bool:
         """Returns whether it is yet to happen, as it is for a guest that asks for its own."""
-        if self.principal.sandbox == self.sandbox.identity.id:
+        then = change.then
+
+        async def end_children(plan: Plan) -> None:
+            await self.gateway.destroy_children(self.sandbox)
+            if then:
+                await then(plan)
+
+        if not change.same_files:  # what spawned them, and knew of them, has gone
+            change.then = end_children
+        if self.is_from_inside:
             replacing.after_cell(self.sandbox, change, self.gateway.tasks)
             return True
         await replacing.now(self.sandbox, change, self.progress, self.gateway.tasks)

@@ -14,6 +14,7 @@ from ...policy import values
 from ...policy.settings import Settings
 from ...policy.units import parse_duration
 from .. import planning
+from ..family import Seat
 from ..sandbox import Sandbox
 from . import lifecycle, network, secrets, snapshots
 from .arguments import argument
@@ -50,10 +51,11 @@ async def start(
     request: m.Create,
     prepare: Callable[[Sandbox], None] | None = None,
     set_up: Callable[[Call], Awaitable[None]] | None = None,
+    seat: Seat | None = None,
 ) -> m.Status:
     """`prepare` comes before its first box, and `set_up` after."""
     lifetime = await check(call, request)
-    sandbox = await call.gateway.create(request, call.principal, call.progress, prepare)
+    sandbox = await call.gateway.create(request, call.principal, call.progress, prepare, seat)
     try:
         if set_up:
             await set_up(replace(call, addressed=sandbox))

@@ -1,5 +1,207 @@
-"""Child sandboxes, and links between sandboxes."""
+"""Spawning and listing children."""
 
-from .call import Pair
+import itertools
+import math
+import time
+from collections.abc import Sequence
 
-HANDLERS: list[Pair] = []
+import msgspec
+
+from ...api import family as f
+from ...api import messages as m
+from ...errors import SandboxError, suggest
+from ...policy import spawn, values
+from ...policy.rules import Entry
+from ...policy.units import parse_duration
+from ...text import printable, quoted
+from .. import family
+from ..network import Heritage, Network
+from ..planning import Plan
+from ..sandbox import Sandbox
+from . import creation, lifecycle, links, network, variables
+from .arguments import argument
+from .call import Call, pair
+
+
+async def spawn_one(call: Call, request: f.Spawn) -> m.Status:
+    parent, own, families = call.sandbox, await call.network(), call.gateway.families
+    _policy(parent)
+    wish, env, notes = _wish(call, request), _variables(own, request), list[str]()
+    rules = None if request.allow_net is None else await _rules(own, request.allow_net, notes)
+    heritage = Heritage(own, rules, None if request.secrets is None else _secrets(own, request.secrets, notes))
+
+    # Nothing is waited for from here until the seat is reserved, so racing calls cannot pass a limit together.
+    policy, plan = _policy(parent), parent.planned
+    image, mode = _image(policy, plan, request.image), _workspace(plan, request.workspace, notes)
+    name, given = _name(call, request.name), _allot(call, policy, wish)
+    create = _creation(parent, request.title, policy, given, image, mode)
+    seat = family.Seat(parent, name, given.size, heritage)
+
+    def prepare(child: Sandbox) -> None:
+        child.network.own_variables = env
+
+    async def set_up(inner: Call) -> None:
+        child = inner.sandbox
+        assert isinstance(child, family.Child)
+        if not family.has_only_its_parents_files(child):
+            message = "The parent's folder or mounts changed while its child started."
+            raise SandboxError("workspace_moved", message, "Try again, or leave `workspace` out.")
+        for note in (*given.notes, *notes):
+            child.patrol.report(note)
+        seat.began = time.time()
+        if request.lifetime == m.UNTIL_DISCONNECT:
+            call.client.tied.append(child)
+
+    families.reserve(seat)
+    try:
+        status = await parent.unless_destroyed(creation.start(call, create, prepare, set_up, seat))
+    except BaseException:
+        families.give_up(seat)
+        raise
+    size, is_clamped = given.size, bool(given.notes or notes)
+    call.record("spawned", child=status.id, name=name, memory=size.memory, cpus=size.cpus, clamped=is_clamped)
+    return status
+
+
+async def children(call: Call, request: m.Addressed) -> f.Children:
+    await call.network()
+    families, room = call.gateway.families, None
+    if policy := family.policy_of(call.sandbox):
+        budget = families.budget(call.sandbox)
+        room = f.Room(
+            at_once=max(0, policy.at_once - len(budget.seats)),
+            in_all=max(0, policy.in_all - budget.spawned),
+            memory=max(0, policy.all_memory - sum(seat.size.memory for seat in budget.seats)),
+            cpus=max(0, round(policy.all_cpus - sum(seat.size.cpus for seat in budget.seats), 6)),
+            depth=max(0, policy.depth - len(family.ancestors(call.sandbox))),
+        )
+    live = (child for child in families.children(call.sandbox) if child.state != "destroyed")
+    return f.Children(list(map(lifecycle.describe, live)), room)
+
+
+def _policy(parent: Sandbox) -> spawn.SpawnPolicy:
+    if parent.state == "destroyed":
+        raise SandboxError("destroyed", "The sandbox was destroyed.", "Create another.")
+    if policy := family.policy_of(parent):
+        return policy
+    profile = parent.network.plan.profile_name
+    hint = f"To allow children, add `spawn = true`, or a table of limits, under [profiles.{profile}] in sandbox.toml."
+    raise SandboxError("forbidden", f"The profile {profile} has no spawn policy.", hint)
+
+
+def _wish(call: Call, request: f.Spawn) -> spawn.Wish:
+    lifetime = request.lifetime
+    if lifetime == m.UNTIL_DISCONNECT and not call.principal.sandbox:  # a magic's connection is for one call
+        lifetime = None
+    return spawn.Wish(
+        None if request.memory is None else argument("memory", values.size(spawn.LEAST_MEMORY), request.memory),
+        None if request.cpus is None else argument("number of CPUs", values.cpus, request.cpus),
+        None if lifetime is None else argument("lifetime", parse_duration, lifetime),
+    )
+
+
+def _allot(call: Call, policy: spawn.SpawnPolicy, wish: spawn.Wish) -> spawn.Allotment:
+    settings, budget = call.sandbox.network.rules.settings, call.gateway.families.budget(call.sandbox)
+    ceiling = {**settings.limit_ceilings, "lifetime": settings.longest_lifetime}
+    depth = len(family.ancestors(call.sandbox)) + 1
+    try:
+        return spawn.allot(policy, ceiling, wish, [seat.size for seat in budget.seats], budget.spawned, depth)
+    except spawn.NoRoom as refusal:
+        call.record("limit-exceeded", limit="spawn", key=refusal.key)
+        raise
+
+
+def _name(call: Call, wanted: str | None) -> str:
+    """No other sandbox's name has a colon, so a guest can neither take one nor find out about one."""
+    budget, prefix = call.gateway.families.budget(call.sandbox), f"{call.sandbox.identity.name}:"
+    taken = {seat.name for seat in budget.seats}
+    if wanted is None:
+        return next(
+            name for number in itertools.count(budget.spawned + 1) if (name := f"{prefix}{number}") not in taken
+        )
+    if (name := prefix + argument("name", spawn.child_name, wanted)) in taken:
+        message = f"This sandbox has a child named {quoted(wanted)} already."
+        raise SandboxError("name_taken", message, "Pick another name, or destroy that child.")
+    return name
+
+
+def _image(policy: spawn.SpawnPolicy, plan: Plan, wanted: str | None) -> str:
+    choices = plan.settings.profile.image, *policy.images
+    if (image := choices[0] if wanted is None else argument("image", values.image, wanted)) not in choices:
+        hint = f"{suggest(image, choices)} `images`, in the profile's `spawn` table in sandbox.toml, lists the others."
+        raise SandboxError("forbidden", f"A child may not have the image {quoted(image)}.", hint)
+    return image
+
+
+def _workspace(plan: Plan, wanted: str, notes: list[str]) -> str:
+    """A private copy cannot be shared, and the real folder would be more than the parent has."""
+    most = plan.workspace.mode if plan.workspace.shared and plan.workspace.mode in ("ro", "rw") else "none"
+    if (mode := min(wanted, most, key=("none", "ro", "rw").index)) != wanted:
+        why = "is read-only" if most == "ro" else "is private to it"
+        notes.append(f"Clamped: workspace is {mode} and not {wanted}, since the parent's {why}.")
+    return mode
+
+
+async def _rules(parent: Network, written: Sequence[str], notes: list[str]) -> list[Entry]:
+    def is_within(entry: Entry) -> bool:
+        policy = parent.gate.policy
+        if isinstance(entry, str):
+            return (
+                entry in parent.rules.allowed(parent.amendments) and entry not in parent.revoked and not policy.locked
+            )
+        return policy.includes(entry) and policy.check_rule(entry) is None
+
+    entries = await network.read_entries(parent, list(filter(None, written)))
+    if beyond := [str(entry) for entry in entries if not is_within(entry)]:
+        notes.append(printable(f"Clamped: allow_net is without {', '.join(beyond)}, which the parent does not have."))
+    return [entry for entry in entries if str(entry) not in beyond]
+
+
+def _secrets(parent: Network, names: Sequence[str], notes: list[str]) -> frozenset[str]:
+    if beyond := [name for name in names if name and name not in parent.gate.vault.secrets]:
+        notes.append(printable(f"Clamped: secrets is without {', '.join(beyond)}, which the parent does not have."))
+    return frozenset(names).intersection(parent.gate.vault.secrets)
+
+
+def _variables(parent: Network, request: f.Spawn) -> dict[str, str]:
+    env = parent.own_variables | argument("variable", values.environment, request.env)
+    for name in request.env.keys() & parent.gate.vault.secrets.keys():
+        raise SandboxError("bad_request", f"{name} stands for a secret.", "Pick another name.")
+    if sum(len(f"{name}={value} ".encode()) for name, value in env.items()) > variables.MAX_BYTES:
+        raise SandboxError("too_large", "A sandbox's variables may have 120 KiB in all.", "Put large values in a file.")
+    return env
+
+
+def _creation(
+    parent: Sandbox, title: str, policy: spawn.SpawnPolicy, given: spawn.Allotment, image: str, mode: str
+) -> m.Create:
+    """The parent's request, less all that would outlast the child or that it could write."""
+    plan = parent.planned
+    keys = {
+        "image": image,
+        "memory": f"{given.size.memory}B",
+        "cpus": given.size.cpus,
+        **({"processes": policy.processes} if policy.processes else {}),
+        **({"disk": f"{policy.disk}B"} if policy.disk else {}),
+        "workspace": mode,
+        "workspace_root": "folder",
+        "mounts": [{"source": extra.source, "target": extra.target} for extra in plan.extras],
+        "volumes": {volume.target: f"{volume.name}:ro" for volume in plan.volumes if not volume.writable},
+        "keep": False,
+        "snapshot": "",
+        "checkpoints": 0,
+        # Its rules are its parent's, live. These only have the files with the mirrors' passwords hidden.
+        "allow_net": list(parent.network.rules.presets),
+    }
+    return msgspec.structs.replace(
+        parent.planner.request,
+        caller=parent.caller,
+        title=title,
+        lifetime=f"{max(1, math.floor(given.lifetime * 1000))}ms",
+        **dict.fromkeys(("name", "kernel_id", "snapshot", "image")),
+        workspace=None if mode == "none" else plan.workspace.path,
+        overrides=parent.planner.request.overrides | keys,
+    )
+
+
+HANDLERS = [pair(f.SPAWN, spawn_one), pair(f.CHILDREN, children), *links.HANDLERS]

@@ -13,7 +13,8 @@ from ...policy.access import Principal, Role, authorize
 from ...policy.settings import Settings
 from ...policy.units import format_size, parse_duration
 from ...text import printable, quoted, wellformed
-from .. import planning
+from .. import family, planning
+from ..links import host_of
 from ..replacing import Change
 from ..sandbox import Sandbox
 from .arguments import argument
@@ -21,6 +22,7 @@ from .call import Call
 
 _STARTING = 60
 """A lifetime is counted from when the box is up, and `created` from before."""
+_SLACK = 0.5
 
 
 async def ping(call: Call, request: m.Request) -> m.Nothing:
@@ -62,6 +64,11 @@ async def extend(call: Call, request: m.Extend) -> m.Status:
         )
     if sandbox.expires + more - sandbox.created > sandbox.plan.settings.longest_lifetime + _STARTING:
         raise too_long(sandbox.plan.settings)
+    if isinstance(sandbox, family.Child):
+        longest = policy.lifetime if (policy := family.policy_of(sandbox)) else 0
+        if sandbox.expires + more - (sandbox.seat.began or 0) > longest + _SLACK:
+            hint = "Ask for less, or raise `lifetime` in the profile's `spawn` table in sandbox.toml."
+            raise SandboxError("spawn_limit", f"A child's whole lifetime may be {longest:g}s at most.", hint)
     call.gateway.expire(sandbox, sandbox.expires + more - time.time())
     return describe(sandbox)
 
@@ -87,7 +94,7 @@ async def destroy(call: Call, request: m.Remove) -> m.Farewell:
     if call.addressed is None:
         await asyncio.to_thread(_wipe_kept, call, request.sandbox or "")
         return m.Farewell(["It had ended already. Its workspace has now gone too."])
-    if call.principal.agent not in (None, call.sandbox.identity.agent):
+    if call.principal.agent not in (None, call.sandbox.identity.agent) and not family.parent_of(call.sandbox):
         raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
     wiped = _to_wipe(call, request) if request.wipe else []
     await call.gateway.destroy(call.sandbox)
@@ -163,6 +170,8 @@ def describe(sandbox: Sandbox) -> m.Status:
         kernel_id=identity.kernel_id,
         agent=identity.agent,
         shared_with=sorted(sandbox.shared_with),
+        parent=parent.identity.name if (parent := family.parent_of(sandbox)) else None,
+        host=host_of(sandbox),
         state=sandbox.state,
         python=sandbox.python,
         created=sandbox.created,
@@ -187,9 +196,9 @@ def describe(sandbox: Sandbox) -> m.Status:
         status.protected = [wellformed(path) for path in plan.sharing.protected]
         status.allow_net = list(map(str, network.rules.allowed(network.amendments)))
         status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
-        status.revoked, status.locked = list(map(str, network.amendments.revoked)), network.amendments.locked
+        status.revoked, status.locked = list(map(str, network.revoked)), network.amendments.locked
         status.secrets = sorted(network.gate.vault.secrets)
-        status.origins = dict(plan.settings.origins)
+        status.origins = dict(plan.settings.origins) | ({"allow_net": parent.identity.name} if parent else {})
         status.notes = [
             wellformed(note) for note in (*plan.notices, *plan.notes, *network.notes, *sandbox.patrol.notes)
         ]

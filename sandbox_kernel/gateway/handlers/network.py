@@ -9,24 +9,27 @@ from functools import partial
 
 from ...api import messages as m
 from ...api import network as n
+from ...api.operations import NET_STATUS
 from ...errors import SandboxError
 from ...hostfs import net_rules
+from ...policy.access import authorize
 from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
-from ...policy.rules import Entry, Rule, parse_entry
+from ...policy.rules import Entry, Rule, parse_entry, rule_for
 from ...text import printable
-from .. import planning
+from .. import family, planning
+from ..links import Tie
 from ..network import Network
 from .arguments import argument
 from .call import Call
 
 
 async def status(call: Call, request: m.Addressed) -> n.NetStatus:
-    return _describe(await call.network())
+    return describe(call, await call.network())
 
 
 async def allow(call: Call, request: n.Allow) -> n.Changed:
     network = await call.network()
-    entries = await _entries(network, request.rules)
+    entries = await read_entries(network, request.rules)
     _check(network, entries, network.amendments.restoring(entries))
     if request.scope == "folder":
         await _remember(call, entries, keep=True)
@@ -34,28 +37,29 @@ async def allow(call: Call, request: n.Allow) -> n.Changed:
     await network.amend(argument("rule", amend, entries))
     await network.deliver()
     notes = [note for entry in entries if isinstance(entry, str) for note in network.rules.presets[entry].notes]
-    return n.Changed(_describe(network), 0, notes + await asyncio.to_thread(planning.warnings, entries))
+    return n.Changed(describe(call, network), 0, notes + await asyncio.to_thread(planning.warnings, entries))
 
 
 async def revoke(call: Call, request: n.Rules) -> n.Changed:
     network = await call.network()
-    entries = await _entries(network, request.rules)
+    entries = await read_entries(network, request.rules)
     most, policy = MAX_BY_A_GUEST if call.principal.sandbox else MAX_ENTRIES, network.gate.policy
     amendments = argument("rule", partial(network.amendments.revoking, most=most), entries)
+    policy = replace(policy, allow=[*policy.allow, *map(rule_for, policy.linked)])
     idle = [entry for entry in entries if not any(map(policy.overlaps, network.rules.expand([entry])))]
     closed = await network.amend(amendments)
-    return n.Changed(_describe(network), closed, [f"{entry} was not allowed before either." for entry in idle])
+    return n.Changed(describe(call, network), closed, [f"{entry} was not allowed before either." for entry in idle])
 
 
 async def deny(call: Call, request: n.Rules) -> n.Changed:
     changed, network = await revoke(call, request), await call.network()
-    await _remember(call, await _entries(network, request.rules), keep=False)
+    await _remember(call, await read_entries(network, request.rules), keep=False)
     notes = [
         f"{entry} is in the settings, so later sandboxes get it again. Take it out of allow_net to stop that."
         for entry in network.amendments.revoked
         if entry in network.rules.settings.profile.allow_net and entry in map(parse_entry, request.rules)
     ]
-    return n.Changed(_describe(network), changed.closed, changed.notes + notes)
+    return n.Changed(describe(call, network), changed.closed, changed.notes + notes)
 
 
 async def lock(call: Call, request: m.Addressed) -> n.Changed:
@@ -65,18 +69,18 @@ async def lock(call: Call, request: m.Addressed) -> n.Changed:
         "framed": ["Outputs with scripts are held back from now on, since the browser could carry data out for them."],
         "trusted": ['With outputs = "trusted", an output can still send data out through your browser.'],
     }
-    return n.Changed(_describe(network), closed, notes.get(network.plan.settings.profile.outputs, []))
+    return n.Changed(describe(call, network), closed, notes.get(network.plan.settings.profile.outputs, []))
 
 
 async def ask(call: Call, request: n.Ask) -> n.Changed:
     network = await call.network()
-    (entry,) = await _entries(network, [request.rule])
+    (entry,) = await read_entries(network, [request.rule])
     _check(network, [entry], network.amendments)
     if network.is_decided(entry):
-        return n.Changed(_describe(network), 0, [f"{entry} is allowed already."])
+        return n.Changed(describe(call, network), 0, [f"{entry} is allowed already."])
     network.requests.file(entry, printable(request.reason, 200))
     note = f"To grant it, run in a terminal: {network.gate.policy.command('grant', entry)}"
-    return n.Changed(_describe(network), 0, [note])
+    return n.Changed(describe(call, network), 0, [note])
 
 
 async def grant(call: Call, request: n.Grant) -> n.Changed:
@@ -87,13 +91,13 @@ async def grant(call: Call, request: n.Grant) -> n.Changed:
     if not isinstance(entry, Rule):
         raise SandboxError("bad_request", f"{entry} takes many connections.", "Grant it for the sandbox instead.")
     network.requests.grant_once(entry)
-    return n.Changed(_describe(network), 0, [])
+    return n.Changed(describe(call, network), 0, [])
 
 
 async def reject(call: Call, request: n.Reject) -> n.Changed:
     network = await call.network()
     network.requests.reject(argument("rule", parse_entry, request.rule))
-    return n.Changed(_describe(network), 0, [])
+    return n.Changed(describe(call, network), 0, [])
 
 
 async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
@@ -111,7 +115,7 @@ async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
     return n.Grants(folder, [n.Granted(*row) for row in found if row[1] not in map(str, entries)])
 
 
-async def _entries(network: Network, written: Sequence[str]) -> list[Entry]:
+async def read_entries(network: Network, written: Sequence[str]) -> list[Entry]:
     entries = [argument("rule", parse_entry, text) for text in written]
     if any(isinstance(entry, str) and entry not in network.rules.presets for entry in entries):
         await network.read_again(entries)
@@ -139,13 +143,13 @@ async def _remember(call: Call, entries: Sequence[Entry], keep: bool) -> None:
 async def _follow_grants(call: Call, folder: str) -> None:
     """The folder's sandboxes on this gateway do so at once."""
     for network in [sandbox.network for sandbox in call.gateway.sandboxes.values() if sandbox.network.is_planned]:
-        if network.plan.workspace.path == folder:
+        if network.plan.workspace.path == folder and not network.heritage:
             await network.read_again()
             network.enforce()
             await network.deliver()
 
 
-def _describe(network: Network) -> n.NetStatus:
+def describe(call: Call, network: Network) -> n.NetStatus:
     def texts(entries: Sequence[Entry]) -> list[str]:
         return list(map(str, entries))
 
@@ -164,7 +168,7 @@ def _describe(network: Network) -> n.NetStatus:
             list(dict.fromkeys(r for secret in network.gate.vault.secrets.values() for r in secret.scope.hosts))
         ),
         denied=texts(settings.profile.deny_net),
-        revoked=texts(amendments.revoked),
+        revoked=texts(network.revoked),
         ceilings=list(map(texts, settings.net_ceilings)),
         proxy=str(rules.upstream.endpoint) if rules.upstream else None,
         open=[n.Open(host, count) for host, count in sorted(connections.items())],
@@ -172,4 +176,25 @@ def _describe(network: Network) -> n.NetStatus:
             n.Waiting(rule=str(entry), reason=waiting.reason, expires=waiting.expires, held=waiting.held)
             for entry, waiting in network.requests.waiting.items()
         ],
+        parent=parent.identity.name if (parent := family.parent_of(call.sandbox)) else None,
+        links=_links(call),
     )
+
+
+def _links(call: Call) -> list[n.Linked]:
+    def is_known(tie: Tie) -> bool:
+        is_kin = family.root_of(tie.source) is family.root_of(call.sandbox)
+        return is_kin or not authorize(call.principal, NET_STATUS, tie.source.target)
+
+    return [
+        n.Linked(
+            source=tie.source.identity.name if is_known(tie) else None,
+            target=tie.target.identity.name,
+            host=str(tie.endpoint.host),
+            port=tie.port,
+            by=by,
+            blocked=tie.source.network.gate.policy.check_name(tie.endpoint) is not None,
+        )
+        for tie, by in call.gateway.links.all().items()
+        if call.sandbox in (tie.source, tie.target)
+    ]

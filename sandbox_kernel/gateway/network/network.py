@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from ...errors import SandboxError
 from ...hostfs import net_rules
 from ...hostfs.net_log import NetLog
 from ...policy.amendments import Amendments
-from ...policy.hosts import Host, parse_endpoint, parse_host
+from ...policy.hosts import Endpoint, Host, parse_endpoint, parse_host
 from ...policy.rules import Entry
 from ...wire import records
 from ...wire.aio import Channel, Duplex
@@ -26,6 +26,8 @@ from ..link import Link
 from ..planning import NetworkPlan, Plan, Stamps, stamps
 from ..relay import Relay
 from .delivery import Delivery, Parcel
+from .heritage import Heritage
+from .inlet import Inlet
 from .journal import Journal
 from .lines import Lines
 from .requests import Requests
@@ -55,6 +57,14 @@ class Network:
         self.witness = Witness(relay, self.journal, self.requests)
         self.gate = Gate(Dialer(), self.witness)
         self.is_planned = False
+        self.heritage: Heritage | None = None
+        """A child's. It then reads no settings itself."""
+        self.heirs: list[Network] = []
+        self.inlet = Inlet()
+        self.after_change: Callable[[], int] = lambda: 0
+        """Returns how many connections of other sandboxes the change has closed."""
+        self._peers: Mapping[Endpoint, Inlet] = {}
+        self._passing_on: asyncio.Task[None] | None = None
         self._relay, self._lines = relay, Lines()
         self._delivery: Delivery | None = None
         self._stamps: Stamps = []
@@ -65,6 +75,11 @@ class Network:
     def notes(self) -> list[str]:
         of_presets = (note for preset in self.rules.in_use(self.amendments) for note in preset.notes)
         return [*of_presets, *self._trouble, *(self._delivery.notes if self._delivery else ())]
+
+    @property
+    def revoked(self) -> list[Entry]:
+        """Here, or in an ancestor."""
+        return list(dict.fromkeys((*(self.heritage.parent.revoked if self.heritage else ()), *self.amendments.revoked)))
 
     async def adopt(self, plan: Plan) -> None:
         """Call it for each new plan, before its box runs anything."""
@@ -80,14 +95,15 @@ class Network:
                         "This kernel gave up some or all of its network earlier. See `%sandbox net status`."
                     )
             rules = plan.network
-            if any(isinstance(entry, str) and entry not in rules.presets for entry in self._amended()):
-                rules = await to_completion(plan.network_source.read, plan.settings, self._amended())
+            named = [*self._amended(), *(self.rules.presets if self.is_planned else ())]  # a child may name these
+            if not self.heritage and any(isinstance(entry, str) and entry not in rules.presets for entry in named):
+                rules = await to_completion(plan.network_source.read, plan.settings, named)
             self.plan, self.rules, self._stamps, self._trouble = plan, rules, plan.network_stamps, []
             self.journal.folder, self.is_planned = plan.workspace.path, True
             self.enforce()
 
     async def attach(self, link: Link) -> None:
-        self._delivery = Delivery(link)
+        self._delivery, self.inlet.link = Delivery(link), link
         link.tasks.spawn(self._watch())
         await self.deliver()
 
@@ -97,17 +113,25 @@ class Network:
 
     async def catch_up(self) -> None:
         """With the settings as they now stand."""
-        if stamps(self.plan.network_source.caller) != self._stamps:
+        if self.heritage:
+            await self.heritage.parent.catch_up()
+        elif stamps(self.plan.network_source.caller) != self._stamps:
             await self._follow_settings()
 
     async def before_use(self) -> None:
         """Call it before a cell or a command."""
         await self.catch_up()
+        if self._passing_on and not self._passing_on.done():
+            await asyncio.wait([self._passing_on])
         if self._delivery:
             await self._delivery.arrived()
 
     async def read_again(self, presets: Iterable[Entry] = ()) -> None:
         """For the folder's grants, or for presets that are about to be named."""
+        if self.heritage:
+            await self.heritage.parent.read_again(presets)
+            self.rules = self.heritage.rules()
+            return
         async with self._reading:
             wanted = (*self.rules.presets, *presets)
             self.rules = await to_completion(self.plan.network_source.read, self.rules.settings, wanted)
@@ -124,18 +148,38 @@ class Network:
         return closed
 
     def enforce(self) -> int:
+        """For its descendants and its links too, with nothing waited for in between."""
+        return self._enforce_downwards() + self.after_change()
+
+    def relink(self, peers: Mapping[Endpoint, Inlet]) -> int:
+        """Returns how many connections it closed."""
+        if peers == self._peers:
+            return 0
+        self._peers, self.gate.peers = peers, {endpoint: inlet.connect for endpoint, inlet in peers.items()}
+        self.gate.policy = self.witness.policy = replace(self.gate.policy, linked=frozenset(peers))
+        return self.gate.enforce()
+
+    def _enforce_downwards(self) -> int:
+        above = self.heritage.parent.gate if self.heritage else None
+        if self.heritage and above:
+            self.rules = self.heritage.rules()
+            self.amendments = replace(self.amendments, locked=self.amendments.locked or above.policy.locked)
         gate, profile = self.gate, self.rules.settings.profile
-        secrets: Mapping[str, Secret | None] = {**self._from_settings(), **self.own_secrets}
+        given = self.heritage.secrets() if self.heritage else self._from_settings()
+        secrets: Mapping[str, Secret | None] = {**given, **self.own_secrets}
         gate.vault.hold({name: secret for name, secret in secrets.items() if secret})
-        gate.vault.credentials = [c for preset in self.rules.in_use(self.amendments) for c in preset.credentials]
+        logins = (login for preset in self.rules.in_use(self.amendments) for login in preset.credentials)
+        gate.vault.credentials = [login for login in logins if not above or login in above.vault.credentials]
         hosts = (rule for secret in gate.vault.secrets.values() for rule in secret.scope.hosts)
-        gate.policy = self.witness.policy = self.rules.policy(self.amendments, hosts, self._name)
+        policy = self.rules.policy(self.amendments, hosts, self._name)
+        policy = replace(policy, parent=above.policy if above else None, linked=frozenset(self._peers))
+        gate.policy = self.witness.policy = policy
         gate.roots, gate.mirror_roots = self.rules.roots, self.rules.mirror_roots
         gate.inspects_all = profile.inspect_tls
         self.witness.hold_seconds = profile.ask_timeout if profile.on_deny == "ask" else 0
         self.requests.settle(self.is_decided)
         self._relay.screen.follow(gate.policy)
-        return gate.enforce()
+        return gate.enforce() + sum(heir._enforce_downwards() for heir in self.heirs if heir.is_planned)
 
     def is_decided(self, entry: Entry) -> bool:
         """Whether the rules allow it already, or rule it out."""
@@ -145,8 +189,21 @@ class Network:
         return policy.includes(entry) or policy.check_rule(entry) is not None
 
     async def deliver(self) -> None:
+        self._pass_on()
+        await self._send()
+
+    def _pass_on(self) -> None:
+        """Not waited for, or a child could hold its parent up."""
+        for heir in self.heirs:
+            if (link := heir.inlet.link) and link.alive:
+                heir._passing_on = link.tasks.spawn(heir._send())
+            heir._pass_on()
+
+    async def _send(self) -> None:
         if self._delivery:
-            await self._delivery.send(self._parcel())
+            parcel = self._parcel()
+            self.inlet.tunnels = {*self.inlet.tunnels, *(port for port, _ in parcel.tunnels)}
+            await self._delivery.send(parcel)
 
     def _parcel(self) -> Parcel:
         assert self.gate.authority
@@ -206,6 +263,9 @@ class Network:
 
     async def _follow_settings(self) -> None:
         """A file that cannot be used leaves the rules as they were. It may be half written."""
+        if self.heritage:
+            await self.heritage.parent.catch_up()
+            return
         async with self._reading:
             source = self.plan.network_source
             if (now := await asyncio.to_thread(stamps, source.caller)) == self._stamps:

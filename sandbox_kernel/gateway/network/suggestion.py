@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ...api.network import LogEntry, Suggestion
 from ...policy.hosts import parse_endpoint
+from ...policy.links import is_link
 from ...policy.network import entry_for
 from .journal import OTHERS
 
@@ -12,7 +13,7 @@ from .journal import OTHERS
 def suggest(entries: Sequence[LogEntry]) -> Suggestion:
     """What was refused is listed but left off: the code chose those names."""
     named = [entry for entry in entries if entry.host != OTHERS and not entry.host.startswith("-")]
-    used = [entry for entry in named if entry.decision == "allowed" and entry.count]
+    used = [entry for entry in named if entry.decision == "allowed" and entry.count and not is_link(entry.host)]
     allowed = sorted({entry.reason if entry.reason.startswith("@") else _rule(entry) for entry in used})
     refused = (entry for entry in named if entry.decision == "blocked" and entry.reason == "not_allowed")
     blocked = sorted(set(map(_rule, refused)) - set(map(_rule, used)))

@@ -8,6 +8,7 @@ from ...api.network import Decision
 from ...egress.gate import Tally
 from ...errors import SandboxError
 from ...policy.hosts import Endpoint, format_host
+from ...policy.links import is_link
 from ...policy.network import Denial, NetworkPolicy, entry_for
 from ...policy.rules import WEB_PORTS
 from ...text import printable
@@ -111,7 +112,8 @@ class Witness:
 
     def opened(self, endpoint: Endpoint) -> None:
         rule = next((rule for rule in self.policy.allow if rule.allows(endpoint)), None)
-        self._count(format_host(endpoint.host), endpoint.port, "allowed", str(rule.preset or rule) if rule else "once")
+        reason = "link" if is_link(endpoint.host) else str(rule.preset or rule) if rule else "once"
+        self._count(format_host(endpoint.host), endpoint.port, "allowed", reason)
 
     def tally(self, endpoint: Endpoint) -> Tally:
         return self._journal.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")

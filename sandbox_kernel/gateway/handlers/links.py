@@ -1,0 +1,57 @@
+"""Linking and unlinking sandboxes."""
+
+from dataclasses import replace
+
+from ...api import network as n
+from ...api import operations as ops
+from ...errors import SandboxError
+from ...policy.access import authorize
+from ...text import quoted
+from ..links import Tie
+from ..sandbox import Sandbox
+from . import network
+from .call import Call, pair
+
+
+async def link(call: Call, request: n.MakeLink) -> n.Changed:
+    own = await call.network()
+    tie = Tie(call.sandbox, await _target(call, request.target), request.port)
+    denial = replace(own.gate.policy, linked=[tie.endpoint]).check_name(tie.endpoint)
+    if denial:
+        raise SandboxError(denial.reason, f"The link could not be used: {denial.message}.", denial.hint)
+    call.gateway.links.add(tie)
+    _record(call, tie, removed=False)
+    note = f"{call.sandbox.identity.name} reaches {tie.target.identity.name} at {tie.endpoint}."
+    return n.Changed(network.describe(call, own), 0, [note])
+
+
+async def unlink(call: Call, request: n.Unlink) -> n.Changed:
+    own, target = await call.network(), await _target(call, request.target)
+    gone, closed = call.gateway.links.remove(call.sandbox, target, request.port)
+    if not gone:
+        port = f" on port {request.port}" if request.port else ""
+        message = f"You have not linked {call.sandbox.identity.name} to {target.identity.name}{port}."
+        hint = "`jupyter sandbox net status` lists the links. A family's are the `ports` of its `spawn` table."
+        raise SandboxError("no_such_link", message, hint)
+    for tie in gone:
+        _record(call, tie, removed=True)
+    return n.Changed(network.describe(call, own), closed, [])
+
+
+async def _target(call: Call, reference: str) -> Sandbox:
+    target = call.gateway.find(reference)
+    if target is None or authorize(call.principal, ops.NET_LINK, target.target):
+        hint = "`jupyter sandbox list` shows the running ones. Both must come from one Python environment."
+        raise SandboxError("not_found", f"There is no sandbox {quoted(reference)} to link to.", hint)
+    await replace(call, addressed=target).network()
+    return target
+
+
+def _record(call: Call, tie: Tie, removed: bool) -> None:
+    """The target's own code can read its events, so they do not say who the source is."""
+    details = {"by": call.principal.label, "target": tie.target.identity.name, "port": tie.port, "removed": removed}
+    tie.source.record("linked", **details)
+    tie.target.record("linked", **details)
+
+
+HANDLERS = [pair(ops.NET_LINK, link), pair(ops.NET_UNLINK, unlink)]

@@ -1,0 +1,61 @@
+"""The way into a sandbox, for those that are linked to it."""
+
+import asyncio
+from collections.abc import Collection
+
+from ...egress.errors import Unreachable
+from ...egress.gate import MAX_CONNECTIONS
+from ...errors import SandboxError
+from ...policy.hosts import Endpoint
+from ...wire import records
+from ...wire.aio import Channel, Duplex
+from ..link import Link
+
+_PATIENCE = 3
+"""For a server that has only just been started."""
+
+
+class _Visit:
+    def __init__(self, channel: Channel, visits: set[object]) -> None:
+        self.read, self.write, self.end = channel.read, channel.write, channel.end
+        self._channel, self._visits = channel, visits
+
+    def close(self) -> None:
+        self._visits.discard(self)
+        self._channel.close()
+
+    abort = close
+
+
+class Inlet:
+    """It leads to whichever box the sandbox has, and starts none: a server would not come back with it."""
+
+    def __init__(self) -> None:
+        self.link: Link | None = None
+        self.tunnels: Collection[int] = ()
+        """Ports of its loopback that lead out to mirrors."""
+        self._visits: set[object] = set()
+
+    def is_a_way_out(self, port: int) -> bool:
+        """Through such a port, the visitor would get this sandbox's network."""
+        return port == records.PROXY_PORT or port in self.tunnels
+
+    async def connect(self, endpoint: Endpoint) -> Duplex:
+        if self.is_a_way_out(endpoint.port):
+            raise Unreachable(f"{endpoint} is that sandbox's own way out, which no link leads to")
+        if not (self.link and self.link.alive):
+            raise Unreachable(f"{endpoint} could not be reached: that sandbox is not running")
+        if len(self._visits) >= MAX_CONNECTIONS:
+            raise Unreachable(f"{endpoint} could not be reached: {MAX_CONNECTIONS} connections lead there already")
+        self._visits.add(place := object())
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                visit = _Visit(await self.link.connect(endpoint.port), self._visits)
+        except TimeoutError:
+            raise Unreachable(f"{endpoint} could not be reached: nothing listens on 127.0.0.1 there") from None
+        except SandboxError:
+            raise Unreachable(f"{endpoint} could not be reached: that sandbox did not take the connection") from None
+        finally:
+            self._visits.discard(place)
+        self._visits.add(visit)
+        return visit
