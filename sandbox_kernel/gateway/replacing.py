@@ -58,7 +58,7 @@ async def now(sandbox: Sandbox, change: Change, progress: Progress, tasks: Tasks
 
     async def work() -> SandboxError | None:
         with sandbox.relay.holding():
-            return await _attempt(sandbox, change, progress)
+            return await _attempt(sandbox, change, progress, is_urgent=True)
 
     if failure := await asyncio.shield(tasks.spawn(work())):
         raise failure
@@ -81,7 +81,7 @@ def after_cell(sandbox: Sandbox, change: Change, tasks: Tasks) -> None:
                     await ending.reached.wait()
                 await asyncio.sleep(0 if ending and ending.messages else _REPLY_GRACE)
                 if sandbox.layer is layer:  # or else the user has replaced it meanwhile
-                    failure = await _attempt(sandbox, change, relay.notify)
+                    failure = await _attempt(sandbox, change, relay.notify, is_urgent=False)
             finally:
                 sandbox.is_change_pending = False
                 if sandbox.state != "destroyed":
@@ -92,9 +92,12 @@ def after_cell(sandbox: Sandbox, change: Change, tasks: Tasks) -> None:
     tasks.spawn(work())
 
 
-async def _attempt(sandbox: Sandbox, change: Change, progress: Progress) -> SandboxError | None:
+async def _attempt(sandbox: Sandbox, change: Change, progress: Progress, is_urgent: bool) -> SandboxError | None:
     async def work() -> None:
+        if is_urgent:
+            sandbox.giving_way.set()
         async with sandbox.saving, sandbox.changing:
+            sandbox.giving_way.clear()
             await _Replacement(sandbox, change, progress).run()
 
     try:

@@ -86,6 +86,8 @@ class Sandbox:
         self.storage, self.checkpoints = storage, Checkpoints(self)
         self.saving = asyncio.Lock()
         """Held while the layer is read, or replaced. Take it before `changing`."""
+        self.giving_way = asyncio.Event()
+        """Set while the user waits for that, so that no save of a guest's can keep a reset out."""
         self.is_change_pending = False
         self.syncs: dict[str, Sync] = {}
         """By their targets."""

@@ -11,7 +11,9 @@ from ..api.operation import Operation
 from . import descriptions
 from .toolsets import tool_name
 
-_ONLY_ADD = frozenset({"create", "extend", "mkdir", "git-clone", "git-commit", "net-request", "snapshot-save", "clone"})
+_ONLY_ADD = frozenset(
+    {"create", "extend", "mkdir", "git-clone", "git-commit", "net-request", "snapshot-save", "clone", "spawn"}
+)
 _RUN_THINGS = frozenset({"exec", "run-code", "bg", "install", "git-clone", "git-pull", "git-push"})
 # Patterns are Python's, which a client may not be able to read. The gateway checks all of these anyway.
 _NOISE = frozenset({"pattern", "title", "maxLength", "description", "additionalProperties"})
@@ -37,7 +39,7 @@ def _schema(operation: Operation[Any, Any]) -> dict[str, Any]:
     (top,), definitions = msgspec.json.schema_components([request], ref_template="{name}")
     whole, texts = definitions[top["$ref"]], explanations(request)
     others = "image", "folder" if issubclass(request, m.Lasting) else "profile"
-    hidden = m.NOT_FOR_AGENTS if request is m.Create else others
+    hidden = m.NOT_FOR_AGENTS if request is m.Create else () if operation.name == "spawn" else others
     properties = {}
     for field in fields(request):
         if field.name not in hidden:

@@ -15,10 +15,11 @@ GUESTS = """
 status reset  exec run-code terminate history bg ps logs kill  ls read write mkdir mv rm diff
 install env-set env-unset env-list git-clone git-checkout git-pull git-commit git-push
 net-status net-log net-request net-revoke net-lock secrets-list  stats health events
-snapshot-save snapshot-restore snapshot-list snapshot-delete undo
+snapshot-save snapshot-restore snapshot-list snapshot-delete undo  spawn children destroy
 """
-AGENTS = GUESTS + "create list extend destroy  upload download sync-start sync-stop sync-list  usage info clone "
+AGENTS = GUESTS + "create list extend  upload download sync-start sync-stop sync-list  usage info clone "
 USERS = AGENTS + "share unshare apply discard mount secrets-unset net-allow net-deny net-grant net-grants net-reject "
+USERS += "net-link net-unlink "
 USERS += "net-suggest snapshot-export snapshot-import volume-create volume-list volume-delete prune "
 EXPECTED = {
     "sandboxed magic": GUESTS,

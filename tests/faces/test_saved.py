@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -344,3 +345,15 @@ def test_root_saves_no_file_that_its_guest_cannot_read(world):
         box.snapshot_save("readable", workspace=True)
         theirs.chmod(0o600)
         assert (box.exec("cat theirs").exit_code, refusal(box.clone).reason) == (1, "permission_denied")
+
+
+@slow
+def test_a_guests_endless_save_gives_way_to_a_reset(world):
+    world.configure(disk="900GiB")
+    with Sandbox.create() as box, ThreadPoolExecutor() as threads:
+        sh(box, "truncate -s 800G ~/holes")
+        saving = threads.submit(box.run_code, "%sandbox snapshot save endless", timeout=None)
+        eventually(lambda: list(world.state.glob("snapshots/drafts/*/*")), 60)
+        box.reset()
+        wait([saving])
+        assert (Sandbox.snapshot_list(), sh(box, "echo ~/h*")) == ([], "/sandbox/home/h*\n")

@@ -8,6 +8,7 @@ import pytest
 
 from sandbox_kernel import Sandbox
 from tests.support.saved import files_in, refusal
+from tests.support.waiting import eventually
 
 MADE = """
 import collections, dataclasses, enum, sys, threading, xml.dom.minidom
@@ -173,3 +174,18 @@ def test_the_sample_of_saved_variables_loads(world):
         assert (lost, box.run_code("rows, alias is rows, math.floor(1.5)").text) == ("['lock']", "([1, 2], True, 1)")
         if sys.version_info[:2] == (3, 11):  # a function is bytecode, which is why a snapshot keeps to its Python
             assert box.run_code("rows.append(3); Counter().count()").text == "3"
+
+
+@pytest.mark.slow
+def test_an_interrupt_during_a_checkpoint_keeps_the_cell_from_running(world):
+    world.configure(checkpoints=1)
+    kernel = world.kernel()
+    kernel.ok(
+        "import os, time\nclass Slow:\n def __reduce__(self):\n"
+        "  if not os.path.exists('saving'): open('saving', 'w').close(); time.sleep(600)\n  return int, ()\nslow = Slow()"
+    )
+    request = kernel.client.execute("ran = True")
+    eventually((world.workspace / "saving").exists, 60)
+    kernel.manager.interrupt_kernel()
+    assert "interrupted" in kernel.reply_to(request)["evalue"]
+    assert kernel.value("'ran' in dir(), 'slow' in dir()") == (False, True)

@@ -21,6 +21,7 @@ install env-set env-unset env-list git-clone git-checkout git-pull git-commit gi
 net-status net-log net-request net-revoke net-lock secrets-list
 stats health events
 snapshot-save snapshot-restore snapshot-list snapshot-delete undo
+spawn children
 """
 AGENT_ROWS = "ping variables create list extend destroy upload download sync-start sync-stop sync-list usage info"
 AGENT_ROWS += " all-events clone"

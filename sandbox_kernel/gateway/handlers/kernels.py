@@ -37,6 +37,7 @@ async def send_signal(call: Call, request: m.SignalKernel) -> m.Nothing:
     """Does nothing if no kernel is up. A kill takes effect even if the guest's agent ignores it."""
     kernel = call.sandbox.relay.kernel
     if kernel and (kernel.ready.is_set() or request.signal != signal.SIGINT):
+        call.sandbox.checkpoints.interrupted.set()
         kernel.killed |= request.signal == signal.SIGKILL
         try:
             async with asyncio.timeout(_KILL_GRACE):

@@ -52,19 +52,12 @@ async def take(
         else:
             await sandbox.interpreters.run(link, plan, True, code, outcome, asyncio.Event())
 
-    async def work(dump: str | None) -> Record:
-        async with sandbox.saving:
-            if sandbox.link is not link:
-                raise link.lost()
-            is_users, agent = call.principal.role is Role.USER, sandbox.identity.agent
-            return await saving.save(
-                sandbox, link, plan, saving.Order(name, use, dump, workspace, None, is_users, agent)
-            )
-
     async with contextlib.AsyncExitStack() as stack:
         if with_variables and not dump:
             dump = await stack.enter_async_context(variables.dumped(run, GuestFiles(link, plan)))
-        return await sandbox.unless_destroyed(work(dump if with_variables else None))
+        is_users, dump = call.principal.role is Role.USER, dump if with_variables else None
+        order = saving.Order(name, use, dump, workspace, None, is_users, sandbox.identity.agent)
+        return await sandbox.unless_destroyed(saving.save(sandbox, link, plan, order))
 
 
 async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:

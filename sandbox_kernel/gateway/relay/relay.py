@@ -30,6 +30,7 @@ class Relay:
     """One for each sandbox. It outlives kernels and boxes, and holds shell requests while there is none."""
 
     before_cell: Callable[[], Awaitable[None]]
+    """If it raises, that is the cell's error."""
     after_cell: Callable[[CellSummary], Awaitable[None]]
     """The cell's end waits for it, so that its notices go under that cell."""
     on_executed: Callable[..., None] = staticmethod(lambda **details: None)
@@ -232,7 +233,14 @@ class Relay:
                     self.last_used = time.time()
                     if self.turn:
                         self.turn.is_aside = request.header["msg_id"] in self._listeners
-                    await self.before_cell()
+                    try:
+                        await self.before_cell()
+                    except SandboxError as error:
+                        if self._cells.running is request:
+                            self.screen.note_request(request)
+                            await self._fail(request, str(error))
+                    if self._cells.running is not request:
+                        continue
                     # Aborting is ours to do. A kernel that did it too could take the next cell for a queued one.
                     request = request.rewritten({**request.content, "stop_on_error": False})
                 self.screen.note_request(request)

@@ -1,5 +1,6 @@
 """What `undo` goes back to: a nameless snapshot from before each of the latest cells."""
 
+import asyncio
 import contextlib
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -16,6 +17,7 @@ from ...hostfs.transaction import Saved, Transaction
 from ..files.guest import GuestFiles
 from ..planning import Plan
 from ..relay import Turn
+from ..tasks import Interrupted, unless
 from . import saving, variables
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Checkpoints:
         self._sandbox = sandbox
         self._all: list[Checkpoint] = []
         self._dropped = 0
+        self.interrupted = asyncio.Event()
 
     def earlier(self) -> list[Checkpoint]:
         """Oldest first, without the one before the cell that is running."""
@@ -47,28 +50,31 @@ class Checkpoints:
         return [point for point in self._all if point.turn is not self._sandbox.relay.turn][-most:] if most else []
 
     async def take(self, turn: Turn) -> None:
-        """A failure is told, and the cell runs even so."""
+        """A failure is told, and the cell runs even so. An interrupt is raised, since it was meant for the cell."""
         sandbox, link, plan = self._sandbox, self._sandbox.link, self._sandbox.plan
         if not (link and plan and plan.settings.profile.checkpoints and sandbox.notebook):
             return
         record = changed = None
+        self.interrupted.clear()
         try:
             async with contextlib.AsyncExitStack() as stack:
                 dump = None
                 if plan.kernel.is_ipython:
                     writing = variables.dumped(sandbox.notebook.run_first, GuestFiles(link, plan))
                     dump = await stack.enter_async_context(writing)
-                await stack.enter_async_context(sandbox.saving)
-                if not link.alive:
-                    return
                 changed = await to_completion(_pending, plan) if plan.workspace.mode == "review" else None
                 ways = {str(folder) for path in changed or () for folder in PurePosixPath(path).parents}
-                order = saving.Order(
-                    None, sandbox.storage.use(_PURPOSE), dump, bool(changed), changed and changed | ways
-                )
-                record = await saving.save(sandbox, link, plan, order)
-        except SandboxError as error:
-            sandbox.relay.notify(f"This cell cannot be undone. {error.message} {error.hint}")
+                only = changed and changed | ways
+                order = saving.Order(None, sandbox.storage.use(_PURPOSE), dump, bool(changed), only)
+                record = await unless(saving.save(sandbox, link, plan, order), self.interrupted.wait())
+        except (SandboxError, Interrupted) as error:
+            if self.interrupted.is_set():
+                raise SandboxError(
+                    "interrupted", "It was interrupted during its checkpoint, and did not run."
+                ) from None
+            if sandbox.relay.turn is not turn:
+                return
+            sandbox.relay.notify(f"This cell cannot be undone. {error}".replace("\n", " "))
         self._all.append(Checkpoint(turn, record, changed))
         await self._drop(self._all[: -plan.settings.profile.checkpoints - 1], now=record is None)
 

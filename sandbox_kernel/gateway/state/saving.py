@@ -27,6 +27,7 @@ from ...wire import records
 from ..files.guest import GuestFiles
 from ..link import Link
 from ..planning import Plan
+from ..tasks import Interrupted, unless
 from . import far, fitness, room
 from .storage import Layer
 
@@ -63,7 +64,17 @@ class Order:
 
 
 async def save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Record:
-    """Hold the sandbox's `saving` lock meanwhile."""
+    async with sandbox.saving:
+        if sandbox.link is not link:
+            raise link.lost()
+        work = _save(sandbox, link, plan, order)
+        try:
+            return await (work if order.is_users else unless(work, sandbox.giving_way.wait()))
+        except Interrupted:
+            raise SandboxError("sandbox_busy", "The save gave way to a reset or a restore.", "Try again.") from None
+
+
+async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Record:
     storage, layer, depot = sandbox.storage, sandbox.layer, sandbox.storage.depot
     folder, image = plan.workspace.path, plan.settings.profile.image
     if order.name:
