@@ -48,6 +48,9 @@ class NetworkPolicy:
             return None if endpoint in self.linked else self._not_linked(endpoint)
         if self.parent and (denial := self.parent.check_name(endpoint)):
             message = f"{endpoint} is outside the network of the parent, {self.parent.sandbox}"
+            mirror = next((rule for rule in _allowing(self.allow, endpoint) if rule.preset), None)
+            if mirror and denial.reason in ("not_allowed", "localhost", "above_parent"):
+                return Denial("above_parent", message, f"Allow {mirror.preset} for the parent first.")
             return Denial("above_parent", message, denial.hint) if denial.reason == "not_allowed" else denial
         if not all(_allowing(ceiling, endpoint) for ceiling in self.ceilings):
             return Denial(

@@ -10,7 +10,7 @@ from sandbox_kernel.policy import links, spawn
 from sandbox_kernel.policy.access import Principal, Role, Target, authorize
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
-from sandbox_kernel.policy.rules import parse_entry
+from sandbox_kernel.policy.rules import Rule, parse_entry
 from sandbox_kernel.policy.spawn import Size, SpawnPolicy, Wish
 
 MIB = 1 << 20
@@ -84,6 +84,13 @@ def test_a_child_is_within_every_ancestor():
         "private_address",
         None,
     )
+
+
+def test_a_mirror_on_this_machine_is_refused_by_its_presets_name():
+    mirror = NetworkPolicy(allow=[Rule("localhost", 8080, mirror=True, preset="@pip")])
+    denial = replace(mirror, parent=policy()).check_name(Endpoint("localhost", 8080))
+    assert (denial.reason, "@pip" in denial.hint) == ("above_parent", True)
+    assert verdict(replace(mirror, parent=mirror), "localhost:8080") == "ok"
 
 
 def test_only_a_link_opens_a_sandboxs_name_and_deny_rules_close_it():
