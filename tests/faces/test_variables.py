@@ -182,7 +182,8 @@ def test_an_interrupt_during_a_checkpoint_keeps_the_cell_from_running(world):
     kernel = world.kernel()
     kernel.ok(
         "import os, time\nclass Slow:\n def __reduce__(self):\n"
-        "  if not os.path.exists('saving'): open('saving', 'w').close(); time.sleep(600)\n  return int, ()\nslow = Slow()"
+        "  if not os.path.exists('saving'): open('saving', 'w').close(); time.sleep(600)\n"
+        "  return int, ()\nslow = Slow()"
     )
     request = kernel.client.execute("ran = True")
     eventually((world.workspace / "saving").exists, 60)

@@ -47,7 +47,7 @@ def test_guest_code_imports_only_the_standard_library_and_itself(path):
             fine = is_delivered(node, package)
         else:
             names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-            available = sys.stdlib_module_names | ({"IPython"} if in_function else set())
+            available = sys.stdlib_module_names | ({"IPython", "packaging"} if in_function else set())  # ipykernel's
             fine = all(name.partition(".")[0] in available for name in names)
         if not fine:
             foreign.append(ast.unparse(node))
