@@ -26,7 +26,7 @@ from .tasks import Tasks
 
 _REPLY_GRACE = 0.1
 _KEPT_AS_IT_WAS = (
-    "Another notebook is using this folder's kept packages, so they stay as they are. "
+    "Another notebook has been using this folder's kept packages, so they stay as they are. "
     "What this sandbox has from now on ends with it."
 )
 
@@ -46,6 +46,8 @@ class Change:
     workspace: bool = False
     wipe: bool = False
     """The old box then ends first."""
+    undoes_since: float | None = None
+    """For an undo, which must not take with it what another sandbox has put in the same volume."""
     then: Callable[[Plan], Awaitable[None]] | None = None
     """Called once it has happened, and before the next cell."""
     saved: str | None = None
@@ -128,7 +130,7 @@ class _Replacement:
             undo.push_async_callback(to_completion, sandbox.storage.detach_others, earlier.volumes)
             started = await self._box(earlier, plan, layer, undo)
             launch = await self._kernel(started, plan, layer, undo)
-            is_as_asked = await to_completion(sandbox.storage.adopt, layer)
+            is_as_asked = await to_completion(sandbox.storage.adopt, layer, self.change.undoes_since)
             undo.pop_all()
         await self._finish(started, plan, launch)
         for note in () if is_as_asked else [_KEPT_AS_IT_WAS]:

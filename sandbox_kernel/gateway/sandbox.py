@@ -174,7 +174,7 @@ class Sandbox:
         await self.patrol.restore_protection()
         await self.twoway.sync()
         await self.network.before_use()
-        if (turn := self.relay.turn) and not (turn.is_aside or turn.is_silent):
+        if (turn := self.relay.turn) and not (turn.is_aside or turn.is_silent or turn.is_undo):
             await self.checkpoints.take(turn)
 
     async def _after_cell(self, cell: CellSummary) -> None:
@@ -208,6 +208,11 @@ class Sandbox:
                 plan.close()
                 raise
             self.plan = plan
+            if self.storage.is_outdated:
+                self.patrol.report(
+                    "`keep`, and a volume at /sandbox, count from when a sandbox is created. Shut the kernel down "
+                    "and start it again for that change to hold. A snapshot can carry over what is installed now."
+                )
             if earlier:
                 earlier.close()
             if not (self.link and self.link.alive and earlier and earlier.box == plan.box):

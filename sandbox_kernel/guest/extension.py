@@ -7,7 +7,6 @@ import importlib
 import json
 import os
 import socket
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +16,6 @@ from ..text import printable
 from ..wire import records
 from . import collector
 from .variables import Variables
-
-FIRST_PATH = list(sys.path)
 
 
 def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
@@ -118,6 +115,7 @@ def _grammar() -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
+    importlib.import_module(f"{__package__}.outset")  # before any code has run
     collector.release()
     SandboxMagic(call_from_cell, _grammar, is_guest=True).register(shell)
     shell.events.register("pre_run_cell", Variables().refresh)

@@ -20,7 +20,7 @@ import warnings
 from typing import IO, Any, ClassVar
 
 from ..wire import records
-from . import salvage
+from . import outset, salvage
 
 FORMAT = 1
 
@@ -53,6 +53,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         """A notebook's function must see the notebook's variables as they are later, and not a copy of some."""
+        if type(value).__name__ == "memmap" and getattr(value, "filename", None):
+            raise pickle.PicklingError("it is, or holds, a mapped file, and a copy would no longer write to that")
         reduced = super().reducer_override(value)
         is_ours = isinstance(value, types.FunctionType) and value.__globals__ is live_namespace()
         if not is_ours or reduced is NotImplemented:
@@ -99,6 +101,9 @@ def load() -> dict[str, str]:
             if head["format"] > FORMAT:
                 return dict.fromkeys(head["saved"], "a newer sandbox-kernel saved it")
             sys.path += [entry for entry in head["path"] if entry not in sys.path]
+            os.environ.update(head.get("env", {}))
+            with contextlib.suppress(OSError):
+                os.chdir(head.get("folder", "."))
             found, lost = salvage.load(file)
             for name in head["modules"]:
                 with contextlib.suppress(Exception):
@@ -106,7 +111,17 @@ def load() -> dict[str, str]:
     except FileNotFoundError:
         return {}
     os.unlink(records.SAVED_VARIABLES)
-    _shell().user_ns.update(found)
+    shell = _shell()
+    shell.user_ns.update(found)
+
+    def reveal() -> None:
+        """IPython hides whatever is there when it has started."""
+        shell.events.unregister("pre_execute", reveal)
+        for name in names:
+            shell.user_ns_hidden.pop(name, None)
+
+    names = list(found)
+    shell.events.register("pre_execute", reveal)
     return {**head["unsaved"], **lost}
 
 
@@ -118,7 +133,9 @@ def _write(file: IO[bytes], found: dict[str, Any], unsaved: dict[str, str]) -> N
         "saved": [name[:200] for name in found][:_MAX_NAMED],
         "unsaved": {name[:200]: why for name, why in list(unsaved.items())[:_MAX_NAMED]},
         "modules": [name for name in list(sys.modules) if name.startswith(packages) and "._" not in name],
-        "path": [entry for entry in sys.path if isinstance(entry, str) and entry not in _first_path()],
+        "path": [entry for entry in sys.path if isinstance(entry, str) and entry not in outset.PATH],
+        "env": outset.changed_variables(),
+        "folder": outset.way_to_working_folder(),
     }
     file.write(json.dumps(head).encode() + b"\n")
     _Pickler(file, _PROTOCOL).dump(found)
@@ -130,12 +147,6 @@ def _trouble_with(value: object) -> str | None:
     except Exception as error:
         return salvage.describe(error)
     return None
-
-
-def _first_path() -> list[str]:
-    from .extension import FIRST_PATH
-
-    return FIRST_PATH
 
 
 def _shell() -> Any:

@@ -156,6 +156,9 @@ class Copy:
         found = (self._change(path, _unless_folder(listed.get(path)), path.startswith(inside)) for path in paths)
         return [change for change in found if change]
 
+    def real_file(self, path: str) -> Stamp | None:
+        return _unless_folder(self.real.stamp(path))
+
     def take_real(self, path: str, real: Stamp | None) -> None:
         """Make the copy's file what the real one is."""
         if real:
@@ -187,7 +190,7 @@ class Copy:
     def _change(self, path: str, copy: Stamp | None, in_environment: bool) -> Change | None:
         if not self._differs("copy", path, copy):
             return None
-        real = _unless_folder(self.real.stamp(path))
+        real = self.real_file(path)
         if self._are_equal(path, real, copy):
             self.agree(path, real, copy)
             return None

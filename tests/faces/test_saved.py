@@ -57,12 +57,15 @@ def test_restoring_the_workspace_saves_what_it_replaces_and_writes_no_hook(world
         box.snapshot_restore("all")
         assert (folder / "edited").read_text() == "2"
 
+        assert box.snapshot_restore("all", workspace=True).left == ["d", "d/x", "link", "sub/.envrc"]
+        assert (os.readlink(folder / "d"), os.listdir(outside)) == (str(outside), [])
+        sh(box, "echo -n 2 | tee edited > added; rm d")
         done = box.snapshot_restore("all", workspace=True)
         expected = dict.fromkeys(("same", "edited", "removed", "d/x", "swap"), "1") | dict.fromkeys(
             (".git", "d", "sub")
         )
         assert (files_in(folder), done.left) == (expected | {".git/config": "new"}, ["link", "sub/.envrc"])
-        assert files_in(world.state / done.saved) == {"edited": "2", "added": "2", "d": str(outside)}
+        assert files_in(world.state / done.saved) == {"edited": "2", "added": "2"}
         assert (os.listdir(outside), sh(box, "cat edited")) == ([], "1")
     with Sandbox.create(snapshot="all") as box:
         assert sh(box, "ls -A") == "d\nedited\nlink\nremoved\nsame\nsub\nswap\n"
@@ -357,3 +360,14 @@ def test_a_guests_endless_save_gives_way_to_a_reset(world):
         box.reset()
         wait([saving])
         assert (Sandbox.snapshot_list(), sh(box, "echo ~/h*")) == ([], "/sandbox/home/h*\n")
+
+
+def test_a_write_through_a_mapping_is_in_the_next_snapshot(world):
+    with Sandbox.create() as box:
+        box.run_code("import mmap, time; file = open('/sandbox/home/m', 'w+b', 0); file.write(b'0')")
+        box.run_code("mapped = mmap.mmap(file.fileno(), 1); mapped[:] = b'1'; time.sleep(0.1)")
+        box.snapshot_save("one")
+        box.run_code("mapped[:] = b'2'")
+        box.snapshot_save("two")
+        box.snapshot_restore("two")
+        assert sh(box, "cat ~/m") == "2"

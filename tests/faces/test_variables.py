@@ -60,6 +60,10 @@ def test_variables_come_back_shared_and_what_cannot_is_named(world):
     assert kernel.value("[name for name in ('extra', 'fussy', 'holder') if name in globals()]") == []
     assert kernel.value("sorted(os.listdir('/sandbox'))") == ["conda", "env", "home"]
 
+    kernel.ok("!mkdir sub; echo 'x = 1' > sub/near.py\n%cd sub\n%env OWN=set\nimport near")
+    kernel.ok("%sandbox snapshot save again --variables\n%sandbox snapshot restore again")
+    assert kernel.value("point.scaled(), near.x, os.environ['OWN'], os.getcwd()[-4:]") == (9, 1, "set", "/sub")
+
     kernel.ok("%sandbox snapshot restore all --no-variables")
     assert kernel.error("point") == "NameError"
 
@@ -98,8 +102,8 @@ def test_the_user_can_reset_under_a_cell_that_never_ends(world):
     box.exec("until [ -e asked ]; do sleep 0.05; done")
     box.reset()
     assert "was reset while this cell ran" in kernel.reply_to(stuck)["evalue"]
-    kernel.ok("x = 5")
-    assert box.snapshot_save("outside", variables=True).variables == ["x"]
+    kernel.begin("x = 5; import time; time.sleep(2); 1 / 0")
+    assert box.snapshot_save("outside", variables=True).variables == ["x", "time"]
     assert kernel.value("x") == 5
 
 
@@ -140,6 +144,11 @@ def test_undo_goes_back_cell_by_cell_with_what_was_installed(engine_world):
     assert (box.status().checkpoints, refusal(box.undo, cell=1).reason) == ([2, 3, 4], "no_checkpoint")
     assert "before cell 4" in kernel.ok("%sandbox undo").stdout
     assert state() == "([2, 3], ['3'])"
+    kernel.ok("other = 1")
+    kernel.ok("other = 2")
+    assert kernel.run("%sandbox undo 9").reply["status"] == "error"
+    kernel.ok("%sandbox undo")
+    assert (box.run_code("other").text, state()) == ("1", "([2, 3], ['3'])")
     kernel.ok("%sandbox undo --cell 2")
     assert (state(), (engine_world.workspace / "work4").exists()) == ("([], [])", True)
     assert "no checkpoint" in kernel.run("%sandbox undo").stream("stderr")
@@ -156,10 +165,32 @@ def test_undo_in_review_takes_back_the_files_and_not_what_the_user_saved(world):
     kernel.ok("!echo -n first > edited; rm removed; mkdir d; echo -n first > d/added")
     kernel.ok("!echo -n second | tee edited removed new > later; rm -r d")
     (world.workspace / "notebook").write_text("saved")
-    kernel.ok("%sandbox undo")
+    assert "Undone in the workspace: edited, later, new, removed." in kernel.ok("%sandbox undo").stdout
     world.cli("apply", ".")
     expected = {"edited": "first", "later": "real", "notebook": "saved", "d": None, "d/added": "first"}
     assert files_in(world.workspace) == expected
+
+    kernel.ok("!echo -n guest > contested")
+    kernel.ok("x = 1")
+    world.cli("discard", ".")
+    (world.workspace / "contested").write_text("user")
+    assert "real files have changed: contested" in kernel.ok("%sandbox undo").stdout
+    world.cli("apply", ".")
+    assert (world.workspace / "contested").read_text() == "user"
+
+
+@pytest.mark.slow
+def test_undo_spares_what_another_notebook_kept_and_old_checkpoints_make_room(world):
+    world.configure(checkpoints=5, keep=True, disk="30M")
+    kernel = world.kernel()
+    for _ in range(6):
+        assert "cannot be undone" not in kernel.ok("import os; data = os.urandom(8 << 20)").stdout
+    world.guest("touch ~/other")
+    assert "they stay as they are" in kernel.ok("%sandbox undo").stdout
+    assert world.guest("echo ~/o*") == "/sandbox/home/other\n"
+    world.configure(checkpoints=5)
+    kernel.restart()
+    assert "Shut the kernel down" in kernel.ok("1").stdout
 
 
 def test_undo_without_checkpoints_says_how_to_have_them(world):

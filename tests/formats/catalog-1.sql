@@ -9,7 +9,7 @@ CREATE TABLE uses (
             writes INTEGER NOT NULL, PRIMARY KEY (sandbox, purpose, thing));
 CREATE TABLE volumes (
             name TEXT NOT NULL, owner TEXT NOT NULL, place TEXT NOT NULL UNIQUE, capacity INTEGER,
-            created REAL NOT NULL, kept_for BLOB, PRIMARY KEY (owner, name));
-INSERT INTO "volumes" VALUES('models','1000','cb7b349b4685',1073741824,1.79821256075715565688e+09,NULL);
+            created REAL NOT NULL, kept_for BLOB, released REAL, PRIMARY KEY (owner, name));
+INSERT INTO "volumes" VALUES('models','1000','cb7b349b4685',1073741824,1.79821256075715565688e+09,NULL,1700000000.0);
 COMMIT;
 PRAGMA user_version = 1;

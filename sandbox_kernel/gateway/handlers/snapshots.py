@@ -88,10 +88,11 @@ async def undo(call: Call, request: s.Undo) -> s.Undone:
     async def then(plan: Plan) -> None:
         call.record("restored", cell=point.turn.number)
         await checkpoints.forget_from(point)
-        await to_completion(checkpoints.put_files_back, point, plan)
+        for note in await to_completion(checkpoints.put_files_back, point, plan):
+            call.sandbox.patrol.report(note)
 
     change = _going_back(call, "put back", point.record, True)
-    change.then = then
+    change.then, change.undoes_since = then, point.record.about.created
     return s.Undone(cell=point.turn.number, pending=await call.replace_box(change), unsaved=point.record.about.unsaved)
 
 

@@ -5,11 +5,14 @@ running, and can put another kernel behind the cells that have not begun. The pr
 those cells after an error, which a kernel does for its own queue, falls to the relay.
 """
 
+import re
 import time
 from collections import deque
 
 from ...text import printable
 from .messages import Message
+
+_UNDO = re.compile(r"%sandbox +undo\b.{0,100}")
 
 
 class Turn:
@@ -21,6 +24,8 @@ class Turn:
         self.began = time.monotonic()
         self.is_aside = False
         """Whether it came from somewhere other than the notebook."""
+        self.is_undo = bool(_UNDO.fullmatch(str(request.content.get("code"))[:200].strip()))
+        """Whether it does nothing else."""
         self.is_silent = bool(request.content.get("silent"))
         found = request.metadata().get("cellId")
         self.cell_id = printable(found, 100) if isinstance(found, str) else None

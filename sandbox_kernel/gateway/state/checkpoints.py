@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
@@ -13,8 +14,10 @@ from ...hostfs.copies import Copy
 from ...hostfs.snapshots import Record
 from ...hostfs.snapshots.depot import in_words
 from ...hostfs.snapshots.workspace import restore
-from ...hostfs.transaction import Saved, Transaction
+from ...hostfs.transaction import Transaction
+from ...hostfs.tree import Stamp
 from ..files.guest import GuestFiles
+from ..link import Link
 from ..planning import Plan
 from ..relay import Turn
 from ..tasks import Interrupted, unless
@@ -33,8 +36,8 @@ class Checkpoint:
     """The cell that came after it."""
     record: Record | None
     """None if it could not be taken."""
-    changed: frozenset[str] | None
-    """In review: the paths whose changes were waiting."""
+    changed: Mapping[str, Stamp | None] | None
+    """In review: the paths whose changes were waiting, each with how the real file was."""
 
 
 class Checkpoints:
@@ -64,9 +67,9 @@ class Checkpoints:
                     dump = await stack.enter_async_context(writing)
                 changed = await to_completion(_pending, plan) if plan.workspace.mode == "review" else None
                 ways = {str(folder) for path in changed or () for folder in PurePosixPath(path).parents}
-                only = changed and changed | ways
+                only = frozenset({*(changed or ()), *ways})
                 order = saving.Order(None, sandbox.storage.use(_PURPOSE), dump, bool(changed), only)
-                record = await unless(saving.save(sandbox, link, plan, order), self.interrupted.wait())
+                record = await unless(self._save(link, plan, order), self.interrupted.wait())
         except (SandboxError, Interrupted) as error:
             if self.interrupted.is_set():
                 raise SandboxError(
@@ -81,17 +84,39 @@ class Checkpoints:
     async def forget_from(self, point: Checkpoint) -> None:
         await self._drop(self._all[self._all.index(point) :] if point in self._all else [])
 
-    def put_files_back(self, point: Checkpoint, plan: Plan) -> None:
-        """Blocks. The same changes then wait for review as did then. What was applied meanwhile stays applied."""
+    def put_files_back(self, point: Checkpoint, plan: Plan) -> list[str]:
+        """Blocks. The same changes then wait for review as did then. Returns what the user should know.
+
+        Where the real file has changed since, an old change would pass for one to the new file, so none is put back.
+        """
         if point.changed is None or point.record is None or plan.workspace.mode != "review":
-            return
+            return []
         blobs, state, place = self._sandbox.storage.depot.blobs, plan.folders.places.state, saving.place_of(plan)
-        with in_words(), blobs.in_use(), _review(plan) as copy:
-            later = [change for change in copy.changes() if change.path not in point.changed]
-            settle.discard(copy, later, Saved(state / "replaced"))
+        with in_words(), blobs.in_use(), _review(plan) as copy, Transaction(copy.files, state) as change:
+            now = {found.path: found for found in copy.changes()}
+            still = {path for path, real in point.changed.items() if copy.real_file(path) == real}
+            later = [found for path, found in now.items() if path not in point.changed]
+            settle.discard(copy, later, change.saved)
             wanted = blobs.manifest(digest) if (digest := point.record.about.workspace) else {}
-            with Transaction(copy.files, state) as change:
-                restore(blobs, wanted, place, change, point.changed)
+            restore(blobs, wanted, place, change, still)
+        notes = []
+        if kept := [
+            str(path.relative_to(change.saved.folder)) for path in change.saved.folder.rglob("*") if not path.is_dir()
+        ]:
+            notes.append(f"Undone in the workspace: {_few(kept)}. What they held is kept in {change.saved.folder}.")
+        if moved := point.changed.keys() - still:
+            notes.append(f"Not undone, since the real files have changed: {_few(moved)}.")
+        return notes
+
+    async def _save(self, link: Link, plan: Plan, order: saving.Order) -> Record:
+        """The oldest make room for it."""
+        while True:
+            try:
+                return await saving.save(self._sandbox, link, plan, order)
+            except SandboxError as error:
+                if error.reason not in ("quota_exceeded", "no_space") or not self._all:
+                    raise
+            await self._drop(self._all[:1], now=True)
 
     async def _drop(self, points: list[Checkpoint], now: bool = False) -> None:
         """Reclaiming their space means reading every manifest, so that is not done for each."""
@@ -110,6 +135,10 @@ def _review(plan: Plan) -> contextlib.AbstractContextManager[Copy]:
     return Copy.open(reviews.home_of(plan.folders.places, plan.workspace.path), plan.workspace.path)
 
 
-def _pending(plan: Plan) -> frozenset[str]:
+def _pending(plan: Plan) -> dict[str, Stamp | None]:
     with _review(plan) as copy:
-        return frozenset(change.path for change in copy.changes())
+        return {change.path: change.real for change in copy.changes()}
+
+
+def _few(paths: Collection[str]) -> str:
+    return ", ".join(sorted(paths)[:5]) + f" and {len(paths) - 5} more" * (len(paths) > 5)

@@ -67,6 +67,9 @@ class Storage:
         """What a reset goes back to."""
         self.first: Record | None = None
         """For a clone: what it starts from, whatever the settings say."""
+        self.is_outdated = False
+        """Whether the settings now ask for another kind of layer than it has."""
+        self._lasting: object = None
         self._top = top
         self._numbers = itertools.count(1)
 
@@ -80,6 +83,9 @@ class Storage:
         """`snapshot`, `keep` and a volume as the layer count only at the first start."""
         if layer is None:
             layer = self.layer = self.layer or self._first_layer(request, settings, space, packages)
+        lasting = settings.profile.keep, [wanted.name for wanted in settings.profile.volumes if wanted.target == LAYER]
+        self._lasting = self._lasting or lasting
+        self.is_outdated = lasting != self._lasting
         attached = []
         for wanted in settings.profile.volumes:
             if wanted.target != LAYER:
@@ -115,11 +121,11 @@ class Storage:
             flush(folder, None if base else [])
         return layer
 
-    def adopt(self, layer: Layer) -> bool:
-        """False if its volume stays as it is, since another sandbox is using it."""
+    def adopt(self, layer: Layer, since: float | None) -> bool:
+        """False if its volume stays as it is, because another sandbox is using it, or has `since` then."""
         is_as_asked = True
         if layer.volume and layer.volume.place != layer.folder.name:
-            is_as_asked = self.depot.volumes.replace(layer.volume, layer.folder.name, self._id)
+            is_as_asked = self.depot.volumes.replace(layer.volume, layer.folder.name, self._id, since)
             layer.volume = layer.volume._replace(place=layer.folder.name) if is_as_asked else None
         self.layer = layer
         return is_as_asked

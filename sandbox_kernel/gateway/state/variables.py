@@ -19,7 +19,10 @@ async def dumped(run: Run, files: GuestFiles) -> AsyncIterator[str]:
     """Yields the dump's id, and removes its file afterwards."""
     dump, outcome = secrets.token_hex(6), Outcome()
     try:
-        await run(f"__import__('{records.PACKAGE}.guest.namespace', fromlist='*').save('{dump}')", outcome)
+        code = f"__import__('{records.PACKAGE}.guest.namespace', fromlist='*').save('{dump}')"
+        await run(code, outcome)
+        if outcome.error and outcome.error.name == "Aborted":  # the cell before it failed
+            await run(code, outcome := Outcome())
         if error := outcome.error:
             message = printable(f"The variables could not be saved: {error.name}: {error.value}", 500)
             raise SandboxError("guest_error", message, "Try again, or do without them.")

@@ -1,6 +1,7 @@
 """Reading a folder that a guest may be writing. No link is followed, and only regular files are opened."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import stat
@@ -20,6 +21,8 @@ Seen = dict[tuple[int, int], Entry]
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TICK = 20_000_000
 """A file that changed this lately could change again and keep its time."""
+_SYNC_FILE_RANGE = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_WAIT_BEFORE_AND_WRITE = 3
 _RACES = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL, errno.ENXIO)
 
 
@@ -97,6 +100,7 @@ class Capture:
             if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
                 raise OSError(errno.EINVAL, "It is no longer a file")
             self._check_readable(found, stat.S_IROTH)
+            _write_back(descriptor)
             like = manifests.entry("file", found.st_mode, found.st_size, found.st_mtime_ns)
             self._size += found.st_size - listed.st_size
             return self._batch.add(lambda count: os.read(descriptor, count), like)
@@ -106,6 +110,14 @@ class Capture:
     def _check_readable(self, found: os.stat_result, by_others: int) -> None:
         if self._owner not in (None, found.st_uid) and found.st_mode & by_others != by_others:
             raise PermissionError
+
+
+def _write_back(descriptor: int) -> None:
+    """A write through a mapping sets the change time only if its page has been handed to the disk since the last."""
+    if _SYNC_FILE_RANGE:
+        _SYNC_FILE_RANGE(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _WAIT_BEFORE_AND_WRITE)
+    else:
+        os.fsync(descriptor)
 
 
 def _is_opaque(folder: int) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import time
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -19,7 +20,7 @@ _MIGRATIONS = (
             added INTEGER NOT NULL, about TEXT NOT NULL, UNIQUE (owner, folder, name))""",
         """CREATE TABLE volumes (
             name TEXT NOT NULL, owner TEXT NOT NULL, place TEXT NOT NULL UNIQUE, capacity INTEGER,
-            created REAL NOT NULL, kept_for BLOB, PRIMARY KEY (owner, name))""",
+            created REAL NOT NULL, kept_for BLOB, released REAL, PRIMARY KEY (owner, name))""",
         """CREATE TABLE uses (
             thing TEXT NOT NULL, sandbox TEXT NOT NULL, name TEXT NOT NULL, purpose TEXT NOT NULL,
             writes INTEGER NOT NULL, PRIMARY KEY (sandbox, purpose, thing))""",
@@ -105,7 +106,7 @@ class Catalog(Database):
         return list(map(_record, self.query(f"SELECT * FROM snapshots WHERE {where} ORDER BY rowid", *values)))
 
     def volumes(self, where: str = "1", *values: object) -> list[VolumeRecord]:
-        rows = self.query(f"SELECT * FROM volumes WHERE {where} ORDER BY name", *values)
+        rows = self.query(f"SELECT {', '.join(VolumeRecord._fields)} FROM volumes WHERE {where} ORDER BY name", *values)
         return [VolumeRecord._make((*row[:-1], row[-1] and os.fsdecode(row[-1]))) for row in rows]
 
     def uses(self, where: str = "1", *values: object) -> list[Use]:
@@ -140,6 +141,8 @@ class Catalog(Database):
         if not self.uses(where, sandbox, purpose, thing):
             return False
         with self.changing() as database:
+            marking = f"UPDATE volumes SET released = ?4 WHERE place IN (SELECT thing FROM uses WHERE {where})"
+            database.execute(marking, (sandbox, purpose, thing, time.time()))
             database.execute(f"DELETE FROM uses WHERE {where}", (sandbox, purpose, thing))
         return True
 

@@ -47,7 +47,7 @@ class Volumes:
         with self._catalog.changing() as database:
             self.check_name(owner, name)
             database.execute(
-                "INSERT INTO volumes VALUES (?,?,?,?,?,?)", (*volume[:-1], kept_for and os.fsencode(kept_for))
+                "INSERT INTO volumes VALUES (?,?,?,?,?,?,NULL)", (*volume[:-1], kept_for and os.fsencode(kept_for))
             )
             made.rename(self.top / volume.place)
         return volume
@@ -82,10 +82,12 @@ class Volumes:
             database.execute("INSERT INTO loose VALUES (?)", (place,))
         return self.top / place
 
-    def replace(self, volume: VolumeRecord, place: str, sandbox: str) -> bool:
-        """Give it a reserved folder's content, unless another sandbox is using it."""
+    def replace(self, volume: VolumeRecord, place: str, sandbox: str, since: float | None) -> bool:
+        """Give it a reserved folder's content, unless another sandbox is using it, or has `since` then."""
         with self._catalog.changing() as database:
-            if self._catalog.uses("thing = ? AND sandbox != ?", volume.place, sandbox):
+            if self._catalog.uses("thing = ? AND sandbox != ?", volume.place, sandbox) or self._catalog.volumes(
+                "place = ? AND released > ?", volume.place, since
+            ):
                 return False
             database.execute("UPDATE volumes SET place = ? WHERE place = ?", (place, volume.place))
             database.execute("UPDATE loose SET place = ? WHERE place = ?", (volume.place, place))

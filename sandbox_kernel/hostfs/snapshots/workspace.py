@@ -43,10 +43,10 @@ def restore(
     present, unreadable = tree.listing(place.skips)
     if unreadable:
         raise PermissionError(f"{place.path}/{unreadable[0]} cannot be read")
-    is_held = _holding(place, {*present, *wanted})
+    is_held = _holding(place, {*present, *wanted}, [path for path, there in present.items() if there.is_link])
     paths = sorted({*present, *wanted} if only is None else only)
     differing = [path for path in paths if not _is_same(tree, path, present.get(path), wanted.get(path))]
-    held = {path for path in differing if is_held(path, present.get(path), wanted.get(path))}
+    held = {path for path in differing if is_held(path, wanted.get(path))}
     differing = [path for path in differing if path not in held]
     for path in reversed(differing):
         there, entry = present.get(path), wanted.get(path)
@@ -55,7 +55,10 @@ def restore(
             tree.remove_if_empty(path) if there.is_folder else tree.remove(path)
     for path in differing:
         if entry := wanted.get(path):
-            _write(blobs, path, present.get(path), entry, place, change)
+            if entry.kind != "folder" and (there := tree.stamp(path)) and there.is_folder:
+                held.add(path)  # it still has something that is not ours to remove
+            else:
+                _write(blobs, path, present.get(path), entry, place, change)
     return sorted(held)
 
 
@@ -86,16 +89,15 @@ def _is_same(tree: Tree, path: str, there: Stamp | None, entry: Entry | None) ->
     return there.is_folder if entry.kind == "folder" else there.is_link and tree.link_text(path) == entry.content
 
 
-def _holding(place: Place, paths: Collection[str]) -> Callable[[str, Stamp | None, Entry | None], bool]:
+def _holding(place: Place, paths: Collection[str], links: Collection[str]) -> Callable[[str, Entry | None], bool]:
     parts = (path.rpartition("/") for path in paths)
     environments = tuple(f"{folder}/" for folder, _, name in parts if folder and name in ENVIRONMENT_MARKS)
-    skipped = tuple(f"{path}/" for path in place.skipped)
+    skipped = tuple(f"{path}/" for path in (*place.skipped, *(links if place.is_users else ())))
 
-    def is_held(path: str, there: Stamp | None, entry: Entry | None) -> bool:
+    def is_held(path: str, entry: Entry | None) -> bool:
         if f"{path}/".startswith(skipped):
             return True
         is_run = (is_in_hook(path) or f"{path}/".startswith(environments)) and not is_unprotected(path, place.unprotect)
-        is_link = entry.kind == "link" if entry else bool(there and there.is_link)
-        return place.is_users and (is_run or is_link)
+        return place.is_users and (is_run or bool(entry and entry.kind == "link"))
 
     return is_held
