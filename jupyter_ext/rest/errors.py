@@ -18,7 +18,7 @@ _STATUSES = {
     **dict.fromkeys(("guest_error", "not_text"), 400),
     **dict.fromkeys(("not_logged_in", "forbidden", "guest_link", "permission_denied", "protected", "read_only"), 403),
     **dict.fromkeys(("not_found", "unknown_route", "no_job", "no_request", "no_secret", "no_variable"), 404),
-    **dict.fromkeys(("no_snapshot", "no_volume"), 404),
+    **dict.fromkeys(("no_snapshot", "no_volume", "no_image"), 404),
     "wrong_method": 405,
     "too_large": 413,
     "bad_encoding": 415,

@@ -36,9 +36,12 @@ _FIXED = {
     "volume-create": ("POST", "volumes"),
     "volume-list": ("GET", "volumes"),
     "volume-delete": ("DELETE", "volumes/{name}"),
+    "image-build": ("POST", "images"),
+    "image-list": ("GET", "images"),
+    "image-delete": ("DELETE", "images/{name}"),
 }
 
-_CREATING = ("create", "clone", "snapshot-save", "snapshot-import", "volume-create")
+_CREATING = ("create", "clone", "snapshot-save", "snapshot-import", "volume-create", "image-build", "promote")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Route:
     def action(self) -> Literal["read", "write", "execute"]:
         """What Jupyter's authorizer is asked for. Package managers and Git run the programs that they fetch."""
         request = self.operation.request
-        if {"command", "code"} & set(request.__struct_fields__) or request.__module__ == setup.__name__:
+        if {"command", "code", "build_arg"} & set(request.__struct_fields__) or request.__module__ == setup.__name__:
             return "execute"
         return "read" if self.method == "GET" else "write"
 

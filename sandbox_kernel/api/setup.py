@@ -13,7 +13,7 @@ Manager = Literal["pip", "npm", "cargo", "conda", "apt", "apk"]
 
 class Install(Addressed, kw_only=True):
     manager: Manager
-    """apt and apk need an image, and are refused."""
+    """apt and apk need a named image. They restart the sandbox, with its files and variables."""
     packages: Annotated[list[Text], Meta(min_length=1, max_length=500)]
     """As that manager writes them, such as numpy>=2 or left-pad@1. No options."""
     timeout: Timeout = 900.0
@@ -96,7 +96,7 @@ INSTALL = Operation(
     "install",
     Install,
     ExecResult,
-    "Install packages with pip, npm, cargo or conda.",
+    "Install packages with pip, npm, cargo, conda, apt or apk.",
     guest=True,
     positional=("manager", "packages"),
 )

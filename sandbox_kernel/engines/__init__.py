@@ -27,34 +27,45 @@ from .base import (
 from .bubblewrap import Bubblewrap
 from .docker import Docker
 from .identity import GUEST_ID, guest_ids
+from .images import OWN_IMAGES, Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
 from .threads import to_completion
 
 __all__ = [
     "GUEST_ID",
     "NAMES",
+    "OWN_IMAGES",
     "VARIABLES",
     "Box",
     "BoxSpec",
     "Capabilities",
     "Counters",
     "Cover",
+    "Drafts",
     "EngineUnavailable",
+    "Image",
+    "Images",
     "Limits",
     "Mask",
+    "Members",
     "Mount",
+    "OnOutput",
     "Progress",
     "Site",
+    "Step",
     "Usage",
     "Volume",
     "boot",
     "capabilities",
     "discard",
     "guest_ids",
+    "images_at",
     "may_overlay",
     "release",
     "survey",
     "sweep",
+    "text_member",
     "to_completion",
+    "within_room",
 ]
 
 _ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker())
@@ -68,6 +79,11 @@ def capabilities(choice: str, region: Region, variables: Mapping[str, str], fold
     """Blocks. Of the engine that would run a named image."""
     engine = next(engine for engine in _ENGINES if choice == engine.name or (choice == "auto" and engine.runs_images))
     return engine.capabilities(region, variables, folder)
+
+
+def images_at(site: Site) -> Images:
+    """Blocks. Those of the engine that would run a named image there."""
+    return next(found for engine in _ENGINES if (found := engine.images(site)))
 
 
 def discard(site: Site, volumes: Collection[str]) -> None:

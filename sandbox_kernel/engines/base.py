@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 from ..errors import SandboxError
 from ..policy.regions import Region
 from ..text import Tail
+from .images import Images
 
 Progress = Callable[[str], object]
 
@@ -97,7 +98,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class BoxSpec:
-    """All that the guest may see. A box always has a read-only root, no network and no privileges."""
+    """All that the guest may see. A box has no network. Only a builder has a writable root, or privileges."""
 
     image: str | None
     """None starts from an empty root, which the mounts and links fill from the host."""
@@ -111,6 +112,8 @@ class BoxSpec:
     volumes: tuple[Volume, ...] = ()
     etc: Mapping[str, str] = field(default_factory=dict)
     """Texts to take the place of these files in the image's /etc."""
+    builder: bool = False
+    """Whether it runs as root, and may change its root folder for `Images.keep`. It then has no mounts or volumes."""
 
     def layout(self) -> list[Mount | Mask]:
         """In the order to apply them: each after whatever it lies inside."""
@@ -143,6 +146,8 @@ class Box(ABC):
 
     engine: str
     isolation: str
+    handle: str = ""
+    """What its engine's `Images` know it by."""
     enforced: frozenset[str] = frozenset()
     """The fields of `Limits` that the kernel enforces. The rest are best effort."""
     process_rlimit: bool = False
@@ -224,6 +229,10 @@ class Engine(ABC):
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
         """May block. The arguments are as in `Site`."""
         return Capabilities()
+
+    def images(self, site: Site) -> Images | None:
+        """May block. None if it has no way to make any."""
+        return None
 
     def discard(self, site: Site, volumes: Collection[str]) -> None:  # noqa: B027
         """Blocks. Remove these of the sandbox's volumes. No box of it is running."""

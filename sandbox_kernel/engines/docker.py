@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import struct
-import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,14 +14,14 @@ from ..policy.regions import Region
 from ..text import quoted
 from . import docker_address, docker_config, docker_daemon, docker_volumes, identity
 from .base import Box, BoxSpec, Capabilities, Counters, Cover, Engine, EngineUnavailable, Progress, Site, Usage
-from .docker_daemon import Daemon
+from .docker_daemon import NOTE, Daemon, frame
+from .docker_images import DockerImages
+from .images import Images
 from .inside import Inside
 from .meter import Meter, from_daemon
 from .threads import to_completion
 
-_ATTACH_HEADER = struct.Struct(">B3xI")
 _STDERR = 2
-_NOTE = "docker-"
 
 
 class Docker(Engine):
@@ -37,6 +35,9 @@ class Docker(Engine):
             not region.sync and daemon.sees(folder), daemon.address.url, tuple(daemon.address.tls_files)
         )
 
+    def images(self, site: Site) -> Images:
+        return DockerImages(self.name, docker_daemon.reach(docker_address.find(site.region, site.variables)), site)
+
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
         daemon = await asyncio.to_thread(_daemon_for, spec, site)
         traits = daemon.traits
@@ -46,12 +47,14 @@ class Docker(Engine):
             _check_paths_for_podman(spec)
         image = await _image(daemon, spec, progress)
         name = f"sandbox-kernel-{site.gateway}-{site.box}"
-        note = site.folder / f"{_NOTE}{site.box}"
+        note = site.folder / f"{NOTE}{site.box}"
         note.write_text(json.dumps(daemon.address))
         staging = identity.Staging(site)
         box = None
         try:
-            if spec.volumes:
+            if spec.builder:
+                ids, staged = (0, 0), spec
+            elif spec.volumes:
                 ids = identity.GUEST_ID, identity.GUEST_ID
                 staged = await to_completion(docker_volumes.provide, daemon, spec, site, ids, f"{name}-volumes")
             else:
@@ -73,10 +76,11 @@ class Docker(Engine):
             return False
 
     def sweep(self, gateway: str, folder: Path) -> None:
-        for address in filter(None, set(map(docker_daemon.noted, folder.glob(f"{_NOTE}*")))):
+        for address in filter(None, set(map(docker_daemon.noted, folder.glob(f"{NOTE}*")))):
             # A daemon that has stopped has ended its containers, and removes them when it starts. Its volumes stay.
             with contextlib.suppress(EngineUnavailable):
-                docker_daemon.reach(address).remove_all(gateway)
+                (daemon := docker_daemon.reach(address)).remove_all(gateway)
+                daemon.remove_drafts(f"{gateway}-")
         for sandbox in docker_volumes.sandboxes(folder):
             docker_volumes.release(gateway, folder, sandbox, ())
 
@@ -130,17 +134,7 @@ def _check_paths_for_podman(spec: BoxSpec) -> None:
 async def _image(daemon: Daemon, spec: BoxSpec, progress: Progress) -> str:
     if spec.image is None:
         return await asyncio.to_thread(daemon.empty_image, spec.links)
-    if not await asyncio.to_thread(daemon.has_image, spec.image):
-        loop = asyncio.get_running_loop()
-        abandoned = threading.Event()
-
-        def report(text: str) -> None:
-            loop.call_soon_threadsafe(lambda: abandoned.is_set() or progress(text))
-
-        try:
-            await asyncio.to_thread(daemon.pull, spec.image, report, abandoned)
-        finally:
-            abandoned.set()
+    await daemon.provide(spec.image, progress)
     return spec.image
 
 
@@ -164,7 +158,7 @@ class _Box(Box):
     ) -> None:
         super().__init__(reader, writer)
         self._daemon = daemon
-        self._name = name
+        self._name = self.handle = name
         self._note = note
         self._staging = staging
         self._began = time.time()
@@ -192,17 +186,13 @@ class _Box(Box):
         self._may_be_reachable = not is_far
 
     async def read(self) -> bytes:
-        try:
-            while True:
-                source, size = _ATTACH_HEADER.unpack(await self.reader.readexactly(_ATTACH_HEADER.size))
-                data = await self.reader.readexactly(size)
-                if source == _STDERR:
-                    self.stderr.add(data)
-                    await asyncio.sleep(0.001)
-                elif data:
-                    return data
-        except (asyncio.IncompleteReadError, OSError):
-            return b""
+        while found := await frame(self.reader):
+            if found[0] == _STDERR:
+                self.stderr.add(found[1])
+                await asyncio.sleep(0.001)
+            elif found[1]:
+                return found[1]
+        return b""
 
     async def started(self) -> None:
         await to_completion(self._staging.release)

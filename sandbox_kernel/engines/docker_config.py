@@ -1,17 +1,22 @@
 """The container that we ask Docker for, as plain values."""
 
 import io
+import json
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..wire.records import NAME_SERVER, RUN_FOLDER
-from .base import BoxSpec, Mount, Site, Volume
+from .base import BoxSpec, Limits, Mount, Site, Volume
 from .bubblewrap_arguments import RUN_FOLDER_SIZE
+from .images import Step
 
 GATEWAY_LABEL = "sandbox-kernel.gateway"
 SANDBOX_LABEL = "sandbox-kernel.sandbox"
+DRAFT_LABEL = "sandbox-kernel.draft"
+# Enough for a package manager to own files and change users. Docker's default also has raw sockets and devices.
+_BUILDERS_RIGHTS = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETFCAP", "SETGID", "SETUID", "SYS_CHROOT")
 # Podman copies these from its own environment, passwords and all, unless the container sets them.
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy")
 
@@ -59,19 +64,13 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         "Tmpfs": tmpfs,
         "ShmSize": limits.memory,
     }
-    if "memory" in traits.enforced:
-        host |= {"Memory": limits.memory, "MemorySwap": limits.memory}
-    if "processes" in traits.enforced:
-        # There this counts gVisor's own threads, and reaching it ends the box. The guest's are limited inside.
-        on_gvisor = is_gvisor(spec.runtime or traits.default_runtime)
-        host["PidsLimit"] = 4 * limits.processes + 256 if on_gvisor else limits.processes
-    if "cpus" in traits.enforced and limits.cpus < traits.cores:
-        host |= {"CpuPeriod": 100_000, "CpuQuota": int(limits.cpus * 100_000)}
-    if spec.runtime:
-        host["Runtime"] = spec.runtime
-    if spec.volumes:  # none of the user's files are there, so the daemon may map the guest's ids as it likes
-        # Docker lays its own resolv.conf and hosts over those in /etc.
+    host |= _confined(limits, spec.runtime, traits)
+    if not traits.podman:
+        # Docker lays its own resolv.conf over a volume's, and gives it to a step that shares this network.
         host |= {"Dns": [NAME_SERVER], "DnsOptions": ["ndots:0"], "DnsSearch": ["."]}
+    if spec.builder:
+        host |= {"ReadonlyRootfs": False, "CapAdd": _BUILDERS_RIGHTS}
+    elif spec.volumes:  # none of the user's files are there, so the daemon may map the guest's ids as it likes
         host["ExtraHosts"] = ["sandbox:127.0.0.1"]
     elif traits.rootless and traits.podman:
         host["UsernsMode"] = "keep-id"
@@ -79,6 +78,9 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         ids = (0, 0)  # the only id that rootless Docker maps to the user
     elif traits.remaps_users:
         host["UsernsMode"] = "host"
+    # A build leaves that folder in its image, and a tmpfs takes the mode of what it covers.
+    if spec.image:
+        tmpfs[RUN_FOLDER] += ",U" if traits.podman else f",uid={ids[0]},gid={ids[1]}"
     return {
         "Image": image,
         "Entrypoint": spec.command[:1],
@@ -86,7 +88,7 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         "User": f"{ids[0]}:{ids[1]}",
         "Hostname": "sandbox",
         "WorkingDir": "/",
-        "Env": [f"{spelling}=" for name in _PROXY_VARIABLES for spelling in (name, name.upper())],
+        "Env": [] if spec.builder and not traits.podman else _no_proxies(),
         "Healthcheck": {"Test": ["NONE"]},
         "Labels": {GATEWAY_LABEL: site.gateway},
         # With StdinOnce the agent sees the end of its input when the gateway goes, however it goes.
@@ -94,6 +96,38 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         "Tty": False,
         "HostConfig": host,
     }
+
+
+def step(image: str, wanted: Step, site: Site, traits: Traits) -> dict[str, Any]:
+    """What is set outside `HostConfig` would stay in the image, unless the commit sets it too."""
+    return {
+        "Image": image,
+        "Entrypoint": wanted.argv,
+        "Env": _no_proxies() if traits.podman else [],
+        "Labels": {GATEWAY_LABEL: site.gateway},
+        "HostConfig": {
+            "NetworkMode": f"container:{wanted.network.handle}",
+            "IpcMode": "private",
+            "CapDrop": ["ALL"],
+            "CapAdd": _BUILDERS_RIGHTS,
+            "SecurityOpt": ["no-new-privileges"],
+            "LogConfig": {"Type": "none"},
+            # With no name, it goes with the container. A tmpfs could not be filled beforehand.
+            "Mounts": [{"Type": "volume", "Target": RUN_FOLDER}],
+            **_confined(wanted.limits, wanted.runtime, traits),
+        },
+    }
+
+
+def as_changes(config: Mapping[str, Any], labels: Mapping[str, str]) -> list[str]:
+    """Instructions that give a container's image this configuration."""
+    return [
+        *(f"{key.upper()} {json.dumps(config.get(key) or [])}" for key in ("Entrypoint", "Cmd")),
+        *(f"{word} {config[key]}" for word, key in (("USER", "User"), ("WORKDIR", "WorkingDir")) if config.get(key)),
+        *(f"ENV {entry}" for entry in config.get("Env") or ()),
+        *(f"EXPOSE {port}" for port in config.get("ExposedPorts") or ()),
+        *(f"LABEL {key}={value}" for key, value in labels.items()),
+    ]
 
 
 def holder(image: str, mounts: Sequence[Volume | Mount], site: Site) -> dict[str, Any]:
@@ -119,6 +153,25 @@ def empty_root(links: Sequence[tuple[str, str]]) -> bytes:
             link.type, link.linkname = tarfile.SYMTYPE, destination
             tar.addfile(link)
     return archive.getvalue()
+
+
+def _no_proxies() -> list[str]:
+    return [f"{spelling}=" for name in _PROXY_VARIABLES for spelling in (name, name.upper())]
+
+
+def _confined(limits: Limits, runtime: str | None, traits: Traits) -> dict[str, Any]:
+    host: dict[str, Any] = {}
+    if "memory" in traits.enforced:
+        host |= {"Memory": limits.memory, "MemorySwap": limits.memory}
+    if "processes" in traits.enforced:
+        # There this counts gVisor's own threads, and reaching it ends the box. The guest's are limited inside.
+        on_gvisor = is_gvisor(runtime or traits.default_runtime)
+        host["PidsLimit"] = 4 * limits.processes + 256 if on_gvisor else limits.processes
+    if "cpus" in traits.enforced and limits.cpus < traits.cores:
+        host |= {"CpuPeriod": 100_000, "CpuQuota": int(limits.cpus * 100_000)}
+    if runtime:
+        host["Runtime"] = runtime
+    return host
 
 
 def _volume(volume: Volume) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import secrets
+import struct
 import tempfile
 import threading
 import time
@@ -19,9 +20,14 @@ from ..policy.units import format_size
 from ..text import printable
 from .base import EngineUnavailable, Mount, Progress, Site
 from .docker_address import START, Address
-from .docker_config import GATEWAY_LABEL, Traits, empty_root, holder
+from .docker_config import DRAFT_LABEL, GATEWAY_LABEL, Traits, empty_root, holder
+from .images import OWN_IMAGES
+
+NOTE = "docker-"
+"""How the names of notes begin that say on which daemon a gateway has containers or drafts."""
 
 _TIMEOUT = 60
+_ATTACH_HEADER = struct.Struct(">B3xI")
 _NO_IMAGE = "localhost/sandbox-kernel-no-such-image:0"
 
 
@@ -38,6 +44,15 @@ def noted(note: Path) -> Address | None:
         return None
 
 
+async def frame(attached: asyncio.StreamReader) -> tuple[int, bytes] | None:
+    """The next piece of a container's output, after its descriptor's number. None at the end."""
+    try:
+        source, size = _ATTACH_HEADER.unpack(await attached.readexactly(_ATTACH_HEADER.size))
+        return source, await attached.readexactly(size)
+    except (asyncio.IncompleteReadError, OSError):
+        return None
+
+
 @functools.lru_cache(maxsize=16)
 def _known(address: Address, *_same_socket: int) -> "Daemon":
     return Daemon(address)
@@ -48,7 +63,7 @@ class Daemon:
         import docker
 
         self.address = address
-        self._errors = docker.errors
+        self.errors = docker.errors
         self._importing = threading.Lock()
         self._sees: dict[Path, bool] = {}
         try:
@@ -59,10 +74,10 @@ class Daemon:
                 info = api.info()
                 components = api.version().get("Components") or []
                 # A client for each use: one that lasts keeps a connection open for each URL it has seen.
-                self._client: Callable[[], Any] = functools.partial(client, version=api.api_version)
+                self.client: Callable[..., Any] = functools.partial(client, version=api.api_version)
         except (docker.errors.DockerException, OSError) as error:
             hint = START if address.path else "Check the address, and that the TLS files are that daemon's."
-            raise EngineUnavailable(f"Docker did not answer at {address} ({_cause(error)}).", hint) from error
+            raise EngineUnavailable(f"Docker did not answer at {address} ({cause_of(error)}).", hint) from error
         self._ahead = _skew(info.get("SystemTime") or "")
         security = " ".join(info.get("SecurityOptions") or [])
         podman = any("Podman" in component["Name"] for component in components)
@@ -89,7 +104,7 @@ class Daemon:
             with self._calling("check a mount") as api:
                 try:
                     api.create_container_from_config(holder(image, [Mount(str(folder), "/seen")], site), name)
-                except self._errors.APIError as error:
+                except self.errors.APIError as error:
                     self._sees[folder] = str(folder) not in str(error.explanation)
                 else:
                     self._sees[folder] = self._shows_new_file(api, name, folder)
@@ -100,7 +115,7 @@ class Daemon:
         try:
             with tempfile.NamedTemporaryFile(dir=folder) as marker:
                 list(api.get_archive(container, f"/seen/{Path(marker.name).name}")[0])
-        except self._errors.NotFound:
+        except self.errors.NotFound:
             return False
         finally:
             self.remove(container)
@@ -114,7 +129,7 @@ class Daemon:
         with self._calling("look up the image") as api:
             try:
                 api.inspect_image(image)
-            except self._errors.NotFound:
+            except self.errors.NotFound:
                 return False
         return True
 
@@ -126,17 +141,34 @@ class Daemon:
                 api.import_image_from_data(archive, repository=name)  # Podman ignores a separate tag
         return name
 
-    def pull(self, image: str, progress: Progress, abandoned: threading.Event) -> None:
+    async def provide(self, image: str, progress: Progress) -> None:
+        if await asyncio.to_thread(self.has_image, image):
+            return
+        if image.startswith(OWN_IMAGES):
+            message = f"The image {image}, which an install of system packages made, is not at {self.address}."
+            raise SandboxError("image_missing", message, "Start from the image that it was made of, and install again.")
+        loop = asyncio.get_running_loop()
+        abandoned = threading.Event()
+
+        def report(text: str) -> None:
+            loop.call_soon_threadsafe(lambda: abandoned.is_set() or progress(text))
+
+        try:
+            await asyncio.to_thread(self._pull, image, report, abandoned)
+        finally:
+            abandoned.set()
+
+    def _pull(self, image: str, progress: Progress, abandoned: threading.Event) -> None:
         progress(f"Pulling {image}")
         layers: dict[str, tuple[int, int]] = {}
         last_report = 0.0
         try:
-            with self._client() as api, contextlib.closing(api.pull(image, stream=True, decode=True)) as events:
+            with self.client() as api, contextlib.closing(api.pull(image, stream=True, decode=True)) as events:
                 for event in events:
                     if abandoned.is_set():
                         return
                     if "error" in event:
-                        raise self._errors.DockerException(event["error"])
+                        raise self.errors.DockerException(event["error"])
                     detail = event.get("progressDetail") or {}
                     if event.get("status") == "Downloading" and detail.get("total", 0) > 0:
                         layers[event["id"]] = detail.get("current", 0), detail["total"]
@@ -144,10 +176,10 @@ class Daemon:
                             last_report = time.monotonic()
                             done, total = (format_size(sum(column)) for column in zip(*layers.values(), strict=True))
                             progress(f"Pulling {image}: {done} of {total}")
-        except (self._errors.DockerException, OSError) as error:
+        except (self.errors.DockerException, OSError) as error:
             raise SandboxError(
                 "image_missing",
-                f"The image {image} is not at {self.address}, and pulling it failed: {_cause(error)}",
+                f"The image {image} is not at {self.address}, and pulling it failed: {cause_of(error)}",
                 f"Check `image` in sandbox.toml. For a private image, run `docker pull {image}` first.",
             ) from error
         progress(f"Pulled {image}")
@@ -188,7 +220,7 @@ class Daemon:
 
     def remove_volumes(self, names: Iterable[str]) -> None:
         for name in names:
-            with self._tidying("remove a volume") as api, contextlib.suppress(self._errors.NotFound):
+            with self._tidying("remove a volume") as api, contextlib.suppress(self.errors.NotFound):
                 # A container that its gateway could not remove may still hold it.
                 for container in api.containers(all=True, filters={"volume": name}):
                     self.remove(container["Id"])
@@ -203,14 +235,14 @@ class Daemon:
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline:
             try:
-                with self._client() as api:
-                    with contextlib.suppress(self._errors.APIError):
+                with self.client() as api:
+                    with contextlib.suppress(self.errors.APIError):
                         api.kill(name)  # Podman's forced removal would first wait for a polite stop
                     api.remove_container(name, force=True, v=True)
                 return
-            except self._errors.NotFound:
+            except self.errors.NotFound:
                 return
-            except self._errors.APIError:  # it is being removed already
+            except self.errors.APIError:  # it is being removed already
                 time.sleep(0.05)
             except OSError:
                 return
@@ -221,39 +253,53 @@ class Daemon:
         for container in containers:
             self.remove(container["Id"])
 
+    def remove_drafts(self, mark: str) -> None:
+        """Those whose mark begins so. Removing one lays bare the one that it rested on."""
+        deadline, is_waiting = time.monotonic() + 5, True
+        while is_waiting:
+            with self._tidying("remove a build's images") as api:
+                found = api.images(filters={"label": DRAFT_LABEL, "dangling": True})
+                drafts = [image["Id"] for image in found if image["Labels"][DRAFT_LABEL].startswith(mark)]
+                is_waiting = bool(drafts) and time.monotonic() < deadline
+                for id in drafts:
+                    try:
+                        api.remove_image(id)
+                    except self.errors.APIError:  # the daemon's builder has yet to let go of it
+                        time.sleep(0.1)
+
     def first_process(self, name: str) -> tuple[str, int]:
         """The container's id and its process, or nothing if it has gone."""
         try:
-            with self._client() as api:
+            with self.client() as api:
                 found = api.inspect_container(name)
-        except (self._errors.DockerException, OSError):
+        except (self.errors.DockerException, OSError):
             return "", 0
         return found["Id"], found["State"]["Pid"]
 
     def stats(self, name: str) -> dict[str, Any]:
         """May take a second or two. Empty if the container has gone."""
         try:
-            with self._client() as api:
+            with self.client() as api:
                 is_recent = tuple(map(int, api.api_version.split("."))) >= (1, 41)
                 return dict(api.stats(name, stream=False, one_shot=is_recent or None))
-        except (self._errors.DockerException, OSError):
+        except (self.errors.DockerException, OSError):
             return {}
 
     def memory_kills(self, name: str, since: float) -> int:
         filters = {"container": name, "event": "oom"}
         window = f"{since + self._ahead:.3f}", f"{time.time() + self._ahead + 0.1:.3f}"
         try:
-            with self._client() as api, contextlib.closing(api.events(*window, filters=filters, decode=True)) as events:
+            with self.client() as api, contextlib.closing(api.events(*window, filters=filters, decode=True)) as events:
                 return sum(1 for _ in events)
-        except (self._errors.DockerException, OSError):
+        except (self.errors.DockerException, OSError):
             return 0
 
     @contextlib.contextmanager
     def _calling(self, action: str) -> Iterator[Any]:
         try:
-            with self._client() as api:
+            with self.client() as api:
                 yield api
-        except (self._errors.DockerException, OSError) as error:
+        except (self.errors.DockerException, OSError) as error:
             raise _failure(action, error) from error
 
     @contextlib.contextmanager
@@ -274,7 +320,7 @@ def _skew(its_time: str) -> float:
 
 
 def _failure(action: str, error: Exception) -> SandboxError:
-    cause = _cause(error)
+    cause = cause_of(error)
     no_python = "executable file" in cause and "not found" in cause
     return SandboxError(
         "start_failed",
@@ -285,5 +331,5 @@ def _failure(action: str, error: Exception) -> SandboxError:
     )
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return printable(str(getattr(error, "explanation", None) or error), 600)

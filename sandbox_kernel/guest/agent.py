@@ -41,6 +41,7 @@ class Agent:
     def _handle(self, channel: Channel, service: str) -> None:
         services = {
             "bind": self._bind,
+            "build": self._build,
             "run": self._run,
             "signal": self._signal,
             "connect": _connect,
@@ -85,6 +86,13 @@ class Agent:
         }
         channel.write(records.json_record(reply))
         keep_spares()
+
+    def _build(self, channel: Channel, request: dict[str, Any]) -> None:
+        """A builder has no layer, and no way to call the gateway."""
+        self._image_env = {name: value for name, value in os.environ.items() if value}
+        self._listen(socket.AF_INET, ("127.0.0.1", records.PROXY_PORT), "proxy")
+        os.umask(0o022)
+        channel.write(records.json_record({}))
 
     def _run(self, channel: Channel, request: dict[str, Any]) -> None:
         env = {**self._image_env, **request["env"]}

@@ -48,7 +48,8 @@ TOOLS = {
     "install": (
         "Install packages with pip, npm, cargo or conda, for later commands and code in this sandbox only. The "
         "manager's registry must be allowed, which by default only pip's is. Check the exit status: a failed install "
-        "is a result, not an error."
+        "is a result, not an error. apt and apk work only on a named image, and restart the sandbox: files and Python "
+        "variables stay, and background jobs end."
     ),
     "git-clone": (
         "Clone a repository into the sandbox over https. For a private one the user's secret for that host is used: "

@@ -1,4 +1,4 @@
-"""The commands that install packages into a sandbox's layer. They run in the guest. Readers raise ValueError."""
+"""The commands that install packages: into a sandbox's layer, or in a builder box. Readers raise ValueError."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -46,6 +46,18 @@ export CONDA_ADD_PIP_AS_PYTHON_DEPENDENCY=false MAMBA_ADD_PIP_AS_PYTHON_DEPENDEN
 tool=$({" || ".join(f"command -v {name}" for name in _CONDAS)})
 "$tool" install --yes --prefix {CONDA_PREFIX} "$@"
 """
+# Without --no-remove, a package that conflicts with Python would take it away.
+_APT = """\
+export DEBIAN_FRONTEND=noninteractive
+mkdir -p /var/lib/apt/lists/partial
+options="-o Dpkg::Use-Pty=0 -o APT::Cmd::Pattern-Only=1 -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache="
+apt-get update -q $options
+apt-get install -q --yes --no-install-recommends --no-remove $options -- "$@" || exit
+apt-get clean
+rm -rf /var/lib/apt/lists/*
+"""
+# Before version 3, apk does not read APK_CONFIG.
+_APK = 'apk add --no-cache ${APK_CONFIG:+--repositories-file "${APK_CONFIG%/*}/repositories"} -- "$@"\n'
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,10 @@ MANAGERS = {
         ("CONDA", "MAMBA"),
     ),
 }
+SYSTEM_MANAGERS = {
+    "apt": Manager(_APT, ("apt-get",), "That is for Debian and Ubuntu. On Alpine, use `install apk`.", ()),
+    "apk": Manager(_APK, ("apk",), "That is for Alpine. On Debian and Ubuntu, use `install apt`.", ()),
+}
 TOOLS = frozenset(tool for manager in MANAGERS.values() for tool in manager.tools)
 
 
@@ -95,8 +111,23 @@ def package(text: str) -> str:
     return name
 
 
+def system_package(text: str) -> str:
+    """Root installs it, so it must be one that the sources have: no file, URL or pattern."""
+    name = package(text)
+    form = r"\w[\w+.:@-]*([<>=~]{1,2}\w[\w+.:~-]*|/\w[\w.-]*)?"
+    if len(name) > 200 or not re.fullmatch(form, name, re.ASCII) or name.endswith(("-", ".deb", ".apk")):
+        raise ValueError(f"{quoted(name)} is not a package's name, such as curl or curl=7.88.1-10")
+    return name
+
+
 def install(manager: str, packages: Sequence[str]) -> list[str]:
     return ["/bin/sh", "-c", _SCRATCH + MANAGERS[manager].script, manager, *packages]
+
+
+def install_in_builder(manager: str, packages: Sequence[str]) -> list[str]:
+    """With its line in the log, even an install that changes nothing shows that the engine sees what is written."""
+    note = 'mkdir -p /var/log && echo "$0 $*" >>/var/log/sandbox-installs.log || exit\n'
+    return ["/bin/sh", "-c", note + SYSTEM_MANAGERS[manager].script, manager, *packages]
 
 
 def may_do_without_preset(manager: str, packages: Iterable[str], variables: Iterable[str]) -> bool:

@@ -41,15 +41,15 @@ def need(*programs, root=False):
 
 
 def root_filesystem():
-    """A small Debian with Python and ipykernel, built once."""
-    archive = CACHE / "bookworm-ipykernel.tar"
+    """A small Debian with apt, Python and ipykernel, built once."""
+    archive = CACHE / "bookworm-apt-ipykernel.tar"
     CACHE.mkdir(exist_ok=True)
     with open(CACHE / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not archive.exists():
             need("mmdebstrap", root=True)
             partial = CACHE / "partial.tar"
-            options = ["--quiet", "--variant=essential", "--include=python3,python3-pip,python3-ipykernel"]
+            options = ["--quiet", "--variant=essential", "--include=apt,python3,python3-pip,python3-ipykernel"]
             subprocess.run(
                 ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", partial],
                 check=True,
@@ -67,9 +67,8 @@ class Daemon:
 
     def kernel_image(self):
         if not self.api.images(IMAGE):
-            repository, tag = IMAGE.split(":")
             with open(root_filesystem(), "rb") as archive:
-                self.api.import_image_from_data(archive, repository, tag)
+                self.api.import_image_from_data(archive, IMAGE)  # Podman ignores a separate tag
             self.derive(IMAGE, "true", changes=["ENV PATH=/usr/local/bin:/usr/bin:/bin FROM_IMAGE=yes"])
         return IMAGE
 
@@ -82,6 +81,15 @@ class Daemon:
         self.api.commit(container, *name.rsplit(":", 1), changes=changes)
         self.api.remove_container(container)
         return name
+
+    def contents(self):
+        """All its containers, volumes and images, ours or not."""
+        images = {image["Id"]: sorted(image["RepoTags"] or ()) for image in self.api.images(all=True)}
+        return (
+            {container["Id"] for container in self.api.containers(all=True)},
+            {volume["Name"] for volume in self.api.volumes()["Volumes"] or ()},
+            {id: names for id, names in images.items() if "sandbox-kernel-host" not in str(names)},
+        )
 
     def volumes(self):
         return [v["Name"] for v in self.api.volumes({"label": "sandbox-kernel.gateway"})["Volumes"] or ()]

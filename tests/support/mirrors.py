@@ -80,6 +80,20 @@ def tarball(files, compression="gz"):
     return archive.getvalue()
 
 
+def deb(name, after="true"):
+    """A package with one command of its name. `after` is the script that root runs once it is unpacked."""
+    fields = f"Package: {name}\nVersion: 1\nArchitecture: all\nMaintainer: Test <t@example.test>\nDescription: test\n"
+    parts = {
+        "debian-binary": b"2.0\n",
+        "control.tar.gz": tarball({"./control": fields, "./postinst": f"#!/bin/sh\n{after}\n"}),
+        "data.tar.gz": tarball({f"./usr/bin/{name}": f"#!/bin/sh\necho {name} ran"}),
+    }
+    return b"!<arch>\n" + b"".join(
+        f"{part:16}{0:<12}{0:<6}{0:<6}{644:<8}{len(data):<10}`\n".encode() + data + b"\n" * (len(data) % 2)
+        for part, data in parts.items()
+    )
+
+
 class LockedMirror(Site):
     """Answers 401 unless the Authorization header is `authorization`. `seen` has every request."""
 
@@ -116,9 +130,12 @@ class LockedMirror(Site):
     def publish_for_apt(self, name, data):
         self.pages[f"/apt/{name}.deb"] = data
         self.pages["/apt/./Packages"] = self.pages["/apt/Packages"] = (
-            f"Package: {name}\nVersion: 1\nArchitecture: all\nFilename: {name}.deb\n"
-            f"Size: {len(data)}\nSHA256: {hashlib.sha256(data).hexdigest()}\n"
-        ).encode()
+            self.pages.get("/apt/Packages", b"")
+            + (
+                f"Package: {name}\nVersion: 1\nArchitecture: all\nFilename: {name}.deb\n"
+                f"Size: {len(data)}\nSHA256: {hashlib.sha256(data).hexdigest()}\n\n"
+            ).encode()
+        )
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

@@ -1,5 +1,205 @@
-"""Building images, and making one of a sandbox."""
+"""Building, listing and deleting images, and making one of a sandbox. These are the user's alone."""
 
-from .call import Pair
+import asyncio
+import contextlib
+import json
+import secrets
+from collections.abc import AsyncIterator
 
-HANDLERS: list[Pair] = []
+import msgspec
+
+from ... import engines
+from ...api import images as i
+from ...api import messages as m
+from ...engines import Image, Members, to_completion
+from ...errors import SandboxError
+from ...hostfs.settings_files import load_settings
+from ...policy import values
+from ...policy.folders import LAYER
+from ...policy.regions import HOST_IMAGE
+from ...policy.settings import Settings
+from ...text import BothEnds, Tail, printable, quoted
+from ..images import Shelf, promoting
+from ..images.building import Build, reads_context
+from ..images.context import Context, read_recipe
+from ..images.shelf import About, Kept, new_name
+from ..planning import limits
+from ..sandbox import Sandbox
+from . import commands, creation, snapshots
+from .arguments import argument
+from .call import Call, pair
+
+
+async def build(call: Call, request: i.BuildImage) -> i.Built:
+    name, limit = argument("image's name", new_name, request.name), commands.seconds(request.timeout)
+    given = argument("build_arg", values.environment, request.build_arg)
+    folder, file = await asyncio.to_thread(
+        lambda: (call.host_path(request.context), request.file and call.host_path(request.file))
+    )
+    recipe = await asyncio.to_thread(read_recipe, folder, file, request.target)
+    settings, shelf = await _shelf(call, request)
+    await to_completion(shelf.check_name, name)
+    room = limits.disk_limit(settings, await to_completion(limits.default_disk, [folder]))
+    needs_files = any(reads_context(step) for stage in recipe.stages for step in stage.steps)
+    context = await to_completion(Context, folder, room) if needs_files else None
+    output, tail, notices, doors = BothEnds(commands.MAX_OUTPUT), Tail(), list[str](), list[Sandbox]()
+
+    async def on_output(data: bytes) -> None:
+        if request.stream:
+            await call.emit(m.Event(stdout=data))
+        else:
+            output.add(data)
+            tail.add(data)
+
+    def on_notice(text: str) -> None:
+        notices.append(text)
+        call.progress(f"[sandbox] {text}")
+
+    async def door() -> Sandbox:
+        if not doors:
+            doors.append(await stack.enter_async_context(_door(call, request, settings, shelf)))
+            stack.enter_context(doors[0].network.witness.telling(on_notice))
+            if not shelf.images.shares_network(settings.profile.runtime):
+                on_notice(
+                    "On this runtime, steps have no network. For one, build with a profile that has no `runtime`."
+                )
+        return doors[0]
+
+    try:
+        async with contextlib.AsyncExitStack() as stack, shelf.images.drafts() as drafts:
+            work = Build(shelf.images, drafts, context, given, door, room, on_output, call.progress)
+            async with asyncio.timeout(limit):
+                draft = await work.run(recipe)
+            kept = await _name(shelf, drafts, draft, About(name=name, kind="built", base=work.base), {}, None)
+    except TimeoutError:
+        raise SandboxError("timed_out", f"The build took more than {limit:g} s.", "Raise `timeout`.") from None
+    except SandboxError as error:
+        if error.reason != "build_failed":
+            raise
+        message = "\n".join(filter(None, [error.message, tail.text()]))
+        raise SandboxError(error.reason, message, " ".join(notices) or error.hint) from None
+    return i.Built(image=await to_completion(shelf.describe, kept), output=output.text(), notices=notices)
+
+
+async def list_all(call: Call, request: i.Placed) -> i.Images:
+    if not (shelf := await _shelf_if_any(call, request)):
+        return i.Images([])
+    users = await to_completion(shelf.users)
+    return i.Images([shelf.describe(kept, users) for kept in await to_completion(shelf.all)])
+
+
+async def delete(call: Call, request: i.NameImage) -> i.Image:
+    name = argument("image's name", values.image, request.name)
+    if not (shelf := await _shelf_if_any(call, request)):
+        raise SandboxError("no_image", f"No image {quoted(name)} was made here.", "No engine for images is running.")
+    return await to_completion(shelf.delete, name)
+
+
+async def promote(call: Call, request: i.Promote) -> i.Image:
+    name, sandbox = argument("image's name", new_name, request.name), call.sandbox
+    ports = [argument("port", promoting.port, text) for text in request.port]
+    env = argument("env", values.environment, request.env)
+    argument("command", _check_command, request.command)
+    if (plan := sandbox.planned).settings.profile.image == HOST_IMAGE:
+        raise SandboxError(
+            "needs_image",
+            'This sandbox runs on image = "host", which is your own machine\'s programs and cannot go into an image.',
+            "Create one with `--image`, such as one from `image build`, install the packages there, and promote that.",
+        )
+    shelf = await to_completion(Shelf, call.gateway, plan.box.region, plan.engine_variables)
+    await to_completion(shelf.check_name, name)
+    use, depot = sandbox.storage.use(f"promote {secrets.token_hex(4)}"), call.gateway.depot
+    try:
+        record = await snapshots.take(call, None, use, False, True)
+        if (base := await to_completion(shelf.images.find, record.about.image)) is None:
+            raise SandboxError("image_missing", f"The image {record.about.image} has been removed.", "Bring it back.")
+        sieve = promoting.Sieve(sandbox.network.gate.vault.every_form())
+        own = sandbox.network.own_variables | env
+        config = promoting.configuration(base, plan, own, request.command, request.cwd, ports)
+        _check_configuration(sieve, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})
+        contents = await to_completion(promoting.Contents, depot.blobs, record, plan.workspace.inside, request.exclude)
+        about = About(name=name, kind="promoted", base=record.about.base_image)
+        async with shelf.images.drafts() as drafts:
+            kept = await _name(shelf, drafts, base, about, config, lambda: contents.members(sieve))
+    finally:
+        await to_completion(depot.release, use.sandbox, use.purpose)
+    call.record("promoted", image=name, id=kept.image.id)
+    for volume in (*(each.target for each in plan.extras), *(each.target for each in plan.volumes)):
+        if volume != LAYER:
+            call.progress(printable(f"{volume} is a mount or a volume, and is not in the image."))
+    return await to_completion(shelf.describe, kept)
+
+
+async def _name(
+    shelf: Shelf, drafts: engines.Drafts, base: Image, about: About, config: dict[str, object], files: Members | None
+) -> Kept:
+    try:
+        await to_completion(shelf.make_way, about.name)
+        return Kept(await drafts.name(base, about.name, shelf.labels(about), config, files), about)
+    finally:
+        with contextlib.suppress(SandboxError):
+            await to_completion(shelf.reclaim, derived=False)
+
+
+def _settings(call: Call, request: i.Placed) -> Settings:
+    overrides = {"region": argument("region", values.name, request.region)} if request.region is not None else {}
+    return load_settings(request.caller, request.profile, overrides, call.gateway.marks)[0]
+
+
+async def _shelf(call: Call, request: i.Placed) -> tuple[Settings, Shelf]:
+    settings = await asyncio.to_thread(_settings, call, request)
+    return settings, await to_completion(Shelf.of, call.gateway, request.caller, settings.region)
+
+
+async def _shelf_if_any(call: Call, request: i.Placed) -> Shelf | None:
+    """With no engine for images there are none. One that should have answered is an error."""
+    try:
+        return (await _shelf(call, request))[1]
+    except engines.EngineUnavailable:
+        found = await asyncio.to_thread(engines.survey, request.caller.variables)
+        is_here = any(is_present and runs_images for _, is_present, runs_images in found)
+        if is_here or (await asyncio.to_thread(_settings, call, request)).region.host:
+            raise
+    return None
+
+
+@contextlib.asynccontextmanager
+async def _door(call: Call, request: i.BuildImage, settings: Settings, shelf: Shelf) -> AsyncIterator[Sandbox]:
+    """A sandbox of the profile with no files, whose loopback the steps share. So its rules, log and quotas apply."""
+    site, images, profile = shelf.site, shelf.images, settings.profile
+    can = await to_completion(engines.capabilities, images.engine, site.region, site.variables, site.folder)
+    keys = {"workspace": "none", "mounts": [], "volumes": {}, "snapshot": "", "keep": False}
+    keys |= {"engine": images.engine, "runtime": profile.runtime or images.default_runtime}
+    keys |= {"image": HOST_IMAGE} if can.mount else {}  # the profile's may be the one that is being built
+    keys |= {"region": request.region} if request.region else {}
+    # No step has a placeholder, so the secrets' values are not fetched.
+    caller = msgspec.structs.replace(request.caller, secrets={name: secrets.token_hex(16) for name in profile.secrets})
+    title = f"The network for building {request.name}"[:200]
+    create = m.Create(caller=caller, title=title, profile=request.profile, lifetime=m.UNTIL_DISCONNECT, overrides=keys)
+    sandbox = call.gateway.sandboxes[(await creation.start(call, create)).id]
+    try:
+        yield sandbox
+    finally:
+        await call.gateway.destroy(sandbox)
+
+
+def _check_command(command: str | list[str]) -> None:
+    first, *_ = map(values.text, [command] if isinstance(command, str) else command)
+    if not first.strip():
+        raise ValueError("it is empty")
+
+
+def _check_configuration(sieve: promoting.Sieve, env: list[str], rest: object) -> None:
+    texts = {f"the variable {entry.partition('=')[0]}": entry for entry in env} | {"the command": json.dumps(rest)}
+    for place, text in texts.items():
+        if what := sieve.finds([text.encode()]):
+            hint = "Take it out, and give it to the container when that starts."
+            raise SandboxError("holds_secret", f"No image was made, since {place} holds {what}.", hint)
+
+
+HANDLERS = [
+    pair(i.IMAGE_BUILD, build),
+    pair(i.IMAGE_LIST, list_all),
+    pair(i.IMAGE_DELETE, delete),
+    pair(i.PROMOTE, promote),
+]

@@ -15,7 +15,7 @@ from ..link import Command, Link
 from ..network import Network
 from ..running.probes import probe
 from ..sandbox import Sandbox
-from . import commands
+from . import commands, system_packages
 from .arguments import argument
 from .call import Call, pair
 
@@ -27,18 +27,19 @@ _turns: WeakKeyDictionary[Sandbox, asyncio.Lock] = WeakKeyDictionary()
 
 async def install(call: Call, request: s.Install) -> c.ExecResult:
     manager, limit = request.manager, commands.seconds(request.timeout)
-    if manager not in packages.MANAGERS:
-        raise SandboxError(
-            "needs_image",
-            f"{manager} cannot install into a running sandbox: system packages need an image.",
-            "Name one that has them as `image`, or look for them with pip, npm, cargo or conda.",
-        )
-    names = [argument("list of packages", packages.package, name) for name in request.packages]
-    run = c.Exec(command=packages.install(manager, names), stream=request.stream)
+    if is_system := manager in packages.SYSTEM_MANAGERS:
+        system_packages.check(call, manager)
+    read = packages.system_package if is_system else packages.package
+    names = [argument("list of packages", read, name) for name in request.packages]
     turn = _turns.setdefault(call.sandbox, asyncio.Lock())
     if turn.locked():
         call.progress("Waiting for another install to end.")
     async with turn:
+        if is_system:
+            await call.sandbox.running(call.progress)
+            await _check_system_sources(await call.network(), f"@{manager}")
+            return await system_packages.install(call, request, names)
+        run = c.Exec(command=packages.install(manager, names), stream=request.stream)
         link, command = await commands.prepare(call, run)
         network = await call.network()
         command = replace(command, path=[*command.path, *_mounted_programs(network)])
@@ -64,6 +65,12 @@ async def _check_tool(link: Link, command: Command, name: str) -> None:
     manager = packages.MANAGERS[name]
     if (await probe(link, command.of(["/bin/sh", "-c", _ANY_OF, "sh", *manager.tools]))).exit_code:
         raise SandboxError("no_tool", f"The sandbox has no {' or '.join(manager.tools)}.", manager.how_to_get)
+
+
+async def _check_system_sources(network: Network, name: str) -> None:
+    """The image's own sources may be among the hosts that rules name, which only trying shows."""
+    if network.gate.policy.locked or all(rule.preset for rule in network.gate.policy.allow):
+        await _check_preset(network, name)
 
 
 async def _check_preset(network: Network, name: str) -> None:

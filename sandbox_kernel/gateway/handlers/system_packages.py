@@ -1,0 +1,143 @@
+"""`install` with apt or apk: the sandbox goes on with the same files, on a new image."""
+
+import asyncio
+import contextlib
+import shlex
+from collections.abc import Sequence
+from weakref import WeakSet
+
+from ...api import commands as c
+from ...api import setup as s
+from ...engines import to_completion, within_room
+from ...errors import SandboxError
+from ...policy import packages
+from ...policy.regions import HOST_IMAGE
+from ...wire import records
+from ..files import GuestFiles
+from ..gateway import Gateway
+from ..images import Shelf, fittings
+from ..images.deriving import Derivation
+from ..link import Command
+from ..planning import Plan, environment
+from ..replacing import Change
+from ..running import Outcome
+from ..running.probes import probe
+from ..sandbox import Sandbox
+from ..state import variables
+from . import commands
+from .call import Call
+
+_AFTER_CELL = "The sandbox moves to an image with them when this cell or command ends. All that runs then ends too."
+
+_followed: WeakSet[Sandbox] = WeakSet()
+
+
+def check(call: Call, manager: str) -> None:
+    if call.sandbox.target.parent:  # its builder would take memory and CPUs beyond the family's share
+        hint = "Install them in the parent. A child that is spawned after that has them too."
+        raise SandboxError("forbidden", f"'install {manager}' is not for a child sandbox.", hint)
+    if call.sandbox.planned.settings.profile.image == HOST_IMAGE:
+        raise SandboxError(
+            "needs_image",
+            f'{manager} may not change image = "host", which is your own system: system packages need an image.',
+            f"Set `image` in sandbox.toml, or run `jupyter sandbox reset {call.sandbox.identity.name} --image IMAGE`. "
+            "Or look for them with pip, npm, cargo or conda. What you install on this machine shows here too.",
+        )
+    if call.sandbox.is_change_pending:
+        hint = "Name all the packages in one install, or ask in the next cell."
+        raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", hint)
+
+
+async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.ExecResult:
+    sandbox = call.sandbox
+    _, plan = await sandbox.running(call.progress)
+    check(call, request.manager)
+    layer, shelf = sandbox.layer, await to_completion(Shelf, call.gateway, plan.box.region, plan.engine_variables)
+    derivation = await to_completion(Derivation, shelf, sandbox, plan)
+    is_pending, held = False, await to_completion(shelf.hold, sandbox, derivation.name)
+    try:
+        result = await sandbox.unless_destroyed(_derive(call, request, names, derivation))
+        if result.exit_code:
+            return result
+        has_variables = await _save_variables(call)
+        if sandbox.layer is not layer:
+            raise SandboxError("sandbox_busy", "The sandbox was reset or restored meanwhile.", "Install them again.")
+
+        async def then(plan: Plan) -> None:
+            call.record("packages-installed", manager=request.manager, packages=names, image=derivation.name)
+
+        image = derivation.name, derivation.base
+        change = Change("given new system packages", image=image, same_files=True, variables=has_variables, then=then)
+        if is_pending := await call.replace_box(change):
+            result.notices.append(_AFTER_CELL)
+            call.progress(f"[sandbox] {_AFTER_CELL}")
+        if sandbox not in _followed:
+            _followed.add(sandbox)
+            call.gateway.tasks.spawn(_tidy_at_end(call.gateway, sandbox, shelf))
+        return result
+    finally:
+        tidying = call.gateway.tasks.spawn(_tidy(call.gateway, sandbox, shelf, held))
+        if not is_pending:
+            await asyncio.wait([tidying])
+
+
+async def _derive(call: Call, request: s.Install, names: Sequence[str], derivation: Derivation) -> c.ExecResult:
+    manager, images = packages.SYSTEM_MANAGERS[request.manager], derivation.shelf.images
+    async with derivation.builder(call.progress) as builder:
+        argv = fittings.command(packages.install_in_builder(request.manager, names))
+        command = Command(argv, "/", {"HOME": "/root", "LANG": "C.UTF-8"}, environment.SYSTEM_PATH, kill_group=True)
+        if (await probe(builder, command.of(["/bin/sh", "-c", 'command -v "$0"', *manager.tools]))).exit_code:
+            raise SandboxError("no_tool", f"The image has no {manager.tools[0]}.", manager.how_to_get)
+        entry = call.sandbox.runs.begin("exec", shlex.join(["install", request.manager, *names]), call.principal.label)
+        run, limit = c.Exec(command=argv, stream=request.stream), commands.seconds(request.timeout)
+        work = commands.run_to_end(call, builder, command, run, entry, limit)
+        result = await within_room(derivation.room, lambda: images.written(builder.box), work)
+        if not result.exit_code:
+            await to_completion(derivation.keep, builder)
+    return result
+
+
+async def _save_variables(call: Call) -> bool:
+    """Whether the next kernel is to look for them. A kernel that has asked writes its own, as its cell ends."""
+    sandbox = call.sandbox
+    link, plan = await sandbox.running(call.progress)
+    files, notebook = GuestFiles(link, plan), sandbox.relay.kernel if plan.kernel.is_ipython else None
+    if call.principal.sandbox:
+        if not sandbox.layer.has_variables:
+            await files.remove(records.SAVED_VARIABLES, missing_ok=True)
+        return True
+
+    async def run(code: str, outcome: Outcome) -> None:
+        if notebook:
+            if sandbox.relay.is_busy:
+                call.progress("Waiting for the notebook's cells to end.")
+            await sandbox.interpreters.run_in_notebook(sandbox.relay, notebook, code, outcome, asyncio.Event())
+        else:
+            await sandbox.interpreters.run(link, plan, True, code, outcome, asyncio.Event())
+
+    try:
+        async with variables.dumped(run, files) as dump:
+            await files.move(f"{records.SAVED_VARIABLES}-{dump}", records.SAVED_VARIABLES, overwrite=True)
+    except SandboxError as error:
+        if error.reason == "kernel_failed" and not notebook:  # an image with no ipykernel has no variables to lose
+            return False
+        raise SandboxError(error.reason, f"Nothing was installed. {error.message}", error.hint) from None
+    return True
+
+
+async def _tidy(gateway: Gateway, sandbox: Sandbox, shelf: Shelf, held: Sequence[str]) -> None:
+    """Once it is settled whether the sandbox has the new image."""
+    with gateway.in_use(), contextlib.suppress(SandboxError):
+        while sandbox.is_change_pending:
+            await asyncio.sleep(0.05)
+        async with sandbox.saving, sandbox.changing:
+            pass
+        await to_completion(shelf.settle, sandbox, held)
+
+
+async def _tidy_at_end(gateway: Gateway, sandbox: Sandbox, shelf: Shelf) -> None:
+    with contextlib.suppress(SandboxError):
+        await sandbox.unless_destroyed(asyncio.Event().wait())
+    with gateway.in_use(), contextlib.suppress(SandboxError):
+        await gateway.destroy(sandbox)
+        await to_completion(shelf.reclaim)

@@ -1,0 +1,144 @@
+"""The files and the configuration of a promoted image. All of it blocks."""
+
+import base64
+import binascii
+import contextlib
+import io
+import posixpath
+import re
+import tarfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ...egress.vault import PLACEHOLDER_PREFIX
+from ...engines import GUEST_ID, Image
+from ...errors import SandboxError
+from ...hostfs.snapshots import Manifest, Record
+from ...hostfs.snapshots.blobs import Blobs
+from ...hostfs.snapshots.depot import in_words
+from ...policy.folders import LAYER, within
+from ...text import printable
+from ...wire import records
+from ..planning import Plan, environment, etc
+from . import packing
+
+_SCRATCH = ("home/.cache", "home/.npm", "home/.ipython", "home/.*_history", "apt", "conda-cache", "installing")
+_OUR_PATHS = re.compile(r"env/lib/[^/]+/site-packages/~sandbox\.pth")
+_PLACEHOLDER = re.compile(re.escape(PLACEHOLDER_PREFIX).encode() + rb"[0-9a-f]{32}")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----((?:[A-Za-z0-9+/\s]|\\n){1,400})")
+_AUTHORITY = re.compile(rb"\x0c\x17sandbox-kernel [0-9a-f]{8}")
+"""As the issuer, in DER. So an earlier sandbox's is known too."""
+_OVERLAP = 128 << 10
+_NAMED = 5
+
+
+class Sieve:
+    def __init__(self, secrets: Collection[bytes]) -> None:
+        self._secrets = secrets
+
+    def finds(self, pieces: Iterable[bytes]) -> str | None:
+        """What they hold that must not be in an image."""
+        data = b""
+        for piece in pieces:
+            data = data[-_OVERLAP:] + piece
+            if any(secret in data for secret in self._secrets):
+                return "a secret"
+            if _PLACEHOLDER.search(data):
+                return "a secret's placeholder"
+            if any(map(_AUTHORITY.search, (data, *map(_decoded, _CERTIFICATE.findall(data))))):
+                return "a sandbox's certificate authority"
+        return None
+
+
+class Contents:
+    def __init__(self, blobs: Blobs, record: Record, workspace: str, excluded: Sequence[str]) -> None:
+        assert record.about.workspace
+        self._blobs = blobs
+        of_layer = [each.removeprefix(LAYER) or "*" for each in excluded if within(each, LAYER)]
+        of_workspace = [each.removeprefix(f"{workspace}/") for each in excluded if not within(each, LAYER)]
+        parts = (LAYER, record.about.layer, [*_SCRATCH, *of_layer]), (workspace, record.about.workspace, of_workspace)
+        self._tops: dict[str, Manifest] = {}
+        for top, digest, patterns in parts:
+            is_left_out = packing.matcher(patterns)
+            with in_words():
+                self._tops[top] = {path: it for path, it in blobs.manifest(digest).items() if not is_left_out(path)}
+
+    def members(self, sieve: Sieve) -> Iterator[bytes]:
+        """Raises, before the archive's end, if the sieve has found anything."""
+        found: list[str] = []
+        with in_words():
+            yield from packing.gathered(piece for piece in self._pieces(sieve, found) if not found)
+        if found:
+            more = f", and {len(found) - _NAMED} more" if found[_NAMED:] else ""
+            message = printable(f"No image was made, since {'; '.join(found[:_NAMED])}{more}.")
+            raise SandboxError("holds_secret", message, "Remove those files, or leave them out with `--exclude`.")
+
+    def _pieces(self, sieve: Sieve, found: list[str]) -> Iterator[bytes]:
+        for top, manifest in self._tops.items():
+            yield packing.header(top, tarfile.DIRTYPE, 0o755, owner=GUEST_ID)
+            for path, entry in manifest.items():
+                full, same = f"{top}/{path}", (entry.mode, entry.modified, GUEST_ID)
+                what = sieve.finds([f"{path}\0{entry.content}".encode(errors="surrogateescape")])
+                if what:
+                    full = f"a name in {top}"
+                elif entry.kind == "file":
+                    with open(self._blobs.object(entry.content), "rb") as file:
+                        what = sieve.finds(packing.content(file, entry.size))
+                        file.seek(0)
+                        own = _without_ours(file.read(1 << 20)) if top == LAYER and _OUR_PATHS.fullmatch(path) else None
+                        size = entry.size if own is None else len(own)
+                        yield packing.header(full, tarfile.REGTYPE, *same, size=size)
+                        yield from packing.content(file if own is None else io.BytesIO(own), size)
+                elif entry.kind == "link":
+                    yield packing.header(full, tarfile.SYMTYPE, *same, link=entry.content)
+                else:
+                    yield packing.header(full, tarfile.DIRTYPE, *same)
+                found += [f"{full} holds {what}"] if what else []
+
+
+def configuration(
+    base: Image, plan: Plan, own: Mapping[str, str], command: str | list[str], cwd: str | None, ports: Sequence[str]
+) -> dict[str, Any]:
+    """`own` are the variables that were set for it. Those that were passed on from the user's own are left out."""
+    for volume in base.config.get("Volumes") or ():
+        if any(within(volume, top) or within(top, volume) for top in (LAYER, plan.workspace.inside)):
+            message = printable(f"The image has the VOLUME {volume}, in which files cannot be kept.")
+            raise SandboxError("incompatible", message, "Use an image without it.")
+    path = ":".join([*plan.path, base.env.get("PATH") or ":".join(environment.SYSTEM_PATH)])
+    usual = {
+        "HOME": etc.HOME,
+        "USER": etc.USER,
+        "LANG": "C.UTF-8",
+        "VIRTUAL_ENV": environment.ENVIRONMENT,
+        "PATH": path,
+    }
+    env = {**base.env, **usual, **plan.settings.profile.env, **own}
+    return {
+        "User": f"{GUEST_ID}:{GUEST_ID}",
+        "Env": [f"{name}={value}" for name, value in env.items()],
+        "WorkingDir": posixpath.normpath(posixpath.join(plan.workspace.cwd, cwd or "")),
+        "Entrypoint": [],
+        "Cmd": ["/bin/sh", "-c", command] if isinstance(command, str) else command,
+        "Healthcheck": {"Test": ["NONE"]},
+        "ExposedPorts": {**(base.config.get("ExposedPorts") or {}), **{port: {} for port in ports}},
+    }
+
+
+def port(text: str) -> str:
+    """Raises ValueError."""
+    if not ((found := re.fullmatch(r"([0-9]{1,5})(/tcp|/udp)?", text.strip().lower())) and 0 < int(found[1]) < 65536):
+        raise ValueError("it must be a number from 1 to 65535, and may end in /tcp or /udp")
+    return f"{int(found[1])}{found[2] or '/tcp'}"
+
+
+def _without_ours(paths: bytes) -> bytes:
+    """The code that the gateway delivers is not there in an ordinary container."""
+    ours = records.BUNDLE.encode(), records.PACKAGE.encode()
+    return b"".join(line for line in paths.splitlines(keepends=True) if not any(word in line for word in ours))
+
+
+def _decoded(text: bytes) -> bytes:
+    letters = re.sub(rb"\\n|\s", b"", text)
+    with contextlib.suppress(binascii.Error):
+        return base64.b64decode(letters[: len(letters) // 4 * 4])
+    return b""
