@@ -65,8 +65,8 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         "ShmSize": limits.memory,
     }
     host |= _confined(limits, spec.runtime, traits)
-    if not traits.podman:
-        # Docker lays its own resolv.conf over a volume's, and gives it to a step that shares this network.
+    if spec.volumes or (spec.builder and not traits.podman):
+        # Docker lays its own resolv.conf and hosts over those in /etc.
         host |= {"Dns": [NAME_SERVER], "DnsOptions": ["ndots:0"], "DnsSearch": ["."]}
     if spec.builder:
         host |= {"ReadonlyRootfs": False, "CapAdd": _BUILDERS_RIGHTS}
@@ -100,6 +100,7 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
 
 def step(image: str, wanted: Step, site: Site, traits: Traits) -> dict[str, Any]:
     """What is set outside `HostConfig` would stay in the image, unless the commit sets it too."""
+    names = [_bind(mount.source, mount.target, writable=False) for mount in wanted.names]
     return {
         "Image": image,
         "Entrypoint": wanted.argv,
@@ -113,7 +114,7 @@ def step(image: str, wanted: Step, site: Site, traits: Traits) -> dict[str, Any]
             "SecurityOpt": ["no-new-privileges"],
             "LogConfig": {"Type": "none"},
             # With no name, it goes with the container. A tmpfs could not be filled beforehand.
-            "Mounts": [{"Type": "volume", "Target": RUN_FOLDER}],
+            "Mounts": [{"Type": "volume", "Target": RUN_FOLDER}, *names],
             **_confined(wanted.limits, wanted.runtime, traits),
         },
     }

@@ -12,7 +12,7 @@ from ..errors import SandboxError
 from ..text import format_size
 
 if TYPE_CHECKING:
-    from .base import Box, Limits, Progress
+    from .base import Box, Limits, Mount, Progress
 
 T = TypeVar("T")
 
@@ -52,6 +52,8 @@ class Step:
     """For the run folder, and by their paths from there. They are not kept."""
     network: "Box"
     """It shares this box's loopback, and has no other network."""
+    names: Sequence["Mount"]
+    """That box's hosts and resolv.conf, if they are mounts."""
     runtime: str | None
     limits: "Limits"
     room: int

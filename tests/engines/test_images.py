@@ -303,7 +303,7 @@ def test_a_failed_install_leaves_the_sandbox_as_it_was(world):
 @pytest.mark.parametrize("where", [{"profile": "gvisor"}, {"region": "far"}], ids=["gvisor", "synced"])
 def test_all_of_it_works_on_gvisor_and_without_mounts(world, build, where):
     daemons.need("runsc")
-    built = build(f"FROM {IMAGE}\nRUN dmesg | grep -c gVisor >/kernel; {FETCH.format('allowed.test')}; true", **where)
+    built = build(f"FROM {IMAGE}\nRUN dmesg | grep -c gVisor >/kernel; {DIRECT}; true", **where)
     is_gvisor = "profile" in where
     assert ("got hello" in built.output, "no network" in str(built.notices)) == (not is_gvisor, is_gvisor)
     with Sandbox.create(image="mine", **where) as box:

@@ -75,9 +75,6 @@ def test_docker_gets_exactly_this_confinement():
     config = docker()
     assert config["HostConfig"] == {
         "NetworkMode": "none",
-        "Dns": ["127.0.0.53"],
-        "DnsOptions": ["ndots:0"],
-        "DnsSearch": ["."],
         "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
         "IpcMode": "private",
         "CapDrop": ["ALL"],

@@ -119,8 +119,9 @@ class Build:
         own = {name: value for name, value in arguments.items() if name not in image.env}
         parcel = await to_completion(fittings.parcel, door.network, own, image.env)
         argv = fittings.command(containerfile.command(step, image.config.get("Shell")))
-        runtime, limits = plan.box.spec.runtime, plan.box.spec.limits
-        wanted = Step(argv, lambda: fittings.members(parcel), link.box, runtime, limits, self.room)
+        spec = plan.box.spec
+        names = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]
+        wanted = Step(argv, lambda: fittings.members(parcel), link.box, names, spec.runtime, spec.limits, self.room)
         made = await door.unless_destroyed(self.drafts.run(image, wanted, self.on_output))
         if isinstance(made, int):
             hint = "It was killed, perhaps for using more than `memory`." if made == 137 else "Correct that step."
