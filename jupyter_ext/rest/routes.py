@@ -41,7 +41,7 @@ _FIXED = {
     "image-delete": ("DELETE", "images/{name}"),
 }
 
-_CREATING = ("create", "clone", "snapshot-save", "snapshot-import", "volume-create", "image-build", "promote")
+_CREATING = ("create", "clone", "spawn", "snapshot-save", "snapshot-import", "volume-create", "image-build", "promote")
 
 
 @dataclass(frozen=True)

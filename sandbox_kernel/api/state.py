@@ -159,12 +159,18 @@ class NameVolume(Request, kw_only=True):
     name: Text
 
 
+class Prune(Request, kw_only=True):
+    caller: Caller
+
+
 class Pruned(Struct):
     freed: int
     held: int
     """By the snapshots and volumes that are left."""
     volumes: list[str]
     """Those that kept the packages of folders that have gone."""
+    images: list[str]
+    """Those that an install derived, or a build replaced."""
 
 
 SNAPSHOT_SAVE = Operation(
@@ -202,4 +208,4 @@ CLONE = Operation(
 VOLUME_CREATE = Operation("volume-create", CreateVolume, Volume, "Create a volume.", positional=("name",))
 VOLUME_LIST = Operation("volume-list", Request, Volumes, "List volumes.", reads=True)
 VOLUME_DELETE = Operation("volume-delete", NameVolume, Volume, "Delete a volume and its files.", positional=("name",))
-PRUNE = Operation("prune", Request, Pruned, "Free the space that no snapshot or volume needs.")
+PRUNE = Operation("prune", Prune, Pruned, "Free the space that no sandbox, snapshot or volume needs.")

@@ -44,6 +44,13 @@ def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, 
 
 def call_from_cell(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
     """The gateway cannot ask a kernel for its variables while that kernel waits for the gateway."""
+    if operation == "install" and request.get("manager") in ("apt", "apk"):
+        from .carrying import save_after_cell
+
+        reply = call(operation, request, on_event)
+        if not reply["exit_code"]:
+            save_after_cell()
+        return reply
     if operation != "snapshot-save" or not request.get("variables"):
         return call(operation, request, on_event)
     from . import namespace

@@ -91,6 +91,11 @@ TOOLS = {
         "Ask the user to allow a host, and say why. It does not wait: show the user the command that it gives, and "
         "try again once they have run it."
     ),
+    "spawn": (
+        "Create a child of a sandbox, if the user's profile allows that. It has at most its parent's network and "
+        "secrets, and ends with its parent. Pass the `name` that this gives as `sandbox` to other tools. What you ask "
+        "for may be cut down: check `notes`."
+    ),
     "net-lock": "Give up a sandbox's network before running untrusted code on private data. It cannot be undone.",
     "reset": "Stop all that runs in a sandbox, and remove its installed packages and kernels' variables. Files stay.",
 }

@@ -79,5 +79,6 @@ VIEWS: dict[str, View] = {
     "volume-delete": lambda volume: f"Deleted {volume['name']}.",
     "prune": lambda done: (
         f"Freed {format_size(done['freed'])}. Snapshots and volumes take {format_size(done['held'])}."
+        + "".join(f"\nRemoved the image {printable(name)}." for name in done["images"])
     ),
 }

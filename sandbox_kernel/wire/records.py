@@ -2,6 +2,7 @@
 
 Opened by the gateway, each beginning with a JSON record that holds the request:
   bind     prepare the box; answered by one JSON record
+  build    instead, prepare a builder box; answered by one JSON record
   run      run a process; STDIN records in, and STDOUT, STDERR and a last JSON record out.
            Closing the channel before that last record kills the process's group.
   signal   signal the group of a process that `run` started

@@ -282,6 +282,9 @@ def test_snapshots_remember_a_derived_image_and_the_unused_ones_go(world):
     assert "snapshot with-one" in refusal(Sandbox.image_delete, first.name).message
     with Sandbox.create(snapshot="with-one") as box:
         assert box.exec("one").stdout == "one ran\n"
+    assert Sandbox.prune().images == []
+    Sandbox.snapshot_delete("with-one")
+    assert (Sandbox.prune().images, Sandbox.image_list()) == ([first.name], [])
 
 
 @slow

@@ -21,6 +21,7 @@ AGENTS = GUESTS + "create list extend  upload download sync-start sync-stop sync
 USERS = AGENTS + "share unshare apply discard mount secrets-unset net-allow net-deny net-grant net-grants net-reject "
 USERS += "net-link net-unlink "
 USERS += "net-suggest snapshot-export snapshot-import volume-create volume-list volume-delete prune "
+USERS += "image-build image-list image-delete promote "
 EXPECTED = {
     "sandboxed magic": GUESTS,
     "mcp": AGENTS,

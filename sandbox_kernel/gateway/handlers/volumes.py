@@ -15,6 +15,7 @@ from ...hostfs.snapshots.depot import in_words
 from ...hostfs.snapshots.manifest import size_of
 from ...policy import values
 from ...text import wellformed
+from ..images import reclaim
 from ..state import room
 from .arguments import argument
 from .call import Call, pair
@@ -65,7 +66,7 @@ async def delete(call: Call, request: s.NameVolume) -> s.Volume:
     return await to_completion(work)
 
 
-async def prune(call: Call, request: m.Request) -> s.Pruned:
+async def prune(call: Call, request: s.Prune) -> s.Pruned:
     depot = call.gateway.depot
 
     def on_disk() -> int:
@@ -79,7 +80,8 @@ async def prune(call: Call, request: m.Request) -> s.Pruned:
             depot.volumes.delete(volume)
         if not depot.tidy(_PATIENCE, thoroughly=True):
             raise SandboxError("in_use", "A snapshot is being saved or read.", "Try again when that is over.")
-        return s.Pruned(max(0, before - (after := on_disk())), after, [volume.name for volume in gone])
+        images = reclaim(call.gateway, request.caller)
+        return s.Pruned(max(0, before - (after := on_disk())), after, [volume.name for volume in gone], images)
 
     return await to_completion(work)
 
