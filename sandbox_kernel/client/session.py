@@ -68,6 +68,10 @@ class Session:
     ) -> ReplyT:
         """Checks the fields as the gateway does, makes host paths absolute, and fills in `caller`."""
         values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+        # To JSON Schema, 3.0 is an integer.
+        values |= {
+            name: int(v) for name, v in values.items() if type(v) is float and v.is_integer() and abs(v) <= 1 << 53
+        }
         for field in fields(operation.request):
             if field.is_host_path and isinstance(path := values.get(field.name, field.default), str) and path:
                 values[field.name] = os.path.abspath(os.path.expanduser(path)) if "\0" not in path else path

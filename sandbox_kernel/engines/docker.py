@@ -40,7 +40,7 @@ class Docker(Engine):
 
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
         daemon = await asyncio.to_thread(_daemon_for, spec, site)
-        traits = daemon.traits
+        spec, traits = replace(spec, image=spec.image and docker_daemon.as_name(spec.image)), daemon.traits
         if spec.runtime and (spec.runtime not in traits.runtimes or traits.podman):
             _check_runtime(spec.runtime, traits)
         if traits.podman:

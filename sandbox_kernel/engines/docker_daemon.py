@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import re
 import secrets
 import struct
 import tempfile
@@ -33,6 +34,11 @@ _NO_IMAGE = "localhost/sandbox-kernel-no-such-image:0"
 
 def reach(address: Address) -> "Daemon":
     return _known(address, *address.check())
+
+
+def as_name(image: str) -> str:
+    """Docker would take a short name such as "db" for the start of any image's id."""
+    return f"{image}:latest" if re.fullmatch("[0-9a-f]{1,11}", image) else image
 
 
 def noted(note: Path) -> Address | None:

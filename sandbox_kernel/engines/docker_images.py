@@ -11,7 +11,7 @@ import json
 import secrets
 import tarfile
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..errors import SandboxError
@@ -20,7 +20,7 @@ from ..wire.records import RUN_FOLDER
 from . import docker_config
 from .base import Box, Progress, Site
 from .docker_config import DRAFT_LABEL, GATEWAY_LABEL
-from .docker_daemon import NOTE, Daemon, cause_of, frame
+from .docker_daemon import NOTE, Daemon, as_name, cause_of, frame
 from .images import Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
 from .threads import to_completion
 
@@ -49,7 +49,7 @@ class DockerImages(Images):
     def find(self, name: str) -> Image | None:
         with self.calling("look up the image") as api:
             try:
-                found = api.inspect_image(name)
+                found = api.inspect_image(as_name(name))
             except self.daemon.errors.APIError as error:
                 if error.status_code in (400, 404) or "invalid reference" in str(error):
                     return None
@@ -82,6 +82,17 @@ class DockerImages(Images):
 
     def shares_network(self, runtime: str | None) -> bool:
         return not docker_config.is_gvisor(runtime or self.default_runtime)
+
+    def under(self, box: Box) -> Image:
+        with self.calling("look up the sandbox's image") as api:
+            found = self.find(api.inspect_container(box.handle)["Image"])
+        if found is None:
+            raise SandboxError("image_missing", "The sandbox's image has been removed.", "Reset the sandbox.")
+        return found
+
+    def holds(self, image: Image, looks: Callable[[Iterable[bytes]], bool]) -> bool:
+        with self.calling("read the image") as api:
+            return looks(api.get_image(image.id))
 
     def written(self, builder: Box) -> int:
         return self.size_of(builder.handle)

@@ -3,7 +3,7 @@
 import asyncio
 import tarfile
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -108,6 +108,14 @@ class Images(ABC):
     @abstractmethod
     def shares_network(self, runtime: str | None) -> bool:
         """Whether a step on that runtime really reaches its `network`. If not, it has none."""
+
+    @abstractmethod
+    def under(self, box: "Box") -> Image:
+        """The one that a running box started from, whatever has its name by now."""
+
+    @abstractmethod
+    def holds(self, image: Image, looks: Callable[[Iterable[bytes]], bool]) -> bool:
+        """What `looks` makes of an archive of all its layers."""
 
     @abstractmethod
     def written(self, builder: "Box") -> int:

@@ -52,6 +52,10 @@ class Links:
                 ties = (Tie(source, target, port) for source, target in permutations(sandboxes, 2))
                 # Not even listed, since a locked sandbox chooses its children's names.
                 found |= {tie: "family" for tie in ties if not tie.is_locked}
+        taken = {(tie.source, tie.endpoint.host): tie.target for tie in self._made}
+        found = {
+            tie: by for tie, by in found.items() if taken.get((tie.source, tie.endpoint.host), tie.target) is tie.target
+        }
         return found | dict.fromkeys(self._made, "user")
 
     def add(self, tie: Tie) -> None:

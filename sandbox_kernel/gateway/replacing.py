@@ -137,6 +137,7 @@ class _Replacement:
             sandbox.patrol.report(note)
         if not self.change.same_files:
             await self._discard(old)
+            await to_completion(sandbox.storage.let_go_of_images)
         await to_completion(sandbox.storage.detach_others, plan.volumes)
         if self.change.then:
             await self.change.then(plan)

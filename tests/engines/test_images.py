@@ -278,6 +278,7 @@ def test_snapshots_remember_a_derived_image_and_the_unused_ones_go(world):
         assert box.exec("one; two").stdout == "one ran\n"
         box.reset()
         assert (box.exec("one").exit_code, box.status().image) == (127, IMAGE)
+        assert Sandbox.prune().images == [second.name]
     eventually(lambda: [image.name for image in Sandbox.image_list()] == [first.name])
     assert "snapshot with-one" in refusal(Sandbox.image_delete, first.name).message
     with Sandbox.create(snapshot="with-one") as box:
@@ -351,6 +352,16 @@ def test_a_promoted_image_serves_with_nothing_of_ours(world):
         assert "container" in refusal(Sandbox.image_delete, "app").message
     finally:
         api.remove_container(container, force=True)
+
+
+@slow
+def test_promote_looks_into_the_image_that_the_sandbox_runs_on(world, build):
+    name = world.daemon.api.inspect_image(IMAGE)["Id"].removeprefix("sha256:")[:2]  # which is no id here
+    build(f"FROM {IMAGE}\nRUN echo {KEY[:9]}''{KEY[9:]} > /leak", name)
+    with Sandbox.create(image=name) as box:
+        build(f"FROM {IMAGE}\nRUN true", name)
+        assert "holds a secret" in refusal(box.promote, "app", "true").message
+        assert "built again" in refusal(box.install, "apt", "two").message
 
 
 def test_the_host_image_is_neither_promoted_nor_installed_into(world):

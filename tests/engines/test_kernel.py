@@ -181,8 +181,12 @@ def test_the_guest_may_call_only_its_own_operations_on_itself(kernel, shared_wor
     )
     # With a field that none has, so that those which are let through stop short of doing anything.
     assert kernel.value(f"{{name: reason(name, unknown=1) for name in {list(OPERATIONS)}}}") == {
-        name: "bad_request" if operation.guest else "forbidden" for name, operation in OPERATIONS.items()
+        name: "bad_request" if operation.guest or name == "destroy" else "forbidden"
+        for name, operation in OPERATIONS.items()
     }
+    assert (
+        kernel.value("reason('destroy'), reason('destroy', sandbox='neighbour')") == ("forbidden",) * 2
+    )  # not its child
     assert kernel.value("reason('exec', command='true')") is None
     assert kernel.value("reason('exec', command='touch intruded', sandbox='neighbour')") == "forbidden"
     assert kernel.value("reason('status', sandbox='no-such-sandbox')") == "forbidden"

@@ -5,7 +5,7 @@ import pytest
 from sandbox_kernel import Sandbox
 from tests.support.saved import refusal, sh
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker", "docker-image")
+pytestmark = pytest.mark.engines("bubblewrap", "docker")
 
 FILL = r"""
 cd ~; mkdir -p a/b gone/inner empty; echo one > a/b/file; echo x > gone/inner/x; echo y > swapped

@@ -111,9 +111,13 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
     use, depot = sandbox.storage.use(f"promote {secrets.token_hex(4)}"), call.gateway.depot
     try:
         record = await snapshots.take(call, None, use, False, True)
-        if (base := await to_completion(shelf.images.find, record.about.image)) is None:
-            raise SandboxError("image_missing", f"The image {record.about.image} has been removed.", "Bring it back.")
-        sieve = promoting.Sieve(sandbox.network.gate.vault.every_form())
+        link, _ = await sandbox.running(call.progress)
+        base, forms = await to_completion(shelf.images.under, link.box), sandbox.network.gate.vault.every_form()
+        sieve = promoting.Sieve(forms)
+        may_hold_one = bool(forms and shelf.about(base))
+        if may_hold_one and await to_completion(shelf.images.holds, base, sieve.finds_a_value):
+            message = f"No image was made, since the image {record.about.base_image} holds a secret."
+            raise SandboxError("holds_secret", message, "List that file in .dockerignore, and build it again.")
         own = sandbox.network.own_variables | env
         config = promoting.configuration(base, plan, own, request.command, request.cwd, ports)
         _check_configuration(sieve, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})

@@ -50,10 +50,10 @@ def check(call: Call, manager: str) -> None:
 
 async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.ExecResult:
     sandbox = call.sandbox
-    _, plan = await sandbox.running(call.progress)
+    link, plan = await sandbox.running(call.progress)
     check(call, request.manager)
     layer, shelf = sandbox.layer, await to_completion(Shelf, call.gateway, plan.box.region, plan.engine_variables)
-    derivation = await to_completion(Derivation, shelf, sandbox, plan)
+    derivation = await to_completion(Derivation, shelf, sandbox, link, plan)
     is_pending, held = False, await to_completion(shelf.hold, sandbox, derivation.name)
     try:
         result = await sandbox.unless_destroyed(_derive(call, request, names, derivation))

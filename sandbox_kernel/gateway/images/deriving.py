@@ -32,12 +32,13 @@ _SERVICES = ("proxy", "tunnel", "lookup")
 
 
 class Derivation:
-    def __init__(self, shelf: Shelf, sandbox: Sandbox, plan: Plan) -> None:
+    def __init__(self, shelf: Shelf, sandbox: Sandbox, link: Link, plan: Plan) -> None:
         """Blocks."""
         self.shelf, self.name, self._sandbox, self._plan = shelf, DERIVED + secrets.token_hex(6), sandbox, plan
         image, folder = plan.settings.profile.image, digest(plan.workspace.path)
-        if (parent := shelf.images.find(image)) is None:
-            raise SandboxError("image_missing", f"The image {image} has been removed.", "Reset the sandbox.")
+        if (parent := shelf.images.find(image)) is None or parent.id != shelf.images.under(link.box).id:
+            message = f"The image {image} has been removed or built again since this sandbox started."
+            raise SandboxError("image_missing", message, "Save a snapshot and restore it, which moves to the new one.")
         shelf.reclaim()
         earlier = shelf.about(parent) if image.startswith(DERIVED) else None
         self.base = sandbox.layer.base_image or (earlier.base if earlier else image)

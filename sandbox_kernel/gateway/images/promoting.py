@@ -30,11 +30,21 @@ _AUTHORITY = re.compile(rb"\x0c\x17sandbox-kernel [0-9a-f]{8}")
 """As the issuer, in DER. So an earlier sandbox's is known too."""
 _OVERLAP = 128 << 10
 _NAMED = 5
+_LEAST_TELLING = 12
 
 
 class Sieve:
     def __init__(self, secrets: Collection[bytes]) -> None:
         self._secrets = secrets
+
+    def finds_a_value(self, pieces: Iterable[bytes]) -> bool:
+        """For a whole system's files, among which a short secret would be found by chance."""
+        data, secrets = b"", [secret for secret in self._secrets if len(secret) >= _LEAST_TELLING]
+        for piece in pieces if secrets else ():
+            data = data[-_OVERLAP:] + piece
+            if any(secret in data for secret in secrets):
+                return True
+        return False
 
     def finds(self, pieces: Iterable[bytes]) -> str | None:
         """What they hold that must not be in an image."""

@@ -28,6 +28,7 @@ from ...policy.regions import HOST_IMAGE, Region
 from ...text import printable, quoted
 from ..gateway import Gateway
 from ..sandbox import Sandbox
+from ..state.storage import IMAGE
 
 DERIVED = f"{OWN_IMAGES}derived:"
 FORMAT = 1
@@ -35,7 +36,6 @@ FORMAT = 1
 _EARLIER = f"{OWN_IMAGES}earlier:"
 """For one whose name has gone to another, while a container still has it."""
 _STORE, _ABOUT = "sandbox-kernel.store", "sandbox-kernel.about"
-_PURPOSE = "image"
 
 
 class About(msgspec.Struct, kw_only=True):
@@ -112,7 +112,7 @@ class Shelf:
             layer, plan = sandbox.storage.layer, sandbox.plan
             own = [*sandbox.storage.origin_image, *((layer.image, layer.base_image) if layer else ())]
             named += [(name, sandbox.identity.name) for name in (*own, plan.settings.profile.image if plan else None)]
-        named += [(use.thing, use.name) for use in self._catalog.uses("purpose = ?", _PURPOSE)]
+        named += [(use.thing, use.name) for use in self._catalog.uses("purpose = ?", IMAGE)]
         for record in self._catalog.snapshots("name NOT NULL OR id IN (SELECT thing FROM uses)"):
             user = f"snapshot {record.name}" if record.name else record.about.source
             named += [(record.about.image, user), (record.about.base_image, user)]
@@ -124,14 +124,14 @@ class Shelf:
     def hold(self, sandbox: Sandbox, name: str) -> list[str]:
         """From before it exists, so that no gateway takes it for unused. Returns all that the sandbox holds."""
         with self._catalog.changing() as database:
-            add_use(database, sandbox.storage.use(_PURPOSE)._replace(thing=name))
-        return [use.thing for use in self._catalog.uses("sandbox = ? AND purpose = ?", sandbox.identity.id, _PURPOSE)]
+            add_use(database, sandbox.storage.use(IMAGE)._replace(thing=name))
+        return [use.thing for use in self._catalog.uses("sandbox = ? AND purpose = ?", sandbox.identity.id, IMAGE)]
 
     def settle(self, sandbox: Sandbox, held: Sequence[str]) -> None:
         """Let go of those among these that it is not on."""
         for name in held:
             if name != sandbox.layer.image:
-                self._catalog.release(sandbox.identity.id, _PURPOSE, name)
+                self._catalog.release(sandbox.identity.id, IMAGE, name)
         self.reclaim()
 
     def make_way(self, name: str) -> None:

@@ -23,6 +23,8 @@ from ...wire.records import RESUME_VARIABLE
 from ..planning import Attached, Workspace
 from . import fitness, room
 
+IMAGE = "image"
+"""The purpose under which a sandbox holds a derived one."""
 _ORIGIN, _VOLUME = "origin", "volume "
 
 
@@ -136,6 +138,12 @@ class Storage:
             remove_tree(layer.folder.parent)
         with contextlib.suppress(SandboxError):
             self.depot.release(self._id, str(layer.folder))
+
+    def let_go_of_images(self) -> None:
+        """Of all but the one that it is on."""
+        for use in self.depot.catalog.uses("sandbox = ? AND purpose = ?", self._id, IMAGE):
+            if self.layer and use.thing != self.layer.image:
+                self.depot.catalog.release(self._id, IMAGE, use.thing)
 
     def forget_origin(self, image: str) -> None:
         self.origin, self.origin_image = None, (image, None)
