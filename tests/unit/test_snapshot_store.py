@@ -15,6 +15,7 @@ import pytest
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.hostfs import transaction
+from sandbox_kernel.hostfs.copies import Copy
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.snapshots import Depot, Room, archive
 from sandbox_kernel.hostfs.snapshots.capture import Capture
@@ -172,3 +173,18 @@ def test_a_change_that_keeps_size_and_time_is_saved_and_no_link_is_followed(depo
         1,
         {"file": CONTENT, "link": str(tmp_path)},
     )
+
+
+def test_the_sample_review_shows_its_changes(tmp_path):
+    sides = {
+        "real": {"same": "old", "edited": "old", "contested": "own", "removed": "old"},
+        "review/files": {"same": "old", "edited": "new", "contested": "new"},
+    }
+    for side, files in sides.items():
+        (tmp_path / side).mkdir(parents=True)
+        for name, text in files.items():
+            (tmp_path / side / name).write_text(text)
+    shutil.copy(FORMATS / "review-1.json", tmp_path / "review/base.json")
+    with Copy.open(tmp_path / "review", str(tmp_path / "real")) as copy:
+        found = [(change.path, change.kind, change.conflict) for change in copy.changes()]
+    assert found == [("contested", "modified", True), ("edited", "modified", False), ("removed", "deleted", False)]
