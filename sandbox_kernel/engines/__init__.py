@@ -28,7 +28,7 @@ from .bubblewrap import Bubblewrap
 from .docker import Docker
 from .identity import GUEST_ID, guest_ids
 from .images import OWN_IMAGES, Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
-from .threads import to_completion
+from .threads import abandonable, to_completion
 
 __all__ = [
     "GUEST_ID",
@@ -54,6 +54,7 @@ __all__ = [
     "Step",
     "Usage",
     "Volume",
+    "abandonable",
     "boot",
     "capabilities",
     "discard",

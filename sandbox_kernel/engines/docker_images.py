@@ -22,7 +22,7 @@ from .base import Box, Progress, Site
 from .docker_config import DRAFT_LABEL, GATEWAY_LABEL
 from .docker_daemon import NOTE, Daemon, as_name, cause_of, frame
 from .images import Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
-from .threads import to_completion
+from .threads import abandonable, to_completion
 
 T = TypeVar("T")
 
@@ -263,14 +263,7 @@ class _Stop:
 
 async def _stoppable(function: Callable[[_Stop], T]) -> T:
     stop = _Stop()
-    work = asyncio.ensure_future(to_completion(function, stop))
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        stop.set()
-        work.cancel()
-        await asyncio.gather(work, return_exceptions=True)
-        raise
+    return await abandonable(stop.set, function, stop)
 
 
 async def _pass_on(reader: asyncio.StreamReader, on_output: OnOutput) -> None:

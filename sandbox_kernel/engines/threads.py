@@ -20,3 +20,15 @@ async def to_completion(function: Callable[P, T], *args: P.args, **kwargs: P.kwa
                 await asyncio.wait([work])
         work.exception()
         raise
+
+
+async def abandonable(stop: Callable[[], object], function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Like `to_completion`, but a cancellation first calls `stop`, which is to make the function end soon."""
+    work = asyncio.ensure_future(to_completion(function, *args, **kwargs))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        stop()
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+        raise

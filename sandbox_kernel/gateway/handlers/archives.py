@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from ...api import messages as m
 from ...api import state as s
-from ...engines import to_completion
+from ...engines import abandonable, to_completion
 from ...errors import SandboxError
 from ...hostfs.snapshots import Batch, Record, archive
 from ...hostfs.snapshots.blobs import Abandoned
@@ -49,7 +49,7 @@ async def export(call: Call, request: s.ExportSnapshot) -> s.Exported:
             finally:
                 draft.close()
 
-    return await saving.abandonable(abandoned, work)
+    return await abandonable(abandoned.set, work)
 
 
 async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
@@ -68,9 +68,7 @@ async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
         return depot.publish(batch, name or own, (owner, folder, None), about)
 
     async with saving.adding(depot, await volumes.room_for(call, request.caller)) as batch:
-        return snapshots.describe(
-            await saving.abandonable(batch.abandoned, work, batch, _bar(call, batch.abandoned)), []
-        )
+        return snapshots.describe(await abandonable(batch.abandoned.set, work, batch, _bar(call, batch.abandoned)), [])
 
 
 def _opened(how: Callable[[str], T], path: str, shown: str | None = None) -> T:

@@ -20,7 +20,6 @@ from ...text import printable, quoted, wellformed
 from ..files import GuestFiles
 from ..planning import Plan
 from ..replacing import Change
-from ..running import Outcome
 from ..sandbox import Sandbox
 from ..state import Checkpoint, fitness, saving, variables
 from .arguments import argument
@@ -43,15 +42,9 @@ async def take(
     link, plan = await sandbox.running(call.progress)
     await to_completion(sandbox.storage.depot.catalog.check_name, sandbox.storage.owner, plan.workspace.path, name)
 
-    async def run(code: str, outcome: Outcome) -> None:
-        """Never in the notebook's kernel for a guest, whose own cell would wait for it."""
-        if (kernel := sandbox.relay.kernel) and plan.kernel.is_ipython and not call.principal.sandbox:
-            if sandbox.relay.is_busy:
-                call.progress("Waiting for the notebook's cells to end.")
-            await sandbox.interpreters.run_in_notebook(sandbox.relay, kernel, code, outcome, asyncio.Event())
-        else:
-            await sandbox.interpreters.run(link, plan, True, code, outcome, asyncio.Event())
-
+    # Never in the notebook's kernel for a guest, whose own cell would wait for it.
+    notebook = sandbox.relay.kernel if plan.kernel.is_ipython and not call.principal.sandbox else None
+    run = variables.in_turn(sandbox, link, plan, notebook, call.progress)
     async with contextlib.AsyncExitStack() as stack:
         if with_variables and not dump:
             dump = await stack.enter_async_context(variables.dumped(run, GuestFiles(link, plan)))

@@ -20,7 +20,6 @@ from ..images.deriving import Derivation
 from ..link import Command
 from ..planning import Plan, environment
 from ..replacing import Change
-from ..running import Outcome
 from ..running.probes import probe
 from ..sandbox import Sandbox
 from ..state import variables
@@ -106,15 +105,7 @@ async def _save_variables(call: Call) -> bool:
         if not sandbox.layer.has_variables:
             await files.remove(records.SAVED_VARIABLES, missing_ok=True)
         return True
-
-    async def run(code: str, outcome: Outcome) -> None:
-        if notebook:
-            if sandbox.relay.is_busy:
-                call.progress("Waiting for the notebook's cells to end.")
-            await sandbox.interpreters.run_in_notebook(sandbox.relay, notebook, code, outcome, asyncio.Event())
-        else:
-            await sandbox.interpreters.run(link, plan, True, code, outcome, asyncio.Event())
-
+    run = variables.in_turn(sandbox, link, plan, notebook, call.progress)
     try:
         async with variables.dumped(run, files) as dump:
             await files.move(f"{records.SAVED_VARIABLES}-{dump}", records.SAVED_VARIABLES, overwrite=True)

@@ -1,19 +1,17 @@
 """Taking a snapshot of a sandbox, which goes on running."""
 
-import asyncio
 import contextlib
 import os
 import platform
 import posixpath
-import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from ...engines import to_completion
+from ...engines import abandonable, to_completion
 from ...errors import SandboxError
 from ...hostfs.snapshots import About, Batch, Depot, Manifest, Record, Room
 from ...hostfs.snapshots.capture import Capture, Seen
@@ -33,9 +31,6 @@ from .storage import Layer
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _VARIABLES = posixpath.basename(records.SAVED_VARIABLES)
 _MAX_HEAD = 4 << 20
@@ -95,11 +90,11 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Rec
             earlier = await to_completion(depot.blobs.manifest, layer.last) if is_known and layer.last else {}
             files = await far.capture(GuestFiles(link, plan), batch, earlier, skip)
         else:
-            files, seen = await abandonable(batch.abandoned, _capture_layer, batch, layer, is_known, skip)
+            files, seen = await abandonable(batch.abandoned.set, _capture_layer, batch, layer, is_known, skip)
         head = await to_completion(_take_variables, batch, files, dump) if dump else None
         files = dict(sorted(files.items())) if dump else files
         work = (
-            await abandonable(batch.abandoned, _capture_workspace, batch, place_of(plan), order.only)
+            await abandonable(batch.abandoned.set, _capture_workspace, batch, place_of(plan), order.only)
             if order.workspace
             else None
         )
@@ -125,7 +120,7 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Rec
             )
             return depot.publish(batch, order.name, (storage.owner, folder, order.agent), about, order.use)
 
-        record = await abandonable(batch.abandoned, publish)
+        record = await abandonable(batch.abandoned.set, publish)
     layer.seen, layer.last = seen, record.about.layer
     return record
 
@@ -146,20 +141,6 @@ async def adding(depot: Depot, room: Room) -> AsyncIterator[Batch]:
             yield await to_completion(stack.enter_context, depot.batch(room))
         finally:
             await to_completion(stack.close)
-
-
-async def abandonable(
-    abandoned: threading.Event, function: Callable[P, T], *arguments: P.args, **options: P.kwargs
-) -> T:
-    """In a thread, which a cancellation sets the event for, and waits for."""
-    work = asyncio.ensure_future(to_completion(function, *arguments, **options))
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        abandoned.set()
-        work.cancel()
-        await asyncio.gather(work, return_exceptions=True)
-        raise
 
 
 def _capture_layer(batch: Batch, layer: Layer, is_known: bool, skip: Callable[[str], bool]) -> tuple[Manifest, Seen]:

@@ -4,14 +4,36 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING
 
+from ...engines import Progress
 from ...errors import SandboxError
 from ...text import printable
 from ...wire import records
 from ..files.guest import GuestFiles
+from ..link import Link
+from ..planning import Plan
+from ..relay import GuestKernel
 from ..running import Outcome
 
+if TYPE_CHECKING:
+    from ..sandbox import Sandbox
+
 Run = Callable[[str, Outcome], Awaitable[None]]
+
+
+def in_turn(sandbox: "Sandbox", link: Link, plan: Plan, notebook: GuestKernel | None, progress: Progress) -> Run:
+    """After the notebook's cells. With no notebook, in the kernel that `run-code` has."""
+
+    async def run(code: str, outcome: Outcome) -> None:
+        if notebook is None:
+            await sandbox.interpreters.run(link, plan, True, code, outcome, asyncio.Event())
+            return
+        if sandbox.relay.is_busy:
+            progress("Waiting for the notebook's cells to end.")
+        await sandbox.interpreters.run_in_notebook(sandbox.relay, notebook, code, outcome, asyncio.Event())
+
+    return run
 
 
 @contextlib.asynccontextmanager
