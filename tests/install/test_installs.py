@@ -189,7 +189,8 @@ def test_scripts_start_opens_the_tour_and_the_tour_runs(user, checkout):
         try:
             eventually(lambda: "is running at" in log.read_text() or started.poll() is not None, 600)
             assert started.poll() is None, log.read_text()
-            url = json.loads((user.state.parent / f"runtime/jpserver-{started.pid}.json").read_text())["url"]
+            info = user.state.parent / f"runtime/jpserver-{started.pid}.json"
+            url = json.loads(eventually(lambda: info.exists() and info.read_text(), 60))["url"]
             with chromium() as page:
                 page.set_viewport_size({"width": 1200, "height": 2400})
                 page.goto(f"{url}?token=tour")

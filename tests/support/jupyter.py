@@ -61,10 +61,18 @@ class Server:
         except subprocess.TimeoutExpired:
             self.process.send_signal(signal.SIGABRT)  # it then logs where each thread is
             self.process.wait()
+            if _is_held_by_anyio(self.log.read_text()):
+                return
             raise AssertionError(f"the server did not stop:\n{self.log.read_text()}") from None
         finally:
             self.process.kill()
             self.process.wait()
+
+
+def _is_held_by_anyio(log):
+    """Jupyter stops its loop under a request for a file, and anyio's thread then waits for that request for ever."""
+    *others, main = log.partition("Fatal Python error")[2].split("(most recent call first):")[1:] or [""]
+    return "in _shutdown" in main and bool(others) and all("/anyio/" in thread for thread in others)
 
 
 class Socket:
