@@ -37,6 +37,7 @@ def test_a_restart_keeps_the_sandbox_and_what_was_installed(engine_world):
     assert [sandbox["id"] for sandbox in engine_world.sandboxes()] == [before["id"]]
 
 
+@pytest.mark.slow
 def test_cells_queued_behind_a_crash_do_not_run_in_the_next_kernel(engine_world):
     kernel = engine_world.kernel()
     kernel.client.execute("import os, time; time.sleep(0.5); os._exit(1)")
@@ -60,6 +61,7 @@ def test_shutdown_ends_a_detached_child_and_leaves_nothing(engine_world, engine)
     )
 
 
+@pytest.mark.slow
 @pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
 def test_kill_9_of_the_gateway_leaves_nothing_and_the_kernel_can_start_again(engine_world):
     kernel = engine_world.kernel()
@@ -147,6 +149,7 @@ def test_ten_kernels_start_at_once_on_one_gateway(engine_world):
             kernel.close()
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_a_kill_works_even_if_the_agent_is_stuck(engine_world):
     kernel = engine_world.kernel()

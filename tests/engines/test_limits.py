@@ -28,6 +28,7 @@ def test_running_out_of_memory_is_explained_and_the_controls_answer(engine_world
     assert engine_world.sandboxes() == []
 
 
+@pytest.mark.slow
 @MAIN_ENGINES
 def test_memory_taken_by_files_does_not_outlast_the_kernel_that_it_killed(engine_world):
     engine_world.configure(memory="400M")
@@ -86,6 +87,7 @@ def test_running_out_of_processes_is_explained_and_the_controls_answer(engine_wo
     assert refusal["reason"] == "sandbox_busy"
 
 
+@pytest.mark.slow
 @pytest.mark.engines("bubblewrap", "docker", "podman")
 def test_the_cpu_limit_reaches_the_box(engine_world, engine):
     engine_world.configure(cpus=0.5)
@@ -160,6 +162,7 @@ def test_the_ceiling_can_require_enforcement(engine_world):
     assert engine_world.leftovers() == []
 
 
+@pytest.mark.slow
 @pytest.mark.engines("bubblewrap")
 def test_what_others_write_does_not_count(engine_world):
     engine_world.configure(disk="20MiB")

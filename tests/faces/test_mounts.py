@@ -34,6 +34,7 @@ def test_the_hints_command_shares_the_folder_from_then_on(world, path):
     assert later.run(code).reply["ename"] == "FileNotFoundError"
 
 
+@pytest.mark.slow
 def test_hints_come_only_where_the_sandbox_is_the_cause(world):
     (world.workspace / ".git").mkdir()
     kernel = world.kernel()
@@ -48,6 +49,7 @@ def test_hints_come_only_where_the_sandbox_is_the_cause(world):
     assert f"mount {world.home}/out " in kernel.run("import pandas; pandas.DataFrame().to_csv('../out/f.csv')").stdout
 
 
+@pytest.mark.slow
 def test_a_link_in_the_workspace_can_be_named_only_if_it_is_the_users(world):
     for name in ("data", "private"):
         (world.home / name).mkdir()

@@ -146,6 +146,7 @@ def test_a_held_connection_goes_on_when_granted(world, internet, site, direct):
     assert [waiting["rule"] for waiting in net(world, "requests")] == ["c.test"]
 
 
+@pytest.mark.slow
 def test_the_log_is_by_cell_outlasts_the_gateway_and_drafts_a_profile(world, internet, site):
     os.environ["KEY"] = "canary-value"
     internet.configure('secrets.KEY = { from_env = "KEY", hosts = ["c.test"] }', allow_net=["a.test"])
@@ -178,6 +179,7 @@ def test_the_log_is_by_cell_outlasts_the_gateway_and_drafts_a_profile(world, int
     assert world.json("create", "box", "--profile", "suggested")["secrets"] == ["KEY"]
 
 
+@pytest.mark.slow
 def test_a_guest_reads_no_other_log_and_cannot_flood_the_user(world, internet, site):
     other, kernel = internet.kernel(), internet.kernel()
     assert reaches(other, "a.test") == [True]
@@ -194,6 +196,7 @@ def test_a_guest_reads_no_other_log_and_cannot_flood_the_user(world, internet, s
     assert reaches(kernel, "a.test") == [False]
 
 
+@pytest.mark.slow
 def test_abandoned_connections_make_room_and_idle_ones_leave_the_magics_some(world, internet, site):
     with socket.create_server(("127.0.0.1", 0), backlog=500) as silent:
         internet.routes["a.test:80"] = silent.getsockname()[1]

@@ -64,6 +64,7 @@ def test_conflicts_are_left_until_forced(world):
     assert world.guest("cat edited both removed") == "guest\nuser\nuser\n"
 
 
+@pytest.mark.slow
 def test_the_users_changes_reach_the_copy_without_undoing_the_guests(world):
     world.guest("echo guest > edited; rm -r folder")
     (world.workspace / "kept").write_text("user\n")
@@ -73,6 +74,7 @@ def test_the_users_changes_reach_the_copy_without_undoing_the_guests(world):
     assert pending(world) == {"edited": "modified", "folder/inner": "deleted"}
 
 
+@pytest.mark.slow
 def test_only_plain_files_are_applied_and_never_through_a_link(world):
     outside = world.home / "outside"
     outside.mkdir()
@@ -159,6 +161,7 @@ def test_a_mount_cannot_hide_changes_and_leaves_nothing_behind(world):
     assert pending(world) == {"waiting": "added"}
 
 
+@pytest.mark.slow
 def test_an_environment_is_held_whole_and_a_locked_folder_hides_nothing(world):
     world.guest("mkdir -p env/bin d/e; touch env/pyvenv.cfg env/bin/activate d/e/f; chmod 0 d/e d")
     assert [change["path"] for change in world.json("apply", status=1)["done"]] == ["d/e/f"]
