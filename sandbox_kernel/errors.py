@@ -33,3 +33,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def no_sandbox(shown: str) -> SandboxError:
     hint = "It may have reached the end of its lifetime. `jupyter sandbox list` shows the running ones."
     return SandboxError("not_found", f"There is no sandbox {shown}.", hint)
+
+
+def still_starting() -> SandboxError:
+    return SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")

@@ -17,7 +17,7 @@ from typing import Literal, TypeVar
 from .. import engines
 from ..api.messages import Caller
 from ..engines import Progress
-from ..errors import SandboxError
+from ..errors import SandboxError, still_starting
 from ..hostfs.net_log import NetLog
 from ..policy.access import Target
 from ..wire.aio import Channel
@@ -115,7 +115,7 @@ class Sandbox:
     @property
     def planned(self) -> Plan:
         if self.plan is None:
-            raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+            raise still_starting()
         return self.plan
 
     @property

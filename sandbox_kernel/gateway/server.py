@@ -11,9 +11,8 @@ import msgspec
 from ..api.messages import Addressed, Event
 from ..api.operation import MAX_REQUEST_BYTES, too_large
 from ..api.operations import OPERATIONS, outlasts_its_sandbox
-from ..api.setup import Install
-from ..errors import SandboxError, no_sandbox, suggest
-from ..policy.access import ONLY_ON_CHILDREN, Principal, Target, authorize, not_for_a_child
+from ..errors import SandboxError, no_sandbox, still_starting, suggest
+from ..policy.access import ONLY_ON_CHILDREN, Principal, Target, authorize
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import Peer
@@ -135,9 +134,7 @@ def _check_target(principal: Principal, name: str, request: Addressed, sandbox: 
         raise no_sandbox(quoted(request.sandbox or ""))
     is_child = isinstance(sandbox, Child)
     if (principal.agent or is_child) and sandbox and not sandbox.is_set_up:
-        raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
-    if is_child and isinstance(request, Install) and request.manager in ("apt", "apk"):  # it would derive an image
-        raise not_for_a_child(f"'install {request.manager}'")
+        raise still_starting()
 
 
 def _failure(error: SandboxError) -> h11.Data:

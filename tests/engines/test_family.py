@@ -13,6 +13,7 @@ from sandbox_kernel import Sandbox, SandboxError
 from sandbox_kernel.wire.records import API_SOCKET, PROXY_PORT
 from tests.support.agents import Agent
 from tests.support.internet import FETCH, Internet
+from tests.support.saved import refusal
 from tests.support.waiting import eventually
 
 slow = pytest.mark.slow
@@ -68,12 +69,6 @@ def net(shared_world):
     for status in Sandbox.list():
         if not status.parent:
             Sandbox.connect(status.id).destroy(wipe=status.workspace_mode == "none")
-
-
-def refusal(function, *arguments, **options):
-    with pytest.raises(SandboxError) as caught:
-        function(*arguments, **options)
-    return caught.value
 
 
 def names():

@@ -19,6 +19,7 @@ from tests.support.agents import Agent
 from tests.support.daemons import IMAGE
 from tests.support.internet import Internet
 from tests.support.mirrors import LockedMirror, basic, deb
+from tests.support.saved import refusal
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 
@@ -80,12 +81,6 @@ def build(world, tmp_path):
         return Sandbox.image_build(name, tmp_path, **options)
 
     return build
-
-
-def refusal(call, *arguments, **options):
-    with pytest.raises(SandboxError) as caught:
-        call(*arguments, **options)
-    return caught.value
 
 
 def run(world, image, command=None):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...api.messages import Event, Terms
 from ...api.operation import Operation, ReplyT, RequestT
-from ...errors import SandboxError
+from ...errors import SandboxError, still_starting
 from ...hostfs.links import resolve
 from ...policy.access import Principal
 from ...policy.folders import within
@@ -89,7 +89,7 @@ class Call:
     async def network(self) -> Network:
         """The sandbox's, as the settings now stand. Its box need not be running."""
         if not self.sandbox.network.is_planned:
-            raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+            raise still_starting()
         await self.sandbox.network.catch_up()
         return self.sandbox.network
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from ...api.insight import Concern, Stats
-from ...errors import SandboxError
+from ...errors import SandboxError, still_starting
 from ...policy.quotas import Standing
 from ...policy.units import format_size
 from ..link import Link
@@ -22,7 +22,7 @@ async def stats(account: Account) -> Stats:
     """Starts no box. One that is not running has no memory and no processes."""
     sandbox, plan = account.sandbox, account.sandbox.plan
     if plan is None or account.gauge is None:
-        raise SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+        raise still_starting()
     await asyncio.gather(account.gauge.sample(PATIENCE), sandbox.patrol.measure_disk(1))
     gauge, usage, limits = account.running, account.usage(), plan.box.spec.limits
     reading, last = gauge.reading if gauge else None, account.gauge.reading

@@ -252,7 +252,6 @@ class Relay:
             return
         if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
             self._subshells.add(str(message.content.get("subshell_id"))[:100])
-        is_idle = message.is_idle
         if self._listeners and (listener := self._listeners.get(str(message.parent.get("msg_id")))):
             listener(message)
             if message.type == "execute_reply":
@@ -262,7 +261,7 @@ class Relay:
         cell = self._showing
         if name == "iopub" and cell and cell.header.get("msg_id") == message.parent.get("msg_id"):
             cell.add(message)
-            if is_idle:
+            if message.is_idle:
                 await self.after_cell(cell)
                 self._showing = None
         if frames := await self.screen.frames(name, message, self._frontend.signer):
@@ -278,7 +277,7 @@ class Relay:
                 self.notify(self._notices.popleft())
         elif message.type == "execute_reply":
             self._finish(message.parent, failed=message.content.get("status") == "error")
-        elif is_idle and self._cells.is_running(message.parent):
+        elif message.is_idle and self._cells.is_running(message.parent):
             # A kernel gives no reply to a request that it cannot read. The queue must move on even so.
             asyncio.get_running_loop().call_later(_REPLY_GRACE, self._finish, message.parent, False)
 

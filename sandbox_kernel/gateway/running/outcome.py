@@ -42,7 +42,7 @@ class Outcome:
             )
         elif content.get("status") == "aborted":
             self.fail("Aborted", "It did not run, because a cell of the notebook before it failed.")
-        self._arrived("idle" if content.get("execution_state") == "idle" else message.type)
+        self._arrived("idle" if message.is_idle else message.type)
 
     def end_outputs(self) -> None:
         self._arrived("idle")
