@@ -130,6 +130,9 @@ class _Replacement:
             undo.push_async_callback(to_completion, sandbox.storage.detach_others, earlier.volumes)
             started = await self._box(earlier, plan, layer, undo)
             launch = await self._kernel(started, plan, layer, undo)
+            if self._transaction and layer.volume:
+                with in_words():
+                    await to_completion(self._transaction.tie_to, layer.folder.name)
             is_as_asked = await to_completion(sandbox.storage.adopt, layer, self.change.undoes_since)
             undo.pop_all()
         await self._finish(started, plan, launch)

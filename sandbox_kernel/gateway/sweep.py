@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -42,9 +43,10 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
         if await asyncio.to_thread(engines.sweep, folder.name.removeprefix("g-"), folder):
             await asyncio.to_thread(remove_tree, folder)
     # A store that cannot be used is reported to whoever next asks for a sandbox.
-    with contextlib.suppress(SandboxError):
-        await asyncio.to_thread(transaction.recover, places.state, Marks(store))
     depot = Depot(places.state)
+    with contextlib.suppress(SandboxError):
+        at_place = functools.partial(depot.catalog.volumes, "place = ?")
+        await asyncio.to_thread(transaction.recover, places.state, Marks(store), at_place)
     with contextlib.suppress(SandboxError):
         for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
             if not _is_alive(places.runtime / f"g-{gateway}"):

@@ -12,6 +12,7 @@ import os
 import secrets
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
@@ -68,6 +69,11 @@ class Transaction:
                 if stands or _take_back(self.tree, self._journal):
                     self._path.unlink()
 
+    def tie_to(self, place: str) -> None:
+        """After the last change. They then stand, even if this process dies, once a volume has moved to that place."""
+        if self._journal:
+            self._note(stands_with=place)
+
     def announce(self, path: str, before: Stamp | None, after: tuple[int, int] | None) -> None:
         """Call it before each change. `after` are the size and time that it will have, unless it is removed."""
         self.saved.keep(self.tree, path, before)
@@ -86,7 +92,7 @@ class Transaction:
             rest = rest[self._journal.write(rest) :]
 
 
-def recover(state: Path, marks: Marks) -> None:
+def recover(state: Path, marks: Marks, is_a_volumes: Callable[[str], object]) -> None:
     """Take back what dead gateways had begun."""
     for path in state.glob("journals/*"):
         with contextlib.suppress(OSError), path.open("rb+") as journal:
@@ -95,7 +101,11 @@ def recover(state: Path, marks: Marks) -> None:
             if not (lines := _lines(journal)):
                 if path.stat().st_mtime < time.time() - 60:  # or else its writer is about to lock it
                     path.unlink()
-            elif lines[0]["format"] <= FORMAT:
+            elif lines[0]["format"] > FORMAT:
+                continue
+            elif "stands_with" in lines[-1] and is_a_volumes(lines[-1]["stands_with"]):
+                path.unlink()
+            else:
                 # A link that is put back may have been a guest's.
                 with Tree(lines[0]["folder"]) as tree, marks.writing_for_a_guest(tree.path):
                     if tree.inode[1] != lines[0]["inode"][1] or _take_back(tree, journal):
@@ -110,7 +120,7 @@ def _lines(journal: IO[bytes]) -> list[dict[str, Any]]:
 
 def _take_back(tree: Tree, journal: IO[bytes]) -> bool:
     """False if it must be tried again. What somebody has changed since is left alone."""
-    lines, is_done = _lines(journal), True
+    lines, is_done = [line for line in _lines(journal) if "stands_with" not in line], True
     if lines[1:]:
         with contextlib.suppress(OSError):
             tree.remove_drafts(lines[-1]["path"])

@@ -11,6 +11,7 @@ import pytest
 from sandbox_kernel import Sandbox
 from tests.support import daemons
 from tests.support.agents import Agent
+from tests.support.faults import Faults
 from tests.support.rest import serving
 from tests.support.saved import SITE, files_in, refusal, sh
 from tests.support.waiting import eventually
@@ -371,3 +372,18 @@ def test_a_write_through_a_mapping_is_in_the_next_snapshot(world):
         box.snapshot_save("two")
         box.snapshot_restore("two")
         assert sh(box, "cat ~/m") == "2"
+
+
+@slow
+def test_a_gateway_killed_once_the_volume_has_switched_leaves_the_restore_whole(world):
+    faults = Faults(world)
+    world.configure(keep=True)
+    box = Sandbox.create(workspace=world.workspace)
+    sh(box, "echo saved | tee work > ~/mark")
+    box.snapshot_save("s", workspace=True)
+    sh(box, "echo later | tee work > ~/mark")
+    faults.on_removing_from("journals")
+    assert (refusal(box.snapshot_restore, "s", workspace=True).reason, faults.has_struck()) == ("gateway_lost", True)
+    eventually(lambda: not world.leftovers() and not list(world.state.glob("journals/*")), 60)
+    with Sandbox.create(workspace=world.workspace) as box:
+        assert sh(box, "cat work ~/mark") == "saved\nsaved\n"

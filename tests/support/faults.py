@@ -24,6 +24,10 @@ class Faults:
         """`how` is kill or full. Writes are counted from now, and from 1."""
         self._order.write_text(f"{write} {how}")
 
+    def on_removing_from(self, folder):
+        """Kill it as it is about to remove a file in a folder of that name."""
+        self._order.write_text(f"{folder} remove")
+
     def has_struck(self):
         """And if not, it no longer will."""
         struck = not self._order.exists()
@@ -47,6 +51,11 @@ def _watch(order, home):
         try:
             key, (wanted, how) = order.stat().st_mtime_ns, order.read_text().split()
         except (OSError, ValueError):
+            return
+        if how == "remove":
+            if event == "os.remove" and f"/{wanted}/" in path:
+                order.unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
             return
         is_there = event in ("open", "os.mkdir") and _exists(path, arguments[2] if event == "os.mkdir" else -1)
         if not is_there and (how == "kill" or event in _TAKE_SPACE):

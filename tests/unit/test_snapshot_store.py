@@ -96,7 +96,7 @@ def test_the_sample_journal_is_taken_back_but_for_what_was_edited_since(tmp_path
         (tmp_path / "saved" / name).write_text("old")
     text = (FORMATS / "journal-1.jsonl").read_text().replace("/home/example", str(tmp_path))
     (tmp_path / "state/journals/one").write_text(text.replace("4242", str((tmp_path / "folder").stat().st_ino)))
-    transaction.recover(tmp_path / "state", Marks(Store(Places(tmp_path / "state", tmp_path))))
+    transaction.recover(tmp_path / "state", Marks(Store(Places(tmp_path / "state", tmp_path))), lambda place: False)
     assert files_in(tmp_path / "folder") == {"replaced": "old", "removed": "old", "edited": "own"}
     assert os.listdir(tmp_path / "state/journals") == []
 
