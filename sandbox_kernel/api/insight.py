@@ -28,6 +28,8 @@ Kind = Literal[
     "promoted",
     "spawned",
     "linked",
+    "previewed",
+    "exposed",
     "permission-violated",
     "limit-exceeded",
 ]
@@ -157,7 +159,7 @@ class ReadEvents(Lasting, kw_only=True):
     kind: Annotated[list[Kind], Meta(max_length=100)] = []
     """Only these kinds: created, deleted, reset, executed, terminated, command-run, file-read, file-written,
     packages-installed, cloned, checked-out, pulled, committed, pushed, snapshot-saved, restored, sandbox-cloned,
-    promoted, spawned, linked, permission-violated, limit-exceeded."""
+    promoted, spawned, linked, previewed, exposed, permission-violated, limit-exceeded."""
     follow: bool = False
     """Go on until the sandbox ends or the timeout. Where the reply is not streamed, wait for one."""
     timeout: Timeout = None

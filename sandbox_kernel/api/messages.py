@@ -10,7 +10,7 @@ HostPath = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z", extra={
 Timeout = Annotated[float, Meta(gt=0)] | Text | None
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
-PRIVATE_FIELDS = frozenset({"caller", "kernel_id", "overrides", "program", "stream", "live_input", "dump"})
+PRIVATE_FIELDS = frozenset({"caller", "front", "kernel_id", "overrides", "program", "stream", "live_input", "dump"})
 """A face fills these in, and offers them to nobody. `stream` sends output as events, and leaves it out of the reply."""
 
 NOT_FOR_AGENTS = ("region", "image", "allow_net", "secrets", "profile", "volumes")

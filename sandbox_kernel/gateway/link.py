@@ -175,9 +175,9 @@ class Link:
         with contextlib.closing(await self.open(service, request)) as channel:
             return self.parse_reply((await self.read_record(channel))[1])
 
-    async def connect(self, address: str | int) -> Channel:
-        """Join a unix socket or a loopback port in the box, as soon as something listens there."""
-        channel = await self.open("connect", {"address": address})
+    async def connect(self, address: str | int, waits: bool = True) -> Channel:
+        """Join a unix socket or a loopback port in the box. `waits` is for something to listen there."""
+        channel = await self.open("connect", {"address": address, "waits": waits})
         try:
             self.parse_reply((await self.read_record(channel))[1])
         except BaseException:

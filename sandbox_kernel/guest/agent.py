@@ -160,21 +160,42 @@ def _count(channel: Channel, request: dict[str, Any]) -> None:
 
 
 def _connect(channel: Channel, request: dict[str, Any]) -> None:
-    """Waits for a listener to appear, for as long as the gateway keeps the channel open."""
-    address = request["address"]
+    """It waits for a listener to appear, if asked to, for as long as the gateway keeps the channel open."""
     while True:
-        connection = socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET)
         try:
-            connection.connect(address if isinstance(address, str) else ("127.0.0.1", address))
+            connection = _dial(request["address"])
             break
         except (FileNotFoundError, ConnectionRefusedError):
-            connection.close()
+            if not request["waits"]:
+                raise
             if channel.wait_closed(0.005):
                 return
-    if connection.family == socket.AF_INET:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     channel.write(records.json_record({}))
     join(connection, channel)
+
+
+def _dial(address: str | int) -> socket.socket:
+    if isinstance(address, str):
+        return _connected(socket.AF_UNIX, address)
+    try:
+        connection = _connected(socket.AF_INET, ("127.0.0.1", address))
+    except ConnectionRefusedError as refused:
+        try:  # where a server that was told `localhost` may be
+            connection = _connected(socket.AF_INET6, ("::1", address))
+        except OSError:
+            raise refused from None
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _connected(family: int, address: str | tuple[str, int]) -> socket.socket:
+    connection = socket.socket(family)
+    try:
+        connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
 
 
 def main() -> None:

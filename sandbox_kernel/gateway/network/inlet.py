@@ -1,4 +1,4 @@
-"""The way into a sandbox, for those that are linked to it."""
+"""The way into a sandbox: for those that are linked to it, for previews and for exposed ports."""
 
 import asyncio
 from collections.abc import Collection
@@ -13,6 +13,7 @@ from ..link import Link
 
 _PATIENCE = 3
 """For a server that has only just been started."""
+_MOST_PATIENCE = 20
 
 
 class _Visit:
@@ -55,6 +56,35 @@ class Inlet:
             raise Unreachable(f"{endpoint} could not be reached: nothing listens on 127.0.0.1 there") from None
         except SandboxError:
             raise Unreachable(f"{endpoint} could not be reached: that sandbox did not take the connection") from None
+        finally:
+            self._visits.discard(place)
+        self._visits.add(visit)
+        return visit
+
+    def check(self, port: int) -> None:
+        if self.is_a_way_out(port):
+            message = f"Port {port} is the sandbox's own way out to the network."
+            raise SandboxError("bad_port", message, "Give one that `ports` lists.")
+
+    async def dial(self, port: int) -> Duplex:
+        """For a visitor from outside, who is told at once if nothing listens."""
+        self.check(port)
+        if not (self.link and self.link.alive):
+            raise SandboxError("port_closed", "The sandbox is not running.", "Start its server again.")
+        if len(self._visits) >= MAX_CONNECTIONS:
+            message = f"{MAX_CONNECTIONS} connections lead into the sandbox already."
+            raise SandboxError("sandbox_busy", message, "Close some first.")
+        self._visits.add(place := object())
+        try:
+            async with asyncio.timeout(_MOST_PATIENCE):
+                visit = _Visit(await self.link.connect(port, waits=False), self._visits)
+        except TimeoutError:
+            raise SandboxError("sandbox_busy", f"Port {port} did not take the connection.", "Try again.") from None
+        except SandboxError as error:
+            if error.reason != "guest_error":
+                raise
+            hint = f"Start a server on localhost:{port} there. `ports` lists those that listen."
+            raise SandboxError("port_closed", f"Nothing listens on port {port} in the sandbox.", hint) from None
         finally:
             self._visits.discard(place)
         self._visits.add(visit)
