@@ -45,7 +45,8 @@ def gather(
         given["folder"] = "."
     for field in fields(route.operation.request):
         if field.name in in_path:
-            given[field.name] = _text(field, unquote_to_bytes(in_path[field.name].encode("latin-1")))
+            text = _text(field, unquote_to_bytes(in_path[field.name].encode("latin-1")))
+            given[field.name] = _value(field, text) if field.kind == "integer" else text
     return given
 
 

@@ -24,6 +24,8 @@ _FIXED = {
     "write-bytes": ("PUT", _FILE),
     "rm": ("DELETE", _FILE),
     "net-status": ("GET", f"{_ONE}/net"),
+    "expose": ("POST", f"{_ONE}/exposed"),
+    "unexpose": ("DELETE", f"{_ONE}/exposed/{{port}}"),
     "secrets-list": ("GET", f"{_ONE}/secrets"),
     "secrets-set": ("PUT", f"{_ONE}/secrets/{{name}}"),
     "secrets-unset": ("DELETE", f"{_ONE}/secrets/{{name}}"),
@@ -41,7 +43,17 @@ _FIXED = {
     "image-delete": ("DELETE", "images/{name}"),
 }
 
-_CREATING = ("create", "clone", "spawn", "snapshot-save", "snapshot-import", "volume-create", "image-build", "promote")
+_CREATING = (
+    "create",
+    "expose",
+    "clone",
+    "spawn",
+    "snapshot-save",
+    "snapshot-import",
+    "volume-create",
+    "image-build",
+    "promote",
+)
 
 
 @dataclass(frozen=True)

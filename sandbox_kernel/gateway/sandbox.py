@@ -21,6 +21,7 @@ from ..errors import SandboxError, still_starting
 from ..hostfs.net_log import NetLog
 from ..policy.access import Target
 from ..wire.aio import Channel
+from .exposure import Exposures
 from .files.sync import Sync
 from .insight import Insight
 from .link import Link
@@ -79,6 +80,7 @@ class Sandbox:
         self.relay.before_cell, self.relay.after_cell = self._before_cell, self._after_cell
         self.relay.on_executed = functools.partial(self.record, "executed", by="user")
         self.network.witness.record = self.record
+        self.exposures = Exposures(identity.name, self.network.inlet, self.touch)
         self.reading = asyncio.Lock()
         """Long reads go one at a time, or a guest's would take all the gateway's threads."""
         self.runs, self.interpreters = Runs(), Interpreters(lambda: self.layer.resume(0))
@@ -154,6 +156,7 @@ class Sandbox:
     async def end(self) -> None:
         self._destroyed.set()
         await asyncio.gather(*(sync.stop() for sync in self.syncs.values()))
+        await self.exposures.end()
         is_expired = self.expires is not None and self.expires < time.time() + 0.05
         async with self.changing:
             if self.link:

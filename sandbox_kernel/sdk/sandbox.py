@@ -13,6 +13,7 @@ from ..client import Session
 from ..errors import SandboxError
 from .base import alone, blocking, wait
 from .commands import AsyncCommands, Commands
+from .exposure import AsyncExposure, Exposure
 from .family import AsyncFamily, Family
 from .files import AsyncFiles, Files
 from .images import AsyncImages, Images
@@ -46,7 +47,15 @@ class CloneOptions(TypedDict, total=False):
 
 
 class AsyncSandbox(
-    AsyncCommands, AsyncFiles, AsyncSetUp, AsyncInsight, AsyncPolicy, AsyncState, AsyncImages, AsyncFamily
+    AsyncCommands,
+    AsyncExposure,
+    AsyncFiles,
+    AsyncSetUp,
+    AsyncInsight,
+    AsyncPolicy,
+    AsyncState,
+    AsyncImages,
+    AsyncFamily,
 ):
     """A sandbox, for asyncio. Get one from `create` or `connect`."""
 
@@ -121,7 +130,7 @@ class AsyncSandbox(
         await self.close()
 
 
-class Sandbox(Commands, Files, SetUp, Insight, Policy, State, Images, Family):
+class Sandbox(Commands, Exposure, Files, SetUp, Insight, Policy, State, Images, Family):
     """A sandbox. Get one from `create` or `connect`. Threads may share it."""
 
     @classmethod

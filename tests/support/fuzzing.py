@@ -39,6 +39,9 @@ def map_case(context, case):
             given[name] = given[name].translate(_ONE_NAME)
         if dice % 3 and name in _REAL and _is_text(given.get(name)) and given[name]:
             given[name] = _REAL[name]
+    # The system chooses a free port, so that none of the machine's own is taken.
+    if type(given.get("host_port")) in (int, float) and 1 <= given["host_port"] <= 65535 and not given["host_port"] % 1:
+        del given["host_port"]
     # This world has no Docker, so any other image is rightly a 503.
     if _is_text(given.get("image")):
         given["image"] = "host"

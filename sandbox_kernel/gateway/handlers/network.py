@@ -69,7 +69,11 @@ async def lock(call: Call, request: m.Addressed) -> n.Changed:
         "framed": ["Outputs with scripts are held back from now on, since the browser could carry data out for them."],
         "trusted": ['With outputs = "trusted", an output can still send data out through your browser.'],
     }
-    return n.Changed(describe(call, network), closed, notes.get(network.plan.settings.profile.outputs, []))
+    doors = [
+        f"Port {exposed.port} stays exposed to this machine's programs, until `unexpose`."
+        for exposed in call.sandbox.exposures.described()
+    ]
+    return n.Changed(describe(call, network), closed, notes.get(network.plan.settings.profile.outputs, []) + doors)
 
 
 async def ask(call: Call, request: n.Ask) -> n.Changed:
