@@ -4,21 +4,24 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from ..api.messages import Event
 from ..api.operation import MAX_REQUEST_BYTES
 from ..wire import records
 from ..wire.http import Peer
 
+_PULSE = 1
+
 
 class Input:
-    def __init__(self, peer: Peer, say_ready: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, peer: Peer, emit: Callable[[Event], Awaitable[None]]) -> None:
         self.is_open = False
-        self._peer, self._say_ready = peer, say_ready
+        self._peer, self._emit = peer, emit
         self._records: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue(4)
 
     async def records(self) -> AsyncIterator[tuple[int, bytes]]:
         """Up to the caller's own end of input. One who hangs up sooner cancels the call instead."""
         self.is_open = True
-        await self._say_ready()
+        await self._emit(Event(ready=True))
         while (record := await self._records.get())[1]:
             yield record
 
@@ -34,7 +37,15 @@ class Input:
                     kind, size = records.HEADER.unpack_from(held)
                     if len(held) < (end := records.HEADER.size + size):
                         break
-                    await self._records.put((kind, bytes(held[records.HEADER.size : end])))
+                    await self._put((kind, bytes(held[records.HEADER.size : end])))
                     del held[:end]
                 if len(held) > MAX_REQUEST_BYTES:
                     return
+
+    async def _put(self, record: tuple[int, bytes]) -> None:
+        """A hang-up lies behind all the input that waits, so meanwhile only an empty event that fails can show it."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PULSE):
+                    return await self._records.put(record)
+            await self._emit(Event())

@@ -35,7 +35,7 @@ async def serve_connection(gateway: Gateway, duplex: Duplex, principal: Principa
     try:
         with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
             while isinstance(request := await peer.receive(), h11.Request):
-                body, given = await _read_body(peer), Input(peer, lambda: _send(peer, _line(Event(ready=True))))
+                body, given = await _read_body(peer), Input(peer, lambda event: _send(peer, _line(event)))
                 await unless(_answer(gateway, peer, client, given, request, body), given.until_hang_up())
                 if given.is_open or not peer.next_cycle():
                     break

@@ -126,12 +126,20 @@ def _feed(channel: Channel, child: Child, finished: threading.Event) -> None:
     stdin = child.terminal.keyboard if child.terminal else child.process.stdin
     assert stdin is not None
     with stdin, contextlib.suppress(EOFError, OSError, ValueError):
+        if not child.terminal:  # a terminal's two directions share their mode
+            os.set_blocking(stdin.fileno(), False)
+        room = select.poll()
+        room.register(stdin, select.POLLOUT)
         while (record := channel.read_record())[1]:
             if record[0] == records.RESIZE and child.terminal:
                 child.terminal.resize(*records.WINDOW_SIZE.unpack(record[1]))
             rest = memoryview(record[1] if record[0] == records.STDIN else b"")
             while rest:
-                rest = rest[os.write(stdin.fileno(), rest) :]
+                if room.poll(200):
+                    with contextlib.suppress(BlockingIOError):
+                        rest = rest[os.write(stdin.fileno(), rest[:256] if child.terminal else rest) :]
+                elif channel.wait_closed(0):  # one that reads nothing must still be killed
+                    raise EOFError
         if child.terminal:
             stdin.write(b"\x04")
     channel.wait_closed()
