@@ -9,6 +9,8 @@ from .operation import Operation
 
 Command = str | Annotated[list[str], Meta(min_length=1)]
 Cells = Annotated[int, Meta(ge=1, le=10_000)]
+LOGIN = "command -v bash >/dev/null && exec bash; exec /bin/sh"
+"""For /bin/sh: becomes the best shell that there is."""
 
 
 class Start(Addressed, kw_only=True):
@@ -43,6 +45,7 @@ class Shell(Addressed, kw_only=True):
     command: list[str] = []
     """bash by default, or sh where there is none."""
     cwd: Text | None = None
+    env: dict[str, str] = {}
     term: Text = "xterm-256color"
     rows: Cells = 24
     columns: Cells = 80

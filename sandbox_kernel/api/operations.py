@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import commands, exposure, family, files, images, insight, setup, state
+from . import commands, exposure, family, files, images, insight, setup, ssh, state
 from . import messages as m
 from . import network as n
 from .operation import PRIVATE, Operation
@@ -76,7 +76,7 @@ SECRETS_UNSET = Operation("secrets-unset", n.NameSecret, n.Secrets, "Remove a se
 
 OPERATIONS: dict[str, Operation[Any, Any]] = {
     value.name: value
-    for names in (globals(), *map(vars, (commands, exposure, files, setup, insight, state, images, family)))
+    for names in (globals(), *map(vars, (commands, exposure, ssh, files, setup, insight, state, images, family)))
     for value in list(names.values())
     if isinstance(value, Operation)
 }

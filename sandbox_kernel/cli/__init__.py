@@ -7,7 +7,7 @@ import click
 from .. import __version__
 from ..api.operation import GROUPS
 from ..api.operations import offered
-from . import files, kernelspecs, mcp, network, sandboxes, secrets, shell, transfers, upkeep
+from . import files, kernelspecs, mcp, network, sandboxes, secrets, shell, ssh, transfers, upkeep
 from .generated import command_for
 
 
@@ -40,6 +40,7 @@ for _area in (sandboxes, files, transfers, mcp, upkeep):
     for _command in _area.COMMANDS:
         _top.add_command(_command)
 _top.add_command(shell.shell)
+_top.add_command(ssh.ssh)
 _top.add_command(kernelspecs.group)
 
 

@@ -19,7 +19,7 @@ from ..policy.hosts import format_host, parse_host
 from .terminal import print_json, profile_option, run
 
 _FOR_HTTP = ("host", "port", "allow_host", "key_file", "idle")
-_PLACES = (
+PLACES = (
     *("JUPYTER_SANDBOX_CONFIG", "JUPYTER_SANDBOX_HOME", "JUPYTER_SANDBOX_RUNTIME_DIR"),
     *("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "XDG_DATA_HOME"),
 )
@@ -117,7 +117,7 @@ def _host(option: str, text: str) -> str:
 def _local(options: dict[str, Any], terms: Terms, hosts: dict[str, list[str]]) -> dict[str, object]:
     given = {key: options[key] for key in ("allow_net", "secret", "toolset")} | {"root": terms.roots}
     given = {key: [options[key]] for key in ("name", "profile") if options[key] not in (None, "default")} | given
-    env = {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _PLACES if os.environ.get(name)}
+    env = {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in PLACES if os.environ.get(name)}
     env |= {name: os.environ[name] for name in _ENGINE if os.environ.get(name)}
     return {
         "command": os.path.abspath(sys.argv[0]),

@@ -31,7 +31,6 @@ _MAX_WORD = 128 * 1024 - 1  # Linux's limit on one argument
 _PLAIN = re.compile(r"[\w./+-]+( [\w./+=:,@%-]+)*", re.ASCII)
 _BUILT_IN = {"echo", "printf", "pwd", "kill", "test", "time", "type", "command", "cd", "umask", "ulimit", "hash"}
 _SCRIPT = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"'
-_LOGIN = "command -v bash >/dev/null && exec bash; exec /bin/sh"
 
 
 async def execute(call: Call, request: c.Exec) -> c.ExecResult:
@@ -51,9 +50,10 @@ async def shell(call: Call, request: c.Shell) -> c.ExecResult:
     words = (
         request.command
         if request.command[1:]
-        else ["/bin/sh", "-c", _SCRIPT if request.command else _LOGIN, *request.command]
+        else ["/bin/sh", "-c", _SCRIPT if request.command else c.LOGIN, *request.command]
     )
-    run = c.Exec(command=words, cwd=request.cwd, env={"TERM": request.term}, stream=True, live_input=True)
+    env = {**request.env, "TERM": request.term}
+    run = c.Exec(command=words, cwd=request.cwd, env=env, stream=True, live_input=True)
     link, command = await prepare(call, run)
     entry = call.sandbox.runs.begin("shell", shlex.join(request.command) or "shell", call.principal.label)
     return await run_to_end(call, link, replace(command, terminal=(request.rows, request.columns)), run, entry, None)

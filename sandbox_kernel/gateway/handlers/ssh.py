@@ -1,0 +1,66 @@
+"""What `jupyter sandbox ssh` needs, besides `exec` and `shell`."""
+
+import asyncio
+import contextlib
+
+from ...api import commands as c
+from ...api import messages as m
+from ...api import ssh as s
+from ...api.exposure import AtPort
+from ...wire import records
+from ..planning.environment import PYTHON
+from ..visits import carry
+from . import commands
+from .call import Call, pair
+
+_SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.sftp import main; main()"
+
+
+class _Caller:
+    """A call's input and events, as one duplex."""
+
+    def __init__(self, call: Call) -> None:
+        self._emit, self._records = call.emit, call.input.records()
+        self._ending: asyncio.Future[None] | None = None
+
+    async def read(self) -> bytes:
+        async for _, data in self._records:
+            return data
+        return b""
+
+    async def write(self, data: bytes) -> None:
+        if self._ending:
+            raise BrokenPipeError
+        await self._emit(m.Event(stdout=data))
+
+    def end(self) -> None:
+        self._ending = self._ending or asyncio.create_task(self._say_end())
+
+    def close(self) -> None:
+        if self._ending:
+            self._ending.cancel()
+
+    abort = close
+
+    async def _say_end(self) -> None:
+        with contextlib.suppress(OSError):
+            await self._emit(m.Event(stdout=b""))
+
+
+async def tunnel(call: Call, request: AtPort) -> m.Nothing:
+    sandbox = call.sandbox
+    server = await sandbox.network.inlet.dial(request.port)
+    with contextlib.closing(server), contextlib.closing(_Caller(call)) as caller:
+        sandbox.touch()
+        await sandbox.unless_destroyed(carry(caller, server, sandbox.identity.name, request.port))
+    return m.Nothing()
+
+
+async def sftp(call: Call, request: m.Addressed) -> c.ExecResult:
+    run = c.Exec(command=[PYTHON, "-I", "-S", "-c", _SFTP], stream=True, live_input=True)
+    link, command = await commands.prepare(call, run)
+    entry = call.sandbox.runs.begin("exec", "sftp", call.principal.label)
+    return await commands.run_to_end(call, link, command, run, entry, None)
+
+
+HANDLERS = [pair(s.TUNNEL, tunnel), pair(s.SFTP, sftp)]
