@@ -13,6 +13,7 @@ from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 from sandbox_kernel.hostfs.store import Store
 
 from . import events, kernel_guard, link_guard, rest
+from .previews import carrier, frame
 
 
 class SandboxExtension(ExtensionApp):
@@ -61,3 +62,5 @@ class SandboxExtension(ExtensionApp):
 
     def initialize_handlers(self) -> None:
         self.handlers.append(rest.rule(self._marks))
+        self.handlers.append(frame.rule())
+        carrier.install(self.serverapp)

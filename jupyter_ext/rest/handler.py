@@ -19,6 +19,7 @@ from sandbox_kernel.api.messages import Sandboxes
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.marks import Marks
 
+from ..previews.front import front_of
 from . import arguments, errors, replies, routes
 from .body import Body
 from .calls import Calls
@@ -173,6 +174,8 @@ class Handler(APIHandler):
     async def _call(self, route: routes.Route, given: dict[str, Any], reply: replies.Reply) -> object:
         if isinstance(reply, replies.Live) and "stream" in route.operation.request.__struct_fields__:
             given["stream"] = True
+        if "front" in route.operation.request.__struct_fields__:
+            given["front"] = front_of(self.request, self.base_url)
         contents = self.contents_manager
         folder = getattr(contents, "root_dir", None) or self.settings["serverapp"].root_dir
         root = Root(os.path.abspath(folder), contents.allow_hidden, self._marks)

@@ -24,6 +24,8 @@ _FIXED = {
     "write-bytes": ("PUT", _FILE),
     "rm": ("DELETE", _FILE),
     "net-status": ("GET", f"{_ONE}/net"),
+    "preview": ("POST", f"{_ONE}/previews"),
+    "unpreview": ("DELETE", f"{_ONE}/previews/{{port}}"),
     "expose": ("POST", f"{_ONE}/exposed"),
     "unexpose": ("DELETE", f"{_ONE}/exposed/{{port}}"),
     "secrets-list": ("GET", f"{_ONE}/secrets"),
@@ -46,6 +48,7 @@ _FIXED = {
 _CREATING = (
     "create",
     "expose",
+    "preview",
     "clone",
     "spawn",
     "snapshot-save",

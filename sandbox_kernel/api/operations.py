@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import commands, exposure, family, files, images, insight, setup, ssh, state
+from . import commands, exposure, family, files, images, insight, ports, setup, ssh, state
 from . import messages as m
 from . import network as n
 from .operation import PRIVATE, Operation
@@ -74,9 +74,10 @@ SECRETS_LIST = Operation(
 SECRETS_SET = Operation("secrets-set", n.SetSecret, n.Secrets, "Add a secret, or change its value.", faces=_BY_HAND)
 SECRETS_UNSET = Operation("secrets-unset", n.NameSecret, n.Secrets, "Remove a secret.", positional=("name",))
 
+_AREAS = commands, files, setup, insight, state, images, family, ports, exposure, ssh
 OPERATIONS: dict[str, Operation[Any, Any]] = {
     value.name: value
-    for names in (globals(), *map(vars, (commands, exposure, ssh, files, setup, insight, state, images, family)))
+    for names in (globals(), *map(vars, _AREAS))
     for value in list(names.values())
     if isinstance(value, Operation)
 }

@@ -64,6 +64,10 @@ class Places:
     def gateway_sockets(self) -> list[Path]:
         return sorted(self.runtime.glob("*.sock")) if _is_private(self.runtime.parent) else []
 
+    def door(self, gateway: str, name: str) -> Path | None:
+        """A socket in one gateway's folder, unless another user could have put it there."""
+        return self.runtime / f"g-{gateway}" / name if _is_private(self.runtime.parent) else None
+
     @contextlib.asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
         descriptor = os.open(self.runtime / "lock", os.O_RDWR | os.O_CREAT, 0o600)

@@ -3,21 +3,29 @@
 from msgspec import Struct
 
 from .messages import Addressed, Port, Request, Text
-from .operation import Operation
+from .operation import PRIVATE, Operation
 
-PREVIEW_TYPE = "application/vnd.sandbox-kernel.preview+json"
-"""An output that shows a preview. It holds `id` and `port`, and never an address."""
+DOOR = "previews"
+"""The socket in a gateway's folder that takes one line, an `Arrival`, and then one request of a browser."""
+
+
+class Arrival(Struct):
+    scheme: str = "http"
+    base: str | None = "/"
+    """What comes before a key in a path. None where only hosts of their own are served."""
 
 
 class Front(Request, kw_only=True):
-    """How a browser reaches the Jupyter server that is asking."""
+    """How a browser reaches the Jupyter server that is asking. With no host, the gateway serves previews itself."""
 
-    scheme: Text
-    host: Text
+    scheme: Text = "http"
+    host: Text = ""
     """With its port, if it has one."""
-    base_url: Text
-    is_direct: bool
+    base_url: Text = "/"
+    is_direct: bool = True
     """Whether nothing stands between the two, so that the server is reached under any name of this machine."""
+    route: Text = ""
+    """On a Hub, what follows /user/ in the base URL."""
 
 
 class AskPorts(Addressed, kw_only=True):
@@ -34,6 +42,10 @@ class MakePreview(AskPorts, kw_only=True):
 
 class EndPreview(Addressed, kw_only=True):
     port: Port
+
+
+class OpenPreview(AskPorts, kw_only=True):
+    id: Text
 
 
 class Listener(Struct, kw_only=True):
@@ -54,7 +66,17 @@ class Preview(Struct, kw_only=True):
     expires: float | None
     url: str | None
     """Whoever has it can open the preview. Code in a sandbox is never told it."""
-    notes: list[str] = []
+    path_url: str | None
+    """The same in path mode, for programs that cannot look up names under localhost. A public link has none."""
+    notes: list[str]
+
+
+class Opened(Struct, kw_only=True):
+    preview: Preview
+    sandbox: str
+    has_origin: bool
+    sources: list[str]
+    """Where else its frame may go, as sources of a content security policy."""
 
 
 class Exposed(Struct, kw_only=True):
@@ -83,3 +105,4 @@ PREVIEW = Operation(
     "preview", MakePreview, Preview, "Show a web server of a sandbox in the browser.", guest=True, positional=("port",)
 )
 UNPREVIEW = Operation("unpreview", EndPreview, Ended, "End a port's previews.", guest=True, positional=("port",))
+OPEN_PREVIEW = Operation("open-preview", OpenPreview, Opened, "Exchange a preview's id.", reads=True, faces=PRIVATE)

@@ -15,6 +15,7 @@ from ..api.family import Spawn
 from ..api.fields import fields
 from ..api.operation import Operation, ReplyT, RequestT
 from ..api.places import Places
+from ..api.ports import Front
 from ..api.state import Clone
 from ..errors import SandboxError, no_sandbox
 from ..text import quoted
@@ -22,6 +23,7 @@ from ..wire.names import spell, unspell
 from .caller import describe_caller
 from .connection import Connection, Feed, GatewayLost, OnEvent
 from .gateways import connect, greet
+from .previews import hub_route
 
 DEFAULT = "default"
 _MAX_IDLE = 4
@@ -81,6 +83,8 @@ class Session:
                     values[field.name] = spell(unspell(path)) + slash
         if "caller" in operation.request.__struct_fields__:
             values["caller"] = await self._caller(operation, values.get("profile"))
+        if "front" in operation.request.__struct_fields__ and (route := hub_route()):
+            values.setdefault("front", Front(route=route, is_direct=False))
         try:
             body = msgspec.json.encode(values, enc_hook=os.fspath)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:

@@ -26,6 +26,7 @@ from .family import Child, Families, Seat
 from .insight import Insight
 from .links import Links
 from .planner import Planner
+from .previews import Previews
 from .sandbox import Identity, Sandbox, Services
 from .state import Storage, fitness
 from .sweep import forget, own_folder
@@ -52,6 +53,7 @@ class Gateway:
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
         self.families, self.links = Families(self.sandboxes), Links(self.sandboxes)
+        self.previews = Previews(folder)
         self.unlisted = 0
         """How many are being created, and are not yet among those."""
         self.stopping = asyncio.Event()
@@ -166,6 +168,7 @@ class Gateway:
                 text = f"The child {child.identity.name} was destroyed: it had files that its parent no longer has."
                 child.seat.parent.relay.notify(text)
                 self._removal(child)
+        self.previews.enforce()
         return self.links.enforce()
 
     async def _register(self, sandbox: Sandbox) -> None:
@@ -193,6 +196,8 @@ class Gateway:
         try:
             if timer := self._expiries.pop(id, None):
                 timer.cancel()
+            for preview in self.previews.of(sandbox):
+                self.previews.end(preview)
             children = self.tasks.spawn(self.destroy_children(sandbox))
             try:
                 await sandbox.end()

@@ -268,6 +268,11 @@ class Process:
                 return max(-255, min(255, reply.exit_code))
             await on_output(kind, body)
 
+    async def note_sockets(self) -> None:
+        """Those that it has now are left out of `ports`."""
+        with contextlib.suppress(SandboxError):
+            await self._link.ask("kernel-ready", {"id": self._id})
+
     async def signal(self, number: int) -> None:
         with contextlib.suppress(SandboxError):
             (await self._link.open("signal", {"id": self._id, "signal": number})).close()

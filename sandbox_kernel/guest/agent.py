@@ -12,7 +12,7 @@ import threading
 import time
 
 from ..wire import records
-from . import counters, layer
+from . import counters, layer, ports
 from .processes import Processes
 from .stream import Channel, Stream, join
 from .threads import in_background, keep_spares
@@ -50,6 +50,8 @@ class Agent:
             "files": _files,
             "listen": self._listen_for_names,
             "twoway": _sync,
+            "ports": self._ports,
+            "kernel-ready": self._note_kernel,
         }
         try:
             services[service](channel, channel.read_json())
@@ -102,6 +104,15 @@ class Agent:
 
     def _signal(self, channel: Channel, request: dict[str, Any]) -> None:
         self._processes.signal(request)
+
+    def _note_kernel(self, channel: Channel, request: dict[str, Any]) -> None:
+        if child := self._processes.find(request["id"]):
+            child.own_sockets = ports.sockets_of(child.process.pid)
+        channel.write(records.json_record({}))
+
+    def _ports(self, channel: Channel, request: dict[str, Any]) -> None:
+        found = ports.listening(self._processes.own_sockets(), request["most"])
+        channel.write(records.json_record({"listening": found}))
 
     def _listen_for_names(self, channel: Channel, request: dict[str, Any]) -> None:
         from .names import Names  # not before the kernel has been started

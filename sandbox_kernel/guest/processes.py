@@ -28,6 +28,8 @@ class Child:
         self.process, self.terminal = process, terminal
         self.exited, self._on_exit = os.pipe()
         """Becomes readable once the process has been reaped."""
+        self.own_sockets: set[str] = set()
+        """Those that a kernel had when it first answered."""
 
     def reaped(self, status: int) -> None:
         self.process.returncode = os.waitstatus_to_exitcode(status)
@@ -46,8 +48,14 @@ class Processes:
         self._by_id: dict[int, Child] = {}
         in_background(self._reap)
 
+    def find(self, id: int) -> Child | None:
+        return self._by_id.get(id)
+
+    def own_sockets(self) -> set[str]:
+        return {inode for child in list(self._by_id.values()) for inode in child.own_sockets}
+
     def signal(self, request: dict[str, Any]) -> None:
-        if child := self._by_id.get(request["id"]):
+        if child := self.find(request["id"]):
             child.signal(request["signal"])
 
     def run(self, channel: Channel, request: dict[str, Any], env: dict[str, str]) -> None:

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from ..text import BothEnds, printable
-from ..views import VIEWS
+from ..views import VIEWS, ports
 from ..views.insight import event_line
 from ..views.shapes import Table
 
@@ -75,7 +75,9 @@ def show(operation: str, reply: dict[str, Any]) -> None:
     from IPython.display import display
 
     view = VIEWS[operation](reply)
-    if isinstance(view, Table):
+    if operation == "preview" and not reply["public"]:
+        display(ports.as_output(reply), raw=True)
+    elif isinstance(view, Table):
         display({"text/plain": str(view), "text/html": view.html()}, raw=True)
     elif view:
         print(view)

@@ -55,7 +55,7 @@ class Agent:
         for name in sorted(given.keys() & m.PRIVATE_FIELDS):
             raise operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
         values = dict(given)
-        if "lifetime" in operation.request.__struct_fields__:
+        if "lifetime" in operation.request.__struct_fields__ and operation.reply is m.Status:
             values.setdefault("lifetime", m.UNTIL_DISCONNECT)
         if values.get("follow") and "timeout" in operation.request.__struct_fields__:
             values.setdefault("timeout", FOLLOW_SECONDS)

@@ -47,7 +47,7 @@ def _schema(operation: Operation[Any, Any]) -> dict[str, Any]:
             text = descriptions.FIELDS.get(field.name, texts.get(field.name, ""))
             text += f" {descriptions.HOST_PATH}" * field.is_host_path
             properties[field.name] = schema | ({"description": text.strip()} if text else {})
-    if "lifetime" in properties:
+    if "lifetime" in properties and operation.reply is m.Status:
         properties["lifetime"]["default"] = m.UNTIL_DISCONNECT
     required = [name for name in whole.get("required", ()) if name in properties]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}

@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ..policy import previews
 from ..text import quoted
+from ..views.ports import PREVIEW_TYPE
 from . import frames, html, tex
 from .context import Context
 
@@ -34,11 +36,13 @@ def filter_output(content: dict[str, Any], context: Context, is_widget: IsWidget
     view = as_dict(data.get(WIDGET))
     if is_widget(view.get("model_id")):
         safe[WIDGET] = {"model_id": view["model_id"], "version_major": 2, "version_minor": 0}
+    if PREVIEW_TYPE in data and (preview := _preview(as_dict(data[PREVIEW_TYPE]), context)):
+        safe[PREVIEW_TYPE] = preview
     kind = next((kind for kind in _AS_HTML if kind in texts), None)
     if kind and (page := _to_html(kind, texts[kind], context)):
         safe["text/html"] = page
     # A type that we do not know needs no notice if a rich form of the same output is shown.
-    unknown = [kind for kind in data if kind not in (*safe, *_AS_HTML, WIDGET)]
+    unknown = [kind for kind in data if kind not in (*safe, *_AS_HTML, WIDGET, PREVIEW_TYPE)]
     if unknown and set(safe) <= {"text/plain"}:
         context.held_back(f"An output of type {quoted(unknown[0])}")
     options = {kind: _options(metadata[kind]) for kind in safe if kind in metadata}
@@ -71,6 +75,15 @@ def _to_html(kind: str, text: str, context: Context) -> str | None:
             return None
         text = frames.script_page(text)
     return html.make_safe(text, context)
+
+
+def _preview(given: dict[str, Any], context: Context) -> dict[str, Any] | None:
+    id, port = given.get("id"), given.get("port")
+    if not context.allows_frames:
+        context.held_back("A preview", "framed")
+    elif isinstance(id, str) and previews.ID.fullmatch(id) and type(port) is int and 0 < port < 65536:
+        return {"id": id, "port": port}
+    return None
 
 
 def _options(metadata: object) -> dict[str, Any]:

@@ -4,6 +4,9 @@ from .hosts import Endpoint
 from .network import NetworkPolicy
 from .rules import Rule
 
+PAGE_RIGHTS = "allow-scripts allow-forms allow-modals allow-downloads allow-pointer-lock"
+"""What a preview's sandbox allows. Not pop-ups or leaving its frame, which would get round the allowlist."""
+
 
 def content_sources(policy: NetworkPolicy) -> list[str]:
     """Only rules that hold in full, and only HTTPS: a browser cannot vet addresses, but it checks certificates."""

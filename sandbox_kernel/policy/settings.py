@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
-from . import quotas, regions, values
+from . import previews, quotas, regions, values
 from .hosts import Endpoint
 from .mounts import Share, read_mounts
 from .regions import ENGINES, HOST_IMAGE, Region
@@ -69,6 +69,7 @@ _SECTIONS: Mapping[str, Readers] = {
         "no_proxy": values.rules,
     },
     "gateway": {"idle": parse_duration},
+    "previews": previews.READERS,
     "quota": quotas.READERS,
     "ceiling": {
         **_LIMITS,
@@ -144,6 +145,7 @@ class Settings:
     regions: Mapping[str, Region] = field(default_factory=dict)
     snapshots: Mapping[str, str] = field(default_factory=dict)
     """Those that any profile boots from, each with such a profile."""
+    preview: previews.PreviewSettings = field(default_factory=previews.PreviewSettings)
 
     @property
     def region(self) -> Region:
@@ -215,6 +217,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
         quota=quotas.gather(file.sections.get("quota", {}) for file in files),
         regions=places,
+        preview=previews.PreviewSettings(**{k: found[-1] for k in previews.READERS if (found := every("previews", k))}),
         snapshots={
             own["snapshot"]: name for file in files for name, own in file.profiles.items() if own.get("snapshot")
         },

@@ -19,6 +19,7 @@ from .files import AsyncFiles, Files
 from .images import AsyncImages, Images
 from .insight import AsyncInsight, Insight
 from .policy import AsyncPolicy, Policy
+from .ports import AsyncPreviews, Previews
 from .setup import AsyncSetUp, SetUp
 from .state import AsyncState, State
 
@@ -49,6 +50,7 @@ class CloneOptions(TypedDict, total=False):
 class AsyncSandbox(
     AsyncCommands,
     AsyncExposure,
+    AsyncPreviews,
     AsyncFiles,
     AsyncSetUp,
     AsyncInsight,
@@ -130,7 +132,7 @@ class AsyncSandbox(
         await self.close()
 
 
-class Sandbox(Commands, Exposure, Files, SetUp, Insight, Policy, State, Images, Family):
+class Sandbox(Commands, Exposure, Previews, Files, SetUp, Insight, Policy, State, Images, Family):
     """A sandbox. Get one from `create` or `connect`. Threads may share it."""
 
     @classmethod

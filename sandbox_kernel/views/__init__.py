@@ -1,9 +1,9 @@
 """Replies for people to read, by their operations' names. This package is delivered to the guest with the agent."""
 
-from . import commands, exposure, family, files, images, insight, network, review, sandboxes, setup, state
+from . import commands, exposure, family, files, images, insight, network, ports, review, sandboxes, setup, state
 
 VIEWS = {
     name: view
-    for area in (sandboxes, review, network, commands, exposure, files, setup, insight, state, images, family)
+    for area in (sandboxes, review, network, commands, exposure, files, setup, insight, state, images, family, ports)
     for name, view in area.VIEWS.items()
 }

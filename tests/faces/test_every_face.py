@@ -15,7 +15,7 @@ GUESTS = """
 status reset  exec run-code terminate history bg ps logs kill  ls read write mkdir mv rm diff
 install env-set env-unset env-list git-clone git-checkout git-pull git-commit git-push
 net-status net-log net-request net-revoke net-lock secrets-list  stats health events
-snapshot-save snapshot-restore snapshot-list snapshot-delete undo  spawn children destroy
+snapshot-save snapshot-restore snapshot-list snapshot-delete undo  spawn children destroy  ports preview unpreview
 """
 AGENTS = GUESTS + "create list extend  upload download sync-start sync-stop sync-list  usage info clone "
 USERS = AGENTS + "share unshare apply discard mount secrets-unset net-allow net-deny net-grant net-grants net-reject "

@@ -22,6 +22,7 @@ net-status net-log net-request net-revoke net-lock secrets-list
 stats health events
 snapshot-save snapshot-restore snapshot-list snapshot-delete undo
 spawn children
+ports preview unpreview
 """
 AGENT_ROWS = "ping variables create list extend destroy upload download sync-start sync-stop sync-list usage info"
 AGENT_ROWS += " all-events clone"

@@ -79,6 +79,8 @@ class GuestKernel:
             await self._heard["shell"].wait()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._heard["iopub"].wait(), 0.1)
+        if self._process:
+            await self._process.note_sockets()
         self.ready.set()
 
     async def send(self, name: str, message: Message) -> None:

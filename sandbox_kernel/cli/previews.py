@@ -1,0 +1,123 @@
+"""`jupyter sandbox serve-previews`: HTTPS for a wildcard domain of previews."""
+
+import asyncio
+import contextlib
+import ssl
+from functools import partial
+from urllib.parse import SplitResult, urlsplit
+
+import click
+import h11
+
+from ..api.pages import page
+from ..api.ports import Arrival
+from ..client import previews as client
+from ..errors import SandboxError
+from ..policy import previews
+from ..text import printable, quoted
+from ..wire.aio import SocketDuplex
+from ..wire.http import MAX_HEAD_BYTES
+from .terminal import run
+
+_HEAD_TIMEOUT = 10
+_FILE = click.Path(exists=True, dir_okay=False)
+
+
+@click.command("serve-previews")
+@click.option("--cert", type=_FILE, required=True, help="The certificate for *.DOMAIN, with its chain, as PEM.")
+@click.option("--key", type=_FILE, help="Its key, unless that is in the same file.")
+@click.option("--ip", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8443, show_default=True)
+@click.option("--hub", metavar="URL", help="A JupyterHub's proxy and base URL, to serve all its users' previews.")
+def serve_previews(cert: str, key: str | None, ip: str, port: int, hub: str | None) -> None:
+    """Serve the domains under [previews] in sandbox.toml, until interrupted. It serves nothing but previews."""
+
+    async def work() -> None:
+        serve = partial(_serve, _read_hub(hub) if hub else None)
+        try:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            context.load_cert_chain(cert, key, password="")
+        except OSError as error:
+            hint = "Give a certificate and its key as PEM, with no password."
+            raise SandboxError("bad_request", printable(f"{cert} cannot be used: {error}."), hint) from None
+        try:
+            server = await asyncio.start_server(
+                serve, ip, port, ssl=context, ssl_handshake_timeout=_HEAD_TIMEOUT, limit=MAX_HEAD_BYTES, backlog=1024
+            )
+        except OSError as error:
+            message = printable(f"Cannot listen on {ip}, port {port}: {error.strerror}.")
+            raise SandboxError("in_use", message, "Choose another --ip or --port.") from None
+        click.echo(f"Serving previews on {ip}, port {server.sockets[0].getsockname()[1]}.")
+        await asyncio.Event().wait()
+
+    run(work())
+
+
+def _read_hub(written: str) -> SplitResult:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(written)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url
+    raise SandboxError(
+        "bad_request", f"{quoted(written)} is not a Hub's URL.", "Give one such as http://127.0.0.1:8000/."
+    )
+
+
+async def _serve(hub: SplitResult | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    browser, parser = SocketDuplex(reader, writer), h11.Connection(h11.SERVER)
+    with (
+        contextlib.closing(browser),
+        contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError, h11.ProtocolError),
+    ):
+        async with asyncio.timeout(_HEAD_TIMEOUT):
+            parser.receive_data(head := await reader.readuntil(b"\r\n\r\n"))
+        request = parser.next_event()
+        if not isinstance(request, h11.Request):
+            return
+        own = previews.read_host(dict(request.headers).get(b"host", b"").decode("latin-1"))
+        if not own or not request.target.startswith(b"/") or (hub and not own.route):
+            await client.refuse(browser)
+        elif hub:
+            await _to_hub(browser, hub, own, request)
+        else:
+            await client.to_gateway(browser, own.key, Arrival("https", None), head)
+
+
+async def _to_hub(browser: SocketDuplex, hub: SplitResult, own: previews.OwnHost, request: h11.Request) -> None:
+    """Only the user's server may answer: the Hub's own pages must not be shown on a preview's origin."""
+    is_tls = hub.scheme == "https"
+    try:
+        reader, writer = await asyncio.open_connection(hub.hostname, hub.port or (443 if is_tls else 80), ssl=is_tls)
+    except OSError:
+        await client.refuse(browser, "502 Bad Gateway", page("The Hub does not answer.", "Try again later."))
+        return
+    prefix = f"{hub.path.rstrip('/')}/user/{own.route}/{previews.PATH}{own.key}"
+    given = [(name.decode(), value.decode("latin-1")) for name, value in request.headers]
+    is_upgrade = ("upgrade", "websocket") in ((name, value.lower()) for name, value in given)
+    headers = [(name, value) for name, value in given if not name.startswith(("x-forwarded-", "connection"))]
+    headers += [
+        ("Connection", "Upgrade" if is_upgrade else "close"),
+        ("X-Forwarded-Proto", "https"),
+        (client.VIA_HUB, "1"),
+    ]
+    head = client.write_head(request.method.decode(), prefix + request.target.decode("latin-1"), "HTTP/1.1", headers)
+    await client.carry(browser, _OnlyPreviews(reader, writer, browser), head)
+
+
+class _OnlyPreviews(SocketDuplex):
+    """When a user's server has stopped, the Hub answers in its place."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, browser: SocketDuplex) -> None:
+        super().__init__(reader, writer)
+        self._browser, self._is_checked = browser, False
+
+    async def read(self) -> bytes:
+        if self._is_checked:
+            return await super().read()
+        head = await self._reader.readuntil(b"\r\n\r\n")
+        if head.startswith(b"HTTP/1.1 100 "):
+            return head
+        self._is_checked = head.startswith(b"HTTP/1.1 101 ") or b"\r\ncontent-security-policy: sandbox" in head.lower()
+        if not self._is_checked:
+            await client.refuse(self._browser)
+        return head * self._is_checked
