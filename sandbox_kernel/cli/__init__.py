@@ -7,7 +7,7 @@ import click
 from .. import __version__
 from ..api.operation import GROUPS
 from ..api.operations import offered
-from . import files, kernelspecs, mcp, network, previews, sandboxes, secrets, shell, ssh, transfers, upkeep
+from . import editor, files, kernelspecs, mcp, network, previews, sandboxes, secrets, shell, ssh, transfers, upkeep
 from .generated import command_for
 
 
@@ -42,6 +42,7 @@ for _area in (sandboxes, files, transfers, mcp, upkeep):
 _top.add_command(shell.shell)
 _top.add_command(ssh.ssh)
 _top.add_command(previews.serve_previews)
+_top.add_command(editor.code)
 _top.add_command(kernelspecs.group)
 
 

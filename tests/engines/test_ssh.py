@@ -69,12 +69,15 @@ def unix(path):
     return connection
 
 
+@once
 def test_a_command_has_its_input_its_two_outputs_and_its_status(client):
     data, sent = os.urandom(5 << 20), "-oSetEnv=GIVEN=yes LC_ALL=xx_XX"
     done = client("ssh", sent, HOST, "cat; echo $GIVEN $LC_ALL $PWD >&2; exit 7", input=data, status=7)
     assert (done.stdout == data, done.stderr.decode()) == (True, f"yes {client.box.status().cwd}\n")
 
 
+@slow
+@pytest.mark.engines("bubblewrap", "docker-image")  # which has another Python, and no OpenSSH
 def test_scp_copies_a_tree_in_and_out(client):
     files = {"empty": b"", "deep/er/large": os.urandom(3 << 20), "a b $(c) é": b"odd"}
     files |= {f"many/{number}": b"%d" % number for number in range(120)}

@@ -1,0 +1,122 @@
+"""`jupyter sandbox code`: code-server as a job, and a preview of it."""
+
+import asyncio
+import html
+import re
+import webbrowser
+from typing import Any
+
+import click
+
+from .. import client
+from ..api import commands as c
+from ..api.messages import Status
+from ..api.operation import Operation, ReplyT
+from ..api.operations import STATUS
+from ..api.places import Places
+from ..api.ports import PREVIEW, Preview
+from ..api.setup import INSTALL
+from ..errors import SandboxError
+from ..text import printable
+from .sandboxes import sandbox_argument
+from .terminal import Shower, json_option, print_json, run
+
+JOB = "code-server"
+_PACKAGE = "conda-forge::code-server"
+_PATIENCE = 120
+_LISTENING = re.compile(r"HTTP server listening on http://127\.0\.0\.1:([0-9]{1,5})/")
+# Its arguments are the mounts. conda's launcher needs the `node` that lies beside it.
+_FIND = """\
+for folder; do command -v code-server >/dev/null || ! [ -x "$folder/bin/code-server" ] || PATH=$folder/bin:$PATH; done
+command -v code-server >/dev/null || exit 127
+"""
+# It listens only in the sandbox, and the preview's address is the login. PORT would take the place of --bind-addr.
+_START = f"""{_FIND}unset PORT
+exec code-server --auth none --bind-addr 127.0.0.1:0 --disable-telemetry --disable-update-check \\
+  --extensions-dir "$HOME/.local/share/code-server/extensions" .
+"""
+
+
+class _Editor:
+    def __init__(self, session: client.Session, sandbox: Status) -> None:
+        self._session, self._sandbox = session, sandbox
+
+    async def open(self, may_install: bool) -> Preview:
+        if not any(job.name == JOB and job.state == "running" for job in (await self._call(c.PS)).runs):
+            if not await self._is_there():
+                await self._install(may_install)
+            try:
+                await self._call(c.BG, command=self._script(_START), name=JOB)
+            except SandboxError as error:
+                if error.reason != "name_taken":  # another caller has just started it
+                    raise
+        return await self._call(PREVIEW, port=await self._port())
+
+    async def _is_there(self) -> bool:
+        return not (await self._call(c.EXEC, command=self._script(_FIND))).exit_code
+
+    async def _install(self, may_install: bool) -> None:
+        if not may_install:
+            hint = "Add --install to get it from conda-forge, or share yours with `jupyter sandbox mount FOLDER`."
+            raise SandboxError("no_tool", "The sandbox has no code-server.", hint)
+        click.echo(f"Installing {_PACKAGE} in the sandbox.", err=True)
+        done = await self._call(INSTALL, manager="conda", packages=[_PACKAGE])
+        if done.exit_code:
+            hint = _end_of("\n".join([done.stdout, done.stderr, *done.notices]))
+            raise SandboxError("no_tool", f"code-server could not be installed (status {done.exit_code}).", hint)
+
+    async def _port(self) -> int:
+        """The sandbox's own word, which can lead only to one of its own ports."""
+        deadline = asyncio.get_running_loop().time() + _PATIENCE
+        while True:
+            log = await self._call(c.LOGS, job=JOB)
+            if log.job.state != "running":
+                message = f"code-server ended with status {log.job.exit_code}."
+                raise SandboxError("guest_error", message, _end_of(log.output))
+            if found := _LISTENING.search(log.output):
+                return int(found[1])
+            if asyncio.get_running_loop().time() > deadline:
+                hint = f"Read `jupyter sandbox logs {self._sandbox.name} {JOB}`, then `kill` it and try again."
+                raise SandboxError("timed_out", f"The job {JOB} has not said where it listens.", printable(hint))
+            await asyncio.sleep(0.1)
+
+    def _script(self, text: str) -> list[str]:
+        return ["/bin/sh", "-c", text, JOB, *(mount.target for mount in self._sandbox.mounts)]
+
+    async def _call(self, operation: Operation[Any, ReplyT], **fields: object) -> ReplyT:
+        return await self._session.invoke(operation, {**fields, "sandbox": self._sandbox.id}, Shower())
+
+
+@click.command()
+@sandbox_argument
+@click.option("--install", is_flag=True, help="If the sandbox has no code-server, get it from conda-forge.")
+@click.option("--no-browser", is_flag=True, help="Only print the address.")
+@json_option
+def code(sandbox: str, install: bool, no_browser: bool, as_json: bool) -> None:
+    """Edit SANDBOX's workspace in code-server, which runs inside it as the job `code-server`."""
+
+    async def work() -> Preview:
+        with client.Session() as session:
+            return await _Editor(session, await session.invoke(STATUS, {"sandbox": sandbox}, Shower())).open(install)
+
+    preview = run(work(), as_json)
+    if as_json:
+        print_json(preview)
+        return
+    click.echo(preview.url)
+    for note in preview.notes:
+        click.echo(printable(note), err=True)
+    if preview.url and not no_browser:
+        _browse(preview.url)
+
+
+def _browse(url: str) -> None:
+    """By way of a private file, since other users can read a browser's command line."""
+    page = Places.locate().runtime / "code.html"
+    page.write_text(f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(url)}">')
+    webbrowser.open(page.as_uri())
+
+
+def _end_of(output: str) -> str:
+    last = "\n".join(output.strip().splitlines()[-15:])
+    return f"Its last output was:\n{printable(last, 2000, keep=chr(10))}" if last else "It printed nothing."
