@@ -1,0 +1,26 @@
+"""Real web frameworks, installed once into the checkout's cache."""
+
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+from .daemons import need
+
+CHECKOUT = Path(__file__).parents[2]
+NODE_PACKAGES = "vite", "swagger-ui-dist@5"
+
+
+def install():
+    """Call it outside a world, whose environment may not reach the registries. Python's packages are in `python`."""
+    need("npm")
+    folder = CHECKOUT / ".cache" / "apps"
+    stamp, wanted = folder / "installed", str(zlib.crc32((CHECKOUT / "pyproject.toml").read_bytes()))
+    if not stamp.exists() or stamp.read_text() != wanted:
+        pip = [sys.executable, "-m", "uv", "pip", "install", "-q", "--compile-bytecode", "--python", sys.executable]
+        subprocess.run([*pip, "--target", folder / "python", "--group", "apps"], cwd=CHECKOUT, check=True)
+        subprocess.run(
+            ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, *NODE_PACKAGES], check=True
+        )
+        stamp.write_text(wanted)
+    return folder
