@@ -117,6 +117,8 @@ class NetStatus(Struct, kw_only=True):
     """The sandbox whose network bounds this one's."""
     links: list[Linked] = []
     """From it, and to it."""
+    blocked: list[str] = []
+    """For the latest 50 hosts that were blocked only for want of a rule, that rule. Oldest first."""
 
 
 class Changed(Struct):

@@ -47,7 +47,7 @@ def test_a_sandboxs_life_is_recorded_and_outlasts_its_gateway(world, internet):
         assert (blocked.by, blocked.details) == ("guest", {"reason": "not_allowed", "host": "b.test", "port": 80})
         assert (failed.details["exit_code"], failed.details["command"][:9]) == (3, "echo ****")
         assert box.events(after=first.id, limit=1) == box.events(kind="permission-violated") == [blocked]
-        assert kinds(box.events(limit=1, since="1h")) == ["terminated"]
+        assert kinds(box.events(limit=1, since="1h")) == ["job-ended"]
         assert box.events(since="2999-01-01") == []
         assert 50_000 < box.stats().received < 51_000
         for wrong in ({"since": "5"}, {"kind": "deletd"}, {"limit": 1001}, {"after": -1}, {"timeout": "soon"}):
@@ -59,7 +59,7 @@ def test_a_sandboxs_life_is_recorded_and_outlasts_its_gateway(world, internet):
     assert SECRET.encode() not in (world.state / "history.sqlite").read_bytes()
     assert [event["kind"] for event in world.json("events", "box")["events"]] == [
         *("created", "permission-violated", "command-run", "command-run", "command-run"),
-        *("terminated", "reset", "deleted"),
+        *("terminated", "job-ended", "reset", "deleted"),
     ]
     (used,) = Sandbox.usage("box").sandboxes
     assert used.ended > used.created

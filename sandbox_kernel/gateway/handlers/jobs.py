@@ -35,7 +35,12 @@ async def start(call: Call, request: c.Background) -> c.Run:
             entry.process.close()
         commands.end_unrun(entry, link)
         raise
-    link.tasks.spawn(_follow(entry, process)).add_done_callback(lambda _: entry.end("lost"))
+
+    def ended(_: object) -> None:
+        entry.end("lost")
+        call.sandbox.record("job-ended", job=entry.run.id, state=entry.run.state, exit_code=entry.run.exit_code)
+
+    link.tasks.spawn(_follow(entry, process)).add_done_callback(ended)
     call.record("command-run", command=entry.run.command, state="running", job=entry.run.id)
     return entry.describe()
 

@@ -35,6 +35,7 @@ async def allow(call: Call, request: n.Allow) -> n.Changed:
         await _remember(call, entries, keep=True)
     amend = network.amendments.restoring if request.scope == "folder" else network.amendments.granting
     await network.amend(argument("rule", amend, entries))
+    _record(call, "allowed", entries)
     await network.deliver()
     notes = [note for entry in entries if isinstance(entry, str) for note in network.rules.presets[entry].notes]
     return n.Changed(describe(call, network), 0, notes + await asyncio.to_thread(planning.warnings, entries))
@@ -48,6 +49,7 @@ async def revoke(call: Call, request: n.Rules) -> n.Changed:
     policy = replace(policy, allow=[*policy.allow, *map(rule_for, policy.linked)])
     idle = [entry for entry in entries if not any(map(policy.overlaps, network.rules.expand([entry])))]
     closed = await network.amend(amendments)
+    _record(call, "revoked", entries)
     return n.Changed(describe(call, network), closed, [f"{entry} was not allowed before either." for entry in idle])
 
 
@@ -65,6 +67,7 @@ async def deny(call: Call, request: n.Rules) -> n.Changed:
 async def lock(call: Call, request: m.Addressed) -> n.Changed:
     network = await call.network()
     closed = await network.amend(replace(network.amendments, locked=True))
+    _record(call, "locked", [])
     notes = {
         "framed": ["Outputs with scripts are held back from now on, since the browser could carry data out for them."],
         "trusted": ['With outputs = "trusted", an output can still send data out through your browser.'],
@@ -82,7 +85,7 @@ async def ask(call: Call, request: n.Ask) -> n.Changed:
     _check(network, [entry], network.amendments)
     if network.is_decided(entry):
         return n.Changed(describe(call, network), 0, [f"{entry} is allowed already."])
-    network.requests.file(entry, printable(request.reason, 200))
+    network.witness.file(entry, printable(request.reason, 200), call.principal.label)
     note = f"To grant it, run in a terminal: {network.gate.policy.command('grant', entry)}"
     return n.Changed(describe(call, network), 0, [note])
 
@@ -95,12 +98,14 @@ async def grant(call: Call, request: n.Grant) -> n.Changed:
     if not isinstance(entry, Rule):
         raise SandboxError("bad_request", f"{entry} takes many connections.", "Grant it for the sandbox instead.")
     network.requests.grant_once(entry)
+    _record(call, "allowed once", [entry])
     return n.Changed(describe(call, network), 0, [])
 
 
 async def reject(call: Call, request: n.Reject) -> n.Changed:
     network = await call.network()
-    network.requests.reject(argument("rule", parse_entry, request.rule))
+    network.requests.reject(entry := argument("rule", parse_entry, request.rule))
+    _record(call, "rejected", [entry])
     return n.Changed(describe(call, network), 0, [])
 
 
@@ -126,6 +131,10 @@ async def read_entries(network: Network, written: Sequence[str]) -> list[Entry]:
     return entries
 
 
+def _record(call: Call, change: str, entries: Sequence[Entry]) -> None:
+    call.record("rules-changed", change=change, rules=list(map(str, entries)))
+
+
 def _check(network: Network, entries: Sequence[Entry], amendments: Amendments) -> None:
     """Refuses a rule that would have no effect."""
     policy = replace(network.gate.policy, withdrawn=network.rules.expand(amendments.revoked))
@@ -148,8 +157,12 @@ async def _follow_grants(call: Call, folder: str) -> None:
     """The folder's sandboxes on this gateway do so at once."""
     for network in [sandbox.network for sandbox in call.gateway.sandboxes.values() if sandbox.network.is_planned]:
         if network.plan.workspace.path == folder and not network.heritage:
+            earlier = network.rules.for_folder
             await network.read_again()
             network.enforce()
+            if network.rules.for_folder != earlier:
+                granted = list(map(str, network.rules.for_folder))
+                network.witness.record("rules-changed", by=call.principal.label, change="folder", rules=granted)
             await network.deliver()
 
 
@@ -182,6 +195,7 @@ def describe(call: Call, network: Network) -> n.NetStatus:
         ],
         parent=parent.identity.name if (parent := family.parent_of(call.sandbox)) else None,
         links=_links(call),
+        blocked=texts(network.blocked),
     )
 
 

@@ -39,14 +39,25 @@ async def apply(call: Call, request: m.Apply) -> m.Settled:
         with in_words(), visit:
             return _outcome(copy, changes, settle.apply(copy, changes, request.force, transaction), transaction.saved)
 
-    return await _with_changes(call, request, write)
+    return _recorded(call, "applied", await _with_changes(call, request, write))
 
 
 async def discard(call: Call, request: m.Pending) -> m.Settled:
     saved = Saved(call.gateway.places.state / "replaced")
-    return await _with_changes(
+    settled = await _with_changes(
         call, request, lambda copy, changes: _outcome(copy, changes, settle.discard(copy, changes, saved), saved)
     )
+    return _recorded(call, "discarded", settled)
+
+
+def _recorded(call: Call, verdict: str, settled: m.Settled) -> m.Settled:
+    """The changes are the folder's, so each of its sandboxes in review has the event."""
+    for sandbox in call.gateway.sandboxes.values() if settled.done else ():
+        space = sandbox.plan and sandbox.plan.workspace
+        if space and (space.path, space.mode) == (settled.folder, "review"):
+            paths = [change.path for change in settled.done]
+            sandbox.record("reviewed", by=call.principal.label, verdict=verdict, paths=paths)
+    return settled
 
 
 async def _with_changes(call: Call, request: m.Pending, work: Callable[[Copy, list[Change]], T]) -> T:

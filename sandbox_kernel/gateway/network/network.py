@@ -81,6 +81,13 @@ class Network:
         """Here, or in an ancestor."""
         return list(dict.fromkeys((*(self.heritage.parent.revoked if self.heritage else ()), *self.amendments.revoked)))
 
+    @property
+    def blocked(self) -> list[Entry]:
+        """What the user could allow, and has neither been asked for nor answered."""
+        asked = {*self.requests.waiting, *self.requests.tickets}
+        unasked = (rule for rule in self.witness.unruled if rule not in asked and not self.requests.is_rejected(rule))
+        return [rule for rule in unasked if not self.is_decided(rule)]
+
     async def adopt(self, plan: Plan) -> None:
         """Call it for each new plan, before its box runs anything."""
         async with self._reading:
@@ -270,6 +277,7 @@ class Network:
             source = self.plan.network_source
             if (now := await asyncio.to_thread(stamps, source.caller)) == self._stamps:
                 return
+            earlier = self.rules.settings
             try:
                 self.rules = await to_completion(lambda: source.read(source.load_settings(), self.rules.presets))
                 unread = self.rules.settings.profile.secrets.keys() - self._from_settings().keys()
@@ -282,4 +290,6 @@ class Network:
                 self._relay.notify(text)
             self._stamps = now
             self.enforce()
+            if self.rules.settings != earlier:
+                self.witness.record("rules-changed", change="settings", rules=[])
         await self.deliver()

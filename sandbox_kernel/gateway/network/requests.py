@@ -41,9 +41,12 @@ class Requests:
         """Each is good for one connection."""
         return [rule for rule, expires in self._tickets.items() if expires > time.time()]
 
+    def is_rejected(self, entry: Entry) -> bool:
+        return entry in self._rejected or (isinstance(entry, Rule) and Rule(entry.target) in self._rejected)
+
     def file(self, entry: Entry, reason: str) -> Request:
         """One that is there already is left as it is, so that it cannot change under the user's eyes."""
-        if entry in self._rejected or (isinstance(entry, Rule) and Rule(entry.target) in self._rejected):
+        if self.is_rejected(entry):
             raise SandboxError(
                 "rejected", f"The request for {entry} was turned down.", "Only the user can allow it now."
             )

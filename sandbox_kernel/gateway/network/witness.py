@@ -10,16 +10,17 @@ from ...errors import SandboxError
 from ...policy.hosts import Endpoint, format_host
 from ...policy.links import is_link
 from ...policy.network import Denial, NetworkPolicy, entry_for
-from ...policy.rules import WEB_PORTS
+from ...policy.rules import WEB_PORTS, Entry, Rule
 from ...text import printable
 from ..relay import Relay, Turn
 from ..tasks import Interrupted, unless
 from . import lines
 from .journal import Journal
-from .requests import Requests
+from .requests import Request, Requests
 
 MAX_NOTICES = 5
 """For each cell or command."""
+MAX_UNRULED = 50
 _MORE = "More connections did not go through. `%sandbox net log` lists them."
 _LIMITS = {"too_many": {"limit": "connections"}, "quota": {"limit": "quota", "quota": "egress"}}
 
@@ -45,6 +46,8 @@ class Witness:
         self.policy = NetworkPolicy()
         self.hold_seconds = 0.0
         """How long a connection that is in no rule waits for the user."""
+        self.unruled: dict[Rule, None] = {}
+        """What would have allowed the latest hosts that were in no rule. The rules may have changed since."""
         self._relay, self._journal, self._requests = relay, journal, requests
         self._commands: list[_Folding] = []
         self._in_notebook: tuple[tuple[Turn | None, float], _Folding] | None = None
@@ -73,11 +76,19 @@ class Witness:
         ports = replace(self.policy, allow=[*self.policy.allow, *self._requests.tickets]).ports_for(name)
         denial = None if ports else self.policy.check_name(Endpoint(name, 443))
         if denial and not (denial.reason == "not_allowed" and self.hold_seconds):
+            self._remember(Endpoint(name, 443), denial)
             self._count(name, None, "blocked", denial.reason)
             ports_hint = " For a port other than 80 and 443, add :PORT." * (denial.reason == "not_allowed")
             self.tell(f"Blocked: {denial.message.replace(f'{name}:443', name)}. {denial.hint}{ports_hint}")
             return []
         return sorted(ports or WEB_PORTS)
+
+    def file(self, entry: Entry, reason: str, by: str) -> Request:
+        is_new = entry not in self._requests.waiting
+        request = self._requests.file(entry, reason)
+        if is_new:
+            self.record("requested", by=by, rule=str(entry), reason=reason)
+        return request
 
     async def appeal(self, endpoint: Endpoint) -> bool:
         if self._requests.use_ticket(endpoint):
@@ -85,7 +96,7 @@ class Witness:
         if not self.hold_seconds or str(endpoint).startswith("-"):
             return False
         try:
-            request = self._requests.file(rule := entry_for(endpoint), "")
+            request = self.file(rule := entry_for(endpoint), "", "guest")
         except SandboxError:
             return False
         grant = self.policy.command("grant", rule)
@@ -99,6 +110,7 @@ class Witness:
             raise ConnectionAbortedError from None
 
     def refused(self, endpoint: Endpoint, why: Denial) -> None:
+        self._remember(endpoint, why)
         self._count(format_host(endpoint.host), endpoint.port, "blocked", why.reason)
         self.tell(f"Blocked: {why.message}. {why.hint}")
 
@@ -117,6 +129,12 @@ class Witness:
 
     def tally(self, endpoint: Endpoint) -> Tally:
         return self._journal.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")
+
+    def _remember(self, endpoint: Endpoint, why: Denial) -> None:
+        if why.reason == "not_allowed" and not str(endpoint).startswith("-"):
+            self.unruled[entry_for(endpoint)] = None
+            if len(self.unruled) > MAX_UNRULED:
+                del self.unruled[next(iter(self.unruled))]
 
     def _count(self, host: str, port: int | None, decision: Decision, reason: str) -> None:
         line = self._journal.line(self._relay.turn, host, port, decision)
