@@ -31,6 +31,8 @@ class Ls(Addressed, kw_only=True):
     """How many levels of folders to list. Links to folders are not entered."""
     limit: Annotated[int, Meta(ge=1, le=20_000)] = 1000
     """At most this many entries, those nearest the top first."""
+    passive: bool = False
+    """Neither reset the sandbox's idle time, nor start it if it has stopped."""
 
 
 class Entry(Struct, kw_only=True):

@@ -24,9 +24,9 @@ _PIECE = 1 << 20
 
 
 class AsyncFiles(AsyncBase):
-    async def ls(self, path: Path = ".", *, depth: int = 1, limit: int = 1000) -> f.Listing:
+    async def ls(self, path: Path = ".", *, depth: int = 1, limit: int = 1000, passive: bool = False) -> f.Listing:
         """List a folder, to that many levels. To loop over the result is to loop over its entries."""
-        return await self._call(f.LS, path=_spelled(path), depth=depth, limit=limit)
+        return await self._call(f.LS, path=_spelled(path), depth=depth, limit=limit, passive=passive)
 
     async def read(self, path: Path, *, offset: int = 0, limit: int | None = None) -> str:
         """UTF-8 text, up to 8 MiB of it. `offset` lines are skipped, and at most `limit` returned."""

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from ...api import files as f
 from ...api.messages import Event
-from ...errors import SandboxError
+from ...errors import SandboxError, still_starting
 from ...text import quoted
 from ...wire import records
 from ..files import Entry, GuestFiles, Wanted
@@ -30,13 +30,22 @@ async def guest_files(call: Call) -> AsyncIterator[GuestFiles]:
         call.sandbox.touch()
 
 
+def _as_it_runs(call: Call) -> contextlib.nullcontext[GuestFiles]:
+    plan, link = call.sandbox.planned, call.sandbox.link
+    if link is None:
+        raise still_starting()
+    if not link.alive:
+        raise SandboxError("sandbox_lost", "The sandbox has stopped.", "Run something in it to start it again.")
+    return contextlib.nullcontext(GuestFiles(link, plan))
+
+
 def guest_path(text: str) -> str:
     return native(expand_home(text))
 
 
 async def ls(call: Call, request: f.Ls) -> f.Listing:
     path = guest_path(request.path)
-    async with guest_files(call) as files:
+    async with _as_it_runs(call) if request.passive else guest_files(call) as files:
         top = await files.stat(path, follow=False)
         if top.kind == "link":
             with contextlib.suppress(SandboxError):  # it leads nowhere, and is shown as it is
