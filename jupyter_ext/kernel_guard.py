@@ -76,9 +76,13 @@ class KernelChoices:
         for name, watcher in watchers.items():
             setattr(contents, name, _watched(getattr(contents, name), watcher))
 
-    def _required(self, path: str) -> str | None:
+    def required(self, path: str) -> str | None:
+        """The sandboxed kernel that a notebook opens on, or None if it may name its own."""
         kernel = self._notebooks.required(self._file(path))
         return kernel and (kernel if _sandboxed_spec(self._server, kernel) else BUILT_IN)
+
+    def has_run_sandboxed(self, path: str) -> bool:
+        return self._notebooks.has_run_sandboxed(self._file(path))
 
     def _correct_model(self, model: dict[str, Any]) -> None:
         if model.get("type") != "notebook" or not model.get("content"):
@@ -88,13 +92,13 @@ class KernelChoices:
         metadata = model["content"]["metadata"]
         named = _kernel_name(metadata)
         # Even in place of another sandboxed kernel, whose profile may be looser.
-        required = self._required(model["path"])
+        required = self.required(model["path"])
         if not (required and named != required and (spec := _sandboxed_spec(self._server, required))):
             return
         # One in another language is left as it is. Its start is refused instead, with the reason.
         other = _spec(self._server, named)
         is_foreign = other and not is_sandboxed(other) and other.language.lower() != spec.language.lower()
-        if not is_foreign or self._notebooks.has_run_sandboxed(self._file(model["path"])):
+        if not is_foreign or self.has_run_sandboxed(model["path"]):
             text = "%s names the kernel %s, but sandboxed code may have written that. It opens on %s."
             self._server.log.warning(text, quoted(model["path"]), quoted(named), required)
             metadata["kernelspec"] = {"name": required, "display_name": spec.display_name, "language": spec.language}
@@ -106,13 +110,13 @@ class KernelChoices:
         return lambda _: None if kernel is None else self._record(path, kernel)
 
     def _copying(self, from_path: str, *_: Any, **__: Any) -> After:
-        required = self._required(from_path)
+        required = self.required(from_path)
         return lambda copy: self._record(copy["path"], required) if required and copy["type"] == "notebook" else None
 
     def _renaming(self, old_path: str, new_path: str, *_: Any, **__: Any) -> After:
         old = self._file(old_path)
         is_watched = os.path.isfile(old) and self._marks.visits_around(old) and old.endswith(".ipynb")
-        required = self._required(old_path)
+        required = self.required(old_path)
 
         def after(_: object) -> None:
             self._notebooks.move(old, self._file(new_path))
@@ -135,7 +139,7 @@ class KernelChoices:
         paths = [path, posixpath.join(posixpath.dirname(path), name or "")] if path else []
         is_a_change = any(session["id"] == session_id for session in await self._sessions.list_sessions())
         if not (is_a_change or _sandboxed_spec(self._server, kernel)):
-            for notebook in filter(self._required, paths):
+            for notebook in filter(self.required, paths):
                 raise web.HTTPError(
                     403,
                     f"Sandboxed code may have written {quoted(notebook)}, so it does not open on the unsandboxed "

@@ -12,7 +12,7 @@ from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 from sandbox_kernel.hostfs.store import Store
 
-from . import events, kernel_guard, link_guard, rest
+from . import events, kernel_guard, link_guard, panel, rest
 from .previews import carrier, frame
 
 
@@ -36,6 +36,8 @@ class SandboxExtension(ExtensionApp):
             kernel_guard.refuse_other_kernels(server)
         self._marks = Marks(store)
         links, choices = link_guard.install(self._marks), kernel_guard.KernelChoices(server, store)
+
+        self._choices = choices
 
         def guard_contents(*_: object) -> None:
             root = os.path.abspath(getattr(server.contents_manager, "root_dir", None) or server.root_dir)
@@ -64,3 +66,4 @@ class SandboxExtension(ExtensionApp):
         self.handlers.append(rest.rule(self._marks))
         self.handlers.append(frame.rule())
         carrier.install(self.serverapp)
+        self.handlers.extend(panel.rules(self._choices))

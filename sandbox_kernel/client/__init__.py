@@ -4,6 +4,7 @@ from .caller import describe_caller, surroundings
 from .connection import Connection, Feed, OnEvent
 from .gateways import connect, stop_gateways
 from .kernel import SandboxedKernel, read_config
+from .screen import Screen
 from .session import Session
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Feed",
     "OnEvent",
     "SandboxedKernel",
+    "Screen",
     "Session",
     "connect",
     "describe_caller",

@@ -6,7 +6,7 @@ import subprocess
 import pexpect
 import pytest
 
-from sandbox_kernel.cli.shell import Screen
+from sandbox_kernel.client import Screen
 
 pytestmark = pytest.mark.engines("bubblewrap", "docker")
 

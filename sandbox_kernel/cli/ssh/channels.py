@@ -12,11 +12,10 @@ from ...api.commands import EXEC, LOGIN, SHELL
 from ...api.messages import Event
 from ...api.operation import Operation, ReplyT
 from ...api.ssh import SFTP, TUNNEL
-from ...client import Session
+from ...client import Screen, Session
 from ...errors import SandboxError
 from ...text import printable
 from ..sandboxes import NOT_RUN
-from ..shell import Screen
 
 _MOST_WAITING = 32
 _MOST_CELLS = 10_000
