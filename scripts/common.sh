@@ -67,7 +67,7 @@ ensure_environment() {
     "$python" -m venv --clear .venv
   fi
   local stamp=".venv/installed-$1" wanted
-  wanted="$PWD $(cat pyproject.toml data/*.json data/kernelspec/* | cksum)"
+  wanted="$PWD $(cat pyproject.toml data/*.json data/kernelspec/* data/labextension/{package.json,schemas/*/*} | cksum)"
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     say "Installing Python packages into .venv. The first time, this takes a minute or two."
     .venv/bin/python -m pip install -qq 'pip>=25.1'

@@ -18,7 +18,14 @@ _IN_CI = bool(os.environ.get("CI"))
 ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman")
 _ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files", "test_kernel")
 """The plain run has these modules on Docker, and all others on bubblewrap alone."""
-_LONGEST = ("test_ordinary_user", "test_installs", "test_outputs_in_a_browser", "test_server", "test_rest_fuzzing")
+_LONGEST = (
+    "test_ordinary_user",
+    "test_installs",
+    "test_outputs_in_a_browser",
+    "test_panel",
+    "test_server",
+    "test_rest_fuzzing",
+)
 """They go first, so that no worker is left with one at the end."""
 
 

@@ -76,6 +76,8 @@ def test_a_git_url_into_a_clean_venv(user, checkout):
     assert run_notebook(user, venv / "bin", code) == "True False"
     assert not list(venv.rglob("added*"))
     assert json.loads((venv / "etc/jupyter/jupyter_server_config.d/sandbox-kernel.json").read_text())
+    panel = venv / "share/jupyter/labextensions/sandbox-kernel-panel"
+    assert (panel / json.loads((panel / "package.json").read_text())["jupyterlab"]["_build"]["load"]).is_file()
 
 
 def test_the_wheel_into_a_uv_project_with_editable_installs(user, built_wheel):
@@ -192,7 +194,7 @@ def test_scripts_start_opens_the_tour_and_the_tour_runs(user, checkout):
             info = user.state.parent / f"runtime/jpserver-{started.pid}.json"
             url = json.loads(eventually(lambda: info.exists() and info.read_text(), 60))["url"]
             with chromium() as page:
-                page.set_viewport_size({"width": 1200, "height": 2400})
+                page.set_viewport_size({"width": 1200, "height": 5000})
                 page.goto(f"{url}?token=tour")
                 wait_for_kernel(page)
                 page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
@@ -201,6 +203,13 @@ def test_scripts_start_opens_the_tour_and_the_tour_runs(user, checkout):
                 for text in ("../README.md   not there", "example.org:443 is not in allow_net", "bubblewrap"):
                     expect(notebook).to_contain_text(text)
                 expect(notebook.locator(".jp-OutputArea img")).to_have_count(1)
+                expect(notebook).to_contain_text("humanize installed: True | waves defined: True")
+                preview = notebook.frame_locator(".sk-Preview iframe").frame_locator("iframe")
+                expect(preview.get_by_role("heading")).to_have_text("Hello from the sandbox")
+                eventually((clone / "binder/notes.txt").exists)
+                page.locator(".sk-Badge").click()
+                waiting = page.get_by_role("region", name="Blocked and requested").locator("strong")
+                expect(waiting).to_have_text(["data.example.org", "example.org"])
         finally:
             started.send_signal(signal.SIGTERM)
     assert not list((clone / ".venv").glob("lib/*/site-packages/humanize*"))

@@ -1,0 +1,756 @@
+"use strict";(self.rspackChunksandbox_kernel_panel=self.rspackChunksandbox_kernel_panel||[]).push([[266],{646(o,r,e){var t=e(601),n=e.n(t),a=e(314),i=e.n(a),s=e(764),p=e(724),l=e(816),d=e(11),c=i()(n());c.i(s.A),c.i(p.A),c.i(l.A),c.i(d.A),c.push([o.id,`
+`,""]),e.d(r,{},{A:c})},11(o,r,e){var t=e(601),n=e.n(t),a=e(314),i=(e.n(a))()(n());i.push([o.id,`/* The badge in a notebook's toolbar, and a preview under its cell. */
+
+.jp-Toolbar > .jp-Toolbar-item.sk-BadgeItem {
+  align-items: center;
+}
+
+.sk-Badge {
+  --sk-tone: var(--jp-ui-font-color2);
+
+  display: flex;
+  gap: 4px;
+  align-items: center;
+  height: 22px;
+  margin: 0 4px;
+  padding: 0 8px 0 5px;
+  border: 0;
+  border-radius: 11px;
+  background: color-mix(in srgb, var(--sk-tone) 14%, transparent);
+  color: color-mix(in srgb, var(--sk-tone) 55%, var(--jp-ui-font-color0));
+  font: inherit;
+  font-size: calc(var(--jp-ui-font-size1) - 1px);
+  white-space: nowrap;
+  cursor: pointer;
+}
+
+.sk-Badge:hover {
+  background: color-mix(in srgb, var(--sk-tone) 24%, transparent);
+}
+
+.sk-Badge[data-state='on'] {
+  --sk-tone: var(--jp-success-color1);
+}
+
+.sk-Badge[data-state='off'] {
+  --sk-tone: var(--jp-warn-color1);
+}
+
+.sk-Badge .jp-icon3[fill] {
+  fill: currentcolor;
+}
+
+.sk-Badge-profile {
+  max-width: 12em;
+  overflow: hidden;
+  text-overflow: ellipsis;
+}
+
+.sk-Badge-profile::before {
+  content: '\xb7 ';
+}
+
+.sk-Badge .sk-count {
+  margin-right: -5px;
+}
+
+.sk-Preview {
+  overflow: hidden;
+  border: var(--jp-border-width) solid var(--jp-border-color1);
+  border-radius: var(--jp-border-radius);
+  color: var(--jp-ui-font-color1);
+  font-size: var(--jp-ui-font-size1);
+}
+
+.sk-Preview-head {
+  display: flex;
+  gap: 8px;
+  align-items: center;
+  min-height: 28px;
+  padding: 0 8px;
+  border-bottom: var(--jp-border-width) solid var(--jp-border-color2);
+  background: var(--jp-cell-editor-background);
+}
+
+.sk-Preview-title {
+  flex: 1;
+}
+
+.sk-Preview iframe {
+  display: block;
+  width: 100%;
+  border: 0;
+  background: #fff;
+}
+
+.sk-Preview-grip {
+  display: grid;
+  place-content: center;
+  height: 9px;
+  border-top: var(--jp-border-width) solid var(--jp-border-color2);
+  background: var(--jp-cell-editor-background);
+  cursor: ns-resize;
+  touch-action: none;
+}
+
+.sk-Preview-grip::before {
+  width: 32px;
+  height: 3px;
+  border-radius: 2px;
+  background: var(--jp-border-color1);
+  content: '';
+}
+
+.sk-Preview-held {
+  display: flex;
+  align-items: center;
+  justify-content: space-between;
+  padding: 8px 8px 8px 0;
+}
+`,""]),e.d(r,{},{A:i})},724(o,r,e){var t=e(601),n=e.n(t),a=e(314),i=(e.n(a))()(n());i.push([o.id,`.sk-Panel {
+  display: flex;
+  flex-direction: column;
+  height: 100%;
+  outline: none;
+  background: var(--jp-layout-color1);
+  color: var(--jp-ui-font-color1);
+  font-size: var(--jp-ui-font-size1);
+}
+
+/* Notebook's sidebar takes no notice of what it holds. */
+.jp-LabShell .sk-Panel,
+[data-notebook] #jp-right-stack {
+  min-width: 290px !important;
+}
+
+.sk-Panel-body {
+  flex: 1;
+  min-height: 0;
+  overflow: hidden auto;
+
+  /* Lab's notifications lie over the end of it. */
+  padding-bottom: 110px;
+}
+
+.sk-Header {
+  display: flex;
+  flex: none;
+  gap: 2px;
+  align-items: center;
+  padding: 3px 8px 3px 12px;
+  border-bottom: var(--jp-border-width) solid var(--jp-border-color2);
+}
+
+.sk-Header h2 {
+  flex: 1;
+  margin: 0;
+  font-size: var(--jp-ui-font-size0);
+  font-weight: 600;
+  letter-spacing: 1px;
+  text-transform: uppercase;
+}
+
+.sk-Summary {
+  padding: 10px 12px;
+}
+
+.sk-Summary :is(.sk-Note, .sk-Problem) {
+  margin: 4px 0;
+}
+
+.sk-Summary-name {
+  display: flex;
+  gap: 8px;
+  align-items: center;
+  justify-content: space-between;
+}
+
+.sk-Summary-name strong {
+  overflow: hidden;
+  font-size: var(--jp-ui-font-size2);
+  font-weight: 600;
+  text-overflow: ellipsis;
+  white-space: nowrap;
+}
+
+.sk-Summary-facts,
+.sk-Summary-notes,
+.sk-Meter,
+.sk-Trail {
+  font-size: calc(var(--jp-ui-font-size1) - 1px);
+}
+
+.sk-Summary-facts {
+  margin: 2px 0 8px;
+  color: var(--jp-ui-font-color2);
+  overflow-wrap: anywhere;
+}
+
+.sk-Summary-notes {
+  margin-top: 6px;
+  color: var(--jp-ui-font-color2);
+  overflow-wrap: anywhere;
+}
+
+.sk-Summary-notes summary {
+  cursor: pointer;
+}
+
+.sk-Summary-notes p {
+  margin: 4px 0 0;
+}
+
+.sk-Meter {
+  display: grid;
+  grid-template-columns: 4em 1fr 9.5em;
+  gap: 6px;
+  align-items: center;
+  height: 20px;
+}
+
+.sk-Meter-bar {
+  height: 6px;
+  overflow: hidden;
+  border-radius: 3px;
+  background: var(--jp-layout-color2);
+}
+
+.sk-Meter-bar > div {
+  min-width: 2px;
+  height: 100%;
+  background: var(--jp-brand-color1);
+  transition: width 0.3s;
+}
+
+.sk-Meter[data-near='true'] .sk-Meter-bar > div {
+  background: var(--jp-error-color1);
+}
+
+.sk-Meter-words {
+  color: var(--jp-ui-font-color2);
+  font-variant-numeric: tabular-nums;
+  text-align: end;
+  white-space: nowrap;
+}
+
+.sk-Section {
+  border-top: var(--jp-border-width) solid var(--jp-border-color2);
+}
+
+.sk-Section:last-child {
+  border-bottom: var(--jp-border-width) solid var(--jp-border-color2);
+}
+
+.sk-Section h3 {
+  margin: 0;
+  font: inherit;
+}
+
+.sk-Section h4 {
+  margin: 4px 12px 0;
+  font: inherit;
+  font-weight: 600;
+}
+
+.sk-Section-title {
+  display: flex;
+  gap: 2px;
+  align-items: center;
+  width: 100%;
+  height: 28px;
+  padding: 0 12px 0 6px;
+  border: 0;
+  border-radius: 0;
+  background: none;
+  color: inherit;
+  font: inherit;
+  font-size: var(--jp-ui-font-size0);
+  font-weight: 600;
+  text-transform: uppercase;
+  cursor: pointer;
+}
+
+.sk-Section-title:hover {
+  background: var(--jp-layout-color2);
+}
+
+.sk-Panel .sk-Section-title:focus-visible {
+  outline-offset: -2px;
+}
+
+.sk-Section-title .sk-count {
+  margin-left: auto;
+}
+
+.sk-Section-body {
+  display: flow-root;
+  padding-bottom: 6px;
+}
+
+.sk-Bar {
+  display: flex;
+  gap: 4px;
+  padding: 2px 12px 4px;
+}
+
+.sk-Bar .jp-HTMLSelect {
+  display: flex;
+  flex: 1;
+  margin: 0;
+}
+
+.sk-Bar .jp-HTMLSelect.jp-DefaultStyle select {
+  width: 100%;
+  height: 24px;
+  margin: 0;
+  border: var(--jp-border-width) solid var(--jp-border-color1);
+  border-radius: var(--jp-border-radius);
+  padding-left: 6px;
+}
+
+.sk-Trail {
+  display: flex;
+  flex-wrap: wrap;
+  align-items: center;
+  padding: 0 12px 2px;
+  overflow-wrap: anywhere;
+}
+
+.sk-Trail .sk-Action {
+  align-items: center;
+  color: var(--jp-content-link-color);
+}
+
+.sk-Trail button.jp-Button.sk-Button {
+  font-size: inherit;
+}
+
+.sk-Trail .sk-Action::after {
+  padding: 0 4px;
+  color: var(--jp-ui-font-color2);
+  content: '/';
+}
+
+.sk-Panel pre.sk-Log {
+  max-height: 200px;
+  margin: 2px 4px 4px 0;
+  padding: 4px 6px;
+  overflow: auto;
+  border: var(--jp-border-width) solid var(--jp-border-color2);
+  background: var(--jp-cell-editor-background);
+  font-size: 11px;
+  overflow-wrap: anywhere;
+  white-space: pre-wrap;
+}
+
+.sk-Log:empty::before {
+  color: var(--jp-ui-font-color2);
+  content: 'No output';
+}
+`,""]),e.d(r,{},{A:i})},764(o,r,e){var t=e(601),n=e.n(t),a=e(314),i=(e.n(a))()(n());i.push([o.id,`/* Every colour is a theme's variable. */
+
+.sk-icon,
+.sk-icon svg {
+  display: block;
+  flex: none;
+  width: 16px;
+  height: 16px;
+}
+
+.sk-Action {
+  display: inline-flex;
+  flex: none;
+  max-width: 100%;
+}
+
+button.jp-Button.sk-Button {
+  display: inline-flex;
+  gap: 4px;
+  align-items: center;
+  justify-content: center;
+  box-sizing: border-box;
+  min-width: 0;
+  min-height: 24px;
+  padding: 0 8px;
+  border: var(--jp-border-width) solid transparent;
+  border-radius: var(--jp-border-radius);
+  background: none;
+  color: var(--jp-ui-font-color1);
+  font: inherit;
+  font-size: var(--jp-ui-font-size1);
+  cursor: pointer;
+}
+
+button.jp-Button.sk-mod-plain {
+  border-color: var(--jp-border-color1);
+  background: var(--jp-layout-color1);
+}
+
+button.jp-Button.sk-mod-icon {
+  width: 24px;
+  padding: 0;
+}
+
+button.jp-Button.sk-mod-plain:hover,
+button.jp-Button.sk-mod-icon:hover {
+  background: var(--jp-layout-color2);
+}
+
+button.jp-Button.sk-mod-accent {
+  background: var(--jp-accept-color-normal, var(--jp-brand-color1));
+  color: #fff;
+}
+
+button.jp-Button.sk-mod-accent:hover {
+  background: var(--jp-accept-color-hover, var(--jp-brand-color0));
+}
+
+button.jp-Button.sk-mod-link {
+  gap: 0;
+  min-height: 20px;
+  padding: 0;
+  border: 0;
+  color: inherit;
+  text-align: start;
+}
+
+button.jp-Button.sk-mod-link .sk-icon {
+  margin-left: -4px;
+}
+
+button.jp-Button.sk-mod-link:hover,
+a.sk-Link:hover {
+  color: var(--jp-content-link-color);
+  text-decoration: underline;
+}
+
+button.jp-Button.sk-Button[aria-disabled='true'] {
+  opacity: 0.6;
+  cursor: default;
+}
+
+button.jp-Button.sk-Button[aria-busy='true'] {
+  cursor: progress;
+}
+
+a.sk-Link {
+  display: inline-flex;
+  gap: 4px;
+  align-items: center;
+  color: var(--jp-content-link-color);
+}
+
+.sk-Link .sk-icon,
+.sk-Link .sk-icon svg {
+  width: 12px;
+  height: 12px;
+}
+
+:is(.sk-Panel, .sk-Review-body, .sk-Preview, .sk-BadgeItem) :focus-visible,
+button.jp-Button.sk-Button:focus-visible {
+  outline: 2px solid var(--jp-brand-color1);
+  outline-offset: -1px;
+}
+
+button.jp-Button.sk-Button.sk-mod-accent:focus-visible {
+  outline-offset: 1px;
+}
+
+.sk-Buttons {
+  display: flex;
+  flex-wrap: wrap;
+  gap: 4px;
+  padding: 4px 12px;
+}
+
+.sk-Buttons:empty {
+  display: none;
+}
+
+.sk-count {
+  min-width: 8px;
+  padding: 0 4px;
+  border-radius: 8px;
+  background: var(--jp-layout-color2);
+  color: var(--jp-ui-font-color1);
+  font-size: var(--jp-ui-font-size0);
+  font-weight: 600;
+  line-height: 16px;
+  letter-spacing: 0;
+  text-align: center;
+}
+
+.sk-count.sk-mod-urgent {
+  background: var(--jp-warn-color2);
+  color: #000;
+}
+
+.sk-Tag {
+  --sk-tone: var(--jp-ui-font-color2);
+
+  flex: none;
+  padding: 0 6px;
+  border-radius: 8px;
+  background: color-mix(in srgb, var(--sk-tone) 16%, transparent);
+  color: color-mix(in srgb, var(--sk-tone) 55%, var(--jp-ui-font-color0));
+  font-size: var(--jp-ui-font-size0);
+  line-height: 16px;
+}
+
+.sk-Tag[data-tone='good'] {
+  --sk-tone: var(--jp-success-color1);
+}
+
+.sk-Tag[data-tone='warn'] {
+  --sk-tone: var(--jp-warn-color1);
+}
+
+.sk-Tag[data-tone='bad'] {
+  --sk-tone: var(--jp-error-color1);
+}
+
+.sk-List {
+  margin: 0;
+  padding: 0;
+  list-style: none;
+}
+
+.sk-Scroller {
+  max-height: 280px;
+  overflow-y: auto;
+}
+
+.sk-Row {
+  padding: 1px 8px 1px 12px;
+
+  /* Stacked accents must not spill over the next row. */
+  overflow: hidden;
+}
+
+.sk-Row .sk-Row {
+  padding: 0;
+}
+
+.sk-Row .sk-Buttons {
+  padding: 3px 0 6px 2px;
+  margin-left: -2px;
+}
+
+.sk-Row[aria-current='true'] {
+  background: color-mix(in srgb, var(--jp-brand-color1) 12%, transparent);
+  box-shadow: inset 2px 0 var(--jp-brand-color1);
+}
+
+.sk-Row-line {
+  display: flex;
+  gap: 6px;
+  align-items: center;
+  min-height: 24px;
+}
+
+.sk-Row-text {
+  flex: 1;
+  min-width: 0;
+  padding: 2px 0;
+}
+
+/* A name is never cut short: its end may be what matters. */
+.sk-Row-name {
+  display: flex;
+  overflow-wrap: anywhere;
+  unicode-bidi: isolate;
+}
+
+.sk-Row-name strong {
+  font-weight: 600;
+}
+
+.sk-Row-name s {
+  color: var(--jp-ui-font-color2);
+}
+
+.sk-Row-detail,
+.sk-Row-aside,
+.sk-Row-more {
+  color: var(--jp-ui-font-color2);
+  font-size: calc(var(--jp-ui-font-size1) - 1px);
+}
+
+.sk-Row-detail {
+  display: -webkit-box;
+  overflow: hidden;
+  overflow-wrap: anywhere;
+  -webkit-box-orient: vertical;
+  -webkit-line-clamp: 2;
+}
+
+.sk-Row-aside {
+  display: flex;
+  flex: none;
+  gap: 4px;
+}
+
+.sk-Row-aside:last-child {
+  margin-right: 4px;
+}
+
+.sk-Row-more {
+  padding-bottom: 2px;
+  overflow-wrap: anywhere;
+}
+
+.sk-Note,
+.sk-Problem {
+  margin: 4px 12px;
+  color: var(--jp-ui-font-color2);
+  font-size: calc(var(--jp-ui-font-size1) - 1px);
+  line-height: 1.4;
+  overflow-wrap: anywhere;
+}
+
+.sk-Note code {
+  color: inherit;
+  font-size: 0.95em;
+}
+
+.sk-Problem {
+  padding: 4px 8px;
+  border-left: 2px solid var(--jp-error-color1);
+  background: color-mix(in srgb, var(--jp-error-color1) 10%, transparent);
+  color: var(--jp-ui-font-color1);
+  white-space: pre-line;
+}
+
+.sk-Entry {
+  margin: 0;
+  padding: 4px 12px;
+}
+
+.sk-Entry-line {
+  display: flex;
+  gap: 4px;
+}
+
+.sk-Entry-line input {
+  flex: 1;
+  box-sizing: border-box;
+  min-width: 0;
+  height: 24px;
+  padding: 0 6px;
+  border: var(--jp-border-width) solid var(--jp-border-color1);
+  border-radius: var(--jp-border-radius);
+  background: var(--jp-input-active-background);
+  color: var(--jp-ui-font-color0);
+  font: inherit;
+}
+
+.sk-Entry-line input::placeholder {
+  color: var(--jp-ui-font-color2);
+  opacity: 0.8;
+}
+
+.sk-Entry-line input[aria-invalid='true'] {
+  border-color: var(--jp-error-color1);
+}
+
+.sk-Entry-line button.jp-Button.sk-Button {
+  flex: none;
+  min-width: 52px;
+}
+
+.sk-Entry label {
+  display: inline-flex;
+  gap: 4px;
+  align-items: center;
+  margin: 4px 12px 0 0;
+  color: var(--jp-ui-font-color2);
+  font-size: calc(var(--jp-ui-font-size1) - 1px);
+}
+
+.sk-Entry label input {
+  margin: 0;
+  accent-color: var(--jp-brand-color1);
+}
+
+.sk-Entry .sk-Problem {
+  margin: 4px 0 0;
+}
+
+[data-jp-theme-light='false'] :is(.sk-Panel, .sk-Review) {
+  color-scheme: dark;
+}
+`,""]),e.d(r,{},{A:i})},816(o,r,e){var t=e(601),n=e.n(t),a=e(314),i=(e.n(a))()(n());i.push([o.id,`.sk-Review .jp-Dialog-content {
+  width: min(900px, 92vw);
+  max-width: 96vw;
+  max-height: 88vh;
+}
+
+.sk-Review-body {
+  display: flex;
+  flex: 1;
+  flex-direction: column;
+  gap: 8px;
+  min-height: 0;
+}
+
+.sk-Review-body .sk-Scroller {
+  flex: none;
+  max-height: 20vh;
+}
+
+.sk-Review-body .sk-Row {
+  padding-inline: 0;
+}
+
+.sk-Review-body .sk-Problem {
+  margin: 0;
+}
+
+.sk-Review pre.sk-Patch {
+  flex: 1 1 auto;
+  min-height: 0;
+  margin: 0;
+  overflow: auto;
+  border: var(--jp-border-width) solid var(--jp-border-color2);
+  font-size: var(--jp-code-font-size);
+
+  /* So that nothing can hide far to the right. */
+  overflow-wrap: anywhere;
+  white-space: break-spaces;
+}
+
+.sk-Review pre.sk-Patch:focus-visible {
+  outline-width: 1px;
+}
+
+.sk-Patch:empty {
+  display: none;
+}
+
+.sk-Patch > div {
+  padding: 0 8px;
+}
+
+.sk-Patch > [data-kind='file'] {
+  padding: 4px 8px;
+  background: var(--jp-layout-color2);
+  font-weight: 600;
+}
+
+.sk-Patch > [data-kind='hunk'] {
+  color: var(--jp-ui-font-color2);
+}
+
+.sk-Patch > [data-kind='added'] {
+  background: color-mix(in srgb, var(--jp-success-color1) 20%, transparent);
+}
+
+.sk-Patch > [data-kind='deleted'] {
+  background: color-mix(in srgb, var(--jp-error-color1) 18%, transparent);
+}
+
+.sk-Lines {
+  overflow-wrap: anywhere;
+  white-space: pre-line;
+}
+`,""]),e.d(r,{},{A:i})},314(o){o.exports=function(o){var r=[];return r.toString=function(){return this.map(function(r){var e="",t=void 0!==r[5];return r[4]&&(e+="@supports (".concat(r[4],") {")),r[2]&&(e+="@media ".concat(r[2]," {")),t&&(e+="@layer".concat(r[5].length>0?" ".concat(r[5]):""," {")),e+=o(r),t&&(e+="}"),r[2]&&(e+="}"),r[4]&&(e+="}"),e}).join("")},r.i=function(o,e,t,n,a){"string"==typeof o&&(o=[[null,o,void 0]]);var i={};if(t)for(var s=0;s<this.length;s++){var p=this[s][0];null!=p&&(i[p]=!0)}for(var l=0;l<o.length;l++){var d=[].concat(o[l]);t&&i[d[0]]||(void 0!==a&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=a),e&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=e),n&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=n):d[4]="".concat(n)),r.push(d))}},r}},601(o){o.exports=function(o){return o[1]}},665(o,r,e){e.r(r);var t=e(72),n=e.n(t),a=e(825),i=e.n(a),s=e(659),p=e.n(s),l=e(56),d=e.n(l),c=e(540),u=e.n(c),k=e(113),f=e.n(k),v=e(646),g={};g.styleTagTransform=f(),g.setAttributes=d(),g.insert=p().bind(null,"head"),g.domAPI=i(),g.insertStyleElement=u(),n()(v.A,g);let x=v.A&&v.A.locals?v.A.locals:void 0;e.d(r,{},{default:x})},72(o){var r=[];function e(o){for(var e=-1,t=0;t<r.length;t++)if(r[t].identifier===o){e=t;break}return e}function t(o,t){for(var n={},a=[],i=0;i<o.length;i++){var s=o[i],p=t.base?s[0]+t.base:s[0],l=n[p]||0,d="".concat(p," ").concat(l);n[p]=l+1;var c=e(d),u={css:s[1],media:s[2],sourceMap:s[3],supports:s[4],layer:s[5]};if(-1!==c)r[c].references++,r[c].updater(u);else{var k=function(o,r){var e=r.domAPI(r);return e.update(o),function(r){r?(r.css!==o.css||r.media!==o.media||r.sourceMap!==o.sourceMap||r.supports!==o.supports||r.layer!==o.layer)&&e.update(o=r):e.remove()}}(u,t);t.byIndex=i,r.splice(i,0,{identifier:d,updater:k,references:1})}a.push(d)}return a}o.exports=function(o,n){var a=t(o=o||[],n=n||{});return function(o){o=o||[];for(var i=0;i<a.length;i++){var s=e(a[i]);r[s].references--}for(var p=t(o,n),l=0;l<a.length;l++){var d=e(a[l]);0===r[d].references&&(r[d].updater(),r.splice(d,1))}a=p}}},659(o){var r={};o.exports=function(o,e){var t=function(o){if(void 0===r[o]){var e=document.querySelector(o);if(window.HTMLIFrameElement&&e instanceof window.HTMLIFrameElement)try{e=e.contentDocument.head}catch(o){e=null}r[o]=e}return r[o]}(o);if(!t)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");t.appendChild(e)}},540(o){o.exports=function(o){var r=document.createElement("style");return o.setAttributes(r,o.attributes),o.insert(r,o.options),r}},56(o,r,e){o.exports=function(o){var r=e.nc;r&&o.setAttribute("nonce",r)}},825(o){o.exports=function(o){if("u"<typeof document)return{update:function(){},remove:function(){}};var r=o.insertStyleElement(o);return{update:function(e){var t,n,a;t="",e.supports&&(t+="@supports (".concat(e.supports,") {")),e.media&&(t+="@media ".concat(e.media," {")),(n=void 0!==e.layer)&&(t+="@layer".concat(e.layer.length>0?" ".concat(e.layer):""," {")),t+=e.css,n&&(t+="}"),e.media&&(t+="}"),e.supports&&(t+="}"),(a=e.sourceMap)&&"u">typeof btoa&&(t+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(a))))," */")),o.styleTagTransform(t,r,o.options)},remove:function(){var o;null===(o=r).parentNode||o.parentNode.removeChild(o)}}}},113(o){o.exports=function(o,r){if(r.styleSheet)r.styleSheet.cssText=o;else{for(;r.firstChild;)r.removeChild(r.firstChild);r.appendChild(document.createTextNode(o))}}}}]);

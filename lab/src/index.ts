@@ -1,0 +1,71 @@
+import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ICommandPalette, IThemeManager, IToolbarWidgetRegistry } from '@jupyterlab/apputils';
+import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
+
+import { Badge } from './badge';
+import { Model } from './model';
+import { Notifier } from './notifier';
+import { Panel } from './panel';
+import { openTerminal } from './terminal';
+import type { Status } from './types';
+import { report } from './ui/dialogs';
+import { warnBeforeLeaving } from './warning';
+
+const SHOW = 'sandbox:show-panel';
+const TERMINAL = 'sandbox:open-terminal';
+
+function activate(
+  app: JupyterFrontEnd,
+  toolbars: IToolbarWidgetRegistry,
+  notebooks: INotebookTracker | null,
+  palette: ICommandPalette | null,
+  restorer: ILayoutRestorer | null,
+  themes: IThemeManager | null,
+): void {
+  const model = new Model(app.serviceManager);
+  const terminal = (sandbox: Status) => openTerminal(app, themes, sandbox.id, model.labelOf(sandbox));
+  const panel = new Panel(model, notebooks, terminal);
+  const show = (sandbox?: string) => {
+    panel.select(sandbox);
+    if (!panel.isVisible) {
+      app.shell.activateById(panel.id);
+    }
+    panel.activate();
+  };
+  app.shell.add(panel, 'right', { rank: 50, type: 'Sandbox' });
+  restorer?.add(panel, panel.id);
+  new Notifier(model, show);
+
+  toolbars.addFactory<NotebookPanel>(
+    'Notebook',
+    'sandbox',
+    ({ sessionContext }) => new Badge(model, sessionContext, () => show()),
+  );
+  app.docRegistry.addWidgetExtension('Notebook', {
+    createNew: ({ sessionContext }: NotebookPanel) => {
+      warnBeforeLeaving(model, sessionContext);
+      sessionContext.kernelChanged.connect(model.readList);
+    },
+  });
+
+  app.commands.addCommand(SHOW, { label: 'Show the Sandbox Panel', execute: () => show() });
+  app.commands.addCommand(TERMINAL, {
+    label: 'Open a Terminal in the Sandbox',
+    isEnabled: () => panel.sandbox !== undefined,
+    execute: () => panel.sandbox && terminal(panel.sandbox).catch(report('No terminal')),
+  });
+  for (const command of [SHOW, TERMINAL]) {
+    palette?.addItem({ command, category: 'Sandbox' });
+  }
+}
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: 'sandbox-kernel-panel:panel',
+  description: 'Shows whether a notebook is sandboxed, and lets its user see into the sandbox and answer it.',
+  autoStart: true,
+  requires: [IToolbarWidgetRegistry],
+  optional: [INotebookTracker, ICommandPalette, ILayoutRestorer, IThemeManager],
+  activate,
+};
+
+export default plugin;

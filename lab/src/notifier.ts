@@ -1,0 +1,101 @@
+/** Asking in Lab's own notifications, which no kernel can draw on. */
+
+import { Notification } from '@jupyterlab/apputils';
+
+import type { Model } from './model';
+import { allow, deny, describeRule, type Question, questionsOf, SETTLE_MS } from './questions';
+import { cut } from './text';
+import type { Status } from './types';
+import { report } from './ui/dialogs';
+
+/** Lab cuts a longer message, and the end of a host's name is what tells whose it is. */
+const LONGEST_MESSAGE = 140;
+/** The panel has the rest. */
+const MOST_AT_ONCE = 3;
+const BLOCKED_SHOWN_MS = 20_000;
+
+export class Notifier {
+  private readonly _shown = new Map<string, string>();
+  private _known = new Set<string>();
+  private readonly _met = new Set<string>();
+  private _movedAt = 0;
+
+  constructor(
+    private readonly _model: Model,
+    private readonly _show: (sandbox: string) => void,
+  ) {
+    _model.changed.connect(() => this._update());
+    Notification.manager.changed.connect(() => (this._movedAt = Date.now()));
+  }
+
+  private _update(): void {
+    const current = new Map<string, [Status, Question]>();
+    for (const sandbox of this._model.sandboxes) {
+      for (const question of questionsOf(sandbox.id, this._model.networks.get(sandbox.id))) {
+        current.set(JSON.stringify([sandbox.id, question.rule, question.isRequest]), [sandbox, question]);
+      }
+    }
+    for (const [key, id] of this._shown) {
+      if (!current.has(key) || !Notification.manager.has(id)) {
+        this._forget(key);
+      }
+    }
+    const known = new Set([...this._known].filter(key => current.has(key)));
+    for (const [key, [sandbox, question]] of current) {
+      // What was blocked before this page opened is no news, and nobody is waiting on a script's sandbox.
+      const isOld = this._model.earlier?.has(sandbox.id) && !this._met.has(sandbox.id);
+      const isNews = question.isRequest || (!isOld && sandbox.kernel_id !== null);
+      const hasRoom = this._shown.size < MOST_AT_ONCE;
+      if (!known.has(key) && isNews && hasRoom) {
+        this._shown.set(key, this._ask(sandbox, question));
+        if (!question.isRequest) {
+          setTimeout(() => (this._forget(key), this._update()), BLOCKED_SHOWN_MS);
+        }
+      }
+      if (hasRoom || !question.isRequest) {
+        known.add(key); // a request waits for its turn
+      }
+    }
+    this._known = known;
+    this._model.networks.forEach((_, id) => this._met.add(id));
+  }
+
+  private _forget(key: string): void {
+    const id = this._shown.get(key);
+    if (id) {
+      this._shown.delete(key);
+      Notification.dismiss(id);
+    }
+  }
+
+  /** The guest's reason is left out, since here it could pass for our own words. */
+  private _ask(sandbox: Status, question: Question): string {
+    const who = `“${cut(this._model.labelOf(sandbox), 30)}”`;
+    const say = (what: string) =>
+      question.isRequest ? `${who} asks to reach ${what}` : `${who} was blocked from reaching ${what}`;
+    const message = say(describeRule(question.rule));
+    const fits = message.length <= LONGEST_MESSAGE;
+    const answers: Notification.IAction[] = [
+      {
+        label: 'Allow',
+        caption: 'Until this sandbox ends',
+        displayType: 'accent',
+        callback: event => {
+          if (Date.now() - this._movedAt < SETTLE_MS) {
+            event.preventDefault();
+          } else {
+            allow(this._model, question, 'sandbox').catch(report('Not allowed'));
+          }
+        },
+      },
+      { label: 'Deny', callback: () => void deny(this._model, question).catch(report('Not denied')) },
+    ];
+    return Notification.warning(fits ? message : say('a host with a very long name'), {
+      autoClose: false,
+      actions: [
+        ...(fits ? answers : []),
+        { label: 'Show', displayType: 'link', callback: () => this._show(sandbox.id) },
+      ],
+    });
+  }
+}

@@ -1,0 +1,61 @@
+/** What waits for the user's Allow or Deny. An answer names the rule that was shown, and nothing else. */
+
+import { Notification } from '@jupyterlab/apputils';
+
+import type { Model } from './model';
+import { plain } from './text';
+import type { NetStatus } from './types';
+
+/** How long an Allow that has just appeared or moved ignores clicks, which were meant for something else. */
+export const SETTLE_MS = 400;
+
+export type Scope = 'once' | 'sandbox' | 'folder';
+
+export interface Question {
+  sandbox: string;
+  rule: string;
+  /** If not, a connection was blocked. */
+  isRequest: boolean;
+  reason: string;
+  held: number;
+}
+
+export function questionsOf(sandbox: string, network: NetStatus | undefined): Question[] {
+  return [
+    ...(network?.requests ?? []).map(({ rule, reason, held }) => ({ sandbox, rule, isRequest: true, reason, held })),
+    ...(network?.blocked ?? []).map(rule => ({ sandbox, rule, isRequest: false, reason: '', held: 0 })),
+  ];
+}
+
+export function describeRule(rule: string): string {
+  return rule === '*' ? '* (every public host)' : plain(rule);
+}
+
+export function allow(model: Model, { sandbox, rule, isRequest }: Question, scope: Scope): Promise<void> {
+  return isRequest
+    ? changeRules(model, sandbox, 'grant', { rule, scope })
+    : changeRules(model, sandbox, 'allow', { rules: [rule], scope });
+}
+
+export function deny(model: Model, { sandbox, rule, isRequest }: Question): Promise<void> {
+  return isRequest
+    ? changeRules(model, sandbox, 'reject', { rule })
+    : changeRules(model, sandbox, 'deny', { rules: [rule] });
+}
+
+export async function changeRules(
+  model: Model,
+  sandbox: string,
+  verb: 'allow' | 'deny' | 'grant' | 'reject' | 'lock',
+  body: object = {},
+): Promise<void> {
+  try {
+    const { notes } = await model.api.of(sandbox).post<{ notes: string[] }>(`net/${verb}`, body);
+    // Such as that anybody can get a name under a wildcard.
+    for (const note of verb === 'allow' || verb === 'grant' ? notes : []) {
+      Notification.warning(plain(note), { autoClose: 10_000 });
+    }
+  } finally {
+    model.readNetwork(sandbox);
+  }
+}

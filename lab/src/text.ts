@@ -1,0 +1,45 @@
+/** Figures and a guest's words, for people to read. */
+
+/** Controls, and the invisible characters that reorder or hide what is around them. */
+const UNSEEN = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+// eslint-disable-next-line no-control-regex
+const COLOURS = /\x1b\[[0-9;?]*[A-Za-z]/g;
+
+export function plain(text: string, keep = ''): string {
+  return text.replace(UNSEEN, found => (keep.includes(found) ? found : `\\u{${found.codePointAt(0)!.toString(16)}}`));
+}
+
+/** A program's output, with each line as its last carriage return left it. */
+export function plainLog(text: string): string {
+  const lines = text.replace(COLOURS, '').split(/\r*\n/);
+  return plain(lines.map(line => line.split('\r').findLast(Boolean) ?? '').join('\n'), '\n\t');
+}
+
+export function cut(text: string, length: number): string {
+  return text.length > length ? `${text.slice(0, length - 1)}…` : text;
+}
+
+export function count(number: number, noun: string): string {
+  return `${number.toLocaleString()} ${noun}${number === 1 ? '' : 's'}`;
+}
+
+export function size(bytes: number): string {
+  const units = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), units.length - 1);
+  const amount = bytes / 1024 ** power;
+  return `${Number(amount.toFixed(amount < 10 ? 1 : 0))} ${units[power]}`;
+}
+
+export function moment(seconds: number): string {
+  const date = new Date(seconds * 1000);
+  const isToday = date.toDateString() === new Date().toDateString();
+  return date.toLocaleString(undefined, { timeStyle: 'short', dateStyle: isToday ? undefined : 'medium' });
+}
+
+export function lastName(path: string): string {
+  return path.slice(path.lastIndexOf('/') + 1);
+}
+
+export function messageOf(error: unknown): string {
+  return plain(error instanceof Error ? error.message : String(error), '\n');
+}

@@ -1,0 +1,62 @@
+/** What waits for review. */
+
+import * as React from 'react';
+
+import { count, plain } from '../text';
+import type { Diff, Status } from '../types';
+import { useLoaded, useModel } from '../ui/hooks';
+import { Action, List, Note, Problem, Row, Section } from '../ui/parts';
+import { ChangeTags, review } from './review';
+
+const TITLE = 'Pending changes';
+const MOST = 200;
+
+export function Changes({ sandbox }: { sandbox: Status }) {
+  return sandbox.workspace_mode === 'review' ? (
+    <Pending id={sandbox.id} />
+  ) : (
+    <Section title={TITLE}>
+      <Note>
+        To hold the code's changes until you apply them, set <code>workspace = "review"</code> in sandbox.toml and
+        restart the kernel.
+      </Note>
+    </Section>
+  );
+}
+
+function Pending({ id }: { id: string }) {
+  const api = useModel().api.of(id);
+  const { data, problem, reload } = useLoaded(id, () => api.get<Diff>('diff'), {
+    after: ['executed', 'command-run', 'job-ended', 'file-written', 'reset', 'restored', 'reviewed'],
+  });
+  const changes = data?.changes ?? [];
+  const open = (paths: string[]) => review(api, paths).finally(reload);
+  return (
+    <Section title={TITLE} count={changes.length} startsOpen>
+      <Problem text={problem} />
+      <div className="sk-Scroller">
+        <List empty={data && 'Nothing waits for review.'}>
+          {changes.slice(0, MOST).map(change => (
+            <Row
+              key={change.path}
+              name={
+                <Action label={`Review ${plain(change.path)}`} look="link" run={() => open([change.path])}>
+                  {plain(change.path)}
+                </Action>
+              }
+              aside={<ChangeTags change={change} />}
+            />
+          ))}
+        </List>
+      </div>
+      {changes.length > MOST && <Note>And {count(changes.length - MOST, 'other file')}.</Note>}
+      {changes.length > 0 && (
+        <div className="sk-Buttons">
+          <Action label="Review all changes" look="accent" run={() => open([])}>
+            Review all…
+          </Action>
+        </div>
+      )}
+    </Section>
+  );
+}

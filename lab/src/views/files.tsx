@@ -1,0 +1,143 @@
+/** The files as the sandbox sees them. */
+
+import { downloadIcon, fileIcon, fileUploadIcon, folderIcon, HTMLSelect, linkIcon } from '@jupyterlab/ui-components';
+import * as React from 'react';
+
+import { ApiError } from '../api';
+import { count, cut, lastName, messageOf, plain, size } from '../text';
+import type { Entry, Status } from '../types';
+import { confirm } from '../ui/dialogs';
+import { useLoaded, useModel } from '../ui/hooks';
+import { Action, List, Note, Problem, Row, Section } from '../ui/parts';
+
+const MOST = 500;
+const TOPS = [
+  { value: '.', label: 'Workspace' },
+  { value: '~', label: 'Home' },
+  { value: '/', label: 'Everything' },
+];
+
+export function Files({ sandbox }: { sandbox: Status }) {
+  return (
+    <Section title="Files">
+      <Browser sandbox={sandbox} />
+    </Section>
+  );
+}
+
+function Browser({ sandbox }: { sandbox: Status }) {
+  const api = useModel().api.of(sandbox.id);
+  const [trail, setTrail] = React.useState(['.']);
+  const [progress, setProgress] = React.useState('');
+  const [failure, setFailure] = React.useState('');
+  const picker = React.useRef<HTMLInputElement>(null);
+  const folder = trail.at(-1)!;
+  const { data, problem, reload } = useLoaded(
+    sandbox.id,
+    () => api.get<{ entries: Entry[]; truncated: boolean }>('ls', { path: folder, limit: MOST, passive: true }),
+    { after: ['executed', 'command-run', 'job-ended', 'file-written', 'reset', 'restored', 'reviewed'], key: folder },
+  );
+
+  const upload = async (files: File[]) => {
+    setFailure('');
+    try {
+      for (const [index, file] of files.entries()) {
+        const path = folder === '.' ? file.name : `${folder.replace(/\/$/, '')}/${file.name}`;
+        const body = `The sandbox has “${plain(file.name)}” already.`;
+        if (!(await exists(path)) || (await confirm({ title: 'Replace the file?', body, verb: 'Replace' }))) {
+          setProgress(`Uploading ${plain(file.name)} (${index + 1} of ${count(files.length, 'file')})…`);
+          await api.upload(path, file);
+        }
+      }
+    } catch (error) {
+      setFailure(messageOf(error));
+    }
+    setProgress('');
+    reload();
+  };
+  const exists = (path: string) =>
+    api.get('ls', { path, limit: 1 }).then(
+      () => true,
+      (error: unknown) => {
+        if (error instanceof ApiError && error.reason === 'no_such_file') {
+          return false;
+        }
+        throw error;
+      },
+    );
+  const download = ({ path }: Entry) =>
+    Object.assign(document.createElement('a'), { href: api.downloadUrl(path), download: '' }).click();
+
+  const entries = data?.entries.toSorted((a, b) => Number(b.kind === 'folder') - Number(a.kind === 'folder'));
+  return (
+    <div
+      onDragOver={event => event.dataTransfer.types.includes('Files') && event.preventDefault()}
+      onDrop={event => (event.preventDefault(), void upload([...event.dataTransfer.files]))}
+    >
+      <div className="sk-Bar">
+        <HTMLSelect aria-label="Place" options={TOPS} value={trail[0]} onChange={e => setTrail([e.target.value])} />
+        <Action
+          label="Upload files here"
+          icon={fileUploadIcon}
+          isDisabled={!!progress}
+          run={() => picker.current?.click()}
+        >
+          Upload
+        </Action>
+        <input
+          ref={picker}
+          type="file"
+          multiple
+          hidden
+          onChange={({ target }) => (void upload([...target.files!]), (target.value = ''))}
+        />
+      </div>
+      {trail.length > 1 && (
+        <nav className="sk-Trail" aria-label="Folders above">
+          {trail.slice(0, -1).map((path, depth) => {
+            const name = depth ? plain(lastName(path)) : TOPS.find(top => top.value === path)!.label;
+            return (
+              <Action
+                key={depth}
+                label={`Go up to ${name}`}
+                look="link"
+                run={() => setTrail(trail.slice(0, depth + 1))}
+              >
+                {cut(name, 24)}
+              </Action>
+            );
+          })}
+          <span>{plain(lastName(folder))}</span>
+        </nav>
+      )}
+      <div role="status">{progress && <Note>{progress}</Note>}</div>
+      <Problem text={failure || problem} />
+      <div className="sk-Scroller">
+        <List empty={entries && 'This folder is empty.'}>
+          {entries?.map(entry => {
+            const name = plain(lastName(entry.path));
+            return entry.kind === 'file' || entry.kind === 'other' ? (
+              <Row key={entry.path} icon={fileIcon} name={name} aside={entry.kind === 'file' && size(entry.size)}>
+                {entry.kind === 'file' && (
+                  <Action label={`Download ${name}`} icon={downloadIcon} run={() => download(entry)} />
+                )}
+              </Row>
+            ) : (
+              <Row
+                key={entry.path}
+                icon={entry.kind === 'link' ? linkIcon : folderIcon}
+                detail={entry.target ? `to ${entry.target}` : undefined}
+                name={
+                  <Action label={`Open ${name}`} look="link" run={() => setTrail([...trail, entry.path])}>
+                    {name}
+                  </Action>
+                }
+              />
+            );
+          })}
+        </List>
+      </div>
+      {data?.truncated && <Note>Only {MOST} entries are shown.</Note>}
+    </div>
+  );
+}

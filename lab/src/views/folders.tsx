@@ -1,0 +1,123 @@
+/** The host's folders that the sandbox has, and those that its next start will. */
+
+import type { ISessionContext } from '@jupyterlab/apputils';
+import { closeIcon, folderIcon } from '@jupyterlab/ui-components';
+import * as React from 'react';
+
+import { lastName } from '../text';
+import type { Mounted, Status } from '../types';
+import { confirm } from '../ui/dialogs';
+import { useLoaded, useModel } from '../ui/hooks';
+import { Action, Entry, List, Note, Problem, Row, Section } from '../ui/parts';
+
+const MODES: Record<string, string> = {
+  rw: 'writable',
+  ro: 'read-only',
+  review: 'in review',
+  copy: 'a copy',
+  none: 'empty',
+};
+
+interface Props {
+  sandbox: Status;
+  /** Its notebook's, if that is open. */
+  context?: ISessionContext;
+}
+
+export function Folders(props: Props) {
+  return (
+    <Section title="Shared folders">
+      <Shared {...props} />
+    </Section>
+  );
+}
+
+function Shared({ sandbox, context }: Props) {
+  const model = useModel();
+  const hasFolder = sandbox.workspace_mode !== 'none' && sandbox.cwd.startsWith(sandbox.workspace);
+  const mountsOf = async (folder: string) => {
+    // It only lists, though it is a POST.
+    const { mounts } = await model.api.post<{ mounts: Mounted[] }>('mount', { folder }, { no_track_activity: 1 });
+    return mounts.map(mount => ({ ...mount, folder }));
+  };
+  const folders = hasFolder ? [...new Set([sandbox.workspace, sandbox.cwd])] : [];
+  const load = async () => (await Promise.all(folders.map(mountsOf))).flat();
+  const { data: remembered, problem, reload } = useLoaded(sandbox.id, load, { after: [] });
+  const [removed, setRemoved] = React.useState<Mounted[]>([]);
+  const among = (mounts: Mounted[] | undefined, { source, target, mode }: Mounted) =>
+    mounts?.some(other => other.source === source && other.target === target && other.mode === mode);
+  const going = sandbox.mounts.filter(mount => among(removed, mount) && !among(remembered, mount));
+  const coming = remembered?.filter(mount => !among(sandbox.mounts, mount)) ?? [];
+  const row = (mount: Mounted, state?: string, action?: React.ReactNode) => (
+    <Row
+      key={JSON.stringify(mount)}
+      icon={folderIcon}
+      name={lastName(mount.source)}
+      detail={state ?? (mount.source === mount.target ? mount.source : `${mount.source} at ${mount.target}`)}
+      aside={MODES[mount.mode]}
+    >
+      {action}
+    </Row>
+  );
+  const restart = async () => {
+    const body = 'Its variables will be lost. Installed packages stay.';
+    if (context && (await confirm({ title: 'Restart the kernel?', body, verb: 'Restart' }))) {
+      await context.restartKernel();
+      model.refresh();
+    }
+  };
+  return (
+    <>
+      <List>
+        {hasFolder ? (
+          row({ source: sandbox.workspace, target: sandbox.workspace, mode: sandbox.workspace_mode })
+        ) : (
+          <Row icon={folderIcon} name="Its own workspace" detail={sandbox.cwd} />
+        )}
+        {sandbox.mounts
+          .filter(mount => !among(remembered, mount))
+          .map(mount => row(mount, among(going, mount) ? 'Until the next start' : undefined))}
+        {remembered?.map(mount =>
+          row(
+            mount,
+            among(coming, mount) ? 'From the next start' : undefined,
+            <Action
+              label={`Stop sharing ${mount.source}`}
+              icon={closeIcon}
+              run={async () => {
+                await model.api.post('mount', { folder: mount.folder, source: mount.source, remove: true });
+                setRemoved([...removed, mount]);
+                reload();
+              }}
+            />,
+          ),
+        )}
+        {sandbox.volumes.map(volume => row(volume, `A volume at ${volume.target}`))}
+      </List>
+      <Problem text={problem} />
+      {context && coming.length + going.length > 0 && (
+        <div className="sk-Buttons">
+          <Action label="Restart the kernel" look="accent" run={restart}>
+            Restart the kernel…
+          </Action>
+        </div>
+      )}
+      {hasFolder && remembered && (
+        <>
+          <Entry
+            label="Folder to share"
+            placeholder="A path from Jupyter's root"
+            verb="Share"
+            options={{ writable: 'Writable' }}
+            submit={(source, { writable }) =>
+              model.api.post('mount', { folder: sandbox.workspace, source, mode: writable ? 'rw' : 'ro' }).then(reload)
+            }
+          />
+          <Note>
+            For one outside that root, run <code>jupyter sandbox mount</code>.
+          </Note>
+        </>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,94 @@
+/** The panel's head: which sandbox this is, and what it uses of its limits. */
+
+import { refreshIcon, terminalIcon, undoIcon } from '@jupyterlab/ui-components';
+import * as React from 'react';
+
+import { count, moment, plain, size } from '../text';
+import type { Stats, Status } from '../types';
+import { confirm } from '../ui/dialogs';
+import { useLoaded, useModel } from '../ui/hooks';
+import { Action, Problem, Tag } from '../ui/parts';
+
+const NEAR = 0.9;
+
+export function Header({ sandbox, openTerminal }: { sandbox?: Status; openTerminal: (sandbox: Status) => unknown }) {
+  const model = useModel();
+  const reset = async (sandbox: Status) => {
+    const body = 'All that runs in it ends. Its variables and installed packages go, and your folder stays as it is.';
+    if (await confirm({ title: `Reset the sandbox of “${model.labelOf(sandbox)}”?`, body, verb: 'Reset' })) {
+      await model.api.of(sandbox.id).post('reset');
+      model.refresh();
+    }
+  };
+  return (
+    <header className="sk-Header">
+      <h2>Sandbox</h2>
+      {sandbox && (
+        <>
+          <Action label="Open a terminal in the sandbox" icon={terminalIcon} run={() => openTerminal(sandbox)} />
+          <Action label="Reset the sandbox" icon={undoIcon} run={() => reset(sandbox)} />
+        </>
+      )}
+      <Action label="Refresh" icon={refreshIcon} run={() => model.refresh()} />
+    </header>
+  );
+}
+
+export function Summary({ sandbox }: { sandbox: Status }) {
+  const model = useModel();
+  const { data, problem } = useLoaded(sandbox.id, () => model.api.of(sandbox.id).get<Stats>('stats'), {
+    after: [],
+    everyMs: 2000,
+  });
+  const state = data?.state ?? sandbox.state;
+  React.useEffect(() => {
+    if (state !== sandbox.state) {
+      model.readList();
+    }
+  }, [model, state, sandbox.state]);
+  const facts = [
+    `Profile ${sandbox.profile}`,
+    sandbox.engine,
+    sandbox.image !== 'host' && sandbox.image,
+    sandbox.expires && `ends ${moment(sandbox.expires)}`,
+  ];
+  const meter = (name: string, key: string, used: number, limit: number, words: string) => (
+    <Meter name={name} share={limit ? used / limit : 0} words={data ? words : ''} isRough={estimates.includes(key)} />
+  );
+  const { memory = 0, memory_limit = 0, cpu_percent = 0, cpus = 0, disk = 0, disk_limit = 0 } = data ?? {};
+  const estimates = data?.best_effort ?? [];
+  return (
+    <div className="sk-Summary">
+      <div className="sk-Summary-name">
+        <strong title={plain(sandbox.name)}>{model.labelOf(sandbox)}</strong>
+        <Tag tone={state === 'running' ? 'good' : 'warn'}>{state}</Tag>
+      </div>
+      <div className="sk-Summary-facts">{plain(facts.filter(Boolean).join(' · '))}</div>
+      {meter('Memory', 'memory', memory, memory_limit, `${size(memory)} of ${size(memory_limit)}`)}
+      {meter('CPU', 'cpu', cpu_percent / 100, cpus, `${(cpu_percent / 100).toFixed(1)} of ${count(cpus, 'core')}`)}
+      {meter('Disk', 'disk', disk, disk_limit, `${size(disk)} of ${size(disk_limit)}`)}
+      <Problem text={problem} />
+      {sandbox.notes.length > 0 && (
+        <details className="sk-Summary-notes">
+          <summary>{count(sandbox.notes.length, 'note')}</summary>
+          {sandbox.notes.map((note, index) => (
+            <p key={index}>{plain(note, '\n')}</p>
+          ))}
+        </details>
+      )}
+    </div>
+  );
+}
+
+function Meter({ name, share, words, isRough }: { name: string; share: number; words: string; isRough: boolean }) {
+  const percent = Math.round(Math.min(share, 1) * 100);
+  return (
+    <div className="sk-Meter" title={isRough ? 'An estimate' : undefined} data-near={share >= NEAR}>
+      <span>{name}</span>
+      <div className="sk-Meter-bar" role="meter" aria-label={name} aria-valuenow={percent} aria-valuetext={words}>
+        <div style={{ width: `${percent}%` }} />
+      </div>
+      <span className="sk-Meter-words">{words}</span>
+    </div>
+  );
+}
