@@ -1,16 +1,26 @@
-"""Prints each measure beside its baseline. Exits with 1 if a target is missed."""
+"""Prints each measure beside its baseline. Exits with 1 if a target is missed, or could not be measured."""
 
 import argparse
 import os
 import platform
 import sys
 
-from . import commands, files, kernels, network, snapshots
+from . import cells, commands, files, memory, network, peers, snapshots, starts
 from .measure import heading
+from .rig import Rig
 
 _AREAS = {
-    "kernels": (kernels.run, 1),
+    "warm": (starts.warm, 1),
+    "restart": (starts.restart, 1),
+    "cold": (starts.cold, 1),
+    "first": (starts.first, 1),
+    "cells": (cells.cells, 1),
+    "notebook": (cells.notebook, 0.5),
+    "memory": (memory.run, 0.25),
+    "peers": (peers.run, 1),
     "commands": (commands.run, 10),
+}
+_SLOW_AREAS = {
     "network": (network.run, 0.2),
     "files": (files.run, 0.05),
     "snapshots": (snapshots.run, 1),
@@ -20,16 +30,20 @@ _AREAS = {
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=20, help="of a kernel's start; the rest are in proportion")
-    parser.add_argument("--only", choices=_AREAS)
+    areas = _AREAS | _SLOW_AREAS
+    names = f"by default {', '.join(_AREAS)}; on request also {', '.join(_SLOW_AREAS)}"
+    parser.add_argument("--only", choices=areas, nargs="+", default=_AREAS, metavar="AREA", help=names)
+    parser.add_argument("--no-docker", action="store_true", help="leave out the rows that need Docker")
     options = parser.parse_args()
     rounds = max(2, options.rounds)
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, uid {os.getuid()}, {rounds} rounds")
     heading()
     met = []
-    for name, (run, share) in _AREAS.items():
-        if options.only in (None, name):
-            met += run(max(2, round(rounds * share)))
-    return 0 if all(met) else 1
+    with Rig(with_docker=not options.no_docker) as rig:
+        for name in options.only:
+            run, share = areas[name]
+            met += run(rig, max(2, round(rounds * share)))
+    return 0 if all(met) and rig.is_whole else 1
 
 
 if __name__ == "__main__":

@@ -8,24 +8,20 @@ from functools import partial
 import docker
 
 from sandbox_kernel import Sandbox
-from tests.support import daemons
-from tests.support.world import World
+from tests.support.daemons import IMAGE
 
 from .measure import interleaved, report
+from .rig import Rig, User
 
 
-def run(rounds: int) -> list[bool]:
+def run(rig: Rig, rounds: int) -> list[bool]:
+    if not (daemon := rig.docker):
+        return []
     with contextlib.ExitStack() as stack:
-        try:
-            daemon = stack.enter_context(daemons.dockerd())
-            image = daemon.kernel_image()
-        except daemons.Missing as missing:
-            print(f"Commands are left out, since their baseline is Docker: {missing}.")
-            return []
-        world = stack.enter_context(World(daemon, engine="bubblewrap"))
-        world.configure(f'[profiles.docker]\nengine = "docker"\nimage = "{image}"')
+        user = stack.enter_context(User(daemon, engine="bubblewrap"))
+        user.configure(f'[profiles.docker]\nengine = "docker"\nimage = "{IMAGE}"')
         client = stack.enter_context(contextlib.closing(docker.DockerClient(daemon.url)))
-        container = client.containers.run(image, ["sleep", "3600"], detach=True, network_mode="none")
+        container = client.containers.run(IMAGE, ["sleep", "3600"], detach=True, network_mode="none")
         stack.callback(container.remove, force=True)
         ways: dict[str, Callable[[], int | None]] = {"bare": lambda: container.exec_run("true").exit_code}
         for name, profile in (("bubblewrap", "default"), ("Docker", "docker")):

@@ -12,18 +12,24 @@ from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 from jupyter_client.manager import KernelManager
 
+PLAIN = "plain ipykernel"
 Start = Callable[[], contextlib.AbstractContextManager[BlockingKernelClient]]
 
 
 @contextlib.contextmanager
-def managed(name: str, folder: Path) -> Iterator[BlockingKernelClient]:
+def running(name: str, folder: Path) -> Iterator[KernelManager]:
     manager = KernelManager(kernel_name=name)
     manager.start_kernel(cwd=str(folder), stderr=subprocess.DEVNULL)
     try:
-        with _connected(manager.client()) as client:
-            yield client
+        yield manager
     finally:
         manager.shutdown_kernel(now=True)
+
+
+@contextlib.contextmanager
+def managed(name: str, folder: Path) -> Iterator[BlockingKernelClient]:
+    with running(name, folder) as manager, connected(manager.client()) as client:
+        yield client
 
 
 @contextlib.contextmanager
@@ -49,21 +55,28 @@ def bare_docker(image: str) -> Iterator[BlockingKernelClient]:
             try:
                 client = BlockingKernelClient()
                 client.load_connection_info(json.loads(Path(file).read_text()))
-                with _connected(client):
+                with connected(client):
                     yield client
             finally:
                 subprocess.run(["docker", "kill", name], capture_output=True)
 
 
-def cold_start(start: Start) -> float:
+def timed_start(start: Start) -> float:
     """From asking for a kernel to the reply to its first cell."""
     began = time.perf_counter()
     with start() as client:
-        client.kernel_info()  # as every frontend does first; `wait_for_ready` would add 0.2 s of sleep to both sides
-        reply = client.execute("1 + 1", reply=True, timeout=60)
-        took = time.perf_counter() - began
-    assert isinstance(reply, dict) and reply["content"]["status"] == "ok"
-    return took
+        first_cell(client)
+        return time.perf_counter() - began
+
+
+def first_cell(client: BlockingKernelClient, code: str = "1 + 1") -> None:
+    client.kernel_info()  # as every frontend does first; `wait_for_ready` would add 0.2 s of sleep to both sides
+    execute(client, code)
+
+
+def execute(client: BlockingKernelClient, code: str) -> None:
+    reply = client.execute(code, reply=True, timeout=600)
+    assert isinstance(reply, dict) and reply["content"]["status"] == "ok", reply
 
 
 def trivial_cell(client: BlockingKernelClient) -> float:
@@ -74,7 +87,7 @@ def trivial_cell(client: BlockingKernelClient) -> float:
 
 
 @contextlib.contextmanager
-def _connected(client: BlockingKernelClient) -> Iterator[BlockingKernelClient]:
+def connected(client: BlockingKernelClient) -> Iterator[BlockingKernelClient]:
     # ZeroMQ's default is to retry every 100 to 200 ms, which would be charged to the baselines alone.
     client.context.reconnect_ivl = 5
     client.start_channels(hb=False)

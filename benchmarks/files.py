@@ -10,31 +10,24 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sandbox_kernel import Sandbox
-from tests.support import daemons
-from tests.support.world import World
 
-MIB = 1 << 20
+from .measure import MIB
+from .rig import Rig, User
+
 SIZE = 2048 * MIB
 SMALL_FILES = 2000
 MOST_GROWTH = 64 * MIB
 
 
-def run(rounds: int) -> list[bool]:
-    met = _on("bubblewrap", None, rounds)
-    try:
-        daemons.need("docker")
-        with daemons.dockerd() as daemon:
-            met += _on("docker", daemon, rounds)
-    except daemons.Missing as missing:
-        print(f"Docker is left out: {missing}.")
-    return met
+def run(rig: Rig, rounds: int) -> list[bool]:
+    return [is_met for engine, user in rig.users(pool=0) for is_met in _on(engine, user, rounds)]
 
 
-def _on(engine: str, daemon: object, rounds: int) -> list[bool]:
-    with World(daemon, engine=engine) as world, Sandbox.create() as box:
-        big, back, small = (world.home / name for name in ("big", "back", "small"))
+def _on(engine: str, user: User, rounds: int) -> list[bool]:
+    with user, Sandbox.create() as box:
+        big, back, small = (user.home / name for name in ("big", "back", "small"))
         _make(big, small)
-        pids = {"client": os.getpid(), "gateway": world.gateways()[0].pid}
+        pids = {"client": os.getpid(), "gateway": user.gateways()[0].pid}
 
         def peaks() -> dict[str, int]:
             """As the kernel has counted them, so that no spike is missed."""

@@ -2,9 +2,12 @@
 
 import random
 import statistics
+import time
 from collections.abc import Callable, Mapping
 
+MIB = 1 << 20
 Samples = list[float]
+_UNITS = {"ms": 0.001, "MiB": MIB}
 
 
 def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Samples]:
@@ -18,18 +21,24 @@ def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> d
     return {name: times[1:] for name, times in samples.items()}
 
 
-def report(measure: str, ours: Samples, against: str, baseline: Samples, target: float) -> bool:
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def report(measure: str, ours: Samples, against: str, baseline: Samples, target: float, unit: str = "ms") -> bool:
     """Prints one row, and returns whether the ratio of the medians is within the target."""
     ratio = statistics.median(ours) / statistics.median(baseline)
-    verdict = "met" if ratio <= target else "MISSED"
-    print(f"{measure:26}{_figures(ours):24}{against:18}{_figures(baseline):24}{ratio:5.2f}x  {target}x {verdict}")
+    verdict = f"{ratio:5.{2 if ratio >= 0.1 else 3}f}x  {target}x {'met' if ratio <= target else 'MISSED'}"
+    print(f"{measure:34}{_figures(ours, unit):22}{against:18}{_figures(baseline, unit):22}{verdict}", flush=True)
     return ratio <= target
 
 
 def heading() -> None:
-    print(f"{'measure':26}{'median (p95)':24}{'against':18}{'median (p95)':24}ratio   target")
+    print(f"{'measure':34}{'median (p95)':22}{'against':18}{'median (p95)':22}ratio   target")
 
 
-def _figures(times: Samples) -> str:
-    p95 = statistics.quantiles(times, n=20, method="inclusive")[-1]
-    return f"{statistics.median(times) * 1000:.1f} ms ({p95 * 1000:.1f})"
+def _figures(samples: Samples, unit: str) -> str:
+    p95 = statistics.quantiles(samples, n=20, method="inclusive")[-1]
+    return f"{statistics.median(samples) / _UNITS[unit]:.1f} {unit} ({p95 / _UNITS[unit]:.1f})"

@@ -6,7 +6,6 @@ import os
 import socket
 import ssl
 import threading
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,10 +13,10 @@ import psutil
 from jupyter_client.blocking.client import BlockingKernelClient
 
 from tests.support.internet import Internet
-from tests.support.world import World
 
-from .contenders import managed, trivial_cell
-from .measure import Samples, interleaved, report
+from .contenders import execute, managed, trivial_cell
+from .measure import Samples, interleaved, report, timed
+from .rig import Rig, User
 
 GIB = 1 << 30
 _CLIENT = f"""
@@ -37,19 +36,19 @@ def with_one_context(url):
 """
 
 
-def run(rounds: int) -> list[bool]:
+def run(rig: Rig, rounds: int) -> list[bool]:
     with contextlib.ExitStack() as stack:
-        world = stack.enter_context(World(engine="bubblewrap"))
-        internet = stack.enter_context(Internet(world))
+        user = stack.enter_context(User(engine="bubblewrap"))
+        internet = stack.enter_context(Internet(user))
         port = stack.enter_context(_server(internet.context("localhost", "open.test", "secret.test")))
         internet.routes = {"open.test:443": port, "secret.test:443": port}
         internet.configure('secrets.KEY = { from_env = "KEY", hosts = ["secret.test"] }', allow_net=["open.test"])
         os.environ["KEY"] = "benchmark-key"
-        boxed, neighbour = (stack.enter_context(managed("sandboxed-python", world.workspace)) for _ in range(2))
+        boxed, neighbour = (stack.enter_context(managed("sandboxed-python", user.workspace)) for _ in range(2))
         # Loading the roots is much of a fresh request's time, so both sides get the same ones.
         _timed(boxed, "import os, shutil; shutil.copy(os.environ['SSL_CERT_FILE'], 'roots.pem')")
-        os.environ.update(dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), str(world.workspace / "roots.pem")))
-        plain = stack.enter_context(managed("python3", world.workspace))
+        os.environ.update(dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), str(user.workspace / "roots.pem")))
+        plain = stack.enter_context(managed("python3", user.workspace))
         for client in (plain, boxed):
             _timed(client, _CLIENT)
         ways = {"direct": (plain, f"localhost:{port}"), "open": (boxed, "open.test"), "secret": (boxed, "secret.test")}
@@ -61,7 +60,7 @@ def run(rounds: int) -> list[bool]:
 
         usual, lean = measure("with_requests", *ways), measure("with_one_context", *ways)
         quiet = interleaved({"cell": partial(trivial_cell, neighbour)}, 200)["cell"]
-        with _memory_growth(world.gateways()[0]) as growth:
+        with _memory_growth(user.gateways()[0]) as growth:
             big = measure("download", "direct", "open")
         downloading = threading.Thread(target=_timed, args=(boxed, "for _ in range(3): download('https://open.test')"))
         downloading.start()
@@ -81,10 +80,7 @@ def run(rounds: int) -> list[bool]:
 
 
 def _timed(client: BlockingKernelClient, code: str) -> float:
-    began = time.perf_counter()
-    reply = client.execute(code, reply=True, timeout=600)
-    assert isinstance(reply, dict) and reply["content"]["status"] == "ok", reply
-    return time.perf_counter() - began
+    return timed(partial(execute, client, code))
 
 
 @contextlib.contextmanager

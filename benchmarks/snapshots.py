@@ -2,16 +2,14 @@
 
 import shutil
 import subprocess
-import time
-from collections.abc import Callable
 from functools import partial
 from itertools import count
 
 from sandbox_kernel import Sandbox
-from tests.support.world import World
 
-from .contenders import cold_start, managed
-from .measure import interleaved, report
+from .contenders import managed, timed_start
+from .measure import interleaved, report, timed
+from .rig import Rig, User
 
 # As installed packages are: many small files, and a few that hold most of the bytes.
 _FILL = """
@@ -23,26 +21,26 @@ for number in range(10_000):
 """
 
 
-def run(rounds: int) -> list[bool]:
-    with World(engine="bubblewrap") as world, Sandbox.create() as box:
+def run(rig: Rig, rounds: int) -> list[bool]:
+    with User(engine="bubblewrap") as user, Sandbox.create() as box:
         assert box.exec(["python", "-c", _FILL], timeout=None).exit_code == 0
-        (layer,), copy, numbers = world.state.glob("layers/*/*/files"), world.root / "copy", count()
-        first = _timed(partial(box.snapshot_save, "big"))
+        (layer,), copy, numbers = user.state.glob("layers/*/*/files"), user.root / "copy", count()
+        first = timed(partial(box.snapshot_save, "big"))
 
         def save_again() -> float:
             box.exec("date +%N >> ~/packages/0/1")
-            return _timed(partial(box.snapshot_save, f"again-{next(numbers)}"))
+            return timed(partial(box.snapshot_save, f"again-{next(numbers)}"))
 
         def copy_all() -> float:
-            took = _timed(partial(subprocess.run, ["cp", "-a", layer, copy], check=True))
+            took = timed(partial(subprocess.run, ["cp", "-a", layer, copy], check=True))
             shutil.rmtree(copy)
             return took
 
         saves = interleaved({"save": save_again, "copy": copy_all}, max(3, rounds // 4))
-        world.configure('[profiles.big]\nsnapshot = "big"')
-        world.cli("kernelspec", "add", "big", "--profile", "big")
+        user.configure('[profiles.big]\nsnapshot = "big"')
+        user.cli("kernelspec", "add", "big", "--profile", "big")
         starts = {
-            name: partial(cold_start, partial(managed, name, world.workspace)) for name in ("sandboxed-python", "big")
+            name: partial(timed_start, partial(managed, name, user.workspace)) for name in ("sandboxed-python", "big")
         }
         first_boot = starts["big"]()
         boots = interleaved(starts, rounds)
@@ -52,9 +50,3 @@ def run(rounds: int) -> list[bool]:
     ]
     print(f"The first save took {first:.1f} s, and the first boot {first_boot:.1f} s.")
     return met
-
-
-def _timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began

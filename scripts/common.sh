@@ -35,6 +35,15 @@ install_system() {
   "${sudo[@]}" "${install[@]}" "$@" >&2
 }
 
+# ensure_programs PROGRAM:DEBIAN-PACKAGE...
+ensure_programs() {
+  local pair missing=()
+  for pair; do
+    PATH="$PATH:/usr/sbin:/sbin" command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
+  done
+  install_system "${missing[@]}"
+}
+
 find_python() {
   local name
   for name in ${PYTHON:-} python3 python3.13 python3.12 python3.11; do

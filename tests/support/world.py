@@ -22,7 +22,7 @@ _KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "PIP_CERT", "SSL_CERT_FILE", "PIP_IN
 class World:
     """While it is entered, this process's environment is that user's."""
 
-    def __init__(self, daemon=None, **profile):
+    def __init__(self, daemon=None, **profile) -> None:
         self.root = Path(tempfile.mkdtemp(prefix="w-")).resolve()
         self.home = self.root / "home"
         self.workspace = self.home / "project"
@@ -57,7 +57,7 @@ class World:
     def __exit__(self, *error):
         self._exit.close()
 
-    def configure(self, more="", **profile):
+    def configure(self, more="", **profile) -> None:
         """Write the user's settings: the default profile's keys, and any more TOML."""
         lines = [f"{key} = {json.dumps(value)}" for key, value in {**self.profile, **profile}.items()]
         self.settings.write_text("\n".join(["[profiles.default]", *lines, more, ""]))
@@ -96,7 +96,7 @@ class World:
         self._exit.callback(server.stop)
         return server
 
-    def gateways(self):
+    def gateways(self) -> list[psutil.Process]:
         """This world's gateway processes."""
         return [
             process

@@ -1,0 +1,112 @@
+"""What the measures run on: a user of their own, a Docker daemon, and a way to wait until both are at rest."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+
+from sandbox_kernel import Sandbox
+from sandbox_kernel.policy.settings import Settings
+from tests.support import daemons
+from tests.support.waiting import eventually
+from tests.support.world import World
+
+KERNEL = "sandboxed-python"
+HAS_POOL = "pool" in Settings.__annotations__
+_PATIENCE = 120
+_REST = 0.15
+
+
+def was_warm(sandbox: str) -> bool:
+    """Whether it came from the pool, by the gateway's record."""
+    with Sandbox.connect(sandbox) as box:
+        (created,) = box.events(kind="created")
+    return bool(created.details["warm"] if HAS_POOL else False)
+
+
+def spare_memory(box: Sandbox) -> int:
+    return int(getattr(box.stats(), "spare_memory", 0))
+
+
+class User(World):
+    """With the warm pool off, unless it is asked for."""
+
+    def __init__(self, daemon: daemons.Daemon | None = None, *, pool: int = 0, **profile: object) -> None:
+        self.pool = pool if HAS_POOL else 0
+        super().__init__(daemon, **profile)
+
+    def configure(self, more: str = "", **profile: object) -> None:
+        super().configure(more + f"\n[gateway]\npool = {self.pool}" * HAS_POOL, **profile)
+
+    def settle(self) -> None:
+        """Returns once the pool is full, and nothing of the gateway's or of Docker's is working."""
+        eventually(lambda: not self.pool or Sandbox.info().pool.warm >= self.pool, _PATIENCE)
+        eventually(self._rests, _PATIENCE)
+
+    def settled(self, contender: Callable[[], float]) -> Callable[[], float]:
+        """So that no contender pays for a refill, or for what another left to be cleaned up."""
+
+        def run() -> float:
+            self.settle()
+            return contender()
+
+        return run
+
+    def await_spare(self, kernel_id: str) -> None:
+        if self.pool:
+            with Sandbox.connect(kernel_id) as box:
+                eventually(lambda: spare_memory(box), _PATIENCE)
+
+    def _rests(self) -> bool:
+        before = self._work_done()
+        time.sleep(_REST)
+        after = self._work_done()
+        return before.keys() == after.keys() and sum(after.values()) - sum(before.values()) < _REST / 10
+
+    def _work_done(self) -> dict[int, float]:
+        roots = [gateway.pid for gateway in self.gateways()]
+        if self.daemon:
+            roots.append(self.daemon.pid)
+            for container in self.daemon.containers():
+                with contextlib.suppress(OSError):  # it is being removed
+                    roots.append(self.daemon.api.inspect_container(container)["State"]["Pid"])
+        seconds = {}
+        for root in filter(None, roots):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in (top := psutil.Process(root), *top.children(recursive=True)):
+                    seconds[process.pid] = sum(process.cpu_times()[:2])
+        return seconds
+
+
+class Rig(contextlib.ExitStack[None]):
+    def __init__(self, with_docker: bool) -> None:
+        super().__init__()
+        self._with_docker = with_docker
+        self.is_whole = True
+
+    def leave_out(self, what: str, why: object) -> None:
+        print(f"{what} is left out: {why}.", flush=True)
+        self.is_whole = False
+
+    @functools.cached_property
+    def docker(self) -> Any:
+        """Our own daemon, started on first use. None if it is left out."""
+        if not self._with_docker:
+            return None
+        try:
+            daemons.need("docker")
+            daemon = self.enter_context(daemons.dockerd())
+            daemon.kernel_image()
+        except daemons.Missing as missing:
+            self.leave_out("Docker", missing)
+            return None
+        return daemon
+
+    def users(self, pool: int) -> Iterator[tuple[str, User]]:
+        """One for each engine, not yet entered. Both have the `host` image, and so a plain kernel's Python."""
+        yield "bubblewrap", User(pool=pool, engine="bubblewrap")
+        if self.docker:
+            yield "Docker", User(self.docker, pool=pool, engine="docker")
