@@ -10,7 +10,7 @@ from ..api.messages import Addressed
 from ..api.operation import Operation
 from ..magics.syntax import option
 from ..text import printable
-from .terminal import call, complete_sandbox, pairs, read_input, show
+from .terminal import Runner, call, complete_sandbox, pairs, read_input, show
 
 _TYPES = {"integer": int, "number": float}
 
@@ -47,7 +47,8 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
     about = [f"{name.upper()}: {texts[name]}" for name in typed if name in texts]
     about += [f"{operation.text.upper()} may be -, for standard input."] if operation.text else []
     text = "\n\n".join([operation.summary, *about])
-    return click.Command(operation.words[-1], params=parameters, callback=run, help=text)
+    kind = Runner if operation.text == "command" else click.Command
+    return kind(operation.words[-1], params=parameters, callback=run, help=text)
 
 
 def _argument(field: Field, is_text: bool) -> click.Argument:

@@ -7,14 +7,14 @@ import click
 
 from ..api import commands, operations
 from ..text import printable
-from .terminal import call, complete_sandbox, json_option, pairs, print_json, show, standard_input
+from .terminal import Runner, call, complete_sandbox, json_option, pairs, print_json, show, standard_input
 
 NOT_RUN = 125
 
 sandbox_argument = click.argument("sandbox", shell_complete=complete_sandbox)
 
 
-@click.command("exec")
+@click.command("exec", cls=Runner)
 @sandbox_argument
 @click.argument("command", nargs=-1, required=True)
 @click.option("--timeout", default="30s", show_default=True, metavar="TIME", help='Or "none".')

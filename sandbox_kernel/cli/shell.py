@@ -13,10 +13,10 @@ from .. import client
 from ..api.commands import SHELL
 from ..api.messages import Event
 from .sandboxes import NOT_RUN, sandbox_argument
-from .terminal import run, standard_input
+from .terminal import Runner, run, standard_input
 
 
-@click.command()
+@click.command(cls=Runner)
 @sandbox_argument
 @click.argument("command", nargs=-1)
 @click.option("--cwd", help="A folder in the sandbox. The workspace by default.")

@@ -29,6 +29,17 @@ profile_option = click.option("--profile", default="default", show_default=True,
 _CONTROL = re.compile(rb"\x1b(?!\[[0-9;]*[mK])|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f]|\xc2[\x80-\x9f]|\xc2\Z")
 
 
+class Runner(click.Command):
+    """One that takes a command line, whose options look like its own."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            hint = "If it is meant for the command, put -- before the command."
+            raise click.UsageError(f"{error.format_message()} {hint}", ctx) from None
+
+
 def run(work: Coroutine[Any, Any, T], as_json: bool = False, failure: int = 1) -> T:
     try:
         return asyncio.run(work)

@@ -43,6 +43,8 @@ def test_mistakes_get_advice_and_change_nothing(world):
         (["create", "new", "--lifetime", "9d"], 1, "24h"),
         (["create", "new", "--workspace", "file"], 1, "it is a file"),
         (["exec", "bx\x1b[2J", "true"], 125, r"no sandbox 'bx\x1b[2J'"),
+        (["bg", "box", "python", "-m", "http.server"], 2, "put -- before the command"),
+        (["exec", "box", "ls", "-l"], 2, "put -- before the command"),
         (["destroy", "bx"], 1, "jupyter sandbox list"),
         (["kernelspec", "add", "--wrap", "pyton3"], 1, "Did you mean 'python3'?"),
         (["kernelspec", "add"], 1, "--replace"),
