@@ -33,6 +33,7 @@ function activate(
     panel.activate();
   };
   app.shell.add(panel, 'right', { rank: 50, type: 'Sandbox' });
+  panel.node.addEventListener('keydown', ({ key }) => key === 'Escape' && app.shell.currentWidget?.activate());
   restorer?.add(panel, panel.id);
   new Notifier(model, show);
 
@@ -44,7 +45,7 @@ function activate(
   app.docRegistry.addWidgetExtension('Notebook', {
     createNew: ({ sessionContext }: NotebookPanel) => {
       warnBeforeLeaving(model, sessionContext);
-      sessionContext.kernelChanged.connect(model.readList);
+      model.follow(sessionContext);
     },
   });
 

@@ -4,6 +4,7 @@
  * Nothing here polls. An event only says what to ask for again, since any client of Jupyter's may post one.
  */
 
+import type { ISessionContext } from '@jupyterlab/apputils';
 import type { Event, ServiceManager } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 
@@ -65,6 +66,20 @@ export class Model {
     this.changed.emit();
     this._readNetworks();
   });
+
+  /** A restart has no event, and brings the settings and mounts as they are now. */
+  follow(context: ISessionContext): void {
+    let isRestarting = false;
+    context.kernelChanged.connect(this.readList);
+    context.statusChanged.connect((_, status) => {
+      if (status === 'restarting' || status === 'autorestarting') {
+        isRestarting = true;
+      } else if (status === 'idle' && isRestarting) {
+        isRestarting = false;
+        this.refresh();
+      }
+    });
+  }
 
   readNetwork(id: string): void {
     this._unread.add(id);

@@ -13,6 +13,8 @@ const LONGEST_MESSAGE = 140;
 /** The panel has the rest. */
 const MOST_AT_ONCE = 3;
 const BLOCKED_SHOWN_MS = 20_000;
+/** How long Lab takes to slide a notification in, or the others into its place. */
+const SLIDE_MS = 800;
 
 export class Notifier {
   private readonly _shown = new Map<string, string>();
@@ -81,7 +83,7 @@ export class Notifier {
         caption: 'Until this sandbox ends',
         displayType: 'accent',
         callback: event => {
-          if (Date.now() - this._movedAt < SETTLE_MS) {
+          if (Date.now() - this._movedAt < SLIDE_MS + SETTLE_MS) {
             event.preventDefault();
           } else {
             allow(this._model, question, 'sandbox').catch(report('Not allowed'));

@@ -31,10 +31,13 @@ export function describeRule(rule: string): string {
   return rule === '*' ? '* (every public host)' : plain(rule);
 }
 
-export function allow(model: Model, { sandbox, rule, isRequest }: Question, scope: Scope): Promise<void> {
-  return isRequest
-    ? changeRules(model, sandbox, 'grant', { rule, scope })
-    : changeRules(model, sandbox, 'allow', { rules: [rule], scope });
+export async function allow(model: Model, { sandbox, rule, isRequest }: Question, scope: Scope): Promise<void> {
+  if (isRequest) {
+    await changeRules(model, sandbox, 'grant', { rule, scope });
+  } else {
+    await changeRules(model, sandbox, 'allow', { rules: [rule], scope });
+    Notification.success('Allowed. Run the code that was blocked again.', { autoClose: 4000 });
+  }
 }
 
 export function deny(model: Model, { sandbox, rule, isRequest }: Question): Promise<void> {

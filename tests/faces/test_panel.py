@@ -56,7 +56,9 @@ def test_a_blocked_host_is_allowed_and_the_cell_succeeds(lab):
     expect(lab.run(fetching("a.test"))).to_contain_text("failed")
     toast = lab.page.locator(".Toastify__toast", has_text="“n.ipynb” was blocked from reaching a.test")
     expect(lab.panel.get_by_role("button", name="Allow a.test until")).to_be_enabled()
+    lab.page.wait_for_timeout(1200)
     toast.get_by_role("button", name="Allow").click()
+    expect(lab.page.locator(".Toastify__toast", has_text="Run the code that was blocked again")).to_be_visible()
     expect(lab.section("Allowed hosts")).to_contain_text("a.testthis sandbox")
     expect(lab.run(fetching("a.test"))).to_have_text("hello")
 
@@ -103,6 +105,25 @@ def test_requests_are_answered_by_keyboard_and_each_answer_is_for_its_own_rule(l
     lab.world.cli("net", "reject", lab.sandbox["id"], long)
     expect(waiting).to_contain_text("Nothing waits")
     expect(toasts).to_have_count(0)
+    lab.page.keyboard.press("Escape")
+    expect(lab.page.locator(".jp-Notebook:focus-within")).to_have_count(1)
+
+
+def test_a_notification_that_has_just_appeared_cannot_be_allowed(lab):
+    lab.open()
+    lab.page.evaluate(
+        """() => new MutationObserver((_, observer) => {
+            const allow = document.querySelector('.jp-toast-button.jp-mod-accept');
+            if (allow) { observer.disconnect(); allow.click(); window.clickedEarly = true; }
+        }).observe(document.body, {childList: true, subtree: true})"""
+    )
+    lab.run("%sandbox net request a.test")
+    lab.page.wait_for_function("window.clickedEarly")
+    lab.page.wait_for_timeout(1200)
+    route = f"sandboxes/{lab.sandbox['id']}/net"
+    assert lab.api.ok("GET", route)["granted"] == []
+    lab.page.locator(".Toastify__toast").get_by_role("button", name="Allow").click()
+    eventually(lambda: lab.api.ok("GET", route)["granted"] == ["a.test"])
 
 
 def test_install_snapshot_reset_and_restore(lab):
@@ -133,6 +154,9 @@ def test_a_change_is_reviewed_and_only_what_was_shown_is_applied(lab):
     lab.press("Review notes.txt")
     expect(lab.dialog.locator("[data-kind=deleted]")).to_have_text("-old")
     expect(lab.dialog.locator("[data-kind=added]")).to_have_text(f"+{MARKUP}")
+
+    lab.dialog.get_by_role("button", name="Apply").press("Tab")
+    expect(lab.dialog.get_by_role("group", name="Changed files")).to_be_focused()
 
     lab.api.run("echo unseen > notes.txt", lab.sandbox["id"])
     lab.answer("Apply")

@@ -5,6 +5,7 @@ import * as React from 'react';
 
 import { messageOf, plain } from '../text';
 import { report } from './dialogs';
+import { Words } from './words';
 
 interface SectionProps {
   title: string;
@@ -144,7 +145,7 @@ export function Note({ children }: { children: React.ReactNode }) {
 export function Problem({ text }: { text: string | undefined }) {
   return text ? (
     <p className="sk-Problem" role="alert">
-      {text}
+      <Words text={text} />
     </p>
   ) : null;
 }

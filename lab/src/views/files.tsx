@@ -65,15 +65,20 @@ function Browser({ sandbox }: { sandbox: Status }) {
         throw error;
       },
     );
+  const onDrop = (event: React.DragEvent) => {
+    event.preventDefault();
+    if ([...event.dataTransfer.items].some(item => item.webkitGetAsEntry()?.isDirectory)) {
+      setFailure('Only files can be dropped here. For a folder, run `jupyter sandbox upload`.');
+    } else {
+      void upload([...event.dataTransfer.files]);
+    }
+  };
   const download = ({ path }: Entry) =>
     Object.assign(document.createElement('a'), { href: api.downloadUrl(path), download: '' }).click();
 
   const entries = data?.entries.toSorted((a, b) => Number(b.kind === 'folder') - Number(a.kind === 'folder'));
   return (
-    <div
-      onDragOver={event => event.dataTransfer.types.includes('Files') && event.preventDefault()}
-      onDrop={event => (event.preventDefault(), void upload([...event.dataTransfer.files]))}
-    >
+    <div onDragOver={event => event.dataTransfer.types.includes('Files') && event.preventDefault()} onDrop={onDrop}>
       <div className="sk-Bar">
         <HTMLSelect aria-label="Place" options={TOPS} value={trail[0]} onChange={e => setTrail([e.target.value])} />
         <Action

@@ -63,7 +63,6 @@ function Shared({ sandbox, context }: Props) {
     const body = 'Its variables will be lost. Installed packages stay.';
     if (context && (await confirm({ title: 'Restart the kernel?', body, verb: 'Restart' }))) {
       await context.restartKernel();
-      model.refresh();
     }
   };
   return (

@@ -1,6 +1,7 @@
 /** A diff that holds still while it is read. Apply names it by its token, so nothing else can be applied. */
 
 import { Dialog, Notification } from '@jupyterlab/apputils';
+import { ReactWidget } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { type Api, ApiError } from '../api';
@@ -16,9 +17,13 @@ const CHANGED = 'Nothing was applied, because the files changed while you were r
 export async function review(api: Api, paths: string[], problem = ''): Promise<void> {
   const diff = await api.get<Diff>('diff', { paths });
   const hasConflicts = diff.changes.some(change => change.conflict);
+  const body = ReactWidget.create(<Shown diff={diff} problem={problem} />);
+  // A dialog picks where Tab starts over before React has drawn anything.
+  body.node.tabIndex = -1;
+  body.node.onfocus = () => body.node.querySelector<HTMLElement>('[tabindex]')?.focus();
   const dialog = new Dialog({
     title: `Review ${count(diff.changes.length, 'change')}`,
-    body: <Shown diff={diff} problem={problem} />,
+    body,
     buttons: [
       Dialog.cancelButton(),
       Dialog.warnButton({ label: 'Discard', actions: ['discard'] }),

@@ -1,5 +1,5 @@
-"use strict";(self.rspackChunksandbox_kernel_panel=self.rspackChunksandbox_kernel_panel||[]).push([[0],{27(o,r,e){var t=e(28),n=e.n(t),a=e(29),i=e.n(a),s=e(30),p=e(31),l=e(32),d=e(33),c=i()(n());c.i(s.A),c.i(p.A),c.i(l.A),c.i(d.A),c.push([o.id,`
-`,""]),e.d(r,{},{A:c})},33(o,r,e){var t=e(28),n=e.n(t),a=e(29),i=(e.n(a))()(n());i.push([o.id,`/* The badge in a notebook's toolbar, and a preview under its cell. */
+"use strict";(self.rspackChunksandbox_kernel_panel=self.rspackChunksandbox_kernel_panel||[]).push([[0],{28(o,e,r){var t=r(29),n=r.n(t),a=r(30),i=r.n(a),s=r(31),p=r(32),l=r(33),d=r(34),c=i()(n());c.i(s.A),c.i(p.A),c.i(l.A),c.i(d.A),c.push([o.id,`
+`,""]),r.d(e,{},{A:c})},34(o,e,r){var t=r(29),n=r.n(t),a=r(30),i=(r.n(a))()(n());i.push([o.id,`/* The badge in a notebook's toolbar, and a preview under its cell. */
 
 .jp-Toolbar > .jp-Toolbar-item.sk-BadgeItem {
   align-items: center;
@@ -107,7 +107,7 @@
   justify-content: space-between;
   padding: 8px 8px 8px 0;
 }
-`,""]),e.d(r,{},{A:i})},31(o,r,e){var t=e(28),n=e.n(t),a=e(29),i=(e.n(a))()(n());i.push([o.id,`.sk-Panel {
+`,""]),r.d(e,{},{A:i})},32(o,e,r){var t=r(29),n=r.n(t),a=r(30),i=(r.n(a))()(n());i.push([o.id,`.sk-Panel {
   display: flex;
   flex-direction: column;
   height: 100%;
@@ -347,7 +347,7 @@
   color: var(--jp-ui-font-color2);
   content: 'No output';
 }
-`,""]),e.d(r,{},{A:i})},30(o,r,e){var t=e(28),n=e.n(t),a=e(29),i=(e.n(a))()(n());i.push([o.id,`/* Every colour is a theme's variable. */
+`,""]),r.d(e,{},{A:i})},31(o,e,r){var t=r(29),n=r.n(t),a=r(30),i=(r.n(a))()(n());i.push([o.id,`/* Every colour is a theme's variable. */
 
 .sk-icon,
 .sk-icon svg {
@@ -608,7 +608,7 @@ button.jp-Button.sk-Button.sk-mod-accent:focus-visible {
   overflow-wrap: anywhere;
 }
 
-.sk-Note code {
+:is(.sk-Note, .sk-Problem, .sk-Lines) code {
   color: inherit;
   font-size: 0.95em;
 }
@@ -679,7 +679,7 @@ button.jp-Button.sk-Button.sk-mod-accent:focus-visible {
 [data-jp-theme-light='false'] :is(.sk-Panel, .sk-Review) {
   color-scheme: dark;
 }
-`,""]),e.d(r,{},{A:i})},32(o,r,e){var t=e(28),n=e.n(t),a=e(29),i=(e.n(a))()(n());i.push([o.id,`.sk-Review .jp-Dialog-content {
+`,""]),r.d(e,{},{A:i})},33(o,e,r){var t=r(29),n=r.n(t),a=r(30),i=(r.n(a))()(n());i.push([o.id,`.sk-Review .jp-Dialog-content {
   width: min(900px, 92vw);
   max-width: 96vw;
   max-height: 88vh;
@@ -750,7 +750,8 @@ button.jp-Button.sk-Button.sk-mod-accent:focus-visible {
 }
 
 .sk-Lines {
+  max-width: 44em;
   overflow-wrap: anywhere;
   white-space: pre-line;
 }
-`,""]),e.d(r,{},{A:i})},29(o){o.exports=function(o){var r=[];return r.toString=function(){return this.map(function(r){var e="",t=void 0!==r[5];return r[4]&&(e+="@supports (".concat(r[4],") {")),r[2]&&(e+="@media ".concat(r[2]," {")),t&&(e+="@layer".concat(r[5].length>0?" ".concat(r[5]):""," {")),e+=o(r),t&&(e+="}"),r[2]&&(e+="}"),r[4]&&(e+="}"),e}).join("")},r.i=function(o,e,t,n,a){"string"==typeof o&&(o=[[null,o,void 0]]);var i={};if(t)for(var s=0;s<this.length;s++){var p=this[s][0];null!=p&&(i[p]=!0)}for(var l=0;l<o.length;l++){var d=[].concat(o[l]);t&&i[d[0]]||(void 0!==a&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=a),e&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=e),n&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=n):d[4]="".concat(n)),r.push(d))}},r}},28(o){o.exports=function(o){return o[1]}},20(o,r,e){e.r(r);var t=e(21),n=e.n(t),a=e(22),i=e.n(a),s=e(23),p=e.n(s),l=e(24),d=e.n(l),c=e(25),u=e.n(c),k=e(26),f=e.n(k),v=e(27),g={};g.styleTagTransform=f(),g.setAttributes=d(),g.insert=p().bind(null,"head"),g.domAPI=i(),g.insertStyleElement=u(),n()(v.A,g);let x=v.A&&v.A.locals?v.A.locals:void 0;e.d(r,{},{default:x})},21(o){var r=[];function e(o){for(var e=-1,t=0;t<r.length;t++)if(r[t].identifier===o){e=t;break}return e}function t(o,t){for(var n={},a=[],i=0;i<o.length;i++){var s=o[i],p=t.base?s[0]+t.base:s[0],l=n[p]||0,d="".concat(p," ").concat(l);n[p]=l+1;var c=e(d),u={css:s[1],media:s[2],sourceMap:s[3],supports:s[4],layer:s[5]};if(-1!==c)r[c].references++,r[c].updater(u);else{var k=function(o,r){var e=r.domAPI(r);return e.update(o),function(r){r?(r.css!==o.css||r.media!==o.media||r.sourceMap!==o.sourceMap||r.supports!==o.supports||r.layer!==o.layer)&&e.update(o=r):e.remove()}}(u,t);t.byIndex=i,r.splice(i,0,{identifier:d,updater:k,references:1})}a.push(d)}return a}o.exports=function(o,n){var a=t(o=o||[],n=n||{});return function(o){o=o||[];for(var i=0;i<a.length;i++){var s=e(a[i]);r[s].references--}for(var p=t(o,n),l=0;l<a.length;l++){var d=e(a[l]);0===r[d].references&&(r[d].updater(),r.splice(d,1))}a=p}}},23(o){var r={};o.exports=function(o,e){var t=function(o){if(void 0===r[o]){var e=document.querySelector(o);if(window.HTMLIFrameElement&&e instanceof window.HTMLIFrameElement)try{e=e.contentDocument.head}catch(o){e=null}r[o]=e}return r[o]}(o);if(!t)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");t.appendChild(e)}},25(o){o.exports=function(o){var r=document.createElement("style");return o.setAttributes(r,o.attributes),o.insert(r,o.options),r}},24(o,r,e){o.exports=function(o){var r=e.nc;r&&o.setAttribute("nonce",r)}},22(o){o.exports=function(o){if("u"<typeof document)return{update:function(){},remove:function(){}};var r=o.insertStyleElement(o);return{update:function(e){var t,n,a;t="",e.supports&&(t+="@supports (".concat(e.supports,") {")),e.media&&(t+="@media ".concat(e.media," {")),(n=void 0!==e.layer)&&(t+="@layer".concat(e.layer.length>0?" ".concat(e.layer):""," {")),t+=e.css,n&&(t+="}"),e.media&&(t+="}"),e.supports&&(t+="}"),(a=e.sourceMap)&&"u">typeof btoa&&(t+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(a))))," */")),o.styleTagTransform(t,r,o.options)},remove:function(){var o;null===(o=r).parentNode||o.parentNode.removeChild(o)}}}},26(o){o.exports=function(o,r){if(r.styleSheet)r.styleSheet.cssText=o;else{for(;r.firstChild;)r.removeChild(r.firstChild);r.appendChild(document.createTextNode(o))}}}}]);
+`,""]),r.d(e,{},{A:i})},30(o){o.exports=function(o){var e=[];return e.toString=function(){return this.map(function(e){var r="",t=void 0!==e[5];return e[4]&&(r+="@supports (".concat(e[4],") {")),e[2]&&(r+="@media ".concat(e[2]," {")),t&&(r+="@layer".concat(e[5].length>0?" ".concat(e[5]):""," {")),r+=o(e),t&&(r+="}"),e[2]&&(r+="}"),e[4]&&(r+="}"),r}).join("")},e.i=function(o,r,t,n,a){"string"==typeof o&&(o=[[null,o,void 0]]);var i={};if(t)for(var s=0;s<this.length;s++){var p=this[s][0];null!=p&&(i[p]=!0)}for(var l=0;l<o.length;l++){var d=[].concat(o[l]);t&&i[d[0]]||(void 0!==a&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=a),r&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=r),n&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=n):d[4]="".concat(n)),e.push(d))}},e}},29(o){o.exports=function(o){return o[1]}},21(o,e,r){r.r(e);var t=r(22),n=r.n(t),a=r(23),i=r.n(a),s=r(24),p=r.n(s),l=r(25),d=r.n(l),c=r(26),u=r.n(c),k=r(27),f=r.n(k),v=r(28),g={};g.styleTagTransform=f(),g.setAttributes=d(),g.insert=p().bind(null,"head"),g.domAPI=i(),g.insertStyleElement=u(),n()(v.A,g);let x=v.A&&v.A.locals?v.A.locals:void 0;r.d(e,{},{default:x})},22(o){var e=[];function r(o){for(var r=-1,t=0;t<e.length;t++)if(e[t].identifier===o){r=t;break}return r}function t(o,t){for(var n={},a=[],i=0;i<o.length;i++){var s=o[i],p=t.base?s[0]+t.base:s[0],l=n[p]||0,d="".concat(p," ").concat(l);n[p]=l+1;var c=r(d),u={css:s[1],media:s[2],sourceMap:s[3],supports:s[4],layer:s[5]};if(-1!==c)e[c].references++,e[c].updater(u);else{var k=function(o,e){var r=e.domAPI(e);return r.update(o),function(e){e?(e.css!==o.css||e.media!==o.media||e.sourceMap!==o.sourceMap||e.supports!==o.supports||e.layer!==o.layer)&&r.update(o=e):r.remove()}}(u,t);t.byIndex=i,e.splice(i,0,{identifier:d,updater:k,references:1})}a.push(d)}return a}o.exports=function(o,n){var a=t(o=o||[],n=n||{});return function(o){o=o||[];for(var i=0;i<a.length;i++){var s=r(a[i]);e[s].references--}for(var p=t(o,n),l=0;l<a.length;l++){var d=r(a[l]);0===e[d].references&&(e[d].updater(),e.splice(d,1))}a=p}}},24(o){var e={};o.exports=function(o,r){var t=function(o){if(void 0===e[o]){var r=document.querySelector(o);if(window.HTMLIFrameElement&&r instanceof window.HTMLIFrameElement)try{r=r.contentDocument.head}catch(o){r=null}e[o]=r}return e[o]}(o);if(!t)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");t.appendChild(r)}},26(o){o.exports=function(o){var e=document.createElement("style");return o.setAttributes(e,o.attributes),o.insert(e,o.options),e}},25(o,e,r){o.exports=function(o){var e=r.nc;e&&o.setAttribute("nonce",e)}},23(o){o.exports=function(o){if("u"<typeof document)return{update:function(){},remove:function(){}};var e=o.insertStyleElement(o);return{update:function(r){var t,n,a;t="",r.supports&&(t+="@supports (".concat(r.supports,") {")),r.media&&(t+="@media ".concat(r.media," {")),(n=void 0!==r.layer)&&(t+="@layer".concat(r.layer.length>0?" ".concat(r.layer):""," {")),t+=r.css,n&&(t+="}"),r.media&&(t+="}"),r.supports&&(t+="}"),(a=r.sourceMap)&&"u">typeof btoa&&(t+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(a))))," */")),o.styleTagTransform(t,e,o.options)},remove:function(){var o;null===(o=e).parentNode||o.parentNode.removeChild(o)}}}},27(o){o.exports=function(o,e){if(e.styleSheet)e.styleSheet.cssText=o;else{for(;e.firstChild;)e.removeChild(e.firstChild);e.appendChild(document.createTextNode(o))}}}}]);

@@ -1,6 +1,8 @@
-import { Dialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
+import { Dialog, showDialog } from '@jupyterlab/apputils';
+import * as React from 'react';
 
 import { messageOf } from '../text';
+import { Words } from './words';
 
 interface Confirmation {
   title: string;
@@ -23,5 +25,14 @@ export async function confirm({ title, body, verb, checkbox }: Confirmation): Pr
 
 /** For a promise's `catch`. */
 export function report(title: string): (error: unknown) => void {
-  return error => void showErrorMessage(title, messageOf(error));
+  return error =>
+    void showDialog({
+      title,
+      body: (
+        <div className="sk-Lines">
+          <Words text={messageOf(error)} />
+        </div>
+      ),
+      buttons: [Dialog.okButton({ label: 'Close' })],
+    });
 }
