@@ -1,5 +1,6 @@
 """`serve STATE RUNTIME`, with the listening socket as stdin; or `sweep STATE RUNTIME`."""
 
+import gc
 import os
 import sys
 
@@ -9,6 +10,7 @@ def main() -> None:
     if command == "serve" and os.fork():
         os._exit(0)
 
+    gc.disable()  # imports leave next to no garbage, and looking for it is a sixth of their time
     import asyncio
     import logging
     from pathlib import Path
@@ -18,13 +20,19 @@ def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     places = Places(Path(state), Path(runtime))
     if command == "serve":
+        from .bundle import build_aside
+
+        built = build_aside()
         from .daemon import serve
 
-        asyncio.run(serve(places))
+        work = serve(places, built())
     else:
         from .sweep import sweep
 
-        asyncio.run(sweep(places))
+        work = sweep(places)
+    gc.freeze()
+    gc.enable()
+    asyncio.run(work)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,10 @@ import importlib.util
 import io
 import json
 import marshal
+import os
+import signal
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 from ..api.grammar import grammar
@@ -61,6 +64,28 @@ def build() -> bytes:
             bundle.writestr(name + "c", unchecked_header + marshal.dumps(code))
     data = archive.getvalue()
     return len(data).to_bytes(4, "big") + data
+
+
+def build_aside() -> Callable[[], bytes]:
+    """In a forked process, so that another core does it while this one imports. Call it before there are threads."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if its starter ignored that, there would be no status to wait for
+    ours, theirs = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.close(ours)
+            with open(theirs, "wb") as pipe:
+                pipe.write(build())
+            os._exit(0)
+        finally:
+            os._exit(1)
+    os.close(theirs)
+
+    def result() -> bytes:
+        with open(ours, "rb") as pipe:
+            data = pipe.read()
+        return build() if os.waitpid(pid, 0)[1] else data
+
+    return result
 
 
 def _cloudpickle() -> dict[Path, Path]:

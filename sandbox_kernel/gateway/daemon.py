@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..api.places import Places, try_lock
+from ..egress.authority import Authority
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..wire.aio import SocketDuplex
@@ -21,7 +22,7 @@ from .sweep import sweep_sandboxes, sweep_sockets
 from .tasks import Tasks
 
 
-async def serve(places: Places) -> None:
+async def serve(places: Places, agent: bytes) -> None:
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     path = Path(listener.getsockname())
@@ -32,12 +33,13 @@ async def serve(places: Places) -> None:
         folder.mkdir(0o700)
         try_lock(os.open(folder, os.O_RDONLY))
     janitor = _start_janitor(places)
-    gateway = Gateway(identity, places, folder, Store(places), serve_connection)
+    gateway = Gateway(identity, places, folder, Store(places), serve_connection, agent)
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, gateway.stopping.set)
     await sweep_sockets(places)
     tasks = Tasks()
+    tasks.spawn(asyncio.to_thread(Authority))  # for its imports, while the first plan waits for its interpreter
     gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store))
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

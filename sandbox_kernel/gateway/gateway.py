@@ -21,7 +21,7 @@ from ..policy.access import Principal, Role
 from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
-from . import bundle, planning
+from . import planning
 from .family import Child, Families, Seat
 from .insight import Insight
 from .links import Links
@@ -43,7 +43,9 @@ def new_id() -> str:
 
 
 class Gateway:
-    def __init__(self, id: str, places: Places, folder: Path, store: Store, serve: ServeConnection) -> None:
+    def __init__(
+        self, id: str, places: Places, folder: Path, store: Store, serve: ServeConnection, agent: bytes
+    ) -> None:
         self.id = id
         self.places = places
         self.store = store
@@ -62,7 +64,7 @@ class Gateway:
         self._folder = folder
         self._serve = serve
         self.insight = Insight(places, self.depot)
-        self._services = Services(self._serve_guest, bundle.build(), self.net_log, self.insight)
+        self._services = Services(self._serve_guest, agent, self.net_log, self.insight)
         self.tasks = Tasks()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
