@@ -1,7 +1,7 @@
 """MIME bundles: one output in several forms, of which the frontend picks the richest."""
 
 import base64
-import re
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +15,8 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 _RASTER = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
 _AS_HTML = ("text/html", "text/markdown", "image/svg+xml", "application/javascript", "text/javascript")
-_BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]*")
+_BASE64 = f"{string.ascii_letters}{string.digits}+/=\r\n".encode()
+_PIECE = 64 * 1024
 _OPTIONS = {"width": int | float, "height": int | float, "unconfined": bool, "expanded": bool}
 
 IsWidget = Callable[[object], bool]
@@ -30,7 +31,7 @@ def filter_output(content: dict[str, Any], context: Context, is_widget: IsWidget
         safe["text/plain"] = texts["text/plain"]
     if "text/latex" in texts:
         safe["text/latex"] = tex.defuse(texts["text/latex"])
-    safe |= {kind: texts[kind] for kind in _RASTER if kind in texts and _BASE64.fullmatch(texts[kind])}
+    safe |= {kind: texts[kind] for kind in _RASTER if kind in texts and _is_base64(texts[kind])}
     if "application/json" in data:
         safe["application/json"] = data["application/json"]
     view = as_dict(data.get(WIDGET))
@@ -61,7 +62,14 @@ def as_text(value: object) -> str | None:
     """Text may come as a list of lines."""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         value = "".join(value)
-    return value.encode(errors="replace").decode() if isinstance(value, str) else None
+    if not isinstance(value, str):
+        return None
+    return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def _is_base64(text: str) -> bool:
+    """In pieces, which stay in the processor's cache and let other threads run."""
+    return not any(text[at : at + _PIECE].encode().translate(None, _BASE64) for at in range(0, len(text), _PIECE))
 
 
 def _to_html(kind: str, text: str, context: Context) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -83,15 +84,18 @@ class Channel:
 
     async def read_exactly(self, size: int) -> bytes:
         """Raises EOFError if the channel ends first."""
-        whole = bytearray()
-        while len(whole) < size:
-            part = await self.read(size - len(whole))
+        if size <= len(self._held):
+            held, self._held = self._held[:size], self._held[size:]
+            return bytes(held)
+        whole = io.BytesIO()  # unlike a bytearray, it becomes bytes with no copy
+        while missing := size - whole.tell():
+            part = await self.read(missing)
             if not part:
                 raise EOFError
             if len(part) == size:
                 return part
-            whole += part
-        return bytes(whole)
+            whole.write(part)
+        return whole.getvalue()
 
     async def read_record(self) -> tuple[int, bytes]:
         kind, size = records.HEADER.unpack(await self.read_exactly(records.HEADER.size))

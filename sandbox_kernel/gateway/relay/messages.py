@@ -15,6 +15,7 @@ MAX_VALUES = 1_000_000
 
 DELIMITER = b"<IDS|MSG>"
 
+_PIECE = 256 * 1024
 _SESSION = uuid.uuid4().hex
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -111,13 +112,19 @@ def _encode(part: object) -> bytes:
 
 
 def _has_too_many_values(part: bytes) -> bool:
-    if len(part) < MAX_VALUES or sum(map(part.count, b",[{")) < MAX_VALUES:
+    if len(part) < MAX_VALUES or _marks(part) < MAX_VALUES:
         return False
     unescaped = part.replace(b"\\\\", b"").replace(b'\\"', b"")
     if unescaped.count(b'"') > 2 * MAX_VALUES:
         return True
     outside_strings = b"".join(unescaped.split(b'"')[::2])
-    return sum(map(outside_strings.count, b",[{")) >= MAX_VALUES
+    return _marks(outside_strings) >= MAX_VALUES
+
+
+def _marks(text: bytes) -> int:
+    """Those that can come before a value. Finding is twenty times as quick as counting, and an image has none."""
+    spans = ((mark, at, at + _PIECE) for at in range(0, len(text), _PIECE) for mark in b",[{")
+    return sum(text.count(*span) for span in spans if text.find(*span) >= 0)
 
 
 def _object(part: bytes) -> dict[str, Any]:

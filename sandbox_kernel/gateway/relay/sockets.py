@@ -23,6 +23,8 @@ _KINDS = {
 
 # As plain numbers: arithmetic on pyzmq's enums costs more than the calls that they are for.
 _EVENTS, _READABLE, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
+_WORTH_LENDING = 1 << 20
+"""ZeroMQ is given a copy of a smaller frame."""
 
 
 class Port:
@@ -45,8 +47,8 @@ class Port:
         if not self._socket.closed:
             send = zmq.backend.Socket.send
             for frame in frames[:-1]:
-                send(self._socket, frame, _MORE)
-            send(self._socket, frames[-1])
+                send(self._socket, frame, _MORE, len(frame) < _WORTH_LENDING)
+            send(self._socket, frames[-1], 0, len(frames[-1]) < _WORTH_LENDING)
             self._look()
 
     def close(self) -> None:
