@@ -14,6 +14,7 @@ from sandbox_kernel.hostfs.store import Store
 
 from . import events, kernel_guard, link_guard, panel, rest
 from .previews import carrier, frame
+from .warmer import Warmer
 
 
 class SandboxExtension(ExtensionApp):
@@ -55,12 +56,15 @@ class SandboxExtension(ExtensionApp):
         server.config.TemplateExporter.setdefault("extra_template_basedirs", [])
         setattr(server, provisioner.GUARDED, True)
         self._events = events.Forwarder(server.event_logger, self.log)
+        self._warmer = Warmer(server, self._marks, self.log)
 
     async def _start_jupyter_server_extension(self, serverapp: Any) -> None:
         self._events.start()
+        self._warmer.start()
 
     async def stop_extension(self) -> None:
         self._events.stop()
+        self._warmer.stop()
 
     def initialize_handlers(self) -> None:
         self.handlers.append(rest.rule(self._marks))

@@ -55,6 +55,8 @@ class Stats(Struct, kw_only=True):
     """Lately. 100 is one core."""
     cpus: float
     memory: int
+    spare_memory: int = 0
+    """A spare kernel's, by its own word. It counts against the limit, and is left out of `memory`."""
     memory_limit: int
     processes: int
     """Threads included."""
@@ -98,6 +100,14 @@ class Pool(Struct, kw_only=True):
     available: bool
     """Whether this version can keep sandboxes warm."""
     warm: int
+    """Boxes that are ready."""
+    kernels: int = 0
+    """Spare kernels in running sandboxes."""
+    memory: int = 0
+    """Of both."""
+    hits: int = 0
+    misses: int = 0
+    """Starts with a spare box and without, since the gateway's own."""
 
 
 class Info(Struct, kw_only=True):

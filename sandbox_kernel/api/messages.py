@@ -105,6 +105,14 @@ class Create(Request, kw_only=True):
     program: Program | None = None
 
 
+class Warm(Request, kw_only=True):
+    caller: Caller
+    profile: Text
+    program: Program | None
+    root: HostPath
+    """Where the notebooks are."""
+
+
 class Terms(Request, kw_only=True):
     """What the user gave an agent when launching it."""
 

@@ -15,6 +15,7 @@ VARIABLES = Operation(
     "variables", m.ListVariables, m.Variables, "Name the variables that a profile needs.", agent=True, faces=PRIVATE
 )
 RECONFIGURE = Operation("reconfigure", m.Reconfigure, m.Status, "Apply the settings as they now stand.", faces=PRIVATE)
+WARM = Operation("warm", m.Warm, m.Nothing, "Keep spare boxes for kernels, until the caller leaves.", faces=PRIVATE)
 RUN_KERNEL = Operation("run-kernel", m.RunKernel, m.KernelExit, "Run a kernel until it exits.", faces=PRIVATE)
 SIGNAL_KERNEL = Operation("signal-kernel", m.SignalKernel, m.Nothing, "Signal a sandbox's kernel.", faces=PRIVATE)
 STOP = Operation("stop", m.Request, m.Nothing, "End the gateway and all its sandboxes.", faces=PRIVATE)

@@ -35,6 +35,17 @@ async def connect() -> Connection:
     )
 
 
+async def connect_if_up() -> Connection | None:
+    with contextlib.suppress(GatewayLost):
+        return await greet(await asyncio.to_thread(starter.own_socket, Places.locate()))
+    return None
+
+
+def is_outdated(connection: Connection) -> bool:
+    """Blocks. Whether new work goes to another gateway, as it does after an upgrade."""
+    return connection.path != starter.own_socket(Places.locate())
+
+
 async def stop_gateways() -> int:
     """Stop every gateway of this state folder, and return how many there were."""
     stopped = 0

@@ -22,6 +22,10 @@ class Secret:
     source: str = ""
 
 
+def new_placeholder() -> str:
+    return PLACEHOLDER_PREFIX + secrets.token_hex(16)
+
+
 class Vault:
     def __init__(self) -> None:
         self.credentials: Sequence[Credential] = ()
@@ -34,10 +38,14 @@ class Vault:
     def secrets(self) -> Mapping[str, Secret]:
         return self._secrets
 
+    def reserve(self, placeholders: Mapping[str, str]) -> None:
+        """Those that a box has been given already."""
+        self._placeholders.update(placeholders)
+
     def hold(self, wanted: Mapping[str, Secret]) -> None:
         """A name keeps its placeholder, so a program that has read it gets the new value."""
         for name, secret in wanted.items():
-            self._placeholders.setdefault(name, PLACEHOLDER_PREFIX + secrets.token_hex(16))
+            self._placeholders.setdefault(name, new_placeholder())
             if (known := (secret.scope, scrub.forms(secret.value))) in self._known:
                 self._known.remove(known)
             self._known.append(known)

@@ -55,6 +55,7 @@ __all__ = [
     "Usage",
     "Volume",
     "abandonable",
+    "attaching",
     "boot",
     "capabilities",
     "discard",
@@ -125,6 +126,11 @@ async def boot(choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, by
 def may_overlay(choice: str, spec: BoxSpec, site: Site) -> bool:
     """Whether it is worth trying. If not, or if `boot` finds no engine, the files must be copied."""
     return any(engine.overlays for engine in _candidates(choice, spec, site))
+
+
+def attaching(choice: str, spec: BoxSpec, site: Site) -> str | None:
+    """The engine that `boot` would try first, if its boxes may take folders later."""
+    return next((engine.name for engine in _candidates(choice, spec, site)[:1] if engine.attaches), None)
 
 
 def _candidates(choice: str, spec: BoxSpec, site: Site) -> list[Engine]:

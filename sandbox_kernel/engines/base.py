@@ -180,6 +180,18 @@ class Box(ABC):
         """Blocks. False if this box cannot take new mounts."""
         return False
 
+    def expect_folders(self) -> bool:
+        """Blocks. Whether `attach` can work here."""
+        return False
+
+    def attach(self, layout: Sequence[Mount | Mask]) -> bool:
+        """Blocks. Add these, in order, as if the box had started with them. Once only. If False, stop the box."""
+        return False
+
+    def is_outdated(self) -> bool:
+        """Blocks. Whether its image's name has come to mean another image."""
+        return False
+
     def open_low_ports(self) -> bool:
         """Blocks. Whether the guest may now listen below port 1024, as its name server must."""
         return True
@@ -219,6 +231,8 @@ class Engine(ABC):
     """Whether it takes a named image and a runtime."""
     overlays: ClassVar[bool] = False
     """Whether it may take a mount with a `below`. Only trying shows whether the disk and the kernel do."""
+    attaches: ClassVar[bool] = False
+    """Whether a box may take its folders after it has started. `Box.expect_folders` says whether it does."""
     variables: ClassVar[tuple[str, ...]]
     """The caller's variables that say where to find this engine."""
 

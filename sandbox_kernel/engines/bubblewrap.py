@@ -21,7 +21,8 @@ from typing import Any
 from ..errors import SandboxError
 from ..wire.mux import WINDOW
 from . import cgroups, identity, linux, seccomp
-from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Progress, Site, Usage
+from .attacher import Attacher
+from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Mask, Mount, Progress, Site, Usage
 from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
 from .inside import Inside
 from .meter import Meter
@@ -39,6 +40,7 @@ _ALLOW_NAMESPACES = (
 class Bubblewrap(Engine):
     name = "bubblewrap"
     overlays = True
+    attaches = True
     variables = ("PATH",)
 
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
@@ -92,6 +94,7 @@ class _Box(Box):
         self._errors: asyncio.Task[None] | None = None
         self._watchdog: Watchdog | None = None
         self._inside: Inside | None = None
+        self._attacher: Attacher | None = None
 
     async def launch(
         self, program: str, options: frozenset[str], filters: tuple[bytes, ...], stream: socket.socket
@@ -149,6 +152,18 @@ class _Box(Box):
 
     def cover(self, covers: Sequence[Cover]) -> bool:
         return self._inside is not None and self._inside.cover(covers)
+
+    def expect_folders(self) -> bool:
+        self._attacher = Attacher(self._inside) if self._inside else None
+        return self._attacher is not None and self._attacher.is_ready()
+
+    def attach(self, layout: Sequence[Mount | Mask]) -> bool:
+        attacher, self._attacher = self._attacher, None
+        if attacher is None:
+            return False
+        with contextlib.closing(attacher):
+            self.pinned = attacher.attach(layout)
+        return self.pinned
 
     def open_low_ports(self) -> bool:
         return self._inside is not None and self._inside.open_low_ports()
@@ -218,6 +233,8 @@ class _Box(Box):
             # The group: until it has set the box up, bubblewrap's child does not die with it.
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+        if self._attacher:
+            self._attacher.close()
         self._staging.release()
         self._cgroups.remove()
 

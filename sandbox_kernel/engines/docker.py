@@ -204,6 +204,9 @@ class _Box(Box):
         inside = self._reach()
         return inside is not None and inside.cover(covers)
 
+    def is_outdated(self) -> bool:
+        return self._daemon.has_newer_image(self._name)
+
     def deleted_bytes(self, devices: Sequence[int]) -> int:
         inside = self._reach()
         return inside.deleted_bytes(devices) if inside else 0

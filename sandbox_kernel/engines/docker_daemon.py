@@ -282,6 +282,16 @@ class Daemon:
             return "", 0
         return found["Id"], found["State"]["Pid"]
 
+    def has_newer_image(self, name: str) -> bool:
+        """Than the container's, under the same name. True also if there is no telling."""
+        try:
+            with self.client() as api:
+                found = api.inspect_container(name)
+                now = api.inspect_image(found["Config"]["Image"])["Id"]
+        except (self.errors.DockerException, OSError):
+            return True
+        return bool(now.removeprefix("sha256:") != found["Image"].removeprefix("sha256:"))
+
     def stats(self, name: str) -> dict[str, Any]:
         """May take a second or two. Empty if the container has gone."""
         try:

@@ -78,8 +78,7 @@ class Staging:
                     stack.callback(os.close, source)
                 found = os.fstat(source)
                 target.mkdir() if stat.S_ISDIR(found.st_mode) else target.touch()
-                translate = mount.owned or not found.st_mode & stat.S_IROTH
-                linux.bind(source, str(target), _swap(found.st_uid, found.st_gid) if translate else None)
+                linux.bind(source, str(target), translation(mount, found))
         except (OSError, subprocess.SubprocessError) as error:
             self.release()
             raise EngineUnavailable(
@@ -87,6 +86,12 @@ class Staging:
                 "Run Jupyter as an ordinary user. Root needs CAP_SYS_ADMIN, Linux 5.15 and ext4, XFS or Btrfs.",
             ) from error
         return str(target)
+
+
+def translation(mount: Mount, source: os.stat_result) -> int | None:
+    """The user namespace to idmap it by, if it needs one."""
+    is_needed = is_real_root() and (mount.owned or not source.st_mode & stat.S_IROTH)
+    return _swap(source.st_uid, source.st_gid) if is_needed else None
 
 
 def sweep(gateway: str) -> None:

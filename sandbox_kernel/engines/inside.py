@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .base import Cover, Usage
 
-_COVER = Path(__file__).with_name("cover.py").read_text()
+_MOUNTER = Path(__file__).with_name("mounter.py").read_text()
 _LOW_PORTS = Path(__file__).with_name("low_ports.py").read_text()
 
 
@@ -45,7 +45,13 @@ class Inside:
 
     def cover(self, covers: Sequence[Cover]) -> bool:
         plan = json.dumps([(cover.target, cover.inode, cover.how) for cover in covers])
-        return self._run_helper(_COVER, "mnt", plan)
+        return self._run_helper(_MOUNTER, "mnt", "cover", plan)
+
+    def start_attaching(self, stream: int) -> subprocess.Popen[bytes] | None:
+        with contextlib.suppress(OSError), open(self._open("ns/mnt")) as namespace:
+            command, passed = _helper(_MOUNTER, namespace.fileno(), "attach"), [namespace.fileno()]
+            return subprocess.Popen(command, stdin=stream, stderr=subprocess.DEVNULL, pass_fds=passed, env={})
+        return None
 
     def open_low_ports(self) -> bool:
         return self._run_helper(_LOW_PORTS, "net")
@@ -83,7 +89,7 @@ class Inside:
     def _run_helper(self, script: str, kind: str, *arguments: str) -> bool:
         try:
             with open(self._open(f"ns/{kind}")) as namespace:
-                command = [sys.executable, "-I", "-S", "-c", script, str(namespace.fileno()), *arguments]
+                command = _helper(script, namespace.fileno(), *arguments)
                 done = subprocess.run(command, pass_fds=[namespace.fileno()], env={}, capture_output=True, timeout=10)
         except (OSError, subprocess.TimeoutExpired):
             return False
@@ -108,3 +114,7 @@ class Inside:
                 os.close(folder)
         except OSError:
             return []
+
+
+def _helper(script: str, namespace: int, *arguments: str) -> list[str]:
+    return [sys.executable, "-I", "-S", "-c", script, str(namespace), *arguments]

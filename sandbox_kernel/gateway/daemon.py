@@ -16,7 +16,8 @@ from ..egress.authority import Authority
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..wire.aio import SocketDuplex
-from .gateway import Gateway, new_id
+from .gateway import Gateway
+from .planner import new_id
 from .server import serve_connection
 from .sweep import sweep_sandboxes, sweep_sockets
 from .tasks import Tasks

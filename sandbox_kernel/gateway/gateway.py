@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
@@ -21,11 +20,11 @@ from ..policy.access import Principal, Role
 from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
-from . import planning
 from .family import Child, Families, Seat
 from .insight import Insight
 from .links import Links
-from .planner import Planner
+from .planner import Planner, folders_for, new_id
+from .pool import Maker, Pool, Room
 from .previews import Previews
 from .sandbox import Identity, Sandbox, Services
 from .state import Storage, fitness
@@ -36,10 +35,6 @@ DEFAULT_IDLE = 60.0
 MAX_GUEST_CALLS = 32
 
 ServeConnection = Callable[["Gateway", Duplex, Principal], Awaitable[None]]
-
-
-def new_id() -> str:
-    return secrets.token_hex(4)
 
 
 class Gateway:
@@ -64,7 +59,9 @@ class Gateway:
         self._folder = folder
         self._serve = serve
         self.insight = Insight(places, self.depot)
-        self._services = Services(self._serve_guest, agent, self.net_log, self.insight)
+        room = Room()
+        self.pool = Pool(Maker(id, places, folder, store, self.depot, agent), room)
+        self._services = Services(self._serve_guest, agent, self.net_log, self.insight, room)
         self.tasks = Tasks()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
@@ -103,21 +100,21 @@ class Gateway:
         """Returns with its box running. `prepare` comes before that. An error or a cancellation leaves nothing."""
         if self.stopping.is_set():
             raise SandboxError("gateway_lost", "The sandbox gateway is stopping.", "Try again.")
-        id = new_id()
+        is_plain = not (prepare or seat)
+        spare = self.pool.claim(request) if is_plain else None
+        id = spare.id if spare else new_id()
         name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
         name, agent = (seat.name, seat.parent.identity.agent) if seat else (name, by.agent)
         identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, agent)
-        own_workspace = self.places.state / "workspaces" / (f"{name}@{by.agent}" if by.agent else name)
-        top = own_folder(self.places, id)
-        scratch = top / "workspace"
-        if not request.name:  # nobody could ask for it again
-            own_workspace = scratch / "own"
-        folders = planning.Folders(self.places, scratch, self._folder / id, own_workspace)
+        kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)
+        folders = folders_for(self.places, self._folder, id, kept_as)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
-        storage = Storage(self.depot, top, (by.owner, id, name), agent)
+        storage = Storage(self.depot, own_folder(self.places, id), (by.owner, id, name), agent)
         kind = Child if seat else Sandbox
         sandbox = kind(identity, folders.runtime, request.caller, planner, storage, self._services)
         sandbox.network.after_change = self._after_change
+        if spare:
+            sandbox.inherit(spare)
         if seat and isinstance(sandbox, Child):
             self.families.settle(sandbox, seat)
         self._abandoned = False
@@ -138,7 +135,10 @@ class Gateway:
         self._idle = plan.settings.idle or DEFAULT_IDLE
         for notice in plan.notices:
             sandbox.relay.notify(notice)
-        sandbox.record("created", by=by.label, profile=request.profile)
+        is_warm = spare is not None and link is spare.started.link
+        if is_plain:
+            self.pool.note(request, is_warm, bool(plan.settings.pool))
+        sandbox.record("created", by=by.label, profile=request.profile, warm=is_warm)
         return sandbox
 
     def expire(self, sandbox: Sandbox, seconds: float) -> None:
@@ -162,7 +162,9 @@ class Gateway:
         await asyncio.gather(*map(self.destroy, self.families.children(parent)), return_exceptions=True)
 
     async def destroy_all(self) -> None:
-        await asyncio.gather(*map(self.destroy, list(self.sandboxes.values())), return_exceptions=True)
+        await asyncio.gather(
+            self.pool.close(), *map(self.destroy, list(self.sandboxes.values())), return_exceptions=True
+        )
 
     def _after_change(self) -> int:
         for child in self.families.outgrown():
@@ -185,7 +187,7 @@ class Gateway:
                     f"Pick another name, or run `jupyter sandbox destroy {identity.name}`.",
                 )
         self.sandboxes[identity.id] = sandbox
-        sandbox.folder.mkdir()
+        sandbox.folder.mkdir(exist_ok=True)
 
     def _removal(self, sandbox: Sandbox) -> asyncio.Task[None]:
         id = sandbox.identity.id

@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import msgspec
 
@@ -18,6 +19,8 @@ from ..wire.mux import Mux, ProtocolError
 from .tasks import Interrupted, Tasks, unless
 
 Accept = Callable[[Channel, str], Awaitable[None]]
+Spareness = Literal["alone", "beside"] | None
+"""For a kernel that is not yet wanted: whether its box is a spare too, or has a sandbox's code in it already."""
 
 _MAX_UNREAD = 64 << 20
 _LINGER = 5
@@ -53,6 +56,7 @@ class Command:
     says_started: bool = False
     preferred: Sequence[Sequence[str]] = ()
     """The first of these that can be started takes the place of `argv`."""
+    spare: Spareness = None
 
     def of(self, argv: Sequence[str]) -> "Command":
         """Another, in the same surroundings."""

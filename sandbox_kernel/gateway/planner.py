@@ -2,17 +2,32 @@
 
 import asyncio
 import functools
+import secrets
+from pathlib import Path
 from typing import TextIO
 
 import msgspec
 
 from ..api.messages import Caller, Create
+from ..api.places import Places
 from ..engines import to_completion
 from ..hostfs import reviews
 from ..hostfs.marks import Marks
 from ..hostfs.store import Store
 from . import planning
 from .state import Layer, Storage
+from .sweep import own_folder
+
+
+def new_id() -> str:
+    return secrets.token_hex(4)
+
+
+def folders_for(places: Places, gateway: Path, id: str, kept_as: str | None) -> planning.Folders:
+    """Its own workspace is kept only under a name, since nobody could ask for it again without one."""
+    scratch = own_folder(places, id) / "workspace"
+    own_workspace = places.state / "workspaces" / kept_as if kept_as else scratch / "own"
+    return planning.Folders(places, scratch, gateway / id, own_workspace)
 
 
 class Planner:

@@ -18,7 +18,7 @@ from ..hostfs.snapshots.depot import in_words
 from ..hostfs.snapshots.workspace import restore
 from ..hostfs.transaction import Transaction
 from .planning import Plan
-from .running.notebook import WIPED, Launch
+from .running.launch import WIPED, Launch
 from .sandbox import Sandbox
 from .starting import Started
 from .state import Layer, fitness, saving
@@ -198,10 +198,9 @@ class _Replacement:
         if not ((notebook := self.sandbox.notebook) and notebook.is_alive):
             return None
         launch = undo.enter_context(contextlib.closing(Launch(started.link, plan)))
-        launch.kernel.on_message, launch.kernel.on_notice = _ignore, lambda text: None
         try:
             env = layer.resume(self.sandbox.relay.last_number) if plan.kernel.is_ipython else {}
-            await launch.start(notebook.request, env)
+            await launch.start(notebook.request.arguments, notebook.request.session_name, env)
         except SandboxError as error:
             hint = "Its variables may be the cause: a restore takes `--no-variables`. " * self.change.variables
             raise SandboxError(error.reason, error.message, f"{hint}The sandbox stays as it was.") from None
@@ -225,7 +224,3 @@ class _Replacement:
             await asyncio.shield(working)
         finally:
             await asyncio.wait([working])
-
-
-async def _ignore(*_: object) -> None:
-    pass

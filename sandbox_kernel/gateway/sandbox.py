@@ -29,6 +29,7 @@ from .network import Network
 from .patrol import Patrol
 from .planner import Planner
 from .planning import Plan
+from .pool import Room, Spare, Standby
 from .relay import CellSummary, Relay
 from .running import Interpreters, Notebook, Runs
 from .starting import Start, Started
@@ -61,6 +62,7 @@ class Services:
     agent: bytes
     net_log: NetLog
     insight: Insight
+    room: Room
 
 
 class Sandbox:
@@ -83,7 +85,9 @@ class Sandbox:
         self.exposures = Exposures(identity.name, self.network.inlet, self.touch)
         self.reading = asyncio.Lock()
         """Long reads go one at a time, or a guest's would take all the gateway's threads."""
-        self.runs, self.interpreters = Runs(), Interpreters(lambda: self.layer.resume(0))
+        self.standby = Standby(self, services.room)
+        self._spare: Spare | None = None
+        self.runs, self.interpreters = Runs(), Interpreters(lambda: self.layer.resume(0), self.standby.take)
         self.notebook: Notebook | None = None
         self.storage, self.checkpoints = storage, Checkpoints(self)
         self.saving = asyncio.Lock()
@@ -130,11 +134,18 @@ class Sandbox:
         agents = frozenset({*self.shared_with, *filter(None, [self.identity.agent])})
         return Target(self.identity.owner, self.identity.id, agents)
 
+    def inherit(self, spare: Spare) -> None:
+        """Its first box, if that turns out to fit the plan."""
+        self._spare, self.network.gate.authority = spare, spare.authority
+        self.network.gate.vault.reserve(spare.placeholders)
+
     def touch(self) -> None:
         self.last_used = time.time()
 
     def record(self, kind: str, **details: object) -> None:
         self.services.insight.record(self, kind, details)
+        if kind in ("executed", "command-run", "packages-installed", "restored", "reset"):
+            self.standby.review_soon()
 
     async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
         """The running box, started if need be. With `caller`, the settings are read again first."""
@@ -159,6 +170,9 @@ class Sandbox:
         await self.exposures.end()
         is_expired = self.expires is not None and self.expires < time.time() + 0.05
         async with self.changing:
+            self.standby.drop()
+            if self._spare:
+                await self._spare.stop()
             if self.link:
                 await self.patrol.measure_disk(0.05)
                 await self._stop_box(self.link, self.plan)
@@ -222,17 +236,24 @@ class Sandbox:
                 if self.link:
                     await self._stop_box(self.link, None if earlier and earlier.box == plan.box else earlier)
                 await self.services.insight.admit(self, plan)
-                self.link = await self._boot(plan, progress)
+                spare, self._spare = self._spare, None
+                self.link = await self._boot(plan, progress, spare)
                 self.services.insight.watch(self, self.link)
-                await self.network.attach(self.link)
+                spare = spare if spare and spare.started.link is self.link else None
+                if spare and spare.kernel:
+                    self.standby.keep(spare.kernel)
+                await self.network.attach(self.link, spare.delivery if spare else None)
                 if earlier and earlier.volumes:
                     await engines.to_completion(self.storage.detach_others, plan.volumes)
             else:
                 await self.network.deliver()
             return self.link, plan
 
-    async def _boot(self, plan: Plan, progress: Progress) -> Link:
-        started = await self.start_box(plan, self.layer, progress, lambda: self.patrol.include(plan))
+    async def _boot(self, plan: Plan, progress: Progress, spare: Spare | None = None) -> Link:
+        on_ready = functools.partial(self.patrol.include, plan)
+        accept = functools.partial(self.services.serve_guest, self)
+        started = await spare.serve(plan, accept, on_ready) if spare else None
+        started = started or await self.start_box(plan, self.layer, progress, on_ready)
         try:
             await self.twoway.attach(started.link, plan, progress)
         except BaseException:

@@ -34,6 +34,10 @@ class Tasks:
         if others:
             await asyncio.wait(others)
 
+    async def finish(self) -> None:
+        if self._running:
+            await asyncio.wait(self._running)
+
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):

@@ -29,6 +29,7 @@ class Agent:
         self._stream = stream
         self._processes = Processes()
         self._image_env: dict[str, str] = {}
+        self._site_folders: list[str] = []
         self._names: Names | None = None
 
     def serve(self) -> None:
@@ -41,6 +42,7 @@ class Agent:
     def _handle(self, channel: Channel, service: str) -> None:
         services = {
             "bind": self._bind,
+            "settle": _settle,
             "build": self._build,
             "run": self._run,
             "signal": self._signal,
@@ -71,12 +73,13 @@ class Agent:
         if request["process_limit"]:
             with contextlib.suppress(ValueError):  # the limit in force is lower already
                 resource.setrlimit(resource.RLIMIT_NPROC, (request["process_limit"],) * 2)
-        with contextlib.suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_FSIZE, (request["file_size_limit"],) * 2)
+        size = request["file_size_limit"]
+        with contextlib.suppress(ValueError):  # a hard limit could not be raised by `settle`
+            most = resource.getrlimit(resource.RLIMIT_FSIZE)[1] if request.get("is_spare") else size
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, most))
         os.makedirs(request["home"], exist_ok=True)
-        for relative, target in request["home_links"].items():
-            layer.link_in_home(request["home"], relative, target)
-        layer.prepare(request["environment"], request["site_folders"])
+        _link_in_home(request)
+        self._site_folders = layer.prepare(request["environment"], request["site_folders"])
         for folder, scripts in request["scripts"].items():
             layer.redirect_scripts(folder, scripts, request["environment"])
         self._listen(socket.AF_UNIX, records.API_SOCKET, "api")
@@ -100,6 +103,13 @@ class Agent:
         env = {**self._image_env, **request["env"]}
         env["PATH"] = ":".join(filter(None, (*request["path"], self._image_env.get("PATH"))))
         env["PATH"] = request["env"].get("PATH", env["PATH"])
+        if request["spare"]:
+            from .spare_checks import obstacle, writable_imports
+
+            if why := obstacle(env) or (request["spare"] == "alone" and writable_imports(env, self._site_folders)):
+                raise RuntimeError(why)
+            request["cwd"] = records.WAITING_FOLDER
+            os.makedirs(records.WAITING_FOLDER, exist_ok=True)
         self._processes.run(channel, request, env)
 
     def _signal(self, channel: Channel, request: dict[str, Any]) -> None:
@@ -138,6 +148,22 @@ class Agent:
                 del connection
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(0.05)
+
+
+def _settle(channel: Channel, request: dict[str, Any]) -> None:
+    """The rest of `bind`, for a box that was a spare."""
+    size, most = request["file_size_limit"], resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+    size = size if most == resource.RLIM_INFINITY else min(size, most)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(ProcessLookupError):
+            resource.prlimit(int(pid), resource.RLIMIT_FSIZE, (size, size))
+    _link_in_home(request)
+    channel.write(records.json_record({}))
+
+
+def _link_in_home(request: dict[str, Any]) -> None:
+    for relative, target in request["home_links"].items():
+        layer.link_in_home(request["home"], relative, target)
 
 
 def _write(channel: Channel, request: dict[str, Any]) -> None:

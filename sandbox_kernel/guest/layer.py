@@ -18,8 +18,8 @@ _HOLD = (
 )
 
 
-def prepare(folder: str, site_folders: list[str] | None) -> None:
-    """Make the environment, or bring it up to date. Without `site_folders`, the running Python's are used."""
+def prepare(folder: str, site_folders: list[str] | None) -> list[str]:
+    """Make the environment, or bring it up to date. Returns `site_folders`, or else the running Python's."""
     major, minor, micro = sys.version_info[:3]
     abi = "t" if "t" in sys.abiflags else ""
     packages = f"{folder}/lib/python{major}.{minor}{abi}/site-packages"
@@ -44,6 +44,7 @@ def prepare(folder: str, site_folders: list[str] | None) -> None:
     # sorts last, so that editable installs made in the sandbox come before the image's packages.
     lines = [f"import site; site.addsitedir({path!a})\n" for path in (from_conda, *site_folders)]
     _write(f"{packages}/~sandbox.pth", "".join(lines) + f"{records.BUNDLE}\n{_HOLD}\n")
+    return site_folders
 
 
 def redirect_scripts(folder: str, scripts: list[str], environment: str) -> None:

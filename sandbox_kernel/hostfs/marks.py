@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from ..policy.folders import within
 from .store import Store
 
 Inode = tuple[int, int]
@@ -78,6 +79,14 @@ class Marks:
                 if visits := self.visits(folder, inode_of(os.stat(folder))):
                     found[folder] = visits
         return found
+
+    def latest_within(self, top: str) -> str | None:
+        """Of the folders that a guest was given lately."""
+        rows = self._store.query("SELECT path FROM visits ORDER BY rowid DESC LIMIT 100")
+        folders = (os.fsdecode(path) for (path,) in rows)
+        return next(
+            (folder for folder in folders if within(folder, os.path.realpath(top)) and os.path.isdir(folder)), None
+        )
 
     def folder_holding(self, path: str) -> str | None:
         """The outermost folder above `path` that a guest could ever write."""

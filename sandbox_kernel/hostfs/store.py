@@ -39,10 +39,14 @@ class Store(Database):
         self._site = f"{socket.gethostname()}:{places.runtime}"
 
     def add_sandbox(self, id: str, name: str, owner: str, gateway: str) -> bool:
-        """False if the name is taken."""
+        """False if the name is taken. The row of a spare box with that id becomes the sandbox's."""
         row = id, name, owner, gateway, self._site, time.time()
         with self.changing() as database:
-            return database.execute("INSERT OR IGNORE INTO sandboxes VALUES (?,?,?,?,?,?)", row).rowcount == 1
+            claim = "UPDATE OR IGNORE sandboxes SET name = ?, owner = ?, created = ? WHERE id = ? AND gateway = ?"
+            return bool(
+                database.execute(claim, (name, owner, row[-1], id, gateway)).rowcount
+                or database.execute("INSERT OR IGNORE INTO sandboxes VALUES (?,?,?,?,?,?)", row).rowcount
+            )
 
     def remove_sandbox(self, id: str) -> None:
         """Call it once the guest has gone, since it ends that guest's visits."""

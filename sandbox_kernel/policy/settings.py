@@ -57,6 +57,7 @@ _PROFILE: Readers = {
     **_LIMITS,
     "env": values.environment,
     "pass_env": values.many(values.passable_variable),
+    "preload": values.many(values.module),
     "start_timeout": parse_duration,
     "spawn": read_spawn,
 }
@@ -68,7 +69,7 @@ _SECTIONS: Mapping[str, Readers] = {
         "proxy_from_env": lambda value: values.variable(values.text(value)),
         "no_proxy": values.rules,
     },
-    "gateway": {"idle": parse_duration},
+    "gateway": {"idle": parse_duration, "pool": values.count(0, 100), "spares": values.count(0, 1000)},
     "previews": previews.READERS,
     "quota": quotas.READERS,
     "ceiling": {
@@ -111,6 +112,7 @@ class Profile:
     disk: int | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     pass_env: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
     start_timeout: float = 120.0
     spawn: SpawnPolicy | None = None
 
@@ -140,6 +142,8 @@ class Settings:
     no_proxy: Entries = ()
     longest_lifetime: float = 24 * 3600
     most_sandboxes: int | None = None
+    pool: int = 1
+    most_spares: int = 8
     quota: tuple[quotas.Quota, ...] = ()
     """Those of every file."""
     regions: Mapping[str, Region] = field(default_factory=dict)
@@ -208,6 +212,8 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         routes={source: target for routes in every("network", "routes") for source, target in routes.items()},
         ca_file=(every("network", "ca_file") or [None])[-1],
         idle=(every("gateway", "idle") or [None])[-1],
+        pool=(every("gateway", "pool") or [Settings.pool])[-1],
+        most_spares=(every("gateway", "spares") or [Settings.most_spares])[-1],
         limit_ceilings={key: min(found) for key in _LIMITS if (found := every("ceiling", key))},
         net_ceilings=tuple(every("ceiling", "allow_net")),
         require_enforced=frozenset().union(*every("ceiling", "require_enforced")),

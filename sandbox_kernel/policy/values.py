@@ -119,6 +119,12 @@ def relative_path(written: str) -> str:
     return path
 
 
+def module(written: str) -> str:
+    if not all(part.isidentifier() for part in written.split(".")):
+        raise ValueError(f"{quoted(written)} is not a name that Python imports, such as sklearn or matplotlib.pyplot")
+    return written
+
+
 def variable(key: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
         raise ValueError(f"{quoted(key)} is not the name of a variable")

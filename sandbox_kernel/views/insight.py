@@ -19,6 +19,7 @@ def stats(found: dict[str, Any]) -> Table:
         [
             row("cpu", f"{found['cpu_percent']:g}% now, {_span(found['cpu_seconds'])} in all", f"{found['cpus']:.0%}"),
             row("memory", format_size(found["memory"]), format_size(found["memory_limit"])),
+            *([row("spare kernel", format_size(found["spare_memory"]), "")] if found["spare_memory"] else []),
             row("processes", found["processes"], found["process_limit"]),
             row("disk", format_size(found["disk"]), format_size(found["disk_limit"])),
             row("egress", f"{traffic}, {found['connections']} open", ""),
@@ -45,7 +46,8 @@ def info(found: dict[str, Any]) -> Table:
             ("disk", format_size(int(limits["disk"])) if limits["disk"] else "half of what is free"),
             ("lifetime", f"up to {_span(limits['lifetime'])}"),
             ("sandboxes", f"up to {limits['sandboxes']:g}"),
-            ("pool", f"{pool['warm']} warm" if pool["available"] else "none: every sandbox starts cold"),
+            ("pool", f"{pool['warm']} warm, {pool['kernels']} spare kernels, {format_size(pool['memory'])}"),
+            ("starts", f"{pool['hits']} warm, {pool['misses']} cold"),
         ],
     )
 

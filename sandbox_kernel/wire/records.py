@@ -2,6 +2,7 @@
 
 Opened by the gateway, each beginning with a JSON record that holds the request:
   bind     prepare the box; answered by one JSON record
+  settle   finish that, for a box that was started as a spare; answered by one JSON record
   build    instead, prepare a builder box; answered by one JSON record
   run      run a process; STDIN records in, and STDOUT, STDERR and a last JSON record out.
            Closing the channel before that last record kills the process's group.
@@ -10,6 +11,8 @@ Opened by the gateway, each beginning with a JSON record that holds the request:
   files    list, read and change files, as `guest/files.py` describes
   listen   start the name server and the tunnels on the box's loopback; answered by one JSON record
   count    say how often the limits have acted; answered by one JSON record
+  ports    list what listens on the box's loopback; answered by one JSON record
+  kernel-ready   note a kernel's own sockets, which `ports` leaves out; answered by one JSON record
   twoway   list, send and change the files of a workspace that is not mounted; see guest/twoway.py
   connect  join a socket inside the box; answered by one JSON record, and raw bytes from then on
 
@@ -39,6 +42,8 @@ API_SOCKET = RUN_FOLDER + "/api"
 CA_BUNDLE = RUN_FOLDER + "/ca.pem"
 VARIABLES = RUN_FOLDER + "/variables.json"
 """Those that can change while a kernel runs: secrets' placeholders, and package managers' settings."""
+WAITING_FOLDER = RUN_FOLDER + "/waiting"
+"""A spare kernel's working directory. It stays empty."""
 DRAFT_PREFIX = ".sandbox-"
 """With 12 hex digits after it, the name of a file that is still being written."""
 NAME_SERVER = "127.0.0.53"

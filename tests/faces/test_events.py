@@ -181,7 +181,7 @@ def test_info_holds_nothing_private_and_starts_no_box(world):
     assert (found["version"], found["regions"]) == (sandbox_kernel.__version__, ["lab"])
     assert {engine["name"]: engine["found"] for engine in found["engines"]} == {"bubblewrap": True, "docker": False}
     assert (found["limits"]["memory"], found["limits"]["cpus"]) == (1 << 30, 1)
-    assert found["pool"] == {"available": False, "warm": 0}
+    assert found["pool"] == {"available": True, "warm": 0, "kernels": 0, "memory": 0, "hits": 0, "misses": 0}
     assert "/" not in json.dumps(found)
     assert (world.leftovers(), Sandbox.usage().sandboxes) == ([], [])
 

@@ -22,7 +22,8 @@ _KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "PIP_CERT", "SSL_CERT_FILE", "PIP_IN
 class World:
     """While it is entered, this process's environment is that user's."""
 
-    def __init__(self, daemon=None, **profile) -> None:
+    def __init__(self, daemon=None, pool=0, **profile) -> None:
+        """Spares are off unless asked for: they would double the starts, and count as leftovers."""
         self.root = Path(tempfile.mkdtemp(prefix="w-")).resolve()
         self.home = self.root / "home"
         self.workspace = self.home / "project"
@@ -34,6 +35,8 @@ class World:
         for folder in (self.workspace, self.settings.parent):
             folder.mkdir(parents=True)
         self.configure()
+        (self.root / "etc").mkdir()
+        self.set_pool(f"pool = {pool}")
 
     @property
     def env(self):
@@ -46,6 +49,7 @@ class World:
         os.environ.update(
             HOME=str(self.home),
             PATH=f"{Path(sys.executable).parent}:{before['PATH']}",
+            JUPYTER_CONFIG_PATH=str(self.root / "etc"),
             JUPYTER_SANDBOX_RUNTIME_DIR=str(self.root),
             # Always set, so that no test can find a daemon that belongs to the machine.
             DOCKER_HOST=self.daemon.url if self.daemon else f"unix://{self.root}/no-docker.sock",
@@ -61,6 +65,9 @@ class World:
         """Write the user's settings: the default profile's keys, and any more TOML."""
         lines = [f"{key} = {json.dumps(value)}" for key, value in {**self.profile, **profile}.items()]
         self.settings.write_text("\n".join(["[profiles.default]", *lines, more, ""]))
+
+    def set_pool(self, keys) -> None:
+        (self.root / "etc/sandbox.toml").write_text(f"[gateway]\n{keys}\n")
 
     def run(self, *command, status=0, **options):
         options.setdefault("cwd", self.workspace)

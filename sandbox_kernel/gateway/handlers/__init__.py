@@ -73,6 +73,7 @@ HANDLERS = dict(
         pair(ops.SECRETS_LIST, secrets.list_all),
         pair(ops.SECRETS_SET, secrets.set_one),
         pair(ops.SECRETS_UNSET, secrets.unset),
+        pair(ops.WARM, kernels.keep_warm),
         pair(ops.RUN_KERNEL, kernels.run),
         pair(ops.SIGNAL_KERNEL, kernels.send_signal),
         pair(ops.DOCTOR, doctor.diagnose),

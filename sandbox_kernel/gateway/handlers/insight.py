@@ -56,7 +56,7 @@ async def info(call: Call, request: i.AskInfo) -> i.Info:
             "lifetime": settings.longest_lifetime,
             "sandboxes": settings.most_sandboxes or creation.MAX_NAMED,
         },
-        pool=i.Pool(available=False, warm=0),
+        pool=await call.gateway.pool.described(),
     )
 
 

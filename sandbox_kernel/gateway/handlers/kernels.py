@@ -18,11 +18,15 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     relay.screen.configure(plan.settings.profile.outputs)
     for notice in request.notices:
         relay.notify(notice)
-    notebook = sandbox.notebook = Notebook(relay, request, Launch(link, plan))
+    resumed = sandbox.layer.resume(0) if plan.kernel.is_ipython else {}
+    spare = None if resumed else await sandbox.standby.take(link, plan, request.arguments, request.session_name)
+    notebook = sandbox.notebook = Notebook(relay, request, spare or Launch(link, plan))
     with relay.serving(notebook.launch.kernel):
         try:
-            await notebook.launch.start(request, sandbox.layer.resume(0) if plan.kernel.is_ipython else {})
+            if not spare:
+                await notebook.launch.start(request.arguments, request.session_name, resumed)
             await call.emit(m.Event(ready=True))
+            sandbox.standby.review_soon()
             code = await notebook.until_exit()
             await notebook.launch.kernel.drain()
             if not notebook.launch.kernel.killed and (cause := await notebook.launch.cause_of_death(code)):
@@ -31,6 +35,17 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
             sandbox.notebook = None
             notebook.launch.close()
     return m.KernelExit(code)
+
+
+async def keep_warm(call: Call, request: m.Warm) -> m.Nothing:
+    """An engine that must know the folder gets the one that was used last."""
+    folder = await asyncio.to_thread(call.gateway.marks.latest_within, request.root)
+    like = m.Create(
+        caller=request.caller, profile=request.profile, program=request.program, workspace=folder, kernel_id="any"
+    )
+    with call.gateway.pool.holding(like):
+        await call.gateway.stopping.wait()
+    return m.Nothing()
 
 
 async def send_signal(call: Call, request: m.SignalKernel) -> m.Nothing:

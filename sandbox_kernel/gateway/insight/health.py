@@ -31,6 +31,8 @@ async def stats(account: Account) -> Stats:
         with contextlib.suppress(SandboxError, TimeoutError):
             async with asyncio.timeout(1):
                 processes = min(max(0, (await gauge.link.ask("count", {"threads": True})).threads), 1 << 31)
+    held = reading.memory if reading else 0
+    spare = min(sandbox.standby.memory, held)
     return Stats(
         id=usage.id,
         name=usage.name,
@@ -39,7 +41,8 @@ async def stats(account: Account) -> Stats:
         cpu_seconds=usage.cpu_seconds,
         cpu_percent=round(gauge.cpu_percent, 1) if gauge else 0.0,
         cpus=limits.cpus,
-        memory=reading.memory if reading else 0,
+        memory=held - spare,
+        spare_memory=spare,
         memory_limit=limits.memory,
         processes=processes or 0,
         process_limit=limits.processes,
@@ -70,7 +73,7 @@ async def probe(link: Link) -> Concern | None:
 
 def concerns(found: Stats, standings: list[Standing], expires: float | None) -> Iterator[Concern]:
     for key, used, limit, remedy in (
-        ("memory", found.memory, found.memory_limit, "Free some (files in /tmp count too)"),
+        ("memory", found.memory + found.spare_memory, found.memory_limit, "Free some (files in /tmp count too)"),
         ("processes", found.processes, found.process_limit, "End some (threads count too)"),
         ("disk", found.disk, found.disk_limit, "Delete some files"),
     ):

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
+from ...egress.authority import Authority
 from ...engines import to_completion
 from ...errors import SandboxError
+from ...policy.amendments import Amendments
 from ...policy.hosts import parse_endpoint
 from ...policy.rules import Rule
 from ...wire import records
 from ..link import Link
+from ..planning import NetworkPlan
 
 _PATIENCE = 10
 
@@ -21,6 +24,22 @@ class Parcel:
     variables: Mapping[str, str]
     files: Mapping[str, str]
     mirrors: Sequence[Rule]
+
+    @classmethod
+    def of(
+        cls,
+        rules: NetworkPlan,
+        amendments: Amendments,
+        env: Container[str],
+        authority: Authority,
+        own: Mapping[str, str],
+    ) -> "Parcel":
+        """A preset's variables give way to those in `env`, and to `own`."""
+        presets = rules.in_use(amendments)
+        variables = {name: value for preset in presets for name, value in preset.env.items() if name not in env}
+        files = {path: text for preset in presets for path, text in preset.files.items()}
+        files[records.CA_BUNDLE] = authority.certificate + rules.certificates_for(amendments)
+        return cls({**variables, **own}, files, [rule for preset in presets for rule in preset.rules if rule.port])
 
     @property
     def tunnels(self) -> list[tuple[int, str]]:

@@ -20,7 +20,6 @@ from ...hostfs.net_log import NetLog
 from ...policy.amendments import Amendments
 from ...policy.hosts import Endpoint, Host, parse_endpoint, parse_host
 from ...policy.rules import Entry
-from ...wire import records
 from ...wire.aio import Channel, Duplex
 from ..link import Link
 from ..planning import NetworkPlan, Plan, Stamps, stamps
@@ -92,7 +91,7 @@ class Network:
         """Call it for each new plan, before its box runs anything."""
         async with self._reading:
             if not self.is_planned:
-                self.gate.authority = await to_completion(Authority)
+                self.gate.authority = self.gate.authority or await to_completion(Authority)
                 if self._kernel_id:
                     self.amendments = await to_completion(
                         net_rules.restrictions, plan.network_source.store, self._kernel_id
@@ -109,8 +108,9 @@ class Network:
             self.journal.folder, self.is_planned = plan.workspace.path, True
             self.enforce()
 
-    async def attach(self, link: Link) -> None:
-        self._delivery, self.inlet.link = Delivery(link), link
+    async def attach(self, link: Link, delivery: Delivery | None = None) -> None:
+        """A box that was a spare has a `delivery` already."""
+        self._delivery, self.inlet.link = delivery or Delivery(link), link
         link.tasks.spawn(self._watch())
         await self.deliver()
 
@@ -214,14 +214,8 @@ class Network:
 
     def _parcel(self) -> Parcel:
         assert self.gate.authority
-        presets = self.rules.in_use(self.amendments)
-        variables = {
-            name: value for preset in presets for name, value in preset.env.items() if name not in self.plan.env
-        }
-        files = {path: text for preset in presets for path, text in preset.files.items()}
-        files[records.CA_BUNDLE] = self.gate.authority.certificate + self.rules.certificates_for(self.amendments)
-        mirrors = [rule for preset in presets for rule in preset.rules if rule.port]
-        return Parcel(variables | self.own_variables | self.gate.vault.placeholders(), files, mirrors)
+        own = self.own_variables | self.gate.vault.placeholders()
+        return Parcel.of(self.rules, self.amendments, self.plan.env, self.gate.authority, own)
 
     async def serve(self, channel: Channel, service: str, argument: str) -> None:
         """One of SERVICES."""

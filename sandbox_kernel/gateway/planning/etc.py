@@ -77,6 +77,10 @@ def write(folder: Path, whole: bool) -> None:
                 shutil.copyfile(source, folder / name)
 
 
+def copied() -> list[str]:
+    return [f"/etc/{name}" for name in _COPIED]
+
+
 def _mounted() -> list[str]:
     return [path for pattern in _MOUNTED for path in sorted(glob.glob(f"/etc/{pattern}")) if os.path.isdir(path)]
 

@@ -180,6 +180,7 @@ def make_plan(
     earlier: Plan | None,
     join_review: Callable[[str], None],
     provide: Provide,
+    with_secrets: bool = True,
 ) -> Plan:
     def read_settings() -> Settings:
         return load_settings(caller, request.profile, request.overrides, marks)[0]
@@ -260,7 +261,7 @@ def make_plan(
     from_host = environment.from_host(caller, image.mounts) if on_host else {}
     env = environment.variables(profile, caller, from_host)
     programs = ":".join(filter(trusted, interpreters.search_path(caller.variables.get("PATH", os.defpath))))
-    found_secrets = secrets.plan_secrets(profile, caller, is_private)
+    found_secrets = secrets.plan_secrets(profile, caller, is_private) if with_secrets else {}
     hidden, is_own = (*image.hidden, *logins), space.path == str(folders.own_workspace)
     if not can.mount:
         spec, synced, remarks = volumes.without_mounts(

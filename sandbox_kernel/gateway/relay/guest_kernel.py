@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from ...outputs import budget
 from ...policy.units import format_size
 from ...wire import records
-from ..link import Command, Link, Process
+from ..link import Command, Link, Process, Spareness
 from ..planning import Plan
 from . import zmtp
 from .backlog import Backlog, Overflow
@@ -45,7 +45,9 @@ class GuestKernel:
         self._routes: dict[str, list[bytes]] = {}
         """Of the latest requests, by their ids. Some kernels, such as Deno's, leave the route out of a reply."""
 
-    async def start(self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None) -> Process:
+    async def start(
+        self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None, spare: Spareness = None
+    ) -> Process:
         file = f"{self._prefix}.json"
         connection = {
             "transport": self._transport,
@@ -61,7 +63,7 @@ class GuestKernel:
         env = {**plan.env, **plan.kernel.env}
         if session_name:
             env["JPY_SESSION_NAME"] = session_name
-        command = Command(argv, plan.workspace.cwd, env, plan.path, {file: json.dumps(connection)}, True)
+        command = Command(argv, plan.workspace.cwd, env, plan.path, {file: json.dumps(connection)}, True, spare=spare)
         self._process = await self.link.run(command)
         await self._process.feed(b"")
         return self._process

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import signal
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from ...errors import SandboxError
@@ -15,7 +15,8 @@ from ..planning import Plan, python_kernel
 from ..relay import GuestKernel, Message, Relay
 from ..tasks import Interrupted, unless
 from . import deno
-from .outcome import Outcome
+from .launch import Launch, ignore
+from .outcome import Outcome, cell, first
 
 GRACE = 3
 """How long code has to obey an interrupt."""
@@ -24,9 +25,11 @@ _LOST = "The kernel's variables have gone, and the next call starts another."
 
 
 class Interpreters:
-    def __init__(self, resume: Callable[[], dict[str, str]]) -> None:
-        """`resume` gives the variables for a Python kernel that is about to start."""
-        self._resume = resume
+    def __init__(
+        self, resume: Callable[[], dict[str, str]], spare: Callable[[Link, Plan], Awaitable[Launch | None]]
+    ) -> None:
+        """`resume` gives the variables for a Python kernel that is about to start, and `spare` one that has."""
+        self._resume, self._spare = resume, spare
         self._kernels: dict[bool, GuestKernel] = {}
         self._turns: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._slots = itertools.cycle(range(1, 5))  # a kernel that was just killed may still hold its ports
@@ -90,16 +93,16 @@ class Interpreters:
         kernel = self._kernels.get(is_python)
         if kernel is None or kernel.gone.is_set() or kernel.link is not link:
             kind = python_kernel() if is_python else deno.KERNEL
-            kind = replace(kind, env=kind.env | self._resume()) if is_python else kind
+            resumed = self._resume() if is_python else {}
+            if is_python and not resumed and (launch := await self._spare(link, replace(plan, kernel=kind))):
+                launch.exited.add_done_callback(lambda _: launch.close())
+                self._kernels[is_python] = launch.kernel
+                return launch.kernel
+            kind = replace(kind, env=kind.env | resumed) if is_python else kind
             kernel = self._kernels[is_python] = await _start(link, replace(plan, kernel=kind), next(self._slots))
             if not is_python:
                 await kernel.send("shell", cell(deno.REQUIRE))
         return kernel
-
-
-def cell(code: str, silent: bool = False) -> Message:
-    content = {"code": code, "silent": silent, "store_history": False, "user_expressions": {}}
-    return Message.make("execute_request", content | {"allow_stdin": False, "stop_on_error": False}, {}, [b"run-code"])
 
 
 async def _see_through(kernel: GuestKernel, outcome: Outcome, unwanted: asyncio.Event, by_signal: bool) -> bool:
@@ -117,19 +120,7 @@ async def _see_through(kernel: GuestKernel, outcome: Outcome, unwanted: asyncio.
     return outcome.is_over.is_set()
 
 
-async def first(*events: asyncio.Event) -> None:
-    waits = [asyncio.create_task(event.wait()) for event in events]
-    try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for wait in waits:
-            wait.cancel()
-
-
 async def _start(link: Link, plan: Plan, slot: int) -> GuestKernel:
-    async def ignore(*_: object) -> None:
-        pass
-
     async def keep(kind: int, data: bytes) -> None:
         said.add(data)
 

@@ -71,3 +71,17 @@ def _cut(value: object, limit: int) -> str:
     kept = BothEnds(limit)
     kept.add((as_text(value) or "").encode())
     return _COLOUR.sub("", kept.text())
+
+
+def cell(code: str, silent: bool = False) -> Message:
+    content = {"code": code, "silent": silent, "store_history": False, "user_expressions": {}}
+    return Message.make("execute_request", content | {"allow_stdin": False, "stop_on_error": False}, {}, [b"run-code"])
+
+
+async def first(*events: asyncio.Event) -> None:
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()

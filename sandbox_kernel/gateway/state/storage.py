@@ -221,7 +221,7 @@ class Storage:
     def _private(self, base: Record | None) -> Layer:
         layer = Layer(self._top / str(next(self._numbers)) / "files", base, is_whole=base is None)
         with self._unless_discarded(layer), in_words():
-            layer.folder.mkdir(parents=True)
+            layer.folder.mkdir(parents=True, exist_ok=True)  # a spare box has made the first
             if base:
                 self.depot.catalog.hold(base, self.use(str(layer.folder)))
         return layer

@@ -1,0 +1,68 @@
+"""Having a sandbox ready before the first notebook is opened, and for as long as the server runs."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from typing import Any
+
+from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
+
+from sandbox_kernel import client, provisioner
+from sandbox_kernel.api import operations
+from sandbox_kernel.api.messages import Warm
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.hostfs.marks import Marks
+from sandbox_kernel.hostfs.settings_files import load_settings
+
+_BUILT_IN = "sandboxed-python"
+_POLL = 10
+
+
+class Warmer:
+    def __init__(self, server: Any, marks: Marks, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+        self._server, self._marks, self._log = server, marks, log
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _run(self) -> None:
+        """A gateway that was stopped is not started again. The next kernel does that."""
+        is_first = True
+        while True:
+            try:
+                config = await asyncio.to_thread(self._wanted)
+                if config and (connection := await (client.connect() if is_first else client.connect_if_up())):
+                    with connection:
+                        await self._hold(connection, config)
+            except SandboxError as error:  # a kernel's start reports it to the user
+                self._log.debug("No sandbox is being kept warm. %s", error)
+            is_first = False
+            await asyncio.sleep(_POLL)
+
+    async def _hold(self, connection: client.Connection, config: client.KernelConfig) -> None:
+        """Until the gateway stops, or an upgrade leaves it to drain, or the pool is turned off."""
+        caller = await client.describe_caller(connection, config.profile, with_secrets=False)
+        request = Warm(caller=caller, profile=config.profile, program=config.kernel, root=self._server.root_dir)
+        await connection.send(operations.WARM, request)
+        while await asyncio.to_thread(lambda: self._wanted() == config and not client.is_outdated(connection)):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(connection.receive(operations.WARM), 3 * _POLL)
+                return
+
+    def _wanted(self) -> client.KernelConfig | None:
+        """The default kernel's, if that is sandboxed, or else the built-in one's. None if the pool is off."""
+        for name in (self._server.kernel_manager.default_kernel_name, _BUILT_IN):
+            with contextlib.suppress(NoSuchKernel):
+                spec = KernelSpecManager().get_kernel_spec(name)
+                entry = spec.metadata.get("kernel_provisioner", {})
+                if entry.get("provisioner_name") == provisioner.NAME:
+                    config = client.read_config(entry.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
+                    settings, _ = load_settings(client.surroundings(), config.profile, {}, self._marks)
+                    return config if settings.pool else None
+        return None

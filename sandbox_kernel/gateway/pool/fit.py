@@ -1,0 +1,57 @@
+"""Whether a box that was started for one plan can serve another."""
+
+import os
+from dataclasses import replace
+
+from ...engines import Mask, Mount
+from ...policy.folders import LAYER, within
+from ...policy.settings import Profile
+from ..planning import Plan, etc, stamps
+
+_SETTLED_LATER = ("home_links", "file_size_limit", "is_spare")
+
+
+def has_fresh_layer(profile: Profile) -> bool:
+    """A kernel runs from its layer, so that cannot be changed under it."""
+    return not (profile.snapshot or profile.keep or any(volume.target == LAYER for volume in profile.volumes))
+
+
+def missing(spare: Plan, plan: Plan) -> list[Mount | Mask] | None:
+    """What must be attached for the box to show just what `plan` does, or None if nothing would do."""
+    if _fixed(spare) != _fixed(plan):
+        return None
+    has, wanted = spare.box.spec.layout(), plan.box.spec.layout()
+    added = [item for item in wanted if item not in has]
+    tops = [item.target for item in added if isinstance(item, Mount)]
+
+    def is_covered(item: Mount | Mask) -> bool:
+        return any(within(item.target, top) for top in tops)
+
+    # What lies under a new mount no longer shows, be it wanted or not: a project's own environment, for one.
+    if not all(map(is_covered, (*added, *(item for item in has if item not in wanted)))):
+        return None
+    return list(filter(is_covered, wanted))
+
+
+def surroundings(plan: Plan) -> list[object]:
+    """Blocks. It changes with the settings, the host's packages, and what the box has mounted or copied."""
+    changing = (*(plan.box.bind["site_folders"] or ()), *etc.copied())
+    sources = (mount.source for mount in plan.box.spec.mounts)
+    return [
+        stamps(plan.network_source.caller),
+        *((found.st_ino, found.st_mtime_ns) if (found := _stat(path)) else None for path in changing),
+        *((found.st_dev, found.st_ino) if (found := _stat(path)) else None for path in sources),
+    ]
+
+
+def _fixed(plan: Plan) -> object:
+    box = plan.box
+    bind = {key: value for key, value in box.bind.items() if key not in _SETTLED_LATER}
+    return replace(box, spec=replace(box.spec, mounts=(), masks=()), bind=bind, inodes={})
+
+
+def _stat(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except OSError:
+        return None

@@ -1,0 +1,107 @@
+"""A kernel that has started, and waits for a folder and a notebook. `guest/spare.py` is its other half."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+import msgspec
+
+from ...egress.vault import PLACEHOLDER_PREFIX
+from ...errors import SandboxError
+from ...text import printable
+from ...wire import records
+from ..link import Link, Spareness
+from ..planning import Plan
+from ..relay import Message
+from ..running import Launch, Outcome, cell
+
+_PATIENCE = 2
+_HARMLESS = "--HistoryManager.hist_file=:memory:"
+"""nbclient passes this. Our history is in memory anyway."""
+
+
+class _Parked(msgspec.Struct):
+    memory: int
+    failures: dict[str, str]
+
+
+class SpareKernel:
+    def __init__(self, link: Link, plan: Plan, arguments: Sequence[str] = ()) -> None:
+        self.memory = 0
+        """By its own word."""
+        self.notices: list[str] = []
+        self._launch, self._arguments = Launch(link, plan), arguments
+        self._made_of = _ingredients(link, plan, arguments)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._launch.link.alive and not self._launch.exited.done()
+
+    async def start(self, spare: Spareness) -> None:
+        """Raises SandboxError if it cannot, or may not. Close it then."""
+        launch, profile = self._launch, self._launch.plan.settings.profile
+        await launch.start(self._arguments, None, {}, spare)
+        said = await self._call(profile.start_timeout, "park", list(profile.preload))
+        try:
+            parked = msgspec.json.decode((said or "").rstrip().rpartition("\n")[2], type=_Parked)
+        except (msgspec.DecodeError, RecursionError):
+            raise SandboxError("kernel_failed", "A spare kernel did not get ready.", "Check `preload`.") from None
+        self.memory = min(max(parked.memory, 1), launch.link.limits.memory)
+        self.notices = [
+            f"`preload` in sandbox.toml names {name}, which cannot be imported ({printable(why, 200)})."
+            for name in profile.preload
+            if (why := parked.failures.get(name))
+        ]
+
+    async def is_current(self, link: Link, plan: Plan, arguments: Sequence[str]) -> bool:
+        return (
+            self._fits(link, plan, arguments) and await self._call(_PATIENCE, "check", plan.workspace.cwd) is not None
+        )
+
+    async def adopt(self, link: Link, plan: Plan, arguments: Sequence[str], session: str | None) -> Launch | None:
+        """With None, or on cancellation, it has been closed."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            if (
+                not self._fits(link, plan, arguments)
+                or await self._call(_PATIENCE, "adopt", plan.workspace.cwd, session) is None
+            ):
+                return None
+            undo.pop_all()
+        self._launch.plan = plan
+        return self._launch
+
+    def close(self) -> None:
+        self._launch.close()
+
+    def _fits(self, link: Link, plan: Plan, arguments: Sequence[str]) -> bool:
+        return link is self._launch.link and self.is_alive and _ingredients(link, plan, arguments) == self._made_of
+
+    async def _call(self, patience: float, function: str, *arguments: object) -> str | None:
+        """Returns what it printed, or None if it failed."""
+        module = f"__import__('{records.PACKAGE}.guest.spare', fromlist='*')"
+        request, outcome = cell(f"{module}.{function}(*{arguments!a})", silent=True), Outcome()
+
+        async def hear(channel: str, message: Message) -> None:
+            if message.parent.get("msg_id") == request.header["msg_id"]:
+                outcome.add(message)
+
+        kernel = self._launch.kernel
+        kernel.on_message = hear
+        self._launch.exited.add_done_callback(died := lambda _: outcome.fail("KernelDied", ""))
+        try:
+            async with asyncio.timeout(patience):
+                await kernel.send("shell", request)
+                await outcome.is_over.wait()
+        except TimeoutError:
+            return None
+        finally:
+            self._launch.exited.remove_done_callback(died)
+        return None if outcome.error else outcome.streams["stdout"].text()
+
+
+def _ingredients(link: Link, plan: Plan, arguments: Sequence[str]) -> object:
+    """Placeholders apart, which every kernel brings up to date before each cell."""
+    variables = {name: value for name, value in link.variables.items() if not value.startswith(PLACEHOLDER_PREFIX)}
+    given = [word for word in arguments if word != _HARMLESS]
+    return plan.kernel, plan.env, plan.path, plan.settings.profile.preload, variables, given

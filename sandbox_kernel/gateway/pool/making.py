@@ -1,0 +1,166 @@
+"""Starting a spare box, and removing one that was not used."""
+
+import contextlib
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from ... import engines
+from ...api.messages import Create
+from ...api.places import Places
+from ...egress.authority import Authority
+from ...egress.vault import new_placeholder
+from ...engines import to_completion
+from ...errors import SandboxError
+from ...hostfs.marks import Marks
+from ...hostfs.removal import remove_tree
+from ...hostfs.settings_files import load_settings
+from ...hostfs.snapshots import Depot
+from ...hostfs.store import Store
+from ...policy.amendments import Amendments
+from ...policy.settings import Profile, Settings
+from .. import planning
+from ..link import Link
+from ..network import Delivery, Parcel
+from ..planner import folders_for, new_id
+from ..planning import Plan
+from ..starting import Start
+from ..state import Storage
+from ..sweep import forget, own_folder
+from . import fit
+from .kernel import SpareKernel
+from .spare import Door, Spare
+
+
+class CannotAttach(Exception):
+    """A box must be given its workspace as it starts."""
+
+
+class Unfit(Exception):
+    """No spare could serve such a request."""
+
+
+@dataclass(frozen=True)
+class Maker:
+    gateway: str
+    places: Places
+    folder: Path
+    """The gateway's."""
+    store: Store
+    depot: Depot
+    agent: bytes
+
+    def settings(self, request: Create) -> Settings:
+        """Blocks."""
+        return load_settings(request.caller, request.profile, request.overrides, Marks(self.store))[0]
+
+    async def make(self, request: Create, profile: Profile, attaches: bool) -> Spare:
+        """On an error or on cancellation, nothing is left."""
+        if not fit.has_fresh_layer(profile) or not (attaches or _can_mount_early(request, profile)):
+            raise Unfit
+        id = new_id()
+        async with contextlib.AsyncExitStack() as undo:
+            undo.push_async_callback(self._remove, id)
+            # So that a sweep finds its folders. No sandbox can be given such a name.
+            await to_completion(self.store.add_sandbox, id, f"spare {id}", str(os.getuid()), self.gateway)
+            storage = Storage(self.depot, own_folder(self.places, id), ("", id, ""), None)
+            plan = await to_completion(self._plan, id, request, storage, attaches)
+            undo.callback(plan.close)
+            spare = await self._boot(id, plan, storage, attaches, undo)
+            spare.mind_disk()
+            if plan.kernel.is_ipython:
+                spare.kernel = await _kernel(spare.started.link, plan)
+            undo.pop_all()
+        return spare
+
+    async def discard(self, spare: Spare) -> None:
+        await spare.stop()
+        await self._remove(spare.id)
+
+    def _plan(self, id: str, request: Create, storage: Storage, attaches: bool) -> Plan:
+        overrides: dict[str, object] = request.overrides | ({"mounts": [], "volumes": {}} if attaches else {})
+        request = msgspec.structs.replace(
+            request, overrides=overrides, workspace=None if attaches else request.workspace
+        )
+        folders = folders_for(self.places, self.folder, id, None)
+        folders.runtime.mkdir()
+        plan = planning.make_plan(
+            request,
+            request.caller,
+            folders,
+            self.store,
+            None,
+            _refuse,
+            lambda *given: storage.provide(request, None, *given),
+            with_secrets=False,
+        )
+        box = replace(plan.box, bind={**plan.box.bind, "home_links": {}, "is_spare": True})
+        if attaches:
+            mounts = tuple(mount for mount in box.spec.mounts if mount not in plan.sharing.mounts)
+            box = replace(box, spec=replace(box.spec, mounts=mounts), inodes={})
+        return replace(plan, box=box)
+
+    async def _boot(
+        self, id: str, plan: Plan, storage: Storage, attaches: bool, undo: contextlib.AsyncExitStack
+    ) -> Spare:
+        site = engines.Site(self.gateway, f"{id}-0", self.folder, plan.engine_variables, plan.box.region, id)
+        engine = engines.attaching(plan.box.engine, plan.box.spec, site) if attaches else plan.box.engine
+        if plan.box.synced or not storage.layer:
+            raise Unfit
+        if engine is None:
+            raise CannotAttach
+        door, surroundings = Door(), []
+        start = Start(
+            replace(plan, box=replace(plan.box, engine=engine)),
+            storage,
+            storage.layer,
+            site,
+            self.agent,
+            lambda _: None,
+        )
+        try:
+            started = await start.run(door, lambda: surroundings.extend(fit.surroundings(plan)))
+        except engines.EngineUnavailable:
+            raise CannotAttach if attaches else Unfit from None
+        undo.push_async_callback(started.link.stop)
+        if surroundings[0] != plan.network_stamps:  # the settings changed while it was being planned
+            surroundings.clear()
+        if attaches and not await to_completion(started.link.box.expect_folders):
+            raise CannotAttach
+        authority, delivery = await to_completion(Authority), Delivery(started.link)
+        placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
+        await delivery.send(Parcel.of(plan.network, Amendments(), plan.env, authority, placeholders))
+        await delivery.arrived()
+        return Spare(id, plan, started, door, surroundings, attaches, authority, placeholders, delivery)
+
+    async def _remove(self, id: str) -> None:
+        await to_completion(remove_tree, self.folder / id)
+        with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
+            await to_completion(forget, self.places, self.store, self.depot, id)
+
+
+def _can_mount_early(request: Create, profile: Profile) -> bool:
+    """A copy is made when its sandbox is, and a volume is claimed then. A folder that has gone is not made again."""
+    if profile.volumes:
+        return False
+    return not request.workspace or (profile.workspace not in ("copy", "review") and os.path.isdir(request.workspace))
+
+
+def _refuse(folder: str) -> None:
+    raise Unfit
+
+
+async def _kernel(link: Link, plan: Plan) -> SpareKernel | None:
+    """A box is worth having even without one."""
+    kernel = SpareKernel(link, plan)
+    try:
+        await kernel.start("alone")
+    except SandboxError:
+        kernel.close()
+        return None
+    except BaseException:
+        kernel.close()
+        raise
+    return kernel

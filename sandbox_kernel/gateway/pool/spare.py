@@ -1,0 +1,109 @@
+"""One box that has started ahead of its sandbox, under the id and in the folders that the sandbox will have."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...egress.authority import Authority
+from ...engines import to_completion
+from ...errors import SandboxError
+from ...hostfs.removal import empty_tree
+from ...wire.aio import Channel
+from ..link import Accept
+from ..network import Delivery
+from ..patrol import Covers, DiskMeter
+from ..planning import Plan
+from ..starting import Started
+from . import fit
+from .kernel import SpareKernel
+
+_PATIENCE = 5
+_LOOK_EVERY = 2
+_SETTLED = ("home", "home_links", "file_size_limit")
+
+
+class Door:
+    """Until it has a sandbox, a box reaches nothing: no host, and not the gateway."""
+
+    accept: Accept | None = None
+
+    async def __call__(self, channel: Channel, label: str) -> None:
+        if self.accept:
+            await self.accept(channel, label)
+
+
+@dataclass
+class Spare:
+    id: str
+    plan: Plan
+    started: Started
+    door: Door
+    surroundings: list[object]
+    attaches: bool
+    """If not, it has one workspace mounted already."""
+    authority: Authority
+    placeholders: dict[str, str]
+    delivery: Delivery
+    kernel: SpareKernel | None = None
+    _minding: asyncio.Task[None] | None = None
+
+    def mind_disk(self) -> None:
+        """What `preload` imports is held to the limit too."""
+
+        async def rounds() -> None:
+            meter, link = DiskMeter(counts_all=True), self.started.link
+            meter.include([str(self.plan.layer)])
+            while not await to_completion(meter.is_over, self.plan.disk, (), link.box, False):
+                await asyncio.sleep(_LOOK_EVERY)
+            link.end("it filled its disk")
+
+        self._minding = self.started.link.tasks.spawn(rounds())
+
+    def is_stale(self) -> bool:
+        """Blocks."""
+        started = self.started
+        return (
+            not started.link.alive or fit.surroundings(self.plan) != self.surroundings or started.covers.any_replaced()
+        )
+
+    async def serve(self, plan: Plan, accept: Accept, on_ready: Callable[[], object]) -> Started | None:
+        """As `Start.run`. With None, it has gone, and left the layer as new."""
+        link = self.started.link
+        try:
+            with contextlib.suppress(SandboxError, TimeoutError):
+                if covers := await to_completion(self._fit, plan, on_ready):
+                    async with asyncio.timeout(_PATIENCE):
+                        await link.ask("settle", {key: plan.box.bind[key] for key in _SETTLED})
+                    self.door.accept = accept
+                    self._let_go()
+                    return Started(link, covers, self.started.python)
+        except BaseException:
+            await self.stop()
+            raise
+        await self.stop()
+        await to_completion(empty_tree, self.plan.layer)
+        return None
+
+    async def stop(self) -> None:
+        if self.kernel:
+            self.kernel.close()
+        self._let_go()
+        await self.started.link.stop()
+
+    def _fit(self, plan: Plan, on_ready: Callable[[], object]) -> Covers | None:
+        box, added = self.started.link.box, fit.missing(self.plan, plan)
+        if added is None or not (self.attaches or (not added and plan.box.inodes == self.plan.box.inodes)):
+            return None
+        on_ready()
+        covers = Covers(plan)
+        if self.is_stale() or (plan.box.spec.image and box.is_outdated()) or (self.attaches and not box.attach(added)):
+            return None
+        plan.verify(box, plan.box.inodes)  # what the box showed was checked against the same when it started
+        return covers
+
+    def _let_go(self) -> None:
+        if self._minding:
+            self._minding.cancel()
+        self.started.covers.close()
+        self.plan.close()

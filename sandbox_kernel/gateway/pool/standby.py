@@ -1,0 +1,95 @@
+"""One sandbox's spare kernel: the one that came with its box, and after that one for the notebook's restart."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ...errors import SandboxError
+from ..link import Link
+from ..planning import Plan
+from ..running import Launch
+from .kernel import SpareKernel
+from .room import Room
+
+if TYPE_CHECKING:
+    from ..sandbox import Sandbox
+
+_QUIET = 1.0
+_LEAST_MEMORY, _LEAST_PROCESSES = 1 << 30, 256
+"""A spare kernel counts against its box's limits, so tight ones are left to the notebook."""
+
+
+class Standby:
+    def __init__(self, sandbox: "Sandbox", room: Room) -> None:
+        self.used = 0.0
+        self._sandbox, self._room = sandbox, room
+        self._kernel: SpareKernel | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._reviewing: asyncio.Task[None] | None = None
+        self._has_failed = False
+
+    @property
+    def memory(self) -> int:
+        return self._kernel.memory if self._kernel and self._kernel.is_alive else 0
+
+    def keep(self, kernel: SpareKernel) -> None:
+        self._kernel, self.used = kernel, time.monotonic()
+        self._room.kernels.add(self)
+
+    def drop(self) -> None:
+        if kernel := self._release():
+            kernel.close()
+
+    async def take(
+        self, link: Link, plan: Plan, arguments: Sequence[str] = (), session: str | None = None
+    ) -> Launch | None:
+        """None unless there is one that is as good as new."""
+        self._has_failed, kernel = False, self._release()
+        if kernel and not kernel.memory:  # it is still starting
+            kernel.close()
+        elif kernel and (launch := await kernel.adopt(link, plan, arguments, session)):
+            for notice in kernel.notices:
+                self._sandbox.patrol.report(notice)
+            return launch
+        return None
+
+    def review_soon(self) -> None:
+        """Call it after anything that may have changed packages. It waits for a pause."""
+        self.used = time.monotonic()
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_QUIET, self._when_quiet)
+
+    def _when_quiet(self) -> None:
+        self._timer, sandbox = None, self._sandbox
+        if not (sandbox.notebook and sandbox.link and sandbox.link.alive) or sandbox.relay.is_busy:
+            return  # a cell's end calls again
+        is_reviewing = self._reviewing and not self._reviewing.done()
+        if (wait := _QUIET if is_reviewing else self.used + _QUIET - time.monotonic()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(wait, self._when_quiet)
+        else:
+            self._reviewing = sandbox.link.tasks.spawn(self._review(sandbox.link, sandbox.notebook.request.arguments))
+
+    async def _review(self, link: Link, arguments: Sequence[str]) -> None:
+        plan, settings = self._sandbox.planned, self._sandbox.network.rules.settings
+        is_roomy = link.limits.memory >= _LEAST_MEMORY and link.limits.processes >= _LEAST_PROCESSES
+        is_metered = any(quota.name in ("cpu", "memory_hours") for quota in settings.quota)
+        is_wanted = settings.pool and plan.kernel.is_ipython and is_roomy and not is_metered
+        if self._kernel and is_wanted and await self._kernel.is_current(link, plan, arguments):
+            return
+        self.drop()
+        if is_wanted and not self._has_failed and self._room.admits(settings.most_spares):
+            self.keep(kernel := SpareKernel(link, plan, arguments))
+            try:
+                async with self._room.starting:
+                    await kernel.start("beside")
+            except SandboxError:
+                self._has_failed = True
+                self.drop()
+
+    def _release(self) -> SpareKernel | None:
+        if self._reviewing and self._reviewing is not asyncio.current_task():
+            self._reviewing.cancel()
+        self._room.kernels.discard(self)
+        kernel, self._kernel = self._kernel, None
+        return kernel

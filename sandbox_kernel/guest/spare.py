@@ -1,0 +1,106 @@
+"""A kernel that starts before it is wanted, and is used only if it cannot be told from one that starts now."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import io
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import outset
+from .spare_checks import entries, obstacle
+
+_ALWAYS_SOUGHT = ("sitecustomize", "usercustomize")
+
+
+class _Surroundings:
+    """All that the imports so far have depended on."""
+
+    def __init__(self) -> None:
+        loaded = dict(sys.modules)
+        self._names = {*_ALWAYS_SOUGHT, *(name.partition(".")[0] for name in loaded)}
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in loaded.values())
+        self._files = [file for file in files if isinstance(file, str)]
+        self._then = self._seen_from(os.getcwd())
+
+    def are_same(self, folder: str) -> bool:
+        return not obstacle(os.environ) and self._seen_from(folder) == self._then
+
+    def _seen_from(self, folder: str) -> list[object]:
+        return [
+            *map(_stamp, self._files),
+            *(_stamp(entry) if _is_library(entry) else self._offered_by(entry or folder) for entry in sys.path),
+            *map(os.path.exists, entries(os.environ, "LD_LIBRARY_PATH", "LD_PRELOAD")),
+            "matplotlib" in self._names and os.path.exists(f"{folder}/matplotlibrc"),
+        ]
+
+    def _offered_by(self, folder: str) -> set[str]:
+        try:
+            found = [name for name in os.listdir(folder) if name.partition(".")[0] in self._names]
+        except OSError:
+            return set()
+        return {
+            name
+            for name in found
+            if name.endswith((".py", ".pyc", ".so")) or os.path.exists(f"{folder}/{name}/__init__.py")
+        }
+
+
+_parked: list[_Surroundings] = []
+
+
+def park(preload: list[str]) -> None:
+    """Prints, as JSON, the memory that it takes and what could not be imported."""
+    failures = {}
+    with contextlib.redirect_stdout(io.StringIO()):
+        for name in preload:
+            try:
+                importlib.import_module(name)
+            except Exception as error:
+                failures[name] = f"{type(error).__name__}: {error}"
+    _parked.append(_Surroundings())
+    gc.freeze()
+    with open("/proc/self/statm") as sizes:
+        _, resident, shared = map(int, sizes.read().split()[:3])
+    print(json.dumps({"memory": (resident - shared) * os.sysconf("SC_PAGE_SIZE"), "failures": failures}))
+
+
+def check(folder: str) -> None:
+    if not _parked[0].are_same(folder):
+        raise RuntimeError("A kernel that started now would import something else.")
+
+
+def adopt(folder: str, session: str | None) -> None:
+    """Set right all that took note of the working directory or the notebook's name as the kernel started."""
+    check(folder)
+    os.chdir(folder)
+    shell: Any = sys.modules["IPython"].get_ipython()
+    shell.starting_dir = here = os.getcwd()
+    visited = shell.history_manager.dir_hist
+    visited[:] = [Path(here) if isinstance(visited[0], Path) else here]
+    if process := sys.modules.get("multiprocessing.process"):
+        process.ORIGINAL_DIR = here  # type: ignore[attr-defined]
+    if session:
+        os.environ["JPY_SESSION_NAME"] = session
+        if "__session__" in type(shell.kernel).__init__.__code__.co_consts:  # an old ipykernel sets none
+            shell.user_ns["__session__"] = session
+    importlib.invalidate_caches()
+    importlib.reload(outset)
+
+
+def _is_library(entry: str) -> bool:
+    """Any change to one of these may change what is imported. Other folders change with every notebook saved."""
+    return entry.endswith(("site-packages", "dist-packages")) or entry.startswith(f"{sys.base_prefix}/lib/")
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_size

@@ -1,0 +1,110 @@
+"""A sandbox that comes from the pool cannot be told from one that starts cold, on any engine."""
+
+import os
+import subprocess
+
+import pytest
+
+from sandbox_kernel import Sandbox
+from tests.support.pool import WAS_SPARE, pool, spare_ids, until_spare_kernels, until_warm
+from tests.support.waiting import eventually
+
+PROBE = """
+import multiprocessing.process, os, resource, socket, sys
+def probe():
+    shell, writable = get_ipython(), lambda path: os.access(path, os.W_OK)
+    with open("/proc/self/status") as status:
+        confinement = [line for line in status if line.startswith(("Cap", "Seccomp", "NoNewPrivs", "Uid", "Umask"))]
+    with open("/proc/self/mountinfo") as table:
+        flags = {fields[4]: set(fields[5].split(",")) & {"ro", "nosuid", "nodev"} for fields in map(str.split, table)}
+    return {
+        "cwd": [os.getcwd(), shell.starting_dir, *map(str, _dh), multiprocessing.process.ORIGINAL_DIR],
+        "path": sys.path,
+        "env": {name: value[:15] if name == "KEY" else value for name, value in os.environ.items() if name != "HOSTNAME"},
+        "names": sorted(name for name in shell.user_ns if not name.startswith("_i")),
+        "session": globals().get("__session__"),
+        "count": [shell.execution_count, len(In)],
+        "files": [sorted(os.listdir(folder)) for folder in ("/", ".", os.environ["HOME"])],
+        "writable": [writable(path) for path in ("/", ".", "..", ".git", ".git/config", ".envrc", "/data", "/etc")],
+        "mounts": {path: sorted(found) for path, found in flags.items()},
+        "file size": resource.getrlimit(resource.RLIMIT_FSIZE),
+        "confinement": confinement,
+    }
+"""
+STILL_WAITING = """[
+    f"{name}.{key}" for name, module in list(sys.modules.items()) if not name.startswith("_sandbox_guest")
+    for key, value in list(getattr(module, "__dict__", {}).items())
+    if type(value) in (str, type(__import__("pathlib").Path())) and str(value).startswith("/run/sandbox/wait" "ing")
+]"""
+
+
+@pytest.fixture
+def world(engine_world):
+    engine_world.set_pool("pool = 1")
+    return engine_world
+
+
+def test_a_warm_kernel_and_a_restarted_one_are_just_like_a_cold_one(world):
+    subprocess.run(["git", "init", "-q", world.workspace], check=True)
+    (world.workspace / ".envrc").write_text("true")
+    (world.workspace / "helper.py").write_text("answer = 42")
+    (world.home / "data").mkdir()
+    os.environ.update(MY_KEY="the-real-value-of-the-key", JPY_SESSION_NAME="analysis.ipynb")
+    more = 'mounts = [{source = "~/data", target = "/data"}]\n[profiles.default.secrets.KEY]\nfrom_env = "MY_KEY"'
+    world.configure(f'{more}\nhosts = ["api.example.test"]', disk="1GiB", memory="2GiB")
+
+    def look(kernel):
+        seen = kernel.value("probe()", PROBE)
+        assert kernel.value("__import__('helper').answer") == 42
+        assert kernel.value(STILL_WAITING) == []
+        return seen, kernel.value(WAS_SPARE), kernel.value("__import__('random').random(), os.environ['KEY']")
+
+    (world.workspace / "__pycache__").mkdir()
+    cold = world.kernel()
+    expected, was_spare, first = look(cold)
+    assert not was_spare
+    assert expected["env"]["JPY_SESSION_NAME"] == "analysis.ipynb"
+    cold.close()
+
+    until_warm()
+    warm = world.kernel()
+    seen, was_spare, second = look(warm)
+    assert seen == expected
+    assert was_spare
+    assert (pool().hits, pool().misses) == (1, 1)
+    assert first[0] != second[0]
+    assert first[1] != second[1]
+    warm.ok("open('made.txt', 'w').write('warm'); kept = 1")
+    assert (world.workspace / "made.txt").stat().st_uid == os.getuid()
+    assert warm.error("open('.envrc', 'w')") == "OSError"
+    (world.workspace / "made.txt").unlink()
+
+    until_spare_kernels()
+    warm.restart()
+    seen, was_spare, third = look(warm)
+    assert seen == expected
+    assert was_spare
+    assert third[0] != second[0]
+    assert third[1] == second[1]
+
+
+def test_a_box_serves_one_sandbox_and_none_is_left_behind(world):
+    with Sandbox.create() as first:
+        first.exec("touch ~/mine /tmp/mine mine")
+    until_warm()
+    (ready,) = spare_ids(world)
+    with Sandbox.create() as second:
+        assert second.status().id == ready
+        assert second.run_code(f"import os, sys; os.getcwd(), {WAS_SPARE}").text == "('/workspace', True)"
+        assert second.exec("ls ~/mine /tmp/mine mine").stdout == ""
+        second.exec("touch ~/mine /tmp/mine mine")
+    until_warm()
+    with Sandbox.create() as third:
+        assert third.status().id != ready
+        assert third.exec("ls ~/mine /tmp/mine mine").stdout == ""
+        assert (made := third.exec("touch mine; ls mine")).stdout == "mine\n", made
+    assert pool().hits == 2
+    until_warm()
+    assert world.leftovers()
+    world.cli("gateway", "stop")
+    eventually(lambda: not world.leftovers())

@@ -1,0 +1,35 @@
+"""Waiting for spares, and telling whether one was used."""
+
+import asyncio
+
+from sandbox_kernel import client
+from sandbox_kernel.api import insight
+
+from .waiting import eventually
+
+WAS_SPARE = "'_sandbox_guest.guest.spare' in sys.modules"
+
+
+def _ask(operation, make):
+    async def ask():
+        with await client.connect() as connection:
+            return await connection.call(operation, make())
+
+    return asyncio.run(ask())
+
+
+def pool():
+    return _ask(insight.INFO, lambda: insight.AskInfo(caller=client.surroundings())).pool
+
+
+def until_warm(count=1):
+    eventually(lambda: pool().warm == count, 90)
+
+
+def until_spare_kernels(count=1):
+    eventually(lambda: pool().kernels == count, 90)
+
+
+def spare_ids(world):
+    """Those with folders, that no sandbox has."""
+    return {path.name for path in world.state.glob("layers/*")} - {box["id"] for box in world.sandboxes()}
