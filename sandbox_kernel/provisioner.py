@@ -1,6 +1,5 @@
 """The kernel provisioner: Jupyter's lifecycle for a kernel, in the gateway's terms."""
 
-import asyncio
 import os
 import secrets
 import signal
@@ -19,6 +18,7 @@ from .policy.folders import WORKSPACE, within
 
 NAME = "sandbox-provisioner"
 GUARDED = "_sandbox_kernel_guarded"
+_BRIEFLY = 0.5
 
 
 class SandboxProvisioner(KernelProvisionerBase):
@@ -33,7 +33,7 @@ class SandboxProvisioner(KernelProvisionerBase):
         self._prefix = str(Places.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel")
         self._manager = parent
         self._folder: str | None = None
-        self._launched = False
+        self._launched = self._is_ending = False
 
     @property
     def has_process(self) -> bool:
@@ -49,7 +49,7 @@ class SandboxProvisioner(KernelProvisionerBase):
         self._folder = self._folder or os.path.abspath(kwargs.get("cwd") or os.getcwd())
         env = {**os.environ, **(kwargs.get("env") or {})}
         await self._kernel.start(sockets, self._folder, env, kwargs.get("extra_arguments") or (), self._notices())
-        self._launched = True
+        self._launched, self._is_ending = True, False
         info: Any = {key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None}
         info["key"] = self._manager.session.key
         self.connection_info = info
@@ -61,18 +61,23 @@ class SandboxProvisioner(KernelProvisionerBase):
         self._manager.add_restart_callback(self._kernel.hang_up, "dead")
 
     async def poll(self) -> int | None:
-        return self._kernel.poll()
+        """While the kernel ends, it waits a little for that: Jupyter would sleep for 0.1 s before it asked again."""
+        return await self._kernel.wait(_BRIEFLY) if self._is_ending else self._kernel.poll()
 
     async def wait(self) -> int | None:
-        while (code := self._kernel.poll()) is None:
-            await asyncio.sleep(0.01)
+        while (code := await self._kernel.wait(_BRIEFLY)) is None:
+            pass
         self._launched = False
         return code
 
     async def send_signal(self, signum: int) -> None:
         await self._kernel.signal(signum)
 
+    async def shutdown_requested(self, restart: bool = False) -> None:
+        self._is_ending = True
+
     async def kill(self, restart: bool = False) -> None:
+        self._is_ending = True
         await self._kernel.signal(signal.SIGKILL)
 
     async def terminate(self, restart: bool = False) -> None:

@@ -1,8 +1,10 @@
 """A kernel in a sandbox of its own, as the provisioner and the launcher both drive it."""
 
+import asyncio
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -98,6 +100,13 @@ class SandboxedKernel:
             except SandboxError:
                 self._exit_code = _LOST
         return self._exit_code
+
+    async def wait(self, seconds: float) -> int | None:
+        """As `poll`, but it returns only once the kernel has gone or the time has passed."""
+        deadline = time.monotonic() + seconds
+        while (code := self.poll()) is None and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
+        return code
 
     async def signal(self, number: int) -> None:
         """Does nothing if the kernel has gone."""

@@ -20,7 +20,7 @@ def probe():
     return {
         "cwd": [os.getcwd(), shell.starting_dir, *map(str, _dh), multiprocessing.process.ORIGINAL_DIR],
         "path": sys.path,
-        "env": {name: value[:15] if name == "KEY" else value for name, value in os.environ.items() if name != "HOSTNAME"},
+        "env": {**os.environ, "KEY": os.environ["KEY"][:15], "HOSTNAME": None},
         "names": sorted(name for name in shell.user_ns if not name.startswith("_i")),
         "session": globals().get("__session__"),
         "count": [shell.execution_count, len(In)],
@@ -36,6 +36,7 @@ STILL_WAITING = """[
     for key, value in list(getattr(module, "__dict__", {}).items())
     if type(value) in (str, type(__import__("pathlib").Path())) and str(value).startswith("/run/sandbox/wait" "ing")
 ]"""
+MARK, FIND = "echo x | tee ~/mine /tmp/mine mine", "cat ~/mine /tmp/mine mine"
 
 
 @pytest.fixture
@@ -90,19 +91,19 @@ def test_a_warm_kernel_and_a_restarted_one_are_just_like_a_cold_one(world):
 
 def test_a_box_serves_one_sandbox_and_none_is_left_behind(world):
     with Sandbox.create() as first:
-        first.exec("touch ~/mine /tmp/mine mine")
+        first.exec(MARK)
     until_warm()
     (ready,) = spare_ids(world)
     with Sandbox.create() as second:
         assert second.status().id == ready
         assert second.run_code(f"import os, sys; os.getcwd(), {WAS_SPARE}").text == "('/workspace', True)"
-        assert second.exec("ls ~/mine /tmp/mine mine").stdout == ""
-        second.exec("touch ~/mine /tmp/mine mine")
+        assert second.exec(FIND).stdout == ""
+        second.exec(MARK)
     until_warm()
     with Sandbox.create() as third:
         assert third.status().id != ready
-        assert third.exec("ls ~/mine /tmp/mine mine").stdout == ""
-        assert (made := third.exec("touch mine; ls mine")).stdout == "mine\n", made
+        assert third.exec(FIND).stdout == ""
+        assert third.exec(f"{MARK}; {FIND}").stdout == "x\nx\nx\nx\n"
     assert pool().hits == 2
     until_warm()
     assert world.leftovers()
