@@ -65,9 +65,18 @@ class SandboxExtension(ExtensionApp):
     async def stop_extension(self) -> None:
         self._events.stop()
         self._warmer.stop()
+        _forget_failed_starts(self.serverapp)
 
     def initialize_handlers(self) -> None:
         self.handlers.append(rest.rule(self._marks))
         self.handlers.append(frame.rule())
         carrier.install(self.serverapp)
         self.handlers.extend(panel.rules(self._choices))
+
+
+def _forget_failed_starts(server: Any) -> None:
+    """Jupyter keeps a refused kernel as pending. It then fails to shut that one down, and never exits."""
+    manager = server.kernel_manager
+    pending = getattr(manager, "_pending_kernels", {})
+    for id in [id for id, start in pending.items() if start.done() and id not in manager]:
+        del pending[id]
