@@ -11,6 +11,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import zmq
+
 from ..api.places import Places, try_lock
 from ..egress.authority import Authority
 from ..hostfs.store import Store
@@ -21,6 +23,8 @@ from .planner import new_id
 from .server import serve_connection
 from .sweep import sweep_sandboxes, sweep_sockets
 from .tasks import Tasks
+
+_MAX_SOCKETS = 16384
 
 
 async def serve(places: Places, agent: bytes) -> None:
@@ -77,6 +81,9 @@ def _prepare_process() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    # A kernel takes five, and the default is 1,023.
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+    context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     # Most of these threads only wait, for a daemon or a disk.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
 
