@@ -16,6 +16,7 @@ from ..text import printable
 from ..wire import records
 from ..wire.aio import Channel
 from ..wire.mux import Mux, ProtocolError
+from .pace import Pace
 from .tasks import Interrupted, Tasks, unless
 
 Accept = Callable[[Channel, str], Awaitable[None]]
@@ -71,6 +72,7 @@ class Link:
         """Why the box ended, if it was not asked to."""
         self.tasks = Tasks(self.fail)
         """Cancelled when the box ends. An exception in one ends the box."""
+        self.pace = Pace()
         self.kills_seen_by_agent = 0
         self.variables: Mapping[str, str] = {}
         self._kills_explained = 0
@@ -191,6 +193,7 @@ class Link:
 
     async def run(self, command: Command) -> "Process":
         id = next(self._process_ids)
+        self.pace.stir()
         return Process(
             self,
             id,

@@ -1,6 +1,7 @@
 """What one sandbox has used over all its boxes, and when its limits acted."""
 
 import asyncio
+import math
 import time
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from ..sandbox import Sandbox
 
 INTERVAL = 1.0
+_QUIET_SPACING = 0.25
+"""Between two readings of boxes that had done nothing when they were last read. They take turns."""
 _SHORTEST_SPAN = 0.2
 """For a rate that is more than noise."""
 
@@ -38,8 +41,11 @@ class Gauge:
     async def run(self) -> None:
         """As one of the link's tasks, so it is cancelled once the box has gone."""
         try:
+            looked = 0.0
             while True:
                 await asyncio.sleep(INTERVAL)
+                await self.link.pace.rest(looked, "gauges", _QUIET_SPACING)
+                looked = time.monotonic()
                 await self.sample()
         finally:
             self._add(self.link.box.last_usage)
@@ -79,6 +85,7 @@ class Gauge:
         self.cpu_seconds += max(0.0, reading.cpu_seconds - max(self._last_cpu))
         self._last_cpu = self._last_cpu[1], reading.cpu_seconds
         self.reading, self._read_at = reading, now
+        self.link.pace.note(self.cpu_seconds)
         if (span := now - self._span[0]) >= _SHORTEST_SPAN:
             self.cpu_percent, self._span = 100 * (self.cpu_seconds - self._span[1]) / span, (now, self.cpu_seconds)
 
@@ -94,6 +101,12 @@ class Account:
     @property
     def running(self) -> Gauge | None:
         return self.gauge if self.gauge and self.gauge.link.alive else None
+
+    @property
+    def has_quota(self) -> bool:
+        """Or its box still has the ration of one."""
+        network = self.sandbox.network
+        return bool(self.gauge and (network.rules.settings.quota or network.gate.allowance < math.inf) and self.running)
 
     def begin(self, link: Link) -> Gauge:
         """Call it once the last box has gone."""

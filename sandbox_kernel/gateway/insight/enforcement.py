@@ -29,6 +29,8 @@ def enforce(account: Account, standings: list[Standing]) -> None:
     if not (gauge := account.running):
         return
     disk = account.sandbox.patrol.disk
+    if any(standing.quota.name != "egress" for standing in standings):
+        gauge.link.pace.stir()  # these cannot wait for a quiet box's turn
     for standing in standings:
         name = standing.quota.name
         if name == "storage":

@@ -10,7 +10,7 @@ from ...api.places import Places
 from ...engines import Counters
 from ...errors import SandboxError
 from ...hostfs import ledger
-from ...hostfs.history import NO_SANDBOX, History
+from ...hostfs.history import NO_SANDBOX, History, SandboxRow
 from ...hostfs.snapshots import Depot
 from ...policy.access import Principal
 from ...policy.quotas import Quota, Standing
@@ -45,6 +45,7 @@ class Insight:
         self._batch: asyncio.Task[None] | None = None
         self._kept, self._walked = 0, -math.inf
         self._walking = asyncio.Lock()
+        self._rows: dict[str, SandboxRow] = {}
         self._saved: dict[str, int] = {}
         """Each sandbox's traffic, as it was last written."""
 
@@ -124,10 +125,14 @@ class Insight:
         await self._save()
 
     async def _save(self) -> None:
-        for row in await self.recorder.write(lambda: [account.row() for account in self.accounts.values()]):
-            self._saved[row.usage.id] = row.usage.sent + row.usage.received
+        for row in await self.recorder.write(self._changed_rows):
+            id = row.usage.id
+            self._rows[id], self._saved[id] = row, row.usage.sent + row.usage.received
             if row.usage.ended:
-                del self.accounts[row.usage.id], self._saved[row.usage.id]
+                del self.accounts[id], self._rows[id], self._saved[id]
+
+    def _changed_rows(self) -> list[SandboxRow]:
+        return [row for id, account in self.accounts.items() if (row := account.row()) != self._rows.get(id)]
 
     async def _inquest(self, sandbox: "Sandbox", gauge: Gauge) -> None:
         """A box that ended by itself may have been killed whole, with nothing left to tell of it but the engine."""
@@ -139,7 +144,7 @@ class Insight:
         while self.accounts:
             await asyncio.sleep(INTERVAL)
             # As the files now stand, so that a change to a quota needs no restart.
-            quotas = {a: a.sandbox.network.rules.settings.quota for a in self.accounts.values() if a.running}
+            quotas = {a: a.sandbox.network.rules.settings.quota for a in self.accounts.values() if a.has_quota}
             if any(quotas.values()) or self.recorder.has_events or time.monotonic() >= due:
                 due = time.monotonic() + _SAVE_EVERY
                 await self.save()

@@ -34,6 +34,8 @@ class Journal:
     def __init__(self, log: NetLog, names: tuple[str, str, str | None]) -> None:
         """`names` are the sandbox's id, its name and its kernel's id."""
         self.folder = ""
+        self.has_news = asyncio.Event()
+        """Set whenever there is something to write."""
         self._log, self._names = log, names
         self._lines: dict[_Key, Line] = {}
         self._per_cell: Counter[tuple[Turn | None, Decision]] = Counter()
@@ -53,6 +55,7 @@ class Journal:
                 self._in_all[decision] += 1
             self._lines.setdefault(key, Line(number=len(self._lines)))
         self._unwritten.add(key)
+        self.has_news.set()
         line = self._lines[key]
         line.last = time.time()
         return line
@@ -66,6 +69,7 @@ class Journal:
                     await to_completion(self._log.write, self._names, self.folder, entries)
             except BaseException:
                 self._unwritten.update(keys)
+                self.has_news.set()
                 raise
 
     def _entry(self, key: _Key) -> LogEntry:

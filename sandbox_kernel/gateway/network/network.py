@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from ...egress.proxy import serve_proxy
 from ...egress.tunnels import serve_tunnel
 from ...egress.vault import Secret
 from ...engines import to_completion
+from ...engines.lookout import LOOKOUT, Alarm, stamp
 from ...errors import SandboxError
 from ...hostfs import net_rules
 from ...hostfs.net_log import NetLog
@@ -33,6 +35,8 @@ from .requests import Requests
 from .witness import Witness
 
 _INTERVAL = 1.0
+_IDLE_INTERVAL = 60.0
+"""For connections on which nothing is sent."""
 
 
 class Network:
@@ -66,7 +70,7 @@ class Network:
         self._passing_on: asyncio.Task[None] | None = None
         self._relay, self._lines = relay, Lines()
         self._delivery: Delivery | None = None
-        self._stamps: Stamps = []
+        self._stamps: Stamps = {}
         self._trouble: list[str] = []
         self._reading, self._saving = asyncio.Lock(), asyncio.Lock()
 
@@ -106,6 +110,7 @@ class Network:
                 rules = await to_completion(plan.network_source.read, plan.settings, named)
             self.plan, self.rules, self._stamps, self._trouble = plan, rules, plan.network_stamps, []
             self.journal.folder, self.is_planned = plan.workspace.path, True
+            self.journal.has_news.set()  # there may be other files to watch
             self.enforce()
 
     async def attach(self, link: Link, delivery: Delivery | None = None) -> None:
@@ -258,9 +263,15 @@ class Network:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_INTERVAL)
+            await LOOKOUT.wait(self._alarms(), self.journal.has_news, _IDLE_INTERVAL if self.gate.connections else None)
             await self._follow_settings()
             await self.keep_record()
             self.gate.cut_idle()
+
+    def _alarms(self) -> list[Alarm]:
+        if self.heritage:
+            return self.heritage.parent._alarms()
+        return [Alarm((stamp, path), partial(operator.ne, then)) for path, then in self._stamps.items()]
 
     async def _follow_settings(self) -> None:
         """A file that cannot be used leaves the rules as they were. It may be half written."""

@@ -1,12 +1,15 @@
 """How much a sandbox has added to the disks. No bind mount has a quota, so this is by looking."""
 
 import contextlib
+import functools
+import operator
 import os
 import shutil
 import time
 from collections.abc import Collection, Iterable
 
 from ...engines import Box
+from ...engines.lookout import Alarm
 from ...hostfs.scan import disk_use
 
 _SLACK = 4 << 20
@@ -22,13 +25,15 @@ class DiskMeter:
         self.used = 0
         self.took = 0.0
         """The seconds that the last walk took."""
-        self._walked = 0.0
+        self.walked = 0.0
+        """The moment that it began."""
         self.elsewhere = 0
         """What it takes on the engine's own disk, and not on ours."""
         self._since: dict[str, float] = {}
         self._baselines: dict[str, int] = {}
         self._folders: list[str] = []
         self._free: dict[int, int] = {}
+        self._tops: dict[int, str] = {}
         self._tolerated = self._by_earlier_boxes = self._was_elsewhere = 0
         self._earliest = self._latest = 0.0
 
@@ -37,11 +42,19 @@ class DiskMeter:
         self._by_earlier_boxes = self.used
         self._folders = list(folders)
         self._since = dict.fromkeys(self._folders, time.time()) | self._since
-        self._earliest, self._latest = 0.0, 0.0
+        self._earliest = self._latest = self.walked = 0.0
 
     def look_soon(self) -> None:
         """Have the next check walk the folders, unless that would keep a thread busy for much of the time."""
-        self._latest = min(self._latest, self._walked + 10 * self.took)
+        self._latest = min(self._latest, self.walked + 10 * self.took)
+
+    def alarms(self, limit: int) -> list[Alarm]:
+        """They ring before so much free space has gone since the last walk that it could be over."""
+        share = (max(limit, self._tolerated) - self.used) // max(1, len(self._free))
+        return [
+            Alarm((_free_at, self._tops[device]), functools.partial(operator.ge, free - share))
+            for device, free in self._free.items()
+        ]
 
     def is_over(self, limit: int, skipped: Collection[str], box: Box, hurry: bool) -> bool:
         """Blocks. True once when the limit is reached, and again each time that it has grown further.
@@ -65,7 +78,7 @@ class DiskMeter:
         self._was_elsewhere = self.elsewhere
         self.used, self._free = max(0, used) + self._was_elsewhere, free
         took = self.took = time.monotonic() - began
-        self._walked = began
+        self.walked = began
         self._earliest, self._latest = began + 3 * took, began + max(10, 100 * took)
         self._tolerated = 0 if self.used < limit else self.used + _SLACK if self.used >= threshold else self._tolerated
         return self.used >= threshold
@@ -74,5 +87,26 @@ class DiskMeter:
         free = {}
         for folder in self._folders:
             with contextlib.suppress(OSError):
-                free[os.stat(folder).st_dev] = shutil.disk_usage(folder).free
+                device = os.stat(folder).st_dev
+                if device not in self._tops:
+                    self._tops[device] = _top(folder, device)
+                free[device] = shutil.disk_usage(folder).free
         return free
+
+
+def _top(folder: str, device: int) -> str:
+    """The highest folder on that disk with the same room, so that sandboxes there share one reading."""
+    size = shutil.disk_usage(folder).total
+    with contextlib.suppress(OSError):
+        while (above := os.path.dirname(folder)) != folder:
+            if (os.stat(above).st_dev, shutil.disk_usage(above).total) != (device, size):
+                break
+            folder = above
+    return folder
+
+
+def _free_at(folder: str) -> int:
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return 0

@@ -1,12 +1,14 @@
-"""The rounds: four times a second, and before and after each cell."""
+"""The rounds: four times a second while a box runs code, and before and after each cell."""
 
 import asyncio
+import math
 import signal
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...engines import to_completion
+from ...engines.lookout import LOOKOUT
 from ...policy.units import format_size
 from ...text import printable
 from ..link import Link
@@ -16,6 +18,8 @@ from .disk import DiskMeter
 from .protection import Covers, NewHooks
 
 _INTERVAL = 0.25
+_QUIET_SPACING = 5.0
+"""Between two rounds of boxes that seem to have done nothing. They take turns."""
 _QUICK_CELL = 0.05
 """One that is quicker, and shows no sign of trouble, is not worth the cost of looking. The next round does that."""
 _CLONES = " But a .git that the sandbox's `git clone` operation made stays writable until this sandbox ends."
@@ -55,7 +59,7 @@ class Patrol:
         link.tasks.spawn(self._measure(self._watched))
         for volume in plan.volumes:
             if volume.writable and volume.capacity:
-                link.tasks.spawn(self._mind_capacity(link, volume, volume.capacity))
+                link.tasks.spawn(self._mind_capacity(self._watched, volume, volume.capacity))
 
     @property
     def needs_covering(self) -> bool:
@@ -64,7 +68,8 @@ class Patrol:
 
     async def restore_protection(self) -> None:
         """Returns once whatever the host has replaced is covered again, or the box has been told to stop."""
-        watched = self._watched
+        if watched := self._watched:
+            watched.link.pace.stir()  # code is about to run
         if not (watched and self.needs_covering):
             return
         async with self._covering:
@@ -89,19 +94,27 @@ class Patrol:
 
     async def _guard(self, watched: _Watched) -> None:
         while True:
-            await asyncio.sleep(_INTERVAL)
+            await LOOKOUT.wait(watched.covers.alarms())
             if await asyncio.to_thread(watched.covers.any_replaced):
                 await self.restore_protection()
 
     async def _measure(self, watched: _Watched) -> None:
         while True:
-            await asyncio.sleep(_INTERVAL)
+            await self._pause(watched, self.disk, watched.plan.disk, self._hooks.looked)
             await self._check_disk(watched, hurry=False)
             if self._hooks.are_due():
                 await self._find_hooks()
 
+    async def _pause(self, watched: _Watched, meter: DiskMeter, limit: int, looked: float = math.inf) -> None:
+        """No alarm tells of a disk that is the engine's."""
+        await asyncio.sleep(_INTERVAL)
+        if not watched.plan.box.synced:
+            await watched.link.pace.rest(min(meter.walked, looked), "patrol", _QUIET_SPACING, meter.alarms(limit))
+
     async def after_cell(self, cell: CellSummary) -> None:
         watched = self._watched
+        if watched:
+            watched.link.pace.stir()
         is_notable = cell.seconds > _QUICK_CELL or cell.failed
         if watched and is_notable:
             await self._check_counters(watched, cell)
@@ -158,12 +171,12 @@ class Patrol:
             async with self._measuring:
                 await to_completion(self.disk.is_over, limit, skipped, watched.link.box, True)
 
-    async def _mind_capacity(self, link: Link, volume: Attached, capacity: int) -> None:
+    async def _mind_capacity(self, watched: _Watched, volume: Attached, capacity: int) -> None:
         """As for the disk: a warning and an interrupt, and then the box's end."""
-        meter, has_warned = DiskMeter(counts_all=True), False
+        link, meter, has_warned = watched.link, DiskMeter(counts_all=True), False
         meter.include([str(volume.folder)])
         while True:
-            await asyncio.sleep(_INTERVAL)
+            await self._pause(watched, meter, capacity)
             is_over = await to_completion(meter.is_over, capacity, (), link.box, False)
             has_warned &= meter.used >= capacity
             if not is_over:

@@ -3,6 +3,7 @@
 A mount over a file vanishes when the host replaces that file, as most editors do when they save.
 """
 
+import math
 import os
 import stat
 import time
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...engines import Cover
+from ...engines.lookout import Alarm, stamp
 from ...errors import SandboxError
 from ...hostfs.scan import find_hooks
 from ...policy.hooks import is_unprotected
@@ -27,6 +29,10 @@ class _Covered:
         if not self.hidden:
             return Cover(target, now.st_ino, "read-only")
         return Cover(target, now.st_ino, "empty folder" if stat.S_ISDIR(now.st_mode) else "empty file")
+
+    def alarm(self) -> Alarm:
+        """By its stamp, since a third file may be given the first one's inode between two readings."""
+        return Alarm((_own_stamp, self.path), lambda now: (now[0] if now else None) != self.inode)
 
 
 class Covers:
@@ -50,6 +56,9 @@ class Covers:
     def any_replaced(self) -> bool:
         return any(_inode(covered.path) != covered.inode for covered in self._all)
 
+    def alarms(self) -> list[Alarm]:
+        return [covered.alarm() for covered in self._all]
+
     def take_replaced(self) -> dict[str, list[Cover] | None]:
         """How to cover each again, or None for a link, which no mount can. They then count as covered."""
         found: dict[str, list[Cover] | None] = {}
@@ -70,7 +79,7 @@ class NewHooks:
         self._known: set[tuple[str, str | None]] = set()
         self._tops: dict[str, int | None] = {}
         self._unprotect: tuple[str, ...] = ()
-        self._latest = 0.0
+        self._latest = self._taken = 0.0
 
     def include(self, plan: Plan) -> None:
         self._unprotect = plan.settings.profile.unprotect
@@ -79,6 +88,10 @@ class NewHooks:
                 self._known |= set(map(_identity, hooks))
         self._tops = {top: _changed(top) for top in plan.sharing.exposed}
         self._latest = time.monotonic() + 2
+
+    @property
+    def looked(self) -> float:
+        return self._taken if self._tops else math.inf
 
     def are_likely(self) -> bool:
         return any(_changed(top) != changed for top, changed in self._tops.items())
@@ -94,7 +107,7 @@ class NewHooks:
             for found in set(map(_identity, self._wanted(top, find_hooks(top).hooks))) - self._known:
                 self._known.add(found)
                 new.append(found[0])
-        self._latest = began + max(5, 500 * (time.monotonic() - began))
+        self._taken, self._latest = began, began + max(5, 500 * (time.monotonic() - began))
         return sorted(new)
 
     def _wanted(self, top: str, hooks: Iterable[str]) -> list[str]:
@@ -126,6 +139,10 @@ def _lstat(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except OSError:
         return None
+
+
+def _own_stamp(path: str) -> tuple[int, int] | None:
+    return stamp(path, follow=False)
 
 
 def _inode(path: str) -> int | None:

@@ -8,6 +8,7 @@ from itertools import chain
 from ...api.messages import Caller
 from ...egress import presets, trust
 from ...egress.presets import Preset
+from ...engines.lookout import stamp
 from ...errors import SandboxError
 from ...hostfs import net_rules
 from ...hostfs.settings_files import system_files
@@ -19,7 +20,7 @@ from ...policy.rules import PRESETS, Entry, Rule
 from ...policy.settings import Settings
 from ...policy.upstream import Upstream, read_proxy
 
-Stamps = list[tuple[int, int] | None]
+Stamps = dict[str, tuple[int, int] | None]
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class NetworkSource:
 
 def stamps(caller: Caller) -> Stamps:
     """These change when a settings file does."""
-    return [_stamp(path) for path in dict.fromkeys((*system_files(), *caller.settings))]
+    return {path: stamp(path) for path in (*system_files(), *caller.settings)}
 
 
 def warnings(entries: Iterable[Entry]) -> list[str]:
@@ -136,11 +137,3 @@ def warnings(entries: Iterable[Entry]) -> list[str]:
         *(f"Anybody can get a name under {r}, so that rule lets data out to anybody." for r in rules if is_broad(r)),
         *(f"{r} is taken as a host's name. The preset is @{r}." for r in rules if f"@{r}" in PRESETS),
     ]
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_ino, found.st_ctime_ns

@@ -1,0 +1,105 @@
+"""What wakes the watch over a box that seems to be doing nothing."""
+
+import asyncio
+import os
+import threading
+import time
+
+import pytest
+
+from sandbox_kernel.engines import lookout, watchdog
+from sandbox_kernel.engines.lookout import LOOKOUT, Alarm
+from sandbox_kernel.gateway import pace
+from sandbox_kernel.gateway.patrol import DiskMeter, disk
+
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(lookout, "INTERVAL", 0.005)
+    monkeypatch.setattr(lookout, "_PATIENCE", 60)
+
+
+async def rounds(count=3):
+    """Returns once the lookout has gone round so often."""
+    numbers = iter(range(1000))
+    await LOOKOUT.wait([Alarm((lambda _: next(numbers), ""), lambda number: number >= count)])
+
+
+async def is_woken(waiting):
+    await rounds()
+    return waiting.done()
+
+
+def test_a_reading_is_taken_once_for_all_and_wakes_only_whom_it_concerns():
+    level, readings = [0], []
+
+    def read(_):
+        readings.append(level[0])
+        return level[0]
+
+    async def main():
+        waits = [asyncio.create_task(LOOKOUT.wait([Alarm((read, ""), n.__le__)])) for n in range(1, 101)]
+        await rounds()
+        assert (len(readings) < 10, any(wait.done() for wait in waits)) == (True, False)
+        level[0] = 40
+        await rounds()
+        assert [wait.done() for wait in waits] == [True] * 40 + [False] * 60
+        late = asyncio.create_task(LOOKOUT.wait([Alarm((read, ""), (40).__le__)]))
+        assert await is_woken(late)
+
+    asyncio.run(main())
+
+
+def test_a_reading_that_hangs_has_everybody_look_for_themselves(monkeypatch):
+    monkeypatch.setattr(lookout, "_PATIENCE", 0.01)
+    over = threading.Event()
+
+    async def main():
+        hanging = Alarm((lambda _: over.wait(), ""), lambda _: False)
+        try:
+            await asyncio.wait_for(asyncio.gather(LOOKOUT.wait([hanging]), LOOKOUT.wait([Alarm((str, ""), bool)])), 20)
+            assert not over.is_set()
+        finally:
+            over.set()
+
+    asyncio.run(main())
+
+
+def test_a_quiet_box_rests_until_it_has_run(monkeypatch):
+    monkeypatch.setattr(pace, "_DELAY", 0)
+
+    async def main():
+        own = pace.Pace()
+        resting = asyncio.create_task(own.rest(time.monotonic() + 0.001, "test", 600))
+        own.note(0.0005)
+        assert not await is_woken(resting)
+        own.note(0.5)
+        assert await is_woken(resting)
+        assert await is_woken(asyncio.create_task(own.rest(time.monotonic(), "test", 600)))
+
+    asyncio.run(main())
+
+
+def test_those_who_take_turns_share_one_rate():
+    with LOOKOUT.taking_turns("test", 2) as first, LOOKOUT.taking_turns("test", 2) as second:
+        assert (first, second) == (2, 4)
+    with LOOKOUT.taking_turns("test", 2) as alone:
+        assert alone == 2
+
+
+def test_the_disks_alarm_rings_when_enough_space_has_gone_to_be_over(tmp_path):
+    (tmp_path / "held").write_bytes(os.urandom(4 * MIB))
+    meter = DiskMeter(counts_all=True)
+    meter.include([str(tmp_path)])
+    assert not meter.is_over(10 * MIB, (), None, False)
+    ((reading, rings),), (free,) = meter.alarms(10 * MIB), meter._free.values()
+    assert (rings(free - 5 * MIB), rings(free - 6 * MIB)) == (False, True)
+    assert (reading[0], os.stat(reading[1]).st_dev) == (disk._free_at, tmp_path.stat().st_dev)
+
+
+def test_the_memorys_alarm_is_not_put_off_by_what_others_have_freed():
+    (read, path), rings = watchdog._growth_alarm(1000 * MIB, room=200 * MIB)
+    assert [rings(used * MIB) for used in (1050, 300, 350, 400)] == [False, False, False, True]
+    assert read(path) > 0
