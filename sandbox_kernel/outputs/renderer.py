@@ -5,19 +5,32 @@ A few kilobytes of them can cost a parser minutes or gigabytes, which a thread o
 
 import contextlib
 import marshal
-import resource
-import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
-from . import inline, markdown
+from . import markdown
 from .inline import Verdict
 
 MAX_SECONDS = 10
 """Of processor time, so that a busy machine does not change what is shown."""
-MAX_MEMORY = 1 << 30
-_MAX_GROWTH = 16 << 20
+
+# Read now and sent to the process, since an upgrade may have removed or changed the files by when it starts.
+_MODULES = {
+    name: Path(__file__).with_name(f"{name}.py").read_bytes()
+    for name in ("css", "tex", "inline", "markdown", "rendering")
+}
+_BOOTSTRAP = """\
+import marshal, sys, types
+package = sys.modules["outputs"] = types.ModuleType("outputs")
+for name, source in marshal.load(sys.stdin.buffer).items():
+    renderer = sys.modules[f"outputs.{name}"] = types.ModuleType(f"outputs.{name}")
+    renderer.__package__ = "outputs"
+    exec(source, vars(renderer))
+    setattr(package, name, renderer)
+renderer.serve(%r)
+"""
 
 
 class Renderer:
@@ -46,16 +59,19 @@ class Renderer:
             self._lock.release()
 
     def _ask(self, question: tuple[str, bool, bool]) -> tuple[Verdict, str] | None:
+        is_new = self._process is None
         try:
             # -P and the root folder keep a notebook's folder off its import path, as they do for the gateway.
             process = self._process = self._process or subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as renderer; renderer.serve({MAX_SECONDS})"],
+                [sys.executable, "-P", "-c", _BOOTSTRAP % MAX_SECONDS],
                 cwd="/",
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
             )
             assert process.stdin and process.stdout
+            if is_new:
+                marshal.dump(_MODULES, process.stdin)
             marshal.dump(question, process.stdin)
             process.stdin.flush()
             verdict, page = marshal.load(process.stdout)
@@ -69,26 +85,3 @@ class Renderer:
             with contextlib.suppress(OSError), process:
                 process.kill()
             process.wait()
-
-
-def serve(seconds: float) -> None:
-    """Ends when its input does, and at any limit."""
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # it has a lower limit already
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
-    while True:
-        question = marshal.load(sys.stdin.buffer)
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        marshal.dump(_render(*question), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
-
-
-def _render(source: str, is_markdown: bool, framed: bool) -> tuple[Verdict, str]:
-    page = markdown.to_html(source) if is_markdown else source
-    verdict = inline.judge(page)
-    if verdict == "static" or not framed:
-        page = "" if verdict == "complex" else inline.sanitise(page, links=framed)
-    if len(page) > len(source) + _MAX_GROWTH:
-        raise MemoryError
-    return verdict, page

@@ -2,9 +2,8 @@
 
 import asyncio
 import calendar
-import functools
 
-from ... import engines
+from ... import __version__, engines
 from ...api import insight as i
 from ...api import messages as m
 from ...errors import SandboxError
@@ -47,7 +46,7 @@ async def info(call: Call, request: i.AskInfo) -> i.Info:
     found = await asyncio.to_thread(engines.survey, request.caller.variables)
     disk = min(filter(None, (settings.profile.disk, settings.limit_ceilings.get("disk"))), default=None)
     return i.Info(
-        version=await asyncio.to_thread(_version),
+        version=__version__,
         engines=[i.EngineInfo(name=name, found=is_here, runs_images=images) for name, is_here, images in found],
         regions=sorted(settings.regions),
         limits={
@@ -80,13 +79,6 @@ async def usage(call: Call, request: i.AskUsage) -> i.Usage:
 async def _settings(call: Call, caller: m.Caller, profile: str) -> Settings:
     profile = call.client.terms.profile if call.client.terms else profile
     return (await asyncio.to_thread(load_settings, caller, profile, {}, call.gateway.marks))[0]
-
-
-@functools.cache
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("sandbox-kernel")
 
 
 def _describe(standing: Standing) -> i.QuotaUsage:
