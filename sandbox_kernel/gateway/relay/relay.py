@@ -1,9 +1,8 @@
-"""Passing messages between Jupyter and a sandbox's kernel, checking and re-signing each."""
+"""Which message goes where, and when, between Jupyter and whichever kernel a sandbox has."""
 
 import asyncio
 import contextlib
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,15 +14,15 @@ from ...text import printable
 from ..tasks import Tasks
 from .cells import Cells, Turn
 from .ending import Ending
+from .frontend import Frontend
 from .guest_kernel import GuestKernel
-from .messages import BadMessage, Message, TooLarge
+from .messages import Message
+from .notices import Notices
 from .screen import Screen
-from .sockets import Frontend
 from .summary import CellSummary
 
 _MAX_WAITING = 10_000
 _REPLY_GRACE = 1.0
-_MAX_NOTICES = 20
 
 
 class Relay:
@@ -45,11 +44,8 @@ class Relay:
         self._tasks = Tasks()
         self._cells = Cells()
         self._changed = asyncio.Event()
-        self._notices: deque[str] = deque(maxlen=_MAX_NOTICES)
-        self._showing: CellSummary | None = None
-        """The cell whose outputs are passing. They may trail its reply, which has its own socket."""
+        self._notices = Notices(self._publish)
         self._listeners: dict[str, Callable[[Message], None]] = {}
-        self._seen: dict[tuple[str, str], None] = {}
         self.last_number = 0
         self._holds = 0
         self._ending: Ending | None = None
@@ -70,19 +66,19 @@ class Relay:
         if self._frontend is None:
             frontend = Frontend(wanted, self._folder, runtime)
             try:
-                await frontend.bind()
+                await frontend.listeners.bind()
             except BaseException:
-                frontend.close()
+                frontend.listeners.close()
                 raise
             self._frontend = frontend
             for work in (
                 *map(self._from_jupyter, ("shell", "control", "stdin")),
                 self._feed(),
-                self._echo(),
-                self._welcome(),
+                frontend.echo(lambda: self.kernel),
+                frontend.welcome(),
             ):
                 self._tasks.spawn(work)
-        self._frontend.publish_names()
+        self._frontend.listeners.publish_names()
 
     @contextlib.contextmanager
     def serving(self, kernel: GuestKernel) -> Iterator[None]:
@@ -95,7 +91,7 @@ class Relay:
             self.kernel = None
             self._tell_of_cell("lost")
             self._cells.clear()
-            self._showing = None
+            self._notices.cell = None
             self._let_ending_go()
 
     @contextlib.contextmanager
@@ -181,13 +177,8 @@ class Relay:
         return self._cells.is_running(request.header)
 
     def notify(self, text: str) -> None:
-        """Show a line once under the running cell, or else under the next. Never on stderr: graders fail that."""
-        if cell := self._showing:
-            if text not in cell.notices and len(cell.notices) < _MAX_NOTICES:
-                cell.notices.add(text)
-                self._publish("stream", {"name": "stdout", "text": f"[sandbox] {printable(text)}\n"}, cell.parent)
-        elif text not in self._notices:
-            self._notices.append(text)
+        """Show a line once under the running cell, or else under the next."""
+        self._notices.add(text)
 
     async def close(self) -> None:
         if self.kernel:
@@ -195,18 +186,12 @@ class Relay:
         await self._tasks.cancel()
         self.screen.close()
         if self._frontend:
-            self._frontend.close()
+            self._frontend.listeners.close()
 
     async def _from_jupyter(self, name: str) -> None:
         assert self._frontend
         while True:
-            frames = await self._frontend.sockets[name].receive()
-            try:
-                message = Message.parse(frames, self._frontend.signer)
-            except (BadMessage, TooLarge):
-                continue
-            if self._frontend.wanted.key and self._is_replay(message):
-                continue
+            message = await self._frontend.receive(name)
             if self._subshells is not None and message.header.get("subshell_id") not in (None, *self._subshells):
                 message = replace(message, header={**message.header, "subshell_id": None}).rewritten(message.content)
             if name == "shell" and not message.header.get("subshell_id"):
@@ -258,23 +243,21 @@ class Relay:
                 self._finish(message.parent, failed=False)
             if message.type != "status" and not message.type.startswith("comm_"):
                 return
-        cell = self._showing
+        cell = self._notices.cell
         if name == "iopub" and cell and cell.header.get("msg_id") == message.parent.get("msg_id"):
             cell.add(message)
             if message.is_idle:
                 await self.after_cell(cell)
-                self._showing = None
+                self._notices.cell = None
         if frames := await self.screen.frames(name, message, self._frontend.signer):
-            self._send(name, frames)
+            self._frontend.send(name, frames)
         # One that was cut opens no cell, or each of a flood of them would be answered with a notice.
         if frames and message.type == "execute_input":
-            self._showing = CellSummary(message.parent)
             count = message.content.get("execution_count")
             if self.turn and self._cells.is_running(message.parent) and type(count) is int and 0 <= count < 1 << 31:
                 self.turn.number = count
                 self.last_number = self.last_number if self.turn.is_aside else count
-            for _ in range(len(self._notices)):
-                self.notify(self._notices.popleft())
+            self._notices.open(CellSummary(message.parent))
         elif message.type == "execute_reply":
             self._finish(message.parent, failed=message.content.get("status") == "error")
         elif message.is_idle and self._cells.is_running(message.parent):
@@ -290,9 +273,7 @@ class Relay:
                 reply = Message.make("execute_reply", {"status": "aborted"}, request.header, request.route)
                 if listener := self._listeners.get(request.header["msg_id"]):
                     listener(reply)
-                self._publish("status", {"execution_state": "busy"}, request.header)
-                self._send("shell", reply.frames(self._frontend.signer))
-                self._publish("status", {"execution_state": "idle"}, request.header)
+                self._frontend.answer(request, reply)
             self._changed.set()
 
     def _tell_of_cell(self, status: str) -> None:
@@ -300,40 +281,9 @@ class Relay:
             duration = round(time.monotonic() - turn.began, 4)
             self.on_executed(cell=turn.number, cell_id=turn.cell_id, status=status, duration=duration)
 
-    async def _echo(self) -> None:
+    def _publish(self, type: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
         assert self._frontend
-        while True:
-            beat = await self._frontend.sockets["hb"].receive()
-            if self.kernel:
-                self._send("hb", beat)
-
-    async def _welcome(self) -> None:
-        assert self._frontend
-        while True:
-            event = (await self._frontend.sockets["iopub"].receive())[0]
-            if event[:1] == b"\x01":
-                self._publish("iopub_welcome", {"subscription": event[1:].decode(errors="replace")}, {}, event[1:])
-
-    def _publish(self, type: str, content: dict[str, Any], parent: dict[str, Any], topic: bytes = b"") -> None:
-        assert self._frontend
-        self._send(
-            "iopub",
-            Message.make(type, content, parent, [topic or type.encode()]).frames(self._frontend.signer),
-        )
-
-    def _send(self, name: str, frames: list[bytes]) -> None:
-        assert self._frontend
-        self._frontend.sockets[name].send(frames)
-
-    def _is_replay(self, message: Message) -> bool:
-        """The kernel would drop a repeat in silence, and a cell that gets no answer would block the queue."""
-        key = message.header["msg_id"], str(message.header.get("date"))
-        if key in self._seen:
-            return True
-        self._seen[key] = None
-        if len(self._seen) > 4096:
-            del self._seen[next(iter(self._seen))]
-        return False
+        self._frontend.publish(type, content, parent)
 
 
 async def _comes_up(kernel: GuestKernel) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import zmq
@@ -10,7 +11,6 @@ import zmq
 from ...api.messages import Sockets
 from ...errors import SandboxError
 from ...outputs import budget
-from .messages import Signer
 
 _KINDS = {
     "shell": zmq.ROUTER,
@@ -23,6 +23,7 @@ _KINDS = {
 
 # As plain numbers: arithmetic on pyzmq's enums costs more than the calls that they are for.
 _EVENTS, _READABLE, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
+_send: Callable[..., object] = zmq.backend.Socket.send
 _WORTH_LENDING = 1 << 20
 """ZeroMQ is given a copy of a smaller frame."""
 
@@ -45,10 +46,9 @@ class Port:
     def send(self, frames: list[bytes]) -> None:
         """Never waits: these kinds of socket drop what a client is too slow to take."""
         if not self._socket.closed:
-            send = zmq.backend.Socket.send
             for frame in frames[:-1]:
-                send(self._socket, frame, _MORE, len(frame) < _WORTH_LENDING)
-            send(self._socket, frames[-1], 0, len(frames[-1]) < _WORTH_LENDING)
+                _send(self._socket, frame, _MORE, len(frame) < _WORTH_LENDING)
+            _send(self._socket, frames[-1], 0, len(frames[-1]) < _WORTH_LENDING)
             self._look()
 
     def close(self) -> None:
@@ -63,29 +63,21 @@ class Port:
         return waiting
 
 
-class Frontend:
+class Listeners:
     """They stay bound from one kernel to the next, so a client that is connected never has to reconnect."""
 
     def __init__(self, wanted: Sockets, folder: Path, runtime: Path) -> None:
         self.wanted = wanted
-        self.sockets: dict[str, Port] = {}
+        self.ports: dict[str, Port] = {}
         self._folder = folder
         alias = Path(wanted.ip).parent
         self._alias = alias if wanted.transport == "ipc" and alias.parent == runtime else None
-        try:
-            self.signer = Signer(wanted.key, wanted.signature_scheme)
-        except ValueError:
-            raise SandboxError(
-                "bad_request",
-                f"The signature scheme {wanted.signature_scheme!a} is unknown.",
-                "Use hmac-sha256.",
-            ) from None
 
     async def bind(self) -> None:
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         for name, kind in _KINDS.items():
             socket = context.socket(kind)
-            self.sockets[name] = Port(socket)
+            self.ports[name] = Port(socket)
             socket.linger = 200
             if kind == zmq.ROUTER:
                 socket.router_handover = 1
@@ -103,13 +95,13 @@ class Frontend:
             _link(self._alias, self._folder)
 
     def close(self) -> None:
-        for socket in self.sockets.values():
+        for socket in self.ports.values():
             socket.close()
         with contextlib.suppress(OSError):
             if self._alias and self._alias.readlink() == self._folder:
                 self._alias.unlink()
             elif self.wanted.transport == "ipc" and not self._alias:
-                for name in self.sockets:
+                for name in self.ports:
                     os.unlink(f"{self.wanted.ip}-{self._port(name)}")
 
     async def _bind(self, socket: zmq.Socket[bytes], name: str) -> None:
