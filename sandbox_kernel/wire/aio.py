@@ -82,12 +82,12 @@ class Channel:
         part, self._held = self._held[:most], self._held[most:]
         return bytes(part)
 
-    async def read_exactly(self, size: int) -> bytes:
-        """Raises EOFError if the channel ends first."""
-        if size <= len(self._held):
-            held, self._held = self._held[:size], self._held[size:]
-            return bytes(held)
+    async def read_exactly(self, size: int, first: bytes = b"") -> bytes:
+        """`first` is what has been read of it already. Raises EOFError if the channel ends too soon."""
+        if len(first) == size:
+            return first
         whole = io.BytesIO()  # unlike a bytearray, it becomes bytes with no copy
+        whole.write(first)
         while missing := size - whole.tell():
             part = await self.read(missing)
             if not part:

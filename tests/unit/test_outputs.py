@@ -18,6 +18,7 @@ from sandbox_kernel.gateway.relay.backlog import Backlog, Overflow
 from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer
 from sandbox_kernel.gateway.relay.remains import Remains, salvage
 from sandbox_kernel.outputs import Budget, Context, Renderer, TooMuch, budget, css, frames, html, inline, renderer, tex
+from sandbox_kernel.outputs.bundles import filter_output
 from sandbox_kernel.policy.browser import content_sources
 from sandbox_kernel.policy.hosts import parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
@@ -331,3 +332,14 @@ def test_a_frame_that_would_outgrow_the_budget_is_not_built(parser):
     assert frames.frame("x" * 1000, Context("framed", [], print, parser, room=5000)).startswith("<iframe")
     with pytest.raises(TooMuch):
         frames.frame('"' * 1000, Context("framed", [], print, parser, room=5000))
+
+
+@pytest.mark.parametrize("at", [0, 65535, 65536, 199_999])
+@pytest.mark.parametrize("stray", ['"', "<", " ", "é", "\ud800"], ids=ascii)
+def test_an_image_passes_only_if_all_of_it_is_base64(at, stray):
+    def shown(text):
+        context = Context("strict", [], lambda notice: None, Renderer())
+        return filter_output({"data": {"image/png": text}}, context, bool)["data"]
+
+    good = "Az09+/=\r\nq" * 20_000
+    assert (shown(good), shown(good[:at] + stray + good[at + 1 :])) == ({"image/png": good}, {})

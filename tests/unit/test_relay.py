@@ -1,10 +1,15 @@
 """Jupyter's messages, and the order in which cells reach the kernel."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 from jupyter_client.session import Session
 
+from sandbox_kernel.gateway.relay import zmtp
 from sandbox_kernel.gateway.relay.cells import Cells
-from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer
+from sandbox_kernel.gateway.relay.messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge
+from sandbox_kernel.wire.aio import Channel
 
 SIGNER = Signer("key")
 HEADER = b'{"msg_id": "1", "msg_type": "status"}'
@@ -109,3 +114,31 @@ def test_nothing_meant_for_a_dead_kernel_reaches_the_next():
     cells.clear()
     cells.add(fresh)
     assert (cells.finish(failed=True), list(iter(cells.take, None))) == ([], [fresh])
+
+
+@pytest.mark.parametrize("piece", [1, 7, 300, 100_000])
+def test_a_kernels_messages_come_whole_however_their_bytes_are_cut(piece):
+    sent = [[b"a", b"", b"b" * 300], [b"c" * 20_000, b"d"], [b"e"] * 40, [b""], [b"f" * 255, b"g" * 256]]
+    ping = b"\x04\x02hi"
+    data = b"".join(
+        ping * (number % 2) + b"".join(zmtp._head(at < len(frames), len(f)) + f for at, f in enumerate(frames, 1))
+        for number, frames in enumerate(sent)
+    )
+
+    async def receive():
+        pieces = [data[at : at + piece] for at in range(0, len(data), piece)]
+        mux = SimpleNamespace(read=lambda _: pieces.pop(0) if pieces else b"")
+        socket = zmtp.Socket(Channel(mux, SimpleNamespace(), None))
+        assert [await socket.receive() for _ in sent] == sent
+        with pytest.raises(EOFError):
+            await socket.receive()
+
+    asyncio.run(receive())
+
+
+@pytest.mark.parametrize("mark", [b"0,", b"[],"])
+def test_values_are_counted_all_through_a_large_message_but_not_in_its_strings(mark):
+    many = mark * MAX_VALUES
+    assert Message.parse(signed(content=b'{"a": "%s"}' % many), SIGNER).content == {"a": many.decode()}
+    with pytest.raises(TooLarge):
+        Message.parse(signed(content=b'{"a": "%s", "b": [%s0]}' % (b"x" * 600_000, many)), SIGNER)

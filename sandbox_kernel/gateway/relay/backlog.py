@@ -27,6 +27,7 @@ class Backlog:
         self._shrunk = asyncio.Event()
         self._overflowing = False
         self._ended = False
+        self._is_reader_waiting = False
 
     async def fill(self, receive: Callable[[], Awaitable[list[bytes]]]) -> None:
         """Until the connection ends. Frames stay unparsed, since parsed JSON can be many times larger."""
@@ -48,7 +49,9 @@ class Backlog:
     async def receive(self) -> list[bytes]:
         """Raises what the socket did, each in its turn, and Overflow."""
         while True:
+            self._is_reader_waiting = True
             item, cost = await self._items.get()
+            self._is_reader_waiting = False
             self._size -= cost
             self._shrunk.set()
             if isinstance(item, list):
@@ -59,7 +62,7 @@ class Backlog:
 
     async def catch_up(self) -> None:
         """Returns when the reader has dealt with all that is here now."""
-        if not self._ended:
+        if not self._ended and not (self._is_reader_waiting and self._items.empty()):
             reached = asyncio.Event()
             self._items.put_nowait((reached, 0))
             await reached.wait()

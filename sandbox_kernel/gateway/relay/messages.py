@@ -4,7 +4,7 @@ import hmac
 import json
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -97,8 +97,8 @@ class Message:
 
     def rewritten(self, content: dict[str, Any]) -> Self:
         """Written anew from what was parsed, so that no other parser can find more in it, as in a repeated key."""
-        parts = [_encode(part) for part in (self.header, self.parent, _object(self.parts[2]), content)]
-        return replace(self, parts=parts, content=content)
+        parts = [*map(_encode, (self.header, self.parent, _object(self.parts[2]), content))]
+        return type(self)(self.route, parts, self.buffers, self.header, self.parent, content)
 
     def frames(self, signer: Signer) -> list[bytes]:
         return [*self.route, DELIMITER, signer.sign(self.parts), *self.parts, *self.buffers]
@@ -112,7 +112,7 @@ def _encode(part: object) -> bytes:
 
 
 def _has_too_many_values(part: bytes) -> bool:
-    if len(part) < MAX_VALUES or _marks(part) < MAX_VALUES:
+    if _marks(part) < MAX_VALUES:
         return False
     unescaped = part.replace(b"\\\\", b"").replace(b'\\"', b"")
     if unescaped.count(b'"') > 2 * MAX_VALUES:
@@ -128,7 +128,7 @@ def _marks(text: bytes) -> int:
 
 
 def _object(part: bytes) -> dict[str, Any]:
-    if _has_too_many_values(part):
+    if len(part) >= MAX_VALUES and _has_too_many_values(part):
         raise TooLarge
     try:
         return _decode(part)

@@ -11,6 +11,7 @@ from .remains import Remains, Skipped
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_FRAMES = 10_000
 
+_SHORT, _FEW_FRAMES = 8192, 32
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
 
@@ -18,6 +19,7 @@ _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
 class Socket:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
+        self._held = b""
 
     async def greet(self, kind: bytes) -> None:
         # The kernel sends a prompt for input to the identity that the request came from, on another socket.
@@ -40,6 +42,9 @@ class Socket:
 
     async def receive(self) -> list[bytes]:
         """Raises EOFError at the end, and Skipped after skipping a message."""
+        self._held = self._held or await self.channel.read(_SHORT)
+        if whole := self._take_whole():
+            return whole
         frames: list[bytes] = []
         total = count = 0
         remains = None
@@ -50,7 +55,7 @@ class Socket:
                 continue
             total, count = total + size, count + 1
             if total <= MAX_MESSAGE_BYTES and count <= MAX_FRAMES:
-                frames.append(await self.channel.read_exactly(size))
+                frames.append(await self._read(size))
             else:
                 remains = remains or Remains()
                 await self._skip(size, remains)
@@ -59,15 +64,34 @@ class Socket:
                     raise Skipped(frames, remains)
                 return frames
 
+    def _take_whole(self) -> list[bytes] | None:
+        """A short message that has all come, as most have, without a wait for each frame."""
+        data, at = self._held, 0
+        frames: list[bytes] = []
+        while at + 2 <= len(data) and not (flags := data[at]) & _COMMAND and len(frames) < _FEW_FRAMES:
+            start = at + (9 if flags & _LONG else 2)
+            at = start + int.from_bytes(data[at + 1 : start])
+            if at > len(data):
+                break
+            frames.append(data[start:at])
+            if not flags & _MORE:
+                self._held = data[at:]
+                return frames
+        return None
+
+    async def _read(self, size: int) -> bytes:
+        held, self._held = self._held[:size], self._held[size:]
+        return await self.channel.read_exactly(size, held)
+
     async def _read_head(self) -> tuple[int, int]:
-        flags, size = await self.channel.read_exactly(2)
+        flags, size = await self._read(2)
         if flags & _LONG:
-            size = int.from_bytes(bytes([size]) + await self.channel.read_exactly(7))
+            size = int.from_bytes(bytes([size]) + await self._read(7))
         return flags, size
 
     async def _skip(self, size: int, remains: Remains | None = None) -> None:
         while size:
-            piece = await self.channel.read_exactly(min(size, 65536))
+            piece = await self._read(min(size, 65536))
             size -= len(piece)
             if remains:
                 remains.add(piece)
