@@ -9,13 +9,11 @@ from typing import Any
 import psutil
 
 from sandbox_kernel import Sandbox
-from sandbox_kernel.policy.settings import Settings
 from tests.support import daemons
 from tests.support.waiting import eventually
 from tests.support.world import World
 
 KERNEL = "sandboxed-python"
-HAS_POOL = "pool" in Settings.__annotations__
 _PATIENCE = 120
 _REST = 0.15
 
@@ -24,22 +22,19 @@ def was_warm(sandbox: str) -> bool:
     """Whether it came from the pool, by the gateway's record."""
     with Sandbox.connect(sandbox) as box:
         (created,) = box.events(kind="created")
-    return bool(created.details["warm"] if HAS_POOL else False)
+    return bool(created.details["warm"])
 
 
 def spare_memory(box: Sandbox) -> int:
-    return int(getattr(box.stats(), "spare_memory", 0))
+    return box.stats().spare_memory
 
 
 class User(World):
     """With the warm pool off, unless it is asked for."""
 
     def __init__(self, daemon: daemons.Daemon | None = None, *, pool: int = 0, **profile: object) -> None:
-        self.pool = pool if HAS_POOL else 0
-        super().__init__(daemon, **profile)
-
-    def configure(self, more: str = "", **profile: object) -> None:
-        super().configure(more + f"\n[gateway]\npool = {self.pool}" * HAS_POOL, **profile)
+        self.pool = pool
+        super().__init__(daemon, pool, **profile)
 
     def settle(self) -> None:
         """Returns once the pool is full, and nothing of the gateway's or of Docker's is working."""

@@ -14,7 +14,7 @@ from tests.support.daemons import IMAGE
 
 from .contenders import PLAIN, bare_docker, connected, execute, first_cell, running, timed_start
 from .measure import interleaved, report
-from .rig import HAS_POOL, KERNEL, Rig, User, was_warm
+from .rig import KERNEL, Rig, User, was_warm
 
 # It imports nothing else of ours, so the provisioner's imports are timed.
 _ALONE = """
@@ -25,9 +25,6 @@ print(timed_start(lambda: managed(sys.argv[1], pathlib.Path(sys.argv[2]))))
 
 
 def warm(rig: Rig, rounds: int) -> list[bool]:
-    if not HAS_POOL:
-        rig.leave_out("A warm start", "there is no pool")
-        return []
     met = []
     for engine, user in rig.users(pool=1):
         with user:
