@@ -1,7 +1,9 @@
 """The certificates that a guest trusts."""
 
+import functools
 import os
 import re
+import time
 from collections.abc import Iterable
 
 VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -43,5 +45,19 @@ def system_files() -> list[str]:
 
 def bundle(files: Iterable[str]) -> str:
     """The certificates in these files, as PEM."""
-    found = (block for path in files for block in certificates(path))
+    return _bundle(tuple((path, _stamp(path)) for path in files))
+
+
+def _stamp(path: str) -> object:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    # One that has just changed could change again within the same tick of the clock.
+    return (found.st_ino, found.st_ctime_ns) if time.time() - found.st_ctime > 2 else object()
+
+
+@functools.lru_cache(8)
+def _bundle(files: tuple[tuple[str, object], ...]) -> str:
+    found = (block for path, _ in files for block in certificates(path))
     return "".join(f"{block}\n" for block in dict.fromkeys(found))

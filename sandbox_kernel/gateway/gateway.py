@@ -23,7 +23,7 @@ from ..wire.mux import ProtocolError
 from .family import Child, Families, Seat
 from .insight import Insight
 from .links import Links
-from .planner import Planner, folders_for, new_id
+from .planner import Planner, default_name, folders_for, new_id
 from .pool import Maker, Pool, Room
 from .previews import Previews
 from .sandbox import Identity, Sandbox, Services
@@ -103,7 +103,7 @@ class Gateway:
         is_plain = not (prepare or seat)
         spare = self.pool.claim(request) if is_plain else None
         id = spare.id if spare else new_id()
-        name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
+        name = request.name or default_name(request, id)
         name, agent = (seat.name, seat.parent.identity.agent) if seat else (name, by.agent)
         identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, agent)
         kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)

@@ -23,6 +23,10 @@ def new_id() -> str:
     return secrets.token_hex(4)
 
 
+def default_name(request: Create, id: str) -> str:
+    return f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
+
+
 def folders_for(places: Places, gateway: Path, id: str, kept_as: str | None) -> planning.Folders:
     """Its own workspace is kept only under a name, since nobody could ask for it again without one."""
     scratch = own_folder(places, id) / "workspace"

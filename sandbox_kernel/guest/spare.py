@@ -63,6 +63,7 @@ def park(preload: list[str]) -> None:
                 importlib.import_module(name)
             except Exception as error:
                 failures[name] = f"{type(error).__name__}: {error}"
+    _rehearse()
     _parked.append(_Surroundings())
     gc.freeze()
     with open("/proc/self/statm") as sizes:
@@ -91,6 +92,13 @@ def adopt(folder: str, session: str | None) -> None:
             shell.user_ns["__session__"] = session
     importlib.invalidate_caches()
     importlib.reload(outset)
+
+
+def _rehearse() -> None:
+    """What IPython would otherwise set up during the first cell."""
+    shell: Any = sys.modules["IPython"].get_ipython()
+    with contextlib.suppress(Exception):
+        shell.display_formatter.format(shell.logger.log_active)
 
 
 def _is_library(entry: str) -> bool:

@@ -5,6 +5,7 @@ changed while no guest could write there is the user's.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -74,7 +75,7 @@ class Marks:
     def visits_around(self, path: str) -> dict[str, list[Visit]]:
         """To each folder that `path` lies in."""
         found = {}
-        for folder in map(str, PurePosixPath(path).parents):
+        for folder in _above(path):
             with contextlib.suppress(OSError):
                 if visits := self.visits(folder, inode_of(os.stat(folder))):
                     found[folder] = visits
@@ -88,20 +89,25 @@ class Marks:
             (folder for folder in folders if within(folder, os.path.realpath(top)) and os.path.isdir(folder)), None
         )
 
-    def folder_holding(self, path: str) -> str | None:
-        """The outermost folder above `path` that a guest could ever write."""
-        return self._outermost("visits", PurePosixPath(path).parents)
+    def folder_holding(self, *paths: str) -> str | None:
+        """The outermost folder above any of these that a guest could ever write."""
+        return self._outermost("visits", (folder for path in paths for folder in _above(path)))
 
     def protected_holding(self, path: str) -> str | None:
         """The file or folder, at or above `path`, that guests were kept from writing."""
-        return self._outermost("protected", (PurePosixPath(path), *PurePosixPath(path).parents))
+        return self._outermost("protected", (str(PurePosixPath(path)), *_above(path)))
 
-    def _outermost(self, table: str, paths: Iterable[PurePosixPath]) -> str | None:
+    def _outermost(self, table: str, paths: Iterable[str]) -> str | None:
         keys = [os.fsencode(path) for path in paths]
         rows = self._store.query(
             f"SELECT DISTINCT path FROM {table} WHERE path IN ({','.join('?' * len(keys))})", *keys
         )
         return min((os.fsdecode(path) for (path,) in rows), default=None)
+
+
+@functools.lru_cache(1024)
+def _above(path: str) -> tuple[str, ...]:
+    return tuple(map(str, PurePosixPath(path).parents))
 
 
 def _key(inode: Inode) -> str:

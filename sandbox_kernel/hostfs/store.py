@@ -42,9 +42,14 @@ class Store(Database):
         """False if the name is taken. The row of a spare box with that id becomes the sandbox's."""
         row = id, name, owner, gateway, self._site, time.time()
         with self.changing() as database:
-            claim = "UPDATE OR IGNORE sandboxes SET name = ?, owner = ?, created = ? WHERE id = ? AND gateway = ?"
+            if (
+                database.execute("SELECT name, owner, gateway FROM sandboxes WHERE id = ?", (id,)).fetchone()
+                == row[1:4]
+            ):
+                return True  # with nothing to write, there is no wait for the disk
+            claim = "UPDATE OR IGNORE sandboxes SET name = ?, owner = ? WHERE id = ? AND gateway = ?"
             return bool(
-                database.execute(claim, (name, owner, row[-1], id, gateway)).rowcount
+                database.execute(claim, (name, owner, id, gateway)).rowcount
                 or database.execute("INSERT OR IGNORE INTO sandboxes VALUES (?,?,?,?,?,?)", row).rowcount
             )
 

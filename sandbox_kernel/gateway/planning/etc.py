@@ -1,6 +1,6 @@
 """The guest's /etc: made for it, with only those of the host's files that programs need and that hold no secret."""
 
-import glob
+import fnmatch
 import os
 import shutil
 import stat
@@ -9,6 +9,7 @@ from pathlib import Path
 from ...engines import Mount, guest_ids
 from ...policy.folders import LAYER
 from ...wire import records
+from .lookups import real
 
 HOME = f"{LAYER}/home"
 USER = "sandbox"
@@ -47,7 +48,7 @@ def mounts(folder: Path, whole: bool) -> list[Mount]:
     return [
         Mount(str(folder), "/etc"),
         *own,
-        *(Mount(os.path.realpath(path), path) for path in _mounted()),
+        *(Mount(real(path), path) for path in _mounted()),
     ]
 
 
@@ -82,7 +83,9 @@ def copied() -> list[str]:
 
 
 def _mounted() -> list[str]:
-    return [path for pattern in _MOUNTED for path in sorted(glob.glob(f"/etc/{pattern}")) if os.path.isdir(path)]
+    names = sorted(os.listdir("/etc"))
+    found = (name for pattern in _MOUNTED for name in (fnmatch.filter(names, pattern) if "*" in pattern else [pattern]))
+    return [f"/etc/{name}" for name in found if os.path.isdir(f"/etc/{name}")]
 
 
 def expand_home(path: str) -> str:

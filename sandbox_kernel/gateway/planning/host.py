@@ -11,6 +11,7 @@ from ...api.messages import Caller
 from ...api.places import Places
 from ...policy.folders import SYSTEM, HostFolders, within
 from .interpreters import Interpreter, search_path
+from .lookups import place_of, real
 from .protection import kernel_prefixes
 
 _PERSONAL = (".ssh", ".gnupg", ".aws", ".kube", ".docker", ".config", ".ipython", ".jupyter", ".pip")
@@ -33,7 +34,7 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
     homes = [caller.home]
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.getuid()).pw_dir)
-    homes = list(dict.fromkeys(map(os.path.realpath, homes)))
+    homes = list(dict.fromkeys(map(real, homes)))
     prefixes = list({sys.prefix, sys.base_prefix, *kernel_prefixes(caller.jupyter_folders)})
     programs = [_OUR_CODE, *search_path(caller.variables.get("PATH"))]
     sources = []
@@ -43,10 +44,10 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
         sources += python.sources
     written = {*prefixes, *programs, *sources}
     parts = existing_real(f"{prefix}/{part}" for prefix in prefixes for part in _PARTS_OF_AN_ENVIRONMENT)
-    programs = [*map(os.path.realpath, dict.fromkeys(programs)), *parts]
-    sources = list(map(os.path.realpath, dict.fromkeys((*sources, *prefixes))))
+    programs = [*map(real, dict.fromkeys(programs)), *parts]
+    sources = list(map(real, dict.fromkeys((*sources, *prefixes))))
     if wanted:
-        programs += _package_holding(os.path.realpath(wanted), sources)
+        programs += _package_holding(real(wanted), sources)
 
     # Jupyter's folders inside an environment or the system are read-only along with the rest of it.
     covered = [*SYSTEM, *existing_real(f"{prefix}/{part}" for prefix in prefixes for part in ("etc", "share"))]
@@ -55,11 +56,11 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
         (caller.jupyter_folders, "Jupyter's own files"),
         (caller.settings, "the sandbox's settings"),
     ):
-        named |= {path: what for path in paths if not _within_any(os.path.realpath(path), covered)}
+        named |= {path: what for path in paths if not _within_any(real(path), covered)}
     named[caller.jupyter_runtime] = "Jupyter's own files"
     named[str(places.state)] = "the sandboxes' state"
     named[str(places.runtime.parent)] = "the sandboxes' sockets"
-    private = {os.path.realpath(path): what for path, what in named.items()}
+    private = {real(path): what for path, what in named.items()}
     links = {link: what for path, what in named.items() for link in _links_in(path)}
     # A link cannot be made read-only, and whoever can replace it chooses what the host runs.
     for link in (link for path in written for link in _links_in(path)):
@@ -69,7 +70,7 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
 
 
 def existing_real(paths: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(map(os.path.realpath, filter(os.path.exists, dict.fromkeys(paths)))))
+    return list(dict.fromkeys(map(real, filter(os.path.exists, dict.fromkeys(paths)))))
 
 
 def _within_any(path: str, folders: Iterable[str]) -> bool:
@@ -80,8 +81,8 @@ def _links_in(path: str) -> list[str]:
     """Where each link on the way to `path` itself lies."""
     links = []
     while (parent := os.path.dirname(path)) != path:
-        if os.path.islink(path):
-            links.append(os.path.join(os.path.realpath(parent), os.path.basename(path)))
+        if real(path) != path and os.path.islink(path):
+            links.append(place_of(path))
         path = parent
     return links
 

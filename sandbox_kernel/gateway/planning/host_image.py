@@ -11,6 +11,7 @@ from ...hostfs.marks import Marks
 from ...policy.folders import HostFolders, outermost, within
 from .host import existing_real
 from .interpreters import Interpreter
+from .lookups import real
 
 _TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _PARTS_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
@@ -46,12 +47,12 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
     optional = [*python.sources, *python.packages, *filter(None, [python.user_programs]), *extra]
     shown, in_use, notes = [], [], []
     for path in filter(os.path.exists, (*needed, *optional)):
-        real = os.path.realpath(path)
-        if path not in needed and (real in host.private or _through_a_guests_link(path, marks)):
-            notes.append(f"{path} is on Python's path but is not shared: it leads to {real}.")
-        elif not any(within(home, real) for home in host.homes):
+        found = real(path)
+        if path not in needed and (found in host.private or _through_a_guests_link(path, marks)):
+            notes.append(f"{path} is on Python's path but is not shared: it leads to {found}.")
+        elif not any(within(home, found) for home in host.homes):
             shown.append(os.path.normpath(path))
-            in_use.append(real)
+            in_use.append(found)
         elif path in needed:
             raise SandboxError(
                 "bad_python",
@@ -62,12 +63,12 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
             notes.append(f"{path} is on Python's path but is not shared, because it holds your home folder.")
     targets = outermost((*system, *_TOP_FOLDERS, *shown, *in_use))
     mounts = [
-        Mount(os.path.realpath(target), target)
+        Mount(real(target), target)
         for target in targets
         if os.path.exists(target) and target not in dict(links) and not within(target, workspace)
     ]
     prefixes = {python.prefix, *python.base_prefixes, "/usr", "/usr/local"}
-    projects = (source for source in python.sources if not within(os.path.realpath(source), workspace))
+    projects = (source for source in python.sources if not within(real(source), workspace))
     hidden = [
         *(f"{prefix}/{name}" for prefix in sorted(prefixes) for name in _HIDDEN_IN_A_PREFIX),
         *(f"{project}/{name}" for project in projects for name in _HIDDEN_IN_A_PROJECT),

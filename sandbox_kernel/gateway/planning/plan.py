@@ -28,6 +28,7 @@ from . import environment, etc, interpreters, limits, secrets, shares, volumes, 
 from .clones import Clones
 from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
+from .lookups import place_of, real, remembering
 from .mounts import Private, Sharing, home_links
 from .network import NetworkPlan, NetworkSource, Stamps, stamps, warnings
 from .pins import Pin, moved
@@ -172,6 +173,7 @@ def wanted_variables(caller: Caller, profile: str, marks: Marks) -> Variables:
     return Variables(names, secrets.sources(settings.profile))
 
 
+@remembering()
 def make_plan(
     request: Create,
     caller: Caller,
@@ -222,12 +224,12 @@ def make_plan(
 
     def trusted(path: str) -> bool:
         # A link's own place counts too, since a guest could point it elsewhere.
-        forms = {os.path.realpath(path), os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))}
+        forms = {real(path), place_of(path)}
         tops = space.path, *sharing.exposed
-        return not any(marks.folder_holding(form) or any(within(form, top) for top in tops) for form in forms)
+        return not (any(within(form, top) for form in forms for top in tops) or marks.folder_holding(*forms))
 
     def is_private(path: str) -> bool:
-        return trusted(path) and not any(within(os.path.realpath(path), mount.source) for mount in spec.mounts)
+        return trusted(path) and not any(within(real(path), mount.source) for mount in spec.mounts)
 
     where = presets.Surroundings(caller.home, python.prefix, caller.variables, trusted)
     source = NetworkSource(read_settings, caller, where, store, space.path, request.profile)

@@ -24,7 +24,7 @@ from ...policy.settings import Profile, Settings
 from .. import planning
 from ..link import Link
 from ..network import Delivery, Parcel
-from ..planner import folders_for, new_id
+from ..planner import default_name, folders_for, new_id
 from ..planning import Plan
 from ..starting import Start
 from ..state import Storage
@@ -63,8 +63,8 @@ class Maker:
         id = new_id()
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(self._remove, id)
-            # So that a sweep finds its folders. No sandbox can be given such a name.
-            await to_completion(self.store.add_sandbox, id, f"spare {id}", str(os.getuid()), self.gateway)
+            # So that a sweep finds its folders.
+            await to_completion(self.store.add_sandbox, id, default_name(request, id), str(os.getuid()), self.gateway)
             storage = Storage(self.depot, own_folder(self.places, id), ("", id, ""), None)
             plan = await to_completion(self._plan, id, request, storage, attaches)
             undo.callback(plan.close)
