@@ -59,6 +59,7 @@ __all__ = [
     "boot",
     "capabilities",
     "discard",
+    "finish",
     "guest_ids",
     "images_at",
     "may_overlay",
@@ -92,6 +93,12 @@ def discard(site: Site, volumes: Collection[str]) -> None:
     """Blocks. See `Engine.discard`."""
     for engine in _ENGINES:
         engine.discard(site, volumes)
+
+
+def finish() -> None:
+    """Blocks. See `Engine.finish`."""
+    for engine in _ENGINES:
+        engine.finish()
 
 
 def release(site: Site, spared: Collection[str]) -> list[str]:

@@ -222,7 +222,10 @@ class Box(ABC):
 
     @abstractmethod
     async def stop(self) -> None:
-        """End every process and free all that the box holds, whatever the guest does. Called once."""
+        """End every process and free all that the box holds, whatever the guest does. Called once.
+
+        An engine's own record of the box may last until `Engine.finish`.
+        """
 
 
 class Engine(ABC):
@@ -250,6 +253,9 @@ class Engine(ABC):
 
     def discard(self, site: Site, volumes: Collection[str]) -> None:  # noqa: B027
         """Blocks. Remove these of the sandbox's volumes. No box of it is running."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Blocks until it has tidied up after the boxes that have stopped."""
 
     def release(self, site: Site, spared: Collection[str]) -> list[str]:
         """Blocks. The sandbox has ended: remove its volumes. Returns where the user finds those that were spared."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import time
@@ -12,16 +13,18 @@ from pathlib import Path
 from ..errors import SandboxError, suggest
 from ..policy.regions import Region
 from ..text import quoted
-from . import docker_address, docker_config, docker_daemon, docker_volumes, identity
+from . import docker_address, docker_config, docker_daemon, docker_volumes, identity, removals
 from .base import Box, BoxSpec, Capabilities, Counters, Cover, Engine, EngineUnavailable, Progress, Site, Usage
 from .docker_daemon import NOTE, Daemon, frame
 from .docker_images import DockerImages
+from .docker_shortcut import Shortcut
 from .images import Images
 from .inside import Inside
 from .meter import Meter, from_daemon
 from .threads import to_completion
 
 _STDERR = 2
+_KILL_PATIENCE = 1.0
 
 
 class Docker(Engine):
@@ -50,7 +53,8 @@ class Docker(Engine):
         note = site.folder / f"{NOTE}{site.box}"
         note.write_text(json.dumps(daemon.address))
         staging = identity.Staging(site)
-        box = None
+        box = shortcut = None
+        runtime = spec.runtime or traits.default_runtime
         try:
             if spec.builder:
                 ids, staged = (0, 0), spec
@@ -59,11 +63,18 @@ class Docker(Engine):
                 staged = await to_completion(docker_volumes.provide, daemon, spec, site, ids, f"{name}-volumes")
             else:
                 ids, staged = identity.guest_ids(), await to_completion(staging.stage, spec)
+                if traits.has_our_kernel and _is_plain(runtime):
+                    with contextlib.suppress(OSError):
+                        shortcut = Shortcut(site.folder / f"s-{site.box}")
+                        staged = replace(staged, mounts=(*staged.mounts, shortcut.mount))
             await to_completion(daemon.create, docker_config.container(staged, site, image, ids, traits), name)
             box = _Box(*await daemon.attach(name), daemon, name, note, staging)
-            box.describe(spec.runtime or traits.default_runtime, is_far=bool(spec.volumes))
+            box.shortcut = shortcut
+            box.describe(runtime, is_far=bool(spec.volumes))
             await to_completion(daemon.start, name)
         except BaseException:
+            if shortcut:
+                shortcut.close()
             await asyncio.shield(box.stop() if box else to_completion(_remove, daemon, name, note, staging))
             raise
         return box
@@ -74,6 +85,9 @@ class Docker(Engine):
             return path is None or os.access(path, os.W_OK)
         except EngineUnavailable:
             return False
+
+    def finish(self) -> None:
+        removals.finish()
 
     def sweep(self, gateway: str, folder: Path) -> None:
         for address in filter(None, set(map(docker_daemon.noted, folder.glob(f"{NOTE}*")))):
@@ -108,6 +122,11 @@ def _daemon_for(spec: BoxSpec, site: Site) -> Daemon:
             "such as quay.io/jupyter/base-notebook.",
         )
     return daemon
+
+
+def _is_plain(runtime: str) -> bool:
+    """Whether its containers are processes of the daemon's own Linux kernel."""
+    return any(name in runtime for name in ("runc", "crun")) and not docker_config.is_gvisor(runtime)
 
 
 def _check_runtime(runtime: str, traits: docker_config.Traits) -> None:
@@ -157,6 +176,9 @@ class _Box(Box):
         staging: identity.Staging,
     ) -> None:
         super().__init__(reader, writer)
+        self.shortcut: Shortcut | None = None
+        self._attached = reader, writer
+        self._listening: asyncio.Task[None] | None = None
         self._daemon = daemon
         self._name = self.handle = name
         self._note = note
@@ -174,7 +196,7 @@ class _Box(Box):
             if gvisor
             else f"sharing {'its' if is_far else 'the'} host's Linux kernel"
         )
-        usual = gvisor or any(name in runtime for name in ("runc", "crun"))
+        usual = gvisor or _is_plain(runtime)
         product = "Podman" if traits.podman else "Docker"
         where = f" at {self._daemon.address}" if is_far else ""
         self.isolation = f"a {product} container{where} on {runtime}" + (f", {kernel}" if usual else "")
@@ -182,11 +204,14 @@ class _Box(Box):
         self.enforced = traits.enforced - {"processes"} if gvisor else traits.enforced
         self.dies_of_processes = gvisor
         self.pinned = is_far or identity.is_real_root()
-        self.true_inodes = usual and not gvisor
+        self.true_inodes = _is_plain(runtime)
         self._may_be_reachable = not is_far
 
     async def read(self) -> bytes:
-        while found := await frame(self.reader):
+        return await (super().read() if self._listening else self._read_attached())
+
+    async def _read_attached(self) -> bytes:
+        while found := await frame(self._attached[0]):
             if found[0] == _STDERR:
                 self.stderr.add(found[1])
                 await asyncio.sleep(0.001)
@@ -194,7 +219,16 @@ class _Box(Box):
                 return found[1]
         return b""
 
+    async def _listen(self) -> None:
+        """For stderr, and because the box must not outlive its daemon, which alone can remove it."""
+        while await self._read_attached():
+            await asyncio.sleep(0.001)
+        self.writer.transport.abort()
+
     async def started(self) -> None:
+        if self.shortcut and (direct := await self.shortcut.take()):
+            self.reader, self.writer = direct
+            self._listening = asyncio.create_task(self._listen())
         await to_completion(self._staging.release)
 
     def explain_failure(self) -> SandboxError | None:
@@ -244,6 +278,15 @@ class _Box(Box):
     async def stop(self) -> None:
         if meter := self._meter:
             self.last_usage = await to_completion(meter.usage)
-        self.writer.transport.abort()
+        inside = await to_completion(self._reach) if self._listening else None
+        for writer in (self.writer, self._attached[1]):
+            writer.transport.abort()
+        if self.shortcut:
+            self.shortcut.close()
+        if self._listening:
+            self._listening.cancel()
         self._inside, self._meter, self._may_be_reachable = None, None, False
-        await to_completion(_remove, self._daemon, self._name, self._note, self._staging)
+        remove = functools.partial(_remove, self._daemon, self._name, self._note, self._staging)
+        await to_completion(
+            lambda: removals.leave_going(remove) if inside and inside.kill(_KILL_PATIENCE) else remove()
+        )

@@ -32,6 +32,7 @@ class Traits:
     enforced: frozenset[str]
     runtimes: Sequence[str]
     default_runtime: str
+    has_our_kernel: bool = False
 
 
 def is_gvisor(runtime: str) -> bool:

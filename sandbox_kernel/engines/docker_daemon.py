@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import os
 import re
 import secrets
 import struct
@@ -96,6 +97,9 @@ class Daemon:
             enforced=frozenset(limit for limit, key in supports.items() if info.get(key)),
             runtimes=sorted(info.get("Runtimes") or ()),
             default_runtime=info.get("DefaultRuntime") or "runc",
+            # Docker Desktop's machine may run the same kernel, as on WSL, and yet share no socket with us.
+            has_our_kernel=info.get("KernelVersion") == os.uname().release
+            and "Desktop" not in str(info.get("OperatingSystem")),
         )
 
     def sees(self, folder: Path) -> bool:

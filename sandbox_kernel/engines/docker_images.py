@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from ..errors import SandboxError
 from ..text import printable
 from ..wire.records import RUN_FOLDER
-from . import docker_config
+from . import docker_config, removals
 from .base import Box, Progress, Site
 from .docker_config import DRAFT_LABEL, GATEWAY_LABEL
 from .docker_daemon import NOTE, Daemon, as_name, cause_of, frame
@@ -63,6 +63,7 @@ class DockerImages(Images):
         return [image for image in found if image and image.names and image.labels.get(key) == value]
 
     def is_run(self, image: Image) -> bool:
+        removals.finish()
         with self.calling("list containers") as api:
             return any(_bare(each["ImageID"]) == _bare(image.id) for each in api.containers(all=True))
 
@@ -71,6 +72,7 @@ class DockerImages(Images):
             api.tag(image.id, *_parts(name))
 
     def remove(self, name: str) -> bool:
+        removals.finish()
         with self.calling("remove the image") as api:
             try:
                 api.remove_image(name)

@@ -3,11 +3,14 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import linux
 from .base import Cover, Usage
 
 _MOUNTER = Path(__file__).with_name("mounter.py").read_text()
@@ -81,6 +84,18 @@ class Inside:
             # The first misses what is written through a mapping, and the second what is written to a tmpfs.
             counts.append(max(int(counted["wchar"]), int(counted["write_bytes"])))
         return sum(counts) if counts else None
+
+    def kill(self, patience: float) -> bool:
+        """Whether all its processes have gone. The first of a namespace cannot be reaped before the rest are."""
+        try:
+            linux.send_signal(self._process, signal.SIGKILL)
+            deadline = time.monotonic() + patience
+            while time.monotonic() < deadline:
+                time.sleep(0.001)
+                linux.send_signal(self._process, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False
 
     def __del__(self) -> None:
         if self._process >= 0:

@@ -43,8 +43,7 @@ with open({records.BUNDLE!r}, "wb") as file:
     file.write(read(int.from_bytes(read(4), "big")))
 sys.path.insert(0, {records.BUNDLE!r})
 from {records.PACKAGE}.guest.agent import main
-os.write(1, {READY!r})
-main()
+main({READY!r})
 """
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import zmq
 
+from .. import engines
 from ..api.places import Places, try_lock
 from ..egress.authority import Authority
 from ..hostfs.store import Store
@@ -58,6 +59,7 @@ async def serve(places: Places, agent: bytes) -> None:
         server.close()
     await gateway.destroy_all()
     await asyncio.wait([gateway.swept])
+    await asyncio.to_thread(engines.finish)
     with contextlib.suppress(OSError):
         folder.rmdir()
         janitor.kill()

@@ -235,9 +235,12 @@ def _connected(family: int, address: str | tuple[str, int]) -> socket.socket:
     return connection
 
 
-def main() -> None:
+def main(ready: bytes) -> None:
     # Move the stream out of the way of anything that prints.
     incoming, outgoing = os.dup(0), os.dup(1)
+    with contextlib.suppress(OSError):
+        incoming = outgoing = _connected(socket.AF_UNIX, records.SHORTCUT).detach()
+    os.write(1, ready)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     # So that `pkill python` spares the agent. Unlike ignoring a signal, a handler is not inherited.

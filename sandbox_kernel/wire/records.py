@@ -39,6 +39,8 @@ MAX_FROM_GUEST = 128 * 1024
 RUN_FOLDER = "/run/sandbox"
 BUNDLE = RUN_FOLDER + "/guest.zip"
 API_SOCKET = RUN_FOLDER + "/api"
+SHORTCUT = RUN_FOLDER + "/stream"
+"""If an engine listens here, the agent takes that for the stream once it has said that it is ready."""
 CA_BUNDLE = RUN_FOLDER + "/ca.pem"
 VARIABLES = RUN_FOLDER + "/variables.json"
 """Those that can change while a kernel runs: secrets' placeholders, and package managers' settings."""

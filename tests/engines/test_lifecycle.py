@@ -1,5 +1,6 @@
 """Restarts, crashes and shutdowns, on every engine."""
 
+import asyncio
 import os
 import secrets
 import signal
@@ -10,7 +11,9 @@ import psutil
 import pytest
 from jupyter_client import KernelManager
 
-from sandbox_kernel import SandboxError
+from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel.client import stop_gateways
+from sandbox_kernel.wire import records
 from tests.support.kernels import Kernel
 from tests.support.waiting import eventually
 from tests.support.web import wheel
@@ -54,11 +57,23 @@ def test_shutdown_ends_a_detached_child_and_leaves_nothing(engine_world, engine)
     assert engine == "gvisor" or eventually(lambda: processes_with(f"sleep {marker}"))
     assert engine_world.leftovers()
     kernel.manager.shutdown_kernel()
-    assert (engine_world.leftovers(), engine_world.sandboxes(), processes_with(f"sleep {marker}")) == (
-        [],
-        [],
-        [],
-    )
+    assert processes_with(f"sleep {marker}") == []
+    assert (engine_world.leftovers(), engine_world.sandboxes()) == ([], [])
+
+
+@pytest.mark.engines("docker")
+def test_a_local_containers_stream_goes_around_its_daemon_and_cannot_be_joined_again(engine_world):
+    daemon = psutil.Process(engine_world.daemon.pid) if engine_world.daemon.pid else pytest.skip("not our daemon")
+    with Sandbox.create() as box:
+        before = daemon.io_counters().read_chars
+        box.write_bytes("big", bytes(32 << 20))
+        assert daemon.io_counters().read_chars - before < 8 << 20
+        join = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
+        assert box.exec(["python", "-c", join, records.API_SOCKET]).exit_code == 0
+        assert "ConnectionRefusedError" in box.exec(["python", "-c", join, records.SHORTCUT]).stderr
+        (container,) = engine_world.daemon.containers()
+    asyncio.run(stop_gateways())
+    assert engine_world.daemon.api.containers(all=True, filters={"id": container["Id"]}) == []
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import shutil
 import socket as sockets
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import docker
@@ -48,13 +49,13 @@ def root_filesystem():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not archive.exists():
             need("mmdebstrap", root=True)
-            partial = CACHE / "partial.tar"
+            draft = CACHE / "partial.tar"
             options = ["--quiet", "--variant=essential", "--include=apt,python3,python3-pip,python3-ipykernel"]
             subprocess.run(
-                ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", partial],
+                ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", draft],
                 check=True,
             )
-            partial.rename(archive)
+            draft.rename(archive)
     return archive
 
 
@@ -96,7 +97,17 @@ class Daemon:
 
     def containers(self, gateway=None):
         label = "sandbox-kernel.gateway" + (f"={gateway}" if gateway else "")
-        return self.api.containers(all=True, filters={"label": label})
+        listed = partial(self.api.containers, all=True, filters={"label": label})
+        with contextlib.suppress(AssertionError):  # a gateway does not wait for the removal of one that has ended
+            eventually(lambda: not any(map(self._has_ended, listed())))
+        return listed()
+
+    def _has_ended(self, container):
+        try:
+            state = self.api.inspect_container(container)["State"]
+        except docker.errors.NotFound:
+            return True
+        return state["Status"] != "created" and not os.path.exists(f"/proc/{state['Pid']}")
 
     @contextlib.contextmanager
     def registry(self, folder):

@@ -113,9 +113,12 @@ class World:
 
     def leftovers(self):
         """Whatever a sandbox would leave if it were not cleaned up."""
+        containers = self.daemon.containers() if self.daemon else []
+        with contextlib.suppress(AssertionError):  # a container's note goes a moment after it
+            eventually(lambda: containers or not list(self.root.glob("sandbox-kernel-*/*/g-*/docker-*")), 1)
         found = [*self.root.glob("sandbox-kernel-*/*/k-*"), *self.root.glob("sandbox-kernel-*/*/g-*/*")]
         found += self.state.glob("layers/*")
-        return found + (self.daemon.containers() if self.daemon else [])
+        return found + containers
 
     def _remove(self):
         gateways = self.gateways()
