@@ -19,19 +19,23 @@ def run(rig: Rig, rounds: int) -> list[bool]:
     # With the pool off there is no spare, so nothing has to be taken off, and no page is shared with one.
     for engine, user in rig.users(pool=0):
         with user:
-            ours, plain, gateway, spare = zip(*(_sample(user) for _ in range(rounds)), strict=True)
-        assert not any(spare)
-        met.append(report(f"idle memory, {engine}", list(ours), PLAIN, list(plain), 1.35, unit="MiB"))
-        print(f"  The gateway, which all sandboxes share, has {statistics.median(gateway) / MIB:.1f} MiB.")
+            samples = [_sample(user) for _ in range(rounds)]
+        assert not any(sample["spare"] for sample in samples)
+        ours = [sample["inside"] + sample["outside"] for sample in samples]
+        met.append(report(f"idle memory, {engine}", ours, PLAIN, [sample["plain"] for sample in samples], 1.35, "MiB"))
+        usual = {part: statistics.median(sample[part] for sample in samples) / MIB for part in samples[0]}
+        print(
+            f"  {usual['inside']:.1f} MiB ({usual['inside'] / usual['plain']:.2f}x) is in the box, and "
+            f"{usual['outside']:.1f} is the engine's process for it. The shared gateway has {usual['gateway']:.1f}."
+        )
     with User(pool=1, engine="bubblewrap") as user:
-        whole, _, _, spared = _sample(user)
-    print(
-        f"  With the pool on, a sandbox has {whole / MIB:.1f} MiB in all, and says {spared / MIB:.1f} is its spare's."
-    )
+        sample = _sample(user)
+    whole, spare = sample["inside"] / MIB, sample["spare"] / MIB
+    print(f"  With the pool on a box has {whole:.1f} MiB, and says that {spare:.1f} is its spare kernel's.")
     return met
 
 
-def _sample(user: User) -> tuple[float, float, float, float]:
+def _sample(user: User) -> dict[str, float]:
     """Both kernels run at once, so that each has the same share of the libraries."""
     with running(KERNEL, user.workspace) as ours, running("python3", user.workspace) as plain:
         for manager in (ours, plain):
@@ -43,19 +47,23 @@ def _sample(user: User) -> tuple[float, float, float, float]:
             user.settle()
             spare = spare_memory(box)
         provisioner: Any = plain.provisioner
-        return _pss(_box(namespace)), _pss([psutil.Process(provisioner.pid)]), _pss(user.gateways()), spare
+        inside = _processes_in(namespace)
+        holders = {psutil.Process(process.ppid()) for process in inside}  # bubblewrap, or containerd's shim
+        groups = {
+            "inside": inside,
+            "outside": holders - inside,
+            "plain": {psutil.Process(provisioner.pid)},
+            "gateway": set(user.gateways()),
+        }
+        sizes = {name: sum(process.memory_full_info().pss for process in group) for name, group in groups.items()}
+        return {**sizes, "spare": spare}
 
 
-def _box(namespace: str) -> list[psutil.Process]:
-    """All that is in the box, and what holds it from outside: bubblewrap itself, or containerd's shim."""
-    inside = []
+def _processes_in(namespace: str) -> set[psutil.Process]:
+    inside = set()
     for process in psutil.process_iter():
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/{process.pid}/ns/pid") == namespace:
-                inside.append(process)
+                inside.add(process)
     assert len(inside) >= 2, "the agent and the kernel"
-    return list({*inside, *(psutil.Process(process.ppid()) for process in inside)})
-
-
-def _pss(processes: list[psutil.Process]) -> float:
-    return sum(process.memory_full_info().pss for process in processes)
+    return inside

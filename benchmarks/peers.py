@@ -5,6 +5,7 @@ import importlib
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from sandbox_kernel import Sandbox
 from tests.support.daemons import CACHE
 
 from .measure import interleaved, report, timed
-from .rig import Rig, User
+from .rig import Rig, User, was_warm
 
 _LLM_SANDBOX = "llm-sandbox[docker]==0.3.46"
 _SANDBOX_RUNTIME = "@anthropic-ai/sandbox-runtime@0.0.78"
@@ -39,19 +40,19 @@ def _beside_llm_sandbox(rig: Rig, rounds: int) -> list[bool]:
         User(rig.docker, pool=1, engine="docker", image=image) as user,
         contextlib.closing(docker.DockerClient(rig.docker.url)) as client,
     ):
-        _our_cycle()
-        cycles = {
-            "ours": partial(timed, _our_cycle),
-            "theirs": partial(timed, partial(_their_cycle, session, client, image)),
-        }
-        times = interleaved({name: user.settled(cycle) for name, cycle in cycles.items()}, rounds)
+        _our_cycle(is_warm=False)
+        theirs = partial(timed, partial(_their_cycle, session, client, image))
+        times = interleaved({"ours": user.settled(_our_cycle), "theirs": user.settled(theirs)}, rounds)
     return [report("create, run, destroy, Docker", times["ours"], "llm-sandbox", times["theirs"], 0.25)]
 
 
-def _our_cycle() -> None:
+def _our_cycle(is_warm: bool = True) -> float:
+    began = time.perf_counter()
     box = Sandbox.create()
     assert box.run_code(_CODE).stdout == "42\n"
-    box.destroy()
+    took = time.perf_counter() - began
+    assert was_warm(box.id) == is_warm
+    return took + timed(box.destroy)
 
 
 def _their_cycle(session: Any, client: docker.DockerClient, image: str) -> None:
