@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import docker
+import psutil
 import trustme
 
 from sandbox_kernel.api.places import is_listening
@@ -133,6 +134,22 @@ class Daemon:
             yield
 
 
+class _OwnDaemon(Daemon):
+    def __init__(self, socket, start):
+        self._start, self._process = start, start()
+        super().__init__(socket, self._process.pid)
+
+    def kill_and_start_again(self):
+        """Its containerd dies with it, and a new daemon would take that for its own until it has been waited for."""
+        helpers = psutil.Process(self.pid).children()
+        self._process.kill()
+        self._process.wait()
+        psutil.wait_procs(helpers, timeout=10)
+        self._process = self._start()
+        self.pid = self._process.pid
+        self.api.ping()
+
+
 @contextlib.contextmanager
 def _running(command, log, env=None, stdin=subprocess.DEVNULL):
     with open(log, "w") as output:
@@ -158,10 +175,15 @@ def _daemon(prepare, far=False, stdin=subprocess.DEVNULL):
     if far:
         command = [*_OWN_FILES, folder, *command]
     try:
-        with _running([*_OWN_NETWORK, *command], folder / "log", env, stdin) as process:
-            eventually(lambda: is_listening(socket) or process.poll() is not None, 60)
-            assert process.poll() is None, (folder / "log").read_text()
-            daemon = Daemon(socket, process.pid)
+        with contextlib.ExitStack() as stack:
+
+            def start():
+                process = stack.enter_context(_running([*_OWN_NETWORK, *command], folder / "log", env, stdin))
+                eventually(lambda: is_listening(socket) or process.poll() is not None, 60)
+                assert process.poll() is None, (folder / "log").read_text()
+                return process
+
+            daemon = _OwnDaemon(socket, start)
             yield daemon
             for container in daemon.api.containers(all=True):
                 with contextlib.suppress(docker.errors.APIError):

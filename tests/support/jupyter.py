@@ -15,14 +15,14 @@ from .waiting import eventually
 
 
 class Server:
-    def __init__(self, world, *arguments, app="jupyter_server", root=None, poll=0.5, lax=False):
+    def __init__(self, world, *arguments, app="jupyter_server", root=None, poll=0.5, lax=False, python=sys.executable):
         self.token = secrets.token_hex(16)
         self.log = world.root / f"server-{self.token[:6]}.log"
         options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
         options += [f"--ServerApp.allow_unauthenticated_access={lax}", f"--KernelRestarter.time_to_dead={poll}"]
         with open(self.log, "w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", app, *options, *arguments],
+                [python, "-P", "-m", app, *options, *arguments],
                 cwd=root or world.workspace,
                 env={**world.env, "JUPYTER_TOKEN": self.token, "PYTHONFAULTHANDLER": "1"},
                 stdin=subprocess.DEVNULL,

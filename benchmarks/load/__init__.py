@@ -1,0 +1,1 @@
+"""Load and faults: `python -m benchmarks.load`."""

@@ -1,0 +1,105 @@
+"""Many notebooks at once on one Jupyter server, each in a repository of its own.
+
+A second server and gateway have a tenth as many. The two are measured at the same time, or in turns.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+
+from tests.support.jupyter import Socket
+from tests.support.world import World
+
+from .checks import Checks, Options, note
+from .stage import serve, world_on
+from .traces import Traces, cpu_seconds
+
+_SETTLING = 12
+"""A box's folders are walked once more after it has last run, up to 10 s later."""
+
+
+class Crowd:
+    def __init__(self, world: World, size: int) -> None:
+        self.size, self.server = size, serve(world)
+        self._workspace = world.workspace
+        self.kernels: list[Socket] = []
+        self.seconds: list[float] = []
+        self.gateway_cpu: list[float] = []
+        while len(self.kernels) < size:
+            self.add()
+        (self.gateway,) = world.gateways()
+
+    def add(self) -> None:
+        number = len(self.kernels)
+        (self._workspace / f"{number}/.git").mkdir(parents=True, exist_ok=True)
+        self.kernels.append(self.server.start_kernel(f"{number}/notebook.ipynb"))
+        self.kernels[-1].run(f"number = {number}")
+
+    def remove(self) -> None:
+        self.server.request("DELETE", self.kernels.pop().path).raise_for_status()
+
+    def start_the_last_again(self, pause: float) -> None:
+        """The pause takes in what the gateway does after a start, such as replacing a spare."""
+        self.remove()
+        began, cpu = time.perf_counter(), cpu_seconds(self.gateway)
+        self.add()
+        self.seconds.append(time.perf_counter() - began)
+        time.sleep(pause)
+        self.gateway_cpu.append(cpu_seconds(self.gateway) - cpu)
+
+
+def run(engine: str, options: Options, checks: Checks) -> None:
+    with world_on(engine, f"[ceiling]\nsandboxes = {options.kernels}") as world:
+        traces, many = Traces(world), Crowd(world, options.kernels)
+        if options.costs:
+            with world_on(engine) as other:
+                _compare(Crowd(other, max(1, many.size // 10)), many, options, checks)
+        _all_answer(many.kernels, checks)
+        _refuses(many, checks)
+        traces.note()
+        many.server.stop()
+        checks.none("nothing is left", traces.left())
+
+
+def _compare(few: Crowd, many: Crowd, options: Options, checks: Checks) -> None:
+    def judge(what: str, figure: Callable[[Crowd], float]) -> None:
+        figures = f"{figure(few) * 1000:.1f} ms at {few.size}, {figure(many) * 1000:.1f} ms at {many.size}"
+        checks.cost(f"{what}: {figures}", figure(many) / figure(few), 1.5)
+
+    time.sleep(_SETTLING)
+    before = {crowd: cpu_seconds(crowd.gateway) for crowd in (few, many)}
+    time.sleep(options.idle)
+    idle = {crowd: (cpu_seconds(crowd.gateway) - cpu) / options.idle for crowd, cpu in before.items()}
+    judge("the idle gateway's CPU in a second", idle.__getitem__)
+    for crowd in (few, many):
+        memory, threads = crowd.gateway.memory_info().rss >> 20, crowd.gateway.num_threads()
+        note(f"at {crowd.size} it has {memory} MiB, {threads} threads and {crowd.gateway.num_fds()} descriptors")
+    for crowd in (few, many) * 15:
+        crowd.start_the_last_again(pause=1.5)
+    judge("the gateway's CPU for a start", lambda crowd: statistics.median(crowd.gateway_cpu))
+    judge("a start, up to a first cell's end", lambda crowd: statistics.median(crowd.seconds))
+
+
+def _all_answer(kernels: list[Socket], checks: Checks) -> None:
+    began = time.perf_counter()
+    asked = [kernel.send("import socket; print(f'{socket.gethostname()} {number}', end='')") for kernel in kernels]
+    wrong = []
+    for number, (kernel, request) in enumerate(zip(kernels, asked, strict=True)):
+        said = "".join(message["content"].get("text", "") for message in kernel.until_state("idle", request))
+        if said != f"sandbox {number}":
+            wrong.append(f"kernel {number} said {said!r}")
+    took = time.perf_counter() - began
+    checks.none(f"{len(kernels)} kernels that are asked at once each give their own answer, in {took:.1f} s", wrong)
+
+
+def _refuses(crowd: Crowd, checks: Checks) -> None:
+    began = time.perf_counter()
+    response = crowd.server.open_session("one-too-many.ipynb")
+    took, said = time.perf_counter() - began, response.json().get("message", "")
+    is_clear = f"{crowd.size} sandboxes are running" in said and "[ceiling]" in said
+    checks.that("one more is refused, with the limit and its setting", is_clear, response.text)
+    if crowd.seconds:
+        checks.cost(f"that takes {took * 1000:.0f} ms, against a start", took / statistics.median(crowd.seconds), 1)
+    crowd.remove()
+    said = crowd.server.start_kernel("one-too-many.ipynb").run("print(6 * 7)")
+    checks.that("once another has stopped, it starts", said == "42", said)

@@ -1,0 +1,97 @@
+"""One notebook's kernel is started, restarted and stopped, over and over, on one gateway."""
+
+import contextlib
+import os
+import time
+from typing import NamedTuple
+
+import psutil
+
+from tests.support.jupyter import Server
+from tests.support.world import World
+
+from .checks import Checks, Options
+from .stage import serve, world_on
+from .traces import Traces
+
+_WARMING = 0.1
+"""The share of the cycles that comes before the first count. Imports and caches are no leak."""
+_MEMORY_SLACK = 4 << 20
+_THREAD_SLACK = 6
+"""A pool keeps as many as it has ever needed at once."""
+_RECORD_A_CYCLE = 4096
+"""Each sandbox leaves its usage and events, until the record has reached its own limits."""
+_RECORD_SLACK = 64 << 10
+_CELL = """\
+import IPython
+open("result", "w").write("x" * 100_000)
+print("seen" in dir(), end=""); seen = IPython.display.Markdown("*{}*")
+"""
+
+
+class Count(NamedTuple):
+    descriptors: int
+    threads: int
+    memory: int
+    files: int
+    """Their bytes, other than the records'."""
+    records: int
+    traces: list[str]
+
+
+def run(engine: str, options: Options, checks: Checks) -> None:
+    with world_on(engine) as world:
+        traces, server, wrong = Traces(world), serve(world), []
+        warming = max(2, round(options.cycles * _WARMING))
+        for number in range(warming + options.cycles):
+            if number == warming:
+                (gateway,) = world.gateways()
+                first = _settled(world, gateway, traces)
+            wrong += _cycle(server, number, traces)
+        last = _settled(world, gateway, traces)
+        checks.none(f"{options.cycles} kernels answer, and again with no variables after a restart", wrong)
+        for name, slack in (
+            ("descriptors", 0),
+            ("threads", _THREAD_SLACK),
+            ("memory", _MEMORY_SLACK),
+            ("files", 0),
+            ("records", _RECORD_SLACK + _RECORD_A_CYCLE * options.cycles),
+        ):
+            before, after = getattr(first, name), getattr(last, name)
+            checks.that(f"{name}: from {before:,} to {after:,}", after <= before + slack, f"{slack:,} more may be")
+        grown = last.traces if len(last.traces) > len(first.traces) else []
+        checks.none("no more processes, mounts, control groups or containers than at first", grown)
+        server.stop()
+        checks.none("nothing is left", traces.left())
+
+
+def _cycle(server: Server, number: int, traces: Traces) -> list[str]:
+    kernel = server.start_kernel("notebook.ipynb")
+    # Markdown starts the process that renders it.
+    said = [kernel.run(_CELL.format(number) + "seen" * (number % 10 == 0))]
+    server.request("POST", f"{kernel.path}/restart").raise_for_status()
+    said.append(kernel.run(_CELL.format(number)))
+    traces.note()
+    server.request("DELETE", kernel.path).raise_for_status()
+    kernel.socket.close()
+    return [] if said == ["False"] * 2 else [f"cycle {number} printed {said}"]
+
+
+def _settled(world: World, gateway: psutil.Process, traces: Traces) -> Count:
+    """Once it has stayed the same for a while. A spare may be starting."""
+    counts = [_count(world, gateway, traces)]
+    while len(counts) < 120 and counts[-6:] != counts[-1:] * 6:
+        time.sleep(0.3)
+        counts.append(_count(world, gateway, traces))
+    return counts[-1]
+
+
+def _count(world: World, gateway: psutil.Process, traces: Traces) -> Count:
+    sizes = {False: 0, True: 0}
+    for top in (world.state, *world.root.glob("sandbox-kernel-*")):
+        for folder, folders, files in os.walk(top):
+            for name in (*folders, *files):
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[".sqlite" in name] += os.lstat(f"{folder}/{name}").st_blocks * 512
+    memory = gateway.memory_info().rss
+    return Count(gateway.num_fds(), gateway.num_threads(), memory, sizes[False], sizes[True], traces.now())
