@@ -7,13 +7,12 @@ rest of the public surface.
 from typing import TYPE_CHECKING
 
 from .errors import SandboxError
+from .version import __version__
 
 if TYPE_CHECKING:
     from .sdk import AsyncSandbox, Sandbox
 
 __all__ = ["AsyncSandbox", "Sandbox", "SandboxError", "__version__"]
-
-__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> object:

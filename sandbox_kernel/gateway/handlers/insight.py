@@ -3,7 +3,7 @@
 import asyncio
 import calendar
 
-from ... import __version__, engines
+from ... import engines
 from ...api import insight as i
 from ...api import messages as m
 from ...errors import SandboxError
@@ -12,6 +12,7 @@ from ...hostfs.settings_files import load_settings
 from ...policy.quotas import Standing
 from ...policy.settings import DEFAULT_PROFILE, Settings
 from ...text import quoted
+from ...version import __version__
 from .. import planning
 from ..insight import health
 from . import creation, events
