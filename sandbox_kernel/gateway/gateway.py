@@ -21,6 +21,7 @@ from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
 from .family import Child, Families, Seat
+from .garbage import Garbage
 from .insight import Insight
 from .links import Links
 from .planner import Planner, default_name, folders_for, new_id
@@ -65,6 +66,7 @@ class Gateway:
         self.tasks = Tasks()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self._garbage = Garbage()
         self._users = 0
         self._idle = DEFAULT_IDLE
         self._abandoned = False
@@ -213,6 +215,7 @@ class Gateway:
         finally:
             self.sandboxes.pop(id, None)
             del self._removals[id]
+            self._garbage.collect_soon()
             self.families.forget(sandbox)
             self.links.enforce()
             self._reconsider()
