@@ -87,6 +87,17 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
     return True
 
 
+def is_alive(gateway_folder: Path) -> bool:
+    try:
+        descriptor = os.open(gateway_folder, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        return not try_lock(descriptor, shared=True)
+    finally:
+        os.close(descriptor)
+
+
 def is_listening(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)

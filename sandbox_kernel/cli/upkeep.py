@@ -1,5 +1,6 @@
 """The commands that look after the installation."""
 
+import asyncio
 import sys
 
 import click
@@ -44,6 +45,16 @@ def doctor(profile: str, as_json: bool) -> None:
     sys.exit(0 if diagnosis.ok else 1)
 
 
+@click.command()
+def metrics() -> None:
+    """Print the counts of starts, pool hits and denials, and what is in use, for Prometheus. It starts no gateway."""
+    from prometheus_client import generate_latest
+
+    from ..client.metrics import SandboxCollector
+
+    click.echo(run(asyncio.to_thread(generate_latest, SandboxCollector())), nl=False)
+
+
 @click.group()
 def gateway() -> None:
     """The background process that owns the sandboxes. It starts on demand and exits when idle."""
@@ -65,4 +76,4 @@ def completion(context: click.Context, shell: str) -> None:
     shell_complete(context.find_root().command, {}, "jupyter-sandbox", COMPLETE_VARIABLE, f"{shell}_source")
 
 
-COMMANDS = (doctor, gateway, completion)
+COMMANDS = (doctor, metrics, gateway, completion)

@@ -19,6 +19,7 @@ from ..egress.authority import Authority
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..wire.aio import SocketDuplex
+from .exporter import Exporter
 from .gateway import Gateway
 from .planner import new_id
 from .server import serve_connection
@@ -47,6 +48,8 @@ async def serve(places: Places, agent: bytes) -> None:
     tasks = Tasks()
     tasks.spawn(asyncio.to_thread(Authority))  # for its imports, while the first plan waits for its interpreter
     gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store))
+    exporter = Exporter(gateway)
+    exporting = tasks.spawn(exporter.run())
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         tasks.spawn(_serve_user(gateway, SocketDuplex(reader, writer)))
@@ -58,7 +61,9 @@ async def serve(places: Places, agent: bytes) -> None:
             path.unlink()
         server.close()
     await gateway.destroy_all()
-    await asyncio.wait([gateway.swept])
+    exporting.cancel()
+    await asyncio.wait([gateway.swept, exporting])
+    await exporter.finish()
     await asyncio.to_thread(engines.finish)
     with contextlib.suppress(OSError):
         folder.rmdir()

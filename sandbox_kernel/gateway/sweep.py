@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import functools
-import os
 from pathlib import Path
 
 from .. import engines
-from ..api.places import Places, is_listening, try_lock
+from ..api.places import Places, is_alive, is_listening
 from ..errors import SandboxError
 from ..hostfs import transaction
 from ..hostfs.history import History
@@ -32,13 +31,13 @@ async def sweep_sockets(places: Places) -> None:
                 path.unlink(missing_ok=True)
         for alias in places.runtime.glob("k-*"):
             with contextlib.suppress(FileNotFoundError):
-                if not _is_alive(alias.readlink().parent):
+                if not is_alive(alias.readlink().parent):
                     alias.unlink()
 
 
 async def sweep_sandboxes(places: Places, store: Store) -> None:
     async with places.locked():
-        dead = [folder for folder in places.runtime.glob("g-*") if not _is_alive(folder)]
+        dead = [folder for folder in places.runtime.glob("g-*") if not is_alive(folder)]
     for folder in dead:
         if await asyncio.to_thread(engines.sweep, folder.name.removeprefix("g-"), folder):
             await asyncio.to_thread(remove_tree, folder)
@@ -49,7 +48,7 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
         await asyncio.to_thread(transaction.recover, places.state, Marks(store), at_place)
     with contextlib.suppress(SandboxError):
         for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
-            if not _is_alive(places.runtime / f"g-{gateway}"):
+            if not is_alive(places.runtime / f"g-{gateway}"):
                 with contextlib.suppress(SandboxError):  # its name must be freed even so
                     await asyncio.to_thread(History(places).close_orphan, sandbox)
                 await asyncio.to_thread(forget, places, store, depot, sandbox)
@@ -68,14 +67,3 @@ def forget(places: Places, store: Store, depot: Depot, sandbox: str) -> None:
     store.remove_sandbox(sandbox)
     if had_uses:
         depot.tidy()
-
-
-def _is_alive(gateway_folder: Path) -> bool:
-    try:
-        descriptor = os.open(gateway_folder, os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        return not try_lock(descriptor, shared=True)
-    finally:
-        os.close(descriptor)

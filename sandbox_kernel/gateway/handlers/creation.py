@@ -1,6 +1,7 @@
 """Creating a sandbox, within the ceiling and an agent's terms."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -54,8 +55,16 @@ async def start(
     seat: Seat | None = None,
 ) -> m.Status:
     """`prepare` comes before its first box, and `set_up` after."""
-    lifetime = await check(call, request)
-    sandbox = await call.gateway.create(request, call.principal, call.progress, prepare, seat)
+    began, counts = time.monotonic(), call.gateway.insight.counts
+    try:
+        lifetime = await check(call, request)
+        sandbox = await call.gateway.create(request, call.principal, call.progress, prepare, seat)
+    except SandboxError as error:
+        counts.add("start_failures", error.reason)
+        raise
+    assert sandbox.link
+    counts.add("starts", sandbox.link.box.engine)
+    counts.add("start_seconds", "", time.monotonic() - began)
     try:
         if set_up:
             await set_up(replace(call, addressed=sandbox))

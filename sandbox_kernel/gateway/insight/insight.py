@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ...api.insight import Amounts
 from ...api.places import Places
 from ...engines import Counters
 from ...errors import SandboxError
@@ -19,6 +20,7 @@ from ..planning import Plan
 from ..tasks import Tasks
 from . import enforcement
 from .account import INTERVAL, Account, Gauge
+from .counts import Counts
 from .recorder import Recorder, Source
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Insight:
         self._depot = depot
         self._history = History(places)
         self.recorder = Recorder(self._history)
+        self.counts = Counts()
         self.accounts: dict[str, Account] = {}
         """By id. One stays until its end has been written."""
         self._workspaces = places.state / "workspaces"
@@ -115,6 +118,7 @@ class Insight:
         return await self.recorder.read(lambda history: ledger.standings(history, owner, quotas, self._kept))
 
     def _add(self, source: Source, kind: str, by: str | None, details: Mapping[str, object]) -> None:
+        self.counts.add_event(kind, details)
         self.recorder.add(source, kind, by, details)
         if self._batch is None and kind != "created":  # that waits for a round, by when a kernel is up
             self._batch = self._tasks.spawn(self._save_soon())
@@ -127,6 +131,7 @@ class Insight:
     async def _save(self) -> None:
         for row in await self.recorder.write(self._changed_rows):
             id = row.usage.id
+            self.counts.add_use(self._rows[id].usage if id in self._rows else Amounts(), row.usage)
             self._rows[id], self._saved[id] = row, row.usage.sent + row.usage.received
             if row.usage.ended:
                 del self.accounts[id], self._rows[id], self._saved[id]
