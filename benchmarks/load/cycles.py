@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 import psutil
 
+from sandbox_kernel import Sandbox
 from tests.support.jupyter import Server
 from tests.support.world import World
 
-from .checks import Checks, Options
+from .checks import Checks, Options, note
 from .stage import serve, world_on
 from .traces import Traces
 
 _WARMING = 0.1
 """The share of the cycles that comes before the first count. Imports and caches are no leak."""
+_PAUSE = 2.5
+"""In one cycle of ten, so that there is a spare kernel for the restart and a spare box for the next start."""
 _MEMORY_SLACK = 4 << 20
 _THREAD_SLACK = 6
 """A pool keeps as many as it has ever needed at once."""
@@ -61,6 +64,7 @@ def run(engine: str, options: Options, checks: Checks) -> None:
             checks.that(f"{name}: from {before:,} to {after:,}", after <= before + slack, f"{slack:,} more may be")
         grown = last.traces if len(last.traces) > len(first.traces) else []
         checks.none("no more processes, mounts, control groups or containers than at first", grown)
+        note(f"{Sandbox.info().pool.hits} of all {warming + options.cycles} starts took a spare box")
         server.stop()
         checks.none("nothing is left", traces.left())
 
@@ -69,6 +73,7 @@ def _cycle(server: Server, number: int, traces: Traces) -> list[str]:
     kernel = server.start_kernel("notebook.ipynb")
     # Markdown starts the process that renders it.
     said = [kernel.run(_CELL.format(number) + "seen" * (number % 10 == 0))]
+    time.sleep(_PAUSE * (number % 10 == 1))
     server.request("POST", f"{kernel.path}/restart").raise_for_status()
     said.append(kernel.run(_CELL.format(number)))
     traces.note()
