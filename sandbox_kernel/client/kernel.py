@@ -97,8 +97,10 @@ class SandboxedKernel:
             try:
                 answer = self._run.poll(operations.RUN_KERNEL)
                 self._exit_code = answer.exit_code if isinstance(answer, m.KernelExit) else None
-            except SandboxError:
+            except SandboxError as error:
                 self._exit_code = _LOST
+                if error.reason == "kernel_failed":  # in the place of a spare that turned out not to fit
+                    self._warn(str(error))
         return self._exit_code
 
     async def wait(self, seconds: float) -> int | None:

@@ -1,6 +1,7 @@
 """Starting this environment's gateway."""
 
 import asyncio
+import contextlib
 import os
 import site
 import socket
@@ -15,14 +16,18 @@ _PACKAGE = Path(__file__).parent.parent
 
 def own_socket(places: Places) -> Path:
     """It changes with the code on disk, so after an upgrade new work goes to a new gateway and the old drains."""
-    files = []
-    for folder, folders, names in os.walk(_PACKAGE):
-        folders[:] = [name for name in folders if name != "__pycache__"]
-        for name in names:
-            if name.endswith(".py"):
-                found = os.stat(os.path.join(folder, name))
-                files.append((folder, name, found.st_mtime_ns, found.st_size))
-    return places.runtime / f"{digest(sys.prefix, sorted(files))}.sock"
+    return places.runtime / f"{digest(sys.prefix, sorted(_stamps(str(_PACKAGE))))}.sock"
+
+
+def _stamps(folder: str) -> list[tuple[str, int, int]]:
+    found = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:  # as while it is being upgraded
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                found.append((entry.path, (status := entry.stat()).st_mtime_ns, status.st_size))
+            elif entry.name != "__pycache__" and entry.is_dir():
+                found += _stamps(entry.path)
+    return found
 
 
 def log_file(path: Path) -> Path:

@@ -90,7 +90,8 @@ def adopt(folder: str, session: str | None) -> None:
         os.environ["JPY_SESSION_NAME"] = session
         if "__session__" in type(shell.kernel).__init__.__code__.co_consts:  # an old ipykernel sets none
             shell.user_ns["__session__"] = session
-    importlib.invalidate_caches()
+    for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
+        del sys.path_importer_cache[entry]  # it was missing, and may have come with the workspace
     importlib.reload(outset)
 
 

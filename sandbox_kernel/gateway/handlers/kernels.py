@@ -19,13 +19,21 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     for notice in request.notices:
         relay.notify(notice)
     resumed = sandbox.layer.resume(0) if plan.kernel.is_ipython else {}
-    spare = None if resumed else await sandbox.standby.take(link, plan, request.arguments, request.session_name)
+    spare, is_early = None, not resumed and sandbox.standby.may_serve(link, plan, request.arguments)
+    if is_early:
+        # Jupyter pauses after a start, for about as long as the spare takes. What comes meanwhile waits for it.
+        async with sandbox.changing, relay.expecting:
+            await call.emit(m.Event(ready=True))
+            spare = await sandbox.standby.take(link, plan, request.arguments, request.session_name)
+    else:
+        sandbox.standby.drop()
     notebook = sandbox.notebook = Notebook(relay, request, spare or Launch(link, plan))
     with relay.serving(notebook.launch.kernel):
         try:
             if not spare:
                 await notebook.launch.start(request.arguments, request.session_name, resumed)
-            await call.emit(m.Event(ready=True))
+            if not is_early:
+                await call.emit(m.Event(ready=True))
             sandbox.standby.review_soon()
             code = await notebook.until_exit()
             await notebook.launch.kernel.drain()
@@ -50,7 +58,7 @@ async def keep_warm(call: Call, request: m.Warm) -> m.Nothing:
 
 async def send_signal(call: Call, request: m.SignalKernel) -> m.Nothing:
     """Does nothing if no kernel is up. A kill takes effect even if the guest's agent ignores it."""
-    kernel = call.sandbox.relay.kernel
+    kernel = await call.sandbox.relay.expected_kernel()
     if kernel and (kernel.ready.is_set() or request.signal != signal.SIGINT):
         call.sandbox.checkpoints.interrupted.set()
         kernel.killed |= request.signal == signal.SIGKILL

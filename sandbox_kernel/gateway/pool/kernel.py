@@ -54,16 +54,14 @@ class SpareKernel:
         ]
 
     async def is_current(self, link: Link, plan: Plan, arguments: Sequence[str]) -> bool:
-        return (
-            self._fits(link, plan, arguments) and await self._call(_PATIENCE, "check", plan.workspace.cwd) is not None
-        )
+        return self.fits(link, plan, arguments) and await self._call(_PATIENCE, "check", plan.workspace.cwd) is not None
 
     async def adopt(self, link: Link, plan: Plan, arguments: Sequence[str], session: str | None) -> Launch | None:
         """With None, or on cancellation, it has been closed."""
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             if (
-                not self._fits(link, plan, arguments)
+                not self.fits(link, plan, arguments)
                 or await self._call(_PATIENCE, "adopt", plan.workspace.cwd, session) is None
             ):
                 return None
@@ -74,7 +72,7 @@ class SpareKernel:
     def close(self) -> None:
         self._launch.close()
 
-    def _fits(self, link: Link, plan: Plan, arguments: Sequence[str]) -> bool:
+    def fits(self, link: Link, plan: Plan, arguments: Sequence[str]) -> bool:
         return link is self._launch.link and self.is_alive and _ingredients(link, plan, arguments) == self._made_of
 
     async def _call(self, patience: float, function: str, *arguments: object) -> str | None:

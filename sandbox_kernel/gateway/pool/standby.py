@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ...errors import SandboxError
 from ..link import Link
 from ..planning import Plan
-from ..running import Launch
+from ..running import Launch, Notebook
 from .kernel import SpareKernel
 from .room import Room
 
@@ -27,7 +27,8 @@ class Standby:
         self._kernel: SpareKernel | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._reviewing: asyncio.Task[None] | None = None
-        self._has_failed = False
+        self._failed_beside: Launch | None = None
+        """No other is tried until that kernel has been restarted."""
 
     @property
     def memory(self) -> int:
@@ -41,11 +42,15 @@ class Standby:
         if kernel := self._release():
             kernel.close()
 
+    def may_serve(self, link: Link, plan: Plan, arguments: Sequence[str]) -> bool:
+        """As far as can be told without asking it."""
+        return bool(self._kernel and self.memory and self._kernel.fits(link, plan, arguments))
+
     async def take(
         self, link: Link, plan: Plan, arguments: Sequence[str] = (), session: str | None = None
     ) -> Launch | None:
         """None unless there is one that is as good as new."""
-        self._has_failed, kernel = False, self._release()
+        kernel = self._release()
         if kernel and not kernel.memory:  # it is still starting
             kernel.close()
         elif kernel and (launch := await kernel.adopt(link, plan, arguments, session)):
@@ -68,9 +73,10 @@ class Standby:
         if (wait := _QUIET if is_reviewing else self.used + _QUIET - time.monotonic()) > 0:
             self._timer = asyncio.get_running_loop().call_later(wait, self._when_quiet)
         else:
-            self._reviewing = sandbox.link.tasks.spawn(self._review(sandbox.link, sandbox.notebook.request.arguments))
+            self._reviewing = sandbox.link.tasks.spawn(self._review(sandbox.link, sandbox.notebook))
 
-    async def _review(self, link: Link, arguments: Sequence[str]) -> None:
+    async def _review(self, link: Link, notebook: Notebook) -> None:
+        arguments = notebook.request.arguments
         plan, settings = self._sandbox.planned, self._sandbox.network.rules.settings
         is_roomy = link.limits.memory >= _LEAST_MEMORY and link.limits.processes >= _LEAST_PROCESSES
         is_metered = any(quota.name in ("cpu", "memory_hours") for quota in settings.quota)
@@ -78,13 +84,13 @@ class Standby:
         if self._kernel and is_wanted and await self._kernel.is_current(link, plan, arguments):
             return
         self.drop()
-        if is_wanted and not self._has_failed and self._room.admits(settings.most_spares):
+        if is_wanted and self._failed_beside is not notebook.launch and self._room.admits(settings.most_spares):
             self.keep(kernel := SpareKernel(link, plan, arguments))
             try:
                 async with self._room.starting:
                     await kernel.start("beside")
             except SandboxError:
-                self._has_failed = True
+                self._failed_beside = notebook.launch
                 self.drop()
 
     def _release(self) -> SpareKernel | None:

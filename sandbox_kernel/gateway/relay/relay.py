@@ -37,6 +37,8 @@ class Relay:
 
     def __init__(self, folder: Path) -> None:
         self.kernel: GuestKernel | None = None
+        self.expecting = asyncio.Lock()
+        """Held while Jupyter has been told of a kernel that is not yet being served."""
         self.last_used = 0.0
         self.screen = Screen(self.notify)
         self._folder = folder
@@ -79,6 +81,10 @@ class Relay:
             ):
                 self._tasks.spawn(work)
         self._frontend.listeners.publish_names()
+
+    async def expected_kernel(self) -> GuestKernel | None:
+        async with self.expecting:
+            return self.kernel
 
     @contextlib.contextmanager
     def serving(self, kernel: GuestKernel) -> Iterator[None]:
@@ -200,7 +206,7 @@ class Relay:
                 while len(self._cells) > _MAX_WAITING:
                     await asyncio.sleep(0.05)
             # With no kernel the rest are dropped: a late shutdown request would end the next one.
-            elif (kernel := self.kernel) and await _comes_up(kernel):
+            elif (kernel := await self.expected_kernel()) and await _comes_up(kernel):
                 self.screen.note_request(message)
                 await kernel.send(name, message)
 
