@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 UID = 4242
 # Those in which it matters who the user is.
 AREAS = {
-    "bubblewrap": "confinement files lifecycle limits modes network protection snapshots transfers",
+    "bubblewrap": "confinement files lifecycle limits modes network pool protection snapshots transfers",
     "docker": "confinement files modes protection snapshots",
 }
 PACKAGES = (

@@ -1,0 +1,34 @@
+"""Following links on the host. One plan asks about the same few folders hundreds of times, and looks at each once."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+_known: ContextVar[dict[str, str]] = ContextVar("known")
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    token = _known.set({})
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def real(path: str) -> str:
+    """As `os.path.realpath`."""
+    if (known := _known.get(None)) is None:
+        return os.path.realpath(path)
+    if path not in known:
+        parent, _, name = path.rpartition("/")
+        is_plain = path.startswith("/") and name not in ("", ".", "..")
+        place = f"{real(parent or '/').rstrip('/')}/{name}" if is_plain else path
+        known[path] = place if is_plain and not os.path.islink(place) else os.path.realpath(place)
+    return known[path]
+
+
+def place_of(path: str) -> str:
+    """Where it lies itself, even if it is a link."""
+    return os.path.join(real(os.path.dirname(path)), os.path.basename(path))
