@@ -62,7 +62,7 @@ def test_a_spare_serves_a_folder_it_has_never_seen_unless_that_shadows_its_impor
     (real := world.home / "new folder").mkdir()
     (world.home / "alias").symlink_to(real)
     kernel = world.kernel(cwd=world.home / "alias")
-    assert "names absent, which cannot be imported" in kernel.ok("open('made', 'w').close()").stream("stderr")
+    assert "names absent, which cannot be imported" in kernel.ok("open('made', 'w').close()").stdout
     assert (real / "made").exists()
     assert kernel.value("sys.modules['heavy'].key == os.environ['KEY'] != 'the-real-value-of-the-key'")
     assert kernel.value(f"os.getcwd(), os.listdir('{world.home}/alias')") == (str(real), ["made"])
@@ -123,7 +123,9 @@ def test_what_is_attached_is_what_a_cold_box_has_mounted(world, mode):
     (world.workspace / "src/own.py").write_text("answer = 42")
     os.environ["PYTHONPATH"] = str(world.workspace / "src")
     world.cli("volume", "create", "models")
-    world.configure('volumes = {"/models" = "models"}\nmounts = [{source = "~/project/data", mode = "ro"}]', workspace=mode)
+    world.configure(
+        'volumes = {"/models" = "models"}\nmounts = [{source = "~/project/data", mode = "ro"}]', workspace=mode
+    )
     seen = []
     for is_warm in (False, True):
         with Sandbox.create(workspace=world.workspace) as box:
