@@ -81,15 +81,16 @@ class Session:
                 slash = "/" * (str(given.get(field.name)).endswith("/") and not path.endswith("/"))  # it means a folder
                 with contextlib.suppress(UnicodeEncodeError):  # refused below
                     values[field.name] = spell(unspell(path)) + slash
+        own = None
         if "caller" in operation.request.__struct_fields__:
-            values["caller"] = await self._caller(operation, values.get("profile"))
+            values["caller"], own = await self._caller(operation, values.get("profile"))
         if "front" in operation.request.__struct_fields__ and (route := hub_route()):
             values.setdefault("front", Front(route=route, is_direct=False))
         try:
             body = msgspec.json.encode(values, enc_hook=os.fspath)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise operation.refusal(error) from None
-        return await self.call(operation, operation.decode(body), on_event, feed)
+        return await self.call(operation, operation.decode(body), on_event, feed, own)
 
     async def call(
         self,
@@ -97,13 +98,15 @@ class Session:
         request: RequestT,
         on_event: OnEvent | None = None,
         feed: Feed | None = None,
+        own: Path | None = None,
     ) -> ReplyT:
+        """`own` is this environment's gateway, if that has just been found."""
         if operation.name == operations.LIST.name:
             return cast(ReplyT, await self._list())
         if not isinstance(request, m.Addressed) or (
             isinstance(request, m.Lasting) and request.folder and not request.sandbox
         ):
-            return await self._on(await self._own(), operation, request, on_event, feed)
+            return await self._on(await self._own(own), operation, request, on_event, feed)
         if request.sandbox in (None, DEFAULT):
             creates = operation.name != operations.DESTROY.name and (self._reading_creates or not operation.reads)
             request = msgspec.structs.replace(request, sandbox=await self._default_sandbox(on_event, creates))
@@ -188,13 +191,16 @@ class Session:
                 found += (await self._on(await self._to(path), operations.LIST, m.Request())).sandboxes
         return m.Sandboxes(sorted(found, key=lambda status: status.created))
 
-    async def _caller(self, operation: Operation[Any, Any], profile: object) -> m.Caller:
+    async def _caller(self, operation: Operation[Any, Any], profile: object) -> tuple[m.Caller, Path]:
         name = self._terms.profile if self._terms else profile if isinstance(profile, str) else DEFAULT
         starts_a_box = operation.name in (operations.CREATE.name, operations.DOCTOR.name)
         with await connect() as connection:
-            return await describe_caller(connection, name, with_secrets=starts_a_box)
+            return await describe_caller(connection, name, with_secrets=starts_a_box), connection.path
 
-    async def _own(self) -> Connection:
+    async def _own(self, known: Path | None = None) -> Connection:
+        if known:
+            with contextlib.suppress(GatewayLost):
+                return await self._narrowed(await greet(known))
         return await self._narrowed(await connect())
 
     async def _to(self, path: Path) -> Connection:
