@@ -50,7 +50,7 @@ async def start(places: Places, path: Path) -> None:
             # -P and the root folder keep a notebook's folder off the gateway's import path.
             command = [sys.executable, "-P", "-m", "sandbox_kernel.gateway", "serve"]
             process = subprocess.Popen(
-                [*command, str(places.state), str(places.runtime)],
+                [*command, str(places.state), str(places.runtime), os.path.expanduser("~")],
                 stdin=listener.fileno(),
                 stdout=log,
                 stderr=log,

@@ -1,4 +1,7 @@
-"""`serve STATE RUNTIME`, with the listening socket as stdin; or `sweep STATE RUNTIME`."""
+"""`serve STATE RUNTIME [HOME]`, with the listening socket as stdin; or `sweep STATE RUNTIME`.
+
+HOME is that of the likely first caller. It only lets a question about that one's Python be asked sooner.
+"""
 
 import gc
 import os
@@ -6,7 +9,7 @@ import sys
 
 
 def main() -> None:
-    command, state, runtime = sys.argv[1:]
+    command, state, runtime, *homes = sys.argv[1:]
     if command == "serve" and os.fork():
         os._exit(0)
 
@@ -23,6 +26,10 @@ def main() -> None:
         from .bundle import build_aside
 
         built = build_aside()
+        from .planning import interpreters
+
+        for home in homes:
+            interpreters.foresee(home)
         from .daemon import serve
 
         work = serve(places, built())

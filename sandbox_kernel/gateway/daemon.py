@@ -15,7 +15,6 @@ import zmq
 
 from .. import engines
 from ..api.places import Places, try_lock
-from ..egress.authority import Authority
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..wire.aio import SocketDuplex
@@ -46,7 +45,6 @@ async def serve(places: Places, agent: bytes) -> None:
         loop.add_signal_handler(number, gateway.stopping.set)
     await sweep_sockets(places)
     tasks = Tasks()
-    tasks.spawn(asyncio.to_thread(Authority))  # for its imports, while the first plan waits for its interpreter
     gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store))
     exporter = Exporter(gateway)
     exporting = tasks.spawn(exporter.run())

@@ -70,6 +70,7 @@ class Network:
         self._passing_on: asyncio.Task[None] | None = None
         self._relay, self._lines = relay, Lines()
         self._delivery: Delivery | None = None
+        self._coming_authority: asyncio.Future[Authority] | None = None
         self._stamps: Stamps = {}
         self._trouble: list[str] = []
         self._reading, self._saving = asyncio.Lock(), asyncio.Lock()
@@ -95,7 +96,8 @@ class Network:
         """Call it for each new plan, before its box runs anything."""
         async with self._reading:
             if not self.is_planned:
-                self.gate.authority = self.gate.authority or await to_completion(Authority)
+                if not self.gate.authority:  # made while the box boots
+                    self._coming_authority = asyncio.ensure_future(asyncio.to_thread(Authority))
                 if self._kernel_id:
                     self.amendments = await to_completion(
                         net_rules.restrictions, plan.network_source.store, self._kernel_id
@@ -115,13 +117,19 @@ class Network:
 
     async def attach(self, link: Link, delivery: Delivery | None = None) -> None:
         """A box that was a spare has a `delivery` already."""
+        await self._await_authority()
         self._delivery, self.inlet.link = delivery or Delivery(link), link
         link.tasks.spawn(self._watch())
         await self.deliver()
 
     async def introduce(self, link: Link) -> None:
         """Give a box that is not yet the sandbox's what its kernel needs to start."""
+        await self._await_authority()
         await Delivery(link).hand_over(self._parcel())
+
+    async def _await_authority(self) -> None:
+        if self._coming_authority:
+            self.gate.authority = await asyncio.shield(self._coming_authority)
 
     async def catch_up(self) -> None:
         """With the settings as they now stand."""

@@ -1,7 +1,10 @@
 """Asking a Python on the host where its code lives."""
 
+import contextlib
 import os
 import subprocess
+import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -55,6 +58,16 @@ def describe(python: str, home: str, variables: Mapping[str, str]) -> Interprete
     interpreter.scripts = [s for f in (interpreter.user_programs, *folders) if f for s in _scripts(f)]
     _known[key] = _stamp(interpreter), interpreter
     return interpreter
+
+
+def foresee(home: str) -> None:
+    """Describe our own Python in the background, as a caller with no unusual variables will ask for it."""
+
+    def work() -> None:
+        with contextlib.suppress(SandboxError):
+            describe(sys.executable, home, {name: value for name, value in os.environ.items() if name.endswith("PATH")})
+
+    threading.Thread(target=work, daemon=True).start()
 
 
 def _probe(python: str, env: dict[str, str]) -> Interpreter:
