@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import sys
+import time
 
 from . import cells, commands, files, memory, network, peers, snapshots, starts
 from .measure import heading
@@ -29,7 +30,7 @@ _SLOW_AREAS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20, help="of a kernel's start; the rest are in proportion")
+    parser.add_argument("--rounds", type=int, default=15, help="of a kernel's start; the rest are in proportion")
     areas = _AREAS | _SLOW_AREAS
     names = f"by default {', '.join(_AREAS)}; on request also {', '.join(_SLOW_AREAS)}"
     parser.add_argument("--only", choices=areas, nargs="+", default=_AREAS, metavar="AREA", help=names)
@@ -38,11 +39,14 @@ def main() -> int:
     rounds = max(2, options.rounds)
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, uid {os.getuid()}, {rounds} rounds")
     heading()
-    met = []
+    met, took = [], []
     with Rig(with_docker=not options.no_docker) as rig:
         for name in options.only:
             run, share = areas[name]
+            began = time.monotonic()
             met += run(rig, max(2, round(rounds * share)))
+            took.append(f"{name} {time.monotonic() - began:.0f}")
+    print(f"Seconds taken: {', '.join(took)}. The load was {os.getloadavg()[1]:.1f}.")
     return 0 if all(met) and rig.is_whole else 1
 
 

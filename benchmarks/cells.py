@@ -66,7 +66,7 @@ def notebook(rig: Rig, rounds: int) -> list[bool]:
             run = partial(_notebook, user.workspace)
             run(KERNEL)
             times = interleaved({name: user.settled(partial(run, name)) for name in (KERNEL, "python3")}, rounds)
-        met.append(report(f"nbclient, {engine}", times[KERNEL], PLAIN, times["python3"], 1.05))
+        met.append(report(f"notebook in nbclient, {engine}", times[KERNEL], PLAIN, times["python3"], 1.05))
     return met
 
 

@@ -28,7 +28,7 @@ def run(rig: Rig, rounds: int) -> list[bool]:
             ways[name] = partial(_true, stack.enter_context(Sandbox.create(profile=profile)))
         times = interleaved({name: partial(_timed, way) for name, way in ways.items()}, rounds)
     return [
-        report(f'exec("true"), {name}', times[name], "docker exec", times["bare"], 0.1)
+        report(f'SDK exec("true"), {name}', times[name], "docker exec", times["bare"], 0.1)
         for name in ("bubblewrap", "Docker")
     ]
 

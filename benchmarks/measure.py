@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 MIB = 1 << 20
 Samples = list[float]
+_WIDTHS = 33, 19, 15, 19, 6, 13
 _UNITS = {"ms": 0.001, "MiB": MIB}
 
 
@@ -30,13 +31,20 @@ def timed(work: Callable[[], object]) -> float:
 def report(measure: str, ours: Samples, against: str, baseline: Samples, target: float, unit: str = "ms") -> bool:
     """Prints one row, and returns whether the ratio of the medians is within the target."""
     ratio = statistics.median(ours) / statistics.median(baseline)
-    verdict = f"{ratio:5.{2 if ratio >= 0.1 else 3}f}x  {target}x {'met' if ratio <= target else 'MISSED'}"
-    print(f"{measure:34}{_figures(ours, unit):22}{against:18}{_figures(baseline, unit):22}{verdict}", flush=True)
+    shown = f"{ratio:.{2 if ratio >= 0.1 else 3}f}x"
+    verdict = f"{target}x" + ", missed" * (ratio > target)
+    _row(measure[0].upper() + measure[1:], _figures(ours, unit), against, _figures(baseline, unit), shown, verdict)
     return ratio <= target
 
 
 def heading() -> None:
-    print(f"{'measure':34}{'median (p95)':22}{'against':18}{'median (p95)':22}ratio   target")
+    _row("Measure", "Median (p95)", "Baseline", "Median (p95)", "Ratio", "Target")
+    _row(*("-" * width for width in _WIDTHS))
+
+
+def _row(*cells: str) -> None:
+    """In Markdown, as docs/performance.md has it."""
+    print("|", " | ".join(cell.ljust(width) for cell, width in zip(cells, _WIDTHS, strict=True)), "|", flush=True)
 
 
 def _figures(samples: Samples, unit: str) -> str:

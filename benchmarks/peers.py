@@ -43,7 +43,7 @@ def _beside_llm_sandbox(rig: Rig, rounds: int) -> list[bool]:
         _our_cycle(is_warm=False)
         theirs = partial(timed, partial(_their_cycle, session, client, image))
         times = interleaved({"ours": user.settled(_our_cycle), "theirs": user.settled(theirs)}, rounds)
-    return [report("create, run, destroy, Docker", times["ours"], "llm-sandbox", times["theirs"], 0.25)]
+    return [report("SDK create, run, destroy, Docker", times["ours"], "llm-sandbox", times["theirs"], 0.25)]
 
 
 def _our_cycle(is_warm: bool = True) -> float:
@@ -76,7 +76,7 @@ def _beside_sandbox_runtime(rig: Rig, rounds: int) -> list[bool]:
                 rig.leave_out("sandbox-runtime", f"it does not run here ({_last_line(tried.stderr)})")
                 break
             times = interleaved({"ours": partial(timed, partial(_true, box)), "theirs": partial(timed, wrap)}, rounds)
-        met.append(report(f'exec("true"), {engine}', times["ours"], "sandbox-runtime", times["theirs"], 0.02))
+        met.append(report(f'SDK exec("true"), {engine}', times["ours"], "sandbox-runtime", times["theirs"], 0.02))
     return met
 
 
