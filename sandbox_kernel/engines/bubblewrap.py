@@ -29,6 +29,7 @@ from .meter import Meter
 from .threads import to_completion
 from .watchdog import Watchdog
 
+_KILL_PATIENCE = 1.0
 _INSTALL = "Install bubblewrap 0.6 or newer, for example with `sudo apt install bubblewrap`."
 _ALLOW_NAMESPACES = (
     "On Ubuntu 24.04 and later, AppArmor blocks it: install apparmor-profiles, copy "
@@ -94,6 +95,7 @@ class _Box(Box):
         self._errors: asyncio.Task[None] | None = None
         self._watchdog: Watchdog | None = None
         self._inside: Inside | None = None
+        self._first: Inside | None = None
         self._attacher: Attacher | None = None
 
     async def launch(
@@ -135,7 +137,7 @@ class _Box(Box):
         first_pid = await self._confining if self._confining else None
         if first_pid is None:
             raise EngineUnavailable("bubblewrap did not say which process it started.", _INSTALL)
-        self._inside = Inside(first_pid)
+        self._inside = self._first or Inside(first_pid)
         self._meter = Meter(self._inside, self._name)
         if "memory" not in self.enforced:
             self._watchdog = Watchdog(first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
@@ -213,6 +215,7 @@ class _Box(Box):
                     return None
                 said += more
         pid = int(json.loads(said)["child-pid"])
+        self._first = Inside(pid)
         await to_completion(self._confine, pid)
         return pid
 
@@ -229,6 +232,9 @@ class _Box(Box):
                 os.sched_setaffinity(pid, random.sample(cores, math.ceil(limits.cpus)))
 
     def _remove(self) -> None:
+        first, self._first = self._first, None
+        if first:  # while bubblewrap is there to wait for it. A container's first process may wait for no orphans.
+            first.kill(_KILL_PATIENCE)
         if self._process:
             # The group: until it has set the box up, bubblewrap's child does not die with it.
             os.killpg(self._process.pid, signal.SIGKILL)
