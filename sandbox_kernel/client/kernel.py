@@ -58,6 +58,8 @@ class SandboxedKernel:
         self._lifeline: Connection | None = None
         self._run: Connection | None = None
         self._exit_code: int | None = _LOST
+        self._starting = asyncio.Lock()
+        """Jupyter lets a user's restart, or a shutdown, overtake its own restart of a kernel that died."""
 
     async def start(
         self,
@@ -68,6 +70,14 @@ class SandboxedKernel:
         notices: Sequence[str] = (),
     ) -> None:
         """Returns once the kernel answers. A later start keeps the sandbox; a failed one ends it."""
+        is_second = self._starting.locked()
+        async with self._starting:
+            if not (is_second and self.poll() is None):  # or else the first has made the new kernel that both want
+                await self._start(sockets, folder, env, arguments, notices)
+
+    async def _start(
+        self, sockets: m.Sockets, folder: str, env: Mapping[str, str], arguments: Sequence[str], notices: Sequence[str]
+    ) -> None:
         self._forget_run()
         try:
             lifeline, self.status = await self._sandbox(folder, env)
@@ -85,7 +95,7 @@ class SandboxedKernel:
                 self._on_event(event)
             self._exit_code = None
         except Exception:
-            await self.close()
+            await self._close()
             raise
         except BaseException:
             self.hang_up()
@@ -118,6 +128,10 @@ class SandboxedKernel:
 
     async def close(self) -> None:
         """End the sandbox. It is safe to call again."""
+        async with self._starting:
+            await self._close()
+
+    async def _close(self) -> None:
         lifeline, self._lifeline = self._lifeline, None
         self._forget_run()
         if lifeline:
