@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -34,6 +35,7 @@ def main() -> int:
     options = Options(**given)
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, uid {os.getuid()}, seed {options.seed}")
     adopt_orphans()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up then too
     checks, has_run = Checks(), False
     for part in parts:
         for engine in options.engines or ENGINES:

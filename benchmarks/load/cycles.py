@@ -13,7 +13,7 @@ from tests.support.world import World
 
 from .checks import Checks, Options, note
 from .stage import serve, world_on
-from .traces import Traces
+from .traces import Traces, unreaped
 
 _WARMING = 0.1
 """The share of the cycles that comes before the first count. Imports and caches are no leak."""
@@ -44,13 +44,15 @@ class Count(NamedTuple):
 
 def run(engine: str, options: Options, checks: Checks) -> None:
     with world_on(engine) as world:
-        traces, server, wrong = Traces(world), serve(world), []
+        traces, server, wrong, orphans = Traces(world), serve(world), [], 0
         warming = max(2, round(options.cycles * _WARMING))
         for number in range(warming + options.cycles):
             if number == warming:
                 (gateway,) = world.gateways()
                 first = _settled(world, gateway, traces)
+                orphans = 0
             wrong += _cycle(server, number, traces)
+            orphans += unreaped()
         last = _settled(world, gateway, traces)
         checks.none(f"{options.cycles} kernels answer, and again with no variables after a restart", wrong)
         for name, slack in (
@@ -64,6 +66,7 @@ def run(engine: str, options: Options, checks: Checks) -> None:
             checks.that(f"{name}: from {before:,} to {after:,}", after <= before + slack, f"{slack:,} more may be")
         grown = last.traces if len(last.traces) > len(first.traces) else []
         checks.none("no more processes, mounts, control groups or containers than at first", grown)
+        checks.that("no process is left for another to wait for", not orphans, orphans)
         note(f"{Sandbox.info().pool.hits} of all {warming + options.cycles} starts took a spare box")
         server.stop()
         checks.none("nothing is left", traces.left())

@@ -31,6 +31,20 @@ def descendants() -> dict[psutil.Process, str]:
     return dict(found[key] for key in sorted(found))
 
 
+def unreaped() -> int:
+    """How many processes have ended with nothing to wait for them, since the last call. They are waited for now.
+
+    Where the first process of a container waits for no orphans, each would stay. Docker's shims are Docker's affair.
+    """
+    count = 0
+    for process in psutil.Process().children():
+        with contextlib.suppress(psutil.Error, ChildProcessError):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                count += not process.name().startswith("containerd")
+                os.waitpid(process.pid, os.WNOHANG)
+    return count
+
+
 def is_boxed(process: psutil.Process) -> bool:
     """Raises OSError if it has gone."""
     return os.readlink(f"/proc/{process.pid}/ns/pid") != os.readlink("/proc/self/ns/pid")
