@@ -1,7 +1,9 @@
 """Engines start boxes. This module picks one, and nothing outside the package tests an engine's name."""
 
 import asyncio
+import contextlib
 import logging
+import subprocess
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -60,6 +62,7 @@ __all__ = [
     "capabilities",
     "discard",
     "finish",
+    "foresee",
     "guest_ids",
     "images_at",
     "may_overlay",
@@ -93,6 +96,13 @@ def discard(site: Site, volumes: Collection[str]) -> None:
     """Blocks. See `Engine.discard`."""
     for engine in _ENGINES:
         engine.discard(site, volumes)
+
+
+def foresee() -> None:
+    """Blocks. See `Engine.foresee`. A start meets any error again, and reports it."""
+    for engine in _ENGINES:
+        with contextlib.suppress(SandboxError, OSError, subprocess.SubprocessError):
+            engine.foresee()
 
 
 def finish() -> None:

@@ -243,6 +243,9 @@ class Engine(ABC):
         """Blocks, briefly. Whether there is anything here to try. It starts nothing and connects to nothing."""
         return False
 
+    def foresee(self) -> None:  # noqa: B027
+        """Blocks. Find out now what the first start would have to."""
+
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
         """May block. The arguments are as in `Site`."""
         return Capabilities()

@@ -72,6 +72,12 @@ class Bubblewrap(Engine):
                 raise
         return box
 
+    def foresee(self) -> None:
+        if sys.platform == "linux" and (program := shutil.which("bwrap")):
+            _options(program, os.stat(program).st_mtime_ns)
+            seccomp.filters()
+            identity.foresee()
+
     def is_present(self, variables: Mapping[str, str]) -> bool:
         return sys.platform == "linux" and bool(shutil.which("bwrap", path=variables.get("PATH", os.defpath)))
 

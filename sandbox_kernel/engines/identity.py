@@ -94,6 +94,11 @@ def translation(mount: Mount, source: os.stat_result) -> int | None:
     return _swap(source.st_uid, source.st_gid) if is_needed else None
 
 
+def foresee() -> None:
+    if is_real_root():
+        _swap(os.geteuid(), os.getegid())
+
+
 def sweep(gateway: str) -> None:
     if is_real_root():
         for folder in STAGING.glob(f"{gateway}-*"):

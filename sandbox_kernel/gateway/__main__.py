@@ -13,9 +13,11 @@ def main() -> None:
     if command == "serve" and os.fork():
         os._exit(0)
 
+    sys.setswitchinterval(0.0005)  # or each turn of the loop could wait 5 ms for a thread that computes
     gc.disable()  # imports leave next to no garbage, and looking for it is a sixth of their time
     import asyncio
     import logging
+    import threading
     from pathlib import Path
 
     from ..api.places import Places
@@ -26,10 +28,14 @@ def main() -> None:
         from .bundle import build_aside
 
         built = build_aside()
+        # These mostly wait for other processes, so they too cost nothing while we import.
+        from .. import engines
+
+        threading.Thread(target=engines.foresee, daemon=True).start()
         from .planning import interpreters
 
         for home in homes:
-            interpreters.foresee(home)
+            threading.Thread(target=interpreters.foresee, args=[home], daemon=True).start()
         from .daemon import serve
 
         work = serve(places, built())

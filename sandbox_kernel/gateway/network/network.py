@@ -96,8 +96,8 @@ class Network:
         """Call it for each new plan, before its box runs anything."""
         async with self._reading:
             if not self.is_planned:
-                if not self.gate.authority:  # made while the box boots
-                    self._coming_authority = asyncio.ensure_future(asyncio.to_thread(Authority))
+                if not self.gate.authority:
+                    self._coming_authority = asyncio.ensure_future(_make_authority())
                 if self._kernel_id:
                     self.amendments = await to_completion(
                         net_rules.restrictions, plan.network_source.store, self._kernel_id
@@ -306,3 +306,9 @@ class Network:
             if self.rules.settings != earlier:
                 self.witness.record("rules-changed", change="settings", rules=[])
         await self.deliver()
+
+
+async def _make_authority() -> Authority:
+    """While the box boots, and not before: the first one's imports would keep the gateway from launching it."""
+    await asyncio.sleep(0.015)
+    return await asyncio.to_thread(Authority)

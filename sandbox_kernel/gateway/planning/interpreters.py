@@ -4,7 +4,6 @@ import contextlib
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -61,13 +60,9 @@ def describe(python: str, home: str, variables: Mapping[str, str]) -> Interprete
 
 
 def foresee(home: str) -> None:
-    """Describe our own Python in the background, as a caller with no unusual variables will ask for it."""
-
-    def work() -> None:
-        with contextlib.suppress(SandboxError):
-            describe(sys.executable, home, {name: value for name, value in os.environ.items() if name.endswith("PATH")})
-
-    threading.Thread(target=work, daemon=True).start()
+    """Describe our own Python, as a caller with no unusual variables will ask for it."""
+    with contextlib.suppress(SandboxError):
+        describe(sys.executable, home, {name: value for name, value in os.environ.items() if name.endswith("PATH")})
 
 
 def _probe(python: str, env: dict[str, str]) -> Interpreter:
