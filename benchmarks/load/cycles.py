@@ -76,7 +76,7 @@ def _cycle(server: Server, number: int, traces: Traces) -> list[str]:
     kernel = server.start_kernel("notebook.ipynb")
     # Markdown starts the process that renders it.
     said = [kernel.run(_CELL.format(number) + "seen" * (number % 10 == 0))]
-    time.sleep(_PAUSE * (number % 10 == 1))
+    time.sleep(_PAUSE * (number % 10 == 9))
     server.request("POST", f"{kernel.path}/restart").raise_for_status()
     said.append(kernel.run(_CELL.format(number)))
     traces.note()

@@ -10,6 +10,10 @@ from tests.support.jupyter import Server
 from tests.support.world import World
 
 ENGINES = ("bubblewrap", "docker")
+_NO_FRONTENDS = [
+    f"--ServerApp.jpserver_extensions={name}=False"
+    for name in ("jupyterlab", "notebook", "jupyter_lsp", "jupyterlab_jupytext")
+]
 
 
 @contextlib.contextmanager
@@ -26,5 +30,5 @@ def world_on(engine: str, settings: str = "") -> Iterator[World]:
 
 def serve(world: World, poll: float = 3, python: Path | str = sys.executable) -> Server:
     """`poll` is how often it asks whether a kernel lives. A client that is not reading answers no pings."""
-    server: Server = world.server("--ServerApp.websocket_ping_interval=0", poll=poll, python=python)
+    server: Server = world.server("--ServerApp.websocket_ping_interval=0", *_NO_FRONTENDS, poll=poll, python=python)
     return server

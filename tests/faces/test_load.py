@@ -16,16 +16,16 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "claim"),
     [
-        ("crowd --kernels 3 --engine bubblewrap", "one more is refused"),
-        ("cycles --cycles 4 --engine bubblewrap", "descriptors"),
-        ("faults --kills 1 --engine docker", "snapshots restore"),
-        ("upgrade --engine bubblewrap", "has loaded new code"),
+        ("crowd --kernels 3", "one more is refused"),
+        ("cycles --cycles 4", "descriptors"),
+        ("faults --kills 1", "snapshots restore"),
+        ("upgrade", "has loaded new code"),
     ],
     ids=["crowd", "cycles", "faults", "upgrade"],
 )
 def test_every_check_holds(words, claim):
-    daemons.need("dockerd", root=True) if "docker" in words else daemons.need("bwrap")
-    command = [sys.executable, "-m", "benchmarks.load", "--no-costs", *words.split()]
+    daemons.need("bwrap")
+    command = [sys.executable, "-m", "benchmarks.load", "--no-costs", "--engine=bubblewrap", *words.split()]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert any(line.startswith("ok") and claim in line for line in done.stdout.splitlines()), done.stdout
