@@ -93,9 +93,9 @@ def _all_answer(kernels: list[Socket], checks: Checks) -> None:
 
 
 def _refuses(crowd: Crowd, checks: Checks) -> None:
-    began = time.perf_counter()
-    response = crowd.server.open_session("one-too-many.ipynb")
-    took, said = time.perf_counter() - began, response.json().get("message", "")
+    responses = [crowd.server.open_session("one-too-many.ipynb") for _ in range(9 if crowd.seconds else 1)]
+    took, response = statistics.median(each.elapsed.total_seconds() for each in responses), responses[-1]
+    said = response.json().get("message", "")
     is_clear = f"{crowd.size} sandboxes are running" in said and "[ceiling]" in said
     checks.that("one more is refused, with the limit and its setting", is_clear, response.text)
     if crowd.seconds:

@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .entries import Entries
+
 INTERVAL = 0.2
 _PATIENCE = 0.5
 
@@ -62,18 +64,21 @@ class Lookout:
             self._queues[queue] -= 1
 
     async def _go_round(self) -> None:
+        with contextlib.closing(Entries()) as entries:
+            await self._read_while_wanted(entries)
+
+    async def _read_while_wanted(self, entries: Entries) -> None:
         values: dict[Reading, object] = {}
         while self._waiting:
             await asyncio.sleep(INTERVAL)
             new, self._newly_wanted = self._newly_wanted, set()
-            work = asyncio.get_running_loop().run_in_executor(None, _read, list(self._waiting), values)
+            work = asyncio.get_running_loop().run_in_executor(None, _read, set(self._waiting), values, entries)
             # One disk that hangs must not leave the other boxes unwatched. Each looks for itself meanwhile.
             while not (await asyncio.wait([work], timeout=_PATIENCE))[0]:
                 for waiters in self._waiting.values():
                     for _, woken in waiters.values():
                         woken.set()
-            values, changed = work.result()
-            for reading in (new | changed) & values.keys():
+            for reading in (new | work.result()) & values.keys():
                 for alarm, woken in self._waiting.get(reading, {}).values():
                     if alarm.rings(values[reading]):
                         woken.set()
@@ -91,6 +96,19 @@ def stamp(path: str, follow: bool = True) -> tuple[int, int] | None:
     return found.st_ino, found.st_ctime_ns
 
 
-def _read(readings: list[Reading], earlier: dict[Reading, object]) -> tuple[dict[Reading, object], set[Reading]]:
-    values = {reading: reading[0](reading[1]) for reading in readings}
-    return values, set() if values == earlier else {key for key in values if earlier.get(key) != values[key]}
+def entry(path: str) -> tuple[int, int] | None:
+    """As a reading, it changes when another file takes that name, and perhaps not when this one is written."""
+    return stamp(path, follow=False)
+
+
+def _read(readings: set[Reading], values: dict[Reading, object], entries: Entries) -> set[Reading]:
+    """Brings the values up to date, and returns those that have changed."""
+    if len(values) != len(readings) or not readings.issuperset(values):
+        for reading in values.keys() - readings:
+            del values[reading]
+    due = [reading for reading in readings if reading[0] is not entry]
+    due += [(entry, path) for path in entries.changed({path for read, path in readings if read is entry})]
+    now = {reading: reading[0](reading[1]) for reading in due}
+    changed = {reading for reading, value in now.items() if values.get(reading) != value}
+    values.update(now)
+    return changed

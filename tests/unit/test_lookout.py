@@ -1,13 +1,14 @@
 """What wakes the watch over a box that seems to be doing nothing."""
 
 import asyncio
+import contextlib
 import os
 import threading
 import time
 
 import pytest
 
-from sandbox_kernel.engines import lookout, watchdog
+from sandbox_kernel.engines import entries, lookout, watchdog
 from sandbox_kernel.engines.lookout import LOOKOUT, Alarm
 from sandbox_kernel.gateway import pace
 from sandbox_kernel.gateway.patrol import DiskMeter, disk
@@ -103,3 +104,28 @@ def test_the_memorys_alarm_is_not_put_off_by_what_others_have_freed():
     (read, path), rings = watchdog._growth_alarm(1000 * MIB, room=200 * MIB)
     assert [rings(used * MIB) for used in (1050, 300, 350, 400)] == [False, False, False, True]
     assert read(path) > 0
+
+
+def test_a_file_on_a_local_disk_is_looked_at_only_when_its_folder_changes(tmp_path, monkeypatch):
+    for name in ("calm", "above/busy"):
+        (tmp_path / name).mkdir(parents=True)
+    calm, busy, nowhere = paths = [str(tmp_path / name / ".envrc") for name in ("calm", "above/busy", "absent")]
+    monkeypatch.setattr(entries, "_TRUSTED_FOR", 600)
+    with contextlib.closing(entries.Entries()) as watched:
+        assert watched.changed({*paths}) == {*paths}
+        if calm in (still := watched.changed({*paths})):
+            pytest.skip("the temporary folder is on no disk that is known to be local")
+        assert still == {nowhere}
+        for turn in range(2):  # the second time, in a folder that is new
+            open(busy, "w").close()
+            assert [watched.changed({*paths}) for _ in range(2)] == [{busy, nowhere}, {nowhere}]
+            (tmp_path / "above").rename(tmp_path / f"away{turn}")
+            (tmp_path / "above/busy").mkdir(parents=True)
+            assert busy in watched.changed({*paths})
+        for number in range(1500):
+            open(f"{busy}{number}", "w").close()
+        assert calm in watched.changed({*paths})
+
+    monkeypatch.setattr(entries, "_LOCAL", set())
+    with contextlib.closing(entries.Entries()) as watched:
+        assert [watched.changed({calm}) for _ in range(2)] == [{calm}] * 2

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...engines import Cover
-from ...engines.lookout import Alarm, stamp
+from ...engines.lookout import Alarm, entry
 from ...errors import SandboxError
 from ...hostfs.scan import find_hooks
 from ...policy.hooks import is_unprotected
@@ -32,7 +32,7 @@ class _Covered:
 
     def alarm(self) -> Alarm:
         """By its stamp, since a third file may be given the first one's inode between two readings."""
-        return Alarm((_own_stamp, self.path), lambda now: (now[0] if now else None) != self.inode)
+        return Alarm((entry, self.path), lambda now: (now[0] if now else None) != self.inode)
 
 
 class Covers:
@@ -139,10 +139,6 @@ def _lstat(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except OSError:
         return None
-
-
-def _own_stamp(path: str) -> tuple[int, int] | None:
-    return stamp(path, follow=False)
 
 
 def _inode(path: str) -> int | None:
