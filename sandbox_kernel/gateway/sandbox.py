@@ -241,7 +241,7 @@ class Sandbox:
                 self.services.insight.watch(self, self.link)
                 spare = spare if spare and spare.started.link is self.link else None
                 if spare and spare.kernel:
-                    self.standby.keep(spare.kernel)
+                    self.standby.inherit(spare.kernel, self.link, plan)
                 await self.network.attach(self.link, spare.delivery if spare else None)
                 if earlier and earlier.volumes:
                     await engines.to_completion(self.storage.detach_others, plan.volumes)

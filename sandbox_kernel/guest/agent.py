@@ -110,6 +110,7 @@ class Agent:
                 raise RuntimeError(why)
             request["cwd"] = records.WAITING_FOLDER
             os.makedirs(records.WAITING_FOLDER, exist_ok=True)
+            os.utime(records.WAITING_FOLDER)  # which tells the kernel when it began
         self._processes.run(channel, request, env)
 
     def _signal(self, channel: Channel, request: dict[str, Any]) -> None:
@@ -152,6 +153,9 @@ class Agent:
 
 def _settle(channel: Channel, request: dict[str, Any]) -> None:
     """The rest of `bind`, for a box that was a spare."""
+    for relative in request["home_links"]:
+        if os.path.lexists(os.path.join(request["home"], relative)):
+            raise RuntimeError(f"its kernel has made ~/{relative}, where a link belongs")
     size, most = request["file_size_limit"], resource.getrlimit(resource.RLIMIT_FSIZE)[1]
     size = size if most == resource.RLIM_INFINITY else min(size, most)
     for pid in filter(str.isdigit, os.listdir("/proc")):

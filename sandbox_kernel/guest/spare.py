@@ -12,8 +12,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..wire import records
 from . import outset
-from .spare_checks import entries, obstacle
+from .spare_checks import added_by, entries, obstacle, path_files
 
 _ALWAYS_SOUGHT = ("sitecustomize", "usercustomize")
 
@@ -26,7 +27,13 @@ class _Surroundings:
         self._names = {*_ALWAYS_SOUGHT, *(name.partition(".")[0] for name in loaded)}
         files = (getattr(module, "__dict__", {}).get("__file__") for module in loaded.values())
         self._files = [file for file in files if isinstance(file, str)]
-        self._then = self._seen_from(os.getcwd())
+        libraries = list(filter(_is_library, sys.path))
+        self._files += (listing := path_files(libraries))
+        self._listed = list(added_by(listing))
+        self._then: list[object] | None = self._seen_from(os.getcwd())
+        # What changed while it was starting may have been read as it was before. The agent has dated this folder.
+        if max(map(_changed, (*self._files, *libraries))) > os.stat(".").st_mtime_ns:
+            self._then = None
 
     def are_same(self, folder: str) -> bool:
         return not obstacle(os.environ) and self._seen_from(folder) == self._then
@@ -34,8 +41,8 @@ class _Surroundings:
     def _seen_from(self, folder: str) -> list[object]:
         return [
             *map(_stamp, self._files),
-            *(_stamp(entry) if _is_library(entry) else self._offered_by(entry or folder) for entry in sys.path),
-            *map(os.path.exists, entries(os.environ, "LD_LIBRARY_PATH", "LD_PRELOAD")),
+            *(_stamp(entry) if _is_library(entry) else self._offered_by(entry or folder) for entry in _path(folder)),
+            *map(os.path.exists, (*self._listed, *entries(os.environ, "LD_LIBRARY_PATH", "LD_PRELOAD"))),
             "matplotlib" in self._names and os.path.exists(f"{folder}/matplotlibrc"),
         ]
 
@@ -56,6 +63,7 @@ _parked: list[_Surroundings] = []
 
 def park(preload: list[str]) -> None:
     """Prints, as JSON, the memory that it takes and what could not be imported."""
+    _leave_history()
     failures = {}
     with contextlib.redirect_stdout(io.StringIO()):
         for name in preload:
@@ -82,6 +90,9 @@ def adopt(folder: str, session: str | None) -> None:
     os.chdir(folder)
     shell: Any = sys.modules["IPython"].get_ipython()
     shell.starting_dir = here = os.getcwd()
+    sys.path[:] = _path(here)
+    shell.history_manager.new_session()
+    getattr(shell.history_manager, "outputs", {}).clear()  # what `park` printed would count as the first cell's
     visited = shell.history_manager.dir_hist
     visited[:] = [Path(here) if isinstance(visited[0], Path) else here]
     if process := sys.modules.get("multiprocessing.process"):
@@ -95,11 +106,24 @@ def adopt(folder: str, session: str | None) -> None:
     importlib.reload(outset)
 
 
+def _leave_history() -> None:
+    """Give back its session's number. A spare that is never used would stand between `%history ~1/` and its cells."""
+    history = sys.modules["IPython"].get_ipython().history_manager
+    with contextlib.suppress(Exception), history.db as database:
+        database.execute("DELETE FROM sessions WHERE session = ?", (history.session_number,))
+        database.execute("DELETE FROM sqlite_sequence WHERE name = 'sessions'")
+
+
 def _rehearse() -> None:
     """What IPython would otherwise set up during the first cell."""
     shell: Any = sys.modules["IPython"].get_ipython()
     with contextlib.suppress(Exception):
         shell.display_formatter.format(shell.logger.log_active)
+
+
+def _path(folder: str) -> list[str]:
+    """As it would be had the kernel started there. An old ipykernel leaves its first folder on it."""
+    return [folder if entry == records.WAITING_FOLDER else entry for entry in sys.path]
 
 
 def _is_library(entry: str) -> bool:
@@ -113,3 +137,10 @@ def _stamp(path: str) -> tuple[int, int] | None:
     except OSError:
         return None
     return found.st_mtime_ns, found.st_size
+
+
+def _changed(path: str) -> int:
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return 0

@@ -34,7 +34,7 @@ def obstacle(env: Mapping[str, str]) -> str | None:
 
 def writable_imports(env: Mapping[str, str], site_folders: Sequence[str]) -> str | None:
     """Where an earlier guest may have left code that would run, with its folder at hand, before anybody asked."""
-    for path in (*entries(env, *_SEARCHED[:4]), *_added_by(site_folders)):
+    for path in (*entries(env, *_SEARCHED[:4]), *added_by(path_files(site_folders))):
         while not os.path.exists(path):
             path = os.path.dirname(path)
         if os.access(path, os.W_OK):
@@ -42,9 +42,13 @@ def writable_imports(env: Mapping[str, str], site_folders: Sequence[str]) -> str
     return None
 
 
-def _added_by(site_folders: Sequence[str]) -> Iterator[str]:
-    for folder in site_folders:
-        for file in glob.glob(f"{glob.escape(folder)}/*.pth"):
-            with contextlib.suppress(OSError), open(file, errors="replace") as lines:
-                paths = (line.rstrip() for line in lines if not line.startswith(("#", "import ", "import\t")))
-                yield from (os.path.join(folder, path) for path in paths if path)
+def path_files(site_folders: Sequence[str]) -> list[str]:
+    return [file for folder in site_folders for file in glob.glob(f"{glob.escape(folder)}/*.pth")]
+
+
+def added_by(files: Sequence[str]) -> Iterator[str]:
+    """The folders that these put on `sys.path`, if they exist as Python starts."""
+    for file in files:
+        with contextlib.suppress(OSError), open(file, errors="replace") as lines:
+            paths = (line.rstrip() for line in lines if not line.startswith(("#", "import ", "import\t")))
+            yield from (os.path.join(os.path.dirname(file), path) for path in paths if path)

@@ -1,5 +1,6 @@
 """Which spares there are, when one is passed over, and what it can do before it has a sandbox."""
 
+import json
 import os
 import subprocess
 
@@ -230,3 +231,67 @@ def test_a_spare_reaches_neither_the_gateway_nor_a_host_until_it_has_a_sandbox(w
     with Sandbox.create() as box:
         assert box.run_code("import eager; eager.early, eager.both()").text == "((False, False), (True, True))"
     assert len(site.seen) == 1
+
+
+@slow
+def test_a_spare_is_passed_over_for_a_change_to_a_path_file_or_as_it_starts_and_leaves_no_history(world):
+    def restart_after(code):
+        until_spare_kernels()
+        kernel.ok(code)
+        kernel.restart()
+        assert code in kernel.ok("%history ~1/").stdout
+
+    world.configure(preload=["heavy"])
+    packages = "__import__('site').getsitepackages()[0]"
+    kernel = world.kernel()
+    kernel.ok(f"open({packages} + '/own.pth', 'w').write('/workspace/src')")
+    restart_after("__import__('os').mkdir('src')")
+    assert kernel.value("'/workspace/src' in sys.path")
+    restart_after("unchanged = True")
+    kernel.ok("%notebook saved.ipynb")
+    assert "failures" not in (world.workspace / "saved.ipynb").read_text()
+    assert kernel.value(WAS_SPARE)
+    (world.workspace / "lib").mkdir()
+    (world.workspace / "lib/heavy.py").write_text("version = 1; open(__file__, 'w').write('version = 22')")
+    restart_after(f"open({packages} + '/own.pth', 'w').write('/workspace/lib')")
+    assert kernel.value("'/workspace/lib' in sys.path")
+    until_spare_kernels()
+    kernel.restart()
+    assert kernel.value("__import__('heavy').version") == 22
+
+
+@slow
+def test_a_kernel_that_may_act_on_its_folder_is_not_started_early(world):
+    argv = ["python", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    argv.append("--IPKernelApp.exec_lines=began_in = __import__('os').getcwd()")
+    provisioner = {"provisioner_name": "sandbox-provisioner", "config": {"kernel": {"argv": argv}}}
+    (folder := world.state.parent / "kernels/eager").mkdir(parents=True)
+    (folder / "kernel.json").write_text(json.dumps({"argv": argv, "metadata": {"kernel_provisioner": provisioner}}))
+    world.kernel("eager").close()
+    until_warm()
+    assert world.kernel("eager").value("began_in") == str(world.workspace)
+    assert pool().hits == 1
+
+
+@slow
+def test_a_warm_box_keeps_no_kernel_under_tight_limits_and_hides_no_mount_in_the_home_folder(world, library):
+    (library / "caching.py").write_text("import os; os.makedirs(os.path.expanduser('~/cache'))")
+    world.configure(processes=64, preload=["caching"])
+    warm_up()
+    with Sandbox.create() as box:
+        assert was_warm(box)
+        eventually(lambda: "ipykernel" not in box.exec("cat /proc/[0-9]*/cmdline").stdout)
+    (folder := world.home / "cache").mkdir()
+    until_warm()
+    with Sandbox.create(workspace=folder) as box:
+        box.exec("touch ~/cache/made")
+    assert (folder / "made").exists()
+
+
+@slow
+def test_starts_that_never_pause_do_not_keep_the_pool_empty(world):
+    def start_one():
+        with Sandbox.create() as box:
+            return was_warm(box)
+
+    eventually(start_one, 60)

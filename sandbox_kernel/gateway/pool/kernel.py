@@ -2,22 +2,42 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Sequence
 
 import msgspec
 
 from ...egress.vault import PLACEHOLDER_PREFIX
 from ...errors import SandboxError
+from ...policy.settings import Settings
 from ...text import printable
 from ...wire import records
 from ..link import Link, Spareness
-from ..planning import Plan
+from ..planning import Plan, python_kernel
 from ..relay import Message
 from ..running import Launch, Outcome, cell
 
 _PATIENCE = 2
 _HARMLESS = "--HistoryManager.hist_file=:memory:"
 """nbclient passes this. Our history is in memory anyway."""
+_LAUNCHER = "ipykernel_launcher"
+_LEAST_MEMORY, _LEAST_PROCESSES = 1 << 30, 256
+
+
+def can_wait(plan: Plan, arguments: Sequence[str] = ()) -> bool:
+    """Only plain ipykernel can. A wrapper, an option or `-m ipykernel` may act on the folder that it starts in."""
+    argv, usual = plan.kernel.argv, python_kernel().argv
+    if argv[0] != usual[0] or _LAUNCHER not in argv:
+        return False
+    at = argv.index(_LAUNCHER)
+    is_python_plain = re.fullmatch(r"(-X ?\S+ |-[A-Zu]+ )*-m", " ".join(argv[1:at]))
+    return bool(is_python_plain) and {*argv[at:], *arguments} <= {*usual, _HARMLESS}
+
+
+def is_affordable(link: Link, settings: Settings) -> bool:
+    """A spare kernel counts against its box's limits, so tight ones are left to the sandbox's own code."""
+    is_roomy = link.limits.memory >= _LEAST_MEMORY and link.limits.processes >= _LEAST_PROCESSES
+    return is_roomy and not any(quota.name in ("cpu", "memory_hours") for quota in settings.quota)
 
 
 class _Parked(msgspec.Struct):

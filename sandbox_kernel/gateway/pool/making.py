@@ -30,7 +30,7 @@ from ..starting import Start
 from ..state import Storage
 from ..sweep import forget, own_folder
 from . import fit
-from .kernel import SpareKernel
+from .kernel import SpareKernel, can_wait
 from .spare import Door, Spare
 
 
@@ -70,7 +70,7 @@ class Maker:
             undo.callback(plan.close)
             spare = await self._boot(id, plan, storage, attaches, undo)
             spare.mind_disk()
-            if plan.kernel.is_ipython:
+            if can_wait(plan):
                 spare.kernel = await _kernel(spare.started.link, plan)
             undo.pop_all()
         return spare

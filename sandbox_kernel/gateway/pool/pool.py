@@ -20,6 +20,8 @@ from .spare import Spare
 
 _AFTER_A_HIT, _AFTER_A_MISS = 0.25, 1.0
 """How long a start has the machine to itself, before its spare is replaced."""
+_LONGEST_PUT_OFF = 2.0
+"""Or else starts that follow each other closely would all be cold."""
 _ROUND = 2.0
 _KEPT_FOR = 1800
 _REMEMBERED = 256
@@ -127,24 +129,29 @@ class Pool:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), _ROUND if self._demands else None)
-            while (wait := self._not_before - time.monotonic()) > 0:
+            latest = time.monotonic() + _LONGEST_PUT_OFF
+            while (wait := min(self._not_before, latest) - time.monotonic()) > 0:
                 await asyncio.sleep(min(wait, _AFTER_A_HIT))
             self._wanted.clear()
-            await self._drop_stale()
+            if await self._drop_stale():
+                continue  # for a round: an installation on the host goes on changing things
             if unmet := [key for key, demand in self._demands.items() if not demand.is_met]:
                 self._wanted.set()
                 await self._add_one(max(unmet, key=lambda key: self._demands[key].used))
 
-    async def _drop_stale(self) -> None:
+    async def _drop_stale(self) -> bool:
+        """Whether any was."""
+        was_any = False
         for key, demand in list(self._demands.items()):
             if key[0] not in self._held and time.monotonic() - demand.used > _KEPT_FOR:
                 self._give_up(key)
             for spare in list(demand.spares):
                 if await to_completion(spare.is_stale) and spare in demand.spares:
                     self._discard(demand, spare)
-                    demand.is_met = False
+                    demand.is_met, was_any = False, True
                     if not spare.started.link.alive:  # whatever ended it might end each one after it
                         self._give_up(key)
+        return was_any
 
     async def _add_one(self, key: Key) -> None:
         demand = self._demands[key]

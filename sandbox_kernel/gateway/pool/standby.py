@@ -9,15 +9,13 @@ from ...errors import SandboxError
 from ..link import Link
 from ..planning import Plan
 from ..running import Launch, Notebook
-from .kernel import SpareKernel
+from .kernel import SpareKernel, can_wait, is_affordable
 from .room import Room
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
 
 _QUIET = 1.0
-_LEAST_MEMORY, _LEAST_PROCESSES = 1 << 30, 256
-"""A spare kernel counts against its box's limits, so tight ones are left to the notebook."""
 
 
 class Standby:
@@ -34,9 +32,12 @@ class Standby:
     def memory(self) -> int:
         return self._kernel.memory if self._kernel and self._kernel.is_alive else 0
 
-    def keep(self, kernel: SpareKernel) -> None:
-        self._kernel, self.used = kernel, time.monotonic()
-        self._room.kernels.add(self)
+    def inherit(self, kernel: SpareKernel, link: Link, plan: Plan) -> None:
+        """From a warm box. A notebook is about to use it, but another sandbox may never."""
+        if self._sandbox.identity.kernel_id or is_affordable(link, plan.settings):
+            self._keep(kernel)
+        else:
+            kernel.close()
 
     def drop(self) -> None:
         if kernel := self._release():
@@ -67,7 +68,7 @@ class Standby:
 
     def _when_quiet(self) -> None:
         self._timer, sandbox = None, self._sandbox
-        if not (sandbox.notebook and sandbox.link and sandbox.link.alive) or sandbox.relay.is_busy:
+        if not (sandbox.notebook and sandbox.link and sandbox.state == "running") or sandbox.relay.is_busy:
             return  # a cell's end calls again
         is_reviewing = self._reviewing and not self._reviewing.done()
         if (wait := _QUIET if is_reviewing else self.used + _QUIET - time.monotonic()) > 0:
@@ -78,20 +79,22 @@ class Standby:
     async def _review(self, link: Link, notebook: Notebook) -> None:
         arguments = notebook.request.arguments
         plan, settings = self._sandbox.planned, self._sandbox.network.rules.settings
-        is_roomy = link.limits.memory >= _LEAST_MEMORY and link.limits.processes >= _LEAST_PROCESSES
-        is_metered = any(quota.name in ("cpu", "memory_hours") for quota in settings.quota)
-        is_wanted = settings.pool and plan.kernel.is_ipython and is_roomy and not is_metered
+        is_wanted = settings.pool and can_wait(plan, arguments) and is_affordable(link, settings)
         if self._kernel and is_wanted and await self._kernel.is_current(link, plan, arguments):
             return
         self.drop()
         if is_wanted and self._failed_beside is not notebook.launch and self._room.admits(settings.most_spares):
-            self.keep(kernel := SpareKernel(link, plan, arguments))
+            self._keep(kernel := SpareKernel(link, plan, arguments))
             try:
                 async with self._room.starting:
                     await kernel.start("beside")
             except SandboxError:
                 self._failed_beside = notebook.launch
                 self.drop()
+
+    def _keep(self, kernel: SpareKernel) -> None:
+        self._kernel, self.used = kernel, time.monotonic()
+        self._room.kernels.add(self)
 
     def _release(self) -> SpareKernel | None:
         if self._reviewing and self._reviewing is not asyncio.current_task():
