@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import os
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 
@@ -14,15 +16,20 @@ from sandbox_kernel.api.messages import Warm
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.settings_files import load_settings
+from sandbox_kernel.policy.settings import Settings
 
 _BUILT_IN = "sandboxed-python"
 _POLL = 10
+
+T = TypeVar("T")
+_Wanted = tuple[client.KernelConfig, Settings]
 
 
 class Warmer:
     def __init__(self, server: Any, marks: Marks, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
         self._server, self._marks, self._log = server, marks, log
         self._task: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1)
 
     def start(self) -> None:
         self._task = asyncio.create_task(self._run())
@@ -36,26 +43,30 @@ class Warmer:
         is_first = True
         while True:
             try:
-                config = await asyncio.to_thread(self._wanted)
-                if config and (connection := await (client.connect() if is_first else client.connect_if_up())):
+                wanted = await self._aside(self._wanted)
+                if wanted and (connection := await (client.connect() if is_first else client.connect_if_up())):
                     with connection:
-                        await self._hold(connection, config)
+                        await self._hold(connection, wanted)
             except SandboxError as error:  # a kernel's start reports it to the user
                 self._log.debug("No sandbox is being kept warm. %s", error)
             is_first = False
             await asyncio.sleep(_POLL)
 
-    async def _hold(self, connection: client.Connection, config: client.KernelConfig) -> None:
-        """Until the gateway stops, or an upgrade leaves it to drain, or the pool is turned off."""
+    async def _hold(self, connection: client.Connection, wanted: _Wanted) -> None:
+        """Until the gateway stops, or an upgrade leaves it to drain, or the settings change."""
+        config, _ = wanted
         caller = await client.describe_caller(connection, config.profile, with_secrets=False)
         request = Warm(caller=caller, profile=config.profile, program=config.kernel, root=self._server.root_dir)
         await connection.send(operations.WARM, request)
-        while await asyncio.to_thread(lambda: self._wanted() == config and not client.is_outdated(connection)):
+        while await self._aside(lambda: self._wanted() == wanted and not client.is_outdated(connection)):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(connection.receive(operations.WARM), 3 * _POLL)
                 return
 
-    def _wanted(self) -> client.KernelConfig | None:
+    async def _aside(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _wanted(self) -> _Wanted | None:
         """The default kernel's, if that is sandboxed, or else the built-in one's. None if the pool is off."""
         for name in (self._server.kernel_manager.default_kernel_name, _BUILT_IN):
             with contextlib.suppress(NoSuchKernel):
@@ -64,5 +75,5 @@ class Warmer:
                 if entry.get("provisioner_name") == provisioner.NAME:
                     config = client.read_config(entry.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
                     settings, _ = load_settings(client.surroundings(), config.profile, {}, self._marks)
-                    return config if settings.pool else None
+                    return (config, settings) if settings.pool else None
         return None

@@ -167,6 +167,7 @@ def test_twenty_cycles_leak_no_descriptor_or_thread(engine_world):
     baseline = jupyter.num_fds(), jupyter.num_threads(), gateway.num_fds()
     for _ in range(20):
         cycle()
-    eventually(lambda: jupyter.num_fds() <= baseline[0] and jupyter.num_threads() <= baseline[1])
+    # The server opens the store once, when it first needs it.
+    eventually(lambda: jupyter.num_fds() <= baseline[0] + 1 and jupyter.num_threads() <= baseline[1])
     eventually(lambda: gateway.num_fds() <= baseline[2])
     assert engine_world.leftovers() == []
