@@ -57,6 +57,8 @@ def run(engine: str, options: Options, checks: Checks) -> None:
         _all_answer(many.kernels, checks)
         _refuses(many, checks)
         traces.note()
+        while many.kernels:  # a server has less time to stop than so many containers may need
+            many.remove()
         many.server.stop()
         checks.none("nothing is left", traces.left())
 

@@ -19,6 +19,8 @@ _WARMING = 0.1
 """The share of the cycles that comes before the first count. Imports and caches are no leak."""
 _PAUSE = 2.5
 """In one cycle of ten, so that there is a spare kernel for the restart and a spare box for the next start."""
+_COLLECTING = 10
+"""The gateway gives back the memory of the last few sandboxes some seconds after they end."""
 _MEMORY_SLACK = 4 << 20
 _THREAD_SLACK = 6
 """A pool keeps as many as it has ever needed at once."""
@@ -49,11 +51,11 @@ def run(engine: str, options: Options, checks: Checks) -> None:
         for number in range(warming + options.cycles):
             if number == warming:
                 (gateway,) = world.gateways()
-                first = _settled(world, gateway, traces)
+                first = _settled(world, gateway, traces, options)
                 orphans = 0
             wrong += _cycle(server, number, traces)
             orphans += unreaped()
-        last = _settled(world, gateway, traces)
+        last = _settled(world, gateway, traces, options)
         checks.none(f"{options.cycles} kernels answer, and again with no variables after a restart", wrong)
         for name, slack in (
             ("descriptors", 0),
@@ -85,8 +87,9 @@ def _cycle(server: Server, number: int, traces: Traces) -> list[str]:
     return [] if said == ["False"] * 2 else [f"cycle {number} printed {said}"]
 
 
-def _settled(world: World, gateway: psutil.Process, traces: Traces) -> Count:
+def _settled(world: World, gateway: psutil.Process, traces: Traces, options: Options) -> Count:
     """Once it has stayed the same for a while. A spare may be starting."""
+    time.sleep(min(_COLLECTING, options.cycles / 10))
     counts = [_count(world, gateway, traces)]
     while len(counts) < 120 and counts[-6:] != counts[-1:] * 6:
         time.sleep(0.3)
