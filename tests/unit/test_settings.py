@@ -66,7 +66,7 @@ def test_byte_order_marks_and_line_endings_change_nothing(encoding, newline):
             "'profiles.default.alow_net' is not a setting.\nDid you mean 'allow_net'?",
         ),
         ("[profile.default]", "Did you mean 'profiles'?"),
-        ("[gateway]\nzzz = 1", "Choose from: idle."),
+        ("[gateway]\nzzz = 1", "Choose from: idle, pool, spares."),
         ("allow_net = []", "Put it under [profiles.default]."),
         ('[profiles]\nmemory = "1G"', "Put it under [profiles.default]."),
         (DEFAULT + 'ca_file = "x"', "Put it under [network]."),
