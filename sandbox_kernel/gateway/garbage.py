@@ -13,6 +13,13 @@ import time
 _DELAY = 1.0
 _SHARE = 200
 """The loop stands still for one part in so many at most."""
+_M_ARENA_MAX = -8
+
+
+def share_one_heap() -> None:
+    """Before any thread starts. glibc would give each a heap of its own, whose top it cannot be asked to give back."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class Garbage:
