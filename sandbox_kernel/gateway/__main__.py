@@ -26,9 +26,9 @@ def main() -> None:
     places = Places(Path(state), Path(runtime))
     if command == "serve":
         from .bundle import build_aside
-        from .garbage import share_one_heap
+        from .garbage import tune_heap
 
-        share_one_heap()
+        tune_heap()
         built = build_aside()
         # These mostly wait for other processes, so they too cost nothing while we import.
         from .. import engines

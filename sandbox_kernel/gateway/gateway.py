@@ -62,11 +62,11 @@ class Gateway:
         self.insight = Insight(places, self.depot)
         room = Room()
         self.pool = Pool(Maker(id, places, folder, store, self.depot, agent), room)
-        self._services = Services(self._serve_guest, agent, self.net_log, self.insight, room)
+        self._garbage = Garbage()
+        self._services = Services(self._serve_guest, agent, self.net_log, self.insight, room, self._garbage)
         self.tasks = Tasks()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
-        self._garbage = Garbage()
         self._users = 0
         self._idle = DEFAULT_IDLE
         self._abandoned = False
@@ -81,6 +81,7 @@ class Gateway:
             yield
         finally:
             self._users -= 1
+            self._garbage.trim_soon()
             self._reconsider()
 
     def find(self, reference: str) -> Sandbox | None:

@@ -23,6 +23,7 @@ from ..policy.access import Target
 from ..wire.aio import Channel
 from .exposure import Exposures
 from .files.sync import Sync
+from .garbage import Garbage
 from .insight import Insight
 from .link import Link
 from .network import Network
@@ -63,6 +64,7 @@ class Services:
     net_log: NetLog
     insight: Insight
     room: Room
+    garbage: Garbage
 
 
 class Sandbox:
@@ -195,6 +197,7 @@ class Sandbox:
             await self.checkpoints.take(turn)
 
     async def _after_cell(self, cell: CellSummary) -> None:
+        self.services.garbage.trim_soon()
         await self.twoway.sync()
         await self.patrol.after_cell(cell)
 
