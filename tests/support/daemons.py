@@ -106,8 +106,11 @@ class Daemon:
     def _has_ended(self, container):
         try:
             state = self.api.inspect_container(container)["State"]
-        except docker.errors.NotFound:
-            return True
+        except docker.errors.APIError as error:
+            # Podman answers 500 for one that goes while it is being inspected.
+            if error.status_code == 404 or "no such container" in error.explanation:
+                return True
+            raise
         return state["Status"] != "created" and not os.path.exists(f"/proc/{state['Pid']}")
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """A user with a home folder, settings and a gateway of their own, all in a temporary folder."""
 
 import contextlib
+import glob
 import json
 import os
 import shutil
@@ -115,10 +116,14 @@ class World:
         """Whatever a sandbox would leave if it were not cleaned up."""
         containers = self.daemon.containers() if self.daemon else []
         with contextlib.suppress(AssertionError):  # a container's note goes a moment after it
-            eventually(lambda: containers or not list(self.root.glob("sandbox-kernel-*/*/g-*/docker-*")), 1)
-        found = [*self.root.glob("sandbox-kernel-*/*/k-*"), *self.root.glob("sandbox-kernel-*/*/g-*/*")]
+            eventually(lambda: containers or not self._find("sandbox-kernel-*/*/g-*/docker-*"), 1)
+        found = self._find("sandbox-kernel-*/*/k-*") + self._find("sandbox-kernel-*/*/g-*/*")
         found += self.state.glob("layers/*")
         return found + containers
+
+    def _find(self, pattern):
+        """`Path.glob` fails if a folder is removed under it."""
+        return [self.root / name for name in glob.glob(pattern, root_dir=self.root, include_hidden=True)]
 
     def _remove(self):
         gateways = self.gateways()
