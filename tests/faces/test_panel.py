@@ -77,6 +77,31 @@ def test_a_blocked_host_is_allowed_and_the_cell_succeeds(lab):
     expect(lab.run(fetching("b.test"))).to_have_text("hello")
 
 
+def test_the_panel_and_the_badge_follow_the_theme(lab):
+    def brightness(element, style):
+        # Painted, since a mixed colour is not given as rgb().
+        paint = """(element, style) => {
+            const canvas = new OffscreenCanvas(1, 1).getContext('2d');
+            canvas.fillStyle = getComputedStyle(element)[style];
+            canvas.fillRect(0, 0, 1, 1);
+            return [...canvas.getImageData(0, 0, 1, 1).data];
+        }"""
+        return sum(element.evaluate(paint, style)[:3]) / 3
+
+    lab.open()
+    texts = (
+        lab.badge,
+        lab.section("Allowed hosts").locator(".sk-Section-title"),
+        lab.panel.get_by_label("Host to allow"),
+    )
+    for theme, light in (("JupyterLab Dark", False), ("JupyterLab Light", True)):
+        lab.command("apputils:change-theme", theme=theme)
+        expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
+        expect(lab.page.locator("#jupyterlab-splash")).to_be_hidden()
+        assert (brightness(lab.panel, "backgroundColor") > 128) == light
+        assert [brightness(text, "color") < 128 for text in texts] == [light] * len(texts)
+
+
 def test_requests_are_answered_by_keyboard_and_each_answer_is_for_its_own_rule(lab):
     lab.open()
     long = f"{'.'.join(['a' * 50] * 3)}.test"
