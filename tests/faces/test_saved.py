@@ -247,7 +247,7 @@ def test_quotas_bound_the_store_and_deleting_frees_it(world):
         sh(box, fill)
         box.snapshot_save("c")
         sh(box, fill)
-        box.stats()
+        eventually(lambda: box.stats().disk >= 9 << 20)
         assert refusal(box.snapshot_save, "d").reason == "quota_exceeded"
         Sandbox.snapshot_delete("a")
         assert refusal(box.snapshot_save, "d").reason == "quota_exceeded"

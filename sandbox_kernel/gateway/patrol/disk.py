@@ -35,7 +35,12 @@ class DiskMeter:
         self._free: dict[int, int] = {}
         self._tops: dict[int, str] = {}
         self._tolerated = self._by_earlier_boxes = self._was_elsewhere = 0
-        self._earliest = self._latest = 0.0
+        self._earliest = self._latest = self._wanted = 0.0
+
+    @property
+    def rested(self) -> float:
+        """No walk that is only asked for begins sooner, or a guest could keep a thread busy by asking."""
+        return self.walked + 10 * self.took
 
     def include(self, folders: Iterable[str]) -> None:
         """Call it before each box starts."""
@@ -45,8 +50,8 @@ class DiskMeter:
         self._earliest = self._latest = self.walked = 0.0
 
     def look_soon(self) -> None:
-        """Have the next check walk the folders, unless that would keep a thread busy for much of the time."""
-        self._latest = min(self._latest, self.walked + 10 * self.took)
+        """Have the first check after `rested` walk the folders. A walk that has already begun does not count."""
+        self._wanted = time.monotonic()
 
     def alarms(self, limit: int) -> list[Alarm]:
         """They ring before so much free space has gone since the last walk that it could be over."""
@@ -64,7 +69,8 @@ class DiskMeter:
         threshold = max(limit, self._tolerated)
         free, began = self._free_space(), time.monotonic()
         gone = sum(max(0, self._free.get(device, left) - left) for device, left in free.items())
-        if began < self._latest and (
+        is_due = began >= self._latest or (self._wanted > self.walked and began >= self.rested)
+        if not is_due and (
             self.used + gone + self.elsewhere - self._was_elsewhere < threshold
             or (began < self._earliest and not hurry)
         ):

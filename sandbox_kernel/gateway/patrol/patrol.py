@@ -3,6 +3,7 @@
 import asyncio
 import math
 import signal
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,11 +83,19 @@ class Patrol:
 
     async def measure_disk(self, patience: float) -> None:
         """Bring `disk.used` up to date. A long walk is not waited for."""
-        if (watched := self._watched) and watched.link.alive and self.disk.took < patience:
-            self.disk.look_soon()
+        watched, disk, asked = self._watched, self.disk, time.monotonic()
+        if not watched or disk.took >= patience:
+            return
+        disk.look_soon()
+        deadline = asked + patience
+        while watched.link.alive and disk.walked < asked and max(disk.rested, time.monotonic()) < deadline:
             if self._asked is None or self._asked.done():
-                self._asked = watched.link.tasks.spawn(self._check_disk(watched, hurry=False))
-            await asyncio.wait([self._asked], timeout=patience)
+                self._asked = watched.link.tasks.spawn(self._check_when_rested(watched))
+            await asyncio.wait([self._asked], timeout=deadline - time.monotonic())
+
+    async def _check_when_rested(self, watched: _Watched) -> None:
+        await asyncio.sleep(self.disk.rested - time.monotonic())
+        await self._check_disk(watched, hurry=False)
 
     async def last_look(self) -> None:
         """Call it once the guest has gone."""
