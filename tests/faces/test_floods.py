@@ -129,3 +129,14 @@ def test_the_parsing_processes_import_nothing_from_a_workspace(world):
     assert not (world.workspace / "imported").exists()
     world.run("python", "-c", "import nh3")
     assert (world.workspace / "imported").exists()
+
+
+@pytest.mark.slow
+def test_the_gateway_gives_back_the_memory_of_a_large_output(world):
+    kernel = world.kernel()
+    kernel.ok("display({'text/plain': 'x'}, raw=True)")
+    (gateway,) = world.gateways()
+    before, size = gateway.memory_info().rss, 15 << 20
+    (shown,) = kernel.ok(f"display({{'text/plain': 'x' * {size}}}, raw=True)").of("display_data")
+    assert len(str(shown)) > size
+    eventually(lambda: gateway.memory_info().rss < before + size, 60)

@@ -181,6 +181,7 @@ def test_git_over_ssh(world, internet, repository):
         while data := await git.stdout.read(65536):
             session.stdout.write(data)
         session.exit(await git.wait())
+        await session.wait_closed()
 
     async def listen():
         keys = [asyncssh.generate_private_key("ssh-ed25519")]
