@@ -240,6 +240,25 @@ def test_files_folders_jobs_and_the_terminal(lab):
     expect(folders).to_contain_text("Until the next start")
 
 
+def test_the_meters_follow_use_and_the_list_ends_a_sandbox(lab):
+    def share(name):
+        return int(lab.panel.get_by_role("meter", name=name).get_attribute("aria-valuenow"))
+
+    lab.open(memory="1GiB", cpus=1, disk="100MiB")
+    for name, limit in (("Memory", "1 GiB"), ("CPU", "1 core"), ("Disk", "100 MiB")):
+        expect(lab.panel.get_by_role("meter", name=name)).to_have_attribute("aria-valuetext", re.compile(f"of {limit}"))
+    eventually(lambda: share("Memory") < 30 and share("CPU") < 5 and share("Disk") < 10, 60)
+    script = "held = b'x' * (400 << 20); open('big', 'wb').write(held[:50 << 20])\nwhile True: pass"
+    lab.api.ok("POST", f"sandboxes/{lab.sandbox['id']}/bg", {"command": f'python -c "{script}"'})
+    eventually(lambda: share("Memory") >= 39 and share("CPU") >= 10 and share("Disk") >= 50, 60)
+
+    listed = lab.section("All sandboxes")
+    listed.get_by_role("button", name=re.compile("^End ")).click()
+    lab.answer("End")
+    expect(listed).to_contain_text("No sandbox is running.")
+    eventually(lambda: lab.api.ok("GET", "sandboxes") == [])
+
+
 def test_looking_is_no_activity_and_a_hidden_panel_asks_nothing(lab):
     def last_activity():
         return lab.api.server.request("GET", "api/status").json()["last_activity"]
