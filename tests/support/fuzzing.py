@@ -28,7 +28,8 @@ def map_case(context, case):
     given = case.body if route.takes_json else case.query
     sandbox = (case.path_parameters or {}).get("id")
     dice = zlib.crc32(ascii((sandbox, given)).encode())
-    if _is_text(sandbox) and sandbox and dice % 8:
+    # It takes ids from replies too, so what would spoil `box` is never left to chance.
+    if _is_text(sandbox) and sandbox and (dice % 8 or route.operation.name in _SPOILING):
         case.path_parameters = {**case.path_parameters, "id": _SPOILING.get(route.operation.name, "box")}
     if not isinstance(given, dict):
         return case
