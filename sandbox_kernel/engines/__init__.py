@@ -30,11 +30,11 @@ from .bubblewrap import Bubblewrap
 from .docker import Docker
 from .identity import GUEST_ID, guest_ids
 from .images import OWN_IMAGES, Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
+from .remote import Remote
 from .threads import abandonable, to_completion
 
 __all__ = [
     "GUEST_ID",
-    "NAMES",
     "OWN_IMAGES",
     "VARIABLES",
     "Box",
@@ -72,13 +72,19 @@ __all__ = [
     "text_member",
     "to_completion",
     "within_room",
+    "worth_trying",
 ]
 
-_ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker())
-NAMES = tuple(engine.name for engine in _ENGINES)
+_ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker(), Remote())
 VARIABLES = tuple(name for engine in _ENGINES for name in engine.variables)
 
 log = logging.getLogger(__name__)
+
+
+def worth_trying(choice: str) -> list[str]:
+    """The engines that `doctor` starts a box on, for a profile with this one."""
+    automatic = [engine.name for engine in _ENGINES if engine.is_automatic]
+    return automatic if choice in ("auto", *automatic) else [choice]
 
 
 def capabilities(choice: str, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
@@ -89,7 +95,13 @@ def capabilities(choice: str, region: Region, variables: Mapping[str, str], fold
 
 def images_at(site: Site) -> Images:
     """Blocks. Those of the engine that would run a named image there."""
-    return next(found for engine in _ENGINES if (found := engine.images(site)))
+    named = [engine for engine in _ENGINES if engine.name == site.region.engine and engine.runs_images]
+    if found := next(filter(None, (engine.images(site) for engine in named or _ENGINES)), None):
+        return found
+    raise EngineUnavailable(
+        f"The engine {site.region.engine} cannot build or keep images.",
+        "Install with pip, npm or conda and save a snapshot, or have an image with those packages built elsewhere.",
+    )
 
 
 def discard(site: Site, volumes: Collection[str]) -> None:
@@ -152,7 +164,9 @@ def attaching(choice: str, spec: BoxSpec, site: Site) -> str | None:
 
 def _candidates(choice: str, spec: BoxSpec, site: Site) -> list[Engine]:
     is_plain = not (spec.image or spec.runtime or site.region.host or site.region.sync)
-    return [e for e in _ENGINES if choice == e.name or (choice == "auto" and (e.runs_images or is_plain))]
+    if choice != "auto":
+        return [engine for engine in _ENGINES if engine.name == choice]
+    return [engine for engine in _ENGINES if engine.is_automatic and (engine.runs_images or is_plain)]
 
 
 async def _greet(box: Box, hello: bytes, expected: bytes) -> Box:
@@ -177,7 +191,8 @@ async def _greet(box: Box, hello: bytes, expected: bytes) -> Box:
 
 def survey(variables: Mapping[str, str]) -> list[tuple[str, bool, bool]]:
     """Blocks. Each engine's name, whether it is there to be tried, and whether it runs images."""
-    return [(engine.name, engine.is_present(variables), engine.runs_images) for engine in _ENGINES]
+    found = ((engine, engine.is_present(variables)) for engine in _ENGINES)
+    return [(engine.name, is_here, engine.runs_images) for engine, is_here in found if is_here or engine.is_automatic]
 
 
 def sweep(gateway: str, folder: Path) -> bool:

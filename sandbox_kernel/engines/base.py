@@ -232,6 +232,8 @@ class Engine(ABC):
     name: ClassVar[str]
     runs_images: ClassVar[bool] = False
     """Whether it takes a named image and a runtime."""
+    is_automatic: ClassVar[bool] = True
+    """Whether "auto" may choose it. If not, only a profile or a region that names it does."""
     overlays: ClassVar[bool] = False
     """Whether it may take a mount with a `below`. Only trying shows whether the disk and the kernel do."""
     attaches: ClassVar[bool] = False

@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
 from . import values
+from .terms import REMOTE, SharedGateway
 
 HOST_IMAGE = "host"
-ENGINES = ("auto", "bubblewrap", "docker")
+ENGINES = ("auto", "bubblewrap", "docker", REMOTE)
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Region:
     """Never mount, even if the daemon seems to see this machine's files."""
     image: str | None = None
     runtime: str | None = None
+    shared: SharedGateway | None = None
+    """Not a key of its own: it is set for the engine `remote`."""
 
 
 def read_host(value: object) -> str:

@@ -8,13 +8,14 @@ from typing import Any
 
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
-from . import previews, quotas, regions, values
+from . import previews, quotas, regions, terms, values
 from .hosts import Endpoint
 from .mounts import Share, read_mounts
 from .regions import ENGINES, HOST_IMAGE, Region
 from .rules import Rule
 from .secrets import SecretSetting, read_secrets
 from .spawn import SpawnPolicy, read_spawn
+from .terms import REMOTE, SharedGateway, Terms
 from .units import parse_duration
 from .upstream import Upstream, read_proxy
 from .volumes import Wanted, read_volumes
@@ -72,6 +73,7 @@ _SECTIONS: Mapping[str, Readers] = {
     "gateway": {"idle": parse_duration, "pool": values.count(0, 100), "spares": values.count(0, 1000)},
     "previews": previews.READERS,
     "quota": quotas.READERS,
+    "remote": terms.READERS,
     "ceiling": {
         **_LIMITS,
         "allow_net": values.rules,
@@ -150,14 +152,23 @@ class Settings:
     snapshots: Mapping[str, str] = field(default_factory=dict)
     """Those that any profile boots from, each with such a profile."""
     preview: previews.PreviewSettings = field(default_factory=previews.PreviewSettings)
+    shared: SharedGateway | None = None
+    """Set if the profile runs there."""
+    terms: Terms | None = None
+    """That gateway's, once the rest has been brought under them."""
 
     @property
     def region(self) -> Region:
+        if self.shared:
+            return Region(REMOTE, shared=self.shared)
         return self.regions[self.profile.region] if self.profile.region else Region()
 
 
 def parse(path: str, data: bytes) -> SettingsFile:
-    document = _toml(path, data)
+    return read_document(path, read_toml(path, data))
+
+
+def read_document(path: str, document: Mapping[str, Any]) -> SettingsFile:
     profiles = {}
     sections: dict[str, Mapping[str, Any]] = {}
     for section, body in document.items():
@@ -166,14 +177,14 @@ def parse(path: str, data: bytes) -> SettingsFile:
                 if name in _PROFILE and not isinstance(keys, dict):
                     raise _misplaced(path, f"profiles.{name}", name, {})
                 _read(path, "profiles", values.name, name)
-                profiles[name] = _table(path, f"profiles.{name}", _PROFILE, keys)
+                profiles[name] = read_table(path, f"profiles.{name}", _PROFILE, keys)
         elif section == "regions":
             named = _read(path, section, values.table, body).items()
             sections[section] = {
                 _read(path, section, values.name, name): _region(path, f"regions.{name}", keys) for name, keys in named
             }
         elif section in _SECTIONS:
-            sections[section] = _table(path, section, _SECTIONS[section], body)
+            sections[section] = read_table(path, section, _SECTIONS[section], body)
         else:
             raise _misplaced(path, section, section, ["profiles", "regions", *_SECTIONS])
     return SettingsFile(path, profiles, sections)
@@ -189,7 +200,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             f"{suggest(profile, known)} Profiles are defined under [profiles.NAME] in sandbox.toml.",
         )
     layers = [(file.path, file.profiles.get(name, {})) for name in (DEFAULT_PROFILE, profile) for file in files]
-    layers.append(("the request", _table("the request", "", _PROFILE, dict(overrides))))
+    layers.append(("the request", read_table("the request", "", _PROFILE, dict(overrides))))
     keys: dict[str, Any] = {}
     origins = {}
     for origin, layer in layers:
@@ -206,6 +217,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
     def every(section: str, key: str) -> list[Any]:
         return [file.sections[section][key] for file in files if key in file.sections.get(section, {})]
 
+    shared = SharedGateway(profile=profile, **{k: found[-1] for k in terms.READERS if (found := every("remote", k))})
     return Settings(
         profile=Profile(**keys),
         origins=origins,
@@ -223,6 +235,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
         quota=quotas.gather(file.sections.get("quota", {}) for file in files),
         regions=places,
+        shared=shared if keys.get("engine") == REMOTE else None,
         preview=previews.PreviewSettings(**{k: found[-1] for k in previews.READERS if (found := every("previews", k))}),
         snapshots={
             own["snapshot"]: name for file in files for name, own in file.profiles.items() if own.get("snapshot")
@@ -231,7 +244,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
 
 
 def _region(path: str, where: str, body: object) -> Region:
-    keys: dict[str, Any] = _table(path, where, regions.READERS, body)
+    keys: dict[str, Any] = read_table(path, where, regions.READERS, body)
     region: Region = _read(path, where, lambda _: regions.checked(Region(**keys)), body)
     return region
 
@@ -244,7 +257,7 @@ def _merge(key: str, earlier: Any, later: Any) -> Any:
     return later
 
 
-def _toml(path: str, data: bytes) -> dict[str, Any]:
+def read_toml(path: str, data: bytes) -> dict[str, Any]:
     if len(data) > MAX_FILE_BYTES:
         raise SandboxError("bad_settings", f"{path} is larger than 1 MiB.", "Shorten the file.")
     try:
@@ -266,7 +279,7 @@ def _toml(path: str, data: bytes) -> dict[str, Any]:
         ) from None
 
 
-def _table(path: str, where: str, readers: Readers, body: object) -> dict[str, object]:
+def read_table(path: str, where: str, readers: Readers, body: object) -> dict[str, object]:
     found = {}
     for key, value in _read(path, where, values.table, body).items():
         full = f"{where}.{key}" if where else key

@@ -25,7 +25,7 @@ async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
     settings, files = await asyncio.to_thread(load_settings, request.caller, request.profile, {}, call.gateway.marks)
     checks = [m.Check(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
-    for engine in () if settings.profile.region else engines.NAMES:
+    for engine in () if settings.profile.region else engines.worth_trying(settings.profile.engine):
         checks.append(check := await _try(call, request, engine, {"engine": engine}))
         ok |= check.ok and settings.profile.engine in ("auto", engine)
     for region in settings.regions:
