@@ -4,9 +4,11 @@ import contextlib
 import json
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import uuid
+from urllib.parse import urlsplit
 
 import requests
 import websocket
@@ -14,7 +16,42 @@ import websocket
 from .waiting import eventually
 
 
-class Server:
+def send(method, url, headers=(), **options):
+    """Names under `localhost` lead to loopback, as they do in a browser."""
+    parts, headers = urlsplit(url), dict(headers or ())
+    if parts.hostname.endswith(".localhost"):
+        url, headers = url.replace(parts.hostname, "127.0.0.1", 1), {"Host": parts.netloc, **headers}
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.request(method, url, headers=headers, timeout=120, **options)
+
+
+class Client:
+    """Of the server at `url`."""
+
+    def __init__(self, url, token):
+        self.url, self.token = url, token
+
+    def request(self, method, path, body=None, **options):
+        options.setdefault("headers", {"Authorization": f"token {self.token}"})
+        return send(method, self.url + path, json=body, **options)
+
+    def open_session(self, path="notebook.ipynb", kernel="sandboxed-python"):
+        body = {"path": path, "name": path.rpartition("/")[2], "type": "notebook", "kernel": {"name": kernel}}
+        return self.request("POST", "api/sessions", body)
+
+    def start_kernel(self, path=None, kernel="sandboxed-python"):
+        response = self.open_session(path or f"{uuid.uuid4()}.ipynb", kernel)
+        assert response.status_code == 201, response.text
+        return Socket(self, response.json()["kernel"]["id"])
+
+    def open_socket(self, path):
+        line = socket.create_connection(("127.0.0.1", urlsplit(self.url).port), 60)
+        url = f"ws{self.url.removeprefix('http')}{path}"
+        return websocket.create_connection(url, 60, header=[f"Authorization: token {self.token}"], socket=line)
+
+
+class Server(Client):
     def __init__(self, world, *arguments, app="jupyter_server", root=None, poll=0.5, lax=False, python=sys.executable):
         self.token = secrets.token_hex(16)
         self.log = world.root / f"server-{self.token[:6]}.log"
@@ -38,21 +75,6 @@ class Server:
         with contextlib.suppress(requests.ConnectionError, FileNotFoundError, json.JSONDecodeError):
             self.url = json.loads(info.read_text())["url"]
             return self.request("GET", "api").ok
-
-    def request(self, method, path, body=None, **options):
-        options.setdefault("headers", {"Authorization": f"token {self.token}"})
-        with requests.Session() as session:
-            session.trust_env = False
-            return session.request(method, self.url + path, json=body, timeout=120, **options)
-
-    def open_session(self, path="notebook.ipynb", kernel="sandboxed-python"):
-        body = {"path": path, "name": path.rpartition("/")[2], "type": "notebook", "kernel": {"name": kernel}}
-        return self.request("POST", "api/sessions", body)
-
-    def start_kernel(self, path=None):
-        response = self.open_session(path or f"{uuid.uuid4()}.ipynb")
-        assert response.status_code == 201, response.text
-        return Socket(self, response.json()["kernel"]["id"])
 
     def stop(self):
         self.process.terminate()
@@ -81,8 +103,7 @@ class Socket:
     def __init__(self, server, kernel_id):
         self.id = kernel_id
         self.path = f"api/kernels/{kernel_id}"
-        url = f"ws{server.url.removeprefix('http')}{self.path}/channels?session_id={uuid.uuid4()}"
-        self.socket = websocket.create_connection(url, header=[f"Authorization: token {server.token}"], timeout=60)
+        self.socket = server.open_socket(f"{self.path}/channels?session_id={uuid.uuid4()}")
 
     def send(self, code):
         header = {
