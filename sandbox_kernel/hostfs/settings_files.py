@@ -33,7 +33,10 @@ def load_settings(
             if path not in caller.settings:
                 file = replace(file, profiles={}, sections={s: file.sections.get(s, {}) for s in ("ceiling", "quota")})
             files.append(file)
-    return settings.resolve(files, profile, overrides), [file.path for file in files]
+    found = settings.resolve(files, profile, overrides)
+    if found.shared and not any("pool" in file.sections.get("gateway", {}) for file in files):
+        found = replace(found, pool=0)  # a spare for each user would double what a class takes
+    return found, [file.path for file in files]
 
 
 def is_sandbox_only(caller: Caller) -> bool:

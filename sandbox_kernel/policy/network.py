@@ -37,6 +37,10 @@ class NetworkPolicy:
     """What that refuses, this does too."""
     linked: Collection[Endpoint] = ()
     """Ports of other sandboxes."""
+    hub: Sequence[Rule] = ()
+    """Where the JupyterHub is. No rule opens that."""
+    has_administrators: bool = False
+    """Whether a request beyond the ceiling is passed on to them."""
 
     def check_name(self, endpoint: Endpoint) -> Denial | None:
         """Called before any lookup, since the name in a DNS query can itself carry data out."""
@@ -53,11 +57,10 @@ class NetworkPolicy:
                 return Denial("above_parent", message, f"Allow {mirror.preset} for the parent first.")
             return Denial("above_parent", message, denial.hint) if denial.reason == "not_allowed" else denial
         if not all(_allowing(ceiling, endpoint) for ceiling in self.ceilings):
-            return Denial(
-                "above_ceiling",
-                f"{endpoint} is outside the ceiling's allow_net",
-                "Ask whoever keeps [ceiling] in sandbox.toml to add it.",
-            )
+            hint = "Ask whoever keeps [ceiling] in sandbox.toml to add it."
+            if self.has_administrators and not str(endpoint).startswith("-"):
+                hint = f"To ask the administrators, run `%sandbox net request {entry_for(endpoint)}`."
+            return Denial("above_ceiling", f"{endpoint} is outside the ceiling's allow_net", hint)
         allowing = _allowing(self.allow, endpoint)
         if is_localhost(endpoint.host) and not any(rule.mirror for rule in allowing):
             return Denial(
@@ -136,6 +139,8 @@ class NetworkPolicy:
         return None if any(rule.denies(endpoint) for rule in self.upstream.bypassed) else self.upstream
 
     def _denial(self, endpoint: Endpoint, subject: str) -> Denial | None:
+        if any(rule.denies(endpoint) for rule in self.hub):
+            return Denial("denied", f"{subject} is the JupyterHub itself", "No sandbox may reach it.")
         for rule in self.deny:
             if rule.denies(endpoint):
                 return Denial("denied", f"{subject} matches '{rule}' in deny_net", "Remove that rule to allow it.")

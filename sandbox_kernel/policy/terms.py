@@ -3,8 +3,9 @@
 The shared gateway enforces all of it itself. The user's gateway follows it only so as to explain refusals in place.
 """
 
+import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from ..text import quoted
@@ -12,6 +13,7 @@ from . import values
 from .secrets import Scope
 
 TOKEN_VARIABLE = "JUPYTERHUB_API_TOKEN"
+USER_VARIABLE = "JUPYTERHUB_USER"
 REMOTE = "remote"
 
 
@@ -55,8 +57,12 @@ class Terms:
     """Each one's scope as it is written in settings, and a placeholder that is this user's alone."""
     certificates: str
     """The authority with which it opens this user's TLS, and those that it trusts besides the system's."""
-    env: Mapping[str, str] = field(default_factory=dict)
-    pool: int = 0
+    env: Mapping[str, str]
+
+
+def shard_of(user: str, shards: int) -> int:
+    """From 1. One more shard takes its share from each of the others, and moves nobody else."""
+    return max(range(1, shards + 1), key=lambda shard: hashlib.sha256(f"{shard} {user}".encode()).digest())
 
 
 def written(scope: Scope) -> dict[str, object]:

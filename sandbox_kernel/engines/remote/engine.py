@@ -1,9 +1,41 @@
-"""Starting a box at the shared gateway."""
+"""Asking the shared gateway for terms, boxes and the removal of volumes."""
 
+import asyncio
+import contextlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from ...policy.terms import REMOTE
-from ..base import Box, BoxSpec, Engine, EngineUnavailable, Progress, Site
+import msgspec
+
+from ...api import shared as s
+from ...api.shared_client import SharedClient, refusal
+from ...errors import SandboxError
+from ...policy.bounded import bounded
+from ...policy.regions import Region
+from ...policy.settings import Settings
+from ...policy.terms import REMOTE, TOKEN_VARIABLE, USER_VARIABLE, Terms
+from ...text import printable
+from ..base import Box, BoxSpec, Capabilities, Engine, EngineUnavailable, Progress, Site
+from .box import RemoteBox
+
+VARIABLES = (TOKEN_VARIABLE, USER_VARIABLE)
+"""A client is asked for these only if its profile runs there."""
+
+
+def under_terms(settings: Settings, variables: Mapping[str, str]) -> Settings:
+    """Blocks, if the profile runs at a shared gateway."""
+    if not (shared := settings.shared):
+        return settings
+    terms = SharedClient.own(shared, variables).call("terms", s.ForProfile(profile=shared.profile), Terms)
+    return bounded(settings, terms)
+
+
+def appeal(settings: Settings, variables: Mapping[str, str], rule: str, reason: str) -> bool:
+    """Blocks. Ask the administrators for a rule. False if it is not their ceiling that keeps it out."""
+    if not (shared := settings.shared):
+        return False
+    request = s.Ask(profile=shared.profile, rule=rule, reason=reason)
+    return SharedClient.own(shared, variables).call("ask", request, s.Asked).is_filed
 
 
 class Remote(Engine):
@@ -12,8 +44,71 @@ class Remote(Engine):
     is_automatic = False
     variables = ()
 
+    def __init__(self) -> None:
+        self._started: set[str] = set()
+
+    def is_present(self, variables: Mapping[str, str]) -> bool:
+        return TOKEN_VARIABLE in variables
+
+    def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
+        assert region.shared
+        return Capabilities(mount=False, place=SharedClient.own(region.shared, variables).url)
+
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
-        raise EngineUnavailable("There is no shared gateway to ask.", "Choose another engine.")
+        shared, client = site.region.shared, _client(site)
+        if not (shared and client and spec.image) or spec.builder or spec.mounts:
+            hint = "Install with pip, npm or conda, or ask an administrator for an image with those packages."
+            raise EngineUnavailable("The shared gateway runs only its own images, and builds none.", hint)
+        request = s.StartBox(
+            profile=shared.profile,
+            sandbox=_key(site),
+            image=spec.image,
+            command=list(spec.command),
+            volumes=[s.Place(name=each.name, target=each.target, writable=each.writable) for each in spec.volumes],
+            **vars(spec.limits),
+        )
+        reader, writer = await client.stream("box", request)
+        try:
+            facts = await _until_started(reader, progress, client.url)
+            box = RemoteBox((reader, writer), await client.stream("line", s.OfBox(box=facts.id)), facts, client.url)
+        except BaseException:
+            writer.transport.abort()
+            raise
+        box.has_lost_its_files = facts.is_first and site.sandbox in self._started
+        self._started.add(site.sandbox)
+        return box
+
+    def discard(self, site: Site, volumes: Collection[str]) -> None:
+        if client := _client(site):
+            client.call("discard", s.OfVolumes(sandbox=_key(site), volumes=list(volumes)), s.Kept)
+
+    def release(self, site: Site, spared: Collection[str]) -> list[str]:
+        self._started.discard(site.sandbox)
+        if not (client := _client(site)):
+            return []
+        with contextlib.suppress(SandboxError):  # it then removes them in its own time
+            return client.call("release", s.OfVolumes(sandbox=_key(site), volumes=list(spared)), s.Kept).places
+        return [f"its volume at {client.url}, which only an administrator can open,"] * bool(spared)
 
     def sweep(self, gateway: str, folder: Path) -> None:
         """The shared gateway ends a box when its stream closes, and removes its volumes later."""
+
+
+def _client(site: Site) -> SharedClient | None:
+    return SharedClient.own(site.region.shared, site.variables) if site.region.shared else None
+
+
+def _key(site: Site) -> str:
+    return f"{site.gateway}-{site.sandbox}"
+
+
+async def _until_started(reader: asyncio.StreamReader, progress: Progress, url: str) -> s.BoxFacts:
+    with contextlib.suppress(OSError, ValueError):
+        while True:
+            event = msgspec.json.decode(await reader.readline(), type=s.BoxEvent)
+            if event.error:
+                raise refusal(event.error)
+            if event.box:
+                return event.box
+            progress(printable(event.progress or ""))
+    raise EngineUnavailable(f"The shared gateway at {url} hung up while the box was starting.", "Try again.")

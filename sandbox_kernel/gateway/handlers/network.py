@@ -10,6 +10,7 @@ from functools import partial
 from ...api import messages as m
 from ...api import network as n
 from ...api.operations import NET_STATUS
+from ...engines import remote
 from ...errors import SandboxError
 from ...hostfs import net_rules
 from ...policy.access import authorize
@@ -30,7 +31,8 @@ async def status(call: Call, request: m.Addressed) -> n.NetStatus:
 async def allow(call: Call, request: n.Allow) -> n.Changed:
     network = await call.network()
     entries = await read_entries(network, request.rules)
-    _check(network, entries, network.amendments.restoring(entries))
+    if asked := await _check(call, network, entries, network.amendments.restoring(entries), ""):
+        raise SandboxError("above_ceiling", *asked)
     if request.scope == "folder":
         await _remember(call, entries, keep=True)
     amend = network.amendments.restoring if request.scope == "folder" else network.amendments.granting
@@ -82,7 +84,8 @@ async def lock(call: Call, request: m.Addressed) -> n.Changed:
 async def ask(call: Call, request: n.Ask) -> n.Changed:
     network = await call.network()
     (entry,) = await read_entries(network, [request.rule])
-    _check(network, [entry], network.amendments)
+    if asked := await _check(call, network, [entry], network.amendments, printable(request.reason, 200)):
+        return n.Changed(describe(call, network), 0, [" ".join(asked)])
     if network.is_decided(entry):
         return n.Changed(describe(call, network), 0, [f"{entry} is allowed already."])
     network.witness.file(entry, printable(request.reason, 200), call.principal.label)
@@ -135,13 +138,22 @@ def _record(call: Call, change: str, entries: Sequence[Entry]) -> None:
     call.record("rules-changed", change=change, rules=list(map(str, entries)))
 
 
-def _check(network: Network, entries: Sequence[Entry], amendments: Amendments) -> None:
-    """Refuses a rule that would have no effect."""
+async def _check(
+    call: Call, network: Network, entries: Sequence[Entry], amendments: Amendments, reason: str
+) -> tuple[str, str] | None:
+    """Refuses a rule that would have no effect, unless it has gone to administrators: then it returns what to say."""
     policy = replace(network.gate.policy, withdrawn=network.rules.expand(amendments.revoked))
     for entry in entries:
         denials = [policy.check_rule(rule) for rule in network.rules.expand([entry])]
         if denials and all(denials) and (denial := denials[0]):
+            settings, variables = network.rules.settings, network.plan.engine_variables
+            if denial.reason == "above_ceiling" and await asyncio.to_thread(
+                remote.appeal, settings, variables, str(entry), f"{call.principal.label}: {reason}".removesuffix(": ")
+            ):
+                message = f"{entry} is outside your ceiling, so the administrators have been asked."
+                return message, f"Once one has granted it, run in a terminal: {policy.command('allow', entry)}"
             raise SandboxError(denial.reason, f"{entry} cannot be allowed: {denial.message}.", denial.hint)
+    return None
 
 
 async def _remember(call: Call, entries: Sequence[Entry], keep: bool) -> None:

@@ -8,25 +8,29 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from ...api.shared import News
 from ...egress.authority import Authority
-from ...egress.dialer import Dialer
 from ...egress.gate import MAX_CONNECTIONS, Gate
 from ...egress.proxy import serve_proxy
 from ...egress.tunnels import serve_tunnel
 from ...egress.vault import Secret
 from ...engines import to_completion
 from ...engines.lookout import LOOKOUT, Alarm, stamp
+from ...engines.remote import RemoteBox
 from ...errors import SandboxError
 from ...hostfs import net_rules
 from ...hostfs.net_log import NetLog
 from ...policy.amendments import Amendments
 from ...policy.hosts import Endpoint, Host, parse_endpoint, parse_host
 from ...policy.rules import Entry
+from ...policy.secrets import read_scope
+from ...policy.terms import Terms
 from ...wire.aio import Channel, Duplex
 from ..link import Link
 from ..planning import NetworkPlan, Plan, Stamps, stamps
 from ..relay import Relay
 from .delivery import Delivery, Parcel
+from .exit import Exit
 from .heritage import Heritage
 from .inlet import Inlet
 from .journal import Journal
@@ -58,7 +62,8 @@ class Network:
         """From `env set`. They are here since they reach the box with the placeholders."""
         self.journal, self.requests = Journal(log, names), Requests()
         self.witness = Witness(relay, self.journal, self.requests)
-        self.gate = Gate(Dialer(), self.witness)
+        self._exit = Exit()
+        self.gate = Gate(self._exit, self.witness)
         self.is_planned = False
         self.heritage: Heritage | None = None
         """A child's. It then reads no settings itself."""
@@ -111,6 +116,7 @@ class Network:
             if not self.heritage and any(isinstance(entry, str) and entry not in rules.presets for entry in named):
                 rules = await to_completion(plan.network_source.read, plan.settings, named)
             self.plan, self.rules, self._stamps, self._trouble = plan, rules, plan.network_stamps, []
+            self._exit.is_remote = plan.settings.terms is not None
             self.journal.folder, self.is_planned = plan.workspace.path, True
             self.journal.has_news.set()  # there may be other files to watch
             self.enforce()
@@ -120,6 +126,11 @@ class Network:
         await self._await_authority()
         self._delivery, self.inlet.link = delivery or Delivery(link), link
         link.tasks.spawn(self._watch())
+        if isinstance(box := link.box, RemoteBox):
+            self._exit.box, self.witness.on_blocked = box, box.report_blocked
+            box.on_news = partial(self._hear, link)
+            if box.has_lost_its_files:
+                self._relay.notify("The shared gateway no longer had this sandbox's home folder and packages.")
         await self.deliver()
 
     async def introduce(self, link: Link) -> None:
@@ -259,7 +270,7 @@ class Network:
     def _from_settings(self) -> dict[str, Secret]:
         """A secret's scope follows the file. Its value came from the client, so a new source needs a restart."""
         then, now = self.plan.settings.profile.secrets, self.rules.settings.profile.secrets
-        return {
+        return _lent(self.rules.settings.terms) | {
             name: replace(secret, scope=now[name].scope)
             for name, secret in self.plan.secrets.items()
             if name in now and replace(now[name], scope=secret.scope) == then[name]
@@ -281,14 +292,20 @@ class Network:
             return self.heritage.parent._alarms()
         return [Alarm((stamp, path), partial(operator.ne, then)) for path, then in self._stamps.items()]
 
-    async def _follow_settings(self) -> None:
+    def _hear(self, link: Link, news: News) -> None:
+        if news.notice:
+            self.witness.tell(news.notice)
+        if news.has_new_terms and link.alive and not self.heritage:
+            link.tasks.spawn(self._follow_settings(is_forced=True))
+
+    async def _follow_settings(self, is_forced: bool = False) -> None:
         """A file that cannot be used leaves the rules as they were. It may be half written."""
         if self.heritage:
             await self.heritage.parent.catch_up()
             return
         async with self._reading:
             source = self.plan.network_source
-            if (now := await asyncio.to_thread(stamps, source.caller)) == self._stamps:
+            if (now := await asyncio.to_thread(stamps, source.caller)) == self._stamps and not is_forced:
                 return
             earlier = self.rules.settings
             try:
@@ -306,6 +323,12 @@ class Network:
             if self.rules.settings != earlier:
                 self.witness.record("rules-changed", change="settings", rules=[])
         await self.deliver()
+
+
+def _lent(terms: Terms | None) -> dict[str, Secret]:
+    """A shared gateway's secrets. The values here are placeholders too, which only it can replace."""
+    lent = terms.secrets.items() if terms else ()
+    return {name: Secret(read_scope(scope), value, "the shared gateway") for name, (scope, value) in lent}
 
 
 async def _make_authority() -> Authority:

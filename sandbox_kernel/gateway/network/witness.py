@@ -41,6 +41,7 @@ class _Folding:
 class Witness:
     record: Callable[..., None] = staticmethod(lambda kind, **details: None)
     """Takes an event of the sandbox."""
+    on_blocked: Callable[[str], None] = staticmethod(lambda subject: None)
 
     def __init__(self, relay: Relay, journal: Journal, requests: Requests) -> None:
         self.policy = NetworkPolicy()
@@ -143,3 +144,4 @@ class Witness:
             self.record("limit-exceeded", by="guest", **_LIMITS[reason], host=host, port=port)
         elif decision == "blocked":
             self.record("permission-violated", by="guest", reason=reason, host=host, port=port)
+            self.on_blocked(f"{host}:{port or 443}")

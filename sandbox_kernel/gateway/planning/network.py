@@ -15,12 +15,16 @@ from ...hostfs.settings_files import system_files
 from ...hostfs.store import Store
 from ...policy.amendments import Amendments
 from ...policy.broad import is_broad
+from ...policy.hub import hub_rules
 from ...policy.network import NetworkPolicy
-from ...policy.rules import PRESETS, Entry, Rule
+from ...policy.rules import PRESETS, Entry, Rule, parse_entry
 from ...policy.settings import Settings
+from ...policy.terms import Mirror, Terms
 from ...policy.upstream import Upstream, read_proxy
 
 Stamps = dict[str, tuple[int, int] | None]
+
+_NO_MIRROR = Mirror((), {}, {}, "", ())
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class NetworkPlan:
     """For the gateway, and so only those that no guest could have written."""
     mirror_roots: Mapping[Rule, str]
     """A package manager's CA vouches for its mirrors alone."""
+    hub: Sequence[Rule] = ()
 
     def certificates_for(self, amendments: Amendments) -> str:
         return "".join(
@@ -66,6 +71,8 @@ class NetworkPlan:
             locked=amendments.locked,
             upstream=self.upstream and replace(self.upstream, bypassed=self.expand(self.settings.no_proxy)),
             sandbox=sandbox,
+            hub=self.hub,
+            has_administrators=self.settings.terms is not None,
         )
 
 
@@ -82,17 +89,31 @@ class NetworkSource:
 
     def read(self, settings: Settings, more: Iterable[Entry]) -> NetworkPlan:
         """Blocks. `more` may name presets that the settings do not."""
-        profile, for_folder = settings.profile, net_rules.grants(self.store, self.folder, self.profile)
+        profile, terms = settings.profile, settings.terms
+        for_folder = net_rules.grants(self.store, self.folder, self.profile)
         named = chain(profile.allow_net, profile.deny_net, *settings.net_ceilings, settings.no_proxy, for_folder, more)
-        found = {name: presets.read(name, self.where) for name in dict.fromkeys(named) if isinstance(name, str)}
+        found = {name: self._preset(name, terms) for name in dict.fromkeys(named) if isinstance(name, str)}
         named_files = (self.caller.variables.get(name, "") for name in trust.VARIABLES)
         own, roots = self._bundles([*trust.system_files(), *named_files, *self._ca_file(settings)])
+        if terms:
+            own, roots = own + terms.certificates, roots + terms.certificates
         certificates: dict[str | None, str] = {None: own}
         mirror_roots: dict[Rule, str] = {}
         for name, preset in found.items():
             certificates[name], sound = self._bundles(preset.ca_files)
+            if terms:
+                certificates[name] = sound = terms.presets.get(name, _NO_MIRROR).certificates
             mirror_roots |= dict.fromkeys(preset.rules if sound else (), roots + sound)
-        return NetworkPlan(settings, for_folder, found, self._upstream(settings), certificates, roots, mirror_roots)
+        upstream, hub = self._upstream(settings), hub_rules(self.caller.variables)
+        return NetworkPlan(settings, for_folder, found, upstream, certificates, roots, mirror_roots, hub)
+
+    def _preset(self, name: str, terms: Terms | None) -> Preset:
+        """A shared gateway's connections leave from its machine, so its mirrors are the ones that count."""
+        if terms is None:
+            return presets.read(name, self.where)
+        mirror = terms.presets.get(name, _NO_MIRROR)
+        rules = [replace(rule, mirror=True) for rule in map(parse_entry, mirror.rules) if isinstance(rule, Rule)]
+        return Preset(rules, dict(mirror.env), dict(mirror.files), notes=list(mirror.notes))
 
     def _bundles(self, written: Iterable[str]) -> tuple[str, str]:
         """Of all these files, and of those that are trusted."""

@@ -13,12 +13,13 @@ from ...api.messages import Caller, Create, Variables
 from ...api.places import Places
 from ...egress import presets, trust
 from ...egress.vault import Secret
-from ...engines import Box, BoxSpec, Mount
+from ...engines import Box, BoxSpec, Mount, remote
 from ...errors import SandboxError
 from ...hostfs import remembered, reviews
 from ...hostfs.marks import Marks
 from ...hostfs.settings_files import load_settings
 from ...hostfs.store import Store
+from ...policy import hub
 from ...policy.folders import LAYER, HostFolders, within
 from ...policy.regions import HOST_IMAGE, Region
 from ...policy.settings import Profile, Settings
@@ -169,7 +170,8 @@ def wanted_variables(caller: Caller, profile: str, marks: Marks) -> Variables:
     prefix = os.path.dirname(os.path.dirname(caller.python))
     where = presets.Surroundings(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
     mentioned = presets.mentioned_variables(settings.profile.allow_net, where)
-    names = [name for group in (*groups, settings.profile.pass_env, proxy, mentioned) for name in group]
+    of_hub = (*hub.VARIABLES, *(remote.VARIABLES if settings.shared else ()))
+    names = [name for group in (*groups, settings.profile.pass_env, proxy, mentioned, of_hub) for name in group]
     return Variables(names, secrets.sources(settings.profile))
 
 
@@ -185,7 +187,7 @@ def make_plan(
     with_secrets: bool = True,
 ) -> Plan:
     def read_settings() -> Settings:
-        return load_settings(caller, request.profile, request.overrides, marks)[0]
+        return remote.under_terms(load_settings(caller, request.profile, request.overrides, marks)[0], caller.variables)
 
     marks, before = Marks(store), stamps(caller)
     settings = read_settings()

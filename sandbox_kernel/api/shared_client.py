@@ -1,0 +1,128 @@
+"""Calling a Hub's shared gateway."""
+
+import asyncio
+import contextlib
+import functools
+import http.client
+import os
+import ssl
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ..errors import SandboxError
+from ..policy.terms import TOKEN_VARIABLE, USER_VARIABLE, SharedGateway, shard_of
+from ..text import printable
+from .shared import PREFIX, UPGRADE, Failure
+
+T = TypeVar("T")
+
+_CONNECT_TIMEOUT = 15
+_CALL_TIMEOUT = 120
+_MAX_REPLY_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class SharedClient:
+    url: str
+    ca_file: str | None
+    token: str = field(repr=False)
+
+    @classmethod
+    def all(cls, shared: SharedGateway, variables: Mapping[str, str]) -> list["SharedClient"]:
+        """One for each shard."""
+        if not shared.url:
+            hint = 'Set `url` under [remote] in sandbox.toml, as in url = "https://sandbox.example.org:8443".'
+            raise SandboxError("bad_settings", "The shared gateway's address is not set.", hint)
+        token = variables.get(TOKEN_VARIABLE, "").strip()
+        if not (token and token.isascii() and token.isprintable()):
+            raise SandboxError(
+                "not_logged_in",
+                f"The shared gateway takes a JupyterHub token, and {TOKEN_VARIABLE} does not hold one.",
+                "Run this in your server on the Hub, or set that variable to a token from the Hub's token page.",
+            )
+        return [cls(url, shared.ca_file, token) for url in shared.url]
+
+    @classmethod
+    def own(cls, shared: SharedGateway, variables: Mapping[str, str]) -> "SharedClient":
+        shards = cls.all(shared, variables)
+        return shards[shard_of(variables.get(USER_VARIABLE, ""), len(shards)) - 1]
+
+    def call(self, name: str, request: object, reply: type[T]) -> T:
+        """Blocks."""
+        with self._in_words():
+            connection = http.client.HTTPSConnection(*self._address, timeout=_CONNECT_TIMEOUT, context=self._context)
+            with contextlib.closing(connection):
+                connection.connect()
+                connection.sock.settimeout(_CALL_TIMEOUT)
+                connection.request("POST", PREFIX + name, msgspec.json.encode(request), self._headers)
+                response = connection.getresponse()
+                body = response.read(_MAX_REPLY_BYTES)
+            if response.status != 200:
+                raise refusal(msgspec.json.decode(body, type=Failure))
+            return msgspec.json.decode(body, type=reply)
+
+    async def stream(self, name: str, request: object) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        body = msgspec.json.encode(request)
+        headers = {**self._headers, "Host": urlsplit(self.url).netloc, "Content-Length": len(body)}
+        headers |= {"Connection": "Upgrade", "Upgrade": UPGRADE}
+        head = "".join(f"{key}: {value}\r\n" for key, value in headers.items())
+        with self._in_words():
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                reader, writer = await asyncio.open_connection(*self._address, ssl=self._context, limit=256 * 1024)
+            try:
+                async with asyncio.timeout(_CALL_TIMEOUT):
+                    writer.write(f"POST {PREFIX}{name} HTTP/1.1\r\n{head}\r\n".encode() + body)
+                    if not (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 101 "):
+                        raise refusal(msgspec.json.decode(await reader.readline(), type=Failure))
+            except BaseException:
+                writer.transport.abort()
+                raise
+        return reader, writer
+
+    @property
+    def _address(self) -> tuple[str, int]:
+        parts = urlsplit(self.url)
+        return parts.hostname or "", parts.port or 443
+
+    @property
+    def _headers(self) -> dict[str, str]:
+        return {"Authorization": f"token {self.token}", "Content-Type": "application/json"}
+
+    @property
+    def _context(self) -> ssl.SSLContext:
+        try:
+            return _context(self.ca_file, os.stat(self.ca_file).st_mtime_ns if self.ca_file else 0)
+        except OSError:
+            message = printable(f"remote.ca_file names {self.ca_file}, where there is no certificate to read.")
+            raise SandboxError("bad_settings", message, "Give the full path of a PEM file.") from None
+
+    @contextlib.contextmanager
+    def _in_words(self) -> Iterator[None]:
+        try:
+            yield
+        except ssl.SSLCertVerificationError as error:
+            why = f"did not prove who it is ({error.verify_message.rstrip('.')})"
+            raise self._unavailable(why, "Give its authority's certificate as `ca_file` under [remote].") from None
+        except (OSError, EOFError, http.client.HTTPException) as error:
+            cause = "it did not answer in time" if isinstance(error, TimeoutError) else getattr(error, "strerror", None)
+            why = f"cannot be reached: {cause or 'it hung up'}"
+            raise self._unavailable(why, "Try again, and tell an administrator if it lasts.") from None
+        except (ValueError, asyncio.LimitOverrunError):
+            hint = "Check `url` under [remote], and that both ends have the same release of sandbox-kernel."
+            raise self._unavailable("gave an answer that cannot be read", hint) from None
+
+    def _unavailable(self, why: str, hint: str) -> SandboxError:
+        return SandboxError("engine_unavailable", printable(f"The shared gateway at {self.url} {why}."), hint)
+
+
+def refusal(failure: Failure) -> SandboxError:
+    return SandboxError(printable(failure.reason, 40), printable(failure.message, keep="\n"), printable(failure.hint))
+
+
+@functools.lru_cache(4)
+def _context(ca_file: str | None, stamp: int) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file)
