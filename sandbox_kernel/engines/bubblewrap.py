@@ -23,6 +23,7 @@ from ..wire.mux import WINDOW
 from . import cgroups, identity, linux, seccomp
 from .attacher import Attacher
 from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Mask, Mount, Progress, Site, Usage
+from .bubblewrap_advice import find_container, for_refusal
 from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
 from .inside import Inside
 from .meter import Meter
@@ -31,11 +32,6 @@ from .watchdog import Watchdog
 
 _KILL_PATIENCE = 1.0
 _INSTALL = "Install bubblewrap 0.6 or newer, for example with `sudo apt install bubblewrap`."
-_ALLOW_NAMESPACES = (
-    "On Ubuntu 24.04 and later, AppArmor blocks it: install apparmor-profiles, copy "
-    "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict to /etc/apparmor.d/ and reload AppArmor. "
-    "That profile covers only /usr/bin/bwrap. In a container, user namespaces and mounting /proc must be allowed."
-)
 
 
 class Bubblewrap(Engine):
@@ -152,8 +148,7 @@ class _Box(Box):
         said = self.stderr.text(lines=2)
         if "bwrap:" not in said or "execvp" in said:
             return None
-        refused = re.search(r"RTM_NEWADDR|namespace|[ug]id map|mount proc|make / slave", said)
-        hint = _ALLOW_NAMESPACES if refused else _INSTALL if "Unknown option" in said else ""
+        hint = _INSTALL if "Unknown option" in said else for_refusal(said, find_container())
         return EngineUnavailable(
             f"bubblewrap could not start a sandbox ({said}).", hint or "Check that you can read that path."
         )

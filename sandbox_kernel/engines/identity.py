@@ -83,7 +83,8 @@ class Staging:
             self.release()
             raise EngineUnavailable(
                 f"Root's sandbox needs an idmapped mount of {mount.source}, which failed ({error}).",
-                "Run Jupyter as an ordinary user. Root needs CAP_SYS_ADMIN, Linux 5.15 and ext4, XFS or Btrfs.",
+                "Run Jupyter as an ordinary user, in a container with `--user` or `runAsUser`. "
+                "Root needs CAP_SYS_ADMIN, Linux 5.15 and ext4, XFS or Btrfs.",
             ) from error
         return str(target)
 

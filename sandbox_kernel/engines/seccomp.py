@@ -21,7 +21,7 @@ _ALLOW, _ERRNO, _KILL_PROCESS = 0x7FFF0000, 0x00050000, 0x80000000
 _ATTRIBUTE_BAD_ARCH, _ATTRIBUTE_OPTIMIZE = 2, 8
 _EQUAL, _MASKED_EQUAL = 4, 7
 _LOW_HALF = 0xFFFFFFFF
-_NEW_NAMESPACE = 0x7E020000  # every CLONE_NEW* flag
+NEW_NAMESPACE = 0x7E020000  # every CLONE_NEW* flag
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 
 _FILES = """
@@ -65,6 +65,8 @@ _COMMUNICATION = """
     poll ppoll pselect6 recvfrom recvmmsg recvmsg select semctl semget semop semtimedop sendmmsg sendmsg
     sendto setsockopt shmat shmctl shmdt shmget shutdown
 """
+ALLOWED = tuple(f"{_FILES}{_MEMORY}{_PROCESSES}{_SIGNALS_AND_TIME}{_COMMUNICATION}".split())
+"""What a guest may call, besides `clone`, `personality` and those that make sockets."""
 # Left off the list above, these would be refused anyway. EPERM tells the caller that it is policy.
 _FORBIDDEN = """
     add_key bpf chroot fsconfig fsmount fsopen fspick io_uring_enter io_uring_register io_uring_setup keyctl
@@ -98,7 +100,7 @@ def _masked(argument: int, mask: int, value: int) -> _Comparison:
 
 
 def _call_rules() -> Iterator[_Rule]:
-    for name in f"{_FILES}{_MEMORY}{_PROCESSES}{_SIGNALS_AND_TIME}{_COMMUNICATION} clone".split():
+    for name in (*ALLOWED, "clone"):
         yield _ALLOW, name, []
     for name in _FORBIDDEN.split():
         yield _ERRNO | errno.EPERM, name, []
@@ -113,7 +115,7 @@ def _argument_rules() -> Iterator[_Rule]:
     refuse = _ERRNO | errno.EPERM
     # clone3 keeps its flags where a filter cannot see them. It gets ENOSYS, and the C library uses clone.
     flags = 1 if platform.machine().startswith("s390") else 0
-    for bit in (1 << shift for shift in range(32) if _NEW_NAMESPACE >> shift & 1):
+    for bit in (1 << shift for shift in range(32) if NEW_NAMESPACE >> shift & 1):
         yield refuse, "clone", [_masked(flags, bit, bit)]
     # The kernel ignores the upper half of an ioctl's request, so the filter must too.
     for request in (_TIOCSTI, _TIOCLINUX):
