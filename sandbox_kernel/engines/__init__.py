@@ -30,6 +30,7 @@ from .bubblewrap import Bubblewrap
 from .docker import Docker
 from .identity import GUEST_ID, guest_ids
 from .images import OWN_IMAGES, Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
+from .kubernetes import Kubernetes
 from .remote import Remote
 from .threads import abandonable, to_completion
 
@@ -75,7 +76,7 @@ __all__ = [
     "worth_trying",
 ]
 
-_ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker(), Remote())
+_ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker(), Kubernetes(), Remote())
 VARIABLES = tuple(name for engine in _ENGINES for name in engine.variables)
 
 log = logging.getLogger(__name__)

@@ -46,6 +46,8 @@ class Capabilities:
     """Where its volumes are. Those of another place are other volumes, whatever their names."""
     key_files: tuple[str, ...] = ()
     """What gives control of the engine, and so must be out of every guest's reach."""
+    shared: tuple[str, ...] = ()
+    """Folders of this machine that it can mount even so. A spec with `volumes` may have `mounts` from inside them."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,8 @@ class BoxSpec:
     """Texts to take the place of these files in the image's /etc."""
     builder: bool = False
     """Whether it runs as root, and may change its root folder for `Images.keep`. It then has no mounts or volumes."""
+    ids: tuple[int, int] | None = None
+    """The guest's user and group, where it has both volumes and mounts."""
 
     def layout(self) -> list[Mount | Mask]:
         """In the order to apply them: each after whatever it lies inside."""
@@ -160,6 +164,8 @@ class Box(ABC):
     """Whether mounts were made from their descriptors, and so need no such check."""
     last_usage: Usage | None = None
     """Read by `stop` before it ends anything, if that can be done at once."""
+    ended_because: str | None = None
+    """Set before `read` returns b"", if the engine knows. It goes after "The sandbox stopped because"."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader

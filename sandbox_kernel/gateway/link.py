@@ -231,6 +231,8 @@ class Link:
                 raise ProtocolError("it has stopped reading")
             # A read that finds data waiting does not yield, so a flood would starve other sandboxes.
             await asyncio.sleep(0)
+        if self.box.ended_because:
+            self.end(self.box.ended_because)
         self._ending.set()
 
     async def _serve(self, channel: Channel, label: str) -> None:

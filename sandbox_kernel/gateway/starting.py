@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from .. import engines
@@ -38,7 +38,7 @@ class Start:
         box, covers = await self._boot_with_layer(on_ready)
         link = Link(box, accept, plan.box.spec.limits)
         try:
-            if plan.box.synced and self.layer.base and not self.layer.is_sent:
+            if plan.box.spec.volumes and self.layer.base and not self.layer.is_sent:
                 await self._send_layer(link, self.layer.base.about.layer)
             async with self._in_time():
                 reply = await link.ask("bind", plan.bind_request(box))
@@ -51,7 +51,7 @@ class Start:
     async def _boot_with_layer(self, on_ready: Callable[[], object]) -> tuple[Box, Covers]:
         """A snapshot's files lie under an overlay where that works, and are copied where it does not."""
         plan, spec = self.plan, self.plan.box.spec
-        if not (self.layer.is_whole or plan.box.synced):
+        if not (self.layer.is_whole or spec.volumes):
             if engines.may_overlay(plan.box.engine, spec, self.site):
                 with contextlib.suppress(engines.EngineUnavailable):
                     return await self._boot(await to_completion(self.storage.over_base, self.layer, spec), on_ready)
@@ -64,10 +64,15 @@ class Start:
             on_ready()
             return Covers(self.plan)
 
-        async with self._in_time():
+        def tell(text: str) -> None:
+            news[:] = [text]
+            self.progress(text)
+
+        news: list[str] = []
+        async with self._in_time(news):
             covers = await asyncio.to_thread(prepare)
             greeting = self.agent, bundle.READY
-            return await engines.boot(self.plan.box.engine, spec, self.site, greeting, self.progress), covers
+            return await engines.boot(self.plan.box.engine, spec, self.site, greeting, tell), covers
 
     async def _send_layer(self, link: Link, digest: str) -> None:
         blobs = self.storage.depot.blobs
@@ -76,7 +81,7 @@ class Start:
         self.layer.is_sent, self.layer.last = True, digest
 
     @contextlib.asynccontextmanager
-    async def _in_time(self) -> AsyncIterator[None]:
-        with start_timeout(self.plan):
+    async def _in_time(self, news: Sequence[str] = ()) -> AsyncIterator[None]:
+        with start_timeout(self.plan, news):
             async with asyncio.timeout(self.plan.settings.profile.start_timeout):
                 yield

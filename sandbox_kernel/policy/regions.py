@@ -3,15 +3,17 @@
 import ipaddress
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
-from . import values
+from . import clusters, values
+from .clusters import KUBERNETES, Cluster
 from .terms import REMOTE, SharedGateway
 
 HOST_IMAGE = "host"
-ENGINES = ("auto", "bubblewrap", "docker", REMOTE)
+ENGINES = ("auto", "bubblewrap", "docker", KUBERNETES, REMOTE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Region:
     runtime: str | None = None
     shared: SharedGateway | None = None
     """Not a key of its own: it is set for the engine `remote`."""
+    cluster: Cluster = Cluster()  # noqa: RUF009
+    """For the engine `kubernetes`: the keys of [kubernetes], and over them the region's own."""
 
 
 def read_host(value: object) -> str:
@@ -70,7 +74,21 @@ READERS: Mapping[str, Callable[[object], object]] = {
     "sync": values.flag,
     "image": values.image,
     "runtime": values.name,
+    **clusters.READERS,
 }
+
+
+def build(keys: Mapping[str, Any], of_section: Mapping[str, Any]) -> Region:
+    """From a region's keys and those of [kubernetes]. Raises ValueError if its own do not go together."""
+    own = {key: value for key, value in keys.items() if key not in clusters.READERS}
+    of_cluster = {key: value for key, value in keys.items() if key in clusters.READERS}
+    if of_cluster and own.setdefault("engine", KUBERNETES) != KUBERNETES:
+        raise ValueError(f'`{next(iter(of_cluster))}` is only for engine = "kubernetes"')
+    if own.get("engine") == KUBERNETES:
+        if own.get("host"):
+            raise ValueError("`host` is a Docker daemon's. A cluster is named by `kubeconfig` and `context`")
+        own["cluster"] = Cluster(**{**of_section, **of_cluster})
+    return checked(Region(**own))
 
 
 def checked(region: Region) -> Region:

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
-from . import previews, quotas, regions, terms, values
+from . import clusters, previews, quotas, regions, terms, values
+from .clusters import KUBERNETES, Cluster
 from .hosts import Endpoint
 from .mounts import Share, read_mounts
 from .regions import ENGINES, HOST_IMAGE, Region
@@ -71,6 +72,7 @@ _SECTIONS: Mapping[str, Readers] = {
         "no_proxy": values.rules,
     },
     "gateway": {"idle": parse_duration, "pool": values.count(0, 100), "spares": values.count(0, 1000)},
+    "kubernetes": clusters.READERS,
     "previews": previews.READERS,
     "quota": quotas.READERS,
     "remote": terms.READERS,
@@ -156,12 +158,15 @@ class Settings:
     """Set if the profile runs there."""
     terms: Terms | None = None
     """That gateway's, once the rest has been brought under them."""
+    cluster: Cluster = field(default_factory=Cluster)
 
     @property
     def region(self) -> Region:
         if self.shared:
             return Region(REMOTE, shared=self.shared)
-        return self.regions[self.profile.region] if self.profile.region else Region()
+        if self.profile.region:
+            return self.regions[self.profile.region]
+        return Region(KUBERNETES, cluster=self.cluster) if self.profile.engine == KUBERNETES else Region()
 
 
 def parse(path: str, data: bytes) -> SettingsFile:
@@ -180,9 +185,10 @@ def read_document(path: str, document: Mapping[str, Any]) -> SettingsFile:
                 profiles[name] = read_table(path, f"profiles.{name}", _PROFILE, keys)
         elif section == "regions":
             named = _read(path, section, values.table, body).items()
-            sections[section] = {
+            written = sections["region_keys"] = {
                 _read(path, section, values.name, name): _region(path, f"regions.{name}", keys) for name, keys in named
             }
+            sections[section] = {name: regions.build(keys, {}) for name, keys in written.items()}
         elif section in _SECTIONS:
             sections[section] = read_table(path, section, _SECTIONS[section], body)
         else:
@@ -208,7 +214,9 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             keys[key] = _merge(key, keys[key], value) if key in keys else value
             origins[key] = origin
 
-    places = {name: region for file in files for name, region in file.sections.get("regions", {}).items()}
+    of_cluster = {key: value for file in files for key, value in file.sections.get("kubernetes", {}).items()}
+    written = {name: own for file in files for name, own in file.sections.get("region_keys", {}).items()}
+    places = {name: regions.build(own, of_cluster) for name, own in written.items()}
     if "region" in keys:
         for key, value in regions.profile_keys(regions.find(keys["region"], places), keys).items():
             if key not in overrides or key == "engine":
@@ -235,6 +243,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
         quota=quotas.gather(file.sections.get("quota", {}) for file in files),
         regions=places,
+        cluster=Cluster(**of_cluster),
         shared=shared if keys.get("engine") == REMOTE else None,
         preview=previews.PreviewSettings(**{k: found[-1] for k in previews.READERS if (found := every("previews", k))}),
         snapshots={
@@ -243,10 +252,10 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
     )
 
 
-def _region(path: str, where: str, body: object) -> Region:
-    keys: dict[str, Any] = read_table(path, where, regions.READERS, body)
-    region: Region = _read(path, where, lambda _: regions.checked(Region(**keys)), body)
-    return region
+def _region(path: str, where: str, body: object) -> dict[str, object]:
+    keys = read_table(path, where, regions.READERS, body)
+    _read(path, where, lambda _: regions.build(keys, {}), body)
+    return keys
 
 
 def _merge(key: str, earlier: Any, later: Any) -> Any:

@@ -161,7 +161,8 @@ async def _shelf_if_any(call: Call, request: i.Placed) -> Shelf | None:
         return (await _shelf(call, request))[1]
     except engines.EngineUnavailable:
         found = await asyncio.to_thread(engines.survey, request.caller.variables)
-        is_here = any(is_present and runs_images for _, is_present, runs_images in found)
+        usual = engines.worth_trying("auto")
+        is_here = any(is_present and runs_images and name in usual for name, is_present, runs_images in found)
         if is_here or (await asyncio.to_thread(_settings, call, request)).region.host:
             raise
     return None

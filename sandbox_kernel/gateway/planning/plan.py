@@ -148,7 +148,10 @@ class Plan:
         for path, pin in self.sharing.pins.items():
             if Pin(path).inode != pin.inode:
                 raise moved(path, "it changed while the sandbox started")
-        if box.true_inodes and not box.pinned and seen != self.box.inodes:
+        # Another machine numbers its devices in its own way.
+        part = slice(1, None) if self.box.spec.volumes else slice(None)
+        wanted, found = ({path: inode[part] for path, inode in each.items()} for each in (self.box.inodes, seen))
+        if box.true_inodes and not box.pinned and found != wanted:
             raise moved(self.workspace.path, "another folder was mounted")
         if not box.true_inodes and not box.pinned and self.nested:
             raise SandboxError(
@@ -204,7 +207,7 @@ def make_plan(
     if not on_host:
         can = engines.capabilities(profile.engine, region, caller.variables, folders.runtime.parent)
     if not can.mount:
-        volumes.refuse_extras(extras, profile)
+        volumes.refuse_extras([extra for extra in extras if not volumes.is_shared(extra.source, can)], profile)
     image = no_host_image(python)
     if on_host:
         image = host_image(python, host, space.path, environment.files_of(request.program, caller), marks)
@@ -248,8 +251,9 @@ def make_plan(
     )
     for path in filterfalse(is_private, can.key_files):
         message = printable(f"{path} gives control of the engine, and lies where sandboxed code can reach it.")
-        raise SandboxError("bad_settings", message, "Move the TLS files elsewhere, such as into ~/.docker.")
-    inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts if can.mount}
+        raise SandboxError("bad_settings", message, "Move that file elsewhere, such as into ~/.docker or ~/.kube.")
+    ids = None if can.mount else volumes.ids_for_mounting(space, sharing, can)
+    inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts if can.mount or ids}
     synced: tuple[volumes.Synced, ...] = ()
     remarks = image.notes
     bind = {
@@ -267,7 +271,10 @@ def make_plan(
     programs = ":".join(filter(trusted, interpreters.search_path(caller.variables.get("PATH", os.defpath))))
     found_secrets = secrets.plan_secrets(profile, caller, is_private) if with_secrets else {}
     hidden, is_own = (*image.hidden, *logins), space.path == str(folders.own_workspace)
-    if not can.mount:
+    if ids:
+        spec = volumes.with_shared_mounts(spec, sharing, ids, layer)
+    elif not can.mount:
+        volumes.refuse_extras(extras, profile)
         spec, synced, remarks = volumes.without_mounts(
             spec, space, sharing, hidden, profile.unprotect, is_own, can.place, layer
         )
@@ -343,15 +350,16 @@ def _extras(
 
 
 @contextlib.contextmanager
-def start_timeout(plan: Plan) -> Iterator[None]:
-    """Puts a TimeoutError into words."""
+def start_timeout(plan: Plan, news: Sequence[str] = ()) -> Iterator[None]:
+    """Puts a TimeoutError into words, with the last of what the engine has said by then."""
     try:
         yield
     except TimeoutError:
         profile = plan.settings.profile
         pull = f"If it was being pulled, run `docker pull {profile.image}` first. " if plan.box.spec.image else ""
+        pull, last = ("", f" The last news was: {news[-1]}") if news and plan.box.spec.volumes else (pull, "")
         raise SandboxError(
             "start_timeout",
-            f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.",
+            f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.{last}",
             f"{pull}To wait longer, raise `start_timeout` in sandbox.toml.",
         ) from None

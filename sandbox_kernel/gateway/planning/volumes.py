@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...api.places import digest
-from ...engines import GUEST_ID, BoxSpec, Volume
+from ...engines import GUEST_ID, BoxSpec, Capabilities, Volume
 from ...errors import SandboxError
 from ...hostfs.scan import find_hooks
 from ...policy.folders import LAYER, within
@@ -67,6 +67,25 @@ def refuse_extras(extras: Sequence[Extra], profile: Profile) -> None:
         )
 
 
+def is_shared(path: str, can: Capabilities) -> bool:
+    return any(within(path, folder) for folder in can.shared)
+
+
+def ids_for_mounting(space: Workspace, sharing: Sharing, can: Capabilities) -> tuple[int, int] | None:
+    """The guest's, if the engine can mount all of the user's files after all: ours, or for root the folder's."""
+    if not all(is_shared(mount.source, can) for mount in sharing.mounts):
+        return None
+    owner = os.stat(space.path)
+    ids = (os.geteuid(), os.getegid()) if os.geteuid() else (owner.st_uid, owner.st_gid)
+    return ids if ids[0] else None
+
+
+def with_shared_mounts(spec: BoxSpec, sharing: Sharing, ids: tuple[int, int], layer: Path) -> BoxSpec:
+    """Only the layer is then a volume."""
+    volumes = (Volume(layer_volume(layer), LAYER),)
+    return replace(spec, mounts=tuple(sharing.mounts), volumes=volumes, etc=_etc(ids), ids=ids)
+
+
 def without_mounts(
     spec: BoxSpec,
     space: Workspace,
@@ -110,10 +129,14 @@ def without_mounts(
         synced.append(Synced(source, _name(where, source, False), False, skipped=inner))
         volumes += [Volume(synced[-1].volume, f"{place}/{path}", False) for place in places]
     volumes += [Volume(each.volume, each.door) for each in synced]
-    files = {name: text for name, text in etc.generated((GUEST_ID, GUEST_ID)).items() if name != "nsswitch.conf"}
+    files = _etc((GUEST_ID, GUEST_ID))
     notes = ["This engine cannot mount the workspace, so its files are synced."]
     notes += [f"The Python environment {path} is not synced." for path in environments]
     return replace(spec, mounts=(), masks=(), volumes=tuple(volumes), etc=files), tuple(synced), notes
+
+
+def _etc(ids: tuple[int, int]) -> dict[str, str]:
+    return {name: text for name, text in etc.generated(ids).items() if name != "nsswitch.conf"}
 
 
 def _name(where: str, source: str, writable: bool) -> str:

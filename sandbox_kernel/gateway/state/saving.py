@@ -86,7 +86,7 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Rec
     async with adding(depot, min(rooms, key=lambda found: found.left)) as batch:
         is_known = bool(layer.last) and (depot.blobs.manifests / str(layer.last)).exists()
         seen: Seen = {}
-        if plan.box.synced:
+        if plan.box.spec.volumes:
             earlier = await to_completion(depot.blobs.manifest, layer.last) if is_known and layer.last else {}
             files = await far.capture(GuestFiles(link, plan), batch, earlier, skip)
         else:

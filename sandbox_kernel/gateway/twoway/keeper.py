@@ -53,7 +53,7 @@ class Keeper:
 
     def prepare(self, plan: Plan, site: engines.Site) -> None:
         """Call it before each box starts."""
-        self._site = site if plan.box.synced else self._site
+        self._site = site if plan.box.spec.volumes else self._site
 
     async def attach(self, link: Link, plan: Plan, progress: engines.Progress) -> None:
         """Fill a new box, before any of the guest's code runs."""

@@ -1,0 +1,232 @@
+"""Calls to the API server, with the official client's credentials and connections. All of it blocks.
+
+Bodies are plain values. The client's typed models would cost each gateway a second and 20 MiB.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import ssl
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from ...errors import SandboxError
+from ...policy.regions import needs_tls
+from ...text import printable
+from ..base import EngineUnavailable
+from .access import ACCOUNT, Access
+
+Json = dict[str, Any]
+
+PODS, CLAIMS, EVENTS, POLICIES = "pods", "persistentvolumeclaims", "events", "networkpolicies"
+PATIENCE = 30
+ROLE_HINT = "Bind the account to the Role in deploy/kubernetes/role.yaml, in that namespace."
+
+_KEYS = "kubernetes-keys"
+"""Where the client unpacks a kubeconfig's keys, inside the gateway's private folder."""
+_RELOAD_AFTER = 300
+_NEEDED = ("kubernetes", "aiohttp")
+
+
+class Refused(EngineUnavailable):
+    """The server answered, and said no."""
+
+    def __init__(self, status: int, message: str, hint: str) -> None:
+        super().__init__(message, hint)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """For a connection of one's own."""
+
+    headers: dict[str, str]
+    tls: ssl.SSLContext
+    server_name: str | None
+    proxy: str | None
+
+
+@dataclass(frozen=True)
+class _Client:
+    configuration: Any
+    pool: Any
+    tls: ssl.SSLContext
+    stamps: list[int]
+    until: float
+
+
+_clients: dict[tuple[Access, Path], _Client] = {}
+_loading = threading.Lock()
+
+
+def require_client() -> None:
+    if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
+        hint = f"Run `{sys.executable} -m pip install 'sandbox-kernel[kubernetes]'`."
+        raise SandboxError("missing_extra", f'engine = "kubernetes" needs the `{missing[0]}` package.', hint)
+
+
+def forget_keys() -> None:
+    with _loading:
+        for _, folder in _clients:
+            shutil.rmtree(folder / _KEYS, ignore_errors=True)
+        _clients.clear()
+
+
+@dataclass(frozen=True)
+class Api:
+    """Of one namespace."""
+
+    access: Access
+    folder: Path
+
+    def url(self, kind: str, *below: str) -> str:
+        group = "apis/networking.k8s.io/v1" if kind == POLICIES else "api/v1"
+        parts = (quote(part, safe="") for part in (self.access.namespace, kind, *below))
+        return f"{self.access.server}/{group}/namespaces/{'/'.join(parts)}"
+
+    def get(self, kind: str, name: str) -> Json | None:
+        return self._if_there("GET", self.url(kind, name))
+
+    def items(self, kind: str, **query: str) -> list[Json]:
+        return list(self._call("GET", f"{self.url(kind)}?{urlencode(query)}")["items"])
+
+    def create(self, kind: str, body: Json) -> Json:
+        return self._call("POST", self.url(kind), body)
+
+    def patch(self, kind: str, name: str, body: Json) -> Json | None:
+        return self._if_there("PATCH", self.url(kind, name), body)
+
+    def delete(self, kind: str, name: str) -> None:
+        self._if_there("DELETE", self.url(kind, name))
+
+    def credentials(self) -> Credentials:
+        client = self._client()
+        settings = client.configuration
+        return Credentials(self._headers(client), client.tls, settings.tls_server_name, settings.proxy)
+
+    def refusal(self, status: int, said: str) -> Refused:
+        if status == 401:
+            hint = "Log in again, and check that `kubectl get pods` works with the same kubeconfig."
+            return Refused(status, printable(f"Kubernetes at {self.access.server} refused the credentials."), hint)
+        hint = "Correct that in the cluster, or under [kubernetes] in sandbox.toml."
+        if "PodSecurity" in said:
+            hint = 'isolation = "interface" needs a namespace whose Pod Security level is `privileged`.'
+        elif "quota" in said:
+            hint = "End some sandboxes, lower `memory`, `cpus` or `storage`, or have the namespace's quota raised."
+        elif "RuntimeClass" in said:
+            hint = "`runtime` must be one of `kubectl get runtimeclass`."
+        elif status == 403 and " cannot " in said:
+            hint = ROLE_HINT
+        return Refused(status, f"Kubernetes refused, in {self.access}: {printable(said, 600).rstrip('.')}.", hint)
+
+    def unreachable(self, error: BaseException) -> EngineUnavailable:
+        cause = printable(str(error) or type(error).__name__, 300)
+        return EngineUnavailable(
+            f"Kubernetes at {printable(self.access.server)} cannot be reached: {cause}.",
+            "Check that `kubectl get pods` works with the same kubeconfig.",
+        )
+
+    def _if_there(self, method: str, url: str, body: Json | None = None) -> Json | None:
+        try:
+            return self._call(method, url, body)
+        except Refused as refusal:
+            if refusal.status != 404:
+                raise
+        return None
+
+    def _call(self, method: str, url: str, body: Json | None = None) -> Json:
+        client = self._client()
+        import urllib3
+
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {**self._headers(client), "Content-Type": kind, "Accept": "application/json"}
+        # A creation is safe to repeat too, since it names what it makes.
+        retries = urllib3.Retry(
+            4, connect=1, read=1, other=0, redirect=False, allowed_methods=None, raise_on_status=False
+        )
+        data = None if body is None else json.dumps(body)
+        try:
+            response = client.pool.request(method, url, body=data, headers=headers, timeout=PATIENCE, retries=retries)
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise self.unreachable(getattr(error, "reason", None) or error) from None
+        answer = None
+        with contextlib.suppress(ValueError):
+            answer = json.loads(response.data)
+        if response.status < 300 and isinstance(answer, dict):
+            return answer
+        said = answer.get("message") if isinstance(answer, dict) else None
+        raise self.refusal(response.status, str(said or f"status {response.status}, from no API server"))
+
+    def _headers(self, client: _Client) -> dict[str, str]:
+        """The client renews a token that has run out."""
+        found = client.configuration.auth_settings().get("BearerToken")
+        return {"Authorization": found["value"].strip()} if found else {}
+
+    def _client(self) -> _Client:
+        stamps = [os.stat(path).st_mtime_ns for path in self.access.files.split(":") if os.path.exists(path)]
+        with _loading:
+            client = _clients.get(key := (self.access, self.folder))
+            if not client or client.stamps != stamps or time.monotonic() > client.until:
+                client = _clients[key] = _load(self.access, self.folder, stamps)
+        return client
+
+
+def _load(access: Access, folder: Path, stamps: list[int]) -> _Client:
+    require_client()
+    from kubernetes.client import Configuration, rest
+
+    settings = Configuration(proxy="", connection_pool_maxsize=64)
+    try:
+        if access.files:
+            _from_kubeconfig(access, folder, settings)
+        else:
+            _from_account(access, settings)
+        tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' own authorities predate it
+        if settings.cert_file:
+            tls.load_cert_chain(settings.cert_file, settings.key_file, password="")
+    except Exception as error:  # the client raises whatever a malformed file leads it to
+        raise EngineUnavailable(
+            printable(f"The credentials in {access.files or ACCOUNT} cannot be used: {type(error).__name__}."),
+            "Check that `kubectl get pods` works with them, and that the files which they name are there.",
+        ) from None
+    if not (settings.verify_ssl and access.server.startswith("https://")):
+        if needs_tls(f"tcp://{urlsplit(access.server).netloc}"):
+            raise EngineUnavailable(
+                printable(f"The kubeconfig does not verify {access.server}, so anybody on the way could be it."),
+                "Give it an https:// address and a certificate-authority, with no insecure-skip-tls-verify.",
+            )
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    pool = rest.RESTClientObject(settings).pool_manager
+    return _Client(settings, pool, tls, stamps, time.monotonic() + _RELOAD_AFTER)
+
+
+def _from_kubeconfig(access: Access, folder: Path, settings: Any) -> None:
+    from kubernetes.config import kube_config
+
+    merged = kube_config.KubeConfigMerger(access.files).config
+    given = [{"name": name, "value": value} for name, value in (("HOME", access.home), ("PATH", access.programs))]
+    for user in merged.value["users"]:
+        if plugin := (user.value.get("user") or {}).get("exec"):  # the gateway has no such variables of its own
+            plugin["env"] = [*(entry for entry in given if entry["value"]), *(plugin.get("env") or ())]
+    (keys := folder / _KEYS).mkdir(0o700, exist_ok=True)
+    loader = kube_config.KubeConfigLoader(merged, access.context, config_base_path=None, temp_file_path=str(keys))
+    loader.load_and_set(settings)
+    if settings.host != access.server:  # its credentials are then another server's
+        raise LookupError
+
+
+def _from_account(access: Access, settings: Any) -> None:
+    from kubernetes.config import incluster_config
+
+    address = urlsplit(access.server)
+    variables = {"KUBERNETES_SERVICE_HOST": address.hostname, "KUBERNETES_SERVICE_PORT": str(address.port)}
+    loader = incluster_config.InClusterConfigLoader(str(ACCOUNT / "token"), str(ACCOUNT / "ca.crt"), environ=variables)
+    loader.load_and_set(settings)

@@ -1,0 +1,94 @@
+"""A sandbox's own claim. Each of its volumes is a folder there, which only a pod can make or remove."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ...errors import SandboxError
+from ..base import EngineUnavailable, Site, Volume
+from ..docker_config import GATEWAY_LABEL
+from ..threads import to_completion
+from . import manifests, notes
+from .api import CLAIMS, Api, Refused
+from .errands import Errands, Failed
+from .notes import Note
+
+_KIND = "claim"
+
+
+def provide(api: Api, setting: manifests.Setting) -> bool:
+    """Blocks. Whether it is new."""
+    note = _note(api, setting.site)
+    if found := api.get(CLAIMS, note.name):
+        if found["metadata"].get("deletionTimestamp"):
+            raise SandboxError(
+                "start_failed", f"The sandbox's claim {note.name} is being deleted.", "Try again once it has gone."
+            )
+        note.write(note.discarded())
+        return False
+    note.write()
+    try:
+        api.create(CLAIMS, manifests.claim(setting))
+    except Refused as refusal:
+        if refusal.status != 409:
+            if refusal.status < 500:
+                note.remove()
+            raise
+    return True
+
+
+def withdraw(api: Api, site: Site) -> None:
+    """Blocks. For a new one, whose first box did not start."""
+    with contextlib.suppress(EngineUnavailable):
+        _delete(_note(api, site))
+
+
+async def prepare(api: Api, site: Site, volumes: Sequence[Volume], errands: Errands) -> None:
+    note = _note(api, site)
+    going = await to_completion(note.discarded)
+    try:
+        await errands.ask("folders", manifests.CLAIM_FOLDER, going, manifests.folders(volumes), patience=None)
+    except Failed as error:
+        raise SandboxError(
+            "start_failed",
+            f"The sandbox's folders could not be made in the claim {note.name}: {error}.",
+            "If it is full, raise `storage`. Otherwise choose a `storage_class` that honours fsGroup.",
+        ) from None
+    if going:
+        await to_completion(lambda: note.write([name for name in note.discarded() if name not in going]))
+
+
+def discard(site: Site, volumes: Collection[str]) -> None:
+    """Blocks. No guest sees them again, and their room is freed as the next box starts."""
+    for note in notes.find(site.folder, _KIND, manifests.claim_name(site.gateway, site.sandbox)):
+        note.write(sorted({*note.discarded(), *map(manifests.file_name, volumes)}))
+
+
+def release(site: Site, spared: Collection[str]) -> list[str]:
+    """Blocks. To spare one volume is to keep the whole claim."""
+    left = []
+    for note in notes.find(site.folder, _KIND, manifests.claim_name(site.gateway, site.sandbox)):
+        with contextlib.suppress(EngineUnavailable):  # a sweep tries again
+            if spared:
+                note.remove()
+                left += [f"the folder {name} of the claim {note.name} in {note.api.access}" for name in spared]
+                note.api.patch(
+                    CLAIMS, note.name, {"metadata": {"ownerReferences": None, "labels": {GATEWAY_LABEL: None}}}
+                )
+            else:
+                _delete(note)
+    return left
+
+
+def sweep(folder: Path) -> None:
+    for note in notes.find(folder, _KIND):
+        _delete(note)
+
+
+def _note(api: Api, site: Site) -> Note:
+    return Note(api, _KIND, manifests.claim_name(site.gateway, site.sandbox))
+
+
+def _delete(note: Note) -> None:
+    note.api.delete(CLAIMS, note.name)
+    note.remove()
