@@ -140,6 +140,7 @@ class Sandbox:
         """Its first box, if that turns out to fit the plan."""
         self._spare, self.network.gate.authority = spare, spare.authority
         self.network.gate.vault.reserve(spare.placeholders)
+        self.twoway.prepare(spare.plan, spare.site)
 
     def touch(self) -> None:
         self.last_used = time.time()

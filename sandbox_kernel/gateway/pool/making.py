@@ -77,6 +77,7 @@ class Maker:
 
     async def discard(self, spare: Spare) -> None:
         await spare.stop()
+        await _release(spare.site, spare.plan)
         await self._remove(spare.id)
 
     def _plan(self, id: str, request: Create, storage: Storage, attaches: bool) -> Plan:
@@ -107,7 +108,7 @@ class Maker:
     ) -> Spare:
         site = engines.Site(self.gateway, f"{id}-0", self.folder, plan.engine_variables, plan.box.region, id)
         engine = engines.attaching(plan.box.engine, plan.box.spec, site) if attaches else plan.box.engine
-        if plan.box.synced or not storage.layer:
+        if not storage.layer:
             raise Unfit
         if engine is None:
             raise CannotAttach
@@ -120,6 +121,7 @@ class Maker:
             self.agent,
             lambda _: None,
         )
+        undo.push_async_callback(_release, site, plan)
         try:
             started = await start.run(door, lambda: surroundings.extend(fit.surroundings(plan)))
         except engines.EngineUnavailable:
@@ -133,7 +135,7 @@ class Maker:
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
         await delivery.send(Parcel.of(plan.network, Amendments(), plan.env, authority, placeholders))
         await delivery.arrived()
-        return Spare(id, plan, started, door, surroundings, attaches, authority, placeholders, delivery)
+        return Spare(id, site, plan, started, door, surroundings, attaches, authority, placeholders, delivery)
 
     async def _remove(self, id: str) -> None:
         await to_completion(remove_tree, self.folder / id)
@@ -146,6 +148,11 @@ def _can_mount_early(request: Create, profile: Profile) -> bool:
     if profile.volumes:
         return False
     return not request.workspace or (profile.workspace not in ("copy", "review") and os.path.isdir(request.workspace))
+
+
+async def _release(site: engines.Site, plan: Plan) -> None:
+    if plan.box.spec.volumes:
+        await to_completion(engines.release, site, ())
 
 
 def _refuse(folder: str) -> None:

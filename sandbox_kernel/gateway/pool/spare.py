@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ... import engines
 from ...egress.authority import Authority
 from ...engines import to_completion
 from ...errors import SandboxError
@@ -36,6 +37,7 @@ class Door:
 @dataclass
 class Spare:
     id: str
+    site: engines.Site
     plan: Plan
     started: Started
     door: Door
@@ -83,6 +85,8 @@ class Spare:
             raise
         await self.stop()
         await to_completion(empty_tree, self.plan.layer)
+        if self.plan.box.spec.volumes:
+            await to_completion(engines.release, self.site, ())
         return None
 
     async def stop(self) -> None:
