@@ -9,15 +9,18 @@ import os
 
 import pytest
 
-from tests.support import daemons
+from tests.support import cluster, daemons
+from tests.support.cluster_users import Tenant
 from tests.support.internet import Internet
 from tests.support.world import World
 
 _IN_CI = bool(os.environ.get("CI"))
 
-ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman")
+ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman", "kubernetes")
 _ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files", "test_kernel")
 """The plain run has these modules on Docker, and all others on bubblewrap alone."""
+_CORE_ON_KUBERNETES = ("test_commands", "test_confinement", "test_kernel", "test_ports")
+"""A pod takes seconds to start, so the other modules run there only with --all-on-kubernetes."""
 _LONGEST = (
     "test_ordinary_user",
     "test_installs",
@@ -31,6 +34,7 @@ _LONGEST = (
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")
+    parser.addoption("--all-on-kubernetes", action="store_true", help="with --all, run the whole engine suite there")
     parser.addoption("--docker-socket", help="a daemon that an outer test run started, for a user who cannot")
 
 
@@ -39,7 +43,33 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
-    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+    if not config.getoption("--all-on-kubernetes"):
+        config.hook.pytest_deselected(items=list(filter(_is_beyond_the_core, items)))
+        items[:] = [item for item in items if not _is_beyond_the_core(item)]
+    items.sort(key=lambda item: (not _uses_the_cluster(item.nodeid), item.path.stem not in _LONGEST))
+
+
+def _is_beyond_the_core(item):
+    is_shared = hasattr(item, "callspec") and item.callspec.params.get("engine") == "kubernetes"
+    return (is_shared and item.path.stem not in _CORE_ON_KUBERNETES) or item.get_closest_marker("all_on_kubernetes")
+
+
+def _uses_the_cluster(nodeid):
+    """By its parameter, or by the name of its module, unless that is a unit test."""
+    module, _, name = nodeid.partition("::")
+    return ("kubernetes" in module and "/unit/" not in module) or "kubernetes" in name.partition("[")[2]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """One worker gets all the tests that need the cluster, so that it starts once."""
+    from xdist.scheduler import LoadScopeScheduling
+
+    class Scheduling(LoadScopeScheduling):
+        def _split_scope(self, nodeid):
+            return "kubernetes" if _uses_the_cluster(nodeid) else super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getvalue("dist") == "loadscope" else None
 
 
 def pytest_generate_tests(metafunc):
@@ -87,7 +117,16 @@ def podman():
         yield daemon
 
 
+@pytest.fixture(scope="session")
+def kube():
+    """A module that takes it needs "kubernetes" in its name."""
+    with cluster.start() as started:
+        yield started
+
+
 def _world_on(engine, request):
+    if engine == "kubernetes":
+        return Tenant(request.getfixturevalue("kube")).world()
     if engine == "bubblewrap":
         daemons.need("bwrap")
         return World(engine="bubblewrap")

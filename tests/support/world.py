@@ -118,6 +118,8 @@ class World:
         with contextlib.suppress(AssertionError):  # a container's note goes a moment after it
             eventually(lambda: containers or not self._find("sandbox-kernel-*/*/g-*/docker-*"), 1)
         found = self._find("sandbox-kernel-*/*/k-*") + self._find("sandbox-kernel-*/*/g-*/*")
+        # Those two are the gateway's, and no sandbox's.
+        found = [path for path in found if not path.name.startswith(("kubernetes-keys", "kubernetes-listener"))]
         found += self.state.glob("layers/*")
         return found + containers
 

@@ -1,0 +1,53 @@
+"""A user of the test cluster: a namespace of their own, set up from deploy/kubernetes, and no right beyond its Role."""
+
+import contextlib
+import secrets
+
+from .cluster import ROOT
+from .waiting import eventually
+from .world import World
+
+DEPLOY = ROOT / "deploy/kubernetes"
+
+
+class Tenant:
+    def __init__(self, kube, level="restricted", enforcing=True, files=("role.yaml", "network-policy.yaml")):
+        self.kube, self.image = kube, kube.kernel_image()
+        self.namespace = kube.namespace(f"user-{secrets.token_hex(4)}", level, enforcing)
+        self.path = f"/api/v1/namespaces/{self.namespace}"
+        self.kubectl("apply", "--validate=false", *(f"--filename={DEPLOY / name}" for name in files))
+        self.token = kube.token_of(self.namespace, "sandbox-kernel")
+
+    def kubectl(self, *arguments, **options):
+        """As the administrator."""
+        return self.kube.run("kubectl", "--namespace", self.namespace, *arguments, **options)
+
+    def world(self, **profile):
+        return _World(self, **{"engine": "kubernetes", "image": self.image, **profile})
+
+    def pods(self, selector="sandbox-kernel.sandbox"):
+        """But for those that are being deleted."""
+        return _staying(self.kube.items(f"{self.path}/pods?labelSelector={selector}"))
+
+    def claims(self):
+        return _staying(self.kube.items(f"{self.path}/persistentvolumeclaims?labelSelector=sandbox-kernel.sandbox"))
+
+    def folder_of(self, claim):
+        return self.kube.folder / "volumes" / claim["metadata"]["uid"]
+
+
+class _World(World):
+    def __init__(self, tenant, **profile):
+        super().__init__(**profile)
+        self.tenant = tenant
+        self.kubeconfig = tenant.kube.write_kubeconfig(self.home / ".kube/config", tenant.token, tenant.namespace)
+
+    def leftovers(self):
+        with contextlib.suppress(AssertionError):  # a note goes a moment after what it names
+            eventually(lambda: self.tenant.claims() or not self._find("sandbox-kernel-*/*/g-*/kubernetes-claim-*"), 1)
+        names = [each["metadata"]["name"] for each in (*self.tenant.pods(), *self.tenant.claims())]
+        return super().leftovers() + names
+
+
+def _staying(items):
+    return [item for item in items if not item["metadata"].get("deletionTimestamp")]
