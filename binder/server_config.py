@@ -35,8 +35,7 @@ def obstacles() -> str:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, timeout=PATIENCE)
     diagnosis = json.loads(done.stdout)
     failed = [] if diagnosis["ok"] else [check for check in diagnosis["checks"] if not check["ok"]]
-    lines = (f"{check['name']}: {check['message']} {check.get('hint', '')}" for check in failed)
-    return "\n\n".join(textwrap.fill(line, 100, break_on_hyphens=False, break_long_words=False) for line in lines)
+    return "\n\n".join(f"{check['message']}\n{check.get('hint', '')}" for check in failed)
 
 
 def set_notice(tour: Path, report: str) -> None:

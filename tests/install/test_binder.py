@@ -17,7 +17,7 @@ from tests.support.snippets import snippet
 
 BINDER = nested.CHECKOUT / "binder"
 CELLS = ["".join(cell["source"]) for cell in json.loads((BINDER / "tour.ipynb").read_text())["cells"]]
-REPO2DOCKER = ("jupyter-repo2docker", "entrypoints", "escapism", "iso8601", "ruamel.yaml", "semver", "toml")
+REPO2DOCKER = ("jupyter-repo2docker==2026.4.0", "entrypoints", "escapism", "iso8601", "ruamel.yaml", "semver", "toml")
 
 
 def test_it_installs_what_scripts_start_does():
@@ -85,6 +85,6 @@ def test_the_notice_is_not_written_through_a_link(tmp_path, monkeypatch, capsys,
     monkeypatch.setenv("JUPYTER_CONFIG_PATH", "")
     runpy.run_path(str(BINDER / "server_config.py"), {"get_config": Config})
     assert private.read_text() == '{"cells": []}'
-    assert ("bubblewrap: Refused." in tour.read_text()) != is_link
+    assert ("Refused." in tour.read_text()) != is_link
     assert ("could not be told" in capsys.readouterr().err) == is_link
     assert Path(os.environ["JUPYTER_CONFIG_PATH"]).name == "no-engine"

@@ -127,7 +127,8 @@ def test_each_call_that_the_profile_adds_is_needed(dockerd):
 @pytest.mark.slow
 def test_dockerspawner_makes_a_container_that_allows_sandboxes(dockerd):
     config = snippet("containers.md", "dockerspawner", {"/etc/jupyterhub/seccomp.json": PROFILE})
-    env = {**os.environ, "DOCKER_HOST": dockerd.url, "PYTHONPATH": str(apart.installed("dockerspawner", "escapism"))}
+    packages = apart.installed("dockerspawner==14.0.0", "escapism")
+    env = {**os.environ, "DOCKER_HOST": dockerd.url, "PYTHONPATH": str(packages)}
     wanted = json.dumps([config, nested.outer_image(dockerd), nested.shared_folders()])
     id = subprocess.check_output([sys.executable, "-c", SPAWN, wanted], env=env, text=True).strip()
     try:
