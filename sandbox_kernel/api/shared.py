@@ -129,8 +129,8 @@ class Among(Request):
     """For an administrator, as is all that follows."""
 
     user: Short | None = None
-    since: float = 0.0
-    after: Annotated[int, Meta(ge=0, lt=1 << 63)] = 0
+    since: Annotated[float, Meta(ge=0, le=1e11)] = 0.0
+    after: Annotated[int, Meta(ge=0, le=1 << 62)] = 0
     """For the audit: the last `number` of the page before."""
 
 

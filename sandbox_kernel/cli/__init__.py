@@ -7,7 +7,21 @@ import click
 from .. import __version__
 from ..api.operation import GROUPS
 from ..api.operations import offered
-from . import editor, files, kernelspecs, mcp, network, previews, sandboxes, secrets, shell, ssh, transfers, upkeep
+from . import (
+    admin,
+    editor,
+    files,
+    kernelspecs,
+    mcp,
+    network,
+    previews,
+    sandboxes,
+    secrets,
+    shell,
+    ssh,
+    transfers,
+    upkeep,
+)
 from .generated import command_for
 
 
@@ -36,7 +50,7 @@ def _top() -> None:
 _WRITTEN = {"net": network.COMMANDS, "secrets": (secrets.set_one,)}
 for _name, _about in GROUPS.items():
     _top.add_command(_Group(_name, list(_WRITTEN.get(_name, ())), help=_about, words=(_name,)))
-for _area in (sandboxes, files, transfers, mcp, upkeep):
+for _area in (sandboxes, files, transfers, mcp, upkeep, admin):
     for _command in _area.COMMANDS:
         _top.add_command(_command)
 _top.add_command(shell.shell)

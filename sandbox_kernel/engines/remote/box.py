@@ -107,6 +107,7 @@ class RemoteBox(Box):
             self.stderr.add(news.ending.stderr.encode())
         except _BROKEN:
             self._ending = s.Ending("the connection to the shared gateway was lost")
+        self.ended_because = self._ending.cause and printable(self._ending.cause)
         self.writer.transport.abort()
 
 

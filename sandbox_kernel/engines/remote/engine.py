@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import random
+import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -21,13 +23,27 @@ from .box import RemoteBox
 VARIABLES = (TOKEN_VARIABLE, USER_VARIABLE)
 """A client is asked for these only if its profile runs there."""
 
+_RESTART_PATIENCE = 45
+"""For one that has answered before. Jupyter restarts a kernel at once, and gives its sandbox up if that fails."""
+_have_answered: set[SharedClient] = set()
+
 
 def under_terms(settings: Settings, variables: Mapping[str, str]) -> Settings:
     """Blocks, if the profile runs at a shared gateway."""
     if not (shared := settings.shared):
         return settings
-    terms = SharedClient.own(shared, variables).call("terms", s.ForProfile(profile=shared.profile), Terms)
-    return bounded(settings, terms)
+    client = SharedClient.own(shared, variables)
+    deadline = time.monotonic() + (_RESTART_PATIENCE if client in _have_answered else 0)
+    while True:
+        try:
+            terms = client.call("terms", s.ForProfile(profile=shared.profile), Terms)
+            _have_answered.add(client)
+            return bounded(settings, terms)
+        except SandboxError as error:
+            if error.reason != "engine_unavailable" or time.monotonic() >= deadline:
+                _have_answered.discard(client)
+                raise
+        time.sleep(random.uniform(0.2, 1.5))  # a whole class is waiting
 
 
 def appeal(settings: Settings, variables: Mapping[str, str], rule: str, reason: str) -> bool:

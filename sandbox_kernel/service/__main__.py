@@ -1,0 +1,109 @@
+"""The service's life as a process. `jupyter sandbox serve` becomes this."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+import ssl
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .. import engines
+from ..api.places import try_lock
+from ..errors import SandboxError
+from ..gateway.tasks import Tasks
+from ..policy.service import Listening
+from ..text import printable
+from .hub import Hub
+from .offers import Offers
+from .server import REQUEST_TIMEOUT, serve_connection
+from .service import Service
+
+log = logging.getLogger(__name__)
+
+
+def main(path: str, only_checks: bool) -> None:
+    offers = Offers(path)
+    own, context = offers.settings.service, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    _load_certificate(context, own)
+    hub = Hub(own, os.environ)
+    if only_checks:
+        for name, group in offers.settings.groups.items():
+            print(printable(f"{name}: {', '.join(group.profiles) or 'no profile'}"))
+        return
+    _claim(Path(own.state))
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    asyncio.run(_serve(Service(path, offers, hub), context))
+
+
+async def _serve(service: Service, context: ssl.SSLContext) -> None:
+    loop, stopping, tasks = asyncio.get_running_loop(), asyncio.Event(), Tasks()
+    loop.set_default_executor(ThreadPoolExecutor(64))  # most only wait, for an engine or the Hub
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    service.on_reload = lambda: _renew_certificate(context, service.own)
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        tasks.spawn(serve_connection(service, reader, writer))
+
+    host, port = service.own.listen
+    try:
+        server = await asyncio.start_server(
+            accept, host, port, ssl=context, ssl_handshake_timeout=REQUEST_TIMEOUT, backlog=1024, limit=256 * 1024
+        )
+    except OSError as error:
+        message = f"Cannot listen on {host}:{port}: {error.strerror}."
+        raise SandboxError("in_use", message, "Change `listen` under [service].") from None
+    log.info("Listening on %s:%d, for the Hub at %s.", *server.sockets[0].getsockname()[:2], service.hub.api)
+    rounds = tasks.spawn(service.go_round())
+    await stopping.wait()
+    server.close()
+    rounds.cancel()
+    while boxes := list(service.running.values()):
+        for running in boxes:
+            running.end("the shared gateway was stopped")
+        await asyncio.gather(*(running.gone.wait() for running in boxes))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(tasks.finish(), 5)
+    await service.write()
+    await asyncio.to_thread(engines.finish)
+    # Not a return: a thread stuck in a lookup or a pull would keep the process alive.
+    os._exit(0)
+
+
+def _claim(state: Path) -> None:
+    try:
+        state.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor = os.open(state, os.O_RDONLY)
+    except OSError as error:
+        hint = "Set `state` under [service] to a folder that this user can write."
+        raise SandboxError("bad_folder", f"Cannot use {state}: {error.strerror}.", hint) from None
+    if not try_lock(descriptor):
+        raise SandboxError("in_use", f"Another shared gateway uses {state}.", "Give each its own `state`.")
+
+
+def _load_certificate(context: ssl.SSLContext, own: Listening) -> None:
+    try:
+        context.load_cert_chain(own.cert_file, own.key_file, password="")
+    except OSError as error:
+        message = f"{own.cert_file} and {own.key_file} are not a certificate and its key: {error.strerror}."
+        raise SandboxError("bad_settings", message, "Give PEM files that this user can read.") from None
+
+
+def _renew_certificate(context: ssl.SSLContext, own: Listening) -> None:
+    """A pair that is half replaced would spoil the one in use, so it is tried apart first."""
+    for each in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), context):
+        _load_certificate(each, own)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        main(sys.argv[1], "--check" in sys.argv[2:])
+    except SandboxError as error:
+        sys.exit(printable(f"Error: {error}", keep="\n"))

@@ -1,0 +1,165 @@
+"""One user's box, from when it has a place to when it has gone."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+
+from ..api import shared as s
+from ..engines import Box, Usage
+from ..errors import SandboxError
+from ..gateway.tasks import Interrupted, Tasks, unless
+from ..wire.aio import Channel, Duplex
+from ..wire.line import Line
+from .accounts import Account
+from .offers import Offer
+from .outlet import Outlet, answer
+from .records import Lease
+
+_FRESH = 0.9
+"""A reading serves for so long, however often it is asked for."""
+_LAST_WORDS = 5
+_LINE_TIMEOUT = 60
+
+
+class Running:
+    def __init__(self, account: Account, lease: Lease, offer: Offer, token: str, profile: str) -> None:
+        """`profile` is the name that was asked for."""
+        self.id = secrets.token_hex(8)
+        self.account, self.lease, self.offer, self.token, self.profile = account, lease, offer, token, profile
+        self.started = time.time()
+        self.outlet = Outlet(account, lease.id)
+        self.outlet.follow(offer)
+        self.box: Box | None = None
+        self.reading: Usage | None = None
+        self.cause: str | None = None
+        self.ending, self.gone = asyncio.Event(), asyncio.Event()
+        self._read_at, self._reading = time.monotonic(), asyncio.Lock()
+        self._tasks = Tasks()
+        self._line: Line | None = None
+        self._news: Channel | None = None
+        self._is_heard = asyncio.Event()
+
+    def described(self) -> s.Running:
+        choice, reading = self.offer.choice, self.reading
+        return s.Running(
+            id=self.lease.id,
+            user=self.account.name,
+            group=choice.group,
+            profile=choice.profile,
+            started=self.started,
+            memory=reading.memory if reading else 0,
+            cpu_seconds=reading.cpu_seconds if reading else 0,
+            connections=len(self.outlet.gate.connections),
+        )
+
+    def end(self, because: str) -> None:
+        if not self.ending.is_set():
+            self.cause = because
+            self.ending.set()
+
+    def follow(self, offer: Offer) -> None:
+        if offer != self.offer:
+            self.offer = offer
+            self.outlet.follow(offer)
+            self.tell(s.News(has_new_terms=True))
+
+    def tell(self, news: s.News) -> None:
+        if not self.ending.is_set():
+            self._tasks.spawn(self._tell(news))
+
+    async def carry(self, user: Duplex) -> None:
+        """Until either end has gone. Nothing of the stream is read here."""
+        box = self.box
+        assert box
+
+        async def outwards() -> None:
+            while data := await box.read():
+                await user.write(data)
+
+        async def inwards() -> None:
+            while data := await user.read():
+                box.writer.write(data)
+                await box.writer.drain()
+
+        with contextlib.suppress(OSError, Interrupted):
+            async with asyncio.timeout(_LINE_TIMEOUT):  # without it, a box that fails at once could not say why
+                await unless(self._is_heard.wait(), self.ending.wait())
+            await unless(unless(outwards(), inwards()), self.ending.wait())
+
+    async def serve_line(self, line: Line) -> None:
+        """The box does not outlive it. There is only ever one."""
+        self._line = line
+        try:
+            await line.run(lambda channel, label: self._tasks.spawn(self._serve(channel, label)))
+        finally:
+            self.ending.set()
+
+    @property
+    def has_line(self) -> bool:
+        return self._line is not None
+
+    async def measure(self) -> None:
+        async with self._reading:
+            is_fresh = self.reading and time.monotonic() < self._read_at + _FRESH
+            if self.box and not (is_fresh or self.ending.is_set()):
+                self._add(await asyncio.to_thread(self.box.usage))
+
+    async def stop(self) -> s.Ending:
+        """Called once."""
+        self.ending.set()
+        for connection in list(self.outlet.gate.connections):
+            connection.abort()
+        if not (box := self.box):
+            return s.Ending(self.cause)
+        async with self._reading:
+            with contextlib.suppress(SandboxError):
+                self._add(await asyncio.to_thread(box.usage) or self.reading)
+        await box.stop()
+        failure = s.Failure(**error.to_json()) if (error := box.explain_failure()) else None
+        return s.Ending(self.cause or box.ended_because, box.stderr.text(), await box.memory_kills(), failure)
+
+    async def say_goodbye(self, ending: s.Ending) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORDS):
+                await self._tell(s.News(ending=ending))
+        if self._line:
+            self._line.close()
+        await self._tasks.cancel()
+
+    def _add(self, reading: Usage | None) -> None:
+        if reading:
+            now, before, total = time.monotonic(), self.reading, self.account.total
+            total.cpu_seconds += max(0.0, reading.cpu_seconds - (before.cpu_seconds if before else 0))
+            held = (reading.memory + (before or reading).memory) / 2
+            total.memory_hours += held / (1 << 30) * (now - self._read_at) / 3600
+            self.reading, self._read_at = reading, now
+
+    async def _tell(self, news: s.News) -> None:
+        if self._news:
+            with contextlib.suppress(OSError):
+                await answer(self._news, news)
+
+    async def _serve(self, channel: Channel, label: str) -> None:
+        service, _, argument = label.partition(" ")
+        if service == "news" and not self._news:
+            self._news = channel
+            self._is_heard.set()
+            return
+        with contextlib.closing(channel), contextlib.suppress(OSError, SandboxError):
+            if service == "dial" and not self.ending.is_set():
+                await self.outlet.dial(channel, argument)
+            elif service == "blocked":
+                self.outlet.blocked_by_user(argument)
+            elif service == "kills" and self.box:
+                self.account.calls.take()
+                await answer(channel, await self.box.memory_kills())
+            elif service == "usage":
+                await self.measure()
+                await answer(channel, _as_reading(self.reading))
+
+
+def _as_reading(usage: Usage | None) -> s.Reading:
+    if usage is None:
+        return s.Reading()
+    return s.Reading(usage.cpu_seconds, usage.memory, usage.processes, sorted(usage.estimated), is_known=True)

@@ -1,0 +1,122 @@
+"""The service's HTTP: one call to a connection, and nothing parsed for a caller whom the Hub does not know."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import h11
+import msgspec
+
+from ..api import shared as s
+from ..errors import SandboxError, suggest
+from ..text import printable, quoted, wellformed
+from ..wire.aio import SocketDuplex
+from ..wire.http import Peer
+from ..wire.line import keep_alive
+from . import admin, boxes, users
+from .call import Call
+from .service import Service
+
+REQUEST_TIMEOUT = 20
+_HEADERS = [("Content-Type", "application/json"), ("Connection", "close")]
+_STATUS = {"not_logged_in": 401, "forbidden": 403, "not_found": 404, "unknown_operation": 404, "too_many": 429}
+_STATUS |= {"engine_unavailable": 503, "internal": 500, "store_failed": 500}
+
+log = logging.getLogger(__name__)
+
+
+class _Route(NamedTuple):
+    request: type[s.Request]
+    handler: Callable[[Call, Any], Awaitable[object]]
+
+
+_FOR_USERS = {
+    "terms": _Route(s.ForProfile, users.terms),
+    "ask": _Route(s.Ask, users.ask),
+    "discard": _Route(s.OfVolumes, users.discard),
+    "release": _Route(s.OfVolumes, users.release),
+    "box": _Route(s.StartBox, boxes.run),
+    "line": _Route(s.OfBox, boxes.join_line),
+}
+_FOR_ADMINISTRATORS = {
+    "sandboxes": _Route(s.Among, admin.sandboxes),
+    "stop": _Route(s.Stop, admin.stop),
+    "usage": _Route(s.Among, admin.usage),
+    "audit": _Route(s.Among, admin.audit),
+    "requests": _Route(s.Among, admin.requests),
+    "grant": _Route(s.Answer, admin.grant),
+    "reject": _Route(s.Answer, admin.reject),
+}
+_ROUTES = _FOR_USERS | _FOR_ADMINISTRATORS
+
+
+async def serve_connection(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    keep_alive(writer)
+    peer, call = Peer(SocketDuplex(reader, writer), server=True), None
+    with contextlib.closing(writer), contextlib.suppress(OSError, h11.ProtocolError):
+        try:
+            async with asyncio.timeout(REQUEST_TIMEOUT):
+                if not isinstance(head := await peer.receive(), h11.Request):
+                    return
+                body = await _read_body(peer)
+            token = _token(head)
+            call = Call(service, await service.hub.identify(token), token, reader, writer)
+            status, reply = 200, await _answer(call, head, body)
+        except SandboxError as error:
+            status, reply = _STATUS.get(error.reason, 400), _failure(error)
+        except (OSError, h11.ProtocolError):
+            raise
+        except Exception:
+            log.exception("A call failed")
+            failure = SandboxError("internal", "The shared gateway failed.", "Its log has the details.")
+            status, reply = 500, _failure(failure)
+        if not (call and call.has_switched):
+            text = msgspec.json.encode(reply) + b"\n"
+            headers = [*_HEADERS, ("Content-Length", str(len(text)))]
+            await peer.send(h11.Response(status_code=status, headers=headers), h11.Data(text), h11.EndOfMessage())
+
+
+async def _answer(call: Call, head: h11.Request, body: bytes) -> object:
+    call.account.calls.take()
+    name = head.target.decode("latin-1").removeprefix(s.PREFIX)
+    if head.method != b"POST" or name not in _ROUTES:
+        raise SandboxError("unknown_operation", f"There is no call {quoted(name)}.", suggest(name, _ROUTES))
+    try:
+        if name in _FOR_ADMINISTRATORS and not call.member.is_admin:
+            hint = "Use a token from the Hub's token page that has admin:servers or custom:sandbox:admin."
+            raise SandboxError("forbidden", "Only an administrator may do that.", hint)
+        return await _ROUTES[name].handler(call, _decode(name, body))
+    except SandboxError as error:
+        count = call.account.count("refused", "", name)
+        count.count, count.detail = count.count + 1, printable(error.message, 300)
+        raise
+
+
+def _decode(name: str, body: bytes) -> s.Request:
+    try:
+        return msgspec.json.decode(body, type=_ROUTES[name].request)
+    except (ValueError, RecursionError) as error:
+        message = printable(f"The shared gateway cannot use that request: {error}.", 300)
+        raise SandboxError("bad_request", message, "Check that both ends have the same release.") from None
+
+
+async def _read_body(peer: Peer) -> bytes:
+    body = bytearray()
+    while isinstance(event := await peer.receive(), h11.Data):
+        body += event.data
+        if len(body) > s.MAX_REQUEST_BYTES:
+            raise SandboxError("too_large", "A request to the shared gateway may have 256 KiB.", "Send less.")
+    return bytes(body)
+
+
+def _token(head: h11.Request) -> str:
+    given = next((value for name, value in head.headers if name == b"authorization"), b"")
+    found = re.fullmatch(rb"(?i:token|bearer) +([!-~]{1,1000})", given)
+    return found[1].decode() if found else ""
+
+
+def _failure(error: SandboxError) -> dict[str, str]:
+    return {key: wellformed(text) for key, text in error.to_json().items()}

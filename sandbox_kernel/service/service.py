@@ -1,0 +1,196 @@
+"""The service's state, and the rounds in which it holds running boxes to the settings, the Hub and the quotas."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from ..api.shared import Use
+from ..engines import to_completion
+from ..engines.lookout import stamp
+from ..errors import SandboxError
+from ..policy import settings
+from ..policy.network import Denial
+from ..policy.quotas import Standing
+from ..policy.regions import Region
+from ..policy.terms import shard_of
+from .accounts import Account, standings, when_renewed
+from .hub import Hub, Member
+from .leases import Leases
+from .offers import Offer, Offers
+from .records import Records
+from .running import Running
+
+_ROUND = 2.0
+_MEASURE_EVERY = 10.0
+_RECHECK_EVERY = 30.0
+_GATHER = 60.0
+"""For how long connections to one host are counted in one entry of the audit."""
+_MEASURED_AT_ONCE = 8
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, path: str, offers: Offers, hub: Hub) -> None:
+        self.offers, self.hub, self.own = offers, hub, offers.settings.service
+        self.records = Records(state := Path(self.own.state))
+        (state / "engine").mkdir(0o700, exist_ok=True)
+        self.leases = Leases(self.records, state / "engine", self._region_of)
+        self.running: dict[str, Running] = {}
+        self.on_reload: Callable[[], object] = lambda: None
+        self._path, self._stamps = path, offers.stamps
+        self._accounts: dict[str, Account] = {}
+        self._writing = asyncio.Lock()
+        for appeal in self.records.appeals():
+            self.account(appeal.user).appeals[appeal.rule] = appeal
+
+    @property
+    def accounts(self) -> Iterable[Account]:
+        return self._accounts.values()
+
+    @property
+    def leases_in_use(self) -> set[str]:
+        return {each.lease.id for each in self.running.values()}
+
+    def account(self, user: str) -> Account:
+        return self._accounts.get(user) or self._accounts.setdefault(user, Account(user))
+
+    def boxes_of(self, user: str) -> list[Running]:
+        return [each for each in self.running.values() if each.account.name == user]
+
+    def offer(self, member: Member, profile: str) -> Offer:
+        if not member.is_user:
+            raise SandboxError("forbidden", "Only a user of the Hub can have a sandbox.", "Use a user's token.")
+        if (shard := shard_of(member.name, self.own.shards)) != self.own.shard:
+            message = f"This is shard {self.own.shard} of the shared gateway, and yours is {shard}."
+            hint = f"`url` under [remote] must list all {self.own.shards} in order, and JUPYTERHUB_USER be your name."
+            raise SandboxError("forbidden", message, hint)
+        choice = self.offers.settings.choose(member.groups, profile)
+        return self.offers.offer(choice, self.account(member.name).granted)
+
+    async def ration(self, running: Running) -> Standing | None:
+        """Give its gate what is left of the egress. Returns a quota that is used up and leaves it no way to run."""
+        account, gate, quotas = running.account, running.outlet.gate, running.offer.settings.quota
+        found: list[Standing] = []
+        if quotas:
+            async with self._writing:
+                found, written = await asyncio.to_thread(standings, self.records, account.name, quotas), account.written
+        gate.allowance = math.inf
+        if least := min((each for each in found if each.quota.name == "egress"), key=lambda s: s.left, default=None):
+            gate.allowance = written.sent + written.received + least.left
+            gate.when_spent = Denial("quota", replace(least, used=least.quota.limit).cause, when_renewed(least))
+        return next((each for each in found if not each.left and each.quota.name != "egress"), None)
+
+    async def write(self, gathered: float = 0.0) -> None:
+        """Usage and the audit. On a failure nothing is dropped."""
+        async with self._writing:
+            now = time.time()
+            totals = {account: total for account in self.accounts if (total := account.now()) != account.written}
+            entries = {account: found for account in self.accounts if (found := account.take_entries(now - gathered))}
+            uses = [_less(total, account.written) for account, total in totals.items()]
+            flat = sorted((entry for found in entries.values() for entry in found), key=lambda entry: entry.time)
+            try:
+                if uses or flat:
+                    await to_completion(self.records.add, now, uses, flat, self.leases_in_use)
+            except SandboxError:
+                for account, found in entries.items():
+                    account.put_back(found)
+                raise
+            for account, total in totals.items():
+                account.written = total
+
+    async def recheck(self, boxes: Iterable[Running]) -> None:
+        """While the Hub cannot be asked, a box keeps the groups that its user last had."""
+        for running in boxes:
+            try:
+                try:
+                    member = await self.hub.identify(running.token)
+                except SandboxError as error:
+                    if error.reason in ("not_logged_in", "forbidden"):
+                        raise
+                    member = Member(running.account.name, frozenset(running.offer.choice.groups), True, False)
+                offer = self.offer(member, running.profile)
+            except SandboxError as error:
+                running.end(f"the shared gateway no longer offers it ({error.message.rstrip('.')})")
+            else:
+                running.follow(offer)
+
+    async def go_round(self) -> None:
+        await asyncio.gather(
+            _every(_ROUND, self._follow_settings),
+            _every(_ROUND, self._hold_to_quotas),
+            _every(_MEASURE_EVERY, lambda: _measure(list(self.running.values()))),
+            _every(_RECHECK_EVERY, lambda: self.recheck(list(self.running.values()))),
+            _every(min(self.own.keep_volumes, 60), self._tidy),
+        )
+
+    async def _follow_settings(self) -> None:
+        """A file that cannot be used leaves all as it was. It may be half written."""
+        now = await asyncio.to_thread(lambda: {path: stamp(path) for path in self._stamps})
+        if now == self._stamps:
+            return
+        self._stamps = now
+        self.offers = await asyncio.to_thread(Offers, self._path)
+        self._stamps = self.offers.stamps
+        if self.offers.settings.service != self.own:
+            log.warning("A change to [service] counts from the next start.")
+        await self.recheck(list(self.running.values()))
+        self.on_reload()
+        log.info("The settings were read again.")
+
+    async def _hold_to_quotas(self) -> None:
+        boxes = list(self.running.values())
+        await _measure([each for each in boxes if any(q.name == "cpu" for q in each.offer.settings.quota)])
+        try:
+            await self.write(_GATHER)
+            for running in boxes:
+                if spent := await self.ration(running):
+                    running.end(spent.cause)
+        except SandboxError as error:
+            for running in (each for each in boxes if each.offer.settings.quota):
+                running.end("its quotas cannot be checked")
+            raise error
+
+    async def _tidy(self) -> None:
+        for lease in self.leases.idle(self.leases_in_use):
+            if lease.used < time.time() - self.own.keep_volumes and lease.id not in self.leases_in_use:
+                await self.leases.release(lease)
+                self.account(lease.user).note("removed", lease.id, detail="its volumes had been left")
+        await asyncio.to_thread(self.records.trim_audit, time.time() - self.own.keep_audit)
+
+    def _region_of(self, profile: str) -> Region:
+        file = self.offers.settings.file
+        return settings.resolve([file], profile if profile in file.profiles else settings.DEFAULT_PROFILE, {}).region
+
+
+def _less(total: Use, earlier: Use) -> Use:
+    pairs = zip(msgspec.structs.astuple(total)[1:], msgspec.structs.astuple(earlier)[1:], strict=True)
+    return Use(total.user, *(now - then for now, then in pairs))
+
+
+async def _measure(boxes: list[Running]) -> None:
+    async def work() -> None:
+        while boxes:
+            await boxes.pop().measure()
+
+    await asyncio.gather(*(work() for _ in range(_MEASURED_AT_ONCE)))
+
+
+async def _every(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
+    said = None
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await work()
+            said = None
+        except SandboxError as error:
+            if error.message != said:
+                log.error("%s %s", said := error.message, error.hint)
+        except Exception:
+            log.exception("A round failed")

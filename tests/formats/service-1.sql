@@ -1,0 +1,12 @@
+CREATE TABLE service (id TEXT NOT NULL);
+CREATE TABLE leases (id TEXT PRIMARY KEY, user TEXT NOT NULL, key TEXT NOT NULL, profile TEXT NOT NULL, volumes TEXT NOT NULL, used REAL NOT NULL, UNIQUE (user, key));
+CREATE TABLE usage (user TEXT, day TEXT, starts INTEGER, cpu_seconds REAL, memory_hours REAL, sent INTEGER, received INTEGER, PRIMARY KEY (user, day));
+CREATE TABLE appeals (user TEXT, rule TEXT, reason TEXT, state TEXT, time REAL, by TEXT, PRIMARY KEY (user, rule));
+CREATE TABLE audit (number INTEGER PRIMARY KEY AUTOINCREMENT, time REAL, user TEXT, sandbox TEXT, event TEXT, subject TEXT, detail TEXT, count INTEGER, sent INTEGER, received INTEGER, secrets TEXT);
+CREATE INDEX audit_by_time ON audit (time);
+PRAGMA user_version = 1;
+INSERT INTO service VALUES ('0a1b2c3d');
+INSERT INTO leases VALUES ('aabbccddeeff', 'ada', '01020304-05060708', 'default', 'files-1 layer-1', 1798000000.0);
+INSERT INTO usage VALUES ('ada', '2026-12-22', 1, 1.5, 0.25, 2, 4), ('ada', '2026-12-23', 2, 2.5, 0.5, 3, 5);
+INSERT INTO appeals VALUES ('ada', 'a.test', 'guest: for the data', 'granted', 1798000000.0, 'head');
+INSERT INTO audit VALUES (1, 1798000000.0, 'ada', 'aabbccddeeff', 'allowed', 'a.test:443', '', 2, 5, 9, 'KEY');

@@ -1,0 +1,183 @@
+"""A shared gateway that runs apart from its Hub: quotas, shards, restarts, and what goes wrong."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import trustme
+
+from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel.policy.terms import shard_of
+from tests.support.hub import Hub
+from tests.support.internet import FETCH, Internet
+from tests.support.shared import ROLES, Shared, become
+from tests.support.waiting import eventually
+from tests.support.world import World
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def hub(dockerd):
+    dockerd.kernel_image()
+    with Hub(ROLES) as hub:
+        hub.head = hub.add_user("head", admin=True)
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def home(hub):
+    with World(engine="remote") as world:
+        yield world
+
+
+@pytest.fixture
+def shared(hub, home, dockerd, request):
+    """Not yet started. The world is that of a new user."""
+    shared = Shared(hub, dockerd, request.node.name[5:25])
+    shared.user = hub.add_user(f"user{shared.port}")
+    become(shared.user)
+    home.configure(shared.section())
+    shared.write(shared.settings())
+    yield shared
+    assert (dockerd.containers(), dockerd.volumes()) == ([], [])
+
+
+def refusal(**options):
+    with pytest.raises(SandboxError) as raised:
+        Sandbox.create(**options)
+    return raised.value
+
+
+def test_a_kernel_is_told_why_and_loses_no_file_when_the_service_stops_or_is_killed(shared, home, dockerd):
+    assert "cannot be reached" in refusal().message
+    with shared.running(), ThreadPoolExecutor() as pool:
+        kernel = home.kernel()
+        kernel.ok("import os; open(os.path.expanduser('~/installed'), 'w').write('kept')")
+        for number, why in ((signal.SIGTERM, "the shared gateway was stopped"), (signal.SIGKILL, "was lost")):
+            (files,) = (name for name in dockerd.volumes() if "-files-" in name)
+            shared.process.send_signal(number)
+            shared.process.wait()
+            eventually(lambda: not dockerd.containers() and not kernel.manager.is_alive())
+            with open(f"{dockerd.api.inspect_volume(files)['Mountpoint']}/{why}", "w") as unsynced:
+                unsynced.write("last words")
+            starting = pool.submit(shared.start)
+            kernel.restart()  # as Jupyter would, before the service is back
+            starting.result()
+            said = kernel.ok("import os; print(open(os.path.expanduser('~/installed')).read())").stdout
+            assert why in said and said.endswith("\nkept\n")
+            assert (home.workspace / why).read_text() == "last words"
+        kernel.close()
+
+
+def test_volumes_that_are_left_go_in_time_and_a_user_who_comes_back_is_told(shared, home, dockerd):
+    shared.write(shared.settings(service='keep_volumes = "1s"'))
+    with shared.running():
+        kernel = home.kernel()
+        kernel.ok("open('work', 'w').write('synced')")
+        with Sandbox.create() as other:
+            other.exec("touch ~/file")
+            first = min(shared.ok(shared.hub.head.token, "sandboxes"), key=lambda each: each["started"])["id"]
+            shared.ok(shared.hub.head.token, "stop", {"sandbox": first})
+            eventually(lambda: not any(first in name for name in dockerd.volumes()))
+            assert other.exec("test -e ~/file").exit_code == 0
+        kernel.restart()
+        said = kernel.ok("print(open('work').read())").stdout
+        assert "synced" in said and "no longer had this sandbox's home folder" in said
+        kernel.close()
+
+
+def test_a_user_cannot_pile_up_volumes(shared, dockerd):
+    async def leave(*names):
+        for name in names:
+            async with shared.shell(shared.user, name) as box:
+                found = await box.run("ls /work; touch /work/mark")
+        return found
+
+    shared.write(shared.settings("[ceiling]\nsandboxes = 1"))
+    with shared.running():
+        assert asyncio.run(leave("a", "b", "a")) == "mark\n"
+        assert asyncio.run(leave("c", "b")) == ""
+        for name in "abc":
+            shared.ok(shared.user.token, "release", {"sandbox": f"own-{name}", "volumes": []})
+
+
+def test_quotas_go_by_group_and_by_user_and_outlast_a_restart(shared, hub):
+    def download(box, size):
+        return box.exec(["python3", "-c", f"{FETCH}\nprint(fetch('https://a.test/bytes?n={size}')[:60])"], timeout=100)
+
+    hub.add_to_group("limited", shared.user)
+    with Internet(SimpleNamespace(home=shared.folder)) as internet:
+        port = internet.api("a.test:443").port
+        more = f"""
+            allow_net = ["a.test"]
+            [groups.limited]
+            quota = {{ cpu = "3s", egress = "300KiB" }}
+            [groups."*"]
+            [network]
+            ca_file = "{shared.folder}/ca.pem"
+            routes = {{ "a.test:443" = "127.0.0.1:{port}" }}
+        """
+        shared.write(shared.settings(more))
+        with shared.running():
+            with Sandbox.create() as box, Sandbox.create() as second:
+                assert "xxx" in download(box, 200_000).stdout
+                assert "xxx" not in download(second, 2_000_000).stdout
+                assert "egress quota is used up" in str(download(box, 10).notices)
+                with pytest.raises(SandboxError, match="the cpu quota is used up"):
+                    box.exec("while :; do :; done", timeout=100)
+            shared.stop()
+            shared.start()
+            assert refusal().reason == "quota_exceeded"
+            become(hub.add_user("unlimited"))
+            with Sandbox.create() as box:
+                assert "xxx" in download(box, 2_000_000).stdout
+    shared.write(shared.settings(service='keep_volumes = "0.2s"'))
+    with shared.running():
+        eventually(lambda: not shared.daemon.volumes())
+
+
+def test_each_user_has_one_shard_and_an_administrator_sees_all(shared, hub, home, dockerd):
+    shards = [shared, Shared(hub, dockerd, "second", shared.authority)]
+    for number, each in enumerate(shards, 1):
+        each.write(each.settings(service=f"shard = {number}\nshards = 2"))
+    home.configure(f'[remote]\nurl = ["{shards[0].url}", "{shards[1].url}"]\nca_file = "{shared.ca_file}"')
+    names = [next(name for n in range(99) if shard_of(name := f"pupil{n}", 2) == number) for number in (1, 2)]
+    with shards[0].running(), shards[1].running():
+        boxes = []
+        for user, other in zip(map(hub.add_user, names), reversed(shards), strict=True):
+            become(user)
+            boxes.append(Sandbox.create())
+            assert other.refusal(user.token, "terms", {"profile": "default"}) == "forbidden"
+        assert [[box["user"] for box in each.ok(hub.head.token, "sandboxes")] for each in shards] == [
+            [n] for n in names
+        ]
+        listed = home.cli("admin", "list", env={**os.environ, "JUPYTERHUB_API_TOKEN": hub.head.token}).stdout
+        assert [line.split()[1] for line in listed.splitlines()[1:]] == names
+        for box in boxes:
+            box.destroy()
+
+
+def test_nothing_starts_without_a_proven_service_a_token_and_a_hub(shared, hub, home):
+    with shared.running():
+        Sandbox.create().destroy()
+        trustme.CA().cert_pem.write_to_path(hub.root / "another.pem")
+        home.configure(shared.section().replace(str(shared.ca_file), f"{hub.root}/another.pem"))
+        assert "did not prove who it is" in refusal().message
+        home.configure(shared.section().replace("https", "http"))
+        assert "takes TLS" in refusal().message
+        home.configure("")
+        assert "address is not set" in refusal().message
+        home.configure(shared.section())
+        del os.environ["JUPYTERHUB_API_TOKEN"]
+        assert refusal().reason == "not_logged_in"
+        second = subprocess.run(shared.process.args, capture_output=True, text=True, timeout=60)
+        assert (second.returncode, second.stderr.startswith("Error: Another shared gateway uses")) == (1, True)
+    become(shared.user)
+    shared.write(shared.settings().replace(str(hub.hub_port), str(hub.hold_port())))
+    with shared.running():
+        assert "cannot ask the Hub" in refusal().message
