@@ -31,6 +31,9 @@ class _Carrier(routing.Router):
         self._tasks: set[asyncio.Task[None]] = set()
 
     def find_handler(self, request: httputil.HTTPServerRequest, **_: Any) -> httputil.HTTPMessageDelegate | None:
+        if previews.read_host(meant := request.headers.get(client.OWN_HOST, "")):
+            del request.headers[client.OWN_HOST]
+            request.host = request.headers["Host"] = meant
         target, own = request.uri or "", previews.read_host(request.headers.get("Host", ""))
         if own and client.VIA_HUB in request.headers:
             target = target.removeprefix(self._base + own.key)

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import ssl
+from collections.abc import Callable
 from functools import partial
-from urllib.parse import SplitResult, urlsplit
+from typing import NamedTuple
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import click
 import h11
@@ -23,17 +25,27 @@ _HEAD_TIMEOUT = 10
 _FILE = click.Path(exists=True, dir_okay=False)
 
 
+class _Hub(NamedTuple):
+    url: SplitResult
+    domain_of: Callable[[str], str] | None
+    """A user's, if they have their own."""
+
+
 @click.command("serve-previews")
 @click.option("--cert", type=_FILE, required=True, help="The certificate for *.DOMAIN, with its chain, as PEM.")
 @click.option("--key", type=_FILE, help="Its key, unless that is in the same file.")
 @click.option("--ip", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8443, show_default=True)
 @click.option("--hub", metavar="URL", help="A JupyterHub's proxy and base URL, to serve all its users' previews.")
-def serve_previews(cert: str, key: str | None, ip: str, port: int, hub: str | None) -> None:
+@click.option("--subdomain-host", metavar="URL", help="That Hub's subdomain_host, if it gives each user a domain.")
+def serve_previews(cert: str, key: str | None, ip: str, port: int, hub: str | None, subdomain_host: str | None) -> None:
     """Serve the domains under [previews] in sandbox.toml, until interrupted. It serves nothing but previews."""
 
     async def work() -> None:
-        serve = partial(_serve, _read_hub(hub) if hub else None)
+        if subdomain_host and not hub:
+            raise SandboxError("bad_request", "--subdomain-host is for a Hub.", "Name the Hub's proxy with --hub.")
+        domain_of = _users_domains(_read_hub(subdomain_host)) if subdomain_host else None
+        serve = partial(_serve, _Hub(_read_hub(hub), domain_of) if hub else None)
         try:
             context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             context.load_cert_chain(cert, key, password="")
@@ -63,7 +75,17 @@ def _read_hub(written: str) -> SplitResult:
     )
 
 
-async def _serve(hub: SplitResult | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+def _users_domains(subdomain_host: SplitResult) -> Callable[[str], str]:
+    """By JupyterHub's default rule."""
+    try:
+        from jupyterhub.utils import subdomain_hook_idna  # type: ignore[import-untyped]
+    except ImportError:
+        hint = "Run this in the Hub's environment, or install jupyterhub 5 or newer in this one."
+        raise SandboxError("bad_request", "--subdomain-host needs JupyterHub's rule for names.", hint) from None
+    return partial(subdomain_hook_idna, domain=subdomain_host.hostname, kind="user")
+
+
+async def _serve(hub: _Hub | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     browser, parser = SocketDuplex(reader, writer), h11.Connection(h11.SERVER)
     with (
         contextlib.closing(browser),
@@ -83,18 +105,22 @@ async def _serve(hub: SplitResult | None, reader: asyncio.StreamReader, writer: 
             await client.to_gateway(browser, own.key, Arrival("https", None), head)
 
 
-async def _to_hub(browser: SocketDuplex, hub: SplitResult, own: previews.OwnHost, request: h11.Request) -> None:
+async def _to_hub(browser: SocketDuplex, hub: _Hub, own: previews.OwnHost, request: h11.Request) -> None:
     """Only the user's server may answer: the Hub's own pages must not be shown on a preview's origin."""
-    is_tls = hub.scheme == "https"
+    url, is_tls = hub.url, hub.url.scheme == "https"
     try:
-        reader, writer = await asyncio.open_connection(hub.hostname, hub.port or (443 if is_tls else 80), ssl=is_tls)
+        reader, writer = await asyncio.open_connection(url.hostname, url.port or (443 if is_tls else 80), ssl=is_tls)
     except OSError:
         await client.refuse(browser, "502 Bad Gateway", page("The Hub does not answer.", "Try again later."))
         return
-    prefix = f"{hub.path.rstrip('/')}/user/{own.route}/{previews.PATH}{own.key}"
+    prefix = f"{url.path.rstrip('/')}/user/{own.route}/{previews.PATH}{own.key}"
     given = [(name.decode(), value.decode("latin-1")) for name, value in request.headers]
     is_upgrade = ("upgrade", "websocket") in ((name, value.lower()) for name, value in given)
-    headers = [(name, value) for name, value in given if not name.startswith(("x-forwarded-", "connection"))]
+    dropped = ("x-forwarded-", "connection", client.OWN_HOST.lower())
+    headers = [(name, value) for name, value in given if not name.startswith(dropped)]
+    if hub.domain_of:
+        headers = [(client.OWN_HOST if name == "host" else name, value) for name, value in headers]
+        headers.append(("Host", hub.domain_of(unquote(own.route.partition("/")[0]))))
     headers += [
         ("Connection", "Upgrade" if is_upgrade else "close"),
         ("X-Forwarded-Proto", "https"),

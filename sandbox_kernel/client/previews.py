@@ -15,6 +15,8 @@ from ..wire.aio import Duplex, SocketDuplex
 
 VIA_HUB = "X-Sandbox-Preview"
 """On a request for a host of its own whose path was given a prefix, so that a Hub's proxy could route it."""
+OWN_HOST = "Sec-Sandbox-Host"
+"""That host, where the Hub's proxy goes by the user's domain in `Host`. No page can set a header with such a name."""
 
 
 def hub_route() -> str:
