@@ -47,6 +47,10 @@ def refuse_other_kernels(server: Any) -> None:
         if not _sandboxed_spec(server, name := kernel_name or kernels.default_kernel_name):
             message = f"{quoted(name)} is not a sandboxed kernel, and sandbox.toml sets sandbox_only."
             raise web.HTTPError(403, f"{message} Pick Sandboxed Python.")
+        # Jupyter takes any path, and its folder becomes the workspace.
+        if posixpath.normpath(str(options.get("path") or "").strip("/")).split("/")[0] == "..":
+            message = f"{quoted(options['path'])} is outside the server's root, and sandbox.toml sets sandbox_only."
+            raise web.HTTPError(403, f"{message} Give a path with no .. in it.")
         return await ensure_async(start(kernel_name=name, **options))
 
     specs.get_kernel_spec, specs.get_all_specs, kernels.start_kernel = get_kernel_spec, get_all_specs, start_kernel
