@@ -11,6 +11,7 @@ from jupyter_core.paths import SYSTEM_CONFIG_PATH
 from ..api.messages import Caller
 from ..errors import SandboxError
 from ..policy import settings
+from ..policy.detours import refuse_detours
 from ..policy.folders import within
 from .marks import Marks
 
@@ -34,6 +35,9 @@ def load_settings(
                 file = replace(file, profiles={}, sections={s: file.sections.get(s, {}) for s in ("ceiling", "quota")})
             files.append(file)
     found = settings.resolve(files, profile, overrides)
+    if "JUPYTERHUB_API_URL" in caller.variables and not found.shared:
+        own = [file for file in files if within(file.path, caller.home) or os.access(file.path, os.W_OK)]
+        refuse_detours(own, [file for file in files if file not in own])
     if found.shared and not any("pool" in file.sections.get("gateway", {}) for file in files):
         found = replace(found, pool=0)  # a spare for each user would double what a class takes
     return found, [file.path for file in files]
