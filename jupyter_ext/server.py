@@ -12,7 +12,7 @@ from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 from sandbox_kernel.hostfs.store import Store
 
-from . import events, kernel_guard, link_guard, metrics, panel, rest
+from . import bypasses, events, kernel_guard, link_guard, metrics, panel, rest
 from .previews import carrier, frame
 from .warmer import Warmer
 
@@ -58,16 +58,19 @@ class SandboxExtension(ExtensionApp):
         self._events = events.Forwarder(server.event_logger, self.log)
         self._metrics = metrics.Exporter(self.log)
         self._warmer = Warmer(server, self._marks, self.log)
+        self._bypasses = bypasses.Reporter(server, self._sandbox_only, self.log)
 
     async def _start_jupyter_server_extension(self, serverapp: Any) -> None:
         self._events.start()
         self._metrics.start()
         self._warmer.start()
+        self._bypasses.start()
 
     async def stop_extension(self) -> None:
         self._events.stop()
         self._metrics.stop()
         self._warmer.stop()
+        self._bypasses.stop()
         _forget_failed_starts(self.serverapp)
 
     def initialize_handlers(self) -> None:

@@ -324,15 +324,30 @@ class Check(Struct, kw_only=True):
     hint: str = ""
 
 
+class Bypass(Struct):
+    """A way around an administrator's policy."""
+
+    name: str
+    message: str
+    hint: str
+    """How to close it."""
+    servers: list[str] = []
+    """The base URLs of those that leave it open."""
+
+
 class Diagnose(Request, kw_only=True):
     caller: Caller
     profile: Text = "default"
+    bypasses: bool = False
+    """List the ways around a policy even where there is neither a Hub nor an administrator's ceiling."""
 
 
 class Diagnosis(Struct):
     ok: bool
     """Whether a kernel with this profile would start."""
     checks: list[Check]
+    bypasses: list[Bypass] | None = None
+    """None if they were not looked for. They have no bearing on `ok`."""
 
 
 class Event(Struct, omit_defaults=True):

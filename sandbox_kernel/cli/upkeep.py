@@ -18,9 +18,15 @@ COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
 
 @click.command()
 @profile_option
+@click.option("--bypasses", "always", is_flag=True, help="List the ways around a policy even where none is set.")
 @json_option
-def doctor(profile: str, as_json: bool) -> None:
-    """Start a box on each engine, and say what to fix. Exits with 1 if the profile's kernel would not start."""
+def doctor(profile: str, always: bool, as_json: bool) -> None:
+    """Start a box on each engine, and say what to fix. Exits with 1 if the profile's kernel would not start.
+
+    Under a JupyterHub or an administrator's ceiling, it also warns of each way around the policy that your running
+    servers leave open.
+    """
+    from ..client import bypasses
 
     async def work() -> m.Diagnosis:
         try:
@@ -34,6 +40,7 @@ def doctor(profile: str, as_json: bool) -> None:
     diagnosis = run(work())
     diagnosis.checks.append(check_installed())
     diagnosis.ok &= diagnosis.checks[-1].ok
+    diagnosis.bypasses = bypasses.find(always)
     if as_json:
         print_json(diagnosis)
     else:
@@ -41,8 +48,18 @@ def doctor(profile: str, as_json: bool) -> None:
             mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
             text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace("\n", "\n" + " " * 18)
             click.echo(f"{mark}  {check.name:<10}  {text}")
+        if diagnosis.bypasses is not None:
+            _show_bypasses(diagnosis.bypasses)
         click.echo(f"\nA kernel with the profile {profile!a} {'will' if diagnosis.ok else 'will not'} start.")
     sys.exit(0 if diagnosis.ok else 1)
+
+
+def _show_bypasses(bypasses: list[m.Bypass]) -> None:
+    click.echo("\nWays around the policy:" if bypasses else "\nNo way around the policy was found.")
+    for bypass in bypasses:
+        lines = [bypass.message, f"Fix: {bypass.hint}", *(f"On: {server}" for server in bypass.servers)]
+        text = ("\n" + " " * 25).join(map(printable, lines))
+        click.echo(f"{click.style('WARN', fg='yellow')}  {bypass.name:<17}  {text}")
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """Calling any operation, as every face does. New sandboxes go to this environment's gateway; others may be on any."""
 
+import asyncio
 import contextlib
 import os
 from collections import defaultdict, deque
@@ -103,6 +104,8 @@ class Session:
         """`own` is this environment's gateway, if that has just been found."""
         if operation.name == operations.LIST.name:
             return cast(ReplyT, await self._list())
+        if isinstance(request, m.Diagnose):
+            return cast(ReplyT, await self._diagnose(request, on_event, own))
         if not isinstance(request, m.Addressed) or (
             isinstance(request, m.Lasting) and request.folder and not request.sandbox
         ):
@@ -190,6 +193,13 @@ class Session:
             with contextlib.suppress(GatewayLost):
                 found += (await self._on(await self._to(path), operations.LIST, m.Request())).sandboxes
         return m.Sandboxes(sorted(found, key=lambda status: status.created))
+
+    async def _diagnose(self, request: m.Diagnose, on_event: OnEvent | None, own: Path | None) -> m.Diagnosis:
+        from . import bypasses
+
+        diagnosis = await self._on(await self._own(own), operations.DOCTOR, request, on_event)
+        diagnosis.bypasses = await asyncio.to_thread(bypasses.find, request.bypasses)
+        return diagnosis
 
     async def _caller(self, operation: Operation[Any, Any], profile: object) -> tuple[m.Caller, Path]:
         name = self._terms.profile if self._terms else profile if isinstance(profile, str) else DEFAULT

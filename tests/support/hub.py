@@ -21,6 +21,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -72,19 +73,23 @@ c.JupyterHub.load_roles = []
 """
 
 
-def proxy_program():
-    """Installed once."""
-    daemons.need("node", "npm")
-    folder = daemons.CACHE / _PROXY
+def installed(name, *command):
+    """A folder of the cache, which the command fills once. It gets the folder as its last argument."""
+    folder = daemons.CACHE / name
     daemons.CACHE.mkdir(exist_ok=True)
-    with open(daemons.CACHE / "proxy-lock", "w") as lock:
+    with open(daemons.CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            draft = daemons.CACHE / "proxy-partial"
-            options = ["--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"]
-            subprocess.run(["npm", "install", *options, "--prefix", draft, _PROXY], check=True, env=_OUTSIDE)
+            shutil.rmtree(draft := daemons.CACHE / f"{name}.partial", ignore_errors=True)
+            subprocess.run([*command, draft], check=True, env=_OUTSIDE)
             draft.rename(folder)
-    return folder / "node_modules/.bin/configurable-http-proxy"
+    return folder
+
+
+def proxy_program():
+    daemons.need("node", "npm")
+    options = ["--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error", "--prefix"]
+    return installed(_PROXY, "npm", "install", _PROXY, *options) / "node_modules/.bin/configurable-http-proxy"
 
 
 class Hub:
@@ -301,6 +306,7 @@ class UserServer(Client):
         eventually(lambda: self._model() is None, 120)
 
     def _model(self):
+        time.sleep(0.2)  # it is polled, and each answer costs the Hub some 20 ms that a starting server could use
         return self.hub.ok("GET", self.user.path)["servers"].get(self.name)
 
 

@@ -1,0 +1,72 @@
+"""Recording how this server is set up, for `doctor`, and logging the ways around a policy that it leaves open."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+from importlib.util import find_spec
+from typing import Any
+
+from sandbox_kernel.client import bypasses
+
+_EXPORTERS = {
+    "PDFExporter": "xelatex",
+    "WebPDFExporter": "playwright",
+    "QtPDFExporter": "PyQt5",
+    "QtPNGExporter": "PyQt5",
+}
+"""Each with the program or the module that it cannot work without."""
+
+
+class Reporter:
+    def __init__(self, server: Any, is_sandbox_only: bool, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+        self._server, self._is_sandbox_only, self._log = server, is_sandbox_only, log
+
+    def start(self) -> None:
+        """Once every extension has loaded."""
+        facts = bypasses.of_this_process()
+        facts.base_url, facts.server = self._server.base_url, _describe(self._server, self._is_sandbox_only)
+        try:
+            bypasses.record(facts)
+        except (OSError, RuntimeError) as error:
+            self._log.warning("`jupyter sandbox doctor` will not be able to judge this server: %s", error)
+        self._task = asyncio.create_task(asyncio.to_thread(self._report, facts))
+
+    def stop(self) -> None:
+        bypasses.forget()
+
+    def _report(self, facts: bypasses.Facts) -> None:
+        if not bypasses.has_policy(facts):
+            return
+        found = bypasses.judge(facts)
+        for bypass in found:
+            self._log.warning("Way around the sandbox policy (%s): %s %s", bypass.name, bypass.message, bypass.hint)
+        self._log.info("Ways around the sandbox policy on %s: %d", facts.base_url, len(found))
+
+
+def _describe(server: Any, is_sandbox_only: bool) -> bypasses.Server:
+    settings, contents = server.web_app.settings, server.contents_manager
+    packages = server.extension_manager.extensions
+    return bypasses.Server(
+        has_terminals=bool(settings.get("terminals_available")),
+        is_sandbox_only=is_sandbox_only,
+        extensions=sorted(name for name, package in packages.items() if package.enabled),
+        installs_extensions=bool(settings.get("page_config_data", {}).get("extensionManager", {}).get("can_install")),
+        host_exporters=[name for name, needs in _EXPORTERS.items() if _is_on(server.config, name) and _exists(needs)],
+        root=os.path.abspath(getattr(contents, "root_dir", None) or server.root_dir),
+        allows_hidden=bool(contents.allow_hidden),
+        config_folders=list(dict.fromkeys(map(os.path.abspath, server.config_file_paths))),
+    )
+
+
+def _is_on(config: Any, exporter: str) -> bool:
+    """By the configuration alone, since nbconvert takes long to import."""
+    said = (config[name]["enabled"] for name in (exporter, "Exporter") if name in config and "enabled" in config[name])
+    return str(next(said, True)).lower() not in ("false", "0")
+
+
+def _exists(name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(shutil.which(name) or find_spec(name))
+    return True  # it has been imported, and has no spec
