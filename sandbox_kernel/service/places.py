@@ -11,8 +11,8 @@ from ..text import quoted
 from ..wire.records import RUN_FOLDER
 
 _ENGINES_OWN = ("/dev", "/etc", "/proc", "/sys", "/var/run", RUN_FOLDER)
-_IMAGES_OWN = ("/bin", "/lib", "/lib64", "/sbin", "/usr")
-"""An engine may run checks of its own with the image's programs."""
+_IMAGES_OWN = ("/bin", "/lib", "/lib64", "/sbin", "/usr", "/nix", "/opt/conda", "/opt/venv", "/srv/conda")
+"""Where images keep their Python, with which an engine may measure the box."""
 
 
 def volumes(places: Sequence[Place], mounts: Sequence[Mount]) -> tuple[Volume, ...]:

@@ -1,10 +1,13 @@
 """A shared gateway that runs apart from its Hub: quotas, shards, restarts, and what goes wrong."""
 
 import asyncio
+import configparser
 import os
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +15,7 @@ import trustme
 
 from sandbox_kernel import Sandbox, SandboxError
 from sandbox_kernel.policy.terms import shard_of
+from tests.support import daemons
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
 from tests.support.shared import ROLES, Shared, become
@@ -181,3 +185,27 @@ def test_nothing_starts_without_a_proven_service_a_token_and_a_hub(shared, hub, 
     shared.write(shared.settings().replace(str(hub.hub_port), str(hub.hold_port())))
     with shared.running():
         assert "cannot ask the Hub" in refusal().message
+
+
+def test_the_systemd_unit_is_valid_and_its_command_needs_only_dockers_group(shared, hub, dockerd):
+    daemons.need("systemd-analyze")
+    text = (Path(__file__).parents[2] / "deploy/systemd/sandbox-gateway.service").read_text()
+    text = text.replace("/opt/sandbox-kernel", sys.prefix).replace("/etc/sandbox-kernel", str(shared.folder))
+    (file := shared.folder / "sandbox-gateway.service").write_text(text)
+    verified = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+    assert (verified.returncode, file.name in verified.stderr) == (0, False), verified.stderr
+    (unit := configparser.ConfigParser()).read_string(text)
+    account = hub.add_user(unit["Service"]["User"])
+    for path in (shared.folder, *shared.folder.iterdir()):
+        os.chown(path, account.uid, account.uid)
+    os.link(dockerd.socket, door := hub.root / "docker.sock")
+    as_it = "setpriv", f"--reuid={account.uid}", f"--regid={account.uid}", "--no-new-privs", "--bounding-set=-all"
+    for groups, works in ((f"--groups={door.stat().st_gid}", True), ("--clear-groups", False)):
+        with shared.running(
+            *hub.inside(*as_it, groups, *unit["Service"]["ExecStart"].split()), DOCKER_HOST=f"unix://{door}"
+        ):
+            if works:
+                with Sandbox.create() as box:
+                    assert box.exec("id -u").stdout == "60700\n"
+            else:
+                assert refusal().reason == "engine_unavailable"

@@ -76,10 +76,10 @@ class Shared:
         self.write(text)
         eventually(lambda: self.log.read_text().count("were read again") > before, 60)
 
-    def start(self):
+    def start(self, command=None, **more):
         self.log = self.folder / "log"
-        env = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "DOCKER_HOST": self.daemon.url}
-        command = [Path(sys.executable).with_name("jupyter-sandbox"), "serve", "--config", self.file]
+        env = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "DOCKER_HOST": self.daemon.url, **more}
+        command = command or [Path(sys.executable).with_name("jupyter-sandbox"), "serve", "--config", self.file]
         with open(self.log, "w") as log:
             self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
         return self.wait()
@@ -96,9 +96,9 @@ class Shared:
         assert "Traceback" not in self.log.read_text(), self.log.read_text()
 
     @contextlib.contextmanager
-    def running(self):
+    def running(self, *command, **env):
         try:
-            yield self.start()
+            yield self.start(command, **env)
         finally:
             self.stop()
 

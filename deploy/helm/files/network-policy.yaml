@@ -1,0 +1,1 @@
+../../kubernetes/network-policy.yaml
