@@ -62,6 +62,7 @@ __all__ = [
     "boot",
     "capabilities",
     "discard",
+    "expect_images",
     "finish",
     "foresee",
     "guest_ids",
@@ -99,8 +100,18 @@ def images_at(site: Site) -> Images:
     named = [engine for engine in _ENGINES if engine.name == site.region.engine and engine.runs_images]
     if found := next(filter(None, (engine.images(site) for engine in named or _ENGINES)), None):
         return found
-    raise EngineUnavailable(
-        f"The engine {site.region.engine} cannot build or keep images.",
+    raise _no_images(site.region)
+
+
+def expect_images(region: Region) -> None:
+    """Raises at once where `images_at` is sure to."""
+    if any(engine.name == region.engine and not engine.may_make_images for engine in _ENGINES):
+        raise _no_images(region)
+
+
+def _no_images(region: Region) -> EngineUnavailable:
+    return EngineUnavailable(
+        f"The engine {region.engine} cannot build or keep images.",
         "Install with pip, npm or conda and save a snapshot, or have an image with those packages built elsewhere.",
     )
 

@@ -158,6 +158,8 @@ class Box(ABC):
     """Whether the agent should cap processes by RLIMIT_NPROC, which here counts this box alone."""
     dies_of_processes: bool = False
     """Whether too many processes can end the whole box, with no word of why."""
+    has_interface: bool = False
+    """Whether the guest sees a network interface besides loopback. The engine has then proved that it leads nowhere."""
     true_inodes: bool = True
     """Whether the guest sees the host's device and inode numbers, by which its mounts can be checked."""
     pinned: bool = False
@@ -240,6 +242,8 @@ class Engine(ABC):
     """Whether it takes a named image and a runtime."""
     is_automatic: ClassVar[bool] = True
     """Whether "auto" may choose it. If not, only a profile or a region that names it does."""
+    may_make_images: ClassVar[bool] = True
+    """False if it is known without asking that `images` has none."""
     overlays: ClassVar[bool] = False
     """Whether it may take a mount with a `below`. Only trying shows whether the disk and the kernel do."""
     attaches: ClassVar[bool] = False

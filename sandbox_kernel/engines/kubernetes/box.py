@@ -40,6 +40,7 @@ class _Report(msgspec.Struct):
 
 class PodBox(Box):
     engine = KUBERNETES
+    has_interface = True
 
     @classmethod
     async def around(cls, pod: Pod, session: Session, spec: BoxSpec, greeting: Json) -> "PodBox":
@@ -132,7 +133,8 @@ class PodBox(Box):
                     self.stderr.add(report.stderr.encode(errors="replace"))
                     if figures := report.usage:
                         silence.reschedule(asyncio.get_running_loop().time() + _SILENCE)
-                        self._usage = Usage(figures.cpu, figures.memory, figures.processes, report.estimated)
+                        estimated = report.estimated | {"processes"}  # as its limit is ours, and not the kernel's
+                        self._usage = Usage(figures.cpu, figures.memory, figures.processes, estimated)
                         if figures.processes > self._limits.processes and not self.process_rlimit:
                             return f"it ran out of processes (`processes` in sandbox.toml is {self._limits.processes})"
         except TimeoutError:

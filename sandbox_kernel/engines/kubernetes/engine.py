@@ -13,6 +13,7 @@ class Kubernetes(Engine):
     name = KUBERNETES
     runs_images = True
     is_automatic = False
+    may_make_images = False
     variables = access.VARIABLES
     _was_used = False
 

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from ...api import commands as c
 from ...api import setup as s
-from ...engines import to_completion, within_room
+from ...engines import expect_images, to_completion, within_room
 from ...errors import SandboxError
 from ...policy import packages
 from ...policy.regions import HOST_IMAGE
@@ -42,6 +42,7 @@ def check(call: Call, manager: str) -> None:
             f"Set `image` in sandbox.toml, or run `jupyter sandbox reset {call.sandbox.identity.name} --image IMAGE`. "
             "Or look for them with pip, npm, cargo or conda. What you install on this machine shows here too.",
         )
+    expect_images(call.sandbox.planned.box.region)
     if call.sandbox.is_change_pending:
         hint = "Name all the packages in one install, or ask in the next cell."
         raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", hint)

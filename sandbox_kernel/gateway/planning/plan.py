@@ -357,7 +357,9 @@ def start_timeout(plan: Plan, news: Sequence[str] = ()) -> Iterator[None]:
     except TimeoutError:
         profile = plan.settings.profile
         pull = f"If it was being pulled, run `docker pull {profile.image}` first. " if plan.box.spec.image else ""
-        pull, last = ("", f" The last news was: {news[-1]}") if news and plan.box.spec.volumes else (pull, "")
+        if plan.box.spec.volumes:
+            pull = "If it was being pulled, have that done beforehand where the sandbox runs. "
+        last = f" The last news was: {news[-1]}" if news and plan.box.spec.volumes else ""
         raise SandboxError(
             "start_timeout",
             f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.{last}",
