@@ -77,6 +77,8 @@ def pytest_generate_tests(metafunc):
         only = metafunc.definition.get_closest_marker("engines")
         quick = ENGINES[: 2 if metafunc.definition.path.stem in _ALWAYS_ON_DOCKER else 1]
         engines = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in ENGINES]
+        never = [marker.args[0] for marker in metafunc.definition.iter_markers("not_on")]
+        engines = [e for e in engines if e.values[0] not in never]
         metafunc.parametrize("engine", [e for e in engines if not only or e.values[0] in only.args], scope="module")
 
 

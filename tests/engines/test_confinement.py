@@ -77,7 +77,7 @@ def test_the_guest_is_not_root_and_has_no_privileges(kernel, engine):
     assert engine == "gvisor" or int(status["Seccomp"]) == 2
 
 
-@pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman")
+@pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman", "kubernetes")
 def test_what_only_root_may_touch_stays_out_of_reach(kernel):
     assert kernel.error("open('/proc/version').read()") is None
     assert kernel.error("open('/proc/vmallocinfo').read(1)") in ("PermissionError", "FileNotFoundError")
@@ -87,8 +87,9 @@ def test_what_only_root_may_touch_stays_out_of_reach(kernel):
 
 def test_no_token_or_password_gets_in(kernel):
     everything = kernel.value(
-        "[open(p, 'rb').read() for kind in ('environ', 'cmdline') for p in glob.glob(f'/proc/[0-9]*/{kind}')]",
-        "import glob",
+        "[open(p, 'rb').read() for kind in ('environ', 'cmdline') for p in glob.glob(f'/proc/[0-9]*/{kind}') "
+        "if os.access(p, os.R_OK)]",
+        "import glob, os",
     )
     assert b"PASSED=on purpose" in b"".join(everything)
     assert b"SET=here" in b"".join(everything)
@@ -108,8 +109,9 @@ def test_the_hosts_processes_are_invisible(kernel):
     assert not any("sandbox_kernel.gateway" in command or "pytest" in command for command in commands)
 
 
-def test_the_only_network_is_the_sandboxes_own_loopback(kernel):
-    assert kernel.value("[name for _, name in socket.if_nameindex()]", "import socket") == ["lo"]
+def test_the_only_network_is_the_sandboxes_own_loopback(kernel, engine):
+    unused = ["eth0"] * (engine == "kubernetes")  # test_kubernetes_starts.py shows that it leads nowhere
+    assert kernel.value("[name for _, name in socket.if_nameindex()]", "import socket") == ["lo", *unused]
     kernel.ok("inner = socket.create_server(('127.0.0.1', 0)); socket.create_connection(inner.getsockname())")
     with Site() as site, socket.socket(socket.AF_UNIX) as abstract:
         abstract.bind(f"\0sandbox-test-{site.port}")
@@ -159,7 +161,7 @@ def test_the_users_own_packages_work(kernel):
     assert "image/png" in result.of("display_data")[0]["data"]
 
 
-@pytest.mark.engines("docker-image")
+@pytest.mark.engines("docker-image", "kubernetes")
 def test_a_named_image_brings_its_own_python_and_variables(kernel):
     assert kernel.value("ipykernel.__file__", "import ipykernel").startswith("/usr/lib/python3/")
     assert kernel.value("os.environ['FROM_IMAGE']") == "yes"

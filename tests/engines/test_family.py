@@ -18,7 +18,7 @@ from tests.support.waiting import eventually
 
 slow = pytest.mark.slow
 on_one = pytest.mark.engines("bubblewrap")
-on_both = pytest.mark.engines("bubblewrap", "docker")
+on_both = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 
 SERVER = """
 import socket, sys, threading
@@ -99,7 +99,7 @@ def as_guest(box, *calls):
     return [reply.get("result") or reply["error"] for reply in map(json.loads, printed.splitlines())]
 
 
-@pytest.mark.engines("bubblewrap", "docker", "docker-image")
+@pytest.mark.engines("bubblewrap", "docker", "docker-image", "kubernetes")
 def test_a_notebook_spawns_uses_and_destroys_children(net, shared_world):
     net.configure(allow_net=[])
     kernel = shared_world.kernel()
@@ -183,7 +183,7 @@ def test_a_parents_changes_reach_every_descendant_at_once(net):
     assert names() == []
 
 
-@pytest.mark.engines("bubblewrap", "docker", "gvisor")
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "kubernetes")
 def test_a_link_opens_one_port_one_way_with_the_proxy_or_without(net):
     net.configure(allow_net=[])
     app, db = Sandbox.create("app"), Sandbox.create("db")
@@ -326,6 +326,7 @@ def test_a_guest_addresses_only_its_children_and_learns_no_other_name(net):
 
 @slow
 @on_both
+@pytest.mark.not_on("kubernetes", "it has no volumes")
 def test_a_child_keeps_nothing_and_has_no_more_files_than_its_parent(net, shared_world):
     world = shared_world
     (world.workspace / "given").write_text("1")

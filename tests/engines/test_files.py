@@ -15,7 +15,7 @@ from sandbox_kernel.client import Session
 from tests.support.files import ODD_NAMES, contents, fill, refused
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker", "gvisor")
+pytestmark = pytest.mark.engines("bubblewrap", "docker", "gvisor", "kubernetes")
 
 PROTECTED = {".git/config": b"kept", "inner/.envrc": b"kept"}
 BIG = random.Random(1).randbytes(3_000_001)
@@ -76,7 +76,7 @@ def test_a_tilde_is_home_and_a_file_of_that_name_is_listed_apart(box, shared_wor
     box.rm("./~")
 
 
-def test_ls_goes_as_deep_as_asked_and_says_when_it_stops_short(box, here):
+def test_ls_goes_as_deep_as_asked_and_says_when_it_stops_short(box, here, engine):
     box.exec(
         "cd t && mkdir -p a/b && printf 123 > a/b/c && touch z && ln -s a link && ln -s nowhere broken && mkfifo p"
     )
@@ -92,7 +92,11 @@ def test_ls_goes_as_deep_as_asked_and_says_when_it_stops_short(box, here):
     assert [e.path for e in whole][:4] == ["t/a", "t/a/b", "t/a/b/c", "t/broken"] and not whole.truncated
     assert {e.path for e in whole} - {e.path for e in part} == {"t/a/b/c"} and part.truncated
     [file] = box.ls("t/a/b/c")
-    assert (file.size, file.modified) == (3, pytest.approx((here / "a/b/c").stat().st_mtime, abs=0.001))
+    # A synced file is a copy, with a time of its own.
+    modified = (
+        float(box.exec("stat -c %.6Y t/a/b/c").stdout) if engine == "kubernetes" else (here / "a/b/c").stat().st_mtime
+    )
+    assert (file.size, file.modified) == (3, pytest.approx(modified, abs=0.001))
     assert [e.path for e in box.ls("t/link")] == ["t/link/b"]
     assert [e.kind for e in box.ls("t/broken")] == ["link"]
 
@@ -152,6 +156,7 @@ def test_it_has_the_guests_view_and_rights(box, here, shared_world):
     assert (here / "fixed").read_text() == "kept\n" and canary.read_bytes() == b"mine"
 
 
+@pytest.mark.not_on("kubernetes", "a sync brings back no link")
 def test_a_write_keeps_the_mode_and_a_link_and_does_not_disturb_a_reader(box, here):
     box.exec("cd t && echo old > a && chmod 750 a && ln -s a link")
     with open(here / "a") as reader:
@@ -189,6 +194,7 @@ def test_many_files_are_written_all_or_none(box, here):
         assert contents(here) == before
 
 
+@pytest.mark.not_on("kubernetes", "a sync brings back no link")
 def test_mv_renames_moves_into_folders_and_replaces_only_on_request(box, here):
     fill(here, {"a": b"a", "b": b"b", "d/x": b"x"})
     with refused("file_exists", "overwrite"):
@@ -223,6 +229,7 @@ def test_rm_takes_a_link_itself_and_a_full_folder_only_on_request(box, here):
     assert contents(here) == {"d": None, "d/x": b"x"}
 
 
+@pytest.mark.not_on("kubernetes", "a sync puts a protected file back, and does not refuse the write")
 def test_a_protected_path_names_unprotect_and_nothing_is_half_done(box, here, shared_world):
     top = fill(shared_world.workspace, {"inner/other": b"kept"})
     box.write("t/a", "x")

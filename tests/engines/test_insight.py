@@ -50,6 +50,7 @@ def test_stats_follow_what_the_sandbox_does(box):
     before = box.stats()
     box.exec(f"{BURN}; head -c 3M /dev/urandom > three")
     with holding(box, 60):
+        eventually(lambda: box.stats().memory - before.memory > 55 * MIB)  # a pod's figures come a moment later
         found = box.stats()
     assert found.cpu_seconds - before.cpu_seconds >= 0.25
     assert 55 * MIB < found.memory - before.memory < 150 * MIB
@@ -79,10 +80,10 @@ def test_the_other_ways_to_measure_agree(box, shared_world, engine):
 
 
 @pytest.mark.slow
-@pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 def test_health_warns_near_each_limit(box):
     with holding(box, 275 - box.stats().memory // MIB):
-        assert "`memory`" in warnings(box)["near_memory"].hint
+        assert "`memory`" in eventually(lambda: warnings(box).get("near_memory")).hint
     box.exec(f"head -c {19 * MIB - box.stats().disk} /dev/zero > big")
     assert "of 20MiB" in eventually(lambda: warnings(box).get("near_disk")).message
     box.exec("rm big")
@@ -108,7 +109,7 @@ def test_each_limit_that_acts_is_an_event(box):
 
 
 @pytest.mark.slow
-@pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 def test_health_answers_for_a_stuck_box_and_a_lost_one(box):
     with holding(box, 1) as process:
         agent = next(parent for parent in process.parents() if is_first_in_its_box(parent))

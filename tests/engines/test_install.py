@@ -53,7 +53,7 @@ def refusal(call, *arguments):
     return caught.value
 
 
-@pytest.mark.engines("bubblewrap", "docker-image")
+@pytest.mark.engines("bubblewrap", "docker-image", "kubernetes")
 def test_pip_installs_for_the_running_kernel_and_for_commands_and_nowhere_else(shared_world, mirror):
     mirror.publish("mirrored")
     (shared_world.workspace / "pip.py").write_text("raise SystemExit('not pip')")
@@ -147,7 +147,7 @@ def test_npm_installs_for_require_and_for_commands_even_two_at_once(mirror):
 
 
 @slow
-@pytest.mark.engines("docker-image")
+@pytest.mark.engines("docker-image", "kubernetes")
 def test_pip_brings_javascript_to_an_image_that_has_none(mirror):
     """The wheel is packed again from the files that it installed here."""
     deno, archive = importlib.metadata.distribution("deno"), io.BytesIO()

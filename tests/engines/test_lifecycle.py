@@ -19,10 +19,10 @@ from tests.support.waiting import eventually
 from tests.support.web import wheel
 from tests.support.world import has_ended, processes_with
 
-MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker")
+MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 
 
-@pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman")
+@pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman", "kubernetes")
 def test_a_restart_keeps_the_sandbox_and_what_was_installed(engine_world):
     engine_world.configure(allow_net=[])
     name, data = wheel("localpkg")
@@ -77,7 +77,7 @@ def test_a_local_containers_stream_goes_around_its_daemon_and_cannot_be_joined_a
 
 
 @pytest.mark.slow
-@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman", "kubernetes")
 def test_kill_9_of_the_gateway_leaves_nothing_and_the_kernel_can_start_again(engine_world):
     kernel = engine_world.kernel()
     (gateway,) = engine_world.gateways()
@@ -146,7 +146,7 @@ def test_a_kernel_outlives_its_parent_poller(engine_world):
 
 @pytest.mark.slow
 @MAIN_ENGINES
-def test_ten_kernels_start_at_once_on_one_gateway(engine_world):
+def test_ten_kernels_start_at_once_on_one_gateway(engine_world, engine):
     def start(_):
         manager = KernelManager(kernel_name="sandboxed-python")
         manager.start_kernel(cwd=str(engine_world.workspace))
@@ -158,7 +158,8 @@ def test_ten_kernels_start_at_once_on_one_gateway(engine_world):
         assert [kernel.value(f"{n} * 2") for n, kernel in enumerate(kernels)] == list(range(0, 20, 2))
         assert len({os.path.realpath(os.path.dirname(kernel.manager.ip)) for kernel in kernels}) == 10
         (gateway,) = engine_world.gateways()
-        assert gateway.net_connections("inet") == []
+        found = gateway.net_connections("inet")
+        assert [each for each in found if engine != "kubernetes" or not each.raddr] == []
     finally:
         for kernel in kernels:
             kernel.close()

@@ -7,10 +7,10 @@ import pytest
 from sandbox_kernel import SandboxError
 from tests.support.waiting import eventually
 
-MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker")
+MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 
 
-@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman", "kubernetes")
 def test_running_out_of_memory_is_explained_and_the_controls_answer(engine_world):
     engine_world.configure(memory="400M", cpus=0.9)
     kernel = engine_world.kernel()
@@ -45,7 +45,7 @@ def test_memory_taken_by_files_does_not_outlast_the_kernel_that_it_killed(engine
     assert kernel.value("os.path.exists('/tmp/big'), os.path.exists(os.path.expanduser('~/kept'))") == (False, True)
 
 
-@pytest.mark.engines("bubblewrap", "docker", "podman")
+@pytest.mark.engines("bubblewrap", "docker", "podman", "kubernetes")
 def test_a_child_that_is_killed_for_memory_is_explained(engine_world):
     engine_world.configure(memory="300M")
     kernel = engine_world.kernel()
@@ -88,7 +88,7 @@ def test_running_out_of_processes_is_explained_and_the_controls_answer(engine_wo
 
 
 @pytest.mark.slow
-@pytest.mark.engines("bubblewrap", "docker", "podman")
+@pytest.mark.engines("bubblewrap", "docker", "podman", "kubernetes")
 def test_the_cpu_limit_reaches_the_box(engine_world, engine):
     engine_world.configure(cpus=0.5)
     kernel = engine_world.kernel()
@@ -111,8 +111,10 @@ for n in itertools.count():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", [".", "~"])
-def test_running_out_of_disk_interrupts_the_cell_and_keeps_the_variables(engine_world, folder):
-    (engine_world.workspace / "users").write_bytes(os.urandom(40 << 20))
+@pytest.mark.not_on("kubernetes", "what a sync brings late is taken for more writing")
+def test_running_out_of_disk_interrupts_the_cell_and_keeps_the_variables(engine_world, engine, folder):
+    if engine != "kubernetes":  # where a workspace that is larger than `disk` is not sent
+        (engine_world.workspace / "users").write_bytes(os.urandom(40 << 20))
     engine_world.configure(disk="20MiB")
     kernel = engine_world.kernel()
     assert kernel.ok("import time; open('fits', 'wb').write(b'x' * 10_000_000); time.sleep(0.6)").stdout == ""
@@ -120,7 +122,7 @@ def test_running_out_of_disk_interrupts_the_cell_and_keeps_the_variables(engine_
     assert result.reply["ename"] == "KeyboardInterrupt"
     assert "ran out of disk" in result.stdout
     assert "`disk` in sandbox.toml allows 20MiB" in result.stdout
-    assert 5 < kernel.value("n") < 200
+    assert 5 < kernel.value("n") < (1000 if engine == "kubernetes" else 200)  # a far home folder is measured seldom
     assert kernel.ok(f"!rm {folder}/part*; sleep 0.6").stdout == ""
 
 
@@ -136,8 +138,8 @@ def test_one_huge_file_fails_at_the_limit(engine_world):
 @MAIN_ENGINES
 @pytest.mark.parametrize("deleted", [False, True])
 def test_a_writer_that_goes_on_ends_the_box_and_it_can_be_cleaned_up(engine_world, engine, deleted):
-    if deleted and engine == "docker" and os.geteuid() != 0:
-        pytest.skip("only root can see a container's open files")
+    if deleted and (engine == "kubernetes" or (engine == "docker" and os.geteuid() != 0)):
+        pytest.skip("only root on its machine can see a container's open files")
     engine_world.configure(disk="10MiB")
     engine_world.cli("create", "box")
     step = "exec {fd}> f$n; head -c 1M /dev/urandom >&$fd" + "; rm f$n" * deleted

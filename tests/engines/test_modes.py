@@ -8,7 +8,7 @@ import pytest
 WRITE = "cat old; echo changed > old; echo new > /workspace/new; touch ~/f /tmp/f && pwd"
 
 
-@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman", "kubernetes")
 @pytest.mark.parametrize(
     ("mode", "reads", "writes", "reaches_the_host"),
     [
@@ -33,7 +33,7 @@ def test_modes(engine_world, mode, reads, writes, reaches_the_host):
     assert world.leftovers() == []
 
 
-@pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 def test_review_from_a_notebook_through_a_crash(engine_world):
     world = engine_world
     world.configure(workspace="review")
@@ -83,7 +83,7 @@ def test_a_mount_inside_the_workspace_is_the_real_folder(engine_world, mode):
     assert sorted(path.name for path in world.workspace.glob("a/**/*")) == ["new", "newer", "out"]
 
 
-@pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 def test_the_project_as_the_root(engine_world):
     world = engine_world
     for name in (".git", "data", "notebooks"):

@@ -39,7 +39,7 @@ def test_only_allowed_names_and_ports_are_reached_with_the_proxy_or_without(inte
     assert plain.header("x-api-key") == [kernel.value("os.environ['KEY']")] * 4 != ["canary-value"] * 4
 
 
-@pytest.mark.engines("bubblewrap", "docker", "docker-image")
+@pytest.mark.engines("bubblewrap", "docker", "docker-image", "kubernetes")
 @pytest.mark.slow
 def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_world, internet):
     with Site(internet.authority.issue_cert("localhost")) as mirror:

@@ -24,7 +24,7 @@ def probe():
         "names": sorted(name for name in shell.user_ns if not name.startswith("_i")),
         "session": globals().get("__session__"),
         "count": [shell.execution_count, len(In)],
-        "files": [sorted(os.listdir(folder)) for folder in ("/", ".", os.environ["HOME"])],
+        "files": [sorted({*os.listdir(folder)} - {"__pycache__"}) for folder in ("/", ".", os.environ["HOME"])],
         "writable": [writable(path) for path in ("/", ".", "..", ".git", ".git/config", ".envrc", "/data", "/etc")],
         "mounts": {path: sorted(found) for path, found in flags.items()},
         "file size": resource.getrlimit(resource.RLIMIT_FSIZE),
@@ -45,13 +45,15 @@ def world(engine_world):
     return engine_world
 
 
-def test_a_warm_kernel_and_a_restarted_one_are_just_like_a_cold_one(world):
+def test_a_warm_kernel_and_a_restarted_one_are_just_like_a_cold_one(world, engine):
     subprocess.run(["git", "init", "-q", world.workspace], check=True)
     (world.workspace / ".envrc").write_text("true")
     (world.workspace / "helper.py").write_text("answer = 42")
     (world.home / "data").mkdir()
     os.environ.update(MY_KEY="the-real-value-of-the-key", JPY_SESSION_NAME="analysis.ipynb")
-    more = 'mounts = [{source = "~/data", target = "/data"}]\n[profiles.default.secrets.KEY]\nfrom_env = "MY_KEY"'
+    is_synced = engine == "kubernetes"
+    mounts = "" if is_synced else 'mounts = [{source = "~/data", target = "/data"}]'
+    more = f'{mounts}\n[profiles.default.secrets.KEY]\nfrom_env = "MY_KEY"'
     world.configure(f'{more}\nhosts = ["api.example.test"]', disk="1GiB", memory="2GiB")
 
     def look(kernel):
@@ -60,7 +62,6 @@ def test_a_warm_kernel_and_a_restarted_one_are_just_like_a_cold_one(world):
         assert kernel.value(STILL_WAITING) == []
         return seen, kernel.value(WAS_SPARE), kernel.value("__import__('random').random(), os.environ['KEY']")
 
-    (world.workspace / "__pycache__").mkdir()
     cold = world.kernel()
     expected, was_spare, first = look(cold)
     assert not was_spare
@@ -77,7 +78,8 @@ def test_a_warm_kernel_and_a_restarted_one_are_just_like_a_cold_one(world):
     assert first[1] != second[1]
     warm.ok("open('made.txt', 'w').write('warm'); kept = 1")
     assert (world.workspace / "made.txt").stat().st_uid == os.getuid()
-    assert warm.error("open('.envrc', 'w')") == "OSError"
+    assert warm.error("open('.envrc', 'w')") == (None if is_synced else "OSError")
+    assert (world.workspace / ".envrc").read_text() == "true"
     (world.workspace / "made.txt").unlink()
 
     until_spare_kernels()

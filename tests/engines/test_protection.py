@@ -15,7 +15,7 @@ def replace(path, text):
     path.with_name("saving").replace(path)
 
 
-@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman", "kubernetes")
 def test_hooks_cannot_be_written_removed_or_moved_at_any_depth(engine_world):
     world = engine_world
     names = [".envrc", ".git/config", ".vscode/tasks.json", "a/b/.git/hooks/pre-commit", "store/config", "notes"]

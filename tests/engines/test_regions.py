@@ -9,6 +9,7 @@ import trustme
 from sandbox_kernel import Sandbox, SandboxError
 from tests.support import daemons
 from tests.support.internet import Internet
+from tests.support.pool import WAS_SPARE, pool, until_warm
 from tests.support.waiting import eventually
 from tests.support.world import World, has_ended
 
@@ -197,3 +198,24 @@ def test_a_snapshot_goes_there_and_comes_back(world, far):
     Sandbox.volume_create("near")
     assert refusal(volumes={"/v": "near"}).reason == "bad_mount"
     kernel.close()
+
+
+def test_a_warm_box_there_is_sent_its_workspace_when_it_is_taken_and_one_that_is_not_leaves_no_volume(world, far):
+    world.configure(world.regions, region="far")
+    world.set_pool("pool = 1")
+    try:
+        Sandbox.create(workspace=world.workspace).destroy()
+        until_warm()
+        (world.workspace / "helper.py").write_text("answer = 42")
+        with Sandbox.create(workspace=world.workspace) as box:
+            assert box.run_code(f"import sys, helper; helper.answer, {WAS_SPARE}").text == "(42, True)"
+        until_warm()
+        (world.workspace / ".git").mkdir()  # which the waiting box does not protect
+        with Sandbox.create(workspace=world.workspace) as box:
+            assert "Read-only" in box.exec("touch .git/hook").stderr
+        assert pool().hits == 1
+        until_warm()
+    finally:
+        world.cli("gateway", "stop")
+        world.set_pool("pool = 0")
+    eventually(lambda: not world.leftovers() and not far.volumes(), 30)

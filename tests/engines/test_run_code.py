@@ -9,7 +9,7 @@ import pytest
 from sandbox_kernel import Sandbox, SandboxError
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker")
+pytestmark = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,7 @@ def test_a_kernel_that_is_lost_is_replaced_and_nothing_is_run_again(box, code, e
     assert box.exec(["cat", error]).stdout == "1\n"
 
 
+@pytest.mark.not_on("kubernetes", "the image has no Deno")
 def test_javascript_has_a_kernel_of_its_own(box):
     def run(code, language="javascript", **options):
         return box.run_code(code, language=language, **options)

@@ -5,7 +5,7 @@ import pytest
 from sandbox_kernel import Sandbox
 from tests.support.saved import refusal, sh
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker")
+pytestmark = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 
 FILL = r"""
 cd ~; mkdir -p a/b gone/inner empty; echo one > a/b/file; echo x > gone/inner/x; echo y > swapped
@@ -58,11 +58,12 @@ def test_deletions_are_saved_and_the_workspace_is_left_alone(first):
     assert refusal(Sandbox.create, snapshot="second").reason == "no_snapshot"
 
 
-def test_a_clone_has_the_files_variables_and_lock_and_then_diverges(first):
+def test_a_clone_has_the_files_variables_and_lock_and_then_diverges(first, engine):
     with Sandbox.create(snapshot="first", allow_net=["a.test"], memory="900M") as box:
         box.run_code("import socket; rows = [1]; alias = rows; line = socket.socket()")
         box.env_set({"KEPT": "yes"})
-        sh(box, "echo own > ~/own; echo work > work; ln -s work link")
+        link = "cp" if engine == "kubernetes" else "ln -s"  # a sync brings back no link
+        sh(box, f"echo own > ~/own; echo work > work; {link} work link")
         box.net_lock()
         with box.clone(variables=True) as twin:
             status = twin.status()
@@ -91,6 +92,7 @@ def test_a_notebook_goes_on_through_a_restore_and_a_reset(shared_world):
     assert len(list(shared_world.state.glob("layers/*/*/files"))) == 1
 
 
+@pytest.mark.not_on("kubernetes", "it has no volumes")
 def test_a_volume_has_one_writer_or_many_readers_and_outlasts_them(shared_world):
     Sandbox.volume_create("models")
     with Sandbox.create("writer", volumes={"/models": "models"}) as writer:
@@ -109,6 +111,7 @@ def test_a_volume_has_one_writer_or_many_readers_and_outlasts_them(shared_world)
     assert (Sandbox.volume_list(), list(shared_world.state.glob("volumes/*"))) == ([], [])
 
 
+@pytest.mark.not_on("kubernetes", "it has no volumes")
 def test_prepare_in_a_volume_snapshot_it_and_boot_many(first):
     Sandbox.volume_create("prepared", snapshot="first")
     with Sandbox.create(volumes={"/sandbox": "prepared"}) as box:

@@ -77,7 +77,7 @@ def test_a_command_has_its_input_its_two_outputs_and_its_status(client):
 
 
 @slow
-@pytest.mark.engines("bubblewrap", "docker-image")  # which has another Python, and no OpenSSH
+@pytest.mark.engines("bubblewrap", "docker-image", "kubernetes")  # which has another Python, and no OpenSSH
 def test_scp_copies_a_tree_in_and_out(client):
     files = {"empty": b"", "deep/er/large": os.urandom(3 << 20), "a b $(c) é": b"odd"}
     files |= {f"many/{number}": b"%d" % number for number in range(120)}

@@ -182,7 +182,7 @@ def test_a_transfer_that_is_abandoned_leaves_no_part_of_a_file(box, inside, host
         assert {path.stat().st_size for path in folder.iterdir()} == {60 << 20}
 
 
-@pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 def test_sync_follows_changes_and_deletions_and_spares_the_guests_own(box, inside, host):
     skipped = (".git/x", "d/node_modules/x", "__pycache__/x", ".venv/x", "d/.DS_Store")
     fill(host, {"a": b"1", "d/b": b"1", "gone/c": b"1", "turns": b"file", **dict.fromkeys(skipped, b"")})
