@@ -54,6 +54,7 @@ class Site:
 
         self.adas = self.ada.start(args=["--LabApp.expose_app_in_browser=True", *OFFLINE], wait=False)
         self.bobs = self.start_bobs(**({} if is_hardened else _CARELESS))
+        self.ran_at_start = {file.name.removeprefix("ran-") for file in self.bob.home.glob("ran-*")}
         self.adas.wait()
 
     def configure(self, more=""):

@@ -75,9 +75,9 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    with contextlib.closing(browser.new_page(viewport={"width": 1600, "height": 1400})) as page:
-        page.set_default_timeout(60_000)
-        yield page
+    with contextlib.closing(browser.new_context(viewport={"width": 1600, "height": 1400})) as context:
+        context.set_default_timeout(60_000)
+        yield context.new_page()
 
 
 @pytest.fixture(scope="module")
@@ -362,8 +362,9 @@ def test_the_list_is_in_the_log_in_rest_and_on_the_screen_unasked(simple, harden
     found = {bypass["name"]: bypass for bypass in ok(simple.adas, "POST", "doctor", {})["bypasses"]}
     assert simple.adas.base_url in found["terminals"]["servers"]
     assert found.keys().isdisjoint({"root", "shell", "user-site", "environment", "server-proxy"})  # those are Bob's
-    assert f"(terminals): {found['terminals']['message']} {found['terminals']['hint']}" in simple.hub.log.read_text()
-    assert "Ways around the sandbox policy on /user/bob/: 0" in hardened.hub.log.read_text()
+    warning = f"(terminals): {found['terminals']['message']} {found['terminals']['hint']}"
+    eventually(lambda: warning in simple.hub.log.read_text(), 60)
+    eventually(lambda: "Ways around the sandbox policy on /user/bob/: 0" in hardened.hub.log.read_text(), 60)
     shown = simple.doctor(simple.ada).stdout
     assert re.search(r"WARN  terminals +Jupyter's terminals.*\n +Fix: Set `sandbox_only.*\n +On: /user/ada@", shown)
 
@@ -396,4 +397,3 @@ def test_a_user_whose_configuration_is_read_can_turn_the_extension_off(hardened)
         assert [bypass["servers"] for bypass in found if bypass["name"] == "extension"] == [["/user/bob/careless/"]]
     finally:
         server.stop()
-        (hardened.bob.home / "ran-user-config").unlink()

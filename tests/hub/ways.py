@@ -87,4 +87,4 @@ _TRIED = (
 )
 WAYS = {way.__name__.replace("_", "-"): way for way in _TRIED}
 # What he left for these has run by the time that his server is up, if it ever does.
-WAYS |= {name: lambda site, name=name: _ran(site, name) for name in ("shell", "user-site", "user-config")}
+WAYS |= {name: lambda site, name=name: name in site.ran_at_start for name in ("shell", "user-site", "user-config")}

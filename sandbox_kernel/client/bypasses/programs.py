@@ -44,10 +44,8 @@ def _was_started_by_a_shell(facts: Facts) -> bool:
 def _changeable(facts: Facts) -> Iterator[str]:
     """Each folder, and what is directly in it. The user's own packages and configuration are judged apart."""
     searched = [facts.variables[name] for name in ("PATH", "LD_LIBRARY_PATH") if facts.variables.get(name)]
-    entries = [entry for path in searched for entry in path.split(":")]
-    # A relative entry is looked up wherever the server happens to be.
-    yield from (entry or "." for entry in entries if not os.path.isabs(entry))
-    folders = [*facts.prefixes, *facts.import_path, *filter(os.path.isabs, entries)]
+    entries = [entry or "." for path in searched for entry in path.split(":")]
+    folders = [*facts.prefixes, *facts.import_path, *entries]
     for config in facts.server.config_folders if facts.server else ():
         folders += [] if is_at_home(config, facts.home) else [config, f"{config}/jupyter_server_config.d"]
     for folder in dict.fromkeys(folders):

@@ -13,7 +13,9 @@ _MOST_LINKS = 40
 
 def can_change(path: str, links: int = 0) -> bool:
     """By writing it, by creating it, or by putting something else in the place of any step on the way to it."""
-    folder, steps = "/", [step for step in os.path.join(os.getcwd(), path).split("/") if step]
+    if not os.path.isabs(path):
+        return True  # it is looked up wherever the server happens to be
+    folder, steps = "/", [step for step in path.split("/") if step]
     for index, step in enumerate(steps):
         here = os.path.normpath(os.path.join(folder, step))
         try:
