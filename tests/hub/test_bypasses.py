@@ -175,6 +175,8 @@ OPEN = [
     ("cluster", lambda m: m.file("account/token")),
     ("cluster", lambda m: m.file("home/.kube/config")),
     ("cluster", lambda m: m.env.update(KUBECONFIG=f"/nowhere:{m.file('kubeconfig')}")),
+    ("cluster", lambda m: m.settings.write_text(f'{CEILING}[kubernetes]\nkubeconfig = "{m.file("k")}"')),
+    ("cluster", lambda m: m.settings.write_text(f'{CEILING}[regions.r]\nkubeconfig = "{m.file("k")}"')),
     ("domains", callback("/user/ada/oauth_callback")),
     ("domains", callback("https://hub.test/user/ada/oauth_callback")),
 ]

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator
 
 from ...api.messages import Bypass
+from ...policy.regions import Region
 from .ceiling import Files
 from .facts import Facts
 from .rights import listed
@@ -35,9 +36,7 @@ def check(facts: Facts, files: Files) -> Iterator[Bypass]:
             "rootless, that is root on its machine.",
             f"Take that access away. Use bubblewrap, the user's own rootless Podman, or {_SHARED}.",
         )
-    named = facts.variables.get("KUBECONFIG", "").split(":")
-    candidates = [SERVICE_ACCOUNT, *named, os.path.join(facts.home, ".kube/config")]
-    if paths := [path for path in candidates if os.path.isfile(path) and os.access(path, os.R_OK)]:
+    if paths := [path for path in _cluster_files(facts, files) if os.path.isfile(path) and os.access(path, os.R_OK)]:
         yield Bypass(
             "cluster",
             f"The user can read a cluster's credentials, in {listed(paths)}. Whoever may create pods needs no sandbox.",
@@ -45,10 +44,20 @@ def check(facts: Facts, files: Files) -> Iterator[Bypass]:
         )
 
 
+def _cluster_files(facts: Facts, files: Files) -> list[str]:
+    named = [SERVICE_ACCOUNT, "~/.kube/config", *facts.variables.get("KUBECONFIG", "").split(":")]
+    named += [file.sections.get("kubernetes", {}).get("kubeconfig", "") for file in (*files.given, *files.own)]
+    named += [region.cluster.kubeconfig or "" for region in _regions(files)]
+    return [facts.home + path[1:] if path.startswith("~/") else path for path in named]
+
+
+def _regions(files: Files) -> list[Region]:
+    return [region for file in (*files.given, *files.own) for region in file.sections.get("regions", {}).values()]
+
+
 def _daemons(facts: Facts, files: Files) -> Iterator[str]:
-    regions = [region for file in (*files.given, *files.own) for region in file.sections.get("regions", {}).values()]
     named = [(facts.variables.get("DOCKER_HOST"), facts.variables.get("DOCKER_CERT_PATH"))]
-    named += [(region.host, region.cert_path) for region in regions]
+    named += [(region.host, region.cert_path) for region in _regions(files)]
     for url, keys in [*named, *((f"unix://{path}", None) for path in ENGINE_SOCKETS)]:
         scheme, _, place = (url or "").partition("://")
         if scheme == "unix" and _is_anothers_socket(place):
