@@ -50,8 +50,8 @@ def find(cluster: Cluster, variables: Mapping[str, str]) -> Access:
     """The settings' kubeconfig, or KUBECONFIG, or ~/.kube/config, or else this pod's own account."""
     files, host = _files(cluster, variables), variables.get("KUBERNETES_SERVICE_HOST")
     if not files and host and (ACCOUNT / "token").exists() and not cluster.context:
-        server = f"https://{f'[{host}]' if ':' in host else host}:{variables.get('KUBERNETES_SERVICE_PORT', 443)}"
-        return Access(server, cluster.namespace or (ACCOUNT / "namespace").read_text().strip())
+        inside = f"https://{f'[{host}]' if ':' in host else host}:{variables.get('KUBERNETES_SERVICE_PORT', 443)}"
+        return Access(inside, cluster.namespace or (ACCOUNT / "namespace").read_text().strip())
     if not files:
         raise EngineUnavailable(
             "No Kubernetes cluster is set up: there is no kubeconfig, and this is not a pod with a service account.",

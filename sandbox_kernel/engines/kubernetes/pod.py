@@ -83,6 +83,8 @@ class Pod:
         try:
             self.seen = self.api.create(PODS, self.seen)
         except Refused as refusal:
+            if refusal.status == 409:  # its name is new, so a request that was repeated had arrived after all
+                return
             if refusal.status < 500:
                 self._note.remove()
             raise
