@@ -82,6 +82,7 @@ def test_the_other_ways_to_measure_agree(box, shared_world, engine):
 @pytest.mark.slow
 @pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 def test_health_warns_near_each_limit(box):
+    eventually(lambda: box.stats().memory < 55 * MIB)  # a pod's figure may still count the last test's
     with holding(box, 275 - box.stats().memory // MIB):
         assert "`memory`" in eventually(lambda: warnings(box).get("near_memory")).hint
     box.exec(f"head -c {19 * MIB - box.stats().disk} /dev/zero > big")

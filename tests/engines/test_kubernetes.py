@@ -1,5 +1,6 @@
 """Notebooks and sandboxes on a real cluster, with no right beyond the Role that we ship."""
 
+import base64
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ import pytest
 import yaml
 
 from sandbox_kernel import Sandbox, SandboxError
-from tests.support import cluster, cluster_addons
+from tests.support import cluster, cluster_addons, cluster_node
 from tests.support.cluster_users import Tenant
 from tests.support.pool import WAS_SPARE, pool, until_warm
 from tests.support.waiting import eventually
@@ -113,6 +114,10 @@ def test_a_warm_pod_serves_a_folder_and_goes_through_a_restore(world, tenant):
         box.snapshot_restore("saved")
         assert box.exec("cat ~/mark made").stdout == "saved\nmade\n"
         assert box.stats().memory > 1 << 20
+        forge = """echo '{"usage": 0}' > /proc/%s/fd/2"""
+        assert box.exec(forge % 1).exit_code == 0
+        holder = box.exec("grep -la 'readlin[e]' /proc/[0-9]*/cmdline").stdout.split("/")[2]
+        assert "Permission denied" in box.exec(forge % holder).stderr
         (world.workspace / "Containerfile").write_text("FROM scratch\n")
         for call in (
             (box.install, "apt", "sl"),
@@ -304,3 +309,19 @@ def test_a_credential_plugin_has_the_users_home_and_path(world, tenant):
     world.configure('[kubernetes]\nkubeconfig = "~/.kube/plugin"')
     with Sandbox.create() as box:
         assert box.exec("echo ran").stdout == "ran\n"
+
+
+@in_full
+def test_a_client_certificate_works_and_its_unpacked_key_does_not_outlast_the_gateway(world, tenant):
+    tenant.kubectl("create", "rolebinding", "certified", "--role=sandbox-kernel", f"--user={cluster_node.CERTIFIED}")
+    config, both = yaml.safe_load(world.kubeconfig.read_text()), (tenant.kube.folder / "client.pem").read_bytes()
+    config["users"][0]["user"] = dict.fromkeys(
+        ("client-certificate-data", "client-key-data"), base64.b64encode(both).decode()
+    )
+    (world.home / ".kube/certified").write_text(json.dumps(config))
+    world.configure('[kubernetes]\nkubeconfig = "~/.kube/certified"')
+    with Sandbox.create() as box:
+        assert box.exec("echo ran").stdout == "ran\n"
+        (key,) = (path for path in world.root.glob("*/*/g-*/kubernetes-keys/*") if path.read_bytes() == both)
+    world.cli("gateway", "stop")
+    eventually(lambda: not key.exists() and not tenant.pods(""))

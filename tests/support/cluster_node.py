@@ -20,6 +20,8 @@ from . import cluster_addons
 NAME = "node"
 ADDRESS = "10.200.0.1"
 PAUSE = "localhost/pause:1"
+CERTIFIED = "certified"
+"""The user whose certificate and key are in client.pem, and who has no right so far."""
 CNI_PLUGINS = "/usr/lib/cni"
 _API_SERVICE = "10.96.0.1"
 # The kubelet would set these for the whole machine. It is shown files that have its values already.
@@ -55,6 +57,8 @@ def write_credentials(folder):
     server = authority.issue_cert("127.0.0.1", ADDRESS, _API_SERVICE, "kubernetes.default.svc")
     server.cert_chain_pems[0].write_to_path(folder / "server.pem")
     server.private_key_pem.write_to_path(folder / "server.key")
+    client = authority.issue_cert("client.test", common_name=CERTIFIED)
+    client.private_key_and_cert_chain_pem.write_to_path(folder / "client.pem")
     trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.write_to_path(folder / "accounts.key")
     (folder / "token").write_text(token := secrets.token_hex())
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
@@ -128,6 +132,7 @@ def _commands(folder):
             "--service-cluster-ip-range=10.96.0.0/24",
             "--authorization-mode=RBAC",
             f"--token-auth-file={folder}/tokens.csv",
+            f"--client-ca-file={folder}/ca.pem",
             f"--tls-cert-file={folder}/server.pem",
             f"--tls-private-key-file={folder}/server.key",
             "--service-account-issuer=https://kubernetes.default.svc",
