@@ -106,8 +106,11 @@ class SharedClient:
             yield
         except ssl.SSLCertVerificationError as error:
             why = f"did not prove who it is ({error.verify_message.rstrip('.')})"
-            raise self._unavailable(why, "Give its authority's certificate as `ca_file` under [remote].") from None
+            hint = "Give its authority's certificate as `ca_file` under [remote], or with --url as --ca-file."
+            raise self._unavailable(why, hint) from None
         except (OSError, EOFError, http.client.HTTPException) as error:
+            if getattr(error, "reason", None) == "WRONG_VERSION_NUMBER":
+                raise self._unavailable("does not speak TLS", "Check its port. It is not the Hub's.") from None
             cause = "it did not answer in time" if isinstance(error, TimeoutError) else getattr(error, "strerror", None)
             why = f"cannot be reached: {cause or 'it hung up'}"
             raise self._unavailable(why, "Try again, and tell an administrator if it lasts.") from None

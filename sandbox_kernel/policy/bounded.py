@@ -32,6 +32,7 @@ def bounded(settings: Settings, terms: Terms) -> Settings:
         terms=terms,
         limit_ceilings={**settings.limit_ceilings, **least},
         net_ceilings=(*settings.net_ceilings, *(tuple(map(parse_entry, each)) for each in terms.net_ceilings)),
+        most_sandboxes=min(settings.most_sandboxes or terms.sandboxes, terms.sandboxes),
         routes={},
         proxy=None,
     )

@@ -25,6 +25,7 @@ _PROFILE_KEYS = (
     *("engine", "image", "runtime", "region", "mounts", "allow_net", "deny_net", "inspect_tls", "secrets"),
     *("memory", "cpus", "processes", "disk", "env", "start_timeout"),
 )
+_SECTIONS = ("service", "groups", "profiles", "ceiling", "quota", "network", "regions", "kubernetes")
 _USERS_OWN = ("gateway", "previews", "remote", "ceiling.sandbox_only", "ceiling.lifetime")
 
 
@@ -38,6 +39,7 @@ class Listening:
     state: str = "/var/lib/sandbox-kernel"
     name: str | None = None
     hub_api: str | None = None
+    hub_url: str | None = None
     hub_ca_file: str | None = None
     shard: int = 1
     shards: int = 1
@@ -94,6 +96,8 @@ class ServiceSettings:
 
 def parse(path: str, data: bytes) -> ServiceSettings:
     document = settings.read_toml(path, data)
+    for section in document.keys() - {*_SECTIONS, *_USERS_OWN}:
+        raise _wrong(path, f"{quoted(section)} is not a section", suggest(section, _SECTIONS))
     keys: dict[str, Any] = settings.read_table(path, "service", _SERVICE, document.pop("service", {}))
     for key in {"cert_file", "key_file"} - keys.keys():
         raise _wrong(path, f"service.{key} is not set", "Users' tokens are sent here, so it needs a TLS certificate.")
@@ -127,6 +131,9 @@ def _group(file: SettingsFile, name: str, body: object) -> Group:
         "secrets": read_secrets,
         **dict.fromkeys(("ceiling", "quota"), values.table),
     }
+    for key in body.keys() & set(_PROFILE_KEYS) - readers.keys() if isinstance(body, dict) else ():
+        hint = f"Put it in a profile that the group has, or as a limit under [{where}.ceiling]."
+        raise _wrong(path, f"{key} is not a key of the group {quoted(name)}", hint)
     keys: dict[str, Any] = settings.read_table(path, where, readers, body)
     own = settings.read_document(f"[{where}] of {path}", {k: keys.pop(k) for k in ("ceiling", "quota") if k in keys})
     _check_sections(path, f"{where}.", own.sections)
@@ -193,7 +200,7 @@ _SERVICE: Mapping[str, Callable[[object], object]] = {
     "listen": _address,
     **dict.fromkeys(("cert_file", "key_file", "state", "hub_ca_file"), full_path),
     "name": values.name,
-    "hub_api": read_hub_api,
+    **dict.fromkeys(("hub_api", "hub_url"), read_hub_api),
     **dict.fromkeys(("shard", "shards"), values.count(1, 1000)),
     "sandboxes": values.count(1, 100_000),
     **dict.fromkeys(("keep_volumes", "keep_audit"), parse_duration),

@@ -58,6 +58,7 @@ class Terms:
     certificates: str
     """The authority with which it opens this user's TLS, and those that it trusts besides the system's."""
     env: Mapping[str, str]
+    sandboxes: int
 
 
 def shard_of(user: str, shards: int) -> int:

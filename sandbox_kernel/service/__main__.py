@@ -6,7 +6,6 @@ import logging
 import os
 import resource
 import signal
-import ssl
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,10 +14,11 @@ from .. import engines
 from ..api.places import try_lock
 from ..errors import SandboxError
 from ..gateway.tasks import Tasks
-from ..policy.service import Listening
 from ..text import printable
+from .certificate import Certificate
 from .hub import Hub
 from .offers import Offers
+from .rounds import every
 from .server import REQUEST_TIMEOUT, serve_connection
 from .service import Service
 
@@ -27,9 +27,10 @@ log = logging.getLogger(__name__)
 
 def main(path: str, only_checks: bool) -> None:
     offers = Offers(path)
-    own, context = offers.settings.service, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    _load_certificate(context, own)
-    hub = Hub(own, os.environ)
+    own = offers.settings.service
+    certificate, hub = Certificate(own.cert_file, own.key_file), Hub(own, os.environ)
+    for warning in offers.warnings():
+        log.warning("%s", printable(warning))
     if only_checks:
         for name, group in offers.settings.groups.items():
             print(printable(f"{name}: {', '.join(group.profiles) or 'no profile'}"))
@@ -38,15 +39,14 @@ def main(path: str, only_checks: bool) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
-    asyncio.run(_serve(Service(path, offers, hub), context))
+    asyncio.run(_serve(Service(path, offers, hub), certificate))
 
 
-async def _serve(service: Service, context: ssl.SSLContext) -> None:
+async def _serve(service: Service, certificate: Certificate) -> None:
     loop, stopping, tasks = asyncio.get_running_loop(), asyncio.Event(), Tasks()
     loop.set_default_executor(ThreadPoolExecutor(64))  # most only wait, for an engine or the Hub
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
-    service.on_reload = lambda: _renew_certificate(context, service.own)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         tasks.spawn(serve_connection(service, reader, writer))
@@ -54,16 +54,23 @@ async def _serve(service: Service, context: ssl.SSLContext) -> None:
     host, port = service.own.listen
     try:
         server = await asyncio.start_server(
-            accept, host, port, ssl=context, ssl_handshake_timeout=REQUEST_TIMEOUT, backlog=1024, limit=256 * 1024
+            accept,
+            host,
+            port,
+            ssl=certificate.context,
+            ssl_handshake_timeout=REQUEST_TIMEOUT,
+            backlog=1024,
+            limit=256 * 1024,
         )
     except OSError as error:
         message = f"Cannot listen on {host}:{port}: {error.strerror}."
         raise SandboxError("in_use", message, "Change `listen` under [service].") from None
     log.info("Listening on %s:%d, for the Hub at %s.", *server.sockets[0].getsockname()[:2], service.hub.api)
-    rounds = tasks.spawn(service.go_round())
+    rounds = tasks.spawn(service.go_round()), tasks.spawn(every(2, certificate.renew))
     await stopping.wait()
     server.close()
-    rounds.cancel()
+    for task in rounds:
+        task.cancel()
     while boxes := list(service.running.values()):
         for running in boxes:
             running.end("the shared gateway was stopped")
@@ -85,20 +92,6 @@ def _claim(state: Path) -> None:
         raise SandboxError("bad_folder", f"Cannot use {state}: {error.strerror}.", hint) from None
     if not try_lock(descriptor):
         raise SandboxError("in_use", f"Another shared gateway uses {state}.", "Give each its own `state`.")
-
-
-def _load_certificate(context: ssl.SSLContext, own: Listening) -> None:
-    try:
-        context.load_cert_chain(own.cert_file, own.key_file, password="")
-    except OSError as error:
-        message = f"{own.cert_file} and {own.key_file} are not a certificate and its key: {error.strerror}."
-        raise SandboxError("bad_settings", message, "Give PEM files that this user can read.") from None
-
-
-def _renew_certificate(context: ssl.SSLContext, own: Listening) -> None:
-    """A pair that is half replaced would spoil the one in use, so it is tried apart first."""
-    for each in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), context):
-        _load_certificate(each, own)
 
 
 if __name__ == "__main__":

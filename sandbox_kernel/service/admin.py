@@ -1,6 +1,7 @@
 """The calls of an administrator."""
 
 import asyncio
+import difflib
 import time
 
 from ..api import shared as s
@@ -8,6 +9,7 @@ from ..engines import to_completion
 from ..errors import SandboxError
 from ..gateway.handlers.arguments import argument
 from ..policy.rules import parse_entry
+from ..text import quoted
 from .call import Call
 from .records import day_of
 
@@ -62,13 +64,18 @@ async def reject(call: Call, request: s.Answer) -> s.Appeal:
 
 async def _answer(call: Call, request: s.Answer, state: str, advice: str) -> s.Appeal:
     service, rule = call.service, str(argument("rule", parse_entry, request.rule))
+    used = await asyncio.to_thread(service.records.usage, day_of(0))
+    if request.user not in (known := {each.name for each in service.accounts} | {use.user for use in used}):
+        close = difflib.get_close_matches(request.user, known, n=1)
+        hint = f"Did you mean {quoted(close[0])}?" if close else "Give the user's name first, and then the rule."
+        raise SandboxError("not_found", f"No user {quoted(request.user)} has used this shared gateway.", hint)
     account = service.account(request.user)
     reason = account.appeals[rule].reason if rule in account.appeals else ""
     appeal = s.Appeal(account.name, rule, reason, state, time.time(), call.member.name)
     await to_completion(service.records.keep_appeal, appeal)
     account.appeals[rule] = appeal
     account.note(state, subject=rule, detail=f"by {call.member.name}")
-    await service.recheck(boxes := service.boxes_of(account.name))
+    service.apply(boxes := service.boxes_of(account.name))
     for running in boxes:
         running.tell(s.News(notice=f"An administrator has {state} {rule}. {advice}".strip()))
     return appeal

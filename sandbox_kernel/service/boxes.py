@@ -19,8 +19,8 @@ from ..wire.line import Line
 from . import places
 from .accounts import when_renewed
 from .call import Call
-from .offers import SANDBOXES, Offer
-from .running import Running
+from .offers import Offer
+from .running import Asked, Running
 
 _starting = asyncio.Semaphore(16)
 _ETC = {name: text for name, text in etc.generated((GUEST_ID, GUEST_ID)).items() if name != "nsswitch.conf"}
@@ -34,7 +34,7 @@ async def run(call: Call, request: s.StartBox) -> None:
     most = _check_room(call, offer, request.sandbox)
     is_first = service.leases.find(account.name, request.sandbox) is None
     lease = service.leases.take(account.name, request.sandbox, offer.choice.profile, (v.name for v in spec.volumes))
-    running = Running(account, lease, offer, call.token, request.profile)
+    running = Running(account, lease, offer, Asked(call.member, call.token, request.profile, spec.limits))
     service.running[running.id] = running
     try:
         await service.leases.keep(lease)
@@ -79,7 +79,7 @@ def _spec(offer: Offer, request: s.StartBox) -> BoxSpec:
 
 def _check_room(call: Call, offer: Offer, key: str) -> int:
     """A restore starts its new box before the old one ends, so a user may have one more for that."""
-    service, most = call.service, offer.settings.most_sandboxes or SANDBOXES
+    service, most = call.service, offer.sandboxes
     own = [each.lease.key for each in service.boxes_of(call.member.name)]
     if len(own) >= most + (own.count(key) == 1):
         message = f"You have {len(own)} sandboxes at the shared gateway, and your ceiling is {most}."
@@ -99,7 +99,7 @@ async def _start(call: Call, running: Running, spec: BoxSpec, is_first: bool) ->
         site = call.service.leases.site(running.lease, running.id[:6])
         async with asyncio.timeout(profile.start_timeout), _starting:
             # The greeting is the user's gateway's to make: it has the agent of its own release.
-            running.box = await engines.boot(profile.engine, spec, site, (b"", b""), lambda t: say(s.BoxEvent(t)))
+            running.begin(await engines.boot(profile.engine, spec, site, (b"", b""), lambda t: say(s.BoxEvent(t))))
 
     profile = running.offer.settings.profile
     try:
@@ -116,7 +116,9 @@ async def _start(call: Call, running: Running, spec: BoxSpec, is_first: bool) ->
         require_enforcement(running.offer.settings, box)
     except SandboxError as error:
         running.account.note("start-failed", running.lease.id, error.reason, error.message)
-        say(s.BoxEvent(error=s.Failure(**error.to_json())))
+        is_theirs = error.reason in ("image_missing", "engine_unavailable", "limit_not_enforced")
+        hint = f"Tell an administrator of the shared gateway: {error.hint}" if is_theirs else error.hint
+        say(s.BoxEvent(error=s.Failure(error.reason, error.message, hint)))
         return False
     running.account.total.starts += 1
     running.account.note("started", running.lease.id, running.offer.choice.profile, running.offer.choice.group)

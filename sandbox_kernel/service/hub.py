@@ -21,7 +21,7 @@ ADMIN_SCOPES = ("admin:servers", "custom:sandbox:admin")
 
 _REMEMBERED = 20.0
 _MAX_REMEMBERED = 20_000
-_AT_ONCE = 8
+_AT_ONCE = 4
 _MAX_WAITING = 1000
 _TIMEOUT = 20
 
@@ -41,6 +41,11 @@ class Member:
     is_admin: bool
 
 
+class _Lane:
+    def __init__(self) -> None:
+        self.asking, self.waiting = asyncio.Semaphore(_AT_ONCE), 0
+
+
 class Hub:
     def __init__(self, service: Listening, variables: Mapping[str, str]) -> None:
         """The variables are those that a Hub gives a service which it starts."""
@@ -58,9 +63,9 @@ class Hub:
         except OSError as error:
             message = f"The TLS files for reaching the Hub cannot be used: {error}."
             raise SandboxError("bad_settings", message, "Check `hub_ca_file` under [service].") from None
-        self._known: dict[bytes, tuple[float, _Model | None]] = {}
-        self._asking = asyncio.Semaphore(_AT_ONCE)
-        self._waiting = 0
+        self._known: dict[bytes, tuple[float, _Model]] = {}
+        # Apart, so that a flood of wrong tokens holds up nobody whose token has been good.
+        self._for_known, self._for_new = _Lane(), _Lane()
 
     async def identify(self, token: str) -> Member:
         model = await self._model(token) if token else None
@@ -78,18 +83,20 @@ class Hub:
         key = hashlib.sha256(token.encode()).digest()
         if (known := self._known.get(key)) and known[0] > time.monotonic():
             return known[1]
-        if self._waiting >= _MAX_WAITING:
+        lane = self._for_known if known else self._for_new
+        if lane.waiting >= _MAX_WAITING:
             raise SandboxError("too_many", "The shared gateway is waiting for the Hub.", "Try again in a moment.")
-        self._waiting += 1
+        lane.waiting += 1
         try:
-            async with self._asking:
+            async with lane.asking:
                 model = await asyncio.to_thread(self._ask, token)
         finally:
-            self._waiting -= 1
+            lane.waiting -= 1
         self._known.pop(key, None)
-        if len(self._known) >= _MAX_REMEMBERED:
-            del self._known[next(iter(self._known))]
-        self._known[key] = time.monotonic() + _REMEMBERED, model
+        if model:
+            if len(self._known) >= _MAX_REMEMBERED:
+                del self._known[next(iter(self._known))]
+            self._known[key] = time.monotonic() + _REMEMBERED, model
         return model
 
     def _ask(self, token: str) -> _Model | None:

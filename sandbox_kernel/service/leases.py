@@ -1,6 +1,5 @@
 """Whose volumes are whose. A lease is found only by its user's name and that user's own key."""
 
-import asyncio
 import os
 import secrets
 import time
@@ -53,12 +52,24 @@ class Leases:
         lease.volumes = lease.volumes.difference(volumes)
         await self.keep(lease)
 
-    async def release(self, lease: Lease) -> None:
-        """Its key is free at once. If this fails, its row is found again when the service next starts."""
-        if self._all.get((lease.user, lease.key)) is lease:
-            del self._all[lease.user, lease.key]
-            await asyncio.shield(to_completion(self._release, lease))
+    async def release(self, lease: Lease) -> bool:
+        """Its key is free at once. If its volumes cannot be removed now, it stays as one that is long overdue."""
+        if self._all.get((lease.user, lease.key)) is not lease:
+            return False
+        del self._all[lease.user, lease.key]
+        lease.key, lease.used = f"ended {lease.id}", 0
+        is_gone = False
+        try:
+            is_gone = await to_completion(self._release, lease)
+        finally:
+            if not is_gone:
+                self._all[lease.user, lease.key] = lease
+        return is_gone
 
-    def _release(self, lease: Lease) -> None:
+    def _release(self, lease: Lease) -> bool:
+        self._records.keep_lease(lease)
         engines.release(self.site(lease), ())
-        self._records.forget_lease(lease)
+        # An engine keeps a note, named after the sandbox, of whatever it could not remove.
+        if is_gone := not any(self._folder.glob(f"*{lease.id}*")):
+            self._records.forget_lease(lease)
+        return is_gone

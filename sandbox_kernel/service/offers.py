@@ -31,7 +31,7 @@ from ..policy.service import Choice, ServiceSettings
 from ..policy.settings import Profile, Settings
 from ..policy.terms import Mirror, Terms, written
 
-SANDBOXES = 8
+_SANDBOXES = 8
 """For each user, where no ceiling says."""
 _LIMITS = {"memory": 1 << 30, "cpus": 1.0}
 
@@ -60,6 +60,10 @@ class Offer:
     @property
     def limit_ceilings(self) -> dict[str, float]:
         return {**self.limits, **self.settings.limit_ceilings}
+
+    @property
+    def sandboxes(self) -> int:
+        return self.settings.most_sandboxes or _SANDBOXES
 
     @property
     def mounts(self) -> tuple[Mount, ...]:
@@ -112,6 +116,7 @@ class Offer:
             secrets={name: (written(secret.scope), placeholders[name]) for name, secret in self.secrets.items()},
             certificates=authority + trusted,
             env=profile.env,
+            sandboxes=self.sandboxes,
         )
 
 
@@ -123,10 +128,11 @@ class Offers:
         every = {choice: self.settings.resolve(choice) for choice in self.settings.every_choice()}
         named = [(name, each) for found in every.values() for name, each in found.profile.secrets.items()]
         base = settings.resolve([self.settings.file], settings.DEFAULT_PROFILE, {})
-        files = (own.cert_file, own.key_file, base.ca_file, *(each.from_file for _, each in named))
+        files = (base.ca_file, *(each.from_file for _, each in named))
         self.stamps |= {file: stamp(file) for file in files if file}
         caller = surroundings()
-        caller.variables = {**os.environ, **({"JUPYTERHUB_API_URL": own.hub_api} if own.hub_api else {})}
+        of_hub = {"JUPYTERHUB_API_URL": own.hub_api, "JUPYTERHUB_PUBLIC_HUB_URL": own.hub_url}
+        caller.variables = {**os.environ, **{name: url for name, url in of_hub.items() if url}}
         self._secrets: dict[tuple[str, SecretSetting], Secret] = {}
         for name, setting in dict.fromkeys(named):
             only = Profile(secrets={name: setting})
@@ -134,12 +140,21 @@ class Offers:
                 caller.secrets[name] = asyncio.run(secret_sources.fetch(name, source, os.environ))
             self._secrets[name, setting] = plan_secrets(only, caller, lambda _: True)[name]
         for found in every.values():
-            _check_mounts(path, found.profile, [*self.stamps, own.state])
+            _check_mounts(path, found.profile, [*self.stamps, own.key_file, own.state])
         where = presets.Surroundings(caller.home, sys.prefix, caller.variables, lambda _: True)
         store = Store(Places(Path(own.state), Path()))  # it is never created, so no folder has grants
         self._rules = NetworkSource(lambda: base, caller, where, store, "", "").read(base, PRESETS)
         self.trusted = trust.bundle([os.path.expanduser(base.ca_file)] if base.ca_file else [])
         self._resolved: dict[Choice, Settings] = {}
+
+    def warnings(self) -> list[str]:
+        offers = (self.offer(choice, ()) for choice in self.settings.every_choice())
+        return [
+            f"The group {offer.choice.group} cannot use the secret {name}: {denial.message}."
+            for offer in offers
+            for name, secret in offer.secrets.items()
+            if all(denials := list(map(offer.policy().check_rule, secret.scope.hosts))) and (denial := denials[0])
+        ]
 
     def offer(self, choice: Choice, granted: Sequence[Entry]) -> Offer:
         if choice not in self._resolved:

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import secrets
 import time
+from dataclasses import dataclass, field
 
 from ..api import shared as s
-from ..engines import Box, Usage
+from ..engines import Box, Limits, Usage
 from ..errors import SandboxError
 from ..gateway.tasks import Interrupted, Tasks, unless
 from ..wire.aio import Channel, Duplex
 from ..wire.line import Line
 from .accounts import Account
+from .hub import Member
 from .offers import Offer
 from .outlet import Outlet, answer
 from .records import Lease
@@ -22,11 +24,21 @@ _LAST_WORDS = 5
 _LINE_TIMEOUT = 60
 
 
+@dataclass
+class Asked:
+    member: Member
+    """As the Hub last described them."""
+    token: str = field(repr=False)
+    profile: str
+    """The name that they gave."""
+    limits: Limits
+    """Those that they got."""
+
+
 class Running:
-    def __init__(self, account: Account, lease: Lease, offer: Offer, token: str, profile: str) -> None:
-        """`profile` is the name that was asked for."""
+    def __init__(self, account: Account, lease: Lease, offer: Offer, asked: Asked) -> None:
         self.id = secrets.token_hex(8)
-        self.account, self.lease, self.offer, self.token, self.profile = account, lease, offer, token, profile
+        self.account, self.lease, self.offer, self.asked = account, lease, offer, asked
         self.started = time.time()
         self.outlet = Outlet(account, lease.id)
         self.outlet.follow(offer)
@@ -39,6 +51,9 @@ class Running:
         self._line: Line | None = None
         self._news: Channel | None = None
         self._is_heard = asyncio.Event()
+
+    def begin(self, box: Box) -> None:
+        self.box, self._read_at = box, time.monotonic()
 
     def described(self) -> s.Running:
         choice, reading = self.offer.choice, self.reading
@@ -59,7 +74,10 @@ class Running:
             self.ending.set()
 
     def follow(self, offer: Offer) -> None:
-        if offer != self.offer:
+        then, now, limits = self.offer.choice, offer.choice, self.asked.limits
+        if now.profile != then.profile or (now.group != then.group and offer.capped(limits) != limits):
+            self.end(f"you no longer have the profile {then.profile} of the group {then.group}")
+        elif offer != self.offer:
             self.offer = offer
             self.outlet.follow(offer)
             self.tell(s.News(has_new_terms=True))
@@ -113,8 +131,7 @@ class Running:
         if not (box := self.box):
             return s.Ending(self.cause)
         async with self._reading:
-            with contextlib.suppress(SandboxError):
-                self._add(await asyncio.to_thread(box.usage) or self.reading)
+            self._add(await asyncio.to_thread(box.usage) or self._at_most())
         await box.stop()
         failure = s.Failure(**error.to_json()) if (error := box.explain_failure()) else None
         return s.Ending(self.cause or box.ended_because, box.stderr.text(), await box.memory_kills(), failure)
@@ -126,6 +143,11 @@ class Running:
         if self._line:
             self._line.close()
         await self._tasks.cancel()
+
+    def _at_most(self) -> Usage:
+        """For a box that has ended by itself. If that were free, many short ones would get round a quota."""
+        limits, before = self.asked.limits, self.reading.cpu_seconds if self.reading else 0
+        return Usage(before + limits.cpus * (time.monotonic() - self._read_at), limits.memory, None)
 
     def _add(self, reading: Usage | None) -> None:
         if reading:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,11 +24,15 @@ from .hub import Hub, Member
 from .leases import Leases
 from .offers import Offer, Offers
 from .records import Records
+from .rounds import every
 from .running import Running
 
 _ROUND = 2.0
 _MEASURE_EVERY = 10.0
 _RECHECK_EVERY = 30.0
+_RETRY = 10.0
+_OVERLAP = 15 * 60.0
+"""For how long a sandbox may have two boxes, as it does during a restore."""
 _GATHER = 60.0
 """For how long connections to one host are counted in one entry of the audit."""
 _MEASURED_AT_ONCE = 8
@@ -43,8 +47,7 @@ class Service:
         (state / "engine").mkdir(0o700, exist_ok=True)
         self.leases = Leases(self.records, state / "engine", self._region_of)
         self.running: dict[str, Running] = {}
-        self.on_reload: Callable[[], object] = lambda: None
-        self._path, self._stamps = path, offers.stamps
+        self._path, self._stamps, self._retry_at = path, offers.stamps, math.inf
         self._accounts: dict[str, Account] = {}
         self._writing = asyncio.Lock()
         for appeal in self.records.appeals():
@@ -105,43 +108,45 @@ class Service:
             for account, total in totals.items():
                 account.written = total
 
-    async def recheck(self, boxes: Iterable[Running]) -> None:
-        """While the Hub cannot be asked, a box keeps the groups that its user last had."""
+    def apply(self, boxes: Iterable[Running]) -> None:
+        """The settings and grants as they now stand. It does not wait for the Hub."""
         for running in boxes:
             try:
-                try:
-                    member = await self.hub.identify(running.token)
-                except SandboxError as error:
-                    if error.reason in ("not_logged_in", "forbidden"):
-                        raise
-                    member = Member(running.account.name, frozenset(running.offer.choice.groups), True, False)
-                offer = self.offer(member, running.profile)
+                running.follow(self.offer(running.asked.member, running.asked.profile))
             except SandboxError as error:
-                running.end(f"the shared gateway no longer offers it ({error.message.rstrip('.')})")
-            else:
-                running.follow(offer)
+                _withdraw(running, error)
 
     async def go_round(self) -> None:
         await asyncio.gather(
-            _every(_ROUND, self._follow_settings),
-            _every(_ROUND, self._hold_to_quotas),
-            _every(_MEASURE_EVERY, lambda: _measure(list(self.running.values()))),
-            _every(_RECHECK_EVERY, lambda: self.recheck(list(self.running.values()))),
-            _every(min(self.own.keep_volumes, 60), self._tidy),
+            every(_ROUND, self._follow_settings),
+            every(_ROUND, self._hold_to_quotas),
+            every(_MEASURE_EVERY, lambda: _measure(list(self.running.values()))),
+            every(_RECHECK_EVERY, self._follow_hub),
+            every(min(self.own.keep_volumes, 60), self._tidy),
         )
 
+    async def _follow_hub(self) -> None:
+        """While it cannot be asked, each box keeps the groups that its user last had."""
+        for running in list(self.running.values()):
+            try:
+                running.asked.member = await self.hub.identify(running.asked.token)
+                self.apply([running])
+            except SandboxError as error:
+                if error.reason not in ("not_logged_in", "forbidden"):
+                    raise
+                _withdraw(running, error)
+
     async def _follow_settings(self) -> None:
-        """A file that cannot be used leaves all as it was. It may be half written."""
+        """A file that cannot be used leaves all as it was. It may be half written, or name one that is yet to come."""
         now = await asyncio.to_thread(lambda: {path: stamp(path) for path in self._stamps})
-        if now == self._stamps:
+        if now == self._stamps and time.monotonic() < self._retry_at:
             return
-        self._stamps = now
+        self._stamps, self._retry_at = now, time.monotonic() + _RETRY
         self.offers = await asyncio.to_thread(Offers, self._path)
-        self._stamps = self.offers.stamps
+        self._stamps, self._retry_at = self.offers.stamps, math.inf
         if self.offers.settings.service != self.own:
             log.warning("A change to [service] counts from the next start.")
-        await self.recheck(list(self.running.values()))
-        self.on_reload()
+        self.apply(self.running.values())
         log.info("The settings were read again.")
 
     async def _hold_to_quotas(self) -> None:
@@ -158,15 +163,25 @@ class Service:
             raise error
 
     async def _tidy(self) -> None:
+        first: dict[str, Running] = {}
+        for running in self.running.values():
+            older = first.setdefault(running.lease.id, running)
+            if older is not running and running.started < time.time() - _OVERLAP:
+                older.end("another box had taken its place")
         for lease in self.leases.idle(self.leases_in_use):
             if lease.used < time.time() - self.own.keep_volumes and lease.id not in self.leases_in_use:
-                await self.leases.release(lease)
-                self.account(lease.user).note("removed", lease.id, detail="its volumes had been left")
+                is_gone = await self.leases.release(lease)
+                if is_gone:
+                    self.account(lease.user).note("removed", lease.id, detail="its volumes had been left")
         await asyncio.to_thread(self.records.trim_audit, time.time() - self.own.keep_audit)
 
     def _region_of(self, profile: str) -> Region:
         file = self.offers.settings.file
         return settings.resolve([file], profile if profile in file.profiles else settings.DEFAULT_PROFILE, {}).region
+
+
+def _withdraw(running: Running, why: SandboxError) -> None:
+    running.end(f"the shared gateway no longer offers it ({why.message.rstrip('.')})")
 
 
 def _less(total: Use, earlier: Use) -> Use:
@@ -180,17 +195,3 @@ async def _measure(boxes: list[Running]) -> None:
             await boxes.pop().measure()
 
     await asyncio.gather(*(work() for _ in range(_MEASURED_AT_ONCE)))
-
-
-async def _every(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
-    said = None
-    while True:
-        await asyncio.sleep(seconds)
-        try:
-            await work()
-            said = None
-        except SandboxError as error:
-            if error.message != said:
-                log.error("%s %s", said := error.message, error.hint)
-        except Exception:
-            log.exception("A round failed")

@@ -2,6 +2,7 @@
 
 import asyncio
 import configparser
+import contextlib
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import requests
 import trustme
 
 from sandbox_kernel import Sandbox, SandboxError
@@ -209,3 +211,53 @@ def test_the_systemd_unit_is_valid_and_its_command_needs_only_dockers_group(shar
                     assert box.exec("id -u").stdout == "60700\n"
             else:
                 assert refusal().reason == "engine_unavailable"
+
+
+def test_a_box_ends_when_its_user_loses_its_profile_and_a_missing_key_is_waited_for(shared, hub):
+    groups = '[profiles.large]\n[groups.staff]\nprofiles = ["large"]\n[groups."*"]\n'
+    hub.add_to_group("staff", shared.user)
+    shared.write(shared.settings(groups))
+    with shared.running(), Sandbox.create() as box:
+        become(hub.add_user("always-a-student"))
+        with Sandbox.create() as other:
+            key = f'secrets.KEY = {{ from_file = "{shared.folder}/late", hosts = ["a.test"] }}\n'
+            shared.write(shared.settings(key + groups.replace("groups.staff", "groups.renamed")))
+            eventually(lambda: "late cannot be read" in shared.log.read_text())
+            assert box.status().state == "running"
+            (shared.folder / "late").write_text("value")
+            eventually(lambda: box.status().state == "stopped" and other.status().secrets == ["KEY"], 60)
+            assert other.status().state == "running"
+
+
+def test_a_box_that_ends_by_itself_is_charged_and_volumes_are_removed_once_docker_is_back(shared, hub, dockerd):
+    async def brief():
+        async with shared.shell(shared.user, "brief") as box:
+            box.writer.write(b"sleep 1; exit\n")
+            await box.reader.read()
+
+    os.link(dockerd.socket, door := shared.folder / "docker.sock")
+    shared.write(shared.settings(service='keep_volumes = "2s"'))
+    with shared.running(DOCKER_HOST=f"unix://{door}"):
+        asyncio.run(brief())
+        door.unlink()
+        shared.ok(shared.user.token, "release", {"sandbox": "own-brief", "volumes": []})
+        assert dockerd.volumes()
+        (use,) = shared.ok(hub.head.token, "usage", {"user": shared.user.name})
+        assert use["cpu_seconds"] > 0 and use["memory_hours"] > 0
+        os.link(dockerd.socket, door)
+        eventually(lambda: not dockerd.volumes())
+
+
+def test_a_renewed_certificate_is_taken_up(shared):
+    with shared.running():
+        shared.ok(shared.user.token, "terms", {"profile": "default"})
+        renewed = daemons.write_tls_files(shared.folder / "renewed", trustme.CA(), "127.0.0.1")
+        for name in ("cert.pem", "key.pem"):
+            (renewed / name).rename(shared.folder / name)
+        (renewed / "ca.pem").rename(shared.ca_file)
+
+        def is_trusted():
+            with contextlib.suppress(requests.exceptions.SSLError):
+                return shared.ok(shared.user.token, "terms", {"profile": "default"})
+
+        eventually(is_trusted)

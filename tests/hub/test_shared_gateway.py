@@ -121,6 +121,7 @@ def test_profiles_limits_and_secrets_go_by_group(school, world):
         with pytest.raises(SandboxError, match="outside your ceiling"):
             box.net_allow("staff.example.test")
         assert "failed" in fetch(box, "https://staff.example.test/")
+    assert world.json("info")["limits"]["sandboxes"] == 3
     assert "and not 'other'" in refusal(image="other").message
     with Sandbox.create(memory="200MiB", allow_net=[]) as box:
         assert box.status().limits["memory"].value == 200 << 20
@@ -286,6 +287,7 @@ def test_an_administrator_lists_answers_stops_and_exports(school, world):
     assert "guest: for-the-data" in world.run(*waiting, env=env).stdout
     allow = "net", "allow", kernel.manager.kernel_id, "archive.example.net"
     assert "outside your ceiling" in world.cli(*allow, status=1).stderr
+    assert "Did you mean 'ada'" in admin(school, world, "grant", "adda", "a.test", status=1).stderr
     world.run(*grant, env=env)
     assert "archive" not in world.run(*waiting, env=env).stdout
     eventually(lambda: world.cli(*allow, status=None).returncode == 0)
@@ -328,7 +330,13 @@ def test_running_sandboxes_follow_the_file_and_a_broken_one_changes_nothing(scho
         eventually(lambda: "'groups.students.oops' is not a setting" in shared.log.read_text(), 60)
         assert fetch(box, "https://data.example.test/") == "hello"
         (shared.folder / "new-key").write_text("the-rotated-key")
-        shared.change(school.settings.replace("course-key", "new-key").replace('["data.example.test"]', "[]"))
+        (
+            hub := next(each for each in school.hub.processes() if "jupyterhub" in each.cmdline())
+        ).suspend()  # a change does not wait for it
+        try:
+            shared.change(school.settings.replace("course-key", "new-key").replace('["data.example.test"]', "[]"))
+        finally:
+            hub.resume()
         assert "failed" in fetch(box, "https://data.example.test/")
         assert fetch(box, "https://api.example.test/", with_key) == "hello"
         assert school.api.header("x-api-key") == [None, "the-rotated-key"]

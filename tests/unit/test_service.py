@@ -88,6 +88,8 @@ def test_a_file_with_no_groups_gives_everybody_the_default_profile_alone():
         (BASE + '[groups.a]\nprofiles = ["defualt"]', "Did you mean 'default'"),
         (BASE + "[groups.a]\nceiling = { memory = 4 }", r"\[groups.a\] of service.toml, ceiling.memory is wrong"),
         (BASE + '[groups.a.quota]\nstorage = "1GiB"', "groups.a.quota.storage cannot be measured"),
+        (BASE + "[group.a]", "Did you mean 'groups'"),
+        (BASE + '[groups.a]\nmemory = "1GiB"', r"under \[groups.a.ceiling\]"),
         ("groups = 3\n" + BASE, "groups is wrong"),
     ],
 )
@@ -114,6 +116,25 @@ def test_a_volume_has_a_plain_place_of_its_own(target):
     assert len(places.volumes([first, Place(name="b", target="/tmp/ü ber", writable=True)], mounts)) == 2
     with pytest.raises(SandboxError, match="cannot put a folder"):
         places.volumes([first, Place(name="b", target=target, writable=True)], mounts)
+
+
+def test_volumes_may_not_nest_so_as_to_make_an_engine_work_for_long():
+    def nested(outer, inner, depth):
+        targets = [*("/a" * n for n in range(1, outer + 1)), *(f"{'/a' * depth}/{n}" for n in range(inner))]
+        return places.volumes([Place(name="a", target=target, writable=True) for target in targets], ())
+
+    assert len(nested(1, 250, 10)) == 251
+    for shape, said in (((1, 1, 70), "64 parts"), ((30, 30, 60), "4,000 folders")):
+        with pytest.raises(SandboxError, match=said):
+            nested(*shape)
+
+
+def test_a_key_that_the_ceiling_keeps_from_its_host_is_warned_of(tmp_path):
+    (tmp_path / "key").write_text("value")
+    secret = f'secrets.KEY = {{ from_file = "{tmp_path}/key", hosts = ["a.test"] }}\n'
+    (file := tmp_path / "service.toml").write_text(f"{BASE}{secret}[groups.a]\n[groups.b.ceiling]\nallow_net = []")
+    (warning,) = Offers(str(file)).warnings()
+    assert warning.startswith("The group b cannot use the secret KEY")
 
 
 def test_shards_share_users_evenly_and_one_more_moves_only_its_own():

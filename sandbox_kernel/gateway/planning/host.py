@@ -14,7 +14,7 @@ from .interpreters import Interpreter, search_path
 from .lookups import place_of, real
 from .protection import kernel_prefixes
 
-_PERSONAL = (".ssh", ".gnupg", ".aws", ".kube", ".docker", ".config", ".ipython", ".jupyter", ".pip")
+_PERSONAL = (".ssh", ".gnupg", ".aws", ".kube", ".docker", ".config", ".ipython", ".jupyter", ".jupyterhub", ".pip")
 _PARTS_OF_AN_ENVIRONMENT = (
     "bin",
     "conda-meta",

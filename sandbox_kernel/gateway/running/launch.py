@@ -55,10 +55,10 @@ class Launch:
         if code == -signal.SIGKILL and await link.ran_out_of_memory():
             # Files in /tmp count as memory, and would starve the next kernel too.
             await link.stop()
-            return (
-                f"The kernel ran out of memory: the sandbox's limit is {format_size(link.limits.memory)}. "
-                "To raise it, set `memory` in sandbox.toml and restart the kernel."
-            )
+            is_most = self.plan.settings.limit_ceilings.get("memory") == link.limits.memory
+            fix = "To raise it, set `memory` in sandbox.toml and restart the kernel."
+            fix = "That is all that the ceiling allows." if is_most else fix
+            return f"The kernel ran out of memory: the sandbox's limit is {format_size(link.limits.memory)}. {fix}"
         if link.fault == WIPED:
             return "The sandbox was reset: what was installed has gone, and the kernel is new."
         return None if link.alive else f"{link.lost().message} Its files and installed packages are kept."
