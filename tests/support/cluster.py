@@ -178,7 +178,7 @@ def _stop(process, folder):
                 groups |= {path for line in lines if "k8s.io" in (path := line.split(":", 2)[2])}
     process.stdin.close()
     process.wait(60)
-    for group in (*groups, *set(map(os.path.dirname, groups))):
+    for group in (*groups, "/k8s.io"):
         for path in (f"/sys/fs/cgroup{group}", *glob.glob(f"/sys/fs/cgroup/*{glob.escape(group)}")):
             with contextlib.suppress(OSError):
                 os.rmdir(path)
