@@ -32,7 +32,6 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import psutil
 import yaml
 
 from . import cluster_node, daemons
@@ -170,12 +169,8 @@ def start():
 
 def _stop(process, folder):
     """The node ends with its input, and all its processes with it. Only their control groups would stay."""
-    groups = set()
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            with contextlib.suppress(OSError):
-                lines = Path(f"/proc/{child.pid}/cgroup").read_text().splitlines()
-                groups |= {path for line in lines if "k8s.io" in (path := line.split(":", 2)[2])}
+    tasks = glob.glob(f"/proc/{process.pid}/root/run/containerd/io.containerd.runtime.v2.task/k8s.io/*")
+    groups = [f"/k8s.io/{os.path.basename(task)}" for task in tasks]
     process.stdin.close()
     process.wait(60)
     for group in (*groups, "/k8s.io"):
