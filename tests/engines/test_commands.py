@@ -155,7 +155,6 @@ def test_reset_ends_jobs_for_good_and_keeps_the_workspace_and_variables(box):
     assert box.logs("once").job.state == "lost"
 
 
-@pytest.mark.not_on("kubernetes", "the self-test takes a pod's unused interface for a network")
 def test_doctor_starts_a_box(shared_world):
     diagnosis = json.loads(shared_world.cli("doctor", "--json").stdout)
     checks = {check["name"]: check["ok"] for check in diagnosis["checks"]}

@@ -111,7 +111,6 @@ for n in itertools.count():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", [".", "~"])
-@pytest.mark.not_on("kubernetes", "what a sync brings late is taken for more writing")
 def test_running_out_of_disk_interrupts_the_cell_and_keeps_the_variables(engine_world, engine, folder):
     if engine != "kubernetes":  # where a workspace that is larger than `disk` is not sent
         (engine_world.workspace / "users").write_bytes(os.urandom(40 << 20))

@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ...engines import to_completion
@@ -42,6 +42,8 @@ class Patrol:
         self._record = record
         self.disk = DiskMeter()
         self.notes: deque[str] = deque(maxlen=20)
+        self.catch_up: Callable[[], Awaitable[None]] | None = None
+        """Brings `disk` up to date with what a box has written on another machine."""
         self._relay = relay
         self._hooks = NewHooks()
         self._watched: _Watched | None = None
@@ -177,6 +179,8 @@ class Patrol:
         watched.warned_of_disk = True
         self.report(f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel.")
         if not hurry and await self._interrupt():
+            if self.catch_up:
+                await self.catch_up()
             async with self._measuring:
                 await to_completion(self.disk.is_over, limit, skipped, watched.link.box, True)
 

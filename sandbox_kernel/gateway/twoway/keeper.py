@@ -50,6 +50,7 @@ class Keeper:
         self._said: set[str] = set()
         self._listeners: list[Callable[[str], object]] = []
         self._host_failed = self._has_saved = False
+        patrol.catch_up = self._catch_up
 
     def prepare(self, plan: Plan, site: engines.Site) -> None:
         """Call it before each box starts."""
@@ -124,6 +125,10 @@ class Keeper:
             yield
         finally:
             self._listeners.remove(listener)
+
+    async def _catch_up(self) -> None:
+        self._measure_at = 0.0
+        await self._sync()
 
     async def _keep_up(self) -> None:
         while True:
