@@ -19,9 +19,18 @@ _IN_CI = bool(os.environ.get("CI"))
 ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman", "kubernetes")
 _ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files", "test_kernel")
 """The plain run has these modules on Docker, and all others on bubblewrap alone."""
-_CORE_ON_KUBERNETES = ("test_commands", "test_confinement", "test_kernel", "test_ports")
-"""A pod takes seconds to start, so the other modules run there only with --all-on-kubernetes."""
+_CORE = {
+    "docker-image": "confinement install kernel network ports ssh",
+    "gvisor": "commands confinement limits network ports protection",
+    "podman": "commands confinement images limits network ports",
+    "kubernetes": "commands confinement kernel ports",
+}
+"""The modules that --all runs on each of these. The others run there only with --exhaustive."""
+_NOT_ON_DOCKER = "clients conformance git mcp_launch run_code transfers variables"
+"""Likewise. What these test lies above the engine."""
 _LONGEST = (
+    "test_hub",
+    "test_shared_gateway",
     "test_ordinary_user",
     "test_installs",
     "test_outputs_in_a_browser",
@@ -34,7 +43,7 @@ _LONGEST = (
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")
-    parser.addoption("--all-on-kubernetes", action="store_true", help="with --all, run the whole engine suite there")
+    parser.addoption("--exhaustive", action="store_true", help="with --all, run every test on every engine")
     parser.addoption("--docker-socket", help="a daemon that an outer test run started, for a user who cannot")
 
 
@@ -43,15 +52,18 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
-    if not config.getoption("--all-on-kubernetes"):
+    if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=list(filter(_is_beyond_the_core, items)))
         items[:] = [item for item in items if not _is_beyond_the_core(item)]
     items.sort(key=lambda item: (not _uses_the_cluster(item.nodeid), item.path.stem not in _LONGEST))
 
 
 def _is_beyond_the_core(item):
-    is_shared = hasattr(item, "callspec") and item.callspec.params.get("engine") == "kubernetes"
-    return (is_shared and item.path.stem not in _CORE_ON_KUBERNETES) or item.get_closest_marker("all_on_kubernetes")
+    engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
+    module = item.path.stem.removeprefix("test_")
+    if item.get_closest_marker("exhaustive") or (engine == "docker" and module in _NOT_ON_DOCKER.split()):
+        return True
+    return engine in _CORE and module not in _CORE[engine].split()
 
 
 def _uses_the_cluster(nodeid):

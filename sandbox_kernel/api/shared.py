@@ -81,6 +81,7 @@ class BoxFacts(Struct):
     enforced: list[str]
     process_rlimit: bool
     dies_of_processes: bool
+    has_interface: bool
     is_first: bool
     """Whether the sandbox had no volumes there."""
 

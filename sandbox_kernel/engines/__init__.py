@@ -71,6 +71,7 @@ __all__ = [
     "release",
     "survey",
     "sweep",
+    "sweep_boxes",
     "text_member",
     "to_completion",
     "within_room",
@@ -205,6 +206,15 @@ def survey(variables: Mapping[str, str]) -> list[tuple[str, bool, bool]]:
     """Blocks. Each engine's name, whether it is there to be tried, and whether it runs images."""
     found = ((engine, engine.is_present(variables)) for engine in _ENGINES)
     return [(engine.name, is_here, engine.runs_images) for engine, is_here in found if is_here or engine.is_automatic]
+
+
+def sweep_boxes(gateway: str, folder: Path) -> None:
+    """Blocks. See `Engine.sweep_boxes`."""
+    for engine in _ENGINES:
+        try:
+            engine.sweep_boxes(gateway, folder)
+        except EngineUnavailable as refusal:
+            log.warning("Could not remove the boxes that were left: %s", refusal.message)
 
 
 def sweep(gateway: str, folder: Path) -> bool:

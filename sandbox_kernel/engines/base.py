@@ -164,6 +164,8 @@ class Box(ABC):
     """Whether the guest sees the host's device and inode numbers, by which its mounts can be checked."""
     pinned: bool = False
     """Whether mounts were made from their descriptors, and so need no such check."""
+    has_new_volumes: bool = False
+    """Whether its volumes had to be made, if the engine can lose them by itself."""
     last_usage: Usage | None = None
     """Read by `stop` before it ends anything, if that can be done at once."""
     ended_because: str | None = None
@@ -279,6 +281,9 @@ class Engine(ABC):
     @abstractmethod
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
         """Start `spec.command`. On an error or on cancellation, leave nothing behind."""
+
+    def sweep_boxes(self, gateway: str, folder: Path) -> None:  # noqa: B027
+        """Blocks. Of what a gateway left, remove the boxes and keep the volumes. It is that gateway, started again."""
 
     @abstractmethod
     def sweep(self, gateway: str, folder: Path) -> None:

@@ -89,6 +89,12 @@ class Docker(Engine):
     def finish(self) -> None:
         removals.finish()
 
+    def sweep_boxes(self, gateway: str, folder: Path) -> None:
+        for note in folder.glob(f"{NOTE}*"):
+            if address := docker_daemon.noted(note):
+                docker_daemon.reach(address).remove_all(gateway)
+            note.unlink()
+
     def sweep(self, gateway: str, folder: Path) -> None:
         for address in filter(None, set(map(docker_daemon.noted, folder.glob(f"{NOTE}*")))):
             # A daemon that has stopped has ended its containers, and removes them when it starts. Its volumes stay.

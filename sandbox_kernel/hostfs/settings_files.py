@@ -37,7 +37,9 @@ def load_settings(
     found = settings.resolve(files, profile, overrides)
     if "JUPYTERHUB_API_URL" in caller.variables and not found.shared:
         own = [file for file in files if within(file.path, caller.home) or os.access(file.path, os.W_OK)]
-        refuse_detours(own, [file for file in files if file not in own])
+        refuse_detours(own, given := [file for file in files if file not in own])
+        capping = (entry for file in given for entry in file.sections.get("ceiling", {}).get("allow_net", ()))
+        found = replace(found, given_presets=frozenset(entry for entry in capping if isinstance(entry, str)))
     if found.shared and not any("pool" in file.sections.get("gateway", {}) for file in files):
         found = replace(found, pool=0)  # a spare for each user would double what a class takes
     return found, [file.path for file in files]

@@ -158,6 +158,8 @@ class Settings:
     """Set if the profile runs there."""
     terms: Terms | None = None
     """That gateway's, once the rest has been brought under them."""
+    given_presets: frozenset[str] = frozenset()
+    """Those in a Hub administrator's ceiling. No file in the user's home folder has a say in them."""
     cluster: Cluster = field(default_factory=Cluster)
 
     @property

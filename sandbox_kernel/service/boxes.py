@@ -122,8 +122,8 @@ async def _start(call: Call, running: Running, spec: BoxSpec, is_first: bool) ->
         return False
     running.account.total.starts += 1
     running.account.note("started", running.lease.id, running.offer.choice.profile, running.offer.choice.group)
-    traits = box.process_rlimit, box.dies_of_processes
-    say(s.BoxEvent(box=s.BoxFacts(running.id, box.isolation, sorted(box.enforced), *traits, is_first)))
+    traits = box.process_rlimit, box.dies_of_processes, box.has_interface, is_first or box.has_new_volumes
+    say(s.BoxEvent(box=s.BoxFacts(running.id, box.isolation, sorted(box.enforced), *traits)))
     return True
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from .. import engines
 from ..api.shared import Use
 from ..engines import to_completion
 from ..engines.lookout import stamp
@@ -45,6 +46,7 @@ class Service:
         self.offers, self.hub, self.own = offers, hub, offers.settings.service
         self.records = Records(state := Path(self.own.state))
         (state / "engine").mkdir(0o700, exist_ok=True)
+        engines.sweep_boxes(self.records.id, state / "engine")
         self.leases = Leases(self.records, state / "engine", self._region_of)
         self.running: dict[str, Running] = {}
         self._path, self._stamps, self._retry_at = path, offers.stamps, math.inf

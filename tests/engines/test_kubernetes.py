@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shlex
 import shutil
 import sys
 
@@ -13,11 +14,11 @@ from sandbox_kernel import Sandbox, SandboxError
 from tests.support import cluster, cluster_addons, cluster_node
 from tests.support.cluster_users import Tenant
 from tests.support.pool import WAS_SPARE, pool, until_warm
+from tests.support.snippets import snippet, unused
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 
 pytestmark = pytest.mark.slow
-in_full = pytest.mark.all_on_kubernetes
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,33 @@ def shared_claim(tenant, name, owner):
     volume = cluster_addons.volume(claim["metadata"]["uid"], folder, cluster.NODE, claim)
     tenant.kube.call("POST", "/api/v1/persistentvolumes", volume)
     return folder
+
+
+def test_the_manuals_steps_and_its_region_of_tainted_nodes(kube, world):
+    for line in snippet(
+        "kubernetes.md", "namespace", {"deploy/": f"{cluster.ROOT}/deploy/", "sandboxes": "manual"}
+    ).splitlines():
+        kube.run(*shlex.split(line))
+    kube.run("kubectl", "label", "namespace", "manual", f"{cluster_addons.ENFORCING}=true")
+    kube.write_kubeconfig(world.home / ".kube/manual", kube.token_of("manual", "sandbox-kernel"))
+    ours = {
+        "quay.io/jupyter/base-notebook": kube.kernel_image(),
+        '"sandboxes"': '"manual"\nkubeconfig = "~/.kube/manual"',
+    }
+    world.settings.write_text(
+        snippet("kubernetes.md", "profile", ours).replace("[kubernetes]", '[kubernetes]\npending_timeout = "2s"')
+    )
+    kube.run("kubectl", "label", "node", cluster.NODE, "example.test/gpu=yes")
+    kube.run("kubectl", "taint", "node", cluster.NODE, "gpu:NoSchedule")
+    try:
+        assert "taint" in refusal().message
+        world.settings.write_text(snippet("kubernetes.md", "profile", ours))
+        with Sandbox.create(region="gpu") as box:
+            assert box.exec("echo there").stdout == "there\n"
+    finally:
+        kube.run("kubectl", "taint", "node", cluster.NODE, "gpu:NoSchedule-")
+        kube.run("kubectl", "label", "node", cluster.NODE, "example.test/gpu-")
+    assert unused("kubernetes.md") == []
 
 
 def test_a_notebook_loses_no_file_to_a_dropped_stream_or_an_eviction(world, tenant):
@@ -173,8 +201,8 @@ def test_a_gateway_in_a_pod_uses_its_account_shares_its_claim_and_owns_what_it_m
     shared_claim(tenant, "home", (1000, 100))
     settings = f"""
         profiles.default = {{ engine = "kubernetes", image = "{tenant.image}" }}
-        kubernetes.shared_claims = [{{ name = "home", path = "/home/jovyan" }}]
-        gateway.pool = 0"""
+        gateway.pool = 0
+    """ + snippet("kubernetes.md", "claim", {"claim-alice": "home"})
     ours = {f"ours-{n}": path for n, path in enumerate({str(cluster.ROOT), sys.prefix, sys.base_prefix} - {"/usr"})}
     volumes = [{"name": name, "hostPath": {"path": path}} for name, path in ours.items()]
     volumes += [{"name": "root", "emptyDir": {}}, {"name": "home", "persistentVolumeClaim": {"claimName": "home"}}]
@@ -210,7 +238,7 @@ def test_a_gateway_in_a_pod_uses_its_account_shares_its_claim_and_owns_what_it_m
     eventually(lambda: not tenant.pods("") and not tenant.claims(), 90)
 
 
-@in_full
+@pytest.mark.exhaustive
 def test_a_shared_claim_is_mounted_with_its_protected_files_and_only_if_it_is_the_same_folder(world, tenant):
     folder = shared_claim(tenant, "shared", (0, 0)) / "alice"
     shared_claim(tenant, "another", (1000, 100))
@@ -245,7 +273,7 @@ def test_a_shared_claim_is_mounted_with_its_protected_files_and_only_if_it_is_th
     assert world.leftovers() == []
 
 
-@in_full
+@pytest.mark.exhaustive
 def test_a_pod_that_runs_out_of_memory_or_processes_or_is_deleted_says_so(world, tenant):
     with Sandbox.create(memory="200M") as box:
         # Nothing else is then left for the limit to take.
@@ -262,7 +290,7 @@ def test_a_pod_that_runs_out_of_memory_or_processes_or_is_deleted_says_so(world,
         assert "its pod was deleted" in refusal(box.exec, "sleep 600").message
 
 
-@in_full
+@pytest.mark.exhaustive
 def test_what_a_reset_discards_is_removed_from_the_claim(world, tenant):
     with Sandbox.create() as box:
         box.exec("mkdir -p ~/a/b; ln -s /claim ~/a/link; touch ~/a/b/old work; chmod 0 ~/a/b ~/a")
@@ -273,7 +301,7 @@ def test_what_a_reset_discards_is_removed_from_the_claim(world, tenant):
         assert (box.exec("ls ~; ls").stdout, list(folder.rglob("old")), list(folder.rglob("work"))) == ("", [], [])
 
 
-@in_full
+@pytest.mark.exhaustive
 def test_work_that_cannot_be_fetched_keeps_its_claim(world, tenant):
     box = Sandbox.create("cut-off", workspace=world.workspace)
     files = files_in(tenant)
@@ -294,7 +322,7 @@ def test_work_that_cannot_be_fetched_keeps_its_claim(world, tenant):
     tenant.kube.call("DELETE", f"{tenant.path}/persistentvolumeclaims/{claim['metadata']['name']}")
 
 
-@in_full
+@pytest.mark.exhaustive
 def test_a_credential_plugin_has_the_users_home_and_path(world, tenant):
     reply = {
         "apiVersion": "client.authentication.k8s.io/v1",
@@ -311,7 +339,7 @@ def test_a_credential_plugin_has_the_users_home_and_path(world, tenant):
         assert box.exec("echo ran").stdout == "ran\n"
 
 
-@in_full
+@pytest.mark.exhaustive
 def test_a_client_certificate_works_and_its_unpacked_key_does_not_outlast_the_gateway(world, tenant):
     tenant.kubectl("create", "rolebinding", "certified", "--role=sandbox-kernel", f"--user={cluster_node.CERTIFIED}")
     config, both = yaml.safe_load(world.kubeconfig.read_text()), (tenant.kube.folder / "client.pem").read_bytes()

@@ -23,6 +23,11 @@ mode = "positive"
 # It insists on 401 for a missing login, and all of Jupyter's API answers 403. `ignored_auth` checks the refusal.
 [checks.missing_required_header]
 enabled = false
+# These two follow one sandbox from call to call, and our hook leads the calls to others.
+[checks.ensure_resource_availability]
+enabled = false
+[checks.use_after_free]
+enabled = false
 # No schema can say which texts are rules, times or names, so a 400 may be right. One of our own checks
 # makes sure that it is never for a reason that the schema does state.
 [checks.positive_data_acceptance]
@@ -47,5 +52,6 @@ def test_schemathesis_finds_nothing():
         command += ["--header", f"Authorization: Bearer {api.server.token}"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=800)
         print(done.stdout, done.stderr)
+        assert "box" in api.names(), api.ok("GET", "usage")
         assert done.returncode == 0
         assert len(api.ok("GET", "sandboxes/box/history")["runs"]) > 20, "the generated commands did not run"

@@ -256,6 +256,21 @@ def test_nobody_can_list_stop_or_restore_what_is_anothers(simple):
         assert ok(adas, "POST", "sandboxes/adas/exec", {"command": "cat ~/kept"})["stdout"] == "ADAS\n"
 
 
+def test_a_users_pip_settings_add_nothing_to_a_preset_of_the_ceiling(simple):
+    def mirrors():
+        with sandbox(simple.adas, allow_net=["@pip"]):
+            return ok(simple.adas, "GET", "sandboxes/box/net")["presets"]["@pip"]
+
+    own = simple.ada.write(".config/pip/pip.conf", "[global]\nextra-index-url = https://own.test/simple")
+    try:
+        assert "own.test:443" not in mirrors()
+        simple.hub.settings.write_text('[ceiling]\nallow_net = ["*"]')
+        assert "own.test:443" in mirrors()
+    finally:
+        simple.configure()
+        own.unlink()
+
+
 def test_a_users_settings_narrow_the_ceiling_and_never_loosen_it(simple):
     def outcome(settings):
         simple.ada.write(".jupyter/sandbox.toml", settings)

@@ -34,9 +34,16 @@ import os, time
 from jupyter_client.manager import start_new_kernel
 os.makedirs("/tmp/home/work")
 manager, client = start_new_kernel(kernel_name="sandboxed-python", cwd="/tmp/home/work", startup_timeout=200)
-said = []
-client.execute_interactive({CELL!r}, output_hook=lambda message: said.append(message["content"].get("text", "")))
-print(["".join(said), os.listdir("/tmp/home/work")], flush=True)
+def run(code):
+    said = []
+    client.execute_interactive(code, output_hook=lambda message: said.append(message["content"].get("text", "")))
+    print(["".join(said), os.listdir("/tmp/home/work")], flush=True)
+run({CELL!r})
+while not os.path.exists("/tmp/go-on"):
+    time.sleep(0.2)
+manager.restart_kernel()
+client.wait_for_ready(200)
+run("import os; print(os.listdir())")
 time.sleep(600)
 """
 
@@ -158,6 +165,13 @@ def test_a_user_in_a_pod_gets_a_pod_and_the_key_through_the_charts_gateway(kube,
             "1Gi",
             str(1 << 30),
         ) and KEY not in json.dumps(box)
+        # As the cluster does when the gateway's pod is replaced, which here would change its address.
+        kube.run("kubectl", "--namespace=sandboxes", "delete", "pods,pvc", "--selector=sandbox-kernel.sandbox")
+        kube.run("kubectl", "--namespace=jupyterhub", "exec", "ada", "--", "touch", "/tmp/go-on")
+        (after,) = eventually(
+            lambda: kube.run("kubectl", "--namespace=jupyterhub", "logs", "ada").splitlines()[1:], 240
+        )
+        assert all(words in after for words in ("its pod was deleted", "no longer had this sandbox", "\\n['made']"))
         kube.call("DELETE", "/api/v1/namespaces/jupyterhub/pods/ada")
         eventually(lambda: not kube.items(sandboxes), 120)
 

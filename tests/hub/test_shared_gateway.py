@@ -330,9 +330,8 @@ def test_running_sandboxes_follow_the_file_and_a_broken_one_changes_nothing(scho
         eventually(lambda: "'groups.students.oops' is not a setting" in shared.log.read_text(), 60)
         assert fetch(box, "https://data.example.test/") == "hello"
         (shared.folder / "new-key").write_text("the-rotated-key")
-        (
-            hub := next(each for each in school.hub.processes() if "jupyterhub" in each.cmdline())
-        ).suspend()  # a change does not wait for it
+        hub = next(each for each in school.hub.processes() if "jupyterhub" in each.cmdline())
+        hub.suspend()  # a change does not wait for it
         try:
             shared.change(school.settings.replace("course-key", "new-key").replace('["data.example.test"]', "[]"))
         finally:

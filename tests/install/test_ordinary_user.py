@@ -15,9 +15,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 UID = 4242
 # Those in which it matters who the user is.
 AREAS = {
-    "bubblewrap": "confinement files lifecycle limits modes network pool protection snapshots transfers",
-    "docker": "confinement files modes protection snapshots",
+    "bubblewrap": "confinement limits modes network pool protection snapshots",
+    "docker": "confinement protection",
 }
+EXHAUSTIVE = {"bubblewrap": "files lifecycle transfers", "docker": "files modes snapshots"}
 PACKAGES = (
     "matplotlib",
     "pandas",
@@ -54,14 +55,15 @@ def folder(checkout, built_wheel):
 
 
 @pytest.mark.parametrize("name", AREAS)
-def test_the_shared_suite(folder, name):
+def test_the_shared_suite(folder, name, request):
+    areas = AREAS[name].split() + EXHAUSTIVE[name].split() * request.config.getoption("--exhaustive")
     with daemons.dockerd() as daemon:
         for path, mode in ((Path(daemon.socket).parent, 0o710), (daemon.socket, 0o660)):
             os.chown(path, 0, UID)
             os.chmod(path, mode)
         options = ["-q", "-p", "no:cacheprovider", "--all", f"--docker-socket={daemon.socket}"]
         options += ["-k", f"{name} and not docker-image and not pip_installs and not ten_kernels"]
-        options += [f"tests/engines/test_{area}.py" for area in AREAS[name].split()]
+        options += [f"tests/engines/test_{area}.py" for area in areas]
         done = subprocess.run(
             [folder / "venv/bin/python", "-m", "pytest", *options],
             cwd=folder / "suite",

@@ -55,11 +55,17 @@ class Kubernetes(Engine):
             listener.delete_all()
             api.forget_keys()
 
-    def sweep(self, gateway: str, folder: Path) -> None:
+    def sweep_boxes(self, gateway: str, folder: Path) -> None:
         if _has_notes(folder):
-            from . import claims, pod
+            from . import pod
 
             pod.sweep(folder)
+
+    def sweep(self, gateway: str, folder: Path) -> None:
+        if _has_notes(folder):
+            from . import claims
+
+            self.sweep_boxes(gateway, folder)
             claims.sweep(folder)
 
 

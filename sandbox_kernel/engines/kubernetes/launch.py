@@ -67,7 +67,9 @@ class _Launch:
             await self._first_steps(pod, ours)
         session, greeting = await pod.run(MAIN, HOLDER)
         self._undo.push_async_callback(session.close)
-        return await PodBox.around(pod, session, spec, greeting)
+        box = await PodBox.around(pod, session, spec, greeting)
+        box.has_new_volumes = self._has_new_claim
+        return box
 
     def _provide_claim(self) -> None:
         self._has_new_claim = claims.provide(self._api, self._setting)

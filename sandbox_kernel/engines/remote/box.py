@@ -39,6 +39,7 @@ class RemoteBox(Box):
         self.isolation = f"{printable(facts.isolation)}, by the shared gateway at {url}"
         self.enforced = frozenset(facts.enforced)
         self.process_rlimit, self.dies_of_processes = facts.process_rlimit, facts.dies_of_processes
+        self.has_interface = facts.has_interface
         self.on_news: Callable[[s.News], object] = lambda news: None
         self._loop = asyncio.get_running_loop()
         self._line = Line(*line, is_caller=True)

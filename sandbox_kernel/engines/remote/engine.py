@@ -58,6 +58,7 @@ class Remote(Engine):
     name = REMOTE
     runs_images = True
     is_automatic = False
+    may_make_images = False
     variables = ()
 
     def __init__(self) -> None:

@@ -15,11 +15,12 @@ from ...hostfs.settings_files import system_files
 from ...hostfs.store import Store
 from ...policy.amendments import Amendments
 from ...policy.broad import is_broad
+from ...policy.folders import within
 from ...policy.hub import hub_rules
 from ...policy.network import NetworkPolicy
 from ...policy.rules import PRESETS, Entry, Rule, parse_entry
 from ...policy.settings import Settings
-from ...policy.terms import Mirror, Terms
+from ...policy.terms import Mirror
 from ...policy.upstream import Upstream, read_proxy
 
 Stamps = dict[str, tuple[int, int] | None]
@@ -92,7 +93,7 @@ class NetworkSource:
         profile, terms = settings.profile, settings.terms
         for_folder = net_rules.grants(self.store, self.folder, self.profile)
         named = chain(profile.allow_net, profile.deny_net, *settings.net_ceilings, settings.no_proxy, for_folder, more)
-        found = {name: self._preset(name, terms) for name in dict.fromkeys(named) if isinstance(name, str)}
+        found = {name: self._preset(name, settings) for name in dict.fromkeys(named) if isinstance(name, str)}
         named_files = (self.caller.variables.get(name, "") for name in trust.VARIABLES)
         own, roots = self._bundles([*trust.system_files(), *named_files, *self._ca_file(settings)])
         if terms:
@@ -107,13 +108,17 @@ class NetworkSource:
         upstream, hub = self._upstream(settings), hub_rules(self.caller.variables)
         return NetworkPlan(settings, for_folder, found, upstream, certificates, roots, mirror_roots, hub)
 
-    def _preset(self, name: str, terms: Terms | None) -> Preset:
+    def _preset(self, name: str, settings: Settings) -> Preset:
         """A shared gateway's connections leave from its machine, so its mirrors are the ones that count."""
-        if terms is None:
-            return presets.read(name, self.where)
-        mirror = terms.presets.get(name, _NO_MIRROR)
+        if settings.terms is None:
+            return presets.read(name, self._without_home() if name in settings.given_presets else self.where)
+        mirror = settings.terms.presets.get(name, _NO_MIRROR)
         rules = [replace(rule, mirror=True) for rule in map(parse_entry, mirror.rules) if isinstance(rule, Rule)]
         return Preset(rules, dict(mirror.env), dict(mirror.files), notes=list(mirror.notes))
+
+    def _without_home(self) -> presets.Surroundings:
+        where = self.where
+        return replace(where, trusted=lambda path: not within(path, where.home) and where.trusted(path))
 
     def _bundles(self, written: Iterable[str]) -> tuple[str, str]:
         """Of all these files, and of those that are trusted."""
