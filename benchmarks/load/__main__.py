@@ -10,18 +10,20 @@ from collections.abc import Callable
 
 from tests.support.daemons import Missing
 
-from . import crowd, cycles, faults, upgrade
+from . import crowd, cycles, faults, hub, upgrade
 from .checks import Checks, Options, note
 from .stage import ENGINES
 from .traces import adopt_orphans
 
-_PARTS = {"crowd": crowd.run, "cycles": cycles.run, "faults": faults.run, "upgrade": upgrade.run}
+_PARTS = {"crowd": crowd.run, "cycles": cycles.run, "faults": faults.run, "upgrade": upgrade.run, "hub": hub.run}
+_ONLY_ON = {"hub": ["docker"]}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.load", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(_PARTS)}; all by default")
     parser.add_argument("--kernels", type=_between(2, 500), default=100, help="at once, in crowd")
+    parser.add_argument("--users", type=_between(1, 60), default=20, help="with three kernels each, in hub")
     parser.add_argument("--idle", type=_between(1, 600), default=30, help="seconds to watch the idle gateway for")
     parser.add_argument("--cycles", type=_between(4, 10_000), default=500, help="of start, restart and stop")
     parser.add_argument("--kills", type=_between(1, 1000), default=10, help="of each victim, in faults")
@@ -38,7 +40,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up then too
     checks, has_run = Checks(), False
     for part in parts:
-        for engine in options.engines or ENGINES:
+        for engine in (each for each in options.engines or ENGINES if each in _ONLY_ON.get(part, ENGINES)):
             print(f"\n{part}, on {engine}", flush=True)
             try:
                 _PARTS[part](engine, options, checks)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Options:
     kernels: int
+    users: int
     idle: float
     cycles: int
     kills: int

@@ -43,7 +43,7 @@ class Listening:
     hub_ca_file: str | None = None
     shard: int = 1
     shards: int = 1
-    sandboxes: int = 1000
+    sandboxes: int = 400
     keep_volumes: float = 2 * 3600
     keep_audit: float = 90 * 24 * 3600
 

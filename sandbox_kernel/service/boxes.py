@@ -40,7 +40,7 @@ async def run(call: Call, request: s.StartBox) -> None:
         await service.leases.keep(lease)
         if offer.settings.quota:
             await service.write(gathered=float("inf"))
-        if spent := await service.ration(running):
+        if spent := (await service.ration([running])).get(running):
             raise SandboxError("quota_exceeded", f"The sandbox cannot start: {spent.cause}.", when_renewed(spent))
         for left in service.leases.idle(service.leases_in_use, account.name)[:-most]:
             if left.id not in service.leases_in_use:

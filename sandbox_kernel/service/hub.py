@@ -20,6 +20,7 @@ ADMIN_SCOPES = ("admin:servers", "custom:sandbox:admin")
 """Either, with no filter. A server's own token has neither, even if its user is an administrator."""
 
 _REMEMBERED = 20.0
+_AFTER_REVOCATION = 600.0
 _MAX_REMEMBERED = 20_000
 _AT_ONCE = 4
 _MAX_WAITING = 1000
@@ -64,11 +65,16 @@ class Hub:
             message = f"The TLS files for reaching the Hub cannot be used: {error}."
             raise SandboxError("bad_settings", message, "Check `hub_ca_file` under [service].") from None
         self._known: dict[bytes, tuple[float, _Model]] = {}
+        self._revoked: dict[bytes, tuple[float, _Model]] = {}
         # Apart, so that a flood of wrong tokens holds up nobody whose token has been good.
         self._for_known, self._for_new = _Lane(), _Lane()
 
-    async def identify(self, token: str) -> Member:
+    async def identify(self, token: str, may_be_revoked: bool = False) -> Member:
+        """`may_be_revoked` takes one that the Hub has lately stopped knowing, too."""
         model = await self._model(token) if token else None
+        if model is None and may_be_revoked:
+            until, former = self._revoked.get(_key(token), (0, None))
+            model = former if time.monotonic() < until else None
         if model is None:
             message = "The Hub does not know that token."
             raise SandboxError("not_logged_in", message, "Restart your server, or get a new token from the Hub.")
@@ -80,7 +86,7 @@ class Hub:
         return Member(model.name, frozenset(model.groups), model.kind == "user", is_admin)
 
     async def _model(self, token: str) -> _Model | None:
-        key = hashlib.sha256(token.encode()).digest()
+        key = _key(token)
         if (known := self._known.get(key)) and known[0] > time.monotonic():
             return known[1]
         lane = self._for_known if known else self._for_new
@@ -94,9 +100,9 @@ class Hub:
             lane.waiting -= 1
         self._known.pop(key, None)
         if model:
-            if len(self._known) >= _MAX_REMEMBERED:
-                del self._known[next(iter(self._known))]
-            self._known[key] = time.monotonic() + _REMEMBERED, model
+            _remember(self._known, key, model, _REMEMBERED)
+        elif known:
+            _remember(self._revoked, key, known[1], _AFTER_REVOCATION)
         return model
 
     def _ask(self, token: str) -> _Model | None:
@@ -119,3 +125,13 @@ class Hub:
             message = printable(f"The shared gateway cannot ask the Hub who you are: {error}.")
             hint = "Try again. If it lasts, an administrator should check `hub_api` under [service]."
             raise SandboxError("engine_unavailable", message, hint) from None
+
+
+def _key(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+def _remember(table: dict[bytes, tuple[float, _Model]], key: bytes, model: _Model, seconds: float) -> None:
+    if len(table) >= _MAX_REMEMBERED:
+        del table[next(iter(table))]
+    table[key] = time.monotonic() + seconds, model

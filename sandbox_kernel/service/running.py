@@ -18,8 +18,9 @@ from .offers import Offer
 from .outlet import Outlet, answer
 from .records import Lease
 
-_FRESH = 0.9
+_FRESH, _FRESH_WHEN_IDLE = 0.9, 5.0
 """A reading serves for so long, however often it is asked for."""
+_IDLE_CPUS = 0.01
 _LAST_WORDS = 5
 _LINE_TIMEOUT = 60
 
@@ -47,6 +48,7 @@ class Running:
         self.cause: str | None = None
         self.ending, self.gone = asyncio.Event(), asyncio.Event()
         self._read_at, self._reading = time.monotonic(), asyncio.Lock()
+        self._is_idle = False
         self._tasks = Tasks()
         self._line: Line | None = None
         self._news: Channel | None = None
@@ -119,8 +121,8 @@ class Running:
 
     async def measure(self) -> None:
         async with self._reading:
-            is_fresh = self.reading and time.monotonic() < self._read_at + _FRESH
-            if self.box and not (is_fresh or self.ending.is_set()):
+            is_fresh = time.monotonic() < self._read_at + (_FRESH_WHEN_IDLE if self._is_idle else _FRESH)
+            if self.box and not ((self.reading and is_fresh) or self.ending.is_set()):
                 self._add(await asyncio.to_thread(self.box.usage))
 
     async def stop(self) -> s.Ending:
@@ -152,7 +154,8 @@ class Running:
     def _add(self, reading: Usage | None) -> None:
         if reading:
             now, before, total = time.monotonic(), self.reading, self.account.total
-            total.cpu_seconds += max(0.0, reading.cpu_seconds - (before.cpu_seconds if before else 0))
+            used = max(0.0, reading.cpu_seconds - (before.cpu_seconds if before else 0))
+            total.cpu_seconds, self._is_idle = total.cpu_seconds + used, used < _IDLE_CPUS * (now - self._read_at)
             held = (reading.memory + (before or reading).memory) / 2
             total.memory_hours += held / (1 << 30) * (now - self._read_at) / 3600
             self.reading, self._read_at = reading, now

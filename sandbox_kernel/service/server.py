@@ -62,8 +62,9 @@ async def serve_connection(service: Service, reader: asyncio.StreamReader, write
                 if not isinstance(head := await peer.receive(), h11.Request):
                     return
                 body = await _read_body(peer)
-            token = _token(head)
-            call = Call(service, await service.hub.identify(token), token, reader, writer)
+            # The Hub revokes a server's token as it stops it, which may be before its sandboxes have ended.
+            token, is_farewell = _token(head), head.target == f"{s.PREFIX}release".encode()
+            call = Call(service, await service.hub.identify(token, is_farewell), token, reader, writer)
             status, reply = 200, await _answer(call, head, body)
         except SandboxError as error:
             status, reply = _STATUS.get(error.reason, 400), _failure(error)

@@ -79,18 +79,24 @@ class Service:
         choice = self.offers.settings.choose(member.groups, profile)
         return self.offers.offer(choice, self.account(member.name).granted)
 
-    async def ration(self, running: Running) -> Standing | None:
-        """Give its gate what is left of the egress. Returns a quota that is used up and leaves it no way to run."""
-        account, gate, quotas = running.account, running.outlet.gate, running.offer.settings.quota
-        found: list[Standing] = []
-        if quotas:
+    async def ration(self, boxes: Iterable[Running]) -> dict[Running, Standing]:
+        """Give each gate what is left of the egress. Returns those whose CPU or memory hours are used up."""
+        keys = {running: (running.account, running.offer.settings.quota) for running in boxes}
+        asked, found, spent = {key for key in keys.values() if key[1]}, {}, dict[Running, Standing]()
+        if asked:
             async with self._writing:
-                found, written = await asyncio.to_thread(standings, self.records, account.name, quotas), account.written
-        gate.allowance = math.inf
-        if least := min((each for each in found if each.quota.name == "egress"), key=lambda s: s.left, default=None):
-            gate.allowance = written.sent + written.received + least.left
-            gate.when_spent = Denial("quota", replace(least, used=least.quota.limit).cause, when_renewed(least))
-        return next((each for each in found if not each.left and each.quota.name != "egress"), None)
+                found = await asyncio.to_thread(
+                    lambda: {key: (standings(self.records, key[0].name, key[1]), key[0].written) for key in asked}
+                )
+        for running, key in keys.items():
+            gate, (own, written) = running.outlet.gate, found.get(key, ([], running.account.written))
+            gate.allowance = math.inf
+            if least := min((each for each in own if each.quota.name == "egress"), key=lambda s: s.left, default=None):
+                gate.allowance = written.sent + written.received + least.left
+                gate.when_spent = Denial("quota", replace(least, used=least.quota.limit).cause, when_renewed(least))
+            if used_up := next((each for each in own if not each.left and each.quota.name != "egress"), None):
+                spent[running] = used_up
+        return spent
 
     async def write(self, gathered: float = 0.0) -> None:
         """Usage and the audit. On a failure nothing is dropped."""
@@ -156,9 +162,8 @@ class Service:
         await _measure([each for each in boxes if any(q.name == "cpu" for q in each.offer.settings.quota)])
         try:
             await self.write(_GATHER)
-            for running in boxes:
-                if spent := await self.ration(running):
-                    running.end(spent.cause)
+            for running, spent in (await self.ration(boxes)).items():
+                running.end(spent.cause)
         except SandboxError as error:
             for running in (each for each in boxes if each.offer.settings.quota):
                 running.end("its quotas cannot be checked")

@@ -261,3 +261,22 @@ def test_a_renewed_certificate_is_taken_up(shared):
                 return shared.ok(shared.user.token, "terms", {"profile": "default"})
 
         eventually(is_trusted)
+
+
+def test_a_revoked_token_loses_its_box_and_may_only_give_its_volumes_back(shared, hub, dockerd):
+    async def work():
+        async with shared.shell(shared.user) as box:
+            assert await box.run("echo running") == "running\n"
+            for token in hub.ok("GET", f"{shared.user.path}/tokens")["api_tokens"]:
+                hub.ok("DELETE", f"{shared.user.path}/tokens/{token['id']}")
+            assert await asyncio.wait_for(box.read(), 150) == b""
+            assert "does not know that token" in box.ended_because
+
+    with shared.running():
+        asyncio.run(work())
+        own = {"sandbox": "own-same", "volumes": []}
+        assert {shared.refusal(shared.user.token, "discard", own), shared.refusal("never", "release", own)} == {
+            "not_logged_in"
+        }
+        assert dockerd.volumes()
+        shared.ok(shared.user.token, "release", own)

@@ -26,6 +26,7 @@ ROLES = """
 access = "access:services!service=sandbox"
 c.JupyterHub.services += [{"name": "sandbox", "api_token": "never used by the service"}]
 c.JupyterHub.load_roles += [{"name": "user", "scopes": ["self", access]}]
+c.JupyterHub.load_roles += [{"name": "server", "scopes": ["users:activity!user", "access:servers!server", access]}]
 """
 """For a Hub whose service the tests start themselves."""
 
