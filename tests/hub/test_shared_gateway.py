@@ -18,6 +18,7 @@ from sandbox_kernel.policy.hosts import parse_endpoint
 from tests.support import previews
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
+from tests.support.pool import WAS_SPARE
 from tests.support.shared import Shared, become
 from tests.support.snippets import snippet, unused
 from tests.support.waiting import eventually
@@ -347,6 +348,17 @@ def test_running_sandboxes_follow_the_file_and_a_broken_one_changes_nothing(scho
             box.exec("true")
         shared.change(school.settings)
         assert box.exec("true").exit_code == 0
+
+
+def test_a_warm_box_has_the_key_too(school, world, dockerd):
+    world.configure("[gateway]\npool = 1")
+    world.kernel().close()
+    eventually(lambda: world.json("info")["pool"]["warm"], 90)
+    kernel = world.kernel()
+    kernel.ok(FETCH + "fetch('https://api.example.test/', {'X-Api-Key': os.environ['COURSE_KEY']})")
+    assert (kernel.value(WAS_SPARE), school.api.header("x-api-key")) == (True, [KEY])
+    world.cli("gateway", "stop")
+    eventually(lambda: not dockerd.containers() and not dockerd.volumes(), 60)
 
 
 def test_the_check_and_doctor_say_that_all_is_well(school, world):
