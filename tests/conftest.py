@@ -20,14 +20,14 @@ ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman", "kubernet
 _ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files", "test_kernel")
 """The plain run has these modules on Docker, and all others on bubblewrap alone."""
 _CORE = {
-    "docker-image": "confinement install kernel network ports ssh",
-    "gvisor": "commands confinement limits network ports protection",
-    "podman": "commands confinement images limits network ports",
+    "docker-image": "confinement install kernel ports ssh",
+    "gvisor": "commands confinement network ports",
+    "podman": "commands confinement network ports",
     "kubernetes": "commands confinement kernel ports",
 }
 """The modules that --all runs on each of these. The others run there only with --exhaustive."""
-_NOT_ON_DOCKER = "clients conformance git mcp_launch run_code transfers variables"
-"""Likewise. What these test lies above the engine."""
+_NOT_ON_DOCKER = "clients conformance git mcp_launch modes run_code server transfers variables"
+"""Likewise. Most of what these test lies above the engine."""
 _LONGEST = (
     "test_hub",
     "test_shared_gateway",

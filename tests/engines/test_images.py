@@ -300,6 +300,7 @@ def test_a_failed_install_leaves_the_sandbox_as_it_was(world):
 
 @slow
 @pytest.mark.parametrize("where", [{"profile": "gvisor"}, {"region": "far"}], ids=["gvisor", "synced"])
+@pytest.mark.exhaustive
 def test_all_of_it_works_on_gvisor_and_without_mounts(world, build, where):
     daemons.need("runsc")
     built = build(f"FROM {IMAGE}\nRUN dmesg | grep -c gVisor >/kernel; {DIRECT}; true", **where)

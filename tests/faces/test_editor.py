@@ -22,6 +22,7 @@ def script(path, text):
     return path
 
 
+@pytest.mark.exhaustive
 def test_it_is_installed_on_request_and_edits_and_runs_in_the_sandbox(world):
     daemons.need("micromamba")
     (world.home / ".condarc").write_text("channels: [conda-forge]")

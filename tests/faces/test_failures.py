@@ -132,6 +132,7 @@ def test_an_image_without_ipykernel_fails_the_session_once(docker_world, dockerd
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_pull_shows_progress(docker_world, dockerd, tmp_path):
     dockerd.kernel_image()
     name = dockerd.derive(f"{daemons.REGISTRY}/pulled:1", "head -c 30000000 /dev/urandom > /bulk")

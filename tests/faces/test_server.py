@@ -153,6 +153,7 @@ def test_a_crash_loop_that_jupyter_gives_up_on_leaves_nothing(world):
 
 @pytest.mark.slow
 @MAIN_ENGINES
+@pytest.mark.exhaustive
 def test_twenty_cycles_leak_no_descriptor_or_thread(engine_world):
     server = engine_world.server()
 

@@ -183,7 +183,7 @@ def test_nothing_starts_without_a_proven_service_a_token_and_a_hub(shared, hub, 
         assert refusal().reason == "not_logged_in"
         second = subprocess.run(shared.process.args, capture_output=True, text=True, timeout=60)
         assert (second.returncode, second.stderr.startswith("Error: Another shared gateway uses")) == (1, True)
-    become(shared.user)
+    become(hub.add_user("newcomer"))  # one who has been answered before would wait for it to come back
     shared.write(shared.settings().replace(str(hub.hub_port), str(hub.hold_port())))
     with shared.running():
         assert "cannot ask the Hub" in refusal().message

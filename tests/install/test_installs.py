@@ -65,6 +65,7 @@ def make_project(folder, name, backend, layout=""):
     return folder
 
 
+@pytest.mark.exhaustive
 def test_a_git_url_into_a_clean_venv(user, checkout):
     venv = user.home / "venv"
     user.run(sys.executable, "-m", "venv", venv)
@@ -80,6 +81,7 @@ def test_a_git_url_into_a_clean_venv(user, checkout):
     assert (panel / json.loads((panel / "package.json").read_text())["jupyterlab"]["_build"]["load"]).is_file()
 
 
+@pytest.mark.exhaustive
 def test_the_wheel_into_a_uv_project_with_editable_installs(user, built_wheel):
     """The environment and one source folder lie inside the workspace, as they do for `uv init`."""
     venv = user.workspace / ".venv"
@@ -162,6 +164,7 @@ def conda():
     pytest.skip("no package of the system provides conda or micromamba, and neither is installed")
 
 
+@pytest.mark.exhaustive
 def test_a_python_installed_under_the_home_folder_as_pyenv_does(user, built_wheel):
     prefix = user.home / ".pyenv/versions/own"
     version = user.run(SYSTEM_PYTHON, "-c", "import sys; print('%d.%d' % sys.version_info[:2])").stdout.strip()

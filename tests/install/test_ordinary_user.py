@@ -15,10 +15,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 UID = 4242
 # Those in which it matters who the user is.
 AREAS = {
-    "bubblewrap": "confinement limits modes network pool protection snapshots",
+    "bubblewrap": "confinement network pool protection snapshots",
     "docker": "confinement protection",
 }
-EXHAUSTIVE = {"bubblewrap": "files lifecycle transfers", "docker": "files modes snapshots"}
+EXHAUSTIVE = {"bubblewrap": "files lifecycle limits modes transfers", "docker": "files modes snapshots"}
 PACKAGES = (
     "matplotlib",
     "pandas",

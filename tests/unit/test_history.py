@@ -149,7 +149,7 @@ def test_a_users_file_cannot_loosen_the_systems_quota(tmp_path, monkeypatch):
     (tmp_path / "sandbox.toml").write_text('[quota]\ncpu = "1h"\nstorage = "1GiB"')
     (own := tmp_path / "own.toml").write_text('[quota]\ncpu = "9h"\nstorage = "9GiB"\nperiod = "day"')
     monkeypatch.setattr(settings_files, "SYSTEM_CONFIG_PATH", [str(tmp_path)])
-    caller = SimpleNamespace(settings=[str(own)], required_settings=None, python="/usr/bin/python3")
+    caller = SimpleNamespace(variables={}, settings=[str(own)], required_settings=None, python="/usr/bin/python3")
     found, _ = settings_files.load_settings(caller, "default", {}, SimpleNamespace(folder_holding=lambda path: None))
     assert set(found.quota) == {Quota("cpu", 3600, "month"), Quota("cpu", 32400, "day"), Quota("storage", 2**30, None)}
 
