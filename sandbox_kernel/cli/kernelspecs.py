@@ -14,6 +14,7 @@ from .. import client
 from ..api.messages import Check
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
+from . import environments
 from .terminal import profile_option, run
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ def group() -> None:
 @click.argument("name", required=False)
 @profile_option
 @click.option("--wrap", metavar="KERNEL", help="An installed kernel to run in the sandbox, such as bash.")
+@click.option("--python", metavar="PATH", help="Another Python, or its environment's folder, to run the kernel on.")
+@click.option("--conda", metavar="NAME", help="Likewise, a conda environment by its name.")
 @click.option("--display-name", help="What the launcher calls it.")
 @click.option("--sys-prefix", is_flag=True, help="Add it for this Python environment rather than for you.")
 @click.option("--replace", is_flag=True, help="Overwrite an entry of the same name.")
@@ -39,23 +42,30 @@ def add(
     name: str | None,
     profile: str,
     wrap: str | None,
+    python: str | None,
+    conda: str | None,
     display_name: str | None,
     sys_prefix: bool,
     replace: bool,
 ) -> None:
     """Add a kernel that runs in a sandbox with the given profile."""
+    if sum(given is not None for given in (wrap, python, conda)) > 1:
+        raise click.UsageError("Give only one of --wrap, --python and --conda.")
 
     async def work() -> str:
         with await client.connect() as connection:
             await client.describe_caller(connection, profile, with_secrets=False)  # refuses an unknown profile
         original = _installed(wrap or BUILT_IN)
-        suffix = [] if profile == "default" else [profile]
+        environment = environments.find(python, conda)
+        suffix = [*([environment.name] if environment else []), *([] if profile == "default" else [profile])]
         chosen = (name or "-".join([f"sandboxed-{wrap or 'python'}", *suffix])).lower()
         folder = _folder(chosen, ENV_JUPYTER_PATH[0] if sys_prefix else jupyter_data_dir(), replace)
         spec = _wrapping(original, wrap) if wrap else original.to_dict()
         spec["display_name"] = display_name or " ".join([spec["display_name"], *(f"({word})" for word in suffix)])
         config = spec["metadata"]["kernel_provisioner"]["config"]
         config["profile"] = profile
+        if environment:
+            config["kernel"] = environment.program
         # -E and -P keep the notebook's folder, which the guest writes, off the launcher's import path.
         launcher = [sys.executable, "-E", "-P", "-m", "sandbox_kernel.launcher"]
         spec["argv"] = [*launcher, "--kernelspec", str(folder / "kernel.json"), "-f", "{connection_file}"]

@@ -61,6 +61,7 @@ _PROFILE: Readers = {
     "pass_env": values.many(values.passable_variable),
     "preload": values.many(values.module),
     "start_timeout": parse_duration,
+    "kernel_lifetime": parse_duration,
     "spawn": read_spawn,
 }
 _SECTIONS: Mapping[str, Readers] = {
@@ -118,6 +119,7 @@ class Profile:
     pass_env: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     start_timeout: float = 120.0
+    kernel_lifetime: float | None = None
     spawn: SpawnPolicy | None = None
 
 
