@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ..api.fields import Field, explanations, fields
-from ..api.messages import Addressed
+from ..api.messages import Addressed, Lasting
 from ..api.operation import Operation
 from ..magics.syntax import option
 from ..text import printable
@@ -20,8 +20,9 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
     texts = explanations(operation.request)
     typed = [name for name in (*operation.positional, operation.text) if name]
     parameters: list[click.Parameter] = []
+    takes_a_folder = issubclass(operation.request, Lasting)
     if issubclass(operation.request, Addressed):
-        parameters.append(click.Argument(["sandbox"], shell_complete=complete_sandbox))
+        parameters.append(click.Argument(["sandbox"], required=not takes_a_folder, shell_complete=complete_sandbox))
     parameters += [_argument(known[name], is_text=name == operation.text) for name in typed]
     parameters += [
         _option(field, texts.get(name, "")) for name, field in known.items() if name not in ("sandbox", *typed)
@@ -30,6 +31,8 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
 
     def run(as_json: bool, **given: Any) -> None:
         values = {name: _value(known[name], value) for name, value in given.items() if value not in (None, ())}
+        if takes_a_folder and not values.keys() & {"sandbox", "folder"}:
+            raise click.UsageError("Give a sandbox, or --folder.")
         if operation.text:
             words = list(given[operation.text])
             if words == ["-"] or (not words and known[operation.text].required):
