@@ -6,20 +6,32 @@ A block's handle is a comment on the line before it, which readers do not see:
 """
 
 import ast
+import functools
 import re
 import textwrap
 from pathlib import Path
 
 _CHECKOUT = Path(__file__).parents[2]
+DOCS = _CHECKOUT / "docs"
 _BLOCK = re.compile(
     r"^(?: *<!-- snippet: (?P<handle>[\w.-]+) -->\n+)?(?P<fence> *```+)[^\n]*\n(?P<text>.*?)^(?P=fence)$",
     re.MULTILINE | re.DOTALL,
 )
 
 
+def pages():
+    """All of them, by their paths from docs/."""
+    return ["../README.md", *sorted(str(path.relative_to(DOCS)) for path in DOCS.rglob("*.md"))]
+
+
+def prose(page):
+    """All but the blocks."""
+    return _BLOCK.sub("", (DOCS / page).read_text())
+
+
 def blocks(page):
     """By handle. One that has none goes by its line."""
-    source, found = (_CHECKOUT / "docs" / page).read_text(), {}
+    source, found = (DOCS / page).read_text(), {}
     for match in _BLOCK.finditer(source):
         handle = match["handle"] or "line " + str(source.count("\n", 0, match.start()) + 1)
         assert handle not in found, f"{page} has two blocks called {handle}"
@@ -41,11 +53,16 @@ def unused(page, tests=_CHECKOUT / "tests"):
 
     It reads the tests' source, so the answer is the same whichever of them run, and in whichever process.
     """
+    return [handle for handle in blocks(page) if (page, handle) not in _used(tests)]
+
+
+@functools.cache
+def _used(tests):
     used = set()
     for file in tests.rglob("*.py"):
-        if page not in (source := file.read_text()):
+        if "snippet(" not in (source := file.read_text()):
             continue
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "snippet":
                 used.add(tuple(getattr(argument, "value", None) for argument in node.args[:2]))
-    return [handle for handle in blocks(page) if (page, handle) not in used]
+    return used
