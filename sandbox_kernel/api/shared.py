@@ -50,6 +50,7 @@ class StartBox(ForProfile):
     memory: Annotated[int, Meta(ge=64 << 20)]
     cpus: Annotated[float, Meta(ge=0.01)]
     processes: Annotated[int, Meta(ge=64)]
+    gpus: Annotated[int, Meta(ge=0)] = 0
 
 
 class OfVolumes(Request):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from ..errors import SandboxError
+from ..policy.gpus import Gpus
 from ..policy.regions import Region
 from ..text import Tail
 from .images import Images
@@ -26,6 +27,12 @@ class Mount:
     """The source, held open. An engine that can, mounts this rather than whatever the path now names."""
     below: str | None = None
     """For an overlay: the folder that shows wherever the source has nothing. `work`, beside the source, is empty."""
+
+
+@dataclass(frozen=True)
+class Device:
+    source: str
+    target: str
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,9 @@ class Capabilities:
     """What gives control of the engine, and so must be out of every guest's reach."""
     shared: tuple[str, ...] = ()
     """Folders of this machine that it can mount even so. A spec with `volumes` may have `mounts` from inside them."""
+    memory: int | None = None
+    cpus: int | None = None
+    """All that the machine has on which its boxes run, if that is known. It may be a virtual one."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +128,10 @@ class BoxSpec:
     """Whether it runs as root, and may change its root folder for `Images.keep`. It then has no mounts or volumes."""
     ids: tuple[int, int] | None = None
     """The guest's user and group, where it has both volumes and mounts."""
+    devices: tuple[Device, ...] = ()
+    """This machine's GPUs. Their driver is among the mounts."""
+    gpus: Gpus = field(default_factory=Gpus)
+    """Those for the engine to find, where it runs on another machine."""
 
     def layout(self) -> list[Mount | Mask]:
         """In the order to apply them: each after whatever it lies inside."""

@@ -8,6 +8,8 @@ from .base import BoxSpec, Mount
 
 MEMORY_FOLDERS = ("/tmp", "/dev/shm", RUN_FOLDER)
 RUN_FOLDER_SIZE = 16 << 20
+# CUDA does not start without them.
+_FOR_GPUS = ("/sys/bus/pci", "/sys/devices", "/sys/module/nvidia", "/sys/module/nvidia_uvm")
 
 
 def arguments(
@@ -33,6 +35,10 @@ def arguments(
     words += ["--proc", "/proc", "--dev", "/dev"]
     for folder in MEMORY_FOLDERS:
         words += tmpfs(folder, RUN_FOLDER_SIZE if folder == RUN_FOLDER else spec.limits.memory)
+    for device in spec.devices:
+        words += ["--dev-bind", device.source, device.target]
+    for folder in _FOR_GPUS if spec.devices else ():
+        words += ["--ro-bind-try", folder, folder]
     for path, destination in spec.links:
         words += ["--symlink", destination, path]
     frozen = ["/dev", "/"]

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..policy.gpus import ALL
 from ..wire.records import NAME_SERVER, RUN_FOLDER
-from .base import BoxSpec, Limits, Mount, Site, Volume
+from .base import BoxSpec, EngineUnavailable, Limits, Mount, Site, Volume
 from .bubblewrap_arguments import RUN_FOLDER_SIZE
 from .images import Step
 
@@ -19,6 +20,8 @@ DRAFT_LABEL = "sandbox-kernel.draft"
 _BUILDERS_RIGHTS = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETFCAP", "SETGID", "SETUID", "SYS_CHROOT")
 # Podman copies these from its own environment, passwords and all, unless the container sets them.
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy")
+NO_GPUS = "NVIDIA_VISIBLE_DEVICES", "void"
+"""Where NVIDIA's runtime is the default, an image that sets this variable to `all` would get every GPU."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         "Tmpfs": tmpfs,
         "ShmSize": limits.memory,
     }
-    host |= _confined(limits, spec.runtime, traits)
+    host |= _confined(limits, spec.runtime, traits) | _gpus(spec, traits)
     if spec.volumes or (spec.builder and not traits.podman):
         # Docker lays its own resolv.conf and hosts over those in /etc.
         host |= {"Dns": [NAME_SERVER], "DnsOptions": ["ndots:0"], "DnsSearch": ["."]}
@@ -82,6 +85,7 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
     # A build leaves that folder in its image, and a tmpfs takes the mode of what it covers.
     if spec.image:
         tmpfs[RUN_FOLDER] += ",U" if traits.podman else f",uid={ids[0]},gid={ids[1]}"
+    env = [] if spec.builder and not traits.podman else _no_proxies()
     return {
         "Image": image,
         "Entrypoint": spec.command[:1],
@@ -89,7 +93,7 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
         "User": f"{ids[0]}:{ids[1]}",
         "Hostname": "sandbox",
         "WorkingDir": "/",
-        "Env": [] if spec.builder and not traits.podman else _no_proxies(),
+        "Env": env if spec.builder or spec.gpus else [*env, "=".join(NO_GPUS)],
         "Healthcheck": {"Test": ["NONE"]},
         "Labels": {GATEWAY_LABEL: site.gateway},
         # With StdinOnce the agent sees the end of its input when the gateway goes, however it goes.
@@ -174,6 +178,20 @@ def _confined(limits: Limits, runtime: str | None, traits: Traits) -> dict[str, 
     if runtime:
         host["Runtime"] = runtime
     return host
+
+
+def _gpus(spec: BoxSpec, traits: Traits) -> dict[str, Any]:
+    if spec.devices:
+        paths = ({"PathOnHost": device.source, "PathInContainer": device.target} for device in spec.devices)
+        return {"Devices": [pair | {"CgroupPermissions": "rw"} for pair in paths]}
+    if not (wanted := spec.gpus):
+        return {}
+    if traits.podman:
+        hint = "Check that `nvidia-smi` works outside the sandbox, or set gpus = 0."
+        raise EngineUnavailable("Podman can be given only this machine's GPUs, and it has none.", hint)
+    count = {"Count": -1 if wanted.count == ALL else wanted.count}
+    which = {"DeviceIDs": list(map(str, wanted.numbers))} if wanted.numbers else count
+    return {"DeviceRequests": [{"Capabilities": [["gpu"]], **which}]}
 
 
 def _volume(volume: Volume) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..errors import SandboxError
 from ..text import quoted
+from .gpus import Gpus
 from .regions import HOST_IMAGE
 from .rules import parse_entry
 from .settings import Settings
@@ -22,6 +23,7 @@ def bounded(settings: Settings, terms: Terms) -> Settings:
         runtime=terms.runtime,
         allow_net=own.allow_net if "allow_net" in settings.origins else tuple(map(parse_entry, terms.allow_net)),
         deny_net=(*own.deny_net, *map(parse_entry, terms.deny_net)),
+        gpus=Gpus(own.gpus.count if "gpus" in settings.origins else terms.gpus),
         env={**terms.env, **own.env},
         **unset,  # type: ignore[arg-type]
     )
@@ -33,6 +35,7 @@ def bounded(settings: Settings, terms: Terms) -> Settings:
         limit_ceilings={**settings.limit_ceilings, **least},
         net_ceilings=(*settings.net_ceilings, *(tuple(map(parse_entry, each)) for each in terms.net_ceilings)),
         most_sandboxes=min(settings.most_sandboxes or terms.sandboxes, terms.sandboxes),
+        gpu_ceiling=min(settings.most_gpus, terms.most_gpus),
         routes={},
         proxy=None,
     )

@@ -8,7 +8,7 @@ from ..errors import suggest
 from ..text import quoted
 from .hosts import Endpoint, Host, format_host, is_localhost, parse_host, split_port
 
-PRESETS = ("@pip", "@npm", "@conda", "@apt", "@apk", "@cargo")
+PRESETS = ("@pip", "@npm", "@conda", "@apt", "@apk", "@cargo", "@huggingface", "@github")
 WEB_PORTS = (80, 443)
 
 Block = IPv4Network | IPv6Network

@@ -23,7 +23,7 @@ MAX_GROUPS = 1000
 
 _PROFILE_KEYS = (
     *("engine", "image", "runtime", "region", "mounts", "allow_net", "deny_net", "inspect_tls", "secrets"),
-    *("memory", "cpus", "processes", "disk", "env", "start_timeout"),
+    *("memory", "cpus", "processes", "disk", "gpus", "env", "start_timeout"),
 )
 _SECTIONS = ("service", "groups", "profiles", "ceiling", "quota", "network", "regions", "kubernetes")
 _USERS_OWN = ("gateway", "previews", "remote", "ceiling.sandbox_only", "ceiling.lifetime")

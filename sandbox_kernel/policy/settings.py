@@ -9,7 +9,9 @@ from typing import Any
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
 from . import clusters, previews, quotas, regions, terms, values
+from .caches import read_caches
 from .clusters import KUBERNETES, Cluster
+from .gpus import ALL, Gpus, read_count, read_gpus
 from .hosts import Endpoint
 from .mounts import Share, read_mounts
 from .regions import ENGINES, HOST_IMAGE, Region
@@ -37,6 +39,7 @@ _LIMITS: Readers = {
     "disk": values.size(least=1 << 20),
 }
 _PROFILE: Readers = {
+    "inherit": values.flag,
     "engine": values.choice(*ENGINES),
     "image": values.image,
     "runtime": values.name,
@@ -47,6 +50,8 @@ _PROFILE: Readers = {
     "volumes": read_volumes,
     "snapshot": lambda value: values.text(value) and values.name(value),
     "keep": values.flag,
+    "caches": read_caches,
+    "cache_scope": values.choice("folder", "profile"),
     "checkpoints": values.count(0, 100),
     "unprotect": values.many(values.relative_path),
     "outputs": values.choice("strict", "framed", "trusted"),
@@ -57,6 +62,7 @@ _PROFILE: Readers = {
     "inspect_tls": values.flag,
     "secrets": read_secrets,
     **_LIMITS,
+    "gpus": read_gpus,
     "env": values.environment,
     "pass_env": values.many(values.passable_variable),
     "preload": values.many(values.module),
@@ -64,6 +70,12 @@ _PROFILE: Readers = {
     "kernel_lifetime": parse_duration,
     "spawn": read_spawn,
 }
+_ALWAYS_INHERITED = (
+    *("engine", "image", "runtime", "region", "workspace", "deny_net", "inspect_tls", "start_timeout"),
+    *("kernel_lifetime", *_LIMITS),
+)
+"""Even with `inherit = false`, since they give the code nothing."""
+_STRICT = "outputs", "strict"
 _SECTIONS: Mapping[str, Readers] = {
     "network": {
         "ca_file": values.text,
@@ -79,6 +91,7 @@ _SECTIONS: Mapping[str, Readers] = {
     "remote": terms.READERS,
     "ceiling": {
         **_LIMITS,
+        "gpus": read_count,
         "allow_net": values.rules,
         "sandbox_only": values.flag,
         "lifetime": parse_duration,
@@ -92,6 +105,7 @@ _SECTIONS: Mapping[str, Readers] = {
 class Profile:
     """A limit of None stands for the default, which depends on the machine."""
 
+    inherit: bool = True
     engine: str = "auto"
     image: str = HOST_IMAGE
     runtime: str | None = None
@@ -102,6 +116,8 @@ class Profile:
     volumes: tuple[Wanted, ...] = ()
     snapshot: str = ""
     keep: bool = False
+    caches: tuple[str, ...] = ()
+    cache_scope: str = "folder"
     checkpoints: int = 0
     unprotect: tuple[str, ...] = ()
     outputs: str = "framed"
@@ -115,6 +131,7 @@ class Profile:
     cpus: float | None = None
     processes: int = 1024
     disk: int | None = None
+    gpus: Gpus = field(default_factory=Gpus)
     env: Mapping[str, str] = field(default_factory=dict)
     pass_env: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
@@ -148,6 +165,7 @@ class Settings:
     no_proxy: Entries = ()
     longest_lifetime: float = 24 * 3600
     most_sandboxes: int | None = None
+    gpu_ceiling: int | None = None
     pool: int = 1
     most_spares: int = 8
     quota: tuple[quotas.Quota, ...] = ()
@@ -163,6 +181,10 @@ class Settings:
     given_presets: frozenset[str] = frozenset()
     """Those in a Hub administrator's ceiling. No file in the user's home folder has a say in them."""
     cluster: Cluster = field(default_factory=Cluster)
+
+    @property
+    def most_gpus(self) -> int:
+        return ALL if self.gpu_ceiling is None else self.gpu_ceiling
 
     @property
     def region(self) -> Region:
@@ -187,6 +209,9 @@ def read_document(path: str, document: Mapping[str, Any]) -> SettingsFile:
                     raise _misplaced(path, f"profiles.{name}", name, {})
                 _read(path, "profiles", values.name, name)
                 profiles[name] = read_table(path, f"profiles.{name}", _PROFILE, keys)
+                if name == DEFAULT_PROFILE and "inherit" in keys:
+                    message = f"In {path}, the default profile sets `inherit`, and has nothing to inherit from."
+                    raise SandboxError("bad_settings", message, "Put it in a profile with another name.")
         elif section == "regions":
             named = _read(path, section, values.table, body).items()
             written = sections["region_keys"] = {
@@ -211,6 +236,10 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         )
     layers = [(file.path, file.profiles.get(name, {})) for name in (DEFAULT_PROFILE, profile) for file in files]
     layers.append(("the request", read_table("the request", "", _PROFILE, dict(overrides))))
+    if not next((layer["inherit"] for _, layer in reversed(layers) if "inherit" in layer), True):
+        own = len(files) * (2 if profile == DEFAULT_PROFILE else 1)
+        kept = [(at, _restrictions(layer)) for at, layer in layers[:own]]
+        layers = [("`inherit = false`", {"allow_net": ()}), *kept, *layers[own:]]
     keys: dict[str, Any] = {}
     origins = {}
     for origin, layer in layers:
@@ -245,6 +274,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         no_proxy=(every("network", "no_proxy") or [()])[-1],
         longest_lifetime=min(every("ceiling", "lifetime"), default=Settings.longest_lifetime),
         most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
+        gpu_ceiling=min(every("ceiling", "gpus"), default=None),
         quota=quotas.gather(file.sections.get("quota", {}) for file in files),
         regions=places,
         cluster=Cluster(**of_cluster),
@@ -254,6 +284,10 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             own["snapshot"]: name for file in files for name, own in file.profiles.items() if own.get("snapshot")
         },
     )
+
+
+def _restrictions(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if key in _ALWAYS_INHERITED or (key, value) == _STRICT}
 
 
 def _region(path: str, where: str, body: object) -> dict[str, object]:

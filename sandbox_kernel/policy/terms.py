@@ -59,6 +59,9 @@ class Terms:
     """The authority with which it opens this user's TLS, and those that it trusts besides the system's."""
     env: Mapping[str, str]
     sandboxes: int
+    gpus: int = 0
+    """How many a sandbox gets that does not say."""
+    most_gpus: int = 0
 
 
 def shard_of(user: str, shards: int) -> int:

@@ -74,6 +74,7 @@ def _spec(offer: Offer, request: s.StartBox) -> BoxSpec:
         limits=offer.capped(Limits(request.memory, request.cpus, request.processes)),
         volumes=places.volumes(request.volumes, offer.mounts),
         etc=_ETC,
+        gpus=offer.gpus(request.gpus),
     )
 
 

@@ -24,6 +24,7 @@ from ..hostfs.store import Store
 from ..policy import service, settings
 from ..policy.amendments import Amendments
 from ..policy.folders import within
+from ..policy.gpus import ALL, Gpus
 from ..policy.network import NetworkPolicy
 from ..policy.rules import PRESETS, Entry
 from ..policy.secrets import SecretSetting
@@ -84,6 +85,11 @@ class Offer:
         memory, cpus, processes = (min(value, most[key]) for key, value in vars(wanted).items())
         return Limits(int(memory), cpus, int(processes))
 
+    def gpus(self, wanted: int) -> Gpus:
+        """No more than the profile's, unless a ceiling allows more. Those that it names are the only ones."""
+        own, most = self.settings.profile.gpus, self.settings.gpu_ceiling
+        return (own if own.numbers or most is None else Gpus(ALL)).at_most(min(wanted, self.settings.most_gpus))
+
     def policy(self) -> NetworkPolicy:
         """All that is within the ceiling. The user's own gateway narrows that to what the sandbox is allowed."""
         ceilings = tuple(map(self.rules.expand, self.ceilings))
@@ -117,6 +123,8 @@ class Offer:
             certificates=authority + trusted,
             env=profile.env,
             sandboxes=self.sandboxes,
+            gpus=self.gpus(profile.gpus.count).count,
+            most_gpus=self.gpus(ALL).count,
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from . import apk, apt, cargo, conda, npm, pip
+from . import apk, apt, cargo, conda, hubs, npm, pip
 from .base import Credential, Preset, Surroundings
 
 __all__ = ["VARIABLES", "Credential", "Preset", "Surroundings", "mentioned_variables", "read"]
@@ -14,11 +14,11 @@ _READERS = {
     "@apt": apt.read,
     "@apk": apk.read,
     "@cargo": cargo.read,
+    "@huggingface": hubs.read_hugging_face,
+    "@github": hubs.read_github,
 }
 _MENTIONED = {"@npm": npm.mentioned_variables, "@conda": conda.mentioned_variables}
-VARIABLES = tuple(
-    dict.fromkeys((*pip.VARIABLES, *npm.VARIABLES, *conda.VARIABLES, *apt.VARIABLES, *apk.VARIABLES, *cargo.VARIABLES))
-)
+VARIABLES = tuple(dict.fromkeys(name for tool in (pip, npm, conda, apt, apk, cargo, hubs) for name in tool.VARIABLES))
 
 
 def read(name: str, where: Surroundings) -> Preset:

@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import sys
 from collections.abc import Mapping
 
 from . import urls, uv
@@ -35,10 +36,12 @@ def pip_files(home: str, prefix: str, variables: Mapping[str, str]) -> list[str]
     if named == os.devnull:
         return []
     files = [f"{folder}/pip/pip.conf" for folder in (variables.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
-    files.append("/etc/pip.conf")
+    on_a_mac = ["/Library/Application Support/pip/pip.conf"] * (sys.platform == "darwin")
+    files += [*on_a_mac, "/etc/pip.conf"]
     if not (named and os.path.exists(named)):
         files += [
             f"{home}/.pip/pip.conf",
+            *(home + path for path in on_a_mac),
             f"{variables.get('XDG_CONFIG_HOME') or home + '/.config'}/pip/pip.conf",
         ]
     return [path for path in (*files, f"{prefix}/pip.conf", named) if path and os.path.isabs(path)]

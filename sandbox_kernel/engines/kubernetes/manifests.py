@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from ...errors import SandboxError
 from ...policy.clusters import Cluster, SharedClaim
 from ...policy.folders import between, within
+from ...policy.gpus import ALL, Gpus
 from ...text import printable, quoted
 from ...wire.records import NAME_SERVER, RUN_FOLDER
 from ..base import BoxSpec, Limits, Mask, Mount, Site, Volume
 from ..bubblewrap_arguments import RUN_FOLDER_SIZE
-from ..docker_config import GATEWAY_LABEL, SANDBOX_LABEL
+from ..docker_config import GATEWAY_LABEL, NO_GPUS, SANDBOX_LABEL
 from ..identity import GUEST_ID
 from .access import OwnPod
 from .api import Json
@@ -119,6 +120,8 @@ def box(spec: BoxSpec, setting: Setting) -> Json:
     assert spec.image
     request = min(cluster.memory_request, limits.memory), min(cluster.cpu_request, limits.cpus)
     main = _container(MAIN, spec.image, spec.command, limits, request) | {"volumeMounts": mounts}
+    if spec.gpus:
+        _give_gpus(main, spec.gpus)
     pod = _of_sandbox(spec, setting, PROVING, [main])
     pod["metadata"]["annotations"] = texts
     pod["spec"] |= {"volumes": volumes, "initContainers": _first_steps(spec, setting)}
@@ -169,6 +172,14 @@ def _mount(volume: str, target: str, writable: bool, below: str = "") -> Json:
         message = printable(f"{target} cannot be mounted in a pod: its name is not UTF-8.")
         raise SandboxError("bad_workspace", message, "Rename it.") from None
     return {"name": volume, "mountPath": target, "readOnly": not writable, "subPath": below}
+
+
+def _give_gpus(container: Json, gpus: Gpus) -> None:
+    if gpus.numbers or gpus.count == ALL:
+        message = "On Kubernetes the cluster chooses the GPUs, so `gpus` must say how many."
+        raise SandboxError("no_gpu", message, "Set it to a number, as in gpus = 1.")
+    container["resources"]["limits"]["nvidia.com/gpu"] = str(gpus.count)
+    container["env"] = []
 
 
 def _give_claim(pod: Json, setting: Setting, owns_it: bool) -> None:
@@ -246,6 +257,7 @@ def _container(name: str, image: str, command: Sequence[str], limits: Limits, re
         # The kubelet would fill in $(NAME).
         "command": [word.replace("$", "$$") for word in ("python3", "-I", "-S", "-c", FIRST, name, *command)],
         "workingDir": "/",
+        "env": [dict(zip(("name", "value"), NO_GPUS, strict=True))],
         "resources": {"limits": amounts(limits.memory, limits.cpus), "requests": amounts(*request)},
         # That file is on the node's disk, and anybody may write it. Most images let only root into this folder.
         "terminationMessagePath": "/root/.termination-log",

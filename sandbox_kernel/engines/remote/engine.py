@@ -82,6 +82,7 @@ class Remote(Engine):
             image=spec.image,
             command=list(spec.command),
             volumes=[s.Place(name=each.name, target=each.target, writable=each.writable) for each in spec.volumes],
+            gpus=spec.gpus.count,
             **vars(spec.limits),
         )
         reader, writer = await client.stream("box", request)

@@ -188,6 +188,7 @@ def _creation(
         "mounts": [{"source": extra.source, "target": extra.target} for extra in plan.extras],
         "volumes": {volume.target: f"{volume.name}:ro" for volume in plan.volumes if not volume.writable},
         "keep": False,
+        "caches": [],
         "snapshot": "",
         "checkpoints": 0,
         # Its rules are its parent's, live. These only have the files with the mirrors' passwords hidden.

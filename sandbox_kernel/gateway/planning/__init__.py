@@ -2,15 +2,17 @@
 
 from .environment import Kernel, python_kernel
 from .limits import box_limits
+from .making import make_plan, wanted_variables
 from .network import NetworkPlan, Stamps, stamps, warnings
 from .pins import Pin, moved
-from .plan import Attached, Folders, Plan, Provide, make_plan, start_timeout, wanted_variables
+from .plan import Attached, Claimed, Folders, Plan, Provide, start_timeout
 from .shares import check_remembered
 from .volumes import Synced, layer_volume
 from .workspace import Workspace
 
 __all__ = [
     "Attached",
+    "Claimed",
     "Folders",
     "Kernel",
     "NetworkPlan",

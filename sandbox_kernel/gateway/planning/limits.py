@@ -6,16 +6,19 @@ from collections.abc import Iterable
 
 import psutil
 
-from ...engines import Box, Limits
+from ...engines import Box, Capabilities, Limits
 from ...errors import SandboxError
 from ...policy.settings import Settings
 
 
-def box_limits(settings: Settings) -> Limits:
+def box_limits(settings: Settings, can: Capabilities | None = None) -> Limits:
+    """The defaults go by the engine's machine, where `can` tells its size."""
     profile = settings.profile
+    memory = (can and can.memory) or psutil.virtual_memory().total
+    cores = (can and can.cpus) or os.cpu_count() or 1
     return Limits(
-        memory=int(_capped(settings, "memory", profile.memory or psutil.virtual_memory().total // 2)),
-        cpus=_capped(settings, "cpus", profile.cpus or os.cpu_count() or 1),
+        memory=int(_capped(settings, "memory", profile.memory or memory // 2)),
+        cpus=_capped(settings, "cpus", profile.cpus or cores),
         processes=int(_capped(settings, "processes", profile.processes)),
     )
 

@@ -19,7 +19,7 @@ from ...policy.folders import within
 from ...policy.hub import hub_rules
 from ...policy.network import NetworkPolicy
 from ...policy.rules import PRESETS, Entry, Rule, parse_entry
-from ...policy.settings import Settings
+from ...policy.settings import DEFAULT_PROFILE, Settings
 from ...policy.terms import Mirror
 from ...policy.upstream import Upstream, read_proxy
 
@@ -91,7 +91,8 @@ class NetworkSource:
     def read(self, settings: Settings, more: Iterable[Entry]) -> NetworkPlan:
         """Blocks. `more` may name presets that the settings do not."""
         profile, terms = settings.profile, settings.terms
-        for_folder = net_rules.grants(self.store, self.folder, self.profile)
+        is_bare = not profile.inherit and self.profile == DEFAULT_PROFILE
+        for_folder = [] if is_bare else net_rules.grants(self.store, self.folder, self.profile)
         named = chain(profile.allow_net, profile.deny_net, *settings.net_ceilings, settings.no_proxy, for_folder, more)
         found = {name: self._preset(name, settings) for name in dict.fromkeys(named) if isinstance(name, str)}
         named_files = (self.caller.variables.get(name, "") for name in trust.VARIABLES)

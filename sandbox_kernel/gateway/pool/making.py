@@ -94,7 +94,7 @@ class Maker:
             self.store,
             None,
             _refuse,
-            lambda *given: storage.provide(request, None, *given),
+            lambda profile, *given: storage.provide(request, None, replace(profile, caches=()), *given),
             with_secrets=False,
         )
         box = replace(plan.box, bind={**plan.box.bind, "home_links": {}, "is_spare": True})
@@ -145,7 +145,7 @@ class Maker:
 
 def _can_mount_early(request: Create, profile: Profile) -> bool:
     """A copy is made when its sandbox is, and a volume is claimed then. A folder that has gone is not made again."""
-    if profile.volumes:
+    if profile.volumes or profile.caches:
         return False
     return not request.workspace or (profile.workspace not in ("copy", "review") and os.path.isdir(request.workspace))
 

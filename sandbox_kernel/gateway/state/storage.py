@@ -18,14 +18,14 @@ from ...hostfs.snapshots.capture import Capture, Seen
 from ...hostfs.snapshots.catalog import Use, pick
 from ...hostfs.snapshots.depot import in_words
 from ...policy.folders import LAYER
-from ...policy.settings import Settings
+from ...policy.settings import Profile
 from ...wire.records import RESUME_VARIABLE
-from ..planning import Attached, Workspace
+from ..planning import Attached, Claimed, Workspace
 from . import fitness, room
 
 IMAGE = "image"
 """The purpose under which a sandbox holds a derived one."""
-_ORIGIN, _VOLUME = "origin", "volume "
+_ORIGIN, _VOLUME, _CACHE = "origin", "volume ", "cache"
 
 
 @dataclass
@@ -80,16 +80,16 @@ class Storage:
         return Use("", self._id, self._name, purpose, writes)
 
     def provide(
-        self, request: Create, layer: Layer | None, settings: Settings, space: Workspace, packages: str
-    ) -> tuple[Path, Sequence[Attached]]:
+        self, request: Create, layer: Layer | None, profile: Profile, space: Workspace, packages: str
+    ) -> Claimed:
         """`snapshot`, `keep` and a volume as the layer count only at the first start."""
         if layer is None:
-            layer = self.layer = self.layer or self._first_layer(request, settings, space, packages)
-        lasting = settings.profile.keep, [wanted.name for wanted in settings.profile.volumes if wanted.target == LAYER]
+            layer = self.layer = self.layer or self._first_layer(request, profile, space, packages)
+        lasting = profile.keep, [wanted.name for wanted in profile.volumes if wanted.target == LAYER]
         self._lasting = self._lasting or lasting
         self.is_outdated = lasting != self._lasting
         attached = []
-        for wanted in settings.profile.volumes:
+        for wanted in profile.volumes:
             if wanted.target != LAYER:
                 use = self.use(f"{_VOLUME}{wanted.target} {wanted.writable}", wanted.writable)
                 volume = self.depot.volumes.attach(self.owner, wanted.name, use)
@@ -97,7 +97,7 @@ class Storage:
                 attached.append(Attached(volume.name, wanted.target, folder, wanted.writable, volume.capacity))
         if layer.volume:
             attached.append(Attached(layer.volume.name, LAYER, layer.folder, True, layer.volume.capacity))
-        return layer.folder, attached
+        return Claimed(layer.folder, attached, self._cache(request, profile, space) if profile.caches else None)
 
     def detach_others(self, attached: Sequence[Attached]) -> None:
         """Call it once the boxes of earlier plans have gone."""
@@ -172,8 +172,7 @@ class Storage:
             remove_tree(changes)
         layer.is_whole = True
 
-    def _first_layer(self, request: Create, settings: Settings, space: Workspace, packages: str) -> Layer:
-        profile = settings.profile
+    def _first_layer(self, request: Create, profile: Profile, space: Workspace, packages: str) -> Layer:
         base = self.first or self._named(request, profile.snapshot, space)
         if base:
             fitness.check_machine(base)
@@ -184,8 +183,7 @@ class Storage:
             layer = self._in_volume(name, False)
         elif profile.keep and self._top not in Path(space.path).parents and not request.snapshot:
             name = f"kept-{digest(space.path, request.profile, profile.image, packages, base and base.about.layer)}"
-            if not self.depot.catalog.volumes("owner = ? AND name = ?", self.owner, name):
-                self._keep(name, space.path, base)
+            self._keep(name, space.path, base)
             layer = self._in_volume(name, True)
         else:
             layer = self._private(base)
@@ -207,7 +205,17 @@ class Storage:
             records = [record for record in records if record.agent == self.agent or record.folder == space.path]
         return pick(records, reference, space.path)
 
+    def _cache(self, request: Create, profile: Profile, space: Workspace) -> Path:
+        """What one sandbox leaves there the next may run, so by default only those share it that share a folder."""
+        is_for_folder = space.shared and profile.cache_scope == "folder"
+        scope = (space.path, space.mode) if is_for_folder else profile.cache_scope
+        name = f"cache-{digest(request.profile, self.agent, scope)}"
+        self._keep(name, space.path if is_for_folder else request.caller.home, None)
+        return self.depot.volumes.top / self.depot.volumes.attach(self.owner, name, self.use(_CACHE, True), True).place
+
     def _keep(self, name: str, folder: str, base: Record | None) -> None:
+        if self.depot.catalog.volumes("owner = ? AND name = ?", self.owner, name):
+            return
         try:
             self.depot.create_volume(self.owner, name, None, folder, base.about.layer if base else None)
         except SandboxError as error:

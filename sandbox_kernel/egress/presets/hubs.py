@@ -1,0 +1,42 @@
+"""@huggingface and @github. A download there is redirected to other hosts, which no tool's settings name."""
+
+from ...policy.rules import Rule
+from . import urls
+from .base import Preset, Surroundings
+from .builder import Builder
+from .sources import Sources
+
+_MIRROR = "HF_ENDPOINT"
+_COPIED = ("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
+VARIABLES = (_MIRROR, *_COPIED)
+
+# The storage hosts under these are renamed often. Users' own apps are under another domain.
+_HUGGING_FACE = ("huggingface.co", "*.huggingface.co", "hf.co", "*.hf.co")
+# By name, since users' pages and an open image proxy have the same suffixes.
+_GITHUB = (
+    *("github.com", "api.github.com", "codeload.github.com", "gist.github.com", "lfs.github.com"),
+    *(f"{name}.githubusercontent.com" for name in ("raw", "gist", "media", "objects", "release-assets")),
+    *("github-releases.githubusercontent.com", "github-cloud.githubusercontent.com", "github-cloud.s3.amazonaws.com"),
+)
+
+
+def read_hugging_face(where: Surroundings) -> Preset:
+    builder = Builder(Sources("huggingface", where, f"Correct {_MIRROR}."))
+    builder.preset.env = {name: where.variables[name] for name in _COPIED if name in where.variables}
+    host = None
+    if url := where.variables.get(_MIRROR, "").strip():
+        if not urls.is_remote(url):
+            raise builder.sources.malformed(_MIRROR, "it is not an http or https URL")
+        host = (mirror := urls.parse(url, _MIRROR)).endpoint.host
+        builder.preset.env[_MIRROR] = builder.add(mirror)
+    if host in (None, *_HUGGING_FACE):
+        builder.allow(_rules(_HUGGING_FACE))
+    return builder.finish()
+
+
+def read_github(where: Surroundings) -> Preset:
+    return Preset(_rules(_GITHUB))
+
+
+def _rules(hosts: tuple[str, ...]) -> list[Rule]:
+    return [Rule(host, 443, mirror=True) for host in hosts]

@@ -1,0 +1,79 @@
+"""The tools whose downloads a sandbox may be shown, and where each keeps them."""
+
+from dataclasses import dataclass
+
+from . import values
+
+OWN = "/cache"
+"""The writable layer, in the box."""
+HOSTS = "/cache-host"
+
+
+@dataclass(frozen=True)
+class Store:
+    """One folder of downloads. A pattern is for a path within it, and its * stops at a slash."""
+
+    tool: str
+    name: str
+    variable: str
+    """What points the guest's tool at the layer."""
+    places: tuple[str, ...]
+    """Where it may be on the host, best first. One whose variable is unset is passed over."""
+    inner: str = ""
+    """The part of that folder that is shown."""
+    hidden: tuple[str, ...] = ()
+    """Names in it that can hold a token. The guest does not see them."""
+    only: tuple[str, ...] = ("*",)
+    """Of the names at its top, those that the layer gets."""
+    whole: tuple[str, ...] = ()
+    """Folders that never change, and so take one link each."""
+
+
+def _in_cache_home(name: str) -> tuple[str, ...]:
+    return f"$XDG_CACHE_HOME/{name}", f"~/.cache/{name}", f"~/Library/Caches/{name}"
+
+
+_HF_HOMES = ("$HF_HOME", *_in_cache_home("huggingface"))
+STORES = (
+    Store(
+        "huggingface",
+        "huggingface-hub",
+        "HF_HUB_CACHE",
+        ("$HF_HUB_CACHE", "$HUGGINGFACE_HUB_CACHE", *(f"{home}/hub" for home in _HF_HOMES)),
+    ),
+    Store(
+        "huggingface",
+        "huggingface-datasets",
+        "HF_DATASETS_CACHE",
+        ("$HF_DATASETS_CACHE", *(f"{home}/datasets" for home in _HF_HOMES)),
+    ),
+    Store("torch", "torch", "TORCH_HOME", ("$TORCH_HOME", *_in_cache_home("torch")), "hub"),
+    Store("pip", "pip", "PIP_CACHE_DIR", ("$PIP_CACHE_DIR", *_in_cache_home("pip")), only=("http*", "wheels")),
+    Store(
+        "uv",
+        "uv",
+        "UV_CACHE_DIR",
+        ("$UV_CACHE_DIR", *_in_cache_home("uv")),
+        hidden=("git-v0",),
+        only=("archive-v*", "wheels-v*", "simple-v*", "sdists-v*"),
+        whole=("archive-v*/*",),
+    ),
+    Store("npm", "npm", "npm_config_cache", ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"), "_cacache"),
+    Store(
+        "conda",
+        "conda",
+        "CONDA_PKGS_DIRS",
+        ("$CONDA_PKGS_DIRS", "$CONDA_BASE/pkgs", "$MAMBA_ROOT_PREFIX/pkgs", "~/.conda/pkgs"),
+        hidden=("urls", "urls.txt", "cache"),
+        only=("*.conda", "*.tar.bz2"),
+    ),
+)
+TOOLS = tuple(dict.fromkeys(store.tool for store in STORES))
+TOKEN_FILES = ("$HF_TOKEN_PATH", *(f"{home}/token" for home in _HF_HOMES))
+"""No folder that holds one of these is shown, even before it is there."""
+
+
+def read_caches(value: object) -> tuple[str, ...]:
+    if isinstance(value, bool):
+        return TOOLS if value else ()
+    return tuple(dict.fromkeys(values.many(values.choice(*TOOLS))(value)))
