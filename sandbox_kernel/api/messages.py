@@ -53,11 +53,14 @@ class Program(Request, kw_only=True):
     argv: Annotated[list[str], Meta(min_length=1)]
     env: dict[str, str] = {}
     resource_dir: str | None = None
+    activate: bool = False
+    """Whether its conda environment's activation includes what the user added, besides what its packages did."""
 
 
 class ListVariables(Request, kw_only=True):
     caller: Caller
     profile: Text
+    overrides: dict[str, Any] = {}
 
 
 class GivenSecret(Request, kw_only=True):
@@ -322,6 +325,8 @@ class Check(Struct, kw_only=True):
     ok: bool
     message: str
     hint: str = ""
+    fix: list[list[str]] = []
+    """Commands that should put it right, for root to run."""
 
 
 class Bypass(Struct):

@@ -10,6 +10,7 @@ from ..api import messages as m
 from ..api import operations
 from ..errors import SandboxError
 from ..text import printable
+from . import environments, repairs
 from .kernelspecs import check_installed
 from .terminal import Shower, json_option, print_json, profile_option, run
 
@@ -19,13 +20,31 @@ COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
 @click.command()
 @profile_option
 @click.option("--bypasses", "always", is_flag=True, help="List the ways around a policy even where none is set.")
+@click.option("--fix", is_flag=True, help="Offer to install bubblewrap and its AppArmor profile, then check again.")
+@click.option("--yes", is_flag=True, help="With --fix, run the commands without asking.")
 @json_option
-def doctor(profile: str, always: bool, as_json: bool) -> None:
+def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> None:
     """Start a box on each engine, and say what to fix. Exits with 1 if the profile's kernel would not start.
 
     Under a JupyterHub or an administrator's ceiling, it also warns of each way around the policy that your running
     servers leave open.
     """
+    if yes and not fix:
+        raise click.UsageError("--yes goes with --fix.")
+    diagnosis = _diagnose(profile, always)
+    if not as_json:
+        _show(diagnosis, profile)
+    if fix and repairs.offer([command for check in diagnosis.checks for command in check.fix], yes):
+        diagnosis = _diagnose(profile, always)
+        if not as_json:
+            click.echo()
+            _show(diagnosis, profile)
+    if as_json:
+        print_json(diagnosis)
+    sys.exit(0 if diagnosis.ok else 1)
+
+
+def _diagnose(profile: str, always: bool) -> m.Diagnosis:
     from ..client import bypasses
 
     async def work() -> m.Diagnosis:
@@ -40,18 +59,19 @@ def doctor(profile: str, always: bool, as_json: bool) -> None:
     diagnosis = run(work())
     diagnosis.checks.append(check_installed())
     diagnosis.ok &= diagnosis.checks[-1].ok
+    diagnosis.checks += environments.check_entries()
     diagnosis.bypasses = bypasses.find(always)
-    if as_json:
-        print_json(diagnosis)
-    else:
-        for check in diagnosis.checks:
-            mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
-            text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace("\n", "\n" + " " * 18)
-            click.echo(f"{mark}  {check.name:<10}  {text}")
-        if diagnosis.bypasses is not None:
-            _show_bypasses(diagnosis.bypasses)
-        click.echo(f"\nA kernel with the profile {profile!a} {'will' if diagnosis.ok else 'will not'} start.")
-    sys.exit(0 if diagnosis.ok else 1)
+    return diagnosis
+
+
+def _show(diagnosis: m.Diagnosis, profile: str) -> None:
+    for check in diagnosis.checks:
+        mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
+        text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace("\n", "\n" + " " * 18)
+        click.echo(f"{mark}  {check.name:<10}  {text}")
+    if diagnosis.bypasses is not None:
+        _show_bypasses(diagnosis.bypasses)
+    click.echo(f"\nA kernel with the profile {profile!a} {'will' if diagnosis.ok else 'will not'} start.")
 
 
 def _show_bypasses(bypasses: list[m.Bypass]) -> None:

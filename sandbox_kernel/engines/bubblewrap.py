@@ -25,13 +25,15 @@ from .attacher import Attacher
 from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Mask, Mount, Progress, Site, Usage
 from .bubblewrap_advice import find_container, for_refusal
 from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
+from .bubblewrap_repairs import SYSTEM_PROGRAM, Repairable, is_restricted, repairs
 from .inside import Inside
 from .meter import Meter
 from .threads import to_completion
 from .watchdog import Watchdog
 
 _KILL_PATIENCE = 1.0
-_INSTALL = "Install bubblewrap 0.6 or newer, for example with `sudo apt install bubblewrap`."
+_INSTALL = "Install bubblewrap 0.4 or newer, for example with `sudo apt install bubblewrap`."
+_NO_LIBSECCOMP = "bubblewrap's system call filter needs libseccomp, which is not installed."
 
 
 class Bubblewrap(Engine):
@@ -48,12 +50,7 @@ class Bubblewrap(Engine):
             )
         if sys.platform != "linux":
             raise EngineUnavailable("bubblewrap runs only on Linux.", "Use Docker with a named image.")
-        program = shutil.which("bwrap", path=site.variables.get("PATH", os.defpath))
-        if program is None:
-            raise EngineUnavailable("bubblewrap is not installed.", _INSTALL)
-        options, filters = await asyncio.to_thread(
-            lambda: (_options(program, os.stat(program).st_mtime_ns), seccomp.filters())
-        )
+        program, options, call_filter = await asyncio.to_thread(_tools, site.variables.get("PATH", os.defpath))
         if "--overlay" not in options and any(mount.below for mount in spec.mounts):
             raise EngineUnavailable("This bubblewrap makes no overlays.", "Install bubblewrap 0.11 or newer.")
         ours, theirs = socket.socketpair()
@@ -62,20 +59,19 @@ class Bubblewrap(Engine):
         with theirs:
             box = _Box(*await asyncio.open_connection(sock=ours), site, spec)
             try:
-                await box.launch(program, options, filters, theirs)
+                await box.launch(program, options, call_filter, theirs)
             except BaseException:
                 await asyncio.shield(box.stop())
                 raise
         return box
 
     def foresee(self) -> None:
-        if sys.platform == "linux" and (program := shutil.which("bwrap")):
-            _options(program, os.stat(program).st_mtime_ns)
-            seccomp.filters()
+        if sys.platform == "linux":
+            _tools(os.environ.get("PATH", os.defpath))
             identity.foresee()
 
     def is_present(self, variables: Mapping[str, str]) -> bool:
-        return sys.platform == "linux" and bool(shutil.which("bwrap", path=variables.get("PATH", os.defpath)))
+        return sys.platform == "linux" and bool(_find(variables.get("PATH", os.defpath)))
 
     def sweep(self, gateway: str, folder: Path) -> None:
         cgroups.sweep(folder)
@@ -87,7 +83,7 @@ class _Box(Box):
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, site: Site, spec: BoxSpec):
         super().__init__(reader, writer)
-        self._spec = spec
+        self._spec, self._path = spec, site.variables.get("PATH", os.defpath)
         self._staging = identity.Staging(site)
         self._name = f"sandbox-kernel-{site.gateway}-{site.box}"
         self._cgroups = cgroups.Cgroups(self._name, site.folder)
@@ -100,9 +96,7 @@ class _Box(Box):
         self._first: Inside | None = None
         self._attacher: Attacher | None = None
 
-    async def launch(
-        self, program: str, options: frozenset[str], filters: tuple[bytes, ...], stream: socket.socket
-    ) -> None:
+    async def launch(self, program: str, options: frozenset[str], call_filter: bytes, stream: socket.socket) -> None:
         spec = await to_completion(self._staging.stage, self._spec)
         self.pinned = identity.is_real_root() or "--bind-fd" in options
         with contextlib.ExitStack() as stack:
@@ -124,7 +118,7 @@ class _Box(Box):
                 replace(spec, mounts=tuple(mounts)),
                 identity.guest_ids(),
                 options,
-                [lend(_memory_file(program)) for program in filters],
+                lend(_memory_file(call_filter)),
                 {mask.target: lend(_memory_file(b"")) for mask in spec.masks if not mask.is_folder},
             )
             ours, theirs = socket.socketpair()
@@ -148,10 +142,12 @@ class _Box(Box):
         said = self.stderr.text(lines=2)
         if "bwrap:" not in said or "execvp" in said:
             return None
-        hint = _INSTALL if "Unknown option" in said else for_refusal(said, find_container())
-        return EngineUnavailable(
-            f"bubblewrap could not start a sandbox ({said}).", hint or "Check that you can read that path."
-        )
+        message = f"bubblewrap could not start a sandbox ({said})."
+        if "Unknown option" in said:
+            return EngineUnavailable(message, _INSTALL)
+        if hint := for_refusal(said, container := find_container()):
+            return Repairable(message, hint, repairs(self._path, [], bool(container)))
+        return EngineUnavailable(message, "Check that you can read that path.")
 
     def cover(self, covers: Sequence[Cover]) -> bool:
         return self._inside is not None and self._inside.cover(covers)
@@ -255,6 +251,25 @@ class _Box(Box):
             while data := await reader.read(65536):
                 self.stderr.add(data)
                 await asyncio.sleep(0.001)
+
+
+def _find(path: str) -> str | None:
+    """Where AppArmor allows only the system's, one from conda must not come before it."""
+    program = shutil.which("bwrap", path=path)
+    is_condas = program and os.path.isdir(f"{os.path.dirname(program)}/../conda-meta")
+    return SYSTEM_PROGRAM if is_condas and is_restricted() and shutil.which(SYSTEM_PROGRAM) else program
+
+
+def _tools(path: str) -> tuple[str, frozenset[str], bytes]:
+    """Blocks. The program, its options, and the filter to give it."""
+    program = _find(path)
+    has = {"bubblewrap": program is not None, "libseccomp": seccomp.is_installed()}
+    if missing := [name for name in has if not has[name]]:
+        message = "bubblewrap is not installed." if program is None else _NO_LIBSECCOMP
+        hint = _INSTALL if program is None else "Install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch)."
+        raise Repairable(message, hint, repairs(path, missing, bool(find_container())))
+    assert program is not None
+    return program, _options(program, os.stat(program).st_mtime_ns), seccomp.program()
 
 
 def _spawn(command: list[str], stream: int, passed: list[int]) -> subprocess.Popen[bytes]:

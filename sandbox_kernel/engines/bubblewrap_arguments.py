@@ -1,7 +1,7 @@
 """bubblewrap has no policy of its own: these arguments are the policy."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from ..wire.records import RUN_FOLDER
 from .base import BoxSpec, Mount
@@ -16,7 +16,7 @@ def arguments(
     spec: BoxSpec,
     ids: tuple[int, int],
     options: Collection[str],
-    filters: Sequence[int],
+    call_filter: int,
     empty_files: Mapping[str, int],
 ) -> list[str]:
     """All but the command. `options` are those that this bubblewrap has; the numbers are descriptors."""
@@ -29,9 +29,7 @@ def arguments(
     # The system call filter forbids new namespaces too, which covers a bubblewrap without this option.
     words += ["--disable-userns"] if "--disable-userns" in options else []
     words += ["--uid", str(ids[0]), "--gid", str(ids[1]), "--hostname", "sandbox", "--cap-drop", "ALL"]
-    words += ["--new-session", "--die-with-parent", "--as-pid-1", "--clearenv", "--chdir", "/"]
-    for descriptor in filters:
-        words += ["--add-seccomp-fd", str(descriptor)]
+    words += ["--new-session", "--die-with-parent", "--as-pid-1", "--chdir", "/", "--seccomp", str(call_filter)]
     words += ["--proc", "/proc", "--dev", "/dev"]
     for folder in MEMORY_FOLDERS:
         words += tmpfs(folder, RUN_FOLDER_SIZE if folder == RUN_FOLDER else spec.limits.memory)

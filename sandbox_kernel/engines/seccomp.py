@@ -1,7 +1,7 @@
-"""The system call filters for bubblewrap, compiled for this machine by libseccomp.
+"""The system call filter for bubblewrap, compiled for this machine by libseccomp.
 
-The first allows a list of calls, much as Docker does for a container with no capabilities, and answers
-the rest with ENOSYS, so that programs fall back as they would on an older kernel. The second refuses
+One part allows a list of calls, much as Docker does for a container with no capabilities, and answers
+the rest with ENOSYS, so that programs fall back as they would on an older kernel. The other refuses
 certain arguments. A call through another ABI, which could dodge those checks, kills the process.
 """
 
@@ -12,6 +12,7 @@ import os
 import platform
 import socket
 import stat
+import struct
 from collections.abc import Iterable, Iterator
 
 from . import linux
@@ -20,6 +21,7 @@ from .base import EngineUnavailable
 _ALLOW, _ERRNO, _KILL_PROCESS = 0x7FFF0000, 0x00050000, 0x80000000
 _ATTRIBUTE_BAD_ARCH, _ATTRIBUTE_OPTIMIZE = 2, 8
 _EQUAL, _MASKED_EQUAL = 4, 7
+_INSTRUCTION, _RETURN, _JUMP = struct.Struct("HBBI"), 0x06, 0x05
 _LOW_HALF = 0xFFFFFFFF
 NEW_NAMESPACE = 0x7E020000  # every CLONE_NEW* flag
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
@@ -130,18 +132,34 @@ def _argument_rules() -> Iterator[_Rule]:
                 yield refuse, name, [_masked(open_flags, creating, creating), setuid]
 
 
-@functools.cache
-def filters() -> tuple[bytes, ...]:
-    """BPF programs, all of which must be loaded."""
+def is_installed() -> bool:
     try:
-        library = ctypes.CDLL("libseccomp.so.2")
+        return bool(_library())
     except OSError:
-        raise EngineUnavailable(
-            "bubblewrap's system call filter needs libseccomp, which is not installed.",
-            "Install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch).",
-        ) from None
+        return False
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libseccomp.so.2")
+
+
+@functools.cache
+def program() -> bytes:
+    """In BPF. Before 0.6, bubblewrap loads only one, and libseccomp cannot say both parts in one."""
+    library = _library()
     library.seccomp_init.restype = ctypes.c_void_p
-    return _compile(library, _ERRNO | errno.ENOSYS, _call_rules()), _compile(library, _ALLOW, _argument_rules())
+    arguments = _compile(library, _ALLOW, _argument_rules())
+    return _one_after_another(arguments, _compile(library, _ERRNO | errno.ENOSYS, _call_rules()))
+
+
+def _one_after_another(first: bytes, second: bytes) -> bytes:
+    """Wherever the first would allow a call, it jumps to the second instead."""
+    steps = list(_INSTRUCTION.iter_unpack(first))
+    for index, (code, _, _, value) in enumerate(steps):
+        if (code, value) == (_RETURN, _ALLOW):
+            steps[index] = _JUMP, 0, 0, len(steps) - index - 1
+    return b"".join(_INSTRUCTION.pack(*step) for step in steps) + second
 
 
 def _compile(library: ctypes.CDLL, default: int, rules: Iterable[_Rule]) -> bytes:
@@ -157,15 +175,15 @@ def _compile(library: ctypes.CDLL, default: int, rules: Iterable[_Rule]) -> byte
         check(library.seccomp_attr_set(context, _ATTRIBUTE_OPTIMIZE, 2), "set-up")
         for action, name, comparisons in rules:
             number = library.seccomp_syscall_resolve_name(name.encode())
-            if number != -1:  # one that this libseccomp has not heard of gets ENOSYS from the first filter
+            if number != -1:  # one that this libseccomp has not heard of gets ENOSYS from the list
                 array = (_Comparison * len(comparisons))(*comparisons)
                 check(
                     library.seccomp_rule_add_array(context, ctypes.c_uint32(action), number, len(array), array),
                     name,
                 )
-        with open(linux.memory_file(), "w+b") as program:
-            check(library.seccomp_export_bpf(context, program.fileno()), "export")
-            program.seek(0)
-            return program.read()
+        with open(linux.memory_file(), "w+b") as file:
+            check(library.seccomp_export_bpf(context, file.fileno()), "export")
+            file.seek(0)
+            return file.read()
     finally:
         library.seccomp_release(context)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ... import engines
 from ...api import messages as m
 from ...api.commands import Exec
+from ...engines.bubblewrap_repairs import Repairable
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from . import commands, lifecycle
@@ -51,7 +52,8 @@ async def _try(call: Call, request: m.Diagnose, name: str, keys: dict[str, str])
                 result = await commands.execute(inner, Exec(command=["python", "-c", _SELF_TEST, *proved]))
                 status = lifecycle.describe(sandbox)
         except SandboxError as error:
-            return m.Check(name=name, ok=False, message=error.message, hint=error.hint)
+            fix = error.commands if isinstance(error, Repairable) else []
+            return m.Check(name=name, ok=False, message=error.message, hint=error.hint, fix=fix)
     if result.exit_code:
         said = (result.stderr.strip().splitlines() or [f"status {result.exit_code}"])[-1]
         hint = f"Install ipykernel in the image {status.image}." if "ipykernel" in said else ""
