@@ -21,6 +21,7 @@ TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's sta
 if TYPE_CHECKING:
     from typing import Any
 
+    from .activation import Activation
     from .names import Names
 
 
@@ -31,6 +32,8 @@ class Agent:
         self._image_env: dict[str, str] = {}
         self._site_folders: list[str] = []
         self._names: Names | None = None
+        self._conda: dict[str, Any] | None = None
+        self._activation: Activation | None = None
 
     def serve(self) -> None:
         for channel, service in self._stream.accept():
@@ -82,6 +85,9 @@ class Agent:
         self._site_folders = layer.prepare(request["environment"], request["site_folders"])
         for folder, scripts in request["scripts"].items():
             layer.redirect_scripts(folder, scripts, request["environment"])
+        self._conda = request.get("activation")
+        if self._conda and {"CONDA_EXE", "MAMBA_EXE"} & self._conda["variables"].keys():
+            layer.redirect_conda(request["environment"])
         self._listen(socket.AF_UNIX, records.API_SOCKET, "api")
         self._listen(socket.AF_INET, ("127.0.0.1", records.PROXY_PORT), "proxy")
         os.umask(request["umask"])
@@ -103,6 +109,7 @@ class Agent:
         env = {**self._image_env, **request["env"]}
         env["PATH"] = ":".join(filter(None, (*request["path"], self._image_env.get("PATH"))))
         env["PATH"] = request["env"].get("PATH", env["PATH"])
+        env, problem = self._activated(env)
         if request["spare"]:
             from .spare_checks import obstacle, writable_imports
 
@@ -111,7 +118,16 @@ class Agent:
             request["cwd"] = records.WAITING_FOLDER
             os.makedirs(records.WAITING_FOLDER, exist_ok=True)
             os.utime(records.WAITING_FOLDER)  # which tells the kernel when it began
-        self._processes.run(channel, request, env)
+        self._processes.run(channel, request, env, problem)
+
+    def _activated(self, env: dict[str, str]) -> tuple[dict[str, str], str]:
+        if not (self._conda or os.path.isdir(records.CONDA_SCRIPTS)):
+            return env, ""
+        from .activation import Activation  # not before it is needed
+
+        self._activation = self._activation or Activation(**self._conda or {"variables": {}, "scripts": []})
+        env, problem = self._activation.apply(env)
+        return {**env, records.ACTIVATION_VARIABLE: problem} if problem else env, problem
 
     def _signal(self, channel: Channel, request: dict[str, Any]) -> None:
         self._processes.signal(request)

@@ -6,7 +6,9 @@ import contextlib
 import importlib
 import json
 import os
+import shlex
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -69,12 +71,6 @@ def call_from_cell(operation: str, request: dict[str, Any], on_event: Callable[[
 
 def resume(shell: Any, number: int, variables: bool) -> None:
     """Go on from where another kernel was."""
-
-    def tell(*_: object) -> None:
-        shell.events.unregister("pre_run_cell", tell)
-        for name, why in lost.items():
-            print(printable(f"[sandbox] The variable {name} did not come back: {why}"))
-
     shell.execution_count = number
     for inputs in (shell.history_manager.input_hist_parsed, shell.history_manager.input_hist_raw):
         inputs += [""] * (number - len(inputs))
@@ -86,7 +82,7 @@ def resume(shell: Any, number: int, variables: bool) -> None:
         except Exception as error:  # IPython would carry on without them
             os.write(2, f"The saved variables cannot be loaded: {error!r}".encode())
             os._exit(1)
-        shell.events.register("pre_run_cell", tell)
+        tell_once(shell, [f"The variable {name} did not come back: {why}" for name, why in lost.items()])
 
 
 def with_plotly_page(data: Any) -> Any:
@@ -115,6 +111,31 @@ def explain_failure(result: Any) -> None:
                 print(f"[sandbox] {hint}")
 
 
+def conda_magic(shell: Any, name: str) -> Callable[[str], None]:
+    """IPython's own would refuse the layer's Python, as not conda's."""
+
+    def magic(line: str) -> None:
+        """Run conda, mamba or micromamba. What it installs goes into the sandbox, over your environment."""
+        # The shell's own would fill in {names} a second time.
+        system = importlib.import_module("IPython.utils.process").system
+        command = [sys.executable, "-I", "-m", f"{__package__}.conda", name]
+        shell.user_ns["_exit_code"] = system(f"{shlex.join(command)} {line}")
+        importlib.invalidate_caches()
+
+    return magic
+
+
+def tell_once(shell: Any, lines: list[str]) -> None:
+    """Under the next cell."""
+
+    def tell(*_: object) -> None:
+        shell.events.unregister("pre_run_cell", tell)
+        for line in lines:
+            print(printable(f"[sandbox] {line}"))
+
+    shell.events.register("pre_run_cell", tell)
+
+
 def _grammar() -> Any:
     import pkgutil
 
@@ -127,6 +148,10 @@ def load_ipython_extension(shell: Any) -> None:
     SandboxMagic(call_from_cell, _grammar, is_guest=True).register(shell)
     shell.events.register("pre_run_cell", Variables().refresh)
     shell.events.register("post_run_cell", explain_failure)
+    for name in records.CONDAS:
+        shell.register_magic_function(conda_magic(shell, name), "line", name)
+    if problem := os.environ.get(records.ACTIVATION_VARIABLE):
+        tell_once(shell, [problem])
     if os.environ.get(records.OUTPUTS_VARIABLE) == "framed":
         # Not a display hook: those hold for one thread, and widgets' callbacks run on another.
         publish = shell.display_pub.publish

@@ -26,7 +26,7 @@ def prepare(folder: str, site_folders: list[str] | None) -> list[str]:
     os.makedirs(packages, exist_ok=True)
     os.makedirs(f"{folder}/bin", exist_ok=True)
     base = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    _write(
+    write(
         f"{folder}/pyvenv.cfg",
         f"home = {os.path.dirname(base)}\ninclude-system-site-packages = false\nversion = {major}.{minor}.{micro}\n",
     )
@@ -34,16 +34,16 @@ def prepare(folder: str, site_folders: list[str] | None) -> list[str]:
         _link(f"{folder}/bin/{name}", base)
     # The image's own `pip` command would try to install into the image.
     for name in ("pip", "pip3"):
-        _write(f"{folder}/bin/{name}", f'#!/bin/sh\nexec {folder}/bin/python -m pip "$@"\n', 0o755)
+        write(f"{folder}/bin/{name}", f'#!/bin/sh\nexec {folder}/bin/python -m pip "$@"\n', 0o755)
     if site_folders is None:
         site_folders = _own_site_folders()
     # Made now, so that a running kernel finds what conda puts there later.
-    from_conda = f"{os.path.dirname(folder)}/conda/lib/python{major}.{minor}{abi}/site-packages"
+    from_conda = f"{records.CONDA_PREFIX}/lib/python{major}.{minor}{abi}/site-packages"
     os.makedirs(from_conda, exist_ok=True)
     # addsitedir also runs each folder's .pth files, which is how editable installs work. The name
     # sorts last, so that editable installs made in the sandbox come before the image's packages.
     lines = [f"import site; site.addsitedir({path!a})\n" for path in (from_conda, *site_folders)]
-    _write(f"{packages}/~sandbox.pth", "".join(lines) + f"{records.BUNDLE}\n{_HOLD}\n")
+    write(f"{packages}/~sandbox.pth", "".join(lines) + f"{records.BUNDLE}\n{_HOLD}\n")
     return site_folders
 
 
@@ -56,13 +56,20 @@ def redirect_scripts(folder: str, scripts: list[str], environment: str) -> None:
         if source not in runners:
             runners[source] = f"{folder}/.run{len(runners)}"
             literal = "'" + source.replace("'", "'\\''") + "'"
-            _write(
+            write(
                 runners[source],
                 f'#!/bin/sh\nexec {environment}/bin/python {literal}/"${{0##*/}}" "$@"\n',
                 0o755,
             )
         with contextlib.suppress(FileExistsError):
             os.symlink(runners[source], f"{folder}/{name}")
+
+
+def redirect_conda(environment: str) -> None:
+    """The real ones would try to change the host's environment."""
+    for name in records.CONDAS:
+        command = f"{environment}/bin/python -I -m {records.PACKAGE}.guest.conda {name}"
+        write(f"{records.SCRIPTS}/{name}", f'#!/bin/sh\nexec {command} "$@"\n', 0o755)
 
 
 def link_in_home(home: str, relative: str, target: str) -> None:
@@ -79,7 +86,7 @@ def _own_site_folders() -> list[str]:
     return [path for path in site.getsitepackages() if os.path.isdir(path)]
 
 
-def _write(path: str, content: str, mode: int = 0o644) -> None:
+def write(path: str, content: str, mode: int = 0o644) -> None:
     """At a stroke, as is `_link`: with `keep`, another sandbox may be running from the same files."""
     with open(os.open(draft := _draft(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
         file.write(content)

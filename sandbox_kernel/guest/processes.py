@@ -58,7 +58,7 @@ class Processes:
         if child := self.find(request["id"]):
             child.signal(request["signal"])
 
-    def run(self, channel: Channel, request: dict[str, Any], env: dict[str, str]) -> None:
+    def run(self, channel: Channel, request: dict[str, Any], env: dict[str, str], warning: str) -> None:
         for path, content in request["files"].items():
             with open(path, "w") as file:
                 file.write(content)
@@ -73,6 +73,8 @@ class Processes:
             in_background(_feed, channel, child, finished)
             if request["says_started"]:
                 channel.write(records.record(records.STDOUT, b""))
+            if warning:
+                channel.write(records.record(records.STDERR, os.fsencode(f"[sandbox] {warning}\n")))
             _report_output(channel, child)
             if request["kill_group"]:
                 child.signal(signal.SIGKILL)

@@ -27,6 +27,7 @@ class _Surroundings:
         self._names = {*_ALWAYS_SOUGHT, *(name.partition(".")[0] for name in loaded)}
         files = (getattr(module, "__dict__", {}).get("__file__") for module in loaded.values())
         self._files = [file for file in files if isinstance(file, str)]
+        self._files.append(records.CONDA_SCRIPTS)
         libraries = list(filter(_is_library, sys.path))
         self._files += (listing := path_files(libraries))
         self._listed = list(added_by(listing))

@@ -37,15 +37,7 @@ mkdir -p {NPM_PREFIX} || exit
 npm install --prefix {NPM_PREFIX} --no-global --install-links --no-audit --no-fund --no-update-notifier -- "$@"
 """
 _CARGO = f'cargo install --root {_ENVIRONMENT} -- "$@"\n'
-# The pin holds only if a package needs Python. It makes what is installed fit the kernel's, which imports from there.
-_CONDA = f"""\
-mkdir -p {CONDA_PREFIX}/conda-meta && touch {CONDA_PREFIX}/conda-meta/history || exit
-{_PYTHON} -I -c 'import sys; print("python %d.%d.*" % sys.version_info[:2])' >{CONDA_PREFIX}/conda-meta/pinned
-export CONDA_PKGS_DIRS={LAYER}/conda-cache/pkgs MAMBA_ROOT_PREFIX={LAYER}/conda-cache
-export CONDA_ADD_PIP_AS_PYTHON_DEPENDENCY=false MAMBA_ADD_PIP_AS_PYTHON_DEPENDENCY=false
-tool=$({" || ".join(f"command -v {name}" for name in _CONDAS)})
-"$tool" install --yes --prefix {CONDA_PREFIX} "$@"
-"""
+_CONDA = f'{_PYTHON} -I -m _sandbox_guest.guest.conda {_CONDAS[0]} install "$@"\n'
 # Without --no-remove, a package that conflicts with Python would take it away.
 _APT = """\
 export DEBIAN_FRONTEND=noninteractive

@@ -18,7 +18,7 @@ from . import etc, interpreters
 
 ENVIRONMENT = f"{LAYER}/env"
 PYTHON = f"{ENVIRONMENT}/bin/python"
-SCRIPTS = f"{records.RUN_FOLDER}/bin"
+SCRIPTS = records.SCRIPTS
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
 """Copied from the caller for the host image, whose locales and time zones are the caller's."""
@@ -103,7 +103,7 @@ def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_h
 
 
 def _is_python(program: Program) -> bool:
-    return re.fullmatch(r"python[0-9.]*", os.path.basename(program.argv[0])) is not None
+    return re.fullmatch(r"python[0-9.]*t?", os.path.basename(program.argv[0])) is not None
 
 
 def from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:

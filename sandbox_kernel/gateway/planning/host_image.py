@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...engines import Mask, Mount
 from ...errors import SandboxError
 from ...hostfs.links import resolve
 from ...hostfs.marks import Marks
 from ...policy.folders import HostFolders, outermost, within
+from .conda import Conda
 from .host import existing_real
 from .interpreters import Interpreter
 from .lookups import real
@@ -31,6 +32,7 @@ class HostImage:
     hidden: list[str]
     """Real host paths to mask wherever a mount would show them."""
     notes: list[str]
+    conda: Conda = field(default_factory=Conda)
 
 
 def no_host_image(python: Interpreter) -> HostImage:
@@ -38,13 +40,21 @@ def no_host_image(python: Interpreter) -> HostImage:
     return HostImage([], [], existing_real(f"{python.prefix}/{name}" for name in _HIDDEN_IN_A_PREFIX), [])
 
 
-def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marks: Marks) -> HostImage:
+def host_image(
+    python: Interpreter,
+    host: HostFolders,
+    workspace: str,
+    extra: Sequence[str],
+    marks: Marks,
+    conda: Conda | None = None,
+) -> HostImage:
     """`extra` names the files of a wrapped kernel."""
+    conda = conda or Conda()
     links = [(path, os.readlink(path)) for path in _TOP_FOLDERS if os.path.islink(path)]
     system = ["/usr", *(path for path in _TOP_FOLDERS if os.path.isdir(path) and not os.path.islink(path))]
     own = [f"{python.prefix}/{part}" for part in _PARTS_OF_A_VENV] if python.is_virtual else []
     needed = [*python.base_prefixes, python.executable, *own, *python.site_folders]
-    optional = [*python.sources, *python.packages, *filter(None, [python.user_programs]), *extra]
+    optional = [*python.sources, *python.packages, *filter(None, [python.user_programs]), *extra, *conda.shown]
     shown, in_use, notes = [], [], []
     for path in filter(os.path.exists, (*needed, *optional)):
         found = real(path)
@@ -72,6 +82,7 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
     hidden = [
         *(f"{prefix}/{name}" for prefix in sorted(prefixes) for name in _HIDDEN_IN_A_PREFIX),
         *(f"{project}/{name}" for project in projects for name in _HIDDEN_IN_A_PROJECT),
+        *conda.hidden,
         *host.private,
         *host.homes,
     ]
@@ -81,7 +92,7 @@ def host_image(python: Interpreter, host: HostFolders, workspace: str, extra: Se
         if any(within(path, target) for target in targets):
             inner = outermost(used for used in in_use if within(used, path))
             mounts += [Mount(used, used) for used in inner if not within(used, workspace)]
-    return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes)
+    return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes, conda)
 
 
 def _through_a_guests_link(path: str, marks: Marks) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ...errors import SandboxError
-from ...text import Tail
+from ...text import Tail, printable
 
 VARIABLES = ("PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "LD_LIBRARY_PATH")
 
@@ -47,9 +47,12 @@ def search_path(text: str | None) -> list[str]:
 
 
 def describe(python: str, home: str, variables: Mapping[str, str]) -> Interpreter:
+    if not os.path.exists(python):
+        hint = "Make that environment again, or remove its entry with `jupyter kernelspec remove`."
+        raise SandboxError("bad_python", printable(f"The kernel's Python, {python}, is no longer there."), hint)
     env = {name: variables[name] for name in VARIABLES if variables.get(name)} | {"HOME": home}
     env |= {name: ":".join(search_path(env[name])) for name in env if name.endswith("PATH")}
-    key = python, tuple(env.items())
+    key = python, os.path.realpath(python), tuple(env.items())
     if key in _known and _known[key][0] == _stamp(_known[key][1]):
         return _known[key][1]
     interpreter = _probe(python, env)

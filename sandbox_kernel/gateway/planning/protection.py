@@ -53,8 +53,10 @@ def kernel_prefixes(jupyter_folders: Iterable[str]) -> Iterator[str]:
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), open(file) as text:
                 spec = json.load(text)
                 wrapped = spec.get("metadata", {}).get("kernel_provisioner", {}).get("config", {}).get("kernel")
-                programs = os.path.dirname((wrapped or spec)["argv"][0])
-                if os.path.isabs(programs) and _is_environment(os.path.dirname(programs)):
+                programs = os.path.dirname(program := (wrapped or spec)["argv"][0])
+                # One that has been removed would be a guest's to make again, and the gateway would then run it.
+                has_gone = wrapped and "/bin/python" in program and not os.path.exists(program)
+                if os.path.isabs(programs) and (has_gone or _is_environment(os.path.dirname(programs))):
                     yield os.path.dirname(programs)
 
 
