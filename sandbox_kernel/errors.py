@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 
 
@@ -37,3 +38,14 @@ def no_sandbox(shown: str) -> SandboxError:
 
 def still_starting() -> SandboxError:
     return SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
+
+
+def unsupported_system() -> SandboxError | None:
+    if sys.platform != "win32":
+        return None
+    return SandboxError(
+        "engine_unavailable",
+        "Sandboxes cannot be started from Windows itself.",
+        "Install and run Jupyter in WSL 2, turn on Docker Desktop's integration for that distribution, "
+        "and run `jupyter sandbox kernelspec add` there.",
+    )

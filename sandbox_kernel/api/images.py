@@ -5,10 +5,15 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from .commands import Command
-from .messages import Addressed, Caller, HostPath, Request, Text, Timeout
-from .operation import Operation
+from .messages import Addressed, Caller, HostPath, Program, Request, Text, Timeout
+from .operation import PRIVATE, Operation
 
 Kind = Literal["built", "derived", "promoted"]
+
+STAND_INS = "localhost/sandboxed-python:"
+"""How the names of images begin that `kernelspec add` has built from a Python environment. No registry has these."""
+BARE: dict[str, object] = {"mounts": [], "volumes": {}, "snapshot": "", "keep": False, "caches": [], "gpus": 0}
+"""What to override of a profile, for a sandbox that only serves a build."""
 
 
 class Image(Struct, kw_only=True):
@@ -48,6 +53,8 @@ class BuildImage(Placed, kw_only=True):
     """Values for ARG."""
     target: Text | None = None
     """The stage to stop after."""
+    allow_net: list[Text] | None = None
+    """What the steps may reach, in the place of the profile's list."""
     timeout: Timeout = 3600.0
     """Seconds, or a time such as 20m."""
     stream: bool = False
@@ -59,6 +66,21 @@ class Built(Struct, kw_only=True):
     """What the steps printed, unless it was streamed."""
     notices: list[str]
     """About the connections that were refused meanwhile."""
+
+
+class FindStandIn(Request, kw_only=True):
+    caller: Caller
+    profile: Text
+    program: Program | None
+
+
+class StandIn(Struct, kw_only=True):
+    """The image that takes the place of `host` for one Python."""
+
+    name: str
+    python: str
+    is_needed: bool
+    """Whether the profile's image is `host`, and no engine here can run that."""
 
 
 class NameImage(Placed, kw_only=True):
@@ -85,6 +107,7 @@ IMAGE_BUILD = Operation(
 )
 IMAGE_LIST = Operation("image-list", Placed, Images, "List the images that were made here.", reads=True)
 IMAGE_DELETE = Operation("image-delete", NameImage, Image, "Delete an image that was made here.", positional=("name",))
+STAND_IN = Operation("stand-in", FindStandIn, StandIn, "Name the image that stands in for `host`.", faces=PRIVATE)
 PROMOTE = Operation(
     "promote",
     Promote,

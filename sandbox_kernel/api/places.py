@@ -10,16 +10,17 @@ RUNTIME/                    on a local disk, private to the user, with a short p
 
 import asyncio
 import contextlib
-import fcntl
+import functools
 import hashlib
 import os
 import socket
 import stat
+import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import SandboxError
+from ..errors import SandboxError, unsupported_system
 
 # A socket's path has at most 103 bytes on macOS, and ours add up to 34 to the runtime folder's.
 _MAX_RUNTIME_PATH = 69
@@ -27,6 +28,18 @@ _MAX_RUNTIME_PATH = 69
 
 def digest(*parts: object, length: int = 10) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:length]
+
+
+@functools.cache
+def machine_name() -> str:
+    """A Mac's host name changes with the network that it is on."""
+    if sys.platform == "darwin":
+        import ctypes
+
+        uuid, patience = ctypes.create_string_buffer(16), (ctypes.c_long * 2)(5, 0)
+        if ctypes.CDLL(None).gethostuuid(uuid, patience) == 0:
+            return uuid.raw.hex()
+    return socket.gethostname()
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,8 @@ class Places:
     def locate(cls) -> "Places":
         from jupyter_core.paths import jupyter_data_dir
 
+        if refusal := unsupported_system():  # every face comes this way first
+            raise refusal
         state = os.environ.get("JUPYTER_SANDBOX_HOME") or os.path.join(jupyter_data_dir(), "sandbox")
         state = os.path.realpath(os.path.expanduser(state))
         # Not XDG_RUNTIME_DIR or TMPDIR: they differ between a terminal, cron and a Hub, and logging
@@ -80,6 +95,8 @@ class Places:
 
 
 def try_lock(descriptor: int, shared: bool = False) -> bool:
+    import fcntl  # Windows lacks it, and must get as far as `locate`
+
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -11,10 +11,13 @@ import click
 from jupyter_core.paths import ENV_JUPYTER_PATH, jupyter_data_dir
 
 from .. import client
+from ..api.images import STAND_IN, FindStandIn
 from ..api.messages import Check
 from ..errors import SandboxError, suggest
+from ..policy import values
+from ..policy.regions import HOST_IMAGE
 from ..text import printable, quoted
-from . import environments
+from . import environments, stand_in
 from .terminal import profile_option, run
 
 if TYPE_CHECKING:
@@ -35,6 +38,8 @@ def group() -> None:
 @click.option("--wrap", metavar="KERNEL", help="An installed kernel to run in the sandbox, such as bash.")
 @click.option("--python", metavar="PATH", help="Another Python, or its environment's folder, to run the kernel on.")
 @click.option("--conda", metavar="NAME", help="Likewise, a conda environment by its name.")
+@click.option("--build-image", is_flag=True, help="Run it on an image of its Python's packages, even on Linux.")
+@click.option("--base-image", metavar="IMAGE", help="What to build that from.  [default: python:VERSION-slim]")
 @click.option("--display-name", help="What the launcher calls it.")
 @click.option("--sys-prefix", is_flag=True, help="Add it for this Python environment rather than for you.")
 @click.option("--replace", is_flag=True, help="Overwrite an entry of the same name.")
@@ -44,35 +49,70 @@ def add(
     wrap: str | None,
     python: str | None,
     conda: str | None,
+    build_image: bool,
+    base_image: str | None,
     display_name: str | None,
     sys_prefix: bool,
     replace: bool,
 ) -> None:
-    """Add a kernel that runs in a sandbox with the given profile."""
+    """Add a kernel that runs in a sandbox with the given profile.
+
+    With Docker Desktop, which cannot show a sandbox your own environment, it builds an image with the same Python
+    version and packages, and lists those that it skipped. Run it again to bring that image up to date.
+    """
     if sum(given is not None for given in (wrap, python, conda)) > 1:
         raise click.UsageError("Give only one of --wrap, --python and --conda.")
+    base = None if base_image is None else _base(base_image)
 
-    async def work() -> str:
-        with await client.connect() as connection:
-            await client.describe_caller(connection, profile, with_secrets=False)  # refuses an unknown profile
+    async def work(connection: client.Connection) -> list[str]:
+        caller = await client.describe_caller(connection, profile, with_secrets=False)  # refuses an unknown profile
         original = _installed(wrap or BUILT_IN)
         environment = environments.find(python, conda)
-        suffix = [*([environment.name] if environment else []), *([] if profile == "default" else [profile])]
-        chosen = (name or "-".join([f"sandboxed-{wrap or 'python'}", *suffix])).lower()
-        folder = _folder(chosen, ENV_JUPYTER_PATH[0] if sys_prefix else jupyter_data_dir(), replace)
         spec = _wrapping(original, wrap) if wrap else original.to_dict()
-        spec["display_name"] = display_name or " ".join([spec["display_name"], *(f"({word})" for word in suffix)])
         config = spec["metadata"]["kernel_provisioner"]["config"]
-        config["profile"] = profile
-        if environment:
-            config["kernel"] = environment.program
+        config.pop("image", None)  # which an entry that replaced the built-in one may have
+        config |= {"profile": profile, **({"kernel": environment.program} if environment else {})}
+        program = client.read_config(config, original.resource_dir).kernel
+        image = await connection.call(STAND_IN, FindStandIn(caller=caller, profile=profile, program=program))
+        is_forced = (build_image or bool(base)) and not image.is_needed
+        builds = is_forced or image.is_needed
+        if builds and program and not Path(program.argv[0]).name.startswith("python"):
+            message = f"The kernel {quoted(wrap or '')} is no Python package, so it would not be in the image."
+            raise SandboxError("bad_kernelspec", message, "Give a --profile whose `image` has that kernel.")
+        config |= {"image": image.name} if is_forced else {}
+        suffix = [environment.name] if environment else []
+        suffix += [profile] * (profile != "default") + ["image"] * is_forced
+        chosen = (name or "-".join([f"sandboxed-{wrap or 'python'}", *suffix])).lower()
+        spec["display_name"] = display_name or " ".join([spec["display_name"], *(f"({word})" for word in suffix)])
+        folder = _folder(chosen, ENV_JUPYTER_PATH[0] if sys_prefix else jupyter_data_dir())
         # -E and -P keep the notebook's folder, which the guest writes, off the launcher's import path.
         launcher = [sys.executable, "-E", "-P", "-m", "sandbox_kernel.launcher"]
         spec["argv"] = [*launcher, "--kernelspec", str(folder / "kernel.json"), "-f", "{connection_file}"]
+        is_built_in = chosen == BUILT_IN and not (wrap or suffix or display_name or replace)
+        is_refresh = builds and (is_built_in or _holds(folder, spec))
+        if (folder.exists() or chosen == BUILT_IN) and not (replace or is_refresh):
+            hint = "Give another name or --profile, or pass --replace."
+            raise SandboxError("bad_kernelspec", f"There is a kernel {quoted(chosen)} already.", hint)
+        said = [await stand_in.build(connection, caller, profile, image, base)] if builds else []
+        if is_refresh:
+            return [*said, printable(f"{quoted(spec['display_name'])} runs on it, from each kernel's next start.")]
         _write(folder, spec, Path(original.resource_dir))
-        return f"Added {quoted(spec['display_name'])} as {chosen}, in {folder}"
+        return [*said, printable(f"Added {quoted(spec['display_name'])} as {chosen}, in {folder}")]
 
-    click.echo(printable(run(work())))
+    async def connected() -> list[str]:
+        with await client.connect() as connection:
+            return await work(connection)
+
+    click.echo(printable("\n".join(run(connected())), 1 << 20, keep="\n"))
+
+
+def _base(text: str) -> str:
+    try:
+        if (name := values.image(text)) == HOST_IMAGE:
+            raise ValueError("`host` is your own environment, which no image can be built from")
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.", param_hint="--base-image") from None
+    return name
 
 
 def check_installed() -> Check:
@@ -117,15 +157,18 @@ def _wrapping(original: "KernelSpec", name: str) -> dict[str, Any]:
     }
 
 
-def _folder(name: str, data_folder: str, replace: bool) -> Path:
+def _folder(name: str, data_folder: str) -> Path:
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,99}", name):
         hint = "Use letters, digits, dots, hyphens and underscores."
         raise SandboxError("bad_kernelspec", f"{quoted(name)} is not a name for a kernel.", hint)
-    folder = Path(data_folder, "kernels", name)
-    if (folder.exists() or name == BUILT_IN) and not replace:
-        hint = "Give another name or --profile, or pass --replace."
-        raise SandboxError("bad_kernelspec", f"There is a kernel {quoted(name)} already.", hint)
-    return folder
+    return Path(data_folder, "kernels", name)
+
+
+def _holds(folder: Path, spec: dict[str, Any]) -> bool:
+    try:
+        return bool(json.loads((folder / "kernel.json").read_bytes()) == spec)
+    except (OSError, ValueError):
+        return False
 
 
 def _write(folder: Path, spec: dict[str, Any], logos: Path) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import stat
 import sys
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
@@ -95,12 +96,14 @@ async def standard_input() -> AsyncIterator[bytes]:
     loop, descriptor = asyncio.get_running_loop(), sys.stdin.fileno()
     while True:
         readable = asyncio.Event()
-        with contextlib.suppress(PermissionError):  # a file is always ready
-            loop.add_reader(descriptor, readable.set)
-            try:
-                await readable.wait()
-            finally:
-                loop.remove_reader(descriptor)
+        # A file is always ready. Linux refuses to wait for one, and macOS would never tell of its end.
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            with contextlib.suppress(OSError):  # so is /dev/null
+                loop.add_reader(descriptor, readable.set)
+                try:
+                    await readable.wait()
+                finally:
+                    loop.remove_reader(descriptor)
         if not (data := os.read(descriptor, 1 << 20)):
             return
         yield data

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from jupyter_core import paths
 
@@ -15,11 +16,16 @@ SETTINGS_NAME = "sandbox.toml"
 
 
 async def describe_caller(
-    connection: Connection, profile: str, env: Mapping[str, str] | None = None, with_secrets: bool = True
+    connection: Connection,
+    profile: str,
+    env: Mapping[str, str] | None = None,
+    with_secrets: bool = True,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Caller:
     """Of `env` (this process's by default), only the variables that the gateway asks for are sent."""
     caller, env = surroundings(), os.environ if env is None else env
-    wanted = await connection.call(operations.VARIABLES, ListVariables(caller=caller, profile=profile))
+    request = ListVariables(caller=caller, profile=profile, overrides=dict(overrides or {}))
+    wanted = await connection.call(operations.VARIABLES, request)
     exact = set(wanted.names)
     prefixes = tuple(name[:-1] for name in exact if name.endswith("*"))
     caller.variables = {name: value for name, value in env.items() if name in exact or name.startswith(prefixes)}

@@ -27,6 +27,8 @@ class KernelConfig(m.Request):
 
     profile: str = "default"
     kernel: m.Program | None = None
+    image: str | None = None
+    """In the place of the profile's."""
 
 
 def read_config(config: Mapping[str, Any], where: str) -> KernelConfig:
@@ -49,8 +51,15 @@ class SandboxedKernel:
     """The sandbox is tied to an open connection, so it ends with this process, however that ends."""
 
     def __init__(
-        self, config: KernelConfig, kernel_id: str, progress: Callable[[str], object], warn: Callable[[str], object]
+        self,
+        config: KernelConfig,
+        kernel_id: str,
+        progress: Callable[[str], object],
+        warn: Callable[[str], object],
+        overrides: Mapping[str, Any] | None = None,
     ) -> None:
+        """`overrides` are keys of the profile, as sandbox.toml spells them."""
+        self._overrides = dict(overrides or {})
         self.status: m.Status | None = None
         self._config = config
         self._kernel_id = kernel_id
@@ -143,7 +152,7 @@ class SandboxedKernel:
     async def _sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, m.Status]:
         if self._lifeline and self.status:
             try:
-                caller = await describe_caller(self._lifeline, self._config.profile, env)
+                caller = await describe_caller(self._lifeline, self._config.profile, env, overrides=self._overrides)
                 again = m.Reconfigure(sandbox=self.status.id, caller=caller)
                 return self._lifeline, await self._lifeline.call(operations.RECONFIGURE, again, self._on_event)
             except SandboxError as error:
@@ -154,11 +163,13 @@ class SandboxedKernel:
         self.status = None
         lifeline = self._lifeline = await connect()
         request = m.Create(
-            caller=await describe_caller(lifeline, self._config.profile, env),
+            caller=await describe_caller(lifeline, self._config.profile, env, overrides=self._overrides),
             kernel_id=self._kernel_id,
             profile=self._config.profile,
+            image=self._config.image,
             workspace=folder,
             lifetime=m.UNTIL_DISCONNECT,
+            overrides=self._overrides,
             program=self._config.kernel,
         )
         return lifeline, await lifeline.call(operations.CREATE, request, self._on_event)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import subprocess
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from .base import (
     Capabilities,
     Counters,
     Cover,
+    Device,
     Engine,
     EngineUnavailable,
     Limits,
@@ -43,6 +45,7 @@ __all__ = [
     "Capabilities",
     "Counters",
     "Cover",
+    "Device",
     "Drafts",
     "EngineUnavailable",
     "Image",
@@ -69,6 +72,7 @@ __all__ = [
     "images_at",
     "may_overlay",
     "release",
+    "runs_host",
     "survey",
     "sweep",
     "sweep_boxes",
@@ -94,6 +98,22 @@ def capabilities(choice: str, region: Region, variables: Mapping[str, str], fold
     """Blocks. Of the engine that would run a named image."""
     engine = next(engine for engine in _ENGINES if choice == engine.name or (choice == "auto" and engine.runs_images))
     return engine.capabilities(region, variables, folder)
+
+
+def runs_host(choice: str, region: Region, variables: Mapping[str, str]) -> bool:
+    """Blocks. False only if `host` is sure to be refused where an image would do. A start finds out the rest."""
+    if choice not in ("auto", Docker.name) or region.host or region.sync:
+        return True
+    if sys.platform != "linux":
+        return False
+    is_embedded = any(
+        engine.is_automatic and not engine.runs_images and engine.is_present(variables) for engine in _ENGINES
+    )
+    if choice == "auto" and is_embedded:
+        return True
+    with contextlib.suppress(EngineUnavailable):
+        return not (Docker().is_present(variables) and Docker().is_in_a_vm(region, variables))
+    return True
 
 
 def images_at(site: Site) -> Images:

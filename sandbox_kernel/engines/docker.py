@@ -34,9 +34,12 @@ class Docker(Engine):
 
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
         daemon = docker_daemon.reach(docker_address.find(region, variables))
-        return Capabilities(
-            not region.sync and daemon.sees(folder), daemon.address.url, tuple(daemon.address.tls_files)
-        )
+        mounts, keys = not region.sync and daemon.sees(folder), docker_address.key_files(region, variables)
+        return Capabilities(mounts, daemon.address.url, keys, memory=daemon.memory, cpus=daemon.traits.cores)
+
+    def is_in_a_vm(self, region: Region, variables: Mapping[str, str]) -> bool:
+        """Blocks."""
+        return docker_daemon.reach(docker_address.find(region, variables)).is_in_a_vm
 
     def images(self, site: Site) -> Images:
         return DockerImages(self.name, docker_daemon.reach(docker_address.find(site.region, site.variables)), site)
@@ -124,8 +127,8 @@ def _daemon_for(spec: BoxSpec, site: Site) -> Daemon:
     if spec.mounts and (site.region.sync or not daemon.sees(site.folder)):
         raise EngineUnavailable(
             f'Docker at {daemon.address} cannot mount this machine\'s files, which image = "host" is made of.',
-            "Set `image`, in the region or the profile, to one with Python 3.9 and ipykernel, "
-            "such as quay.io/jupyter/base-notebook.",
+            "Set `image`, in the region or the profile, to one with Python 3.9 and ipykernel. "
+            "Or run `jupyter sandbox kernelspec add --build-image` for a kernel on an image of your own environment.",
         )
     return daemon
 

@@ -4,16 +4,31 @@ import asyncio
 import os
 import socket
 import ssl
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from ..policy.regions import Region, needs_tls, read_host
+from ..text import quoted
+from . import docker_context
 from .base import EngineUnavailable
 
-START = "Install and start Docker or Podman's socket, or name a running one in DOCKER_HOST."
-VARIABLES = ("DOCKER_HOST", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY", "XDG_RUNTIME_DIR")
+START = (
+    "Install and start Docker or Podman's socket, or name a running one in DOCKER_HOST. In WSL, start Docker Desktop "
+    "and turn on its integration for this distribution."
+    if sys.platform == "linux"
+    else "Start Docker Desktop, or pick a running daemon with `docker context use`."
+)
+VARIABLES = ("DOCKER_HOST", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY", "XDG_RUNTIME_DIR", *docker_context.VARIABLES)
 TLS_FILES = ("ca.pem", "cert.pem", "key.pem")
+
+USUAL = (
+    *("/var/run/docker.sock", "{own}/docker.sock", "{own}/podman/podman.sock", "/run/podman/podman.sock"),
+    # Docker Desktop on a Mac and on Linux, Colima, OrbStack and Rancher Desktop.
+    *("{home}/.docker/run/docker.sock", "{home}/.docker/desktop/docker.sock", "{home}/.colima/default/docker.sock"),
+    *("{home}/.config/colima/default/docker.sock", "{home}/.orbstack/run/docker.sock", "{home}/.rd/docker.sock"),
+)
 
 _CONNECT_TIMEOUT = 10
 # A peer that has been silent for a minute has gone.
@@ -93,12 +108,31 @@ def find(region: Region, variables: Mapping[str, str]) -> Address:
         return Address(region.host, region.cert_path)
     if named := variables.get("DOCKER_HOST"):
         return _from_variables(named, variables)
+    if context := docker_context.current(variables):
+        return _from_context(context)
     own = variables.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
-    usual = ["/var/run/docker.sock", f"{own}/docker.sock", f"{own}/podman/podman.sock", "/run/podman/podman.sock"]
+    usual = [path.format(own=own, home=docker_context.home(variables)) for path in USUAL]
     usable = [path for path in usual if os.access(path, os.W_OK)] or [p for p in usual if os.path.exists(p)]
     if not usable:
         raise EngineUnavailable("Docker is not running.", START)
     return Address(f"unix://{usable[0]}")
+
+
+def key_files(region: Region, variables: Mapping[str, str]) -> tuple[str, ...]:
+    """Whoever reads or writes one of these has the daemon, or chooses another."""
+    context = None if region.host else docker_context.current(variables)
+    return *find(region, variables).tls_files, *(context.files if context else ())
+
+
+def _from_context(context: docker_context.Context) -> Address:
+    which, hint = f"Docker's context {quoted(context.name)}", "Or pick another with `docker context use`."
+    try:
+        url = read_host(context.host)
+    except ValueError as error:
+        raise EngineUnavailable(f"{which} cannot be used: {error}.", f"Correct it. {hint}") from None
+    if needs_tls(url) and not context.cert_path:
+        raise EngineUnavailable(f"{which} is {url}, which needs TLS.", f"Give it `ca`, `cert` and `key`. {hint}")
+    return Address(url, context.cert_path if url.startswith("tcp://") else None)
 
 
 def _from_variables(named: str, variables: Mapping[str, str]) -> Address:

@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import struct
+import sys
 import tempfile
 import threading
 import time
@@ -17,6 +18,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from ..api.images import STAND_INS
 from ..errors import SandboxError
 from ..policy.units import format_size
 from ..text import printable
@@ -31,6 +33,7 @@ NOTE = "docker-"
 _TIMEOUT = 60
 _ATTACH_HEADER = struct.Struct(">B3xI")
 _NO_IMAGE = "localhost/sandbox-kernel-no-such-image:0"
+_DESKTOPS = ("Docker Desktop", "Rancher Desktop")
 
 
 def reach(address: Address) -> "Daemon":
@@ -89,6 +92,9 @@ class Daemon:
         security = " ".join(info.get("SecurityOptions") or [])
         podman = any("Podman" in component["Name"] for component in components)
         supports = {"memory": "MemoryLimit", "processes": "PidsLimit", "cpus": "CpuCfsQuota"}
+        self.memory: int | None = info.get("MemTotal") or None
+        self.is_in_a_vm = sys.platform != "linux" or any(name in str(info.get("OperatingSystem")) for name in _DESKTOPS)
+        """Then it has this machine's files only by file sharing, if at all."""
         self.traits = Traits(
             podman=podman,
             rootless="rootless" in security,
@@ -98,8 +104,7 @@ class Daemon:
             runtimes=sorted(info.get("Runtimes") or ()),
             default_runtime=info.get("DefaultRuntime") or "runc",
             # Docker Desktop's machine may run the same kernel, as on WSL, and yet share no socket with us.
-            has_our_kernel=info.get("KernelVersion") == os.uname().release
-            and "Desktop" not in str(info.get("OperatingSystem")),
+            has_our_kernel=info.get("KernelVersion") == os.uname().release and not self.is_in_a_vm,
         )
 
     def sees(self, folder: Path) -> bool:
@@ -107,8 +112,11 @@ class Daemon:
 
         A socket may be forwarded from anywhere, so it is asked for a container with that mount. Docker checks mounts
         before the image, so there one that it lacks makes this a single quick request that creates nothing.
+
+        File sharing does not count. Its inode numbers are its own, so no mount could be checked, and on a disk that
+        ignores letter case `.GIT` would lead past the read-only mount on `.git`.
         """
-        if self.address.path and folder not in self._sees:
+        if self.address.path and not self.is_in_a_vm and folder not in self._sees:
             image = self.empty_image(()) if self.traits.podman else _NO_IMAGE
             name, site = f"sandbox-kernel-{secrets.token_hex(8)}", Site(folder.name.removeprefix("g-"), "", folder, {})
             with self._calling("check a mount") as api:
@@ -154,6 +162,12 @@ class Daemon:
     async def provide(self, image: str, progress: Progress) -> None:
         if await asyncio.to_thread(self.has_image, image):
             return
+        if image.startswith(STAND_INS):
+            raise SandboxError(
+                "image_missing",
+                f"Sandboxes here run on an image of your Python environment, and Docker at {self.address} has none.",
+                "Run `jupyter sandbox kernelspec add` to build it, with the options that made this kernel if any.",
+            )
         if image.startswith(OWN_IMAGES):
             message = f"The image {image}, which an install of system packages made, is not at {self.address}."
             raise SandboxError("image_missing", message, "Start from the image that it was made of, and install again.")
@@ -173,7 +187,7 @@ class Daemon:
         layers: dict[str, tuple[int, int]] = {}
         last_report = 0.0
         try:
-            with self.client() as api, contextlib.closing(api.pull(image, stream=True, decode=True)) as events:
+            with self.client() as api, contextlib.closing(self._begin_pull(api, image)) as events:
                 for event in events:
                     if abandoned.is_set():
                         return
@@ -193,6 +207,15 @@ class Daemon:
                 f"Check `image` in sandbox.toml. For a private image, run `docker pull {image}` first.",
             ) from error
         progress(f"Pulled {image}")
+
+    def _begin_pull(self, api: Any, image: str) -> Any:
+        """Docker Desktop names a helper for logins, which may not be on our PATH. A public image needs none."""
+        try:
+            return api.pull(image, stream=True, decode=True)
+        except self.errors.APIError:
+            raise
+        except self.errors.DockerException:
+            return api.pull(image, stream=True, decode=True, auth_config={})
 
     def create(self, config: dict[str, Any], name: str) -> None:
         with self._calling("create the container") as api:
@@ -238,7 +261,17 @@ class Daemon:
 
     def start(self, name: str) -> None:
         with self._calling("start the container") as api:
-            api.start(name)
+            try:
+                api.start(name)
+            except self.errors.APIError as error:
+                if "could not select device driver" not in cause_of(error):
+                    raise
+                raise SandboxError(
+                    "no_gpu",
+                    f"Docker at {self.address} has no way to share a GPU.",
+                    "Install NVIDIA's container toolkit on its machine, or set gpus = 0. "
+                    "Docker Desktop on a Mac has no GPU.",
+                ) from None
 
     def remove(self, name: str) -> None:
         """Returns once the container is gone, or the daemon is."""

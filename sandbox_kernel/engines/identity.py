@@ -30,7 +30,9 @@ _ALL_IDS = 2**32 - 1
 @functools.cache
 def is_real_root() -> bool:
     """Root inside a user namespace, as in a rootless container, is an ordinary user to the kernel."""
-    return os.geteuid() == 0 and Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(_ALL_IDS)]
+    if sys.platform != "linux" or os.geteuid() != 0:
+        return False
+    return Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(_ALL_IDS)]
 
 
 def guest_ids() -> tuple[int, int]:

@@ -7,11 +7,22 @@ import gc
 import os
 import sys
 
+_DETACHED = "SANDBOX_KERNEL_DETACHED"
+
+
+def _detach() -> None:
+    if os.environ.pop(_DETACHED, None):
+        return
+    if os.fork():
+        os._exit(0)
+    if sys.platform == "darwin":  # its resolver and its proxy settings can crash a process that has only forked
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _DETACHED: "1"})
+
 
 def main() -> None:
     command, state, runtime, *homes = sys.argv[1:]
-    if command == "serve" and os.fork():
-        os._exit(0)
+    if command == "serve":
+        _detach()
 
     sys.setswitchinterval(0.0005)  # or each turn of the loop could wait 5 ms for a thread that computes
     gc.disable()  # imports leave next to no garbage, and looking for it is a sixth of their time

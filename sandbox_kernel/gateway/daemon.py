@@ -26,6 +26,8 @@ from .sweep import sweep_sandboxes, sweep_sockets
 from .tasks import Tasks
 
 _MAX_SOCKETS = 16384
+_OPEN_FILES = (65536, 10240)
+"""macOS begins with 256, and may refuse the first of these though it names no hard limit."""
 
 
 async def serve(places: Places, agent: bytes) -> None:
@@ -84,8 +86,10 @@ def _prepare_process() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    for wanted in _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, wanted), most))
+            break
     # A kernel takes five, and the default is 1,023.
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)

@@ -1,9 +1,8 @@
 """Durable records of sandboxes, folders and notebooks."""
 
-import socket
 import time
 
-from ..api.places import Places
+from ..api.places import Places, machine_name
 from .database import Database
 
 _MIGRATIONS = (
@@ -36,7 +35,7 @@ class Store(Database):
     def __init__(self, places: Places) -> None:
         super().__init__(places.state / "store.sqlite", _MIGRATIONS)
         # Only here can a gateway's lock be seen, and so only here can its rows be judged dead.
-        self._site = f"{socket.gethostname()}:{places.runtime}"
+        self._site = f"{machine_name()}:{places.runtime}"
 
     def add_sandbox(self, id: str, name: str, owner: str, gateway: str) -> bool:
         """False if the name is taken. The row of a spare box with that id becomes the sandbox's."""

@@ -10,15 +10,18 @@ import re
 import secrets
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple, Self
 
 from ..errors import SandboxError
 from ..text import printable
 from ..wire.records import DRAFT_PREFIX
+from .spelling import as_listed
 
 MAX_ENTRIES = 200_000
 MAX_DEPTH = 100
+SAME_NAME = "On this disk, a name that differs only in letter case is taken"
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FICLONE = 0x40049409
@@ -84,6 +87,8 @@ class Draft:
         there = None
         with contextlib.suppress(FileNotFoundError):
             there = Stamp.of(os.lstat(self._name, dir_fd=self._folder))
+        if there and not replacing and as_listed(self._folder, self._name) != self._name:
+            raise OSError(errno.EINVAL, SAME_NAME, self._name)
         if there != replacing:
             raise OSError(errno.EEXIST, "Something else has written it meanwhile", self._name)
         os.replace(self._temporary, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
@@ -94,6 +99,7 @@ class Tree:
     def __init__(self, path: str) -> None:
         """`path` is absolute, with no link in it."""
         self.path = path
+        self._well_spelled: dict[int, tuple[int, set[str]]] = {}
         self._top = os.open("/", getattr(os, "O_PATH", os.O_RDONLY))
         try:
             for name in filter(None, path.split("/")):
@@ -143,6 +149,11 @@ class Tree:
 
     def unlock(self, prefix: str) -> None:
         """Let the owner read and write a folder again. `prefix` is as `listing` gives it."""
+        if sys.platform == "darwin":  # it cannot open such a folder, but can change a mode without following a link
+            with self._holder(prefix.removesuffix("/")) if prefix else contextlib.nullcontext((None, self.path)) as at:
+                mode = stat.S_IMODE(os.lstat(at[1], dir_fd=at[0]).st_mode) | 0o700
+                os.chmod(at[1], mode, dir_fd=at[0], follow_symlinks=False)
+            return
         if not prefix:
             os.chmod(f"/proc/self/fd/{self._top}", 0o700)
             return
@@ -250,15 +261,29 @@ class Tree:
         try:
             for folder in folders:
                 if create:
-                    with contextlib.suppress(FileExistsError):
-                        os.mkdir(folder, dir_fd=descriptor)
-                        _give_to_owner(descriptor, folder)
+                    self._provide(descriptor, folder)
                 inner = os.open(folder, _FOLDER, dir_fd=descriptor)
                 os.close(descriptor)
                 descriptor = inner
             yield descriptor, name
         finally:
             os.close(descriptor)
+
+    def _provide(self, parent: int, name: str) -> None:
+        """Make a folder, unless it is there by that very name."""
+        try:
+            os.mkdir(name, dir_fd=parent)
+        except FileExistsError:
+            # Finding out may take a listing of its parent, so the answer is kept while that stays the same.
+            found = os.fstat(parent)
+            known = self._well_spelled.get(found.st_ino)
+            if not known or known[0] != found.st_ctime_ns:
+                known = self._well_spelled[found.st_ino] = found.st_ctime_ns, set()
+            if name not in known[1] and as_listed(parent, name) != name:
+                raise OSError(errno.EINVAL, SAME_NAME, name) from None
+            known[1].add(name)
+        else:
+            _give_to_owner(parent, name)
 
     def _too_large(self) -> SandboxError:
         return SandboxError(
@@ -287,9 +312,10 @@ def _write(original: BinaryIO, stamp: Stamp, mode: int, folder: int, name: str) 
 
 def copy_content(original: BinaryIO, file: BinaryIO, size: int) -> None:
     """By reflink where there is one. Or else no more than `size`, however it grows; and a sparse file stays sparse."""
-    with contextlib.suppress(OSError):
-        fcntl.ioctl(file, _FICLONE, original.fileno())
-        return
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(file, _FICLONE, original.fileno())
+            return
     if size > shutil.disk_usage(file.fileno()).free:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     while (left := size - file.tell()) and (chunk := original.read(min(left, _CHUNK))):

@@ -1,5 +1,6 @@
 """Which folders are safe to let a guest write. All paths are absolute, with their links resolved."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -8,11 +9,14 @@ LAYER = "/sandbox"
 """Where the guest finds its home folder and installed packages."""
 WORKSPACE = "/workspace"
 
+# There /etc and /var are links into /private.
+_OF_A_MAC = ("/Applications", "/Library", "/System", "/opt/homebrew", "/private/etc", "/private/var/run")
 SYSTEM = (
     *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/proc", "/sbin", "/sys"),
     *("/run/user", "/run/sandbox", "/var/run", "/var/spool", "/var/lib/dpkg", LAYER),
     *(f"{top}/{part}" for top in ("/usr", "/usr/local") for part in ("bin", "etc", "include", "sbin", "share")),
     *(f"{top}/{part}" for top in ("/usr", "/usr/local") for part in ("lib", "lib32", "lib64", "libexec")),
+    *(_OF_A_MAC if sys.platform == "darwin" else ()),
 )
 _LIVE = ("/dev", "/proc", "/sys", "/run/user", "/var/run")
 """What is in these leads to devices, processes and services, even on a read-only mount."""

@@ -18,6 +18,7 @@ class AsyncImages(AsyncBase):
         file: HostPath | None = None,
         build_arg: Mapping[str, str] | None = None,
         target: str | None = None,
+        allow_net: Sequence[str] | None = None,
         profile: str = "default",
         region: str | None = None,
         timeout: Timeout = 3600,
@@ -27,7 +28,7 @@ class AsyncImages(AsyncBase):
         listener = Listener(stdout=on_output)
         recipe = {"context": context, "file": file, "build_arg": dict(build_arg or {}), "target": target}
         how = {"profile": profile, "region": region, "timeout": timeout, "stream": bool(on_output)}
-        built = await alone(i.IMAGE_BUILD, listener, name=name, **recipe, **how)
+        built = await alone(i.IMAGE_BUILD, listener, name=name, allow_net=allow_net, **recipe, **how)
         built.output = built.output or listener.kept["stdout"].text()
         return built
 

@@ -22,8 +22,8 @@ from ...text import BothEnds, Tail, printable, quoted
 from ..images import Shelf, promoting
 from ..images.building import Build, reads_context
 from ..images.context import Context, read_recipe
-from ..images.shelf import About, Kept, new_name
-from ..planning import limits
+from ..images.shelf import About, Kept, is_same_name, new_name
+from ..planning import limits, stand_in
 from ..sandbox import Sandbox
 from . import commands, creation, snapshots
 from .arguments import argument
@@ -55,9 +55,9 @@ async def build(call: Call, request: i.BuildImage) -> i.Built:
         notices.append(text)
         call.progress(f"[sandbox] {text}")
 
-    async def door() -> Sandbox:
+    async def door(first: Image) -> Sandbox:
         if not doors:
-            doors.append(await stack.enter_async_context(_door(call, request, settings, shelf)))
+            doors.append(await stack.enter_async_context(_door(call, request, settings, shelf, first)))
             stack.enter_context(doors[0].network.witness.telling(on_notice))
             if not shelf.images.shares_network(settings.profile.runtime):
                 on_notice(
@@ -66,9 +66,10 @@ async def build(call: Call, request: i.BuildImage) -> i.Built:
         return doors[0]
 
     try:
-        async with contextlib.AsyncExitStack() as stack, shelf.images.drafts() as drafts:
+        async with shelf.images.drafts() as drafts:
             work = Build(shelf.images, drafts, context, given, door, room, on_output, call.progress)
-            async with asyncio.timeout(limit):
+            # The door goes first, since it may run the image that is to be replaced.
+            async with contextlib.AsyncExitStack() as stack, asyncio.timeout(limit):
                 draft = await work.run(recipe)
             kept = await _name(shelf, drafts, draft, About(name=name, kind="built", base=work.base), {}, None)
     except TimeoutError:
@@ -93,6 +94,14 @@ async def delete(call: Call, request: i.NameImage) -> i.Image:
     if not (shelf := await _shelf_if_any(call, request)):
         raise SandboxError("no_image", f"No image {quoted(name)} was made here.", "No engine for images is running.")
     return await to_completion(shelf.delete, name)
+
+
+async def find_stand_in(call: Call, request: i.FindStandIn) -> i.StandIn:
+    def find() -> i.StandIn:
+        settings, _ = load_settings(request.caller, request.profile, {}, call.gateway.marks)
+        return stand_in.find(settings, request.program, request.caller, call.gateway.places)
+
+    return await asyncio.to_thread(find)
 
 
 async def promote(call: Call, request: i.Promote) -> i.Image:
@@ -169,13 +178,19 @@ async def _shelf_if_any(call: Call, request: i.Placed) -> Shelf | None:
 
 
 @contextlib.asynccontextmanager
-async def _door(call: Call, request: i.BuildImage, settings: Settings, shelf: Shelf) -> AsyncIterator[Sandbox]:
+async def _door(
+    call: Call, request: i.BuildImage, settings: Settings, shelf: Shelf, first: Image
+) -> AsyncIterator[Sandbox]:
     """A sandbox of the profile with no files, whose loopback the steps share. So its rules, log and quotas apply."""
     site, images, profile = shelf.site, shelf.images, settings.profile
     can = await to_completion(engines.capabilities, images.engine, site.region, site.variables, site.folder)
-    keys = {"workspace": "none", "mounts": [], "volumes": {}, "snapshot": "", "keep": False}
+    keys: dict[str, object] = {**i.BARE, "workspace": "none"}
     keys |= {"engine": images.engine, "runtime": profile.runtime or images.default_runtime}
-    keys |= {"image": HOST_IMAGE} if can.mount else {}  # the profile's may be the one that is being built
+    # The profile's may be the one that is being built.
+    keys["image"] = (
+        HOST_IMAGE if can.mount else await to_completion(_with_python, call, request, settings, shelf, first)
+    )
+    keys |= {"allow_net": request.allow_net} if request.allow_net is not None else {}
     keys |= {"region": request.region} if request.region else {}
     # No step has a placeholder, so the secrets' values are not fetched.
     caller = msgspec.structs.replace(request.caller, secrets={name: secrets.token_hex(16) for name in profile.secrets})
@@ -186,6 +201,15 @@ async def _door(call: Call, request: i.BuildImage, settings: Settings, shelf: Sh
         yield sandbox
     finally:
         await call.gateway.destroy(sandbox)
+
+
+def _with_python(call: Call, request: i.BuildImage, settings: Settings, shelf: Shelf, first: Image) -> str:
+    """Blocks. An image for the door, where `host` cannot be one. The last resort is that of the first step."""
+    name = settings.profile.image
+    if name == HOST_IMAGE:
+        name = stand_in.find(settings, None, request.caller, call.gateway.places).name
+    is_to_come = name.startswith(i.STAND_INS) or is_same_name(name, request.name)
+    return first.id.removeprefix("sha256:") if is_to_come and not shelf.images.find(name) else name
 
 
 def _check_command(command: str | list[str]) -> None:
@@ -206,5 +230,6 @@ HANDLERS = [
     pair(i.IMAGE_BUILD, build),
     pair(i.IMAGE_LIST, list_all),
     pair(i.IMAGE_DELETE, delete),
+    pair(i.STAND_IN, find_stand_in),
     pair(i.PROMOTE, promote),
 ]

@@ -23,8 +23,8 @@ class Build:
     context: Context | None
     given: Mapping[str, str]
     """Values for ARG."""
-    door: Callable[[], Awaitable[Sandbox]]
-    """The sandbox whose network the steps have."""
+    door: Callable[[Image], Awaitable[Sandbox]]
+    """The sandbox whose network the steps have, given the image of the step at hand."""
     room: int
     on_output: OnOutput
     progress: Progress
@@ -113,7 +113,7 @@ class Build:
     async def _run(self, image: Image | None, step: Instruction, arguments: Mapping[str, str]) -> Image:
         if image is None:
             raise ValueError("RUN has no programs, since the image is empty")
-        door = await self.door()
+        door = await self.door(image)
         link, plan = await door.running(self.progress)
         await door.network.before_use()
         own = {name: value for name, value in arguments.items() if name not in image.env}

@@ -6,7 +6,6 @@ What is known of an image is in its labels, so no record of ours can disagree wi
 import base64
 import contextlib
 import re
-import socket
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,7 +17,7 @@ import msgspec
 from ... import engines
 from ...api import images as i
 from ...api.messages import Caller
-from ...api.places import digest
+from ...api.places import digest, machine_name
 from ...engines import OWN_IMAGES, Image, Site
 from ...errors import SandboxError, suggest
 from ...hostfs.settings_files import load_settings
@@ -80,7 +79,7 @@ class Shelf:
         self.site = Site(gateway.id, "", gateway.places.runtime / f"g-{gateway.id}", variables, region)
         self.images = engines.images_at(self.site)
         self._gateway, self._catalog = gateway, gateway.depot.catalog
-        self._store = digest(socket.gethostname(), str(gateway.places.state), gateway.owner)
+        self._store = digest(machine_name(), str(gateway.places.state), gateway.owner)
 
     @classmethod
     def of(cls, gateway: Gateway, caller: Caller, region: Region) -> "Shelf":
@@ -186,6 +185,10 @@ def reclaim(gateway: Gateway, caller: Caller) -> list[str]:
         with contextlib.suppress(engines.EngineUnavailable):
             removed += Shelf.of(gateway, caller, region).reclaim()
     return removed
+
+
+def is_same_name(one: str, other: str) -> bool:
+    return _plain(one) == _plain(other)
 
 
 def _plain(name: str) -> str:

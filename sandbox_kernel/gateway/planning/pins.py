@@ -6,15 +6,17 @@ from pathlib import PurePosixPath
 
 from ...errors import SandboxError
 
+_HOLD = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK)  # or on macOS a pipe would make it wait
+
 
 class Pin:
     """An open file or folder that was reached without following any link."""
 
     def __init__(self, path: str) -> None:
-        self.descriptor = os.open("/", os.O_PATH if hasattr(os, "O_PATH") else os.O_RDONLY)
+        self.descriptor = os.open("/", _HOLD)
         try:
             for name in PurePosixPath(path).parts[1:]:
-                step = os.open(name, getattr(os, "O_PATH", 0) | os.O_NOFOLLOW, dir_fd=self.descriptor)
+                step = os.open(name, _HOLD | os.O_NOFOLLOW, dir_fd=self.descriptor)
                 os.close(self.descriptor)
                 self.descriptor = step
                 if stat.S_ISLNK(os.fstat(step).st_mode):

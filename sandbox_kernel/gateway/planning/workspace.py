@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from ...errors import SandboxError
 from ...hostfs.links import resolve
 from ...hostfs.marks import Marks
+from ...hostfs.spelling import respelled
 from ...policy.folders import WORKSPACE, HostFolders
 from ...policy.settings import Profile
 from .pins import Pin
@@ -49,7 +50,7 @@ def choose(wanted: str, profile: Profile, host: HostFolders, marks: Marks) -> Wo
     if not os.path.isabs(wanted):
         raise SandboxError("bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path.")
     wanted = "/" + os.path.normpath(wanted).lstrip("/")
-    folder = resolve(wanted, marks)
+    folder = respelled(resolve(wanted, marks))
     if why := host.unsafe_to_write(folder):
         return _dedicated(folder, why, profile.workspace, host)
     _create(folder)

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable
 
@@ -122,6 +123,7 @@ def _write_back(descriptor: int) -> None:
 
 def _is_opaque(folder: int) -> bool:
     """It was removed and made anew."""
-    with contextlib.suppress(OSError):
-        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+    if sys.platform == "linux":  # no other system has overlays
+        with contextlib.suppress(OSError):
+            return os.getxattr(folder, "user.overlay.opaque") == b"y"
     return False
