@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from sandbox_kernel import Sandbox
 from tests.support import browser, daemons
+from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -32,12 +33,14 @@ def test_it_is_installed_on_request_and_edits_and_runs_in_the_sandbox(world):
     box.write("~/.local/share/code-server/User/settings.json", json.dumps(QUIET))
     assert "Add --install" in world.cli("code", "box", status=1).stderr
 
-    url = world.cli("code", "box", "--install", "--no-browser").stdout.strip()
-    assert re.fullmatch(r"http://[\w-]+\.localhost:\d+/", url) and not (world.root / "opened").exists()
-    assert world.cli("code", "box").stdout.strip() == url
-    assert [job.name for job in box.ps()] == ["code-server"]
+    start, stop = snippet("ssh.md", "code", {"demo": "box"}).splitlines()
+    url = world.run("sh", "-c", start).stdout.strip()
+    assert re.fullmatch(r"http://[\w-]+\.localhost:\d+/", url)
     opened = (world.root / "opened").read_text().strip()
-    assert url not in opened
+    (world.root / "opened").unlink()
+    assert world.cli("code", "box", "--no-browser").stdout.strip() == url
+    assert url not in opened and not (world.root / "opened").exists()
+    assert [job.name for job in box.ps()] == ["code-server"]
 
     with browser.chromium() as page:
         page.goto(opened)
@@ -53,6 +56,8 @@ def test_it_is_installed_on_request_and_edits_and_runs_in_the_sandbox(world):
         page.keyboard.type("echo $HOME > where\n")
         where = world.workspace / "where"
         eventually(lambda: where.exists() and where.read_text() == "/sandbox/home\n", 30)
+    world.run("sh", "-c", stop)
+    eventually(lambda: box.ports().listening == [])
 
 
 def test_one_in_a_mount_is_found_and_its_failure_is_told(world):

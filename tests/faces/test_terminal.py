@@ -7,6 +7,7 @@ import pexpect
 import pytest
 
 from sandbox_kernel.client import Screen
+from tests.support.snippets import snippet
 
 pytestmark = pytest.mark.engines("bubblewrap", "docker")
 
@@ -61,10 +62,9 @@ def test_pipes_json_and_exit_statuses(user):
 @pytest.mark.engines("bubblewrap")
 def test_bash_completes_commands_options_and_sandboxes(user):
     script = """
-        eval "$(jupyter-sandbox completion bash)"
         for line in "run-c" "exec b" "logs box --fo"; do
             COMP_WORDS=(jupyter-sandbox $line); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); COMPREPLY=()
             $(complete -p jupyter-sandbox | sed 's/.*-F \\([^ ]*\\).*/\\1/') jupyter-sandbox; echo "${COMPREPLY[@]}"
         done
     """
-    assert user.run("bash", "-c", script).stdout.split() == ["run-code", "box", "--follow"]
+    assert user.run("bash", "-c", snippet("cli.md", "completion") + script).stdout.split() == ["run-code", "box", "--follow"]
