@@ -16,6 +16,7 @@ _WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+|\S+""", re.D
 _NUMBERS = {"integer": int, "number": float}
 _PROSE = ("message", "reason")
 """Unlike a command or code, these may be in quotes, with options after them."""
+_NOT_MAGICS = re.compile(r"\s*(secrets\s+set|doctor|shell|ssh|code)(?!\S)")
 _SHORT = {"-q": "--quiet", "-h": "--help"}
 
 
@@ -25,6 +26,9 @@ def option(field: dict[str, Any]) -> str:
 
 def find_verb(grammar: Sequence[Verb], line: str) -> tuple[Verb, str]:
     """And the rest of the line. A group's name alone means its `status` or its `list`."""
+    if command := _NOT_MAGICS.match(line):
+        words = " ".join(command[1].split())
+        raise SandboxError("bad_request", f"`{words}` is not a magic.", f"Run `jupyter sandbox {words}` in a terminal.")
     first, rest = [*line.split(None, 1), "", ""][:2]
     group = {" ".join(verb["words"][1:]): verb for verb in grammar if verb["words"][0] == first}
     if not group:

@@ -13,8 +13,10 @@ from jupyter_ext.rest.errors import status_of
 from jupyter_ext.rest.routes import routes
 from sandbox_kernel import SandboxError, cli
 from sandbox_kernel.api import insight
+from sandbox_kernel.api.grammar import grammar
 from sandbox_kernel.api.operations import offered
 from sandbox_kernel.hostfs import metrics
+from sandbox_kernel.magics import syntax
 from sandbox_kernel.mcp import toolsets
 from sandbox_kernel.policy import clusters, regions, secrets, settings, spawn
 from tests.support.snippets import DOCS, prose
@@ -78,6 +80,9 @@ def test_operations_and_who_may_call_them():
 def test_magics():
     not_magics = names(paragraph("sandboxes.md", "`shell`"))
     assert operations().keys() - not_magics == {" ".join(op.words) for op in offered("magic")}
+    for words in not_magics:
+        with pytest.raises(SandboxError, match=f"Run `jupyter sandbox {words}` in a terminal"):
+            syntax.find_verb(grammar(), f"{words} KEY")
 
 
 def test_commands_and_their_options():
