@@ -14,7 +14,7 @@ from sandbox_kernel import Sandbox, SandboxError
 from tests.support import cluster, cluster_addons, cluster_node
 from tests.support.cluster_users import Tenant
 from tests.support.pool import WAS_SPARE, pool, until_warm
-from tests.support.snippets import snippet, unused
+from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 
@@ -102,7 +102,6 @@ def test_the_manuals_steps_and_its_region_of_tainted_nodes(kube, world):
     finally:
         kube.run("kubectl", "taint", "node", cluster.NODE, "gpu:NoSchedule-")
         kube.run("kubectl", "label", "node", cluster.NODE, "example.test/gpu-")
-    assert unused("kubernetes.md") == []
 
 
 def test_a_notebook_loses_no_file_to_a_dropped_stream_or_an_eviction(world, tenant):

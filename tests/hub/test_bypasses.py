@@ -14,7 +14,7 @@ import pytest
 
 from sandbox_kernel.client import bypasses
 from sandbox_kernel.client.bypasses import Facts, Server, ceiling, credentials, rights
-from tests.support import daemons, snippets
+from tests.support import daemons
 
 UID = 4243
 CEILING = '[ceiling]\nsandbox_only = true\nallow_net = ["@pip"]\n'
@@ -203,17 +203,9 @@ def test_exactly_what_is_open_is_listed(machine, names, change):
     assert all(bypass["message"] and bypass["hint"] for bypass in found)
 
 
-def test_the_guide_has_every_way_and_no_snippet_that_is_not_tested():
+def test_the_guide_has_every_way():
     guide = Path(__file__).parents[2].joinpath("docs/hub.md").read_text()
     assert [name for names, _ in OPEN for name in names.split() if f"`{name}`" not in guide] == []
-    assert snippets.unused("hub.md") == []
-
-
-def test_a_snippet_that_no_test_takes_is_noticed(tmp_path):
-    (tmp_path / "test_one.py").write_text(
-        "snippet('hub.md', 'root')\nsnippet('other.md', 'hub')  # snippet('hub.md', 'hub')"
-    )
-    assert set(snippets.blocks("hub.md")) - set(snippets.unused("hub.md", tmp_path)) == {"root"}
 
 
 def test_names_are_shown_as_text_and_passwords_are_not(machine):

@@ -20,7 +20,7 @@ from tests.support import cluster, cluster_addons, cluster_node, daemons, nested
 from tests.support.build_network import build_network, in_network_of
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
-from tests.support.snippets import snippet, unused
+from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -184,4 +184,3 @@ def test_a_user_in_a_pod_gets_a_pod_and_the_key_through_the_charts_gateway(kube,
     eventually(lambda: not kube.items(PODS), 120)
     claims = "/api/v1/namespaces/sandboxes/persistentvolumeclaims"
     eventually(lambda: [each["metadata"]["name"] for each in kube.items(claims)] == ["sandbox-gateway"], 120)
-    assert unused("deploy.md") == []

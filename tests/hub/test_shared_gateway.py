@@ -20,7 +20,7 @@ from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
 from tests.support.pool import WAS_SPARE
 from tests.support.shared import Shared, become
-from tests.support.snippets import snippet, unused
+from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.world import World
 
@@ -366,4 +366,3 @@ def test_the_check_and_doctor_say_that_all_is_well(school, world):
     env = {**os.environ, "JUPYTERHUB_API_URL": school.hub.api_url}
     assert world.run(*shlex.split(check), env=env).stdout == "staff: default, large\nstudents: default\n"
     assert "by the shared gateway" in world.cli("doctor").stdout
-    assert unused("shared-gateway.md") == []

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.support import apart, nested
-from tests.support.snippets import snippet, unused
+from tests.support.snippets import snippet
 
 PROFILE = nested.CHECKOUT / "deploy/nested/seccomp.json"
 SECCOMP = ("--security-opt", "seccomp=deploy/nested/seccomp.json")
@@ -55,10 +55,6 @@ def allowed(profile):
 def test_the_profile_is_what_its_script_prints():
     printed = subprocess.check_output([sys.executable, PROFILE.with_name("make_seccomp.py")], text=True)
     assert PROFILE.read_text() == printed, "Run the command at the top of deploy/nested/make_seccomp.py."
-
-
-def test_the_manual_has_no_snippet_that_no_test_uses():
-    assert unused("containers.md") == []
 
 
 def test_the_pod_asks_for_what_docker_run_does():

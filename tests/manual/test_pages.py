@@ -54,6 +54,13 @@ def test_every_block_is_run_by_a_test(page):
     assert [start for start in excused if not any(text.startswith(start) for text in left)] == []
 
 
+def test_a_snippet_that_no_test_takes_is_noticed(tmp_path):
+    (tmp_path / "test_one.py").write_text(
+        "snippet('hub.md', 'root')\nsnippet('other.md', 'hub')  # snippet('hub.md', 'hub')"
+    )
+    assert set(snippets.blocks("hub.md")) - set(snippets.unused("hub.md", tmp_path)) == {"root"}
+
+
 @every_page
 def test_every_link_resolves(page):
     assert broken_links(DOCS / page) == []
