@@ -22,11 +22,13 @@ class Store:
     inner: str = ""
     """The part of that folder that is shown."""
     hidden: tuple[str, ...] = ()
-    """Names in it that can hold a token. The guest does not see them."""
+    """Paths in it that can hold a token. The guest does not see them."""
     only: tuple[str, ...] = ("*",)
     """Of the names at its top, those that the layer gets."""
-    whole: tuple[str, ...] = ()
-    """Folders that never change, and so take one link each."""
+    fixed: tuple[str, ...] = ()
+    """Folders whose content never changes."""
+    unpacked: str = ""
+    """A file that marks a folder as one that the tool must unpack for itself."""
 
 
 def _in_cache_home(name: str) -> tuple[str, ...]:
@@ -56,16 +58,18 @@ STORES = (
         ("$UV_CACHE_DIR", *_in_cache_home("uv")),
         hidden=("git-v0",),
         only=("archive-v*", "wheels-v*", "simple-v*", "sdists-v*"),
-        whole=("archive-v*/*",),
+        fixed=("archive-v*/*",),
     ),
     Store("npm", "npm", "npm_config_cache", ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"), "_cacache"),
     Store(
         "conda",
         "conda",
         "CONDA_PKGS_DIRS",
-        ("$CONDA_PKGS_DIRS", "$CONDA_BASE/pkgs", "$MAMBA_ROOT_PREFIX/pkgs", "~/.conda/pkgs"),
-        hidden=("urls", "urls.txt", "cache"),
-        only=("*.conda", "*.tar.bz2"),
+        ("$CONDA_PKGS_DIRS", "$CONDA_BASE/pkgs", "$MAMBA_ROOT_PREFIX/pkgs", "~/.conda/pkgs", "~/micromamba/pkgs"),
+        # mamba has a folder for each channel, named as its URL is.
+        hidden=("urls", "urls.txt", "cache", *(f"http*/{'*/' * depth}urls.txt" for depth in range(2, 6))),
+        only=("*.conda", "*.tar.bz2", "http", "https"),
+        unpacked="info/index.json",
     ),
 )
 TOOLS = tuple(dict.fromkeys(store.tool for store in STORES))

@@ -10,6 +10,7 @@ import pytest
 from sandbox_kernel import SandboxError, engines
 from sandbox_kernel.engines import BoxSpec, Limits, Site, Volume
 from sandbox_kernel.engines.kubernetes.manifests import PORT
+from sandbox_kernel.policy.gpus import ALL, Gpus
 from sandbox_kernel.policy.settings import parse, resolve
 from tests.support import cluster, cluster_node
 from tests.support.cluster_users import Tenant
@@ -94,6 +95,8 @@ def starts(kube, tmp_path_factory):
 
     kube.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "other"}, "handler": "runc"})
     kube.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "absent"}, "handler": "absent"})
+    one_gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})  # as a device plugin would tell it
+    kube.run("kubectl", "patch", "node", cluster.NODE, "--subresource=status", "--patch", one_gpu)
     usual, unbound = Tenant(kube), Tenant(kube)
     unbound.kubectl("delete", "rolebinding", "sandbox-kernel")
     soon = 'pending_timeout = "3s"\n'
@@ -102,11 +105,13 @@ def starts(kube, tmp_path_factory):
             Tenant(kube), f'node_selector = {{ "kubernetes.io/hostname" = "{cluster.NODE}" }}', {"runtime": "other"}
         ),
         "ignored": Start(Tenant(kube, enforcing=False)),
-        "interface": Start(Tenant(kube, "privileged", enforcing=False), INTERFACE),
+        "interface": Start(Tenant(kube, "privileged", enforcing=False), INTERFACE, {"gpus": Gpus(1)}),
         "interface, restricted": Start(usual, INTERFACE),
         "no control": Start(with_policy(Tenant(kube, files=["role.yaml"]), NO_ALLOWANCE)),
         "opening": Start(with_policy(Tenant(kube), TO_DNS)),
         "no node": Start(usual, soon + 'node_selector = { gpu = "yes" }'),
+        "no gpu": Start(usual, soon, {"gpus": Gpus(2)}),
+        "which gpus": Start(usual, "", {"gpus": Gpus(ALL)}),
         "no storage": Start(usual, soon + 'storage_class = "none"'),
         "no image": Start(usual, "", {"image": "127.0.0.1:1/absent:1"}),
         "no python": Start(usual, "", {"image": cluster_node.PAUSE}),
@@ -141,6 +146,13 @@ def test_the_pod_has_its_limits_its_node_and_its_runtime(starts):
         "requests": {"cpu": "50m", "memory": str(200 << 20)},
     }
     assert (spec["runtimeClassName"], spec["nodeSelector"]) == ("other", {"kubernetes.io/hostname": cluster.NODE})
+    assert [volume["emptyDir"]["sizeLimit"] for volume in spec["volumes"] if volume["name"] == "shm"] == ["209715200"]
+
+
+def test_only_a_pod_that_asks_for_a_gpu_can_have_one(starts):
+    without, given = (starts[name].pod["spec"]["containers"][0] for name in ("enforced", "interface"))
+    assert (given["resources"]["limits"]["nvidia.com/gpu"], given.get("env")) == ("1", None)
+    assert without["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +174,8 @@ def test_without_the_proof_the_guests_container_never_starts(starts, name, words
     [
         ("interface, restricted", "engine_unavailable", "NET_ADMIN", "`privileged`"),
         ("no node", "start_failed", "no node can take its pod", "`region`"),
+        ("no gpu", "start_failed", "nvidia.com/gpu", "`region`"),
+        ("which gpus", "no_gpu", "must say how many", "gpus = 1"),
         ("no storage", "start_failed", "PersistentVolumeClaims", "[kubernetes]"),
         ("no image", "image_missing", "cannot pull the image 127.0.0.1:1/absent:1", "`pull_secrets`"),
         ("no python", "start_failed", "python3", "Python 3.9"),

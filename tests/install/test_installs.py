@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from tests.support import daemons
 from tests.support.browser import OFFLINE, chromium, wait_for_kernel
+from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.web import wheel
 from tests.support.world import World
@@ -189,7 +190,7 @@ def test_scripts_start_opens_the_tour_and_the_tour_runs(user, checkout):
     log = user.root / "log"
     with (
         open(log, "w") as output,
-        subprocess.Popen([clone / "scripts/start", *arguments], stderr=output) as started,
+        subprocess.Popen([clone / snippet("../README.md", "start").split()[0], *arguments], stderr=output) as started,
     ):
         try:
             eventually(lambda: "is running at" in log.read_text() or started.poll() is not None, 600)

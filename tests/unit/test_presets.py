@@ -42,12 +42,22 @@ def pip(machine):
     return read
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "@pip"])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("@pip", "@huggingface", "@github")])
 def test_a_tool_with_no_program_and_no_settings_allows_nothing_and_says_what_to_do(machine, name):
     preset = machine.read(name)
     assert preset == presets.Preset(notes=preset.notes[:1])
     assert preset.notes[0].startswith(f"{name} allows nothing: ")
     assert "allow_net" in preset.notes[0]
+
+
+def test_a_mirror_of_hugging_face_takes_the_place_of_its_hosts(machine):
+    own = machine.read("@huggingface", HF_HUB_DISABLE_XET="1", HF_TOKEN="canary")
+    assert ("*.hf.co:443" in allowed(own), own.env) == (True, {"HF_HUB_DISABLE_XET": "1"})
+    mirror = machine.read("@huggingface", HF_ENDPOINT="https://me:canary@models.test/hf")
+    assert (allowed(mirror), mirror.env) == ({"models.test:443"}, {"HF_ENDPOINT": "https://models.test/hf"})
+    assert sent(mirror, "https://models.test/hf/a") == basic("me:canary")
+    with pytest.raises(SandboxError, match="HF_ENDPOINT"):
+        machine.read("@huggingface", HF_ENDPOINT="models.test")
 
 
 def test_pip_and_uv_are_read_without_starting_a_program(machine, pip, monkeypatch):

@@ -12,10 +12,13 @@ from sandbox_kernel.api.shared import Place
 from sandbox_kernel.cli.admin import _as_cell
 from sandbox_kernel.engines import Mount
 from sandbox_kernel.policy import service
+from sandbox_kernel.policy.bounded import bounded
+from sandbox_kernel.policy.gpus import Gpus
 from sandbox_kernel.policy.hosts import parse_endpoint
 from sandbox_kernel.policy.hub import hub_rules
 from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.rules import parse_entry
+from sandbox_kernel.policy.settings import resolve
 from sandbox_kernel.policy.terms import read_url, shard_of
 from sandbox_kernel.service import accounts, places
 from sandbox_kernel.service.offers import Offers
@@ -135,6 +138,26 @@ def test_a_key_that_the_ceiling_keeps_from_its_host_is_warned_of(tmp_path):
     (file := tmp_path / "service.toml").write_text(f"{BASE}{secret}[groups.a]\n[groups.b.ceiling]\nallow_net = []")
     (warning,) = Offers(str(file)).warnings()
     assert warning.startswith("The group b cannot use the secret KEY")
+
+
+@pytest.mark.parametrize(
+    ("keys", "by_default", "most"),
+    [
+        ("", Gpus(), Gpus()),
+        ("gpus = 1", Gpus(1), Gpus(1)),
+        ("gpus = 1\n[ceiling]\ngpus = 4", Gpus(1), Gpus(4)),
+        ('gpus = "all"\n[ceiling]\ngpus = 2', Gpus(2), Gpus(2)),
+        ("gpus = [3, 5]\n[ceiling]\ngpus = 4", Gpus(2, (3, 5)), Gpus(2, (3, 5))),
+    ],
+)
+def test_a_user_gets_no_more_gpus_than_are_offered(tmp_path, keys, by_default, most):
+    (file := tmp_path / "service.toml").write_text(BASE + keys)
+    offers = Offers(str(file))
+    offer = offers.offer(offers.settings.choose((), "default"), ())
+    for own, expected in (({}, by_default), ({"gpus": "all"}, most), ({"gpus": 0}, Gpus())):
+        users = bounded(resolve([], "default", own), offer.terms("ada", "", {}, ""))
+        assert offer.gpus(users.profile.gpus.at_most(users.most_gpus).count) == expected
+    assert offer.gpus(1000) == most  # whatever a user's own gateway asks for
 
 
 def test_shards_share_users_evenly_and_one_more_moves_only_its_own():

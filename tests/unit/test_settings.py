@@ -3,6 +3,7 @@
 import pytest
 
 from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.policy.gpus import ALL, Gpus
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
 from sandbox_kernel.policy.rules import Rule
 from sandbox_kernel.policy.settings import MAX_FILE_BYTES, Profile, Settings, parse, resolve
@@ -203,3 +204,28 @@ def test_a_spawn_policy_is_inherited_whole_or_taken_away():
     assert (policy.at_once, policy.all_memory, policy.depth) == (2, 256 << 20, 1)
     assert load(text, profile="off").profile.spawn is load(DEFAULT).profile.spawn is None
     assert load(DEFAULT + "spawn = true").profile.spawn.at_once == 4
+
+
+def test_gpus_are_all_or_a_count_or_a_list():
+    written = {'" All"': Gpus(ALL), "true": Gpus(ALL), "false": Gpus(), "2": Gpus(2), "[3, 0, 3]": Gpus(2, (3, 0))}
+    assert {text: load(f"{DEFAULT}gpus = {text}").profile.gpus for text in written} == written
+    assert load("[ceiling]\ngpus = 1", '[ceiling]\ngpus = "all"').most_gpus == 1
+    for text in ("-1", '"2"', "1.5", "[true]", '["0"]'):
+        assert "how many, as in 2" in refusal(f"{DEFAULT}gpus = {text}")
+
+
+def test_caches_are_all_or_those_named():
+    assert {"huggingface", "pip"} < set(load(DEFAULT + "caches = true").profile.caches)
+    assert load(DEFAULT + 'caches = ["PIP", "pip"]').profile.caches == ("pip",)
+    assert "huggingface" in refusal(DEFAULT + 'caches = ["hugginface"]')
+
+
+def test_a_profile_that_does_not_inherit_keeps_only_the_restrictions():
+    text = f"""{DEFAULT}allow_net = ["a.test"]\ndeny_net = ["b.test"]\nmemory = "1GiB"\ngpus = 1\ncaches = true
+        outputs = "strict"\nworkspace = "ro"\nsecrets.KEY = {{ from_env = "KEY", hosts = ["a.test"] }}
+        [profiles.bare]\ninherit = false\npass_env = ["A"]\n[profiles.heir]"""
+    kept = {"allow_net": (), "deny_net": (Rule("b.test"),), "memory": 1 << 30, "outputs": "strict", "workspace": "ro"}
+    assert load(text, profile="bare").profile == Profile(inherit=False, pass_env=("A",), **kept)
+    assert load(text, inherit=False).profile == Profile(inherit=False, **kept)
+    assert list(load(text, profile="heir").profile.secrets) == ["KEY"]
+    assert "nothing to inherit" in refusal(DEFAULT + "inherit = false")

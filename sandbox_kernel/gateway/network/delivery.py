@@ -44,7 +44,7 @@ class Parcel:
     @property
     def tunnels(self) -> list[tuple[int, str]]:
         """Mirrors on the host's loopback, which the guest finds at the same port on its own."""
-        endpoints = (parse_endpoint(str(rule)) for rule in self.mirrors)
+        endpoints = (parse_endpoint(str(rule)) for rule in self.mirrors if not str(rule).startswith("*"))
         return [(at.port, str(at)) for at in endpoints if str(at.host) in ("localhost", "127.0.0.1")]
 
 

@@ -1,5 +1,6 @@
 """The host's caches of models and packages, shown read-only under a layer that lasts."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,14 +10,13 @@ from pathlib import Path
 from ...api.messages import Caller
 from ...engines import Mount
 from ...errors import SandboxError
-from ...hostfs import underlay
 from ...hostfs.links import resolve
 from ...hostfs.marks import Marks
-from ...hostfs.tree import MAX_ENTRIES, Tree
+from ...hostfs.tree import MAX_ENTRIES
+from ...hostfs.underlay import Underlay
 from ...policy.caches import HOSTS, OWN, STORES, TOKEN_FILES, Store
 from ...policy.folders import HostFolders, within
 from ...text import printable
-from .host import existing_real
 
 _VARIABLE = re.compile(r"\$(\w+)")
 _PLACES = (*TOKEN_FILES, *(place for store in STORES for place in store.places))
@@ -31,35 +31,37 @@ class Caches:
     notes: list[str] = field(default_factory=list)
 
 
-def plan(tools: Sequence[str], layer: Path | None, caller: Caller, host: HostFolders, marks: Marks) -> Caches:
+def plan(
+    tools: Sequence[str], layer: Path | None, workspace: str, caller: Caller, host: HostFolders, marks: Marks
+) -> Caches:
     """It also brings the layer up to date. A spare box may have none yet."""
     caches = Caches([Mount(str(layer), OWN, True, True)] if layer else [])
     for store in (store for store in STORES if store.tool in tools):
         caches.env[store.variable] = f"{OWN}/{store.name}"
         try:
-            if source := _source(store, caller, host, marks):
+            if source := _source(store, workspace, caller, host, marks):
                 caches.mounts.append(Mount(source, f"{HOSTS}/{store.name}", False, True))
-                caches.hidden += existing_real(f"{source}/{name}" for name in store.hidden)
-                if layer:
-                    _lay(store, source, layer)
+                caches.hidden += [path for each in store.hidden for path in glob.glob(f"{glob.escape(source)}/{each}")]
+                if layer and not Underlay(store, source, f"{HOSTS}/{store.name}").lay(layer):
+                    caches.notes.append(f"Only {MAX_ENTRIES:,} files of the {store.tool} cache were linked. Prune it.")
         except SandboxError as error:
             caches.notes.append(printable(f"This machine's {store.tool} cache is not used: {error.message}"))
     return caches
 
 
-def _source(store: Store, caller: Caller, host: HostFolders, marks: Marks) -> str | None:
+def _source(store: Store, workspace: str, caller: Caller, host: HostFolders, marks: Marks) -> str | None:
     places = (os.path.join(place, store.inner) for place in _expanded(store.places, caller))
     if not (written := next(filter(os.path.isdir, places), None)):
         return None
     source = resolve(written, marks)
-    why = host.unsafe_to_mount(source)
-    if any(within(os.path.realpath(path), source) for path in _expanded(TOKEN_FILES, caller)):
-        why = "is also where Hugging Face keeps your token"
-    if marks.folder_holding(source):
-        why = "lies in a folder that sandboxed code could write"
-    if why:
-        raise SandboxError("bad_mount", f"{source} {why}.")
-    return source
+    if not (why := host.unsafe_to_mount(source)):
+        if any(within(os.path.realpath(path), source) for path in _expanded(TOKEN_FILES, caller)):
+            why = "is also where Hugging Face keeps your token"
+        elif within(source, workspace) or marks.folder_holding(source):
+            why = "lies in a folder that sandboxed code could write"
+        else:
+            return source
+    raise SandboxError("bad_mount", f"{source} {why}.")
 
 
 def _expanded(places: Sequence[str], caller: Caller) -> Iterator[str]:
@@ -70,14 +72,3 @@ def _expanded(places: Sequence[str], caller: Caller) -> Iterator[str]:
             path = _VARIABLE.sub(lambda match: known[match[1]], place)
             if os.path.isabs(path := caller.home + path[1:] if path.startswith("~/") else path):
                 yield path
-
-
-def _lay(store: Store, source: str, layer: Path) -> None:
-    try:
-        with Tree(os.path.realpath(layer)) as tree:
-            top = f"{store.name}/{store.inner}".rstrip("/")
-            underlay.lay(store, source, f"{HOSTS}/{store.name}", tree, top)
-    except OSError as error:
-        raise SandboxError("bad_mount", f"{error.filename or source}: {error.strerror}.") from None
-    except SandboxError:
-        raise SandboxError("too_large", f"{source} has more than {MAX_ENTRIES:,} files. Prune it.") from None

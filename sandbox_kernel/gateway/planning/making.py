@@ -87,7 +87,7 @@ def make_plan(
     tools = profile.caches if can.mount else ()
     claimed = provide(replace(profile, caches=tools), space, ",".join(python.site_folders) if on_host else "")
     layer, attached = claimed.layer, claimed.volumes
-    cached = caches.plan(tools, claimed.cache, caller, host, marks)
+    cached = caches.plan(tools, claimed.cache, space.path, caller, host, marks)
     if tools != profile.caches:
         cached.notes.append("`caches` is not used: this engine cannot see this machine's files.")
     fixed = [*image.mounts, *etc.mounts(folders.runtime / "etc", on_host), Mount(str(layer), LAYER, True, True)]
