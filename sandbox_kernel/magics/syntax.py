@@ -55,6 +55,8 @@ def read(verb: Verb, line: str, cell: str | None, extra: Sequence[dict[str, Any]
     for match in words:
         if has_options and match[0] == "--":
             has_options = False
+        elif has_options and match[0] == "#" and not verb["text"]:
+            break
         elif has_options and re.match(r"--?[a-z]", match[0]):
             _read_option(verb, options, _unquoted(match[0]), words, values)
         elif places:

@@ -26,3 +26,18 @@ def test_a_message_may_be_quoted_and_a_command_is_taken_as_it_is(line, fields):
 def test_an_option_is_never_taken_for_part_of_a_message():
     with pytest.raises(SandboxError, match="an option is inside its message"):
         read("git commit Fix --files f")
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("net log    # where each cell's code --connected", {}),
+        ("net revoke a.test # and not b.test", {"rules": ["a.test"]}),
+        ("read #draft#", {"path": "#draft#"}),
+        ("read '#'", {"path": "#"}),
+        ("read -- #", {"path": "#"}),
+        ("write notes.md # Title", {"path": "notes.md", "content": "# Title"}),
+    ],
+)
+def test_a_comment_may_follow_unless_the_rest_is_text(line, fields):
+    assert read(line) == fields
