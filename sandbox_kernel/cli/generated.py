@@ -10,7 +10,7 @@ from ..api.messages import Addressed, Lasting
 from ..api.operation import Operation
 from ..magics.syntax import option
 from ..text import printable
-from .terminal import Runner, call, complete_sandbox, pairs, read_input, show
+from .terminal import Runner, call, complete_sandbox, pairs, read_input, sandbox_or_folder, show
 
 _TYPES = {"integer": int, "number": float}
 
@@ -31,8 +31,10 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
 
     def run(as_json: bool, **given: Any) -> None:
         values = {name: _value(known[name], value) for name, value in given.items() if value not in (None, ())}
-        if takes_a_folder and not values.keys() & {"sandbox", "folder"}:
-            raise click.UsageError("Give a sandbox, or --folder.")
+        if takes_a_folder and "folder" not in values:
+            if "sandbox" not in values:
+                raise click.UsageError("Give a sandbox, or --folder.")
+            values |= sandbox_or_folder(values["sandbox"])
         if operation.text:
             words = list(given[operation.text])
             if words == ["-"] or (not words and known[operation.text].required):

@@ -15,6 +15,7 @@ from tests.support.snippets import DOCS
 NOT_RUN = {
     "architecture.md": {"provisioner   CLI": "a diagram"},
     "panel.md": {"scripts/build-panel": "it rewrites the committed bundle, and scripts/check runs it"},
+    "performance.md": {"scripts/benchmark": "it takes minutes", "scripts/load": "test_load.py runs it at its smallest"},
 }
 """By how each block begins, why no test can take it."""
 

@@ -171,8 +171,9 @@ def test_the_events_of_a_folder_need_no_sandbox(reader):
     for name in ("one", "two"):
         Sandbox.create(name, workspace=reader.folder).destroy()
     Sandbox.create("elsewhere")
-    found = reader.world.json("events", "--folder", ".", "--kind", "created")["events"]
-    assert [event["name"] for event in found] == ["one", "two"]
+    for where in ("--folder=.", reader.folder):
+        found = reader.world.json("events", where, "--kind", "created")["events"]
+        assert [event["name"] for event in found] == ["one", "two"]
     assert "Give a sandbox, or --folder" in reader.world.cli("events", status=2).stderr
 
 

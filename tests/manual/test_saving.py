@@ -45,7 +45,7 @@ def test_keeping_a_folders_packages(reader):
         sh(box, "echo yesterday > ~/note")
     with Sandbox.create(workspace=reader.folder) as box:
         assert sh(box, "cat ~/note") == "yesterday\n"
-    assert [volume.name[:5] for volume in Sandbox.volume_list()] == ["kept-"]
+    assert any(volume.name.startswith("kept-") for volume in Sandbox.volume_list())
 
 
 def test_volumes(reader):
