@@ -144,11 +144,13 @@ class Gateway:
         sandbox.record("created", by=by.label, profile=request.profile, warm=is_warm)
         return sandbox
 
-    def expire(self, sandbox: Sandbox, seconds: float) -> None:
-        if earlier := self._expiries.get(sandbox.identity.id):
+    def expire(self, sandbox: Sandbox, seconds: float | None) -> None:
+        """From now. None is never."""
+        if earlier := self._expiries.pop(sandbox.identity.id, None):
             earlier.cancel()
-        sandbox.expires = time.time() + seconds
-        self._expiries[sandbox.identity.id] = asyncio.get_running_loop().call_later(seconds, self._removal, sandbox)
+        sandbox.expires = None if seconds is None else time.time() + seconds
+        if seconds is not None:
+            self._expiries[sandbox.identity.id] = asyncio.get_running_loop().call_later(seconds, self._run_out, sandbox)
 
     async def destroy(self, sandbox: Sandbox) -> None:
         """Goes on to the end even if the caller is cancelled."""
@@ -191,6 +193,12 @@ class Gateway:
                 )
         self.sandboxes[identity.id] = sandbox
         sandbox.folder.mkdir(exist_ok=True)
+
+    def _run_out(self, sandbox: Sandbox) -> None:
+        sandbox.is_expired = True
+        if sandbox.kernel_lifetime:
+            sandbox.record("limit-exceeded", limit="kernel_lifetime", value=sandbox.kernel_lifetime)
+        self._removal(sandbox)
 
     def _removal(self, sandbox: Sandbox) -> asyncio.Task[None]:
         id = sandbox.identity.id

@@ -83,6 +83,7 @@ class Sandbox:
         self.network = Network((identity.id, identity.name, identity.kernel_id), self.relay, services.net_log)
         self.relay.before_cell, self.relay.after_cell = self._before_cell, self._after_cell
         self.relay.on_executed = functools.partial(self.record, "executed", by="user")
+        self.relay.on_cut = functools.partial(self.record, "limit-exceeded", limit="output")
         self.network.witness.record = self.record
         self.exposures = Exposures(identity.name, self.network.inlet, self.touch)
         self.reading = asyncio.Lock()
@@ -105,6 +106,9 @@ class Sandbox:
         self.guest_calls = 0
         self.created = self.last_used = time.time()
         self.expires: float | None = None
+        self.is_expired = False
+        self.kernel_lifetime: float | None = None
+        """The setting that `expires` comes from, if it does."""
         self.caller = caller
         self.planner = planner
         self.services = services
@@ -171,7 +175,6 @@ class Sandbox:
         self._destroyed.set()
         await asyncio.gather(*(sync.stop() for sync in self.syncs.values()))
         await self.exposures.end()
-        is_expired = self.expires is not None and self.expires < time.time() + 0.05
         async with self.changing:
             self.standby.drop()
             if self._spare:
@@ -185,7 +188,7 @@ class Sandbox:
                 self.plan.close()
         await self.network.keep_record()
         if self.link:
-            self.record("deleted", cause="lifetime" if is_expired else "destroyed")
+            self.record("deleted", cause="lifetime" if self.is_expired else "destroyed")
         await self.services.insight.finish(self)
         await self.relay.close()
         self.patrol.notes += await self.planner.finish()

@@ -1,10 +1,15 @@
 """Running the kernel that Jupyter asked for."""
 
 import asyncio
+import contextlib
 import signal
+import time
+from collections.abc import Iterator
 
 from ...api import messages as m
+from ...errors import SandboxError
 from ..running import Launch, Notebook
+from ..sandbox import Sandbox
 from .call import Call
 
 _KILL_GRACE = 2
@@ -15,6 +20,7 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     sandbox, relay = call.sandbox, call.sandbox.relay
     link, plan = await sandbox.running(call.progress)
     await relay.listen(request.sockets, call.gateway.places.runtime)
+    _limit_life(call, plan.settings.profile.kernel_lifetime)
     relay.screen.configure(plan.settings.profile.outputs)
     for notice in request.notices:
         relay.notify(notice)
@@ -28,7 +34,7 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     else:
         sandbox.standby.drop()
     notebook = sandbox.notebook = Notebook(relay, request, spare or Launch(link, plan))
-    with relay.serving(notebook.launch.kernel):
+    with relay.serving(notebook.launch.kernel), _telling_of_expiry(sandbox):
         try:
             if not spare:
                 await notebook.launch.start(request.arguments, request.session_name, resumed)
@@ -37,12 +43,39 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
             sandbox.standby.review_soon()
             code = await notebook.until_exit()
             await notebook.launch.kernel.drain()
-            if not notebook.launch.kernel.killed and (cause := await notebook.launch.cause_of_death(code)):
+            is_unexplained = not (notebook.launch.kernel.killed or sandbox.is_expired)
+            if is_unexplained and (cause := await notebook.launch.cause_of_death(code)):
                 relay.notify(cause)
         finally:
             sandbox.notebook = None
             notebook.launch.close()
     return m.KernelExit(code)
+
+
+def _limit_life(call: Call, lifetime: float | None) -> None:
+    """A restart adds only what the setting has grown by, since a guest can bring one about by crashing."""
+    sandbox = call.sandbox
+    if lifetime != (earlier := sandbox.kernel_lifetime):
+        spent = earlier - (sandbox.expires - time.time()) if earlier and sandbox.expires else 0
+        sandbox.kernel_lifetime = lifetime
+        call.gateway.expire(sandbox, lifetime and lifetime - spent)
+
+
+@contextlib.contextmanager
+def _telling_of_expiry(sandbox: Sandbox) -> Iterator[None]:
+    try:
+        yield
+    except SandboxError:
+        if not (sandbox.is_expired and sandbox.kernel_lifetime):
+            raise
+    if sandbox.is_expired and sandbox.kernel_lifetime:
+        error = SandboxError(
+            "kernel_failed",
+            f"The sandbox was ended: it reached its `kernel_lifetime` of {sandbox.kernel_lifetime:g} s.",
+            "To give a kernel longer, raise that in sandbox.toml.",
+        )
+        sandbox.relay.give_up_cell(str(error))
+        raise error
 
 
 async def keep_warm(call: Call, request: m.Warm) -> m.Nothing:

@@ -31,7 +31,7 @@ async def ping(call: Call, request: m.Request) -> m.Nothing:
 
 async def variables(call: Call, request: m.ListVariables) -> m.Variables:
     marks = call.gateway.marks
-    return await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks)
+    return await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks, request.overrides)
 
 
 async def narrow(call: Call, request: m.Terms) -> m.Nothing:

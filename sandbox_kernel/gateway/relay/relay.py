@@ -34,13 +34,15 @@ class Relay:
     """The cell's end waits for it, so that its notices go under that cell."""
     on_executed: Callable[..., None] = staticmethod(lambda **details: None)
     """Told of each of the notebook's cells once it is over. It is never told the code."""
+    on_cut: Callable[[], None] = staticmethod(lambda: None)
+    """Told once for each cell whose output went past a limit."""
 
     def __init__(self, folder: Path) -> None:
         self.kernel: GuestKernel | None = None
         self.expecting = asyncio.Lock()
         """Held while Jupyter has been told of a kernel that is not yet being served."""
         self.last_used = 0.0
-        self.screen = Screen(self.notify)
+        self.screen = Screen(self.notify, self._tell_of_cut)
         self._folder = folder
         self._frontend: Frontend | None = None
         self._tasks = Tasks()
@@ -50,6 +52,7 @@ class Relay:
         self._listeners: dict[str, Callable[[Message], None]] = {}
         self.last_number = 0
         self._holds = 0
+        self._last_cut: CellSummary | None = None
         self._ending: Ending | None = None
         self._subshells: set[object] | None = None
         """Those that this kernel made, if it has taken another's place unknown to the frontend."""
@@ -139,8 +142,14 @@ class Relay:
             self._let_ending_go()
             await self._fail(cell, why)
 
+    def give_up_cell(self, why: str) -> None:
+        """The kernel has gone for good. Its client hears why as the error of the running cell, if there is one."""
+        if self._frontend and (cell := self._cells.running):
+            for channel, message in self._failure(cell, why):
+                self._frontend.send(channel, message.frames(self._frontend.signer))
+
     def _serve(self, kernel: GuestKernel) -> None:
-        kernel.on_message, kernel.on_notice = self._from_kernel, self.notify
+        kernel.on_message, kernel.on_notice = self._from_kernel, self._tell_of_cut
         self.kernel = kernel
         self._changed.set()
 
@@ -150,6 +159,10 @@ class Relay:
         self._ending = None
 
     async def _fail(self, cell: Message, why: str) -> None:
+        for channel, message in self._failure(cell, why):
+            await self._from_kernel(channel, message)
+
+    def _failure(self, cell: Message, why: str) -> Iterator[tuple[str, Message]]:
         why = printable(why, keep="\n")
         error = {"ename": "SandboxError", "evalue": why, "traceback": [f"SandboxError: {why}"]}
         reply = {**error, "status": "error", "execution_count": self.last_number}
@@ -158,7 +171,7 @@ class Relay:
             ("iopub", "status", {"execution_state": "idle"}, [b"status"]),
             ("shell", "execute_reply", reply, cell.route),
         ):
-            await self._from_kernel(channel, Message.make(type, dict(content), cell.header, route))
+            yield channel, Message.make(type, dict(content), cell.header, route)
 
     @contextlib.contextmanager
     def running_aside(self, request: Message, listener: Callable[[Message], None]) -> Iterator[None]:
@@ -286,6 +299,12 @@ class Relay:
         if (turn := self.turn) and not turn.is_aside and not turn.is_silent:
             duration = round(time.monotonic() - turn.began, 4)
             self.on_executed(cell=turn.number, cell_id=turn.cell_id, status=status, duration=duration)
+
+    def _tell_of_cut(self, text: str) -> None:
+        self.notify(text)
+        if (cell := self._notices.cell) and cell is not self._last_cut:
+            self._last_cut = cell
+            self.on_cut()
 
     def _publish(self, type: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
         assert self._frontend

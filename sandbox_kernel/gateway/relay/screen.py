@@ -15,8 +15,8 @@ _LARGE = 256 * 1024
 
 
 class Screen:
-    def __init__(self, notify: Callable[[str], None]) -> None:
-        self._notify = notify
+    def __init__(self, notify: Callable[[str], None], notify_of_cut: Callable[[str], None]) -> None:
+        self._notify, self._notify_of_cut = notify, notify_of_cut
         self._budget = Budget(time.monotonic)
         self._filter = OutputFilter()
         self._renderer = Renderer()
@@ -52,7 +52,7 @@ class Screen:
         """What to send in the message's place, or None. Slow work stays off the loop that all sandboxes share."""
         size = sum(map(len, (*message.route, *message.parts, *message.buffers)))
         if not self._budget.admits("status" if channel != "iopub" else message.type, size):
-            self._notify(budget.NOTICE)
+            self._notify_of_cut(budget.NOTICE)
             if not self._is_owed(channel, message):
                 return None
         notices: list[str] = []
@@ -65,7 +65,7 @@ class Screen:
         if frames and (growth := sum(map(len, frames)) - size) > _LARGE and not self._budget.admits("", growth):
             frames, notices = _bare_reply(message, signer), [budget.NOTICE]
         for notice in dict.fromkeys(notices):
-            self._notify(notice)
+            (self._notify_of_cut if notice == budget.NOTICE else self._notify)(notice)
         return frames
 
     def _is_owed(self, channel: str, message: Message) -> bool:

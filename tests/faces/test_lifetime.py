@@ -1,0 +1,72 @@
+"""`kernel_lifetime`."""
+
+import time
+
+import nbformat
+import pytest
+
+from tests.support.jupyter import Socket
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
+
+DEAF = (
+    "import signal, time\nfor s in (signal.SIGINT, signal.SIGTERM): signal.signal(s, signal.SIG_IGN)\ntime.sleep(100)"
+)
+
+
+def test_it_ends_a_batch_run_with_an_error_that_names_it(world):
+    world.configure(kernel_lifetime="7s")
+    cells = [nbformat.v4.new_code_cell(code) for code in ("print('in time')", DEAF, "print('too late')")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), world.workspace / "in.ipynb")
+    done = world.run("papermill", "-k", "sandboxed-python", "-l", "python", "in.ipynb", "out.ipynb", status=None)
+    assert done.returncode != 0
+    assert "it reached its `kernel_lifetime` of 7 s" in done.stderr
+    first, second, third = (c.outputs for c in nbformat.read(world.workspace / "out.ipynb", 4).cells if "outputs" in c)
+    assert (first[0].text, "`kernel_lifetime`" in second[0].evalue, third) == ("in time\n", True, [])
+    eventually(lambda: not world.leftovers())
+    assert [event["details"] for event in world.json("events", ".", "--kind", "limit-exceeded")["events"]] == [
+        {"limit": "kernel_lifetime", "value": 7}
+    ]
+
+
+def test_it_counts_from_the_kernels_start_and_only_the_user_can_add_to_it(world):
+    def ends():
+        (status,) = world.sandboxes()
+        return status["expires"]
+
+    world.set_pool("pool = 1")
+    world.configure(kernel_lifetime="10m")
+    world.kernel().close()
+    eventually(lambda: world.json("info")["pool"]["warm"], 60)
+    began, kernel = time.time(), world.kernel()
+    assert world.json("info")["pool"]["hits"] == 1
+    assert began + 600 <= (first := ends()) <= time.time() + 600
+
+    assert "UsageError" in kernel.run("%sandbox extend 1h").stream("stderr")
+    kernel.ok("%sandbox reset")
+    kernel.restart(now=True)  # as Jupyter does for one that has crashed
+    assert ends() == first
+
+    world.cli("extend", kernel.manager.kernel_id, "1m")
+    world.configure(kernel_lifetime="20m")
+    kernel.restart()
+    assert ends() == pytest.approx(first + 660, abs=1)
+    world.configure()
+    kernel.restart()
+    assert ends() is None
+
+
+def test_jupyter_goes_on_in_a_new_sandbox_and_says_why(world):
+    world.configure(kernel_lifetime="7s")
+    server = world.server()
+    started = server.request("POST", "api/kernels", {"name": "sandboxed-python", "path": ""})
+    assert started.ok, started.text
+    socket = Socket(server, started.json()["id"])
+    assert socket.run("import os; open(os.path.expanduser('~/mark'), 'w').close()") == ""
+    world.configure()
+    socket.until_state("restarting")
+    eventually(lambda: [status for status in world.sandboxes() if status["expires"] is None and status["python"]], 60)
+    said = socket.run("import os; print(os.path.exists(os.path.expanduser('~/mark')))")
+    assert "[sandbox] The sandbox was ended: it reached its `kernel_lifetime` of 7 s." in said
+    assert said.endswith("False")
