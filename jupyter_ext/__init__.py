@@ -1,11 +1,17 @@
 """What Jupyter loads by name: the server extension, and `%load_ext jupyter_ext`. Its submodules are private."""
 
+import logging
 from typing import Any
+
+from sandbox_kernel.errors import unsupported_system
 
 __all__ = ["load_ipython_extension"]
 
 
 def _jupyter_server_extension_points() -> list[dict[str, Any]]:
+    if refusal := unsupported_system():
+        logging.getLogger("ServerApp").warning("sandbox-kernel is off. %s", refusal)
+        return []
     from .server import SandboxExtension
 
     return [{"module": __name__, "app": SandboxExtension}]

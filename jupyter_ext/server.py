@@ -36,7 +36,8 @@ class SandboxExtension(ExtensionApp):
         if self._sandbox_only:
             kernel_guard.refuse_other_kernels(server)
         self._marks = Marks(store)
-        links, choices = link_guard.install(self._marks), kernel_guard.KernelChoices(server, store)
+        links, choices = link_guard.ServerGuard(self._marks), kernel_guard.KernelChoices(server, store)
+        links.install()
 
         self._choices = choices
 

@@ -17,7 +17,7 @@ import msgspec
 
 from .api.messages import Sockets
 from .client import SandboxedKernel, read_config
-from .errors import SandboxError
+from .errors import SandboxError, unsupported_system
 
 
 def main() -> int:
@@ -26,6 +26,8 @@ def main() -> int:
     parser.add_argument("--kernelspec", help="the kernel.json that names the profile; the default profile without it")
     options, for_kernel = parser.parse_known_args()
     try:
+        if refusal := unsupported_system():
+            raise refusal
         return asyncio.run(_run(options.connection_file, options.kernelspec, for_kernel))
     except SandboxError as error:
         print(f"The sandboxed kernel did not start. {error}", file=sys.stderr)

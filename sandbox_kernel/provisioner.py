@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+import sys
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,10 +16,25 @@ from .api.messages import Sockets
 from .api.places import Places
 from .client import SandboxedKernel, read_config
 from .policy.folders import WORKSPACE, within
+from .text import printable
 
 NAME = "sandbox-provisioner"
 GUARDED = "_sandbox_kernel_guarded"
 _BRIEFLY = 0.5
+
+
+def new_sockets() -> Sockets:
+    """Private to this user, and with a key of their own."""
+    return Sockets(
+        transport="ipc",
+        ip=str(Places.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel"),
+        shell_port=1,
+        iopub_port=2,
+        stdin_port=3,
+        control_port=4,
+        hb_port=5,
+        key=secrets.token_hex(32),
+    )
 
 
 class SandboxProvisioner(KernelProvisionerBase):
@@ -28,9 +44,10 @@ class SandboxProvisioner(KernelProvisionerBase):
         super().__init__(kernel_id=kernel_id, kernel_spec=kernel_spec, parent=parent)
         # Jupyter passes the kernelspec's keys as keywords, and would only warn about a misspelt one.
         settings = read_config(config, os.path.join(kernel_spec.resource_dir, "kernel.json"))
-        self._kernel = SandboxedKernel(settings, kernel_id, self.log.info, self.log.warning)
+        self._kernel = SandboxedKernel(settings, kernel_id, self.log.info, self._warn)
+        self._untold: list[str] = []
         # The server notices neither a new path nor a new key after a restart, so both are chosen once.
-        self._prefix = str(Places.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel")
+        self._place = new_sockets()
         self._manager = parent
         self._folder: str | None = None
         self._launched = self._is_ending = False
@@ -49,7 +66,11 @@ class SandboxProvisioner(KernelProvisionerBase):
         self._folder = self._folder or os.path.abspath(kwargs.get("cwd") or os.getcwd())
         env = {**os.environ, **(kwargs.get("env") or {})}
         await self._kernel.start(sockets, self._folder, env, kwargs.get("extra_arguments") or (), self._notices())
-        self._launched, self._is_ending = True, False
+        self._launched, self._is_ending, self._untold = True, False, []
+        if "nbclient" in sys.modules and not self._server():
+            from .hostfs.batch_guard import guard_this_process
+
+            guard_this_process()
         info: Any = {key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None}
         info["key"] = self._manager.session.key
         self.connection_info = info
@@ -98,28 +119,29 @@ class SandboxProvisioner(KernelProvisionerBase):
             full = workspace + full.removeprefix(WORKSPACE)
         return full if within(os.path.realpath(full), workspace) and Path(full).exists() else None
 
+    def _warn(self, text: str) -> None:
+        """A notebook's user does not read the log, so why a kernel ended goes under the next one's first cell too."""
+        self.log.warning("%s", text)
+        self._untold.append(printable(text.replace("\n", " "), 500))
+
+    def _server(self) -> Any:
+        server = getattr(self._manager.parent, "parent", None)
+        return server if hasattr(server, "contents_manager") else None
+
     def _notices(self) -> list[str]:
         """Only the server extension can guard the server's files, and it leaves a mark to say that it does."""
-        server = getattr(self._manager.parent, "parent", None)
-        if not hasattr(server, "contents_manager") or getattr(server, GUARDED, False):
-            return []
+        if not (server := self._server()) or getattr(server, GUARDED, False):
+            return self._untold
         return [
+            *self._untold,
             "The server extension is off, so Jupyter follows links that this code leaves in its folder, and trusts "
-            "the notebook's kernel name. Run `jupyter server extension enable jupyter_ext` and restart Jupyter."
+            "the notebook's kernel name. Run `jupyter server extension enable jupyter_ext` and restart Jupyter.",
         ]
 
     def _sockets(self) -> Sockets:
         manager = self._manager
-        sockets = Sockets(
-            transport="ipc",
-            ip=self._prefix,
-            shell_port=1,
-            iopub_port=2,
-            stdin_port=3,
-            control_port=4,
-            hb_port=5,
-            key=manager.session.key.decode(),
-            signature_scheme=manager.session.signature_scheme,
+        sockets = msgspec.structs.replace(
+            self._place, key=manager.session.key.decode(), signature_scheme=manager.session.signature_scheme
         )
         # Only Jupyter's own provisioner makes these keys; without this, "required" would go unmet in silence.
         if manager.transport_encryption in ("auto", "required"):

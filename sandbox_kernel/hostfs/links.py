@@ -15,6 +15,8 @@ from .marks import Marks, Visit, inode_of
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_LINKS = 40
+_open = os.open
+"""From before any link guard wraps it."""
 
 
 class GuestLink(SandboxError):
@@ -43,8 +45,10 @@ class Walk:
     def __init__(self, path: str, marks: Marks, follow: bool = True) -> None:
         """`path` is absolute. `follow` says whether a link at its very end is followed."""
         self.name = "."
+        self.entered: set[str] = set()
+        """Every folder on the way, those that a link then led out of included."""
         self._marks = marks
-        self._folders = [("/", os.open("/", _FOLDER))]
+        self._folders = [("/", _open("/", _FOLDER))]
         self._missing: OSError | None = None
         try:
             suspects = self._walk(path, follow)
@@ -89,7 +93,8 @@ class Walk:
                 continue
             if pending:
                 try:
-                    self._folders.append((os.path.join(here, name), os.open(name, _FOLDER, dir_fd=folder)))
+                    self._folders.append((os.path.join(here, name), _open(name, _FOLDER, dir_fd=folder)))
+                    self.entered.add(self._folders[-1][0])
                     continue
                 except OSError as error:
                     self._missing = OSError(error.errno, error.strerror, path)

@@ -81,6 +81,10 @@ class Marks:
                     found[folder] = visits
         return found
 
+    def folders(self) -> set[str]:
+        """All that a guest could ever write."""
+        return {os.fsdecode(path) for (path,) in self._store.query("SELECT DISTINCT path FROM visits")}
+
     def latest_within(self, top: str) -> str | None:
         """Of the folders that a guest was given lately."""
         rows = self._store.query("SELECT path FROM visits ORDER BY rowid DESC LIMIT 100")

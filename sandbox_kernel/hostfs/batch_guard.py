@@ -1,0 +1,41 @@
+"""The link guard for programs that run a notebook and then write beside it: nbclient and all that is built on it.
+
+They have no root, as Jupyter's server has. So it covers each path that leads through a folder that a guest has had.
+"""
+
+import threading
+
+from ..api.places import Places
+from .link_guard import Guard, absolute
+from .links import GuestLink, Walk
+from .marks import Marks
+from .store import Store
+
+
+def guard_this_process() -> None:
+    """Call it again when a guest has been given another folder. Where none ever had one, it changes nothing."""
+    marks = Marks(Store(Places.locate()))
+    if (folders := marks.folders()) and Guard.installed is None:
+        _BatchGuard(marks).install()
+    if isinstance(guard := Guard.installed, _BatchGuard):  # or else this is Jupyter's server, which has its own
+        guard.marks, guard.folders = marks, folders
+
+
+class _BatchGuard(Guard):
+    def __init__(self, marks: Marks) -> None:
+        super().__init__(marks)
+        self.folders: set[str] = set()
+        self._thread = threading.local()
+
+    def covers(self, path: str) -> bool:
+        # The store that a walk asks makes its folder, which comes back here.
+        if not path or getattr(self._thread, "is_walking", False):
+            return False
+        self._thread.is_walking = True
+        try:
+            with Walk(absolute(path), self.marks) as walk:
+                return not self.folders.isdisjoint(walk.entered)
+        except (GuestLink, OSError):  # a guest could make a loop for just this moment
+            return True
+        finally:
+            self._thread.is_walking = False
