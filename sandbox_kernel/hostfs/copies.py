@@ -47,6 +47,10 @@ class Change:
     """Why it cannot be applied."""
 
 
+class Unlistable(SandboxError):
+    """A guest has made its copy too large or too deep to compare."""
+
+
 class Copy:
     def __init__(self, home: Path, real: Tree, files: Tree) -> None:
         self.real, self.files = real, files
@@ -179,7 +183,11 @@ class Copy:
     def _whole_listing(self) -> dict[str, Stamp]:
         """A guest can take away the right to read a folder, and what is in it must not pass for no change."""
         for _ in range(MAX_DEPTH):
-            listed, unreadable = self.files.listing(self._is_skipped)
+            try:
+                listed, unreadable = self.files.listing(self._is_skipped)
+            except SandboxError as error:
+                hint = "Tidy it from a sandbox there, or set all of it aside with `jupyter sandbox discard`."
+                raise Unlistable(error.reason, error.message, hint) from None
             if not unreadable:
                 return listed
             for prefix in unreadable:

@@ -17,8 +17,10 @@ from typing import TextIO
 
 from ..api.places import Places, try_lock
 from ..errors import SandboxError
+from ..text import printable
 from .copies import Copy
 from .removal import remove_tree
+from .transaction import Saved
 
 
 def home_of(places: Places, folder: str) -> Path:
@@ -49,6 +51,17 @@ def _tidy(places: Places, folder: str) -> int:
             (home / "base.json").unlink(missing_ok=True)
             remove_tree(home / "files")
     return pending
+
+
+def set_aside(places: Places, folder: str, saved: Saved) -> None:
+    """The whole copy, unread. The next sandbox gets a new one."""
+    home = home_of(places, folder)
+    with (home / "in-use").open("a+") as in_use:
+        if not try_lock(in_use.fileno()):
+            message = printable(f"The copy of {folder} is too large to discard while a sandbox is using it.")
+            raise SandboxError("in_use", message, "Shut that folder's sandboxes down first.")
+        (home / "base.json").unlink(missing_ok=True)
+        (home / "files").rename(saved.made() / "files")
 
 
 def folder_around(places: Places, path: str) -> str | None:

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import secrets
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -18,6 +17,7 @@ from typing import IO, Any, Self
 
 from ..api.places import try_lock
 from .marks import Marks
+from .removal import remove_tree
 from .tree import Stamp, Tree
 
 FORMAT = 1
@@ -36,17 +36,20 @@ class Saved:
     def keep(self, tree: Tree, path: str, stamp: Stamp | None) -> None:
         if not stamp or not (stamp.is_file or stamp.is_link):
             return
+        with Tree(str(self.made())) as saved:
+            saved.copy(tree, path, stamp)
+
+    def made(self) -> Path:
         if not self.folder.exists():
             self._prune()
             self.folder.mkdir(0o700, parents=True)
-        with Tree(str(self.folder)) as saved:
-            saved.copy(tree, path, stamp)
+        return self.folder
 
     def _prune(self) -> None:
         for folder in self.folder.parent.glob("*"):
             with contextlib.suppress(OSError):
                 if folder.stat().st_mtime < time.time() - KEPT_DAYS * 86400:
-                    shutil.rmtree(folder)
+                    remove_tree(folder)
 
 
 class Transaction:

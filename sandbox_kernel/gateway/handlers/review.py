@@ -11,7 +11,7 @@ from ...api.places import digest
 from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs import reviews, settle
-from ...hostfs.copies import Change, Copy
+from ...hostfs.copies import Change, Copy, Unlistable
 from ...hostfs.patch import patch
 from ...hostfs.snapshots.depot import in_words
 from ...hostfs.transaction import Saved, Transaction
@@ -43,10 +43,22 @@ async def apply(call: Call, request: m.Apply) -> m.Settled:
 
 
 async def discard(call: Call, request: m.Pending) -> m.Settled:
+    def drop(copy: Copy, changes: list[Change]) -> m.Settled:
+        return _outcome(copy, changes, settle.discard(copy, changes, saved), saved)
+
+    def drop_unread(unlistable: Unlistable) -> m.Settled:
+        folder = _folder(call, request)
+        if _paths(request, folder) not in ([], [os.curdir]):
+            raise unlistable
+        with in_words():
+            reviews.set_aside(call.gateway.places, folder, saved)
+        return m.Settled(folder, [m.Change(os.curdir, "modified", False, None)], [], str(saved.folder))
+
     saved = Saved(call.gateway.places.state / "replaced")
-    settled = await _with_changes(
-        call, request, lambda copy, changes: _outcome(copy, changes, settle.discard(copy, changes, saved), saved)
-    )
+    try:
+        settled = await _with_changes(call, request, drop)
+    except Unlistable as unlistable:
+        settled = await to_completion(drop_unread, unlistable)
     return _recorded(call, "discarded", settled)
 
 
