@@ -1,5 +1,6 @@
 """`jupyter sandbox`. A command is made from the table of operations, unless one of its name is written out."""
 
+import sys
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 from .. import __version__
 from ..api.operation import GROUPS
 from ..api.operations import offered
+from ..errors import unsupported_system
 from . import (
     admin,
     editor,
@@ -15,6 +17,7 @@ from . import (
     mcp,
     network,
     previews,
+    run,
     sandboxes,
     secrets,
     shell,
@@ -53,6 +56,7 @@ for _name, _about in GROUPS.items():
 for _area in (sandboxes, files, transfers, mcp, upkeep, admin):
     for _command in _area.COMMANDS:
         _top.add_command(_command)
+_top.add_command(run.run)
 _top.add_command(shell.shell)
 _top.add_command(ssh.ssh)
 _top.add_command(previews.serve_previews)
@@ -61,4 +65,6 @@ _top.add_command(kernelspecs.group)
 
 
 def main() -> None:
+    if refusal := unsupported_system():
+        sys.exit(f"Error: {refusal}")
     _top(prog_name="jupyter sandbox", complete_var=upkeep.COMPLETE_VARIABLE)

@@ -1,0 +1,146 @@
+"""Reading a notebook that may be anything, and writing its executed copy where no link decides."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import secrets
+import stat
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+from nbformat import NotebookNode, from_dict, v4
+
+from ...errors import SandboxError
+from ...hostfs.link_guard import absolute
+from ...hostfs.links import Walk
+from ...hostfs.marks import Marks
+from ...text import format_size, printable, wellformed
+
+MAX_BYTES, MAX_CELLS, MAX_CODE = 100 << 20, 10_000, 8 << 20
+
+
+class _Metadata(msgspec.Struct):
+    tags: list[str] = []
+
+
+class _Cell(msgspec.Struct):
+    cell_type: Literal["code", "markdown", "raw"]
+    source: str | list[str]
+    id: Any = None
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+    attachments: dict[str, dict[str, str | list[str]]] | None = None
+
+
+class _Notebook(msgspec.Struct):
+    nbformat: Literal[4]
+    cells: list[_Cell]
+
+
+def read(path: str, marks: Marks) -> NotebookNode:
+    """Its cells and their tags. The outputs that it came with, and metadata that Jupyter would act on, are left out."""
+    data = _bytes_of(path, marks)
+    try:
+        cells = msgspec.convert(json.loads(data), _Notebook).cells
+    except (ValueError, RecursionError) as error:
+        message = f"{printable(path)} is not a notebook of format 4: {printable(str(error), 200)}."
+        raise SandboxError("bad_request", message, "Check that it is a whole .ipynb file.") from None
+    if len(cells) > MAX_CELLS:
+        raise _too_large(path, f"has more than {MAX_CELLS:,} cells")
+    notebook: NotebookNode = v4.new_notebook()
+    ids: set[str] = set()
+    for cell in cells:
+        source = wellformed("".join(cell.source))
+        is_usable = isinstance(cell.id, str) and re.fullmatch(r"[\w-]{1,64}", cell.id, re.ASCII) and cell.id not in ids
+        ids.add(id := cell.id if is_usable else secrets.token_hex(8))
+        tags = list(dict.fromkeys(cell.metadata.tags))
+        kept: dict[str, Any] = {"metadata": {"tags": tags} if tags else {}}
+        if cell.cell_type == "code":
+            if len(source) > MAX_CODE:
+                raise _too_large(path, f"has a cell of more than {format_size(MAX_CODE)} of code")
+            kept |= {"outputs": [], "execution_count": None}
+        elif cell.attachments:
+            kept["attachments"] = cell.attachments
+        notebook.cells.append(from_dict({"cell_type": cell.cell_type, "id": id, "source": source, **kept}))
+    return notebook
+
+
+def _bytes_of(path: str, marks: Marks) -> bytes:
+    with _in_words(f"Cannot read {path}", "Name a notebook's file."), Walk(absolute(path), marks) as walk:
+        descriptor = os.open(walk.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=walk.descriptor)
+        try:
+            if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
+                raise OSError(0, "It is not a regular file")
+            if found.st_size > MAX_BYTES:
+                raise _too_large(path, f"is larger than {format_size(MAX_BYTES)}")
+            with open(descriptor, "rb", closefd=False) as file:
+                return file.read(MAX_BYTES)
+        finally:
+            os.close(descriptor)
+
+
+def _too_large(path: str, how: str) -> SandboxError:
+    return SandboxError("too_large", f"{printable(path)} {how}.", "Clear its outputs, or split it.")
+
+
+class Destination(contextlib.AbstractContextManager["Destination"]):
+    """It is checked before anything runs, and its folder is held open from then on."""
+
+    def __init__(self, wanted: str | None, notebook: str, marks: Marks) -> None:
+        self._is_named = wanted is not None
+        self._stem = os.path.basename(notebook).removesuffix(".ipynb")
+        path = os.path.join(os.path.dirname(notebook), self._stem) if wanted is None else wanted
+        self._cannot = f"Cannot write the executed copy {'as' if wanted else 'beside'} {wanted or notebook}"
+        with self._explained(), contextlib.ExitStack() as undo:
+            self._walk = walk = undo.enter_context(Walk(absolute(path), marks, follow=False))
+            if not os.access(".", os.W_OK, dir_fd=walk.descriptor):
+                raise OSError(0, "That folder is not writable")
+            if self._is_named and (present := self._look(walk.name)):
+                if not stat.S_ISREG(present.st_mode):
+                    raise OSError(0, "That is a link, a folder or some other special file")
+                if os.path.samestat(present, os.stat(notebook)):
+                    raise OSError(0, "That is the notebook itself")
+            self._name()
+            undo.pop_all()
+
+    def __exit__(self, *_: object) -> None:
+        self._walk.close()
+
+    def write(self, notebook: NotebookNode) -> str:
+        """Whole or not at all. Returns its path."""
+        data, folder = wellformed(v4.writes(notebook) + "\n").encode(), self._walk.descriptor
+        draft = f".sandbox-run-{secrets.token_hex(8)}"
+        with self._explained():
+            try:
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb") as file:
+                    file.write(data)
+                os.replace(draft, name := self._name(), src_dir_fd=folder, dst_dir_fd=folder)
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(draft, dir_fd=folder)
+        return os.path.join(os.path.dirname(self._walk.path), name)
+
+    def _name(self) -> str:
+        if self._is_named:
+            return self._walk.name
+        names = (f"{self._stem}.executed{f'-{number}' * (number > 1)}.ipynb" for number in itertools.count(1))
+        return next(name for name in names if not self._look(name))
+
+    def _look(self, name: str) -> os.stat_result | None:
+        try:
+            return os.lstat(name, dir_fd=self._walk.descriptor)
+        except FileNotFoundError:
+            return None
+
+    def _explained(self) -> contextlib.AbstractContextManager[None]:
+        return _in_words(self._cannot, "Name another file with --output.")
+
+
+@contextlib.contextmanager
+def _in_words(failure: str, hint: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SandboxError("bad_request", printable(f"{failure}: {error.strerror}."), hint) from None

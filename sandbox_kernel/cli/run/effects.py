@@ -1,0 +1,91 @@
+"""What each cell did, from the gateway's records and the folder's copy. None of it is the kernel's word."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from ... import client
+from ...api import insight, operations
+from ...api import messages as m
+from ...api.places import Places
+from ...errors import SandboxError
+from ...hostfs import reviews
+from ...hostfs.copies import Change, Copy
+from ...text import printable
+from .report import Effects, Host, Limit
+
+MAX_FILES = 1000
+"""Listed for each cell."""
+
+
+class Watch:
+    def __init__(self, session: client.Session, notes: list[str]) -> None:
+        self.sandbox = self.folder = ""
+        self.is_whole = True
+        self.pending: dict[str, Change] = {}
+        self._session, self._notes = session, notes
+        self._cursor = 0
+
+    async def begin(self, folder: str) -> None:
+        """The changes that wait there already are not this run's."""
+        self.folder = folder
+        with self._noting("files"):
+            self.pending = await asyncio.to_thread(self._pending)
+
+    async def look(self, effects: Effects) -> None:
+        """Add the files and the limits since the last look."""
+        with self._noting("files"):
+            before, self.pending = self.pending, await asyncio.to_thread(self._pending)
+            effects.files += _between(before, self.pending)
+            effects.more_files += len(effects.files[MAX_FILES:])
+            del effects.files[MAX_FILES:]
+        with self._noting("limits"):
+            wanted = {"sandbox": self.sandbox, "kind": ["limit-exceeded"], "limit": insight.MAX_PAGE}
+            while (page := await self._session.invoke(insight.EVENTS, {**wanted, "after": self._cursor})).events:
+                self._cursor = page.cursor
+                for event in page.events:
+                    limit = Limit(event.details["limit"], event.details.get("value"))
+                    if limit.limit != "events" and limit not in effects.limits:  # that one is the record's own
+                        effects.limits.append(limit)
+
+    async def add_hosts(self, by_cell_id: Mapping[str | None, Effects]) -> None:
+        """None stands for between cells."""
+        with self._noting("hosts"):
+            try:
+                log = await self._session.invoke(operations.NET_LOG, {"sandbox": self.sandbox, "limit": 200_000})
+            except SandboxError as error:
+                if error.reason == "not_found":  # it made no connection
+                    return
+                raise
+            for e in log.entries:
+                by_cell_id[e.cell_id].hosts.append(
+                    Host(e.host, e.port, e.decision, e.reason, e.count, e.sent, e.received)
+                )
+
+    def _pending(self) -> dict[str, Change]:
+        places, folder = Places.locate(), self.folder
+        if not reviews.has_copy(places, folder):
+            return {}
+        with Copy.open(reviews.home_of(places, folder), folder) as copy:
+            return {change.path: change for change in copy.changes()}
+
+    @contextlib.contextmanager
+    def _noting(self, what: str) -> Iterator[None]:
+        """A guest can make its copy too large to list. The report must then say so, and not pass for a clean one."""
+        try:
+            yield
+        except SandboxError as error:
+            self.is_whole = False
+            self._notes.append(f"The list of {what} is not whole. {error.message} {error.hint}")
+
+
+def _between(before: Mapping[str, Change], after: Mapping[str, Change]) -> Iterator[m.Change]:
+    for path in sorted({*before, *after}):
+        old, new = before.get(path), after.get(path)
+        if old and new and old.copy == new.copy:
+            continue
+        # With no change pending, the copy's file is the real one, or there is neither.
+        was = old.copy if old else new and new.kind != "added"
+        now = new.copy if new else old and old.kind != "added"
+        conflict, held = (new.conflict, new.held) if new else (False, None)
+        yield m.Change(printable(path), "deleted" if not now else "modified" if was else "added", conflict, held)
