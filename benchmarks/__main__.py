@@ -6,7 +6,7 @@ import platform
 import sys
 import time
 
-from . import cells, commands, files, memory, network, peers, snapshots, starts
+from . import cells, commands, files, grading, memory, network, peers, snapshots, starts
 from .measure import heading
 from .rig import Rig
 
@@ -25,6 +25,7 @@ _SLOW_AREAS = {
     "network": (network.run, 0.2),
     "files": (files.run, 0.05),
     "snapshots": (snapshots.run, 1),
+    "grading": (grading.run, 200 / 15),
 }
 
 

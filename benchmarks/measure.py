@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 MIB = 1 << 20
 Samples = list[float]
 _WIDTHS = 33, 19, 15, 19, 6, 13
-_UNITS = {"ms": 0.001, "MiB": MIB}
+_UNITS = {"s": 1, "ms": 0.001, "MiB": MIB}
 
 
 def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Samples]:
