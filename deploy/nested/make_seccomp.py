@@ -17,7 +17,7 @@ ORDINARY = ("adjtimex", "clock_adjtime", "openat2", "socketpair")
 # The rest is what this adds to the default.
 FOR_BUBBLEWRAP = ("mount", "pivot_root", "sethostname", "umount2")
 FOR_RUNNING_BOXES = ("fsconfig", "fsmount", "fsopen", "mount_setattr", "move_mount", "open_tree", "setns")
-"""To attach a folder to a warm box, protect a file again, and let a box have a name server."""
+"""To attach a folder to a warm box, and protect a file again."""
 
 _NEW_USER, _NEW_MOUNTS, _VSOCK = 0x10000000, 0x20000, 40
 

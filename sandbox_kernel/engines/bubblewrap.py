@@ -14,7 +14,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from . import cgroups, identity, linux, seccomp
 from .attacher import Attacher
 from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Mask, Mount, Progress, Site, Usage
 from .bubblewrap_advice import find_container, for_refusal
-from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
+from .bubblewrap_arguments import FIRST_FREE_PORT, MEMORY_FOLDERS, arguments
 from .bubblewrap_repairs import SYSTEM_PROGRAM, Repairable, is_restricted, repairs
 from .inside import Inside
 from .meter import Meter
@@ -34,6 +34,15 @@ from .watchdog import Watchdog
 _KILL_PATIENCE = 1.0
 _INSTALL = "Install bubblewrap 0.4 or newer, for example with `sudo apt install bubblewrap`."
 _NO_LIBSECCOMP = "bubblewrap's system call filter needs libseccomp, which is not installed."
+_opening_low_ports: set[str] = set()
+
+
+@dataclass(frozen=True)
+class _Tools:
+    program: str
+    options: frozenset[str]
+    call_filter: bytes
+    opens_low_ports: bool
 
 
 class Bubblewrap(Engine):
@@ -50,8 +59,8 @@ class Bubblewrap(Engine):
             )
         if sys.platform != "linux":
             raise EngineUnavailable("bubblewrap runs only on Linux.", "Use Docker with a named image.")
-        program, options, call_filter = await asyncio.to_thread(_tools, site.variables.get("PATH", os.defpath))
-        if "--overlay" not in options and any(mount.below for mount in spec.mounts):
+        tools = await asyncio.to_thread(_tools, site.variables.get("PATH", os.defpath))
+        if "--overlay" not in tools.options and any(mount.below for mount in spec.mounts):
             raise EngineUnavailable("This bubblewrap makes no overlays.", "Install bubblewrap 0.11 or newer.")
         ours, theirs = socket.socketpair()
         # With room for whole frames, fewer of them are copied to wait, or arrive in parts.
@@ -59,7 +68,7 @@ class Bubblewrap(Engine):
         with theirs:
             box = _Box(*await asyncio.open_connection(sock=ours), site, spec)
             try:
-                await box.launch(program, options, call_filter, theirs)
+                await box.launch(tools, theirs)
             except BaseException:
                 await asyncio.shield(box.stop())
                 raise
@@ -95,9 +104,11 @@ class _Box(Box):
         self._inside: Inside | None = None
         self._first: Inside | None = None
         self._attacher: Attacher | None = None
+        self._has_low_ports = False
 
-    async def launch(self, program: str, options: frozenset[str], call_filter: bytes, stream: socket.socket) -> None:
+    async def launch(self, tools: _Tools, stream: socket.socket) -> None:
         spec = await to_completion(self._staging.stage, self._spec)
+        program, options, self._has_low_ports = tools.program, tools.options, tools.opens_low_ports
         self.pinned = identity.is_real_root() or "--bind-fd" in options
         with contextlib.ExitStack() as stack:
             passed: list[int] = []
@@ -118,8 +129,9 @@ class _Box(Box):
                 replace(spec, mounts=tuple(mounts)),
                 identity.guest_ids(),
                 options,
-                lend(_memory_file(call_filter)),
+                lend(_memory_file(tools.call_filter)),
                 {mask.target: lend(_memory_file(b"")) for mask in spec.masks if not mask.is_folder},
+                lend(_memory_file(b"0")) if tools.opens_low_ports else None,
             )
             ours, theirs = socket.socketpair()
             self._confining = asyncio.create_task(self._confine_first_process(ours))
@@ -165,7 +177,7 @@ class _Box(Box):
         return self.pinned
 
     def open_low_ports(self) -> bool:
-        return self._inside is not None and self._inside.open_low_ports()
+        return self._has_low_ports or (self._inside is not None and self._inside.open_low_ports())
 
     def deleted_bytes(self, devices: Sequence[int]) -> int:
         return self._inside.deleted_bytes(devices) if self._inside else 0
@@ -260,8 +272,8 @@ def _find(path: str) -> str | None:
     return SYSTEM_PROGRAM if is_condas and is_restricted() and shutil.which(SYSTEM_PROGRAM) else program
 
 
-def _tools(path: str) -> tuple[str, frozenset[str], bytes]:
-    """Blocks. The program, its options, and the filter to give it."""
+def _tools(path: str) -> _Tools:
+    """Blocks."""
     program = _find(path)
     has = {"bubblewrap": program is not None, "libseccomp": seccomp.is_installed()}
     if missing := [name for name in has if not has[name]]:
@@ -269,11 +281,25 @@ def _tools(path: str) -> tuple[str, frozenset[str], bytes]:
         hint = _INSTALL if program is None else "Install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch)."
         raise Repairable(message, hint, repairs(path, missing, bool(find_container())))
     assert program is not None
-    return program, _options(program, os.stat(program).st_mtime_ns), seccomp.program()
+    options = _options(program, os.stat(program).st_mtime_ns)
+    return _Tools(program, options, seccomp.program(), "--file" in options and _opens_low_ports(program))
+
+
+def _opens_low_ports(program: str) -> bool:
+    """By itself, which spares a helper that AppArmor may refuse. Where it cannot, being asked to would end the box."""
+    if program not in _opening_low_ports:
+        apart = ["--unshare-user", "--unshare-net", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc"]
+        command = [program, *apart, "--file", "0", FIRST_FREE_PORT, "/bin/true"]
+        with open(_memory_file(b"0")) as zero, _spawn(command, zero.fileno(), []) as trial:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                if trial.wait(10) == 0:
+                    _opening_low_ports.add(program)
+            trial.kill()
+    return program in _opening_low_ports
 
 
 def _spawn(command: list[str], stream: int, passed: list[int]) -> subprocess.Popen[bytes]:
-    """Call it on the main thread: --die-with-parent fires when the spawning thread ends."""
+    """For a box, call it on the main thread: --die-with-parent fires when the spawning thread ends."""
     with contextlib.ExitStack() as stack:
         extra: dict[str, Any] = {"start_new_session": True}
         if identity.is_real_root():

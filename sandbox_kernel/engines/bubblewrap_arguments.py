@@ -8,6 +8,8 @@ from .base import BoxSpec, Mount
 
 MEMORY_FOLDERS = ("/tmp", "/dev/shm", RUN_FOLDER)
 RUN_FOLDER_SIZE = 16 << 20
+FIRST_FREE_PORT = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
+"""Each network namespace has its own."""
 # CUDA does not start without them.
 _FOR_GPUS = ("/sys/bus/pci", "/sys/devices", "/sys/module/nvidia", "/sys/module/nvidia_uvm")
 
@@ -18,8 +20,12 @@ def arguments(
     options: Collection[str],
     call_filter: int,
     empty_files: Mapping[str, int],
+    zero: int | None = None,
 ) -> list[str]:
-    """All but the command. `options` are those that this bubblewrap has; the numbers are descriptors."""
+    """All but the command. `options` are those that this bubblewrap has; the numbers are descriptors.
+
+    `zero` is a file that holds a 0, to open the low ports with.
+    """
 
     def tmpfs(target: str, size: int) -> list[str]:
         return [*(("--size", str(size)) if "--size" in options else ()), "--tmpfs", target]
@@ -31,6 +37,7 @@ def arguments(
     words += ["--uid", str(ids[0]), "--gid", str(ids[1]), "--hostname", "sandbox", "--cap-drop", "ALL"]
     words += ["--new-session", "--die-with-parent", "--as-pid-1", "--chdir", "/", "--seccomp", str(call_filter)]
     words += ["--proc", "/proc", "--dev", "/dev"]
+    words += [] if zero is None else ["--file", str(zero), FIRST_FREE_PORT]
     for folder in MEMORY_FOLDERS:
         words += tmpfs(folder, RUN_FOLDER_SIZE if folder == RUN_FOLDER else spec.limits.memory)
     for device in spec.devices:

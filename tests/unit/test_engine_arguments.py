@@ -36,12 +36,13 @@ def test_bubblewrap_gets_exactly_this_confinement(recent):
         return words if recent else ()
 
     options = if_recent("--size", "--disable-userns", "--bind-fd")
-    assert arguments(SPEC, (1000, 100), options, 3, {"/w/.git/token": 5}) == [
+    assert arguments(SPEC, (1000, 100), options, 3, {"/w/.git/token": 5}, 6) == [
         *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
         *("--unshare-cgroup", *if_recent("--disable-userns")),
         *("--uid", "1000", "--gid", "100", "--hostname", "sandbox", "--cap-drop", "ALL"),
         *("--new-session", "--die-with-parent", "--as-pid-1", "--chdir", "/"),
         *("--seccomp", "3", "--proc", "/proc", "--dev", "/dev"),
+        *("--file", "6", "/proc/sys/net/ipv4/ip_unprivileged_port_start"),
         *(*if_recent("--size", str(GIB)), "--tmpfs", "/tmp"),
         *(*if_recent("--size", str(GIB)), "--tmpfs", "/dev/shm"),
         *(*if_recent("--size", str(16 << 20)), "--tmpfs", "/run/sandbox"),
