@@ -10,7 +10,6 @@ import re
 import shlex
 import signal
 import subprocess
-import tempfile
 
 from ..wire import records
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 
 _PATIENCE = 15
 _OF_THE_SHELL = ("_", "PWD", "OLDPWD", "SHLVL")
+_SEARCHED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 _FOR_ONE_PROCESS = ("JPY_SESSION_NAME", records.STARTING_VARIABLE, records.RESUME_VARIABLE)
 
 
@@ -33,16 +33,11 @@ class Activation:
 
         Those in `env` are the sandbox's or the user's. It may add to one, as to a PATH, but not replace it.
         """
-        start = {**self._variables, **env}
-        installed = installed_scripts()
-        if not (self._scripts or installed):
-            return start, ""
+        start = _over(env, self._variables)
+        installed = _installed_scripts()
         given = tuple(item for item in start.items() if item[0] not in (*_OF_THE_SHELL, *_FOR_ONE_PROCESS))
-        after, problem = self._outcome(given, installed)
-        active = {**(start if problem else after), **env}
-        for name, value in after.items():
-            if name in env and re.search(f"(^|[: ]){re.escape(env[name])}($|[: ])", value):
-                active[name] = value
+        after, problem = self._outcome(given, installed) if self._scripts or installed else ({}, "")
+        active = _over(env, after or start)
         if active["PATH"] != env["PATH"]:  # `python` must stay the layer's
             known = env["PATH"].split(":")
             first = known[: known.index(records.SCRIPTS) + 1] if records.SCRIPTS in known else known[:1]
@@ -53,6 +48,8 @@ class Activation:
         self, given: tuple[tuple[str, str], ...], installed: tuple[tuple[str, int], ...]
     ) -> tuple[dict[str, str], str]:
         """From the root folder, so that the outcome is the same for a spare kernel."""
+        import tempfile  # most environments have no scripts, and should not wait for this
+
         with tempfile.TemporaryDirectory(dir=records.RUN_FOLDER) as folder:
             lines = []
             for script in self._scripts:
@@ -71,7 +68,17 @@ class Activation:
         return {name: value for name, _, value in pairs if name not in _OF_THE_SHELL}, ""
 
 
-def installed_scripts() -> tuple[tuple[str, int], ...]:
+def _over(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, str]:
+    merged = {**theirs, **ours}
+    for name in ours.keys() & theirs.keys():
+        if ours[name] == theirs[name] or re.search(f"(^|[: ]){re.escape(ours[name])}($|[: ])", theirs[name]):
+            merged[name] = theirs[name]
+        elif name in _SEARCHED:
+            merged[name] = ":".join(filter(None, (theirs[name], ours[name])))
+    return merged
+
+
+def _installed_scripts() -> tuple[tuple[str, int], ...]:
     """The layer's, each with when it changed."""
     found = []
     for path in sorted(glob.glob(f"{records.CONDA_SCRIPTS}/*.sh")):

@@ -52,7 +52,7 @@ def for_the_layer(arguments: list[str], image: str | None) -> list[str]:
 
 def main(wanted: str, arguments: list[str]) -> int:
     if not (tool := real_tool(wanted)):
-        _say("There is no conda here. Share its base folder, or micromamba, with `jupyter sandbox mount PATH`.")
+        _say("No conda was found for this kernel. Use `%pip install`, or `%sandbox install conda`.")
         return 127
     command, image = next((word for word in arguments if not word.startswith("-")), ""), image_environment()
     argv, env = (

@@ -37,3 +37,12 @@ def test_a_packages_script_is_run_whatever_it_looks_like_and_a_huge_one_of_the_u
     found = conda.Conda()
     assert [script["path"] for script in conda._scripts(str(tmp_path), True, found)] == [f"{folder}/tool.sh"]
     assert found.hidden == [f"{folder}/huge.sh", f"{folder}/mine.sh"]
+
+
+def test_nothing_is_sent_from_outside_the_environment(tmp_path):
+    (folder := tmp_path / "env/etc/conda/activate.d").mkdir(parents=True)
+    (tmp_path / "private").write_text("export PLAIN=1")
+    (folder / "env_vars.sh").symlink_to(tmp_path / "private")
+    assert [script["text"] for script in conda._scripts(f"{tmp_path}/env", True, conda.Conda())] == [None]
+    (tmp_path / "private").replace(folder / "env_vars.sh")
+    assert conda._scripts(f"{tmp_path}/env", True, conda.Conda())[0]["text"] == "export PLAIN=1"

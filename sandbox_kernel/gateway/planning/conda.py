@@ -7,6 +7,7 @@ asks for them, what does not look like a key is sent instead.
 import functools
 import glob
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ...egress.presets import Surroundings, programs
 from ...egress.presets.conda_defaults import conda_root
 from ...hostfs.marks import Marks
 from ...policy.credentials import looks_like_a_key, may_hold_a_key
+from ...policy.folders import within
 from ...policy.settings import Profile
 from ...text import printable
 from .interpreters import Interpreter
@@ -50,9 +52,10 @@ def survey(python: Interpreter, program: Program | None, profile: Profile, calle
     name = "base" if os.path.realpath(prefix) == root else os.path.basename(prefix) if "/envs/" in prefix else prefix
     variables = {"CONDA_PREFIX": prefix, "CONDA_DEFAULT_ENV": name, "CONDA_SHLVL": "1"}
     for path in sorted(glob.glob(f"{glob.escape(prefix)}/etc/conda/env_vars.d/*")):
-        variables |= _decoded(path, dict[str, str], found) or {}
+        variables |= _decoded(prefix, path, dict[str, str], found) or {}
     if with_own:
         variables |= _own_variables(prefix, profile, found)
+    variables = {name: value for name, value in variables.items() if re.fullmatch(r"\w+", name) and "\0" not in value}
     variables |= _managers(root, where, found)
     found.activation = {"variables": variables, "scripts": _scripts(prefix, with_own, found)}
     found.notices = [printable(notice) for notice in found.notices]
@@ -60,7 +63,7 @@ def survey(python: Interpreter, program: Program | None, profile: Profile, calle
 
 
 def _own_variables(prefix: str, profile: Profile, found: Conda) -> dict[str, str]:
-    state = _decoded(f"{prefix}/conda-meta/state", _State, found) or _State()
+    state = _decoded(prefix, f"{prefix}/conda-meta/state", _State, found) or _State()
     given = {*profile.secrets, *profile.env}
     own = {name: value for name, value in state.env_vars.items() if name not in given and value != "***unset***"}
     keys = [name for name in own if name not in profile.pass_env and looks_like_a_key(name, own[name])]
@@ -78,6 +81,9 @@ def _scripts(prefix: str, with_own: bool, found: Conda) -> list[dict[str, Any]]:
     for path in sorted(filter(os.path.isfile, glob.glob(f"{glob.escape(prefix)}/etc/conda/activate.d/*.sh"))):
         is_sent = os.path.basename(path) == _OWN_SCRIPT
         if is_sent and not with_own:
+            continue
+        if not _lies_in(prefix, path):  # the box runs it if it can see it
+            scripts.append({"path": path, "changed": 0, "text": None})
             continue
         text, changed = _read(path), os.stat(path).st_mtime_ns
         if (text is not None and not may_hold_a_key(text)) or (not is_sent and _is_a_packages(prefix, path, changed)):
@@ -110,8 +116,13 @@ def _is_a_packages(prefix: str, path: str, _changed: int) -> bool:
     return any(os.access(record, os.R_OK) and listed in record.read_bytes() for record in records)
 
 
-def _decoded(path: str, kind: Any, found: Conda) -> Any:
-    if not os.path.isfile(path):
+def _lies_in(prefix: str, path: str) -> bool:
+    """A link out of the environment may pass through a workspace, where a guest would choose what is read."""
+    return within(os.path.realpath(path), os.path.realpath(prefix))
+
+
+def _decoded(prefix: str, path: str, kind: Any, found: Conda) -> Any:
+    if not (os.path.isfile(path) and _lies_in(prefix, path)):
         return None
     try:
         return msgspec.json.decode(_read(path) or "", type=kind)
