@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 def printable(text: str, limit: int = 4000, keep: str = "") -> str:
     """Spell out control characters other than those in `keep`, and cut the text at `limit`."""
@@ -17,6 +19,12 @@ def wellformed(text: str) -> str:
 def quoted(text: str) -> str:
     """A short value in quotes, for use inside a message."""
     return f"'{printable(text, 200)}'"
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """The first few, and how many more there are."""
+    more = f" and {len(names) - most} more" if names[most:] else ""
+    return ", ".join(printable(name, 300) for name in names[:most]) + more
 
 
 def format_size(size: int) -> str:

@@ -147,10 +147,8 @@ class Environment(Struct):
     variables: dict[str, str]
 
 
-EXEC = Operation(
-    "exec", Exec, ExecResult, "Run a command, and wait for it.", guest=True, text="command", takes_input=True
-)
-SHELL = Operation("shell", Shell, ExecResult, "Open a shell on a terminal.", faces=frozenset({"cli"}), takes_input=True)
+EXEC = Operation("exec", Exec, ExecResult, "Run a command, and wait for it.", guest=True, text="command")
+SHELL = Operation("shell", Shell, ExecResult, "Open a shell on a terminal.", faces=frozenset({"cli"}))
 RUN_CODE = Operation(
     "run-code", RunCode, CodeResult, "Run code in a kernel that keeps its variables.", guest=True, text="code"
 )

@@ -191,9 +191,7 @@ MV = Operation("mv", Move, Done, "Move or rename a file or a folder.", guest=Tru
 RM = Operation("rm", Rm, Done, "Remove a file, a link or a folder.", guest=True, positional=_PATH)
 # The first event has `total`. Exactly that many bytes follow as `stdout`, or else an error.
 READ_BYTES = Operation("read-bytes", AtPath, File, "Stream a file of any size.", guest=True, reads=True, faces=_RAW)
-WRITE_BYTES = Operation(
-    "write-bytes", AtPath, File, "Write a file of any size from a stream.", guest=True, faces=_RAW, takes_input=True
-)
+WRITE_BYTES = Operation("write-bytes", AtPath, File, "Write a file of any size from a stream.", guest=True, faces=_RAW)
 UPLOAD = Operation("upload", Upload, Transfer, "Copy a file or a folder into a sandbox.", agent=True, positional=_BOTH)
 DOWNLOAD = Operation(
     "download", Download, Transfer, "Copy a file or a folder out of a sandbox.", agent=True, positional=_BOTH

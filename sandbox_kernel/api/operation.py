@@ -52,8 +52,6 @@ class Operation(Generic[RequestT, ReplyT]):
     """The fields that are typed with no option's name, after the sandbox."""
     text: str | None = None
     """A field that takes the rest of a magic's line or its cell, and on the command line standard input."""
-    takes_input: bool = False
-    """Whether the caller may go on sending, once the gateway has said `ready`."""
 
     @property
     def words(self) -> tuple[str, ...]:

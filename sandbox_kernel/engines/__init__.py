@@ -90,7 +90,8 @@ log = logging.getLogger(__name__)
 
 def worth_trying(choice: str) -> list[str]:
     """The engines that `doctor` starts a box on, for a profile with this one."""
-    automatic = [engine.name for engine in _ENGINES if engine.is_automatic]
+    possible = (engine for engine in _ENGINES if engine.runs_images or sys.platform == "linux")
+    automatic = [engine.name for engine in possible if engine.is_automatic]
     return automatic if choice in ("auto", *automatic) else [choice]
 
 

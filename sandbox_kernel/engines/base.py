@@ -58,6 +58,8 @@ class Capabilities:
     memory: int | None = None
     cpus: int | None = None
     """All that the machine has on which its boxes run, if that is known. It may be a virtual one."""
+    file_sharing: bool = False
+    """Whether a spec with `volumes` may have read-only `mounts` even so, as in a virtual machine on this one."""
 
 
 @dataclass(frozen=True)

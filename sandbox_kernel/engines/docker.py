@@ -124,7 +124,7 @@ def _daemon_for(spec: BoxSpec, site: Site) -> Daemon:
             f"Podman at {daemon.address} cannot mount this machine's files, and only Docker can do without them.",
             "Run Docker on that machine, or use a Podman on this one, with no `sync`.",
         )
-    if spec.mounts and (site.region.sync or not daemon.sees(site.folder)):
+    if spec.mounts and not spec.volumes and (site.region.sync or not daemon.sees(site.folder)):
         raise EngineUnavailable(
             f'Docker at {daemon.address} cannot mount this machine\'s files, which image = "host" is made of.',
             "Set `image`, in the region or the profile, to one with Python 3.9 and ipykernel. "

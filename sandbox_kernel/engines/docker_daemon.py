@@ -108,15 +108,22 @@ class Daemon:
         )
 
     def sees(self, folder: Path) -> bool:
-        """Whether it sees this machine's files. `folder` is a gateway's, whose random name no other machine has.
-
-        A socket may be forwarded from anywhere, so it is asked for a container with that mount. Docker checks mounts
-        before the image, so there one that it lacks makes this a single quick request that creates nothing.
+        """Whether it has this machine's very files. `folder` is a gateway's, whose random name no other machine has.
 
         File sharing does not count. Its inode numbers are its own, so no mount could be checked, and on a disk that
         ignores letter case `.GIT` would lead past the read-only mount on `.git`.
         """
-        if self.address.path and not self.is_in_a_vm and folder not in self._sees:
+        return not self.is_in_a_vm and self._finds(folder)
+
+    def has_file_sharing(self, folder: Path) -> bool:
+        return self.is_in_a_vm and not self.traits.podman and self._finds(folder)
+
+    def _finds(self, folder: Path) -> bool:
+        """A socket may be forwarded from anywhere, so it is asked for a container with that mount.
+
+        Docker checks mounts before the image, so there one that it lacks makes this one request that creates nothing.
+        """
+        if self.address.path and folder not in self._sees:
             image = self.empty_image(()) if self.traits.podman else _NO_IMAGE
             name, site = f"sandbox-kernel-{secrets.token_hex(8)}", Site(folder.name.removeprefix("g-"), "", folder, {})
             with self._calling("check a mount") as api:
@@ -166,7 +173,8 @@ class Daemon:
             raise SandboxError(
                 "image_missing",
                 f"Sandboxes here run on an image of your Python environment, and Docker at {self.address} has none.",
-                "Run `jupyter sandbox kernelspec add` to build it, with the options that made this kernel if any.",
+                f"Run `jupyter sandbox kernelspec add{' --build-image' * (sys.platform == 'linux')}` to build it. "
+                "For a kernel on another environment, give its --python or --conda again.",
             )
         if image.startswith(OWN_IMAGES):
             message = f"The image {image}, which an install of system packages made, is not at {self.address}."

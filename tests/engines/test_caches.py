@@ -103,7 +103,8 @@ def test_the_recipe_downloads_a_model_once(internet):
     world.settings.write_text(world.settings.read_text().replace("[profiles.default]\n", settings, 1))
     world.set_pool("pool = 1")
     for _ in range(2):
-        assert (kernel := internet.kernel()).ok(cell).stdout == f"{len(model_hub.content_of('model.safetensors'))}\n"
+        kernel = internet.kernel()
+        assert kernel.ok(cell).stdout == f"{len(model_hub.content_of('model.safetensors'))}\n"
         was_warm = kernel.value(WAS_SPARE)
         until_warm()
     assert (model_hub.downloads(hub), was_warm) == (["model.safetensors"], True)

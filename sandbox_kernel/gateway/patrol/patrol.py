@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ...engines import to_completion
 from ...engines.lookout import LOOKOUT
 from ...policy.units import format_size
-from ...text import printable
+from ...text import printable, some_of
 from ..link import Link
 from ..planning import Attached, Plan
 from ..relay import CellSummary, Relay
@@ -216,9 +216,8 @@ class Patrol:
         async with self._finding:
             new = await to_completion(self._hooks.take)
         if new:
-            named = ", ".join(new[:5]) + (f" and {len(new) - 5} more" if new[5:] else "")
             self.report(
-                f"New while the sandbox ran: {named}. The host runs such files unasked, so check them. "
+                f"New while the sandbox ran: {some_of(new)}. The host runs such files unasked, so check them. "
                 "They are read-only from the next start, unless `unprotect` in sandbox.toml lists them."
                 + _CLONES
                 * any(path.endswith("/.git") for path in new)

@@ -42,7 +42,7 @@ class Covers:
         spec, pins = plan.box.spec, plan.sharing.pins
         in_place = [extra.source for extra in plan.extras if not extra.writable and extra.source == extra.target]
         protected = [path for path in dict.fromkeys((*plan.sharing.protected, *in_place)) if _is_exposed(path, plan)]
-        protected = protected if spec.mounts else []  # a sync protects them by itself
+        protected = protected if not plan.box.synced else []  # a sync protects them by itself
         self._all = [
             _Covered(path, pins[path].inode[1], [mount.target for mount in spec.mounts if mount.source == path], False)
             for path in protected

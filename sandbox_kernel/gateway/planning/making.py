@@ -1,8 +1,9 @@
 """Making the plan for one box."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import filterfalse
 
 from ... import engines
@@ -20,7 +21,21 @@ from ...policy.regions import HOST_IMAGE, Region
 from ...policy.settings import Profile, Settings
 from ...text import printable
 from ..bundle import BOOTSTRAP
-from . import caches, conda, environment, etc, gpus, interpreters, limits, secrets, shares, stand_in, volumes, workspace
+from . import (
+    caches,
+    conda,
+    environment,
+    etc,
+    file_sharing,
+    gpus,
+    interpreters,
+    limits,
+    secrets,
+    shares,
+    stand_in,
+    volumes,
+    workspace,
+)
 from .clones import Clones
 from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
@@ -60,139 +75,182 @@ def make_plan(
     provide: Provide,
     with_secrets: bool = True,
 ) -> Plan:
-    def read_settings() -> Settings:
-        return remote.under_terms(load_settings(caller, request.profile, request.overrides, marks)[0], caller.variables)
+    draft = _Draft(request, caller, folders, store, earlier)
+    draft.claim(provide)
+    draft.share(join_review)
+    return draft.finish(with_secrets)
 
-    marks, before = Marks(store), stamps(caller)
-    settings = stand_in.applied(read_settings(), request.program, caller, folders.places)
-    profile = settings.profile
-    on_host = profile.image == HOST_IMAGE
-    python = callers = interpreters.describe(caller.python, caller.home, caller.variables)
-    if on_host:
-        python = interpreters.describe(environment.python_of(request.program, caller), caller.home, caller.variables)
-    host = survey(caller, (callers, python), folders.places, request.workspace)
-    space = _workspace(request, profile, folders, host, marks, earlier)
-    extras, notes = _extras(profile, space, caller, host, store)
-    region = _region(settings.region, caller.home)
-    can = engines.Capabilities()  # an engine that cannot mount refuses the host image itself
-    if not on_host:
-        can = engines.capabilities(profile.engine, region, caller.variables, folders.runtime.parent)
-    if not can.mount:
-        volumes.refuse_extras([extra for extra in extras if not volumes.is_shared(extra.source, can)], profile)
-    image = no_host_image(python)
-    if on_host:
-        activation = conda.survey(python, request.program, profile, caller, marks)
-        image = host_image(python, host, space.path, environment.files_of(request.program, caller), marks, activation)
-    gpu = gpus.plan(settings, caller.variables, can, on_host)
-    tools = profile.caches if can.mount else ()
-    claimed = provide(replace(profile, caches=tools), space, ",".join(python.site_folders) if on_host else "")
-    layer, attached = claimed.layer, claimed.volumes
-    cached = caches.plan(tools, claimed.cache, space.path, caller, host, marks)
-    if tools != profile.caches:
-        cached.notes.append("`caches` is not used: this engine cannot see this machine's files.")
-    fixed = [*image.mounts, *etc.mounts(folders.runtime / "etc", on_host), Mount(str(layer), LAYER, True, True)]
-    fixed += [*gpu.mounts, *cached.mounts]
-    fixed += _volume_mounts(attached, [space.inside, *(mount.target for mount in fixed)])
-    default_disk = earlier.default_disk if earlier else limits.default_disk((str(folders.places.state), space.path))
-    disk = limits.disk_limit(settings, default_disk)
-    copies = {"copy": folders.scratch, "review": reviews.home_of(folders.places, space.path)}
-    if space.mode == "review":
-        join_review(space.path)
-    elif reviews.has_copy(folders.places, space.path):
-        notes += reviews.reminders(folders.places, space.path)
-    clones = earlier.clones if earlier else Clones()
-    sharing = Sharing(host, profile.unprotect, clones)
-    sharing.add(space, extras, Private(copies[space.mode], disk, image.hidden) if space.mode in copies else None, fixed)
-    sharing.written += [str(claimed.cache)] if claimed.cache else []
-    if sharing.pins[space.path].inode != space.inode:
-        raise moved(space.path, "another has taken its place")
 
-    def trusted(path: str) -> bool:
-        # A link's own place counts too, since a guest could point it elsewhere.
-        forms = {real(path), place_of(path)}
-        tops = space.path, *sharing.exposed
-        return not (any(within(form, top) for form in forms for top in tops) or marks.folder_holding(*forms))
+class _Draft:
+    """Each step adds to what the earlier ones have found. The first only looks."""
 
-    def is_private(path: str) -> bool:
-        return trusted(path) and not any(within(real(path), mount.source) for mount in spec.mounts)
+    def __init__(self, request: Create, caller: Caller, folders: Folders, store: Store, earlier: Plan | None) -> None:
+        self.request, self.caller, self.folders, self.store, self.earlier = request, caller, folders, store, earlier
+        marks = self.marks = Marks(store)
+        self.stamps = stamps(caller)
+        self.read_settings = functools.partial(_read_settings, request, caller, marks)
+        self.settings = stand_in.applied(self.read_settings(), request.program, caller, folders.places)
+        profile = self.profile = self.settings.profile
+        self.on_host = profile.image == HOST_IMAGE
+        callers = self.python = interpreters.describe(caller.python, caller.home, caller.variables)
+        if self.on_host:
+            path = environment.python_of(request.program, caller)
+            self.python = interpreters.describe(path, caller.home, caller.variables)
+        self.host = survey(caller, (callers, self.python), folders.places, request.workspace)
+        self.space = _workspace(request, profile, folders, self.host, marks, earlier)
+        self.extras, self.notices = _extras(profile, self.space, caller, self.host, store)
+        self.region = _region(self.settings.region, caller.home)
+        self.can = engines.Capabilities()  # an engine that cannot mount refuses the host image itself
+        self.image = no_host_image(self.python)
+        if self.on_host:
+            activation = conda.survey(self.python, request.program, profile, caller, marks)
+            files = environment.files_of(request.program, caller)
+            self.image = host_image(self.python, self.host, self.space.path, files, marks, activation)
+        else:
+            self.can = engines.capabilities(profile.engine, self.region, caller.variables, folders.runtime.parent)
+        if not self.can.mount:
+            unshared = [extra for extra in self.extras if not volumes.is_shared(extra.source, self.can)]
+            volumes.refuse_extras([] if self.can.file_sharing else unshared, profile)
+        self.gpu = gpus.plan(self.settings, caller.variables, self.can, self.on_host)
 
-    where = presets.Surroundings(caller.home, python.prefix, caller.variables, trusted)
-    source = NetworkSource(read_settings, caller, where, store, space.path, request.profile)
-    network = source.read(settings, ())
-    logins = existing_real(path for preset in network.presets.values() if preset.credentials for path in preset.sources)
-    hidden = (*image.hidden, *logins, *cached.hidden)
-    spec = BoxSpec(
-        image=None if on_host else profile.image,
-        runtime=profile.runtime,
-        command=(python.executable if on_host else "python3", "-I", "-S", "-c", BOOTSTRAP),
-        mounts=(*fixed, *sharing.mounts),
-        masks=tuple(masks(hidden, (*image.mounts, *cached.mounts, *sharing.mounts))),
-        links=tuple(image.links),
-        limits=limits.box_limits(settings, can),
-        devices=gpu.devices,
-        gpus=gpu.request,
-    )
-    for path in filterfalse(is_private, can.key_files):
-        message = printable(f"{path} gives control of the engine, and lies where sandboxed code can reach it.")
-        raise SandboxError("bad_settings", message, "Move that file elsewhere, such as into ~/.docker or ~/.kube.")
-    ids = None if can.mount else volumes.ids_for_mounting(space, sharing, can)
-    inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts if can.mount or ids}
-    synced: tuple[volumes.Synced, ...] = ()
-    remarks = image.notes
-    bind = {
-        "keep_image_env": not on_host,
-        "umask": caller.umask,
-        "file_size_limit": max([disk, *(volume.capacity or 0 for volume in attached if volume.writable)]),
-        "home": etc.HOME,
-        "home_links": home_links(space, extras, caller.home),
-        "environment": environment.ENVIRONMENT,
-        "site_folders": python.site_folders if on_host else None,
-        "scripts": {environment.SCRIPTS: python.scripts if on_host else []},
-        "activation": image.conda.activation,
-    }
-    from_host = environment.from_host(caller, image.mounts) if on_host else {}
-    env = gpu.added_to(environment.variables(profile, caller, from_host | cached.env))
-    programs = ":".join(filter(trusted, interpreters.search_path(caller.variables.get("PATH", os.defpath))))
-    found_secrets = secrets.plan_secrets(profile, caller, is_private) if with_secrets else {}
-    is_own = space.path == str(folders.own_workspace)
-    if ids:
-        spec = volumes.with_shared_mounts(spec, sharing, ids, layer)
-    elif not can.mount:
-        volumes.refuse_extras(extras, profile)
-        spec, synced, remarks = volumes.without_mounts(
-            spec, space, sharing, hidden, profile.unprotect, is_own, can.place, layer
+    def claim(self, provide: Provide) -> None:
+        """The layer, volumes and caches, and with them every mount that is not of the user's own files."""
+        tools = self.profile.caches if self.can.mount else ()
+        packages = ",".join(self.python.site_folders) if self.on_host else ""
+        claimed = self.claimed = provide(replace(self.profile, caches=tools), self.space, packages)
+        self.caches = caches.plan(tools, claimed.cache, self.space.path, self.caller, self.host, self.marks)
+        if tools != self.profile.caches:
+            self.caches.notes.append("`caches` is not used: this engine cannot see this machine's files.")
+        self.fixed = [*self.image.mounts, *etc.mounts(self.folders.runtime / "etc", self.on_host)]
+        self.fixed += [Mount(str(claimed.layer), LAYER, True, True), *self.gpu.mounts, *self.caches.mounts]
+        self.fixed += _volume_mounts(claimed.volumes, [self.space.inside, *(mount.target for mount in self.fixed)])
+
+    def share(self, join_review: Callable[[str], None]) -> None:
+        """The workspace and the other folders."""
+        space, places, earlier = self.space, self.folders.places, self.earlier
+        self.default_disk = earlier.default_disk if earlier else limits.default_disk((str(places.state), space.path))
+        self.disk = limits.disk_limit(self.settings, self.default_disk)
+        if space.mode == "review":
+            join_review(space.path)
+        elif reviews.has_copy(places, space.path):
+            self.notices += reviews.reminders(places, space.path)
+        copies = {"copy": self.folders.scratch, "review": reviews.home_of(places, space.path)}
+        private = Private(copies[space.mode], self.disk, self.image.hidden) if space.mode in copies else None
+        self.clones = earlier.clones if earlier else Clones()
+        self.sharing = Sharing(self.host, self.profile.unprotect, self.clones)
+        self.sharing.add(space, self.extras, private, self.fixed)
+        self.sharing.written += [str(self.claimed.cache)] if self.claimed.cache else []
+        if self.sharing.pins[space.path].inode != space.inode:
+            raise moved(space.path, "another has taken its place")
+
+    def finish(self, with_secrets: bool) -> Plan:
+        caller, profile, space, program = self.caller, self.profile, self.space, self.request.program
+        trust = _Trust((space.path, *self.sharing.exposed), (*self.fixed, *self.sharing.mounts), self.marks)
+        where = presets.Surroundings(caller.home, self.python.prefix, caller.variables, trust.is_sound)
+        source = NetworkSource(self.read_settings, caller, where, self.store, space.path, self.request.profile)
+        network = source.read(self.settings, ())
+        logins = (path for preset in network.presets.values() if preset.credentials for path in preset.sources)
+        hidden = (*self.image.hidden, *existing_real(logins), *self.caches.hidden)
+        for path in filterfalse(trust.is_private, self.can.key_files):
+            message = printable(f"{path} gives control of the engine, and lies where sandboxed code can reach it.")
+            raise SandboxError("bad_settings", message, "Move that file elsewhere, such as into ~/.docker or ~/.kube.")
+        found_secrets = secrets.plan_secrets(profile, caller, trust.is_private) if with_secrets else {}
+        from_host = environment.from_host(caller, self.image.mounts) if self.on_host else {}
+        env = self.gpu.added_to(environment.variables(profile, caller, from_host | self.caches.env))
+        programs = filter(trust.is_sound, interpreters.search_path(caller.variables.get("PATH", os.defpath)))
+        box, remarks = self._box(hidden)
+        notices = (space.notice, *self.notices, *self.sharing.notes, *self.image.conda.notices)
+        return Plan(
+            profile_name=self.request.profile,
+            settings=self.settings,
+            box=box,
+            folders=self.folders,
+            layer=self.claimed.layer,
+            volumes=self.claimed.volumes,
+            hidden=hidden,
+            workspace=space,
+            extras=self.extras,
+            sharing=self.sharing,
+            clones=self.clones,
+            nested=any(map(self.marks.folder_holding, (space.path, *(extra.source for extra in self.extras)))),
+            default_disk=self.default_disk,
+            network_source=source,
+            network_stamps=self.stamps,
+            network=network,
+            secrets=found_secrets,
+            env=env,
+            path=[*environment.search_path(self.python if self.on_host else None), *filter(None, [self.gpu.folder])],
+            kernel=environment.kernel(program, caller, env, self.on_host),
+            engine_variables={**caller.variables, "PATH": ":".join(programs)},
+            notices=[*filter(None, notices), *warnings(profile.allow_net)],
+            notes=[*remarks, *self.gpu.notes, *self.caches.notes],
         )
-    return Plan(
-        profile_name=request.profile,
-        settings=settings,
-        box=BoxPlan(profile.engine, spec, bind, inodes, settings.require_enforced, region, synced),
-        folders=folders,
-        layer=layer,
-        volumes=attached,
-        hidden=hidden,
-        workspace=space,
-        extras=extras,
-        sharing=sharing,
-        clones=clones,
-        nested=any(map(marks.folder_holding, (space.path, *(extra.source for extra in extras)))),
-        default_disk=default_disk,
-        network_source=source,
-        network_stamps=before,
-        network=network,
-        secrets=found_secrets,
-        env=env,
-        path=[*environment.search_path(python if on_host else None), *filter(None, [gpu.folder])],
-        kernel=environment.kernel(request.program, caller, env, on_host),
-        engine_variables={**caller.variables, "PATH": programs},
-        notices=[
-            *filter(None, [space.notice]),
-            *notes,
-            *sharing.notes,
-            *image.conda.notices,
-            *warnings(profile.allow_net),
-        ],
-        notes=[*remarks, *gpu.notes, *cached.notes],
-    )
+
+    def _box(self, hidden: Sequence[str]) -> tuple[BoxPlan, list[str]]:
+        """And notes for the status."""
+        profile, space, sharing, can, layer = self.profile, self.space, self.sharing, self.can, self.claimed.layer
+        spec = BoxSpec(
+            image=None if self.on_host else profile.image,
+            runtime=profile.runtime,
+            command=(self.python.executable if self.on_host else "python3", "-I", "-S", "-c", BOOTSTRAP),
+            mounts=(*self.fixed, *sharing.mounts),
+            masks=tuple(masks(hidden, (*self.image.mounts, *self.caches.mounts, *sharing.mounts))),
+            links=tuple(self.image.links),
+            limits=limits.box_limits(self.settings, can),
+            devices=self.gpu.devices,
+            gpus=self.gpu.request,
+        )
+        ids = None if can.mount else volumes.ids_for_mounting(space, sharing, can)
+        inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts if can.mount or ids}
+        synced: tuple[volumes.Synced, ...] = ()
+        notes = self.image.notes
+        if ids:
+            spec = volumes.with_shared_mounts(spec, sharing, ids, layer)
+        elif not can.mount:
+            volumes.refuse_extras([] if can.file_sharing else self.extras, profile)
+            is_own = space.path == str(self.folders.own_workspace)
+            spec, synced, notes = volumes.without_mounts(
+                spec, space, sharing, hidden, profile.unprotect, is_own, can.place, layer
+            )
+            spec = replace(spec, mounts=file_sharing.mounts(self.extras, space, hidden, self.marks))
+        enforced = self.settings.require_enforced
+        return BoxPlan(profile.engine, spec, self._bind(), inodes, enforced, self.region, synced), notes
+
+    def _bind(self) -> dict[str, object]:
+        capacities = (volume.capacity or 0 for volume in self.claimed.volumes if volume.writable)
+        return {
+            "keep_image_env": not self.on_host,
+            "umask": self.caller.umask,
+            "file_size_limit": max([self.disk, *capacities]),
+            "home": etc.HOME,
+            "home_links": home_links(self.space, self.extras, self.caller.home),
+            "environment": environment.ENVIRONMENT,
+            "site_folders": self.python.site_folders if self.on_host else None,
+            "scripts": {environment.SCRIPTS: self.python.scripts if self.on_host else []},
+            "activation": self.image.conda.activation,
+        }
+
+
+@dataclass(frozen=True)
+class _Trust:
+    """Which of the host's files this guest, and earlier ones, cannot reach."""
+
+    written: Sequence[str]
+    mounts: Sequence[Mount]
+    marks: Marks
+
+    def is_sound(self, path: str) -> bool:
+        """Whether no guest could have written it. A link's own place counts too, since one could point it elsewhere."""
+        forms = {real(path), place_of(path)}
+        is_written = any(within(form, top) for form in forms for top in self.written)
+        return not (is_written or self.marks.folder_holding(*forms))
+
+    def is_private(self, path: str) -> bool:
+        return self.is_sound(path) and not any(within(real(path), mount.source) for mount in self.mounts)
+
+
+def _read_settings(request: Create, caller: Caller, marks: Marks) -> Settings:
+    return remote.under_terms(load_settings(caller, request.profile, request.overrides, marks)[0], caller.variables)
 
 
 def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[Mount]:

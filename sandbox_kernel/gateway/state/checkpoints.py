@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from ...hostfs.snapshots.depot import in_words
 from ...hostfs.snapshots.workspace import restore
 from ...hostfs.transaction import Transaction
 from ...hostfs.tree import Stamp
+from ...text import some_of
 from ..files.guest import GuestFiles
 from ..link import Link
 from ..planning import Plan
@@ -103,9 +104,10 @@ class Checkpoints:
         if kept := [
             str(path.relative_to(change.saved.folder)) for path in change.saved.folder.rglob("*") if not path.is_dir()
         ]:
-            notes.append(f"Undone in the workspace: {_few(kept)}. What they held is kept in {change.saved.folder}.")
+            names = some_of(sorted(kept))
+            notes.append(f"Undone in the workspace: {names}. What they held is kept in {change.saved.folder}.")
         if moved := point.changed.keys() - still:
-            notes.append(f"Not undone, since the real files have changed: {_few(moved)}.")
+            notes.append(f"Not undone, since the real files have changed: {some_of(sorted(moved))}.")
         return notes
 
     async def _save(self, link: Link, plan: Plan, order: saving.Order) -> Record:
@@ -138,7 +140,3 @@ def _review(plan: Plan) -> contextlib.AbstractContextManager[Copy]:
 def _pending(plan: Plan) -> dict[str, Stamp | None]:
     with _review(plan) as copy:
         return {change.path: change.real for change in copy.changes()}
-
-
-def _few(paths: Collection[str]) -> str:
-    return ", ".join(sorted(paths)[:5]) + f" and {len(paths) - 5} more" * (len(paths) > 5)

@@ -11,7 +11,7 @@ from pathlib import Path
 from ... import engines
 from ...errors import SandboxError
 from ...policy.folders import LAYER
-from ...text import printable
+from ...text import printable, some_of
 from ...wire.mux import ProtocolError
 from ..link import Link
 from ..patrol import Patrol
@@ -177,7 +177,7 @@ class Keeper:
 
     def _announce(self, report: Report, failure: SandboxError | None) -> None:
         """What lasts from round to round is said once."""
-        lines = [f"{what}: {_few(paths)}." for what, paths in report.events.items() if paths][:10]
+        lines = [f"{what}: {some_of(paths)}." for what, paths in report.events.items() if paths][:10]
         if failure:
             lines.append(f"The workspace is not being synced. {failure.message} {failure.hint}")
         if report.has_saved and not self._has_saved:
@@ -194,7 +194,3 @@ class Keeper:
         self._patrol.report(text)
         for listener in self._listeners:
             listener(printable(text))
-
-
-def _few(paths: list[str]) -> str:
-    return ", ".join(printable(path, 200) for path in paths[:5]) + (f" and {len(paths) - 5} more" if paths[5:] else "")
