@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.support.older import is_setns_refused
 from tests.support.waiting import eventually
 
 ATTACKS = ("echo x >> {0}", "rm -f {0}", "mv {0} {0}.moved", "chmod +x {0}")
@@ -39,6 +40,7 @@ def test_a_file_that_the_host_replaces_is_protected_again(engine_world, engine):
     kernel = engine_world.kernel()
     kernel.ok("kept = 1")
     keeps_running = engine == "bubblewrap" or (os.geteuid() == 0 and engine != "gvisor")
+    keeps_running &= not is_setns_refused()
     for text in ("second", "third"):
         replace(envrc, text)
         if not keeps_running:

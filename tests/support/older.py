@@ -1,0 +1,57 @@
+"""An older or stricter system: a really old bubblewrap, and a kernel that refuses our helpers."""
+
+import ctypes
+import errno
+import fcntl
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from sandbox_kernel.engines import seccomp
+
+from . import daemons
+
+
+def old_bubblewrap():
+    """Debian 11's, from this machine's own mirror. It is 0.4.1, with no overlay, descriptor or size options."""
+    program = daemons.CACHE / "bubblewrap-bullseye"
+    daemons.CACHE.mkdir(exist_ok=True)
+    with open(f"{program}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not program.exists():
+            with tempfile.TemporaryDirectory() as folder:
+                shutil.copy(_download(Path(folder)), program)
+    return program
+
+
+def _download(folder):
+    daemons.need("apt-get", "dpkg-deb")
+    listed = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    mirrors = [url for url in subprocess.check_output(listed, text=True).split() if url.endswith("/debian/")]
+    if not mirrors:
+        raise daemons.Missing("this needs a Debian mirror among apt's sources")
+    (folder / "lists/partial").mkdir(parents=True)
+    (folder / "old.list").write_text(f"deb {mirrors[0]} bullseye main\n")
+    places = {"Etc::sourcelist": "old.list", "Etc::sourceparts": "none", "State::lists": "lists", "Cache": "."}
+    apt = ["apt-get", "-qq", *(f"-oDir::{name}={folder / path}" for name, path in places.items())]
+    for command in (["update"], ["download", "bubblewrap/bullseye"]):
+        subprocess.run([*apt, *command], cwd=folder, check=True)
+    subprocess.run(["dpkg-deb", "--extract", *folder.glob("bubblewrap*.deb"), folder / "files"], check=True)
+    return folder / "files/usr/bin/bwrap"
+
+
+def refuse_setns():
+    """For this process and all that it starts. The helpers that reach into a box need it; bubblewrap does not."""
+    library = ctypes.CDLL("libseccomp.so.2")
+    library.seccomp_init.restype = ctypes.c_void_p
+    context = ctypes.c_void_p(library.seccomp_init(ctypes.c_uint32(seccomp._ALLOW)))
+    action, number = ctypes.c_uint32(seccomp._ERRNO | errno.EPERM), library.seccomp_syscall_resolve_name(b"setns")
+    assert library.seccomp_rule_add_array(context, action, number, 0, None) == 0
+    assert library.seccomp_load(context) == 0
+
+
+def is_setns_refused():
+    """Otherwise it objects to the descriptor."""
+    ctypes.CDLL(None, use_errno=True).setns(-1, 0)
+    return ctypes.get_errno() == errno.EPERM
