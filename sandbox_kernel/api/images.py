@@ -53,8 +53,8 @@ class BuildImage(Placed, kw_only=True):
     """Values for ARG."""
     target: Text | None = None
     """The stage to stop after."""
-    allow_net: list[Text] | None = None
-    """What the steps may reach, in the place of the profile's list."""
+    allow_net: list[Text] = []
+    """What the steps may reach besides the profile's list."""
     timeout: Timeout = 3600.0
     """Seconds, or a time such as 20m."""
     stream: bool = False

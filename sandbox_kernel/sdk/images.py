@@ -18,7 +18,7 @@ class AsyncImages(AsyncBase):
         file: HostPath | None = None,
         build_arg: Mapping[str, str] | None = None,
         target: str | None = None,
-        allow_net: Sequence[str] | None = None,
+        allow_net: Sequence[str] = (),
         profile: str = "default",
         region: str | None = None,
         timeout: Timeout = 3600,

@@ -1,8 +1,11 @@
 """Regions, on a real Docker daemon that cannot see the workspace."""
 
+import asyncio
 import os
 import shutil
+import signal
 
+import asyncssh
 import pytest
 import trustme
 
@@ -10,6 +13,7 @@ from sandbox_kernel import Sandbox, SandboxError
 from tests.support import daemons
 from tests.support.internet import Internet
 from tests.support.pool import WAS_SPARE, pool, until_warm
+from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.world import World, has_ended
 
@@ -159,6 +163,50 @@ def test_work_on_a_daemon_that_is_out_of_reach_is_left_there_and_named(world, fa
     (files,) = (name for name in left if "-files-" in name)
     assert f"the volume {files} on {link}" in said.stdout + said.stderr
     assert f"label=sandbox-kernel.sandbox={box.id}" in said.stdout + said.stderr
+
+
+def test_the_manuals_region_and_its_forwarded_socket(world, far):
+    class Lab(asyncssh.SSHServer):
+        def begin_auth(self, username):
+            return False
+
+        def unix_connection_requested(self, path):
+            return path == far.socket
+
+    async def through_ssh():
+        key = asyncssh.generate_private_key("ssh-ed25519")
+        async with await asyncssh.listen("127.0.0.1", 0, server_factory=Lab, server_host_keys=[key]) as lab:
+            plain = "-F none -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o PubkeyAuthentication=no"
+            ours = {"/var/run/docker.sock": far.socket, "lab.example.test": f"{plain} -p {lab.get_port()} 127.0.0.1"}
+            ssh = await asyncio.create_subprocess_shell("exec " + snippet("regions.md", "forward", ours))
+            try:
+                await asyncio.to_thread(eventually, (world.home / "lab.sock").exists)
+                return await asyncio.to_thread(world.cli, "doctor")
+            finally:
+                ssh.send_signal(signal.SIGTERM)
+                await ssh.wait()
+
+    daemons.need("ssh")
+    ours = {"tcp://lab.example.test:2376": far.tcp, ".docker/lab": ".docker/far", "team/notebook": daemons.IMAGE}
+    world.configure(snippet("regions.md", "settings", ours), region="lab")
+    assert "ok    region lab" in world.run("sh", "-ec", snippet("regions.md", "use")).stdout
+    assert far.tcp in Sandbox.connect("train").status().isolation
+    world.cli("destroy", "train")
+    world.configure(f'[regions.lab]\nhost = "unix://{world.home}/lab.sock"\nimage = "{daemons.IMAGE}"', region="lab")
+    assert f"a Docker container at {world.home}/lab.sock" in asyncio.run(through_ssh()).stdout
+
+
+def test_a_context_with_tls_leads_there_unless_sandboxed_code_could_change_it(world, far, monkeypatch):
+    keys = ",".join(f"{name}={far.cert_path}/{name}.pem" for name in ("ca", "cert", "key"))
+    daemons.need("docker")
+    monkeypatch.delenv("DOCKER_HOST")
+    monkeypatch.setenv("DOCKER_CONTEXT", "lab")
+    monkeypatch.setenv("DOCKER_CONFIG", str(world.workspace / "docker"))
+    world.run("docker", "--context=default", "context", "create", "lab", "--docker", f"host={far.tcp},{keys}")
+    assert "where sandboxed code can reach it" in refusal(image=daemons.IMAGE, workspace=world.workspace).message
+    monkeypatch.setenv("DOCKER_CONFIG", shutil.move(world.workspace / "docker", f"{world.home}/elsewhere"))
+    with Sandbox.create(image=daemons.IMAGE, workspace=world.workspace) as box:
+        assert far.tcp in box.status().isolation
 
 
 def test_a_podman_that_cannot_mount_is_refused(world):

@@ -171,7 +171,7 @@ def _running(command, log, env=None, stdin=subprocess.DEVNULL):
 
 
 @contextlib.contextmanager
-def _daemon(prepare, far=False, stdin=subprocess.DEVNULL):
+def start(prepare, far=False, stdin=subprocess.DEVNULL):
     folder = Path(tempfile.mkdtemp(prefix="engine-"))
     socket = folder / "api.sock"
     command, env = prepare(folder, socket)
@@ -180,13 +180,13 @@ def _daemon(prepare, far=False, stdin=subprocess.DEVNULL):
     try:
         with contextlib.ExitStack() as stack:
 
-            def start():
+            def begin():
                 process = stack.enter_context(_running([*_OWN_NETWORK, *command], folder / "log", env, stdin))
                 eventually(lambda: is_listening(socket) or process.poll() is not None, 60)
                 assert process.poll() is None, (folder / "log").read_text()
                 return process
 
-            daemon = _OwnDaemon(socket, start)
+            daemon = _OwnDaemon(socket, begin)
             yield daemon
             for container in daemon.api.containers(all=True):
                 with contextlib.suppress(docker.errors.APIError):
@@ -200,7 +200,7 @@ def _daemon(prepare, far=False, stdin=subprocess.DEVNULL):
 
 def dockerd():
     need("dockerd", "unshare", "ip", root=True)
-    return _daemon(_prepare_dockerd)
+    return start(prepare_dockerd)
 
 
 @contextlib.contextmanager
@@ -212,11 +212,11 @@ def far_dockerd():
     def prepare(folder, socket):
         server = write_tls_files(folder / "server", authority, "127.0.0.1")
         files = {"tlscacert": f"{server}/ca.pem", "tlscert": f"{server}/cert.pem", "tlskey": f"{server}/key.pem"}
-        command, env = _prepare_dockerd(folder, socket, hosts=[f"unix://{socket}", "fd://"], tlsverify=True, **files)
+        command, env = prepare_dockerd(folder, socket, hosts=[f"unix://{socket}", "fd://"], tlsverify=True, **files)
         # The port is on our loopback, not its own, so it inherits the socket as it would from systemd.
         return ["sh", "-c", 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null', "sh", *command], env
 
-    with sockets.create_server(("127.0.0.1", 0)) as listener, _daemon(prepare, True, listener) as daemon:
+    with sockets.create_server(("127.0.0.1", 0)) as listener, start(prepare, True, listener) as daemon:
         daemon.tcp = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
         daemon.cert_path = write_tls_files(Path(daemon.socket).with_name("client"), authority, "client")
         yield daemon
@@ -231,7 +231,7 @@ def write_tls_files(folder, authority, name):
     return folder
 
 
-def _prepare_dockerd(folder, socket, **more):
+def prepare_dockerd(folder, socket, **more):
     config = {
         "hosts": [f"unix://{socket}"],
         "data-root": str(folder / "data"),
@@ -266,4 +266,4 @@ def podman(far=False):
         }
         return ["podman", *places, *options, "system", "service", "--time=0", f"unix://{socket}"], env
 
-    return _daemon(prepare, far)
+    return start(prepare, far)

@@ -21,9 +21,11 @@ from sandbox_kernel.gateway.twoway.pull import OVER_LIMIT
 from sandbox_kernel.gateway.twoway.round import Account, Report
 from sandbox_kernel.guest import twoway
 from sandbox_kernel.hostfs.marks import inode_of
+from sandbox_kernel.hostfs.tree import SAME_NAME
 from sandbox_kernel.wire import records
 from sandbox_kernel.wire.aio import SocketDuplex
 from sandbox_kernel.wire.mux import ProtocolError
+from tests.support.caseless import ignore_case
 
 
 class GuestEnd:
@@ -129,6 +131,21 @@ def test_changes_and_deletions_cross_both_ways_and_what_is_replaced_is_kept(rig)
     put(rig.there / "c", "guest again")
     rig.sync()
     assert sorted(contents(rig.replaced).values()) == ["3", "4", "5"]
+
+
+def test_on_a_disk_that_ignores_case_no_other_spelling_leads_into_what_is_the_users(rig, monkeypatch):
+    ignore_case(rig.here, monkeypatch)
+    mine = {"caf\u00e9/venv/pyvenv.cfg": "", "caf\u00e9/venv/lib/a.py": "", "notes": "mine", "data/a": "a"}
+    rig.begin(mine)
+    refused = ["caf\u00e9/VENV/lib/evil.pth", "cafe\u0301/venv/lib/evil.pth", "NOTES"]
+    for name in (*refused, "data/B"):
+        put(rig.there / name, "guest")
+    assert set(refused) <= set(rig.sync()[f"Could not be synced ({SAME_NAME})"])
+    assert contents(rig.here) == mine | {"data/B": "guest"}
+    assert {contents(rig.there)[name] for name in refused} == {"guest"}
+    (rig.there / "data").rename(rig.there / "Data")
+    rig.sync()
+    assert {"Data/a", "Data/B"} <= contents(rig.here).keys()
 
 
 def test_a_conflict_keeps_both_and_a_change_outranks_a_deletion(rig):

@@ -32,6 +32,7 @@ TOOLS = {"git": "git", "node": "nodejs", "npm": "npm", "cc": "build-essential", 
 
 _FOLDER = "/usr/local/share/sandboxed-python"
 _HOURS = 3
+_APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends {} >/dev/null"
 _LOOK_AT_BASE = """\
 import json, shutil, subprocess, sys
 apt = shutil.which("apt-get")
@@ -92,9 +93,11 @@ async def build(connection: client.Connection, caller: m.Caller, profile: str, i
 def _containerfile(base: str, commands: Iterable[str]) -> str:
     """No name of the user's packages is in it: those are data, in wanted.json."""
     lines = [f"FROM {base}", "USER 0"]
-    if packages := " ".join(dict.fromkeys(TOOLS[name] for name in commands if name in TOOLS)):
-        install = f"DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends {packages} >/dev/null"
-        lines.append(f"RUN apt-get -qq update && {install} && apt-get clean && rm -rf /var/lib/apt/lists/*")
+    if packages := dict.fromkeys(TOOLS[name] for name in commands if name in TOOLS):
+        steps = ["apt-get -qq update", _APT.format(" ".join(name for name in packages if name != "npm"))]
+        # Some sources' Node has npm in it, and conflicts with the package of that name.
+        steps += [f"(command -v npm >/dev/null || {_APT.format('npm')})"] * ("npm" in packages)
+        lines.append("RUN " + " && ".join([*steps, "apt-get clean", "rm -rf /var/lib/apt/lists/*"]))
     lines += [f"COPY install.py wanted.json {_FOLDER}/", f"RUN python3 {_FOLDER}/install.py && chmod -R a+rX {_FOLDER}"]
     return "\n".join([*lines, ""])
 

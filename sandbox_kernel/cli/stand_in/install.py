@@ -42,23 +42,30 @@ def pip(*arguments: str, seconds: float | None = None) -> tuple[int | None, str]
 
 
 def install_wheels(pins: list[str]) -> list[str]:
-    """Returns those that have none. pip installs all or nothing, so a group that fails is halved."""
-    if not pins or pip("install", "--no-deps", "--only-binary=:all:", "--", *pins)[0] == 0:
+    """Returns those that have none. pip installs all or nothing, so a group that fails for no named one is halved."""
+    status, said = pip("install", "--no-deps", "--only-binary=:all:", "--", *pins) if pins else (0, "")
+    if status == 0:
         return []
+    if absent := [pin for pin in pins if _is_absent(pin, said)]:
+        return [*absent, *install_wheels([pin for pin in pins if pin not in absent])]
     half = len(pins) // 2
     return [*install_wheels(pins[:half]), *install_wheels(pins[half:])] if half else pins
 
 
 def install_source(pin: str) -> str | None:
     """Returns the kind of failure, if any."""
-    print(f"Trying {pin} from its source", flush=True)
+    print(f"Looking for the source of {pin}, which has no wheel", flush=True)
     status, said = pip("install", "--no-deps", "--", pin, seconds=_COMPILING)
     if status == 0:
         return None
-    print(*said.strip().splitlines()[-3:], sep="\n", flush=True)
-    if status is None:
-        return "slow"
-    return "absent" if f"No matching distribution found for {pin}".lower() in said.lower() else "broken"
+    if _is_absent(pin, said):
+        return "absent"
+    print(*said.strip().splitlines()[-15:], sep="\n", flush=True)
+    return "slow" if status is None else "broken"
+
+
+def _is_absent(pin: str, said: str) -> bool:
+    return f"no matching distribution found for {pin}\n".lower() in said.lower()
 
 
 def complete(barred: set[str], constraints: str) -> None:

@@ -190,7 +190,7 @@ async def _door(
     keys["image"] = (
         HOST_IMAGE if can.mount else await to_completion(_with_python, call, request, settings, shelf, first)
     )
-    keys |= {"allow_net": request.allow_net} if request.allow_net is not None else {}
+    keys |= {"allow_net": [*map(str, profile.allow_net), *request.allow_net]} if request.allow_net else {}
     keys |= {"region": request.region} if request.region else {}
     # No step has a placeholder, so the secrets' values are not fetched.
     caller = msgspec.structs.replace(request.caller, secrets={name: secrets.token_hex(16) for name in profile.secrets})

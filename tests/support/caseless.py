@@ -1,0 +1,33 @@
+"""Making one folder ignore letter case and the form of accents, as a Mac's disk does. No disk of Linux's need do so."""
+
+import os
+import unicodedata
+
+_CALLS = {"open": ("dir_fd",), "lstat": ("dir_fd",), "mkdir": ("dir_fd",), "replace": ("src_dir_fd", "dst_dir_fd")}
+
+
+def ignore_case(top, monkeypatch):
+    """In this process, for the calls that the host's writer makes."""
+
+    def folded(name):
+        return unicodedata.normalize("NFD", name).casefold()
+
+    def found(path, folder):
+        whole = os.path.join("" if folder is None else os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(path))
+        if not whole.startswith(f"{top}/"):
+            return path
+        done = str(top)
+        for name in whole.removeprefix(f"{top}/").split("/"):
+            listed = os.listdir(done) if os.path.isdir(done) else ()
+            done += "/" + next((entry for entry in listed if folded(entry) == folded(name)), name)
+        return done
+
+    def wrapped(real, keys):
+        def call(*arguments, **options):
+            paths = [found(path, options.get(key)) for path, key in zip(arguments, keys, strict=False)]
+            return real(*paths, *arguments[len(paths) :], **options)
+
+        return call
+
+    for name, keys in _CALLS.items():
+        monkeypatch.setattr(os, name, wrapped(getattr(os, name), keys))

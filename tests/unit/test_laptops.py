@@ -1,0 +1,114 @@
+"""Finding Docker, listing an environment, and names on a Mac's disk."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sandbox_kernel import SandboxError
+from sandbox_kernel.api.places import Places
+from sandbox_kernel.cli.stand_in import inventory
+from sandbox_kernel.engines import docker_address
+from sandbox_kernel.gateway.planning import workspace
+from sandbox_kernel.hostfs.marks import Marks
+from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.policy.folders import HostFolders
+from sandbox_kernel.policy.regions import Region
+from sandbox_kernel.policy.settings import Profile
+from tests.support import daemons
+from tests.support.caseless import ignore_case
+from tests.support.laptop import Environment
+
+
+@pytest.fixture
+def docker(tmp_path, monkeypatch):
+    """Docker's command, in a home folder of its own. It connects to nothing, and no usual socket is the machine's."""
+    monkeypatch.setattr(docker_address, "USUAL", [path for path in docker_address.USUAL if "{home}" in path])
+
+    def run(*words, **variables):
+        daemons.need("docker")
+        env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], **variables}
+        return subprocess.check_output(["docker", "context", *words], env=env, text=True).strip()
+
+    run.finds = lambda **variables: docker_address.find(Region(), {"HOME": str(tmp_path), **variables}).url
+    return run
+
+
+def test_the_daemon_is_the_one_that_dockers_command_would_use(docker, tmp_path):
+    other = {"DOCKER_CONFIG": str(tmp_path / "other")}
+    for name, where in (("one", {}), ("two", {}), ("three", other)):
+        docker("create", name, "--docker", f"host=unix://{tmp_path}/{name}.sock", **where)
+    docker("use", "one")
+    docker("use", "three", **other)
+    named, by_host = {"DOCKER_CONTEXT": "two"}, {"DOCKER_HOST": f"unix://{tmp_path}/host.sock"}
+    cases = [{}, named, other, by_host, named | by_host, {"DOCKER_CONTEXT": "", "DOCKER_HOST": ""}]
+    theirs = [docker("inspect", "--format={{.Endpoints.docker.Host}}", **case) for case in cases]
+    assert ([docker.finds(**case) for case in cases], len(set(theirs))) == (theirs, 4)
+    assert docker_address.find(Region(host="unix:///far"), {"HOME": str(tmp_path)}).url == "unix:///far"
+
+
+@pytest.mark.parametrize("place", [".docker/run", ".docker/desktop", ".colima/default", ".orbstack/run", ".rd"])
+def test_with_the_default_context_a_desktops_own_socket_is_found(docker, tmp_path, place):
+    with pytest.raises(SandboxError, match="Docker is not running"):
+        docker.finds(DOCKER_CONTEXT="default")
+    (tmp_path / place).mkdir(parents=True)
+    (tmp_path / place / "docker.sock").touch()
+    assert docker.finds() == docker.finds(DOCKER_CONTEXT="default") == f"unix://{tmp_path}/{place}/docker.sock"
+
+
+def test_a_context_that_cannot_be_used_is_an_error_and_no_other_daemon_is_tried(docker, tmp_path):
+    (tmp_path / ".rd").mkdir()
+    (tmp_path / ".rd/docker.sock").touch()
+    docker("create", "by-ssh", "--docker", "host=ssh://far.test")
+    docker("create", "open", "--docker", "host=tcp://far.test:2375")
+    for name, words in {"by-ssh": "ssh -N -L", "open": "needs TLS", "opne": "Did you mean 'open'"}.items():
+        with pytest.raises(SandboxError, match=words):
+            docker.finds(DOCKER_CONTEXT=name)
+    with pytest.raises(SandboxError, match="not a full path"):
+        docker.finds(DOCKER_CONFIG=".docker")
+    for text in ("{", "[1]", '{"currentContext": 1}', "[" * 100_000):
+        (tmp_path / ".docker/config.json").write_text(text)
+        with pytest.raises(SandboxError, match=r"cannot be read from .*config\.json"):
+            docker.finds()
+    (tmp_path / ".docker/config.json").write_text("")
+    assert docker.finds().endswith("/.rd/docker.sock")
+
+
+def test_an_environment_is_listed_past_broken_records_and_without_its_folders_modules(tmp_path, monkeypatch):
+    environment = Environment(tmp_path / "env", has_jupyter=False)
+    environment.install("Good_Name", "1!2.0rc1")
+    environment.install("--index-url=x")
+    environment.install("odd_origin", **{"direct_url.json": "["})
+    (environment.packages / "empty-1.dist-info").mkdir()
+    (environment.packages / "binary-1.dist-info").mkdir()
+    (environment.packages / "binary-1.dist-info/METADATA").write_bytes(b"\xff")
+    (tmp_path / "project/old.egg-info").mkdir(parents=True)
+    (tmp_path / "project/old.egg-info/PKG-INFO").write_text("Name: old\nVersion: 1\n")
+    (environment.packages / "easy-install.pth").write_text(f"{tmp_path}/project\n")
+    (tmp_path / "json.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    found = inventory.take(str(environment.python))
+    assert (found.python, found.wanted) == ("{}.{}".format(*sys.version_info), {"good-name": "1!2.0rc1"})
+    assert found.skipped == {
+        "-index-url=x": inventory.UNREADABLE,
+        "binary-1-dist-info": inventory.UNREADABLE,
+        "odd-origin": inventory.LOCAL,
+        "old": inventory.EDITABLE,
+    }
+    monkeypatch.setattr(inventory, "MAX_PACKAGES", 0)
+    with pytest.raises(SandboxError, match="may get 0"):
+        inventory.take(str(environment.python))
+
+
+def test_the_home_folder_is_no_workspace_in_any_letter_case(tmp_path, monkeypatch):
+    (home := tmp_path.resolve() / "Users/me").mkdir(parents=True)
+    (home / "Project").mkdir()
+    ignore_case(tmp_path.resolve(), monkeypatch)
+
+    def chosen(path):
+        marks = Marks(Store(Places(tmp_path / "state", tmp_path / "runtime")))
+        return workspace.choose(f"{tmp_path}/{path}", Profile(), HostFolders(homes=[str(home)]), marks).path
+
+    assert (chosen("users/ME"), chosen("users/ME/project")) == (f"{home}/sandbox-workspace", f"{home}/Project")
