@@ -20,7 +20,7 @@ from ..errors import SandboxError
 from ..hostfs.marks import Marks
 from ..hostfs.settings_files import load_settings
 from ..hostfs.store import Store
-from ..policy.settings import DEFAULT_PROFILE
+from ..policy.schema import DEFAULT_PROFILE
 from ..policy.terms import REMOTE, USER_VARIABLE, SharedGateway, read_url
 from ..policy.units import parse_duration
 from ..text import format_size, printable, quoted

@@ -35,7 +35,14 @@ class Docker(Engine):
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
         daemon = docker_daemon.reach(docker_address.find(region, variables))
         mounts, keys = not region.sync and daemon.sees(folder), docker_address.key_files(region, variables)
-        return Capabilities(mounts, daemon.address.url, keys, memory=daemon.memory, cpus=daemon.traits.cores)
+        return Capabilities(
+            mounts,
+            daemon.address.url,
+            keys,
+            memory=daemon.memory,
+            cpus=daemon.traits.cores,
+            file_sharing=not region.sync and daemon.has_file_sharing(folder),
+        )
 
     def is_in_a_vm(self, region: Region, variables: Mapping[str, str]) -> bool:
         """Blocks."""

@@ -10,7 +10,7 @@ from jupyter_core.paths import SYSTEM_CONFIG_PATH
 
 from ..api.messages import Caller
 from ..errors import SandboxError
-from ..policy import settings
+from ..policy import schema, settings
 from ..policy.detours import refuse_detours
 from ..policy.folders import within
 from .marks import Marks
@@ -30,7 +30,7 @@ def load_settings(
         data = _read(path, required=path == caller.required_settings)
         if data is not None:
             _refuse_if_guests_could_write(path, caller, marks)
-            file = settings.parse(path, data)
+            file = schema.parse(path, data)
             if path not in caller.settings:
                 file = replace(file, profiles={}, sections={s: file.sections.get(s, {}) for s in ("ceiling", "quota")})
             files.append(file)
@@ -51,7 +51,7 @@ def is_sandbox_only(caller: Caller) -> bool:
         data = None
         try:
             data = _read(path, required=path == caller.required_settings) or b""
-            if settings.parse(path, data).sections.get("ceiling", {}).get("sandbox_only"):
+            if schema.parse(path, data).sections.get("ceiling", {}).get("sandbox_only"):
                 return True
         except SandboxError:
             if data is None or re.search(rb"(?im)^[^#\n]*sandbox.?only(?!\W*false)", data.replace(b"\0", b"")):
@@ -64,7 +64,7 @@ def _read(path: str, required: bool) -> bytes | None:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
                 raise OSError(0, "It is a pipe")
-            return file.read(settings.MAX_FILE_BYTES + 1)
+            return file.read(schema.MAX_FILE_BYTES + 1)
     except OSError as error:
         if isinstance(error, FileNotFoundError | NotADirectoryError) and not required and not os.path.islink(path):
             return None

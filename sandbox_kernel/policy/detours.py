@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ..errors import SandboxError
 from .hosts import Endpoint
 from .rules import Rule
-from .settings import Entries, SettingsFile
+from .schema import Entries, SettingsFile
 
 
 def refuse_detours(own: Sequence[SettingsFile], given: Sequence[SettingsFile]) -> None:

@@ -10,11 +10,12 @@ from urllib.parse import urlsplit
 
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
-from . import settings, values
+from . import schema, settings, values
 from .regions import HOST_IMAGE
 from .rules import Rule
+from .schema import DEFAULT_PROFILE, SettingsFile
 from .secrets import SecretSetting, read_secrets
-from .settings import DEFAULT_PROFILE, Settings, SettingsFile
+from .settings import Settings
 from .terms import REMOTE, full_path
 from .units import parse_duration
 
@@ -95,17 +96,17 @@ class ServiceSettings:
 
 
 def parse(path: str, data: bytes) -> ServiceSettings:
-    document = settings.read_toml(path, data)
+    document = schema.read_toml(path, data)
     for section in document.keys() - {*_SECTIONS, *_USERS_OWN}:
         raise _wrong(path, f"{quoted(section)} is not a section", suggest(section, _SECTIONS))
-    keys: dict[str, Any] = settings.read_table(path, "service", _SERVICE, document.pop("service", {}))
+    keys: dict[str, Any] = schema.read_table(path, "service", _SERVICE, document.pop("service", {}))
     for key in {"cert_file", "key_file"} - keys.keys():
         raise _wrong(path, f"service.{key} is not set", "Users' tokens are sent here, so it needs a TLS certificate.")
     service = Listening(**keys)
     if service.shard > service.shards:
         raise _wrong(path, "service.shard is more than service.shards", "Number the shards from 1.")
-    written = settings.read_table(path, "", {"groups": _named}, {"groups": document.pop("groups", {EVERYONE: {}})})
-    file = settings.read_document(path, document)
+    written = schema.read_table(path, "", {"groups": _named}, {"groups": document.pop("groups", {EVERYONE: {}})})
+    file = schema.read_document(path, document)
     _check_sections(path, "", file.sections)
     for name, own in file.profiles.items():
         for key in own.keys() - set(_PROFILE_KEYS):
@@ -117,7 +118,7 @@ def parse(path: str, data: bytes) -> ServiceSettings:
     return found
 
 
-def net_ceilings(resolved: Settings) -> tuple[settings.Entries, ...]:
+def net_ceilings(resolved: Settings) -> tuple[schema.Entries, ...]:
     """Where no ceiling is set, the profile itself is the most that a user can have."""
     profile = resolved.profile
     hosts: list[Rule] = [rule for secret in profile.secrets.values() for rule in secret.scope.hosts]
@@ -126,7 +127,7 @@ def net_ceilings(resolved: Settings) -> tuple[settings.Entries, ...]:
 
 def _group(file: SettingsFile, name: str, body: object) -> Group:
     path, where = file.path, f"groups.{printable(name, 100)}"
-    readers: settings.Readers = {
+    readers: schema.Readers = {
         "profiles": values.many(values.name),
         "secrets": read_secrets,
         **dict.fromkeys(("ceiling", "quota"), values.table),
@@ -134,8 +135,8 @@ def _group(file: SettingsFile, name: str, body: object) -> Group:
     for key in body.keys() & set(_PROFILE_KEYS) - readers.keys() if isinstance(body, dict) else ():
         hint = f"Put it in a profile that the group has, or as a limit under [{where}.ceiling]."
         raise _wrong(path, f"{key} is not a key of the group {quoted(name)}", hint)
-    keys: dict[str, Any] = settings.read_table(path, where, readers, body)
-    own = settings.read_document(f"[{where}] of {path}", {k: keys.pop(k) for k in ("ceiling", "quota") if k in keys})
+    keys: dict[str, Any] = schema.read_table(path, where, readers, body)
+    own = schema.read_document(f"[{where}] of {path}", {k: keys.pop(k) for k in ("ceiling", "quota") if k in keys})
     _check_sections(path, f"{where}.", own.sections)
     known = {DEFAULT_PROFILE, *file.profiles}
     for profile in set(keys.get("profiles", ())) - known:

@@ -21,7 +21,7 @@ from ..gateway.planning import NetworkPlan
 from ..gateway.planning.network import NetworkSource
 from ..gateway.planning.secrets import plan_secrets, sources
 from ..hostfs.store import Store
-from ..policy import service, settings
+from ..policy import schema, service, settings
 from ..policy.amendments import Amendments
 from ..policy.folders import within
 from ..policy.gpus import ALL, Gpus
@@ -135,7 +135,7 @@ class Offers:
         own = self.settings.service
         every = {choice: self.settings.resolve(choice) for choice in self.settings.every_choice()}
         named = [(name, each) for found in every.values() for name, each in found.profile.secrets.items()]
-        base = settings.resolve([self.settings.file], settings.DEFAULT_PROFILE, {})
+        base = settings.resolve([self.settings.file], schema.DEFAULT_PROFILE, {})
         files = (base.ca_file, *(each.from_file for _, each in named))
         self.stamps |= {file: stamp(file) for file in files if file}
         caller = surroundings()
@@ -179,7 +179,7 @@ class Offers:
 def read_settings(path: str) -> ServiceSettings:
     try:
         with open(path, "rb") as file:
-            return service.parse(path, file.read(settings.MAX_FILE_BYTES + 1))
+            return service.parse(path, file.read(schema.MAX_FILE_BYTES + 1))
     except OSError as error:
         raise SandboxError("bad_settings", f"Cannot read {path}: {error.strerror}.", "Check its path.") from None
 

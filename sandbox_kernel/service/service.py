@@ -15,7 +15,7 @@ from ..api.shared import Use
 from ..engines import to_completion
 from ..engines.lookout import stamp
 from ..errors import SandboxError
-from ..policy import settings
+from ..policy import schema, settings
 from ..policy.network import Denial
 from ..policy.quotas import Standing
 from ..policy.regions import Region
@@ -184,7 +184,7 @@ class Service:
 
     def _region_of(self, profile: str) -> Region:
         file = self.offers.settings.file
-        return settings.resolve([file], profile if profile in file.profiles else settings.DEFAULT_PROFILE, {}).region
+        return settings.resolve([file], profile if profile in file.profiles else schema.DEFAULT_PROFILE, {}).region
 
 
 def _withdraw(running: Running, why: SandboxError) -> None:

@@ -5,9 +5,10 @@ import re
 
 import pytest
 
-from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel import Sandbox
 from tests.support.git import TOKEN, GitHost
 from tests.support.internet import Internet
+from tests.support.saved import refusal
 
 pytestmark = pytest.mark.engines("bubblewrap", "docker")
 one_engine = pytest.mark.engines("bubblewrap")
@@ -39,12 +40,6 @@ def app(host, box):
     name = f"app{next(_numbers)}"
     box.git_clone(host.create(name, {"a": "1", "b": "1"}))
     return name
-
-
-def refusal(call, *arguments, **options):
-    with pytest.raises(SandboxError) as caught:
-        call(*arguments, **options)
-    return caught.value
 
 
 def test_a_change_goes_round_and_no_token_or_placeholder_is_kept(host, box):

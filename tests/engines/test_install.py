@@ -13,9 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
-from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel import Sandbox
 from tests.support import daemons
 from tests.support.mirrors import LockedMirror, basic
+from tests.support.saved import refusal
 from tests.support.web import wheel
 
 pytestmark = pytest.mark.engines("bubblewrap")
@@ -45,12 +46,6 @@ def with_tool(world, mirror, source, **options):
         return Sandbox.create(**options)
     finally:
         world.configure(mirror.route)
-
-
-def refusal(call, *arguments):
-    with pytest.raises(SandboxError) as caught:
-        call(*arguments)
-    return caught.value
 
 
 @pytest.mark.engines("bubblewrap", "docker-image", "kubernetes")

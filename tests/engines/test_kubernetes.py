@@ -10,10 +10,11 @@ import sys
 import pytest
 import yaml
 
-from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel import Sandbox
 from tests.support import cluster, cluster_addons, cluster_node
 from tests.support.cluster_users import Tenant
 from tests.support.pool import WAS_SPARE, pool, until_warm
+from tests.support.saved import refusal
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
@@ -40,12 +41,6 @@ def world(home, request):
     home.set_pool("pool = 0")
     yield home
     home.cli("gateway", "stop", status=None)
-
-
-def refusal(function=Sandbox.create, *arguments, **options):
-    with pytest.raises(SandboxError) as raised:
-        function(*arguments, **options)
-    return raised.value
 
 
 def last_words(kernel, request):

@@ -11,7 +11,8 @@ from sandbox_kernel import SandboxError, engines
 from sandbox_kernel.engines import BoxSpec, Limits, Site, Volume
 from sandbox_kernel.engines.kubernetes.manifests import PORT
 from sandbox_kernel.policy.gpus import ALL, Gpus
-from sandbox_kernel.policy.settings import parse, resolve
+from sandbox_kernel.policy.schema import parse
+from sandbox_kernel.policy.settings import resolve
 from tests.support import cluster, cluster_node
 from tests.support.cluster_users import Tenant
 from tests.support.waiting import eventually

@@ -9,10 +9,11 @@ import asyncssh
 import pytest
 import trustme
 
-from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel import Sandbox
 from tests.support import daemons
 from tests.support.internet import Internet
 from tests.support.pool import WAS_SPARE, pool, until_warm
+from tests.support.saved import refusal
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.world import World, has_ended
@@ -42,12 +43,6 @@ def world(home, request):
     home.workspace.mkdir()
     home.configure(home.regions)
     return home
-
-
-def refusal(**options):
-    with pytest.raises(SandboxError) as raised:
-        Sandbox.create(**options)
-    return raised.value
 
 
 def test_a_notebook_works_there_with_its_files_network_and_secrets(world, far):

@@ -4,7 +4,7 @@ import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.policy.detours import refuse_detours
-from sandbox_kernel.policy.settings import parse
+from sandbox_kernel.policy.schema import parse
 
 CEILING = parse("/etc/sandbox.toml", b'[ceiling]\nallow_net = ["@pip", "*", "10.0.0.0/24"]')
 NO_CEILING = parse("/etc/sandbox.toml", b'[ceiling]\nmemory = "1GiB"')

@@ -20,6 +20,7 @@ from sandbox_kernel.policy.terms import shard_of
 from tests.support import daemons
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
+from tests.support.saved import refusal
 from tests.support.shared import ROLES, Shared, become
 from tests.support.waiting import eventually
 from tests.support.world import World
@@ -51,12 +52,6 @@ def shared(hub, home, dockerd, request):
     shared.write(shared.settings())
     yield shared
     assert (dockerd.containers(), dockerd.volumes()) == ([], [])
-
-
-def refusal(**options):
-    with pytest.raises(SandboxError) as raised:
-        Sandbox.create(**options)
-    return raised.value
 
 
 def test_a_kernel_is_told_why_and_loses_no_file_when_the_service_stops_or_is_killed(shared, home, dockerd):

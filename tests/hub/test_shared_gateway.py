@@ -19,6 +19,7 @@ from tests.support import previews
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
 from tests.support.pool import WAS_SPARE
+from tests.support.saved import refusal
 from tests.support.shared import Shared, become
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
@@ -70,12 +71,6 @@ def world(home, school):
     yield home
     for sandbox in home.sandboxes():
         home.cli("destroy", sandbox["id"])
-
-
-def refusal(**options):
-    with pytest.raises(SandboxError) as raised:
-        Sandbox.create(**options)
-    return raised.value
 
 
 def fetch(box, url, headers="{}"):

@@ -18,7 +18,7 @@ from sandbox_kernel.api.operations import offered
 from sandbox_kernel.hostfs import metrics
 from sandbox_kernel.magics import syntax
 from sandbox_kernel.mcp import toolsets
-from sandbox_kernel.policy import clusters, regions, secrets, settings, spawn
+from sandbox_kernel.policy import clusters, regions, schema, secrets, spawn
 from tests.support.snippets import DOCS, prose
 
 
@@ -154,8 +154,8 @@ def test_statuses_of_errors():
 
 
 def test_settings():
-    sections = settings._SECTIONS | {"regions": {"NAME": None}}
-    expected = {*settings._PROFILE, *(f"{section}.{key}" for section, keys in sections.items() for key in keys)}
+    sections = schema.SECTIONS | {"regions": {"NAME": None}}
+    expected = {*schema.PROFILE, *(f"{section}.{key}" for section, keys in sections.items() for key in keys)}
     listed = set()
     for cell, *_, meaning in rows("settings.md", "Key"):
         section = (keys := names(cell))[0].partition(".")[0]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sandbox_kernel import SandboxError
+from sandbox_kernel import Sandbox, SandboxError
 
 SITE = "$(python -c 'import site; print(site.getsitepackages()[0])')"
 
@@ -15,7 +15,7 @@ def sh(box, script):
     return result.stdout
 
 
-def refusal(call, *arguments, **options):
+def refusal(call=Sandbox.create, *arguments, **options):
     with pytest.raises(SandboxError) as caught:
         call(*arguments, **options)
     assert caught.value.hint

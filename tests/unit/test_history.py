@@ -19,7 +19,7 @@ from sandbox_kernel.engines.meter import Meter, from_daemon
 from sandbox_kernel.gateway.insight import details, recorder
 from sandbox_kernel.hostfs import event_log, ledger, settings_files
 from sandbox_kernel.hostfs import history as stored
-from sandbox_kernel.policy import settings
+from sandbox_kernel.policy import schema
 from sandbox_kernel.policy.quotas import Quota
 from sandbox_kernel.views import insight as views
 
@@ -166,7 +166,7 @@ def test_a_users_file_cannot_loosen_the_systems_quota(tmp_path, monkeypatch):
 )
 def test_a_bad_quota_is_explained(line, said):
     with pytest.raises(SandboxError, match=said):
-        settings.parse("sandbox.toml", f"[quota]\n{line}".encode())
+        schema.parse("sandbox.toml", f"[quota]\n{line}".encode())
 
 
 def test_only_a_boxs_own_v2_group_is_believed(tmp_path):

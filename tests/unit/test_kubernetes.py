@@ -15,7 +15,8 @@ from sandbox_kernel.engines.kubernetes.api import Api
 from sandbox_kernel.engines.kubernetes.inside import errands
 from sandbox_kernel.policy.clusters import Cluster, SharedClaim, Toleration
 from sandbox_kernel.policy.regions import Region
-from sandbox_kernel.policy.settings import parse, resolve
+from sandbox_kernel.policy.schema import parse
+from sandbox_kernel.policy.settings import resolve
 
 
 def settings(*texts, **overrides):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.gateway.previews.rewriting import Rewriter
 from sandbox_kernel.gateway.previews.visit import Visit
-from sandbox_kernel.policy import previews
+from sandbox_kernel.policy import previews, schema
 from sandbox_kernel.policy import settings as files
 
 KEY = previews.new_key("0123abcd")
@@ -41,7 +41,7 @@ def test_a_label_cannot_lead_out_of_the_users_routes(label):
 
 def test_domains_as_people_write_them():
     def read(written):
-        file = files.parse("sandbox.toml", f'[previews]\ndomain = "{written}"'.encode())
+        file = schema.parse("sandbox.toml", f'[previews]\ndomain = "{written}"'.encode())
         return files.resolve([file], "default", {}).preview.domain
 
     assert {read(one) for one in ("P.test", "*.p.test", "https://*.p.test/", " p.test:443")} == {"p.test"}

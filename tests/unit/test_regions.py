@@ -5,7 +5,8 @@ import pytest
 from sandbox_kernel import SandboxError
 from sandbox_kernel.engines.docker_address import Address, find
 from sandbox_kernel.policy.regions import Region
-from sandbox_kernel.policy.settings import parse, resolve
+from sandbox_kernel.policy.schema import parse
+from sandbox_kernel.policy.settings import resolve
 
 FAR = '[regions.far]\nhost = "unix:///far.sock"\nimage = "team/far"\nruntime = "runsc"\n'
 

@@ -17,7 +17,7 @@ from sandbox_kernel.egress.serving import serve_origin
 from sandbox_kernel.egress.substitution import Substitution
 from sandbox_kernel.egress.vault import Secret, Vault
 from sandbox_kernel.egress.websockets import Scrubbed
-from sandbox_kernel.policy import settings as settings_files
+from sandbox_kernel.policy import schema
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.secrets import read_scope, read_value
 from tests.support.rig import OK, Guest, Rig, status
@@ -58,7 +58,7 @@ def basic(pair):
 )
 def test_a_bad_setting_is_explained(text, says):
     with pytest.raises(SandboxError, match=says) as caught:
-        settings_files.parse("file", f"[profiles.default]\nsecrets.KEY = {text}".encode())
+        schema.parse("file", f"[profiles.default]\nsecrets.KEY = {text}".encode())
     assert "canary" not in str(caught.value)
 
 

@@ -6,7 +6,8 @@ from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.policy.gpus import ALL, Gpus
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
 from sandbox_kernel.policy.rules import Rule
-from sandbox_kernel.policy.settings import MAX_FILE_BYTES, Profile, Settings, parse, resolve
+from sandbox_kernel.policy.schema import MAX_FILE_BYTES, parse
+from sandbox_kernel.policy.settings import Profile, Settings, resolve
 from sandbox_kernel.policy.values import MAX_LIST
 
 DEFAULT = "[profiles.default]\n"

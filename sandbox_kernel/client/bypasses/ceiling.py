@@ -9,7 +9,7 @@ from typing import Any
 from ...api.messages import Bypass
 from ...errors import SandboxError
 from ...hostfs.settings_files import system_files
-from ...policy import settings
+from ...policy import schema, settings
 from .facts import Facts
 from .rights import can_change, is_at_home, listed
 
@@ -18,9 +18,9 @@ SYSTEM_FILE = "/etc/jupyter/sandbox.toml"
 
 @dataclass(frozen=True)
 class Files:
-    own: Sequence[settings.SettingsFile]
+    own: Sequence[schema.SettingsFile]
     """Those in the user's home folder."""
-    given: Sequence[settings.SettingsFile]
+    given: Sequence[schema.SettingsFile]
     """The rest, weakest first."""
     faults: Sequence[SandboxError]
     """In the rest."""
@@ -31,7 +31,7 @@ class Files:
 
 
 def read_files(facts: Facts) -> Files:
-    files: list[settings.SettingsFile] = []
+    files: list[schema.SettingsFile] = []
     faults: list[SandboxError] = []
     for path in _paths(facts):
         try:
@@ -83,23 +83,23 @@ def _paths(facts: Facts) -> list[str]:
     return list(reversed(dict.fromkeys(reversed((*system_files(), *facts.settings)))))
 
 
-def _read(path: str) -> settings.SettingsFile | None:
+def _read(path: str) -> schema.SettingsFile | None:
     if not os.path.lexists(path):
         return None
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
-                return settings.parse(path, file.read(settings.MAX_FILE_BYTES + 1))
+                return schema.parse(path, file.read(schema.MAX_FILE_BYTES + 1))
     raise SandboxError("bad_settings", f"Cannot read {listed([path])}.", "Make it readable, or remove it.")
 
 
-def _is_narrow(rules: settings.Entries) -> bool:
+def _is_narrow(rules: schema.Entries) -> bool:
     return all(isinstance(rule, str) or rule.target != "*" for rule in rules)
 
 
 def _all_run_on_the_shared_gateway(files: Files) -> bool:
     """That has a ceiling of its own. A request may name any profile, and any region."""
-    profiles = {settings.DEFAULT_PROFILE}.union(*(file.profiles for file in files.given))
+    profiles = {schema.DEFAULT_PROFILE}.union(*(file.profiles for file in files.given))
     try:
         resolved = [settings.resolve(files.given, profile, {}) for profile in profiles]
     except SandboxError:

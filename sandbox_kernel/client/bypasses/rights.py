@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable
 
 from ...policy.folders import within
-from ...text import printable
+from ...text import some_of
 
 _SHOWN = 4
 _MOST_LINKS = 40
@@ -45,9 +45,7 @@ def is_at_home(path: str, home: str) -> bool:
 
 
 def listed(names: Iterable[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(printable(name, 300) for name in names[:_SHOWN]) + more
+    return some_of(list(dict.fromkeys(names)), _SHOWN)
 
 
 def _can_replace(folder: str, path: str, found: os.stat_result) -> bool:

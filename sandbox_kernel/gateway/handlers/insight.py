@@ -11,7 +11,8 @@ from ...errors import SandboxError
 from ...hostfs import ledger
 from ...hostfs.settings_files import load_settings
 from ...policy.quotas import Standing
-from ...policy.settings import DEFAULT_PROFILE, Settings
+from ...policy.schema import DEFAULT_PROFILE
+from ...policy.settings import Settings
 from ...text import quoted
 from ...version import __version__
 from .. import planning

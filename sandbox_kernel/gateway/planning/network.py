@@ -19,7 +19,8 @@ from ...policy.folders import within
 from ...policy.hub import hub_rules
 from ...policy.network import NetworkPolicy
 from ...policy.rules import PRESETS, Entry, Rule, parse_entry
-from ...policy.settings import DEFAULT_PROFILE, Settings
+from ...policy.schema import DEFAULT_PROFILE
+from ...policy.settings import Settings
 from ...policy.terms import Mirror
 from ...policy.upstream import Upstream, read_proxy
 
