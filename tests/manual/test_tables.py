@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import itertools
 import re
+import subprocess
 
 import click
 import pytest
@@ -70,6 +71,21 @@ def operations():
     """With the stars around each."""
     entries = (entry for row in rows("sandboxes.md", "Area", "Operations") for entry in row[1].split(", "))
     return {entry.strip("*"): entry.count("*") // 2 for entry in entries}
+
+
+def test_folders():
+    tracked = subprocess.check_output(["git", "ls-files"], cwd=DOCS.parent, text=True).splitlines()
+
+    def below(top):
+        found = (re.match(rf"{top}([a-z]\w*(/|\.py$))", path) for path in tracked)
+        return {match[1] for match in found if match}
+
+    for heading, top in (("In `sandbox_kernel/`", "sandbox_kernel/"), ("Beside it", "")):
+        assert first_column("architecture.md", heading) == below(top) - {"sandbox_kernel/"}
+        for listed, job in rows("architecture.md", heading):
+            inner = {name for folder in names(listed) for name in below(top + folder) if name.endswith("/")}
+            if top or "jupyter_ext/" in listed:
+                assert {name for name in names(job) if name.endswith("/")} == inner, listed
 
 
 def test_operations_and_who_may_call_them():
