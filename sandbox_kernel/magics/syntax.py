@@ -53,9 +53,10 @@ def read(verb: Verb, line: str, cell: str | None, extra: Sequence[dict[str, Any]
     places, words, rest = list(verb["positional"]), _WORD.finditer(line), ""
     has_options = True
     for match in words:
+        is_complete = all(name in values for name in places if fields[name]["required"])
         if has_options and match[0] == "--":
             has_options = False
-        elif has_options and match[0] == "#" and not verb["text"]:
+        elif has_options and match[0] == "#" and is_complete and not verb["text"] and line[match.end() :].strip():
             break
         elif has_options and re.match(r"--?[a-z]", match[0]):
             _read_option(verb, options, _unquoted(match[0]), words, values)

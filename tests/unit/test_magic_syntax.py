@@ -35,6 +35,8 @@ def test_an_option_is_never_taken_for_part_of_a_message():
         ("net revoke a.test # and not b.test", {"rules": ["a.test"]}),
         ("read #draft#", {"path": "#draft#"}),
         ("read '#'", {"path": "#"}),
+        ("ls #", {"path": "#"}),
+        ("mv # other", {"source": "#", "target": "other"}),
         ("read -- #", {"path": "#"}),
         ("write notes.md # Title", {"path": "notes.md", "content": "# Title"}),
     ],
