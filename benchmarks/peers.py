@@ -14,7 +14,7 @@ from typing import Any
 import docker
 
 from sandbox_kernel import Sandbox
-from tests.support.daemons import CACHE
+from tests.support.cache import CACHE
 
 from .measure import interleaved, report, timed
 from .rig import Rig, User, was_warm

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from tests.support import daemons
 from tests.support.browser import OFFLINE, chromium, wait_for_kernel
+from tests.support.cache import CACHE
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.web import wheel
@@ -26,7 +27,7 @@ SYSTEM_PYTHON = "/usr/bin/python3"
 @pytest.fixture
 def user(dockerd):
     with World(dockerd) as world:
-        os.environ.update(UV_CACHE_DIR=str(daemons.CACHE / "uv"), UV_LINK_MODE="copy", UV_PYTHON_DOWNLOADS="never")
+        os.environ.update(UV_CACHE_DIR=str(CACHE / "uv"), UV_LINK_MODE="copy", UV_PYTHON_DOWNLOADS="never")
         yield world
 
 
@@ -135,7 +136,7 @@ print(sys.base_prefix, subprocess.getoutput("usertool"), os.path.exists("{user.h
 
 def test_a_conda_environment(user, built_wheel, conda):
     prefix = user.home / "miniforge/envs/work"
-    os.environ.update(MAMBA_ROOT_PREFIX=str(daemons.CACHE / "conda"), CONDA_PKGS_DIRS=str(daemons.CACHE / "conda/pkgs"))
+    os.environ.update(MAMBA_ROOT_PREFIX=str(CACHE / "conda"), CONDA_PKGS_DIRS=str(CACHE / "conda/pkgs"))
     user.run(
         conda,
         "create",

@@ -17,7 +17,6 @@ It has its own network, mounts and processes, so the machine's are neither used 
 
 import base64
 import contextlib
-import fcntl
 import glob
 import hashlib
 import io
@@ -35,27 +34,25 @@ from pathlib import Path
 import yaml
 
 from . import cluster_node, daemons
+from .cache import CACHE, once
 from .cluster_addons import ENFORCING, Api
 from .waiting import eventually
 
 ROOT = Path(__file__).parents[2]
-TOOLS = daemons.CACHE / "cluster-tools"
+TOOLS = CACHE / "cluster-tools"
 NODE = cluster_node.NAME
 _PACKAGES = ("kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34", "etcd", "kubernetes-helm")
 
 
 def tools():
     """The folder with Kubernetes' programs and helm, installed once."""
-    daemons.CACHE.mkdir(exist_ok=True)
-    with open(daemons.CACHE / "cluster-lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (TOOLS / "complete").exists():
-            daemons.need("micromamba")
-            shutil.rmtree(TOOLS, ignore_errors=True)
-            channel = ["--override-channels", "--channel", "conda-forge"]
-            subprocess.run(["micromamba", "create", "-y", "-q", "-p", TOOLS, *channel, *_PACKAGES], check=True)
-            (TOOLS / "complete").touch()
-    return TOOLS / "bin"
+
+    def install(folder):
+        daemons.need("micromamba")
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        subprocess.run(["micromamba", "create", "-y", "-q", "-p", folder, *channel, *_PACKAGES], check=True)
+
+    return once(TOOLS.name, install) / "bin"
 
 
 class Cluster(Api):

@@ -4,7 +4,6 @@ Each has its own folder, socket and network namespace, so the machine's own are 
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -20,9 +19,9 @@ import trustme
 
 from sandbox_kernel.api.places import is_listening
 
+from .cache import once
 from .waiting import eventually
 
-CACHE = Path(__file__).parents[2] / ".cache"
 IMAGE = "localhost/test-kernel:1"
 REGISTRY = "127.0.0.1:5000"
 _OWN_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -44,20 +43,15 @@ def need(*programs, root=False):
 
 def root_filesystem():
     """A small Debian with apt, Python and ipykernel, built once."""
-    archive = CACHE / "bookworm-apt-ipykernel.tar"
-    CACHE.mkdir(exist_ok=True)
-    with open(CACHE / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not archive.exists():
-            need("mmdebstrap", root=True)
-            draft = CACHE / "partial.tar"
-            options = ["--quiet", "--variant=essential", "--include=apt,python3,python3-pip,python3-ipykernel"]
-            subprocess.run(
-                ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", draft],
-                check=True,
-            )
-            draft.rename(archive)
-    return archive
+
+    def build(archive):
+        need("mmdebstrap", root=True)
+        options = ["--quiet", "--variant=essential", "--include=apt,python3,python3-pip,python3-ipykernel"]
+        subprocess.run(
+            ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", archive], check=True
+        )
+
+    return once("bookworm-apt-ipykernel.tar", build)
 
 
 class Daemon:

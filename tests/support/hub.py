@@ -11,7 +11,6 @@ and the machine's /etc is not changed.
 """
 
 import contextlib
-import fcntl
 import itertools
 import os
 import secrets
@@ -31,6 +30,7 @@ import requests
 import sandbox_kernel
 
 from . import daemons
+from .cache import once
 from .jupyter import Client, send
 from .waiting import eventually
 from .world import has_ended
@@ -75,15 +75,7 @@ c.JupyterHub.load_roles = []
 
 def installed(name, *command):
     """A folder of the cache, which the command fills once. It gets the folder as its last argument."""
-    folder = daemons.CACHE / name
-    daemons.CACHE.mkdir(exist_ok=True)
-    with open(daemons.CACHE / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            shutil.rmtree(draft := daemons.CACHE / f"{name}.partial", ignore_errors=True)
-            subprocess.run([*command, draft], check=True, env=_OUTSIDE)
-            draft.rename(folder)
-    return folder
+    return once(name, lambda folder: subprocess.run([*command, folder], check=True, env=_OUTSIDE))
 
 
 def proxy_program():

@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import fcntl
 import shutil
 import subprocess
 import tempfile
@@ -11,18 +10,17 @@ from pathlib import Path
 from sandbox_kernel.engines import seccomp
 
 from . import daemons
+from .cache import once
 
 
 def old_bubblewrap():
     """Debian 11's, from this machine's own mirror. It is 0.4.1, with no overlay, descriptor or size options."""
-    program = daemons.CACHE / "bubblewrap-bullseye"
-    daemons.CACHE.mkdir(exist_ok=True)
-    with open(f"{program}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not program.exists():
-            with tempfile.TemporaryDirectory() as folder:
-                shutil.copy(_download(Path(folder)), program)
-    return program
+
+    def fetch(program):
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(_download(Path(folder)), program)
+
+    return once("bubblewrap-bullseye", fetch)
 
 
 def _download(folder):

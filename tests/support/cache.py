@@ -1,0 +1,31 @@
+"""What the tests download or build once, and keep in the checkout."""
+
+import fcntl
+import shutil
+import signal
+from pathlib import Path
+
+CACHE = Path(__file__).parents[2] / ".cache"
+_PATIENCE = 1200
+
+
+def once(name, make):
+    """The path of a file or folder, which `make` is given if it is not whole yet.
+
+    That takes minutes on a slow machine, so pytest-timeout's alarm is put off meanwhile.
+    """
+    CACHE.mkdir(exist_ok=True)
+    path, whole = CACHE / name, CACHE / f"{name}.whole"
+    if left := signal.getitimer(signal.ITIMER_REAL)[0]:
+        signal.setitimer(signal.ITIMER_REAL, _PATIENCE)
+    try:
+        with open(CACHE / f"{name}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (whole.exists() and path.exists()):
+                whole.unlink(missing_ok=True)
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+                make(path)
+                whole.touch()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, left)
+    return path
