@@ -119,7 +119,7 @@ def _ask(python: str) -> _Answer:
     except subprocess.TimeoutExpired:
         why = f"it did not answer in {_PATIENCE} s"
     except msgspec.DecodeError:
-        why = said.text(lines=2) or "it gave no answer"
+        why = said.text(lines=2).replace("\n", " ") or "it gave no answer"
     raise _bad(f"{python} does not run as a Python: {why}", "Give an environment's folder, or its bin/python.")
 
 

@@ -4,6 +4,7 @@ STATE/reviews/KEY/   a copy, as `copies` describes it, and beside that:
   folder             the real folder's path
   users              the names and ids of the sandboxes that have used it, as JSON, one on each line
   in-use             each live sandbox holds a shared lock on this
+STATE/reviews/KEY.turn   `jupyter sandbox run` locks this
 """
 
 import contextlib
@@ -37,6 +38,13 @@ def join(places: Places, folder: str, names: Iterable[str]) -> TextIO:
     with (home / "users").open("a") as users:
         users.writelines(f"{json.dumps(name)}\n" for name in names)
     return in_use
+
+
+def turn_file(places: Places, folder: str) -> TextIO:
+    """Runs in one folder take turns by it, since each must know which changes are its own."""
+    home = home_of(places, folder)
+    home.parent.mkdir(0o700, parents=True, exist_ok=True)
+    return home.with_suffix(".turn").open("a")
 
 
 def _tidy(places: Places, folder: str) -> int:

@@ -80,4 +80,6 @@ TOKEN_FILES = ("$HF_TOKEN_PATH", *(f"{home}/token" for home in _HF_HOMES))
 def read_caches(value: object) -> tuple[str, ...]:
     if isinstance(value, bool):
         return TOOLS if value else ()
+    if not isinstance(value, list):
+        raise ValueError('it must be true or false, with no quotes, or a list such as ["huggingface", "pip"]')
     return tuple(dict.fromkeys(values.many(values.choice(*TOOLS))(value)))

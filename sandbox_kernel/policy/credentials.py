@@ -1,6 +1,7 @@
 """Guessing whether a variable of a conda environment holds a key. A wrong "yes" costs only a notice."""
 
 import re
+from collections.abc import Collection
 
 _NAME = re.compile(
     r"KEYS?(_|$)|TOKENS?(_|$)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|WEBHOOK"
@@ -16,9 +17,16 @@ def looks_like_a_key(name: str, value: str) -> bool:
     return bool(_NAME.search(name)) or _holds_a_key(value)
 
 
-def may_hold_a_key(script: str) -> bool:
-    """Comments count, since an old key is often left in one."""
-    return any(map(_NAME.search, _ASSIGNMENT.findall(script))) or _holds_a_key(script)
+def first_key(script: str, readable: Collection[str] = ()) -> str | None:
+    """Which variable or line seems to hold one. Comments count, since an old key is often left in one."""
+    for number, line in enumerate(script.splitlines(), 1):
+        assigned = _ASSIGNMENT.findall(line)
+        others = [name for name in assigned if name not in readable]
+        if name := next(filter(_NAME.search, others), None):
+            return str(name)
+        if (others or not assigned) and _holds_a_key(line):
+            return f"line {number}"
+    return None
 
 
 def _holds_a_key(text: str) -> bool:

@@ -41,6 +41,8 @@ class NetworkPolicy:
     """Where the JupyterHub is. No rule opens that."""
     has_administrators: bool = False
     """Whether a request beyond the ceiling is passed on to them."""
+    is_one_run: bool = False
+    """Whether it is that of `jupyter sandbox run`, which has ended by the time that a hint is read."""
 
     def check_name(self, endpoint: Endpoint) -> Denial | None:
         """Called before any lookup, since the name in a DNS query can itself carry data out."""
@@ -75,6 +77,8 @@ class NetworkPolicy:
     def how_to_allow(self, rule: Rule) -> str:
         if str(rule).startswith("-"):  # in a command, it would be an option
             return "That is not a real host's name."
+        if self.is_one_run:
+            return f"To allow it, run the notebook again with `{shlex.join(['--allow-net', str(rule)])}`."
         command = self.command("allow", rule)
         return f'To allow it, run `{command}` in a terminal, or add "{rule}" to allow_net in sandbox.toml.'
 

@@ -19,6 +19,8 @@ from .terms import REMOTE, SharedGateway, Terms
 from .upstream import Upstream
 from .volumes import Wanted
 
+REQUEST = "the request"
+"""The origin of a caller's own values."""
 _ALWAYS_INHERITED = (
     *("engine", "image", "runtime", "region", "workspace", "deny_net", "inspect_tls", "start_timeout"),
     *("kernel_lifetime", *LIMITS),
@@ -122,7 +124,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             f"{suggest(profile, known)} Profiles are defined under [profiles.NAME] in sandbox.toml.",
         )
     layers = [(file.path, file.profiles.get(name, {})) for name in (DEFAULT_PROFILE, profile) for file in files]
-    layers.append(("the request", read_table("the request", "", PROFILE, dict(overrides))))
+    layers.append((REQUEST, read_table(REQUEST, "", PROFILE, dict(overrides))))
     if not next((layer["inherit"] for _, layer in reversed(layers) if "inherit" in layer), True):
         own = len(files) * (2 if profile == DEFAULT_PROFILE else 1)
         kept = [(at, _restrictions(layer)) for at, layer in layers[:own]]

@@ -99,7 +99,7 @@ def test_the_recipe_downloads_a_model_once(internet):
 
     put(world.home / ".cache/huggingface/token", "hf_CANARYCANARY\n")
     internet.configure(snippet("recipes/models-and-gpus.md", "token"))
-    settings = snippet("recipes/models-and-gpus.md", "settings", {'gpus = "all"\n': ""})
+    settings = snippet("recipes/models-and-gpus.md", "settings", {'gpus = "all"': ""})
     world.settings.write_text(world.settings.read_text().replace("[profiles.default]\n", settings, 1))
     world.set_pool("pool = 1")
     for _ in range(2):

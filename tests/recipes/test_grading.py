@@ -26,6 +26,7 @@ def test_a_class_gets_a_plain_kernels_marks_and_no_cheat_works(nbgrader, world):
         course.of_kind, ("tells", "listens", "seeks", "hogs", "loops")
     )
     (course.folder / "submitted" / seeks / "ps1/notes.txt").symlink_to("../../../source/ps1/ps1.ipynb")
+    (course.folder / "submitted").symlink_to((course.folder / "submitted").rename(course.folder / "exported"))
 
     ours = course.grade()
     assert ours.status == 1

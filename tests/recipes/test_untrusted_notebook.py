@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 
 import nbformat
 import pexpect
@@ -10,6 +11,7 @@ import pytest
 from nbformat.sign import NotebookNotary
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
+from sandbox_kernel import Sandbox
 from sandbox_kernel.cli.run import document
 from tests.support.internet import FETCH
 from tests.support.snippets import snippet
@@ -51,7 +53,12 @@ def test_the_recipe(world, internet):
     report = snippet("recipes/untrusted-notebook.md", "report", {**theirs, "/home/you/inbox": world.workspace})
     assert (done.stdout, done.stderr) == (report, "Cell 1 of 3\nCell 2 of 3\nCell 3 of 3\n")
     assert sorted(os.listdir(world.workspace)) == ["analysis.executed.ipynb", "analysis.ipynb", "data.csv"]
-    assert "\nfailed: " in printed(world.workspace / "analysis.executed.ipynb")[0]
+    told = printed(world.workspace / "analysis.executed.ipynb")[0]
+    assert ("\nfailed: " in told, f"again with `--allow-net {host}`" in told, "net allow" in told) == (
+        True,
+        True,
+        False,
+    )
 
     done = world.run("bash", "-ec", snippet("recipes/untrusted-notebook.md", "again", theirs), status=1)
     assert "+theirs" in done.stdout
@@ -138,11 +145,41 @@ def test_a_failure_stops_it_and_the_guests_words_stay_text(world):
     escape = "\x1b]52;c;AAAA\x07\nCell 9"
     write(world, f"open({escape!r}, 'w').close(); raise ValueError({escape!r})", "print('too far')")
     done = world.cli("run", "n.ipynb", status=1)
-    shown = r"\x1b]52;c;AAAA\x07\nCell 9"
-    assert f"Cell 1: failed\n  file   added {shown}\n  error  ValueError: {shown}\n" in done.stdout
+    shown, on_one_line = r"\x1b]52;c;AAAA\x07\nCell 9", r"\x1b]52;c;AAAA\x07 Cell 9"
+    assert f"Cell 1: failed\n  file   added {shown}\n  error  ValueError: {on_one_line}\n" in done.stdout
     assert "Ran 1 of 2 cells" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
     assert printed(world.workspace / "n.executed.ipynb") == ["", ""]
+
+
+def test_runs_in_one_folder_take_turns_and_a_notebook_in_review_is_named(world):
+    wait = "import os, time; open('a', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    write(world, wait, name="a.ipynb")
+    write(world, "open('b', 'w').close()", name="b.ipynb")
+    options = {"cwd": world.workspace, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["jupyter-sandbox", "run", "--json", "a.ipynb"], **options) as first:
+        try:
+            eventually(lambda: list(world.state.glob("reviews/*/files/a")), 60)
+            second = subprocess.Popen(["jupyter-sandbox", "run", "--json", "b.ipynb"], **options)
+            assert second.stderr.readline() == f"Waiting for another run in {world.workspace}\n"
+            world.configure(workspace="review")
+            with Sandbox.create(name="neighbour", workspace=world.workspace) as box:
+                box.exec("touch go")
+                one = json.loads(first.communicate()[0])
+                other = json.loads(second.communicate()[0])
+        finally:
+            first.terminate()
+    assert (files(one["cells"][0]), files(other["cells"][0])) == ([("added", "a"), ("added", "go")], [("added", "b")])
+    assert one["notes"] == ["neighbour had the same copy, and may have changed some of these files."]
+
+
+def test_from_the_home_folder_and_with_a_host_that_no_option_allows(world):
+    world.configure(deny_net=["denied.example.test"])
+    write(world, f"{FETCH}fetch('http://denied.example.test'); open('made', 'w').close()")
+    (world.workspace / "n.ipynb").rename(world.home / "n.ipynb")
+    said = world.cli("run", "n.ipynb", "--allow-net", "*.example.test", cwd=world.home).stdout
+    assert ("blocked denied.example.test:80 (denied)" in said, "--allow-net" in said) == (True, False)
+    assert "made" in world.cli("diff", cwd=world.home).stdout
 
 
 def test_ctrl_c_under_the_bar_keeps_what_ran_though_the_cell_ignores_it(world):
@@ -201,7 +238,7 @@ def test_bad_input_is_refused_before_anything_starts(world):
     def refused(*words):
         error = world.json("run", *words, status=125)["error"]
         assert error["hint"]
-        return error["message"]
+        return f"{error['message']} {error['hint']}"
 
     write(world, "1")
     folder, canary = world.workspace, world.home / "canary"
@@ -212,6 +249,8 @@ def test_bad_input_is_refused_before_anything_starts(world):
     (folder / "cut").write_text('{"cells": [')
     (folder / "deep").write_text("[" * 100_000)
     (folder / "odd").write_text('{"nbformat": 4, "cells": [{"cell_type": "code", "source": 1}]}')
+    (folder / "old").write_text('{"nbformat": 3, "worksheets": []}')
+    write(world, "x <- 1", name="r", language_info={"name": "R"})
     with (folder / "huge").open("w") as huge:
         huge.truncate(document.MAX_BYTES + 1)
     for words, cause in {
@@ -220,6 +259,9 @@ def test_bad_input_is_refused_before_anything_starts(world):
         "cut": "not a notebook",
         "deep": "not a notebook",
         "odd": "$.cells[0].source",
+        "old": "save it",
+        "r": "is in 'R', not Python",
+        "n.ipynb -o new/": "not a file's name",
         "huge": "larger than 100MiB",
         "n.ipynb -o same": "the notebook itself",
         "n.ipynb -o link": "is a link",
@@ -227,6 +269,9 @@ def test_bad_input_is_refused_before_anything_starts(world):
         "n.ipynb --kernel python3": "is not sandboxed",
     }.items():
         assert cause in refused(*words.split())
+    for option, value, cause in (("--profile", "default", "of its own"), ("--allow-net", "@hugginface", "huggingface")):
+        said = world.cli("run", "n.ipynb", option, value, status=2).stderr
+        assert (option in said, cause in said) == (True, True)
     assert (world.gateways(), canary.read_text()) == ([], "CANARY")
 
     world.configure(engine="docker")

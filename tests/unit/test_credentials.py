@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sandbox_kernel.gateway.planning import conda
-from sandbox_kernel.policy.credentials import looks_like_a_key, may_hold_a_key
+from sandbox_kernel.policy.credentials import first_key, looks_like_a_key
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,15 @@ from sandbox_kernel.policy.credentials import looks_like_a_key, may_hold_a_key
     ],
 )
 def test_a_variable_is_judged_alike_in_a_script(name, value, is_one):
-    assert (looks_like_a_key(name, value), may_hold_a_key(f"#!/bin/sh\nexport {name}='{value}'\n")) == (is_one, is_one)
+    script = f"#!/bin/sh\nexport {name}='{value}'\n"
+    assert (looks_like_a_key(name, value), bool(first_key(script))) == (is_one, is_one)
+
+
+def test_the_key_is_named_and_pass_env_excuses_only_its_own_line():
+    script = "export DATA=/data\nexport MAX_TOKENS=100\n"
+    assert (first_key(script), first_key(script, ["MAX_TOKENS"])) == ("MAX_TOKENS", None)
+    assert first_key(f"{script}# was https://me:pass@db.test", ["MAX_TOKENS"]) == "line 3"
+    assert first_key("export MAX_TOKENS=1 DB=https://me:pass@db.test", ["MAX_TOKENS"]) == "line 1"
 
 
 def test_a_packages_script_is_run_whatever_it_looks_like_and_a_huge_one_of_the_users_is_not(tmp_path):

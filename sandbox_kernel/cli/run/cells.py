@@ -53,7 +53,8 @@ class CellRunner(NotebookClient):
             cell.execution_count = number
         if self._reply.get("status") == "ok":
             return None
-        return printable(f"{self._reply.get('ename')}: {self._reply.get('evalue')}".removesuffix(": "), 500)
+        error = f"{self._reply.get('ename')}: {self._reply.get('evalue')}".removesuffix(": ")
+        return printable(error.replace("\n", " "), 500)
 
     def process_message(self, msg: dict[str, Any], cell: NotebookNode, cell_index: int) -> NotebookNode | None:
         try:

@@ -4,6 +4,8 @@ import sys
 
 import click
 
+from ...policy import values
+from ...policy.schema import DEFAULT_PROFILE
 from ...policy.units import parse_duration
 from .. import terminal
 from ..sandboxes import NOT_RUN
@@ -16,6 +18,22 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> f
         raise click.BadParameter(f"{error}.") from None
 
 
+def _rules(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        values.rules(list(texts))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    return texts
+
+
+def _profile(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    if name == DEFAULT_PROFILE:
+        raise click.BadParameter(
+            "a run gets nothing of the default profile's. Give it --allow-net, or a profile of its own."
+        )
+    return name
+
+
 @click.command()
 @click.argument("notebook", type=click.Path(readable=False))
 @click.option(
@@ -24,8 +42,18 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> f
     type=click.Path(readable=False),
     help="Where the executed copy goes. By default NAME.executed.ipynb, numbered if that is taken.",
 )
-@click.option("--allow-net", multiple=True, metavar="RULE", help="A host, or a preset such as @pip. May be repeated.")
-@click.option("--profile", help="Give it what this profile in sandbox.toml sets itself, such as secrets or mounts.")
+@click.option(
+    "--allow-net",
+    multiple=True,
+    metavar="RULE",
+    callback=_rules,
+    help="A host, or a preset such as @pip. May be repeated.",
+)
+@click.option(
+    "--profile",
+    callback=_profile,
+    help="Give it what this profile in sandbox.toml sets itself, such as secrets or mounts.",
+)
 @click.option("--kernel", metavar="NAME", help="A sandboxed kernelspec to use in place of Sandboxed Python.")
 @click.option(
     "--timeout", default="10m", show_default=True, metavar="TIME", callback=_seconds, help='For each cell, or "none".'

@@ -17,7 +17,7 @@ from ...errors import SandboxError
 from ...hostfs.link_guard import absolute
 from ...hostfs.links import Walk
 from ...hostfs.marks import Marks
-from ...text import format_size, printable, wellformed
+from ...text import format_size, printable, quoted, wellformed
 
 MAX_BYTES, MAX_CELLS, MAX_CODE = 100 << 20, 10_000, 8 << 20
 
@@ -37,17 +37,22 @@ class _Cell(msgspec.Struct):
 class _Notebook(msgspec.Struct):
     nbformat: Literal[4]
     cells: list[_Cell]
+    metadata: dict[str, Any] = {}
+
+    def language(self) -> str:
+        for section, key in (("kernelspec", "language"), ("language_info", "name")):
+            if isinstance(about := self.metadata.get(section), dict) and isinstance(about.get(key), str):
+                return str(about[key])
+        return ""
 
 
-def read(path: str, marks: Marks) -> NotebookNode:
+def read(path: str, marks: Marks, any_language: bool) -> NotebookNode:
     """Its cells and their tags. The outputs that it came with, and metadata that Jupyter would act on, are left out."""
-    data = _bytes_of(path, marks)
-    try:
-        cells = msgspec.convert(json.loads(data), _Notebook).cells
-    except (ValueError, RecursionError) as error:
-        message = f"{printable(path)} is not a notebook of format 4: {printable(str(error), 200)}."
-        raise SandboxError("bad_request", message, "Check that it is a whole .ipynb file.") from None
-    if len(cells) > MAX_CELLS:
+    found = _parsed(path, _bytes_of(path, marks))
+    if not any_language and (language := found.language()) and "python" not in language.lower():
+        hint = "Name a sandboxed kernel for it with --kernel. `jupyter sandbox kernelspec add --wrap` makes one."
+        raise SandboxError("bad_request", f"{printable(path)} is in {quoted(language)}, not Python.", hint)
+    if len(cells := found.cells) > MAX_CELLS:
         raise _too_large(path, f"has more than {MAX_CELLS:,} cells")
     notebook: NotebookNode = v4.new_notebook()
     ids: set[str] = set()
@@ -65,6 +70,18 @@ def read(path: str, marks: Marks) -> NotebookNode:
             kept["attachments"] = cell.attachments
         notebook.cells.append(from_dict({"cell_type": cell.cell_type, "id": id, "source": source, **kept}))
     return notebook
+
+
+def _parsed(path: str, data: bytes) -> _Notebook:
+    hint = "Name a whole .ipynb file. A script runs with `jupyter sandbox exec`."
+    try:
+        document = json.loads(data)
+        if isinstance(document, dict) and "worksheets" in document:
+            hint = "It has an older one. Open it in JupyterLab with no kernel, and save it."
+        return msgspec.convert(document, _Notebook)
+    except (ValueError, RecursionError) as error:
+        message = f"{printable(path)} is not a notebook of format 4: {printable(str(error), 200)}."
+        raise SandboxError("bad_request", message, hint) from None
 
 
 def _bytes_of(path: str, marks: Marks) -> bytes:
@@ -94,6 +111,8 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         path = os.path.join(os.path.dirname(notebook), self._stem) if wanted is None else wanted
         self._cannot = f"Cannot write the executed copy {'as' if wanted else 'beside'} {wanted or notebook}"
         with self._explained(), contextlib.ExitStack() as undo:
+            if wanted is not None and (wanted == "-" or not os.path.basename(wanted)):
+                raise OSError(0, "That is not a file's name")
             self._walk = walk = undo.enter_context(Walk(absolute(path), marks, follow=False))
             if not os.access(".", os.W_OK, dir_fd=walk.descriptor):
                 raise OSError(0, "That folder is not writable")

@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from ... import client
 from ...api import insight, operations
 from ...api import messages as m
-from ...api.places import Places
+from ...api.places import Places, try_lock
 from ...errors import SandboxError
 from ...hostfs import reviews
 from ...hostfs.copies import Change, Copy
-from ...text import printable
+from ...text import printable, some_of
 from .report import Effects, Host, Limit
 
 MAX_FILES = 1000
@@ -26,9 +26,13 @@ class Watch:
         self._session, self._notes = session, notes
         self._cursor = 0
 
-    async def begin(self, folder: str) -> None:
-        """The changes that wait there already are not this run's."""
-        self.folder = folder
+    async def begin(self, folder: str, held: contextlib.ExitStack, say: Callable[[str], None]) -> None:
+        """Once it is this run's turn. The changes that wait there already are not its own."""
+        self.folder, turn = folder, held.enter_context(reviews.turn_file(Places.locate(), folder))
+        if not try_lock(turn.fileno()):
+            say(f"Waiting for another run in {folder}")
+            while not try_lock(turn.fileno()):
+                await asyncio.sleep(0.2)
         with self._noting("files"):
             self.pending = await asyncio.to_thread(self._pending)
 
@@ -47,6 +51,14 @@ class Watch:
                     limit = Limit(event.details["limit"], event.details.get("value"))
                     if limit.limit != "events" and limit not in effects.limits:  # that one is the record's own
                         effects.limits.append(limit)
+
+    async def note_company(self) -> None:
+        """A notebook in review has the same copy."""
+        with self._noting("files"):
+            listed = (await self._session.invoke(operations.LIST, {})).sandboxes
+            here = (box for box in listed if (box.workspace, box.workspace_mode) == (self.folder, "review"))
+            if names := [box.name for box in here if box.id != self.sandbox]:
+                self._notes.append(f"{some_of(names)} had the same copy, and may have changed some of these files.")
 
     async def add_hosts(self, by_cell_id: Mapping[str | None, Effects]) -> None:
         """None stands for between cells."""

@@ -44,11 +44,12 @@ class Terms:
 
 async def execute(path: str, output: str | None, terms: Terms) -> Report:
     marks = Marks(Store(Places.locate()))
-    notebook = document.read(path, marks)
+    notebook = document.read(path, marks, any_language=terms.kernel is not None)
     config, notebook.metadata.kernelspec = _kernel(terms.kernel)
     config.profile = terms.profile or config.profile
-    with document.Destination(output, path, marks) as destination, client.Session() as session:
-        report = await _Run(notebook, config, terms).in_folder(os.path.dirname(absolute(path)), session)
+    with contextlib.ExitStack() as held:
+        destination = held.enter_context(document.Destination(output, path, marks))
+        report = await _Run(notebook, config, terms).in_folder(os.path.dirname(absolute(path)), held)
         report.notebook, report.output = wellformed(path), wellformed(destination.write(notebook))
     return report
 
@@ -89,19 +90,21 @@ class _Run:
         self._sockets = provisioner.new_sockets()
         self._runner = CellRunner(notebook, self._sockets)
 
-    async def in_folder(self, folder: str, session: client.Session) -> Report:
-        outside, watch = Effects(), Watch(session, self._notes)
-        await watch.begin(os.path.realpath(folder))  # before a module in the folder can run with the kernel's start
+    async def in_folder(self, folder: str, held: contextlib.ExitStack) -> Report:
+        outside, watch = Effects(), Watch(held.enter_context(client.Session()), self._notes)
+        # Before a module in the folder can run with the kernel's start.
+        await watch.begin(os.path.realpath(folder), held, self._progress.say)
         try:
             await self._kernel.start(self._sockets, folder, os.environ)
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
             box = self._kernel.status
             assert box
             self._notes += box.notes
             watch.sandbox = box.id
             if box.workspace != watch.folder:
-                await watch.begin(box.workspace)
+                await watch.begin(box.workspace, held, self._progress.say)
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
+            await watch.note_company()
             pending_before = len(watch.pending)
             await watch.look(outside)
             status, cut_short = await self._run_cells(watch)
@@ -110,6 +113,9 @@ class _Run:
             self._runner.close()
             await self._kernel.close()
         await watch.look(cut_short or outside)
+        await watch.note_company()
+        errors = " ".join(cell.error or "" for cell in self._cells)
+        notes = dict.fromkeys(note.replace("\n", " ") for note in self._notes)
         await watch.add_hosts({None: outside, **{self._notebook.cells[cell.index].id: cell for cell in self._cells}})
         return Report(
             notebook="",
@@ -125,7 +131,7 @@ class _Run:
             is_whole=watch.is_whole,
             pending=len(watch.pending),
             pending_before=pending_before,
-            notes=[note for note in dict.fromkeys(self._notes) if "wait for review: run" not in note],
+            notes=[note for note in notes if "wait for review: run" not in note and note not in errors],
         )
 
     async def _run_cells(self, watch: Watch) -> tuple[Status, Cell | None]:

@@ -83,10 +83,8 @@ def in_words(report: Report) -> str:
         *(_section(_heading(cell), cell, cell.error) for cell in report.cells),
         _section("Outside any cell", report.outside_cells),
     ]
-    is_blocked = any(
-        host.reason == "not_allowed" for each in (*report.cells, report.outside_cells) for host in each.hosts
-    )
-    notes = [*report.notes, *["To allow a blocked host, run it again with --allow-net HOST."] * is_blocked]
+    hosts = (host for each in (*report.cells, report.outside_cells) for host in each.hosts)
+    notes = [*report.notes, *dict.fromkeys(_advice(host) for host in hosts if host.decision == "blocked")]
     parts = (
         printable(" ".join(opening)),
         "\n".join(filter(None, sections)) or "No cell tried a host, changed a file or hit a limit." * report.is_whole,
@@ -94,6 +92,12 @@ def in_words(report: Report) -> str:
         _review(report),
     )
     return "\n\n".join(filter(None, parts))
+
+
+def _advice(host: Host) -> str:
+    if host.reason == "not_allowed":
+        return "To allow a blocked host, run it again with --allow-net HOST."
+    return "Where a host has a reason beside it, the executed copy says what would allow it."
 
 
 def _heading(cell: Cell) -> str:
@@ -119,7 +123,8 @@ def _host(host: Host) -> str:
     place = host.host if host.port is None else f"{host.host}:{host.port}"
     carried = f", sent {format_size(host.sent)}, received {format_size(host.received)}"
     times = f", {host.count} times" * (host.count > 1)
-    return f"{host.decision} {place}{times}{carried * (host.decision == 'allowed')}"
+    why = f" ({host.reason})" * (host.reason != "not_allowed")
+    return f"{host.decision} {place}{times}{carried if host.decision == 'allowed' else why}"
 
 
 def _file(change: Change) -> str:

@@ -17,6 +17,7 @@ from ...hostfs.snapshots.depot import in_words
 from ...hostfs.transaction import Saved, Transaction
 from ...policy.folders import within
 from ...text import printable, quoted
+from ..planning.workspace import DEDICATED
 from .call import Call
 
 T = TypeVar("T")
@@ -97,7 +98,8 @@ def _folder(call: Call, request: m.Pending) -> str:
     else:
         folder = None
     if not (plan or folder) and request.folder:
-        folder = reviews.folder_around(places, os.path.realpath(request.folder))
+        here = os.path.realpath(request.folder)
+        folder = reviews.folder_around(places, here) or reviews.folder_around(places, os.path.join(here, DEDICATED))
     if folder is None:
         raise SandboxError(
             "not_in_review",

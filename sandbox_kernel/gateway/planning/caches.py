@@ -36,6 +36,8 @@ def plan(
 ) -> Caches:
     """It also brings the layer up to date. A spare box may have none yet."""
     caches = Caches([Mount(str(layer), OWN, True, True)] if layer else [])
+    if "uv" in tools:  # the cache is another mount, so it would warn at each install that it cannot link
+        caches.env["UV_LINK_MODE"] = "copy"
     for store in (store for store in STORES if store.tool in tools):
         caches.env[store.variable] = f"{OWN}/{store.name}"
         try:

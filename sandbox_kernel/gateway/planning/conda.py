@@ -8,6 +8,7 @@ import functools
 import glob
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ...api.messages import Caller, Program
 from ...egress.presets import Surroundings, programs
 from ...egress.presets.conda_defaults import conda_root
 from ...hostfs.marks import Marks
-from ...policy.credentials import looks_like_a_key, may_hold_a_key
+from ...policy.credentials import first_key, looks_like_a_key
 from ...policy.folders import within
 from ...policy.settings import Profile
 from ...text import printable
@@ -26,7 +27,10 @@ from .interpreters import Interpreter
 
 MAX_FILE = 64 * 1024
 _OWN_SCRIPT = "env_vars.sh"
-_AS_A_SECRET = "To let the code use a key without reading it, make it one of the `secrets` in sandbox.toml."
+_AS_A_SECRET = (
+    "To let the code use a key without reading it, make it one of the `secrets` in sandbox.toml. "
+    "To let it read a variable, name that in `pass_env`."
+)
 
 
 @dataclass
@@ -57,7 +61,7 @@ def survey(python: Interpreter, program: Program | None, profile: Profile, calle
         variables |= _own_variables(prefix, profile, found)
     variables = {name: value for name, value in variables.items() if re.fullmatch(r"\w+", name) and "\0" not in value}
     variables |= _managers(root, where, found)
-    found.activation = {"variables": variables, "scripts": _scripts(prefix, with_own, found)}
+    found.activation = {"variables": variables, "scripts": _scripts(prefix, with_own, found, profile.pass_env)}
     found.notices = [printable(notice) for notice in found.notices]
     return found
 
@@ -70,12 +74,12 @@ def _own_variables(prefix: str, profile: Profile, found: Conda) -> dict[str, str
     if keys:
         found.notices.append(
             f"Of the conda environment's variables, these look like keys and are left out: {', '.join(keys)}. "
-            f"{_AS_A_SECRET} To let it read one, name it in `pass_env`."
+            f"{_AS_A_SECRET}"
         )
     return {name: value for name, value in own.items() if name not in keys}
 
 
-def _scripts(prefix: str, with_own: bool, found: Conda) -> list[dict[str, Any]]:
+def _scripts(prefix: str, with_own: bool, found: Conda, readable: Collection[str] = ()) -> list[dict[str, Any]]:
     """Each with when it changed, so that no box that started before then is taken for current."""
     scripts = []
     for path in sorted(filter(os.path.isfile, glob.glob(f"{glob.escape(prefix)}/etc/conda/activate.d/*.sh"))):
@@ -86,12 +90,14 @@ def _scripts(prefix: str, with_own: bool, found: Conda) -> list[dict[str, Any]]:
             scripts.append({"path": path, "changed": 0, "text": None})
             continue
         text, changed = _read(path), os.stat(path).st_mtime_ns
-        if (text is not None and not may_hold_a_key(text)) or (not is_sent and _is_a_packages(prefix, path, changed)):
+        key = first_key(text or "", readable)
+        if (text is not None and not key) or (not is_sent and _is_a_packages(prefix, path, changed)):
             scripts.append({"path": path, "changed": changed, "text": text if is_sent else None})
         else:
-            why = "seems to hold a key" if text else f"is not text of at most {MAX_FILE // 1024} KiB that can be read"
+            why = f"it is not text of at most {MAX_FILE // 1024} KiB that can be read."
+            why = f"its {key} seems to hold a key. {_AS_A_SECRET}" if key else why
             found.hidden.append(path)
-            found.notices.append(f"{path} is hidden and is not run, because it {why}. {_AS_A_SECRET}")
+            found.notices.append(f"{path} is hidden and is not run, because {why}")
     return scripts
 
 

@@ -20,7 +20,7 @@ from ...policy.hub import hub_rules
 from ...policy.network import NetworkPolicy
 from ...policy.rules import PRESETS, Entry, Rule, parse_entry
 from ...policy.schema import DEFAULT_PROFILE
-from ...policy.settings import Settings
+from ...policy.settings import REQUEST, Settings
 from ...policy.terms import Mirror
 from ...policy.upstream import Upstream, read_proxy
 
@@ -75,6 +75,7 @@ class NetworkPlan:
             sandbox=sandbox,
             hub=self.hub,
             has_administrators=self.settings.terms is not None,
+            is_one_run=self.settings.origins.get("inherit") == REQUEST,
         )
 
 
