@@ -22,11 +22,11 @@ _ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files", "test_ke
 _CORE = {
     "docker-image": "confinement install kernel ports ssh",
     "gvisor": "commands confinement network ports",
-    "podman": "commands confinement network ports",
+    "podman": "confinement network",
     "kubernetes": "commands confinement kernel ports",
 }
 """The modules that --all runs on each of these. The others run there only with --exhaustive."""
-_NOT_ON_DOCKER = "clients conformance git mcp_launch modes run_code server transfers variables"
+_NOT_ON_DOCKER = "clients clones conformance family git mcp_launch modes run_code server transfers variables"
 """Likewise. Most of what these test lies above the engine."""
 _LONGEST = (
     "test_hub",

@@ -290,7 +290,12 @@ def _opens_low_ports(program: str) -> bool:
     if program not in _opening_low_ports:
         apart = ["--unshare-user", "--unshare-net", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc"]
         command = [program, *apart, "--file", "0", FIRST_FREE_PORT, "/bin/true"]
-        with open(_memory_file(b"0")) as zero, _spawn(command, zero.fileno(), []) as trial:
+        # Whatever keeps this from running, a box's own start explains better.
+        with (
+            contextlib.suppress(EngineUnavailable),
+            open(_memory_file(b"0")) as zero,
+            _spawn(command, zero.fileno(), []) as trial,
+        ):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 if trial.wait(10) == 0:
                     _opening_low_ports.add(program)

@@ -133,6 +133,7 @@ def test_steps_have_the_profiles_network_and_none_of_it_stays(world, net, build,
 
 
 @slow
+@pytest.mark.exhaustive
 def test_stages_arguments_and_the_context_work_as_in_docker(world, build, tmp_path):
     for name, text in {"kept": "", "junk.log": "", ".dockerignore": "*.log\nContainerfile"}.items():
         (tmp_path / name).write_text(text)
@@ -351,6 +352,7 @@ def test_a_promoted_image_serves_with_nothing_of_ours(world):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_promote_looks_into_the_image_that_the_sandbox_runs_on(world, build):
     name = world.daemon.api.inspect_image(IMAGE)["Id"].removeprefix("sha256:")[:2]  # which is no id here
     build(f"FROM {IMAGE}\nRUN echo {KEY[:9]}''{KEY[9:]} > /leak", name)

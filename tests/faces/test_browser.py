@@ -20,6 +20,7 @@ def pick_the_kernel(page, world):
     page.locator(".jp-LauncherCard[data-category=Notebook]", has_text="Sandboxed Python").click()
 
 
+@pytest.mark.exhaustive
 def test_picking_the_kernel_in_lab_and_seeing_a_plot(page, world):
     pick_the_kernel(page, world)
     plot = run_cell(page, "import matplotlib.pyplot as plt; plt.plot([1, 3, 2]);").locator("img")

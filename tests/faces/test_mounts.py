@@ -16,7 +16,16 @@ def follow_the_hint(world, kernel, code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", ["../my data/f.csv", "~/my data/f.csv", "{home}/my data/f.csv", "linked/f.csv"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "~/my data/f.csv",
+        *(
+            pytest.param(path, marks=pytest.mark.exhaustive)
+            for path in ("../my data/f.csv", "{home}/my data/f.csv", "linked/f.csv")
+        ),
+    ],
+)
 def test_the_hints_command_shares_the_folder_from_then_on(world, path):
     data = world.home / "my data"
     data.mkdir()

@@ -75,6 +75,7 @@ def test_a_kernel_is_told_why_and_loses_no_file_when_the_service_stops_or_is_kil
         kernel.close()
 
 
+@pytest.mark.exhaustive
 def test_volumes_that_are_left_go_in_time_and_a_user_who_comes_back_is_told(shared, home, dockerd):
     shared.write(shared.settings(service='keep_volumes = "1s"'))
     with shared.running():
@@ -208,6 +209,7 @@ def test_the_systemd_unit_is_valid_and_its_command_needs_only_dockers_group(shar
                 assert refusal().reason == "engine_unavailable"
 
 
+@pytest.mark.exhaustive
 def test_a_box_ends_when_its_user_loses_its_profile_and_a_missing_key_is_waited_for(shared, hub):
     groups = '[profiles.large]\n[groups.staff]\nprofiles = ["large"]\n[groups."*"]\n'
     hub.add_to_group("staff", shared.user)
@@ -258,6 +260,7 @@ def test_a_renewed_certificate_is_taken_up(shared):
         eventually(is_trusted)
 
 
+@pytest.mark.exhaustive
 def test_a_revoked_token_loses_its_box_and_may_only_give_its_volumes_back(shared, hub, dockerd):
     async def work():
         async with shared.shell(shared.user) as box:

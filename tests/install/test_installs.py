@@ -113,6 +113,7 @@ print(inside.NAME, hooked.NAME, flat.NAME, leaked, [os.access(p, os.W_OK) for p 
     assert run_notebook(user, venv / "bin", code) == "inside hooked flat b'' [True, False, False]"
 
 
+@pytest.mark.exhaustive
 def test_the_system_python_with_user_site_packages(user, built_wheel):
     daemons.need(SYSTEM_PYTHON)
     name, data = wheel("usertool", source="    import added\n")
@@ -134,6 +135,7 @@ print(sys.base_prefix, subprocess.getoutput("usertool"), os.path.exists("{user.h
     assert run_notebook(user, user.home / ".local/bin", code) == "/usr usertool ran False"
 
 
+@pytest.mark.exhaustive
 def test_a_conda_environment(user, built_wheel, conda):
     prefix = user.home / "miniforge/envs/work"
     os.environ.update(MAMBA_ROOT_PREFIX=str(CACHE / "conda"), CONDA_PKGS_DIRS=str(CACHE / "conda/pkgs"))

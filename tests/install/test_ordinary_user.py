@@ -9,16 +9,20 @@ from pathlib import Path
 import pytest
 
 from tests.support import daemons
+from tests.support.cache import CACHE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 UID = 4242
-# Those in which it matters who the user is.
+# Those in which it matters who the user is. test_other_environments.py runs more as one, on an old bubblewrap.
 AREAS = {
-    "bubblewrap": "confinement network pool protection snapshots",
-    "docker": "confinement protection",
+    "bubblewrap": "confinement protection",
+    "docker": "confinement",
 }
-EXHAUSTIVE = {"bubblewrap": "files lifecycle limits modes transfers", "docker": "files modes snapshots"}
+EXHAUSTIVE = {
+    "bubblewrap": "files lifecycle limits modes network pool snapshots transfers",
+    "docker": "files modes protection snapshots",
+}
 PACKAGES = (
     "matplotlib",
     "pandas",
@@ -36,7 +40,7 @@ def folder(checkout, built_wheel):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o755)
-        uv = {**os.environ, "UV_CACHE_DIR": str(daemons.CACHE / "uv"), "UV_LINK_MODE": "copy"}
+        uv = {**os.environ, "UV_CACHE_DIR": str(CACHE / "uv"), "UV_LINK_MODE": "copy"}
         subprocess.run(["uv", "venv", "--python", "/usr/bin/python3", folder / "venv"], env=uv, check=True)
         install = [
             "uv",

@@ -42,7 +42,8 @@ class Reader(contextlib.ExitStack):
     def until_ctrl_c(self, text):
         """For what goes on until it is stopped. Gives its output as a file."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen([*_BASH, text], cwd=self.folder, text=True, process_group=0, **pipes) as process:
+        command = ["env", "--default-signal=INT", *_BASH, text]  # tests that run in a shell's background ignore it
+        with subprocess.Popen(command, cwd=self.folder, text=True, process_group=0, **pipes) as process:
             try:
                 yield process.stdout
             finally:

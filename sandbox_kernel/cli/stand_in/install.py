@@ -19,6 +19,7 @@ from pathlib import Path
 _BATCH = 40
 _COMPILING = 900
 """The seconds that one package may take to build from its source."""
+_OUT_OF_REACH = re.compile(r"Could not fetch URL (?!.*404 Client Error).*|No module named.*")
 _PIP = {
     "PIP_BREAK_SYSTEM_PACKAGES": "1",
     "PIP_ROOT_USER_ACTION": "ignore",
@@ -109,9 +110,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(_PIP, PIP_CACHE_DIR=scratch)
         # If the index is out of reach, every package would pass for one that it lacks.
-        status, said = pip("download", "--no-deps", "--dest", scratch, "ipykernel")
-        if status != 0 and (not has_ipykernel() or re.search("Retrying|Could not fetch|No module named", said)):
-            sys.exit(f"{said.strip()}\npip cannot reach the package index.")
+        status, said = pip("download", "-vv", "--no-deps", "--dest", scratch, "ipykernel")
+        if status != 0 and ((cause := _OUT_OF_REACH.search(said)) or not has_ipykernel()):
+            sys.exit(f"{cause[0] if cause else said[-2000:].strip()}\npip cannot reach the package index.")
         failed = {}
         for start in range(0, len(pins), _BATCH):
             batch = list(pins)[start : start + _BATCH]
