@@ -48,5 +48,7 @@ def _row(*cells: str) -> None:
 
 
 def _figures(samples: Samples, unit: str) -> str:
+    if len(samples) == 1:
+        return f"{samples[0] / _UNITS[unit]:.1f} {unit}"
     p95 = statistics.quantiles(samples, n=20, method="inclusive")[-1]
     return f"{statistics.median(samples) / _UNITS[unit]:.1f} {unit} ({p95 / _UNITS[unit]:.1f})"
