@@ -17,7 +17,7 @@ from tests.support.world import World
 _IN_CI = bool(os.environ.get("CI"))
 
 ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman", "kubernetes")
-_ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files", "test_kernel")
+_ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files")
 """The plain run has these modules on Docker, and all others on bubblewrap alone."""
 _CORE = {
     "docker-image": "confinement install kernel ports ssh",

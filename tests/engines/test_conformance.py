@@ -3,6 +3,8 @@
 import jupyter_kernel_test
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 class Conformance(jupyter_kernel_test.KernelTests):
     __test__ = False

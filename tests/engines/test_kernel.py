@@ -23,6 +23,7 @@ def test_the_garbage_collector_is_as_in_any_python_once_the_kernel_is_up(kernel)
     assert kernel.value("__import__('gc').get_freeze_count()") > 50_000
 
 
+@pytest.mark.slow
 def test_completion_and_inspection(kernel, engine):
     if engine == "gvisor":  # Jedi's first parse takes minutes on gVisor's ptrace platform
         kernel.ok("%config Completer.use_jedi = False")

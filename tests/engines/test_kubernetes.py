@@ -81,7 +81,7 @@ def test_the_manuals_steps_and_its_region_of_tainted_nodes(kube, world):
     kube.run("kubectl", "label", "namespace", "manual", f"{cluster_addons.ENFORCING}=true")
     kube.write_kubeconfig(world.home / ".kube/manual", kube.token_of("manual", "sandbox-kernel"))
     ours = {
-        "quay.io/jupyter/base-notebook": kube.kernel_image(),
+        "team/notebook": kube.kernel_image(),
         '"sandboxes"': '"manual"\nkubeconfig = "~/.kube/manual"',
     }
     world.settings.write_text(

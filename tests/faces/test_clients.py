@@ -14,11 +14,12 @@ from jupyter_client.kernelspec import get_kernel_spec
 
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker")
 WHERE = "import os, socket; print(socket.gethostname(), os.path.exists('../marker'))"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -109,7 +110,6 @@ def test_the_launcher_fails_closed_with_advice(world):
     assert (process.returncode, "Docker is not running" in said, "Traceback" in said) == (1, True, False)
 
 
-@pytest.mark.slow
 @MAIN_ENGINES
 def test_another_kernel_can_be_wrapped(engine_world):
     engine_world.run(sys.executable, "-m", "bash_kernel.install", "--user")
@@ -129,7 +129,6 @@ def test_another_kernel_can_be_wrapped(engine_world):
     assert kernel.ok("pwd").stdout.strip() == str(engine_world.workspace)
 
 
-@pytest.mark.slow
 def test_a_kernel_that_leaves_the_route_out_of_its_replies_can_be_wrapped(world):
     world.run("deno", "jupyter", "--install", "--force", env=world.env | {"DENO_NO_UPDATE_CHECK": "1"})
     world.cli("kernelspec", "add", "--wrap", "deno")

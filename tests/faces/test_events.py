@@ -18,6 +18,8 @@ from sandbox_kernel.client import Session
 from tests.support.internet import FETCH
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SECRET = "sk-0123456789abcdef"
 
 
@@ -127,7 +129,6 @@ def test_an_agent_sees_only_its_own_and_what_is_shared(world):
         assert seen() == (own | {("users", "deleted")}, {"own"})
 
 
-@pytest.mark.slow
 def test_followers_get_each_event_once_from_any_gateway(world):
     world.cli("create", "older")
     set_gateway_aside(world)
@@ -161,7 +162,6 @@ def test_followers_get_each_event_once_from_any_gateway(world):
         assert (json.load(cli.stdout)["events"], cli.wait()) == ([], 0)
 
 
-@pytest.mark.slow
 def test_an_end_says_why(world):
     with Sandbox.create("brief", lifetime="3s") as brief:
         assert "jupyter sandbox extend brief" in brief.health().warnings[0].hint
@@ -186,7 +186,6 @@ def test_info_holds_nothing_private_and_starts_no_box(world):
     assert (world.leftovers(), Sandbox.usage().sandboxes) == ([], [])
 
 
-@pytest.mark.slow
 def test_jupyter_passes_events_on_and_needs_no_gateway(world):
     world.configure('[gateway]\nidle = "200ms"')
     with Sandbox.create("earlier"):
@@ -209,7 +208,6 @@ def test_jupyter_passes_events_on_and_needs_no_gateway(world):
     assert "Traceback" not in server.log.read_text()
 
 
-@pytest.mark.slow
 def test_a_guests_flood_is_bounded_and_costs_no_other_event(world):
     flood = "import socket\nfor n in range(2500):\n  try: socket.gethostbyname(f'h{n}.test')\n  except OSError: pass"
     with Sandbox.create() as quiet, Sandbox.create() as loud:

@@ -41,6 +41,7 @@ def faces(shared_world):
         yield shared_world, agent, kernel, shared_world.server()
 
 
+@pytest.mark.slow
 def test_every_operation_is_on_each_face_that_it_should_be(faces):
     world, agent, kernel, server = faces
 

@@ -12,6 +12,8 @@ from tests.support import daemons
 from tests.support.waiting import eventually
 from tests.support.world import World, processes_with
 
+pytestmark = pytest.mark.slow
+
 
 def refusal(world, **options):
     with pytest.raises(SandboxError) as caught:
@@ -103,20 +105,17 @@ def test_a_runtime_that_docker_lacks(docker_world):
     assert "Did you mean 'runc'?" in refusal(docker_world).hint
 
 
-@pytest.mark.slow
 def test_podman_is_never_given_a_runtime_to_ignore(podman):
     with World(podman, runtime="runsc") as world:
         assert "would ignore" in refusal(world).message
 
 
-@pytest.mark.slow
 def test_an_image_without_python(docker_world, dockerd):
     dockerd.kernel_image()
     docker_world.configure(image=dockerd.derive("localhost/no-python:1", "rm /usr/bin/python3"))
     assert "Python 3.9 or newer" in refusal(docker_world).hint
 
 
-@pytest.mark.slow
 def test_an_image_without_ipykernel_fails_the_session_once(docker_world, dockerd):
     dockerd.kernel_image()
     docker_world.configure(
@@ -131,7 +130,6 @@ def test_an_image_without_ipykernel_fails_the_session_once(docker_world, dockerd
     assert "Install ipykernel" in docker_world.cli("doctor", status=1).stdout
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_pull_shows_progress(docker_world, dockerd, tmp_path):
     dockerd.kernel_image()
@@ -145,7 +143,6 @@ def test_a_pull_shows_progress(docker_world, dockerd, tmp_path):
     assert docker_world.cli("exec", "box", "--", "stat", "-c", "%s", "/bulk").stdout == "30000000\n"
 
 
-@pytest.mark.slow
 def test_a_slow_pull_names_the_command_to_run_and_blocks_nothing(docker_world, dockerd):
     silent = "import socket, time; s = socket.create_server(('127.0.0.1', 5001)); print(flush=True); time.sleep(600)"
     command = ["nsenter", "--net", "--target", str(dockerd.pid), sys.executable, "-c", silent]

@@ -21,15 +21,15 @@ from sandbox_kernel.policy.rules import Rule
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_ten_racing_starters_get_one_gateway(world):
     racers = [subprocess.Popen(["jupyter-sandbox", "create", f"box{n}"], stdout=subprocess.DEVNULL) for n in range(10)]
     assert [racer.wait(120) for racer in racers] == [0] * 10
     assert (len(world.gateways()), len(world.sandboxes())) == (1, 10)
 
 
-@pytest.mark.slow
 def test_it_stays_while_needed_and_exits_when_idle(world):
     world.configure('[gateway]\nidle = "1s"')
     world.cli("create", "box")
@@ -60,7 +60,6 @@ def test_it_inherits_nothing_from_its_starter(world):
     assert (gateway.cwd(), (world.workspace / "imported").exists()) == ("/", False)
 
 
-@pytest.mark.slow
 def test_after_an_upgrade_the_old_gateway_drains(world):
     code = copy_of_the_product(world)
     world.cli("create", "old")
@@ -128,7 +127,6 @@ def copy_of_the_product(world):
     return code
 
 
-@pytest.mark.slow
 @pytest.mark.engines("bubblewrap", "docker")
 @pytest.mark.parametrize(
     ("frame", "cause"),

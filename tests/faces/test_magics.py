@@ -68,6 +68,7 @@ def test_code_runs_in_another_kernel(kernel):
         ("%sandbox run-code --language j", "javascript"),
     ],
 )
+@pytest.mark.slow
 def test_completion(kernel, typed, offered):
     reply = kernel.reply_to(kernel.client.complete(typed))
     assert f"{typed.rpartition(' ')[0]} {offered}" in [typed[: reply["cursor_start"]] + m for m in reply["matches"]]

@@ -9,6 +9,8 @@ import pytest
 from sandbox_kernel import AsyncSandbox, Sandbox, SandboxError
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def names():
     return [status.name for status in Sandbox.list()]
@@ -118,7 +120,6 @@ def test_the_default_sandbox_is_made_on_first_use_and_shared(world):
     assert (world.cli("exec", "default", "ls").stdout, names()) == ("mark\n", ["default"])
 
 
-@pytest.mark.slow
 def test_the_types_catch_a_mistake(world):
     (world.workspace / "use.py").write_text(
         "from sandbox_kernel import Sandbox\n"

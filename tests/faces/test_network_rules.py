@@ -10,6 +10,8 @@ import pytest
 from tests.support.internet import FETCH
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 KEEP_OPEN = """
 import http.client
 def open_to(host):
@@ -81,7 +83,6 @@ def test_revoking_closes_connections_and_only_the_user_undoes_it(world, internet
     assert reaches(kernel, "a.test") == [True]
 
 
-@pytest.mark.slow
 def test_a_lock_outlasts_restarts_and_even_the_gateway(world, internet, site):
     kernel = internet.kernel()
     script = "from IPython.display import HTML; HTML('<script>1</script>')"
@@ -100,7 +101,6 @@ def test_a_lock_outlasts_restarts_and_even_the_gateway(world, internet, site):
     assert reaches(internet.kernel(), "a.test") == [True]
 
 
-@pytest.mark.slow
 def test_a_request_is_granted_once_or_for_the_sandbox_or_for_the_folder(world, internet, site):
     internet.configure('[ceiling]\nallow_net = ["*.test"]', allow_net=[])
     kernel = internet.kernel()
@@ -129,7 +129,6 @@ def test_a_request_is_granted_once_or_for_the_sandbox_or_for_the_folder(world, i
     assert reaches(later, "b.test") == [False]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_held_connection_goes_on_when_granted(world, internet, site, direct):
     internet.configure(allow_net=[], on_deny="ask")
@@ -146,7 +145,6 @@ def test_a_held_connection_goes_on_when_granted(world, internet, site, direct):
     assert [waiting["rule"] for waiting in net(world, "requests")] == ["c.test"]
 
 
-@pytest.mark.slow
 def test_the_log_is_by_cell_outlasts_the_gateway_and_drafts_a_profile(world, internet, site):
     os.environ["KEY"] = "canary-value"
     internet.configure('secrets.KEY = { from_env = "KEY", hosts = ["c.test"] }', allow_net=["a.test"])
@@ -179,7 +177,6 @@ def test_the_log_is_by_cell_outlasts_the_gateway_and_drafts_a_profile(world, int
     assert world.json("create", "box", "--profile", "suggested")["secrets"] == ["KEY"]
 
 
-@pytest.mark.slow
 def test_a_guest_reads_no_other_log_and_cannot_flood_the_user(world, internet, site):
     other, kernel = internet.kernel(), internet.kernel()
     assert reaches(other, "a.test") == [True]
@@ -196,7 +193,6 @@ def test_a_guest_reads_no_other_log_and_cannot_flood_the_user(world, internet, s
     assert reaches(kernel, "a.test") == [False]
 
 
-@pytest.mark.slow
 def test_abandoned_connections_make_room_and_idle_ones_leave_the_magics_some(world, internet, site):
     with socket.create_server(("127.0.0.1", 0), backlog=500) as silent:
         internet.routes["a.test:80"] = silent.getsockname()[1]
@@ -226,7 +222,6 @@ def test_a_single_grant_is_not_spent_on_a_client_that_has_gone(world, internet, 
     assert kernel.ok("print(fetch('https://a.test/'))").stdout == "hello\n"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "says"),
     [
@@ -242,7 +237,6 @@ def test_a_malformed_rule_is_refused_with_the_right_spelling(world, rule, says):
     assert net(world, "status", "box")["granted"] == []
 
 
-@pytest.mark.slow
 def test_rest(world, internet, site):
     server = world.server()
     kernel = server.start_kernel()

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def world(world):
@@ -47,7 +49,6 @@ def test_apply_by_file_and_then_all_after_the_sandbox_has_gone(world):
     assert list(world.state.glob("reviews/*/files")) == []
 
 
-@pytest.mark.slow
 def test_conflicts_are_left_until_forced(world):
     world.guest("for f in edited kept both; do echo guest > $f; done; rm removed")
     for name in ("edited", "removed", "both"):
@@ -64,7 +65,6 @@ def test_conflicts_are_left_until_forced(world):
     assert world.guest("cat edited both removed") == "guest\nuser\nuser\n"
 
 
-@pytest.mark.slow
 def test_the_users_changes_reach_the_copy_without_undoing_the_guests(world):
     world.guest("echo guest > edited; rm -r folder")
     (world.workspace / "kept").write_text("user\n")
@@ -74,7 +74,6 @@ def test_the_users_changes_reach_the_copy_without_undoing_the_guests(world):
     assert pending(world) == {"edited": "modified", "folder/inner": "deleted"}
 
 
-@pytest.mark.slow
 def test_only_plain_files_are_applied_and_never_through_a_link(world):
     outside = world.home / "outside"
     outside.mkdir()
@@ -129,7 +128,6 @@ def test_a_folder_too_large_to_copy_is_refused_until_its_data_is_mounted(world):
     assert world.guest("wc -c < folder/big") == f"{3 << 20}\n"
 
 
-@pytest.mark.slow
 def test_rest(world):
     server = world.server()
     kernel = server.start_kernel()
@@ -146,7 +144,6 @@ def test_a_folder_that_is_not_in_review(world):
     assert world.json("diff", status=1)["error"]["reason"] == "not_in_review"
 
 
-@pytest.mark.slow
 def test_a_mount_cannot_hide_changes_and_leaves_nothing_behind(world):
     world.guest("echo guest > folder/inner")
     world.cli("mount", "folder")
@@ -161,7 +158,6 @@ def test_a_mount_cannot_hide_changes_and_leaves_nothing_behind(world):
     assert pending(world) == {"waiting": "added"}
 
 
-@pytest.mark.slow
 def test_an_environment_is_held_whole_and_a_locked_folder_hides_nothing(world):
     world.guest("mkdir -p env/bin d/e; touch env/pyvenv.cfg env/bin/activate d/e/f; chmod 0 d/e d")
     assert [change["path"] for change in world.json("apply", status=1)["done"]] == ["d/e/f"]

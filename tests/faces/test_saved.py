@@ -16,6 +16,8 @@ from tests.support.rest import serving
 from tests.support.saved import SITE, files_in, refusal, sh
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 
 

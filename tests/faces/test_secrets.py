@@ -146,6 +146,7 @@ def test_a_secret_that_cannot_be_kept_or_fetched_stops_the_start(world, api, sou
     assert (CANARY in str(caught.value), world.leftovers()) == (False, [])
 
 
+@pytest.mark.slow
 def test_a_canary_search_finds_the_value_nowhere(world, internet, api):
     internet.configure(SECRET)
     use = f"""

@@ -9,7 +9,7 @@ import pytest
 from sandbox_kernel.client import Screen
 from tests.support.snippets import snippet
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker")
+pytestmark = [pytest.mark.slow, pytest.mark.engines("bubblewrap", "docker")]
 
 
 @pytest.fixture(scope="module")

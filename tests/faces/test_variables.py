@@ -10,6 +10,8 @@ from sandbox_kernel import Sandbox
 from tests.support.saved import files_in, refusal
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 MADE = """
 import collections, dataclasses, enum, sys, threading, xml.dom.minidom
 import numpy as np
@@ -68,7 +70,6 @@ def test_variables_come_back_shared_and_what_cannot_is_named(world):
     assert kernel.error("point") == "NameError"
 
 
-@pytest.mark.slow
 def test_variables_are_only_ever_unpickled_in_a_guest(world):
     """Loading this one writes a file wherever that happens: at a path that the host has too."""
     mark = world.root / "unpickled"
@@ -94,7 +95,6 @@ def test_a_restore_that_fails_keeps_the_old_box_and_stops_run_all(world):
     kernel.ok("%sandbox snapshot delete fatal")
 
 
-@pytest.mark.slow
 def test_the_user_can_reset_under_a_cell_that_never_ends(world):
     kernel = world.kernel()
     stuck = kernel.begin("%sandbox reset\nopen('asked', 'w').close()\nwhile True: pass")
@@ -107,7 +107,6 @@ def test_the_user_can_reset_under_a_cell_that_never_ends(world):
     assert kernel.value("x") == 5
 
 
-@pytest.mark.slow
 def test_a_subshell_of_the_old_kernel_is_still_answered(world):
     kernel = world.kernel()
     subshell = kernel.control("create_subshell_request", {})["subshell_id"]
@@ -118,7 +117,6 @@ def test_a_subshell_of_the_old_kernel_is_still_answered(world):
     assert (kernel.reply_to(request["msg_id"])["status"], kernel.value("x")) == ("ok", 1)
 
 
-@pytest.mark.slow
 def test_nbclient_runs_through_a_restore(world):
     cells = ["x = 1", "%sandbox snapshot save s --variables", "x = 2", "%sandbox snapshot restore s", "x"]
     nbformat.write(
@@ -156,7 +154,6 @@ def test_undo_goes_back_cell_by_cell_with_what_was_installed(engine_world):
     assert list(engine_world.state.glob("snapshots/objects/*/*")) == []
 
 
-@pytest.mark.slow
 def test_undo_in_review_takes_back_the_files_and_not_what_the_user_saved(world):
     world.configure(checkpoints=2, workspace="review")
     for name in ("edited", "removed", "later", "notebook"):
@@ -179,7 +176,6 @@ def test_undo_in_review_takes_back_the_files_and_not_what_the_user_saved(world):
     assert (world.workspace / "contested").read_text() == "user"
 
 
-@pytest.mark.slow
 def test_undo_spares_what_another_notebook_kept_and_old_checkpoints_make_room(world):
     world.configure(checkpoints=5, keep=True, disk="30M")
     kernel = world.kernel()
@@ -207,7 +203,6 @@ def test_the_sample_of_saved_variables_loads(world):
             assert box.run_code("rows.append(3); Counter().count()").text == "3"
 
 
-@pytest.mark.slow
 def test_an_interrupt_during_a_checkpoint_keeps_the_cell_from_running(world):
     world.configure(checkpoints=1)
     kernel = world.kernel()

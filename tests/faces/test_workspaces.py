@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def create(world, folder, name="box", **options):
     return json.loads(world.cli("create", name, "--workspace", folder, "--json", **options).stdout)
@@ -63,7 +65,6 @@ def test_programs_inside_the_workspace_are_read_only_and_stay_in_place(engine_wo
     assert [path.name for path in programs.iterdir()] == ["tool"]
 
 
-@pytest.mark.slow
 def test_a_guests_link_cannot_become_the_next_workspace_but_the_users_own_can(world):
     outside = world.home / "outside"
     outside.mkdir()
@@ -77,7 +78,6 @@ def test_a_guests_link_cannot_become_the_next_workspace_but_the_users_own_can(wo
     assert world.cli("exec", "b3", f"cat {world.workspace}/users/file").stdout == "outside"
 
 
-@pytest.mark.slow
 def test_nothing_that_a_guest_writes_widens_the_policy(world):
     create(world, world.workspace)
     world.cli("exec", "box", "printf '[profiles.default]\\nallow_net = [\"*\"]' > sandbox.toml")

@@ -20,7 +20,7 @@ async def launch(spec: BoxSpec, site: Site, progress: Progress) -> Box:
         raise EngineUnavailable(
             'A pod cannot mount this machine\'s files, which image = "host" is made of.',
             "Set `image`, in the region or the profile, to one with Python 3.9 and ipykernel, "
-            "such as quay.io/jupyter/base-notebook.",
+            "such as Jupyter's base-notebook.",
         )
     if spec.builder:
         raise EngineUnavailable("A pod is never root, so it cannot build an image.", "Have one built elsewhere.")
