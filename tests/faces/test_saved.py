@@ -18,8 +18,6 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
-slow = pytest.mark.slow
-
 
 def from_inside(box, magic):
     result = box.run_code(f"%sandbox {magic}")
@@ -74,7 +72,6 @@ def test_restoring_the_workspace_saves_what_it_replaces_and_writes_no_hook(world
         assert sh(box, "ls -A") == "d\nedited\nlink\nremoved\nsame\nsub\nswap\n"
 
 
-@slow
 def test_a_restore_is_under_todays_policy_and_a_lock_holds(world, internet):
     api = internet.api("a.test:443", "b.test:443")
     os.environ["KEY"] = "canary-value"
@@ -106,7 +103,6 @@ def test_a_restore_is_under_todays_policy_and_a_lock_holds(world, internet):
     neighbour.ok("%sandbox net lock\n%sandbox snapshot restore closed")
 
 
-@slow
 def test_a_profile_boots_from_one_which_no_guest_can_then_replace(world):
     with Sandbox.create(workspace=world.workspace) as box:
         sh(box, "echo base > ~/mark")
@@ -119,7 +115,6 @@ def test_a_profile_boots_from_one_which_no_guest_can_then_replace(world):
     Sandbox.snapshot_delete("base")
 
 
-@slow
 def test_a_changed_environment_works_unless_the_layer_needs_what_changed(world):
     venv = world.home / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
@@ -153,7 +148,6 @@ def test_a_changed_environment_works_unless_the_layer_needs_what_changed(world):
     assert [(box["name"], box["state"]) for box in world.sandboxes()] == [("box", "running"), ("fine", "running")]
 
 
-@slow
 @pytest.mark.engines("docker")
 def test_one_moves_between_engines_and_brings_its_image(engine_world):
     world, image = engine_world, engine_world.daemon.kernel_image()
@@ -181,7 +175,6 @@ def test_one_moves_between_engines_and_brings_its_image(engine_world):
     )
 
 
-@slow
 def test_a_bubblewrap_that_makes_no_overlay_gets_a_copy(world):
     (folder := world.root / "bin").mkdir()
     world.root.chmod(0o755)
@@ -225,7 +218,6 @@ def test_a_folders_packages_are_kept_with_two_notebooks_and_a_killed_gateway(eng
     assert len(list(world.state.glob("volumes/*"))) == 1
 
 
-@slow
 def test_a_volume_that_is_written_past_its_capacity_stops_its_writer(world):
     Sandbox.volume_create("small", capacity="20M")
     with Sandbox.create(volumes={"/v": "small"}, memory="1G") as box:
@@ -236,7 +228,6 @@ def test_a_volume_that_is_written_past_its_capacity_stops_its_writer(world):
         assert Sandbox.volume_list()[0].used < 20 << 20
 
 
-@slow
 def test_quotas_bound_the_store_and_deleting_frees_it(world):
     world.configure('[quota]\nstorage = "45M"', disk="12M")
     with Sandbox.create() as box:
@@ -260,7 +251,6 @@ def test_quotas_bound_the_store_and_deleting_frees_it(world):
     assert Sandbox.prune().held < 2 << 20
 
 
-@slow
 def test_the_command_line_exports_and_imports(world):
     with Sandbox.create("box") as box:
         sh(box, "echo saved > ~/mark")
@@ -290,7 +280,6 @@ def test_the_command_line_exports_and_imports(world):
         assert says in world.cli("create", "--volumes", volumes, status=1).stderr
 
 
-@slow
 def test_rest():
     with serving() as api:
         api.run("echo saved > ~/mark")
@@ -308,7 +297,6 @@ def test_rest():
         assert api.run("cat ~/mark", "twin") == "saved\n"
 
 
-@slow
 def test_an_agent_boots_from_its_own_and_not_from_the_users(world):
     Sandbox.volume_create("v")
     with Agent.launch(world, "--toolset", "state") as agent, Sandbox.create("users") as users:
@@ -325,7 +313,6 @@ def test_an_agent_boots_from_its_own_and_not_from_the_users(world):
             assert agent.sh("cat ~/mark", sandbox=made["id"]) == "own\n"
 
 
-@slow
 def test_a_disk_that_really_fills_in_the_middle_of_a_file(world):
     daemons.need("mount", root=True)
     (store := world.state / "snapshots").mkdir(parents=True)
@@ -353,7 +340,6 @@ def test_root_saves_no_file_that_its_guest_cannot_read(world):
         assert (box.exec("cat theirs").exit_code, refusal(box.clone).reason) == (1, "permission_denied")
 
 
-@slow
 def test_a_guests_endless_save_gives_way_to_a_reset(world):
     world.configure(disk="900GiB")
     with Sandbox.create() as box, ThreadPoolExecutor() as threads:
@@ -376,7 +362,6 @@ def test_a_write_through_a_mapping_is_in_the_next_snapshot(world):
         assert sh(box, "cat ~/m") == "2"
 
 
-@slow
 def test_a_gateway_killed_once_the_volume_has_switched_leaves_the_restore_whole(world):
     faults = Faults(world)
     world.configure(keep=True)
