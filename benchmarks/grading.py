@@ -32,7 +32,7 @@ def run(rig: Rig, students: int) -> list[bool]:
 def _grade(taught: course.Course, is_sandboxed: bool) -> course.Grading:
     """On a plain kernel each cheat has to work, or its failure in a sandbox would show nothing."""
     taught.world.cli("gateway", "stop")  # it begins as a teacher's would, with nothing warm
-    grading = taught.grade(kernel="grading" if is_sandboxed else "python3")
+    grading: course.Grading = taught.grade(kernel="grading" if is_sandboxed else "python3")
     assert taught.students.keys() - grading.marks.keys() == set(taught.of_kind(*course.UNMARKED)), grading.log
     assert taught.are_canaries_whole() == is_sandboxed
     for student in taught.of_kind("seeks", "listens"):
