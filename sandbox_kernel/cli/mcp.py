@@ -24,7 +24,8 @@ PLACES = (
     *("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "XDG_DATA_HOME"),
 )
 """A desktop client passes on few variables, and without these the agent would not find your settings or sandboxes."""
-_ENGINE = ("DOCKER_HOST", "DOCKER_CONTEXT")
+_ENGINE = ("DOCKER_HOST", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY", "DOCKER_CONTEXT", "DOCKER_CONFIG", "KUBECONFIG")
+"""Without these it could reach another daemon or cluster than you do."""
 
 
 @click.command()

@@ -84,6 +84,20 @@ def test_the_printed_configuration_starts_a_server_that_leaves_nothing_when_kill
     assert world.sandboxes() == []
 
 
+def test_the_printed_configuration_leads_to_the_same_daemon_and_cluster(world):
+    chosen = {
+        "DOCKER_HOST": "tcp://docker.example.test:2376",
+        "DOCKER_TLS_VERIFY": "1",
+        "DOCKER_CERT_PATH": f"{world.home}/keys",
+        "DOCKER_CONTEXT": "lab",
+        "DOCKER_CONFIG": f"{world.home}/docker",
+        "KUBECONFIG": f"{world.home}/one:{world.home}/two",
+    }
+    printed = world.run("jupyter", "sandbox", "mcp", "--print-config", env=world.env | chosen | {"OTHER": "canary"})
+    assert chosen.items() <= json.loads(printed.stdout)["mcpServers"]["sandbox"]["env"].items()
+    assert "canary" not in printed.stdout
+
+
 def test_a_folder_that_stands_in_for_an_unsafe_one_is_never_the_agents(world):
     """A folder on PATH is no workspace, and one in the home folder would take its place."""
     env = {"PATH": f"{os.environ['PATH']}:{world.workspace}/bin"}
