@@ -234,12 +234,14 @@ def test_ordinary_outputs_look_right_by_default(page, world, tmp_path):
     page.screenshot(path=tmp_path / "outputs.png")
 
     page.evaluate("jupyterapp.commands.execute('docmanager:save')")
-    for _ in range(3):  # on a busy machine ipywidgets may draw before the kernel has connected, and never again
+    lost = page.locator(".jp-Notebook").get_by_text("model not found")
+    for _ in range(3):  # on a busy machine ipywidgets may look for any model before it has it, and never again
         page.reload()
-        lost = outputs["interact"].get_by_text("model not found")
-        expect(outputs["interact"].get_by_role("textbox").or_(lost)).to_be_visible()
+        for name, drawn in (("interact", "input"), ("containers", "img"), ("jslink", "input")):
+            expect(outputs[name].locator(drawn).or_(lost).first).to_be_attached()
         if not lost.count():
             break
+    expect(lost).to_have_count(0)
     expect(outputs["interact"].get_by_role("textbox")).to_have_value("two")
     expect(outputs["containers"].locator("img")).to_have_js_property("naturalWidth", 1)
 
