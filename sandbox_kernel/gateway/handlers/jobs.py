@@ -17,6 +17,8 @@ from . import commands
 from .arguments import argument
 from .call import Call, pair
 
+_SIGNALS = {"HUP": 1, "INT": 2, "KILL": 9, "USR1": 10, "USR2": 12, "TERM": 15}
+"""As Linux numbers them. The gateway may be on macOS, whose USR1 and USR2 are other signals in a box."""
 _GRACE = 3
 _PAUSE = 0.002
 """After each piece of output. Nobody waits for a job, so one that only prints must not keep the gateway busy."""
@@ -78,7 +80,7 @@ async def kill(call: Call, request: c.Kill) -> c.Run:
     if entry.process and not entry.ended.is_set():
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GRACE if request.signal in ("TERM", "KILL") else 0.2):
-                await entry.process.signal(signal.Signals[f"SIG{request.signal}"])
+                await entry.process.signal(_SIGNALS[request.signal])
                 await entry.ended.wait()
         if request.signal in ("TERM", "KILL"):
             entry.unwanted.set()
