@@ -10,6 +10,7 @@ from ...hostfs.marks import Marks
 from ...policy.folders import SYSTEM, within
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook
 from ..planning import Plan
+from ..planning.lookups import with_home
 from .replies import shown
 
 RUN_BY_HOST = "the host runs what is in it"
@@ -82,7 +83,7 @@ def on_host(path: str) -> Iterator[None]:
 def _secret_files(plan: Plan) -> list[str]:
     home = plan.network_source.caller.home
     written = filter(None, (secret.from_file for secret in plan.settings.profile.secrets.values()))
-    return [os.path.realpath(home + path[1:] if path.startswith("~") else path) for path in written]
+    return [os.path.realpath(with_home(path, home)) for path in written]
 
 
 def _is_environment(folder: str) -> bool:

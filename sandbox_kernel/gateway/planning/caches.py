@@ -17,6 +17,7 @@ from ...hostfs.underlay import Underlay
 from ...policy.caches import HOSTS, OWN, STORES, TOKEN_FILES, Store
 from ...policy.folders import HostFolders, within
 from ...text import printable
+from .lookups import with_home
 
 _VARIABLE = re.compile(r"\$(\w+)")
 _PLACES = (*TOKEN_FILES, *(place for store in STORES for place in store.places))
@@ -72,5 +73,5 @@ def _expanded(places: Sequence[str], caller: Caller) -> Iterator[str]:
     for place in places:
         if known.keys() >= set(_VARIABLE.findall(place)):
             path = _VARIABLE.sub(lambda match: known[match[1]], place)
-            if os.path.isabs(path := caller.home + path[1:] if path.startswith("~/") else path):
+            if os.path.isabs(path := with_home(path, caller.home)):
                 yield path

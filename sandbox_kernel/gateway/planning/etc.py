@@ -9,7 +9,7 @@ from pathlib import Path
 from ...engines import Mount, guest_ids
 from ...policy.folders import LAYER
 from ...wire import records
-from .lookups import real
+from .lookups import real, with_home
 
 HOME = f"{LAYER}/home"
 USER = "sandbox"
@@ -89,4 +89,4 @@ def _mounted() -> list[str]:
 
 
 def expand_home(path: str) -> str:
-    return HOME + path[1:] if path.partition("/")[0] == "~" else path
+    return with_home(path, HOME)

@@ -1,4 +1,4 @@
-"""Following links on the host. One plan asks about the same few folders hundreds of times, and looks at each once."""
+"""Where a path leads. One plan asks about the same few folders hundreds of times, and looks at each once."""
 
 import contextlib
 import os
@@ -27,6 +27,11 @@ def real(path: str) -> str:
         place = f"{real(parent or '/').rstrip('/')}/{name}" if is_plain else path
         known[path] = place if is_plain and not os.path.islink(place) else os.path.realpath(place)
     return known[path]
+
+
+def with_home(path: str, home: str) -> str:
+    """With `home` in the place of a leading ~."""
+    return home + path[1:] if path.partition("/")[0] == "~" else path
 
 
 def place_of(path: str) -> str:

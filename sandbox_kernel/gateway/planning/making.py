@@ -39,7 +39,7 @@ from . import (
 from .clones import Clones
 from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
-from .lookups import place_of, real, remembering
+from .lookups import place_of, real, remembering, with_home
 from .mounts import Private, Sharing, home_links
 from .network import NetworkSource, stamps, warnings
 from .pins import moved
@@ -260,8 +260,7 @@ def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[M
 
 
 def _region(region: Region, home: str) -> Region:
-    folder = region.cert_path
-    return replace(region, cert_path=home + folder[1:]) if folder and folder.startswith("~/") else region
+    return replace(region, cert_path=with_home(region.cert_path, home)) if region.cert_path else region
 
 
 def _workspace(

@@ -23,6 +23,7 @@ from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import REQUEST, Settings
 from ...policy.terms import Mirror
 from ...policy.upstream import Upstream, read_proxy
+from .lookups import with_home
 
 Stamps = dict[str, tuple[int, int] | None]
 
@@ -125,14 +126,14 @@ class NetworkSource:
 
     def _bundles(self, written: Iterable[str]) -> tuple[str, str]:
         """Of all these files, and of those that are trusted."""
-        files = [self._expand_home(path) for path in dict.fromkeys(written) if path]
+        files = [with_home(path, self.caller.home) for path in dict.fromkeys(written) if path]
         whole, sound = trust.bundle(files), list(filter(self.where.trusted, files))
         return whole, whole if sound == files else trust.bundle(sound)
 
     def _ca_file(self, settings: Settings) -> list[str]:
         if not settings.ca_file:
             return []
-        path = self._expand_home(settings.ca_file)
+        path = with_home(settings.ca_file, self.caller.home)
         if not os.path.isabs(path) or not trust.certificates(path):
             why, hint = "there is no certificate to read", "Give the full path of a PEM file."
         elif not self.where.trusted(path):
@@ -149,9 +150,6 @@ class NetworkSource:
         except ValueError as error:
             message = f"network.proxy_from_env names {settings.proxy}, which is unset or wrong: {error}."
             raise SandboxError("bad_settings", message, "Set it where Jupyter is started.") from None
-
-    def _expand_home(self, path: str) -> str:
-        return self.caller.home + path[1:] if path.startswith("~/") else path
 
 
 def stamps(caller: Caller) -> Stamps:

@@ -9,6 +9,7 @@ from ...errors import SandboxError
 from ...policy.secrets import MAX_VALUE_BYTES, SecretSetting, read_value
 from ...policy.settings import Profile
 from ...text import printable
+from .lookups import with_home
 
 
 def sources(profile: Profile) -> dict[str, str | list[str]]:
@@ -44,7 +45,7 @@ def _source(setting: SecretSetting) -> str:
 
 
 def _file(written: str, caller: Caller, is_private: Callable[[str], bool]) -> str:
-    path = caller.home + written[1:] if written.startswith("~") else written
+    path = with_home(written, caller.home)
     if not is_private(path):
         raise ValueError(f"sandboxed code can reach {path}, so move it elsewhere")
     try:

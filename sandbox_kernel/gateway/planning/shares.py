@@ -15,6 +15,7 @@ from ...policy.mounts import Share
 from ...text import printable
 from . import interpreters
 from .host import survey
+from .lookups import with_home
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Extra:
 
 
 def check(share: Share, workspace: str, home: str, host: HostFolders, marks: Marks) -> Extra:
-    written = home + share.source[1:] if share.source.startswith("~") else share.source
+    written = with_home(share.source, home)
     source, writable = resolve(written, marks), share.mode == "rw"
     # For a link in the workspace, the place that the guest gets to by following it.
     target = share.target or (_link_target(written) if within(written, workspace) else written)
