@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from ...errors import SandboxError
 from ...hostfs.marks import Marks
 from ...policy.folders import SYSTEM, within
-from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook
+from ...policy.hooks import is_in_hook
 from ..planning import Plan
+from ..planning.host import is_environment
 from ..planning.lookups import with_home
 from .replies import shown
 
@@ -55,7 +56,7 @@ class Bounds:
         is_module = path.endswith(_MODULES) and any(within(path, folder) for folder in self._host.sources)
         if is_module or is_in_hook(path.removeprefix(self._root or "")):
             return RUN_BY_HOST
-        return RUN_BY_HOST if is_there and (_is_environment(path) or self._marks.protected_holding(path)) else None
+        return RUN_BY_HOST if is_there and (is_environment(path) or self._marks.protected_holding(path)) else None
 
     def require_readable(self) -> None:
         if why := self.unreadable(self.top):
@@ -64,7 +65,7 @@ class Bounds:
     def require_writable(self, path: str) -> None:
         why, folder = self.unwritable(path, is_there=True), path
         while not why and folder != "/":
-            why = RUN_BY_HOST if _is_environment(folder := os.path.dirname(folder)) else None
+            why = RUN_BY_HOST if is_environment(folder := os.path.dirname(folder)) else None
         if why:
             hint = "Download it to another place, read it, and move it yourself."
             raise SandboxError("protected", f"Nothing is downloaded to {shown(path)}: {why}.", hint)
@@ -84,7 +85,3 @@ def _secret_files(plan: Plan) -> list[str]:
     home = plan.network_source.caller.home
     written = filter(None, (secret.from_file for secret in plan.settings.profile.secrets.values()))
     return [os.path.realpath(with_home(path, home)) for path in written]
-
-
-def _is_environment(folder: str) -> bool:
-    return any(os.path.lexists(f"{folder}/{mark}") for mark in ENVIRONMENT_MARKS)

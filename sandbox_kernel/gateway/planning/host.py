@@ -1,18 +1,20 @@
 """Finding the places on this host that a guest must not write, or not even read."""
 
 import contextlib
+import glob
+import json
 import os
 import pwd
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...api.messages import Caller
 from ...api.places import Places
 from ...policy.folders import SYSTEM, HostFolders, within
+from ...policy.hooks import ENVIRONMENT_MARKS
 from .interpreters import Interpreter, search_path
 from .lookups import place_of, real
-from .protection import kernel_prefixes
 
 _PERSONAL = (".ssh", ".gnupg", ".aws", ".kube", ".docker", ".config", ".ipython", ".jupyter", ".jupyterhub", ".pip")
 _PARTS_OF_AN_ENVIRONMENT = (
@@ -35,7 +37,7 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.getuid()).pw_dir)
     homes = list(dict.fromkeys(map(real, homes)))
-    prefixes = list({sys.prefix, sys.base_prefix, *kernel_prefixes(caller.jupyter_folders)})
+    prefixes = list({sys.prefix, sys.base_prefix, *_kernel_prefixes(caller.jupyter_folders)})
     programs = [_OUR_CODE, *search_path(caller.variables.get("PATH"))]
     sources = []
     for python in pythons:
@@ -71,6 +73,24 @@ def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wante
 
 def existing_real(paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(map(real, filter(os.path.exists, dict.fromkeys(paths)))))
+
+
+def is_environment(folder: str) -> bool:
+    return any(os.path.lexists(f"{folder}/{name}") for name in ENVIRONMENT_MARKS)
+
+
+def _kernel_prefixes(jupyter_folders: Iterable[str]) -> Iterator[str]:
+    """The environments that installed kernels run on, sandboxed or not."""
+    for folder in dict.fromkeys(jupyter_folders):
+        for file in glob.glob(f"{glob.escape(folder)}/kernels/*/kernel.json"):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), open(file) as text:
+                spec = json.load(text)
+                wrapped = spec.get("metadata", {}).get("kernel_provisioner", {}).get("config", {}).get("kernel")
+                programs = os.path.dirname(program := (wrapped or spec)["argv"][0])
+                # One that has been removed would be a guest's to make again, and the gateway would then run it.
+                has_gone = wrapped and "/bin/python" in program and not os.path.exists(program)
+                if os.path.isabs(programs) and (has_gone or is_environment(os.path.dirname(programs))):
+                    yield os.path.dirname(programs)
 
 
 def _within_any(path: str, folders: Iterable[str]) -> bool:

@@ -10,10 +10,11 @@ from ...engines import GUEST_ID, BoxSpec, Capabilities, Volume
 from ...errors import SandboxError
 from ...hostfs.scan import find_hooks
 from ...policy.folders import LAYER, within
-from ...policy.hooks import ENVIRONMENT_MARKS, is_unprotected
+from ...policy.hooks import is_unprotected
 from ...policy.settings import Profile
 from ...text import printable
 from . import etc
+from .host import is_environment
 from .mounts import Sharing
 from .shares import Extra
 from .workspace import Workspace
@@ -104,7 +105,7 @@ def without_mounts(
         return tuple(os.path.relpath(path, space.path) for path in paths if within(path, space.path))
 
     found = find_hooks(space.path).hooks if space.shared else []
-    environments = [path for path in below(filter(_is_environment, found)) if not is_unprotected(path, unprotect)]
+    environments = [path for path in below(filter(is_environment, found)) if not is_unprotected(path, unprotect)]
     unsent = (*below(hidden), *environments)
     folders = below(filter(os.path.isdir, sharing.protected))
     folders = tuple(path for path in folders if not any(within(path, other) for other in unsent))
@@ -141,7 +142,3 @@ def _etc(ids: tuple[int, int]) -> dict[str, str]:
 
 def _name(where: str, source: str, writable: bool) -> str:
     return f"files-{digest(where, source, writable, length=12)}"
-
-
-def _is_environment(path: str) -> bool:
-    return any(os.path.lexists(f"{path}/{name}") for name in ENVIRONMENT_MARKS)
