@@ -2,12 +2,13 @@
 
 from .environment import Kernel, python_kernel
 from .limits import box_limits
-from .making import make_plan, wanted_variables
+from .making import make_plan
 from .network import NetworkPlan, Stamps, stamps, warnings
 from .pins import Pin, moved
 from .plan import Attached, Claimed, Folders, Plan, Provide, start_timeout
 from .shares import check_remembered
 from .volumes import Synced, layer_volume
+from .wanted import wanted_variables
 from .workspace import Workspace
 
 __all__ = [

@@ -2,20 +2,19 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 
 from ... import engines
-from ...api.messages import Caller, Create, Variables
-from ...egress import presets, trust
+from ...api.messages import Caller, Create
+from ...egress import presets
 from ...engines import BoxSpec, Mount, remote
 from ...errors import SandboxError
 from ...hostfs import remembered, reviews
 from ...hostfs.marks import Marks
 from ...hostfs.settings_files import load_settings
 from ...hostfs.store import Store
-from ...policy import hub
 from ...policy.folders import LAYER, HostFolders, within
 from ...policy.regions import HOST_IMAGE, Region
 from ...policy.settings import Profile, Settings
@@ -48,22 +47,6 @@ from .shares import Extra
 from .workspace import Workspace
 
 
-def wanted_variables(
-    caller: Caller, profile: str, marks: Marks, overrides: Mapping[str, object] | None = None
-) -> Variables:
-    """A trailing * stands for any ending."""
-    settings, _ = load_settings(caller, profile, overrides or {}, marks)
-    groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, environment.COPIED
-    proxy = [settings.proxy] if isinstance(settings.proxy, str) else []
-    prefix = os.path.dirname(os.path.dirname(caller.python))
-    where = presets.Surroundings(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
-    mentioned = presets.mentioned_variables(settings.profile.allow_net, where)
-    of_hub = (*hub.VARIABLES, *(remote.VARIABLES if settings.shared else ()))
-    of_profile = (*settings.profile.pass_env, *gpus.VARIABLES, *(caches.VARIABLES if settings.profile.caches else ()))
-    names = [name for group in (*groups, of_profile, proxy, mentioned, of_hub) for name in group]
-    return Variables(names, secrets.sources(settings.profile))
-
-
 @remembering()
 def make_plan(
     request: Create,
@@ -82,7 +65,7 @@ def make_plan(
 
 
 class _Draft:
-    """Each step adds to what the earlier ones have found. The first only looks."""
+    """Each step adds to what the earlier ones have found. The first claims nothing."""
 
     def __init__(self, request: Create, caller: Caller, folders: Folders, store: Store, earlier: Plan | None) -> None:
         self.request, self.caller, self.folders, self.store, self.earlier = request, caller, folders, store, earlier
