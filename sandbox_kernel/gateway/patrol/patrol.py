@@ -15,8 +15,9 @@ from ...text import printable, some_of
 from ..link import Link
 from ..planning import Attached, Plan
 from ..relay import CellSummary, Relay
+from .covers import Covers
 from .disk import DiskMeter
-from .protection import Covers, NewHooks
+from .hooks import NewHooks
 
 _INTERVAL = 0.25
 _QUIET_SPACING = 5.0

@@ -1,20 +1,15 @@
-"""Keeping protected files protected, and noticing new ones.
+"""Keeping protected files protected.
 
 A mount over a file vanishes when the host replaces that file, as most editors do when they save.
 """
 
-import math
 import os
 import stat
-import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...engines import Cover
 from ...engines.lookout import Alarm, entry
 from ...errors import SandboxError
-from ...hostfs.scan import find_hooks
-from ...policy.hooks import is_unprotected
 from ..planning import Pin, Plan
 
 
@@ -72,48 +67,6 @@ class Covers:
         return found
 
 
-class NewHooks:
-    """One for a sandbox's whole life."""
-
-    def __init__(self) -> None:
-        self._known: set[tuple[str, str | None]] = set()
-        self._tops: dict[str, int | None] = {}
-        self._unprotect: tuple[str, ...] = ()
-        self._latest = self._taken = 0.0
-
-    def include(self, plan: Plan) -> None:
-        self._unprotect = plan.settings.profile.unprotect
-        for top, hooks in plan.sharing.exposed.items():
-            if top not in self._tops:
-                self._known |= set(map(_identity, hooks))
-        self._tops = {top: _changed(top) for top in plan.sharing.exposed}
-        self._latest = time.monotonic() + 2
-
-    @property
-    def looked(self) -> float:
-        return self._taken if self._tops else math.inf
-
-    def are_likely(self) -> bool:
-        return any(_changed(top) != changed for top, changed in self._tops.items())
-
-    def are_due(self) -> bool:
-        return bool(self._tops) and time.monotonic() > self._latest
-
-    def take(self) -> list[str]:
-        """Blocks. Those that have appeared since the last call."""
-        began, new = time.monotonic(), []
-        for top in self._tops:
-            self._tops[top] = _changed(top)
-            for found in set(map(_identity, self._wanted(top, find_hooks(top).hooks))) - self._known:
-                self._known.add(found)
-                new.append(found[0])
-        self._taken, self._latest = began, began + max(5, 500 * (time.monotonic() - began))
-        return sorted(new)
-
-    def _wanted(self, top: str, hooks: Iterable[str]) -> list[str]:
-        return [path for path in hooks if not is_unprotected(os.path.relpath(path, top), self._unprotect)]
-
-
 def _hold(path: str) -> Pin | None:
     """While a file is open, its successor cannot be given the same inode."""
     try:
@@ -126,14 +79,6 @@ def _is_exposed(path: str, plan: Plan) -> bool:
     return any(path.startswith(f"{top}/") for top in plan.sharing.exposed)
 
 
-def _identity(path: str) -> tuple[str, str | None]:
-    """A hook that is a link cannot be made read-only, so where it leads is part of what it is."""
-    try:
-        return path, os.readlink(path)
-    except OSError:
-        return path, None
-
-
 def _lstat(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path)
@@ -143,7 +88,3 @@ def _lstat(path: str) -> os.stat_result | None:
 
 def _inode(path: str) -> int | None:
     return found.st_ino if (found := _lstat(path)) else None
-
-
-def _changed(path: str) -> int | None:
-    return found.st_ctime_ns if (found := _lstat(path)) else None

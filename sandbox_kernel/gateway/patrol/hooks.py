@@ -1,0 +1,61 @@
+"""Noticing new files of the kinds that the host runs."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+
+from ...engines.lookout import entry
+from ...hostfs.scan import find_hooks
+from ...policy.hooks import is_unprotected
+from ..planning import Plan
+
+
+class NewHooks:
+    """One for a sandbox's whole life."""
+
+    def __init__(self) -> None:
+        self._known: set[tuple[str, str | None]] = set()
+        self._tops: dict[str, tuple[int, int] | None] = {}
+        self._unprotect: tuple[str, ...] = ()
+        self._latest = self._taken = 0.0
+
+    def include(self, plan: Plan) -> None:
+        self._unprotect = plan.settings.profile.unprotect
+        for top, hooks in plan.sharing.exposed.items():
+            if top not in self._tops:
+                self._known |= set(map(_identity, hooks))
+        self._tops = {top: entry(top) for top in plan.sharing.exposed}
+        self._latest = time.monotonic() + 2
+
+    @property
+    def looked(self) -> float:
+        return self._taken if self._tops else math.inf
+
+    def are_likely(self) -> bool:
+        return any(entry(top) != then for top, then in self._tops.items())
+
+    def are_due(self) -> bool:
+        return bool(self._tops) and time.monotonic() > self._latest
+
+    def take(self) -> list[str]:
+        """Blocks. Those that have appeared since the last call."""
+        began, new = time.monotonic(), []
+        for top in self._tops:
+            self._tops[top] = entry(top)
+            for found in set(map(_identity, self._wanted(top, find_hooks(top).hooks))) - self._known:
+                self._known.add(found)
+                new.append(found[0])
+        self._taken, self._latest = began, began + max(5, 500 * (time.monotonic() - began))
+        return sorted(new)
+
+    def _wanted(self, top: str, hooks: Iterable[str]) -> list[str]:
+        return [path for path in hooks if not is_unprotected(os.path.relpath(path, top), self._unprotect)]
+
+
+def _identity(path: str) -> tuple[str, str | None]:
+    """A hook that is a link cannot be made read-only, so where it leads is part of what it is."""
+    try:
+        return path, os.readlink(path)
+    except OSError:
+        return path, None
