@@ -48,18 +48,12 @@ class Inlet:
             raise Unreachable(f"{endpoint} could not be reached: that sandbox is not running")
         if len(self._visits) >= MAX_CONNECTIONS:
             raise Unreachable(f"{endpoint} could not be reached: {MAX_CONNECTIONS} connections lead there already")
-        self._visits.add(place := object())
         try:
-            async with asyncio.timeout(_PATIENCE):
-                visit = _Visit(await self.link.connect(endpoint.port), self._visits)
+            return await self._visit(self.link, endpoint.port, _PATIENCE, waits=True)
         except TimeoutError:
             raise Unreachable(f"{endpoint} could not be reached: nothing listens on 127.0.0.1 there") from None
         except SandboxError:
             raise Unreachable(f"{endpoint} could not be reached: that sandbox did not take the connection") from None
-        finally:
-            self._visits.discard(place)
-        self._visits.add(visit)
-        return visit
 
     def check(self, port: int) -> None:
         if self.is_a_way_out(port):
@@ -74,10 +68,8 @@ class Inlet:
         if len(self._visits) >= MAX_CONNECTIONS:
             message = f"{MAX_CONNECTIONS} connections lead into the sandbox already."
             raise SandboxError("sandbox_busy", message, "Close some first.")
-        self._visits.add(place := object())
         try:
-            async with asyncio.timeout(_MOST_PATIENCE):
-                visit = _Visit(await self.link.connect(port, waits=False), self._visits)
+            return await self._visit(self.link, port, _MOST_PATIENCE, waits=False)
         except TimeoutError:
             raise SandboxError("sandbox_busy", f"Port {port} did not take the connection.", "Try again.") from None
         except SandboxError as error:
@@ -85,6 +77,13 @@ class Inlet:
                 raise
             hint = f"Start a server on localhost:{port} there. `ports` lists those that listen."
             raise SandboxError("port_closed", f"Nothing listens on port {port} in the sandbox.", hint) from None
+
+    async def _visit(self, link: Link, port: int, patience: float, waits: bool) -> _Visit:
+        """It counts against the limit while it connects, too."""
+        self._visits.add(place := object())
+        try:
+            async with asyncio.timeout(patience):
+                visit = _Visit(await link.connect(port, waits), self._visits)
         finally:
             self._visits.discard(place)
         self._visits.add(visit)
