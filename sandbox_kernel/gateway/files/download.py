@@ -14,7 +14,7 @@ from ...errors import SandboxError
 from ...hostfs.transaction import Saved
 from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES, Draft, Stamp, Tree
 from ...policy.hooks import ENVIRONMENT_MARKS
-from ...policy.units import format_size
+from ...text import format_size
 from .guest import GuestFiles
 from .hosting import RUN_BY_HOST, Bounds, on_host
 from .replies import Entry, Reply, failure, shown, spelled

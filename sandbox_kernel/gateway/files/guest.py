@@ -50,10 +50,10 @@ class GuestFiles:
         """With `follow`, the entry's path is where it really is."""
         return self._entry_in(await self._ask("stat", path, follow=follow))
 
-    async def find(self, path: str, follow: bool = True) -> Entry | None:
+    async def find(self, path: str) -> Entry | None:
         """Like `stat`, with None for what is not there."""
         try:
-            return await self.stat(path, follow)
+            return await self.stat(path)
         except SandboxError as error:
             if error.reason not in ("no_such_file", "not_a_folder"):
                 raise

@@ -10,7 +10,7 @@ from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs.tree import Stamp, Tree
 from ...policy.folders import within
-from ...policy.units import format_size
+from ...text import format_size
 from .guest import GuestFiles, Wanted
 from .hosting import Bounds, on_host
 from .replies import Reply, failure, shown, spelled

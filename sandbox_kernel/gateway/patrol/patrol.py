@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from ...engines import to_completion
 from ...engines.lookout import LOOKOUT
-from ...policy.units import format_size
-from ...text import printable, some_of
+from ...text import format_size, printable, some_of
 from ..link import Link
 from ..planning import Attached, Plan
 from ..relay import CellSummary, Relay

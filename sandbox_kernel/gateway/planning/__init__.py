@@ -5,7 +5,7 @@ from .limits import box_limits
 from .making import make_plan
 from .network import NetworkPlan, Stamps, stamps, warnings
 from .pins import Pin, moved
-from .plan import Attached, Claimed, Folders, Plan, Provide, start_timeout
+from .plan import Attached, Claimed, Folders, Plan, start_timeout
 from .shares import check_remembered
 from .volumes import Synced, layer_volume
 from .wanted import wanted_variables
@@ -19,7 +19,6 @@ __all__ = [
     "NetworkPlan",
     "Pin",
     "Plan",
-    "Provide",
     "Stamps",
     "Synced",
     "Workspace",

@@ -18,7 +18,6 @@ from . import etc, interpreters
 
 ENVIRONMENT = f"{LAYER}/env"
 PYTHON = f"{ENVIRONMENT}/bin/python"
-SCRIPTS = records.SCRIPTS
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
 """Copied from the caller for the host image, whose locales and time zones are the caller's."""
@@ -64,7 +63,7 @@ def search_path(python: interpreters.Interpreter | None) -> list[str]:
     """What goes before the image's own PATH. `python` is the host's, if that is the image."""
     path = [f"{ENVIRONMENT}/bin", f"{etc.HOME}/.local/bin", *packages.PROGRAMS]
     if python:
-        path += [SCRIPTS, f"{python.prefix}/bin", *filter(None, [python.user_programs]), *SYSTEM_PATH]
+        path += [records.SCRIPTS, f"{python.prefix}/bin", *filter(None, [python.user_programs]), *SYSTEM_PATH]
     return list(dict.fromkeys(path))
 
 

@@ -41,15 +41,9 @@ def no_host_image(python: Interpreter) -> HostImage:
 
 
 def host_image(
-    python: Interpreter,
-    host: HostFolders,
-    workspace: str,
-    extra: Sequence[str],
-    marks: Marks,
-    conda: Conda | None = None,
+    python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marks: Marks, conda: Conda
 ) -> HostImage:
     """`extra` names the files of a wrapped kernel."""
-    conda = conda or Conda()
     links = [(path, os.readlink(path)) for path in _TOP_FOLDERS if os.path.islink(path)]
     system = ["/usr", *(path for path in _TOP_FOLDERS if os.path.isdir(path) and not os.path.islink(path))]
     own = [f"{python.prefix}/{part}" for part in _PARTS_OF_A_VENV] if python.is_virtual else []

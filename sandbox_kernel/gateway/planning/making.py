@@ -19,6 +19,7 @@ from ...policy.folders import LAYER, HostFolders, within
 from ...policy.regions import HOST_IMAGE, Region
 from ...policy.settings import Profile, Settings
 from ...text import printable
+from ...wire import records
 from ..bundle import BOOTSTRAP
 from . import (
     caches,
@@ -209,7 +210,7 @@ class _Draft:
             "home_links": home_links(self.space, self.extras, self.caller.home),
             "environment": environment.ENVIRONMENT,
             "site_folders": self.python.site_folders if self.on_host else None,
-            "scripts": {environment.SCRIPTS: self.python.scripts if self.on_host else []},
+            "scripts": {records.SCRIPTS: self.python.scripts if self.on_host else []},
             "activation": self.image.conda.activation,
         }
 

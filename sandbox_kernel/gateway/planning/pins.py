@@ -5,6 +5,7 @@ import stat
 from pathlib import PurePosixPath
 
 from ...errors import SandboxError
+from ...hostfs.marks import inode_of
 
 _HOLD = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK)  # or on macOS a pipe would make it wait
 
@@ -24,8 +25,7 @@ class Pin:
         except OSError as error:
             self.close()
             raise moved(path, error.strerror or "") from None
-        found = os.fstat(self.descriptor)
-        self.inode = found.st_dev, found.st_ino
+        self.inode = inode_of(os.fstat(self.descriptor))
 
     def close(self) -> None:
         if self.descriptor >= 0:

@@ -31,7 +31,7 @@ from ..state import Storage
 from ..sweep import forget, own_folder
 from . import fit
 from .kernel import SpareKernel, can_wait
-from .spare import Door, Spare
+from .spare import Door, Spare, release_volumes
 
 
 class CannotAttach(Exception):
@@ -77,7 +77,7 @@ class Maker:
 
     async def discard(self, spare: Spare) -> None:
         await spare.stop()
-        await _release(spare.site, spare.plan)
+        await release_volumes(spare.site, spare.plan)
         await self._remove(spare.id)
 
     def _plan(self, id: str, request: Create, storage: Storage, attaches: bool) -> Plan:
@@ -121,7 +121,7 @@ class Maker:
             self.agent,
             lambda _: None,
         )
-        undo.push_async_callback(_release, site, plan)
+        undo.push_async_callback(release_volumes, site, plan)
         try:
             started = await start.run(door, lambda: surroundings.extend(fit.surroundings(plan)))
         except engines.EngineUnavailable:
@@ -148,11 +148,6 @@ def _can_mount_early(request: Create, profile: Profile) -> bool:
     if profile.volumes or profile.caches:
         return False
     return not request.workspace or (profile.workspace not in ("copy", "review") and os.path.isdir(request.workspace))
-
-
-async def _release(site: engines.Site, plan: Plan) -> None:
-    if plan.box.spec.volumes:
-        await to_completion(engines.release, site, ())
 
 
 def _refuse(folder: str) -> None:

@@ -85,8 +85,7 @@ class Spare:
             raise
         await self.stop()
         await to_completion(empty_tree, self.plan.layer)
-        if self.plan.box.spec.volumes:
-            await to_completion(engines.release, self.site, ())
+        await release_volumes(self.site, self.plan)
         return None
 
     async def stop(self) -> None:
@@ -111,3 +110,8 @@ class Spare:
             self._minding.cancel()
         self.started.covers.close()
         self.plan.close()
+
+
+async def release_volumes(site: engines.Site, plan: Plan) -> None:
+    if plan.box.spec.volumes:
+        await to_completion(engines.release, site, ())

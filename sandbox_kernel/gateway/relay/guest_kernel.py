@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 
 from ...outputs import budget
-from ...policy.units import format_size
+from ...text import format_size
 from ...wire import records
 from ..link import Command, Link, Process, Spareness
 from ..planning import Plan

@@ -9,8 +9,7 @@ import time
 from ...errors import SandboxError
 from ...hostfs.tree import Stamp, Tree
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
-from ...policy.units import format_size
-from ...text import printable
+from ...text import format_size, printable
 from ..planning import Synced, moved
 from .decide import FOLDER, UNREADABLE, Agreed, Steps, conflict_name, decide, is_ignored, lies_in, parents
 from .far import Change, Far, batches, too_large
