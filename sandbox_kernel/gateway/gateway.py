@@ -44,6 +44,7 @@ class Gateway:
     ) -> None:
         self.id = id
         self.places = places
+        self.folder = folder
         self.store = store
         self.marks = Marks(store)
         self.depot = Depot(places.state)
@@ -57,7 +58,6 @@ class Gateway:
         self.stopping = asyncio.Event()
         self.swept: asyncio.Future[None] = asyncio.Future()
         """Done once dead gateways' names are free again."""
-        self._folder = folder
         self._serve = serve
         self.insight = Insight(places, self.depot)
         room = Room()
@@ -110,7 +110,7 @@ class Gateway:
         name, agent = (seat.name, seat.parent.identity.agent) if seat else (name, by.agent)
         identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, agent)
         kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)
-        folders = folders_for(self.places, self._folder, id, kept_as)
+        folders = folders_for(self.places, self.folder, id, kept_as)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
         storage = Storage(self.depot, own_folder(self.places, id), (by.owner, id, name), agent)
         kind = Child if seat else Sandbox

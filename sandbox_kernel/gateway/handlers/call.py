@@ -1,5 +1,6 @@
 """What a handler is given."""
 
+import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -54,6 +55,10 @@ class Call:
     @property
     def is_from_inside(self) -> bool:
         return self.addressed is not None and self.principal.sandbox == self.addressed.identity.id
+
+    def reading(self) -> asyncio.Lock:
+        """To hold during a long read. A call that names no sandbox waits for no other."""
+        return self.addressed.reading if self.addressed else asyncio.Lock()
 
     def record(self, kind: str, **details: object) -> None:
         """An event of the addressed sandbox, with who caused it."""

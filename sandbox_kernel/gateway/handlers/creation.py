@@ -12,6 +12,7 @@ from ...api import network as n
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from ...policy import values
+from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
 from ...policy.units import parse_duration
 from .. import planning
@@ -126,7 +127,7 @@ def _within_terms(call: Call, request: m.Create, terms: m.Terms) -> m.Create:
         return SandboxError("forbidden", f"An agent may not {what}.", "The user chooses that when launching it.")
 
     for key in (*m.NOT_FOR_AGENTS, "kernel_id", "overrides", "program"):
-        if getattr(request, key) not in (("default", terms.profile) if key == "profile" else (None, [], {})):
+        if getattr(request, key) not in ((DEFAULT_PROFILE, terms.profile) if key == "profile" else (None, [], {})):
             raise refuse(f"choose `{key}`")
     request = msgspec.structs.replace(request, profile=terms.profile)
     asked = {key: value for key in ("memory", "cpus") if (value := getattr(request, key)) is not None}

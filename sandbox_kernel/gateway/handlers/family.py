@@ -167,8 +167,7 @@ def _variables(parent: Network, request: f.Spawn) -> dict[str, str]:
     env = parent.own_variables | argument("variable", values.environment, request.env)
     for name in request.env.keys() & parent.gate.vault.secrets.keys():
         raise SandboxError("bad_request", f"{name} stands for a secret.", "Pick another name.")
-    if sum(len(f"{name}={value} ".encode()) for name, value in env.items()) > variables.MAX_BYTES:
-        raise SandboxError("too_large", "A sandbox's variables may have 120 KiB in all.", "Put large values in a file.")
+    variables.check_size(env)
     return env
 
 

@@ -1,6 +1,5 @@
 """Showing, applying and discarding the changes of a workspace in review."""
 
-import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Sequence
@@ -79,7 +78,7 @@ async def _with_changes(call: Call, request: m.Pending, work: Callable[[Copy, li
         with Copy.open(reviews.home_of(call.gateway.places, folder), folder) as copy:
             return work(copy, _chosen(copy.changes(), _paths(request, folder), folder))
 
-    async with call.addressed.reading if call.addressed else asyncio.Lock():
+    async with call.reading():
         return await to_completion(run)
 
 

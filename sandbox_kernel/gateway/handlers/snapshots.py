@@ -1,6 +1,5 @@
 """Saving, restoring, listing and deleting snapshots, and undoing cells."""
 
-import asyncio
 import contextlib
 import os
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from ...hostfs.snapshots.workspace import restore as restore_files
 from ...hostfs.transaction import Transaction
 from ...policy import values
 from ...policy.access import Role, authorize
+from ...policy.schema import DEFAULT_PROFILE
 from ...text import printable, quoted, wellformed
 from ..files import GuestFiles
 from ..planning import Plan
@@ -90,7 +90,7 @@ async def undo(call: Call, request: s.Undo) -> s.Undone:
 
 
 async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
-    async with _one_at_a_time(call):
+    async with call.reading():
         records = await to_completion(visible, call)
     if request.of:
         sandbox = call.gateway.find(request.of)
@@ -109,7 +109,7 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
 
     def work() -> Record:
         record = pick(visible(call), request.name, None)
-        named = load_settings(caller, "default", {}, call.gateway.marks)[0].snapshots if caller else {}
+        named = load_settings(caller, DEFAULT_PROFILE, {}, call.gateway.marks)[0].snapshots if caller else {}
         # Or a guest could put its own in the place of one that other folders' sandboxes start from.
         if profile := named.get(record.id) or (_is_first(depot, record) and named.get(str(record.name))):
             message = f"{record.label} is what the profile {profile} starts from."
@@ -119,7 +119,7 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
             depot.tidy(_PATIENCE)
         return record
 
-    async with _one_at_a_time(call):
+    async with call.reading():
         return describe(await to_completion(work), [])
 
 
@@ -173,10 +173,6 @@ def describe(record: Record, uses: Sequence[Use]) -> s.Snapshot:
         unsaved=about.unsaved,
         used_by=sorted({use.name for use in uses if use.thing == record.id}),
     )
-
-
-def _one_at_a_time(call: Call) -> asyncio.Lock:
-    return call.addressed.reading if call.addressed else asyncio.Lock()
 
 
 def _usable(call: Call) -> list[Sandbox]:

@@ -34,9 +34,13 @@ async def list_all(call: Call, request: m.Addressed) -> c.Environment:
     return c.Environment(dict(call.sandbox.network.own_variables))
 
 
-async def _change(call: Call, variables: Mapping[str, str]) -> c.Environment:
+def check_size(variables: Mapping[str, str]) -> None:
     if sum(len(f"{name}={value} ".encode()) for name, value in variables.items()) > MAX_BYTES:
         raise SandboxError("too_large", "A sandbox's variables may have 120 KiB in all.", "Put large values in a file.")
+
+
+async def _change(call: Call, variables: Mapping[str, str]) -> c.Environment:
+    check_size(variables)
     call.sandbox.network.own_variables = dict(variables)
     await call.sandbox.network.deliver()
     return c.Environment(dict(variables))

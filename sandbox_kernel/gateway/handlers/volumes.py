@@ -14,6 +14,7 @@ from ...hostfs.snapshots.catalog import pick
 from ...hostfs.snapshots.depot import in_words
 from ...hostfs.snapshots.manifest import size_of
 from ...policy import values
+from ...policy.schema import DEFAULT_PROFILE
 from ...text import wellformed
 from ..images import reclaim
 from ..state import room
@@ -87,7 +88,7 @@ async def prune(call: Call, request: s.Prune) -> s.Pruned:
 
 
 async def room_for(call: Call, caller: m.Caller) -> Room:
-    settings, _ = await asyncio.to_thread(load_settings, caller, "default", {}, call.gateway.marks)
+    settings, _ = await asyncio.to_thread(load_settings, caller, DEFAULT_PROFILE, {}, call.gateway.marks)
     standings = await call.gateway.insight.standings(call.principal.owner, settings.quota)
     return await to_completion(room.in_store, call.gateway.depot, standings)
 

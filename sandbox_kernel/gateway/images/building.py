@@ -8,6 +8,7 @@ from ...engines import Drafts, Image, Images, OnOutput, Progress, Step, to_compl
 from ...errors import SandboxError
 from ...policy import containerfile, values
 from ...policy.containerfile import Instruction, Recipe, Stage
+from ...policy.regions import HOST_IMAGE
 from ...text import printable, quoted
 from ..sandbox import Sandbox
 from . import fittings
@@ -82,7 +83,7 @@ class Build:
     async def _source(self, name: str) -> tuple[Image | None, str]:
         if name == "scratch" or name.lower() in self._stages:
             return self._stages.get(name.lower(), (None, name))
-        if values.image(name) == "host":
+        if values.image(name) == HOST_IMAGE:
             raise ValueError("`host` is your own environment, which no image can be built from")
         return await self.images.fetch(name, self.progress), name
 

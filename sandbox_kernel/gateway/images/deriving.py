@@ -28,8 +28,6 @@ MAX_INSTALLS = 32
 """On top of one another. Each is a layer, and Docker stacks about 125."""
 MAX_PER_FOLDER = 32
 
-_SERVICES = ("proxy", "tunnel", "lookup")
-
 
 class Derivation:
     def __init__(self, shelf: Shelf, sandbox: Sandbox, link: Link, plan: Plan) -> None:
@@ -61,7 +59,7 @@ class Derivation:
 
         async def accept(channel: Channel, label: str) -> None:
             service, _, argument = label.partition(" ")
-            if service not in _SERVICES:
+            if service not in sandbox.network.SERVICES:
                 raise ProtocolError("a builder asked for more than the network")
             await sandbox.network.serve(channel, service, argument)
 

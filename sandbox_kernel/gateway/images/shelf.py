@@ -24,6 +24,7 @@ from ...hostfs.settings_files import load_settings
 from ...hostfs.snapshots.catalog import add_use
 from ...policy import values
 from ...policy.regions import HOST_IMAGE, Region
+from ...policy.schema import DEFAULT_PROFILE
 from ...text import printable, quoted
 from ..gateway import Gateway
 from ..sandbox import Sandbox
@@ -76,7 +77,7 @@ def new_name(text: str) -> str:
 
 class Shelf:
     def __init__(self, gateway: Gateway, region: Region, variables: Mapping[str, str]) -> None:
-        self.site = Site(gateway.id, "", gateway.places.runtime / f"g-{gateway.id}", variables, region)
+        self.site = Site(gateway.id, "", gateway.folder, variables, region)
         self.images = engines.images_at(self.site)
         self._gateway, self._catalog = gateway, gateway.depot.catalog
         self._store = digest(machine_name(), str(gateway.places.state), gateway.owner)
@@ -179,7 +180,7 @@ class Shelf:
 
 def reclaim(gateway: Gateway, caller: Caller) -> list[str]:
     """`Shelf.reclaim`, on each of the caller's engines that answers."""
-    settings, _ = load_settings(caller, "default", {}, gateway.marks)
+    settings, _ = load_settings(caller, DEFAULT_PROFILE, {}, gateway.marks)
     removed = []
     for region in {(r.host, r.cert_path): r for r in (Region(), *settings.regions.values())}.values():
         with contextlib.suppress(engines.EngineUnavailable):
