@@ -10,13 +10,7 @@ from ...engines import remote
 from ...hostfs.marks import Marks
 from ...hostfs.settings_files import load_settings
 from ...policy import hub
-from . import (
-    caches,
-    environment,
-    gpus,
-    interpreters,
-    secrets,
-)
+from . import caches, environment, gpus, interpreters, secrets
 
 
 def wanted_variables(caller: Caller, profile: str, marks: Marks, overrides: Mapping[str, object]) -> Variables:
