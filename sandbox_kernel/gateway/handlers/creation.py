@@ -9,6 +9,7 @@ import msgspec
 
 from ...api import messages as m
 from ...api import network as n
+from ...api import operations as ops
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from ...policy import values
@@ -20,7 +21,7 @@ from ..family import Seat
 from ..sandbox import Sandbox
 from . import lifecycle, network, secrets, snapshots
 from .arguments import argument
-from .call import Call
+from .call import Call, pair
 
 MAX_NAMED = 64
 """Where no ceiling says how many sandboxes there may be."""
@@ -138,3 +139,6 @@ def _within_terms(call: Call, request: m.Create, terms: m.Terms) -> m.Create:
         request.workspace = call.host_path(request.workspace)
         request.overrides = {"workspace_root": "folder"}  # its repository's top may lie outside the roots
     return request
+
+
+HANDLERS = [pair(ops.CREATE, create)]

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from ... import engines
 from ...api import messages as m
+from ...api import operations as ops
 from ...api.commands import Exec
 from ...engines.bubblewrap_repairs import Repairable
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from . import commands, lifecycle
-from .call import Call
+from .call import Call, pair
 
 _SELF_TEST = """\
 import os, socket, sys, ipykernel
@@ -62,3 +63,6 @@ async def _try(call: Call, request: m.Diagnose, name: str, keys: dict[str, str])
     notes = [f"Best-effort limits: {', '.join(loose)}."] if loose else []
     message = f"{status.isolation}; Python {status.python}, ipykernel {result.stdout.strip()}"
     return m.Check(name=name, ok=True, message=message, hint=" ".join(notes + status.notes))
+
+
+HANDLERS = [pair(ops.DOCTOR, diagnose)]

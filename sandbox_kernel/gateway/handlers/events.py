@@ -17,7 +17,7 @@ from ...policy.units import parse_duration
 from ...text import quoted
 from . import commands
 from .arguments import argument
-from .call import Call
+from .call import Call, pair
 
 _POLL = 0.25
 
@@ -98,3 +98,6 @@ def _moment(text: str) -> float:
         moment = datetime.fromisoformat(text.strip())
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     raise ValueError(f'{quoted(text)} is neither a time ago such as "10m" nor a date such as "2030-01-31T09:00Z"')
+
+
+HANDLERS = [pair(i.EVENTS, of_one), pair(i.ALL_EVENTS, of_all)]

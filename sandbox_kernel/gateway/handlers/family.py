@@ -18,7 +18,7 @@ from .. import family
 from ..network import Heritage, Network
 from ..planning import Plan
 from ..sandbox import Sandbox
-from . import creation, lifecycle, links, network, variables
+from . import creation, lifecycle, network, variables
 from .arguments import argument
 from .call import Call, pair
 
@@ -204,4 +204,4 @@ def _creation(
     )
 
 
-HANDLERS = [pair(f.SPAWN, spawn_one), pair(f.CHILDREN, children), *links.HANDLERS]
+HANDLERS = [pair(f.SPAWN, spawn_one), pair(f.CHILDREN, children)]

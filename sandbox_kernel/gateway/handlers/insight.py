@@ -17,7 +17,7 @@ from ...text import quoted
 from ...version import __version__
 from .. import planning
 from ..insight import health
-from . import creation, events
+from . import creation
 from .call import Call, pair
 
 
@@ -91,11 +91,4 @@ def _describe(standing: Standing) -> i.QuotaUsage:
     return i.QuotaUsage(name=quota.name, limit=quota.limit, used=used, left=left, period=quota.period, renews=renews)
 
 
-HANDLERS = [
-    pair(i.STATS, stats),
-    pair(i.HEALTH, check),
-    pair(i.INFO, info),
-    pair(i.USAGE, usage),
-    pair(i.EVENTS, events.of_one),
-    pair(i.ALL_EVENTS, events.of_all),
-]
+HANDLERS = [pair(i.STATS, stats), pair(i.HEALTH, check), pair(i.INFO, info), pair(i.USAGE, usage)]

@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator
 
 from ...api import messages as m
+from ...api import operations as ops
 from ...errors import SandboxError
 from ..running import Launch, Notebook
 from ..sandbox import Sandbox
-from .call import Call
+from .call import Call, pair
 
 _KILL_GRACE = 2
 
@@ -104,3 +105,6 @@ async def send_signal(call: Call, request: m.SignalKernel) -> m.Nothing:
             if request.signal == signal.SIGKILL:
                 await kernel.link.stop()
     return m.Nothing()
+
+
+HANDLERS = [pair(ops.WARM, keep_warm), pair(ops.RUN_KERNEL, run), pair(ops.SIGNAL_KERNEL, send_signal)]

@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 
 from ...api import messages as m
-from ...api.operations import STATUS
+from ...api import operations as ops
 from ...errors import SandboxError, no_sandbox
 from ...hostfs.removal import remove_tree
 from ...policy import values
-from ...policy.access import Principal, Role, authorize
+from ...policy.access import Role, authorize
 from ...policy.settings import Settings
 from ...policy.units import format_size, parse_duration
 from ...text import printable, quoted, wellformed
@@ -18,28 +18,11 @@ from ..links import host_of
 from ..replacing import Change
 from ..sandbox import Sandbox
 from .arguments import argument
-from .call import Call
+from .call import Call, pair
 
 _STARTING = 60
 """A lifetime is counted from when the box is up, and `created` from before."""
 _SLACK = 0.5
-
-
-async def ping(call: Call, request: m.Request) -> m.Nothing:
-    return m.Nothing()
-
-
-async def variables(call: Call, request: m.ListVariables) -> m.Variables:
-    marks = call.gateway.marks
-    return await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks, request.overrides)
-
-
-async def narrow(call: Call, request: m.Terms) -> m.Nothing:
-    argument("agent's name", values.name, request.agent)
-    request.roots = [await asyncio.to_thread(call.host_path, root) for root in request.roots]
-    call.client.principal = Principal(Role.AGENT, call.principal.owner, agent=request.agent)
-    call.client.terms = request
-    return m.Nothing()
 
 
 async def reconfigure(call: Call, request: m.Reconfigure) -> m.Status:
@@ -48,7 +31,7 @@ async def reconfigure(call: Call, request: m.Reconfigure) -> m.Status:
 
 
 async def list_all(call: Call, request: m.Request) -> m.Sandboxes:
-    own = (box for box in call.gateway.sandboxes.values() if not authorize(call.principal, STATUS, box.target))
+    own = (box for box in call.gateway.sandboxes.values() if not authorize(call.principal, ops.STATUS, box.target))
     return m.Sandboxes([describe(sandbox) for sandbox in own if sandbox.state != "destroyed"])
 
 
@@ -156,11 +139,6 @@ def _to_wipe(call: Call, request: m.Remove) -> list[Path]:
     return [Path(plan.workspace.path)]
 
 
-async def stop(call: Call, request: m.Request) -> m.Nothing:
-    call.gateway.stopping.set()
-    return m.Nothing()
-
-
 def describe(sandbox: Sandbox) -> m.Status:
     identity, plan, network = sandbox.identity, sandbox.plan, sandbox.network
     status = m.Status(
@@ -213,3 +191,15 @@ def describe(sandbox: Sandbox) -> m.Status:
             plan.disk, format_size(plan.disk), "disk" in box.enforced, sandbox.patrol.disk.used
         )
     return status
+
+
+HANDLERS = [
+    pair(ops.RECONFIGURE, reconfigure),
+    pair(ops.LIST, list_all),
+    pair(ops.STATUS, status),
+    pair(ops.DESTROY, destroy),
+    pair(ops.EXTEND, extend),
+    pair(ops.RESET, reset),
+    pair(ops.SHARE, share),
+    pair(ops.UNSHARE, unshare),
+]

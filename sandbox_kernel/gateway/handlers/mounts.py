@@ -4,6 +4,7 @@ import asyncio
 import os
 
 from ...api import messages as m
+from ...api import operations as ops
 from ...errors import SandboxError
 from ...hostfs import remembered
 from ...hostfs.links import resolve
@@ -11,7 +12,7 @@ from ...policy.mounts import MAX_MOUNTS, read_mount
 from ...text import printable
 from .. import planning
 from .arguments import argument
-from .call import Call
+from .call import Call, pair
 
 
 async def change(call: Call, request: m.ChangeMounts) -> m.Mounts:
@@ -39,3 +40,6 @@ def _change(call: Call, request: m.ChangeMounts) -> m.Mounts:
         remembered.remember(store, folder, share)
     shares = remembered.mounts_of(store, [folder])
     return m.Mounts(folder, [m.Mounted(share.source, share.target or share.source, share.mode) for share in shares])
+
+
+HANDLERS = [pair(ops.MOUNT, change)]

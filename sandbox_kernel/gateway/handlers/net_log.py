@@ -5,11 +5,12 @@ import os
 
 from ...api import messages as m
 from ...api import network as n
+from ...api import operations as ops
 from ...errors import SandboxError
 from ...hostfs.net_log import MAX_ROWS
 from ...text import quoted
 from .. import network
-from .call import Call
+from .call import Call, pair
 
 
 async def read(call: Call, request: n.ReadLog) -> n.Log:
@@ -37,3 +38,6 @@ async def _entries(call: Call, request: m.Lasting, limit: int) -> list[n.LogEntr
         f"The log has no sandbox {quoted(request.sandbox or '')}.",
         "It may have made no connection. To name a folder instead, write it as ./NAME.",
     )
+
+
+HANDLERS = [pair(ops.NET_LOG, read), pair(ops.NET_SUGGEST, suggest)]

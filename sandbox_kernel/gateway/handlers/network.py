@@ -9,7 +9,7 @@ from functools import partial
 
 from ...api import messages as m
 from ...api import network as n
-from ...api.operations import NET_STATUS
+from ...api import operations as ops
 from ...engines import remote
 from ...errors import SandboxError
 from ...hostfs import net_rules
@@ -21,7 +21,7 @@ from .. import family, planning
 from ..links import Tie
 from ..network import Network
 from .arguments import argument
-from .call import Call
+from .call import Call, pair
 
 
 async def status(call: Call, request: m.Addressed) -> n.NetStatus:
@@ -214,7 +214,7 @@ def describe(call: Call, network: Network) -> n.NetStatus:
 def _links(call: Call) -> list[n.Linked]:
     def is_known(tie: Tie) -> bool:
         is_kin = family.root_of(tie.source) is family.root_of(call.sandbox)
-        return is_kin or not authorize(call.principal, NET_STATUS, tie.source.target)
+        return is_kin or not authorize(call.principal, ops.NET_STATUS, tie.source.target)
 
     return [
         n.Linked(
@@ -228,3 +228,16 @@ def _links(call: Call) -> list[n.Linked]:
         for tie, by in call.gateway.links.all().items()
         if call.sandbox in (tie.source, tie.target)
     ]
+
+
+HANDLERS = [
+    pair(ops.NET_STATUS, status),
+    pair(ops.NET_REQUEST, ask),
+    pair(ops.NET_GRANT, grant),
+    pair(ops.NET_REJECT, reject),
+    pair(ops.NET_GRANTS, grants),
+    pair(ops.NET_ALLOW, allow),
+    pair(ops.NET_DENY, deny),
+    pair(ops.NET_REVOKE, revoke),
+    pair(ops.NET_LOCK, lock),
+]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ...api import messages as m
+from ...api import operations as ops
 from ...api.places import digest
 from ...engines import to_completion
 from ...errors import SandboxError
@@ -17,7 +18,7 @@ from ...hostfs.transaction import Saved, Transaction
 from ...policy.folders import within
 from ...text import printable, quoted
 from ..planning.workspace import DEDICATED
-from .call import Call
+from .call import Call, pair
 
 T = TypeVar("T")
 
@@ -145,3 +146,6 @@ def _outcome(copy: Copy, changes: Sequence[Change], left: dict[str, str], saved:
         [_describe(change, left[change.path]) for change in changes if change.path in left],
         str(saved.folder) if saved.folder.exists() else None,
     )
+
+
+HANDLERS = [pair(ops.DIFF, diff), pair(ops.APPLY, apply), pair(ops.DISCARD, discard)]

@@ -7,13 +7,14 @@ import msgspec
 
 from ...api import messages as m
 from ...api import network as n
+from ...api import operations as ops
 from ...egress.vault import Secret
 from ...errors import SandboxError, suggest
 from ...policy import secrets, values
 from ...text import quoted
 from ..network import Network
 from .arguments import argument
-from .call import Call
+from .call import Call, pair
 
 _SOURCE = "set while it ran"
 
@@ -70,3 +71,6 @@ def _describe(network: Network) -> n.Secrets:
         for name, secret in sorted(network.gate.vault.secrets.items())
     ]
     return msgspec.convert({"secrets": listed}, n.Secrets)
+
+
+HANDLERS = [pair(ops.SECRETS_LIST, list_all), pair(ops.SECRETS_SET, set_one), pair(ops.SECRETS_UNSET, unset)]

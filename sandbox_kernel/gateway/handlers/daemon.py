@@ -1,0 +1,36 @@
+"""The operations on the gateway itself, and on a caller's connection to it."""
+
+import asyncio
+
+from ...api import messages as m
+from ...api import operations as ops
+from ...policy import values
+from ...policy.access import Principal, Role
+from .. import planning
+from .arguments import argument
+from .call import Call, pair
+
+
+async def ping(call: Call, request: m.Request) -> m.Nothing:
+    return m.Nothing()
+
+
+async def variables(call: Call, request: m.ListVariables) -> m.Variables:
+    marks = call.gateway.marks
+    return await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks, request.overrides)
+
+
+async def narrow(call: Call, request: m.Terms) -> m.Nothing:
+    argument("agent's name", values.name, request.agent)
+    request.roots = [await asyncio.to_thread(call.host_path, root) for root in request.roots]
+    call.client.principal = Principal(Role.AGENT, call.principal.owner, agent=request.agent)
+    call.client.terms = request
+    return m.Nothing()
+
+
+async def stop(call: Call, request: m.Request) -> m.Nothing:
+    call.gateway.stopping.set()
+    return m.Nothing()
+
+
+HANDLERS = [pair(ops.PING, ping), pair(ops.VARIABLES, variables), pair(ops.STOP, stop), pair(ops.NARROW, narrow)]
