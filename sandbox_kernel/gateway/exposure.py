@@ -12,7 +12,7 @@ from ..errors import SandboxError
 from ..wire.aio import SocketDuplex
 from .network.inlet import Inlet
 from .tasks import Tasks
-from .visits import carry
+from .visitors import carry
 
 MAX_EXPOSED = 64
 _ADDRESS = "127.0.0.1"

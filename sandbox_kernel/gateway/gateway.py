@@ -23,7 +23,6 @@ from ..wire.mux import ProtocolError
 from .family import Child, Families, Seat
 from .garbage import Garbage
 from .insight import Insight
-from .links import Links
 from .planner import Planner, default_name, folders_for, new_id
 from .pool import Maker, Pool, Room
 from .previews import Previews
@@ -31,6 +30,7 @@ from .sandbox import Identity, Sandbox, Services
 from .state import Storage, fitness
 from .sweep import forget, own_folder
 from .tasks import Tasks
+from .ties import Ties
 
 DEFAULT_IDLE = 60.0
 MAX_GUEST_CALLS = 32
@@ -51,7 +51,7 @@ class Gateway:
         self.net_log = NetLog(places)
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
-        self.families, self.links = Families(self.sandboxes), Links(self.sandboxes)
+        self.families, self.ties = Families(self.sandboxes), Ties(self.sandboxes)
         self.previews = Previews(folder)
         self.unlisted = 0
         """How many are being created, and are not yet among those."""
@@ -178,7 +178,7 @@ class Gateway:
                 child.seat.parent.relay.notify(text)
                 self._removal(child)
         self.previews.enforce()
-        return self.links.enforce()
+        return self.ties.enforce()
 
     async def _register(self, sandbox: Sandbox) -> None:
         identity = sandbox.identity
@@ -226,7 +226,7 @@ class Gateway:
             del self._removals[id]
             self._garbage.collect_soon()
             self.families.forget(sandbox)
-            self.links.enforce()
+            self.ties.enforce()
             self._reconsider()
 
     async def _serve_guest(self, sandbox: Sandbox, channel: Channel, label: str) -> None:

@@ -14,9 +14,9 @@ from ...policy.settings import Settings
 from ...policy.units import format_size, parse_duration
 from ...text import printable, quoted, wellformed
 from .. import family, planning
-from ..links import host_of
 from ..replacing import Change
 from ..sandbox import Sandbox
+from ..ties import host_of
 from .arguments import argument
 from .call import Call, pair
 

@@ -7,8 +7,8 @@ from ...api import operations as ops
 from ...errors import SandboxError
 from ...policy.access import authorize
 from ...text import quoted
-from ..links import Tie
 from ..sandbox import Sandbox
+from ..ties import Tie
 from . import network
 from .call import Call, pair
 
@@ -19,7 +19,7 @@ async def link(call: Call, request: n.MakeLink) -> n.Changed:
     denial = replace(own.gate.policy, linked=[tie.endpoint]).check_name(tie.endpoint)
     if denial:
         raise SandboxError(denial.reason, f"The link could not be used: {denial.message}.", denial.hint)
-    call.gateway.links.add(tie)
+    call.gateway.ties.add(tie)
     _record(call, tie, removed=False)
     note = f"{call.sandbox.identity.name} reaches {tie.target.identity.name} at {tie.endpoint}."
     return n.Changed(network.describe(call, own), 0, [note])
@@ -27,7 +27,7 @@ async def link(call: Call, request: n.MakeLink) -> n.Changed:
 
 async def unlink(call: Call, request: n.Unlink) -> n.Changed:
     own, target = await call.network(), await _target(call, request.target)
-    gone, closed = call.gateway.links.remove(call.sandbox, target, request.port)
+    gone, closed = call.gateway.ties.remove(call.sandbox, target, request.port)
     if not gone:
         port = f" on port {request.port}" if request.port else ""
         message = f"You have not linked {call.sandbox.identity.name} to {target.identity.name}{port}."

@@ -18,8 +18,8 @@ from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
 from ...policy.rules import Entry, Rule, parse_entry, rule_for
 from ...text import printable
 from .. import family, planning
-from ..links import Tie
 from ..network import Network
+from ..ties import Tie
 from .arguments import argument
 from .call import Call, pair
 
@@ -225,7 +225,7 @@ def _links(call: Call) -> list[n.Linked]:
             by=by,
             blocked=tie.source.network.gate.policy.check_name(tie.endpoint) is not None,
         )
-        for tie, by in call.gateway.links.all().items()
+        for tie, by in call.gateway.ties.all().items()
         if call.sandbox in (tie.source, tie.target)
     ]
 

@@ -9,7 +9,7 @@ from ...api import ssh as s
 from ...api.exposure import AtPort
 from ...wire import records
 from ..planning.environment import PYTHON
-from ..visits import carry
+from ..visitors import carry
 from . import commands
 from .call import Call, pair
 

@@ -1,4 +1,7 @@
-"""Which sandbox may reach which. A link is between sandboxes, so it outlasts their boxes."""
+"""Which sandbox may reach which. A tie is between sandboxes, so it outlasts their boxes.
+
+To the user it is a link, as in `net link`. In the gateway a `Link` is the stream to a box.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -36,7 +39,7 @@ def host_of(sandbox: Sandbox) -> str:
     return links.host_for(sandbox.identity.name, sandbox.identity.id)
 
 
-class Links:
+class Ties:
     def __init__(self, sandboxes: dict[str, Sandbox]) -> None:
         self._sandboxes = sandboxes
         self._made: list[Tie] = []
