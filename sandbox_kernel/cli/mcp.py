@@ -16,16 +16,10 @@ from ..errors import SandboxError
 from ..mcp import launch, toolsets
 from ..policy import values
 from ..policy.hosts import format_host, parse_host
+from . import variables
 from .terminal import print_json, profile_option, run
 
 _FOR_HTTP = ("host", "port", "allow_host", "key_file", "idle")
-PLACES = (
-    *("JUPYTER_SANDBOX_CONFIG", "JUPYTER_SANDBOX_HOME", "JUPYTER_SANDBOX_RUNTIME_DIR"),
-    *("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "XDG_DATA_HOME"),
-)
-"""A desktop client passes on few variables, and without these the agent would not find your settings or sandboxes."""
-_ENGINE = ("DOCKER_HOST", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY", "DOCKER_CONTEXT", "DOCKER_CONFIG", "KUBECONFIG")
-"""Without these it could reach another daemon or cluster than you do."""
 
 
 @click.command()
@@ -118,15 +112,13 @@ def _host(option: str, text: str) -> str:
 def _local(options: dict[str, Any], terms: Terms, hosts: dict[str, list[str]]) -> dict[str, object]:
     given = {key: options[key] for key in ("allow_net", "secret", "toolset")} | {"root": terms.roots}
     given = {key: [options[key]] for key in ("name", "profile") if options[key] not in (None, "default")} | given
-    env = {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in PLACES if os.environ.get(name)}
-    env |= {name: os.environ[name] for name in _ENGINE if os.environ.get(name)}
     return {
         "command": os.path.abspath(sys.argv[0]),
         "args": [
             "mcp",
             *(word for key in given for value in given[key] for word in (f"--{key.replace('_', '-')}", value)),
         ],
-        "env": env | {name: launch.reference(name) for name in hosts},
+        "env": variables.of_places() | variables.of_engines() | {name: launch.reference(name) for name in hosts},
     }
 
 

@@ -13,7 +13,7 @@ from ...api.operations import STATUS
 from ...api.places import Places
 from ...errors import SandboxError
 from ...text import printable
-from ..mcp import PLACES
+from .. import variables
 from ..terminal import Shower, complete_sandbox, run
 
 SUFFIX = ".sandbox"
@@ -62,8 +62,7 @@ async def _work(sandbox: str | None, arguments: tuple[str, ...]) -> None:
 
 
 def _settings(known_hosts: str, alias: str) -> dict[str, str]:
-    # An editor that starts ssh may not have these variables.
-    folders = [f"{name}={os.path.abspath(os.path.expanduser(os.environ[name]))}" for name in PLACES if os.getenv(name)]
+    folders = [f"{name}={value}" for name, value in variables.of_places().items()]
     # With -P, nothing is imported from the current folder, which a guest may have written.
     command = shlex.join(["env", *folders, sys.executable, "-P", "-c", _MAIN, "ssh", "--"])
     escaped = known_hosts.replace("\\", "\\\\").replace('"', '\\"')
