@@ -111,7 +111,8 @@ def _host(option: str, text: str) -> str:
 
 def _local(options: dict[str, Any], terms: Terms, hosts: dict[str, list[str]]) -> dict[str, object]:
     given = {key: options[key] for key in ("allow_net", "secret", "toolset")} | {"root": terms.roots}
-    given = {key: [options[key]] for key in ("name", "profile") if options[key] not in (None, "default")} | given
+    unsaid = {"name": None, "profile": "default"}
+    given = {key: [options[key]] for key, value in unsaid.items() if options[key] != value} | given
     return {
         "command": os.path.abspath(sys.argv[0]),
         "args": [
