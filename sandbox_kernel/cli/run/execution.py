@@ -19,7 +19,7 @@ from ...errors import SandboxError, suggest
 from ...hostfs.link_guard import absolute
 from ...hostfs.marks import Marks
 from ...hostfs.store import Store
-from ...text import quoted, wellformed
+from ...text import printable, quoted, wellformed
 from . import document
 from .cells import MAX_OUTPUT, CellRunner
 from .effects import Watch
@@ -64,6 +64,10 @@ def _kernel(name: str | None) -> tuple[client.KernelConfig, dict[str, str]]:
     except NoSuchKernel:
         hint = suggest(name, specs.find_kernel_specs())
         raise SandboxError("bad_kernelspec", f"There is no kernel {quoted(name)}.", hint) from None
+    except ValueError as error:
+        message = f"The kernel.json of {quoted(name)} cannot be read: {printable(str(error), 200)}."
+        hint = "Make the entry again with `jupyter sandbox kernelspec add --replace`."
+        raise SandboxError("bad_kernelspec", message, hint) from None
     stanza = spec.metadata.get("kernel_provisioner", {})
     if stanza.get("provisioner_name") != provisioner.NAME:
         hint = "Make one from it with `jupyter sandbox kernelspec add --wrap`."
