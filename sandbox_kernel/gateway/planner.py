@@ -1,4 +1,4 @@
-"""Making one sandbox's plans, and keeping the records that must exist before its guest runs."""
+"""One sandbox's way to `planning/`: its names and folders, and the records that must exist before its guest runs."""
 
 import asyncio
 import functools

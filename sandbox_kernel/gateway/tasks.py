@@ -1,4 +1,4 @@
-"""Background tasks with an owner."""
+"""Background tasks with an owner, and waiting for one thing or another."""
 
 import asyncio
 import contextlib
@@ -67,3 +67,13 @@ async def unless(work: Awaitable[T], interruption: Awaitable[object]) -> T:
     if working.cancelled():
         raise Interrupted
     return working.result()
+
+
+async def first(*events: asyncio.Event) -> None:
+    """Returns once any of them is set."""
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()

@@ -13,10 +13,10 @@ from ...text import Tail
 from ..link import Link
 from ..planning import Plan, python_kernel
 from ..relay import GuestKernel, Message, Relay
-from ..tasks import Interrupted, unless
+from ..tasks import Interrupted, first, unless
 from . import deno
 from .launch import Launch, ignore
-from .outcome import Outcome, cell, first
+from .outcome import Outcome, cell
 
 GRACE = 3
 """How long code has to obey an interrupt."""

@@ -5,8 +5,9 @@ import contextlib
 
 from ...api.messages import RunKernel
 from ..relay import Relay
+from ..tasks import first
 from .launch import Launch
-from .outcome import Outcome, cell, first
+from .outcome import Outcome, cell
 
 
 class Notebook:

@@ -76,12 +76,3 @@ def _cut(value: object, limit: int) -> str:
 def cell(code: str, silent: bool = False) -> Message:
     content = {"code": code, "silent": silent, "store_history": False, "user_expressions": {}}
     return Message.make("execute_request", content | {"allow_stdin": False, "stop_on_error": False}, {}, [b"run-code"])
-
-
-async def first(*events: asyncio.Event) -> None:
-    waits = [asyncio.create_task(event.wait()) for event in events]
-    try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for wait in waits:
-            wait.cancel()
