@@ -57,7 +57,7 @@ def holds(folder: bytes, path: bytes) -> bool:
 
 
 def beside(path: bytes) -> bytes:
-    return os.path.join(os.path.dirname(path), records.DRAFT_PREFIX.encode() + os.urandom(6).hex().encode())
+    return os.path.join(os.path.dirname(path), records.draft_name().encode())
 
 
 def make_way(folder: bytes, undo: contextlib.ExitStack) -> None:

@@ -99,4 +99,4 @@ def _link(path: str, target: str) -> None:
 
 
 def _draft(path: str) -> str:
-    return f"{os.path.dirname(path)}/{records.DRAFT_PREFIX}{os.urandom(6).hex()}"
+    return f"{os.path.dirname(path)}/{records.draft_name()}"

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import os
 import shutil
 import stat
@@ -123,7 +122,7 @@ class _Session:
             yield chunk
 
     def _say(self, value: object) -> None:
-        self._channel.write(records.record(records.JSON, json.dumps(value).encode()))
+        self._channel.write(records.json_record(value))
 
 
 def _outcome(work: Any, *arguments: object) -> Any:
@@ -151,7 +150,7 @@ def _change(top: bytes, change: dict[str, Any], chunks: Iterator[bytes]) -> dict
         os.makedirs(path, exist_ok=True)
         return {"stamp": _FOLDER}
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = os.path.dirname(path) + f"/{records.DRAFT_PREFIX}{os.urandom(6).hex()}".encode()
+    partial = os.path.dirname(path) + f"/{records.draft_name()}".encode()
     try:
         if kind == "link":
             os.symlink(change["text"].encode("latin-1"), partial)

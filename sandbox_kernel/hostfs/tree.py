@@ -7,7 +7,6 @@ import hashlib
 import io
 import os
 import re
-import secrets
 import shutil
 import stat
 import sys
@@ -16,7 +15,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 from ..errors import SandboxError
 from ..text import printable
-from ..wire.records import DRAFT_PREFIX
+from ..wire.records import DRAFT_PREFIX, draft_name
 from .spelling import as_listed
 
 MAX_ENTRIES = 200_000
@@ -62,7 +61,7 @@ class Draft:
     """Under a temporary name until it is placed. Closing it sooner leaves nothing."""
 
     def __init__(self, folder: int, name: str, mode: int, modified: int) -> None:
-        self._name, self._mode, self._modified, self._temporary = name, mode, modified, _temporary_name()
+        self._name, self._mode, self._modified, self._temporary = name, mode, modified, draft_name()
         with contextlib.ExitStack() as stack:
             self._folder = os.dup(folder)
             stack.callback(os.close, self._folder)
@@ -201,7 +200,7 @@ class Tree:
     def copy(self, source: "Tree", path: str, stamp: Stamp, mode: int | None = None) -> Stamp:
         """Put a file or link here, whole or not at all. It fails if the source is no longer as stamped."""
         with self._holder(path, create=True) as (folder, name):
-            temporary = _temporary_name()
+            temporary = draft_name()
             try:
                 if stamp.is_link:
                     os.symlink(source.link_text(path), temporary, dir_fd=folder)
@@ -219,7 +218,7 @@ class Tree:
     def link(self, path: str, text: str, modified: int) -> None:
         """In the place of anything but a folder."""
         with self._holder(path, create=True) as (folder, name):
-            os.symlink(text, temporary := _temporary_name(), dir_fd=folder)
+            os.symlink(text, temporary := draft_name(), dir_fd=folder)
             try:
                 os.utime(temporary, ns=(modified, modified), dir_fd=folder, follow_symlinks=False)
                 os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
@@ -291,10 +290,6 @@ class Tree:
             f"{printable(self.path)} has more than {MAX_ENTRIES:,} files, or folders nested {MAX_DEPTH} deep.",
             "Share its large folders with `jupyter sandbox mount`, which leaves them out of the copy.",
         )
-
-
-def _temporary_name() -> str:
-    return DRAFT_PREFIX + secrets.token_hex(6)
 
 
 def _unlink_if_there(folder: int, name: str) -> None:

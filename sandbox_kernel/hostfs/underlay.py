@@ -6,14 +6,13 @@ meanwhile, so it is reached only through descriptors.
 
 import contextlib
 import os
-import secrets
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..policy.caches import Store
 from ..policy.folders import within
-from ..wire.records import DRAFT_PREFIX
+from ..wire.records import draft_name
 from .tree import MAX_DEPTH, MAX_ENTRIES
 
 _SMALL = 4096
@@ -55,7 +54,7 @@ class Underlay:
     def _add_folder(self, parent: int, name: str, path: str, is_new: bool, is_fixed: bool) -> None:
         begins = _matches(path, self._store.fixed)
         if path.count("/") < MAX_DEPTH and (is_new or not begins):
-            with _entered(parent, made := _draft() if begins else name) as folder:
+            with _entered(parent, made := draft_name() if begins else name) as folder:
                 self._fill(folder, f"{path}/", is_fixed or begins)
             if begins:  # it is never looked at again, so it appears whole or not at all
                 os.rename(made, name, src_dir_fd=parent, dst_dir_fd=parent)
@@ -90,7 +89,9 @@ def _entered(parent: int, name: str) -> Iterator[int]:
 
 def _copy(entry: os.DirEntry[str], folder: int) -> None:
     data, found = Path(entry.path).read_bytes(), entry.stat()
-    descriptor = os.open(name := _draft(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, found.st_mode & 0o755, dir_fd=folder)
+    descriptor = os.open(
+        name := draft_name(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, found.st_mode & 0o755, dir_fd=folder
+    )
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
@@ -99,7 +100,3 @@ def _copy(entry: os.DirEntry[str], folder: int) -> None:
     except OSError:
         os.unlink(name, dir_fd=folder)
         raise
-
-
-def _draft() -> str:
-    return DRAFT_PREFIX + secrets.token_hex(6)

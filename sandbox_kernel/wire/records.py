@@ -28,6 +28,7 @@ A record is a kind (1 byte), a length (4, big-endian) and a body.
 from __future__ import annotations
 
 import json
+import os
 import struct
 
 JSON, STDIN, STDOUT, STDERR, RESIZE = range(5)
@@ -70,6 +71,10 @@ HOME_VARIABLE = "JUPYTER_SANDBOX_USER_HOME"
 """What ~ means on the host, for hints about paths."""
 PROXY_PORT = 29500
 """Below the ephemeral range, as are the ten after it, which kernels that need TCP get."""
+
+
+def draft_name() -> str:
+    return DRAFT_PREFIX + os.urandom(6).hex()
 
 
 def record(kind: int, body: bytes) -> bytes:
