@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from ..text import printable
-from .shapes import Table, View, lines
+from .shapes import Table, View, joined, moment
 
 
 def result(found: dict[str, Any]) -> str:
     """What was streamed is not in it."""
     ending = "[timed out]" if found["timed_out"] else f"[exit status {found['exit_code']}]" * bool(found["exit_code"])
-    return _joined(found["stdout"], found["stderr"], ending)
+    return joined(found["stdout"], found["stderr"], ending)
 
 
 def code(found: dict[str, Any]) -> str:
@@ -22,12 +21,12 @@ def code(found: dict[str, Any]) -> str:
     )
     error = found["error"] and (found["error"]["traceback"] or f"{found['error']['name']}: {found['error']['value']}")
     notices = (f"[sandbox] {notice}" for notice in found["notices"])
-    return _joined(found["stdout"], found["stderr"], *shown, error, "[timed out]" * found["timed_out"], *notices)
+    return joined(found["stdout"], found["stderr"], *shown, error, "[timed out]" * found["timed_out"], *notices)
 
 
 def runs(found: dict[str, Any]) -> str | Table:
     def row(run: dict[str, Any]) -> tuple[object, ...]:
-        started = time.strftime("%H:%M:%S", time.localtime(run["started"]))
+        started = moment(run["started"], "%H:%M:%S")
         command = printable(run["command"], 100)
         return (
             run["id"],
@@ -55,15 +54,11 @@ def _state(run: dict[str, Any]) -> str:
     return f"exited with {run['exit_code']}" if run["state"] == "exited" else str(run["state"])
 
 
-def _joined(*parts: str | None) -> str:
-    return "\n".join(lines(part.rstrip("\n")) for part in parts if part)
-
-
 VIEWS: dict[str, View] = {
     **dict.fromkeys(("exec", "shell"), result),
     "run-code": code,
     **dict.fromkeys(("terminate", "history", "ps"), runs),
     **dict.fromkeys(("bg", "kill"), job),
-    "logs": lambda found: _joined(found["output"]),
+    "logs": lambda found: joined(found["output"]),
     **dict.fromkeys(("env-set", "env-unset", "env-list"), variables),
 }

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import stat
-import time
 from typing import Any
 
 from ..text import printable
-from .shapes import Table, View, lines
+from .shapes import Table, View, lines, moment
 
 _LETTERS = {"file": "-", "folder": "d", "link": "l", "other": "?"}
 
@@ -18,7 +17,7 @@ def listing(found: dict[str, Any]) -> str | Table:
         return (
             _LETTERS[entry["kind"]] + stat.filemode(entry["mode"])[1:],
             f"{entry['size']:,}" if entry["kind"] == "file" else "",
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["modified"])),
+            moment(entry["modified"]),
             entry["path"] + ending + " (unreadable)" * entry["unreadable"],
         )
 
@@ -60,7 +59,7 @@ def stopped(found: dict[str, Any]) -> str:
 
 def syncs(found: dict[str, Any]) -> str | Table:
     def row(sync: dict[str, Any]) -> tuple[object, ...]:
-        updated = time.strftime("%H:%M:%S", time.localtime(sync["updated"]))
+        updated = moment(sync["updated"], "%H:%M:%S")
         return sync["source"], sync["target"], sync["by"], sync["files"], updated, " ".join(sync["problems"])
 
     heading = "SOURCE", "TARGET", "BY", "FILES", "UPDATED", "PROBLEMS"

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from ..text import format_size, printable
-from .shapes import Table, View, lines
+from .shapes import Table, View, joined, moment
 
 
 def built(reply: dict[str, Any]) -> str:
     image = reply["image"]
     done = printable(f"Built {image['name']} ({format_size(image['size'])}).")
-    return "\n".join(lines(part) for part in (reply["output"].rstrip(), done) if part)
+    return joined(reply["output"].rstrip(), done)
 
 
 def images(found: dict[str, Any]) -> str | Table:
     rows = [
         (
-            *(each["name"], each["kind"], time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created"]))),
+            *(each["name"], each["kind"], moment(each["created"])),
             *(format_size(each["size"]), each["base"], ", ".join(each["used_by"])),
         )
         for each in found["images"]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from ..text import format_size, printable
-from .shapes import Table, View
+from .shapes import Table, View, moment
 
 
 def stats(found: dict[str, Any]) -> Table:
@@ -61,14 +60,14 @@ def usage(found: dict[str, Any]) -> Table:
 
     columns: dict[str, Any] = {"cpu": _span, "memory_hours": "{:.4f}".format, "egress": _size, "storage": _size}
     rows = [
-        [box["name"], f"ended {_moment(box['ended'])}" if box["ended"] else "live", *amounts(box)]
+        [box["name"], f"ended {_to_the_second(box['ended'])}" if box["ended"] else "live", *amounts(box)]
         for box in found["sandboxes"]
     ]
     rows.append(["(total)", "", *amounts(found["total"])])
     for quota in found["quotas"]:
         show = columns[quota["name"]]
         left = f"{show(quota['left'])} left of {show(quota['limit'])}"
-        until = f"until {_moment(quota['renews'])}" if quota["renews"] else ""
+        until = f"until {_to_the_second(quota['renews'])}" if quota["renews"] else ""
         rows.append(["(quota)", until, *(left if name == quota["name"] else "" for name in columns)])
     return Table(("SANDBOX", "STATE", "CPU", "GiB HOURS", "EGRESS", "STORAGE"), rows)
 
@@ -88,7 +87,7 @@ def _cells(event: dict[str, Any]) -> tuple[str, ...]:
     import json
 
     details = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in event["details"].items())
-    return _moment(event["time"]), event["name"] or "-", event["kind"], event["by"] or "-", " ".join(details)
+    return _to_the_second(event["time"]), event["name"] or "-", event["kind"], event["by"] or "-", " ".join(details)
 
 
 def _size(count: float) -> str:
@@ -102,8 +101,8 @@ def _span(seconds: float) -> str:
     return f"{minutes}m{int(seconds % 60):02}s" if minutes else f"{seconds:.1f}s"
 
 
-def _moment(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+def _to_the_second(seconds: float) -> str:
+    return moment(seconds, "%Y-%m-%d %H:%M:%S")
 
 
 VIEWS: dict[str, View] = {"stats": stats, "health": health, "info": info, "usage": usage, "events": events}

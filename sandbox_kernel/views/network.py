@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from ..text import printable
-from .shapes import Table, View, table
+from .shapes import Table, View, moment, table
 
 _LISTS = {
     "allowed": "allow_net",
@@ -58,7 +57,7 @@ def requests(statuses: Sequence[dict[str, Any]]) -> str:
 def log(found: dict[str, Any]) -> str | Table:
     def row(entry: dict[str, Any]) -> tuple[str, ...]:
         return (
-            time.strftime("%m-%d %H:%M:%S", time.localtime(entry["first"])),
+            moment(entry["first"], "%m-%d %H:%M:%S"),
             "-" if entry["cell"] is None else f"[{entry['cell']}]",
             f"{entry['host']}:{entry['port']}" if entry["port"] else entry["host"],
             entry["decision"],

@@ -6,14 +6,14 @@ from typing import Any
 
 from ..text import printable
 from .commands import result
-from .shapes import View, lines
+from .shapes import View, joined
 
 
 def repository(found: dict[str, Any]) -> str:
     commit = f"at {found['commit'][:12]}" if found["commit"] else "with no commits"
     state = printable(f"{found['path']} is on {found['branch'] or 'no branch'}, {commit}.")
     notices = (f"[sandbox] {notice}" for notice in found["notices"])
-    return "\n".join(lines(part) for part in (found["output"].rstrip(), *notices, state) if part)
+    return joined(found["output"].rstrip(), *notices, state)
 
 
 VIEWS: dict[str, View] = {

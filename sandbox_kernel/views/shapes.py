@@ -1,7 +1,8 @@
-"""What a view yields: text, or a table. Either is safe to print."""
+"""What a view yields, text or a table, and the pieces that it makes them of. All are safe to print."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Union
 
@@ -32,6 +33,15 @@ View = Callable[[Any], Union[str, Table]]
 def lines(text: str) -> str:
     """A guest's text of any length, with its line breaks."""
     return printable(text.replace("\r\n", "\n"), len(text), keep="\n\t")
+
+
+def joined(*parts: str | None) -> str:
+    """Those that are not empty, each on lines of its own."""
+    return "\n".join(lines(part.rstrip("\n")) for part in parts if part)
+
+
+def moment(seconds: float, layout: str = "%Y-%m-%d %H:%M") -> str:
+    return time.strftime(layout, time.localtime(seconds))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

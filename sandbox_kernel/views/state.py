@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from ..text import format_size, printable
-from .shapes import Table, View
+from .shapes import Table, View, moment
 
 
 def saved(snapshot: dict[str, Any]) -> str:
@@ -31,8 +30,8 @@ def undone(reply: dict[str, Any]) -> str:
 def snapshots(found: dict[str, Any]) -> str | Table:
     rows = [
         (
-            *(each["name"], each["id"], _when(each), format_size(each["size"]), _contents(each), each["image"]),
-            *(each["folder"], ", ".join(each["used_by"])),
+            *(each["name"], each["id"], moment(each["created"]), format_size(each["size"]), _contents(each)),
+            *(each["image"], each["folder"], ", ".join(each["used_by"])),
         )
         for each in found["snapshots"]
     ]
@@ -49,10 +48,6 @@ def volumes(found: dict[str, Any]) -> str | Table:
         for each in found["volumes"]
     ]
     return Table(("NAME", "USED", "CAPACITY", "WRITERS", "READERS", "KEPT FOR"), rows) if rows else "No volumes."
-
-
-def _when(snapshot: dict[str, Any]) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(snapshot["created"]))
 
 
 def _contents(snapshot: dict[str, Any]) -> str:
