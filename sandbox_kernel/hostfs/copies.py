@@ -19,14 +19,13 @@ from typing import Literal, NamedTuple, Self
 from ..errors import SandboxError
 from ..policy.folders import within
 from ..policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
-from ..policy.units import format_size
-from ..text import printable
+from ..text import format_size, printable
 from .tree import MAX_DEPTH, Stamp, Tree
 
 FORMAT = 1
 _MAX_DIGESTED = 16 << 20
 """A larger file is judged by its stamp alone, so touching it counts as changing it."""
-_NEVER_COPIED = ("__pycache__", ".ipynb_checkpoints")
+NEVER_COPIED = ("__pycache__", ".ipynb_checkpoints")
 
 
 class _Base(NamedTuple):
@@ -229,7 +228,7 @@ class Copy:
         return real is None and copy is None
 
     def _is_skipped(self, path: str) -> bool:
-        return path.rpartition("/")[2] in _NEVER_COPIED or any(within(path, other) for other in self._skipped)
+        return path.rpartition("/")[2] in NEVER_COPIED or any(within(path, other) for other in self._skipped)
 
     def _save(self) -> None:
         record = {"format": FORMAT, "folder": self.real.path, "skipped": self._skipped, "unprotect": self._unprotect}

@@ -73,8 +73,7 @@ class Walk:
         return {path: visits for path, visits in found if visits}
 
     def close(self) -> None:
-        while self._folders:
-            os.close(self._folders.pop()[1])
+        self._go_up(0)
 
     def __enter__(self) -> Self:
         return self

@@ -3,8 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 
-from ..policy.units import format_size
-from ..text import printable
+from ..text import format_size, printable
 from .copies import Change, Copy
 from .tree import Stamp, Tree
 

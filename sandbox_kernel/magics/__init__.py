@@ -1,5 +1,5 @@
 """`%sandbox`, for sandboxed and ordinary kernels alike. This package is delivered to the guest with the agent."""
 
-from .magic import Call, Event, SandboxMagic
+from .magic import Event, SandboxMagic
 
-__all__ = ["Call", "Event", "SandboxMagic"]
+__all__ = ["Event", "SandboxMagic"]

@@ -18,15 +18,15 @@ Options go before a command or code. With %%sandbox, the rest of the cell is tha
 `found = %sandbox exec -q ls`, where -q shows nothing. `%sandbox help COMMAND` lists its options."""
 
 
-def _flag(name: str, text: str, kind: str = "flag") -> dict[str, Any]:
-    return {"name": name, "kind": kind, "required": False, "default": None, "choices": (), "help": text}
+def _field(name: str, text: str, kind: str = "flag") -> dict[str, Any]:
+    return {"name": name, "kind": kind, "required": False, "choices": (), "help": text}
 
 
 def _for_a_guest(verb: dict[str, Any]) -> dict[str, Any]:
     """It may destroy a child, which it names as it did to spawn it."""
     if verb["name"] != "destroy":
         return verb
-    child = _flag("sandbox", "The child's name.", "text")
+    child = _field("sandbox", "The child's name.", "text")
     return {**verb, "guest": True, "summary": "End a child sandbox.", "positional": ["sandbox"], "fields": [child]}
 
 
@@ -83,8 +83,8 @@ class SandboxMagic:
 
     def _extra(self, verb: dict[str, Any]) -> list[dict[str, Any]]:
         about = "One of this sandbox's children." if self._is_guest else "Another of your sandboxes."
-        named = [_flag("sandbox", about, "text")] * (verb["addressed"] and "sandbox" not in verb["positional"])
-        return [*named, _flag("quiet", "Show nothing."), _flag("help", "Show this.")]
+        named = [_field("sandbox", about, "text")] * (verb["addressed"] and "sandbox" not in verb["positional"])
+        return [*named, _field("quiet", "Show nothing."), _field("help", "Show this.")]
 
     def _offered(self) -> list[dict[str, Any]]:
         return [verb for verb in self._grammar() if verb["guest"] or not self._is_guest]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from ..policy.units import format_size
+from ..text import format_size
 
 BURST = 128 << 20
 REFILL_PER_SECOND = 64 << 10

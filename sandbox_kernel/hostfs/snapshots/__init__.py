@@ -1,8 +1,8 @@
-"""Snapshots and volumes on the host's disk. All of it blocks. docs/compatibility.md describes the formats."""
+"""Snapshots and volumes on the host's disk. All of it blocks. docs/formats.md describes the formats."""
 
 from .blobs import Batch, Room
 from .catalog import About, Record, VolumeRecord
 from .depot import Depot
-from .manifest import Entry, Manifest
+from .manifest import Manifest
 
-__all__ = ["About", "Batch", "Depot", "Entry", "Manifest", "Record", "Room", "VolumeRecord"]
+__all__ = ["About", "Batch", "Depot", "Manifest", "Record", "Room", "VolumeRecord"]

@@ -40,7 +40,7 @@ class Volumes:
         if len(names) >= MAX_VOLUMES:
             raise SandboxError("too_many", f"There are {MAX_VOLUMES:,} volumes, which is the limit.", "Delete some.")
 
-    def create(self, owner: str, name: str, capacity: int | None, kept_for: str | None, made: Path) -> VolumeRecord:
+    def create(self, owner: str, name: str, capacity: int | None, kept_for: str | None, made: Path) -> None:
         """From a folder on the same disk, which is moved."""
         volume = VolumeRecord(name, owner, secrets.token_hex(6), capacity, time.time(), kept_for)
         self.top.mkdir(0o700, exist_ok=True)
@@ -50,7 +50,6 @@ class Volumes:
                 "INSERT INTO volumes VALUES (?,?,?,?,?,?,NULL)", (*volume[:-1], kept_for and os.fsencode(kept_for))
             )
             made.rename(self.top / volume.place)
-        return volume
 
     def attach(self, owner: str, name: str, use: Use, is_for_keeping: bool = False) -> VolumeRecord:
         """One writer, or many readers. The notebooks of a folder all write the one that keeps its packages."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
+from ..copies import NEVER_COPIED
 from ..settle import mode_for
 from ..transaction import Transaction
 from ..tree import Stamp, Tree
@@ -25,7 +26,7 @@ class Place:
     unprotect: tuple[str, ...] = ()
 
     def skips(self, path: str) -> bool:
-        return path in self.skipped or path.rpartition("/")[2] in ("__pycache__", ".ipynb_checkpoints")
+        return path in self.skipped or path.rpartition("/")[2] in NEVER_COPIED
 
     def open(self) -> Tree:
         tree = Tree(self.path)
