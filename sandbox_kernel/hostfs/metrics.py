@@ -1,10 +1,9 @@
 """The figures for Prometheus. Gateways write them here, so that reading them needs none, and counts outlast each."""
 
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..api.places import Places, digest, is_alive
+from ..api.places import Places, digest, is_alive, machine_name
 from .database import Database
 
 _MIGRATIONS = (
@@ -54,7 +53,7 @@ class Metrics(Database):
     def __init__(self, places: Places) -> None:
         super().__init__(places.state / "metrics.sqlite", _MIGRATIONS)
         self._places = places
-        self._site = f"{digest(os.uname().nodename, str(places.runtime))}/"
+        self._site = f"{digest(machine_name(), str(places.runtime))}/"
 
     def write(self, gateway: str, added: Samples, gauges: Samples) -> None:
         """It also forgets the gauges of this machine's dead gateways."""
