@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..wire.names import spell, unspell
-from .file_writes import about, beside, holds, make_way, mounts, quietly, require_file, require_writable
+from .file_paths import about, beside, holds, make_way, mounts, quietly, require_file, require_writable
 from .stream import Channel
 
 

@@ -25,7 +25,7 @@ from typing import Any
 from ..wire import records
 from ..wire.names import spell, unspell
 from . import file_moves, file_writes
-from .file_writes import about, require_file
+from .file_paths import about, require_file
 from .stream import Channel
 
 _PIECE = records.MAX_FROM_GUEST - records.HEADER.size
