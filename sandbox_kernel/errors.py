@@ -18,8 +18,16 @@ class SandboxError(Exception):
     def __str__(self) -> str:
         return f"{self.message}\n{self.hint}" if self.hint else self.message
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """pickle would give `args` to the constructor, and a subclass's takes others."""
+        return _unpickled, (type(self), *self.args), vars(self)
+
     def to_json(self) -> dict[str, str]:
         return {"reason": self.reason, "message": self.message, "hint": self.hint}
+
+
+def _unpickled(kind: type[SandboxError], *args: object) -> SandboxError:
+    return kind.__new__(kind, *args)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
