@@ -85,11 +85,11 @@ def _sockets(path: str) -> Sockets:
     return sockets
 
 
-def _config(kernelspec: str | None) -> Any:
+def _config(kernelspec: str | None) -> dict[str, Any]:
     if kernelspec is None:
         return {}
     try:
-        return json.loads(Path(kernelspec).read_bytes())["metadata"]["kernel_provisioner"]["config"]
+        return {**json.loads(Path(kernelspec).read_bytes())["metadata"]["kernel_provisioner"]["config"]}
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise SandboxError(
             "bad_kernelspec",
