@@ -34,20 +34,13 @@ class AsyncFiles(AsyncBase):
 
     async def write(self, path: Path, content: str | bytes) -> f.File:
         """Replace a file whole, or make it and its folders."""
-        try:
-            data = content.encode() if isinstance(content, str) else content
-        except UnicodeEncodeError as error:
-            raise f.WRITE.refusal(error) from None
-        return await self.write_bytes(path, data)
+        return await self.write_bytes(path, _encoded(content))
 
     async def write_many(self, files: Mapping[str, str | bytes]) -> list[f.File]:
         """Write all of these or none. The request may have 8 MiB."""
         if all(isinstance(content, str) for content in files.values()):
             return (await self._call(f.WRITE, files={_spelled(path): text for path, text in files.items()})).files
-        encoded = {
-            _spelled(path): base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
-            for path, data in files.items()
-        }
+        encoded = {_spelled(path): _in_base64(content) for path, content in files.items()}
         return (await self._call(f.WRITE, files=encoded, encoding="base64")).files
 
     async def read_bytes(self, path: Path, *, on_progress: OnProgress | None = None) -> bytes:
@@ -175,6 +168,20 @@ class Files(Base):
 
 def _spelled(path: Path | None) -> str | None:
     return spell(os.fsencode(path)) if isinstance(path, bytes | os.PathLike) else path
+
+
+def _encoded(content: str | bytes) -> bytes:
+    try:
+        return content.encode() if isinstance(content, str) else content
+    except UnicodeEncodeError as error:
+        raise f.WRITE.refusal(error) from None
+
+
+def _in_base64(content: str | bytes) -> str:
+    try:
+        return base64.b64encode(_encoded(content)).decode()
+    except TypeError:
+        raise _not_bytes(content) from None
 
 
 def _bar(on_progress: OnProgress | None) -> OnEvent:
