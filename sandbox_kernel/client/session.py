@@ -45,8 +45,8 @@ class Session:
         self._default_id: str | None = self._default.get("name")
         self._idle: defaultdict[Path, deque[Connection]] = defaultdict(deque)
         self._homes: dict[str, Path] = {}
-        self._lifelines: list[Connection] = []
-        self._lifeline_of: dict[tuple[str, str], Connection] = {}
+        self._lifelines: dict[tuple[str, str], Connection] = {}
+        """By the id and the name of the sandbox that each keeps alive."""
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +56,9 @@ class Session:
 
     def close(self) -> None:
         """Ends the sandboxes whose lifetime is `connection`."""
-        for connections in (self._lifelines, *self._idle.values()):
+        while self._lifelines:
+            self._lifelines.popitem()[1].close()
+        for connections in list(self._idle.values()):
             while connections:
                 connections.pop().close()
 
@@ -134,27 +136,32 @@ class Session:
             if isinstance(request, m.Create | Clone | Spawn) and isinstance(reply, m.Status):
                 self._homes[reply.id] = self._homes[reply.name] = connection.path
                 if is_lifeline := request.lifetime == m.UNTIL_DISCONNECT:
-                    self._lifeline_of[reply.id, reply.name] = connection
+                    self._lifelines[reply.id, reply.name] = connection
             elif isinstance(request, m.Remove) and operation.name == operations.DESTROY.name:
-                for names in [names for names in list(self._lifeline_of) if request.sandbox in names]:
-                    self._lifeline_of.pop(names).close()
+                for names in list(self._lifelines):
+                    if request.sandbox in names and (lifeline := self._lifelines.pop(names, None)):
+                        lifeline.close()
             return reply
         except SandboxError as error:
             if error.reason == "not_found":
                 self._homes.pop(getattr(request, "sandbox", None) or "", None)
             raise
         finally:
-            if is_lifeline or len(self._idle[connection.path]) < _MAX_IDLE:
-                (self._lifelines if is_lifeline else self._idle[connection.path]).append(connection)
-            else:
-                connection.close()
+            if not is_lifeline:
+                self._release(connection)
+
+    def _release(self, connection: Connection) -> None:
+        if len(idle := self._idle[connection.path]) < _MAX_IDLE:
+            idle.append(connection)
+        else:
+            connection.close()
 
     async def _home_of(self, reference: str) -> Connection | None:
         """A connection to the gateway that has that sandbox."""
         if reference in self._homes:
             with contextlib.suppress(GatewayLost):
                 return await self._to(self._homes[reference])
-        paths = list(Places.locate().gateway_sockets())
+        paths = Places.locate().gateway_sockets()
         for path in paths:
             try:
                 if paths[1:]:
