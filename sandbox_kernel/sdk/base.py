@@ -5,8 +5,9 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from ..api.messages import Status
 from ..api.operation import Operation, ReplyT
 from ..client import Feed, OnEvent, Session
 
@@ -21,6 +22,13 @@ class AsyncBase:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+    @classmethod
+    async def _obtain(cls, operation: Operation[Any, Status], fields: dict[str, object], is_own: bool = True) -> Self:
+        """The sandbox that the reply describes. It has a session of its own, which its life may be tied to."""
+        session = Session()
+        status = await session.invoke(operation, fields)
+        return cls(session, status.id, status.name, is_own)
 
     async def _call(
         self,

@@ -1,33 +1,14 @@
 """Methods for commands, code and variables. A timeout is seconds, a time such as "5m", or None."""
 
-import codecs
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Literal
 
 from ..api import commands as c
-from ..api.messages import Event
 from ..errors import SandboxError
-from ..text import BothEnds
 from .base import AsyncBase, Base, blocking
+from .listener import Listener, OnText
 
 Timeout = float | str | None
-OnText = Callable[[str], object]
-
-_SMALL = 1 << 20
-
-
-class Listener:
-    def __init__(self, **callbacks: OnText | None) -> None:
-        self.kept = {name: BothEnds(_SMALL) for name in callbacks}
-        self._callbacks = callbacks
-        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in callbacks}
-
-    def __call__(self, event: Event) -> None:
-        for name, callback in self._callbacks.items():
-            if data := getattr(event, name):
-                self.kept[name].add(data)
-                if callback:
-                    callback(self._decoders[name].decode(data))
 
 
 class AsyncCommands(AsyncBase):
@@ -51,12 +32,10 @@ class AsyncCommands(AsyncBase):
             given = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else bytes(memoryview(stdin))
         except (TypeError, UnicodeEncodeError) as error:
             raise SandboxError("bad_request", f"`stdin` is wrong: {error}.", "Give text or bytes.") from None
-        listener, is_live = Listener(stdout=on_stdout, stderr=on_stderr), bool(on_stdout or on_stderr)
-        fields = {"command": command, "cwd": cwd, "env": dict(env or {}), "timeout": timeout, "stream": is_live}
-        result = await self._call(c.EXEC, listener, feed() if stdin else None, live_input=bool(stdin), **fields)
-        if is_live:
-            result.stdout, result.stderr = listener.kept["stdout"].text(), listener.kept["stderr"].text()
-        return result
+        listener = Listener(on_stdout, on_stderr)
+        fields = {"command": command, "cwd": cwd, "env": dict(env or {}), "timeout": timeout, "live_input": bool(stdin)}
+        result = await self._call(c.EXEC, listener, feed() if stdin else None, stream=listener.is_live, **fields)
+        return listener.complete(result)
 
     async def run_code(
         self,
@@ -102,11 +81,11 @@ class AsyncCommands(AsyncBase):
         on_output: OnText | None = None,
     ) -> c.JobLog:
         """A job's output. With `follow`, until the job ends or the timeout passes."""
-        listener = Listener(stdout=on_output)
+        listener = Listener(on_output)
         found = await self._call(
-            c.LOGS, listener, job=str(job), tail=tail, follow=follow, timeout=timeout, stream=bool(on_output)
+            c.LOGS, listener, job=str(job), tail=tail, follow=follow, timeout=timeout, stream=listener.is_live
         )
-        found.output = found.output or listener.kept["stdout"].text()
+        found.output = found.output or listener.stdout
         return found
 
     async def kill(

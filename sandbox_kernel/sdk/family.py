@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, Self, TypedDict, Unpack
 
 from ..api import family as f
-from ..client import Session
 from .base import AsyncBase, Base, blocking, wait
 
 
@@ -23,9 +22,7 @@ class SpawnOptions(TypedDict, total=False):
 class AsyncFamily(AsyncBase):
     async def spawn(self, name: str | None = None, **options: Unpack[SpawnOptions]) -> Self:
         """A child, under the profile's spawn policy. The notes of its status say what was clamped."""
-        session = Session()
-        status = await session.invoke(f.SPAWN, {"sandbox": self.id, "name": name, **options})
-        return type(self)(session, status.id, status.name, is_own=True)
+        return await self._obtain(f.SPAWN, {"sandbox": self.id, "name": name, **options})
 
     async def children(self) -> f.Children:
         """Its children, and the room for more."""

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from ..api import images as i
 from .base import AsyncBase, Base, alone, blocking, waiting
-from .commands import Listener, OnText, Timeout
+from .commands import Timeout
+from .listener import Listener, OnText
 from .state import HostPath
 
 
@@ -25,11 +26,11 @@ class AsyncImages(AsyncBase):
         on_output: OnText | None = None,
     ) -> i.Built:
         """Build from a Containerfile, with the profile's network and limits. If it fails, the name stays as it was."""
-        listener = Listener(stdout=on_output)
+        listener = Listener(on_output)
         recipe = {"context": context, "file": file, "build_arg": dict(build_arg or {}), "target": target}
-        how = {"profile": profile, "region": region, "timeout": timeout, "stream": bool(on_output)}
+        how = {"profile": profile, "region": region, "timeout": timeout, "stream": listener.is_live}
         built = await alone(i.IMAGE_BUILD, listener, name=name, allow_net=allow_net, **recipe, **how)
-        built.output = built.output or listener.kept["stdout"].text()
+        built.output = built.output or listener.stdout
         return built
 
     @staticmethod

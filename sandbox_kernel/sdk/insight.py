@@ -6,8 +6,7 @@ import msgspec
 
 from ..api import insight as i
 from ..api.messages import Event
-from ..client import Session
-from .base import AsyncBase, Base, blocking, wait
+from .base import AsyncBase, Base, alone, blocking, waiting
 
 
 class AsyncInsight(AsyncBase):
@@ -50,27 +49,17 @@ class AsyncInsight(AsyncBase):
     @staticmethod
     async def usage(name: str | None = None, *, limit: int = 50) -> i.Usage:
         """What all your sandboxes have used, or those with this name or id, and what is left of the quotas."""
-        with Session() as session:
-            return await session.invoke(i.USAGE, {"name": name, "limit": limit})
+        return await alone(i.USAGE, name=name, limit=limit)
 
     @staticmethod
     async def info(profile: str = "default") -> i.Info:
         """The version, engines, regions, limits and pool."""
-        with Session() as session:
-            return await session.invoke(i.INFO, {"profile": profile})
+        return await alone(i.INFO, profile=profile)
 
 
 class Insight(Base):
     stats = blocking(AsyncInsight.stats)
     health = blocking(AsyncInsight.health)
     events = blocking(AsyncInsight.events)
-
-    @staticmethod
-    def usage(name: str | None = None, *, limit: int = 50) -> i.Usage:
-        """What all your sandboxes have used, or those with this name or id, and what is left of the quotas."""
-        return wait(AsyncInsight.usage(name, limit=limit))
-
-    @staticmethod
-    def info(profile: str = "default") -> i.Info:
-        """The version, engines, regions, limits and pool."""
-        return wait(AsyncInsight.info(profile))
+    usage = staticmethod(waiting(AsyncInsight.usage))
+    info = staticmethod(waiting(AsyncInsight.info))

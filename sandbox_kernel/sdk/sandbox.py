@@ -9,9 +9,8 @@ from typing import Any, Self, TypedDict, Unpack
 from ..api import messages as m
 from ..api import operations as ops
 from ..api.state import CLONE
-from ..client import Session
 from ..errors import SandboxError
-from .base import alone, blocking, wait
+from .base import alone, blocking, wait, waiting
 from .commands import AsyncCommands, Commands
 from .exposure import AsyncExposure, Exposure
 from .family import AsyncFamily, Family
@@ -64,16 +63,12 @@ class AsyncSandbox(
     @classmethod
     async def create(cls, name: str | None = None, **options: Unpack[Options]) -> Self:
         """With no name and no lifetime it ends with this object, or this process. With a name it has 10 minutes."""
-        session, lifetime = Session(), {} if name else {"lifetime": m.UNTIL_DISCONNECT}
-        status = await session.invoke(ops.CREATE, {"name": name, **lifetime, **options})
-        return cls(session, status.id, status.name, is_own=True)
+        return await cls._obtain(ops.CREATE, {**_named(name), **options})
 
     @classmethod
     async def connect(cls, sandbox: str = "default") -> Self:
         """To a running one, by its name, its id or its kernel's id. `default` is created on first use."""
-        session = Session()
-        status = await session.invoke(ops.STATUS, {"sandbox": sandbox})
-        return cls(session, status.id, status.name, is_own=False)
+        return await cls._obtain(ops.STATUS, {"sandbox": sandbox}, is_own=False)
 
     @staticmethod
     async def list() -> builtins.list[m.Status]:
@@ -99,9 +94,7 @@ class AsyncSandbox(
 
     async def clone(self, name: str | None = None, **options: Unpack[CloneOptions]) -> Self:
         """A new sandbox that begins as a copy of this one. Its lifetime is as for `create`."""
-        session, lifetime = Session(), {} if name else {"lifetime": m.UNTIL_DISCONNECT}
-        status = await session.invoke(CLONE, {"sandbox": self.id, "name": name, **lifetime, **options})
-        return type(self)(session, status.id, status.name, is_own=True)
+        return await self._obtain(CLONE, {"sandbox": self.id, **_named(name), **options})
 
     async def share(self, agent: str = "*") -> m.Status:
         """Let an AI agent use it: any of yours by default."""
@@ -145,20 +138,12 @@ class Sandbox(Commands, Exposure, Previews, Files, SetUp, Insight, Policy, State
         """To a running one, by its name, its id or its kernel's id. `default` is created on first use."""
         return cls(wait(AsyncSandbox.connect(sandbox)))
 
-    @staticmethod
-    def list() -> builtins.list[m.Status]:
-        """All your sandboxes."""
-        return wait(AsyncSandbox.list())
-
-    @staticmethod
-    def doctor(profile: str = "default") -> m.Diagnosis:
-        """Start a box on each engine, and say what to fix."""
-        return wait(AsyncSandbox.doctor(profile))
-
     def clone(self, name: str | None = None, **options: Unpack[CloneOptions]) -> Self:
         """A new sandbox that begins as a copy of this one. Its lifetime is as for `create`."""
         return type(self)(wait(self._inner.clone(name, **options)))
 
+    list = staticmethod(waiting(AsyncSandbox.list))
+    doctor = staticmethod(waiting(AsyncSandbox.doctor))
     status = blocking(AsyncSandbox.status)
     extend = blocking(AsyncSandbox.extend)
     reset = blocking(AsyncSandbox.reset)
@@ -173,3 +158,7 @@ class Sandbox(Commands, Exposure, Previews, Files, SetUp, Insight, Policy, State
     def __exit__(self, *_: object) -> None:
         """Destroys one that was created here, and lets go of any other."""
         wait(self._inner.__aexit__())
+
+
+def _named(name: str | None) -> dict[str, object]:
+    return {"name": name} if name else {"name": name, "lifetime": m.UNTIL_DISCONNECT}

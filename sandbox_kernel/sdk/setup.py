@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from ..api import setup as s
 from ..api.commands import ExecResult
 from .base import AsyncBase, Base, blocking
-from .commands import Listener, OnText, Timeout
+from .commands import Timeout
+from .listener import Listener, OnText
 
 
 class AsyncSetUp(AsyncBase):
@@ -18,13 +19,11 @@ class AsyncSetUp(AsyncBase):
         on_stderr: OnText | None = None,
     ) -> ExecResult:
         """Install packages into the sandbox. As for `exec`, the manager's failure is a result, not an error."""
-        listener, is_live = Listener(stdout=on_stdout, stderr=on_stderr), bool(on_stdout or on_stderr)
+        listener = Listener(on_stdout, on_stderr)
         result = await self._call(
-            s.INSTALL, listener, manager=manager, packages=packages, timeout=timeout, stream=is_live
+            s.INSTALL, listener, manager=manager, packages=packages, timeout=timeout, stream=listener.is_live
         )
-        if is_live:
-            result.stdout, result.stderr = listener.kept["stdout"].text(), listener.kept["stderr"].text()
-        return result
+        return listener.complete(result)
 
     async def git_clone(
         self,
