@@ -7,8 +7,9 @@ from datetime import UTC, date, datetime, timedelta
 from typing import Any, Literal
 
 from ..errors import SandboxError
+from ..text import format_size
 from . import values
-from .units import format_size, parse_duration
+from .units import parse_duration
 
 Name = Literal["cpu", "memory_hours", "egress", "storage"]
 _NAMES: tuple[Name, ...] = ("cpu", "memory_hours", "egress", "storage")

@@ -88,11 +88,7 @@ def build(keys: Mapping[str, Any], of_section: Mapping[str, Any]) -> Region:
         if own.get("host"):
             raise ValueError("`host` is a Docker daemon's. A cluster is named by `kubeconfig` and `context`")
         own["cluster"] = Cluster(**{**of_section, **of_cluster})
-    return checked(Region(**own))
-
-
-def checked(region: Region) -> Region:
-    """Raises ValueError if its keys do not go together."""
+    region = Region(**own)
     host = region.host or ""
     if region.cert_path and not host.startswith("tcp://"):
         raise ValueError("`cert_path` needs a tcp:// `host`")

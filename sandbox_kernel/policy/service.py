@@ -16,7 +16,7 @@ from .rules import Rule
 from .schema import DEFAULT_PROFILE, SettingsFile
 from .secrets import SecretSetting, read_secrets
 from .settings import Settings
-from .terms import REMOTE, full_path
+from .terms import REMOTE
 from .units import parse_duration
 
 EVERYONE = "*"
@@ -199,7 +199,7 @@ def read_hub_api(value: object) -> str:
 
 _SERVICE: Mapping[str, Callable[[object], object]] = {
     "listen": _address,
-    **dict.fromkeys(("cert_file", "key_file", "state", "hub_ca_file"), full_path),
+    **dict.fromkeys(("cert_file", "key_file", "state", "hub_ca_file"), values.full_path),
     "name": values.name,
     **dict.fromkeys(("hub_api", "hub_url"), read_hub_api),
     **dict.fromkeys(("shard", "shards"), values.count(1, 1000)),

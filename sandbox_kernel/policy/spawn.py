@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SandboxError, suggest
-from ..text import quoted
+from ..text import format_size, quoted
 from . import links, values
-from .units import format_size, parse_duration
+from .units import parse_duration
 
 LEAST_MEMORY = 64 << 20
 LEAST_CPUS = 0.01

@@ -1,4 +1,4 @@
-"""What a Hub's shared gateway offers one user, and how that bounds the user's own settings.
+"""Where a Hub's shared gateway is, and what it offers one user.
 
 The shared gateway enforces all of it itself. The user's gateway follows it only so as to explain refusals in place.
 """
@@ -89,10 +89,4 @@ def _urls(value: object) -> tuple[str, ...]:
     return (read_url(value),) if isinstance(value, str) else values.many(read_url)(value)
 
 
-def full_path(value: object) -> str:
-    if not values.text(value).startswith("/"):
-        raise ValueError(f"{quoted(str(value))} must begin with /")
-    return str(value)
-
-
-READERS: Mapping[str, Callable[[object], object]] = {"url": _urls, "ca_file": full_path}
+READERS: Mapping[str, Callable[[object], object]] = {"url": _urls, "ca_file": values.full_path}

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..errors import suggest
-from ..text import printable, quoted
+from ..text import format_size, printable, quoted
 from .hosts import Endpoint, parse_endpoint
 from .rules import Rule, parse_entry, to_ascii
-from .units import format_size, parse_duration, parse_size
+from .units import parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -110,6 +110,12 @@ def count(least: int, most: int) -> Callable[[object], int]:
         return value
 
     return read
+
+
+def full_path(value: object) -> str:
+    if not text(value).startswith("/"):
+        raise ValueError(f"{quoted(str(value))} must begin with /")
+    return str(value)
 
 
 def relative_path(written: str) -> str:
