@@ -18,8 +18,7 @@ from ..api.ports import PREVIEW, Preview
 from ..api.setup import INSTALL
 from ..errors import SandboxError
 from ..text import printable
-from .sandboxes import sandbox_argument
-from .terminal import Shower, json_option, print_json, run
+from .terminal import Shower, json_option, print_json, run, sandbox_argument
 
 JOB = "code-server"
 _PACKAGE = "conda-forge::code-server"

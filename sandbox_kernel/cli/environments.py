@@ -15,7 +15,6 @@ from typing import Any
 import click
 import msgspec
 
-from ..api.messages import Check
 from ..errors import SandboxError, suggest
 from ..text import Tail, printable, quoted
 
@@ -73,18 +72,6 @@ def find(python: str | None, conda: str | None) -> Environment | None:
     name = conda if conda and "/" not in conda else _name_of(found)
     plain = re.sub(r"[^a-z0-9._-]+", "-", name.lower()).strip("-.")[:50]
     return Environment(plain or "env", program, {"argv": argv, "activate": True})
-
-
-def check_entries() -> Iterator[Check]:
-    """One for each of our entries whose program has gone."""
-    from jupyter_client.kernelspec import KernelSpecManager
-
-    for name, found in sorted(KernelSpecManager().get_all_specs().items()):
-        with contextlib.suppress(LookupError, TypeError):
-            program = found["spec"]["metadata"]["kernel_provisioner"]["config"]["kernel"]["argv"][0]
-            if os.path.isabs(program) and not os.path.exists(program):
-                hint = f"Make that environment again, or run `jupyter kernelspec remove {shlex.quote(name)}`."
-                yield Check(name="kernelspec", ok=False, message=f"{name} runs {program}, which has gone.", hint=hint)
 
 
 def _program_at(given: str) -> str:

@@ -1,9 +1,13 @@
 """Making launcher entries for profiles and for other kernels."""
 
+import contextlib
 import json
+import os
 import re
+import shlex
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -122,6 +126,18 @@ def check_installed() -> Check:
         hint = "Install sandbox-kernel again, in the environment that Jupyter runs from."
         return Check(name="kernelspec", ok=False, message=f"Jupyter does not find {BUILT_IN}.", hint=hint)
     return Check(name="kernelspec", ok=True, message=spec.resource_dir)
+
+
+def check_entries() -> Iterator[Check]:
+    """One for each of our entries whose program has gone."""
+    from jupyter_client.kernelspec import KernelSpecManager
+
+    for name, found in sorted(KernelSpecManager().get_all_specs().items()):
+        with contextlib.suppress(LookupError, TypeError):
+            program = found["spec"]["metadata"]["kernel_provisioner"]["config"]["kernel"]["argv"][0]
+            if os.path.isabs(program) and not os.path.exists(program):
+                hint = f"Make that environment again, or run `jupyter kernelspec remove {shlex.quote(name)}`."
+                yield Check(name="kernelspec", ok=False, message=f"{name} runs {program}, which has gone.", hint=hint)
 
 
 def _installed(name: str) -> "KernelSpec":

@@ -7,11 +7,7 @@ import click
 
 from ..api import commands, operations
 from ..text import printable
-from .terminal import Runner, call, complete_sandbox, json_option, pairs, print_json, show, standard_input
-
-NOT_RUN = 125
-
-sandbox_argument = click.argument("sandbox", shell_complete=complete_sandbox)
+from .terminal import NOT_RUN, Runner, call, json_option, pairs, print_json, sandbox_argument, show, standard_input
 
 
 @click.command("exec", cls=Runner)

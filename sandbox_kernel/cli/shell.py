@@ -12,8 +12,7 @@ import click
 from .. import client
 from ..api.commands import SHELL
 from ..api.messages import Event
-from .sandboxes import NOT_RUN, sandbox_argument
-from .terminal import Runner, run, standard_input
+from .terminal import NOT_RUN, Runner, run, sandbox_argument, standard_input
 
 
 @click.command(cls=Runner)

@@ -23,6 +23,9 @@ from ..views.insight import event_line
 
 T = TypeVar("T")
 
+NOT_RUN = 125
+"""The exit status when a command or a notebook could not be run at all."""
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON.")
 profile_option = click.option("--profile", default="default", show_default=True, help="A profile in sandbox.toml.")
 
@@ -113,6 +116,9 @@ def complete_sandbox(context: click.Context, parameter: click.Parameter, begun: 
     with contextlib.suppress(SandboxError), client.Session() as session:
         return [box.name for box in asyncio.run(session.invoke(LIST, {})).sandboxes if box.name.startswith(begun)]
     return []
+
+
+sandbox_argument = click.argument("sandbox", shell_complete=complete_sandbox)
 
 
 def sandbox_or_folder(where: str) -> dict[str, Any]:

@@ -12,8 +12,7 @@ from .. import client
 from ..api import files as f
 from ..api.messages import Event
 from ..wire.names import own_name
-from .sandboxes import sandbox_argument
-from .terminal import Shower, call, json_option, read_input, run, show, standard_input
+from .terminal import Shower, call, json_option, read_input, run, sandbox_argument, show, standard_input
 
 encoding_option = click.option(
     "--encoding", type=click.Choice(["text", "base64"]), help="Handle it as UTF-8 text or as Base64, up to 8 MiB."

@@ -10,8 +10,8 @@ from ..api import messages as m
 from ..api import operations
 from ..errors import SandboxError
 from ..text import printable
-from . import environments, repairs
-from .kernelspecs import check_installed
+from . import repairs
+from .kernelspecs import check_entries, check_installed
 from .terminal import Shower, json_option, print_json, profile_option, run
 
 COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
@@ -59,7 +59,7 @@ def _diagnose(profile: str, always: bool) -> m.Diagnosis:
     diagnosis = run(work())
     diagnosis.checks.append(check_installed())
     diagnosis.ok &= diagnosis.checks[-1].ok
-    diagnosis.checks += environments.check_entries()
+    diagnosis.checks += check_entries()
     diagnosis.bypasses = bypasses.find(always)
     return diagnosis
 

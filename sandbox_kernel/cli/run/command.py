@@ -8,7 +8,6 @@ from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.units import parse_duration
 from .. import terminal
-from ..sandboxes import NOT_RUN
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float | None:
@@ -78,6 +77,6 @@ def run(
     from . import execution, report
 
     terms = execution.Terms(kernel, profile, allow_net, timeout, allow_errors)
-    found = terminal.run(execution.execute(notebook, output, terms), as_json, NOT_RUN)
+    found = terminal.run(execution.execute(notebook, output, terms), as_json, terminal.NOT_RUN)
     terminal.print_json(found) if as_json else click.echo(report.in_words(found))
     sys.exit(report.EXIT_STATUS[found.status])

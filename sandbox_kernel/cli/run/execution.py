@@ -20,6 +20,7 @@ from ...hostfs.link_guard import absolute
 from ...hostfs.marks import Marks
 from ...hostfs.store import Store
 from ...text import printable, quoted, wellformed
+from ..kernelspecs import BUILT_IN
 from . import document
 from .cells import MAX_OUTPUT, CellRunner
 from .effects import Watch
@@ -27,7 +28,7 @@ from .progress import Progress
 from .report import Cell, Effects, Limit, Report, Status
 
 _ALWAYS = {"inherit": False, "workspace": "review", "outputs": "strict"}
-_BUILT_IN = {"name": "sandboxed-python", "display_name": "Sandboxed Python", "language": "python"}
+_BUILT_IN = {"name": BUILT_IN, "display_name": "Sandboxed Python", "language": "python"}
 _TICK = 0.1
 _GRACE = 3.0
 """For a cell to end once it has been interrupted."""

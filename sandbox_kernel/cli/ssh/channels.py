@@ -15,7 +15,7 @@ from ...api.ssh import SFTP, TUNNEL
 from ...client import Screen, Session
 from ...errors import SandboxError
 from ...text import printable
-from ..sandboxes import NOT_RUN
+from ..terminal import NOT_RUN
 
 _MOST_WAITING = 32
 _MOST_CELLS = 10_000
