@@ -1,1 +1,1 @@
-"""The MCP face. Only `toolsets` and `launch` can be imported without the `mcp` extra."""
+"""The MCP face. The command line imports `toolsets` and `launch`, so those must not need the `mcp` extra."""
