@@ -10,6 +10,8 @@ from typing import Any
 
 from sandbox_kernel.client import bypasses
 
+from .served import root_of
+
 _EXPORTERS = {
     "PDFExporter": "xelatex",
     "WebPDFExporter": "playwright",
@@ -54,7 +56,7 @@ def _describe(server: Any, is_sandbox_only: bool) -> bypasses.Server:
         extensions=sorted(name for name, package in packages.items() if package.enabled),
         installs_extensions=bool(settings.get("page_config_data", {}).get("extensionManager", {}).get("can_install")),
         host_exporters=[name for name, needs in _EXPORTERS.items() if _is_on(server.config, name) and _exists(needs)],
-        root=os.path.abspath(getattr(contents, "root_dir", None) or server.root_dir),
+        root=root_of(server, contents),
         allows_hidden=bool(contents.allow_hidden),
         config_folders=list(dict.fromkeys(map(os.path.abspath, server.config_file_paths))),
     )

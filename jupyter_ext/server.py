@@ -1,6 +1,5 @@
 """The server extension: the routes, and the guards on what the server itself does with a guest's files."""
 
-import os
 from typing import Any
 
 import traitlets
@@ -14,6 +13,7 @@ from sandbox_kernel.hostfs.store import Store
 
 from . import bypasses, events, kernel_guard, link_guard, metrics, panel, rest
 from .previews import carrier, frame
+from .served import root_of
 from .warmer import Warmer
 
 
@@ -42,7 +42,7 @@ class SandboxExtension(ExtensionApp):
         self._choices = choices
 
         def guard_contents(*_: object) -> None:
-            root = os.path.abspath(getattr(server.contents_manager, "root_dir", None) or server.root_dir)
+            root = root_of(server, server.contents_manager)
             links.add(server.contents_manager, root)
             choices.add(server.contents_manager, root)
 

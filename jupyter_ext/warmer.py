@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 
-from sandbox_kernel import client, provisioner
+from sandbox_kernel import client
 from sandbox_kernel.api import operations
 from sandbox_kernel.api.messages import Warm
 from sandbox_kernel.errors import SandboxError
@@ -18,7 +18,8 @@ from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.settings_files import load_settings
 from sandbox_kernel.policy.settings import Settings
 
-_BUILT_IN = "sandboxed-python"
+from .kernel_guard import BUILT_IN, is_sandboxed
+
 _POLL = 10
 
 T = TypeVar("T")
@@ -68,11 +69,11 @@ class Warmer:
 
     def _wanted(self) -> _Wanted | None:
         """The default kernel's, if that is sandboxed, or else the built-in one's. None if the pool is off."""
-        for name in (self._server.kernel_manager.default_kernel_name, _BUILT_IN):
+        for name in (self._server.kernel_manager.default_kernel_name, BUILT_IN):
             with contextlib.suppress(NoSuchKernel):
                 spec = KernelSpecManager().get_kernel_spec(name)
-                entry = spec.metadata.get("kernel_provisioner", {})
-                if entry.get("provisioner_name") == provisioner.NAME:
+                if is_sandboxed(spec):
+                    entry = spec.metadata["kernel_provisioner"]
                     config = client.read_config(entry.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
                     settings, _ = load_settings(client.surroundings(), config.profile, {}, self._marks)
                     return (config, settings) if settings.pool else None

@@ -6,7 +6,6 @@ as a task beside the body's arrival, and is cancelled if the client hangs up.
 
 import asyncio
 import contextlib
-import os
 import sys
 from typing import Any
 
@@ -20,6 +19,7 @@ from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.marks import Marks
 
 from ..previews.front import front_of
+from ..served import root_of
 from . import arguments, errors, replies, routes
 from .body import Body
 from .calls import Calls
@@ -177,8 +177,7 @@ class Handler(APIHandler):
         if "front" in route.operation.request.__struct_fields__:
             given["front"] = front_of(self.request, self.base_url)
         contents = self.contents_manager
-        folder = getattr(contents, "root_dir", None) or self.settings["serverapp"].root_dir
-        root = Root(os.path.abspath(folder), contents.allow_hidden, self._marks)
+        root = Root(root_of(self.settings["serverapp"], contents), contents.allow_hidden, self._marks)
         feed = self._body if route.is_upload else None
         result = await self._calls.invoke(route.operation, given, root, reply.on_event, feed)
         return result.sandboxes if isinstance(result, Sandboxes) else result
