@@ -1,16 +1,15 @@
 """A command through the SDK, beside one through Docker's."""
 
 import contextlib
-import time
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import docker
 
 from sandbox_kernel import Sandbox
 from tests.support.daemons import IMAGE
 
-from .measure import interleaved, report
+from .measure import interleaved, report, timed
 from .rig import Rig, User
 
 
@@ -23,23 +22,19 @@ def run(rig: Rig, rounds: int) -> list[bool]:
         client = stack.enter_context(contextlib.closing(docker.DockerClient(daemon.url)))
         container = client.containers.run(IMAGE, ["sleep", "3600"], detach=True, network_mode="none")
         stack.callback(container.remove, force=True)
-        ways: dict[str, Callable[[], int | None]] = {"bare": lambda: container.exec_run("true").exit_code}
+        ways = {"bare": partial(_docker_exec_true, container)}
         for name, profile in (("bubblewrap", "default"), ("Docker", "docker")):
-            ways[name] = partial(_true, stack.enter_context(Sandbox.create(profile=profile)))
-        times = interleaved({name: partial(_timed, way) for name, way in ways.items()}, rounds)
+            ways[name] = partial(exec_true, stack.enter_context(Sandbox.create(profile=profile)))
+        times = interleaved({name: partial(timed, way) for name, way in ways.items()}, rounds)
     return [
         report(f'SDK exec("true"), {name}', times[name], "docker exec", times["bare"], 0.1)
         for name in ("bubblewrap", "Docker")
     ]
 
 
-def _true(box: Sandbox) -> int:
-    return box.exec("true").exit_code
+def exec_true(box: Sandbox) -> None:
+    assert box.exec("true").exit_code == 0
 
 
-def _timed(way: Callable[[], int | None]) -> float:
-    began = time.perf_counter()
-    status = way()
-    took = time.perf_counter() - began
-    assert status == 0
-    return took
+def _docker_exec_true(container: Any) -> None:
+    assert container.exec_run("true").exit_code == 0

@@ -15,8 +15,8 @@ from jupyter_client.blocking.client import BlockingKernelClient
 from tests.support.internet import Internet
 
 from .contenders import execute, managed, trivial_cell
-from .measure import Samples, interleaved, report, timed
-from .rig import Rig, User
+from .measure import MIB, Samples, interleaved, report, timed
+from .rig import KERNEL, Rig, User
 
 GIB = 1 << 30
 _CLIENT = f"""
@@ -44,7 +44,7 @@ def run(rig: Rig, rounds: int) -> list[bool]:
         internet.routes = {"open.test:443": port, "secret.test:443": port}
         internet.configure('secrets.KEY = { from_env = "KEY", hosts = ["secret.test"] }', allow_net=["open.test"])
         os.environ["KEY"] = "benchmark-key"
-        boxed, neighbour = (stack.enter_context(managed("sandboxed-python", user.workspace)) for _ in range(2))
+        boxed, neighbour = (stack.enter_context(managed(KERNEL, user.workspace)) for _ in range(2))
         # Loading the roots is much of a fresh request's time, so both sides get the same ones.
         _timed(boxed, "import os, shutil; shutil.copy(os.environ['SSL_CERT_FILE'], 'roots.pem')")
         os.environ.update(dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), str(user.workspace / "roots.pem")))
@@ -75,7 +75,7 @@ def run(rig: Rig, rounds: int) -> list[bool]:
         report("200 bare TLS requests", lean["open"], "direct", lean["direct"], 1.5),
         report("  with a secret", lean["secret"], "direct", lean["direct"], 2.5),
     ]
-    print(f"Over {rounds + 1} downloads the gateway's memory grew by at most {max(growth) / (1 << 20):.1f} MiB.")
+    print(f"Over {rounds + 1} downloads the gateway's memory grew by at most {max(growth) / MIB:.1f} MiB.")
     return met
 
 

@@ -16,6 +16,7 @@ import docker
 from sandbox_kernel import Sandbox
 from tests.support.cache import CACHE
 
+from .commands import exec_true
 from .measure import interleaved, report, timed
 from .rig import Rig, User, was_warm
 
@@ -75,13 +76,10 @@ def _beside_sandbox_runtime(rig: Rig, rounds: int) -> list[bool]:
             if (tried := wrap(status=None)).returncode:
                 rig.leave_out("sandbox-runtime", f"it does not run here ({_last_line(tried.stderr)})")
                 break
-            times = interleaved({"ours": partial(timed, partial(_true, box)), "theirs": partial(timed, wrap)}, rounds)
+            ours = partial(timed, partial(exec_true, box))
+            times = interleaved({"ours": ours, "theirs": partial(timed, wrap)}, rounds)
         met.append(report(f'SDK exec("true"), {engine}', times["ours"], "sandbox-runtime", times["theirs"], 0.02))
     return met
-
-
-def _true(box: Sandbox) -> None:
-    assert box.exec("true").exit_code == 0
 
 
 def _install(rig: Rig, package: str, command: Sequence[str]) -> Path | None:

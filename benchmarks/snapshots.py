@@ -9,7 +9,7 @@ from sandbox_kernel import Sandbox
 
 from .contenders import managed, timed_start
 from .measure import interleaved, report, timed
-from .rig import Rig, User
+from .rig import KERNEL, Rig, User
 
 # As installed packages are: many small files, and a few that hold most of the bytes.
 _FILL = """
@@ -39,13 +39,11 @@ def run(rig: Rig, rounds: int) -> list[bool]:
         saves = interleaved({"save": save_again, "copy": copy_all}, max(3, rounds // 4))
         user.configure('[profiles.big]\nsnapshot = "big"')
         user.cli("kernelspec", "add", "big", "--profile", "big")
-        starts = {
-            name: partial(timed_start, partial(managed, name, user.workspace)) for name in ("sandboxed-python", "big")
-        }
+        starts = {name: partial(timed_start, partial(managed, name, user.workspace)) for name in (KERNEL, "big")}
         first_boot = starts["big"]()
         boots = interleaved(starts, rounds)
     met = [
-        report("boot from a snapshot", boots["big"], "cold start", boots["sandboxed-python"], 1.3),
+        report("boot from a snapshot", boots["big"], "cold start", boots[KERNEL], 1.3),
         report("second save", saves["save"], "cp -a", saves["copy"], 0.2),
     ]
     print(f"The first save took {first:.1f} s, and the first boot {first_boot:.1f} s.")

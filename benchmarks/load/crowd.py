@@ -11,11 +11,8 @@ from tests.support.jupyter import Socket
 from tests.support.world import World
 
 from .checks import Checks, Options, note
-from .stage import serve, world_on
+from .stage import SETTLING, serve, world_on
 from .traces import Traces, cpu_seconds
-
-_SETTLING = 12
-"""A box's folders are walked once more after it has last run, up to 10 s later."""
 
 
 class Crowd:
@@ -68,7 +65,7 @@ def _compare(few: Crowd, many: Crowd, options: Options, checks: Checks) -> None:
         figures = f"{figure(few) * 1000:.1f} ms at {few.size}, {figure(many) * 1000:.1f} ms at {many.size}"
         checks.cost(f"{what}: {figures}", figure(many) / figure(few), 1.5)
 
-    time.sleep(_SETTLING)
+    time.sleep(SETTLING)
     before = {crowd: cpu_seconds(crowd.gateway) for crowd in (few, many)}
     time.sleep(options.idle)
     idle = {crowd: (cpu_seconds(crowd.gateway) - cpu) / options.idle for crowd, cpu in before.items()}

@@ -16,14 +16,15 @@ from tests.support.internet import FETCH, Internet
 from tests.support.shared import ROLES, Shared
 from tests.support.waiting import eventually
 
+from ..measure import timed
 from .checks import Checks, Options, note
+from .stage import SETTLING
 from .traces import cpu_seconds
 
 _KERNELS = 3
 _KEY = "the key of the class"
 _REQUESTS = 10
 _DOWNLOAD = 100 << 20
-_SETTLING = 12
 _CALL = "fetch('https://api.test/', {'X-Api-Key': os.environ['KEY']})"
 
 
@@ -107,7 +108,7 @@ def _footprint(service: psutil.Process) -> tuple[int, int]:
 
 
 def _idle_costs(hub: Hub, shared: Shared, empty: tuple[int, int], count: int, seconds: float) -> None:
-    time.sleep(_SETTLING)
+    time.sleep(SETTLING)
     service, daemon = psutil.Process(shared.pid), psutil.Process(shared.daemon.pid)
     firsts = (shared.daemon.api.inspect_container(each)["State"]["Pid"] for each in shared.daemon.containers())
     shims = [shim for pid in firsts if (shim := psutil.Process(pid).parent())]
@@ -130,12 +131,6 @@ def _idle_costs(hub: Hub, shared: Shared, empty: tuple[int, int], count: int, se
 
 def _alone(server: Any, kernel: Any, service: psutil.Process) -> None:
     """While all the others are idle."""
-
-    def timed(work: Callable[[], object]) -> float:
-        began = time.perf_counter()
-        work()
-        return time.perf_counter() - began
-
     note(f"a trivial cell: {statistics.median(timed(lambda: kernel.run('1')) for _ in range(30)) * 1000:.0f} ms")
     cpu = cpu_seconds(service)
     took = timed(lambda: kernel.run(f"assert len(fetch('https://data.test/bytes?n={_DOWNLOAD}')) == {_DOWNLOAD}"))

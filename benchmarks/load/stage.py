@@ -10,6 +10,8 @@ from tests.support.jupyter import Server
 from tests.support.world import World
 
 ENGINES = ("bubblewrap", "docker")
+SETTLING = 12
+"""A box's folders are walked once more after it has last run, up to 10 s later."""
 _NO_FRONTENDS = [
     f"--ServerApp.jpserver_extensions={name}=False"
     for name in ("jupyterlab", "notebook", "jupyter_lsp", "jupyterlab_jupytext")
