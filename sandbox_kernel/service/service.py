@@ -106,15 +106,20 @@ class Service:
             entries = {account: found for account in self.accounts if (found := account.take_entries(now - gathered))}
             uses = [_less(total, account.written) for account, total in totals.items()]
             flat = sorted((entry for found in entries.values() for entry in found), key=lambda entry: entry.time)
+
+            def store(in_use: set[str]) -> None:
+                """In one piece, or a cancellation between the two would have the same use added again."""
+                self.records.add(now, uses, flat, in_use)
+                for account, total in totals.items():
+                    account.written = total
+
             try:
                 if uses or flat:
-                    await to_completion(self.records.add, now, uses, flat, self.leases_in_use)
+                    await to_completion(store, self.leases_in_use)
             except SandboxError:
                 for account, found in entries.items():
                     account.put_back(found)
                 raise
-            for account, total in totals.items():
-                account.written = total
 
     def apply(self, boxes: Iterable[Running]) -> None:
         """The settings and grants as they now stand. It does not wait for the Hub."""
