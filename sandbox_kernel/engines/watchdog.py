@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from . import linux
 from .lookout import INTERVAL, LOOKOUT, Alarm
+from .threads import to_completion
 
 _MACHINE = "/proc/meminfo"
 
@@ -31,7 +32,7 @@ class Watchdog:
     async def _watch(self) -> None:
         try:
             while True:
-                alarm = _growth_alarm(*await asyncio.to_thread(lambda: (_in_use(_MACHINE), self._check())))
+                alarm = _growth_alarm(*await to_completion(lambda: (_in_use(_MACHINE), self._check())))
                 # Its growth is hidden if others free as much at that very moment, so the boxes also take turns.
                 with LOOKOUT.taking_turns("memory", INTERVAL) as seconds:
                     await LOOKOUT.wait([alarm], seconds=seconds)
