@@ -1,6 +1,7 @@
 """The seam between the gateway and an engine."""
 
 import asyncio
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from ..errors import SandboxError
+from ..policy.folders import between, within
 from ..policy.gpus import Gpus
 from ..policy.regions import Region
 from ..text import Tail
@@ -43,6 +45,16 @@ class Volume:
     """One volume may have several targets."""
     target: str
     writable: bool = True
+
+
+def volume_folders(volumes: Collection[Volume]) -> list[str]:
+    """Each volume's name, and below that the way to each mount point inside it, which an engine would make for root."""
+    found = {volume.name for volume in volumes}
+    for outer, inner in ((outer, inner) for outer in volumes for inner in volumes):
+        if inner.target != outer.target and within(inner.target, outer.target):
+            way = (*between(outer.target, inner.target), inner.target)
+            found |= {f"{outer.name}/{posixpath.relpath(path, outer.target)}" for path in way}
+    return sorted(found)
 
 
 @dataclass(frozen=True)

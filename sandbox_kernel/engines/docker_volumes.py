@@ -10,11 +10,10 @@ import json
 import tarfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from ..policy.folders import between, within
 from . import docker_config, docker_daemon
-from .base import BoxSpec, EngineUnavailable, Site, Volume
+from .base import BoxSpec, EngineUnavailable, Site, Volume, volume_folders
 from .docker_address import Address
 from .docker_config import GATEWAY_LABEL, SANDBOX_LABEL
 from .docker_daemon import Daemon
@@ -39,7 +38,7 @@ def provide(daemon: Daemon, spec: BoxSpec, site: Site, ids: tuple[int, int], hel
             for name in missing:
                 daemon.create_volume(name, labels)
             daemon.create(docker_config.holder(spec.image, mounted, site), helper)
-            daemon.unpack(helper, _archive(_folders(volumes[:-1]), spec.etc, ids))
+            daemon.unpack(helper, _archive(volume_folders(volumes[:-1]), spec.etc, ids))
         except BaseException:
             daemon.remove(helper)
             with contextlib.suppress(EngineUnavailable):
@@ -94,21 +93,11 @@ def _digest(*parts: str | Address | list[tuple[str, str]]) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
 
 
-def _folders(volumes: Collection[Volume]) -> list[str]:
-    """Each volume's top, and the way to each mount point inside it, which the daemon would make for root."""
-    found = {f"{_DOORS}/{volume.name}" for volume in volumes}
-    for outer, inner in ((outer, inner) for outer in volumes for inner in volumes):
-        if inner.target != outer.target and within(inner.target, outer.target):
-            way = (*between(outer.target, inner.target), inner.target)
-            found |= {f"{_DOORS}/{outer.name}/{PurePosixPath(path).relative_to(outer.target)}" for path in way}
-    return sorted(found)
-
-
 def _archive(folders: Iterable[str], etc: Mapping[str, str], ids: tuple[int, int]) -> bytes:
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for path in folders:
-            folder = tarfile.TarInfo(path.lstrip("/"))
+            folder = tarfile.TarInfo(f"{_DOORS}/{path}".lstrip("/"))
             folder.type, folder.mode, (folder.uid, folder.gid) = tarfile.DIRTYPE, 0o755, ids
             tar.addfile(folder)
         for name, text in etc.items():

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ...errors import SandboxError
-from ..base import EngineUnavailable, Site, Volume
+from ..base import EngineUnavailable, Site, Volume, volume_folders
 from ..docker_config import GATEWAY_LABEL
 from ..threads import to_completion
 from . import manifests, notes
@@ -47,7 +47,7 @@ async def prepare(api: Api, site: Site, volumes: Sequence[Volume], errands: Erra
     note = _note(api, site)
     going = await to_completion(note.discarded)
     try:
-        await errands.ask("folders", manifests.CLAIM_FOLDER, going, manifests.folders(volumes), patience=None)
+        await errands.ask("folders", manifests.CLAIM_FOLDER, going, volume_folders(volumes), patience=None)
     except Failed as error:
         raise SandboxError(
             "start_failed",

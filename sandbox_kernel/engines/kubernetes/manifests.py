@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from ...errors import SandboxError
 from ...policy.clusters import Cluster, SharedClaim
-from ...policy.folders import between, within
+from ...policy.folders import within
 from ...policy.gpus import ALL, Gpus
 from ...text import printable, quoted
 from ...wire.records import NAME_SERVER, RUN_FOLDER
-from ..base import BoxSpec, Limits, Mask, Mount, Site, Volume
+from ..base import BoxSpec, Limits, Mask, Mount, Site
 from ..bubblewrap_arguments import RUN_FOLDER_SIZE
 from ..docker_config import GATEWAY_LABEL, NO_GPUS, SANDBOX_LABEL
 from ..identity import GUEST_ID
@@ -74,16 +74,6 @@ def claim(setting: Setting) -> Json:
         "metadata": _metadata(claim_name(site.gateway, site.sandbox), setting, {SANDBOX_LABEL: plain(site.sandbox)}),
         "spec": spec | ({"storageClassName": cluster.storage_class} if cluster.storage_class else {}),
     }
-
-
-def folders(volumes: Sequence[Volume]) -> list[str]:
-    """In the claim: each volume, and the way to each mount point inside it, which the node would make for root."""
-    found = {file_name(volume.name) for volume in volumes}
-    for outer, inner in ((outer, inner) for outer in volumes for inner in volumes):
-        if inner.target != outer.target and within(inner.target, outer.target):
-            way = (*between(outer.target, inner.target), inner.target)
-            found |= {f"{outer.name}/{posixpath.relpath(path, outer.target)}" for path in way}
-    return sorted(found)
 
 
 def listener(setting: Setting) -> Json:
