@@ -33,7 +33,7 @@ class Docker(Engine):
     variables = docker_address.VARIABLES
 
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
-        daemon = docker_daemon.reach(docker_address.find(region, variables))
+        daemon = _daemon(region, variables)
         mounts, keys = not region.sync and daemon.sees(folder), docker_address.key_files(region, variables)
         return Capabilities(
             mounts,
@@ -46,10 +46,10 @@ class Docker(Engine):
 
     def is_in_a_vm(self, region: Region, variables: Mapping[str, str]) -> bool:
         """Blocks."""
-        return docker_daemon.reach(docker_address.find(region, variables)).is_in_a_vm
+        return _daemon(region, variables).is_in_a_vm
 
     def images(self, site: Site) -> Images:
-        return DockerImages(self.name, docker_daemon.reach(docker_address.find(site.region, site.variables)), site)
+        return DockerImages(self.name, _daemon(site.region, site.variables), site)
 
     async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
         daemon = await asyncio.to_thread(_daemon_for, spec, site)
@@ -124,8 +124,12 @@ class Docker(Engine):
             return docker_volumes.abandon(site, spared) if spared else []  # or else a sweep tries again
 
 
+def _daemon(region: Region, variables: Mapping[str, str]) -> Daemon:
+    return docker_daemon.reach(docker_address.find(region, variables))
+
+
 def _daemon_for(spec: BoxSpec, site: Site) -> Daemon:
-    daemon = docker_daemon.reach(docker_address.find(site.region, site.variables))
+    daemon = _daemon(site.region, site.variables)
     if daemon.traits.podman and (site.region.sync or not daemon.sees(site.folder)):
         raise EngineUnavailable(
             f"Podman at {daemon.address} cannot mount this machine's files, and only Docker can do without them.",

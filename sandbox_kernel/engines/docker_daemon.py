@@ -20,8 +20,7 @@ from typing import Any
 
 from ..api.images import STAND_INS
 from ..errors import SandboxError
-from ..policy.units import format_size
-from ..text import printable
+from ..text import format_size, printable
 from .base import EngineUnavailable, Mount, Progress, Site
 from .docker_address import START, Address
 from .docker_config import DRAFT_LABEL, GATEWAY_LABEL, Traits, empty_root, holder
@@ -48,8 +47,7 @@ def as_name(image: str) -> str:
 def noted(note: Path) -> Address | None:
     """The daemon that a note in a gateway's folder names, unless another sweep has just removed the note."""
     try:
-        text = note.read_text()
-        return Address(f"unix://{text}") if text.startswith("/") else Address(*json.loads(text))
+        return Address(*json.loads(note.read_text()))
     except (FileNotFoundError, ValueError):
         return None
 
