@@ -46,6 +46,10 @@ class Count(Tally):
     count: int = 0
     time: float = field(default_factory=time.time)
 
+    def add(self, detail: str) -> None:
+        """One more. Only the last one's detail is kept."""
+        self.count, self.detail = self.count + 1, printable(detail, 300)
+
 
 class Account:
     def __init__(self, name: str) -> None:

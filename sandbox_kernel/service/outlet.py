@@ -13,7 +13,6 @@ from ..egress.tunnels import carry
 from ..gateway.network.lines import Lines
 from ..policy.hosts import Endpoint, parse_endpoint
 from ..policy.network import Denial
-from ..text import printable
 from ..wire import records
 from ..wire.aio import Channel, Duplex
 from .accounts import Account
@@ -84,5 +83,4 @@ class Outlet:
         return self._account.count("allowed", self._sandbox, str(endpoint))
 
     def _count(self, event: str, endpoint: Endpoint, detail: str) -> None:
-        count = self._account.count(event, self._sandbox, str(endpoint))
-        count.count, count.detail = count.count + 1, printable(detail, 300)
+        self._account.count(event, self._sandbox, str(endpoint)).add(detail)

@@ -91,8 +91,7 @@ async def _answer(call: Call, head: h11.Request, body: bytes) -> object:
             raise SandboxError("forbidden", "Only an administrator may do that.", hint)
         return await _ROUTES[name].handler(call, _decode(name, body))
     except SandboxError as error:
-        count = call.account.count("refused", "", name)
-        count.count, count.detail = count.count + 1, printable(error.message, 300)
+        call.account.count("refused", "", name).add(error.message)
         raise
 
 
