@@ -16,6 +16,9 @@ class Surroundings:
     trusted: Callable[[str], bool]
     """Whether a file is one that no guest could have written."""
 
+    def expand_home(self, path: str) -> str:
+        return self.home + path[1:] if path.startswith("~/") else path
+
 
 @dataclass(frozen=True)
 class Credential:

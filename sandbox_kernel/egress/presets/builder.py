@@ -43,12 +43,12 @@ class Builder:
 
     @functools.cached_property
     def _netrc(self) -> list[tuple[str, Login]]:
-        path = self.sources.expand_home(self.sources.where.variables.get("NETRC") or "~/.netrc")
+        path = self.sources.where.expand_home(self.sources.where.variables.get("NETRC") or "~/.netrc")
         return netrc.logins(self.sources.text(path))
 
     def trust(self, path: str) -> None:
         """For the guest. The gateway takes only those of `ca_files` that no guest could have written."""
-        if os.path.isabs(path := self.sources.expand_home(path)):
+        if os.path.isabs(path := self.sources.where.expand_home(path)):
             self.preset.ca_files = list(dict.fromkeys((*self.preset.ca_files, path)))
         elif path:
             self.note(f"{self.sources.tool}'s certificates in {path} are not used. Give the file's full path.")

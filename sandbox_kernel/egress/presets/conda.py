@@ -84,7 +84,7 @@ def _files(where: Surroundings) -> list[str]:
         *inside(f"{config}/mamba", f"{home}/.mamba"),
         f"{home}/.mambarc",
         *inside(variables.get("CONDA_PREFIX") or where.prefix),
-        *(re.sub("^~(?=/)", lambda _: home, variables.get(name, "")) for name in ("CONDARC", "MAMBARC")),
+        *(where.expand_home(variables.get(name, "")) for name in ("CONDARC", "MAMBARC")),
     ]
     return list(dict.fromkeys(files))
 

@@ -90,7 +90,7 @@ def _options(builder: Builder, installed: str | None) -> Options:
     }
 
     def place(key: str, known: Options, default: str) -> str:
-        return builder.sources.expand_home(known[key][0] if key in known else default)
+        return where.expand_home(known[key][0] if key in known else default)
 
     own = _file(builder, f"{installed}/npmrc") if installed else {}
     users = _file(builder, place("userconfig", own | from_env, "~/.npmrc"))

@@ -25,9 +25,6 @@ class Sources:
     def counts(self, path: str) -> bool:
         return os.path.isabs(path) and os.path.isfile(path) and self.where.trusted(path)
 
-    def expand_home(self, path: str) -> str:
-        return self.where.home + path[1:] if path.startswith("~/") else path
-
     def data(self, path: str) -> bytes:
         """Empty for a file that does not count."""
         if not self.counts(path):

@@ -60,7 +60,7 @@ def _tables(sources: Sources) -> Iterator[tuple[str, _Table]]:
     """Strongest first."""
     variables = sources.where.variables
     if named := variables.get("UV_CONFIG_FILE"):
-        files = [sources.expand_home(named)]
+        files = [sources.where.expand_home(named)]
     elif variables.get("UV_NO_CONFIG", "").lower() in _TRUE:
         files = []
     else:
