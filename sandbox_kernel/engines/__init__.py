@@ -1,4 +1,4 @@
-"""Engines start boxes. This module picks one, and nothing outside the package tests an engine's name."""
+"""Engines start boxes. This module picks one, and outside the package only the settings test an engine's name."""
 
 import asyncio
 import contextlib
