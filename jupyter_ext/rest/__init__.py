@@ -1,6 +1,5 @@
 """The gateway's operations as REST, behind Jupyter's login."""
 
 from .handler import rule
-from .routes import addresses
 
-__all__ = ["addresses", "rule"]
+__all__ = ["rule"]

@@ -127,11 +127,6 @@ def routes() -> list[Route]:
     return [*map(_route, offered("rest")), *(_route(operation, by_folder=True) for operation in lasting)]
 
 
-def addresses() -> dict[str, tuple[str, str]]:
-    """Each operation's method, and its path below the server's base URL."""
-    return {route.operation.name: (route.method, f"{PREFIX}/{route.path}") for route in reversed(routes())}
-
-
 def at(path: str) -> dict[str, tuple[Route, dict[str, str]]]:
     """By method, the routes that a path below PREFIX leads to."""
     return {route.method: (route, found) for route in routes() if (found := route.match(path)) is not None}

@@ -1,5 +1,6 @@
 """The operations for files. A byte of a name that is not UTF-8 is spelled \\xNN, as `wire.names` says."""
 
+import posixpath
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -203,3 +204,9 @@ SYNC_STOP = Operation(
     "sync-stop", StopSync, Syncs, "Stop following a folder. Its copy stays.", agent=True, positional=("target",)
 )
 SYNC_LIST = Operation("sync-list", Addressed, Syncs, "List the folders that are followed.", agent=True, reads=True)
+
+
+def own_name(source: str) -> str:
+    """Where a download goes by default."""
+    name = posixpath.basename(posixpath.normpath(source))
+    return f"./{'' if name == '..' else name}"

@@ -10,8 +10,8 @@ import click
 
 from .. import client
 from ..api import files as f
+from ..api.files import own_name
 from ..api.messages import Event
-from ..wire.names import own_name
 from .terminal import Shower, call, json_option, read_input, run, sandbox_argument, show, standard_input
 
 encoding_option = click.option(

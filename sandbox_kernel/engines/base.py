@@ -16,6 +16,7 @@ from ..text import Tail
 from .images import Images
 
 Progress = Callable[[str], object]
+RUN_FOLDER_SIZE = 16 << 20
 
 
 @dataclass(frozen=True)

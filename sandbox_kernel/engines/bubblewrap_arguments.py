@@ -4,10 +4,9 @@ import os
 from collections.abc import Collection, Mapping
 
 from ..wire.records import RUN_FOLDER
-from .base import BoxSpec, Mount
+from .base import RUN_FOLDER_SIZE, BoxSpec, Mount
 
 MEMORY_FOLDERS = ("/tmp", "/dev/shm", RUN_FOLDER)
-RUN_FOLDER_SIZE = 16 << 20
 FIRST_FREE_PORT = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
 """Each network namespace has its own."""
 # CUDA does not start without them.

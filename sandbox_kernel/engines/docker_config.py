@@ -9,8 +9,7 @@ from typing import Any
 
 from ..policy.gpus import ALL
 from ..wire.records import NAME_SERVER, RUN_FOLDER
-from .base import BoxSpec, EngineUnavailable, Limits, Mount, Site, Volume
-from .bubblewrap_arguments import RUN_FOLDER_SIZE
+from .base import RUN_FOLDER_SIZE, BoxSpec, EngineUnavailable, Limits, Mount, Site, Volume
 from .images import Step
 
 GATEWAY_LABEL = "sandbox-kernel.gateway"

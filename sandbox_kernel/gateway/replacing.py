@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ..engines import Progress, to_completion
 from ..errors import SandboxError
+from ..hostfs.failures import in_words
 from ..hostfs.removal import empty_tree
 from ..hostfs.snapshots import Record
-from ..hostfs.snapshots.depot import in_words
 from ..hostfs.snapshots.workspace import restore
 from ..hostfs.transaction import Transaction
 from .planning import Plan

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .. import engines
 from ..engines import Box, BoxSpec, Progress, Site, to_completion
-from ..hostfs.snapshots.depot import in_words
+from ..hostfs.failures import in_words
 from . import bundle
 from .files import GuestFiles
 from .link import Accept, Link

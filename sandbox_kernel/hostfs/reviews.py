@@ -21,7 +21,7 @@ from ..errors import SandboxError
 from ..text import printable
 from .copies import Copy
 from .removal import remove_tree
-from .transaction import Saved
+from .replaced import Saved
 
 
 def home_of(places: Places, folder: str) -> Path:

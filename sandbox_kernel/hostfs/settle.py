@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 
 from .copies import Change, Copy
-from .transaction import Saved, Transaction
+from .replaced import Saved
+from .transaction import Transaction
 from .tree import Stamp, Tree
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)

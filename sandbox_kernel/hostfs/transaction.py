@@ -9,7 +9,6 @@ import fcntl
 import json
 import logging
 import os
-import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -17,39 +16,13 @@ from typing import IO, Any, Self
 
 from ..api.places import try_lock
 from .marks import Marks
-from .removal import remove_tree
+from .replaced import Saved
 from .tree import Stamp, Tree
 
 FORMAT = 1
-KEPT_DAYS = 30
 _COARSEST_CLOCK = 2 * 10**9
 
 log = logging.getLogger(__name__)
-
-
-class Saved:
-    """A new folder below `parent`, made when there is something to keep."""
-
-    def __init__(self, parent: Path) -> None:
-        self.folder = parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-    def keep(self, tree: Tree, path: str, stamp: Stamp | None) -> None:
-        if not stamp or not (stamp.is_file or stamp.is_link):
-            return
-        with Tree(str(self.made())) as saved:
-            saved.copy(tree, path, stamp)
-
-    def made(self) -> Path:
-        if not self.folder.exists():
-            self._prune()
-            self.folder.mkdir(0o700, parents=True)
-        return self.folder
-
-    def _prune(self) -> None:
-        for folder in self.folder.parent.glob("*"):
-            with contextlib.suppress(OSError):
-                if folder.stat().st_mtime < time.time() - KEPT_DAYS * 86400:
-                    remove_tree(folder)
 
 
 class Transaction:

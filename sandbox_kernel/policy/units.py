@@ -2,7 +2,6 @@
 
 import re
 
-from ..text import format_size as format_size
 from ..text import quoted
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,9})?"

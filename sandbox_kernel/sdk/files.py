@@ -8,10 +8,11 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from typing import IO
 
 from ..api import files as f
+from ..api.files import own_name
 from ..api.messages import Event
 from ..client import OnEvent
 from ..errors import SandboxError
-from ..wire.names import own_name, spell
+from ..wire.names import spell
 from .base import AsyncBase, Base, blocking, wait
 
 Path = str | bytes | os.PathLike[str]

@@ -6,7 +6,6 @@ Everything else, any other backslash included, stands for itself.
 
 from __future__ import annotations
 
-import posixpath
 import re
 
 _TO_ESCAPE = re.compile("[\udc80-\udcff]|" + r"\\(?=x(?:5c|[89a-f][0-9a-f]))")
@@ -20,9 +19,3 @@ def spell(name: bytes) -> str:
 def unspell(text: str) -> bytes:
     """It also takes what `os.fsdecode` makes of a byte that is not UTF-8."""
     return _ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), text.encode(errors="surrogateescape"))
-
-
-def own_name(source: str) -> str:
-    """Where a download goes by default."""
-    name = posixpath.basename(posixpath.normpath(source))
-    return f"./{'' if name == '..' else name}"

@@ -9,9 +9,8 @@ import jsonschema
 import pytest
 from schemathesis.specs.openapi.definitions import OPENAPI_31
 
-from jupyter_ext.rest import addresses
 from jupyter_ext.rest.openapi import describe
-from jupyter_ext.rest.routes import at, routes
+from jupyter_ext.rest.routes import PREFIX, at, routes
 from sandbox_kernel.api.messages import PRIVATE_FIELDS
 from sandbox_kernel.api.operations import offered
 
@@ -19,7 +18,7 @@ ONE = "api/sandbox/sandboxes/{id}"
 
 
 def test_each_operation_has_an_address():
-    found = addresses()
+    found = {route.operation.name: (route.method, f"{PREFIX}/{route.path}") for route in reversed(routes())}
     assert set(found) == {operation.name for operation in offered("rest")}
     assert [found[name] for name in ("create", "destroy", "write-bytes", "git-clone", "diff", "info")] == [
         ("POST", "api/sandbox/sandboxes"),

@@ -8,7 +8,8 @@ import pytest
 from sandbox_kernel.policy.addresses import Reach, classify
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint, parse_host
 from sandbox_kernel.policy.rules import Rule, parse_entry
-from sandbox_kernel.policy.units import format_size, parse_duration, parse_size
+from sandbox_kernel.policy.units import parse_duration, parse_size
+from sandbox_kernel.text import format_size
 
 LONGEST_NAME = ".".join(["a" * 63] * 3 + ["b" * 61])
 

@@ -13,8 +13,7 @@ from ...policy.folders import within
 from ...policy.gpus import ALL, Gpus
 from ...text import printable, quoted
 from ...wire.records import NAME_SERVER, RUN_FOLDER
-from ..base import BoxSpec, Limits, Mask, Mount, Site
-from ..bubblewrap_arguments import RUN_FOLDER_SIZE
+from ..base import RUN_FOLDER_SIZE, BoxSpec, Limits, Mask, Mount, Site
 from ..docker_config import GATEWAY_LABEL, NO_GPUS, SANDBOX_LABEL
 from ..identity import GUEST_ID
 from .access import OwnPod

@@ -11,7 +11,7 @@ import threading
 
 from ...engines import to_completion
 from ...errors import SandboxError
-from ...hostfs.transaction import Saved
+from ...hostfs.replaced import Saved
 from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES, Draft, Stamp, Tree
 from ...policy.hooks import ENVIRONMENT_MARKS
 from ...text import format_size

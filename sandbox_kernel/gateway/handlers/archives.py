@@ -14,10 +14,10 @@ from ...api import messages as m
 from ...api import state as s
 from ...engines import abandonable, to_completion
 from ...errors import SandboxError
+from ...hostfs.failures import in_words
 from ...hostfs.snapshots import Batch, Record, archive
 from ...hostfs.snapshots.blobs import Abandoned
 from ...hostfs.snapshots.catalog import pick
-from ...hostfs.snapshots.depot import in_words
 from ...hostfs.tree import Tree
 from ...policy import values
 from ...text import printable, wellformed

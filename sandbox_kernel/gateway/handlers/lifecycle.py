@@ -11,8 +11,8 @@ from ...hostfs.removal import remove_tree
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.settings import Settings
-from ...policy.units import format_size, parse_duration
-from ...text import printable, quoted, wellformed
+from ...policy.units import parse_duration
+from ...text import format_size, printable, quoted, wellformed
 from .. import family, planning
 from ..replacing import Change
 from ..sandbox import Sandbox

@@ -12,9 +12,10 @@ from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs import reviews, settle
 from ...hostfs.copies import Change, Copy, Unlistable
+from ...hostfs.failures import in_words
 from ...hostfs.patch import patch
-from ...hostfs.snapshots.depot import in_words
-from ...hostfs.transaction import Saved, Transaction
+from ...hostfs.replaced import Saved
+from ...hostfs.transaction import Transaction
 from ...policy.folders import within
 from ...text import printable, quoted
 from ..planning.workspace import DEDICATED

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from ...api import state as s
 from ...engines import to_completion
 from ...errors import SandboxError, no_sandbox
+from ...hostfs.failures import in_words
 from ...hostfs.settings_files import load_settings
 from ...hostfs.snapshots import Depot, Record
 from ...hostfs.snapshots.catalog import Use, pick
-from ...hostfs.snapshots.depot import in_words
 from ...hostfs.snapshots.workspace import restore as restore_files
 from ...hostfs.transaction import Transaction
 from ...policy import values

@@ -7,7 +7,7 @@ import posixpath
 from ...api import files as f
 from ...api.messages import Addressed
 from ...errors import SandboxError
-from ...hostfs.transaction import Saved
+from ...hostfs.replaced import Saved
 from ...policy.folders import within
 from ...text import printable
 from ..files import GuestFiles

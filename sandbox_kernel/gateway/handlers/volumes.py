@@ -7,11 +7,11 @@ from ...api import messages as m
 from ...api import state as s
 from ...engines import to_completion
 from ...errors import SandboxError
+from ...hostfs.failures import in_words
 from ...hostfs.scan import disk_use
 from ...hostfs.settings_files import load_settings
 from ...hostfs.snapshots import Depot, Room, VolumeRecord
 from ...hostfs.snapshots.catalog import pick
-from ...hostfs.snapshots.depot import in_words
 from ...hostfs.snapshots.manifest import size_of
 from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE

@@ -13,9 +13,9 @@ from typing import Any
 from ...egress.vault import PLACEHOLDER_PREFIX
 from ...engines import GUEST_ID, Image
 from ...errors import SandboxError
+from ...hostfs.failures import in_words
 from ...hostfs.snapshots import Manifest, Record
 from ...hostfs.snapshots.blobs import Blobs
-from ...hostfs.snapshots.depot import in_words
 from ...policy.folders import LAYER, within
 from ...text import printable
 from ...wire import records

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ...api.insight import Concern, Stats
 from ...errors import SandboxError, still_starting
 from ...policy.quotas import Standing
-from ...policy.units import format_size
+from ...text import format_size
 from ..link import Link
 from .account import Account
 

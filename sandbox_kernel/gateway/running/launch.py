@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...errors import SandboxError
-from ...policy.units import format_size
-from ...text import Tail
+from ...text import Tail, format_size
 from ..link import Link, Process, Spareness
 from ..planning import Plan, start_timeout
 from ..relay import GuestKernel

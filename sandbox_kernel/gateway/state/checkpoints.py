@@ -11,8 +11,8 @@ from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs import reviews, settle
 from ...hostfs.copies import Copy
+from ...hostfs.failures import in_words
 from ...hostfs.snapshots import Record
-from ...hostfs.snapshots.depot import in_words
 from ...hostfs.snapshots.workspace import restore
 from ...hostfs.transaction import Transaction
 from ...hostfs.tree import Stamp

@@ -13,10 +13,10 @@ import msgspec
 
 from ...engines import abandonable, to_completion
 from ...errors import SandboxError
+from ...hostfs.failures import in_words
 from ...hostfs.snapshots import About, Batch, Depot, Manifest, Record, Room
 from ...hostfs.snapshots.capture import Capture, Seen
 from ...hostfs.snapshots.catalog import Use
-from ...hostfs.snapshots.depot import in_words
 from ...hostfs.snapshots.manifest import size_of
 from ...hostfs.snapshots.workspace import Place
 from ...policy.folders import LAYER, WORKSPACE, within

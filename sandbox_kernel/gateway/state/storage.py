@@ -11,12 +11,12 @@ from ...api.messages import Create
 from ...api.places import digest
 from ...engines import BoxSpec
 from ...errors import SandboxError
+from ...hostfs.failures import in_words
 from ...hostfs.removal import remove_tree
 from ...hostfs.snapshots import Depot, Record, Room, VolumeRecord
 from ...hostfs.snapshots.blobs import flush
 from ...hostfs.snapshots.capture import Capture, Seen
 from ...hostfs.snapshots.catalog import Use, pick
-from ...hostfs.snapshots.depot import in_words
 from ...policy.folders import LAYER
 from ...policy.settings import Profile
 from ...wire.records import RESUME_VARIABLE

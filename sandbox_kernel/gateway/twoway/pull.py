@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from ...hostfs import settle
-from ...hostfs.transaction import Saved
+from ...hostfs.replaced import Saved
 from ...hostfs.tree import Draft, Stamp
 from .decide import FOLDER, UNKNOWN, Agreed
 from .far import batches

@@ -1,14 +1,13 @@
 """The snapshots and volumes of one state folder. A snapshot exists from the moment that its record does."""
 
 import contextlib
-import errno
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import SandboxError
-from ...text import printable
+from ..failures import in_words
 from ..removal import remove_tree
 from ..scan import disk_use
 from .blobs import Batch, Blobs, Room, charge, flush
@@ -132,19 +131,3 @@ class Depot:
     def _remove(self, folder: Path) -> None:
         """Half a tree must not pass for a whole one."""
         remove_tree(folder.rename(self.blobs.drafts / secrets.token_hex(6)))
-
-
-@contextlib.contextmanager
-def in_words() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, ConnectionError | TimeoutError):
-            raise
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            hint = "Nothing has changed. Free some space, for example with `jupyter sandbox prune`, and try again."
-            raise SandboxError("no_space", f"The disk is too full: {error.strerror}.", hint) from None
-        hint = "Check that path and its permissions."
-        raise SandboxError(
-            "store_failed", printable(f"Saved files cannot be read or written: {error}."), hint
-        ) from None
