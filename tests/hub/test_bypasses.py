@@ -15,6 +15,7 @@ import pytest
 from sandbox_kernel.client import bypasses
 from sandbox_kernel.client.bypasses import Facts, Server, ceiling, credentials, rights
 from tests.support import daemons
+from sandbox_kernel.hostfs import settings_files
 
 UID = 4243
 CEILING = '[ceiling]\nsandbox_only = true\nallow_net = ["@pip"]\n'
@@ -113,7 +114,8 @@ def machine(monkeypatch):
     with tempfile.TemporaryDirectory() as name:
         os.chmod(name, 0o755)
         found = Machine(Path(name).resolve())
-        monkeypatch.setattr(ceiling, "system_files", lambda: [str(found.settings)])
+        for module in (ceiling, settings_files):
+            monkeypatch.setattr(module, "system_files", lambda: [str(found.settings)])
         monkeypatch.setattr(credentials, "ENGINE_SOCKETS", [f"{found.root}/usual.sock"])
         monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", f"{found.root}/account/token")
         yield found
