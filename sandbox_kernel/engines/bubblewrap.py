@@ -2,47 +2,34 @@
 
 import asyncio
 import contextlib
-import functools
 import json
 import math
 import os
 import random
 import re
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..errors import SandboxError
 from ..wire.mux import WINDOW
-from . import cgroups, identity, linux, seccomp
+from . import cgroups, identity
 from .attacher import Attacher
 from .base import Box, BoxSpec, Counters, Cover, Engine, EngineUnavailable, Mask, Mount, Progress, Site, Usage
 from .bubblewrap_advice import find_container, for_refusal
-from .bubblewrap_arguments import FIRST_FREE_PORT, MEMORY_FOLDERS, arguments
-from .bubblewrap_repairs import SYSTEM_PROGRAM, Repairable, is_restricted, repairs
+from .bubblewrap_arguments import MEMORY_FOLDERS, arguments
+from .bubblewrap_program import INSTALL, Tools, file_holding, find_program, find_tools, spawn
+from .bubblewrap_repairs import Repairable, repairs
 from .inside import Inside
 from .meter import Meter
 from .threads import to_completion
 from .watchdog import Watchdog
 
 _KILL_PATIENCE = 1.0
-_INSTALL = "Install bubblewrap 0.4 or newer, for example with `sudo apt install bubblewrap`."
-_NO_LIBSECCOMP = "bubblewrap's system call filter needs libseccomp, which is not installed."
-_opening_low_ports: set[str] = set()
-
-
-@dataclass(frozen=True)
-class _Tools:
-    program: str
-    options: frozenset[str]
-    call_filter: bytes
-    opens_low_ports: bool
 
 
 class Bubblewrap(Engine):
@@ -59,7 +46,7 @@ class Bubblewrap(Engine):
             )
         if sys.platform != "linux":
             raise EngineUnavailable("bubblewrap runs only on Linux.", "Use Docker with a named image.")
-        tools = await asyncio.to_thread(_tools, site.variables.get("PATH", os.defpath))
+        tools = await asyncio.to_thread(find_tools, site.variables.get("PATH", os.defpath))
         if "--overlay" not in tools.options and any(mount.below for mount in spec.mounts):
             raise EngineUnavailable("This bubblewrap makes no overlays.", "Install bubblewrap 0.11 or newer.")
         ours, theirs = socket.socketpair()
@@ -76,11 +63,11 @@ class Bubblewrap(Engine):
 
     def foresee(self) -> None:
         if sys.platform == "linux":
-            _tools(os.environ.get("PATH", os.defpath))
+            find_tools(os.environ.get("PATH", os.defpath))
             identity.foresee()
 
     def is_present(self, variables: Mapping[str, str]) -> bool:
-        return sys.platform == "linux" and bool(_find(variables.get("PATH", os.defpath)))
+        return sys.platform == "linux" and bool(find_program(variables.get("PATH", os.defpath)))
 
     def sweep(self, gateway: str, folder: Path) -> None:
         cgroups.sweep(folder)
@@ -106,7 +93,7 @@ class _Box(Box):
         self._attacher: Attacher | None = None
         self._has_low_ports = False
 
-    async def launch(self, tools: _Tools, stream: socket.socket) -> None:
+    async def launch(self, tools: Tools, stream: socket.socket) -> None:
         spec = await to_completion(self._staging.stage, self._spec)
         program, options, self._has_low_ports = tools.program, tools.options, tools.opens_low_ports
         self.pinned = identity.is_real_root() or "--bind-fd" in options
@@ -129,23 +116,23 @@ class _Box(Box):
                 replace(spec, mounts=tuple(mounts)),
                 identity.guest_ids(),
                 options,
-                lend(_memory_file(tools.call_filter)),
-                {mask.target: lend(_memory_file(b"")) for mask in spec.masks if not mask.is_folder},
-                lend(_memory_file(b"0")) if tools.opens_low_ports else None,
+                lend(file_holding(tools.call_filter)),
+                {mask.target: lend(file_holding(b"")) for mask in spec.masks if not mask.is_folder},
+                lend(file_holding(b"0")) if tools.opens_low_ports else None,
             )
             ours, theirs = socket.socketpair()
             self._confining = asyncio.create_task(self._confine_first_process(ours))
             words += ["--info-fd", str(lend(theirs.detach()))]
-            listed = lend(_memory_file(b"".join(os.fsencode(word) + b"\0" for word in words)))
-            self._process = _spawn([program, "--args", str(listed), "--", *spec.command], stream.fileno(), passed)
+            listed = lend(file_holding(b"".join(os.fsencode(word) + b"\0" for word in words)))
+            self._process = spawn([program, "--args", str(listed), "--", *spec.command], stream.fileno(), passed)
             self._errors = asyncio.create_task(self._collect_errors(self._process))
 
     async def started(self) -> None:
         await to_completion(self._staging.release)
         first_pid = await self._confining if self._confining else None
-        if first_pid is None:
-            raise EngineUnavailable("bubblewrap did not say which process it started.", _INSTALL)
-        self._inside = self._first or Inside(first_pid)
+        if first_pid is None or self._first is None:
+            raise EngineUnavailable("bubblewrap did not say which process it started.", INSTALL)
+        self._inside = self._first
         self._meter = Meter(self._inside, self._name)
         if "memory" not in self.enforced:
             self._watchdog = Watchdog(first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
@@ -156,7 +143,7 @@ class _Box(Box):
             return None
         message = f"bubblewrap could not start a sandbox ({said})."
         if "Unknown option" in said:
-            return EngineUnavailable(message, _INSTALL)
+            return EngineUnavailable(message, INSTALL)
         if hint := for_refusal(said, container := find_container()):
             return Repairable(message, hint, repairs(self._path, [], bool(container)))
         return EngineUnavailable(message, "Check that you can read that path.")
@@ -263,75 +250,3 @@ class _Box(Box):
             while data := await reader.read(65536):
                 self.stderr.add(data)
                 await asyncio.sleep(0.001)
-
-
-def _find(path: str) -> str | None:
-    """Where AppArmor allows only the system's, one from conda must not come before it."""
-    program = shutil.which("bwrap", path=path)
-    is_condas = program and os.path.isdir(f"{os.path.dirname(program)}/../conda-meta")
-    return SYSTEM_PROGRAM if is_condas and is_restricted() and shutil.which(SYSTEM_PROGRAM) else program
-
-
-def _tools(path: str) -> _Tools:
-    """Blocks."""
-    program = _find(path)
-    has = {"bubblewrap": program is not None, "libseccomp": seccomp.is_installed()}
-    if missing := [name for name in has if not has[name]]:
-        message = "bubblewrap is not installed." if program is None else _NO_LIBSECCOMP
-        hint = _INSTALL if program is None else "Install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch)."
-        raise Repairable(message, hint, repairs(path, missing, bool(find_container())))
-    assert program is not None
-    options = _options(program, os.stat(program).st_mtime_ns)
-    return _Tools(program, options, seccomp.program(), "--file" in options and _opens_low_ports(program))
-
-
-def _opens_low_ports(program: str) -> bool:
-    """By itself, which spares a helper that AppArmor may refuse. Where it cannot, being asked to would end the box."""
-    if program not in _opening_low_ports:
-        apart = ["--unshare-user", "--unshare-net", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc"]
-        command = [program, *apart, "--file", "0", FIRST_FREE_PORT, "/bin/true"]
-        # Whatever keeps this from running, a box's own start explains better.
-        with (
-            contextlib.suppress(EngineUnavailable),
-            open(_memory_file(b"0")) as zero,
-            _spawn(command, zero.fileno(), []) as trial,
-        ):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                if trial.wait(10) == 0:
-                    _opening_low_ports.add(program)
-            trial.kill()
-    return program in _opening_low_ports
-
-
-def _spawn(command: list[str], stream: int, passed: list[int]) -> subprocess.Popen[bytes]:
-    """For a box, call it on the main thread: --die-with-parent fires when the spawning thread ends."""
-    with contextlib.ExitStack() as stack:
-        extra: dict[str, Any] = {"start_new_session": True}
-        if identity.is_real_root():
-            # The guest's uid may have no way to the program by its path, as under /root.
-            program = os.open(command[0], os.O_PATH)
-            stack.callback(os.close, program)
-            passed = [*passed, program]
-            uid, gid = identity.guest_ids()
-            extra |= {"user": uid, "group": gid, "extra_groups": [], "executable": f"/proc/self/fd/{program}"}
-        try:
-            return subprocess.Popen(
-                command, stdin=stream, stdout=stream, stderr=subprocess.PIPE, pass_fds=passed, env={}, **extra
-            )
-        except OSError as error:
-            raise EngineUnavailable(f"Could not run {command[0]}: {error.strerror}.", _INSTALL) from error
-
-
-@functools.cache
-def _options(program: str, _modified: int) -> frozenset[str]:
-    try:
-        usage = subprocess.run([program, "--help"], capture_output=True, timeout=10, env={}).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise EngineUnavailable(f"Could not run {program}: {error}.", _INSTALL) from error
-    return frozenset(re.findall(r"--[a-z-]+", usage.decode(errors="replace")))
-
-
-def _memory_file(content: bytes) -> int:
-    descriptor = linux.memory_file()
-    os.pwrite(descriptor, content, 0)
-    return descriptor

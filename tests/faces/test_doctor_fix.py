@@ -9,7 +9,7 @@ import pexpect
 import pytest
 
 from sandbox_kernel.cli import repairs as offering
-from sandbox_kernel.engines import bubblewrap, bubblewrap_repairs
+from sandbox_kernel.engines import bubblewrap_program, bubblewrap_repairs
 from tests.support import daemons
 
 INSTALL = "apt-get install --yes --no-install-recommends"
@@ -113,7 +113,7 @@ def ubuntu(machine, tmp_path, monkeypatch):
     (tmp_path / "profiles").mkdir()
     for name, path in {"_RESTRICTION": "restriction", "_PROFILES": "profiles", "_SHIPPED": "shipped"}.items():
         monkeypatch.setattr(bubblewrap_repairs, name, tmp_path / path)
-    for module in (bubblewrap, bubblewrap_repairs):
+    for module in (bubblewrap_program, bubblewrap_repairs):
         monkeypatch.setattr(module, "SYSTEM_PROGRAM", str(tmp_path / "bwrap"))
     return tmp_path
 
@@ -138,6 +138,6 @@ def test_condas_bubblewrap_gives_way_to_the_one_that_apparmor_allows(ubuntu, mac
     (world.root / "conda-meta").mkdir()
     for place in (machine.folder, ubuntu):
         (place / "bwrap").symlink_to(machine.real)
-    assert bubblewrap._find(str(machine.folder)) == str(ubuntu / "bwrap")
+    assert bubblewrap_program.find_program(str(machine.folder)) == str(ubuntu / "bwrap")
     (ubuntu / "restriction").write_text("0\n")
-    assert bubblewrap._find(str(machine.folder)) == str(machine.folder / "bwrap")
+    assert bubblewrap_program.find_program(str(machine.folder)) == str(machine.folder / "bwrap")
