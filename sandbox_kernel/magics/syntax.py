@@ -14,6 +14,7 @@ Verb = dict[str, Any]
 
 _WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+|\S+""", re.DOTALL)
 _NUMBERS = {"integer": int, "number": float}
+_TRUTHS = {"true": True, "false": False}
 _PROSE = ("message", "reason")
 """Unlike a command or code, these may be in quotes, with options after them."""
 _NOT_MAGICS = re.compile(r"\s*(secrets\s+set|doctor|shell|ssh|code)(?!\S)")
@@ -116,6 +117,8 @@ def _give(field: dict[str, Any], word: str, values: dict[str, Any]) -> None:
     """What is not of the right kind is passed on as it is, so that it gets the error that it does on every face."""
     if field["kind"] == "texts":
         values.setdefault(field["name"], []).append(word)
+    elif field["kind"] == "flag":
+        values[field["name"]] = _TRUTHS.get(word.lower(), word)
     elif field["kind"] == "pairs":
         name, equals, value = word.partition("=")
         if not equals:

@@ -43,3 +43,8 @@ def test_an_option_is_never_taken_for_part_of_a_message():
 )
 def test_a_comment_may_follow_unless_the_rest_is_text(line, fields):
     assert read(line) == fields
+
+
+@pytest.mark.parametrize(("written", "meant"), [("", True), ("=true", True), ("=False", False), ("=2", "2")])
+def test_a_flag_may_be_given_its_value(written, meant):
+    assert read(f"rm --recursive{written} old")["recursive"] == meant
