@@ -40,7 +40,11 @@ async def ask(call: Call, request: s.Ask) -> s.Asked:
             raise SandboxError("too_large", message, "Have them answered first.")
         appeal = s.Appeal(account.name, rule, printable(request.reason, 250), "waiting", time.time(), "")
         account.appeals[rule] = appeal
-        await to_completion(call.service.records.keep_appeal, appeal)
+        try:
+            await to_completion(call.service.records.keep_appeal, appeal)
+        except Exception:
+            del account.appeals[rule]  # or asking again would say that it is filed, and a restart would lose it
+            raise
         account.note("requested", subject=rule, detail=appeal.reason)
     return s.Asked(is_filed=True)
 

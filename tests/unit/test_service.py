@@ -1,14 +1,16 @@
 """The shared gateway's decisions, and its records."""
 
+import asyncio
 import sqlite3
 from collections import Counter
 from datetime import date
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.api.shared import Place
+from sandbox_kernel.api.shared import Ask, Place
 from sandbox_kernel.cli.admin import _as_cell
 from sandbox_kernel.engines import Mount
 from sandbox_kernel.policy import service
@@ -20,9 +22,12 @@ from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.rules import parse_entry
 from sandbox_kernel.policy.settings import resolve
 from sandbox_kernel.policy.terms import read_url, shard_of
-from sandbox_kernel.service import accounts, places
+from sandbox_kernel.service import accounts, places, users
+from sandbox_kernel.service.call import Call
+from sandbox_kernel.service.hub import Member
 from sandbox_kernel.service.offers import Offers
 from sandbox_kernel.service.records import Records
+from sandbox_kernel.service.service import Service
 
 BASE = '[service]\ncert_file = "/c"\nkey_file = "/k"\n[profiles.default]\nimage = "guest"\n'
 GROUPS = """
@@ -237,3 +242,34 @@ def test_records_of_format_1_open_whole(tmp_path):
     assert (records.audit(0, "bob", 0), records.audit(0, None, entry.number)) == ([], [])
     records.trim_audit(entry.time + 1)
     assert records.audit(0, None, 0) == []
+
+
+def test_use_is_counted_once_if_its_writing_is_cancelled(tmp_path):
+    (file := tmp_path / "service.toml").write_text(BASE.replace("\n", f'\nstate = "{tmp_path}"\n', 1))
+    shared = Service(str(file), Offers(str(file)), None)
+    shared.account("ada").total.starts = 1
+
+    async def stop_in_a_round():
+        writing = asyncio.create_task(shared.write())
+        await asyncio.sleep(0)
+        writing.cancel()
+        await shared.write()
+
+    asyncio.run(stop_in_a_round())
+    assert [use.starts for use in shared.records.usage(date.min)] == [1]
+
+
+def test_a_request_that_could_not_be_stored_is_filed_when_it_is_made_again(tmp_path, monkeypatch):
+    settings = BASE.replace("\n", f'\nstate = "{tmp_path}"\n', 1) + "allow_net = []\n[ceiling]\nallow_net = []\n"
+    (file := tmp_path / "service.toml").write_text(settings)
+    shared = Service(str(file), Offers(str(file)), None)
+    call, request = (
+        Call(shared, Member("ada", frozenset(), True, False), "", None, None),
+        Ask(profile="default", rule="a.test", reason=""),
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(shared.records, "keep_appeal", Mock(side_effect=OSError))
+        with pytest.raises(OSError):
+            asyncio.run(users.ask(call, request))
+    assert asyncio.run(users.ask(call, request)).is_filed
+    assert [appeal.rule for appeal in shared.records.appeals()] == ["a.test"]
