@@ -13,13 +13,11 @@ from jupyter_client.kernelspec import NoSuchKernel
 from jupyter_core.utils import ensure_async
 from tornado import web
 
-from sandbox_kernel import provisioner
+from sandbox_kernel.client.kernel import BUILT_IN, PROVISIONER
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.notebooks import Notebooks
 from sandbox_kernel.hostfs.store import Store
 from sandbox_kernel.text import quoted
-
-BUILT_IN = "sandboxed-python"
 
 After = Callable[[Any], None]
 Watcher = Callable[..., After]
@@ -27,7 +25,7 @@ Watcher = Callable[..., After]
 
 
 def is_sandboxed(spec: Any) -> bool:
-    return bool(spec.metadata.get("kernel_provisioner", {}).get("provisioner_name") == provisioner.NAME)
+    return bool(spec.metadata.get("kernel_provisioner", {}).get("provisioner_name") == PROVISIONER)
 
 
 def refuse_other_kernels(server: Any) -> None:

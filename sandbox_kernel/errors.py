@@ -44,6 +44,10 @@ def no_sandbox(shown: str) -> SandboxError:
     return SandboxError("not_found", f"There is no sandbox {shown}.", hint)
 
 
+def destroyed() -> SandboxError:
+    return SandboxError("destroyed", "The sandbox was destroyed.", "Create another.")
+
+
 def still_starting() -> SandboxError:
     return SandboxError("sandbox_busy", "The sandbox is still starting.", "Try again in a moment.")
 

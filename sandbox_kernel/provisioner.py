@@ -18,7 +18,6 @@ from .client import SandboxedKernel, read_config
 from .policy.folders import WORKSPACE, within
 from .text import printable
 
-NAME = "sandbox-provisioner"
 GUARDED = "_sandbox_kernel_guarded"
 _BRIEFLY = 0.5
 

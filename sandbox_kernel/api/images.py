@@ -14,6 +14,8 @@ STAND_INS = "localhost/sandboxed-python:"
 """How the names of images begin that `kernelspec add` has built from a Python environment. No registry has these."""
 BARE: dict[str, object] = {"mounts": [], "volumes": {}, "snapshot": "", "keep": False, "caches": [], "gpus": 0}
 """What to override of a profile, for a sandbox that only serves a build."""
+CORRECT_THE_STEP = "Correct that step."
+"""The hint for a step that failed by itself. Whoever generated the steps gives another."""
 
 
 class Image(Struct, kw_only=True):

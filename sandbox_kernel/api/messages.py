@@ -16,6 +16,7 @@ PRIVATE_FIELDS = frozenset({"caller", "front", "kernel_id", "overrides", "progra
 NOT_FOR_AGENTS = ("region", "image", "allow_net", "secrets", "profile", "volumes")
 """The fields of `Create` that the user chooses when launching an agent."""
 
+DEFAULT_LIFETIME = "10m"
 UNTIL_DISCONNECT = "connection"
 """As a lifetime: the sandbox ends when the connection that created it closes."""
 
@@ -100,7 +101,7 @@ class Create(Request, kw_only=True):
     """Variables, which the code can read."""
     secrets: dict[str, GivenSecret] = {}
     """Keys that it cannot, by their variables."""
-    lifetime: Text = "10m"
+    lifetime: Text = DEFAULT_LIFETIME
     """When it ends by itself: a time such as 1h, or `connection` for when its creator goes."""
     kernel_id: Text | None = None
     overrides: dict[str, Any] = {}

@@ -9,6 +9,8 @@ from .messages import Addressed, HostPath, Lasting, Port, Request, Text
 Texts = Annotated[list[Text], Meta(max_length=100)]
 Decision = Literal["allowed", "blocked", "failed", "withheld"]
 
+MAX_LOG_ENTRIES = 200_000
+
 
 class Rules(Addressed, kw_only=True):
     rules: Annotated[list[Text], Meta(min_length=1, max_length=1000)]
@@ -52,7 +54,7 @@ class ChangeGrants(Request, kw_only=True):
 
 
 class ReadLog(Lasting, kw_only=True):
-    limit: Annotated[int, Meta(ge=1, le=200_000)] = 1000
+    limit: Annotated[int, Meta(ge=1, le=MAX_LOG_ENTRIES)] = 1000
     """The latest entries are the ones kept."""
 
 

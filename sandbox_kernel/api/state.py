@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, Caller, HostPath, Request, Status, Text
+from .messages import DEFAULT_LIFETIME, Addressed, Caller, HostPath, Request, Status, Text
 from .operation import Operation
 
 Dump = Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")]
@@ -124,7 +124,7 @@ class Clone(Addressed, kw_only=True):
     """Copy the Python kernel's variables, imports, functions and classes."""
     same_folder: bool = False
     """Work in the same folder of yours, and not in a copy of the workspace."""
-    lifetime: Text = "10m"
+    lifetime: Text = DEFAULT_LIFETIME
     """When it ends by itself: a time such as 1h, or `connection` for when its creator goes."""
 
 

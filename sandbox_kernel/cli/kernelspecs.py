@@ -17,6 +17,7 @@ from jupyter_core.paths import ENV_JUPYTER_PATH, jupyter_data_dir
 from .. import client
 from ..api.images import STAND_IN, FindStandIn
 from ..api.messages import Check
+from ..client.kernel import BUILT_IN, PROVISIONER
 from ..errors import SandboxError, suggest
 from ..policy import values
 from ..policy.regions import HOST_IMAGE
@@ -26,9 +27,6 @@ from .terminal import profile_option, run
 
 if TYPE_CHECKING:
     from jupyter_client.kernelspec import KernelSpec
-
-BUILT_IN = "sandboxed-python"
-PROVISIONER = "sandbox-provisioner"
 
 
 @click.group("kernelspec")

@@ -9,6 +9,7 @@ import msgspec
 
 from .. import client
 from ..api import operations
+from ..api.network import MAX_LOG_ENTRIES
 from ..errors import SandboxError
 from ..views import network
 from .terminal import call, json_option, print_json, run, sandbox_or_folder, show
@@ -38,12 +39,14 @@ def requests(as_json: bool) -> None:
 
 @click.command()
 @_where
-@click.option("--limit", type=click.IntRange(1, 200_000), help="Only the latest entries: 1000, or all with --jsonl.")
+@click.option(
+    "--limit", type=click.IntRange(1, MAX_LOG_ENTRIES), help="Only the latest entries: 1000, or all with --jsonl."
+)
 @click.option("--jsonl", is_flag=True, help="Print one JSON object on each line.")
 @json_option
 def log(where: str | None, limit: int | None, jsonl: bool, as_json: bool) -> None:
     """Show each cell's connections. WHERE is a sandbox, even one that has ended, or a folder: this one by default."""
-    fields = {**sandbox_or_folder(where or os.curdir), "limit": limit or (200_000 if jsonl else 1000)}
+    fields = {**sandbox_or_folder(where or os.curdir), "limit": limit or (MAX_LOG_ENTRIES if jsonl else 1000)}
     found = call(operations.NET_LOG, fields, as_json or jsonl)
     if jsonl:
         click.echo(msgspec.json.Encoder().encode_lines(found.entries).decode(), nl=False)

@@ -19,6 +19,8 @@ from .caller import describe_caller
 from .connection import Connection, GatewayLost
 from .gateways import connect
 
+BUILT_IN = "sandboxed-python"
+PROVISIONER = "sandbox-provisioner"
 _LOST = 1
 
 

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 
 from ..api.ports import Exposed
-from ..errors import SandboxError
+from ..errors import SandboxError, destroyed
 from ..wire.aio import SocketDuplex
 from .network.inlet import Inlet
 from .tasks import Tasks
@@ -50,7 +50,7 @@ class Exposures:
         """Also returns whether it is new."""
         self._inlet.check(port)
         if self._is_ended:
-            raise SandboxError("destroyed", "The sandbox was destroyed.", "Create another.")
+            raise destroyed()
         if door := self._doors.get(port):
             if host_port not in (None, door.host_port):
                 message = f"Port {port} is exposed already, at {_ADDRESS}:{door.host_port}."

@@ -17,7 +17,7 @@ from typing import Literal, TypeVar
 from .. import engines
 from ..api.messages import Caller
 from ..engines import Progress
-from ..errors import SandboxError, still_starting
+from ..errors import SandboxError, destroyed, still_starting
 from ..hostfs.net_log import NetLog
 from ..policy.access import Target
 from ..wire.aio import Channel
@@ -169,7 +169,7 @@ class Sandbox:
         try:
             return await unless(work, self._destroyed.wait())
         except Interrupted:
-            raise SandboxError("destroyed", "The sandbox was destroyed.", "Create another.") from None
+            raise destroyed() from None
 
     async def end(self) -> None:
         self._destroyed.set()

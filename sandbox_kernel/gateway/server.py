@@ -35,21 +35,12 @@ async def serve_connection(gateway: Gateway, duplex: Duplex, principal: Principa
     try:
         with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
             while isinstance(request := await peer.receive(), h11.Request):
-                body, given = await _read_body(peer), Input(peer, lambda event: _send(peer, _line(event)))
+                body, given = await peer.body(MAX_REQUEST_BYTES), Input(peer, lambda event: _send(peer, _line(event)))
                 await unless(_answer(gateway, peer, client, given, request, body), given.until_hang_up())
                 if given.is_open or not peer.next_cycle():
                     break
     finally:
         await asyncio.gather(*map(gateway.abandon, client.tied))
-
-
-async def _read_body(peer: Peer) -> bytes | None:
-    body = bytearray()
-    while isinstance(event := await peer.receive(), h11.Data):
-        body += event.data
-        if len(body) > MAX_REQUEST_BYTES:
-            return None
-    return bytes(body)
 
 
 def _line(value: object) -> h11.Data:

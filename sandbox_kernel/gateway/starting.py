@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import engines
@@ -40,7 +40,7 @@ class Start:
         try:
             if plan.box.spec.volumes and self.layer.base and not self.layer.is_sent:
                 await self._send_layer(link, self.layer.base.about.layer)
-            async with self._in_time():
+            async with start_timeout(self.plan):
                 reply = await link.ask("bind", plan.bind_request(box))
             await asyncio.to_thread(plan.verify, box, reply.inodes)
         except BaseException:
@@ -69,7 +69,7 @@ class Start:
             self.progress(text)
 
         news: list[str] = []
-        async with self._in_time(news):
+        async with start_timeout(self.plan, news):
             covers = await asyncio.to_thread(prepare)
             greeting = self.agent, bundle.READY
             return await engines.boot(self.plan.box.engine, spec, self.site, greeting, tell), covers
@@ -79,9 +79,3 @@ class Start:
         with in_words():
             await far.fill(GuestFiles(link, self.plan), blobs, await to_completion(blobs.manifest, digest))
         self.layer.is_sent, self.layer.last = True, digest
-
-    @contextlib.asynccontextmanager
-    async def _in_time(self, news: Sequence[str] = ()) -> AsyncIterator[None]:
-        with start_timeout(self.plan, news):
-            async with asyncio.timeout(self.plan.settings.profile.start_timeout):
-                yield

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from ..errors import SandboxError
-from ..policy.folders import within
+from ..policy.folders import NEVER_COPIED, within
 from ..policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from ..text import format_size, printable
 from .tree import MAX_DEPTH, Stamp, Tree
@@ -25,7 +25,6 @@ from .tree import MAX_DEPTH, Stamp, Tree
 FORMAT = 1
 _MAX_DIGESTED = 16 << 20
 """A larger file is judged by its stamp alone, so touching it counts as changing it."""
-NEVER_COPIED = ("__pycache__", ".ipynb_checkpoints")
 
 
 class _Base(NamedTuple):

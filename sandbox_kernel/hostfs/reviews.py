@@ -23,6 +23,8 @@ from .copies import Copy
 from .removal import remove_tree
 from .replaced import Saved
 
+REMINDER = "wait for review: run `jupyter sandbox diff` there."
+
 
 def home_of(places: Places, folder: str) -> Path:
     return places.state / "reviews" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
@@ -87,7 +89,7 @@ def reminders(places: Places, folder: str) -> list[str]:
     """Tidies, and says what waits."""
     with contextlib.suppress(SandboxError, OSError):
         if pending := _tidy(places, folder):
-            return [f"{pending} changes to {folder} wait for review: run `jupyter sandbox diff` there."]
+            return [f"{pending} changes to {folder} {REMINDER}"]
     return []
 
 

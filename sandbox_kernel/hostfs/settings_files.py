@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from jupyter_core.paths import SYSTEM_CONFIG_PATH
@@ -20,13 +20,17 @@ def system_files() -> list[str]:
     return [os.path.join(folder, "sandbox.toml") for folder in reversed(SYSTEM_CONFIG_PATH)]
 
 
+def in_order(paths: Sequence[str]) -> list[str]:
+    """The system's files and these, weakest first. One that is listed twice counts at its stronger place."""
+    return list(reversed(dict.fromkeys(reversed((*system_files(), *paths)))))
+
+
 def load_settings(
     caller: Caller, profile: str, overrides: Mapping[str, object], marks: Marks
 ) -> tuple[settings.Settings, list[str]]:
     """The settings, and the files that they came from. The system's ceiling counts whatever the caller lists."""
     files = []
-    # A file that is listed twice counts at its stronger place.
-    for path in reversed(dict.fromkeys(reversed((*system_files(), *caller.settings)))):
+    for path in in_order(caller.settings):
         data = _read(path, required=path == caller.required_settings)
         if data is not None:
             _refuse_if_guests_could_write(path, caller, marks)

@@ -25,7 +25,7 @@ SAME_NAME = "On this disk, a name that differs only in letter case is taken"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FICLONE = 0x40049409
 _CHUNK = 1 << 20
-_DRAFT = re.compile(re.escape(DRAFT_PREFIX) + "[0-9a-f]{12}")
+DRAFT = re.compile(re.escape(DRAFT_PREFIX) + "[0-9a-f]{12}")
 
 
 class Stamp(NamedTuple):
@@ -228,7 +228,7 @@ class Tree:
     def remove_drafts(self, path: str) -> None:
         """Those beside it, which a writer that was killed has left."""
         with self._holder(path) as (folder, _):
-            for name in filter(_DRAFT.fullmatch, os.listdir(folder)):
+            for name in filter(DRAFT.fullmatch, os.listdir(folder)):
                 os.unlink(name, dir_fd=folder)
 
     def draft(self, path: str, mode: int, modified: int) -> "Draft":

@@ -1,4 +1,4 @@
-"""Which folders are safe to let a guest write. All paths are absolute, with their links resolved."""
+"""Which folders are safe to let a guest write. The paths that it judges are absolute, with their links resolved."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 LAYER = "/sandbox"
 """Where the guest finds its home folder and installed packages."""
 WORKSPACE = "/workspace"
+NEVER_COPIED = ("__pycache__", ".ipynb_checkpoints")
 
 # There /etc and /var are links into /private.
 _OF_A_MAC = ("/Applications", "/Library", "/System", "/opt/homebrew", "/private/etc", "/private/var/run")
@@ -25,6 +26,11 @@ _LIVE = ("/dev", "/proc", "/sys", "/run/user", "/var/run")
 def within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies below it. /w2 is not within /w."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def with_home(path: str, home: str) -> str:
+    """With `home` in the place of a leading ~."""
+    return home + path[1:] if path.partition("/")[0] == "~" else path
 
 
 def outermost(paths: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +10,7 @@ from ..errors import SandboxError, suggest
 from ..text import printable, quoted
 from . import clusters, values
 from .clusters import KUBERNETES, Cluster
+from .folders import with_home
 from .terms import REMOTE, SharedGateway
 
 HOST_IMAGE = "host"
@@ -32,6 +33,9 @@ class Region:
     """Not a key of its own: it is set for the engine `remote`."""
     cluster: Cluster = Cluster()  # noqa: RUF009
     """For the engine `kubernetes`: the keys of [kubernetes], and over them the region's own."""
+
+    def at_home(self, home: str) -> "Region":
+        return replace(self, cert_path=with_home(self.cert_path, home)) if self.cert_path else self
 
 
 def read_host(value: object) -> str:

@@ -61,7 +61,9 @@ async def serve_connection(service: Service, reader: asyncio.StreamReader, write
             async with asyncio.timeout(REQUEST_TIMEOUT):
                 if not isinstance(head := await peer.receive(), h11.Request):
                     return
-                body = await _read_body(peer)
+                body = await peer.body(s.MAX_REQUEST_BYTES)
+            if body is None:
+                raise SandboxError("too_large", "A request to the shared gateway may have 256 KiB.", "Send less.")
             # The Hub revokes a server's token as it stops it, which may be before its sandboxes have ended.
             token, is_farewell = _token(head), head.target == f"{s.PREFIX}release".encode()
             call = Call(service, await service.hub.identify(token, is_farewell), token, reader, writer)
@@ -101,15 +103,6 @@ def _decode(name: str, body: bytes) -> s.Request:
     except (ValueError, RecursionError) as error:
         message = printable(f"The shared gateway cannot use that request: {error}.", 300)
         raise SandboxError("bad_request", message, "Check that both ends have the same release.") from None
-
-
-async def _read_body(peer: Peer) -> bytes:
-    body = bytearray()
-    while isinstance(event := await peer.receive(), h11.Data):
-        body += event.data
-        if len(body) > s.MAX_REQUEST_BYTES:
-            raise SandboxError("too_large", "A request to the shared gateway may have 256 KiB.", "Send less.")
-    return bytes(body)
 
 
 def _token(head: h11.Request) -> str:

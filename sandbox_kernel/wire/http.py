@@ -22,6 +22,15 @@ class Peer:
             self.state.receive_data(await self.duplex.read())
         return event
 
+    async def body(self, limit: int) -> bytes | None:
+        """None once it is over the limit."""
+        body = bytearray()
+        while isinstance(event := await self.receive(), h11.Data):
+            body += event.data
+            if len(body) > limit:
+                return None
+        return bytes(body)
+
     async def send(self, *events: h11.Event) -> None:
         await self.duplex.write(b"".join(self.state.send(event) or b"" for event in events))
 

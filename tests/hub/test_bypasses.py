@@ -14,8 +14,8 @@ import pytest
 
 from sandbox_kernel.client import bypasses
 from sandbox_kernel.client.bypasses import Facts, Server, ceiling, credentials, rights
-from tests.support import daemons
 from sandbox_kernel.hostfs import settings_files
+from tests.support import daemons
 
 UID = 4243
 CEILING = '[ceiling]\nsandbox_only = true\nallow_net = ["@pip"]\n'

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from ... import client
 from ...api import insight, operations
 from ...api import messages as m
+from ...api.network import MAX_LOG_ENTRIES
 from ...api.places import Places, try_lock
 from ...errors import SandboxError
 from ...hostfs import reviews
@@ -64,7 +65,9 @@ class Watch:
         """None stands for between cells."""
         with self._noting("hosts"):
             try:
-                log = await self._session.invoke(operations.NET_LOG, {"sandbox": self.sandbox, "limit": 200_000})
+                log = await self._session.invoke(
+                    operations.NET_LOG, {"sandbox": self.sandbox, "limit": MAX_LOG_ENTRIES}
+                )
             except SandboxError as error:
                 if error.reason == "not_found":  # it made no connection
                     return

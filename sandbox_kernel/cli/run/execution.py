@@ -15,12 +15,13 @@ from nbformat import NotebookNode
 
 from ... import client, provisioner
 from ...api.places import Places
+from ...client.kernel import BUILT_IN, PROVISIONER
 from ...errors import SandboxError, suggest
 from ...hostfs.link_guard import absolute
 from ...hostfs.marks import Marks
+from ...hostfs.reviews import REMINDER
 from ...hostfs.store import Store
 from ...text import printable, quoted, wellformed
-from ..kernelspecs import BUILT_IN
 from . import document
 from .cells import MAX_OUTPUT, CellRunner
 from .effects import Watch
@@ -70,7 +71,7 @@ def _kernel(name: str | None) -> tuple[client.KernelConfig, dict[str, str]]:
         hint = "Make the entry again with `jupyter sandbox kernelspec add --replace`."
         raise SandboxError("bad_kernelspec", message, hint) from None
     stanza = spec.metadata.get("kernel_provisioner", {})
-    if stanza.get("provisioner_name") != provisioner.NAME:
+    if stanza.get("provisioner_name") != PROVISIONER:
         hint = "Make one from it with `jupyter sandbox kernelspec add --wrap`."
         raise SandboxError("bad_kernelspec", f"The kernel {quoted(name)} is not sandboxed.", hint)
     config = client.read_config(stanza.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
@@ -136,7 +137,7 @@ class _Run:
             is_whole=watch.is_whole,
             pending=len(watch.pending),
             pending_before=pending_before,
-            notes=[note for note in notes if "wait for review: run" not in note and note not in errors],
+            notes=[note for note in notes if REMINDER not in note and note not in errors],
         )
 
     async def _run_cells(self, watch: Watch) -> tuple[Status, Cell | None]:

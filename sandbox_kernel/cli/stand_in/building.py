@@ -18,7 +18,7 @@ from ... import client
 from ...api import messages as m
 from ...api import operations
 from ...api.commands import EXEC, Exec
-from ...api.images import BARE, IMAGE_BUILD, BuildImage, StandIn
+from ...api.images import BARE, CORRECT_THE_STEP, IMAGE_BUILD, BuildImage, StandIn
 from ...errors import SandboxError
 from ...text import Tail, format_size
 from ..terminal import Shower
@@ -79,7 +79,7 @@ async def build(connection: client.Connection, caller: m.Caller, profile: str, i
         try:
             built = await connection.call(IMAGE_BUILD, request, Shower())
         except SandboxError as error:
-            if error.hint != "Correct that step.":
+            if error.hint != CORRECT_THE_STEP:
                 raise
             hint = "The output above says why. Correct that, or name another base with --base-image."
             raise SandboxError(error.reason, error.message, hint) from None

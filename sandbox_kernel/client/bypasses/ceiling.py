@@ -8,7 +8,7 @@ from typing import Any
 
 from ...api.messages import Bypass
 from ...errors import SandboxError
-from ...hostfs.settings_files import system_files
+from ...hostfs.settings_files import in_order, system_files
 from ...policy import schema, settings
 from .facts import Facts
 from .rights import can_change, is_at_home, listed
@@ -33,7 +33,7 @@ class Files:
 def read_files(facts: Facts) -> Files:
     files: list[schema.SettingsFile] = []
     faults: list[SandboxError] = []
-    for path in _paths(facts):
+    for path in in_order(facts.settings):
         try:
             files += filter(None, [_read(path)])
         except SandboxError as error:
@@ -77,10 +77,6 @@ def check(facts: Facts, files: Files) -> Iterator[Bypass]:
             "any folder that the user can read, and a secret's from_command runs outside the sandbox.",
             f'Add `"JUPYTER_SANDBOX_CONFIG": "{SYSTEM_FILE}"` to `c.Spawner.environment`.',
         )
-
-
-def _paths(facts: Facts) -> list[str]:
-    return list(reversed(dict.fromkeys(reversed((*system_files(), *facts.settings)))))
 
 
 def _read(path: str) -> schema.SettingsFile | None:

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator
 
 from ...api.messages import Bypass
+from ...policy.folders import with_home
 from ...policy.regions import Region
 from .ceiling import Files
 from .facts import Facts
@@ -48,7 +49,7 @@ def _cluster_files(facts: Facts, files: Files) -> list[str]:
     named = [SERVICE_ACCOUNT, "~/.kube/config", *facts.variables.get("KUBECONFIG", "").split(":")]
     named += [file.sections.get("kubernetes", {}).get("kubeconfig", "") for file in (*files.given, *files.own)]
     named += [region.cluster.kubeconfig or "" for region in _regions(files)]
-    return [facts.home + path[1:] if path.startswith("~/") else path for path in named]
+    return [with_home(path, facts.home) for path in named]
 
 
 def _regions(files: Files) -> list[Region]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from ...policy.folders import with_home
 from ...policy.hosts import Endpoint
 from ...policy.rules import Rule
 
@@ -17,7 +18,7 @@ class Surroundings:
     """Whether a file is one that no guest could have written."""
 
     def expand_home(self, path: str) -> str:
-        return self.home + path[1:] if path.startswith("~/") else path
+        return with_home(path, self.home)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...errors import suggest
 from ...policy.clusters import Cluster
+from ...policy.folders import with_home
 from ...text import printable, quoted
 from ..base import EngineUnavailable
 
@@ -97,7 +98,7 @@ def _files(cluster: Cluster, variables: Mapping[str, str]) -> list[str]:
     """One that is named and missing is an error, or another cluster might be taken for it."""
     home = variables.get("HOME") or os.path.expanduser("~")
     named = cluster.kubeconfig or variables.get("KUBECONFIG", "")
-    paths = [home + path[1:] if path.startswith("~/") else path for path in named.split(":") if path]
+    paths = [with_home(path, home) for path in named.split(":") if path]
     for path in paths:
         if not os.path.isabs(path):
             raise EngineUnavailable(f"KUBECONFIG names {quoted(path)}, which is not a full path.", "Begin it with /.")

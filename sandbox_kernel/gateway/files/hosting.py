@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from ...errors import SandboxError
 from ...hostfs.marks import Marks
-from ...policy.folders import SYSTEM, within
+from ...policy.folders import SYSTEM, with_home, within
 from ...policy.hooks import is_in_hook
 from ..planning import Plan
 from ..planning.host import is_environment
-from ..planning.lookups import with_home
 from .replies import shown
 
 RUN_BY_HOST = "the host runs what is in it"

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import os
 import posixpath
-import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING
@@ -16,8 +15,7 @@ from typing import TYPE_CHECKING
 from ...api import files as f
 from ...engines import to_completion
 from ...errors import SandboxError
-from ...hostfs.tree import Stamp, Tree
-from ...wire.records import DRAFT_PREFIX
+from ...hostfs.tree import DRAFT, Stamp, Tree
 from ..link import Link
 from ..tasks import Tasks
 from .guest import GuestFiles
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
 
 SKIPPED = frozenset({".git", "node_modules", "__pycache__", ".venv", ".DS_Store"})
 
-_DRAFT = re.compile(re.escape(DRAFT_PREFIX) + "[0-9a-f]{12}")
 _UNPROMPTED = 30
 """Seconds between looks when nothing is reported, as on a network disk."""
 _CLOCK_TICK = 0.02
@@ -186,4 +183,4 @@ class Sync:
 
 def _is_ignored(path: str) -> bool:
     name = posixpath.basename(path)
-    return name in SKIPPED or bool(_DRAFT.fullmatch(name))
+    return name in SKIPPED or bool(DRAFT.fullmatch(name))

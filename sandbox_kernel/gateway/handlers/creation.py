@@ -26,7 +26,6 @@ from .call import Call, pair
 MAX_NAMED = 64
 """Where no ceiling says how many sandboxes there may be."""
 _KEYS = ("region", "image", "memory", "cpus", "allow_net", "snapshot", "volumes")
-_DEFAULT_LIFETIME = "10m"
 
 
 async def create(call: Call, request: m.Create) -> m.Status:
@@ -106,7 +105,7 @@ def _lifetime(text: str, settings: Settings) -> float | None:
     if text == m.UNTIL_DISCONNECT:
         return None
     seconds = argument("lifetime", parse_duration, text)
-    if seconds > settings.longest_lifetime and text != _DEFAULT_LIFETIME:
+    if seconds > settings.longest_lifetime and text != m.DEFAULT_LIFETIME:
         raise lifecycle.too_long(settings)
     return min(seconds, settings.longest_lifetime)
 

@@ -9,7 +9,7 @@ import msgspec
 
 from ...api import family as f
 from ...api import messages as m
-from ...errors import SandboxError, suggest
+from ...errors import SandboxError, destroyed, suggest
 from ...policy import spawn, values
 from ...policy.rules import Entry
 from ...policy.units import parse_duration
@@ -81,7 +81,7 @@ async def children(call: Call, request: m.Addressed) -> f.Children:
 
 def _policy(parent: Sandbox) -> spawn.SpawnPolicy:
     if parent.state == "destroyed":
-        raise SandboxError("destroyed", "The sandbox was destroyed.", "Create another.")
+        raise destroyed()
     if policy := family.policy_of(parent):
         return policy
     profile = parent.network.plan.profile_name

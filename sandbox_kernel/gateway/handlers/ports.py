@@ -6,7 +6,7 @@ import contextlib
 import msgspec
 
 from ...api import ports as p
-from ...errors import SandboxError
+from ...errors import SandboxError, destroyed
 from ...policy.access import Role
 from ...policy.units import parse_duration
 from ...text import printable
@@ -46,7 +46,7 @@ async def preview(call: Call, request: p.MakePreview) -> p.Preview:
     if request.public:
         check_public(network.rules.settings.preview, request.front or p.Front())
     if call.sandbox.state == "destroyed":
-        raise SandboxError("destroyed", "The sandbox was destroyed.", "Create another.")
+        raise destroyed()
     entry = call.gateway.previews.open(call.sandbox, request.port, request.public, call.principal, lifetime)
     return _describe(call, entry, request)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from ...api.images import CORRECT_THE_STEP
 from ...engines import Drafts, Image, Images, OnOutput, Progress, Step, to_completion
 from ...errors import SandboxError
 from ...policy import containerfile, values
@@ -125,7 +126,7 @@ class Build:
         wanted = Step(argv, lambda: fittings.members(parcel), link.box, names, spec.runtime, spec.limits, self.room)
         made = await door.unless_destroyed(self.drafts.run(image, wanted, self.on_output))
         if isinstance(made, int):
-            hint = "It was killed, perhaps for using more than `memory`." if made == 137 else "Correct that step."
+            hint = "It was killed, perhaps for using more than `memory`." if made == 137 else CORRECT_THE_STEP
             message = printable(f"The build failed in line {step.line}, with status {made}: {step}", 400)
             raise SandboxError("build_failed", message, hint)
         self.room -= max(0, made.size - image.size)

@@ -4,7 +4,6 @@ A guest may ask for this. So no Containerfile is involved and nothing is pulled,
 the packages' names. The builder has the sandbox's network, runtime and limits, and none of its files.
 """
 
-import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator
@@ -67,12 +66,11 @@ class Derivation:
         spec = BoxSpec(self._parent.id, own.runtime, command, (), (), (), own.limits, builder=True)
         site = replace(self.shelf.site, box=f"{sandbox.identity.id}-builder-{secrets.token_hex(3)}")
         async with contextlib.AsyncExitStack() as stack:
-            with start_timeout(plan):
-                async with asyncio.timeout(plan.settings.profile.start_timeout):
-                    greeting = sandbox.services.agent, bundle.READY
-                    box = await engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
-                    stack.push_async_callback((link := Link(box, accept, own.limits)).stop)
-                    await link.ask("build", {})
+            async with start_timeout(plan):
+                greeting = sandbox.services.agent, bundle.READY
+                box = await engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
+                stack.push_async_callback((link := Link(box, accept, own.limits)).stop)
+                await link.ask("build", {})
             delivery = Delivery(link)
             await delivery.send(await to_completion(fittings.parcel, sandbox.network, {}, self._parent.env))
             await delivery.arrived()

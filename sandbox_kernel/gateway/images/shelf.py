@@ -9,7 +9,6 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -84,9 +83,7 @@ class Shelf:
 
     @classmethod
     def of(cls, gateway: Gateway, caller: Caller, region: Region) -> "Shelf":
-        if region.cert_path and region.cert_path.startswith("~/"):
-            region = replace(region, cert_path=caller.home + region.cert_path[1:])
-        return cls(gateway, region, caller.variables)
+        return cls(gateway, region.at_home(caller.home), caller.variables)
 
     def labels(self, about: About) -> dict[str, str]:
         return {_STORE: self._store, _ABOUT: about.encode()}

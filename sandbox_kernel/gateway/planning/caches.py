@@ -15,9 +15,8 @@ from ...hostfs.marks import Marks
 from ...hostfs.tree import MAX_ENTRIES
 from ...hostfs.underlay import Underlay
 from ...policy.caches import HOSTS, OWN, STORES, TOKEN_FILES, Store
-from ...policy.folders import HostFolders, within
+from ...policy.folders import HostFolders, with_home, within
 from ...text import printable
-from .lookups import with_home
 
 _VARIABLE = re.compile(r"\$(\w+)")
 _PLACES = (*TOKEN_FILES, *(place for store in STORES for place in store.places))

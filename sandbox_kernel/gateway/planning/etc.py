@@ -7,9 +7,9 @@ import stat
 from pathlib import Path
 
 from ...engines import Mount, guest_ids
-from ...policy.folders import LAYER
+from ...policy.folders import LAYER, with_home
 from ...wire import records
-from .lookups import real, with_home
+from .lookups import real
 
 HOME = f"{LAYER}/home"
 USER = "sandbox"

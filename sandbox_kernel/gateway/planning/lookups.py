@@ -29,11 +29,6 @@ def real(path: str) -> str:
     return known[path]
 
 
-def with_home(path: str, home: str) -> str:
-    """With `home` in the place of a leading ~."""
-    return home + path[1:] if path.partition("/")[0] == "~" else path
-
-
 def place_of(path: str) -> str:
     """Where it lies itself, even if it is a link."""
     return os.path.join(real(os.path.dirname(path)), os.path.basename(path))

@@ -16,7 +16,7 @@ from ...hostfs.marks import Marks
 from ...hostfs.settings_files import load_settings
 from ...hostfs.store import Store
 from ...policy.folders import LAYER, HostFolders, within
-from ...policy.regions import HOST_IMAGE, Region
+from ...policy.regions import HOST_IMAGE
 from ...policy.settings import Profile, Settings
 from ...text import printable
 from ...wire import records
@@ -39,7 +39,7 @@ from . import (
 from .clones import Clones
 from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
-from .lookups import place_of, real, remembering, with_home
+from .lookups import place_of, real, remembering
 from .mounts import Private, Sharing, home_links
 from .network import NetworkSource, stamps, warnings
 from .pins import moved
@@ -83,7 +83,7 @@ class _Draft:
         self.host = survey(caller, (callers, self.python), folders.places, request.workspace)
         self.space = _workspace(request, profile, folders, self.host, marks, earlier)
         self.extras, self.notices = _extras(profile, self.space, caller, self.host, store)
-        self.region = _region(self.settings.region, caller.home)
+        self.region = self.settings.region.at_home(caller.home)
         self.can = engines.Capabilities()  # an engine that cannot mount refuses the host image itself
         self.image = no_host_image(self.python)
         if self.on_host:
@@ -241,10 +241,6 @@ def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[M
     apart = [Extra(str(volume.folder), volume.target, volume.writable) for volume in attached if volume.target != LAYER]
     shares.check_apart(apart, taken)
     return [Mount(extra.source, extra.target, extra.writable, True) for extra in apart]
-
-
-def _region(region: Region, home: str) -> Region:
-    return replace(region, cert_path=with_home(region.cert_path, home)) if region.cert_path else region
 
 
 def _workspace(

@@ -15,7 +15,7 @@ from ...hostfs.settings_files import system_files
 from ...hostfs.store import Store
 from ...policy.amendments import Amendments
 from ...policy.broad import is_broad
-from ...policy.folders import within
+from ...policy.folders import with_home, within
 from ...policy.hub import hub_rules
 from ...policy.network import NetworkPolicy
 from ...policy.rules import PRESETS, Entry, Rule, parse_entry
@@ -23,7 +23,6 @@ from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import REQUEST, Settings
 from ...policy.terms import Mirror
 from ...policy.upstream import Upstream, read_proxy
-from .lookups import with_home
 
 Stamps = dict[str, tuple[int, int] | None]
 

@@ -1,7 +1,8 @@
 """The plan for one box."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -157,13 +158,14 @@ class Plan:
         self.sharing.close()
 
 
-@contextlib.contextmanager
-def start_timeout(plan: Plan, news: Sequence[str] = ()) -> Iterator[None]:
-    """Puts a TimeoutError into words, with the last of what the engine has said by then."""
+@contextlib.asynccontextmanager
+async def start_timeout(plan: Plan, news: Sequence[str] = ()) -> AsyncIterator[None]:
+    """Past it, the error gives the last of what the engine has said by then."""
+    profile = plan.settings.profile
     try:
-        yield
+        async with asyncio.timeout(profile.start_timeout):
+            yield
     except TimeoutError:
-        profile = plan.settings.profile
         pull = f"If it was being pulled, run `docker pull {profile.image}` first. " if plan.box.spec.image else ""
         if plan.box.spec.volumes:
             pull = "If it was being pulled, have that done beforehand where the sandbox runs. "

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from ...api.messages import Caller
 from ...egress.vault import Secret
 from ...errors import SandboxError
+from ...policy.folders import with_home
 from ...policy.secrets import MAX_VALUE_BYTES, SecretSetting, read_value
 from ...policy.settings import Profile
 from ...text import printable
-from .lookups import with_home
 
 
 def sources(profile: Profile) -> dict[str, str | list[str]]:

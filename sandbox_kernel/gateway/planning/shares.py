@@ -9,13 +9,12 @@ from ...api.places import Places
 from ...errors import SandboxError
 from ...hostfs.links import resolve
 from ...hostfs.marks import Marks
-from ...policy.folders import SYSTEM, WORKSPACE, HostFolders, within
+from ...policy.folders import SYSTEM, WORKSPACE, HostFolders, with_home, within
 from ...policy.hooks import is_in_hook
 from ...policy.mounts import Share
 from ...text import printable
 from . import interpreters
 from .host import survey
-from .lookups import with_home
 
 
 @dataclass(frozen=True)

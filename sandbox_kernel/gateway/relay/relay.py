@@ -11,7 +11,7 @@ from typing import Any
 from ...api.messages import Sockets
 from ...errors import SandboxError
 from ...text import printable
-from ..tasks import Tasks
+from ..tasks import Tasks, first
 from .cells import Cells, Turn
 from .ending import Ending
 from .frontend import Frontend
@@ -313,10 +313,5 @@ class Relay:
 
 async def _comes_up(kernel: GuestKernel) -> bool:
     if not kernel.ready.is_set():
-        waits = [asyncio.ensure_future(event.wait()) for event in (kernel.ready, kernel.gone)]
-        try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
+        await first(kernel.ready, kernel.gone)
     return not kernel.gone.is_set()

@@ -36,9 +36,8 @@ class Launch:
         self._process = await self.kernel.start(plan, arguments, session, spare)
         self.exited = asyncio.create_task(self._until_exit(self._process))
         try:
-            with start_timeout(plan):
-                async with asyncio.timeout(plan.settings.profile.start_timeout):
-                    await unless(self._connect(), asyncio.shield(self.exited))
+            async with start_timeout(plan):
+                await unless(self._connect(), asyncio.shield(self.exited))
         except Interrupted:
             raise await self._failed_start(self.exited.result()) from None
 

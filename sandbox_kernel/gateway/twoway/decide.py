@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...hostfs.tree import Stamp
+from ...policy.folders import NEVER_COPIED
 from ...wire.records import DRAFT_PREFIX
 
 FOLDER = Stamp(stat.S_IFDIR, 0, 0, 0)
@@ -17,7 +18,6 @@ FOLDER = Stamp(stat.S_IFDIR, 0, 0, 0)
 UNREADABLE = Stamp(stat.S_IFDIR, -1, 0, 0)
 UNKNOWN = Stamp(stat.S_IFREG, 0, 0, 0)
 """No file has this stamp, so it is looked at again."""
-IGNORED_NAMES = ("__pycache__", ".ipynb_checkpoints")
 IGNORED_PREFIXES = (".~", DRAFT_PREFIX)
 """Jupyter's backup while it saves, and our own unfinished files."""
 
@@ -53,7 +53,7 @@ class Steps:
 
 
 def is_ignored(name: str) -> bool:
-    return name in IGNORED_NAMES or name.startswith(IGNORED_PREFIXES)
+    return name in NEVER_COPIED or name.startswith(IGNORED_PREFIXES)
 
 
 def parents(path: str) -> Iterator[str]:

@@ -13,11 +13,12 @@ import msgspec
 
 from ...errors import SandboxError
 from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES, Stamp
+from ...policy.folders import NEVER_COPIED
 from ...wire import records
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
 from ..link import Link
-from .decide import FOLDER, IGNORED_NAMES, IGNORED_PREFIXES, UNREADABLE, is_ignored, lies_in
+from .decide import FOLDER, IGNORED_PREFIXES, UNREADABLE, is_ignored, lies_in
 
 T = TypeVar("T")
 
@@ -86,7 +87,7 @@ class Far:
 
     @classmethod
     async def open(cls, link: Link) -> "Far":
-        ignored = {"ignored_names": IGNORED_NAMES, "ignored_prefixes": IGNORED_PREFIXES}
+        ignored = {"ignored_names": NEVER_COPIED, "ignored_prefixes": IGNORED_PREFIXES}
         return cls(link, await link.open("twoway", {"entries": MAX_ENTRIES, "depth": MAX_DEPTH, **ignored}))
 
     def close(self) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from ...policy.folders import NEVER_COPIED
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
-from ..copies import NEVER_COPIED
 from ..settle import mode_for
 from ..transaction import Transaction
 from ..tree import Stamp, Tree
