@@ -13,12 +13,13 @@ from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from sandbox_kernel import client
 from sandbox_kernel.api import operations
 from sandbox_kernel.api.messages import Warm
+from sandbox_kernel.client.kernel import BUILT_IN
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.settings_files import load_settings
 from sandbox_kernel.policy.settings import Settings
 
-from .kernel_guard import BUILT_IN, is_sandboxed
+from .kernel_guard import is_sandboxed
 
 _POLL = 10
 
@@ -70,11 +71,13 @@ class Warmer:
     def _wanted(self) -> _Wanted | None:
         """The default kernel's, if that is sandboxed, or else the built-in one's. None if the pool is off."""
         for name in (self._server.kernel_manager.default_kernel_name, BUILT_IN):
-            with contextlib.suppress(NoSuchKernel):
+            try:
                 spec = KernelSpecManager().get_kernel_spec(name)
-                if is_sandboxed(spec):
-                    entry = spec.metadata["kernel_provisioner"]
-                    config = client.read_config(entry.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
-                    settings, _ = load_settings(client.surroundings(), config.profile, {}, self._marks)
-                    return (config, settings) if settings.pool else None
+            except (NoSuchKernel, OSError, ValueError):  # it may be half written
+                continue
+            if is_sandboxed(spec):
+                entry = spec.metadata["kernel_provisioner"]
+                config = client.read_config(entry.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
+                settings, _ = load_settings(client.surroundings(), config.profile, {}, self._marks)
+                return (config, settings) if settings.pool else None
         return None

@@ -182,7 +182,9 @@ def test_spares_are_capped_across_the_gateway(world):
 @slow
 def test_jupyter_has_one_ready_for_its_first_notebook_and_keeps_the_gateway_up(world):
     world.configure('[gateway]\nidle = "1s"')
-    server = world.server()
+    (broken := world.home / ".local/share/jupyter/kernels/broken").mkdir(parents=True)
+    (broken / "kernel.json").write_text("{")
+    server = world.server("--MappingKernelManager.default_kernel_name=broken")
     eventually(lambda: list(world.state.glob("layers/*")), 60)
     until_warm()
     (gateway,) = world.gateways()
