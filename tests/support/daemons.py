@@ -24,6 +24,8 @@ from .waiting import eventually
 
 IMAGE = "localhost/test-kernel:1"
 REGISTRY = "127.0.0.1:5000"
+_MACHINES = dict(os.environ)
+"""The variables as they were before any test gave apt a mirror of its own."""
 _OWN_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 # Of the temporary folder, which holds every World, it keeps only its own part.
 _HIDE = 'mount --bind "$0" /mnt && mount -t tmpfs none "${0%/*}" && mkdir "$0" && mount --move /mnt "$0" && exec "$@"'
@@ -48,7 +50,9 @@ def root_filesystem():
         need("mmdebstrap", root=True)
         options = ["--quiet", "--variant=essential", "--include=apt,python3,python3-pip,python3-ipykernel"]
         subprocess.run(
-            ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", archive], check=True
+            ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", archive],
+            env=_MACHINES,
+            check=True,
         )
 
     return once("bookworm-apt-ipykernel.tar", build)
