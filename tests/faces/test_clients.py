@@ -160,3 +160,18 @@ def test_paths_that_the_kernel_prints_resolve_only_inside_the_workspace(world):
     resolve = world.kernel().manager.provisioner.resolve_path
     assert {resolve(path) for path in ("module.py", "/workspace/module.py")} == {str(world.workspace / "module.py")}
     assert {resolve(path) for path in ("out", "../.jupyter/sandbox.toml", "/etc/passwd", "absent")} == {None}
+
+
+def test_the_launcher_explains_a_config_that_is_no_table(tmp_path):
+    (spec := tmp_path / "kernel.json").write_text(json.dumps({"metadata": {"kernel_provisioner": {"config": None}}}))
+    command = [
+        sys.executable,
+        "-m",
+        "sandbox_kernel.launcher",
+        "-f",
+        str(tmp_path / "c.json"),
+        "--kernelspec",
+        str(spec),
+    ]
+    said = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "holds no sandbox configuration" in said and "Traceback" not in said

@@ -90,6 +90,7 @@ def test_the_printed_configuration_leads_to_the_same_daemon_and_cluster(world):
         "DOCKER_TLS_VERIFY": "1",
         "DOCKER_CERT_PATH": f"{world.home}/keys",
         "DOCKER_CONTEXT": "lab",
+        "XDG_RUNTIME_DIR": f"{world.home}/run",
         "DOCKER_CONFIG": f"{world.home}/docker",
         "KUBECONFIG": f"{world.home}/one:{world.home}/two",
     }
@@ -128,3 +129,20 @@ def test_only_this_command_needs_the_extra(world):
     )
     assert "pip install 'sandbox-kernel[mcp]'" in world.run(sys.executable, "-c", without, "mcp", status=1).stderr
     assert "No sandboxes" in world.run(sys.executable, "-c", without, "list").stdout
+
+
+def printed_config(world, *options):
+    return json.loads(world.cli("mcp", *options, "--print-config").stdout)["mcpServers"]["sandbox"]
+
+
+def test_the_printed_configuration_keeps_any_name(world):
+    assert printed_config(world, "--name", "default")["args"] == ["mcp", "--name", "default"]
+    assert printed_config(world, "--profile", "default")["args"] == ["mcp"]
+
+
+def test_the_printed_configuration_finds_the_same_settings(world):
+    (world.root / "etc/sandbox.toml").write_text("[gateway]\npool = 0\n[profiles.site]\n")
+    config = printed_config(world, "--profile", "site")
+    few = {name: world.env[name] for name in ("HOME", "PATH")}
+    assert "no profile" in world.run(config["command"], *config["args"], env=few, input="", status=1).stderr
+    world.run(config["command"], *config["args"], env=few | config["env"], input="")

@@ -277,3 +277,10 @@ def test_bad_input_is_refused_before_anything_starts(world):
     world.configure(engine="docker")
     assert "Docker" in refused("n.ipynb")
     assert not list(folder.glob("*executed*"))
+
+
+def test_a_kernelspec_that_cannot_be_read_is_not_a_failed_cell(world):
+    (folder := world.home / ".local/share/jupyter/kernels/broken").mkdir(parents=True)
+    (folder / "kernel.json").write_text("{")
+    nbformat.write(new_notebook(), world.workspace / "a.ipynb")
+    assert world.json("run", "a.ipynb", "--kernel", "broken", status=125)["error"]["reason"] == "bad_kernelspec"

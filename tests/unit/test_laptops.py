@@ -1,16 +1,23 @@
 """Finding Docker, listing an environment, and names on a Mac's disk."""
 
+import asyncio
 import os
+import signal
 import subprocess
 import sys
+import typing
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from sandbox_kernel import SandboxError
+from sandbox_kernel.api.commands import Kill
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.cli.stand_in import inventory
 from sandbox_kernel.engines import docker_address
+from sandbox_kernel.gateway.handlers import jobs
 from sandbox_kernel.gateway.planning import workspace
+from sandbox_kernel.hostfs import metrics
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.store import Store
 from sandbox_kernel.policy.folders import HostFolders
@@ -112,3 +119,27 @@ def test_the_home_folder_is_no_workspace_in_any_letter_case(tmp_path, monkeypatc
         return workspace.choose(f"{tmp_path}/{path}", Profile(), HostFolders(homes=[str(home)]), marks).path
 
     assert (chosen("users/ME"), chosen("users/ME/project")) == (f"{home}/sandbox-workspace", f"{home}/Project")
+
+
+def test_a_job_gets_linuxs_signals_from_a_mac(monkeypatch):
+    call = Mock()
+    entry = call.sandbox.runs.job.return_value
+    entry.process, entry.ended.wait, entry.ended.is_set = AsyncMock(), AsyncMock(), lambda: False
+    names = typing.get_args(typing.get_type_hints(Kill)["signal"])
+    monkeypatch.setattr(
+        jobs,
+        "signal",
+        Mock(Signals={f"SIG{n}": signal.Signals[f"SIG{n}"] for n in names} | {"SIGUSR1": 30, "SIGUSR2": 31}),
+    )
+    for name in names:
+        asyncio.run(jobs.kill(call, Kill(job=1, signal=name)))
+    assert [sent.args[0] for sent in entry.process.signal.call_args_list] == [15, 2, 1, 9, 10, 12]
+
+
+def test_gauges_outlast_a_change_of_a_macs_host_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_SANDBOX_HOME", str(tmp_path))
+    monkeypatch.setattr(metrics, "machine_name", lambda: "a-macs-uuid")
+    monkeypatch.setattr(metrics, "is_alive", lambda _: True)
+    metrics.Metrics(Places.locate()).write("g", {}, {("gateways", ""): 1})
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Darwin", "cafe.local", "", "", "")))
+    assert metrics.Metrics(Places.locate()).read() == {("gateways", ""): 1}

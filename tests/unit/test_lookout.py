@@ -129,3 +129,25 @@ def test_a_file_on_a_local_disk_is_looked_at_only_when_its_folder_changes(tmp_pa
     monkeypatch.setattr(entries, "_LOCAL", set())
     with contextlib.closing(entries.Entries()) as watched:
         assert [watched.changed({calm}) for _ in range(2)] == [{calm}] * 2
+
+
+def test_a_stopped_watchdog_keeps_its_folders_open_until_its_check_is_over(monkeypatch):
+    began, stopped, seen = threading.Event(), threading.Event(), []
+
+    def check(self):
+        began.set()
+        stopped.wait(5)
+        seen.append(os.path.exists(f"/proc/self/fd/{self._proc}"))
+        return 0
+
+    async def stop_in_a_check():
+        dog = watchdog.Watchdog(os.getpid(), 1 << 60, ())
+        await asyncio.to_thread(began.wait, 5)
+        dog.stop()
+        await asyncio.sleep(0.05)
+        stopped.set()
+        await asyncio.wait([dog._task])
+
+    monkeypatch.setattr(watchdog.Watchdog, "_check", check)
+    asyncio.run(stop_in_a_check())
+    assert seen == [True]
