@@ -85,3 +85,15 @@ ensure_environment() {
   fi
   PATH="$PWD/.venv/bin:$PATH"
 }
+
+# run_machine NAME PYTEST-ARGUMENT...  Runs tests/vm/NAME.py in an emulated Debian.
+run_machine() {
+  if [ "$(id -u)" != 0 ] || [ "$(uname -m)" != x86_64 ]; then
+    say "This needs root, to build the machine's disk, and an x86-64 host, whose Python packages go into it."
+    return 1
+  fi
+  ensure_programs mmdebstrap:mmdebstrap mke2fs:e2fsprogs qemu-system-x86_64:qemu-system-x86
+  ensure_environment dev
+  umask 022
+  PATH="$PATH:/usr/sbin:/sbin" exec python tests/vm/machine.py "$@"
+}

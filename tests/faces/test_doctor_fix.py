@@ -1,4 +1,7 @@
-"""`doctor --fix`. Stand-ins play root's programs, so the machine is never changed; the bubblewrap is real."""
+"""`doctor --fix`. Stand-ins play root's programs, so the machine is never changed; the bubblewrap is real.
+
+scripts/test-apparmor has the real ones.
+"""
 
 import json
 import os

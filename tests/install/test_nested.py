@@ -12,6 +12,7 @@ import yaml
 
 from tests.support import apart, nested
 from tests.support.snippets import snippet
+from tests.support.visits import CONFINED
 
 PROFILE = nested.CHECKOUT / "deploy/nested/seccomp.json"
 SECCOMP = ("--security-opt", "seccomp=deploy/nested/seccomp.json")
@@ -23,15 +24,6 @@ TO_ATTACH = {"fsconfig", "fsmount", "fsopen", "mount_setattr", "move_mount", "op
 RECENT = {"cachestat", "fchmodat2", "futex_requeue", "futex_wait", "futex_wake", "map_shadow_stack", "mseal"}
 RECENT |= {"pkey_alloc", "pkey_free", "pkey_mprotect", "process_vm_readv", "process_vm_writev"}
 OF_OTHER_MACHINES = {"arch_prctl", "riscv_flush_icache", "riscv_hwprobe"}
-CONFINED = {
-    "files": [None, "FileNotFoundError"],
-    "processes": False,
-    "namespaces": -1,
-    "proxy": ["hello", "failed"],
-    "direct": "ConnectionRefusedError",
-    "reached": ["allowed.test"],
-    "enforced": [],
-}
 SPAWN = """
 import asyncio, json, sys, types
 from dockerspawner import DockerSpawner

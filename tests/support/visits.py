@@ -16,6 +16,16 @@ from .waiting import eventually
 from .world import World
 
 CHECKOUT = Path(__file__).parents[2]
+CONFINED = {
+    "files": [None, "FileNotFoundError"],
+    "processes": False,
+    "namespaces": -1,
+    "proxy": ["hello", "failed"],
+    "direct": "ConnectionRefusedError",
+    "reached": ["allowed.test"],
+    "enforced": [],
+}
+"""What `notebook_in_a_new_folder` must see, whether or not the kernel starts warm."""
 
 
 def refusal():

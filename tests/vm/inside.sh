@@ -3,12 +3,13 @@ set -eu
 exec >/dev/ttyS1 2>&1
 export HOME=/root
 # With no swap, a limit that forgot it would pass too.
-mkswap -q /dev/vdc
-swapon /dev/vdc
+mkswap -q /dev/vdb
+swapon /dev/vdb
 systemctl start multi-user.target
-echo "Linux $(uname -r), $(systemctl --version | head -n 1), $(bwrap --version)"
+echo "Linux $(uname -r), $(systemctl --version | head -n 1)"
 
-eval "set -- $(cat /opt/vm/arguments)"
+cd /opt
+eval "set -- $(cat arguments)"
 status=0
-/opt/venv/bin/python -m pytest -v -s --color=no --tb=short /opt/vm/checks.py "$@" || status=$?
+/opt/venv/bin/python -m pytest -v -s --color=no --tb=short "$@" || status=$?
 echo "$status" >/dev/ttyS2

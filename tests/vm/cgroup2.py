@@ -5,18 +5,16 @@ import json
 import os
 import shlex
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
-if Path(__file__).parent != Path("/opt/vm"):
-    pytest.skip("this runs only inside the machine of scripts/test-cgroup2", allow_module_level=True)
+from tests.vm.throwaway import shell
 
 TREE = Path("/sys/fs/cgroup")
 ALL = ["cpus", "memory", "processes"]
-PROBE = "/opt/venv/bin/python /opt/vm/probe.py"
+PROBE = "/opt/venv/bin/python /opt/tests/vm/probe.py"
 SETTINGS = '[profiles.default]\nengine = "bubblewrap"\nprocesses = 64\n'
 FORK = """
 import os, signal, sys
@@ -38,13 +36,6 @@ while time.process_time() < cpu + 2:
     pass
 print(f"used {(time.process_time() - cpu) / (time.monotonic() - wall):.2f} of a core")
 """
-
-
-def shell(command, check=True):
-    done = subprocess.run(command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600)
-    if check and done.returncode:
-        pytest.fail(f"{command}\n{done.stdout}{done.stderr}")
-    return done
 
 
 def eventually(look, wanted):
