@@ -49,9 +49,11 @@ def test_the_daemon_is_the_one_that_dockers_command_would_use(docker, tmp_path):
     docker("use", "one")
     docker("use", "three", **other)
     named, by_host = {"DOCKER_CONTEXT": "two"}, {"DOCKER_HOST": f"unix://{tmp_path}/host.sock"}
-    cases = [{}, named, other, by_host, named | by_host, {"DOCKER_CONTEXT": "", "DOCKER_HOST": ""}]
+    cases = [{}, named, other, by_host, named | by_host]
     theirs = [docker("inspect", "--format={{.Endpoints.docker.Host}}", **case) for case in cases]
     assert ([docker.finds(**case) for case in cases], len(set(theirs))) == (theirs, 4)
+    # As in Docker 28. Debian 12's command takes an empty variable for one that is set.
+    assert docker.finds(DOCKER_CONTEXT="", DOCKER_HOST="") == theirs[0]
     assert docker_address.find(Region(host="unix:///far"), {"HOME": str(tmp_path)}).url == "unix:///far"
 
 
