@@ -90,7 +90,7 @@ class Records:
         return [Use(*row) for row in self._database.query(statement, str(since), *[user] * bool(whose))]
 
     def audit(self, since: float, user: str | None, after: int) -> list[Entry]:
-        statement = "SELECT * FROM audit WHERE number > ?1 AND time >= ?2 AND (?3 IS NULL OR user = ?3)"
+        statement = "SELECT * FROM audit WHERE number > ? AND time >= ? AND user IS coalesce(?, user)"
         rows = self._database.query(f"{statement} ORDER BY number LIMIT {PAGE}", after, since, user)
         return [Entry(**dict(zip(Entry.__struct_fields__, row, strict=True))) for row in rows]
 

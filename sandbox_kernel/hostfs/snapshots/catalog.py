@@ -113,7 +113,7 @@ class Catalog(Database):
         return [Use(*row) for row in self.query(f"SELECT * FROM uses WHERE {where}", *values)]
 
     def added(self, folder: str | None = None) -> int:
-        statement = "SELECT total(added) FROM snapshots WHERE ?1 IS NULL OR folder = ?1"
+        statement = "SELECT total(added) FROM snapshots WHERE folder IS coalesce(?, folder)"
         return int(sum(total for (total,) in self.query(statement, None if folder is None else os.fsencode(folder))))
 
     def check_name(self, owner: str, folder: str, name: str | None) -> None:
@@ -137,12 +137,12 @@ class Catalog(Database):
 
     def release(self, sandbox: str, purpose: str | None = None, thing: str | None = None) -> bool:
         """None stands for any. Returns whether there was such a use."""
-        where = "sandbox = ?1 AND (?2 IS NULL OR purpose = ?2) AND (?3 IS NULL OR thing = ?3)"
+        where = "sandbox = ? AND purpose IS coalesce(?, purpose) AND thing IS coalesce(?, thing)"
         if not self.uses(where, sandbox, purpose, thing):
             return False
         with self.changing() as database:
-            marking = f"UPDATE volumes SET released = ?4 WHERE place IN (SELECT thing FROM uses WHERE {where})"
-            database.execute(marking, (sandbox, purpose, thing, time.time()))
+            marking = f"UPDATE volumes SET released = ? WHERE place IN (SELECT thing FROM uses WHERE {where})"
+            database.execute(marking, (time.time(), sandbox, purpose, thing))
             database.execute(f"DELETE FROM uses WHERE {where}", (sandbox, purpose, thing))
         return True
 
