@@ -35,6 +35,7 @@ def serve(port, listener):
 for port in range({ECHO}, {LIAR} + 1):
     threading.Thread(target=serve, args=(port, socket.create_server(("127.0.0.1", port)))).start()
 print("listening", flush=True)
+threading.Event().wait()  # early releases of Python 3.12 start no thread once the main one has ended
 """
 
 
