@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import zmq
@@ -24,6 +23,7 @@ from .planner import new_id
 from .server import serve_connection
 from .sweep import sweep_sandboxes, sweep_sockets
 from .tasks import Tasks
+from .workers import Workers
 
 _MAX_SOCKETS = 16384
 _OPEN_FILES = (65536, 10240)
@@ -94,7 +94,7 @@ def _prepare_process() -> None:
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     # Most of these threads only wait, for a daemon or a disk.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
+    asyncio.get_running_loop().set_default_executor(Workers(64))
 
 
 def _start_janitor(places: Places) -> subprocess.Popen[bytes]:
