@@ -18,7 +18,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from . import apart
 from .snippets import snippet
 
-NBGRADER = "nbgrader==0.9.6", "rapidfuzz==4.0.1"
+NBGRADER = "nbgrader==0.9.6", "rapidfuzz==4.0.1", "setuptools"
 """Apart, or its server and Lab extensions would load in every other test."""
 CELL_SECONDS, LIFETIME, MEMORY_MIB = 3, 12, 1024
 FULL_MARKS = {"mean": 2, "total": 3, "partial": 4, "graded": 1}
