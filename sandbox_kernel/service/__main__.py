@@ -7,13 +7,13 @@ import os
 import resource
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .. import engines
 from ..api.places import try_lock
 from ..errors import SandboxError
 from ..gateway.tasks import Tasks
+from ..gateway.workers import Workers
 from ..text import printable
 from .certificate import Certificate
 from .hub import Hub
@@ -44,7 +44,7 @@ def main(path: str, only_checks: bool) -> None:
 
 async def _serve(service: Service, certificate: Certificate) -> None:
     loop, stopping, tasks = asyncio.get_running_loop(), asyncio.Event(), Tasks()
-    loop.set_default_executor(ThreadPoolExecutor(64))  # most only wait, for an engine or the Hub
+    loop.set_default_executor(Workers(64))  # most only wait, for an engine or the Hub
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
 
