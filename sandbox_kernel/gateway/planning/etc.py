@@ -2,7 +2,6 @@
 
 import fnmatch
 import os
-import shutil
 import stat
 from pathlib import Path
 
@@ -68,14 +67,23 @@ def generated(ids: tuple[int, int]) -> dict[str, str]:
 def write(folder: Path, whole: bool) -> None:
     folder.mkdir(exist_ok=True)
     for name, content in generated(guest_ids()).items():
-        (folder / name).write_text(content)
+        _put(folder / name, content.encode())
     if whole:
         for path in _mounted():
             (folder / path.removeprefix("/etc/")).mkdir(parents=True, exist_ok=True)
         for name in _COPIED:
             if os.path.isfile(source := f"/etc/{name}") and os.stat(source).st_mode & stat.S_IROTH:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, folder / name)
+                _put(folder / name, Path(source).read_bytes())
+
+
+def _put(path: Path, content: bytes) -> None:
+    """Never in place. An earlier box may still run, and a program that has mapped ld.so.cache would die of SIGBUS."""
+    if not path.exists():
+        path.write_bytes(content)
+    elif path.read_bytes() != content:
+        (draft := path.with_name(records.draft_name())).write_bytes(content)
+        draft.replace(path)
 
 
 def copied() -> list[str]:
