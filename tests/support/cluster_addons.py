@@ -42,8 +42,9 @@ class Api:
         return self.get(path)["items"]
 
     def changes(self, path):
+        """From whatever the server has cached. With etcd 3.4, a watch from the very latest can time out."""
         while True:
-            with self._open("GET", f"{path}?watch=true", None, None) as response:
+            with self._open("GET", f"{path}?watch=true&resourceVersion=0", None, None) as response:
                 for event in map(json.loads, response):
                     if event["type"] != "ERROR":  # as while the server is starting. The watch then ends
                         yield event["type"], event["object"]
