@@ -172,8 +172,11 @@ def test_spares_are_capped_across_the_gateway(world):
     world.configure("[profiles.other]\ncpus = 1")
     kernels = [world.kernel() for _ in range(2)]
     eventually(lambda: (pool().warm, pool().kernels) == (2, 1), 60)
+    older = spare_ids(world)
     Sandbox.create(profile="other").destroy()
-    eventually(lambda: (pool().warm, pool().kernels) == (2, 0) and len(spare_ids(world)) == 2, 60)
+    # The counts alone are the same for a moment, as the first of the new kind begins to start.
+    eventually(lambda: spare_ids(world).isdisjoint(older) and pool().warm == 2, 60)
+    assert (len(older), len(spare_ids(world)), pool().kernels) == (2, 2, 0)
     with Sandbox.create(profile="other") as box:
         assert was_warm(box)
     assert [kernel.value("6 * 7") for kernel in kernels] == [42, 42]
