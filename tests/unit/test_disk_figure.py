@@ -1,10 +1,12 @@
-"""The disk figure that is asked for is no older than the request, whatever walk came just before."""
+"""Walks of a sandbox's disk that meet: no figure is older than its request, and no byte is held against it twice."""
 
 import asyncio
 import contextlib
 import threading
 import time
 from types import SimpleNamespace
+
+import pytest
 
 from sandbox_kernel.gateway.patrol import Patrol
 from sandbox_kernel.gateway.patrol.patrol import _Watched
@@ -81,5 +83,35 @@ def test_a_walk_that_is_not_allowed_in_time_is_left_for_later(tmp_path):
             patrol.disk.took = PATIENCE / 2
             await patrol.measure_disk(PATIENCE)
             assert (patrol.disk.used, box.walks) == (0, 1)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("is_cell_running", [True, False])
+def test_what_was_written_before_the_warning_took_effect_does_not_end_the_box(tmp_path, is_cell_running):
+    """On a synced workspace, where the figure lags. The cell's end asks for a check while the warning is given."""
+
+    async def main():
+        (box := HeldBox()).released.set()
+        async with patrolling(tmp_path, box) as patrol:
+            watched, ended, checks = patrol._watched, [], []
+
+            async def catch_up():
+                patrol.disk.elsewhere = 150 * MIB
+                checks.append(asyncio.create_task(patrol._check_disk(watched, hurry=True)))
+                await asyncio.wait(checks, timeout=0.1)
+
+            kernel = SimpleNamespace(signal=lambda number: asyncio.sleep(0))
+            patrol._relay = SimpleNamespace(kernel=kernel, is_busy=is_cell_running, notify=lambda text: None)
+            patrol._record, patrol.catch_up, watched.link.end = lambda *_, **__: None, catch_up, ended.append
+            patrol.disk.elsewhere = 110 * MIB
+            await patrol._check_disk(watched, hurry=False)
+            await asyncio.gather(*checks)
+            patrol.disk.elsewhere = 150 * MIB
+            await patrol._check_disk(watched, hurry=True)
+            assert (len(patrol.notes), ended) == (1, [])
+            patrol.disk.elsewhere = 160 * MIB
+            await patrol._check_disk(watched, hurry=True)
+            assert "went on writing" in ended[0]
 
     asyncio.run(main())

@@ -165,24 +165,27 @@ class Patrol:
 
     async def _check_disk(self, watched: _Watched, hurry: bool) -> None:
         """First the cell is interrupted, which keeps the variables. If the writing goes on, the box ends."""
-        limit, skipped = watched.plan.disk, set(watched.plan.sharing.protected)
+        limit, skipped, link = watched.plan.disk, set(watched.plan.sharing.protected), watched.link
+        # Held to the end: a check in between would take what is about to be forgiven for more writing.
         async with self._measuring:
-            is_over = await to_completion(self.disk.is_over, limit, skipped, watched.link.box, hurry)
-        watched.warned_of_disk &= self.disk.used >= limit
-        if not is_over:
-            return
-        figures = f"{format_size(self.disk.used)} written, where `disk` in sandbox.toml allows {format_size(limit)}"
-        self._record("limit-exceeded", limit="disk", value=limit, used=self.disk.used, stopped=watched.warned_of_disk)
-        if watched.warned_of_disk:
-            watched.link.end(f"it went on writing after it ran out of disk ({figures})")
-            return
-        watched.warned_of_disk = True
-        self.report(f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel.")
-        if not hurry and await self._interrupt():
+            is_over = await to_completion(self.disk.is_over, limit, skipped, link.box, hurry)
+            watched.warned_of_disk &= (used := self.disk.used) >= limit
+            if not is_over:
+                return
+            figures = f"{format_size(used)} written, where `disk` in sandbox.toml allows {format_size(limit)}"
+            self._record("limit-exceeded", limit="disk", value=limit, used=used, stopped=watched.warned_of_disk)
+            if watched.warned_of_disk:
+                link.end(f"it went on writing after it ran out of disk ({figures})")
+                return
+            watched.warned_of_disk = True
+            self.report(
+                f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel."
+            )
+            if not hurry:
+                await self._interrupt()
             if self.catch_up:
                 await self.catch_up()
-            async with self._measuring:
-                await to_completion(self.disk.is_over, limit, skipped, watched.link.box, True)
+            await to_completion(self.disk.is_over, limit, skipped, link.box, True)
 
     async def _mind_capacity(self, watched: _Watched, volume: Attached, capacity: int) -> None:
         """As for the disk: a warning and an interrupt, and then the box's end."""
