@@ -76,6 +76,7 @@ class Link:
         self.kills_seen_by_agent = 0
         self.variables: Mapping[str, str] = {}
         self._kills_explained = 0
+        self._was_stopped = False
         self._accept = accept
         self._mux = Mux(self._send, gateway=True)
         self._process_ids = itertools.count(1)
@@ -89,6 +90,7 @@ class Link:
 
     async def stop(self) -> None:
         """Returns once the box has gone."""
+        self._was_stopped |= self.alive
         self._ending.set()
         await asyncio.shield(self._life)
 
@@ -133,7 +135,7 @@ class Link:
 
     def lost(self) -> SandboxError:
         cause = f" because {self.fault}" if self.fault else ""
-        if not cause and self.box.dies_of_processes:
+        if not (cause or self._was_stopped) and self.box.dies_of_processes:
             cause = (
                 f", perhaps because it ran out of processes (`processes` in sandbox.toml is {self.limits.processes})"
             )

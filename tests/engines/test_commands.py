@@ -152,7 +152,7 @@ def test_reset_ends_jobs_for_good_and_keeps_the_workspace_and_variables(box):
     eventually(lambda: box.exec("cat count").stdout)
     box.reset()
     assert box.exec("cat count; echo $KEPT; ls ~/home $VIRTUAL_ENV/installed").stdout == "ran\nyes\n"
-    assert (job := box.logs("once").job).state == "lost", job
+    assert ((log := box.logs("once")).job.state, "ran out of" in str(log)) == ("lost", False), log
 
 
 def test_doctor_starts_a_box(shared_world):
