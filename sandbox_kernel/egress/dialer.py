@@ -5,7 +5,6 @@ import ipaddress
 import os
 import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 
@@ -13,6 +12,7 @@ from ..policy.hosts import Address, Endpoint, unmapped
 from ..policy.network import NetworkPolicy
 from ..policy.upstream import Upstream
 from ..wire.aio import Duplex, SocketDuplex
+from ..workers import Workers
 from . import upstream
 from .errors import Blocked, Unreachable
 
@@ -20,7 +20,7 @@ CONNECT_TIMEOUT = 30
 _ATTEMPT_TIMEOUT = 5
 _LOOKUPS_AT_ONCE = 8
 # A pool of its own, so that a dead name server cannot take the threads that start boxes.
-_lookups = ThreadPoolExecutor(64, "lookup")
+_lookups = Workers(64)
 
 
 async def _resolve(name: str) -> Sequence[Address]:

@@ -17,13 +17,13 @@ from ..api.places import Places, try_lock
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..wire.aio import SocketDuplex
+from ..workers import Workers
 from .exporter import Exporter
 from .gateway import Gateway
 from .planner import new_id
 from .server import serve_connection
 from .sweep import sweep_sandboxes, sweep_sockets
 from .tasks import Tasks
-from .workers import Workers
 
 _MAX_SOCKETS = 16384
 _OPEN_FILES = (65536, 10240)

@@ -13,8 +13,8 @@ from .. import engines
 from ..api.places import try_lock
 from ..errors import SandboxError
 from ..gateway.tasks import Tasks
-from ..gateway.workers import Workers
 from ..text import printable
+from ..workers import Workers
 from .certificate import Certificate
 from .hub import Hub
 from .offers import Offers

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from sandbox_kernel.gateway.workers import Workers
+from sandbox_kernel.workers import Workers
 
 
 def test_there_are_no_more_threads_than_jobs_at_once():

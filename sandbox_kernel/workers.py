@@ -1,4 +1,4 @@
-"""The threads for the gateway's blocking work.
+"""Threads for a gateway's blocking work.
 
 From Python 3.12 the standard pool forgets an idle thread whenever a busy one takes the job that was meant for it. Under
 steady use it so grows to its limit. This one counts the jobs instead.
