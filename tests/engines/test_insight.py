@@ -12,11 +12,13 @@ from sandbox_kernel.engines import docker_daemon
 from sandbox_kernel.engines.docker_address import Address
 from sandbox_kernel.engines.inside import Inside
 from sandbox_kernel.engines.meter import from_daemon
+from tests.support.saved import refusal
 from tests.support.waiting import eventually
 from tests.support.world import processes_with
 
 MIB = 1 << 20
 BURN = "python3 -c 'import time\nwhile time.process_time() < 0.3: pass'"
+THREADS = "python3 -c 'import threading as t, time\nwhile 1: t.Thread(target=time.sleep, args=[9], daemon=1).start()'"
 HOLD = "python3 -c 'import time; hog = b\"x\" * ({} << 20); print(1, flush=True); time.sleep(600)' {}"
 
 
@@ -64,6 +66,7 @@ def test_stats_follow_what_the_sandbox_does(box):
 
 
 @pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.not_on("kubernetes", "a pod is measured in one way only")
 def test_the_other_ways_to_measure_agree(box, shared_world, engine):
     box.exec(BURN)
     with holding(box, 60) as process:
@@ -96,13 +99,15 @@ def test_health_warns_near_each_limit(box):
 
 
 @pytest.mark.slow
-@pytest.mark.engines("bubblewrap", "docker", "podman")
-def test_each_limit_that_acts_is_an_event(box):
+@pytest.mark.engines("bubblewrap", "docker", "podman", "kubernetes")
+def test_each_limit_that_acts_is_an_event(box, engine):
     assert box.exec("python3 -c 'b\"x\" * (600 << 20)'").exit_code == 137
     assert limits_met(box) == {"memory": {"limit": "memory", "value": 300 * MIB, "times": 1}}
-    box.exec(
-        "python3 -c 'import threading as t, time\nwhile 1: t.Thread(target=time.sleep, args=[9], daemon=1).start()'"
-    )
+    if engine == "kubernetes":  # a pod has no such limit, so it is ended for passing ours
+        assert "ran out of processes" in refusal(box.exec, "for n in $(seq 110); do sleep 600 & done; wait").message
+        box.exec("true")
+    else:
+        box.exec(THREADS)
     assert limits_met(box)["processes"]["value"] == 100
     box.exec("head -c 11M /dev/zero > one; head -c 11M /dev/zero > two")
     assert eventually(lambda: limits_met(box).get("disk"))["used"] >= 20 * MIB

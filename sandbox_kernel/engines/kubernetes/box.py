@@ -67,7 +67,7 @@ class PodBox(Box):
         self.true_inodes, self.pinned = not self.process_rlimit, not spec.mounts
         self._far, self._pod, self._session, self._limits = far, pod, session, spec.limits
         self._usage: Usage | None = None
-        self._was_killed_for_memory = self._is_stopping = False
+        self._was_killed_for_memory = self._had_too_many_processes = self._is_stopping = False
         session.on_output = self._pass_on
         self._sending, self._hearing = asyncio.create_task(self._send()), asyncio.create_task(self._hear())
 
@@ -75,6 +75,8 @@ class PodBox(Box):
         return None if self._hearing.done() else self._usage
 
     def counters(self) -> Counters:
+        if self._had_too_many_processes:
+            return Counters(process_refusals=1)
         return Counters(memory_kills=1) if self._was_killed_for_memory else Counters()
 
     async def memory_kills(self) -> int:
@@ -136,6 +138,7 @@ class PodBox(Box):
                         estimated = report.estimated | {"processes"}  # as its limit is ours, and not the kernel's
                         self._usage = Usage(figures.cpu, figures.memory, figures.processes, estimated)
                         if figures.processes > self._limits.processes and not self.process_rlimit:
+                            self._had_too_many_processes = True
                             return f"it ran out of processes (`processes` in sandbox.toml is {self._limits.processes})"
         except TimeoutError:
             return f"its pod said nothing for {_SILENCE} s"
