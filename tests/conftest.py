@@ -23,7 +23,6 @@ _CORE = {
     "docker-image": "confinement install kernel ports ssh",
     "gvisor": "commands confinement network ports",
     "podman": "confinement network",
-    "kubernetes": "commands confinement kernel ports",
 }
 """The modules that --all runs on each of these. The others run there only with --exhaustive."""
 _NOT_ON_DOCKER = "clients clones conformance family git mcp_launch modes run_code server transfers variables"
@@ -74,12 +73,21 @@ def _uses_the_cluster(nodeid):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    """One worker gets all the tests that need the cluster, so that it starts once."""
+    """One worker gets all the tests that need the cluster, so that it starts once, and no others.
+
+    They mostly wait for the kubelet, so that worker is one more than the cores could otherwise bear.
+    """
     from xdist.scheduler import LoadScopeScheduling
 
     class Scheduling(LoadScopeScheduling):
         def _split_scope(self, nodeid):
             return "kubernetes" if _uses_the_cluster(nodeid) else super()._split_scope(nodeid)
+
+        def _assign_work_unit(self, node):
+            if "kubernetes" in self.assigned_work.get(node, ()) and len(self.nodes) > 1:
+                node.shutdown()
+            else:
+                super()._assign_work_unit(node)
 
     return Scheduling(config, log) if config.getvalue("dist") == "loadscope" else None
 
@@ -90,6 +98,8 @@ def pytest_generate_tests(metafunc):
         quick = ENGINES[: 2 if metafunc.definition.path.stem in _ALWAYS_ON_DOCKER else 1]
         engines = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in ENGINES]
         never = [marker.args[0] for marker in metafunc.definition.iter_markers("not_on")]
+        if only and metafunc.definition.path.parent.name == "engines" and {"bubblewrap", "docker"} <= {*only.args}:
+            assert "kubernetes" in (*only.args, *never), "Run it on Kubernetes too, or say why not with `not_on`."
         engines = [e for e in engines if e.values[0] not in never]
         metafunc.parametrize("engine", [e for e in engines if not only or e.values[0] in only.args], scope="module")
 

@@ -20,7 +20,7 @@ def put(path, text):
     path.write_text(text)
 
 
-@pytest.mark.engines("bubblewrap", "docker", "docker-image", "gvisor", "podman")
+@pytest.mark.not_on("kubernetes", "it has no volumes")
 def test_the_hosts_cache_is_read_only_and_has_no_token_and_the_layer_lasts(engine_world):
     world, hub = engine_world, engine_world.home / ".cache/huggingface/hub"
     put(hub / "m/blobs/large", "host " * 2000)

@@ -30,6 +30,7 @@ def commit_in(box, path):
 
 
 @pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.not_on("kubernetes", "a sync brings back no .git, as the next test sees")
 def test_a_clone_is_writable_after_a_restart_and_the_users_own_is_not(engine_world):
     world = engine_world
     make_repository(world.workspace / "mine")
@@ -46,6 +47,17 @@ def test_a_clone_is_writable_after_a_restart_and_the_users_own_is_not(engine_wor
             error = commit_in(box, name)
             assert (error.reason, f'unprotect = ["{name}/.git"]' in error.hint) == ("protected", True)
             assert git(world.workspace / name, "rev-list", "--count", "HEAD") == "1"
+
+
+@pytest.mark.engines("kubernetes")
+def test_in_a_synced_workspace_a_clones_history_stays_in_the_sandbox(engine_world):
+    world = engine_world
+    make_repository(world.workspace / "mine")
+    with Sandbox.create(workspace=world.workspace) as box:
+        box.git_clone("mine", "theirs")
+        assert (commit_in(box, "theirs"), commit_in(box, "mine").reason) == (None, "protected")
+    assert {path.name: path.read_text() for path in (world.workspace / "theirs").iterdir()} == {"a": "1more\n"}
+    assert git(world.workspace / "mine", "rev-list", "--count", "HEAD") == "1"
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ import pytest
 from tests.support.web import Site
 
 CANARY = "CANARY"
-HOST_IMAGE = pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +146,8 @@ def test_the_system_call_filter(kernel, shared_world):
     assert (shared_world.workspace / "data.txt").stat().st_mode & 0o7777 == 0o644
 
 
-@HOST_IMAGE
+@pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
+@pytest.mark.not_on("kubernetes", "it has no host image")
 def test_the_users_own_packages_work(kernel):
     import numpy
 

@@ -10,7 +10,7 @@ from tests.support.git import TOKEN, GitHost
 from tests.support.internet import Internet
 from tests.support.saved import refusal
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker")
+pytestmark = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 one_engine = pytest.mark.engines("bubblewrap")
 
 _numbers = itertools.count()

@@ -52,6 +52,7 @@ def look(**options):
 
 
 @pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman")
+@pytest.mark.not_on("kubernetes", "the cluster hands them out, as test_kubernetes_starts.py sees it asked to")
 def test_a_gpu_is_there_only_if_asked_for(engine_world, driver):
     os.environ["NVIDIA_DRIVER_ROOT"] = str(driver)
     seen, said, notes = look()

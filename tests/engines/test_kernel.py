@@ -103,6 +103,7 @@ def test_multiprocessing(kernel):
 
 
 @RECENT_IPYKERNEL
+@pytest.mark.not_on("kubernetes", "the image's ipykernel is too old")
 def test_a_subshell_runs_while_the_main_shell_is_busy(kernel):
     subshell = kernel.control("create_subshell_request", {})["subshell_id"]
     kernel.ok("import threading; released = threading.Event()")
@@ -115,6 +116,7 @@ def test_a_subshell_runs_while_the_main_shell_is_busy(kernel):
 
 
 @RECENT_IPYKERNEL
+@pytest.mark.not_on("kubernetes", "the image's ipykernel is too old")
 def test_the_debugger_stops_at_a_breakpoint(kernel):
     numbers = itertools.count(1)
 

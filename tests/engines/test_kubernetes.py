@@ -232,7 +232,6 @@ def test_a_gateway_in_a_pod_uses_its_account_shares_its_claim_and_owns_what_it_m
     eventually(lambda: not tenant.pods("") and not tenant.claims(), 90)
 
 
-@pytest.mark.exhaustive
 def test_a_shared_claim_is_mounted_with_its_protected_files_and_only_if_it_is_the_same_folder(world, tenant):
     folder = shared_claim(tenant, "shared", (0, 0)) / "alice"
     shared_claim(tenant, "another", (1000, 100))
@@ -267,7 +266,6 @@ def test_a_shared_claim_is_mounted_with_its_protected_files_and_only_if_it_is_th
     assert world.leftovers() == []
 
 
-@pytest.mark.exhaustive
 def test_a_pod_that_runs_out_of_memory_or_processes_or_is_deleted_says_so(world, tenant):
     with Sandbox.create(memory="200M") as box:
         # Nothing else is then left for the limit to take.
@@ -284,7 +282,6 @@ def test_a_pod_that_runs_out_of_memory_or_processes_or_is_deleted_says_so(world,
         assert "its pod was deleted" in refusal(box.exec, "sleep 600").message
 
 
-@pytest.mark.exhaustive
 def test_what_a_reset_discards_is_removed_from_the_claim(world, tenant):
     with Sandbox.create() as box:
         box.exec("mkdir -p ~/a/b; ln -s /claim ~/a/link; touch ~/a/b/old work; chmod 0 ~/a/b ~/a")
@@ -295,7 +292,6 @@ def test_what_a_reset_discards_is_removed_from_the_claim(world, tenant):
         assert (box.exec("ls ~; ls").stdout, list(folder.rglob("old")), list(folder.rglob("work"))) == ("", [], [])
 
 
-@pytest.mark.exhaustive
 def test_work_that_cannot_be_fetched_keeps_its_claim(world, tenant):
     box = Sandbox.create("cut-off", workspace=world.workspace)
     files = files_in(tenant)
@@ -316,7 +312,6 @@ def test_work_that_cannot_be_fetched_keeps_its_claim(world, tenant):
     tenant.kube.call("DELETE", f"{tenant.path}/persistentvolumeclaims/{claim['metadata']['name']}")
 
 
-@pytest.mark.exhaustive
 def test_a_credential_plugin_has_the_users_home_and_path(world, tenant):
     reply = {
         "apiVersion": "client.authentication.k8s.io/v1",
@@ -333,7 +328,6 @@ def test_a_credential_plugin_has_the_users_home_and_path(world, tenant):
         assert box.exec("echo ran").stdout == "ran\n"
 
 
-@pytest.mark.exhaustive
 def test_a_client_certificate_works_and_its_unpacked_key_does_not_outlast_the_gateway(world, tenant):
     tenant.kubectl("create", "rolebinding", "certified", "--role=sandbox-kernel", f"--user={cluster_node.CERTIFIED}")
     config, both = yaml.safe_load(world.kubeconfig.read_text()), (tenant.kube.folder / "client.pem").read_bytes()

@@ -67,6 +67,7 @@ def test_too_many_processes_on_gvisor_are_explained(engine_world):
 
 
 @pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman")
+@pytest.mark.not_on("kubernetes", "there the box ends, as test_kubernetes.py sees")
 def test_running_out_of_processes_is_explained_and_the_controls_answer(engine_world):
     neighbour = engine_world.kernel()
     engine_world.configure(processes=100)

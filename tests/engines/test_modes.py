@@ -60,6 +60,7 @@ def test_review_from_a_notebook_through_a_crash(engine_world):
 
 
 @pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
+@pytest.mark.not_on("kubernetes", "it mounts only claims, as in test_kubernetes.py")
 def test_mounts(engine_world):
     world = engine_world
     for name in ("data", "results/.git", "private"):
@@ -74,6 +75,7 @@ def test_mounts(engine_world):
 
 @pytest.mark.engines("bubblewrap", "docker")
 @pytest.mark.parametrize("mode", ["ro", "review"])
+@pytest.mark.not_on("kubernetes", "it mounts only claims, as in test_kubernetes.py")
 def test_a_mount_inside_the_workspace_is_the_real_folder(engine_world, mode):
     world = engine_world
     (world.workspace / "a/out").mkdir(parents=True)

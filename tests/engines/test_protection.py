@@ -7,6 +7,7 @@ import pytest
 from tests.support.older import is_setns_refused
 from tests.support.waiting import eventually
 
+NOT_IF_SYNCED = pytest.mark.not_on("kubernetes", "a sync keeps them in another way, which has its own test here")
 ATTACKS = ("echo x >> {0}", "rm -f {0}", "mv {0} {0}.moved", "chmod +x {0}")
 
 
@@ -34,6 +35,7 @@ def test_hooks_cannot_be_written_removed_or_moved_at_any_depth(engine_world):
 
 
 @pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman")
+@NOT_IF_SYNCED
 def test_a_file_that_the_host_replaces_is_protected_again(engine_world, engine):
     envrc = engine_world.workspace / ".envrc"
     envrc.write_text("first")
@@ -54,6 +56,7 @@ def test_a_file_that_the_host_replaces_is_protected_again(engine_world, engine):
 
 
 @pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.not_on("kubernetes", "it has no host image")
 def test_a_hidden_file_that_the_host_replaces_is_hidden_again(engine_world):
     library = engine_world.home / "library"
     library.mkdir()
@@ -66,6 +69,7 @@ def test_a_hidden_file_that_the_host_replaces_is_hidden_again(engine_world):
 
 
 @pytest.mark.engines("bubblewrap", "docker")
+@NOT_IF_SYNCED
 def test_new_hooks_are_reported_under_their_cell_and_at_the_end(engine_world):
     world = engine_world
     world.configure(unprotect=[".idea"])
@@ -80,6 +84,23 @@ def test_new_hooks_are_reported_under_their_cell_and_at_the_end(engine_world):
     world.cli("create", "box", "--workspace", world.workspace)
     world.cli("exec", "box", "mkdir -p c/env; touch c/env/pyvenv.cfg")
     assert f"ran: {world.workspace}/c/env." in world.cli("destroy", "box").stderr
+
+
+@pytest.mark.engines("kubernetes")
+def test_a_synced_workspace_follows_the_hosts_hooks_and_takes_none_of_the_guests(engine_world):
+    top = engine_world.workspace
+    (top / ".envrc").write_text("first")
+    engine_world.configure(unprotect=[".idea"])
+    kernel = engine_world.kernel()
+    replace(top / ".envrc", "second")
+    result = kernel.ok("!cat .envrc; echo guest > .envrc")
+    assert result.stdout.startswith("second") and "put back" in result.stdout
+    result = kernel.ok("!mkdir -p .idea a/.git; touch notes .idea/mine a/.git/config")
+    assert "these end with the sandbox: a/.git" in result.stdout
+    assert kernel.value("open('.envrc').read()") == "second"
+    kernel.close()
+    files = {str(path.relative_to(top)): path.read_text() for path in top.rglob("*") if path.is_file()}
+    assert files == {".envrc": "second", "notes": "", ".idea/mine": ""}
 
 
 @pytest.mark.engines("bubblewrap")

@@ -53,8 +53,8 @@ def becomes(top, wanted):
     eventually(matches, 25)  # less than the time between unprompted looks
 
 
-@pytest.mark.engines("bubblewrap", "docker")
-def test_a_folder_goes_up_and_down_with_its_names_modes_and_times(box, inside, host):
+@pytest.mark.engines("bubblewrap", "docker", "kubernetes")
+def test_a_folder_goes_up_and_down_with_its_names_modes_and_times(box, inside, host, engine):
     files = {"big": random.Random(1).randbytes(3_000_001), "a/b/run": b"#!", "empty": b""}
     source = fill(host / "t", files | {os.fsdecode(b"a/" + name): name for name in ODD_NAMES})
     (source / "hollow").mkdir(0o700)
@@ -65,7 +65,9 @@ def test_a_folder_goes_up_and_down_with_its_names_modes_and_times(box, inside, h
     sent = box.upload(source, on_progress=lambda *both: up.append(both))
     back = box.download("t", host / "new/back", on_progress=lambda *both: down.append(both))
     assert contents(source) == contents(inside) == contents(host / "new/back")
-    assert stamps(source) == stamps(inside) == stamps(host / "new/back")
+    assert stamps(source) == stamps(host / "new/back")
+    if engine != "kubernetes":  # where `inside` is the sync's copy, whose folders have their own times
+        assert stamps(source) == stamps(inside)
     assert (sent.target, sent.files, sent.skipped) == ("t", 3 + len(ODD_NAMES), [])
     assert (back.files, back.size) == (sent.files, sent.size)
     for steps in (up, down):

@@ -123,7 +123,7 @@ class Cluster(Api):
 
     def kernel_image(self):
         env = ["PATH=/usr/local/bin:/usr/bin:/bin", "FROM_IMAGE=yes"]
-        return self.load_image(daemons.IMAGE, daemons.root_filesystem(), env)
+        return self.load_image(daemons.IMAGE, daemons.root_filesystem("git"), env)
 
     def drop_connections(self):
         """Cut all that this machine has to the API server, as a load balancer's restart would."""

@@ -43,19 +43,20 @@ def need(*programs, root=False):
         raise Missing(f"this needs {', '.join(absent)}")
 
 
-def root_filesystem():
-    """A small Debian with apt, Python and ipykernel, built once."""
+def root_filesystem(*more):
+    """A small Debian with apt, Python, ipykernel and any more packages, built once."""
+    packages = ",".join(("apt", "python3", "python3-pip", "python3-ipykernel", *more))
 
     def build(archive):
         need("mmdebstrap", root=True)
-        options = ["--quiet", "--variant=essential", "--include=apt,python3,python3-pip,python3-ipykernel"]
+        options = ["--quiet", "--variant=essential", f"--include={packages}"]
         subprocess.run(
             ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", archive],
             env=_MACHINES,
             check=True,
         )
 
-    return once("bookworm-apt-ipykernel.tar", build)
+    return once("-".join(("bookworm-apt-ipykernel", *more)) + ".tar", build)
 
 
 class Daemon:
