@@ -11,8 +11,9 @@ import pytest
 import yaml
 
 from sandbox_kernel import Sandbox
-from tests.support import cluster, cluster_addons, cluster_node
+from tests.support import cluster, cluster_addons, cluster_node, daemons
 from tests.support.cluster_users import Tenant
+from tests.support.internet import Internet
 from tests.support.pool import WAS_SPARE, pool, until_warm
 from tests.support.saved import refusal
 from tests.support.snippets import snippet
@@ -152,6 +153,24 @@ def test_a_warm_pod_serves_a_folder_and_goes_through_a_restore(world, tenant):
     (gateway,) = world.gateways()
     gateway.kill()
     eventually(lambda: has_ended(gateway) and not world.leftovers() and not tenant.pods(""), 60)
+
+
+def test_a_notebook_works_under_gvisor_and_reaches_only_what_is_allowed(world):
+    daemons.need("runsc")
+    with Sandbox.create() as box:
+        assert "gVisor" not in box.exec("dmesg").stdout
+    with Internet(world) as internet:
+        allowed, other = internet.api("a.test:443"), internet.api("b.test:443")
+        internet.configure(runtime="gvisor", allow_net=["a.test"])
+        kernel = internet.kernel()
+        assert "Starting gVisor" in kernel.ok("!dmesg; echo inside > made").stdout
+        assert (world.workspace / "made").read_text() == "inside\n"
+        kernel.ok("[fetch(f'https://{name}.test/', direct=way) for name in 'ab' for way in (False, True)]")
+        assert (len(allowed.seen), other.seen) == (2, [])
+        node = f"import socket; socket.create_connection(({cluster_node.ADDRESS!r}, 443), 1)"
+        assert kernel.error(node) == "TimeoutError"
+        kernel.close()
+    assert world.leftovers() == []
 
 
 def test_what_cannot_work_there_is_refused(world, tenant):

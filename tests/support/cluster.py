@@ -10,6 +10,7 @@
 - A pod reaches the API server at its usual address, so in-cluster credentials work. There is no DNS, and no other
   Service has a route: use a pod's own address, or `kube.inside(...)` to run a program on the node.
 - Claims are given folders of `kube.folder / "volumes"`, which this process sees too.
+- The RuntimeClass `gvisor` is runsc, through `cluster_runsc.py`.
 - NetworkPolicy is ignored, except in a namespace that was made `enforcing`. See `cluster_addons.py`.
 
 It has its own network, mounts and processes, so the machine's are neither used nor changed.

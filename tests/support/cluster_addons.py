@@ -67,6 +67,7 @@ def install(api, node):
     default = {"storageclass.kubernetes.io/is-default-class": "true"}
     local = {"metadata": {"name": "local", "annotations": default}, "provisioner": "tests.invalid/local"}
     api.call("POST", "/apis/storage.k8s.io/v1/storageclasses", local)
+    api.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "gvisor"}, "handler": "runsc"})
     return lambda: _provision(api, node), lambda: _enforce(api)
 
 

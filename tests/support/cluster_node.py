@@ -48,6 +48,9 @@ disable_hugetlb_controller = true
 cni = {{ bin_dir = "{plugins}", conf_dir = "{folder}/cni" }}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runsc]
+runtime_type = "io.containerd.runc.v2"
+options.BinaryName = "{runsc}"
 """
 
 
@@ -81,7 +84,8 @@ def _set_apart(folder):
 
 
 def _configure(folder):
-    (folder / "containerd.toml").write_text(_CONTAINERD.format(folder=folder, pause=PAUSE, plugins=CNI_PLUGINS))
+    known = {"pause": PAUSE, "plugins": CNI_PLUGINS, "runsc": Path(__file__).with_name("cluster_runsc.py")}
+    (folder / "containerd.toml").write_text(_CONTAINERD.format(folder=folder, **known))
     addresses = {"type": "host-local", "subnet": "10.201.0.0/16", "routes": [{"dst": "0.0.0.0/0"}]}
     cluster = {"server": "https://127.0.0.1", "certificate-authority": f"{folder}/ca.pem"}
     files = {
