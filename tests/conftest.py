@@ -66,9 +66,9 @@ def _is_beyond_the_core(item):
 
 
 def _uses_the_cluster(nodeid):
-    """By its parameter, or by the name of its module, unless that is a unit test."""
+    """By its parameter, or by the name of its module, unless it is a unit test."""
     module, _, name = nodeid.partition("::")
-    return ("kubernetes" in module and "/unit/" not in module) or "kubernetes" in name.partition("[")[2]
+    return "/unit/" not in module and "kubernetes" in module + name.partition("[")[2]
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -87,7 +87,7 @@ def gateway_image(kube, dockerd, folder):
     container = dockerd.api.create_container(name)
     nested.docker(dockerd, "export", "--output", folder / "gateway.tar", container["Id"])
     dockerd.api.remove_container(container)
-    return kube.load_image(name, folder / "gateway.tar", config["Env"], config["Cmd"])
+    return kube.load_image(name, [folder / "gateway.tar"], config["Env"], config["Cmd"])
 
 
 def hub_config():
@@ -96,7 +96,7 @@ def hub_config():
         {"name": name, "api_token": "made by the chart", **own} for name, own in VALUES["hub"]["services"].items()
     ]
     roles = [{"name": name, **own} for name, own in VALUES["hub"]["loadRoles"].items()]
-    return f"c.JupyterHub.services += {services!r}\nc.JupyterHub.load_roles += {roles!r}\n"
+    return f"c.JupyterHub.services.extend({services!r})\nc.JupyterHub.load_roles.extend({roles!r})\n"
 
 
 def users_pod(kube, image, token, certificate, gateway):

@@ -2,7 +2,7 @@
 
     with cluster.start() as kube:
         kube.namespace("mine", level="restricted", enforcing=True)
-        kube.load_image("localhost/mine:1", "rootfs.tar", env=["PATH=/usr/bin"])
+        kube.load_image("localhost/mine:1", ["rootfs.tar"], env=["PATH=/usr/bin"])
         kube.run("helm", "install", ...)        # or kubectl, as the administrator
         kube.get("/api/v1/namespaces/mine/pods")
 
@@ -98,22 +98,22 @@ class Cluster(Api):
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
         return self.call("POST", path, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
 
-    def load_image(self, name, root_filesystem, env=(), command=()):
-        """From a tar file. Give it a tag other than `latest`, so that no pull is tried."""
+    def load_image(self, name, layers, env=(), command=()):
+        """From tar files, the lowest first. Give it a tag other than `latest`, so that no pull is tried."""
         if name in self._images:
             return name
-        with open(root_filesystem, "rb") as layer:
-            digest = hashlib.file_digest(layer, "sha256").hexdigest()
+        digests = [_digest(layer) for layer in layers]
         config = {
             "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
             "os": "linux",
             "config": {"Env": list(env), "Cmd": list(command)},
-            "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}"]},
+            "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in digests]},
         }
-        manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
+        manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": digests}]
         with tempfile.NamedTemporaryFile(dir=self.folder) as file:
             with tarfile.open(file.name, "w") as archive:
-                archive.add(os.path.realpath(root_filesystem), "layer.tar")
+                for layer, digest in zip(layers, digests, strict=True):
+                    archive.add(os.path.realpath(layer), digest)
                 for member, content in (("config.json", config), ("manifest.json", manifest)):
                     info, data = tarfile.TarInfo(member), json.dumps(content).encode()
                     info.size = len(data)
@@ -124,7 +124,7 @@ class Cluster(Api):
 
     def kernel_image(self):
         env = ["PATH=/usr/local/bin:/usr/bin:/bin", "FROM_IMAGE=yes"]
-        return self.load_image(daemons.IMAGE, daemons.root_filesystem("git"), env)
+        return self.load_image(daemons.IMAGE, [daemons.root_filesystem(), daemons.git_layer()], env)
 
     def drop_connections(self):
         """Cut all that this machine has to the API server, as a load balancer's restart would."""
@@ -157,7 +157,7 @@ def start():
         cluster = Cluster(folder, port, process.pid)
         eventually(lambda: (folder / "containerd.sock").exists() or process.poll() is not None, 60)
         assert process.poll() is None, (folder / "node.log").read_text()
-        cluster.load_image(cluster_node.PAUSE, _busybox(folder), command=["/busybox", "sleep", "2147483647"])
+        cluster.load_image(cluster_node.PAUSE, [_busybox(folder)], command=["/busybox", "sleep", "2147483647"])
         eventually(lambda: process.poll() is not None or cluster._is_ready(), 180)
         assert process.poll() is None, (folder / "node.log").read_text()
         yield cluster
@@ -182,6 +182,11 @@ def _busybox(folder):
     with tarfile.open(folder / "busybox.tar", "w", dereference=True) as archive:
         archive.add(shutil.which("busybox"), "busybox")
     return folder / "busybox.tar"
+
+
+def _digest(path):
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _output(*command, **options):

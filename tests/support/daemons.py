@@ -4,11 +4,14 @@ Each has its own folder, socket and network namespace, so the machine's own are 
 """
 
 import contextlib
+import io
 import json
 import os
+import re
 import shutil
 import socket as sockets
 import subprocess
+import tarfile
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -26,6 +29,7 @@ IMAGE = "localhost/test-kernel:1"
 REGISTRY = "127.0.0.1:5000"
 _MACHINES = dict(os.environ)
 """The variables as they were before any test gave apt a mirror of its own."""
+_OF_GIT = r"\./usr/(bin/git.*|(lib|share)/git-core/.*|lib/[^/]*-linux-gnu/lib[^/]*)"
 _OWN_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 # Of the temporary folder, which holds every World, it keeps only its own part.
 _HIDE = 'mount --bind "$0" /mnt && mount -t tmpfs none "${0%/*}" && mkdir "$0" && mount --move /mnt "$0" && exec "$@"'
@@ -43,20 +47,35 @@ def need(*programs, root=False):
         raise Missing(f"this needs {', '.join(absent)}")
 
 
-def root_filesystem(*more):
-    """A small Debian with apt, Python, ipykernel and any more packages, built once."""
-    packages = ",".join(("apt", "python3", "python3-pip", "python3-ipykernel", *more))
+def root_filesystem():
+    """A small Debian with apt, Python and ipykernel, built once."""
 
     def build(archive):
         need("mmdebstrap", root=True)
-        options = ["--quiet", "--variant=essential", f"--include={packages}"]
+        options = ["--quiet", "--variant=essential", "--include=apt,python3,python3-pip,python3-ipykernel"]
         subprocess.run(
             ["mmdebstrap", *options, "--dpkgopt=path-exclude=/usr/share/doc/*", "bookworm", archive],
             env=_MACHINES,
             check=True,
         )
 
-    return once("-".join(("bookworm-apt-ipykernel", *more)) + ".tar", build)
+    return once("bookworm-apt-ipykernel.tar", build)
+
+
+def git_layer():
+    """Git and its libraries, to lie over `root_filesystem`. Only unpacking them takes a tenth of the time."""
+
+    def build(archive):
+        need("mmdebstrap", root=True)
+        command = ["mmdebstrap", "--quiet", "--variant=extract", "--include=git", "bookworm"]
+        data = subprocess.run(command, env=_MACHINES, stdout=subprocess.PIPE, check=True).stdout
+        with tarfile.open(fileobj=io.BytesIO(data)) as whole, tarfile.open(archive, "w") as layer:
+            for member in whole:
+                member.name = re.sub(r"^\./lib/", "./usr/lib/", member.name)  # below, /lib is a link
+                if not member.isdir() and re.fullmatch(_OF_GIT, member.name):
+                    layer.addfile(member, whole.extractfile(member) if member.isfile() else None)
+
+    return once("bookworm-git.tar", build)
 
 
 class Daemon:
