@@ -44,8 +44,8 @@ def school(dockerd):
         routes = "".join(f'"{name}" = "127.0.0.1:{port}"\n' for name, port in internet.routes.items())
         network = f'[network]\nca_file = "{hub.root}/ca.pem"\n[network.routes]\n{routes}'
         shared.write(settings := shared.as_in_the_manual(course) + network)
-        hub.config = snippet("shared-gateway.md", "hub", {"/etc/sandbox-kernel": shared.folder})
-        hub.config += f'c.JupyterHub.services[-1]["environment"] = {{"DOCKER_HOST": "{dockerd.url}"}}\n'
+        with_docker = {'"command":': f'"environment": {{"DOCKER_HOST": "{dockerd.url}"}}, "command":'}
+        hub.config = snippet("shared-gateway.md", "hub", {"/etc/sandbox-kernel": shared.folder} | with_docker)
         places = {"https://sandbox.example.org:8443": shared.url, "/etc/jupyter/sandbox-ca.pem": shared.ca_file}
         hub.settings.write_text(snippet("shared-gateway.md", "users", places))
         with hub:

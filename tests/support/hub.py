@@ -68,8 +68,7 @@ c.ConfigurableHTTPProxy.api_url = "http://127.0.0.1:{hub.proxy_port}"
 c.ConfigurableHTTPProxy.should_start = False
 c.JupyterHub.authenticator_class = "dummy"
 c.DummyAuthenticator.password = {hub.password!r}
-c.JupyterHub.services = [{{"name": "tests", "api_token": {hub.token!r}, "admin": True}}]
-c.JupyterHub.load_roles = []
+c.JupyterHub.services.append({{"name": "tests", "api_token": {hub.token!r}, "admin": True}})
 """
 
 
@@ -85,7 +84,7 @@ def proxy_program():
 
 
 class Hub:
-    """`config` follows our own in jupyterhub_config.py, so add to its lists with `+=` and `|=`.
+    """`config` follows our own in jupyterhub_config.py, so add to its lists with `append` and `update`.
 
     It may also be set between making a Hub and entering it, when `root` and the ports are known. `env` is for every
     user's server. With `domains`, each user has a name under `hub.localhost`.

@@ -24,9 +24,9 @@ from .waiting import eventually
 
 ROLES = """
 access = "access:services!service=sandbox"
-c.JupyterHub.services += [{"name": "sandbox", "api_token": "never used by the service"}]
-c.JupyterHub.load_roles += [{"name": "user", "scopes": ["self", access]}]
-c.JupyterHub.load_roles += [{"name": "server", "scopes": ["users:activity!user", "access:servers!server", access]}]
+c.JupyterHub.services.append({"name": "sandbox", "api_token": "never used by the service"})
+c.JupyterHub.load_roles.append({"name": "user", "scopes": ["self", access]})
+c.JupyterHub.load_roles.append({"name": "server", "scopes": ["users:activity!user", "access:servers!server", access]})
 """
 """For a Hub whose service the tests start themselves."""
 
