@@ -15,12 +15,10 @@ from pathlib import Path
 CHECKOUT = Path(__file__).parents[2]
 CACHE = CHECKOUT / ".cache" / "vm"
 BASE = "linux-image-cloud-amd64,udev,systemd-sysv,dbus,dbus-user-session,libpam-systemd,passwd,python3,libstdc++6"
-MACHINES = {
-    "cgroup2": ("bookworm", "bubblewrap", ""),
-    "apparmor": ("trixie", "apt,sudo,apparmor,docker.io,docker-cli", "bubblewrap apparmor-profiles"),
-}
+WITH_DOCKER = "trixie", "apt,sudo,apparmor,docker.io,docker-cli", "bubblewrap apparmor-profiles"
+MACHINES = {"cgroup2": ("bookworm", "bubblewrap", ""), "apparmor": WITH_DOCKER, "systemd": WITH_DOCKER}
 """The release, what is installed, and what waits in apt's cache, so that the machine can install it with no network."""
-FOR_TESTS = ["pytest", "pexpect", "trustme", "websocket-client"]
+FOR_TESTS = ["jupyterhub", "pytest", "pexpect", "trustme", "websocket-client"]
 
 
 def system(suite, installed, waiting):
@@ -55,7 +53,7 @@ def install(tree):
     for name, module in {"jupyter": "jupyter_core.command", "jupyter-sandbox": "sandbox_kernel.cli"}.items():
         (programs / name).write_text(f"#!/opt/venv/bin/python\nfrom {module} import main\nmain()\n")
         (programs / name).chmod(0o755)
-    for part in ("tests/vm", "tests/support", "deploy/nested", "docs"):
+    for part in ("tests/vm", "tests/support", "deploy", "docs"):
         shutil.copytree(CHECKOUT / part, tree / "opt" / part)
     subprocess.run(["chroot", tree, "python3", "-m", "compileall", "-qq", "/opt"])
 
