@@ -33,6 +33,7 @@ class TlsDuplex:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         name = None if server is None else str(server)
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server is None, name)
+        self._has_ended = False
         self.close, self.abort = inner.close, inner.abort
 
     async def shake_hands(self) -> None:
@@ -54,6 +55,8 @@ class TlsDuplex:
             await self._flush()
 
     def end(self) -> None:
+        """What TLS would still say of its own accord, such as its goodbye, is then left unsaid."""
+        self._has_ended = True
         self._inner.end()
 
     async def say_goodbye(self) -> None:
@@ -75,5 +78,5 @@ class TlsDuplex:
                 return result
 
     async def _flush(self) -> None:
-        if self._outgoing.pending:
-            await self._inner.write(self._outgoing.read())
+        if (data := self._outgoing.read()) and not self._has_ended:
+            await self._inner.write(data)

@@ -37,8 +37,9 @@ class ChannelState:
         self.unacknowledged = 0
         self.ended = False
         """Nothing more will arrive, though the inbox may still hold data."""
+        self.sent_end = False
         self.closed = False
-        """Nothing more can be sent."""
+        """Nothing more can be sent, nor will arrive."""
         self.wake: Callable[[], None] = lambda: None
         """Called after each change that a reader or a writer may be waiting for."""
 
@@ -62,7 +63,7 @@ class Mux:
 
     def write(self, channel: ChannelState, data: memoryview) -> int:
         """Send what the window has room for, in one frame at most, and return how much that was."""
-        if channel.closed:
+        if channel.closed or channel.sent_end:
             raise BrokenPipeError("the channel is closed")
         size = min(len(data), channel.may_send, MAX_PAYLOAD)
         if size:
@@ -85,6 +86,8 @@ class Mux:
     def end(self, channel: ChannelState) -> None:
         if not channel.closed:
             self._frame(END, channel.number)
+            channel.sent_end = True
+            channel.wake()
 
     def close(self, channel: ChannelState) -> None:
         if not channel.closed:
@@ -146,8 +149,10 @@ class Mux:
             if channel.may_send > WINDOW:
                 raise ProtocolError("more data was acknowledged than was sent")
         else:
+            if channel.ended:
+                raise ProtocolError("data was sent after a channel's end")
             channel.may_receive -= len(payload)
-            if channel.ended or channel.may_receive < 0:
+            if channel.may_receive < 0:
                 raise ProtocolError("data was sent beyond a channel's window")
             # Joining small frames keeps the cost of the inbox close to the bytes that it holds.
             if channel.inbox and len(channel.inbox[-1]) < 4096:

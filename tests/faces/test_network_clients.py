@@ -15,6 +15,7 @@ from pathlib import Path
 import asyncssh
 import pytest
 
+from sandbox_kernel import Sandbox
 from tests.support import daemons
 from tests.support.internet import Handler
 from tests.support.waiting import eventually
@@ -112,6 +113,24 @@ def test_a_websocket(internet):
     assert said == [f"ping {key}", f"ping {key}", "ping " + "*" * len(CANARY)]
     assert kernel.error("talk('wss://denied.test')") == "WebSocketProxyException"
     assert site.header("x-api-key") == [key, CANARY]
+
+
+def test_a_websocket_with_a_secret_whose_client_says_goodbye_after_the_server_has_gone(internet):
+    internet.api("secret.test:443", handler=WebSocket)
+    internet.configure(SECRET)
+    script = """
+import contextlib, os, select, websocket
+peers = []
+for _ in range(3):
+    peers.append(peer := websocket.create_connection("wss://secret.test", header={"X-Api-Key": os.environ["KEY"]}))
+    peer.send("ping ")
+    print(peer.recv())
+    select.select([peer.sock], [], [])
+    with contextlib.suppress(OSError):
+        peer.sock.unwrap()
+"""
+    with Sandbox.create(workspace=internet.world.workspace) as box:
+        assert box.exec("python", stdin=script).stdout == f"ping {'*' * len(CANARY)}\n" * 3
 
 
 @pytest.fixture

@@ -80,6 +80,21 @@ def test_end_closes_one_direction():
     assert [pair.gateway.read(near), pair.gateway.read(near)] == [b"answer", None]
 
 
+def test_a_write_after_our_own_end_fails_here_and_spares_the_stream():
+    pair = Pair()
+    near, far = pair.channel()
+    assert pair.send(near, bytes(WINDOW + 1)) == WINDOW
+    woken = []
+    near.wake = lambda: woken.append(True)
+    pair.gateway.end(near)
+    assert woken
+    pair.pump()
+    with pytest.raises(BrokenPipeError):
+        pair.gateway.write(near, memoryview(b"late"))
+    assert pair.down == b""
+    assert drain(pair.agent, far) == bytes(WINDOW)
+
+
 @pytest.mark.parametrize("how", ["close", "abort"])
 def test_a_shut_channel_keeps_what_arrived_and_takes_no_more(how):
     pair = Pair()
@@ -117,7 +132,7 @@ MALFORMED = {
     "unopened by them": (frame(OPEN, 2, b"x"), frame(DATA, 4, b"x"), "never opened"),
     "too much credit": (frame(CREDIT, 1, b"\0\0\0\1"), frame(CREDIT, 1, b"\0\0\0\1"), "acknowledged"),
     "past the window": (FULL_WINDOW, frame(DATA, 1, b"x"), "window"),
-    "past the end": (frame(END, 1), frame(DATA, 1, b"x"), "window"),
+    "past the end": (frame(END, 1), frame(DATA, 1, b"x"), "after a channel's end"),
 }
 
 
