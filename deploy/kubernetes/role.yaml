@@ -18,7 +18,8 @@ rules:
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [get, create]
-  # patch frees a claim from its owner when it holds work that never came back.
+  # patch frees a claim from its owner when it holds work that never came back,
+  # and wakes a scheduler that has missed a claim's binding.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [create, get, patch, delete]

@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -61,8 +62,8 @@ def files_in(tenant):
     return next(path for path in tenant.folder_of(claim).glob("files-*") if not (path / "config").exists())
 
 
-def shared_claim(tenant, name, owner):
-    """Returns its folder."""
+def unbound_claim(tenant, name, owner):
+    """Returns its folder, and what binds it."""
     spec = {"accessModes": ["ReadWriteOnce"], "storageClassName": "", "resources": {"requests": {"storage": "1Gi"}}}
     claim = tenant.kube.call(
         "POST", f"{tenant.path}/persistentvolumeclaims", {"metadata": {"name": name}, "spec": spec}
@@ -70,7 +71,12 @@ def shared_claim(tenant, name, owner):
     (folder := tenant.folder_of(claim)).mkdir(parents=True)
     os.chown(folder, *owner)
     volume = cluster_addons.volume(claim["metadata"]["uid"], folder, cluster.NODE, claim)
-    tenant.kube.call("POST", "/api/v1/persistentvolumes", volume)
+    return folder, lambda: tenant.kube.call("POST", "/api/v1/persistentvolumes", volume)
+
+
+def shared_claim(tenant, name, owner):
+    folder, bind = unbound_claim(tenant, name, owner)
+    bind()
     return folder
 
 
@@ -283,6 +289,21 @@ def test_a_shared_claim_is_mounted_with_its_protected_files_and_only_if_it_is_th
     world.configure(claims.format("another"))
     assert refusal(workspace=project).reason == "workspace_moved"
     assert world.leftovers() == []
+
+
+def test_a_bound_claim_is_touched_while_the_scheduler_holds_its_pod_for_an_unbound_one(world, tenant):
+    """A scheduler cannot be made to miss a binding. Here it says the same of a second claim, and truly."""
+    folder, bind = unbound_claim(tenant, "late", (1000, 100))
+    world.configure(f'[kubernetes]\nshared_claims = [{{ name = "late", path = "{folder}" }}]')
+    with ThreadPoolExecutor() as aside:
+        starting = aside.submit(Sandbox.create, workspace=folder)
+        try:
+            eventually(lambda: any("sandbox-kernel.awaited-by" in json.dumps(claim) for claim in tenant.claims()), 45)
+        finally:
+            bind()
+        with starting.result() as box:
+            box.exec("echo guest > mark")
+    assert (folder / "mark").read_text() == "guest\n"
 
 
 def test_a_pod_that_runs_out_of_memory_or_processes_or_is_deleted_says_so(world, tenant):

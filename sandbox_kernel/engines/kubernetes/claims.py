@@ -43,6 +43,14 @@ def withdraw(api: Api, site: Site) -> None:
         _delete(_note(api, site))
 
 
+def wake_scheduler(api: Api, site: Site, pod: str) -> None:
+    """Blocks. A scheduler can miss a claim's binding, and then leaves its pod for five minutes, or until it changes."""
+    name = manifests.claim_name(site.gateway, site.sandbox)
+    with contextlib.suppress(EngineUnavailable):
+        if (claim := api.get(CLAIMS, name)) and claim["status"].get("phase") == "Bound":
+            api.patch(CLAIMS, name, {"metadata": {"annotations": {"sandbox-kernel.awaited-by": pod}}})
+
+
 async def prepare(api: Api, site: Site, volumes: Sequence[Volume], errands: Errands) -> None:
     note = _note(api, site)
     going = await to_completion(note.discarded)

@@ -80,6 +80,7 @@ class _Launch:
 
     async def _create(self, manifest: Json) -> Pod:
         pod = Pod(self._api, manifest, self._setting.cluster.pending_timeout, self._progress)
+        pod.on_unbound = lambda: claims.wake_scheduler(self._api, self._setting.site, pod.name)
         self._undo.push_async_callback(to_completion, pod.delete)
         await pod.create()
         return pod

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ...errors import SandboxError
@@ -24,6 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class Pod:
+    on_unbound: Callable[[], None] = staticmethod(lambda: None)
+    """Blocks. Called for as long as the scheduler takes one of its claims for unbound."""
+
     def __init__(self, api: Api, manifest: Json, pending_timeout: float, progress: Progress, kind: str = "pod") -> None:
         self.api, self.name = api, str(manifest["metadata"]["name"])
         self.seen = manifest
@@ -101,6 +105,8 @@ class Pod:
                 return
             now = time.monotonic()
             if now - began > min(_QUIET, self._pending_timeout):
+                if status.waits_for_a_claim(pod):
+                    await asyncio.to_thread(self.on_unbound)
                 about = f"involvedObject.uid={pod['metadata']['uid']}"
                 events = await asyncio.to_thread(self.api.items, EVENTS, fieldSelector=about)
                 obstacle = status.obstacle(pod, events)

@@ -67,6 +67,11 @@ def obstacle(pod: Json, events: Sequence[Json]) -> str | None:
     return f"its node cannot start its pod ({_words(latest)})" if latest.get("type") == "Warning" else None
 
 
+def waits_for_a_claim(pod: Json) -> bool:
+    unscheduled = _condition(pod, "PodScheduled", "False") or {}
+    return "unbound immediate PersistentVolumeClaims" in unscheduled.get("message", "")
+
+
 def activity(events: Sequence[Json]) -> str | None:
     latest = _latest(events)
     return _words(latest) if latest.get("reason") == "Pulling" else None
