@@ -132,7 +132,11 @@ def test_another_kernel_can_be_wrapped(engine_world):
 def test_a_kernel_that_leaves_the_route_out_of_its_replies_can_be_wrapped(world):
     world.run("deno", "jupyter", "--install", "--force", env=world.env | {"DENO_NO_UPDATE_CHECK": "1"})
     world.cli("kernelspec", "add", "--wrap", "deno")
-    assert world.kernel("sandboxed-deno").ok("console.log(Deno.hostname())").stdout == "sandbox\n"
+    kernel = world.kernel("sandboxed-deno")
+    request = kernel.client.execute("console.log(Deno.hostname())")
+    assert kernel.reply_to(request)["status"] == "ok"
+    # Deno may say that it is idle before it has sent its output.
+    assert kernel.until(lambda message: message["msg_type"] == "stream")["content"]["text"] == "sandbox\n"
 
 
 def test_required_encryption_is_really_used(world):
