@@ -180,6 +180,8 @@ def test_a_change_is_reviewed_and_only_what_was_shown_is_applied(lab):
     expect(lab.dialog.locator("[data-kind=deleted]")).to_have_text("-old")
     expect(lab.dialog.locator("[data-kind=added]")).to_have_text(f"+{MARKUP}")
 
+    # Lab gives a dialog the focus only when the page is next idle.
+    expect(lab.dialog.get_by_role("group", name="Diff")).to_be_focused()
     lab.dialog.get_by_role("button", name="Apply").press("Tab")
     expect(lab.dialog.get_by_role("group", name="Changed files")).to_be_focused()
 
