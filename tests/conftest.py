@@ -32,6 +32,8 @@ _LONGEST = (
     "test_shared_gateway",
     "test_ordinary_user",
     "test_installs",
+    "test_other_environments",
+    "test_docker_desktop",
     "test_outputs_in_a_browser",
     "test_panel",
     "test_server",
