@@ -267,7 +267,9 @@ def test_real_tools_and_packages_in_an_image_that_linux_asks_for(dockerd):
             kernel.ok("import crcmod, ipykernel as i, numpy as n; print(i.__version__, n.__version__)").stdout
             == theirs.stdout
         )
-        tools = "echo 'int main(){return 7;}' >a.c; cc a.c; ./a.out; echo $?; node -p 6*7; git init -q r; ls -A r"
+        # Node would colour a number, and a new .git in the workspace would bring a notice.
+        tools = "cd /tmp; echo 'int main(){return 7;}' >a.c; cc a.c; ./a.out; echo $?"
+        tools += "; node -p 'String(6*7)'; git init -q r; ls -A r"
         assert kernel.ok(f"!{tools}").stdout.split() == ["7", "42", ".git"]
         assert Sandbox.connect(kernel.manager.kernel_id).status().image.startswith("localhost/sandboxed-python:")
         assert world.kernel().value("sys.base_prefix") == sys.base_prefix
