@@ -14,6 +14,7 @@ from sandbox_kernel.hostfs.store import Store
 from . import bypasses, events, kernel_guard, link_guard, metrics, panel, rest
 from .previews import carrier, frame
 from .served import root_of
+from .turns import Turns
 from .warmer import Warmer
 
 
@@ -38,6 +39,7 @@ class SandboxExtension(ExtensionApp):
         self._marks = Marks(store)
         links, choices = link_guard.ServerGuard(self._marks), kernel_guard.KernelChoices(server, store)
         links.install()
+        Turns(server.kernel_manager).install()
 
         self._choices = choices
 
