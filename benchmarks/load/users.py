@@ -83,6 +83,8 @@ class NotebookUser(User):
 
     server: Server
     _kernel: Socket | None = None
+    _kernel_id: str | None = None
+    """There is a kernel to shut down even if no socket to it could be opened."""
 
     def _step(self) -> None:
         action = self._chance.choices(("cell", "restart", "shut down"), (10, 1, 1))[0]
@@ -90,7 +92,8 @@ class NotebookUser(User):
             if self._kernel is None:
                 response = self.server.open_session(f"{next(self._names)}.ipynb")
                 response.raise_for_status()
-                self._kernel = Socket(self.server, response.json()["kernel"]["id"])
+                self._kernel_id = response.json()["kernel"]["id"]
+                self._kernel = Socket(self.server, self._kernel_id)
             elif action == "cell":
                 self._run_cell(self._kernel)
             elif action == "restart":
@@ -123,11 +126,13 @@ class NotebookUser(User):
             raise ConnectionAbortedError(last)
 
     def _give_up(self) -> None:
-        kernel, self._kernel = self._kernel, None
-        if kernel:
-            kernel.socket.close()
+        if self._kernel:
+            self._kernel.socket.close()
+        kernel_id, self._kernel, self._kernel_id = self._kernel_id, None, None
+        if kernel_id:
             try:
-                self.server.request("DELETE", kernel.path)
+                if (response := self.server.request("DELETE", f"api/kernels/{kernel_id}")).status_code >= 500:
+                    self._promises.surprises.append(f"{self.name}: shutting the kernel down: {response.text}")
             except requests.Timeout:
                 self._promises.hangs.append(f"{self.name}: shutting the kernel down")
             except OSError as error:
