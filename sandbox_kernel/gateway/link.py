@@ -25,6 +25,8 @@ Spareness = Literal["alone", "beside"] | None
 
 _MAX_UNREAD = 64 << 20
 _LINGER = 5
+_LAST_WORDS = 4
+"""Lines, which is enough for an exception and where it was raised."""
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +78,7 @@ class Link:
         self.kills_seen_by_agent = 0
         self.variables: Mapping[str, str] = {}
         self._kills_explained = 0
-        self._was_stopped = False
+        self._was_stopped = self._hung_up = False
         self._accept = accept
         self._mux = Mux(self._send, gateway=True)
         self._process_ids = itertools.count(1)
@@ -222,6 +224,8 @@ class Link:
             await self.box.stop()
         except Exception:
             log.exception("A box could not be removed")
+        if self._hung_up and (said := self.box.stderr.text(_LAST_WORDS)):
+            log.warning("A box ended by itself. It last said: %s", printable(said))
         await self.tasks.cancel()
 
     async def _pump(self) -> None:
@@ -233,6 +237,7 @@ class Link:
                 raise ProtocolError("it has stopped reading")
             # A read that finds data waiting does not yield, so a flood would starve other sandboxes.
             await asyncio.sleep(0)
+        self._hung_up = self.alive
         if self.box.ended_because:
             self.end(self.box.ended_because)
         self._ending.set()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import sqlite3
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import sandbox_kernel
+from sandbox_kernel import Sandbox
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.hostfs import net_rules
 from sandbox_kernel.hostfs.marks import Marks, Visit
@@ -19,7 +21,7 @@ from sandbox_kernel.policy.amendments import Amendments
 from sandbox_kernel.policy.mounts import Share
 from sandbox_kernel.policy.rules import Rule
 from tests.support.waiting import eventually
-from tests.support.world import has_ended
+from tests.support.world import has_ended, processes_with
 
 pytestmark = pytest.mark.slow
 
@@ -148,3 +150,20 @@ def test_a_bad_frame_ends_that_box_only(engine_world, frame, cause):
     assert cause in engine_world.cli("exec", "hostile", "--", "python", "-c", attack, status=125).stderr
     assert engine_world.cli("exec", "neighbour", "test -e /tmp/kept && echo same box").stdout == "same box\n"
     assert engine_world.cli("exec", "hostile", "ls ~; test ! -e /tmp/lost").stdout == "kept\n"
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_the_last_words_of_a_box_are_logged_as_text_if_it_ends_by_itself(world, is_killed):
+    with Sandbox.create() as box:
+        marker = f"600.{secrets.randbelow(10**9)}"
+        box.exec(f"setsid sleep {marker} >/dev/null 2>&1 &")
+        (orphan,) = eventually(lambda: [p for p in processes_with(f"sleep {marker}") if p.name() == "sleep"])
+        agent = orphan.parent()
+        Path(f"/proc/{agent.pid}/fd/2").write_text("File x\nValueError: \x1b[2J\n")
+        assert box.exec("echo alive").stdout == "alive\n"
+        if is_killed:
+            agent.kill()
+            eventually(lambda: box.status().state == "stopped")
+        (log,) = world.root.glob("sandbox-kernel-*/*/*.log")
+    said = [line.partition("It last said: ")[2] for line in log.read_text().splitlines()]
+    assert said == [r"File x\nValueError: \x1b[2J"] * is_killed
