@@ -119,6 +119,7 @@ class Ending(Struct):
     stderr: str = ""
     memory_kills: int = 0
     failure: Failure | None = None
+    process_refusals: int = 0
 
 
 class News(Struct, omit_defaults=True):

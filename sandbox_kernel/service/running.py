@@ -136,7 +136,8 @@ class Running:
             self._add(await asyncio.to_thread(box.usage) or self._at_most())
         await box.stop()
         failure = s.Failure(**error.to_json()) if (error := box.explain_failure()) else None
-        return s.Ending(self.cause or box.ended_because, box.stderr.text(), await box.memory_kills(), failure)
+        kills, refusals = await box.memory_kills(), box.counters().process_refusals or 0
+        return s.Ending(self.cause or box.ended_because, box.stderr.text(), kills, failure, refusals)
 
     async def say_goodbye(self, ending: s.Ending) -> None:
         with contextlib.suppress(TimeoutError):

@@ -32,6 +32,7 @@ CELL = FETCH + "print(fetch('https://api.example.test/', {'X-Api-Key': os.enviro
 USER = f"""
 import os, time
 from jupyter_client.manager import start_new_kernel
+from sandbox_kernel import Sandbox, SandboxError
 os.makedirs("/tmp/home/work")
 manager, client = start_new_kernel(kernel_name="sandboxed-python", cwd="/tmp/home/work", startup_timeout=200)
 def run(code):
@@ -44,6 +45,13 @@ while not os.path.exists("/tmp/go-on"):
 manager.restart_kernel()
 client.wait_for_ready(200)
 run("import os; print(os.listdir())")
+box = Sandbox.connect(manager.kernel_id)
+try:
+    box.exec("for n in $(seq 200); do sleep 600 & done; wait", timeout=120)
+except SandboxError as error:
+    while not (events := box.events(kind="limit-exceeded")):
+        time.sleep(0.2)
+    print([error.message, events[0].details["limit"], events[0].details["value"]], flush=True)
 time.sleep(600)
 """
 
@@ -125,6 +133,10 @@ def users_pod(kube, image, token, certificate, gateway):
     return eventually(lambda: kube.run("kubectl", "--namespace", "jupyterhub", "logs", "ada"), 240)
 
 
+def said_by_the_user(kube):
+    return kube.run("kubectl", "--namespace=jupyterhub", "logs", "ada").splitlines()
+
+
 def may(kube, verb, resource, namespace):
     asked = {"verb": verb, "resource": resource, "namespace": namespace}
     review = {"spec": {"user": "system:serviceaccount:sandboxes:sandbox-kernel", "resourceAttributes": asked}}
@@ -151,6 +163,7 @@ def test_a_user_in_a_pod_gets_a_pod_and_the_key_through_the_charts_gateway(kube,
         ours = {"sandbox-gateway:1": image, "sandbox-guest:1": kube.kernel_image(), "example.org": "example.test"}
         values = yaml.safe_load(snippet("deploy.md", "values", ours))
         values["hub"]["api"] = f"http://{hub_at}/hub/api"
+        values["settings"] = values["settings"].replace("memory =", "processes = 128\nmemory =")
         values["settings"] += '[network]\nca_file = "/etc/sandbox-kernel/keys/ca.pem"\n'
         values["settings"] += f'routes = {{ "api.example.test:443" = "{api_at}" }}\n'
         (tmp_path / "sandbox.yaml").write_text(yaml.safe_dump(values))
@@ -168,10 +181,9 @@ def test_a_user_in_a_pod_gets_a_pod_and_the_key_through_the_charts_gateway(kube,
         # As the cluster does when the gateway's pod is replaced, which here would change its address.
         kube.run("kubectl", "--namespace=sandboxes", "delete", "pods,pvc", "--selector=sandbox-kernel.sandbox")
         kube.run("kubectl", "--namespace=jupyterhub", "exec", "ada", "--", "touch", "/tmp/go-on")
-        (after,) = eventually(
-            lambda: kube.run("kubectl", "--namespace=jupyterhub", "logs", "ada").splitlines()[1:], 240
-        )
+        after, limited = (eventually(lambda n=n: said_by_the_user(kube)[n:], 240)[0] for n in (1, 2))
         assert all(words in after for words in ("its pod was deleted", "no longer had this sandbox", "\\n['made']"))
+        assert "ran out of processes" in limited and limited.endswith("'processes', 128]")
         kube.call("DELETE", "/api/v1/namespaces/jupyterhub/pods/ada")
         eventually(lambda: not kube.items(sandboxes), 120)
 

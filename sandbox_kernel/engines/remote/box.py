@@ -17,7 +17,7 @@ from ...text import printable
 from ...wire.aio import Channel
 from ...wire.line import Line, keep_alive
 from ...wire.mux import ProtocolError
-from ..base import Box, Usage
+from ..base import Box, Counters, Usage
 
 T = TypeVar("T")
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -76,6 +76,10 @@ class RemoteBox(Box):
             return None
         usage = Usage(found.cpu_seconds, found.memory, found.processes, frozenset(found.estimated))
         return usage if found.is_known else None
+
+    def counters(self) -> Counters:
+        """Until it has ended, they are the agent's to tell."""
+        return Counters(self._ending.memory_kills or None, self._ending.process_refusals or None)
 
     def explain_failure(self) -> SandboxError | None:
         return refusal(self._ending.failure) if self._ending.failure else None
