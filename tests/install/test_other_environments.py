@@ -161,6 +161,7 @@ def test_a_script_that_exits_is_named_and_the_kernel_runs(user, work):
     assert (done.stdout, "broken.sh" in done.stderr) == ("ran\n", True)
 
 
+@pytest.mark.exhaustive
 def test_micromamba_alone_replaces_a_package_in_the_layer_and_a_snapshot_keeps_that(user, base, work):
     alone = user.home / "micromamba/envs/work"
     alone.parent.mkdir(parents=True)
