@@ -20,8 +20,8 @@ ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman", "kubernet
 _ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files")
 """The plain run has these modules on Docker, and all others on bubblewrap alone."""
 _CORE = {
-    "docker-image": "confinement install kernel ports ssh",
-    "gvisor": "commands confinement network ports",
+    "docker-image": "confinement install ports ssh",
+    "gvisor": "confinement network ports",
     "podman": "confinement network",
 }
 """The modules that --all runs on each of these. The others run there only with --exhaustive."""
@@ -37,7 +37,6 @@ _LONGEST = (
     "test_outputs_in_a_browser",
     "test_panel",
     "test_server",
-    "test_rest_fuzzing",
 )
 """They go first, so that no worker is left with one at the end."""
 
