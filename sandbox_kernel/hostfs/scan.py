@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ..policy.hooks import ENVIRONMENT_MARKS, HOOKS
+from .tree import DRAFT
 
 MAX_ENTRIES = 20_000
 MAX_FOLDERS = 1000
@@ -53,7 +54,7 @@ def find_hooks(top: str) -> Findings:
     return found
 
 
-def disk_use(top: str, skipped: Collection[str], moment: float) -> tuple[int, int]:
+def disk_use(top: str, skipped: Collection[str], moment: float, with_drafts: bool = True) -> tuple[int, int]:
     """The bytes on disk below `top`, and how many of them have not changed since `moment`."""
     total = older = 0
     pending, linked = [top], set()
@@ -61,7 +62,7 @@ def disk_use(top: str, skipped: Collection[str], moment: float) -> tuple[int, in
         for entry in _entries(pending.pop()):
             with contextlib.suppress(OSError):
                 found = entry.stat(follow_symlinks=False)
-                if entry.path in skipped or found.st_ino in linked:
+                if entry.path in skipped or found.st_ino in linked or (not with_drafts and DRAFT.fullmatch(entry.name)):
                     continue
                 if stat.S_ISDIR(found.st_mode):
                     pending.append(entry.path)

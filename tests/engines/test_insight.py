@@ -3,6 +3,7 @@
 import contextlib
 import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from sandbox_kernel.engines import docker_daemon
 from sandbox_kernel.engines.docker_address import Address
 from sandbox_kernel.engines.inside import Inside
 from sandbox_kernel.engines.meter import from_daemon
+from sandbox_kernel.wire.records import draft_name
 from tests.support.saved import refusal
 from tests.support.waiting import eventually
 from tests.support.world import processes_with
@@ -80,6 +82,21 @@ def test_the_other_ways_to_measure_agree(box, shared_world, engine):
     assert other.cpu_seconds == pytest.approx(found.cpu_seconds, rel=0.3)
     assert other.memory == pytest.approx(found.memory, rel=0.3)
     assert other.processes == pytest.approx(found.processes, abs=5)
+
+
+@pytest.mark.engines("bubblewrap", "docker", "kubernetes")
+def test_a_draft_counts_only_where_the_guest_could_have_written_it(box, engine):
+    """Otherwise a synced file would count twice while its next version arrives."""
+    before, name = box.stats().disk, draft_name()
+    if engine == "kubernetes":
+        (Path(box.status().workspace) / name).write_bytes(b"x" * 5 * MIB)
+    else:
+        box.exec(f"head -c 5M /dev/urandom > {name}")
+    box.exec("head -c 1M /dev/urandom > other")
+    eventually(lambda: round((box.stats().disk - before) / MIB) == (1 if engine == "kubernetes" else 6), 30)
+    box.exec(f"rm -f other {name}")
+    (Path(box.status().workspace) / name).unlink(missing_ok=True)
+    eventually(lambda: box.stats().disk < before + MIB / 2)
 
 
 @pytest.mark.slow

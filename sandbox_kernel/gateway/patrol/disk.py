@@ -32,6 +32,7 @@ class DiskMeter:
         self._since: dict[str, float] = {}
         self._baselines: dict[str, int] = {}
         self._folders: list[str] = []
+        self._synced: Collection[str] = ()
         self._free: dict[int, int] = {}
         self._tops: dict[int, str] = {}
         self._tolerated = self._by_earlier_boxes = self._was_elsewhere = 0
@@ -42,10 +43,13 @@ class DiskMeter:
         """No walk that is only asked for begins sooner, or a guest could keep a thread busy by asking."""
         return self.walked + 10 * self.took
 
-    def include(self, folders: Iterable[str]) -> None:
-        """Call it before each box starts."""
+    def include(self, folders: Iterable[str], synced: Collection[str] = ()) -> None:
+        """Call it before each box starts.
+
+        In a `synced` folder a file's next version lies beside it while it arrives, under a name that no guest can give.
+        """
         self._by_earlier_boxes = self.used
-        self._folders = list(folders)
+        self._folders, self._synced = list(folders), synced
         self._since = dict.fromkeys(self._folders, time.time()) | self._since
         self._earliest = self._latest = self.walked = 0.0
 
@@ -77,7 +81,7 @@ class DiskMeter:
             return False
         used = 0 if self._counts_all else box.deleted_bytes(list(free))
         for folder in self._folders:
-            total, older = disk_use(folder, skipped, self._since[folder])
+            total, older = disk_use(folder, skipped, self._since[folder], with_drafts=folder not in self._synced)
             used += total if self._counts_all else total - self._baselines.setdefault(folder, older)
         if not self._counts_all and (written := box.written_bytes()) is not None:
             used = min(used, self._by_earlier_boxes + written)

@@ -53,7 +53,8 @@ class Patrol:
     def include(self, plan: Plan) -> None:
         """Call it before the box starts, so that nothing that happens meanwhile is missed."""
         is_apart = any(volume.folder == plan.layer and volume.capacity for volume in plan.volumes)
-        self.disk.include([*([] if is_apart else [str(plan.layer)]), *plan.sharing.written])
+        folders = [*([] if is_apart else [str(plan.layer)]), *plan.sharing.written]
+        self.disk.include(folders, {synced.source for synced in plan.box.synced})
         self._hooks.include(plan)
 
     def watch(self, link: Link, plan: Plan, covers: Covers) -> None:
