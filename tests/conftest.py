@@ -37,6 +37,8 @@ _LONGEST = (
     "test_outputs_in_a_browser",
     "test_panel",
     "test_server",
+    "test_grading",
+    "test_untrusted_notebook",
 )
 """They go first, so that no worker is left with one at the end."""
 
