@@ -220,7 +220,6 @@ def _die(error):
 def main(folder, programs, door):
     threading.excepthook = _die
     _aside(lambda: (sys.stdin.read(), os._exit(0)))
-    os.environ["GOGC"] = "300"  # the cluster shares its cores with all the other tests
     _set_apart(folder)
     _configure(folder)
     _Door(socket.socket(fileno=door), folder)
