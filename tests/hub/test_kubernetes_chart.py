@@ -130,11 +130,11 @@ def users_pod(kube, image, token, certificate, gateway):
     }
     kube.call("POST", f"{path}/pods", {"metadata": {"name": "ada"}, "spec": spec})
     eventually(lambda: kube.get(f"{path}/pods/ada")["status"]["phase"] != "Pending", 90)
-    return eventually(lambda: kube.run("kubectl", "--namespace", "jupyterhub", "logs", "ada"), 240)
+    return eventually(lambda: said_by_the_user(kube), 240)
 
 
 def said_by_the_user(kube):
-    return kube.run("kubectl", "--namespace=jupyterhub", "logs", "ada").splitlines()
+    return kube.run("kubectl", "--namespace=jupyterhub", "logs", "ada")
 
 
 def may(kube, verb, resource, namespace):
@@ -181,7 +181,7 @@ def test_a_user_in_a_pod_gets_a_pod_and_the_key_through_the_charts_gateway(kube,
         # As the cluster does when the gateway's pod is replaced, which here would change its address.
         kube.run("kubectl", "--namespace=sandboxes", "delete", "pods,pvc", "--selector=sandbox-kernel.sandbox")
         kube.run("kubectl", "--namespace=jupyterhub", "exec", "ada", "--", "touch", "/tmp/go-on")
-        after, limited = (eventually(lambda n=n: said_by_the_user(kube)[n:], 240)[0] for n in (1, 2))
+        after, limited = eventually(lambda: (lines := said_by_the_user(kube).splitlines())[2:] and lines[1:], 240)
         assert all(words in after for words in ("its pod was deleted", "no longer had this sandbox", "\\n['made']"))
         assert "ran out of processes" in limited and limited.endswith("'processes', 128]")
         kube.call("DELETE", "/api/v1/namespaces/jupyterhub/pods/ada")
