@@ -311,6 +311,10 @@ class Status(Struct, kw_only=True):
     limits: dict[str, Limit] = {}
     origins: dict[str, str] = {}
     notes: list[str] = []
+    settings_error: str | None = None
+    """Why the settings files cannot be used, while the sandbox runs on the last good ones."""
+    kept: bool = False
+    """Whether its packages and home folder outlast it."""
 
 
 class Sandboxes(Struct):

@@ -169,6 +169,7 @@ def describe(sandbox: Sandbox) -> m.Status:
         ]
         status.volumes = [m.Mounted(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
         status.snapshot = sandbox.layer.base and sandbox.layer.base.name
+        status.kept = sandbox.layer.volume is not None
         status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
         status.region = profile.region
         status.protected = [wellformed(path) for path in plan.sharing.protected]
