@@ -44,6 +44,8 @@ class Change:
     variables: bool = False
     """Have the next Python kernel load those in the layer."""
     workspace: bool = False
+    as_shown: str | None = None
+    """The token of a dry run of restoring the workspace."""
     wipe: bool = False
     """The old box then ends first."""
     undoes_since: float | None = None
@@ -176,7 +178,9 @@ class _Replacement:
             self._transaction = transaction = Transaction(tree, plan.folders.places.state)
             undo.callback(tree.close)
             undo.push_async_callback(to_completion, transaction.end, False)
-            self.change.left = await to_completion(lambda: restore(blobs, blobs.manifest(digest), place, transaction))
+            self.change.left = await to_completion(
+                lambda: restore(blobs, blobs.manifest(digest), place, transaction, as_shown=self.change.as_shown)
+            )
         self.change.saved = str(transaction.saved.folder) if transaction.saved.folder.exists() else None
         await self.sandbox.twoway.sync()
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Literal
 
+from ...api.places import digest
+from ...errors import SandboxError
 from ...policy.folders import NEVER_COPIED
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from ..settle import mode_for
@@ -36,11 +39,35 @@ class Place:
         return tree
 
 
-def restore(
-    blobs: Blobs, wanted: Manifest, place: Place, change: Transaction, only: Collection[str] | None = None
-) -> list[str]:
-    """Make the folder what the manifest says, or `only` these paths. Returns those that may not be changed."""
-    tree = change.tree
+@dataclass(frozen=True)
+class Comparison:
+    """How a folder differs from a saved workspace."""
+
+    wanted: Manifest
+    present: dict[str, Stamp]
+    differing: list[str]
+    """The paths that a restore changes, sorted."""
+    held: set[str]
+    """The paths that differ too, but may not be changed."""
+
+    def effects(self) -> dict[str, Literal["deleted", "overwritten", "added"]]:
+        """Say what a restore does to each file and symlink that it changes."""
+        effects: dict[str, Literal["deleted", "overwritten", "added"]] = {}
+        for path in self.differing:
+            is_wanted = path in self.wanted and self.wanted[path].kind != "folder"
+            if path in self.present and not self.present[path].is_folder:
+                effects[path] = "overwritten" if is_wanted else "deleted"
+            elif is_wanted:
+                effects[path] = "added"
+        return effects
+
+    def token(self) -> str:
+        """Name these effects, so that a restore can refuse to have any others."""
+        return digest(self.effects(), length=24)
+
+
+def compare(wanted: Manifest, place: Place, tree: Tree, only: Collection[str] | None = None) -> Comparison:
+    """Compare the folder with the manifest, or `only` these paths. Nothing is changed."""
     present, unreadable = tree.listing(place.skips)
     if unreadable:
         raise PermissionError(f"{place.path}/{unreadable[0]} cannot be read")
@@ -48,7 +75,29 @@ def restore(
     paths = sorted({*present, *wanted} if only is None else only)
     differing = [path for path in paths if not _is_same(tree, path, present.get(path), wanted.get(path))]
     held = {path for path in differing if is_held(path, wanted.get(path))}
-    differing = [path for path in differing if path not in held]
+    return Comparison(wanted, present, [path for path in differing if path not in held], held)
+
+
+def restore(
+    blobs: Blobs,
+    wanted: Manifest,
+    place: Place,
+    change: Transaction,
+    only: Collection[str] | None = None,
+    as_shown: str | None = None,
+) -> list[str]:
+    """Make the folder what the manifest says, or `only` these paths. Returns those that may not be changed.
+
+    `as_shown` is the token of an earlier comparison. Nothing is changed if the effects would now be different.
+    """
+    tree = change.tree
+    found = compare(wanted, place, tree, only)
+    if as_shown not in (None, found.token()):
+        message = "Nothing was restored, because it would now change other files than the ones shown."
+        raise SandboxError("changed", message, "Look at the list again, with `--dry-run`.")
+    present = dict(found.present)
+    differing = found.differing
+    held = set(found.held)
     for path in reversed(differing):
         there, entry = present.get(path), wanted.get(path)
         if there and (there.is_folder or not entry or entry.kind == "folder"):
