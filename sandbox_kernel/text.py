@@ -27,6 +27,14 @@ def some_of(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(printable(name, 300) for name in names[:most]) + more
 
 
+def format_duration(seconds: float) -> str:
+    """Write a time as settings spell it, in the largest unit that divides it."""
+    for unit, length in (("h", 3600), ("m", 60)):
+        if seconds >= length and seconds % length == 0:
+            return f"{seconds // length:g}{unit}"
+    return f"{seconds:g}s"
+
+
 def format_size(size: int) -> str:
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if size >= 1 << power:

@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, Text, Timeout
+from .messages import Addressed, Cause, Text, Timeout
 from .operation import Operation
 
 Command = str | Annotated[list[str], Meta(min_length=1)]
 Cells = Annotated[int, Meta(ge=1, le=10_000)]
+State = Literal["running", "exited", "killed", "timed out", "lost"]
 LOGIN = "command -v bash >/dev/null && exec bash; exec /bin/sh"
 """For /bin/sh: becomes the best shell that there is."""
 
@@ -37,8 +38,10 @@ class ExecResult(Struct, kw_only=True):
     exit_code: int
     duration: float
     timed_out: bool
+    cause: Cause | None = None
+    """Why it ended."""
     notices: list[str] = []
-    """About the connections that were refused meanwhile."""
+    """About the connections that were refused meanwhile, and why it ended unless it exited or timed out."""
 
 
 class Shell(Addressed, kw_only=True):
@@ -90,8 +93,12 @@ class Run(Struct, kw_only=True):
     """user, guest, or an agent's name."""
     started: float
     duration: float = 0.0
-    state: Literal["running", "exited", "killed", "timed out", "lost"] = "running"
+    state: State = "running"
     exit_code: int | None = None
+    cause: Cause | None = None
+    """Why it ended. None while it runs, and for code that ran to its end."""
+    message: str | None = None
+    """The same in words."""
 
 
 class Runs(Struct):
@@ -131,6 +138,8 @@ class CodeResult(Struct, kw_only=True):
     error: CodeError | None
     duration: float
     timed_out: bool
+    cause: Cause | None = None
+    """Why the code was stopped, or its kernel ended. None if it ran to its end, with or without an exception."""
     notices: list[str]
 
 

@@ -33,6 +33,8 @@ Kind = Literal[
     "requested",
     "rules-changed",
     "job-ended",
+    "kernel-ended",
+    "stopped",
     "reviewed",
     "permission-violated",
     "limit-exceeded",
@@ -173,8 +175,8 @@ class ReadEvents(Lasting, kw_only=True):
     kind: Annotated[list[Kind], Meta(max_length=100)] = []
     """Only these kinds: created, deleted, reset, executed, terminated, command-run, file-read, file-written,
     packages-installed, cloned, checked-out, pulled, committed, pushed, snapshot-saved, restored, sandbox-cloned,
-    promoted, spawned, linked, previewed, exposed, requested, rules-changed, job-ended, reviewed, permission-violated,
-    limit-exceeded."""
+    promoted, spawned, linked, previewed, exposed, requested, rules-changed, job-ended, kernel-ended, stopped, reviewed,
+    permission-violated, limit-exceeded."""
     follow: bool = False
     """Go on until the sandbox ends or the timeout. Where the reply is not streamed, wait for one."""
     timeout: Timeout = None

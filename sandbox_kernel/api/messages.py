@@ -9,6 +9,8 @@ HostPath = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z", extra={
 """On the gateway's machine. A client makes it absolute. For an agent or REST it must lie within their roots."""
 Timeout = Annotated[float, Meta(gt=0)] | Text | None
 Port = Annotated[int, Meta(ge=1, le=65535)]
+Cause = Literal["exit", "signal", "crash", "memory", "timeout", "lifetime", "requested", "destroyed", "stopped"]
+"""Why something ended. `stopped` is by the gateway or the engine, as for a quota or a full disk."""
 
 PRIVATE_FIELDS = frozenset({"caller", "front", "kernel_id", "overrides", "program", "stream", "live_input", "dump"})
 """A face fills these in, and offers them to nobody. `stream` sends output as events, and leaves it out of the reply."""
@@ -284,7 +286,14 @@ class Status(Struct, kw_only=True):
     state: Literal["starting", "running", "stopped", "destroyed"]
     created: float
     expires: float | None
+    """When it ends by itself. With an `idle_timeout`, each use puts that off."""
     idle: float
+    idle_timeout: float | None = None
+    """With the default lifetime, the seconds without use after which it ends."""
+    cause: Cause | None = None
+    """Why its box ended, while its state is `stopped`."""
+    message: str | None = None
+    """The same in words, with what was lost and what is kept."""
     # The rest are empty while the sandbox is starting.
     profile: str = ""
     region: str | None = None

@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import msgspec
 
+from ..api.messages import Cause
 from ..engines import Box, Counters, Limits
 from ..errors import SandboxError
 from ..text import printable
 from ..wire import records
 from ..wire.aio import Channel
 from ..wire.mux import Mux, ProtocolError
+from . import ends
+from .ends import End, MemoryKills
 from .pace import Pace
 from .tasks import Interrupted, Tasks, unless
 
@@ -25,6 +29,10 @@ Spareness = Literal["alone", "beside"] | None
 
 _MAX_UNREAD = 64 << 20
 _LINGER = 5
+_PATIENCE = 5
+"""Seconds that an engine has to say whether the memory limit has acted."""
+_QUICK = 0.5
+"""A process that fails sooner is not worth a slow question to the engine."""
 _LAST_WORDS = 4
 """Lines, which is enough for an exception and where it was raised."""
 
@@ -38,6 +46,7 @@ class AgentReply(msgspec.Struct):
     memory_kills: int | None = None
     process_refusals: int | None = None
     threads: int = 0
+    left_running: bool = False
     inodes: dict[str, tuple[int, int]] = {}
     python: str = ""
 
@@ -70,15 +79,16 @@ class Link:
     def __init__(self, box: Box, accept: Accept, limits: Limits) -> None:
         self.box = box
         self.limits = limits
-        self.fault: str | None = None
-        """Why the box ended, if it was not asked to."""
+        self.ending: End | None = None
+        """Why the box ended. None while it is alive."""
+        self.sandbox_ending: End | None = None
+        """Set once its sandbox is being removed, which is then why the box stops."""
         self.tasks = Tasks(self.fail)
         """Cancelled when the box ends. An exception in one ends the box."""
         self.pace = Pace()
-        self.kills_seen_by_agent = 0
+        self.memory_kills = MemoryKills()
         self.variables: Mapping[str, str] = {}
-        self._kills_explained = 0
-        self._was_stopped = self._hung_up = False
+        self._hung_up = False
         self._accept = accept
         self._mux = Mux(self._send, gateway=True)
         self._process_ids = itertools.count(1)
@@ -92,24 +102,29 @@ class Link:
 
     async def stop(self) -> None:
         """Returns once the box has gone."""
-        self._was_stopped |= self.alive
-        self._ending.set()
+        self.end_with(self.sandbox_ending or ends.BOX_REPLACED)
         await asyncio.shield(self._life)
 
-    def end(self, because: str) -> None:
+    def end(self, because: str, cause: Cause = "stopped") -> None:
+        """End the box without waiting. `because` goes after "The sandbox stopped because"."""
+        self.end_with(ends.of_box(cause, because))
+
+    def end_with(self, ending: End) -> None:
+        """End the box without waiting. Only the first cause counts."""
         if self.alive:
-            self.fault = because
+            self.ending = ending
             self._ending.set()
 
     def fail(self, error: BaseException) -> None:
-        if self.alive:
-            if isinstance(error, ProtocolError):
-                self.fault = f"it broke the stream's rules ({printable(str(error), 200)})"
-                log.warning("A box was stopped: %s", self.fault)
-            else:
-                self.fault = "of an error in the gateway"
-                log.error("A box was stopped", exc_info=error)
-            self._ending.set()
+        if not self.alive:
+            return
+        if isinstance(error, ProtocolError):
+            because = f"it broke the stream's rules ({printable(str(error), 200)})"
+            log.warning("A box was stopped: %s", because)
+            self.end(because)
+        else:
+            log.error("A box was stopped", exc_info=error)
+            self.end("of an error in the gateway", "crash")
 
     async def counters(self) -> Counters:
         """From the engine, or else from the agent, whose word is good enough for a notice."""
@@ -119,29 +134,33 @@ class Link:
                 async with asyncio.timeout(1):
                     reply = await self.ask("count", {})
                 found = Counters(reply.memory_kills, reply.process_refusals)
+        self.memory_kills.note(found.memory_kills)
         return found
 
-    async def ran_out_of_memory(self) -> bool:
-        """Whether the memory limit has ended a process since this was last asked."""
-        kills = self.kills_seen_by_agent
-        return self.are_new_kills(kills) or self.are_new_kills(await self.box.memory_kills())
+    async def was_killed_for_memory(self) -> bool:
+        """Say whether the memory limit explains a kill that has just happened. It explains each kill only once."""
+        self.memory_kills.note(self.box.counters().memory_kills)
+        if self.memory_kills.claim_one():
+            return True
+        await self.ask_engine_for_kills()
+        return self.memory_kills.claim_one()
 
-    @property
-    def known_kills(self) -> int:
-        return max(self.kills_seen_by_agent, self._kills_explained)
+    async def ask_engine_for_kills(self) -> None:
+        """Bring `memory_kills` up to date from the engine's own record, which can be slow to read."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                self.memory_kills.note(await self.box.memory_kills())
 
     def are_new_kills(self, kills: int) -> bool:
-        is_new = kills > self._kills_explained
-        self._kills_explained = max(kills, self._kills_explained)
-        return is_new
+        """Say whether this count holds a kill by the memory limit that has not been reported yet."""
+        self.memory_kills.note(kills)
+        return self.memory_kills.claim_all()
 
     def lost(self) -> SandboxError:
-        cause = f" because {self.fault}" if self.fault else ""
-        if not (cause or self._was_stopped) and self.box.dies_of_processes:
-            cause = (
-                f", perhaps because it ran out of processes (`processes` in sandbox.toml is {self.limits.processes})"
-            )
-        return SandboxError("sandbox_lost", f"The sandbox stopped{cause}.", "Try again: its files are kept.")
+        """Make the error for work that the end of the box has cut short."""
+        if self.sandbox_ending:
+            return self.sandbox_ending.as_error("destroyed")
+        return (self.ending or ends.BOX_REPLACED).as_error("sandbox_lost")
 
     async def open(self, service: str, request: object) -> Channel:
         if not self.alive:
@@ -219,6 +238,9 @@ class Link:
 
     async def _live(self) -> None:
         await self._ending.wait()
+        # Before the channels close, so that all who wait on one are given the same cause.
+        if self._hung_up and await self.was_killed_for_memory():
+            self.ending = ends.box_out_of_memory(self.limits.memory)
         self._mux.abort()
         try:
             await self.box.stop()
@@ -240,7 +262,7 @@ class Link:
         self._hung_up = self.alive
         if self.box.ended_because:
             self.end(self.box.ended_because)
-        self._ending.set()
+        self.end_with(ends.box_crashed(self.limits.processes if self.box.dies_of_processes else None))
 
     async def _serve(self, channel: Channel, label: str) -> None:
         async def abandoned() -> None:
@@ -258,6 +280,9 @@ class Process:
         self._link = link
         self._id = id
         self._channel = channel
+        self._began = time.monotonic()
+        self._kills_before = link.memory_kills.count
+        self._has_count = False
 
     async def started(self) -> None:
         """For a command that `says_started`. Raises if it could not be."""
@@ -280,9 +305,24 @@ class Process:
             kind, body = await self._link.read_record(self._channel)
             if kind == records.JSON:
                 reply = self._link.parse_reply(body)
-                self._link.kills_seen_by_agent = max(reply.memory_kills or 0, self._link.kills_seen_by_agent)
+                self._link.memory_kills.note(reply.memory_kills)
+                self._has_count = reply.memory_kills is not None
                 return max(-255, min(255, reply.exit_code))
             await on_output(kind, body)
+
+    async def explain(self, subject: str, code: int) -> End:
+        """Say why it ended, given what `follow` returned. `subject` begins the message, as "The job" does."""
+        if ends.could_be_memory(code) and await self._link.was_killed_for_memory():
+            return ends.out_of_memory(subject, self._link.limits.memory)
+        return ends.of_process(subject, code)
+
+    async def outlived_a_memory_kill(self, code: int) -> bool:
+        """Say whether the memory limit killed some other process while this one ran, unknown to anyone so far."""
+        kills = self._link.memory_kills
+        kills.note(count := self._link.box.counters().memory_kills)
+        if count is None and not self._has_count and code and time.monotonic() - self._began > _QUICK:
+            await self._link.ask_engine_for_kills()
+        return kills.count > self._kills_before and kills.claim_all()
 
     async def note_sockets(self) -> None:
         """Those that it has now are left out of `ports`."""

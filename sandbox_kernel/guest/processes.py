@@ -20,6 +20,7 @@ from .threads import in_background
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import IO, Any
 
 
@@ -54,6 +55,12 @@ class Processes:
     def own_sockets(self) -> set[str]:
         return {inode for child in list(self._by_id.values()) for inode in child.own_sockets}
 
+    def tell_if_left_running(self, channel: Channel, request: dict[str, Any]) -> None:
+        """Say whether a process runs that a command has left behind, or that a kernel has started."""
+        ours = {os.getpid(), *(child.process.pid for child in list(self._by_id.values()))}
+        found = any(parent in ours and pid not in ours for pid, parent in _living())
+        channel.write(records.json_record({"left_running": found}))
+
     def signal(self, request: dict[str, Any]) -> None:
         if child := self.find(request["id"]):
             child.signal(request["signal"])
@@ -79,9 +86,8 @@ class Processes:
             if request["kill_group"]:
                 child.signal(signal.SIGKILL)
             finished.set()
-            code = child.process.returncode
-            kills = counters.memory_kills() if code == -signal.SIGKILL else None
-            channel.write(records.json_record({"exit_code": code, "memory_kills": kills}))
+            reply = {"exit_code": child.process.returncode, "memory_kills": counters.memory_kills()}
+            channel.write(records.json_record(reply))
         finally:
             if not finished.is_set():
                 child.signal(signal.SIGKILL)
@@ -130,6 +136,15 @@ class Processes:
                 _, status = os.waitpid(info.si_pid, 0)
                 if child := self._by_pid.pop(info.si_pid, None):
                     child.reaped(status)
+
+
+def _living() -> Iterator[tuple[int, int]]:
+    """Yield the id of each process that has not exited, with its parent's."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+            state, parent = file.read().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                yield int(pid), int(parent)
 
 
 def _feed(channel: Channel, child: Child, finished: threading.Event) -> None:

@@ -51,7 +51,11 @@ def variables(found: dict[str, Any]) -> str | Table:
 
 
 def _state(run: dict[str, Any]) -> str:
-    return f"exited with {run['exit_code']}" if run["state"] == "exited" else str(run["state"])
+    if run["state"] == "exited":
+        return f"exited with {run['exit_code']}"
+    return (
+        f"{run['state']} ({run['cause']})" if run["cause"] not in (None, "timeout", "requested") else str(run["state"])
+    )
 
 
 VIEWS: dict[str, View] = {

@@ -4,10 +4,12 @@ import asyncio
 
 from ...api import commands as c
 from ...errors import SandboxError
-from ..relay import GuestKernel
-from ..running import Outcome
+from .. import ends
+from ..running import Launch, Outcome
 from . import commands
 from .call import Call, pair
+
+_SUBJECT = "The code"
 
 
 async def run(call: Call, request: c.RunCode) -> c.CodeResult:
@@ -30,21 +32,24 @@ async def run(call: Call, request: c.RunCode) -> c.CodeResult:
                 await sandbox.interpreters.run(link, plan, is_python, request.code, outcome, entry.unwanted)
         except SandboxError as error:
             outcome.fail("KernelDied", error.message)
-        entry.end("killed" if entry.unwanted.is_set() else "exited", int(bool(outcome.error)))
+        if link.alive:
+            stopped = ends.on_request(_SUBJECT) if entry.unwanted.is_set() else None
+            entry.end(outcome.ending or stopped, int(bool(outcome.error)))
 
     working = link.tasks.spawn(work())
-    working.add_done_callback(lambda _: entry.end("lost"))
+    working.add_done_callback(lambda _: entry.end(link.ending))
     with commands.gathering_notices(call, live=False) as notices:
         try:
             if not (await asyncio.wait([working], timeout=limit))[0]:
-                entry.end("timed out", commands.TIMED_OUT)
+                entry.end(ends.timed_out(_SUBJECT, limit or 0), commands.TIMED_OUT)
         finally:
             entry.unwanted.set()
             sandbox.touch()
             call.record("executed", language=request.language, code=entry.run.command)
         await asyncio.wait([working])
-    if working.cancelled():
+    if entry.run.state == "lost" or working.cancelled():
         raise link.lost()
+    notices += outcome.notices
     if outcome.dropped:
         notices.append(f"{outcome.dropped} outputs were left out: a result holds 100, and 32 MiB.")
     if entry.run.state != "exited" and not outcome.error:
@@ -57,21 +62,22 @@ async def run(call: Call, request: c.RunCode) -> c.CodeResult:
         error=outcome.error,
         duration=entry.run.duration,
         timed_out=entry.run.state == "timed out",
+        cause=entry.run.cause,
         notices=notices,
     )
 
 
-def _notebook_kernel(call: Call, request: c.RunCode, is_ipython: bool) -> GuestKernel | None:
+def _notebook_kernel(call: Call, request: c.RunCode, is_ipython: bool) -> Launch | None:
     """Never for a guest, whose own cell would wait for it."""
     fits = is_ipython and request.language == "python" and not call.principal.sandbox
-    kernel = call.sandbox.relay.kernel if fits and request.kernel != "own" else None
-    if kernel is None and request.kernel == "notebook":
+    notebook = call.sandbox.notebook if fits and request.kernel != "own" else None
+    if notebook is None and request.kernel == "notebook":
         raise SandboxError(
             "bad_request",
             "There is no notebook's Python kernel to run this in.",
             'Leave `kernel` out, or make it "own".',
         )
-    return kernel
+    return notebook.launch if notebook else None
 
 
 HANDLERS = [pair(c.RUN_CODE, run)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import posixpath
 import re
 import shlex
@@ -16,6 +17,7 @@ from ...policy import values
 from ...policy.units import parse_duration
 from ...text import BothEnds
 from ...wire import records
+from .. import ends
 from ..link import Command, Link, Process
 from ..planning.etc import expand_home
 from ..running import Entry
@@ -26,6 +28,7 @@ from .call import Call, pair
 MAX_OUTPUT = 1 << 20
 """Kept of each of stdout and stderr, unless they are streamed."""
 TIMED_OUT, NOT_RUN = 124, 125
+SUBJECT = "The command"
 _MAX_WORD = 128 * 1024 - 1  # Linux's limit on one argument
 # Words that a shell would pass on unchanged need none, unless it has a command of its own that differs.
 _PLAIN = re.compile(r"[\w./+-]+( [\w./+=:,@%-]+)*", re.ASCII)
@@ -91,14 +94,16 @@ async def prepare(call: Call, request: c.Start) -> tuple[Link, Command]:
 def gathering_notices(call: Call, live: bool) -> Iterator[list[str]]:
     """A guest's own call is made by a cell, and its notices go there."""
 
-    def on_notice(text: str) -> None:
-        notices.append(text)
-        if live:
-            call.progress(f"[sandbox] {text}")
-
     notices: list[str] = []
+    on_notice = functools.partial(_tell, call, notices, live)
     with contextlib.nullcontext() if call.principal.sandbox else call.sandbox.network.witness.telling(on_notice):
         yield notices
+
+
+def _tell(call: Call, notices: list[str], live: bool, text: str) -> None:
+    notices.append(text)
+    if live:
+        call.progress(f"[sandbox] {text}")
 
 
 def seconds(timeout: float | str | None) -> float | None:
@@ -110,7 +115,11 @@ def seconds(timeout: float | str | None) -> float | None:
 
 
 def end_unrun(entry: Entry, link: Link) -> None:
-    entry.end("exited", NOT_RUN) if link.alive else entry.end("lost")
+    """Record a command that could not be started, or whose box has gone."""
+    if link.alive:
+        entry.end(ends.End("exit", f"{SUBJECT} could not be started."), NOT_RUN)
+    else:
+        entry.end(link.ending)
 
 
 def as_text(command: str | list[str]) -> str:
@@ -141,6 +150,9 @@ async def run_to_end(
         await process.feed(request.stdin.encode())
 
     with gathering_notices(call, request.stream) as notices, contextlib.ExitStack() as stack:
+        tell = functools.partial(_tell, call, notices, request.stream)
+        if unreported := _unreported_restart(call):
+            tell(unreported)
         try:
             async with asyncio.timeout(limit):
                 process = stack.enter_context(contextlib.closing(await link.run(command)))
@@ -148,26 +160,47 @@ async def run_to_end(
                     stack.callback(link.tasks.spawn(feed(process)).cancel)
                 else:
                     await process.feed(b"")
-                entry.end("exited", status_of(await unless(process.follow(on_output), entry.unwanted.wait())))
+                code = await unless(process.follow(on_output), entry.unwanted.wait())
+            ending = await process.explain(SUBJECT, code)
+            entry.end(ending, status_of(code))
+            if ending.cause != "memory" and await process.outlived_a_memory_kill(code):
+                tell(ends.lost_a_process(link.limits.memory))
+            if ending.cause != "exit":
+                tell(str(ending))
         except TimeoutError:
-            entry.end("timed out", TIMED_OUT)
+            entry.end(ends.timed_out(SUBJECT, limit or 0), TIMED_OUT)
         except Interrupted:
-            pass
+            tell(str(ends.on_request(SUBJECT)))
         except SandboxError:
             end_unrun(entry, link)
+            if not link.alive:
+                call.sandbox.runs.link = None
             raise
         finally:
-            entry.end("killed", status_of(-signal.SIGKILL))
+            if link.alive:
+                entry.end(ends.on_request(SUBJECT), status_of(-signal.SIGKILL))
+            entry.end(link.ending)
             call.sandbox.touch()
-            call.record("command-run", command=entry.run.command, state=entry.run.state, exit_code=entry.run.exit_code)
+            call.record("command-run", command=entry.run.command, **entry.details)
     return c.ExecResult(
         stdout=kept[records.STDOUT].text(),
         stderr=kept[records.STDERR].text(),
         exit_code=entry.run.exit_code or 0,
         duration=entry.run.duration,
         timed_out=entry.run.state == "timed out",
+        cause=entry.run.cause,
         notices=notices,
     )
+
+
+def _unreported_restart(call: Call) -> str | None:
+    """Word a notice if the box of the last command has since ended by itself. A cell has been told already."""
+    runs = call.sandbox.runs
+    ending = runs.link.ending if runs.link else None
+    runs.link = call.sandbox.link
+    if ending and not ending.was_asked_for and not call.is_from_inside:
+        return f"{ending.message} It has been started again, without its earlier processes and /tmp."
+    return None
 
 
 def _argv(command: str | list[str]) -> list[list[str]]:

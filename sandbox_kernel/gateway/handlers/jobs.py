@@ -10,15 +10,15 @@ from ...api import messages as m
 from ...errors import SandboxError
 from ...policy import values
 from ...text import BothEnds
-from ..link import Process
+from .. import ends
+from ..link import Link, Process
 from ..running import Entry
+from ..sandbox import Sandbox
 from ..tasks import Interrupted, unless
 from . import commands
 from .arguments import argument
 from .call import Call, pair
 
-_SIGNALS = {"HUP": 1, "INT": 2, "KILL": 9, "USR1": 10, "USR2": 12, "TERM": 15}
-"""As Linux numbers them. The gateway may be on macOS, whose USR1 and USR2 are other signals in a box."""
 _GRACE = 3
 _PAUSE = 0.002
 """After each piece of output. Nobody waits for a job, so one that only prints must not keep the gateway busy."""
@@ -39,10 +39,12 @@ async def start(call: Call, request: c.Background) -> c.Run:
         raise
 
     def ended(_: object) -> None:
-        entry.end("lost")
-        call.sandbox.record("job-ended", job=entry.run.id, state=entry.run.state, exit_code=entry.run.exit_code)
+        if link.ending and not entry.ended.is_set():
+            _log(entry, link.ending.message)
+            entry.end(link.ending)
+        call.sandbox.record("job-ended", job=entry.run.id, **entry.details)
 
-    link.tasks.spawn(_follow(entry, process)).add_done_callback(ended)
+    link.tasks.spawn(_follow(call.sandbox, link, entry, process)).add_done_callback(ended)
     call.record("command-run", command=entry.run.command, state="running", job=entry.run.id)
     return entry.describe()
 
@@ -80,7 +82,8 @@ async def kill(call: Call, request: c.Kill) -> c.Run:
     if entry.process and not entry.ended.is_set():
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GRACE if request.signal in ("TERM", "KILL") else 0.2):
-                await entry.process.signal(_SIGNALS[request.signal])
+                entry.signals_sent.add(ends.SIGNALS[request.signal])
+                await entry.process.signal(ends.SIGNALS[request.signal])
                 await entry.ended.wait()
         if request.signal in ("TERM", "KILL"):
             entry.unwanted.set()
@@ -89,7 +92,13 @@ async def kill(call: Call, request: c.Kill) -> c.Run:
     return entry.describe()
 
 
-async def _follow(entry: Entry, process: Process) -> None:
+def _log(entry: Entry, text: str) -> None:
+    entry.keep(f"[sandbox] {text}\n".encode())
+
+
+async def _follow(sandbox: Sandbox, link: Link, entry: Entry, process: Process) -> None:
+    """Keep a job's output until it ends, and then say why it did. One that is lost with its box is left open."""
+
     async def keep(kind: int, data: bytes) -> None:
         entry.keep(data)
         await asyncio.sleep(_PAUSE)
@@ -101,9 +110,22 @@ async def _follow(entry: Entry, process: Process) -> None:
         except Interrupted:
             code = -signal.SIGKILL
         except SandboxError as error:
-            entry.keep(f"[sandbox] {error.message}\n".encode())
+            if link.alive:
+                _log(entry, error.message)
+                entry.end(ends.End("stopped", error.message))
             return
-    entry.end("killed" if code < 0 else "exited", commands.status_of(code))
+    subject = f"The job {entry.run.name or entry.run.id}"
+    if code < 0 and (entry.unwanted.is_set() or -code in entry.signals_sent):
+        ending = ends.on_request(subject)
+    else:
+        ending = await process.explain(subject, code)
+    if ending.cause != "memory" and await process.outlived_a_memory_kill(code):
+        _log(entry, ends.lost_a_process(link.limits.memory))
+    if ending.cause not in ("exit", "requested"):
+        _log(entry, str(ending))
+        if sandbox.notebook:
+            sandbox.relay.notify(str(ending))
+    entry.end(ending, commands.status_of(code))
 
 
 HANDLERS = [pair(c.BG, start), pair(c.PS, list_all), pair(c.LOGS, logs), pair(c.KILL, kill)]

@@ -61,7 +61,7 @@ class Gauge:
     def notice(self, counters: Counters) -> None:
         own = self.link.box.counters()
         counts = {
-            "memory": max(counters.memory_kills or 0, own.memory_kills or 0, self.link.known_kills),
+            "memory": max(counters.memory_kills or 0, own.memory_kills or 0, self.link.memory_kills.count),
             "processes": max(counters.process_refusals or 0, own.process_refusals or 0),
         }
         for limit, count in counts.items():

@@ -62,8 +62,8 @@ async def probe(link: Link) -> Concern | None:
             await link.ask("count", {})
     except (TimeoutError, SandboxError) as error:
         if not link.alive:
-            hint = "The next command or kernel starts it again. Its files and installed packages are kept."
-            return Concern("sandbox_lost", link.lost().message, hint)
+            lost = link.lost()
+            return Concern("sandbox_lost", lost.message, lost.hint)
         if isinstance(error, SandboxError):
             return Concern("not_answering", error.message, error.hint)
         hint = "It may be short of CPU or memory. If this lasts, `reset` it, which also removes what was installed."

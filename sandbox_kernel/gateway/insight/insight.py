@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ...api.insight import Amounts
 from ...api.places import Places
-from ...engines import Counters
 from ...errors import SandboxError
 from ...hostfs import ledger
 from ...hostfs.history import NO_SANDBOX, History, SandboxRow
@@ -19,7 +18,7 @@ from ..link import Link
 from ..planning import Plan
 from ..tasks import Tasks
 from . import enforcement
-from .account import INTERVAL, Account, Gauge
+from .account import INTERVAL, Account
 from .counts import Counts
 from .recorder import Recorder, Source
 
@@ -85,7 +84,12 @@ class Insight:
     def watch(self, sandbox: "Sandbox", link: Link) -> None:
         """Called once each box has started."""
         gauge = self.account(sandbox).begin(link)
-        link.tasks.spawn(gauge.run()).add_done_callback(lambda _: self._tasks.spawn(self._inquest(sandbox, gauge)))
+
+        def record_end(_: object) -> None:
+            if (ending := link.ending) and ending is not link.sandbox_ending and not ending.was_asked_for:
+                sandbox.record("stopped", cause=ending.cause, message=ending.message)
+
+        link.tasks.spawn(gauge.run()).add_done_callback(record_end)
         if self._rounds is None or self._rounds.done():
             self._rounds = self._tasks.spawn(self._go_round())
 
@@ -138,11 +142,6 @@ class Insight:
 
     def _changed_rows(self) -> list[SandboxRow]:
         return [row for id, account in self.accounts.items() if (row := account.row()) != self._rows.get(id)]
-
-    async def _inquest(self, sandbox: "Sandbox", gauge: Gauge) -> None:
-        """A box that ended by itself may have been killed whole, with nothing left to tell of it but the engine."""
-        if gauge.link.fault is None and sandbox.state == "stopped":
-            gauge.notice(Counters(await gauge.link.box.memory_kills()))
 
     async def _go_round(self) -> None:
         due = time.monotonic() + _SAVE_EVERY

@@ -9,19 +9,21 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from ...errors import SandboxError
-from ...text import Tail
+from .. import ends
+from ..ends import End
 from ..link import Link
 from ..planning import Plan, python_kernel
-from ..relay import GuestKernel, Message, Relay
+from ..relay import Message, Relay
 from ..tasks import Interrupted, first, unless
 from . import deno
-from .launch import Launch, ignore
+from .launch import Launch
 from .outcome import Outcome, cell
 
 GRACE = 3
 """How long code has to obey an interrupt."""
 
-_LOST = "The kernel's variables have gone, and the next call starts another."
+_LOST = "Its variables have gone, and the next call starts another kernel."
+_EXITED = End("exit", "The kernel exited, as the code told it to.")
 
 
 class Interpreters:
@@ -30,7 +32,11 @@ class Interpreters:
     ) -> None:
         """`resume` gives the variables for a Python kernel that is about to start, and `spare` one that has."""
         self._resume, self._spare = resume, spare
-        self._kernels: dict[bool, GuestKernel] = {}
+        self.on_end: Callable[[End], None] = lambda ending: None
+        """Told of each kernel that ends by itself while its box goes on."""
+        self._kernels: dict[bool, Launch] = {}
+        self._untold: dict[bool, End] = {}
+        """The ends of kernels that no call was waiting for."""
         self._turns: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._slots = itertools.cycle(range(1, 5))  # a kernel that was just killed may still hold its ports
 
@@ -66,47 +72,64 @@ class Interpreters:
         except Interrupted:
             return
         try:
-            kernel = await self._kernel(link, plan, is_python)
+            launch = await self._kernel(link, plan, is_python)
+            kernel = launch.kernel
             kernel.on_message = on_message
+            if earlier := self._untold.pop(is_python, None):
+                outcome.notices.append(f"This kernel is new, so the earlier variables have gone. {earlier.message}")
             if unwanted.is_set():
                 return
             await kernel.send("shell", request)
-            if not await _see_through(kernel, outcome, unwanted, by_signal=is_python):
-                await kernel.signal(signal.SIGKILL)
-                kernel.close()
+            has_stopped = await _see_through(launch, outcome, unwanted, by_signal=is_python)
+            if not has_stopped:
                 outcome.fail("KernelKilled", f"The code did not stop when it was interrupted. {_LOST}")
+            if outcome.ending or not has_stopped:
+                del self._kernels[is_python]
+                launch.close()
         finally:
             self._turns[is_python].release()
 
     @staticmethod
     async def run_in_notebook(
-        relay: Relay, kernel: GuestKernel, code: str, outcome: Outcome, unwanted: asyncio.Event
+        relay: Relay, launch: Launch, code: str, outcome: Outcome, unwanted: asyncio.Event
     ) -> None:
         """In turn with the notebook's cells. That kernel is the user's, so it is never killed."""
         request = cell(code)
+        kernel = launch.kernel
         with relay.running_aside(request, outcome.add):
             await first(outcome.is_over, kernel.gone, unwanted)
-            if relay.is_running(request) or kernel.gone.is_set():
-                await _see_through(kernel, outcome, unwanted, by_signal=True)
+            if relay.is_running(request) or kernel.gone.is_set() or outcome.is_exiting:
+                await _see_through(launch, outcome, unwanted, by_signal=True)
 
-    async def _kernel(self, link: Link, plan: Plan, is_python: bool) -> GuestKernel:
-        kernel = self._kernels.get(is_python)
-        if kernel is None or kernel.gone.is_set() or kernel.link is not link:
-            kind = python_kernel() if is_python else deno.KERNEL
-            resumed = self._resume() if is_python else {}
-            if is_python and not resumed and (launch := await self._spare(link, replace(plan, kernel=kind))):
-                launch.exited.add_done_callback(lambda _: launch.close())
-                self._kernels[is_python] = launch.kernel
-                return launch.kernel
-            kind = replace(kind, env=kind.env | resumed) if is_python else kind
-            kernel = self._kernels[is_python] = await _start(link, replace(plan, kernel=kind), next(self._slots))
-            if not is_python:
-                await kernel.send("shell", cell(deno.REQUIRE))
-        return kernel
+    async def _kernel(self, link: Link, plan: Plan, is_python: bool) -> Launch:
+        """Return the running kernel, which is started first if there is none."""
+        if launch := self._kernels.get(is_python):
+            if launch.link is link and not launch.exited.done():
+                return launch
+            if (ending := launch.ending or launch.link.ending) and not ending.was_asked_for:
+                self._untold[is_python] = ending
+            del self._kernels[is_python]
+        kind = python_kernel() if is_python else deno.KERNEL
+        plan = replace(plan, kernel=kind)
+        resumed = self._resume() if is_python else {}
+        launch = await self._spare(link, plan) if is_python and not resumed else None
+        launch = self._kernels[is_python] = launch or await _start(Launch(link, plan, next(self._slots)), resumed)
+        link.tasks.spawn(self._watch(launch))
+        if not is_python:
+            await launch.kernel.send("shell", cell(deno.REQUIRE))
+        return launch
+
+    async def _watch(self, launch: Launch) -> None:
+        with contextlib.closing(launch):
+            await asyncio.wait([launch.exited])
+            if launch.ending and launch.link.alive:
+                self.on_end(launch.ending)
+            await launch.kernel.drain()
 
 
-async def _see_through(kernel: GuestKernel, outcome: Outcome, unwanted: asyncio.Event, by_signal: bool) -> bool:
-    """False if it goes on although it was interrupted."""
+async def _see_through(launch: Launch, outcome: Outcome, unwanted: asyncio.Event, by_signal: bool) -> bool:
+    """Wait for the code to end, and interrupt it if it is unwanted. Return False if it goes on even so."""
+    kernel = launch.kernel
     await first(outcome.is_over, kernel.gone, unwanted)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(GRACE):
@@ -115,36 +138,29 @@ async def _see_through(kernel: GuestKernel, outcome: Outcome, unwanted: asyncio.
                 await (kernel.signal(signal.SIGINT) if by_signal else kernel.send("control", interrupt))
                 with contextlib.suppress(TimeoutError):  # one that comes before the code has begun is ignored
                     await asyncio.wait_for(first(outcome.is_over, kernel.gone), 1)
-    if kernel.gone.is_set() and not outcome.is_over.is_set():
-        outcome.fail("KernelDied", f"The kernel died, as it does when it runs out of memory. {_LOST}")
-    return outcome.is_over.is_set()
+            if outcome.is_exiting:  # it may yet be flushing its files
+                await kernel.gone.wait()
+    if outcome.is_exiting:
+        outcome.ending = _EXITED
+    elif kernel.gone.is_set() and not outcome.is_over.is_set():
+        outcome.ending = launch.ending or launch.link.ending or ends.on_request("The kernel")
+    if outcome.ending and outcome.error:
+        outcome.notices.append(f"{outcome.ending} {_LOST}")
+    elif outcome.ending:
+        outcome.fail("KernelDied", f"{outcome.ending} {_LOST}")
+    return outcome.is_over.is_set() or outcome.ending is not None
 
 
-async def _start(link: Link, plan: Plan, slot: int) -> GuestKernel:
-    async def keep(kind: int, data: bytes) -> None:
-        said.add(data)
-
-    async def live() -> None:
-        with contextlib.closing(kernel), contextlib.closing(process):
-            try:
-                await process.follow(keep)
-            except SandboxError as error:
-                said.add(error.message.encode())
-
-    kernel, said = GuestKernel(link, plan.kernel.transport, slot), Tail()
-    kernel.on_message, kernel.on_notice = ignore, lambda text: None
-    process = await kernel.start(plan)
-    life = link.tasks.spawn(live())
-    try:
-        async with asyncio.timeout(plan.settings.profile.start_timeout):
-            await unless(kernel.connect(), kernel.gone.wait())
-    except (Interrupted, TimeoutError, EOFError, OSError, SandboxError):
-        life.cancel()
-        hint = (
-            "Install Deno in the sandbox: `install pip deno`." if plan.kernel is deno.KERNEL else "It needs ipykernel."
-        )
-        raise SandboxError("kernel_failed", f"The kernel did not start. {said.text()}".strip(), hint) from None
-    except BaseException:
-        life.cancel()
-        raise
-    return kernel
+async def _start(launch: Launch, env: dict[str, str]) -> Launch:
+    with contextlib.ExitStack() as undo:
+        undo.callback(launch.close)
+        try:
+            await launch.start((), None, env)
+        except SandboxError as error:
+            if not launch.link.alive:
+                raise launch.link.lost() from None
+            is_missing = launch.plan.kernel.argv == deno.KERNEL.argv and (launch.ending or _EXITED).cause == "exit"
+            hint = "Install Deno in the sandbox: `install pip deno`." if is_missing else error.hint
+            raise SandboxError("kernel_failed", f"The kernel did not start. {error.message}", hint) from None
+        undo.pop_all()
+    return launch

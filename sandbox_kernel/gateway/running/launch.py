@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...errors import SandboxError
-from ...text import Tail, format_size
+from ...text import Tail
+from .. import ends
+from ..ends import End
 from ..link import Link, Process, Spareness
 from ..planning import Plan, start_timeout
 from ..relay import GuestKernel
 from ..tasks import Interrupted, unless
 
 WIPED = "it was wiped"
+_SUBJECT = "The kernel"
 
 
 async def ignore(*_: object) -> None:
@@ -20,11 +23,14 @@ async def ignore(*_: object) -> None:
 
 
 class Launch:
-    def __init__(self, link: Link, plan: Plan) -> None:
+    def __init__(self, link: Link, plan: Plan, slot: int = 0) -> None:
+        """Kernels that share a box each need a `slot` of their own."""
         self.link, self.plan = link, plan
-        self.kernel = GuestKernel(link, plan.kernel.transport)
+        self.kernel = GuestKernel(link, plan.kernel.transport, slot)
         self.kernel.on_message, self.kernel.on_notice = ignore, lambda text: None
         self.exited: asyncio.Future[int] = asyncio.Future()
+        self.ending: End | None = None
+        """Why it ended. It is set before `exited` is, and stays None if `close` came first."""
         self._output = Tail()
         self._process: Process | None = None
 
@@ -39,7 +45,7 @@ class Launch:
             async with start_timeout(plan):
                 await unless(self._connect(), asyncio.shield(self.exited))
         except Interrupted:
-            raise await self._failed_start(self.exited.result()) from None
+            raise self._failed_start(self.exited.result()) from None
 
     def close(self) -> None:
         """Kills it."""
@@ -49,29 +55,33 @@ class Launch:
             self._process.close()
 
     async def cause_of_death(self, code: int) -> str | None:
-        link = self.link
-        if code == -signal.SIGKILL and await link.ran_out_of_memory():
-            # Files in /tmp count as memory, and would starve the next kernel too.
-            await link.stop()
-            is_most = self.plan.settings.limit_ceilings.get("memory") == link.limits.memory
-            fix = "To raise it, set `memory` in sandbox.toml and restart the kernel."
-            fix = "That is all that the ceiling allows." if is_most else fix
-            return f"The kernel ran out of memory: the sandbox's limit is {format_size(link.limits.memory)}. {fix}"
-        if link.fault == WIPED:
-            return "The sandbox was reset: what was installed has gone, and the kernel is new."
-        return None if link.alive else f"{link.lost().message} Its files and installed packages are kept."
+        await self.free_memory()
+        return str(self.ending) if self.ending and self.ending.cause != "exit" else None
+
+    async def free_memory(self) -> None:
+        """Stop the box if the kernel ran out of memory: files in /tmp count, and would starve the next kernel too."""
+        if self.ending and self.ending.cause == "memory":
+            self.link.end_with(ends.box_out_of_memory(self.link.limits.memory, "its kernel"))
+            await self.link.stop()
 
     async def _until_exit(self, process: Process) -> int:
         async def keep(kind: int, data: bytes) -> None:
             self._output.add(data)
 
         try:
-            return await process.follow(keep)
+            code = await process.follow(keep)
         except SandboxError as error:
             if self.link.alive:
                 raise
             self._output.add(f"\n{error.message}".encode())
+            self.ending = self.link.ending
             return -signal.SIGKILL
+        ending = ends.on_request(_SUBJECT) if self.kernel.killed else await process.explain(_SUBJECT, code)
+        limit = self.link.limits.memory
+        if ending.cause == "memory" and self.plan.settings.limit_ceilings.get("memory") == limit:
+            ending = ends.out_of_memory(_SUBJECT, limit, is_ceiling=True)
+        self.ending = ending
+        return code
 
     async def _connect(self) -> None:
         """A broken connection means that the kernel is dying, and its exit will say why."""
@@ -81,13 +91,13 @@ class Launch:
             await asyncio.wait([self.exited])
             raise asyncio.CancelledError from None
 
-    async def _failed_start(self, code: int) -> SandboxError:
+    def _failed_start(self, code: int) -> SandboxError:
         said, image = self._output.text(), self.plan.box.spec.image
         hint = "Correct that and start the kernel again."
         if "No module named" in said and "ipykernel" in said:
             where = f"the image {image}" if image else "that Python environment"
             hint = f"Install ipykernel in {where} (pip install ipykernel), or choose another `image` in sandbox.toml."
-        elif code == -signal.SIGKILL:
-            hint = await self.cause_of_death(code) or hint
+        elif self.ending and self.ending.cause != "exit":
+            hint = str(self.ending)
         message = f"The kernel exited with status {code} as it started:\n{said}".strip()
         return SandboxError("kernel_failed", message, hint)

@@ -7,6 +7,7 @@ from typing import Any
 from ...api.commands import CodeError
 from ...outputs.bundles import as_dict, as_list, as_text
 from ...text import BothEnds
+from ..ends import End
 from ..relay import Message
 
 MAX_TEXT = 1 << 20
@@ -22,6 +23,11 @@ class Outcome:
         self.outputs: list[dict[str, Any]] = []
         self.error: CodeError | None = None
         self.dropped = 0
+        self.ending: End | None = None
+        """Why the kernel ended, if it did while the code ran."""
+        self.is_exiting = False
+        """Whether the code told its kernel to exit, which happens just after the reply."""
+        self.notices: list[str] = []
         self.is_over = asyncio.Event()
         self._awaited = {"execute_reply", "idle"}
         self._room = MAX_OUTPUT_BYTES
@@ -42,6 +48,9 @@ class Outcome:
             )
         elif content.get("status") == "aborted":
             self.fail("Aborted", "It did not run, because a cell of the notebook before it failed.")
+        if message.type == "execute_reply":
+            payloads = map(as_dict, as_list(content.get("payload")))
+            self.is_exiting = any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in payloads)
         self._arrived("idle" if message.is_idle else message.type)
 
     def end_outputs(self) -> None:

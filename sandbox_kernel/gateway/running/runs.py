@@ -6,16 +6,19 @@ import time
 from collections import deque
 from typing import Any
 
-from ...api.commands import Run
+from ...api.commands import Run, State
+from ...api.messages import Cause
 from ...errors import SandboxError, suggest
 from ...text import quoted, wellformed
-from ..link import Process
+from ..ends import End
+from ..link import Link, Process
 
 MAX_HISTORY = 100
 MAX_JOBS = 64
 """Those that have ended make room."""
 MAX_LOG = 1 << 20
 _MAX_TEXT = 2000
+_STATES: dict[Cause | None, State] = {None: "exited", "exit": "exited", "timeout": "timed out"}
 
 
 class Entry:
@@ -23,6 +26,8 @@ class Entry:
         self.run = run
         self.process: Process | None = None
         self.unwanted, self.ended = asyncio.Event(), asyncio.Event()
+        self.signals_sent: set[int] = set()
+        """Those that `kill` has sent it."""
         self.written = 0
         """All of a job's output, of which only the end is kept."""
         self.grown = asyncio.Event()
@@ -34,12 +39,23 @@ class Entry:
             self.run.duration = round(time.monotonic() - self._began, 4)
         return self.run
 
-    def end(self, state: Any, exit_code: int | None = None) -> None:
-        """Only the first call counts."""
-        if not self.ended.is_set():
-            self.describe().state, self.run.exit_code = state, exit_code
-            self.ended.set()
-            self.keep(b"")
+    @property
+    def details(self) -> dict[str, object]:
+        """How it ended, for an event."""
+        return {"state": self.run.state, "exit_code": self.run.exit_code, "cause": self.run.cause}
+
+    def end(self, ending: End | None, exit_code: int | None = None) -> None:
+        """Record its end. With no exit code, it was lost with its box. Only the first call counts."""
+        if self.ended.is_set():
+            return
+        run = self.describe()
+        run.exit_code = exit_code
+        if ending:
+            run.cause = ending.cause
+            run.message = ending.message
+        run.state = "lost" if exit_code is None else _STATES.get(run.cause, "killed")
+        self.ended.set()
+        self.keep(b"")
 
     def keep(self, data: bytes) -> None:
         self._log += data
@@ -58,6 +74,8 @@ class Runs:
         self.history: deque[Entry] = deque(maxlen=MAX_HISTORY)
         self._current: list[Entry] = []
         self._ids = itertools.count(1)
+        self.link: Link | None = None
+        """The box of the last command, until that box's end has been reported to a command's caller."""
 
     @property
     def current(self) -> list[Entry]:
