@@ -176,6 +176,11 @@ class Apply(Pending, kw_only=True):
     """The `token` of a diff of the same paths. Nothing is applied if they have changed since."""
 
 
+class Discard(Pending, kw_only=True):
+    as_shown: Text | None = None
+    """The `token` of a diff of the same paths. Nothing is discarded if they have changed since."""
+
+
 class ChangeMounts(Request, kw_only=True):
     caller: Caller
     folder: HostPath = "."
@@ -324,6 +329,8 @@ class Status(Struct, kw_only=True):
     """Why the settings files cannot be used, while the sandbox runs on the last good ones."""
     kept: bool = False
     """Whether its packages and home folder outlast it."""
+    workspace_kept: bool = True
+    """Whether the files that its code writes in the workspace outlast it."""
 
 
 class Sandboxes(Struct):

@@ -51,7 +51,7 @@ def list_all(as_json: bool) -> None:
 @click.option("--wipe", is_flag=True, help="Remove its workspace too, if that is the sandbox's own.")
 @json_option
 def destroy(sandbox: str, wipe: bool, as_json: bool) -> None:
-    """End SANDBOX and remove what was installed in it. Its workspace stays."""
+    """End SANDBOX. A folder of yours stays, as does its own workspace if you named it. A private copy goes."""
     farewell = call(operations.DESTROY, {"sandbox": sandbox, "wipe": wipe}, as_json)
     for note in () if as_json else farewell.notes:
         click.echo(printable(note), err=True)

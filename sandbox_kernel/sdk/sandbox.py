@@ -105,7 +105,7 @@ class AsyncSandbox(
         return await self._call(ops.UNSHARE, agent=agent)
 
     async def destroy(self, *, wipe: bool = False) -> None:
-        """End it. Its workspace stays, unless it is its own and is wiped."""
+        """End it. A folder of yours stays. Its own workspace stays only if it has a name and is not wiped."""
         await self._call(ops.DESTROY, wipe=wipe)
         self._is_own = False
         await self.close()

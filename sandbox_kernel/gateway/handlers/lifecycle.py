@@ -169,6 +169,8 @@ def describe(sandbox: Sandbox) -> m.Status:
         ]
         status.volumes = [m.Mounted(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
         status.snapshot = sandbox.layer.base and sandbox.layer.base.name
+        is_scratch = Path(plan.workspace.path).is_relative_to(plan.folders.scratch.resolve())
+        status.workspace_kept = not (is_scratch or plan.workspace.mode == "copy")
         status.kept = sandbox.layer.volume is not None
         status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
         status.region = profile.region
