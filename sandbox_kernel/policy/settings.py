@@ -26,7 +26,8 @@ _ALWAYS_INHERITED = (
     *("kernel_lifetime", *LIMITS),
 )
 """Even with `inherit = false`, since they give the code nothing."""
-_STRICT = "outputs", "strict"
+_STRICT = (("outputs", "strict"), ("keep", False))
+"""Likewise these values, though not the other values of their keys."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Profile:
     mounts: tuple[Share, ...] = ()
     volumes: tuple[Wanted, ...] = ()
     snapshot: str = ""
-    keep: bool = False
+    keep: bool | None = None
+    """None keeps a notebook's layer where its workspace is writable."""
     caches: tuple[str, ...] = ()
     cache_scope: str = "folder"
     checkpoints: int = 0
@@ -176,7 +178,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
 
 
 def _restrictions(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in keys.items() if key in _ALWAYS_INHERITED or (key, value) == _STRICT}
+    return {key: value for key, value in keys.items() if key in _ALWAYS_INHERITED or (key, value) in _STRICT}
 
 
 def _merge(key: str, earlier: Any, later: Any) -> Any:
