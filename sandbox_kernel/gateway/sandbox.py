@@ -21,10 +21,12 @@ from ..errors import SandboxError, destroyed, still_starting
 from ..hostfs.net_log import NetLog
 from ..policy.access import Target
 from ..wire.aio import Channel
+from .ends import DESTROYED, End
 from .exposure import Exposures
 from .files.sync import Sync
 from .garbage import Garbage
 from .insight import Insight
+from .lifetime import Activity
 from .link import Link
 from .network import Network
 from .patrol import Patrol
@@ -91,6 +93,7 @@ class Sandbox:
         self.standby = Standby(self, services.room)
         self._spare: Spare | None = None
         self.runs, self.interpreters = Runs(), Interpreters(lambda: self.layer.resume(0), self.standby.take)
+        self.interpreters.on_end = functools.partial(self.record_kernel_end, kernel="own")
         self.notebook: Notebook | None = None
         self.storage, self.checkpoints = storage, Checkpoints(self)
         self.saving = asyncio.Lock()
@@ -104,7 +107,10 @@ class Sandbox:
         self.is_set_up = False
         """Whether its creation is over, with the checks that an agent's must pass."""
         self.guest_calls = 0
-        self.created = self.last_used = time.time()
+        self.created = time.time()
+        self.activity = Activity()
+        self.ending: End | None = None
+        """Why it is being removed, and what goes with it."""
         self.expires: float | None = None
         self.is_expired = False
         self.kernel_lifetime: float | None = None
@@ -147,12 +153,15 @@ class Sandbox:
         self.twoway.prepare(spare.plan, spare.site)
 
     def touch(self) -> None:
-        self.last_used = time.time()
+        self.activity.touch()
 
     def record(self, kind: str, **details: object) -> None:
         self.services.insight.record(self, kind, details)
         if kind in ("executed", "command-run", "packages-installed", "restored", "reset"):
             self.standby.review_soon()
+
+    def record_kernel_end(self, ending: End, kernel: Literal["own", "notebook"]) -> None:
+        self.record("kernel-ended", kernel=kernel, cause=ending.cause, message=ending.message)
 
     async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
         """The running box, started if need be. With `caller`, the settings are read again first."""
@@ -188,7 +197,8 @@ class Sandbox:
                 self.plan.close()
         await self.network.keep_record()
         if self.link:
-            self.record("deleted", cause="lifetime" if self.is_expired else "destroyed")
+            ending = self.ending or DESTROYED
+            self.record("deleted", cause=ending.cause, message=ending.message, hint=ending.hint)
         await self.services.insight.finish(self)
         await self.relay.close()
         self.patrol.notes += await self.planner.finish()
