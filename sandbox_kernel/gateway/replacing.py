@@ -149,7 +149,7 @@ class _Replacement:
 
     async def _wipe(self, plan: Plan) -> None:
         if link := self.sandbox.link:
-            link.end(WIPED)
+            link.end(WIPED, "requested")
             await link.stop()
         await self.sandbox.twoway.wipe()
         await to_completion(empty_tree, Path(plan.workspace.path))
