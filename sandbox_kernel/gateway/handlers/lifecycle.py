@@ -154,7 +154,7 @@ def describe(sandbox: Sandbox) -> m.Status:
         python=sandbox.python,
         created=sandbox.created,
         expires=sandbox.expires,
-        idle=round(time.time() - max(sandbox.last_used, sandbox.relay.last_used), 1),
+        idle=round(time.time() - max(sandbox.activity.last_used, sandbox.relay.last_used), 1),
     )
     if plan:
         profile = plan.settings.profile
