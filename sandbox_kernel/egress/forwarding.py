@@ -5,6 +5,7 @@ Redirects are not followed: the client's next request gets its own decision.
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import h11
@@ -12,7 +13,7 @@ import h11
 from ..policy.hosts import format_host
 from ..wire.aio import Primed
 from ..wire.http import Peer
-from . import replies, upstream
+from . import downloads, replies, upstream
 from .errors import Unreachable
 from .gate import Connection, Gate
 from .replies import UPGRADE, end_to_end, header
@@ -24,6 +25,9 @@ from .websockets import Scrubbed
 BODY_TIMEOUT = 300
 """For each piece of a request's body, or for the whole of one that gets a secret."""
 _CLOSE = [(b"Connection", b"close")]
+_COMPRESSION = (b"accept-encoding", b"sec-websocket-extensions")
+
+Watch = Callable[[bytes], None] | None
 
 
 @dataclass(frozen=True)
@@ -39,29 +43,33 @@ class Forwarder:
 
     async def forward(self, request: h11.Request, path: bytes) -> None:
         endpoint, proxy = self.connection.endpoint, self.connection.dialled.proxy
+        body = await downloads.admit(self.gate, self.connection, self.client, request, path)
         echoes = self.gate.vault.to_scrub(endpoint)
+        watch = self.gate.tokens.body_reader(self.gate.policy.presets_for(endpoint), request.method, path)
+        reads_reply = bool(echoes or watch)
         if echoes and request.method == b"TRACE":
             raise ValueError("TRACE would send a secret back")
         # Hop-by-hop headers go first, so that the guest cannot have one of ours dropped by naming it.
-        headers = end_to_end(request, b"host", *((b"accept-encoding", b"sec-websocket-extensions") if echoes else ()))
+        headers = end_to_end(request, b"host", *(_COMPRESSION if reads_reply else ()))
         change = Substitution(self.gate.vault, endpoint, self.secure, request.method, path, headers)
-        target, headers = change.target(), change.headers(headers)
-        body = await self._small_body(request) if change.wants_body else None
-        if body is not None:
+        target = change.target()
+        headers = downloads.without_own_login(self.gate, self.connection, headers, change)
+        if body is None and change.wants_body and (body := await self._small_body(request)) is not None:
             body = change.body(body, header(request, b"content-type"))
-            headers = [item for item in headers if item[0].lower() not in (b"content-length", b"expect")]
+        if body is not None:
+            headers = [item for item in headers if item[0].lower() not in (*replies.FRAMING, b"expect")]
             headers.append((b"Content-Length", b"%d" % len(body)))
         # Host comes from what was checked, however the guest spelled it.
         host = (format_host(endpoint.host) if endpoint.port == (443 if self.secure else 80) else str(endpoint)).encode()
         hop = UPGRADE if header(request, b"upgrade") == b"websocket" else [] if self.is_origin else _CLOSE
         headers = [(b"Host", host), *headers, *hop]
-        if echoes:
+        if reads_reply:
             headers.append((b"Accept-Encoding", b"identity"))
         if proxy:
             target, headers = b"http://" + host + target, headers + upstream.headers(proxy)
         self._report(change)
         await self.server.send(h11.Request(method=request.method, target=target, headers=headers))
-        await self._exchange(body, Scrubber(echoes | change.built), bool(echoes) and request.method != b"HEAD")
+        await self._exchange(body, Scrubber(echoes | change.built), reads_reply and request.method != b"HEAD", watch)
 
     def _report(self, change: Substitution) -> None:
         observer, endpoint = self.gate.observer, self.connection.endpoint
@@ -82,10 +90,10 @@ class Forwarder:
                 body += event.data
         return bytes(body)
 
-    async def _exchange(self, body: bytes | None, scrubber: Scrubber, must_read: bool) -> None:
+    async def _exchange(self, body: bytes | None, scrubber: Scrubber, must_read: bool, watch: Watch) -> None:
         """Both ways at once, since a server may answer before it has read the whole request."""
         uploading = asyncio.create_task(self._upload(body))
-        downloading = asyncio.create_task(self._download(scrubber, must_read, uploading))
+        downloading = asyncio.create_task(self._download(scrubber, must_read, watch, uploading))
         try:
             await asyncio.wait((uploading, downloading), return_when=asyncio.FIRST_COMPLETED)
             if not downloading.done():
@@ -108,7 +116,7 @@ class Forwarder:
         async with asyncio.timeout(BODY_TIMEOUT):
             return await self.client.receive()
 
-    async def _download(self, scrubber: Scrubber, must_read: bool, uploading: asyncio.Task[None]) -> None:
+    async def _download(self, scrubber: Scrubber, must_read: bool, watch: Watch, uploading: asyncio.Task[None]) -> None:
         endpoint = self.connection.endpoint
         try:
             while isinstance(head := await self.server.receive(), h11.InformationalResponse):
@@ -120,7 +128,8 @@ class Forwarder:
                 raise upstream.refusal(endpoint, 407)
             is_last = self.is_origin and (head.http_version < b"1.1" or b"close" in header(head, b"connection"))
             must_read &= head.status_code not in (204, 304)
-            await replies.pass_on(head, self.server, self.client, scrubber, must_read, _CLOSE * is_last)
+            self.gate.tokens.learn_from_head(self.gate.policy.presets_for(endpoint), head)
+            await replies.pass_on(head, self.server, self.client, scrubber, must_read, _CLOSE * is_last, watch)
         except replies.Unreadable as error:
             raise Unreachable(f"the reply from {endpoint} {error}") from None
         except (h11.RemoteProtocolError, ConnectionResetError):

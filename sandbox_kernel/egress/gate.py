@@ -1,24 +1,27 @@
 """The one place where a sandbox's connections are opened, counted, and closed when the rules change."""
 
+import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from ..policy.hosts import Endpoint
 from ..policy.links import is_link
-from ..policy.network import Denial, NetworkPolicy
+from ..policy.network import DOWNLOAD_ONLY, Denial, NetworkPolicy
 from ..policy.rules import Rule, rule_for
 from ..wire.aio import Duplex
 from .authority import Authority
 from .dialer import Dialer, Dialled
 from .errors import Blocked, Unreachable
+from .tokens import HUBS, IssuedTokens
 from .vault import Vault
 
 MAX_CONNECTIONS = 200
 IDLE_SECONDS = 4 * 3600
+_QUERIES_AT_ONCE = 8
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Tally:
 
 class Observer(Protocol):
     async def appeal(self, endpoint: Endpoint) -> bool:
-        """The endpoint is in no rule. True lets this one connection through; so does changing the policy."""
+        """No rule names the endpoint. True lets this one connection through; so does changing the policy."""
 
     def refused(self, endpoint: Endpoint, why: Denial) -> None: ...
 
@@ -50,6 +53,9 @@ class Connection:
     def __init__(self, endpoint: Endpoint, dialled: Dialled, once: Rule | None, gate: "Gate") -> None:
         self.endpoint, self.dialled, self.once = endpoint, dialled, once
         self.is_opaque = False
+        self.is_unverified = False
+        self.may_upload = False
+        """Whether it has been allowed more than downloads, and so must be cut when that ends."""
         self.last_used = time.monotonic()
         self._gate, self._inner = gate, dialled.duplex
         self._is_cut = False
@@ -98,7 +104,12 @@ class Gate:
         self.authority: Authority | None = None
         self.roots = ""
         """What a server's certificate must lead to. Never the sandbox's own authority."""
-        self.mirror_roots: Mapping[Rule, str] = {}
+        self.mirror_roots: Mapping[Rule, str | None] = {}
+        """None stands for a mirror whose certificate the user has told its tool not to check."""
+        self.preparing_tls = asyncio.Lock()
+        self.tokens = IssuedTokens()
+        self.query_slots = asyncio.Semaphore(_QUERIES_AT_ONCE)
+        """Held while the body of a read-only POST is taken into memory."""
         self.inspects_all = False
         self.carried = Tally()
         self.allowance = math.inf
@@ -113,11 +124,36 @@ class Gate:
     def spent(self) -> Denial | None:
         return self.when_spent if self.carried.sent + self.carried.received >= self.allowance else None
 
-    def inspects(self, endpoint: Endpoint) -> bool:
-        return self.inspects_all or self.vault.is_for(endpoint)
+    def inspects(self, endpoint: Endpoint, once: Rule | None = None) -> bool:
+        """Say whether TLS to this endpoint is opened. `once` is a rule that was granted for one connection."""
+        return self.inspects_all or self.vault.is_for(endpoint) or bool(self._with(once).check_upload(endpoint))
 
-    def roots_for(self, endpoint: Endpoint) -> str:
-        return next((roots for rule, roots in self.mirror_roots.items() if rule.allows(endpoint)), self.roots)
+    def roots_for(self, endpoint: Endpoint) -> str | None:
+        """Return what the server's certificate must lead to. None means no check, which a secret's host never gets."""
+        choices = [roots for rule, roots in self.mirror_roots.items() if rule.allows(endpoint)]
+        if None in choices and not self.vault.is_for(endpoint):
+            return None
+        return next(filter(None, choices), self.roots)
+
+    def check_upload(self, connection: Connection, what: str = "an upload") -> Denial | None:
+        """Say why this connection may only download. If it may do more, `enforce` cuts it once that is no longer so."""
+        denial = self._with(connection.once).check_upload(connection.endpoint, what)
+        connection.may_upload |= denial is None
+        return denial
+
+    async def appeal_upload(self, connection: Connection, what: str) -> Denial | None:
+        """Like `check_upload`, but first let the user allow it, where the profile has them asked."""
+        denial = self.check_upload(connection, what)
+        if denial and denial.reason == DOWNLOAD_ONLY and await self.observer.appeal(connection.endpoint):
+            connection.once = rule_for(connection.endpoint)
+        return self.check_upload(connection, what)
+
+    def may_hold_unseen_tokens(self, presets: Collection[str]) -> bool:
+        """Say whether a hub among these presets has a host whose TLS is not opened, so that its tokens pass unseen."""
+        hubs = HUBS.intersection(presets)
+        rules = (rule for rule in self.policy.allow if rule.preset in hubs and isinstance(rule.target, str))
+        endpoints = (Endpoint(str(rule.target), rule.port or 443) for rule in rules)
+        return any(not self.inspects(endpoint) and not self.policy.check_name(endpoint) for endpoint in endpoints)
 
     async def open(self, endpoint: Endpoint, for_http: bool = False) -> Connection:
         with self.reporting(endpoint), self._slot(endpoint):
@@ -128,16 +164,19 @@ class Gate:
             if denial := self._recheck(connection):  # the rules changed while it was dialled
                 connection.abort()
                 raise Blocked(denial)
+        self.check_upload(connection)
         self.connections.add(connection)
         self.observer.opened(endpoint)
         return connection
 
     def enforce(self) -> int:
-        """Cut what is no longer allowed, or would miss a new secret. Returns how many were not allowed."""
+        """Cut what is no longer allowed, may now only download, or would miss a new secret.
+
+        Returns how many were not allowed.
+        """
         denied = [connection for connection in self.connections if self._recheck(connection)]
         for connection in list(self.connections):
-            is_unfit = connection.is_opaque and self.inspects(connection.endpoint)
-            if connection in denied or is_unfit:
+            if connection in denied or self._is_unfit(connection):
                 connection.abort()
         return len(denied)
 
@@ -176,6 +215,14 @@ class Gate:
         if denial := self.policy.check_name(endpoint):
             raise Blocked(denial)
         return Dialled(await self.peers[endpoint](endpoint), None)
+
+    def _is_unfit(self, connection: Connection) -> bool:
+        """Say whether an allowed connection was set up with fewer checks than it would get now."""
+        return (
+            (connection.is_opaque and self.inspects(connection.endpoint, connection.once))
+            or (connection.is_unverified and self.roots_for(connection.endpoint) is not None)
+            or (connection.may_upload and self.check_upload(connection) is not None)
+        )
 
     def _with(self, once: Rule | None) -> NetworkPolicy:
         return replace(self.policy, allow=[*self.policy.allow, once]) if once else self.policy

@@ -1,7 +1,7 @@
 """Passing on a server's reply, with any echo of a secret taken out."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import h11
 
@@ -44,14 +44,25 @@ def rewritten(head: Head, scrubber: Scrubber, more: Headers, dropped: Iterable[b
 
 
 async def pass_on(
-    head: h11.Response, server: Peer, client: Peer, scrubber: Scrubber, must_read: bool, more: Headers
+    head: h11.Response,
+    server: Peer,
+    client: Peer,
+    scrubber: Scrubber,
+    must_read: bool,
+    more: Headers,
+    watch: Callable[[bytes], None] | None,
 ) -> None:
-    """With `must_read`, a body that is compressed although we asked for none is unpacked, or else refused."""
+    """Send a reply on to the client. `watch` is given each piece of the body first.
+
+    With `must_read`, a body that is compressed although we asked for none is unpacked, or else refused.
+    """
     encoding = header(head, b"content-encoding") if must_read else b""
     unpacker = None if encoding in (b"", b"identity") else _Unpacker(encoding)
     await client.send(rewritten(head, scrubber, more, (b"content-encoding", *FRAMING) if unpacker else ()))
     while isinstance(event := await server.receive(), h11.Data):
         for piece in unpacker.pieces(event.data) if unpacker else (event.data,):
+            if watch:
+                watch(piece)
             if safe := scrubber.part(piece) if must_read else piece:
                 await client.send(h11.Data(safe))
     if rest := scrubber.rest():

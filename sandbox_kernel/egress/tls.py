@@ -16,10 +16,15 @@ ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
 
 
 @functools.lru_cache(16)
-def client_context(roots: str) -> ssl.SSLContext:
-    """Blocks the first time. It trusts `roots` alone."""
+def client_context(roots: str | None) -> ssl.SSLContext:
+    """Make a context that trusts `roots` alone, or with None checks no certificate. Blocks the first time."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["http/1.1"])
+    if roots is None:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+        return context
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as curl does, for a company's intermediate CA
     for certificate in filter(str.strip, roots.split("-----BEGIN")):
         with contextlib.suppress(ssl.SSLError):
             context.load_verify_locations(cadata=f"-----BEGIN{certificate}")

@@ -2,7 +2,7 @@
 
 One address may serve many sites, so what the client asks for there must be the name that was allowed.
 Port 80 carries HTTP and port 443 TLS. A port with a rule of its own may carry anything, and is checked
-if it turns out to be one of those two.
+if it turns out to be one of those two. A host that only a preset allows gets nothing but those two, with TLS opened.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ import ssl
 from ..policy import hello
 from ..policy.hosts import Endpoint
 from ..policy.links import is_link
+from ..policy.network import entry_for
 from ..wire.aio import Duplex, Primed
 from . import tls
 from .errors import Blocked, Unreachable
@@ -54,12 +55,14 @@ async def carry(guest: Duplex, connection: Connection, gate: Gate) -> None:
         is_named = isinstance(endpoint.host, str)
         if hello.is_tls(first):
             guest = Primed(guest, await _checked_hello(guest, first, endpoint))
-            connection.is_opaque = not gate.inspects(endpoint)
+            connection.is_opaque = not gate.inspects(endpoint, connection.once)
             await (splice(guest, connection) if connection.is_opaque else _inspect(guest, connection, gate))
         elif is_named and endpoint.port == 443 and not _is_allowed_ssh(first, endpoint, gate):
             raise mismatch(endpoint, "did not begin with TLS")
-        elif is_named and _HTTP.match(first):
+        elif _HTTP.match(first) and (is_named or gate.check_upload(connection)):
             await serve_origin(Primed(guest, first), connection, connection, gate, secure=False)
+        elif denial := await gate.appeal_upload(connection, "data that is neither HTTP nor TLS"):
+            raise Blocked(denial)
         else:
             await splice(Primed(guest, first), connection)
 
@@ -125,9 +128,11 @@ async def _inspect(guest: Duplex, connection: Connection, gate: Gate) -> None:
     endpoint, authority = connection.endpoint, gate.authority
     assert authority is not None
     roots = gate.roots_for(endpoint)
-    if (ours := authority.known_context(endpoint.host)) is None:
-        await asyncio.to_thread(tls.client_context, roots)
-        ours = await asyncio.to_thread(authority.make_context, endpoint.host)
+    connection.is_unverified = roots is None
+    async with gate.preparing_tls:  # or each of a package manager's first connections would load the roots
+        if (ours := authority.known_context(endpoint.host)) is None:
+            await asyncio.to_thread(tls.client_context, roots)
+            ours = await asyncio.to_thread(authority.make_context, endpoint.host)
     client, server = (
         tls.TlsDuplex(guest, ours, None),
         tls.TlsDuplex(connection, tls.client_context(roots), endpoint.host),
@@ -136,13 +141,25 @@ async def _inspect(guest: Duplex, connection: Connection, gate: Gate) -> None:
         by_server, by_client = await asyncio.gather(server.shake_hands(), client.shake_hands(), return_exceptions=True)
     if by_client:
         if isinstance(by_client, ssl.SSLError) and not isinstance(by_client, ssl.SSLEOFError):
-            gate.observer.failed(endpoint, f"a program did not accept the sandbox's certificate for {endpoint}")
+            why = f"a program did not accept the sandbox's certificate for {endpoint}"
+            gate.observer.failed(
+                endpoint, f"{why}. Have it trust the file in $SSL_CERT_FILE{_or_name(connection, gate)}"
+            )
         return
     if by_server:
         why = getattr(by_server, "verify_message", None) or getattr(by_server, "reason", None) or "it hung up"
-        failure = Unreachable(f"{endpoint} did not prove who it is ({why}); a company's CA goes in network.ca_file")
+        remedy = f"a company's CA goes in network.ca_file{_or_name(connection, gate)}"
+        failure = Unreachable(f"{endpoint} did not prove who it is ({why}); {remedy}")
         gate.observer.failed(endpoint, str(failure))
         await serve_failure(client, failure)
     else:
         await serve_origin(client, server, connection, gate, secure=True)
     await client.say_goodbye()
+
+
+def _or_name(connection: Connection, gate: Gate) -> str:
+    """Offer to name the host, if its TLS is opened only because a preset is all that allows it."""
+    rule = entry_for(endpoint := connection.endpoint)
+    if gate.policy.is_decided(rule) or gate.inspects(endpoint, rule):
+        return ""
+    return f", or run `{gate.policy.command('allow', rule)}`, which leaves its TLS unopened and allows uploads to it"

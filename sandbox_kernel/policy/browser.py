@@ -12,7 +12,7 @@ def content_sources(policy: NetworkPolicy) -> list[str]:
     """Only rules that hold in full, and only HTTPS: a browser cannot vet addresses, but it checks certificates."""
     sources = []
     for rule in () if policy.locked else policy.allow:
-        if isinstance(rule.target, str) and not rule.mirror and rule.port != 80:
+        if isinstance(rule.target, str) and not (rule.mirror or rule.preset) and rule.port != 80:
             port = rule.port or 443
             denied = any(_overlap(rule.target, port, deny) for deny in (*policy.deny, *policy.withdrawn))
             permitted = all(any(_includes(limit, rule.target, port) for limit in rules) for rules in policy.ceilings)
@@ -22,8 +22,8 @@ def content_sources(policy: NetworkPolicy) -> list[str]:
 
 
 def _includes(rule: Rule, target: str, port: int) -> bool:
-    """A wildcard is included where a name that is spelled like it would be."""
-    return rule.allows(Endpoint(target, port))
+    """A wildcard is included where a name that is spelled like it would be. A browser cannot be held to downloads."""
+    return not rule.preset and rule.allows(Endpoint(target, port))
 
 
 def _overlap(target: str, port: int, deny: Rule) -> bool:

@@ -1,14 +1,20 @@
 """Deciding on a connection: first by its name, then by each address that the name leads to."""
 
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from .addresses import Reach, classify
 from .hosts import Address, Endpoint, is_localhost, unmapped
 from .links import is_link
 from .rules import WEB_PORTS, Entry, Rule, rule_for
 from .upstream import Upstream
+
+DOWNLOAD_ONLY = "download_only"
+"""The reason for refusing an upload or a login that a rule for the host would allow."""
+GRANTABLE = ("not_allowed", DOWNLOAD_ONLY)
+"""The reasons for a refusal that the user can lift by allowing the host."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,7 @@ class NetworkPolicy:
                 return Denial("above_parent", message, f"Allow {mirror.preset} for the parent first.")
             return Denial("above_parent", message, denial.hint) if denial.reason == "not_allowed" else denial
         if not all(_allowing(ceiling, endpoint) for ceiling in self.ceilings):
-            hint = "Ask whoever keeps [ceiling] in sandbox.toml to add it."
-            if self.has_administrators and not str(endpoint).startswith("-"):
-                hint = f"To ask the administrators, run `%sandbox net request {entry_for(endpoint)}`."
-            return Denial("above_ceiling", f"{endpoint} is outside the ceiling's allow_net", hint)
+            return Denial("above_ceiling", f"{endpoint} is outside the ceiling's allow_net", self._how_to_ask(endpoint))
         allowing = _allowing(self.allow, endpoint)
         if is_localhost(endpoint.host) and not any(rule.mirror for rule in allowing):
             return Denial(
@@ -73,6 +76,39 @@ class NetworkPolicy:
         if not allowing:
             return Denial("not_allowed", f"{endpoint} is not in allow_net", self.how_to_allow(entry_for(endpoint)))
         return None
+
+    def check_upload(self, endpoint: Endpoint, what: str = "an upload") -> Denial | None:
+        """Say why an endpoint that passed `check_name` may only be downloaded from, or return None if it takes all.
+
+        That is so where nothing but a preset allows it: in these rules, in any ceiling, or in an ancestor's rules.
+        """
+        refused = f"{what} was not sent to {endpoint}, because"
+        if self.parent and (denial := self.parent.check_upload(endpoint, what)):
+            if denial.reason != DOWNLOAD_ONLY:
+                return denial
+            message = f"{refused} the parent, {self.parent.sandbox}, may only download from it"
+            return Denial("above_parent", message, denial.hint)
+        for ceiling in self.ceilings:
+            if preset := _only_preset(ceiling, endpoint):
+                message = f"{refused} the ceiling's allow_net has it only in {preset}, which allows only downloads"
+                return Denial("above_ceiling", message, self._how_to_ask(endpoint))
+        if not (preset := _only_preset(self.allow, endpoint)):
+            return None
+        hint = self.how_to_allow(entry_for(endpoint))
+        if is_localhost(endpoint.host):
+            hint = "To allow it, give that server a name under [network.routes] in sandbox.toml, and allow the name."
+        return Denial(DOWNLOAD_ONLY, f"{refused} {preset} allows only downloads", hint)
+
+    def presets_for(self, endpoint: Endpoint) -> set[str]:
+        """Return the presets that have this endpoint, in the rules, the ceilings and the ancestors' rules."""
+        rules = _allowing([*self.allow, *chain(*self.ceilings)], endpoint)
+        inherited = self.parent.presets_for(endpoint) if self.parent else set()
+        return {rule.preset for rule in rules if rule.preset} | inherited
+
+    def _how_to_ask(self, endpoint: Endpoint) -> str:
+        if self.has_administrators and not str(endpoint).startswith("-"):
+            return f"To ask the administrators, run `%sandbox net request {entry_for(endpoint)}`."
+        return f"Ask whoever keeps [ceiling] in sandbox.toml to add {entry_for(endpoint)}."
 
     def how_to_allow(self, rule: Rule) -> str:
         if str(rule).startswith("-"):  # in a command, it would be an option
@@ -115,9 +151,26 @@ class NetworkPolicy:
 
     def check_rule(self, rule: Rule) -> Denial | None:
         """Why adding this rule to `allow` would open it on none of its ports, if that is so."""
+        return _on_every_port(rule, replace(self, allow=[rule]).check_name)
+
+    def check_widening(self, rule: Rule) -> Denial | None:
+        """Like `check_rule`, but also refuse a rule for hosts that can be downloaded from, if it cannot add uploads."""
         widened = replace(self, allow=[rule])
-        by_port = [list(map(widened.check_name, samples)) for samples in _samples(rule)]
-        return None if any(not any(denials) for denials in by_port) else next(filter(None, by_port[-1]))
+
+        def check(endpoint: Endpoint) -> Denial | None:
+            is_download_only = not rule.preset and not self.check_name(endpoint) and self.check_upload(endpoint)
+            return widened.check_name(endpoint) or (widened.check_upload(endpoint) if is_download_only else None)
+
+        return _on_every_port(rule, check)
+
+    def is_decided(self, rule: Rule) -> bool:
+        """Say whether granting this rule would change nothing: it is allowed in full already, or it cannot be."""
+        named = replace(self, allow=[other for other in self.allow if not other.preset])
+        return named.includes(rule) or self.check_widening(rule) is not None
+
+    def downloads_only(self, rule: Rule) -> bool:
+        """Say whether the rule's host can be downloaded from already, so that granting it would add uploads."""
+        return any(_only_preset(self.allow, samples[0]) for samples in _samples(rule))
 
     def includes(self, rule: Rule) -> bool:
         return all(any(all(map(other.allows, samples)) for other in self.allow) for samples in _samples(rule))
@@ -171,6 +224,18 @@ def _samples(rule: Rule) -> list[list[Endpoint]]:
     """For each port. A wildcard is matched as a name that is spelled like it, and a block by both its ends."""
     hosts = [rule.target] if isinstance(rule.target, str) else [rule.target[0], rule.target[-1]]
     return [[Endpoint(host, port) for host in hosts] for port in ([rule.port] if rule.port else WEB_PORTS)]
+
+
+def _on_every_port(rule: Rule, check: Callable[[Endpoint], Denial | None]) -> Denial | None:
+    """Return a denial if `check` refuses some of the rule's hosts on each of its ports."""
+    by_port = [list(map(check, samples)) for samples in _samples(rule)]
+    return None if any(not any(denials) for denials in by_port) else next(filter(None, by_port[-1]))
+
+
+def _only_preset(rules: Sequence[Rule], endpoint: Endpoint) -> str | None:
+    """Return a preset that allows the endpoint, if nothing but presets do."""
+    presets = [rule.preset for rule in _allowing(rules, endpoint)]
+    return presets[0] if presets and all(presets) else None
 
 
 def _allowing(rules: Sequence[Rule], endpoint: Endpoint) -> list[Rule]:

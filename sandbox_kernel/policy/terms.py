@@ -36,6 +36,8 @@ class Mirror:
     files: Mapping[str, str]
     certificates: str
     notes: tuple[str, ...]
+    unverified: tuple[str, ...] = ()
+    """Those of `rules` whose certificates are not checked."""
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,8 @@ class Offer:
             preset = self.rules.presets[name]
             if name not in self.presets:
                 return Mirror(texts(preset.rules), {}, {}, "", ())
-            return Mirror(texts(preset.rules), preset.env, preset.files, self.rules.certificates[name], ())
+            certificates = self.rules.certificates[name]
+            return Mirror(texts(preset.rules), preset.env, preset.files, certificates, (), texts(preset.unverified))
 
         profile = self.settings.profile
         return Terms(

@@ -1,6 +1,7 @@
 """One box's way out. Whatever the user's own gateway allows, this decides, and only this has the secrets."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -26,8 +27,9 @@ async def answer(channel: Duplex, value: object) -> None:
 class Outlet:
     """It is its gate's observer too."""
 
-    def __init__(self, account: Account, sandbox: str) -> None:
+    def __init__(self, account: Account, sandbox: str, tell: Callable[[s.News], None]) -> None:
         self._account, self._sandbox = account, sandbox
+        self._tell = tell
         self._lines = Lines()
         self.gate = Gate(Dialer(), self)
         self.gate.authority, self.gate.carried = account.authority, account.carried
@@ -69,6 +71,9 @@ class Outlet:
 
     def refused(self, endpoint: Endpoint, why: Denial) -> None:
         self._count("blocked", endpoint, why.reason)
+        # A refusal to connect is in the answer to `dial`. One inside a connection has no other way to the user.
+        if why.reason == "above_ceiling" and not self.gate.policy.check_name(endpoint):
+            self._tell(s.News(notice=f"Blocked: {why.message}. {why.hint}"))
 
     def failed(self, endpoint: Endpoint, why: str) -> None:
         self._count("failed", endpoint, why)

@@ -41,7 +41,7 @@ class Running:
         self.id = secrets.token_hex(8)
         self.account, self.lease, self.offer, self.asked = account, lease, offer, asked
         self.started = time.time()
-        self.outlet = Outlet(account, lease.id)
+        self.outlet = Outlet(account, lease.id, self.tell)
         self.outlet.follow(offer)
         self.box: Box | None = None
         self.reading: Usage | None = None

@@ -26,7 +26,7 @@ async def terms(call: Call, request: s.ForProfile) -> Terms:
 async def ask(call: Call, request: s.Ask) -> s.Asked:
     offer, account = call.service.offer(call.member, request.profile), call.account
     entry, policy = argument("rule", parse_entry, request.rule), offer.policy()
-    denials = [policy.check_rule(rule) for rule in offer.rules.expand([entry])]
+    denials = [policy.check_widening(rule) for rule in offer.rules.expand([entry])]
     if not (denials and all(denials) and (denial := denials[0])):
         return s.Asked(is_filed=False)
     if denial.reason != "above_ceiling":

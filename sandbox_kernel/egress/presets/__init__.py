@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from . import apk, apt, cargo, conda, hubs, npm, pip
-from .base import Credential, Preset, Surroundings
+from .base import STAND_IN_TOKEN, Credential, Preset, Surroundings
 
-__all__ = ["VARIABLES", "Credential", "Preset", "Surroundings", "mentioned_variables", "read"]
+__all__ = ["STAND_IN_TOKEN", "VARIABLES", "Credential", "Preset", "Surroundings", "mentioned_variables", "read"]
 
 _READERS = {
     "@pip": pip.read,

@@ -7,6 +7,9 @@ from ...policy.folders import with_home
 from ...policy.hosts import Endpoint
 from ...policy.rules import Rule
 
+STAND_IN_TOKEN = "added-by-the-sandbox"
+"""cargo will not ask a registry that wants a token unless it has one. The gateway replaces it."""
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -42,6 +45,8 @@ class Preset:
     files: dict[str, str] = field(default_factory=dict)
     """Likewise, by their paths in the box. The agent creates their folders."""
     ca_files: list[str] = field(default_factory=list)
+    unverified: list[Rule] = field(default_factory=list)
+    """The mirrors whose certificates the user has told the tool not to check. The gateway does not either."""
     credentials: list[Credential] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list, compare=False)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterable
 
 from ...policy.rules import Rule, rule_for
@@ -52,6 +53,13 @@ class Builder:
             self.preset.ca_files = list(dict.fromkeys((*self.preset.ca_files, path)))
         elif path:
             self.note(f"{self.sources.tool}'s certificates in {path} are not used. Give the file's full path.")
+
+    def skip_verification(self, hosts: Iterable[str]) -> None:
+        """Record that the tool does not check these mirrors' certificates. Each is a host, host:port, a URL or `*`."""
+        written = {re.sub(r"^\w+://|/.*", "", host.lower()) for host in hosts}
+        for rule in self.preset.rules:
+            if written & {"*", str(rule), str(Rule(rule.target))} and rule not in self.preset.unverified:
+                self.preset.unverified.append(rule)
 
     def withheld(self, mirror: Mirror, why: str) -> None:
         self.note(

@@ -14,7 +14,7 @@ from ...policy.folders import LAYER
 from ...policy.hosts import is_localhost
 from ...policy.rules import rule_for
 from . import programs, toml_text, urls
-from .base import Preset, Surroundings
+from .base import STAND_IN_TOKEN, Preset, Surroundings
 from .builder import Builder
 from .sources import Sources, listed
 
@@ -23,8 +23,6 @@ VARIABLES = ("PATH", "CARGO_HOME", "CARGO_REGISTRIES_*", "CARGO_REGISTRY_DEFAULT
 _GUEST_HOME = f"{LAYER}/cargo"
 _SPARSE = "sparse+"
 _MAIN = "crates-io"
-_STAND_IN = "added-by-the-sandbox"
-"""cargo will not ask a registry that wants a token unless it has one. The gateway replaces it."""
 
 
 class _Registry(msgspec.Struct):
@@ -68,7 +66,7 @@ def read(where: Surroundings) -> Preset:
         tokens = (known.registries[name].token for known in (stored, settings) if name in known.registries)
         token = where.variables.get(_variable(name, "TOKEN")) or next(filter(None, tokens), None)
         if url := _add(builder, home, index, origin, token):
-            registries[name] = {"index": url, **({"token": _STAND_IN} if token else {})}
+            registries[name] = {"index": url, **({"token": STAND_IN_TOKEN} if token else {})}
     guest: dict[str, object] = {"registries": registries}
     last = _replacement(builder.sources, settings, path)
     if last == _MAIN:

@@ -50,6 +50,8 @@ def read(where: Surroundings) -> Preset:
     if "/" in verify:
         builder.trust(verify)
     guest["ssl_verify"] = False if verify.lower() in ("false", "no", "off", "0") else CA_BUNDLE
+    if guest["ssl_verify"] is False:
+        builder.skip_verification(["*"])
     builder.preset.env["CONDARC"] = _GUEST_FILE
     builder.preset.files[_GUEST_FILE] = json.dumps(guest, indent=2, ensure_ascii=False) + "\n"
     return builder.finish(

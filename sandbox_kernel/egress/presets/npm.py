@@ -44,6 +44,8 @@ def read(where: Surroundings) -> Preset:
     values = {key: value for key, (value, _) in options.items()}
     builder.trust(values.get("cafile", ""))
     builder.trust(where.variables.get("NODE_EXTRA_CA_CERTS", ""))
+    if values.get("strict-ssl") == "false":
+        builder.skip_verification(["*"])
     if "ca" in options and values["ca"] != "null":
         builder.note(f"npm's `ca` in {options['ca'][1]} is not used. Save it as a file, and name that in `cafile`.")
     guest |= {key: values[key] for key in _COPIED if key in values} | {"cafile": CA_BUNDLE}

@@ -49,6 +49,7 @@ def extend(preset: Preset, where: Surroundings, pip: Mapping[str, str]) -> Prese
     for path, table in _tables(builder.sources):
         _take_table(builder, guest, table, path)
     _fall_back_on_pip(guest, pip)
+    builder.skip_verification([*guest.allow_insecure_host, *where.variables.get("UV_INSECURE_HOST", "").split()])
     if settings := msgspec.to_builtins(guest):
         # As the system's settings, so that a project's own still come first.
         preset.env["XDG_CONFIG_DIRS"] = f"{_GUEST_FOLDER}:/etc/xdg"

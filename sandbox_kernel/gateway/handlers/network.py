@@ -107,7 +107,10 @@ async def grant(call: Call, request: n.Grant) -> n.Changed:
 
 async def reject(call: Call, request: n.Reject) -> n.Changed:
     network = await call.network()
-    network.requests.reject(entry := argument("rule", parse_entry, request.rule))
+    entry = argument("rule", parse_entry, request.rule)
+    if entry not in network.blocked:
+        network.requests.find(entry)
+    network.requests.reject(entry)
     _record(call, "rejected", [entry])
     return n.Changed(describe(call, network), 0, [])
 
@@ -144,7 +147,7 @@ async def _check(
     """Refuses a rule that would have no effect, unless it has gone to administrators: then it returns what to say."""
     policy = replace(network.gate.policy, withdrawn=network.rules.expand(amendments.revoked))
     for entry in entries:
-        denials = [policy.check_rule(rule) for rule in network.rules.expand([entry])]
+        denials = [policy.check_widening(rule) for rule in network.rules.expand([entry])]
         if denials and all(denials) and (denial := denials[0]):
             settings, variables = network.rules.settings, network.plan.engine_variables
             if denial.reason == "above_ceiling" and await asyncio.to_thread(

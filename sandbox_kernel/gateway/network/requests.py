@@ -82,8 +82,9 @@ class Requests:
         self._waiting.pop(rule).answered.set()
 
     def reject(self, entry: Entry) -> None:
-        self.find(entry).answered.set()
-        del self._waiting[entry]
+        """Turn a rule down for good, and let go of any connections that wait for it."""
+        if request := self._waiting.pop(entry, None):
+            request.answered.set()
         self._rejected.add(entry)
 
     def use_ticket(self, endpoint: Endpoint) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ...api.network import LogEntry, Suggestion
 from ...policy.hosts import parse_endpoint
 from ...policy.links import is_link
-from ...policy.network import entry_for
+from ...policy.network import GRANTABLE, entry_for
 from .journal import OTHERS
 
 
@@ -15,8 +15,8 @@ def suggest(entries: Sequence[LogEntry]) -> Suggestion:
     named = [entry for entry in entries if entry.host != OTHERS and not entry.host.startswith("-")]
     used = [entry for entry in named if entry.decision == "allowed" and entry.count and not is_link(entry.host)]
     allowed = sorted({entry.reason if entry.reason.startswith("@") else _rule(entry) for entry in used})
-    refused = (entry for entry in named if entry.decision == "blocked" and entry.reason == "not_allowed")
-    blocked = sorted(set(map(_rule, refused)) - set(map(_rule, used)))
+    refused = (entry for entry in named if entry.decision == "blocked" and entry.reason in GRANTABLE)
+    blocked = sorted(set(map(_rule, refused)) - set(allowed))
     lines = ["[profiles.suggested]", "allow_net = [", *(f"  {json.dumps(rule)}," for rule in allowed)]
     if blocked:
         lines += [

@@ -7,9 +7,9 @@ from dataclasses import replace
 from ...api.network import Decision
 from ...egress.gate import Tally
 from ...errors import SandboxError
-from ...policy.hosts import Endpoint, format_host
+from ...policy.hosts import Endpoint, format_host, is_localhost
 from ...policy.links import is_link
-from ...policy.network import Denial, NetworkPolicy, entry_for
+from ...policy.network import GRANTABLE, Denial, NetworkPolicy, entry_for
 from ...policy.rules import WEB_PORTS, Entry, Rule
 from ...text import printable
 from ..relay import Relay, Turn
@@ -23,6 +23,11 @@ MAX_NOTICES = 5
 MAX_UNRULED = 50
 _MORE = "More connections did not go through. `%sandbox net log` lists them."
 _LIMITS = {"too_many": {"limit": "connections"}, "quota": {"limit": "quota", "quota": "egress"}}
+
+
+def _can_be_named(endpoint: Endpoint) -> bool:
+    """Say whether a rule can name this endpoint, so that the user could allow it."""
+    return not (str(endpoint).startswith("-") or is_localhost(endpoint.host))
 
 
 class _Folding:
@@ -94,15 +99,16 @@ class Witness:
     async def appeal(self, endpoint: Endpoint) -> bool:
         if self._requests.use_ticket(endpoint):
             return True
-        if not self.hold_seconds or str(endpoint).startswith("-"):
+        if not self.hold_seconds or not _can_be_named(endpoint):
             return False
         try:
             request = self.file(rule := entry_for(endpoint), "", "guest")
         except SandboxError:
             return False
         grant = self.policy.command("grant", rule)
+        what = "An upload" if self.policy.downloads_only(rule) else "A connection"
         self.tell(
-            f"A connection to {endpoint} waits up to {self.hold_seconds:g} s for you. "
+            f"{what} to {endpoint} waits up to {self.hold_seconds:g} s for you. "
             f"To allow it, run `{grant}` in a terminal."
         )
         try:
@@ -124,7 +130,8 @@ class Witness:
         self.tell(f"{endpoint} was sent the placeholder of {secret} and not its value, because {why}.")
 
     def opened(self, endpoint: Endpoint) -> None:
-        rule = next((rule for rule in self.policy.allow if rule.allows(endpoint)), None)
+        allowing = (rule for rule in self.policy.allow if rule.allows(endpoint))
+        rule = min(allowing, key=lambda rule: rule.preset is not None, default=None)
         reason = "link" if is_link(endpoint.host) else str(rule.preset or rule) if rule else "once"
         self._count(format_host(endpoint.host), endpoint.port, "allowed", reason)
 
@@ -132,7 +139,7 @@ class Witness:
         return self._journal.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")
 
     def _remember(self, endpoint: Endpoint, why: Denial) -> None:
-        if why.reason == "not_allowed" and not str(endpoint).startswith("-"):
+        if why.reason in GRANTABLE and _can_be_named(endpoint):
             self.unruled[entry_for(endpoint)] = None
             if len(self.unruled) > MAX_UNRULED:
                 del self.unruled[next(iter(self.unruled))]

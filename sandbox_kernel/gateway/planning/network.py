@@ -23,10 +23,14 @@ from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import REQUEST, Settings
 from ...policy.terms import Mirror
 from ...policy.upstream import Upstream, read_proxy
+from ...wire.records import CA_BUNDLE, RUN_FOLDER
 
 Stamps = dict[str, tuple[int, int] | None]
 
 _NO_MIRROR = Mirror((), {}, {}, "", ())
+_WGETRC = f"{RUN_FOLDER}/wgetrc"
+_WGET = Preset(env={"SYSTEM_WGETRC": _WGETRC}, files={_WGETRC: f"ca_certificate = {CA_BUNDLE}\n"})
+"""Every sandbox has this. wget heeds none of the variables that name a file of certificates."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,8 @@ class NetworkPlan:
     """For the guest: its own, and what each preset adds."""
     roots: str
     """For the gateway, and so only those that no guest could have written."""
-    mirror_roots: Mapping[Rule, str]
-    """A package manager's CA vouches for its mirrors alone."""
+    mirror_roots: Mapping[Rule, str | None]
+    """A package manager's CA vouches for its mirrors alone. None is for those that it is told not to check."""
     hub: Sequence[Rule] = ()
 
     def certificates_for(self, amendments: Amendments) -> str:
@@ -61,7 +65,7 @@ class NetworkPlan:
         return list(dict.fromkeys((*self.settings.profile.allow_net, *self.for_folder, *amendments.granted)))
 
     def in_use(self, amendments: Amendments) -> list[Preset]:
-        return [self.presets[entry] for entry in self.allowed(amendments) if isinstance(entry, str)]
+        return [_WGET, *(self.presets[entry] for entry in self.allowed(amendments) if isinstance(entry, str))]
 
     def policy(self, amendments: Amendments, more: Iterable[Rule], sandbox: str) -> NetworkPolicy:
         return NetworkPolicy(
@@ -102,12 +106,13 @@ class NetworkSource:
         if terms:
             own, roots = own + terms.certificates, roots + terms.certificates
         certificates: dict[str | None, str] = {None: own}
-        mirror_roots: dict[Rule, str] = {}
+        mirror_roots: dict[Rule, str | None] = {}
         for name, preset in found.items():
             certificates[name], sound = self._bundles(preset.ca_files)
             if terms:
                 certificates[name] = sound = terms.presets.get(name, _NO_MIRROR).certificates
             mirror_roots |= dict.fromkeys(preset.rules if sound else (), roots + sound)
+        mirror_roots |= dict.fromkeys(_unverified(found))
         upstream, hub = self._upstream(settings), hub_rules(self.caller.variables)
         return NetworkPlan(settings, for_folder, found, upstream, certificates, roots, mirror_roots, hub)
 
@@ -117,7 +122,8 @@ class NetworkSource:
             return presets.read(name, self._without_home() if name in settings.given_presets else self.where)
         mirror = settings.terms.presets.get(name, _NO_MIRROR)
         rules = [replace(rule, mirror=True) for rule in map(parse_entry, mirror.rules) if isinstance(rule, Rule)]
-        return Preset(rules, dict(mirror.env), dict(mirror.files), notes=list(mirror.notes))
+        unverified = [rule for rule in rules if str(rule) in mirror.unverified]
+        return Preset(rules, dict(mirror.env), dict(mirror.files), unverified=unverified, notes=list(mirror.notes))
 
     def _without_home(self) -> presets.Surroundings:
         where = self.where
@@ -149,6 +155,13 @@ class NetworkSource:
         except ValueError as error:
             message = f"network.proxy_from_env names {settings.proxy}, which is unset or wrong: {error}."
             raise SandboxError("bad_settings", message, "Set it where Jupyter is started.") from None
+
+
+def _unverified(found: Mapping[str, Preset]) -> list[Rule]:
+    """List the mirrors whose certificates are not checked. One that is sent a login always is."""
+    with_login = {login.endpoint for preset in found.values() for login in preset.credentials}
+    rules = (rule for preset in found.values() for rule in preset.unverified)
+    return [rule for rule in rules if not any(map(rule.allows, with_login))]
 
 
 def stamps(caller: Caller) -> Stamps:
