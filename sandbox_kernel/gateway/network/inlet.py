@@ -1,6 +1,7 @@
 """The way into a sandbox: for those that are linked to it, for previews and for exposed ports."""
 
 import asyncio
+import time
 from collections.abc import Collection
 
 from ...egress.errors import Unreachable
@@ -36,6 +37,11 @@ class Inlet:
         self.tunnels: Collection[int] = ()
         """Ports of its loopback that lead out to mirrors."""
         self._visits: set[object] = set()
+        self._last_visit = 0.0
+
+    def was_used_since(self, moment: float) -> bool:
+        """Say whether a connection into the sandbox is open, or one has been made since then."""
+        return bool(self._visits) or self._last_visit > moment
 
     def is_a_way_out(self, port: int) -> bool:
         """Through such a port, the visitor would get this sandbox's network."""
@@ -87,4 +93,5 @@ class Inlet:
         finally:
             self._visits.discard(place)
         self._visits.add(visit)
+        self._last_visit = time.time()
         return visit
