@@ -5,7 +5,8 @@ import asyncio
 from ...api import commands as c
 from ...errors import SandboxError
 from .. import ends
-from ..running import Launch, Outcome
+from ..relay import GuestKernel
+from ..running import Outcome
 from . import commands
 from .call import Call, pair
 
@@ -67,17 +68,17 @@ async def run(call: Call, request: c.RunCode) -> c.CodeResult:
     )
 
 
-def _notebook_kernel(call: Call, request: c.RunCode, is_ipython: bool) -> Launch | None:
+def _notebook_kernel(call: Call, request: c.RunCode, is_ipython: bool) -> GuestKernel | None:
     """Never for a guest, whose own cell would wait for it."""
     fits = is_ipython and request.language == "python" and not call.principal.sandbox
-    notebook = call.sandbox.notebook if fits and request.kernel != "own" else None
-    if notebook is None and request.kernel == "notebook":
+    kernel = call.sandbox.relay.kernel if fits and request.kernel != "own" else None
+    if kernel is None and request.kernel == "notebook":
         raise SandboxError(
             "bad_request",
             "There is no notebook's Python kernel to run this in.",
             'Leave `kernel` out, or make it "own".',
         )
-    return notebook.launch if notebook else None
+    return kernel
 
 
 HANDLERS = [pair(c.RUN_CODE, run)]

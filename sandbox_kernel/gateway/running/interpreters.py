@@ -9,14 +9,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from ...errors import SandboxError
-from .. import ends
 from ..ends import End
 from ..link import Link
 from ..planning import Plan, python_kernel
-from ..relay import Message, Relay
+from ..relay import GuestKernel, Message, Relay
 from ..tasks import Interrupted, first, unless
 from . import deno
-from .launch import Launch
+from .launch import Launch, ending_of
 from .outcome import Outcome, cell
 
 GRACE = 3
@@ -80,7 +79,7 @@ class Interpreters:
             if unwanted.is_set():
                 return
             await kernel.send("shell", request)
-            has_stopped = await _see_through(launch, outcome, unwanted, by_signal=is_python)
+            has_stopped = await _see_through(kernel, outcome, unwanted, by_signal=is_python)
             if not has_stopped:
                 outcome.fail("KernelKilled", f"The code did not stop when it was interrupted. {_LOST}")
             if outcome.ending or not has_stopped:
@@ -91,15 +90,14 @@ class Interpreters:
 
     @staticmethod
     async def run_in_notebook(
-        relay: Relay, launch: Launch, code: str, outcome: Outcome, unwanted: asyncio.Event
+        relay: Relay, kernel: GuestKernel, code: str, outcome: Outcome, unwanted: asyncio.Event
     ) -> None:
         """In turn with the notebook's cells. That kernel is the user's, so it is never killed."""
         request = cell(code)
-        kernel = launch.kernel
         with relay.running_aside(request, outcome.add):
             await first(outcome.is_over, kernel.gone, unwanted)
             if relay.is_running(request) or kernel.gone.is_set() or outcome.is_exiting:
-                await _see_through(launch, outcome, unwanted, by_signal=True)
+                await _see_through(kernel, outcome, unwanted, by_signal=True)
 
     async def _kernel(self, link: Link, plan: Plan, is_python: bool) -> Launch:
         """Return the running kernel, which is started first if there is none."""
@@ -127,9 +125,8 @@ class Interpreters:
             await launch.kernel.drain()
 
 
-async def _see_through(launch: Launch, outcome: Outcome, unwanted: asyncio.Event, by_signal: bool) -> bool:
+async def _see_through(kernel: GuestKernel, outcome: Outcome, unwanted: asyncio.Event, by_signal: bool) -> bool:
     """Wait for the code to end, and interrupt it if it is unwanted. Return False if it goes on even so."""
-    kernel = launch.kernel
     await first(outcome.is_over, kernel.gone, unwanted)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(GRACE):
@@ -143,7 +140,7 @@ async def _see_through(launch: Launch, outcome: Outcome, unwanted: asyncio.Event
     if outcome.is_exiting:
         outcome.ending = _EXITED
     elif kernel.gone.is_set() and not outcome.is_over.is_set():
-        outcome.ending = launch.ending or launch.link.ending or ends.on_request("The kernel")
+        outcome.ending = ending_of(kernel)
     if outcome.ending and outcome.error:
         outcome.notices.append(f"{outcome.ending} {_LOST}")
     elif outcome.ending:

@@ -6,7 +6,7 @@ import contextlib
 from ...api.messages import RunKernel
 from ..relay import Relay
 from ..tasks import first
-from .launch import Launch
+from .launch import Launch, ending_of
 from .outcome import Outcome, cell
 
 
@@ -39,4 +39,4 @@ class Notebook:
             await kernel.send("shell", request)
             await first(outcome.is_over, kernel.gone)
         if not outcome.is_over.is_set():
-            outcome.fail("KernelDied", "The kernel died.")
+            outcome.fail("KernelDied", str(ending_of(kernel)))
