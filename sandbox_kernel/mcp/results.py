@@ -12,7 +12,7 @@ from ..api.operation import Operation
 from ..api.operations import NET_LOG, STATUS
 from ..errors import SandboxError
 from ..policy.hosts import parse_endpoint
-from ..policy.network import NetworkPolicy, entry_for
+from ..policy.network import GRANTABLE, NetworkPolicy, entry_for
 from ..text import printable
 from ..views import VIEWS
 from ..views.commands import job as describe_job
@@ -59,6 +59,6 @@ async def denials_during(agent: Agent, sandbox: object, log: JobLog) -> list[str
                 with contextlib.suppress(ValueError):
                     rule = entry_for(parse_endpoint(f"{entry.host}:{entry.port or 443}"))
                     hint = NetworkPolicy(sandbox=status.name).how_to_allow(rule)
-                    can_be_granted = entry.reason in ("not_allowed", "revoked")
+                    can_be_granted = entry.reason in (*GRANTABLE, "revoked")
                     found.append(f"Blocked while it ran: {rule} ({entry.reason})." + f" {hint}" * can_be_granted)
     return found
