@@ -40,8 +40,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def no_sandbox(shown: str) -> SandboxError:
-    hint = "It may have reached the end of its lifetime. `jupyter sandbox list` shows the running ones."
+    hint = "`jupyter sandbox list` shows the running ones, and `jupyter sandbox usage` those that have ended."
     return SandboxError("not_found", f"There is no sandbox {shown}.", hint)
+
+
+def has_ended(shown: str, why: str, hint: str) -> SandboxError:
+    """Make the error for a sandbox that is known to have ended. `why` is one or more sentences."""
+    return SandboxError("not_found", f"There is no sandbox {shown} any more. {why}", hint or "Create another.")
 
 
 def destroyed() -> SandboxError:

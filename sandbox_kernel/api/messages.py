@@ -18,7 +18,8 @@ PRIVATE_FIELDS = frozenset({"caller", "front", "kernel_id", "overrides", "progra
 NOT_FOR_AGENTS = ("region", "image", "allow_net", "secrets", "profile", "volumes")
 """The fields of `Create` that the user chooses when launching an agent."""
 
-DEFAULT_LIFETIME = "10m"
+DEFAULT_LIFETIME = "idle"
+"""The sandbox ends once it has been unused for ten minutes, or at the ceiling."""
 UNTIL_DISCONNECT = "connection"
 """As a lifetime: the sandbox ends when the connection that created it closes."""
 
@@ -104,7 +105,8 @@ class Create(Request, kw_only=True):
     secrets: dict[str, GivenSecret] = {}
     """Keys that it cannot, by their variables."""
     lifetime: Text = DEFAULT_LIFETIME
-    """When it ends by itself: a time such as 1h, or `connection` for when its creator goes."""
+    """When it ends: `idle` after 10 minutes unused, a time such as 1h whatever is running, or `connection` when its
+    creator goes."""
     kernel_id: Text | None = None
     overrides: dict[str, Any] = {}
     """More profile keys, spelled as in sandbox.toml."""
@@ -291,7 +293,7 @@ class Status(Struct, kw_only=True):
     state: Literal["starting", "running", "stopped", "destroyed"]
     created: float
     expires: float | None
-    """When it ends by itself. With an `idle_timeout`, each use puts that off."""
+    """When it ends by itself. With an `idle_timeout`, each use puts that off, up to the ceiling."""
     idle: float
     idle_timeout: float | None = None
     """With the default lifetime, the seconds without use after which it ends."""

@@ -153,10 +153,11 @@ def box_crashed(process_limit: int | None) -> End:
     return of_box("crash", because)
 
 
-def of_sandbox(cause: Cause, why: str, hint: str = "") -> End:
+def of_sandbox(cause: Cause, why: str, hint: str = "Create another.") -> End:
     """Explain the end of a whole sandbox."""
     return End(cause, f"The sandbox was ended: {why}.", hint)
 
 
-DESTROYED = End("destroyed", "The sandbox was destroyed.")
-BOX_REPLACED = of_box("requested", "it was reset, restored or restarted")
+DESTROYED = End("destroyed", "The sandbox was destroyed.", "Create another.")
+BOX_REPLACED = End("requested", "The sandbox stopped because it was reset, restored or restarted.", "Try again.")
+BOX_WIPED = End("requested", "The sandbox was reset: what was installed has gone, and its workspace is empty.")

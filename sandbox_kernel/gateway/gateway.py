@@ -3,23 +3,28 @@
 import asyncio
 import contextlib
 import os
-import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ..api.messages import Create
+from ..api.operations import STATUS
 from ..api.places import Places
 from ..engines import Progress, to_completion
-from ..errors import SandboxError
+from ..errors import SandboxError, has_ended, no_sandbox
 from ..hostfs.marks import Marks
 from ..hostfs.net_log import NetLog
 from ..hostfs.removal import remove_tree
 from ..hostfs.snapshots import Depot
 from ..hostfs.store import Store
-from ..policy.access import Principal, Role
+from ..policy.access import Principal, Role, Target, authorize
 from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
+from . import ends
+from .ends import End
+from .expiry import Expiries, what_goes
 from .family import Child, Families, Seat
 from .garbage import Garbage
 from .insight import Insight
@@ -34,6 +39,7 @@ from .ties import Ties
 
 DEFAULT_IDLE = 60.0
 MAX_GUEST_CALLS = 32
+_ENDS_REMEMBERED = 256
 
 ServeConnection = Callable[["Gateway", Duplex, Principal], Awaitable[None]]
 
@@ -66,7 +72,9 @@ class Gateway:
         self._services = Services(self._serve_guest, agent, self.net_log, self.insight, room, self._garbage)
         self.tasks = Tasks()
         self._removals: dict[str, asyncio.Task[None]] = {}
-        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self.expiries = Expiries(self.families, self._removal)
+        self._ended: deque[tuple[Identity, Target, End]] = deque(maxlen=_ENDS_REMEMBERED)
+        """The latest first. The record of events has them for longer, but only once their removal is over."""
         self._users = 0
         self._idle = DEFAULT_IDLE
         self._abandoned = False
@@ -91,6 +99,14 @@ class Gateway:
                 if getattr(sandbox.identity, key) == reference and sandbox.state != "destroyed":
                     return sandbox
         return None
+
+    def not_found(self, principal: Principal, reference: str) -> SandboxError:
+        """Make the error for a sandbox that is not here. It says why one has ended, if the caller could use it."""
+        for identity, target, ending in self._ended:
+            names = identity.id, identity.name, identity.kernel_id
+            if reference in names and not authorize(principal, STATUS, target):
+                return has_ended(quoted(reference), ending.message, ending.hint)
+        return no_sandbox(quoted(reference))
 
     async def create(
         self,
@@ -146,37 +162,39 @@ class Gateway:
 
     def expire(self, sandbox: Sandbox, seconds: float | None) -> None:
         """From now. None is never."""
-        if earlier := self._expiries.pop(sandbox.identity.id, None):
-            earlier.cancel()
-        sandbox.expires = None if seconds is None else time.time() + seconds
-        if seconds is not None:
-            self._expiries[sandbox.identity.id] = asyncio.get_running_loop().call_later(seconds, self._run_out, sandbox)
+        self.expiries.after(sandbox, seconds)
 
-    async def destroy(self, sandbox: Sandbox) -> None:
-        """Goes on to the end even if the caller is cancelled."""
+    async def destroy(self, sandbox: Sandbox, ending: End = ends.DESTROYED, wipe: bool = False) -> None:
+        """Goes on to the end even if the caller is cancelled. `wipe` says that the caller deletes its workspace."""
         if sandbox.state != "destroyed" or sandbox.identity.id in self._removals:
-            await asyncio.shield(self._removal(sandbox))
+            await asyncio.shield(self._removal(sandbox, ending, wipe))
 
     async def abandon(self, sandbox: Sandbox) -> None:
         """Its owner vanished. If nothing else needs the gateway, that leaves at once too."""
         if sandbox.state != "destroyed":
             self._abandoned = True
-            await self.destroy(sandbox)
+            why = "the program that created it has closed it, or has exited"
+            await self.destroy(sandbox, ends.of_sandbox("destroyed", why))
 
-    async def destroy_children(self, parent: Sandbox) -> None:
-        await asyncio.gather(*map(self.destroy, self.families.children(parent)), return_exceptions=True)
+    async def destroy_children(self, parent: Sandbox, because: str) -> None:
+        """Destroy them all. `because` is what happened to the parent, as in "was reset"."""
+        cause = parent.ending.cause if parent.ending else "destroyed"
+        ending = ends.of_sandbox(cause, f"its parent {parent.identity.name} {because}")
+        removals = (self.destroy(child, ending) for child in self.families.children(parent))
+        await asyncio.gather(*removals, return_exceptions=True)
 
     async def destroy_all(self) -> None:
-        await asyncio.gather(
-            self.pool.close(), *map(self.destroy, list(self.sandboxes.values())), return_exceptions=True
-        )
+        ending = ends.of_sandbox("destroyed", "its gateway was stopped")
+        removals = [self.destroy(sandbox, ending) for sandbox in self.sandboxes.values()]
+        await asyncio.gather(self.pool.close(), *removals, return_exceptions=True)
 
     def _after_change(self) -> int:
         for child in self.families.outgrown():
             if child.is_set_up and child.state != "destroyed":
                 text = f"The child {child.identity.name} was destroyed: it had files that its parent no longer has."
                 child.seat.parent.relay.notify(text)
-                self._removal(child)
+                why = "it had files that its parent no longer has"
+                self._removal(child, ends.of_sandbox("destroyed", why))
         self.previews.enforce()
         return self.ties.enforce()
 
@@ -194,26 +212,25 @@ class Gateway:
         self.sandboxes[identity.id] = sandbox
         sandbox.folder.mkdir(exist_ok=True)
 
-    def _run_out(self, sandbox: Sandbox) -> None:
-        sandbox.is_expired = True
-        if sandbox.kernel_lifetime:
-            sandbox.record("limit-exceeded", limit="kernel_lifetime", value=sandbox.kernel_lifetime)
-        self._removal(sandbox)
-
-    def _removal(self, sandbox: Sandbox) -> asyncio.Task[None]:
+    def _removal(self, sandbox: Sandbox, ending: End, wipe: bool = False) -> asyncio.Task[None]:
+        """Begin to remove a sandbox, unless that has begun. Only the first cause counts."""
         id = sandbox.identity.id
         if id not in self._removals:
+            sandbox.ending = replace(ending, message=f"{ending.message} {what_goes(sandbox, wipe)}".strip())
+            if sandbox.link:
+                sandbox.link.sandbox_ending = sandbox.ending
+            if sandbox.is_set_up:
+                self._ended.appendleft((sandbox.identity, sandbox.target, sandbox.ending))
             self._removals[id] = self.tasks.spawn(self._remove(sandbox))
         return self._removals[id]
 
     async def _remove(self, sandbox: Sandbox) -> None:
         id = sandbox.identity.id
         try:
-            if timer := self._expiries.pop(id, None):
-                timer.cancel()
+            self.expiries.forget(sandbox)
             for preview in self.previews.of(sandbox):
                 self.previews.end(preview)
-            children = self.tasks.spawn(self.destroy_children(sandbox))
+            children = self.tasks.spawn(self.destroy_children(sandbox, "ended"))
             try:
                 await sandbox.end()
             finally:

@@ -59,6 +59,14 @@ def read(history: History, wanted: Selection, limit: int, after: int | None = No
     return Events(events, top)
 
 
+def end_of(history: History, owner: str, agent: str | None, reference: str) -> dict[str, str] | None:
+    """Return the details of the `deleted` event of the last sandbox with this name or id, if the caller may see it."""
+    if id := latest_called(history, owner, reference):
+        for event in read(history, Selection(owner, agent, sandbox=id, kinds=["deleted"]), limit=1).events:
+            return event.details
+    return None
+
+
 def latest_called(history: History, owner: str, reference: str) -> str | None:
     """The id of the last sandbox that went by this name or id."""
     statement = "SELECT id FROM sandboxes WHERE owner = ? AND ? IN (id, name, kernel) ORDER BY created DESC LIMIT 1"

@@ -18,6 +18,13 @@ MAX_EVENTS = 100_000
 MAX_SANDBOXES = 10_000
 KEPT_SECONDS = 90 * 86400
 NO_SANDBOX = ""
+_GATEWAY_LOST = {
+    "cause": "gateway lost",
+    "message": "The sandbox was ended: its gateway crashed or was killed, or the machine was restarted. "
+    "A folder of yours, a named sandbox's workspace and packages that were being kept are still there. "
+    "The rest was deleted.",
+    "hint": "Create another.",
+}
 
 _MIGRATIONS = (
     (
@@ -79,7 +86,7 @@ class History(Database):
                 database.execute(
                     "INSERT INTO events SELECT NULL, id, 'deleted', owner, ?, NULL, ? FROM sandboxes "
                     "WHERE id = ? AND ended IS NULL",
-                    (time.time(), json.dumps({"cause": "gateway lost"}), id),
+                    (time.time(), json.dumps(_GATEWAY_LOST), id),
                 )
                 database.execute("UPDATE sandboxes SET ended = ? WHERE id = ? AND ended IS NULL", (time.time(), id))
 

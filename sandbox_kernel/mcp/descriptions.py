@@ -67,8 +67,8 @@ TOOLS = {
     "create": (
         "Create another sandbox, to keep work apart or to work directly in a host folder under your roots "
         "(`workspace`). You need not call this first: your default sandbox is created on first use. Pass the new "
-        "one's name as `sandbox` to other tools. It ends when you disconnect, unless you give a `lifetime`. `memory` "
-        "and `cpus` can only be lowered."
+        "one's name as `sandbox` to other tools. It ends when you disconnect, unless you give a `lifetime`. A time "
+        "ends it even while something runs, and `idle` does not. `memory` and `cpus` can only be lowered."
     ),
     "list": (
         "List the sandboxes that you can use, with their folders, allowed hosts and secrets' names: your own, and "

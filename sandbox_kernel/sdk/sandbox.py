@@ -62,7 +62,11 @@ class AsyncSandbox(
 
     @classmethod
     async def create(cls, name: str | None = None, **options: Unpack[Options]) -> Self:
-        """With no name and no lifetime it ends with this object, or this process. With a name it has 10 minutes."""
+        """Create a sandbox.
+
+        A `lifetime` such as "1h" ends it then, whatever is running. Without one, a named sandbox ends once it has been
+        unused for 10 minutes, and any other ends with this object or this process.
+        """
         return await cls._obtain(ops.CREATE, {**_named(name), **options})
 
     @classmethod
@@ -111,7 +115,7 @@ class AsyncSandbox(
         await self.close()
 
     async def close(self) -> None:
-        """Let go of it. One with a lifetime goes on."""
+        """Disconnect. A sandbox with a name or a lifetime keeps running; any other is destroyed."""
         self._session.close()
 
     async def __aenter__(self) -> Self:
@@ -130,7 +134,11 @@ class Sandbox(Commands, Exposure, Previews, Files, SetUp, Insight, Policy, State
 
     @classmethod
     def create(cls, name: str | None = None, **options: Unpack[Options]) -> Self:
-        """With no name and no lifetime it ends with this object, or this process. With a name it has 10 minutes."""
+        """Create a sandbox.
+
+        A `lifetime` such as "1h" ends it then, whatever is running. Without one, a named sandbox ends once it has been
+        unused for 10 minutes, and any other ends with this object or this process.
+        """
         return cls(wait(AsyncSandbox.create(name, **options)))
 
     @classmethod

@@ -27,6 +27,7 @@ def describe(status: dict[str, Any]) -> str:
         *((key, status[key]) for key in ("title", "agent", "region") if status[key]),
         *([("parent", status["parent"])] if status["parent"] else []),
         *(("shared with", agent) for agent in status["shared_with"]),
+        *([("stopped", status["message"])] if status["message"] else []),
         *([("ends in", time_left(status))] if status["expires"] else []),
         ("profile", status["profile"]),
         ("engine", setting("engine", f"{status['engine']}: {status['isolation']}")),
@@ -90,7 +91,8 @@ def time_left(status: dict[str, Any]) -> str:
     if not status["expires"]:
         return "-"
     hours, seconds = divmod(max(0, round(status["expires"] - time.time())), 3600)
-    return f"{hours}h{seconds // 60}m" if hours else f"{seconds // 60}m{seconds % 60}s"
+    left = f"{hours}h{seconds // 60}m" if hours else f"{seconds // 60}m{seconds % 60}s"
+    return f"{left} if unused" if status["idle_timeout"] else left
 
 
 def _sharing(status: dict[str, Any]) -> str:

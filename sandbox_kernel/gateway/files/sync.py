@@ -103,8 +103,9 @@ class Sync:
             if gone or self._has_new_box() or not found.items() <= self._sent.items():
                 await asyncio.sleep(_CLOCK_TICK)  # any write after this shows in the file's stamp
                 files = GuestFiles(*await self._sandbox.running(lambda text: None))
-                await self._prepare(files)
-                await self._update(files, tree, found, gone, tally, problems)
+                with self._sandbox.activity.in_use():
+                    await self._prepare(files)
+                    await self._update(files, tree, found, gone, tally, problems)
         self._problems = problems[:_MAX_PROBLEMS]
 
     def _survey(self, tree: Tree, note: Callable[[str, str], None]) -> tuple[dict[str, Stamp], list[str], list[str]]:

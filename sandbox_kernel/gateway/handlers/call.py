@@ -1,6 +1,7 @@
 """What a handler is given."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -79,7 +80,7 @@ class Call:
         then = change.then
 
         async def end_children(plan: Plan) -> None:
-            await self.gateway.destroy_children(self.sandbox)
+            await self.gateway.destroy_children(self.sandbox, f"was {change.done}")
             if then:
                 await then(plan)
 
@@ -103,5 +104,21 @@ Pair = tuple[str, Callable[[Call, Any], Awaitable[object]]]
 
 
 def pair(operation: Operation[RequestT, ReplyT], handler: Callable[[Call, RequestT], Awaitable[ReplyT]]) -> Pair:
-    """Has the type checker hold each handler to its operation's request and reply."""
-    return operation.name, handler
+    """Pair an operation with its handler, which the type checker holds to that operation's request and reply.
+
+    A call that changes something counts as using its sandbox for as long as it lasts. One that the sandbox's removal
+    cuts short fails with the cause of that removal.
+    """
+
+    async def handle(call: Call, request: RequestT) -> ReplyT:
+        if (sandbox := call.addressed) is None:
+            return await handler(call, request)
+        try:
+            with contextlib.nullcontext() if operation.reads else sandbox.activity.in_use():
+                return await handler(call, request)
+        except SandboxError as error:
+            if sandbox.ending and error.reason in ("destroyed", "sandbox_lost"):
+                raise sandbox.ending.as_error("destroyed") from None
+            raise
+
+    return operation.name, handle

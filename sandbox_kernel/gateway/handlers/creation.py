@@ -74,15 +74,17 @@ async def start(
         await call.gateway.destroy(sandbox)
         raise
     sandbox.is_set_up = True
-    if lifetime is None:
+    if request.lifetime == m.UNTIL_DISCONNECT:
         call.client.tied.append(sandbox)
+    elif request.lifetime == m.DEFAULT_LIFETIME:
+        call.gateway.expiries.when_idle(sandbox)
     else:
-        call.gateway.expire(sandbox, lifetime)
+        call.gateway.expiries.after(sandbox, lifetime)
     return lifecycle.describe(sandbox)
 
 
 async def check(call: Call, request: m.Create) -> float | None:
-    """Returns its lifetime."""
+    """Refuse a request that cannot be met. Return its lifetime in seconds, if it gives a time."""
     if request.name is not None:
         argument("name", values.name, request.name)
     if request.name == "default" and call.principal.agent:  # the user's commands would go to it
@@ -102,12 +104,12 @@ def _settings(call: Call, request: m.Create, overrides: dict[str, object]) -> Se
 
 
 def _lifetime(text: str, settings: Settings) -> float | None:
-    if text == m.UNTIL_DISCONNECT:
+    if text in (m.UNTIL_DISCONNECT, m.DEFAULT_LIFETIME):
         return None
     seconds = argument("lifetime", parse_duration, text)
-    if seconds > settings.longest_lifetime and text != m.DEFAULT_LIFETIME:
+    if seconds > settings.longest_lifetime:
         raise lifecycle.too_long(settings)
-    return min(seconds, settings.longest_lifetime)
+    return seconds
 
 
 def _check_room(call: Call, request: m.Create, settings: Settings) -> None:

@@ -17,6 +17,7 @@ from ...text import quoted
 from ...version import __version__
 from .. import planning
 from ..insight import health
+from ..lifetime import expiry
 from . import creation
 from .call import Call, pair
 
@@ -38,7 +39,7 @@ async def check(call: Call, request: m.Addressed) -> i.Health:
         standings = await insight.standings(sandbox.identity.owner, quotas, fresh=not call.principal.sandbox)
     except SandboxError as error:
         trouble = error
-    warnings = [*filter(None, [fault]), *health.concerns(found, standings, sandbox.expires)]
+    warnings = [*filter(None, [fault]), *health.concerns(found, standings, expiry(sandbox.expires, sandbox.activity))]
     if trouble:
         warnings.append(i.Concern("not_recorded", f"Events and use are not recorded. {trouble.message}", trouble.hint))
     return i.Health(ok=fault is None, warnings=warnings)

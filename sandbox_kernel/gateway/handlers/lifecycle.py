@@ -12,8 +12,10 @@ from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.settings import Settings
 from ...policy.units import parse_duration
-from ...text import format_size, printable, quoted, wellformed
+from ...text import format_duration, format_size, printable, quoted, wellformed
 from .. import family, planning
+from ..expiry import is_layer_kept, is_workspace_kept
+from ..lifetime import expiry
 from ..replacing import Change
 from ..sandbox import Sandbox
 from ..ties import host_of
@@ -45,6 +47,11 @@ async def extend(call: Call, request: m.Extend) -> m.Status:
         raise SandboxError(
             "bad_request", "This sandbox has no time limit.", "It lasts as long as its kernel or its creator."
         )
+    if deadline := sandbox.activity.deadline:
+        if deadline + more > sandbox.expires:  # which is the ceiling
+            raise too_long(sandbox.plan.settings)
+        sandbox.activity.postpone(deadline + more)
+        return describe(sandbox)
     if sandbox.expires + more - sandbox.created > sandbox.plan.settings.longest_lifetime + _STARTING:
         raise too_long(sandbox.plan.settings)
     if isinstance(sandbox, family.Child):
@@ -52,7 +59,7 @@ async def extend(call: Call, request: m.Extend) -> m.Status:
         if sandbox.expires + more - (sandbox.seat.began or 0) > longest + _SLACK:
             hint = "Ask for less, or raise `lifetime` in the profile's `spawn` table in sandbox.toml."
             raise SandboxError("spawn_limit", f"A child's whole lifetime may be {longest:g}s at most.", hint)
-    call.gateway.expire(sandbox, sandbox.expires + more - time.time())
+    call.gateway.expiries.after(sandbox, sandbox.expires + more - time.time())
     return describe(sandbox)
 
 
@@ -80,7 +87,7 @@ async def destroy(call: Call, request: m.Remove) -> m.Farewell:
     if call.principal.agent not in (None, call.sandbox.identity.agent) and not family.parent_of(call.sandbox):
         raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
     wiped = _to_wipe(call, request) if request.wipe else []
-    await call.gateway.destroy(call.sandbox)
+    await call.gateway.destroy(call.sandbox, wipe=bool(wiped))
     for folder in wiped:
         await asyncio.to_thread(remove_tree, folder)
     return m.Farewell(list(call.sandbox.patrol.notes))
@@ -104,11 +111,9 @@ async def unshare(call: Call, request: m.Share) -> m.Status:
 
 
 def too_long(settings: Settings) -> SandboxError:
-    hours = settings.longest_lifetime / 3600
-    longest = f"{hours:g}h" if hours >= 1 else f"{settings.longest_lifetime:g}s"
     return SandboxError(
         "bad_request",
-        f"A sandbox's whole lifetime may be {longest} at most.",
+        f"A sandbox's whole lifetime may be {format_duration(settings.longest_lifetime)} at most.",
         "Ask for less, or change `lifetime` under [ceiling] in sandbox.toml.",
     )
 
@@ -153,7 +158,8 @@ def describe(sandbox: Sandbox) -> m.Status:
         state=sandbox.state,
         python=sandbox.python,
         created=sandbox.created,
-        expires=sandbox.expires,
+        expires=expiry(sandbox.expires, sandbox.activity),
+        idle_timeout=sandbox.activity.idle_timeout,
         idle=round(time.time() - max(sandbox.activity.last_used, sandbox.relay.last_used), 1),
     )
     if plan:
@@ -169,9 +175,8 @@ def describe(sandbox: Sandbox) -> m.Status:
         ]
         status.volumes = [m.Mounted(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
         status.snapshot = sandbox.layer.base and sandbox.layer.base.name
-        is_scratch = Path(plan.workspace.path).is_relative_to(plan.folders.scratch.resolve())
-        status.workspace_kept = not (is_scratch or plan.workspace.mode == "copy")
-        status.kept = sandbox.layer.volume is not None
+        status.workspace_kept = is_workspace_kept(sandbox)
+        status.kept = is_layer_kept(sandbox)
         status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
         status.region = profile.region
         status.protected = [wellformed(path) for path in plan.sharing.protected]
@@ -183,6 +188,9 @@ def describe(sandbox: Sandbox) -> m.Status:
         status.notes = [
             wellformed(note) for note in (*plan.notices, *plan.notes, *network.notes, *sandbox.patrol.notes)
         ]
+    if sandbox.state == "stopped" and sandbox.link and (ending := sandbox.link.ending):
+        status.cause = ending.cause
+        status.message = str(ending)
     if plan and sandbox.link:
         box = sandbox.link.box
         status.engine, status.isolation = box.engine, box.isolation
