@@ -6,16 +6,21 @@ from collections.abc import Callable
 from ..text import format_size
 
 BURST = 128 << 20
+"""For output that is still shown."""
+REDRAW_BURST = 256 << 20
+"""For output that has been cleared or replaced. Past it, frames of an animation are skipped."""
 REFILL_PER_SECOND = 64 << 10
-"""Enough for a progress bar to run for ever: tqdm's widget sends thirty messages a second."""
+"""For each of the two. tqdm's widget sends thirty messages a second."""
+TAIL = 1 << 20
+"""The end of a flood that is shown, rounded up to a whole message."""
 COST_PER_MESSAGE = 1024
 RESERVE = 4 << 20
-"""Kept for errors, and as much again for statuses and replies."""
-MAX_MESSAGES = (BURST + 2 * RESERVE) // COST_PER_MESSAGE
+"""Kept for errors and results. Statuses and replies have as much again, and so have Output widgets' captures."""
+MAX_MESSAGES = (2 * BURST + REDRAW_BURST + 3 * RESERVE) // COST_PER_MESSAGE
 
 NOTICE = (
     f"Output was cut: a cell may show {format_size(BURST)}, counting 1KiB more for each message. "
-    "The cell goes on running. Write large results to a file."
+    "The cell goes on running, and its last output will be shown. Write large results to a file."
 )
 
 
@@ -28,7 +33,8 @@ class Budget:
     def renew(self, request: str | None = None) -> None:
         """The user sent something, so somebody is there to take the output."""
         self._left: float = BURST
-        self._reserves = {"error": RESERVE, "status": RESERVE}
+        self._left_for_redraws: float = REDRAW_BURST
+        self._reserves = {"error": RESERVE, "status": RESERVE, "capture": RESERVE}
         self._checked = self._clock()
         if request:
             self._requests.append((request, set()))
@@ -41,10 +47,28 @@ class Budget:
                 return True
         return False
 
+    @property
+    def left(self) -> float:
+        return self._left
+
+    def spend(self, cost: int) -> None:
+        """Count output that has gone without being admitted."""
+        self._left = max(0, self._left - cost)
+
+    def refund(self, cost: int) -> None:
+        """Count output as cleared or replaced, and no longer as shown."""
+        cost = min(cost, BURST)
+        self._left = min(BURST, self._left + cost)
+        self._left_for_redraws -= cost
+
+    def admits_output(self, size: int) -> bool:
+        """Like `admits`, with no reserve, and False while the allowance for replaced output is overdrawn."""
+        self._refill()
+        return self._left_for_redraws >= 0 and self.admits("", size)
+
     def admits(self, type: str, size: int) -> bool:
-        now = self._clock()
-        self._left = min(BURST, self._left + (now - self._checked) * REFILL_PER_SECOND)
-        self._checked = now
+        """Count a message if there is room for it, if need be in the reserve for its type."""
+        self._refill()
         cost = size + COST_PER_MESSAGE
         if cost <= self._left:
             self._left -= cost
@@ -54,3 +78,10 @@ class Budget:
             self._reserves[type] -= cost
             return True
         return False
+
+    def _refill(self) -> None:
+        now = self._clock()
+        refill = (now - self._checked) * REFILL_PER_SECOND
+        self._checked = now
+        self._left = min(BURST, self._left + refill)
+        self._left_for_redraws = min(REDRAW_BURST, self._left_for_redraws + refill)

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -11,11 +13,14 @@ from nbclient.exceptions import CellControlSignal
 from nbformat import NotebookNode
 
 from ...api.messages import Sockets
+from ...outputs import Redraws
+from ...outputs.budget import COST_PER_MESSAGE, TAIL
 from ...text import printable
 
 MAX_OUTPUT = 100 << 20
 """For the whole notebook, since all of it is held here. The gateway's own limit is for each cell."""
-_OVERHEAD = 1024
+_MEASURE_EVERY = MAX_OUTPUT // 20
+_SHORT_ENDING = 16 << 10
 
 
 class CellRunner(NotebookClient):
@@ -25,6 +30,12 @@ class CellRunner(NotebookClient):
         self.was_cut = False
         """In the latest cell."""
         self._room = MAX_OUTPUT
+        self._unmeasured = 0
+        self._waiting: deque[tuple[dict[str, Any], int]] = deque()
+        """The messages for which there is no room yet, with their sizes."""
+        self._waiting_size = 0
+        self._redraws = Redraws()
+        self._latest: NotebookNode | None = None
         self._reply: dict[str, Any] = {}
         self.on_cell_executed = lambda execute_reply, **_: self._reply.update(execute_reply["content"])
         self.kc = self._client = AsyncKernelClient()
@@ -50,6 +61,7 @@ class CellRunner(NotebookClient):
         except (LookupError, TypeError, AttributeError, ValueError):
             return "The kernel's reply could not be read."
         finally:
+            self._add_last_outputs(cell, index)
             cell.execution_count = number
         if self._reply.get("status") == "ok":
             return None
@@ -57,17 +69,73 @@ class CellRunner(NotebookClient):
         return printable(error.replace("\n", " "), 500)
 
     def process_message(self, msg: dict[str, Any], cell: NotebookNode, cell_index: int) -> NotebookNode | None:
-        try:
-            if msg["msg_type"] not in ("status", "execute_input") and not self._has_room(msg):
-                return None
-            return super().process_message(msg, cell, cell_index)
-        except CellControlSignal:
-            raise
-        except Exception:  # one that does not keep to the protocol is left out
-            return None
+        """Add a message to the notebook. While that is full, keep only the newest, for the end of the cell."""
+        with _ignoring_bad_messages():
+            if msg["msg_type"] in ("status", "execute_input"):
+                return super().process_message(msg, cell, cell_index)
+            size = _size(msg["content"]) + sum(map(len, msg["buffers"]))
+            self._waiting.append((msg, size))
+            self._waiting_size += size
+            self._unmeasured += size
+            if self._waiting_size > self._room and self._unmeasured >= _MEASURE_EVERY:
+                self._measure()
+            while self._waiting and self._waiting[0][1] <= self._room:
+                self._add_oldest(cell, cell_index)
+            while self._waiting and self._waiting_size - self._waiting[0][1] >= TAIL:
+                self._waiting_size -= self._waiting.popleft()[1]
+                self.was_cut = True
+        return None
 
-    def _has_room(self, message: dict[str, Any]) -> bool:
-        size = _OVERHEAD + len(msgspec.json.encode(message["content"])) + sum(map(len, message["buffers"]))
-        self.was_cut |= size > self._room
-        self._room -= 0 if self.was_cut else size
-        return not self.was_cut
+    def _add_last_outputs(self, cell: NotebookNode, cell_index: int) -> None:
+        """They may overdraw the room by as much again, and past that only short ones are added."""
+        while self._waiting:
+            if self._waiting_size <= max(self._room + MAX_OUTPUT, _SHORT_ENDING):
+                self._add_oldest(cell, cell_index)
+            else:
+                self._waiting_size -= self._waiting.popleft()[1]
+                self.was_cut = True
+
+    def _add_oldest(self, cell: NotebookNode, cell_index: int) -> None:
+        message, size = self._waiting.popleft()
+        self._waiting_size -= size
+        self._room -= size
+        with _ignoring_bad_messages():
+            effect = self._redraws.read(message["msg_type"], message["parent_header"].get("msg_id"), message["content"])
+            # nbclient would keep each state of a progress bar as an output of its own.
+            if effect.group.is_in_cell and effect.group in effect.replaces and cell.outputs[-1:] == [self._latest]:
+                cell.outputs.pop()
+            self._latest = super().process_message(message, cell, cell_index) or self._latest
+
+    def _measure(self) -> None:
+        """Work out the room from what is really held, so that cleared and replaced outputs no longer count."""
+        self._unmeasured = 0
+        self._room = MAX_OUTPUT
+        for part in self._held():
+            self._room -= _size(part)
+            if self._room < -MAX_OUTPUT:
+                return
+
+    def _held(self) -> Iterator[object]:
+        for cell in self.nb.cells:
+            yield from cell.get("outputs", ())
+        yield from self.widget_state.items()
+        for id, buffers in self.widget_buffers.items():
+            yield id, list(buffers.values())
+        for id, widget in self.comm_objects.items():
+            is_counted = widget.outputs is self.widget_state.get(id, {}).get("outputs")
+            yield id, widget.state, [] if is_counted else widget.outputs
+        yield list(self._display_id_map), list(self.output_hook_stack)
+
+
+def _size(value: object) -> int:
+    return COST_PER_MESSAGE + len(msgspec.json.encode(value))
+
+
+@contextlib.contextmanager
+def _ignoring_bad_messages() -> Iterator[None]:
+    try:
+        yield
+    except CellControlSignal:
+        raise
+    except Exception:  # one that does not keep to the protocol is left out
+        return

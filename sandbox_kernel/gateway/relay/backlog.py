@@ -1,33 +1,51 @@
 """Published messages that wait for the filter.
 
 A kernel never waits for its subscriber: once a thousand messages are unread it drops the rest in silence, errors
-and the end of the cell among them. So they are read as they come, and it is we who choose what to drop.
+and the end of the cell among them. So they are read as they come, and it is we who choose what to drop: never the
+newest, and never a result, an error or a status.
 """
 
 import asyncio
 import re
+from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from ...outputs import budget
 from .messages import DELIMITER
 from .remains import Skipped
 
-_ENDING = re.compile(rb'"msg_type": ?"(error|status)"')
+_ENDING = re.compile(rb'"msg_type": ?"(error|status|execute_result)"')
 _COST_PER_FRAME = 64
+_LONG = budget.BURST // 4
 
 
 class Overflow(Exception):
     """Messages were dropped at this place."""
 
 
+@dataclass
+class _Entry:
+    item: list[bytes] | Exception | asyncio.Event
+    cost: int = 0
+    may_be_dropped: bool = False
+
+
 class Backlog:
     def __init__(self) -> None:
-        self._items: asyncio.Queue[tuple[list[bytes] | Exception | asyncio.Event, int]] = asyncio.Queue()
+        self._queue: asyncio.Queue[_Entry] = asyncio.Queue()
         self._size = 0
+        self._tail: deque[_Entry] = deque()
+        """The newest messages, while the queue has no room for them."""
+        self._tail_size = 0
         self._shrunk = asyncio.Event()
         self._overflowing = False
         self._ended = False
         self._is_reader_waiting = False
+
+    @property
+    def is_long(self) -> bool:
+        return self._size > _LONG
 
     async def fill(self, receive: Callable[[], Awaitable[list[bytes]]]) -> None:
         """Until the connection ends. Frames stay unparsed, since parsed JSON can be many times larger."""
@@ -36,12 +54,12 @@ class Backlog:
                 frames = await receive()
             except EOFError:
                 self._ended = True
-                self._items.put_nowait((EOFError(), 0))
+                self._add(_Entry(EOFError()))
                 return
             except Skipped as skipped:
-                self._add(skipped.with_traceback(None), skipped.frames)
+                self._add(_entry(skipped.with_traceback(None), skipped.frames))
             else:
-                self._add(frames, frames)
+                self._add(_entry(frames, frames))
             while self._size > budget.BURST + budget.RESERVE:
                 self._shrunk.clear()
                 await self._shrunk.wait()
@@ -50,34 +68,47 @@ class Backlog:
         """Raises what the socket did, each in its turn, and Overflow."""
         while True:
             self._is_reader_waiting = True
-            item, cost = await self._items.get()
+            entry = await self._queue.get()
             self._is_reader_waiting = False
-            self._size -= cost
+            self._size -= entry.cost
+            self._advance()
             self._shrunk.set()
-            if isinstance(item, list):
-                return item
-            if isinstance(item, Exception):
-                raise item
-            item.set()
+            if isinstance(entry.item, list):
+                return entry.item
+            if isinstance(entry.item, Exception):
+                raise entry.item
+            entry.item.set()
 
     async def catch_up(self) -> None:
         """Returns when the reader has dealt with all that is here now."""
-        if not self._ended and not (self._is_reader_waiting and self._items.empty()):
+        if not self._ended and not (self._is_reader_waiting and self._queue.empty()):
             reached = asyncio.Event()
-            self._items.put_nowait((reached, 0))
+            self._add(_Entry(reached))
             await reached.wait()
 
-    def _add(self, item: list[bytes] | Skipped, frames: list[bytes]) -> None:
-        cost = budget.COST_PER_MESSAGE + sum(map(len, frames)) + _COST_PER_FRAME * len(frames)
-        if self._size + cost <= budget.BURST or _is_ending(frames):
-            self._size += cost
-            self._overflowing = False
-            self._items.put_nowait((item, cost))
-        elif not self._overflowing:
-            self._overflowing = True
-            self._items.put_nowait((Overflow(), 0))
+    def _add(self, entry: _Entry) -> None:
+        self._tail.append(entry)
+        self._tail_size += entry.cost
+        self._advance()
+
+    def _advance(self) -> None:
+        """Move messages from the tail to the queue, and drop those for which neither has room."""
+        while self._tail:
+            entry = self._tail[0]
+            if self._size + entry.cost <= budget.BURST or not entry.may_be_dropped:
+                self._size += entry.cost
+                self._overflowing = False
+                self._queue.put_nowait(entry)
+            elif self._tail_size - entry.cost < budget.TAIL:
+                return
+            elif not self._overflowing:
+                self._overflowing = True
+                self._queue.put_nowait(_Entry(Overflow()))
+            self._tail.popleft()
+            self._tail_size -= entry.cost
 
 
-def _is_ending(frames: list[bytes]) -> bool:
+def _entry(item: list[bytes] | Skipped, frames: list[bytes]) -> _Entry:
+    cost = budget.COST_PER_MESSAGE + sum(map(len, frames)) + _COST_PER_FRAME * len(frames)
     header = frames[frames.index(DELIMITER) + 2 :][:1] if DELIMITER in frames else []
-    return any(_ENDING.search(part, 0, 4096) for part in header)
+    return _Entry(item, cost, may_be_dropped=not any(_ENDING.search(part, 0, 4096) for part in header))

@@ -24,6 +24,8 @@ _MAX_ROUTES = 4096
 class GuestKernel:
     on_message: Callable[[str, Message], Awaitable[None]]
     on_notice: Callable[[str], None]
+    on_outputs_ended: Callable[[], Awaitable[None]] | None = None
+    """Called after the last message that the kernel published before it ended."""
 
     def __init__(self, link: Link, transport: str, slot: int = 0) -> None:
         """Kernels that share a box and use TCP each need a `slot` of their own."""
@@ -44,6 +46,11 @@ class GuestKernel:
         self._process: Process | None = None
         self._routes: dict[str, list[bytes]] = {}
         """Of the latest requests, by their ids. Some kernels, such as Deno's, leave the route out of a reply."""
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether its outputs come much faster than they are passed on."""
+        return self._backlog.is_long
 
     async def start(
         self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None, spare: Spareness = None
@@ -122,6 +129,8 @@ class GuestKernel:
             try:
                 message = await self._receive(name)
             except EOFError:
+                if name == "iopub" and self.on_outputs_ended:
+                    await self.on_outputs_ended()
                 return
             except (BadMessage, RecursionError):
                 message = None

@@ -49,6 +49,7 @@ class Relay:
         self._cells = Cells()
         self._changed = asyncio.Event()
         self._notices = Notices(self._publish)
+        self.screen.on_shown = self._notices.follow
         self._listeners: dict[str, Callable[[Message], None]] = {}
         self.last_number = 0
         self._holds = 0
@@ -76,11 +77,13 @@ class Relay:
                 frontend.listeners.close()
                 raise
             self._frontend = frontend
+            self.screen.connect(frontend)
             for work in (
                 *map(self._from_jupyter, ("shell", "control", "stdin")),
                 self._feed(),
                 frontend.echo(lambda: self.kernel),
                 frontend.welcome(),
+                self.screen.send_waiting_outputs(),
             ):
                 self._tasks.spawn(work)
         self._frontend.listeners.publish_names()
@@ -150,6 +153,7 @@ class Relay:
 
     def _serve(self, kernel: GuestKernel) -> None:
         kernel.on_message, kernel.on_notice = self._from_kernel, self._tell_of_cut
+        kernel.on_outputs_ended = self.screen.flush
         self.kernel = kernel
         self._changed.set()
 
@@ -252,6 +256,7 @@ class Relay:
 
     async def _from_kernel(self, name: str, message: Message) -> None:
         assert self._frontend
+        await self.screen.flush_before(name, message)
         if self._ending and self._ending.takes(name, message):
             return
         if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
@@ -266,12 +271,12 @@ class Relay:
         if name == "iopub" and cell and cell.header.get("msg_id") == message.parent.get("msg_id"):
             cell.add(message)
             if message.is_idle:
+                self._notices.repeat_cleared()
                 await self.after_cell(cell)
                 self._notices.cell = None
-        if frames := await self.screen.frames(name, message, self._frontend.signer):
-            self._frontend.send(name, frames)
+        was_sent = await self.screen.pass_on(name, message, is_behind=bool(self.kernel and self.kernel.is_behind))
         # One that was cut opens no cell, or each of a flood of them would be answered with a notice.
-        if frames and message.type == "execute_input":
+        if was_sent and message.type == "execute_input":
             count = message.content.get("execution_count")
             if self.turn and self._cells.is_running(message.parent) and type(count) is int and 0 <= count < 1 << 31:
                 self.turn.number = count

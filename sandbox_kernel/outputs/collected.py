@@ -1,0 +1,93 @@
+"""Collecting the outputs of one piece of code within limits, for a caller that gets them all at the end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..text import BothEnds
+from .bundles import as_dict, as_text
+from .redraws import Effect, Group, Redraws
+
+MAX_TEXT = 1 << 20
+MAX_OUTPUTS = 100
+MAX_OUTPUT_BYTES = 32 << 20
+
+
+class Stream:
+    """All the text of stdout or stderr. If that is too long, the text that was not cleared or overwritten."""
+
+    def __init__(self) -> None:
+        self._all = BothEnds(MAX_TEXT)
+        self.clear()
+
+    def clear(self) -> None:
+        self._shown = BothEnds(MAX_TEXT)
+        self._latest = b""
+
+    def add(self, text: str, overwrites: bool) -> None:
+        if not overwrites:
+            self._shown.add(self._latest)
+        self._latest = text.encode()
+        self._all.add(self._latest)
+
+    def text(self) -> str:
+        if not self._all.omitted:
+            return self._all.text()
+        self.add("", overwrites=False)
+        return self._shown.text()
+
+
+@dataclass
+class _Display:
+    data: dict[str, Any]
+    size: int
+    id: object
+    group: Group
+
+
+class Collected:
+    """Past its limits it keeps the first outputs and the last."""
+
+    def __init__(self) -> None:
+        self.streams = {"stdout": Stream(), "stderr": Stream()}
+        self.dropped = 0
+        """How many displays were left out, and not cleared afterwards."""
+        self._displays: list[_Display] = []
+        self._redraws = Redraws()
+
+    @property
+    def outputs(self) -> list[dict[str, Any]]:
+        return [display.data for display in self._displays]
+
+    def add(self, type: str, request: object, content: dict[str, Any], size: int) -> None:
+        """Take in a kernel's message. One that is no output is ignored."""
+        effect = self._redraws.read(type, request, content)
+        self._remove_cleared(effect)
+        if type == "stream":
+            stream = self.streams["stderr" if content.get("name") == "stderr" else "stdout"]
+            stream.add(as_text(content.get("text")) or "", overwrites=effect.group in effect.replaces)
+        elif type in ("display_data", "execute_result", "update_display_data"):
+            if size > MAX_OUTPUT_BYTES:
+                self.dropped += 1
+                return
+            data = as_dict(content.get("data"))
+            id = as_dict(content.get("transient")).get("display_id")
+            for display in self._displays:
+                if id is not None and display.id == id:
+                    display.data = data
+                    display.size = size
+            if data and type != "update_display_data":
+                self._displays.append(_Display(data, size, id, effect.group))
+            self._keep_within_limits()
+
+    def _remove_cleared(self, effect: Effect) -> None:
+        if cleared := set(effect.replaces) - {effect.group}:
+            self._displays = [display for display in self._displays if display.group not in cleared]
+            if any(group.is_in_cell for group in cleared):
+                self.dropped = 0
+                for stream in self.streams.values():
+                    stream.clear()
+
+    def _keep_within_limits(self) -> None:
+        while len(self._displays) > MAX_OUTPUTS or sum(display.size for display in self._displays) > MAX_OUTPUT_BYTES:
+            del self._displays[(len(self._displays) - 1) // 2]
+            self.dropped += 1

@@ -1,0 +1,165 @@
+"""Working out which earlier outputs a message clears or replaces, as a frontend would. There is no I/O here.
+
+All of it is the guest's word. A guest that lies can only lose its own outputs, since replaced output has a limit too.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from .bundles import as_dict, as_list
+
+_MAX_REMEMBERED = 10_000
+_MAX_GROUPS_IN_AREA = 100
+_MAX_NESTED_CAPTURES = 20
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class Recent(dict[Key, Value], Generic[Key, Value]):
+    """A dictionary that forgets its oldest entries, for keys that the guest chooses."""
+
+    def put(self, key: Key, value: Value) -> None:
+        self.pop(key, None)
+        self[key] = value
+        if len(self) > _MAX_REMEMBERED:
+            del self[next(iter(self))]
+
+
+@dataclass(eq=False)
+class Group:
+    """Messages that are replaced together, such as all the outputs of one frame of an animation."""
+
+    is_capture: bool = False
+    """Whether they are the start and the end of a `with output:` block, of which neither may be left out alone."""
+    is_in_cell: bool = False
+    """Whether they are shown directly under a cell, and not in a widget."""
+    sent: int = 0
+    """What those that have gone to Jupyter have cost."""
+    held: set[int] = field(default_factory=set)
+    """The numbers of those that still wait."""
+
+
+@dataclass
+class Effect:
+    """What one message does to the outputs that a frontend shows."""
+
+    group: Group
+    replaces: list[Group] = field(default_factory=list)
+
+
+class _Area:
+    """The outputs of one cell, or of one Output widget."""
+
+    def __init__(self, is_cell: bool) -> None:
+        self._is_cell = is_cell
+        self._frame = Group(is_in_cell=is_cell)
+        self._others: deque[Group] = deque(maxlen=_MAX_GROUPS_IN_AREA)
+        self._cleared: list[Group] = []
+        """What `clear_output(wait=True)` removes when the next output comes."""
+        self._line: Group | None = None
+        """The latest output, if it is a line that a carriage return can overwrite."""
+        self._line_stream = ""
+        self._is_at_line_start = False
+
+    def include(self, group: Group) -> None:
+        self._others.append(group)
+
+    def clear(self, wait: bool) -> Effect:
+        if not self._cleared:
+            self._cleared = [self._frame, *self._others]
+            self._others.clear()
+            self._frame = Group(is_in_cell=self._is_cell)
+        self._line = None
+        return Effect(self._frame) if wait else self.add()
+
+    def add(self) -> Effect:
+        effect = Effect(self._frame, self._cleared)
+        self._cleared = []
+        self._line = None
+        return effect
+
+    def write(self, stream: str, text: str) -> Effect:
+        if "\r" not in text or "\n" in text or not text.strip("\r\b"):
+            return self.add()
+        starts_over = self._is_at_line_start or text.lstrip("\b").startswith("\r")
+        line = self._line if starts_over and stream == self._line_stream else None
+        replaces = self.add().replaces
+        if line:
+            replaces.append(line)
+        else:
+            line = Group(is_in_cell=self._is_cell)
+            self.include(line)
+        self._line = line
+        self._line_stream = stream
+        self._is_at_line_start = text.endswith("\r")
+        return Effect(line, replaces)
+
+
+class Redraws:
+    """Follows a kernel's outputs. It keeps hashes of the guest's ids, which can be of any length."""
+
+    def __init__(self) -> None:
+        self._areas: Recent[int, _Area] = Recent()
+        self._updates: Recent[int, Group] = Recent()
+        self._captures: Recent[int, dict[int, Group]] = Recent()
+        """For each request, the Output widgets that take its outputs, with the innermost last."""
+        self._captured: Recent[int, int] = Recent()
+        """For each of those widgets, the request."""
+
+    def read(self, type: str, request: object, content: dict[str, Any]) -> Effect:
+        """Return the effect of a published message. `request` is the id of its parent."""
+        if type == "comm_msg":
+            return self._read_widget_message(content)
+        if type == "update_display_data":
+            return self._update("display", as_dict(content.get("transient")).get("display_id"))
+        if type not in ("clear_output", "stream", "display_data", "execute_result", "error"):
+            return Effect(Group())
+        captures = self._captures.get(_id(request))
+        area = self._area(next(reversed(captures))) if captures else self._area(_id(request), is_cell=True)
+        if type == "clear_output":
+            return area.clear(bool(content.get("wait")))
+        if type == "stream" and isinstance(text := content.get("text"), str):
+            return area.write("stderr" if content.get("name") == "stderr" else "stdout", text)
+        return area.add()
+
+    def _read_widget_message(self, content: dict[str, Any]) -> Effect:
+        data = as_dict(content.get("data"))
+        if data.get("method") not in ("update", "echo_update"):
+            return Effect(Group())
+        state = as_dict(data.get("state"))
+        if "msg_id" in state:
+            return self._capture(_id(content.get("comm_id")), state["msg_id"])
+        binary = (name for path in as_list(data.get("buffer_paths")) for name in as_list(path)[:1])
+        return self._update(data["method"], content.get("comm_id"), *sorted(map(str, (*state, *binary))))
+
+    def _capture(self, widget: int, request: object) -> Effect:
+        """An Output widget's `msg_id` names the request whose outputs it takes. It is empty after the block."""
+        started = self._captures.get(self._captured.pop(widget, 0), {}).pop(widget, None)
+        if not request:
+            if started:
+                self._area(widget).include(started)
+            return Effect(started or Group(is_capture=True))
+        group = Group(is_capture=True)
+        captures = self._captures.get(_id(request), {})
+        if len(captures) < _MAX_NESTED_CAPTURES:
+            captures[widget] = group
+            self._captures.put(_id(request), captures)
+            self._captured.put(widget, _id(request))
+        return Effect(group)
+
+    def _update(self, *what: object) -> Effect:
+        key = hash(tuple(map(_id, what)))
+        group = self._updates.get(key) or Group()
+        self._updates.put(key, group)
+        return Effect(group, [group])
+
+    def _area(self, key: int, is_cell: bool = False) -> _Area:
+        area = self._areas.get(key) or _Area(is_cell)
+        self._areas.put(key, area)
+        return area
+
+
+def _id(value: object) -> int:
+    return hash(value if isinstance(value, str | int) else None)
