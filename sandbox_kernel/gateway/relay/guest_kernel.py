@@ -34,7 +34,7 @@ class GuestKernel:
         self.ready = asyncio.Event()
         self.gone = asyncio.Event()
         self.killed = False
-        """Whether it was killed on request, so that its death needs no explaining."""
+        """Whether it was killed or shut down on request, so that its death needs no explaining."""
         self._transport = transport
         self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
         self._key = secrets.token_hex(32)
@@ -94,6 +94,7 @@ class GuestKernel:
 
     async def send(self, name: str, message: Message) -> None:
         """What a dying kernel does not take is lost, as it would be without the relay."""
+        self.killed |= message.type == "shutdown_request"
         self._routes[message.header["msg_id"]] = message.route
         if len(self._routes) > _MAX_ROUTES:
             del self._routes[next(iter(self._routes))]

@@ -32,6 +32,8 @@ class Relay:
     """If it raises, that is the cell's error."""
     after_cell: Callable[[CellSummary], Awaitable[None]]
     """The cell's end waits for it, so that its notices go under that cell."""
+    is_box_current: Callable[[], bool] = staticmethod(lambda: True)
+    """Asked between requests. If it says no, it has begun to replace the box, under `holding`."""
     on_executed: Callable[..., None] = staticmethod(lambda **details: None)
     """Told of each of the notebook's cells once it is over. It is never told the code."""
     on_cut: Callable[[], None] = staticmethod(lambda: None)
@@ -87,6 +89,14 @@ class Relay:
             ):
                 self._tasks.spawn(work)
         self._frontend.listeners.publish_names()
+
+    async def stop_listening(self) -> None:
+        """Give up Jupyter's sockets while there is no kernel, so that another process can answer there."""
+        if self._frontend and not self.kernel:
+            await self._tasks.cancel()
+            self._frontend.listeners.close()
+            self._frontend = None
+            self._cells.clear()
 
     async def expected_kernel(self) -> GuestKernel | None:
         async with self.expecting:
@@ -235,6 +245,7 @@ class Relay:
                 (kernel := self.kernel)
                 and await _comes_up(kernel)
                 and not self._holds
+                and (self.is_busy or self.is_box_current())
                 and (request := self._cells.take())
             ):
                 if request is self._cells.running:
