@@ -11,8 +11,6 @@ REDRAW_BURST = 256 << 20
 """For output that has been cleared or replaced. Past it, frames of an animation are skipped."""
 REFILL_PER_SECOND = 64 << 10
 """For each of the two. tqdm's widget sends thirty messages a second."""
-TAIL = 1 << 20
-"""The end of a flood that is shown, rounded up to a whole message."""
 COST_PER_MESSAGE = 1024
 RESERVE = 4 << 20
 """Kept for errors and results. Statuses and replies have as much again, and so have Output widgets' captures."""
@@ -22,6 +20,11 @@ NOTICE = (
     f"Output was cut: a cell may show {format_size(BURST)}, counting 1KiB more for each message. "
     "The cell goes on running, and its last output will be shown. Write large results to a file."
 )
+
+
+def fills_tail(count: int, size: int) -> bool:
+    """Return whether this many newest messages of a flood, of this total size, are enough to drop an older one."""
+    return (count >= 8 and size >= 1 << 20) or size >= 32 << 20
 
 
 class Budget:

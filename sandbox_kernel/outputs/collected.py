@@ -21,19 +21,27 @@ class Stream:
 
     def clear(self) -> None:
         self._shown = BothEnds(MAX_TEXT)
-        self._latest = b""
+        self._latest = bytearray()
+        """The text of the latest group, which may yet be overwritten."""
+        self._group: Group | None = None
 
-    def add(self, text: str, overwrites: bool) -> None:
-        if not overwrites:
-            self._shown.add(self._latest)
-        self._latest = text.encode()
-        self._all.add(self._latest)
+    def add(self, text: str, effect: Effect) -> None:
+        if effect.group in effect.replaces:
+            self._latest.clear()
+        elif effect.group is not self._group or len(self._latest) > MAX_TEXT:
+            self._settle()
+        self._group = effect.group
+        data = text.encode()
+        self._latest += data
+        self._all.add(data)
 
     def text(self) -> str:
-        if not self._all.omitted:
-            return self._all.text()
-        self.add("", overwrites=False)
-        return self._shown.text()
+        self._settle()
+        return (self._shown if self._all.omitted else self._all).text()
+
+    def _settle(self) -> None:
+        self._shown.add(bytes(self._latest))
+        self._latest.clear()
 
 
 @dataclass
@@ -64,7 +72,7 @@ class Collected:
         self._remove_cleared(effect)
         if type == "stream":
             stream = self.streams["stderr" if content.get("name") == "stderr" else "stdout"]
-            stream.add(as_text(content.get("text")) or "", overwrites=effect.group in effect.replaces)
+            stream.add(as_text(content.get("text")) or "", effect)
         elif type in ("display_data", "execute_result", "update_display_data"):
             if size > MAX_OUTPUT_BYTES:
                 self.dropped += 1

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from .budget import BURST, COST_PER_MESSAGE, TAIL, Budget
+from .budget import BURST, COST_PER_MESSAGE, Budget, fills_tail
 from .redraws import Effect, Group
 
 Item = TypeVar("Item")
@@ -122,7 +122,7 @@ class Outbox(Generic[Item]):
         group.sent = 0
 
     def _is_overfull(self) -> bool:
-        if self._waiting_cost - self._oldest().cost < TAIL:
+        if not fills_tail(len(self._waiting) - 1, self._waiting_cost - self._oldest().cost):
             return False
         return self._waiting_cost > min(self._budget.left, self._left_for_flushes)
 

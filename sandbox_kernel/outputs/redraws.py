@@ -81,16 +81,15 @@ class _Area:
         return effect
 
     def write(self, stream: str, text: str) -> Effect:
-        if "\r" not in text or "\n" in text or not text.strip("\r\b"):
+        line = self._line if stream == self._line_stream else None
+        if "\n" in text or not (line or "\r" in text):
             return self.add()
-        starts_over = self._is_at_line_start or text.lstrip("\b").startswith("\r")
-        line = self._line if starts_over and stream == self._line_stream else None
         replaces = self.add().replaces
-        if line:
-            replaces.append(line)
-        else:
+        if not line:
             line = Group(is_in_cell=self._is_cell)
             self.include(line)
+        elif text.strip("\r\b") and (self._is_at_line_start or text.lstrip("\b").startswith("\r")):
+            replaces.append(line)
         self._line = line
         self._line_stream = stream
         self._is_at_line_start = text.endswith("\r")

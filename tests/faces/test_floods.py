@@ -33,8 +33,9 @@ def test_one_huge_message(world, fits, too_much):
 def test_a_flood_is_cut_but_its_error_is_not(world):
     kernel = world.kernel()
     result = kernel.run("for _ in range(200): print('x' * 1_000_000, flush=True)\nraise KeyError('still here')")
-    assert 100_000_000 < len(result.stdout) < 140_000_000
+    assert 100_000_000 < len(result.stdout) < 160_000_000
     assert result.stdout.count("[sandbox] Output was cut") == 1
+    assert result.stdout.endswith("x\n")
     assert [error["ename"] for error in result.of("error")] == ["KeyError"]
     assert len(kernel.ok("print('x' * 1_000_000)").stdout) == 1_000_001
 

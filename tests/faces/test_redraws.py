@@ -15,7 +15,7 @@ from IPython.display import clear_output, display
 def frame(number, size=150_000):
     return {'image/png': base64.b64encode(bytes(size)).decode(), 'text/plain': f'frame {number}'}
 def flood():
-    for _ in range(140): print('x' * (1 << 20), flush=True)
+    for _ in range(170): print('x' * (1 << 20), flush=True)
 """
 ANIMATION = """
 for number in range({count}):
@@ -40,6 +40,10 @@ def kernel(shared):
 
 def texts(result, kind="display_data"):
     return [content["data"]["text/plain"] for content in result.of(kind)]
+
+
+def visible(text):
+    return [line.rpartition("\r")[2] for line in text.split("\n")]
 
 
 def test_an_animation_ends_with_its_last_frame_and_its_result(kernel):
@@ -84,7 +88,7 @@ def test_a_progress_bar_leaves_room_for_the_lines_around_it(kernel):
 def test_a_real_flood_keeps_its_last_print_and_a_large_result_in_order(kernel):
     result = kernel.ok("flood(); print('last words'); 'y' * (9 << 20)")
     assert result.stdout.count("[sandbox] Output was cut") == 1
-    assert len(result.stdout) < 135 << 20
+    assert len(result.stdout) < 155 << 20
     assert result.stdout.endswith("last words\n")
     assert result.messages[-2]["msg_type"] == "execute_result"
     assert len(texts(result, "execute_result")[0]) == (9 << 20) + 2
@@ -121,7 +125,7 @@ def test_run_code_returns_what_a_notebook_would_show(shared):
         outputs, _, notices = shown("for number in range(300): display(number)\n'result'")
         assert (outputs[0], outputs[-2:], len(outputs), notices) == ("0", ["299", "'result'"], 100, 1)
         bars = "for epoch in 'abc':\n for _ in range(900): print('\\r' + '#' * 999, end='', flush=True)\n print(epoch)"
-        assert shown(bars)[1] == "".join(f"\r{'#' * 999}{epoch}\n" for epoch in "abc")
+        assert visible(shown(bars)[1]) == ["#" * 999 + epoch for epoch in "abc"] + [""]
 
 
 def test_a_run_keeps_the_last_frame_and_the_last_output_of_each_cell(shared):
@@ -135,6 +139,6 @@ def test_a_run_keeps_the_last_frame_and_the_last_output_of_each_cell(shared):
     copy = nbformat.read(report["output"], 4).cells
     animated, drawn, flooded, after = (cell.outputs for cell in copy[-4:])
     assert (animated[0].data["text/plain"], animated[1].text, len(animated)) == ("frame 899", "result\n", 2)
-    assert [output.text[-4:] for output in drawn] == [" 119"]
+    assert "".join(output.text for output in drawn) == "\r" + "x" * (1 << 20) + " 119"
     assert flooded[-1].text.endswith("last words\n")
     assert after[0].data["text/plain"] == "42"

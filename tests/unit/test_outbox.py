@@ -122,7 +122,7 @@ def test_a_flood_in_an_output_widget_does_not_swallow_what_comes_after_it():
             line.publish(*update("a", msg_id=""))
         line.publish("display_data", {"data": number}, MIB)
     line.end()
-    assert shown_by_a_frontend(line.sent)[0]["cell"] == [{"data": 299}]
+    assert shown_by_a_frontend(line.sent)[0]["cell"] == [{"data": number} for number in range(292, 300)]
 
 
 @pytest.mark.parametrize("size", [0, MIB, 60 * MIB])
@@ -138,7 +138,7 @@ def test_no_mix_of_outputs_clears_and_false_ends_is_unbounded(size, growth, clea
             line.end(is_last=False)
     line.end()
     assert line.sent[-1] == ("display_data", {"data": 2999})
-    assert line.size < 2 * budget.BURST + budget.REDRAW_BURST + 2 * (size + growth + MIB)
+    assert line.size < 2 * budget.BURST + budget.REDRAW_BURST + 3 * (size + MIB) + 6 * growth
 
 
 def test_a_backlog_that_overflows_keeps_its_start_and_its_end():
@@ -162,4 +162,4 @@ def test_a_backlog_that_overflows_keeps_its_start_and_its_end():
             except EOFError:
                 return received
 
-    assert asyncio.run(pass_through()) == [*range(127), "cut", 299]
+    assert asyncio.run(pass_through()) == [*range(127), "cut", *range(293, 300)]

@@ -13,8 +13,8 @@ from nbclient.exceptions import CellControlSignal
 from nbformat import NotebookNode
 
 from ...api.messages import Sockets
-from ...outputs import Redraws
-from ...outputs.budget import COST_PER_MESSAGE, TAIL
+from ...outputs.budget import COST_PER_MESSAGE, fills_tail
+from ...outputs.redraws import Group, Redraws
 from ...text import printable
 
 MAX_OUTPUT = 100 << 20
@@ -35,7 +35,8 @@ class CellRunner(NotebookClient):
         """The messages for which there is no room yet, with their sizes."""
         self._waiting_size = 0
         self._redraws = Redraws()
-        self._latest: NotebookNode | None = None
+        self._latest_group: Group | None = None
+        self._latest_group_start = 0
         self._reply: dict[str, Any] = {}
         self.on_cell_executed = lambda execute_reply, **_: self._reply.update(execute_reply["content"])
         self.kc = self._client = AsyncKernelClient()
@@ -81,7 +82,7 @@ class CellRunner(NotebookClient):
                 self._measure()
             while self._waiting and self._waiting[0][1] <= self._room:
                 self._add_oldest(cell, cell_index)
-            while self._waiting and self._waiting_size - self._waiting[0][1] >= TAIL:
+            while self._waiting and fills_tail(len(self._waiting) - 1, self._waiting_size - self._waiting[0][1]):
                 self._waiting_size -= self._waiting.popleft()[1]
                 self.was_cut = True
         return None
@@ -102,9 +103,12 @@ class CellRunner(NotebookClient):
         with _ignoring_bad_messages():
             effect = self._redraws.read(message["msg_type"], message["parent_header"].get("msg_id"), message["content"])
             # nbclient would keep each state of a progress bar as an output of its own.
-            if effect.group.is_in_cell and effect.group in effect.replaces and cell.outputs[-1:] == [self._latest]:
-                cell.outputs.pop()
-            self._latest = super().process_message(message, cell, cell_index) or self._latest
+            if effect.group is self._latest_group and effect.group in effect.replaces:
+                del cell.outputs[self._latest_group_start :]
+            if effect.group.is_in_cell and effect.group is not self._latest_group:
+                self._latest_group = effect.group
+                self._latest_group_start = 0 if effect.replaces else len(cell.outputs)
+            super().process_message(message, cell, cell_index)
 
     def _measure(self) -> None:
         """Work out the room from what is really held, so that cleared and replaced outputs no longer count."""

@@ -99,7 +99,7 @@ class Backlog:
                 self._size += entry.cost
                 self._overflowing = False
                 self._queue.put_nowait(entry)
-            elif self._tail_size - entry.cost < budget.TAIL:
+            elif not budget.fills_tail(len(self._tail) - 1, self._tail_size - entry.cost):
                 return
             elif not self._overflowing:
                 self._overflowing = True
