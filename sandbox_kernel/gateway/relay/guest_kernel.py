@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from ...outputs import budget
 from ...text import format_size
 from ...wire import records
+from ..ends import End
 from ..link import Command, Link, Process, Spareness
 from ..planning import Plan
 from . import zmtp
@@ -34,7 +35,13 @@ class GuestKernel:
         self.ready = asyncio.Event()
         self.gone = asyncio.Event()
         self.killed = False
+<<<<<<< ours
         """Whether it was killed or shut down on request, so that its death needs no explaining."""
+=======
+        """Whether it was killed on request, so that its death needs no explaining."""
+        self.ending: End | None = None
+        """Why its process ended. Whoever started it sets this, before `gone`."""
+>>>>>>> theirs
         self._transport = transport
         self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
         self._key = secrets.token_hex(32)
