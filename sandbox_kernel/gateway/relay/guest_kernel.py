@@ -35,13 +35,9 @@ class GuestKernel:
         self.ready = asyncio.Event()
         self.gone = asyncio.Event()
         self.killed = False
-<<<<<<< ours
         """Whether it was killed or shut down on request, so that its death needs no explaining."""
-=======
-        """Whether it was killed on request, so that its death needs no explaining."""
         self.ending: End | None = None
         """Why its process ended. Whoever started it sets this, before `gone`."""
->>>>>>> theirs
         self._transport = transport
         self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
         self._key = secrets.token_hex(32)
