@@ -6,7 +6,7 @@ import platform
 import sys
 import time
 
-from . import cells, commands, files, grading, memory, network, peers, snapshots, starts
+from . import cells, commands, files, grading, memory, network, peers, snapshots, starts, wheels
 from .measure import heading
 from .rig import Rig
 
@@ -23,6 +23,7 @@ _AREAS = {
 }
 _SLOW_AREAS = {
     "network": (network.run, 0.2),
+    "wheels": (wheels.run, 0.3),
     "files": (files.run, 0.05),
     "snapshots": (snapshots.run, 1),
     "grading": (grading.run, 200 / 15),
