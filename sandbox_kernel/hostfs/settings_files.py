@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from jupyter_core.paths import SYSTEM_CONFIG_PATH
 
-from ..api.messages import Caller
+from ..api.messages import Caller, Create
 from ..errors import SandboxError
-from ..policy import schema, settings
+from ..policy import ineffective, schema, settings
 from ..policy.detours import refuse_detours
 from ..policy.folders import within
+from . import settings_checks
 from .marks import Marks
 
 
@@ -28,7 +29,25 @@ def in_order(paths: Sequence[str]) -> list[str]:
 def load_settings(
     caller: Caller, profile: str, overrides: Mapping[str, object], marks: Marks
 ) -> tuple[settings.Settings, list[str]]:
-    """The settings, and the files that they came from. The system's ceiling counts whatever the caller lists."""
+    """Return the settings, and the files that they came from."""
+    files = _read_files(caller, marks)
+    return _resolve(files, caller, profile, overrides), [file.path for file in files]
+
+
+def load_for_sandbox(request: Create, caller: Caller, marks: Marks) -> settings.Settings:
+    """Load a sandbox's settings, and look for any that were meant for it and would have no effect."""
+    files = _read_files(caller, marks)
+    found = _resolve(files, caller, request.profile, request.overrides)
+    warnings = (
+        *settings_checks.check_profile_names(files, request.profile, caller),
+        *settings_checks.unread_files(files, caller, request.workspace),
+        *ineffective.overridden(files, request.profile, found),
+    )
+    return replace(found, warnings=warnings)
+
+
+def _read_files(caller: Caller, marks: Marks) -> list[schema.SettingsFile]:
+    """Read the caller's files. The system's ceiling counts whatever the caller lists."""
     files = []
     for path in in_order(caller.settings):
         data = _read(path, required=path == caller.required_settings)
@@ -38,6 +57,12 @@ def load_settings(
             if path not in caller.settings:
                 file = replace(file, profiles={}, sections={s: file.sections.get(s, {}) for s in ("ceiling", "quota")})
             files.append(file)
+    return files
+
+
+def _resolve(
+    files: Sequence[schema.SettingsFile], caller: Caller, profile: str, overrides: Mapping[str, object]
+) -> settings.Settings:
     found = settings.resolve(files, profile, overrides)
     if "JUPYTERHUB_API_URL" in caller.variables and not found.shared:
         own = [file for file in files if within(file.path, caller.home) or os.access(file.path, os.W_OK)]
@@ -46,7 +71,7 @@ def load_settings(
         found = replace(found, given_presets=frozenset(entry for entry in capping if isinstance(entry, str)))
     if found.shared and not any("pool" in file.sections.get("gateway", {}) for file in files):
         found = replace(found, pool=0)  # a spare for each user would double what a class takes
-    return found, [file.path for file in files]
+    return found
 
 
 def is_sandbox_only(caller: Caller) -> bool:

@@ -214,6 +214,11 @@ class NetworkPolicy:
         return Denial("not_linked", f"{endpoint} is not linked to this sandbox", hint)
 
 
+def share_an_endpoint(one: Rule, other: Rule) -> bool:
+    """Say whether two allowing rules have any host and port in common."""
+    return any(a.allows(samples[0]) for a, b in ((one, other), (other, one)) for samples in _samples(b))
+
+
 def entry_for(endpoint: Endpoint) -> Rule:
     """The rule that a person would write to allow it."""
     rule = rule_for(endpoint)

@@ -58,7 +58,12 @@ def rule_for(endpoint: Endpoint, mirror: bool = False) -> Rule:
     return Rule(host if isinstance(host, str) else ip_network(host), endpoint.port, mirror)
 
 
-def parse_entry(text: str) -> Entry:
+def parse_denial(text: str) -> Entry:
+    """Parse a rule that takes access away. There a URL with no port stands for its host, on every port."""
+    return parse_entry(text, url_implies_port=False)
+
+
+def parse_entry(text: str, url_implies_port: bool = True) -> Entry:
     if len(text) > 2000:
         raise ValueError(f"{quoted(text)} is too long for a rule")
     entry = text.strip().lower()
@@ -69,7 +74,7 @@ def parse_entry(text: str) -> Entry:
     if entry.startswith("-"):
         raise ValueError(f"{quoted(text)} is not a rule: no host name begins with a hyphen")
     if "://" in entry:
-        return _from_url(entry)
+        return _from_url(entry, url_implies_port)
     if entry.count(":") > 1 and not entry.startswith("["):
         address, slash, prefix = entry.partition("/")
         if re.fullmatch(r"[0-9a-f:.]+", address):
@@ -90,15 +95,16 @@ def to_ascii(name: str) -> str:
         raise ValueError(f"{quoted(name)} is not a host name") from None
 
 
-def _from_url(url: str) -> Rule:
+def _from_url(url: str, implies_port: bool) -> Rule:
     scheme, _, rest = url.partition("://")
     authority, *path = re.split(r"(?=[/?#])", rest, maxsplit=1)
     if "@" in authority:
         raise ValueError("a rule holds no user name or password: write the host alone")
     host, port = split_port(authority)
-    port = port or {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22}.get(scheme)
-    if port is None:
-        raise ValueError(f"{quoted(url)} does not say which port: write {quoted(host + ':PORT')}")
+    if implies_port:
+        port = port or {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22}.get(scheme)
+        if port is None:
+            raise ValueError(f"{quoted(url)} does not say which port: write {quoted(host + ':PORT')}")
     rule = Rule(_target(host), port)
     if path not in ([], ["/"]):
         raise ValueError(f"a rule covers a whole host, not a path on it: write '{rule}'")

@@ -53,7 +53,7 @@ PROFILE: Readers = {
     "unprotect": values.many(values.relative_path),
     "outputs": values.choice("strict", "framed", "trusted"),
     "allow_net": values.rules,
-    "deny_net": values.rules,
+    "deny_net": values.denials,
     "on_deny": values.choice("block", "ask"),
     "ask_timeout": values.duration(most=3600),
     "inspect_tls": values.flag,

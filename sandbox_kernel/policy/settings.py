@@ -102,6 +102,8 @@ class Settings:
     given_presets: frozenset[str] = frozenset()
     """Those in a Hub administrator's ceiling. No file in the user's home folder has a say in them."""
     cluster: Cluster = field(default_factory=Cluster)
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    """About settings that the user wrote and that have no effect on this sandbox."""
 
     @property
     def most_gpus(self) -> int:
@@ -161,7 +163,7 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         limit_ceilings={key: min(found) for key in LIMITS if (found := every("ceiling", key))},
         net_ceilings=tuple(every("ceiling", "allow_net")),
         require_enforced=frozenset().union(*every("ceiling", "require_enforced")),
-        proxy=(every("network", "proxy") or every("network", "proxy_from_env") or [None])[-1],
+        proxy=next(filter(None, map(_proxy, reversed(files))), None),
         no_proxy=(every("network", "no_proxy") or [()])[-1],
         longest_lifetime=min(every("ceiling", "lifetime"), default=Settings.longest_lifetime),
         most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
@@ -175,6 +177,11 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             own["snapshot"]: name for file in files for name, own in file.profiles.items() if own.get("snapshot")
         },
     )
+
+
+def _proxy(file: SettingsFile) -> Any:
+    network = file.sections.get("network", {})
+    return network.get("proxy") or network.get("proxy_from_env")
 
 
 def _restrictions(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from ..errors import suggest
 from ..text import format_size, printable, quoted
 from .hosts import Endpoint, parse_endpoint
-from .rules import Rule, parse_entry, to_ascii
+from .rules import Rule, parse_denial, parse_entry, to_ascii
 from .units import parse_duration, parse_size
 
 T = TypeVar("T")
@@ -162,3 +162,4 @@ def _endpoint(written: str) -> Endpoint:
 
 
 rules: Callable[[object], tuple[Rule | str, ...]] = many(parse_entry)
+denials: Callable[[object], tuple[Rule | str, ...]] = many(parse_denial)

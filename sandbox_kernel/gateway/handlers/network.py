@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from ...errors import SandboxError
 from ...hostfs import net_rules
 from ...policy.access import authorize
 from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
-from ...policy.rules import Entry, Rule, parse_entry, rule_for
+from ...policy.rules import Entry, Rule, parse_denial, parse_entry, rule_for
 from ...text import printable
 from .. import family, planning
 from ..network import Network
@@ -31,12 +31,14 @@ async def status(call: Call, request: m.Addressed) -> n.NetStatus:
 async def allow(call: Call, request: n.Allow) -> n.Changed:
     network = await call.network()
     entries = await read_entries(network, request.rules)
-    if asked := await _check(call, network, entries, network.amendments.restoring(entries), ""):
+    restored = network.amendments.restoring([*entries, *map(parse_denial, request.rules)])
+    if asked := await _check(call, network, entries, restored, ""):
         raise SandboxError("above_ceiling", *asked)
     if request.scope == "folder":
         await _remember(call, entries, keep=True)
-    amend = network.amendments.restoring if request.scope == "folder" else network.amendments.granting
-    await network.amend(argument("rule", amend, entries))
+    # The rules may have been changed meanwhile, and a lock or another revocation must not be lost.
+    restored = network.amendments.restoring([*entries, *map(parse_denial, request.rules)])
+    await network.amend(restored if request.scope == "folder" else argument("rule", restored.granting, entries))
     _record(call, "allowed", entries)
     await network.deliver()
     notes = [note for entry in entries if isinstance(entry, str) for note in network.rules.presets[entry].notes]
@@ -45,7 +47,7 @@ async def allow(call: Call, request: n.Allow) -> n.Changed:
 
 async def revoke(call: Call, request: n.Rules) -> n.Changed:
     network = await call.network()
-    entries = await read_entries(network, request.rules)
+    entries = await read_entries(network, request.rules, parse_denial)
     most, policy = MAX_BY_A_GUEST if call.principal.sandbox else MAX_ENTRIES, network.gate.policy
     amendments = argument("rule", partial(network.amendments.revoking, most=most), entries)
     policy = replace(policy, allow=[*policy.allow, *map(rule_for, policy.linked)])
@@ -57,11 +59,13 @@ async def revoke(call: Call, request: n.Rules) -> n.Changed:
 
 async def deny(call: Call, request: n.Rules) -> n.Changed:
     changed, network = await revoke(call, request), await call.network()
-    await _remember(call, await read_entries(network, request.rules), keep=False)
+    denied = await read_entries(network, request.rules, parse_denial)
+    granted = [grant for grant in network.rules.for_folder if _is_covered(grant, denied)]
+    await _remember(call, [*denied, *granted], keep=False)
     notes = [
         f"{entry} is in the settings, so later sandboxes get it again. Take it out of allow_net to stop that."
-        for entry in network.amendments.revoked
-        if entry in network.rules.settings.profile.allow_net and entry in map(parse_entry, request.rules)
+        for entry in network.rules.settings.profile.allow_net
+        if _is_covered(entry, denied)
     ]
     return n.Changed(describe(call, network), changed.closed, changed.notes + notes)
 
@@ -130,8 +134,26 @@ async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
     return n.Grants(folder, [n.Granted(*row) for row in found if row[1] not in map(str, entries)])
 
 
-async def read_entries(network: Network, written: Sequence[str]) -> list[Entry]:
-    entries = [argument("rule", parse_entry, text) for text in written]
+def refuse_beyond_ceiling(network: Network, written: Sequence[str]) -> None:
+    """Refuse a new sandbox whose caller asked for a rule that a ceiling leaves nothing of."""
+    for entry in network.rules.beyond_ceiling(map(parse_entry, written)):
+        ceilings = (", ".join(map(str, ceiling)) or "nothing" for ceiling in network.rules.settings.net_ceilings)
+        message = (
+            f"{entry} cannot be allowed: it is outside the ceiling's allow_net, which has {'; and '.join(ceilings)}."
+        )
+        hint = "Leave it out, or ask whoever keeps [ceiling] in sandbox.toml to add it."
+        raise SandboxError("above_ceiling", printable(message), hint)
+
+
+def _is_covered(entry: Entry, denied: Sequence[Entry]) -> bool:
+    """Say whether an allowing rule is one of the denied ones, or names one port of a host that is."""
+    return entry in denied or (isinstance(entry, Rule) and Rule(entry.target) in denied)
+
+
+async def read_entries(
+    network: Network, written: Sequence[str], parse: Callable[[str], Entry] = parse_entry
+) -> list[Entry]:
+    entries = [argument("rule", parse, text) for text in written]
     if any(isinstance(entry, str) and entry not in network.rules.presets for entry in entries):
         await network.read_again(entries)
     return entries

@@ -17,12 +17,13 @@ from ...policy.amendments import Amendments
 from ...policy.broad import is_broad
 from ...policy.folders import with_home, within
 from ...policy.hub import hub_rules
-from ...policy.network import NetworkPolicy
+from ...policy.network import NetworkPolicy, share_an_endpoint
 from ...policy.rules import PRESETS, Entry, Rule, parse_entry
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import REQUEST, Settings
 from ...policy.terms import Mirror
 from ...policy.upstream import Upstream, read_proxy
+from ...text import printable
 from ...wire.records import CA_BUNDLE, RUN_FOLDER
 
 Stamps = dict[str, tuple[int, int] | None]
@@ -66,6 +67,29 @@ class NetworkPlan:
 
     def in_use(self, amendments: Amendments) -> list[Preset]:
         return [_WGET, *(self.presets[entry] for entry in self.allowed(amendments) if isinstance(entry, str))]
+
+    def beyond_ceiling(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Return the entries of which some ceiling allows no part."""
+        ceilings = [self.expand(ceiling) for ceiling in self.settings.net_ceilings]
+
+        def is_beyond(rules: Sequence[Rule], ceiling: Sequence[Rule]) -> bool:
+            if not set(rules).isdisjoint(ceiling):
+                return False
+            return bool(rules) and not any(share_an_endpoint(rule, limit) for rule in rules for limit in ceiling)
+
+        return [entry for entry in entries if any(is_beyond(self.expand([entry]), limits) for limits in ceilings)]
+
+    def notices(self) -> list[str]:
+        """Tell the user about settings that do less, or allow more, than they seem to. Blocks."""
+        settings, profile = self.settings, self.settings.profile
+        notices = [*settings.warnings, *warnings(profile.allow_net), *_missing_at_signs(profile.deny_net)]
+        is_written = settings.origins.get("allow_net") not in (None, REQUEST)
+        if is_written and not profile.allow_net and self.for_folder:
+            notices.append(
+                f"allow_net is empty, but this folder has been granted {', '.join(map(str, self.for_folder))}. "
+                "`jupyter sandbox net grants --remove RULE` takes a grant away."
+            )
+        return list(map(printable, notices))
 
     def policy(self, amendments: Amendments, more: Iterable[Rule], sandbox: str) -> NetworkPolicy:
         return NetworkPolicy(
@@ -174,5 +198,11 @@ def warnings(entries: Iterable[Entry]) -> list[str]:
     rules = [entry for entry in entries if isinstance(entry, Rule) and entry.target != "*"]
     return [
         *(f"Anybody can get a name under {r}, so that rule lets data out to anybody." for r in rules if is_broad(r)),
-        *(f"{r} is taken as a host's name. The preset is @{r}." for r in rules if f"@{r}" in PRESETS),
+        *_missing_at_signs(rules),
+    ]
+
+
+def _missing_at_signs(entries: Iterable[Entry]) -> list[str]:
+    return [
+        f"{entry} is taken as a host's name. The preset is @{entry}." for entry in entries if f"@{entry}" in PRESETS
     ]
