@@ -16,6 +16,7 @@ from ...hostfs import net_rules
 from ...policy.access import authorize
 from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
 from ...policy.rules import Entry, Rule, parse_denial, parse_entry, rule_for
+from ...policy.settings import REQUEST
 from ...text import printable
 from .. import family, planning
 from ..network import Network
@@ -31,13 +32,12 @@ async def status(call: Call, request: m.Addressed) -> n.NetStatus:
 async def allow(call: Call, request: n.Allow) -> n.Changed:
     network = await call.network()
     entries = await read_entries(network, request.rules)
-    restored = network.amendments.restoring([*entries, *map(parse_denial, request.rules)])
-    if asked := await _check(call, network, entries, restored, ""):
+    no_longer_revoked = [*entries, *map(parse_denial, request.rules)]
+    if asked := await _check(call, network, entries, network.amendments.restoring(no_longer_revoked), ""):
         raise SandboxError("above_ceiling", *asked)
     if request.scope == "folder":
         await _remember(call, entries, keep=True)
-    # The rules may have been changed meanwhile, and a lock or another revocation must not be lost.
-    restored = network.amendments.restoring([*entries, *map(parse_denial, request.rules)])
+    restored = network.amendments.restoring(no_longer_revoked)
     await network.amend(restored if request.scope == "folder" else argument("rule", restored.granting, entries))
     _record(call, "allowed", entries)
     await network.deliver()
@@ -134,10 +134,12 @@ async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
     return n.Grants(folder, [n.Granted(*row) for row in found if row[1] not in map(str, entries)])
 
 
-def refuse_beyond_ceiling(network: Network, written: Sequence[str]) -> None:
+def refuse_beyond_ceiling(network: Network) -> None:
     """Refuse a new sandbox whose caller asked for a rule that a ceiling leaves nothing of."""
-    for entry in network.rules.beyond_ceiling(map(parse_entry, written)):
-        ceilings = (", ".join(map(str, ceiling)) or "nothing" for ceiling in network.rules.settings.net_ceilings)
+    settings = network.rules.settings
+    asked = settings.profile.allow_net if settings.origins.get("allow_net") == REQUEST else ()
+    for entry in network.rules.beyond_ceiling(asked):
+        ceilings = (", ".join(map(str, ceiling)) or "nothing" for ceiling in settings.net_ceilings)
         message = (
             f"{entry} cannot be allowed: it is outside the ceiling's allow_net, which has {'; and '.join(ceilings)}."
         )

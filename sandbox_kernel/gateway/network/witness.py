@@ -11,7 +11,9 @@ from ...policy.hosts import Endpoint, format_host, is_localhost
 from ...policy.links import is_link
 from ...policy.network import GRANTABLE, Denial, NetworkPolicy, entry_for
 from ...policy.rules import WEB_PORTS, Entry, Rule
+from ...policy.settings import Settings
 from ...text import printable
+from ..planning import NetworkPlan
 from ..relay import Relay, Turn
 from ..tasks import Interrupted, unless
 from . import lines
@@ -56,12 +58,17 @@ class Witness:
         """What would have allowed the latest hosts that were in no rule. The rules may have changed since."""
         self._relay, self._journal, self._requests = relay, journal, requests
         self._commands: list[_Folding] = []
+        self._warnings: list[str] = []
+        self._for_next_command: list[str] = []
+        self._warned_of: tuple[Settings, NetworkPlan] | None = None
         self._in_notebook: tuple[tuple[Turn | None, float], _Folding] | None = None
 
     @contextlib.contextmanager
     def telling(self, say: Callable[[str], object]) -> Iterator[None]:
         """For a command that is run from outside the notebook."""
         self._commands.append(folding := _Folding(say))
+        while self._for_next_command:
+            folding.add(self._for_next_command.pop(0))
         try:
             yield
         finally:
@@ -76,6 +83,17 @@ class Witness:
             if not self._in_notebook or self._in_notebook[0] != period:
                 self._in_notebook = period, _Folding(self._relay.notify)
             self._in_notebook[1].add(text)
+
+    def warn_of_settings(self, running: Settings, rules: NetworkPlan) -> None:
+        """Tell the notebook, and the next command, of each setting that has newly been found to have no effect."""
+        if self._warned_of and self._warned_of[0] is running and self._warned_of[1] is rules:
+            return
+        self._warned_of = running, rules
+        warnings = rules.ineffective(running)
+        self._for_next_command = [text for text in warnings if text not in self._warnings]
+        self._warnings = warnings
+        for text in self._for_next_command:
+            self._relay.notify(text)
 
     def ports_for(self, name: str) -> list[int]:
         """Where a stand-in for this name is to listen. With none, the lookup is refused."""

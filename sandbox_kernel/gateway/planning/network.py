@@ -17,6 +17,7 @@ from ...policy.amendments import Amendments
 from ...policy.broad import is_broad
 from ...policy.folders import with_home, within
 from ...policy.hub import hub_rules
+from ...policy.ineffective import tightened
 from ...policy.network import NetworkPolicy, share_an_endpoint
 from ...policy.rules import PRESETS, Entry, Rule, parse_entry
 from ...policy.schema import DEFAULT_PROFILE
@@ -79,15 +80,20 @@ class NetworkPlan:
 
         return [entry for entry in entries if any(is_beyond(self.expand([entry]), limits) for limits in ceilings)]
 
-    def notices(self) -> list[str]:
-        """Tell the user about settings that do less, or allow more, than they seem to. Blocks."""
+    def ineffective(self, running: Settings) -> list[str]:
+        """Describe the settings that restrict less than they seem to, in a sandbox that was started with `running`."""
         settings, profile = self.settings, self.settings.profile
-        notices = [*settings.warnings, *warnings(profile.allow_net), *_missing_at_signs(profile.deny_net)]
+        notices = [*settings.warnings, *_missing_at_signs(profile.deny_net)]
         is_written = settings.origins.get("allow_net") not in (None, REQUEST)
         if is_written and not profile.allow_net and self.for_folder:
             notices.append(
                 f"allow_net is empty, but this folder has been granted {', '.join(map(str, self.for_folder))}. "
                 "`jupyter sandbox net grants --remove RULE` takes a grant away."
+            )
+        if keys := tightened(running, settings):
+            notices.append(
+                f"The settings have changed {', '.join(f'`{key}`' for key in keys)}, but this sandbox still runs as "
+                "before. To apply that, restart the kernel or create the sandbox again."
             )
         return list(map(printable, notices))
 
