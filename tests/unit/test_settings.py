@@ -5,6 +5,7 @@ import pytest
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.policy.gpus import ALL, Gpus
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
+from sandbox_kernel.policy.ineffective import lookalikes, overridden, tightened
 from sandbox_kernel.policy.rules import Rule
 from sandbox_kernel.policy.schema import MAX_FILE_BYTES, parse
 from sandbox_kernel.policy.settings import Profile, Settings, resolve
@@ -230,3 +231,58 @@ def test_a_profile_that_does_not_inherit_keeps_only_the_restrictions():
     assert load(text, inherit=False).profile == Profile(inherit=False, **kept)
     assert list(load(text, profile="heir").profile.secrets) == ["KEY"]
     assert "nothing to inherit" in refusal(DEFAULT + "inherit = false")
+
+
+def read_files(*texts):
+    return [parse(f"{n}.toml", text.encode()) for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_misspelt"),
+    [
+        *((name, True) for name in ("Default", "DEFAULTS", "defualt", "defaut")),
+        *((name, False) for name in ("default2", "default-gpu", "mydefault", "fault", "result")),
+    ],
+)
+def test_only_a_slip_of_the_pen_is_taken_for_the_default_profile(name, is_misspelt):
+    assert bool(list(lookalikes(read_files(f"[profiles.{name}]\nallow_net = []"), "default"))) == is_misspelt
+
+
+@pytest.mark.parametrize(
+    ("keys", "says"),
+    [
+        ("allow_net = []", "still reaches the hosts of the default profile's secrets (KEY)"),
+        ("secrets = {}", "The empty `secrets`"),
+        ("allow_net = []\nsecrets = {}\ninherit = false", ""),
+        ('allow_net = []\nsecrets.KEY = { from_env = "OWN", hosts = ["b.test"] }', ""),
+    ],
+)
+def test_a_restriction_that_inherited_secrets_undo_gets_a_warning(keys, says):
+    files = read_files(DEFAULT + 'secrets.KEY = { from_env = "KEY", hosts = ["a.test"] }', f"[profiles.own]\n{keys}")
+    warnings = list(overridden(files, "own", resolve(files, "own", {})))
+    assert [says in warning for warning in warnings] == [True] * bool(says)
+
+
+@pytest.mark.parametrize(
+    ("loose", "strict", "key"),
+    [
+        ("", 'workspace = "review"', "workspace"),
+        ('workspace = "copy"', 'workspace = "ro"', "workspace"),
+        ("", 'outputs = "strict"', "outputs"),
+        ('pass_env = ["A", "B"]', 'pass_env = ["A"]', "pass_env"),
+        ('mounts = ["/data"]', "", "mounts"),
+        ("", '[ceiling]\ndisk = "1GiB"', "disk"),
+        ('gpus = "all"', "gpus = 1", "gpus"),
+        ("", 'kernel_lifetime = "1h"', "kernel_lifetime"),
+        ("", "keep = false", "keep"),
+    ],
+)
+def test_a_key_is_tightened_one_way_only(loose, strict, key):
+    assert tightened(load(DEFAULT + loose), load(DEFAULT + strict)) == [key]
+    assert tightened(load(DEFAULT + strict), load(DEFAULT + loose)) == []
+
+
+def test_the_strongest_files_proxy_wins_however_it_is_given():
+    direct, by_name = '[network]\nproxy = "http://weak.test:3128"', '[network]\nproxy_from_env = "PROXY"'
+    assert load(direct, by_name).proxy == "PROXY"
+    assert str(load(by_name, direct).proxy.endpoint) == "weak.test:3128"
