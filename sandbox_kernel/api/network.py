@@ -121,6 +121,8 @@ class NetStatus(Struct, kw_only=True):
     """From it, and to it."""
     blocked: list[str] = []
     """For the latest 50 hosts that were blocked only for want of a rule, that rule. Oldest first."""
+    download_only: list[str] = []
+    """Those of `blocked` and `requests` whose host a preset allows already. Allowing one adds uploads and logins."""
 
 
 class Changed(Struct):

@@ -27,7 +27,7 @@ STATUS = Operation(
 )
 EXTEND = Operation("extend", m.Extend, m.Status, "Give a sandbox more time.", agent=True, positional=("by",))
 RESET = Operation("reset", m.Reset, m.Status, "Stop all that runs, and remove what was installed.", guest=True)
-DESTROY = Operation("destroy", m.Remove, m.Farewell, "End a sandbox. Its workspace stays.", agent=True)
+DESTROY = Operation("destroy", m.Remove, m.Farewell, "End a sandbox, and all that runs in it.", agent=True)
 SHARE = Operation("share", m.Share, m.Status, "Let an AI agent use a sandbox.", positional=("agent",))
 UNSHARE = Operation("unshare", m.Share, m.Status, "Take a sandbox back from an AI agent.", positional=("agent",))
 DOCTOR = Operation("doctor", m.Diagnose, m.Diagnosis, "Start a box on each engine and say what to fix.", faces=_BY_HAND)
@@ -36,7 +36,7 @@ DIFF = Operation(
     "diff", m.Pending, m.Diff, "Show the changes that wait for review.", guest=True, reads=True, positional=("paths",)
 )
 APPLY = Operation("apply", m.Apply, m.Settled, "Write reviewed changes to the real folder.", positional=("paths",))
-DISCARD = Operation("discard", m.Pending, m.Settled, "Drop changes that wait for review.", positional=("paths",))
+DISCARD = Operation("discard", m.Discard, m.Settled, "Drop changes that wait for review.", positional=("paths",))
 MOUNT = Operation(
     "mount", m.ChangeMounts, m.Mounts, "Share a path with a folder's sandboxes from now on.", positional=("source",)
 )

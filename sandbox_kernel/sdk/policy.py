@@ -95,9 +95,9 @@ class AsyncPolicy(AsyncBase):
         """Write reviewed changes to the real folder. `as_shown` is a diff's token."""
         return await self._call(ops.APPLY, paths=paths, force=force, as_shown=as_shown)
 
-    async def discard(self, *paths: str) -> m.Settled:
+    async def discard(self, *paths: str, as_shown: str | None = None) -> m.Settled:
         """Drop changes that wait for review."""
-        return await self._call(ops.DISCARD, paths=paths)
+        return await self._call(ops.DISCARD, paths=paths, as_shown=as_shown)
 
     async def mount(
         self,

@@ -25,7 +25,7 @@ def status(found: dict[str, Any]) -> str:
     rows = [
         (label, ", ".join(found[key]) or "nothing") for key, label in _LISTS.items() if found[key] or key == "allowed"
     ]
-    rows += [(name, ", ".join(rules) or "nothing") for name, rules in found["presets"].items()]
+    rows += [(f"{name} (downloads)", ", ".join(rules) or "nothing") for name, rules in found["presets"].items()]
     rows += [("ceiling", ", ".join(rules) or "nothing") for rules in found["ceilings"]]
     rows += [("on_deny", found["on_deny"]), *([("proxy", found["proxy"])] if found["proxy"] else [])]
     rows += [("within", f"the network of {found['parent']}")] if found["parent"] else []

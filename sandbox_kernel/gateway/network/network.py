@@ -83,7 +83,8 @@ class Network:
     @property
     def notes(self) -> list[str]:
         of_presets = (note for preset in self.rules.in_use(self.amendments) for note in preset.notes)
-        return [*of_presets, *self._trouble, *(self._delivery.notes if self._delivery else ())]
+        ineffective = () if self.heritage else self.rules.ineffective(self.plan.settings)
+        return [*ineffective, *of_presets, *self._trouble, *(self._delivery.notes if self._delivery else ())]
 
     @property
     def revoked(self) -> list[Entry]:
@@ -152,6 +153,8 @@ class Network:
     async def before_use(self) -> None:
         """Call it before a cell or a command."""
         await self.catch_up()
+        if not self.heritage:
+            self.witness.warn_of_settings(self.plan.settings, self.rules)
         if self._passing_on and not self._passing_on.done():
             await asyncio.wait([self._passing_on])
         if self._delivery:
@@ -217,7 +220,7 @@ class Network:
         policy = self.gate.policy
         if isinstance(entry, str):
             return policy.locked or entry in (*self.rules.allowed(self.amendments), *self.amendments.revoked)
-        return policy.includes(entry) or policy.check_rule(entry) is not None
+        return policy.is_decided(entry)
 
     async def deliver(self) -> None:
         self._pass_on()
