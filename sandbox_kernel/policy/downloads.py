@@ -28,6 +28,7 @@ _GIT_LINE = re.compile(
 _DOWNLOAD_HEADERS = re.compile(
     rb"accept(-.*)?|if-.*|range|cache-control|pragma|user-agent|referer|expect|git-protocol|x-github-api-version"
     rb"|content-(length|type|encoding)|transfer-encoding|npm-(command|scope|session|auth-type|in-ci)"
+    rb"|x-hf-download-counter|x-xet-session-id|x-amzn-trace-id"
 )
 _LOGIN_HEADERS = {*(name.encode() for name in CREDENTIAL_HEADERS), b"cookie", b"x-jfrog-art-api"}
 

@@ -13,6 +13,7 @@ import trustme
 
 from sandbox_kernel import Sandbox
 from tests.support import daemons, model_hub
+from tests.support.apart import installed
 from tests.support.git import TOKEN, GitHost
 from tests.support.internet import FETCH, Handler
 from tests.support.mirrors import tarball
@@ -22,6 +23,8 @@ from tests.support.web import Site
 pytestmark = pytest.mark.slow
 
 POST = "print(fetch('https://index.test/legacy/', data=b'KEY=1' * 500_000))"
+XET_STORAGE = "cas-server.xethub.hf.co"
+XET_TOKEN = "/api/models/me/model/xet-read-token/main"
 
 
 class Pages(Handler):
@@ -216,6 +219,31 @@ def test_the_hugging_face_client_reads_with_a_token_of_its_own_left_out_and_does
         assert read.stdout == "a.txt\n", read.stderr
         assert "a POST request was not sent" in box.exec(["python", "-c", api + "api.create_repo('x')"]).notices[0]
     assert not any(hub.header("authorization")) and methods(hub).count("POST") == 1
+
+
+class XetHub(Pages):
+    """Sends the client to Xet's storage with a token. The storage then has no such file."""
+
+    def answer(self, body):
+        if self.path == XET_TOKEN:
+            grant = {"accessToken": "given", "exp": 4_000_000_000, "casUrl": f"https://{XET_STORAGE}"}
+            names = ("X-Xet-Access-Token", "X-Xet-Token-Expiration", "X-Xet-Cas-Url")
+            return self.reply(json.dumps(grant).encode(), zip(names, grant.values(), strict=True))
+        if "/resolve/" not in self.path:
+            return self.reply(b"", status=404)
+        link = f'<https://{model_hub.HUB}{XET_TOKEN}>; rel="xet-auth"'
+        facts = {"X-Repo-Commit": "c" * 40, "X-Linked-Etag": "e" * 64, "X-Linked-Size": 5, "X-Xet-Hash": "a" * 64}
+        return self.reply(b"", {**facts, "Link": link, "Location": f"https://{model_hub.STORAGE}/x"}, 302)
+
+
+def test_the_xet_client_reaches_its_storage_with_the_token_that_the_hub_gave_it(internet):
+    hub = internet.api(f"{model_hub.HUB}:443", f"{XET_STORAGE}:443", handler=XetHub)
+    os.environ["PYTHONPATH"] = f"{model_hub.client()}:{installed('hf_xet')}"
+    internet.configure(allow_net=["@huggingface"])
+    with Sandbox.create() as box:
+        done = box.exec(["python", "-c", "import huggingface_hub as hub; hub.hf_hub_download('me/model', 'x.bin')"])
+    tokens = {seen["headers"].get("authorization") for seen in hub.seen if seen["headers"]["host"] == XET_STORAGE}
+    assert (tokens, done.notices) == ({"Bearer given"}, []), done.stderr
 
 
 @pytest.mark.parametrize("is_trusted", [False, True])

@@ -52,9 +52,10 @@ def test_a_tool_with_no_program_and_no_settings_allows_nothing_and_says_what_to_
 
 def test_a_mirror_of_hugging_face_takes_the_place_of_its_hosts(machine):
     own = machine.read("@huggingface", HF_HUB_DISABLE_XET="1", HF_TOKEN="canary")
-    assert ("*.hf.co:443" in allowed(own), own.env) == (True, {"HF_HUB_DISABLE_XET": "1"})
+    quiet = {"HF_XET_TELEMETRY_ENABLED": "0"}
+    assert ("*.hf.co:443" in allowed(own), own.env) == (True, {"HF_HUB_DISABLE_XET": "1", **quiet})
     mirror = machine.read("@huggingface", HF_ENDPOINT="https://me:canary@models.test/hf")
-    assert (allowed(mirror), mirror.env) == ({"models.test:443"}, {"HF_ENDPOINT": "https://models.test/hf"})
+    assert (allowed(mirror), mirror.env) == ({"models.test:443"}, {"HF_ENDPOINT": "https://models.test/hf", **quiet})
     assert sent(mirror, "https://models.test/hf/a") == basic("me:canary")
     with pytest.raises(SandboxError, match="HF_ENDPOINT"):
         machine.read("@huggingface", HF_ENDPOINT="models.test")

@@ -23,6 +23,8 @@ _GITHUB = (
 def read_hugging_face(where: Surroundings) -> Preset:
     builder = Builder(Sources("huggingface", where, f"Correct {_MIRROR}."))
     builder.preset.env = {name: where.variables[name] for name in _COPIED if name in where.variables}
+    # Each download would otherwise end with a POST of statistics, and so with a notice that it was refused.
+    builder.preset.env["HF_XET_TELEMETRY_ENABLED"] = "0"
     host = None
     if url := where.variables.get(_MIRROR, "").strip():
         if not urls.is_remote(url):
