@@ -14,10 +14,11 @@ from jupyter_core.utils import ensure_async
 from tornado import web
 
 from sandbox_kernel.client.kernel import BUILT_IN, PROVISIONER
+from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.notebooks import Notebooks
 from sandbox_kernel.hostfs.store import Store
-from sandbox_kernel.text import quoted
+from sandbox_kernel.text import printable, quoted
 
 After = Callable[[Any], None]
 Watcher = Callable[..., After]
@@ -59,9 +60,11 @@ def refuse_other_kernels(server: Any) -> None:
 class KernelChoices:
     """A notebook that a guest may have written opens on a sandboxed kernel, until the user changes that."""
 
-    def __init__(self, server: Any, store: Store) -> None:
-        self._server, self._root, self._notebooks = server, server.root_dir, Notebooks(store, BUILT_IN)
-        self._marks = Marks(store)
+    def __init__(self, server: Any, store: Store, marks: Marks) -> None:
+        self._server = server
+        self._root = server.root_dir
+        self._marks = marks
+        self._notebooks = Notebooks(store, marks, BUILT_IN)
         sessions = self._sessions = server.session_manager
         self._start, self._update = sessions.start_kernel_for_session, sessions.update_session
         sessions.start_kernel_for_session, sessions.update_session = self._start_kernel, self._update_session
@@ -79,12 +82,25 @@ class KernelChoices:
             setattr(contents, name, _watched(getattr(contents, name), watcher))
 
     def required(self, path: str) -> str | None:
-        """The sandboxed kernel that a notebook opens on, or None if it may name its own."""
+        """The sandboxed kernel that a notebook opens on, or None if it may name its own.
+
+        It raises SandboxError if no record can be read.
+        """
         kernel = self._notebooks.required(self._file(path))
         return kernel and (kernel if _sandboxed_spec(self._server, kernel) else BUILT_IN)
 
     def has_run_sandboxed(self, path: str) -> bool:
         return self._notebooks.has_run_sandboxed(self._file(path))
+
+    def flush(self) -> None:
+        """Store the choices that could not be stored when they were made."""
+        self._notebooks.flush()
+
+    def _required_at_worst(self, path: str) -> str | None:
+        try:
+            return self.required(path)
+        except SandboxError:
+            return BUILT_IN
 
     def _correct_model(self, model: dict[str, Any]) -> None:
         if model.get("type") != "notebook" or not model.get("content"):
@@ -93,14 +109,18 @@ class KernelChoices:
             model["content"]["metadata"] = {}
         metadata = model["content"]["metadata"]
         named = _kernel_name(metadata)
-        # Even in place of another sandboxed kernel, whose profile may be looser.
-        required = self.required(model["path"])
+        try:
+            # Even in place of another sandboxed kernel, whose profile may be looser.
+            required = self.required(model["path"])
+            has_run_sandboxed = bool(required) and self.has_run_sandboxed(model["path"])
+        except SandboxError:  # it may well be the user's, so it is left as it is, and its start is refused
+            return
         if not (required and named != required and (spec := _sandboxed_spec(self._server, required))):
             return
         # One in another language is left as it is. Its start is refused instead, with the reason.
         other = _spec(self._server, named)
         is_foreign = other and not is_sandboxed(other) and other.language.lower() != spec.language.lower()
-        if not is_foreign or self.has_run_sandboxed(model["path"]):
+        if not is_foreign or has_run_sandboxed:
             text = "%s names the kernel %s, but sandboxed code may have written that. It opens on %s."
             self._server.log.warning(text, quoted(model["path"]), quoted(named), required)
             metadata["kernelspec"] = {"name": required, "display_name": spec.display_name, "language": spec.language}
@@ -112,13 +132,13 @@ class KernelChoices:
         return lambda _: None if kernel is None else self._record(path, kernel)
 
     def _copying(self, from_path: str, *_: Any, **__: Any) -> After:
-        required = self.required(from_path)
+        required = self._required_at_worst(from_path)
         return lambda copy: self._record(copy["path"], required) if required and copy["type"] == "notebook" else None
 
     def _renaming(self, old_path: str, new_path: str, *_: Any, **__: Any) -> After:
         old = self._file(old_path)
         is_watched = os.path.isfile(old) and self._marks.visits_around(old) and old.endswith(".ipynb")
-        required = self.required(old_path)
+        required = self._required_at_worst(old_path)
 
         def after(_: object) -> None:
             self._notebooks.move(old, self._file(new_path))
@@ -141,17 +161,24 @@ class KernelChoices:
         paths = [path, posixpath.join(posixpath.dirname(path), name or "")] if path else []
         is_a_change = any(session["id"] == session_id for session in await self._sessions.list_sessions())
         if not (is_a_change or _sandboxed_spec(self._server, kernel)):
-            for notebook in filter(self.required, paths):
-                raise web.HTTPError(
-                    403,
-                    f"Sandboxed code may have written {quoted(notebook)}, so it does not open on the unsandboxed "
-                    f"kernel {quoted(kernel)}. Start it on Sandboxed Python. To leave the sandbox, change kernel then.",
-                )
+            for notebook in paths:
+                self._refuse_if_a_guests(notebook, kernel)
         kernel_id = await self._start(session_id, path, name, type, kernel_name, **more)
         for notebook in dict.fromkeys(paths) if type == "notebook" else ():
             if os.path.isfile(self._file(notebook)):
                 await asyncio.to_thread(self._record, notebook, kernel)
         return kernel_id
+
+    def _refuse_if_a_guests(self, notebook: str, kernel: str) -> None:
+        refusal = f"so it does not open on the unsandboxed kernel {quoted(kernel)}."
+        try:
+            is_a_guests = self.required(notebook)
+        except SandboxError as error:
+            message = f"It cannot be checked whether sandboxed code wrote {quoted(notebook)}, {refusal}"
+            raise web.HTTPError(403, printable(f"{message} {error.message} {error.hint}")) from None
+        if is_a_guests:
+            hint = "Start it on Sandboxed Python. To leave the sandbox, change kernel then."
+            raise web.HTTPError(403, f"Sandboxed code may have written {quoted(notebook)}, {refusal} {hint}")
 
     async def _update_session(self, session_id: str, **changes: Any) -> None:
         await self._update(session_id, **changes)

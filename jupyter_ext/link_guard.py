@@ -14,7 +14,7 @@ from tornado import web
 
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.link_guard import Guard
-from sandbox_kernel.hostfs.links import Walk, read_link
+from sandbox_kernel.hostfs.links import Walk
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.policy.folders import within
 from sandbox_kernel.text import printable
@@ -32,7 +32,10 @@ def keep_language_servers_out_of_workspaces(marks: Marks) -> None:
 
     def find_elsewhere(manager: Any, *names: str) -> Any:
         found = find(manager, *names)
-        is_a_guests = found and marks.folder_holding(str(found)) and not marks.protected_holding(str(found))
+        try:
+            is_a_guests = found and marks.folder_holding(str(found)) and not marks.protected_holding(str(found))
+        except SandboxError:
+            return None
         return None if is_a_guests else found
 
     Manager.find_node_module = find_elsewhere
@@ -43,6 +46,8 @@ class ServerGuard(Guard):
 
     def add(self, contents_manager: Any, root: str) -> None:
         self._roots |= {root, os.path.realpath(root)}
+        # With no records, the links that lead to the root must still be followed, or no file could be saved.
+        self.marks.never_shared |= {os.path.dirname(path) for path in self._roots}
         if hasattr(contents_manager, "_get_os_path"):
             contents_manager._get_os_path = self._checking_folders(contents_manager._get_os_path)
 
@@ -66,7 +71,7 @@ class ServerGuard(Guard):
         One that must not be followed reads as leading to itself, so it is refused then, and can still be deleted.
         """
         with self.walk(path, follow=False) as link:
-            target, makers = read_link(link.descriptor, link.name, link.workspaces())
+            target, makers = link.read_link()
         if makers:
             target = link.path
             with contextlib.suppress(web.HTTPError, OSError), self.walk(path) as destination:
@@ -93,5 +98,5 @@ class ServerGuard(Guard):
         folder, name = os.path.split(os.fsdecode(path))
         if name.startswith(".~") or folder.endswith("/.ipynb_checkpoints"):
             with self.walk(path, follow=False) as walk, contextlib.suppress(OSError):
-                if read_link(walk.descriptor, walk.name, walk.workspaces())[1]:
+                if walk.read_link()[1]:
                     os.unlink(walk.name, dir_fd=walk.descriptor)

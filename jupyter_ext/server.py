@@ -1,5 +1,6 @@
 """The server extension: the routes, and the guards on what the server itself does with a guest's files."""
 
+import asyncio
 from typing import Any
 
 import traitlets
@@ -7,11 +8,11 @@ from jupyter_server.extension.application import ExtensionApp
 
 from sandbox_kernel import client, provisioner
 from sandbox_kernel.api.places import Places
-from sandbox_kernel.hostfs.marks import Marks
+from sandbox_kernel.hostfs.guard_store import GuardMarks, GuardStore
 from sandbox_kernel.hostfs.settings_files import is_sandbox_only
-from sandbox_kernel.hostfs.store import Store
 
 from . import bypasses, events, kernel_guard, link_guard, metrics, panel, rest
+from .late_ceiling import follow_sandbox_only
 from .previews import carrier, frame
 from .served import root_of
 from .turns import Turns
@@ -20,6 +21,7 @@ from .warmer import Warmer
 
 class SandboxExtension(ExtensionApp):
     name = "jupyter_ext"
+    _following: asyncio.Task[None] | None = None
 
     def _link_jupyter_server_extension(self, serverapp: Any) -> None:
         """Called before any extension loads, and so before the terminals' does."""
@@ -33,11 +35,12 @@ class SandboxExtension(ExtensionApp):
 
     def initialize_settings(self) -> None:
         server: Any = self.serverapp
-        store = Store(Places.locate())
+        store = GuardStore(Places.locate())
         if self._sandbox_only:
             kernel_guard.refuse_other_kernels(server)
-        self._marks = Marks(store)
-        links, choices = link_guard.ServerGuard(self._marks), kernel_guard.KernelChoices(server, store)
+        self._marks = GuardMarks(store)
+        links = link_guard.ServerGuard(self._marks)
+        choices = kernel_guard.KernelChoices(server, store, self._marks)
         links.install()
         Turns(server.kernel_manager).install()
 
@@ -68,12 +71,17 @@ class SandboxExtension(ExtensionApp):
         self._metrics.start()
         self._warmer.start()
         self._bypasses.start()
+        if not self._sandbox_only:
+            self._following = asyncio.create_task(follow_sandbox_only(serverapp, self.log))
 
     async def stop_extension(self) -> None:
         self._events.stop()
         self._metrics.stop()
         self._warmer.stop()
         self._bypasses.stop()
+        self._choices.flush()
+        if self._following:
+            self._following.cancel()
         _forget_failed_starts(self.serverapp)
 
     def initialize_handlers(self) -> None:

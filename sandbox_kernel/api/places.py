@@ -1,6 +1,8 @@
 """Where clients and gateways find each other.
 
 STATE/                      durable, and perhaps on NFS
+  gateways/SITE-ID          a gateway holds a lock on it while it lives; it names the gateway's socket, and is
+                            touched each minute
 RUNTIME/                    on a local disk, private to the user, with a short path
   KEY.sock                  the API of the gateway for one environment and code version
   lock                      held by whoever creates or removes such a socket
@@ -16,6 +18,7 @@ import os
 import socket
 import stat
 import sys
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +27,7 @@ from ..errors import SandboxError, unsupported_system
 
 # A socket's path has at most 103 bytes on macOS, and ours add up to 34 to the runtime folder's.
 _MAX_RUNTIME_PATH = 69
+_ABANDONED_SECONDS = 600
 
 
 def digest(*parts: object, length: int = 10) -> str:
@@ -76,6 +80,36 @@ class Places:
             if folder != self.state and not _is_private(folder):
                 raise SandboxError("bad_folder", f"{folder} is not a folder private to you.", move_runtime)
 
+    @property
+    def site(self) -> str:
+        """This machine and runtime folder. Only from its own site can a gateway's locks surely be seen."""
+        return f"{machine_name()}:{self.runtime}"
+
+    def gateway_lock(self, gateway: str) -> Path:
+        return self.state / "gateways" / f"{digest(self.site)}-{gateway}"
+
+    def gateway_locks(self) -> list[Path]:
+        """Return the lock files of this site's gateways, living or dead."""
+        pattern = self.gateway_lock("*")
+        return list(pattern.parent.glob(pattern.name))
+
+    def abandoned_locks(self) -> list[Path]:
+        """Return the lock files of other sites' gateways that have died, as when a container was made anew.
+
+        Some file servers do not show one machine's locks to another, so the file must also have gone untouched.
+        """
+        own = self.gateway_locks()
+        found = []
+        for lock in self.state.glob("gateways/*"):
+            with contextlib.suppress(OSError):
+                if lock not in own and lock.stat().st_mtime < time.time() - _ABANDONED_SECONDS and not is_locked(lock):
+                    found.append(lock)
+        return found
+
+    def is_alive(self, gateway: str) -> bool:
+        """Either lock is enough: the runtime folder may have been removed, and the state folder's disk may be full."""
+        return is_locked(self.runtime / f"g-{gateway}") or is_locked(self.gateway_lock(gateway))
+
     def gateway_sockets(self) -> list[Path]:
         return sorted(self.runtime.glob("*.sock")) if _is_private(self.runtime.parent) else []
 
@@ -104,9 +138,10 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
     return True
 
 
-def is_alive(gateway_folder: Path) -> bool:
+def is_locked(path: Path) -> bool:
+    """Return whether a process holds an exclusive lock on the file or folder."""
     try:
-        descriptor = os.open(gateway_folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return False
     try:

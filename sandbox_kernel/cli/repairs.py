@@ -1,4 +1,4 @@
-"""Running, with the user's consent, the commands that `doctor` proposes."""
+"""What `doctor --fix` does: repairing stores, and running, with the user's consent, the commands that it proposes."""
 
 import os
 import shlex
@@ -13,6 +13,17 @@ from ..text import printable
 
 _MAY_FAIL = ["apt-get", "update"]
 """It does for any one broken source, and the install may work even so."""
+
+
+def repair_stores() -> bool:
+    """Repair the state folder's databases. Return whether any needed it. Nothing is deleted, so nothing is asked."""
+    from ..api.places import Places
+    from ..hostfs.repair import repair_all
+
+    reports = repair_all(Places.locate())
+    for report in reports:
+        _say(f"{report}\n")
+    return bool(reports)
 
 
 def offer(commands: Sequence[list[str]], is_agreed: bool) -> bool:

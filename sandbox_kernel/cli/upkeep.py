@@ -8,6 +8,7 @@ import click
 from .. import client
 from ..api import messages as m
 from ..api import operations
+from ..api.places import Places
 from ..errors import SandboxError
 from ..text import printable
 from . import repairs
@@ -20,7 +21,7 @@ COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
 @click.command()
 @profile_option
 @click.option("--bypasses", "always", is_flag=True, help="List the ways around a policy even where none is set.")
-@click.option("--fix", is_flag=True, help="Offer to install bubblewrap and its AppArmor profile, then check again.")
+@click.option("--fix", is_flag=True, help="Repair damaged stores, and offer to install bubblewrap and its profile.")
 @click.option("--yes", is_flag=True, help="With --fix, run the commands without asking.")
 @json_option
 def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> None:
@@ -31,10 +32,12 @@ def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> N
     """
     if yes and not fix:
         raise click.UsageError("--yes goes with --fix.")
+    is_repaired = fix and repairs.repair_stores()
     diagnosis = _diagnose(profile, always)
     if not as_json:
         _show(diagnosis, profile)
-    if fix and repairs.offer([command for check in diagnosis.checks for command in check.fix], yes):
+    commands = [command for check in diagnosis.checks for command in check.fix]
+    if fix and (commands or not is_repaired) and repairs.offer(commands, yes):
         diagnosis = _diagnose(profile, always)
         if not as_json:
             click.echo()
@@ -46,6 +49,7 @@ def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> N
 
 def _diagnose(profile: str, always: bool) -> m.Diagnosis:
     from ..client import bypasses
+    from ..hostfs.repair import check_all
 
     async def work() -> m.Diagnosis:
         try:
@@ -53,6 +57,8 @@ def _diagnose(profile: str, always: bool) -> m.Diagnosis:
                 request = m.Diagnose(caller=await client.describe_caller(connection, profile), profile=profile)
                 return await connection.call(operations.DOCTOR, request, Shower())
         except SandboxError as error:
+            if error.reason.startswith("store_") and (stores := check_all(Places.locate())[0]):
+                return m.Diagnosis(False, stores)
             name = "settings" if error.reason in ("bad_settings", "unknown_profile") else "gateway"
             return m.Diagnosis(False, [m.Check(name=name, ok=False, message=error.message, hint=error.hint)])
 
@@ -80,6 +86,23 @@ def _show_bypasses(bypasses: list[m.Bypass]) -> None:
         lines = [bypass.message, f"Fix: {bypass.hint}", *(f"On: {server}" for server in bypass.servers)]
         text = ("\n" + " " * 25).join(map(printable, lines))
         click.echo(f"{click.style('WARN', fg='yellow')}  {bypass.name:<17}  {text}")
+
+
+@click.command("trust-link")
+@click.argument("paths", metavar="LINK...", nargs=-1, required=True, type=click.Path(readable=False))
+def trust_link(paths: tuple[str, ...]) -> None:
+    """Tell Jupyter that these symlinks are yours, so that it follows them. Check first where each one leads."""
+    from ..hostfs.link_guard import absolute
+    from ..hostfs.link_survey import trust
+    from ..hostfs.marks import Marks
+    from ..hostfs.store import Store
+
+    def work() -> None:
+        marks = Marks(Store(Places.locate()))
+        for path in paths:
+            click.echo(printable(f"Jupyter now follows {path} -> {trust(marks, absolute(path))}"))
+
+    run(asyncio.to_thread(work))
 
 
 @click.command()
@@ -113,4 +136,4 @@ def completion(context: click.Context, shell: str) -> None:
     shell_complete(context.find_root().command, {}, "jupyter-sandbox", COMPLETE_VARIABLE, f"{shell}_source")
 
 
-COMMANDS = (doctor, metrics, gateway, completion)
+COMMANDS = (doctor, trust_link, metrics, gateway, completion)

@@ -3,17 +3,23 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 from pathlib import Path
 
 from .. import engines
-from ..api.places import Places, is_alive, is_listening
+from ..api.places import Places, is_listening, is_locked
 from ..errors import SandboxError
 from ..hostfs import transaction
+from ..hostfs.database import reserve_space
 from ..hostfs.history import History
 from ..hostfs.marks import Marks
 from ..hostfs.removal import remove_tree
+from ..hostfs.repair import back_up_all
 from ..hostfs.snapshots import Depot
 from ..hostfs.store import Store
+
+_RETRY_SECONDS = 3
+_TURNS_PER_SWEEP = 20
 
 
 async def sweep(places: Places) -> None:
@@ -31,15 +37,19 @@ async def sweep_sockets(places: Places) -> None:
                 path.unlink(missing_ok=True)
         for alias in places.runtime.glob("k-*"):
             with contextlib.suppress(FileNotFoundError):
-                if not is_alive(alias.readlink().parent):
+                if not places.is_alive(_gateway_of(alias.readlink().parent)):
                     alias.unlink()
+        for lock in places.gateway_locks():
+            with contextlib.suppress(OSError):
+                if not is_locked(lock):
+                    lock.unlink()
 
 
 async def sweep_sandboxes(places: Places, store: Store) -> None:
     async with places.locked():
-        dead = [folder for folder in places.runtime.glob("g-*") if not is_alive(folder)]
+        dead = [folder for folder in places.runtime.glob("g-*") if not places.is_alive(_gateway_of(folder))]
     for folder in dead:
-        if await asyncio.to_thread(engines.sweep, folder.name.removeprefix("g-"), folder):
+        if await asyncio.to_thread(engines.sweep, _gateway_of(folder), folder):
             await asyncio.to_thread(remove_tree, folder)
     # A store that cannot be used is reported to whoever next asks for a sandbox.
     depot = Depot(places.state)
@@ -48,11 +58,42 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
         await asyncio.to_thread(transaction.recover, places.state, Marks(store), at_place)
     with contextlib.suppress(SandboxError):
         for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
-            if not is_alive(places.runtime / f"g-{gateway}"):
-                with contextlib.suppress(SandboxError):  # its name must be freed even so
-                    await asyncio.to_thread(History(places).close_orphan, sandbox)
-                await asyncio.to_thread(forget, places, store, depot, sandbox)
+            if not places.is_alive(gateway):
+                await asyncio.to_thread(_forget_orphan, places, store, depot, sandbox)
+        await asyncio.to_thread(_sweep_other_sites, places, store, depot)
         await asyncio.to_thread(depot.tidy)
+
+
+async def keep_stores(places: Places, store: Store, depot: Depot) -> None:
+    """Back the databases up. Then, until cancelled, finish the removals that could not be done at once."""
+    await asyncio.to_thread(reserve_space, places.state)
+    await asyncio.to_thread(back_up_all, places)
+    for turn in itertools.count(1):
+        await asyncio.sleep(_RETRY_SECONDS)
+        if turn % _TURNS_PER_SWEEP == 0:
+            with contextlib.suppress(SandboxError, OSError):
+                await asyncio.to_thread(_sweep_other_sites, places, store, depot)
+        for sandbox in list(store.unremoved):
+            with contextlib.suppress(SandboxError):
+                await asyncio.to_thread(forget, places, store, depot, sandbox)
+
+
+def _sweep_other_sites(places: Places, store: Store, depot: Depot) -> None:
+    for lock in places.abandoned_locks():
+        for sandbox in store.sandboxes_of(lock.name.partition("-")[2]):
+            _forget_orphan(places, store, depot, sandbox)
+        lock.unlink(missing_ok=True)
+
+
+def _forget_orphan(places: Places, store: Store, depot: Depot, sandbox: str) -> None:
+    """Forget a sandbox whose gateway has died."""
+    with contextlib.suppress(SandboxError):  # its name must be freed even so
+        History(places).close_orphan(sandbox)
+    forget(places, store, depot, sandbox)
+
+
+def _gateway_of(folder: Path) -> str:
+    return folder.name.removeprefix("g-")
 
 
 def own_folder(places: Places, sandbox: str) -> Path:
@@ -61,9 +102,12 @@ def own_folder(places: Places, sandbox: str) -> Path:
 
 
 def forget(places: Places, store: Store, depot: Depot, sandbox: str) -> None:
-    """Blocks."""
+    """Remove an ended sandbox's files and records. It blocks. If it raises SandboxError, `keep_stores` tries again."""
     remove_tree(own_folder(places, sandbox))
-    had_uses = depot.catalog.release(sandbox)
-    store.remove_sandbox(sandbox)
-    if had_uses:
-        depot.tidy()
+    try:
+        depot.release(sandbox)
+        store.remove_sandbox(sandbox)  # last, since a sweep finds a dead gateway's sandboxes by this record
+    except SandboxError:
+        store.unremoved.add(sandbox)
+        raise
+    store.unremoved.discard(sandbox)

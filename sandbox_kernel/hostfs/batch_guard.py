@@ -6,15 +6,15 @@ They have no root, as Jupyter's server has. So it covers each path that leads th
 import threading
 
 from ..api.places import Places
+from .guard_store import GuardMarks, GuardStore
 from .link_guard import Guard, absolute
 from .links import GuestLink, Walk
 from .marks import Marks
-from .store import Store
 
 
 def guard_this_process() -> None:
     """Call it again when a guest has been given another folder. Where none ever had one, it changes nothing."""
-    marks = Marks(Store(Places.locate()))
+    marks = GuardMarks(GuardStore(Places.locate()))
     if (folders := marks.folders()) and Guard.installed is None:
         _BatchGuard(marks).install()
     if isinstance(guard := Guard.installed, _BatchGuard):  # or else this is Jupyter's server, which has its own

@@ -1,6 +1,18 @@
-"""One SQLite file that all users of a state folder share. docs/compatibility.md describes each."""
+"""One SQLite file that all users of a state folder share. docs/compatibility.md describes each.
+
+A database has a backup, `backups/NAME`, unless it is only a log. The rules that keep the two alike:
+
+- A transaction's statements are run on both files, with both locked. The backup is committed second.
+- So a database that is newer than its backup was changed by something else: an older release, or damage. It is then
+  verified before it is used, and the backup is made anew from it.
+- A backup that cannot be written is removed, since a wrong one is worse than none.
+- A database that is missing or empty while it has a backup is damaged. It is never started afresh.
+"""
 
 import contextlib
+import errno
+import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
@@ -8,75 +20,253 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SandboxError
+from .database_file import Connection, Damaged, DatabaseFile, format_of
+
+_TIMEOUT = 30
+_RESERVE = "reserve"
+_RESERVE_BYTES = 1 << 20
+
+
+class DatabaseDamaged(SandboxError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            "store_failed",
+            f"The sandbox store {path} cannot be used: {cause}.",
+            "Run `jupyter sandbox doctor --fix` in a terminal to repair it.",
+        )
 
 
 class Database:
     """Safe to use from any thread. Its methods block."""
 
-    def __init__(self, path: Path, migrations: Sequence[Sequence[str]]) -> None:
-        """The format is the number of `migrations` applied. Released ones are never edited."""
-        self._path, self._migrations = path, migrations
+    def __init__(self, path: Path, migrations: Sequence[Sequence[str]], is_log: bool = False) -> None:
+        """The format is the number of `migrations` applied. Released ones are never edited.
+
+        A log has no backup, and starts afresh if its file is removed.
+        """
+        self.path = path
+        self.migrations = migrations
+        self.backup_path = None if is_log else path.parent / "backups" / path.name
         self._lock = threading.RLock()
-        self._database: sqlite3.Connection | None = None
-        self._inode = 0
+        self._file = DatabaseFile(path, _TIMEOUT)
+        # It is not flushed, since it can be made again from the database after a power cut.
+        self._backup = DatabaseFile(self.backup_path, _TIMEOUT, ["synchronous = OFF"]) if self.backup_path else None
+        self._verified: int | None = None
+        """The file's modification time when it was last verified."""
+        self._backup_verified: int | None = None
 
     def query(self, statement: str, *values: object) -> list[Any]:
-        """A store that does not exist yet is empty, and is not created."""
+        """Return the rows of a SELECT. A database that does not exist yet is empty, and is not created."""
         with self._using():
-            return self._connect().execute(statement, values).fetchall() if self._current_inode() else []
+            return self._connect().execute(statement, values).fetchall() if self._exists() else []
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[sqlite3.Connection]:
-        """One transaction."""
-        with self._using(), self._connect() as database:
+        """Run one transaction. Use the connection's own `execute` and `executemany`, and no cursor's."""
+        with self._using():
+            database = self._connect()
             database.execute("BEGIN IMMEDIATE")
-            yield database
+            backup = None
+            try:
+                with database:
+                    backup = self._begin_backup()
+                    statements = database.statements = []
+                    yield database
+                    database.statements = None
+                if backup:
+                    self._finish_backup(backup, statements)
+            finally:
+                database.statements = None
+                if backup and self._backup and self._backup.connection is backup:
+                    backup.rollback()
+
+    def close(self) -> None:
+        """Close the connections. A later use opens them again."""
+        with self._lock:
+            self._file.close()
+            if self._backup:
+                self._backup.close()
+
+    def wait_at_most(self, seconds: float) -> None:
+        """Set how long to wait for another process's lock. Call it before the first use."""
+        for file in filter(None, (self._file, self._backup)):
+            file.timeout = seconds
+
+    def verify(self) -> None:
+        """Read the whole database, and raise SandboxError if it is damaged, locked or too new."""
+        with self._using():
+            if self._exists():
+                self._file.verify()
+                self._connect()
+
+    def back_up(self, anew: bool = False) -> None:
+        """Make the backup if it is missing, behind or damaged. A database that does not exist is not created."""
+        with self._using():
+            if not (self._backup and self._exists()):
+                return
+            try:
+                self._backup.verify()
+            except (sqlite3.Error, OSError):
+                anew = True
+            if anew:
+                with self.changing():
+                    self._file.verify()
+                    self._drop_backup()
+            with self.changing():
+                pass
+
+    def has_dependents(self) -> bool:
+        """Return whether files exist that only this database accounts for, so that it must not start afresh."""
+        return False
+
+    def _query_backup(self, statement: str, *values: object) -> list[Any] | None:
+        """Return the backup's rows, or None if there is no backup that can be read."""
+        with self._lock, contextlib.suppress(sqlite3.Error, OSError):
+            if self._backup and (found := self._backup.stat()):
+                if self._backup_verified != found.st_mtime_ns:
+                    self._backup.verify()
+                    self._backup_verified = found.st_mtime_ns
+                if format_of(backup := self._backup.open()) == len(self.migrations):
+                    return backup.execute(statement, values).fetchall()
+        return None
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                yield
-        except (sqlite3.Error, OSError) as error:
-            raise SandboxError(
-                "store_failed",
-                f"The sandbox store {self._path} cannot be used: {error}.",
-                "Check the disk's free space and permissions. If the file is damaged, move it away.",
-            ) from error
-
-    def _current_inode(self) -> int:
-        try:
-            return self._path.stat().st_ino
-        except FileNotFoundError:
-            return 0
-
-    def _connect(self) -> sqlite3.Connection:
-        if self._database and self._inode != self._current_inode():  # it was moved away
-            self._database.close()
-            self._database = None
-        if self._database is None:
-            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            database = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
+        with self._lock:
             try:
-                # Not WAL, which needs shared memory: home folders may be on NFS.
-                database.execute("PRAGMA journal_mode = TRUNCATE")
-                self._migrate(database)
+                yield
+            except (sqlite3.Error, OSError) as error:
+                if self._file.connection and not self._file.connection.in_transaction:
+                    self._file.close()
+                raise explain(self.path, error) from error
+
+    def _exists(self) -> bool:
+        """Return False for a database that was never made. Raise Damaged for one that has been lost."""
+        if self._file.stat():
+            return True
+        has_existed = (self._backup and self._backup.stat()) or self.has_dependents()
+        if has_existed and not self._file.stat():  # another process may just have made it
+            raise Damaged("it is empty" if self.path.exists() else "it is missing")
+        return False
+
+    def _connect(self) -> Connection:
+        if not self._file.is_open():
+            self._exists()
+            try:
+                self._migrate(self._file.open())
             except BaseException:
-                database.close()
+                self._file.close()
                 raise
-            self._database, self._inode = database, self._current_inode()
-        return self._database
+        database = self._file.connection
+        assert database
+        if self._backup and not database.in_transaction and self._is_newer_than_backup():
+            modified = self.path.stat().st_mtime_ns
+            if modified != self._verified:
+                self._file.verify()
+                self._verified = modified
+        return database
 
     def _migrate(self, database: sqlite3.Connection) -> None:
-        database.execute("BEGIN IMMEDIATE")
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > len(self._migrations):
+        """Bring the file to the latest format. One that has it is only read, so a full disk does not stop that."""
+        if format_of(database) < len(self.migrations):
+            with database:
+                database.execute("BEGIN IMMEDIATE")
+                migrate(database, self.migrations)
+        if (found := format_of(database)) > len(self.migrations):
             raise SandboxError(
                 "store_too_new",
-                f"{self._path} was written by a newer sandbox-kernel (format {version}).",
+                f"{self.path} was written by a newer sandbox-kernel (format {found}).",
                 "Upgrade sandbox-kernel in this environment, or give it its own JUPYTER_SANDBOX_HOME.",
             )
-        for number, statements in enumerate(self._migrations[version:], version + 1):
-            for statement in (*statements, f"PRAGMA user_version = {number}"):
-                database.execute(statement)
-        database.execute("COMMIT")
+
+    def _is_newer_than_backup(self) -> bool:
+        modified = self.path.stat().st_mtime_ns
+        try:
+            backup = self._backup and self._backup.stat()
+        except OSError:
+            return True
+        return not backup or modified > backup.st_mtime_ns
+
+    def _begin_backup(self) -> Connection | None:
+        """Lock the backup, with the same rows as the database, whose lock is held. Return None if that fails."""
+        if not self._backup:
+            return None
+        with contextlib.suppress(sqlite3.Error, OSError):
+            if self._backup.stat():
+                backup = self._backup.open()
+                backup.execute("BEGIN IMMEDIATE")
+                if not self._is_newer_than_backup() and format_of(backup) == len(self.migrations):
+                    return backup
+                backup.rollback()
+        self._file.verify()
+        self._drop_backup()
+        try:
+            backup = self._backup.open()
+            with self._file.reader() as reader:
+                reader.backup(backup)
+            backup.execute("BEGIN IMMEDIATE")
+        except (sqlite3.Error, OSError):
+            self._drop_backup()
+            return None
+        return backup
+
+    def _finish_backup(self, backup: Connection, statements: list[tuple[str, Any]]) -> None:
+        if not (self._backup and self._backup.connection is backup):
+            return
+        try:
+            for statement, parameters in statements:
+                backup.execute(statement, parameters).fetchall()
+            backup.commit()
+        except sqlite3.Error:
+            self._drop_backup()
+
+    def _drop_backup(self) -> None:
+        if self._backup:
+            with contextlib.suppress(OSError):
+                self._backup.remove()
+
+
+def migrate(database: sqlite3.Connection, migrations: Sequence[Sequence[str]]) -> None:
+    """Apply the migrations that the database has not had yet."""
+    done = format_of(database)
+    for number, statements in enumerate(migrations[done:], done + 1):
+        for statement in (*statements, f"PRAGMA user_version = {number}"):
+            database.execute(statement)
+
+
+def reserve_space(state: Path) -> None:
+    """Set a little of the disk aside. It is given up when the disk is full, since deleting a volume needs a write."""
+    with contextlib.suppress(OSError):
+        if not (state / _RESERVE).exists() and shutil.disk_usage(state).free > 8 * _RESERVE_BYTES:
+            (state / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might be compressed
+
+
+def explain(path: Path, error: sqlite3.Error | OSError) -> SandboxError:
+    """Turn a failure to use a database into an error that names the cause and the fix."""
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    cause = str(error)
+    if code == sqlite3.SQLITE_BUSY:
+        hint = "Close the program that has it open, such as a `sqlite3` shell, and try again."
+    elif code == sqlite3.SQLITE_FULL or _is_full(path.parent, error):
+        with contextlib.suppress(OSError):
+            (path.parent / _RESERVE).unlink()
+        cause = "its disk is full"
+        hint = "Free some space there, for example with `jupyter sandbox prune`, and try again."
+    elif isinstance(error, Damaged) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return DatabaseDamaged(path, error)
+    else:
+        hint = "Check its permissions and its disk, or run `jupyter sandbox doctor --fix` in a terminal."
+    return SandboxError("store_failed", f"The sandbox store {path} cannot be used: {cause}.", hint)
+
+
+def _is_full(folder: Path, error: sqlite3.Error | OSError) -> bool:
+    """Return whether a lack of space is the cause. SQLite does not say so when it cannot create its journal."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR):
+        return False
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return False
+    return not disk.f_bavail or (disk.f_files > 0 and not disk.f_favail)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from ..errors import SandboxError
-from .links import Walk, read_link
+from .links import Walk
 from .marks import Marks
 
 _LOOK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -102,16 +102,20 @@ class Guard(abc.ABC):
     def rename(self, original: Any, source: Any, destination: Any) -> None:
         with self.walk(source, follow=False) as old, self.walk(destination, follow=False) as new:
             self.check_move(old, new)
+            own_text = _text_of_own_link(old)
             original(old.name, new.name, src_dir_fd=old.descriptor, dst_dir_fd=new.descriptor)
+            if own_text is not None:  # its change time is now, which may be while a guest runs
+                with contextlib.suppress(SandboxError):
+                    new.record_as_own(own_text)
 
     def check_move(self, old: Walk, new: Walk) -> None:
         """Outside its workspace, or with a new change time, a link would pass for the user's."""
         workspaces = old.workspaces()
         mode = os.lstat(old.name, dir_fd=old.descriptor).st_mode if workspaces else 0
-        found = [(old.path, old.descriptor, old.name)] if stat.S_ISLNK(mode) else []
+        found = [(old.path, old.descriptor)] if stat.S_ISLNK(mode) else []
         is_leaving = stat.S_ISDIR(mode) and workspaces.keys() - new.workspaces().keys()
-        for path, folder, name in _links_below(old) if is_leaving else found:
-            if read_link(folder, name, workspaces)[1]:
+        for path, folder in _links_below(old) if is_leaving else found:
+            if old.judge(folder, path, workspaces)[1]:
                 message = f"{path} is a link that sandboxed code may have made, so Jupyter does not move it."
                 raise SandboxError("guest_link", message, "Delete it, or check it and move it in a terminal.")
 
@@ -152,11 +156,20 @@ def absolute(path: str) -> str:
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _links_below(walk: Walk) -> Iterator[tuple[str, int, str]]:
+def _text_of_own_link(walk: Walk) -> str | None:
+    """Return None unless the walk ended at a link that no guest may have made."""
+    try:
+        text, makers = walk.read_link()
+    except OSError:
+        return None
+    return None if makers else text
+
+
+def _links_below(walk: Walk) -> Iterator[tuple[str, int]]:
     for below, folders, files, folder in os.fwalk(walk.name, dir_fd=walk.descriptor):
         for name in (*folders, *files):
             if stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode):
-                yield os.path.join(os.path.dirname(walk.path), below, name), folder, name
+                yield os.path.join(os.path.dirname(walk.path), below, name), folder
 
 
 class _Entries:

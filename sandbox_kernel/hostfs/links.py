@@ -1,7 +1,9 @@
 """Following a path as the system would, except through a link that a guest made to lead out of its folder."""
 
+import contextlib
 import errno
 import os
+import shlex
 import stat
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +13,7 @@ from ..policy.folders import within
 from ..policy.hooks import is_in_hook
 from ..text import printable
 from .birth import birth_time
-from .marks import Marks, Visit, inode_of
+from .marks import Marks, Visit, inode_key, inode_of
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_LINKS = 40
@@ -20,11 +22,12 @@ _open = os.open
 
 
 class GuestLink(SandboxError):
-    def __init__(self, link: str, destination: str) -> None:
+    def __init__(self, link: str, destination: str, why_assumed: str = "") -> None:
+        hint = f"Delete it. Or, if you made it, run `jupyter sandbox trust-link {shlex.quote(link)}` in a terminal."
         super().__init__(
             "guest_link",
             printable(f"{link} is a link that sandboxed code may have made, and it leads to {destination}."),
-            "Delete it. If it is yours, use the real path, or make it again while no sandbox is using the folder.",
+            printable(" ".join([*why_assumed.splitlines(), hint])),
         )
 
 
@@ -33,6 +36,8 @@ class _Suspect:
     link: str
     folder: str
     """The workspace of a guest that may have made it."""
+    assumed_because: str
+    """Why that folder is only assumed to be a workspace, if it is."""
 
 
 class Walk:
@@ -56,7 +61,7 @@ class Walk:
             """With no link in it."""
             for suspect in suspects:
                 if not self._is_harmless(suspect):
-                    raise GuestLink(suspect.link, self.path)
+                    raise GuestLink(suspect.link, self.path, suspect.assumed_because)
         except BaseException:
             self.close()
             raise
@@ -71,6 +76,29 @@ class Walk:
         """The folders on the way that a guest could ever write."""
         found = ((path, self._marks.visits(path, inode_of(os.fstat(folder)))) for path, folder in self._folders)
         return {path: visits for path, visits in found if visits}
+
+    def read_link(self) -> tuple[str, list[str]]:
+        """Return the text of the link that the walk ended at, and the workspaces whose guests may have made it."""
+        return self.judge(self.descriptor, self.path)
+
+    def judge(self, folder: int, path: str, workspaces: dict[str, list[Visit]] | None = None) -> tuple[str, list[str]]:
+        """Do the same for the link at `path`, which is in or below the last folder. `folder` is the one that holds it.
+
+        Pass `workspaces()` to save looking them up for each of many links.
+        """
+        workspaces = self.workspaces() if workspaces is None else workspaces
+        text, makers = _read_link(folder, path, workspaces)
+        return text, [maker for maker in makers if not self._is_recorded(maker, path, text)]
+
+    def record_as_own(self, text: str) -> None:
+        """Record that the user made the link that the walk ended at, with this text."""
+        for workspace in self.workspaces():
+            name = os.path.relpath(self.path, workspace)
+            self._marks.own_links.change(workspace, self.inode_key(workspace), {name: text})
+
+    def inode_key(self, folder: str) -> str:
+        """Return how the records name the inode of a folder on the way."""
+        return inode_key(inode_of(os.fstat(dict(self._folders)[folder])))
 
     def close(self) -> None:
         self._go_up(0)
@@ -103,8 +131,12 @@ class Walk:
             self._missing, links = None, links + 1
             if links > _MAX_LINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-            target, makers = read_link(folder, name, self.workspaces())
-            suspects += [_Suspect(os.path.join(here, name), maker) for maker in makers]
+            link = os.path.join(here, name)
+            workspaces = self.workspaces()
+            target, makers = self.judge(folder, link, workspaces)
+            for maker in makers:
+                assumed_because = max(visit.assumed_because for visit in workspaces[maker])
+                suspects.append(_Suspect(link, maker, assumed_because))
             pending += _names(target)
             if target.startswith("/"):
                 self._go_up(1)
@@ -114,17 +146,24 @@ class Walk:
         while len(self._folders) > depth:
             os.close(self._folders.pop()[1])
 
+    def _is_recorded(self, workspace: str, path: str, text: str) -> bool:
+        with contextlib.suppress(SandboxError):  # without the records, the link stays a suspect
+            name = os.path.relpath(path, workspace)
+            return self._marks.own_links.has(workspace, self.inode_key(workspace), name, text)
+        return False
+
     def _is_harmless(self, suspect: _Suspect) -> bool:
         """Whether the guest could have read and written the destination itself."""
-        if not within(self.path, suspect.folder):
+        if suspect.assumed_because or not within(self.path, suspect.folder):
             return False
         shared = os.path.commonpath((suspect.link, self.path))
         protected = self._marks.protected_holding(self.path)
         return not is_in_hook(self.path.removeprefix(shared)) and (protected is None or within(suspect.link, protected))
 
 
-def read_link(folder: int, name: str, workspaces: dict[str, list[Visit]]) -> tuple[str, list[str]]:
-    """A link's text, and those of the workspaces around it whose guests may have made it."""
+def _read_link(folder: int, path: str, workspaces: dict[str, list[Visit]]) -> tuple[str, list[str]]:
+    """Return a link's text, and those of the workspaces around it whose guests may have made it, by its times."""
+    parent, name = os.path.split(path)
     before = os.lstat(name, dir_fd=folder)
     target = os.readlink(name, dir_fd=folder)
     if not workspaces:
@@ -133,6 +172,7 @@ def read_link(folder: int, name: str, workspaces: dict[str, list[Visit]]) -> tup
     after = os.lstat(name, dir_fd=folder)
     swapped = (before.st_ino, before.st_ctime_ns) != (after.st_ino, after.st_ctime_ns)
     # Moving a folder leaves the times of the links in it alone, and so a guest can choose where this one leads.
+    # It cannot move the workspace itself.
     movable = not target.startswith("/") and _names(target)[:1] == [".."]
 
     def is_during(visit: Visit) -> bool:
@@ -140,7 +180,11 @@ def read_link(folder: int, name: str, workspaces: dict[str, list[Visit]]) -> tup
             return visit.covers(min(after.st_ctime, visit.ended))
         return visit.covers(born) or visit.covers(after.st_ctime)
 
-    return target, [path for path, visits in workspaces.items() if swapped or movable or any(map(is_during, visits))]
+    return target, [
+        workspace
+        for workspace, visits in workspaces.items()
+        if swapped or (movable and workspace != parent) or any(map(is_during, visits))
+    ]
 
 
 def resolve(path: str, marks: Marks) -> str:

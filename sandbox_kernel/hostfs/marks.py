@@ -12,23 +12,34 @@ import os
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from ..api.places import Places
 from ..policy.folders import within
+from .own_links import OwnLinks
 from .store import Store
 
 Inode = tuple[int, int]
 
 _MAX_VISITS = 500
 _SAME_CLOCK = 0.05
+_ANY_FOLDER = b""
+"""The path of a visit that stands for those that a repair could not read."""
+_RECORDS_LOST = "The records of which folders sandboxes had were lost before a repair."
 
 
 @dataclass(frozen=True)
 class Visit:
     began: float
     ended: float
+    assumed_because: str = ""
+    """If there is no record of it, the reason to assume it, in sentences for the user."""
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.ended == math.inf
 
     def covers(self, moment: float) -> bool:
         rounded_down = 2 if moment.is_integer() else 0  # a file system that keeps whole seconds
@@ -42,11 +53,14 @@ def inode_of(found: os.stat_result) -> Inode:
 class Marks:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.own_links = OwnLinks(store.path.parent)
+        self.never_shared = {str(store.path.parent), os.path.realpath(os.path.expanduser("~"))}
+        """No visit is assumed to these folders, or to those above them."""
 
     def begin(self, sandbox: str, folders: Iterable[str], protected: Iterable[str]) -> None:
         """Call it before a guest can write. The visit ends when the store removes the sandbox."""
         now = time.time()
-        rows = [(os.fsencode(path), _key(inode_of(os.stat(path))), sandbox, now, _skew(path)) for path in folders]
+        rows = [(os.fsencode(path), inode_key(inode_of(os.stat(path))), sandbox, now, _skew(path)) for path in folders]
         if rows:
             with self._store.changing() as database:
                 for row in rows:
@@ -67,10 +81,16 @@ class Marks:
 
     def visits(self, folder: str, inode: Inode) -> list[Visit]:
         """To this very folder. It is known by its inode too, so that renaming it changes nothing."""
-        rows = self._store.query(
-            "SELECT began, ended, skew FROM visits WHERE path = ? OR inode = ?", os.fsencode(folder), _key(inode)
-        )
-        return [Visit(began + min(skew, 0), (ended or math.inf) + max(skew, 0)) for began, ended, skew in rows]
+        statement = "SELECT path, began, ended, skew FROM visits WHERE path IN (?, ?) OR inode = ?"
+        rows = self._store.query(statement, os.fsencode(folder), _ANY_FOLDER, inode_key(inode))
+        return [
+            Visit(began + min(skew, 0), (ended or math.inf) + max(skew, 0), "" if path else _RECORDS_LOST)
+            for path, began, ended, skew in rows
+            if path or self.could_be_a_workspace(folder)
+        ]
+
+    def could_be_a_workspace(self, folder: str) -> bool:
+        return not any(within(path, folder) for path in self.never_shared) and os.access(folder, os.W_OK)
 
     def visits_around(self, path: str) -> dict[str, list[Visit]]:
         """To each folder that `path` lies in."""
@@ -87,7 +107,7 @@ class Marks:
 
     def latest_within(self, top: str) -> str | None:
         """Of the folders that a guest was given lately."""
-        rows = self._store.query("SELECT path FROM visits ORDER BY rowid DESC LIMIT 100")
+        rows = self._store.query("SELECT path FROM visits WHERE path != ? ORDER BY rowid DESC LIMIT 100", _ANY_FOLDER)
         folders = (os.fsdecode(path) for (path,) in rows)
         return next(
             (folder for folder in folders if within(folder, os.path.realpath(top)) and os.path.isdir(folder)), None
@@ -109,12 +129,43 @@ class Marks:
         return min((os.fsdecode(path) for (path,) in rows), default=None)
 
 
+def suspect_lost_visits(places: Places, store: sqlite3.Connection, lost: Collection[str]) -> list[str]:
+    """Make up, in a repaired store, for the rows that the tables in `lost` may lack. Return sentences for the user.
+
+    Any folder then counts as a guest's until now, and for as long as the sandboxes that are running last.
+    """
+    now = time.time()
+    running = [
+        (folder.name, folder.parent.name.removeprefix("g-"))
+        for folder in places.runtime.glob("g-*/*")
+        if (places.state / "layers" / folder.name).is_dir()
+    ]
+    store.executemany(
+        "INSERT OR IGNORE INTO sandboxes VALUES (?,?,?,?,?,?)",
+        [(id, f"sandbox-{id}", str(os.getuid()), gateway, places.site, now) for id, gateway in running],
+    )
+    orphaned = "sandbox NOT IN (SELECT id FROM sandboxes)"  # nothing else would ever end those visits
+    if "sandboxes" in lost:
+        store.execute(f"UPDATE visits SET ended = ?, sandbox = NULL WHERE {orphaned}", (now,))
+    if {"visits", "protected", "notebooks"}.isdisjoint(lost):
+        return []
+    store.execute("INSERT INTO visits VALUES (?, '', NULL, 0, ?, 0)", (_ANY_FOLDER, now))
+    store.executemany(
+        "INSERT OR IGNORE INTO visits VALUES (?, '', ?, ?, NULL, 0)", [(_ANY_FOLDER, id, now) for id, _ in running]
+    )
+    return [
+        "It is no longer known which folders sandboxes had. So Jupyter refuses the links that exist now, until you "
+        "run `jupyter sandbox trust-link` on them, and opens existing notebooks on Sandboxed Python, until you "
+        "change their kernel."
+    ]
+
+
 @functools.lru_cache(1024)
 def _above(path: str) -> tuple[str, ...]:
     return tuple(map(str, PurePosixPath(path).parents))
 
 
-def _key(inode: Inode) -> str:
+def inode_key(inode: Inode) -> str:
     return f"{inode[0]}:{inode[1]}"
 
 

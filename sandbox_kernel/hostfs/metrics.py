@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..api.places import Places, digest, is_alive, machine_name
+from ..api.places import Places, digest, machine_name
 from .database import Database
 
 _MIGRATIONS = (
@@ -51,13 +51,13 @@ GAUGES = {
 
 class Metrics(Database):
     def __init__(self, places: Places) -> None:
-        super().__init__(places.state / "metrics.sqlite", _MIGRATIONS)
+        super().__init__(places.state / "metrics.sqlite", _MIGRATIONS, is_log=True)
         self._places = places
         self._site = f"{digest(machine_name(), str(places.runtime))}/"
 
     def write(self, gateway: str, added: Samples, gauges: Samples) -> None:
         """It also forgets the gauges of this machine's dead gateways."""
-        dead = [id for id in self._gateways() if id == gateway or not self._is_alive(id)]
+        dead = [id for id in self._gateways() if id == gateway or not self._places.is_alive(id)]
         with self.changing() as database:
             database.executemany("DELETE FROM samples WHERE gateway = ?", [(self._site + id,) for id in dead])
             database.executemany(
@@ -72,7 +72,7 @@ class Metrics(Database):
 
     def read(self) -> Samples:
         """All gateways' counts, and the sums of the gauges of those that run on this machine."""
-        owners = [_ALL, *(self._site + id for id in self._gateways() if self._is_alive(id))]
+        owners = [_ALL, *(self._site + id for id in self._gateways() if self._places.is_alive(id))]
         marks = ",".join("?" * len(owners))
         statement = f"SELECT name, label, total(value) FROM samples WHERE gateway IN ({marks}) GROUP BY name, label"
         return {(name, label): value for name, label, value in self.query(statement, *owners)}
@@ -80,6 +80,3 @@ class Metrics(Database):
     def _gateways(self) -> list[str]:
         owners = (owner for (owner,) in self.query("SELECT DISTINCT gateway FROM samples"))
         return [owner.removeprefix(self._site) for owner in owners if owner.startswith(self._site)]
-
-    def _is_alive(self, gateway: str) -> bool:
-        return is_alive(self._places.runtime / f"g-{gateway}")

@@ -24,7 +24,7 @@ _MIGRATIONS = (
 
 class NetLog(Database):
     def __init__(self, places: Places) -> None:
-        super().__init__(places.state / "network.sqlite", _MIGRATIONS)
+        super().__init__(places.state / "network.sqlite", _MIGRATIONS, is_log=True)
 
     def write(self, names: tuple[str, str, str | None], folder: str, entries: Mapping[int, LogEntry]) -> None:
         """`names` are a sandbox's id, its name and its kernel's id. An entry replaces the one with its number."""

@@ -1,66 +1,127 @@
 """The user's choice of kernel for each notebook. A guest can write the notebook, so that is kept outside it."""
 
+import contextlib
+import logging
 import math
 import os
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ..errors import SandboxError
+from ..policy.folders import within
 from .birth import birth_time
 from .marks import Marks, Visit
 from .store import Store
 
 _ONE_SAVE = 2
 """Seconds between an editor's writing a file and its renaming it into place."""
+_RETRY_SECONDS = 5
+
+_Choice = tuple[str, int, float]
+"""The kernel, whether it is sandboxed, and when that was recorded."""
+
+log = logging.getLogger(__name__)
 
 
 class Notebooks:
-    """Paths are absolute, with no link but perhaps at their end."""
+    """Paths are absolute, with no link but perhaps at their end.
 
-    def __init__(self, store: Store, default: str) -> None:
-        self._store, self._marks, self._default = store, Marks(store), default
+    No change raises an error. While the store cannot be written, changes are held in memory, and count all the same.
+    Reading raises SandboxError if the store cannot be read.
+    """
+
+    def __init__(self, store: Store, marks: Marks, default: str) -> None:
+        self._store = store
+        self._marks = marks
+        self._default = default
+        self._lock = threading.RLock()
+        self._unwritten: dict[bytes, _Choice | None] = {}
+        """By path. None stands for a record that is to be removed."""
+        self._unjudged: dict[str, tuple[os.stat_result, float | None]] = {}
+        """The times of notebooks that were opened while the store could not be read, from before any save."""
+        self._next_try = 0.0
 
     def required(self, file: str) -> str | None:
         """The sandboxed kernel that this notebook opens on, or None if it may name its own."""
+        if self._unwritten and time.monotonic() >= self._next_try:
+            self.flush()
         visits = [visit for found in self._marks.visits_around(file).values() for visit in found]
         if not visits or not os.path.isfile(file):
             return None
+        found = os.stat(file)
         born = birth_time(None, file)
-        for kernel, sandboxed, recorded in self._rows(file):
+        try:
+            choice = self._choice(file)
+        except SandboxError:
+            self._unjudged.setdefault(file, (found, born))
+            raise
+        if (earlier := self._unjudged.pop(file, None)) and not choice and _may_have_written(visits, *earlier):
+            self.record(file, self._default, sandboxed=True)
+            return self._default
+        if choice:
+            kernel, sandboxed, recorded = choice
             if sandboxed:
-                return str(kernel)
+                return kernel
             # Unless a guest may have put another file in its place.
             if born is None or born <= recorded or not any(visit.covers(born) for visit in visits):
                 return None
-        return self._default if _may_have_written(visits, os.stat(file), born) else None
+        return self._default if _may_have_written(visits, found, born) else None
 
     def has_run_sandboxed(self, file: str) -> bool:
-        return any(sandboxed for _, sandboxed, _ in self._rows(file))
+        return bool((choice := self._choice(file)) and choice[1])
 
     def record(self, file: str, kernel: str, sandboxed: bool) -> None:
-        with self._store.changing() as database:
-            row = os.fsencode(file), kernel, sandboxed, time.time()
-            database.execute("INSERT OR REPLACE INTO notebooks VALUES (?,?,?,?)", row)
+        self._change({os.fsencode(file): (kernel, sandboxed, time.time())})
 
     def forget(self, path: str) -> None:
         """A file, or all in a folder."""
-        if found := self._below(path):
-            with self._store.changing() as database:
-                database.executemany("DELETE FROM notebooks WHERE path = ?", zip(found))
+        self._change(dict.fromkeys(self._below(path)))
 
     def move(self, old: str, new: str) -> None:
-        self.forget(new)
-        if found := self._below(old):
-            moves = [(os.fsencode(new) + path.removeprefix(os.fsencode(old)), path) for path in found]
-            with self._store.changing() as database:
-                database.executemany("UPDATE notebooks SET path = ? WHERE path = ?", moves)
+        found = self._below(old)
+        moved = {os.fsencode(new) + path.removeprefix(os.fsencode(old)): choice for path, choice in found.items()}
+        self._change({**dict.fromkeys([*self._below(new), *found]), **moved})
 
-    def _rows(self, file: str) -> list[tuple[str, int, float]]:
-        return self._store.query("SELECT kernel, sandboxed, recorded FROM notebooks WHERE path = ?", os.fsencode(file))
+    def flush(self) -> None:
+        """Write the changes that are held in memory, if the store can be written now."""
+        with self._lock:
+            if not self._unwritten:
+                return
+            try:
+                with self._store.changing() as database:
+                    database.executemany("DELETE FROM notebooks WHERE path = ?", zip(self._unwritten))
+                    rows = [(path, *choice) for path, choice in self._unwritten.items() if choice]
+                    database.executemany("INSERT INTO notebooks VALUES (?,?,?,?)", rows)
+            except SandboxError as error:
+                log.warning("The choice of kernel for %d notebooks is not yet stored. %s", len(self._unwritten), error)
+                self._next_try = time.monotonic() + _RETRY_SECONDS
+            else:
+                self._unwritten.clear()
 
-    def _below(self, path: str) -> list[bytes]:
+    def _change(self, choices: Mapping[bytes, _Choice | None]) -> None:
+        with self._lock:
+            self._unwritten.update(choices)
+            self.flush()
+
+    def _choice(self, file: str) -> _Choice | None:
+        key = os.fsencode(file)
+        with self._lock:
+            if key in self._unwritten:
+                return self._unwritten[key]
+        rows = self._store.query("SELECT kernel, sandboxed, recorded FROM notebooks WHERE path = ?", key)
+        return rows[0] if rows else None
+
+    def _below(self, path: str) -> dict[bytes, _Choice]:
+        """Return the choices for a file, or for all in a folder, as far as they can be read."""
         key = os.fsencode(path)
-        statement = "SELECT path FROM notebooks WHERE path = ? OR (path > ? AND path < ?)"
-        return [found for (found,) in self._store.query(statement, key, key + b"/", key + b"0")]
+        statement = "SELECT path, kernel, sandboxed, recorded FROM notebooks WHERE path = ? OR (path > ? AND path < ?)"
+        found: dict[bytes, _Choice | None] = {}
+        with contextlib.suppress(SandboxError):
+            found = {row[0]: row[1:] for row in self._store.query(statement, key, key + b"/", key + b"0")}
+        with self._lock:
+            found |= {file: choice for file, choice in self._unwritten.items() if within(os.fsdecode(file), path)}
+        return {file: choice for file, choice in found.items() if choice}
 
 
 def _may_have_written(visits: Sequence[Visit], found: os.stat_result, born: float | None) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 
-from ..api.places import Places, machine_name
+from ..api.places import Places
 from .database import Database
 
 _MIGRATIONS = (
@@ -34,8 +34,9 @@ _MIGRATIONS = (
 class Store(Database):
     def __init__(self, places: Places) -> None:
         super().__init__(places.state / "store.sqlite", _MIGRATIONS)
-        # Only here can a gateway's lock be seen, and so only here can its rows be judged dead.
-        self._site = f"{machine_name()}:{places.runtime}"
+        self._site = places.site
+        self.unremoved: set[str] = set()
+        """Sandboxes that have ended, but whose records could not be removed. The gateway tries again."""
 
     def add_sandbox(self, id: str, name: str, owner: str, gateway: str) -> bool:
         """False if the name is taken. The row of a spare box with that id becomes the sandbox's."""
@@ -57,6 +58,9 @@ class Store(Database):
         with self.changing() as database:
             database.execute("DELETE FROM sandboxes WHERE id = ?", (id,))
             database.execute("UPDATE visits SET ended = ?, sandbox = NULL WHERE sandbox = ?", (time.time(), id))
+
+    def sandboxes_of(self, gateway: str) -> list[str]:
+        return [id for (id,) in self.query("SELECT id FROM sandboxes WHERE gateway = ?", gateway)]
 
     def sandboxes_here(self) -> dict[str, str]:
         """The gateway of each sandbox on this machine."""

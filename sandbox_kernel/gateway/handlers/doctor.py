@@ -11,7 +11,8 @@ from ...api import operations as ops
 from ...api.commands import Exec
 from ...engines.bubblewrap_repairs import Repairable
 from ...errors import SandboxError
-from ...hostfs.settings_files import load_settings
+from ...hostfs.repair import check_all
+from ...hostfs.settings_files import load_for_sandbox, load_settings
 from . import commands, lifecycle
 from .call import Call, pair
 
@@ -24,7 +25,13 @@ print(ipykernel.__version__)
 
 
 async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
+    stores, can_start = await asyncio.to_thread(check_all, call.gateway.places)
+    if not can_start:
+        return m.Diagnosis(False, stores)
     settings, files = await asyncio.to_thread(load_settings, request.caller, request.profile, {}, call.gateway.marks)
+    # This refuses a misspelt profile. Its warnings come with each box's notes.
+    like = m.Create(caller=request.caller, profile=request.profile)
+    await asyncio.to_thread(load_for_sandbox, like, request.caller, call.gateway.marks)
     checks = [m.Check(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
     for engine in () if settings.profile.region else engines.worth_trying(settings.profile.engine):
@@ -33,7 +40,7 @@ async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
     for region in settings.regions:
         checks.append(check := await _try(call, request, f"region {region}", {"region": region}))
         ok |= check.ok and settings.profile.region == region
-    return m.Diagnosis(ok, checks)
+    return m.Diagnosis(ok, [*checks, *stores])
 
 
 async def _try(call: Call, request: m.Diagnose, name: str, keys: dict[str, str]) -> m.Check:

@@ -1,0 +1,86 @@
+"""Giving a repaired catalog a record of every volume and snapshot on the disk, so that none is deleted as unused."""
+
+import contextlib
+import os
+import platform
+import secrets
+import sqlite3
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+
+from ..errors import SandboxError
+from ..policy.regions import HOST_IMAGE
+from .snapshots.blobs import Blobs
+from .snapshots.catalog import About
+from .snapshots.manifest import size_of
+
+_PREFIX = "recovered-"
+
+
+def adopt_unlisted(state: Path, catalog: sqlite3.Connection, lost: Collection[str]) -> list[str]:
+    """Add the missing records. `lost` are the tables that may lack rows. Return sentences for the user."""
+    sentences = []
+    if count := _adopt_volumes(state / "volumes", catalog):
+        sentences.append(f"Volumes and kept packages that lost their names: {count}.")
+        sentences.append(f"`jupyter sandbox volume list` shows them as {_PREFIX}ID.")
+    count = _adopt_manifests(Blobs(state / "snapshots"), catalog)
+    if "uses" in lost:  # a snapshot with no name is deleted unless a use holds it
+        count += catalog.execute("UPDATE snapshots SET name = ? || id WHERE name IS NULL", (_PREFIX,)).rowcount
+    if count:
+        sentences.append(f"Snapshots that lost their names: {count}.")
+        sentences.append(f"`jupyter sandbox snapshot list` shows them as {_PREFIX}ID.")
+    return sentences
+
+
+def _adopt_volumes(top: Path, catalog: sqlite3.Connection) -> int:
+    catalog.execute(
+        "DELETE FROM loose WHERE place NOT IN (SELECT thing FROM uses) OR place IN (SELECT place FROM volumes)"
+    )
+    listed = {place for (place,) in catalog.execute("SELECT place FROM volumes UNION SELECT place FROM loose")}
+    rows = [
+        (f"{_PREFIX}{folder.name}", str(os.getuid()), folder.name, folder.stat().st_mtime)
+        for folder in top.glob("*")
+        if folder.name not in listed and folder.is_dir()
+    ]
+    return catalog.executemany("INSERT INTO volumes (name, owner, place, created) VALUES (?,?,?,?)", rows).rowcount
+
+
+def _adopt_manifests(blobs: Blobs, catalog: sqlite3.Connection) -> int:
+    """Make a snapshot of each manifest that none names. What it ran on is lost, so this machine is assumed."""
+    listed = set()
+    for id, text in catalog.execute("SELECT id, CAST(about AS BLOB) FROM snapshots").fetchall():
+        try:
+            about = msgspec.json.decode(text, type=About)
+            listed |= {about.layer, about.workspace}
+        except (msgspec.DecodeError, UnicodeError):
+            catalog.execute("DELETE FROM snapshots WHERE id = ?", (id,))
+    count = 0
+    for path in blobs.manifests.glob("*"):
+        if path.name not in listed:
+            with contextlib.suppress(SandboxError, ValueError):  # a damaged manifest cannot be restored
+                _add_snapshot(catalog, blobs, path)
+                count += 1
+    return count
+
+
+def _add_snapshot(catalog: sqlite3.Connection, blobs: Blobs, path: Path) -> None:
+    manifest = blobs.manifest(path.name)
+    about = About(
+        layer=path.name,
+        created=path.stat().st_mtime,
+        source="doctor",
+        size=size_of(manifest),
+        files=sum(entry.kind == "file" for entry in manifest.values()),
+        image=HOST_IMAGE,
+        base_image=HOST_IMAGE,
+        python=platform.python_version(),
+        machine=platform.machine(),
+        locked=True,  # it may have been saved after `net lock`
+    )
+    id = secrets.token_hex(6)
+    catalog.execute(
+        "INSERT INTO snapshots (id, name, owner, folder, added, about) VALUES (?,?,?,?,?,?)",
+        (id, f"{_PREFIX}{id}", str(os.getuid()), b"", about.size, msgspec.json.encode(about).decode()),
+    )
