@@ -7,11 +7,13 @@ import site
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-from ..api.places import Places, digest, is_listening
+from ..api.places import Places, digest, is_listening, is_locked
 
 _PACKAGE = Path(__file__).parent.parent
+_RETURN_SECONDS = 5
 
 
 def own_socket(places: Places) -> Path:
@@ -40,6 +42,10 @@ async def start(places: Places, path: Path) -> None:
     The starter binds the socket under the lock and hands it over. So of any number of racing starters
     exactly one starts a gateway, and all can connect at once, without waiting for its imports.
     """
+    # A gateway whose socket was removed makes it again. Its kernels' owners could not reach it past a second one.
+    deadline = time.monotonic() + _RETURN_SECONDS
+    while not path.exists() and _is_served(places, path) and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
     async with places.locked():
         if is_listening(path):
             return
@@ -61,6 +67,15 @@ async def start(places: Places, path: Path) -> None:
     # It forks at once and its first process exits, so the gateway is no child of ours.
     while process.poll() is None:
         await asyncio.sleep(0.005)
+
+
+def _is_served(places: Places, path: Path) -> bool:
+    """Return whether a living gateway has this socket as its own."""
+    for lock in places.gateway_locks():
+        with contextlib.suppress(OSError):
+            if lock.read_bytes() == os.fsencode(path.name) and is_locked(lock):
+                return True
+    return False
 
 
 def _import_environment() -> dict[str, str]:

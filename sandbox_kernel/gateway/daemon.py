@@ -8,12 +8,11 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import zmq
 
 from .. import engines
-from ..api.places import Places, try_lock
+from ..api.places import Places
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
 from ..wire.aio import SocketDuplex
@@ -21,8 +20,9 @@ from ..workers import Workers
 from .exporter import Exporter
 from .gateway import Gateway
 from .planner import new_id
+from .runtime_folder import RuntimeFolder
 from .server import serve_connection
-from .sweep import sweep_sandboxes, sweep_sockets
+from .sweep import keep_stores, sweep_sandboxes, sweep_sockets
 from .tasks import Tasks
 
 _MAX_SOCKETS = 16384
@@ -33,15 +33,12 @@ _OPEN_FILES = (65536, 10240)
 async def serve(places: Places, agent: bytes) -> None:
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    path = Path(listener.getsockname())
     _prepare_process()
     identity = new_id()
-    folder = places.runtime / f"g-{identity}"
-    async with places.locked():
-        folder.mkdir(0o700)
-        try_lock(os.open(folder, os.O_RDONLY))
+    folder = RuntimeFolder(places, identity, listener)
+    await folder.claim()
     janitor = _start_janitor(places)
-    gateway = Gateway(identity, places, folder, Store(places), serve_connection, agent)
+    gateway = Gateway(identity, places, folder.path, Store(places), serve_connection, agent)
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, gateway.stopping.set)
@@ -54,25 +51,34 @@ async def serve(places: Places, agent: bytes) -> None:
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         tasks.spawn(_serve_user(gateway, SocketDuplex(reader, writer)))
 
-    server = await asyncio.start_unix_server(accept, sock=listener, backlog=1024)
+    await folder.listen(accept)
+    upkeep = Tasks()
+    upkeep.spawn(folder.keep(accept, lambda: _restore_sockets(gateway)))
+    upkeep.spawn(keep_stores(places, gateway.store, gateway.depot))
     await gateway.stopping.wait()
-    async with places.locked():
-        with contextlib.suppress(FileNotFoundError):
-            path.unlink()
-        server.close()
+    await upkeep.cancel()
+    await folder.stop_listening()
     await gateway.destroy_all()
     exporting.cancel()
     await asyncio.wait([gateway.swept, exporting])
     await exporter.finish()
     await asyncio.to_thread(engines.finish)
     with contextlib.suppress(OSError):
-        folder.rmdir()
+        folder.remove()
         janitor.kill()
         janitor.wait()
-        if not (log := path.with_suffix(".log")).stat().st_size:
-            log.unlink()
+        if not folder.log.stat().st_size:
+            folder.log.unlink()
     # Not a return: a thread stuck in a lookup or a pull would keep the process alive.
     os._exit(0)
+
+
+def _restore_sockets(gateway: Gateway) -> None:
+    """Make again the sockets of kernels and previews, if they were removed."""
+    for sandbox in gateway.sandboxes.values():
+        if sandbox.state != "destroyed":
+            sandbox.folder.mkdir(exist_ok=True)
+    gateway.previews.doors.restore()
 
 
 async def _serve_user(gateway: Gateway, duplex: SocketDuplex) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from ..api.messages import Addressed, Event
 from ..api.operation import MAX_REQUEST_BYTES, too_large
 from ..api.operations import OPERATIONS, outlasts_its_sandbox
-from ..errors import SandboxError, no_sandbox, still_starting, suggest
+from ..errors import SandboxError, still_starting, suggest
 from ..policy.access import ONLY_ON_CHILDREN, Principal, Target, authorize
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
@@ -68,7 +68,7 @@ async def _answer(
         if isinstance(request, Addressed):
             addressed = _find(gateway, sandbox, request.sandbox)
             sandbox = sandbox or addressed  # a guest's refusal goes on its own record
-            _check_target(client.principal, name, request, addressed)
+            _check_target(gateway, client.principal, name, request, addressed)
             sandbox = addressed
         call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, given)
         work = HANDLERS[name](call, request)
@@ -117,12 +117,14 @@ def _read_request(principal: Principal, own: Sandbox | None, head: h11.Request, 
     return name, OPERATIONS[name].decode(body)
 
 
-def _check_target(principal: Principal, name: str, request: Addressed, sandbox: Sandbox | None) -> None:
+def _check_target(
+    gateway: Gateway, principal: Principal, name: str, request: Addressed, sandbox: Sandbox | None
+) -> None:
     if refusal := authorize(principal, OPERATIONS[name], sandbox.target if sandbox else None):
         raise refusal
     # What outlasts a sandbox is the user's alone.
     if sandbox is None and (principal.agent or not outlasts_its_sandbox(name, request)):
-        raise no_sandbox(quoted(request.sandbox or ""))
+        raise gateway.not_found(principal, request.sandbox or "")
     is_child = isinstance(sandbox, Child)
     if (principal.agent or is_child) and sandbox and not sandbox.is_set_up:
         raise still_starting()

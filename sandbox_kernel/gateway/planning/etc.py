@@ -65,7 +65,7 @@ def generated(ids: tuple[int, int]) -> dict[str, str]:
 
 
 def write(folder: Path, whole: bool) -> None:
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, content in generated(guest_ids()).items():
         _put(folder / name, content.encode())
     if whole:

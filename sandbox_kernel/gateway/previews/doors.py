@@ -32,6 +32,12 @@ class Doors:
             self._is_private_open = True
             self._watch(listener)
 
+    def restore(self) -> None:
+        """Listen for Jupyter again if the socket's file has been removed."""
+        if self._is_private_open and not self._path.exists():
+            self._is_private_open = False
+            self.open_for_jupyter()
+
     def loopback_port(self) -> int:
         """For callers that have no Jupyter."""
         if not self._port:
