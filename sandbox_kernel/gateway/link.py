@@ -239,7 +239,7 @@ class Link:
     async def _live(self) -> None:
         await self._ending.wait()
         # Before the channels close, so that all who wait on one are given the same cause.
-        if self._hung_up and await self.was_killed_for_memory():
+        if self._hung_up and not self.box.ended_because and await self.was_killed_for_memory():
             self.ending = ends.box_out_of_memory(self.limits.memory)
         self._mux.abort()
         try:
@@ -260,8 +260,8 @@ class Link:
             # A read that finds data waiting does not yield, so a flood would starve other sandboxes.
             await asyncio.sleep(0)
         self._hung_up = self.alive
-        if self.box.ended_because:
-            self.end(self.box.ended_because)
+        if because := self.box.ended_because:
+            self.end(because, "memory" if because.startswith("it ran out of memory") else "stopped")
         self.end_with(ends.box_crashed(self.limits.processes if self.box.dies_of_processes else None))
 
     async def _serve(self, channel: Channel, label: str) -> None:

@@ -137,7 +137,8 @@ def test_a_container_removed_behind_the_servers_back(engine_world):
     engine_world.daemon.api.remove_container(engine_world.daemon.containers()[0], force=True)
     kernel.until_state("restarting")
     said = kernel.run("import os; print(os.path.exists(os.path.expanduser('~/kept')))")
-    assert said == "[sandbox] The sandbox stopped. Its files and installed packages are kept.\nTrue"
+    assert "The sandbox stopped because it crashed, or was killed from outside." in said
+    assert said.endswith("installed packages are kept, and its next use starts it again.\nTrue")
     assert server.request("DELETE", kernel.path).status_code == 204
     assert engine_world.leftovers() == []
 

@@ -345,6 +345,13 @@ def test_running_sandboxes_follow_the_file_and_a_broken_one_changes_nothing(scho
         assert box.exec("true").exit_code == 0
 
 
+def test_each_end_has_its_true_cause_there_too(school, world):
+    with Sandbox.create(memory="200MiB") as box:
+        hog, kill = "hog = b'x' * 600_000_000", "import os; os.kill(os.getpid(), 9)"
+        assert [box.exec(["python3", "-c", code]).cause for code in (hog, kill, "pass")] == ["memory", "signal", "exit"]
+        assert [box.run_code(code).cause for code in (hog, "import ctypes; ctypes.string_at(0)")] == ["memory", "crash"]
+
+
 def test_a_warm_box_has_the_key_too(school, world, dockerd):
     world.configure("[gateway]\npool = 1")
     world.kernel().close()

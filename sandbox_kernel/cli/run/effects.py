@@ -24,6 +24,8 @@ class Watch:
         self.sandbox = self.folder = ""
         self.is_whole = True
         self.pending: dict[str, Change] = {}
+        self.kernel_end: str | None = None
+        """Why the kernel ended, if it did by itself."""
         self._session, self._notes = session, notes
         self._cursor = 0
 
@@ -45,10 +47,14 @@ class Watch:
             effects.more_files += len(effects.files[MAX_FILES:])
             del effects.files[MAX_FILES:]
         with self._noting("limits"):
-            wanted = {"sandbox": self.sandbox, "kind": ["limit-exceeded"], "limit": insight.MAX_PAGE}
+            wanted = {"sandbox": self.sandbox, "kind": ["limit-exceeded", "kernel-ended"], "limit": insight.MAX_PAGE}
             while (page := await self._session.invoke(insight.EVENTS, {**wanted, "after": self._cursor})).events:
                 self._cursor = page.cursor
                 for event in page.events:
+                    if event.kind == "kernel-ended":
+                        if event.details["kernel"] == "notebook":
+                            self.kernel_end = event.details["message"]
+                        continue
                     limit = Limit(event.details["limit"], event.details.get("value"))
                     if limit.limit != "events" and limit not in effects.limits:  # that one is the record's own
                         effects.limits.append(limit)

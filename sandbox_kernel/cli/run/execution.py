@@ -30,6 +30,7 @@ from .report import Cell, Effects, Limit, Report, Status
 
 _ALWAYS = {"inherit": False, "workspace": "review", "outputs": "strict"}
 _BUILT_IN = {"name": BUILT_IN, "display_name": "Sandboxed Python", "language": "python"}
+_KERNEL_ENDED = "The kernel ended."
 _TICK = 0.1
 _GRACE = 3.0
 """For a cell to end once it has been interrupted."""
@@ -119,6 +120,8 @@ class _Run:
             self._runner.close()
             await self._kernel.close()
         await watch.look(cut_short or outside)
+        if cut_short and cut_short.error == _KERNEL_ENDED:
+            cut_short.error = watch.kernel_end or _KERNEL_ENDED
         await watch.note_company()
         errors = " ".join(cell.error or "" for cell in self._cells)
         notes = dict.fromkeys(note.replace("\n", " ") for note in self._notes)
@@ -170,7 +173,7 @@ class _Run:
         if is_over := task.done():
             cell.error = task.result()
         else:
-            cell.error = "The kernel ended." if ending == "died" else "It did not stop when it was interrupted."
+            cell.error = _KERNEL_ENDED if ending == "died" else "It did not stop when it was interrupted."
             task.cancel()
             with contextlib.suppress(asyncio.CancelledError, RuntimeError):  # nbclient takes that for a dead kernel
                 await task
