@@ -51,15 +51,15 @@ async def run(call: Call, request: c.RunCode) -> c.CodeResult:
     if entry.run.state == "lost" or working.cancelled():
         raise link.lost()
     notices += outcome.notices
-    if outcome.dropped:
-        notices.append(f"{outcome.dropped} outputs were left out: a result holds 100, and 32 MiB.")
+    if outcome.shown.dropped:
+        notices.append(f"{outcome.shown.dropped} outputs were left out: a result holds 100, and 32 MiB.")
     if entry.run.state != "exited" and not outcome.error:
         outcome.fail("Interrupted", "It was stopped before it had finished, or before its turn.")
     return c.CodeResult(
         stdout=outcome.streams["stdout"].text(),
         stderr=outcome.streams["stderr"].text(),
         text=outcome.text,
-        outputs=outcome.outputs,
+        outputs=outcome.shown.outputs,
         error=outcome.error,
         duration=entry.run.duration,
         timed_out=entry.run.state == "timed out",

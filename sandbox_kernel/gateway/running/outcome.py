@@ -2,27 +2,23 @@
 
 import asyncio
 import re
-from typing import Any
 
 from ...api.commands import CodeError
 from ...outputs.bundles import as_dict, as_list, as_text
+from ...outputs.collected import MAX_TEXT, Collected
 from ...text import BothEnds
 from ..ends import End
 from ..relay import Message
 
-MAX_TEXT = 1 << 20
-MAX_OUTPUTS = 100
-MAX_OUTPUT_BYTES = 32 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Outcome:
     def __init__(self) -> None:
-        self.streams = {"stdout": BothEnds(MAX_TEXT), "stderr": BothEnds(MAX_TEXT)}
+        self.shown = Collected()
+        self.streams = self.shown.streams
         self.text: str | None = None
-        self.outputs: list[dict[str, Any]] = []
         self.error: CodeError | None = None
-        self.dropped = 0
         self.ending: End | None = None
         """Why the kernel ended, if it did while the code ran."""
         self.is_exiting = False
@@ -30,17 +26,12 @@ class Outcome:
         self.notices: list[str] = []
         self.is_over = asyncio.Event()
         self._awaited = {"execute_reply", "idle"}
-        self._room = MAX_OUTPUT_BYTES
 
     def add(self, message: Message) -> None:
         content = message.content
-        if message.type == "stream":
-            text = as_text(content.get("text")) or ""
-            self.streams["stderr" if content.get("name") == "stderr" else "stdout"].add(text.encode())
-        elif message.type in ("display_data", "execute_result"):
-            self._display(message)
-        elif message.type == "clear_output":
-            self.outputs, self._room = [], MAX_OUTPUT_BYTES
+        self.shown.add(message.type, message.parent.get("msg_id"), content, len(message.parts[3]))
+        if message.type == "execute_result" and "text/plain" in (data := as_dict(content.get("data"))):
+            self.text = _cut(data["text/plain"], MAX_TEXT)
         elif message.type == "error" or (content.get("status") == "error" and not self.error):
             lines = (as_text(line) or "" for line in as_list(content.get("traceback")))
             self.error = CodeError(
@@ -64,16 +55,6 @@ class Outcome:
     def fail(self, name: str, why: str) -> None:
         self.error = CodeError(name, why, "")
         self.is_over.set()
-
-    def _display(self, message: Message) -> None:
-        data, size = as_dict(message.content.get("data")), len(message.parts[3])
-        if message.type == "execute_result" and "text/plain" in data:
-            self.text = _cut(data["text/plain"], MAX_TEXT)
-        if len(self.outputs) >= MAX_OUTPUTS or size > self._room:
-            self.dropped += 1
-        elif data:
-            self._room -= size
-            self.outputs.append(data)
 
 
 def _cut(value: object, limit: int) -> str:
