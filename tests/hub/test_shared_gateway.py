@@ -29,6 +29,7 @@ pytestmark = pytest.mark.slow
 
 KEY = "canary-of-the-course"
 HOSTS = ("api.example.test:443", "data.example.test:443", "staff.example.test:443", "archive.example.net:443")
+OF_A_PRESET = "github.com:443"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def school(dockerd):
     (course / "syllabus").write_text("week 1")
     (shared.folder / "course-key").write_text(KEY)
     with Internet(SimpleNamespace(home=shared.folder / "..")) as internet:
-        api = internet.api(*HOSTS)
+        api = internet.api(*HOSTS, OF_A_PRESET)
         routes = "".join(f'"{name}" = "127.0.0.1:{port}"\n' for name, port in internet.routes.items())
         network = f'[network]\nca_file = "{hub.root}/ca.pem"\n[network.routes]\n{routes}'
         shared.write(settings := shared.as_in_the_manual(course) + network)
@@ -350,6 +351,39 @@ def test_each_end_has_its_true_cause_there_too(school, world):
         hog, kill = "hog = b'x' * 600_000_000", "import os; os.kill(os.getpid(), 9)"
         assert [box.exec(["python3", "-c", code]).cause for code in (hog, kill, "pass")] == ["memory", "signal", "exit"]
         assert [box.run_code(code).cause for code in (hog, "import ctypes; ctypes.string_at(0)")] == ["memory", "crash"]
+
+
+def test_a_preset_in_the_ceiling_only_downloads_until_an_administrator_grants_its_host(school, world):
+    shared = school.shared
+
+    async def post_past_the_users_gateway():
+        trusted = ssl.create_default_context(
+            cadata=shared.ok(school.ada.token, "terms", {"profile": "default"})["certificates"]
+        )
+        async with shared.shell(school.ada, "poster") as box:
+            channel, _ = await box.dial(parse_endpoint(OF_A_PRESET))
+            await (tls := TlsDuplex(channel, trusted, "github.com")).shake_hands()
+            await tls.write(b"POST / HTTP/1.1\r\nHost: github.com\r\nContent-Length: 1\r\n\r\nx")
+            return await tls.read()
+
+    shared.change(school.settings.replace("{ sandboxes = 3 }", '{ sandboxes = 3, allow_net = ["@github"] }'))
+    try:
+        assert asyncio.run(post_past_the_users_gateway()).startswith(b"HTTP/1.1 403")
+        shared.ok(school.ada.token, "release", {"sandbox": "own-poster", "volumes": []})
+        os.environ["MINE"] = "canary-of-the-student"
+        world.configure('secrets.MINE = { from_env = "MINE", hosts = ["github.com"] }', allow_net=["@github"])
+        with Sandbox.create() as box:
+            code = FETCH + "print(fetch('https://github.com/', {'Authorization': os.environ['MINE']}))"
+            read = box.exec(["python3", "-c", code])
+            assert (read.stdout, school.api.header("authorization")) == ("hello\n", [None])
+            assert "login was not sent to github.com:443" in read.notices[0]
+            post = ["python3", "-c", FETCH + "print(fetch('https://github.com/', data=b'x'))"]
+            assert "net request github.com" in box.exec(post).notices[0] and len(school.api.seen) == 1
+            assert "administrators have been asked" in box.net_request("github.com").notes[0]
+            admin(school, world, "grant", "ada", "github.com")
+            eventually(lambda: box.exec(post).stdout == "hello\n", 30)
+    finally:
+        shared.change(school.settings)
 
 
 def test_a_warm_box_has_the_key_too(school, world, dockerd):

@@ -36,6 +36,7 @@ async def create(call: Call, request: m.Create) -> m.Status:
 
     async def set_up(inner: Call) -> None:
         plan, base = inner.sandbox.plan, inner.sandbox.layer.base
+        network.refuse_beyond_ceiling(inner.sandbox.network)
         if terms and plan and plan.workspace.shared:  # it may stand in for an unsafe folder
             await asyncio.to_thread(call.host_path, plan.workspace.path)
         if terms and base and request.snapshot:
