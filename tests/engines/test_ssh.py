@@ -261,4 +261,4 @@ def test_mistakes_and_a_sandbox_that_ends(client):
     key.write_bytes(kept)
     with client.holding() as ssh:
         client.box.destroy()
-        assert ssh.wait(30) == 125 and b"The sandbox stopped" in ssh.stderr.read()
+        assert ssh.wait(30) == 125 and b"The sandbox was destroyed." in ssh.stderr.read()

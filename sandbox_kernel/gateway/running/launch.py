@@ -4,7 +4,6 @@ import asyncio
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 from ...errors import SandboxError
 from ...text import Tail
@@ -17,12 +16,11 @@ from ..tasks import Interrupted, unless
 
 WIPED = "it was wiped"
 _SUBJECT = "The kernel"
-_endings: WeakKeyDictionary[GuestKernel, End | None] = WeakKeyDictionary()
 
 
 def ending_of(kernel: GuestKernel) -> End:
-    """Say why a kernel that has gone did, for a caller that has only the relay's side of it."""
-    return _endings.get(kernel) or kernel.link.ending or ends.on_request(_SUBJECT)
+    """Say why a kernel has gone. One that was closed while it ran was stopped on request."""
+    return kernel.ending or kernel.link.ending or ends.on_request(_SUBJECT)
 
 
 async def ignore(*_: object) -> None:
@@ -42,7 +40,7 @@ class Launch:
     @property
     def ending(self) -> End | None:
         """Why it ended. It is set before `exited` is, and stays None if `close` came first."""
-        return _endings.get(self.kernel)
+        return self.kernel.ending
 
     async def start(
         self, arguments: Sequence[str], session: str | None, env: Mapping[str, str], spare: Spareness = None
@@ -84,13 +82,13 @@ class Launch:
             if self.link.alive:
                 raise
             self._output.add(f"\n{error.message}".encode())
-            _endings[self.kernel] = self.link.ending
+            self.kernel.ending = self.link.ending
             return -signal.SIGKILL
         ending = ends.on_request(_SUBJECT) if self.kernel.killed else await process.explain(_SUBJECT, code)
         limit = self.link.limits.memory
         if ending.cause == "memory" and self.plan.settings.limit_ceilings.get("memory") == limit:
             ending = ends.out_of_memory(_SUBJECT, limit, is_ceiling=True)
-        _endings[self.kernel] = ending
+        self.kernel.ending = ending
         return code
 
     async def _connect(self) -> None:
