@@ -69,7 +69,7 @@ class History(Database):
     """`event_log` and `ledger` read it."""
 
     def __init__(self, places: Places) -> None:
-        super().__init__(places.state / "history.sqlite", _MIGRATIONS)
+        super().__init__(places.state / "history.sqlite", _MIGRATIONS, is_log=True)
 
     def write(self, sandboxes: Sequence[SandboxRow], events: Sequence[EventRow]) -> None:
         with self.changing() as database:
