@@ -18,7 +18,7 @@ from ..api.operation import Operation, ReplyT, RequestT
 from ..api.places import Places
 from ..api.ports import Front
 from ..api.state import Clone
-from ..errors import SandboxError, no_sandbox
+from ..errors import SandboxError, has_ended, no_sandbox
 from ..text import quoted
 from ..wire.names import spell, unspell
 from .caller import describe_caller
@@ -119,8 +119,30 @@ class Session:
         if (home := await self._home_of(reference)) is None and not operations.outlasts_its_sandbox(
             operation.name, request
         ):
-            raise no_sandbox(quoted(reference))
-        return await self._on(home or await self._own(), operation, request, on_event, feed)
+            raise await self._not_found(reference)
+        try:
+            return await self._on(home or await self._own(), operation, request, on_event, feed)
+        except SandboxError as error:
+            if error.args == no_sandbox(quoted(reference)).args:  # that gateway does not know what became of it
+                raise await self._not_found(reference) from None
+            raise
+
+    async def _not_found(self, reference: str) -> SandboxError:
+        """Make the error for a sandbox that no gateway has. It says why that ended, if it is on record."""
+        if ending := await self._recorded_end(reference):
+            return has_ended(quoted(reference), ending["message"], ending.get("hint", ""))
+        return no_sandbox(quoted(reference))
+
+    async def _recorded_end(self, reference: str) -> dict[str, str] | None:
+        from ..hostfs import event_log
+        from ..hostfs.history import History
+
+        agent = self._terms.agent if self._terms else None
+        with contextlib.suppress(SandboxError), contextlib.closing(History(Places.locate())) as history:
+            ending = await asyncio.to_thread(event_log.end_of, history, str(os.getuid()), agent, reference)
+            if ending and "message" in ending:
+                return ending
+        return None
 
     async def _on(
         self,
@@ -182,6 +204,7 @@ class Session:
                 if error.reason != "not_found":
                     raise
         if create:
+            earlier = await self._recorded_end(self._default_id) if self._default_id else None
             try:
                 status = await self.invoke(operations.CREATE, self._default, on_event)
             except SandboxError as error:
@@ -189,7 +212,10 @@ class Session:
                     raise
             else:
                 self._default_id = self._default.get("name", status.id)
-                for note in status.notes:
+                notes = list(status.notes)
+                if earlier and earlier["cause"] != "destroyed":
+                    notes.append(f"This default sandbox is new. The last one is gone: {earlier['message']}")
+                for note in notes:
                     if on_event and (waiting := on_event(m.Event(progress=f"[sandbox] {note}"))):
                         await waiting
         return self._default_id

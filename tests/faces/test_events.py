@@ -165,12 +165,13 @@ def test_followers_get_each_event_once_from_any_gateway(world):
 def test_an_end_says_why(world):
     with Sandbox.create("brief", lifetime="3s") as brief:
         assert "jupyter sandbox extend brief" in brief.health().warnings[0].hint
-        assert brief.events(kind="deleted", follow=True, timeout=60)[0].details == {"cause": "lifetime"}
+        assert brief.events(kind="deleted", follow=True, timeout=60)[0].details["cause"] == "lifetime"
     orphan = Sandbox.create("orphan")
     orphan.events()
     world.gateways()[0].kill()
     eventually(lambda: all(used.ended for used in Sandbox.usage().sandboxes), 30)
-    assert world.json("events", "orphan")["events"][-1]["details"] == {"cause": "gateway lost"}
+    assert world.json("events", "orphan")["events"][-1]["details"]["cause"] == "gateway lost"
+    assert "its gateway crashed or was killed" in world.cli("status", "orphan", status=1).stderr
 
 
 def test_info_holds_nothing_private_and_starts_no_box(world):
