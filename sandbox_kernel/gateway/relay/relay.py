@@ -98,6 +98,11 @@ class Relay:
             self._frontend = None
             self._cells.clear()
 
+    def restore_sockets(self) -> None:
+        """Let Jupyter connect again after the sockets' files have been removed."""
+        if self._frontend:
+            self._frontend.listeners.restore()
+
     async def expected_kernel(self) -> GuestKernel | None:
         async with self.expecting:
             return self.kernel

@@ -51,6 +51,10 @@ class Port:
             _send(self._socket, frames[-1], 0, len(frames[-1]) < _WORTH_LENDING)
             self._look()
 
+    def bind(self, address: str) -> None:
+        self._socket.bind(address)
+        self._look()
+
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._socket.fileno())
         self._socket.close()
@@ -93,6 +97,17 @@ class Listeners:
             for name in _KINDS:
                 _link(self._folder / f"{Path(self.wanted.ip).name}-{self._port(name)}", Path(name))
             _link(self._alias, self._folder)
+
+    def restore(self) -> None:
+        """Make the sockets' files again if they have been removed from the runtime folder. Clients stay connected."""
+        if not self._alias:
+            return
+        missing = [name for name in self.ports if not (self._folder / name).exists()]
+        for name in missing:
+            with contextlib.suppress(zmq.ZMQError):  # the folder has gone again, and the next call will make it
+                self.ports[name].bind(f"ipc://{self._folder / name}")
+        if missing or not all(os.path.exists(f"{self.wanted.ip}-{self._port(name)}") for name in self.ports):
+            self.publish_names()
 
     def close(self) -> None:
         for socket in self.ports.values():
