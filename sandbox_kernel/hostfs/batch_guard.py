@@ -3,6 +3,8 @@
 They have no root, as Jupyter's server has. So it covers each path that leads through a folder that a guest has had.
 """
 
+import contextlib
+import sys
 import threading
 
 from ..api.places import Places
@@ -19,6 +21,18 @@ def guard_this_process() -> None:
         _BatchGuard(marks).install()
     if isinstance(guard := Guard.installed, _BatchGuard):  # or else this is Jupyter's server, which has its own
         guard.marks, guard.folders = marks, folders
+
+
+def refuse_linked_notebooks() -> None:
+    """Raise GuestLink if this program's command line names a notebook through a guest's link.
+
+    nbclient and nbconvert read the notebook before they load any code of ours. Call this before the kernel starts,
+    or the cells of a notebook from outside the workspace would be sent to the guest.
+    """
+    marks = GuardMarks(GuardStore(Places.locate()))
+    for argument in sys.argv[1:]:
+        with contextlib.suppress(OSError, ValueError):  # most arguments are not paths
+            Walk(absolute(f"{argument.removesuffix('.ipynb')}.ipynb"), marks).close()
 
 
 class _BatchGuard(Guard):

@@ -53,12 +53,15 @@ class Database:
         self._backup = DatabaseFile(self.backup_path, _TIMEOUT, ["synchronous = OFF"]) if self.backup_path else None
         self._verified: int | None = None
         """The file's modification time when it was last verified."""
+        self._seen: tuple[int, int, int] | None = None
+        """The file's stamp when the connection was last checked."""
         self._backup_verified: int | None = None
 
     def query(self, statement: str, *values: object) -> list[Any]:
         """Return the rows of a SELECT. A database that does not exist yet is empty, and is not created."""
         with self._using():
-            return self._connect().execute(statement, values).fetchall() if self._exists() else []
+            database = self._connection_if_unchanged() or (self._connect() if self._exists() else None)
+            return database.execute(statement, values).fetchall() if database else []
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[sqlite3.Connection]:
@@ -140,16 +143,23 @@ class Database:
                     self._file.close()
                 raise explain(self.path, error) from error
 
+    def _has_existed(self) -> bool:
+        return bool(self._backup and self._backup.stat()) or self.has_dependents()
+
     def _exists(self) -> bool:
         """Return False for a database that was never made. Raise Damaged for one that has been lost."""
         if self._file.stat():
             return True
-        has_existed = (self._backup and self._backup.stat()) or self.has_dependents()
-        if has_existed and not self._file.stat():  # another process may just have made it
+        if self._has_existed() and not self._file.stat():  # another process may just have made it
             raise Damaged("it is empty" if self.path.exists() else "it is missing")
         return False
 
+    def _connection_if_unchanged(self) -> Connection | None:
+        """Return the open connection if the file is as it was at the last check. The guards make many queries."""
+        return self._file.connection if self._seen and self._seen == self._file.stamp() else None
+
     def _connect(self) -> Connection:
+        stamp = self._file.stamp()
         if not self._file.is_open():
             self._exists()
             try:
@@ -164,6 +174,8 @@ class Database:
             if modified != self._verified:
                 self._file.verify()
                 self._verified = modified
+        if not database.in_transaction:
+            self._seen = stamp
         return database
 
     def _migrate(self, database: sqlite3.Connection) -> None:
@@ -171,6 +183,8 @@ class Database:
         if format_of(database) < len(self.migrations):
             with database:
                 database.execute("BEGIN IMMEDIATE")
+                if not format_of(database) and self._has_existed():
+                    raise Damaged("it has no tables")
                 migrate(database, self.migrations)
         if (found := format_of(database)) > len(self.migrations):
             raise SandboxError(

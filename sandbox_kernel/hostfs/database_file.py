@@ -51,6 +51,11 @@ class DatabaseFile:
             return None
         return found if found.st_size else None
 
+    def stamp(self) -> tuple[int, int, int] | None:
+        """Return a value that changes when the file is written or replaced."""
+        found = self.stat()
+        return (found.st_ino, found.st_size, found.st_mtime_ns) if found else None
+
     def is_open(self) -> bool:
         """Return whether the connection is to the file that is at the path now. A transaction keeps its file."""
         if self.connection is None:

@@ -25,6 +25,7 @@ class GuardStore(Store):
     def __init__(self, places: Places) -> None:
         super().__init__(places)
         self.wait_at_most(_PATIENCE)
+        self.own_links.wait_at_most(_PATIENCE)
         self.trouble: SandboxError | None = None
         """Why the last query of the store itself failed."""
         self._resting_until = 0.0
@@ -50,10 +51,6 @@ class GuardStore(Store):
 
 class GuardMarks(Marks):
     """Marks that assume the worst while no record can be read: a guest may have written any folder, at any time."""
-
-    def __init__(self, store: GuardStore) -> None:
-        super().__init__(store)
-        self.own_links.wait_at_most(_PATIENCE)
 
     def visits(self, folder: str, inode: Inode) -> list[Visit]:
         try:

@@ -18,7 +18,6 @@ from pathlib import PurePosixPath
 
 from ..api.places import Places
 from ..policy.folders import within
-from .own_links import OwnLinks
 from .store import Store
 
 Inode = tuple[int, int]
@@ -53,7 +52,7 @@ def inode_of(found: os.stat_result) -> Inode:
 class Marks:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.own_links = OwnLinks(store.path.parent)
+        self.own_links = store.own_links
         self.never_shared = {str(store.path.parent), os.path.realpath(os.path.expanduser("~"))}
         """No visit is assumed to these folders, or to those above them."""
 

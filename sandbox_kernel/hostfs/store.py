@@ -4,6 +4,7 @@ import time
 
 from ..api.places import Places
 from .database import Database
+from .own_links import OwnLinks
 
 _MIGRATIONS = (
     (
@@ -35,8 +36,14 @@ class Store(Database):
     def __init__(self, places: Places) -> None:
         super().__init__(places.state / "store.sqlite", _MIGRATIONS)
         self._site = places.site
+        self.own_links = OwnLinks(places.state)
+        """It has a file of its own, but is read wherever the visits are."""
         self.unremoved: set[str] = set()
         """Sandboxes that have ended, but whose records could not be removed. The gateway tries again."""
+
+    def has_dependents(self) -> bool:
+        """A sandbox has run here, so a store that started afresh would take its links and notebooks for the user's."""
+        return (self.path.parent / "layers").exists()
 
     def add_sandbox(self, id: str, name: str, owner: str, gateway: str) -> bool:
         """False if the name is taken. The row of a spare box with that id becomes the sandbox's."""

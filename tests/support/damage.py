@@ -56,6 +56,10 @@ def small_disk(folder):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+def remount(folder, option):
+    subprocess.run(["mount", "-o", f"remount,{option}", folder], check=True)
+
+
 def fill(folder):
     """Use up the folder's disk, and return the file that does."""
     filler = folder / "filler"
