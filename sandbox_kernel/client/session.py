@@ -64,6 +64,11 @@ class Session:
 
     __del__ = close
 
+    @property
+    def tied(self) -> list[str]:
+        """The ids of the sandboxes that end when this closes."""
+        return [id for id, _ in self._lifelines]
+
     async def invoke(
         self,
         operation: Operation[Any, ReplyT],

@@ -1,14 +1,18 @@
 """One connected agent. The gateway decides what it may do; this holds what ends when it goes."""
 
 import asyncio
+import contextlib
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from ..api import messages as m
+from ..api.commands import PS
 from ..api.fields import fields
+from ..api.insight import INFO
 from ..api.operation import Operation, ReplyT
 from ..api.operations import DESTROY, STATUS
 from ..client import OnEvent, Session
@@ -43,6 +47,17 @@ class Agent:
             return await self.session.invoke(operation, values, on_event)
         finally:
             self._calls -= 1
+
+    async def had_a_job_since(self, moment: float) -> bool:
+        """Say whether a sandbox that ends with this agent has run a job since then, and is within the ceiling."""
+        for sandbox in self.session.tied:
+            with contextlib.suppress(SandboxError):
+                runs = (await self.session.invoke(PS, {"sandbox": sandbox})).runs
+                if any(run.started + run.duration > moment for run in runs):
+                    created = (await self.session.invoke(STATUS, {"sandbox": sandbox})).created
+                    if time.time() - created < ((await self.session.invoke(INFO, {})).limits["lifetime"] or 0):
+                        return True
+        return False
 
     async def _default(self, operation: Operation[Any, Any], values: dict[str, Any], on_event: OnEvent | None) -> str:
         """Under a lock, since models make calls side by side and the first few would each create one."""

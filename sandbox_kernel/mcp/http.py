@@ -1,7 +1,7 @@
 """Streamable HTTP: who is let in, and how long an agent counts as connected.
 
 A client with a session has a visit of its own. Those with none cannot be told apart, and share one.
-A visit ends with its session, or once it has had no open request for the idle time.
+A visit ends with its session, or once it has had no open request and no job for the idle time.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import hashlib
 import hmac
 import ipaddress
 import socket
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -51,7 +52,7 @@ class Visits:
     def __init__(self, terms: m.Terms, idle: float) -> None:
         self._terms, self._idle = terms, idle
         self._visits: dict[str | None, Visit] = {}
-        self._timers: dict[str | None, asyncio.TimerHandle] = {}
+        self._timers: dict[str | None, asyncio.Task[None]] = {}
         self._open: Counter[str | None] = Counter()
 
     def of(self, session: str | None) -> Visit:
@@ -80,7 +81,16 @@ class Visits:
         if timer := self._timers.pop(session, None):
             timer.cancel()
         if session in self._visits and not self._open[session]:
-            self._timers[session] = asyncio.get_running_loop().call_later(self._idle, self.end, session)
+            self._timers[session] = asyncio.create_task(self._end_when_idle(session))
+
+    async def _end_when_idle(self, session: str | None) -> None:
+        """Silence does not show that an agent has gone: it may be waiting for a job."""
+        while True:
+            since = time.time()
+            await asyncio.sleep(self._idle)
+            if not await self._visits[session].agent.had_a_job_since(since):
+                break
+        self.end(session)
 
 
 class App:

@@ -155,8 +155,11 @@ def test_vanished_clients_are_cleaned_up_and_connected_ones_are_not(shared_world
             connected.ok("create", name="connected")
             with server.agent("auto", key) as stateless:
                 assert stateless.sh("sleep 2.5; echo outlasted") == "outlasted\n"
+                stateless.ok("create", name="working")
+                stateless.ok("bg", sandbox="working", command="sleep 5; touch finished")
             session = keyed | {"Mcp-Session-Id": post(server, "initialize", HELLO, keyed).headers["Mcp-Session-Id"]}
             assert '"exit_code":0' in post(server, "tools/call", run("true"), session).text
             eventually(lambda: own() == {"connected"}, 60)
+            assert (shared_world.state / "workspaces/working@brief/finished").exists()
             assert post(server, "tools/call", run("true"), session).status_code == 404
             connected.sh("true", sandbox="connected")
