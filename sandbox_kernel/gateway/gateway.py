@@ -102,11 +102,17 @@ class Gateway:
 
     def not_found(self, principal: Principal, reference: str) -> SandboxError:
         """Make the error for a sandbox that is not here. It says why one has ended, if the caller could use it."""
+        return self.why_ended(principal, reference) or no_sandbox(quoted(reference))
+
+    def why_ended(self, principal: Principal, reference: str) -> SandboxError | None:
+        """Make the error for a sandbox that has ended lately, or return None if the caller has known no such one."""
         for identity, target, ending in self._ended:
-            names = identity.id, identity.name, identity.kernel_id
+            names = [identity.id, identity.name, identity.kernel_id]
+            if principal.sandbox:  # a parent may leave its own name out of a child's
+                names.append(identity.name.rpartition(":")[2])
             if reference in names and not authorize(principal, STATUS, target):
                 return has_ended(quoted(reference), ending.message, ending.hint)
-        return no_sandbox(quoted(reference))
+        return None
 
     async def create(
         self,
