@@ -31,6 +31,8 @@ _MAX_UNREAD = 64 << 20
 _LINGER = 5
 _PATIENCE = 5
 """Seconds that an engine has to say whether the memory limit has acted."""
+_TRIVIAL = 0.05
+"""A process that succeeds sooner is not worth reading the counters for."""
 _QUICK = 0.5
 """A process that fails sooner is not worth a slow question to the engine."""
 _LAST_WORDS = 4
@@ -318,9 +320,12 @@ class Process:
 
     async def outlived_a_memory_kill(self, code: int) -> bool:
         """Say whether the memory limit killed some other process while this one ran, unknown to anyone so far."""
+        seconds = time.monotonic() - self._began
+        if code == 0 and seconds < _TRIVIAL:
+            return False
         kills = self._link.memory_kills
         kills.note(count := self._link.box.counters().memory_kills)
-        if count is None and not self._has_count and code and time.monotonic() - self._began > _QUICK:
+        if count is None and not self._has_count and code and seconds > _QUICK:
             await self._link.ask_engine_for_kills()
         return kills.count > self._kills_before and kills.claim_all()
 
