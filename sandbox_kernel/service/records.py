@@ -49,7 +49,7 @@ def day_of(time: float) -> date:
 
 class Records:
     def __init__(self, state: Path) -> None:
-        self._database = Database(state / "service.sqlite", _MIGRATIONS)
+        self._database = Database(state / "service.sqlite", _MIGRATIONS, is_log=True)
         with self._database.changing() as database:
             if not (found := database.execute("SELECT id FROM service").fetchone()):
                 database.execute("INSERT INTO service VALUES (?)", found := (secrets.token_hex(4),))
