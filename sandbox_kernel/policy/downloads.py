@@ -109,7 +109,7 @@ def check_head(method: bytes, target: bytes, headers: Mapping[bytes, bytes], pre
         if re.search(rb"(^|[&;])_method=", parameters):
             raise NotADownload(f"a {method.decode()} request that asks for another method")
         return None
-    content_type = headers.get(b"content-type", b"").partition(b";")[0].strip()
+    content_type = re.sub(rb"\s*;\s*charset=[\w-]+$", b"", headers.get(b"content-type", b""))
     is_plain_path = not has_parameters and not re.search(rb"(^|/)\.\.(/|$)|[\\;#]", unquote_to_bytes(path))
     for query in _QUERIES if method == b"POST" and is_plain_path else ():
         if query.preset in (None, *presets) and content_type in query.content_types and re.fullmatch(query.path, path):

@@ -17,6 +17,7 @@ from tests.support.apart import installed
 from tests.support.git import TOKEN, GitHost
 from tests.support.internet import FETCH, Handler
 from tests.support.mirrors import tarball
+from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.web import Site
 
@@ -67,14 +68,16 @@ def test_an_upload_is_refused_told_and_logged_and_the_notices_command_allows_it(
     said = kernel.ok("print(fetch('https://index.test/', {'Authorization': 'Bearer mine'}))").stdout
     assert ("own login was not sent" in said, "hello" in said, index.header("authorization")) == (True, True, [None])
     box = Sandbox.connect(kernel.id)
-    assert box.net_status().blocked == ["index.test"]
+    kernel.ok("fetch('https://other.test/')")
+    status = box.net_status()
+    assert (status.blocked, status.download_only) == (["index.test", "other.test"], ["index.test"])
     assert ("blocked", "download_only") in [(entry.decision, entry.reason) for entry in box.net_log()]
 
     world.run("sh", "-c", notice.split("`")[1])
     assert kernel.ok(POST).stdout == "hello\n"
     assert kernel.value("fetch('https://index.test/', {'Authorization': 'Bearer mine'})") == "hello"
     assert (methods(index), index.header("authorization")[-1]) == (["GET", "POST", "GET"], "Bearer mine")
-    assert box.net_status().blocked == []
+    assert box.net_status().blocked == ["other.test"]
 
 
 def test_turning_an_upload_down_leaves_the_downloads(world, internet, index):
@@ -136,7 +139,8 @@ def test_git_fetches_and_pushes_only_once_the_host_is_named(internet):
             assert (done.stdout, done.notices) == ("x = 1", []), done.stderr
         assert "gzip" in host.server.header("content-encoding")
         push = f"git -C /tmp/0 push https://me:{TOKEN}@github.com/app.git main:pushed"
-        assert "a Git push was not sent" in box.exec(push).notices[0]
+        documented = snippet("presets.md", "refusal", {"kernel-1be0bd80": box.status().name})
+        assert ["[sandbox]", *box.exec(push).notices[0].split()] == documented.split()
         assert (host.git("app", "branch", "--list", "pushed"), host.logins) == ("", [])
         box.net_allow("github.com")
         assert box.exec(push).exit_code == 0
@@ -201,8 +205,9 @@ def test_cargo_and_micromamba_install(world, internet):
     internet.configure(mount, allow_net=["@cargo", "@conda"])
     with Sandbox.create() as box:
         done = box.exec(
-            "PATH=/rust/bin:$PATH; cd /tmp && cargo new -q --vcs none app && cd app && cargo add -q --registry ours dep "
-            f"&& cargo fetch && {shutil.which('micromamba')} create -qy -p /tmp/env tool && cat /tmp/env/share/tool"
+            "PATH=/rust/bin:$PATH; cd /tmp && cargo new -q --vcs none app && cd app "
+            "&& cargo add -q --registry ours dep && cargo fetch "
+            f"&& {shutil.which('micromamba')} create -qy -p /tmp/env tool && cat /tmp/env/share/tool"
         )
         assert (done.stdout.strip(), done.notices) == ("here", []), done.stderr
         assert "Downloaded dep v1.0.0" in done.stderr

@@ -57,6 +57,7 @@ UPLOADS = {
     "no fetch in the body": ("@pip", request("POST", "/git-upload-pack", GIT, body=b"0009KEY=1")),
     "fetch cut short": ("@pip", request("POST", "/git-upload-pack", GIT, body=b"00ffwant 1")),
     "fetch of another type": ("@pip", request("POST", "/git-upload-pack", FORM, body=FETCH)),
+    "fetch of two types": ("@pip", request("POST", "/git-upload-pack", f"{GIT};", FORM, body=FETCH)),
     "fetch in the query": ("@pip", request("POST", "/legacy/?/git-upload-pack", GIT, body=FETCH)),
     "fetch after a parameter": ("@pip", request("POST", "/legacy;/git-upload-pack", GIT, body=FETCH)),
     "more after the gzip": (

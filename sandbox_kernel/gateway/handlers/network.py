@@ -211,6 +211,8 @@ def describe(call: Call, network: Network) -> n.NetStatus:
 
     rules, amendments, settings = network.rules, network.amendments, network.rules.settings
     connections = Counter(str(connection.endpoint) for connection in network.gate.connections)
+    blocked = network.blocked
+    undecided = [*network.requests.waiting, *blocked]
     return n.NetStatus(
         sandbox=network.gate.policy.sandbox,
         locked=amendments.locked,
@@ -234,7 +236,8 @@ def describe(call: Call, network: Network) -> n.NetStatus:
         ],
         parent=parent.identity.name if (parent := family.parent_of(call.sandbox)) else None,
         links=_links(call),
-        blocked=texts(network.blocked),
+        blocked=texts(blocked),
+        download_only=texts([r for r in undecided if isinstance(r, Rule) and network.gate.policy.downloads_only(r)]),
     )
 
 
