@@ -30,6 +30,7 @@ from .base import (
 )
 from .bubblewrap import Bubblewrap
 from .docker import Docker
+from .holders import writable_holders
 from .identity import GUEST_ID, guest_ids
 from .images import OWN_IMAGES, Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
 from .kubernetes import Kubernetes
@@ -80,6 +81,7 @@ __all__ = [
     "to_completion",
     "within_room",
     "worth_trying",
+    "writable_holders",
 ]
 
 _ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker(), Kubernetes(), Remote())

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..policy.folders import outermost
 from ..policy.gpus import ALL
 from ..wire.records import NAME_SERVER, RUN_FOLDER
 from .base import RUN_FOLDER_SIZE, BoxSpec, EngineUnavailable, Limits, Mount, Site, Volume
+from .holders import writable_holders
 from .images import Step
 
 GATEWAY_LABEL = "sandbox-kernel.gateway"
@@ -46,11 +48,13 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
     scratch = "rw,nosuid,nodev,exec,mode=1777,size="
     tmpfs = {"/tmp": f"{scratch}{limits.memory}", RUN_FOLDER: f"{scratch}{RUN_FOLDER_SIZE}"}
     mounts = list(map(_volume, spec.volumes))
+    read_only = "ro,nosuid,nodev,mode=755,size=4096" + (",notmpcopyup" if traits.podman else "")
+    tmpfs |= dict.fromkeys(outermost(writable_holders(spec)), read_only)
     for item in spec.layout():
         if isinstance(item, Mount):
             mounts.append(_bind(item.source, item.target, item.writable))
         elif item.is_folder:
-            tmpfs[item.target] = "ro,nosuid,nodev,mode=755,size=4096" + (",notmpcopyup" if traits.podman else "")
+            tmpfs[item.target] = read_only
         else:
             mounts.append(_bind("/dev/null", item.target, writable=False))
     host: dict[str, Any] = {

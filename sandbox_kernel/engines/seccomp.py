@@ -123,13 +123,15 @@ def _argument_rules() -> Iterator[_Rule]:
     for request in (_TIOCSTI, _TIOCLINUX):
         yield refuse, "ioctl", [_masked(1, _LOW_HALF, request)]
     # A setuid file left in the workspace would lend the user's account to anyone on the host.
+    # chmod may be for a folder, on which setgid is ordinary. The gateway clears that bit on files.
     for name, (mode, open_flags) in _SETS_MODE.items():
-        setuid = _masked(mode, stat.S_ISUID, stat.S_ISUID)
-        if open_flags is None:
-            yield refuse, name, [setuid]
-        else:
-            for creating in (os.O_CREAT, os.O_TMPFILE):
-                yield refuse, name, [_masked(open_flags, creating, creating), setuid]
+        for bit in (stat.S_ISUID,) if "chmod" in name else (stat.S_ISUID, stat.S_ISGID):
+            has_bit = _masked(mode, bit, bit)
+            if open_flags is None:
+                yield refuse, name, [has_bit]
+            else:
+                for creating in (os.O_CREAT, os.O_TMPFILE):
+                    yield refuse, name, [_masked(open_flags, creating, creating), has_bit]
 
 
 def is_installed() -> bool:

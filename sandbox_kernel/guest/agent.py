@@ -12,7 +12,7 @@ import threading
 import time
 
 from ..wire import records
-from . import counters, layer, ports
+from . import counters, home_links, layer, ports, setuid
 from .processes import Processes
 from .stream import Channel, Stream, join
 from .threads import in_background, keep_spares
@@ -51,6 +51,7 @@ class Agent:
             "signal": self._signal,
             "connect": _connect,
             "count": _count,
+            "left-running": self._processes.tell_if_left_running,
             "write": _write,
             "files": _files,
             "listen": self._listen_for_names,
@@ -76,12 +77,10 @@ class Agent:
         if request["process_limit"]:
             with contextlib.suppress(ValueError):  # the limit in force is lower already
                 resource.setrlimit(resource.RLIMIT_NPROC, (request["process_limit"],) * 2)
-        size = request["file_size_limit"]
-        with contextlib.suppress(ValueError):  # a hard limit could not be raised by `settle`
-            most = resource.getrlimit(resource.RLIMIT_FSIZE)[1] if request.get("is_spare") else size
-            resource.setrlimit(resource.RLIMIT_FSIZE, (size, most))
+        setuid.forbid()
         os.makedirs(request["home"], exist_ok=True)
-        _link_in_home(request)
+        if not request.get("is_spare"):
+            _lead_to_mounts(request)
         self._site_folders = layer.prepare(request["environment"], request["site_folders"])
         for folder, scripts in request["scripts"].items():
             layer.redirect_scripts(folder, scripts, request["environment"])
@@ -170,20 +169,19 @@ class Agent:
 def _settle(channel: Channel, request: dict[str, Any]) -> None:
     """The rest of `bind`, for a box that was a spare."""
     for relative in request["home_links"]:
-        if os.path.lexists(os.path.join(request["home"], relative)):
+        path = os.path.join(request["home"], relative)
+        if os.path.exists(path) and not os.path.islink(path):
             raise RuntimeError(f"its kernel has made ~/{relative}, where a link belongs")
-    size, most = request["file_size_limit"], resource.getrlimit(resource.RLIMIT_FSIZE)[1]
-    size = size if most == resource.RLIM_INFINITY else min(size, most)
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(ProcessLookupError):
-            resource.prlimit(int(pid), resource.RLIMIT_FSIZE, (size, size))
-    _link_in_home(request)
+    _lead_to_mounts(request)
     channel.write(records.json_record({}))
 
 
-def _link_in_home(request: dict[str, Any]) -> None:
-    for relative, target in request["home_links"].items():
-        layer.link_in_home(request["home"], relative, target)
+def _lead_to_mounts(request: dict[str, Any]) -> None:
+    """Link the mounts from the home folder, and make the folders that only hold them read-only."""
+    home_links.create(request["home"], request["home_links"])
+    for folder in request.get("holders", ()):
+        with contextlib.suppress(OSError):  # the engine has made it read-only, or root's
+            os.chmod(folder, 0o555)
 
 
 def _write(channel: Channel, request: dict[str, Any]) -> None:

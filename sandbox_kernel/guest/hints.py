@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import linecache
 import os
 import re
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..text import printable
@@ -14,6 +16,9 @@ from ..wire import records
 
 _OWN = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/sandbox/env")
 _IN_WORDS = re.compile(r"""['"]([^'"\n]*/[^'"\n]*)['"]|((?:~|\.{0,2}|[\w.-]+)/[^\s'",:;]*[\w/])""")
+_QUOTED = re.compile(r"""['"]([^'"\n]+)['"]""")
+_WORD = re.compile(r"""[^\s'"<>|&;=()]+""")
+_NO_DATABASE = "unable to open database file"
 _ABOUT_A_PATH = re.compile(
     r"no such file|no files found|\b(file|path|folder|directory)\b.*(not found|does not exist)|non-?existent directory",
     re.IGNORECASE,
@@ -21,14 +26,49 @@ _ABOUT_A_PATH = re.compile(
 
 
 def explain(error: BaseException, status: Callable[[], dict[str, Any]]) -> str | None:
+    """Return the hint for a cell's exception, if the sandbox is its cause."""
     for cause in _chain(error):
-        is_read_only = isinstance(cause, OSError) and cause.errno == errno.EROFS
-        is_missing = isinstance(cause, FileNotFoundError) or _ABOUT_A_PATH.search(str(cause)[:1000])
-        if (is_read_only or is_missing) and (path := _path_of(cause)):
+        number = cause.errno if isinstance(cause, OSError) else None
+        text = str(cause)[:1000]
+        if _NO_DATABASE in text:
+            return explain_paths(_paths_at_fault(cause), status)
+        is_missing = isinstance(cause, FileNotFoundError) or _ABOUT_A_PATH.search(text)
+        is_read_only = number == errno.EROFS or "Read-only file system" in text
+        is_refused = is_read_only or number == errno.EACCES or "Permission denied" in text
+        if (is_refused or is_missing) and (path := _path_of(cause)):
             found = status()
-            hint = (_read_only(path, found) if is_read_only else None) or _outside(path, found)
+            hint = _read_only(path, found) if is_read_only else None
+            hint = hint or (_in_holder(path, found) if is_refused else None)
+            hint = hint or (_outside(path, found) if is_read_only or is_missing else None)
             return hint and printable(hint)
     return None
+
+
+def explain_commands(cell: str, status: Callable[[], dict[str, Any]]) -> str | None:
+    """Return the hint for a cell whose `!` command failed, if it names a file in a folder that only holds a mount."""
+    commands = [line.strip()[1:] for line in cell.splitlines() if line.lstrip().startswith("!")]
+    words = _WORD.findall(commands[-1]) if commands else []
+    return explain_paths((word for word in words if word.startswith(("/", "../", "~/"))), status)
+
+
+def explain_paths(paths: Iterable[str], status: Callable[[], dict[str, Any]]) -> str | None:
+    """Return the hint for the first of these paths that is missing from a folder that only holds a mount."""
+    missing = [path for path in map(_resolved, paths) if not os.path.lexists(path)]
+    found = status() if missing else {}
+    hint = next(filter(None, (_in_holder(path, found) for path in missing)), None)
+    return hint and printable(hint)
+
+
+def _paths_at_fault(error: BaseException) -> Iterator[str]:
+    """Yield the paths in the lines that raised the error, written out or in variables. SQLite's errors name none."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        line = linecache.getline(frame.f_code.co_filename, number)
+        yield from _QUOTED.findall(line.replace("sqlite:///", ""))
+        for name in re.findall(r"\w+", line):
+            value = frame.f_locals.get(name, frame.f_globals.get(name))
+            for item in value[:1] if isinstance(value, (list, tuple)) else [value]:
+                if isinstance(item, (str, os.PathLike)) and "\0" not in os.fspath(item):
+                    yield os.fspath(item)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -45,7 +85,36 @@ def _path_of(error: BaseException) -> str | None:
         text = str(error)[:1000]
         found = None if "://" in text or isinstance(error, ImportError) else _IN_WORDS.search(text)
         named = found and (found[1] or found[2])
-    return os.path.realpath(os.path.expanduser(os.fsdecode(named))) if named else None
+    return _resolved(os.fsdecode(named)) if named else None
+
+
+def _resolved(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def _on_host(path: str) -> str:
+    """Return what a path under the sandbox's ~ means on the host. Any other stays as it is."""
+    for home in (records.HOME_LINKS, os.environ.get("HOME", "/sandbox/home")):
+        if _within(path, home):
+            return os.environ.get(records.HOME_VARIABLE, "/") + path[len(home) :]
+    return path
+
+
+def _in_holder(path: str, status: dict[str, Any]) -> str | None:
+    """Explain a path whose folder exists only to lead to the workspace or to a mount."""
+    top, parent = status["workspace"], os.path.dirname(path)
+    shared = (top, *(mount["target"] for mount in status["mounts"]))
+    is_holder = _within(parent, records.HOME_LINKS) or any(_within(folder, parent) for folder in shared)
+    if not is_holder or parent == "/tmp" or any(_within(path, folder) for folder in (*shared, "/workspace")):
+        return None
+    if status["workspace_mode"] == "none":
+        return None
+    share = command(["jupyter", "sandbox", "mount", "FOLDER", "--rw", "--for", status["cwd"]])
+    return (
+        f"{_on_host(path)} is outside the sandbox, which sees only {top}, so it cannot be opened or saved there. "
+        f"Use a path in the notebook's folder. Or put it in a folder of its own, run `{share}` in a terminal "
+        "and restart the kernel."
+    )
 
 
 def _read_only(path: str, status: dict[str, Any]) -> str | None:
@@ -70,6 +139,8 @@ def _read_only(path: str, status: dict[str, Any]) -> str | None:
 def _outside(path: str, status: dict[str, Any]) -> str | None:
     top, home = status["workspace"], os.environ.get("HOME", "/sandbox/home")
     visible = (top, "/workspace", *_OWN, *(mount["target"] for mount in status["mounts"]))
+    if _within(path, records.HOME_LINKS):
+        path = _on_host(path)
     if status["workspace_mode"] == "none" or any(_within(path, folder) for folder in visible):
         return None
     parent = os.path.dirname(path)
@@ -77,8 +148,8 @@ def _outside(path: str, status: dict[str, Any]) -> str | None:
     if os.path.isdir(parent) and (parent == "/tmp" or not (_within(top, parent) or parent == home)):
         return None
     users_home = os.environ.get(records.HOME_VARIABLE, "/")
-    if _within(path, home):
-        path, parent = (users_home + part[len(home) :] for part in (path, parent))
+    path = _on_host(path)
+    parent = os.path.dirname(path)
     is_a_file = bool(os.path.splitext(path)[1])
     source = parent if is_a_file and not (_within(top, parent) or _within(users_home, parent)) else path
     why = f"{path} is outside the sandbox, which sees only {top}."

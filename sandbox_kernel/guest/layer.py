@@ -72,14 +72,6 @@ def redirect_conda(environment: str) -> None:
         write(f"{records.SCRIPTS}/{name}", f'#!/bin/sh\nexec {command} "$@"\n', 0o755)
 
 
-def link_in_home(home: str, relative: str, target: str) -> None:
-    """Let `~/project/data.csv` mean what it means on the host."""
-    with contextlib.suppress(OSError):
-        link = os.path.join(home, relative)
-        os.makedirs(os.path.dirname(link), exist_ok=True)
-        os.symlink(target, link)
-
-
 def _own_site_folders() -> list[str]:
     # The agent runs with -S, which leaves a virtual environment unnoticed before Python 3.14.
     site.venv(set())

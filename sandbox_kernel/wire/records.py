@@ -47,6 +47,8 @@ VARIABLES = RUN_FOLDER + "/variables.json"
 """Those that can change while a kernel runs: secrets' placeholders, and package managers' settings."""
 WAITING_FOLDER = RUN_FOLDER + "/waiting"
 """A spare kernel's working directory. It stays empty."""
+HOME_LINKS = RUN_FOLDER + "/home"
+"""A read-only tree of the links by which paths under ~ lead to the mounts."""
 SCRIPTS = RUN_FOLDER + "/bin"
 """Commands that take the place of the host's on PATH, so that they work on the layer."""
 CONDAS = ("micromamba", "mamba", "conda")

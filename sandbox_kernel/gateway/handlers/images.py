@@ -130,7 +130,7 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         own = sandbox.network.own_variables | env
         config = promoting.configuration(base, plan, own, request.command, request.cwd, ports)
         _check_configuration(sieve, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})
-        contents = await to_completion(promoting.Contents, depot.blobs, record, plan.workspace.inside, request.exclude)
+        contents = await to_completion(promoting.Contents, depot.blobs, record, plan, request.exclude)
         about = About(name=name, kind="promoted", base=record.about.base_image)
         async with shelf.images.drafts() as drafts:
             kept = await _name(shelf, drafts, base, about, config, lambda: contents.members(sieve))

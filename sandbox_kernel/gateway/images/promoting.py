@@ -61,8 +61,10 @@ class Sieve:
 
 
 class Contents:
-    def __init__(self, blobs: Blobs, record: Record, workspace: str, excluded: Sequence[str]) -> None:
+    def __init__(self, blobs: Blobs, record: Record, plan: Plan, excluded: Sequence[str]) -> None:
         assert record.about.workspace
+        workspace = plan.workspace.inside
+        self._home_links: Mapping[str, str] = plan.box.bind["home_links"]
         self._blobs = blobs
         of_layer = [each.removeprefix(LAYER) or "*" for each in excluded if within(each, LAYER)]
         of_workspace = [each.removeprefix(f"{workspace}/") for each in excluded if not within(each, LAYER)]
@@ -99,11 +101,19 @@ class Contents:
                         size = entry.size if own is None else len(own)
                         yield packing.header(full, tarfile.REGTYPE, *same, size=size)
                         yield from packing.content(file if own is None else io.BytesIO(own), size)
+                elif entry.kind == "link" and within(entry.content, records.HOME_LINKS):
+                    yield from self._direct_links(entry.content.removeprefix(f"{records.HOME_LINKS}/"), same[1])
                 elif entry.kind == "link":
                     yield packing.header(full, tarfile.SYMTYPE, *same, link=entry.content)
                 else:
                     yield packing.header(full, tarfile.DIRTYPE, *same)
                 found += [f"{full} holds {what}"] if what else []
+
+    def _direct_links(self, below: str, modified: int) -> Iterator[bytes]:
+        """Yield links from the home folder straight to the mounts. An ordinary container has no tree of links."""
+        for path, target in self._home_links.items():
+            if within(path, below):
+                yield packing.header(f"{etc.HOME}/{path}", tarfile.SYMTYPE, 0o777, modified, GUEST_ID, link=target)
 
 
 def configuration(
