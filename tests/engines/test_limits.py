@@ -130,10 +130,11 @@ def test_running_out_of_disk_interrupts_the_cell_and_keeps_the_variables(engine_
 
 
 @MAIN_ENGINES
-def test_one_huge_file_fails_at_the_limit(engine_world):
+def test_one_endless_file_is_interrupted_at_the_limit(engine_world):
     engine_world.configure(disk="20MiB")
-    result = engine_world.kernel().run("open('huge', 'wb').write(b'x' * 50_000_000)")
-    assert (engine_world.workspace / "huge").stat().st_size == 20 << 20
+    endless = "import time\nwith open('huge', 'wb') as file:\n  while file.write(b'x' * 500_000): time.sleep(0.02)"
+    result = engine_world.kernel().run(endless)
+    assert result.reply["ename"] == "KeyboardInterrupt"
     assert "ran out of disk" in result.stdout
 
 
@@ -176,11 +177,3 @@ def test_what_others_write_does_not_count(engine_world):
         (engine_world.workspace / f"users{n}").write_bytes(os.urandom(15 << 20))
         assert kernel.ok("import time; time.sleep(0.6)").stdout == ""
     assert kernel.run(FILL.format(folder=".")).reply["ename"] == "KeyboardInterrupt"
-
-
-@pytest.mark.engines("bubblewrap")
-def test_a_file_that_may_not_grow_is_explained(engine_world):
-    engine_world.configure(disk="20MiB")
-    kernel = engine_world.kernel()
-    assert kernel.ok("open('sparse', 'wb').truncate(10 << 20);").stdout == ""
-    assert "none may be larger than 20MiB" in kernel.run("open('sparse', 'wb').truncate(30 << 20)").stdout

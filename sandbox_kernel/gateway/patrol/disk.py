@@ -5,15 +5,63 @@ import functools
 import operator
 import os
 import shutil
+import stat
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from ...engines import Box
 from ...engines.lookout import Alarm
-from ...hostfs.scan import disk_use
+from ...hostfs.birth import birth_time
+from ...hostfs.disk_use import walk
+from ...text import format_size
+from .rewrites import LARGE, QUIET, Rewrites, Sighting
 
 _SLACK = 4 << 20
 """How much a sandbox at its limit may still write, so that it can start and clean up."""
+_RESERVE = 0.05
+"""The part of a disk's free space that not even a rewrite may take."""
+_SPECIAL = stat.S_ISUID | stat.S_ISGID
+
+
+@dataclass
+class _Folder:
+    """A folder that the sandbox writes."""
+
+    path: str
+    device: int
+    since: float
+    free_then: int
+    baseline: int | None = None
+    """What it held at `since`. The first walk finds that out."""
+    added: int = 0
+    postponed: int = 0
+    """The part of `added` that does not count yet, because it may belong to a rewrite."""
+    rewrites: Rewrites = field(default_factory=Rewrites)
+
+
+@dataclass
+class _Budget:
+    """What the sandbox may add, in all or to one disk."""
+
+    limit: int = 0
+    used: int = 0
+    tolerated: int = 0
+
+    @property
+    def room(self) -> int:
+        return max(self.limit, self.tolerated) - self.used
+
+    def charge(self, used: int, folders: Collection[_Folder]) -> bool:
+        """Take in a new figure. Return True if it is over the limit, and has grown since that was last said."""
+        self.used = used
+        is_over = self.room + sum(folder.postponed for folder in folders) <= 0
+        if is_over:
+            self.tolerated = used + _SLACK
+        # A file that is being rewritten has been emptied, and must be free to reach its size again.
+        elif used < self.limit and not any(folder.rewrites.is_under_way for folder in folders):
+            self.tolerated = 0
+        return is_over
 
 
 class DiskMeter:
@@ -22,35 +70,68 @@ class DiskMeter:
     def __init__(self, counts_all: bool = False) -> None:
         """For a volume, it counts all that is there, whoever wrote it."""
         self._counts_all = counts_all
-        self.used = 0
         self.took = 0.0
         """The seconds that the last walk took."""
         self.walked = 0.0
         """The moment that it began."""
         self.elsewhere = 0
         """What it takes on the engine's own disk, and not on ours."""
-        self._since: dict[str, float] = {}
-        self._baselines: dict[str, int] = {}
-        self._folders: list[str] = []
+        self.setuid_files: list[str] = []
+        """The setuid and setgid files that the last walk met."""
+        self._was_just_over = False
+        self._total = _Budget()
+        self._disks: dict[int, _Budget] = {}
+        self._known: dict[str, _Folder] = {}
+        self._folders: list[_Folder] = []
         self._synced: Collection[str] = ()
         self._free: dict[int, int] = {}
         self._tops: dict[int, str] = {}
-        self._tolerated = self._by_earlier_boxes = self._was_elsewhere = 0
+        self._by_earlier_boxes = self._was_elsewhere = 0
         self._earliest = self._latest = self._wanted = 0.0
+
+    @property
+    def used(self) -> int:
+        return self._total.used
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the last walk found the limit reached, in all or on one disk."""
+        return any(budget.used >= budget.limit for budget in (self._total, *self._disks.values()))
+
+    @property
+    def figures(self) -> str:
+        """What was written and what is allowed, in words, for the limit that was reached."""
+        for device, disk in self._disks.items():
+            if disk.used >= disk.limit:
+                folder = next((folder.path for folder in self._folders if folder.device == device), "its files")
+                return (
+                    f"{format_size(disk.used)} written to the disk that holds {folder}, where it may take "
+                    f"{format_size(disk.limit)}, half of what was free, unless `disk` in sandbox.toml is set"
+                )
+        return f"{format_size(self.used)} written, where `disk` in sandbox.toml allows {format_size(self._total.limit)}"
 
     @property
     def rested(self) -> float:
         """No walk that is only asked for begins sooner, or a guest could keep a thread busy by asking."""
         return self.walked + 10 * self.took
 
-    def include(self, folders: Iterable[str], synced: Collection[str] = ()) -> None:
-        """Call it before each box starts.
+    def include(
+        self, folders: Iterable[str], synced: Collection[str] = (), disk_limits: Mapping[int, int] | None = None
+    ) -> None:
+        """Measure these folders from now on. Call it before each box starts.
 
         In a `synced` folder a file's next version lies beside it while it arrives, under a name that no guest can give.
+        `disk_limits` are for single disks, by device number, and hold besides the limit for all of them.
         """
         self._by_earlier_boxes = self.used
-        self._folders, self._synced = list(folders), synced
-        self._since = dict.fromkeys(self._folders, time.time()) | self._since
+        self._synced = synced
+        self._folders = []
+        for path in folders:
+            with contextlib.suppress(OSError):
+                if path not in self._known:
+                    self._known[path] = _Folder(path, os.stat(path).st_dev, time.time(), _free_at(path))
+                self._folders.append(self._known[path])
+        self._disks = {device: self._disks.get(device, _Budget(limit)) for device, limit in (disk_limits or {}).items()}
         self._earliest = self._latest = self.walked = 0.0
 
     def look_soon(self) -> None:
@@ -59,49 +140,104 @@ class DiskMeter:
 
     def alarms(self, limit: int) -> list[Alarm]:
         """They ring before so much free space has gone since the last walk that it could be over."""
-        share = (max(limit, self._tolerated) - self.used) // max(1, len(self._free))
-        return [
-            Alarm((_free_at, self._tops[device]), functools.partial(operator.ge, free - share))
-            for device, free in self._free.items()
-        ]
+        self._total.limit = limit
+        alarms = []
+        for device, free in self._free.items():
+            room = min(self._total.room // len(self._free), self._disks.get(device, self._total).room)
+            alarms.append(Alarm((_free_at, self._tops[device]), functools.partial(operator.ge, free - room)))
+        return alarms
 
     def is_over(self, limit: int, skipped: Collection[str], box: Box, hurry: bool) -> bool:
         """Blocks. True once when the limit is reached, and again each time that it has grown further.
 
         Folders are walked only now and then, or when enough free space has gone for them to be over.
+        `hurry` is for when the code has stopped: a file that looks half written then counts in full.
         """
-        threshold = max(limit, self._tolerated)
-        free, began = self._free_space(), time.monotonic()
-        gone = sum(max(0, self._free.get(device, left) - left) for device, left in free.items())
+        self._total.limit = limit
+        # A writer that has only just been told to stop may not have, so its file is not taken for finished.
+        has_cell_ended = hurry and not self._was_just_over
+        self._was_just_over = False
+        free = self._free_space()
+        began = time.monotonic()
         is_due = began >= self._latest or (self._wanted > self.walked and began >= self.rested)
-        if not is_due and (
-            self.used + gone + self.elsewhere - self._was_elsewhere < threshold
-            or (began < self._earliest and not hurry)
-        ):
+        if not is_due and (not self._may_be_over(free) or (began < self._earliest and not hurry)):
             return False
-        used = 0 if self._counts_all else box.deleted_bytes(list(free))
+        self.setuid_files = []
         for folder in self._folders:
-            total, older = disk_use(folder, skipped, self._since[folder], with_drafts=folder not in self._synced)
-            used += total if self._counts_all else total - self._baselines.setdefault(folder, older)
-        if not self._counts_all and (written := box.written_bytes()) is not None:
-            used = min(used, self._by_earlier_boxes + written)
-        self._was_elsewhere = self.elsewhere
-        self.used, self._free = max(0, used) + self._was_elsewhere, free
+            postponed = folder.rewrites.update(self._measure(folder, skipped), has_cell_ended)
+            is_disk_nearly_full = free.get(folder.device, 0) < folder.free_then * _RESERVE
+            folder.postponed = 0 if hurry or is_disk_nearly_full else postponed
+        is_over = self._was_just_over = self._charge(box, list(free))
+        self._free = free
         took = self.took = time.monotonic() - began
         self.walked = began
-        self._earliest, self._latest = began + 3 * took, began + max(10, 100 * took)
-        self._tolerated = 0 if self.used < limit else self.used + _SLACK if self.used >= threshold else self._tolerated
-        return self.used >= threshold
+        self._earliest = began + 3 * took
+        self._latest = began + max(10, 100 * took)
+        return is_over
+
+    def _may_be_over(self, free: Mapping[int, int]) -> bool:
+        gone = {device: max(0, self._free.get(device, left) - left) for device, left in free.items()}
+        if sum(gone.values()) + self.elsewhere - self._was_elsewhere >= self._total.room:
+            return True
+        return any(gone.get(device, 0) >= disk.room for device, disk in self._disks.items())
+
+    def _measure(self, folder: _Folder, skipped: Collection[str]) -> dict[str, Sighting]:
+        """Bring `folder.added` up to date. Return the files that matter for telling a rewrite."""
+        total = unchanged = 0
+        seen = {}
+        changed = {}
+        busy_after = max(folder.since, time.time() - QUIET)
+        for path, found, size in walk(folder.path, skipped, with_drafts=folder.path not in self._synced):
+            total += size
+            if found.st_ctime < folder.since:
+                unchanged += size
+            elif folder.baseline is None and (size >= LARGE or not found.st_size):
+                changed[path] = size
+            if size >= LARGE or path in folder.rewrites.last_seen:
+                seen[path] = Sighting(size, found.st_ctime >= busy_after)
+            if found.st_mode & _SPECIAL and stat.S_ISREG(found.st_mode):
+                self.setuid_files.append(path)
+        if folder.baseline is None:
+            old = {path: size for path, size in changed.items() if _was_there(path, folder.since)}
+            folder.baseline = unchanged + sum(old.values())
+            if old:  # the code has already begun on these, so only the disk's free space tells how large they were
+                emptied = max(0, total - (folder.free_then - _free_at(folder.path)) - folder.baseline)
+                folder.baseline += emptied
+                folder.rewrites.finished = {path: size + emptied for path, size in old.items()}
+        folder.added = total if self._counts_all else total - folder.baseline
+        return seen
+
+    def _charge(self, box: Box, devices: list[int]) -> bool:
+        """Bring each budget up to date. Return True if any is newly over."""
+        deleted = {} if self._counts_all else {device: box.deleted_bytes([device]) for device in devices}
+        written = None if self._counts_all else box.written_bytes()
+
+        def added(folders: Collection[_Folder]) -> int:
+            size = sum(folder.added for folder in folders)
+            size += sum(deleted.get(device, 0) for device in {folder.device for folder in folders})
+            return max(0, size if written is None else min(size, self._by_earlier_boxes + written))
+
+        self._was_elsewhere = self.elsewhere
+        is_over = self._total.charge(added(self._folders) + self._was_elsewhere, self._folders)
+        for device, disk in self._disks.items():
+            there = [folder for folder in self._folders if folder.device == device]
+            is_over |= disk.charge(added(there), there)
+        return is_over
 
     def _free_space(self) -> dict[int, int]:
         free = {}
         for folder in self._folders:
             with contextlib.suppress(OSError):
-                device = os.stat(folder).st_dev
-                if device not in self._tops:
-                    self._tops[device] = _top(folder, device)
-                free[device] = shutil.disk_usage(folder).free
+                if folder.device not in self._tops:
+                    self._tops[folder.device] = _top(folder.path, folder.device)
+                free[folder.device] = shutil.disk_usage(folder.path).free
         return free
+
+
+def _was_there(path: str, moment: float) -> bool:
+    with contextlib.suppress(OSError):
+        return (birth_time(None, path) or moment) < moment
+    return False
 
 
 def _top(folder: str, device: int) -> str:

@@ -2,13 +2,15 @@
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import psutil
 
 from ...engines import Box, Capabilities, Limits
 from ...errors import SandboxError
 from ...policy.settings import Settings
+
+_LEAST_DISK = 16 << 20
 
 
 def box_limits(settings: Settings, can: Capabilities | None = None) -> Limits:
@@ -23,12 +25,20 @@ def box_limits(settings: Settings, can: Capabilities | None = None) -> Limits:
     )
 
 
-def default_disk(folders: Iterable[str]) -> int:
-    return max(min(shutil.disk_usage(folder).free for folder in folders) // 2, 16 << 20)
+def default_disk(folders: Iterable[str]) -> dict[int, int]:
+    """Return what a sandbox may add to each disk that holds one of these folders, by device number."""
+    return {os.stat(folder).st_dev: max(shutil.disk_usage(folder).free // 2, _LEAST_DISK) for folder in folders}
 
 
-def disk_limit(settings: Settings, default: int) -> int:
-    return int(_capped(settings, "disk", settings.profile.disk or default))
+def disk_limit(settings: Settings, default: Mapping[int, int], folder: str | None = None) -> int:
+    """Return what a sandbox may add in all, or to the disk that holds `folder`."""
+    usual = sum(default.values()) if folder is None else default[os.stat(folder).st_dev]
+    return int(_capped(settings, "disk", settings.profile.disk or usual))
+
+
+def limits_of_disks(settings: Settings, default: Mapping[int, int]) -> Mapping[int, int]:
+    """Return the limits that hold for single disks. With `disk` set, or with one disk, there is only the total."""
+    return {} if settings.profile.disk or len(default) == 1 else default
 
 
 def require_enforcement(settings: Settings, box: Box) -> None:

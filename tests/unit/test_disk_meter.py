@@ -1,0 +1,78 @@
+"""What the disk limit makes of files that are caught halfway through a rewrite."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from sandbox_kernel.gateway.patrol import DiskMeter, disk
+
+MIB = 1 << 20
+LIMIT = 4 * MIB
+UNSEEN = SimpleNamespace(deleted_bytes=lambda devices: 0, written_bytes=lambda: None)
+"""A box whose processes the host cannot see, as on gVisor."""
+
+
+class Folder:
+    def __init__(self, path, monkeypatch):
+        self.path = path
+        self.meter = DiskMeter()
+        monkeypatch.setattr(disk, "_free_at", lambda _: (1 << 30) - sum(f.stat().st_size for f in path.iterdir()))
+
+    def write(self, **sizes):
+        for name, size in sizes.items():
+            (self.path / name).write_bytes(b"x" * size * MIB)
+
+    def start(self):
+        self.meter.include([str(self.path)])
+        time.sleep(0.02)  # the clock that stamps files is coarse
+
+    def is_over(self, hurry=False):
+        self.meter._latest = 0
+        return self.meter.is_over(LIMIT, (), UNSEEN, hurry)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    return Folder(tmp_path, monkeypatch)
+
+
+def test_a_rewrite_that_began_before_the_first_walk_adds_nothing(folder):
+    folder.write(data=20)
+    folder.start()
+    folder.write(data=2)
+    assert not folder.is_over()
+    folder.write(data=20)
+    assert (folder.is_over(hurry=True), folder.meter.used // MIB) == (False, 0)
+
+
+def test_a_loop_that_makes_each_file_larger_is_not_stopped_inside_one(folder, monkeypatch):
+    folder.write(a=5, b=5, c=5)
+    folder.start()
+    assert not folder.is_over()
+    monkeypatch.setattr(disk, "QUIET", 0.5)
+    folder.write(a=9, b=9)
+    time.sleep(0.6)
+    folder.write(c=4)
+    assert not folder.is_over()
+    folder.write(c=9)
+    time.sleep(0.6)
+    assert folder.is_over()
+
+
+def test_new_files_get_no_more_than_the_largest_old_one_and_only_one_of_them(folder):
+    folder.write(data=8)
+    folder.start()
+    folder.write(draft=11)
+    assert not folder.is_over()
+    folder.write(draft=13)
+    assert folder.is_over()
+
+
+def test_a_writer_that_ignores_the_warning_gets_no_allowance_from_its_own_file(folder):
+    folder.start()
+    folder.write(log=12)
+    assert folder.is_over()
+    assert not folder.is_over(hurry=True)
+    folder.write(log=17)
+    assert folder.is_over()
