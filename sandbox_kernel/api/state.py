@@ -52,6 +52,23 @@ class RestoreSnapshot(Addressed, kw_only=True):
     """Put its workspace back too. What that replaces is saved first."""
     variables: bool = True
     """Load its variables, if it has any."""
+    dry_run: bool = False
+    """Change nothing, and list the files that `workspace` would delete, overwrite and add."""
+    as_shown: Text | None = None
+    """The `token` of a dry run. Nothing is restored if other files would change."""
+
+
+class RestorePreview(Struct, kw_only=True):
+    """What restoring a workspace would do. Each list has its first 5,000 paths."""
+
+    folder: str
+    """The folder on the host that would change. In `review` and `copy` mode that is the private copy."""
+    deleted: list[str]
+    overwritten: list[str]
+    added: list[str]
+    counts: dict[str, int]
+    """The full length of each of those lists, by its name."""
+    token: str
 
 
 class Restored(Struct, kw_only=True):
@@ -62,6 +79,8 @@ class Restored(Struct, kw_only=True):
     """Where the workspace's files that were overwritten or deleted are kept."""
     left: list[str] = []
     """Paths in the workspace that were left as they are: links, and what the host runs. 100 at most."""
+    preview: RestorePreview | None = None
+    """The result of a dry run."""
 
 
 class ListSnapshots(Request, kw_only=True):

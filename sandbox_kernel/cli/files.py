@@ -47,9 +47,10 @@ def apply(where: str | None, paths: tuple[str, ...], as_json: bool, force: bool,
 
 @click.command()
 @_pending_arguments
-def discard(where: str | None, paths: tuple[str, ...], as_json: bool) -> None:
+@click.option("--as-shown", metavar="TOKEN", help="Discard nothing unless the changes are still those of that diff.")
+def discard(where: str | None, paths: tuple[str, ...], as_json: bool, as_shown: str | None) -> None:
     """Drop changes that wait for review: all, or PATHS."""
-    _settle(operations.DISCARD, _addressing(where, paths), as_json)
+    _settle(operations.DISCARD, {**_addressing(where, paths), "as_shown": as_shown}, as_json)
 
 
 def _settle(operation: Operation[Any, m.Settled], fields: dict[str, Any], as_json: bool) -> None:
@@ -72,7 +73,7 @@ def mount(path: str | None, folder: str, target: str | None, rw: bool, remove: b
     fields = {"folder": folder, "source": path, "target": target, "mode": "rw" if rw else "ro", "remove": remove}
     show(operations.MOUNT, call(operations.MOUNT, fields, as_json), as_json)
     if path and not as_json:
-        click.echo("Restart the kernel for that to take effect.")
+        click.echo("Restart the kernel for that to take effect. Background jobs then end, and /tmp is emptied.")
 
 
 COMMANDS = (diff, apply, discard, mount)

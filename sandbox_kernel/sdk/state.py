@@ -15,9 +15,23 @@ class AsyncState(AsyncBase):
         """Save the home folder and installed packages; and if asked, the workspace and the kernel's variables."""
         return await self._call(s.SNAPSHOT_SAVE, name=name, workspace=workspace, variables=variables)
 
-    async def snapshot_restore(self, name: str, *, workspace: bool = False, variables: bool = True) -> s.Restored:
-        """Go back to a snapshot. All that runs ends. If it fails, nothing has changed."""
-        return await self._call(s.SNAPSHOT_RESTORE, name=name, workspace=workspace, variables=variables)
+    async def snapshot_restore(
+        self,
+        name: str,
+        *,
+        workspace: bool = False,
+        variables: bool = True,
+        dry_run: bool = False,
+        as_shown: str | None = None,
+    ) -> s.Restored:
+        """Go back to a snapshot. All that runs ends. If it fails, nothing has changed.
+
+        With `workspace`, `dry_run` only lists the files that would change, in the reply's `preview`. Pass its
+        `token` as `as_shown` to restore only if those are still the files.
+        """
+        return await self._call(
+            s.SNAPSHOT_RESTORE, name=name, workspace=workspace, variables=variables, dry_run=dry_run, as_shown=as_shown
+        )
 
     async def undo(self, steps: int = 1, *, cell: int | None = None) -> s.Undone:
         """Go back to before an earlier cell of its notebook."""

@@ -15,10 +15,26 @@ def saved(snapshot: dict[str, Any]) -> str:
 
 
 def restored(reply: dict[str, Any]) -> str:
+    if reply["preview"]:
+        return _previewed(reply)
     name = reply["snapshot"]["name"]
     lines = [f"Restoring {name} when this cell ends." if reply["pending"] else f"Restored {name}."]
     lines += [f"What that replaced in the workspace is kept in {reply['saved']}."] if reply["saved"] else []
     lines += [f"Left as it is: {path}" for path in reply["left"]]
+    return "\n".join(map(printable, lines))
+
+
+def _previewed(reply: dict[str, Any]) -> str:
+    preview = reply["preview"]
+    effects = [effect for effect, count in preview["counts"].items() if count]
+    outcome = "these files" if effects else "no file"
+    lines = [f"Restoring {reply['snapshot']['name']} would change {outcome} in {preview['folder']}."]
+    for effect in effects:
+        lines += [f"{effect:<13}{path}" for path in preview[effect]]
+        if more := preview["counts"][effect] - len(preview[effect]):
+            lines.append(f"{effect:<13}and {more:,} more")
+    lines += [f"Left as it is: {path}" for path in reply["left"]]
+    lines.append(f"To do just that, use `--as-shown {preview['token']}` in place of `--dry-run`.")
     return "\n".join(map(printable, lines))
 
 

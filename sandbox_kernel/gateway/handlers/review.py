@@ -34,8 +34,7 @@ async def diff(call: Call, request: m.Pending) -> m.Diff:
 
 async def apply(call: Call, request: m.Apply) -> m.Settled:
     def write(copy: Copy, changes: list[Change]) -> m.Settled:
-        if request.as_shown not in (None, _token(changes)):
-            raise SandboxError("changed", "The changes are no longer the ones shown.", "Look at the diff again.")
+        _check_as_shown(request.as_shown, changes)
         transaction = Transaction(copy.real, call.gateway.places.state)
         visit = call.gateway.marks.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
         with in_words(), visit:
@@ -44,13 +43,14 @@ async def apply(call: Call, request: m.Apply) -> m.Settled:
     return _recorded(call, "applied", await _with_changes(call, request, write))
 
 
-async def discard(call: Call, request: m.Pending) -> m.Settled:
+async def discard(call: Call, request: m.Discard) -> m.Settled:
     def drop(copy: Copy, changes: list[Change]) -> m.Settled:
+        _check_as_shown(request.as_shown, changes)
         return _outcome(copy, changes, settle.discard(copy, changes, saved), saved)
 
     def drop_unread(unlistable: Unlistable) -> m.Settled:
         folder = _folder(call, request)
-        if _paths(request, folder) not in ([], [os.curdir]):
+        if request.as_shown or _paths(request, folder) not in ([], [os.curdir]):
             raise unlistable
         with in_words():
             reviews.set_aside(call.gateway.places, folder, saved)
@@ -133,7 +133,13 @@ def _chosen(changes: list[Change], paths: Sequence[str], folder: str) -> list[Ch
 
 
 def _token(changes: Sequence[Change]) -> str:
-    return digest(*((change.path, change.copy) for change in changes), length=24)
+    """Name both sides of each change, since a diff shows both and `force` overwrites the real one."""
+    return digest(*((change.path, change.real, change.copy) for change in changes), length=24)
+
+
+def _check_as_shown(token: str | None, changes: Sequence[Change]) -> None:
+    if token not in (None, _token(changes)):
+        raise SandboxError("changed", "The changes are no longer the ones shown.", "Look at the diff again.")
 
 
 def _describe(change: Change, held: str | None) -> m.Change:

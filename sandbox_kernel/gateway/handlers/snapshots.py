@@ -11,6 +11,7 @@ from ...hostfs.failures import in_words
 from ...hostfs.settings_files import load_settings
 from ...hostfs.snapshots import Depot, Record
 from ...hostfs.snapshots.catalog import Use, pick
+from ...hostfs.snapshots.workspace import compare
 from ...hostfs.snapshots.workspace import restore as restore_files
 from ...hostfs.transaction import Transaction
 from ...policy import values
@@ -26,6 +27,8 @@ from .arguments import argument
 from .call import Call, pair
 
 _PATIENCE = 2
+_MOST_LEFT = 100
+_MOST_PREVIEWED = 5000
 
 
 async def save(call: Call, request: s.SaveSnapshot) -> s.Snapshot:
@@ -58,20 +61,57 @@ async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
     record = pick(await to_completion(visible, call), request.name, plan.workspace.path)
     if request.workspace:
         _check_workspace(call, record, plan)
+    elif request.dry_run or request.as_shown:
+        message = "`dry_run` and `as_shown` are about the workspace's files, which this restore would not change."
+        raise SandboxError("bad_request", message, "Add `workspace`, or leave them out.")
     check_lock(call, record)
 
     async def then(plan: Plan) -> None:
         call.record("restored", snapshot=record.name, id=record.id, workspace=request.workspace)
 
     change = _going_back(call, "restored", record, request.variables)
-    change.workspace, change.then = request.workspace, then
+    if request.dry_run:
+        return await _dry_run(call, record, plan)
+    change.workspace = request.workspace
+    change.as_shown = request.as_shown
+    change.then = then
     is_pending = await call.replace_box(change)
     return s.Restored(
         snapshot=describe(record, await to_completion(call.gateway.depot.catalog.uses)),
         pending=is_pending,
         saved=change.saved,
-        left=[printable(path) for path in change.left[:100]],
+        left=[printable(path) for path in change.left[:_MOST_LEFT]],
     )
+
+
+async def _dry_run(call: Call, record: Record, plan: Plan) -> s.Restored:
+    """List what restoring a snapshot's workspace would do to the files, and change nothing."""
+    blobs = call.sandbox.storage.depot.blobs
+    place = saving.place_of(plan)
+
+    def work() -> s.Restored:
+        assert record.about.workspace
+        with in_words(), place.open() as tree:
+            found = compare(blobs.manifest(record.about.workspace), place, tree)
+        paths: dict[str, list[str]] = {"deleted": [], "overwritten": [], "added": []}
+        for path, effect in found.effects().items():
+            paths[effect].append(printable(path))
+        preview = s.RestorePreview(
+            folder=wellformed(place.path),
+            counts={effect: len(listed) for effect, listed in paths.items()},
+            token=found.token(),
+            **{effect: listed[:_MOST_PREVIEWED] for effect, listed in paths.items()},
+        )
+        return s.Restored(
+            snapshot=describe(record, call.gateway.depot.catalog.uses()),
+            pending=False,
+            left=[printable(path) for path in sorted(found.held)[:_MOST_LEFT]],
+            preview=preview,
+        )
+
+    await call.sandbox.twoway.sync()
+    async with call.reading():
+        return await to_completion(work)
 
 
 async def undo(call: Call, request: s.Undo) -> s.Undone:
