@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..kernel_guard import KernelChoices
+from .failures import AttemptIds, FailuresHandler
 from .notebook import NotebookHandler
 from .terminal import TerminalHandler
 
@@ -13,5 +14,6 @@ def rules(choices: KernelChoices) -> list[tuple[Any, ...]]:
     """For an extension's `handlers`."""
     return [
         (r"/sandbox/panel/notebook", NotebookHandler, {"choices": choices}),
+        (r"/sandbox/panel/failures", FailuresHandler, {"attempts": AttemptIds()}),
         (r"/sandbox/panel/terminal/([0-9a-f]{8})", TerminalHandler),
     ]

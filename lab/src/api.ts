@@ -19,6 +19,10 @@ export class ApiError extends Error {
   }
 }
 
+export function hasReason(error: unknown, reason: string): boolean {
+  return error instanceof ApiError && error.reason === reason;
+}
+
 /** The REST routes below one prefix. */
 export class Api {
   constructor(

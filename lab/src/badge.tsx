@@ -32,13 +32,15 @@ export class Badge extends ReactWidget {
       ? ['none', 'No sandbox yet', 'This notebook has no kernel']
       : named === undefined
         ? ['off', 'Not sandboxed', "This notebook's code runs with all your rights"]
-        : ['on', 'Sandboxed', 'Show the sandbox'];
+        : this._model.failures.has(kernel.id)
+          ? ['failed', 'No sandbox running', 'The sandbox could not start, so no cell runs. Show why']
+          : ['on', 'Sandboxed', 'Show the sandbox'];
     const Icon = (state === 'on' ? sandboxIcon : noSandboxIcon).react;
     return (
       <button type="button" className="sk-Badge" data-state={state} title={title} onClick={this._onClick}>
         <Icon tag="span" className="sk-icon" />
         <span>{label}</span>
-        {named !== undefined && <span className="sk-Badge-profile">{plain(sandbox?.profile || named)}</span>}
+        {state === 'on' && <span className="sk-Badge-profile">{plain(sandbox?.profile || named!)}</span>}
         {waiting > 0 && (
           <span className="sk-count sk-mod-urgent" role="img" aria-label={`${waiting} waiting`}>
             {waiting}

@@ -3,9 +3,11 @@ import { ICommandPalette, IThemeManager, IToolbarWidgetRegistry } from '@jupyter
 import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
 
 import { Badge } from './badge';
+import { Documents } from './documents';
 import { Model } from './model';
 import { Notifier } from './notifier';
 import { Panel } from './panel';
+import { watchRestarts } from './restarts';
 import { openTerminal } from './terminal';
 import type { Status } from './types';
 import { report } from './ui/dialogs';
@@ -22,7 +24,7 @@ function activate(
   restorer: ILayoutRestorer | null,
   themes: IThemeManager | null,
 ): void {
-  const model = new Model(app.serviceManager);
+  const model = new Model(app.serviceManager, new Documents(app.shell));
   const terminal = (sandbox: Status) => openTerminal(app, themes, sandbox.id, model.labelOf(sandbox));
   const panel = new Panel(model, notebooks, terminal);
   const show = (sandbox?: string) => {
@@ -36,6 +38,7 @@ function activate(
   panel.node.addEventListener('keydown', ({ key }) => key === 'Escape' && app.shell.currentWidget?.activate());
   restorer?.add(panel, panel.id);
   new Notifier(model, show);
+  watchRestarts(model);
 
   toolbars.addFactory<NotebookPanel>(
     'Notebook',
@@ -43,7 +46,11 @@ function activate(
     ({ sessionContext }) => new Badge(model, sessionContext, () => show()),
   );
   app.docRegistry.addWidgetExtension('Notebook', {
-    createNew: ({ sessionContext }: NotebookPanel) => {
+    createNew: ({ sessionContext, node }: NotebookPanel) => {
+      // Whoever works in a notebook means that one's sandbox, whichever they picked from the list before.
+      for (const type of ['focusin', 'pointerdown', 'keydown']) {
+        node.addEventListener(type, () => panel.select(undefined), true);
+      }
       warnBeforeLeaving(model, sessionContext);
       model.follow(sessionContext);
     },

@@ -5,16 +5,19 @@
  */
 
 import type { ISessionContext } from '@jupyterlab/apputils';
+import { PathExt } from '@jupyterlab/coreutils';
 import type { Event, ServiceManager } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 
 import { Api, ApiError } from './api';
 import { coalesced } from './coalesce';
+import type { Documents } from './documents';
 import { lastName, messageOf, plain } from './text';
-import type { NetStatus, Status } from './types';
+import type { NetStatus, StartFailure, Status } from './types';
 
 const SCHEMA = 'urn:sandbox-kernel:event:v1';
-const OF_THE_LIST = ['created', 'deleted', 'reset', 'restored', 'rules-changed', 'limit-exceeded'];
+const KERNEL_ACTIONS = 'https://events.jupyter.org/jupyter_server/kernel_actions/v1';
+const OF_THE_LIST = ['created', 'deleted', 'stopped', 'reset', 'restored', 'rules-changed', 'limit-exceeded'];
 const OF_THE_NETWORK = ['requested', 'rules-changed', 'permission-violated'];
 
 export interface Happening {
@@ -24,36 +27,66 @@ export interface Happening {
 
 export class Model {
   readonly api: Api;
+  /** The routes that are private to the panel. */
+  readonly panelApi: Api;
   readonly changed = new Signal<this, void>(this);
   readonly happened = new Signal<this, Happening>(this);
   /** Every view is to load again. */
   readonly outdated = new Signal<this, void>(this);
+  /** Gives a kernel's id, once the list says how its restart went. */
+  readonly restarted = new Signal<this, string>(this);
   readonly networks = new Map<string, NetStatus>();
   sandboxes: Status[] = [];
+  /** By their ids, the kernels whose last restart could start no sandbox. */
+  failures = new Map<string, StartFailure>();
   /** The ids of those that were there when this page opened. */
   earlier?: Set<string>;
   trouble = '';
 
   private readonly _unread = new Set<string>();
+  private readonly _contexts = new Set<ISessionContext>();
   private _expiry?: number;
+  private _loading = Promise.resolve();
 
-  constructor(readonly services: ServiceManager.IManager) {
+  constructor(
+    readonly services: ServiceManager.IManager,
+    readonly documents: Documents,
+  ) {
     this.api = new Api(services.serverSettings);
-    services.events.stream.connect((_, event) => this._onEvent(event));
+    this.panelApi = new Api(services.serverSettings, 'sandbox/panel');
+    services.events.stream.connect((_, event) =>
+      event.schema_id === KERNEL_ACTIONS ? this._onKernelAction(event) : this._onEvent(event),
+    );
     services.sessions.runningChanged.connect(() => this.changed.emit());
     document.addEventListener('visibilitychange', () => {
       // Events may have been missed while the machine slept. With no sandbox, asking would keep a gateway up.
       if (!document.hidden && this.sandboxes.length) {
         this.readList();
       }
+      // Lab does not ask for the sessions while the page is hidden.
+      if (!document.hidden && this._contexts.size) {
+        this._readSessions();
+      }
     });
     this.readList();
   }
 
-  /** Listing starts no gateway. */
-  readonly readList = coalesced(async () => {
+  readonly readList = coalesced(() => this.loadList());
+
+  /** Resolves once the list is no older than this call. Listing starts no gateway. */
+  loadList(): Promise<void> {
+    this._loading = this._loading.then(() => this._loadList());
+    return this._loading;
+  }
+
+  private async _loadList(): Promise<void> {
     try {
-      this.sandboxes = (await this.api.get<Status[]>('sandboxes')).filter(({ state }) => state !== 'destroyed');
+      const [failures, sandboxes] = await Promise.all([
+        this.panelApi.get<Record<string, StartFailure>>('failures'),
+        this.api.get<Status[]>('sandboxes'),
+      ]);
+      this.failures = new Map(Object.entries(failures));
+      this.sandboxes = sandboxes.filter(({ state }) => state !== 'destroyed');
       this.earlier ??= new Set(this.sandboxes.map(({ id }) => id));
       this.trouble = '';
     } catch (error) {
@@ -65,20 +98,32 @@ export class Model {
     this.sandboxes.forEach(({ id }) => this._unread.add(id));
     this.changed.emit();
     this._readNetworks();
-  });
+  }
 
-  /** A restart has no event, and brings the settings and mounts as they are now. */
+  /** Keeps track of an open notebook. Jupyter has no event for its rename, or for a restart after a crash. */
   follow(context: ISessionContext): void {
-    let isRestarting = false;
+    if (this._contexts.has(context)) {
+      return;
+    }
+    this._contexts.add(context);
+    context.disposed.connect(() => this._contexts.delete(context));
     context.kernelChanged.connect(this.readList);
+    context.propertyChanged.connect(() => this.changed.emit());
+    let hasCrashed = false;
     context.statusChanged.connect((_, status) => {
-      if (status === 'restarting' || status === 'autorestarting') {
-        isRestarting = true;
-      } else if (status === 'idle' && isRestarting) {
-        isRestarting = false;
-        this.refresh();
+      const kernel = context.session?.kernel;
+      if (status === 'autorestarting') {
+        hasCrashed = true;
+      } else if (status === 'idle' && hasCrashed && kernel) {
+        hasCrashed = false;
+        void this._afterRestart(kernel.id);
       }
     });
+  }
+
+  /** The session context of a notebook that is open in this page. */
+  contextOf(kernelId: string | null): ISessionContext | undefined {
+    return [...this._contexts].find(context => context.session?.kernel?.id === kernelId);
   }
 
   readNetwork(id: string): void {
@@ -103,9 +148,12 @@ export class Model {
     return [...this.services.sessions.running()].find(({ kernel }) => kernel?.id === sandbox.kernel_id);
   }
 
-  /** Its notebook's name, if it has one. */
+  /** Its notebook's path from Jupyter's root, or else its own name. */
   labelOf(sandbox: Status): string {
-    return plain(lastName(this.sessionOf(sandbox)?.name ?? '') || sandbox.name);
+    // Lab starts a session under a made-up path in the notebook's folder.
+    const session = this.sessionOf(sandbox);
+    const path = session?.name && PathExt.join(PathExt.dirname(session.path), lastName(session.name));
+    return plain(this.contextOf(sandbox.kernel_id)?.path || path || sandbox.name);
   }
 
   /** The profile that a kernelspec names, or undefined if it is not a sandboxed one. */
@@ -115,6 +163,15 @@ export class Model {
     return provisioner?.provisioner_name === 'sandbox-provisioner'
       ? (provisioner.config?.profile ?? 'default')
       : undefined;
+  }
+
+  private readonly _readSessions = coalesced(() => this.services.sessions.refreshRunning());
+
+  /** A restart brings the settings and mounts as they are now. */
+  private async _afterRestart(kernelId: string): Promise<void> {
+    await this.loadList();
+    this.outdated.emit();
+    this.restarted.emit(kernelId);
   }
 
   private readonly _readNetworks = coalesced(async () => {
@@ -143,6 +200,15 @@ export class Model {
     const ends = [...this.networks.values()].flatMap(({ requests }) => requests.map(({ expires }) => expires * 1000));
     if (ends.length) {
       this._expiry = setTimeout(this.readList, Math.max(Math.min(...ends) - Date.now(), 0) + 30_000);
+    }
+  }
+
+  private _onKernelAction({ action, kernel_id }: Event.Emission): void {
+    if (action === 'shutdown') {
+      // Another tab may have changed a notebook's kernel, which Lab would notice only at its next poll.
+      this._readSessions();
+    } else if (action === 'restart' && typeof kernel_id === 'string') {
+      void this._afterRestart(kernel_id);
     }
   }
 

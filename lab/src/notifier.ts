@@ -4,12 +4,10 @@ import { Notification } from '@jupyterlab/apputils';
 
 import type { Model } from './model';
 import { allow, deny, describeRule, type Question, questionsOf, SETTLE_MS } from './questions';
-import { cut } from './text';
+import { cutStart } from './text';
 import type { Status } from './types';
-import { report } from './ui/dialogs';
+import { LONGEST_MESSAGE, report } from './ui/dialogs';
 
-/** Lab cuts a longer message, and the end of a host's name is what tells whose it is. */
-const LONGEST_MESSAGE = 140;
 /** The panel has the rest. */
 const MOST_AT_ONCE = 3;
 const BLOCKED_SHOWN_MS = 20_000;
@@ -72,10 +70,12 @@ export class Notifier {
 
   /** The guest's reason is left out, since here it could pass for our own words. */
   private _ask(sandbox: Status, question: Question): string {
-    const who = `“${cut(this._model.labelOf(sandbox), 30)}”`;
-    const say = (what: string) =>
-      question.isRequest ? `${who} asks to reach ${what}` : `${who} was blocked from reaching ${what}`;
+    const who = `“${cutStart(this._model.labelOf(sandbox), 30)}”`;
+    const asks = question.isUpload ? 'asks to upload or log in to' : 'asks to reach';
+    const wasBlocked = `was blocked from ${question.isUpload ? 'uploading or logging in to' : 'reaching'}`;
+    const say = (what: string) => `${who} ${question.isRequest ? asks : wasBlocked} ${what}`;
     const message = say(describeRule(question.rule));
+    // The end of a host's name is what tells whose it is, so it must not be cut.
     const fits = message.length <= LONGEST_MESSAGE;
     const answers: Notification.IAction[] = [
       {

@@ -8,9 +8,10 @@ import * as React from 'react';
 
 import { sandboxIcon } from './icons';
 import type { Model } from './model';
-import { lastName, plain } from './text';
+import { describeFailure, tryAgain } from './restarts';
+import { plain } from './text';
 import type { Status } from './types';
-import { Note, Problem } from './ui/parts';
+import { Action, Note, Problem } from './ui/parts';
 import { Surroundings } from './ui/hooks';
 import { Activity } from './views/activity';
 import { Allowlist } from './views/allowlist';
@@ -18,6 +19,7 @@ import { Changes } from './views/changes';
 import { Files } from './views/files';
 import { Folders } from './views/folders';
 import { Jobs } from './views/jobs';
+import { Keys } from './views/keys';
 import { PortList } from './views/ports';
 import { Sandboxes } from './views/sandboxes';
 import { Snapshots } from './views/snapshots';
@@ -40,19 +42,20 @@ export class Panel extends ReactWidget {
     this.node.setAttribute('role', 'region');
     this.node.setAttribute('aria-label', 'Sandbox');
     _model.changed.connect(() => this.update(), this);
-    _notebooks?.currentChanged.connect(() => this.select(undefined), this);
+    _notebooks?.currentChanged.connect(() => (this.select(undefined), this.update()), this);
     document.addEventListener('visibilitychange', () => this._renderNow());
   }
 
   /** The one that was picked from the list, or else the current notebook's. */
   get sandbox(): Status | undefined {
-    const kernel = this._notebooks?.currentWidget?.sessionContext.session?.kernel;
-    return this._model.find(this._selected) ?? this._model.ofKernel(kernel?.id);
+    return this._model.find(this._selected) ?? this._model.ofKernel(this._currentKernelId);
   }
 
   select(sandbox: string | undefined): void {
-    this._selected = sandbox;
-    this.update();
+    if (sandbox !== this._selected) {
+      this._selected = sandbox;
+      this.update();
+    }
   }
 
   protected override onAfterShow(): void {
@@ -70,18 +73,33 @@ export class Panel extends ReactWidget {
   protected render(): React.ReactElement {
     const { sandbox } = this;
     const isSeen = this.isVisible && !document.hidden;
+    const kernelId = sandbox ? sandbox.kernel_id : this._currentKernelId;
+    const failure = kernelId && this._model.failures.get(kernelId);
     return (
       <Surroundings.Provider value={{ model: this._model, isSeen }}>
         <Header sandbox={sandbox} openTerminal={this._openTerminal} />
         <div className="sk-Panel-body">
           <Problem text={this._model.trouble} />
+          {failure && (
+            <div role="group" aria-label="Failed start">
+              <Problem text={`The sandbox could not start.\n${describeFailure(failure)}`} />
+              {this._model.contextOf(kernelId) && (
+                <div className="sk-Buttons">
+                  <Action label="Start the sandbox again" look="accent" run={() => tryAgain(this._model, kernelId)}>
+                    Try again
+                  </Action>
+                </div>
+              )}
+            </div>
+          )}
           {sandbox && sandbox.state !== 'starting' ? (
             <React.Fragment key={sandbox.id}>
               <Summary sandbox={sandbox} />
               <Waiting sandbox={sandbox} />
               <Allowlist sandbox={sandbox} />
+              <Keys sandbox={sandbox} />
               <Activity sandbox={sandbox} reveal={id => this._reveal(sandbox, id)} />
-              <Folders sandbox={sandbox} context={this._notebookOf(sandbox)?.sessionContext} />
+              <Folders sandbox={sandbox} />
               <Files sandbox={sandbox} />
               <Changes sandbox={sandbox} />
               <Snapshots sandbox={sandbox} />
@@ -89,14 +107,20 @@ export class Panel extends ReactWidget {
               <Jobs sandbox={sandbox} />
             </React.Fragment>
           ) : (
-            <div className="sk-Summary">
-              <Note>{this._whyEmpty()}</Note>
-            </div>
+            !failure && (
+              <div className="sk-Summary">
+                <Note>{this._whyEmpty()}</Note>
+              </div>
+            )
           )}
           <Sandboxes shown={sandbox} select={id => this.select(id)} />
         </div>
       </Surroundings.Provider>
     );
+  }
+
+  private get _currentKernelId(): string | undefined {
+    return this._notebooks?.currentWidget?.sessionContext.session?.kernel?.id;
   }
 
   /** A hidden page gets no animation frames, which `update` waits for. */
@@ -113,7 +137,7 @@ export class Panel extends ReactWidget {
     if (!context) {
       return 'Open a notebook on the Sandboxed Python kernel to see its sandbox here.';
     }
-    const name = `“${plain(lastName(context.path))}”`;
+    const name = `“${plain(context.path)}”`;
     return kernel
       ? `${name} is not sandboxed: its code runs with all your rights. To change that, pick the Sandboxed Python kernel.`
       : `${name} has no kernel.`;

@@ -18,13 +18,15 @@ export interface Question {
   isRequest: boolean;
   reason: string;
   held: number;
+  /** The host is allowed for downloads already, and the code tried to upload or log in there. */
+  isUpload: boolean;
 }
 
 export function questionsOf(sandbox: string, network: NetStatus | undefined): Question[] {
   return [
     ...(network?.requests ?? []).map(({ rule, reason, held }) => ({ sandbox, rule, isRequest: true, reason, held })),
     ...(network?.blocked ?? []).map(rule => ({ sandbox, rule, isRequest: false, reason: '', held: 0 })),
-  ];
+  ].map(question => ({ ...question, isUpload: network?.download_only.includes(question.rule) === true }));
 }
 
 export function describeRule(rule: string): string {
@@ -40,8 +42,9 @@ export async function allow(model: Model, { sandbox, rule, isRequest }: Question
   }
 }
 
-export function deny(model: Model, { sandbox, rule, isRequest }: Question): Promise<void> {
-  return isRequest
+export function deny(model: Model, { sandbox, rule, isRequest, isUpload }: Question): Promise<void> {
+  // To revoke the host of a refused upload would stop its downloads too.
+  return isRequest || isUpload
     ? changeRules(model, sandbox, 'reject', { rule })
     : changeRules(model, sandbox, 'deny', { rules: [rule] });
 }

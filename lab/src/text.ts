@@ -19,8 +19,13 @@ export function cut(text: string, length: number): string {
   return text.length > length ? `${text.slice(0, length - 1)}…` : text;
 }
 
-export function count(number: number, noun: string): string {
-  return `${number.toLocaleString()} ${noun}${number === 1 ? '' : 's'}`;
+/** Keeps the end, which for a path is its name and its nearest folders. */
+export function cutStart(text: string, length: number): string {
+  return text.length > length ? `…${text.slice(1 - length)}` : text;
+}
+
+export function count(number: number, noun: string, plural = `${noun}s`): string {
+  return `${number.toLocaleString()} ${number === 1 ? noun : plural}`;
 }
 
 export function size(bytes: number): string {
@@ -34,6 +39,11 @@ export function moment(seconds: number): string {
   const date = new Date(seconds * 1000);
   const isToday = date.toDateString() === new Date().toDateString();
   return date.toLocaleString(undefined, { timeStyle: 'short', dateStyle: isToday ? undefined : 'medium' });
+}
+
+/** Splits a list as people type it, with spaces or commas. */
+export function words(text: string): string[] {
+  return text.split(/[\s,]+/).filter(Boolean);
 }
 
 export function lastName(path: string): string {

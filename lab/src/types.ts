@@ -12,8 +12,11 @@ export interface Status {
   title: string;
   kernel_id: string | null;
   agent: string | null;
+  parent: string | null;
   state: 'starting' | 'running' | 'stopped' | 'destroyed';
   expires: number | null;
+  idle_timeout: number | null;
+  message: string | null;
   profile: string;
   engine: string;
   image: string;
@@ -25,6 +28,22 @@ export interface Status {
   snapshot: string | null;
   locked: boolean;
   notes: string[];
+  settings_error: string | null;
+  kept: boolean;
+  workspace_kept: boolean;
+}
+
+/** From the panel's own route, as is the next. */
+export interface StartFailure {
+  attempt: string;
+  message: string;
+  hint: string;
+}
+
+export interface NotebookRecord {
+  kernel: string | null;
+  has_run_sandboxed: boolean;
+  file: string;
 }
 
 export interface Stats {
@@ -57,6 +76,22 @@ export interface NetStatus {
   revoked: string[];
   requests: Waiting[];
   blocked: string[];
+  download_only: string[];
+}
+
+export interface Key {
+  name: string;
+  file: string;
+  state: 'known' | 'bound' | 'revealed' | 'masked';
+  hosts: string[];
+  blocked: string[];
+  can_bind: boolean;
+}
+
+export interface Secrets {
+  keys: Key[];
+  hidden: string[];
+  notes: string[];
 }
 
 export interface LogEntry {
@@ -76,6 +111,7 @@ export interface Entry {
   path: string;
   kind: 'file' | 'folder' | 'link' | 'other';
   size: number;
+  modified: number;
   target: string | null;
 }
 
@@ -108,6 +144,22 @@ export interface Snapshot {
   workspace: boolean;
   variables: string[] | null;
   unsaved: Record<string, string>;
+  used_by: string[];
+}
+
+export interface RestorePreview {
+  folder: string;
+  deleted: string[];
+  overwritten: string[];
+  added: string[];
+  counts: Record<'deleted' | 'overwritten' | 'added', number>;
+  token: string;
+}
+
+export interface Restored {
+  saved: string | null;
+  left: string[];
+  preview: RestorePreview | null;
 }
 
 export interface Run {
@@ -117,6 +169,8 @@ export interface Run {
   command: string;
   state: 'running' | 'exited' | 'killed' | 'timed out' | 'lost';
   exit_code: number | null;
+  cause: string | null;
+  message: string | null;
 }
 
 export interface Preview {

@@ -32,10 +32,7 @@ def shared():
 @pytest.fixture
 def lab(shared):
     yield shared
-    assert shared.page.locator("img[src=x]").count() == 0
-    assert shared.faults == []
-    if "/lab" in shared.page.url:
-        shared.close_all()
+    shared.finish()
 
 
 def fetching(host):
@@ -51,10 +48,10 @@ def test_an_open_panel_with_no_sandbox_starts_no_gateway(lab):
 
 
 def test_a_blocked_host_is_allowed_and_the_cell_succeeds(lab):
-    lab.open()
+    lab.open(path := lab.write_notebook())
     expect(lab.badge).to_have_text("Sandboxeddefault")
     expect(lab.run(fetching("a.test"))).to_contain_text("failed")
-    toast = lab.page.locator(".Toastify__toast", has_text="“n.ipynb” was blocked from reaching a.test")
+    toast = lab.toast(f"“{path}” was blocked from reaching a.test")
     expect(lab.panel.get_by_role("button", name="Allow a.test until")).to_be_enabled()
     lab.page.wait_for_timeout(1200)
     toast.get_by_role("button", name="Allow").click()
@@ -222,7 +219,7 @@ def test_files_folders_jobs_and_the_terminal(lab):
     expect(jobs.get_by_role("log")).to_have_text(MARKUP)
     lab.press("Open a terminal in the sandbox")
     expect(lab.page.locator(".sk-Terminal textarea")).to_be_focused()
-    expect(lab.page.locator(".lm-DockPanel-tabBar", has_text="Sandbox: n.ipynb")).to_be_visible()
+    expect(lab.page.locator(".lm-DockPanel-tabBar", has_text=f"Sandbox: {lab.folder.name}/n.ipynb")).to_be_visible()
     lab.page.keyboard.type("hostname > name; mv name go; exit\n")
     expect(jobs.get_by_role("log")).to_have_text(f"{MARKUP} on")
     expect(jobs).to_contain_text("status 3")
@@ -235,6 +232,8 @@ def test_files_folders_jobs_and_the_terminal(lab):
     lab.enter("Folder to share", "data")
     expect(folders).to_contain_text("From the next start")
     lab.press("Restart the kernel")
+    expect(lab.dialog).to_contain_text(f"Restart the kernel of “{lab.folder.name}/n.ipynb”?")
+    expect(lab.dialog.get_by_role("group", name="Lost")).to_contain_text(re.compile("background jobs.*/tmp"))
     lab.answer("Restart")
     expect(folders).to_contain_text(f"{data}read-only")
     assert lab.api.run(f"cat {data}/table", lab.sandbox["id"]) == "rows"
@@ -292,7 +291,8 @@ def test_looking_is_no_activity_and_a_hidden_panel_asks_nothing(lab):
         lab.page.on("request", record := lambda request: asked.append(request.url))
         stack.callback(lab.page.remove_listener, "request", record)
         polled()
-        lab.press("Refresh")
+        with lab.page.expect_response(re.compile(r"/net\?")):
+            lab.press("Refresh")
         polled()
         routes = set(re.findall(r"(\w+)\?", " ".join(asked)))
         assert routes >= {"stats", "net", "log", "mount", "ls", "snapshots", "ports", "ps"}
@@ -314,26 +314,21 @@ def test_looking_is_no_activity_and_a_hidden_panel_asks_nothing(lab):
 
 
 def test_leaving_the_sandbox_is_warned_of_once(lab):
-    def pick(name):
-        lab.page.locator(".jp-Toolbar-kernelName:visible").click()
-        lab.dialog.locator("select").select_option(label=name)
-        lab.dialog.locator(".jp-mod-accept").click()
-
     lab.open()
-    pick("Python 3 (ipykernel)")
-    expect(lab.dialog).to_contain_text("“n.ipynb” last ran in a sandbox.")
+    lab.pick_kernel("Python 3 (ipykernel)")
+    expect(lab.dialog).to_contain_text(f"“{lab.folder.name}/n.ipynb” last ran in a sandbox.")
     lab.answer("Cancel")
     expect(lab.run("import socket; print(socket.gethostname())")).to_have_text("sandbox")
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     expect(lab.badge).to_have_text("No sandbox yet")
-    pick("Python 3 (ipykernel)")
+    lab.pick_kernel("Python 3 (ipykernel)")
     lab.answer("Run Unsandboxed")
     expect(lab.badge).to_have_text("Not sandboxed")
     expect(lab.panel).to_contain_text("its code runs with all your rights")
     eventually(lambda: not lab.api.names())
 
     with lab.page.expect_response(lambda response: response.request.method == "PATCH"):
-        pick("Python 3 (ipykernel)")
+        lab.pick_kernel("Python 3 (ipykernel)")
     expect(lab.dialog).to_have_count(0)
 
 

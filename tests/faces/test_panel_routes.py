@@ -73,8 +73,9 @@ def test_a_notebooks_record_is_told_only_to_a_reader(api):
         return api.server.request("GET", "sandbox/panel/notebook", params={"path": path}, headers=headers)
 
     api.run("echo {} > written.ipynb")
-    assert ask("written.ipynb").json() == {"kernel": "sandboxed-python", "has_run_sandboxed": False}
-    assert ask("missing.ipynb").json() == {"kernel": None, "has_run_sandboxed": False}
+    for name, kernel in (("written.ipynb", "sandboxed-python"), ("missing.ipynb", None)):
+        file = str(api.world.workspace / name)
+        assert ask(name).json() == {"kernel": kernel, "has_run_sandboxed": False, "file": file}
     refused = ask("written.ipynb", {}), ask("written.ipynb", {**api.login, "Deny": "read sandbox"}), ask("../n.ipynb")
     assert [reply.status_code for reply in refused] == [403, 403, 400]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 
 import nbformat
@@ -14,6 +15,7 @@ from .rest import Api
 from .world import World
 
 _numbers = itertools.count(1)
+_ELSEWHERE = re.compile(r"^https?://(?!(127\.0\.0\.1|([\w-]+\.)*localhost)[:/])")
 
 
 class Lab:
@@ -50,8 +52,21 @@ class Lab:
         self.badge.press("Enter")
         expect(self.panel).to_be_visible()
 
+    def second_tab(self):
+        page = self.page.context.browser.new_page()
+        page.route(_ELSEWHERE, lambda route: route.abort())
+        return page
+
+    def finish(self):
+        """Check that no text became markup and that the panel raised nothing, and tidy up for the next test."""
+        assert self.page.locator("img[src=x]").count() == 0
+        assert self.faults == []
+        if "/lab" in self.page.url:
+            self.close_all()
+
     def close_all(self):
         self.page.keyboard.press("Escape")
+        self.command("apputils:dismiss-notification")
         self.page.evaluate(
             """async () => {
                 for (const widget of [...jupyterapp.shell.widgets('main')]) widget.dispose();
@@ -83,13 +98,24 @@ class Lab:
     def answer(self, button):
         self.dialog.get_by_role("button", name=button, exact=True).click()
 
+    def toast(self, text):
+        return self.page.locator(".Toastify__toast", has_text=text)
+
+    def pick_kernel(self, name):
+        self.page.locator(".jp-Toolbar-kernelName:visible").click()
+        self.dialog.locator("select").select_option(label=name)
+        self.dialog.locator(".jp-mod-accept").click()
+
 
 @contextlib.contextmanager
 def lab():
-    """`a.test` and `b.test` answer, and are not allowed."""
+    """`a.test` and `b.test` answer, and are not allowed. `index.test` is pip's index."""
     daemons.need("bwrap")
     with World(allow_net=[]) as world, Internet(world) as internet, chromium() as page:
+        page.context.route(_ELSEWHERE, lambda route: route.abort())
         internet.api("a.test:80", "b.test:80")
+        internet.api("index.test:443")
+        os.environ.update(PIP_INDEX_URL="https://index.test/simple", PIP_CONFIG_FILE=os.devnull)
         internet.configure()
         quiet = world.settings.parent / "lab/user-settings/@jupyterlab/apputils-extension"
         quiet.mkdir(parents=True)
@@ -98,4 +124,6 @@ def lab():
         found.start()
         yield found
         # Jupyter logs tracebacks of its own when a kernel goes while a page is connecting to it.
-        assert not re.search(r'File ".*/(jupyter_ext|sandbox_kernel)/', log := found.api.server.log.read_text()), log
+        # It also logs one for a start that was refused.
+        for entry in re.split(r"^(?=\[[A-Z] )", found.api.server.log.read_text(), flags=re.MULTILINE):
+            assert "SandboxError: " in entry or not re.search(r'File ".*/(jupyter_ext|sandbox_kernel)/', entry), entry

@@ -1,38 +1,76 @@
-import { Dialog, showDialog } from '@jupyterlab/apputils';
+import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
+import { ReactWidget } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { messageOf } from '../text';
+import { cut, messageOf, plain } from '../text';
 import { Words } from './words';
+
+/** Lab cuts a longer notification. */
+export const LONGEST_MESSAGE = 140;
 
 interface Confirmation {
   title: string;
-  body: string;
+  body: React.ReactNode;
   verb: string;
+  /** The label of a second button that accepts. */
+  alternative?: string;
   checkbox?: string;
 }
 
+interface Accepted {
+  isChecked: boolean;
+  isAlternative: boolean;
+}
+
 /** Null if the user declined, which Enter does too. */
-export async function confirm({ title, body, verb, checkbox }: Confirmation): Promise<{ isChecked: boolean } | null> {
-  const { button, isChecked } = await showDialog({
+export async function confirm({ title, body, verb, alternative, checkbox }: Confirmation): Promise<Accepted | null> {
+  const dialog = new Dialog({
     title,
-    body,
-    buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: verb })],
+    body: <div className="sk-Lines">{body}</div>,
+    buttons: [
+      Dialog.cancelButton(),
+      ...(alternative ? [Dialog.okButton({ label: alternative })] : []),
+      Dialog.warnButton({ label: verb }),
+    ],
     defaultButton: 0,
     checkbox: checkbox ? { label: checkbox, caption: checkbox } : undefined,
   });
-  return button.accept ? { isChecked: isChecked === true } : null;
+  dialog.addClass('sk-Confirm');
+  const { button, isChecked } = await dialog.launch();
+  return button.accept ? { isChecked: isChecked === true, isAlternative: button.label === alternative } : null;
+}
+
+/** The body of a wide dialog that has lists to scroll through with the keyboard. */
+export function scrollingBody(content: React.ReactElement): ReactWidget {
+  const body = ReactWidget.create(content);
+  // A dialog picks where Tab starts over before React has drawn anything.
+  body.node.tabIndex = -1;
+  body.node.onfocus = () => body.node.querySelector<HTMLElement>('[tabindex]')?.focus();
+  return body;
+}
+
+function inform(title: string, text: string): void {
+  void showDialog({
+    title,
+    body: (
+      <div className="sk-Lines">
+        <Words text={text} />
+      </div>
+    ),
+    buttons: [Dialog.okButton({ label: 'Close' })],
+  });
 }
 
 /** For a promise's `catch`. */
 export function report(title: string): (error: unknown) => void {
-  return error =>
-    void showDialog({
-      title,
-      body: (
-        <div className="sk-Lines">
-          <Words text={messageOf(error)} />
-        </div>
-      ),
-      buttons: [Dialog.okButton({ label: 'Close' })],
-    });
+  return error => inform(title, messageOf(error));
+}
+
+/** Shows a notification with as much of the details as fits, and a button for all of them. Returns its id. */
+export function announce(type: 'success' | 'warning', summary: string, details = ''): string {
+  const text = plain(details, '\n');
+  return Notification.emit(cut(`${summary}\n${text}`.trim(), LONGEST_MESSAGE), type, {
+    autoClose: type === 'warning' ? false : text ? 15_000 : 5000,
+    actions: text ? [{ label: 'Details', displayType: 'link', callback: () => inform(summary, text) }] : [],
+  });
 }

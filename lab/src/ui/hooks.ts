@@ -1,6 +1,6 @@
 import * as React from 'react';
 
-import { ApiError } from '../api';
+import { hasReason } from '../api';
 import { coalesced } from '../coalesce';
 import type { Happening, Model } from '../model';
 import { messageOf } from '../text';
@@ -43,7 +43,7 @@ export function useLoaded<T>(sandbox: string, load: () => Promise<T>, { after, e
       const found = await latest.current.load().then(
         data => ({ data }),
         (error: unknown) => {
-          if (error instanceof ApiError && error.reason === 'not_found') {
+          if (hasReason(error, 'not_found')) {
             model.readList();
           }
           return { problem: messageOf(error) };

@@ -154,13 +154,14 @@ interface EntryProps {
   label: string;
   placeholder: string;
   verb: string;
+  takesFocus?: boolean;
   /** Checkboxes' labels, by name. */
   options?: Record<string, string>;
   submit: (text: string, chosen: Record<string, boolean>) => Promise<unknown>;
 }
 
 /** One line to type. What is refused stays in it, with the reason beneath. */
-export function Entry({ label, placeholder, verb, options = {}, submit }: EntryProps) {
+export function Entry({ label, placeholder, verb, takesFocus, options = {}, submit }: EntryProps) {
   const [text, setText] = React.useState('');
   const [chosen, setChosen] = React.useState<Record<string, boolean>>({});
   const [problem, setProblem] = React.useState('');
@@ -183,6 +184,7 @@ export function Entry({ label, placeholder, verb, options = {}, submit }: EntryP
           aria-label={label}
           aria-invalid={!!problem}
           placeholder={placeholder}
+          autoFocus={takesFocus}
           spellCheck={false}
           value={text}
           onChange={event => (setText(event.target.value), setProblem(''))}

@@ -2,6 +2,7 @@ import { closeIcon, lockIcon, undoIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { changeRules, describeRule } from '../questions';
+import { words } from '../text';
 import type { NetStatus, Status } from '../types';
 import { confirm } from '../ui/dialogs';
 import { useModel } from '../ui/hooks';
@@ -14,13 +15,14 @@ export function Allowlist({ sandbox }: { sandbox: Status }) {
       {network?.locked ? (
         <Note>The network is locked. To get one again, shut the kernel down and start another.</Note>
       ) : (
-        network && <Rules id={sandbox.id} network={network} />
+        network && <Rules sandbox={sandbox} network={network} />
       )}
     </Section>
   );
 }
 
-function Rules({ id, network }: { id: string; network: NetStatus }) {
+function Rules({ sandbox, network }: { sandbox: Status; network: NetStatus }) {
+  const { id } = sandbox;
   const model = useModel();
   const sources: [string, string[]][] = [
     ['settings', network.allowed],
@@ -35,7 +37,7 @@ function Rules({ id, network }: { id: string; network: NetStatus }) {
   }
   const lock = async () => {
     const body = 'Its connections close, and it reaches no host for as long as it lasts. Nobody can undo that.';
-    if (await confirm({ title: "Lock the sandbox's network?", body, verb: 'Lock' })) {
+    if (await confirm({ title: `Lock the network of “${model.labelOf(sandbox)}”?`, body, verb: 'Lock' })) {
       await changeRules(model, id, 'lock');
     }
   };
@@ -72,7 +74,7 @@ function Rules({ id, network }: { id: string; network: NetStatus }) {
         options={{ always: 'Always in this folder' }}
         submit={(text, { always }) =>
           changeRules(model, id, 'allow', {
-            rules: text.split(/[\s,]+/).filter(Boolean),
+            rules: words(text),
             scope: always ? 'folder' : 'sandbox',
           })
         }

@@ -13,7 +13,7 @@ const MOST = 200;
 
 export function Changes({ sandbox }: { sandbox: Status }) {
   return sandbox.workspace_mode === 'review' ? (
-    <Pending id={sandbox.id} />
+    <Pending sandbox={sandbox} />
   ) : (
     <Section title={TITLE}>
       <Note>
@@ -24,13 +24,15 @@ export function Changes({ sandbox }: { sandbox: Status }) {
   );
 }
 
-function Pending({ id }: { id: string }) {
-  const api = useModel().api.of(id);
+function Pending({ sandbox }: { sandbox: Status }) {
+  const { id } = sandbox;
+  const model = useModel();
+  const api = model.api.of(id);
   const { data, problem, reload } = useLoaded(id, () => api.get<Diff>('diff'), {
     after: ['executed', 'command-run', 'job-ended', 'file-written', 'reset', 'restored', 'reviewed'],
   });
   const changes = data?.changes ?? [];
-  const open = (paths: string[]) => review(api, paths).finally(reload);
+  const open = (paths: string[]) => review(api, model.labelOf(sandbox), paths).finally(reload);
   return (
     <Section title={TITLE} count={changes.length} startsOpen>
       <Problem text={problem} />

@@ -3,8 +3,9 @@
 import { downloadIcon, fileIcon, fileUploadIcon, folderIcon, HTMLSelect, linkIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { ApiError } from '../api';
-import { count, cut, lastName, messageOf, plain, size } from '../text';
+import { hasReason } from '../api';
+import type { Model } from '../model';
+import { count, cut, lastName, messageOf, moment, plain, size } from '../text';
 import type { Entry, Status } from '../types';
 import { confirm } from '../ui/dialogs';
 import { useLoaded, useModel } from '../ui/hooks';
@@ -25,8 +26,47 @@ export function Files({ sandbox }: { sandbox: Status }) {
   );
 }
 
+/** Asks before a file is replaced, and again if that file changes before the answer. */
+async function mayWrite(model: Model, sandbox: Status, path: string): Promise<boolean> {
+  let shown = '';
+  for (;;) {
+    const entry = await entryAt(model, sandbox, path);
+    if (!entry || JSON.stringify(entry) === shown) {
+      return true;
+    }
+    const body = (
+      <>
+        <Problem text={shown && 'Nothing was replaced, because the file changed while you were reading.'} />
+        <p>
+          {plain(/^[~/]/.test(path) ? path : `${sandbox.cwd}/${path}`)} has {size(entry.size)}, and was last changed at{' '}
+          {moment(entry.modified)}.
+        </p>
+        <p>The upload overwrites it, and there is no backup.</p>
+      </>
+    );
+    const title = `Replace “${plain(lastName(path))}” in the sandbox of “${model.labelOf(sandbox)}”?`;
+    if (!(await confirm({ title, body, verb: 'Replace' }))) {
+      return false;
+    }
+    shown = JSON.stringify(entry);
+  }
+}
+
+/** Undefined if there is no file. A folder lists what it holds, and the upload is then refused. */
+async function entryAt(model: Model, sandbox: Status, path: string): Promise<Entry | undefined> {
+  try {
+    return (await model.api.of(sandbox.id).get<{ entries: Entry[] }>('ls', { path, limit: 1 })).entries[0];
+  } catch (error) {
+    if (hasReason(error, 'no_such_file')) {
+      return undefined;
+    }
+    throw error;
+  }
+}
+
 function Browser({ sandbox }: { sandbox: Status }) {
-  const api = useModel().api.of(sandbox.id);
+  const model = useModel();
+  const api = model.api.of(sandbox.id);
   const [trail, setTrail] = React.useState(['.']);
   const [progress, setProgress] = React.useState('');
   const [failure, setFailure] = React.useState('');
@@ -39,32 +79,23 @@ function Browser({ sandbox }: { sandbox: Status }) {
   );
 
   const upload = async (files: File[]) => {
+    const failures = [];
     setFailure('');
-    try {
-      for (const [index, file] of files.entries()) {
-        const path = folder === '.' ? file.name : `${folder.replace(/\/$/, '')}/${file.name}`;
-        const body = `The sandbox has “${plain(file.name)}” already.`;
-        if (!(await exists(path)) || (await confirm({ title: 'Replace the file?', body, verb: 'Replace' }))) {
+    for (const [index, file] of files.entries()) {
+      const path = folder === '.' ? file.name : `${folder.replace(/\/$/, '')}/${file.name}`;
+      try {
+        if (await mayWrite(model, sandbox, path)) {
           setProgress(`Uploading ${plain(file.name)} (${index + 1} of ${count(files.length, 'file')})…`);
           await api.upload(path, file);
         }
+      } catch (error) {
+        failures.push(`${plain(file.name)} was not uploaded. ${messageOf(error)}`);
       }
-    } catch (error) {
-      setFailure(messageOf(error));
     }
+    setFailure(failures.join('\n'));
     setProgress('');
     reload();
   };
-  const exists = (path: string) =>
-    api.get('ls', { path, limit: 1 }).then(
-      () => true,
-      (error: unknown) => {
-        if (error instanceof ApiError && error.reason === 'no_such_file') {
-          return false;
-        }
-        throw error;
-      },
-    );
   const onDrop = (event: React.DragEvent) => {
     event.preventDefault();
     if ([...event.dataTransfer.items].some(item => item.webkitGetAsEntry()?.isDirectory)) {

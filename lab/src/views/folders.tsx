@@ -1,12 +1,11 @@
 /** The host's folders that the sandbox has, and those that its next start will. */
 
-import type { ISessionContext } from '@jupyterlab/apputils';
 import { closeIcon, folderIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
+import { confirmLosses, ofRestartWithOtherMounts } from '../losses';
 import { lastName } from '../text';
 import type { Mounted, Status } from '../types';
-import { confirm } from '../ui/dialogs';
 import { useLoaded, useModel } from '../ui/hooks';
 import { Action, Entry, List, Note, Problem, Row, Section } from '../ui/parts';
 
@@ -18,21 +17,15 @@ const MODES: Record<string, string> = {
   none: 'empty',
 };
 
-interface Props {
-  sandbox: Status;
-  /** Its notebook's, if that is open. */
-  context?: ISessionContext;
-}
-
-export function Folders(props: Props) {
+export function Folders({ sandbox }: { sandbox: Status }) {
   return (
     <Section title="Shared folders">
-      <Shared {...props} />
+      <Shared sandbox={sandbox} />
     </Section>
   );
 }
 
-function Shared({ sandbox, context }: Props) {
+function Shared({ sandbox }: { sandbox: Status }) {
   const model = useModel();
   const hasFolder = sandbox.workspace_mode !== 'none' && sandbox.cwd.startsWith(sandbox.workspace);
   const mountsOf = async (folder: string) => {
@@ -48,6 +41,7 @@ function Shared({ sandbox, context }: Props) {
     mounts?.some(other => other.source === source && other.target === target && other.mode === mode);
   const going = sandbox.mounts.filter(mount => among(removed, mount) && !among(remembered, mount));
   const coming = remembered?.filter(mount => !among(sandbox.mounts, mount)) ?? [];
+  const hasChanges = coming.length + going.length > 0;
   const row = (mount: Mounted, state?: string, action?: React.ReactNode) => (
     <Row
       key={JSON.stringify(mount)}
@@ -60,9 +54,9 @@ function Shared({ sandbox, context }: Props) {
     </Row>
   );
   const restart = async () => {
-    const body = 'Its variables will be lost. Installed packages stay.';
-    if (context && (await confirm({ title: 'Restart the kernel?', body, verb: 'Restart' }))) {
-      await context.restartKernel();
+    const title = `Restart the kernel of “${model.labelOf(sandbox)}”?`;
+    if (await confirmLosses(model, sandbox.id, { title, verb: 'Restart', describe: ofRestartWithOtherMounts })) {
+      await model.contextOf(sandbox.kernel_id)?.restartKernel();
     }
   };
   return (
@@ -94,7 +88,12 @@ function Shared({ sandbox, context }: Props) {
         {sandbox.volumes.map(volume => row(volume, `A volume at ${volume.target}`))}
       </List>
       <Problem text={problem} />
-      {context && coming.length + going.length > 0 && (
+      {hasChanges && (
+        <Note>
+          The next restart applies this. It also ends the background jobs and terminals, and empties <code>/tmp</code>.
+        </Note>
+      )}
+      {hasChanges && model.contextOf(sandbox.kernel_id) && (
         <div className="sk-Buttons">
           <Action label="Restart the kernel" look="accent" run={restart}>
             Restart the kernel…

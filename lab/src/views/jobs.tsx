@@ -3,22 +3,39 @@
 import { caretDownIcon, caretRightIcon, stopIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { messageOf, plain, plainLog } from '../text';
+import { cut, messageOf, plain, plainLog } from '../text';
 import type { Run, Status } from '../types';
+import { confirm } from '../ui/dialogs';
 import { Surroundings, useLoaded, useModel } from '../ui/hooks';
 import { Action, Entry, List, Problem, Row, Section, Tag } from '../ui/parts';
+import { Words } from '../ui/words';
 
 const LINES_AT_FIRST = 500;
 const MOST_CHARACTERS = 100_000;
 const DRAW_MS = 200;
 
-export function Jobs({ sandbox: { id } }: { sandbox: Status }) {
-  const api = useModel().api.of(id);
+export function Jobs({ sandbox }: { sandbox: Status }) {
+  const { id } = sandbox;
+  const model = useModel();
+  const api = model.api.of(id);
   const { data, problem, reload } = useLoaded(id, () => api.get<{ runs: Run[] }>('ps'), {
-    after: ['command-run', 'job-ended'],
+    after: ['command-run', 'job-ended', 'stopped', 'reset', 'restored'],
   });
   const [shown, setShown] = React.useState<number>();
   const jobs = data?.runs.filter(run => run.kind === 'job');
+  const stop = async (job: Run, name: string) => {
+    const body = (
+      <>
+        <p>
+          <code>{plain(cut(job.command, 300))}</code>
+        </p>
+        <p>What it has not saved is lost. Its log, and the files that it wrote, stay.</p>
+      </>
+    );
+    if (await confirm({ title: `Stop “${name}” in “${model.labelOf(sandbox)}”?`, body, verb: 'Stop' })) {
+      await api.post('kill', { job: job.id }).finally(reload);
+    }
+  };
   return (
     <Section title="Background jobs" count={jobs?.filter(job => job.state === 'running').length}>
       <Problem text={problem} />
@@ -41,15 +58,18 @@ export function Jobs({ sandbox: { id } }: { sandbox: Status }) {
               }
               detail={job.command}
               aside={<State job={job} />}
-              below={isOpen && <Log sandbox={id} job={job.id} />}
+              below={
+                <>
+                  {job.message && job.cause !== 'exit' && (
+                    <div className="sk-Row-more">
+                      <Words text={plain(job.message)} />
+                    </div>
+                  )}
+                  {isOpen && <Log sandbox={id} job={job.id} />}
+                </>
+              }
             >
-              {job.state === 'running' && (
-                <Action
-                  label={`Stop ${name}`}
-                  icon={stopIcon}
-                  run={() => api.post('kill', { job: job.id }).then(reload)}
-                />
-              )}
+              {job.state === 'running' && <Action label={`Stop ${name}`} icon={stopIcon} run={() => stop(job, name)} />}
             </Row>
           );
         })}

@@ -14,13 +14,15 @@ import { Action, Icon, List, Problem, Row, Section } from '../ui/parts';
 export function PortList({ sandbox }: { sandbox: Status }) {
   return (
     <Section title="Ports">
-      <Listed id={sandbox.id} />
+      <Listed sandbox={sandbox} />
     </Section>
   );
 }
 
-function Listed({ id }: { id: string }) {
-  const api = useModel().api.of(id);
+function Listed({ sandbox }: { sandbox: Status }) {
+  const { id } = sandbox;
+  const model = useModel();
+  const api = model.api.of(id);
   // A server that begins to listen has no event.
   const { data, problem, reload } = useLoaded(id, () => api.get<Ports>('ports'), {
     after: ['previewed', 'exposed', 'executed', 'job-ended', 'reset', 'restored'],
@@ -30,7 +32,13 @@ function Listed({ id }: { id: string }) {
   const ports = [...new Set([...listening, ...previews, ...exposed].map(({ port }) => port))].sort((a, b) => a - b);
   const share = async (port: number) => {
     const body = 'Whoever gets the link can use this server, with no login, until you end its previews.';
-    if (await confirm({ title: `Make a public link to port ${port}?`, body, verb: 'Make Link' })) {
+    if (
+      await confirm({
+        title: `Make a public link to port ${port} of “${model.labelOf(sandbox)}”?`,
+        body,
+        verb: 'Make Link',
+      })
+    ) {
       await api.post('previews', { port, public: true }).finally(reload);
     }
   };

@@ -1,29 +1,25 @@
-/** A diff that holds still while it is read. Apply names it by its token, so nothing else can be applied. */
+/** A diff that holds still while it is read. Apply and Discard name it by its token, and so touch nothing else. */
 
-import { Dialog, Notification } from '@jupyterlab/apputils';
-import { ReactWidget } from '@jupyterlab/ui-components';
+import { Dialog } from '@jupyterlab/apputils';
 import * as React from 'react';
 
-import { type Api, ApiError } from '../api';
+import { type Api, hasReason } from '../api';
 import { count, plain } from '../text';
 import type { Change, Diff, Settled } from '../types';
+import { announce, scrollingBody } from '../ui/dialogs';
 import { List, Problem, Row, Tag } from '../ui/parts';
 
-/** The most that one request may name. */
 const MOST_PATHS = 5000;
 const TONES = { added: 'good', modified: undefined, deleted: 'bad' } as const;
-const CHANGED = 'Nothing was applied, because the files changed while you were reading. This is how they stand now.';
+const DONE = { apply: 'Applied', discard: 'Discarded' };
+const CHANGED = 'because the files changed while you were reading. This is how they stand now.';
 
-export async function review(api: Api, paths: string[], problem = ''): Promise<void> {
+export async function review(api: Api, label: string, paths: string[], problem = ''): Promise<void> {
   const diff = await api.get<Diff>('diff', { paths });
   const hasConflicts = diff.changes.some(change => change.conflict);
-  const body = ReactWidget.create(<Shown diff={diff} problem={problem} />);
-  // A dialog picks where Tab starts over before React has drawn anything.
-  body.node.tabIndex = -1;
-  body.node.onfocus = () => body.node.querySelector<HTMLElement>('[tabindex]')?.focus();
   const dialog = new Dialog({
-    title: `Review ${count(diff.changes.length, 'change')}`,
-    body,
+    title: `Review ${count(diff.changes.length, 'change')} for “${label}”`,
+    body: scrollingBody(<Shown diff={diff} problem={problem} />),
     buttons: [
       Dialog.cancelButton(),
       Dialog.warnButton({ label: 'Discard', actions: ['discard'] }),
@@ -35,33 +31,28 @@ export async function review(api: Api, paths: string[], problem = ''): Promise<v
   });
   dialog.addClass('sk-Review');
   const { button, isChecked } = await dialog.launch();
-  if (button.actions.includes('apply')) {
-    try {
-      tell('Applied', await api.post<Settled>('apply', { paths, as_shown: diff.token, force: isChecked === true }));
-    } catch (error) {
-      if (!(error instanceof ApiError && error.reason === 'changed')) {
-        throw error;
-      }
-      await review(api, paths, CHANGED);
+  const [verb] = button.actions as (keyof typeof DONE)[];
+  if (!verb) {
+    return;
+  }
+  try {
+    const force = verb === 'apply' ? { force: isChecked === true } : {};
+    tell(DONE[verb], await api.post<Settled>(verb, { paths, as_shown: diff.token, ...force }));
+  } catch (error) {
+    if (!hasReason(error, 'changed')) {
+      throw error;
     }
-  } else if (button.actions.includes('discard') && diff.changes.length) {
-    const shown = diff.changes.length > MOST_PATHS ? paths : diff.changes.map(change => change.path);
-    tell('Discarded', await api.post<Settled>('discard', { paths: shown }));
+    await review(api, label, paths, `Nothing was ${DONE[verb].toLowerCase()}, ${CHANGED}`);
   }
 }
 
 function tell(verb: string, { done, left, saved }: Settled): void {
   const message = `${verb} ${count(done.length, 'change')}${left.length ? `, and left ${left.length}` : ''}.`;
   const lines = [
+    ...(saved ? [`The replaced files are kept for 30 days in ${saved}`] : []),
     ...left.slice(0, 20).map(change => `${change.path}: ${change.held}`),
-    ...(saved ? [`What was overwritten or deleted is kept for 30 days in ${saved}`] : []),
   ];
-  const body = <div className="sk-Lines">{plain(lines.map(line => plain(line)).join('\n'), '\n')}</div>;
-  const details = () => void new Dialog({ title: message, body, buttons: [Dialog.okButton()] }).launch();
-  Notification.emit(message, left.length ? 'warning' : 'success', {
-    autoClose: 8000,
-    actions: lines.length ? [{ label: 'Details', displayType: 'link', callback: details }] : [],
-  });
+  announce(left.length ? 'warning' : 'success', message, lines.map(line => plain(line)).join('\n'));
 }
 
 export function ChangeTags({ change }: { change: Change }) {
@@ -78,6 +69,10 @@ function Shown({ diff, problem }: { diff: Diff; problem: string }) {
   return (
     <div className="sk-Review-body">
       <Problem text={problem} />
+      <p>
+        Apply writes these changes to {plain(diff.folder)}. Discard drops them. The files that either one replaces are
+        first copied to a backup folder, which is kept for 30 days.
+      </p>
       <div className="sk-Scroller" tabIndex={0} role="group" aria-label="Changed files">
         <List empty="Nothing waits for review.">
           {diff.changes.slice(0, MOST_PATHS).map(change => (

@@ -3,17 +3,21 @@
 import { closeIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
+import { backUp, confirmLosses, ofEnding } from '../losses';
 import { questionsOf } from '../questions';
 import type { Status } from '../types';
-import { confirm } from '../ui/dialogs';
 import { useModel } from '../ui/hooks';
 import { Action, List, Row, Section, Tag } from '../ui/parts';
 
 export function Sandboxes({ shown, select }: { shown?: Status; select: (id: string) => void }) {
   const model = useModel();
   const end = async (sandbox: Status) => {
-    const body = 'All that runs in it ends, and what was installed goes. Its workspace stays.';
-    if (await confirm({ title: `End the sandbox of “${model.labelOf(sandbox)}”?`, body, verb: 'End' })) {
+    const title = `End the sandbox of “${model.labelOf(sandbox)}”?`;
+    const answer = await confirmLosses(model, sandbox.id, { title, verb: 'End', describe: ofEnding });
+    if (answer?.wantsBackup) {
+      await backUp(model, sandbox, 'end');
+    }
+    if (answer) {
       // Jupyter would take the loss of a kernel's sandbox for a crash, and start another.
       const session = model.sessionOf(sandbox);
       await (session ? model.services.sessions.shutdown(session.id) : model.api.of(sandbox.id).delete());

@@ -1,39 +1,47 @@
 import { deleteIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
+import { ApiError } from '../api';
 import { count, moment, plain, size } from '../text';
 import type { Snapshot, Status } from '../types';
 import { confirm } from '../ui/dialogs';
 import { useLoaded, useModel } from '../ui/hooks';
 import { Action, Entry, List, Problem, Row, Section } from '../ui/parts';
+import { restore } from './restore';
 
 export function Snapshots({ sandbox }: { sandbox: Status }) {
   return (
     <Section title="Snapshots">
-      <Saved id={sandbox.id} />
+      <Saved sandbox={sandbox} />
     </Section>
   );
 }
 
-function Saved({ id }: { id: string }) {
+function Saved({ sandbox }: { sandbox: Status }) {
+  const { id } = sandbox;
   const model = useModel();
   const load = () => model.api.get<{ snapshots: Snapshot[] }>('snapshots', { of: id });
   // A cell may have deleted one.
   const { data, problem, reload } = useLoaded(id, load, { after: ['snapshot-saved', 'restored', 'executed'] });
-  const restore = async (snapshot: Snapshot) => {
-    const answer = await confirm({
-      title: `Restore “${plain(snapshot.name)}”?`,
-      body: "All that runs in the sandbox ends, and its packages, home folder and variables become the snapshot's.",
-      verb: 'Restore',
-      checkbox: snapshot.workspace ? "Put the workspace's files back too" : undefined,
-    });
-    if (answer) {
-      await model.api.of(id).post(`snapshots/${snapshot.id}/restore`, { workspace: answer.isChecked });
-      model.refresh();
-    }
-  };
   const remove = async (snapshot: Snapshot) => {
-    if (await confirm({ title: `Delete “${plain(snapshot.name)}”?`, body: 'It cannot be got back.', verb: 'Delete' })) {
+    const title = `Delete the snapshot “${plain(snapshot.name)}” of “${model.labelOf(sandbox)}”?`;
+    const body = (
+      <>
+        {sandbox.workspace_mode !== 'none' && <p>Folder: {plain(sandbox.workspace)}</p>}
+        <p>Saved: {plain(describe(snapshot))}</p>
+        <p>
+          No notebook can restore it afterwards, and there is no backup. The sandbox's present files and packages stay.
+        </p>
+      </>
+    );
+    const { snapshots } = await load();
+    if (snapshots.some(other => other.id === snapshot.id && other.used_by.length)) {
+      throw new ApiError({
+        message: `A running sandbox is based on “${snapshot.name}”.`,
+        hint: 'End that sandbox or restore another snapshot in it first.',
+      });
+    }
+    if (await confirm({ title, body, verb: 'Delete' })) {
       await model.api.delete(`snapshots/${snapshot.id}`).finally(reload);
     }
   };
@@ -46,7 +54,7 @@ function Saved({ id }: { id: string }) {
             .toSorted((a, b) => b.created - a.created)
             .map(snapshot => (
               <Row key={snapshot.id} name={snapshot.name} detail={describe(snapshot)}>
-                <Action label={`Restore ${snapshot.name}`} run={() => restore(snapshot)}>
+                <Action label={`Restore ${snapshot.name}`} run={() => restore(model, sandbox, snapshot)}>
                   Restore
                 </Action>
                 <Action label={`Delete ${snapshot.name}`} icon={deleteIcon} run={() => remove(snapshot)} />
@@ -70,13 +78,14 @@ function Saved({ id }: { id: string }) {
   );
 }
 
-function describe({ created, size: bytes, variables, unsaved, workspace }: Snapshot): string {
+function describe({ created, size: bytes, variables, unsaved, workspace, used_by }: Snapshot): string {
   const lost = Object.keys(unsaved);
   const parts = [
     moment(created),
     size(bytes),
     variables && count(variables.length, 'variable').replace(' ', '\u00a0'),
     workspace && 'files',
+    used_by.length && 'in use',
     lost.length && `without ${lost.join(', ')}`,
   ];
   return parts.filter(Boolean).join(' · ');

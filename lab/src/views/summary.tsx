@@ -3,9 +3,9 @@
 import { refreshIcon, terminalIcon, undoIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { count, moment, plain, size } from '../text';
+import { backUp, confirmLosses, ofReset } from '../losses';
+import { count, lastName, moment, plain, size } from '../text';
 import type { Stats, Status } from '../types';
-import { confirm } from '../ui/dialogs';
 import { useLoaded, useModel } from '../ui/hooks';
 import { Action, Problem, Tag } from '../ui/parts';
 
@@ -14,8 +14,12 @@ const NEAR = 0.9;
 export function Header({ sandbox, openTerminal }: { sandbox?: Status; openTerminal: (sandbox: Status) => unknown }) {
   const model = useModel();
   const reset = async (sandbox: Status) => {
-    const body = 'All that runs in it ends. Its variables and installed packages go, and your folder stays as it is.';
-    if (await confirm({ title: `Reset the sandbox of “${model.labelOf(sandbox)}”?`, body, verb: 'Reset' })) {
+    const title = `Reset the sandbox of “${model.labelOf(sandbox)}”?`;
+    const answer = await confirmLosses(model, sandbox.id, { title, verb: 'Reset', describe: ofReset });
+    if (answer?.wantsBackup) {
+      await backUp(model, sandbox, 'reset');
+    }
+    if (answer) {
       await model.api.of(sandbox.id).post('reset');
       model.refresh();
     }
@@ -46,11 +50,13 @@ export function Summary({ sandbox }: { sandbox: Status }) {
       model.readList();
     }
   }, [model, state, sandbox.state]);
+  const label = model.labelOf(sandbox);
   const facts = [
+    label.includes('/') && `In ${label.slice(0, label.lastIndexOf('/'))}`,
     `Profile ${sandbox.profile}`,
     sandbox.engine,
     sandbox.image !== 'host' && sandbox.image,
-    sandbox.expires && `ends ${moment(sandbox.expires)}`,
+    sandbox.expires && `ends ${moment(sandbox.expires)}${sandbox.idle_timeout ? ' unless it is used' : ''}`,
   ];
   const meter = (name: string, key: string, used: number, limit: number, words: string) => (
     <Meter name={name} share={limit ? used / limit : 0} words={data ? words : ''} isRough={estimates.includes(key)} />
@@ -60,7 +66,7 @@ export function Summary({ sandbox }: { sandbox: Status }) {
   return (
     <div className="sk-Summary">
       <div className="sk-Summary-name">
-        <strong title={plain(sandbox.name)}>{model.labelOf(sandbox)}</strong>
+        <strong title={plain(sandbox.name)}>{lastName(label)}</strong>
         <Tag tone={state === 'running' ? 'good' : 'warn'}>{state}</Tag>
       </div>
       <div className="sk-Summary-facts">{plain(facts.filter(Boolean).join(' · '))}</div>
@@ -68,6 +74,10 @@ export function Summary({ sandbox }: { sandbox: Status }) {
       {meter('CPU', 'cpu', cpu_percent / 100, cpus, `${(cpu_percent / 100).toFixed(1)} of ${count(cpus, 'core')}`)}
       {meter('Disk', 'disk', disk, disk_limit, `${size(disk)} of ${size(disk_limit)}`)}
       <Problem text={problem} />
+      {state === 'stopped' && <Problem text={plain(sandbox.message ?? '', '\n')} />}
+      {sandbox.settings_error && (
+        <Problem text={`It is on its last good settings.\n${plain(sandbox.settings_error, '\n')}`} />
+      )}
       {sandbox.notes.length > 0 && (
         <details className="sk-Summary-notes">
           <summary>{count(sandbox.notes.length, 'note')}</summary>

@@ -53,6 +53,11 @@ function Asked({ question, place }: { question: Question; place: string }) {
               Its code says: <q>{plain(reason)}</q>
             </div>
           )}
+          {question.isUpload && (
+            <div className="sk-Row-more">
+              Downloads work already. To allow it lets the code upload there too, with a login of its own.
+            </div>
+          )}
           {held > 0 && <div className="sk-Row-more">Holding {count(held, 'connection')}</div>}
           <div className="sk-Buttons">
             {button('sandbox', 'Allow', `Allow ${rule} until this sandbox ends`)}

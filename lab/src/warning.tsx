@@ -6,16 +6,13 @@
 
 import type { ISessionContext } from '@jupyterlab/apputils';
 import type { Kernel } from '@jupyterlab/services';
+import * as React from 'react';
 
-import { Api } from './api';
+import { LossList, ofEnding } from './losses';
 import type { Model } from './model';
-import { lastName, messageOf, plain } from './text';
+import { messageOf, plain } from './text';
+import type { NotebookRecord } from './types';
 import { confirm } from './ui/dialogs';
-
-interface Record {
-  kernel: string | null;
-  has_run_sandboxed: boolean;
-}
 
 export function warnBeforeLeaving(model: Model, context: ISessionContext): void {
   const change = context.changeKernel.bind(context);
@@ -26,9 +23,18 @@ export function warnBeforeLeaving(model: Model, context: ISessionContext): void 
     }
     const { kernel, cause } = await lookUp(model, context);
     if (cause) {
+      const sandbox = model.ofKernel(context.session?.kernel?.id);
       const isWanted = await confirm({
         title: 'Run without a sandbox?',
-        body: `“${plain(lastName(context.path))}” ${cause} On this kernel its code can read your files and keys, and reach any host.`,
+        body: (
+          <>
+            <p>
+              “{plain(context.path)}” {cause} On this kernel its code can read your files and keys, and reach any host.
+              {sandbox && ' Its sandbox ends.'}
+            </p>
+            {sandbox && <LossList sandbox={sandbox} losses={ofEnding(model, sandbox)} />}
+          </>
+        ),
         verb: 'Run Unsandboxed',
       });
       if (!isWanted) {
@@ -49,8 +55,7 @@ function nameOf({ services }: Model, { id, name }: Partial<Kernel.IModel>): stri
 
 async function lookUp(model: Model, context: ISessionContext): Promise<{ kernel?: string; cause?: string }> {
   try {
-    const api = new Api(model.api.settings, 'sandbox/panel');
-    const { kernel, has_run_sandboxed } = await api.get<Record>('notebook', { path: context.path });
+    const { kernel, has_run_sandboxed } = await model.panelApi.get<NotebookRecord>('notebook', { path: context.path });
     const cause = has_run_sandboxed ? 'last ran in a sandbox.' : 'may have been written by sandboxed code.';
     return kernel ? { kernel, cause } : {};
   } catch (error) {

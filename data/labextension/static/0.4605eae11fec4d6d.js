@@ -36,6 +36,10 @@
   --sk-tone: var(--jp-warn-color1);
 }
 
+.sk-Badge[data-state='failed'] {
+  --sk-tone: var(--jp-error-color1);
+}
+
 .sk-Badge .jp-icon3[fill] {
   fill: currentcolor;
 }
@@ -626,6 +630,10 @@ button.jp-Button.sk-Button.sk-mod-accent:focus-visible {
   padding: 4px 12px;
 }
 
+.sk-Row .sk-Entry {
+  padding: 0 4px 6px 0;
+}
+
 .sk-Entry-line {
   display: flex;
   gap: 4px;
@@ -698,6 +706,19 @@ button.jp-Button.sk-Button.sk-mod-accent:focus-visible {
   max-height: 20vh;
 }
 
+.sk-Review.sk-mod-list .jp-Dialog-content {
+  width: min(680px, 92vw);
+}
+
+.sk-Review.sk-mod-list .sk-Scroller {
+  max-height: 50vh;
+}
+
+.sk-Review-body > p {
+  margin: 0;
+  overflow-wrap: anywhere;
+}
+
 .sk-Review-body .sk-Row {
   padding-inline: 0;
 }
@@ -754,4 +775,34 @@ button.jp-Button.sk-Button.sk-mod-accent:focus-visible {
   overflow-wrap: anywhere;
   white-space: pre-line;
 }
-`,""]),r.d(e,{},{A:i})},30(o){o.exports=function(o){var e=[];return e.toString=function(){return this.map(function(e){var r="",t=void 0!==e[5];return e[4]&&(r+="@supports (".concat(e[4],") {")),e[2]&&(r+="@media ".concat(e[2]," {")),t&&(r+="@layer".concat(e[5].length>0?" ".concat(e[5]):""," {")),r+=o(e),t&&(r+="}"),e[2]&&(r+="}"),e[4]&&(r+="}"),r}).join("")},e.i=function(o,r,t,n,a){"string"==typeof o&&(o=[[null,o,void 0]]);var i={};if(t)for(var s=0;s<this.length;s++){var p=this[s][0];null!=p&&(i[p]=!0)}for(var l=0;l<o.length;l++){var d=[].concat(o[l]);t&&i[d[0]]||(void 0!==a&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=a),r&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=r),n&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=n):d[4]="".concat(n)),e.push(d))}},e}},29(o){o.exports=function(o){return o[1]}},21(o,e,r){r.r(e);var t=r(22),n=r.n(t),a=r(23),i=r.n(a),s=r(24),p=r.n(s),l=r(25),d=r.n(l),c=r(26),u=r.n(c),k=r(27),f=r.n(k),v=r(28),g={};g.styleTagTransform=f(),g.setAttributes=d(),g.insert=p().bind(null,"head"),g.domAPI=i(),g.insertStyleElement=u(),n()(v.A,g);let x=v.A&&v.A.locals?v.A.locals:void 0;r.d(e,{},{default:x})},22(o){var e=[];function r(o){for(var r=-1,t=0;t<e.length;t++)if(e[t].identifier===o){r=t;break}return r}function t(o,t){for(var n={},a=[],i=0;i<o.length;i++){var s=o[i],p=t.base?s[0]+t.base:s[0],l=n[p]||0,d="".concat(p," ").concat(l);n[p]=l+1;var c=r(d),u={css:s[1],media:s[2],sourceMap:s[3],supports:s[4],layer:s[5]};if(-1!==c)e[c].references++,e[c].updater(u);else{var k=function(o,e){var r=e.domAPI(e);return r.update(o),function(e){e?(e.css!==o.css||e.media!==o.media||e.sourceMap!==o.sourceMap||e.supports!==o.supports||e.layer!==o.layer)&&r.update(o=e):r.remove()}}(u,t);t.byIndex=i,e.splice(i,0,{identifier:d,updater:k,references:1})}a.push(d)}return a}o.exports=function(o,n){var a=t(o=o||[],n=n||{});return function(o){o=o||[];for(var i=0;i<a.length;i++){var s=r(a[i]);e[s].references--}for(var p=t(o,n),l=0;l<a.length;l++){var d=r(a[l]);0===e[d].references&&(e[d].updater(),e.splice(d,1))}a=p}}},24(o){var e={};o.exports=function(o,r){var t=function(o){if(void 0===e[o]){var r=document.querySelector(o);if(window.HTMLIFrameElement&&r instanceof window.HTMLIFrameElement)try{r=r.contentDocument.head}catch(o){r=null}e[o]=r}return e[o]}(o);if(!t)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");t.appendChild(r)}},26(o){o.exports=function(o){var e=document.createElement("style");return o.setAttributes(e,o.attributes),o.insert(e,o.options),e}},25(o,e,r){o.exports=function(o){var e=r.nc;e&&o.setAttribute("nonce",e)}},23(o){o.exports=function(o){if("u"<typeof document)return{update:function(){},remove:function(){}};var e=o.insertStyleElement(o);return{update:function(r){var t,n,a;t="",r.supports&&(t+="@supports (".concat(r.supports,") {")),r.media&&(t+="@media ".concat(r.media," {")),(n=void 0!==r.layer)&&(t+="@layer".concat(r.layer.length>0?" ".concat(r.layer):""," {")),t+=r.css,n&&(t+="}"),r.media&&(t+="}"),r.supports&&(t+="}"),(a=r.sourceMap)&&"u">typeof btoa&&(t+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(a))))," */")),o.styleTagTransform(t,e,o.options)},remove:function(){var o;null===(o=e).parentNode||o.parentNode.removeChild(o)}}}},27(o){o.exports=function(o,e){if(e.styleSheet)e.styleSheet.cssText=o;else{for(;e.firstChild;)e.removeChild(e.firstChild);e.appendChild(document.createTextNode(o))}}}}]);
+
+.sk-Lines :is(p, ul) {
+  margin: 0 0 8px;
+}
+
+.sk-Lines ul {
+  padding-left: 20px;
+}
+
+.sk-Lines h4 {
+  margin: 0 0 2px;
+  font: inherit;
+  font-weight: 600;
+}
+
+.sk-Confirm .jp-Dialog-content {
+  max-width: min(720px, 92vw);
+  max-height: 88vh;
+}
+
+/* Lab shows why a kernel did not start on one line, and cuts it off. */
+.jp-Dialog-body > div > pre:first-child {
+  overflow-wrap: anywhere;
+  white-space: pre-wrap;
+}
+
+/* A notebook's path is never cut short. */
+:is(.sk-Confirm, .sk-Review) .jp-Dialog-header {
+  overflow-wrap: anywhere;
+}
+`,""]),r.d(e,{},{A:i})},30(o){o.exports=function(o){var e=[];return e.toString=function(){return this.map(function(e){var r="",t=void 0!==e[5];return e[4]&&(r+="@supports (".concat(e[4],") {")),e[2]&&(r+="@media ".concat(e[2]," {")),t&&(r+="@layer".concat(e[5].length>0?" ".concat(e[5]):""," {")),r+=o(e),t&&(r+="}"),e[2]&&(r+="}"),e[4]&&(r+="}"),r}).join("")},e.i=function(o,r,t,n,a){"string"==typeof o&&(o=[[null,o,void 0]]);var i={};if(t)for(var s=0;s<this.length;s++){var p=this[s][0];null!=p&&(i[p]=!0)}for(var l=0;l<o.length;l++){var d=[].concat(o[l]);t&&i[d[0]]||(void 0!==a&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=a),r&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=r),n&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=n):d[4]="".concat(n)),e.push(d))}},e}},29(o){o.exports=function(o){return o[1]}},21(o,e,r){r.r(e);var t=r(22),n=r.n(t),a=r(23),i=r.n(a),s=r(24),p=r.n(s),l=r(25),d=r.n(l),c=r(26),u=r.n(c),k=r(27),f=r.n(k),v=r(28),h={};h.styleTagTransform=f(),h.setAttributes=d(),h.insert=p().bind(null,"head"),h.domAPI=i(),h.insertStyleElement=u(),n()(v.A,h);let g=v.A&&v.A.locals?v.A.locals:void 0;r.d(e,{},{default:g})},22(o){var e=[];function r(o){for(var r=-1,t=0;t<e.length;t++)if(e[t].identifier===o){r=t;break}return r}function t(o,t){for(var n={},a=[],i=0;i<o.length;i++){var s=o[i],p=t.base?s[0]+t.base:s[0],l=n[p]||0,d="".concat(p," ").concat(l);n[p]=l+1;var c=r(d),u={css:s[1],media:s[2],sourceMap:s[3],supports:s[4],layer:s[5]};if(-1!==c)e[c].references++,e[c].updater(u);else{var k=function(o,e){var r=e.domAPI(e);return r.update(o),function(e){e?(e.css!==o.css||e.media!==o.media||e.sourceMap!==o.sourceMap||e.supports!==o.supports||e.layer!==o.layer)&&r.update(o=e):r.remove()}}(u,t);t.byIndex=i,e.splice(i,0,{identifier:d,updater:k,references:1})}a.push(d)}return a}o.exports=function(o,n){var a=t(o=o||[],n=n||{});return function(o){o=o||[];for(var i=0;i<a.length;i++){var s=r(a[i]);e[s].references--}for(var p=t(o,n),l=0;l<a.length;l++){var d=r(a[l]);0===e[d].references&&(e[d].updater(),e.splice(d,1))}a=p}}},24(o){var e={};o.exports=function(o,r){var t=function(o){if(void 0===e[o]){var r=document.querySelector(o);if(window.HTMLIFrameElement&&r instanceof window.HTMLIFrameElement)try{r=r.contentDocument.head}catch(o){r=null}e[o]=r}return e[o]}(o);if(!t)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");t.appendChild(r)}},26(o){o.exports=function(o){var e=document.createElement("style");return o.setAttributes(e,o.attributes),o.insert(e,o.options),e}},25(o,e,r){o.exports=function(o){var e=r.nc;e&&o.setAttribute("nonce",e)}},23(o){o.exports=function(o){if("u"<typeof document)return{update:function(){},remove:function(){}};var e=o.insertStyleElement(o);return{update:function(r){var t,n,a;t="",r.supports&&(t+="@supports (".concat(r.supports,") {")),r.media&&(t+="@media ".concat(r.media," {")),(n=void 0!==r.layer)&&(t+="@layer".concat(r.layer.length>0?" ".concat(r.layer):""," {")),t+=r.css,n&&(t+="}"),r.media&&(t+="}"),r.supports&&(t+="}"),(a=r.sourceMap)&&"u">typeof btoa&&(t+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(a))))," */")),o.styleTagTransform(t,e,o.options)},remove:function(){var o;null===(o=e).parentNode||o.parentNode.removeChild(o)}}}},27(o){o.exports=function(o,e){if(e.styleSheet)e.styleSheet.cssText=o;else{for(;e.firstChild;)e.removeChild(e.firstChild);e.appendChild(document.createTextNode(o))}}}}]);

@@ -1,0 +1,240 @@
+"""What the panel asks before an action that loses something, and what it tells afterwards."""
+
+import re
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from sandbox_kernel import Sandbox
+from tests.support import panel
+from tests.support.browser import open_page, wait_for_kernel
+from tests.support.internet import FETCH
+from tests.support.saved import files_in
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with panel.lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(shared):
+    yield shared
+    shared.finish()
+
+
+def lost(lab):
+    return lab.dialog.get_by_role("group", name="Lost")
+
+
+def kept(lab):
+    return lab.dialog.get_by_role("group", name="Kept")
+
+
+def backup_folder(lab, summary):
+    """The folder that a notification's details name."""
+    lab.toast(summary).get_by_role("button", name="Details").click()
+    expect(lab.dialog).to_contain_text("kept for 30 days in")
+    folder = re.search(r"kept for 30 days in (\S+)", lab.dialog.inner_text())[1]
+    lab.answer("Close")
+    return lab.world.state / folder
+
+
+@pytest.mark.parametrize(("mode", "goes"), [("copy", "Every file that its code wrote"), ("none", "Every file in")])
+def test_end_says_that_a_private_workspace_goes_and_can_save_it_first(lab, mode, goes):
+    lab.open(path := lab.write_notebook(), workspace=mode)
+    lab.run("!echo -n 42 > result")
+    lab.press(f"End {path}")
+    expect(lab.dialog).to_contain_text(f"End the sandbox of “{path}”?")
+    expect(lost(lab)).to_contain_text(goes)
+    expect(lost(lab)).to_contain_text("installed packages")
+    lab.answer("Save a Snapshot and End")
+    name = re.search(r"before-end-[\dT-]+", lab.toast("Saved the snapshot").inner_text())[0]
+    eventually(lambda: lab.api.names() == [])
+    assert not (lab.folder / "result").exists()
+    with Sandbox.create(snapshot=name) as box:
+        assert box.exec("cat result").stdout == "42"
+
+
+def test_end_and_reset_say_what_happens_to_kept_packages_and_ask_again_if_that_changes(lab):
+    lab.open(first := lab.write_notebook(), keep=True)
+    lab.run("!echo -n 42 > ~/result")
+    second = first.replace("n.ipynb", "m.ipynb")
+    (lab.folder / "m.ipynb").write_bytes((lab.folder / "n.ipynb").read_bytes())
+    other = lab.sandbox["kernel_id"]
+    lab.open(second, keep=True)
+    lab.press(f"End {first}")
+    expect(kept(lab)).to_contain_text("installed packages")
+    expect(lab.dialog.get_by_role("button", name="Save a Snapshot")).to_have_count(0)
+    lab.answer("Cancel")
+
+    lab.press("Reset the sandbox")
+    expect(kept(lab)).to_contain_text(f"in use by “{first}”")
+    assert lab.api.server.request("DELETE", f"api/kernels/{other}").ok
+    lab.answer("Reset")
+    expect(lab.dialog).to_contain_text("Nothing was done")
+    expect(lost(lab)).to_contain_text("The folder's other notebooks lose them too.")
+    assert lab.api.run("cat ~/result", lab.sandbox["id"]) == "42"
+    with lab.page.expect_response(re.compile("/reset")):
+        lab.answer("Save a Snapshot and Reset")
+    assert lab.api.run("cat ~/result", lab.sandbox["id"]) == ""
+
+    lab.section("Snapshots").get_by_role("button", name="Restore before-reset-").click()
+    with lab.page.expect_response(re.compile("/restore")):
+        lab.answer("Restore")
+    assert lab.api.run("cat ~/result", lab.sandbox["id"]) == "42"
+
+
+def test_reset_is_for_the_notebook_that_is_being_worked_in(lab):
+    lab.open(picked := lab.write_notebook(name="analysis.ipynb"))
+    lab.run("!echo -n a > ~/mark")
+    untouched = lab.sandbox["id"]
+    lab.open(current := lab.write_notebook(name="analysis.ipynb"))
+    lab.press(f"Show {picked}")
+    lab.press("Reset the sandbox")
+    expect(lab.dialog).to_contain_text(f"Reset the sandbox of “{picked}”?")
+    lab.answer("Cancel")
+
+    lab.run("!echo -n b > ~/mark")
+    lab.press("Reset the sandbox")
+    expect(lab.dialog).to_contain_text(f"Reset the sandbox of “{current}”?")
+    expect(lab.dialog).to_contain_text(f"Folder: {lab.folder}")
+    with lab.page.expect_response(re.compile("/reset")):
+        lab.answer("Reset")
+    expect(lab.run("!cat ~/mark")).to_contain_text("No such file")
+    assert lab.api.run("cat ~/mark", untouched) == "a"
+
+
+def test_a_restore_with_files_lists_them_first_and_says_where_they_are_kept(lab):
+    lab.open(path := lab.write_notebook(cells=[nbformat.v4.new_markdown_cell("as saved")]))
+    lab.api.ok("POST", f"sandboxes/{lab.sandbox['id']}/snapshots", {"name": "then", "workspace": True})
+    lab.run("!echo -n 1 > newer.csv")
+    with lab.page.expect_response(lambda response: response.request.method == "PUT" and path in response.url):
+        lab.command("docmanager:save")
+    lab.run("not_saved_yet = 1")
+    lab.section("Snapshots")
+    lab.press("Restore then")
+    expect(lab.dialog).to_contain_text(f"Restore “then” in “{path}”?")
+    lab.dialog.get_by_role("checkbox").check()
+    lab.answer("Restore")
+    rows = lab.dialog.get_by_role("listitem")
+    expect(rows).to_have_text(["newer.csvdeleted", re.compile("^n.ipynbIt is open here.*overwritten$")])
+
+    (lab.folder / "unseen.csv").write_text("2")
+    lab.answer("Restore Files")
+    expect(lab.dialog).to_contain_text("Nothing was restored")
+    expect(rows).to_have_count(3)
+    assert (lab.folder / "unseen.csv").exists() and (lab.folder / "newer.csv").exists()
+    lab.answer("Restore Files")
+    backup = files_in(backup_folder(lab, "Restored “then”."))
+    assert (backup["newer.csv"], backup["unseen.csv"]) == ("1", "2")
+    assert "not_saved_yet" in backup["n.ipynb"]
+    assert list(lab.folder.glob("*.csv")) == []
+    expect(lab.page.locator(".jp-Notebook:visible")).not_to_contain_text("not_saved_yet")
+    expect(lab.run("6 * 7")).to_contain_text("42")
+
+    lab.press("Delete then")
+    expect(lab.dialog).to_contain_text("A running sandbox is based on “then”.")
+    lab.answer("Close")
+    lab.enter("Snapshot's name", "unused")
+    lab.press("Delete unused")
+    expect(lab.dialog).to_contain_text(f"Delete the snapshot “unused” of “{path}”?")
+    lab.answer("Delete")
+    expect(lab.section("Snapshots").locator(".sk-Row-name")).to_have_text(["then"])
+
+
+def test_overwrite_and_discard_touch_nothing_that_was_not_shown(lab):
+    path = lab.write_notebook()
+    for name in ("a", "b"):
+        (lab.folder / name).write_text("old")
+    lab.open(path, workspace="review")
+    lab.run("!echo -n guest | tee a > b")
+    (lab.folder / "a").write_text("mine")
+    lab.press("Review all changes")
+    expect(lab.dialog).to_contain_text(f"Review 2 changes for “{path}”")
+    lab.dialog.get_by_role("checkbox").check()
+    (lab.folder / "b").write_text("mine too")
+    lab.answer("Apply")
+    expect(lab.dialog).to_contain_text("Nothing was applied")
+    expect(lab.dialog.get_by_role("checkbox")).not_to_be_checked()
+    assert [(lab.folder / name).read_text() for name in "ab"] == ["mine", "mine too"]
+
+    lab.api.run("echo -n result > a", lab.sandbox["id"])
+    lab.answer("Discard")
+    expect(lab.dialog).to_contain_text("Nothing was discarded")
+    assert lab.api.run("cat a", lab.sandbox["id"]) == "result"
+    lab.answer("Discard")
+    assert files_in(backup_folder(lab, "Discarded 2 changes.")) == {"a": "result", "b": "guest"}
+
+
+def test_stopping_a_job_and_replacing_a_file_ask_first(lab):
+    lab.open(path := lab.write_notebook())
+    jobs = lab.section("Background jobs")
+    lab.enter("Command to run in the background", "sleep 600")
+    lab.press("Stop Job 1")
+    expect(lab.dialog).to_contain_text(f"Stop “Job 1” in “{path}”?sleep 600")
+    lab.answer("Stop")
+    expect(jobs.get_by_role("button", name="Stop Job 1")).to_have_count(0)
+    (job,) = lab.api.ok("GET", f"sandboxes/{lab.sandbox['id']}/ps")["runs"]
+    expect(jobs).to_contain_text(job["message"].replace("`", ""))
+
+    (table := lab.folder / "table").write_text("old")
+    upload = {"name": "table", "mimeType": "text/plain", "buffer": b"uploaded"}
+    lab.section("Files").locator("input[type=file]").set_input_files(upload)
+    expect(lab.dialog).to_contain_text(f"{table} has 3 B")
+    table.write_text("newer")
+    lab.answer("Replace")
+    expect(lab.dialog).to_contain_text("Nothing was replaced")
+    assert table.read_text() == "newer"
+    lab.answer("Replace")
+    expect(lab.section("Files")).to_contain_text("8 B")
+
+
+def test_a_second_tabs_badge_follows_a_change_of_kernel_without_a_poll(lab):
+    lab.open(path := lab.write_notebook())
+    with lab.second_tab() as second:
+        open_page(second, lab.api.server, f"lab/workspaces/second/tree/{path}")
+        wait_for_kernel(second)
+        badge = second.locator(".sk-Badge:visible")
+        expect(badge).to_contain_text("Sandboxed")
+        # Lab's own poll would get there too, in the end.
+        second.evaluate(
+            """async () => {
+                for (const manager of [jupyterapp.serviceManager.sessions, jupyterapp.serviceManager.kernels]) {
+                    manager._pollModels.frequency = {interval: 1e6, max: 1e6};
+                    await manager.refreshRunning();
+                }
+            }"""
+        )
+        lab.pick_kernel("Python 3 (ipykernel)")
+        expect(lost(lab)).to_contain_text("variables")
+        lab.answer("Run Unsandboxed")
+        expect(lab.badge).to_have_text("Not sandboxed")
+        expect(badge).to_have_text("Not sandboxed")
+        lab.pick_kernel("Sandboxed Python")
+        expect(badge).to_have_text("Sandboxeddefault")
+
+
+def test_a_first_start_that_fails_shows_its_reason(lab):
+    lab.internet.configure(memory="2 gigs")
+    lab.command("docmanager:open", path=lab.write_notebook())
+    expect(lab.dialog).to_contain_text("2 gigs")
+    assert lab.dialog.locator("pre").first.evaluate("text => text.scrollWidth <= text.clientWidth")
+    expect(lab.badge).to_have_text("No sandbox yet")
+    lab.answer("Ok")
+
+
+def test_a_refused_upload_is_named_and_denying_it_leaves_downloads_alone(lab):
+    lab.open(allow_net=["@pip"])
+    expect(lab.run(f"{FETCH}\nprint(fetch('https://index.test/', data=b'1'))")).to_contain_text("failed")
+    expect(lab.toast("was blocked from uploading or logging in to index.test")).to_be_visible()
+    waiting = lab.section("Blocked and requested")
+    expect(waiting).to_contain_text("Downloads work already.")
+    lab.press("Deny index.test")
+    expect(waiting).to_contain_text("Nothing waits")
+    expect(lab.run("print(fetch('https://index.test/'))")).to_have_text("hello")
