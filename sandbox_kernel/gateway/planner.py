@@ -12,6 +12,7 @@ from ..api.messages import Caller, Create
 from ..api.places import Places
 from ..engines import to_completion
 from ..hostfs import reviews
+from ..hostfs.link_survey import begin_visit
 from ..hostfs.marks import Marks
 from ..hostfs.store import Store
 from . import planning
@@ -69,7 +70,7 @@ class Planner:
         if image() != before:  # a snapshot, which only the workspace could lead to, has another
             plan.close()
             plan = make()
-        Marks(self._store).begin(self._names[0], plan.exposed, plan.off_limits)
+        begin_visit(Marks(self._store), self._names[0], plan.exposed, plan.off_limits)
         return plan
 
     def _join_review(self, folder: str) -> None:

@@ -105,7 +105,7 @@ class _Draft:
         self.caches = caches.plan(tools, claimed.cache, self.space.path, self.caller, self.host, self.marks)
         if tools != self.profile.caches:
             self.caches.notes.append("`caches` is not used: this engine cannot see this machine's files.")
-        self.fixed = [*self.image.mounts, *etc.mounts(self.folders.runtime / "etc", self.on_host)]
+        self.fixed = [*self.image.mounts, *etc.mounts(self.folders.etc, self.on_host)]
         self.fixed += [Mount(str(claimed.layer), LAYER, True, True), *self.gpu.mounts, *self.caches.mounts]
         self.fixed += _volume_mounts(claimed.volumes, [self.space.inside, *(mount.target for mount in self.fixed)])
 

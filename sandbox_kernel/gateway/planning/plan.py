@@ -33,6 +33,11 @@ class Folders:
     runtime: Path
     own_workspace: Path
 
+    @property
+    def etc(self) -> Path:
+        """The guest's /etc. It is not in the runtime folder, since a mount does not outlast a cleaning of that."""
+        return self.scratch.parent / "etc"
+
 
 @dataclass(frozen=True)
 class Attached:
@@ -129,7 +134,7 @@ class Plan:
 
     def write_files(self) -> None:
         self.layer.mkdir(parents=True, exist_ok=True)
-        etc.write(self.folders.runtime / "etc", whole=self.box.spec.image is None)
+        etc.write(self.folders.etc, whole=self.box.spec.image is None)
 
     def bind_request(self, box: Box) -> dict[str, Any]:
         limit = self.box.spec.limits.processes if box.process_rlimit else None

@@ -101,6 +101,10 @@ class Catalog(Database):
     def __init__(self, state: Path) -> None:
         super().__init__(state / "catalog.sqlite", _MIGRATIONS)
 
+    def has_dependents(self) -> bool:
+        """A catalog that started afresh would list none of these, and their contents would be deleted as unused."""
+        return any(next(self.path.parent.glob(pattern), None) for pattern in ("volumes/*", "snapshots/manifests/*"))
+
     def snapshots(self, where: str = "1", *values: object) -> list[Record]:
         """Oldest first."""
         return list(map(_record, self.query(f"SELECT * FROM snapshots WHERE {where} ORDER BY rowid", *values)))

@@ -39,6 +39,8 @@ class Depot:
         self, batch: Batch, name: str | None, whose: tuple[str, str, str | None], about: About, use: Use | None = None
     ) -> Record:
         """`whose` are its owner, its folder and its agent."""
+        with self.catalog.changing():  # contents that exist before the catalog does would look like a lost catalog's
+            pass
         batch.commit()
         record = Record(secrets.token_hex(6), name, *whose, batch.added, about)
         self.catalog.add(record, use)
@@ -98,6 +100,7 @@ class Depot:
 
     def _collect(self) -> None:
         """Records go first and contents last, so at no moment does anything name what has gone."""
+        self.catalog.verify()  # damage can hide a row without any error
         with self.catalog.changing() as database:
             database.execute(f"DELETE FROM snapshots WHERE {_UNWANTED}")
         wanted: set[str] = set()
