@@ -112,14 +112,16 @@ class _Draft:
     def share(self, join_review: Callable[[str], None]) -> None:
         """The workspace and the other folders."""
         space, places, earlier = self.space, self.folders.places, self.earlier
-        self.default_disk = earlier.default_disk if earlier else limits.default_disk((str(places.state), space.path))
-        self.disk = limits.disk_limit(self.settings, self.default_disk)
+        written = [str(places.state), *(extra.source for extra in self.extras if extra.writable)]
+        written += [space.path] if space.mode == "rw" or not space.shared else []
+        self.default_disk = {**limits.default_disk(written), **(earlier.default_disk if earlier else {})}
+        room_for_copy = limits.disk_limit(self.settings, self.default_disk, str(places.state))
         if space.mode == "review":
             join_review(space.path)
         elif reviews.has_copy(places, space.path):
             self.notices += reviews.reminders(places, space.path)
         copies = {"copy": self.folders.scratch, "review": reviews.home_of(places, space.path)}
-        private = Private(copies[space.mode], self.disk, self.image.hidden) if space.mode in copies else None
+        private = Private(copies[space.mode], room_for_copy, self.image.hidden) if space.mode in copies else None
         self.clones = earlier.clones if earlier else Clones()
         self.sharing = Sharing(self.host, self.profile.unprotect, self.clones)
         self.sharing.add(space, self.extras, private, self.fixed)
@@ -198,14 +200,13 @@ class _Draft:
             )
             spec = replace(spec, mounts=file_sharing.mounts(self.extras, space, hidden, self.marks))
         enforced = self.settings.require_enforced
-        return BoxPlan(profile.engine, spec, self._bind(), inodes, enforced, self.region, synced), notes
+        return BoxPlan(profile.engine, spec, self._bind(spec), inodes, enforced, self.region, synced), notes
 
-    def _bind(self) -> dict[str, object]:
-        capacities = (volume.capacity or 0 for volume in self.claimed.volumes if volume.writable)
+    def _bind(self, spec: BoxSpec) -> dict[str, object]:
         return {
             "keep_image_env": not self.on_host,
             "umask": self.caller.umask,
-            "file_size_limit": max([self.disk, *capacities]),
+            "holders": engines.writable_holders(spec),
             "home": etc.HOME,
             "home_links": home_links(self.space, self.extras, self.caller.home),
             "environment": environment.ENVIRONMENT,

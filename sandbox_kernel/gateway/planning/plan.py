@@ -94,7 +94,8 @@ class Plan:
     """The same for all of a sandbox's plans."""
     nested: bool
     """Whether something shared is inside a folder that another guest may be able to write."""
-    default_disk: int
+    default_disk: Mapping[int, int]
+    """What it may add to each disk, by device number, unless `disk` is set."""
     network_source: NetworkSource
     network_stamps: Stamps
     """From before the settings were read."""
@@ -112,6 +113,10 @@ class Plan:
     @property
     def disk(self) -> int:
         return limits.disk_limit(self.settings, self.default_disk)
+
+    @property
+    def limits_of_disks(self) -> Mapping[int, int]:
+        return limits.limits_of_disks(self.settings, self.default_disk)
 
     @property
     def mounts(self) -> Sequence[Mount]:

@@ -8,7 +8,7 @@ from ...policy.folders import LAYER, within
 from ...policy.settings import Profile
 from ..planning import Plan, etc, stamps
 
-_SETTLED_LATER = ("home_links", "file_size_limit", "is_spare")
+_SETTLED_LATER = ("home_links", "holders", "is_spare")
 
 
 def has_fresh_layer(profile: Profile) -> bool:

@@ -21,7 +21,7 @@ from .kernel import SpareKernel
 
 _PATIENCE = 5
 _LOOK_EVERY = 2
-_SETTLED = ("home", "home_links", "file_size_limit")
+_SETTLED = ("home", "home_links", "holders")
 
 
 class Door:
