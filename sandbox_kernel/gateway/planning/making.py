@@ -13,7 +13,7 @@ from ...engines import BoxSpec, Mount, remote
 from ...errors import SandboxError
 from ...hostfs import remembered, reviews
 from ...hostfs.marks import Marks
-from ...hostfs.settings_files import load_settings
+from ...hostfs.settings_files import load_for_sandbox
 from ...hostfs.store import Store
 from ...policy.folders import LAYER, HostFolders, within
 from ...policy.regions import HOST_IMAGE
@@ -235,7 +235,7 @@ class _Trust:
 
 
 def _read_settings(request: Create, caller: Caller, marks: Marks) -> Settings:
-    return remote.under_terms(load_settings(caller, request.profile, request.overrides, marks)[0], caller.variables)
+    return remote.under_terms(load_for_sandbox(request, caller, marks), caller.variables)
 
 
 def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[Mount]:
