@@ -73,6 +73,17 @@ class SetSecret(NameSecret, kw_only=True):
     body: bool = False
 
 
+class BindKey(NameSecret, kw_only=True):
+    hosts: Annotated[list[Text], Meta(min_length=1, max_length=100)]
+    """Where its value may go. They are allowed too."""
+    headers: Texts = []
+    """Where it may be, besides the usual credential headers."""
+    query: bool = False
+    """In the query too."""
+    body: bool = False
+    """In the body too."""
+
+
 class Waiting(Struct, kw_only=True):
     rule: str
     reason: str
@@ -184,5 +195,24 @@ class SecretStatus(Struct, kw_only=True):
     body: bool
 
 
+class KeyStatus(Struct, kw_only=True):
+    """One variable of a .env file whose value looks like a key."""
+
+    name: str
+    file: str
+    """From the top of the workspace, or a full path."""
+    state: Literal["known", "bound", "revealed", "masked"]
+    """`known` is a well-known key, which goes to its own service. A `masked` one goes nowhere."""
+    hosts: list[str]
+    blocked: list[str]
+    """Those of the hosts that the sandbox may not reach now."""
+    can_bind: bool
+    """False for a value that no request can carry, such as one of several lines."""
+
+
 class Secrets(Struct):
     secrets: list[SecretStatus]
+    keys: list[KeyStatus] = []
+    hidden: list[str] = []
+    """The other files whose credentials are hidden."""
+    notes: list[str] = []

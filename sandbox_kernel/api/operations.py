@@ -74,6 +74,15 @@ SECRETS_LIST = Operation(
 # Not a magic: a value that is typed in a cell stays in the notebook.
 SECRETS_SET = Operation("secrets-set", n.SetSecret, n.Secrets, "Add a secret, or change its value.", faces=_BY_HAND)
 SECRETS_UNSET = Operation("secrets-unset", n.NameSecret, n.Secrets, "Remove a secret.", positional=("name",))
+SECRETS_BIND = Operation(
+    "secrets-bind", n.BindKey, n.Secrets, "Let a key of a .env file go to hosts.", positional=("name", "hosts")
+)
+SECRETS_REVEAL = Operation(
+    "secrets-reveal", n.NameSecret, n.Secrets, "Let the code read a key of a .env file.", positional=("name",)
+)
+SECRETS_FORGET = Operation(
+    "secrets-forget", n.NameSecret, n.Secrets, "Undo the binding or revealing of a key.", positional=("name",)
+)
 
 _AREAS = commands, files, setup, insight, state, images, family, ports, exposure, ssh
 OPERATIONS: dict[str, Operation[Any, Any]] = {

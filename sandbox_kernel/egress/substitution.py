@@ -31,7 +31,6 @@ class Substitution:
         self.built: set[bytes] = set()
         """The Basic tokens that were made, for scrubbing."""
         self._vault, self._endpoint, self._secure = vault, endpoint, secure
-        self._names = {placeholder.encode(): name for name, placeholder in vault.placeholders().items()}
         self._path, self._mark, self._query = target.partition(b"?")
         overrides = [value for name, value in headers if name.lower() in _METHOD_HEADERS]
         overrides += re.findall(rb"(?:^|&)_method=([^&]*)", self._query)
@@ -53,7 +52,7 @@ class Substitution:
 
     @property
     def wants_body(self) -> bool:
-        scopes = (secret.scope for secret in self._vault.secrets.values())
+        scopes = (secret.scope for _, secret in self._vault.by_placeholder.values())
         return any(scope.body and self._obstacle(scope) is None for scope in scopes)
 
     def body(self, body: bytes, content_type: bytes) -> bytes:
@@ -83,10 +82,10 @@ class Substitution:
         """In one pass, so that nothing in a value is taken for a placeholder."""
 
         def one(match: re.Match[bytes]) -> bytes:
-            name = self._names.get(match[0])
-            secret = self._vault.secrets.get(name or "")
-            if name is None or secret is None or self._count >= _MAX_PER_REQUEST:
+            held = self._vault.by_placeholder.get(match[0].decode())
+            if held is None or self._count >= _MAX_PER_REQUEST:
                 return match[0]
+            name, secret = held
             if why := self._obstacle(secret.scope) or (None if fits(secret.scope) else f"it is not meant for {place}"):
                 self.withheld[name] = why
                 return match[0]
@@ -94,11 +93,13 @@ class Substitution:
             self.used.add(name)
             return escape(secret.value).encode()
 
-        return _PLACEHOLDER.sub(one, text) if self._names else text
+        return _PLACEHOLDER.sub(one, text) if self._vault.by_placeholder else text
 
     def _obstacle(self, scope: Scope) -> str | None:
         if not self._secure:
             return "the connection is not HTTPS"
+        if not scope.hosts:
+            return "it is bound to no host. Bind it under Keys in the panel, or with `jupyter sandbox secrets bind`"
         if not scope.is_for(self._endpoint):
             return "that is not one of its hosts"
         return None if scope.permits(self._methods, self._path.decode("latin-1")) else "its methods or paths differ"

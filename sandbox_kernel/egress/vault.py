@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..policy import secrets as policy_secrets
 from ..policy.hosts import Endpoint
 from ..policy.secrets import Scope, is_below
 from . import scrub
 from .presets import Credential
 
-PLACEHOLDER_PREFIX = "sandbox-secret-"
+PLACEHOLDER_PREFIX = policy_secrets.PLACEHOLDER_PREFIX
 # A mirror serves every kind of file, and a password that is a word would be found in them.
 _MIN_MIRROR_PASSWORD = 16
 
@@ -31,6 +32,10 @@ class Vault:
         self.credentials: Sequence[Credential] = ()
         self._secrets: dict[str, Secret] = {}
         self._placeholders: dict[str, str] = {}
+        self.file_keys: Mapping[str, tuple[str, Secret]] = {}
+        """The keys of .env files, by placeholder, each with its name. They have no variables of their own."""
+        self.by_placeholder: Mapping[str, tuple[str, Secret]] = {}
+        """Both kinds."""
         self._known: deque[tuple[Scope, set[bytes]]] = deque(maxlen=1000)
         """Earlier values too, since a server may still quote one."""
 
@@ -42,20 +47,25 @@ class Vault:
         """Those that a box has been given already."""
         self._placeholders.update(placeholders)
 
-    def hold(self, wanted: Mapping[str, Secret]) -> None:
+    def hold(self, wanted: Mapping[str, Secret], file_keys: Mapping[str, tuple[str, Secret]] | None = None) -> None:
         """A name keeps its placeholder, so a program that has read it gets the new value."""
-        for name, secret in wanted.items():
+        for name in wanted:
             self._placeholders.setdefault(name, new_placeholder())
-            if (known := (secret.scope, scrub.forms(secret.value))) in self._known:
-                self._known.remove(known)
-            self._known.append(known)
         self._secrets = dict(wanted)
+        self.file_keys = file_keys or {}
+        named = {self._placeholders[name]: (name, secret) for name, secret in wanted.items()}
+        self.by_placeholder = {**self.file_keys, **named}
+        for _, secret in self.by_placeholder.values():
+            if secret.scope.hosts:  # one that goes nowhere cannot be quoted
+                if (known := (secret.scope, scrub.forms(secret.value))) in self._known:
+                    self._known.remove(known)
+                self._known.append(known)
 
     def placeholders(self) -> dict[str, str]:
         return {name: self._placeholders[name] for name in self._secrets}
 
     def is_for(self, endpoint: Endpoint) -> bool:
-        scopes = (secret.scope for secret in self._secrets.values())
+        scopes = (secret.scope for _, secret in self.by_placeholder.values())
         return any(scope.is_for(endpoint) for scope in scopes) or any(c.endpoint == endpoint for c in self.credentials)
 
     def credential(self, endpoint: Endpoint, path: str) -> Credential | None:

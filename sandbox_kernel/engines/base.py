@@ -92,7 +92,9 @@ class Cover:
     target: str
     inode: int
     """What must be at the target."""
-    how: Literal["read-only", "empty file", "empty folder"]
+    how: Literal["read-only", "empty file", "empty folder", "stand-in"]
+    source: str = ""
+    """For a stand-in: the host's file to show instead. It goes over any regular file, even another stand-in."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Inside:
         return Usage(seconds, memory, threads) if threads else None
 
     def cover(self, covers: Sequence[Cover]) -> bool:
-        plan = json.dumps([(cover.target, cover.inode, cover.how) for cover in covers])
+        plan = json.dumps([(cover.target, cover.inode, cover.how, cover.source) for cover in covers])
         return self._run_helper(_MOUNTER, "mnt", "cover", plan)
 
     def start_attaching(self, stream: int) -> subprocess.Popen[bytes] | None:

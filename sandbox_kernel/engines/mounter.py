@@ -1,6 +1,6 @@
 """Run as a script, on the host, to add mounts to a running box. NAMESPACE is a descriptor of its mount namespace.
 
-mounter.py NAMESPACE cover PLAN   PLAN is JSON: a list of [target, inode, how].
+mounter.py NAMESPACE cover PLAN   PLAN is JSON: a list of [target, inode, how, source].
 mounter.py NAMESPACE attach       Says "ready" on its input, a socket, and waits there for what `_attach` takes.
 
 Once it has joined the box, every path is the guest's, so all imports come first and no link is followed.
@@ -11,6 +11,7 @@ import ctypes
 import fcntl
 import json
 import os
+import stat
 import struct
 import sys
 
@@ -90,6 +91,14 @@ def _cover(target: str, inode: int, how: str) -> None:
     _move(tree, place)
 
 
+def _cover_with(tree: int, target: str) -> None:
+    place = _reach(target)
+    if not stat.S_ISREG(os.fstat(place).st_mode):
+        sys.exit("it has changed again")
+    _set(tree, _READ_ONLY | _NO_SUID_OR_DEVICES)
+    _move(tree, place)
+
+
 def _tree(item: "dict[str, Any]", owners: list[int]) -> int:
     """A descriptor from another mount namespace cannot be cloned, so the source is found again, and checked."""
     found = os.fstat(opened := _reach(item["source"]))
@@ -165,9 +174,16 @@ def main() -> None:
     if job == "attach":
         _wait_to_attach(namespace)
         return
+    plan = json.loads(sys.argv[3])
+    if any(source for *_, source in plan):
+        _leave_the_hosts_mounts()  # an ordinary user may clone only the mounts of a namespace of its own
+    trees = [_clone(_reach(source)) if source else None for *_, source in plan]
     _checked(_libc.setns(namespace, 0))
-    for target, inode, how in json.loads(sys.argv[3]):
-        _cover(target, inode, how)
+    for (target, inode, how, _), tree in zip(plan, trees, strict=True):
+        if tree is None:
+            _cover(target, inode, how)
+        else:
+            _cover_with(tree, target)
 
 
 if __name__ == "__main__":

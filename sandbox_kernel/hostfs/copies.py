@@ -11,15 +11,16 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from ..errors import SandboxError
 from ..policy.folders import NEVER_COPIED, within
-from ..policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
+from ..policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_shown_whole, is_unprotected
 from ..text import format_size, printable
+from . import credentials
 from .tree import MAX_DEPTH, Stamp, Tree
 
 FORMAT = 1
@@ -115,15 +116,34 @@ class Copy:
         if made := self.files.stamp(path):
             self._base[path] = _Base(Stamp(0, 0, 0, 0), made, None)
 
-    def refresh(self, room: int) -> list[str]:
-        """Bring in what changed in the real folder alone, up to `room` bytes. Returns what could not be read."""
+    def leave_out(self, path: str) -> bool:
+        """Skip one file from now on, and see that the copy has a file there to mount over.
+
+        Return False if the guest has put something of its own there, which then goes on waiting for review.
+        """
+        with contextlib.suppress(OSError):
+            present = self.files.stamp(path)
+            if not self._is_skipped(path):
+                if self._change(path, _unless_folder(present), in_environment=False):
+                    return False
+                self._skipped = [*self._skipped, path]
+            if not present:
+                self.make_placeholder(path)
+            return not present or present.is_file
+        return False
+
+    def refresh(self, room: int, withheld: Container[str] = ()) -> list[str]:
+        """Bring in what changed in the real folder alone, up to `room` bytes. Returns what could not be read.
+
+        The `withheld` files are never brought in.
+        """
         listed, unreadable = self.real.listing(self._is_skipped)
         real = {path: stamp for path, stamp in listed.items() if stamp.is_file or stamp.is_link}
         stale = [
             path
             for path in (*(self._base.keys() - real.keys()), *real)
             if real.get(path) != self._agreed(path, "real")
-            and not (self._is_skipped(path) or path.startswith(tuple(unreadable)))
+            and not (self._is_skipped(path) or path in withheld or path.startswith(tuple(unreadable)))
         ]
         if (size := sum(real[path].size for path in stale if path in real)) > room:
             raise SandboxError(
@@ -134,7 +154,7 @@ class Copy:
         for path in stale:
             try:
                 if not self._differs("copy", path, _unless_folder(self.files.stamp(path))):
-                    self.take_real(path, real.get(path))
+                    self._bring_in(path, real.get(path))
             except (PermissionError, FileNotFoundError):
                 unreadable.append(path)
             except (NotADirectoryError, IsADirectoryError):
@@ -162,7 +182,18 @@ class Copy:
         return _unless_folder(self.real.stamp(path))
 
     def take_real(self, path: str, real: Stamp | None) -> None:
-        """Make the copy's file what the real one is."""
+        """Make the copy's file what the real one is. One that holds credentials is left empty, for its stand-in."""
+        if real and self.masked_text(path) is not None:
+            self._bring_in(path, None)
+            self.make_placeholder(path)
+        else:
+            self._bring_in(path, real)
+
+    def masked_text(self, path: str) -> str | None:
+        """Return what a guest may see of a real file that holds credentials, or None for any other."""
+        return None if is_shown_whole(path, self._unprotect) else credentials.masked_text(f"{self.real.path}/{path}")
+
+    def _bring_in(self, path: str, real: Stamp | None) -> None:
         if real:
             self.files.remove_if_empty(path)
             self.agree(path, real, self.files.copy(self.real, path, real))

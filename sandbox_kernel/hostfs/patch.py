@@ -20,7 +20,9 @@ def patch(copy: Copy, changes: Sequence[Change]) -> str:
         if lines_left <= 0:
             shown.append("… and more. Name the files that you want to see.")
             break
-        old, new = _lines(copy.real, change.path, change.real), _lines(copy.files, change.path, change.copy)
+        masked = copy.masked_text(change.path)  # a guest may ask for the diff too
+        old = _lines(copy.real, change.path, change.real) if masked is None else masked.splitlines()
+        new = _lines(copy.files, change.path, change.copy)
         lines_left -= len(old or ()) + len(new or ()) + 5
         shown += [printable(line, MAX_FILE_BYTES, keep="\t") for line in _describe(change, old, new)]
     return "\n".join(shown)

@@ -22,6 +22,16 @@ def is_in_hook(path: str) -> bool:
     return not _FOLDED.isdisjoint(path.casefold().split("/"))
 
 
+def is_shown_whole(relative: str, unprotect: Sequence[str]) -> bool:
+    """Whether `unprotect` lists a credential file, or its folder. Making .git writable does not show its token."""
+    name = relative.rpartition("/")[2]
+    return is_unprotected(relative, [entry for entry in unprotect if entry == name or not _is_hook(entry)])
+
+
+def _is_hook(path: str) -> bool:
+    return path.rpartition("/")[2] in HOOKS
+
+
 def is_unprotected(relative: str, unprotect: Sequence[str]) -> bool:
     """An entry is a path from the top of the workspace, or a name at any depth."""
     names = relative.split("/")

@@ -12,6 +12,7 @@ from .broad import is_broad
 from .hosts import Endpoint
 from .rules import Rule, parse_entry
 
+PLACEHOLDER_PREFIX = "sandbox-secret-"
 MAX_SECRETS = 100
 MAX_VALUE_BYTES = 16 * 1024
 CREDENTIAL_HEADERS = (

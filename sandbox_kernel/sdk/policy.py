@@ -87,6 +87,25 @@ class AsyncPolicy(AsyncBase):
         """Remove a secret."""
         return (await self._call(ops.SECRETS_UNSET, name=name)).secrets
 
+    async def secrets_in_files(self) -> list[n.KeyStatus]:
+        """The keys of the .env files, without their values."""
+        return (await self._call(ops.SECRETS_LIST)).keys
+
+    async def secrets_bind(
+        self, name: str, *hosts: str, headers: Sequence[str] = (), query: bool = False, body: bool = False
+    ) -> list[n.KeyStatus]:
+        """Let a key of a .env file go to these hosts. It is remembered for the folder."""
+        scope = {"hosts": hosts, "headers": headers, "query": query, "body": body}
+        return (await self._call(ops.SECRETS_BIND, name=name, **scope)).keys
+
+    async def secrets_reveal(self, name: str) -> list[n.KeyStatus]:
+        """Let the code read a key of a .env file. It is remembered for the folder."""
+        return (await self._call(ops.SECRETS_REVEAL, name=name)).keys
+
+    async def secrets_forget(self, name: str) -> list[n.KeyStatus]:
+        """Undo the binding or revealing of a key."""
+        return (await self._call(ops.SECRETS_FORGET, name=name)).keys
+
     async def diff(self, *paths: str) -> m.Diff:
         """The changes that wait for review."""
         return await self._call(ops.DIFF, paths=paths)
@@ -129,6 +148,10 @@ class Policy(Base):
     secrets_list = blocking(AsyncPolicy.secrets_list)
     secrets_set = blocking(AsyncPolicy.secrets_set)
     secrets_unset = blocking(AsyncPolicy.secrets_unset)
+    secrets_in_files = blocking(AsyncPolicy.secrets_in_files)
+    secrets_bind = blocking(AsyncPolicy.secrets_bind)
+    secrets_reveal = blocking(AsyncPolicy.secrets_reveal)
+    secrets_forget = blocking(AsyncPolicy.secrets_forget)
     diff = blocking(AsyncPolicy.diff)
     apply = blocking(AsyncPolicy.apply)
     discard = blocking(AsyncPolicy.discard)

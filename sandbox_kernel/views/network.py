@@ -77,7 +77,20 @@ def secrets(found: dict[str, Any]) -> str | Table:
         return secret["name"], ", ".join(secret["hosts"]), " ".join(only), " ".join(also), secret["source"]
 
     heading = "NAME", "HOSTS", "ONLY FOR", "ALSO IN", "SOURCE"
-    return Table(heading, list(map(row, found["secrets"]))) if found["secrets"] else "No secrets."
+    rows = list(map(row, found["secrets"]))
+    if not (found["keys"] or found["hidden"] or found["notes"]):
+        return Table(heading, rows) if rows else "No secrets."
+    parts = [table([heading, *rows])] if rows else []
+    if found["keys"]:
+        parts.append(table([("KEY", "FILE", "STATE", "HOSTS"), *map(_key, found["keys"])]))
+    if found["hidden"]:
+        parts.append(printable(f"Hidden: {', '.join(found['hidden'])}"))
+    return "\n\n".join([*parts, *map(printable, found["notes"])])
+
+
+def _key(key: dict[str, Any]) -> tuple[str, ...]:
+    hosts = (f"{host} (not allowed)" if host in key["blocked"] else host for host in key["hosts"])
+    return key["name"], key["file"], key["state"], ", ".join(hosts)
 
 
 def grants(found: dict[str, Any]) -> str | Table:
@@ -92,5 +105,5 @@ VIEWS: dict[str, View] = {
     "net-request": lambda outcome: "\n".join(map(printable, outcome["notes"])),
     "net-grants": grants,
     **{f"net-{verb}": changed for verb in ("grant", "reject", "allow", "deny", "revoke", "lock", "link", "unlink")},
-    **{f"secrets-{verb}": secrets for verb in ("list", "set", "unset")},
+    **{f"secrets-{verb}": secrets for verb in ("list", "set", "unset", "bind", "reveal", "forget")},
 }

@@ -19,7 +19,7 @@ snapshot-save snapshot-restore snapshot-list snapshot-delete undo  spawn childre
 """
 AGENTS = GUESTS + "create list extend  upload download sync-start sync-stop sync-list  usage info clone "
 USERS = AGENTS + "share unshare apply discard mount secrets-unset net-allow net-deny net-grant net-grants net-reject "
-USERS += "net-link net-unlink expose unexpose "
+USERS += "secrets-bind secrets-reveal secrets-forget net-link net-unlink expose unexpose "
 USERS += "net-suggest snapshot-export snapshot-import volume-create volume-list volume-delete prune "
 USERS += "image-build image-list image-delete promote "
 EXPECTED = {

@@ -6,9 +6,10 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ...errors import SandboxError
+from ...hostfs.credentials import holds_credentials
 from ...hostfs.marks import Marks
 from ...policy.folders import SYSTEM, with_home, within
-from ...policy.hooks import is_in_hook
+from ...policy.hooks import is_in_hook, is_shown_whole
 from ..planning import Plan
 from ..planning.host import is_environment
 from .replies import shown
@@ -33,6 +34,7 @@ class Bounds:
         self.top, host = top, plan.sharing.host
         self._root = max((root for root in roots if within(top, root)), key=len, default=None)
         self._host, self._marks = host, marks
+        self._unprotect = plan.settings.profile.unprotect
         # The user who names a private place means it.
         named, private = self._root or top, {**host.private, **dict.fromkeys(_secret_files(plan), "your secrets")}
         self._private = {path: what for path, what in private.items() if not within(named, path)}
@@ -44,6 +46,8 @@ class Bounds:
         """Why it may not be copied into a sandbox."""
         if path.startswith(self._dotfiles):
             return "it lies among your keys and settings"
+        if self._root and self._holds_credentials(path):
+            return "it holds credentials"
         return next((f"it lies among {what}" for place, what in self._private.items() if within(path, place)), None)
 
     def unwritable(self, path: str, is_there: bool) -> str | None:
@@ -52,10 +56,15 @@ class Bounds:
             return f"it lies among {self._host.private[fixed]}" if fixed in self._host.private else RUN_BY_HOST
         if why := self.unreadable(path):
             return why
+        if is_there and self._holds_credentials(path):
+            return "it holds your credentials, which the sandbox's file would replace"
         is_module = path.endswith(_MODULES) and any(within(path, folder) for folder in self._host.sources)
         if is_module or is_in_hook(path.removeprefix(self._root or "")):
             return RUN_BY_HOST
         return RUN_BY_HOST if is_there and (is_environment(path) or self._marks.protected_holding(path)) else None
+
+    def _holds_credentials(self, path: str) -> bool:
+        return holds_credentials(path) and not is_shown_whole(path.lstrip("/"), self._unprotect)
 
     def require_readable(self) -> None:
         if why := self.unreadable(self.top):

@@ -78,6 +78,12 @@ def shown(path: str) -> str:
 
 def failure(reply: Reply, plan: Plan) -> SandboxError:
     path = printable(reply.path, 500)
+    if reply.errno in ("EROFS", "EBUSY", "EACCES") and (name := _masked(native(reply.really), plan)):
+        return SandboxError(
+            "protected",
+            f"{path} cannot be changed: it holds credentials, and the sandbox sees it without them.",
+            f'Edit it outside the sandbox. Or add "{shown(name)}" to `unprotect` in sandbox.toml to show it whole.',
+        )
     if reply.errno in ("EROFS", "EBUSY") and (protected := _protected(native(reply.really), reply.errno, plan)):
         top = plan.workspace.path
         entry = os.path.relpath(protected, top) if within(protected, top) else os.path.basename(protected)
@@ -90,6 +96,13 @@ def failure(reply: Reply, plan: Plan) -> SandboxError:
     other = "file_error", f"{{}} could not be used: {os.strerror(code)}", "Check it with `ls`."
     reason, message, hint = _MEANINGS.get(reply.errno or "", other)
     return SandboxError(reason, message.format(path) + ".", hint)
+
+
+def _masked(path: str, plan: Plan) -> str | None:
+    """Return the name of the credential file that has this path in the box, if one has."""
+    space = plan.workspace
+    real = space.path + path.removeprefix(WORKSPACE) if within(path, WORKSPACE) else path
+    return next((os.path.basename(file.path) for file in plan.sharing.masked.needed if file.path == real), None)
 
 
 def _protected(path: str, code: str, plan: Plan) -> str | None:

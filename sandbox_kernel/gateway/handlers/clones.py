@@ -9,7 +9,7 @@ from ...api import state as s
 from ...engines import to_completion
 from ...errors import SandboxError
 from ...policy.folders import LAYER
-from ...text import printable, quoted
+from ...text import printable, quoted, some_of
 from ..sandbox import Sandbox
 from . import creation, snapshots
 from .call import Call, pair
@@ -47,6 +47,8 @@ async def clone(call: Call, request: s.Clone) -> m.Status:
         for volume in plan.volumes:
             if volume.writable and volume.target != LAYER:
                 new.patrol.report(f"The volume {volume.name} takes one writer, so this clone does not have it.")
+        if (masked := [file.name for file in plan.sharing.masked.needed]) and not request.same_folder:
+            new.patrol.report(f"This clone does not have the files that hold credentials: {some_of(masked)}.")
         for name, why in record.about.unsaved.items():
             new.patrol.report(f"The variable {name} was not copied: {why}")
 

@@ -22,10 +22,11 @@ from ...hostfs import net_rules
 from ...hostfs.net_log import NetLog
 from ...policy.amendments import Amendments
 from ...policy.hosts import Endpoint, Host, parse_endpoint, parse_host
-from ...policy.rules import Entry
+from ...policy.rules import Entry, Rule
 from ...policy.secrets import read_scope
 from ...policy.terms import Terms
 from ...wire.aio import Channel, Duplex
+from .. import file_keys
 from ..link import Link
 from ..planning import NetworkPlan, Plan, Stamps, stamps
 from ..relay import Relay
@@ -62,6 +63,7 @@ class Network:
         """From `env set`. They are here since they reach the box with the placeholders."""
         self.journal, self.requests = Journal(log, names), Requests()
         self.witness = Witness(relay, self.journal, self.requests)
+        self._first_reads = file_keys.FirstReads(self.witness.tell, self._name)
         self._exit = Exit()
         self.gate = Gate(self._exit, self.witness)
         self.is_planned = False
@@ -120,13 +122,16 @@ class Network:
             self._exit.is_remote = plan.settings.terms is not None
             self.journal.folder, self.is_planned = plan.workspace.path, True
             self.journal.has_news.set()  # there may be other files to watch
+            loop = asyncio.get_running_loop()
+            plan.sharing.masked.on_change = partial(loop.call_soon_threadsafe, self._follow_file_keys)
             self.enforce()
 
     async def attach(self, link: Link, delivery: Delivery | None = None) -> None:
         """A box that was a spare has a `delivery` already."""
         await self._await_authority()
         self._delivery, self.inlet.link = delivery or Delivery(link), link
-        link.tasks.spawn(self._watch())
+        link.tasks.spawn(self._watch()).add_done_callback(lambda _: self._watch_reads())
+        self._watch_reads()
         if isinstance(box := link.box, RemoteBox):
             self._exit.box, self.witness.on_blocked = box, box.report_blocked
             box.on_news = partial(self._hear, link)
@@ -153,6 +158,7 @@ class Network:
     async def before_use(self) -> None:
         """Call it before a cell or a command."""
         await self.catch_up()
+        self._first_reads.tell_unwatched(self.plan.sharing.masked)
         if not self.heritage:
             self.witness.warn_of_settings(self.plan.settings, self.rules)
         if self._passing_on and not self._passing_on.done():
@@ -201,11 +207,13 @@ class Network:
         gate, profile = self.gate, self.rules.settings.profile
         given = self.heritage.secrets() if self.heritage else self._from_settings()
         secrets: Mapping[str, Secret | None] = {**given, **self.own_secrets}
-        gate.vault.hold({name: secret for name, secret in secrets.items() if secret})
+        keys = file_keys.for_vault(self.plan.sharing.masked)
+        if self.heritage and above and self.heritage.secret_names is None:
+            keys = {**above.vault.file_keys, **keys}
+        gate.vault.hold({name: secret for name, secret in secrets.items() if secret}, keys)
         logins = (login for preset in self.rules.in_use(self.amendments) for login in preset.credentials)
         gate.vault.credentials = [login for login in logins if not above or login in above.vault.credentials]
-        hosts = (rule for secret in gate.vault.secrets.values() for rule in secret.scope.hosts)
-        policy = self.rules.policy(self.amendments, hosts, self._name)
+        policy = self.rules.policy(self.amendments, self.hosts_for_secrets(), self._name)
         policy = replace(policy, parent=above.policy if above else None, linked=frozenset(self._peers))
         gate.policy = self.witness.policy = policy
         gate.roots, gate.mirror_roots = self.rules.roots, self.rules.mirror_roots
@@ -214,6 +222,24 @@ class Network:
         self.requests.settle(self.is_decided)
         self._relay.screen.follow(gate.policy)
         return gate.enforce() + sum(heir._enforce_downwards() for heir in self.heirs if heir.is_planned)
+
+    def hosts_for_secrets(self) -> list[Rule]:
+        """List the hosts that are allowed because the user gave them a secret. A well-known key allows none."""
+        chosen = (self.heritage.parent if self.heritage else self).plan.sharing.masked.choices
+        bound = [secret for name, secret in self.gate.vault.file_keys.values() if name in chosen]
+        secrets = (*self.gate.vault.secrets.values(), *bound)
+        return list(dict.fromkeys(rule for secret in secrets for rule in secret.scope.hosts))
+
+    def _follow_file_keys(self) -> None:
+        self.enforce()
+        self._watch_reads()
+
+    def _watch_reads(self) -> None:
+        """Watch the stand-ins for as long as a box has them mounted."""
+        if (link := self.inlet.link) and link.alive and not self.plan.box.synced:
+            self._first_reads.follow(self.plan.sharing.masked)
+        else:
+            self._first_reads.close()
 
     def is_decided(self, entry: Entry) -> bool:
         """Whether the rules allow it already, or rule it out."""

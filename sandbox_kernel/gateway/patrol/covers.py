@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from ...engines import Cover
 from ...engines.lookout import Alarm, entry
 from ...errors import SandboxError
+from ...policy.folders import within
 from ..planning import Pin, Plan
+from ..planning.masking import Spot
 
 
 @dataclass
@@ -19,8 +21,11 @@ class _Covered:
     inode: int | None
     targets: list[str]
     hidden: bool
+    stand_in: str = ""
 
     def cover(self, target: str, now: os.stat_result) -> Cover:
+        if self.stand_in:
+            return Cover(target, now.st_ino, "stand-in", self.stand_in)
         if not self.hidden:
             return Cover(target, now.st_ino, "read-only")
         return Cover(target, now.st_ino, "empty folder" if stat.S_ISDIR(now.st_mode) else "empty file")
@@ -36,6 +41,7 @@ class Covers:
     def __init__(self, plan: Plan) -> None:
         spec, pins = plan.box.spec, plan.sharing.pins
         in_place = [extra.source for extra in plan.extras if not extra.writable and extra.source == extra.target]
+        in_place = [path for path in in_place if all(path != spot.real for spot in plan.sharing.spots)]
         protected = [path for path in dict.fromkeys((*plan.sharing.protected, *in_place)) if _is_exposed(path, plan)]
         protected = protected if not plan.box.synced else []  # a sync protects them by itself
         self._all = [
@@ -43,7 +49,39 @@ class Covers:
             for path in protected
         ]
         self._all += [_Covered(mask.hidden, _inode(mask.hidden), [mask.target], True) for mask in spec.masks]
+        self._plan = plan
+        self._spots = set(plan.sharing.spots)
+        self._all += [_for_spot(spot, _inode(spot.file)) for spot in plan.sharing.spots if self._is_mounted(spot)]
+        self._changes_seen = -1
         self._held = {covered.path: _hold(covered.path) for covered in self._all}
+
+    def follow_credentials(self) -> None:
+        """Blocks. Bring the stand-ins up to date. A credential file that is new then counts as replaced."""
+        masked = self._plan.sharing.masked
+        masked.refresh()
+        if (changes := masked.changes) != self._changes_seen:
+            new = [spot for spot in masked.spots() if spot not in self._spots]
+            self._spots.update(new)
+            self._all = [*self._all, *(_for_spot(spot, None) for spot in new if self._is_mounted(spot))]
+            self._changes_seen = changes
+
+    def are_credentials_current(self) -> bool:
+        masked = self._plan.sharing.masked
+        return masked.is_current() and (masked.changes == self._changes_seen or not masked.files)
+
+    def is_credential_file(self, path: str) -> bool:
+        return any(spot.file == path for spot in self._spots)
+
+    def has_changed_again(self, path: str) -> bool:
+        """Whether the file is no longer the one that `take_replaced` found. If so, it counts as not covered."""
+        changed = [covered for covered in self._all if covered.path == path and covered.inode != _inode(path)]
+        for covered in changed:
+            covered.inode = None
+        return bool(changed)
+
+    def _is_mounted(self, spot: Spot) -> bool:
+        """Whether the box has that file by a mount. A sync sends the stand-in by itself."""
+        return not (self._plan.box.synced and within(spot.real, self._plan.workspace.path))
 
     def close(self) -> None:
         self._held.clear()
@@ -59,12 +97,17 @@ class Covers:
         found: dict[str, list[Cover] | None] = {}
         for covered in self._all:
             now = _lstat(covered.path)
-            if now and now.st_ino != covered.inode:
+            needs_cover = now and (stat.S_ISREG(now.st_mode) or not covered.stand_in)  # a link's target gets its own
+            if now and needs_cover and now.st_ino != covered.inode:
                 covers = [covered.cover(target, now) for target in covered.targets]
                 found[covered.path] = None if stat.S_ISLNK(now.st_mode) else [*(found.get(covered.path) or ()), *covers]
                 self._held[covered.path] = _hold(covered.path)
             covered.inode = now.st_ino if now else None
         return found
+
+
+def _for_spot(spot: Spot, inode: int | None) -> _Covered:
+    return _Covered(spot.file, inode, list(spot.targets), True, spot.stand_in)
 
 
 def _hold(path: str) -> Pin | None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 
 from ...engines.lookout import entry
-from ...hostfs.scan import find_hooks
+from ...hostfs.search import search_of
 from ...policy.hooks import is_unprotected
 from ..planning import Plan
 
@@ -38,15 +38,18 @@ class NewHooks:
     def are_due(self) -> bool:
         return bool(self._tops) and time.monotonic() > self._latest
 
-    def take(self) -> list[str]:
+    def take(self, is_quick: bool) -> list[str]:
         """Blocks. Those that have appeared since the last call."""
-        began, new = time.monotonic(), []
+        began = time.monotonic()
+        new = []
         for top in self._tops:
             self._tops[top] = entry(top)
-            for found in set(map(_identity, self._wanted(top, find_hooks(top).hooks))) - self._known:
+            for found in set(map(_identity, self._wanted(top, search_of(top).run(is_quick).hooks))) - self._known:
                 self._known.add(found)
                 new.append(found[0])
-        self._taken, self._latest = began, began + max(5, 500 * (time.monotonic() - began))
+        self._taken = began
+        if not is_quick:
+            self._latest = began + max(5, 500 * (time.monotonic() - began))
         return sorted(new)
 
     def _wanted(self, top: str, hooks: Iterable[str]) -> list[str]:

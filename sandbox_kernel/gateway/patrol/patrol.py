@@ -1,19 +1,21 @@
 """The rounds: four times a second while a box runs code, and before and after each cell."""
 
 import asyncio
+import contextlib
 import math
 import signal
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from ...engines import to_completion
 from ...engines.lookout import LOOKOUT
+from ...errors import SandboxError
 from ...text import format_size, printable, some_of
 from ..link import Link
 from ..planning import Attached, Plan
-from ..relay import CellSummary, Relay
+from ..relay import CellSummary, Relay, Turn
 from .covers import Covers
 from .disk import DiskMeter
 from .hooks import NewHooks
@@ -21,6 +23,7 @@ from .hooks import NewHooks
 _INTERVAL = 0.25
 _QUIET_SPACING = 5.0
 """Between two rounds of boxes that seem to have done nothing. They take turns."""
+_COVER_ATTEMPTS = 5
 _QUICK_CELL = 0.05
 """One that is quicker, and shows no sign of trouble, is not worth the cost of looking. The next round does that."""
 _CLONES = " But a .git that the sandbox's `git clone` operation made stays writable until this sandbox ends."
@@ -47,6 +50,10 @@ class Patrol:
         self._relay = relay
         self._hooks = NewHooks()
         self._watched: _Watched | None = None
+        self._checked_turn: Turn | None = None
+        """The cell that was running when the credential files were last checked."""
+        self._writers = 0
+        self._covered_more = asyncio.Event()
         self._asked: asyncio.Task[None] | None = None
         self._covering, self._measuring, self._finding = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
 
@@ -59,6 +66,11 @@ class Patrol:
 
     def watch(self, link: Link, plan: Plan, covers: Covers) -> None:
         self._watched = _Watched(link, plan, covers)
+        loop, masked = asyncio.get_running_loop(), plan.sharing.masked
+        masked.is_code_running = (lambda: False) if plan.box.synced else self._is_code_running  # a sync knows better
+        masked.on_note = lambda text: loop.call_soon_threadsafe(self.report, text)
+        for note in masked.notes:
+            self.report(note)
         link.tasks.spawn(self._guard(self._watched)).add_done_callback(lambda _: covers.close())
         link.tasks.spawn(self._measure(self._watched))
         for volume in plan.volumes:
@@ -68,21 +80,64 @@ class Patrol:
     @property
     def needs_covering(self) -> bool:
         watched = self._watched
-        return bool(watched and watched.link.alive and (self._covering.locked() or watched.covers.any_replaced()))
+        if not (watched and watched.link.alive):
+            return False
+        return self._covering.locked() or watched.covers.any_replaced() or not watched.covers.are_credentials_current()
 
     async def restore_protection(self) -> None:
-        """Returns once whatever the host has replaced is covered again, or the box has been told to stop."""
-        if watched := self._watched:
-            watched.link.pace.stir()  # code is about to run
-        if not (watched and self.needs_covering):
+        """Returns once whatever the host has replaced or added is covered, or the box has been told to stop."""
+        if self._watched:
+            self._watched.link.pace.stir()  # code is about to run
+        turn = self._relay.turn
+        await self._cover()
+        self._checked_turn = turn
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """Take the credential files that appear during the block for the sandbox's own work."""
+        await self._cover()
+        self._writers += 1
+        try:
+            yield
+            await self._cover()
+        finally:
+            self._writers -= 1
+
+    def _is_code_running(self) -> bool:
+        return bool(self._writers or (self._checked_turn and self._checked_turn is self._relay.turn))
+
+    async def _cover(self) -> None:
+        if not ((watched := self._watched) and self.needs_covering):
             return
         async with self._covering:
-            for path, covers in watched.covers.take_replaced().items():
-                is_covered = await to_completion(watched.link.box.cover, covers) if covers else False
-                if is_covered:
-                    self.report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
-                else:
-                    watched.link.end(printable(f"{path} was replaced, and only a new box can protect it again"))
+            try:
+                await to_completion(watched.covers.follow_credentials)
+            except SandboxError as error:
+                watched.link.end(f"its credential files could not be hidden ({error.message})")
+                return
+            for attempts_left in reversed(range(_COVER_ATTEMPTS)):
+                if not await self._cover_replaced(watched, may_retry=attempts_left > 0):
+                    break
+            self._covered_more.set()
+
+    async def _cover_replaced(self, watched: _Watched, may_retry: bool) -> bool:
+        """Cover each file that is new or was replaced. Return True if one changed again meanwhile."""
+        must_retry = False
+        for path, covers in watched.covers.take_replaced().items():
+            is_covered = await to_completion(watched.link.box.cover, covers) if covers else False
+            is_credential_file = watched.covers.is_credential_file(path)
+            if is_covered and not is_credential_file:
+                self.report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
+            elif is_covered:
+                if self._is_code_running():
+                    self.report(f"{path} was written while code ran, which could read it. Its keys are hidden now.")
+            elif may_retry and watched.covers.has_changed_again(path):
+                must_retry = True
+            elif is_credential_file:
+                watched.link.end(printable(f"{path} was written, and only a new box can hide its keys"))
+            else:
+                watched.link.end(printable(f"{path} was replaced, and only a new box can protect it again"))
+        return must_retry
 
     async def measure_disk(self, patience: float) -> None:
         """Bring `disk.used` up to date. A long walk is not waited for."""
@@ -102,20 +157,24 @@ class Patrol:
 
     async def last_look(self) -> None:
         """Call it once the guest has gone."""
-        await self._find_hooks()
+        await self._find_hooks(is_quick=False)
+        if self._watched:
+            with contextlib.suppress(SandboxError):  # it remembers where the guest has moved any credential file
+                await to_completion(self._watched.plan.sharing.masked.refresh)
 
     async def _guard(self, watched: _Watched) -> None:
         while True:
-            await LOOKOUT.wait(watched.covers.alarms())
+            await LOOKOUT.wait(watched.covers.alarms(), self._covered_more)
             if await asyncio.to_thread(watched.covers.any_replaced):
                 await self.restore_protection()
 
     async def _measure(self, watched: _Watched) -> None:
         while True:
             await self._pause(watched, self.disk, watched.plan.disk, self._hooks.looked)
+            await self._cover()
             await self._check_disk(watched, hurry=False)
             if self._hooks.are_due():
-                await self._find_hooks()
+                await self._find_hooks(is_quick=False)
 
     async def _pause(self, watched: _Watched, meter: DiskMeter, limit: int, looked: float = math.inf) -> None:
         """No alarm tells of a disk that is the engine's."""
@@ -127,6 +186,11 @@ class Patrol:
         watched = self._watched
         if watched:
             watched.link.pace.stir()
+        self._writers += 1  # the cell's turn may be over already
+        try:
+            await self._cover()
+        finally:
+            self._writers -= 1
         is_notable = cell.seconds > _QUICK_CELL or cell.failed
         if watched and is_notable:
             await self._check_counters(watched, cell)
@@ -145,7 +209,7 @@ class Patrol:
                 "and `unprotect` in sandbox.toml makes one writable."
             )
         if is_notable or self._hooks.are_likely():
-            await self._find_hooks()
+            await self._find_hooks(is_quick=True)
 
     async def _check_counters(self, watched: _Watched, cell: CellSummary) -> None:
         counters, limits = await watched.link.counters(), watched.link.limits
@@ -216,9 +280,9 @@ class Patrol:
         await asyncio.sleep(_INTERVAL)
         return True
 
-    async def _find_hooks(self) -> None:
+    async def _find_hooks(self, is_quick: bool) -> None:
         async with self._finding:
-            new = await to_completion(self._hooks.take)
+            new = await to_completion(self._hooks.take, is_quick)
         if new:
             self.report(
                 f"New while the sandbox ran: {some_of(new)}. The host runs such files unasked, so check them. "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ...engines import Mask, Mount
 from ...errors import SandboxError
+from ...hostfs.credentials import credential_files_in
 from ...hostfs.links import resolve
 from ...hostfs.marks import Marks
 from ...policy.folders import HostFolders, outermost, within
@@ -72,10 +73,11 @@ def host_image(
         if os.path.exists(target) and target not in dict(links) and not within(target, workspace)
     ]
     prefixes = {python.prefix, *python.base_prefixes, "/usr", "/usr/local"}
-    projects = (source for source in python.sources if not within(real(source), workspace))
+    projects = [source for source in python.sources if not within(real(source), workspace)]
     hidden = [
         *(f"{prefix}/{name}" for prefix in sorted(prefixes) for name in _HIDDEN_IN_A_PREFIX),
         *(f"{project}/{name}" for project in projects for name in _HIDDEN_IN_A_PROJECT),
+        *(path for project in projects for path in credential_files_in(project)),
         *conda.hidden,
         *host.private,
         *host.homes,

@@ -12,6 +12,7 @@ from ...egress import presets
 from ...engines import BoxSpec, Mount, remote
 from ...errors import SandboxError
 from ...hostfs import remembered, reviews
+from ...hostfs.key_records import key_records
 from ...hostfs.marks import Marks
 from ...hostfs.settings_files import load_for_sandbox
 from ...hostfs.store import Store
@@ -40,6 +41,7 @@ from .clones import Clones
 from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
 from .lookups import place_of, real, remembering
+from .masking import MaskedFiles
 from .mounts import Private, Sharing, home_links
 from .network import NetworkSource, stamps, warnings
 from .pins import moved
@@ -123,8 +125,10 @@ class _Draft:
         copies = {"copy": self.folders.scratch, "review": reviews.home_of(places, space.path)}
         private = Private(copies[space.mode], room_for_copy, self.image.hidden) if space.mode in copies else None
         self.clones = earlier.clones if earlier else Clones()
-        self.sharing = Sharing(self.host, self.profile.unprotect, self.clones)
-        self.sharing.add(space, self.extras, private, self.fixed)
+        stand_ins = self.folders.scratch.with_name("stand-ins")
+        masked = earlier.sharing.masked if earlier else MaskedFiles(stand_ins, key_records(places.state))
+        self.sharing = Sharing(self.host, self.profile.unprotect, self.clones, masked)
+        self.sharing.add(space, self.extras, private, self.fixed, self.request.profile)
         self.sharing.written += [str(self.claimed.cache)] if self.claimed.cache else []
         if self.sharing.pins[space.path].inode != space.inode:
             raise moved(space.path, "another has taken its place")
@@ -198,9 +202,11 @@ class _Draft:
             spec, synced, notes = volumes.without_mounts(
                 spec, space, sharing, hidden, profile.unprotect, is_own, can.place, layer
             )
-            spec = replace(spec, mounts=file_sharing.mounts(self.extras, space, hidden, self.marks))
+            unshareable = (*hidden, *(spot.real for spot in sharing.spots))
+            spec = replace(spec, mounts=file_sharing.mounts(self.extras, space, unshareable, self.marks))
         enforced = self.settings.require_enforced
-        return BoxPlan(profile.engine, spec, self._bind(spec), inodes, enforced, self.region, synced), notes
+        bind = self._bind(spec)
+        return BoxPlan(profile.engine, spec, bind, inodes, enforced, self.region, synced, profile.unprotect), notes
 
     def _bind(self, spec: BoxSpec) -> dict[str, object]:
         return {

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...engines import Mount
@@ -11,10 +11,14 @@ from ...hostfs.copies import Copy
 from ...policy.folders import WORKSPACE, HostFolders, between, outermost, within
 from ...text import printable
 from . import shares
+from .masking import MaskedFiles, SharedFolder, Spot
 from .pins import Pin
-from .protection import protect
+from .protection import count_mounts, protect
 from .shares import Extra
 from .workspace import Workspace
+
+MAX_MASKED = 300
+"""Each stand-in is a mount, as is each folder on the way to it."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,14 @@ class Private:
 class Sharing:
     """The user's own files in one box."""
 
-    def __init__(self, host: HostFolders, unprotect: Sequence[str], clones: Container[str]) -> None:
+    def __init__(
+        self, host: HostFolders, unprotect: Sequence[str], clones: Container[str], masked: MaskedFiles
+    ) -> None:
+        self.masked = masked
+        self.spots: list[Spot] = []
+        """The stand-ins that are among the mounts."""
+        self.hooks: dict[str, list[str]] = {}
+        """What the host runs, for each shared folder."""
         self.mounts: list[Mount] = []
         self.pins: dict[str, Pin] = {}
         self.protected: list[str] = []
@@ -40,7 +51,9 @@ class Sharing:
         self.notes: list[str] = []
         self.host, self._unprotect, self._clones = host, unprotect, clones
 
-    def add(self, space: Workspace, extras: Sequence[Extra], private: Private | None, fixed: Sequence[Mount]) -> None:
+    def add(
+        self, space: Workspace, extras: Sequence[Extra], private: Private | None, fixed: Sequence[Mount], profile: str
+    ) -> None:
         inner = [extra for extra in extras if within(extra.target, space.inside)]
         outer = [extra for extra in extras if extra not in inner]
         shares.check_apart(inner, [])
@@ -51,61 +64,99 @@ class Sharing:
             taken = (*places, *(mount.target for mount in fixed), *(extra.target for extra in outer))
             if place and not any(within(place, other) or within(other, place) for other in taken):
                 places.append(place)
-        self._add_workspace(space, places, inner, private)
-        for extra in outer:
-            self._add_folder(extra.source, [extra.target], extra.writable)
+        self._pin(space.path)
+        folders = [self._survey(extra.source, [extra.target], extra.writable) for extra in outer]
+        if space.shared:
+            folders[:0] = self._survey_workspace(space, places, inner, private)
+        else:
+            self.written.append(space.path)
+            self._mount(space.path, places, "", True)
+        self.masked.configure(folders, self._unprotect, space.path, profile)
+        for folder in folders:
+            if folder.copy and private:
+                self._add_copy(folder, private)
+            else:
+                self._add_folder(folder)
 
     def close(self) -> None:
         for pin in self.pins.values():
             pin.close()
 
-    def _add_workspace(
+    def _survey_workspace(
         self, space: Workspace, places: Sequence[str], inner: Sequence[Extra], private: Private | None
-    ) -> None:
-        self._pin(space.path)
-        if not space.shared:
-            self.written.append(space.path)
-            self._mount(space.path, places, "", True)
-            return
-        shared = [extra.source for extra in inner]
-        if private:
-            self._add_copy(space.path, places, shared, private)
-        else:
-            self._add_folder(space.path, places, space.mode == "rw", shared)
+    ) -> list[SharedFolder]:
+        top = self._survey(space.path, places, space.mode == "rw", private)
+        folders = [replace(top, mounted_apart=tuple(extra.source for extra in inner))]
         for extra in inner:
             below = extra.source.removeprefix(space.path)
-            self._add_folder(extra.source, [place + below for place in places], extra.writable)
+            folders.append(self._survey(extra.source, [place + below for place in places], extra.writable))
+        return folders
 
-    def _add_folder(self, top: str, places: Sequence[str], writable: bool, shared: Sequence[str] = ()) -> None:
-        """`shared` are inside it, and are mounted by themselves."""
-        self._mount(top, places, "", writable)
-        protection = protect(top, self.host, self._unprotect, writable, self._clones)
+    def _survey(self, top: str, places: Sequence[str], writable: bool, private: Private | None = None) -> SharedFolder:
+        """Find what a folder has to be protected. In a copy only folders are, since protected files are copied."""
+        self._pin(top)
+        mode = "copy" if private else "rw" if writable else "ro"
+        protection = protect(top, self.host, self._unprotect, mode, () if private else self._clones)
         self.notes += protection.notes
-        if writable:
-            self.exposed[top] = protection.hooks
-            self.written.append(top)
-            self._cover(top, top, places, protection.paths, shared)
+        self.hooks[top] = protection.hooks
+        protected = tuple(filter(os.path.isdir, protection.paths) if private else protection.paths)
+        return SharedFolder(top, tuple(places), writable, protected=protected, copy=private.home if private else None)
 
-    def _add_copy(self, real: str, places: Sequence[str], shared: Sequence[str], private: Private) -> None:
-        """Protected folders are mounted from the real one, since they can be large. Protected files are copied."""
-        protected = list(filter(os.path.isdir, protect(real, self.host, self._unprotect, writable=False).paths))
-        mounted = outermost((*protected, *shared))
+    def _add_folder(self, folder: SharedFolder) -> None:
+        spots = self._spots(folder)
+        if folder.real not in spots:
+            self._mount(folder.real, folder.places, "", folder.writable)
+        if folder.writable:
+            self.exposed[folder.real] = self.hooks[folder.real]
+            self.written.append(folder.real)
+            self._cover(folder.real, folder.real, folder.places, folder.protected, (*folder.mounted_apart, *spots))
+        self._add_stand_ins(spots.values())
+
+    def _add_copy(self, folder: SharedFolder, private: Private) -> None:
+        """Protected folders are mounted from the real one, since they can be large. Credentials are never copied."""
+        real = folder.real
+        mounted = outermost((*folder.protected, *folder.mounted_apart))
+        withheld = {folder.name_of(file.path) for file in self.masked.needed if folder.holds(file.path)}
         with Copy.open(private.home, real) as copy:
             skipped = [*mounted, *(path for path in private.hidden if within(path, real))]
             copy.configure([os.path.relpath(path, real) for path in skipped], self._unprotect)
-            if unreadable := copy.refresh(private.room):
+            if unreadable := copy.refresh(private.room, withheld):
                 self.notes.append(f"{len(unreadable)} unreadable files or folders were not copied: {unreadable[0]}")
             for path in mounted:
                 _make_mount_point(copy, os.path.relpath(path, real))
         top = str(private.home / "files")
         self.written.append(top)
-        self._mount(top, places, "", True)
-        self._cover(top, real, places, protected, shared)
+        self._mount(top, folder.places, "", True)
+        spots = self._spots(folder)
+        self._cover(top, real, folder.places, folder.protected, (*folder.mounted_apart, *spots))
+        self._add_stand_ins(spots.values())
+
+    def _spots(self, folder: SharedFolder) -> dict[str, Spot]:
+        """List where a folder's stand-ins go, by the paths of the real files."""
+        spots = {spot.real: spot for spot in self.masked.spots(folder)}
+        if count_mounts(folder.real, spots) > MAX_MASKED:
+            example = os.path.relpath(os.path.dirname(list(spots)[len(spots) // 2]), folder.real)
+            raise SandboxError(
+                "too_large",
+                printable(f"{folder.real} has {len(spots):,} files with credentials, too many to hide one by one."),
+                printable(
+                    f"Move them out of it, or if they are harmless, list a folder such as {example} in `unprotect`."
+                ),
+            )
+        return spots
+
+    def _add_stand_ins(self, spots: Iterable[Spot]) -> None:
+        for spot in spots:
+            self.spots.append(spot)
+            self._mount(spot.stand_in, spot.targets, "", False)
 
     def _cover(
         self, top: str, real: str, places: Sequence[str], protected: Iterable[str], shared: Sequence[str]
     ) -> None:
-        """A folder on the way to a mount becomes a mount of its own, so that it cannot be renamed."""
+        """A folder on the way to a mount becomes a mount of its own, so that it cannot be renamed.
+
+        `shared` are the paths that get a mount elsewhere.
+        """
         protected = [path for path in protected if not any(within(path, other) for other in shared)]
         self.protected += protected
         ways = (way for path in outermost((*protected, *shared)) for way in between(real, path))

@@ -74,6 +74,8 @@ class BoxPlan:
     region: Region
     synced: tuple[volumes.Synced, ...]
     """Nothing, if the engine mounts the workspace."""
+    unprotect: Sequence[str]
+    """A box cannot take off what it has mounted over a file since it started."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class Plan:
         """What the guest must not be able to reach through a link that the host follows."""
         read_only = [extra.source for extra in self.extras if not extra.writable]
         found = (*self.sharing.protected, *read_only, *(mask.hidden for mask in self.box.spec.masks))
+        found += tuple(spot.real for spot in self.sharing.spots)
         return [path for path in found if any(within(path, top) for top in self.exposed)]
 
     def write_files(self) -> None:

@@ -8,9 +8,7 @@ from pathlib import Path
 from ...api.places import digest
 from ...engines import GUEST_ID, BoxSpec, Capabilities, Volume
 from ...errors import SandboxError
-from ...hostfs.scan import find_hooks
 from ...policy.folders import LAYER, within
-from ...policy.hooks import is_unprotected
 from ...policy.settings import Profile
 from ...text import printable
 from . import etc
@@ -104,8 +102,8 @@ def without_mounts(
     def below(paths: Iterable[str]) -> tuple[str, ...]:
         return tuple(os.path.relpath(path, space.path) for path in paths if within(path, space.path))
 
-    found = find_hooks(space.path).hooks if space.shared else []
-    environments = [path for path in below(filter(is_environment, found)) if not is_unprotected(path, unprotect)]
+    found = sharing.hooks.get(space.path, [])
+    environments = below(filter(is_environment, found))
     unsent = (*below(hidden), *environments)
     folders = below(filter(os.path.isdir, sharing.protected))
     folders = tuple(path for path in folders if not any(within(path, other) for other in unsent))

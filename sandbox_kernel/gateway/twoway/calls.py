@@ -1,5 +1,6 @@
 """Syncing after an operation, so that its caller finds what it wrote."""
 
+import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 
@@ -10,6 +11,7 @@ from .keeper import Keeper
 
 _ABOUT_JOBS = {operation.name for operation in (commands.KILL, commands.LOGS, commands.PS, commands.TERMINATE)}
 """These ask for no box, but their callers learn how far a job has come."""
+_WRITING = {"exec", "run-code", "write", "write-bytes", "mv", "upload", "git-clone", "git-checkout", "git-pull"}
 
 
 async def and_sync(
@@ -20,7 +22,8 @@ async def and_sync(
     uses, result, failure = keeper.uses, None, None
     with keeper.telling(said.append):
         try:
-            result = await work
+            async with keeper.writing() if name in _WRITING else contextlib.nullcontext():
+                result = await work
         except SandboxError as error:
             failure = error
         if keeper.uses != uses or name in _ABOUT_JOBS:

@@ -83,6 +83,10 @@ class Keeper:
         self.uses += 1
         await self._sync()
 
+    def writing(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Enter this for an operation by which the sandbox may write its workspace."""
+        return self._patrol.writing()
+
     async def before_stop(self) -> None:
         if self._link and self._link.alive:
             with contextlib.suppress(TimeoutError):
@@ -169,8 +173,9 @@ class Keeper:
         assert self._plan
         began = time.monotonic()
         measured = [LAYER] if began > self._measure_at else []
+        masked = self._plan.sharing.masked
         for synced in self._plan.box.synced:
-            self._pairs[synced.volume].sync(synced, far, self._account, report, measured)
+            self._pairs[synced.volume].sync(synced, far, self._account, report, measured, masked)
             self._measure_at, measured = began + _MEASURE_INTERVAL if measured else self._measure_at, []
         took = time.monotonic() - began
         self._took = min(took, 2 * self._took + 0.01)  # one long transfer says nothing of the next look

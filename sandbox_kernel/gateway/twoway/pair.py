@@ -5,17 +5,20 @@ import errno
 import os
 import secrets
 import time
+from collections.abc import Container
 
 from ...errors import SandboxError
 from ...hostfs.tree import Stamp, Tree
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from ...text import format_size, printable
 from ..planning import Synced, moved
+from ..planning.masking import MaskedFiles
 from .decide import FOLDER, UNREADABLE, Agreed, Steps, conflict_name, decide, is_ignored, lies_in, parents
 from .far import Change, Far, batches, too_large
 from .pull import pull
 from .push import push
 from .round import Account, Report, Round
+from .stand_ins import MaskedTree
 
 ONLY_FILES = "Only regular files and folders are synced back, so these stay in the sandbox"
 HELD = "The host runs such files, so unless `unprotect` in sandbox.toml lists them, these end with the sandbox"
@@ -29,7 +32,7 @@ class Pair:
 
     def __init__(self) -> None:
         self._is_new_box = True
-        self._tree: Tree | None = None
+        self._tree: MaskedTree | None = None
         self._held = contextlib.ExitStack()
         self._base: dict[str, Agreed] = {}
         self._environments: set[str] = set()
@@ -39,18 +42,28 @@ class Pair:
         self._held.close()
         self._tree, self._is_new_box = None, True
 
-    def sync(self, synced: Synced, far: Far, account: Account, report: Report, measured: list[str]) -> None:
+    def sync(
+        self,
+        synced: Synced,
+        far: Far,
+        account: Account,
+        report: Report,
+        measured: list[str],
+        masked: MaskedFiles | None = None,
+    ) -> None:
         with contextlib.ExitStack() as stack:
             if synced.inode:  # held open, so that it may be renamed as a mounted one may
-                self._tree = self._tree or _open(synced, self._held)
-            if not (tree := self._tree or _open(synced, stack)):
+                self._tree = self._tree or _open(synced, self._held, masked)
+            if not (tree := self._tree or _open(synced, stack, masked)):
                 return
             for _ in range(3):  # what is moved aside crosses in the next pass
                 round = Round(synced, self._base, tree, far, *self._look(synced, tree, far, measured), account, report)
-                steps = self._decide(round)
+                steps = self._decide(round, tree.stand_ins)
                 _compare(round, steps)
                 _move_aside(round, steps.aside)
                 pull(round, steps.pull)
+                pulled = ((path, round.then(path)) for path in steps.pull)
+                tree.leave_to_guest((path, now.here) for path, now in pulled if now.by_guest and now.here)
                 _check_room(round, steps.push)
                 push(round, steps.push)
                 if not (steps.aside or round.is_stale):
@@ -83,13 +96,13 @@ class Pair:
             self._is_new_box = False
         return here, there
 
-    def _decide(self, round: Round) -> Steps:
+    def _decide(self, round: Round, masked: Container[str]) -> Steps:
         synced, environments = round.synced, None
 
         def is_held(path: str) -> bool:
             nonlocal environments
-            if not synced.is_users:
-                return False
+            if path in masked or not synced.is_users:
+                return path in masked
             if environments is None:
                 environments = _environments(round.there, synced) | set(synced.protected)
             return lies_in(path, environments) or (is_in_hook(path) and not is_unprotected(path, synced.unprotect))
@@ -108,10 +121,10 @@ class Pair:
         return steps
 
 
-def _open(synced: Synced, stack: contextlib.ExitStack) -> Tree | None:
+def _open(synced: Synced, stack: contextlib.ExitStack, masked: MaskedFiles | None) -> MaskedTree | None:
     """A protected folder may come and go. A workspace that has gone must not pass for an empty one."""
     try:
-        tree = stack.enter_context(Tree(synced.source))
+        tree = stack.enter_context(MaskedTree(synced.source, masked))
     except OSError as error:
         if synced.inode is None:
             return None

@@ -1,0 +1,49 @@
+"""Reading the credential files of a shared folder."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+
+from ..policy import credential_files
+from ..policy.credential_files import MAX_BYTES, kind_of
+from .tree import Tree
+
+
+def read(path: str) -> bytes:
+    """Read the start of a regular file, without following any link on the way to it."""
+    folder, name = os.path.split(path)
+    with Tree(folder) as tree, tree.open(name) as file:
+        return file.read(MAX_BYTES + 1)
+
+
+def masked_text(path: str) -> str | None:
+    """Return a file's text with its credentials left out, or None if it holds none."""
+    if kind := kind_of(path):
+        with contextlib.suppress(OSError):
+            masked = credential_files.mask(kind, read(path))
+            return masked.text if masked else None
+    return None
+
+
+def holds_credentials(path: str) -> bool:
+    return masked_text(path) is not None
+
+
+def credential_files_in(folder: str) -> list[str]:
+    """List the files that hold credentials in one folder, without searching the folders in it."""
+    with contextlib.suppress(OSError):
+        real = os.path.realpath(folder)
+        return [path for name in sorted(os.listdir(real)) if holds_credentials(path := f"{real}/{name}")]
+    return []
+
+
+def hard_links(top: str, inodes: Collection[int]) -> Iterator[tuple[str, int]]:
+    """Find the files below `top` that have one of these inode numbers, each with its number."""
+    pending = [top]
+    while pending:
+        with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                elif entry.inode() in inodes:
+                    yield entry.path, entry.inode()

@@ -1,0 +1,105 @@
+"""Which files of a shared folder hold credentials, and what sandboxed code is shown in their place."""
+
+import codecs
+import re
+from collections.abc import Callable
+from enum import Enum
+
+from . import dotenv
+from .dotenv import Masked
+from .secrets import PLACEHOLDER_PREFIX
+
+MAX_BYTES = 1 << 20
+"""A larger file is data, whatever its name."""
+NOTICE = "# The sandbox hides this file, because it holds credentials. `unprotect` in sandbox.toml shows it.\n"
+
+
+class Kind(Enum):
+    DOTENV = "dotenv"
+    """Each key becomes a placeholder."""
+    TEMPLATE = "template"
+    """Likewise, but its values are mostly examples."""
+    SETTINGS = "settings"
+    """Its logins are left out, and the rest is shown, so that Git and npm work."""
+    PRIVATE_KEY = "private key"
+    """It is hidden if it turns out to hold one."""
+    WHOLE = "whole"
+    """It is hidden."""
+
+
+_WHOLE = re.compile(r"[._]netrc|\.pypirc|\.git-credentials|\.pgpass|\.s3cfg|kaggle\.json|.+\.(p12|pfx)")
+_SETTINGS = re.compile(r"\.npmrc|\.yarnrc(\.yml)?|\.gitconfig")
+_PRIVATE_KEY = re.compile(
+    r"id_(rsa|dsa|ecdsa|ed25519)[\w-]*|.+\.(pem|key|ppk|p8)|.*[_-](key|rsa|ed25519)"
+    r"|.*(credentials|service[_-]?account|client_secret|adminsdk|[_-]key).*\.json|key\.json|.+-[0-9a-f]{12}\.json"
+)
+_DOTENV = re.compile(r"\.env([._ -].*)?|.*\.env(\.[\w-]+)?|\.envrc|\.flaskenv|\.renviron")
+_NOT_DOTENV = re.compile(r".*\.(py|pyc|ipynb|js|mjs|ts|json|ya?ml|md|html|csv)")
+_TEMPLATE = re.compile(r".*\b(example|sample|template|dist)\b.*")
+_IN_FOLDERS = {(".aws", "credentials"): Kind.WHOLE, (".streamlit", "secrets.toml"): Kind.DOTENV}
+
+# What Jupyter, editors and file managers add to the name of a copy.
+_COPY_MARKS = re.compile(r"^\.~|^#|#$|~$|-checkpoint|-copy\d+| copy( \d+)?| \(\d+\)|\.(bak|backup|old|orig|save|tmp)$")
+_SWAP_FILE = re.compile(r"(\..+)\.(sw[a-p]|un~|kate-swp)")
+_LIKELY = re.compile(
+    r"env|netrc|pypirc|credentials|pgpass|s3cfg|kaggle|npmrc|yarnrc|config|key|rsa|dsa|ed25519|secret|account|adminsdk"
+    r"|\.(pem|ppk|p8|p12|pfx)|-[0-9a-f]{12}\.json"
+)
+
+_KEY_MATERIAL = re.compile(rb'-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File|"(client_secret|refresh_token)"')
+_LOGIN_IN_URL = re.compile(r"(?<=://)([^\s/\"']{1,2000})@")
+_LOGIN_LINE = re.compile(
+    r"(?i:(_auth|authtoken|authident|_password|\b(\w*token|\w*password|pass|secret))\"?\s*[=:\s]\s*(?!\"?\$)\S"
+    r"|extraheader\s*=.*(authorization|token))"
+)
+
+
+def kind_of(path: str) -> Kind | None:
+    """Tell from its path what credentials a file may hold. A backup of such a file is of the same kind."""
+    folder, _, name = path.lower().rpartition("/")
+    if folder.endswith(".ssh"):
+        return Kind.PRIVATE_KEY
+    if not _LIKELY.search(name):  # this runs for each file of a workspace
+        return None
+    if swap := _SWAP_FILE.fullmatch(name):
+        is_of_credentials = kind_of(f"{folder}/{swap[1]}") or kind_of(f"{folder}/{swap[1][1:]}")
+        return Kind.WHOLE if is_of_credentials else None
+    name = _COPY_MARKS.sub("", name)
+    if kind := _IN_FOLDERS.get((folder.rpartition("/")[2], name)):
+        return kind
+    if _DOTENV.fullmatch(name) and not _NOT_DOTENV.fullmatch(name):
+        return Kind.TEMPLATE if _TEMPLATE.fullmatch(name) else Kind.DOTENV
+    if _SETTINGS.fullmatch(name) or (name == "config" and ".git/" in f"{folder}/"):
+        return Kind.SETTINGS
+    if _WHOLE.fullmatch(name):
+        return Kind.WHOLE
+    return Kind.PRIVATE_KEY if _PRIVATE_KEY.fullmatch(name) else None
+
+
+def mask(
+    kind: Kind,
+    data: bytes,
+    placeholder: Callable[[str, int], str] = lambda name, number: dotenv.HIDDEN,
+    is_revealed: Callable[[str], bool] = lambda name: False,
+) -> Masked | None:
+    """Work out what to show in the place of a file. Return None if it holds no credentials."""
+    if kind is Kind.WHOLE or (kind is Kind.PRIVATE_KEY and _KEY_MATERIAL.search(data)):
+        return Masked(NOTICE, [], True) if data.strip() else None
+    if kind is Kind.PRIVATE_KEY or len(data) > MAX_BYTES:
+        return None
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes it
+    text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
+    if kind is Kind.SETTINGS:
+        shown = "".join(map(_without_login, text.splitlines(keepends=True)))
+        return Masked(shown, [], True) if shown != text else None
+    masked = dotenv.mask(text, placeholder, is_revealed, kind is Kind.TEMPLATE)
+    return masked if masked.holds_credentials else None
+
+
+def _without_login(line: str) -> str:
+    def drop(login: re.Match[str]) -> str:
+        is_secret = ":" in login[1] or dotenv.looks_random(login[1])
+        return "" if is_secret and PLACEHOLDER_PREFIX not in login[1] else login[0]
+
+    line = _LOGIN_IN_URL.sub(drop, line)
+    return "" if _LOGIN_LINE.search(line) and not line.lstrip().startswith(("[", "merge")) else line
