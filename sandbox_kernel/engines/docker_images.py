@@ -93,8 +93,10 @@ class DockerImages(Images):
         return found
 
     def holds(self, image: Image, looks: Callable[[Iterable[bytes]], bool]) -> bool:
+        from .image_archive import unpacked  # not before it is needed
+
         with self.calling("read the image") as api:
-            return looks(api.get_image(image.id))
+            return looks(unpacked(api.get_image(image.id)))
 
     def written(self, builder: Box) -> int:
         return self.size_of(builder.handle)
