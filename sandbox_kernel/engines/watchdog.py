@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from . import linux
 from .lookout import INTERVAL, LOOKOUT, Alarm
@@ -41,30 +42,60 @@ class Watchdog:
                 os.close(descriptor)
 
     def _check(self) -> int:
-        """Returns how much more it could have."""
+        """Kill a process if the box is over its limit. Return how much more it could have."""
         pids = [name for name in os.listdir(self._proc) if name.isdigit()]
         in_files = sum((usage.f_blocks - usage.f_bfree) * usage.f_frsize for usage in map(os.fstatvfs, self._folders))
-        # The first figures are quick, but count a page once for each process that shares it.
-        private = {pid: self._kibibytes(pid, "status", "RssAnon") for pid in pids}
-        shared = {pid: self._kibibytes(pid, "status", "RssShmem") for pid in pids}
+        memfds = {pid: self._memfds(pid) for pid in pids}
+        open_memfds = {inode: size for held in memfds.values() for inode, size in held.items()}
+        for_processes = self._limit - in_files - sum(open_memfds.values())
+        # The first figures are quick, but count a page for each process that shares it, and again in its file.
+        used = {pid: 1024 * self._kibibytes(pid, "status", "RssAnon:", "RssShmem:") for pid in pids}
+        if sum(used.values()) > for_processes:
+            used = {pid: self._exact(pid, open_memfds) or used[pid] for pid in pids}
+            if pids and sum(used.values()) > for_processes:
+                self._kill(max(pids, key=lambda pid: used[pid] + sum(memfds[pid].values())))
+        return for_processes - sum(used.values())
 
-        def room() -> int:
-            # Shared memory is mostly those same files, mapped.
-            return self._limit - 1024 * sum(private.values()) - max(in_files, 1024 * sum(shared.values()))
+    def _memfds(self, pid: str) -> dict[int, int]:
+        """Return the size of each memfd that the process has open, by inode. It need not be mapped to take memory."""
+        sizes = {}
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            folder = os.open(f"{pid}/fd", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._proc)
+            stack.callback(os.close, folder)
+            for name in os.listdir(folder):
+                # By its link first: the status of a file on a network disk could hang.
+                with contextlib.suppress(OSError):
+                    if os.readlink(name, dir_fd=folder).startswith("/memfd:"):
+                        found = os.stat(name, dir_fd=folder)
+                        sizes[found.st_ino] = found.st_blocks * 512
+        return sizes
 
-        if room() < 0:
-            private = {pid: self._kibibytes(pid, "smaps_rollup", "Pss_Anon") or private[pid] for pid in pids}
-            shared = {pid: self._kibibytes(pid, "smaps_rollup", "Pss_Shmem") or shared[pid] for pid in pids}
-            if pids and room() < 0:
-                self._kill(max(pids, key=lambda pid: private[pid] + shared[pid]))
-        return room()
+    def _exact(self, pid: str, open_memfds: Container[int]) -> int:
+        """Return the process's share of the memory that no file accounts for, or 0 if that cannot be read.
 
-    def _kibibytes(self, pid: str, file: str, key: str) -> int:
+        That is its private memory, and what it maps of anonymous shared memory, System V's and closed memfds.
+        """
+        kibibytes = self._kibibytes(pid, "smaps_rollup", "Pss_Anon:")
+        if kibibytes and self._kibibytes(pid, "status", "RssShmem:"):
+            is_uncounted = False
+            for words in map(str.split, self._lines(pid, "smaps")):
+                if not words[0].endswith(":"):  # a mapping: its addresses, rights, offset, device, inode and name
+                    is_shared = words[1].endswith("s") and words[3] == _shared_memory_device()
+                    is_uncounted = is_shared and not (words[5].startswith("/memfd:") and int(words[4]) in open_memfds)
+                elif is_uncounted and words[0] == "Pss:":
+                    kibibytes += int(words[1])
+        return 1024 * kibibytes
+
+    def _kibibytes(self, pid: str, file: str, *keys: str) -> int:
+        return sum(int(line.split()[1]) for line in self._lines(pid, file) if line.startswith(keys))
+
+    def _lines(self, pid: str, file: str) -> list[str]:
         try:
-            with open(os.open(f"{pid}/{file}", os.O_RDONLY, dir_fd=self._proc), errors="replace") as lines:
-                return sum(int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
+            descriptor = os.open(f"{pid}/{file}", os.O_RDONLY, dir_fd=self._proc)
+            with open(descriptor, errors="replace", newline="\n") as lines:
+                return lines.readlines()
         except OSError:
-            return 0
+            return []
 
     def _kill(self, pid: str) -> None:
         with contextlib.suppress(OSError):
@@ -74,6 +105,14 @@ class Watchdog:
                 linux.send_signal(process, signal.SIGKILL)
             finally:
                 os.close(process)
+
+
+@functools.cache
+def _shared_memory_device() -> str:
+    """Return the device of the kernel's own tmpfs, for shared memory that has no folder, as smaps spells it."""
+    with open(linux.memory_file()) as file:
+        device = os.fstat(file.fileno()).st_dev
+    return f"{os.major(device):02x}:{os.minor(device):02x}"
 
 
 def _growth_alarm(in_use: int, room: int) -> Alarm:
