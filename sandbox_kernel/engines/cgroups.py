@@ -6,14 +6,22 @@ only if it can be read back from the group that the process is in.
 
 import contextlib
 import time
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 from .base import Limits
 from .systemd_scope import Scope
 
+LIMIT_FILES = (
+    *("memory.max", "memory.swap.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"),
+    *("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us", "pids.max"),
+)
+_LEAST_CPU = 0.001
+"""Kubernetes rounds to this."""
 _PERIOD = 100_000
 _NOTE = "cgroup-"
-_CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
+CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
 _REMOVAL_PATIENCE = 5.0
 
 
@@ -47,9 +55,9 @@ class Cgroups:
         # There is no second attempt if this fails: a slow manager could yet move the process out of our group.
         elif self._scope.start(pid, limits, lambda member: self._box_group(member, "") is not None):
             self._scope_folder = self._box_group(pid, "")
-        for limit, controller in _CONTROLLERS.items():
+        for limit, controller in CONTROLLERS.items():
             folder = self._box_group(pid, controller)
-            if folder and _holds(folder, limit, limits, self._v2):
+            if folder and limit in enforced_in(folder, limits):
                 self._folders[limit] = folder
 
     def memory_kills(self) -> int:
@@ -131,20 +139,27 @@ def _settings(limits: Limits, v2: bool) -> dict[str, dict[str, object]]:
     }
 
 
-def _holds(folder: Path, limit: str, limits: Limits, v2: bool) -> bool:
-    """Whether the group is at least as strict as the limit. The kernel rounds memory down to whole pages."""
+def enforced_in(group: Path, limits: Limits) -> frozenset[str]:
+    """Return the limits that this control group really holds its processes to."""
+    return enforced_by({name: _read(group / name) for name in LIMIT_FILES}, limits)
+
+
+def enforced_by(files: Mapping[str, str], limits: Limits) -> frozenset[str]:
+    """Return the limits for which the texts of a group's `LIMIT_FILES`, of v1 or v2, are at least as strict."""
+    return frozenset(limit for limit in CONTROLLERS if _holds(defaultdict(str, files), limit, limits))
+
+
+def _holds(files: Mapping[str, str], limit: str, limits: Limits) -> bool:
     try:
         if limit == "processes":
-            return int(_read(folder / "pids.max")) <= limits.processes
+            return int(files["pids.max"]) <= limits.processes
         if limit == "cpus":
-            files = ["cpu.max"] if v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-            quota, period = (int(word) for name in files for word in _read(folder / name).split())
-            return 0 < quota <= round(limits.cpus * period)
-        if v2:
-            memory, swap = int(_read(folder / "memory.max")), int(_read(folder / "memory.swap.max") or 0)
-            return memory + swap <= limits.memory
-        with_swap = _read(folder / "memory.memsw.limit_in_bytes")
-        return int(with_swap or _read(folder / "memory.limit_in_bytes")) <= limits.memory
+            both = files["cpu.max"] or f"{files['cpu.cfs_quota_us']} {files['cpu.cfs_period_us']}"
+            quota, period = map(int, both.split())
+            return 0 < quota < (limits.cpus + _LEAST_CPU) * period
+        if files["memory.max"]:
+            return int(files["memory.max"]) + int(files["memory.swap.max"] or 0) <= limits.memory
+        return int(files["memory.memsw.limit_in_bytes"] or files["memory.limit_in_bytes"]) <= limits.memory
     except ValueError:  # "max", or no such file
         return False
 

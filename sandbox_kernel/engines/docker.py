@@ -13,8 +13,9 @@ from pathlib import Path
 from ..errors import SandboxError, suggest
 from ..policy.regions import Region
 from ..text import quoted
-from . import docker_address, docker_config, docker_daemon, docker_volumes, identity, removals
+from . import cgroups, docker_address, docker_config, docker_daemon, docker_volumes, identity, removals
 from .base import Box, BoxSpec, Capabilities, Counters, Cover, Engine, EngineUnavailable, Progress, Site, Usage
+from .bubblewrap_arguments import MEMORY_FOLDERS
 from .docker_daemon import NOTE, Daemon, frame
 from .docker_images import DockerImages
 from .docker_shortcut import Shortcut
@@ -22,6 +23,7 @@ from .images import Images
 from .inside import Inside
 from .meter import Meter, from_daemon
 from .threads import to_completion
+from .watchdog import Watchdog
 
 _STDERR = 2
 _KILL_PATIENCE = 1.0
@@ -78,7 +80,7 @@ class Docker(Engine):
                         shortcut = Shortcut(site.folder / f"s-{site.box}")
                         staged = replace(staged, mounts=(*staged.mounts, shortcut.mount))
             await to_completion(daemon.create, docker_config.container(staged, site, image, ids, traits), name)
-            box = _Box(*await daemon.attach(name), daemon, name, note, staging)
+            box = _Box(*await daemon.attach(name), daemon, spec, name, note, staging)
             box.shortcut = shortcut
             box.describe(runtime, is_far=bool(spec.volumes))
             await to_completion(daemon.start, name)
@@ -177,6 +179,15 @@ async def _image(daemon: Daemon, spec: BoxSpec, progress: Progress) -> str:
     return spec.image
 
 
+def _has_mounts_of(pid: int, container: str) -> bool:
+    """Return True if the process is that container's, by its /etc/hostname. For one that has no control group."""
+    try:
+        mounts = [line.split() for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines()]
+    except OSError:
+        return False
+    return any(fields[4] == b"/etc/hostname" and container.encode() in fields[3] for fields in mounts)
+
+
 def _remove(daemon: Daemon, name: str, note: Path, staging: identity.Staging) -> None:
     daemon.remove(name)
     staging.release()
@@ -191,6 +202,7 @@ class _Box(Box):
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         daemon: Daemon,
+        spec: BoxSpec,
         name: str,
         note: Path,
         staging: identity.Staging,
@@ -200,6 +212,9 @@ class _Box(Box):
         self._attached = reader, writer
         self._listening: asyncio.Task[None] | None = None
         self._daemon = daemon
+        self._spec = spec
+        self._first_pid = 0
+        self._watchdog: Watchdog | None = None
         self._name = self.handle = name
         self._note = note
         self._staging = staging
@@ -220,8 +235,6 @@ class _Box(Box):
         product = "Podman" if traits.podman else "Docker"
         where = f" at {self._daemon.address}" if is_far else ""
         self.isolation = f"a {product} container{where} on {runtime}" + (f", {kernel}" if usual else "")
-        # Only a recent gVisor honours the limit inside.
-        self.enforced = traits.enforced - {"processes"} if gvisor else traits.enforced
         self.dies_of_processes = gvisor
         self.pinned = is_far or identity.is_real_root()
         self.true_inodes = _is_plain(runtime)
@@ -250,6 +263,22 @@ class _Box(Box):
             self.reader, self.writer = direct
             self._listening = asyncio.create_task(self._listen())
         await to_completion(self._staging.release)
+        self.enforced = await to_completion(self._read_limits_back)
+        if "memory" not in self.enforced and self._inside and self.true_inodes:
+            with contextlib.suppress(OSError):  # an ordinary user cannot look into a rootful daemon's container
+                self._watchdog = Watchdog(self._first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
+
+    def _read_limits_back(self) -> frozenset[str]:
+        """Return the limits that the container's control groups hold. A daemon may accept one and drop it."""
+        limits = self._spec.limits
+        self._reach()
+        if self._meter:
+            found = self._meter.enforced(limits)
+        else:
+            found = cgroups.enforced_by(self._daemon.limit_files(self._name, self._spec.command[0]), limits)
+        if limits.cpus >= self._daemon.traits.cores:  # the machine has no more
+            found |= {"cpus"}
+        return found
 
     def explain_failure(self) -> SandboxError | None:
         return None
@@ -276,6 +305,8 @@ class _Box(Box):
         return found
 
     def counters(self) -> Counters:
+        if self._watchdog:
+            return Counters(memory_kills=self._watchdog.kills)
         return meter.counters() if (meter := self._meter) and self.true_inodes else Counters()
 
     def _usage_here(self) -> Usage | None:
@@ -287,12 +318,15 @@ class _Box(Box):
             id, pid = self._daemon.first_process(self._name)
             # The daemon's numbers for processes may not be ours, as when we are in a container too.
             inside = Inside(pid)
-            self._may_be_reachable = bool(id) and inside.is_in_group(id)
+            self._may_be_reachable = bool(id) and (inside.is_in_group(id) or _has_mounts_of(pid, id))
             if self._may_be_reachable:
                 self._meter, self._inside = Meter(inside, id), inside
+                self._first_pid = pid
         return self._inside if self.true_inodes else None
 
     async def memory_kills(self) -> int:
+        if self._watchdog:
+            return self._watchdog.kills
         return await asyncio.to_thread(self._daemon.memory_kills, self._name, self._began)
 
     async def stop(self) -> None:
@@ -301,6 +335,8 @@ class _Box(Box):
         inside = await to_completion(self._reach) if self._listening else None
         for writer in (self.writer, self._attached[1]):
             writer.transport.abort()
+        if self._watchdog:
+            self._watchdog.stop()
         if self.shortcut:
             self.shortcut.close()
         if self._listening:

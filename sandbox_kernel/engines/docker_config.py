@@ -33,7 +33,8 @@ class Traits:
     rootless: bool
     remaps_users: bool
     cores: int
-    enforced: frozenset[str]
+    offered: frozenset[str]
+    """The limits that it says it can set. Only reading them back shows that it has."""
     runtimes: Sequence[str]
     default_runtime: str
     has_our_kernel: bool = False
@@ -170,13 +171,13 @@ def _no_proxies() -> list[str]:
 
 def _confined(limits: Limits, runtime: str | None, traits: Traits) -> dict[str, Any]:
     host: dict[str, Any] = {}
-    if "memory" in traits.enforced:
+    if "memory" in traits.offered:
         host |= {"Memory": limits.memory, "MemorySwap": limits.memory}
-    if "processes" in traits.enforced:
+    if "processes" in traits.offered:
         # There this counts gVisor's own threads, and reaching it ends the box. The guest's are limited inside.
         on_gvisor = is_gvisor(runtime or traits.default_runtime)
         host["PidsLimit"] = 4 * limits.processes + 256 if on_gvisor else limits.processes
-    if "cpus" in traits.enforced and limits.cpus < traits.cores:
+    if "cpus" in traits.offered and limits.cpus < traits.cores:
         host |= {"CpuPeriod": 100_000, "CpuQuota": int(limits.cpus * 100_000)}
     if runtime:
         host["Runtime"] = runtime

@@ -18,10 +18,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..api.images import STAND_INS
 from ..errors import SandboxError
 from ..text import format_size, printable
 from .base import EngineUnavailable, Mount, Progress, Site
+from .cgroups import CONTROLLERS, LIMIT_FILES
 from .docker_address import START, Address
 from .docker_config import DRAFT_LABEL, GATEWAY_LABEL, Traits, empty_root, holder
 from .images import OWN_IMAGES
@@ -33,6 +36,12 @@ _TIMEOUT = 60
 _ATTACH_HEADER = struct.Struct(">B3xI")
 _NO_IMAGE = "localhost/sandbox-kernel-no-such-image:0"
 _DESKTOPS = ("Docker Desktop", "Rancher Desktop")
+_READ_LIMITS = """
+import json, os, sys
+paths = {name: f"/sys/fs/cgroup/{folder}/{name}" for name in sys.argv[1:] for folder in (name.split(".")[0], "")
+         if os.path.exists(f"/sys/fs/cgroup/{folder}/{name}")}
+os.write(1, json.dumps({name: open(path).read() for name, path in paths.items()}).encode())
+"""
 
 
 def reach(address: Address) -> "Daemon":
@@ -80,7 +89,8 @@ class Daemon:
             client = functools.partial(docker.APIClient, address.url, timeout=_TIMEOUT, tls=tls)
             with client(version="auto") as api:
                 info = api.info()
-                components = api.version().get("Components") or []
+                podman = any("Podman" in part["Name"] for part in api.version().get("Components") or [])
+                offered = _limits_of_podman(api) if podman else _limits_of_docker(info)
                 # A client for each use: one that lasts keeps a connection open for each URL it has seen.
                 self.client: Callable[..., Any] = functools.partial(client, version=api.api_version)
         except (docker.errors.DockerException, OSError) as error:
@@ -88,8 +98,6 @@ class Daemon:
             raise EngineUnavailable(f"Docker did not answer at {address} ({cause_of(error)}).", hint) from error
         self._ahead = _skew(info.get("SystemTime") or "")
         security = " ".join(info.get("SecurityOptions") or [])
-        podman = any("Podman" in component["Name"] for component in components)
-        supports = {"memory": "MemoryLimit", "processes": "PidsLimit", "cpus": "CpuCfsQuota"}
         self.memory: int | None = info.get("MemTotal") or None
         self.is_in_a_vm = sys.platform != "linux" or any(name in str(info.get("OperatingSystem")) for name in _DESKTOPS)
         """Then it has this machine's files only by file sharing, if at all."""
@@ -98,7 +106,7 @@ class Daemon:
             rootless="rootless" in security,
             remaps_users="name=userns" in security,
             cores=info["NCPU"],
-            enforced=frozenset(limit for limit, key in supports.items() if info.get(key)),
+            offered=offered,
             runtimes=sorted(info.get("Runtimes") or ()),
             default_runtime=info.get("DefaultRuntime") or "runc",
             # Docker Desktop's machine may run the same kernel, as on WSL, and yet share no socket with us.
@@ -325,6 +333,16 @@ class Daemon:
             return "", 0
         return found["Id"], found["State"]["Pid"]
 
+    def limit_files(self, name: str, python: str) -> dict[str, str]:
+        """Read the files of a container's control groups from inside it. Empty if that fails."""
+        try:
+            with self.client() as api:
+                command = api.exec_create(name, [python, "-I", "-S", "-c", _READ_LIMITS, *LIMIT_FILES], stderr=False)
+                with contextlib.closing(api.exec_start(command, stream=True)) as output:
+                    return msgspec.json.decode(next(output, b""), type=dict[str, str])
+        except (self.errors.DockerException, OSError, msgspec.DecodeError):
+            return {}
+
     def has_newer_image(self, name: str) -> bool:
         """Than the container's, under the same name. True also if there is no telling."""
         try:
@@ -368,6 +386,22 @@ class Daemon:
                 yield api
         except SandboxError as error:
             raise EngineUnavailable(error.message, error.hint) from error
+
+
+def _limits_of_docker(info: Mapping[str, Any]) -> frozenset[str]:
+    keys = {"memory": "MemoryLimit", "processes": "PidsLimit", "cpus": "CpuCfsQuota"}
+    return frozenset(limit for limit, key in keys.items() if info.get(key))
+
+
+def _limits_of_podman(api: Any) -> frozenset[str]:
+    """Ask Podman's own API which controllers it may use.
+
+    Its imitation of Docker's offers `memory` to a rootless user of cgroups v1, who has none, and never `cpus` on v2.
+    """
+    reply = api.get(f"{api.base_url}/v4.0.0/libpod/info", timeout=_TIMEOUT)
+    reply.raise_for_status()
+    available = reply.json()["host"].get("cgroupControllers") or ()
+    return frozenset(limit for limit, controller in CONTROLLERS.items() if controller in available)
 
 
 def _skew(its_time: str) -> float:

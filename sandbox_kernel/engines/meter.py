@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .base import Counters, Usage
+from . import cgroups
+from .base import Counters, Limits, Usage
 from .inside import Inside
 
 
@@ -15,6 +16,7 @@ class Meter:
     def __init__(self, inside: Inside, name: str, tree: Path = Path("/sys/fs/cgroup")) -> None:
         """Only a group with `name` in its path is the box's. Any other's figures are shared."""
         self._inside = inside
+        self._name = name
         self._v2 = (tree / "cgroup.controllers").exists()
         self._folders = {
             controller: tree / controller / path.lstrip("/")
@@ -32,6 +34,12 @@ class Meter:
                 return None
             known = {"cpu": summed.cpu_seconds, "memory": summed.memory, "processes": summed.processes or 0} | known
         return Usage(known["cpu"], int(known["memory"]), int(known["processes"]), estimated)
+
+    def enforced(self, limits: Limits) -> frozenset[str]:
+        """Read the limits back from the box's groups. A runtime may put the process one level below the limits."""
+        groups = {group for folder in self._folders.values() for group in (folder, *folder.parents)}
+        own = (group for group in groups if self._name in str(group))
+        return frozenset(limit for group in own for limit in cgroups.enforced_in(group, limits))
 
     def counters(self) -> Counters:
         kills = self._table("memory", "memory.events" if self._v2 else "memory.oom_control").get("oom_kill")

@@ -265,7 +265,7 @@ def prepare_dockerd(folder, socket, **more):
     return ["dockerd", "--config-file", folder / "daemon.json"], None
 
 
-def podman(far=False):
+def podman(far=False, runtime="runc"):
     need("podman", "runc", "unshare", "ip", root=True)
 
     def prepare(folder, socket):
@@ -275,7 +275,7 @@ def podman(far=False):
             f'[engine]\nlock_type = "file"\n[network]\nnetwork_config_dir = "{folder}/networks"\n'
         )
         places = ["--root", folder / "data", "--runroot", folder / "run", "--tmpdir", folder / "tmp"]
-        options = ["--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "file"]
+        options = ["--runtime", runtime, "--cgroup-manager", "cgroupfs", "--events-backend", "file"]
         # Podman would copy this variable into each container. The tests check that no guest sees it.
         env = {
             **os.environ,

@@ -11,6 +11,7 @@ import msgspec
 from ...errors import SandboxError
 from ...policy.clusters import KUBERNETES
 from ...text import format_size
+from .. import cgroups
 from ..base import Box, BoxSpec, Counters, EngineUnavailable, Usage
 from ..docker_config import is_gvisor
 from ..threads import to_completion
@@ -47,7 +48,9 @@ class PodBox(Box):
         """A pair of sockets makes the WebSocket a plain stream, with flow control both ways."""
         near, far = socket.socketpair()
         box = cls(await asyncio.open_connection(sock=near), await asyncio.open_connection(sock=far), pod, session, spec)
-        box.enforced = frozenset({"memory", "cpus"} if greeting.get("caps_cpu") else {"memory"})
+        with contextlib.suppress(msgspec.ValidationError):
+            files = msgspec.convert(greeting.get("limits"), dict[str, str])
+            box.enforced = cgroups.enforced_by(files, spec.limits)
         return box
 
     def __init__(

@@ -60,6 +60,13 @@ def _counted() -> dict[str, float]:
     return found
 
 
+def _limits() -> dict[str, str]:
+    """Return the control groups' files for memory and CPU, from which the gateway reads the limits back."""
+    names = ["memory.max", "memory.swap.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
+    names += ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    return {name: " ".join(_read(name, f"{name.split('.')[0]}/{name}")) for name in names}
+
+
 def _summed() -> dict[str, float]:
     ticks = pages = threads = 0
     for pid in filter(str.isdigit, os.listdir("/proc")):
@@ -83,7 +90,7 @@ def main(door: str) -> None:
         socket.send_fds(first, [b"!"], [0, 1, saying])
     os.close(saying)
     os.set_blocking(said, False)
-    _say({"caps_cpu": _read("cpu.max", "cpu/cpu.cfs_quota_us")[:1] not in (["max"], ["-1"])})
+    _say({"limits": _limits()})
     stream = select.poll()
     stream.register(0, 0)
     last, last_at = dict.fromkeys(_STEPS, 0.0), 0.0

@@ -1,0 +1,45 @@
+"""A write to a folder that only leads to the workspace is refused, with a hint. It must not succeed and then vanish."""
+
+import os
+
+import pytest
+
+from tests.support.pool import WAS_SPARE, until_warm
+
+WRITES = {
+    "open(os.path.expanduser('~/proj/r.csv'), 'w')": "r.csv",
+    "open('../r.csv', 'w')": "r.csv",
+    "os.makedirs('../results/today')": "results",
+    "sqlite3.connect('../app.db')": "app.db",
+    "place = pathlib.Path.home() / 'proj/app.db'\nsqlite3.connect(place)": "app.db",
+}
+
+
+def check_writes(world, kernel):
+    kernel.ok("import os, pathlib, sqlite3")
+    for code, name in WRITES.items():
+        result = kernel.run(code)
+        assert result.reply["status"] == "error", code
+        assert f"{world.home}/proj/{name} is outside the sandbox" in result.stdout, code
+    assert "--rw" in kernel.ok("!echo x > ../r.csv").stdout
+    assert kernel.ok("1").stdout == ""
+    assert kernel.error("open('../../../r.csv', 'w')") in ("OSError", "PermissionError")
+    assert kernel.value("os.listdir('..'), os.listdir(os.path.expanduser('~/proj'))") == (["notebooks"],) * 2
+    kernel.ok("open(os.path.expanduser('~/proj/notebooks/r.csv'), 'w').close(); open('/tmp/scratch', 'w').close()")
+    assert os.listdir(world.home / "proj/notebooks") == ["r.csv"]
+
+
+def test_writes_beside_the_workspace_are_refused(engine_world):
+    (folder := engine_world.home / "proj/notebooks").mkdir(parents=True)
+    check_writes(engine_world, engine_world.kernel(cwd=folder))
+
+
+@pytest.mark.slow
+def test_so_they_are_in_a_warm_box(world):
+    (folder := world.home / "proj/notebooks").mkdir(parents=True)
+    world.set_pool("pool = 1")
+    world.kernel()
+    until_warm()
+    kernel = world.kernel(cwd=folder)
+    assert kernel.value(WAS_SPARE)
+    check_writes(world, kernel)
