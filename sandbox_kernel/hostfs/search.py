@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import stat
 import threading
 import time
@@ -78,6 +79,7 @@ class FolderSearch:
         self._watched: dict[int, str] = {}
         self._changed: set[int] = set()
         self._entries = 0
+        self._mounts: list[bytes] | None = None
         self._full_search_due = math.inf
         """Set where quick searches pass some folders by."""
 
@@ -94,15 +96,27 @@ class FolderSearch:
         """Search the folder. A quick search trusts inotify, and looks at only so many unwatched folders."""
         with self._lock:
             began = time.monotonic()
+            if not is_quick:
+                mounts = _mounts_below(self._top)  # inotify does not tell when a folder is mounted over
+                is_quick = mounts == self._mounts and len(self._unwatched) < _QUICK_CHECKS
+                self._mounts = mounts
             is_quick = is_quick and began < self._full_search_due
             if self._has_changed() or self._findings is None or not is_quick:
-                found = self._walk(is_quick)
+                self._search(is_quick)
                 if not is_quick:
                     rest = max(5, 200 * (time.monotonic() - began))
                     self._full_search_due = began + rest if len(self._unwatched) == _QUICK_CHECKS else math.inf
-                self._findings = self._findings if found == self._findings else found
             assert self._findings is not None
             return self._findings
+
+    def _search(self, is_quick: bool) -> None:
+        was_watched = self._notices is not None
+        found = self._walk(is_quick)
+        if self._notices and not was_watched:  # the tree has turned out to be large, so watch its first folders too
+            self._listings = {path: listing for path, listing in self._listings.items() if listing.watch}
+            found = self._walk(is_quick=True)
+        if found != self._findings:
+            self._findings = found
 
     def _has_changed(self) -> bool:
         for event in self._notices.events() if self._notices else ():
@@ -163,7 +177,8 @@ class FolderSearch:
         return listing
 
     def _watch(self, path: str, folders_so_far: int) -> int | None:
-        if self._notices is None and (folders_so_far > _SMALL_FOLDERS or self._entries > _SMALL_ENTRIES):
+        is_large = folders_so_far > _SMALL_FOLDERS or self._entries > _SMALL_ENTRIES
+        if self._notices is None and is_large and inotify.is_local(path):
             self._notices = inotify.Inotify()
         if self._notices and folders_so_far < inotify.most_watches() // _SHARE_OF_WATCHES and inotify.is_local(path):
             return self._notices.watch(path, inotify.NAME_CHANGES)
@@ -174,6 +189,13 @@ class FolderSearch:
 def search_of(top: str) -> FolderSearch:
     """Return the search of a folder, which all sandboxes there share."""
     return FolderSearch(top)
+
+
+def _mounts_below(top: str) -> list[bytes]:
+    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], os.fsencode(top))
+    with contextlib.suppress(OSError), open("/proc/self/mounts", "rb") as mounts:
+        return [line for line in mounts if escaped in line]
+    return []
 
 
 def _is_of_interest(folder: str, name: str) -> bool:

@@ -25,7 +25,7 @@ def is_in_hook(path: str) -> bool:
 def is_shown_whole(relative: str, unprotect: Sequence[str]) -> bool:
     """Whether `unprotect` lists a credential file, or its folder. Making .git writable does not show its token."""
     name = relative.rpartition("/")[2]
-    return is_unprotected(relative, [entry for entry in unprotect if entry == name or not _is_hook(entry)])
+    return is_unprotected(relative, [entry for entry in unprotect if entry in (name, relative) or not _is_hook(entry)])
 
 
 def _is_hook(path: str) -> bool:

@@ -1,0 +1,134 @@
+"""The keys of a .env file in a notebook: where they go, and who decides that."""
+
+import contextlib
+import json
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel.hostfs.key_records import Choice, KeyRecords
+from sandbox_kernel.policy.credential_files import Kind
+from sandbox_kernel.policy.secrets import read_scope
+from tests.support.agents import Agent
+from tests.support.pool import WAS_SPARE, until_warm
+
+OPENAI, MINE = "sk-canary-of-openai", "canary-of-my-own"
+DOTENV = f'\ufeffexport OPENAI_API_KEY="{OPENAI}"\r\nMY_TOKEN={MINE} # mine\r\nMODEL=small\r\n'
+LOAD = "from dotenv import load_dotenv; assert load_dotenv()"
+
+
+def send(kernel, host, name):
+    return kernel.ok(f"print(fetch('https://{host}/', {{'Authorization': os.environ['{name}']}}))").stdout
+
+
+def test_a_well_known_key_goes_to_its_own_host_once_that_is_allowed(world, internet):
+    api = internet.api("api.openai.com:443", "other.test:443")
+    internet.configure(allow_net=["other.test"])
+    dotenv = world.workspace / ".env"
+    dotenv.write_bytes(DOTENV.encode())
+    kernel = internet.kernel()
+    assert kernel.ok("pass").stdout == ""
+    (line,) = kernel.ok(LOAD).stdout.splitlines()
+    assert "OPENAI_API_KEY for api.openai.com" in line and "nowhere yet: MY_TOKEN" in line and "secrets reveal" in line
+    assert kernel.ok(f"{LOAD}; print(os.environ['MODEL'])").stdout == "small\n"
+    placeholder = kernel.value("os.environ['OPENAI_API_KEY']")
+
+    assert "Blocked" in send(kernel, "api.openai.com", "OPENAI_API_KEY")
+    (sandbox,) = world.sandboxes()
+    box = Sandbox.connect(sandbox["id"])
+    assert [(key.name, key.state, key.blocked) for key in box.secrets_in_files()] == [
+        ("OPENAI_API_KEY", "known", ["api.openai.com:443"]),
+        ("MY_TOKEN", "masked", []),
+    ]
+    box.net_allow("api.openai.com")
+    assert OPENAI not in send(kernel, "api.openai.com", "OPENAI_API_KEY")
+    send(kernel, "other.test", "OPENAI_API_KEY")
+    assert "bound to no host" in send(kernel, "api.openai.com", "MY_TOKEN")
+    dotenv.write_text("OPENAI_API_KEY=sk-rotated\n")
+    send(kernel, "api.openai.com", "OPENAI_API_KEY")
+    mine = kernel.value("os.environ['MY_TOKEN']")
+    assert api.header("authorization") == [OPENAI, placeholder, mine, "sk-rotated"]
+
+
+def test_only_the_user_binds_or_reveals_a_key_and_the_folder_remembers(world, internet):
+    api = internet.api("api.test:443")
+    internet.configure()
+    (world.workspace / ".env").write_text(f'MY_TOKEN={MINE}\nPEM_KEY="a\\nb"\n')
+    kernel = internet.kernel()
+    kernel.ok(LOAD)
+    name = world.sandboxes()[0]["name"]
+    box = Sandbox.connect(name)
+    box.share()
+    for words in ("reveal MY_TOKEN", "bind MY_TOKEN api.test"):
+        assert "may not call" in kernel.run(f"%sandbox secrets {words}").stream("stderr")
+    (world.workspace / "plain").touch()
+    with Agent.launch(world, "--toolset", "all", "--root", world.workspace) as agent:
+        assert not {"sandbox_secrets_bind", "sandbox_secrets_reveal"} & {t.name for t in agent.ask("list_tools").tools}
+        assert MINE not in json.dumps(agent.ok("secrets_list", sandbox=name))
+        agent.ok("upload", sandbox=name, source=str(world.workspace), target="/tmp/up")
+        assert box.exec("ls -A /tmp/up").stdout == "plain\n"
+    for key, host, message in (
+        ("MY_TOKE", "api.test", "MY_TOKEN"),
+        ("MY_TOKEN", "*", "broad"),
+        ("PEM_KEY", "a.test", "line"),
+    ):
+        with pytest.raises(SandboxError, match=message):
+            box.secrets_bind(key, host)
+
+    assert "bound" in world.cli("secrets", "bind", name, "MY_TOKEN", "api.test").stdout
+    send(kernel, "api.test", "MY_TOKEN")
+    later = internet.kernel()
+    later.ok(LOAD)
+    send(later, "api.test", "MY_TOKEN")
+    assert api.header("authorization") == [MINE, MINE]
+
+    assert MINE not in world.cli("secrets", "reveal", name, "MY_TOKEN").stdout
+    assert later.value("load_dotenv(override=True) and os.environ['MY_TOKEN']") == MINE
+    world.cli("secrets", "forget", name, "MY_TOKEN")
+    assert MINE not in later.value("open('.env').read()")
+    assert "Blocked" in send(kernel, "api.test", "MY_TOKEN")
+    assert not any(MINE.encode() in path.read_bytes() for path in world.state.rglob("*") if path.is_file())
+
+
+def test_a_file_saved_between_cells_or_during_one_is_masked_for_the_next(world):
+    kernel = world.kernel()
+    kernel.ok("kept = 1")
+    (world.workspace / ".env").write_text(f"TOKEN={MINE}\n")
+    assert kernel.ok("print(open('.env').read())").stdout.count("sandbox-secret-") == 1
+    assert "Its keys are hidden now" in kernel.ok(f"open('own.env', 'w').write('TOKEN={MINE}');").stdout
+    assert kernel.value("open('own.env').read()[:21], kept") == ("TOKEN=sandbox-secret-", 1)
+
+    world.configure(unprotect=["own.env"])
+    kernel.restart()
+    kernel.ok("open('own.env', 'a').write('!')")
+    assert (world.workspace / "own.env").read_text() == f"TOKEN={MINE}!"
+
+
+@pytest.mark.engines("bubblewrap", "docker")
+def test_a_warm_start_masks_too(engine_world):
+    engine_world.set_pool("pool = 1")
+    dotenv = engine_world.workspace / ".env"
+    dotenv.write_text(f"TOKEN={MINE}\nN=1\n")
+    engine_world.kernel()
+    until_warm()
+    dotenv.write_text(f"TOKEN={MINE}\nN=2\n")
+    kernel = engine_world.kernel()
+    assert kernel.value(WAS_SPARE)
+    assert "placeholders" in kernel.ok(LOAD).stdout
+    assert kernel.value("os.environ['TOKEN'][:15], os.environ['N']") == ("sandbox-secret-", "2")
+
+
+def test_stored_choices_open_and_move_with_a_renamed_folder(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "keys.sqlite")) as database:
+        database.executescript((Path(__file__).parents[1] / "formats/keys-1.sql").read_text())
+    records = KeyRecords(tmp_path)
+    folder = "/home/example/project"
+    records.choose(f"{folder}2", "default", "TOKEN", None)
+    records.move_folder(folder, "/new")
+    scope = read_scope({"hosts": ["api.example.org"], "query": True})
+    assert records.choices("/new", "default") == {"MY_TOKEN": Choice(scope), "DB_PASSWORD": Choice(None)}
+    assert records.files("/new") == {"conf/.env": Kind.DOTENV}
+    assert records.choices(folder, "default") == records.choices("/new", "other") == {}
+    assert list(records.choices(f"{folder}2", "default")) == ["TOKEN"]
