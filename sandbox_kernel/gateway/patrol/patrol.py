@@ -19,6 +19,7 @@ from ..relay import CellSummary, Relay, Turn
 from .covers import Covers
 from .disk import DiskMeter
 from .hooks import NewHooks
+from .setuid import SetuidFiles
 
 _INTERVAL = 0.25
 _QUIET_SPACING = 5.0
@@ -36,6 +37,8 @@ class _Watched:
     covers: Covers
     process_refusals: int = 0
     warned_of_disk: bool = False
+    warned_after_cell: bool = False
+    """Whether that warning came only once the cell had ended, so that nothing has been interrupted yet."""
 
 
 class Patrol:
@@ -49,6 +52,7 @@ class Patrol:
         """Brings `disk` up to date with what a box has written on another machine."""
         self._relay = relay
         self._hooks = NewHooks()
+        self._setuid = SetuidFiles()
         self._watched: _Watched | None = None
         self._checked_turn: Turn | None = None
         """The cell that was running when the credential files were last checked."""
@@ -61,7 +65,8 @@ class Patrol:
         """Call it before the box starts, so that nothing that happens meanwhile is missed."""
         is_apart = any(volume.folder == plan.layer and volume.capacity for volume in plan.volumes)
         folders = [*([] if is_apart else [str(plan.layer)]), *plan.sharing.written]
-        self.disk.include(folders, {synced.source for synced in plan.box.synced})
+        self.disk.include(folders, {synced.source for synced in plan.box.synced}, plan.limits_of_disks)
+        self._setuid.include(plan)
         self._hooks.include(plan)
 
     def watch(self, link: Link, plan: Plan, covers: Covers) -> None:
@@ -157,10 +162,15 @@ class Patrol:
 
     async def last_look(self) -> None:
         """Call it once the guest has gone."""
+        self._report_setuid(await to_completion(self._setuid.clear_all))
         await self._find_hooks(is_quick=False)
         if self._watched:
             with contextlib.suppress(SandboxError):  # it remembers where the guest has moved any credential file
                 await to_completion(self._watched.plan.sharing.masked.refresh)
+
+    def _report_setuid(self, cleared: list[str]) -> None:
+        if cleared:
+            self.report(f"Setuid and setgid were cleared on {some_of(cleared)}: a sandbox may not leave such files.")
 
     async def _guard(self, watched: _Watched) -> None:
         while True:
@@ -195,14 +205,8 @@ class Patrol:
         if watched and is_notable:
             await self._check_counters(watched, cell)
             # A long walk is not waited for. It says what it finds by itself.
-            if not self._measuring.locked():
+            if not self._measuring.locked() or self.disk.took < _INTERVAL:
                 await asyncio.wait([watched.link.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
-        if watched and cell.met_size_limit and not watched.warned_of_disk:
-            self._record("limit-exceeded", limit="disk", value=watched.plan.disk)
-            self._relay.notify(
-                f"The sandbox ran out of disk for a file: none may be larger than {format_size(watched.plan.disk)}. "
-                "To raise that, set `disk` in sandbox.toml and restart the kernel."
-            )
         if watched and cell.met_read_only and watched.plan.sharing.protected:
             self._relay.notify(
                 "Files that the host runs, such as .git, are read-only here. `%sandbox status` lists them, "
@@ -234,15 +238,22 @@ class Patrol:
         # Held to the end: a check in between would take what is about to be forgiven for more writing.
         async with self._measuring:
             is_over = await to_completion(self.disk.is_over, limit, skipped, link.box, hurry)
-            watched.warned_of_disk &= (used := self.disk.used) >= limit
+            watched.warned_of_disk &= self.disk.is_full
+            if self.disk.setuid_files:
+                self._report_setuid(await to_completion(self._setuid.clear, self.disk.setuid_files))
             if not is_over:
                 return
-            figures = f"{format_size(used)} written, where `disk` in sandbox.toml allows {format_size(limit)}"
-            self._record("limit-exceeded", limit="disk", value=limit, used=used, stopped=watched.warned_of_disk)
+            if watched.warned_after_cell and not hurry:
+                watched.warned_of_disk = False
+            figures = self.disk.figures
+            self._record(
+                "limit-exceeded", limit="disk", value=limit, used=self.disk.used, stopped=watched.warned_of_disk
+            )
             if watched.warned_of_disk:
                 link.end(f"it went on writing after it ran out of disk ({figures})")
                 return
             watched.warned_of_disk = True
+            watched.warned_after_cell = hurry
             self.report(
                 f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel."
             )
