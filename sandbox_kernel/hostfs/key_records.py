@@ -31,8 +31,7 @@ class Choice:
 
 class KeyRecords(Database):
     def __init__(self, state: Path) -> None:
-        self.file = state / "keys.sqlite"
-        super().__init__(self.file, _MIGRATIONS)
+        super().__init__(state / "keys.sqlite", _MIGRATIONS)
 
     def choices(self, folder: str, profile: str) -> dict[str, Choice]:
         """Return the user's choices, by the names of the keys."""
@@ -70,7 +69,7 @@ class KeyRecords(Database):
 
     def move_folder(self, old: str, new: str) -> None:
         """Make what is remembered for one folder hold for another path, after the folder was renamed."""
-        if self.file.exists():
+        if self.path.exists():
             with self.changing() as database:
                 for table in ("choices", "files"):
                     statement = f"UPDATE OR REPLACE {table} SET folder = ? WHERE folder = ?"

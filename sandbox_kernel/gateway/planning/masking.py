@@ -142,7 +142,7 @@ class MaskedFiles:
                 all(search.is_still(self._findings[top]) for top, search in self._searches.items())
                 and all(version_of(path) == version for path, version in self._versions.items())
                 and all(version_of(path) == version for path, version in self._occupied.items())
-                and (not self.files or version_of(str(self.records.file)) == self._records_version)
+                and (not self.files or version_of(str(self.records.path)) == self._records_version)
             )
         finally:
             self._lock.release()
@@ -218,7 +218,7 @@ class MaskedFiles:
 
     def _read_records(self) -> None:
         """Where the records cannot be read, no key is bound or revealed."""
-        if (version := version_of(str(self.records.file))) == self._records_version:
+        if (version := version_of(str(self.records.path))) == self._records_version:
             return
         self._records_version = version
         choices: Mapping[str, Choice] = {}
