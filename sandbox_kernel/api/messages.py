@@ -318,6 +318,8 @@ class Status(Struct, kw_only=True):
     checkpoints: list[int | None] = []
     """The cells that `undo` can go back before."""
     protected: list[str] = []
+    masked: list[str] = []
+    """The files that the code sees without their credentials."""
     outputs: str = ""
     allow_net: list[str] = []
     deny_net: list[str] = []

@@ -38,6 +38,7 @@ def describe(status: dict[str, Any]) -> str:
         *([("snapshot", status["snapshot"])] if status["snapshot"] else []),
         *([("undo", "to before " + ", ".join(map(str, status["checkpoints"])))] if status["checkpoints"] else []),
         *(("read-only", path) for path in status["protected"]),
+        *(("masked", path) for path in status["masked"]),
         ("outputs", setting("outputs", status["outputs"])),
         ("allow_net", setting("allow_net", ", ".join(status["allow_net"]) or "nothing")),
     ]

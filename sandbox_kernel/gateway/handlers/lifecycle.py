@@ -180,6 +180,7 @@ def describe(sandbox: Sandbox) -> m.Status:
         status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
         status.region = profile.region
         status.protected = [wellformed(path) for path in plan.sharing.protected]
+        status.masked = [wellformed(file.path) for file in plan.sharing.masked.needed]
         status.allow_net = list(map(str, network.rules.allowed(network.amendments)))
         status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
         status.revoked, status.locked = list(map(str, network.revoked)), network.amendments.locked
