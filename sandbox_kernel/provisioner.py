@@ -15,6 +15,8 @@ from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from .api.messages import Sockets
 from .api.places import Places
 from .client import SandboxedKernel, read_config
+from .client.error_kernel import ErrorKernel
+from .errors import SandboxError
 from .policy.folders import WORKSPACE, within
 from .text import printable
 
@@ -48,7 +50,11 @@ class SandboxProvisioner(KernelProvisionerBase):
         # The server notices neither a new path nor a new key after a restart, so both are chosen once.
         self._place = new_sockets()
         self._manager = parent
-        self._folder: str | None = None
+        self.folder: str | None = None
+        """Where the notebook is."""
+        self.failure: SandboxError | None = None
+        """Why the last restart started no sandbox. An `ErrorKernel` then answers in the kernel's place."""
+        self._error_kernel: ErrorKernel | None = None
         self._launched = self._is_ending = False
 
     @property
@@ -62,11 +68,31 @@ class SandboxProvisioner(KernelProvisionerBase):
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
         """Returns only once the kernel answers, so that a failure is one error and not a loop of restarts."""
         sockets = self._sockets()
-        self._folder = self._folder or os.path.abspath(kwargs.get("cwd") or os.getcwd())
+        self.folder = self.folder or os.path.abspath(kwargs.get("cwd") or os.getcwd())
         env = {**os.environ, **(kwargs.get("env") or {})}
-        await self._kernel.start(sockets, self._folder, env, kwargs.get("extra_arguments") or (), self._notices())
-        self._launched, self._is_ending, self._untold = True, False, []
-        if "nbclient" in sys.modules and not self._server():
+        if "NBGRADER_EXECUTION" in env:  # nothing of one submission may reach the next
+            self._kernel.overrides["keep"] = False
+        is_batch = "nbclient" in sys.modules and not self._server()
+        if is_batch and not self.connection_info:
+            from .hostfs.batch_guard import refuse_linked_notebooks
+
+            refuse_linked_notebooks()
+        self._close_error_kernel()
+        try:
+            await self._kernel.start(sockets, self.folder, env, kwargs.get("extra_arguments") or (), self._notices())
+        except SandboxError as error:
+            if not (self.connection_info and self._server()):
+                raise
+            self.log.warning("The kernel %s did not restart. %s", self.kernel_id, error)
+            self._close_error_kernel()
+            self._error_kernel = ErrorKernel(sockets, self.kernel_spec.language, error)
+            self.failure = error
+        else:
+            self._close_error_kernel()  # of a restart that this one overtook
+            self.failure = None
+            self._untold = []
+        self._launched, self._is_ending = True, False
+        if is_batch:
             from .hostfs.batch_guard import guard_this_process
 
             guard_this_process()
@@ -82,6 +108,8 @@ class SandboxProvisioner(KernelProvisionerBase):
 
     async def poll(self) -> int | None:
         """While the kernel ends, it waits a little for that: Jupyter would sleep for 0.1 s before it asked again."""
+        if self._error_kernel:
+            return None if self._error_kernel.is_running else 0
         return await self._kernel.wait(_BRIEFLY) if self._is_ending else self._kernel.poll()
 
     async def wait(self) -> int | None:
@@ -98,6 +126,7 @@ class SandboxProvisioner(KernelProvisionerBase):
 
     async def kill(self, restart: bool = False) -> None:
         self._is_ending = True
+        self._close_error_kernel()
         await self._kernel.signal(signal.SIGKILL)
 
     async def terminate(self, restart: bool = False) -> None:
@@ -105,8 +134,14 @@ class SandboxProvisioner(KernelProvisionerBase):
 
     async def cleanup(self, restart: bool = False) -> None:
         """The only method whose `restart` can be relied on. nbclient calls it twice."""
+        self._close_error_kernel()
         if not restart:
             await self._kernel.close()
+
+    async def move_to(self, folder: str) -> None:
+        """Have the next restart work in the folder that the notebook has been moved to."""
+        self.folder = folder
+        await self._kernel.move_to(folder)
 
     def resolve_path(self, path: str) -> str | None:
         """Where a path that the kernel printed is on the host, if it is in the workspace."""
@@ -117,6 +152,11 @@ class SandboxProvisioner(KernelProvisionerBase):
         if within(full, WORKSPACE) and not within(full, workspace):
             full = workspace + full.removeprefix(WORKSPACE)
         return full if within(os.path.realpath(full), workspace) and Path(full).exists() else None
+
+    def _close_error_kernel(self) -> None:
+        if self._error_kernel:
+            self._error_kernel.close()
+        self._error_kernel = None
 
     def _warn(self, text: str) -> None:
         """A notebook's user does not read the log, so why a kernel ended goes under the next one's first cell too."""

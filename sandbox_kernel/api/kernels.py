@@ -3,6 +3,9 @@
 from . import messages as m
 from .operation import PRIVATE, Operation
 
+BAD_SETTINGS = ("bad_settings", "unknown_profile")
+"""The errors in spite of which a kernel restarts, on the last settings that worked."""
+
 
 class MoveNotebook(m.Addressed, kw_only=True):
     folder: m.HostPath

@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 
+from ..api import kernels, operations
 from ..api import messages as m
-from ..api import operations
+from ..api.operation import Operation, RequestT
 from ..errors import SandboxError, suggest
 from ..policy.folders import within
 from ..text import printable, quoted
@@ -49,6 +50,17 @@ def read_config(config: Mapping[str, Any], where: str) -> KernelConfig:
         ) from None
 
 
+def _describe_loss(error: SandboxError, last: m.Status) -> str:
+    """Say why a kernel has a new sandbox, and what became of the old one's files."""
+    if isinstance(error, GatewayLost):
+        cause = "The kernel restarted because the sandbox gateway, the process that runs all sandboxes, stopped."
+    else:
+        cause = "The kernel restarted because its sandbox had been ended."
+    if last.kept:
+        return f"{cause} Its variables are gone. Its installed packages and home folder were kept."
+    return f"{cause} Its variables, installed packages and home folder are gone."
+
+
 class SandboxedKernel:
     """The sandbox is tied to an open connection, so it ends with this process, however that ends."""
 
@@ -61,12 +73,15 @@ class SandboxedKernel:
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
         """`overrides` are keys of the profile, as sandbox.toml spells them."""
-        self._overrides = dict(overrides or {})
+        self.overrides = dict(overrides or {})
         self.status: m.Status | None = None
         self._config = config
         self._kernel_id = kernel_id
         self._progress, self._warn = progress, warn
         self._lifeline: Connection | None = None
+        self._caller: m.Caller | None = None
+        self._loss: str | None = None
+        """Why the last sandbox went, until the next kernel has been told."""
         self._run: Connection | None = None
         self._exit_code: int | None = _LOST
         self._starting = asyncio.Lock()
@@ -80,7 +95,7 @@ class SandboxedKernel:
         arguments: Sequence[str] = (),
         notices: Sequence[str] = (),
     ) -> None:
-        """Returns once the kernel answers. A later start keeps the sandbox; a failed one ends it."""
+        """Returns once the kernel answers. A later start keeps the sandbox, even if it fails."""
         is_second = self._starting.locked()
         async with self._starting:
             if not (is_second and self.poll() is None):  # or else the first has made the new kernel that both want
@@ -90,6 +105,7 @@ class SandboxedKernel:
         self, sockets: m.Sockets, folder: str, env: Mapping[str, str], arguments: Sequence[str], notices: Sequence[str]
     ) -> None:
         self._forget_run()
+        is_restart = self.status is not None
         try:
             lifeline, self.status = await self._sandbox(folder, env)
             self._stop_importing_from(self.status)
@@ -98,15 +114,16 @@ class SandboxedKernel:
                 sockets=sockets,
                 arguments=list(arguments),
                 session_name=env.get("JPY_SESSION_NAME"),
-                notices=list(notices),
+                notices=[*notices, *filter(None, [self._loss])],
             )
             self._run = await Connection.open(lifeline.path)
             await self._run.send(operations.RUN_KERNEL, request)
             while isinstance(event := await self._run.receive(operations.RUN_KERNEL), m.Event) and not event.ready:
                 self._on_event(event)
             self._exit_code = None
+            self._loss = None
         except Exception:
-            await self._close()
+            await (self._release_sockets() if is_restart else self._close())
             raise
         except BaseException:
             self.hang_up()
@@ -133,9 +150,24 @@ class SandboxedKernel:
 
     async def signal(self, number: int) -> None:
         """Does nothing if the kernel has gone."""
-        if self.poll() is None and self._lifeline and self.status:
+        if self.poll() is None and self.status:
+            await self._tell(operations.SIGNAL_KERNEL, m.SignalKernel(sandbox=self.status.id, signal=number))
+
+    async def move_to(self, folder: str) -> None:
+        """Tell the sandbox that its notebook is now in another folder."""
+        if self.status:
+            await self._tell(kernels.MOVE_NOTEBOOK, kernels.MoveNotebook(sandbox=self.status.id, folder=folder))
+
+    async def _release_sockets(self) -> None:
+        self._forget_run()
+        if self.status:
+            await self._tell(kernels.RELEASE_SOCKETS, m.Addressed(sandbox=self.status.id))
+
+    async def _tell(self, operation: Operation[RequestT, m.Nothing], request: RequestT) -> None:
+        """Call the sandbox's gateway on a connection of its own. Do nothing if either has gone."""
+        if self._lifeline:
             with contextlib.suppress(SandboxError), await Connection.open(self._lifeline.path) as connection:
-                await connection.call(operations.SIGNAL_KERNEL, m.SignalKernel(sandbox=self.status.id, signal=number))
+                await connection.call(operation, request)
 
     async def close(self) -> None:
         """End the sandbox. It is safe to call again."""
@@ -154,27 +186,45 @@ class SandboxedKernel:
     async def _sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, m.Status]:
         if self._lifeline and self.status:
             try:
-                caller = await describe_caller(self._lifeline, self._config.profile, env, overrides=self._overrides)
-                again = m.Reconfigure(sandbox=self.status.id, caller=caller)
+                again = m.Reconfigure(sandbox=self.status.id, caller=await self._describe(self._lifeline, env))
                 return self._lifeline, await self._lifeline.call(operations.RECONFIGURE, again, self._on_event)
             except SandboxError as error:
                 if not isinstance(error, GatewayLost) and error.reason not in ("not_found", "destroyed"):
                     raise
-            self._progress("The kernel's sandbox has gone, with what was installed in it. Starting a new one.")
+                self._loss = _describe_loss(error, self.status)
+                self._progress(self._loss)
         self.hang_up()
-        self.status = None
-        lifeline = self._lifeline = await connect()
+        self._caller = None
+        lifeline = await connect()
+        try:
+            status = await self._create(lifeline, folder, env)
+        except BaseException:
+            lifeline.close()
+            raise
+        self._lifeline = lifeline
+        return lifeline, status
+
+    async def _describe(self, lifeline: Connection, env: Mapping[str, str]) -> m.Caller:
+        """Describe this process. If the settings cannot say what to include, repeat the last description."""
+        try:
+            self._caller = await describe_caller(lifeline, self._config.profile, env, overrides=self.overrides)
+        except SandboxError as error:
+            if self._caller is None or error.reason not in kernels.BAD_SETTINGS:
+                raise
+        return self._caller
+
+    async def _create(self, lifeline: Connection, folder: str, env: Mapping[str, str]) -> m.Status:
         request = m.Create(
-            caller=await describe_caller(lifeline, self._config.profile, env, overrides=self._overrides),
+            caller=await self._describe(lifeline, env),
             kernel_id=self._kernel_id,
             profile=self._config.profile,
             image=self._config.image,
             workspace=folder,
             lifetime=m.UNTIL_DISCONNECT,
-            overrides=self._overrides,
+            overrides=self.overrides,
             program=self._config.kernel,
         )
-        return lifeline, await lifeline.call(operations.CREATE, request, self._on_event)
+        return await lifeline.call(operations.CREATE, request, self._on_event)
 
     def _stop_importing_from(self, status: m.Status) -> None:
         """`python -m papermill` has its folder on sys.path, and would run a module that the guest left there."""

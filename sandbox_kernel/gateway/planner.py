@@ -14,6 +14,7 @@ from ..engines import to_completion
 from ..hostfs import reviews
 from ..hostfs.link_survey import begin_visit
 from ..hostfs.marks import Marks
+from ..hostfs.relocation import known_folders
 from ..hostfs.store import Store
 from . import planning
 from .state import Layer, Storage
@@ -39,13 +40,18 @@ class Planner:
     def __init__(self, request: Create, names: list[str], folders: planning.Folders, store: Store) -> None:
         """`names` are all that the sandbox goes by, its id first."""
         self.request, self._names, self.folders, self._store = request, names, folders, store
+        self._known = known_folders(folders.places)
         self._reviews: dict[str, TextIO] = {}
 
+    def work_in(self, folder: str) -> None:
+        """Have the next plan choose its workspace for this folder."""
+        self.request = msgspec.structs.replace(self.request, workspace=folder)
+
     async def plan(
-        self, caller: Caller, earlier: planning.Plan | None, storage: Storage, layer: Layer | None = None
+        self, caller: Caller, past: planning.Past | None, storage: Storage, layer: Layer | None = None
     ) -> planning.Plan:
         """With no `layer`, for the one that the sandbox has."""
-        return await to_completion(self._plan, caller, earlier, storage, layer)
+        return await to_completion(self._plan, caller, past, storage, layer)
 
     async def finish(self) -> list[str]:
         """Call it once the guest has gone. Returns what the user should know."""
@@ -55,23 +61,36 @@ class Planner:
             notes += await asyncio.to_thread(reviews.reminders, self.folders.places, folder)
         return notes
 
-    def _plan(
-        self, caller: Caller, earlier: planning.Plan | None, storage: Storage, layer: Layer | None
-    ) -> planning.Plan:
+    def _plan(self, caller: Caller, past: planning.Past | None, storage: Storage, layer: Layer | None) -> planning.Plan:
         def image() -> dict[str, str]:
             return {"image": found.image} if (found := layer or storage.layer) and found.image else {}
 
         def make() -> planning.Plan:
             request = msgspec.structs.replace(self.request, overrides=self.request.overrides | image())
             provide = functools.partial(storage.provide, request, layer)
-            return planning.make_plan(request, caller, self.folders, self._store, earlier, self._join_review, provide)
+            follow = functools.partial(self._follow, past.plan.workspace if past else None)
+            return planning.make_plan(
+                request, caller, self.folders, self._store, past, self._join_review, provide, follow
+            )
 
         before, plan = image(), make()
         if image() != before:  # a snapshot, which only the workspace could lead to, has another
             plan.close()
             plan = make()
         begin_visit(Marks(self._store), self._names[0], plan.exposed, plan.off_limits)
+        if plan.workspace.shared and not plan.workspace.seen_at:
+            self.work_in(plan.workspace.wanted)
         return plan
+
+    def _follow(self, earlier: planning.Workspace | None, space: planning.Workspace) -> None:
+        """Bring the workspace what is remembered for it. A folder that replaces a sandbox's own inherits that one's."""
+        if not space.shared:
+            return
+        if earlier and earlier.shared and earlier.inode != space.inode and earlier.inside == space.path:
+            self._known.move(earlier.path, space.path)
+        self._known.follow(space.path + space.below)
+        if earlier and earlier.inode == space.inode and earlier.path != space.path:
+            self._known.move(earlier.path, space.path)  # its file system may keep no creation times to go by
 
     def _join_review(self, folder: str) -> None:
         if folder not in self._reviews:

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..engines import Progress, to_completion
 from ..errors import SandboxError
@@ -17,12 +18,15 @@ from ..hostfs.removal import empty_tree
 from ..hostfs.snapshots import Record
 from ..hostfs.snapshots.workspace import restore
 from ..hostfs.transaction import Transaction
+from .ends import BOX_WIPED
 from .planning import Plan
-from .running.launch import WIPED, Launch
-from .sandbox import Sandbox
+from .running.launch import Launch
 from .starting import Started
 from .state import Layer, fitness, saving
 from .tasks import Tasks
+
+if TYPE_CHECKING:
+    from .sandbox import Sandbox
 
 _REPLY_GRACE = 0.1
 _KEPT_AS_IT_WAS = (
@@ -57,7 +61,7 @@ class Change:
     """These two tell what restoring the workspace did."""
 
 
-async def now(sandbox: Sandbox, change: Change, progress: Progress, tasks: Tasks) -> None:
+async def now(sandbox: "Sandbox", change: Change, progress: Progress, tasks: Tasks) -> None:
     """A cell that is running fails. It goes on to the end even if the caller leaves."""
 
     async def work() -> SandboxError | None:
@@ -68,7 +72,7 @@ async def now(sandbox: Sandbox, change: Change, progress: Progress, tasks: Tasks
         raise failure
 
 
-def after_cell(sandbox: Sandbox, change: Change, tasks: Tasks) -> None:
+def after_cell(sandbox: "Sandbox", change: Change, tasks: Tasks) -> None:
     """For a guest's call, which comes from what is about to end."""
     if sandbox.is_change_pending:
         raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", "Ask in the next cell.")
@@ -96,7 +100,7 @@ def after_cell(sandbox: Sandbox, change: Change, tasks: Tasks) -> None:
     tasks.spawn(work())
 
 
-async def _attempt(sandbox: Sandbox, change: Change, progress: Progress, is_urgent: bool) -> SandboxError | None:
+async def _attempt(sandbox: "Sandbox", change: Change, progress: Progress, is_urgent: bool) -> SandboxError | None:
     async def work() -> None:
         if is_urgent:
             sandbox.giving_way.set()
@@ -113,7 +117,7 @@ async def _attempt(sandbox: Sandbox, change: Change, progress: Progress, is_urge
 
 @dataclass
 class _Replacement:
-    sandbox: Sandbox
+    sandbox: "Sandbox"
     change: Change
     progress: Progress
     _transaction: Transaction | None = None
@@ -127,7 +131,7 @@ class _Replacement:
             layer = await self._layer(undo)
             if self.change.workspace:
                 await self._restore_workspace(earlier, undo)
-            plan = await sandbox.planner.plan(sandbox.caller, earlier, sandbox.storage, layer)
+            plan = await sandbox.plan_box(layer)
             undo.callback(plan.close)
             undo.push_async_callback(to_completion, sandbox.storage.detach_others, earlier.volumes)
             started = await self._box(earlier, plan, layer, undo)
@@ -149,7 +153,7 @@ class _Replacement:
 
     async def _wipe(self, plan: Plan) -> None:
         if link := self.sandbox.link:
-            link.end(WIPED, "requested")
+            link.end_with(BOX_WIPED)
             await link.stop()
         await self.sandbox.twoway.wipe()
         await to_completion(empty_tree, Path(plan.workspace.path))

@@ -28,15 +28,16 @@ from .garbage import Garbage
 from .insight import Insight
 from .lifetime import Activity
 from .link import Link
+from .moves import Moves
 from .network import Network
-from .patrol import Patrol
+from .patrol import Covers, Patrol
 from .planner import Planner
-from .planning import Plan
+from .planning import Past, Plan
 from .pool import Room, Spare, Standby
 from .relay import CellSummary, Relay
 from .running import Interpreters, Notebook, Runs
 from .starting import Start, Started
-from .state import Checkpoints, Layer, Storage
+from .state import Carrier, Checkpoints, Layer, Storage
 from .tasks import Interrupted, unless
 from .twoway import Keeper
 
@@ -96,6 +97,9 @@ class Sandbox:
         self.interpreters.on_end = functools.partial(self.record_kernel_end, kernel="own")
         self.notebook: Notebook | None = None
         self.storage, self.checkpoints = storage, Checkpoints(self)
+        self.carrier = Carrier(storage, self.patrol.report)
+        self.moves = Moves(self)
+        self.relay.is_box_current = self.moves.is_box_current
         self.saving = asyncio.Lock()
         """Held while the layer is read, or replaced. Take it before `changing`."""
         self.giving_way = asyncio.Event()
@@ -159,12 +163,15 @@ class Sandbox:
         self.services.insight.record(self, kind, details)
         if kind in ("executed", "command-run", "packages-installed", "restored", "reset"):
             self.standby.review_soon()
+            self.carrier.save_soon()
 
     def record_kernel_end(self, ending: End, kernel: Literal["own", "notebook"]) -> None:
         self.record("kernel-ended", kernel=kernel, cause=ending.cause, message=ending.message)
 
     async def running(self, progress: Progress, caller: Caller | None = None) -> tuple[Link, Plan]:
         """The running box, started if need be. With `caller`, the settings are read again first."""
+        if caller is None:
+            await self.moves.catch_up()
         link, plan = self.link, self.plan
         is_steady = not (caller or self.changing.locked() or self._destroyed.is_set() or self.patrol.needs_covering)
         if is_steady and link and link.alive and plan:
@@ -184,6 +191,7 @@ class Sandbox:
         self._destroyed.set()
         await asyncio.gather(*(sync.stop() for sync in self.syncs.values()))
         await self.exposures.end()
+        await self.moves.close()
         async with self.changing:
             self.standby.drop()
             if self._spare:
@@ -218,6 +226,7 @@ class Sandbox:
     async def _stop_box(self, link: Link, last: Plan | None) -> None:
         """`last` is its plan, if no more boxes will have that. One that was lost may have left work to fetch."""
         await self.twoway.before_stop()
+        await self.carrier.before_stop()
         was_lost = not link.alive
         await link.stop()
         if was_lost and self.twoway.is_behind and last:
@@ -235,49 +244,118 @@ class Sandbox:
             if self.link and self.link.alive and self.plan and caller is None:
                 return self.link, self.plan
             self.caller = caller or self.caller
-            earlier, plan = self.plan, await self.planner.plan(self.caller, self.plan, self.storage)
-            try:
-                await self.network.adopt(plan)
-            except BaseException:
-                plan.close()
-                raise
-            self.plan = plan
-            if self.storage.is_outdated:
-                self.patrol.report(
-                    "`keep`, and a volume at /sandbox, count from when a sandbox is created. Shut the kernel down "
-                    "and start it again for that change to hold. A snapshot can carry over what is installed now."
-                )
+            if caller and self.moves.next_folder:
+                self.planner.work_in(self.moves.next_folder)
+                self.moves.next_folder = None
+            earlier, layer = self.plan, self.storage.layer
+            plan = await self.plan_box()
+            link = await self._serve_plan(plan, progress)
             if earlier:
-                earlier.close()
-            if not (self.link and self.link.alive and earlier and earlier.box == plan.box):
-                if self.link:
-                    await self._stop_box(self.link, None if earlier and earlier.box == plan.box else earlier)
-                await self.services.insight.admit(self, plan)
-                spare, self._spare = self._spare, None
-                self.link = await self._boot(plan, progress, spare)
-                self.services.insight.watch(self, self.link)
-                spare = spare if spare and spare.started.link is self.link else None
-                if spare and spare.kernel:
-                    self.standby.inherit(spare.kernel, self.link, plan)
-                await self.network.attach(self.link, spare.delivery if spare else None)
-                if earlier and earlier.volumes:
+                self._tell_of_changes(earlier, plan, layer)
+                if earlier.volumes or layer is not self.layer:
                     await engines.to_completion(self.storage.detach_others, plan.volumes)
-            else:
-                await self.network.deliver()
-            return self.link, plan
+            return link, plan
+
+    async def plan_box(self, layer: Layer | None = None, moved_to: str | None = None) -> Plan:
+        """Plan a box for the settings as they now stand, or for the last that worked. Close the plan after use."""
+        past = Past(self.plan, self.network.rules.settings, moved_to) if self.plan else None
+        return await self.planner.plan(self.caller, past, self.storage, layer)
+
+    async def follow_workspace(self, location: str) -> bool:
+        """Give the running box a plan for its moved workspace. Return False if it fits none. Hold `changing`."""
+        earlier, link = self.planned, self.link
+        plan = await self.plan_box(self.layer, location)
+        if not link or plan.box.as_the_guest_sees_it() != earlier.box.as_the_guest_sees_it():
+            plan.close()
+            return False
+        await self._take_plan(plan)
+        self.patrol.include(plan)
+        self.patrol.watch(link, plan, Covers(plan))
+        self.moves.expect(plan)
+        await self.network.deliver()
+        return True
+
+    async def _serve_plan(self, plan: Plan, progress: Progress) -> Link:
+        """Have a box run that fits the plan: the one that there is, or a new one."""
+        earlier, link = self.plan, self.link
+        is_same_box = earlier is not None and earlier.box == plan.box
+        if link and link.alive and is_same_box:
+            await self._take_plan(plan)
+            self.moves.expect(plan)
+            await self.network.deliver()
+            return link
+        # An overlay can be mounted only once, and an engine's own volumes may serve one box at a time.
+        if link and link.alive and earlier and self.layer.is_whole and not plan.box.spec.volumes:
+            return await self._start_beside(earlier, plan, progress)
+        await self._take_plan(plan)
+        if link:
+            await self._stop_box(link, None if is_same_box else earlier)
+        await self.services.insight.admit(self, plan)
+        spare, self._spare = self._spare, None
+        link = self.link = await self._boot(plan, progress, spare)
+        self.services.insight.watch(self, link)
+        spare = spare if spare and spare.started.link is link else None
+        if spare and spare.kernel:
+            self.standby.inherit(spare.kernel, link, plan)
+        await self.network.attach(link, spare.delivery if spare else None)
+        return link
+
+    async def _start_beside(self, earlier: Plan, plan: Plan, progress: Progress) -> Link:
+        """Start the new box before the old one ends, so that a failure leaves the old one's jobs and /tmp alone."""
+        async with contextlib.AsyncExitStack() as undo:
+            undo.callback(plan.close)
+            await self.services.insight.admit(self, plan)
+            started = await self.start_box(plan, self.layer, progress, lambda: None)
+            undo.push_async_callback(started.link.stop)
+            if self.link:
+                await self._stop_box(self.link, None)  # the new rules and secrets are not for its processes
+            await self.network.adopt(plan)
+            undo.pop_all()
+        await self.take_box(started, plan, progress)
+        return started.link
+
+    async def _take_plan(self, plan: Plan) -> None:
+        try:
+            await self.network.adopt(plan)
+        except BaseException:
+            plan.close()
+            raise
+        if self.plan:
+            self.plan.close()
+        self.plan = plan
+
+    def _tell_of_changes(self, earlier: Plan, plan: Plan, layer: Layer | None) -> None:
+        """Say what a restart has changed that the user may not expect. `layer` is the one that it had before."""
+        for notice in plan.notices:
+            if notice not in earlier.notices:
+                self.relay.notify(notice)
+        if self.storage.is_outdated:
+            self.patrol.report(
+                "Keeping packages, and a volume at /sandbox, begin when a sandbox is created. Shut the kernel down "
+                "and start it again for that change to hold. A snapshot can carry over what is installed now."
+            )
+        if layer and layer.is_kept and layer is not self.layer:
+            self.patrol.report(
+                f"The packages and home folder that this kernel had stay with {earlier.workspace.path}. "
+                f"It now has those of {plan.workspace.path}."
+                if self.layer.is_kept
+                else "From now on, what this kernel installs or saves in its home folder ends with it."
+            )
 
     async def _boot(self, plan: Plan, progress: Progress, spare: Spare | None = None) -> Link:
         on_ready = functools.partial(self.patrol.include, plan)
         accept = functools.partial(self.services.serve_guest, self)
-        started = await spare.serve(plan, accept, on_ready) if spare else None
+        started = await spare.serve(plan, accept, on_ready, self.storage.move_layer_into) if spare else None
         started = started or await self.start_box(plan, self.layer, progress, on_ready)
         try:
+            await self.carrier.attach(started.link, plan, self.layer, progress)
             await self.twoway.attach(started.link, plan, progress)
         except BaseException:
             await started.link.stop()
             raise
         self.python = started.python
         self.patrol.watch(started.link, plan, started.covers)
+        self.moves.watch(started.link, plan)
         return started.link
 
     async def start_box(self, plan: Plan, layer: Layer, progress: Progress, on_ready: Callable[[], object]) -> Started:
@@ -301,9 +379,11 @@ class Sandbox:
             earlier.close()
         self.patrol.include(plan)
         self.patrol.watch(started.link, plan, started.covers)
+        self.moves.watch(started.link, plan)
         self.services.insight.watch(self, started.link)
         await self.network.attach(started.link)
         try:
+            await self.carrier.attach(started.link, plan, self.layer, progress)
             await self.twoway.attach(started.link, plan, progress)
         except SandboxError as error:
             started.link.end(f"its workspace could not be synced ({error.message})")

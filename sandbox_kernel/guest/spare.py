@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ..wire import records
-from . import outset
+from . import collector, outset
 from .spare_checks import added_by, entries, obstacle, path_files
 
 _ALWAYS_SOUGHT = ("sitecustomize", "usercustomize")
+_LAYER = "/sandbox/"
 
 
 class _Surroundings:
@@ -24,16 +25,16 @@ class _Surroundings:
 
     def __init__(self) -> None:
         loaded = dict(sys.modules)
-        self._names = {*_ALWAYS_SOUGHT, *(name.partition(".")[0] for name in loaded)}
+        self._names = {*_ALWAYS_SOUGHT, *collector.take_missing_modules(), *(name.partition(".")[0] for name in loaded)}
         files = (getattr(module, "__dict__", {}).get("__file__") for module in loaded.values())
         self._files = [file for file in files if isinstance(file, str)]
         self._files.append(records.CONDA_SCRIPTS)
         libraries = list(filter(_is_library, sys.path))
-        self._files += (listing := path_files(libraries))
+        listing = path_files(libraries)
         self._listed = list(added_by(listing))
         self._then: list[object] | None = self._seen_from(os.getcwd())
         # What changed while it was starting may have been read as it was before. The agent has dated this folder.
-        if max(map(_changed, (*self._files, *libraries))) > os.stat(".").st_mtime_ns:
+        if max(map(_changed, (*self._files, *listing, *libraries))) > os.stat(".").st_mtime_ns:
             self._then = None
 
     def are_same(self, folder: str) -> bool:
@@ -42,10 +43,23 @@ class _Surroundings:
     def _seen_from(self, folder: str) -> list[object]:
         return [
             *map(_stamp, self._files),
-            *(_stamp(entry) if _is_library(entry) else self._offered_by(entry or folder) for entry in _path(folder)),
+            *(self._state_of(entry or folder) for entry in _path(folder)),
             *map(os.path.exists, (*self._listed, *entries(os.environ, "LD_LIBRARY_PATH", "LD_PRELOAD"))),
-            "matplotlib" in self._names and os.path.exists(f"{folder}/matplotlibrc"),
+            *(_stamp(f"{place}/matplotlibrc") for place in _matplotlib_folders(folder) if "matplotlib" in self._names),
         ]
+
+    def _state_of(self, entry: str) -> object:
+        """Describe an entry of `sys.path`, as far as it bears on what has been imported."""
+        if not _is_library(entry):
+            return self._offered_by(entry)
+        if not entry.startswith(_LAYER):
+            return _stamp(entry), list(map(_stamp, path_files([entry])))
+        # A folder's kept layer takes the place of the one that the kernel started on, so its times say nothing.
+        try:
+            offered = {name for name in os.listdir(entry) if name.partition(".")[0] in self._names}
+            return offered, {file: Path(file).read_bytes() for file in path_files([entry])}
+        except OSError:
+            return None
 
     def _offered_by(self, folder: str) -> set[str]:
         try:
@@ -104,6 +118,7 @@ def adopt(folder: str, session: str | None) -> None:
             shell.user_ns["__session__"] = session
     for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
         del sys.path_importer_cache[entry]  # it was missing, and may have come with the workspace
+    importlib.invalidate_caches()
     importlib.reload(outset)
 
 
@@ -125,6 +140,10 @@ def _rehearse() -> None:
 def _path(folder: str) -> list[str]:
     """As it would be had the kernel started there. An old ipykernel leaves its first folder on it."""
     return [folder if entry == records.WAITING_FOLDER else entry for entry in sys.path]
+
+
+def _matplotlib_folders(folder: str) -> tuple[str, ...]:
+    return folder, os.path.expanduser("~/.config/matplotlib")
 
 
 def _is_library(entry: str) -> bool:

@@ -18,8 +18,10 @@ from typing import TextIO
 
 from ..api.places import Places, try_lock
 from ..errors import SandboxError
+from ..policy.folders import within
 from ..text import printable
 from .copies import Copy
+from .refiling import Move
 from .removal import remove_tree
 from .replaced import Saved
 
@@ -72,6 +74,31 @@ def set_aside(places: Places, folder: str, saved: Saved) -> None:
             raise SandboxError("in_use", message, "Shut that folder's sandboxes down first.")
         (home / "base.json").unlink(missing_ok=True)
         (home / "files").rename(saved.made() / "files")
+
+
+def refile(places: Places, move: Move) -> None:
+    """Give moved folders their reviews. A copy that a deleted folder left at a new path is kept as a backup."""
+    for record in list(places.state.glob("reviews/*/folder")):
+        folder = move.apply(os.fsdecode(record.read_bytes()))
+        home = home_of(places, folder)
+        if home != record.parent:
+            if has_copy(places, folder):
+                set_aside(places, folder, Saved(places.state / "replaced"))
+            remove_tree(home)
+            record.parent.rename(home)
+        if (home / "folder").read_bytes() != os.fsencode(folder):
+            (home / "folder").write_bytes(os.fsencode(folder))
+
+
+def first_change_within(places: Places, path: str) -> str | None:
+    """Return the full path of a change that waits for review at or below `path`, in a copy of a folder above it."""
+    for folder in map(str, PurePosixPath(path).parents):
+        if has_copy(places, folder):
+            with Copy.open(home_of(places, folder), folder) as copy:
+                for change in copy.changes():
+                    if within(full := f"{folder}/{change.path}", path):
+                        return full
+    return None
 
 
 def folder_around(places: Places, path: str) -> str | None:

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 
+from ...api import kernels as k
 from ...api import messages as m
 from ...api import operations as ops
 from ...errors import SandboxError
@@ -25,6 +26,8 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     relay.screen.configure(plan.settings.profile.outputs)
     for notice in request.notices:
         relay.notify(notice)
+    if plan.settings_error:
+        relay.notify(f"The kernel restarted on the last settings that worked. {plan.settings_error}")
     resumed = sandbox.layer.resume(0) if plan.kernel.is_ipython else {}
     spare, is_early = None, not resumed and sandbox.standby.may_serve(link, plan, request.arguments)
     if is_early:
@@ -35,22 +38,44 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     else:
         sandbox.standby.drop()
     notebook = sandbox.notebook = Notebook(relay, request, spare or Launch(link, plan))
-    with relay.serving(notebook.launch.kernel), _telling_of_expiry(sandbox):
+    with relay.serving(notebook.launch.kernel), _telling_of_removal(sandbox):
         try:
             if not spare:
-                await notebook.launch.start(request.arguments, request.session_name, resumed)
+                with _suspecting_kept_packages(sandbox):
+                    await notebook.launch.start(request.arguments, request.session_name, resumed)
             if not is_early:
                 await call.emit(m.Event(ready=True))
             sandbox.standby.review_soon()
             code = await notebook.until_exit()
             await notebook.launch.kernel.drain()
-            is_unexplained = not (notebook.launch.kernel.killed or sandbox.is_expired)
-            if is_unexplained and (cause := await notebook.launch.cause_of_death(code)):
-                relay.notify(cause)
+            ending = None if notebook.launch.kernel.killed or sandbox.ending else notebook.launch.ending
+            if ending:
+                await notebook.launch.free_memory()
+                sandbox.record_kernel_end(ending, "notebook")
+                if relay.is_busy:
+                    relay.notify(str(ending))
         finally:
             sandbox.notebook = None
             notebook.launch.close()
+    if ending:  # under the next cell too, since running the last one again would clear its outputs
+        relay.notify(f"This kernel is new, so the earlier variables have gone. {ending}")
     return m.KernelExit(code)
+
+
+@contextlib.contextmanager
+def _suspecting_kept_packages(sandbox: Sandbox) -> Iterator[None]:
+    """Name the way out of a kept layer that keeps the kernel from starting, since it would do so every time."""
+    try:
+        yield
+    except SandboxError as error:
+        volume = sandbox.layer.volume or sandbox.layer.carried_in
+        if not (volume and volume.kept_for):
+            raise
+        hint = (
+            f"{error.hint} If a package that was installed in this folder's sandbox is the cause, shut the folder's "
+            f"kernels down and run `jupyter sandbox volume delete {volume.name}`. That deletes its home folder too."
+        )
+        raise SandboxError(error.reason, error.message, hint) from None
 
 
 def _limit_life(call: Call, lifetime: float | None) -> None:
@@ -59,22 +84,19 @@ def _limit_life(call: Call, lifetime: float | None) -> None:
     if lifetime != (earlier := sandbox.kernel_lifetime):
         spent = earlier - (sandbox.expires - time.time()) if earlier and sandbox.expires else 0
         sandbox.kernel_lifetime = lifetime
-        call.gateway.expire(sandbox, lifetime and lifetime - spent)
+        call.gateway.expiries.after(sandbox, lifetime and lifetime - spent)
 
 
 @contextlib.contextmanager
-def _telling_of_expiry(sandbox: Sandbox) -> Iterator[None]:
+def _telling_of_removal(sandbox: Sandbox) -> Iterator[None]:
+    """If the sandbox is removed under its kernel, fail the running cell and the call with the cause."""
     try:
         yield
     except SandboxError:
-        if not (sandbox.is_expired and sandbox.kernel_lifetime):
+        if not (sandbox.ending and sandbox.ending.cause == "lifetime"):
             raise
-    if sandbox.is_expired and sandbox.kernel_lifetime:
-        error = SandboxError(
-            "kernel_failed",
-            f"The sandbox was ended: it reached its `kernel_lifetime` of {sandbox.kernel_lifetime:g} s.",
-            "To give a kernel longer, raise that in sandbox.toml.",
-        )
+    if ending := sandbox.ending:
+        error = SandboxError("kernel_failed", ending.message, ending.hint if ending.cause == "lifetime" else "")
         sandbox.relay.give_up_cell(str(error))
         raise error
 
@@ -107,4 +129,24 @@ async def send_signal(call: Call, request: m.SignalKernel) -> m.Nothing:
     return m.Nothing()
 
 
-HANDLERS = [pair(ops.WARM, keep_warm), pair(ops.RUN_KERNEL, run), pair(ops.SIGNAL_KERNEL, send_signal)]
+async def release_sockets(call: Call, request: m.Addressed) -> m.Nothing:
+    """Let the provisioner answer Jupyter itself, after a restart that failed."""
+    relay = call.sandbox.relay
+    if kernel := await relay.expected_kernel():
+        await kernel.gone.wait()
+    await relay.stop_listening()
+    return m.Nothing()
+
+
+async def move_notebook(call: Call, request: k.MoveNotebook) -> m.Nothing:
+    await call.sandbox.moves.note_notebook_moved(request.folder)
+    return m.Nothing()
+
+
+HANDLERS = [
+    pair(ops.WARM, keep_warm),
+    pair(ops.RUN_KERNEL, run),
+    pair(ops.SIGNAL_KERNEL, send_signal),
+    pair(k.RELEASE_SOCKETS, release_sockets),
+    pair(k.MOVE_NOTEBOOK, move_notebook),
+]

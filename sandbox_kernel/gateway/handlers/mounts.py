@@ -6,8 +6,9 @@ import os
 from ...api import messages as m
 from ...api import operations as ops
 from ...errors import SandboxError
-from ...hostfs import remembered
+from ...hostfs import remembered, reviews
 from ...hostfs.links import resolve
+from ...policy.folders import within
 from ...policy.mounts import MAX_MOUNTS, read_mount
 from ...text import printable
 from .. import planning
@@ -37,6 +38,12 @@ def _change(call: Call, request: m.ChangeMounts) -> m.Mounts:
             raise SandboxError("too_large", f"A folder may have {MAX_MOUNTS} mounts.", "Remove some with --remove.")
         share = argument("mount", read_mount, entry)
         share = planning.check_remembered(share, folder, others, request.caller, call.gateway.places, marks)
+        if within(share.source, folder) and (waiting := reviews.first_change_within(call.gateway.places, share.source)):
+            raise SandboxError(
+                "bad_mount",
+                printable(f"Sharing {share.source} would hide changes that wait for review, such as {waiting}."),
+                "Apply or discard them first, in the panel or with `jupyter sandbox diff`.",
+            )
         remembered.remember(store, folder, share)
     shares = remembered.mounts_of(store, [folder])
     return m.Mounts(folder, [m.Mounted(share.source, share.target or share.source, share.mode) for share in shares])

@@ -108,8 +108,7 @@ async def _save_variables(call: Call) -> bool:
         return True
     run = variables.in_turn(sandbox, link, plan, notebook, call.progress)
     try:
-        async with variables.dumped(run, files) as dump:
-            await files.move(f"{records.SAVED_VARIABLES}-{dump}", records.SAVED_VARIABLES, overwrite=True)
+        await variables.leave_for_next_kernel(run, files)
     except SandboxError as error:
         if error.reason == "kernel_failed" and not notebook:  # an image with no ipykernel has no variables to lose
             return False

@@ -8,6 +8,7 @@ from ...api import state as s
 from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
+from ...hostfs.relocation import known_folders
 from ...hostfs.scan import disk_use
 from ...hostfs.settings_files import load_settings
 from ...hostfs.snapshots import Depot, Room, VolumeRecord
@@ -61,7 +62,7 @@ async def delete(call: Call, request: s.NameVolume) -> s.Volume:
     def work() -> s.Volume:
         last = _describe(depot, volume := depot.volumes.find(call.principal.owner, request.name))
         depot.volumes.delete(volume)
-        depot.volumes.tidy()
+        depot.tidy()
         return last
 
     return await to_completion(work)
@@ -73,10 +74,15 @@ async def prune(call: Call, request: s.Prune) -> s.Pruned:
     def on_disk() -> int:
         return sum(disk_use(str(top), (), 0)[0] for top in (depot.blobs.top, depot.volumes.top))
 
+    def without_a_folder() -> list[VolumeRecord]:
+        kept = depot.catalog.volumes("owner = ? AND kept_for NOT NULL", call.principal.owner)
+        return [volume for volume in kept if not os.path.lexists(str(volume.kept_for))]
+
     def work() -> s.Pruned:
         before, used = on_disk(), {use.thing for use in depot.catalog.uses()}
-        kept = depot.catalog.volumes("owner = ? AND kept_for NOT NULL", call.principal.owner)
-        gone = [volume for volume in kept if not os.path.lexists(str(volume.kept_for)) and volume.place not in used]
+        for folder in {str(volume.kept_for) for volume in without_a_folder()}:
+            known_folders(call.gateway.places).search(folder, request.caller.home)
+        gone = [volume for volume in without_a_folder() if volume.place not in used]
         for volume in gone:
             depot.volumes.delete(volume)
         if not depot.tidy(_PATIENCE, thoroughly=True):

@@ -2,7 +2,7 @@
 
 from .environment import Kernel, python_kernel
 from .limits import box_limits
-from .making import make_plan
+from .making import Past, make_plan
 from .network import NetworkPlan, Stamps, stamps, warnings
 from .pins import Pin, moved
 from .plan import Attached, Claimed, Folders, Plan, start_timeout
@@ -17,6 +17,7 @@ __all__ = [
     "Folders",
     "Kernel",
     "NetworkPlan",
+    "Past",
     "Pin",
     "Plan",
     "Stamps",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import filterfalse
 
 from ... import engines
+from ...api.kernels import BAD_SETTINGS
 from ...api.messages import Caller, Create
 from ...egress import presets
 from ...engines import BoxSpec, Mount, remote
@@ -50,18 +51,31 @@ from .shares import Extra
 from .workspace import Workspace
 
 
+@dataclass(frozen=True)
+class Past:
+    """What a sandbox's next plan takes from its last."""
+
+    plan: Plan
+    settings: Settings
+    """The last reading of the settings that worked, which may be later than the plan's."""
+    moved_to: str | None = None
+    """Where the workspace now is, for a plan that is to serve the running box."""
+
+
 @remembering()
 def make_plan(
     request: Create,
     caller: Caller,
     folders: Folders,
     store: Store,
-    earlier: Plan | None,
+    past: Past | None,
     join_review: Callable[[str], None],
     provide: Provide,
+    follow: Callable[[Workspace], None] = lambda space: None,
     with_secrets: bool = True,
 ) -> Plan:
-    draft = _Draft(request, caller, folders, store, earlier)
+    """`follow` is given the workspace before anything is read that is remembered for it."""
+    draft = _Draft(request, caller, folders, store, past, follow)
     draft.claim(provide)
     draft.share(join_review)
     return draft.finish(with_secrets)
@@ -70,12 +84,22 @@ def make_plan(
 class _Draft:
     """Each step adds to what the earlier ones have found. The first claims nothing."""
 
-    def __init__(self, request: Create, caller: Caller, folders: Folders, store: Store, earlier: Plan | None) -> None:
-        self.request, self.caller, self.folders, self.store, self.earlier = request, caller, folders, store, earlier
+    def __init__(
+        self,
+        request: Create,
+        caller: Caller,
+        folders: Folders,
+        store: Store,
+        past: Past | None,
+        follow: Callable[[Workspace], None],
+    ) -> None:
+        self.request, self.caller, self.folders, self.store = request, caller, folders, store
+        self.earlier = past.plan if past else None
         marks = self.marks = Marks(store)
         self.stamps = stamps(caller)
         self.read_settings = functools.partial(_read_settings, request, caller, marks)
-        self.settings = stand_in.applied(self.read_settings(), request.program, caller, folders.places)
+        settings, self.settings_error = _usable_settings(self.read_settings, past)
+        self.settings = stand_in.applied(settings, request.program, caller, folders.places)
         profile = self.profile = self.settings.profile
         self.on_host = profile.image == HOST_IMAGE
         callers = self.python = interpreters.describe(caller.python, caller.home, caller.variables)
@@ -83,8 +107,11 @@ class _Draft:
             path = environment.python_of(request.program, caller)
             self.python = interpreters.describe(path, caller.home, caller.variables)
         self.host = survey(caller, (callers, self.python), folders.places, request.workspace)
-        self.space = _workspace(request, profile, folders, self.host, marks, earlier)
+        self.space = _workspace(request, profile, folders, self.host, marks, past)
+        follow(self.space)
         self.extras, self.notices = _extras(profile, self.space, caller, self.host, store)
+        if past and past.moved_to:
+            self.extras = _at_earlier_targets(self.extras, past.plan)
         self.region = self.settings.region.at_home(caller.home)
         self.can = engines.Capabilities()  # an engine that cannot mount refuses the host image itself
         self.image = no_host_image(self.python)
@@ -103,7 +130,7 @@ class _Draft:
         """The layer, volumes and caches, and with them every mount that is not of the user's own files."""
         tools = self.profile.caches if self.can.mount else ()
         packages = ",".join(self.python.site_folders) if self.on_host else ""
-        claimed = self.claimed = provide(replace(self.profile, caches=tools), self.space, packages)
+        claimed = self.claimed = provide(replace(self.profile, caches=tools), self.space, packages, self.can.mount)
         self.caches = caches.plan(tools, claimed.cache, self.space.path, self.caller, self.host, self.marks)
         if tools != self.profile.caches:
             self.caches.notes.append("`caches` is not used: this engine cannot see this machine's files.")
@@ -174,6 +201,7 @@ class _Draft:
             engine_variables={**caller.variables, "PATH": ":".join(programs)},
             notices=[*filter(None, notices), *warnings(profile.allow_net)],
             notes=[*remarks, *self.gpu.notes, *self.caches.notes],
+            settings_error=self.settings_error,
         )
 
     def _box(self, hidden: Sequence[str]) -> tuple[BoxPlan, list[str]]:
@@ -244,6 +272,23 @@ def _read_settings(request: Create, caller: Caller, marks: Marks) -> Settings:
     return remote.under_terms(load_for_sandbox(request, caller, marks), caller.variables)
 
 
+def _usable_settings(read: Callable[[], Settings], past: Past | None) -> tuple[Settings, str | None]:
+    """Read the settings. If that fails for a sandbox that has run, return the last that worked, and the reason."""
+    try:
+        return read(), None
+    except SandboxError as error:
+        if past is None or error.reason not in BAD_SETTINGS:
+            raise
+        # A secret that has been added since the last plan has no value here.
+        earlier, profile = past.plan.settings.profile.secrets, past.settings.profile
+        secrets = {
+            name: secret
+            for name, secret in profile.secrets.items()
+            if name in earlier and replace(secret, scope=earlier[name].scope) == earlier[name]
+        }
+        return replace(past.settings, profile=replace(profile, secrets=secrets)), f"{error.message} {error.hint}"
+
+
 def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[Mount]:
     apart = [Extra(str(volume.folder), volume.target, volume.writable) for volume in attached if volume.target != LAYER]
     shares.check_apart(apart, taken)
@@ -251,20 +296,43 @@ def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[M
 
 
 def _workspace(
-    request: Create, profile: Profile, folders: Folders, host: HostFolders, marks: Marks, earlier: Plan | None
+    request: Create, profile: Profile, folders: Folders, host: HostFolders, marks: Marks, past: Past | None
 ) -> Workspace:
-    """Unless its settings have changed, it must stay the very same folder."""
-    before = earlier and earlier.settings.profile
-    if earlier and before and (before.workspace, before.workspace_root) == (profile.workspace, profile.workspace_root):
-        space = earlier.workspace
-        if space.shared and (why := host.unsafe_to_write(space.path)):
-            raise moved(space.path, f"it now {why}")
-        return space
     if not request.workspace:
         return workspace.own(str(folders.own_workspace), "none")
     if profile.workspace == "none":
         return workspace.own(str(folders.scratch / "empty"), "none")
-    return workspace.choose(request.workspace, profile, host, marks)
+    if not (past and (space := past.plan.workspace).shared):
+        return workspace.choose(request.workspace, profile, host, marks)
+    before = past.plan.settings.profile
+    is_as_before = (before.workspace, before.workspace_root) == (profile.workspace, profile.workspace_root)
+    location = past.plan.sharing.pins[space.path].location()
+    if past.moved_to:
+        space = replace(space, path=past.moved_to, seen_at=space.inside)
+    elif not (is_as_before and request.workspace == space.wanted and location == space.inside):
+        return workspace.choose(_where_now(request.workspace, space, location), profile, host, marks)
+    if why := host.unsafe_to_write(space.path):
+        raise moved(space.path, f"it now {why}")
+    return space
+
+
+def _where_now(wanted: str, space: Workspace, location: str | None) -> str:
+    """Return the wanted path while it leads anywhere, and otherwise where the last workspace has been moved to."""
+    if os.path.lexists(wanted):
+        return wanted
+    if location is None:
+        raise SandboxError(
+            "workspace_moved",
+            printable(f"The folder {wanted} has been deleted, or its disk is not mounted."),
+            "Bring it back, or save the notebook in another folder.",
+        )
+    return location + space.below if os.path.isdir(location + space.below) else location
+
+
+def _at_earlier_targets(extras: Sequence[Extra], earlier: Plan) -> list[Extra]:
+    """Keep each shared folder that has moved with the workspace where the running box shows it."""
+    targets = {earlier.sharing.pins[extra.source].location(): extra.target for extra in earlier.extras}
+    return [replace(extra, target=targets.get(extra.source, extra.target)) for extra in extras]
 
 
 def _extras(
@@ -273,7 +341,7 @@ def _extras(
     """A remembered mount that no longer works is left out with a note: its disk may only be unplugged."""
     extras = [shares.check(share, space.path, caller.home, host, Marks(store)) for share in profile.mounts]
     notes = []
-    for share in remembered.mounts_of(store, (space.cwd, space.path)) if space.shared else ():
+    for share in remembered.mounts_of(store, (space.path + space.below, space.path)) if space.shared else ():
         share = share if profile.inherit else replace(share, mode="ro")
         try:
             extra = shares.check(share, space.path, caller.home, host, Marks(store))

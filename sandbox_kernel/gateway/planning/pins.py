@@ -1,5 +1,6 @@
 """Holding on to a file or folder, so that it cannot be swapped before it is mounted."""
 
+import contextlib
 import os
 import stat
 from pathlib import PurePosixPath
@@ -27,6 +28,14 @@ class Pin:
             raise moved(path, error.strerror or "") from None
         self.inode = inode_of(os.fstat(self.descriptor))
 
+    def location(self) -> str | None:
+        """Return the path that it has now, or None if it has been deleted or the system cannot tell."""
+        with contextlib.suppress(OSError):
+            path = os.readlink(f"/proc/self/fd/{self.descriptor}")
+            if inode_of(os.lstat(path)) == self.inode:
+                return path
+        return None
+
     def close(self) -> None:
         if self.descriptor >= 0:
             os.close(self.descriptor)
@@ -39,5 +48,5 @@ def moved(path: str, how: str) -> SandboxError:
     return SandboxError(
         "workspace_moved",
         f"{path} is no longer the folder that the sandbox was given ({how}).",
-        "Check what replaced it. Then shut the kernel down and start a new one.",
+        "Check what replaced it. Then restart the kernel.",
     )

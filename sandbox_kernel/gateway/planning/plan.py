@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +57,8 @@ class Claimed:
     cache: Path | None
 
 
-Provide = Callable[[Profile, Workspace, str], Claimed]
-"""It is also given where the host's packages are, if they are the image."""
+Provide = Callable[[Profile, Workspace, str, bool], Claimed]
+"""It is also given where the host's packages are, if they are the image, and whether the engine can mount."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,15 @@ class BoxPlan:
     """Nothing, if the engine mounts the workspace."""
     unprotect: Sequence[str]
     """A box cannot take off what it has mounted over a file since it started."""
+
+    def as_the_guest_sees_it(self) -> "BoxPlan":
+        """Leave out where the user's files are on the host, for comparing plans across a folder's move."""
+        mounts = tuple(
+            replace(mount, source="") if mount.target in self.inodes else mount for mount in self.spec.mounts
+        )
+        synced = tuple(replace(each, source="") for each in self.synced)
+        bind = {**self.bind, "home_links": None}
+        return replace(self, spec=replace(self.spec, mounts=mounts), synced=synced, bind=bind)
 
 
 @dataclass(frozen=True)
@@ -111,6 +120,8 @@ class Plan:
     """Shown under the first cell."""
     notes: Sequence[str]
     """Shown in the status, after those."""
+    settings_error: str | None
+    """Why the settings files could not be used, if `settings` are the last that worked."""
 
     @property
     def disk(self) -> int:

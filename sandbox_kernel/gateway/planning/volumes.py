@@ -51,11 +51,11 @@ def layer_volume(layer: Path) -> str:
 
 
 def refuse_extras(extras: Sequence[Extra], profile: Profile) -> None:
-    if profile.volumes or profile.keep:
+    if profile.volumes:
         raise SandboxError(
             "bad_mount",
-            "Volumes, and what `keep` keeps, are on this machine, and this engine cannot see this machine's files.",
-            "Leave out `volumes` and `keep`. A snapshot can bring the files there.",
+            "Volumes are on this machine, and this engine cannot see this machine's files.",
+            "Leave out `volumes`. A snapshot can bring the files there.",
         )
     if extras:
         raise SandboxError(
@@ -110,7 +110,7 @@ def without_mounts(
     is_users = space.shared and top.source == space.path
     workspace = Synced(
         top.source,
-        _name(where, top.source, top.writable),
+        _name(where, space.inside if is_users else top.source, top.writable),
         top.writable,
         inode=sharing.pins[top.source].inode,
         skipped=(*unsent, *folders),
@@ -125,7 +125,7 @@ def without_mounts(
     for path in folders:
         source = f"{space.path}/{path}"
         inner = tuple(os.path.relpath(other, path) for other in unsent if within(other, path))
-        synced.append(Synced(source, _name(where, source, False), False, skipped=inner))
+        synced.append(Synced(source, _name(where, f"{space.inside}/{path}", False), False, skipped=inner))
         volumes += [Volume(synced[-1].volume, f"{place}/{path}", False) for place in places]
     volumes += [Volume(each.volume, each.door) for each in synced]
     files = _etc((GUEST_ID, GUEST_ID))

@@ -29,10 +29,14 @@ class Workspace:
     alias: str | None = None
     """The path that the user gave, if it leads here through a link."""
     notice: str | None = None
+    wanted: str = ""
+    """The folder that it was chosen for."""
+    seen_at: str | None = None
+    """Where a running box still shows it, after it has been moved on the host."""
 
     @property
     def inside(self) -> str:
-        return self.path if self.shared else WORKSPACE
+        return (self.seen_at or self.path) if self.shared else WORKSPACE
 
     @property
     def cwd(self) -> str:
@@ -49,7 +53,10 @@ def choose(wanted: str, profile: Profile, host: HostFolders, marks: Marks) -> Wo
     """The wanted folder, created if need be, or its project; or, where that is unsafe, a dedicated folder."""
     if not os.path.isabs(wanted):
         raise SandboxError("bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path.")
-    wanted = "/" + os.path.normpath(wanted).lstrip("/")
+    return replace(_choose("/" + os.path.normpath(wanted).lstrip("/"), profile, host, marks), wanted=wanted)
+
+
+def _choose(wanted: str, profile: Profile, host: HostFolders, marks: Marks) -> Workspace:
     folder = respelled(resolve(wanted, marks))
     if why := host.unsafe_to_write(folder):
         return _dedicated(folder, why, profile.workspace, host)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
 from ...engines import Mask, Mount
 from ...policy.folders import LAYER, within
@@ -12,8 +13,8 @@ _SETTLED_LATER = ("home_links", "holders", "is_spare")
 
 
 def has_fresh_layer(profile: Profile) -> bool:
-    """A kernel runs from its layer, so that cannot be changed under it."""
-    return not (profile.snapshot or profile.keep or any(volume.target == LAYER for volume in profile.volumes))
+    """Say whether a spare can serve a profile. A snapshot or a volume as the layer is too unlike an empty one."""
+    return not (profile.snapshot or any(volume.target == LAYER for volume in profile.volumes))
 
 
 def missing(spare: Plan, plan: Plan) -> list[Mount | Mask] | None:
@@ -31,6 +32,13 @@ def missing(spare: Plan, plan: Plan) -> list[Mount | Mask] | None:
     if not all(map(is_covered, (*added, *(item for item in has if item not in wanted)))):
         return None
     return list(filter(is_covered, wanted))
+
+
+def on_layer(plan: Plan, layer: Path) -> Plan:
+    """Return the plan as it would be with another folder mounted as its layer."""
+    spec = plan.box.spec
+    mounts = tuple(replace(mount, source=str(layer)) if mount.target == LAYER else mount for mount in spec.mounts)
+    return replace(plan, box=replace(plan.box, spec=replace(spec, mounts=mounts)))
 
 
 def surroundings(plan: Plan) -> list[object]:

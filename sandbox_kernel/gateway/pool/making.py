@@ -94,7 +94,7 @@ class Maker:
             self.store,
             None,
             _refuse,
-            lambda profile, *given: storage.provide(request, None, replace(profile, caches=()), *given),
+            lambda profile, *given: storage.provide(request, None, replace(profile, caches=(), keep=False), *given),
             with_secrets=False,
         )
         box = replace(plan.box, bind={**plan.box.bind, "home_links": {}, "is_spare": True})

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ... import engines
 from ...egress.authority import Authority
@@ -21,7 +22,7 @@ from .kernel import SpareKernel
 
 _PATIENCE = 5
 _LOOK_EVERY = 2
-_SETTLED = ("home", "home_links", "holders")
+_SETTLED = ("environment", "home", "home_links", "holders")
 
 
 class Door:
@@ -69,12 +70,17 @@ class Spare:
             not started.link.alive or fit.surroundings(self.plan) != self.surroundings or started.covers.any_replaced()
         )
 
-    async def serve(self, plan: Plan, accept: Accept, on_ready: Callable[[], object]) -> Started | None:
-        """As `Start.run`. With None, it has gone, and left the layer as new."""
+    async def serve(
+        self, plan: Plan, accept: Accept, on_ready: Callable[[], object], move_layer: Callable[[Path], bool]
+    ) -> Started | None:
+        """Bind this box to `plan`. If it does not fit, stop it, empty its layer and return None.
+
+        `move_layer` is `Storage.move_layer_into`, for a sandbox that has a kept layer.
+        """
         link = self.started.link
         try:
             with contextlib.suppress(SandboxError, TimeoutError):
-                if covers := await to_completion(self._fit, plan, on_ready):
+                if covers := await to_completion(self._fit, plan, on_ready, move_layer):
                     async with asyncio.timeout(_PATIENCE):
                         await link.ask("settle", {key: plan.box.bind[key] for key in _SETTLED})
                     self.door.accept = accept
@@ -94,13 +100,18 @@ class Spare:
         self._let_go()
         await self.started.link.stop()
 
-    def _fit(self, plan: Plan, on_ready: Callable[[], object]) -> Covers | None:
-        box, added = self.started.link.box, fit.missing(self.plan, plan)
+    def _fit(self, plan: Plan, on_ready: Callable[[], object], move_layer: Callable[[Path], bool]) -> Covers | None:
+        box, added = self.started.link.box, fit.missing(self.plan, fit.on_layer(plan, self.plan.layer))
         if added is None or not (self.attaches or (not added and plan.box.inodes == self.plan.box.inodes)):
             return None
         on_ready()
         covers = Covers(plan)
-        if self.is_stale() or (plan.box.spec.image and box.is_outdated()) or (self.attaches and not box.attach(added)):
+        if self.is_stale() or (plan.box.spec.image and box.is_outdated()):
+            return None
+        # A kept layer that another notebook has mounted cannot be moved, and is mounted over this box's own.
+        if plan.layer != self.plan.layer and not move_layer(self.plan.layer):
+            added = fit.missing(self.plan, plan) if self.attaches else None
+        if added is None or (self.attaches and not box.attach(added)):
             return None
         plan.verify(box, plan.box.inodes)  # what the box showed was checked against the same when it started
         return covers

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from ...engines import BoxSpec
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
 from ...hostfs.removal import remove_tree
-from ...hostfs.snapshots import Depot, Record, Room, VolumeRecord
+from ...hostfs.snapshots import Depot, Record, Room, VolumeRecord, kept
 from ...hostfs.snapshots.blobs import flush
 from ...hostfs.snapshots.capture import Capture, Seen
 from ...hostfs.snapshots.catalog import Use, pick
@@ -37,6 +38,10 @@ class Layer:
     """The snapshot that it begins as."""
     volume: VolumeRecord | None = None
     """The one that it is, or is to become."""
+    carried_in: VolumeRecord | None = None
+    """The one that keeps it as a snapshot, where the engine cannot mount."""
+    is_filled: bool = False
+    """Whether it is to get nothing more from there."""
     image: str | None = None
     """In the place of the profile's."""
     base_image: str | None = None
@@ -50,6 +55,10 @@ class Layer:
     seen: Seen = field(default_factory=dict)
     last: str | None = None
     """The latest manifest of it. While the store has that, it has the content of all that is `seen`."""
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self.volume or self.carried_in)
 
     def resume(self, last_cell: int) -> dict[str, str]:
         """The variables for a Python kernel that is about to start."""
@@ -71,7 +80,9 @@ class Storage:
         """For a clone: what it starts from, whatever the settings say."""
         self.is_outdated = False
         """Whether the settings now ask for another kind of layer than it has."""
-        self._lasting: object = None
+        self._lasting: tuple[list[str], bool] | None = None
+        self._left: list[Layer] = []
+        """Layers that it has given up, and that its last box may still have."""
         self._top = top
         self._numbers = itertools.count(1)
 
@@ -80,13 +91,17 @@ class Storage:
         return Use("", self._id, self._name, purpose, writes)
 
     def provide(
-        self, request: Create, layer: Layer | None, profile: Profile, space: Workspace, packages: str
+        self, request: Create, layer: Layer | None, profile: Profile, space: Workspace, packages: str, can_mount: bool
     ) -> Claimed:
-        """`snapshot`, `keep` and a volume as the layer count only at the first start."""
+        """Claim what a plan needs. `snapshot` and a volume as the layer count only at the first start."""
+        is_kept = self._is_to_keep(request, profile, space)
         if layer is None:
-            layer = self.layer = self.layer or self._first_layer(request, profile, space, packages)
-        lasting = profile.keep, [wanted.name for wanted in profile.volumes if wanted.target == LAYER]
-        self._lasting = self._lasting or lasting
+            if self.layer:
+                self._leave_kept_layer(self.layer, is_kept, space)
+            layer = self.layer = self.layer or self._first_layer(request, profile, space, packages, can_mount)
+        lasting = [wanted.name for wanted in profile.volumes if wanted.target == LAYER], is_kept
+        if self._lasting is None or (layer.is_kept == is_kept and not self._lasting[0] and not lasting[0]):
+            self._lasting = lasting
         self.is_outdated = lasting != self._lasting
         attached = []
         for wanted in profile.volumes:
@@ -101,16 +116,22 @@ class Storage:
 
     def detach_others(self, attached: Sequence[Attached]) -> None:
         """Call it once the boxes of earlier plans have gone."""
-        kept = {(f"{_VOLUME}{each.target} {each.writable}", each.folder.name) for each in attached}
+        while self._left:
+            self.discard(self._left.pop())
+        wanted = {(f"{_VOLUME}{each.target} {each.writable}", each.folder.name) for each in attached}
         for use in self.depot.catalog.uses("sandbox = ? AND purpose LIKE ?", self._id, f"{_VOLUME}%"):
-            if (use.purpose, use.thing) not in kept:
+            if (use.purpose, use.thing) not in wanted:
                 self.depot.catalog.release(self._id, use.purpose, use.thing)
 
     def successor(self, base: Record | None) -> Layer:
         """One that is to take the present one's place, in its volume too. Pass it to `adopt` or to `discard`."""
         assert self.layer
         if not (volume := self.layer.volume):
-            return self._private(base)
+            layer = self._private(base)
+            if carried_in := self.layer.carried_in:
+                layer.carried_in, layer.is_filled = carried_in, True
+                self.depot.catalog.add_use(self.use(str(layer.folder), True)._replace(thing=carried_in.place))
+            return layer
         if base and volume.capacity and (why := room.overfills(base.about.size, volume.capacity)):
             raise why
         folder = self.depot.volumes.reserve(self.use("", writes=True))
@@ -162,17 +183,54 @@ class Storage:
         if not any(layer.folder.glob("*")):
             layer.seen, layer.last = self.depot.copy(layer.base.about.layer, layer.folder), layer.base.about.layer
         else:
-            with self.depot.batch(Room(1 << 62, SandboxError("no_space", ""))) as batch:
-                below = self.depot.blobs.manifest(layer.base.about.layer)
-                whole = batch.add_manifest(Capture(batch, {}, lambda _: False, LAYER).folder(str(layer.folder), below))
-                batch.commit()
-                self.depot.copy(whole, made := layer.folder.with_name("whole"))
-                changes = layer.folder.rename(layer.folder.with_name("changes"))
-                made.rename(layer.folder)
+            self._copy(layer.folder, made := layer.folder.with_name("whole"), layer.base)
+            changes = layer.folder.rename(layer.folder.with_name("changes"))
+            made.rename(layer.folder)
             remove_tree(changes)
         layer.is_whole = True
 
-    def _first_layer(self, request: Create, profile: Profile, space: Workspace, packages: str) -> Layer:
+    def move_layer_into(self, mounted: Path) -> bool:
+        """Have the layer's files show in a folder that a spare box has mounted. Return False if they cannot."""
+        volume = self.layer and self.layer.volume
+        return bool(volume and self.depot.volumes.move_into(volume, mounted, self._id))
+
+    def _copy(self, folder: Path, target: Path, base: Record | None) -> None:
+        """Copy a layer's folder, which a guest may be writing. With `base`, it holds only the changes to that."""
+        with self.depot.batch(Room(1 << 62, SandboxError("no_space", ""))) as batch:
+            below = self.depot.blobs.manifest(base.about.layer) if base else None
+            whole = batch.add_manifest(Capture(batch, {}, lambda _: False, LAYER).folder(str(folder), below))
+            batch.commit()
+            self.depot.copy(whole, target)
+
+    def _is_to_keep(self, request: Create, profile: Profile, space: Workspace) -> bool:
+        """By default, keep the layer only where the code could leave as much in the notebook's folder."""
+        if self._top in Path(space.path).parents or request.snapshot:
+            return False
+        if profile.keep is not None:
+            return profile.keep
+        is_writable = space.shared and space.mode == "rw"
+        return bool(request.kernel_id) and is_writable and profile.inherit and not profile.snapshot
+
+    def _leave_kept_layer(self, layer: Layer, is_kept: bool, space: Workspace) -> None:
+        """Give up a folder's kept layer once the sandbox is in another folder, or is no longer to write it."""
+        volume = layer.volume or layer.carried_in
+        if not (volume and volume.kept_for):
+            return
+        if not self.depot.catalog.volumes("place = ? AND kept_for = ?", volume.place, os.fsencode(space.path)):
+            self._left.append(layer)
+            self.layer = None
+        elif not is_kept and layer.carried_in:
+            layer.carried_in = None
+        elif not is_kept:
+            own = self._private(None)
+            with self._unless_discarded(own), in_words():
+                self._copy(layer.folder, own.folder, None)
+            self._left.append(layer)
+            self.layer = replace(layer, folder=own.folder, volume=None)
+
+    def _first_layer(
+        self, request: Create, profile: Profile, space: Workspace, packages: str, can_mount: bool
+    ) -> Layer:
         base = self.first or self._named(request, profile.snapshot, space)
         if base:
             fitness.check_machine(base)
@@ -180,11 +238,10 @@ class Storage:
             if base:
                 hint = "Create the volume from the snapshot, and leave `snapshot` out here."
                 raise SandboxError("bad_request", f"Both a snapshot and a volume are to be {LAYER}.", hint)
-            layer = self._in_volume(name, False)
-        elif profile.keep and self._top not in Path(space.path).parents and not request.snapshot:
-            name = f"kept-{digest(space.path, request.profile, profile.image, packages, base and base.about.layer)}"
-            self._keep(name, space.path, base)
-            layer = self._in_volume(name, True)
+            layer = self._in_volume(self.depot.volumes.attach(self.owner, name, self.use("", True)))
+        elif self._is_to_keep(request, profile, space):
+            kind = request.profile, profile.image, packages, base and base.about.layer
+            layer = self._kept_layer(space.path, kind, base) if can_mount else self._carried(space.path, kind, base)
         else:
             layer = self._private(base)
             layer.has_variables = bool(base and base.about.variables is not None)
@@ -207,23 +264,40 @@ class Storage:
 
     def _cache(self, request: Create, profile: Profile, space: Workspace) -> Path:
         """What one sandbox leaves there the next may run, so by default only those share it that share a folder."""
-        is_for_folder = space.shared and profile.cache_scope == "folder"
-        scope = (space.path, space.mode) if is_for_folder else profile.cache_scope
-        name = f"cache-{digest(request.profile, self.agent, scope)}"
-        self._keep(name, space.path if is_for_folder else request.caller.home, None)
-        return self.depot.volumes.top / self.depot.volumes.attach(self.owner, name, self.use(_CACHE, True), True).place
+        if space.shared and profile.cache_scope == "folder":
+            folder = space.path
+            name = kept.name_for(_CACHE, digest(request.profile, self.agent, space.mode), folder)
+            first_name = f"{_CACHE}-{digest(request.profile, self.agent, (folder, space.mode))}"
+            self.depot.volumes.rename(self.owner, first_name, name)
+        else:
+            folder = request.caller.home
+            name = f"{_CACHE}-{digest(request.profile, self.agent, profile.cache_scope)}"
+        volume = self.depot.volumes.attach_kept(self.owner, name, folder, self.use(_CACHE, True))
+        return self.depot.volumes.top / volume.place
 
-    def _keep(self, name: str, folder: str, base: Record | None) -> None:
-        if self.depot.catalog.volumes("owner = ? AND name = ?", self.owner, name):
-            return
-        try:
-            self.depot.create_volume(self.owner, name, None, folder, base.about.layer if base else None)
-        except SandboxError as error:
-            if error.reason != "name_taken":  # or else another notebook was quicker
-                raise
+    def _kept_layer(self, folder: str, kind: tuple[object, ...], base: Record | None) -> Layer:
+        """Claim the folder's layer of this kind. If it has none yet, that begins as `base`."""
+        next(self._numbers)  # a spare box has made that folder
+        volumes, name = self.depot.volumes, kept.name_for(kept.LAYER_PREFIX, digest(*kind), folder)
+        volumes.rename(self.owner, f"{kept.LAYER_PREFIX}-{digest(folder, *kind)}", name)  # as format 1 named it
+        if base and not volumes.get(self.owner, name):
+            try:
+                self.depot.create_volume(self.owner, name, None, folder, base.about.layer)
+            except SandboxError as error:
+                if error.reason != "name_taken":  # or else another notebook was quicker
+                    raise
+        return self._in_volume(volumes.attach_kept(self.owner, name, folder, self.use("", True)))
 
-    def _in_volume(self, name: str, is_for_keeping: bool) -> Layer:
-        volume = self.depot.volumes.attach(self.owner, name, self.use("", True), is_for_keeping)
+    def _carried(self, folder: str, kind: tuple[object, ...], base: Record | None) -> Layer:
+        """As `_kept_layer`, for an engine that cannot mount."""
+        name = kept.name_for(kept.LAYER_PREFIX, digest(*kind, "carried"), folder)
+        layer = self._private(base)
+        use = self.use(str(layer.folder), True)
+        layer.carried_in = self.depot.volumes.attach_kept(self.owner, name, folder, use)
+        layer.is_sent = self.depot.catalog.carried_by(layer.carried_in) is not None  # which then has `base` in it
+        return layer
+
+    def _in_volume(self, volume: VolumeRecord) -> Layer:
         return Layer(self.depot.volumes.top / volume.place, volume=volume)
 
     def _private(self, base: Record | None) -> Layer:

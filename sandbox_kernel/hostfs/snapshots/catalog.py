@@ -12,6 +12,8 @@ from msgspec import Meta, Struct
 from ...errors import SandboxError, suggest
 from ...text import printable, quoted
 from ..database import Database
+from ..refiling import Move
+from . import kept
 
 _MIGRATIONS = (
     (
@@ -139,6 +141,10 @@ class Catalog(Database):
                 raise SandboxError("no_snapshot", f"{record.label} has just been deleted.", "Pick another.")
             add_use(database, use._replace(thing=record.id))
 
+    def add_use(self, use: Use) -> None:
+        with self.changing() as database:
+            add_use(database, use)
+
     def release(self, sandbox: str, purpose: str | None = None, thing: str | None = None) -> bool:
         """None stands for any. Returns whether there was such a use."""
         where = "sandbox = ? AND purpose IS coalesce(?, purpose) AND thing IS coalesce(?, thing)"
@@ -154,6 +160,21 @@ class Catalog(Database):
         with self.changing() as database:
             self.refuse_if_used(record.id, record.label)
             database.execute("UPDATE snapshots SET name = NULL WHERE id = ?", (record.id,))
+
+    def refile(self, move: Move) -> None:
+        """Give a moved folder its snapshots and volumes. A snapshot there whose name is taken gets its id added."""
+        displace = """UPDATE snapshots SET name = name || '-' || id
+            WHERE folder = ? AND (owner, name) = (SELECT owner, name FROM snapshots WHERE rowid = ?)"""
+        with self.changing() as database:
+            for row, folder in move.changes(database, "snapshots", "folder"):
+                database.execute(displace, (folder, row))
+                database.execute("UPDATE snapshots SET folder = ? WHERE rowid = ?", (folder, row))
+            kept.refile(database, move)
+
+    def carried_by(self, volume: VolumeRecord) -> Record | None:
+        """Return the snapshot that holds a kept layer's files, if it is for an engine that cannot mount."""
+        found = self.snapshots("id IN (SELECT thing FROM uses WHERE sandbox = ?)", volume.place)
+        return found[-1] if found else None
 
     def refuse_if_used(self, thing: str, label: str) -> None:
         if names := sorted({use.name for use in self.uses("thing = ?", thing)}):

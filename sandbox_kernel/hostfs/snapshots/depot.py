@@ -70,14 +70,18 @@ class Depot:
 
     def create_volume(self, owner: str, name: str, capacity: int | None, kept_for: str | None, of: str | None) -> None:
         """Empty, or with what that manifest lists."""
-        self.volumes.check_name(owner, name)
+        self.volumes.check_name(owner, name, kept_for)
         with in_words(), self.blobs.in_use(), self.blobs.draft() as draft:
             unpack(self.blobs, self.blobs.manifest(of) if of else {}, draft / "files")
             flush(draft, None if of else [])
             self.volumes.create(owner, name, capacity, kept_for, draft / "files")
 
     def release(self, sandbox: str, purpose: str | None = None) -> None:
+        """End a sandbox's uses, and remove what nothing else needs."""
+        written = self.catalog.uses("sandbox = ? AND purpose IS coalesce(?, purpose) AND writes", sandbox, purpose)
         if self.catalog.release(sandbox, purpose):
+            for use in written:
+                self.volumes.drop_if_unused(use.thing)
             self.tidy()
 
     def tidy(self, patience: float = 0, thoroughly: bool = False) -> bool:

@@ -4,18 +4,24 @@ A folder below `volumes/` is removed only if the catalog lists it as loose and n
 lost costs no volume its files.
 """
 
+import contextlib
+import fcntl
 import os
 import secrets
+import sqlite3
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import SandboxError, suggest
 from ...text import printable, quoted
 from ..removal import remove_tree
 from ..scan import disk_use
+from . import kept
 from .catalog import Catalog, Use, VolumeRecord, add_use
 
 MAX_VOLUMES = 1000
+"""Not counting those that belong to folders."""
 
 
 class Volumes:
@@ -23,45 +29,90 @@ class Volumes:
         self.top, self._catalog = top, catalog
 
     def used(self, volume: VolumeRecord) -> int:
-        return disk_use(str(self.top / volume.place), (), 0)[0]
+        carried = self._catalog.carried_by(volume)
+        return carried.about.size if carried else disk_use(str(self.top / volume.place), (), 0)[0]
+
+    def get(self, owner: str, name: str) -> VolumeRecord | None:
+        found = self._catalog.volumes("owner = ? AND name = ?", owner, name)
+        return found[0] if found else None
 
     def find(self, owner: str, name: str) -> VolumeRecord:
-        known = {volume.name: volume for volume in self._catalog.volumes("owner = ?", owner)}
-        if name not in known:
-            hint = f"Create it with `jupyter sandbox volume create {printable(name, 70)}`."
-            hint = f"{suggest(name, known)} {hint}" if known else hint
-            raise SandboxError("no_volume", f"There is no volume {quoted(name)}.", hint)
-        return known[name]
+        if volume := self.get(owner, name):
+            return volume
+        known = [volume.name for volume in self._catalog.volumes("owner = ?", owner)]
+        hint = f"Create it with `jupyter sandbox volume create {printable(name, 70)}`."
+        hint = f"{suggest(name, known)} {hint}" if known else hint
+        raise SandboxError("no_volume", f"There is no volume {quoted(name)}.", hint)
 
-    def check_name(self, owner: str, name: str) -> None:
-        names = [volume.name for volume in self._catalog.volumes("owner = ?", owner)]
-        if name in names:
+    def check_name(self, owner: str, name: str, kept_for: str | None) -> None:
+        if self.get(owner, name):
             raise SandboxError("name_taken", f"There is a volume named {quoted(name)} already.", "Pick another name.")
-        if len(names) >= MAX_VOLUMES:
+        if not kept_for and len(self._catalog.volumes("owner = ? AND kept_for IS NULL", owner)) >= MAX_VOLUMES:
             raise SandboxError("too_many", f"There are {MAX_VOLUMES:,} volumes, which is the limit.", "Delete some.")
+
+    def rename(self, owner: str, name: str, new_name: str) -> None:
+        """Do nothing if there is no such volume, or the new name is taken."""
+        if self.get(owner, name):
+            with self._catalog.changing() as database:
+                renaming = "UPDATE OR IGNORE volumes SET name = ? WHERE owner = ? AND name = ?"
+                database.execute(renaming, (new_name, owner, name))
 
     def create(self, owner: str, name: str, capacity: int | None, kept_for: str | None, made: Path) -> None:
         """From a folder on the same disk, which is moved."""
-        volume = VolumeRecord(name, owner, secrets.token_hex(6), capacity, time.time(), kept_for)
-        self.top.mkdir(0o700, exist_ok=True)
         with self._catalog.changing() as database:
-            self.check_name(owner, name)
-            database.execute(
-                "INSERT INTO volumes VALUES (?,?,?,?,?,?,NULL)", (*volume[:-1], kept_for and os.fsencode(kept_for))
-            )
-            made.rename(self.top / volume.place)
+            self.check_name(owner, name, kept_for)
+            made.rename(self.top / self._insert(database, owner, name, capacity, kept_for).place)
 
-    def attach(self, owner: str, name: str, use: Use, is_for_keeping: bool = False) -> VolumeRecord:
-        """One writer, or many readers. The notebooks of a folder all write the one that keeps its packages."""
+    def attach_kept(self, owner: str, name: str, folder: str, use: Use) -> VolumeRecord:
+        """Attach one of a folder's own volumes, which all its sandboxes write. It begins empty if it is missing."""
+        with self._catalog.changing() as database:
+            volume = self.get(owner, name) or self._insert(database, owner, name, None, folder)
+            add_use(database, self._of(volume.place, use))
+            (self.top / volume.place).mkdir(exist_ok=True)
+            kept.finish_move(self.top / volume.place)
+        return volume
+
+    def move_into(self, volume: VolumeRecord, mounted: Path, sandbox: str) -> bool:
+        """Have a volume show in a folder that a box has mounted. Return False if another sandbox is using it."""
+        with self._catalog.changing(), contextlib.suppress(OSError):
+            if not self._catalog.uses("thing = ? AND sandbox != ?", volume.place, sandbox):
+                try:
+                    kept.move_into(self.top / volume.place, mounted)
+                    return True
+                finally:
+                    kept.finish_move(self.top / volume.place)
+        return False
+
+    @contextlib.contextmanager
+    def turn_at(self, volume: VolumeRecord) -> Iterator[None]:
+        """Keep out every other process that asks for a turn at this volume."""
+        descriptor = os.open(self.top / volume.place, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def drop_if_unused(self, place: str) -> None:
+        """Delete a kept layer that no sandbox has, and that holds nothing worth keeping."""
+        where = "place = ? AND name LIKE ? AND place NOT IN (SELECT thing FROM uses UNION SELECT sandbox FROM uses)"
+        with self._catalog.changing() as database:
+            for volume in self._catalog.volumes(f"kept_for NOT NULL AND {where}", place, f"{kept.LAYER_PREFIX}-%"):
+                kept.finish_move(self.top / place)
+                if kept.is_unused(self.top / place):
+                    self._delete(database, volume)
+
+    def attach(self, owner: str, name: str, use: Use) -> VolumeRecord:
+        """One writer, or many readers."""
         with self._catalog.changing() as database:
             volume = self.find(owner, name)
             others = self._catalog.uses("thing = ? AND sandbox != ?", volume.place, use.sandbox)
-            if volume.kept_for and not is_for_keeping:
+            if volume.kept_for:
                 message = printable(
                     f"The volume {name} keeps the packages of {volume.kept_for}, and cannot be attached."
                 )
                 raise SandboxError("bad_request", message, "Save a snapshot there, and create a volume from that.")
-            if not is_for_keeping and (rivals := [other for other in others if use.writes or other.writes]):
+            if rivals := [other for other in others if use.writes or other.writes]:
                 raise SandboxError(
                     "in_use",
                     f"{rivals[0].name} is {'writing' if rivals[0].writes else 'reading'} the volume {quoted(name)}.",
@@ -95,14 +146,27 @@ class Volumes:
     def delete(self, volume: VolumeRecord) -> None:
         with self._catalog.changing() as database:
             self._catalog.refuse_if_used(volume.place, f"The volume {quoted(volume.name)}")
-            database.execute("DELETE FROM volumes WHERE place = ?", (volume.place,))
-            database.execute("INSERT OR IGNORE INTO loose VALUES (?)", (volume.place,))
+            self._delete(database, volume)
 
     def tidy(self) -> None:
         for (place,) in self._catalog.query("SELECT place FROM loose WHERE place NOT IN (SELECT thing FROM uses)"):
             remove_tree(self.top / place)
             with self._catalog.changing() as database:
                 database.execute("DELETE FROM loose WHERE place = ?", (place,))
+
+    def _insert(
+        self, database: sqlite3.Connection, owner: str, name: str, capacity: int | None, kept_for: str | None
+    ) -> VolumeRecord:
+        volume = VolumeRecord(name, owner, secrets.token_hex(6), capacity, time.time(), kept_for)
+        self.top.mkdir(0o700, exist_ok=True)
+        row = *volume[:-1], kept_for and os.fsencode(kept_for)
+        database.execute("INSERT INTO volumes VALUES (?,?,?,?,?,?,NULL)", row)
+        return volume
+
+    def _delete(self, database: sqlite3.Connection, volume: VolumeRecord) -> None:
+        database.execute("DELETE FROM volumes WHERE place = ?", (volume.place,))
+        database.execute("DELETE FROM uses WHERE sandbox = ?", (volume.place,))
+        database.execute("INSERT OR IGNORE INTO loose VALUES (?)", (volume.place,))
 
     def _of(self, place: str, use: Use) -> Use:
         return use._replace(thing=place, purpose=use.purpose or str(self.top / place))

@@ -1,0 +1,60 @@
+"""Telling sandboxes when Jupyter moves a notebook or renames a folder."""
+
+import asyncio
+import contextlib
+import os
+from typing import Any
+
+from jupyter_core.utils import ensure_async
+
+from sandbox_kernel.api.places import Places
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.hostfs.refiling import Move
+from sandbox_kernel.hostfs.relocation import known_folders
+from sandbox_kernel.provisioner import SandboxProvisioner
+
+from .served import root_of
+
+_CONTENTS_EVENTS = "https://events.jupyter.org/jupyter_server/contents_service/v1"
+
+
+class Moves:
+    def __init__(self, server: Any) -> None:
+        places = Places.locate()
+        self._server = server
+        self._state = places.state
+        self._known = known_folders(places)
+        self._update_session = server.session_manager.update_session
+
+    def install(self) -> None:
+        self._server.session_manager.update_session = self._update
+        self._server.event_logger.add_listener(schema_id=_CONTENTS_EVENTS, listener=self._on_contents_event)
+
+    async def _update(self, session_id: str, **changes: Any) -> None:
+        """Follow a notebook's new path, unless the kernel was started for a notebook in another folder."""
+        sessions, kernels = self._server.session_manager, self._server.kernel_manager
+        before = await ensure_async(sessions.get_session(session_id=session_id))
+        await self._update_session(session_id, **changes)
+        provisioner = self._provisioners().get(before["kernel"]["id"])
+        if provisioner and changes.get("path") and "kernel_id" not in changes:
+            old, new = (os.path.abspath(kernels.cwd_for_path(path)) for path in (before["path"], changes["path"]))
+            if provisioner.folder != new and (provisioner.folder == old or not os.path.isdir(provisioner.folder or "")):
+                await provisioner.move_to(new)
+
+    async def _on_contents_event(self, logger: Any, schema_id: str, data: dict[str, Any]) -> None:
+        if data["action"] != "rename":
+            return
+        root = root_of(self._server, self._server.contents_manager)
+        move = Move(*(os.path.abspath(os.path.join(root, data[key].strip("/"))) for key in ("source_path", "path")))
+        if os.path.isdir(move.new) and not os.path.islink(move.new) and self._state.exists():
+            for provisioner in self._provisioners().values():
+                if provisioner.folder and (folder := move.apply(provisioner.folder)) != provisioner.folder:
+                    await provisioner.move_to(folder)
+            # A folder that has moved to another disk cannot be recognised later. A damaged store is reported elsewhere.
+            with contextlib.suppress(SandboxError):
+                await asyncio.to_thread(self._known.move, os.path.realpath(move.old), os.path.realpath(move.new))
+
+    def _provisioners(self) -> dict[str, SandboxProvisioner]:
+        kernels = self._server.kernel_manager
+        found = {id: kernels.get_kernel(id).provisioner for id in kernels.list_kernel_ids()}
+        return {id: provisioner for id, provisioner in found.items() if isinstance(provisioner, SandboxProvisioner)}

@@ -1,0 +1,157 @@
+"""Having what is remembered for a folder follow it when it is renamed or moved.
+
+Kept packages, snapshots, shares, grants, keys and reviews are filed by path. This records which folder each path led
+to, by its inode and its creation time, which survive a rename and a reboot and which no guest can choose. When a known
+folder turns up at another path, its records are filed under that one.
+
+A move can be repeated, and the identities are updated last, so one that a crash cut short is finished by the next.
+"""
+
+import contextlib
+import functools
+import os
+import secrets
+import sqlite3
+from collections import deque
+from pathlib import PurePosixPath
+
+from ..api.places import Places
+from . import reviews
+from .birth import birth_time
+from .database import Database
+from .key_records import key_records
+from .refiling import Move
+from .snapshots.catalog import Catalog
+from .store import Store
+
+_MIGRATIONS = (
+    (
+        "CREATE TABLE folders (path BLOB PRIMARY KEY, inode TEXT NOT NULL, born REAL NOT NULL)",
+        "CREATE INDEX folders_by_inode ON folders (inode)",
+    ),
+)
+_MAX_SEARCHED = 200_000
+"""How many folders `search` looks into."""
+
+Identity = tuple[str, float]
+"""An inode's number and its creation time. The device's number is left out, since a reboot can change it."""
+
+
+class KnownFolders(Database):
+    """All methods block. Paths are absolute, with no symlink in them."""
+
+    def __init__(self, places: Places) -> None:
+        super().__init__(places.state / "folders.sqlite", _MIGRATIONS)
+        self._places = places
+        self._store = Store(places)
+        self._catalog = Catalog(places.state)
+
+    def follow(self, folder: str) -> None:
+        """Bring a folder's records to it, if it or a folder above it has moved. Call it before reading them."""
+        lineage = _identities(folder)
+        if self._are_recorded(lineage):
+            return
+        with self.changing() as database:
+            for path, identity in lineage.items():
+                self._make_way(database, path, ())
+                for (former,) in self.query("SELECT path FROM folders WHERE inode = ? AND born = ?", *identity):
+                    if _identity(former := os.fsdecode(former)) != identity:
+                        self._move(database, former, path)
+            _record(database, lineage)
+
+    def move(self, old: str, new: str) -> None:
+        """Give the folder at `new` the records of `old`, whether or not it is the same folder."""
+        with self.changing() as database:
+            self._move(database, old, new)
+            _record(database, _identities(new))
+
+    def search(self, missing: str, top: str) -> bool:
+        """Look below `top` for a folder that has left its path, and follow it. Return True if it was found."""
+        if identity := self._recorded(missing):
+            nearest = next(str(folder) for folder in PurePosixPath(missing).parents if os.path.isdir(folder))
+            for place in dict.fromkeys((nearest, top)):
+                if found := _find(identity, place, _MAX_SEARCHED):
+                    self.follow(found)
+                    return True
+        return False
+
+    def _are_recorded(self, lineage: dict[str, Identity]) -> bool:
+        marks = ",".join("?" * len(lineage))
+        rows = self.query(f"SELECT * FROM folders WHERE path IN ({marks})", *map(os.fsencode, lineage))
+        return {os.fsdecode(path): (inode, born) for path, inode, born in rows} == lineage
+
+    def _recorded(self, path: str) -> Identity | None:
+        rows = self.query("SELECT inode, born FROM folders WHERE path = ?", os.fsencode(path))
+        return rows[0] if rows else None
+
+    def _make_way(self, database: sqlite3.Connection, path: str, waiting: tuple[str, ...]) -> None:
+        """If the folder that had this path now has another name beside it, send its records after it.
+
+        `waiting` are the paths whose records are about to move here.
+        """
+        known = self._recorded(path)
+        if not (known and known != _identity(path) and (renamed := _find(known, os.path.dirname(path), 1))):
+            return
+        if renamed in waiting:  # folders have swapped names, and `follow` fetches these records once there is room
+            renamed = f"{path}-{secrets.token_hex(8)}"
+        self._make_way(database, renamed, (*waiting, path))
+        self._move(database, path, renamed)
+
+    def _move(self, database: sqlite3.Connection, old: str, new: str) -> None:
+        if old == new:
+            return
+        move = Move(old, new)
+        with self._store.changing() as store:
+            move.refile(store, "mounts", "target", only="target = source")
+            move.refile(store, "mounts", "source")
+            move.refile(store, "mounts", "folder")
+            move.refile(store, "grants", "folder")
+            move.refile(store, "notebooks", "path")
+            move.refile(store, "protected", "path")
+        self._catalog.refile(move)
+        if (keys := key_records(self._places.state)).file.exists():
+            with keys.changing() as records:
+                move.refile(records, "choices", "folder")
+                move.refile(records, "files", "folder")
+        reviews.refile(self._places, move)
+        move.refile(database, "folders", "path")
+
+
+@functools.lru_cache(8)
+def known_folders(places: Places) -> KnownFolders:
+    """Return the records of a state folder, over one connection for the whole process."""
+    return KnownFolders(places)
+
+
+def _identity(path: str) -> Identity | None:
+    """Return None for a folder that is missing, or on a file system that keeps no creation times."""
+    with contextlib.suppress(OSError):
+        if born := birth_time(None, path):
+            return str(os.lstat(path).st_ino), born
+    return None
+
+
+def _identities(folder: str) -> dict[str, Identity]:
+    """Identify a folder and those above it, outermost first."""
+    lineage = [*map(str, reversed(PurePosixPath(folder).parents)), folder][1:]
+    return {path: identity for path in lineage if (identity := _identity(path))}
+
+
+def _record(database: sqlite3.Connection, lineage: dict[str, Identity]) -> None:
+    rows = [(os.fsencode(path), *identity) for path, identity in lineage.items()]
+    database.executemany("INSERT OR REPLACE INTO folders VALUES (?,?,?)", rows)
+
+
+def _find(identity: Identity, top: str, most: int) -> str | None:
+    """Search breadth first, through at most `most` folders."""
+    pending = deque([top])
+    for _ in range(most):
+        if not pending:
+            break
+        with contextlib.suppress(OSError), os.scandir(pending.popleft()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    if str(entry.inode()) == identity[0] and _identity(entry.path) == identity:
+                        return entry.path
+                    pending.append(entry.path)
+    return None

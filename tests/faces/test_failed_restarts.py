@@ -1,0 +1,81 @@
+"""Restarts with bad settings, and restarts that can start no box."""
+
+import pytest
+
+from sandbox_kernel import Sandbox, SandboxError
+from tests.support.jupyter import Socket
+from tests.support.waiting import eventually
+
+NO_BOX = 'mounts = [{ source = "~/missing" }]'
+
+
+def restart(server, notebook):
+    assert server.request("POST", f"{notebook.path}/restart").status_code == 200
+
+
+def test_a_bad_file_restarts_on_the_last_good_settings_and_says_so(world):
+    world.configure('env.WORD = "first"', keep=False)
+    kernel = world.kernel()
+    kernel.ok("!touch ~/.mark")
+    world.configure('env.WORD = "first"', keep=False, deny_net=["example.org"])
+    kernel.ok("pass")
+    world.configure('env.WORD = "second"', keep=False, memory="2 gigs")
+    for _ in range(2):
+        kernel.restart()
+        said = kernel.ok("!echo $WORD ~/.mark*").stdout
+        assert "last settings that worked" in said and "2 gigs" in said and "first /sandbox/home/.mark\r" in said
+    [status] = world.sandboxes()
+    assert ("2 gigs" in status["settings_error"], status["deny_net"]) == (True, ["example.org"])
+    world.configure('env.WORD = "second"', keep=False, memory="2GiB")
+    kernel.restart()
+    assert kernel.ok("!echo $WORD ~/.mark*").stdout.strip() == "second /sandbox/home/.mark"
+    assert world.sandboxes()[0]["settings_error"] is None
+
+
+def test_with_no_box_each_cell_has_the_reason_and_the_next_restart_finds_everything(world):
+    world.configure(keep=False)
+    server = world.server()
+    notebook = server.start_kernel()
+    notebook.run("!touch ~/.mark /tmp/mark")
+    sandbox = Sandbox.connect(notebook.id)
+    sandbox.bg("sleep 600")
+    for more, profile, reason in ((NO_BOX, {}, "missing cannot be mounted"), ("", {"image": "none"}, "ocker")):
+        world.configure(more, keep=False, **profile)
+        restart(server, notebook)
+        for tab in (notebook, Socket(server, notebook.id)):
+            request = tab.send("print('ran')")
+            errors = [m["content"] for m in tab.until_state("idle", request) if m["msg_type"] in ("error", "stream")]
+            assert reason in errors[-1]["evalue"]
+    world.configure(keep=False)
+    restart(server, notebook)
+    assert notebook.run("!ls ~/.mark /tmp/mark | wc -l").endswith("2")
+    assert [job.state for job in sandbox.ps()] == ["running"]
+
+
+@pytest.mark.parametrize("then", ["restart", "shut down"])
+def test_a_killed_gateway_with_bad_settings_does_not_hang(world, then):
+    server = world.server()
+    notebook = server.start_kernel()
+    notebook.run("!touch ~/.mark")
+    world.configure(memory="2 gigs")
+    world.gateways()[0].kill()
+    eventually(lambda: "did not restart" in server.log.read_text())
+    assert Socket(server, notebook.id).run("1") == "SandboxError"
+    if then == "restart":
+        world.configure()
+        restart(server, notebook)
+        assert notebook.run("!ls ~/.mark").endswith("/sandbox/home/.mark")
+    assert server.request("DELETE", notebook.path).status_code == 204
+    eventually(lambda: not world.leftovers())
+
+
+def test_without_a_server_the_restart_raises_and_the_next_one_works(world):
+    world.configure(keep=False)
+    kernel = world.kernel()
+    kernel.ok("!touch ~/.mark")
+    world.configure(NO_BOX, keep=False)
+    with pytest.raises(SandboxError, match="cannot be mounted"):
+        kernel.manager.restart_kernel()
+    world.configure(keep=False)
+    kernel.restart()
+    assert kernel.value("os.path.exists(os.path.expanduser('~/.mark'))")

@@ -1,0 +1,158 @@
+"""A notebook's packages and home folder, which are kept for its folder by default."""
+
+import hashlib
+import shutil
+import sqlite3
+
+import pytest
+
+from sandbox_kernel import Sandbox
+from sandbox_kernel.hostfs.snapshots import kept
+from tests.support.jupyter import Socket
+from tests.support.waiting import eventually
+
+SITE = "import os, pathlib, site; home = pathlib.Path.home(); packages = pathlib.Path(site.getsitepackages()[0])\n"
+
+
+def leave(kernel, name):
+    kernel.ok(f"{SITE}(packages / '{name}.py').write_text('x = 1'); (home / '.{name}').write_text('kept')")
+
+
+def left(kernel):
+    """The names that `leave` was given, which must be in both places."""
+    modules = kernel.value("sorted(p.stem for p in packages.glob('*.py'))", SITE)
+    assert modules == kernel.value("sorted(p.name[1:] for p in home.glob('.*') if p.is_file())", SITE)
+    return modules
+
+
+def shut_down(kernel):
+    kernel.manager.shutdown_kernel()
+
+
+def test_they_outlast_a_shutdown_until_a_reset_and_stay_with_their_folder(engine_world):
+    world = engine_world
+    first = world.kernel()
+    leave(first, "one")
+    assert world.sandboxes()[0]["kept"]
+    shut_down(first)
+    second, elsewhere = world.kernel(), world.kernel(cwd=world.home / "other")
+    assert (left(second), second.value("__import__('one').x"), left(elsewhere)) == (["one"], 1, [])
+    shut_down(elsewhere)
+    second.ok("%sandbox reset")
+    assert left(second) == []
+    shut_down(second)
+    eventually(lambda: not Sandbox.volume_list())
+    assert not list(world.state.glob("volumes/*")), "a layer with nothing in it takes no space"
+    assert left(world.kernel()) == []
+
+
+def test_two_notebooks_at_once_both_keep_their_work(engine_world):
+    world = engine_world
+    one, two = world.kernel(), world.kernel()
+    leave(one, "one"), leave(two, "two")
+    shut_down(one), shut_down(two)
+    assert left(world.kernel()) == ["one", "two"]
+
+
+def test_they_outlast_a_killed_gateway_and_the_next_cell_says_so(world):
+    server = world.server()
+    notebook = server.start_kernel()
+    notebook.run("open(__import__('os').path.expanduser('~/.mark'), 'w').write('kept')")
+    world.gateways()[0].kill()
+    eventually(lambda: [box for box in world.sandboxes() if box["state"] == "running"])
+    said = Socket(server, notebook.id).run("!cat ~/.mark")
+    assert "sandbox gateway" in said and "home folder were kept" in said and said.endswith("kept")
+
+
+def test_they_outlast_a_reboot(world):
+    leave(kernel := world.kernel(), "one")
+    for process in world.gateways()[0].children(recursive=True) + world.gateways():
+        process.kill()
+    eventually(lambda: not world.gateways())
+    kernel.manager.shutdown_kernel(now=True)
+    shutil.rmtree(next(world.root.glob("sandbox-kernel-*")))
+    again = world.kernel()
+    assert left(again) == ["one"]
+    eventually(lambda: len(Sandbox.volume_list()[0].writers) == 1)
+    again.ok("%sandbox reset")
+    shut_down(again)
+    assert left(world.kernel()) == []
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [*({"workspace": mode} for mode in ("ro", "review", "copy", "none")), {"keep": False}],
+    ids=str,
+)
+def test_other_modes_neither_keep_anything_nor_see_what_is_kept(world, profile):
+    leave(writable := world.kernel(), "kept")
+    shut_down(writable)
+    world.configure(**profile)
+    other = world.kernel()
+    assert (left(other), world.sandboxes()[0]["kept"]) == ([], False)
+    leave(other, "passing")
+    shut_down(other)
+    world.configure()
+    assert left(world.kernel()) == ["kept"]
+
+
+def test_a_script_and_a_grader_keep_nothing(world, monkeypatch):
+    with Sandbox.create(workspace=world.workspace) as box:
+        box.exec("touch ~/.mark")
+    monkeypatch.setenv("NBGRADER_EXECUTION", "autograde")
+    leave(graded := world.kernel(), "submission")
+    shut_down(graded)
+    assert Sandbox.volume_list() == []
+
+
+def test_a_restart_into_review_has_the_packages_but_no_longer_changes_what_is_kept(world):
+    leave(kernel := world.kernel(), "kept")
+    world.configure(workspace="review")
+    kernel.restart()
+    assert "ends with it" in kernel.ok("pass").stdout
+    leave(kernel, "suspect")
+    assert left(kernel) == ["kept", "suspect"]
+    shut_down(kernel)
+    world.configure()
+    assert left(world.kernel()) == ["kept"]
+
+
+def test_prune_removes_the_layer_of_a_deleted_folder_and_not_of_a_moved_one(world):
+    for name in ("deleted", "moved"):
+        leave(kernel := world.kernel(cwd=world.home / name), name)
+        shut_down(kernel)
+    shutil.rmtree(world.home / "deleted")
+    (world.home / "moved").rename(world.workspace / "archived")
+    assert len(Sandbox.prune().volumes) == 1
+    assert [volume.kept_for for volume in Sandbox.volume_list()] == [str(world.workspace / "archived")]
+    assert left(world.kernel(cwd=world.workspace / "archived")) == ["moved"]
+
+
+def test_a_layer_that_keeps_the_kernel_from_starting_is_named_with_the_way_out(world):
+    kernel = world.kernel()
+    kernel.ok(f"{SITE}(packages / 'traitlets.py').write_text('raise ImportError')")
+    shut_down(kernel)
+    with pytest.raises(Exception, match=r"jupyter sandbox volume delete kept-") as failure:
+        world.kernel()
+    world.cli("volume", "delete", str(failure.value).partition("volume delete ")[2].partition("`")[0])
+    assert left(world.kernel()) == []
+
+
+def test_a_layer_under_its_name_in_format_1_is_found(world):
+    leave(kernel := world.kernel(), "old")
+    site_folders = kernel.value("[p for p in sys.path if p.endswith('site-packages') and p[:8] != '/sandbox']")
+    shut_down(kernel)
+    parts = str(world.workspace), "default", "host", ",".join(site_folders), None
+    name = f"kept-{hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]}"
+    with sqlite3.connect(world.state / "catalog.sqlite") as catalog:
+        catalog.execute("UPDATE volumes SET name = ?", (name,))
+    assert left(world.kernel()) == ["old"]
+
+
+def test_a_move_into_a_spare_that_is_cut_short_loses_nothing(tmp_path):
+    volume, successor = tmp_path / "place", tmp_path / "place.next"
+    for path, text in ((volume / "home/a", "kept"), (successor / "env/b", "kept"), (successor / "home/c", "spare's")):
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    kept.finish_move(volume)
+    assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*/*")) == ["place/env/b", "place/home/a"]
