@@ -100,7 +100,7 @@ def is_workspace_kept(sandbox: Sandbox) -> bool:
 
 def is_layer_kept(sandbox: Sandbox) -> bool:
     """Say whether its packages and home folder outlast it."""
-    return sandbox.layer.volume is not None
+    return sandbox.layer.is_kept
 
 
 def what_goes(sandbox: Sandbox, wipe: bool) -> str:

@@ -179,6 +179,7 @@ def describe(sandbox: Sandbox) -> m.Status:
         status.kept = is_layer_kept(sandbox)
         status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
         status.region = profile.region
+        status.settings_error = plan.settings_error
         status.protected = [wellformed(path) for path in plan.sharing.protected]
         status.masked = [wellformed(file.path) for file in plan.sharing.masked.needed]
         status.allow_net = list(map(str, network.rules.allowed(network.amendments)))

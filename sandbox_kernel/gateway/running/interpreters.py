@@ -39,6 +39,11 @@ class Interpreters:
         self._turns: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._slots = itertools.cycle(range(1, 5))  # a kernel that was just killed may still hold its ports
 
+    def has_python(self, link: Link) -> bool:
+        """Say whether a Python kernel is running in this box."""
+        launch = self._kernels.get(True)
+        return bool(launch and launch.link is link and not launch.exited.done())
+
     async def prepare(self, link: Link, plan: Plan, is_python: bool) -> None:
         """So that a kernel's start is not counted against the code's timeout."""
         if not self._turns[is_python].locked():
