@@ -73,7 +73,6 @@ class Expiries:
         return gauge.link.alive  # it is too busy to answer
 
     def _run_out(self, sandbox: Sandbox) -> None:
-        sandbox.is_expired = True
         if seconds := sandbox.kernel_lifetime:
             sandbox.record("limit-exceeded", limit="kernel_lifetime", value=seconds)
             why = f"it reached its `kernel_lifetime` of {seconds:g} s"

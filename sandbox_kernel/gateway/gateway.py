@@ -166,10 +166,6 @@ class Gateway:
         sandbox.record("created", by=by.label, profile=request.profile, warm=is_warm)
         return sandbox
 
-    def expire(self, sandbox: Sandbox, seconds: float | None) -> None:
-        """From now. None is never."""
-        self.expiries.after(sandbox, seconds)
-
     async def destroy(self, sandbox: Sandbox, ending: End = ends.DESTROYED, wipe: bool = False) -> None:
         """Goes on to the end even if the caller is cancelled. `wipe` says that the caller deletes its workspace."""
         if sandbox.state != "destroyed" or sandbox.identity.id in self._removals:

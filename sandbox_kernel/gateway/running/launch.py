@@ -14,7 +14,6 @@ from ..planning import Plan, start_timeout
 from ..relay import GuestKernel
 from ..tasks import Interrupted, unless
 
-WIPED = "it was wiped"
 _SUBJECT = "The kernel"
 
 
@@ -61,10 +60,6 @@ class Launch:
         self.kernel.close()
         if self._process:
             self._process.close()
-
-    async def cause_of_death(self, code: int) -> str | None:
-        await self.free_memory()
-        return str(self.ending) if self.ending and self.ending.cause != "exit" else None
 
     async def free_memory(self) -> None:
         """Stop the box if the kernel ran out of memory: files in /tmp count, and would starve the next kernel too."""
