@@ -121,7 +121,8 @@ def _check_target(
     gateway: Gateway, principal: Principal, name: str, request: Addressed, sandbox: Sandbox | None
 ) -> None:
     if refusal := authorize(principal, OPERATIONS[name], sandbox.target if sandbox else None):
-        raise refusal
+        is_guests_child = sandbox is None and principal.sandbox
+        raise (is_guests_child and gateway.why_ended(principal, request.sandbox or "")) or refusal
     # What outlasts a sandbox is the user's alone.
     if sandbox is None and (principal.agent or not outlasts_its_sandbox(name, request)):
         raise gateway.not_found(principal, request.sandbox or "")
