@@ -82,10 +82,14 @@ class KernelChoices:
             setattr(contents, name, _watched(getattr(contents, name), watcher))
 
     def required(self, path: str) -> str | None:
-        """The sandboxed kernel that a notebook opens on, or None if it may name its own.
+        """The sandboxed kernel that a notebook opens on, or None if it may name its own."""
+        try:
+            return self._required(path)
+        except SandboxError as error:
+            raise web.HTTPError(503, printable(f"{error.message} {error.hint}")) from None
 
-        It raises SandboxError if no record can be read.
-        """
+    def _required(self, path: str) -> str | None:
+        """Do the same, but raise SandboxError if no record can be read."""
         kernel = self._notebooks.required(self._file(path))
         return kernel and (kernel if _sandboxed_spec(self._server, kernel) else BUILT_IN)
 
@@ -98,7 +102,7 @@ class KernelChoices:
 
     def _required_at_worst(self, path: str) -> str | None:
         try:
-            return self.required(path)
+            return self._required(path)
         except SandboxError:
             return BUILT_IN
 
@@ -111,7 +115,7 @@ class KernelChoices:
         named = _kernel_name(metadata)
         try:
             # Even in place of another sandboxed kernel, whose profile may be looser.
-            required = self.required(model["path"])
+            required = self._required(model["path"])
             has_run_sandboxed = bool(required) and self.has_run_sandboxed(model["path"])
         except SandboxError:  # it may well be the user's, so it is left as it is, and its start is refused
             return
@@ -172,7 +176,7 @@ class KernelChoices:
     def _refuse_if_a_guests(self, notebook: str, kernel: str) -> None:
         refusal = f"so it does not open on the unsandboxed kernel {quoted(kernel)}."
         try:
-            is_a_guests = self.required(notebook)
+            is_a_guests = self._required(notebook)
         except SandboxError as error:
             message = f"It cannot be checked whether sandboxed code wrote {quoted(notebook)}, {refusal}"
             raise web.HTTPError(403, printable(f"{message} {error.message} {error.hint}")) from None

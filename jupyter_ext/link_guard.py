@@ -32,13 +32,18 @@ def keep_language_servers_out_of_workspaces(marks: Marks) -> None:
 
     def find_elsewhere(manager: Any, *names: str) -> Any:
         found = find(manager, *names)
-        try:
-            is_a_guests = found and marks.folder_holding(str(found)) and not marks.protected_holding(str(found))
-        except SandboxError:
-            return None
-        return None if is_a_guests else found
+        return None if found and _may_be_a_guests(str(found), marks) else found
 
     Manager.find_node_module = find_elsewhere
+
+
+def _may_be_a_guests(file: str, marks: Marks) -> bool:
+    try:
+        assumed = [visit for visits in marks.visits_around(file).values() for visit in visits if visit.assumed_because]
+        is_exposed = marks.folder_holding(file) or any(visit.covers(os.stat(file).st_ctime) for visit in assumed)
+        return bool(is_exposed and not marks.protected_holding(file))
+    except (SandboxError, OSError):
+        return True
 
 
 class ServerGuard(Guard):

@@ -78,6 +78,7 @@ def _restore_sockets(gateway: Gateway) -> None:
     for sandbox in gateway.sandboxes.values():
         if sandbox.state != "destroyed":
             sandbox.folder.mkdir(exist_ok=True)
+            sandbox.relay.restore_sockets()
     gateway.previews.doors.restore()
 
 

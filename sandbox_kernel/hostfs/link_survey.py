@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 
@@ -14,6 +15,8 @@ from .marks import Marks, inode_key, inode_of
 
 MAX_ENTRIES = 100_000
 MAX_LINKS = 2000
+_FIRST_ENTRIES = 3000
+"""These are read at once. The rest wait for a second, so that they do not slow the sandbox's start."""
 _NOT_SEARCHED = frozenset({".git", ".hg", "node_modules", "__pycache__", ".ipynb_checkpoints"})
 
 
@@ -104,6 +107,8 @@ def _links_by_depth(top: str) -> Iterator[dict[str, list[str]]]:
             if entries_left <= 0 or links_left <= 0:
                 continue
             links, folders, count = _list(folder, entries_left, is_top=folder == top)
+            if MAX_ENTRIES - entries_left < _FIRST_ENTRIES <= MAX_ENTRIES - entries_left + count:
+                time.sleep(1)
             entries_left -= count
             pending += folders
             if links:

@@ -12,11 +12,10 @@ import os
 import secrets
 import sqlite3
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from ..api.places import Places
 from ..policy.folders import within
 from .store import Store
 
@@ -24,7 +23,7 @@ Inode = tuple[int, int]
 
 _MAX_VISITS = 500
 _SAME_CLOCK = 0.05
-_ANY_FOLDER = b""
+ANY_FOLDER = b""
 """The path of a visit that stands for those that a repair could not read."""
 _RECORDS_LOST = "The records of which folders sandboxes had were lost before a repair."
 
@@ -81,7 +80,7 @@ class Marks:
     def visits(self, folder: str, inode: Inode) -> list[Visit]:
         """To this very folder. It is known by its inode too, so that renaming it changes nothing."""
         statement = "SELECT path, began, ended, skew FROM visits WHERE path IN (?, ?) OR inode = ?"
-        rows = self._store.query(statement, os.fsencode(folder), _ANY_FOLDER, inode_key(inode))
+        rows = self._store.query(statement, os.fsencode(folder), ANY_FOLDER, inode_key(inode))
         return [
             Visit(began + min(skew, 0), (ended or math.inf) + max(skew, 0), "" if path else _RECORDS_LOST)
             for path, began, ended, skew in rows
@@ -106,7 +105,7 @@ class Marks:
 
     def latest_within(self, top: str) -> str | None:
         """Of the folders that a guest was given lately."""
-        rows = self._store.query("SELECT path FROM visits WHERE path != ? ORDER BY rowid DESC LIMIT 100", _ANY_FOLDER)
+        rows = self._store.query("SELECT path FROM visits WHERE path != ? ORDER BY rowid DESC LIMIT 100", ANY_FOLDER)
         folders = (os.fsdecode(path) for (path,) in rows)
         return next(
             (folder for folder in folders if within(folder, os.path.realpath(top)) and os.path.isdir(folder)), None
@@ -126,37 +125,6 @@ class Marks:
             f"SELECT DISTINCT path FROM {table} WHERE path IN ({','.join('?' * len(keys))})", *keys
         )
         return min((os.fsdecode(path) for (path,) in rows), default=None)
-
-
-def suspect_lost_visits(places: Places, store: sqlite3.Connection, lost: Collection[str]) -> list[str]:
-    """Make up, in a repaired store, for the rows that the tables in `lost` may lack. Return sentences for the user.
-
-    Any folder then counts as a guest's until now, and for as long as the sandboxes that are running last.
-    """
-    now = time.time()
-    running = [
-        (folder.name, folder.parent.name.removeprefix("g-"))
-        for folder in places.runtime.glob("g-*/*")
-        if (places.state / "layers" / folder.name).is_dir()
-    ]
-    store.executemany(
-        "INSERT OR IGNORE INTO sandboxes VALUES (?,?,?,?,?,?)",
-        [(id, f"sandbox-{id}", str(os.getuid()), gateway, places.site, now) for id, gateway in running],
-    )
-    orphaned = "sandbox NOT IN (SELECT id FROM sandboxes)"  # nothing else would ever end those visits
-    if "sandboxes" in lost:
-        store.execute(f"UPDATE visits SET ended = ?, sandbox = NULL WHERE {orphaned}", (now,))
-    if {"visits", "protected", "notebooks"}.isdisjoint(lost):
-        return []
-    store.execute("INSERT INTO visits VALUES (?, '', NULL, 0, ?, 0)", (_ANY_FOLDER, now))
-    store.executemany(
-        "INSERT OR IGNORE INTO visits VALUES (?, '', ?, ?, NULL, 0)", [(_ANY_FOLDER, id, now) for id, _ in running]
-    )
-    return [
-        "It is no longer known which folders sandboxes had. So Jupyter refuses the links that exist now, until you "
-        "run `jupyter sandbox trust-link` on them, and opens existing notebooks on Sandboxed Python, until you "
-        "change their kernel."
-    ]
 
 
 @functools.lru_cache(1024)

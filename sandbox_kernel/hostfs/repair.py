@@ -20,13 +20,13 @@ from .catalog_repair import adopt_unlisted
 from .database import Database, DatabaseDamaged, explain, migrate
 from .database_file import DatabaseFile, format_of, journal_of
 from .history import History
-from .marks import suspect_lost_visits
 from .metrics import Metrics
 from .net_log import NetLog
 from .own_links import OwnLinks
 from .salvage import salvage, tables_of
 from .snapshots.catalog import Catalog
 from .store import Store
+from .store_repair import suspect_lost_visits
 
 _PATIENCE = 5
 """Seconds to wait for a lock."""
