@@ -20,6 +20,7 @@ from .catalog_repair import adopt_unlisted
 from .database import Database, DatabaseDamaged, explain, migrate
 from .database_file import DatabaseFile, format_of, journal_of
 from .history import History
+from .key_records import KeyRecords
 from .metrics import Metrics
 from .net_log import NetLog
 from .own_links import OwnLinks
@@ -38,6 +39,7 @@ def databases(places: Places) -> list[Database]:
         Store(places),
         Catalog(places.state),
         OwnLinks(places.state),
+        KeyRecords(places.state),
         History(places),
         NetLog(places),
         Metrics(places),
