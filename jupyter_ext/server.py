@@ -13,6 +13,7 @@ from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 
 from . import bypasses, events, kernel_guard, link_guard, metrics, panel, rest
 from .late_ceiling import follow_sandbox_only
+from .moves import Moves
 from .previews import carrier, frame
 from .served import root_of
 from .turns import Turns
@@ -43,6 +44,7 @@ class SandboxExtension(ExtensionApp):
         choices = kernel_guard.KernelChoices(server, store, self._marks)
         links.install()
         Turns(server.kernel_manager).install()
+        Moves(server).install()
 
         self._choices = choices
 

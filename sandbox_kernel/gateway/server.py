@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from typing import Any
 
 import h11
@@ -12,7 +13,8 @@ from ..api.messages import Addressed, Event
 from ..api.operation import MAX_REQUEST_BYTES, too_large
 from ..api.operations import OPERATIONS, outlasts_its_sandbox
 from ..errors import SandboxError, still_starting, suggest
-from ..policy.access import ONLY_ON_CHILDREN, Principal, Target, authorize
+from ..hostfs.relocation import known_folders
+from ..policy.access import ONLY_ON_CHILDREN, Principal, Role, Target, authorize
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import Peer
@@ -71,6 +73,8 @@ async def _answer(
             _check_target(gateway, client.principal, name, request, addressed)
             sandbox = addressed
         call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, given)
+        if client.principal.role is Role.USER and (folder := getattr(request, "folder", None)):
+            await asyncio.to_thread(lambda: known_folders(gateway.places).follow(os.path.realpath(folder)))
         work = HANDLERS[name](call, request)
         with contextlib.ExitStack() as stack:
             if sandbox:  # a guest's call on itself is made by a cell, and its notices go there

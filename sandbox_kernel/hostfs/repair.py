@@ -24,6 +24,7 @@ from .key_records import KeyRecords
 from .metrics import Metrics
 from .net_log import NetLog
 from .own_links import OwnLinks
+from .relocation import KnownFolders
 from .salvage import salvage, tables_of
 from .snapshots.catalog import Catalog
 from .store import Store
@@ -40,6 +41,7 @@ def databases(places: Places) -> list[Database]:
         Catalog(places.state),
         OwnLinks(places.state),
         KeyRecords(places.state),
+        KnownFolders(places),
         History(places),
         NetLog(places),
         Metrics(places),
