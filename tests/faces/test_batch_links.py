@@ -55,6 +55,17 @@ def test_papermill_is_guarded_before_it_asks_for_a_kernel_and_follows_the_users_
     assert nbformat.read(own, 4).cells[0].outputs[0].text == "42\n"
 
 
+@pytest.mark.parametrize("runner", ["nbclient", "nbconvert"])
+def test_a_notebook_behind_a_guests_link_is_not_sent_to_the_next_guest(world, canary, runner):
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("open('ran', 'w').close()")]), canary)
+    (world.workspace / "mine.ipynb").symlink_to(canary)
+    world.guest(f"ln -s {canary} in.ipynb")
+    assert REFUSED in world.run(*RUNNERS[runner].split(), status=1).stderr
+    assert not (world.workspace / "ran").exists()
+    world.run(*RUNNERS[runner].replace("in.ipynb", "mine.ipynb").split())
+    assert (world.workspace / "ran").exists()
+
+
 @pytest.mark.exhaustive
 def test_a_guest_that_keeps_swapping_the_output_never_wins(world, canary):
     swap = f"while :; do ln -sfn {canary} a; mv -T a results/out.ipynb; touch b; mv -T b results/out.ipynb; done"

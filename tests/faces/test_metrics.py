@@ -85,4 +85,4 @@ def test_jupyter_serves_them_to_its_user_and_keeps_no_gateway_up(world):
     (world.state / "metrics.sqlite").unlink()
     (world.state / "metrics.sqlite").write_bytes(b"damaged" * 1000)
     assert (scraped(), "kernel_currently_running" in server.request("GET", "metrics").text) == ({}, True)
-    assert "move it away" in world.cli("metrics", status=1).stderr
+    assert "doctor --fix" in world.cli("metrics", status=1).stderr

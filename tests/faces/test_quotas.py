@@ -83,7 +83,7 @@ def test_a_damaged_record_refuses_boxes_only_under_a_quota(world):
     world.state.mkdir(parents=True)
     (world.state / "history.sqlite").write_text("damaged" * 100)
     with Sandbox.create() as box:
-        assert "move it away" in eventually(lambda: box.health().warnings)[0].hint
+        assert "doctor --fix" in eventually(lambda: box.health().warnings)[0].hint
         assert box.exec("true").exit_code == 0
         world.configure('[quota]\ncpu = "1h"')
         with pytest.raises(SandboxError, match="cannot be used"):
