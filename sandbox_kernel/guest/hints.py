@@ -18,6 +18,7 @@ _OWN = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sy
 _IN_WORDS = re.compile(r"""['"]([^'"\n]*/[^'"\n]*)['"]|((?:~|\.{0,2}|[\w.-]+)/[^\s'",:;]*[\w/])""")
 _QUOTED = re.compile(r"""['"]([^'"\n]+)['"]""")
 _WORD = re.compile(r"""[^\s'"<>|&;=()]+""")
+_REDIRECTION = re.compile(r"""(?:>|\btee(?: -a)? )\s*['"]?([^\s'"<>|&;]+)""")
 _NO_DATABASE = "unable to open database file"
 _ABOUT_A_PATH = re.compile(
     r"no such file|no files found|\b(file|path|folder|directory)\b.*(not found|does not exist)|non-?existent directory",
@@ -35,7 +36,12 @@ def explain(error: BaseException, status: Callable[[], dict[str, Any]]) -> str |
         is_missing = isinstance(cause, FileNotFoundError) or _ABOUT_A_PATH.search(text)
         is_read_only = number == errno.EROFS or "Read-only file system" in text
         is_refused = is_read_only or number == errno.EACCES or "Permission denied" in text
+        if number == errno.EBUSY:  # a rename over a mount, or its removal
+            named = filter(None, (getattr(cause, "filename2", None), getattr(cause, "filename", None)))
+            return _masked(map(os.fsdecode, named), status)
         if (is_refused or is_missing) and (path := _path_of(cause)):
+            if is_refused and (hint := _masked([path], status)):
+                return hint
             found = status()
             hint = _read_only(path, found) if is_read_only else None
             hint = hint or (_in_holder(path, found) if is_refused else None)
@@ -47,6 +53,8 @@ def explain(error: BaseException, status: Callable[[], dict[str, Any]]) -> str |
 def explain_commands(cell: str, status: Callable[[], dict[str, Any]]) -> str | None:
     """Return the hint for a cell whose `!` command failed, if it names a file in a folder that only holds a mount."""
     commands = [line.strip()[1:] for line in cell.splitlines() if line.lstrip().startswith("!")]
+    if commands and (written := _REDIRECTION.findall(commands[-1])) and (hint := _masked(written, status)):
+        return hint
     words = _WORD.findall(commands[-1]) if commands else []
     return explain_paths((word for word in words if word.startswith(("/", "../", "~/"))), status)
 
@@ -115,6 +123,21 @@ def _in_holder(path: str, status: dict[str, Any]) -> str | None:
         f"Use a path in the notebook's folder. Or put it in a folder of its own, run `{share}` in a terminal "
         "and restart the kernel."
     )
+
+
+def _masked(paths: Iterable[str], status: Callable[[], dict[str, Any]]) -> str | None:
+    """Explain a refused write, if one of these paths is a file that the code sees without its credentials."""
+    found = status()
+    for path in map(_resolved, paths):
+        if _within(path, "/workspace") and not _within(path, found["workspace"]):
+            path = found["workspace"] + path[len("/workspace") :]
+        if path in found["masked"]:
+            return printable(
+                f"{path} is read-only here, because it holds keys that the code sees only as placeholders. Edit it "
+                f'outside the sandbox. Or add "{os.path.basename(path)}" to `unprotect` in sandbox.toml and restart '
+                "the kernel, which lets the code read the keys."
+            )
+    return None
 
 
 def _read_only(path: str, status: dict[str, Any]) -> str | None:
