@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..policy.folders import outermost
+from ..policy.folders import outermost, within
 from ..policy.gpus import ALL
 from ..wire.records import NAME_SERVER, RUN_FOLDER
 from .base import RUN_FOLDER_SIZE, BoxSpec, EngineUnavailable, Limits, Mount, Site, Volume
@@ -21,6 +21,8 @@ DRAFT_LABEL = "sandbox-kernel.draft"
 _BUILDERS_RIGHTS = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETFCAP", "SETGID", "SETUID", "SYS_CHROOT")
 # Podman copies these from its own environment, passwords and all, unless the container sets them.
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy")
+# Podman would make these writable in a read-only container, and what is written there would vanish.
+_PODMANS_SCRATCH = ("/run", "/var/tmp")
 NO_GPUS = "NVIDIA_VISIBLE_DEVICES", "void"
 """Where NVIDIA's runtime is the default, an image that sets this variable to `all` would get every GPU."""
 
@@ -51,6 +53,10 @@ def container(spec: BoxSpec, site: Site, image: str, ids: tuple[int, int], trait
     mounts = list(map(_volume, spec.volumes))
     read_only = "ro,nosuid,nodev,mode=755,size=4096" + (",notmpcopyup" if traits.podman else "")
     tmpfs |= dict.fromkeys(outermost(writable_holders(spec)), read_only)
+    if traits.podman and not spec.builder:
+        for folder in _PODMANS_SCRATCH:
+            if not any(within(folder, mount.target) for mount in spec.mounts):
+                tmpfs[folder] = "ro,nosuid,nodev,mode=755"
     for item in spec.layout():
         if isinstance(item, Mount):
             mounts.append(_bind(item.source, item.target, item.writable))

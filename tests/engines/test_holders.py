@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.pool import WAS_SPARE, until_warm
 
+HOME_DATA = "~/data"
 WRITES = {
     "open(os.path.expanduser('~/proj/r.csv'), 'w')": "r.csv",
     "open('../r.csv', 'w')": "r.csv",
@@ -43,3 +44,12 @@ def test_so_they_are_in_a_warm_box(world):
     kernel = world.kernel(cwd=folder)
     assert kernel.value(WAS_SPARE)
     check_writes(world, kernel)
+
+
+def test_only_the_scratch_folders_take_a_file_that_will_not_last(engine_world, engine):
+    (engine_world.home / "data").mkdir()
+    targets = [] if engine == "kubernetes" else ["/srv/sets/one", "/run/media/alice/stick", "/var/tmp/sets/one"]
+    engine_world.configure(f"mounts = [{', '.join(f'{{source = {HOME_DATA!r}, target = {t!r}}}' for t in targets)}]")
+    folders = ["/", "/run", "/var", "/var/tmp", "/dev", "/tmp", "/dev/shm", *map(os.path.dirname, targets)]
+    script = f"for folder in {' '.join(folders)}; do touch $folder/r.csv 2>/dev/null && echo $folder; done; true"
+    assert engine_world.guest(script).split() == ["/tmp", "/dev/shm"]
