@@ -45,7 +45,7 @@ class Agent:
     def _handle(self, channel: Channel, service: str) -> None:
         services = {
             "bind": self._bind,
-            "settle": _settle,
+            "settle": self._settle,
             "build": self._build,
             "run": self._run,
             "signal": self._signal,
@@ -96,6 +96,17 @@ class Agent:
         }
         channel.write(records.json_record(reply))
         keep_spares()
+
+    def _settle(self, channel: Channel, request: dict[str, Any]) -> None:
+        """Do the rest of `bind`, for a box that was a spare. It may have been given a kept layer meanwhile."""
+        for relative in request["home_links"]:
+            path = os.path.join(request["home"], relative)
+            if os.path.exists(path) and not os.path.islink(path):
+                raise RuntimeError(f"its kernel has made ~/{relative}, where a link belongs")
+        os.makedirs(request["home"], exist_ok=True)
+        layer.prepare(request["environment"], self._site_folders)
+        _lead_to_mounts(request)
+        channel.write(records.json_record({}))
 
     def _build(self, channel: Channel, request: dict[str, Any]) -> None:
         """A builder has no layer, and no way to call the gateway."""
@@ -164,16 +175,6 @@ class Agent:
                 del connection
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(0.05)
-
-
-def _settle(channel: Channel, request: dict[str, Any]) -> None:
-    """The rest of `bind`, for a box that was a spare."""
-    for relative in request["home_links"]:
-        path = os.path.join(request["home"], relative)
-        if os.path.exists(path) and not os.path.islink(path):
-            raise RuntimeError(f"its kernel has made ~/{relative}, where a link belongs")
-    _lead_to_mounts(request)
-    channel.write(records.json_record({}))
 
 
 def _lead_to_mounts(request: dict[str, Any]) -> None:

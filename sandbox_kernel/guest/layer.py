@@ -80,12 +80,21 @@ def _own_site_folders() -> list[str]:
 
 def write(path: str, content: str, mode: int = 0o644) -> None:
     """At a stroke, as is `_link`: with `keep`, another sandbox may be running from the same files."""
+    with (
+        contextlib.suppress(OSError),
+        open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as present,
+    ):
+        if present.read(len(wanted := content.encode()) + 1) == wanted:
+            return
     with open(os.open(draft := _draft(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
         file.write(content)
     os.replace(draft, path)
 
 
 def _link(path: str, target: str) -> None:
+    with contextlib.suppress(OSError):
+        if os.readlink(path) == target:
+            return
     os.symlink(target, draft := _draft(path))
     os.replace(draft, path)
 
