@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
 import os
@@ -16,7 +17,7 @@ from ..errors import SandboxError
 from ..magics import SandboxMagic
 from ..text import printable
 from ..wire import records
-from . import collector
+from . import collector, home_files
 from .variables import Variables
 
 
@@ -103,12 +104,18 @@ def with_plotly_page(data: Any) -> Any:
 
 
 def explain_failure(result: Any) -> None:
-    if result and result.error_in_exec:
-        from . import hints
+    """Print a hint under a cell that raised, or whose `!` command failed, because of the sandbox."""
+    from IPython import get_ipython
 
-        with contextlib.suppress(Exception):  # an exception's own methods can fail in any way
-            if hint := hints.explain(result.error_in_exec, lambda: call("status", {}, print)):
-                print(f"[sandbox] {hint}")
+    if not (result and (result.error_in_exec or get_ipython().user_ns.get("_exit_code"))):
+        return
+    from . import hints
+
+    status = functools.partial(call, "status", {}, print)
+    with contextlib.suppress(Exception):  # an exception's own methods can fail in any way
+        error = result.error_in_exec
+        if hint := hints.explain(error, status) if error else hints.explain_commands(result.info.raw_cell, status):
+            print(f"[sandbox] {hint}")
 
 
 def conda_magic(shell: Any, name: str) -> Callable[[str], None]:
@@ -148,6 +155,7 @@ def load_ipython_extension(shell: Any) -> None:
     SandboxMagic(call_from_cell, _grammar, is_guest=True).register(shell)
     shell.events.register("pre_run_cell", Variables().refresh)
     shell.events.register("post_run_cell", explain_failure)
+    home_files.watch(shell.events, lambda: call("status", {}, print))
     for name in records.CONDAS:
         shell.register_magic_function(conda_magic(shell, name), "line", name)
     if problem := os.environ.get(records.ACTIVATION_VARIABLE):

@@ -1,0 +1,120 @@
+"""Telling the user, once, that a file saved under `~` is not in their own home folder.
+
+The same goes for `../r.csv` from a workspace directly below /tmp, since the sandbox has a /tmp of its own.
+It looks at the folder after a cell, so it does not matter which program wrote the file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import SandboxError
+from ..text import printable
+from ..views.shapes import command
+
+_TMP = "/tmp"
+_MAX_ENTRIES = 5000
+_QUICK_SEARCH = 0.0002
+"""Seconds. A search that takes longer is repeated only when the folder itself changes, or after enough work."""
+_WORK_PER_SEARCH = 50
+_FILE_CLOCK = 5
+"""Linux's CLOCK_REALTIME_COARSE, by which files are stamped."""
+_DOWNLOADS = ("node_modules", "nltk_data", "scikit_learn_data", "seaborn-data", "tensorflow_datasets", "gensim-data")
+
+
+def watch(events: Any, status: Callable[[], dict[str, Any]]) -> None:
+    """Register with IPython's events."""
+    folders = [os.path.expanduser("~")]
+    if os.path.dirname(os.path.realpath("/workspace")) == _TMP:
+        folders.append(_TMP)
+    for folder in folders:
+        watcher = _Watcher(folder, status)
+        events.register("pre_run_cell", watcher.before_cell)
+        events.register("post_run_cell", watcher.after_cell)
+
+
+class _Watcher:
+    def __init__(self, folder: str, status: Callable[[], dict[str, Any]]) -> None:
+        self._folder = folder
+        self._status = status
+        self._since = 0
+        self._is_told = False
+        self._folder_changed = 0
+        self._cell_began = 0.0
+        self._work = 0.0
+        self._search_cost = 0.0
+
+    def before_cell(self, *_: object) -> None:
+        self._since = self._since or time.clock_gettime_ns(_FILE_CLOCK)
+        self._cell_began = time.perf_counter()
+
+    def after_cell(self, result: Any) -> None:
+        """Print the notice if it is due. Code from `run_code` has no history, and its output is left as it is."""
+        if self._is_told or not self._since:
+            return
+        self._work += time.perf_counter() - self._cell_began
+        if not (result and result.info.store_history):
+            return
+        with contextlib.suppress(OSError, SandboxError):
+            if self._is_search_due() and (path := self._timed_search()):
+                print(printable(f"[sandbox] {notice(path, self._folder, self._status())}"))
+                self._is_told = True
+
+    def _is_search_due(self) -> bool:
+        before = self._folder_changed
+        self._folder_changed = os.stat(self._folder).st_mtime_ns
+        is_cheap = self._search_cost < max(_QUICK_SEARCH, self._work / _WORK_PER_SEARCH)
+        return is_cheap or self._folder_changed != before
+
+    def _timed_search(self) -> str | None:
+        began = time.thread_time()
+        path = find_new_file(self._folder, self._since)
+        self._search_cost = time.thread_time() - began
+        self._work = 0.0
+        return path
+
+
+def find_new_file(top: str, since: int) -> str | None:
+    """Return an ordinary file below `top` that was written or put there after `since`, in nanoseconds.
+
+    It looks at the top first, follows no symlink, and leaves out hidden files, caches and mounted folders.
+    In /tmp it leaves out all folders, and the names that `tempfile` and `mktemp` make.
+    """
+    folders = deque([top])
+    left = _MAX_ENTRIES
+    while folders and left > 0:
+        folder = folders.popleft()
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                left -= 1
+                if left < 0:
+                    break
+                if entry.name.startswith(".") or (top == _TMP and (entry.name.startswith("tmp") or entry.is_dir())):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    if not _is_cache(entry) and not os.path.ismount(entry.path):
+                        folders.append(entry.path)
+                elif entry.is_file(follow_symlinks=False) and entry.stat().st_ctime_ns >= since:
+                    return entry.path
+    return None
+
+
+def _is_cache(folder: os.DirEntry[str]) -> bool:
+    return "cache" in folder.name.lower() or folder.name in _DOWNLOADS or os.path.exists(f"{folder.path}/CACHEDIR.TAG")
+
+
+def notice(path: str, folder: str, status: dict[str, Any]) -> str:
+    """Word where a file is, whether it lasts, and how to fetch it."""
+    if folder == _TMP:
+        place = f"{path} is in the sandbox's own /tmp"
+    else:
+        place = f"~/{os.path.relpath(path, folder)} is in the sandbox's home folder"
+    is_kept = status["kept"] and folder != _TMP
+    fate = "It is kept for this folder until a reset" if is_kept else "It is deleted with the sandbox"
+    fetch = command(["jupyter", "sandbox", "download", status["name"], path])
+    return f"{place}, not in yours. {fate}. To fetch it, run `{fetch}` in a terminal while this kernel runs."
