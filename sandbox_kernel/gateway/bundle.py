@@ -23,6 +23,7 @@ _FILES = (
     "text.py",
     "views/*.py",
     "guest/*.py",
+    "guest/pickling/*.py",
     "wire/__init__.py",
     "wire/mux.py",
     "wire/names.py",

@@ -1,34 +1,30 @@
 """Saving a kernel's variables, and loading them in another. Only a guest ever unpickles them.
 
 The file is a line of JSON, with its `format`, the names that were `saved`, and the cause for each `unsaved` one;
-and then one pickle, so that what variables share stays shared.
+then one pickle, so that what variables share stays shared; and then the memory of NumPy's arrays.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import importlib
-import io
 import json
 import os
-import pickle
 import re
 import sys
 import types
 import warnings
-from typing import IO, Any, ClassVar
+from typing import IO, Any
 
 from ..wire import records
 from . import outset, salvage
+from .pickling import blocks, libraries, places
+from .pickling.pickler import PROTOCOL, Call, Pickler, cloudpickle
 
-FORMAT = 1
+FORMAT = 2
 
 _HISTORY = re.compile(r"_+|_i+|_i?\d+|__\w+__|_exit_code")
-_PROTOCOL = 5
 _MAX_NAMED = 2000
-
-cloudpickle: Any = importlib.import_module(f"{records.PACKAGE}.cloudpickle.cloudpickle")
 
 
 def live_namespace() -> dict[str, Any]:
@@ -36,31 +32,13 @@ def live_namespace() -> dict[str, Any]:
     return _shell().user_global_ns  # type: ignore[no-any-return]
 
 
-class _Namespace:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return live_namespace, ()
+def bind(name: str, value: object) -> object:
+    """Set a variable as soon as it is loaded, since the notebook's own `__setstate__` or `__hash__` may need it.
 
-
-def _refuse_file(file: object) -> None:
-    raise pickle.PicklingError("it is, or holds, an open file")
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    # cloudpickle would put the rest of a file's text in its place.
-    dispatch_table: ClassVar[Any] = collections.ChainMap(
-        {io.TextIOWrapper: _refuse_file}, cloudpickle.Pickler.dispatch_table
-    )
-
-    def reducer_override(self, value: Any) -> Any:
-        """A notebook's function must see the notebook's variables as they are later, and not a copy of some."""
-        if type(value).__name__ == "memmap" and getattr(value, "filename", None):
-            raise pickle.PicklingError("it is, or holds, a mapped file, and a copy would no longer write to that")
-        reduced = super().reducer_override(value)
-        is_ours = isinstance(value, types.FunctionType) and value.__globals__ is live_namespace()
-        if not is_ours or reduced is NotImplemented:
-            return reduced
-        make, (code, _, *arguments), (state, slots), *rest = reduced
-        return make, (code, _Namespace(), *arguments), (state, {**slots, "__globals__": {}}), *rest
+    Saved files name this function too.
+    """
+    _shell().user_ns[name] = value
+    return value
 
 
 class _Nowhere:
@@ -79,13 +57,7 @@ def save(dump: str) -> None:
     try:
         with warnings.catch_warnings(), open(path, "wb") as file:
             warnings.simplefilter("ignore")
-            try:
-                _write(file, found, {})
-            except Exception:  # an object's own methods can fail in any way
-                unsaved = {name: why for name, value in found.items() if (why := _trouble_with(value))}
-                file.seek(0)
-                file.truncate()
-                _write(file, {name: value for name, value in found.items() if name not in unsaved}, unsaved)
+            _write_what_can_be(file, found, libraries.capture())
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(path)
@@ -104,28 +76,48 @@ def load() -> dict[str, str]:
             os.environ.update(head.get("env", {}))
             with contextlib.suppress(OSError):
                 os.chdir(head.get("folder", "."))
-            found, lost = salvage.load(file)
             for name in head["modules"]:
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
+            with blocks.reading(records.SAVED_VARIABLES):
+                found, lost = salvage.load(file)
     except FileNotFoundError:
         return {}
     os.unlink(records.SAVED_VARIABLES)
     shell = _shell()
+    setters = [found.pop(name) for name in head.get("libraries", ()) if name in found]
     shell.user_ns.update(found)
+    for name in lost:
+        shell.user_ns.pop(name, None)
 
-    def reveal() -> None:
-        """IPython hides whatever is there when it has started."""
-        shell.events.unregister("pre_execute", reveal)
+    def finish() -> None:
+        """IPython hides whatever is there when it has started, and cells have a `contextvars` context of their own."""
+        shell.events.unregister("pre_execute", finish)
         for name in names:
             shell.user_ns_hidden.pop(name, None)
+        for setter in setters:
+            setter()
 
     names = list(found)
-    shell.events.register("pre_execute", reveal)
+    shell.events.register("pre_execute", finish)
     return {**head["unsaved"], **lost}
 
 
-def _write(file: IO[bytes], found: dict[str, Any], unsaved: dict[str, str]) -> None:
+def _write_what_can_be(file: IO[bytes], found: dict[str, Any], states: dict[str, Any]) -> None:
+    imports = places.Imports()
+    with contextlib.suppress(Exception):  # an object's own methods can fail in any way
+        return _write(file, found, states, {}, imports)
+    unsaved = {name: why for name, value in {**found, **states}.items() if (why := _trouble_with(value, imports))}
+    file.seek(0)
+    file.truncate()
+    found = {name: value for name, value in found.items() if name not in unsaved}
+    states = {name: value for name, value in states.items() if name not in unsaved}
+    return _write(file, found, states, unsaved, imports)
+
+
+def _write(
+    file: IO[bytes], found: dict[str, Any], states: dict[str, Any], unsaved: dict[str, str], imports: places.Imports
+) -> None:
     # After `import xml.dom.minidom`, the variable is `xml` alone.
     packages = tuple(f"{value.__name__}." for value in found.values() if isinstance(value, types.ModuleType))
     head = {
@@ -133,17 +125,21 @@ def _write(file: IO[bytes], found: dict[str, Any], unsaved: dict[str, str]) -> N
         "saved": [name[:200] for name in found][:_MAX_NAMED],
         "unsaved": {name[:200]: why for name, why in list(unsaved.items())[:_MAX_NAMED]},
         "modules": [name for name in list(sys.modules) if name.startswith(packages) and "._" not in name],
+        "libraries": list(states),
         "path": [entry for entry in sys.path if isinstance(entry, str) and entry not in outset.PATH],
         "env": outset.changed_variables(),
         "folder": outset.way_to_working_folder(),
     }
     file.write(json.dumps(head).encode() + b"\n")
-    _Pickler(file, _PROTOCOL).dump(found)
+    modules_first = sorted(found, key=lambda name: not isinstance(found[name], types.ModuleType))
+    pickler = Pickler(file, live_namespace, imports)
+    pickler.dump({name: Call(bind, name, found[name]) for name in modules_first} | states)
+    pickler.blocks.write(file, cloudpickle.Pickler(file, PROTOCOL).dump)
 
 
-def _trouble_with(value: object) -> str | None:
+def _trouble_with(value: object, imports: places.Imports) -> str | None:
     try:
-        _Pickler(_Nowhere(), _PROTOCOL).dump(value)
+        Pickler(_Nowhere(), live_namespace, imports).dump(value)
     except Exception as error:
         return salvage.describe(error)
     return None

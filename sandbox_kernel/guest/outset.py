@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import sys
 
 from ..wire import records
 
 PATH = list(sys.path)
+LOGGERS = frozenset(logging.root.manager.loggerDict)
 _VARIABLES = dict(os.environ)
 _FOLDER = os.getcwd()
 
@@ -25,9 +27,17 @@ def changed_variables() -> dict[str, str]:
 
 
 def way_to_working_folder() -> str:
-    """Relative where it can be, since a clone's workspace has another path."""
     try:
-        now = os.getcwd()
+        return portable(os.getcwd())
     except OSError:
         return "."
-    return os.path.relpath(now, _FOLDER) if f"{now}/".startswith(f"{_FOLDER}/") else now
+
+
+def portable(path: str) -> str:
+    """Make a path relative to the kernel's first folder if it is below that. A clone's workspace has another path."""
+    return os.path.relpath(path, _FOLDER) if f"{path}/".startswith(f"{_FOLDER}/") else path
+
+
+def absolute(path: str) -> str:
+    """Undo `portable`."""
+    return os.path.join(_FOLDER, path)

@@ -86,8 +86,15 @@ class _Forgiving(pickle._Unpickler):
                 parts = (part for value in used for part in (value, *(value if type(value) is tuple else ())))
                 first = next((self._broken[id(part)][1] for part in parts if id(part) in self._broken), None)
                 self._broken.setdefault(id(stack[-1]), (stack[-1], first or describe(error)))
+                if code == pickle.REDUCE and _is_setting_state(stack, used[1]):
+                    self._broken.setdefault(id(stack[-2]), (stack[-2], first or describe(error)))
 
         return guarded
+
+
+def _is_setting_state(stack: list[Any], arguments: Any) -> bool:
+    """Return whether the call that was just made filled in the object below it, as a pickle's state setter does."""
+    return len(stack) > 1 and type(arguments) is tuple and len(arguments) == 2 and arguments[0] is stack[-2]
 
 
 def _leads_outside(value: object) -> bool:

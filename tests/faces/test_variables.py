@@ -27,14 +27,15 @@ def counter():
     return lambda: count.append(1) or len(count)
 def guarded():
     with lock: return factor
-class Fussy(Exception):
-    def __init__(self, a, b): super().__init__(a)
+class Fussy:
+    def __reduce__(self): return Fussy, (1, 2)
 factor, point, colour, tick = 2, Point(3), Colour.red, counter()
 rows = [point, np.arange(3)]
 table = {'rows': rows, 'groups': collections.defaultdict(lambda: factor)}
 rows.append(table)
 lock, lines, log = threading.Lock(), (n for n in 'ab'), open('/etc/hosts')
-fussy = Fussy(1, 2); holder = {'inner': [fussy]}; last = ['after', point]
+lock.acquire()
+fussy = Fussy(); holder = {'inner': [fussy]}; last = ['after', point]
 tick()
 """
 
@@ -194,11 +195,15 @@ def test_undo_without_checkpoints_says_how_to_have_them(world):
         assert "checkpoints =" in refusal(box.undo).hint
 
 
-def test_the_sample_of_saved_variables_loads(world):
+@pytest.mark.parametrize("format", [1, 2])
+def test_the_sample_of_saved_variables_loads(world, format):
+    sample = Path(__file__).parents[1] / f"formats/variables-{format}.bin"
     with Sandbox.create() as box:
-        box.write_bytes("/sandbox/.variables", (Path(__file__).parents[1] / "formats/variables-1.bin").read_bytes())
+        box.write_bytes("/sandbox/.variables", sample.read_bytes())
         lost = box.run_code("from _sandbox_guest.guest.namespace import load; list(load())").text
         assert (lost, box.run_code("rows, alias is rows, math.floor(1.5)").text) == ("['lock']", "([1, 2], True, 1)")
+        if format > 1:
+            assert box.run_code("view[:] = 1; whole.tolist(), frame.n.tolist()").text == "([1, 1, 2, 3], [1, 2])"
         if sys.version_info[:2] == (3, 11):  # a function is bytecode, which is why a snapshot keeps to its Python
             assert box.run_code("rows.append(3); Counter().count()").text == "3"
 

@@ -15,7 +15,7 @@ ROOT = Path(sandbox_kernel.__file__).parent
 SHARED = ("errors", "text", "wire/__init__", "wire/mux", "wire/names", "wire/records")
 DELIVERED = sorted(
     [
-        *(path for name in ("guest", "magics", "views") for path in (ROOT / name).glob("*.py")),
+        *(path for name in ("guest", "magics", "views") for path in (ROOT / name).rglob("*.py")),
         *(ROOT / f"{name}.py" for name in SHARED),
     ]
 )

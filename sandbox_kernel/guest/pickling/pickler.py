@@ -1,0 +1,152 @@
+"""The pickler, which picks a rule for each type of object."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ...wire import records
+from . import arrays, blocks, classes, places, standard
+
+PROTOCOL = 5
+
+cloudpickle: Any = importlib.import_module(f"{records.PACKAGE}.cloudpickle.cloudpickle")
+
+
+class Call:
+    """Is loaded as the result of a call."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: places.Imports) -> None:
+        """`namespace` returns the notebook's globals, in this kernel and in the one that loads the pickle."""
+        super().__init__(file, PROTOCOL)
+        self.blocks = blocks.Writer()
+        self._namespace = namespace
+        self._imports = imports
+        self._frames = arrays.Frames()
+        self._rules: dict[type, standard.Rule | None] = {}
+        self._cells: dict[int, tuple[object, object]] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind not in self._rules:
+            self._rules[kind] = self._with_singletons(kind, self._rule_for(kind))
+        rule = self._rules[kind]
+        return rule(value) if rule else NotImplemented
+
+    def _rule_for(self, kind: type) -> standard.Rule | None:
+        if issubclass(kind, type):
+            return self._reduce_class
+        if kind is types.FunctionType:
+            return self._reduce_function
+        if issubclass(kind, types.ModuleType):
+            return self._reduce_module
+        if _is_a(kind, "numpy", "ndarray"):
+            return functools.partial(arrays.reduce_array, writer=self.blocks)
+        if _is_a(kind, "numpy", "void"):
+            return arrays.reduce_record
+        if _is_a(kind, "pandas.core.generic", "NDFrame"):
+            return self._frames.reduce_frame
+        if _is_a(kind, "pandas", "Index"):
+            return self._frames.reduce_index
+        if classes.is_notebooks_enum(kind):
+            return classes.reduce_member
+        if rule := standard.rule_for(kind):
+            return rule
+        base = classes.pickling_base(kind)
+        if kind not in self.dispatch_table and (classes.has_own_reduce(kind) or kind.__new__ is not base.__new__):
+            return functools.partial(classes.reduce_instance, base=base)
+        return None
+
+    def _with_singletons(self, kind: type, rule: standard.Rule | None) -> standard.Rule | None:
+        """A module's own instance, such as `os.environ` or `dataclasses.MISSING`, must not become a copy.
+
+        An installed package's private ones may be made on demand, and a module beside the notebook may hold the
+        user's data. Those are copied, unless they have no state.
+        """
+        name = kind.__module__
+        if issubclass(kind, type) or name not in sys.modules or name in ("__main__", "builtins"):
+            return rule
+        module = sys.modules[name]
+        is_shared = places.is_standard(name) or name == "numpy.random.mtrand"
+        is_installed = places.is_installed(name)
+        names = {
+            id(value): attribute
+            for attribute, value in list(vars(module).items())
+            if type(value) is kind and (is_shared or (is_installed and attribute[:1] != "_") or _is_stateless(value))
+        }
+
+        def reduce(value: object) -> Any:
+            if id(value) in names:
+                return load_module_instance, (module, names[id(value)], kind)
+            return rule(value) if rule else NotImplemented
+
+        return reduce if names else rule
+
+    def _reduce_module(self, module: Any) -> Any:
+        name = module.__name__
+        if name != "__main__" and sys.modules.get(name) is module:
+            self._imports.require(name)
+        return NotImplemented
+
+    def _reduce_class(self, kind: type) -> Any:
+        if classes.is_notebooks_enum(kind):
+            return classes.reduce_enum(kind)
+        reduced = super().reducer_override(kind)
+        if reduced is NotImplemented:
+            self._imports.require(kind.__module__)
+        elif reduced[0] is cloudpickle._make_skeleton_class:
+            return classes.reduce_class(kind, reduced)
+        return reduced
+
+    def _reduce_function(self, function: Any) -> Any:
+        """A function must see its module's variables as they are later, and share its closure with its siblings."""
+        reduced = super().reducer_override(function)
+        if reduced is NotImplemented:
+            self._imports.require(function.__module__ or "builtins")
+            return reduced
+        make, (code, scope, name, defaults, closure), (state, slots), *rest = reduced
+        if closure:
+            closure = tuple(
+                self._cells.setdefault(id(cell), (cell, empty))[1] for cell, empty in zip(function.__closure__, closure)
+            )
+        if live := self._live_scope(function.__globals__):
+            scope = live
+            slots = {**slots, "__globals__": {}}
+        return (make, (code, scope, name, defaults, closure), (state, slots), *rest)
+
+    def _live_scope(self, scope: dict[str, Any]) -> Call | None:
+        if scope is self._namespace():
+            return Call(self._namespace)
+        name = str(scope.get("__name__"))
+        module = sys.modules.get(name)
+        if getattr(module, "__dict__", None) is scope and "__file__" in scope and self._imports.can_import(name):
+            return Call(vars, module)
+        return None
+
+
+def load_module_instance(module: types.ModuleType, name: str, kind: type) -> object:
+    value = getattr(module, name)
+    if type(value) is not kind:
+        raise TypeError(f"{module.__name__}.{name} is no longer a {kind.__name__}")
+    return value
+
+
+def _is_a(kind: type, module: str, name: str) -> bool:
+    base = getattr(sys.modules.get(module), name, None)
+    return isinstance(base, type) and issubclass(kind, base)
+
+
+def _is_stateless(value: object) -> bool:
+    return type(value).__new__ is object.__new__ and getattr(value, "__dict__", None) == {}
