@@ -128,6 +128,8 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Rec
 def place_of(plan: Plan) -> Place:
     space, top = plan.workspace, plan.sharing.mounts[0].source
     others = (*plan.sharing.protected, *plan.hidden, *(extra.source for extra in plan.extras))
+    plan.sharing.masked.refresh()  # a file with credentials is neither saved nor overwritten, however new it is
+    others += tuple(file.path for file in plan.sharing.masked.needed)
     skipped = frozenset(os.path.relpath(path, space.path) for path in others if within(path, space.path))
     is_users = space.shared and top == space.path
     return Place(top, plan.sharing.pins[top].inode, skipped, is_users, plan.settings.profile.unprotect)

@@ -36,6 +36,12 @@ def in_turn(sandbox: "Sandbox", link: Link, plan: Plan, notebook: GuestKernel | 
     return run
 
 
+async def leave_for_next_kernel(run: Run, files: GuestFiles) -> None:
+    """Write the variables where a kernel looks for them that starts on the same layer."""
+    async with dumped(run, files) as dump:
+        await files.move(f"{records.SAVED_VARIABLES}-{dump}", records.SAVED_VARIABLES, overwrite=True)
+
+
 @contextlib.asynccontextmanager
 async def dumped(run: Run, files: GuestFiles) -> AsyncIterator[str]:
     """Yields the dump's id, and removes its file afterwards."""
