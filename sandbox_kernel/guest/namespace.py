@@ -79,7 +79,7 @@ def load() -> dict[str, str]:
             for name in head["modules"]:
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
-            with blocks.reading(records.SAVED_VARIABLES):
+            with blocks.reading(f"/proc/self/fd/{file.fileno()}"):  # the same file, even if its name was taken over
                 found, lost = salvage.load(file)
     except FileNotFoundError:
         return {}

@@ -7,7 +7,6 @@ from typing import Any
 from .messages import Message
 
 _FORK_FAILED = re.compile(r"can't start new thread|[Cc]annot fork|fork: (retry: )?Resource temporarily unavailable")
-_TOO_LARGE = re.compile(r"(\] |: )File too large|File size limit exceeded")
 _READ_ONLY = re.compile(r"\.git\b[^\n]{0,200}: Read-only file system")
 _HEADER = ("msg_id", "msg_type", "session", "username", "date", "version", "subshell_id")
 
@@ -18,8 +17,8 @@ class CellSummary:
         self.failed = False
         self.could_not_fork = False
         """A guess from its words, for a box that does not count that."""
-        self.met_size_limit = self.met_read_only = False
-        """Likewise. The second is only for a command's words, since Python's own errors get a better hint."""
+        self.met_read_only = False
+        """Likewise, but only for a command's words, since Python's own errors get a better hint."""
         self.notices: set[str] = set()
         self._began = time.monotonic()
 
@@ -37,9 +36,7 @@ class CellSummary:
             words = str(message.content.get("evalue"))[:200]
             in_a_start = re.search(r"fork|_execute_child", str(message.content.get("traceback"))[-20_000:])
             self.could_not_fork |= bool(_FORK_FAILED.search(words) or ("[Errno 11]" in words and in_a_start))
-            self.met_size_limit |= bool(_TOO_LARGE.search(words))
             self.failed = True
         elif message.type == "stream" and isinstance(text := message.content.get("text"), str):
             self.could_not_fork |= bool(_FORK_FAILED.search(text[-500:]))
-            self.met_size_limit |= bool(_TOO_LARGE.search(text[-500:]))
             self.met_read_only |= bool(_READ_ONLY.search(text[-500:]))
