@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import commands, exposure, family, files, images, insight, ports, setup, ssh, state
+from . import commands, exposure, family, files, images, insight, kernels, ports, setup, ssh, state
 from . import messages as m
 from . import network as n
 from .operation import PRIVATE, Operation
@@ -84,7 +84,7 @@ SECRETS_FORGET = Operation(
     "secrets-forget", n.NameSecret, n.Secrets, "Undo the binding or revealing of a key.", positional=("name",)
 )
 
-_AREAS = commands, files, setup, insight, state, images, family, ports, exposure, ssh
+_AREAS = commands, files, setup, insight, state, images, family, ports, exposure, ssh, kernels
 OPERATIONS: dict[str, Operation[Any, Any]] = {
     value.name: value
     for names in (globals(), *map(vars, _AREAS))

@@ -27,6 +27,7 @@ _CLONE, _SET_STRING, _CREATE, _BOTH_PATHS_EMPTY = 1, 1, 6, 0x44
 _READ_ONLY, _NO_SUID_OR_DEVICES, _IDMAP = 1, 6, 0x100000
 _PRIVATE, _SLAVE = 1 << 18, 1 << 19
 _MOST_DESCRIPTORS = 253
+_DETACH_WITHOUT_FOLLOWING = 0xA
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _is_root = os.geteuid() == 0
@@ -142,6 +143,9 @@ def _attach(namespace: int, request: "dict[str, Any]", owners: list[int]) -> Non
     for item, _ in trees:
         _reach(item["target"], twin, ours, item["is_folder"])
     for item, tree in trees:
+        # Nothing can be mounted over a mount of a file that the host has deleted, as an editor's save does.
+        if not item["is_folder"] and not os.fstat(_reach(item["target"])).st_nlink:
+            _checked(_libc.umount2(os.fsencode(item["target"]), _DETACH_WITHOUT_FOLLOWING))
         _move(tree, _reach(item["target"]))
 
 
