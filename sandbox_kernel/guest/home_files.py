@@ -30,7 +30,7 @@ _DOWNLOADS = ("node_modules", "nltk_data", "scikit_learn_data", "seaborn-data", 
 def watch(events: Any, status: Callable[[], dict[str, Any]]) -> None:
     """Register with IPython's events."""
     folders = [os.path.expanduser("~")]
-    if os.path.dirname(os.path.realpath("/workspace")) == _TMP:
+    if os.path.dirname(os.getcwd()) == _TMP:
         folders.append(_TMP)
     for folder in folders:
         watcher = _Watcher(folder, status)
