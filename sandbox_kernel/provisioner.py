@@ -1,5 +1,6 @@
 """The kernel provisioner: Jupyter's lifecycle for a kernel, in the gateway's terms."""
 
+import asyncio
 import os
 import secrets
 import signal
@@ -22,6 +23,8 @@ from .text import printable
 
 GUARDED = "_sandbox_kernel_guarded"
 _BRIEFLY = 0.5
+_RECONNECTING = 0.3
+"""Seconds that ZeroMQ clients need to find sockets that another process has taken over. They miss earlier outputs."""
 
 
 def new_sockets() -> Sockets:
@@ -77,6 +80,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             from .hostfs.batch_guard import refuse_linked_notebooks
 
             refuse_linked_notebooks()
+        had_failed = self.failure is not None
         self._close_error_kernel()
         try:
             await self._kernel.start(sockets, self.folder, env, kwargs.get("extra_arguments") or (), self._notices())
@@ -91,6 +95,8 @@ class SandboxProvisioner(KernelProvisionerBase):
             self._close_error_kernel()  # of a restart that this one overtook
             self.failure = None
             self._untold = []
+        if had_failed or self.failure:
+            await asyncio.sleep(_RECONNECTING)
         self._launched, self._is_ending = True, False
         if is_batch:
             from .hostfs.batch_guard import guard_this_process

@@ -116,7 +116,6 @@ class Sandbox:
         self.ending: End | None = None
         """Why it is being removed, and what goes with it."""
         self.expires: float | None = None
-        self.is_expired = False
         self.kernel_lifetime: float | None = None
         """The setting that `expires` comes from, if it does."""
         self.caller = caller

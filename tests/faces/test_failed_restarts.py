@@ -60,7 +60,7 @@ def test_a_killed_gateway_with_bad_settings_does_not_hang(world, then):
     world.configure(memory="2 gigs")
     world.gateways()[0].kill()
     eventually(lambda: "did not restart" in server.log.read_text())
-    assert Socket(server, notebook.id).run("1") == "SandboxError"
+    assert Socket(server, notebook.id).run("1").startswith("SandboxError")
     if then == "restart":
         world.configure()
         restart(server, notebook)

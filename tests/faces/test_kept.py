@@ -9,6 +9,7 @@ import pytest
 from sandbox_kernel import Sandbox
 from sandbox_kernel.hostfs.snapshots import kept
 from tests.support.jupyter import Socket
+from tests.support.pool import WAS_SPARE, pool, until_warm
 from tests.support.waiting import eventually
 
 SITE = "import os, pathlib, site; home = pathlib.Path.home(); packages = pathlib.Path(site.getsitepackages()[0])\n"
@@ -29,6 +30,10 @@ def shut_down(kernel):
     kernel.manager.shutdown_kernel()
 
 
+ON_THREE = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
+
+
+@ON_THREE
 def test_they_outlast_a_shutdown_until_a_reset_and_stay_with_their_folder(engine_world):
     world = engine_world
     first = world.kernel()
@@ -46,12 +51,41 @@ def test_they_outlast_a_shutdown_until_a_reset_and_stay_with_their_folder(engine
     assert left(world.kernel()) == []
 
 
+@ON_THREE
 def test_two_notebooks_at_once_both_keep_their_work(engine_world):
     world = engine_world
     one, two = world.kernel(), world.kernel()
     leave(one, "one"), leave(two, "two")
     shut_down(one), shut_down(two)
     assert left(world.kernel()) == ["one", "two"]
+
+
+@ON_THREE
+def test_a_kept_start_is_warm_unless_the_layer_changes_what_a_kernel_imports(engine_world, engine):
+    world = engine_world
+    world.set_pool("pool = 1")
+
+    def warm_kernel():
+        until_warm()
+        hits, kernel = pool().hits, world.kernel()
+        assert pool().hits == hits + 1
+        return kernel
+
+    shut_down(world.kernel())
+    for expected in ([], ["one"]):
+        kernel = warm_kernel()
+        assert (left(kernel), kernel.value(WAS_SPARE)) == (expected, True)
+        leave(kernel, "one")
+        shut_down(kernel)
+    kernel = warm_kernel()
+    if engine == "bubblewrap":
+        beside = warm_kernel()
+        leave(kernel, "two")
+        assert (left(beside), beside.value(WAS_SPARE)) == (["one", "two"], True)
+        shut_down(beside)
+    kernel.ok(f"{SITE}(packages / 'hook.pth').write_text('import sys; sys.is_hooked = True')")
+    shut_down(kernel)
+    assert warm_kernel().value("sys.is_hooked")
 
 
 def test_they_outlast_a_killed_gateway_and_the_next_cell_says_so(world):
@@ -62,6 +96,16 @@ def test_they_outlast_a_killed_gateway_and_the_next_cell_says_so(world):
     eventually(lambda: [box for box in world.sandboxes() if box["state"] == "running"])
     said = Socket(server, notebook.id).run("!cat ~/.mark")
     assert "sandbox gateway" in said and "home folder were kept" in said and said.endswith("kept")
+
+
+@pytest.mark.engines("kubernetes")
+def test_a_carried_layer_is_saved_between_cells_and_so_outlasts_a_killed_gateway(engine_world):
+    world = engine_world
+    leave(kernel := world.kernel(), "one")
+    eventually(lambda: Sandbox.volume_list()[0].used > 0)
+    world.gateways()[0].kill()
+    kernel.manager.shutdown_kernel(now=True)
+    assert left(world.kernel()) == ["one"]
 
 
 def test_they_outlast_a_reboot(world):

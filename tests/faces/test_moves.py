@@ -20,7 +20,7 @@ def furnish(world, folder):
     kernel.ok(f"!echo {folder.name} > ~/.mark")
     box = Sandbox.connect(kernel.manager.kernel_id)
     box.snapshot_save("s", variables=False)
-    box.net_allow([f"{folder.name}.example.org"], always=True)
+    box.net_allow(f"{folder.name}.example.org", scope="folder")
     return kernel
 
 
@@ -105,6 +105,7 @@ def test_a_protected_file_stays_protected_in_a_renamed_folder(world):
     assert (renamed / ".envrc").read_text() == "mine, edited"
 
 
+@pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 @pytest.mark.parametrize("how", ["moved aside", "moved aside a while ago", "deleted"])
 def test_a_replaced_folder_is_the_one_that_the_next_cell_sees(engine_world, how):
     world, folder = engine_world, engine_world.workspace

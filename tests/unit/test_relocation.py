@@ -1,0 +1,119 @@
+"""Filing records under a folder's new path, and merging what two notebooks keep."""
+
+import os
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from sandbox_kernel.api.places import Places
+from sandbox_kernel.gateway.state.carrier import merge
+from sandbox_kernel.hostfs import net_rules, remembered
+from sandbox_kernel.hostfs.birth import birth_time
+from sandbox_kernel.hostfs.key_records import key_records
+from sandbox_kernel.hostfs.refiling import Move
+from sandbox_kernel.hostfs.relocation import KnownFolders
+from sandbox_kernel.hostfs.snapshots import manifest
+from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.policy.mounts import Share
+from sandbox_kernel.policy.rules import parse_entry
+
+
+@pytest.fixture
+def places(tmp_path):
+    (tmp_path / "state").mkdir()
+    return Places(tmp_path / "state", tmp_path / "runtime")
+
+
+def grant(places, folder, host):
+    net_rules.change_grants(Store(places), str(folder), "default", [parse_entry(host)], keep=True)
+
+
+def grants(places, folder):
+    KnownFolders(places).follow(str(folder))
+    return [rule for _, rule in net_rules.all_grants(Store(places), str(folder))]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "path", "expected"),
+    [
+        ("/a", "/b", "/a", "/b"),
+        ("/a", "/b", "/a/x", "/b/x"),
+        ("/a", "/b", "/ab", "/ab"),
+        ("/a", "/a/old", "/a/x", "/a/old/x"),
+        ("/a", "/a/old", "/a/old/x", "/a/old/x"),
+    ],
+)
+def test_where_a_path_is_after_a_move(old, new, path, expected):
+    assert Move(old, new).apply(path) == expected
+
+
+def test_format_1_opens(places, tmp_path):
+    (folder := tmp_path / "renamed").mkdir()
+    with sqlite3.connect(places.state / "folders.sqlite") as database:
+        database.executescript((Path(__file__).parents[1] / "formats/folders-1.sql").read_text())
+        database.execute("UPDATE folders SET inode = ?, born = ?", (folder.stat().st_ino, birth_time(None, folder)))
+    grant(places, "/home/example/project", "a.test")
+    assert grants(places, folder) == ["a.test"]
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_a_chain_of_renames_in_any_order(places, tmp_path, first):
+    versions = [tmp_path / os.fsdecode(b"v\xff%d" % number) for number in range(4)]
+    for number, folder in enumerate(versions[:3]):
+        folder.mkdir()
+        grant(places, folder, f"v{number}.test")
+        KnownFolders(places).follow(str(folder))
+    for number in (2, 1, 0):
+        versions[number].rename(versions[number + 1])
+    versions[0].mkdir()
+    grants(places, versions[first])
+    assert [grants(places, folder) for folder in versions] == [[], ["v0.test"], ["v1.test"], ["v2.test"]]
+
+
+def test_a_folder_that_is_cloned_again_keeps_its_records(places, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    grant(places, folder, "a.test")
+    assert grants(places, folder) == ["a.test"]
+    folder.rmdir(), folder.mkdir()
+    assert grants(places, folder) == ["a.test"]
+
+
+def test_shares_and_keys_move_but_a_chosen_target_stays(places, tmp_path):
+    old, new, store = tmp_path / "old", tmp_path / "new", Store(places)
+    (old / "notes").mkdir(parents=True)
+    remembered.remember(store, f"{old}/notes", Share(f"{old}/data", f"{old}/data", "ro"))
+    remembered.remember(store, f"{old}/notes", Share("/mnt/models", f"{old}/models", "ro"))
+    key_records(places.state).choose(f"{old}/notes", "default", "PASSWORD", None)
+    KnownFolders(places).follow(f"{old}/notes")
+    old.rename(new)
+    KnownFolders(places).follow(f"{new}/notes")
+    shares = [(share.source, share.target) for share in remembered.mounts_of(store, [f"{new}/notes"])]
+    assert shares == [(f"{new}/data", f"{new}/data"), ("/mnt/models", f"{old}/models")]
+    assert list(key_records(places.state).choices(f"{new}/notes", "default")) == ["PASSWORD"]
+
+
+def files(text):
+    """`a/` is a folder, and `a/b=1` a file with that content."""
+    found = {}
+    for word in text.split():
+        path, _, content = word.partition("=")
+        kind = "folder" if path.endswith("/") else "file"
+        found[path.rstrip("/")] = manifest.entry(kind, 0o755, 1, 0, content.zfill(64) if content else "")
+    return found
+
+
+@pytest.mark.parametrize(
+    ("agreed", "ours", "theirs", "expected"),
+    [
+        ("", "a=1", "b=1", "a=1 b=1"),
+        ("a=1 b=1", "a=2 b=1", "a=1 b=2", "a=2 b=2"),
+        ("a=1 b=1", "b=1", "a=1", ""),
+        ("d/ d/a=1", "", "d/ d/a=1 d/b=1", "d/ d/b=1"),
+        ("d/ d/a=1", "d/ d/a=1 d/b=1", "", "d/ d/b=1"),
+        ("d/", "d=1", "d/ d/b=1", "d=1"),
+    ],
+)
+def test_two_notebooks_changes_to_a_carried_layer(agreed, ours, theirs, expected):
+    merged = merge(files(agreed), files(ours), files(theirs))
+    assert manifest.decode(manifest.encode(merged)) == files(expected)
