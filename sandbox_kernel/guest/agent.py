@@ -180,7 +180,7 @@ class Agent:
 def _lead_to_mounts(request: dict[str, Any]) -> None:
     """Link the mounts from the home folder, and make the folders that only hold them read-only."""
     home_links.create(request["home"], request["home_links"])
-    for folder in request.get("holders", ()):
+    for folder in request["holders"]:
         with contextlib.suppress(OSError):  # the engine has made it read-only, or root's
             os.chmod(folder, 0o555)
 

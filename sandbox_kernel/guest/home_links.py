@@ -64,10 +64,13 @@ def _remove_stale(home: str, links: dict[str, str]) -> None:
 
 
 def _link(home: str, relative: str) -> None:
-    """Link the first part of the path that is not a real folder. A folder that the code has made stays its own."""
+    """Link the first part of the path that is not a real folder. A folder with the code's files stays its own."""
     way = ""
     for name in relative.split("/"):
         way += f"/{name}"
+        if way == f"/{relative}":
+            with contextlib.suppress(OSError):  # made before the user's folder was shared
+                os.rmdir(home + way)
         if os.path.islink(home + way) or not os.path.isdir(home + way):
             os.symlink(HOME_LINKS + way, home + way)
             return
