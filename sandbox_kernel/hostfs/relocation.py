@@ -109,7 +109,7 @@ class KnownFolders(Database):
             move.refile(store, "notebooks", "path")
             move.refile(store, "protected", "path")
         self._catalog.refile(move)
-        if (keys := key_records(self._places.state)).file.exists():
+        if (keys := key_records(self._places.state)).path.exists():
             with keys.changing() as records:
                 move.refile(records, "choices", "folder")
                 move.refile(records, "files", "folder")
