@@ -79,6 +79,11 @@ def test_an_upload_is_refused_told_and_logged_and_the_notices_command_allows_it(
     assert (methods(index), index.header("authorization")[-1]) == (["GET", "POST", "GET"], "Bearer mine")
     assert box.net_status().blocked == ["other.test"]
 
+    box.net_deny("index.test")
+    assert "403" in kernel.value("fetch('https://index.test/')")
+    box.net_allow("@pip")
+    assert (kernel.value("fetch('https://index.test/')"), "403" in kernel.ok(POST).stdout) == ("hello", True)
+
 
 def test_turning_an_upload_down_leaves_the_downloads(world, internet, index):
     internet.configure()

@@ -32,7 +32,8 @@ async def status(call: Call, request: m.Addressed) -> n.NetStatus:
 async def allow(call: Call, request: n.Allow) -> n.Changed:
     network = await call.network()
     entries = await read_entries(network, request.rules)
-    no_longer_revoked = [*entries, *map(parse_denial, request.rules)]
+    of_presets = [Rule(rule.target) for rule in network.rules.expand(entries) if rule.preset]
+    no_longer_revoked = [*entries, *map(parse_denial, request.rules), *of_presets]
     if asked := await _check(call, network, entries, network.amendments.restoring(no_longer_revoked), ""):
         raise SandboxError("above_ceiling", *asked)
     if request.scope == "folder":
