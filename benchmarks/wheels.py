@@ -73,7 +73,7 @@ def _publish(root: Path) -> str:
     with zipfile.ZipFile(folder / name, "a") as archive, archive.open("large.bin", "w") as member:
         for _ in range(SIZE_IN_MIB):
             member.write(os.urandom(MIB))
-    return name
+    return str(name)
 
 
 class _Files(http.server.SimpleHTTPRequestHandler):
