@@ -39,6 +39,7 @@ from . import (
     workspace,
 )
 from .clones import Clones
+from .home import blocked_links
 from .host import existing_real, survey
 from .host_image import host_image, masks, no_host_image
 from .lookups import place_of, real, remembering
@@ -176,6 +177,7 @@ class _Draft:
         env = self.gpu.added_to(environment.variables(profile, caller, from_host | self.caches.env))
         programs = filter(trust.is_sound, interpreters.search_path(caller.variables.get("PATH", os.defpath)))
         box, remarks = self._box(hidden)
+        self.notices += blocked_links(self.claimed.layer, box.bind["home_links"])
         notices = (space.notice, *self.notices, *self.sharing.notes, *self.image.conda.notices)
         return Plan(
             profile_name=self.request.profile,
