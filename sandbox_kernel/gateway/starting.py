@@ -40,8 +40,9 @@ class Start:
         try:
             if plan.box.spec.volumes and self.layer.base and not self.layer.is_sent:
                 await self._send_layer(link, self.layer.base.about.layer)
-            async with start_timeout(self.plan):
-                reply = await link.ask("bind", plan.bind_request(box))
+            with self.layer.as_suspect():
+                async with start_timeout(self.plan):
+                    reply = await link.ask("bind", plan.bind_request(box))
             await asyncio.to_thread(plan.verify, box, reply.inodes)
         except BaseException:
             await link.stop()

@@ -172,9 +172,12 @@ def test_prune_removes_the_layer_of_a_deleted_folder_and_not_of_a_moved_one(worl
     assert left(world.kernel(cwd=world.workspace / "archived")) == ["moved"]
 
 
-def test_a_layer_that_keeps_the_kernel_from_starting_is_named_with_the_way_out(world):
+@pytest.mark.parametrize(
+    "damage", ["(packages / 'traitlets.py').write_text('raise ImportError')", "!rm -r ~/../env; touch ~/../env"]
+)
+def test_a_layer_that_keeps_the_kernel_from_starting_is_named_with_the_way_out(world, damage):
     kernel = world.kernel()
-    kernel.ok(f"{SITE}(packages / 'traitlets.py').write_text('raise ImportError')")
+    kernel.ok(SITE + damage)
     shut_down(kernel)
     with pytest.raises(Exception, match=r"jupyter sandbox volume delete kept-") as failure:
         world.kernel()

@@ -41,7 +41,7 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     with relay.serving(notebook.launch.kernel), _telling_of_removal(sandbox):
         try:
             if not spare:
-                with _suspecting_kept_packages(sandbox):
+                with sandbox.layer.as_suspect():
                     await notebook.launch.start(request.arguments, request.session_name, resumed)
             if not is_early:
                 await call.emit(m.Event(ready=True))
@@ -60,22 +60,6 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     if ending:  # under the next cell too, since running the last one again would clear its outputs
         relay.notify(f"This kernel is new, so the earlier variables have gone. {ending}")
     return m.KernelExit(code)
-
-
-@contextlib.contextmanager
-def _suspecting_kept_packages(sandbox: Sandbox) -> Iterator[None]:
-    """Name the way out of a kept layer that keeps the kernel from starting, since it would do so every time."""
-    try:
-        yield
-    except SandboxError as error:
-        volume = sandbox.layer.volume or sandbox.layer.carried_in
-        if not (volume and volume.kept_for):
-            raise
-        hint = (
-            f"{error.hint} If a package that was installed in this folder's sandbox is the cause, shut the folder's "
-            f"kernels down and run `jupyter sandbox volume delete {volume.name}`. That deletes its home folder too."
-        )
-        raise SandboxError(error.reason, error.message, hint) from None
 
 
 def _limit_life(call: Call, lifetime: float | None) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -59,6 +59,22 @@ class Layer:
     @property
     def is_kept(self) -> bool:
         return bool(self.volume or self.carried_in)
+
+    @contextlib.contextmanager
+    def as_suspect(self) -> Iterator[None]:
+        """If what runs from a kept layer fails to start, name the way out, since it would fail every time."""
+        try:
+            yield
+        except SandboxError as error:
+            volume = self.volume or self.carried_in
+            if not (volume and volume.kept_for and error.reason in ("guest_error", "kernel_failed", "start_timeout")):
+                raise
+            hint = (
+                f"{error.hint} If the cause is something that was installed in this folder's sandbox, shut the "
+                f"folder's kernels down and run `jupyter sandbox volume delete {volume.name}`. That deletes its "
+                "packages and its home folder."
+            )
+            raise SandboxError(error.reason, error.message, hint) from None
 
     def resume(self, last_cell: int) -> dict[str, str]:
         """The variables for a Python kernel that is about to start."""
