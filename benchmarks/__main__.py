@@ -6,12 +6,13 @@ import platform
 import sys
 import time
 
-from . import cells, commands, files, grading, memory, network, peers, snapshots, starts, wheels
+from . import cells, commands, files, grading, large_workspace, memory, network, peers, snapshots, starts, wheels
 from .measure import heading
 from .rig import Rig
 
 _AREAS = {
     "warm": (starts.warm, 1),
+    "kept": (starts.kept, 1),
     "restart": (starts.restart, 1),
     "cold": (starts.cold, 1),
     "first": (starts.first, 1),
@@ -25,6 +26,7 @@ _SLOW_AREAS = {
     "network": (network.run, 0.2),
     "wheels": (wheels.run, 0.3),
     "files": (files.run, 0.05),
+    "large": (large_workspace.run, 1),
     "snapshots": (snapshots.run, 1),
     "grading": (grading.run, 200 / 15),
 }

@@ -22,6 +22,13 @@ import pathlib, sys
 from benchmarks.contenders import managed, timed_start
 print(timed_start(lambda: managed(sys.argv[1], pathlib.Path(sys.argv[2]))))
 """
+_INSTALL = """
+import pathlib, site
+for package in range(100):
+    (folder := pathlib.Path(site.getsitepackages()[0], f"package{package}")).mkdir()
+    for module in range(100):
+        (folder / f"module{module}.py").write_text("x = 1")
+"""
 
 
 def warm(rig: Rig, rounds: int) -> list[bool]:
@@ -33,6 +40,18 @@ def warm(rig: Rig, rounds: int) -> list[bool]:
             _start(user, KERNEL, is_warm=False)
             times = interleaved({name: user.settled(partial(start, name)) for name in (KERNEL, "python3")}, rounds)
         met.append(report(f"warm start, {engine}", times[KERNEL], PLAIN, times["python3"], 0.15))
+    return met
+
+
+def kept(rig: Rig, rounds: int) -> list[bool]:
+    met = []
+    for engine, user in rig.users(pool=1):
+        with user:
+            with running(KERNEL, user.workspace) as manager, connected(manager.client()) as client:
+                first_cell(client, _INSTALL)
+            start = partial(_start, user, is_warm=True)
+            times = interleaved({name: user.settled(partial(start, name)) for name in (KERNEL, "python3")}, rounds)
+        met.append(report(f"warm start with 10,000 kept files, {engine}", times[KERNEL], PLAIN, times["python3"], 0.15))
     return met
 
 
