@@ -10,28 +10,39 @@ from pathlib import Path
 
 import msgspec
 
+from ..api.places import Places
 from ..errors import SandboxError
 from ..policy.regions import HOST_IMAGE
 from .snapshots.blobs import Blobs
 from .snapshots.catalog import About
 from .snapshots.manifest import size_of
+from .store_repair import running_sandboxes
 
 _PREFIX = "recovered-"
 
 
-def adopt_unlisted(state: Path, catalog: sqlite3.Connection, lost: Collection[str]) -> list[str]:
+def adopt_unlisted(places: Places, catalog: sqlite3.Connection, lost: Collection[str]) -> list[str]:
     """Add the missing records. `lost` are the tables that may lack rows. Return sentences for the user."""
     sentences = []
-    if count := _adopt_volumes(state / "volumes", catalog):
+    if count := _adopt_volumes(places.state / "volumes", catalog):
         sentences.append(f"Volumes and kept packages that lost their names: {count}.")
         sentences.append(f"`jupyter sandbox volume list` shows them as {_PREFIX}ID.")
-    count = _adopt_manifests(Blobs(state / "snapshots"), catalog)
+    count = _adopt_manifests(Blobs(places.state / "snapshots"), catalog)
     if "uses" in lost:  # a snapshot with no name is deleted unless a use holds it
         count += catalog.execute("UPDATE snapshots SET name = ? || id WHERE name IS NULL", (_PREFIX,)).rowcount
+        _hold_everything(catalog, running_sandboxes(places))
     if count:
         sentences.append(f"Snapshots that lost their names: {count}.")
         sentences.append(f"`jupyter sandbox snapshot list` shows them as {_PREFIX}ID.")
     return sentences
+
+
+def _hold_everything(catalog: sqlite3.Connection, sandboxes: Collection[str]) -> None:
+    """Count every volume and snapshot as in use until these sandboxes end, since any may be theirs."""
+    things = "SELECT place AS thing FROM volumes UNION SELECT id FROM snapshots"
+    catalog.executemany(
+        f"INSERT OR IGNORE INTO uses SELECT thing, ?, ?, 'repair', 0 FROM ({things})", [(id, id) for id in sandboxes]
+    )
 
 
 def _adopt_volumes(top: Path, catalog: sqlite3.Connection) -> int:

@@ -120,7 +120,7 @@ def _repair(places: Places, database: Database) -> str:
             if isinstance(database, Store):
                 consequences = suspect_lost_visits(places, target, lost)
             elif isinstance(database, Catalog):
-                consequences = adopt_unlisted(places.state, target, lost)
+                consequences = adopt_unlisted(places, target, lost)
             else:
                 consequences = []
             target.commit()

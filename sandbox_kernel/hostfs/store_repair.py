@@ -12,20 +12,25 @@ from .history import History
 from .marks import ANY_FOLDER
 
 
+def running_sandboxes(places: Places) -> dict[str, str]:
+    """Return the gateway of each sandbox that may be running, by its id. No database is read."""
+    return {
+        folder.name: folder.parent.name.removeprefix("g-")
+        for folder in places.runtime.glob("g-*/*")
+        if (places.state / "layers" / folder.name).is_dir()
+    }
+
+
 def suspect_lost_visits(places: Places, store: sqlite3.Connection, lost: Collection[str]) -> list[str]:
     """Make up, in a repaired store, for the rows that the tables in `lost` may lack. Return sentences for the user.
 
     Any folder then counts as a guest's until now, and for as long as the sandboxes that are running last.
     """
     now = time.time()
-    running = [
-        (folder.name, folder.parent.name.removeprefix("g-"))
-        for folder in places.runtime.glob("g-*/*")
-        if (places.state / "layers" / folder.name).is_dir()
-    ]
+    running = running_sandboxes(places)
     store.executemany(
         "INSERT OR IGNORE INTO sandboxes VALUES (?,?,?,?,?,?)",
-        [(id, f"sandbox-{id}", str(os.getuid()), gateway, places.site, now) for id, gateway in running],
+        [(id, f"sandbox-{id}", str(os.getuid()), gateway, places.site, now) for id, gateway in running.items()],
     )
     orphaned = "sandbox NOT IN (SELECT id FROM sandboxes)"  # nothing else would ever end those visits
     if "sandboxes" in lost:
@@ -38,7 +43,7 @@ def suspect_lost_visits(places: Places, store: sqlite3.Connection, lost: Collect
         folders += [folder for (folder,) in history.query("SELECT DISTINCT folder FROM sandboxes WHERE folder != x''")]
     store.executemany("INSERT INTO visits VALUES (?, '', NULL, 0, ?, 0)", [(folder, now) for folder in folders])
     store.executemany(
-        "INSERT OR IGNORE INTO visits VALUES (?, '', ?, ?, NULL, 0)", [(ANY_FOLDER, id, now) for id, _ in running]
+        "INSERT OR IGNORE INTO visits VALUES (?, '', ?, ?, NULL, 0)", [(ANY_FOLDER, id, now) for id in running]
     )
     return [
         "It is no longer known which folders sandboxes had. So Jupyter refuses the links that exist now, until you "

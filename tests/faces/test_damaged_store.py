@@ -1,6 +1,7 @@
 """Jupyter with a store that is damaged, locked, too new or on a full disk: files can be saved, and guards hold."""
 
 import contextlib
+import json
 import shutil
 import sqlite3
 import time
@@ -88,6 +89,33 @@ def test_work_goes_on_with_a_damaged_or_locked_store_and_doctor_repairs_it(world
     assert server.open_session("unrelated/plain.ipynb", "python3").status_code == 201
 
 
+def test_kept_packages_outlast_a_damaged_catalog_a_restart_and_a_prune(world):
+    server = world.server()
+    kernel = server.start_kernel()
+    kernel.run("!touch ~/kept")
+    catalog = world.state / "catalog.sqlite"
+    DAMAGES["emptied"](catalog)
+    server.request("POST", f"{kernel.path}/restart")
+    assert "doctor --fix" in world.cli("prune", status=1).stderr
+    server.request("DELETE", kernel.path)
+    world.cli("doctor", "--fix")
+    world.cli("prune")
+    kernel = server.start_kernel()
+    assert kernel.run("!test -e ~/kept && echo there").endswith("there")
+
+    shutil.rmtree(world.state / "backups")
+    DAMAGES["removed"](catalog)
+    assert "recovered-ID" in world.cli("doctor", "--fix").stderr
+    world.cli("prune")
+    (volume,) = [
+        volume["name"]
+        for volume in json.loads(world.cli("volume", "list", "--json").stdout)["volumes"]
+        if volume["used"]
+    ]
+    assert "in use" in world.cli("volume", "delete", volume, status=1).stderr
+    assert kernel.run("!test -e ~/kept && echo there").endswith("there")
+
+
 def make_too_new(store):
     with contextlib.closing(sqlite3.connect(store)) as database:
         database.execute("PRAGMA user_version = 99")
@@ -147,7 +175,7 @@ def test_a_running_kernel_outlasts_a_full_state_disk(world):
             assert kernel.run("import time; time.sleep(0.5); open('result', 'w').close(); print(x)").endswith("5")
         filler.unlink()
         assert server.request("POST", f"{kernel.path}/restart").ok
-        assert Socket(server, kernel.id).run("!ls ~/kept").endswith("kept")
+        assert Socket(server, kernel.id).run("!test -e ~/kept && echo there").endswith("there")
         server.stop()
         world.cli("gateway", "stop")
 

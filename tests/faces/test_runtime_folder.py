@@ -68,7 +68,7 @@ def test_a_kernel_stays_reachable_and_whole_when_the_folder_is_removed(engine_wo
     server.request("POST", f"{kernel.path}/interrupt")
     kernel.until(lambda message: message["content"].get("ename") == "KeyboardInterrupt")
     assert server.request("POST", f"{kernel.path}/restart").ok
-    assert Socket(server, kernel.id).run("!ls ~/kept").endswith("kept")
+    assert Socket(server, kernel.id).run("!test -e ~/kept && echo there").endswith("there")
     server.request("DELETE", kernel.path)
     eventually(lambda: world.leftovers() == [])
 
