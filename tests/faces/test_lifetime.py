@@ -69,4 +69,5 @@ def test_jupyter_goes_on_in_a_new_sandbox_and_says_why(world):
     eventually(lambda: [status for status in world.sandboxes() if status["expires"] is None and status["python"]], 60)
     said = socket.run("import os; print(os.path.exists(os.path.expanduser('~/mark')))")
     assert "[sandbox] The sandbox was ended: it reached its `kernel_lifetime` of 7 s." in said
-    assert said.endswith("False")
+    assert "Its home folder and installed packages are kept." in said
+    assert said.endswith("True")

@@ -54,7 +54,8 @@ def test_another_restart_a_shutdown_and_the_servers_exit_each_take_effect(world,
     assert server.request("POST", f"{bystander.path}/interrupt").status_code == 204
     restart.finish()
     assert answer.result() == 200
-    assert kernel.run("print('alive')") == "alive"
+    told = "[sandbox] This kernel is new, so the earlier variables have gone. The kernel exited with status 1.\n"
+    assert kernel.run("print('alive')") == (told if cause == "crash" else "") + "alive"
 
     restart.begin(kernel, cause)
     answers = [restart.ask("DELETE", kernel.path) for _ in range(2)]
