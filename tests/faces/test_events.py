@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from sandbox_kernel.api import insight
 from sandbox_kernel.api import operations as ops
 from sandbox_kernel.api.messages import Terms
 from sandbox_kernel.client import Session
+from tests.faces.test_gateway import copy_of_the_product
 from tests.support.internet import FETCH
 from tests.support.waiting import eventually
 
@@ -29,12 +31,6 @@ def call(session, operation, **fields):
 
 def kinds(events):
     return [event.kind for event in events]
-
-
-def set_gateway_aside(world):
-    """As an upgrade does: it goes on serving, and the next sandbox gets another."""
-    (socket,) = world.root.glob("sandbox-kernel-*/*/*.sock")
-    socket.rename(socket.with_name("older.sock"))
 
 
 def test_a_sandboxs_life_is_recorded_and_outlasts_its_gateway(world, internet):
@@ -130,8 +126,9 @@ def test_an_agent_sees_only_its_own_and_what_is_shared(world):
 
 
 def test_followers_get_each_event_once_from_any_gateway(world):
+    copy_of_the_product(world)  # as after an upgrade, the command has one gateway and this process another
     world.cli("create", "older")
-    set_gateway_aside(world)
+    del os.environ["PYTHONPATH"]
     older = Sandbox.connect("older")
     command = ["jupyter-sandbox", "events", "older", "--follow", "--json"]
     with (

@@ -63,7 +63,7 @@ def test_jupyter_goes_on_in_a_new_sandbox_and_says_why(world):
     started = server.request("POST", "api/kernels", {"name": "sandboxed-python", "path": ""})
     assert started.ok, started.text
     socket = Socket(server, started.json()["id"])
-    assert socket.run("import os; open(os.path.expanduser('~/mark'), 'w').close()") == ""
+    assert "It is kept" in socket.run("import os; open(os.path.expanduser('~/mark'), 'w').close()")
     world.configure()
     socket.until_state("restarting")
     eventually(lambda: [status for status in world.sandboxes() if status["expires"] is None and status["python"]], 60)
