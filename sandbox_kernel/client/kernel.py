@@ -82,6 +82,7 @@ class SandboxedKernel:
         self._caller: m.Caller | None = None
         self._loss: str | None = None
         """Why the last sandbox went, until the next kernel has been told."""
+        self._has_told_of_end = False
         self._run: Connection | None = None
         self._exit_code: int | None = _LOST
         self._starting = asyncio.Lock()
@@ -122,6 +123,7 @@ class SandboxedKernel:
                 self._on_event(event)
             self._exit_code = None
             self._loss = None
+            self._has_told_of_end = False
         except Exception:
             await (self._release_sockets() if is_restart else self._close())
             raise
@@ -137,8 +139,9 @@ class SandboxedKernel:
                 self._exit_code = answer.exit_code if isinstance(answer, m.KernelExit) else None
             except SandboxError as error:
                 self._exit_code = _LOST
-                if error.reason == "kernel_failed":  # in the place of a spare that turned out not to fit
+                if error.reason == "kernel_failed":  # its sandbox was ended, or it took an unfit spare's place
                     self._warn(str(error))
+                    self._has_told_of_end = True
         return self._exit_code
 
     async def wait(self, seconds: float) -> int | None:
@@ -191,8 +194,9 @@ class SandboxedKernel:
             except SandboxError as error:
                 if not isinstance(error, GatewayLost) and error.reason not in ("not_found", "destroyed"):
                     raise
-                self._loss = _describe_loss(error, self.status)
-                self._progress(self._loss)
+                if isinstance(error, GatewayLost) or not self._has_told_of_end:
+                    self._loss = _describe_loss(error, self.status)
+                    self._progress(self._loss)
         self.hang_up()
         self._caller = None
         lifeline = await connect()
