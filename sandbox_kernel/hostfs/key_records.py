@@ -67,14 +67,6 @@ class KeyRecords(Database):
             removed = [(key, os.fsencode(path)) for path in gone]
             database.executemany("DELETE FROM files WHERE folder = ? AND path = ?", removed)
 
-    def move_folder(self, old: str, new: str) -> None:
-        """Make what is remembered for one folder hold for another path, after the folder was renamed."""
-        if self.path.exists():
-            with self.changing() as database:
-                for table in ("choices", "files"):
-                    statement = f"UPDATE OR REPLACE {table} SET folder = ? WHERE folder = ?"
-                    database.execute(statement, (os.fsencode(new), os.fsencode(old)))
-
 
 @functools.lru_cache(8)
 def key_records(state: Path) -> KeyRecords:

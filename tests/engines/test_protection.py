@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from sandbox_kernel import Sandbox
 from tests.support.older import is_setns_refused
 from tests.support.waiting import eventually
 
@@ -120,3 +121,26 @@ def test_a_read_only_mount_that_the_host_replaces_is_read_only_again(engine_worl
     assert (
         engine_world.cli("exec", "box", "echo guest > raw; echo guest > plain; cat raw plain").stdout == "userguest\n"
     )
+
+
+@pytest.mark.engines("bubblewrap")
+def test_a_hook_beside_many_folders_and_after_many_hooks_is_read_only(engine_world):
+    top = engine_world.workspace
+    for name in (*(f"d{n}" for n in range(1100)), *(f"d{n}/.vscode" for n in range(110)), "z/y/repo/.git/hooks"):
+        (top / name).mkdir(parents=True)
+    engine_world.guest("touch z/y/repo/.git/hooks/x d*/.vscode/x z/y/repo/plain d7/plain || true")
+    assert {str(path.relative_to(top)) for path in top.rglob("*") if path.is_file()} == {"z/y/repo/plain", "d7/plain"}
+
+
+@pytest.mark.engines("bubblewrap")
+def test_a_new_dotenv_is_masked_and_locking_its_folder_does_not_unmask_it(engine_world):
+    """Here, since this module also runs as an ordinary user, for whom both work in another way."""
+    if is_setns_refused():
+        pytest.skip("here only a new box can cover a file")
+    (folder := engine_world.workspace / "conf").mkdir()
+    with Sandbox.create(workspace=engine_world.workspace) as box:
+        box.exec("touch /tmp/same-box")
+        replace(folder / ".env", "TOKEN=canary")
+        assert box.exec("cat /tmp/same-box conf/.env && chmod 400 conf").stdout.startswith("TOKEN=sandbox-secret-")
+    assert "canary" not in engine_world.guest("chmod 700 conf || true; cat conf/.env || true")
+    folder.chmod(0o700)

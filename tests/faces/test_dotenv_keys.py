@@ -13,6 +13,7 @@ from sandbox_kernel.policy.credential_files import Kind
 from sandbox_kernel.policy.secrets import read_scope
 from tests.support.agents import Agent
 from tests.support.pool import WAS_SPARE, until_warm
+from tests.support.waiting import eventually
 
 OPENAI, MINE = "sk-canary-of-openai", "canary-of-my-own"
 DOTENV = f'\ufeffexport OPENAI_API_KEY="{OPENAI}"\r\nMY_TOKEN={MINE} # mine\r\nMODEL=small\r\n'
@@ -120,15 +121,38 @@ def test_a_warm_start_masks_too(engine_world):
     assert kernel.value("os.environ['TOKEN'][:15], os.environ['N']") == ("sandbox-secret-", "2")
 
 
-def test_stored_choices_open_and_move_with_a_renamed_folder(tmp_path):
+@pytest.mark.parametrize("mode", ["rw", "review"])
+def test_a_renamed_folder_keeps_its_kernel_its_masks_and_its_choices(world, mode):
+    world.configure(workspace=mode)
+    (world.workspace / ".env").write_text(f"TOKEN={MINE}\nPASSWORD=shown\n")
+    (world.workspace / ".pdbrc").write_text("first")
+    kernel = world.kernel()
+    box = Sandbox.connect(kernel.manager.kernel_id)
+    box.secrets_reveal("PASSWORD")
+    (world.workspace / "late.env").write_text(f"TOKEN={MINE}\n")
+    (world.workspace / "draft").write_text("second")
+    (world.workspace / "draft").rename(world.workspace / ".pdbrc")
+    kernel.ok("!touch /tmp/same-box .Rprofile")
+    look = "open('.env').read(), open('late.env').read(), os.path.exists('/tmp/same-box')"
+    before = kernel.value(look)
+
+    renamed = world.workspace.rename(world.home / "renamed")
+    eventually(lambda: box.status().workspace == str(renamed))
+    (said,) = kernel.ok("import time; time.sleep(0.1)").stdout.splitlines()
+    assert f"is now {renamed}" in said
+    assert kernel.value(look) == before and "PASSWORD=shown" in before[0] and MINE not in str(before)
+    for name in (".env", "new.env"):
+        (renamed / "draft").write_text(f"N=2\nTOKEN={MINE}\n")
+        (renamed / "draft").rename(renamed / name)
+        assert kernel.value(f"open('{name}').read()").startswith("N=2\nTOKEN=sandbox-secret-")
+
+
+def test_stored_choices_open(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "keys.sqlite")) as database:
         database.executescript((Path(__file__).parents[1] / "formats/keys-1.sql").read_text())
     records = KeyRecords(tmp_path)
     folder = "/home/example/project"
-    records.choose(f"{folder}2", "default", "TOKEN", None)
-    records.move_folder(folder, "/new")
     scope = read_scope({"hosts": ["api.example.org"], "query": True})
-    assert records.choices("/new", "default") == {"MY_TOKEN": Choice(scope), "DB_PASSWORD": Choice(None)}
-    assert records.files("/new") == {"conf/.env": Kind.DOTENV}
-    assert records.choices(folder, "default") == records.choices("/new", "other") == {}
-    assert list(records.choices(f"{folder}2", "default")) == ["TOKEN"]
+    assert records.choices(folder, "default") == {"MY_TOKEN": Choice(scope), "DB_PASSWORD": Choice(None)}
+    assert records.files(folder) == {"conf/.env": Kind.DOTENV}
+    assert records.choices(folder, "other") == records.choices(f"{folder}2", "default") == {}

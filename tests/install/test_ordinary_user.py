@@ -20,7 +20,7 @@ AREAS = {
     "docker": "confinement",
 }
 EXHAUSTIVE = {
-    "bubblewrap": "files lifecycle limits modes network pool snapshots transfers",
+    "bubblewrap": "dotenv files lifecycle limits modes network pool snapshots transfers",
     "docker": "files modes protection snapshots",
 }
 PACKAGES = (

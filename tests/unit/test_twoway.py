@@ -14,12 +14,14 @@ import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.planning import Synced
+from sandbox_kernel.gateway.planning.masking import MaskedFiles, SharedFolder
 from sandbox_kernel.gateway.twoway import pair
 from sandbox_kernel.gateway.twoway.decide import conflict_name
 from sandbox_kernel.gateway.twoway.far import Far
 from sandbox_kernel.gateway.twoway.pull import OVER_LIMIT
 from sandbox_kernel.gateway.twoway.round import Account, Report
 from sandbox_kernel.guest import twoway
+from sandbox_kernel.hostfs.key_records import KeyRecords
 from sandbox_kernel.hostfs.marks import inode_of
 from sandbox_kernel.hostfs.tree import SAME_NAME
 from sandbox_kernel.wire import records
@@ -62,6 +64,7 @@ class Rig:
         self.synced = Synced(str(self.here), "v", True, inode_of(self.here.stat()), is_users=True, keeps_replaced=True)
         self.account, self.pair, self.far = Account(self.replaced, 1 << 20), pair.Pair(), None
         self.meddle, self.on_request, self._loop = lambda data: data, lambda action: None, loop
+        self.masked = None
 
     async def open(self, service, request):
         ours, theirs = socket.socketpair()
@@ -80,7 +83,7 @@ class Rig:
         """What the user would be told."""
         self.far = self.far or asyncio.run_coroutine_threadsafe(Far.open(self), self._loop).result()
         report = Report()
-        self.pair.sync(self.synced, self.far, self.account, report, [])
+        self.pair.sync(self.synced, self.far, self.account, report, [], self.masked)
         return {what: paths for what, paths in report.events.items() if paths}
 
     def begin(self, files):
@@ -317,3 +320,18 @@ def test_random_work_on_both_sides_ends_alike_and_none_is_lost(rig, seed):
         new = {text for side, old in before.items() for text in {*contents(side).values()} - {*old.values()}}
         assert set(rig.sync()) <= {pair.CONFLICT, pair.REVIVED}
         assert new <= set(rig.agreed().values())
+
+
+@pytest.mark.parametrize("change", ["renamed", "left"])
+def test_no_key_is_sent_from_a_folder_that_was_renamed_or_that_the_next_plan_leaves(rig, tmp_path, change):
+    rig.masked = MaskedFiles(tmp_path / "stand-ins", KeyRecords(tmp_path))
+    rig.masked.configure([SharedFolder(str(rig.here), ("/workspace",), True)], (), str(rig.here), "default")
+    rig.begin({".env": "TOKEN=canary"})
+    assert contents(rig.there)[".env"].startswith("TOKEN=sandbox-secret-")
+    if change == "renamed":
+        rig.here = rig.here.rename(tmp_path / "renamed")
+    else:
+        rig.masked.configure([], (), "/elsewhere", "default")
+    rig.begin({"new.env": "TOKEN=canary", "plain.env": "N=1"})
+    assert contents(rig.there).keys() == {".env", "plain.env"} and "canary" not in str(contents(rig.there))
+    assert contents(rig.here) == {".env": "TOKEN=canary", "new.env": "TOKEN=canary", "plain.env": "N=1"}

@@ -5,7 +5,7 @@ A mount over a file vanishes when the host replaces that file, as most editors d
 
 import os
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...engines import Cover
 from ...engines.lookout import Alarm, entry
@@ -22,6 +22,8 @@ class _Covered:
     targets: list[str]
     hidden: bool
     stand_in: str = ""
+    last_inode: int | None = None
+    """What was there before the path led nowhere, as it does once the workspace has been moved."""
 
     def cover(self, target: str, now: os.stat_result) -> Cover:
         if self.stand_in:
@@ -55,12 +57,21 @@ class Covers:
         self._changes_seen = -1
         self._held = {covered.path: _hold(covered.path) for covered in self._all}
 
+    def follow_move(self, plan: Plan) -> None:
+        """Go on for the same box, under the plan for its moved workspace. Its mounts have moved with their files."""
+        where = plan.sharing.where_now
+        self._plan = plan
+        self._spots = {spot.moved(where) for spot in self._spots}
+        self._held = {where(path): pin for path, pin in self._held.items()}
+        self._all = [replace(each, path=where(each.path), inode=each.inode or each.last_inode) for each in self._all]
+
     def follow_credentials(self) -> None:
         """Blocks. Bring the stand-ins up to date. A credential file that is new then counts as replaced."""
         masked = self._plan.sharing.masked
         masked.refresh()
         if (changes := masked.changes) != self._changes_seen:
-            new = [spot for spot in masked.spots() if spot not in self._spots]
+            folders = self._plan.sharing.folders  # a later plan may have others, which this box lacks
+            new = [spot for folder in folders for spot in masked.spots(folder) if spot not in self._spots]
             self._spots.update(new)
             self._all = [*self._all, *(_for_spot(spot, None) for spot in new if self._is_mounted(spot))]
             self._changes_seen = changes
@@ -102,6 +113,7 @@ class Covers:
                 covers = [covered.cover(target, now) for target in covered.targets]
                 found[covered.path] = None if stat.S_ISLNK(now.st_mode) else [*(found.get(covered.path) or ()), *covers]
                 self._held[covered.path] = _hold(covered.path)
+            covered.last_inode = None if now else covered.inode or covered.last_inode
             covered.inode = now.st_ino if now else None
         return found
 

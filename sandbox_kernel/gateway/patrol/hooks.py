@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ...engines.lookout import entry
 from ...hostfs.search import search_of
@@ -27,6 +27,10 @@ class NewHooks:
                 self._known |= set(map(_identity, hooks))
         self._tops = {top: entry(top) for top in plan.sharing.exposed}
         self._latest = time.monotonic() + 2
+
+    def follow_move(self, where: Callable[[str], str]) -> None:
+        """Keep what has been reported from being reported again at its new path."""
+        self._known = {(where(path), link) for path, link in self._known}
 
     @property
     def looked(self) -> float:

@@ -82,6 +82,16 @@ class Patrol:
             if volume.writable and volume.capacity:
                 link.tasks.spawn(self._mind_capacity(self._watched, volume, volume.capacity))
 
+    async def follow_move(self, plan: Plan) -> None:
+        """Go on watching the same box, under the plan for its moved workspace."""
+        assert self._watched
+        async with self._covering:
+            self._hooks.follow_move(plan.sharing.where_now)
+            self.include(plan)
+            self._watched.plan = plan
+            self._watched.covers.follow_move(plan)
+        self._covered_more.set()
+
     @property
     def needs_covering(self) -> bool:
         watched = self._watched

@@ -11,7 +11,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...api.places import digest
@@ -51,6 +51,16 @@ class SharedFolder:
     def name_of(self, path: str) -> str:
         return os.path.relpath(path, self.real) if path != self.real else os.path.basename(path)
 
+    def moved(self, where: Callable[[str], str]) -> "SharedFolder":
+        """Return this folder with each of its paths on the host at the place that `where` gives."""
+        return replace(
+            self,
+            real=where(self.real),
+            mounted_apart=tuple(map(where, self.mounted_apart)),
+            protected=tuple(map(where, self.protected)),
+            copy=Path(where(f"{self.copy}/files")).parent if self.copy else None,
+        )
+
     def is_protected(self, path: str) -> bool:
         return any(within(path, other) for other in self.protected)
 
@@ -65,6 +75,9 @@ class Spot:
     targets: tuple[str, ...]
     stand_in: str
 
+    def moved(self, where: Callable[[str], str]) -> "Spot":
+        return replace(self, real=where(self.real), file=where(self.file))
+
 
 @dataclass
 class MaskedFile:
@@ -73,6 +86,8 @@ class MaskedFile:
     """For the user: its path from the top of the workspace, or else its full path."""
     kind: Kind
     stand_in: str
+    first_name: str
+    """Its placeholders are made from this, so that they stay the same when its folder moves."""
     keys: Sequence[Key] = ()
     is_needed: bool = False
     """False once it has gone, holds no credentials, or is in `unprotect`. The stand-in then has the real content."""
@@ -101,6 +116,7 @@ class MaskedFiles:
         self._unprotect: Sequence[str] = ()
         self._workspace = self._profile = ""
         self._searches: dict[str, FolderSearch] = {}
+        self._inodes: dict[str, int | None] = {}
         self._findings: dict[str, Findings] = {}
         self._remembered: dict[str, dict[str, Kind]] = {}
         self._candidates: dict[str, Kind] = {}
@@ -118,20 +134,35 @@ class MaskedFiles:
     def configure(self, shared: Sequence[SharedFolder], unprotect: Sequence[str], workspace: str, profile: str) -> None:
         """Take the folders and settings of a new plan, and look at every file again."""
         with self._lock:
-            self._shared = shared
             self._unprotect = unprotect
-            self._workspace = workspace
             self._profile = profile
-            self._searches = {each.real: search_of(each.real) for each in shared if os.path.isdir(each.real)}
-            self._findings = {}
-            self._versions = {}
             self._written_by_code = {}
-            self._records_version = object()
-            self._candidates = {each.real: kind for each in shared if (kind := kind_of(each.real))}
-            self._candidates |= {path: file.kind for path, file in self.files.items()}
-            for file in self.files.values():
-                file.content = None  # a reset may have removed its stand-in
-            self._refresh(is_start=True)
+            self._start_over(shared, workspace)
+
+    def follow_move(self, where: Callable[[str], str], workspace: str) -> None:
+        """Go on with the same stand-ins, after the host has moved the shared folders to where `where` says."""
+        with self._lock:
+            self._workspace = workspace
+            self.files = {
+                where(path): replace(file, path=where(path), name=self._name(where(path)))
+                for path, file in self.files.items()
+            }
+            self._written_by_code = {where(path): changed for path, changed in self._written_by_code.items()}
+            self._start_over([shared.moved(where) for shared in self._shared], workspace)
+
+    def _start_over(self, shared: Sequence[SharedFolder], workspace: str) -> None:
+        self._shared = shared
+        self._workspace = workspace
+        self._searches = {each.real: search_of(each.real) for each in shared if os.path.isdir(each.real)}
+        self._inodes = {top: _inode(top) for top in self._searches}
+        self._findings = {}
+        self._versions = {}
+        self._records_version = object()
+        self._candidates = {each.real: kind for each in shared if (kind := kind_of(each.real))}
+        self._candidates |= {path: file.kind for path, file in self.files.items()}
+        for file in self.files.values():
+            file.content = None  # a reset may have removed its stand-in
+        self._refresh(is_start=True)
 
     def is_current(self) -> bool:
         """Whether `refresh` would find nothing new. It is quick, and does not wait for a refresh that is under way."""
@@ -158,16 +189,22 @@ class MaskedFiles:
             self._written_by_code[path] = changed
             self._versions[path] = object()
 
-    def spots(self, only: SharedFolder | None = None) -> list[Spot]:
+    def looks_after(self, path: str, inode: int) -> bool:
+        """Whether the folder with this path and inode is a shared one, lies in one, or is a private copy of one."""
+        with self._lock:
+            tops = (*self._inodes, *(f"{shared.copy}/files" for shared in self._shared if shared.copy))
+            return _inode(path) == inode and any(within(path, top) for top in tops)
+
+    def spots(self, *only: SharedFolder) -> list[Spot]:
         """List where each stand-in must go. In a private copy, this makes the empty files that they go over."""
         with self._lock:
-            return [spot for shared in ([only] if only else self._shared) for spot in self._spots_in(shared)]
+            return [spot for shared in only or self._shared for spot in self._spots_in(shared)]
 
     def _spots_in(self, shared: SharedFolder) -> Iterator[Spot]:
         files = [file for file in self.needed if shared.holds(file.path)]
         in_copy = {file.path for file in files if shared.copy and not shared.is_protected(file.path)}
         left_out: list[str] = []
-        if shared.copy and in_copy:
+        if shared.copy and in_copy and _inode(shared.real) == self._inodes.get(shared.real):
             names = [name for name in map(shared.name_of, in_copy) if not set(name.split("/")) & set(NEVER_COPIED)]
             with Copy.open(shared.copy, shared.real) as copy:
                 left_out = list(filter(copy.leave_out, names))
@@ -183,20 +220,25 @@ class MaskedFiles:
 
     def _refresh(self, is_start: bool, is_quick: bool = True) -> None:
         changes = self.changes
+        # The box has the folder that was there before. Its files stay as they are until a plan has followed it.
+        away = [top for top, inode in self._inodes.items() if _inode(top) != inode]
+        if self._workspace in away:
+            return
         self._read_records()
         if any(version_of(path) != version for path, version in self._occupied.items()):
             self._occupied = {}
             self.changes += 1
         for top, search in self._searches.items():
-            if (found := search.run(is_quick)) is not self._findings.get(top):
+            if top not in away and (found := search.run(is_quick)) is not self._findings.get(top):
                 self._findings[top] = found
                 self._add_candidates((path, kind_of(path)) for path in found.credentials)
                 self._drop_candidates(top, set(found.credentials))
-        looked_at: set[str] = set()
+        looked_at = {path for path in self._candidates if any(within(path, top) for top in away)}
         while due := [path for path in self._candidates if path not in looked_at]:  # a link leads to another
             looked_at.update(due)
             self._follow_hard_links([path for path in due if self._look_at(path, is_start)])
-        self._remember_files()
+        if not away:
+            self._remember_files()
         if self.changes != changes:
             self.on_change()
 
@@ -283,7 +325,9 @@ class MaskedFiles:
     def _read(self, path: str, kind: Kind, shared: SharedFolder) -> tuple[bytes, Masked | None]:
         def placeholder(name: str, number: int) -> str:
             # It is the same in every sandbox, so that a saved variable that holds it goes on working.
-            seed = os.fsencode(f"{self._name(path)}\0{name}\0{number}")
+            seed = os.fsencode(
+                f"{self.files[path].first_name if path in self.files else self._name(path)}\0{name}\0{number}"
+            )
             return PLACEHOLDER_PREFIX + hashlib.sha256(seed).hexdigest()[:32]
 
         try:
@@ -317,8 +361,9 @@ class MaskedFiles:
         return path.removeprefix(f"{self._workspace}/")
 
     def _update(self, path: str, data: bytes, masked: Masked | None) -> None:
-        stand_in = os.path.join(os.path.realpath(self._folder), digest(path))
-        file = self.files.get(path) or MaskedFile(path, self._name(path), self._candidates[path], stand_in)
+        stand_in = os.path.join(os.path.realpath(self._folder), digest(path, len(self.files)))
+        name = self._name(path)
+        file = self.files.get(path) or MaskedFile(path, name, self._candidates[path], stand_in, name)
         content = masked.text.encode(errors="surrogateescape") if masked else data
         keys = masked.keys if masked else []
         if content != file.content:
@@ -348,6 +393,12 @@ class MaskedFiles:
                     kinds[found.st_ino] = self._candidates[path]
         for top in self._searches if kinds else ():
             self._add_candidates((path, kinds[inode]) for path, inode in credentials.hard_links(top, kinds))
+
+
+def _inode(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.lstat(path).st_ino
+    return None
 
 
 def _has_gone(path: str) -> bool:

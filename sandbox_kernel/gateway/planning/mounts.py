@@ -1,13 +1,14 @@
 """Where the workspace and the other shared folders appear in the box, and which parts of them are read-only."""
 
 import os
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...engines import Mount
 from ...errors import SandboxError
 from ...hostfs.copies import Copy
+from ...hostfs.refiling import Move
 from ...policy.folders import WORKSPACE, HostFolders, between, outermost, within
 from ...text import printable
 from . import shares
@@ -37,6 +38,9 @@ class Sharing:
         self, host: HostFolders, unprotect: Sequence[str], clones: Container[str], masked: MaskedFiles
     ) -> None:
         self.masked = masked
+        self.folders: list[SharedFolder] = []
+        self.where_now: Callable[[str], str] = lambda path: path
+        """For a sharing that has followed a move: where each of the earlier one's paths is now."""
         self.spots: list[Spot] = []
         """The stand-ins that are among the mounts."""
         self.hooks: dict[str, list[str]] = {}
@@ -71,12 +75,45 @@ class Sharing:
         else:
             self.written.append(space.path)
             self._mount(space.path, places, "", True)
+        self.folders = folders
         self.masked.configure(folders, self._unprotect, space.path, profile)
         for folder in folders:
             if folder.copy and private:
                 self._add_copy(folder, private)
             else:
                 self._add_folder(folder)
+
+    def follow_move(self, earlier: "Sharing", space: Workspace, extras: Sequence[Extra]) -> bool:
+        """Instead of `add`, take over what a running box has mounted, at the paths to which the host has moved it.
+
+        Nothing is searched again, since the box is to stay as it is. Return False if it is to share other folders now.
+        """
+        tops = [folder.real for folder in earlier.folders]
+        tops += [f"{folder.copy}/files" for folder in earlier.folders if folder.copy]
+        moves = [Move(top, earlier.pins[top].location() or top) for top in sorted(tops, key=len, reverse=True)]
+
+        def where(path: str) -> str:
+            move = next((move for move in moves if within(path, move.old)), None)
+            return move.new + path.removeprefix(move.old) if move else path
+
+        folders = [folder.moved(where) for folder in earlier.folders]
+        wanted = [(extra.source, extra.target, extra.writable) for extra in extras]
+        present = [(folder.real, folder.places[0], folder.writable) for folder in folders[1:]]
+        if folders[0].real != space.path or sorted(wanted) != sorted(present):
+            return False
+        self.folders = folders
+        self.where_now = where
+        self.pins = {where(path): pin.duplicate() for path, pin in earlier.pins.items()}
+        for mount in earlier.mounts:
+            self._mount(where(mount.source), [mount.target], "", mount.writable)
+        self.protected = list(map(where, earlier.protected))
+        self.spots = [spot.moved(where) for spot in earlier.spots]
+        self.hooks = {where(top): list(map(where, hooks)) for top, hooks in earlier.hooks.items()}
+        self.exposed = {where(top): self.hooks[where(top)] for top in earlier.exposed}
+        self.written = [where(path) for path in earlier.written if path in tops]
+        self.notes = list(earlier.notes)
+        self.masked.follow_move(where, space.path)
+        return True
 
     def close(self) -> None:
         for pin in self.pins.values():

@@ -1,11 +1,12 @@
 """Sending a credential file's stand-in to the volume, in the place of the file itself."""
 
+import contextlib
 import io
 import os
 from collections.abc import Callable, Iterable
 
 from ...hostfs.tree import Stamp, Tree
-from ...policy.credential_files import kind_of
+from ...policy.credential_files import MAX_BYTES, kind_of, mask
 from ...policy.folders import within
 from ..planning.masking import MaskedFiles
 
@@ -24,7 +25,9 @@ class MaskedTree(Tree):
 
     def listing(self, skip: Callable[[str], bool]) -> tuple[dict[str, Stamp], list[str]]:
         listed, unreadable = super().listing(skip)
-        self._find_stand_ins()  # afterwards, so that no file is listed that has not been looked at
+        # Afterwards, so that no file is listed that has not been looked at.
+        if not self._find_stand_ins():
+            listed = {path: stamp for path, stamp in listed.items() if not self._has_unmasked_credentials(path)}
         for path, stand_in in self.stand_ins.items():
             if path in listed:
                 stamp = Stamp.of(os.stat(stand_in))
@@ -40,11 +43,23 @@ class MaskedTree(Tree):
             if self._masked and kind_of(full := f"{self.path}/{path}"):
                 self._masked.leave_to_code(full, stamp.changed)
 
-    def _find_stand_ins(self) -> None:
+    def _find_stand_ins(self) -> bool:
+        """Return False if this folder has been moved, or the sandbox is about to leave it. Its stand-ins then stay."""
         if not self._masked:
-            return
+            return True
         self._masked.refresh(is_quick=False)
-        if (changes := self._masked.changes) != self._changes_seen:
-            spots = (spot for spot in self._masked.spots() if within(spot.file, self.path))
-            self.stand_ins = {os.path.relpath(spot.file, self.path): spot.stand_in for spot in spots}
+        changes = self._masked.changes
+        spots = self._masked.spots() if changes != self._changes_seen else None
+        if not self._masked.looks_after(self.path, self.inode[1]):
+            return False
+        if spots is not None:
+            inside = (spot for spot in spots if within(spot.file, self.path))
+            self.stand_ins = {os.path.relpath(spot.file, self.path): spot.stand_in for spot in inside}
             self._changes_seen = changes
+        return True
+
+    def _has_unmasked_credentials(self, path: str) -> bool:
+        if path not in self.stand_ins and (kind := kind_of(f"{self.path}/{path}")):
+            with contextlib.suppress(OSError), self.open(path) as file:
+                return mask(kind, file.read(MAX_BYTES + 1)) is not None
+        return False
