@@ -28,7 +28,7 @@ class FailuresHandler(APIHandler):
         failures = {}
         for kernel_id in self.kernel_manager.list_kernel_ids():
             provisioner = self.kernel_manager.get_kernel(kernel_id).provisioner
-            if isinstance(provisioner, SandboxProvisioner) and (error := getattr(provisioner, "failure", None)):
+            if isinstance(provisioner, SandboxProvisioner) and (error := provisioner.failure):
                 attempt = self._attempts.setdefault(error, secrets.token_hex(8))
                 failures[kernel_id] = {**error.to_json(), "attempt": attempt}
         self.set_header("Cache-Control", "no-store")

@@ -33,7 +33,7 @@ export class Badge extends ReactWidget {
       : named === undefined
         ? ['off', 'Not sandboxed', "This notebook's code runs with all your rights"]
         : this._model.failures.has(kernel.id)
-          ? ['failed', 'No sandbox running', 'The sandbox could not start, so no cell runs. Show why']
+          ? ['failed', 'Sandbox failed', 'The sandbox could not start, so no cell runs. Show why']
           : ['on', 'Sandboxed', 'Show the sandbox'];
     const Icon = (state === 'on' ? sandboxIcon : noSandboxIcon).react;
     return (

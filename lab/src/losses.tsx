@@ -3,6 +3,7 @@
 import * as React from 'react';
 
 import { ApiError } from './api';
+import { isKeptForFolder, layerVolumeOf } from './layer';
 import type { Model } from './model';
 import { count, plain } from './text';
 import type { Snapshot, Status } from './types';
@@ -60,10 +61,18 @@ function ofNewLayer(model: Model, sandbox: Status, then: string, files: string):
     lost.push(`Its use of the shared packages and home folder. ${then} What it installs from now on ends with it.`);
     kept.push(`The shared packages and home folder themselves, which are in use by ${others.join(', ')}`);
   } else {
-    lost.push(`${LAYER}. ${sandbox.kept ? "The folder's other notebooks lose them too." : ''} ${then}`);
+    lost.push(`${LAYER}. ${whoElseLoses(sandbox)} ${then}`);
   }
   lost.push(...running(sandbox), ...children(model, sandbox));
   return { lost, kept, losesFiles: true };
+}
+
+function whoElseLoses(sandbox: Status): string {
+  const volume = layerVolumeOf(sandbox);
+  if (volume && !isKeptForFolder(volume)) {
+    return `They are all that the volume “${plain(volume.source)}” holds.`;
+  }
+  return sandbox.kept ? "The folder's other notebooks lose them too." : '';
 }
 
 function running(sandbox: Status): string[] {
@@ -87,9 +96,8 @@ function workspaceFiles(sandbox: Status): string {
 
 /** The other sandboxes whose packages and home folder are the same as this one's. */
 function sharers(model: Model, sandbox: Status): Status[] {
-  const layerOf = ({ volumes }: Status) => volumes.find(({ target }) => target === '/sandbox')?.source;
-  const layer = layerOf(sandbox);
-  return layer ? model.sandboxes.filter(other => other.id !== sandbox.id && layerOf(other) === layer) : [];
+  const name = layerVolumeOf(sandbox)?.source;
+  return name ? model.sandboxes.filter(other => other.id !== sandbox.id && layerVolumeOf(other)?.source === name) : [];
 }
 
 export function LossList({ sandbox, losses: { lost, kept } }: { sandbox: Status; losses: Losses }) {

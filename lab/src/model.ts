@@ -80,18 +80,21 @@ export class Model {
   }
 
   private async _loadList(): Promise<void> {
-    try {
-      const [failures, sandboxes] = await Promise.all([
-        this.panelApi.get<Record<string, StartFailure>>('failures'),
-        this.api.get<Status[]>('sandboxes'),
-      ]);
-      this.failures = new Map(Object.entries(failures));
-      this.sandboxes = sandboxes.filter(({ state }) => state !== 'destroyed');
-      this.earlier ??= new Set(this.sandboxes.map(({ id }) => id));
-      this.trouble = '';
-    } catch (error) {
-      this.trouble = messageOf(error);
+    // A gateway that cannot list its sandboxes may be the very reason for a failure.
+    const results = await Promise.allSettled([
+      this.panelApi.get<Record<string, StartFailure>>('failures'),
+      this.api.get<Status[]>('sandboxes'),
+    ]);
+    const [failures, sandboxes] = results;
+    if (failures.status === 'fulfilled') {
+      this.failures = new Map(Object.entries(failures.value));
     }
+    if (sandboxes.status === 'fulfilled') {
+      this.sandboxes = sandboxes.value.filter(({ state }) => state !== 'destroyed');
+      this.earlier ??= new Set(this.sandboxes.map(({ id }) => id));
+    }
+    const rejected = results.find(result => result.status === 'rejected');
+    this.trouble = rejected ? messageOf(rejected.reason) : '';
     for (const id of [...this.networks.keys()].filter(id => !this.find(id))) {
       this.networks.delete(id);
     }

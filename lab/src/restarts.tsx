@@ -20,7 +20,8 @@ export function watchRestarts(model: Model): void {
     const sandbox = model.ofKernel(kernelId);
     if (sandbox?.settings_error && !model.failures.has(kernelId)) {
       const summary = `“${cutStart(model.labelOf(sandbox), 40)}” restarted on its last good settings.`;
-      notifications.set(kernelId, announce('warning', summary, sandbox.settings_error));
+      const withoutFolders = sandbox.settings_error.replace(/\/\S*\/(?=\S+\.toml)/g, '');
+      notifications.set(kernelId, announce('warning', summary, sandbox.settings_error, withoutFolders));
     }
   });
 

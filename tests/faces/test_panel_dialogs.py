@@ -62,12 +62,12 @@ def test_end_says_that_a_private_workspace_goes_and_can_save_it_first(lab, mode,
 
 
 def test_end_and_reset_say_what_happens_to_kept_packages_and_ask_again_if_that_changes(lab):
-    lab.open(first := lab.write_notebook(), keep=True)
+    lab.open(first := lab.write_notebook())
     lab.run("!echo -n 42 > ~/result")
     second = first.replace("n.ipynb", "m.ipynb")
     (lab.folder / "m.ipynb").write_bytes((lab.folder / "n.ipynb").read_bytes())
     other = lab.sandbox["kernel_id"]
-    lab.open(second, keep=True)
+    lab.open(second)
     lab.press(f"End {first}")
     expect(kept(lab)).to_contain_text("installed packages")
     expect(lab.dialog.get_by_role("button", name="Save a Snapshot")).to_have_count(0)
@@ -238,3 +238,109 @@ def test_a_refused_upload_is_named_and_denying_it_leaves_downloads_alone(lab):
     lab.press("Deny index.test")
     expect(waiting).to_contain_text("Nothing waits")
     expect(lab.run("print(fetch('https://index.test/'))")).to_have_text("hello")
+
+
+def test_a_key_is_bound_revealed_and_hidden_again(lab):
+    values = {"SHOP_TOKEN": "shop-3f9a1c77e2b04d58", "OPENAI_API_KEY": "sk-proj-81c2e6f0a9d34b7785aa"}
+    path = lab.write_notebook()
+    (lab.folder / ".env").write_text("".join(f"{name}={value}\n" for name, value in values.items()))
+    lab.open(path)
+    lab.run(f"{FETCH}\nfrom dotenv import dotenv_values")
+    keys = lab.section("Keys")
+    shop = keys.get_by_role("listitem").filter(has_text="SHOP_TOKEN")
+    expect(shop).to_contain_text("works nowhere")
+
+    def arrives(name, host):
+        lab.secure.seen.clear()
+        lab.run(f"fetch('https://{host}/', {{'Authorization': dotenv_values('.env')['{name}']}})")
+        return lab.secure.header("authorization") == [values[name]]
+
+    def is_readable():
+        return values["SHOP_TOKEN"] in lab.api.run("cat .env", lab.sandbox["id"])
+
+    lab.press("Allow api.openai.com:443 for this folder")
+    expect(keys).not_to_contain_text("Not allowed yet")
+    assert arrives("OPENAI_API_KEY", "api.openai.com")
+
+    lab.press("Bind SHOP_TOKEN to hosts")
+    lab.enter("Hosts for SHOP_TOKEN", "https://api.test/path")
+    expect(shop.get_by_role("alert")).to_be_visible()
+    lab.enter("Hosts for SHOP_TOKEN", "api.test")
+    expect(shop).to_contain_text("Put into requests to api.test")
+    assert arrives("SHOP_TOKEN", "api.test") and not is_readable()
+    lab.press("Unbind SHOP_TOKEN")
+    expect(shop).to_contain_text("works nowhere")
+    assert not arrives("SHOP_TOKEN", "api.test")
+
+    lab.press("Reveal SHOP_TOKEN")
+    expect(lab.dialog).to_contain_text(f"Reveal SHOP_TOKEN to “{path}”?")
+    assert not is_readable()
+    lab.answer("Reveal")
+    expect(shop).to_contain_text("The code can read it.")
+    expect(keys.get_by_role("status")).to_contain_text("load_dotenv(override=True)")
+    assert is_readable()
+    lab.press("Hide SHOP_TOKEN again")
+    expect(shop).to_contain_text("works nowhere")
+    assert not is_readable()
+    assert not any(value in lab.page.content() for value in values.values())
+
+
+def restart_kernel(lab):
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
+
+def test_each_restart_on_the_last_good_settings_has_one_notification(lab):
+    lab.open(path := lab.write_notebook())
+    lab.command("application:toggle-right-area")
+    lab.run("!echo -n kept > ~/mark")
+    toast = lab.toast(f"“{path}” restarted on its last good settings.")
+    for wrong in ("2 gigs", "3 gigs"):
+        lab.internet.configure(memory=wrong)
+        restart_kernel(lab)
+        expect(toast).to_have_count(1)
+        expect(toast).to_contain_text(wrong)
+        toast.get_by_role("button", name="Details").click()
+        expect(lab.dialog).to_contain_text(f"{lab.world.settings}, profiles.default.memory is wrong: '{wrong}'")
+        lab.answer("Close")
+        expect(lab.run("!cat ~/mark")).to_contain_text("kept")
+        expect(toast).to_have_count(0)
+
+    lab.command("sandbox:show-panel")
+    expect(lab.panel.get_by_role("alert")).to_contain_text("3 gigs")
+    lab.internet.configure()
+    restart_kernel(lab)
+    expect(lab.panel.get_by_role("alert")).to_have_count(0)
+    expect(toast).to_have_count(0)
+
+
+def test_a_restart_that_starts_no_sandbox_has_a_dialog_and_can_be_tried_again(lab):
+    def failures(**options):
+        return lab.api.server.request("GET", "sandbox/panel/failures", **options)
+
+    lab.open(path := lab.write_notebook())
+    lab.command("application:toggle-right-area")
+    lab.run("!echo -n kept > ~/mark")
+    lab.internet.configure('mounts = [{ source = "~/missing" }]')
+    restart_kernel(lab)
+    expect(lab.dialog).to_contain_text(f"The sandbox of “{path}” could not start")
+    expect(lab.dialog).to_contain_text("missing cannot be mounted")
+    expect(lab.badge).to_have_text("Sandbox failed")
+    first = failures().json()
+    assert list(first) == [lab.sandbox["kernel_id"]] and failures().json() == first
+    denied = {**lab.api.login, "Deny": "read sandbox"}
+    assert [failures(headers=headers).status_code for headers in ({}, denied)] == [403, 403]
+
+    with lab.page.expect_response(re.compile("/restart")):
+        lab.answer("Try Again")
+    expect(lab.dialog).to_contain_text("missing cannot be mounted")
+    assert failures().json() != first
+    lab.answer("Close")
+    lab.badge.click()
+    expect(lab.panel.get_by_role("group", name="Failed start")).to_contain_text("missing cannot be mounted")
+
+    (lab.world.home / "missing").mkdir()
+    lab.press("Start the sandbox again")
+    expect(lab.badge).to_have_text("Sandboxeddefault")
+    expect(lab.run("!cat ~/mark")).to_contain_text("kept")
+    expect(lab.dialog).to_have_count(0)
+    assert failures().json() == {}

@@ -60,7 +60,7 @@ class Lab:
     def finish(self):
         """Check that no text became markup and that the panel raised nothing, and tidy up for the next test."""
         assert self.page.locator("img[src=x]").count() == 0
-        assert self.faults == []
+        assert self.faults == [], [fault.stack for fault in self.faults]
         if "/lab" in self.page.url:
             self.close_all()
 
@@ -109,18 +109,19 @@ class Lab:
 
 @contextlib.contextmanager
 def lab():
-    """`a.test` and `b.test` answer, and are not allowed. `index.test` is pip's index."""
+    """`a.test` and `b.test` answer, and are not allowed. `secure` serves pip's `index.test` and two APIs."""
     daemons.need("bwrap")
     with World(allow_net=[]) as world, Internet(world) as internet, chromium() as page:
         page.context.route(_ELSEWHERE, lambda route: route.abort())
         internet.api("a.test:80", "b.test:80")
-        internet.api("index.test:443")
+        secure = internet.api("index.test:443", "api.test:443", "api.openai.com:443")
         os.environ.update(PIP_INDEX_URL="https://index.test/simple", PIP_CONFIG_FILE=os.devnull)
         internet.configure()
         quiet = world.settings.parent / "lab/user-settings/@jupyterlab/apputils-extension"
         quiet.mkdir(parents=True)
         (quiet / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
         found = Lab(page, Api(world, "--expose-app-in-browser", *OFFLINE, app="jupyterlab"), internet)
+        found.secure = secure
         found.start()
         yield found
         # Jupyter logs tracebacks of its own when a kernel goes while a page is connecting to it.

@@ -66,10 +66,10 @@ export function report(title: string): (error: unknown) => void {
   return error => inform(title, messageOf(error));
 }
 
-/** Shows a notification with as much of the details as fits, and a button for all of them. Returns its id. */
-export function announce(type: 'success' | 'warning', summary: string, details = ''): string {
+/** Shows a notification with as much of `brief` as fits, and a button for all the details. Returns its id. */
+export function announce(type: 'success' | 'warning', summary: string, details = '', brief = details): string {
   const text = plain(details, '\n');
-  return Notification.emit(cut(`${summary}\n${text}`.trim(), LONGEST_MESSAGE), type, {
+  return Notification.emit(cut(`${summary}\n${plain(brief, '\n')}`.trim(), LONGEST_MESSAGE), type, {
     autoClose: type === 'warning' ? false : text ? 15_000 : 5000,
     actions: text ? [{ label: 'Details', displayType: 'link', callback: () => inform(summary, text) }] : [],
   });

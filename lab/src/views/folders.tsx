@@ -3,6 +3,7 @@
 import { closeIcon, folderIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
+import { isKeptForFolder } from '../layer';
 import { confirmLosses, ofRestartWithOtherMounts } from '../losses';
 import { lastName } from '../text';
 import type { Mounted, Status } from '../types';
@@ -85,7 +86,13 @@ function Shared({ sandbox }: { sandbox: Status }) {
             />,
           ),
         )}
-        {sandbox.volumes.map(volume => row(volume, `A volume at ${volume.target}`))}
+        {sandbox.volumes.map(volume =>
+          isKeptForFolder(volume) ? (
+            <Row key={volume.target} icon={folderIcon} name="Packages and home folder" detail="Kept for this folder" />
+          ) : (
+            row(volume, `A volume at ${volume.target}`)
+          ),
+        )}
       </List>
       <Problem text={problem} />
       {hasChanges && (

@@ -5,9 +5,10 @@ import * as React from 'react';
 import { changeRules } from '../questions';
 import { plain, words } from '../text';
 import type { Key, Secrets, Status } from '../types';
-import { announce, confirm } from '../ui/dialogs';
+import { confirm } from '../ui/dialogs';
 import { useLoaded, useModel } from '../ui/hooks';
 import { Action, Entry, List, Note, Problem, Row, Section, Tag } from '../ui/parts';
+import { Words } from '../ui/words';
 
 const TAGS = {
   masked: <Tag>hidden</Tag>,
@@ -32,12 +33,10 @@ function Listed({ sandbox }: { sandbox: Status }) {
   const { data, problem, reload } = useLoaded(sandbox.id, () => api.get<Secrets>('secrets'), {
     after: ['executed', 'rules-changed', 'reset', 'restored'],
   });
+  const [notes, setNotes] = React.useState<string[]>([]);
   const choose: Choose = async (verb, body) => {
-    const { notes } = await api.post<Secrets>(`secrets/${verb}`, body).finally(reload);
+    setNotes((await api.post<Secrets>(`secrets/${verb}`, body).finally(reload)).notes);
     model.readNetwork(sandbox.id);
-    if (notes.length) {
-      announce('success', 'Remembered for this folder.', notes.join('\n'));
-    }
   };
   // A choice goes by the name, which several files may have.
   const byName = new Map<string, Key[]>();
@@ -52,7 +51,14 @@ function Listed({ sandbox }: { sandbox: Status }) {
           <KeyRow key={name} sandbox={sandbox} keys={keys} choose={choose} reload={reload} />
         ))}
       </List>
-      {!!data?.hidden?.length && <Note>Also hidden from the code: {plain(data.hidden.join(', '))}</Note>}
+      <div role="status">
+        {notes.map(note => (
+          <Note key={note}>
+            <Words text={plain(note)} />
+          </Note>
+        ))}
+      </div>
+      {!!data?.hidden.length && <Note>Also hidden from the code: {plain(data.hidden.join(', '))}</Note>}
     </>
   );
 }
