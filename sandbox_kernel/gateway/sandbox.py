@@ -30,7 +30,7 @@ from .lifetime import Activity
 from .link import Link
 from .moves import Moves
 from .network import Network
-from .patrol import Covers, Patrol
+from .patrol import Patrol
 from .planner import Planner
 from .planning import Past, Plan
 from .pool import Room, Spare, Standby
@@ -268,8 +268,7 @@ class Sandbox:
             plan.close()
             return False
         await self._take_plan(plan)
-        self.patrol.include(plan)
-        self.patrol.watch(link, plan, Covers(plan))
+        await self.patrol.follow_move(plan)
         self.moves.expect(plan)
         await self.network.deliver()
         return True

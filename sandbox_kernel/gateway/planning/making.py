@@ -96,6 +96,7 @@ class _Draft:
     ) -> None:
         self.request, self.caller, self.folders, self.store = request, caller, folders, store
         self.earlier = past.plan if past else None
+        self.is_move = bool(past and past.moved_to)
         marks = self.marks = Marks(store)
         self.stamps = stamps(caller)
         self.read_settings = functools.partial(_read_settings, request, caller, marks)
@@ -156,7 +157,8 @@ class _Draft:
         stand_ins = self.folders.scratch.with_name("stand-ins")
         masked = earlier.sharing.masked if earlier else MaskedFiles(stand_ins, key_records(places.state))
         self.sharing = Sharing(self.host, self.profile.unprotect, self.clones, masked)
-        self.sharing.add(space, self.extras, private, self.fixed, self.request.profile)
+        if not (earlier and self.is_move and self.sharing.follow_move(earlier.sharing, space, self.extras)):
+            self.sharing.add(space, self.extras, private, self.fixed, self.request.profile)
         self.sharing.written += [str(self.claimed.cache)] if self.claimed.cache else []
         if self.sharing.pins[space.path].inode != space.inode:
             raise moved(space.path, "another has taken its place")

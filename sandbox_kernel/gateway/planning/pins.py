@@ -1,6 +1,7 @@
 """Holding on to a file or folder, so that it cannot be swapped before it is mounted."""
 
 import contextlib
+import copy
 import os
 import stat
 from pathlib import PurePosixPath
@@ -35,6 +36,12 @@ class Pin:
             if inode_of(os.lstat(path)) == self.inode:
                 return path
         return None
+
+    def duplicate(self) -> "Pin":
+        """Return another hold on the same file, even if that has been moved or replaced."""
+        other = copy.copy(self)
+        other.descriptor = os.dup(self.descriptor)
+        return other
 
     def close(self) -> None:
         if self.descriptor >= 0:
