@@ -88,6 +88,8 @@ class Planner:
             return
         if earlier and earlier.shared and earlier.inode != space.inode and earlier.inside == space.path:
             self._known.move(earlier.path, space.path)
+        if space.alias:
+            self._known.follow_symlink(space.alias)
         self._known.follow(space.path + space.below)
         if earlier and earlier.inode == space.inode and earlier.path != space.path:
             self._known.move(earlier.path, space.path)  # its file system may keep no creation times to go by

@@ -59,6 +59,14 @@ class KnownFolders(Database):
                         self._move(database, former, path)
             _record(database, lineage)
 
+    def follow_symlink(self, path: str) -> None:
+        """Follow a folder on this path that has left a symlink in its place, as one does that moves to another disk."""
+        for place in _lineage(path):
+            former = os.path.join(os.path.realpath(os.path.dirname(place)), os.path.basename(place))
+            if os.path.islink(former) and (known := self._recorded(former)):
+                renamed = _find(known, os.path.dirname(former), 1)
+                self.move(former, renamed or os.path.realpath(former))
+
     def move(self, old: str, new: str) -> None:
         """Give the folder at `new` the records of `old`, whether or not it is the same folder."""
         with self.changing() as database:
@@ -131,10 +139,13 @@ def _identity(path: str) -> Identity | None:
     return None
 
 
+def _lineage(folder: str) -> list[str]:
+    """List a folder and those above it, outermost first."""
+    return [*map(str, reversed(PurePosixPath(folder).parents)), folder][1:]
+
+
 def _identities(folder: str) -> dict[str, Identity]:
-    """Identify a folder and those above it, outermost first."""
-    lineage = [*map(str, reversed(PurePosixPath(folder).parents)), folder][1:]
-    return {path: identity for path in lineage if (identity := _identity(path))}
+    return {path: identity for path in _lineage(folder) if (identity := _identity(path))}
 
 
 def _record(database: sqlite3.Connection, lineage: dict[str, Identity]) -> None:

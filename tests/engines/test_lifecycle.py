@@ -116,8 +116,10 @@ def test_a_restart_applies_changed_settings(engine_world):
     assert (sandbox["limits"]["memory"]["value"], sandbox["allow_net"]) == (1 << 30, ["new.test"])
     assert kernel.value("os.path.exists(os.path.expanduser('~/kept'))")
     engine_world.configure(memory="1")
-    with pytest.raises(SandboxError, match="needs a unit"):
-        kernel.restart()
+    kernel.restart()
+    assert "needs a unit" in kernel.ok("pass").stdout
+    assert engine_world.sandboxes()[0]["limits"]["memory"]["value"] == 1 << 30
+    kernel.close()
     assert engine_world.leftovers() == []
 
 
@@ -131,6 +133,8 @@ def test_a_workspace_that_was_swapped_for_a_link_is_refused_at_restart(engine_wo
     with pytest.raises(SandboxError) as refusal:
         kernel.restart()
     assert refusal.value.reason == "workspace_moved"
+    assert [box["workspace"] for box in engine_world.sandboxes()] != [str(elsewhere)]
+    kernel.manager.shutdown_kernel(now=True)
     assert engine_world.leftovers() == []
 
 

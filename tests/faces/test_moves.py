@@ -66,6 +66,15 @@ def test_folders_that_swap_names_each_keep_their_own(world):
     assert_furnished(world.kernel(cwd=b), "a")
 
 
+def test_a_folder_that_moves_to_another_disk_and_leaves_a_symlink_keeps_its_own(world):
+    furnish(world, world.home / "p/a").manager.shutdown_kernel()
+    shutil.copytree(world.home / "p", world.home / "disk/p")
+    shutil.rmtree(world.home / "p")
+    (world.home / "p").symlink_to(world.home / "disk/p")
+    kernel = world.kernel(cwd=world.home / "p/a")
+    assert kernel.ok(f"!cat ~/.mark {world.home}/disk/p/data-a/table").stdout.split()[-2:] == ["a", "a"]
+
+
 def test_a_copy_and_a_new_folder_under_the_old_name_get_nothing(world):
     old = world.home / "p/a"
     furnish(world, old).manager.shutdown_kernel()

@@ -323,6 +323,8 @@ def _workspace(
 def _where_now(wanted: str, space: Workspace, location: str | None) -> str:
     """Return the wanted path while it leads anywhere, and otherwise where the last workspace has been moved to."""
     if os.path.lexists(wanted):
+        if wanted == space.wanted and real(wanted) not in (space.resolved, f"{location}{space.below}"):
+            raise moved(wanted, "a symlink now leads elsewhere")
         return wanted
     if location is None:
         raise SandboxError(

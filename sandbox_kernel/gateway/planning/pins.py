@@ -55,5 +55,5 @@ def moved(path: str, how: str) -> SandboxError:
     return SandboxError(
         "workspace_moved",
         f"{path} is no longer the folder that the sandbox was given ({how}).",
-        "Check what replaced it. Then restart the kernel.",
+        "Check what replaced it. Then shut the kernel down and start a new one.",
     )

@@ -30,7 +30,8 @@ class Workspace:
     """The path that the user gave, if it leads here through a link."""
     notice: str | None = None
     wanted: str = ""
-    """The folder that it was chosen for."""
+    resolved: str = ""
+    """The folder that it was chosen for, and where that path then led."""
     seen_at: str | None = None
     """Where a running box still shows it, after it has been moved on the host."""
 
@@ -53,11 +54,12 @@ def choose(wanted: str, profile: Profile, host: HostFolders, marks: Marks) -> Wo
     """The wanted folder, created if need be, or its project; or, where that is unsafe, a dedicated folder."""
     if not os.path.isabs(wanted):
         raise SandboxError("bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path.")
-    return replace(_choose("/" + os.path.normpath(wanted).lstrip("/"), profile, host, marks), wanted=wanted)
+    tidied = "/" + os.path.normpath(wanted).lstrip("/")
+    resolved = resolve(tidied, marks)
+    return replace(_choose(tidied, respelled(resolved), profile, host), wanted=wanted, resolved=resolved)
 
 
-def _choose(wanted: str, profile: Profile, host: HostFolders, marks: Marks) -> Workspace:
-    folder = respelled(resolve(wanted, marks))
+def _choose(wanted: str, folder: str, profile: Profile, host: HostFolders) -> Workspace:
     if why := host.unsafe_to_write(folder):
         return _dedicated(folder, why, profile.workspace, host)
     _create(folder)
