@@ -53,3 +53,20 @@ def test_only_the_scratch_folders_take_a_file_that_will_not_last(engine_world, e
     folders = ["/", "/run", "/var", "/var/tmp", "/dev", "/tmp", "/dev/shm", *map(os.path.dirname, targets)]
     script = f"for folder in {' '.join(folders)}; do touch $folder/r.csv 2>/dev/null && echo $folder; done; true"
     assert engine_world.guest(script).split() == ["/tmp", "/dev/shm"]
+
+
+@pytest.mark.slow
+def test_a_kept_home_does_not_silently_stand_in_for_a_folder_that_is_shared_later(world):
+    kernel = world.kernel()
+    kernel.ok("!mkdir ~/empty ~/used; echo old > ~/used/r.csv")
+    kernel.close()
+    for name in ("empty", "used"):
+        (world.home / name).mkdir()
+        (world.home / name / "r.csv").write_text("shared\n")
+        world.cli("mount", world.home / name)
+    kernel = world.kernel()
+    said = kernel.ok("1").stdout
+    assert ("~/used is the sandbox's own" in said, "~/empty" in said) == (True, False)
+    assert kernel.ok("!cat ~/empty/r.csv ~/used/r.csv; mv ~/used ~/before").stdout.split() == ["shared", "old"]
+    kernel.close()
+    assert world.kernel().ok("!cat ~/used/r.csv").stdout.split() == ["shared"]
