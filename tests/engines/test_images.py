@@ -366,3 +366,12 @@ def test_the_host_image_is_neither_promoted_nor_installed_into(world):
     with Sandbox.create(image="host") as box:
         for error in (refusal(box.promote, "app", "true"), refusal(box.install, "apt", "one")):
             assert (error.reason, "--image" in error.hint) == ("needs_image", True)
+
+
+@slow
+def test_a_promoted_image_finds_the_workspace_under_home(world):
+    (folder := world.home / "proj/notebooks").mkdir(parents=True)
+    (folder / "file").write_text("found\n")
+    with Sandbox.create(workspace=folder) as box:
+        box.promote("app", "cat ~/proj/notebooks/file")
+    assert run(world, "app") == "found\n"
