@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,9 +20,10 @@ from ..views.shapes import command
 
 _TMP = "/tmp"
 _MAX_ENTRIES = 5000
-_QUICK_SEARCH = 0.0002
-"""Seconds. A search that takes longer is repeated only when the folder itself changes, or after enough work."""
-_WORK_PER_SEARCH = 50
+_QUICK_SEARCH = 0.0001
+"""Seconds. A search that takes longer is repeated after a pause, a change to the folder itself, or a likely cell."""
+_PAUSE_PER_SEARCH = 200
+_MAY_WRITE = re.compile(r"~|[Hh]ome|HOME|^\s*[!%]", re.MULTILINE)
 _FILE_CLOCK = 5
 """Linux's CLOCK_REALTIME_COARSE, by which files are stamped."""
 _DOWNLOADS = ("node_modules", "nltk_data", "scikit_learn_data", "seaborn-data", "tensorflow_datasets", "gensim-data")
@@ -45,37 +47,32 @@ class _Watcher:
         self._since = 0
         self._is_told = False
         self._folder_changed = 0
-        self._cell_began = 0.0
-        self._work = 0.0
+        self._searched = 0.0
         self._search_cost = 0.0
 
     def before_cell(self, *_: object) -> None:
         self._since = self._since or time.clock_gettime_ns(_FILE_CLOCK)
-        self._cell_began = time.perf_counter()
 
     def after_cell(self, result: Any) -> None:
         """Print the notice if it is due. Code from `run_code` has no history, and its output is left as it is."""
-        if self._is_told or not self._since:
-            return
-        self._work += time.perf_counter() - self._cell_began
-        if not (result and result.info.store_history):
+        if self._is_told or not (self._since and result and result.info.store_history):
             return
         with contextlib.suppress(OSError, SandboxError):
-            if self._is_search_due() and (path := self._timed_search()):
+            if self._is_search_due(result.info.raw_cell) and (path := self._timed_search()):
                 print(printable(f"[sandbox] {notice(path, self._folder, self._status())}"))
                 self._is_told = True
 
-    def _is_search_due(self) -> bool:
+    def _is_search_due(self, code: str) -> bool:
         before = self._folder_changed
         self._folder_changed = os.stat(self._folder).st_mtime_ns
-        is_cheap = self._search_cost < max(_QUICK_SEARCH, self._work / _WORK_PER_SEARCH)
-        return is_cheap or self._folder_changed != before
+        is_cheap = self._search_cost < max(_QUICK_SEARCH, (time.monotonic() - self._searched) / _PAUSE_PER_SEARCH)
+        return is_cheap or self._folder_changed != before or _MAY_WRITE.search(code) is not None
 
     def _timed_search(self) -> str | None:
         began = time.thread_time()
         path = find_new_file(self._folder, self._since)
         self._search_cost = time.thread_time() - began
-        self._work = 0.0
+        self._searched = time.monotonic()
         return path
 
 

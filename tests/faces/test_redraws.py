@@ -1,10 +1,12 @@
 """Output that was cleared or replaced does not count against the flood limit, and a cell's last output arrives."""
 
 import nbformat
+import psutil
 import pytest
 
 from sandbox_kernel import Sandbox
 from sandbox_kernel.outputs import budget
+from tests.support.waiting import eventually
 from tests.support.world import World
 
 pytestmark = pytest.mark.slow
@@ -142,3 +144,22 @@ def test_a_run_keeps_the_last_frame_and_the_last_output_of_each_cell(shared):
     assert "".join(output.text for output in drawn) == "\r" + "x" * (1 << 20) + " 119"
     assert flooded[-1].text.endswith("last words\n")
     assert after[0].data["text/plain"] == "42"
+
+
+def test_an_endless_animation_with_no_browser_does_not_fill_jupyter_or_the_gateway(world):
+    server = world.server()
+    browser = server.start_kernel()
+    browser.run(SETUP)
+    (gateway,) = world.gateways()
+    processes = psutil.Process(server.process.pid), gateway
+    before = [process.memory_info().rss for process in processes]
+    wait = "while not os.path.exists('go'): time.sleep(0.05)\n"
+    request = browser.send(wait + ANIMATION.format(count=800, size=1 << 20))
+    browser.until_state("busy", request)
+    browser.socket.close()
+    eventually(lambda: server.request("GET", browser.path).json()["connections"] == 0)
+    (world.workspace / "go").touch()
+    eventually(lambda: server.request("GET", browser.path).json()["execution_state"] == "idle", 150)
+    grown = [(process.memory_info().rss - rss) >> 20 for process, rss in zip(processes, before, strict=True)]
+    assert 100 < grown[0] < 600, "MiB, of the 1,067 that the kernel sent"
+    assert grown[1] < 400
