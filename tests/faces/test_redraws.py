@@ -163,3 +163,9 @@ def test_an_endless_animation_with_no_browser_does_not_fill_jupyter_or_the_gatew
     grown = [(process.memory_info().rss - rss) >> 20 for process, rss in zip(processes, before, strict=True)]
     assert 100 < grown[0] < 600, "MiB, of the 1,067 that the kernel sent"
     assert grown[1] < 400
+
+
+def test_the_last_words_of_a_flood_reach_a_browser(world):
+    browser = world.server().start_kernel()
+    browser.run(SETUP)
+    assert browser.run("flood(); print('last words')").endswith("last words")

@@ -85,6 +85,7 @@ def test_variables_are_only_ever_unpickled_in_a_guest(world):
 
 
 def test_a_restore_that_fails_keeps_the_old_box_and_stops_run_all(world):
+    world.configure(keep=False)
     kernel = world.kernel()
     kernel.ok("import os\nclass Fatal:\n def __reduce__(self): return os._exit, (3,)\nfatal = Fatal()")
     kernel.ok("%sandbox snapshot save fatal --variables\n!touch ~/mark /tmp/mark\nkept = 1")
@@ -185,7 +186,10 @@ def test_undo_spares_what_another_notebook_kept_and_old_checkpoints_make_room(wo
     world.guest("touch ~/other")
     assert "they stay as they are" in kernel.ok("%sandbox undo").stdout
     assert world.guest("echo ~/o*") == "/sandbox/home/other\n"
-    world.configure(checkpoints=5)
+    world.configure(checkpoints=5, keep=False)
+    kernel.restart()
+    assert kernel.ok("1").stdout == "", "it has left the kept layer already"
+    world.configure(checkpoints=5, keep=True)
     kernel.restart()
     assert "Shut the kernel down" in kernel.ok("1").stdout
 
