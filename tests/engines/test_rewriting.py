@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.daemons import need
+from tests.support.world import World
 
 MIB = 1 << 20
 SAVE = """
@@ -66,3 +67,20 @@ def test_a_small_disk_for_the_state_limits_only_what_is_written_there(world):
         assert f"written to the disk that holds {world.state}" in result.stdout
         assert kernel.ok("save('more', 30)").stdout == ""
         kernel.close()
+
+
+@pytest.mark.slow
+def test_what_the_limit_kept_from_being_synced_outlasts_the_sandbox(dockerd):
+    with World(dockerd, engine="docker", image=dockerd.kernel_image(), region="far", disk="10MiB") as world:
+        world.configure("[regions.far]\nsync = true")
+        world.guest("truncate -s 2M fits")
+        assert dockerd.volumes() == []
+        world.cli("create", "box", "--workspace", world.workspace)
+        world.cli("exec", "box", "truncate -s 12M result")
+        said = world.cli("destroy", "box")
+        (volume,) = dockerd.volumes()
+        try:
+            assert volume in said.stdout + said.stderr
+            assert os.path.getsize(f"{dockerd.api.inspect_volume(volume)['Mountpoint']}/result") == 12 * MIB
+        finally:
+            dockerd.api.remove_volume(volume)
