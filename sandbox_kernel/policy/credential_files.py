@@ -10,7 +10,9 @@ from .dotenv import Masked
 from .secrets import PLACEHOLDER_PREFIX
 
 MAX_BYTES = 1 << 20
-"""A larger file is data, whatever its name."""
+"""No more of a file is read."""
+_MAX_PARSED = 64 << 10
+"""A larger file is hidden whole if it seems to hold a key. Otherwise it is taken for data."""
 NOTICE = "# The sandbox hides this file, because it holds credentials. `unprotect` in sandbox.toml shows it.\n"
 
 
@@ -47,10 +49,11 @@ _LIKELY = re.compile(
 )
 
 _KEY_MATERIAL = re.compile(rb'-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File|"(client_secret|refresh_token)"')
+_ANY_KEY = re.compile(rb"(?i:key|token|secret|pass|auth)\w{0,20} ?=|://[^\s/@]{1,200}@")
 _LOGIN_IN_URL = re.compile(r"(?<=://)([^\s/\"']{1,2000})@")
 _LOGIN_LINE = re.compile(
-    r"(?i:(_auth|authtoken|authident|_password|\b(\w*token|\w*password|pass|secret))\"?\s*[=:\s]\s*(?!\"?\$)\S"
-    r"|extraheader\s*=.*(authorization|token))"
+    r"(?i:(_auth|authtoken|authident|_password|\b(\w*token|\w*password|pass|secret))\"?\s{0,20}[=:\s]\s{0,20}(?!\"?\$)\S"
+    r"|extraheader\s{0,20}=.{0,100}(authorization|token))"
 )
 
 
@@ -85,8 +88,10 @@ def mask(
     """Work out what to show in the place of a file. Return None if it holds no credentials."""
     if kind is Kind.WHOLE or (kind is Kind.PRIVATE_KEY and _KEY_MATERIAL.search(data)):
         return Masked(NOTICE, [], True) if data.strip() else None
-    if kind is Kind.PRIVATE_KEY or len(data) > MAX_BYTES:
+    if kind is Kind.PRIVATE_KEY:
         return None
+    if len(data) > _MAX_PARSED:
+        return Masked(NOTICE, [], True) if _ANY_KEY.search(data) else None
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes it
     text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
     if kind is Kind.SETTINGS:

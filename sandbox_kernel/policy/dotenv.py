@@ -30,7 +30,7 @@ _DESCRIBING_WORD = re.compile(
 )
 _KEY_OF_DATA = re.compile(r"(CACHE|FOREIGN|INDEX|JOIN|OBJECT|PARTITION|PRIMARY|ROUTING|SORT) KEYS?$")
 _SWITCH = re.compile(r"true|false|yes|no|on|off|none|null|[\d.]{1,7}", re.IGNORECASE)
-_PATH = re.compile(r"(\.{1,2}|~|[A-Z]:)[/\\].*|/(?:[\w .-]+/)+[\w .-]*|[\w/.-]+\.(json|pem|key|txt)")
+_PATH = re.compile(r"(\.{1,2}|~|[A-Z]:)[/\\][^=]*|/(?:[\w .-]+/)+[\w .-]*|[\w/.-]+\.(json|pem|key|txt)")
 _REFERENCE = re.compile(r"\$\{\w+\}|\$[A-Z_]+|\$\(.*\)")
 _PLACEHOLDER = re.compile(PLACEHOLDER_PREFIX + r"[0-9a-f]{32}")
 
@@ -45,7 +45,8 @@ _URL_PASSWORD = re.compile(r"://[^\s:/]{0,200}:(?!\d+[/,])([^\s,]{1,2000}|\S{1,2
 _GO_PASSWORD = re.compile(r"^\w+:(\S{1,2000})@(?:tcp|unix)\(")
 _URL_HOST = re.compile(r"(?:://(?:[^\s/@]{0,2000}@)?)([^\s/?]*)")
 _INNER_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]*[=:][ \t]*""")
-_INNER_VALUE = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|\{([^}\n]*)\}|((?:(?:Bearer|Basic) )?[^\s;&"']+)""")
+_INNER_VALUE = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|\{([^}\n]{0,500})\}|((?:(?:Bearer|Basic) )?[^\s;&"']+)""")
+_REST_OF_LINE = re.compile(r"([^\r\n]+)")
 _VALUE_START = re.compile(r"[^=]*=[^\S\r\n]*")
 _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""", re.DOTALL)
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
@@ -200,12 +201,14 @@ def _url_passwords(text: str) -> list[Span]:
 
 def _inner_keys(text: str, to_end_of_line: bool = False) -> Iterator[Span]:
     """The values of pairs such as `Password=…;` in a connection string, `?key=…` in a URL, or "token": "…"."""
-    for name in _INNER_NAME.finditer(text):
+    pattern = _REST_OF_LINE if to_end_of_line else _INNER_VALUE
+    position = 0
+    while name := _INNER_NAME.search(text, position):
+        position = name.end()
         is_login = text.endswith("//", 0, name.start())
-        value = _INNER_VALUE.match(text, name.end()) if is_key_name(name[1]) and not is_login else None
-        if to_end_of_line and is_key_name(name[1]) and not is_login:
-            value = re.compile(r"([^\r\n]+)").match(text, name.end())
+        value = pattern.match(text, position) if is_key_name(name[1]) and not is_login else None
         if value and value.lastindex and not _is_a_setting(name[1], value[value.lastindex].strip("\"'")):
+            position = value.end()
             yield value.span(value.lastindex)
 
 

@@ -8,7 +8,7 @@ import pytest
 from sandbox_kernel import Sandbox, SandboxError
 from tests.support.older import is_setns_refused
 
-pytestmark = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
+pytestmark = pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman", "kubernetes")
 
 CANARY = "canary"
 DOTENV = "OPENAI_API_KEY=sk-canary-1\nDB=postgres://ann:canary-2@db/x\nMODEL=small\n"
@@ -49,7 +49,9 @@ def contents(top, names):
 
 
 def needs_covers(engine):
-    if engine != "kubernetes" and (is_setns_refused() or (engine == "docker" and os.geteuid())):
+    if engine != "kubernetes" and (
+        is_setns_refused() or engine == "gvisor" or (engine != "bubblewrap" and os.geteuid())
+    ):
         pytest.skip("here only a new box can cover a file")
 
 
@@ -101,6 +103,13 @@ def test_what_the_user_saves_is_masked_and_seen_by_the_next_command(engine_world
         assert [job.state for job in box.ps()] == ["running"]
 
 
+@pytest.mark.engines("gvisor")
+def test_a_box_that_cannot_take_a_new_mount_is_replaced_before_it_reads_a_new_file(engine_world):
+    with Sandbox.create(workspace=engine_world.workspace) as box:
+        write(engine_world.workspace, {".env": DOTENV})
+        assert box.exec(f"{SEARCH}; grep MODEL .env").stdout == "MODEL=small\n"
+
+
 def test_the_codes_own_private_key_stays_readable(engine_world):
     with Sandbox.create(workspace=engine_world.workspace) as box:
         box.exec(f"printf %s '{PRIVATE_KEY}' > made.pem")
@@ -126,14 +135,12 @@ def test_a_revealed_key_can_be_read_at_once_and_unprotect_shows_the_file(engine_
 def test_other_shared_folders_and_files_are_masked_too(engine_world):
     home = engine_world.home
     write(home, {"ro/.env": DOTENV, "rw/sub/.env": DOTENV, "one/.env": DOTENV, "project/inner/.env": DOTENV})
-    mounts = [f'{{ source = "~/{name}", target = "/m/{name[:2]}", mode = "{mode}" }}' for name, mode in SHARES]
+    shares = [("ro", "ro"), ("rw", "rw"), ("one/.env", "rw")]
+    mounts = [f'{{ source = "~/{name}", target = "/m/{name[:2]}", mode = "{mode}" }}' for name, mode in shares]
     engine_world.configure(f'mounts = [{", ".join(mounts)}, "~/project/inner"]')
     with Sandbox.create(workspace=engine_world.workspace) as box:
         shown = box.exec("cat /m/ro/.env /m/rw/sub/.env /m/on inner/.env").stdout
     assert (shown.count("MODEL=small"), shown.count(CANARY)) == (4, 0)
-
-
-SHARES = [("ro", "ro"), ("rw", "rw"), ("one/.env", "rw")]
 
 
 @pytest.mark.engines("bubblewrap")
@@ -207,3 +214,13 @@ def test_a_review_shows_no_key_in_its_diff_or_after_a_discard(engine_world):
         assert box.exec(f"{SEARCH}; grep MODEL .env").stdout == "MODEL=small\n"
         assert box.diff().changes == []
     assert (top / ".env").read_text() == DOTENV
+
+
+@pytest.mark.engines("bubblewrap")
+@pytest.mark.parametrize("count", [301, 1001])
+def test_too_many_credential_files_are_refused_until_they_are_unprotected(engine_world, count):
+    write(engine_world.workspace, {f"vectors/{number}.pem": PRIVATE_KEY for number in range(count)})
+    with pytest.raises(SandboxError, match=r"(?s)files with credentials.*`unprotect`"):
+        Sandbox.create(workspace=engine_world.workspace)
+    engine_world.configure(unprotect=["vectors"])
+    assert engine_world.guest("cat vectors/0.pem") == PRIVATE_KEY

@@ -101,6 +101,9 @@ def test_a_file_saved_between_cells_or_during_one_is_masked_for_the_next(world):
     assert "Its keys are hidden now" in kernel.ok(f"open('own.env', 'w').write('TOKEN={MINE}');").stdout
     assert kernel.value("open('own.env').read()[:21], kept") == ("TOKEN=sandbox-secret-", 1)
 
+    for write in ("open('own.env', 'w')", "import dotenv; dotenv.set_key('own.env', 'A', '1')", "!echo >> own.env"):
+        assert 'add "own.env" to `unprotect`' in kernel.run(write).stdout, write
+
     world.configure(unprotect=["own.env"])
     kernel.restart()
     kernel.ok("open('own.env', 'a').write('!')")

@@ -90,6 +90,7 @@ def test_ordinary_settings_are_left_as_they_are():
     "text",
     [
         "# OLD_KEY=canary",
+        "# SSH_KEY=./a API_KEY=canary",
         "A=1 # password: canary",
         f"# it was {RANDOM}canary",
         "# postgres://ann:canary@db/x",
@@ -146,6 +147,11 @@ def test_settings_lose_only_their_logins():
         "\textraheader = AUTHORIZATION: basic abc\n\thelper = !echo password=abc\n//a.test/:_authToken=abc\n_auth=abc\n"
     )
     assert masked(kept + logins, Kind.SETTINGS).text == kept + '[url "https://a.test/"]\n\turl = https://a.test/r\n'
+
+
+def test_a_very_large_file_is_hidden_whole_unless_it_is_data():
+    data = "1 2 3\n" * 20_000
+    assert (masked(data), masked(f"{data}API_KEY=abc\n").text) == (None, NOTICE)
 
 
 def test_only_a_private_key_is_hidden_among_certificates():

@@ -26,7 +26,11 @@ from ...policy.dotenv import Key, Masked
 from ...policy.folders import NEVER_COPIED, within
 from ...policy.hooks import is_shown_whole
 from ...policy.secrets import PLACEHOLDER_PREFIX
+from ...text import printable
 from .pins import Pin
+
+_MOST_FILES = 1000
+"""Each is held open, and code can make any number of them."""
 
 
 @dataclass(frozen=True)
@@ -361,6 +365,12 @@ class MaskedFiles:
         return path.removeprefix(f"{self._workspace}/")
 
     def _update(self, path: str, data: bytes, masked: Masked | None) -> None:
+        if masked and path not in self.files and len(self.files) >= _MOST_FILES and len(self.needed) >= _MOST_FILES:
+            raise SandboxError(
+                "too_large",
+                printable(f"The shared folders have more than {_MOST_FILES:,} files with credentials, such as {path}."),
+                "Move them elsewhere, or if they are harmless, list their folder in `unprotect` in sandbox.toml.",
+            )
         stand_in = os.path.join(os.path.realpath(self._folder), digest(path, len(self.files)))
         name = self._name(path)
         file = self.files.get(path) or MaskedFile(path, name, self._candidates[path], stand_in, name)
