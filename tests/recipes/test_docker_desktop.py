@@ -275,3 +275,13 @@ def test_real_tools_and_packages_in_an_image_that_linux_asks_for(dockerd):
         assert world.kernel().value("sys.base_prefix") == sys.base_prefix
         kernel.close()
         Sandbox.image_delete(Sandbox.image_list()[0].name)
+
+
+def test_a_dotenv_is_synced_masked_and_a_mount_that_holds_one_is_refused(world, desktop):
+    for folder in (world.workspace, world.home / "data"):
+        folder.mkdir(exist_ok=True)
+        (folder / ".env").write_text("TOKEN=canary\n")
+    world.configure(image=desktop.kernel_image())
+    assert world.guest("cat .env").startswith("TOKEN=sandbox-secret-")
+    world.configure('mounts = ["~/data"]', image=desktop.kernel_image())
+    assert "data/.env could not be hidden" in world.cli("create", "box", status=1).stderr
