@@ -46,7 +46,8 @@ export class Model {
   private readonly _unread = new Set<string>();
   private readonly _contexts = new Set<ISessionContext>();
   private _expiry?: number;
-  private _loading = Promise.resolve();
+  private _loadingFailures = Promise.resolve();
+  private _loadingSandboxes = Promise.resolve();
 
   constructor(
     readonly services: ServiceManager.IManager,
@@ -74,27 +75,34 @@ export class Model {
   readonly readList = coalesced(() => this.loadList());
 
   /** Resolves once the list is no older than this call. Listing starts no gateway. */
-  loadList(): Promise<void> {
-    this._loading = this._loading.then(() => this._loadList());
-    return this._loading;
+  async loadList(): Promise<void> {
+    // The failures do not wait for the list, since a gateway that does not answer may be their cause.
+    this._loadingSandboxes = this._loadingSandboxes.then(() => this._loadSandboxes());
+    await Promise.all([this.loadFailures(), this._loadingSandboxes]);
   }
 
-  private async _loadList(): Promise<void> {
-    // A gateway that cannot list its sandboxes may be the very reason for a failure.
-    const results = await Promise.allSettled([
-      this.panelApi.get<Record<string, StartFailure>>('failures'),
-      this.api.get<Status[]>('sandboxes'),
-    ]);
-    const [failures, sandboxes] = results;
-    if (failures.status === 'fulfilled') {
-      this.failures = new Map(Object.entries(failures.value));
+  loadFailures(): Promise<void> {
+    this._loadingFailures = this._loadingFailures.then(() => this._loadFailures());
+    return this._loadingFailures;
+  }
+
+  private async _loadFailures(): Promise<void> {
+    try {
+      this.failures = new Map(Object.entries(await this.panelApi.get<Record<string, StartFailure>>('failures')));
+      this.changed.emit();
+    } catch (error) {
+      console.warn('The sandbox panel could not ask for failed restarts.', error);
     }
-    if (sandboxes.status === 'fulfilled') {
-      this.sandboxes = sandboxes.value.filter(({ state }) => state !== 'destroyed');
+  }
+
+  private async _loadSandboxes(): Promise<void> {
+    try {
+      this.sandboxes = (await this.api.get<Status[]>('sandboxes')).filter(({ state }) => state !== 'destroyed');
       this.earlier ??= new Set(this.sandboxes.map(({ id }) => id));
+      this.trouble = '';
+    } catch (error) {
+      this.trouble = messageOf(error);
     }
-    const rejected = results.find(result => result.status === 'rejected');
-    this.trouble = rejected ? messageOf(rejected.reason) : '';
     for (const id of [...this.networks.keys()].filter(id => !this.find(id))) {
       this.networks.delete(id);
     }

@@ -9,6 +9,8 @@ import type { StartFailure } from './types';
 import { announce, report } from './ui/dialogs';
 import { Words } from './ui/words';
 
+const POLL_MS = 100;
+
 export function watchRestarts(model: Model): void {
   const notifications = new Map<string, string>();
   model.restarted.connect((_, kernelId) => {
@@ -60,9 +62,14 @@ async function showFailure(model: Model, kernelId: string): Promise<void> {
 
 /** Restarts only a kernel that has still failed. One that was restarted in another tab has variables to lose. */
 export async function tryAgain(model: Model, kernelId: string): Promise<void> {
-  await model.loadList();
+  const context = model.contextOf(kernelId);
+  // The failure is known before Lab has reconnected, and until then it ignores another restart.
+  while (context?.isRestarting && !context.isDisposed) {
+    await new Promise(resolve => setTimeout(resolve, POLL_MS));
+  }
+  await model.loadFailures();
   if (model.failures.has(kernelId)) {
-    await model.contextOf(kernelId)?.restartKernel();
+    await context?.restartKernel();
   }
 }
 

@@ -330,9 +330,13 @@ def test_a_restart_that_starts_no_sandbox_has_a_dialog_and_can_be_tried_again(la
     denied = {**lab.api.login, "Deny": "read sandbox"}
     assert [failures(headers=headers).status_code for headers in ({}, denied)] == [403, 403]
 
-    with lab.page.expect_response(re.compile("/restart")):
+    # The reason arrives even if no gateway answers.
+    lab.page.route(re.compile(r"api/sandbox/sandboxes\?"), lambda route: route.abort())
+    with lab.page.expect_response(re.compile("/restart")) as reply:
         lab.answer("Try Again")
+    assert reply.value.ok, reply.value.text()
     expect(lab.dialog).to_contain_text("missing cannot be mounted")
+    lab.page.unroute_all()
     assert failures().json() != first
     lab.answer("Close")
     lab.badge.click()

@@ -24,7 +24,12 @@ class Lab:
         self.panel, self.dialog = page.locator("#sandbox-panel"), page.locator(".jp-Dialog")
         self.badge = page.locator(".sk-Badge:visible")
         self.faults = []
-        page.on("pageerror", lambda error: "sandbox-kernel-panel" in (error.stack or "") and self.faults.append(error))
+        page.on("pageerror", self._note_fault)
+
+    def _note_fault(self, error):
+        # At any restart Lab rejects its own unanswered requests, with the caller of the restart in the stack.
+        if "sandbox-kernel-panel" in (error.stack or "") and not error.message.startswith("Canceled future"):
+            self.faults.append(error)
 
     def start(self):
         self.page.set_viewport_size({"width": 1600, "height": 1400})
