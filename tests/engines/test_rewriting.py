@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from sandbox_kernel import Sandbox, SandboxError
 from tests.support.daemons import need
 from tests.support.world import World
 
@@ -38,6 +39,16 @@ def test_a_file_that_is_larger_than_the_limit_can_be_rewritten(engine_world):
     assert "ran out of disk" in kernel.ok("save('data.csv', 90)").stdout
     assert (kernel.ok("save('data.csv', 90)").stdout, data.stat().st_size) == ("", 90 * MIB)
     assert kernel.run("save('data.csv', 1000, 'ab')").reply["ename"] == "KeyboardInterrupt"
+
+
+def test_a_stream_may_replace_a_large_file_but_not_add_one(world):
+    (data := world.workspace / "data.csv").write_bytes(b"y" * 8 * MIB)
+    world.configure(disk="2MiB")
+    with Sandbox.create(workspace=world.workspace) as box:
+        box.write_bytes("data.csv", b"x" * 9 * MIB)
+        with pytest.raises(SandboxError, match="more than the 2MiB"):
+            box.write_bytes("new.csv", b"x" * 3 * MIB)
+    assert (os.listdir(world.workspace), data.read_bytes() == b"x" * 9 * MIB) == (["data.csv"], True)
 
 
 @contextlib.contextmanager

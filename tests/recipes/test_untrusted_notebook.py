@@ -121,7 +121,7 @@ def test_each_cell_is_charged_with_its_own_hosts_files_and_limits(engine_world):
         f"{FETCH}import os; open('a', 'w').write('1'); open('b', 'w').close(); get_ipython().execution_count = 1",
         "fetch('http://evil.example.test'); open('a', 'w').write('22'); os.remove('b'); os.remove('old')",
         "open('old', 'w').write('old'); os.symlink('/etc/passwd', 'n.executed.ipynb')",
-        "open('/sandbox/home/big', 'wb').write(bytes(9 << 20))",
+        "import time\nwith open('/sandbox/home/big', 'wb') as big:\n  while big.write(bytes(2**19)): time.sleep(0.02)",
         "os.remove('/sandbox/home/big')\nwhile True: pass",
         "k = get_ipython().kernel\n"
         "for kind in 'stream', 'error', 'display_data': k.send_response(k.iopub_socket, kind, {})",

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from ...api import files as f
 from ...api.messages import Event
 from ...errors import SandboxError, still_starting
-from ...text import quoted
+from ...text import format_size, quoted
 from ...wire import records
 from ..files import Entry, GuestFiles, Wanted
 from ..files.replies import native, spelled
@@ -104,10 +104,25 @@ async def read_bytes(call: Call, request: f.AtPath) -> f.File:
 
 async def write_bytes(call: Call, request: f.AtPath) -> f.File:
     pieces = (body async for kind, body in call.input.records() if kind == records.STDIN)
+    path = guest_path(request.path)
     async with guest_files(call) as files:
-        [size] = await files.write(Wanted(guest_path(request.path), pieces))
+        [size] = await files.write(Wanted(path, _within_disk(files, path, pieces)))
     call.record("file-written", path=request.path, size=size)
     return f.File(request.path, size)
+
+
+async def _within_disk(files: GuestFiles, path: str, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Pass the pieces on, and refuse a file that would add more than `disk`. The file that it replaces stays whole."""
+    size = 0
+    replaced: int | None = None
+    async for piece in pieces:
+        size += len(piece)
+        if size > files.plan.disk and replaced is None:
+            replaced = entry.size if (entry := await files.find(path)) else 0
+        if size > files.plan.disk + (replaced or 0):
+            message = f"That file would add more than the {format_size(files.plan.disk)} that the sandbox may write."
+            raise SandboxError("no_space", message, "Raise `disk` in sandbox.toml, or share it with `mount`.")
+        yield piece
 
 
 async def mkdir(call: Call, request: f.AtPath) -> f.Done:
