@@ -223,9 +223,7 @@ def describe(call: Call, network: Network) -> n.NetStatus:
         granted_for_folder=texts(rules.for_folder),
         granted=texts(amendments.granted),
         granted_once=texts(network.requests.tickets),
-        for_secrets=texts(
-            list(dict.fromkeys(r for secret in network.gate.vault.secrets.values() for r in secret.scope.hosts))
-        ),
+        for_secrets=texts(network.hosts_for_secrets()),
         denied=texts(settings.profile.deny_net),
         revoked=texts(network.revoked),
         ceilings=list(map(texts, settings.net_ceilings)),
