@@ -1,6 +1,8 @@
 """Files that the host runs later, on every engine."""
 
 import os
+import select
+import socket
 
 import pytest
 
@@ -107,7 +109,24 @@ def test_a_synced_workspace_follows_the_hosts_hooks_and_takes_none_of_the_guests
 @pytest.mark.engines("bubblewrap")
 def test_a_pipe_in_the_workspace_is_pointed_out(engine_world):
     os.mkfifo(engine_world.workspace / "pipe")
-    assert "pipe is a socket or a pipe" in engine_world.kernel().ok("pass").stdout
+    assert "pipe is a named pipe" in engine_world.kernel().ok("pass").stdout
+
+
+@pytest.mark.engines("bubblewrap", "docker")
+@pytest.mark.not_on("kubernetes", "no socket is synced")
+@pytest.mark.parametrize("unprotect", [[], ["service.sock"]], ids=["hidden", "unprotected"])
+def test_a_socket_of_a_host_program_is_hidden_and_a_stale_one_is_the_codes(engine_world, unprotect):
+    engine_world.configure(unprotect=unprotect)
+    with socket.socket(socket.AF_UNIX) as service:
+        with socket.socket(socket.AF_UNIX) as stale:
+            stale.bind(str(engine_world.workspace / "stale.sock"))
+        service.bind(str(engine_world.workspace / "service.sock"))
+        service.listen()
+        kernel = engine_world.kernel()
+        said = kernel.ok("import os, socket; os.unlink('stale.sock')").stdout
+        kernel.run("socket.socket(socket.AF_UNIX).connect('service.sock')")
+        was_reached = bool(select.select([service], [], [], 0)[0])
+    assert (was_reached, "so it is hidden" in said) == (bool(unprotect), not unprotect)
 
 
 @pytest.mark.engines("bubblewrap")

@@ -170,7 +170,7 @@ class _Draft:
         source = NetworkSource(self.read_settings, caller, where, self.store, space.path, self.request.profile)
         network = source.read(self.settings, ())
         logins = (path for preset in network.presets.values() if preset.credentials for path in preset.sources)
-        hidden = (*self.image.hidden, *existing_real(logins), *self.caches.hidden)
+        hidden = (*self.image.hidden, *existing_real(logins), *self.caches.hidden, *self.sharing.sockets)
         for path in filterfalse(trust.is_private, self.can.key_files):
             message = printable(f"{path} gives control of the engine, and lies where sandboxed code can reach it.")
             raise SandboxError("bad_settings", message, "Move that file elsewhere, such as into ~/.docker or ~/.kube.")

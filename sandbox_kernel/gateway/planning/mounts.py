@@ -48,6 +48,8 @@ class Sharing:
         self.mounts: list[Mount] = []
         self.pins: dict[str, Pin] = {}
         self.protected: list[str] = []
+        self.sockets: list[str] = []
+        """Those of the host's programs, which are to be hidden."""
         self.exposed: dict[str, list[str]] = {}
         """What the guest writes directly, each with the hooks that were found in it."""
         self.written: list[str] = []
@@ -107,6 +109,7 @@ class Sharing:
         for mount in earlier.mounts:
             self._mount(where(mount.source), [mount.target], "", mount.writable)
         self.protected = list(map(where, earlier.protected))
+        self.sockets = list(map(where, earlier.sockets))
         self.spots = [spot.moved(where) for spot in earlier.spots]
         self.hooks = {where(top): list(map(where, hooks)) for top, hooks in earlier.hooks.items()}
         self.exposed = {where(top): self.hooks[where(top)] for top in earlier.exposed}
@@ -135,6 +138,7 @@ class Sharing:
         mode = "copy" if private else "rw" if writable else "ro"
         protection = protect(top, self.host, self._unprotect, mode, () if private else self._clones)
         self.notes += protection.notes
+        self.sockets += protection.sockets
         self.hooks[top] = protection.hooks
         protected = tuple(filter(os.path.isdir, protection.paths) if private else protection.paths)
         return SharedFolder(top, tuple(places), writable, protected=protected, copy=private.home if private else None)

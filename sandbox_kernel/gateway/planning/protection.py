@@ -5,13 +5,16 @@ import os
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 
 from ...errors import SandboxError
 from ...hostfs.search import search_of
 from ...hostfs.tree import Tree
 from ...policy.folders import HostFolders, between, within
 from ...policy.hooks import is_unprotected
-from ...text import printable
+from ...text import printable, some_of
 
 MAX_PROTECTED = 500
 """Each protected path is a mount, as is each folder on the way to it. Engines take only so many."""
@@ -22,6 +25,8 @@ class Protection:
     paths: list[str]
     hooks: list[str]
     """All that were found. One that is a link, or lies in another, is not among the paths."""
+    sockets: list[str]
+    """Those at which a program outside the sandbox listens. They are hidden."""
     notes: list[str]
 
 
@@ -45,8 +50,15 @@ def protect(
     real = (os.path.realpath(path) for path in chosen if os.path.exists(path))
     paths = _outermost(folder, (path for path in real if within(path, folder) and path != folder))
     notes = []
-    if found.channels and mode != "copy":
-        notes.append(f"{found.channels[0]} is a socket or a pipe, through which the sandbox can reach what holds it.")
+    channels = wanted(found.channels) if mode != "copy" else []
+    sockets = _in_use(channels)
+    if sockets:
+        notes.append(
+            f"A program outside the sandbox uses the socket {some_of(sockets)}, so it is hidden. "
+            "To let the code reach that program, list the socket in `unprotect` in sandbox.toml."
+        )
+    if pipes := [path for path in channels if Path(path).is_fifo()]:
+        notes.append(f"{pipes[0]} is a named pipe, through which the sandbox can reach whatever opens it.")
     while mode != "ro" and count_mounts(folder, paths) > MAX_PROTECTED:
         crowded = _most_crowded(folder, paths)
         paths = _outermost(folder, (*paths, crowded))
@@ -54,12 +66,24 @@ def protect(
             f"All of {crowded} is read-only, since it holds too many files that the host runs, such as .git, to "
             "protect each by itself. To write there, work in a folder inside it, or list it in `unprotect`."
         )
-    return Protection(paths, hooks, notes)
+    return Protection(paths, hooks, sockets, notes)
 
 
 def count_mounts(folder: str, paths: Iterable[str]) -> int:
     """Count the mounts that these paths need, with the folders on the way to them."""
     return len({way for path in paths for way in (*between(folder, path), path)})
+
+
+def _in_use(paths: Sequence[str]) -> list[str]:
+    """Pick the sockets that a program on the host has bound. Those of sandboxes, and stale ones, stay the code's.
+
+    Only the name is compared, since the program may have given a relative path.
+    """
+    with contextlib.suppress(psutil.AccessDenied):  # on macOS, where no box can reach a socket of the host's
+        if sockets := [path for path in paths if Path(path).is_socket()]:
+            bound = {os.path.basename(str(each.laddr)) for each in psutil.net_connections("unix")}
+            return [path for path in sockets if os.path.basename(path) in bound]
+    return []
 
 
 def _outermost(folder: str, paths: Iterable[str]) -> list[str]:
