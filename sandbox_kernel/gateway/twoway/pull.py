@@ -121,6 +121,7 @@ def _keep(round: Round, path: str, saved: Saved) -> None:
 def _refuse(round: Round, path: str, growth: int) -> None:
     round.report.events[OVER_LIMIT].append(path)
     round.report.unsynced += growth
+    round.report.is_behind |= round.synced.is_lasting  # or the only copy would go with the volume
 
 
 @contextlib.contextmanager
