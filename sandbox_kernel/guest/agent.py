@@ -71,7 +71,10 @@ class Agent:
 
     def _bind(self, channel: Channel, request: dict[str, Any]) -> None:
         """Nothing in here may run code from the layer or the workspace, which are not yet checked."""
-        inodes = {path: os.stat(path) for path in request["identify"]}
+        inodes = {}
+        for path in request["identify"]:
+            with contextlib.suppress(PermissionError):  # the gateway decides whether it can do without
+                inodes[path] = os.stat(path)
         if request["keep_image_env"]:
             self._image_env = {name: value for name, value in os.environ.items() if value}
         if request["process_limit"]:

@@ -209,7 +209,7 @@ def test_a_folders_packages_are_kept_with_two_notebooks_and_a_killed_gateway(eng
     with open_one() as box, open_one(world.home / "other") as other:
         assert (installed(box), installed(other)) == (["one.py", "two.py"], ["*.py"])
         box.reset()
-        sh(box, f"touch {SITE}/three.py")
+        sh(box, f"touch {SITE}/three.py"), sh(other, f"touch {SITE}/other.py")
     (world.home / "other").rmdir()
     assert len(Sandbox.prune().volumes) == 1
     with open_one() as box:

@@ -141,7 +141,7 @@ def test_a_job_gets_linuxs_signals_from_a_mac(monkeypatch):
 def test_gauges_outlast_a_change_of_a_macs_host_name(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_SANDBOX_HOME", str(tmp_path))
     monkeypatch.setattr(metrics, "machine_name", lambda: "a-macs-uuid")
-    monkeypatch.setattr(metrics, "is_alive", lambda _: True)
+    monkeypatch.setattr(Places, "is_alive", lambda *_: True)
     metrics.Metrics(Places.locate()).write("g", {}, {("gateways", ""): 1})
     monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Darwin", "cafe.local", "", "", "")))
     assert metrics.Metrics(Places.locate()).read() == {("gateways", ""): 1}

@@ -253,7 +253,7 @@ def test_a_full_backlog_drops_output_but_keeps_endings_and_then_stops_reading():
         filling = asyncio.create_task(backlog.fill(receive))
         catching_up = asyncio.create_task(backlog.catch_up())
         await asyncio.sleep(0)
-        assert (len(waiting), catching_up.done()) == (15, False)
+        assert (len(waiting), catching_up.done()) == (12, False)  # three more than the queue takes are in its tail
         with contextlib.suppress(EOFError):
             while True:
                 try:

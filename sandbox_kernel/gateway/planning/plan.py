@@ -14,6 +14,7 @@ from ...errors import SandboxError
 from ...policy.folders import within
 from ...policy.regions import Region
 from ...policy.settings import Profile, Settings
+from ...text import printable
 from . import environment, etc, limits, volumes
 from .clones import Clones
 from .mounts import Sharing
@@ -168,6 +169,12 @@ class Plan:
         # Another machine numbers its devices in its own way.
         part = slice(1, None) if self.box.spec.volumes else slice(None)
         wanted, found = ({path: inode[part] for path, inode in each.items()} for each in (self.box.inodes, seen))
+        if not box.pinned and (unseen := sorted(wanted.keys() - found.keys())):
+            raise SandboxError(
+                "bad_workspace",
+                printable(f"The mount at {unseen[0]} cannot be checked: a folder above it is closed to its owner."),
+                "Run `chmod u+rx` on that folder.",
+            )
         if box.true_inodes and not box.pinned and found != wanted:
             raise moved(self.workspace.path, "another folder was mounted")
         if not box.true_inodes and not box.pinned and self.nested:
