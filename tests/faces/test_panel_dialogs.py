@@ -1,8 +1,10 @@
 """What the panel asks before an action that loses something, and what it tells afterwards."""
 
+import contextlib
 import re
 
 import nbformat
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -348,3 +350,31 @@ def test_a_restart_that_starts_no_sandbox_has_a_dialog_and_can_be_tried_again(la
     expect(lab.run("!cat ~/mark")).to_contain_text("kept")
     expect(lab.dialog).to_have_count(0)
     assert failures().json() == {}
+
+
+def test_a_crash_after_which_no_sandbox_starts_has_the_dialog_too(lab):
+    lab.open(path := lab.write_notebook())
+    lab.internet.configure('mounts = [{ source = "~/absent" }]')
+    editor = lab.page.locator(".jp-Notebook:visible .cm-content")
+    editor.fill("import os; os._exit(1)")
+    editor.press("Shift+Enter")
+    expect(lab.dialog).to_contain_text("Kernel Restarting")
+    lab.answer("Ok")
+    expect(lab.dialog).to_contain_text(f"The sandbox of “{path}” could not start")
+    lab.internet.configure()
+    lab.answer("Try Again")
+    expect(lab.badge).to_have_text("Sandboxeddefault")
+
+
+def test_the_head_says_when_a_sandbox_ends_and_why_its_box_stopped(lab):
+    lab.internet.configure()
+    with Sandbox.create("script", lifetime="idle") as box:
+        lab.command("sandbox:show-panel")
+        lab.press("Show script")
+        expect(lab.panel).to_contain_text("unless it is used")
+        (gateway,) = lab.world.gateways()
+        for agent in [process for process in gateway.children(recursive=True) if "-S" in process.cmdline()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                agent.kill()
+        message = eventually(lambda: box.status().message)
+        expect(lab.panel.get_by_role("alert").first).to_have_text(message.replace("`", ""))
