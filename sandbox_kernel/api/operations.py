@@ -26,7 +26,9 @@ STATUS = Operation(
     "status", m.Addressed, m.Status, "Show a sandbox's engine, folder, network and limits.", guest=True, reads=True
 )
 EXTEND = Operation("extend", m.Extend, m.Status, "Give a sandbox more time.", agent=True, positional=("by",))
-RESET = Operation("reset", m.Reset, m.Status, "Stop all that runs, and remove what was installed.", guest=True)
+RESET = Operation(
+    "reset", m.Reset, m.Status, "Stop all that runs, and remove the packages and home folder.", guest=True
+)
 DESTROY = Operation("destroy", m.Remove, m.Farewell, "End a sandbox, and all that runs in it.", agent=True)
 SHARE = Operation("share", m.Share, m.Status, "Let an AI agent use a sandbox.", positional=("agent",))
 UNSHARE = Operation("unshare", m.Share, m.Status, "Take a sandbox back from an AI agent.", positional=("agent",))
