@@ -88,16 +88,17 @@ def explanation(file: MaskedFile, masked: MaskedFiles, sandbox: str) -> str | No
     scopes = {key.name: scope for key in file.keys if (scope := scope_of(key, masked))}
     if not scopes:
         return None
-    parts = [f"The keys in {file.name} are placeholders here, and the file is read-only."]
+    parts = [f"The keys in {file.name} are placeholders here, so that the code cannot read them."]
     if sent := [
         f"{name} for {str(scope.hosts[0]).removesuffix(':443')}" for name, scope in scopes.items() if scope.hosts
     ]:
-        parts.append(f"The real value is put in on the way to its host, if that is allowed: {some_of(sent)}.")
+        parts.append(f"The real value is sent only to its own host, once that is allowed: {some_of(sent)}.")
     if unbound := [name for name, scope in scopes.items() if not scope.hosts]:
-        parts.append(f"These go nowhere yet: {some_of(unbound)}.")
+        parts.append(f"No host is set for {some_of(unbound)}.")
     parts.append(
-        "Bind a key to hosts, or reveal it as a database password needs, under Keys in the Sandbox panel, or with "
-        f"`jupyter sandbox secrets bind {sandbox} NAME HOST` or `jupyter sandbox secrets reveal {sandbox} NAME`."
+        "Under Keys in the Sandbox panel you can set a key's hosts, or reveal it, as a database password needs. "
+        f"In a terminal, run `jupyter sandbox secrets bind {sandbox} NAME HOST` or "
+        f"`jupyter sandbox secrets reveal {sandbox} NAME`."
     )
     return " ".join(parts)
 

@@ -32,7 +32,7 @@ def test_a_well_known_key_goes_to_its_own_host_once_that_is_allowed(world, inter
     kernel = internet.kernel()
     assert kernel.ok("pass").stdout == ""
     (line,) = kernel.ok(LOAD).stdout.splitlines()
-    assert "OPENAI_API_KEY for api.openai.com" in line and "nowhere yet: MY_TOKEN" in line and "secrets reveal" in line
+    assert "OPENAI_API_KEY for api.openai.com" in line and "is set for MY_TOKEN" in line and "secrets reveal" in line
     assert kernel.ok(f"{LOAD}; print(os.environ['MODEL'])").stdout == "small\n"
     placeholder = kernel.value("os.environ['OPENAI_API_KEY']")
 

@@ -23,7 +23,9 @@ def test_a_bad_file_restarts_on_the_last_good_settings_and_says_so(world):
     for _ in range(2):
         kernel.restart()
         said = kernel.ok("!echo $WORD ~/.mark*").stdout
-        assert "last settings that worked" in said and "2 gigs" in said and "first /sandbox/home/.mark\r" in said
+        assert (
+            "last settings that worked" in said and said.count("2 gigs") == 1 and "first /sandbox/home/.mark\r" in said
+        )
     [status] = world.sandboxes()
     assert ("2 gigs" in status["settings_error"], status["deny_net"]) == (True, ["example.org"])
     world.configure('env.WORD = "second"', keep=False, memory="2GiB")

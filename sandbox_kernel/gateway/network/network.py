@@ -118,7 +118,8 @@ class Network:
             named = [*self._amended(), *(self.rules.presets if self.is_planned else ())]  # a child may name these
             if not self.heritage and any(isinstance(entry, str) and entry not in rules.presets for entry in named):
                 rules = await to_completion(plan.network_source.read, plan.settings, named)
-            self.plan, self.rules, self._stamps, self._trouble = plan, rules, plan.network_stamps, []
+            self.plan, self.rules, self._stamps = plan, rules, plan.network_stamps
+            self._set_trouble([])
             self._exit.is_remote = plan.settings.terms is not None
             self.journal.folder, self.is_planned = plan.workspace.path, True
             self.journal.has_news.set()  # there may be other files to watch
@@ -305,6 +306,14 @@ class Network:
             if name in now and replace(now[name], scope=secret.scope) == then[name]
         }
 
+    def _set_trouble(self, lines: list[str]) -> None:
+        """Tell of what is wrong with the settings now, in the place of what was."""
+        for text in self._trouble:
+            self._relay.withdraw(text)
+        self._trouble = lines
+        for text in lines:
+            self._relay.notify(text)
+
     def _amended(self) -> list[Entry]:
         return [*self.amendments.granted, *self.amendments.revoked]
 
@@ -340,13 +349,12 @@ class Network:
             try:
                 self.rules = await to_completion(lambda: source.read(source.load_settings(), self.rules.presets))
                 unread = self.rules.settings.profile.secrets.keys() - self._from_settings().keys()
-                self._trouble = [
+                trouble = [
                     f"The secret {name} has a new source. Restart the kernel to read it." for name in sorted(unread)
                 ]
             except SandboxError as error:
-                self._trouble = [f"The network's rules stay as they were. {error.message} {error.hint}"]
-            for text in self._trouble:
-                self._relay.notify(text)
+                trouble = [f"The network's rules stay as they were. {error.message} {error.hint}"]
+            self._set_trouble(trouble)
             self._stamps = now
             self.enforce()
             if self.rules.settings != earlier:

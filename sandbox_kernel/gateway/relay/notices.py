@@ -30,6 +30,11 @@ class Notices:
         elif text not in self._waiting:
             self._waiting.append(text)
 
+    def withdraw(self, text: str) -> None:
+        """Drop a line that is no longer true, unless it has been shown."""
+        if text in self._waiting:
+            self._waiting.remove(text)
+
     def open(self, cell: CellSummary) -> None:
         self.cell = cell
         self._shown = []

@@ -218,6 +218,10 @@ class Relay:
         """Show a line once under the running cell, or else under the next."""
         self._notices.add(text)
 
+    def withdraw(self, text: str) -> None:
+        """Take back a line that waits for the next cell."""
+        self._notices.withdraw(text)
+
     async def close(self) -> None:
         if self.kernel:
             await self.kernel.gone.wait()
