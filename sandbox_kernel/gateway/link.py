@@ -63,6 +63,8 @@ class Command:
     files: Mapping[str, str] = field(default_factory=dict)
     kill_group: bool = False
     """Whether what it leaves running ends with it."""
+    spares_orphans: bool = False
+    """Whether, in spite of that, it is left alone after an exit with status 0, as after a kernel's own shutdown."""
     own_env: Mapping[str, str] = field(default_factory=dict)
     """Stronger than the link's variables, which are stronger than `env`."""
     terminal: tuple[int, int] | None = None

@@ -68,9 +68,13 @@ class Moves:
             self._expected |= {space.inside: None, space.path: space.inode}
         self._is_outdated = False
 
+    @property
+    def has_changes(self) -> bool:
+        return self._is_outdated or bool(self._changed())
+
     def is_box_current(self) -> bool:
         """Say whether the next cell may run now. If not, begin to catch up, and hold the cells until that is over."""
-        if not (self._is_outdated or self._changed()) or self._sandbox.state != "running":
+        if not self.has_changes or self._sandbox.state != "running":
             return True
         self._begin()
         return False

@@ -15,9 +15,11 @@ from ..engines import Progress, to_completion
 from ..errors import SandboxError
 from ..hostfs.failures import in_words
 from ..hostfs.removal import empty_tree
-from ..hostfs.snapshots import Record
+from ..hostfs.replaced import KEPT_DAYS, Saved
+from ..hostfs.snapshots import Record, kept
 from ..hostfs.snapshots.workspace import restore
 from ..hostfs.transaction import Transaction
+from ..text import some_of
 from .ends import BOX_WIPED
 from .planning import Plan
 from .running.launch import Launch
@@ -145,6 +147,8 @@ class _Replacement:
         for note in () if is_as_asked else [_KEPT_AS_IT_WAS]:
             sandbox.patrol.report(note)
         if not self.change.same_files:
+            if self.change.base and self.change.undoes_since is None and old.volume and layer.volume:
+                await self._save_home_files(old, layer, plan)
             await self._discard(old)
             await to_completion(sandbox.storage.let_go_of_images)
         await to_completion(sandbox.storage.detach_others, plan.volumes)
@@ -166,6 +170,21 @@ class _Replacement:
             undo.push_async_callback(self._discard, layer)
         (layer.image, layer.base_image), layer.has_variables = self.change.image, self.change.variables
         return layer
+
+    async def _save_home_files(self, old: Layer, new: Layer, plan: Plan) -> None:
+        """Back up what a restore takes out of a home folder that was kept, since that may be the work of days."""
+        saved = Saved(plan.folders.places.state / "replaced")
+        try:
+            with in_words():
+                paths = await to_completion(kept.save_home_files, old.folder, new.folder, saved)
+        except SandboxError as error:
+            self.sandbox.patrol.report(f"The home folder's later files could not be backed up. {error.message}")
+        else:
+            if paths:
+                self.sandbox.patrol.report(
+                    f"The restore removed or replaced {some_of(paths)}. Copies are kept for {KEPT_DAYS} days in "
+                    f"{saved.folder}."
+                )
 
     async def _discard(self, layer: Layer) -> None:
         with contextlib.suppress(SandboxError):

@@ -21,6 +21,7 @@ from ..errors import SandboxError, destroyed, still_starting
 from ..hostfs.net_log import NetLog
 from ..policy.access import Target
 from ..wire.aio import Channel
+from . import restarts
 from .ends import DESTROYED, End
 from .exposure import Exposures
 from .files.sync import Sync
@@ -248,7 +249,13 @@ class Sandbox:
                 self.moves.next_folder = None
             earlier, layer = self.plan, self.storage.layer
             plan = await self.plan_box()
+            losses = None
+            if (link := self.link) and link.alive and earlier and earlier.box != plan.box:
+                plan = await restarts.spare_the_box(self, link, earlier, plan)
+                losses = await restarts.describe_losses(self, link, earlier) if earlier.box != plan.box else None
             link = await self._serve_plan(plan, progress)
+            if losses:
+                self.relay.notify(losses)
             if earlier:
                 self._tell_of_changes(earlier, plan, layer)
                 if earlier.volumes or layer is not self.layer:

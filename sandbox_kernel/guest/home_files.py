@@ -112,6 +112,6 @@ def notice(path: str, folder: str, status: dict[str, Any]) -> str:
     else:
         place = f"~/{os.path.relpath(path, folder)} is in the sandbox's home folder"
     is_kept = status["kept"] and folder != _TMP
-    fate = "It is kept for this folder until a reset" if is_kept else "It is deleted with the sandbox"
+    fate = "It is kept for this folder until a reset or a restore" if is_kept else "It is deleted with the sandbox"
     fetch = command(["jupyter", "sandbox", "download", status["name"], path])
     return f"{place}, not in yours. {fate}. To fetch it, run `{fetch}` in a terminal while this kernel runs."

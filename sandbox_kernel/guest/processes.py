@@ -83,7 +83,7 @@ class Processes:
             if warning:
                 channel.write(records.record(records.STDERR, os.fsencode(f"[sandbox] {warning}\n")))
             _report_output(channel, child)
-            if request["kill_group"]:
+            if request["kill_group"] and not (request["spares_orphans"] and child.process.returncode == 0):
                 child.signal(signal.SIGKILL)
             finished.set()
             reply = {"exit_code": child.process.returncode, "memory_kills": counters.memory_kills()}

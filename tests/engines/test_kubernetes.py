@@ -114,7 +114,7 @@ def test_a_notebook_loses_no_file_to_a_dropped_stream_or_an_eviction(world, tena
     request = kernel.begin("import time; open('/sandbox/home/installed', 'w').close(); time.sleep(600)")
     eventually(lambda: list(files_in(tenant).parent.glob("layer-*/home/installed")))
     tenant.kube.drop_connections()
-    assert "its connection to the cluster was dropped. Its files" in last_words(kernel, request)
+    assert "its connection to the cluster was dropped. Its processes" in last_words(kernel, request)
     (files_in(tenant) / "unsynced").write_text("last words")
     kernel.restart()
     assert kernel.value("os.path.exists('/sandbox/home/installed')")

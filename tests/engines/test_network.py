@@ -67,4 +67,4 @@ def test_pip_installs_from_the_users_mirror_and_leaves_the_host_alone(engine_wor
     )
     assert importlib.util.find_spec("mirrored") is None
     assert "99.0" not in engine_world.run("python", "-c", "import idna; print(idna.__version__)").stdout
-    assert engine_world.kernel().error("import mirrored") == "ModuleNotFoundError"
+    assert engine_world.kernel(cwd=engine_world.home / "other").error("import mirrored") == "ModuleNotFoundError"

@@ -115,7 +115,7 @@ def test_a_warm_start_masks_too(engine_world):
     engine_world.set_pool("pool = 1")
     dotenv = engine_world.workspace / ".env"
     dotenv.write_text(f"TOKEN={MINE}\nN=1\n")
-    engine_world.kernel()
+    engine_world.kernel().close()
     until_warm()
     dotenv.write_text(f"TOKEN={MINE}\nN=2\n")
     kernel = engine_world.kernel()

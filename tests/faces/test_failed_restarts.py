@@ -1,4 +1,4 @@
-"""Restarts with bad settings, and restarts that can start no box."""
+"""What a restart loses: with bad settings, with no box that can start, and with a workspace that has changed."""
 
 import pytest
 
@@ -69,6 +69,39 @@ def test_a_killed_gateway_with_bad_settings_does_not_hang(world, then):
         assert notebook.run("!ls ~/.mark").endswith("/sandbox/home/.mark")
     assert server.request("DELETE", notebook.path).status_code == 204
     eventually(lambda: not world.leftovers())
+
+
+def test_a_restart_ends_no_job_for_a_new_file_and_says_what_a_new_box_costs(world):
+    kernel = world.kernel()
+    sandbox = Sandbox.connect(kernel.manager.kernel_id)
+    kernel.ok("!touch /tmp/mark")
+    (world.workspace / ".env").write_text("API_KEY=canary-value")
+    kernel.restart()
+    said = kernel.ok("!cat /tmp/mark .env").stdout
+    assert "API_KEY=sandbox-secret-" in said and "No such file" not in said
+
+    job = sandbox.bg("sleep 600")
+    (world.workspace / ".vscode").mkdir()
+    kernel.restart()
+    assert ("can still change" in kernel.ok("pass").stdout, sandbox.ps()[0].state) == (True, "running")
+    sandbox.kill(job.id)
+    kernel.restart()
+    assert "/tmp was emptied" in kernel.ok("pass").stdout
+    assert kernel.error("open('.vscode/tasks.json', 'w')") == "OSError"
+
+    sandbox.bg("sleep 600")
+    world.configure(memory="2GiB")
+    kernel.restart()
+    assert "so its background processes were ended." in kernel.ok("pass").stdout
+
+
+@pytest.mark.parametrize("name", ["python3", "sandboxed-python"])
+def test_a_nohup_job_outlasts_a_restart(world, name):
+    kernel = world.kernel(name)
+    kernel.ok("import os; os.system(\"nohup timeout 60 sh -c 'until rm go; do sleep 0.1; done' >/dev/null 2>&1 &\")")
+    kernel.restart()
+    (world.workspace / "go").touch()
+    eventually(lambda: not (world.workspace / "go").exists())
 
 
 def test_without_a_server_the_restart_raises_and_the_next_one_works(world):

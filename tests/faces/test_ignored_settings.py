@@ -72,9 +72,7 @@ def test_a_url_in_a_denial_covers_every_port_unless_it_names_one(internet):
 def test_a_rule_beyond_the_ceiling_is_refused_at_creation(world):
     world.configure('[ceiling]\nallow_net = ["a.test", "*.b.test"]')
     refused = world.cli("create", "box", "--allow-net", "a.test", "--allow-net", "other.test", status=1)
-    assert (
-        "other.test cannot be allowed: it is outside the ceiling's allow_net, which has a.test, *.b" in refused.stderr
-    )
+    assert "other.test cannot be allowed: it is outside the ceiling's allow_net, [a.test, *.b" in refused.stderr
     assert world.sandboxes() == []
     with pytest.raises(SandboxError, match="@github cannot be allowed"):
         Sandbox.create(allow_net=["@github"])

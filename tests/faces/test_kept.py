@@ -56,7 +56,7 @@ def test_two_notebooks_at_once_both_keep_their_work(engine_world):
     world = engine_world
     one, two = world.kernel(), world.kernel()
     leave(one, "one"), leave(two, "two")
-    shut_down(one), shut_down(two)
+    assert [world.json("destroy", kernel.manager.kernel_id)["notes"] for kernel in (one, two)] == [[], []]
     assert left(world.kernel()) == ["one", "two"]
 
 
@@ -138,6 +138,16 @@ def test_other_modes_neither_keep_anything_nor_see_what_is_kept(world, profile):
     shut_down(other)
     world.configure()
     assert left(world.kernel()) == ["kept"]
+
+
+def test_a_restore_backs_up_the_files_that_it_takes_out_of_the_home_folder(world):
+    kernel = world.kernel()
+    kernel.ok("!echo same | tee ~/same ~/edited\n%sandbox snapshot save s")
+    kernel.ok("!echo later | tee ~/later ~/edited ~/.hidden")
+    said = kernel.ok("%sandbox snapshot restore s").stdout + kernel.ok("!ls ~").stdout
+    backup = world.state / "replaced" / said.partition("/replaced/")[2].partition(".")[0]
+    assert {file.name: file.read_text() for file in backup.glob("home/*")} == {"later": "later\n", "edited": "later\n"}
+    assert "~/later" in said
 
 
 def test_a_script_and_a_grader_keep_nothing(world, monkeypatch):

@@ -256,7 +256,7 @@ def test_rest(world, internet, site):
     assert [(reply.ok, "canary" in reply.text) for reply in replies] == [(True, False)] * 5
     assert len(server.request("GET", f"{route}/net/log?limit=1").json()["entries"]) == 1
     assert server.request("GET", f"{route}/net/log?limit=x").status_code == 400
-    assert server.request("DELETE", f"{route}/secrets/KEY").json() == {"secrets": []}
+    assert server.request("DELETE", f"{route}/secrets/KEY").json()["secrets"] == []
     assert server.request("POST", f"{route}/net/lock", {}).ok
     assert server.request("POST", f"{route}/net/allow", {"rules": ["a.test"]}).status_code == 409
     assert "canary" not in server.log.read_text()

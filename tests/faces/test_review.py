@@ -146,7 +146,8 @@ def test_a_folder_that_is_not_in_review(world):
 
 def test_a_mount_cannot_hide_changes_and_leaves_nothing_behind(world):
     world.guest("echo guest > folder/inner")
-    world.cli("mount", "folder")
+    assert "would hide changes" in world.cli("mount", "folder", status=1).stderr
+    world.configure(f'mounts = [{{ source = "{world.workspace}/folder" }}]', workspace="review")
     assert "would hide changes" in world.cli("create", "box", "--workspace", ".", status=1).stderr
     assert pending(world) == {"folder/inner": "modified"}
     world.cli("apply")

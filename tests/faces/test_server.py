@@ -49,8 +49,8 @@ def test_one_websocket_lasts_through_a_restart_and_a_crash(engine_world):
     def state():
         return server.request("GET", kernel.path).json()["execution_state"]
 
-    def check_it_works():
-        assert kernel.run("print('before' in dir()); before = 1") == "False"
+    def check_it_works(notice=""):
+        assert kernel.run("print('before' in dir()); before = 1") == f"{notice}False"
         request = kernel.send("import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)\nos.remove('go')")
         eventually(lambda: state() == "busy")
         (engine_world.workspace / "go").touch()
@@ -62,7 +62,9 @@ def test_one_websocket_lasts_through_a_restart_and_a_crash(engine_world):
     check_it_works()
     kernel.send("import os; os._exit(1)")
     kernel.until_state("restarting")
-    check_it_works()
+    check_it_works(
+        "[sandbox] This kernel is new, so the earlier variables have gone. The kernel exited with status 1.\n"
+    )
 
 
 @pytest.mark.slow

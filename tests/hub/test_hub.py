@@ -285,6 +285,7 @@ def test_a_users_settings_narrow_the_ceiling_and_never_loosen_it(simple):
     try:
         assert outcome(greedy + 'allow_net = ["*"]\nmemory = "64GiB"') == ("4GiB", ["a.example.org"])
         assert outcome(greedy + 'allow_net = []\nmemory = "1GiB"') == ("1GiB", [])
+        simple.ada.write(".jupyter/sandbox.toml", "")
         with Api(None, Handler) as elsewhere:
             detour = f'[network.routes]\n"a.example.org:80" = "127.0.0.1:{elsewhere.port}"'
             with sandbox(simple.adas, allow_net=["a.example.org"]):

@@ -158,7 +158,7 @@ def test_a_mac_from_the_first_command(world, desktop):
     assert (world.workspace / "new").read_text() == "new\n"
     (spec := world.state.parent / "kernels/editor").mkdir(parents=True)
     (spec / "kernel.json").write_text(json.dumps({**kernels["sandboxed-python"]["spec"], "metadata": {}}))
-    assert execute(world, "editor", "import plain; print(plain.VERSION)") == "1.0\n"
+    assert execute(world, "editor", "import plain; print(plain.VERSION)") == "2.0\n", "the folder has kept it"
 
     server.stop()
     gateway.kill()

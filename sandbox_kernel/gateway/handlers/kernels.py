@@ -58,6 +58,7 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
             sandbox.notebook = None
             notebook.launch.close()
     if ending:  # under the next cell too, since running the last one again would clear its outputs
+        relay.withdraw(str(ending))  # it may have found no cell to go under
         relay.notify(f"This kernel is new, so the earlier variables have gone. {ending}")
     return m.KernelExit(code)
 

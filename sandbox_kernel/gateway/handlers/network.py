@@ -140,10 +140,8 @@ def refuse_beyond_ceiling(network: Network) -> None:
     settings = network.rules.settings
     asked = settings.profile.allow_net if settings.origins.get("allow_net") == REQUEST else ()
     for entry in network.rules.beyond_ceiling(asked):
-        ceilings = (", ".join(map(str, ceiling)) or "nothing" for ceiling in settings.net_ceilings)
-        message = (
-            f"{entry} cannot be allowed: it is outside the ceiling's allow_net, which has {'; and '.join(ceilings)}."
-        )
+        ceilings = (f"[{', '.join(map(str, ceiling))}]" for ceiling in settings.net_ceilings)
+        message = f"{entry} cannot be allowed: it is outside the ceiling's allow_net, {' and '.join(ceilings)}."
         hint = "Leave it out, or ask whoever keeps [ceiling] in sandbox.toml to add it."
         raise SandboxError("above_ceiling", printable(message), hint)
 

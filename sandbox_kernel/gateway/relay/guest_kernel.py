@@ -73,7 +73,10 @@ class GuestKernel:
         env = {**plan.env, **plan.kernel.env}
         if session_name:
             env["JPY_SESSION_NAME"] = session_name
-        command = Command(argv, plan.workspace.cwd, env, plan.path, {file: json.dumps(connection)}, True, spare=spare)
+        files = {file: json.dumps(connection)}
+        command = Command(
+            argv, plan.workspace.cwd, env, plan.path, files, kill_group=True, spares_orphans=True, spare=spare
+        )
         self._process = await self.link.run(command)
         await self._process.feed(b"")
         return self._process

@@ -98,7 +98,9 @@ class Carrier:
                 await to_completion(depot.tidy)
             except SandboxError as error:
                 if link.alive:
-                    self._report(f"The installed packages and home folder could not be kept. {error}")
+                    self._report(
+                        f"The installed packages and home folder could not be kept. {error.message} {error.hint}"
+                    )
 
     def _hold_kept(self, volume: VolumeRecord) -> Manifest:
         """Return the kept files, and keep their content in the store for as long as this sandbox relies on it."""
@@ -129,6 +131,7 @@ class Carrier:
                     machine="",
                 )
                 depot.publish(batch, None, (volume.owner, "", None), about, use)
+                batch.added = 0  # the next record is charged only for what it adds itself
             for old in earlier:
                 depot.catalog.release(old.sandbox, old.purpose, old.thing)
 

@@ -152,6 +152,7 @@ class Batch:
         for place in sorted(self._new, key=lambda place: place.startswith(str(self.blobs.manifests))):
             os.rename(self._new[place], place)
         flush(self.folder, [*folders, str(self.blobs.objects)] if folders else [])
+        self._new = {}
 
     def _has(self, place: str) -> bool:
         return place in self._new or os.path.exists(place)

@@ -16,6 +16,8 @@ from ...api.places import digest
 from ...wire.records import HOME_LINKS
 from ..refiling import Move
 from ..removal import remove_tree
+from ..replaced import Saved
+from ..tree import Tree
 
 LAYER_PREFIX = "kept"
 CARRIED = "kept"
@@ -45,6 +47,21 @@ def is_unused(layer: Path) -> bool:
         return all(is_scaffolding(*entry) for entry in _entries(str(layer), ""))
     except (OSError, RecursionError):
         return False
+
+
+def save_home_files(old: Path, new: Path, saved: Saved) -> list[str]:
+    """Keep the ordinary files of one layer's home folder that another's lacks or has changed. Return their paths."""
+
+    def is_skipped(path: str) -> bool:
+        return path.partition("/")[0] != "home" or path.startswith("home/.")
+
+    with Tree(str(old)) as before, Tree(str(new)) as after:
+        staying = {path: (stamp.size, stamp.modified) for path, stamp in after.listing(is_skipped)[0].items()}
+        files = {path: stamp for path, stamp in before.listing(is_skipped)[0].items() if stamp.is_file}
+        lost = [path for path, stamp in files.items() if staying.get(path) != (stamp.size, stamp.modified)]
+        for path in lost:
+            saved.keep(before, path, files[path])
+    return [f"~{path.removeprefix('home')}" for path in lost]
 
 
 def refile(database: sqlite3.Connection, move: Move) -> None:
