@@ -14,6 +14,7 @@ from ..text import some_of
 from .planning.masking import MaskedFile, MaskedFiles
 
 _NOWHERE = Scope(())
+_MOST_NAMES = 100
 
 
 def scope_of(key: Key, masked: MaskedFiles) -> Scope | None:
@@ -51,6 +52,7 @@ class FirstReads:
         self._sandbox = sandbox
         self._told: set[str] = set()
         self._watches: dict[str, int] = {}
+        self._has_explained_keys = False
 
     def follow(self, masked: MaskedFiles) -> None:
         """Watch the stand-ins that have not been read yet."""
@@ -73,11 +75,12 @@ class FirstReads:
     def _explain(self, file: MaskedFile, masked: MaskedFiles) -> None:
         if file.path not in self._told and file.is_needed:
             self._told.add(file.path)
-            if text := explanation(file, masked, self._sandbox):
+            if text := explanation(file, masked, self._sandbox, is_brief=self._has_explained_keys):
+                self._has_explained_keys |= bool(file.keys)
                 self._tell(text)
 
 
-def explanation(file: MaskedFile, masked: MaskedFiles, sandbox: str) -> str | None:
+def explanation(file: MaskedFile, masked: MaskedFiles, sandbox: str, is_brief: bool) -> str | None:
     """Say in one line what the code saw instead of a file, and what the user can do. None if nothing needs saying."""
     show = f'add "{file.name.rpartition("/")[2] if file.name.startswith("/") else file.name}" to `unprotect`'
     if file.kind not in (Kind.DOTENV, Kind.TEMPLATE):
@@ -88,13 +91,17 @@ def explanation(file: MaskedFile, masked: MaskedFiles, sandbox: str) -> str | No
     scopes = {key.name: scope for key in file.keys if (scope := scope_of(key, masked))}
     if not scopes:
         return None
+    if is_brief:
+        return f"In {file.name} these are placeholders too: {some_of(list(scopes), _MOST_NAMES)}."
     parts = [f"The keys in {file.name} are placeholders here, so that the code cannot read them."]
     if sent := [
         f"{name} for {str(scope.hosts[0]).removesuffix(':443')}" for name, scope in scopes.items() if scope.hosts
     ]:
-        parts.append(f"The real value is sent only to its own host, once that is allowed: {some_of(sent)}.")
+        parts.append(
+            f"The real value is sent only to its own host, once that is allowed: {some_of(sent, _MOST_NAMES)}."
+        )
     if unbound := [name for name, scope in scopes.items() if not scope.hosts]:
-        parts.append(f"No host is set for {some_of(unbound)}.")
+        parts.append(f"No host is set for {some_of(unbound, _MOST_NAMES)}.")
     parts.append(
         "Under Keys in the Sandbox panel you can set a key's hosts, or reveal it, as a database password needs. "
         f"In a terminal, run `jupyter sandbox secrets bind {sandbox} NAME HOST` or "

@@ -6,8 +6,10 @@ import errno
 import linecache
 import os
 import re
+import site
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from ..text import printable
@@ -19,6 +21,7 @@ _IN_WORDS = re.compile(r"""['"]([^'"\n]*/[^'"\n]*)['"]|((?:~|\.{0,2}|[\w.-]+)/[^
 _QUOTED = re.compile(r"""['"]([^'"\n]+)['"]""")
 _WORD = re.compile(r"""[^\s'"<>|&;=()]+""")
 _REDIRECTION = re.compile(r"""(?:>|\btee(?: -a)? )\s*['"]?([^\s'"<>|&;]+)""")
+_PIP_INSTALL = re.compile(r"(\S*(?:pip|python)[\d.]*) (?:-m pip )?(?:-\S+ )*install\b(.*)")
 _NO_DATABASE = "unable to open database file"
 _ABOUT_A_PATH = re.compile(
     r"no such file|no files found|\b(file|path|folder|directory)\b.*(not found|does not exist)|non-?existent directory",
@@ -28,6 +31,8 @@ _ABOUT_A_PATH = re.compile(
 
 def explain(error: BaseException, status: Callable[[], dict[str, Any]]) -> str | None:
     """Return the hint for a cell's exception, if the sandbox is its cause."""
+    if hint := _explain_rename(error, status):
+        return hint
     for cause in _chain(error):
         number = cause.errno if isinstance(cause, OSError) else None
         text = str(cause)[:1000]
@@ -37,8 +42,7 @@ def explain(error: BaseException, status: Callable[[], dict[str, Any]]) -> str |
         is_read_only = number == errno.EROFS or "Read-only file system" in text
         is_refused = is_read_only or number == errno.EACCES or "Permission denied" in text
         if number == errno.EBUSY:  # a rename over a mount, or its removal
-            named = filter(None, (getattr(cause, "filename2", None), getattr(cause, "filename", None)))
-            return _masked(map(os.fsdecode, named), status)
+            return _masked(reversed(_named_paths(cause)), status)
         if (is_refused or is_missing) and (path := _path_of(cause)):
             if is_refused and (hint := _masked([path], status)):
                 return hint
@@ -51,11 +55,15 @@ def explain(error: BaseException, status: Callable[[], dict[str, Any]]) -> str |
 
 
 def explain_commands(cell: str, status: Callable[[], dict[str, Any]]) -> str | None:
-    """Return the hint for a cell whose `!` command failed, if it names a file in a folder that only holds a mount."""
-    commands = [line.strip()[1:] for line in cell.splitlines() if line.lstrip().startswith("!")]
+    """Return the hint for a cell whose `!` command failed, if the sandbox is the likely cause."""
+    commands = [line.strip()[1:] for line in cell.splitlines() if line.lstrip().startswith(("!", "%pip "))]
+    if commands and (install := _PIP_INSTALL.search(commands[-1])) and (hint := _explain_pip(install, status)):
+        return hint
     if commands and (written := _REDIRECTION.findall(commands[-1])) and (hint := _masked(written, status)):
         return hint
     words = _WORD.findall(commands[-1]) if commands else []
+    if words[:1] == ["mv"] and (hint := _fixed_folder(words[1:-1], status)):
+        return hint
     return explain_paths((word for word in words if word.startswith(("/", "../", "~/"))), status)
 
 
@@ -65,6 +73,72 @@ def explain_paths(paths: Iterable[str], status: Callable[[], dict[str, Any]]) ->
     found = status() if missing else {}
     hint = next(filter(None, (_in_holder(path, found) for path in missing)), None)
     return hint and printable(hint)
+
+
+def _explain_pip(install: re.Match[str], status: Callable[[], dict[str, Any]]) -> str | None:
+    """Explain an install with --user, or into a protected environment."""
+    program, arguments = install.groups()
+    instead = "`%pip install NAME` installs a package for this notebook."
+    if "/" in program:
+        found = status()
+        folder = _in_workspace(os.path.dirname(program), found)
+        is_protected = any(_within(folder, protected) for protected in found["protected"])
+        return printable(f"{_read_only(folder, found)} {instead}") if is_protected else None
+    if "--user" in arguments.split() and not site.ENABLE_USER_SITE:
+        return f"Leave out --user: the sandbox has a Python environment of its own. {instead}"
+    return None
+
+
+def _explain_rename(error: BaseException, status: Callable[[], dict[str, Any]]) -> str | None:
+    """Explain a rename that failed because a folder on the way to a masked or protected file is a mount."""
+    if isinstance(error, OSError) and error.errno == errno.EXDEV:
+        paths = _named_paths(error)
+        ways = [str(way) for path in paths for way in (Path(_resolved(path)), *Path(_resolved(path)).parents)]
+        return _fixed_folder(ways, status)
+    # After a refused rename, shutil.move copies the folder, and then fails to delete it.
+    busy = (cause for cause in _chain(error) if isinstance(cause, OSError) and cause.errno == errno.EBUSY)
+    return _fixed_folder([path for cause in busy for path in _named_paths(cause)], status)
+
+
+def _fixed_folder(paths: list[str], status: Callable[[], dict[str, Any]]) -> str | None:
+    """Return the hint for the first of these paths that is a folder on the way to a masked or protected file."""
+    if not paths:
+        return None
+    found = status()
+    tops = (found["workspace"], *(mount["target"] for mount in found["mounts"]))
+    for folder in (_in_workspace(path, found) for path in paths):
+        if not any(_within(os.path.dirname(folder), top) for top in tops):
+            continue
+        masked = [path for path in found["masked"] if _within(os.path.dirname(path), folder)]
+        protected = [path for path in found["protected"] if _within(os.path.dirname(path), folder)]
+        if not (masked or protected):
+            continue
+        why = f"hide the keys in {masked[0]}" if masked else f"keep {protected[0]} read-only"
+        hint = (
+            f"{folder} is a mount of its own here, to {why}. So the code cannot rename, move or delete that folder: "
+            "do that in the file browser or a terminal. To move other files into it or out of it, use shutil.move, "
+            "not rename or replace."
+        )
+        if masked:
+            hint += (
+                " A copy made in the sandbox, as by a failed shutil.move, has only placeholders for the keys, "
+                f"so keep {masked[0]}."
+            )
+        return printable(hint)
+    return None
+
+
+def _named_paths(error: BaseException) -> list[str]:
+    """List the paths that an OSError names, the source first."""
+    named = (getattr(error, "filename", None), getattr(error, "filename2", None))
+    return [os.fsdecode(path) for path in named if isinstance(path, (str, bytes, os.PathLike))]
+
+
+def _in_workspace(path: str, status: dict[str, Any]) -> str:
+    """Resolve a path, and spell one under /workspace with the workspace's own path."""
+    path = _resolved(path)
+    top: str = status["workspace"]
+    return top + path[len("/workspace") :] if _within(path, "/workspace") and not _within(path, top) else path
 
 
 def _paths_at_fault(error: BaseException) -> Iterator[str]:
@@ -128,9 +202,7 @@ def _in_holder(path: str, status: dict[str, Any]) -> str | None:
 def _masked(paths: Iterable[str], status: Callable[[], dict[str, Any]]) -> str | None:
     """Explain a refused write, if one of these paths is a file that the code sees without its credentials."""
     found = status()
-    for path in map(_resolved, paths):
-        if _within(path, "/workspace") and not _within(path, found["workspace"]):
-            path = found["workspace"] + path[len("/workspace") :]
+    for path in (_in_workspace(each, found) for each in paths):
         if path in found["masked"]:
             return printable(
                 f"{path} is read-only here, because it holds keys that the code sees only as placeholders. Edit it "
@@ -142,8 +214,7 @@ def _masked(paths: Iterable[str], status: Callable[[], dict[str, Any]]) -> str |
 
 def _read_only(path: str, status: dict[str, Any]) -> str | None:
     top = status["workspace"]
-    if _within(path, "/workspace") and not _within(path, top):
-        path = top + path[len("/workspace") :]
+    path = _in_workspace(path, status)
     for protected in status["protected"]:
         if _within(path, protected):
             entry = os.path.relpath(protected, top) if _within(protected, top) else os.path.basename(protected)

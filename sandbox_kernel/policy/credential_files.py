@@ -35,10 +35,14 @@ _PRIVATE_KEY = re.compile(
     r"id_(rsa|dsa|ecdsa|ed25519)[\w-]*|.+\.(pem|key|ppk|p8)|.*[_-](key|rsa|ed25519)"
     r"|.*(credentials|service[_-]?account|client_secret|adminsdk|[_-]key).*\.json|key\.json|.+-[0-9a-f]{12}\.json"
 )
-_DOTENV = re.compile(r"\.env([._ -].*)?|.*\.env(\.[\w-]+)?|\.envrc|\.flaskenv|\.renviron")
+_DOTENV = re.compile(
+    r"\.env([._ -].*)?|.*\.env(\.[\w-]+)?|\.envrc|\.flaskenv|\.renviron|.*[._-]secrets?\.toml"
+    r"|(_?env|dotenv|\.?secrets?)([._-](local|dev|development|test|staging|prod|production|disabled|off|example|sample))?"
+    r"(\.(toml|sh))?"
+)
 _NOT_DOTENV = re.compile(r".*\.(py|pyc|ipynb|js|mjs|ts|json|ya?ml|md|html|csv)")
 _TEMPLATE = re.compile(r".*\b(example|sample|template|dist)\b.*")
-_IN_FOLDERS = {(".aws", "credentials"): Kind.WHOLE, (".streamlit", "secrets.toml"): Kind.DOTENV}
+_IN_FOLDERS = {(".aws", "credentials"): Kind.WHOLE}
 
 # What Jupyter, editors and file managers add to the name of a copy.
 _COPY_MARKS = re.compile(r"^\.~|^#|#$|~$|-checkpoint|-copy\d+| copy( \d+)?| \(\d+\)|\.(bak|backup|old|orig|save|tmp)$")
@@ -88,7 +92,7 @@ def mask(
     """Work out what to show in the place of a file. Return None if it holds no credentials."""
     if kind is Kind.WHOLE or (kind is Kind.PRIVATE_KEY and _KEY_MATERIAL.search(data)):
         return Masked(NOTICE, [], True) if data.strip() else None
-    if kind is Kind.PRIVATE_KEY:
+    if kind is Kind.PRIVATE_KEY or data.startswith(b"\x7fELF"):  # there is a program named env
         return None
     if len(data) > _MAX_PARSED:
         return Masked(NOTICE, [], True) if _ANY_KEY.search(data) else None

@@ -4,7 +4,9 @@ python-dotenv's own parser splits the text, so a value is exactly what `load_dot
 parser skips, such as a comment or a broken line, can hold a key too. There the key is left out.
 """
 
+import functools
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,9 +19,13 @@ HIDDEN = "<hidden>"
 Span = tuple[int, int]
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PASSWORD_WORD = re.compile(r".*(PASSWORD|PASSWD|PASSPHRASE|SECRET)S?|PASS|PASSCODE|PWD|PW|PIN")
+_PASSWORD_WORD = re.compile(
+    r".*(PASSWORD|PASSWD|PASSPHRASE|SECRET)S?|(?!(BY|COM|LOW|HIGH|BAND|MULTI|OVER)PASS|.*ASKPASS|OLDPWD).*(PASS|PWD|PW)"
+    r"|PASSCODE|PIN"
+)
 _KEY_WORD = re.compile(
     r"(API|ACCESS|ACCOUNT|APP|AUTH|BOT|LICENSE|MASTER|PRIVATE|SECRET)?(KEY|TOKEN)S?"
+    r"|.+(TOKEN|(API|ACCESS|SECRET)KEY)"
     r"|CREDENTIALS?|CREDS|AUTH|AUTHORIZATION|BEARER|COOKIE|DSN|JWT|MNEMONIC|PAT|SALT|SAS|SIG|SIGNATURE|WEBHOOK"
 )
 # A name that ends in one of these says something about a key, or about something else, as in TOKEN_URL.
@@ -29,6 +35,20 @@ _DESCRIBING_WORD = re.compile(
     r"|REVISION|SCOPE|SECONDS|SHA|SIZE|TIMEOUT|TTL|TYPE|URI|URL|USER|USERNAME|VERSION"
 )
 _KEY_OF_DATA = re.compile(r"(CACHE|FOREIGN|INDEX|JOIN|OBJECT|PARTITION|PRIMARY|ROUTING|SORT) KEYS?$")
+# Such a name may hold a key, but not when its value is a plain word, as in TARGET_KEY=label or PAD_TOKEN=<pad>.
+_NAME_OF_DATA = re.compile(
+    r"(TARGET|LABEL|GROUP|GROUP BY|MERGE|LOOKUP|UNIQUE|ID|ROW|COLUMN|FIELD|FEATURE|TEXT|IMAGE|INPUT|OUTPUT|DATE|TIME"
+    r"|TIMESTAMP|METRIC|SPLIT|BATCH|SHARD|DICT) KEYS?"
+    r"|(PAD|PADDING|EOS|BOS|EOT|UNK|SEP|CLS|MASK|START|END|STOP|SPECIAL|IMAGE) ?TOKENS?"
+    r"|(AZURE )?KEY (VAULT|RING|SPACE|COL|COLS|COLUMNS|FIELDS|FORMAT|SEPARATOR|DELIMITER|WORDS)"
+    r"|TOKEN (FORMAT|SEPARATOR|DELIMITER|ENCODING|ISSUER|AUDIENCE)|AUTH (SCHEME|BACKEND)"
+)
+_PLAIN_WORDS = re.compile(r"[A-Za-z_ ,.<>|/\[\]-]{1,60}\d{0,2}")
+_DATA_FILE = re.compile(
+    r"[\w/=. -]+\.(csv|tsv|parquet|feather|jsonl|xlsx?|xml|ya?ml|zip|gz|tar|pkl|npy|npz|h5|nc|pt|png|jpe?g|tiff?|pdf)"
+    r"|([a-z_-]+/)([a-z_-]+/|\d{1,4}/)*"
+)
+_PART_OF_LOGIN = re.compile(r"ACCOUNT|DATABASE|DB|DBNAME|DRIVER|HOSTNAME|LOGIN|ROLE|SCHEMA|SERVER|SSLMODE|WAREHOUSE")
 _SWITCH = re.compile(r"true|false|yes|no|on|off|none|null|[\d.]{1,7}", re.IGNORECASE)
 _PATH = re.compile(r"(\.{1,2}|~|[A-Z]:)[/\\][^=]*|/(?:[\w .-]+/)+[\w .-]*|[\w/.-]+\.(json|pem|key|txt)")
 _REFERENCE = re.compile(r"\$\{\w+\}|\$[A-Z_]+|\$\(.*\)")
@@ -43,6 +63,16 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 # People leave @ and / unescaped in a password, so it runs to the last @. A port with a path after it is none.
 _URL_PASSWORD = re.compile(r"://[^\s:/]{0,200}:(?!\d+[/,])([^\s,]{1,2000}|\S{1,2000})@")
 _GO_PASSWORD = re.compile(r"^\w+:(\S{1,2000})@(?:tcp|unix)\(")
+# Oracle's user/password@host. Without "jdbc:", only a port or a descriptor tells it from owner/repository@branch.
+_JDBC_PASSWORD = re.compile(r"(?i:jdbc:oracle:)\w+:[^\s/@:]{1,200}/(\S{1,2000})@")
+_ORACLE_PASSWORD = re.compile(r"""(?<![^\s"'=])\w{1,200}/(\S{1,2000})@(?://|\(|[\w.-]{1,200}:\d+[/:])""")
+_KEY_IN_SENTENCE = re.compile(
+    r"\b(?:pass(?:word|wd|phrase|code)?|pwd?|pin|secret|token|(?:api)?key)\b"
+    r"(?=(?P<verb>(?: +\S+){0,4}? +(?:is|was)(?: now)?:?)? +(?P<word>\S+)(?P<end>[ \t]*(?:[\r\n]|$))?)",
+    re.IGNORECASE,
+)
+_LIKE_A_PASSWORD = re.compile(r"(?!.*://)(?=.*\d).{4,}|.*[A-Za-z][!@#$%^&*]+[A-Za-z].*")
+_WORD_ABOUT_A_KEY = re.compile(r"(\w+ed|optional|empty|blank|set|unset|here|below|above|missing|secret|private)\W*")
 _URL_HOST = re.compile(r"(?:://(?:[^\s/@]{0,2000}@)?)([^\s/?]*)")
 _INNER_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]*[=:][ \t]*""")
 _INNER_VALUE = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|\{([^}\n]{0,500})\}|((?:(?:Bearer|Basic) )?[^\s;&"']+)""")
@@ -112,6 +142,7 @@ def mask(
 def hide_keys(text: str, is_template: bool = False) -> str:
     """Leave out whatever looks like a key in text of no known form, such as a comment."""
     spans = [*_random_spans(text), *_url_passwords(text), *_inner_keys(text, to_end_of_line=True)]
+    spans += _keys_in_sentences(text)
     return _replace(text, _real_spans(text, spans, is_template), lambda _: HIDDEN)
 
 
@@ -137,6 +168,9 @@ def _masked_value(name: str, value: str, written: str, is_template: bool, add_ke
     is_named = is_key_name(name) and not _is_a_setting(name, value) and not is_template
     is_described = bool(_DESCRIBING_WORD.fullmatch("".join(_words(name)[-1:])))
     is_url = "://" in value
+    if is_named and (shown := _masked_json(value, functools.partial(add_key, name))):
+        is_quoted = written[0] in "\"'"
+        return "'" + re.sub(r"['\\]", r"\\\g<0>", shown) + "'" if is_quoted else shown
     if not (_PRIVATE_KEY.search(value) or (is_named and not is_url)):
         spans = [*_url_passwords(written), *_inner_keys(written)]
         spans += _random_spans_in_url(written) if is_url else []
@@ -147,6 +181,42 @@ def _masked_value(name: str, value: str, written: str, is_template: bool, add_ke
             return written
     quote = written[0] if written[0] in "\"'" else ""
     return f"{quote}{add_key(name, value)}{quote}"
+
+
+def _masked_json(value: str, add_key: Callable[[str], str]) -> str | None:
+    """Replace the secret parts of credentials in JSON. Return None if the value must be replaced whole.
+
+    Every part counts as secret, unless its name says that it is something else, as "user" and "host" do.
+    """
+
+    def can_be_split(item: object) -> bool:
+        if isinstance(item, dict):  # in a table of keys, the names may be the secrets
+            has_named_key = any(map(is_key_name, item))
+            has_plain_names = all(re.fullmatch(r"[A-Za-z_ -]{1,40}|\w+_x509_cert_url", name) for name in item)
+            return has_named_key and has_plain_names and all(map(can_be_split, item.values()))
+        return not isinstance(item, list) or all(map(can_be_split, item))
+
+    def masked(name: str, item: object) -> object:
+        if isinstance(item, dict):
+            return {inner: masked(inner, each) for inner, each in item.items()}
+        if isinstance(item, list):
+            return [masked(name, each) for each in item]
+        if item is None or isinstance(item, bool) or _is_no_value(text := str(item)):
+            return item
+        last_word = "".join(_words(name)[-1:])
+        if is_key_name(name) or not (_DESCRIBING_WORD.fullmatch(last_word) or _PART_OF_LOGIN.fullmatch(last_word)):
+            return add_key(text)
+        shown = _masked_value(name, text, text, False, lambda _, part: add_key(part))
+        return item if shown == text else shown
+
+    try:
+        parsed = json.loads(value)
+        json.dumps(parsed, ensure_ascii=False).encode()  # a lone surrogate could not be written to the stand-in
+        if not (isinstance(parsed, (dict, list)) and can_be_split(parsed)):
+            return None
+        return json.dumps(masked("", parsed), ensure_ascii=False)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _value_span(written: str, value: str) -> Span:
@@ -171,7 +241,9 @@ def _is_a_setting(name: str, value: str) -> bool:
     words = _words(name)
     if _PASSWORD_WORD.fullmatch(words[-1]) or (words[-1] == "KEY" and len(value) > 3 and value.isdigit()):
         return False
-    return bool(_SWITCH.fullmatch(value) or (_PATH.fullmatch(value) and not looks_random(value)))
+    is_plain = _NAME_OF_DATA.fullmatch(" ".join(words)) and _PLAIN_WORDS.fullmatch(value)
+    is_path = _PATH.fullmatch(value) or _DATA_FILE.fullmatch(value)
+    return bool(_SWITCH.fullmatch(value) or ((is_plain or is_path) and not looks_random(value)))
 
 
 def _is_random(word: str) -> bool:
@@ -196,7 +268,17 @@ def _random_spans_in_url(text: str) -> list[Span]:
 
 
 def _url_passwords(text: str) -> list[Span]:
-    return [found.span(1) for pattern in (_URL_PASSWORD, _GO_PASSWORD) for found in pattern.finditer(text)]
+    patterns = _URL_PASSWORD, _GO_PASSWORD, _JDBC_PASSWORD, _ORACLE_PASSWORD
+    return [found.span(1) for pattern in patterns for found in pattern.finditer(text)]
+
+
+def _keys_in_sentences(text: str) -> Iterator[Span]:
+    """Find the key in a remark such as "the password is hunter" or "old token abc123"."""
+    for found in _KEY_IN_SENTENCE.finditer(text):
+        word = found["word"]
+        ends_statement = found["verb"] and found["end"] is not None and not _WORD_ABOUT_A_KEY.fullmatch(word.lower())
+        if ends_statement or _LIKE_A_PASSWORD.fullmatch(word):
+            yield found.span("word")
 
 
 def _inner_keys(text: str, to_end_of_line: bool = False) -> Iterator[Span]:

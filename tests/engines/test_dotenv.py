@@ -17,6 +17,8 @@ FILES = {
     ".env": DOTENV,
     ".env.local": "TOKEN=canary\n",
     ".env~": DOTENV,
+    "env": DOTENV,
+    ".secrets.toml": 'OPENAI_API_KEY = "sk-canary"\n',
     ".~prod.env": DOTENV,
     "..env.swp": "b0VIM\0canary",
     ".ipynb_checkpoints/.env-checkpoint": DOTENV,
@@ -101,6 +103,30 @@ def test_what_the_user_saves_is_masked_and_seen_by_the_next_command(engine_world
         write(top, {"id_rsa": PRIVATE_KEY})
         assert box.exec(SEARCH).stdout == ""
         assert [job.state for job in box.ps()] == ["running"]
+
+
+@pytest.mark.parametrize("mode", ["rw", "review"])
+def test_a_file_that_the_user_renames_stays_masked_and_readable(engine_world, engine, mode):
+    needs_covers(engine)
+    top = engine_world.workspace
+    write(top, {".env": DOTENV})
+    engine_world.configure(workspace=mode)
+    with Sandbox.create(workspace=top) as box:
+        for old, new in [(".env", "env.disabled"), ("env.disabled", ".env"), (".env", "put-aside")]:
+            (top / old).rename(top / new)
+            assert box.exec(f"{SEARCH}; grep MODEL {new}").stdout == "MODEL=small\n", new
+    assert engine_world.guest(f"{SEARCH}; grep MODEL put-aside") == "MODEL=small\n"
+
+
+@pytest.mark.engines("bubblewrap")
+def test_the_first_file_gets_the_explanation_and_each_names_its_keys(engine_world):
+    names = [f"KEY_{number}" for number in range(25)]
+    write(engine_world.workspace, {f"{n}.env": "".join(f"{name}=abc\n" for name in names) for n in range(15)})
+    with Sandbox.create(workspace=engine_world.workspace) as box:
+        first, *later, last = box.exec("cat *.env; sleep 0.5").notices
+    assert "secrets reveal" in first and ", ".join(names) in first
+    assert len(later) == 11 and all(line.endswith(f"placeholders too: {', '.join(names)}.") for line in later)
+    assert "More files have their keys hidden" in last
 
 
 @pytest.mark.engines("gvisor")

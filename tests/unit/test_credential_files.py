@@ -32,6 +32,27 @@ def loaded(text):
         ("export  db_password = 'p w#d' # old", "PH1", "p w#d"),
         ('apiKey="a\\"b"', "PH1", 'a"b'),
         ("'SECRET_KEY'=abc # a note", "PH1", "abc"),
+        ("API_KEY=abc123", "PH1", "abc123"),
+        ("DB_PASSWORD=hunter", "PH1", "hunter"),
+        ("DB_PASSWORD=a/b.csv", "PH1", "a/b.csv"),
+        ("STRIPE_KEY=label", "PH1", "label"),
+        ("TARGET_KEY=abc123", "PH1", "abc123"),
+        ("TARGET_API_KEY=label", "PH1", "label"),
+        ("API_TOKEN=<hunter>", "PH1", "<hunter>"),
+        (f"KEY_VAULT={RANDOM}", "PH1", RANDOM),
+        ("S3_KEY=ab/Cd+ef/gh", "PH1", "ab/Cd+ef/gh"),
+        ("DBPASS=hunter", "PH1", "hunter"),
+        ("MYSQLPWD=hunter", "PH1", "hunter"),
+        ("SLACKTOKEN=abc", "PH1", "abc"),
+        ("JDBC=jdbc:oracle:thin:scott/tiger@db:1521/x", "jdbc:oracle:thin:scott/PH1@db:1521/x", "tiger"),
+        ("ORA='scott/ti@ger@db:1521/x'", "scott/PH1@db:1521/x", "ti@ger"),
+        ("""CREDS='{"user":"a","port":1,"password":"b"}'""", '{"user": "a", "port": 1, "password": "PH1"}', "b"),
+        (r'CREDS="{\"user\":\"o\'n\",\"pin\":1234}"', """{"user": "o'n", "pin": "PH1"}""", "1234"),
+        ('CREDS={"token":"","other":"b"}', '{"token": "", "other": "PH1"}', "b"),
+        ('CREDS={"token":null,"url":"x://a:b@c"}', '{"token": null, "url": "x://a:PH1@c"}', "b"),
+        (r'CREDS={"pw":"a","user":"\ud800"}', "PH1", r'{"pw":"a","user":"\ud800"}'),
+        ('API_KEYS=["abc"]', '["PH1"]', "abc"),
+        ('API_KEYS={"hunter":"admin"}', "PH1", '{"hunter":"admin"}'),
         ("PGPASSWORD=1234", "PH1", "1234"),
         ("DB_PASS=./true", "PH1", "./true"),
         ("API_KEY=123456", "PH1", "123456"),
@@ -73,6 +94,15 @@ def test_ordinary_settings_are_left_as_they_are():
         GOOGLE_APPLICATION_CREDENTIALS=./keys/account.json
         SORT_KEY=name
         MONKEY=george
+        TARGET_KEY=label
+        S3_KEY=raw/2024/sales.csv
+        PAD_TOKEN=<pad>
+        EOS_TOKEN=</s>
+        CLS_TOKEN=[CLS]
+        KEY_VAULT=myvault
+        BYPASS=cache
+        REPO=owner/name@feature/x
+        # The password is required. The key is in the vault
         MODEL=meta-llama/Meta-Llama-3-70B-Instruct
         TENANT_ID=0f8fad5b-d9cb-469f-a165-70867728950e
         GIT_COMMIT={"a1" * 20}
@@ -92,6 +122,9 @@ def test_ordinary_settings_are_left_as_they_are():
         "# OLD_KEY=canary",
         "# SSH_KEY=./a API_KEY=canary",
         "A=1 # password: canary",
+        "# password is canary",
+        "# The password for the old server was canary1, I think",
+        "A=1 # token canary123",
         f"# it was {RANDOM}canary",
         "# postgres://ann:canary@db/x",
         'API_KEY="canary',
@@ -164,6 +197,8 @@ def test_only_a_private_key_is_hidden_among_certificates():
     [
         (Kind.DOTENV, ".env .ENV .env.local .env_prod prod.env a.env.prod .envrc .Renviron .streamlit/secrets.toml"),
         (Kind.DOTENV, ".env~ .env.bak #.env# .~.env .env-checkpoint prod-checkpoint.env prod-Copy1.env .env.txt"),
+        (Kind.DOTENV, "env env.disabled env.bak .secrets secrets.toml .secrets.toml .secrets.local.toml"),
+        (None, "env.yml env_data.parquet secrets.py secretary.toml .secrets.baseline"),
         (Kind.TEMPLATE, ".env.example .env.sample example.env"),
         (Kind.WHOLE, ".netrc _netrc .netrc.bak .pypirc .git-credentials .aws/credentials .env.swp .prod.env.swp"),
         (Kind.SETTINGS, ".npmrc .git/config .git/modules/a/config"),

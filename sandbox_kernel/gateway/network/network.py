@@ -63,7 +63,7 @@ class Network:
         """From `env set`. They are here since they reach the box with the placeholders."""
         self.journal, self.requests = Journal(log, names), Requests()
         self.witness = Witness(relay, self.journal, self.requests)
-        self._first_reads = file_keys.FirstReads(self.witness.tell, self._name)
+        self._first_reads = file_keys.FirstReads(self.witness.tell_of_file, self._name)
         self._exit = Exit()
         self.gate = Gate(self._exit, self.witness)
         self.is_planned = False

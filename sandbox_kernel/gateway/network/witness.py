@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...api.network import Decision
 from ...egress.gate import Tally
@@ -23,8 +23,20 @@ from .requests import Request, Requests
 MAX_NOTICES = 5
 """For each cell or command."""
 MAX_UNRULED = 50
-_MORE = "More connections did not go through. `%sandbox net log` lists them."
 _LIMITS = {"too_many": {"limit": "connections"}, "quota": {"limit": "quota", "quota": "egress"}}
+
+
+@dataclass(frozen=True)
+class _Topic:
+    """A kind of notice. Each kind is counted by itself."""
+
+    most: int
+    more: str
+    """Said once, in the place of those past the limit."""
+
+
+_CONNECTIONS = _Topic(MAX_NOTICES, "More connections did not go through. `%sandbox net log` lists them.")
+_MASKED_FILES = _Topic(12, "More files have their keys hidden. `%sandbox secrets list` names the keys.")
 
 
 def _can_be_named(endpoint: Endpoint) -> bool:
@@ -37,12 +49,13 @@ class _Folding:
 
     def __init__(self, say: Callable[[str], object]) -> None:
         self._say = say
-        self._said: set[str] = set()
+        self._said: dict[_Topic, set[str]] = {}
 
-    def add(self, text: str) -> None:
-        if text not in self._said and len(self._said) <= MAX_NOTICES:
-            self._said.add(text)
-            self._say(text if len(self._said) <= MAX_NOTICES else _MORE)
+    def add(self, text: str, topic: _Topic = _CONNECTIONS) -> None:
+        said = self._said.setdefault(topic, set())
+        if text not in said and len(said) <= topic.most:
+            said.add(text)
+            self._say(text if len(said) <= topic.most else topic.more)
 
 
 class Witness:
@@ -74,15 +87,19 @@ class Witness:
         finally:
             self._commands.remove(folding)
 
-    def tell(self, text: str) -> None:
+    def tell(self, text: str, topic: _Topic = _CONNECTIONS) -> None:
         text, cell = printable(text), self._relay.turn
         for command in self._commands:
-            command.add(text)
+            command.add(text, topic)
         if cell or not self._commands:
             period = cell, self._relay.last_used
             if not self._in_notebook or self._in_notebook[0] != period:
                 self._in_notebook = period, _Folding(self._relay.notify)
-            self._in_notebook[1].add(text)
+            self._in_notebook[1].add(text, topic)
+
+    def tell_of_file(self, text: str) -> None:
+        """Show a notice about a masked file. It does not count among those about connections."""
+        self.tell(text, _MASKED_FILES)
 
     def warn_of_settings(self, running: Settings, rules: NetworkPlan) -> None:
         """Tell the notebook, and the next command, of each setting that has newly been found to have no effect."""

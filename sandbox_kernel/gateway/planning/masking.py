@@ -97,7 +97,7 @@ class MaskedFile:
     """False once it has gone, holds no credentials, or is in `unprotect`. The stand-in then has the real content."""
     content: bytes | None = field(default=None, repr=False)
     pin: Pin | None = None
-    """By this it is found again when its folder has been renamed."""
+    """By this it is found again when it or its folder has been renamed."""
 
 
 class MaskedFiles:
@@ -128,6 +128,8 @@ class MaskedFiles:
         self._records_version: Version = None
         self._occupied: dict[str, Version] = {}
         """The files of a private copy that can get no stand-in while the code's own change there waits for review."""
+        self._renamed: set[str] = set()
+        """Where masked files have been found again. They are not the code's own, whenever they were moved."""
         self._written_by_code: dict[str, int] = {}
         """The change time of each file that holds the code's own credentials, which need no hiding."""
 
@@ -311,7 +313,8 @@ class MaskedFiles:
         shared = self._holder(path)
         data = b""
         masked = None
-        try:
+        self._follow_rename(path)
+        with contextlib.suppress(OSError):
             found = os.lstat(path)
             if stat.S_ISLNK(found.st_mode):
                 self._add_candidates([(os.path.realpath(path), kind)])
@@ -319,8 +322,6 @@ class MaskedFiles:
                 data, masked = self._read(path, kind, shared)
                 if masked and self._is_the_codes_own(path, found, shared, is_start):
                     masked = None
-        except OSError:
-            self._follow_rename(path)
         if masked or path in self.files:
             self._update(path, data, masked)
         self._versions[path] = version
@@ -350,7 +351,8 @@ class MaskedFiles:
         if self._written_by_code.get(path) == found.st_ctime_ns:
             return True
         is_dotenv = self._candidates[path] in (Kind.DOTENV, Kind.TEMPLATE)
-        if is_start or is_dotenv or path in self.files or not shared.writable or shared.is_protected(path):
+        was_masked = path in self.files or path in self._renamed
+        if is_start or is_dotenv or was_masked or not shared.writable or shared.is_protected(path):
             return False
         if not self.is_code_running():
             return False
@@ -388,12 +390,10 @@ class MaskedFiles:
         self.files = {**self.files, path: file}
 
     def _follow_rename(self, path: str) -> None:
-        """Code could move the file's folder to where no search goes, such as node_modules."""
-        if (file := self.files.get(path)) and file.pin:
-            with contextlib.suppress(OSError):
-                now = os.readlink(f"/proc/self/fd/{file.pin.descriptor}")
-                if os.path.basename(now) == os.path.basename(path):
-                    self._add_candidates([(now, file.kind)])
+        """Keep a file masked under any new name, and in a folder where no search goes, such as node_modules."""
+        if (file := self.files.get(path)) and file.pin and (now := file.pin.location()):
+            self._renamed.add(now)
+            self._add_candidates([(now, file.kind)])
 
     def _follow_hard_links(self, paths: Iterable[str]) -> None:
         kinds = {}
