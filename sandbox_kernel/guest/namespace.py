@@ -18,8 +18,8 @@ from typing import IO, Any
 
 from ..wire import records
 from . import outset, salvage
-from .pickling import blocks, libraries, places
-from .pickling.pickler import PROTOCOL, Call, Pickler, cloudpickle
+from .pickling import blocks, libraries, places, sentinels
+from .pickling.pickler import PROTOCOL, Call, NanPickler, Pickler, cloudpickle
 
 FORMAT = 2
 
@@ -132,8 +132,16 @@ def _write(
     }
     file.write(json.dumps(head).encode() + b"\n")
     modules_first = sorted(found, key=lambda name: not isinstance(found[name], types.ModuleType))
-    pickler = Pickler(file, live_namespace, imports)
-    pickler.dump({name: Call(bind, name, found[name]) for name in modules_first} | states)
+    table = {name: Call(bind, name, found[name]) for name in modules_first} | states
+    start = file.tell()
+    try:
+        pickler = Pickler(sentinels.NanDetector(file), live_namespace, imports)
+        pickler.dump(table)
+    except sentinels.NanFound:
+        file.seek(start)
+        file.truncate()
+        pickler = NanPickler(file, live_namespace, imports)
+        pickler.dump(table)
     pickler.blocks.write(file, cloudpickle.Pickler(file, PROTOCOL).dump)
 
 

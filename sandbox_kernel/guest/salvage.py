@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable
 from typing import IO, Any
 
+from .pickling import sentinels
+
 _TAKEN = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2}
 """How many values each takes off the stack, to put one back."""
 _FILLING = {pickle.BUILD: 1, pickle.APPEND: 1, pickle.SETITEM: 2}
@@ -20,7 +22,7 @@ def load(file: IO[bytes]) -> tuple[dict[str, Any], dict[str, str]]:
     """The variables that are whole, and for each of the others the cause."""
     start = file.tell()
     with contextlib.suppress(Exception):  # an object's own methods can fail in any way
-        return pickle.load(file), {}
+        return _Unpickler(file).load(), {}
     file.seek(start)
     forgiving = _Forgiving(file)
     found = forgiving.load()
@@ -33,6 +35,11 @@ def describe(error: BaseException) -> str:
         return f"{type(error).__name__}: {error}"[:200].encode(errors="replace").decode()
     except Exception:
         return type(error).__name__
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, module: str) -> object:
+        return sentinels.load_nan(module)
 
 
 class _Broken:
@@ -53,6 +60,9 @@ class _Forgiving(pickle._Unpickler):
         self.dispatch = steps = dict(self.dispatch)  # type: ignore[misc]
         for code in (*_TAKEN, *_FILLING, *_FILLING_TO_MARK):
             steps[code[0]] = self._guarded(code, steps[code[0]])
+
+    def persistent_load(self, module: str) -> object:
+        return sentinels.load_nan(module)
 
     def trouble_in(self, value: object) -> str | None:
         """The search stays among what was loaded, or it would reach the whole process."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...wire import records
-from . import arrays, blocks, classes, places, standard
+from . import arrays, blocks, classes, kernel_parts, places, sentinels, standard
 
 PROTOCOL = 5
 
@@ -35,6 +35,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._namespace = namespace
         self._imports = imports
         self._frames = arrays.Frames()
+        self._sentinels = sentinels.Finder(imports)
         self._rules: dict[type, standard.Rule | None] = {}
         self._cells: dict[int, tuple[object, object]] = {}
 
@@ -64,6 +65,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return classes.reduce_member
         if rule := standard.rule_for(kind):
             return rule
+        if part := kernel_parts.describe(kind):
+            return standard.refusal(part)
+        if sentinels.can_be_sentinel(kind):
+            return self._sentinels.reduce
         base = classes.pickling_base(kind)
         if kind not in self.dispatch_table and (classes.has_own_reduce(kind) or kind.__new__ is not base.__new__):
             return functools.partial(classes.reduce_instance, base=base)
@@ -134,6 +139,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if getattr(module, "__dict__", None) is scope and "__file__" in scope and self._imports.can_import(name):
             return Call(vars, module)
         return None
+
+
+class NanPickler(Pickler):
+    """A slower pickler, after which `numpy.nan` and `math.nan` are still the same objects."""
+
+    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: places.Imports) -> None:
+        super().__init__(file, namespace, imports)
+        self._nan_modules = sentinels.nan_modules()
+
+    def persistent_id(self, value: object) -> str | None:
+        return self._nan_modules.get(id(value))
 
 
 def load_module_instance(module: types.ModuleType, name: str, kind: type) -> object:

@@ -6,7 +6,6 @@ import collections
 import contextvars
 import functools
 import gc
-import io
 import logging
 import operator
 import pickle
@@ -21,7 +20,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import classes
+from . import classes, files
 
 Rule = Callable[[Any], Any]
 
@@ -31,19 +30,13 @@ def rule_for(kind: type) -> Rule | None:
     return next((rule for base, rule in _RULES.items() if issubclass(kind, base)), None)
 
 
-def _refuse(what: str) -> Rule:
+def refusal(what: str) -> Rule:
+    """Return a rule that refuses every object, and tells the user that it is `what`."""
+
     def refuse(_: object) -> None:
         raise pickle.PicklingError(f"it is, or holds, {what}")
 
     return refuse
-
-
-def _reduce_stream(stream: Any) -> Any:
-    for name in ("stdout", "stderr", "stdin", "__stdout__", "__stderr__"):
-        if stream is getattr(sys, name):
-            return getattr, (sys, name)
-    # cloudpickle would put the rest of a file's text in its place.
-    return _refuse("an open file")(stream) if isinstance(stream, io.TextIOWrapper) else NotImplemented
 
 
 def _reduce_cached_function(function: Any) -> Any:
@@ -72,7 +65,7 @@ def load_lock(is_reentrant: bool) -> Any:
 
 
 def _reduce_process(process: Any) -> Any:
-    return _refuse("a running process")(process) if process.poll() is None else NotImplemented
+    return refusal("a running process")(process) if process.poll() is None else NotImplemented
 
 
 def _reduce_thread_local(local: Any) -> Any:
@@ -180,14 +173,14 @@ def load_context_variable(name: str, default: Any, value: Any) -> Any:
 
 _RLOCK = type(threading.RLock())
 _RULES: dict[type, Rule] = {
-    io.TextIOBase: _reduce_stream,
+    **dict.fromkeys(files.TYPES, files.reduce_file),
     type(functools.lru_cache(len)): _reduce_cached_function,
     type(threading.Lock()): _reduce_lock,
     _RLOCK: _reduce_lock,
     threading.local: _reduce_thread_local,
-    threading.Thread: _refuse("a thread"),
+    threading.Thread: refusal("a thread"),
     subprocess.Popen: _reduce_process,
-    tempfile.TemporaryDirectory: _refuse("a temporary folder"),
+    tempfile.TemporaryDirectory: refusal("a temporary folder"),
     **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), _reduce_dict_view),
     types.MappingProxyType: _reduce_mapping_proxy,
     memoryview: _reduce_memoryview,
