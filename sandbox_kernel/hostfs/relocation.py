@@ -64,8 +64,9 @@ class KnownFolders(Database):
         for place in _lineage(path):
             former = os.path.join(os.path.realpath(os.path.dirname(place)), os.path.basename(place))
             if os.path.islink(former) and (known := self._recorded(former)):
-                renamed = _find(known, os.path.dirname(former), 1)
-                self.move(former, renamed or os.path.realpath(former))
+                destination = _find(known, os.path.dirname(former), 1) or os.path.realpath(former)
+                if not self._recorded(destination):  # or else it is another folder, with records of its own
+                    self.move(former, destination)
 
     def move(self, old: str, new: str) -> None:
         """Give the folder at `new` the records of `old`, whether or not it is the same folder."""

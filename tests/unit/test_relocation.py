@@ -79,6 +79,18 @@ def test_a_folder_that_is_cloned_again_keeps_its_records(places, tmp_path):
     assert grants(places, folder) == ["a.test"]
 
 
+@pytest.mark.parametrize(("is_known", "expected"), [(False, ["old.test"]), (True, [])])
+def test_a_symlink_in_a_folders_place_hands_its_records_only_to_a_new_folder(places, tmp_path, is_known, expected):
+    old, other = tmp_path / "old", tmp_path / "disk/other"
+    old.mkdir(), other.mkdir(parents=True)
+    grant(places, old, "old.test")
+    for folder in (old, other) if is_known else (old,):
+        KnownFolders(places).follow(str(folder))
+    old.rmdir(), old.symlink_to(other)
+    KnownFolders(places).follow_symlink(str(old))
+    assert grants(places, other) == expected
+
+
 def test_shares_and_keys_move_but_a_chosen_target_stays(places, tmp_path):
     old, new, store = tmp_path / "old", tmp_path / "new", Store(places)
     (old / "notes").mkdir(parents=True)
