@@ -7,7 +7,7 @@ import pytest
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.gateway.planning.protection import MAX_PROTECTED, protect
 from sandbox_kernel.hostfs import inotify
-from sandbox_kernel.hostfs.search import FolderSearch
+from sandbox_kernel.hostfs.search import FolderSearch, version_of
 from sandbox_kernel.policy.folders import HostFolders
 from tests.support.waiting import eventually
 
@@ -38,6 +38,8 @@ def test_neither_many_folders_nor_a_full_one_hides_anything(tmp_path):
 def test_a_quick_search_sees_each_change_and_lists_only_what_changed(tmp_path, monkeypatch, is_local):
     monkeypatch.setattr(inotify, "is_local", lambda path: is_local)
     make(tmp_path, *(f"d{number}/in/deep/" for number in range(60)))
+    # A folder that is listed within a clock's tick of its last change is rightly listed once more.
+    eventually(lambda: version_of(str(tmp_path)) == version_of(str(tmp_path)))
     search = FolderSearch(str(tmp_path))
 
     def credentials():
