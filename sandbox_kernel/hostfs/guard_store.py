@@ -1,5 +1,6 @@
 """The store as the guards use it, in a process that must go on saving files whatever becomes of the store."""
 
+import contextlib
 import math
 import time
 from typing import Any
@@ -12,7 +13,7 @@ from .store import Store
 _PATIENCE = 0.5
 """Seconds. Jupyter's event loop waits for each query."""
 _REST_FACTOR = 10
-"""After a failure, the store is left alone for this many times as long as the failure took."""
+"""After a failure, the store is left alone for this many times as long as the failure took, or until it changes."""
 
 
 class StoreUnreadable(SandboxError):
@@ -29,15 +30,17 @@ class GuardStore(Store):
         self.trouble: SandboxError | None = None
         """Why the last query of the store itself failed."""
         self._resting_until = 0.0
+        self._failed_stamp: object = None
 
     def query(self, statement: str, *values: object) -> list[Any]:
         began = time.monotonic()
         trouble = self.trouble
-        if trouble is None or began >= self._resting_until:
+        if trouble is None or began >= self._resting_until or self._stamp() != self._failed_stamp:
             try:
                 rows = super().query(statement, *values)
             except SandboxError as error:
                 trouble = self.trouble = error
+                self._failed_stamp = self._stamp()
                 self._resting_until = began + _REST_FACTOR * (time.monotonic() - began)
             else:
                 self.trouble = None
@@ -47,6 +50,11 @@ class GuardStore(Store):
         if saved is None:
             raise StoreUnreadable(trouble.reason, trouble.message, trouble.hint)
         return saved
+
+    def _stamp(self) -> object:
+        with contextlib.suppress(OSError):
+            return self._file.stamp()
+        return None
 
 
 class GuardMarks(Marks):
