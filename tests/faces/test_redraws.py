@@ -100,7 +100,8 @@ def test_output_after_a_flood_shows_while_the_cell_runs(shared, kernel):
     request = kernel.client.execute(
         "flood(); print('waiting', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.05)"
     )
-    kernel.until(lambda message: message["content"].get("text", "").endswith("waiting\n"), request)
+    # ipykernel may send a print's newline in a message of its own.
+    kernel.until(lambda message: "waiting" in message["content"].get("text", ""), request)
     (shared.workspace / "go").touch()
     assert kernel.reply_to(request)["status"] == "ok"
 
