@@ -97,16 +97,11 @@ def is_workspace_kept(sandbox: Sandbox) -> bool:
     return not (is_scratch or plan.workspace.mode == "copy")
 
 
-def is_layer_kept(sandbox: Sandbox) -> bool:
-    """Say whether its packages and home folder outlast it."""
-    return sandbox.layer.is_kept
-
-
 def what_goes(sandbox: Sandbox, wipe: bool) -> str:
     """Word what is deleted with a sandbox, and what is kept."""
     if not sandbox.plan:
         return ""
-    layer = f"Its home folder and installed packages {'are kept' if is_layer_kept(sandbox) else 'were deleted'}."
+    layer = f"Its home folder and installed packages {'are kept' if sandbox.layer.is_kept else 'were deleted'}."
     workspace = sandbox.plan.workspace
     if workspace.mode == "copy" and workspace.shared:
         files = f"Its private copy of {workspace.path} was deleted, with the changes in it."

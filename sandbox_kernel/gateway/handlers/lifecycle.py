@@ -14,7 +14,7 @@ from ...policy.settings import Settings
 from ...policy.units import parse_duration
 from ...text import format_duration, format_size, printable, quoted, wellformed
 from .. import family, planning
-from ..expiry import is_layer_kept, is_workspace_kept
+from ..expiry import is_workspace_kept
 from ..lifetime import expiry
 from ..replacing import Change
 from ..sandbox import Sandbox
@@ -176,7 +176,7 @@ def describe(sandbox: Sandbox) -> m.Status:
         status.volumes = [m.Mounted(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
         status.snapshot = sandbox.layer.base and sandbox.layer.base.name
         status.workspace_kept = is_workspace_kept(sandbox)
-        status.kept = is_layer_kept(sandbox)
+        status.kept = sandbox.layer.is_kept
         status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
         status.region = profile.region
         status.settings_error = plan.settings_error
