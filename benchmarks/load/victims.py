@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from sandbox_kernel.gateway.bundle import READY
+from sandbox_kernel.planning.agent_bundle import READY
 
 from .traces import descendants, is_boxed
 

@@ -37,7 +37,7 @@ _user_option = click.option("--user", help="Only this user of the Hub.")
 @click.option("--check", is_flag=True, help="Only check the settings, and list each group's profiles.")
 def serve(path: str, check: bool) -> None:
     """Run the shared gateway of a JupyterHub, until it is stopped."""
-    command = [sys.executable, "-P", "-m", "sandbox_kernel.service", os.path.abspath(path), *["--check"] * check]
+    command = [sys.executable, "-P", "-m", "sandbox_kernel.shared_gateway", os.path.abspath(path), *["--check"] * check]
     os.execv(sys.executable, command)
 
 

@@ -35,7 +35,6 @@ from .identity import GUEST_ID, guest_ids
 from .images import OWN_IMAGES, Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
 from .kubernetes import Kubernetes
 from .remote import Remote
-from .threads import abandonable, to_completion
 
 __all__ = [
     "GUEST_ID",
@@ -61,7 +60,6 @@ __all__ = [
     "Step",
     "Usage",
     "Volume",
-    "abandonable",
     "attaching",
     "boot",
     "capabilities",
@@ -78,7 +76,6 @@ __all__ = [
     "sweep",
     "sweep_boxes",
     "text_member",
-    "to_completion",
     "within_room",
     "worth_trying",
     "writable_holders",

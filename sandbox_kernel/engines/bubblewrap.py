@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..aio import to_thread_uncancellable
 from ..errors import SandboxError
 from ..wire.mux import WINDOW
 from . import cgroups, identity
@@ -26,7 +27,6 @@ from .bubblewrap_program import INSTALL, Tools, file_holding, find_program, find
 from .bubblewrap_repairs import Repairable, repairs
 from .inside import Inside
 from .meter import Meter
-from .threads import to_completion
 from .watchdog import Watchdog
 
 _KILL_PATIENCE = 1.0
@@ -94,7 +94,7 @@ class _Box(Box):
         self._has_low_ports = False
 
     async def launch(self, tools: Tools, stream: socket.socket) -> None:
-        spec = await to_completion(self._staging.stage, self._spec)
+        spec = await to_thread_uncancellable(self._staging.stage, self._spec)
         program, options, self._has_low_ports = tools.program, tools.options, tools.opens_low_ports
         self.pinned = identity.is_real_root() or "--bind-fd" in options
         with contextlib.ExitStack() as stack:
@@ -128,7 +128,7 @@ class _Box(Box):
             self._errors = asyncio.create_task(self._collect_errors(self._process))
 
     async def started(self) -> None:
-        await to_completion(self._staging.release)
+        await to_thread_uncancellable(self._staging.release)
         first_pid = await self._confining if self._confining else None
         if first_pid is None or self._first is None:
             raise EngineUnavailable("bubblewrap did not say which process it started.", INSTALL)
@@ -184,7 +184,7 @@ class _Box(Box):
 
     async def stop(self) -> None:
         if meter := self._meter:
-            self.last_usage = await to_completion(meter.usage)
+            self.last_usage = await to_thread_uncancellable(meter.usage)
         self.writer.transport.abort()
         self._inside = self._meter = None
         if self._watchdog:
@@ -192,7 +192,7 @@ class _Box(Box):
         if self._confining:
             self._confining.cancel()
             await asyncio.wait([self._confining])
-        await to_completion(self._remove)
+        await to_thread_uncancellable(self._remove)
         if self._errors:
             await asyncio.wait([self._errors], timeout=5)
             self._errors.cancel()
@@ -212,7 +212,7 @@ class _Box(Box):
                 said += more
         pid = int(json.loads(said)["child-pid"])
         self._first = Inside(pid)
-        await to_completion(self._confine, pid)
+        await to_thread_uncancellable(self._confine, pid)
         return pid
 
     def _confine(self, pid: int) -> None:

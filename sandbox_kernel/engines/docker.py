@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..aio import to_thread_uncancellable
 from ..errors import SandboxError, suggest
 from ..policy.regions import Region
 from ..text import quoted
@@ -22,7 +23,6 @@ from .docker_shortcut import Shortcut
 from .images import Images
 from .inside import Inside
 from .meter import Meter, from_daemon
-from .threads import to_completion
 from .watchdog import Watchdog
 
 _STDERR = 2
@@ -72,22 +72,26 @@ class Docker(Engine):
                 ids, staged = (0, 0), spec
             elif spec.volumes:
                 ids = identity.GUEST_ID, identity.GUEST_ID
-                staged = await to_completion(docker_volumes.provide, daemon, spec, site, ids, f"{name}-volumes")
+                staged = await to_thread_uncancellable(
+                    docker_volumes.provide, daemon, spec, site, ids, f"{name}-volumes"
+                )
             else:
-                ids, staged = identity.guest_ids(), await to_completion(staging.stage, spec)
+                ids, staged = identity.guest_ids(), await to_thread_uncancellable(staging.stage, spec)
                 if traits.has_our_kernel and _is_plain(runtime):
                     with contextlib.suppress(OSError):
                         shortcut = Shortcut(site.folder / f"s-{site.box}")
                         staged = replace(staged, mounts=(*staged.mounts, shortcut.mount))
-            await to_completion(daemon.create, docker_config.container(staged, site, image, ids, traits), name)
+            await to_thread_uncancellable(
+                daemon.create, docker_config.container(staged, site, image, ids, traits), name
+            )
             box = _Box(*await daemon.attach(name), daemon, spec, name, note, staging)
             box.shortcut = shortcut
             box.describe(runtime, is_far=bool(spec.volumes))
-            await to_completion(daemon.start, name)
+            await to_thread_uncancellable(daemon.start, name)
         except BaseException:
             if shortcut:
                 shortcut.close()
-            await asyncio.shield(box.stop() if box else to_completion(_remove, daemon, name, note, staging))
+            await asyncio.shield(box.stop() if box else to_thread_uncancellable(_remove, daemon, name, note, staging))
             raise
         return box
 
@@ -262,8 +266,8 @@ class _Box(Box):
         if self.shortcut and (direct := await self.shortcut.take()):
             self.reader, self.writer = direct
             self._listening = asyncio.create_task(self._listen())
-        await to_completion(self._staging.release)
-        self.enforced = await to_completion(self._read_limits_back)
+        await to_thread_uncancellable(self._staging.release)
+        self.enforced = await to_thread_uncancellable(self._read_limits_back)
         if "memory" not in self.enforced and self._inside and self.true_inodes:
             with contextlib.suppress(OSError):  # an ordinary user cannot look into a rootful daemon's container
                 self._watchdog = Watchdog(self._first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
@@ -331,8 +335,8 @@ class _Box(Box):
 
     async def stop(self) -> None:
         if meter := self._meter:
-            self.last_usage = await to_completion(meter.usage)
-        inside = await to_completion(self._reach) if self._listening else None
+            self.last_usage = await to_thread_uncancellable(meter.usage)
+        inside = await to_thread_uncancellable(self._reach) if self._listening else None
         for writer in (self.writer, self._attached[1]):
             writer.transport.abort()
         if self._watchdog:
@@ -343,6 +347,6 @@ class _Box(Box):
             self._listening.cancel()
         self._inside, self._meter, self._may_be_reachable = None, None, False
         remove = functools.partial(_remove, self._daemon, self._name, self._note, self._staging)
-        await to_completion(
+        await to_thread_uncancellable(
             lambda: removals.leave_going(remove) if inside and inside.kill(_KILL_PATIENCE) else remove()
         )

@@ -14,6 +14,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from ..aio import to_thread_cancellable, to_thread_uncancellable
 from ..errors import SandboxError
 from ..text import printable
 from ..wire.records import RUN_FOLDER
@@ -22,7 +23,6 @@ from .base import Box, Progress, Site
 from .docker_config import DRAFT_LABEL, GATEWAY_LABEL
 from .docker_daemon import NOTE, Daemon, as_name, cause_of, frame
 from .images import Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
-from .threads import abandonable, to_completion
 
 T = TypeVar("T")
 
@@ -128,7 +128,7 @@ class DockerImages(Images):
 
     async def fetch(self, name: str, progress: Progress) -> Image:
         await self.daemon.provide(name, progress)
-        return await to_completion(self.made, name)
+        return await to_thread_uncancellable(self.made, name)
 
     @contextlib.asynccontextmanager
     async def drafts(self) -> AsyncIterator[Drafts]:
@@ -144,7 +144,7 @@ class DockerImages(Images):
         try:
             yield _Drafts(self, mark)
         finally:
-            await to_completion(tidy)
+            await to_thread_uncancellable(tidy)
 
 
 class _Drafts(Drafts):
@@ -196,19 +196,21 @@ class _Drafts(Drafts):
         async with self._container(config, step.files, RUN_FOLDER) as name:
             reader, writer = await daemon.attach(name)
             try:
-                await to_completion(self._start, name)
+                await to_thread_uncancellable(self._start, name)
                 await within_room(step.room, lambda: images.size_of(name), _pass_on(reader, on_output))
             finally:
                 writer.transport.abort()
             if status := await asyncio.to_thread(self._wait, name):
                 return status
-            return await to_completion(images.commit, name, base.config, {DRAFT_LABEL: self._mark})
+            return await to_thread_uncancellable(images.commit, name, base.config, {DRAFT_LABEL: self._mark})
 
     async def name(
         self, base: Image, name: str, labels: Mapping[str, str], config: Mapping[str, Any], files: Members | None
     ) -> Image:
         async with self._container(docker_config.holder(base.id, (), self._images.site), files, "/") as container:
-            return await to_completion(self._images.commit, container, {**base.config, **config}, labels, name)
+            return await to_thread_uncancellable(
+                self._images.commit, container, {**base.config, **config}, labels, name
+            )
 
     @contextlib.asynccontextmanager
     async def _container(self, config: dict[str, Any], files: Members | None, folder: str) -> AsyncIterator[str]:
@@ -225,7 +227,7 @@ class _Drafts(Drafts):
             await _stoppable(work)
             yield name
         finally:
-            await to_completion(self._daemon.remove, name)
+            await to_thread_uncancellable(self._daemon.remove, name)
 
     def _start(self, name: str) -> None:
         with self._daemon.client() as api:
@@ -267,7 +269,7 @@ class _Stop:
 
 async def _stoppable(function: Callable[[_Stop], T]) -> T:
     stop = _Stop()
-    return await abandonable(stop.set, function, stop)
+    return await to_thread_cancellable(stop.set, function, stop)
 
 
 async def _pass_on(reader: asyncio.StreamReader, on_output: OnOutput) -> None:

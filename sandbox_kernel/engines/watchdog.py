@@ -7,9 +7,9 @@ import os
 import signal
 from collections.abc import Container, Sequence
 
+from ..aio import to_thread_uncancellable
 from . import linux
 from .lookout import INTERVAL, LOOKOUT, Alarm
-from .threads import to_completion
 
 _MACHINE = "/proc/meminfo"
 
@@ -33,7 +33,7 @@ class Watchdog:
     async def _watch(self) -> None:
         try:
             while True:
-                alarm = _growth_alarm(*await to_completion(lambda: (_in_use(_MACHINE), self._check())))
+                alarm = _growth_alarm(*await to_thread_uncancellable(lambda: (_in_use(_MACHINE), self._check())))
                 # Its growth is hidden if others free as much at that very moment, so the boxes also take turns.
                 with LOOKOUT.taking_turns("memory", INTERVAL) as seconds:
                     await LOOKOUT.wait([alarm], seconds=seconds)

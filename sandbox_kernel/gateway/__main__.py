@@ -36,7 +36,7 @@ def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     places = Places(Path(state), Path(runtime))
     if command == "serve":
-        from .bundle import build_aside
+        from ..planning.agent_bundle import build_aside
         from .garbage import tune_heap
 
         tune_heap()
@@ -45,7 +45,7 @@ def main() -> None:
         from .. import engines
 
         threading.Thread(target=engines.foresee, daemon=True).start()
-        from .planning import interpreters
+        from ..planning import interpreters
 
         for home in homes:
             threading.Thread(target=interpreters.foresee, args=[home], daemon=True).start()

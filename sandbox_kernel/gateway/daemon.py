@@ -12,6 +12,7 @@ import sys
 import zmq
 
 from .. import engines
+from ..aio import TaskSet
 from ..api.places import Places
 from ..hostfs.store import Store
 from ..policy.access import Principal, Role
@@ -23,7 +24,6 @@ from .planner import new_id
 from .runtime_folder import RuntimeFolder
 from .server import serve_connection
 from .sweep import keep_stores, sweep_sandboxes, sweep_sockets
-from .tasks import Tasks
 
 _MAX_SOCKETS = 16384
 _OPEN_FILES = (65536, 10240)
@@ -43,7 +43,7 @@ async def serve(places: Places, agent: bytes) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, gateway.stopping.set)
     await sweep_sockets(places)
-    tasks = Tasks()
+    tasks = TaskSet()
     gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store))
     exporter = Exporter(gateway)
     exporting = tasks.spawn(exporter.run())
@@ -52,7 +52,7 @@ async def serve(places: Places, agent: bytes) -> None:
         tasks.spawn(_serve_user(gateway, SocketDuplex(reader, writer)))
 
     await folder.listen(accept)
-    upkeep = Tasks()
+    upkeep = TaskSet()
     upkeep.spawn(folder.keep(accept, lambda: _restore_sockets(gateway)))
     upkeep.spawn(keep_stores(places, gateway.store, gateway.depot))
     await gateway.stopping.wait()

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ..aio import TaskSet
 from ..errors import SandboxError
 from ..text import format_duration, printable
 from . import ends, lifetime
 from .ends import End
 from .family import Child, Families
 from .sandbox import Sandbox
-from .tasks import Tasks
 
 _BUSY_CPU_PERCENT = 5
 _PATIENCE = 5
@@ -27,7 +27,7 @@ class Expiries:
         self._timers: dict[Sandbox, asyncio.TimerHandle] = {}
         self._watches: dict[Sandbox, asyncio.Task[None]] = {}
         self._starts: dict[Sandbox, float] = {}
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
 
     def after(self, sandbox: Sandbox, seconds: float | None) -> None:
         """End it that long from now, whatever it is running. None is never."""

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ..engines import to_completion
+from ..aio import to_thread_uncancellable
 from ..engines.lookout import LOOKOUT
 from ..errors import SandboxError
 from ..hostfs.metrics import Metrics, Samples
@@ -56,7 +56,7 @@ class Exporter:
         if added or gauges != self._gauges:
             counts.unwritten.clear()
             try:
-                await to_completion(self._record.write, self._gateway.id, added, gauges)
+                await to_thread_uncancellable(self._record.write, self._gateway.id, added, gauges)
                 self._gauges = gauges
             except SandboxError:
                 for key, amount in added.items():

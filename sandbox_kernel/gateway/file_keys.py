@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from ..egress.vault import Secret
 from ..hostfs import inotify
+from ..planning.masking import MaskedFile, MaskedFiles
 from ..policy.credential_files import Kind
 from ..policy.dotenv import Key
 from ..policy.known_keys import known_scope
 from ..policy.secrets import Scope, read_value
 from ..text import some_of
-from .planning.masking import MaskedFile, MaskedFiles
 
 _NOWHERE = Scope(())
 _MOST_NAMES = 100

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ..aio import TaskSet, to_thread_uncancellable
 from ..api.messages import Create
 from ..api.operations import STATUS
 from ..api.places import Places
-from ..engines import Progress, to_completion
+from ..engines import Progress
 from ..errors import SandboxError, has_ended, no_sandbox
 from ..hostfs.marks import Marks
 from ..hostfs.net_log import NetLog
@@ -30,11 +31,10 @@ from .garbage import Garbage
 from .insight import Insight
 from .planner import Planner, default_name, folders_for, new_id
 from .pool import Maker, Pool, Room
-from .previews import Previews
+from .ports import Previews
 from .sandbox import Identity, Sandbox, Services
 from .state import Storage, fitness
 from .sweep import forget, own_folder
-from .tasks import Tasks
 from .ties import Ties
 
 DEFAULT_IDLE = 60.0
@@ -70,7 +70,7 @@ class Gateway:
         self.pool = Pool(Maker(id, places, folder, store, self.depot, agent), room)
         self._garbage = Garbage()
         self._services = Services(self._serve_guest, agent, self.net_log, self.insight, room, self._garbage)
-        self.tasks = Tasks()
+        self.tasks = TaskSet()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self.expiries = Expiries(self.families, self._removal)
         self._ended: deque[tuple[Identity, Target, End]] = deque(maxlen=_ENDS_REMEMBERED)
@@ -203,9 +203,9 @@ class Gateway:
     async def _register(self, sandbox: Sandbox) -> None:
         identity = sandbox.identity
         row = identity.id, identity.name, identity.owner, self.id
-        if not await to_completion(self.store.add_sandbox, *row):
+        if not await to_thread_uncancellable(self.store.add_sandbox, *row):
             await asyncio.wait([self.swept])
-            if not await to_completion(self.store.add_sandbox, *row):
+            if not await to_thread_uncancellable(self.store.add_sandbox, *row):
                 raise SandboxError(
                     "name_taken",
                     f"There is a sandbox named {quoted(identity.name)} already.",

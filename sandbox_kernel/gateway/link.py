@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from ..aio import Interrupted, TaskSet, run_until
 from ..api.messages import Cause
 from ..engines import Box, Counters, Limits
 from ..errors import SandboxError
@@ -21,7 +22,6 @@ from ..wire.mux import Mux, ProtocolError
 from . import ends
 from .ends import End, MemoryKills
 from .pace import Pace
-from .tasks import Interrupted, Tasks, unless
 
 Accept = Callable[[Channel, str], Awaitable[None]]
 Spareness = Literal["alone", "beside"] | None
@@ -87,7 +87,7 @@ class Link:
         """Why the box ended. None while it is alive."""
         self.sandbox_ending: End | None = None
         """Set once its sandbox is being removed, which is then why the box stops."""
-        self.tasks = Tasks(self.fail)
+        self.tasks = TaskSet(self.fail)
         """Cancelled when the box ends. An exception in one ends the box."""
         self.pace = Pace()
         self.memory_kills = MemoryKills()
@@ -274,7 +274,7 @@ class Link:
             await asyncio.sleep(_LINGER)
 
         with contextlib.closing(channel), contextlib.suppress(Interrupted):
-            await unless(self._accept(channel, label), abandoned())
+            await run_until(self._accept(channel, label), abandoned())
 
 
 class Process:

@@ -19,17 +19,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..engines import Box, to_completion
+from ..aio import TaskSet, to_thread_uncancellable
+from ..engines import Box
 from ..engines.lookout import LOOKOUT, Alarm
 from ..errors import SandboxError
 from ..hostfs.marks import Inode, inode_of
+from ..planning import Pin, Plan
 from ..policy.folders import within
 from . import replacing
 from .files import GuestFiles
 from .link import Link
-from .planning import Pin, Plan
 from .state import variables
-from .tasks import Tasks
 
 if TYPE_CHECKING:
     from .sandbox import Sandbox
@@ -49,7 +49,7 @@ class Moves:
         """What each path that matters to the box led to, when that was last dealt with."""
         self._is_outdated = False
         """Whether only a new box can follow the workspace's move."""
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._catching_up: asyncio.Task[None] | None = None
 
     def watch(self, link: Link, plan: Plan) -> None:
@@ -159,7 +159,7 @@ class Moves:
         async with sandbox.changing:
             for path in self._changed() if sandbox.state == "running" and sandbox.link else ():
                 assert sandbox.link
-                if inode := await to_completion(_remount, sandbox.link.box, sandbox.planned, path):
+                if inode := await to_thread_uncancellable(_remount, sandbox.link.box, sandbox.planned, path):
                     self._expected[path] = inode
 
     async def _replace_box(self, what: str) -> None:

@@ -8,15 +8,15 @@ from typing import TextIO
 
 import msgspec
 
+from .. import planning
+from ..aio import to_thread_uncancellable
 from ..api.messages import Caller, Create
 from ..api.places import Places
-from ..engines import to_completion
 from ..hostfs import reviews
 from ..hostfs.link_survey import begin_visit
 from ..hostfs.marks import Marks
 from ..hostfs.relocation import known_folders
 from ..hostfs.store import Store
-from . import planning
 from .state import Layer, Storage
 from .sweep import own_folder
 
@@ -51,7 +51,7 @@ class Planner:
         self, caller: Caller, past: planning.Past | None, storage: Storage, layer: Layer | None = None
     ) -> planning.Plan:
         """With no `layer`, for the one that the sandbox has."""
-        return await to_completion(self._plan, caller, past, storage, layer)
+        return await to_thread_uncancellable(self._plan, caller, past, storage, layer)
 
     async def finish(self) -> list[str]:
         """Call it once the guest has gone. Returns what the user should know."""

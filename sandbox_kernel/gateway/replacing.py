@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..engines import Progress, to_completion
+from ..aio import TaskSet, to_thread_uncancellable
+from ..engines import Progress
 from ..errors import SandboxError
 from ..hostfs.failures import in_words
 from ..hostfs.removal import empty_tree
@@ -19,13 +20,12 @@ from ..hostfs.replaced import KEPT_DAYS, Saved
 from ..hostfs.snapshots import Record, kept
 from ..hostfs.snapshots.workspace import restore
 from ..hostfs.transaction import Transaction
+from ..planning import Plan
 from ..text import some_of
 from .ends import BOX_WIPED
-from .planning import Plan
 from .running.launch import Launch
 from .starting import Started
 from .state import Layer, fitness, saving
-from .tasks import Tasks
 
 if TYPE_CHECKING:
     from .sandbox import Sandbox
@@ -63,7 +63,7 @@ class Change:
     """These two tell what restoring the workspace did."""
 
 
-async def now(sandbox: "Sandbox", change: Change, progress: Progress, tasks: Tasks) -> None:
+async def now(sandbox: "Sandbox", change: Change, progress: Progress, tasks: TaskSet) -> None:
     """A cell that is running fails. It goes on to the end even if the caller leaves."""
 
     async def work() -> SandboxError | None:
@@ -74,7 +74,7 @@ async def now(sandbox: "Sandbox", change: Change, progress: Progress, tasks: Tas
         raise failure
 
 
-def after_cell(sandbox: "Sandbox", change: Change, tasks: Tasks) -> None:
+def after_cell(sandbox: "Sandbox", change: Change, tasks: TaskSet) -> None:
     """For a guest's call, which comes from what is about to end."""
     if sandbox.is_change_pending:
         raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", "Ask in the next cell.")
@@ -135,13 +135,13 @@ class _Replacement:
                 await self._restore_workspace(earlier, undo)
             plan = await sandbox.plan_box(layer)
             undo.callback(plan.close)
-            undo.push_async_callback(to_completion, sandbox.storage.detach_others, earlier.volumes)
+            undo.push_async_callback(to_thread_uncancellable, sandbox.storage.detach_others, earlier.volumes)
             started = await self._box(earlier, plan, layer, undo)
             launch = await self._kernel(started, plan, layer, undo)
             if self._transaction and layer.volume:
                 with in_words():
-                    await to_completion(self._transaction.tie_to, layer.folder.name)
-            is_as_asked = await to_completion(sandbox.storage.adopt, layer, self.change.undoes_since)
+                    await to_thread_uncancellable(self._transaction.tie_to, layer.folder.name)
+            is_as_asked = await to_thread_uncancellable(sandbox.storage.adopt, layer, self.change.undoes_since)
             undo.pop_all()
         await self._finish(started, plan, launch)
         for note in () if is_as_asked else [_KEPT_AS_IT_WAS]:
@@ -150,8 +150,8 @@ class _Replacement:
             if self.change.base and self.change.undoes_since is None and old.volume and layer.volume:
                 await self._save_home_files(old, layer, plan)
             await self._discard(old)
-            await to_completion(sandbox.storage.let_go_of_images)
-        await to_completion(sandbox.storage.detach_others, plan.volumes)
+            await to_thread_uncancellable(sandbox.storage.let_go_of_images)
+        await to_thread_uncancellable(sandbox.storage.detach_others, plan.volumes)
         if self.change.then:
             await self.change.then(plan)
 
@@ -160,13 +160,13 @@ class _Replacement:
             link.end_with(BOX_WIPED)
             await link.stop()
         await self.sandbox.twoway.wipe()
-        await to_completion(empty_tree, Path(plan.workspace.path))
+        await to_thread_uncancellable(empty_tree, Path(plan.workspace.path))
 
     async def _layer(self, undo: contextlib.AsyncExitStack) -> Layer:
         if self.change.same_files:
             layer = dataclasses.replace(self.sandbox.layer)
         else:
-            layer = await to_completion(self.sandbox.storage.successor, self.change.base)
+            layer = await to_thread_uncancellable(self.sandbox.storage.successor, self.change.base)
             undo.push_async_callback(self._discard, layer)
         (layer.image, layer.base_image), layer.has_variables = self.change.image, self.change.variables
         return layer
@@ -176,7 +176,7 @@ class _Replacement:
         saved = Saved(plan.folders.places.state / "replaced")
         try:
             with in_words():
-                paths = await to_completion(kept.save_home_files, old.folder, new.folder, saved)
+                paths = await to_thread_uncancellable(kept.save_home_files, old.folder, new.folder, saved)
         except SandboxError as error:
             self.sandbox.patrol.report(f"The home folder's later files could not be backed up. {error.message}")
         else:
@@ -189,7 +189,7 @@ class _Replacement:
     async def _discard(self, layer: Layer) -> None:
         with contextlib.suppress(SandboxError):
             await self.sandbox.twoway.discard_layer(layer.folder)
-        await to_completion(self.sandbox.storage.discard, layer)
+        await to_thread_uncancellable(self.sandbox.storage.discard, layer)
 
     async def _restore_workspace(self, plan: Plan, undo: contextlib.AsyncExitStack) -> None:
         digest = self.change.base and self.change.base.about.workspace
@@ -200,8 +200,8 @@ class _Replacement:
             tree = place.open()
             self._transaction = transaction = Transaction(tree, plan.folders.places.state)
             undo.callback(tree.close)
-            undo.push_async_callback(to_completion, transaction.end, False)
-            self.change.left = await to_completion(
+            undo.push_async_callback(to_thread_uncancellable, transaction.end, False)
+            self.change.left = await to_thread_uncancellable(
                 lambda: restore(blobs, blobs.manifest(digest), place, transaction, as_shown=self.change.as_shown)
             )
         self.change.saved = str(transaction.saved.folder) if transaction.saved.folder.exists() else None

@@ -5,11 +5,11 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from ..errors import SandboxError
+from ..planning import Plan
 from ..policy.folders import within
 from ..text import some_of
 from .files import GuestFiles
 from .link import Link
-from .planning import Plan
 
 if TYPE_CHECKING:
     from .sandbox import Sandbox

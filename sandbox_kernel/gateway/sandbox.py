@@ -15,15 +15,16 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from .. import engines
+from ..aio import Interrupted, run_until, to_thread_uncancellable
 from ..api.messages import Caller
 from ..engines import Progress
 from ..errors import SandboxError, destroyed, still_starting
 from ..hostfs.net_log import NetLog
+from ..planning import Past, Plan
 from ..policy.access import Target
 from ..wire.aio import Channel
 from . import restarts
 from .ends import DESTROYED, End
-from .exposure import Exposures
 from .files.sync import Sync
 from .garbage import Garbage
 from .insight import Insight
@@ -33,14 +34,13 @@ from .moves import Moves
 from .network import Network
 from .patrol import Patrol
 from .planner import Planner
-from .planning import Past, Plan
 from .pool import Room, Spare, Standby
+from .ports.port_forwards import Exposures
 from .relay import CellSummary, Relay
 from .running import Interpreters, Notebook, Runs
 from .starting import Start, Started
 from .state import Carrier, Checkpoints, Layer, Storage
-from .tasks import Interrupted, unless
-from .twoway import Keeper
+from .workspace_sync import Keeper
 
 T = TypeVar("T")
 
@@ -183,7 +183,7 @@ class Sandbox:
 
     async def unless_destroyed(self, work: Awaitable[T]) -> T:
         try:
-            return await unless(work, self._destroyed.wait())
+            return await run_until(work, self._destroyed.wait())
         except Interrupted:
             raise destroyed() from None
 
@@ -259,7 +259,7 @@ class Sandbox:
             if earlier:
                 self._tell_of_changes(earlier, plan, layer)
                 if earlier.volumes or layer is not self.layer:
-                    await engines.to_completion(self.storage.detach_others, plan.volumes)
+                    await to_thread_uncancellable(self.storage.detach_others, plan.volumes)
             return link, plan
 
     async def plan_box(self, layer: Layer | None = None, moved_to: str | None = None) -> Plan:

@@ -9,6 +9,7 @@ from typing import Any
 import h11
 import msgspec
 
+from ..aio import Interrupted, TaskSet, run_until
 from ..api.messages import Addressed, Event
 from ..api.operation import MAX_REQUEST_BYTES, too_large
 from ..api.operations import OPERATIONS, outlasts_its_sandbox
@@ -18,13 +19,12 @@ from ..policy.access import ONLY_ON_CHILDREN, Principal, Role, Target, authorize
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import Peer
+from .call import InputStream
 from .family import Child
 from .gateway import Gateway
 from .handlers import HANDLERS, Call, Client
-from .inputs import Input
 from .sandbox import Sandbox
-from .tasks import Interrupted, Tasks, unless
-from .twoway import and_sync
+from .workspace_sync import and_sync
 
 _HEAD = h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")])
 
@@ -37,8 +37,11 @@ async def serve_connection(gateway: Gateway, duplex: Duplex, principal: Principa
     try:
         with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
             while isinstance(request := await peer.receive(), h11.Request):
-                body, given = await peer.body(MAX_REQUEST_BYTES), Input(peer, lambda event: _send(peer, _line(event)))
-                await unless(_answer(gateway, peer, client, given, request, body), given.until_hang_up())
+                body, given = (
+                    await peer.body(MAX_REQUEST_BYTES),
+                    InputStream(peer, lambda event: _send(peer, _line(event))),
+                )
+                await run_until(_answer(gateway, peer, client, given, request, body), given.until_hang_up())
                 if given.is_open or not peer.next_cycle():
                     break
     finally:
@@ -55,7 +58,7 @@ async def _send(peer: Peer, *events: h11.Event) -> None:
 
 
 async def _answer(
-    gateway: Gateway, peer: Peer, client: Client, given: Input, head: h11.Request, body: bytes | None
+    gateway: Gateway, peer: Peer, client: Client, given: InputStream, head: h11.Request, body: bytes | None
 ) -> None:
     async def emit(event: Event) -> None:
         await _send(peer, _line(event))
@@ -64,7 +67,7 @@ async def _answer(
         with contextlib.suppress(OSError):
             await emit(Event(progress=text))
 
-    reports, sandbox = Tasks(), gateway.find(client.principal.sandbox or "")
+    reports, sandbox = TaskSet(), gateway.find(client.principal.sandbox or "")
     try:
         name, request = _read_request(client.principal, sandbox, head, body)
         if isinstance(request, Addressed):

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import engines
-from ..engines import Box, BoxSpec, Progress, Site, to_completion
+from ..aio import to_thread_uncancellable
+from ..engines import Box, BoxSpec, Progress, Site
 from ..hostfs.failures import in_words
-from . import bundle
+from ..planning import Plan, agent_bundle, start_timeout
 from .files import GuestFiles
 from .link import Accept, Link
 from .patrol import Covers
-from .planning import Plan, start_timeout
 from .state import Layer, Storage, far
 
 
@@ -55,8 +55,10 @@ class Start:
         if not (self.layer.is_whole or spec.volumes):
             if engines.may_overlay(plan.box.engine, spec, self.site):
                 with contextlib.suppress(engines.EngineUnavailable):
-                    return await self._boot(await to_completion(self.storage.over_base, self.layer, spec), on_ready)
-            await to_completion(self.storage.fill, self.layer)
+                    return await self._boot(
+                        await to_thread_uncancellable(self.storage.over_base, self.layer, spec), on_ready
+                    )
+            await to_thread_uncancellable(self.storage.fill, self.layer)
         return await self._boot(spec, on_ready)
 
     async def _boot(self, spec: BoxSpec, on_ready: Callable[[], object]) -> tuple[Box, Covers]:
@@ -72,11 +74,11 @@ class Start:
         news: list[str] = []
         async with start_timeout(self.plan, news):
             covers = await asyncio.to_thread(prepare)
-            greeting = self.agent, bundle.READY
+            greeting = self.agent, agent_bundle.READY
             return await engines.boot(self.plan.box.engine, spec, self.site, greeting, tell), covers
 
     async def _send_layer(self, link: Link, digest: str) -> None:
         blobs = self.storage.depot.blobs
         with in_words():
-            await far.fill(GuestFiles(link, self.plan), blobs, await to_completion(blobs.manifest, digest))
+            await far.fill(GuestFiles(link, self.plan), blobs, await to_thread_uncancellable(blobs.manifest, digest))
         self.layer.is_sent, self.layer.last = True, digest

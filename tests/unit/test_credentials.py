@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sandbox_kernel.gateway.planning import conda
+from sandbox_kernel.planning import conda
 from sandbox_kernel.policy.credentials import first_key, looks_like_a_key
 
 

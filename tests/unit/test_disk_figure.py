@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from sandbox_kernel.aio import TaskSet
 from sandbox_kernel.gateway.patrol import Patrol
 from sandbox_kernel.gateway.patrol.patrol import _Watched
-from sandbox_kernel.gateway.tasks import Tasks
 
 MIB = 1 << 20
 PATIENCE = 120
@@ -35,7 +35,7 @@ class HeldBox:
 
 @contextlib.asynccontextmanager
 async def patrolling(folder, box):
-    patrol, link = Patrol(None, None), SimpleNamespace(alive=True, tasks=Tasks(), box=box)
+    patrol, link = Patrol(None, None), SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
     patrol.disk.include([str(folder)])
     patrol._watched = _Watched(link, SimpleNamespace(disk=100 * MIB, sharing=SimpleNamespace(protected=())), None)
     try:

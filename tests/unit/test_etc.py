@@ -2,7 +2,7 @@
 
 import os
 
-from sandbox_kernel.gateway.planning import etc
+from sandbox_kernel.planning import etc
 
 
 def test_no_file_is_changed_in_place(tmp_path):

@@ -16,10 +16,10 @@ from sandbox_kernel.api.places import Places
 from sandbox_kernel.cli.stand_in import inventory
 from sandbox_kernel.engines import docker_address
 from sandbox_kernel.gateway.handlers import jobs
-from sandbox_kernel.gateway.planning import workspace
 from sandbox_kernel.hostfs import metrics
 from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.planning import workspace
 from sandbox_kernel.policy.folders import HostFolders
 from sandbox_kernel.policy.regions import Region
 from sandbox_kernel.policy.settings import Profile

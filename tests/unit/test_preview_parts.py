@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.gateway.previews.rewriting import Rewriter
-from sandbox_kernel.gateway.previews.visit import Visit
+from sandbox_kernel.gateway.ports.rewriting import Rewriter
+from sandbox_kernel.gateway.ports.visit import Visit
 from sandbox_kernel.policy import previews, schema
 from sandbox_kernel.policy import settings as files
 

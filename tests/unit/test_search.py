@@ -5,9 +5,9 @@ import os
 import pytest
 
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.gateway.planning.protection import MAX_PROTECTED, protect
 from sandbox_kernel.hostfs import inotify
 from sandbox_kernel.hostfs.search import FolderSearch, version_of
+from sandbox_kernel.planning.protection import MAX_PROTECTED, protect
 from sandbox_kernel.policy.folders import HostFolders
 from tests.support.waiting import eventually
 

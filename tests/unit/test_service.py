@@ -22,12 +22,12 @@ from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.rules import parse_entry
 from sandbox_kernel.policy.settings import resolve
 from sandbox_kernel.policy.terms import read_url, shard_of
-from sandbox_kernel.service import accounts, places, users
-from sandbox_kernel.service.call import Call
-from sandbox_kernel.service.hub import Member
-from sandbox_kernel.service.offers import Offers
-from sandbox_kernel.service.records import Records
-from sandbox_kernel.service.service import Service
+from sandbox_kernel.shared_gateway import accounts, places, users
+from sandbox_kernel.shared_gateway.call import Call
+from sandbox_kernel.shared_gateway.hub import Member
+from sandbox_kernel.shared_gateway.offers import Offers
+from sandbox_kernel.shared_gateway.records import Records
+from sandbox_kernel.shared_gateway.service import Service
 
 BASE = '[service]\ncert_file = "/c"\nkey_file = "/k"\n[profiles.default]\nimage = "guest"\n'
 GROUPS = """

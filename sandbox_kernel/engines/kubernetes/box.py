@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 import msgspec
 
+from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ...policy.clusters import KUBERNETES
 from ...text import format_size
 from .. import cgroups
 from ..base import Box, BoxSpec, Counters, EngineUnavailable, Usage
 from ..docker_config import is_gvisor
-from ..threads import to_completion
 from . import status
 from .api import Json
 from .manifests import MAIN
@@ -97,7 +97,7 @@ class PodBox(Box):
         self._sending.cancel()
         self.writer.transport.abort()
         self._far[1].transport.abort()
-        deleting = asyncio.create_task(to_completion(self._pod.delete))
+        deleting = asyncio.create_task(to_thread_uncancellable(self._pod.delete))
         try:
             has_ended = False
             with contextlib.suppress(TimeoutError):

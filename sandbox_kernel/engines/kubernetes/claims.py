@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ..base import EngineUnavailable, Site, Volume, volume_folders
 from ..docker_config import GATEWAY_LABEL
-from ..threads import to_completion
 from . import manifests, notes
 from .api import CLAIMS, Api, Refused
 from .errands import Errands, Failed
@@ -53,7 +53,7 @@ def wake_scheduler(api: Api, site: Site, pod: str) -> None:
 
 async def prepare(api: Api, site: Site, volumes: Sequence[Volume], errands: Errands) -> None:
     note = _note(api, site)
-    going = await to_completion(note.discarded)
+    going = await to_thread_uncancellable(note.discarded)
     try:
         await errands.ask("folders", manifests.CLAIM_FOLDER, going, volume_folders(volumes), patience=None)
     except Failed as error:
@@ -63,7 +63,7 @@ async def prepare(api: Api, site: Site, volumes: Sequence[Volume], errands: Erra
             "If it is full, raise `storage`. Otherwise choose a `storage_class` that honours fsGroup.",
         ) from None
     if going:
-        await to_completion(lambda: note.write([name for name in note.discarded() if name not in going]))
+        await to_thread_uncancellable(lambda: note.write([name for name in note.discarded() if name not in going]))
 
 
 def discard(site: Site, volumes: Collection[str]) -> None:

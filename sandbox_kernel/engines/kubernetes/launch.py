@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
+from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ..base import Box, BoxSpec, EngineUnavailable, Progress, Site
-from ..threads import to_completion
 from . import access, claims, listener, manifests, proof
 from .api import CLAIMS, Api, Json
 from .box import PodBox
@@ -59,8 +59,8 @@ class _Launch:
         manifest = manifests.box(spec, setting)
         with listener.find(self._api, setting).used(self._progress) as ours:
             if spec.volumes:
-                self._undo.push_async_callback(to_completion, self._withdraw_claim)
-                await to_completion(self._provide_claim)
+                self._undo.push_async_callback(to_thread_uncancellable, self._withdraw_claim)
+                await to_thread_uncancellable(self._provide_claim)
             if spec.volumes and spec.mounts:
                 await self._prepare_apart()
             pod = await self._create(manifest)
@@ -81,7 +81,7 @@ class _Launch:
     async def _create(self, manifest: Json) -> Pod:
         pod = Pod(self._api, manifest, self._setting.cluster.pending_timeout, self._progress)
         pod.on_unbound = lambda: claims.wake_scheduler(self._api, self._setting.site, pod.name)
-        self._undo.push_async_callback(to_completion, pod.delete)
+        self._undo.push_async_callback(to_thread_uncancellable, pod.delete)
         await pod.create()
         return pod
 
@@ -91,7 +91,7 @@ class _Launch:
         await claims.prepare(self._api, self._setting.site, self._spec.volumes, errands)
         await errands.finish()
         await errands.close()
-        await to_completion(pod.delete)
+        await to_thread_uncancellable(pod.delete)
 
     async def _first_steps(self, pod: Pod, ours: listener.Listener) -> None:
         spec, setting = self._spec, self._setting

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
+from ...aio import to_thread_uncancellable
 from ..base import Progress
-from ..threads import to_completion
 from . import manifests, status
 from .api import Api
 from .errands import Errands
@@ -76,7 +76,7 @@ class Listener:
             (errands,) = await asyncio.gather(self._started, return_exceptions=True)
             if isinstance(errands, Errands):
                 await errands.close()
-            await to_completion(self.pod.delete)
+            await to_thread_uncancellable(self.pod.delete)
             for key in [key for key, other in _listeners.items() if other is self]:
                 del _listeners[key]
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ..base import EngineUnavailable, Progress
-from ..threads import to_completion
 from . import notes, status
 from .api import EVENTS, PODS, Api, Json, Refused
 from .errands import Errands
@@ -37,7 +37,7 @@ class Pod:
 
     async def create(self) -> None:
         """Call `delete` afterwards, whatever comes of it."""
-        await to_completion(self._create)
+        await to_thread_uncancellable(self._create)
 
     def delete(self) -> None:
         """Blocks. If the cluster is out of reach, the note stays for a sweep."""

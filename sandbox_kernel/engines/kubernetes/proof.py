@@ -9,9 +9,9 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ...aio import to_thread_uncancellable
 from ...text import printable
 from ..base import EngineUnavailable
-from ..threads import to_completion
 from . import status
 from .api import PODS, POLICIES, Json
 from .errands import Errands, Failed, Lost
@@ -47,7 +47,7 @@ async def cut_off(pod: Pod, inside: Errands, listener: Listener, takes_interface
     try:
         await inside.ask("listen", PORT)
         patience = await _control(pod, ways)
-        await to_completion(pod.api.patch, PODS, pod.name, {"metadata": {"labels": {NETWORK_LABEL: CUT_OFF}}})
+        await to_thread_uncancellable(pod.api.patch, PODS, pod.name, {"metadata": {"labels": {NETWORK_LABEL: CUT_OFF}}})
         if takes_interface_down:
             await inside.ask("take_down")
         else:

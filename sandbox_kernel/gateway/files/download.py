@@ -9,7 +9,7 @@ import posixpath
 import shutil
 import threading
 
-from ...engines import to_completion
+from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ...hostfs.replaced import Saved
 from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES, Draft, Stamp, Tree
@@ -40,15 +40,15 @@ class Download:
         """`is_a_folder` says that the target is one, even if it is not there yet."""
         found = await self._list()
         with on_host(self.target):
-            self._tree = await to_completion(self._open, found[""].kind == "file", is_a_folder)
+            self._tree = await to_thread_uncancellable(self._open, found[""].kind == "file", is_a_folder)
         with self._tree:
-            wanted = await to_completion(self._choose, found)
+            wanted = await to_thread_uncancellable(self._choose, found)
             self._tally.total = sum(entry.size for entry in wanted.values())
             self._require_room(self._tally.total)
             folders = {path: e for path, e in wanted.items() if e.kind == "folder" and not self._present[path]}
-            await to_completion(self._make_folders, folders)
+            await to_thread_uncancellable(self._make_folders, folders)
             await each((path for path, entry in wanted.items() if entry.kind == "file"), self._fetch)
-            await to_completion(self._make_folders, folders)  # filling them has changed their times
+            await to_thread_uncancellable(self._make_folders, folders)  # filling them has changed their times
 
     async def _list(self) -> dict[str, Entry]:
         top, full = await self._files.stat(self._source), self._files.full(self._source)
@@ -143,13 +143,13 @@ class Download:
                 async for piece in pieces:
                     held += piece
                     if len(held) >= PIECE:
-                        await to_completion(store, False)
+                        await to_thread_uncancellable(store, False)
                     await self._tally.advance(len(piece))
-            await to_completion(store, True)
+            await to_thread_uncancellable(store, True)
             self._tally.files += 1
         finally:
             for draft in drafts:
-                await to_completion(draft.close)
+                await to_thread_uncancellable(draft.close)
 
 
 def _below(top: str, path: str) -> str:

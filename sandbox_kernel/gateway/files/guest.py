@@ -12,11 +12,11 @@ import msgspec
 
 from ...errors import SandboxError
 from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES
+from ...planning import Plan
 from ...wire import records
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
 from ..link import Link
-from ..planning import Plan
 from .replies import Entry, Reply, failure, native, shown, spelled
 
 _MAX_NAMES = 48 << 20

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from ...errors import SandboxError
 from ...hostfs.credentials import holds_credentials
 from ...hostfs.marks import Marks
+from ...planning import Plan
+from ...planning.host import is_environment
 from ...policy.folders import SYSTEM, with_home, within
 from ...policy.hooks import is_in_hook, is_shown_whole
-from ..planning import Plan
-from ..planning.host import is_environment
 from .replies import shown
 
 RUN_BY_HOST = "the host runs what is in it"

@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 
 from ...api.files import Kind
 from ...errors import SandboxError
+from ...planning import Plan
 from ...policy.folders import WORKSPACE, within
 from ...text import printable
 from ...wire.names import spell, unspell
-from ..planning import Plan
 
 _Name = Annotated[str, Meta(max_length=32 * 1024, pattern=r"\A[^\x00]*\Z")]
 _Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]

@@ -12,12 +12,11 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING
 
+from ...aio import TaskSet, to_thread_uncancellable
 from ...api import files as f
-from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs.tree import DRAFT, Stamp, Tree
 from ..link import Link
-from ..tasks import Tasks
 from .guest import GuestFiles
 from .hosting import Bounds, on_host
 from .replies import shown, spelled
@@ -47,7 +46,7 @@ class Sync:
         self._problems: list[str] = []
         self._prompted = asyncio.Event()
         self._watcher = Watcher(self._prompted.set)
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._is_stopped = False
 
     def describe(self) -> f.Sync:
@@ -96,8 +95,8 @@ class Sync:
         def note(path: str, why: str) -> None:
             problems.extend([f"{shown(path)} was left out: {why}."] * (len(problems) < _MAX_PROBLEMS))
 
-        with on_host(self._bounds.top), await to_completion(Tree, self._bounds.top) as tree:
-            found, gone, folders = await to_completion(self._survey, tree, note)
+        with on_host(self._bounds.top), await to_thread_uncancellable(Tree, self._bounds.top) as tree:
+            found, gone, folders = await to_thread_uncancellable(self._survey, tree, note)
             if not self._is_stopped:
                 self._watcher.watch(folders)
             if gone or self._has_new_box() or not found.items() <= self._sent.items():

@@ -6,7 +6,7 @@ import os
 import posixpath
 from collections.abc import AsyncIterator, Callable, Mapping
 
-from ...engines import to_completion
+from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ...hostfs.tree import Stamp, Tree
 from ...policy.folders import within
@@ -21,9 +21,9 @@ async def upload(files: GuestFiles, bounds: Bounds, target: str, tally: Tally) -
     """Returns the target, with the file's name after it if it was a folder to put that in."""
     folder, name = os.path.split(bounds.top)
     with on_host(bounds.top):
-        tree = await to_completion(Tree, folder)
+        tree = await to_thread_uncancellable(Tree, folder)
     with tree, on_host(bounds.top):
-        stamp = await to_completion(tree.stamp, name or ".")
+        stamp = await to_thread_uncancellable(tree.stamp, name or ".")
         if stamp is None:
             raise SandboxError("no_such_file", f"There is no {shown(bounds.top)} on the host.", "Check the path.")
         there = await files.find(target)
@@ -48,8 +48,8 @@ async def _upload_folder(
         except (FileNotFoundError, PermissionError) as error:
             tally.skip(path, f"it could not be read ({error.strerror})")
 
-    with await to_completion(Tree, bounds.top) as tree:
-        found, _ = await to_completion(survey, tree, bounds, lambda path: False, tally.skip)
+    with await to_thread_uncancellable(Tree, bounds.top) as tree:
+        found, _ = await to_thread_uncancellable(survey, tree, bounds, lambda path: False, tally.skip)
         require_room(files, found, tally)
         if really:
             _require_unprotected(files, really, found)
@@ -103,16 +103,16 @@ async def send(files: GuestFiles, tree: Tree, path: str, stamp: Stamp, target: s
 
     async def pieces(piece: bytes, left: int) -> AsyncIterator[bytes]:
         while left:
-            if not (piece := piece or await to_completion(file.read, min(left, PIECE))):
+            if not (piece := piece or await to_thread_uncancellable(file.read, min(left, PIECE))):
                 raise SandboxError("changed", f"{shown(path)} shrank while it was being read.", "Try again.")
             yield piece
             await tally.advance(len(piece))
             piece, left = b"", left - len(piece)
 
     if stamp.is_link:
-        await files.symlink(target, await to_completion(tree.link_text, path))
+        await files.symlink(target, await to_thread_uncancellable(tree.link_text, path))
     else:
-        file, now, first = await to_completion(begin)
+        file, now, first = await to_thread_uncancellable(begin)
         with file:
             await files.write(Wanted(target, pieces(first, now.size), now.mode, now.modified, exact=True))
     tally.files += 1

@@ -1,5 +1,9 @@
 """What each operation does, one module for each area. Each pairs its own with their operations, in `HANDLERS`."""
 
+from ..call import Call, Client
+from ..files import handlers as files
+from ..files import review_handlers, transfer_handlers
+from ..ports import handlers
 from . import (
     archives,
     clones,
@@ -9,9 +13,7 @@ from . import (
     daemon,
     doctor,
     events,
-    exposure,
     family,
-    files,
     git,
     images,
     insight,
@@ -23,16 +25,12 @@ from . import (
     mounts,
     net_log,
     network,
-    ports,
-    review,
     secrets,
     snapshots,
     ssh,
-    transfers,
     variables,
     volumes,
 )
-from .call import Call, Client
 
 __all__ = ["HANDLERS", "Call", "Client"]
 
@@ -45,7 +43,7 @@ _AREAS = (
     daemon,
     doctor,
     events,
-    exposure,
+    handlers,
     family,
     files,
     git,
@@ -59,12 +57,12 @@ _AREAS = (
     mounts,
     net_log,
     network,
-    ports,
-    review,
+    handlers,
+    review_handlers,
     secrets,
     snapshots,
     ssh,
-    transfers,
+    transfer_handlers,
     variables,
     volumes,
 )

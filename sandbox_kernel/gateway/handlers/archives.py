@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from ...aio import to_thread_cancellable, to_thread_uncancellable
 from ...api import messages as m
 from ...api import state as s
-from ...engines import abandonable, to_completion
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
 from ...hostfs.snapshots import Batch, Record, archive
@@ -21,10 +21,9 @@ from ...hostfs.snapshots.catalog import pick
 from ...hostfs.tree import Tree
 from ...policy import values
 from ...text import printable, wellformed
+from ..call import Call, argument, pair
 from ..state import room, saving
 from . import snapshots, volumes
-from .arguments import argument
-from .call import Call, pair
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ async def export(call: Call, request: s.ExportSnapshot) -> s.Exported:
             finally:
                 draft.close()
 
-    return await abandonable(abandoned.set, work)
+    return await to_thread_cancellable(abandoned.set, work)
 
 
 async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
@@ -59,7 +58,7 @@ async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
     folder = await asyncio.to_thread(call.host_path, request.folder) if request.folder else ""
     if folder and not os.path.isdir(folder):
         raise SandboxError("not_a_folder", printable(f"{folder} is not a folder."), "Name a workspace.")
-    await to_completion(room.check_count, depot, owner, None)
+    await to_thread_uncancellable(room.check_count, depot, owner, None)
 
     def work(batch: Batch, progress: archive.OnProgress) -> Record:
         with _opened(Tree, os.path.dirname(path)) as tree, _opened(tree.open, os.path.basename(path), path) as file:
@@ -68,7 +67,9 @@ async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
         return depot.publish(batch, name or own, (owner, folder, None), about)
 
     async with saving.adding(depot, await volumes.room_for(call, request.caller)) as batch:
-        return snapshots.describe(await abandonable(batch.abandoned.set, work, batch, _bar(call, batch.abandoned)), [])
+        return snapshots.describe(
+            await to_thread_cancellable(batch.abandoned.set, work, batch, _bar(call, batch.abandoned)), []
+        )
 
 
 def _opened(how: Callable[[str], T], path: str, shown: str | None = None) -> T:

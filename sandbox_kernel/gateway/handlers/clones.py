@@ -4,15 +4,15 @@ import secrets
 
 import msgspec
 
+from ...aio import to_thread_uncancellable
 from ...api import messages as m
 from ...api import state as s
-from ...engines import to_completion
 from ...errors import SandboxError
 from ...policy.folders import LAYER
 from ...text import printable, quoted, some_of
+from ..call import Call, pair
 from ..sandbox import Sandbox
 from . import creation, snapshots
-from .call import Call, pair
 
 
 async def clone(call: Call, request: s.Clone) -> m.Status:
@@ -56,7 +56,7 @@ async def clone(call: Call, request: s.Clone) -> m.Status:
         record = await snapshots.take(call, None, use, request.variables, not request.same_folder)
         status = await creation.start(call, create, prepare)
     finally:
-        await to_completion(call.gateway.depot.release, use.sandbox, use.purpose)
+        await to_thread_uncancellable(call.gateway.depot.release, use.sandbox, use.purpose)
     call.record("sandbox-cloned", clone=status.id, name=status.name)
     return status
 

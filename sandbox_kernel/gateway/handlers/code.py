@@ -5,10 +5,10 @@ import asyncio
 from ...api import commands as c
 from ...errors import SandboxError
 from .. import ends
+from ..call import Call, pair
 from ..relay import GuestKernel
 from ..running import Outcome
 from . import commands
-from .call import Call, pair
 
 _SUBJECT = "The code"
 

@@ -10,20 +10,19 @@ import signal
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ...aio import Interrupted, run_until
 from ...api import commands as c
 from ...api import messages as m
 from ...errors import SandboxError
+from ...planning.etc import expand_home
 from ...policy import values
 from ...policy.units import parse_duration
 from ...text import BothEnds
 from ...wire import records
 from .. import ends
+from ..call import Call, argument, pair
 from ..link import Command, Link, Process
-from ..planning.etc import expand_home
 from ..running import Entry
-from ..tasks import Interrupted, unless
-from .arguments import argument
-from .call import Call, pair
 
 MAX_OUTPUT = 1 << 20
 """Kept of each of stdout and stderr, unless they are streamed."""
@@ -160,7 +159,7 @@ async def run_to_end(
                     stack.callback(link.tasks.spawn(feed(process)).cancel)
                 else:
                     await process.feed(b"")
-                code = await unless(process.follow(on_output), entry.unwanted.wait())
+                code = await run_until(process.follow(on_output), entry.unwanted.wait())
             ending = await process.explain(SUBJECT, code)
             entry.end(ending, status_of(code))
             if ending.cause != "memory" and await process.outlived_a_memory_kill(code):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
+from ... import planning
 from ...api import messages as m
 from ...api import network as n
 from ...api import operations as ops
@@ -16,12 +17,10 @@ from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
 from ...policy.units import parse_duration
-from .. import planning
+from ..call import Call, argument, pair
 from ..family import Seat
 from ..sandbox import Sandbox
 from . import lifecycle, network, secrets, snapshots
-from .arguments import argument
-from .call import Call, pair
 
 MAX_NAMED = 64
 """Where no ceiling says how many sandboxes there may be."""

@@ -2,13 +2,12 @@
 
 import asyncio
 
+from ... import planning
 from ...api import messages as m
 from ...api import operations as ops
 from ...policy import values
 from ...policy.access import Principal, Role
-from .. import planning
-from .arguments import argument
-from .call import Call, pair
+from ..call import Call, argument, pair
 
 
 async def ping(call: Call, request: m.Request) -> m.Nothing:

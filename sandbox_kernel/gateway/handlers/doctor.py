@@ -13,8 +13,8 @@ from ...engines.bubblewrap_repairs import Repairable
 from ...errors import SandboxError
 from ...hostfs.repair import check_all
 from ...hostfs.settings_files import load_for_sandbox, load_settings
+from ..call import Call, pair
 from . import commands, lifecycle
-from .call import Call, pair
 
 _SELF_TEST = """\
 import os, socket, sys, ipykernel

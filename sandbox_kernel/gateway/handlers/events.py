@@ -15,9 +15,8 @@ from ...hostfs import event_log
 from ...policy.access import authorize
 from ...policy.units import parse_duration
 from ...text import quoted
+from ..call import Call, argument, pair
 from . import commands
-from .arguments import argument
-from .call import Call, pair
 
 _POLL = 0.25
 

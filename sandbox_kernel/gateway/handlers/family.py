@@ -10,17 +10,16 @@ import msgspec
 from ...api import family as f
 from ...api import messages as m
 from ...errors import SandboxError, destroyed, suggest
+from ...planning import Plan
 from ...policy import spawn, values
 from ...policy.rules import Entry
 from ...policy.units import parse_duration
 from ...text import printable, quoted
 from .. import family
+from ..call import Call, argument, pair
 from ..network import Heritage, Network
-from ..planning import Plan
 from ..sandbox import Sandbox
 from . import creation, lifecycle, network, variables
-from .arguments import argument
-from .call import Call, pair
 
 
 async def spawn_one(call: Call, request: f.Spawn) -> m.Status:

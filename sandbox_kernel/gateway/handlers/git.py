@@ -6,11 +6,10 @@ import os
 
 from ...api import setup as s
 from ...errors import SandboxError
+from ...planning.etc import expand_home
 from ...policy import git
 from ...text import printable, quoted
-from ..planning.etc import expand_home
-from .arguments import argument
-from .call import Call, pair
+from ..call import Call, argument, pair
 from .git_runner import Git
 
 

@@ -11,14 +11,14 @@ from typing import Self
 from ...api import commands as c
 from ...engines import Mount
 from ...errors import SandboxError, suggest
+from ...planning.etc import expand_home
 from ...policy import git, git_failures
 from ...policy.folders import within
 from ...text import Tail, printable, quoted
+from ..call import Call
 from ..link import Command, Link
-from ..planning.etc import expand_home
 from ..running.probes import probe
 from . import commands
-from .call import Call
 
 _NOT_FOUND = 127
 _MAX_NAME = 4096

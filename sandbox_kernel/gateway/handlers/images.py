@@ -9,25 +9,25 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from ... import engines
+from ...aio import to_thread_uncancellable
 from ...api import images as i
 from ...api import messages as m
-from ...engines import Image, Members, to_completion
+from ...engines import Image, Members
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
+from ...planning import limits, stand_in
 from ...policy import values
 from ...policy.folders import LAYER
 from ...policy.regions import HOST_IMAGE
 from ...policy.settings import Settings
 from ...text import BothEnds, Tail, printable, quoted
+from ..call import Call, argument, pair
 from ..images import Shelf, promoting
 from ..images.building import Build, reads_context
 from ..images.context import Context, read_recipe
 from ..images.shelf import About, Kept, is_same_name, new_name
-from ..planning import limits, stand_in
 from ..sandbox import Sandbox
 from . import commands, creation, snapshots
-from .arguments import argument
-from .call import Call, pair
 
 
 async def build(call: Call, request: i.BuildImage) -> i.Built:
@@ -38,10 +38,10 @@ async def build(call: Call, request: i.BuildImage) -> i.Built:
     )
     recipe = await asyncio.to_thread(read_recipe, folder, file, request.target)
     settings, shelf = await _shelf(call, request)
-    await to_completion(shelf.check_name, name)
-    room = limits.disk_limit(settings, await to_completion(limits.default_disk, [folder]))
+    await to_thread_uncancellable(shelf.check_name, name)
+    room = limits.disk_limit(settings, await to_thread_uncancellable(limits.default_disk, [folder]))
     needs_files = any(reads_context(step) for stage in recipe.stages for step in stage.steps)
-    context = await to_completion(Context, folder, room) if needs_files else None
+    context = await to_thread_uncancellable(Context, folder, room) if needs_files else None
     output, tail, notices, doors = BothEnds(commands.MAX_OUTPUT), Tail(), list[str](), list[Sandbox]()
 
     async def on_output(data: bytes) -> None:
@@ -79,21 +79,21 @@ async def build(call: Call, request: i.BuildImage) -> i.Built:
             raise
         message = "\n".join(filter(None, [error.message, tail.text()]))
         raise SandboxError(error.reason, message, " ".join(notices) or error.hint) from None
-    return i.Built(image=await to_completion(shelf.describe, kept), output=output.text(), notices=notices)
+    return i.Built(image=await to_thread_uncancellable(shelf.describe, kept), output=output.text(), notices=notices)
 
 
 async def list_all(call: Call, request: i.Placed) -> i.Images:
     if not (shelf := await _shelf_if_any(call, request)):
         return i.Images([])
-    users = await to_completion(shelf.users)
-    return i.Images([shelf.describe(kept, users) for kept in await to_completion(shelf.all)])
+    users = await to_thread_uncancellable(shelf.users)
+    return i.Images([shelf.describe(kept, users) for kept in await to_thread_uncancellable(shelf.all)])
 
 
 async def delete(call: Call, request: i.NameImage) -> i.Image:
     name = argument("image's name", values.image, request.name)
     if not (shelf := await _shelf_if_any(call, request)):
         raise SandboxError("no_image", f"No image {quoted(name)} was made here.", "No engine for images is running.")
-    return await to_completion(shelf.delete, name)
+    return await to_thread_uncancellable(shelf.delete, name)
 
 
 async def find_stand_in(call: Call, request: i.FindStandIn) -> i.StandIn:
@@ -115,43 +115,46 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
             'This sandbox runs on image = "host", which is your own machine\'s programs and cannot go into an image.',
             "Create one with `--image`, such as one from `image build`, install the packages there, and promote that.",
         )
-    shelf = await to_completion(Shelf, call.gateway, plan.box.region, plan.engine_variables)
-    await to_completion(shelf.check_name, name)
+    shelf = await to_thread_uncancellable(Shelf, call.gateway, plan.box.region, plan.engine_variables)
+    await to_thread_uncancellable(shelf.check_name, name)
     use, depot = sandbox.storage.use(f"promote {secrets.token_hex(4)}"), call.gateway.depot
     try:
         record = await snapshots.take(call, None, use, False, True)
         link, _ = await sandbox.running(call.progress)
-        base, forms = await to_completion(shelf.images.under, link.box), sandbox.network.gate.vault.every_form()
+        base, forms = (
+            await to_thread_uncancellable(shelf.images.under, link.box),
+            sandbox.network.gate.vault.every_form(),
+        )
         sieve = promoting.Sieve(forms)
         may_hold_one = bool(forms and shelf.about(base))
-        if may_hold_one and await to_completion(shelf.images.holds, base, sieve.finds_a_value):
+        if may_hold_one and await to_thread_uncancellable(shelf.images.holds, base, sieve.finds_a_value):
             message = f"No image was made, since the image {record.about.base_image} holds a secret."
             raise SandboxError("holds_secret", message, "List that file in .dockerignore, and build it again.")
         own = sandbox.network.own_variables | env
         config = promoting.configuration(base, plan, own, request.command, request.cwd, ports)
         _check_configuration(sieve, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})
-        contents = await to_completion(promoting.Contents, depot.blobs, record, plan, request.exclude)
+        contents = await to_thread_uncancellable(promoting.Contents, depot.blobs, record, plan, request.exclude)
         about = About(name=name, kind="promoted", base=record.about.base_image)
         async with shelf.images.drafts() as drafts:
             kept = await _name(shelf, drafts, base, about, config, lambda: contents.members(sieve))
     finally:
-        await to_completion(depot.release, use.sandbox, use.purpose)
+        await to_thread_uncancellable(depot.release, use.sandbox, use.purpose)
     call.record("promoted", image=name, id=kept.image.id)
     for volume in (*(each.target for each in plan.extras), *(each.target for each in plan.volumes)):
         if volume != LAYER:
             call.progress(printable(f"{volume} is a mount or a volume, and is not in the image."))
-    return await to_completion(shelf.describe, kept)
+    return await to_thread_uncancellable(shelf.describe, kept)
 
 
 async def _name(
     shelf: Shelf, drafts: engines.Drafts, base: Image, about: About, config: dict[str, object], files: Members | None
 ) -> Kept:
     try:
-        await to_completion(shelf.make_way, about.name)
+        await to_thread_uncancellable(shelf.make_way, about.name)
         return Kept(await drafts.name(base, about.name, shelf.labels(about), config, files), about)
     finally:
         with contextlib.suppress(SandboxError):
-            await to_completion(shelf.reclaim, derived=False)
+            await to_thread_uncancellable(shelf.reclaim, derived=False)
 
 
 def _settings(call: Call, request: i.Placed) -> Settings:
@@ -161,7 +164,7 @@ def _settings(call: Call, request: i.Placed) -> Settings:
 
 async def _shelf(call: Call, request: i.Placed) -> tuple[Settings, Shelf]:
     settings = await asyncio.to_thread(_settings, call, request)
-    return settings, await to_completion(Shelf.of, call.gateway, request.caller, settings.region)
+    return settings, await to_thread_uncancellable(Shelf.of, call.gateway, request.caller, settings.region)
 
 
 async def _shelf_if_any(call: Call, request: i.Placed) -> Shelf | None:
@@ -183,12 +186,12 @@ async def _door(
 ) -> AsyncIterator[Sandbox]:
     """A sandbox of the profile with no files, whose loopback the steps share. So its rules, log and quotas apply."""
     site, images, profile = shelf.site, shelf.images, settings.profile
-    can = await to_completion(engines.capabilities, images.engine, site.region, site.variables, site.folder)
+    can = await to_thread_uncancellable(engines.capabilities, images.engine, site.region, site.variables, site.folder)
     keys: dict[str, object] = {**i.BARE, "workspace": "none"}
     keys |= {"engine": images.engine, "runtime": profile.runtime or images.default_runtime}
     # The profile's may be the one that is being built.
     keys["image"] = (
-        HOST_IMAGE if can.mount else await to_completion(_with_python, call, request, settings, shelf, first)
+        HOST_IMAGE if can.mount else await to_thread_uncancellable(_with_python, call, request, settings, shelf, first)
     )
     keys |= {"allow_net": [*map(str, profile.allow_net), *request.allow_net]} if request.allow_net else {}
     keys |= {"region": request.region} if request.region else {}

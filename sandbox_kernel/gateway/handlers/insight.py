@@ -3,7 +3,7 @@
 import asyncio
 import calendar
 
-from ... import engines
+from ... import engines, planning
 from ...api import insight as i
 from ...api import messages as m
 from ...engines import remote
@@ -15,11 +15,10 @@ from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
 from ...text import quoted
 from ...version import __version__
-from .. import planning
+from ..call import Call, pair
 from ..insight import health
 from ..lifetime import expiry
 from . import creation
-from .call import Call, pair
 
 
 async def stats(call: Call, request: m.Addressed) -> i.Stats:

@@ -11,13 +11,12 @@ from ...api import setup as s
 from ...errors import SandboxError
 from ...policy import packages
 from ...policy.rules import parse_entry
+from ..call import Call, argument, pair
 from ..link import Command, Link
 from ..network import Network
 from ..running.probes import probe
 from ..sandbox import Sandbox
 from . import commands, system_packages
-from .arguments import argument
-from .call import Call, pair
 
 _ANY_OF = 'for tool; do command -v "$tool" && exit; done'
 

@@ -5,19 +5,18 @@ import contextlib
 import signal
 from dataclasses import replace
 
+from ...aio import Interrupted, run_until
 from ...api import commands as c
 from ...api import messages as m
 from ...errors import SandboxError
 from ...policy import values
 from ...text import BothEnds
 from .. import ends
+from ..call import Call, argument, pair
 from ..link import Link, Process
 from ..running import Entry
 from ..sandbox import Sandbox
-from ..tasks import Interrupted, unless
 from . import commands
-from .arguments import argument
-from .call import Call, pair
 
 _GRACE = 3
 _PAUSE = 0.002
@@ -106,7 +105,7 @@ async def _follow(sandbox: Sandbox, link: Link, entry: Entry, process: Process) 
     with contextlib.closing(process):
         try:
             await process.feed(b"")
-            code = await unless(process.follow(keep), entry.unwanted.wait())
+            code = await run_until(process.follow(keep), entry.unwanted.wait())
         except Interrupted:
             code = -signal.SIGKILL
         except SandboxError as error:

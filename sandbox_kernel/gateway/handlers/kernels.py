@@ -10,9 +10,9 @@ from ...api import kernels as k
 from ...api import messages as m
 from ...api import operations as ops
 from ...errors import SandboxError
+from ..call import Call, pair
 from ..running import Launch, Notebook
 from ..sandbox import Sandbox
-from .call import Call, pair
 
 _KILL_GRACE = 2
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from pathlib import Path
 
+from ... import planning
 from ...api import messages as m
 from ...api import operations as ops
 from ...errors import SandboxError, no_sandbox
@@ -13,14 +14,13 @@ from ...policy.access import Role, authorize
 from ...policy.settings import Settings
 from ...policy.units import parse_duration
 from ...text import format_duration, format_size, printable, quoted, wellformed
-from .. import family, planning
+from .. import family
+from ..call import Call, argument, pair
 from ..expiry import is_workspace_kept
 from ..lifetime import expiry
 from ..replacing import Change
 from ..sandbox import Sandbox
 from ..ties import host_of
-from .arguments import argument
-from .call import Call, pair
 
 _STARTING = 60
 """A lifetime is counted from when the box is up, and `created` from before."""

@@ -7,10 +7,10 @@ from ...api import operations as ops
 from ...errors import SandboxError
 from ...policy.access import authorize
 from ...text import quoted
+from ..call import Call, pair
 from ..sandbox import Sandbox
 from ..ties import Tie
 from . import network
-from .call import Call, pair
 
 
 async def link(call: Call, request: n.MakeLink) -> n.Changed:

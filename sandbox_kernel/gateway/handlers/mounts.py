@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+from ... import planning
 from ...api import messages as m
 from ...api import operations as ops
 from ...errors import SandboxError
@@ -11,9 +12,7 @@ from ...hostfs.links import resolve
 from ...policy.folders import within
 from ...policy.mounts import MAX_MOUNTS, read_mount
 from ...text import printable
-from .. import planning
-from .arguments import argument
-from .call import Call, pair
+from ..call import Call, argument, pair
 
 
 async def change(call: Call, request: m.ChangeMounts) -> m.Mounts:

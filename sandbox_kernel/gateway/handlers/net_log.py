@@ -10,7 +10,7 @@ from ...errors import SandboxError
 from ...hostfs.net_log import MAX_ROWS
 from ...text import quoted
 from .. import network
-from .call import Call, pair
+from ..call import Call, pair
 
 
 async def read(call: Call, request: n.ReadLog) -> n.Log:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from ... import planning
 from ...api import messages as m
 from ...api import network as n
 from ...api import operations as ops
@@ -18,11 +19,10 @@ from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
 from ...policy.rules import Entry, Rule, parse_denial, parse_entry, rule_for
 from ...policy.settings import REQUEST
 from ...text import printable
-from .. import family, planning
+from .. import family
+from ..call import Call, argument, pair
 from ..network import Network
 from ..ties import Tie
-from .arguments import argument
-from .call import Call, pair
 
 
 async def status(call: Call, request: m.Addressed) -> n.NetStatus:

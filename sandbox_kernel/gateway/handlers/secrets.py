@@ -6,22 +6,21 @@ from dataclasses import replace
 
 import msgspec
 
+from ...aio import to_thread_uncancellable
 from ...api import messages as m
 from ...api import network as n
 from ...api import operations as ops
 from ...egress.vault import Secret
-from ...engines import to_completion
 from ...errors import SandboxError, suggest
 from ...hostfs.key_records import Choice
+from ...planning.masking import MaskedFile
 from ...policy import secrets, values
 from ...policy.dotenv import Key
 from ...text import printable, quoted
 from .. import file_keys
+from ..call import Call, argument, pair
 from ..network import Network
-from ..planning.masking import MaskedFile
 from ..sandbox import Sandbox
-from .arguments import argument
-from .call import Call, pair
 
 _SOURCE = "set while it ran"
 
@@ -96,7 +95,7 @@ async def forget(call: Call, request: n.NameSecret) -> n.Secrets:
     plan = network.plan
     masked = plan.sharing.masked
     was_revealed = masked.choices.get(request.name) == Choice(None)
-    if not await to_completion(masked.records.forget, plan.workspace.path, plan.profile_name, request.name):
+    if not await to_thread_uncancellable(masked.records.forget, plan.workspace.path, plan.profile_name, request.name):
         hint = suggest(request.name, masked.choices) if masked.choices else "No key of this folder is."
         raise SandboxError("no_secret", f"{quoted(request.name)} is neither bound nor revealed.", hint)
     await _apply_choices(call, plan.workspace.path)
@@ -120,7 +119,7 @@ async def _with_current_keys(call: Call) -> Network:
 
 async def _refresh(sandbox: Sandbox) -> None:
     if not (masked := sandbox.planned.sharing.masked).is_current():
-        await to_completion(masked.refresh)
+        await to_thread_uncancellable(masked.refresh)
 
 
 def _keys_named(network: Network, name: str) -> list[Key]:
@@ -133,7 +132,9 @@ def _keys_named(network: Network, name: str) -> list[Key]:
 
 async def _choose(call: Call, network: Network, name: str, scope: Mapping[str, object] | None) -> None:
     plan = network.plan
-    await to_completion(plan.sharing.masked.records.choose, plan.workspace.path, plan.profile_name, name, scope)
+    await to_thread_uncancellable(
+        plan.sharing.masked.records.choose, plan.workspace.path, plan.profile_name, name, scope
+    )
     await _apply_choices(call, plan.workspace.path)
 
 

@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Sequence
 
+from ...aio import to_thread_uncancellable
 from ...api import state as s
-from ...engines import to_completion
 from ...errors import SandboxError, no_sandbox
 from ...hostfs.failures import in_words
 from ...hostfs.settings_files import load_settings
@@ -14,17 +14,16 @@ from ...hostfs.snapshots.catalog import Use, pick
 from ...hostfs.snapshots.workspace import compare
 from ...hostfs.snapshots.workspace import restore as restore_files
 from ...hostfs.transaction import Transaction
+from ...planning import Plan
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.schema import DEFAULT_PROFILE
 from ...text import printable, quoted, wellformed
+from ..call import Call, argument, pair
 from ..files import GuestFiles
-from ..planning import Plan
 from ..replacing import Change
 from ..sandbox import Sandbox
 from ..state import Checkpoint, fitness, saving, variables
-from .arguments import argument
-from .call import Call, pair
 
 _PATIENCE = 2
 _MOST_LEFT = 100
@@ -43,7 +42,9 @@ async def take(
 ) -> Record:
     sandbox = call.sandbox
     link, plan = await sandbox.running(call.progress)
-    await to_completion(sandbox.storage.depot.catalog.check_name, sandbox.storage.owner, plan.workspace.path, name)
+    await to_thread_uncancellable(
+        sandbox.storage.depot.catalog.check_name, sandbox.storage.owner, plan.workspace.path, name
+    )
 
     # Never in the notebook's kernel for a guest, whose own cell would wait for it.
     notebook = sandbox.relay.kernel if plan.kernel.is_ipython and not call.principal.sandbox else None
@@ -58,7 +59,7 @@ async def take(
 
 async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
     plan = call.sandbox.planned
-    record = pick(await to_completion(visible, call), request.name, plan.workspace.path)
+    record = pick(await to_thread_uncancellable(visible, call), request.name, plan.workspace.path)
     if request.workspace:
         _check_workspace(call, record, plan)
     elif request.dry_run or request.as_shown:
@@ -77,7 +78,7 @@ async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
     change.then = then
     is_pending = await call.replace_box(change)
     return s.Restored(
-        snapshot=describe(record, await to_completion(call.gateway.depot.catalog.uses)),
+        snapshot=describe(record, await to_thread_uncancellable(call.gateway.depot.catalog.uses)),
         pending=is_pending,
         saved=change.saved,
         left=[printable(path) for path in change.left[:_MOST_LEFT]],
@@ -111,7 +112,7 @@ async def _dry_run(call: Call, record: Record, plan: Plan) -> s.Restored:
 
     await call.sandbox.twoway.sync()
     async with call.reading():
-        return await to_completion(work)
+        return await to_thread_uncancellable(work)
 
 
 async def undo(call: Call, request: s.Undo) -> s.Undone:
@@ -121,7 +122,7 @@ async def undo(call: Call, request: s.Undo) -> s.Undone:
     async def then(plan: Plan) -> None:
         call.record("restored", cell=point.turn.number)
         await checkpoints.forget_from(point)
-        for note in await to_completion(checkpoints.put_files_back, point, plan):
+        for note in await to_thread_uncancellable(checkpoints.put_files_back, point, plan):
             call.sandbox.patrol.report(note)
 
     change = _going_back(call, "put back", point.record, True)
@@ -131,14 +132,14 @@ async def undo(call: Call, request: s.Undo) -> s.Undone:
 
 async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
     async with call.reading():
-        records = await to_completion(visible, call)
+        records = await to_thread_uncancellable(visible, call)
     if request.of:
         sandbox = call.gateway.find(request.of)
         if sandbox and not authorize(call.principal, s.SNAPSHOT_LIST, sandbox.target):
             records = [record for record in records if record.folder == sandbox.planned.workspace.path]
         elif not (records := [record for record in records if record.about.source == request.of]):
             raise no_sandbox(quoted(request.of))
-    uses = await to_completion(call.gateway.depot.catalog.uses)
+    uses = await to_thread_uncancellable(call.gateway.depot.catalog.uses)
     is_users = call.principal.role is Role.USER
     own = {box.identity.id for box in _usable(call)}
     return s.Snapshots([describe(r, [use for use in uses if is_users or use.sandbox in own]) for r in records])
@@ -160,7 +161,7 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
         return record
 
     async with call.reading():
-        return describe(await to_completion(work), [])
+        return describe(await to_thread_uncancellable(work), [])
 
 
 async def fill_workspace(sandbox: Sandbox) -> None:
@@ -177,7 +178,7 @@ async def fill_workspace(sandbox: Sandbox) -> None:
         with in_words(), place.open() as tree, Transaction(tree, plan.folders.places.state) as change:
             restore_files(blobs, blobs.manifest(digest), place, change)
 
-    await to_completion(work)
+    await to_thread_uncancellable(work)
 
 
 def visible(call: Call) -> list[Record]:

@@ -7,11 +7,11 @@ from ...api import commands as c
 from ...api import messages as m
 from ...api import ssh as s
 from ...api.exposure import AtPort
+from ...planning.environment import PYTHON
 from ...wire import records
-from ..planning.environment import PYTHON
-from ..visitors import carry
+from ..call import Call, pair
+from ..ports.tcp_forward import carry
 from . import commands
-from .call import Call, pair
 
 _SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.sftp import main; main()"
 

@@ -6,25 +6,26 @@ import shlex
 from collections.abc import Sequence
 from weakref import WeakSet
 
+from ...aio import to_thread_uncancellable
 from ...api import commands as c
 from ...api import setup as s
-from ...engines import expect_images, to_completion, within_room
+from ...engines import expect_images, within_room
 from ...errors import SandboxError
+from ...planning import Plan, environment
 from ...policy import packages
 from ...policy.regions import HOST_IMAGE
 from ...wire import records
+from ..call import Call
 from ..files import GuestFiles
 from ..gateway import Gateway
 from ..images import Shelf, fittings
 from ..images.deriving import Derivation
 from ..link import Command
-from ..planning import Plan, environment
 from ..replacing import Change
 from ..running.probes import probe
 from ..sandbox import Sandbox
 from ..state import variables
 from . import commands
-from .call import Call
 
 _AFTER_CELL = "The sandbox moves to an image with them when this cell or command ends. All that runs then ends too."
 
@@ -52,9 +53,12 @@ async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.Exe
     sandbox = call.sandbox
     link, plan = await sandbox.running(call.progress)
     check(call, request.manager)
-    layer, shelf = sandbox.layer, await to_completion(Shelf, call.gateway, plan.box.region, plan.engine_variables)
-    derivation = await to_completion(Derivation, shelf, sandbox, link, plan)
-    is_pending, held = False, await to_completion(shelf.hold, sandbox, derivation.name)
+    layer, shelf = (
+        sandbox.layer,
+        await to_thread_uncancellable(Shelf, call.gateway, plan.box.region, plan.engine_variables),
+    )
+    derivation = await to_thread_uncancellable(Derivation, shelf, sandbox, link, plan)
+    is_pending, held = False, await to_thread_uncancellable(shelf.hold, sandbox, derivation.name)
     try:
         result = await sandbox.unless_destroyed(_derive(call, request, names, derivation))
         if result.exit_code:
@@ -93,7 +97,7 @@ async def _derive(call: Call, request: s.Install, names: Sequence[str], derivati
         work = commands.run_to_end(call, builder, command, run, entry, limit)
         result = await within_room(derivation.room, lambda: images.written(builder.box), work)
         if not result.exit_code:
-            await to_completion(derivation.keep, builder)
+            await to_thread_uncancellable(derivation.keep, builder)
     return result
 
 
@@ -123,7 +127,7 @@ async def _tidy(gateway: Gateway, sandbox: Sandbox, shelf: Shelf, held: Sequence
             await asyncio.sleep(0.05)
         async with sandbox.saving, sandbox.changing:
             pass
-        await to_completion(shelf.settle, sandbox, held)
+        await to_thread_uncancellable(shelf.settle, sandbox, held)
 
 
 async def _tidy_at_end(gateway: Gateway, sandbox: Sandbox, shelf: Shelf) -> None:
@@ -131,4 +135,4 @@ async def _tidy_at_end(gateway: Gateway, sandbox: Sandbox, shelf: Shelf) -> None
         await sandbox.unless_destroyed(asyncio.Event().wait())
     with gateway.in_use(), contextlib.suppress(SandboxError):
         await gateway.destroy(sandbox)
-        await to_completion(shelf.reclaim)
+        await to_thread_uncancellable(shelf.reclaim)

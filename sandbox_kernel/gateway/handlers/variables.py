@@ -7,8 +7,7 @@ from ...api import messages as m
 from ...errors import SandboxError, suggest
 from ...policy import values
 from ...text import quoted
-from .arguments import argument
-from .call import Call, pair
+from ..call import Call, argument, pair
 
 MAX_BYTES = 120 * 1024
 """Of all together, which is less than Linux allows for one."""

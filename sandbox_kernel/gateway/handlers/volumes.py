@@ -3,9 +3,9 @@
 import asyncio
 import os
 
+from ...aio import to_thread_uncancellable
 from ...api import messages as m
 from ...api import state as s
-from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
 from ...hostfs.relocation import known_folders
@@ -17,10 +17,9 @@ from ...hostfs.snapshots.manifest import size_of
 from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE
 from ...text import wellformed
+from ..call import Call, argument, pair
 from ..images import reclaim
 from ..state import room
-from .arguments import argument
-from .call import Call, pair
 
 _PATIENCE = 30
 
@@ -46,7 +45,7 @@ async def create(call: Call, request: s.CreateVolume) -> s.Volume:
         depot.create_volume(owner, name, capacity, None, digest)
         return _describe(depot, depot.volumes.find(owner, name))
 
-    return await to_completion(work)
+    return await to_thread_uncancellable(work)
 
 
 async def list_all(call: Call, request: m.Request) -> s.Volumes:
@@ -65,7 +64,7 @@ async def delete(call: Call, request: s.NameVolume) -> s.Volume:
         depot.tidy()
         return last
 
-    return await to_completion(work)
+    return await to_thread_uncancellable(work)
 
 
 async def prune(call: Call, request: s.Prune) -> s.Pruned:
@@ -90,13 +89,13 @@ async def prune(call: Call, request: s.Prune) -> s.Pruned:
         images = reclaim(call.gateway, request.caller)
         return s.Pruned(max(0, before - (after := on_disk())), after, [volume.name for volume in gone], images)
 
-    return await to_completion(work)
+    return await to_thread_uncancellable(work)
 
 
 async def room_for(call: Call, caller: m.Caller) -> Room:
     settings, _ = await asyncio.to_thread(load_settings, caller, DEFAULT_PROFILE, {}, call.gateway.marks)
     standings = await call.gateway.insight.standings(call.principal.owner, settings.quota)
-    return await to_completion(room.in_store, call.gateway.depot, standings)
+    return await to_thread_uncancellable(room.in_store, call.gateway.depot, standings)
 
 
 def _describe(depot: Depot, volume: VolumeRecord) -> s.Volume:

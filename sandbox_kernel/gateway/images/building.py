@@ -4,8 +4,9 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from ...aio import to_thread_uncancellable
 from ...api.images import CORRECT_THE_STEP
-from ...engines import Drafts, Image, Images, OnOutput, Progress, Step, to_completion
+from ...engines import Drafts, Image, Images, OnOutput, Progress, Step
 from ...errors import SandboxError
 from ...policy import containerfile, values
 from ...policy.containerfile import Instruction, Recipe, Stage
@@ -119,7 +120,7 @@ class Build:
         link, plan = await door.running(self.progress)
         await door.network.before_use()
         own = {name: value for name, value in arguments.items() if name not in image.env}
-        parcel = await to_completion(fittings.parcel, door.network, own, image.env)
+        parcel = await to_thread_uncancellable(fittings.parcel, door.network, own, image.env)
         argv = fittings.command(containerfile.command(step, image.config.get("Shell")))
         spec = plan.box.spec
         names = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]

@@ -10,15 +10,15 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from ... import engines
+from ...aio import to_thread_uncancellable
 from ...api.places import digest
-from ...engines import BoxSpec, Progress, to_completion
+from ...engines import BoxSpec, Progress
 from ...errors import SandboxError
+from ...planning import Plan, agent_bundle, start_timeout
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
-from .. import bundle
 from ..link import Link
 from ..network.delivery import Delivery
-from ..planning import Plan, start_timeout
 from ..sandbox import Sandbox
 from . import fittings
 from .shelf import DERIVED, About, Shelf
@@ -67,12 +67,12 @@ class Derivation:
         site = replace(self.shelf.site, box=f"{sandbox.identity.id}-builder-{secrets.token_hex(3)}")
         async with contextlib.AsyncExitStack() as stack:
             async with start_timeout(plan):
-                greeting = sandbox.services.agent, bundle.READY
+                greeting = sandbox.services.agent, agent_bundle.READY
                 box = await engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
                 stack.push_async_callback((link := Link(box, accept, own.limits)).stop)
                 await link.ask("build", {})
             delivery = Delivery(link)
-            await delivery.send(await to_completion(fittings.parcel, sandbox.network, {}, self._parent.env))
+            await delivery.send(await to_thread_uncancellable(fittings.parcel, sandbox.network, {}, self._parent.env))
             await delivery.arrived()
             yield link
 

@@ -16,10 +16,10 @@ from ...errors import SandboxError
 from ...hostfs.failures import in_words
 from ...hostfs.snapshots import Manifest, Record
 from ...hostfs.snapshots.blobs import Blobs
+from ...planning import Plan, environment, etc
 from ...policy.folders import LAYER, within
 from ...text import printable
 from ...wire import records
-from ..planning import Plan, environment, etc
 from . import packing
 
 _SCRATCH = ("home/.cache", "home/.npm", "home/.ipython", "home/.*_history", "apt", "conda-cache", "installing")

@@ -6,17 +6,17 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ...aio import TaskSet
 from ...api.insight import Amounts
 from ...api.places import Places
 from ...errors import SandboxError
 from ...hostfs import ledger
 from ...hostfs.history import NO_SANDBOX, History, SandboxRow
 from ...hostfs.snapshots import Depot
+from ...planning import Plan
 from ...policy.access import Principal
 from ...policy.quotas import Quota, Standing
 from ..link import Link
-from ..planning import Plan
-from ..tasks import Tasks
 from . import enforcement
 from .account import INTERVAL, Account
 from .counts import Counts
@@ -42,7 +42,7 @@ class Insight:
         self.accounts: dict[str, Account] = {}
         """By id. One stays until its end has been written."""
         self._workspaces = places.state / "workspaces"
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._rounds: asyncio.Task[None] | None = None
         self._batch: asyncio.Task[None] | None = None
         self._kept, self._walked = 0, -math.inf

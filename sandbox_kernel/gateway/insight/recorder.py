@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ...aio import to_thread_uncancellable
 from ...egress.vault import Vault
-from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs.history import EventRow, History, SandboxRow
 from .details import Trimmer
@@ -84,7 +84,7 @@ class Recorder:
 
     async def read(self, work: Callable[[History], T]) -> T:
         async with self._using:
-            return await to_completion(work, self._history)
+            return await to_thread_uncancellable(work, self._history)
 
     async def write(self, sandboxes: Callable[[], list[SandboxRow]]) -> list[SandboxRow]:
         """Returns the rows that were written. On an error, the events wait for the next try. Do not cancel it."""

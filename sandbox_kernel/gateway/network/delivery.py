@@ -6,15 +6,15 @@ import json
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
+from ...aio import to_thread_uncancellable
 from ...egress.authority import Authority
-from ...engines import to_completion
 from ...errors import SandboxError
+from ...planning import NetworkPlan
 from ...policy.amendments import Amendments
 from ...policy.hosts import parse_endpoint
 from ...policy.rules import Rule
 from ...wire import records
 from ..link import Link
-from ..planning import NetworkPlan
 
 _PATIENCE = 10
 
@@ -86,7 +86,7 @@ class Delivery:
     async def _listen(self, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await earlier
-        elif not await to_completion(self._link.box.open_low_ports):
+        elif not await to_thread_uncancellable(self._link.box.open_low_ports):
             self.notes.append("This box cannot have a name server, so only programs that use the proxy reach a host.")
         await self._ask("listen", {"tunnels": self._tunnels})
 

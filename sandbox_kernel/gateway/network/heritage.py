@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ...egress.vault import Secret
+from ...planning import NetworkPlan
 from ...policy.rules import Entry
-from ..planning import NetworkPlan
 
 if TYPE_CHECKING:
     from .network import Network

@@ -5,9 +5,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ...aio import to_thread_uncancellable
 from ...api.network import Decision, LogEntry
 from ...egress.gate import Tally
-from ...engines import to_completion
 from ...hostfs.net_log import NetLog
 from ..relay import Turn
 
@@ -66,7 +66,7 @@ class Journal:
             entries = {self._lines[key].number: self._entry(key) for key in keys}
             try:
                 if entries:
-                    await to_completion(self._log.write, self._names, self.folder, entries)
+                    await to_thread_uncancellable(self._log.write, self._names, self.folder, entries)
             except BaseException:
                 self._unwritten.update(keys)
                 self.has_news.set()

@@ -9,9 +9,9 @@ import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
+from ...aio import Interrupted, run_until
 from ...egress.gate import MAX_CONNECTIONS
 from ...wire.aio import Channel, Duplex
-from ..tasks import Interrupted, unless
 
 MAX_LINES = MAX_CONNECTIONS + 24
 """Fewer than the stream's channels, so that the magics still get one."""
@@ -63,7 +63,7 @@ class Lines:
         current.set(channel)
         try:
             with contextlib.suppress(Interrupted):
-                await unless(work(line), line.abandoned())
+                await run_until(work(line), line.abandoned())
         finally:
             self._open.discard(line)
             line.gone.set()

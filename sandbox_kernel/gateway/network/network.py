@@ -8,18 +8,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from ...aio import to_thread_uncancellable
 from ...api.shared import News
 from ...egress.authority import Authority
 from ...egress.gate import MAX_CONNECTIONS, Gate
 from ...egress.proxy import serve_proxy
 from ...egress.tunnels import serve_tunnel
 from ...egress.vault import Secret
-from ...engines import to_completion
 from ...engines.lookout import LOOKOUT, Alarm, stamp
 from ...engines.remote import RemoteBox
 from ...errors import SandboxError
 from ...hostfs import net_rules
 from ...hostfs.net_log import NetLog
+from ...planning import NetworkPlan, Plan, Stamps, stamps
 from ...policy.amendments import Amendments
 from ...policy.hosts import Endpoint, Host, parse_endpoint, parse_host
 from ...policy.rules import Entry, Rule
@@ -28,7 +29,6 @@ from ...policy.terms import Terms
 from ...wire.aio import Channel, Duplex
 from .. import file_keys
 from ..link import Link
-from ..planning import NetworkPlan, Plan, Stamps, stamps
 from ..relay import Relay
 from .delivery import Delivery, Parcel
 from .exit import Exit
@@ -107,7 +107,7 @@ class Network:
                 if not self.gate.authority:
                     self._coming_authority = asyncio.ensure_future(_make_authority())
                 if self._kernel_id:
-                    self.amendments = await to_completion(
+                    self.amendments = await to_thread_uncancellable(
                         net_rules.restrictions, plan.network_source.store, self._kernel_id
                     )
                 if self.amendments != Amendments():
@@ -117,7 +117,7 @@ class Network:
             rules = plan.network
             named = [*self._amended(), *(self.rules.presets if self.is_planned else ())]  # a child may name these
             if not self.heritage and any(isinstance(entry, str) and entry not in rules.presets for entry in named):
-                rules = await to_completion(plan.network_source.read, plan.settings, named)
+                rules = await to_thread_uncancellable(plan.network_source.read, plan.settings, named)
             self.plan, self.rules, self._stamps = plan, rules, plan.network_stamps
             self._set_trouble([])
             self._exit.is_remote = plan.settings.terms is not None
@@ -175,7 +175,7 @@ class Network:
             return
         async with self._reading:
             wanted = (*self.rules.presets, *presets)
-            self.rules = await to_completion(self.plan.network_source.read, self.rules.settings, wanted)
+            self.rules = await to_thread_uncancellable(self.plan.network_source.read, self.rules.settings, wanted)
 
     async def amend(self, amendments: Amendments) -> int:
         """It holds before anything is waited for. Returns how many connections it closed."""
@@ -183,7 +183,7 @@ class Network:
         closed = self.enforce()
         if self._kernel_id and (earlier.locked, earlier.revoked) != (amendments.locked, amendments.revoked):
             async with self._saving:
-                await to_completion(
+                await to_thread_uncancellable(
                     net_rules.keep_restrictions, self.plan.network_source.store, self._kernel_id, self.amendments
                 )
         return closed
@@ -347,7 +347,9 @@ class Network:
                 return
             earlier = self.rules.settings
             try:
-                self.rules = await to_completion(lambda: source.read(source.load_settings(), self.rules.presets))
+                self.rules = await to_thread_uncancellable(
+                    lambda: source.read(source.load_settings(), self.rules.presets)
+                )
                 unread = self.rules.settings.profile.secrets.keys() - self._from_settings().keys()
                 trouble = [
                     f"The secret {name} has a new source. Restart the kernel to read it." for name in sorted(unread)

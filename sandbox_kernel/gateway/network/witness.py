@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from ...aio import Interrupted, run_until
 from ...api.network import Decision
 from ...egress.gate import Tally
 from ...errors import SandboxError
+from ...planning import NetworkPlan
 from ...policy.hosts import Endpoint, format_host, is_localhost
 from ...policy.links import is_link
 from ...policy.network import GRANTABLE, Denial, NetworkPolicy, entry_for
 from ...policy.rules import WEB_PORTS, Entry, Rule
 from ...policy.settings import Settings
 from ...text import printable
-from ..planning import NetworkPlan
 from ..relay import Relay, Turn
-from ..tasks import Interrupted, unless
 from . import lines
 from .journal import Journal
 from .requests import Request, Requests
@@ -147,7 +147,7 @@ class Witness:
             f"To allow it, run `{grant}` in a terminal."
         )
         try:
-            return await unless(self._requests.hold(request, self.hold_seconds), lines.current.get().ended())
+            return await run_until(self._requests.hold(request, self.hold_seconds), lines.current.get().ended())
         except Interrupted:  # a grant must not be spent on a client that has gone
             raise ConnectionAbortedError from None
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from ...engines import Cover
 from ...engines.lookout import Alarm, entry
 from ...errors import SandboxError
+from ...planning import Pin, Plan
+from ...planning.masking import Spot
 from ...policy.folders import within
-from ..planning import Pin, Plan
-from ..planning.masking import Spot
 
 
 @dataclass

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 
 from ...engines.lookout import entry
 from ...hostfs.search import search_of
+from ...planning import Plan
 from ...policy.hooks import is_unprotected
-from ..planning import Plan
 
 
 class NewHooks:

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
-from ...engines import to_completion
+from ...aio import to_thread_uncancellable
 from ...engines.lookout import LOOKOUT
 from ...errors import SandboxError
+from ...planning import Attached, Plan
 from ...text import format_size, printable, some_of
 from ..link import Link
-from ..planning import Attached, Plan
 from ..relay import CellSummary, Relay, Turn
 from .covers import Covers
 from .disk import DiskMeter
@@ -126,7 +126,7 @@ class Patrol:
             return
         async with self._covering:
             try:
-                await to_completion(watched.covers.follow_credentials)
+                await to_thread_uncancellable(watched.covers.follow_credentials)
             except SandboxError as error:
                 watched.link.end(f"its credential files could not be hidden ({error.message})")
                 return
@@ -139,7 +139,7 @@ class Patrol:
         """Cover each file that is new or was replaced. Return True if one changed again meanwhile."""
         must_retry = False
         for path, covers in watched.covers.take_replaced().items():
-            is_covered = await to_completion(watched.link.box.cover, covers) if covers else False
+            is_covered = await to_thread_uncancellable(watched.link.box.cover, covers) if covers else False
             is_credential_file = watched.covers.is_credential_file(path)
             if is_covered and not is_credential_file:
                 self.report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
@@ -172,11 +172,11 @@ class Patrol:
 
     async def last_look(self) -> None:
         """Call it once the guest has gone."""
-        self._report_setuid(await to_completion(self._setuid.clear_all))
+        self._report_setuid(await to_thread_uncancellable(self._setuid.clear_all))
         await self._find_hooks(is_quick=False)
         if self._watched:
             with contextlib.suppress(SandboxError):  # it remembers where the guest has moved any credential file
-                await to_completion(self._watched.plan.sharing.masked.refresh)
+                await to_thread_uncancellable(self._watched.plan.sharing.masked.refresh)
 
     def _report_setuid(self, cleared: list[str]) -> None:
         if cleared:
@@ -247,10 +247,10 @@ class Patrol:
         limit, skipped, link = watched.plan.disk, set(watched.plan.sharing.protected), watched.link
         # Held to the end: a check in between would take what is about to be forgiven for more writing.
         async with self._measuring:
-            is_over = await to_completion(self.disk.is_over, limit, skipped, link.box, hurry)
+            is_over = await to_thread_uncancellable(self.disk.is_over, limit, skipped, link.box, hurry)
             watched.warned_of_disk &= self.disk.is_full
             if self.disk.setuid_files:
-                self._report_setuid(await to_completion(self._setuid.clear, self.disk.setuid_files))
+                self._report_setuid(await to_thread_uncancellable(self._setuid.clear, self.disk.setuid_files))
             if not is_over:
                 return
             if watched.warned_after_cell and not hurry:
@@ -271,7 +271,7 @@ class Patrol:
                 await self._interrupt()
             if self.catch_up:
                 await self.catch_up()
-            await to_completion(self.disk.is_over, limit, skipped, link.box, True)
+            await to_thread_uncancellable(self.disk.is_over, limit, skipped, link.box, True)
 
     async def _mind_capacity(self, watched: _Watched, volume: Attached, capacity: int) -> None:
         """As for the disk: a warning and an interrupt, and then the box's end."""
@@ -279,7 +279,7 @@ class Patrol:
         meter.include([str(volume.folder)])
         while True:
             await self._pause(watched, meter, capacity)
-            is_over = await to_completion(meter.is_over, capacity, (), link.box, False)
+            is_over = await to_thread_uncancellable(meter.is_over, capacity, (), link.box, False)
             has_warned &= meter.used >= capacity
             if not is_over:
                 continue
@@ -291,7 +291,7 @@ class Patrol:
             has_warned = True
             self.report(f"The volume {volume.name} is full: {figures}. Delete some of its files.")
             if await self._interrupt():
-                await to_completion(meter.is_over, capacity, (), link.box, True)
+                await to_thread_uncancellable(meter.is_over, capacity, (), link.box, True)
 
     async def _interrupt(self) -> bool:
         """Whether there was a cell to stop. What is written while that takes effect is to be forgiven."""
@@ -303,7 +303,7 @@ class Patrol:
 
     async def _find_hooks(self, is_quick: bool) -> None:
         async with self._finding:
-            new = await to_completion(self._hooks.take, is_quick)
+            new = await to_thread_uncancellable(self._hooks.take, is_quick)
         if new:
             self.report(
                 f"New while the sandbox ran: {some_of(new)}. The host runs such files unasked, so check them. "

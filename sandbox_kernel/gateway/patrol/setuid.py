@@ -11,8 +11,8 @@ import time
 
 from ...errors import SandboxError
 from ...hostfs.disk_use import walk
+from ...planning import Pin, Plan
 from ...policy.folders import within
-from ..planning import Pin, Plan
 
 _OWNER_LISTS = stat.S_IRUSR | stat.S_IXUSR
 _OTHERS_ENTER = stat.S_IXGRP | stat.S_IXOTH

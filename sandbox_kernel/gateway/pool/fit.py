@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...engines import Mask, Mount
+from ...planning import Plan, etc, stamps
 from ...policy.folders import LAYER, within
 from ...policy.settings import Profile
-from ..planning import Plan, etc, stamps
 
 _SETTLED_LATER = ("home_links", "holders", "is_spare")
 

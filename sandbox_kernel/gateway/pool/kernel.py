@@ -9,11 +9,11 @@ import msgspec
 
 from ...egress.vault import PLACEHOLDER_PREFIX
 from ...errors import SandboxError
+from ...planning import Plan, python_kernel
 from ...policy.settings import Settings
 from ...text import printable
 from ...wire import records
 from ..link import Link, Spareness
-from ..planning import Plan, python_kernel
 from ..relay import Message
 from ..running import Launch, Outcome, cell
 

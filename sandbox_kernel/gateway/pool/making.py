@@ -7,25 +7,24 @@ from pathlib import Path
 
 import msgspec
 
-from ... import engines
+from ... import engines, planning
+from ...aio import to_thread_uncancellable
 from ...api.messages import Create
 from ...api.places import Places
 from ...egress.authority import Authority
 from ...egress.vault import new_placeholder
-from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs.marks import Marks
 from ...hostfs.removal import remove_tree
 from ...hostfs.settings_files import load_settings
 from ...hostfs.snapshots import Depot
 from ...hostfs.store import Store
+from ...planning import Plan
 from ...policy.amendments import Amendments
 from ...policy.settings import Profile, Settings
-from .. import planning
 from ..link import Link
 from ..network import Delivery, Parcel
 from ..planner import default_name, folders_for, new_id
-from ..planning import Plan
 from ..starting import Start
 from ..state import Storage
 from ..sweep import forget, own_folder
@@ -64,9 +63,11 @@ class Maker:
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(self._remove, id)
             # So that a sweep finds its folders.
-            await to_completion(self.store.add_sandbox, id, default_name(request, id), str(os.getuid()), self.gateway)
+            await to_thread_uncancellable(
+                self.store.add_sandbox, id, default_name(request, id), str(os.getuid()), self.gateway
+            )
             storage = Storage(self.depot, own_folder(self.places, id), ("", id, ""), None)
-            plan = await to_completion(self._plan, id, request, storage, attaches)
+            plan = await to_thread_uncancellable(self._plan, id, request, storage, attaches)
             undo.callback(plan.close)
             spare = await self._boot(id, plan, storage, attaches, undo)
             spare.mind_disk()
@@ -129,18 +130,18 @@ class Maker:
         undo.push_async_callback(started.link.stop)
         if surroundings[0] != plan.network_stamps:  # the settings changed while it was being planned
             surroundings.clear()
-        if attaches and not await to_completion(started.link.box.expect_folders):
+        if attaches and not await to_thread_uncancellable(started.link.box.expect_folders):
             raise CannotAttach
-        authority, delivery = await to_completion(Authority), Delivery(started.link)
+        authority, delivery = await to_thread_uncancellable(Authority), Delivery(started.link)
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
         await delivery.send(Parcel.of(plan.network, Amendments(), plan.env, authority, placeholders))
         await delivery.arrived()
         return Spare(id, site, plan, started, door, surroundings, attaches, authority, placeholders, delivery)
 
     async def _remove(self, id: str) -> None:
-        await to_completion(remove_tree, self.folder / id)
+        await to_thread_uncancellable(remove_tree, self.folder / id)
         with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
-            await to_completion(forget, self.places, self.store, self.depot, id)
+            await to_thread_uncancellable(forget, self.places, self.store, self.depot, id)
 
 
 def _can_mount_early(request: Create, profile: Profile) -> bool:

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from ...aio import TaskSet, to_thread_uncancellable
 from ...api import insight
 from ...api.messages import Create
-from ...engines import to_completion
 from ...errors import SandboxError
-from ..tasks import Tasks
 from .making import CannotAttach, Maker, Unfit
 from .room import Room
 from .spare import Spare
@@ -51,7 +50,7 @@ class Pool:
         self._held: list[bytes] = []
         self._not_before = 0.0
         self._wanted = asyncio.Event()
-        self._tasks, self._discards = Tasks(), Tasks()
+        self._tasks, self._discards = TaskSet(), TaskSet()
         self._is_closed = False
 
     def claim(self, request: Create) -> Spare | None:
@@ -146,7 +145,7 @@ class Pool:
             if key[0] not in self._held and time.monotonic() - demand.used > _KEPT_FOR:
                 self._give_up(key)
             for spare in list(demand.spares):
-                if await to_completion(spare.is_stale) and spare in demand.spares:
+                if await to_thread_uncancellable(spare.is_stale) and spare in demand.spares:
                     self._discard(demand, spare)
                     demand.is_met, was_any = False, True
                     if not spare.started.link.alive:  # whatever ended it might end each one after it
@@ -156,7 +155,7 @@ class Pool:
     async def _add_one(self, key: Key) -> None:
         demand = self._demands[key]
         try:
-            settings = await to_completion(self._maker.settings, demand.request)
+            settings = await to_thread_uncancellable(self._maker.settings, demand.request)
             if not (settings.pool and settings.most_spares):
                 raise Unfit
             if len(demand.spares) >= settings.pool or not self._make_room(demand, settings.most_spares):

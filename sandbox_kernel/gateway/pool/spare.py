@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ... import engines
+from ...aio import to_thread_uncancellable
 from ...egress.authority import Authority
-from ...engines import to_completion
 from ...errors import SandboxError
 from ...hostfs.removal import empty_tree
+from ...planning import Plan
 from ...wire.aio import Channel
 from ..link import Accept
 from ..network import Delivery
 from ..patrol import Covers, DiskMeter
-from ..planning import Plan
 from ..starting import Started
 from . import fit
 from .kernel import SpareKernel
@@ -57,7 +57,7 @@ class Spare:
         async def rounds() -> None:
             meter, link = DiskMeter(counts_all=True), self.started.link
             meter.include([str(self.plan.layer)])
-            while not await to_completion(meter.is_over, self.plan.disk, (), link.box, False):
+            while not await to_thread_uncancellable(meter.is_over, self.plan.disk, (), link.box, False):
                 await asyncio.sleep(_LOOK_EVERY)
             link.end("it filled its disk")
 
@@ -80,7 +80,7 @@ class Spare:
         link = self.started.link
         try:
             with contextlib.suppress(SandboxError, TimeoutError):
-                if covers := await to_completion(self._fit, plan, on_ready, move_layer):
+                if covers := await to_thread_uncancellable(self._fit, plan, on_ready, move_layer):
                     async with asyncio.timeout(_PATIENCE):
                         await link.ask("settle", {key: plan.box.bind[key] for key in _SETTLED})
                     self.door.accept = accept
@@ -90,7 +90,7 @@ class Spare:
             await self.stop()
             raise
         await self.stop()
-        await to_completion(empty_tree, self.plan.layer)
+        await to_thread_uncancellable(empty_tree, self.plan.layer)
         await release_volumes(self.site, self.plan)
         return None
 
@@ -125,4 +125,4 @@ class Spare:
 
 async def release_volumes(site: engines.Site, plan: Plan) -> None:
     if plan.box.spec.volumes:
-        await to_completion(engines.release, site, ())
+        await to_thread_uncancellable(engines.release, site, ())

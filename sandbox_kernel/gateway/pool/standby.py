@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...errors import SandboxError
+from ...planning import Plan
 from ..link import Link
-from ..planning import Plan
 from ..running import Launch, Notebook
 from .kernel import SpareKernel, can_wait, is_affordable
 from .room import Room

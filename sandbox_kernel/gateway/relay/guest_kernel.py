@@ -7,11 +7,11 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 
 from ...outputs import budget
+from ...planning import Plan
 from ...text import format_size
 from ...wire import records
 from ..ends import End
 from ..link import Command, Link, Process, Spareness
-from ..planning import Plan
 from . import zmtp
 from .backlog import Backlog, Overflow
 from .messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...aio import TaskSet, wait_any
 from ...api.messages import Sockets
 from ...errors import SandboxError
 from ...text import printable
-from ..tasks import Tasks, first
 from .cells import Cells, Turn
 from .ending import Ending
 from .frontend import Frontend
@@ -47,7 +47,7 @@ class Relay:
         self.screen = Screen(self.notify, self._tell_of_cut)
         self._folder = folder
         self._frontend: Frontend | None = None
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._cells = Cells()
         self._changed = asyncio.Event()
         self._notices = Notices(self._publish)
@@ -338,5 +338,5 @@ class Relay:
 
 async def _comes_up(kernel: GuestKernel) -> bool:
     if not kernel.ready.is_set():
-        await first(kernel.ready, kernel.gone)
+        await wait_any(kernel.ready, kernel.gone)
     return not kernel.gone.is_set()

@@ -3,8 +3,8 @@
 import secrets
 
 from ...outputs.bundles import as_dict
+from ...planning import Kernel
 from ...policy.packages import NPM_PREFIX
-from ..planning import Kernel
 from ..relay import Message
 
 KERNEL = Kernel(

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from ...aio import Interrupted, run_until, wait_any
 from ...errors import SandboxError
+from ...planning import Plan, python_kernel
 from ..ends import End
 from ..link import Link
-from ..planning import Plan, python_kernel
 from ..relay import GuestKernel, Message, Relay
-from ..tasks import Interrupted, first, unless
 from . import deno
 from .launch import Launch, ending_of
 from .outcome import Outcome, cell
@@ -72,7 +72,7 @@ class Interpreters:
                     await kernel.send("shell", closing)
 
         try:
-            await unless(self._turns[is_python].acquire(), unwanted.wait())
+            await run_until(self._turns[is_python].acquire(), unwanted.wait())
         except Interrupted:
             return
         try:
@@ -100,7 +100,7 @@ class Interpreters:
         """In turn with the notebook's cells. That kernel is the user's, so it is never killed."""
         request = cell(code)
         with relay.running_aside(request, outcome.add):
-            await first(outcome.is_over, kernel.gone, unwanted)
+            await wait_any(outcome.is_over, kernel.gone, unwanted)
             if relay.is_running(request) or kernel.gone.is_set() or outcome.is_exiting:
                 await _see_through(kernel, outcome, unwanted, by_signal=True)
 
@@ -132,14 +132,14 @@ class Interpreters:
 
 async def _see_through(kernel: GuestKernel, outcome: Outcome, unwanted: asyncio.Event, by_signal: bool) -> bool:
     """Wait for the code to end, and interrupt it if it is unwanted. Return False if it goes on even so."""
-    await first(outcome.is_over, kernel.gone, unwanted)
+    await wait_any(outcome.is_over, kernel.gone, unwanted)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(GRACE):
             while not (outcome.is_over.is_set() or kernel.gone.is_set()):
                 interrupt = Message.make("interrupt_request", {}, {})
                 await (kernel.signal(signal.SIGINT) if by_signal else kernel.send("control", interrupt))
                 with contextlib.suppress(TimeoutError):  # one that comes before the code has begun is ignored
-                    await asyncio.wait_for(first(outcome.is_over, kernel.gone), 1)
+                    await asyncio.wait_for(wait_any(outcome.is_over, kernel.gone), 1)
             if outcome.is_exiting:  # it may yet be flushing its files
                 await kernel.gone.wait()
     if outcome.is_exiting:

@@ -5,14 +5,14 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ...aio import Interrupted, run_until
 from ...errors import SandboxError
+from ...planning import Plan, start_timeout
 from ...text import Tail
 from .. import ends
 from ..ends import End
 from ..link import Link, Process, Spareness
-from ..planning import Plan, start_timeout
 from ..relay import GuestKernel
-from ..tasks import Interrupted, unless
 
 _SUBJECT = "The kernel"
 
@@ -50,7 +50,7 @@ class Launch:
         self.exited = asyncio.create_task(self._until_exit(self._process))
         try:
             async with start_timeout(plan):
-                await unless(self._connect(), asyncio.shield(self.exited))
+                await run_until(self._connect(), asyncio.shield(self.exited))
         except Interrupted:
             raise self._failed_start(self.exited.result()) from None
 

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
+from ...aio import wait_any
 from ...api.messages import RunKernel
 from ..relay import Relay
-from ..tasks import first
 from .launch import Launch, ending_of
 from .outcome import Outcome, cell
 
@@ -37,6 +37,6 @@ class Notebook:
         request, kernel = cell(code, silent=True), self.launch.kernel
         with self._relay.listening(request, outcome.add):
             await kernel.send("shell", request)
-            await first(outcome.is_over, kernel.gone)
+            await wait_any(outcome.is_over, kernel.gone)
         if not outcome.is_over.is_set():
             outcome.fail("KernelDied", str(ending_of(kernel)))

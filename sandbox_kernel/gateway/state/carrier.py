@@ -10,17 +10,18 @@ import posixpath
 import time
 from collections.abc import Callable
 
-from ...engines import Progress, to_completion
+from ...aio import to_thread_uncancellable
+from ...engines import Progress
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
 from ...hostfs.snapshots import About, Batch, Manifest, VolumeRecord, kept
 from ...hostfs.snapshots.catalog import Use
 from ...hostfs.snapshots.manifest import size_of
+from ...planning import Plan
 from ...policy.folders import LAYER
 from ...wire import records
 from ..files.guest import GuestFiles
 from ..link import Link
-from ..planning import Plan
 from . import far, room
 from .saving import adding
 from .storage import Layer, Storage
@@ -57,7 +58,7 @@ class Carrier:
         # An engine can lose its volumes. The next save must not take that for the deletion of all that is kept.
         if not layer.is_filled or (is_same_layer and await _is_bare(files)):
             with in_words():
-                self._agreed = await to_completion(self._hold_kept, volume)
+                self._agreed = await to_thread_uncancellable(self._hold_kept, volume)
                 if self._agreed:
                     progress("Sending the packages that were kept for this folder")
                     await far.fill(files, self._storage.depot.blobs, self._agreed)
@@ -89,13 +90,13 @@ class Carrier:
             link, plan, layer = self._box
             depot = self._storage.depot
             try:
-                async with adding(depot, await to_completion(room.in_store, depot, ())) as batch:
+                async with adding(depot, await to_thread_uncancellable(room.in_store, depot, ())) as batch:
                     found = await far.capture(GuestFiles(link, plan), batch, self._agreed, _is_left_out)
                     files = _without_scaffolding(found)
                     if layer.carried_in and _contents(files) != _contents(self._agreed):
-                        await to_completion(self._publish, batch, layer.carried_in, files, plan)
+                        await to_thread_uncancellable(self._publish, batch, layer.carried_in, files, plan)
                         self._agreed = files
-                await to_completion(depot.tidy)
+                await to_thread_uncancellable(depot.tidy)
             except SandboxError as error:
                 if link.alive:
                     self._report(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from ...engines import to_completion
+from ...aio import Interrupted, run_until, to_thread_uncancellable
 from ...errors import SandboxError
 from ...hostfs import reviews, settle
 from ...hostfs.copies import Copy
@@ -16,12 +16,11 @@ from ...hostfs.snapshots import Record
 from ...hostfs.snapshots.workspace import restore
 from ...hostfs.transaction import Transaction
 from ...hostfs.tree import Stamp
+from ...planning import Plan
 from ...text import some_of
 from ..files.guest import GuestFiles
 from ..link import Link
-from ..planning import Plan
 from ..relay import Turn
-from ..tasks import Interrupted, unless
 from . import saving, variables
 
 if TYPE_CHECKING:
@@ -66,11 +65,11 @@ class Checkpoints:
                 if plan.kernel.is_ipython:
                     writing = variables.dumped(sandbox.notebook.run_first, GuestFiles(link, plan))
                     dump = await stack.enter_async_context(writing)
-                changed = await to_completion(_pending, plan) if plan.workspace.mode == "review" else None
+                changed = await to_thread_uncancellable(_pending, plan) if plan.workspace.mode == "review" else None
                 ways = {str(folder) for path in changed or () for folder in PurePosixPath(path).parents}
                 only = frozenset({*(changed or ()), *ways})
                 order = saving.Order(None, sandbox.storage.use(_PURPOSE), dump, bool(changed), only)
-                record = await unless(self._save(link, plan, order), self.interrupted.wait())
+                record = await run_until(self._save(link, plan, order), self.interrupted.wait())
         except (SandboxError, Interrupted) as error:
             if self.interrupted.is_set():
                 raise SandboxError(
@@ -126,11 +125,11 @@ class Checkpoints:
         self._all = [point for point in self._all if point not in points]
         with contextlib.suppress(SandboxError):
             for record in filter(None, (point.record for point in points)):
-                await to_completion(depot.catalog.release, sandbox.identity.id, _PURPOSE, record.id)
+                await to_thread_uncancellable(depot.catalog.release, sandbox.identity.id, _PURPOSE, record.id)
                 self._dropped += 1 + (record.added >> 24)
             if now or self._dropped >= _TIDY_EVERY:
                 self._dropped = 0
-                await to_completion(depot.tidy)
+                await to_thread_uncancellable(depot.tidy)
 
 
 def _review(plan: Plan) -> contextlib.AbstractContextManager[Copy]:

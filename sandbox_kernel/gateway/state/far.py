@@ -4,7 +4,7 @@ import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Callable
 
-from ...engines import to_completion
+from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ...hostfs.snapshots import Batch, Manifest
 from ...hostfs.snapshots import manifest as manifests
@@ -47,7 +47,7 @@ async def capture(files: GuestFiles, batch: Batch, earlier: Manifest, skip: Call
                         raise batch.room.refusal
                     left -= there.size
                     async for piece in pieces:
-                        await to_completion(spool.write, piece) if there.size > _PIECE else spool.write(piece)
+                        await to_thread_uncancellable(spool.write, piece) if there.size > _PIECE else spool.write(piece)
             except SandboxError as error:
                 if error.reason != "no_such_file":
                     raise
@@ -55,7 +55,9 @@ async def capture(files: GuestFiles, batch: Batch, earlier: Manifest, skip: Call
                 return
             spool.seek(0)
             async with turn:
-                found[path] = await to_completion(batch.add, spool.read, found[path]._replace(size=there.size))
+                found[path] = await to_thread_uncancellable(
+                    batch.add, spool.read, found[path]._replace(size=there.size)
+                )
 
     await each([path for path, entry in found.items() if entry.kind == "file" and not entry.content], fetch)
     try:
@@ -70,7 +72,7 @@ async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
     async def content(entry: manifests.Entry) -> AsyncIterator[bytes]:
         stored(blobs, entry)
         with open(blobs.object(entry.content), "rb") as file:
-            while piece := await to_completion(file.read, _PIECE) if entry.size > _PIECE else file.read():
+            while piece := await to_thread_uncancellable(file.read, _PIECE) if entry.size > _PIECE else file.read():
                 yield piece
 
     async def send(group: list[tuple[str, manifests.Entry]]) -> None:

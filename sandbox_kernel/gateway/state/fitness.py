@@ -9,12 +9,12 @@ import re
 
 from ...errors import SandboxError
 from ...hostfs.snapshots import Record
+from ...planning import Plan
+from ...planning.environment import PYTHON
 from ...policy.regions import HOST_IMAGE
 from ...text import printable
 from ...wire import records
 from ..link import Command, Link
-from ..planning import Plan
-from ..planning.environment import PYTHON
 from ..running.probes import probe
 
 _UNMET = f"import sys, {records.PACKAGE}.guest.requirements as r; r.report(sys.argv[1:])"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from ...engines import abandonable, to_completion
+from ...aio import Interrupted, run_until, to_thread_cancellable, to_thread_uncancellable
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
 from ...hostfs.snapshots import About, Batch, Depot, Manifest, Record, Room
@@ -19,13 +19,12 @@ from ...hostfs.snapshots.capture import Capture, Seen
 from ...hostfs.snapshots.catalog import Use
 from ...hostfs.snapshots.manifest import size_of
 from ...hostfs.snapshots.workspace import Place
+from ...planning import Plan
 from ...policy.folders import LAYER, WORKSPACE, within
 from ...text import printable
 from ...wire import records
 from ..files.guest import GuestFiles
 from ..link import Link
-from ..planning import Plan
-from ..tasks import Interrupted, unless
 from . import far, fitness, room
 from .storage import Layer
 
@@ -64,7 +63,7 @@ async def save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Reco
             raise link.lost()
         work = _save(sandbox, link, plan, order)
         try:
-            return await (work if order.is_users else unless(work, sandbox.giving_way.wait()))
+            return await (work if order.is_users else run_until(work, sandbox.giving_way.wait()))
         except Interrupted:
             raise SandboxError("sandbox_busy", "The save gave way to a reset or a restore.", "Try again.") from None
 
@@ -73,11 +72,11 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Rec
     storage, layer, depot = sandbox.storage, sandbox.layer, sandbox.storage.depot
     folder, image = plan.workspace.path, plan.settings.profile.image
     if order.name:
-        await to_completion(depot.catalog.check_name, storage.owner, folder, order.name)
-        await to_completion(room.check_count, depot, storage.owner, None if order.is_users else folder)
+        await to_thread_uncancellable(depot.catalog.check_name, storage.owner, folder, order.name)
+        await to_thread_uncancellable(room.check_count, depot, storage.owner, None if order.is_users else folder)
     standings = await sandbox.services.insight.standings(storage.owner, sandbox.network.rules.settings.quota)
-    rooms = [await to_completion(room.in_store, depot, standings)]
-    rooms += [] if order.is_users else [await to_completion(room.for_guest, depot, folder, plan.disk)]
+    rooms = [await to_thread_uncancellable(room.in_store, depot, standings)]
+    rooms += [] if order.is_users else [await to_thread_uncancellable(room.for_guest, depot, folder, plan.disk)]
     dump = order.dump and f"{_VARIABLES}-{order.dump}"
 
     def skip(path: str) -> bool:
@@ -87,14 +86,14 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Rec
         is_known = bool(layer.last) and (depot.blobs.manifests / str(layer.last)).exists()
         seen: Seen = {}
         if plan.box.spec.volumes:
-            earlier = await to_completion(depot.blobs.manifest, layer.last) if is_known and layer.last else {}
+            earlier = await to_thread_uncancellable(depot.blobs.manifest, layer.last) if is_known and layer.last else {}
             files = await far.capture(GuestFiles(link, plan), batch, earlier, skip)
         else:
-            files, seen = await abandonable(batch.abandoned.set, _capture_layer, batch, layer, is_known, skip)
-        head = await to_completion(_take_variables, batch, files, dump) if dump else None
+            files, seen = await to_thread_cancellable(batch.abandoned.set, _capture_layer, batch, layer, is_known, skip)
+        head = await to_thread_uncancellable(_take_variables, batch, files, dump) if dump else None
         files = dict(sorted(files.items())) if dump else files
         work = (
-            await abandonable(batch.abandoned.set, _capture_workspace, batch, place_of(plan), order.only)
+            await to_thread_cancellable(batch.abandoned.set, _capture_workspace, batch, place_of(plan), order.only)
             if order.workspace
             else None
         )
@@ -120,7 +119,7 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Rec
             )
             return depot.publish(batch, order.name, (storage.owner, folder, order.agent), about, order.use)
 
-        record = await abandonable(batch.abandoned.set, publish)
+        record = await to_thread_cancellable(batch.abandoned.set, publish)
     layer.seen, layer.last = seen, record.about.layer
     return record
 
@@ -140,9 +139,9 @@ async def adding(depot: Depot, room: Room) -> AsyncIterator[Batch]:
     with in_words():
         stack = contextlib.ExitStack()
         try:
-            yield await to_completion(stack.enter_context, depot.batch(room))
+            yield await to_thread_uncancellable(stack.enter_context, depot.batch(room))
         finally:
-            await to_completion(stack.close)
+            await to_thread_uncancellable(stack.close)
 
 
 def _capture_layer(batch: Batch, layer: Layer, is_known: bool, skip: Callable[[str], bool]) -> tuple[Manifest, Seen]:

@@ -18,10 +18,10 @@ from ...hostfs.snapshots import Depot, Record, Room, VolumeRecord, kept
 from ...hostfs.snapshots.blobs import flush
 from ...hostfs.snapshots.capture import Capture, Seen
 from ...hostfs.snapshots.catalog import Use, pick
+from ...planning import Attached, Claimed, Workspace
 from ...policy.folders import LAYER
 from ...policy.settings import Profile
 from ...wire.records import RESUME_VARIABLE
-from ..planning import Attached, Claimed, Workspace
 from . import fitness, room
 
 IMAGE = "image"

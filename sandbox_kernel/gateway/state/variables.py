@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from ...engines import Progress
 from ...errors import SandboxError
+from ...planning import Plan
 from ...text import printable
 from ...wire import records
 from ..files.guest import GuestFiles
 from ..link import Link
-from ..planning import Plan
 from ..relay import GuestKernel
 from ..running import Outcome
 

@@ -1,0 +1,181 @@
+"""What a handler is given."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ..api.messages import Event, Terms
+from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT, RequestT
+from ..errors import SandboxError, still_starting
+from ..hostfs.links import resolve
+from ..planning import Plan
+from ..policy.access import Principal
+from ..policy.folders import within
+from ..text import printable
+from ..wire import records
+from ..wire.http import Peer
+from . import replacing
+from .gateway import Gateway
+from .network import Network
+from .sandbox import Sandbox
+
+_PULSE = 1
+
+
+class InputStream:
+    def __init__(self, peer: Peer, emit: Callable[[Event], Awaitable[None]]) -> None:
+        self.is_open = False
+        self._peer, self._emit = peer, emit
+        self._records: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue(4)
+
+    async def records(self) -> AsyncIterator[tuple[int, bytes]]:
+        """Up to the caller's own end of input. One who hangs up sooner cancels the call instead."""
+        self.is_open = True
+        await self._emit(Event(ready=True))
+        while (record := await self._records.get())[1]:
+            yield record
+
+    async def until_hang_up(self) -> None:
+        """Unless it is input, what arrives meanwhile is kept for the next request."""
+        held = bytearray()
+        with contextlib.suppress(OSError):
+            while data := await self._peer.duplex.read():
+                if not self.is_open:
+                    self._peer.state.receive_data(data)
+                held += data
+                while self.is_open and len(held) >= records.HEADER.size:
+                    kind, size = records.HEADER.unpack_from(held)
+                    if len(held) < (end := records.HEADER.size + size):
+                        break
+                    await self._put((kind, bytes(held[records.HEADER.size : end])))
+                    del held[:end]
+                if len(held) > MAX_REQUEST_BYTES:
+                    return
+
+    async def _put(self, record: tuple[int, bytes]) -> None:
+        """A hang-up lies behind all the input that waits, so meanwhile only an empty event that fails can show it."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PULSE):
+                    return await self._records.put(record)
+            await self._emit(Event())
+
+
+T = TypeVar("T")
+V = TypeVar("V")
+
+
+def argument(name: str, read: Callable[[V], T], value: V) -> T:
+    try:
+        return read(value)
+    except ValueError as error:
+        raise SandboxError(
+            "bad_request",
+            f"The {name} is wrong: {error}" + "." * (str(error)[-1] not in ".?"),
+            "Correct it and try again.",
+        ) from None
+
+
+@dataclass
+class Client:
+    """One connection."""
+
+    principal: Principal
+    terms: Terms | None = None
+    """An agent's."""
+    tied: list[Sandbox] = field(default_factory=list)
+    """The sandboxes that end with it."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call that has been authorised. It is cancelled if its caller hangs up."""
+
+    gateway: Gateway
+    client: Client
+    emit: Callable[[Event], Awaitable[None]]
+    progress: Callable[[str], object]
+    addressed: Sandbox | None
+    input: InputStream
+
+    @property
+    def principal(self) -> Principal:
+        return self.client.principal
+
+    @property
+    def sandbox(self) -> Sandbox:
+        assert self.addressed is not None
+        return self.addressed
+
+    @property
+    def is_from_inside(self) -> bool:
+        return self.addressed is not None and self.principal.sandbox == self.addressed.identity.id
+
+    def reading(self) -> asyncio.Lock:
+        """To hold during a long read. A call that names no sandbox waits for no other."""
+        return self.addressed.reading if self.addressed else asyncio.Lock()
+
+    def record(self, kind: str, **details: object) -> None:
+        """An event of the addressed sandbox, with who caused it."""
+        self.sandbox.record(kind, by=self.principal.label, **details)
+
+    def host_path(self, path: str) -> str:
+        """Blocks. With no link in it. Refuses one that leads through a guest's link, or out of an agent's roots."""
+        if not os.path.isabs(path):
+            raise SandboxError("bad_request", printable(f"{path} is not a full path."), "Begin it with /.")
+        real, terms = resolve(path, self.gateway.marks), self.client.terms
+        if terms and not any(within(real, root) for root in terms.roots):
+            hint = f"Its roots are: {', '.join(terms.roots) or 'none'}. The user names them with --root at launch."
+            raise SandboxError("forbidden", printable(f"{path} is outside this agent's roots."), printable(hint))
+        return real
+
+    async def replace_box(self, change: replacing.Change) -> bool:
+        """Returns whether it is yet to happen, as it is for a guest that asks for its own."""
+        then = change.then
+
+        async def end_children(plan: Plan) -> None:
+            await self.gateway.destroy_children(self.sandbox, f"was {change.done}")
+            if then:
+                await then(plan)
+
+        if not change.same_files:  # what spawned them, and knew of them, has gone
+            change.then = end_children
+        if self.is_from_inside:
+            replacing.after_cell(self.sandbox, change, self.gateway.tasks)
+            return True
+        await replacing.now(self.sandbox, change, self.progress, self.gateway.tasks)
+        return False
+
+    async def network(self) -> Network:
+        """The sandbox's, as the settings now stand. Its box need not be running."""
+        if not self.sandbox.network.is_planned:
+            raise still_starting()
+        await self.sandbox.network.catch_up()
+        return self.sandbox.network
+
+
+Pair = tuple[str, Callable[[Call, Any], Awaitable[object]]]
+
+
+def pair(operation: Operation[RequestT, ReplyT], handler: Callable[[Call, RequestT], Awaitable[ReplyT]]) -> Pair:
+    """Pair an operation with its handler, which the type checker holds to that operation's request and reply.
+
+    A call that changes something counts as using its sandbox for as long as it lasts. One that the sandbox's removal
+    cuts short fails with the cause of that removal.
+    """
+
+    async def handle(call: Call, request: RequestT) -> ReplyT:
+        if (sandbox := call.addressed) is None:
+            return await handler(call, request)
+        try:
+            with contextlib.nullcontext() if operation.reads else sandbox.activity.in_use():
+                return await handler(call, request)
+        except SandboxError as error:
+            if sandbox.ending and error.reason in ("destroyed", "sandbox_lost"):
+                raise sandbox.ending.as_error("destroyed") from None
+            raise
+
+    return operation.name, handle

@@ -1,0 +1,184 @@
+"""The operations on a guest's files, which its agent carries out with the guest's view and rights."""
+
+import base64
+import contextlib
+import posixpath
+from collections.abc import AsyncIterator
+
+from ...api import files as f
+from ...api.messages import Event
+from ...errors import SandboxError, still_starting
+from ...planning.etc import expand_home
+from ...text import format_size, quoted
+from ...wire import records
+from ..call import Call, pair
+from . import Entry, GuestFiles, Wanted
+from .replies import native, spelled
+
+_MAX_FOR_A_GUEST = 1 << 20
+
+
+@contextlib.asynccontextmanager
+async def guest_files(call: Call) -> AsyncIterator[GuestFiles]:
+    try:
+        yield GuestFiles(*await call.sandbox.running(call.progress))
+    except SandboxError as error:
+        if error.reason == "protected":
+            call.record("permission-violated", message=error.message)
+        raise
+    finally:
+        call.sandbox.touch()
+
+
+def _as_it_runs(call: Call) -> contextlib.nullcontext[GuestFiles]:
+    plan, link = call.sandbox.planned, call.sandbox.link
+    if link is None:
+        raise still_starting()
+    if not link.alive:
+        raise SandboxError("sandbox_lost", "The sandbox has stopped.", "Run something in it to start it again.")
+    return contextlib.nullcontext(GuestFiles(link, plan))
+
+
+def guest_path(text: str) -> str:
+    return native(expand_home(text))
+
+
+async def ls(call: Call, request: f.Ls) -> f.Listing:
+    path = guest_path(request.path)
+    async with _as_it_runs(call) if request.passive else guest_files(call) as files:
+        top = await files.stat(path, follow=False)
+        if top.kind == "link":
+            with contextlib.suppress(SandboxError):  # it leads nowhere, and is shown as it is
+                top = led_to if (led_to := await files.stat(path)).kind == "folder" else top
+        if top.kind != "folder":
+            return f.Listing([_describe(request.path, top)], False)
+        found, truncated = await files.walk(path, request.depth, request.limit, room=_room(call))
+    entries = []
+    for name in sorted(found, key=lambda name: name.split("/")):
+        is_plain = request.path == "." and name.partition("/")[0] != "~"
+        entries.append(_describe(posixpath.join("" if is_plain else request.path, spelled(name)), found[name]))
+    return f.Listing(entries, truncated)
+
+
+async def read(call: Call, request: f.Read) -> f.Content:
+    async with guest_files(call) as files:
+        data, size, more = await files.lines(guest_path(request.path), request.offset, request.limit, _room(call))
+    try:
+        content = (base64.b64encode(data) if request.encoding == "base64" else data).decode()
+    except UnicodeDecodeError as error:
+        line = request.offset + data.count(b"\n", 0, error.start) + 1
+        raise SandboxError(
+            "not_text",
+            f"{quoted(request.path)} is not UTF-8 text: line {line} has the byte 0x{data[error.start]:02x}.",
+            "Read it with the encoding base64, or download it.",
+        ) from None
+    call.record("file-read", path=request.path, size=len(data))
+    next_offset = request.offset + request.limit if more and request.limit else None
+    return f.Content(path=request.path, content=content, encoding=request.encoding, size=size, next_offset=next_offset)
+
+
+async def write(call: Call, request: f.Write) -> f.Written:
+    given = request.files
+    if request.path is not None and request.content is not None and not given:
+        given = {request.path: request.content}
+    elif request.path is not None or request.content is not None or not given:
+        raise SandboxError(
+            "bad_request", "A write needs either `path` and `content`, or `files`.", "Give one of the two, whole."
+        )
+    wanted = [Wanted(guest_path(path), _decoded(path, text, request.encoding)) for path, text in given.items()]
+    async with guest_files(call) as files:
+        written = list(map(f.File, given, await files.write(*wanted)))
+    for file in written:
+        call.record("file-written", path=file.path, size=file.size)
+    return f.Written(written)
+
+
+async def read_bytes(call: Call, request: f.AtPath) -> f.File:
+    async with guest_files(call) as files, files.read(guest_path(request.path)) as (entry, pieces):
+        call.record("file-read", path=request.path, size=entry.size)
+        await call.emit(Event(total=entry.size))
+        async for piece in pieces:
+            await call.emit(Event(stdout=piece))
+    return f.File(request.path, entry.size)
+
+
+async def write_bytes(call: Call, request: f.AtPath) -> f.File:
+    pieces = (body async for kind, body in call.input.records() if kind == records.STDIN)
+    path = guest_path(request.path)
+    async with guest_files(call) as files:
+        [size] = await files.write(Wanted(path, _within_disk(files, path, pieces)))
+    call.record("file-written", path=request.path, size=size)
+    return f.File(request.path, size)
+
+
+async def _within_disk(files: GuestFiles, path: str, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Pass the pieces on, and refuse a file that would add more than `disk`. The file that it replaces stays whole."""
+    size = 0
+    replaced: int | None = None
+    async for piece in pieces:
+        size += len(piece)
+        if size > files.plan.disk and replaced is None:
+            replaced = entry.size if (entry := await files.find(path)) else 0
+        if size > files.plan.disk + (replaced or 0):
+            message = f"That file would add more than the {format_size(files.plan.disk)} that the sandbox may write."
+            raise SandboxError("no_space", message, "Raise `disk` in sandbox.toml, or share it with `mount`.")
+        yield piece
+
+
+async def mkdir(call: Call, request: f.AtPath) -> f.Done:
+    async with guest_files(call) as files:
+        await files.mkdir(guest_path(request.path))
+    return f.Done(request.path)
+
+
+async def mv(call: Call, request: f.Move) -> f.Done:
+    target = guest_path(request.target)
+    async with guest_files(call) as files:
+        moved = await files.move(guest_path(request.source), target, request.overwrite)
+    if moved == files.full(target):
+        return f.Done(request.target)
+    return f.Done(posixpath.join(request.target, spelled(posixpath.basename(moved))))
+
+
+async def rm(call: Call, request: f.Rm) -> f.Done:
+    async with guest_files(call) as files:
+        await files.remove(guest_path(request.path), request.recursive, request.missing_ok)
+    return f.Done(request.path)
+
+
+def _room(call: Call) -> int:
+    """A guest can have many calls under way, and leave their replies in the gateway's memory."""
+    return _MAX_FOR_A_GUEST if call.principal.sandbox else f.MAX_READ_BYTES
+
+
+def _decoded(path: str, text: str, encoding: f.Encoding) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True) if encoding == "base64" else text.encode()
+    except ValueError:
+        raise SandboxError(
+            "bad_request", f"The content for {quoted(path)} is not Base64.", "Encode it, or use the encoding text."
+        ) from None
+
+
+def _describe(path: str, entry: Entry) -> f.Entry:
+    return f.Entry(
+        path=path,
+        kind=entry.kind,
+        size=entry.size,
+        mode=entry.mode,
+        modified=entry.modified / 1e9,
+        target=entry.target and spelled(entry.target),
+        unreadable=entry.unreadable,
+    )
+
+
+HANDLERS = [
+    pair(f.LS, ls),
+    pair(f.READ, read),
+    pair(f.WRITE, write),
+    pair(f.READ_BYTES, read_bytes),
+    pair(f.WRITE_BYTES, write_bytes),
+    pair(f.MKDIR, mkdir),
+    pair(f.MV, mv),
+    pair(f.RM, rm),
+]

@@ -1,0 +1,159 @@
+"""One request of a browser, streamed to the guest's server and back."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+
+import h11
+
+from ...aio import Interrupted, run_until
+from ...api.pages import NO_PREVIEW, page
+from ...api.ports import Arrival
+from ...egress.replies import header
+from ...egress.splice import copy
+from ...egress.substitution import Headers
+from ...errors import SandboxError
+from ...wire.aio import Duplex, Primed
+from ...wire.http import Peer
+from . import headers, reports, rewriting
+from .entry import Entry
+from .visit import REPORTS, Visit, find
+
+_HEAD_TIMEOUT = 10
+_LINGER = 2
+_MAX_INTERIM = 10
+
+
+async def serve(entries: Mapping[str, Entry], duplex: Duplex, arrival: Arrival) -> None:
+    browser = Peer(duplex, server=True)
+    with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
+        async with asyncio.timeout(_HEAD_TIMEOUT):
+            request = await browser.receive()
+        if not isinstance(request, h11.Request):
+            return
+        if visit := find(entries, request, arrival):
+            task = asyncio.current_task()
+            assert task
+            visit.entry.visits.add(task)
+            try:
+                await _Exchange(visit, browser, request).run()
+            finally:
+                visit.entry.visits.discard(task)
+        else:
+            await _reply(browser, request, 404, headers.guards(None), NO_PREVIEW)
+        if browser.state.their_state is h11.SEND_BODY:  # closing under an upload would lose the reply
+            async with asyncio.timeout(_LINGER):
+                while await duplex.read():
+                    pass
+
+
+async def _reply(browser: Peer, request: h11.Request, status: int, more: Headers, text: str = "") -> None:
+    body = text.encode()
+    fields = [(b"Content-Type", b"text/html; charset=utf-8"), (b"Content-Length", b"%d" % len(body)), *more]
+    data = [h11.Data(body)] * (request.method != b"HEAD")
+    await browser.send(h11.Response(status_code=status, headers=fields), *data, h11.EndOfMessage())
+
+
+class _Exchange:
+    def __init__(self, visit: Visit, browser: Peer, request: h11.Request) -> None:
+        self._visit, self._browser, self._request = visit, browser, request
+        self._is_upgrade = request.method == b"GET" and header(request, b"upgrade") == b"websocket"
+
+    async def run(self) -> None:
+        visit, request = self._visit, self._request
+        if not visit.target.startswith(b"/"):
+            await self._answer(308, more=[(b"Location", visit.prefix + b"/" + visit.target)])
+        elif visit.target == REPORTS:
+            await self._take_report()
+        elif header(request, b"service-worker"):  # it could serve pages with no content policy, and outlast the preview
+            await self._answer(403, page("No service workers", "A preview cannot have a service worker."))
+        elif visit.prefix and request.method == b"OPTIONS" and header(request, b"access-control-request-method"):
+            await self._answer(200, more=[(b"Access-Control-Allow-" + what, b"*") for what in (b"Methods", b"Headers")])
+        elif header(request, b"content-length") and header(request, b"transfer-encoding"):
+            await self._answer(400, page("Bad request", "It has both a length and a transfer encoding."))
+        else:
+            await self._forward()
+
+    async def _answer(self, status: int, text: str = "", more: Headers | None = None) -> None:
+        await _reply(self._browser, self._request, status, headers.guards(self._visit) + (more or []), text)
+
+    async def _take_report(self) -> None:
+        body = b""
+        async with asyncio.timeout(_HEAD_TIMEOUT):
+            while len(body) <= reports.MAX_BYTES and isinstance(event := await self._browser.receive(), h11.Data):
+                body += event.data
+        reports.explain(self._visit, body)
+        await self._answer(200)
+
+    async def _forward(self) -> None:
+        entry = self._visit.entry
+        try:
+            duplex = await entry.sandbox.network.inlet.dial(entry.port)
+        except SandboxError as error:
+            text = page(error.message, error.hint, "This page tries again by itself.", retry=True)
+            return await self._answer(502, text, [(b"Retry-After", b"1")])
+        entry.sandbox.touch()
+        with contextlib.closing(duplex):
+            app = Peer(duplex, server=False)
+            try:
+                await app.send(headers.to_app(self._visit, self._request, self._is_upgrade))
+                if self._is_upgrade:
+                    await self._upgrade(app)
+                else:
+                    await run_until(self._download(app), self._upload(app))
+            except (OSError, h11.ProtocolError):
+                if self._browser.state.our_state is not h11.SEND_RESPONSE:
+                    raise
+                message = f"The server on port {entry.port} gave no HTTP reply."
+                await self._answer(
+                    502, page(message, "See its log. For other protocols, use `jupyter sandbox expose`.")
+                )
+
+    async def _upload(self, app: Peer) -> None:
+        """Returns when the browser hangs up."""
+        browser = self._browser
+        if browser.state.they_are_waiting_for_100_continue:
+            await browser.send(h11.InformationalResponse(status_code=100, headers=[]))
+        while isinstance(event := await browser.receive(), h11.Data):
+            await _offer(app, event)
+        await _offer(app, h11.EndOfMessage())
+        while await browser.duplex.read():
+            pass
+
+    async def _download(self, app: Peer, head: h11.Response | None = None) -> None:
+        final = head or await _head_of(app)
+        assert isinstance(final, h11.Response)  # h11 takes a 101 only where an upgrade was asked for
+        rewriter = rewriting.Rewriter(self._visit) if rewriting.is_generated(final) else None
+        await self._browser.send(headers.to_browser(self._visit, self._request, final, keeps_length=not rewriter))
+        while isinstance(event := await app.receive(), h11.Data):
+            if data := rewriter.part(event.data) if rewriter else event.data:
+                await self._browser.send(h11.Data(data))
+        rest = rewriter.rest() if rewriter else b""
+        await self._browser.send(*[h11.Data(rest)] * bool(rest), h11.EndOfMessage())
+
+    async def _upgrade(self, app: Peer) -> None:
+        """Bytes pass unread only once the app has agreed to that."""
+        browser = self._browser
+        await browser.receive()
+        await app.send(h11.EndOfMessage())
+        head = await run_until(_head_of(app), browser.duplex.read())
+        if isinstance(head, h11.Response):
+            await run_until(self._download(app, head), browser.duplex.read())
+            return
+        await browser.send(headers.to_browser(self._visit, self._request, head, keeps_length=False))
+        near, far = (Primed(peer.duplex, peer.state.trailing_data[0]) for peer in (browser, app))
+        await run_until(copy(far, near), copy(near, far))
+
+
+async def _offer(app: Peer, event: h11.Event) -> None:
+    """An app may answer, and close, before it has read all."""
+    with contextlib.suppress(OSError):
+        await app.send(event)
+
+
+async def _head_of(app: Peer) -> h11.Response | h11.InformationalResponse:
+    for _ in range(_MAX_INTERIM):
+        head = await app.receive()
+        if isinstance(head, h11.Response) or (isinstance(head, h11.InformationalResponse) and head.status_code == 101):
+            return head
+    raise ConnectionAbortedError

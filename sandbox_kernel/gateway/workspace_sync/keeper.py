@@ -1,0 +1,202 @@
+"""When a sandbox's workspace is synced, and what the user is told of it."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ... import engines
+from ...aio import to_thread_uncancellable
+from ...errors import SandboxError
+from ...planning import Plan, layer_volume
+from ...policy.folders import LAYER
+from ...text import printable, some_of
+from ...wire.mux import ProtocolError
+from ..link import Link
+from ..patrol import Patrol
+from .far import Far
+from .pair import Pair
+from .round import Account, Report
+
+_INTERVAL = 1.0
+_IDLE_SHARE = 20
+"""A workspace that takes long to look through is looked at less often."""
+_MEASURE_INTERVAL = 10.0
+_LAST_ROUND = 600
+
+
+class Keeper:
+    """One for each sandbox. It does nothing while the engine mounts the workspace."""
+
+    def __init__(self, patrol: Patrol) -> None:
+        self.uses = 0
+        """How often the box has been handed to somebody, who may have changed its files."""
+        self.is_behind = False
+        """Whether the volume may hold work that the host lacks."""
+        self._patrol = patrol
+        self._plan: Plan | None = None
+        self._link: Link | None = None
+        self._far: Far | None = None
+        self._site: engines.Site | None = None
+        self._account = Account(Path())
+        self._pairs: defaultdict[str, Pair] = defaultdict(Pair)
+        self._thread = ThreadPoolExecutor(1)
+        """Its own, since a slow guest holds it."""
+        self._turn = asyncio.Lock()
+        self._next: asyncio.Task[SandboxError | None] | None = None
+        self._took = self._measure_at = 0.0
+        self._said: set[str] = set()
+        self._listeners: list[Callable[[str], object]] = []
+        self._host_failed = self._has_saved = False
+        patrol.catch_up = self._catch_up
+
+    def prepare(self, plan: Plan, site: engines.Site) -> None:
+        """Call it before each box starts."""
+        self._site = site if plan.box.spec.volumes else self._site
+
+    async def attach(self, link: Link, plan: Plan, progress: engines.Progress) -> None:
+        """Fill a new box, before any of the guest's code runs."""
+        self._link = self._next = None
+        if not plan.box.synced:
+            return
+        self._account.replaced, self._account.limit = plan.folders.places.state / "replaced", plan.disk
+        async with self._turn:
+            for pair in self._pairs.values():
+                pair.close()
+        self._link, self._plan = link, plan
+        slow = asyncio.get_running_loop().call_later(2, progress, printable(f"Sending {plan.workspace.path}"))
+        try:
+            if error := await self._sync():
+                raise error
+        finally:
+            slow.cancel()
+        self.is_behind = plan.box.synced[0].is_lasting
+        link.tasks.spawn(self._keep_up())
+
+    async def sync(self) -> None:
+        """Returns once what either side had done by now has crossed, or the user has been told why not."""
+        await self._sync()
+
+    async def before_use(self) -> None:
+        self.uses += 1
+        await self._sync()
+
+    def writing(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Enter this for an operation by which the sandbox may write its workspace."""
+        return self._patrol.writing()
+
+    async def before_stop(self) -> None:
+        if self._link and self._link.alive:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_ROUND):
+                    self.is_behind = bool(await self._sync()) or self._host_failed
+
+    async def wipe(self) -> None:
+        """Call it once the box has gone."""
+        if self._site:
+            async with self._turn:
+                await to_thread_uncancellable(engines.discard, self._site, list(self._pairs))
+                while self._pairs:
+                    self._pairs.popitem()[1].close()
+                self.is_behind = False
+                self._account.added = self._patrol.disk.elsewhere = 0
+
+    async def discard_layer(self, layer: Path) -> None:
+        """Call it once no box has that one."""
+        if self._site:
+            await to_thread_uncancellable(engines.discard, self._site, [layer_volume(layer)])
+            self._measure_at = 0.0
+
+    async def release(self) -> None:
+        """Call it once the last box has gone. A volume with work that never came back is not removed."""
+        if self._site:
+            async with self._turn:
+                self._thread.shutdown(wait=False)
+                for pair in self._pairs.values():
+                    pair.close()
+            spared = [self._plan.box.synced[0].volume] if self._plan and self.is_behind else []
+            for place in await to_thread_uncancellable(engines.release, self._site, spared):
+                self._tell(
+                    f"The sandbox's last changes may not have come back, so {place} is kept. Remove it yourself."
+                )
+
+    @contextlib.contextmanager
+    def telling(self, listener: Callable[[str], object]) -> Iterator[None]:
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    async def _catch_up(self) -> None:
+        self._measure_at = 0.0
+        await self._sync()
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(max(_INTERVAL, _IDLE_SHARE * self._took))
+            await self._sync()
+
+    async def _sync(self) -> SandboxError | None:
+        """Callers share the next round, which goes on even if they leave."""
+        link = self._link
+        if not (link and link.alive):
+            return None
+        self._next = working = self._next or asyncio.create_task(self._round(link))
+        return await asyncio.shield(working)
+
+    async def _round(self, link: Link) -> SandboxError | None:
+        async with self._turn:
+            self._next, report, failure = None, Report(), None
+            try:
+                far = self._far = self._far if self._far and self._far.link is link else await Far.open(link)
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._work, far, report)
+                self._patrol.disk.elsewhere = far.used + report.unsynced
+            except ProtocolError as error:
+                link.fail(error)
+            except OSError as error:
+                failure = SandboxError("sync_failed", f"The host's disk failed: {error}.", "Check its free space.")
+            except SandboxError as error:
+                failure = error
+            except Exception as error:
+                link.fail(error)
+            if failure and self._far:
+                self._far.close()
+                self._far = None
+            self._host_failed = report.is_behind
+            self._announce(report, failure if link.alive else None)
+            return failure if link.alive else link.lost()
+
+    def _work(self, far: Far, report: Report) -> None:
+        assert self._plan
+        began = time.monotonic()
+        measured = [LAYER] if began > self._measure_at else []
+        masked = self._plan.sharing.masked if self._plan.workspace.shared else None
+        for synced in self._plan.box.synced:
+            self._pairs[synced.volume].sync(synced, far, self._account, report, measured, masked)
+            self._measure_at, measured = began + _MEASURE_INTERVAL if measured else self._measure_at, []
+        took = time.monotonic() - began
+        self._took = min(took, 2 * self._took + 0.01)  # one long transfer says nothing of the next look
+
+    def _announce(self, report: Report, failure: SandboxError | None) -> None:
+        """What lasts from round to round is said once."""
+        lines = [f"{what}: {some_of(paths)}." for what, paths in report.events.items() if paths][:10]
+        if failure:
+            lines.append(f"The workspace is not being synced. {failure.message} {failure.hint}")
+        if report.has_saved and not self._has_saved:
+            self._has_saved = True
+            self._patrol.notes.append(
+                f"Your files that the sandbox replaced or deleted are kept in {self._account.replaced}."
+            )
+        for line in lines:
+            if line not in self._said:
+                self._tell(line)
+        self._said = set(lines)
+
+    def _tell(self, text: str) -> None:
+        self._patrol.report(text)
+        for listener in self._listeners:
+            listener(printable(text))

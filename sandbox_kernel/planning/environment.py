@@ -1,0 +1,118 @@
+"""The guest's variables and its kernel's command, built from nothing."""
+
+import os
+import re
+import shutil
+import string
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..api.messages import Caller, Program
+from ..egress import trust
+from ..engines import Mount
+from ..policy import packages
+from ..policy.folders import LAYER, within
+from ..policy.settings import Profile
+from ..wire import records
+from . import etc, interpreters
+
+ENVIRONMENT = f"{LAYER}/env"
+PYTHON = f"{ENVIRONMENT}/bin/python"
+SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
+"""Copied from the caller for the host image, whose locales and time zones are the caller's."""
+
+# In memory: creating the database on disk takes longer than starting the box, and it is never kept anyway.
+_HISTORY = "--HistoryManager.hist_file=/tmp/.ipython-history.sqlite"
+
+_STARTING = {records.STARTING_VARIABLE: "1"}
+_MAGICS = f"--IPKernelApp.extra_extensions={records.PACKAGE}.guest.extension"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    argv: list[str]
+    env: dict[str, str]
+    transport: str
+
+    @property
+    def is_ipython(self) -> bool:
+        return _MAGICS in self.argv
+
+
+def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) -> dict[str, str]:
+    proxy = f"http://127.0.0.1:{records.PROXY_PORT}"
+    return {
+        "HOME": etc.HOME,
+        "USER": etc.USER,
+        "LOGNAME": etc.USER,
+        "LANG": "C.UTF-8",
+        records.OUTPUTS_VARIABLE: profile.outputs,
+        records.HOME_VARIABLE: caller.home,
+        "VIRTUAL_ENV": ENVIRONMENT,
+        **dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), proxy),
+        **dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1,0.0.0.0,sandbox"),
+        **dict.fromkeys(trust.GUEST_VARIABLES, records.CA_BUNDLE),
+        **from_plan,
+        **{name: caller.variables[name] for name in profile.pass_env if name in caller.variables},
+        **profile.env,
+    }
+
+
+def search_path(python: interpreters.Interpreter | None) -> list[str]:
+    """What goes before the image's own PATH. `python` is the host's, if that is the image."""
+    path = [f"{ENVIRONMENT}/bin", f"{etc.HOME}/.local/bin", *packages.PROGRAMS]
+    if python:
+        path += [records.SCRIPTS, f"{python.prefix}/bin", *filter(None, [python.user_programs]), *SYSTEM_PATH]
+    return list(dict.fromkeys(path))
+
+
+def python_of(program: Program | None, caller: Caller) -> str:
+    """The host's interpreter that the kernel runs on. As for Jupyter, a bare `python` means its own."""
+    return program.argv[0] if program and os.path.isabs(program.argv[0]) and _is_python(program) else caller.python
+
+
+def files_of(program: Program | None, caller: Caller) -> list[str]:
+    """What a wrapped kernel needs of the host, besides its Python."""
+    if program is None:
+        return []
+    found = None if _is_python(program) else shutil.which(program.argv[0], path=caller.variables.get("PATH"))
+    return [path for path in (found, program.resource_dir) if path and os.path.isabs(path)]
+
+
+def python_kernel() -> Kernel:
+    return Kernel([PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}", _MAGICS, _HISTORY], _STARTING, "ipc")
+
+
+def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_host_image: bool) -> Kernel:
+    if program is None:
+        return python_kernel()
+    argv = [word.replace("{resource_dir}", program.resource_dir or "") for word in program.argv]
+    if _is_python(program):
+        argv[0] = PYTHON
+    elif on_host_image:
+        argv[0] = shutil.which(argv[0], path=caller.variables.get("PATH")) or argv[0]
+    # Jupyter would fill in ${NAME} from its own environment, tokens and all.
+    known = {"PATH": ":".join((f"{ENVIRONMENT}/bin", *SYSTEM_PATH)), **env}
+    own = {name: string.Template(value).safe_substitute(known) for name, value in program.env.items()}
+    if {"ipykernel_launcher", "ipykernel"} & set(argv):
+        return Kernel([*argv, _MAGICS, _HISTORY], own | _STARTING, "ipc")
+    # Not every kernel can use unix sockets. These ports are on the box's own loopback.
+    return Kernel(argv, own, "tcp")
+
+
+def _is_python(program: Program) -> bool:
+    return re.fullmatch(r"python[0-9.]*t?", os.path.basename(program.argv[0])) is not None
+
+
+def from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:
+    env = {name: caller.variables[name] for name in COPIED if caller.variables.get(name)}
+    if os.path.exists("/bin/bash"):
+        env["SHELL"] = "/bin/bash"  # what `!command` runs in
+    for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
+        entries = interpreters.search_path(caller.variables.get(name))
+        if kept := [
+            entry for entry in entries if name == "PYTHONPATH" or any(within(entry, m.target) for m in visible)
+        ]:
+            env[name] = ":".join(kept)
+    return env

@@ -1,0 +1,112 @@
+"""The `host` image: the system's programs and the user's Python, read-only, and nothing else of the host."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ..engines import Mask, Mount
+from ..errors import SandboxError
+from ..hostfs.credentials import credential_files_in
+from ..hostfs.links import resolve
+from ..hostfs.marks import Marks
+from ..policy.folders import HostFolders, outermost, within
+from .conda import Conda
+from .host import existing_real
+from .interpreters import Interpreter
+from .lookups import real
+
+_TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+_PARTS_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
+# Package managers keep mirrors' passwords in these, Jupyter its token, and people their API keys.
+_HIDDEN_IN_A_PREFIX = (
+    *("pip.conf", "uv.toml", ".condarc", "condarc", ".mambarc", "etc/npmrc", "etc/jupyter"),
+    *("conda-meta/state", "conda-meta/history", "etc/conda/activate.d/env_vars.sh", "envs", "pkgs"),
+    *("bin/activate", "bin/postactivate", "share/jupyter/kernels"),
+)
+_HIDDEN_IN_A_PROJECT = (".git", ".env", ".envrc", ".netrc", ".npmrc", ".pypirc")
+
+
+@dataclass(frozen=True)
+class HostImage:
+    mounts: list[Mount]
+    links: list[tuple[str, str]]
+    hidden: list[str]
+    """Real host paths to mask wherever a mount would show them."""
+    notes: list[str]
+    conda: Conda = field(default_factory=Conda)
+
+
+def no_host_image(python: Interpreter) -> HostImage:
+    """For a named image. The user's environment can still show, if it lies in the workspace."""
+    return HostImage([], [], existing_real(f"{python.prefix}/{name}" for name in _HIDDEN_IN_A_PREFIX), [])
+
+
+def host_image(
+    python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marks: Marks, conda: Conda
+) -> HostImage:
+    """`extra` names the files of a wrapped kernel."""
+    links = [(path, os.readlink(path)) for path in _TOP_FOLDERS if os.path.islink(path)]
+    system = ["/usr", *(path for path in _TOP_FOLDERS if os.path.isdir(path) and not os.path.islink(path))]
+    own = [f"{python.prefix}/{part}" for part in _PARTS_OF_A_VENV] if python.is_virtual else []
+    needed = [*python.base_prefixes, python.executable, *own, *python.site_folders]
+    optional = [*python.sources, *python.packages, *filter(None, [python.user_programs]), *extra, *conda.shown]
+    shown, in_use, notes = [], [], []
+    for path in filter(os.path.exists, (*needed, *optional)):
+        found = real(path)
+        if path not in needed and (found in host.private or _through_a_guests_link(path, marks)):
+            notes.append(f"{path} is on Python's path but is not shared: it leads to {found}.")
+        elif not any(within(home, found) for home in host.homes):
+            shown.append(os.path.normpath(path))
+            in_use.append(found)
+        elif path in needed:
+            raise SandboxError(
+                "bad_python",
+                f"Python is installed in {path}, which cannot be shared without the whole home folder.",
+                "Use a Python that has a folder of its own, or a named image.",
+            )
+        else:
+            notes.append(f"{path} is on Python's path but is not shared, because it holds your home folder.")
+    targets = outermost((*system, *_TOP_FOLDERS, *shown, *in_use))
+    mounts = [
+        Mount(real(target), target)
+        for target in targets
+        if os.path.exists(target) and target not in dict(links) and not within(target, workspace)
+    ]
+    prefixes = {python.prefix, *python.base_prefixes, "/usr", "/usr/local"}
+    projects = [source for source in python.sources if not within(real(source), workspace)]
+    hidden = [
+        *(f"{prefix}/{name}" for prefix in sorted(prefixes) for name in _HIDDEN_IN_A_PREFIX),
+        *(f"{project}/{name}" for project in projects for name in _HIDDEN_IN_A_PROJECT),
+        *(path for project in projects for path in credential_files_in(project)),
+        *conda.hidden,
+        *host.private,
+        *host.homes,
+    ]
+    hidden = existing_real(hidden)
+    # An environment may itself live in one of these, as a conda environment does in its base's `envs`.
+    for path in hidden:
+        if any(within(path, target) for target in targets):
+            inner = outermost(used for used in in_use if within(used, path))
+            mounts += [Mount(used, used) for used in inner if not within(used, workspace)]
+    return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes, conda)
+
+
+def _through_a_guests_link(path: str, marks: Marks) -> bool:
+    try:
+        resolve(path, marks)
+    except SandboxError:
+        return True
+    return False
+
+
+def masks(hidden: Iterable[str], mounts: Sequence[Mount]) -> list[Mask]:
+    """A mask wherever a hidden path would show through the innermost mount that covers it."""
+    found = []
+    for path in hidden:
+        for mount in mounts:
+            if path != mount.source and within(path, mount.source):
+                target = mount.target + path.removeprefix(mount.source)
+                nearer = (m for m in mounts if within(target, m.target) and len(m.target) > len(mount.target))
+                if not any(nearer):
+                    found.append(Mask(target, os.path.isdir(path), path))
+    return list(dict.fromkeys(found))

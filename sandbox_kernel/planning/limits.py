@@ -1,0 +1,56 @@
+"""A profile's limits, with their defaults and under their ceilings."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+
+import psutil
+
+from ..engines import Box, Capabilities, Limits
+from ..errors import SandboxError
+from ..policy.settings import Settings
+
+_LEAST_DISK = 16 << 20
+
+
+def box_limits(settings: Settings, can: Capabilities | None = None) -> Limits:
+    """The defaults go by the engine's machine, where `can` tells its size."""
+    profile = settings.profile
+    memory = (can and can.memory) or psutil.virtual_memory().total
+    cores = (can and can.cpus) or os.cpu_count() or 1
+    return Limits(
+        memory=int(_capped(settings, "memory", profile.memory or memory // 2)),
+        cpus=_capped(settings, "cpus", profile.cpus or cores),
+        processes=int(_capped(settings, "processes", profile.processes)),
+    )
+
+
+def default_disk(folders: Iterable[str]) -> dict[int, int]:
+    """Return what a sandbox may add to each disk that holds one of these folders, by device number."""
+    return {os.stat(folder).st_dev: max(shutil.disk_usage(folder).free // 2, _LEAST_DISK) for folder in folders}
+
+
+def disk_limit(settings: Settings, default: Mapping[int, int], folder: str | None = None) -> int:
+    """Return what a sandbox may add in all, or to the disk that holds `folder`."""
+    usual = sum(default.values()) if folder is None else default[os.stat(folder).st_dev]
+    return int(_capped(settings, "disk", settings.profile.disk or usual))
+
+
+def limits_of_disks(settings: Settings, default: Mapping[int, int]) -> Mapping[int, int]:
+    """Return the limits that hold for single disks. With `disk` set, or with one disk, there is only the total."""
+    return {} if settings.profile.disk or len(default) == 1 else default
+
+
+def require_enforcement(settings: Settings, box: Box) -> None:
+    if loose := sorted(settings.require_enforced - box.enforced):
+        raise SandboxError(
+            "limit_not_enforced",
+            f"The ceiling requires {' and '.join(loose)} to be enforced, but on {box.engine} that is best effort here.",
+            "No engine enforces disk: take it out of require_enforced, and use a quota of the file system."
+            if "disk" in loose
+            else 'Use engine = "docker", or have systemd delegate those cgroup controllers to this user.',
+        )
+
+
+def _capped(settings: Settings, name: str, wanted: float) -> float:
+    return min(wanted, settings.limit_ceilings.get(name, wanted))

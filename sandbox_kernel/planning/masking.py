@@ -1,0 +1,433 @@
+"""The credential files in a sandbox's shared folders, and the stand-ins that its code sees instead.
+
+A stand-in is a file in the sandbox's own folder on the host. It is mounted read-only over the real file, or synced in
+its place, so the code can neither read the real values nor write placeholders over them. It is rewritten in place, so
+that a running box sees a change at once. A file that has had a stand-in keeps it for as long as the sandbox lives.
+"""
+
+import contextlib
+import hashlib
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..api.places import digest
+from ..errors import SandboxError
+from ..hostfs import credentials
+from ..hostfs.copies import Copy
+from ..hostfs.key_records import Choice, KeyRecords
+from ..hostfs.search import Findings, FolderSearch, Version, search_of, version_of
+from ..policy import credential_files
+from ..policy.credential_files import Kind, kind_of
+from ..policy.dotenv import Key, Masked
+from ..policy.folders import NEVER_COPIED, within
+from ..policy.hooks import is_shown_whole
+from ..policy.secrets import PLACEHOLDER_PREFIX
+from ..text import printable
+from .pins import Pin
+
+_MOST_FILES = 1000
+"""Each is held open, and code can make any number of them."""
+
+
+@dataclass(frozen=True)
+class SharedFolder:
+    """A folder of the user's, or a single file, and how a box shows it."""
+
+    real: str
+    places: tuple[str, ...]
+    """Its paths in the box."""
+    writable: bool
+    """Whether the code writes the real folder itself."""
+    mounted_apart: tuple[str, ...] = ()
+    """Folders inside it that are shared by themselves."""
+    protected: tuple[str, ...] = ()
+    """What is read-only inside it. A private copy has those folders mounted from the real one."""
+    copy: Path | None = None
+    """The home of the private copy that the box has instead."""
+
+    def holds(self, path: str) -> bool:
+        return within(path, self.real) and not any(within(path, other) for other in self.mounted_apart)
+
+    def name_of(self, path: str) -> str:
+        return os.path.relpath(path, self.real) if path != self.real else os.path.basename(path)
+
+    def moved(self, where: Callable[[str], str]) -> "SharedFolder":
+        """Return this folder with each of its paths on the host at the place that `where` gives."""
+        return replace(
+            self,
+            real=where(self.real),
+            mounted_apart=tuple(map(where, self.mounted_apart)),
+            protected=tuple(map(where, self.protected)),
+            copy=Path(where(f"{self.copy}/files")).parent if self.copy else None,
+        )
+
+    def is_protected(self, path: str) -> bool:
+        return any(within(path, other) for other in self.protected)
+
+
+@dataclass(frozen=True)
+class Spot:
+    """One file that a stand-in goes over."""
+
+    real: str
+    file: str
+    """On the host: the real file, or its counterpart in a private copy."""
+    targets: tuple[str, ...]
+    stand_in: str
+
+    def moved(self, where: Callable[[str], str]) -> "Spot":
+        return replace(self, real=where(self.real), file=where(self.file))
+
+
+@dataclass
+class MaskedFile:
+    path: str
+    name: str
+    """For the user: its path from the top of the workspace, or else its full path."""
+    kind: Kind
+    stand_in: str
+    first_name: str
+    """Its placeholders are made from this, so that they stay the same when its folder moves."""
+    keys: Sequence[Key] = ()
+    is_needed: bool = False
+    """False once it has gone, holds no credentials, or is in `unprotect`. The stand-in then has the real content."""
+    content: bytes | None = field(default=None, repr=False)
+    pin: Pin | None = None
+    """By this it is found again when it or its folder has been renamed."""
+
+
+class MaskedFiles:
+    """One for a sandbox's whole life. Its methods block, and may be called from any thread."""
+
+    def __init__(self, folder: Path, records: KeyRecords) -> None:
+        self.records = records
+        self.files: Mapping[str, MaskedFile] = {}
+        self.choices: Mapping[str, Choice] = {}
+        self.changes = 0
+        """It grows whenever the files or their keys have changed."""
+        self.notes: list[str] = []
+        self.on_change: Callable[[], object] = lambda: None
+        self.on_note: Callable[[str], object] = lambda text: None
+        self.is_code_running: Callable[[], bool] = lambda: False
+        """Whether code has run since the last refresh."""
+        self._folder = folder
+        self._lock = threading.RLock()
+        self._shared: Sequence[SharedFolder] = ()
+        self._unprotect: Sequence[str] = ()
+        self._workspace = self._profile = ""
+        self._searches: dict[str, FolderSearch] = {}
+        self._inodes: dict[str, int | None] = {}
+        self._findings: dict[str, Findings] = {}
+        self._remembered: dict[str, dict[str, Kind]] = {}
+        self._candidates: dict[str, Kind] = {}
+        self._versions: dict[str, Version] = {}
+        self._records_version: Version = None
+        self._occupied: dict[str, Version] = {}
+        """The files of a private copy that can get no stand-in while the code's own change there waits for review."""
+        self._renamed: set[str] = set()
+        """Where masked files have been found again. They are not the code's own, whenever they were moved."""
+        self._written_by_code: dict[str, int] = {}
+        """The change time of each file that holds the code's own credentials, which need no hiding."""
+
+    @property
+    def needed(self) -> list[MaskedFile]:
+        return [file for file in self.files.values() if file.is_needed]
+
+    def configure(self, shared: Sequence[SharedFolder], unprotect: Sequence[str], workspace: str, profile: str) -> None:
+        """Take the folders and settings of a new plan, and look at every file again."""
+        with self._lock:
+            self._unprotect = unprotect
+            self._profile = profile
+            self._written_by_code = {}
+            self._start_over(shared, workspace)
+
+    def follow_move(self, where: Callable[[str], str], workspace: str) -> None:
+        """Go on with the same stand-ins, after the host has moved the shared folders to where `where` says."""
+        with self._lock:
+            self._workspace = workspace
+            self.files = {
+                where(path): replace(file, path=where(path), name=self._name(where(path)))
+                for path, file in self.files.items()
+            }
+            self._written_by_code = {where(path): changed for path, changed in self._written_by_code.items()}
+            self._start_over([shared.moved(where) for shared in self._shared], workspace)
+
+    def _start_over(self, shared: Sequence[SharedFolder], workspace: str) -> None:
+        self._shared = shared
+        self._workspace = workspace
+        self._searches = {each.real: search_of(each.real) for each in shared if os.path.isdir(each.real)}
+        self._inodes = {top: _inode(top) for top in self._searches}
+        self._findings = {}
+        self._versions = {}
+        self._records_version = object()
+        self._candidates = {each.real: kind for each in shared if (kind := kind_of(each.real))}
+        self._candidates |= {path: file.kind for path, file in self.files.items()}
+        for file in self.files.values():
+            file.content = None  # a reset may have removed its stand-in
+        self._refresh(is_start=True)
+
+    def is_current(self) -> bool:
+        """Whether `refresh` would find nothing new. It is quick, and does not wait for a refresh that is under way."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return (
+                all(search.is_still(self._findings[top]) for top, search in self._searches.items())
+                and all(version_of(path) == version for path, version in self._versions.items())
+                and all(version_of(path) == version for path, version in self._occupied.items())
+                and (not self.files or version_of(str(self.records.path)) == self._records_version)
+            )
+        finally:
+            self._lock.release()
+
+    def refresh(self, is_quick: bool = True) -> None:
+        """Find new credential files, and bring every stand-in up to date with its file and the user's choices."""
+        with self._lock:
+            self._refresh(is_start=False, is_quick=is_quick)
+
+    def leave_to_code(self, path: str, changed: int) -> None:
+        """Record that the code wrote all of this file, which has that change time. It is then shown as it is."""
+        with self._lock:
+            self._written_by_code[path] = changed
+            self._versions[path] = object()
+
+    def looks_after(self, path: str, inode: int) -> bool:
+        """Whether the folder with this path and inode is a shared one, lies in one, or is a private copy of one."""
+        with self._lock:
+            tops = (*self._inodes, *(f"{shared.copy}/files" for shared in self._shared if shared.copy))
+            return _inode(path) == inode and any(within(path, top) for top in tops)
+
+    def spots(self, *only: SharedFolder) -> list[Spot]:
+        """List where each stand-in must go. In a private copy, this makes the empty files that they go over."""
+        with self._lock:
+            return [spot for shared in only or self._shared for spot in self._spots_in(shared)]
+
+    def _spots_in(self, shared: SharedFolder) -> Iterator[Spot]:
+        files = [file for file in self.needed if shared.holds(file.path)]
+        in_copy = {file.path for file in files if shared.copy and not shared.is_protected(file.path)}
+        left_out: list[str] = []
+        if shared.copy and in_copy and _inode(shared.real) == self._inodes.get(shared.real):
+            names = [name for name in map(shared.name_of, in_copy) if not set(name.split("/")) & set(NEVER_COPIED)]
+            with Copy.open(shared.copy, shared.real) as copy:
+                left_out = list(filter(copy.leave_out, names))
+            for name in set(names) - set(left_out):
+                self._occupied[f"{shared.copy}/files/{name}"] = version_of(f"{shared.copy}/files/{name}")
+        for file in files:
+            below = file.path.removeprefix(shared.real)
+            targets = tuple(place + below for place in shared.places)
+            if file.path not in in_copy:
+                yield Spot(file.path, file.path, targets, file.stand_in)
+            elif shared.name_of(file.path) in left_out:
+                yield Spot(file.path, f"{shared.copy}/files{below}", targets, file.stand_in)
+
+    def _refresh(self, is_start: bool, is_quick: bool = True) -> None:
+        changes = self.changes
+        # The box has the folder that was there before. Its files stay as they are until a plan has followed it.
+        away = [top for top, inode in self._inodes.items() if _inode(top) != inode]
+        if self._workspace in away:
+            return
+        self._read_records()
+        if any(version_of(path) != version for path, version in self._occupied.items()):
+            self._occupied = {}
+            self.changes += 1
+        for top, search in self._searches.items():
+            if top not in away and (found := search.run(is_quick)) is not self._findings.get(top):
+                self._findings[top] = found
+                self._add_candidates((path, kind_of(path)) for path in found.credentials)
+                self._drop_candidates(top, set(found.credentials))
+        looked_at = {path for path in self._candidates if any(within(path, top) for top in away)}
+        while due := [path for path in self._candidates if path not in looked_at]:  # a link leads to another
+            looked_at.update(due)
+            self._follow_hard_links([path for path in due if self._look_at(path, is_start)])
+        if not away:
+            self._remember_files()
+        if self.changes != changes:
+            self.on_change()
+
+    def _add_candidates(self, found: Iterable[tuple[str, Kind | None]]) -> None:
+        """A file keeps the first kind that it is given, or code could make a link that has less of it hidden."""
+        for path, kind in found:
+            if kind and self._holder(path):
+                self._candidates.setdefault(path, kind_of(path) or kind)
+
+    def _drop_candidates(self, top: str, listed: set[str]) -> None:
+        """Stop looking at the files that have gone, and never had a stand-in."""
+        for path, version in list(self._versions.items()):
+            if version is None and within(path, top) and path not in listed and path not in self.files:
+                self._candidates.pop(path, None)
+                del self._versions[path]
+
+    def _holder(self, path: str) -> SharedFolder | None:
+        return next((shared for shared in self._shared if shared.holds(path)), None)
+
+    def _read_records(self) -> None:
+        """Where the records cannot be read, no key is bound or revealed."""
+        if (version := version_of(str(self.records.path))) == self._records_version:
+            return
+        self._records_version = version
+        choices: Mapping[str, Choice] = {}
+        with self._noting_failure():
+            self._remembered = {top: self.records.files(top) for top in self._searches}
+            choices = self.records.choices(self._workspace, self._profile)
+        for top, files in self._remembered.items():
+            self._add_candidates((f"{top}/{name}", kind) for name, kind in files.items())
+        if choices != self.choices:
+            self.choices = choices
+            self._versions = dict.fromkeys(self._versions, object())
+            self.changes += 1
+
+    def _remember_files(self) -> None:
+        for shared in self._shared:
+            if (known := self._remembered.get(shared.real)) is None:
+                continue
+            now = {shared.name_of(file.path): file.kind for file in self.needed if shared.holds(file.path)}
+            added = {name: kind for name, kind in now.items() if name not in known}
+            gone = [name for name in known if name not in now and _has_gone(f"{shared.real}/{name}")]
+            if added or gone:
+                self._remembered[shared.real] = {name: kind for name, kind in (known | now).items() if name not in gone}
+                with self._noting_failure():
+                    self.records.update_files(shared.real, added, gone)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except SandboxError as error:
+            self._note(f"What you chose for this folder's keys is not available. {error.message} {error.hint}")
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes = [*self.notes[-9:], text]
+            self.on_note(text)
+
+    def _look_at(self, path: str, is_start: bool) -> bool:
+        """Bring one file's stand-in up to date. Return True if the file has changed, and needs one."""
+        version = version_of(path)
+        if path in self._versions and version == self._versions[path]:
+            return False
+        kind = self._candidates[path]
+        shared = self._holder(path)
+        data = b""
+        masked = None
+        self._follow_rename(path)
+        with contextlib.suppress(OSError):
+            found = os.lstat(path)
+            if stat.S_ISLNK(found.st_mode):
+                self._add_candidates([(os.path.realpath(path), kind)])
+            elif shared and stat.S_ISREG(found.st_mode):
+                data, masked = self._read(path, kind, shared)
+                if masked and self._is_the_codes_own(path, found, shared, is_start):
+                    masked = None
+        if masked or path in self.files:
+            self._update(path, data, masked)
+        self._versions[path] = version
+        return masked is not None
+
+    def _read(self, path: str, kind: Kind, shared: SharedFolder) -> tuple[bytes, Masked | None]:
+        def placeholder(name: str, number: int) -> str:
+            # It is the same in every sandbox, so that a saved variable that holds it goes on working.
+            seed = os.fsencode(
+                f"{self.files[path].first_name if path in self.files else self._name(path)}\0{name}\0{number}"
+            )
+            return PLACEHOLDER_PREFIX + hashlib.sha256(seed).hexdigest()[:32]
+
+        try:
+            data = credentials.read(path)
+        except PermissionError:  # the code could change its mode
+            return b"", Masked(credential_files.NOTICE, [], True)
+        if is_shown_whole(shared.name_of(path), self._unprotect):
+            return data, None
+        return data, credential_files.mask(kind, data, placeholder, lambda name: self.choices.get(name) == Choice(None))
+
+    def _is_the_codes_own(self, path: str, found: os.stat_result, shared: SharedFolder, is_start: bool) -> bool:
+        """Whether the code made this file, as it may a private key for a test. It must go on being able to read it.
+
+        No file says who wrote it. A .env is always taken for the user's, since a placeholder there does little harm.
+        """
+        if self._written_by_code.get(path) == found.st_ctime_ns:
+            return True
+        is_dotenv = self._candidates[path] in (Kind.DOTENV, Kind.TEMPLATE)
+        was_masked = path in self.files or path in self._renamed
+        if is_start or is_dotenv or was_masked or not shared.writable or shared.is_protected(path):
+            return False
+        if not self.is_code_running():
+            return False
+        self._written_by_code[path] = found.st_ctime_ns
+        self._note(
+            f"{self._name(path)} holds credentials. It was written while code ran, so it is taken to be that code's "
+            "own, and can be read until the kernel restarts. After that it is hidden."
+        )
+        return True
+
+    def _name(self, path: str) -> str:
+        return path.removeprefix(f"{self._workspace}/")
+
+    def _update(self, path: str, data: bytes, masked: Masked | None) -> None:
+        if masked and path not in self.files and len(self.files) >= _MOST_FILES and len(self.needed) >= _MOST_FILES:
+            raise SandboxError(
+                "too_large",
+                printable(f"The shared folders have more than {_MOST_FILES:,} files with credentials, such as {path}."),
+                "Move them elsewhere, or if they are harmless, list their folder in `unprotect` in sandbox.toml.",
+            )
+        stand_in = os.path.join(os.path.realpath(self._folder), digest(path, len(self.files)))
+        name = self._name(path)
+        file = self.files.get(path) or MaskedFile(path, name, self._candidates[path], stand_in, name)
+        content = masked.text.encode(errors="surrogateescape") if masked else data
+        keys = masked.keys if masked else []
+        if content != file.content:
+            _write_in_place(file.stand_in, content)
+        if (content, keys, masked is not None) != (file.content, file.keys, file.is_needed):
+            self.changes += 1
+        file.content = content
+        file.keys = keys
+        file.is_needed = masked is not None
+        with contextlib.suppress(SandboxError):
+            file.pin = Pin(path) if masked else None
+        self.files = {**self.files, path: file}
+
+    def _follow_rename(self, path: str) -> None:
+        """Keep a file masked under any new name, and in a folder where no search goes, such as node_modules."""
+        if (file := self.files.get(path)) and file.pin and (now := file.pin.location()):
+            self._renamed.add(now)
+            self._add_candidates([(now, file.kind)])
+
+    def _follow_hard_links(self, paths: Iterable[str]) -> None:
+        kinds = {}
+        for path in paths:
+            with contextlib.suppress(OSError):
+                if (found := os.lstat(path)).st_nlink > 1:
+                    kinds[found.st_ino] = self._candidates[path]
+        for top in self._searches if kinds else ():
+            self._add_candidates((path, kinds[inode]) for path, inode in credentials.hard_links(top, kinds))
+
+
+def _inode(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.lstat(path).st_ino
+    return None
+
+
+def _has_gone(path: str) -> bool:
+    """A file in a folder that cannot be entered has not."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
+def _write_in_place(path: str, content: bytes) -> None:
+    """Any guest may read the file, whatever its user id. Its folder keeps other users out."""
+    try:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+            os.fchmod(file.fileno(), 0o644)
+            file.write(content)
+            file.truncate()
+    except OSError as error:
+        message = f"A credential file cannot be hidden, since {path} cannot be written: {error.strerror}."
+        raise SandboxError("no_space", message, "Free some space on that disk.") from None

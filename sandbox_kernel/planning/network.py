@@ -1,0 +1,214 @@
+"""A sandbox's network rules, with their presets read from this host."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from ..api.messages import Caller
+from ..egress import presets, trust
+from ..egress.presets import Preset
+from ..engines.lookout import stamp
+from ..errors import SandboxError
+from ..hostfs import net_rules
+from ..hostfs.settings_files import system_files
+from ..hostfs.store import Store
+from ..policy.amendments import Amendments
+from ..policy.broad import is_broad
+from ..policy.folders import with_home, within
+from ..policy.hub import hub_rules
+from ..policy.ineffective import tightened
+from ..policy.network import NetworkPolicy, share_an_endpoint
+from ..policy.rules import PRESETS, Entry, Rule, parse_entry
+from ..policy.schema import DEFAULT_PROFILE
+from ..policy.settings import REQUEST, Settings
+from ..policy.terms import Mirror
+from ..policy.upstream import Upstream, read_proxy
+from ..text import printable
+from ..wire.records import CA_BUNDLE, RUN_FOLDER
+
+Stamps = dict[str, tuple[int, int] | None]
+
+_NO_MIRROR = Mirror((), {}, {}, "", ())
+_WGETRC = f"{RUN_FOLDER}/wgetrc"
+_WGET = Preset(env={"SYSTEM_WGETRC": _WGETRC}, files={_WGETRC: f"ca_certificate = {CA_BUNDLE}\n"})
+"""Every sandbox has this. wget heeds none of the variables that name a file of certificates."""
+
+
+@dataclass(frozen=True)
+class NetworkPlan:
+    settings: Settings
+    for_folder: Sequence[Entry]
+    presets: Mapping[str, Preset]
+    upstream: Upstream | None
+    certificates: Mapping[str | None, str]
+    """For the guest: its own, and what each preset adds."""
+    roots: str
+    """For the gateway, and so only those that no guest could have written."""
+    mirror_roots: Mapping[Rule, str | None]
+    """A package manager's CA vouches for its mirrors alone. None is for those that it is told not to check."""
+    hub: Sequence[Rule] = ()
+
+    def certificates_for(self, amendments: Amendments) -> str:
+        return "".join(
+            self.certificates[name] for name in (None, *self.allowed(amendments)) if not isinstance(name, Rule)
+        )
+
+    def expand(self, entries: Iterable[Entry]) -> tuple[Rule, ...]:
+        return tuple(
+            rule
+            for entry in entries
+            for rule in (
+                [entry] if isinstance(entry, Rule) else (replace(r, preset=entry) for r in self.presets[entry].rules)
+            )
+        )
+
+    def allowed(self, amendments: Amendments) -> list[Entry]:
+        return list(dict.fromkeys((*self.settings.profile.allow_net, *self.for_folder, *amendments.granted)))
+
+    def in_use(self, amendments: Amendments) -> list[Preset]:
+        return [_WGET, *(self.presets[entry] for entry in self.allowed(amendments) if isinstance(entry, str))]
+
+    def beyond_ceiling(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Return the entries of which some ceiling allows no part."""
+        ceilings = [self.expand(ceiling) for ceiling in self.settings.net_ceilings]
+
+        def is_beyond(rules: Sequence[Rule], ceiling: Sequence[Rule]) -> bool:
+            if not set(rules).isdisjoint(ceiling):
+                return False
+            return bool(rules) and not any(share_an_endpoint(rule, limit) for rule in rules for limit in ceiling)
+
+        return [entry for entry in entries if any(is_beyond(self.expand([entry]), limits) for limits in ceilings)]
+
+    def ineffective(self, running: Settings) -> list[str]:
+        """Describe the settings that restrict less than they seem to, in a sandbox that was started with `running`."""
+        settings, profile = self.settings, self.settings.profile
+        notices = [*settings.warnings, *_missing_at_signs(profile.deny_net)]
+        is_written = settings.origins.get("allow_net") not in (None, REQUEST)
+        if is_written and not profile.allow_net and self.for_folder:
+            notices.append(
+                f"allow_net is empty, but this folder has been granted {', '.join(map(str, self.for_folder))}. "
+                "`jupyter sandbox net grants --remove RULE` takes a grant away."
+            )
+        if keys := tightened(running, settings):
+            notices.append(
+                f"The settings have changed {', '.join(f'`{key}`' for key in keys)}, but this sandbox still runs as "
+                "before. To apply that, restart the kernel or create the sandbox again."
+            )
+        return list(map(printable, notices))
+
+    def policy(self, amendments: Amendments, more: Iterable[Rule], sandbox: str) -> NetworkPolicy:
+        return NetworkPolicy(
+            allow=(*self.expand(self.allowed(amendments)), *more),
+            deny=self.expand(self.settings.profile.deny_net),
+            ceilings=tuple(map(self.expand, self.settings.net_ceilings)),
+            routes=self.settings.routes,
+            withdrawn=self.expand(amendments.revoked),
+            locked=amendments.locked,
+            upstream=self.upstream and replace(self.upstream, bypassed=self.expand(self.settings.no_proxy)),
+            sandbox=sandbox,
+            hub=self.hub,
+            has_administrators=self.settings.terms is not None,
+            is_one_run=self.settings.origins.get("inherit") == REQUEST,
+        )
+
+
+@dataclass(frozen=True)
+class NetworkSource:
+    """All that it takes to read the rules again while the sandbox runs."""
+
+    load_settings: Callable[[], Settings]
+    caller: Caller
+    where: presets.Surroundings
+    store: Store
+    folder: str
+    profile: str
+
+    def read(self, settings: Settings, more: Iterable[Entry]) -> NetworkPlan:
+        """Blocks. `more` may name presets that the settings do not."""
+        profile, terms = settings.profile, settings.terms
+        is_bare = not profile.inherit and self.profile == DEFAULT_PROFILE
+        for_folder = [] if is_bare else net_rules.grants(self.store, self.folder, self.profile)
+        named = chain(profile.allow_net, profile.deny_net, *settings.net_ceilings, settings.no_proxy, for_folder, more)
+        found = {name: self._preset(name, settings) for name in dict.fromkeys(named) if isinstance(name, str)}
+        named_files = (self.caller.variables.get(name, "") for name in trust.VARIABLES)
+        own, roots = self._bundles([*trust.system_files(), *named_files, *self._ca_file(settings)])
+        if terms:
+            own, roots = own + terms.certificates, roots + terms.certificates
+        certificates: dict[str | None, str] = {None: own}
+        mirror_roots: dict[Rule, str | None] = {}
+        for name, preset in found.items():
+            certificates[name], sound = self._bundles(preset.ca_files)
+            if terms:
+                certificates[name] = sound = terms.presets.get(name, _NO_MIRROR).certificates
+            mirror_roots |= dict.fromkeys(preset.rules if sound else (), roots + sound)
+        mirror_roots |= dict.fromkeys(_unverified(found))
+        upstream, hub = self._upstream(settings), hub_rules(self.caller.variables)
+        return NetworkPlan(settings, for_folder, found, upstream, certificates, roots, mirror_roots, hub)
+
+    def _preset(self, name: str, settings: Settings) -> Preset:
+        """A shared gateway's connections leave from its machine, so its mirrors are the ones that count."""
+        if settings.terms is None:
+            return presets.read(name, self._without_home() if name in settings.given_presets else self.where)
+        mirror = settings.terms.presets.get(name, _NO_MIRROR)
+        rules = [replace(rule, mirror=True) for rule in map(parse_entry, mirror.rules) if isinstance(rule, Rule)]
+        unverified = [rule for rule in rules if str(rule) in mirror.unverified]
+        return Preset(rules, dict(mirror.env), dict(mirror.files), unverified=unverified, notes=list(mirror.notes))
+
+    def _without_home(self) -> presets.Surroundings:
+        where = self.where
+        return replace(where, trusted=lambda path: not within(path, where.home) and where.trusted(path))
+
+    def _bundles(self, written: Iterable[str]) -> tuple[str, str]:
+        """Of all these files, and of those that are trusted."""
+        files = [with_home(path, self.caller.home) for path in dict.fromkeys(written) if path]
+        whole, sound = trust.bundle(files), list(filter(self.where.trusted, files))
+        return whole, whole if sound == files else trust.bundle(sound)
+
+    def _ca_file(self, settings: Settings) -> list[str]:
+        if not settings.ca_file:
+            return []
+        path = with_home(settings.ca_file, self.caller.home)
+        if not os.path.isabs(path) or not trust.certificates(path):
+            why, hint = "there is no certificate to read", "Give the full path of a PEM file."
+        elif not self.where.trusted(path):
+            why, hint = "sandboxed code can write", "Move it out of that folder."
+        else:
+            return [path]
+        raise SandboxError("bad_settings", f"network.ca_file names {path}, where {why}.", hint)
+
+    def _upstream(self, settings: Settings) -> Upstream | None:
+        if not isinstance(settings.proxy, str):
+            return settings.proxy
+        try:
+            return read_proxy(self.caller.variables.get(settings.proxy, ""))
+        except ValueError as error:
+            message = f"network.proxy_from_env names {settings.proxy}, which is unset or wrong: {error}."
+            raise SandboxError("bad_settings", message, "Set it where Jupyter is started.") from None
+
+
+def _unverified(found: Mapping[str, Preset]) -> list[Rule]:
+    """List the mirrors whose certificates are not checked. One that is sent a login always is."""
+    with_login = {login.endpoint for preset in found.values() for login in preset.credentials}
+    rules = (rule for preset in found.values() for rule in preset.unverified)
+    return [rule for rule in rules if not any(map(rule.allows, with_login))]
+
+
+def stamps(caller: Caller) -> Stamps:
+    """These change when a settings file does."""
+    return {path: stamp(path) for path in (*system_files(), *caller.settings)}
+
+
+def warnings(entries: Iterable[Entry]) -> list[str]:
+    """Blocks the first time that there is a wildcard."""
+    rules = [entry for entry in entries if isinstance(entry, Rule) and entry.target != "*"]
+    return [
+        *(f"Anybody can get a name under {r}, so that rule lets data out to anybody." for r in rules if is_broad(r)),
+        *_missing_at_signs(rules),
+    ]
+
+
+def _missing_at_signs(entries: Iterable[Entry]) -> list[str]:
+    return [
+        f"{entry} is taken as a host's name. The preset is @{entry}." for entry in entries if f"@{entry}" in PRESETS
+    ]

@@ -1,0 +1,59 @@
+"""Holding on to a file or folder, so that it cannot be swapped before it is mounted."""
+
+import contextlib
+import copy
+import os
+import stat
+from pathlib import PurePosixPath
+
+from ..errors import SandboxError
+from ..hostfs.marks import inode_of
+
+_HOLD = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK)  # or on macOS a pipe would make it wait
+
+
+class Pin:
+    """An open file or folder that was reached without following any link."""
+
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open("/", _HOLD)
+        try:
+            for name in PurePosixPath(path).parts[1:]:
+                step = os.open(name, _HOLD | os.O_NOFOLLOW, dir_fd=self.descriptor)
+                os.close(self.descriptor)
+                self.descriptor = step
+                if stat.S_ISLNK(os.fstat(step).st_mode):
+                    raise OSError(0, "a link has taken its place")
+        except OSError as error:
+            self.close()
+            raise moved(path, error.strerror or "") from None
+        self.inode = inode_of(os.fstat(self.descriptor))
+
+    def location(self) -> str | None:
+        """Return the path that it has now, or None if it has been deleted or the system cannot tell."""
+        with contextlib.suppress(OSError):
+            path = os.readlink(f"/proc/self/fd/{self.descriptor}")
+            if inode_of(os.lstat(path)) == self.inode:
+                return path
+        return None
+
+    def duplicate(self) -> "Pin":
+        """Return another hold on the same file, even if that has been moved or replaced."""
+        other = copy.copy(self)
+        other.descriptor = os.dup(self.descriptor)
+        return other
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+    __del__ = close
+
+
+def moved(path: str, how: str) -> SandboxError:
+    return SandboxError(
+        "workspace_moved",
+        f"{path} is no longer the folder that the sandbox was given ({how}).",
+        "Check what replaced it. Then shut the kernel down and start a new one.",
+    )

@@ -1,0 +1,208 @@
+"""The plan for one box."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..api.places import Places
+from ..egress.vault import Secret
+from ..engines import Box, BoxSpec, Mount
+from ..errors import SandboxError
+from ..policy.folders import within
+from ..policy.regions import Region
+from ..policy.settings import Profile, Settings
+from ..text import printable
+from . import environment, etc, limits, volumes
+from .clones import Clones
+from .mounts import Sharing
+from .network import NetworkPlan, NetworkSource, Stamps
+from .pins import Pin, moved
+from .shares import Extra
+from .workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Folders:
+    """A sandbox's own places on the host."""
+
+    places: Places
+    scratch: Path
+    """For a workspace that ends with the sandbox."""
+    runtime: Path
+    own_workspace: Path
+
+    @property
+    def etc(self) -> Path:
+        """The guest's /etc. It is not in the runtime folder, since a mount does not outlast a cleaning of that."""
+        return self.scratch.parent / "etc"
+
+
+@dataclass(frozen=True)
+class Attached:
+    """A volume that a sandbox has claimed."""
+
+    name: str
+    target: str
+    folder: Path
+    writable: bool
+    capacity: int | None
+
+
+@dataclass(frozen=True)
+class Claimed:
+    layer: Path
+    volumes: Sequence[Attached]
+    cache: Path | None
+
+
+Provide = Callable[[Profile, Workspace, str, bool], Claimed]
+"""It is also given where the host's packages are, if they are the image, and whether the engine can mount."""
+
+
+@dataclass(frozen=True)
+class BoxPlan:
+    """All that is fixed when a box starts. A running box serves any plan for which this is equal."""
+
+    engine: str
+    spec: BoxSpec
+    bind: Mapping[str, Any]
+    inodes: Mapping[str, tuple[int, int]]
+    """What each mount of the user's files must turn out to be, by its path in the box."""
+    require_enforced: frozenset[str]
+    region: Region
+    synced: tuple[volumes.Synced, ...]
+    """Nothing, if the engine mounts the workspace."""
+    unprotect: Sequence[str]
+    """A box cannot take off what it has mounted over a file since it started."""
+
+    def as_the_guest_sees_it(self) -> "BoxPlan":
+        """Leave out where the user's files are on the host, for comparing plans across a folder's move."""
+        mounts = tuple(
+            replace(mount, source="") if mount.target in self.inodes else mount for mount in self.spec.mounts
+        )
+        synced = tuple(replace(each, source="") for each in self.synced)
+        bind = {**self.bind, "home_links": None}
+        return replace(self, spec=replace(self.spec, mounts=mounts), synced=synced, bind=bind)
+
+
+@dataclass(frozen=True)
+class Plan:
+    profile_name: str
+    settings: Settings
+    box: BoxPlan
+    folders: Folders
+    layer: Path
+    volumes: Sequence[Attached]
+    """One of them may be the layer."""
+    hidden: Sequence[str]
+    """Files of the host that the guest must not see, wherever they lie."""
+    workspace: Workspace
+    extras: Sequence[Extra]
+    sharing: Sharing
+    clones: Clones
+    """The same for all of a sandbox's plans."""
+    nested: bool
+    """Whether something shared is inside a folder that another guest may be able to write."""
+    default_disk: Mapping[int, int]
+    """What it may add to each disk, by device number, unless `disk` is set."""
+    network_source: NetworkSource
+    network_stamps: Stamps
+    """From before the settings were read."""
+    network: NetworkPlan
+    secrets: Mapping[str, Secret]
+    env: Mapping[str, str]
+    path: Sequence[str]
+    kernel: environment.Kernel
+    engine_variables: Mapping[str, str]
+    notices: Sequence[str]
+    """Shown under the first cell."""
+    notes: Sequence[str]
+    """Shown in the status, after those."""
+    settings_error: str | None
+    """Why the settings files could not be used, if `settings` are the last that worked."""
+
+    @property
+    def disk(self) -> int:
+        return limits.disk_limit(self.settings, self.default_disk)
+
+    @property
+    def limits_of_disks(self) -> Mapping[int, int]:
+        return limits.limits_of_disks(self.settings, self.default_disk)
+
+    @property
+    def mounts(self) -> Sequence[Mount]:
+        """Where the host's files show in the box, be it by a mount or by a sync."""
+        return self.sharing.mounts if self.box.synced else self.box.spec.mounts
+
+    @property
+    def exposed(self) -> list[str]:
+        """The folders that the guest writes, and that the user may then open."""
+        is_own = self.workspace.path == str(self.folders.own_workspace)
+        lasts = is_own and self.folders.own_workspace.parent != self.folders.scratch
+        return [*self.sharing.exposed, *([self.workspace.path] if lasts else [])]
+
+    @property
+    def off_limits(self) -> list[str]:
+        """What the guest must not be able to reach through a link that the host follows."""
+        read_only = [extra.source for extra in self.extras if not extra.writable]
+        found = (*self.sharing.protected, *read_only, *(mask.hidden for mask in self.box.spec.masks))
+        found += tuple(spot.real for spot in self.sharing.spots)
+        return [path for path in found if any(within(path, top) for top in self.exposed)]
+
+    def write_files(self) -> None:
+        self.layer.mkdir(parents=True, exist_ok=True)
+        etc.write(self.folders.etc, whole=self.box.spec.image is None)
+
+    def bind_request(self, box: Box) -> dict[str, Any]:
+        limit = self.box.spec.limits.processes if box.process_rlimit else None
+        return {**self.box.bind, "identify": list(self.box.inodes), "process_limit": limit}
+
+    def verify(self, box: Box, seen: Mapping[str, tuple[int, int]]) -> None:
+        """Before any guest code runs: an engine that mounts by path may have been led elsewhere meanwhile."""
+        limits.require_enforcement(self.settings, box)
+        for path, pin in self.sharing.pins.items():
+            if Pin(path).inode != pin.inode:
+                raise moved(path, "it changed while the sandbox started")
+        # Another machine numbers its devices in its own way.
+        part = slice(1, None) if self.box.spec.volumes else slice(None)
+        wanted, found = ({path: inode[part] for path, inode in each.items()} for each in (self.box.inodes, seen))
+        if not box.pinned and (unseen := sorted(wanted.keys() - found.keys())):
+            raise SandboxError(
+                "bad_workspace",
+                printable(f"The mount at {unseen[0]} cannot be checked: a folder above it is closed to its owner."),
+                "Run `chmod u+rx` on that folder.",
+            )
+        if box.true_inodes and not box.pinned and found != wanted:
+            raise moved(self.workspace.path, "another folder was mounted")
+        if not box.true_inodes and not box.pinned and self.nested:
+            raise SandboxError(
+                "bad_workspace",
+                f"{self.workspace.path}, or a mount, is inside another sandbox's workspace, and on this runtime "
+                "there is no way to check that it was not swapped while it was being mounted.",
+                "Move the notebook out of that folder, or use the default runtime.",
+            )
+
+    def close(self) -> None:
+        self.sharing.close()
+
+
+@contextlib.asynccontextmanager
+async def start_timeout(plan: Plan, news: Sequence[str] = ()) -> AsyncIterator[None]:
+    """Past it, the error gives the last of what the engine has said by then."""
+    profile = plan.settings.profile
+    try:
+        async with asyncio.timeout(profile.start_timeout):
+            yield
+    except TimeoutError:
+        pull = f"If it was being pulled, run `docker pull {profile.image}` first. " if plan.box.spec.image else ""
+        if plan.box.spec.volumes:
+            pull = "If it was being pulled, have that done beforehand where the sandbox runs. "
+        last = f" The last news was: {news[-1]}" if news and plan.box.spec.volumes else ""
+        raise SandboxError(
+            "start_timeout",
+            f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.{last}",
+            f"{pull}To wait longer, raise `start_timeout` in sandbox.toml.",
+        ) from None

@@ -1,0 +1,83 @@
+"""Checking what the user shares besides the workspace."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..api.messages import Caller
+from ..api.places import Places
+from ..errors import SandboxError
+from ..hostfs.links import resolve
+from ..hostfs.marks import Marks
+from ..policy.folders import SYSTEM, WORKSPACE, HostFolders, with_home, within
+from ..policy.hooks import is_in_hook
+from ..policy.mounts import Share
+from ..text import printable
+from . import interpreters
+from .host import survey
+
+
+@dataclass(frozen=True)
+class Extra:
+    source: str
+    """With no link in it."""
+    target: str
+    writable: bool
+
+
+def check(share: Share, workspace: str, home: str, host: HostFolders, marks: Marks) -> Extra:
+    written = with_home(share.source, home)
+    source, writable = resolve(written, marks), share.mode == "rw"
+    # For a link in the workspace, the place that the guest gets to by following it.
+    target = share.target or (_link_target(written) if within(written, workspace) else written)
+
+    def refuse(why: str, hint: str) -> SandboxError:
+        return SandboxError("bad_mount", printable(f"{written} cannot be mounted: {why}."), hint)
+
+    if not (os.path.isdir(source) or os.path.isfile(source)):
+        why = "it is not a file or a folder" if os.path.exists(source) else "it does not exist"
+        raise refuse(why, "Correct its path, or take it out of `mounts`.")
+    if unsafe := host.unsafe_to_write(source) if writable else host.unsafe_to_mount(source):
+        raise refuse(f"it {unsafe}", "Share a folder that holds only what the code needs.")
+    if writable and (is_in_hook(source) or (marks.protected_holding(source) and within(source, workspace))):
+        raise refuse("the host runs what is in it", "Mount it read-only, or use `unprotect`.")
+    if source == workspace or (writable and within(workspace, source)):
+        raise refuse("it is, or holds, the workspace", "Use the settings `workspace` and `workspace_root` for that.")
+    if target == "/tmp" or any(within(target, path) or within(path, target) for path in SYSTEM):
+        raise refuse(f"the sandbox has its own {target}", "Give it another target, such as /data.")
+    if target != source and any(within(target, path) or within(path, target) for path in (workspace, WORKSPACE)):
+        raise refuse(f"{target} overlaps the workspace", "Give it another target, such as /data, and link to that.")
+    return Extra(source, target, writable)
+
+
+def check_apart(extras: Iterable[Extra], taken: Iterable[str]) -> None:
+    """A mount point inside another mount would be made in the user's folder, unless it is there already."""
+    others = [Extra(path, path, False) for path in taken]
+    for extra in extras:
+        for other in others:
+            inner, outer = sorted((extra, other), key=lambda item: -len(item.target))
+            as_on_host = inner.source.removeprefix(outer.source) == inner.target.removeprefix(outer.target) != ""
+            if within(inner.target, outer.target) and (outer.writable or not as_on_host):
+                raise SandboxError(
+                    "bad_mount",
+                    printable(f"The mounts at {outer.target} and {inner.target} overlap."),
+                    "Give one another target, or remove it. `jupyter sandbox mount` lists those of this folder.",
+                )
+        others.append(extra)
+
+
+def check_remembered(
+    share: Share, folder: str, others: Iterable[Share], caller: Caller, places: Places, marks: Marks
+) -> Share:
+    """As it is to be remembered: by its real path, so that no link can redirect it later."""
+    python = interpreters.describe(caller.python, caller.home, caller.variables)
+    extra = check(share, folder, caller.home, survey(caller, [python], places, folder), marks)
+    kept = [Extra(o.source, o.target or o.source, o.mode == "rw") for o in others if o.target != extra.target]
+    check_apart([*kept, extra], [])
+    return Share(extra.source, extra.target, share.mode)
+
+
+def _link_target(path: str) -> str:
+    if os.path.islink(path):
+        return os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+    return os.path.realpath(path)

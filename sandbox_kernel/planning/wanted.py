@@ -1,0 +1,27 @@
+"""What a client must send of its environment before a plan can be made: variables, and the values of secrets."""
+
+import os
+from collections.abc import Mapping
+
+from .. import engines
+from ..api.messages import Caller, Variables
+from ..egress import presets, trust
+from ..engines import remote
+from ..hostfs.marks import Marks
+from ..hostfs.settings_files import load_settings
+from ..policy import hub
+from . import caches, environment, gpus, interpreters, secrets
+
+
+def wanted_variables(caller: Caller, profile: str, marks: Marks, overrides: Mapping[str, object]) -> Variables:
+    """A trailing * stands for any ending."""
+    settings, _ = load_settings(caller, profile, overrides, marks)
+    groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, environment.COPIED
+    proxy = [settings.proxy] if isinstance(settings.proxy, str) else []
+    prefix = os.path.dirname(os.path.dirname(caller.python))
+    where = presets.Surroundings(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
+    mentioned = presets.mentioned_variables(settings.profile.allow_net, where)
+    of_hub = (*hub.VARIABLES, *(remote.VARIABLES if settings.shared else ()))
+    of_profile = (*settings.profile.pass_env, *gpus.VARIABLES, *(caches.VARIABLES if settings.profile.caches else ()))
+    names = [name for group in (*groups, of_profile, proxy, mentioned, of_hub) for name in group]
+    return Variables(names, secrets.sources(settings.profile))
