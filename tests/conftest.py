@@ -9,7 +9,7 @@ import os
 
 import pytest
 
-from tests.support import cluster, daemons
+from tests.support import cluster, daemons, logs
 from tests.support.cluster_users import Tenant
 from tests.support.internet import Internet
 from tests.support.world import World
@@ -47,6 +47,10 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")
     parser.addoption("--exhaustive", action="store_true", help="with --all, run every test on every engine")
     parser.addoption("--docker-socket", help="a daemon that an outer test run started, for a user who cannot")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(logs)
 
 
 @pytest.hookimpl(trylast=True)

@@ -29,11 +29,11 @@ import requests
 
 import sandbox_kernel
 
-from . import daemons
+from . import daemons, logs
 from .cache import once
 from .jupyter import Client, send
 from .waiting import eventually
-from .world import has_ended
+from .world import GATEWAY_LOGS, assert_no_traceback, has_ended
 
 _PROXY = "configurable-http-proxy@5.3.0"
 _OUTSIDE = dict(os.environ)
@@ -130,6 +130,8 @@ class Hub:
 
     def __enter__(self):
         with self._exit as stack:
+            # The first pattern matches the Hub's log, and those of the shared gateways beside it.
+            stack.enter_context(logs.watching(self.root, "*/log", f"run/{GATEWAY_LOGS}"))
             self._keeper = stack.enter_context(_namespace(self.root))
             stack.callback(self._end_the_rest)
             self._start()
@@ -218,8 +220,7 @@ class Hub:
                     end(process)
             with contextlib.suppress(AssertionError):
                 eventually(lambda left=left: all(map(has_ended, left)), seconds)
-        logs = "".join(log.read_text() for log in self.root.glob("run/sandbox-kernel-*/*/*.log"))
-        assert "Traceback" not in logs, logs
+        assert_no_traceback(self.root / "run")
 
 
 class User:

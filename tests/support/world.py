@@ -13,11 +13,14 @@ from pathlib import Path
 import psutil
 from jupyter_client import KernelManager
 
+from . import logs
 from .jupyter import Server
 from .kernels import Kernel
 from .waiting import eventually
 
 _KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "PIP_CERT", "SSL_CERT_FILE", "PIP_INDEX_URL")
+GATEWAY_LOGS = "sandbox-kernel-*/*/*.log"
+"""A pattern for the logs of gateways, relative to `JUPYTER_SANDBOX_RUNTIME_DIR`."""
 
 
 class World:
@@ -56,7 +59,9 @@ class World:
             DOCKER_HOST=self.daemon.url if self.daemon else f"unix://{self.root}/no-docker.sock",
         )
         self._exit.callback(lambda: (os.environ.clear(), os.environ.update(before)))
-        self._exit.callback(self._remove)
+        self._exit.callback(shutil.rmtree, self.root, ignore_errors=True)
+        self._exit.enter_context(logs.watching(self.root, GATEWAY_LOGS, "*.log"))
+        self._exit.callback(self._stop_gateways)
         return self
 
     def __exit__(self, *error):
@@ -127,14 +132,19 @@ class World:
         """`Path.glob` fails if a folder is removed under it."""
         return [self.root / name for name in glob.glob(pattern, root_dir=self.root, include_hidden=True)]
 
-    def _remove(self):
+    def _stop_gateways(self):
         gateways = self.gateways()
         for gateway in gateways:
             gateway.terminate()
         eventually(lambda: all(map(has_ended, gateways)), 30)
-        logs = "".join(log.read_text() for log in self.root.glob("sandbox-kernel-*/*/*.log"))
-        shutil.rmtree(self.root, ignore_errors=True)
-        assert "Traceback" not in logs, logs
+        assert_no_traceback(self.root)
+
+
+def assert_no_traceback(runtime_folder):
+    """Fail if a gateway has logged an exception."""
+    for path, text in logs.read(runtime_folder, GATEWAY_LOGS).items():
+        start = text.find("Traceback")
+        assert start < 0, f"{path}:\n{text[max(start - 500, 0) : start + 8000]}"
 
 
 def has_ended(process):
