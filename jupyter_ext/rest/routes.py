@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sandbox_kernel.api import messages as m
-from sandbox_kernel.api import setup
 from sandbox_kernel.api.fields import Field, fields
 from sandbox_kernel.api.operation import Operation
 from sandbox_kernel.api.operations import offered
@@ -69,8 +68,8 @@ class Route:
     @property
     def action(self) -> Literal["read", "write", "execute"]:
         """What Jupyter's authorizer is asked for. Package managers and Git run the programs that they fetch."""
-        request = self.operation.request
-        if {"command", "code", "build_arg"} & set(request.__struct_fields__) or request.__module__ == setup.__name__:
+        takes_code = {"command", "code", "build_arg"} & set(self.operation.request.__struct_fields__)
+        if takes_code or self.operation.words[0] in ("install", "git"):
             return "execute"
         return "read" if self.method == "GET" else "write"
 

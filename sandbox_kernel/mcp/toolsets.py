@@ -1,4 +1,4 @@
-"""Which operations are tools. A toolset is an area of the table, so a new operation needs no entry here."""
+"""The names of the MCP tools, and the toolsets that `--toolset` chooses from."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +13,18 @@ DEFAULT = (
     *("git-clone", "git-commit", "git-push", "create", "list", "destroy", "info"),
 )
 WITH_A_ROOT = ("upload", "download")
+TOOLSETS = {
+    "commands": "exec run-code terminate history bg ps logs kill env-set env-unset env-list",
+    "family": "spawn children",
+    "files": "ls read write mkdir mv rm upload download sync-start sync-stop sync-list",
+    "insight": "stats health events usage info",
+    "lifecycle": "create list status extend reset destroy diff",
+    "network": "net-status net-log net-request net-revoke net-lock secrets-list",
+    "ports": "ports preview unpreview",
+    "setup": "install git-clone git-checkout git-pull git-commit git-push",
+    "state": "snapshot-save snapshot-restore snapshot-list snapshot-delete undo clone",
+}
+"""The operations in each toolset. Users type the toolsets' names, so those must not change."""
 
 
 def tool_name(operation: Operation[Any, Any]) -> str:
@@ -20,13 +32,12 @@ def tool_name(operation: Operation[Any, Any]) -> str:
 
 
 def toolset_of(operation: Operation[Any, Any]) -> str:
-    """The module that declares its request or its reply. The common one is the lifecycle's."""
-    modules = (struct.__module__.rpartition(".")[2] for struct in (operation.request, operation.reply))
-    return next((module for module in modules if module != "messages"), "lifecycle")
+    """Return the name of the operation's toolset. An operation that TOOLSETS does not list is in `lifecycle`."""
+    return next((name for name, members in TOOLSETS.items() if operation.name in members.split()), "lifecycle")
 
 
 def toolset_names() -> list[str]:
-    return [*sorted(set(map(toolset_of, offered("mcp")))), "all"]
+    return [*TOOLSETS, "all"]
 
 
 def tools_for(toolsets: Iterable[str] = (), has_roots: bool = False) -> dict[str, Operation[Any, Any]]:
