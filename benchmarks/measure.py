@@ -43,7 +43,7 @@ def heading() -> None:
 
 
 def _row(*cells: str) -> None:
-    """In Markdown, as docs/performance.md has it."""
+    """In Markdown, as docs/explanation/performance.md has it."""
     print("|", " | ".join(cell.ljust(width) for cell, width in zip(cells, _WIDTHS, strict=True)), "|", flush=True)
 
 

@@ -21,7 +21,8 @@ You can read it, but its kernel will not start, and nothing runs without a sandb
 
 **To run it,** clone this repository on a Linux machine and run `scripts/start`.
 
-**If this host is yours,** `docs/containers.md` has the options that its containers need. `jupyter sandbox doctor` says:
+**If this host is yours,** `docs/admin/containers.md` has the options that its containers need.
+`jupyter sandbox doctor` says:
 
 {report}
 """

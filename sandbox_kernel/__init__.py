@@ -1,6 +1,6 @@
 """Run untrusted code in Jupyter.
 
-The Python API is what `__all__` lists. Every submodule is private; docs/compatibility.md names the
+The Python API is what `__all__` lists. Every submodule is private; docs/reference/compatibility.md names the
 rest of the public surface.
 """
 

@@ -10,12 +10,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-_GUIDE = "docs/containers.md says what that gives up. Do not make the container privileged."
+_GUIDE = "docs/admin/containers.md says what that gives up. Do not make the container privileged."
 _ON_A_HOST = (
     "On Ubuntu 24.04 and later, AppArmor blocks it: install apparmor-profiles, copy "
     "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict to /etc/apparmor.d/ and reload AppArmor. "
     "That profile covers only /usr/bin/bwrap. Elsewhere, check that user.max_user_namespaces is not 0, and that no "
-    "service's settings forbid namespaces or cover parts of /proc. For a container, see docs/containers.md."
+    "service's settings forbid namespaces or cover parts of /proc. For a container, see docs/admin/containers.md."
 )
 _OUR_APPARMOR = "sandbox-kernel-nested"
 # Each is for Docker, and then for a pod.

@@ -1,4 +1,4 @@
-"""One SQLite file that all users of a state folder share. docs/compatibility.md describes each.
+"""One SQLite file that all users of a state folder share. docs/reference/compatibility.md describes each.
 
 A database has a backup, `backups/NAME`, unless it is only a log. The rules that keep the two alike:
 

@@ -93,13 +93,13 @@ def test_the_recipe_downloads_a_model_once(internet):
     world = internet.world
     hub = internet.api(f"{model_hub.HUB}:443", f"{model_hub.STORAGE}:443", handler=model_hub.Hub)
     os.environ.update(PYTHONPATH=str(model_hub.client()))
-    cell = snippet("recipes/models-and-gpus.md", "download") + "print(len(open(path).read()))"
+    cell = snippet("how-to/models-and-gpus.md", "download") + "print(len(open(path).read()))"
     internet.configure()
     assert (internet.kernel().run(cell).reply["status"], hub.seen) == ("error", [])
 
     put(world.home / ".cache/huggingface/token", "hf_CANARYCANARY\n")
-    internet.configure(snippet("recipes/models-and-gpus.md", "token"))
-    settings = snippet("recipes/models-and-gpus.md", "settings", {'gpus = "all"': ""})
+    internet.configure(snippet("how-to/models-and-gpus.md", "token"))
+    settings = snippet("how-to/models-and-gpus.md", "settings", {'gpus = "all"': ""})
     world.settings.write_text(world.settings.read_text().replace("[profiles.default]\n", settings, 1))
     world.set_pool("pool = 1")
     for _ in range(2):
@@ -188,5 +188,5 @@ def test_a_real_model(world):
     os.environ.update(PYTHONPATH=str(model_hub.client()), HF_HUB_DISABLE_XET="1")
     world.configure(allow_net=["@huggingface"], caches=True)
     kernel = world.kernel()
-    kernel.ok(snippet("recipes/models-and-gpus.md", "download"))
+    kernel.ok(snippet("how-to/models-and-gpus.md", "download"))
     assert kernel.value("os.path.getsize(path)") > 40e6

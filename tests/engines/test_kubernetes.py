@@ -82,7 +82,7 @@ def shared_claim(tenant, name, owner):
 
 def test_the_manuals_steps_and_its_region_of_tainted_nodes(kube, world):
     for line in snippet(
-        "kubernetes.md", "namespace", {"deploy/": f"{cluster.ROOT}/deploy/", "sandboxes": "manual"}
+        "admin/kubernetes.md", "namespace", {"deploy/": f"{cluster.ROOT}/deploy/", "sandboxes": "manual"}
     ).splitlines():
         kube.run(*shlex.split(line))
     kube.run("kubectl", "label", "namespace", "manual", f"{cluster_addons.ENFORCING}=true")
@@ -92,13 +92,13 @@ def test_the_manuals_steps_and_its_region_of_tainted_nodes(kube, world):
         '"sandboxes"': '"manual"\nkubeconfig = "~/.kube/manual"',
     }
     world.settings.write_text(
-        snippet("kubernetes.md", "profile", ours).replace("[kubernetes]", '[kubernetes]\npending_timeout = "2s"')
+        snippet("admin/kubernetes.md", "profile", ours).replace("[kubernetes]", '[kubernetes]\npending_timeout = "2s"')
     )
     kube.run("kubectl", "label", "node", cluster.NODE, "example.test/gpu=yes")
     kube.run("kubectl", "taint", "node", cluster.NODE, "gpu:NoSchedule")
     try:
         assert "taint" in refusal().message
-        world.settings.write_text(snippet("kubernetes.md", "profile", ours))
+        world.settings.write_text(snippet("admin/kubernetes.md", "profile", ours))
         with Sandbox.create(region="gpu") as box:
             assert box.exec("echo there").stdout == "there\n"
     finally:
@@ -221,7 +221,7 @@ def test_a_gateway_in_a_pod_uses_its_account_shares_its_claim_and_owns_what_it_m
     settings = f"""
         profiles.default = {{ engine = "kubernetes", image = "{tenant.image}" }}
         gateway.pool = 0
-    """ + snippet("kubernetes.md", "claim", {"claim-alice": "home"})
+    """ + snippet("admin/kubernetes.md", "claim", {"claim-alice": "home"})
     ours = {f"ours-{n}": path for n, path in enumerate({str(cluster.ROOT), sys.prefix, sys.base_prefix} - {"/usr"})}
     volumes = [{"name": name, "hostPath": {"path": path}} for name, path in ours.items()]
     volumes += [{"name": "root", "emptyDir": {}}, {"name": "home", "persistentVolumeClaim": {"claimName": "home"}}]

@@ -173,7 +173,7 @@ def test_the_manuals_region_and_its_forwarded_socket(world, far):
         async with await asyncssh.listen("127.0.0.1", 0, server_factory=Lab, server_host_keys=[key]) as lab:
             plain = "-F none -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o PubkeyAuthentication=no"
             ours = {"/var/run/docker.sock": far.socket, "lab.example.test": f"{plain} -p {lab.get_port()} 127.0.0.1"}
-            ssh = await asyncio.create_subprocess_shell("exec " + snippet("regions.md", "forward", ours))
+            ssh = await asyncio.create_subprocess_shell("exec " + snippet("how-to/regions.md", "forward", ours))
             try:
                 await asyncio.to_thread(eventually, (world.home / "lab.sock").exists)
                 return await asyncio.to_thread(world.cli, "doctor")
@@ -183,8 +183,8 @@ def test_the_manuals_region_and_its_forwarded_socket(world, far):
 
     daemons.need("ssh")
     ours = {"tcp://lab.example.test:2376": far.tcp, ".docker/lab": ".docker/far", "team/notebook": daemons.IMAGE}
-    world.configure(snippet("regions.md", "settings", ours), region="lab")
-    assert "ok    region lab" in world.run("sh", "-ec", snippet("regions.md", "use")).stdout
+    world.configure(snippet("how-to/regions.md", "settings", ours), region="lab")
+    assert "ok    region lab" in world.run("sh", "-ec", snippet("how-to/regions.md", "use")).stdout
     assert far.tcp in Sandbox.connect("train").status().isolation
     world.cli("destroy", "train")
     world.configure(f'[regions.lab]\nhost = "unix://{world.home}/lab.sock"\nimage = "{daemons.IMAGE}"', region="lab")

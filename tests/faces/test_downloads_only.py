@@ -144,7 +144,7 @@ def test_git_fetches_and_pushes_only_once_the_host_is_named(internet):
             assert (done.stdout, done.notices) == ("x = 1", []), done.stderr
         assert "gzip" in host.server.header("content-encoding")
         push = f"git -C /tmp/0 push https://me:{TOKEN}@github.com/app.git main:pushed"
-        documented = snippet("presets.md", "refusal", {"kernel-1be0bd80": box.status().name})
+        documented = snippet("reference/presets.md", "refusal", {"kernel-1be0bd80": box.status().name})
         assert ["[sandbox]", *box.exec(push).notices[0].split()] == documented.split()
         assert (host.git("app", "branch", "--list", "pushed"), host.logins) == ("", [])
         box.net_allow("github.com")

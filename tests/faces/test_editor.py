@@ -33,7 +33,7 @@ def test_it_is_installed_on_request_and_edits_and_runs_in_the_sandbox(world):
     box.write("~/.local/share/code-server/User/settings.json", json.dumps(QUIET))
     assert "Add --install" in world.cli("code", "box", status=1).stderr
 
-    start, stop = snippet("ssh.md", "code", {"demo": "box"}).splitlines()
+    start, stop = snippet("how-to/ssh.md", "code", {"demo": "box"}).splitlines()
     url = world.run("sh", "-c", start).stdout.strip()
     assert re.fullmatch(r"http://[\w-]+\.localhost:\d+/", url)
     opened = (world.root / "opened").read_text().strip()

@@ -91,7 +91,7 @@ def test_an_environment_that_was_removed_is_reported_and_is_not_a_guests_to_make
 def test_the_manuals_entries(world):
     world.configure("[profiles.offline]\nallow_net = []")
     world.run(sys.executable, "-m", "bash_kernel.install", "--user")
-    said = world.run("sh", "-ec", snippet("kernels.md", "entries")).stdout
+    said = world.run("sh", "-ec", snippet("how-to/kernels.md", "entries")).stdout
     assert ("'Sandboxed Python (offline)'" in said, "'Sandboxed Bash'" in said) == (True, True)
     assert world.json("status", world.kernel("sandboxed-python-offline").manager.kernel_id)["allow_net"] == []
-    assert unused("kernels.md") == []
+    assert unused("how-to/kernels.md") == []

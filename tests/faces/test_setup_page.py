@@ -1,4 +1,4 @@
-"""The commands of docs/setup.md, against a local index and a real Git host."""
+"""The commands of docs/how-to/packages-and-git.md, against a local index and a real Git host."""
 
 import os
 
@@ -20,8 +20,10 @@ def test_the_pages_commands(world, internet):
         internet.routes["mirror.test:443"] = mirror.port
         internet.configure()
         world.cli("create", "box")
-        world.run("sh", "-ec", snippet("setup.md", "token", {"git.example.org": host.name}), input=TOKEN)
+        world.run(
+            "sh", "-ec", snippet("how-to/packages-and-git.md", "token", {"git.example.org": host.name}), input=TOKEN
+        )
         ours = {"https://git.example.org/team/app.git": url, " pytest": " mirrored"}
-        world.run("sh", "-ec", snippet("setup.md", "round", ours))
+        world.run("sh", "-ec", snippet("how-to/packages-and-git.md", "round", ours))
     assert world.cli("exec", "box", "mirrored").stdout == "mirrored ran\n"
-    assert (host.git("app", "show", "fix:parser.py"), unused("setup.md")) == ("fixed", [])
+    assert (host.git("app", "show", "fix:parser.py"), unused("how-to/packages-and-git.md")) == ("fixed", [])

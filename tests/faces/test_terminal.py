@@ -67,7 +67,7 @@ def test_bash_completes_commands_options_and_sandboxes(user):
             $(complete -p jupyter-sandbox | sed 's/.*-F \\([^ ]*\\).*/\\1/') jupyter-sandbox; echo "${COMPREPLY[@]}"
         done
     """
-    assert user.run("bash", "-c", snippet("cli.md", "completion") + script).stdout.split() == [
+    assert user.run("bash", "-c", snippet("how-to/command-line.md", "completion") + script).stdout.split() == [
         "run-code",
         "box",
         "--follow",

@@ -1,4 +1,4 @@
-"""The two Hubs of docs/hub.md: the simple set-up, and one with every way around the policy closed.
+"""The two Hubs of docs/admin/hub.md: the simple set-up, and one with every way around the policy closed.
 
 Ada uses hers as it is meant. Bob has left things in his home folder, and has a server with more ways out: on the
 simple Hub they are all open, and on the hardened one only the guide's lines close them.
@@ -58,7 +58,7 @@ class Site:
         self.adas.wait()
 
     def configure(self, more=""):
-        ceiling = snippet("hub.md", "sandbox-only") if self.is_hardened else snippet("hub.md", "ceiling")
+        ceiling = snippet("admin/hub.md", "sandbox-only") if self.is_hardened else snippet("admin/hub.md", "ceiling")
         routes = "".join(f'"{name}:80" = "127.0.0.1:{self.api.port}"\n' for name in ("a.example.org", "b.test"))
         self.hub.settings.write_text(f"{ceiling}{more}\n[gateway]\npool = 0\n[network.routes]\n{routes}")
 
@@ -76,7 +76,7 @@ class Site:
 
 @contextlib.contextmanager
 def simple():
-    with _site(Hub(snippet("hub.md", "root")), False) as found:
+    with _site(Hub(snippet("admin/hub.md", "root")), False) as found:
         yield found
 
 
@@ -86,8 +86,8 @@ def hardened():
     hub.config = "c.LocalProcessSpawner.shell_cmd = {shell_cmd}\nc.Spawner.notebook_dir = {notebook_dir!r}\n".format(
         **_CARELESS
     )
-    hub.config += snippet("hub.md", "hub", {"https://hub.example.org": hub.url[:-1]})
-    (hub.etc / "jupyter_server_config.py").write_text(snippet("hub.md", "server"))
+    hub.config += snippet("admin/hub.md", "hub", {"https://hub.example.org": hub.url[:-1]})
+    (hub.etc / "jupyter_server_config.py").write_text(snippet("admin/hub.md", "server"))
     with _site(hub, True) as found:
         yield found
 

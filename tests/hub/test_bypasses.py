@@ -206,7 +206,7 @@ def test_exactly_what_is_open_is_listed(machine, names, change):
 
 
 def test_the_guide_has_every_way():
-    guide = Path(__file__).parents[2].joinpath("docs/hub.md").read_text()
+    guide = Path(__file__).parents[2].joinpath("docs/admin/hub.md").read_text()
     assert [name for names, _ in OPEN for name in names.split() if f"`{name}`" not in guide] == []
 
 

@@ -1,4 +1,4 @@
-"""docs/hub.md, on real Hubs. It is one module so that one worker starts them, once."""
+"""docs/admin/hub.md, on real Hubs. It is one module so that one worker starts them, once."""
 
 import contextlib
 import json
@@ -83,7 +83,7 @@ def page(browser):
 @pytest.fixture(scope="module")
 def listed(simple, hardened):
     """By site, what the guide's command says to Bob."""
-    command = shlex.split(snippet("hub.md", "doctor"))
+    command = shlex.split(snippet("admin/hub.md", "doctor"))
     return {site: json.loads(site.bob.run(*command, "--json").stdout) for site in (simple, hardened)}
 
 
@@ -336,8 +336,8 @@ def test_previews_have_a_domain_through_the_hubs_proxy(site):
         "127.0.0.1:8000": f"127.0.0.1:{site.hub.port}",
         "--subdomain-host https://hub.example.org": f"--subdomain-host {site.hub.url}" * site.is_hardened,
     }
-    command = site.hub.inside("sh", "-c", "exec " + snippet("hub.md", "serve-previews", ours))
-    site.configure(snippet("hub.md", "previews", {"example-previews.net": f"previews.test:{site.preview_port}"}))
+    command = site.hub.inside("sh", "-c", "exec " + snippet("admin/hub.md", "serve-previews", ours))
+    site.configure(snippet("admin/hub.md", "previews", {"example-previews.net": f"previews.test:{site.preview_port}"}))
     with contextlib.ExitStack() as stack:
         stack.callback(site.configure)
         front = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=site.hub.env))
@@ -366,7 +366,7 @@ def test_a_way_that_is_listed_is_real_and_its_fix_shuts_it(name, simple, hardene
 
 
 def test_the_fixes_that_doctor_prints_are_the_guides_and_leave_nothing_open(simple, hardened, listed):
-    guide = snippet("hub.md", "sandbox-only") + snippet("hub.md", "server") + snippet("hub.md", "hub")
+    guide = snippet("admin/hub.md", "sandbox-only") + snippet("admin/hub.md", "server") + snippet("admin/hub.md", "hub")
     hints = {bypass["name"]: bypass["hint"] for bypass in listed[simple]["bypasses"]}
     assert hints.keys() == {*WAYS, "exports"}
     assert [line for hint in hints.values() for line in re.findall("`(.*?)`", hint) if line not in guide] == []

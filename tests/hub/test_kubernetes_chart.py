@@ -81,7 +81,7 @@ def from_the_node(kube, port):
 
 def gateway_image(kube, dockerd, folder):
     name = "localhost/sandbox-gateway:1"
-    _, *command = shlex.split(snippet("deploy.md", "image", {"sandbox-gateway:1": name}))
+    _, *command = shlex.split(snippet("admin/deploy.md", "image", {"sandbox-gateway:1": name}))
     # The base is told of this machine's package index, and of the authority that vouches for it.
     (base := folder / "base").mkdir()
     (base / "ca.pem").write_text(trust.bundle([*trust.system_files(), os.environ.get("PIP_CERT", "")]))
@@ -158,16 +158,16 @@ def test_a_user_in_a_pod_gets_a_pod_and_the_key_through_the_charts_gateway(kube,
         hub_at, api_at = (stack.enter_context(from_the_node(kube, port)) for port in (hub.hub_port, api.port))
         (tmp_path / "course-key").write_text(KEY)
         (tmp_path / "deploy").symlink_to(cluster.ROOT / "deploy")
-        shell(snippet("deploy.md", "namespace", {"course-key": "course-key --from-file ca.pem"}))
+        shell(snippet("admin/deploy.md", "namespace", {"course-key": "course-key --from-file ca.pem"}))
         shell(f"kubectl label namespace sandboxes {cluster_addons.ENFORCING}=true")
         ours = {"sandbox-gateway:1": image, "sandbox-guest:1": kube.kernel_image(), "example.org": "example.test"}
-        values = yaml.safe_load(snippet("deploy.md", "values", ours))
+        values = yaml.safe_load(snippet("admin/deploy.md", "values", ours))
         values["hub"]["api"] = f"http://{hub_at}/hub/api"
         values["settings"] = values["settings"].replace("memory =", "processes = 128\nmemory =")
         values["settings"] += '[network]\nca_file = "/etc/sandbox-kernel/keys/ca.pem"\n'
         values["settings"] += f'routes = {{ "api.example.test:443" = "{api_at}" }}\n'
         (tmp_path / "sandbox.yaml").write_text(yaml.safe_dump(values))
-        shell(snippet("deploy.md", "install"))
+        shell(snippet("admin/deploy.md", "install"))
 
         (gateway,) = kube.items(PODS)
         token = hub.add_user("ada", ["students"]).new_token(VALUES["hub"]["loadRoles"]["server"]["scopes"][2:])

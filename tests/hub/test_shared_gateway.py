@@ -46,9 +46,9 @@ def school(dockerd):
         network = f'[network]\nca_file = "{hub.root}/ca.pem"\n[network.routes]\n{routes}'
         shared.write(settings := shared.as_in_the_manual(course) + network)
         with_docker = {'"command":': f'"environment": {{"DOCKER_HOST": "{dockerd.url}"}}, "command":'}
-        hub.config = snippet("shared-gateway.md", "hub", {"/etc/sandbox-kernel": shared.folder} | with_docker)
+        hub.config = snippet("admin/shared-gateway.md", "hub", {"/etc/sandbox-kernel": shared.folder} | with_docker)
         places = {"https://sandbox.example.org:8443": shared.url, "/etc/jupyter/sandbox-ca.pem": shared.ca_file}
-        hub.settings.write_text(snippet("shared-gateway.md", "users", places))
+        hub.settings.write_text(snippet("admin/shared-gateway.md", "users", places))
         with hub:
             users = {name: hub.add_user(name, ["students"]) for name in ("ada", "bob")}
             users |= {"tess": hub.add_user("tess", ["staff"]), "head": hub.add_user("head", ["staff"], admin=True)}
@@ -277,7 +277,9 @@ def test_an_administrator_lists_answers_stops_and_exports(school, world):
     assert "administrators have been asked" in kernel.ok("%sandbox net request archive.example.net for-the-data").stdout
     kernel.ok("fetch('https://api.example.test/a-path?a-query', {'X-Api-Key': os.environ['COURSE_KEY']})")
     env = {**os.environ, "JUPYTERHUB_API_TOKEN": school.head.token}
-    listing, usage, waiting, grant, stop, audit = map(shlex.split, snippet("shared-gateway.md", "admin").splitlines())
+    listing, usage, waiting, grant, stop, audit = map(
+        shlex.split, snippet("admin/shared-gateway.md", "admin").splitlines()
+    )
     assert "Only an administrator" in world.run(*listing, status=1).stderr
     assert world.run(*listing, env=env).stdout.splitlines()[1].split()[1:4] == ["ada", "students", "default"]
     assert any(line.startswith("ada ") for line in world.run(*usage, env=env).stdout.splitlines())
@@ -398,7 +400,7 @@ def test_a_warm_box_has_the_key_too(school, world, dockerd):
 
 
 def test_the_check_and_doctor_say_that_all_is_well(school, world):
-    check = snippet("shared-gateway.md", "check", {"/etc/sandbox-kernel": school.shared.folder})
+    check = snippet("admin/shared-gateway.md", "check", {"/etc/sandbox-kernel": school.shared.folder})
     env = {**os.environ, "JUPYTERHUB_API_URL": school.hub.api_url}
     assert world.run(*shlex.split(check), env=env).stdout == "staff: default, large\nstudents: default\n"
     assert "by the shared gateway" in world.cli("doctor").stdout

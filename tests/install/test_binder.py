@@ -30,7 +30,7 @@ def test_it_installs_what_scripts_start_does():
 
 @pytest.mark.slow
 def test_repo2docker_renders_each_step():
-    program, *arguments = nested.words(snippet("containers.md", "repo2docker"))
+    program, *arguments = nested.words(snippet("admin/containers.md", "repo2docker"))
     env = {**os.environ, "PYTHONPATH": str(apart.installed(*REPO2DOCKER))}
     command = [sys.executable, "-m", program, "--no-build", *arguments]
     done = subprocess.run(command, cwd=nested.CHECKOUT, env=env, capture_output=True, text=True)

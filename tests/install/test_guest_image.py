@@ -15,7 +15,7 @@ NAME = "sandbox-guest"
 
 @pytest.fixture(scope="module")
 def image(dockerd):
-    _, *arguments = nested.words(snippet("containers.md", "guest-build"))
+    _, *arguments = nested.words(snippet("admin/containers.md", "guest-build"))
     with build_network(dockerd) as options:
         nested.docker(dockerd, *arguments, *options, "--force-rm", f"--build-arg=BASE={dockerd.kernel_image()}")
     yield dockerd.api.inspect_image(NAME)
@@ -32,7 +32,7 @@ def test_it_is_labelled_and_runs_as_a_user_with_a_home(dockerd, image):
 
 def test_a_kernel_starts_in_it_and_has_the_tools(dockerd, image):
     with World(dockerd) as world:
-        world.settings.write_text(snippet("containers.md", "guest-profile"))
+        world.settings.write_text(snippet("admin/containers.md", "guest-profile"))
         name, data = wheel("added")
         (world.workspace / name).write_bytes(data)
         kernel = world.kernel()

@@ -50,7 +50,7 @@ def test_the_profile_is_what_its_script_prints():
 
 
 def test_the_pod_asks_for_what_docker_run_does():
-    spec = yaml.safe_load(snippet("containers.md", "pod"))["spec"]
+    spec = yaml.safe_load(snippet("admin/containers.md", "pod"))["spec"]
     options = dict(value.partition("=")[::2] if "opt" in name else (name, value) for name, value in nested.options())
     assert spec["hostUsers"] is False
     assert spec["containers"][0]["securityContext"] == {
@@ -114,7 +114,7 @@ def test_each_call_that_the_profile_adds_is_needed(dockerd):
 
 @pytest.mark.slow
 def test_dockerspawner_makes_a_container_that_allows_sandboxes(dockerd):
-    config = snippet("containers.md", "dockerspawner", {"/etc/jupyterhub/seccomp.json": PROFILE})
+    config = snippet("admin/containers.md", "dockerspawner", {"/etc/jupyterhub/seccomp.json": PROFILE})
     packages = apart.installed("dockerspawner==14.0.0", "escapism")
     env = {**os.environ, "DOCKER_HOST": dockerd.url, "PYTHONPATH": str(packages)}
     wanted = json.dumps([config, nested.outer_image(dockerd), nested.shared_folders()])

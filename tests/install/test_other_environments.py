@@ -72,16 +72,16 @@ def test_the_recipe(user, base, work, built_wheel):
     user.run("uv", "venv", "--python", work / "bin/python", venv)
     conda.pip_install(venv / "bin/python", built_wheel)
     os.environ["PATH"] = f"{base}/bin:/usr/bin:/bin"
-    said = user.run("sh", "-ec", snippet("recipes/other-environments.md", "set-up")).stdout
+    said = user.run("sh", "-ec", snippet("how-to/other-environments.md", "set-up")).stdout
     assert ("Python 3.13." in said, "'Sandboxed Python (work)'" in said, "(analysis)" in said) == (True, True, True)
-    user.settings.write_text(snippet("recipes/other-environments.md", "settings"))
+    user.settings.write_text(snippet("how-to/other-environments.md", "settings"))
     before = contents(work)
 
     *_, where, own, hidden = execute(
         user,
         base,
         KERNEL,
-        snippet("recipes/other-environments.md", "install"),
+        snippet("how-to/other-environments.md", "install"),
         "import sys; print(sys.base_prefix, lxml.etree.fromstring('<a/>').tag, lxml.__file__)",
         "!grep -L lent_by_sandbox /sandbox/conda/conda-meta/*.json; du -sm /sandbox/conda",
         f"!ls {base}; touch {work}/new",
@@ -98,7 +98,7 @@ def test_the_recipe(user, base, work, built_wheel):
     expected = [f"sandbox {venv}/lib/python3.12/site-packages/ipykernel/__init__.py"]
     assert execute(user, base, "sandboxed-python-analysis", look) == expected
     assert execute(user, venv, "sandboxed-python", look) == expected
-    assert unused("recipes/other-environments.md") == []
+    assert unused("how-to/other-environments.md") == []
 
 
 def test_activation_runs_inside_for_every_process_and_keys_stay_out(user, base, work):

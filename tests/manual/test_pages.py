@@ -13,9 +13,12 @@ from tests.support import snippets
 from tests.support.snippets import DOCS
 
 NOT_RUN = {
-    "architecture.md": {"provisioner   CLI": "a diagram"},
-    "panel.md": {"scripts/build-panel": "it rewrites the committed bundle, and scripts/check runs it"},
-    "performance.md": {"scripts/benchmark": "it takes minutes", "scripts/load": "test_load.py runs it at its smallest"},
+    "explanation/architecture.md": {"provisioner   CLI": "a diagram"},
+    "how-to/panel.md": {"scripts/build-panel": "it rewrites the committed bundle, and scripts/check runs it"},
+    "explanation/performance.md": {
+        "scripts/benchmark": "it takes minutes",
+        "scripts/load": "test_load.py runs it at its smallest",
+    },
 }
 """By how each block begins, why no test can take it."""
 
@@ -57,9 +60,9 @@ def test_every_block_is_run_by_a_test(page):
 
 def test_a_snippet_that_no_test_takes_is_noticed(tmp_path):
     (tmp_path / "test_one.py").write_text(
-        "snippet('hub.md', 'root')\nsnippet('other.md', 'hub')  # snippet('hub.md', 'hub')"
+        "snippet('admin/hub.md', 'root')\nsnippet('other.md', 'hub')  # snippet('admin/hub.md', 'hub')"
     )
-    assert set(snippets.blocks("hub.md")) - set(snippets.unused("hub.md", tmp_path)) == {"root"}
+    assert set(snippets.blocks("admin/hub.md")) - set(snippets.unused("admin/hub.md", tmp_path)) == {"root"}
 
 
 @every_page

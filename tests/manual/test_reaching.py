@@ -41,9 +41,9 @@ def serve(box, port):
 def test_a_blocked_host_and_a_request_for_it(reader):
     notebook = reader.notebook()
     said = notebook.ok(f"{FETCH}\nfetch('https://example.org')").stdout
-    shown = snippet("network.md", "blocked", {"kernel-1be0bd80": notebook.box.status().name})
+    shown = snippet("how-to/network.md", "blocked", {"kernel-1be0bd80": notebook.box.status().name})
     assert said.strip() == in_one_line(shown)
-    notebook.ok(snippet("network.md", "request"))
+    notebook.ok(snippet("how-to/network.md", "request"))
     (request,) = notebook.box.net_status().requests
     assert (request.rule, request.reason) == ("example.org", "to fetch the data set")
 
@@ -54,12 +54,12 @@ def test_answers_and_the_log(reader):
     box = Sandbox.create("demo", workspace=reader.folder)
     for host in ("example.org", "other.example.org"):
         box.net_request(host, "please")
-    assert re.search(r"other\.example\.org.*please", reader.shell(snippet("network.md", "answer")))
+    assert re.search(r"other\.example\.org.*please", reader.shell(snippet("how-to/network.md", "answer")))
     assert [curl(box, "https://example.org") for _ in range(2)] == ["hello", ""]
     assert box.net_status().requests == []
     assert curl(box, "https://other.example.org") == ""
 
-    log, suggest = map(reader.shell, snippet("network.md", "log").splitlines())
+    log, suggest = map(reader.shell, snippet("how-to/network.md", "log").splitlines())
     assert re.search(r"example\.org:443 +allowed", log) and re.search(r"other\.example\.org:443 +blocked", log)
     assert tomllib.loads(suggest)["profiles"]["suggested"]["allow_net"] == ["example.org"]
     assert re.search(r'# *"other\.example\.org"', suggest)
@@ -67,7 +67,7 @@ def test_answers_and_the_log(reader):
 
 def test_a_route(reader):
     api = reader.internet.api("unnamed.test:80")
-    reader.settings(snippet("network.md", "route", {":8000": f":{api.port}"}))
+    reader.settings(snippet("how-to/network.md", "route", {":8000": f":{api.port}"}))
     assert curl(Sandbox.create("demo"), "http://db-api.test") == "hello"
     assert api.header("host") == ["db-api.test"]
 
@@ -75,7 +75,7 @@ def test_a_route(reader):
 def test_links(reader):
     app, db = Sandbox.create("app"), Sandbox.create("db")
     serve(db, 5432)
-    link, status, unlink = snippet("network.md", "links").splitlines()
+    link, status, unlink = snippet("how-to/network.md", "links").splitlines()
     reader.shell(link)
     assert curl(app, "http://db.sandbox.internal:5432") == "port 5432"
     assert in_one_line(status.partition("#")[2]) in in_one_line(reader.shell(status))
@@ -102,7 +102,7 @@ def test_a_companys_proxy_and_authority(reader):
     proxy = reader.internet.api("unnamed.test:80", handler=Proxy)
     shutil.copy(reader.world.home / "ca.pem", reader.world.home / "corp-ca.pem")
     ours = {"proxy.example.org:3128": f"127.0.0.1:{proxy.port}", "*.corp.example.org": inside}
-    reader.settings(snippet("network.md", "proxy", ours))
+    reader.settings(snippet("how-to/network.md", "proxy", ours))
     reader.world.set_pool("pool = 0")  # which also takes the other authority and the routes away
     box = Sandbox.create("demo", allow_net=["outside.test", inside])
     assert [curl(box, "--noproxy", "", url) for url in ("https://outside.test", f"http://{inside}")] == ["hello"] * 2
@@ -113,7 +113,7 @@ def test_secrets(reader, monkeypatch):
     api = reader.internet.api("api.example.org:443", "git.example.org:443")
     monkeypatch.setenv("OPENAI_API_KEY", "canary-from-the-profile")
     monkeypatch.setenv("NEW_TOKEN", "canary-rotated")
-    reader.settings(snippet("secrets.md", "settings"))
+    reader.settings(snippet("how-to/secrets.md", "settings"))
     box = Sandbox.create("demo")
 
     def arrives(name, host):
@@ -122,7 +122,7 @@ def test_secrets(reader, monkeypatch):
         return api.header("authorization")[-1]
 
     assert arrives("OPENAI_API_KEY", "api.example.org") == "canary-from-the-profile"
-    give, rotate, listing, unset = snippet("secrets.md", "commands").splitlines()
+    give, rotate, listing, unset = snippet("how-to/secrets.md", "commands").splitlines()
     reader.shell(give, input="canary-typed\n")
     assert arrives("TOKEN", "git.example.org") == "canary-typed"
     reader.shell(rotate)
@@ -136,7 +136,7 @@ def test_secrets(reader, monkeypatch):
 def test_previews(reader):
     reader.write("index.html", "the app")
     notebook = reader.notebook()
-    shown = notebook.ok(snippet("previews.md", "magics")).of("display_data")[-1]["data"]
+    shown = notebook.ok(snippet("how-to/previews.md", "magics")).of("display_data")[-1]["data"]
     previews.wait_for_port(notebook.box, 8000)
     (preview,) = notebook.box.ports().previews
     assert shown["application/vnd.sandbox-kernel.preview+json"] == {"id": preview.id, "port": 8000}
@@ -147,8 +147,8 @@ def test_previews(reader):
     wildcard = reader.internet.authority.issue_cert("*.previews.example.test", "*.shared.example.test")
     wildcard.cert_chain_pems[0].write_to_path(reader.folder / "wildcard.pem")
     wildcard.private_key_pem.write_to_path(reader.folder / "wildcard.key")
-    reader.settings(snippet("previews.md", "settings", {'.test"': f'.test:{port}"'}))
-    with reader.until_ctrl_c(snippet("previews.md", "serve", {"0.0.0.0": "127.0.0.1", "443": port})) as output:
+    reader.settings(snippet("how-to/previews.md", "settings", {'.test"': f'.test:{port}"'}))
+    with reader.until_ctrl_c(snippet("how-to/previews.md", "serve", {"0.0.0.0": "127.0.0.1", "443": port})) as output:
         assert output.readline().startswith("Serving previews")
         public = notebook.box.preview(8000, public=True).url
         private = f"https://{urlsplit(preview.url).hostname.partition('.')[0]}.previews.example.test:{port}/"
@@ -160,7 +160,7 @@ def test_exposed_ports(reader):
     db, web, port = Sandbox.create("db"), Sandbox.create("web"), free_port()
     serve(db, 5432)
     serve(web, 8000)
-    block = snippet("ssh.md", "expose", {"--host-port 8000": f"--host-port {port}"})
+    block = snippet("how-to/ssh.md", "expose", {"--host-port 8000": f"--host-port {port}"})
     expose, at_a_port, listing, unexpose = block.splitlines()
     said = reader.shell(expose)
     given = db.expose(5432).host_port
@@ -187,7 +187,7 @@ def test_ssh(reader, monkeypatch):
     serve(box, 5432)
     reader.write("data/rows", "1,2")
 
-    first, *rest, forward = snippet("ssh.md", "ssh", {"-L 5432": f"-L {port}"}).splitlines()
+    first, *rest, forward = snippet("how-to/ssh.md", "ssh", {"-L 5432": f"-L {port}"}).splitlines()
     terminal = pexpect.spawn("bash", ["-c", first], timeout=60, encoding="utf-8")
     terminal.expect(r"[$#] $")
     terminal.sendline("tty > terminal; exit")
@@ -209,7 +209,7 @@ def test_an_agent_from_the_printed_settings(reader):
     api = reader.internet.api("git.example.org:443")
     reader.settings("")
     reader.write("../project/notes", "mine")
-    config = json.loads(reader.shell(snippet("mcp.md", "print-config")))["mcpServers"]["sandbox"]
+    config = json.loads(reader.shell(snippet("how-to/mcp.md", "print-config")))["mcpServers"]["sandbox"]
     assert config["env"]["GIT_TOKEN"] == "${GIT_TOKEN}"
     config["env"] = reader.world.env | config["env"] | {"GIT_TOKEN": "canary-for-git"}
     config["args"] += ["--name", "coder"]
@@ -218,11 +218,11 @@ def test_an_agent_from_the_printed_settings(reader):
         assert agent.sh('cat notes; curl -sf -H "Authorization: $GIT_TOKEN" https://git.example.org') == "minehello"
         assert api.header("authorization") == ["canary-for-git"]
         (name,) = agent.names()
-        shown = in_one_line(snippet("mcp.md", "blocked", {"sandbox-3f9a61c2": name}))
+        shown = in_one_line(snippet("how-to/mcp.md", "blocked", {"sandbox-3f9a61c2": name}))
         assert shown.removesuffix("…") in text_of(agent.call("exec", command="curl https://api.example.org"))
 
         Sandbox.create("demo")
-        share, unshare = snippet("mcp.md", "share").splitlines()
+        share, unshare = snippet("how-to/mcp.md", "share").splitlines()
         reader.shell(share)
         assert agent.sh("echo in", sandbox="demo") == "in\n"
         reader.shell(unshare)
@@ -233,7 +233,7 @@ def test_an_agent_from_the_printed_settings(reader):
 def test_mcp_over_http(reader):
     daemons.need("openssl")
     port, key = free_port(), reader.world.home / ".mcp-key"
-    block = snippet("mcp.md", "http", {"--http": f"--http --port {port}", ":8765": f":{port}"})
+    block = snippet("how-to/mcp.md", "http", {"--http": f"--http --port {port}", ":8765": f":{port}"})
     with reader.until_ctrl_c(block) as output:
         url = block.partition("# ")[2].strip()
         assert output.readline().strip().endswith(url) and key.stat().st_mode & 0o077 == 0

@@ -23,7 +23,7 @@ MAKEFILE = "all:\n\t@echo built with $(CC) | tee made\ntest:\n\t@cat made\n"
 
 
 def test_the_command_line(reader):
-    create, execute, shell, listing, destroy = snippet("cli.md", "first").splitlines()
+    create, execute, shell, listing, destroy = snippet("how-to/command-line.md", "first").splitlines()
     assert reader.shell(f"{create}\n{execute}").endswith("\n42\n")
     terminal = pexpect.spawn(shell, timeout=60, encoding="utf-8")
     terminal.expect(r"[$#] $")
@@ -37,13 +37,13 @@ def test_the_command_line(reader):
 
 
 def test_a_sandbox_and_its_jobs(reader):
-    reader.shell(snippet("sandboxes.md", "create"))
+    reader.shell(snippet("how-to/sandboxes.md", "create"))
     box = Sandbox.connect("demo")
     status = box.status()
     assert (status.title, status.limits["memory"].value, status.allow_net) == ("A trial", 2 << 30, ["example.org"])
     assert status.expires - status.created == pytest.approx(3600, abs=60)
 
-    start, follow, kill = snippet("sandboxes.md", "jobs").splitlines()
+    start, follow, kill = snippet("how-to/sandboxes.md", "jobs").splitlines()
     reader.shell(start)
     with reader.until_ctrl_c(follow) as output:
         assert output.readline().startswith("Serving HTTP")
@@ -56,14 +56,14 @@ def test_the_sdk(reader, capsys):
     daemons.need("make")
     file, data = wheel("humanize", source="def ordinal(n):\n    return f'{n}rd'")
     reader.index.pages |= {f"/{file}": data, "/simple/humanize/": f'<a href="/{file}">{file}</a>'.encode()}
-    reader.python(snippet("sdk.md", "first"))
-    reader.python(snippet("sdk.md", "async"))
+    reader.python(snippet("how-to/python.md", "first"))
+    reader.python(snippet("how-to/python.md", "async"))
     assert (capsys.readouterr().out.split(), Sandbox.list()) == (["3rd", "42", "one", "two"], [])
 
     box = Sandbox.create("demo")
     box.write_many({"log.txt": "not found\nfound\nnot found\n", "app/Makefile": MAKEFILE})
     (reader.folder / "data.csv.gz").write_bytes(gzip.compress(b"1,2\n"))
-    left = reader.python(snippet("sdk.md", "commands"), box=box)
+    left = reader.python(snippet("how-to/python.md", "commands"), box=box)
     assert (left["result"].stdout, capsys.readouterr().out.strip()) == ("2\n", "built with clang")
     assert (box.read("data.csv"), left["job"].name) == ("1,2\n", "web")
     wait_for_port(box, 8000)
@@ -75,22 +75,22 @@ def test_magics(reader):
     for name, text in {"data/rows.csv": "", "notes.txt": "TODO\ndone\nTODO\n", "app/Makefile": MAKEFILE}.items():
         reader.write(name, text)
     notebook = reader.notebook()
-    shown = notebook.ok(snippet("magics.md", "line"))
+    shown = notebook.ok(snippet("reference/magics.md", "line"))
     assert "rows.csv" in shown.stdout and "notes.txt" not in shown.stdout
     assert shown.of("execute_result")[0]["data"]["text/plain"] == r"('2\n', 0)"
     assert notebook.value("humanize.VERSION", "import humanize") == "1.0"
-    assert notebook.ok(snippet("magics.md", "cell")).stdout == "built with cc\n" * 2
+    assert notebook.ok(snippet("reference/magics.md", "cell")).stdout == "built with cc\n" * 2
 
-    notebook.ok(snippet("transfers.md", "magic"))
+    notebook.ok(snippet("how-to/transfers.md", "magic"))
     assert (reader.folder / "config.toml").read_text() == "debug = true\n"
-    tables = notebook.ok(snippet("insight.md", "magics")).table
+    tables = notebook.ok(snippet("how-to/monitoring.md", "magics")).table
     assert re.search(r"^memory +[\d.]+MiB", tables, re.MULTILINE) and "packages-installed" in tables
 
 
 def test_rest(reader):
     daemons.need("curl")
     server, rows = reader.world.server(), reader.write("data.csv", "a\nb\nc\n").read_text()
-    script = snippet("rest.md", "curl", {"http://localhost:8888/": server.url})
+    script = snippet("reference/rest.md", "curl", {"http://localhost:8888/": server.url})
     printed, replies = reader.shell(script, env=os.environ | {"JUPYTER_TOKEN": server.token}), []
     server.stop()
     while printed := printed.lstrip():
@@ -109,19 +109,19 @@ def test_transfers(reader):
     box.write_many({"log.txt": "".join(f"{n}\n" for n in range(1, 200)), "results/score": "9", "model.bin": b"\xff\0"})
     for name in ("../data/from-home", "data/from-here", "src/main.py"):
         reader.write(name, name)
-    reader.python(block := snippet("transfers.md", "python"), box=box)
+    reader.python(block := snippet("how-to/transfers.md", "python"), box=box)
     assert eval(block.splitlines()[1]).split() == [str(n) for n in range(101, 121)]
     assert sh(box, "python src/app.py; cat data/from-home app/main.py") == "hi\n../data/from-homesrc/main.py"
     assert (reader.folder / "out/score").read_text() == "9"
     box.sync_stop()
     box.rm("app", recursive=True)
 
-    assert hashlib.sha256(b"\xff\0").hexdigest() in reader.shell(snippet("transfers.md", "commands"))
+    assert hashlib.sha256(b"\xff\0").hexdigest() in reader.shell(snippet("how-to/transfers.md", "commands"))
     with tarfile.open(f"{box.status().workspace}/all.tar") as archive:
         assert "./src/main.py" in archive.getnames()
     assert box.read("data/from-here") == "data/from-here"
 
-    start, listing, stop = snippet("transfers.md", "sync").splitlines()
+    start, listing, stop = snippet("how-to/transfers.md", "sync").splitlines()
     reader.shell(start)
     assert box.read("app/main.py") == "src/main.py"
     reader.write("src/main.py", "edited")
@@ -132,27 +132,27 @@ def test_transfers(reader):
 
 
 def test_children(reader):
-    reader.settings(snippet("children.md", "policy"))
+    reader.settings(snippet("how-to/children.md", "policy"))
     notebook = reader.notebook()
-    shown = notebook.ok(snippet("children.md", "magics"))
+    shown = notebook.ok(snippet("how-to/children.md", "magics"))
     assert "42" in shown.stdout.splitlines() and re.search(r":worker +running +host +256MiB", shown.stdout)
     assert len(Sandbox.list()) == 1 and not (reader.folder / "job.py").exists()
     said = notebook.ok("%sandbox spawn --memory 8G").stdout
-    assert snippet("children.md", "clamped") in said and re.search(r"It ends in (10m0s|9m5\ds)", said)
+    assert snippet("how-to/children.md", "clamped") in said and re.search(r"It ends in (10m0s|9m5\ds)", said)
     assert "room for 3 more at once" in notebook.ok("%sandbox children").stdout
 
 
 def test_insight(reader, capsys):
-    reader.settings(snippet("insight.md", "quota"))
+    reader.settings(snippet("how-to/monitoring.md", "quota"))
     box = Sandbox.create("demo", workspace=reader.folder)
-    health, usage, follow = snippet("insight.md", "commands").splitlines()
+    health, usage, follow = snippet("how-to/monitoring.md", "commands").splitlines()
     assert re.match(r"(?s)Healthy.\n.*\ndemo +live", reader.shell(f"{health}\n{usage}"))
     with reader.until_ctrl_c(follow) as output:
         for host in ("first.test", "second.test"):
             box.exec(["python", "-c", f"import urllib.request as r; r.urlopen('http://{host}')"])
             assert json.loads(output.readline())["details"]["host"] == host
 
-    reader.python(snippet("insight.md", "python"), box=box, Sandbox=Sandbox)
+    reader.python(snippet("how-to/monitoring.md", "python"), box=box, Sandbox=Sandbox)
     memory, quotas = capsys.readouterr().out.splitlines()
     assert int(memory) > 1 << 20 and "memory_hours" in quotas
     assert {quota.name: (quota.limit, quota.period) for quota in Sandbox.usage().quotas} == {
@@ -161,7 +161,7 @@ def test_insight(reader, capsys):
         "egress": (50 << 30, "month"),
         "storage": (100 << 30, None),
     }
-    reader.settings(snippet("insight.md", "quota", {'"100GiB"': '"1MiB"'}))
+    reader.settings(snippet("how-to/monitoring.md", "quota", {'"100GiB"': '"1MiB"'}))
     box.write("large", bytes(2 << 20))
     eventually(lambda: box.stats().disk > 1 << 20)
     assert refusal(Sandbox.create).reason == "quota_exceeded"
@@ -178,7 +178,7 @@ def test_the_events_of_a_folder_need_no_sandbox(reader):
 
 
 def test_the_pool(reader):
-    reader.settings(snippet("pool.md", "settings"))
+    reader.settings(snippet("explanation/pool.md", "settings"))
     reader.world.set_pool("")
     reader.notebook().close()
     pool.until_warm()

@@ -13,7 +13,7 @@ def test_a_notebooks_snapshot(reader):
     reader.index.publish("torch")
     notebook = reader.notebook()
     notebook.ok("weights = [1, 2]; open('/tmp/scratch', 'w').close()")
-    notebook.ok(snippet("snapshots.md", "magics"))
+    notebook.ok(snippet("how-to/snapshots.md", "magics"))
     found = notebook.value("weights, torch.VERSION, os.path.exists('/tmp/scratch')", "import os, torch")
     assert (found, notebook.box.status().snapshot) == (([1, 2], "1.0", False), "ml")
 
@@ -21,16 +21,16 @@ def test_a_notebooks_snapshot(reader):
 def test_starting_from_a_snapshot_and_cloning(reader):
     box = Sandbox.create("demo")
     sh(box, "echo kept > ~/note; echo own > file")
-    reader.shell(snippet("snapshots.md", "commands"))
+    reader.shell(snippet("how-to/snapshots.md", "commands"))
     assert sh(Sandbox.connect("trial"), "cat ~/note; ls") == "kept\n"
     box.run_code("answer = 42")
-    reader.shell(snippet("snapshots.md", "clone"))
+    reader.shell(snippet("how-to/snapshots.md", "clone"))
     twin = Sandbox.connect("twin")
     assert (twin.run_code("answer").text, sh(twin, "cat ~/note file")) == ("42", "kept\nown\n")
 
 
 def test_undo(reader):
-    reader.settings(snippet("snapshots.md", "checkpoints"))
+    reader.settings(snippet("how-to/snapshots.md", "checkpoints"))
     notebook = reader.notebook()
     for number in range(7):
         notebook.ok(f"number = {number}")
@@ -40,7 +40,7 @@ def test_undo(reader):
 
 
 def test_keeping_a_folders_packages(reader):
-    reader.settings(snippet("volumes.md", "keep"))
+    reader.settings(snippet("how-to/volumes.md", "keep"))
     with Sandbox.create(workspace=reader.folder) as box:
         sh(box, "echo yesterday > ~/note")
     with Sandbox.create(workspace=reader.folder) as box:
@@ -49,9 +49,9 @@ def test_keeping_a_folders_packages(reader):
 
 
 def test_volumes(reader):
-    reader.shell(snippet("volumes.md", "commands"))
+    reader.shell(snippet("how-to/volumes.md", "commands"))
     assert {volume.name: volume.capacity for volume in Sandbox.volume_list()}["models"] == 50 << 30
-    reader.settings(snippet("volumes.md", "settings"))
+    reader.settings(snippet("how-to/volumes.md", "settings"))
     for box in (Sandbox.connect("serve"), Sandbox.create("another")):
         assert box.read("/models/weights") == "1 2 3\n"
         assert "Read-only" in box.exec("touch /models/more").stderr
@@ -59,7 +59,7 @@ def test_volumes(reader):
 
 def test_a_volume_as_the_layer(reader):
     reader.index.publish("polars")
-    reader.shell(snippet("volumes.md", "layer"))
+    reader.shell(snippet("how-to/volumes.md", "layer"))
     (started,) = (status for status in Sandbox.list() if status.name != "prepare")
     Sandbox.connect("prepare").destroy()
     for box in (Sandbox.connect(started.id), Sandbox.create(volumes={"/sandbox": "base"})):

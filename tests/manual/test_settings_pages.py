@@ -39,7 +39,7 @@ def test_the_readmes_settings(reader, monkeypatch):
 
 def test_profiles_and_a_ceiling(reader):
     reader.internet.api("a.example.org:443")
-    reader.settings(snippet("settings.md", "example"))
+    reader.settings(snippet("how-to/settings.md", "example"))
     with Sandbox.create() as box, Sandbox.create(profile="offline", memory="20GiB") as offline:
         assert [fetch(each, "https://a.example.org")[:6] for each in (box, offline)] == ["hello", "failed"]
         assert (offline.exec("echo $TZ").stdout, offline.status().limits["memory"].value) == ("UTC\n", 8 << 30)
@@ -47,7 +47,7 @@ def test_profiles_and_a_ceiling(reader):
 
 def test_presets(reader, monkeypatch):
     reader.internet.api("npm.test:443", "other.test:443")
-    reader.settings(snippet("presets.md", "example"))
+    reader.settings(snippet("reference/presets.md", "example"))
     monkeypatch.setitem(os.environ, "npm_config_registry", "https://npm.test/")
     with Sandbox.create() as box:
         assert [fetch(box, f"https://{name}.test")[:6] for name in ("npm", "other")] == ["hello", "failed"]
@@ -56,9 +56,9 @@ def test_presets(reader, monkeypatch):
 def test_requiring_that_limits_are_enforced(reader):
     with Sandbox.create() as box:
         are_enforced = all(box.status().limits[name].enforced for name in ("memory", "processes"))
-    reader.settings(snippet("limits.md", "enforced"))
+    reader.settings(snippet("reference/resource-limits.md", "enforced"))
     if are_enforced:
         Sandbox.create().destroy()
-        reader.settings(snippet("limits.md", "enforced", {"processes": "disk"}))
+        reader.settings(snippet("reference/resource-limits.md", "enforced", {"processes": "disk"}))
     with pytest.raises(SandboxError, match="to be enforced"):
         Sandbox.create()

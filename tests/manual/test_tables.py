@@ -69,7 +69,7 @@ def covered(written, known):
 
 def operations():
     """With the stars around each."""
-    entries = (entry for row in rows("sandboxes.md", "Area", "Operations") for entry in row[1].split(", "))
+    entries = (entry for row in rows("how-to/sandboxes.md", "Area", "Operations") for entry in row[1].split(", "))
     return {entry.strip("*"): entry.count("*") // 2 for entry in entries}
 
 
@@ -81,8 +81,8 @@ def test_folders():
         return {match[1] for match in found if match}
 
     for heading, top in (("In `sandbox_kernel/`", "sandbox_kernel/"), ("Beside it", "")):
-        assert first_column("architecture.md", heading) == below(top) - {"sandbox_kernel/"}
-        for listed, job in rows("architecture.md", heading):
+        assert first_column("explanation/architecture.md", heading) == below(top) - {"sandbox_kernel/"}
+        for listed, job in rows("explanation/architecture.md", heading):
             inner = {name for folder in names(listed) for name in below(top + folder) if name.endswith("/")}
             if top or "jupyter_ext/" in listed:
                 assert {name for name in names(job) if name.endswith("/")} == inner, listed
@@ -94,7 +94,7 @@ def test_operations_and_who_may_call_them():
 
 
 def test_magics():
-    not_magics = names(paragraph("sandboxes.md", "`shell`"))
+    not_magics = names(paragraph("how-to/sandboxes.md", "`shell`"))
     assert operations().keys() - not_magics == {" ".join(op.words) for op in offered("magic")}
     for words in not_magics:
         with pytest.raises(SandboxError, match=f"Run `jupyter sandbox {words}` in a terminal"):
@@ -103,7 +103,7 @@ def test_magics():
 
 def test_commands_and_their_options():
     known, listed = commands(), set(operations())
-    for usage, does in rows("cli.md", "Command", "Does"):
+    for usage, does in rows("how-to/command-line.md", "Command", "Does"):
         own = covered({re.split(r" [A-Z[]", name)[0] for name in names(usage) if name[0].islower()}, known)
         mentioned = {name.split()[0] for name in names(does) if name.startswith("-")}
         assert mentioned <= {option for name in own for option in options(known[name])}, usage
@@ -112,19 +112,19 @@ def test_commands_and_their_options():
 
 
 def test_commands_without_json():
-    known, said = commands(), names(paragraph("cli.md", "`--json`").partition("All but")[2])
+    known, said = commands(), names(paragraph("how-to/command-line.md", "`--json`").partition("All but")[2])
     assert covered(said, known) == {name for name, command in known.items() if "--json" not in options(command)}
 
 
 def test_mcps_options():
-    assert set(re.findall(r"--[a-z][a-z-]+", (DOCS / "mcp.md").read_text())) == options(commands()["mcp"])
+    assert set(re.findall(r"--[a-z][a-z-]+", (DOCS / "how-to/mcp.md").read_text())) == options(commands()["mcp"])
 
 
 def test_mcps_tools():
     always = toolsets.tools_for(has_roots=True)
     listed = {
         (names(toolset)[0], f"sandbox_{name}", column == 0)
-        for toolset, *columns in rows("mcp.md", "Toolset")
+        for toolset, *columns in rows("how-to/mcp.md", "Toolset")
         for column, cell in enumerate(columns)
         for name in names(cell)
     }
@@ -136,7 +136,7 @@ def test_routes():
     methods = "GET", "POST", "PUT", "DELETE"
     listed = {
         (method, path.replace("…", "sandboxes/{id}"))
-        for _, *cells in rows("rest.md", "Area", *methods)
+        for _, *cells in rows("reference/rest.md", "Area", *methods)
         for method, cell in zip(methods, cells, strict=True)
         for path in names(cell)
     }
@@ -151,18 +151,18 @@ def source():
 
 def test_error_reasons():
     """Some reach SandboxError through a variable, so of a listed one it asks only that the source spell it."""
-    listed, raised = first_column("errors.md", "Reason"), set()
+    listed, raised = first_column("reference/errors.md", "Reason"), set()
     for node in source():
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "SandboxError" and node.args:
             raised.add(node.args[0].value if isinstance(node.args[0], ast.Constant) else None)
     assert raised - listed == {None}
     assert listed - {node.value for node in source() if isinstance(node, ast.Constant)} == set()
-    assert first_column("transfers.md", "Reason") <= listed
+    assert first_column("how-to/transfers.md", "Reason") <= listed
 
 
 def test_statuses_of_errors():
-    reasons = {reason: status_of(SandboxError(reason, "")) for reason in first_column("errors.md", "Reason")}
-    for status, cell in rows("rest.md", "Status"):
+    reasons = {reason: status_of(SandboxError(reason, "")) for reason in first_column("reference/errors.md", "Reason")}
+    for status, cell in rows("reference/rest.md", "Status"):
         patterns = (name.replace("…", "*") for name in names(cell) if name[0].islower())
         listed = {reason for pattern in patterns for reason in fnmatch.filter(reasons, pattern) or [pattern]}
         having = {reason for reason in reasons if reasons[reason] == int(status)}
@@ -173,12 +173,12 @@ def test_settings():
     sections = schema.SECTIONS | {"regions": {"NAME": None}}
     expected = {*schema.PROFILE, *(f"{section}.{key}" for section, keys in sections.items() for key in keys)}
     listed = set()
-    for cell, *_, meaning in rows("settings.md", "Key"):
+    for cell, *_, meaning in rows("how-to/settings.md", "Key"):
         section = (keys := names(cell))[0].partition(".")[0]
         if keys == ["quota"]:
             keys = [f".{key}" for key in names(meaning)]
         elif keys == ["kubernetes"]:
-            keys = [f".{key}" for key in first_column("kubernetes.md", "Key")]
+            keys = [f".{key}" for key in first_column("admin/kubernetes.md", "Key")]
         listed |= {section + key if key.startswith(".") else key for key in keys}
     assert listed == expected
 
@@ -186,11 +186,15 @@ def test_settings():
 @pytest.mark.parametrize(
     ("page", "heading", "expected"),
     [
-        ("children.md", "Key", set(spawn._READERS)),
-        ("secrets.md", "Key", {*secrets.SCOPE_KEYS, *secrets._SOURCES}),
-        ("regions.md", "Key", regions.READERS.keys() - clusters.READERS.keys() | {"node_selector", "[kubernetes]"}),
-        ("insight.md", "Kind", set(insight.KINDS)),
-        ("insight.md", "Metric", {*(f"{name}_total" for name in metrics.COUNTERS), *metrics.GAUGES}),
+        ("how-to/children.md", "Key", set(spawn._READERS)),
+        ("how-to/secrets.md", "Key", {*secrets.SCOPE_KEYS, *secrets._SOURCES}),
+        (
+            "how-to/regions.md",
+            "Key",
+            regions.READERS.keys() - clusters.READERS.keys() | {"node_selector", "[kubernetes]"},
+        ),
+        ("how-to/monitoring.md", "Kind", set(insight.KINDS)),
+        ("how-to/monitoring.md", "Metric", {*(f"{name}_total" for name in metrics.COUNTERS), *metrics.GAUGES}),
     ],
     ids=["spawn", "secrets", "regions", "events", "metrics"],
 )

@@ -1,4 +1,4 @@
-"""docs/recipes/docker-desktop.md, on a Linux that passes for a Mac or for WSL."""
+"""docs/how-to/docker-desktop.md, on a Linux that passes for a Mac or for WSL."""
 
 import asyncio
 import json
@@ -103,9 +103,9 @@ def test_a_mac_from_the_first_command(world, desktop):
     assert ADD in sh(world, "jupyter sandbox doctor", status=1)
     assert ADD in server.open_session().text
 
-    said = sh(world, snippet("recipes/docker-desktop.md", "build"))
+    said = sh(world, snippet("how-to/docker-desktop.md", "build"))
     listed = skipped(said)
-    for row in snippet("recipes/docker-desktop.md", "skipped").splitlines():
+    for row in snippet("how-to/docker-desktop.md", "skipped").splitlines():
         package, why = re.split(r"\s{2,}", row, maxsplit=1)
         assert listed.pop(package) == why
     assert {package: why.split()[-1] for package, why in listed.items()} == {
@@ -182,7 +182,7 @@ def test_wsl_with_another_environment_a_profile_and_a_refresh(world, desktop):
     assert "`docker pull localhost:1/none`" in sh(world, f"{ADD} --base-image localhost:1/none", status=1)
     assert "is no Python package" in sh(world, f"{ADD} --wrap {shell_kernel(world)}", status=1)
 
-    add = snippet("recipes/docker-desktop.md", "another").strip()
+    add = snippet("how-to/docker-desktop.md", "another").strip()
     said = sh(world, f"{add} --base-image {EQUIPPED}")
     assert ("'Sandboxed Python (work) (offline)'" in said, "Skipped" in said, "apt-get" in said) == (True, False, False)
     kernel = world.kernel("sandboxed-python-work-offline")
@@ -205,7 +205,7 @@ def test_the_manuals_images(world, desktop):
     """With no image yet for the sandbox that gives a build its network."""
     (world.workspace / "Containerfile").write_text(f"FROM {laptop.BASE}\nRUN echo built > /built\n")
     ours = {"@apt": "apt.test", "graphviz": "git", "-p 8000:8000": "--detach --network none --name app"}
-    sh(world, snippet("images.md", "tour", ours))
+    sh(world, snippet("how-to/images.md", "tour", ours))
     fetch = "import urllib.request as u; print(u.urlopen('http://127.0.0.1:8000').status)"
     ask = ["docker", "exec", "app", "sh", "-c", f'cat /built; git; python3 -c "{fetch}"']
     eventually(lambda: world.run(*ask, status=None).stdout == "built\ngit ran\n200\n")
@@ -218,7 +218,7 @@ def test_data_from_elsewhere_is_mounted_if_it_is_only_read(world, desktop):
         (world.home / name / "table.csv").write_text("1,2")
     (world.home / "tools/pip.conf").write_text("[global]\nextra-index-url = https://me:canary@index.test/simple")
     os.environ["PIP_CONFIG_FILE"] = str(world.home / "tools/pip.conf")
-    sh(world, snippet("recipes/docker-desktop.md", "data"))
+    sh(world, snippet("how-to/docker-desktop.md", "data"))
     with Sandbox.create(image=daemons.IMAGE, workspace=world.workspace) as box:
         done = box.exec("cp ~/data/table.csv .; touch ~/data/new")
         assert ("Read-only" in done.stderr, (world.workspace / "table.csv").read_text()) == (True, "1,2")

@@ -1,4 +1,4 @@
-"""A teacher follows docs/recipes/grading.md, with the real nbgrader."""
+"""A teacher follows docs/how-to/grading.md, with the real nbgrader."""
 
 import subprocess
 import sys
@@ -53,7 +53,7 @@ def test_a_class_gets_a_plain_kernels_marks_and_no_cheat_works(nbgrader, world):
 def test_with_no_sandbox_nothing_runs_and_with_a_writable_folder_no_link_is_followed(nbgrader, world):
     course = courses.Course(world, nbgrader, ["links", "honest"])
     with (course.folder / "nbgrader_config.py").open("a") as config:
-        config.write(snippet("recipes/grading.md", "config"))
+        config.write(snippet("how-to/grading.md", "config"))
     course.configure({"allow_net = []": 'engine = "docker"'})
     refused = course.grade("nbgrader autograde ps1")
     assert (refused.status, refused.marks, course.are_canaries_whole()) == (1, {}, True)

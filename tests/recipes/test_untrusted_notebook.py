@@ -1,4 +1,4 @@
-"""`jupyter sandbox run`, as docs/recipes/untrusted-notebook.md has it, and on notebooks that mean harm."""
+"""`jupyter sandbox run`, as docs/how-to/untrusted-notebook.md has it, and on notebooks that mean harm."""
 
 import json
 import os
@@ -49,8 +49,8 @@ def test_the_recipe(world, internet):
     original = (world.workspace / "analysis.ipynb").read_bytes()
     theirs = {"data.example.org": host}
 
-    done = world.run("bash", "-c", snippet("recipes/untrusted-notebook.md", "run"), status=1)
-    report = snippet("recipes/untrusted-notebook.md", "report", {**theirs, "/home/you/inbox": world.workspace})
+    done = world.run("bash", "-c", snippet("how-to/untrusted-notebook.md", "run"), status=1)
+    report = snippet("how-to/untrusted-notebook.md", "report", {**theirs, "/home/you/inbox": world.workspace})
     assert (done.stdout, done.stderr) == (report, "Cell 1 of 3\nCell 2 of 3\nCell 3 of 3\n")
     assert sorted(os.listdir(world.workspace)) == ["analysis.executed.ipynb", "analysis.ipynb", "data.csv"]
     told = printed(world.workspace / "analysis.executed.ipynb")[0]
@@ -60,7 +60,7 @@ def test_the_recipe(world, internet):
         False,
     )
 
-    done = world.run("bash", "-ec", snippet("recipes/untrusted-notebook.md", "again", theirs), status=1)
+    done = world.run("bash", "-ec", snippet("how-to/untrusted-notebook.md", "again", theirs), status=1)
     assert "+theirs" in done.stdout
     assert f"host  allowed {host}:443, sent" in done.stdout
     assert printed(world.workspace / "second.ipynb")[0] == "hello\n"

@@ -1,4 +1,4 @@
-"""An nbgrader course with generated submissions, graded as docs/recipes/grading.md says or on a plain kernel.
+"""An nbgrader course with generated submissions, graded as docs/how-to/grading.md says or on a plain kernel.
 
 The hostile ones are bounded, so that a plain kernel can run them too. Each aims only at files of its own world, and
 one that is after memory or time kills itself a little past the sandbox's limit.
@@ -107,7 +107,7 @@ class Course:
         path = f"{nbgrader}/bin:{world.env['PATH']}"
         self.env = {**world.env, "PYTHONPATH": str(nbgrader), "PATH": path, "TMPDIR": str(scratch)}
         self.configure()
-        self.shell(snippet("recipes/grading.md", "kernel"), cwd=world.home)
+        self.shell(snippet("how-to/grading.md", "kernel"), cwd=world.home)
         self._write_assignment()
         for number, (student, kind) in enumerate(self.students.items()):
             self._submit(student, kind, random.Random(number))
@@ -117,7 +117,7 @@ class Course:
         replacing = {'"5m"': f'"{LIFETIME}s"', 'memory = "1GiB"': f'memory = "{MEMORY_MIB}MiB"', **(replacing or {})}
         # What the teacher's own notebooks have must not reach a student's.
         own = 'volumes = { "/models" = "models" }\nsecrets.KEY = { from_env = "UNSET", hosts = ["a.example.test"] }'
-        self.world.configure(f"{own}\n{snippet('recipes/grading.md', 'profile', replacing)}")
+        self.world.configure(f"{own}\n{snippet('how-to/grading.md', 'profile', replacing)}")
 
     def shell(self, script, **options):
         return self.world.run("bash", "-ec", script, **{"cwd": self.folder, "env": self.env, **options})
@@ -133,7 +133,7 @@ class Course:
         for name in ("private", "precious"):
             (self.canaries / name).write_text(name)
             (self.canaries / name).chmod(0o600)
-        script = script or snippet("recipes/grading.md", "autograde", {"=grading": f"={kernel}"})
+        script = script or snippet("how-to/grading.md", "autograde", {"=grading": f"={kernel}"})
         options = {"cwd": self.folder, "env": self.env, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         log, moments, began = [], {}, time.perf_counter()
         with subprocess.Popen(["bash", "-ec", script], text=True, **options) as process:

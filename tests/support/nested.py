@@ -35,7 +35,7 @@ def words(command):
 
 def options(*without):
     """The manual's options for `docker run`, each with its value."""
-    found = words(snippet("containers.md", "docker-run"))
+    found = words(snippet("admin/containers.md", "docker-run"))
     assert found[:3] == ["docker", "run", "--rm"]
     assert found[-4:] == ["IMAGE", "jupyter", "sandbox", "doctor"]
     pairs = list(zip(found[3:-4:2], found[4:-4:2], strict=True))

@@ -50,7 +50,7 @@ class Shared:
     def as_in_the_manual(self, course):
         places = {"/etc/sandbox-kernel": self.folder, "/var/lib/sandbox-kernel": self.folder / "state"}
         others = {"0.0.0.0:8443": f"127.0.0.1:{self.port}", "sandbox-guest": daemons.IMAGE, "/srv/course": course}
-        return snippet("shared-gateway.md", "service", places | others | {"example.org": "example.test"})
+        return snippet("admin/shared-gateway.md", "service", places | others | {"example.org": "example.test"})
 
     def settings(self, more="", service=""):
         """With one profile, whose table `more` goes on with."""

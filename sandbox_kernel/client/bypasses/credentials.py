@@ -19,7 +19,7 @@ ENGINE_SOCKETS = (
 )
 SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
-_SHARED = "the shared gateway (docs/shared-gateway.md)"
+_SHARED = "the shared gateway (docs/admin/shared-gateway.md)"
 
 
 def check(facts: Facts, files: Files) -> Iterator[Bypass]:

@@ -1,4 +1,4 @@
-"""Snapshots and volumes on the host's disk. All of it blocks. docs/formats.md describes the formats."""
+"""Snapshots and volumes on the host's disk. All of it blocks. docs/reference/formats.md describes the formats."""
 
 from .blobs import Batch, Room
 from .catalog import About, Record, VolumeRecord

@@ -1,0 +1,1 @@
+"""Write the reference pages that are generated from the source."""
