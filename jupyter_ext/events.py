@@ -14,8 +14,8 @@ import msgspec
 from sandbox_kernel.api.insight import KINDS, MAX_PAGE, Events
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs import event_log
-from sandbox_kernel.hostfs.history import History
+from sandbox_kernel.store import history_queries
+from sandbox_kernel.store.history import History
 
 SCHEMA_ID = "urn:sandbox-kernel:event:v1"
 _POLL = 0.25
@@ -51,7 +51,7 @@ class Forwarder:
         event_logger.register_event_schema(SCHEMA)
         self._event_logger, self._log = event_logger, log
         self._history = History(Places.locate())
-        self._wanted = event_log.Selection(str(os.getuid()), since=datetime.now(UTC).timestamp())
+        self._wanted = history_queries.EventFilter(str(os.getuid()), since=datetime.now(UTC).timestamp())
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -67,7 +67,9 @@ class Forwarder:
             if len(page.events) < MAX_PAGE:
                 await asyncio.sleep(_POLL)
             try:
-                page = await asyncio.to_thread(event_log.read, self._history, self._wanted, MAX_PAGE, page.cursor)
+                page = await asyncio.to_thread(
+                    history_queries.read_events, self._history, self._wanted, MAX_PAGE, page.cursor
+                )
             except SandboxError as error:
                 if error.message != trouble:
                     self._log.warning("Sandboxes' events are not being passed on. %s", error)

@@ -15,9 +15,9 @@ from tornado import web
 
 from sandbox_kernel.client.kernel import BUILT_IN, PROVISIONER
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs.marks import Marks
-from sandbox_kernel.hostfs.notebooks import Notebooks
-from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.store.notebooks import NotebookRecords
+from sandbox_kernel.store.store import Store
+from sandbox_kernel.store.write_history import GuestWriteHistory
 from sandbox_kernel.text import printable, quoted
 
 After = Callable[[Any], None]
@@ -60,11 +60,11 @@ def refuse_other_kernels(server: Any) -> None:
 class KernelChoices:
     """A notebook that a guest may have written opens on a sandboxed kernel, until the user changes that."""
 
-    def __init__(self, server: Any, store: Store, marks: Marks) -> None:
+    def __init__(self, server: Any, store: Store, marks: GuestWriteHistory) -> None:
         self._server = server
         self._root = server.root_dir
         self._marks = marks
-        self._notebooks = Notebooks(store, marks, BUILT_IN)
+        self._notebooks = NotebookRecords(store, marks, BUILT_IN)
         sessions = self._sessions = server.session_manager
         self._start, self._update = sessions.start_kernel_for_session, sessions.update_session
         sessions.start_kernel_for_session, sessions.update_session = self._start_kernel, self._update_session

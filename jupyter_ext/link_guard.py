@@ -15,14 +15,14 @@ from tornado import web
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.link_guard import Guard
 from sandbox_kernel.hostfs.links import Walk
-from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.policy.folders import within
+from sandbox_kernel.store.write_history import GuestWriteHistory
 from sandbox_kernel.text import printable
 
 _NOT_FILES = ("/dev", "/proc", "/sys")
 
 
-def keep_language_servers_out_of_workspaces(marks: Marks) -> None:
+def keep_language_servers_out_of_workspaces(marks: GuestWriteHistory) -> None:
     """jupyter-lsp runs the servers that it finds in the node_modules of the folder that Jupyter started in."""
     try:
         from jupyter_lsp.types import LanguageServerManagerAPI as Manager
@@ -37,7 +37,7 @@ def keep_language_servers_out_of_workspaces(marks: Marks) -> None:
     Manager.find_node_module = find_elsewhere
 
 
-def _may_be_a_guests(file: str, marks: Marks) -> bool:
+def _may_be_a_guests(file: str, marks: GuestWriteHistory) -> bool:
     try:
         assumed = [visit for visits in marks.visits_around(file).values() for visit in visits if visit.assumed_because]
         is_exposed = marks.folder_holding(file) or any(visit.covers(os.stat(file).st_ctime) for visit in assumed)

@@ -9,9 +9,9 @@ from jupyter_core.utils import ensure_async
 
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs.refiling import Move
-from sandbox_kernel.hostfs.relocation import known_folders
 from sandbox_kernel.provisioner import SandboxProvisioner
+from sandbox_kernel.store.folder_move import FolderMove
+from sandbox_kernel.store.relocation import known_folders
 
 from .served import root_of
 
@@ -45,7 +45,9 @@ class Moves:
         if data["action"] != "rename":
             return
         root = root_of(self._server, self._server.contents_manager)
-        move = Move(*(os.path.abspath(os.path.join(root, data[key].strip("/"))) for key in ("source_path", "path")))
+        move = FolderMove(
+            *(os.path.abspath(os.path.join(root, data[key].strip("/"))) for key in ("source_path", "path"))
+        )
         if os.path.isdir(move.new) and not os.path.islink(move.new) and self._state.exists():
             for provisioner in self._provisioners().values():
                 if provisioner.folder and (folder := move.apply(provisioner.folder)) != provisioner.folder:

@@ -8,8 +8,8 @@ from jupyter_server.extension.application import ExtensionApp
 
 from sandbox_kernel import client, provisioner
 from sandbox_kernel.api.places import Places
-from sandbox_kernel.hostfs.guard_store import GuardMarks, GuardStore
 from sandbox_kernel.hostfs.settings_files import is_sandbox_only
+from sandbox_kernel.store.write_history import GuardStore, GuardWriteHistory
 
 from . import bypasses, events, kernel_guard, link_guard, metrics, panel, rest
 from .late_ceiling import follow_sandbox_only
@@ -39,7 +39,7 @@ class SandboxExtension(ExtensionApp):
         store = GuardStore(Places.locate())
         if self._sandbox_only:
             kernel_guard.refuse_other_kernels(server)
-        self._marks = GuardMarks(store)
+        self._marks = GuardWriteHistory(store)
         links = link_guard.ServerGuard(self._marks)
         choices = kernel_guard.KernelChoices(server, store, self._marks)
         links.install()

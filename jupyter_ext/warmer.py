@@ -15,9 +15,9 @@ from sandbox_kernel.api import operations
 from sandbox_kernel.api.messages import Warm
 from sandbox_kernel.client.kernel import BUILT_IN
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.hostfs.settings_files import load_settings
 from sandbox_kernel.policy.settings import Settings
+from sandbox_kernel.store.write_history import GuestWriteHistory
 
 from .kernel_guard import is_sandboxed
 
@@ -28,7 +28,7 @@ _Wanted = tuple[client.KernelConfig, Settings]
 
 
 class Warmer:
-    def __init__(self, server: Any, marks: Marks, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+    def __init__(self, server: Any, marks: GuestWriteHistory, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
         self._server, self._marks, self._log = server, marks, log
         self._task: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1)

@@ -13,7 +13,7 @@ from .errors import SandboxError, unsupported_system
 __all__ = ["NBClientEngine"]
 
 if not unsupported_system():
-    from .hostfs.batch_guard import guard_this_process
+    from .client.batch_guard import guard_this_process
 
     try:
         guard_this_process()

@@ -77,7 +77,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             self._kernel.overrides["keep"] = False
         is_batch = "nbclient" in sys.modules and not self._server()
         if is_batch and not self.connection_info:
-            from .hostfs.batch_guard import refuse_linked_notebooks
+            from .client.batch_guard import refuse_linked_notebooks
 
             refuse_linked_notebooks()
         had_failed = self.failure is not None
@@ -99,7 +99,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             await asyncio.sleep(_RECONNECTING)
         self._launched, self._is_ending = True, False
         if is_batch:
-            from .hostfs.batch_guard import guard_this_process
+            from .client.batch_guard import guard_this_process
 
             guard_this_process()
         info: Any = {key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None}

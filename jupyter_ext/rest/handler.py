@@ -16,7 +16,7 @@ from tornado.iostream import StreamClosedError
 
 from sandbox_kernel.api.messages import Sandboxes
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs.marks import Marks
+from sandbox_kernel.store.write_history import GuestWriteHistory
 
 from ..previews.front import front_of
 from ..served import root_of
@@ -34,7 +34,7 @@ _HEADERS = {
 }
 
 
-def rule(marks: Marks) -> tuple[str, type[web.RequestHandler], dict[str, Any]]:
+def rule(marks: GuestWriteHistory) -> tuple[str, type[web.RequestHandler], dict[str, Any]]:
     """For an extension's `handlers`."""
     return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": Calls(), "marks": marks}
 
@@ -46,7 +46,7 @@ class Handler(APIHandler):
     _in_path: dict[str, str]
     _work: asyncio.Task[None] | None = None
 
-    def initialize(self, calls: Calls, marks: Marks) -> None:
+    def initialize(self, calls: Calls, marks: GuestWriteHistory) -> None:
         self._calls, self._marks, self._body = calls, marks, Body(self.request.headers)
         self._method = self.request.method or ""
         self._path = self.request.path.removeprefix(self.base_url + routes.PREFIX).removeprefix("/")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.links import resolve
-from sandbox_kernel.hostfs.marks import Marks
 from sandbox_kernel.policy.folders import within
+from sandbox_kernel.store.write_history import GuestWriteHistory
 from sandbox_kernel.text import quoted
 from sandbox_kernel.wire.names import spell, unspell
 
@@ -17,7 +17,7 @@ _LONGEST = 4096
 class Root:
     folder: str
     allow_hidden: bool
-    marks: Marks
+    marks: GuestWriteHistory
 
     def confine(self, path: str) -> str:
         """Blocks. The full path, with no link in it. The gateway refuses one that a guest makes afterwards."""

@@ -17,12 +17,12 @@ from ..api import shared as s
 from ..api.places import Places
 from ..api.shared_client import SharedClient
 from ..errors import SandboxError
-from ..hostfs.marks import Marks
 from ..hostfs.settings_files import load_settings
-from ..hostfs.store import Store
 from ..policy.schema import DEFAULT_PROFILE
 from ..policy.terms import REMOTE, USER_VARIABLE, SharedGateway, read_url
 from ..policy.units import parse_duration
+from ..store.store import Store
+from ..store.write_history import GuestWriteHistory
 from ..text import format_size, printable, quoted
 from ..views.shapes import Table
 from .terminal import json_option, print_json, run
@@ -74,7 +74,7 @@ def _work(work: Callable[[SharedGateway], T], as_json: bool) -> T:
     def located(given: SharedGateway) -> T:
         if given.url:
             return work(given)
-        marks = Marks(Store(Places.locate()))
+        marks = GuestWriteHistory(Store(Places.locate()))
         found = load_settings(client.surroundings(), DEFAULT_PROFILE, {"engine": REMOTE}, marks)[0].shared or given
         return work(SharedGateway(found.url, given.ca_file or found.ca_file))
 

@@ -18,7 +18,7 @@ _MAY_FAIL = ["apt-get", "update"]
 def repair_stores() -> bool:
     """Repair the state folder's databases. Return whether any needed it. Nothing is deleted, so nothing is asked."""
     from ..api.places import Places
-    from ..hostfs.repair import repair_all
+    from ..store.repair import repair_all
 
     reports = repair_all(Places.locate())
     for report in reports:

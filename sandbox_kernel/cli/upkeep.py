@@ -49,7 +49,7 @@ def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> N
 
 def _diagnose(profile: str, always: bool) -> m.Diagnosis:
     from ..client import bypasses
-    from ..hostfs.repair import check_all
+    from ..store.repair import check_all
 
     async def work() -> m.Diagnosis:
         try:
@@ -94,11 +94,11 @@ def trust_link(paths: tuple[str, ...]) -> None:
     """Tell Jupyter that these symlinks are yours, so that it follows them. Check first where each one leads."""
     from ..hostfs.link_guard import absolute
     from ..hostfs.link_survey import trust
-    from ..hostfs.marks import Marks
-    from ..hostfs.store import Store
+    from ..store.store import Store
+    from ..store.write_history import GuestWriteHistory
 
     def work() -> None:
-        marks = Marks(Store(Places.locate()))
+        marks = GuestWriteHistory(Store(Places.locate()))
         for path in paths:
             click.echo(printable(f"Jupyter now follows {path} -> {trust(marks, absolute(path))}"))
 

@@ -6,7 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ..api.places import Places
-from ..hostfs.metrics import COUNTERS, GAUGES, Metrics, Samples
+from ..store.metrics import COUNTERS, GAUGES, Metrics, Samples
 
 PREFIX = "sandbox_kernel_"
 

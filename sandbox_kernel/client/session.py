@@ -139,12 +139,12 @@ class Session:
         return no_sandbox(quoted(reference))
 
     async def _recorded_end(self, reference: str) -> dict[str, str] | None:
-        from ..hostfs import event_log
-        from ..hostfs.history import History
+        from ..store import history_queries
+        from ..store.history import History
 
         agent = self._terms.agent if self._terms else None
         with contextlib.suppress(SandboxError), contextlib.closing(History(Places.locate())) as history:
-            ending = await asyncio.to_thread(event_log.end_of, history, str(os.getuid()), agent, reference)
+            ending = await asyncio.to_thread(history_queries.exit_details, history, str(os.getuid()), agent, reference)
             if ending and "message" in ending:
                 return ending
         return None

@@ -14,8 +14,8 @@ import zmq
 from .. import engines
 from ..aio import TaskSet
 from ..api.places import Places
-from ..hostfs.store import Store
 from ..policy.access import Principal, Role
+from ..store.store import Store
 from ..wire.aio import SocketDuplex
 from ..workers import Workers
 from .exporter import Exporter

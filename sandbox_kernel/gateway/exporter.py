@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..aio import to_thread_uncancellable
 from ..engines.lookout import LOOKOUT
 from ..errors import SandboxError
-from ..hostfs.metrics import Metrics, Samples
+from ..store.metrics import Metrics, Samples
 
 if TYPE_CHECKING:
     from .gateway import Gateway

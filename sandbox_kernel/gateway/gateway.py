@@ -14,12 +14,12 @@ from ..api.operations import STATUS
 from ..api.places import Places
 from ..engines import Progress
 from ..errors import SandboxError, has_ended, no_sandbox
-from ..hostfs.marks import Marks
-from ..hostfs.net_log import NetLog
 from ..hostfs.removal import remove_tree
-from ..hostfs.snapshots import Depot
-from ..hostfs.store import Store
 from ..policy.access import Principal, Role, Target, authorize
+from ..store.net_log import NetLog
+from ..store.snapshots.store import SnapshotStore
+from ..store.store import Store
+from ..store.write_history import GuestWriteHistory
 from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
@@ -52,8 +52,8 @@ class Gateway:
         self.places = places
         self.folder = folder
         self.store = store
-        self.marks = Marks(store)
-        self.depot = Depot(places.state)
+        self.marks = GuestWriteHistory(store)
+        self.depot = SnapshotStore(places.state)
         self.net_log = NetLog(places)
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}

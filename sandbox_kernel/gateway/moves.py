@@ -23,7 +23,7 @@ from ..aio import TaskSet, to_thread_uncancellable
 from ..engines import Box
 from ..engines.lookout import LOOKOUT, Alarm
 from ..errors import SandboxError
-from ..hostfs.marks import Inode, inode_of
+from ..hostfs.write_history import Inode, inode_of
 from ..planning import Pin, Plan
 from ..policy.folders import within
 from . import replacing

@@ -14,9 +14,9 @@ from ..api.messages import Caller, Create
 from ..api.places import Places
 from ..hostfs import reviews
 from ..hostfs.link_survey import begin_visit
-from ..hostfs.marks import Marks
-from ..hostfs.relocation import known_folders
-from ..hostfs.store import Store
+from ..store.relocation import known_folders
+from ..store.store import Store
+from ..store.write_history import GuestWriteHistory
 from .state import Layer, Storage
 from .sweep import own_folder
 
@@ -77,7 +77,7 @@ class Planner:
         if image() != before:  # a snapshot, which only the workspace could lead to, has another
             plan.close()
             plan = make()
-        begin_visit(Marks(self._store), self._names[0], plan.exposed, plan.off_limits)
+        begin_visit(GuestWriteHistory(self._store), self._names[0], plan.exposed, plan.off_limits)
         if plan.workspace.shared and not plan.workspace.seen_at:
             self.work_in(plan.workspace.wanted)
         return plan

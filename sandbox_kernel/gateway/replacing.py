@@ -17,10 +17,11 @@ from ..errors import SandboxError
 from ..hostfs.failures import in_words
 from ..hostfs.removal import empty_tree
 from ..hostfs.replaced import KEPT_DAYS, Saved
-from ..hostfs.snapshots import Record, kept
-from ..hostfs.snapshots.workspace import restore
 from ..hostfs.transaction import Transaction
 from ..planning import Plan
+from ..store.snapshots import kept
+from ..store.snapshots.catalog import SnapshotRecord
+from ..store.snapshots.workspace import restore
 from ..text import some_of
 from .ends import BOX_WIPED
 from .running.launch import Launch
@@ -41,7 +42,7 @@ _KEPT_AS_IT_WAS = (
 class Change:
     done: str
     """As in "The sandbox was …"."""
-    base: Record | None = None
+    base: SnapshotRecord | None = None
     """What the new layer begins as."""
     image: tuple[str | None, str | None] = None, None
     """As `Layer.image` and `Layer.base_image`."""

@@ -19,9 +19,9 @@ from ..aio import Interrupted, run_until, to_thread_uncancellable
 from ..api.messages import Caller
 from ..engines import Progress
 from ..errors import SandboxError, destroyed, still_starting
-from ..hostfs.net_log import NetLog
 from ..planning import Past, Plan
 from ..policy.access import Target
+from ..store.net_log import NetLog
 from ..wire.aio import Channel
 from . import restarts
 from .ends import DESTROYED, End

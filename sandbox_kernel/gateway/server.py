@@ -14,8 +14,8 @@ from ..api.messages import Addressed, Event
 from ..api.operation import MAX_REQUEST_BYTES, too_large
 from ..api.operations import OPERATIONS, outlasts_its_sandbox
 from ..errors import SandboxError, still_starting, suggest
-from ..hostfs.relocation import known_folders
 from ..policy.access import ONLY_ON_CHILDREN, Principal, Role, Target, authorize
+from ..store.relocation import known_folders
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import Peer

@@ -10,13 +10,13 @@ from .. import engines
 from ..api.places import Places, is_listening, is_locked
 from ..errors import SandboxError
 from ..hostfs import transaction
-from ..hostfs.database import reserve_space
-from ..hostfs.history import History
-from ..hostfs.marks import Marks
 from ..hostfs.removal import remove_tree
-from ..hostfs.repair import back_up_all
-from ..hostfs.snapshots import Depot
-from ..hostfs.store import Store
+from ..store.database import reserve_space
+from ..store.history import History
+from ..store.repair import back_up_all
+from ..store.snapshots.store import SnapshotStore
+from ..store.store import Store
+from ..store.write_history import GuestWriteHistory
 
 _RETRY_SECONDS = 3
 _TURNS_PER_SWEEP = 20
@@ -52,10 +52,10 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
         if await asyncio.to_thread(engines.sweep, _gateway_of(folder), folder):
             await asyncio.to_thread(remove_tree, folder)
     # A store that cannot be used is reported to whoever next asks for a sandbox.
-    depot = Depot(places.state)
+    depot = SnapshotStore(places.state)
     with contextlib.suppress(SandboxError):
         at_place = functools.partial(depot.catalog.volumes, "place = ?")
-        await asyncio.to_thread(transaction.recover, places.state, Marks(store), at_place)
+        await asyncio.to_thread(transaction.recover, places.state, GuestWriteHistory(store), at_place)
     with contextlib.suppress(SandboxError):
         for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
             if not places.is_alive(gateway):
@@ -64,7 +64,7 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
         await asyncio.to_thread(depot.tidy)
 
 
-async def keep_stores(places: Places, store: Store, depot: Depot) -> None:
+async def keep_stores(places: Places, store: Store, depot: SnapshotStore) -> None:
     """Back the databases up. Then, until cancelled, finish the removals that could not be done at once."""
     await asyncio.to_thread(reserve_space, places.state)
     await asyncio.to_thread(back_up_all, places)
@@ -78,14 +78,14 @@ async def keep_stores(places: Places, store: Store, depot: Depot) -> None:
                 await asyncio.to_thread(forget, places, store, depot, sandbox)
 
 
-def _sweep_other_sites(places: Places, store: Store, depot: Depot) -> None:
+def _sweep_other_sites(places: Places, store: Store, depot: SnapshotStore) -> None:
     for lock in places.abandoned_locks():
         for sandbox in store.sandboxes_of(lock.name.partition("-")[2]):
             _forget_orphan(places, store, depot, sandbox)
         lock.unlink(missing_ok=True)
 
 
-def _forget_orphan(places: Places, store: Store, depot: Depot, sandbox: str) -> None:
+def _forget_orphan(places: Places, store: Store, depot: SnapshotStore, sandbox: str) -> None:
     """Forget a sandbox whose gateway has died."""
     with contextlib.suppress(SandboxError):  # its name must be freed even so
         History(places).close_orphan(sandbox)
@@ -101,7 +101,7 @@ def own_folder(places: Places, sandbox: str) -> Path:
     return places.state / "layers" / sandbox
 
 
-def forget(places: Places, store: Store, depot: Depot, sandbox: str) -> None:
+def forget(places: Places, store: Store, depot: SnapshotStore, sandbox: str) -> None:
     """Remove an ended sandbox's files and records. It blocks. If it raises SandboxError, `keep_stores` tries again."""
     remove_tree(own_folder(places, sandbox))
     try:

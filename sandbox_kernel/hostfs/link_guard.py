@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 
 from ..errors import SandboxError
 from .links import Walk
-from .marks import Marks
+from .write_history import WriteHistory
 
 _LOOK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _os_open, _listdir = os.open, os.listdir
@@ -27,7 +27,7 @@ class Guard(abc.ABC):
     installed: ClassVar["Guard | None"] = None
     """The latest in this process."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: WriteHistory) -> None:
         self.marks = marks
 
     @abc.abstractmethod

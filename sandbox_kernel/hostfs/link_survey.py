@@ -11,7 +11,7 @@ from ..errors import SandboxError
 from ..policy.hooks import ENVIRONMENT_MARKS
 from ..text import printable
 from .links import Walk
-from .marks import Marks, inode_key, inode_of
+from .write_history import WriteHistory, inode_key, inode_of
 
 MAX_ENTRIES = 100_000
 MAX_LINKS = 2000
@@ -20,7 +20,7 @@ _FIRST_ENTRIES = 3000
 _NOT_SEARCHED = frozenset({".git", ".hg", "node_modules", "__pycache__", ".ipynb_checkpoints"})
 
 
-def begin_visit(marks: Marks, sandbox: str, folders: Iterable[str], protected: Iterable[str]) -> None:
+def begin_visit(marks: WriteHistory, sandbox: str, folders: Iterable[str], protected: Iterable[str]) -> None:
     """Call `Marks.begin`, and bring the records of the user's links in those folders up to date.
 
     The search runs in the background. A guest cannot mislead it, since it goes by the same times as the guard.
@@ -33,7 +33,7 @@ def begin_visit(marks: Marks, sandbox: str, folders: Iterable[str], protected: I
         threading.Thread(target=_record_all, args=(marks, folders), daemon=True).start()
 
 
-def trust(marks: Marks, path: str) -> str:
+def trust(marks: WriteHistory, path: str) -> str:
     """Record that the link at this absolute path is the user's. Return its text."""
     try:
         with Walk(path, marks, follow=False) as walk:
@@ -44,7 +44,7 @@ def trust(marks: Marks, path: str) -> str:
     return text
 
 
-def _forget_removed(marks: Marks, workspace: str) -> None:
+def _forget_removed(marks: WriteHistory, workspace: str) -> None:
     """Forget the links that the user has removed or changed, so that the next guest cannot bring them back.
 
     While a sandbox has the folder they are kept, since another branch may be checked out for a while.
@@ -63,7 +63,7 @@ def _text_of(path: str) -> str | None:
         return None
 
 
-def _record_all(marks: Marks, workspaces: list[str]) -> None:
+def _record_all(marks: WriteHistory, workspaces: list[str]) -> None:
     for workspace in workspaces:
         with contextlib.suppress(SandboxError, OSError):  # such a link is then judged by its times alone
             key = inode_key(inode_of(os.stat(workspace)))
@@ -78,7 +78,7 @@ def _record_all(marks: Marks, workspaces: list[str]) -> None:
 
 
 def _own_links_among(
-    marks: Marks, workspace: str, folder: str, names: list[str], known: set[tuple[str, str]]
+    marks: WriteHistory, workspace: str, folder: str, names: list[str], known: set[tuple[str, str]]
 ) -> Iterator[tuple[str, str]]:
     """Yield the path in the workspace and the text of each of these links that is the user's and not yet `known`."""
     paths = {os.path.relpath(path := f"{folder}/{name}", workspace): path for name in names}

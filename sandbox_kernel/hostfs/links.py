@@ -13,7 +13,7 @@ from ..policy.folders import within
 from ..policy.hooks import is_in_hook
 from ..text import printable
 from .birth import birth_time
-from .marks import Marks, Visit, inode_key, inode_of
+from .write_history import WriteHistory, WriteWindow, inode_key, inode_of
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_LINKS = 40
@@ -47,7 +47,7 @@ class Walk:
     `path` is still known, and `descriptor` raises the error.
     """
 
-    def __init__(self, path: str, marks: Marks, follow: bool = True) -> None:
+    def __init__(self, path: str, marks: WriteHistory, follow: bool = True) -> None:
         """`path` is absolute. `follow` says whether a link at its very end is followed."""
         self.name = "."
         self.entered: set[str] = set()
@@ -72,7 +72,7 @@ class Walk:
             raise self._missing
         return self._folders[-1][1]
 
-    def workspaces(self) -> dict[str, list[Visit]]:
+    def workspaces(self) -> dict[str, list[WriteWindow]]:
         """The folders on the way that a guest could ever write."""
         found = ((path, self._marks.visits(path, inode_of(os.fstat(folder)))) for path, folder in self._folders)
         return {path: visits for path, visits in found if visits}
@@ -81,7 +81,9 @@ class Walk:
         """Return the text of the link that the walk ended at, and the workspaces whose guests may have made it."""
         return self.judge(self.descriptor, self.path)
 
-    def judge(self, folder: int, path: str, workspaces: dict[str, list[Visit]] | None = None) -> tuple[str, list[str]]:
+    def judge(
+        self, folder: int, path: str, workspaces: dict[str, list[WriteWindow]] | None = None
+    ) -> tuple[str, list[str]]:
         """Do the same for the link at `path`, which is in or below the last folder. `folder` is the one that holds it.
 
         Pass `workspaces()` to save looking them up for each of many links.
@@ -161,7 +163,7 @@ class Walk:
         return not is_in_hook(self.path.removeprefix(shared)) and (protected is None or within(suspect.link, protected))
 
 
-def _read_link(folder: int, path: str, workspaces: dict[str, list[Visit]]) -> tuple[str, list[str]]:
+def _read_link(folder: int, path: str, workspaces: dict[str, list[WriteWindow]]) -> tuple[str, list[str]]:
     """Return a link's text, and those of the workspaces around it whose guests may have made it, by its times."""
     parent, name = os.path.split(path)
     before = os.lstat(name, dir_fd=folder)
@@ -175,7 +177,7 @@ def _read_link(folder: int, path: str, workspaces: dict[str, list[Visit]]) -> tu
     # It cannot move the workspace itself.
     movable = not target.startswith("/") and _names(target)[:1] == [".."]
 
-    def is_during(visit: Visit) -> bool:
+    def is_during(visit: WriteWindow) -> bool:
         if born is None:  # a later chown or rename would hide when it was made
             return visit.covers(min(after.st_ctime, visit.ended))
         return visit.covers(born) or visit.covers(after.st_ctime)
@@ -187,7 +189,7 @@ def _read_link(folder: int, path: str, workspaces: dict[str, list[Visit]]) -> tu
     ]
 
 
-def resolve(path: str, marks: Marks) -> str:
+def resolve(path: str, marks: WriteHistory) -> str:
     """Like `os.path.realpath`, but raises GuestLink."""
     try:
         with Walk(path, marks) as walk:

@@ -12,7 +12,7 @@ import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import TextIO
 
@@ -21,7 +21,6 @@ from ..errors import SandboxError
 from ..policy.folders import within
 from ..text import printable
 from .copies import Copy
-from .refiling import Move
 from .removal import remove_tree
 from .replaced import Saved
 
@@ -76,10 +75,10 @@ def set_aside(places: Places, folder: str, saved: Saved) -> None:
         (home / "files").rename(saved.made() / "files")
 
 
-def refile(places: Places, move: Move) -> None:
+def refile(places: Places, new_path_of: Callable[[str], str]) -> None:
     """Give moved folders their reviews. A copy that a deleted folder left at a new path is kept as a backup."""
     for record in list(places.state.glob("reviews/*/folder")):
-        folder = move.apply(os.fsdecode(record.read_bytes()))
+        folder = new_path_of(os.fsdecode(record.read_bytes()))
         home = home_of(places, folder)
         if home != record.parent:
             if has_copy(places, folder):

@@ -14,7 +14,7 @@ from ..policy import ineffective, schema, settings
 from ..policy.detours import refuse_detours
 from ..policy.folders import within
 from . import settings_checks
-from .marks import Marks
+from .write_history import WriteHistory
 
 
 def system_files() -> list[str]:
@@ -27,14 +27,14 @@ def in_order(paths: Sequence[str]) -> list[str]:
 
 
 def load_settings(
-    caller: Caller, profile: str, overrides: Mapping[str, object], marks: Marks
+    caller: Caller, profile: str, overrides: Mapping[str, object], marks: WriteHistory
 ) -> tuple[settings.Settings, list[str]]:
     """Return the settings, and the files that they came from."""
     files = _read_files(caller, marks)
     return _resolve(files, caller, profile, overrides), [file.path for file in files]
 
 
-def load_for_sandbox(request: Create, caller: Caller, marks: Marks) -> settings.Settings:
+def load_for_sandbox(request: Create, caller: Caller, marks: WriteHistory) -> settings.Settings:
     """Load a sandbox's settings, and look for any that were meant for it and would have no effect."""
     files = _read_files(caller, marks)
     found = _resolve(files, caller, request.profile, request.overrides)
@@ -46,7 +46,7 @@ def load_for_sandbox(request: Create, caller: Caller, marks: Marks) -> settings.
     return replace(found, warnings=warnings)
 
 
-def _read_files(caller: Caller, marks: Marks) -> list[schema.SettingsFile]:
+def _read_files(caller: Caller, marks: WriteHistory) -> list[schema.SettingsFile]:
     """Read the caller's files. The system's ceiling counts whatever the caller lists."""
     files = []
     for path in in_order(caller.settings):
@@ -102,7 +102,7 @@ def _read(path: str, required: bool) -> bytes | None:
         raise SandboxError("bad_settings", f"Cannot read {path}: {error.strerror}.", hint) from None
 
 
-def _refuse_if_guests_could_write(path: str, caller: Caller, marks: Marks) -> None:
+def _refuse_if_guests_could_write(path: str, caller: Caller, marks: WriteHistory) -> None:
     environment = os.path.realpath(os.path.dirname(os.path.dirname(caller.python)))
     for form in (
         os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),

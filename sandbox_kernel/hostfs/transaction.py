@@ -15,9 +15,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
 from ..api.places import try_lock
-from .marks import Marks
 from .replaced import Saved
 from .tree import Stamp, Tree
+from .write_history import WriteHistory
 
 FORMAT = 1
 _COARSEST_CLOCK = 2 * 10**9
@@ -68,7 +68,7 @@ class Transaction:
             rest = rest[self._journal.write(rest) :]
 
 
-def recover(state: Path, marks: Marks, is_a_volumes: Callable[[str], object]) -> None:
+def recover(state: Path, marks: WriteHistory, is_a_volumes: Callable[[str], object]) -> None:
     """Take back what dead gateways had begun."""
     for path in state.glob("journals/*"):
         with contextlib.suppress(OSError), path.open("rb+") as journal:

@@ -11,11 +11,11 @@ from ..api.messages import Caller
 from ..engines import Mount
 from ..errors import SandboxError
 from ..hostfs.links import resolve
-from ..hostfs.marks import Marks
 from ..hostfs.tree import MAX_ENTRIES
 from ..hostfs.underlay import Underlay
 from ..policy.caches import HOSTS, OWN, STORES, TOKEN_FILES, Store
 from ..policy.folders import HostFolders, with_home, within
+from ..store.write_history import GuestWriteHistory
 from ..text import printable
 
 _VARIABLE = re.compile(r"\$(\w+)")
@@ -32,7 +32,12 @@ class Caches:
 
 
 def plan(
-    tools: Sequence[str], layer: Path | None, workspace: str, caller: Caller, host: HostFolders, marks: Marks
+    tools: Sequence[str],
+    layer: Path | None,
+    workspace: str,
+    caller: Caller,
+    host: HostFolders,
+    marks: GuestWriteHistory,
 ) -> Caches:
     """It also brings the layer up to date. A spare box may have none yet."""
     caches = Caches([Mount(str(layer), OWN, True, True)] if layer else [])
@@ -51,7 +56,7 @@ def plan(
     return caches
 
 
-def _source(store: Store, workspace: str, caller: Caller, host: HostFolders, marks: Marks) -> str | None:
+def _source(store: Store, workspace: str, caller: Caller, host: HostFolders, marks: GuestWriteHistory) -> str | None:
     places = (os.path.join(place, store.inner) for place in _expanded(store.places, caller))
     if not (written := next(filter(os.path.isdir, places), None)):
         return None

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from ..errors import SandboxError
-from ..hostfs.marks import inode_of
+from ..hostfs.write_history import inode_of
 from .pins import Pin
 from .protection import MAX_PROTECTED
 

@@ -18,10 +18,10 @@ import msgspec
 from ..api.messages import Caller, Program
 from ..egress.presets import Surroundings, programs
 from ..egress.presets.conda_defaults import conda_root
-from ..hostfs.marks import Marks
 from ..policy.credentials import first_key, looks_like_a_key
 from ..policy.folders import within
 from ..policy.settings import Profile
+from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from .interpreters import Interpreter
 
@@ -47,7 +47,9 @@ class _State(msgspec.Struct):
     env_vars: dict[str, str] = {}
 
 
-def survey(python: Interpreter, program: Program | None, profile: Profile, caller: Caller, marks: Marks) -> Conda:
+def survey(
+    python: Interpreter, program: Program | None, profile: Profile, caller: Caller, marks: GuestWriteHistory
+) -> Conda:
     prefix, found = python.prefix, Conda()
     if not os.path.isdir(f"{prefix}/conda-meta"):
         return found

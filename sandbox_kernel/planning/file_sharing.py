@@ -7,14 +7,16 @@ from collections.abc import Collection
 
 from ..engines import Mount
 from ..errors import SandboxError
-from ..hostfs.marks import Marks
 from ..policy.folders import within
+from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from .shares import Extra
 from .workspace import Workspace
 
 
-def mounts(extras: Collection[Extra], space: Workspace, hidden: Collection[str], marks: Marks) -> tuple[Mount, ...]:
+def mounts(
+    extras: Collection[Extra], space: Workspace, hidden: Collection[str], marks: GuestWriteHistory
+) -> tuple[Mount, ...]:
     for extra in extras:
         if extra.writable:
             raise _refused(extra, "only read-only mounts are safe there", 'Give it mode = "ro".')

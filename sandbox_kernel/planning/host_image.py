@@ -8,8 +8,8 @@ from ..engines import Mask, Mount
 from ..errors import SandboxError
 from ..hostfs.credentials import credential_files_in
 from ..hostfs.links import resolve
-from ..hostfs.marks import Marks
 from ..policy.folders import HostFolders, outermost, within
+from ..store.write_history import GuestWriteHistory
 from .conda import Conda
 from .host import existing_real
 from .interpreters import Interpreter
@@ -42,7 +42,7 @@ def no_host_image(python: Interpreter) -> HostImage:
 
 
 def host_image(
-    python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marks: Marks, conda: Conda
+    python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marks: GuestWriteHistory, conda: Conda
 ) -> HostImage:
     """`extra` names the files of a wrapped kernel."""
     links = [(path, os.readlink(path)) for path in _TOP_FOLDERS if os.path.islink(path)]
@@ -91,7 +91,7 @@ def host_image(
     return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes, conda)
 
 
-def _through_a_guests_link(path: str, marks: Marks) -> bool:
+def _through_a_guests_link(path: str, marks: GuestWriteHistory) -> bool:
     try:
         resolve(path, marks)
     except SandboxError:

@@ -12,14 +12,15 @@ from ..api.messages import Caller, Create
 from ..egress import presets
 from ..engines import BoxSpec, Mount, remote
 from ..errors import SandboxError
-from ..hostfs import remembered, reviews
-from ..hostfs.key_records import key_records
-from ..hostfs.marks import Marks
+from ..hostfs import reviews
 from ..hostfs.settings_files import load_for_sandbox
-from ..hostfs.store import Store
 from ..policy.folders import LAYER, HostFolders, within
 from ..policy.regions import HOST_IMAGE
 from ..policy.settings import Profile, Settings
+from ..store import saved_policy
+from ..store.key_records import key_records
+from ..store.store import Store
+from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from ..wire import records
 from . import (
@@ -97,7 +98,7 @@ class _Draft:
         self.request, self.caller, self.folders, self.store = request, caller, folders, store
         self.earlier = past.plan if past else None
         self.is_move = bool(past and past.moved_to)
-        marks = self.marks = Marks(store)
+        marks = self.marks = GuestWriteHistory(store)
         self.stamps = stamps(caller)
         self.read_settings = functools.partial(_read_settings, request, caller, marks)
         settings, self.settings_error = _usable_settings(self.read_settings, past)
@@ -260,7 +261,7 @@ class _Trust:
 
     written: Sequence[str]
     mounts: Sequence[Mount]
-    marks: Marks
+    marks: GuestWriteHistory
 
     def is_sound(self, path: str) -> bool:
         """Whether no guest could have written it. A link's own place counts too, since one could point it elsewhere."""
@@ -272,7 +273,7 @@ class _Trust:
         return self.is_sound(path) and not any(within(real(path), mount.source) for mount in self.mounts)
 
 
-def _read_settings(request: Create, caller: Caller, marks: Marks) -> Settings:
+def _read_settings(request: Create, caller: Caller, marks: GuestWriteHistory) -> Settings:
     return remote.under_terms(load_for_sandbox(request, caller, marks), caller.variables)
 
 
@@ -300,7 +301,7 @@ def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[M
 
 
 def _workspace(
-    request: Create, profile: Profile, folders: Folders, host: HostFolders, marks: Marks, past: Past | None
+    request: Create, profile: Profile, folders: Folders, host: HostFolders, marks: GuestWriteHistory, past: Past | None
 ) -> Workspace:
     if not request.workspace:
         return workspace.own(str(folders.own_workspace), "none")
@@ -345,12 +346,12 @@ def _extras(
     profile: Profile, space: Workspace, caller: Caller, host: HostFolders, store: Store
 ) -> tuple[list[Extra], list[str]]:
     """A remembered mount that no longer works is left out with a note: its disk may only be unplugged."""
-    extras = [shares.check(share, space.path, caller.home, host, Marks(store)) for share in profile.mounts]
+    extras = [shares.check(share, space.path, caller.home, host, GuestWriteHistory(store)) for share in profile.mounts]
     notes = []
-    for share in remembered.mounts_of(store, (space.path + space.below, space.path)) if space.shared else ():
+    for share in saved_policy.saved_mounts(store, (space.path + space.below, space.path)) if space.shared else ():
         share = share if profile.inherit else replace(share, mode="ro")
         try:
-            extra = shares.check(share, space.path, caller.home, host, Marks(store))
+            extra = shares.check(share, space.path, caller.home, host, GuestWriteHistory(store))
         except SandboxError as error:
             notes.append(f"{error.message} `jupyter sandbox mount --remove` forgets it.")
         else:

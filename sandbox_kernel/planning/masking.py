@@ -18,7 +18,6 @@ from ..api.places import digest
 from ..errors import SandboxError
 from ..hostfs import credentials
 from ..hostfs.copies import Copy
-from ..hostfs.key_records import Choice, KeyRecords
 from ..hostfs.search import Findings, FolderSearch, Version, search_of, version_of
 from ..policy import credential_files
 from ..policy.credential_files import Kind, kind_of
@@ -26,6 +25,7 @@ from ..policy.dotenv import Key, Masked
 from ..policy.folders import NEVER_COPIED, within
 from ..policy.hooks import is_shown_whole
 from ..policy.secrets import PLACEHOLDER_PREFIX
+from ..store.key_records import CredentialChoice, KeyRecords
 from ..text import printable
 from .pins import Pin
 
@@ -106,7 +106,7 @@ class MaskedFiles:
     def __init__(self, folder: Path, records: KeyRecords) -> None:
         self.records = records
         self.files: Mapping[str, MaskedFile] = {}
-        self.choices: Mapping[str, Choice] = {}
+        self.choices: Mapping[str, CredentialChoice] = {}
         self.changes = 0
         """It grows whenever the files or their keys have changed."""
         self.notes: list[str] = []
@@ -269,7 +269,7 @@ class MaskedFiles:
         if (version := version_of(str(self.records.path))) == self._records_version:
             return
         self._records_version = version
-        choices: Mapping[str, Choice] = {}
+        choices: Mapping[str, CredentialChoice] = {}
         with self._noting_failure():
             self._remembered = {top: self.records.files(top) for top in self._searches}
             choices = self.records.choices(self._workspace, self._profile)
@@ -341,7 +341,9 @@ class MaskedFiles:
             return b"", Masked(credential_files.NOTICE, [], True)
         if is_shown_whole(shared.name_of(path), self._unprotect):
             return data, None
-        return data, credential_files.mask(kind, data, placeholder, lambda name: self.choices.get(name) == Choice(None))
+        return data, credential_files.mask(
+            kind, data, placeholder, lambda name: self.choices.get(name) == CredentialChoice(None)
+        )
 
     def _is_the_codes_own(self, path: str, found: os.stat_result, shared: SharedFolder, is_start: bool) -> bool:
         """Whether the code made this file, as it may a private key for a test. It must go on being able to read it.

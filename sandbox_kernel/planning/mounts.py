@@ -8,8 +8,8 @@ from pathlib import Path
 from ..engines import Mount
 from ..errors import SandboxError
 from ..hostfs.copies import Copy
-from ..hostfs.refiling import Move
 from ..policy.folders import WORKSPACE, HostFolders, between, outermost, within
+from ..store.folder_move import FolderMove
 from ..text import printable
 from . import shares
 from .masking import MaskedFiles, SharedFolder, Spot
@@ -92,7 +92,7 @@ class Sharing:
         """
         tops = [folder.real for folder in earlier.folders]
         tops += [f"{folder.copy}/files" for folder in earlier.folders if folder.copy]
-        moves = [Move(top, earlier.pins[top].location() or top) for top in sorted(tops, key=len, reverse=True)]
+        moves = [FolderMove(top, earlier.pins[top].location() or top) for top in sorted(tops, key=len, reverse=True)]
 
         def where(path: str) -> str:
             move = next((move for move in moves if within(path, move.old)), None)

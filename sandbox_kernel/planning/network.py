@@ -10,9 +10,7 @@ from ..egress import presets, trust
 from ..egress.presets import Preset
 from ..engines.lookout import stamp
 from ..errors import SandboxError
-from ..hostfs import net_rules
 from ..hostfs.settings_files import system_files
-from ..hostfs.store import Store
 from ..policy.amendments import Amendments
 from ..policy.broad import is_broad
 from ..policy.folders import with_home, within
@@ -24,6 +22,8 @@ from ..policy.schema import DEFAULT_PROFILE
 from ..policy.settings import REQUEST, Settings
 from ..policy.terms import Mirror
 from ..policy.upstream import Upstream, read_proxy
+from ..store import saved_policy
+from ..store.store import Store
 from ..text import printable
 from ..wire.records import CA_BUNDLE, RUN_FOLDER
 
@@ -128,7 +128,7 @@ class NetworkSource:
         """Blocks. `more` may name presets that the settings do not."""
         profile, terms = settings.profile, settings.terms
         is_bare = not profile.inherit and self.profile == DEFAULT_PROFILE
-        for_folder = [] if is_bare else net_rules.grants(self.store, self.folder, self.profile)
+        for_folder = [] if is_bare else saved_policy.grants(self.store, self.folder, self.profile)
         named = chain(profile.allow_net, profile.deny_net, *settings.net_ceilings, settings.no_proxy, for_folder, more)
         found = {name: self._preset(name, settings) for name in dict.fromkeys(named) if isinstance(name, str)}
         named_files = (self.caller.variables.get(name, "") for name in trust.VARIABLES)

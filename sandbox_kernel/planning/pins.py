@@ -7,7 +7,7 @@ import stat
 from pathlib import PurePosixPath
 
 from ..errors import SandboxError
-from ..hostfs.marks import inode_of
+from ..hostfs.write_history import inode_of
 
 _HOLD = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK)  # or on macOS a pipe would make it wait
 

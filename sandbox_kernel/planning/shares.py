@@ -8,10 +8,10 @@ from ..api.messages import Caller
 from ..api.places import Places
 from ..errors import SandboxError
 from ..hostfs.links import resolve
-from ..hostfs.marks import Marks
 from ..policy.folders import SYSTEM, WORKSPACE, HostFolders, with_home, within
 from ..policy.hooks import is_in_hook
 from ..policy.mounts import Share
+from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from . import interpreters
 from .host import survey
@@ -25,7 +25,7 @@ class Extra:
     writable: bool
 
 
-def check(share: Share, workspace: str, home: str, host: HostFolders, marks: Marks) -> Extra:
+def check(share: Share, workspace: str, home: str, host: HostFolders, marks: GuestWriteHistory) -> Extra:
     written = with_home(share.source, home)
     source, writable = resolve(written, marks), share.mode == "rw"
     # For a link in the workspace, the place that the guest gets to by following it.
@@ -67,7 +67,7 @@ def check_apart(extras: Iterable[Extra], taken: Iterable[str]) -> None:
 
 
 def check_remembered(
-    share: Share, folder: str, others: Iterable[Share], caller: Caller, places: Places, marks: Marks
+    share: Share, folder: str, others: Iterable[Share], caller: Caller, places: Places, marks: GuestWriteHistory
 ) -> Share:
     """As it is to be remembered: by its real path, so that no link can redirect it later."""
     python = interpreters.describe(caller.python, caller.home, caller.variables)

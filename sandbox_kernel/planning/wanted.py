@@ -7,13 +7,15 @@ from .. import engines
 from ..api.messages import Caller, Variables
 from ..egress import presets, trust
 from ..engines import remote
-from ..hostfs.marks import Marks
 from ..hostfs.settings_files import load_settings
 from ..policy import hub
+from ..store.write_history import GuestWriteHistory
 from . import caches, environment, gpus, interpreters, secrets
 
 
-def wanted_variables(caller: Caller, profile: str, marks: Marks, overrides: Mapping[str, object]) -> Variables:
+def wanted_variables(
+    caller: Caller, profile: str, marks: GuestWriteHistory, overrides: Mapping[str, object]
+) -> Variables:
     """A trailing * stands for any ending."""
     settings, _ = load_settings(caller, profile, overrides, marks)
     groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, environment.COPIED

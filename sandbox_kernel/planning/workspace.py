@@ -7,10 +7,10 @@ from pathlib import PurePosixPath
 
 from ..errors import SandboxError
 from ..hostfs.links import resolve
-from ..hostfs.marks import Marks
 from ..hostfs.spelling import respelled
 from ..policy.folders import WORKSPACE, HostFolders
 from ..policy.settings import Profile
+from ..store.write_history import GuestWriteHistory
 from .pins import Pin
 
 DEDICATED = "sandbox-workspace"
@@ -50,7 +50,7 @@ def own(path: str, mode: str) -> Workspace:
     return Workspace(path, Pin(path).inode, False, mode)
 
 
-def choose(wanted: str, profile: Profile, host: HostFolders, marks: Marks) -> Workspace:
+def choose(wanted: str, profile: Profile, host: HostFolders, marks: GuestWriteHistory) -> Workspace:
     """The wanted folder, created if need be, or its project; or, where that is unsafe, a dedicated folder."""
     if not os.path.isabs(wanted):
         raise SandboxError("bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path.")

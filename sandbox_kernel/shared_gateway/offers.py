@@ -17,7 +17,6 @@ from ..egress.vault import Secret
 from ..engines import Limits, Mount
 from ..engines.lookout import stamp
 from ..errors import SandboxError
-from ..hostfs.store import Store
 from ..planning import NetworkPlan
 from ..planning.network import NetworkSource
 from ..planning.secrets import plan_secrets, sources
@@ -31,6 +30,7 @@ from ..policy.secrets import SecretSetting
 from ..policy.service import Choice, ServiceSettings
 from ..policy.settings import Profile, Settings
 from ..policy.terms import Mirror, Terms, written
+from ..store.store import Store
 
 _SANDBOXES = 8
 """For each user, where no ceiling says."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from ..api.shared import Appeal, Entry, Use
-from ..hostfs.database import Database
+from ..store.database import Database
 
 PAGE = 5000
 

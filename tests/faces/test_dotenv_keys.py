@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.hostfs.key_records import Choice, KeyRecords
 from sandbox_kernel.policy.credential_files import Kind
 from sandbox_kernel.policy.secrets import read_scope
+from sandbox_kernel.store.key_records import CredentialChoice, KeyRecords
 from tests.support.agents import Agent
 from tests.support.pool import WAS_SPARE, until_warm
 from tests.support.waiting import eventually
@@ -156,6 +156,9 @@ def test_stored_choices_open(tmp_path):
     records = KeyRecords(tmp_path)
     folder = "/home/example/project"
     scope = read_scope({"hosts": ["api.example.org"], "query": True})
-    assert records.choices(folder, "default") == {"MY_TOKEN": Choice(scope), "DB_PASSWORD": Choice(None)}
+    assert records.choices(folder, "default") == {
+        "MY_TOKEN": CredentialChoice(scope),
+        "DB_PASSWORD": CredentialChoice(None),
+    }
     assert records.files(folder) == {"conf/.env": Kind.DOTENV}
     assert records.choices(folder, "other") == records.choices(f"{folder}2", "default") == {}

@@ -13,13 +13,14 @@ import pytest
 import sandbox_kernel
 from sandbox_kernel import Sandbox
 from sandbox_kernel.api.places import Places
-from sandbox_kernel.hostfs import net_rules
-from sandbox_kernel.hostfs.marks import Marks, Visit
-from sandbox_kernel.hostfs.remembered import mounts_of
-from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.hostfs.write_history import WriteWindow
 from sandbox_kernel.policy.amendments import Amendments
 from sandbox_kernel.policy.mounts import Share
 from sandbox_kernel.policy.rules import Rule
+from sandbox_kernel.store import saved_policy
+from sandbox_kernel.store.saved_policy import saved_mounts
+from sandbox_kernel.store.store import Store
+from sandbox_kernel.store.write_history import GuestWriteHistory
 from tests.support.waiting import eventually
 from tests.support.world import has_ended, processes_with
 
@@ -97,11 +98,13 @@ def test_a_store_of_format_1_opens(world):
         store.executescript((Path(__file__).parents[1] / "formats/store-1.sql").read_text())
     world.cli("create", "box")
     opened = Store(Places.locate())
-    assert Marks(opened).visits("/home/example/project", (0, 0)) == [Visit(1700000000, 1700000060)]
-    assert Marks(opened).protected_holding("/home/example/project/.git/config") == "/home/example/project/.git"
-    assert mounts_of(opened, ["/home/example/project"]) == [Share("/srv/data", "/data", "ro")]
-    assert net_rules.grants(opened, "/home/example/project", "default") == (Rule("a.test"),)
-    assert net_rules.restrictions(opened, "kernel-of-old") == Amendments(revoked=(Rule("b.test"),), locked=True)
+    assert GuestWriteHistory(opened).visits("/home/example/project", (0, 0)) == [WriteWindow(1700000000, 1700000060)]
+    assert (
+        GuestWriteHistory(opened).protected_holding("/home/example/project/.git/config") == "/home/example/project/.git"
+    )
+    assert saved_mounts(opened, ["/home/example/project"]) == [Share("/srv/data", "/data", "ro")]
+    assert saved_policy.grants(opened, "/home/example/project", "default") == (Rule("a.test"),)
+    assert saved_policy.restrictions(opened, "kernel-of-old") == Amendments(revoked=(Rule("b.test"),), locked=True)
     with sqlite3.connect(world.state / "store.sqlite") as store:
         assert store.execute("SELECT name FROM sandboxes ORDER BY created").fetchall() == [
             ("elsewhere",),

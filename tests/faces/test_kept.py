@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from sandbox_kernel import Sandbox
-from sandbox_kernel.hostfs.snapshots import kept
+from sandbox_kernel.store.snapshots import kept
 from tests.support.jupyter import Socket
 from tests.support.pool import WAS_SPARE, pool, until_warm
 from tests.support.waiting import eventually

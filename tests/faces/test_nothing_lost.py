@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.hostfs.snapshots import Depot
+from sandbox_kernel.store.snapshots.store import SnapshotStore
 from tests.support.faults import Faults
 from tests.support.saved import files_in, sh
 from tests.support.waiting import eventually
@@ -61,7 +61,7 @@ def box_for(world):
 def assert_store_is_whole(world, names):
     assert [found.name for found in Sandbox.snapshot_list()] == names
     Sandbox.prune()
-    depot = Depot(world.state)
+    depot = SnapshotStore(world.state)
     manifests = [depot.blobs.manifest(digest) for record in depot.catalog.snapshots() for digest in record.manifests]
     wanted = {entry.content for manifest in manifests for entry in manifest.values() if entry.kind == "file"}
     assert ({path.name for path in depot.blobs.objects.glob("*/*")}, list(depot.blobs.drafts.iterdir())) == (wanted, [])

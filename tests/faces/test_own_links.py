@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sandbox_kernel.hostfs.own_links import OwnLinks
+from sandbox_kernel.store.store import TrustedSymlinks
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ def opened(server, *links):
 
 
 def until_recorded(world, count):
-    eventually(lambda: len(OwnLinks(world.state).all_in(str(world.workspace), "")) == count)
+    eventually(lambda: len(TrustedSymlinks(world.state).all_in(str(world.workspace), "")) == count)
 
 
 def test_links_that_git_or_the_user_make_again_still_open(world, data):

@@ -9,7 +9,7 @@ import pytest
 
 from sandbox_kernel import Sandbox
 from sandbox_kernel.api.places import Places
-from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.store.store import Store
 from tests.support import daemons
 from tests.support.jupyter import Socket
 from tests.support.waiting import eventually

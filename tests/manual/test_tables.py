@@ -16,10 +16,10 @@ from sandbox_kernel import SandboxError, cli
 from sandbox_kernel.api import insight
 from sandbox_kernel.api.grammar import grammar
 from sandbox_kernel.api.operations import offered
-from sandbox_kernel.hostfs import metrics
 from sandbox_kernel.magics import syntax
 from sandbox_kernel.mcp import toolsets
 from sandbox_kernel.policy import clusters, regions, schema, secrets, spawn
+from sandbox_kernel.store import metrics
 from tests.support.snippets import DOCS, prose
 
 

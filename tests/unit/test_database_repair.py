@@ -12,19 +12,17 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_kernel import hostfs
+from sandbox_kernel import store as stores
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs import net_rules, repair
-from sandbox_kernel.hostfs.database import Database
-from sandbox_kernel.hostfs.guard_store import GuardMarks, GuardStore
 from sandbox_kernel.hostfs.links import GuestLink, resolve
-from sandbox_kernel.hostfs.marks import Marks
-from sandbox_kernel.hostfs.net_log import NetLog
-from sandbox_kernel.hostfs.own_links import OwnLinks
-from sandbox_kernel.hostfs.snapshots import Depot
-from sandbox_kernel.hostfs.store import Store
 from sandbox_kernel.policy.rules import Rule
+from sandbox_kernel.store import repair, saved_policy
+from sandbox_kernel.store.database import Database
+from sandbox_kernel.store.net_log import NetLog
+from sandbox_kernel.store.snapshots.store import SnapshotStore
+from sandbox_kernel.store.store import Store, TrustedSymlinks
+from sandbox_kernel.store.write_history import GuardStore, GuardWriteHistory, GuestWriteHistory
 from tests.support.damage import DAMAGES, locked, zero_page_holding
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -58,7 +56,7 @@ def files_below(*folders):
 
 
 def test_doctor_knows_every_database(places):
-    for module in pkgutil.walk_packages(hostfs.__path__, f"{hostfs.__name__}."):
+    for module in pkgutil.walk_packages(stores.__path__, f"{stores.__name__}."):
         importlib.import_module(module.name)
     assert {type(database) for database in repair.databases(places)} == set(Database.__subclasses__())
 
@@ -105,7 +103,7 @@ def test_what_an_older_release_writes_reaches_the_backup(places):
 def test_a_store_is_repaired_whole_and_a_running_process_goes_on(places, how):
     load_sample(places.state / "store.sqlite", "store-1.sql")
     store = Store(places)
-    net_rules.change_grants(store, "/home/example/project", "default", [Rule("a.test")], keep=False)
+    saved_policy.change_grants(store, "/home/example/project", "default", [Rule("a.test")], keep=False)
     before = dump(store.path)
     damage(store.path, how)
     damaged = [store.path.read_bytes()] if store.path.exists() else []
@@ -135,7 +133,7 @@ def test_with_no_backup_the_rows_on_both_sides_of_the_damage_are_kept(places):
 
 def test_with_no_backup_a_lost_first_page_costs_no_row(places):
     store = Store(places)
-    net_rules.change_grants(store, "/w", "default", [Rule("a.test")], keep=True)
+    saved_policy.change_grants(store, "/w", "default", [Rule("a.test")], keep=True)
     before = dump(store.path)
     shutil.rmtree(places.state / "backups")
     damage(store.path, "first page zeroed")
@@ -171,7 +169,7 @@ def test_a_read_only_store_is_made_writable(places):
 def test_no_damage_or_repair_of_the_catalog_deletes_a_volume_or_a_snapshot(places, how, has_backup):
     shutil.copytree(FORMATS / "state-1", places.state, dirs_exist_ok=True)
     load_sample(places.state / "catalog.sqlite", "catalog-1.sql")
-    depot = Depot(places.state)
+    depot = SnapshotStore(places.state)
     depot.create_volume(str(os.getuid()), "kept", None, "/a/folder", depot.catalog.snapshots()[0].about.layer)
     depot.tidy(thoroughly=True)
     before = files_below(depot.volumes.top, depot.blobs.objects, depot.blobs.manifests)
@@ -179,7 +177,7 @@ def test_no_damage_or_repair_of_the_catalog_deletes_a_volume_or_a_snapshot(place
     if not has_backup:
         shutil.rmtree(places.state / "backups")
     damage(depot.catalog.path, how)
-    for user in (depot, Depot(places.state)):
+    for user in (depot, SnapshotStore(places.state)):
         with pytest.raises(SandboxError, match="doctor --fix"):
             user.tidy(thoroughly=True)
 
@@ -199,7 +197,7 @@ def links(places, tmp_path):
     for path in paths[1:]:
         path.symlink_to(tmp_path / "outside")
     time.sleep(TICK)
-    with Marks(Store(places)).writing_for_a_guest(str(tmp_path / "workspace")):
+    with GuestWriteHistory(Store(places)).writing_for_a_guest(str(tmp_path / "workspace")):
         paths[0].symlink_to(tmp_path / "outside")
     return paths
 
@@ -216,10 +214,10 @@ def followed(marks, paths):
 
 @pytest.mark.parametrize("how", DAMAGES)
 def test_the_link_guard_judges_as_before_from_the_backup(places, links, how):
-    running = GuardMarks(GuardStore(places))
+    running = GuardWriteHistory(GuardStore(places))
     assert followed(running, links) == [False, True, True]
     damage(places.state / "store.sqlite", how)
-    for marks in (running, GuardMarks(GuardStore(places))):
+    for marks in (running, GuardWriteHistory(GuardStore(places))):
         assert followed(marks, links) == [False, True, True]
 
 
@@ -228,14 +226,14 @@ def test_with_no_backup_no_old_link_is_followed_before_or_after_a_repair(places,
     (places.state / "layers").mkdir()  # which any sandbox leaves
     shutil.rmtree(places.state / "backups")
     damage(places.state / "store.sqlite", how)
-    marks = GuardMarks(GuardStore(places))
+    marks = GuardWriteHistory(GuardStore(places))
     assert followed(marks, links) == [False] * 3
     assert "trust-link" in repair.repair_all(places)[0]
     time.sleep(TICK)
     (new := links[0].with_name("new")).symlink_to(links[0].readlink())
-    assert followed(Marks(Store(places)), [*links, new]) == [False, False, False, True]
+    assert followed(GuestWriteHistory(Store(places)), [*links, new]) == [False, False, False, True]
 
 
 def test_the_sample_of_own_links_opens(places):
     load_sample(places.state / "links.sqlite", "links-1.sql")
-    assert OwnLinks(places.state).all_in("/home/example/project", "") == {("data", "/mnt/data")}
+    assert TrustedSymlinks(places.state).all_in("/home/example/project", "") == {("data", "/mnt/data")}

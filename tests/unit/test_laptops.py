@@ -16,13 +16,13 @@ from sandbox_kernel.api.places import Places
 from sandbox_kernel.cli.stand_in import inventory
 from sandbox_kernel.engines import docker_address
 from sandbox_kernel.gateway.handlers import jobs
-from sandbox_kernel.hostfs import metrics
-from sandbox_kernel.hostfs.marks import Marks
-from sandbox_kernel.hostfs.store import Store
 from sandbox_kernel.planning import workspace
 from sandbox_kernel.policy.folders import HostFolders
 from sandbox_kernel.policy.regions import Region
 from sandbox_kernel.policy.settings import Profile
+from sandbox_kernel.store import metrics
+from sandbox_kernel.store.store import Store
+from sandbox_kernel.store.write_history import GuestWriteHistory
 from tests.support import daemons
 from tests.support.caseless import ignore_case
 from tests.support.laptop import Environment
@@ -117,7 +117,7 @@ def test_the_home_folder_is_no_workspace_in_any_letter_case(tmp_path, monkeypatc
     ignore_case(tmp_path.resolve(), monkeypatch)
 
     def chosen(path):
-        marks = Marks(Store(Places(tmp_path / "state", tmp_path / "runtime")))
+        marks = GuestWriteHistory(Store(Places(tmp_path / "state", tmp_path / "runtime")))
         return workspace.choose(f"{tmp_path}/{path}", Profile(), HostFolders(homes=[str(home)]), marks).path
 
     assert (chosen("users/ME"), chosen("users/ME/project")) == (f"{home}/sandbox-workspace", f"{home}/Project")

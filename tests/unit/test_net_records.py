@@ -9,9 +9,9 @@ import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.network import journal, requests, suggest
-from sandbox_kernel.hostfs import net_log
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.rules import Rule
+from sandbox_kernel.store import net_log
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ import pytest
 
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.gateway.state.carrier import merge
-from sandbox_kernel.hostfs import net_rules, remembered
 from sandbox_kernel.hostfs.birth import birth_time
-from sandbox_kernel.hostfs.key_records import key_records
-from sandbox_kernel.hostfs.refiling import Move
-from sandbox_kernel.hostfs.relocation import KnownFolders
-from sandbox_kernel.hostfs.snapshots import manifest
-from sandbox_kernel.hostfs.store import Store
 from sandbox_kernel.policy.mounts import Share
 from sandbox_kernel.policy.rules import parse_entry
+from sandbox_kernel.store import saved_policy
+from sandbox_kernel.store.folder_move import FolderMove
+from sandbox_kernel.store.key_records import key_records
+from sandbox_kernel.store.relocation import KnownFolders
+from sandbox_kernel.store.snapshots import manifest
+from sandbox_kernel.store.store import Store
 
 
 @pytest.fixture
@@ -26,12 +26,12 @@ def places(tmp_path):
 
 
 def grant(places, folder, host):
-    net_rules.change_grants(Store(places), str(folder), "default", [parse_entry(host)], keep=True)
+    saved_policy.change_grants(Store(places), str(folder), "default", [parse_entry(host)], keep=True)
 
 
 def grants(places, folder):
     KnownFolders(places).follow(str(folder))
-    return [rule for _, rule in net_rules.all_grants(Store(places), str(folder))]
+    return [rule for _, rule in saved_policy.all_grants(Store(places), str(folder))]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def grants(places, folder):
     ],
 )
 def test_where_a_path_is_after_a_move(old, new, path, expected):
-    assert Move(old, new).apply(path) == expected
+    assert FolderMove(old, new).apply(path) == expected
 
 
 def test_format_1_opens(places, tmp_path):
@@ -94,13 +94,13 @@ def test_a_symlink_in_a_folders_place_hands_its_records_only_to_a_new_folder(pla
 def test_shares_and_keys_move_but_a_chosen_target_stays(places, tmp_path):
     old, new, store = tmp_path / "old", tmp_path / "new", Store(places)
     (old / "notes").mkdir(parents=True)
-    remembered.remember(store, f"{old}/notes", Share(f"{old}/data", f"{old}/data", "ro"))
-    remembered.remember(store, f"{old}/notes", Share("/mnt/models", f"{old}/models", "ro"))
+    saved_policy.save_mount(store, f"{old}/notes", Share(f"{old}/data", f"{old}/data", "ro"))
+    saved_policy.save_mount(store, f"{old}/notes", Share("/mnt/models", f"{old}/models", "ro"))
     key_records(places.state).choose(f"{old}/notes", "default", "PASSWORD", None)
     KnownFolders(places).follow(f"{old}/notes")
     old.rename(new)
     KnownFolders(places).follow(f"{new}/notes")
-    shares = [(share.source, share.target) for share in remembered.mounts_of(store, [f"{new}/notes"])]
+    shares = [(share.source, share.target) for share in saved_policy.saved_mounts(store, [f"{new}/notes"])]
     assert shares == [(f"{new}/data", f"{new}/data"), ("/mnt/models", f"{old}/models")]
     assert list(key_records(places.state).choices(f"{new}/notes", "default")) == ["PASSWORD"]
 

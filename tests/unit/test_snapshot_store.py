@@ -16,29 +16,31 @@ from sandbox_kernel import SandboxError
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.hostfs import transaction
 from sandbox_kernel.hostfs.copies import Copy
-from sandbox_kernel.hostfs.marks import Marks
-from sandbox_kernel.hostfs.snapshots import Depot, Room, archive
-from sandbox_kernel.hostfs.snapshots.capture import Capture
-from sandbox_kernel.hostfs.store import Store
+from sandbox_kernel.store.snapshots import archive
+from sandbox_kernel.store.snapshots.blobs import StorageAllowance
+from sandbox_kernel.store.snapshots.folders import FolderCapture
+from sandbox_kernel.store.snapshots.store import SnapshotStore
+from sandbox_kernel.store.store import Store
+from sandbox_kernel.store.write_history import GuestWriteHistory
 from tests.support.saved import files_in
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SAMPLE = (FORMATS / "snapshot-1.snapshot").read_bytes()
 SAMPLED = {"home": None, "home/note": "saved\n", "home/link": "note"}
-ROOM = Room(1 << 30, SandboxError("no_space", "It is full."))
+ROOM = StorageAllowance(1 << 30, SandboxError("no_space", "It is full."))
 CONTENT = hashlib.sha256(b"text").hexdigest()
 FILE, FOLDER = ["file", 0o644, 4, 0, CONTENT], ["folder", 0o755, 0, 0, ""]
 
 
 @pytest.fixture
 def depot(tmp_path):
-    return Depot(tmp_path / "state")
+    return SnapshotStore(tmp_path / "state")
 
 
 def take_in(depot, data, room=ROOM):
     (path := depot.blobs.top.parents[1] / "file").write_bytes(data)
     with depot.batch(room) as batch, path.open("rb") as file:
-        name, about = archive.Reader(file, "file", lambda *_: None).take(batch, lambda name: None)
+        name, about = archive.ArchiveReader(file, "file", lambda *_: None).take(batch, lambda name: None)
         return depot.publish(batch, name, ("0", "", None), about)
 
 
@@ -66,14 +68,14 @@ def test_the_sample_archive_opens_and_is_written_alike(depot, tmp_path):
         {"a": "work\n"},
     )
     archive.write(depot.blobs, record, (again := io.BytesIO()).write, lambda *_: None)
-    assert take_in(Depot(tmp_path / "other"), again.getvalue()).about == record.about
+    assert take_in(SnapshotStore(tmp_path / "other"), again.getvalue()).about == record.about
 
 
 def test_the_sample_store_opens(tmp_path):
     shutil.copytree(FORMATS / "state-1", state := tmp_path / "state")
     with sqlite3.connect(state / "catalog.sqlite") as database:
         database.executescript((FORMATS / "catalog-1.sql").read_text())
-    depot = Depot(state)
+    depot = SnapshotStore(state)
     assert depot.tidy(thoroughly=True)
     (record,) = depot.named("1000")
     assert (record.name, record.folder, files_in(depot.tree(record.about.layer))) == (
@@ -96,7 +98,9 @@ def test_the_sample_journal_is_taken_back_but_for_what_was_edited_since(tmp_path
         (tmp_path / "saved" / name).write_text("old")
     text = (FORMATS / "journal-1.jsonl").read_text().replace("/home/example", str(tmp_path))
     (tmp_path / "state/journals/one").write_text(text.replace("4242", str((tmp_path / "folder").stat().st_ino)))
-    transaction.recover(tmp_path / "state", Marks(Store(Places(tmp_path / "state", tmp_path))), lambda place: False)
+    transaction.recover(
+        tmp_path / "state", GuestWriteHistory(Store(Places(tmp_path / "state", tmp_path))), lambda place: False
+    )
     assert files_in(tmp_path / "folder") == {"replaced": "old", "removed": "old", "edited": "own"}
     assert os.listdir(tmp_path / "state/journals") == []
 
@@ -144,7 +148,7 @@ def test_an_archive_that_unpacks_to_more_than_the_room_is_refused(depot):
     ones = b"1" * (5 << 20)
     data = forged({"a": ["file", 0o644, len(ones), 0, hashlib.sha256(ones).hexdigest()]}, ones)
     with pytest.raises(SandboxError, match="It is full"):
-        take_in(depot, data, Room(4 << 20, ROOM.refusal))
+        take_in(depot, data, StorageAllowance(4 << 20, ROOM.refusal))
     assert is_empty(depot)
     assert take_in(depot, data).added > len(ones)
 
@@ -157,18 +161,18 @@ def test_a_damaged_store_is_not_exported(depot):
 
 
 def test_a_change_that_keeps_size_and_time_is_saved_and_no_link_is_followed(depot, tmp_path, monkeypatch):
-    monkeypatch.setattr("sandbox_kernel.hostfs.snapshots.capture._TICK", -(10**12))
+    monkeypatch.setattr("sandbox_kernel.store.snapshots.folders._TICK", -(10**12))
     (folder := tmp_path / "layer").mkdir()
     (tmp_path / "private").write_text("private")
     (folder / "link").symlink_to(tmp_path)
     (folder / "file").write_text("next")
     with depot.batch(ROOM) as batch:
-        (first := Capture(batch, {}, lambda _: False, "")).folder(str(folder))
+        (first := FolderCapture(batch, {}, lambda _: False, "")).folder(str(folder))
         before = (folder / "file").stat()
         while (folder / "file").stat().st_ctime_ns == before.st_ctime_ns:
             (folder / "file").write_text("text")
             os.utime(folder / "file", ns=(before.st_atime_ns, before.st_mtime_ns))
-        found = Capture(batch, first.seen, lambda _: False, "").folder(str(folder))
+        found = FolderCapture(batch, first.seen, lambda _: False, "").folder(str(folder))
     assert (len(first.seen), {path: entry.content for path, entry in found.items()}) == (
         1,
         {"file": CONTENT, "link": str(tmp_path)},

@@ -19,11 +19,11 @@ from sandbox_kernel.gateway.workspace_sync.far import Far
 from sandbox_kernel.gateway.workspace_sync.pull import OVER_LIMIT
 from sandbox_kernel.gateway.workspace_sync.round import Account, Report
 from sandbox_kernel.guest import twoway
-from sandbox_kernel.hostfs.key_records import KeyRecords
-from sandbox_kernel.hostfs.marks import inode_of
 from sandbox_kernel.hostfs.tree import SAME_NAME
+from sandbox_kernel.hostfs.write_history import inode_of
 from sandbox_kernel.planning import Synced
 from sandbox_kernel.planning.masking import MaskedFiles, SharedFolder
+from sandbox_kernel.store.key_records import KeyRecords
 from sandbox_kernel.wire import records
 from sandbox_kernel.wire.aio import SocketDuplex
 from sandbox_kernel.wire.mux import ProtocolError

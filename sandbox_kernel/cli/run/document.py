@@ -16,7 +16,7 @@ from nbformat import NotebookNode, from_dict, v4
 from ...errors import SandboxError
 from ...hostfs.link_guard import absolute
 from ...hostfs.links import Walk
-from ...hostfs.marks import Marks
+from ...store.write_history import GuestWriteHistory
 from ...text import format_size, printable, quoted, wellformed
 
 MAX_BYTES, MAX_CELLS, MAX_CODE = 100 << 20, 10_000, 8 << 20
@@ -46,7 +46,7 @@ class _Notebook(msgspec.Struct):
         return ""
 
 
-def read(path: str, marks: Marks, any_language: bool) -> NotebookNode:
+def read(path: str, marks: GuestWriteHistory, any_language: bool) -> NotebookNode:
     """Its cells and their tags. The outputs that it came with, and metadata that Jupyter would act on, are left out."""
     found = _parsed(path, _bytes_of(path, marks))
     if not any_language and (language := found.language()) and "python" not in language.lower():
@@ -84,7 +84,7 @@ def _parsed(path: str, data: bytes) -> _Notebook:
         raise SandboxError("bad_request", message, hint) from None
 
 
-def _bytes_of(path: str, marks: Marks) -> bytes:
+def _bytes_of(path: str, marks: GuestWriteHistory) -> bytes:
     with _in_words(f"Cannot read {path}", "Name a notebook's file."), Walk(absolute(path), marks) as walk:
         descriptor = os.open(walk.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=walk.descriptor)
         try:
@@ -105,7 +105,7 @@ def _too_large(path: str, how: str) -> SandboxError:
 class Destination(contextlib.AbstractContextManager["Destination"]):
     """It is checked before anything runs, and its folder is held open from then on."""
 
-    def __init__(self, wanted: str | None, notebook: str, marks: Marks) -> None:
+    def __init__(self, wanted: str | None, notebook: str, marks: GuestWriteHistory) -> None:
         self._is_named = wanted is not None
         self._stem = os.path.basename(notebook).removesuffix(".ipynb")
         path = os.path.join(os.path.dirname(notebook), self._stem) if wanted is None else wanted

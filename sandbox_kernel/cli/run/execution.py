@@ -18,9 +18,9 @@ from ...api.places import Places
 from ...client.kernel import BUILT_IN, PROVISIONER
 from ...errors import SandboxError, suggest
 from ...hostfs.link_guard import absolute
-from ...hostfs.marks import Marks
 from ...hostfs.reviews import REMINDER
-from ...hostfs.store import Store
+from ...store.store import Store
+from ...store.write_history import GuestWriteHistory
 from ...text import printable, quoted, wellformed
 from . import document
 from .cells import MAX_OUTPUT, CellRunner
@@ -46,7 +46,7 @@ class Terms:
 
 
 async def execute(path: str, output: str | None, terms: Terms) -> Report:
-    marks = Marks(Store(Places.locate()))
+    marks = GuestWriteHistory(Store(Places.locate()))
     notebook = document.read(path, marks, any_language=terms.kernel is not None)
     config, notebook.metadata.kernelspec = _kernel(terms.kernel)
     config.profile = terms.profile or config.profile

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from ...errors import SandboxError
 from ...hostfs.credentials import holds_credentials
-from ...hostfs.marks import Marks
 from ...planning import Plan
 from ...planning.host import is_environment
 from ...policy.folders import SYSTEM, with_home, within
 from ...policy.hooks import is_in_hook, is_shown_whole
+from ...store.write_history import GuestWriteHistory
 from .replies import shown
 
 RUN_BY_HOST = "the host runs what is in it"
@@ -30,7 +30,7 @@ _REASONS = {
 class Bounds:
     """For a transfer from or to `top`, which has no link in it. `roots` are an agent's."""
 
-    def __init__(self, top: str, roots: Sequence[str], plan: Plan, marks: Marks) -> None:
+    def __init__(self, top: str, roots: Sequence[str], plan: Plan, marks: GuestWriteHistory) -> None:
         self.top, host = top, plan.sharing.host
         self._root = max((root for root in roots if within(top, root)), key=len, default=None)
         self._host, self._marks = host, marks

@@ -15,11 +15,11 @@ from ...api import messages as m
 from ...api import state as s
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
-from ...hostfs.snapshots import Batch, Record, archive
-from ...hostfs.snapshots.blobs import Abandoned
-from ...hostfs.snapshots.catalog import pick
 from ...hostfs.tree import Tree
 from ...policy import values
+from ...store.snapshots import archive
+from ...store.snapshots.blobs import Abandoned, BlobBatch
+from ...store.snapshots.catalog import SnapshotRecord, find_snapshot
 from ...text import printable, wellformed
 from ..call import Call, argument, pair
 from ..state import room, saving
@@ -37,7 +37,7 @@ async def export(call: Call, request: s.ExportSnapshot) -> s.Exported:
     def work() -> s.Exported:
         folder, name = os.path.split(path := call.host_path(request.path))
         with in_words(), blobs.in_use(), _opened(Tree, folder) as tree:
-            record, there = pick(snapshots.visible(call), request.name, None), tree.stamp(name or ".")
+            record, there = find_snapshot(snapshots.visible(call), request.name, None), tree.stamp(name or ".")
             if there and not (request.overwrite and there.is_file):
                 hint = "Pass `overwrite`, or name another." if there.is_file else "Name a file."
                 raise SandboxError("file_exists", printable(f"{path} is there already."), hint)
@@ -60,9 +60,9 @@ async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
         raise SandboxError("not_a_folder", printable(f"{folder} is not a folder."), "Name a workspace.")
     await to_thread_uncancellable(room.check_count, depot, owner, None)
 
-    def work(batch: Batch, progress: archive.OnProgress) -> Record:
+    def work(batch: BlobBatch, progress: archive.OnProgress) -> SnapshotRecord:
         with _opened(Tree, os.path.dirname(path)) as tree, _opened(tree.open, os.path.basename(path), path) as file:
-            reader = archive.Reader(file, path, progress)
+            reader = archive.ArchiveReader(file, path, progress)
             own, about = reader.take(batch, lambda own: depot.catalog.check_name(owner, folder, name or own))
         return depot.publish(batch, name or own, (owner, folder, None), about)
 

@@ -11,8 +11,8 @@ from ...api import operations as ops
 from ...api.commands import Exec
 from ...engines.bubblewrap_repairs import Repairable
 from ...errors import SandboxError
-from ...hostfs.repair import check_all
 from ...hostfs.settings_files import load_for_sandbox, load_settings
+from ...store.repair import check_all
 from ..call import Call, pair
 from . import commands, lifecycle
 

@@ -11,9 +11,9 @@ from datetime import UTC, datetime
 from ...api import insight as i
 from ...api import messages as m
 from ...errors import SandboxError
-from ...hostfs import event_log
 from ...policy.access import authorize
 from ...policy.units import parse_duration
+from ...store import history_queries
 from ...text import quoted
 from ..call import Call, argument, pair
 from . import commands
@@ -28,7 +28,7 @@ async def of_one(call: Call, request: i.ReadEvents) -> i.Events:
         if gauge := insight.account(sandbox).running:
             await gauge.sample(1)  # a limit may have acted a moment ago
     elif reference := request.sandbox:
-        id = await insight.recorder.read(lambda history: event_log.latest_called(history, wanted.owner, reference))
+        id = await insight.recorder.read(lambda history: history_queries.latest_id(history, wanted.owner, reference))
         if id is None:
             hint = "`jupyter sandbox usage` lists those that there is one of."
             raise SandboxError("not_found", f"There is no record of a sandbox {quoted(reference)}.", hint)
@@ -55,7 +55,7 @@ async def of_all(call: Call, request: i.FollowEvents) -> i.Events:
 async def _read(
     call: Call,
     request: i.ReadEvents | i.FollowEvents,
-    wanted: event_log.Selection,
+    wanted: history_queries.EventFilter,
     goes_on: Callable[[], bool],
     as_items: bool,
 ) -> i.Events:
@@ -68,7 +68,7 @@ async def _read(
     is_first = True
     while True:
         written, is_last = recorder.written, not goes_on()
-        page = await recorder.read(lambda history: event_log.read(history, wanted, limit, after))  # noqa: B023
+        page = await recorder.read(lambda history: history_queries.read_events(history, wanted, limit, after))  # noqa: B023
         if as_items:
             if is_first:
                 await call.emit(m.Event(ready=True))
@@ -85,9 +85,9 @@ async def _read(
         limit, after, is_first = i.MAX_PAGE if as_items or not limit else limit, page.cursor, False
 
 
-def _selection(call: Call, request: i.ReadEvents | i.FollowEvents) -> event_log.Selection:
+def _selection(call: Call, request: i.ReadEvents | i.FollowEvents) -> history_queries.EventFilter:
     since = None if request.since is None else argument("`since`", _moment, request.since)
-    return event_log.Selection(call.principal.owner, call.principal.agent, kinds=request.kind, since=since)
+    return history_queries.EventFilter(call.principal.owner, call.principal.agent, kinds=request.kind, since=since)
 
 
 def _moment(text: str) -> float:

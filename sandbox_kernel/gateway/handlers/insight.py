@@ -8,11 +8,11 @@ from ...api import insight as i
 from ...api import messages as m
 from ...engines import remote
 from ...errors import SandboxError
-from ...hostfs import ledger
 from ...hostfs.settings_files import load_settings
 from ...policy.quotas import Standing
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
+from ...store import history_queries
 from ...text import quoted
 from ...version import __version__
 from ..call import Call, pair
@@ -69,13 +69,15 @@ async def usage(call: Call, request: i.AskUsage) -> i.Usage:
     live = [(account.running, account.sandbox.patrol) for account in insight.accounts.values()]
     await asyncio.gather(*(w for gauge, patrol in live if gauge for w in (gauge.sample(1), patrol.measure_disk(1))))
     await insight.save()
-    found = await insight.recorder.read(lambda history: ledger.sandboxes(history, who.owner, who.agent, request.name))
+    found = await insight.recorder.read(
+        lambda history: history_queries.sandbox_usage(history, who.owner, who.agent, request.name)
+    )
     if request.name is not None and not found:
         hint = "Leave the name out to list them all."
         raise SandboxError("not_found", f"There is no record of a sandbox {quoted(request.name)}.", hint)
     return i.Usage(
         sandboxes=found[max(0, len(found) - request.limit) :],
-        total=ledger.total(found),
+        total=history_queries.total_usage(found),
         quotas=list(map(_describe, await insight.standings(who.owner, settings.quota))),
     )
 

@@ -7,10 +7,11 @@ from ... import planning
 from ...api import messages as m
 from ...api import operations as ops
 from ...errors import SandboxError
-from ...hostfs import remembered, reviews
+from ...hostfs import reviews
 from ...hostfs.links import resolve
 from ...policy.folders import within
 from ...policy.mounts import MAX_MOUNTS, read_mount
+from ...store import saved_policy
 from ...text import printable
 from ..call import Call, argument, pair
 
@@ -25,14 +26,14 @@ def _change(call: Call, request: m.ChangeMounts) -> m.Mounts:
     if not os.path.isdir(folder):
         raise SandboxError("bad_request", printable(f"{folder} is not a folder."), "Name the notebook's folder.")
     if request.source and request.remove:
-        if not remembered.forget(store, folder, (request.source, os.path.realpath(request.source))):
+        if not saved_policy.forget_mounts(store, folder, (request.source, os.path.realpath(request.source))):
             hint = "`jupyter sandbox mount` lists them. Those in sandbox.toml are removed there."
             raise SandboxError("not_found", printable(f"{folder} has no mount of {request.source}."), hint)
     elif request.source:
         entry = {"source": request.source, "mode": request.mode} | (
             {"target": request.target} if request.target else {}
         )
-        others = remembered.mounts_of(store, [folder])
+        others = saved_policy.saved_mounts(store, [folder])
         if len(others) >= MAX_MOUNTS:
             raise SandboxError("too_large", f"A folder may have {MAX_MOUNTS} mounts.", "Remove some with --remove.")
         share = argument("mount", read_mount, entry)
@@ -43,8 +44,8 @@ def _change(call: Call, request: m.ChangeMounts) -> m.Mounts:
                 printable(f"Sharing {share.source} would hide changes that wait for review, such as {waiting}."),
                 "Apply or discard them first, in the panel or with `jupyter sandbox diff`.",
             )
-        remembered.remember(store, folder, share)
-    shares = remembered.mounts_of(store, [folder])
+        saved_policy.save_mount(store, folder, share)
+    shares = saved_policy.saved_mounts(store, [folder])
     return m.Mounts(folder, [m.Mounted(share.source, share.target or share.source, share.mode) for share in shares])
 
 

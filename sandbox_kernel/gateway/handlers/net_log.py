@@ -7,7 +7,7 @@ from ...api import messages as m
 from ...api import network as n
 from ...api import operations as ops
 from ...errors import SandboxError
-from ...hostfs.net_log import MAX_ROWS
+from ...store.net_log import MAX_ROWS
 from ...text import quoted
 from .. import network
 from ..call import Call, pair

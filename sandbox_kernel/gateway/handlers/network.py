@@ -13,11 +13,11 @@ from ...api import network as n
 from ...api import operations as ops
 from ...engines import remote
 from ...errors import SandboxError
-from ...hostfs import net_rules
 from ...policy.access import authorize
 from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
 from ...policy.rules import Entry, Rule, parse_denial, parse_entry, rule_for
 from ...policy.settings import REQUEST
+from ...store import saved_policy
 from ...text import printable
 from .. import family
 from ..call import Call, argument, pair
@@ -123,14 +123,14 @@ async def reject(call: Call, request: n.Reject) -> n.Changed:
 async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
     store, folder = call.gateway.store, await asyncio.to_thread(os.path.realpath, request.folder)
     entries = [argument("rule", parse_entry, text) for text in request.remove]
-    found = await asyncio.to_thread(net_rules.all_grants, store, folder)
+    found = await asyncio.to_thread(saved_policy.all_grants, store, folder)
     for entry in entries:
         if all(rule != str(entry) for _, rule in found):
             message = printable(f"{folder} has no grant of {entry}.")
             raise SandboxError("not_found", message, "`jupyter sandbox net grants` lists them.")
     if entries:
         for profile in {profile for profile, _ in found}:
-            await asyncio.to_thread(net_rules.change_grants, store, folder, profile, entries, False)
+            await asyncio.to_thread(saved_policy.change_grants, store, folder, profile, entries, False)
         await _follow_grants(call, folder)
     return n.Grants(folder, [n.Granted(*row) for row in found if row[1] not in map(str, entries)])
 
@@ -187,7 +187,7 @@ async def _remember(call: Call, entries: Sequence[Entry], keep: bool) -> None:
     source = plan.network_source
     if keep and plan.workspace.path.startswith(f"{plan.folders.scratch}/"):
         raise SandboxError("bad_request", "This sandbox has no folder.", "Allow it for the sandbox instead.")
-    await asyncio.to_thread(net_rules.change_grants, source.store, source.folder, source.profile, entries, keep)
+    await asyncio.to_thread(saved_policy.change_grants, source.store, source.folder, source.profile, entries, keep)
     await _follow_grants(call, source.folder)
 
 

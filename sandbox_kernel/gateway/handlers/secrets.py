@@ -12,10 +12,10 @@ from ...api import network as n
 from ...api import operations as ops
 from ...egress.vault import Secret
 from ...errors import SandboxError, suggest
-from ...hostfs.key_records import Choice
 from ...planning.masking import MaskedFile
 from ...policy import secrets, values
 from ...policy.dotenv import Key
+from ...store.key_records import CredentialChoice
 from ...text import printable, quoted
 from .. import file_keys
 from ..call import Call, argument, pair
@@ -94,7 +94,7 @@ async def forget(call: Call, request: n.NameSecret) -> n.Secrets:
     network = await _with_current_keys(call)
     plan = network.plan
     masked = plan.sharing.masked
-    was_revealed = masked.choices.get(request.name) == Choice(None)
+    was_revealed = masked.choices.get(request.name) == CredentialChoice(None)
     if not await to_thread_uncancellable(masked.records.forget, plan.workspace.path, plan.profile_name, request.name):
         hint = suggest(request.name, masked.choices) if masked.choices else "No key of this folder is."
         raise SandboxError("no_secret", f"{quoted(request.name)} is neither bound nor revealed.", hint)

@@ -9,15 +9,15 @@ from ...api import state as s
 from ...errors import SandboxError, no_sandbox
 from ...hostfs.failures import in_words
 from ...hostfs.settings_files import load_settings
-from ...hostfs.snapshots import Depot, Record
-from ...hostfs.snapshots.catalog import Use, pick
-from ...hostfs.snapshots.workspace import compare
-from ...hostfs.snapshots.workspace import restore as restore_files
 from ...hostfs.transaction import Transaction
 from ...planning import Plan
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.schema import DEFAULT_PROFILE
+from ...store.snapshots.catalog import SnapshotRecord, Use, find_snapshot
+from ...store.snapshots.store import SnapshotStore
+from ...store.snapshots.workspace import compare
+from ...store.snapshots.workspace import restore as restore_files
 from ...text import printable, quoted, wellformed
 from ..call import Call, argument, pair
 from ..files import GuestFiles
@@ -39,7 +39,7 @@ async def save(call: Call, request: s.SaveSnapshot) -> s.Snapshot:
 
 async def take(
     call: Call, name: str | None, use: Use | None, with_variables: bool, workspace: bool, dump: str | None = None
-) -> Record:
+) -> SnapshotRecord:
     sandbox = call.sandbox
     link, plan = await sandbox.running(call.progress)
     await to_thread_uncancellable(
@@ -59,7 +59,7 @@ async def take(
 
 async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
     plan = call.sandbox.planned
-    record = pick(await to_thread_uncancellable(visible, call), request.name, plan.workspace.path)
+    record = find_snapshot(await to_thread_uncancellable(visible, call), request.name, plan.workspace.path)
     if request.workspace:
         _check_workspace(call, record, plan)
     elif request.dry_run or request.as_shown:
@@ -85,7 +85,7 @@ async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
     )
 
 
-async def _dry_run(call: Call, record: Record, plan: Plan) -> s.Restored:
+async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.Restored:
     """List what restoring a snapshot's workspace would do to the files, and change nothing."""
     blobs = call.sandbox.storage.depot.blobs
     place = saving.place_of(plan)
@@ -148,8 +148,8 @@ async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
 async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
     depot, caller = call.gateway.depot, call.addressed.caller if call.addressed else request.caller
 
-    def work() -> Record:
-        record = pick(visible(call), request.name, None)
+    def work() -> SnapshotRecord:
+        record = find_snapshot(visible(call), request.name, None)
         named = load_settings(caller, DEFAULT_PROFILE, {}, call.gateway.marks)[0].snapshots if caller else {}
         # Or a guest could put its own in the place of one that other folders' sandboxes start from.
         if profile := named.get(record.id) or (_is_first(depot, record) and named.get(str(record.name))):
@@ -181,7 +181,7 @@ async def fill_workspace(sandbox: Sandbox) -> None:
     await to_thread_uncancellable(work)
 
 
-def visible(call: Call) -> list[Record]:
+def visible(call: Call) -> list[SnapshotRecord]:
     """Blocks. A guest has its workspace's. An agent has its sandboxes' workspaces', and any from its own."""
     records, principal = call.gateway.depot.named(call.principal.owner), call.principal
     if principal.role is Role.USER:
@@ -192,7 +192,7 @@ def visible(call: Call) -> list[Record]:
     return [r for r in records if r.folder in folders or (principal.agent and r.agent == principal.agent)]
 
 
-def check_lock(call: Call, record: Record) -> None:
+def check_lock(call: Call, record: SnapshotRecord) -> None:
     """It may hold what was opened only because the network had been given up."""
     if record.about.locked and call.principal.role is not Role.USER and not call.sandbox.network.amendments.locked:
         hint = "Run `net lock` first, or restore it in a terminal with `jupyter sandbox snapshot restore`."
@@ -201,7 +201,7 @@ def check_lock(call: Call, record: Record) -> None:
         )
 
 
-def describe(record: Record, uses: Sequence[Use]) -> s.Snapshot:
+def describe(record: SnapshotRecord, uses: Sequence[Use]) -> s.Snapshot:
     about = record.about
     return s.Snapshot(
         id=record.id,
@@ -221,12 +221,12 @@ def _usable(call: Call) -> list[Sandbox]:
     return [box for box in boxes if not authorize(call.principal, s.SNAPSHOT_LIST, box.target)]
 
 
-def _is_first(depot: Depot, record: Record) -> bool:
+def _is_first(depot: SnapshotStore, record: SnapshotRecord) -> bool:
     """Whether it is the first of its name, which a profile's name then meant."""
     return next(other for other in depot.named(record.owner) if other.name == record.name).id == record.id
 
 
-def _going_back(call: Call, done: str, record: Record, with_variables: bool) -> Change:
+def _going_back(call: Call, done: str, record: SnapshotRecord, with_variables: bool) -> Change:
     fitness.check_machine(record)
     layer, image = call.sandbox.layer, call.sandbox.planned.settings.profile.image
     derived_from = layer.base_image or layer.image
@@ -234,7 +234,7 @@ def _going_back(call: Call, done: str, record: Record, with_variables: bool) -> 
     return Change(done, record, images, variables=with_variables and record.about.variables is not None)
 
 
-def _check_workspace(call: Call, record: Record, plan: Plan) -> None:
+def _check_workspace(call: Call, record: SnapshotRecord, plan: Plan) -> None:
     if call.principal.role is not Role.USER:
         words = f"{call.sandbox.identity.name} {record.id} --workspace"
         hint = f"Run `jupyter sandbox snapshot restore {words}` in a terminal."

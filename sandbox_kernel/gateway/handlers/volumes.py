@@ -8,14 +8,15 @@ from ...api import messages as m
 from ...api import state as s
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
-from ...hostfs.relocation import known_folders
 from ...hostfs.scan import disk_use
 from ...hostfs.settings_files import load_settings
-from ...hostfs.snapshots import Depot, Room, VolumeRecord
-from ...hostfs.snapshots.catalog import pick
-from ...hostfs.snapshots.manifest import size_of
 from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE
+from ...store.relocation import known_folders
+from ...store.snapshots.blobs import StorageAllowance
+from ...store.snapshots.catalog import VolumeRecord, find_snapshot
+from ...store.snapshots.manifest import size_of
+from ...store.snapshots.store import SnapshotStore
 from ...text import wellformed
 from ..call import Call, argument, pair
 from ..images import reclaim
@@ -33,7 +34,7 @@ async def create(call: Call, request: s.CreateVolume) -> s.Volume:
     def work() -> s.Volume:
         digest = None
         if request.snapshot:
-            record = pick(depot.named(owner), request.snapshot, None)
+            record = find_snapshot(depot.named(owner), request.snapshot, None)
             if (digest := getattr(record.about, request.part)) is None:
                 raise SandboxError(
                     "bad_request", f"{record.label} was saved without its workspace.", "Leave `part` out."
@@ -92,13 +93,13 @@ async def prune(call: Call, request: s.Prune) -> s.Pruned:
     return await to_thread_uncancellable(work)
 
 
-async def room_for(call: Call, caller: m.Caller) -> Room:
+async def room_for(call: Call, caller: m.Caller) -> StorageAllowance:
     settings, _ = await asyncio.to_thread(load_settings, caller, DEFAULT_PROFILE, {}, call.gateway.marks)
     standings = await call.gateway.insight.standings(call.principal.owner, settings.quota)
     return await to_thread_uncancellable(room.in_store, call.gateway.depot, standings)
 
 
-def _describe(depot: Depot, volume: VolumeRecord) -> s.Volume:
+def _describe(depot: SnapshotStore, volume: VolumeRecord) -> s.Volume:
     uses = depot.catalog.uses("thing = ?", volume.place)
     return s.Volume(
         name=volume.name,

@@ -14,10 +14,11 @@ from ...egress.vault import PLACEHOLDER_PREFIX
 from ...engines import GUEST_ID, Image
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
-from ...hostfs.snapshots import Manifest, Record
-from ...hostfs.snapshots.blobs import Blobs
 from ...planning import Plan, environment, etc
 from ...policy.folders import LAYER, within
+from ...store.snapshots.blobs import Blobs
+from ...store.snapshots.catalog import SnapshotRecord
+from ...store.snapshots.manifest import Manifest
 from ...text import printable
 from ...wire import records
 from . import packing
@@ -61,7 +62,7 @@ class Sieve:
 
 
 class Contents:
-    def __init__(self, blobs: Blobs, record: Record, plan: Plan, excluded: Sequence[str]) -> None:
+    def __init__(self, blobs: Blobs, record: SnapshotRecord, plan: Plan, excluded: Sequence[str]) -> None:
         assert record.about.workspace
         workspace = plan.workspace.inside
         self._home_links: Mapping[str, str] = plan.box.bind["home_links"]

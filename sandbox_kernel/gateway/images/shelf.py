@@ -20,10 +20,10 @@ from ...api.places import digest, machine_name
 from ...engines import OWN_IMAGES, Image, Site
 from ...errors import SandboxError, suggest
 from ...hostfs.settings_files import load_settings
-from ...hostfs.snapshots.catalog import add_use
 from ...policy import values
 from ...policy.regions import HOST_IMAGE, Region
 from ...policy.schema import DEFAULT_PROFILE
+from ...store.snapshots.catalog import add_use
 from ...text import printable, quoted
 from ..gateway import Gateway
 from ..sandbox import Sandbox

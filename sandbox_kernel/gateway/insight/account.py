@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...api.insight import SandboxUsage
 from ...engines import Counters, Usage
-from ...hostfs.history import SandboxRow
+from ...store.history import SandboxRow
 from ..link import Link
 from .recorder import Source
 

@@ -10,12 +10,12 @@ from ...aio import TaskSet
 from ...api.insight import Amounts
 from ...api.places import Places
 from ...errors import SandboxError
-from ...hostfs import ledger
-from ...hostfs.history import NO_SANDBOX, History, SandboxRow
-from ...hostfs.snapshots import Depot
 from ...planning import Plan
 from ...policy.access import Principal
 from ...policy.quotas import Quota, Standing
+from ...store import history_queries
+from ...store.history import NO_SANDBOX, History, SandboxRow
+from ...store.snapshots.store import SnapshotStore
 from ..link import Link
 from . import enforcement
 from .account import INTERVAL, Account
@@ -34,7 +34,7 @@ _WALK_EVERY = 30.0
 class Insight:
     """One for each gateway."""
 
-    def __init__(self, places: Places, depot: Depot) -> None:
+    def __init__(self, places: Places, depot: SnapshotStore) -> None:
         self._depot = depot
         self._history = History(places)
         self.recorder = Recorder(self._history)
@@ -116,10 +116,12 @@ class Insight:
             async with self._walking:
                 if fresh or time.monotonic() - self._walked > _WALK_EVERY:
                     self._kept = await asyncio.to_thread(
-                        lambda: ledger.kept_bytes(self._history, self._workspaces) + self._depot.held()
+                        lambda: history_queries.kept_bytes(self._history, self._workspaces) + self._depot.held()
                     )
                     self._walked = time.monotonic()
-        return await self.recorder.read(lambda history: ledger.standings(history, owner, quotas, self._kept))
+        return await self.recorder.read(
+            lambda history: history_queries.quota_statuses(history, owner, quotas, self._kept)
+        )
 
     def _add(self, source: Source, kind: str, by: str | None, details: Mapping[str, object]) -> None:
         self.counts.add_event(kind, details)

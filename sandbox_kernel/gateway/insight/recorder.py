@@ -9,7 +9,7 @@ from typing import TypeVar
 from ...aio import to_thread_uncancellable
 from ...egress.vault import Vault
 from ...errors import SandboxError
-from ...hostfs.history import EventRow, History, SandboxRow
+from ...store.history import EventRow, History, SandboxRow
 from .details import Trimmer
 
 T = TypeVar("T")

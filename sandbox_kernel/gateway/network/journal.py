@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ...aio import to_thread_uncancellable
 from ...api.network import Decision, LogEntry
 from ...egress.gate import Tally
-from ...hostfs.net_log import NetLog
+from ...store.net_log import NetLog
 from ..relay import Turn
 
 MAX_ENTRIES = 5000

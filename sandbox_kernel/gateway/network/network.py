@@ -18,14 +18,14 @@ from ...egress.vault import Secret
 from ...engines.lookout import LOOKOUT, Alarm, stamp
 from ...engines.remote import RemoteBox
 from ...errors import SandboxError
-from ...hostfs import net_rules
-from ...hostfs.net_log import NetLog
 from ...planning import NetworkPlan, Plan, Stamps, stamps
 from ...policy.amendments import Amendments
 from ...policy.hosts import Endpoint, Host, parse_endpoint, parse_host
 from ...policy.rules import Entry, Rule
 from ...policy.secrets import read_scope
 from ...policy.terms import Terms
+from ...store import saved_policy
+from ...store.net_log import NetLog
 from ...wire.aio import Channel, Duplex
 from .. import file_keys
 from ..link import Link
@@ -108,7 +108,7 @@ class Network:
                     self._coming_authority = asyncio.ensure_future(_make_authority())
                 if self._kernel_id:
                     self.amendments = await to_thread_uncancellable(
-                        net_rules.restrictions, plan.network_source.store, self._kernel_id
+                        saved_policy.restrictions, plan.network_source.store, self._kernel_id
                     )
                 if self.amendments != Amendments():
                     self._relay.notify(
@@ -184,7 +184,7 @@ class Network:
         if self._kernel_id and (earlier.locked, earlier.revoked) != (amendments.locked, amendments.revoked):
             async with self._saving:
                 await to_thread_uncancellable(
-                    net_rules.keep_restrictions, self.plan.network_source.store, self._kernel_id, self.amendments
+                    saved_policy.save_restrictions, self.plan.network_source.store, self._kernel_id, self.amendments
                 )
         return closed
 

@@ -14,14 +14,14 @@ from ...api.places import Places
 from ...egress.authority import Authority
 from ...egress.vault import new_placeholder
 from ...errors import SandboxError
-from ...hostfs.marks import Marks
 from ...hostfs.removal import remove_tree
 from ...hostfs.settings_files import load_settings
-from ...hostfs.snapshots import Depot
-from ...hostfs.store import Store
 from ...planning import Plan
 from ...policy.amendments import Amendments
 from ...policy.settings import Profile, Settings
+from ...store.snapshots.store import SnapshotStore
+from ...store.store import Store
+from ...store.write_history import GuestWriteHistory
 from ..link import Link
 from ..network import Delivery, Parcel
 from ..planner import default_name, folders_for, new_id
@@ -48,12 +48,12 @@ class Maker:
     folder: Path
     """The gateway's."""
     store: Store
-    depot: Depot
+    depot: SnapshotStore
     agent: bytes
 
     def settings(self, request: Create) -> Settings:
         """Blocks."""
-        return load_settings(request.caller, request.profile, request.overrides, Marks(self.store))[0]
+        return load_settings(request.caller, request.profile, request.overrides, GuestWriteHistory(self.store))[0]
 
     async def make(self, request: Create, profile: Profile, attaches: bool) -> Spare:
         """On an error or on cancellation, nothing is left."""

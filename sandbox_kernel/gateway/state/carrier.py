@@ -14,11 +14,12 @@ from ...aio import to_thread_uncancellable
 from ...engines import Progress
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
-from ...hostfs.snapshots import About, Batch, Manifest, VolumeRecord, kept
-from ...hostfs.snapshots.catalog import Use
-from ...hostfs.snapshots.manifest import size_of
 from ...planning import Plan
 from ...policy.folders import LAYER
+from ...store.snapshots import kept
+from ...store.snapshots.blobs import BlobBatch
+from ...store.snapshots.catalog import SnapshotMetadata, Use, VolumeRecord
+from ...store.snapshots.manifest import Manifest, size_of
 from ...wire import records
 from ..files.guest import GuestFiles
 from ..link import Link
@@ -113,14 +114,14 @@ class Carrier:
                 catalog.hold(record, use)
             return self._storage.depot.blobs.manifest(record.about.layer) if record else {}
 
-    def _publish(self, batch: Batch, volume: VolumeRecord, files: Manifest, plan: Plan) -> None:
+    def _publish(self, batch: BlobBatch, volume: VolumeRecord, files: Manifest, plan: Plan) -> None:
         """Add this sandbox's changes to the volume's snapshot."""
         depot, image = self._storage.depot, plan.settings.profile.image
 
         def publish(manifest: Manifest, use: Use) -> None:
             earlier = depot.catalog.uses("sandbox = ? AND purpose = ?", use.sandbox, use.purpose)
             if manifest:
-                about = About(
+                about = SnapshotMetadata(
                     layer=batch.add_manifest(manifest),
                     created=time.time(),
                     source=volume.name,

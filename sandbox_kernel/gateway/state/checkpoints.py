@@ -12,11 +12,11 @@ from ...errors import SandboxError
 from ...hostfs import reviews, settle
 from ...hostfs.copies import Copy
 from ...hostfs.failures import in_words
-from ...hostfs.snapshots import Record
-from ...hostfs.snapshots.workspace import restore
 from ...hostfs.transaction import Transaction
 from ...hostfs.tree import Stamp
 from ...planning import Plan
+from ...store.snapshots.catalog import SnapshotRecord
+from ...store.snapshots.workspace import restore
 from ...text import some_of
 from ..files.guest import GuestFiles
 from ..link import Link
@@ -34,7 +34,7 @@ _TIDY_EVERY = 10
 class Checkpoint:
     turn: Turn
     """The cell that came after it."""
-    record: Record | None
+    record: SnapshotRecord | None
     """None if it could not be taken."""
     changed: Mapping[str, Stamp | None] | None
     """In review: the paths whose changes were waiting, each with how the real file was."""
@@ -109,7 +109,7 @@ class Checkpoints:
             notes.append(f"Not undone, since the real files have changed: {some_of(sorted(moved))}.")
         return notes
 
-    async def _save(self, link: Link, plan: Plan, order: saving.Order) -> Record:
+    async def _save(self, link: Link, plan: Plan, order: saving.Order) -> SnapshotRecord:
         """The oldest make room for it."""
         while True:
             try:

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Callable
 
 from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
-from ...hostfs.snapshots import Batch, Manifest
-from ...hostfs.snapshots import manifest as manifests
-from ...hostfs.snapshots.blobs import Blobs
-from ...hostfs.snapshots.unpack import stored
 from ...policy.folders import LAYER
+from ...store.snapshots import manifest as manifests
+from ...store.snapshots.blobs import BlobBatch, Blobs
+from ...store.snapshots.folders import stored
+from ...store.snapshots.manifest import Manifest
 from ..files.guest import GuestFiles, Wanted
 from ..files.tally import each
 
@@ -18,7 +18,7 @@ _GROUP = 100
 _PIECE = 1 << 20
 
 
-async def capture(files: GuestFiles, batch: Batch, earlier: Manifest, skip: Callable[[str], bool]) -> Manifest:
+async def capture(files: GuestFiles, batch: BlobBatch, earlier: Manifest, skip: Callable[[str], bool]) -> Manifest:
     """A file with the size, mode and time that it had `earlier` is taken to be the same."""
     listed, is_cut = await files.walk(LAYER, limit=manifests.MAX_ENTRIES)
     found: Manifest = {}
@@ -69,16 +69,16 @@ async def capture(files: GuestFiles, batch: Batch, earlier: Manifest, skip: Call
 async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
     """An empty one. Links come last, so that nothing is written through one."""
 
-    async def content(entry: manifests.Entry) -> AsyncIterator[bytes]:
+    async def content(entry: manifests.ManifestEntry) -> AsyncIterator[bytes]:
         stored(blobs, entry)
         with open(blobs.object(entry.content), "rb") as file:
             while piece := await to_thread_uncancellable(file.read, _PIECE) if entry.size > _PIECE else file.read():
                 yield piece
 
-    async def send(group: list[tuple[str, manifests.Entry]]) -> None:
+    async def send(group: list[tuple[str, manifests.ManifestEntry]]) -> None:
         await files.write(*(Wanted(f"{LAYER}/{path}", content(e), e.mode, e.modified, True) for path, e in group))
 
-    def all_of(kind: str) -> list[tuple[str, manifests.Entry]]:
+    def all_of(kind: str) -> list[tuple[str, manifests.ManifestEntry]]:
         return [(path, entry) for path, entry in manifest.items() if entry.kind == kind]
 
     regular = all_of("file")

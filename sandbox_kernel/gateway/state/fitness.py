@@ -8,10 +8,10 @@ import platform
 import re
 
 from ...errors import SandboxError
-from ...hostfs.snapshots import Record
 from ...planning import Plan
 from ...planning.environment import PYTHON
 from ...policy.regions import HOST_IMAGE
+from ...store.snapshots.catalog import SnapshotRecord
 from ...text import printable
 from ...wire import records
 from ..link import Command, Link
@@ -31,12 +31,14 @@ def host_packages(plan: Plan) -> dict[str, str]:
     return found
 
 
-def check_machine(record: Record) -> None:
+def check_machine(record: SnapshotRecord) -> None:
     if record.about.image == HOST_IMAGE and record.about.machine != platform.machine():
         raise _refusal(record, f"it was saved on {record.about.machine}, and this is {platform.machine()}", _AGAIN)
 
 
-def image_for(record: Record, image: str, derived_from: str | None, may_change: bool) -> tuple[str | None, str | None]:
+def image_for(
+    record: SnapshotRecord, image: str, derived_from: str | None, may_change: bool
+) -> tuple[str | None, str | None]:
     """What is to take the place of the profile's image, if anything, and what that was derived from.
 
     `image` is the sandbox's now. Unless it `may_change`, only one that was derived from the same will do.
@@ -50,7 +52,7 @@ def image_for(record: Record, image: str, derived_from: str | None, may_change: 
     raise _refusal(record, f"it was saved on the image {about.image}, and this sandbox has {image}", hint)
 
 
-async def check_box(record: Record, link: Link, plan: Plan, python: str) -> None:
+async def check_box(record: SnapshotRecord, link: Link, plan: Plan, python: str) -> None:
     packages = await asyncio.to_thread(host_packages, plan)
     about, image = record.about, plan.settings.profile.image
     if about.image != image:
@@ -69,5 +71,5 @@ async def check_box(record: Record, link: Link, plan: Plan, python: str) -> None
             raise _refusal(record, f"your Python environment has changed, and {unmet}", hint)
 
 
-def _refusal(record: Record, why: str, hint: str) -> SandboxError:
+def _refusal(record: SnapshotRecord, why: str, hint: str) -> SandboxError:
     return SandboxError("incompatible", printable(f"{record.label} cannot be used: {why}."), printable(hint))

@@ -4,8 +4,9 @@ import shutil
 from collections.abc import Sequence
 
 from ...errors import SandboxError
-from ...hostfs.snapshots import Depot, Room
 from ...policy.quotas import Standing
+from ...store.snapshots.blobs import StorageAllowance
+from ...store.snapshots.store import SnapshotStore
 from ...text import format_size
 
 MAX_SNAPSHOTS = 10_000
@@ -14,26 +15,28 @@ MAX_BY_A_GUEST = 100
 _REMEDY = "Delete some with `snapshot delete`"
 
 
-def in_store(depot: Depot, standings: Sequence[Standing]) -> Room:
+def in_store(depot: SnapshotStore, standings: Sequence[Standing]) -> StorageAllowance:
     """Blocks. The store never takes more than it leaves free."""
     held, free = depot.catalog.added(), shutil.disk_usage(depot.blobs.top.parent).free
     why = f"Snapshots take {format_size(held)}, and may not take more than the disk has left ({format_size(free)})."
-    rooms = [Room((free - held) // 2, SandboxError("no_space", why, f"{_REMEDY}, or free some space."))]
+    rooms = [StorageAllowance((free - held) // 2, SandboxError("no_space", why, f"{_REMEDY}, or free some space."))]
     for standing in standings:
         if standing.quota.name == "storage":
             why = f"It does not fit in the storage quota, of which {standing.figures} is used."
-            rooms.append(Room(int(standing.left), SandboxError("quota_exceeded", why, standing.hint)))
+            rooms.append(StorageAllowance(int(standing.left), SandboxError("quota_exceeded", why, standing.hint)))
     return min(rooms, key=lambda room: room.left)
 
 
-def for_guest(depot: Depot, folder: str, disk: int) -> Room:
+def for_guest(depot: SnapshotStore, folder: str, disk: int) -> StorageAllowance:
     """Blocks. A sandbox must not get around `disk` by saving."""
     held = depot.catalog.added(folder)
     why = f"This workspace's snapshots take {format_size(held)}, and code in it may save {format_size(disk)} in all."
-    return Room(disk - held, SandboxError("quota_exceeded", why, f"{_REMEDY}, or raise `disk` in sandbox.toml."))
+    return StorageAllowance(
+        disk - held, SandboxError("quota_exceeded", why, f"{_REMEDY}, or raise `disk` in sandbox.toml.")
+    )
 
 
-def check_count(depot: Depot, owner: str, guests_folder: str | None) -> None:
+def check_count(depot: SnapshotStore, owner: str, guests_folder: str | None) -> None:
     """Blocks."""
     records = depot.named(owner)
     if sum(record.folder == guests_folder for record in records) >= MAX_BY_A_GUEST:

@@ -14,13 +14,14 @@ import msgspec
 from ...aio import Interrupted, run_until, to_thread_cancellable, to_thread_uncancellable
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
-from ...hostfs.snapshots import About, Batch, Depot, Manifest, Record, Room
-from ...hostfs.snapshots.capture import Capture, Seen
-from ...hostfs.snapshots.catalog import Use
-from ...hostfs.snapshots.manifest import size_of
-from ...hostfs.snapshots.workspace import Place
 from ...planning import Plan
 from ...policy.folders import LAYER, WORKSPACE, within
+from ...store.snapshots.blobs import BlobBatch, StorageAllowance
+from ...store.snapshots.catalog import SnapshotMetadata, SnapshotRecord, Use
+from ...store.snapshots.folders import FolderCapture, Seen
+from ...store.snapshots.manifest import Manifest, size_of
+from ...store.snapshots.store import SnapshotStore
+from ...store.snapshots.workspace import Place
 from ...text import printable
 from ...wire import records
 from ..files.guest import GuestFiles
@@ -57,7 +58,7 @@ class Order:
     agent: str | None = None
 
 
-async def save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Record:
+async def save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> SnapshotRecord:
     async with sandbox.saving:
         if sandbox.link is not link:
             raise link.lost()
@@ -68,7 +69,7 @@ async def save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Reco
             raise SandboxError("sandbox_busy", "The save gave way to a reset or a restore.", "Try again.") from None
 
 
-async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Record:
+async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> SnapshotRecord:
     storage, layer, depot = sandbox.storage, sandbox.layer, sandbox.storage.depot
     folder, image = plan.workspace.path, plan.settings.profile.image
     if order.name:
@@ -98,8 +99,8 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Rec
             else None
         )
 
-        def publish() -> Record:
-            about = About(
+        def publish() -> SnapshotRecord:
+            about = SnapshotMetadata(
                 layer=batch.add_manifest(files),
                 workspace=None if work is None else batch.add_manifest(work),
                 created=time.time(),
@@ -135,7 +136,7 @@ def place_of(plan: Plan) -> Place:
 
 
 @contextlib.asynccontextmanager
-async def adding(depot: Depot, room: Room) -> AsyncIterator[Batch]:
+async def adding(depot: SnapshotStore, room: StorageAllowance) -> AsyncIterator[BlobBatch]:
     with in_words():
         stack = contextlib.ExitStack()
         try:
@@ -144,19 +145,21 @@ async def adding(depot: Depot, room: Room) -> AsyncIterator[Batch]:
             await to_thread_uncancellable(stack.close)
 
 
-def _capture_layer(batch: Batch, layer: Layer, is_known: bool, skip: Callable[[str], bool]) -> tuple[Manifest, Seen]:
+def _capture_layer(
+    batch: BlobBatch, layer: Layer, is_known: bool, skip: Callable[[str], bool]
+) -> tuple[Manifest, Seen]:
     below = batch.blobs.manifest(layer.base.about.layer) if layer.base and not layer.is_whole else None
-    capture = Capture(batch, layer.seen if is_known else {}, skip, LAYER)
+    capture = FolderCapture(batch, layer.seen if is_known else {}, skip, LAYER)
     return capture.folder(str(layer.folder), below), capture.seen
 
 
-def _capture_workspace(batch: Batch, place: Place, only: frozenset[str] | None) -> Manifest:
+def _capture_workspace(batch: BlobBatch, place: Place, only: frozenset[str] | None) -> Manifest:
     place.open().close()
     skip = place.skips if only is None else lambda path: path not in only
-    return Capture(batch, {}, skip, WORKSPACE).folder(place.path)
+    return FolderCapture(batch, {}, skip, WORKSPACE).folder(place.path)
 
 
-def _take_variables(batch: Batch, files: Manifest, dump: str) -> _Head:
+def _take_variables(batch: BlobBatch, files: Manifest, dump: str) -> _Head:
     """Gives them the name that a kernel looks for."""
     with contextlib.suppress(ValueError, RecursionError):
         if dump in files and files[dump].kind == "file":

@@ -14,13 +14,14 @@ from ...engines import BoxSpec
 from ...errors import SandboxError
 from ...hostfs.failures import in_words
 from ...hostfs.removal import remove_tree
-from ...hostfs.snapshots import Depot, Record, Room, VolumeRecord, kept
-from ...hostfs.snapshots.blobs import flush
-from ...hostfs.snapshots.capture import Capture, Seen
-from ...hostfs.snapshots.catalog import Use, pick
 from ...planning import Attached, Claimed, Workspace
 from ...policy.folders import LAYER
 from ...policy.settings import Profile
+from ...store.snapshots import kept
+from ...store.snapshots.blobs import StorageAllowance, flush
+from ...store.snapshots.catalog import SnapshotRecord, Use, VolumeRecord, find_snapshot
+from ...store.snapshots.folders import FolderCapture, Seen
+from ...store.snapshots.store import SnapshotStore
 from ...wire.records import RESUME_VARIABLE
 from . import fitness, room
 
@@ -34,7 +35,7 @@ class Layer:
     """A home folder and installed packages. A restore or a reset makes another."""
 
     folder: Path
-    base: Record | None = None
+    base: SnapshotRecord | None = None
     """The snapshot that it begins as."""
     volume: VolumeRecord | None = None
     """The one that it is, or is to become."""
@@ -84,15 +85,15 @@ class Layer:
 
 
 class Storage:
-    def __init__(self, depot: Depot, top: Path, whose: tuple[str, str, str], agent: str | None) -> None:
+    def __init__(self, depot: SnapshotStore, top: Path, whose: tuple[str, str, str], agent: str | None) -> None:
         """`top` is for its layers. `whose` are its owner, its id and its name."""
         self.depot, self.agent = depot, agent
         self.owner, self._id, self._name = whose
         self.layer: Layer | None = None
-        self.origin: Record | None = None
+        self.origin: SnapshotRecord | None = None
         self.origin_image: tuple[str | None, str | None] = None, None
         """What a reset goes back to."""
-        self.first: Record | None = None
+        self.first: SnapshotRecord | None = None
         """For a clone: what it starts from, whatever the settings say."""
         self.is_outdated = False
         """Whether the settings now ask for another kind of layer than it has."""
@@ -139,7 +140,7 @@ class Storage:
             if (use.purpose, use.thing) not in wanted:
                 self.depot.catalog.release(self._id, use.purpose, use.thing)
 
-    def successor(self, base: Record | None) -> Layer:
+    def successor(self, base: SnapshotRecord | None) -> Layer:
         """One that is to take the present one's place, in its volume too. Pass it to `adopt` or to `discard`."""
         assert self.layer
         if not (volume := self.layer.volume):
@@ -210,11 +211,11 @@ class Storage:
         volume = self.layer and self.layer.volume
         return bool(volume and self.depot.volumes.move_into(volume, mounted, self._id))
 
-    def _copy(self, folder: Path, target: Path, base: Record | None) -> None:
+    def _copy(self, folder: Path, target: Path, base: SnapshotRecord | None) -> None:
         """Copy a layer's folder, which a guest may be writing. With `base`, it holds only the changes to that."""
-        with self.depot.batch(Room(1 << 62, SandboxError("no_space", ""))) as batch:
+        with self.depot.batch(StorageAllowance(1 << 62, SandboxError("no_space", ""))) as batch:
             below = self.depot.blobs.manifest(base.about.layer) if base else None
-            whole = batch.add_manifest(Capture(batch, {}, lambda _: False, LAYER).folder(str(folder), below))
+            whole = batch.add_manifest(FolderCapture(batch, {}, lambda _: False, LAYER).folder(str(folder), below))
             batch.commit()
             self.depot.copy(whole, target)
 
@@ -269,14 +270,14 @@ class Storage:
             self.origin_image = (layer.image, layer.base_image) if self.origin else (layer.base_image, None)
         return layer
 
-    def _named(self, request: Create, reference: str, space: Workspace) -> Record | None:
+    def _named(self, request: Create, reference: str, space: Workspace) -> SnapshotRecord | None:
         """An agent has its own and the workspace's, and whichever its profile names."""
         if not reference:
             return None
         records = self.depot.named(self.owner)
         if self.agent and request.snapshot:
             records = [record for record in records if record.agent == self.agent or record.folder == space.path]
-        return pick(records, reference, space.path)
+        return find_snapshot(records, reference, space.path)
 
     def _cache(self, request: Create, profile: Profile, space: Workspace) -> Path:
         """What one sandbox leaves there the next may run, so by default only those share it that share a folder."""
@@ -291,7 +292,7 @@ class Storage:
         volume = self.depot.volumes.attach_kept(self.owner, name, folder, self.use(_CACHE, True))
         return self.depot.volumes.top / volume.place
 
-    def _kept_layer(self, folder: str, kind: tuple[object, ...], base: Record | None) -> Layer:
+    def _kept_layer(self, folder: str, kind: tuple[object, ...], base: SnapshotRecord | None) -> Layer:
         """Claim the folder's layer of this kind. If it has none yet, that begins as `base`."""
         next(self._numbers)  # a spare box has made that folder
         volumes, name = self.depot.volumes, kept.name_for(kept.LAYER_PREFIX, digest(*kind), folder)
@@ -304,7 +305,7 @@ class Storage:
                     raise
         return self._in_volume(volumes.attach_kept(self.owner, name, folder, self.use("", True)))
 
-    def _carried(self, folder: str, kind: tuple[object, ...], base: Record | None) -> Layer:
+    def _carried(self, folder: str, kind: tuple[object, ...], base: SnapshotRecord | None) -> Layer:
         """As `_kept_layer`, for an engine that cannot mount."""
         name = kept.name_for(kept.LAYER_PREFIX, digest(*kind, "carried"), folder)
         layer = self._private(base)
@@ -316,7 +317,7 @@ class Storage:
     def _in_volume(self, volume: VolumeRecord) -> Layer:
         return Layer(self.depot.volumes.top / volume.place, volume=volume)
 
-    def _private(self, base: Record | None) -> Layer:
+    def _private(self, base: SnapshotRecord | None) -> Layer:
         layer = Layer(self._top / str(next(self._numbers)) / "files", base, is_whole=base is None)
         with self._unless_discarded(layer), in_words():
             layer.folder.mkdir(parents=True, exist_ok=True)  # a spare box has made the first

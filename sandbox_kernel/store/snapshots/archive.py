@@ -22,10 +22,10 @@ from ...errors import SandboxError
 from ...policy import values
 from ...text import printable
 from . import manifest as manifests
-from .blobs import Batch, Blobs, damaged
-from .catalog import About, Record
-from .manifest import Entry
-from .unpack import stored
+from .blobs import BlobBatch, Blobs, damaged
+from .catalog import SnapshotMetadata, SnapshotRecord
+from .folders import stored
+from .manifest import ManifestEntry
 
 FORMAT = 1
 _START = b"sandbox-kernel snapshot "
@@ -38,7 +38,7 @@ OnProgress = Callable[[int, int], object]
 
 class _Head(msgspec.Struct):
     name: str
-    about: About
+    about: SnapshotMetadata
 
 
 class _Summed:
@@ -54,7 +54,7 @@ class _Summed:
         pass
 
 
-def write(blobs: Blobs, record: Record, into: Callable[[bytes], object], progress: OnProgress) -> None:
+def write(blobs: Blobs, record: SnapshotRecord, into: Callable[[bytes], object], progress: OnProgress) -> None:
     out = _Summed(into)
     out.write(b"%s%d\n" % (_START, FORMAT))
     parts = [blobs.manifest_bytes(digest) for digest in record.manifests]
@@ -76,7 +76,7 @@ def write(blobs: Blobs, record: Record, into: Callable[[bytes], object], progres
     into(out.digest.digest())
 
 
-class Reader:
+class ArchiveReader:
     """Checks the whole file's sum before it takes anything from it."""
 
     def __init__(self, file: BinaryIO, path: str, progress: OnProgress) -> None:
@@ -99,7 +99,7 @@ class Reader:
     def read(self, size: int) -> bytes:
         return self._file.read(max(0, min(size, self._end - self._file.tell())))
 
-    def take(self, batch: Batch, check_name: Callable[[str], object]) -> tuple[str, About]:
+    def take(self, batch: BlobBatch, check_name: Callable[[str], object]) -> tuple[str, SnapshotMetadata]:
         try:
             head = msgspec.json.decode(self._part(_MAX_HEAD), type=_Head)
             about = head.about
@@ -130,8 +130,8 @@ class Reader:
         return SandboxError("bad_archive", printable(f"{self._path} cannot be imported: {why}."), hint)
 
 
-def _contents(parts: list[manifests.Manifest]) -> dict[str, Entry]:
-    found: dict[str, Entry] = {}
+def _contents(parts: list[manifests.Manifest]) -> dict[str, ManifestEntry]:
+    found: dict[str, ManifestEntry] = {}
     for entry in (entry for part in parts for entry in part.values() if entry.kind == "file"):
         if found.setdefault(entry.content, entry).size != entry.size:
             raise ValueError("one content has two sizes")

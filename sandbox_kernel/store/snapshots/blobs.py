@@ -23,9 +23,9 @@ from typing import IO
 
 from ...api.places import try_lock
 from ...errors import SandboxError
-from ..removal import remove_tree
+from ...hostfs.removal import remove_tree
 from . import manifest as manifests
-from .manifest import Entry, Manifest
+from .manifest import Manifest, ManifestEntry
 
 _CHUNK = 1 << 20
 _ZEROS = bytes(_CHUNK)
@@ -36,7 +36,7 @@ Read = Callable[[int], bytes]
 
 
 @dataclass(frozen=True)
-class Room:
+class StorageAllowance:
     left: int
     refusal: SandboxError
 
@@ -100,17 +100,17 @@ class Blobs:
         return (self.top / "lock").open("a+")
 
 
-class Batch:
+class BlobBatch:
     """The contents that one snapshot adds. For one thread at a time."""
 
-    def __init__(self, blobs: Blobs, folder: Path, room: Room) -> None:
+    def __init__(self, blobs: Blobs, folder: Path, room: StorageAllowance) -> None:
         self.blobs, self.folder, self.room = blobs, folder, room
         self.added = 0
         self.abandoned = threading.Event()
         self._new: dict[str, str] = {}
         """Where each is now, by where it will be."""
 
-    def add(self, read: Read, like: Entry) -> Entry:
+    def add(self, read: Read, like: ManifestEntry) -> ManifestEntry:
         """Up to as many bytes as the entry says. The digest is never anybody's word."""
         if like.size <= _CHUNK:
             data = b"".join(self._chunks(read, like.size))
@@ -163,7 +163,7 @@ class Batch:
             raise self.room.refusal
         self._new[place] = path
 
-    def _write(self, chunks: Iterator[bytes], like: Entry | None) -> tuple[str, str, int]:
+    def _write(self, chunks: Iterator[bytes], like: ManifestEntry | None) -> tuple[str, str, int]:
         """With the entry's mode and time, a tree can link to it. With no entry, the bytes are only looked at."""
         path, digest, size = f"{self.folder}/{len(self._new)}", hashlib.sha256(), 0
         with open(path, "xb") as file:

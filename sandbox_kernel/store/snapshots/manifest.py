@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ...errors import SandboxError
+from ...hostfs.tree import MAX_DEPTH
 from ...text import printable
-from ..tree import MAX_DEPTH
 
 MAX_ENTRIES = 500_000
 MAX_PATH = 3500
@@ -19,7 +19,7 @@ MAX_SIZE = 1 << 40
 DIGEST = re.compile("[0-9a-f]{64}")
 
 
-class Entry(NamedTuple):
+class ManifestEntry(NamedTuple):
     kind: Literal["file", "folder", "link"]
     mode: int
     size: int
@@ -29,21 +29,23 @@ class Entry(NamedTuple):
     """A file's SHA-256, or a link's text."""
 
 
-Manifest = dict[str, Entry]
+Manifest = dict[str, ManifestEntry]
 """Sorted by path, so each folder comes before what it holds."""
 
 
-def entry(kind: Literal["file", "folder", "link"], mode: int, size: int, modified: int, content: str = "") -> Entry:
+def entry(
+    kind: Literal["file", "folder", "link"], mode: int, size: int, modified: int, content: str = ""
+) -> ManifestEntry:
     """Never setuid, and never closed to its owner."""
     mode = mode & 0o777 | (0o700 if kind == "folder" else 0o400)
-    return Entry(kind, mode, size if kind == "file" else 0, min(max(modified, 0), (1 << 63) - 1), content)
+    return ManifestEntry(kind, mode, size if kind == "file" else 0, min(max(modified, 0), (1 << 63) - 1), content)
 
 
 def size_of(manifest: Manifest) -> int:
     return sum(found.size for found in manifest.values())
 
 
-def contents_of(manifest: Manifest) -> dict[str, Entry]:
+def contents_of(manifest: Manifest) -> dict[str, ManifestEntry]:
     """By digest, in the order of first mention."""
     return {found.content: found for found in manifest.values() if found.kind == "file"}
 

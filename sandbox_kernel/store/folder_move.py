@@ -8,7 +8,7 @@ from ..policy.folders import within
 
 
 @dataclass(frozen=True)
-class Move:
+class FolderMove:
     """A folder's old and new paths."""
 
     old: str

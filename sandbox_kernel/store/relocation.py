@@ -16,11 +16,11 @@ from collections import deque
 from pathlib import PurePosixPath
 
 from ..api.places import Places
-from . import reviews
-from .birth import birth_time
+from ..hostfs import reviews
+from ..hostfs.birth import birth_time
 from .database import Database
+from .folder_move import FolderMove
 from .key_records import key_records
-from .refiling import Move
 from .snapshots.catalog import Catalog
 from .store import Store
 
@@ -109,7 +109,7 @@ class KnownFolders(Database):
     def _move(self, database: sqlite3.Connection, old: str, new: str) -> None:
         if old == new:
             return
-        move = Move(old, new)
+        move = FolderMove(old, new)
         with self._store.changing() as store:
             move.refile(store, "mounts", "target", only="target = source")
             move.refile(store, "mounts", "source")
@@ -122,7 +122,7 @@ class KnownFolders(Database):
             with keys.changing() as records:
                 move.refile(records, "choices", "folder")
                 move.refile(records, "files", "folder")
-        reviews.refile(self._places, move)
+        reviews.refile(self._places, move.apply)
         move.refile(database, "folders", "path")
 
 

@@ -6,8 +6,33 @@ import time
 from collections.abc import Iterable
 
 from ..policy.amendments import Amendments
+from ..policy.mounts import Share
 from ..policy.rules import Entry, parse_entry
 from .store import Store
+
+
+def saved_mounts(store: Store, folders: Iterable[str]) -> list[Share]:
+    return [
+        Share(os.fsdecode(source), os.fsdecode(target), mode)
+        for folder in dict.fromkeys(folders)
+        for source, target, mode in store.query(
+            "SELECT source, target, mode FROM mounts WHERE folder = ? ORDER BY target", os.fsencode(folder)
+        )
+    ]
+
+
+def save_mount(store: Store, folder: str, share: Share) -> None:
+    row = *map(os.fsencode, (folder, share.source, share.target or share.source)), share.mode
+    with store.changing() as database:
+        database.execute("INSERT OR REPLACE INTO mounts VALUES (?,?,?,?)", row)
+
+
+def forget_mounts(store: Store, folder: str, paths: Iterable[str]) -> bool:
+    """By source or by target. False if there was none."""
+    rows = [(os.fsencode(folder), os.fsencode(path)) for path in paths]
+    with store.changing() as database:
+        return database.executemany("DELETE FROM mounts WHERE folder = ? AND ? IN (source, target)", rows).rowcount > 0
+
 
 _KEPT_DAYS = 30
 
@@ -36,7 +61,7 @@ def restrictions(store: Store, kernel: str) -> Amendments:
     return Amendments()
 
 
-def keep_restrictions(store: Store, kernel: str, amendments: Amendments) -> None:
+def save_restrictions(store: Store, kernel: str, amendments: Amendments) -> None:
     row = kernel, amendments.locked, json.dumps(list(map(str, amendments.revoked))), time.time()
     with store.changing() as database:
         database.execute("DELETE FROM restrictions WHERE changed < ?", (time.time() - _KEPT_DAYS * 86400,))

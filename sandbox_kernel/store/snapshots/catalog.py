@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from ...errors import SandboxError, suggest
 from ...text import printable, quoted
 from ..database import Database
-from ..refiling import Move
+from ..folder_move import FolderMove
 from . import kept
 
 _MIGRATIONS = (
@@ -34,7 +34,7 @@ Word = Annotated[str, Meta(max_length=500)]
 Count = Annotated[int, Meta(ge=0, le=1 << 60)]
 
 
-class About(Struct, kw_only=True):
+class SnapshotMetadata(Struct, kw_only=True):
     """What goes with a snapshot when it is exported."""
 
     layer: Word
@@ -57,7 +57,7 @@ class About(Struct, kw_only=True):
     locked: bool = False
 
 
-class Record(NamedTuple):
+class SnapshotRecord(NamedTuple):
     id: str
     name: str | None
     """With none, it lasts only as long as a sandbox uses it."""
@@ -67,7 +67,7 @@ class Record(NamedTuple):
     agent: str | None
     added: int
     """What the store holds for it, and for none before it."""
-    about: About
+    about: SnapshotMetadata
 
     @property
     def label(self) -> str:
@@ -107,7 +107,7 @@ class Catalog(Database):
         """A catalog that started afresh would list none of these, and their contents would be deleted as unused."""
         return any(next(self.path.parent.glob(pattern), None) for pattern in ("volumes/*", "snapshots/manifests/*"))
 
-    def snapshots(self, where: str = "1", *values: object) -> list[Record]:
+    def snapshots(self, where: str = "1", *values: object) -> list[SnapshotRecord]:
         """Oldest first."""
         return list(map(_record, self.query(f"SELECT * FROM snapshots WHERE {where} ORDER BY rowid", *values)))
 
@@ -127,7 +127,7 @@ class Catalog(Database):
             hint = "Snapshots never change. Pick another name, or delete that one first."
             raise SandboxError("name_taken", f"There is a snapshot named {quoted(str(name))} already.", hint)
 
-    def add(self, record: Record, use: Use | None) -> None:
+    def add(self, record: SnapshotRecord, use: Use | None) -> None:
         row = *record[:3], os.fsencode(record.folder), *record[4:6], msgspec.json.encode(record.about).decode()
         with self.changing() as database:
             self.check_name(record.owner, record.folder, record.name)
@@ -135,7 +135,7 @@ class Catalog(Database):
             if use:
                 add_use(database, use._replace(thing=record.id))
 
-    def hold(self, record: Record, use: Use) -> None:
+    def hold(self, record: SnapshotRecord, use: Use) -> None:
         with self.changing() as database:
             if not self.snapshots("id = ? AND name IS ?", record.id, record.name):
                 raise SandboxError("no_snapshot", f"{record.label} has just been deleted.", "Pick another.")
@@ -156,12 +156,12 @@ class Catalog(Database):
             database.execute(f"DELETE FROM uses WHERE {where}", (sandbox, purpose, thing))
         return True
 
-    def unname(self, record: Record) -> None:
+    def unname(self, record: SnapshotRecord) -> None:
         with self.changing() as database:
             self.refuse_if_used(record.id, record.label)
             database.execute("UPDATE snapshots SET name = NULL WHERE id = ?", (record.id,))
 
-    def refile(self, move: Move) -> None:
+    def refile(self, move: FolderMove) -> None:
         """Give a moved folder its snapshots and volumes. A snapshot there whose name is taken gets its id added."""
         displace = """UPDATE snapshots SET name = name || '-' || id
             WHERE folder = ? AND (owner, name) = (SELECT owner, name FROM snapshots WHERE rowid = ?)"""
@@ -171,7 +171,7 @@ class Catalog(Database):
                 database.execute("UPDATE snapshots SET folder = ? WHERE rowid = ?", (folder, row))
             kept.refile(database, move)
 
-    def carried_by(self, volume: VolumeRecord) -> Record | None:
+    def carried_by(self, volume: VolumeRecord) -> SnapshotRecord | None:
         """Return the snapshot that holds a kept layer's files, if it is for an engine that cannot mount."""
         found = self.snapshots("id IN (SELECT thing FROM uses WHERE sandbox = ?)", volume.place)
         return found[-1] if found else None
@@ -186,7 +186,7 @@ def add_use(database: sqlite3.Connection, use: Use) -> None:
     database.execute("INSERT OR REPLACE INTO uses VALUES (?,?,?,?,?)", use)
 
 
-def pick(records: list[Record], reference: str, folder: str | None) -> Record:
+def find_snapshot(records: list[SnapshotRecord], reference: str, folder: str | None) -> SnapshotRecord:
     """By its id; or by its name, among that folder's first."""
     named = [record for record in records if record.name == reference]
     by_id, own = [r for r in records if r.id == reference], [r for r in named if r.folder == folder]
@@ -202,6 +202,8 @@ def pick(records: list[Record], reference: str, folder: str | None) -> Record:
     return found[0]
 
 
-def _record(row: tuple[Any, ...]) -> Record:
+def _record(row: tuple[Any, ...]) -> SnapshotRecord:
     id, name, owner, folder, agent, added, about = row
-    return Record(id, name, owner, os.fsdecode(folder), agent, added, msgspec.json.decode(about, type=About))
+    return SnapshotRecord(
+        id, name, owner, os.fsdecode(folder), agent, added, msgspec.json.decode(about, type=SnapshotMetadata)
+    )

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...api.places import digest
+from ...hostfs.removal import remove_tree
+from ...hostfs.replaced import Saved
+from ...hostfs.tree import Tree
 from ...wire.records import HOME_LINKS
-from ..refiling import Move
-from ..removal import remove_tree
-from ..replaced import Saved
-from ..tree import Tree
+from ..folder_move import FolderMove
 
 LAYER_PREFIX = "kept"
 CARRIED = "kept"
@@ -64,7 +64,7 @@ def save_home_files(old: Path, new: Path, saved: Saved) -> list[str]:
     return [f"~{path.removeprefix('home')}" for path in lost]
 
 
-def refile(database: sqlite3.Connection, move: Move) -> None:
+def refile(database: sqlite3.Connection, move: FolderMove) -> None:
     """Give a moved folder its volumes. One that a deleted folder left at the new path stays, under another name."""
     for row, folder in move.changes(database, "volumes", "kept_for"):
         owner, name = database.execute("SELECT owner, name FROM volumes WHERE rowid = ?", (row,)).fetchone()

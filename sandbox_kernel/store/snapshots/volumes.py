@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import SandboxError, suggest
+from ...hostfs.removal import remove_tree
+from ...hostfs.scan import disk_use
 from ...text import printable, quoted
-from ..removal import remove_tree
-from ..scan import disk_use
 from . import kept
 from .catalog import Catalog, Use, VolumeRecord, add_use
 

@@ -13,13 +13,14 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Any
 
+from ..api.places import Places
+from ..errors import SandboxError
+from ..hostfs.write_history import Inode, WriteWindow, inode_key, inode_of
 from ..policy.folders import within
 from .store import Store
-
-Inode = tuple[int, int]
 
 _MAX_VISITS = 500
 _SAME_CLOCK = 0.05
@@ -28,27 +29,7 @@ ANY_FOLDER = b""
 _RECORDS_LOST = "The records of which folders sandboxes had were lost before a repair."
 
 
-@dataclass(frozen=True)
-class Visit:
-    began: float
-    ended: float
-    assumed_because: str = ""
-    """If there is no record of it, the reason to assume it, in sentences for the user."""
-
-    @property
-    def is_under_way(self) -> bool:
-        return self.ended == math.inf
-
-    def covers(self, moment: float) -> bool:
-        rounded_down = 2 if moment.is_integer() else 0  # a file system that keeps whole seconds
-        return self.began - rounded_down <= moment <= self.ended
-
-
-def inode_of(found: os.stat_result) -> Inode:
-    return found.st_dev, found.st_ino
-
-
-class Marks:
+class GuestWriteHistory:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.own_links = store.own_links
@@ -77,12 +58,12 @@ class Marks:
         finally:
             self._store.remove_sandbox(visitor)
 
-    def visits(self, folder: str, inode: Inode) -> list[Visit]:
+    def visits(self, folder: str, inode: Inode) -> list[WriteWindow]:
         """To this very folder. It is known by its inode too, so that renaming it changes nothing."""
         statement = "SELECT path, began, ended, skew FROM visits WHERE path IN (?, ?) OR inode = ?"
         rows = self._store.query(statement, os.fsencode(folder), ANY_FOLDER, inode_key(inode))
         return [
-            Visit(began + min(skew, 0), (ended or math.inf) + max(skew, 0), "" if path else _RECORDS_LOST)
+            WriteWindow(began + min(skew, 0), (ended or math.inf) + max(skew, 0), "" if path else _RECORDS_LOST)
             for path, began, ended, skew in rows
             if path or self.could_be_a_workspace(folder)
         ]
@@ -90,7 +71,7 @@ class Marks:
     def could_be_a_workspace(self, folder: str) -> bool:
         return not any(within(path, folder) for path in self.never_shared) and os.access(folder, os.W_OK)
 
-    def visits_around(self, path: str) -> dict[str, list[Visit]]:
+    def visits_around(self, path: str) -> dict[str, list[WriteWindow]]:
         """To each folder that `path` lies in."""
         found = {}
         for folder in _above(path):
@@ -132,10 +113,6 @@ def _above(path: str) -> tuple[str, ...]:
     return tuple(map(str, PurePosixPath(path).parents))
 
 
-def inode_key(inode: Inode) -> str:
-    return f"{inode[0]}:{inode[1]}"
-
-
 def _skew(folder: str) -> float:
     """How far the folder's clock is ahead of ours, as a file server's may be."""
     with contextlib.suppress(OSError):
@@ -154,3 +131,66 @@ def _shorten(database: sqlite3.Connection, path: bytes, inode: str) -> None:
         first, second = min(itertools.pairwise(rows), key=lambda pair: pair[1][1] - pair[0][2])
         database.execute("UPDATE visits SET ended = ? WHERE rowid = ?", (max(first[2], second[2]), first[0]))
         database.execute("DELETE FROM visits WHERE rowid = ?", (second[0],))
+
+
+_PATIENCE = 0.5
+"""Seconds. Jupyter's event loop waits for each query."""
+_REST_FACTOR = 10
+"""After a failure, the store is left alone for this many times as long as the failure took, or until it changes."""
+
+
+class StoreUnreadable(SandboxError):
+    """Neither the store nor its backup can be read."""
+
+
+class GuardStore(Store):
+    """A store that reads its backup while it cannot be read itself, and never waits long for a lock."""
+
+    def __init__(self, places: Places) -> None:
+        super().__init__(places)
+        self.wait_at_most(_PATIENCE)
+        self.own_links.wait_at_most(_PATIENCE)
+        self.trouble: SandboxError | None = None
+        """Why the last query of the store itself failed."""
+        self._resting_until = 0.0
+        self._failed_stamp: object = None
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        began = time.monotonic()
+        trouble = self.trouble
+        if trouble is None or began >= self._resting_until or self._stamp() != self._failed_stamp:
+            try:
+                rows = super().query(statement, *values)
+            except SandboxError as error:
+                trouble = self.trouble = error
+                self._failed_stamp = self._stamp()
+                self._resting_until = began + _REST_FACTOR * (time.monotonic() - began)
+            else:
+                self.trouble = None
+                return rows
+        # A newer release may not have kept the backup up to date.
+        saved = None if trouble.reason == "store_too_new" else self._query_backup(statement, *values)
+        if saved is None:
+            raise StoreUnreadable(trouble.reason, trouble.message, trouble.hint)
+        return saved
+
+    def _stamp(self) -> object:
+        with contextlib.suppress(OSError):
+            return self._file.stamp()
+        return None
+
+
+class GuardWriteHistory(GuestWriteHistory):
+    """Marks that assume the worst while no record can be read: a guest may have written any folder, at any time."""
+
+    def visits(self, folder: str, inode: Inode) -> list[WriteWindow]:
+        try:
+            return super().visits(folder, inode)
+        except StoreUnreadable as error:
+            return [WriteWindow(0, math.inf, assumed_because=str(error))] if self.could_be_a_workspace(folder) else []
+
+    def folders(self) -> set[str]:
+        try:
+            return super().folders()
+        except StoreUnreadable:
+            return {""}

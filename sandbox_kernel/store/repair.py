@@ -11,24 +11,104 @@ import sqlite3
 import stat
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ..api.messages import Check
 from ..api.places import Places
 from ..errors import SandboxError
-from .catalog_repair import adopt_unlisted
-from .database import Database, DatabaseDamaged, explain, migrate
-from .database_file import DatabaseFile, format_of, journal_of
+from .database import Database, DatabaseDamaged, DatabaseFile, explain, format_of, journal_of, migrate
 from .history import History
 from .key_records import KeyRecords
+from .lost_rows import adopt_unlisted, suspect_lost_visits
 from .metrics import Metrics
 from .net_log import NetLog
-from .own_links import OwnLinks
 from .relocation import KnownFolders
-from .salvage import salvage, tables_of
 from .snapshots.catalog import Catalog
-from .store import Store
-from .store_repair import suspect_lost_visits
+from .store import Store, TrustedSymlinks
+
+_SINGLE_STEPS = 5000
+"""After a damaged page, this many row ids are tried one by one. The steps then grow."""
+_LAST_ROWID = (1 << 63) - 1
+
+
+def tables_of(database: sqlite3.Connection) -> list[str]:
+    rows = database.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'")
+    return [name for (name,) in rows]
+
+
+def salvage(copy: Path, target: sqlite3.Connection, empty: bytes) -> set[str]:
+    """Add the rows of `copy` that `target` lacks. Return the tables that could not be read whole.
+
+    `copy` is changed. `empty` is the content of a database with the same tables and no rows. If the first page of
+    `copy` is lost, that of `empty` stands in for it, since the tables begin on the same pages in both.
+    """
+    if not _has_tables(copy):
+        _replace_first_page(copy, empty)
+    with _open_leniently(copy) as source:
+        return {table for table in tables_of(target) if not _copy_table(source, target, table)}
+
+
+def _open_leniently(path: Path) -> contextlib.closing[sqlite3.Connection]:
+    database = sqlite3.connect(path)
+    database.execute("PRAGMA writable_schema = ON")  # SQLite then opens a file that is shorter than its header says
+    database.execute("PRAGMA cell_size_check = ON")
+    return contextlib.closing(database)
+
+
+def _has_tables(path: Path) -> bool:
+    try:
+        with _open_leniently(path) as database:
+            return bool(tables_of(database))
+    except (sqlite3.Error, UnicodeError):
+        return False
+
+
+def _replace_first_page(path: Path, empty: bytes) -> None:
+    page = bytearray(empty[: int.from_bytes(empty[16:18], "big")])
+    page[28:32] = bytes(4)  # the number of pages, which SQLite then takes from the file's size
+    with path.open("r+b") as file:
+        file.write(page)
+
+
+def _copy_table(source: sqlite3.Connection, target: sqlite3.Connection, table: str) -> bool:
+    """Return whether all of the table was read. A row keeps its row id, since some tables are ordered by that."""
+    columns = ", ".join(f'"{row[1]}"' for row in target.execute(f"PRAGMA table_info({table})"))
+    places = ",".join("?" * (columns.count(",") + 2))
+    copied = 0
+    is_whole = True
+    for row in _readable_rows(source, f"SELECT rowid, {columns} FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT 1"):
+        if row and target.execute(f"INSERT OR IGNORE INTO {table} (rowid, {columns}) VALUES ({places})", row).rowcount:
+            copied += 1
+        else:
+            is_whole = False
+    try:
+        return is_whole and source.execute(f"SELECT count(*) FROM {table} NOT INDEXED").fetchone() == (copied,)
+    except (sqlite3.Error, UnicodeError):
+        return False
+
+
+def _readable_rows(source: sqlite3.Connection, next_row: str) -> Iterator[tuple[Any, ...] | None]:
+    """Yield each row that can be read, and None for each try that fails."""
+    after = 0
+    failures = 0
+    while after < _LAST_ROWID:
+        try:
+            row = source.execute(next_row, (after,)).fetchone()
+            if row is None:
+                return
+        except (sqlite3.Error, UnicodeError):
+            row = None
+        if row and row[0] > after:
+            after = row[0]
+            failures = 0
+            yield row
+        else:
+            failures += 1
+            after += 1 if failures < _SINGLE_STEPS else max(1, after // 64)
+            yield None
+
 
 _PATIENCE = 5
 """Seconds to wait for a lock."""
@@ -39,7 +119,7 @@ def databases(places: Places) -> list[Database]:
     return [
         Store(places),
         Catalog(places.state),
-        OwnLinks(places.state),
+        TrustedSymlinks(places.state),
         KeyRecords(places.state),
         KnownFolders(places),
         History(places),

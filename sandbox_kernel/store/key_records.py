@@ -22,7 +22,7 @@ _MIGRATIONS = (
 
 
 @dataclass(frozen=True)
-class Choice:
+class CredentialChoice:
     """What the user has decided about one key."""
 
     scope: Scope | None
@@ -33,11 +33,11 @@ class KeyRecords(Database):
     def __init__(self, state: Path) -> None:
         super().__init__(state / "keys.sqlite", _MIGRATIONS)
 
-    def choices(self, folder: str, profile: str) -> dict[str, Choice]:
+    def choices(self, folder: str, profile: str) -> dict[str, CredentialChoice]:
         """Return the user's choices, by the names of the keys."""
         statement = "SELECT name, scope FROM choices WHERE folder = ? AND profile = ?"
         rows = self.query(statement, os.fsencode(folder), profile)
-        return {name: Choice(read_scope(json.loads(scope)) if scope else None) for name, scope in rows}
+        return {name: CredentialChoice(read_scope(json.loads(scope)) if scope else None) for name, scope in rows}
 
     def choose(self, folder: str, profile: str, name: str, scope: Mapping[str, object] | None) -> None:
         """Bind a key to a scope, written as in the settings. With None, reveal it."""

@@ -6,14 +6,14 @@ from typing import Literal
 
 from ...api.places import digest
 from ...errors import SandboxError
+from ...hostfs.settle import mode_for
+from ...hostfs.transaction import Transaction
+from ...hostfs.tree import Stamp, Tree
 from ...policy.folders import NEVER_COPIED
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
-from ..settle import mode_for
-from ..transaction import Transaction
-from ..tree import Stamp, Tree
 from .blobs import Blobs
-from .manifest import Entry, Manifest
-from .unpack import stored
+from .folders import stored
+from .manifest import Manifest, ManifestEntry
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,9 @@ def restore(
     return sorted(held)
 
 
-def _write(blobs: Blobs, path: str, there: Stamp | None, entry: Entry, place: Place, change: Transaction) -> None:
+def _write(
+    blobs: Blobs, path: str, there: Stamp | None, entry: ManifestEntry, place: Place, change: Transaction
+) -> None:
     change.announce(path, there, (entry.size, entry.modified))
     if entry.kind == "folder":
         change.tree.make_folder(path)
@@ -130,7 +132,7 @@ def _write(blobs: Blobs, path: str, there: Stamp | None, entry: Entry, place: Pl
             draft.close()
 
 
-def _is_same(tree: Tree, path: str, there: Stamp | None, entry: Entry | None) -> bool:
+def _is_same(tree: Tree, path: str, there: Stamp | None, entry: ManifestEntry | None) -> bool:
     if not (there and entry):
         return not entry and not (there and (there.is_file or there.is_link or there.is_folder))
     if entry.kind == "file":
@@ -139,12 +141,14 @@ def _is_same(tree: Tree, path: str, there: Stamp | None, entry: Entry | None) ->
     return there.is_folder if entry.kind == "folder" else there.is_link and tree.link_text(path) == entry.content
 
 
-def _holding(place: Place, paths: Collection[str], links: Collection[str]) -> Callable[[str, Entry | None], bool]:
+def _holding(
+    place: Place, paths: Collection[str], links: Collection[str]
+) -> Callable[[str, ManifestEntry | None], bool]:
     parts = (path.rpartition("/") for path in paths)
     environments = tuple(f"{folder}/" for folder, _, name in parts if folder and name in ENVIRONMENT_MARKS)
     skipped = tuple(f"{path}/" for path in (*place.skipped, *(links if place.is_users else ())))
 
-    def is_held(path: str, entry: Entry | None) -> bool:
+    def is_held(path: str, entry: ManifestEntry | None) -> bool:
         if f"{path}/".startswith(skipped):
             return True
         is_run = (is_in_hook(path) or f"{path}/".startswith(environments)) and not is_unprotected(path, place.unprotect)

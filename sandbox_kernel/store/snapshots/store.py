@@ -7,42 +7,46 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import SandboxError
-from ..failures import in_words
-from ..removal import remove_tree
-from ..scan import disk_use
-from .blobs import Batch, Blobs, Room, charge, flush
-from .capture import Seen
-from .catalog import About, Catalog, Record, Use
+from ...hostfs.failures import in_words
+from ...hostfs.removal import remove_tree
+from ...hostfs.scan import disk_use
+from .blobs import BlobBatch, Blobs, StorageAllowance, charge, flush
+from .catalog import Catalog, SnapshotMetadata, SnapshotRecord, Use
+from .folders import Seen, unpack
 from .manifest import contents_of
-from .unpack import unpack
 from .volumes import Volumes
 
 _SPARE_TREES = 4
 _UNWANTED = "name IS NULL AND id NOT IN (SELECT thing FROM uses)"
 
 
-class Depot:
+class SnapshotStore:
     def __init__(self, state: Path) -> None:
         self.catalog = Catalog(state)
         self.blobs = Blobs(state / "snapshots")
         self.volumes = Volumes(state / "volumes", self.catalog)
 
-    def named(self, owner: str) -> list[Record]:
+    def named(self, owner: str) -> list[SnapshotRecord]:
         return self.catalog.snapshots("owner = ? AND name NOT NULL", owner)
 
     @contextlib.contextmanager
-    def batch(self, room: Room) -> Iterator[Batch]:
+    def batch(self, room: StorageAllowance) -> Iterator[BlobBatch]:
         with in_words(), self.blobs.in_use(), self.blobs.draft() as folder:
-            yield Batch(self.blobs, folder, room)
+            yield BlobBatch(self.blobs, folder, room)
 
     def publish(
-        self, batch: Batch, name: str | None, whose: tuple[str, str, str | None], about: About, use: Use | None = None
-    ) -> Record:
+        self,
+        batch: BlobBatch,
+        name: str | None,
+        whose: tuple[str, str, str | None],
+        about: SnapshotMetadata,
+        use: Use | None = None,
+    ) -> SnapshotRecord:
         """`whose` are its owner, its folder and its agent."""
         with self.catalog.changing():  # contents that exist before the catalog does would look like a lost catalog's
             pass
         batch.commit()
-        record = Record(secrets.token_hex(6), name, *whose, batch.added, about)
+        record = SnapshotRecord(secrets.token_hex(6), name, *whose, batch.added, about)
         self.catalog.add(record, use)
         return record
 
@@ -118,7 +122,7 @@ class Depot:
         with self.catalog.changing() as database:
             database.executemany("UPDATE snapshots SET added = ? WHERE id = ?", charges)
 
-    def _claim(self, record: Record, wanted: set[str]) -> int:
+    def _claim(self, record: SnapshotRecord, wanted: set[str]) -> int:
         """Add its contents to those that are wanted. Returns the size of the ones that are new there."""
         sizes = {}
         for digest in set(record.manifests) - wanted:

@@ -4,19 +4,21 @@ import contextlib
 import ctypes
 import errno
 import os
+import shutil
 import stat
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from ...errors import SandboxError
+from ...hostfs.tree import Tree, copy_content
 from ...text import printable
-from ..tree import Tree
 from . import manifest as manifests
-from .blobs import Batch
-from .manifest import Entry, Manifest
+from .blobs import BlobBatch, Blobs, damaged
+from .manifest import Manifest, ManifestEntry
 
-Seen = dict[tuple[int, int], Entry]
+Seen = dict[tuple[int, int], ManifestEntry]
 """Files that have been read, by inode and change time. No guest can set that time."""
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -27,8 +29,8 @@ _WAIT_BEFORE_AND_WRITE = 3
 _RACES = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL, errno.ENXIO)
 
 
-class Capture:
-    def __init__(self, batch: Batch, earlier: Seen, skip: Callable[[str], bool], shown_as: str) -> None:
+class FolderCapture:
+    def __init__(self, batch: BlobBatch, earlier: Seen, skip: Callable[[str], bool], shown_as: str) -> None:
         self.seen: Seen = {}
         self._batch, self._earlier, self._skip, self._shown_as = batch, earlier, skip, shown_as
         self._found: Manifest = {}
@@ -95,7 +97,7 @@ class Capture:
             finally:
                 os.close(inner)
 
-    def _read(self, folder: int, name: str, listed: os.stat_result) -> Entry:
+    def _read(self, folder: int, name: str, listed: os.stat_result) -> ManifestEntry:
         descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
         try:
             if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
@@ -127,3 +129,60 @@ def _is_opaque(folder: int) -> bool:
         with contextlib.suppress(OSError):
             return os.getxattr(folder, "user.overlay.opaque") == b"y"
     return False
+
+
+def unpack(blobs: Blobs, manifest: Manifest, target: Path, read_only: bool = False) -> Seen:
+    """`target` must not exist. Links are made last, so no path can lead through one.
+
+    Files that will only ever be read are hard links to the store's, where those have the right mode and time.
+    """
+    seen: Seen = {}
+    target.mkdir(0o755)
+    top = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        room = shutil.disk_usage(target).free // 2
+        for path, entry in manifest.items():
+            if entry.kind == "folder":
+                os.mkdir(path, dir_fd=top)
+            elif entry.kind == "file" and not (read_only and _link(blobs, entry, path, top)):
+                if (room := room - entry.size) < 0:
+                    raise OSError(errno.ENOSPC, "It would take more than half of the disk's free space")
+                seen[_copy(blobs, entry, path, top)] = entry
+        for path, entry in reversed(manifest.items()):
+            if entry.kind == "link":
+                os.symlink(entry.content, path, dir_fd=top)
+            elif entry.kind == "folder":
+                os.chmod(path, entry.mode, dir_fd=top)
+            if entry.kind != "file":
+                os.utime(path, ns=(entry.modified, entry.modified), dir_fd=top, follow_symlinks=False)
+    finally:
+        os.close(top)
+    return seen
+
+
+def stored(blobs: Blobs, entry: ManifestEntry) -> os.stat_result:
+    with contextlib.suppress(FileNotFoundError):
+        if (found := os.stat(blobs.object(entry.content))).st_size == entry.size:
+            return found
+    raise damaged(blobs.object(entry.content))
+
+
+def _link(blobs: Blobs, entry: ManifestEntry, path: str, top: int) -> bool:
+    found = stored(blobs, entry)
+    if (stat.S_IMODE(found.st_mode), found.st_mtime_ns) == (entry.mode, entry.modified):
+        with contextlib.suppress(OSError):  # it has too many already, or the file system has none
+            os.link(blobs.object(entry.content), path, dst_dir_fd=top)
+            return True
+    return False
+
+
+def _copy(blobs: Blobs, entry: ManifestEntry, path: str, top: int) -> tuple[int, int]:
+    stored(blobs, entry)
+    with (
+        open(blobs.object(entry.content), "rb") as original,
+        open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=top), "wb") as file,
+    ):
+        copy_content(original, file, entry.size)
+        os.fchmod(file.fileno(), entry.mode)
+        os.utime(file.fileno(), ns=(entry.modified, entry.modified))
+        return (found := os.fstat(file.fileno())).st_ino, found.st_ctime_ns

@@ -8,15 +8,14 @@ import sys
 import threading
 
 from ..api.places import Places
-from .guard_store import GuardMarks, GuardStore
-from .link_guard import Guard, absolute
-from .links import GuestLink, Walk
-from .marks import Marks
+from ..hostfs.link_guard import Guard, absolute
+from ..hostfs.links import GuestLink, Walk
+from ..store.write_history import GuardStore, GuardWriteHistory, GuestWriteHistory
 
 
 def guard_this_process() -> None:
     """Call it again when a guest has been given another folder. Where none ever had one, it changes nothing."""
-    marks = GuardMarks(GuardStore(Places.locate()))
+    marks = GuardWriteHistory(GuardStore(Places.locate()))
     if (folders := marks.folders()) and Guard.installed is None:
         _BatchGuard(marks).install()
     if isinstance(guard := Guard.installed, _BatchGuard):  # or else this is Jupyter's server, which has its own
@@ -29,14 +28,14 @@ def refuse_linked_notebooks() -> None:
     nbclient and nbconvert read the notebook before they load any code of ours. Call this before the kernel starts,
     or the cells of a notebook from outside the workspace would be sent to the guest.
     """
-    marks = GuardMarks(GuardStore(Places.locate()))
+    marks = GuardWriteHistory(GuardStore(Places.locate()))
     for argument in sys.argv[1:]:
         with contextlib.suppress(OSError, ValueError):  # most arguments are not paths
             Walk(absolute(f"{argument.removesuffix('.ipynb')}.ipynb"), marks).close()
 
 
 class _BatchGuard(Guard):
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: GuestWriteHistory) -> None:
         super().__init__(marks)
         self.folders: set[str] = set()
         self._thread = threading.local()

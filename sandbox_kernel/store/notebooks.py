@@ -9,10 +9,11 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ..errors import SandboxError
+from ..hostfs.birth import birth_time
+from ..hostfs.write_history import WriteWindow
 from ..policy.folders import within
-from .birth import birth_time
-from .marks import Marks, Visit
 from .store import Store
+from .write_history import GuestWriteHistory
 
 _ONE_SAVE = 2
 """Seconds between an editor's writing a file and its renaming it into place."""
@@ -24,14 +25,14 @@ _Choice = tuple[str, int, float]
 log = logging.getLogger(__name__)
 
 
-class Notebooks:
+class NotebookRecords:
     """Paths are absolute, with no link but perhaps at their end.
 
     No change raises an error. While the store cannot be written, changes are held in memory, and count all the same.
     Reading raises SandboxError if the store cannot be read.
     """
 
-    def __init__(self, store: Store, marks: Marks, default: str) -> None:
+    def __init__(self, store: Store, marks: GuestWriteHistory, default: str) -> None:
         self._store = store
         self._marks = marks
         self._default = default
@@ -124,7 +125,7 @@ class Notebooks:
         return {file: choice for file, choice in found.items() if choice}
 
 
-def _may_have_written(visits: Sequence[Visit], found: os.stat_result, born: float | None) -> bool:
+def _may_have_written(visits: Sequence[WriteWindow], found: os.stat_result, born: float | None) -> bool:
     """A guest can set the time of writing, so that counts only if no rename or chmod has come since."""
     earliest = found.st_mtime if 0 <= found.st_ctime - found.st_mtime < _ONE_SAVE else born or -math.inf
     return any(visit.covers(found.st_ctime) or earliest <= visit.ended <= found.st_ctime for visit in visits)
