@@ -27,7 +27,7 @@ from ..hostfs.write_history import Inode, inode_of
 from ..planning import Pin, Plan
 from ..policy.folders import within
 from . import replacing
-from .files import GuestFiles
+from .files.client import GuestFiles
 from .link import Link
 from .state import variables
 

@@ -8,7 +8,7 @@ from ..errors import SandboxError
 from ..planning import Plan
 from ..policy.folders import within
 from ..text import some_of
-from .files import GuestFiles
+from .files.client import GuestFiles
 from .link import Link
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ from ..store.net_log import NetLog
 from ..wire.aio import Channel
 from . import restarts
 from .ends import DESTROYED, End
-from .files.sync import Sync
+from .files.mirror import FolderMirror
 from .garbage import Garbage
 from .insight import Insight
 from .lifetime import Activity
@@ -40,7 +40,7 @@ from .relay import CellSummary, Relay
 from .running import Interpreters, Notebook, Runs
 from .starting import Start, Started
 from .state import Carrier, Checkpoints, Layer, Storage
-from .workspace_sync import Keeper
+from .workspace_sync.scheduler import WorkspaceSync
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ class Sandbox:
         self.python = ""
         self.relay = Relay(folder)
         self.patrol = Patrol(self.relay, self.record)
-        self.twoway = Keeper(self.patrol)
+        self.twoway = WorkspaceSync(self.patrol)
         self.network = Network((identity.id, identity.name, identity.kernel_id), self.relay, services.net_log)
         self.relay.before_cell, self.relay.after_cell = self._before_cell, self._after_cell
         self.relay.on_executed = functools.partial(self.record, "executed", by="user")
@@ -106,7 +106,7 @@ class Sandbox:
         self.giving_way = asyncio.Event()
         """Set while the user waits for that, so that no save of a guest's can keep a reset out."""
         self.is_change_pending = False
-        self.syncs: dict[str, Sync] = {}
+        self.syncs: dict[str, FolderMirror] = {}
         """By their targets."""
         self.shared_with: set[str] = set()
         self.is_set_up = False

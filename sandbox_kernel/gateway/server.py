@@ -24,7 +24,7 @@ from .family import Child
 from .gateway import Gateway
 from .handlers import HANDLERS, Call, Client
 from .sandbox import Sandbox
-from .workspace_sync import and_sync
+from .workspace_sync.calls import and_sync
 
 _HEAD = h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")])
 

@@ -10,7 +10,7 @@ from ..aio import to_thread_uncancellable
 from ..engines import Box, BoxSpec, Progress, Site
 from ..hostfs.failures import in_words
 from ..planning import Plan, agent_bundle, start_timeout
-from .files import GuestFiles
+from .files.client import GuestFiles
 from .link import Accept, Link
 from .patrol import Covers
 from .state import Layer, Storage, far

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.gateway.workspace_sync.pull import OVER_LIMIT
+from sandbox_kernel.gateway.workspace_sync.sync_pass import OVER_LIMIT
 from tests.support.waiting import eventually
 
 MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker", "kubernetes")

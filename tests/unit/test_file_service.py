@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.gateway.files import GuestFiles
+from sandbox_kernel.gateway.files.client import GuestFiles
 from sandbox_kernel.hostfs.tree import Tree
 from sandbox_kernel.wire import records
 from sandbox_kernel.wire.names import spell, unspell

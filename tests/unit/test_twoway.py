@@ -13,11 +13,10 @@ from dataclasses import replace
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.gateway.workspace_sync import pair
-from sandbox_kernel.gateway.workspace_sync.decide import conflict_name
-from sandbox_kernel.gateway.workspace_sync.far import Far
-from sandbox_kernel.gateway.workspace_sync.pull import OVER_LIMIT
-from sandbox_kernel.gateway.workspace_sync.round import Account, Report
+from sandbox_kernel.gateway.workspace_sync import synced_folder
+from sandbox_kernel.gateway.workspace_sync.client import GuestSyncClient
+from sandbox_kernel.gateway.workspace_sync.reconcile import conflict_name
+from sandbox_kernel.gateway.workspace_sync.sync_pass import OVER_LIMIT, SyncBudget, SyncReport
 from sandbox_kernel.guest import twoway
 from sandbox_kernel.hostfs.tree import SAME_NAME
 from sandbox_kernel.hostfs.write_history import inode_of
@@ -62,7 +61,7 @@ class Rig:
         self.there.mkdir()
         monkeypatch.setattr(Synced, "door", str(self.there))
         self.synced = Synced(str(self.here), "v", True, inode_of(self.here.stat()), is_users=True, keeps_replaced=True)
-        self.account, self.pair, self.far = Account(self.replaced, 1 << 20), pair.Pair(), None
+        self.account, self.pair, self.far = SyncBudget(self.replaced, 1 << 20), synced_folder.SyncedFolder(), None
         self.meddle, self.on_request, self._loop = lambda data: data, lambda action: None, loop
         self.masked = None
 
@@ -81,8 +80,8 @@ class Rig:
 
     def sync(self):
         """What the user would be told."""
-        self.far = self.far or asyncio.run_coroutine_threadsafe(Far.open(self), self._loop).result()
-        report = Report()
+        self.far = self.far or asyncio.run_coroutine_threadsafe(GuestSyncClient.open(self), self._loop).result()
+        report = SyncReport()
         self.pair.sync(self.synced, self.far, self.account, report, [], self.masked)
         return {what: paths for what, paths in report.events.items() if paths}
 
@@ -161,8 +160,12 @@ def test_a_conflict_keeps_both_and_a_change_outranks_a_deletion(rig):
     os.utime(rig.here / "touched", (1, 1))
     put(rig.there / "touched", "guest")
     said = rig.sync()
-    (copy,) = said.pop(pair.CONFLICT)
-    assert (copy[:14], copy[-4:], said) == ("both.conflict-", ".txt", {pair.REVIVED: ["guest-deleted", "host-deleted"]})
+    (copy,) = said.pop(synced_folder.CONFLICT)
+    assert (copy[:14], copy[-4:], said) == (
+        "both.conflict-",
+        ".txt",
+        {synced_folder.REVIVED: ["guest-deleted", "host-deleted"]},
+    )
     others = {"same": "new", "touched": "guest", "host-deleted": "guest", "guest-deleted": "host"}
     assert rig.agreed() == {"both.txt": "host", copy: "guest", **others}
     assert len(os.fsencode(conflict_name("\N{SNOWMAN}" * 85, "20250101-000000-abcd"))) < 256
@@ -220,7 +223,10 @@ def test_what_the_host_runs_is_never_written_back_unless_it_is_unprotected(rig):
     for name in (".envrc", "tools/x", "sub/.GIT/hooks/x", "env/pyvenv.cfg", "env/bin/python", ".vscode/tasks.json"):
         put(rig.there / name, "theirs")
     (rig.there / ".profile").unlink()
-    assert rig.sync() == {pair.HELD: ["env", "sub/.GIT"], pair.UNDONE: [".envrc", ".profile", "tools/x"]}
+    assert rig.sync() == {
+        synced_folder.HELD: ["env", "sub/.GIT"],
+        synced_folder.UNDONE: [".envrc", ".profile", "tools/x"],
+    }
     mine = dict.fromkeys((".envrc", ".profile", "tools/x"), "mine")
     assert contents(rig.here) == {**mine, ".vscode/tasks.json": "theirs"}
     assert mine.items() < contents(rig.there).items()
@@ -236,7 +242,7 @@ def test_only_regular_files_come_back_and_no_link_is_followed(rig):
     os.mkfifo(rig.there / "pipe")
     (rig.there / "out").unlink()
     put(rig.there / "out/canary", "theirs")
-    assert rig.sync() == {pair.ONLY_FILES: ["link", "pipe"]}
+    assert rig.sync() == {synced_folder.ONLY_FILES: ["link", "pipe"]}
     assert (contents(rig.here), outside.read_text()) == ({"out/canary": "theirs"}, "safe")
 
 
@@ -318,7 +324,7 @@ def test_random_work_on_both_sides_ends_alike_and_none_is_lost(rig, seed):
             with contextlib.suppress(OSError):
                 chance.choice([put, put, lambda *_: None, lambda path, _: path.mkdir()])(path, f"{turn}.{step}")
         new = {text for side, old in before.items() for text in {*contents(side).values()} - {*old.values()}}
-        assert set(rig.sync()) <= {pair.CONFLICT, pair.REVIVED}
+        assert set(rig.sync()) <= {synced_folder.CONFLICT, synced_folder.REVIVED}
         assert new <= set(rig.agreed().values())
 
 

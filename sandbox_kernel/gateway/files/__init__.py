@@ -1,6 +1,1 @@
-"""A guest's files: reaching them through its agent, and copying between them and the host's."""
-
-from .guest import GuestFiles, Wanted
-from .replies import Entry
-
-__all__ = ["Entry", "GuestFiles", "Wanted"]
+"""The operations on a guest's files, copies between the guest and the host, and the review of a workspace."""

@@ -1,8 +1,8 @@
 """What each operation does, one module for each area. Each pairs its own with their operations, in `HANDLERS`."""
 
 from ..call import Call, Client
-from ..files import handlers as files
-from ..files import review_handlers, transfer_handlers
+from ..files import ops as files
+from ..files import review_ops, transfer_ops
 from ..ports import handlers
 from . import (
     archives,
@@ -58,11 +58,11 @@ _AREAS = (
     net_log,
     network,
     handlers,
-    review_handlers,
+    review_ops,
     secrets,
     snapshots,
     ssh,
-    transfer_handlers,
+    transfer_ops,
     variables,
     volumes,
 )

@@ -20,7 +20,7 @@ from ...store.snapshots.workspace import compare
 from ...store.snapshots.workspace import restore as restore_files
 from ...text import printable, quoted, wellformed
 from ..call import Call, argument, pair
-from ..files import GuestFiles
+from ..files.client import GuestFiles
 from ..replacing import Change
 from ..sandbox import Sandbox
 from ..state import Checkpoint, fitness, saving, variables

@@ -16,7 +16,7 @@ from ...policy import packages
 from ...policy.regions import HOST_IMAGE
 from ...wire import records
 from ..call import Call
-from ..files import GuestFiles
+from ..files.client import GuestFiles
 from ..gateway import Gateway
 from ..images import Shelf, fittings
 from ..images.deriving import Derivation

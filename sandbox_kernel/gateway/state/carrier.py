@@ -21,7 +21,7 @@ from ...store.snapshots.blobs import BlobBatch
 from ...store.snapshots.catalog import SnapshotMetadata, Use, VolumeRecord
 from ...store.snapshots.manifest import Manifest, size_of
 from ...wire import records
-from ..files.guest import GuestFiles
+from ..files.client import GuestFiles
 from ..link import Link
 from . import far, room
 from .saving import adding

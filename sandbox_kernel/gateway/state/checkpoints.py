@@ -18,7 +18,7 @@ from ...planning import Plan
 from ...store.snapshots.catalog import SnapshotRecord
 from ...store.snapshots.workspace import restore
 from ...text import some_of
-from ..files.guest import GuestFiles
+from ..files.client import GuestFiles
 from ..link import Link
 from ..relay import Turn
 from . import saving, variables

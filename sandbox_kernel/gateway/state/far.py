@@ -11,8 +11,8 @@ from ...store.snapshots import manifest as manifests
 from ...store.snapshots.blobs import BlobBatch, Blobs
 from ...store.snapshots.folders import stored
 from ...store.snapshots.manifest import Manifest
-from ..files.guest import GuestFiles, Wanted
-from ..files.tally import each
+from ..files.client import FileToWrite, GuestFiles
+from ..files.transfer import for_each_concurrently
 
 _GROUP = 100
 _PIECE = 1 << 20
@@ -59,7 +59,9 @@ async def capture(files: GuestFiles, batch: BlobBatch, earlier: Manifest, skip: 
                     batch.add, spool.read, found[path]._replace(size=there.size)
                 )
 
-    await each([path for path, entry in found.items() if entry.kind == "file" and not entry.content], fetch)
+    await for_each_concurrently(
+        [path for path, entry in found.items() if entry.kind == "file" and not entry.content], fetch
+    )
     try:
         return await asyncio.to_thread(manifests.decode, manifests.encode(dict(sorted(found.items()))))
     except ValueError as error:
@@ -76,7 +78,7 @@ async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
                 yield piece
 
     async def send(group: list[tuple[str, manifests.ManifestEntry]]) -> None:
-        await files.write(*(Wanted(f"{LAYER}/{path}", content(e), e.mode, e.modified, True) for path, e in group))
+        await files.write(*(FileToWrite(f"{LAYER}/{path}", content(e), e.mode, e.modified, True) for path, e in group))
 
     def all_of(kind: str) -> list[tuple[str, manifests.ManifestEntry]]:
         return [(path, entry) for path, entry in manifest.items() if entry.kind == kind]
@@ -84,5 +86,5 @@ async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
     regular = all_of("file")
     for at in range(0, len(regular), _GROUP):
         await send(regular[at : at + _GROUP])
-    await each(all_of("folder"), lambda item: files.mkdir(f"{LAYER}/{item[0]}", item[1].mode))
-    await each(all_of("link"), lambda item: files.symlink(f"{LAYER}/{item[0]}", item[1].content))
+    await for_each_concurrently(all_of("folder"), lambda item: files.mkdir(f"{LAYER}/{item[0]}", item[1].mode))
+    await for_each_concurrently(all_of("link"), lambda item: files.symlink(f"{LAYER}/{item[0]}", item[1].content))

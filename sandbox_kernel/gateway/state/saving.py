@@ -24,7 +24,7 @@ from ...store.snapshots.store import SnapshotStore
 from ...store.snapshots.workspace import Place
 from ...text import printable
 from ...wire import records
-from ..files.guest import GuestFiles
+from ..files.client import GuestFiles
 from ..link import Link
 from . import far, fitness, room
 from .storage import Layer

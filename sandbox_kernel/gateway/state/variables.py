@@ -11,7 +11,7 @@ from ...errors import SandboxError
 from ...planning import Plan
 from ...text import printable
 from ...wire import records
-from ..files.guest import GuestFiles
+from ..files.client import GuestFiles
 from ..link import Link
 from ..relay import GuestKernel
 from ..running import Outcome

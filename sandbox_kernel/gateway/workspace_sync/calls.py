@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from ...api import commands
 from ...api.messages import Event
 from ...errors import SandboxError
-from .keeper import Keeper
+from .scheduler import WorkspaceSync
 
 _ABOUT_JOBS = {operation.name for operation in (commands.KILL, commands.LOGS, commands.PS, commands.TERMINATE)}
 """These ask for no box, but their callers learn how far a job has come."""
@@ -15,7 +15,11 @@ _WRITING = {"exec", "run-code", "write", "write-bytes", "mv", "upload", "git-clo
 
 
 async def and_sync(
-    keeper: Keeper, name: str, request: object, work: Awaitable[object], emit: Callable[[Event], Awaitable[None]] | None
+    keeper: WorkspaceSync,
+    name: str,
+    request: object,
+    work: Awaitable[object],
+    emit: Callable[[Event], Awaitable[None]] | None,
 ) -> object:
     """What the sync has to say goes with the reply if that has `notices`, and to `emit` if nobody waits for those."""
     said: deque[str] = deque(maxlen=20)

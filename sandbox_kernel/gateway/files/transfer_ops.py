@@ -11,55 +11,54 @@ from ...hostfs.replaced import Saved
 from ...policy.folders import within
 from ...text import printable
 from ..call import Call, pair
-from . import GuestFiles
-from .download import Download
-from .handlers import guest_files, guest_path
-from .hosting import Bounds
-from .replies import native, shown, spelled
-from .sync import Sync
-from .tally import Tally
-from .upload import upload
+from .client import GuestFiles, escape_path, printable_path, unescape_path
+from .host_access import AllowedPaths
+from .mirror import FolderMirror
+from .ops import guest_files, guest_path
+from .transfer import Download, TransferProgress, upload
 
-MAX_SYNCS = 16
+MAX_MIRRORS = 16
 
 
 async def upload_files(call: Call, request: f.Upload) -> f.Transfer:
-    tally = Tally(call.emit)
+    tally = TransferProgress(call.emit)
     async with guest_files(call) as files:
         bounds = await _bounds(call, files, request.source)
         bounds.require_readable()
-        target = spelled(await upload(files, bounds, _target(request), tally))
+        target = escape_path(await upload(files, bounds, _target(request), tally))
     call.record("file-written", path=target, size=tally.size, files=tally.files)
     await tally.finish()
-    return tally.describe(spelled(bounds.top), target)
+    return tally.describe(escape_path(bounds.top), target)
 
 
 async def download_files(call: Call, request: f.Download) -> f.Transfer:
-    tally, saved = Tally(call.emit), Saved(call.gateway.places.state / "replaced")
+    tally, saved = TransferProgress(call.emit), Saved(call.gateway.places.state / "replaced")
     async with guest_files(call) as files:
         bounds = await _bounds(call, files, request.target)
         download = Download(files, guest_path(request.source), bounds, saved if request.overwrite else None, tally)
         await download.run(is_a_folder=request.target.endswith("/"))
     call.record("file-read", path=request.source, size=tally.size, files=tally.files)
     await tally.finish()
-    transfer = tally.describe(request.source, spelled(download.target))
-    transfer.saved = spelled(str(saved.folder)) if await asyncio.to_thread(saved.folder.exists) else None
+    transfer = tally.describe(request.source, escape_path(download.target))
+    transfer.saved = escape_path(str(saved.folder)) if await asyncio.to_thread(saved.folder.exists) else None
     return transfer
 
 
 async def start_sync(call: Call, request: f.StartSync) -> f.Sync:
-    syncs, tally = call.sandbox.syncs, Tally(call.emit)
+    syncs, tally = call.sandbox.syncs, TransferProgress(call.emit)
     async with guest_files(call) as files:
         bounds, target = await _bounds(call, files, request.source), posixpath.normpath(files.full(_target(request)))
         bounds.require_readable()
         await _require_apart(files, bounds.top, target)
         if target in syncs:
-            raise SandboxError("name_taken", f"{shown(target)} follows a folder already.", "Stop that sync first.")
-        if len(syncs) >= MAX_SYNCS:
             raise SandboxError(
-                "too_large", f"A sandbox may have {MAX_SYNCS} syncs.", "Sync the folder that holds them."
+                "name_taken", f"{printable_path(target)} follows a folder already.", "Stop that sync first."
             )
-        sync = syncs[target] = Sync(call.sandbox, bounds, target, call.principal.label)
+        if len(syncs) >= MAX_MIRRORS:
+            raise SandboxError(
+                "too_large", f"A sandbox may have {MAX_MIRRORS} syncs.", "Sync the folder that holds them."
+            )
+        sync = syncs[target] = FolderMirror(call.sandbox, bounds, target, call.principal.label)
         try:
             await sync.start(tally)
         except BaseException:
@@ -75,7 +74,7 @@ async def stop_sync(call: Call, request: f.StopSync) -> f.Syncs:
         target = posixpath.normpath(posixpath.join(plan.workspace.cwd, guest_path(request.target)))
         if not (chosen := [sync for sync in chosen if sync.target == target]):
             raise SandboxError(
-                "no_such_sync", f"{shown(target)} follows no folder.", "`sync list` shows those that do."
+                "no_such_sync", f"{printable_path(target)} follows no folder.", "`sync list` shows those that do."
             )
     await asyncio.gather(*(_stop(call, sync) for sync in chosen))
     return f.Syncs([sync.describe() for sync in chosen])
@@ -85,24 +84,27 @@ async def list_syncs(call: Call, request: Addressed) -> f.Syncs:
     return f.Syncs([sync.describe() for sync in _visible(call)])
 
 
-def _visible(call: Call) -> list[Sync]:
+def _visible(call: Call) -> list[FolderMirror]:
     """An agent sees and stops only its own."""
     return [sync for sync in call.sandbox.syncs.values() if call.principal.agent in (None, sync.by)]
 
 
-async def _stop(call: Call, sync: Sync) -> None:
+async def _stop(call: Call, sync: FolderMirror) -> None:
     if call.sandbox.syncs.get(sync.target) is sync:
         del call.sandbox.syncs[sync.target]
     await sync.stop()
 
 
-async def _bounds(call: Call, files: GuestFiles, path: str) -> Bounds:
-    top, roots = await asyncio.to_thread(call.host_path, native(path)), call.client.terms and call.client.terms.roots
-    return await asyncio.to_thread(Bounds, top, roots or (), files.plan, call.gateway.marks)
+async def _bounds(call: Call, files: GuestFiles, path: str) -> AllowedPaths:
+    top, roots = (
+        await asyncio.to_thread(call.host_path, unescape_path(path)),
+        call.client.terms and call.client.terms.roots,
+    )
+    return await asyncio.to_thread(AllowedPaths, top, roots or (), files.plan, call.gateway.marks)
 
 
 def _target(request: f.Upload | f.StartSync) -> str:
-    return guest_path(request.target) if request.target else native(os.path.basename(request.source.rstrip("/")))
+    return guest_path(request.target) if request.target else unescape_path(os.path.basename(request.source.rstrip("/")))
 
 
 async def _require_apart(files: GuestFiles, source: str, target: str) -> None:
@@ -116,7 +118,7 @@ async def _require_apart(files: GuestFiles, source: str, target: str) -> None:
     if mount and mount.writable and within(mount.source + really.removeprefix(mount.target), source):
         raise SandboxError(
             "bad_request",
-            printable(f"{spelled(really)} is shared with the host, where it lies within {spelled(source)}."),
+            printable(f"{escape_path(really)} is shared with the host, where it lies within {escape_path(source)}."),
             "The sandbox sees its workspace as it changes, with no sync. For a copy, choose a target such as ~/copy.",
         )
 

@@ -18,11 +18,11 @@ from ...wire import records
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
 from ..link import Link
-from .decide import FOLDER, IGNORED_PREFIXES, UNREADABLE, is_ignored, lies_in
+from .reconcile import FOLDER, IGNORED_PREFIXES, UNREADABLE, is_ignored, lies_in
 
 T = TypeVar("T")
 
-PATIENCE = 120
+GUEST_TIMEOUT = 120
 """Seconds that the guest may be silent."""
 _MAX_PATH = 4352
 _MAX_PATH_BYTES = 48 << 20
@@ -46,7 +46,7 @@ class _Reply(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GuestResult:
     stamp: Stamp | None = None
     digest: str = ""
     changed: bool = False
@@ -55,7 +55,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Change:
+class GuestChange:
     kind: Literal["file", "link", "folder", "remove", "move"]
     path: str
     expected: Stamp | None = None
@@ -73,7 +73,7 @@ def too_large(what: str) -> SandboxError:
     )
 
 
-class Far:
+class GuestSyncClient:
     """After an exception it is out of step, and must be closed."""
 
     def __init__(self, link: Link, channel: Channel) -> None:
@@ -86,7 +86,7 @@ class Far:
         self._incoming, self._outgoing = bytearray(), bytearray()
 
     @classmethod
-    async def open(cls, link: Link) -> "Far":
+    async def open(cls, link: Link) -> "GuestSyncClient":
         ignored = {"ignored_names": NEVER_COPIED, "ignored_prefixes": IGNORED_PREFIXES}
         return cls(link, await link.open("twoway", {"entries": MAX_ENTRIES, "depth": MAX_DEPTH, **ignored}))
 
@@ -124,7 +124,7 @@ class Far:
         """Call `receive` once for each."""
         self._request("get", top, paths=list(map(_encode, paths)))
 
-    def receive(self, write: Callable[[bytes], object], most: int) -> Outcome:
+    def receive(self, write: Callable[[bytes], object], most: int) -> GuestResult:
         digest = hashlib.sha256()
         while (record := self._record())[0] == records.STDOUT and record[1]:
             if (most := most - len(record[1])) < 0:
@@ -133,11 +133,11 @@ class Far:
             write(record[1])
         return self._outcome(_parse(*record), digest.hexdigest())
 
-    def digests(self, top: str, paths: Sequence[str]) -> list[Outcome]:
+    def digests(self, top: str, paths: Sequence[str]) -> list[GuestResult]:
         self._request("digest", top, paths=list(map(_encode, paths)))
         return [self._outcome(reply := self._reply(), reply.digest) for _ in paths]
 
-    def change(self, top: str, changes: Sequence[Change]) -> list[Outcome]:
+    def change(self, top: str, changes: Sequence[GuestChange]) -> list[GuestResult]:
         self._request("change", top, changes=list(map(_described, changes)))
         for change in (change for change in changes if change.kind == "file"):
             for chunk in change.chunks:
@@ -145,8 +145,8 @@ class Far:
             self._send(records.record(records.STDIN, b""))
         return [self._outcome(self._reply(), "") for _ in changes]
 
-    def _outcome(self, reply: _Reply, digest: str) -> Outcome:
-        return Outcome(reply.stamp and _stamp(reply.stamp), digest, reply.changed, reply.error)
+    def _outcome(self, reply: _Reply, digest: str) -> GuestResult:
+        return GuestResult(reply.stamp and _stamp(reply.stamp), digest, reply.changed, reply.error)
 
     def _request(self, action: str, top: str, **fields: object) -> None:
         self._send(records.record(records.JSON, json.dumps({"action": action, "top": top, **fields}).encode()))
@@ -183,7 +183,7 @@ class Far:
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Never an OSError, which callers take for one file's."""
         try:
-            return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, PATIENCE), self._loop).result()
+            return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, GUEST_TIMEOUT), self._loop).result()
         except OSError:
             raise _silent() from None
 
@@ -192,7 +192,7 @@ def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + 500] for start in range(0, len(items), 500))
 
 
-def _described(change: Change) -> dict[str, object]:
+def _described(change: GuestChange) -> dict[str, object]:
     """Its owner can always read it there, or it could not come back."""
     texts = {"path": _encode(change.path), "text": _encode(change.text), "kind": change.kind}
     like = {"mode": change.like.mode & 0o777 | 0o400, "modified": max(0, change.like.modified)}

@@ -17,9 +17,9 @@ from ...text import printable, some_of
 from ...wire.mux import ProtocolError
 from ..link import Link
 from ..patrol import Patrol
-from .far import Far
-from .pair import Pair
-from .round import Account, Report
+from .client import GuestSyncClient
+from .sync_pass import SyncBudget, SyncReport
+from .synced_folder import SyncedFolder
 
 _INTERVAL = 1.0
 _IDLE_SHARE = 20
@@ -28,7 +28,7 @@ _MEASURE_INTERVAL = 10.0
 _LAST_ROUND = 600
 
 
-class Keeper:
+class WorkspaceSync:
     """One for each sandbox. It does nothing while the engine mounts the workspace."""
 
     def __init__(self, patrol: Patrol) -> None:
@@ -39,10 +39,10 @@ class Keeper:
         self._patrol = patrol
         self._plan: Plan | None = None
         self._link: Link | None = None
-        self._far: Far | None = None
+        self._far: GuestSyncClient | None = None
         self._site: engines.Site | None = None
-        self._account = Account(Path())
-        self._pairs: defaultdict[str, Pair] = defaultdict(Pair)
+        self._account = SyncBudget(Path())
+        self._pairs: defaultdict[str, SyncedFolder] = defaultdict(SyncedFolder)
         self._thread = ThreadPoolExecutor(1)
         """Its own, since a slow guest holds it."""
         self._turn = asyncio.Lock()
@@ -150,9 +150,11 @@ class Keeper:
 
     async def _round(self, link: Link) -> SandboxError | None:
         async with self._turn:
-            self._next, report, failure = None, Report(), None
+            self._next, report, failure = None, SyncReport(), None
             try:
-                far = self._far = self._far if self._far and self._far.link is link else await Far.open(link)
+                far = self._far = (
+                    self._far if self._far and self._far.link is link else await GuestSyncClient.open(link)
+                )
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._work, far, report)
                 self._patrol.disk.elsewhere = far.used + report.unsynced
             except ProtocolError as error:
@@ -170,7 +172,7 @@ class Keeper:
             self._announce(report, failure if link.alive else None)
             return failure if link.alive else link.lost()
 
-    def _work(self, far: Far, report: Report) -> None:
+    def _work(self, far: GuestSyncClient, report: SyncReport) -> None:
         assert self._plan
         began = time.monotonic()
         measured = [LAYER] if began > self._measure_at else []
@@ -181,7 +183,7 @@ class Keeper:
         took = time.monotonic() - began
         self._took = min(took, 2 * self._took + 0.01)  # one long transfer says nothing of the next look
 
-    def _announce(self, report: Report, failure: SandboxError | None) -> None:
+    def _announce(self, report: SyncReport, failure: SandboxError | None) -> None:
         """What lasts from round to round is said once."""
         lines = [f"{what}: {some_of(paths)}." for what, paths in report.events.items() if paths][:10]
         if failure:

@@ -8,8 +8,9 @@ import asyncio
 import contextlib
 import os
 import posixpath
+import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ...aio import TaskSet, to_thread_uncancellable
@@ -17,15 +18,61 @@ from ...api import files as f
 from ...errors import SandboxError
 from ...hostfs.tree import DRAFT, Stamp, Tree
 from ..link import Link
-from .guest import GuestFiles
-from .hosting import Bounds, on_host
-from .replies import shown, spelled
-from .tally import Tally, each
-from .upload import require_room, send, survey
-from .watcher import Watcher
+from .client import GuestFiles, escape_path, printable_path
+from .host_access import AllowedPaths, translate_host_errors
+from .transfer import TransferProgress, for_each_concurrently, list_uploadable, require_room, upload_entry
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox
+
+_MAX_WATCHED = 2000
+_POLL = 1.0
+
+
+class FolderWatcher:
+    """It is given each folder by name. Left to recurse, watchfiles would follow links and enter what is skipped."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is called on this loop: also once a watch has begun, and every second where there is none."""
+        self._loop, self._on_change = asyncio.get_running_loop(), on_change
+        self._folders: Sequence[str] = ()
+        self._stop = threading.Event()
+
+    def watch(self, folders: Sequence[str]) -> None:
+        if folders != self._folders:
+            self.close()
+            self._folders, self._stop = folders, threading.Event()
+            threading.Thread(target=self._run, args=(folders, self._stop), name="sync").start()
+
+    def close(self) -> None:
+        self._stop.set()
+
+    def _run(self, folders: Sequence[str], stop: threading.Event) -> None:
+        import watchfiles  # it would slow every gateway's start
+
+        while not stop.is_set():
+            # It fails on a folder that has gone, on a name that is not UTF-8, and when the user has no watches left.
+            with contextlib.suppress(OSError, RuntimeError, ValueError):
+                batches = watchfiles.watch(
+                    *folders[:_MAX_WATCHED],
+                    watch_filter=None,
+                    recursive=False,
+                    debounce=300,
+                    stop_event=stop,
+                    rust_timeout=int(_POLL * 1000),
+                    yield_on_timeout=True,
+                )
+                for count, changes in enumerate(batches):
+                    if changes or not count or len(folders) > _MAX_WATCHED:
+                        self._tell()
+            self._tell()
+            if not stop.wait(_POLL):
+                self._tell()
+
+    def _tell(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._on_change)
+
 
 SKIPPED = frozenset({".git", "node_modules", "__pycache__", ".venv", ".DS_Store"})
 
@@ -35,8 +82,8 @@ _CLOCK_TICK = 0.02
 _MAX_PROBLEMS = 10
 
 
-class Sync:
-    def __init__(self, sandbox: "Sandbox", bounds: Bounds, target: str, by: str) -> None:
+class FolderMirror:
+    def __init__(self, sandbox: "Sandbox", bounds: AllowedPaths, target: str, by: str) -> None:
         """`target` is a full path in the guest."""
         self.target, self.by = target, by
         self._sandbox, self._bounds = sandbox, bounds
@@ -45,21 +92,21 @@ class Sync:
         self._updated = time.time()
         self._problems: list[str] = []
         self._prompted = asyncio.Event()
-        self._watcher = Watcher(self._prompted.set)
+        self._watcher = FolderWatcher(self._prompted.set)
         self._tasks = TaskSet()
         self._is_stopped = False
 
     def describe(self) -> f.Sync:
         return f.Sync(
-            source=spelled(self._bounds.top),
-            target=spelled(self.target),
+            source=escape_path(self._bounds.top),
+            target=escape_path(self.target),
             by=self.by,
             files=sum(not stamp.is_folder for stamp in self._sent.values()),
             updated=self._updated,
             problems=self._problems,
         )
 
-    async def start(self, tally: Tally) -> None:
+    async def start(self, tally: TransferProgress) -> None:
         """Returns after the first copy."""
         await self._look(tally)
         if not self._is_stopped:
@@ -81,7 +128,7 @@ class Sync:
             self._prompted.clear()
             began = time.monotonic()
             try:
-                await self._look(Tally())
+                await self._look(TransferProgress())
             except SandboxError as error:
                 self._problems = [f"{error.message} {error.hint}"]
             await asyncio.sleep(min(time.monotonic() - began, 1))  # a busy folder gets half the time at most
@@ -89,13 +136,13 @@ class Sync:
     def _has_new_box(self) -> bool:
         return self._sandbox.state == "running" and self._sandbox.link is not self._link
 
-    async def _look(self, tally: Tally) -> None:
+    async def _look(self, tally: TransferProgress) -> None:
         problems: list[str] = []
 
         def note(path: str, why: str) -> None:
-            problems.extend([f"{shown(path)} was left out: {why}."] * (len(problems) < _MAX_PROBLEMS))
+            problems.extend([f"{printable_path(path)} was left out: {why}."] * (len(problems) < _MAX_PROBLEMS))
 
-        with on_host(self._bounds.top), await to_thread_uncancellable(Tree, self._bounds.top) as tree:
+        with translate_host_errors(self._bounds.top), await to_thread_uncancellable(Tree, self._bounds.top) as tree:
             found, gone, folders = await to_thread_uncancellable(self._survey, tree, note)
             if not self._is_stopped:
                 self._watcher.watch(folders)
@@ -109,7 +156,7 @@ class Sync:
 
     def _survey(self, tree: Tree, note: Callable[[str, str], None]) -> tuple[dict[str, Stamp], list[str], list[str]]:
         """What is there; what was sent and has gone, deepest first; and the folders to watch."""
-        found, unreadable = survey(tree, self._bounds, _is_ignored, note)
+        found, unreadable = list_uploadable(tree, self._bounds, _is_ignored, note)
         found = {path: Stamp(stamp.mode, 0, 0, 0) if stamp.is_folder else stamp for path, stamp in found.items()}
         gone = [
             path
@@ -134,12 +181,12 @@ class Sync:
         tree: Tree,
         found: dict[str, Stamp],
         gone: Iterable[str],
-        tally: Tally,
+        tally: TransferProgress,
         problems: list[str],
     ) -> None:
         async def attempt(path: str, work: Awaitable[None]) -> bool:
             try:
-                with on_host(os.path.join(tree.path, path)):
+                with translate_host_errors(os.path.join(tree.path, path)):
                     await work
             except SandboxError as error:
                 if not files.link.alive:
@@ -160,7 +207,7 @@ class Sync:
             work = (
                 files.mkdir(target, stamp.mode, exact=True)
                 if stamp.is_folder
-                else send(files, tree, path, stamp, target, tally)
+                else upload_entry(files, tree, path, stamp, target, tally)
             )
             if await attempt(path, work):
                 self._sent[path] = stamp
@@ -174,10 +221,10 @@ class Sync:
         require_room(files, changed, tally)
         for path in (path for path, stamp in changed.items() if stamp.is_folder):
             await copy(path)
-        await each((path for path, stamp in changed.items() if not stamp.is_folder), copy)
+        await for_each_concurrently((path for path, stamp in changed.items() if not stamp.is_folder), copy)
         if tally.files or removed:
             self._updated = time.time()
-            details = {"path": spelled(self.target), "size": tally.size, "files": tally.files, "removed": removed}
+            details = {"path": escape_path(self.target), "size": tally.size, "files": tally.files, "removed": removed}
             self._sandbox.record("file-written", by=self.by, **details)
 
 

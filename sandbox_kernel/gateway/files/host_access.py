@@ -12,7 +12,7 @@ from ...planning.host import is_environment
 from ...policy.folders import SYSTEM, with_home, within
 from ...policy.hooks import is_in_hook, is_shown_whole
 from ...store.write_history import GuestWriteHistory
-from .replies import shown
+from .client import printable_path
 
 RUN_BY_HOST = "the host runs what is in it"
 _MODULES = (".py", ".pyc", ".pth", ".so")
@@ -27,7 +27,7 @@ _REASONS = {
 }
 
 
-class Bounds:
+class AllowedPaths:
     """For a transfer from or to `top`, which has no link in it. `roots` are an agent's."""
 
     def __init__(self, top: str, roots: Sequence[str], plan: Plan, marks: GuestWriteHistory) -> None:
@@ -68,7 +68,9 @@ class Bounds:
 
     def require_readable(self) -> None:
         if why := self.unreadable(self.top):
-            raise SandboxError("forbidden", f"{shown(self.top)} cannot be copied: {why}.", "Ask the user to upload it.")
+            raise SandboxError(
+                "forbidden", f"{printable_path(self.top)} cannot be copied: {why}.", "Ask the user to upload it."
+            )
 
     def require_writable(self, path: str) -> None:
         why, folder = self.unwritable(path, is_there=True), path
@@ -76,16 +78,16 @@ class Bounds:
             why = RUN_BY_HOST if is_environment(folder := os.path.dirname(folder)) else None
         if why:
             hint = "Download it to another place, read it, and move it yourself."
-            raise SandboxError("protected", f"Nothing is downloaded to {shown(path)}: {why}.", hint)
+            raise SandboxError("protected", f"Nothing is downloaded to {printable_path(path)}: {why}.", hint)
 
 
 @contextlib.contextmanager
-def on_host(path: str) -> Iterator[None]:
+def translate_host_errors(path: str) -> Iterator[None]:
     """Puts an OSError into words."""
     try:
         yield
     except OSError as error:
-        message = f"{shown(path)} on the host cannot be used: {error.strerror}."
+        message = f"{printable_path(path)} on the host cannot be used: {error.strerror}."
         raise SandboxError(_REASONS.get(error.errno or 0, "file_error"), message, "Check it and its folder.") from None
 
 

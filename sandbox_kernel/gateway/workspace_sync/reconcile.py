@@ -24,7 +24,7 @@ IGNORED_PREFIXES = (".~", DRAFT_PREFIX)
 Listing = Mapping[str, Stamp]
 
 
-class Agreed(NamedTuple):
+class Baseline(NamedTuple):
     """The two may differ, as where the guest made a link, which stays there."""
 
     here: Stamp | None = None
@@ -34,7 +34,7 @@ class Agreed(NamedTuple):
 
 
 @dataclass
-class Steps:
+class SyncPlan:
     """Each list is sorted, so a folder comes before what it holds."""
 
     push: list[str] = field(default_factory=list)
@@ -66,11 +66,11 @@ def lies_in(path: str, folders: set[str]) -> bool:
     return bool(folders) and (path in folders or not folders.isdisjoint(parents(path)))
 
 
-def decide(
-    here: Listing, there: Listing, base: Mapping[str, Agreed], writable: bool, is_held: Callable[[str], bool]
-) -> Steps:
+def plan_sync(
+    here: Listing, there: Listing, base: Mapping[str, Baseline], writable: bool, is_held: Callable[[str], bool]
+) -> SyncPlan:
     """What lies in a folder that either side cannot read is left alone."""
-    nothing = Agreed()
+    nothing = Baseline()
     paths = here.keys() | there.keys() | base.keys()
     changed = [path for path in paths if (here.get(path), there.get(path)) != base.get(path, nothing)[:2]]
     untouchable = {path for side in (here, there) for path in ("", *changed) if side.get(path) == UNREADABLE}
@@ -78,7 +78,7 @@ def decide(
     new_here = {path for path in changed if here.get(path) != base.get(path, nothing).here}
     new_there = {path for path in changed if there.get(path) != base.get(path, nothing).there}
     busy_here, busy_there = _holding(new_here & here.keys()), _holding(new_there & there.keys())
-    steps, moved = Steps(), set[str]()
+    steps, moved = SyncPlan(), set[str]()
     for path in changed:
         if lies_in(path, moved):
             continue

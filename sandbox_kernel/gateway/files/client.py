@@ -4,27 +4,136 @@ Paths are as `os.fsdecode` gives them, and either absolute in the guest or relat
 """
 
 import contextlib
+import errno
+import os
 import posixpath
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta, Struct
 
+from ...api.files import Kind
 from ...errors import SandboxError
 from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES
 from ...planning import Plan
+from ...policy.folders import WORKSPACE, within
+from ...text import printable
 from ...wire import records
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
+from ...wire.names import spell, unspell
 from ..link import Link
-from .replies import Entry, Reply, failure, native, shown, spelled
+
+_Name = Annotated[str, Meta(max_length=32 * 1024, pattern=r"\A[^\x00]*\Z")]
+_Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+
+_FULL = "no_space", "There is no room for {}", "Remove some files, or raise `disk` in sandbox.toml."
+_DENIED = "permission_denied", "The sandbox's user has no permission for {}", "Check its mode and its folder's."
+_MEANINGS = {
+    "ENOENT": ("no_such_file", "There is no {} in the sandbox", "Paths begin at the workspace, which `ls` lists."),
+    "EEXIST": ("file_exists", "{} is there already", "Choose another name, or remove it. `mv` can `overwrite` it."),
+    "ENOTEMPTY": ("file_exists", "The folder {} is not empty", "`rm` with `recursive` removes all that it holds."),
+    "EISDIR": ("not_a_file", "{} is a folder", "Name a file. `ls`, `upload` and `download` take folders."),
+    "ENXIO": ("not_a_file", "{} is a pipe, a socket or a device", "Use a command for anything but an ordinary file."),
+    "ENOTDIR": ("not_a_folder", "Something on the way to {} is not a folder", "Check the path with `ls`."),
+    "ELOOP": ("bad_request", "The links in {} go round in a circle", "Remove one of them."),
+    "ENAMETOOLONG": ("bad_request", "A name is too long in {}", "A name may have 255 bytes, and a path 4,095."),
+    "EALREADY": ("bad_request", "{} is, or lies inside, what is being moved", "Choose another target."),
+    "EDOM": ("bad_request", "{} does not end in a name", "Name the folder itself, rather than . or .. or /."),
+    "ESTALE": ("changed", "{} changed while it was being read", "Try again."),
+    "EROFS": ("read_only", "{} is read-only in the sandbox", "`status` shows the modes of the workspace and mounts."),
+    "EBUSY": ("read_only", "{} is, or holds, the workspace or a mount", "Change what is inside it instead."),
+    **dict.fromkeys(("EACCES", "EPERM"), _DENIED),
+    **dict.fromkeys(("ENOSPC", "EDQUOT", "EFBIG"), _FULL),
+}
+
+
+class GuestEntry(Struct):
+    path: _Name
+    kind: Kind
+    size: _Number
+    mode: Annotated[int, Meta(ge=0, le=0o7777)]
+    modified: _Number
+    """In nanoseconds."""
+    target: _Name | None
+    unreadable: bool = False
+
+    def __post_init__(self) -> None:
+        self.path, self.target = unescape_path(self.path), self.target and unescape_path(self.target)
+
+
+class FileReply(Struct):
+    entry: GuestEntry | None = None
+    unreadable: _Name | None = None
+    truncated: bool | None = None
+    size: _Number = 0
+    more: bool = False
+    path: _Name = ""
+    errno: _Name | None = None
+    really: _Name = ""
+    error: str | None = None
+
+
+def unescape_path(text: str) -> str:
+    """A path as `os` takes it, from its spelling in JSON."""
+    return os.fsdecode(unspell(text))
+
+
+def escape_path(path: str) -> str:
+    return spell(os.fsencode(path))
+
+
+def printable_path(path: str) -> str:
+    return printable(escape_path(path), 500)
+
+
+def file_error(reply: FileReply, plan: Plan) -> SandboxError:
+    path = printable(reply.path, 500)
+    if reply.errno in ("EROFS", "EBUSY", "EACCES") and (name := _masked(unescape_path(reply.really), plan)):
+        return SandboxError(
+            "protected",
+            f"{path} cannot be changed: it holds credentials, and the sandbox sees it without them.",
+            f'Edit it outside the sandbox. Or add "{printable_path(name)}" to `unprotect` in sandbox.toml to show it whole.',
+        )
+    if reply.errno in ("EROFS", "EBUSY") and (protected := _protected(unescape_path(reply.really), reply.errno, plan)):
+        top = plan.workspace.path
+        entry = os.path.relpath(protected, top) if within(protected, top) else os.path.basename(protected)
+        return SandboxError(
+            "protected",
+            f"{path} cannot be changed: {printable_path(entry)} is protected, since the host runs what is in it.",
+            f'To allow it, add "{printable_path(entry)}" to `unprotect` in sandbox.toml, and start the sandbox again.',
+        )
+    code = next((code for code, name in errno.errorcode.items() if name == reply.errno), errno.EIO)
+    other = "file_error", f"{{}} could not be used: {os.strerror(code)}", "Check it with `ls`."
+    reason, message, hint = _MEANINGS.get(reply.errno or "", other)
+    return SandboxError(reason, message.format(path) + ".", hint)
+
+
+def _masked(path: str, plan: Plan) -> str | None:
+    """Return the name of the credential file that has this path in the box, if one has."""
+    space = plan.workspace
+    real = space.path + path.removeprefix(WORKSPACE) if within(path, WORKSPACE) else path
+    return next((os.path.basename(file.path) for file in plan.sharing.masked.needed if file.path == real), None)
+
+
+def _protected(path: str, code: str, plan: Plan) -> str | None:
+    """On the host. A folder that holds something protected cannot be moved or removed either."""
+    is_top = path == WORKSPACE or within(plan.workspace.inside, path)
+    for mount in plan.mounts:
+        holds_it = code == "EBUSY" and within(mount.target, path) and not is_top
+        if mount.source in plan.sharing.protected and (within(path, mount.target) or holds_it):
+            return mount.source
+    return None
+
 
 _MAX_NAMES = 48 << 20
 _PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FileToWrite:
     """A file to write."""
 
     path: str
@@ -46,11 +155,11 @@ class GuestFiles:
     def full(self, path: str) -> str:
         return posixpath.join(self.plan.workspace.cwd, path)
 
-    async def stat(self, path: str, follow: bool = True) -> Entry:
+    async def stat(self, path: str, follow: bool = True) -> GuestEntry:
         """With `follow`, the entry's path is where it really is."""
         return self._entry_in(await self._ask("stat", path, follow=follow))
 
-    async def find(self, path: str) -> Entry | None:
+    async def find(self, path: str) -> GuestEntry | None:
         """Like `stat`, with None for what is not there."""
         try:
             return await self.stat(path)
@@ -66,17 +175,17 @@ class GuestFiles:
         limit: int = MAX_ENTRIES,
         skip: Iterable[str] = (),
         room: int = _MAX_NAMES,
-    ) -> tuple[dict[str, Entry], bool]:
+    ) -> tuple[dict[str, GuestEntry], bool]:
         """What a folder holds, by relative path, each folder before its own; and whether a limit cut that short.
 
         No link is entered, nor anything that has a name in `skip`. No path has an empty name, `.` or `..` in it.
         `room` is for all the paths and links' texts together, in characters.
         """
-        found: dict[str, Entry] = {}
-        async with self._open("walk", path, depth=depth, limit=limit, skip=list(map(spelled, skip))) as channel:
+        found: dict[str, GuestEntry] = {}
+        async with self._open("walk", path, depth=depth, limit=limit, skip=list(map(escape_path, skip))) as channel:
             while (reply := await self._reply(channel)).truncated is None:
                 if reply.unreadable is not None:
-                    locked = found.get(native(reply.unreadable))
+                    locked = found.get(unescape_path(reply.unreadable))
                     if not locked or locked.unreadable:
                         raise self._broken()
                     locked.unreadable = True
@@ -93,7 +202,7 @@ class GuestFiles:
         return found, bool(reply.truncated)
 
     @contextlib.asynccontextmanager
-    async def read(self, path: str) -> AsyncIterator[tuple[Entry, AsyncIterator[bytes]]]:
+    async def read(self, path: str) -> AsyncIterator[tuple[GuestEntry, AsyncIterator[bytes]]]:
         """A regular file, and exactly as many bytes as its entry says."""
 
         async def pieces(left: int) -> AsyncIterator[bytes]:
@@ -117,15 +226,15 @@ class GuestFiles:
                 if len(data) > most:
                     raise SandboxError(
                         "too_large",
-                        f"What was asked of {shown(self.full(path))} is more than {most >> 20} MiB.",
+                        f"What was asked of {printable_path(self.full(path))} is more than {most >> 20} MiB.",
                         "Ask for fewer lines with `offset` and `limit`, or download it.",
                     )
         return bytes(data), piece.size, piece.more
 
-    async def write(self, *files: Wanted) -> list[int]:
+    async def write(self, *files: FileToWrite) -> list[int]:
         """All of them whole, with the folders that they need, or else nothing. Returns their sizes."""
         described = [
-            {"path": spelled(self.full(f.path)), "mode": f.mode, "modified": f.modified, "exact": f.exact}
+            {"path": escape_path(self.full(f.path)), "mode": f.mode, "modified": f.modified, "exact": f.exact}
             for f in files
         ]
         async with self._open("write", files[0].path, files=described) as channel:
@@ -141,11 +250,13 @@ class GuestFiles:
         await self._ask("mkdir", path, mode=mode, modified=modified, exact=exact)
 
     async def symlink(self, path: str, target: str) -> None:
-        await self._ask("link", path, target=spelled(target))
+        await self._ask("link", path, target=escape_path(target))
 
     async def move(self, source: str, target: str, overwrite: bool = False) -> str:
         """Returns where it went."""
-        return native((await self._ask("move", source, target=spelled(self.full(target)), overwrite=overwrite)).path)
+        return unescape_path(
+            (await self._ask("move", source, target=escape_path(self.full(target)), overwrite=overwrite)).path
+        )
 
     async def remove(self, path: str, recursive: bool = False, missing_ok: bool = False) -> None:
         """A link is removed itself. Unless `recursive`, a folder must be empty."""
@@ -157,34 +268,34 @@ class GuestFiles:
 
     @contextlib.asynccontextmanager
     async def _open(self, action: str, path: str, **fields: object) -> AsyncIterator[Channel]:
-        request = {"action": action, "path": spelled(self.full(path)), **fields}
+        request = {"action": action, "path": escape_path(self.full(path)), **fields}
         with contextlib.closing(await self.link.open("files", request)) as channel:
             yield channel
 
-    async def _ask(self, action: str, path: str, **fields: object) -> Reply:
+    async def _ask(self, action: str, path: str, **fields: object) -> FileReply:
         async with self._open(action, path, **fields) as channel:
             return await self._reply(channel)
 
-    async def _reply(self, channel: Channel) -> Reply:
+    async def _reply(self, channel: Channel) -> FileReply:
         if isinstance(reply := await self._receive(channel), bytes):
             raise self._broken()
         return reply
 
-    async def _receive(self, channel: Channel) -> Reply | bytes:
+    async def _receive(self, channel: Channel) -> FileReply | bytes:
         kind, body = await self.link.read_record(channel)
         if kind == records.STDOUT and body:
             return body
         try:
-            reply = msgspec.json.decode(body, type=Reply)
+            reply = msgspec.json.decode(body, type=FileReply)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
             raise self._broken() from None
         if reply.errno is not None:
-            raise failure(reply, self.plan)
+            raise file_error(reply, self.plan)
         if reply.error is not None:
             self.link.parse_reply(body)
         return reply
 
-    def _entry_in(self, reply: Reply) -> Entry:
+    def _entry_in(self, reply: FileReply) -> GuestEntry:
         if reply.entry is None:
             raise self._broken()
         return reply.entry
@@ -194,7 +305,7 @@ class GuestFiles:
         return self.link.lost()
 
 
-async def _send_all(channel: Channel, files: Sequence[Wanted]) -> list[int]:
+async def _send_all(channel: Channel, files: Sequence[FileToWrite]) -> list[int]:
     """Stops early if the guest hangs up. Its reply then says why."""
 
     async def send(data: bytes) -> bool:

@@ -2,23 +2,78 @@
 
 import contextlib
 import errno
+import io
 import os
 import secrets
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 
 from ...errors import SandboxError
 from ...hostfs.tree import Stamp, Tree
 from ...planning import Synced, moved
 from ...planning.masking import MaskedFiles
+from ...policy.credential_files import MAX_BYTES, kind_of, mask
+from ...policy.folders import within
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from ...text import format_size, printable
-from .decide import FOLDER, UNREADABLE, Agreed, Steps, conflict_name, decide, is_ignored, lies_in, parents
-from .far import Change, Far, batches, too_large
-from .pull import pull
-from .push import push
-from .round import Account, Report, Round
-from .stand_ins import MaskedTree
+from .client import GuestChange, GuestSyncClient, batches, too_large
+from .reconcile import FOLDER, UNREADABLE, Baseline, SyncPlan, conflict_name, is_ignored, lies_in, parents, plan_sync
+from .sync_pass import SyncBudget, SyncPass, SyncReport, pull, push
+
+_WRITE_BITS = 0o222
+
+
+class MaskedDir(Tree):
+    """A folder of the host whose credential files are listed and read as their stand-ins."""
+
+    def __init__(self, path: str, masked: MaskedFiles | None) -> None:
+        super().__init__(path)
+        self.stand_ins: dict[str, str] = {}
+        """By the paths in this folder, as of the last listing."""
+        self._masked = masked
+        self._changes_seen = -1
+
+    def listing(self, skip: Callable[[str], bool]) -> tuple[dict[str, Stamp], list[str]]:
+        listed, unreadable = super().listing(skip)
+        # Afterwards, so that no file is listed that has not been looked at.
+        if not self._find_stand_ins():
+            listed = {path: stamp for path, stamp in listed.items() if not self._has_unmasked_credentials(path)}
+        for path, stand_in in self.stand_ins.items():
+            if path in listed:
+                stamp = Stamp.of(os.stat(stand_in))
+                listed[path] = stamp._replace(mode=stamp.mode & ~_WRITE_BITS)
+        return listed, unreadable
+
+    def open(self, path: str) -> io.BufferedReader:
+        return open(self.stand_ins[path], "rb") if path in self.stand_ins else super().open(path)
+
+    def leave_to_guest(self, written: Iterable[tuple[str, Stamp]]) -> None:
+        """Record the files that came from the guest. Whatever credentials they hold, it has them already."""
+        for path, stamp in written:
+            if self._masked and kind_of(full := f"{self.path}/{path}"):
+                self._masked.leave_to_code(full, stamp.changed)
+
+    def _find_stand_ins(self) -> bool:
+        """Return False if this folder has been moved, or the sandbox is about to leave it. Its stand-ins then stay."""
+        if not self._masked:
+            return True
+        self._masked.refresh(is_quick=False)
+        changes = self._masked.changes
+        spots = self._masked.spots() if changes != self._changes_seen else None
+        if not self._masked.looks_after(self.path, self.inode[1]):
+            return False
+        if spots is not None:
+            inside = (spot for spot in spots if within(spot.file, self.path))
+            self.stand_ins = {os.path.relpath(spot.file, self.path): spot.stand_in for spot in inside}
+            self._changes_seen = changes
+        return True
+
+    def _has_unmasked_credentials(self, path: str) -> bool:
+        if path not in self.stand_ins and (kind := kind_of(f"{self.path}/{path}")):
+            with contextlib.suppress(OSError), self.open(path) as file:
+                return mask(kind, file.read(MAX_BYTES + 1)) is not None
+        return False
+
 
 ONLY_FILES = "Only regular files and folders are synced back, so these stay in the sandbox"
 HELD = "The host runs such files, so unless `unprotect` in sandbox.toml lists them, these end with the sandbox"
@@ -27,14 +82,14 @@ REVIVED = "Deleted on one side but changed on the other, and so kept"
 CONFLICT = "Changed both on the host and in the sandbox. The host's version keeps the name, and the sandbox's is now"
 
 
-class Pair:
+class SyncedFolder:
     """It outlives boxes, as the volume does."""
 
     def __init__(self) -> None:
         self._is_new_box = True
-        self._tree: MaskedTree | None = None
+        self._tree: MaskedDir | None = None
         self._held = contextlib.ExitStack()
-        self._base: dict[str, Agreed] = {}
+        self._base: dict[str, Baseline] = {}
         self._environments: set[str] = set()
 
     def close(self) -> None:
@@ -45,9 +100,9 @@ class Pair:
     def sync(
         self,
         synced: Synced,
-        far: Far,
-        account: Account,
-        report: Report,
+        far: GuestSyncClient,
+        account: SyncBudget,
+        report: SyncReport,
         measured: list[str],
         masked: MaskedFiles | None = None,
     ) -> None:
@@ -57,7 +112,9 @@ class Pair:
             if not (tree := self._tree or _open(synced, stack, masked)):
                 return
             for _ in range(3):  # what is moved aside crosses in the next pass
-                round = Round(synced, self._base, tree, far, *self._look(synced, tree, far, measured), account, report)
+                round = SyncPass(
+                    synced, self._base, tree, far, *self._look(synced, tree, far, measured), account, report
+                )
                 steps = self._decide(round, tree.stand_ins)
                 _compare(round, steps)
                 _move_aside(round, steps.aside)
@@ -71,7 +128,7 @@ class Pair:
         report.unsynced += sum(each.there.size for each in self._base.values() if each.there and not each.here)
 
     def _look(
-        self, synced: Synced, tree: Tree, far: Far, measured: list[str]
+        self, synced: Synced, tree: Tree, far: GuestSyncClient, measured: list[str]
     ) -> tuple[dict[str, Stamp], dict[str, Stamp]]:
         skipped = {*synced.skipped, *self._environments}
         far.begin_scan(synced.door, skipped, measured)
@@ -96,7 +153,7 @@ class Pair:
             self._is_new_box = False
         return here, there
 
-    def _decide(self, round: Round, masked: Container[str]) -> Steps:
+    def _decide(self, round: SyncPass, masked: Container[str]) -> SyncPlan:
         synced, environments = round.synced, None
 
         def is_held(path: str) -> bool:
@@ -107,9 +164,9 @@ class Pair:
                 environments = _environments(round.there, synced) | set(synced.protected)
             return lies_in(path, environments) or (is_in_hook(path) and not is_unprotected(path, synced.unprotect))
 
-        steps = decide(round.here, round.there, self._base, synced.writable, is_held)
+        steps = plan_sync(round.here, round.there, self._base, synced.writable, is_held)
         for path in steps.agree:
-            round.agree(path, Agreed(round.here.get(path), round.there.get(path)))
+            round.agree(path, Baseline(round.here.get(path), round.there.get(path)))
         events = round.report.events
         for path in steps.stranded:
             if not is_held(path):
@@ -121,10 +178,10 @@ class Pair:
         return steps
 
 
-def _open(synced: Synced, stack: contextlib.ExitStack, masked: MaskedFiles | None) -> MaskedTree | None:
+def _open(synced: Synced, stack: contextlib.ExitStack, masked: MaskedFiles | None) -> MaskedDir | None:
     """A protected folder may come and go. A workspace that has gone must not pass for an empty one."""
     try:
-        tree = stack.enter_context(MaskedTree(synced.source, masked))
+        tree = stack.enter_context(MaskedDir(synced.source, masked))
     except OSError as error:
         if synced.inode is None:
             return None
@@ -140,14 +197,14 @@ def _environments(listing: dict[str, Stamp], synced: Synced) -> set[str]:
     return {path for path in found if not is_unprotected(path, synced.unprotect)}
 
 
-def _check_room(round: Round, paths: list[str]) -> None:
+def _check_room(round: SyncPass, paths: list[str]) -> None:
     if (size := sum(round.here[path].size for path in paths if path in round.here)) > round.account.limit:
         figures = f"{format_size(size)}; the limit is {format_size(round.account.limit)}"
         message = printable(f"Sending {round.synced.source} to the sandbox takes {figures}.")
         raise SandboxError("too_large", message, "Raise `disk`, or move its large files elsewhere.")
 
 
-def _compare(round: Round, steps: Steps) -> None:
+def _compare(round: SyncPass, steps: SyncPlan) -> None:
     """A new stamp need not mean new bytes, and both sides may have written the same."""
     for paths in batches(steps.compare):
         for path, theirs in zip(paths, round.far.digests(round.synced.door, paths), strict=True):
@@ -164,18 +221,18 @@ def _compare(round: Round, steps: Steps) -> None:
                 steps.aside += [path] * bool(theirs.stamp and digest != then.digest)
                 steps.pull += [path] * bool(theirs.stamp and digest == then.digest)
             elif digest == theirs.digest:
-                round.agree(path, Agreed(mine, theirs.stamp, digest))
+                round.agree(path, Baseline(mine, theirs.stamp, digest))
             elif then.digest == theirs.digest:
                 steps.push.append(path)
             else:
                 (steps.pull if then.digest == digest else steps.aside).append(path)
 
 
-def _move_aside(round: Round, conflicts: list[str]) -> None:
+def _move_aside(round: SyncPass, conflicts: list[str]) -> None:
     """By renaming it there, so that a program that has it open goes on writing to its own version."""
     for paths in batches(conflicts):
         when = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        moves = [Change("move", path, text=conflict_name(path, when)) for path in paths]
+        moves = [GuestChange("move", path, text=conflict_name(path, when)) for path in paths]
         done = set()
         for move, outcome in zip(moves, round.far.change(round.synced.door, moves), strict=True):
             if outcome.error:

@@ -12,8 +12,7 @@ from ...planning.etc import expand_home
 from ...text import format_size, quoted
 from ...wire import records
 from ..call import Call, pair
-from . import Entry, GuestFiles, Wanted
-from .replies import native, spelled
+from .client import FileToWrite, GuestEntry, GuestFiles, escape_path, unescape_path
 
 _MAX_FOR_A_GUEST = 1 << 20
 
@@ -40,7 +39,7 @@ def _as_it_runs(call: Call) -> contextlib.nullcontext[GuestFiles]:
 
 
 def guest_path(text: str) -> str:
-    return native(expand_home(text))
+    return unescape_path(expand_home(text))
 
 
 async def ls(call: Call, request: f.Ls) -> f.Listing:
@@ -56,7 +55,7 @@ async def ls(call: Call, request: f.Ls) -> f.Listing:
     entries = []
     for name in sorted(found, key=lambda name: name.split("/")):
         is_plain = request.path == "." and name.partition("/")[0] != "~"
-        entries.append(_describe(posixpath.join("" if is_plain else request.path, spelled(name)), found[name]))
+        entries.append(_describe(posixpath.join("" if is_plain else request.path, escape_path(name)), found[name]))
     return f.Listing(entries, truncated)
 
 
@@ -85,7 +84,7 @@ async def write(call: Call, request: f.Write) -> f.Written:
         raise SandboxError(
             "bad_request", "A write needs either `path` and `content`, or `files`.", "Give one of the two, whole."
         )
-    wanted = [Wanted(guest_path(path), _decoded(path, text, request.encoding)) for path, text in given.items()]
+    wanted = [FileToWrite(guest_path(path), _decoded(path, text, request.encoding)) for path, text in given.items()]
     async with guest_files(call) as files:
         written = list(map(f.File, given, await files.write(*wanted)))
     for file in written:
@@ -106,7 +105,7 @@ async def write_bytes(call: Call, request: f.AtPath) -> f.File:
     pieces = (body async for kind, body in call.input.records() if kind == records.STDIN)
     path = guest_path(request.path)
     async with guest_files(call) as files:
-        [size] = await files.write(Wanted(path, _within_disk(files, path, pieces)))
+        [size] = await files.write(FileToWrite(path, _within_disk(files, path, pieces)))
     call.record("file-written", path=request.path, size=size)
     return f.File(request.path, size)
 
@@ -137,7 +136,7 @@ async def mv(call: Call, request: f.Move) -> f.Done:
         moved = await files.move(guest_path(request.source), target, request.overwrite)
     if moved == files.full(target):
         return f.Done(request.target)
-    return f.Done(posixpath.join(request.target, spelled(posixpath.basename(moved))))
+    return f.Done(posixpath.join(request.target, escape_path(posixpath.basename(moved))))
 
 
 async def rm(call: Call, request: f.Rm) -> f.Done:
@@ -160,14 +159,14 @@ def _decoded(path: str, text: str, encoding: f.Encoding) -> bytes:
         ) from None
 
 
-def _describe(path: str, entry: Entry) -> f.Entry:
+def _describe(path: str, entry: GuestEntry) -> f.Entry:
     return f.Entry(
         path=path,
         kind=entry.kind,
         size=entry.size,
         mode=entry.mode,
         modified=entry.modified / 1e9,
-        target=entry.target and spelled(entry.target),
+        target=entry.target and escape_path(entry.target),
         unreadable=entry.unreadable,
     )
 
