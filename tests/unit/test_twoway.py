@@ -341,3 +341,14 @@ def test_no_key_is_sent_from_a_folder_that_was_renamed_or_that_the_next_plan_lea
     rig.begin({"new.env": "TOKEN=canary", "plain.env": "N=1"})
     assert contents(rig.there).keys() == {".env", "plain.env"} and "canary" not in str(contents(rig.there))
     assert contents(rig.here) == {".env": "TOKEN=canary", "new.env": "TOKEN=canary", "plain.env": "N=1"}
+
+
+def test_a_notice_is_repeated_only_for_a_new_path():
+    def report(*paths):
+        return SyncReport(events={OVER_LIMIT: list(paths)})
+
+    assert report("a", "b").notices(SyncReport()) == [f"{OVER_LIMIT}: a, b."]
+    assert report("a", "b").notices(report("a", "b")) == []
+    assert report("b").notices(report("a", "b")) == []
+    assert report().notices(report("a")) == []
+    assert report("b", "c").notices(report("a", "b")) == [f"{OVER_LIMIT}: b, c."]

@@ -13,7 +13,7 @@ from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ...planning import Plan, layer_volume
 from ...policy.folders import LAYER
-from ...text import printable, some_of
+from ...text import printable
 from ...wire.mux import ProtocolError
 from ..link import Link
 from ..patrol import Patrol
@@ -48,7 +48,8 @@ class WorkspaceSync:
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[SandboxError | None] | None = None
         self._took = self._measure_at = 0.0
-        self._said: set[str] = set()
+        self._last_report = SyncReport()
+        self._last_problem: str | None = None
         self._listeners: list[Callable[[str], object]] = []
         self._host_failed = self._has_saved = False
         patrol.catch_up = self._catch_up
@@ -151,6 +152,7 @@ class WorkspaceSync:
     async def _round(self, link: Link) -> SandboxError | None:
         async with self._turn:
             self._next, report, failure = None, SyncReport(), None
+            added_before = self._account.added
             try:
                 far = self._far = (
                     self._far if self._far and self._far.link is link else await GuestSyncClient.open(link)
@@ -165,6 +167,8 @@ class WorkspaceSync:
                 failure = error
             except Exception as error:
                 link.fail(error)
+            if self._account.added > added_before:
+                self._patrol.disk.look_soon()  # other writers can hide this growth from the free-space check
             if failure and self._far:
                 self._far.close()
                 self._far = None
@@ -184,19 +188,19 @@ class WorkspaceSync:
         self._took = min(took, 2 * self._took + 0.01)  # one long transfer says nothing of the next look
 
     def _announce(self, report: SyncReport, failure: SandboxError | None) -> None:
-        """What lasts from round to round is said once."""
-        lines = [f"{what}: {some_of(paths)}." for what, paths in report.events.items() if paths][:10]
-        if failure:
-            lines.append(f"The workspace is not being synced. {failure.message} {failure.hint}")
+        """Tell the user what a round found. A problem that the last round had too is not repeated."""
         if report.has_saved and not self._has_saved:
             self._has_saved = True
             self._patrol.notes.append(
                 f"Your files that the sandbox replaced or deleted are kept in {self._account.replaced}."
             )
-        for line in lines:
-            if line not in self._said:
-                self._tell(line)
-        self._said = set(lines)
+        for line in report.notices(self._last_report):
+            self._tell(line)
+        self._last_report = report
+        problem = f"The workspace is not being synced. {failure.message} {failure.hint}" if failure else None
+        if problem and problem != self._last_problem:
+            self._tell(problem)
+        self._last_problem = problem
 
     def _tell(self, text: str) -> None:
         self._patrol.report(text)

@@ -13,6 +13,7 @@ from ...hostfs import settle
 from ...hostfs.replaced import Saved
 from ...hostfs.tree import Draft, Stamp, Tree
 from ...planning import Synced
+from ...text import some_of
 from .client import GuestChange, GuestSyncClient, batches
 from .reconcile import FOLDER, UNKNOWN, Baseline
 
@@ -41,6 +42,15 @@ class SyncReport:
     is_behind: bool = False
     """Whether the host failed to take some of the guest's work."""
     has_saved: bool = False
+
+    def notices(self, previous: "SyncReport") -> list[str]:
+        """Return a notice for each event that has a path which the previous round did not report for it."""
+        lines = [
+            f"{event}: {some_of(paths)}."
+            for event, paths in self.events.items()
+            if not set(paths).issubset(previous.events.get(event, ()))
+        ]
+        return lines[:10]
 
 
 @dataclass
