@@ -13,8 +13,8 @@ from typing import Any
 from tornado import web
 
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs.link_guard import Guard
-from sandbox_kernel.hostfs.links import Walk
+from sandbox_kernel.hostfs.symlink_guard import SymlinkGuard
+from sandbox_kernel.hostfs.symlinks import ResolvedPath
 from sandbox_kernel.policy.folders import within
 from sandbox_kernel.store.write_history import GuestWriteHistory
 from sandbox_kernel.text import printable
@@ -46,7 +46,7 @@ def _may_be_a_guests(file: str, marks: GuestWriteHistory) -> bool:
         return True
 
 
-class ServerGuard(Guard):
+class ServerGuard(SymlinkGuard):
     _roots: frozenset[str] = frozenset()
 
     def add(self, contents_manager: Any, root: str) -> None:
@@ -83,7 +83,7 @@ class ServerGuard(Guard):
                 target = destination.path
         return os.fsencode(target) if isinstance(path, bytes) else target
 
-    def check_move(self, old: Walk, new: Walk) -> None:
+    def check_move(self, old: ResolvedPath, new: ResolvedPath) -> None:
         if not any(f"/{name}" in new.path for name in ("Trash/files/", ".Trash")):
             super().check_move(old, new)
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs.links import resolve
+from sandbox_kernel.hostfs.symlinks import resolve
 from sandbox_kernel.policy.folders import within
 from sandbox_kernel.store.write_history import GuestWriteHistory
 from sandbox_kernel.text import quoted

@@ -92,15 +92,15 @@ def _show_bypasses(bypasses: list[m.Bypass]) -> None:
 @click.argument("paths", metavar="LINK...", nargs=-1, required=True, type=click.Path(readable=False))
 def trust_link(paths: tuple[str, ...]) -> None:
     """Tell Jupyter that these symlinks are yours, so that it follows them. Check first where each one leads."""
-    from ..hostfs.link_guard import absolute
-    from ..hostfs.link_survey import trust
+    from ..hostfs.symlink_guard import absolute
+    from ..hostfs.user_symlinks import trust_symlink
     from ..store.store import Store
     from ..store.write_history import GuestWriteHistory
 
     def work() -> None:
         marks = GuestWriteHistory(Store(Places.locate()))
         for path in paths:
-            click.echo(printable(f"Jupyter now follows {path} -> {trust(marks, absolute(path))}"))
+            click.echo(printable(f"Jupyter now follows {path} -> {trust_symlink(marks, absolute(path))}"))
 
     run(asyncio.to_thread(work))
 

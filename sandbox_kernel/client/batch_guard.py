@@ -8,17 +8,17 @@ import sys
 import threading
 
 from ..api.places import Places
-from ..hostfs.link_guard import Guard, absolute
-from ..hostfs.links import GuestLink, Walk
+from ..hostfs.symlink_guard import SymlinkGuard, absolute
+from ..hostfs.symlinks import GuestSymlinkError, ResolvedPath
 from ..store.write_history import GuardStore, GuardWriteHistory, GuestWriteHistory
 
 
 def guard_this_process() -> None:
     """Call it again when a guest has been given another folder. Where none ever had one, it changes nothing."""
     marks = GuardWriteHistory(GuardStore(Places.locate()))
-    if (folders := marks.folders()) and Guard.installed is None:
+    if (folders := marks.folders()) and SymlinkGuard.installed is None:
         _BatchGuard(marks).install()
-    if isinstance(guard := Guard.installed, _BatchGuard):  # or else this is Jupyter's server, which has its own
+    if isinstance(guard := SymlinkGuard.installed, _BatchGuard):  # or else this is Jupyter's server, which has its own
         guard.marks, guard.folders = marks, folders
 
 
@@ -31,10 +31,10 @@ def refuse_linked_notebooks() -> None:
     marks = GuardWriteHistory(GuardStore(Places.locate()))
     for argument in sys.argv[1:]:
         with contextlib.suppress(OSError, ValueError):  # most arguments are not paths
-            Walk(absolute(f"{argument.removesuffix('.ipynb')}.ipynb"), marks).close()
+            ResolvedPath(absolute(f"{argument.removesuffix('.ipynb')}.ipynb"), marks).close()
 
 
-class _BatchGuard(Guard):
+class _BatchGuard(SymlinkGuard):
     def __init__(self, marks: GuestWriteHistory) -> None:
         super().__init__(marks)
         self.folders: set[str] = set()
@@ -46,9 +46,9 @@ class _BatchGuard(Guard):
             return False
         self._thread.is_walking = True
         try:
-            with Walk(absolute(path), self.marks) as walk:
+            with ResolvedPath(absolute(path), self.marks) as walk:
                 return not self.folders.isdisjoint(walk.entered)
-        except (GuestLink, OSError):  # a guest could make a loop for just this moment
+        except (GuestSymlinkError, OSError):  # a guest could make a loop for just this moment
             return True
         finally:
             self._thread.is_walking = False

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ..api.messages import Event, Terms
 from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT, RequestT
 from ..errors import SandboxError, still_starting
-from ..hostfs.links import resolve
+from ..hostfs.symlinks import resolve
 from ..planning import Plan
 from ..policy.access import Principal
 from ..policy.folders import within

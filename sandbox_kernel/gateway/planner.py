@@ -13,7 +13,7 @@ from ..aio import to_thread_uncancellable
 from ..api.messages import Caller, Create
 from ..api.places import Places
 from ..hostfs import reviews
-from ..hostfs.link_survey import begin_visit
+from ..hostfs.user_symlinks import begin_visit
 from ..store.relocation import known_folders
 from ..store.store import Store
 from ..store.write_history import GuestWriteHistory

@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING
 from ..aio import TaskSet, to_thread_uncancellable
 from ..engines import Progress
 from ..errors import SandboxError
-from ..hostfs.failures import in_words
+from ..hostfs.errors import translate_os_errors
 from ..hostfs.removal import empty_tree
-from ..hostfs.replaced import KEPT_DAYS, Saved
-from ..hostfs.transaction import Transaction
+from ..hostfs.transaction import KEPT_DAYS, Backup, Transaction
 from ..planning import Plan
 from ..store.snapshots import kept
 from ..store.snapshots.catalog import SnapshotRecord
@@ -140,7 +139,7 @@ class _Replacement:
             started = await self._box(earlier, plan, layer, undo)
             launch = await self._kernel(started, plan, layer, undo)
             if self._transaction and layer.volume:
-                with in_words():
+                with translate_os_errors():
                     await to_thread_uncancellable(self._transaction.tie_to, layer.folder.name)
             is_as_asked = await to_thread_uncancellable(sandbox.storage.adopt, layer, self.change.undoes_since)
             undo.pop_all()
@@ -174,9 +173,9 @@ class _Replacement:
 
     async def _save_home_files(self, old: Layer, new: Layer, plan: Plan) -> None:
         """Back up what a restore takes out of a home folder that was kept, since that may be the work of days."""
-        saved = Saved(plan.folders.places.state / "replaced")
+        saved = Backup(plan.folders.places.state / "replaced")
         try:
-            with in_words():
+            with translate_os_errors():
                 paths = await to_thread_uncancellable(kept.save_home_files, old.folder, new.folder, saved)
         except SandboxError as error:
             self.sandbox.patrol.report(f"The home folder's later files could not be backed up. {error.message}")
@@ -197,7 +196,7 @@ class _Replacement:
         assert digest
         blobs, place = self.sandbox.storage.depot.blobs, saving.place_of(plan)
         await self.sandbox.twoway.sync()
-        with in_words():
+        with translate_os_errors():
             tree = place.open()
             self._transaction = transaction = Transaction(tree, plan.folders.places.state)
             undo.callback(tree.close)

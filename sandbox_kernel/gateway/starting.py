@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .. import engines
 from ..aio import to_thread_uncancellable
 from ..engines import Box, BoxSpec, Progress, Site
-from ..hostfs.failures import in_words
+from ..hostfs.errors import translate_os_errors
 from ..planning import Plan, agent_bundle, start_timeout
 from .files.client import GuestFiles
 from .link import Accept, Link
@@ -79,6 +79,6 @@ class Start:
 
     async def _send_layer(self, link: Link, digest: str) -> None:
         blobs = self.storage.depot.blobs
-        with in_words():
+        with translate_os_errors():
             await far.fill(GuestFiles(link, self.plan), blobs, await to_thread_uncancellable(blobs.manifest, digest))
         self.layer.is_sent, self.layer.last = True, digest

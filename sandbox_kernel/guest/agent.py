@@ -55,7 +55,7 @@ class Agent:
             "write": _write,
             "files": _files,
             "listen": self._listen_for_names,
-            "twoway": _sync,
+            "sync": _sync,
             "ports": self._ports,
             "kernel-ready": self._note_kernel,
         }
@@ -200,13 +200,13 @@ def _write(channel: Channel, request: dict[str, Any]) -> None:
 
 
 def _files(channel: Channel, request: dict[str, Any]) -> None:
-    from . import files  # not before it is needed
+    from .files import service as file_service  # not before it is needed
 
-    files.serve(channel, request)
+    file_service.serve(channel, request)
 
 
 def _sync(channel: Channel, request: dict[str, Any]) -> None:
-    from .twoway import serve
+    from .files.sync import serve
 
     serve(channel, request)
 

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator
 
 from ..policy import credential_files
 from ..policy.credential_files import MAX_BYTES, kind_of
-from .tree import Tree
+from .safe_dir import SafeDir
 
 
 def read(path: str) -> bytes:
     """Read the start of a regular file, without following any link on the way to it."""
     folder, name = os.path.split(path)
-    with Tree(folder) as tree, tree.open(name) as file:
+    with SafeDir(folder) as tree, tree.open(name) as file:
         return file.read(MAX_BYTES + 1)
 
 

@@ -20,20 +20,20 @@ from ..api.places import Places, try_lock
 from ..errors import SandboxError
 from ..policy.folders import within
 from ..text import printable
-from .copies import Copy
 from .removal import remove_tree
-from .replaced import Saved
+from .transaction import Backup
+from .workspace_copy import WorkspaceCopy
 
 REMINDER = "wait for review: run `jupyter sandbox diff` there."
 
 
-def home_of(places: Places, folder: str) -> Path:
+def review_dir(places: Places, folder: str) -> Path:
     return places.state / "reviews" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
 
 
 def join(places: Places, folder: str, names: Iterable[str]) -> TextIO:
     """The review is kept at least until the file that this returns is closed."""
-    home = home_of(places, folder)
+    home = review_dir(places, folder)
     home.mkdir(0o700, parents=True, exist_ok=True)
     in_use = (home / "in-use").open("a+")
     fcntl.flock(in_use, fcntl.LOCK_SH)
@@ -43,19 +43,19 @@ def join(places: Places, folder: str, names: Iterable[str]) -> TextIO:
     return in_use
 
 
-def turn_file(places: Places, folder: str) -> TextIO:
+def open_run_lock(places: Places, folder: str) -> TextIO:
     """Runs in one folder take turns by it, since each must know which changes are its own."""
-    home = home_of(places, folder)
+    home = review_dir(places, folder)
     home.parent.mkdir(0o700, parents=True, exist_ok=True)
     return home.with_suffix(".turn").open("a")
 
 
 def _tidy(places: Places, folder: str) -> int:
     """Count the pending changes. With none, and no sandbox, the copy is removed."""
-    home = home_of(places, folder)
+    home = review_dir(places, folder)
     with (home / "in-use").open("a+") as in_use:
         is_unused = try_lock(in_use.fileno())
-        with Copy.open(home, folder) as copy:
+        with WorkspaceCopy.open(home, folder) as copy:
             pending = len(copy.changes())
         if is_unused and not pending:
             # The record goes first: without the files, it would say that all of them were deleted.
@@ -64,9 +64,9 @@ def _tidy(places: Places, folder: str) -> int:
     return pending
 
 
-def set_aside(places: Places, folder: str, saved: Saved) -> None:
+def move_copy_to_backup(places: Places, folder: str, saved: Backup) -> None:
     """The whole copy, unread. The next sandbox gets a new one."""
-    home = home_of(places, folder)
+    home = review_dir(places, folder)
     with (home / "in-use").open("a+") as in_use:
         if not try_lock(in_use.fileno()):
             message = printable(f"The copy of {folder} is too large to discard while a sandbox is using it.")
@@ -79,10 +79,10 @@ def refile(places: Places, new_path_of: Callable[[str], str]) -> None:
     """Give moved folders their reviews. A copy that a deleted folder left at a new path is kept as a backup."""
     for record in list(places.state.glob("reviews/*/folder")):
         folder = new_path_of(os.fsdecode(record.read_bytes()))
-        home = home_of(places, folder)
+        home = review_dir(places, folder)
         if home != record.parent:
             if has_copy(places, folder):
-                set_aside(places, folder, Saved(places.state / "replaced"))
+                move_copy_to_backup(places, folder, Backup(places.state / "replaced"))
             remove_tree(home)
             record.parent.rename(home)
         if (home / "folder").read_bytes() != os.fsencode(folder):
@@ -93,22 +93,22 @@ def first_change_within(places: Places, path: str) -> str | None:
     """Return the full path of a change that waits for review at or below `path`, in a copy of a folder above it."""
     for folder in map(str, PurePosixPath(path).parents):
         if has_copy(places, folder):
-            with Copy.open(home_of(places, folder), folder) as copy:
+            with WorkspaceCopy.open(review_dir(places, folder), folder) as copy:
                 for change in copy.changes():
                     if within(full := f"{folder}/{change.path}", path):
                         return full
     return None
 
 
-def folder_around(places: Places, path: str) -> str | None:
+def enclosing_reviewed_folder(places: Places, path: str) -> str | None:
     """The nearest folder, at or above `path`, that has a copy; or else the nearest that has had one."""
     folders = map(str, (PurePosixPath(path), *PurePosixPath(path).parents))
-    known = [folder for folder in folders if home_of(places, folder).exists()]
+    known = [folder for folder in folders if review_dir(places, folder).exists()]
     return min(known, key=lambda folder: not has_copy(places, folder), default=None)
 
 
 def has_copy(places: Places, folder: str) -> bool:
-    return (home_of(places, folder) / "files").exists()
+    return (review_dir(places, folder) / "files").exists()
 
 
 def reminders(places: Places, folder: str) -> list[str]:

@@ -186,7 +186,7 @@ class FolderSearch:
 
 
 @functools.lru_cache(16)
-def search_of(top: str) -> FolderSearch:
+def shared_search(top: str) -> FolderSearch:
     """Return the search of a folder, which all sandboxes there share."""
     return FolderSearch(top)
 

@@ -1,10 +1,13 @@
 """Reading a caller's sandbox.toml files."""
 
+import contextlib
+import json
 import os
 import re
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from jupyter_core.paths import SYSTEM_CONFIG_PATH
 
@@ -13,8 +16,76 @@ from ..errors import SandboxError
 from ..policy import ineffective, schema, settings
 from ..policy.detours import refuse_detours
 from ..policy.folders import within
-from . import settings_checks
+from ..policy.schema import DEFAULT_PROFILE, SettingsFile
+from ..text import printable
 from .write_history import WriteHistory
+
+_NAME = "sandbox.toml"
+_NEAR_NAME = re.compile(
+    r"\.?(jupyter[-_.])?sandbox(es)?([-_.](kernel|config|settings))?(\.(toml?|tml|ya?ml|json|ini|cfg|conf|txt))+",
+    re.IGNORECASE,
+)
+
+
+def check_profile_names(files: Sequence[SettingsFile], profile: str, caller: Caller) -> list[str]:
+    """Refuse to start a profile while a misspelling of its name holds keys. Warn a profile that would inherit them.
+
+    A name that some kernel uses is no misspelling.
+    """
+    warnings = []
+    for file, name, likely in ineffective.lookalikes(files, profile):
+        if name in _profiles_of_kernels(caller):
+            continue
+        message = printable(
+            f"In {file.path}, [profiles.{name}] is not the profile '{likely}', so it has no effect here."
+        )
+        hint = f"Did you mean [profiles.{likely}]? If it is a separate profile, add `inherit = true` to it."
+        if likely == profile == DEFAULT_PROFILE:
+            raise SandboxError("bad_settings", message, hint)
+        warnings.append(f"{message} {hint}")
+    return warnings
+
+
+def unread_files(files: Sequence[SettingsFile], caller: Caller, workspace: str | None) -> list[str]:
+    """Warn about files that are not read, though their name or place says that they were meant as settings."""
+    read = {os.path.realpath(path) for path in (*caller.settings, *(file.path for file in files))}
+    place = caller.required_settings or os.path.join(_users_folder(caller), _NAME)
+    warnings = [
+        f"{path} is not read. Settings belong in {place}, where sandboxed code cannot change them."
+        for path in _near(workspace, caller.home)
+        if os.path.isfile(path)
+        and os.path.realpath(path) not in read
+        and os.path.dirname(path) != _users_folder(caller)
+    ]
+    for wanted in set(caller.settings) - {file.path for file in files}:
+        folder = os.path.dirname(wanted)
+        with contextlib.suppress(OSError):
+            names = filter(_NEAR_NAME.fullmatch, os.listdir(folder))
+            paths = (path for name in names if os.path.realpath(path := os.path.join(folder, name)) not in read)
+            warnings += [f"{path} is not read. Settings are TOML, in a file named {wanted}." for path in paths]
+    return sorted(map(printable, warnings))
+
+
+def _users_folder(caller: Caller) -> str:
+    """Return the user's own configuration folder of Jupyter: the one directly in the home folder, if there is one."""
+    folders = [os.path.dirname(path) for path in caller.settings]
+    usual = os.path.join(caller.home, ".jupyter")
+    return usual if usual in folders or caller.required_settings or not folders else folders[-1]
+
+
+def _near(workspace: str | None, home: str) -> set[str]:
+    """List where people put a settings file: in the notebook's folder, in those above it, and in the home folder."""
+    above = [str(folder) for folder in Path(workspace).parents if within(str(folder), home)] if workspace else []
+    folders = (*filter(None, [workspace]), *above, home)
+    paths = {os.path.join(folder, name) for folder in folders for name in (_NAME, f".{_NAME}", f".jupyter/{_NAME}")}
+    return paths | {os.path.join(home, ".config", name) for name in (_NAME, f"jupyter/{_NAME}")}
+
+
+def _profiles_of_kernels(caller: Caller) -> Iterator[object]:
+    for folder in caller.jupyter_folders:
+        for path in Path(folder).glob("kernels/*/kernel.json"):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                yield json.loads(path.read_bytes())["metadata"]["kernel_provisioner"]["config"]["profile"]
 
 
 def system_files() -> list[str]:
@@ -39,8 +110,8 @@ def load_for_sandbox(request: Create, caller: Caller, marks: WriteHistory) -> se
     files = _read_files(caller, marks)
     found = _resolve(files, caller, request.profile, request.overrides)
     warnings = (
-        *settings_checks.check_profile_names(files, request.profile, caller),
-        *settings_checks.unread_files(files, caller, request.workspace),
+        *check_profile_names(files, request.profile, caller),
+        *unread_files(files, caller, request.workspace),
         *ineffective.overridden(files, request.profile, found),
     )
     return replace(found, warnings=warnings)

@@ -9,15 +9,44 @@ import fcntl
 import json
 import logging
 import os
+import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
 from ..api.places import try_lock
-from .replaced import Saved
-from .tree import Stamp, Tree
+from .removal import remove_tree
+from .safe_dir import FileStat, SafeDir
 from .write_history import WriteHistory
+
+KEPT_DAYS = 30
+
+
+class Backup:
+    """A new folder below `parent`, made when there is something to keep."""
+
+    def __init__(self, parent: Path) -> None:
+        self.folder = parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+    def keep(self, tree: SafeDir, path: str, stamp: FileStat | None) -> None:
+        if not stamp or not (stamp.is_file or stamp.is_link):
+            return
+        with SafeDir(str(self.made())) as saved:
+            saved.copy(tree, path, stamp)
+
+    def made(self) -> Path:
+        if not self.folder.exists():
+            self._prune()
+            self.folder.mkdir(0o700, parents=True)
+        return self.folder
+
+    def _prune(self) -> None:
+        for folder in self.folder.parent.glob("*"):
+            with contextlib.suppress(OSError):
+                if folder.stat().st_mtime < time.time() - KEPT_DAYS * 86400:
+                    remove_tree(folder)
+
 
 FORMAT = 1
 _COARSEST_CLOCK = 2 * 10**9
@@ -28,8 +57,8 @@ log = logging.getLogger(__name__)
 class Transaction:
     """Leaving it by an exception takes its changes back."""
 
-    def __init__(self, tree: Tree, state: Path) -> None:
-        self.tree, self.saved = tree, Saved(state / "replaced")
+    def __init__(self, tree: SafeDir, state: Path) -> None:
+        self.tree, self.saved = tree, Backup(state / "replaced")
         self._path = state / "journals" / self.saved.folder.name
         self._journal: IO[bytes] | None = None
 
@@ -50,7 +79,7 @@ class Transaction:
         if self._journal:
             self._note(stands_with=place)
 
-    def announce(self, path: str, before: Stamp | None, after: tuple[int, int] | None) -> None:
+    def announce(self, path: str, before: FileStat | None, after: tuple[int, int] | None) -> None:
         """Call it before each change. `after` are the size and time that it will have, unless it is removed."""
         self.saved.keep(self.tree, path, before)
         if self._journal is None:
@@ -83,7 +112,7 @@ def recover(state: Path, marks: WriteHistory, is_a_volumes: Callable[[str], obje
                 path.unlink()
             else:
                 # A link that is put back may have been a guest's.
-                with Tree(lines[0]["folder"]) as tree, marks.writing_for_a_guest(tree.path):
+                with SafeDir(lines[0]["folder"]) as tree, marks.writing_for_a_guest(tree.path):
                     if tree.inode[1] != lines[0]["inode"][1] or _take_back(tree, journal):
                         path.unlink()
 
@@ -94,7 +123,7 @@ def _lines(journal: IO[bytes]) -> list[dict[str, Any]]:
     return [json.loads(line) for line in journal.read().split(b"\n")[:-1]]
 
 
-def _take_back(tree: Tree, journal: IO[bytes]) -> bool:
+def _take_back(tree: SafeDir, journal: IO[bytes]) -> bool:
     """False if it must be tried again. What somebody has changed since is left alone."""
     lines, is_done = [line for line in _lines(journal) if "stands_with" not in line], True
     if lines[1:]:
@@ -102,7 +131,7 @@ def _take_back(tree: Tree, journal: IO[bytes]) -> bool:
             tree.remove_drafts(lines[-1]["path"])
     for step in reversed(lines[1:]):
         try:
-            _undo(tree, lines[0]["saved"], step["path"], step["before"] and Stamp(*step["before"]), step["after"])
+            _undo(tree, lines[0]["saved"], step["path"], step["before"] and FileStat(*step["before"]), step["after"])
         except OSError as error:
             log.warning("Could not put %a back from %s: %s", step["path"], lines[0]["saved"], error)
             is_done = False
@@ -111,7 +140,7 @@ def _take_back(tree: Tree, journal: IO[bytes]) -> bool:
     return is_done
 
 
-def _undo(tree: Tree, saved: str, path: str, before: Stamp | None, after: list[int] | None) -> None:
+def _undo(tree: SafeDir, saved: str, path: str, before: FileStat | None, after: list[int] | None) -> None:
     now = tree.stamp(path)
     if now and now.is_folder and not before:
         tree.remove_if_empty(path)
@@ -120,13 +149,13 @@ def _undo(tree: Tree, saved: str, path: str, before: Stamp | None, after: list[i
             tree.make_folder(path)
     elif now != before and _is_as_announced(now, after):
         if before:
-            with Tree(saved) as originals:
+            with SafeDir(saved) as originals:
                 tree.copy(originals, path, originals.stamp(path) or before)
         else:
             tree.remove(path)
 
 
-def _is_as_announced(now: Stamp | None, after: list[int] | None) -> bool:
+def _is_as_announced(now: FileStat | None, after: list[int] | None) -> bool:
     if not (now and after):
         return not (now or after)
     slack = 0 if now.modified % 1000 else _COARSEST_CLOCK

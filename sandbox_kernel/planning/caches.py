@@ -10,9 +10,9 @@ from pathlib import Path
 from ..api.messages import Caller
 from ..engines import Mount
 from ..errors import SandboxError
-from ..hostfs.links import resolve
-from ..hostfs.tree import MAX_ENTRIES
-from ..hostfs.underlay import Underlay
+from ..hostfs.safe_dir import MAX_ENTRIES
+from ..hostfs.symlink_farm import SymlinkFarm
+from ..hostfs.symlinks import resolve
 from ..policy.caches import HOSTS, OWN, STORES, TOKEN_FILES, Store
 from ..policy.folders import HostFolders, with_home, within
 from ..store.write_history import GuestWriteHistory
@@ -49,7 +49,7 @@ def plan(
             if source := _source(store, workspace, caller, host, marks):
                 caches.mounts.append(Mount(source, f"{HOSTS}/{store.name}", False, True))
                 caches.hidden += [path for each in store.hidden for path in glob.glob(f"{glob.escape(source)}/{each}")]
-                if layer and not Underlay(store, source, f"{HOSTS}/{store.name}").lay(layer):
+                if layer and not SymlinkFarm(store, source, f"{HOSTS}/{store.name}").lay(layer):
                     caches.notes.append(f"Only {MAX_ENTRIES:,} files of the {store.tool} cache were linked. Prune it.")
         except SandboxError as error:
             caches.notes.append(printable(f"This machine's {store.tool} cache is not used: {error.message}"))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..engines import Mask, Mount
 from ..errors import SandboxError
 from ..hostfs.credentials import credential_files_in
-from ..hostfs.links import resolve
+from ..hostfs.symlinks import resolve
 from ..policy.folders import HostFolders, outermost, within
 from ..store.write_history import GuestWriteHistory
 from .conda import Conda

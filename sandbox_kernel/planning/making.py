@@ -152,7 +152,7 @@ class _Draft:
             join_review(space.path)
         elif reviews.has_copy(places, space.path):
             self.notices += reviews.reminders(places, space.path)
-        copies = {"copy": self.folders.scratch, "review": reviews.home_of(places, space.path)}
+        copies = {"copy": self.folders.scratch, "review": reviews.review_dir(places, space.path)}
         private = Private(copies[space.mode], room_for_copy, self.image.hidden) if space.mode in copies else None
         self.clones = earlier.clones if earlier else Clones()
         stand_ins = self.folders.scratch.with_name("stand-ins")

@@ -17,8 +17,8 @@ from pathlib import Path
 from ..api.places import digest
 from ..errors import SandboxError
 from ..hostfs import credentials
-from ..hostfs.copies import Copy
-from ..hostfs.search import Findings, FolderSearch, Version, search_of, version_of
+from ..hostfs.search import Findings, FolderSearch, Version, shared_search, version_of
+from ..hostfs.workspace_copy import WorkspaceCopy
 from ..policy import credential_files
 from ..policy.credential_files import Kind, kind_of
 from ..policy.dotenv import Key, Masked
@@ -159,7 +159,7 @@ class MaskedFiles:
     def _start_over(self, shared: Sequence[SharedFolder], workspace: str) -> None:
         self._shared = shared
         self._workspace = workspace
-        self._searches = {each.real: search_of(each.real) for each in shared if os.path.isdir(each.real)}
+        self._searches = {each.real: shared_search(each.real) for each in shared if os.path.isdir(each.real)}
         self._inodes = {top: _inode(top) for top in self._searches}
         self._findings = {}
         self._versions = {}
@@ -212,7 +212,7 @@ class MaskedFiles:
         left_out: list[str] = []
         if shared.copy and in_copy and _inode(shared.real) == self._inodes.get(shared.real):
             names = [name for name in map(shared.name_of, in_copy) if not set(name.split("/")) & set(NEVER_COPIED)]
-            with Copy.open(shared.copy, shared.real) as copy:
+            with WorkspaceCopy.open(shared.copy, shared.real) as copy:
                 left_out = list(filter(copy.leave_out, names))
             for name in set(names) - set(left_out):
                 self._occupied[f"{shared.copy}/files/{name}"] = version_of(f"{shared.copy}/files/{name}")

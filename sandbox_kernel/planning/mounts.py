@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..engines import Mount
 from ..errors import SandboxError
-from ..hostfs.copies import Copy
+from ..hostfs.workspace_copy import WorkspaceCopy
 from ..policy.folders import WORKSPACE, HostFolders, between, outermost, within
 from ..store.folder_move import FolderMove
 from ..text import printable
@@ -158,7 +158,7 @@ class Sharing:
         real = folder.real
         mounted = outermost((*folder.protected, *folder.mounted_apart))
         withheld = {folder.name_of(file.path) for file in self.masked.needed if folder.holds(file.path)}
-        with Copy.open(private.home, real) as copy:
+        with WorkspaceCopy.open(private.home, real) as copy:
             skipped = [*mounted, *(path for path in private.hidden if within(path, real))]
             copy.configure([os.path.relpath(path, real) for path in skipped], self._unprotect)
             if unreadable := copy.refresh(private.room, withheld):
@@ -228,7 +228,7 @@ def home_links(space: Workspace, extras: Sequence[Extra], home: str) -> Mapping[
     return {path: found[path] for path in outermost(found)}
 
 
-def _make_mount_point(copy: Copy, path: str) -> None:
+def _make_mount_point(copy: WorkspaceCopy, path: str) -> None:
     try:
         real, present = copy.real.stamp(path), copy.files.stamp(path)
         if real and real.is_folder:

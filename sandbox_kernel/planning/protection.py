@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from ..errors import SandboxError
-from ..hostfs.search import search_of
-from ..hostfs.tree import Tree
+from ..hostfs.safe_dir import SafeDir
+from ..hostfs.search import shared_search
 from ..policy.folders import HostFolders, between, within
 from ..policy.hooks import is_unprotected
 from ..text import printable, some_of
@@ -38,12 +38,12 @@ def protect(
     def wanted(paths: Iterable[str]) -> list[str]:
         return [path for path in paths if not is_unprotected(os.path.relpath(path, folder), unprotect)]
 
-    found = search_of(folder).run()
+    found = shared_search(folder).run()
     code = wanted(host.code_inside(folder))
     hooks = [path for path in wanted(found.hooks) if path not in clones]
     # An entry of PATH or sys.path that is missing would be the guest's to create.
     for path in code if mode == "rw" else ():
-        with contextlib.suppress(OSError), Tree(folder) as tree:
+        with contextlib.suppress(OSError), SafeDir(folder) as tree:
             tree.make_folder(os.path.relpath(path, folder))
     # A locked folder could not be searched, so the guest must not be able to unlock it.
     chosen = (*code, *hooks, *_git_folders(folder, hooks), *found.locked)
@@ -108,7 +108,7 @@ def _most_crowded(folder: str, paths: Sequence[str]) -> str:
 def _git_folders(folder: str, hooks: Iterable[str]) -> Iterator[str]:
     """Where a .git that is a file says that the repository is."""
     for path in (path for path in hooks if path.endswith("/.git")):
-        with contextlib.suppress(OSError), Tree(folder) as tree, tree.open(os.path.relpath(path, folder)) as file:
+        with contextlib.suppress(OSError), SafeDir(folder) as tree, tree.open(os.path.relpath(path, folder)) as file:
             line = file.readline(4096)
             if line.startswith(b"gitdir:") and b"\0" not in line:
                 yield os.path.join(os.path.dirname(path), os.fsdecode(line.removeprefix(b"gitdir:").strip()))

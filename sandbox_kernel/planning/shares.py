@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..api.messages import Caller
 from ..api.places import Places
 from ..errors import SandboxError
-from ..hostfs.links import resolve
+from ..hostfs.symlinks import resolve
 from ..policy.folders import SYSTEM, WORKSPACE, HostFolders, with_home, within
 from ..policy.hooks import is_in_hook
 from ..policy.mounts import Share

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from ..errors import SandboxError
-from ..hostfs.links import resolve
-from ..hostfs.spelling import respelled
+from ..hostfs.file_info import path_on_disk
+from ..hostfs.symlinks import resolve
 from ..policy.folders import WORKSPACE, HostFolders
 from ..policy.settings import Profile
 from ..store.write_history import GuestWriteHistory
@@ -56,7 +56,7 @@ def choose(wanted: str, profile: Profile, host: HostFolders, marks: GuestWriteHi
         raise SandboxError("bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path.")
     tidied = "/" + os.path.normpath(wanted).lstrip("/")
     resolved = resolve(tidied, marks)
-    return replace(_choose(tidied, respelled(resolved), profile, host), wanted=wanted, resolved=resolved)
+    return replace(_choose(tidied, path_on_disk(resolved), profile, host), wanted=wanted, resolved=resolved)
 
 
 def _choose(wanted: str, folder: str, profile: Profile, host: HostFolders) -> Workspace:

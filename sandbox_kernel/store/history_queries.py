@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..api.insight import Amounts, Events, SandboxEvent, SandboxUsage
-from ..hostfs.scan import disk_use
+from ..hostfs.disk_use import disk_use
 from ..policy.quotas import Quota, Standing
 from .history import NO_SANDBOX, History
 

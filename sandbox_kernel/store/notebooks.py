@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ..errors import SandboxError
-from ..hostfs.birth import birth_time
+from ..hostfs.file_info import birth_time
 from ..hostfs.write_history import WriteWindow
 from ..policy.folders import within
 from .store import Store

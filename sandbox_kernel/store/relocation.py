@@ -17,7 +17,7 @@ from pathlib import PurePosixPath
 
 from ..api.places import Places
 from ..hostfs import reviews
-from ..hostfs.birth import birth_time
+from ..hostfs.file_info import birth_time
 from .database import Database
 from .folder_move import FolderMove
 from .key_records import key_records

@@ -8,12 +8,12 @@ Opened by the gateway, each beginning with a JSON record that holds the request:
            Closing the channel before that last record kills the process's group.
   signal   signal the group of a process that `run` started
   write    write files; answered by one JSON record
-  files    list, read and change files, as `guest/files.py` describes
+  files    list, read and change files, as `guest/files/service.py` describes
   listen   start the name server and the tunnels on the box's loopback; answered by one JSON record
   count    say how often the limits have acted; answered by one JSON record
   ports    list what listens on the box's loopback; answered by one JSON record
   kernel-ready   note a kernel's own sockets, which `ports` leaves out; answered by one JSON record
-  twoway   list, send and change the files of a workspace that is not mounted; see guest/twoway.py
+  sync     list, send and change the files of a workspace that is not mounted; see guest/files/sync.py
   connect  join a socket inside the box; answered by one JSON record, and raw bytes from then on
 
 Opened by the agent, and carrying raw bytes:

@@ -15,7 +15,7 @@ import pytest
 from sandbox_kernel import store as stores
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.hostfs.links import GuestLink, resolve
+from sandbox_kernel.hostfs.symlinks import GuestSymlinkError, resolve
 from sandbox_kernel.policy.rules import Rule
 from sandbox_kernel.store import repair, saved_policy
 from sandbox_kernel.store.database import Database
@@ -207,7 +207,7 @@ def followed(marks, paths):
     for path in paths:
         try:
             found.append(bool(resolve(str(path), marks)))
-        except GuestLink:
+        except GuestSymlinkError:
             found.append(False)
     return found
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.files.client import GuestFiles
-from sandbox_kernel.hostfs.tree import Tree
+from sandbox_kernel.hostfs.safe_dir import SafeDir
 from sandbox_kernel.wire import records
 from sandbox_kernel.wire.names import spell, unspell
 from tests.support.files import contents, refused
@@ -102,7 +102,7 @@ def test_a_guests_failure_is_put_in_our_own_words():
 
 
 def test_a_draft_does_not_replace_what_appeared_meanwhile(tmp_path):
-    with Tree(str(tmp_path.resolve())) as tree:
+    with SafeDir(str(tmp_path.resolve())) as tree:
         draft = tree.draft("a", 0o644, 0)
         draft.write(b"theirs")
         (tmp_path / "a").write_text("mine")

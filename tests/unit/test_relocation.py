@@ -8,7 +8,7 @@ import pytest
 
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.gateway.state.carrier import merge
-from sandbox_kernel.hostfs.birth import birth_time
+from sandbox_kernel.hostfs.file_info import birth_time
 from sandbox_kernel.policy.mounts import Share
 from sandbox_kernel.policy.rules import parse_entry
 from sandbox_kernel.store import saved_policy

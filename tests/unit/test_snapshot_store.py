@@ -15,7 +15,7 @@ import pytest
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.hostfs import transaction
-from sandbox_kernel.hostfs.copies import Copy
+from sandbox_kernel.hostfs.workspace_copy import WorkspaceCopy
 from sandbox_kernel.store.snapshots import archive
 from sandbox_kernel.store.snapshots.blobs import StorageAllowance
 from sandbox_kernel.store.snapshots.folders import FolderCapture
@@ -189,6 +189,6 @@ def test_the_sample_review_shows_its_changes(tmp_path):
         for name, text in files.items():
             (tmp_path / side / name).write_text(text)
     shutil.copy(FORMATS / "review-1.json", tmp_path / "review/base.json")
-    with Copy.open(tmp_path / "review", str(tmp_path / "real")) as copy:
+    with WorkspaceCopy.open(tmp_path / "review", str(tmp_path / "real")) as copy:
         found = [(change.path, change.kind, change.conflict) for change in copy.changes()]
     assert found == [("contested", "modified", True), ("edited", "modified", False), ("removed", "deleted", False)]

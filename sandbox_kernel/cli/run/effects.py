@@ -11,7 +11,7 @@ from ...api.network import MAX_LOG_ENTRIES
 from ...api.places import Places, try_lock
 from ...errors import SandboxError
 from ...hostfs import reviews
-from ...hostfs.copies import Change, Copy
+from ...hostfs.workspace_copy import PendingChange, WorkspaceCopy
 from ...text import printable, some_of
 from .report import Effects, Host, Limit
 
@@ -23,7 +23,7 @@ class Watch:
     def __init__(self, session: client.Session, notes: list[str]) -> None:
         self.sandbox = self.folder = ""
         self.is_whole = True
-        self.pending: dict[str, Change] = {}
+        self.pending: dict[str, PendingChange] = {}
         self.kernel_end: str | None = None
         """Why the kernel ended, if it did by itself."""
         self._session, self._notes = session, notes
@@ -31,7 +31,7 @@ class Watch:
 
     async def begin(self, folder: str, held: contextlib.ExitStack, say: Callable[[str], None]) -> None:
         """Once it is this run's turn. The changes that wait there already are not its own."""
-        self.folder, turn = folder, held.enter_context(reviews.turn_file(Places.locate(), folder))
+        self.folder, turn = folder, held.enter_context(reviews.open_run_lock(Places.locate(), folder))
         if not try_lock(turn.fileno()):
             say(f"Waiting for another run in {folder}")
             while not try_lock(turn.fileno()):
@@ -83,11 +83,11 @@ class Watch:
                     Host(e.host, e.port, e.decision, e.reason, e.count, e.sent, e.received)
                 )
 
-    def _pending(self) -> dict[str, Change]:
+    def _pending(self) -> dict[str, PendingChange]:
         places, folder = Places.locate(), self.folder
         if not reviews.has_copy(places, folder):
             return {}
-        with Copy.open(reviews.home_of(places, folder), folder) as copy:
+        with WorkspaceCopy.open(reviews.review_dir(places, folder), folder) as copy:
             return {change.path: change for change in copy.changes()}
 
     @contextlib.contextmanager
@@ -100,7 +100,7 @@ class Watch:
             self._notes.append(f"The list of {what} is not whole. {error.message} {error.hint}")
 
 
-def _between(before: Mapping[str, Change], after: Mapping[str, Change]) -> Iterator[m.Change]:
+def _between(before: Mapping[str, PendingChange], after: Mapping[str, PendingChange]) -> Iterator[m.Change]:
     for path in sorted({*before, *after}):
         old, new = before.get(path), after.get(path)
         if old and new and old.copy == new.copy:

@@ -17,8 +17,8 @@ from ... import client, provisioner
 from ...api.places import Places
 from ...client.kernel import BUILT_IN, PROVISIONER
 from ...errors import SandboxError, suggest
-from ...hostfs.link_guard import absolute
 from ...hostfs.reviews import REMINDER
+from ...hostfs.symlink_guard import absolute
 from ...store.store import Store
 from ...store.write_history import GuestWriteHistory
 from ...text import printable, quoted, wellformed

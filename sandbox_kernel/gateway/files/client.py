@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from ...api.files import Kind
 from ...errors import SandboxError
-from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES
+from ...hostfs.safe_dir import MAX_DEPTH, MAX_ENTRIES
 from ...planning import Plan
 from ...policy.folders import WORKSPACE, within
 from ...text import printable

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from ...aio import TaskSet, to_thread_uncancellable
 from ...api import files as f
 from ...errors import SandboxError
-from ...hostfs.tree import DRAFT, Stamp, Tree
+from ...hostfs.safe_dir import TEMPORARY_NAME, FileStat, SafeDir
 from ..link import Link
 from .client import GuestFiles, escape_path, printable_path
 from .host_access import AllowedPaths, translate_host_errors
@@ -87,7 +87,7 @@ class FolderMirror:
         """`target` is a full path in the guest."""
         self.target, self.by = target, by
         self._sandbox, self._bounds = sandbox, bounds
-        self._sent: dict[str, Stamp] = {}
+        self._sent: dict[str, FileStat] = {}
         self._link: Link | None = None
         self._updated = time.time()
         self._problems: list[str] = []
@@ -142,7 +142,7 @@ class FolderMirror:
         def note(path: str, why: str) -> None:
             problems.extend([f"{printable_path(path)} was left out: {why}."] * (len(problems) < _MAX_PROBLEMS))
 
-        with translate_host_errors(self._bounds.top), await to_thread_uncancellable(Tree, self._bounds.top) as tree:
+        with translate_host_errors(self._bounds.top), await to_thread_uncancellable(SafeDir, self._bounds.top) as tree:
             found, gone, folders = await to_thread_uncancellable(self._survey, tree, note)
             if not self._is_stopped:
                 self._watcher.watch(folders)
@@ -154,10 +154,12 @@ class FolderMirror:
                     await self._update(files, tree, found, gone, tally, problems)
         self._problems = problems[:_MAX_PROBLEMS]
 
-    def _survey(self, tree: Tree, note: Callable[[str, str], None]) -> tuple[dict[str, Stamp], list[str], list[str]]:
+    def _survey(
+        self, tree: SafeDir, note: Callable[[str, str], None]
+    ) -> tuple[dict[str, FileStat], list[str], list[str]]:
         """What is there; what was sent and has gone, deepest first; and the folders to watch."""
         found, unreadable = list_uploadable(tree, self._bounds, _is_ignored, note)
-        found = {path: Stamp(stamp.mode, 0, 0, 0) if stamp.is_folder else stamp for path, stamp in found.items()}
+        found = {path: FileStat(stamp.mode, 0, 0, 0) if stamp.is_folder else stamp for path, stamp in found.items()}
         gone = [
             path
             for path, stamp in self._sent.items()
@@ -178,8 +180,8 @@ class FolderMirror:
     async def _update(
         self,
         files: GuestFiles,
-        tree: Tree,
-        found: dict[str, Stamp],
+        tree: SafeDir,
+        found: dict[str, FileStat],
         gone: Iterable[str],
         tally: TransferProgress,
         problems: list[str],
@@ -230,4 +232,4 @@ class FolderMirror:
 
 def _is_ignored(path: str) -> bool:
     name = posixpath.basename(path)
-    return name in SKIPPED or bool(DRAFT.fullmatch(name))
+    return name in SKIPPED or bool(TEMPORARY_NAME.fullmatch(name))

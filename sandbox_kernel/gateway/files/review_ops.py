@@ -10,12 +10,11 @@ from ...api import messages as m
 from ...api import operations as ops
 from ...api.places import digest
 from ...errors import SandboxError
-from ...hostfs import reviews, settle
-from ...hostfs.copies import Change, Copy, Unlistable
-from ...hostfs.failures import in_words
-from ...hostfs.patch import patch
-from ...hostfs.replaced import Saved
-from ...hostfs.transaction import Transaction
+from ...hostfs import review_changes, reviews
+from ...hostfs.errors import translate_os_errors
+from ...hostfs.review_changes import unified_diff
+from ...hostfs.transaction import Backup, Transaction
+from ...hostfs.workspace_copy import CopyTooLarge, PendingChange, WorkspaceCopy
 from ...planning.workspace import DEDICATED
 from ...policy.folders import within
 from ...text import printable, quoted
@@ -25,41 +24,48 @@ T = TypeVar("T")
 
 
 async def diff(call: Call, request: m.Pending) -> m.Diff:
-    def show(copy: Copy, changes: list[Change]) -> m.Diff:
+    def show(copy: WorkspaceCopy, changes: list[PendingChange]) -> m.Diff:
         listed = [_describe(change, change.held) for change in changes]
-        return m.Diff(copy.real.path, listed, patch(copy, changes), _token(changes), _paths(request, copy.real.path))
+        return m.Diff(
+            copy.real.path, listed, unified_diff(copy, changes), _token(changes), _paths(request, copy.real.path)
+        )
 
     return await _with_changes(call, request, show)
 
 
 async def apply(call: Call, request: m.Apply) -> m.Settled:
-    def write(copy: Copy, changes: list[Change]) -> m.Settled:
+    def write(copy: WorkspaceCopy, changes: list[PendingChange]) -> m.Settled:
         _check_as_shown(request.as_shown, changes)
         transaction = Transaction(copy.real, call.gateway.places.state)
         visit = call.gateway.marks.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
-        with in_words(), visit:
-            return _outcome(copy, changes, settle.apply(copy, changes, request.force, transaction), transaction.saved)
+        with translate_os_errors(), visit:
+            return _outcome(
+                copy,
+                changes,
+                review_changes.apply_changes(copy, changes, request.force, transaction),
+                transaction.saved,
+            )
 
     return _recorded(call, "applied", await _with_changes(call, request, write))
 
 
 async def discard(call: Call, request: m.Discard) -> m.Settled:
-    def drop(copy: Copy, changes: list[Change]) -> m.Settled:
+    def drop(copy: WorkspaceCopy, changes: list[PendingChange]) -> m.Settled:
         _check_as_shown(request.as_shown, changes)
-        return _outcome(copy, changes, settle.discard(copy, changes, saved), saved)
+        return _outcome(copy, changes, review_changes.discard_changes(copy, changes, saved), saved)
 
-    def drop_unread(unlistable: Unlistable) -> m.Settled:
+    def drop_unread(unlistable: CopyTooLarge) -> m.Settled:
         folder = _folder(call, request)
         if request.as_shown or _paths(request, folder) not in ([], [os.curdir]):
             raise unlistable
-        with in_words():
-            reviews.set_aside(call.gateway.places, folder, saved)
+        with translate_os_errors():
+            reviews.move_copy_to_backup(call.gateway.places, folder, saved)
         return m.Settled(folder, [m.Change(os.curdir, "modified", False, None)], [], str(saved.folder))
 
-    saved = Saved(call.gateway.places.state / "replaced")
+    saved = Backup(call.gateway.places.state / "replaced")
     try:
         settled = await _with_changes(call, request, drop)
-    except Unlistable as unlistable:
+    except CopyTooLarge as unlistable:
         settled = await to_thread_uncancellable(drop_unread, unlistable)
     return _recorded(call, "discarded", settled)
 
@@ -74,10 +80,10 @@ def _recorded(call: Call, verdict: str, settled: m.Settled) -> m.Settled:
     return settled
 
 
-async def _with_changes(call: Call, request: m.Pending, work: Callable[[Copy, list[Change]], T]) -> T:
+async def _with_changes(call: Call, request: m.Pending, work: Callable[[WorkspaceCopy, list[PendingChange]], T]) -> T:
     def run() -> T:
         folder = _folder(call, request)
-        with Copy.open(reviews.home_of(call.gateway.places, folder), folder) as copy:
+        with WorkspaceCopy.open(reviews.review_dir(call.gateway.places, folder), folder) as copy:
             return work(copy, _chosen(copy.changes(), _paths(request, folder), folder))
 
     async with call.reading():
@@ -100,7 +106,9 @@ def _folder(call: Call, request: m.Pending) -> str:
         folder = None
     if not (plan or folder) and request.folder:
         here = os.path.realpath(request.folder)
-        folder = reviews.folder_around(places, here) or reviews.folder_around(places, os.path.join(here, DEDICATED))
+        folder = reviews.enclosing_reviewed_folder(places, here) or reviews.enclosing_reviewed_folder(
+            places, os.path.join(here, DEDICATED)
+        )
     if folder is None:
         raise SandboxError(
             "not_in_review",
@@ -116,7 +124,7 @@ def _paths(request: m.Pending, top: str) -> list[str]:
     return request.paths or ([os.path.relpath(place, top)] if place != top and within(place, top) else [])
 
 
-def _chosen(changes: list[Change], paths: Sequence[str], folder: str) -> list[Change]:
+def _chosen(changes: list[PendingChange], paths: Sequence[str], folder: str) -> list[PendingChange]:
     """A name that is not UTF-8 is given as it is shown."""
     shown = {printable(change.path): None for change in changes}
     wanted = [printable(os.path.relpath(os.path.join(folder, path), folder)) for path in paths]
@@ -132,21 +140,21 @@ def _chosen(changes: list[Change], paths: Sequence[str], folder: str) -> list[Ch
     return [change for change in changes if any(within(printable(change.path), path) for path in wanted)]
 
 
-def _token(changes: Sequence[Change]) -> str:
+def _token(changes: Sequence[PendingChange]) -> str:
     """Name both sides of each change, since a diff shows both and `force` overwrites the real one."""
     return digest(*((change.path, change.real, change.copy) for change in changes), length=24)
 
 
-def _check_as_shown(token: str | None, changes: Sequence[Change]) -> None:
+def _check_as_shown(token: str | None, changes: Sequence[PendingChange]) -> None:
     if token not in (None, _token(changes)):
         raise SandboxError("changed", "The changes are no longer the ones shown.", "Look at the diff again.")
 
 
-def _describe(change: Change, held: str | None) -> m.Change:
+def _describe(change: PendingChange, held: str | None) -> m.Change:
     return m.Change(printable(change.path), change.kind, change.conflict, held)
 
 
-def _outcome(copy: Copy, changes: Sequence[Change], left: dict[str, str], saved: Saved) -> m.Settled:
+def _outcome(copy: WorkspaceCopy, changes: Sequence[PendingChange], left: dict[str, str], saved: Backup) -> m.Settled:
     return m.Settled(
         copy.real.path,
         [_describe(change, None) for change in changes if change.path not in left],

@@ -15,8 +15,8 @@ from ...aio import to_thread_uncancellable
 from ...api.files import Skipped, Transfer
 from ...api.messages import Event
 from ...errors import SandboxError
-from ...hostfs.replaced import Saved
-from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES, Draft, Stamp, Tree
+from ...hostfs.safe_dir import MAX_DEPTH, MAX_ENTRIES, AtomicFile, FileStat, SafeDir
+from ...hostfs.transaction import Backup
 from ...policy.folders import within
 from ...policy.hooks import ENVIRONMENT_MARKS
 from ...text import format_size
@@ -85,7 +85,7 @@ async def upload(files: GuestFiles, bounds: AllowedPaths, target: str, tally: Tr
     """Returns the target, with the file's name after it if it was a folder to put that in."""
     folder, name = os.path.split(bounds.top)
     with translate_host_errors(bounds.top):
-        tree = await to_thread_uncancellable(Tree, folder)
+        tree = await to_thread_uncancellable(SafeDir, folder)
     with tree, translate_host_errors(bounds.top):
         stamp = await to_thread_uncancellable(tree.stamp, name or ".")
         if stamp is None:
@@ -108,7 +108,7 @@ async def upload(files: GuestFiles, bounds: AllowedPaths, target: str, tally: Tr
 
 
 async def _upload_folder(
-    files: GuestFiles, bounds: AllowedPaths, target: str, top: Stamp, really: str | None, tally: TransferProgress
+    files: GuestFiles, bounds: AllowedPaths, target: str, top: FileStat, really: str | None, tally: TransferProgress
 ) -> None:
     async def send_one(path: str) -> None:
         try:
@@ -116,7 +116,7 @@ async def _upload_folder(
         except (FileNotFoundError, PermissionError) as error:
             tally.skip(path, f"it could not be read ({error.strerror})")
 
-    with await to_thread_uncancellable(Tree, bounds.top) as tree:
+    with await to_thread_uncancellable(SafeDir, bounds.top) as tree:
         found, _ = await to_thread_uncancellable(list_uploadable, tree, bounds, lambda path: False, tally.skip)
         require_room(files, found, tally)
         if really:
@@ -131,8 +131,8 @@ async def _upload_folder(
 
 
 def list_uploadable(
-    tree: Tree, bounds: AllowedPaths, ignore: Callable[[str], bool], skip: Callable[[str, str], None]
-) -> tuple[dict[str, Stamp], list[str]]:
+    tree: SafeDir, bounds: AllowedPaths, ignore: Callable[[str], bool], skip: Callable[[str, str], None]
+) -> tuple[dict[str, FileStat], list[str]]:
     """Blocks. What can be copied, and the folders that could not be listed, each with a slash at its end."""
 
     def is_left_out(path: str) -> bool:
@@ -153,7 +153,7 @@ def list_uploadable(
     return found, unreadable
 
 
-def require_room(files: GuestFiles, found: Mapping[str, Stamp], tally: TransferProgress) -> None:
+def require_room(files: GuestFiles, found: Mapping[str, FileStat], tally: TransferProgress) -> None:
     tally.total = sum(stamp.size for stamp in found.values() if stamp.is_file)
     if tally.total > files.plan.disk:
         message = f"That is {format_size(tally.total)}, and the sandbox may hold {format_size(files.plan.disk)}."
@@ -161,14 +161,14 @@ def require_room(files: GuestFiles, found: Mapping[str, Stamp], tally: TransferP
 
 
 async def upload_entry(
-    files: GuestFiles, tree: Tree, path: str, stamp: Stamp, target: str, tally: TransferProgress
+    files: GuestFiles, tree: SafeDir, path: str, stamp: FileStat, target: str, tally: TransferProgress
 ) -> None:
     """A file or a link. The host's failures are left as OSError. What is appended meanwhile is left out."""
 
-    def begin() -> tuple[io.BufferedReader, Stamp, bytes]:
+    def begin() -> tuple[io.BufferedReader, FileStat, bytes]:
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(tree.open(path))
-            now = Stamp.of(os.fstat(file.fileno()))
+            now = FileStat.of(os.fstat(file.fileno()))
             first = file.read(min(now.size, CHUNK_SIZE))
             stack.pop_all()
         return file, now, first
@@ -190,7 +190,7 @@ async def upload_entry(
     tally.files += 1
 
 
-def _require_unprotected(files: GuestFiles, really: str, found: Mapping[str, Stamp]) -> None:
+def _require_unprotected(files: GuestFiles, really: str, found: Mapping[str, FileStat]) -> None:
     """The guest would refuse it too, but halfway."""
     for mount in files.plan.mounts:
         if not mount.writable and within(mount.target, really) and os.path.relpath(mount.target, really) in found:
@@ -208,12 +208,12 @@ class Download:
     """Paths are relative to the source and to the target, which are themselves the empty path."""
 
     def __init__(
-        self, files: GuestFiles, source: str, bounds: AllowedPaths, saved: Saved | None, tally: TransferProgress
+        self, files: GuestFiles, source: str, bounds: AllowedPaths, saved: Backup | None, tally: TransferProgress
     ) -> None:
         """With nowhere to save files, none is replaced."""
         self.target = bounds.top
         self._files, self._source, self._bounds, self._saved, self._tally = files, source, bounds, saved, tally
-        self._present: dict[str, Stamp | None] = {}
+        self._present: dict[str, FileStat | None] = {}
         self._room = files.plan.disk
         self._saving = threading.Lock()
 
@@ -246,7 +246,7 @@ class Download:
             )
         return {"": top, **found}
 
-    def _open(self, is_file: bool, is_a_folder: bool) -> Tree:
+    def _open(self, is_file: bool, is_a_folder: bool) -> SafeDir:
         """The nearest folder above the target that exists."""
         if is_file and (is_a_folder or os.path.isdir(self.target)):
             self.target = os.path.join(self.target, os.path.basename(os.path.normpath(self._files.full(self._source))))
@@ -256,7 +256,7 @@ class Download:
             base = os.path.dirname(base)
         self._room = min(self._room, shutil.disk_usage(base).free)
         self._below = os.path.relpath(self.target, base)
-        return Tree(base)
+        return SafeDir(base)
 
     def _choose(self, found: dict[str, GuestEntry]) -> dict[str, GuestEntry]:
         wanted: dict[str, GuestEntry] = {}
@@ -277,7 +277,7 @@ class Download:
             wanted[path], self._present[path] = entry, there
         return wanted
 
-    def _require_replaceable(self, full: str, entry: GuestEntry, there: Stamp) -> None:
+    def _require_replaceable(self, full: str, entry: GuestEntry, there: FileStat) -> None:
         if entry.kind == "folder" and there.is_folder:
             return
         if entry.kind == "folder" or not (there.is_file or there.is_link):
@@ -302,7 +302,7 @@ class Download:
                 self._tree.adjust_folder(_below(self._below, path), entry.mode & _MODE, entry.modified)
 
     async def _fetch(self, path: str) -> None:
-        place, drafts, held = _below(self._below, path), list[Draft](), bytearray()
+        place, drafts, held = _below(self._below, path), list[AtomicFile](), bytearray()
 
         def store(is_last: bool) -> None:
             with translate_host_errors(_below(self.target, path)):

@@ -7,7 +7,7 @@ import posixpath
 from ...api import files as f
 from ...api.messages import Addressed
 from ...errors import SandboxError
-from ...hostfs.replaced import Saved
+from ...hostfs.transaction import Backup
 from ...policy.folders import within
 from ...text import printable
 from ..call import Call, pair
@@ -32,7 +32,7 @@ async def upload_files(call: Call, request: f.Upload) -> f.Transfer:
 
 
 async def download_files(call: Call, request: f.Download) -> f.Transfer:
-    tally, saved = TransferProgress(call.emit), Saved(call.gateway.places.state / "replaced")
+    tally, saved = TransferProgress(call.emit), Backup(call.gateway.places.state / "replaced")
     async with guest_files(call) as files:
         bounds = await _bounds(call, files, request.target)
         download = Download(files, guest_path(request.source), bounds, saved if request.overwrite else None, tally)

@@ -14,8 +14,8 @@ from ...aio import to_thread_cancellable, to_thread_uncancellable
 from ...api import messages as m
 from ...api import state as s
 from ...errors import SandboxError
-from ...hostfs.failures import in_words
-from ...hostfs.tree import Tree
+from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import SafeDir
 from ...policy import values
 from ...store.snapshots import archive
 from ...store.snapshots.blobs import Abandoned, BlobBatch
@@ -36,7 +36,7 @@ async def export(call: Call, request: s.ExportSnapshot) -> s.Exported:
 
     def work() -> s.Exported:
         folder, name = os.path.split(path := call.host_path(request.path))
-        with in_words(), blobs.in_use(), _opened(Tree, folder) as tree:
+        with translate_os_errors(), blobs.in_use(), _opened(SafeDir, folder) as tree:
             record, there = find_snapshot(snapshots.visible(call), request.name, None), tree.stamp(name or ".")
             if there and not (request.overwrite and there.is_file):
                 hint = "Pass `overwrite`, or name another." if there.is_file else "Name a file."
@@ -61,7 +61,7 @@ async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
     await to_thread_uncancellable(room.check_count, depot, owner, None)
 
     def work(batch: BlobBatch, progress: archive.OnProgress) -> SnapshotRecord:
-        with _opened(Tree, os.path.dirname(path)) as tree, _opened(tree.open, os.path.basename(path), path) as file:
+        with _opened(SafeDir, os.path.dirname(path)) as tree, _opened(tree.open, os.path.basename(path), path) as file:
             reader = archive.ArchiveReader(file, path, progress)
             own, about = reader.take(batch, lambda own: depot.catalog.check_name(owner, folder, name or own))
         return depot.publish(batch, name or own, (owner, folder, None), about)

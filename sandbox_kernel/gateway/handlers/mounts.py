@@ -8,7 +8,7 @@ from ...api import messages as m
 from ...api import operations as ops
 from ...errors import SandboxError
 from ...hostfs import reviews
-from ...hostfs.links import resolve
+from ...hostfs.symlinks import resolve
 from ...policy.folders import within
 from ...policy.mounts import MAX_MOUNTS, read_mount
 from ...store import saved_policy

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...aio import to_thread_uncancellable
 from ...api import state as s
 from ...errors import SandboxError, no_sandbox
-from ...hostfs.failures import in_words
+from ...hostfs.errors import translate_os_errors
 from ...hostfs.settings_files import load_settings
 from ...hostfs.transaction import Transaction
 from ...planning import Plan
@@ -16,7 +16,7 @@ from ...policy.access import Role, authorize
 from ...policy.schema import DEFAULT_PROFILE
 from ...store.snapshots.catalog import SnapshotRecord, Use, find_snapshot
 from ...store.snapshots.store import SnapshotStore
-from ...store.snapshots.workspace import compare
+from ...store.snapshots.workspace import plan_restore
 from ...store.snapshots.workspace import restore as restore_files
 from ...text import printable, quoted, wellformed
 from ..call import Call, argument, pair
@@ -92,8 +92,8 @@ async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.Restored
 
     def work() -> s.Restored:
         assert record.about.workspace
-        with in_words(), place.open() as tree:
-            found = compare(blobs.manifest(record.about.workspace), place, tree)
+        with translate_os_errors(), place.open() as tree:
+            found = plan_restore(blobs.manifest(record.about.workspace), place, tree)
         paths: dict[str, list[str]] = {"deleted": [], "overwritten": [], "added": []}
         for path, effect in found.effects().items():
             paths[effect].append(printable(path))
@@ -175,7 +175,7 @@ async def fill_workspace(sandbox: Sandbox) -> None:
 
     def work() -> None:
         place = saving.place_of(plan)
-        with in_words(), place.open() as tree, Transaction(tree, plan.folders.places.state) as change:
+        with translate_os_errors(), place.open() as tree, Transaction(tree, plan.folders.places.state) as change:
             restore_files(blobs, blobs.manifest(digest), place, change)
 
     await to_thread_uncancellable(work)

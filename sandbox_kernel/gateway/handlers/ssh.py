@@ -13,7 +13,7 @@ from ..call import Call, pair
 from ..ports.tcp_forward import carry
 from . import commands
 
-_SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.sftp import main; main()"
+_SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.files.sftp import main; main()"
 
 
 class _Caller:

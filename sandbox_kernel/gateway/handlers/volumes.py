@@ -7,8 +7,8 @@ from ...aio import to_thread_uncancellable
 from ...api import messages as m
 from ...api import state as s
 from ...errors import SandboxError
-from ...hostfs.failures import in_words
-from ...hostfs.scan import disk_use
+from ...hostfs.disk_use import disk_use
+from ...hostfs.errors import translate_os_errors
 from ...hostfs.settings_files import load_settings
 from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE
@@ -39,7 +39,7 @@ async def create(call: Call, request: s.CreateVolume) -> s.Volume:
                 raise SandboxError(
                     "bad_request", f"{record.label} was saved without its workspace.", "Leave `part` out."
                 )
-            with in_words():
+            with translate_os_errors():
                 size = size_of(depot.blobs.manifest(digest))
             if why := room.overfills(size, capacity) or (size > space.left and space.refusal):
                 raise why

@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Iterator
 
 from ...errors import SandboxError
-from ...hostfs.tree import Tree
+from ...hostfs.safe_dir import SafeDir
 from ...policy import containerfile
 from ...text import format_size, printable
 from . import packing
@@ -34,7 +34,7 @@ class Context:
         is_ignored = packing.matcher(patterns)
         # What an ignored folder holds may be let in again.
         has_exceptions = any(pattern.startswith("!") for pattern in patterns)
-        with _reading(folder), Tree(folder) as tree:
+        with _reading(folder), SafeDir(folder) as tree:
             try:
                 listed, unreadable = tree.listing(lambda path: not has_exceptions and is_ignored(path))
             except SandboxError as error:
@@ -53,7 +53,7 @@ class Context:
         return packing.gathered(self._pieces())
 
     def _pieces(self) -> Iterator[bytes]:
-        with _reading(self._folder), Tree(self._folder) as tree:
+        with _reading(self._folder), SafeDir(self._folder) as tree:
             for path, stamp in self._files.items():
                 with _reading(f"{self._folder}/{path}"):
                     if stamp.is_folder:
@@ -68,7 +68,7 @@ class Context:
 
 
 def _text(path: str) -> str:
-    with _reading(path), Tree(os.path.dirname(path)) as tree, tree.open(os.path.basename(path)) as file:
+    with _reading(path), SafeDir(os.path.dirname(path)) as tree, tree.open(os.path.basename(path)) as file:
         data = file.read(containerfile.MAX_BYTES + 1)
     if len(data) > containerfile.MAX_BYTES:
         message = printable(f"{path} is larger than {format_size(containerfile.MAX_BYTES)}.")

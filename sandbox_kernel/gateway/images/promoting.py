@@ -13,7 +13,7 @@ from typing import Any
 from ...egress.vault import PLACEHOLDER_PREFIX
 from ...engines import GUEST_ID, Image
 from ...errors import SandboxError
-from ...hostfs.failures import in_words
+from ...hostfs.errors import translate_os_errors
 from ...planning import Plan, environment, etc
 from ...policy.folders import LAYER, within
 from ...store.snapshots.blobs import Blobs
@@ -73,13 +73,13 @@ class Contents:
         self._tops: dict[str, Manifest] = {}
         for top, digest, patterns in parts:
             is_left_out = packing.matcher(patterns)
-            with in_words():
+            with translate_os_errors():
                 self._tops[top] = {path: it for path, it in blobs.manifest(digest).items() if not is_left_out(path)}
 
     def members(self, sieve: Sieve) -> Iterator[bytes]:
         """Raises, before the archive's end, if the sieve has found anything."""
         found: list[str] = []
-        with in_words():
+        with translate_os_errors():
             yield from packing.gathered(piece for piece in self._pieces(sieve, found) if not found)
         if found:
             more = f", and {len(found) - _NAMED} more" if found[_NAMED:] else ""

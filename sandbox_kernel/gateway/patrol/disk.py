@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from ...engines import Box
 from ...engines.lookout import Alarm
-from ...hostfs.birth import birth_time
-from ...hostfs.disk_use import walk
+from ...hostfs.disk_use import walk_disk_use
+from ...hostfs.file_info import birth_time
 from ...text import format_size
 from .rewrites import LARGE, QUIET, Rewrites, Sighting
 
@@ -187,7 +187,7 @@ class DiskMeter:
         seen = {}
         changed = {}
         busy_after = max(folder.since, time.time() - QUIET)
-        for path, found, size in walk(folder.path, skipped, with_drafts=folder.path not in self._synced):
+        for path, found, size in walk_disk_use(folder.path, skipped, with_drafts=folder.path not in self._synced):
             total += size
             if found.st_ctime < folder.since:
                 unchanged += size

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from ...engines.lookout import entry
-from ...hostfs.search import search_of
+from ...hostfs.search import shared_search
 from ...planning import Plan
 from ...policy.hooks import is_unprotected
 
@@ -48,7 +48,7 @@ class NewHooks:
         new = []
         for top in self._tops:
             self._tops[top] = entry(top)
-            for found in set(map(_identity, self._wanted(top, search_of(top).run(is_quick).hooks))) - self._known:
+            for found in set(map(_identity, self._wanted(top, shared_search(top).run(is_quick).hooks))) - self._known:
                 self._known.add(found)
                 new.append(found[0])
         self._taken = began

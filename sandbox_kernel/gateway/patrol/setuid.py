@@ -10,7 +10,7 @@ import stat
 import time
 
 from ...errors import SandboxError
-from ...hostfs.disk_use import walk
+from ...hostfs.disk_use import walk_disk_use
 from ...planning import Pin, Plan
 from ...policy.folders import within
 
@@ -42,7 +42,7 @@ class SetuidFiles:
         marked = []
         for top, since in self._since.items():
             self._unlock(top, since)
-            for path, found, _ in walk(top, self._protected):
+            for path, found, _ in walk_disk_use(top, self._protected):
                 if not stat.S_ISDIR(found.st_mode):
                     marked += [path] if found.st_mode & self._bits else []
                 elif _hides_files(found):

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ...aio import to_thread_uncancellable
 from ...engines import Progress
 from ...errors import SandboxError
-from ...hostfs.failures import in_words
+from ...hostfs.errors import translate_os_errors
 from ...planning import Plan
 from ...policy.folders import LAYER
 from ...store.snapshots import kept
@@ -58,7 +58,7 @@ class Carrier:
         is_same_layer = earlier is not None and earlier[2].folder == layer.folder
         # An engine can lose its volumes. The next save must not take that for the deletion of all that is kept.
         if not layer.is_filled or (is_same_layer and await _is_bare(files)):
-            with in_words():
+            with translate_os_errors():
                 self._agreed = await to_thread_uncancellable(self._hold_kept, volume)
                 if self._agreed:
                     progress("Sending the packages that were kept for this folder")

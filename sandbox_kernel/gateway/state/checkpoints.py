@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from ...aio import Interrupted, run_until, to_thread_uncancellable
 from ...errors import SandboxError
-from ...hostfs import reviews, settle
-from ...hostfs.copies import Copy
-from ...hostfs.failures import in_words
+from ...hostfs import review_changes, reviews
+from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import FileStat
 from ...hostfs.transaction import Transaction
-from ...hostfs.tree import Stamp
+from ...hostfs.workspace_copy import WorkspaceCopy
 from ...planning import Plan
 from ...store.snapshots.catalog import SnapshotRecord
 from ...store.snapshots.workspace import restore
@@ -36,7 +36,7 @@ class Checkpoint:
     """The cell that came after it."""
     record: SnapshotRecord | None
     """None if it could not be taken."""
-    changed: Mapping[str, Stamp | None] | None
+    changed: Mapping[str, FileStat | None] | None
     """In review: the paths whose changes were waiting, each with how the real file was."""
 
 
@@ -92,11 +92,11 @@ class Checkpoints:
         if point.changed is None or point.record is None or plan.workspace.mode != "review":
             return []
         blobs, state, place = self._sandbox.storage.depot.blobs, plan.folders.places.state, saving.place_of(plan)
-        with in_words(), blobs.in_use(), _review(plan) as copy, Transaction(copy.files, state) as change:
+        with translate_os_errors(), blobs.in_use(), _review(plan) as copy, Transaction(copy.files, state) as change:
             now = {found.path: found for found in copy.changes()}
             still = {path for path, real in point.changed.items() if copy.real_file(path) == real}
             later = [found for path, found in now.items() if path not in point.changed]
-            settle.discard(copy, later, change.saved)
+            review_changes.discard_changes(copy, later, change.saved)
             wanted = blobs.manifest(digest) if (digest := point.record.about.workspace) else {}
             restore(blobs, wanted, place, change, still)
         notes = []
@@ -132,10 +132,10 @@ class Checkpoints:
                 await to_thread_uncancellable(depot.tidy)
 
 
-def _review(plan: Plan) -> contextlib.AbstractContextManager[Copy]:
-    return Copy.open(reviews.home_of(plan.folders.places, plan.workspace.path), plan.workspace.path)
+def _review(plan: Plan) -> contextlib.AbstractContextManager[WorkspaceCopy]:
+    return WorkspaceCopy.open(reviews.review_dir(plan.folders.places, plan.workspace.path), plan.workspace.path)
 
 
-def _pending(plan: Plan) -> dict[str, Stamp | None]:
+def _pending(plan: Plan) -> dict[str, FileStat | None]:
     with _review(plan) as copy:
         return {change.path: change.real for change in copy.changes()}

@@ -13,7 +13,7 @@ import msgspec
 
 from ...aio import Interrupted, run_until, to_thread_cancellable, to_thread_uncancellable
 from ...errors import SandboxError
-from ...hostfs.failures import in_words
+from ...hostfs.errors import translate_os_errors
 from ...planning import Plan
 from ...policy.folders import LAYER, WORKSPACE, within
 from ...store.snapshots.blobs import BlobBatch, StorageAllowance
@@ -21,7 +21,7 @@ from ...store.snapshots.catalog import SnapshotMetadata, SnapshotRecord, Use
 from ...store.snapshots.folders import FolderCapture, Seen
 from ...store.snapshots.manifest import Manifest, size_of
 from ...store.snapshots.store import SnapshotStore
-from ...store.snapshots.workspace import Place
+from ...store.snapshots.workspace import RestoreTarget
 from ...text import printable
 from ...wire import records
 from ..files.client import GuestFiles
@@ -125,19 +125,19 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Sna
     return record
 
 
-def place_of(plan: Plan) -> Place:
+def place_of(plan: Plan) -> RestoreTarget:
     space, top = plan.workspace, plan.sharing.mounts[0].source
     others = (*plan.sharing.protected, *plan.hidden, *(extra.source for extra in plan.extras))
     plan.sharing.masked.refresh()  # a file with credentials is neither saved nor overwritten, however new it is
     others += tuple(file.path for file in plan.sharing.masked.needed)
     skipped = frozenset(os.path.relpath(path, space.path) for path in others if within(path, space.path))
     is_users = space.shared and top == space.path
-    return Place(top, plan.sharing.pins[top].inode, skipped, is_users, plan.settings.profile.unprotect)
+    return RestoreTarget(top, plan.sharing.pins[top].inode, skipped, is_users, plan.settings.profile.unprotect)
 
 
 @contextlib.asynccontextmanager
 async def adding(depot: SnapshotStore, room: StorageAllowance) -> AsyncIterator[BlobBatch]:
-    with in_words():
+    with translate_os_errors():
         stack = contextlib.ExitStack()
         try:
             yield await to_thread_uncancellable(stack.enter_context, depot.batch(room))
@@ -153,7 +153,7 @@ def _capture_layer(
     return capture.folder(str(layer.folder), below), capture.seen
 
 
-def _capture_workspace(batch: BlobBatch, place: Place, only: frozenset[str] | None) -> Manifest:
+def _capture_workspace(batch: BlobBatch, place: RestoreTarget, only: frozenset[str] | None) -> Manifest:
     place.open().close()
     skip = place.skips if only is None else lambda path: path not in only
     return FolderCapture(batch, {}, skip, WORKSPACE).folder(place.path)

@@ -12,7 +12,7 @@ from ...api.messages import Create
 from ...api.places import digest
 from ...engines import BoxSpec
 from ...errors import SandboxError
-from ...hostfs.failures import in_words
+from ...hostfs.errors import translate_os_errors
 from ...hostfs.removal import remove_tree
 from ...planning import Attached, Claimed, Workspace
 from ...policy.folders import LAYER
@@ -153,7 +153,7 @@ class Storage:
             raise why
         folder = self.depot.volumes.reserve(self.use("", writes=True))
         layer = Layer(folder, base, volume)
-        with self._unless_discarded(layer), in_words():
+        with self._unless_discarded(layer), translate_os_errors():
             if base:
                 self.depot.catalog.hold(base, self.use(str(folder)))
                 self.fill(layer)
@@ -190,7 +190,7 @@ class Storage:
     def over_base(self, layer: Layer, spec: BoxSpec) -> BoxSpec:
         assert layer.base
         below = str(self.depot.tree(layer.base.about.layer))
-        with in_words():
+        with translate_os_errors():
             layer.folder.with_name("work").mkdir(exist_ok=True)
         return replace(spec, mounts=tuple(replace(m, below=below) if m.target == LAYER else m for m in spec.mounts))
 
@@ -240,7 +240,7 @@ class Storage:
             layer.carried_in = None
         elif not is_kept:
             own = self._private(None)
-            with self._unless_discarded(own), in_words():
+            with self._unless_discarded(own), translate_os_errors():
                 self._copy(layer.folder, own.folder, None)
             self._left.append(layer)
             self.layer = replace(layer, folder=own.folder, volume=None)
@@ -319,7 +319,7 @@ class Storage:
 
     def _private(self, base: SnapshotRecord | None) -> Layer:
         layer = Layer(self._top / str(next(self._numbers)) / "files", base, is_whole=base is None)
-        with self._unless_discarded(layer), in_words():
+        with self._unless_discarded(layer), translate_os_errors():
             layer.folder.mkdir(parents=True, exist_ok=True)  # a spare box has made the first
             if base:
                 self.depot.catalog.hold(base, self.use(str(layer.folder)))

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from ...errors import SandboxError
-from ...hostfs.tree import MAX_DEPTH, MAX_ENTRIES, Stamp
+from ...hostfs.safe_dir import MAX_DEPTH, MAX_ENTRIES, FileStat
 from ...policy.folders import NEVER_COPIED
 from ...wire import records
 from ...wire.aio import Channel
@@ -47,7 +47,7 @@ class _Reply(msgspec.Struct):
 
 @dataclass(frozen=True)
 class GuestResult:
-    stamp: Stamp | None = None
+    stamp: FileStat | None = None
     digest: str = ""
     changed: bool = False
     """It was no longer as expected, so nothing was done."""
@@ -58,10 +58,10 @@ class GuestResult:
 class GuestChange:
     kind: Literal["file", "link", "folder", "remove", "move"]
     path: str
-    expected: Stamp | None = None
+    expected: FileStat | None = None
     text: str = ""
     """A link's, or the new name."""
-    like: Stamp = FOLDER
+    like: FileStat = FOLDER
     chunks: Iterable[bytes] = field(default=(), repr=False)
 
 
@@ -82,13 +82,13 @@ class GuestSyncClient:
         """The guest's word for the size of what was last measured."""
         self._channel = channel
         self._loop = asyncio.get_running_loop()
-        self._listed: dict[str, dict[str, Stamp]] = {}
+        self._listed: dict[str, dict[str, FileStat]] = {}
         self._incoming, self._outgoing = bytearray(), bytearray()
 
     @classmethod
     async def open(cls, link: Link) -> "GuestSyncClient":
         ignored = {"ignored_names": NEVER_COPIED, "ignored_prefixes": IGNORED_PREFIXES}
-        return cls(link, await link.open("twoway", {"entries": MAX_ENTRIES, "depth": MAX_DEPTH, **ignored}))
+        return cls(link, await link.open("sync", {"entries": MAX_ENTRIES, "depth": MAX_DEPTH, **ignored}))
 
     def close(self) -> None:
         """On the loop. It wakes the thread, with an error."""
@@ -98,7 +98,7 @@ class GuestSyncClient:
         self._request("scan", top, skipped=list(map(_encode, skipped)), measured=measured)
         self._flush()
 
-    def finish_scan(self, top: str, skipped: set[str]) -> dict[str, Stamp]:
+    def finish_scan(self, top: str, skipped: set[str]) -> dict[str, FileStat]:
         listed, count, size = self._listed.setdefault(top, {}), 0, 0
         while True:
             reply = self._reply()
@@ -210,8 +210,8 @@ def _parse(kind: int, body: bytes) -> _Reply:
     raise ProtocolError("a reply about files is malformed")
 
 
-def _stamp(fields: _Stamp) -> Stamp:
-    stamp = Stamp(*fields)
+def _stamp(fields: _Stamp) -> FileStat:
+    stamp = FileStat(*fields)
     return UNREADABLE if stamp.size < 0 else FOLDER if stamp.is_folder else stamp
 
 

@@ -9,26 +9,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...hostfs.tree import Stamp
+from ...hostfs.safe_dir import FileStat
 from ...policy.folders import NEVER_COPIED
 from ...wire.records import DRAFT_PREFIX
 
-FOLDER = Stamp(stat.S_IFDIR, 0, 0, 0)
+FOLDER = FileStat(stat.S_IFDIR, 0, 0, 0)
 """A folder's own times and mode are not synced."""
-UNREADABLE = Stamp(stat.S_IFDIR, -1, 0, 0)
-UNKNOWN = Stamp(stat.S_IFREG, 0, 0, 0)
+UNREADABLE = FileStat(stat.S_IFDIR, -1, 0, 0)
+UNKNOWN = FileStat(stat.S_IFREG, 0, 0, 0)
 """No file has this stamp, so it is looked at again."""
 IGNORED_PREFIXES = (".~", DRAFT_PREFIX)
 """Jupyter's backup while it saves, and our own unfinished files."""
 
-Listing = Mapping[str, Stamp]
+Listing = Mapping[str, FileStat]
 
 
 class Baseline(NamedTuple):
     """The two may differ, as where the guest made a link, which stays there."""
 
-    here: Stamp | None = None
-    there: Stamp | None = None
+    here: FileStat | None = None
+    there: FileStat | None = None
     digest: str | None = None
     by_guest: bool = False
 

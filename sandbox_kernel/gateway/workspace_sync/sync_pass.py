@@ -9,9 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...hostfs import settle
-from ...hostfs.replaced import Saved
-from ...hostfs.tree import Draft, Stamp, Tree
+from ...hostfs.safe_dir import AtomicFile, FileStat, SafeDir, mode_for_guest_file
+from ...hostfs.transaction import Backup
 from ...planning import Synced
 from ...text import some_of
 from .client import GuestChange, GuestSyncClient, batches
@@ -57,10 +56,10 @@ class SyncReport:
 class SyncPass:
     synced: Synced
     base: dict[str, Baseline]
-    tree: Tree
+    tree: SafeDir
     far: GuestSyncClient
-    here: dict[str, Stamp]
-    there: dict[str, Stamp]
+    here: dict[str, FileStat]
+    there: dict[str, FileStat]
     account: SyncBudget
     report: SyncReport
     is_stale: bool = False
@@ -86,7 +85,7 @@ _TICK = 0.012
 class _Reading:
     """One file's bytes, as they are asked for."""
 
-    def __init__(self, round: SyncPass, path: str, stamp: Stamp) -> None:
+    def __init__(self, round: SyncPass, path: str, stamp: FileStat) -> None:
         self.digest: str | None = None
         """Set once it has been read to its end."""
         self._round, self._path, self._stamp = round, path, stamp
@@ -131,7 +130,7 @@ def push(round: SyncPass, paths: Sequence[str]) -> None:
                 round.agree(change.path, Baseline(mine, outcome.stamp, digest))
 
 
-def _addition(round: SyncPass, path: str, mine: Stamp, theirs: Stamp | None) -> list[GuestChange]:
+def _addition(round: SyncPass, path: str, mine: FileStat, theirs: FileStat | None) -> list[GuestChange]:
     if mine == FOLDER:
         return [GuestChange("folder", path)]
     if mine.is_link:
@@ -152,7 +151,7 @@ _RACES = (errno.EEXIST, errno.EBUSY, errno.ENOENT)
 
 
 def pull(round: SyncPass, paths: Sequence[str]) -> None:
-    saved, files = Saved(round.account.replaced), []
+    saved, files = Backup(round.account.replaced), []
     for path in sorted(paths, reverse=True):
         mine, theirs = round.here.get(path), round.there.get(path)
         if mine and (not theirs or FOLDER in (mine, theirs)):
@@ -186,9 +185,9 @@ class _Arrival:
         self.size, self.most = 0, round.account.room + _size(mine)
         # In the past, so that any later write gives it another stamp.
         self.modified = min(theirs.modified, time.time_ns() - _JUST_BEFORE)
-        self.draft: Draft | OSError
+        self.draft: AtomicFile | OSError
         try:
-            self.draft = round.tree.draft(path, settle.mode_for(mine, theirs), self.modified)
+            self.draft = round.tree.draft(path, mode_for_guest_file(mine, theirs), self.modified)
             stack.callback(self.draft.close)
         except OSError as error:
             self.draft = error
@@ -196,13 +195,13 @@ class _Arrival:
     def write(self, data: bytes) -> None:
         self.size += len(data)
         try:
-            if isinstance(self.draft, Draft) and self.size <= self.most:
+            if isinstance(self.draft, AtomicFile) and self.size <= self.most:
                 self.draft.write(data)
         except OSError as error:
             self.draft = error
 
 
-def _receive(round: SyncPass, path: str, saved: Saved) -> None:
+def _receive(round: SyncPass, path: str, saved: Backup) -> None:
     mine, theirs, then = round.here.get(path), round.there[path], round.then(path)
     with contextlib.ExitStack() as stack:
         arrival = _Arrival(round, path, stack)
@@ -225,7 +224,7 @@ def _receive(round: SyncPass, path: str, saved: Saved) -> None:
             round.agree(path, Baseline(written if is_ours else UNKNOWN, read, outcome.digest, by_guest=is_ours))
 
 
-def _remove(round: SyncPass, path: str, saved: Saved) -> None:
+def _remove(round: SyncPass, path: str, saved: Backup) -> None:
     mine = round.here[path]
     if mine == FOLDER:
         round.tree.remove_if_empty(path)
@@ -243,7 +242,7 @@ def _remove(round: SyncPass, path: str, saved: Saved) -> None:
     round.agree(path, Baseline())
 
 
-def _keep(round: SyncPass, path: str, saved: Saved) -> None:
+def _keep(round: SyncPass, path: str, saved: Backup) -> None:
     """Not the guest's own earlier versions, or a growing log would fill the disk with them."""
     mine, then = round.here.get(path), round.then(path)
     if mine and round.synced.keeps_replaced and not (then.by_guest and then.here == mine):
@@ -271,5 +270,5 @@ def _reporting(round: SyncPass, path: str) -> Iterator[None]:
         round.report.is_behind = True
 
 
-def _size(stamp: Stamp | None) -> int:
+def _size(stamp: FileStat | None) -> int:
     return max(stamp.size, _LEAST_SIZE) if stamp else 0

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Container, Iterable
 
 from ...errors import SandboxError
-from ...hostfs.tree import Stamp, Tree
+from ...hostfs.safe_dir import FileStat, SafeDir
 from ...planning import Synced, moved
 from ...planning.masking import MaskedFiles
 from ...policy.credential_files import MAX_BYTES, kind_of, mask
@@ -23,7 +23,7 @@ from .sync_pass import SyncBudget, SyncPass, SyncReport, pull, push
 _WRITE_BITS = 0o222
 
 
-class MaskedDir(Tree):
+class MaskedDir(SafeDir):
     """A folder of the host whose credential files are listed and read as their stand-ins."""
 
     def __init__(self, path: str, masked: MaskedFiles | None) -> None:
@@ -33,21 +33,21 @@ class MaskedDir(Tree):
         self._masked = masked
         self._changes_seen = -1
 
-    def listing(self, skip: Callable[[str], bool]) -> tuple[dict[str, Stamp], list[str]]:
+    def listing(self, skip: Callable[[str], bool]) -> tuple[dict[str, FileStat], list[str]]:
         listed, unreadable = super().listing(skip)
         # Afterwards, so that no file is listed that has not been looked at.
         if not self._find_stand_ins():
             listed = {path: stamp for path, stamp in listed.items() if not self._has_unmasked_credentials(path)}
         for path, stand_in in self.stand_ins.items():
             if path in listed:
-                stamp = Stamp.of(os.stat(stand_in))
+                stamp = FileStat.of(os.stat(stand_in))
                 listed[path] = stamp._replace(mode=stamp.mode & ~_WRITE_BITS)
         return listed, unreadable
 
     def open(self, path: str) -> io.BufferedReader:
         return open(self.stand_ins[path], "rb") if path in self.stand_ins else super().open(path)
 
-    def leave_to_guest(self, written: Iterable[tuple[str, Stamp]]) -> None:
+    def leave_to_guest(self, written: Iterable[tuple[str, FileStat]]) -> None:
         """Record the files that came from the guest. Whatever credentials they hold, it has them already."""
         for path, stamp in written:
             if self._masked and kind_of(full := f"{self.path}/{path}"):
@@ -128,8 +128,8 @@ class SyncedFolder:
         report.unsynced += sum(each.there.size for each in self._base.values() if each.there and not each.here)
 
     def _look(
-        self, synced: Synced, tree: Tree, far: GuestSyncClient, measured: list[str]
-    ) -> tuple[dict[str, Stamp], dict[str, Stamp]]:
+        self, synced: Synced, tree: SafeDir, far: GuestSyncClient, measured: list[str]
+    ) -> tuple[dict[str, FileStat], dict[str, FileStat]]:
         skipped = {*synced.skipped, *self._environments}
         far.begin_scan(synced.door, skipped, measured)
         try:
@@ -191,7 +191,7 @@ def _open(synced: Synced, stack: contextlib.ExitStack, masked: MaskedFiles | Non
     return tree
 
 
-def _environments(listing: dict[str, Stamp], synced: Synced) -> set[str]:
+def _environments(listing: dict[str, FileStat], synced: Synced) -> set[str]:
     marks = tuple(f"/{name}" for name in ENVIRONMENT_MARKS)
     found = {path.rpartition("/")[0] for path in listing if path.endswith(marks)}
     return {path for path in found if not is_unprotected(path, synced.unprotect)}

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...errors import SandboxError
-from ...hostfs.tree import Tree, copy_content
+from ...hostfs.safe_dir import SafeDir, copy_content
 from ...text import printable
 from . import manifest as manifests
 from .blobs import BlobBatch, Blobs, damaged
@@ -44,7 +44,7 @@ class FolderCapture:
     def folder(self, path: str, below: Manifest | None = None) -> Manifest:
         """With `below`, the folder is the upper one of an overlay on that."""
         self._hiding = None if below is None else set()
-        with Tree(path) as tree, tree.top() as top:
+        with SafeDir(path) as tree, tree.top() as top:
             self._owner = os.fstat(top).st_uid if os.geteuid() == 0 else None
             self._walk(top, "")
         for place, found in (below or {}).items():

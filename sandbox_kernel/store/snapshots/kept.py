@@ -14,8 +14,8 @@ from pathlib import Path
 
 from ...api.places import digest
 from ...hostfs.removal import remove_tree
-from ...hostfs.replaced import Saved
-from ...hostfs.tree import Tree
+from ...hostfs.safe_dir import SafeDir
+from ...hostfs.transaction import Backup
 from ...wire.records import HOME_LINKS
 from ..folder_move import FolderMove
 
@@ -49,13 +49,13 @@ def is_unused(layer: Path) -> bool:
         return False
 
 
-def save_home_files(old: Path, new: Path, saved: Saved) -> list[str]:
+def save_home_files(old: Path, new: Path, saved: Backup) -> list[str]:
     """Keep the ordinary files of one layer's home folder that another's lacks or has changed. Return their paths."""
 
     def is_skipped(path: str) -> bool:
         return path.partition("/")[0] != "home" or path.startswith("home/.")
 
-    with Tree(str(old)) as before, Tree(str(new)) as after:
+    with SafeDir(str(old)) as before, SafeDir(str(new)) as after:
         staying = {path: (stamp.size, stamp.modified) for path, stamp in after.listing(is_skipped)[0].items()}
         files = {path: stamp for path, stamp in before.listing(is_skipped)[0].items() if stamp.is_file}
         lost = [path for path, stamp in files.items() if staying.get(path) != (stamp.size, stamp.modified)]

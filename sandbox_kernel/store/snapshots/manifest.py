@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ...errors import SandboxError
-from ...hostfs.tree import MAX_DEPTH
+from ...hostfs.safe_dir import MAX_DEPTH
 from ...text import printable
 
 MAX_ENTRIES = 500_000

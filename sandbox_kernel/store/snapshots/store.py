@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import SandboxError
-from ...hostfs.failures import in_words
+from ...hostfs.disk_use import disk_use
+from ...hostfs.errors import translate_os_errors
 from ...hostfs.removal import remove_tree
-from ...hostfs.scan import disk_use
 from .blobs import BlobBatch, Blobs, StorageAllowance, charge, flush
 from .catalog import Catalog, SnapshotMetadata, SnapshotRecord, Use
 from .folders import Seen, unpack
@@ -31,7 +31,7 @@ class SnapshotStore:
 
     @contextlib.contextmanager
     def batch(self, room: StorageAllowance) -> Iterator[BlobBatch]:
-        with in_words(), self.blobs.in_use(), self.blobs.draft() as folder:
+        with translate_os_errors(), self.blobs.in_use(), self.blobs.draft() as folder:
             yield BlobBatch(self.blobs, folder, room)
 
     def publish(
@@ -53,7 +53,7 @@ class SnapshotStore:
     def tree(self, digest: str) -> Path:
         """Made on first use. It lasts while a snapshot with that layer is in use."""
         place = self.blobs.trees / digest
-        with in_words(), self.blobs.in_use():
+        with translate_os_errors(), self.blobs.in_use():
             if not place.exists():
                 with self.blobs.draft() as draft:
                     unpack(self.blobs, self.blobs.manifest(digest), draft / "tree", read_only=True)
@@ -67,7 +67,7 @@ class SnapshotStore:
 
     def copy(self, digest: str, target: Path) -> Seen:
         """Whole or not at all, in the place of a folder that is missing or empty."""
-        with in_words(), self.blobs.in_use(), self.blobs.draft() as draft:
+        with translate_os_errors(), self.blobs.in_use(), self.blobs.draft() as draft:
             seen = unpack(self.blobs, self.blobs.manifest(digest), draft / "files")
             (draft / "files").rename(target)
         return seen
@@ -75,7 +75,7 @@ class SnapshotStore:
     def create_volume(self, owner: str, name: str, capacity: int | None, kept_for: str | None, of: str | None) -> None:
         """Empty, or with what that manifest lists."""
         self.volumes.check_name(owner, name, kept_for)
-        with in_words(), self.blobs.in_use(), self.blobs.draft() as draft:
+        with translate_os_errors(), self.blobs.in_use(), self.blobs.draft() as draft:
             unpack(self.blobs, self.blobs.manifest(of) if of else {}, draft / "files")
             flush(draft, None if of else [])
             self.volumes.create(owner, name, capacity, kept_for, draft / "files")
@@ -93,7 +93,7 @@ class SnapshotStore:
         self.volumes.tidy()
         if not self.blobs.top.exists():
             return True
-        with in_words(), self.blobs.alone(patience) as is_alone:
+        with translate_os_errors(), self.blobs.alone(patience) as is_alone:
             if is_alone:
                 drafts = list(self.blobs.drafts.iterdir())
                 if thoroughly or drafts or self.catalog.snapshots(_UNWANTED):

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import SandboxError, suggest
+from ...hostfs.disk_use import disk_use
 from ...hostfs.removal import remove_tree
-from ...hostfs.scan import disk_use
 from ...text import printable, quoted
 from . import kept
 from .catalog import Catalog, Use, VolumeRecord, add_use

@@ -6,9 +6,8 @@ from typing import Literal
 
 from ...api.places import digest
 from ...errors import SandboxError
-from ...hostfs.settle import mode_for
+from ...hostfs.safe_dir import FileStat, SafeDir, mode_for_guest_file
 from ...hostfs.transaction import Transaction
-from ...hostfs.tree import Stamp, Tree
 from ...policy.folders import NEVER_COPIED
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from .blobs import Blobs
@@ -17,7 +16,7 @@ from .manifest import Manifest, ManifestEntry
 
 
 @dataclass(frozen=True)
-class Place:
+class RestoreTarget:
     """The folder on the host that a guest has as its workspace."""
 
     path: str
@@ -31,8 +30,8 @@ class Place:
     def skips(self, path: str) -> bool:
         return path in self.skipped or path.rpartition("/")[2] in NEVER_COPIED
 
-    def open(self) -> Tree:
-        tree = Tree(self.path)
+    def open(self) -> SafeDir:
+        tree = SafeDir(self.path)
         if tree.inode != self.inode:
             tree.close()
             raise OSError(f"another folder has taken the place of {self.path}")
@@ -40,11 +39,11 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RestorePlan:
     """How a folder differs from a saved workspace."""
 
     wanted: Manifest
-    present: dict[str, Stamp]
+    present: dict[str, FileStat]
     differing: list[str]
     """The paths that a restore changes, sorted."""
     held: set[str]
@@ -66,7 +65,9 @@ class Comparison:
         return digest(self.effects(), length=24)
 
 
-def compare(wanted: Manifest, place: Place, tree: Tree, only: Collection[str] | None = None) -> Comparison:
+def plan_restore(
+    wanted: Manifest, place: RestoreTarget, tree: SafeDir, only: Collection[str] | None = None
+) -> RestorePlan:
     """Compare the folder with the manifest, or `only` these paths. Nothing is changed."""
     present, unreadable = tree.listing(place.skips)
     if unreadable:
@@ -75,13 +76,13 @@ def compare(wanted: Manifest, place: Place, tree: Tree, only: Collection[str] | 
     paths = sorted({*present, *wanted} if only is None else only)
     differing = [path for path in paths if not _is_same(tree, path, present.get(path), wanted.get(path))]
     held = {path for path in differing if is_held(path, wanted.get(path))}
-    return Comparison(wanted, present, [path for path in differing if path not in held], held)
+    return RestorePlan(wanted, present, [path for path in differing if path not in held], held)
 
 
 def restore(
     blobs: Blobs,
     wanted: Manifest,
-    place: Place,
+    place: RestoreTarget,
     change: Transaction,
     only: Collection[str] | None = None,
     as_shown: str | None = None,
@@ -91,7 +92,7 @@ def restore(
     `as_shown` is the token of an earlier comparison. Nothing is changed if the effects would now be different.
     """
     tree = change.tree
-    found = compare(wanted, place, tree, only)
+    found = plan_restore(wanted, place, tree, only)
     if as_shown not in (None, found.token()):
         message = "Nothing was restored, because it would now change other files than the ones shown."
         raise SandboxError("changed", message, "Look at the list again, with `--dry-run`.")
@@ -113,7 +114,7 @@ def restore(
 
 
 def _write(
-    blobs: Blobs, path: str, there: Stamp | None, entry: ManifestEntry, place: Place, change: Transaction
+    blobs: Blobs, path: str, there: FileStat | None, entry: ManifestEntry, place: RestoreTarget, change: Transaction
 ) -> None:
     change.announce(path, there, (entry.size, entry.modified))
     if entry.kind == "folder":
@@ -122,7 +123,7 @@ def _write(
         change.tree.link(path, entry.content, entry.modified)
     else:
         stored(blobs, entry)
-        mode = mode_for(there, Stamp(0o100000 | entry.mode, 0, 0, 0)) if place.is_users else entry.mode
+        mode = mode_for_guest_file(there, FileStat(0o100000 | entry.mode, 0, 0, 0)) if place.is_users else entry.mode
         draft = change.tree.draft(path, mode, entry.modified)
         try:
             with open(blobs.object(entry.content), "rb") as content:
@@ -132,7 +133,7 @@ def _write(
             draft.close()
 
 
-def _is_same(tree: Tree, path: str, there: Stamp | None, entry: ManifestEntry | None) -> bool:
+def _is_same(tree: SafeDir, path: str, there: FileStat | None, entry: ManifestEntry | None) -> bool:
     if not (there and entry):
         return not entry and not (there and (there.is_file or there.is_link or there.is_folder))
     if entry.kind == "file":
@@ -142,7 +143,7 @@ def _is_same(tree: Tree, path: str, there: Stamp | None, entry: ManifestEntry | 
 
 
 def _holding(
-    place: Place, paths: Collection[str], links: Collection[str]
+    place: RestoreTarget, paths: Collection[str], links: Collection[str]
 ) -> Callable[[str, ManifestEntry | None], bool]:
     parts = (path.rpartition("/") for path in paths)
     environments = tuple(f"{folder}/" for folder, _, name in parts if folder and name in ENVIRONMENT_MARKS)

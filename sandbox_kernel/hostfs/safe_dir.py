@@ -16,19 +16,19 @@ from typing import BinaryIO, NamedTuple, Self
 from ..errors import SandboxError
 from ..text import printable
 from ..wire.records import DRAFT_PREFIX, draft_name
-from .spelling import as_listed
+from .file_info import name_on_disk
 
 MAX_ENTRIES = 200_000
 MAX_DEPTH = 100
-SAME_NAME = "On this disk, a name that differs only in letter case is taken"
+CASE_COLLISION = "On this disk, a name that differs only in letter case is taken"
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FICLONE = 0x40049409
 _CHUNK = 1 << 20
-DRAFT = re.compile(re.escape(DRAFT_PREFIX) + "[0-9a-f]{12}")
+TEMPORARY_NAME = re.compile(re.escape(DRAFT_PREFIX) + "[0-9a-f]{12}")
 
 
-class Stamp(NamedTuple):
+class FileStat(NamedTuple):
     """If this is the same, so is the file: nobody can set a change time."""
 
     mode: int
@@ -57,7 +57,7 @@ class Stamp(NamedTuple):
         return self.is_file and bool(self.mode & stat.S_IXUSR)
 
 
-class Draft:
+class AtomicFile:
     """Under a temporary name until it is placed. Closing it sooner leaves nothing."""
 
     def __init__(self, folder: int, name: str, mode: int, modified: int) -> None:
@@ -77,7 +77,7 @@ class Draft:
         """Instead of `write`."""
         copy_content(original, self._file, size)
 
-    def place(self, replacing: Stamp | None) -> Stamp:
+    def place(self, replacing: FileStat | None) -> FileStat:
         """It fails unless what has the name now is as stamped, or with None, unless nothing has."""
         self._file.flush()
         os.fchmod(self._file.fileno(), self._mode & 0o777)  # never setuid
@@ -85,16 +85,16 @@ class Draft:
         _give_to_owner(self._folder, self._temporary)
         there = None
         with contextlib.suppress(FileNotFoundError):
-            there = Stamp.of(os.lstat(self._name, dir_fd=self._folder))
-        if there and not replacing and as_listed(self._folder, self._name) != self._name:
-            raise OSError(errno.EINVAL, SAME_NAME, self._name)
+            there = FileStat.of(os.lstat(self._name, dir_fd=self._folder))
+        if there and not replacing and name_on_disk(self._folder, self._name) != self._name:
+            raise OSError(errno.EINVAL, CASE_COLLISION, self._name)
         if there != replacing:
             raise OSError(errno.EEXIST, "Something else has written it meanwhile", self._name)
         os.replace(self._temporary, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
-        return Stamp.of(os.fstat(self._file.fileno()))
+        return FileStat.of(os.fstat(self._file.fileno()))
 
 
-class Tree:
+class SafeDir:
     def __init__(self, path: str) -> None:
         """`path` is absolute, with no link in it."""
         self.path = path
@@ -127,9 +127,9 @@ class Tree:
     def inode(self) -> tuple[int, int]:
         return (found := os.fstat(self._top)).st_dev, found.st_ino
 
-    def listing(self, skip: Callable[[str], bool]) -> tuple[dict[str, Stamp], list[str]]:
+    def listing(self, skip: Callable[[str], bool]) -> tuple[dict[str, FileStat], list[str]]:
         """Every entry, each folder before what it holds; and the folders that could not be read."""
-        found: dict[str, Stamp] = {}
+        found: dict[str, FileStat] = {}
         pending, unreadable = [""], []
         while pending:
             prefix = pending.pop()
@@ -138,7 +138,7 @@ class Tree:
                     for entry in entries:
                         if not skip(path := prefix + entry.name):
                             with contextlib.suppress(FileNotFoundError):
-                                found[path] = Stamp.of(entry.stat(follow_symlinks=False))
+                                found[path] = FileStat.of(entry.stat(follow_symlinks=False))
                                 pending += [f"{path}/"] if found[path].is_folder else []
                         if len(found) > MAX_ENTRIES or prefix.count("/") > MAX_DEPTH:
                             raise self._too_large()
@@ -163,10 +163,10 @@ class Tree:
         finally:
             os.close(descriptor)
 
-    def stamp(self, path: str) -> Stamp | None:
+    def stamp(self, path: str) -> FileStat | None:
         try:
             with self._holder(path) as (folder, name):
-                return Stamp.of(os.lstat(name, dir_fd=folder))
+                return FileStat.of(os.lstat(name, dir_fd=folder))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -182,7 +182,7 @@ class Tree:
         with self._holder(path) as (folder, name):
             return os.readlink(name, dir_fd=folder)
 
-    def digest(self, path: str, stamp: Stamp) -> str:
+    def digest(self, path: str, stamp: FileStat) -> str:
         """Of a file's bytes or a link's text."""
         if stamp.is_link:
             return "link " + hashlib.sha256(os.fsencode(self.link_text(path))).hexdigest()
@@ -197,7 +197,7 @@ class Tree:
         with self._holder(path, create=True) as (folder, name):
             os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder))
 
-    def copy(self, source: "Tree", path: str, stamp: Stamp, mode: int | None = None) -> Stamp:
+    def copy(self, source: "SafeDir", path: str, stamp: FileStat, mode: int | None = None) -> FileStat:
         """Put a file or link here, whole or not at all. It fails if the source is no longer as stamped."""
         with self._holder(path, create=True) as (folder, name):
             temporary = draft_name()
@@ -213,7 +213,7 @@ class Tree:
             except BaseException:
                 _unlink_if_there(folder, temporary)
                 raise
-            return Stamp.of(os.lstat(name, dir_fd=folder))
+            return FileStat.of(os.lstat(name, dir_fd=folder))
 
     def link(self, path: str, text: str, modified: int) -> None:
         """In the place of anything but a folder."""
@@ -228,13 +228,13 @@ class Tree:
     def remove_drafts(self, path: str) -> None:
         """Those beside it, which a writer that was killed has left."""
         with self._holder(path) as (folder, _):
-            for name in filter(DRAFT.fullmatch, os.listdir(folder)):
+            for name in filter(TEMPORARY_NAME.fullmatch, os.listdir(folder)):
                 os.unlink(name, dir_fd=folder)
 
-    def draft(self, path: str, mode: int, modified: int) -> "Draft":
+    def draft(self, path: str, mode: int, modified: int) -> "AtomicFile":
         """A file to be written piece by piece, with the folders that it needs. `modified` is in nanoseconds."""
         with self._holder(path, create=True) as (folder, name):
-            return Draft(folder, name, mode, modified)
+            return AtomicFile(folder, name, mode, modified)
 
     def adjust_folder(self, path: str, mode: int, modified: int) -> None:
         """Its owner keeps all rights to it."""
@@ -278,8 +278,8 @@ class Tree:
             known = self._well_spelled.get(found.st_ino)
             if not known or known[0] != found.st_ctime_ns:
                 known = self._well_spelled[found.st_ino] = found.st_ctime_ns, set()
-            if name not in known[1] and as_listed(parent, name) != name:
-                raise OSError(errno.EINVAL, SAME_NAME, name) from None
+            if name not in known[1] and name_on_disk(parent, name) != name:
+                raise OSError(errno.EINVAL, CASE_COLLISION, name) from None
             known[1].add(name)
         else:
             _give_to_owner(parent, name)
@@ -297,7 +297,7 @@ def _unlink_if_there(folder: int, name: str) -> None:
         os.unlink(name, dir_fd=folder)
 
 
-def _write(original: BinaryIO, stamp: Stamp, mode: int, folder: int, name: str) -> None:
+def _write(original: BinaryIO, stamp: FileStat, mode: int, folder: int, name: str) -> None:
     with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
         copy_content(original, file, stamp.size)
         os.fchmod(file.fileno(), mode & 0o777)  # never setuid
@@ -324,3 +324,9 @@ def _give_to_owner(folder: int, name: str) -> None:
     if os.geteuid() == 0:
         owner = os.fstat(folder)
         os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
+
+
+def mode_for_guest_file(real: FileStat | None, copy: FileStat) -> int:
+    """The guest says whether a file is a program. It does not choose who else may use it."""
+    mode = real.mode if real and real.is_file else copy.mode & 0o644 | 0o600
+    return mode | (mode & 0o444) >> 2 if copy.is_program else mode & ~0o111

@@ -22,11 +22,11 @@ import stat
 from collections import deque
 from typing import Any
 
-from ..wire import records
-from ..wire.names import spell, unspell
-from . import file_moves, file_writes
-from .file_paths import about, require_file
-from .stream import Channel
+from ...wire import records
+from ...wire.names import spell, unspell
+from ..stream import Channel
+from . import changes
+from .paths import about, require_file
 
 _PIECE = records.MAX_FROM_GUEST - records.HEADER.size
 _MAX_UNSIZED = 8 << 20
@@ -151,9 +151,9 @@ _ACTIONS: dict[str, Any] = {
     "walk": _walk,
     "read": _read,
     "lines": _lines,
-    "write": file_writes.write,
-    "mkdir": file_writes.make_folder,
-    "link": file_writes.make_link,
-    "move": file_moves.move,
-    "remove": file_moves.remove,
+    "write": changes.write,
+    "mkdir": changes.make_folder,
+    "link": changes.make_link,
+    "move": changes.move,
+    "remove": changes.remove,
 }

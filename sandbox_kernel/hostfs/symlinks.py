@@ -12,7 +12,7 @@ from ..errors import SandboxError
 from ..policy.folders import within
 from ..policy.hooks import is_in_hook
 from ..text import printable
-from .birth import birth_time
+from .file_info import birth_time
 from .write_history import WriteHistory, WriteWindow, inode_key, inode_of
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -21,7 +21,7 @@ _open = os.open
 """From before any link guard wraps it."""
 
 
-class GuestLink(SandboxError):
+class GuestSymlinkError(SandboxError):
     def __init__(self, link: str, destination: str, why_assumed: str = "") -> None:
         hint = f"Delete it. Or, if you made it, run `jupyter sandbox trust-link {shlex.quote(link)}` in a terminal."
         super().__init__(
@@ -40,7 +40,7 @@ class _Suspect:
     """Why that folder is only assumed to be a workspace, if it is."""
 
 
-class Walk:
+class ResolvedPath:
     """The folder that holds what `path` names, held open, so that nothing on the way can be swapped later.
 
     Use `name` relative to `descriptor`, and without following links. If a folder on the way is missing,
@@ -61,7 +61,7 @@ class Walk:
             """With no link in it."""
             for suspect in suspects:
                 if not self._is_harmless(suspect):
-                    raise GuestLink(suspect.link, self.path, suspect.assumed_because)
+                    raise GuestSymlinkError(suspect.link, self.path, suspect.assumed_because)
         except BaseException:
             self.close()
             raise
@@ -192,7 +192,7 @@ def _read_link(folder: int, path: str, workspaces: dict[str, list[WriteWindow]])
 def resolve(path: str, marks: WriteHistory) -> str:
     """Like `os.path.realpath`, but raises GuestLink."""
     try:
-        with Walk(path, marks) as walk:
+        with ResolvedPath(path, marks) as walk:
             return walk.path
     except OSError as error:
         raise SandboxError(

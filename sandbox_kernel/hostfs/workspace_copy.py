@@ -21,7 +21,7 @@ from ..policy.folders import NEVER_COPIED, within
 from ..policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_shown_whole, is_unprotected
 from ..text import format_size, printable
 from . import credentials
-from .tree import MAX_DEPTH, Stamp, Tree
+from .safe_dir import MAX_DEPTH, FileStat, SafeDir
 
 FORMAT = 1
 _MAX_DIGESTED = 16 << 20
@@ -29,16 +29,16 @@ _MAX_DIGESTED = 16 << 20
 
 
 class _Base(NamedTuple):
-    real: Stamp
-    copy: Stamp
+    real: FileStat
+    copy: FileStat
     digest: str | None
 
 
 @dataclass(frozen=True)
-class Change:
+class PendingChange:
     path: str
-    real: Stamp | None
-    copy: Stamp | None
+    real: FileStat | None
+    copy: FileStat | None
     kind: Literal["added", "modified", "deleted"]
     conflict: bool
     """The real file has changed too."""
@@ -46,12 +46,12 @@ class Change:
     """Why it cannot be applied."""
 
 
-class Unlistable(SandboxError):
+class CopyTooLarge(SandboxError):
     """A guest has made its copy too large or too deep to compare."""
 
 
-class Copy:
-    def __init__(self, home: Path, real: Tree, files: Tree) -> None:
+class WorkspaceCopy:
+    def __init__(self, home: Path, real: SafeDir, files: SafeDir) -> None:
         self.real, self.files = real, files
         self.may_stay_unsaved = False
         """Set once an apply stands: the record can be worked out again, and an error would say that it had failed."""
@@ -63,7 +63,9 @@ class Copy:
                 raise SandboxError(
                     "store_too_new", f"{self._record} was written by a newer sandbox-kernel.", "Upgrade sandbox-kernel."
                 )
-            self._base = {path: _Base(Stamp(*r), Stamp(*c), d) for path, (r, c, d) in saved.get("files", {}).items()}
+            self._base = {
+                path: _Base(FileStat(*r), FileStat(*c), d) for path, (r, c, d) in saved.get("files", {}).items()
+            }
         except (ValueError, TypeError, AttributeError):
             raise SandboxError(
                 "store_failed",
@@ -82,7 +84,7 @@ class Copy:
             with (home / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 (home / "files").mkdir(exist_ok=True)
-                with Tree(folder) as real, Tree(str(home / "files")) as files:
+                with SafeDir(folder) as real, SafeDir(str(home / "files")) as files:
                     copy = cls(home, real, files)
                     try:
                         yield copy
@@ -114,7 +116,7 @@ class Copy:
         """An empty file to mount over. Once it is no longer skipped, the real file takes its place."""
         self.files.make_file(path)
         if made := self.files.stamp(path):
-            self._base[path] = _Base(Stamp(0, 0, 0, 0), made, None)
+            self._base[path] = _Base(FileStat(0, 0, 0, 0), made, None)
 
     def leave_out(self, path: str) -> bool:
         """Skip one file from now on, and see that the copy has a file there to mount over.
@@ -168,7 +170,7 @@ class Copy:
         self._folders = folders
         return unreadable
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[PendingChange]:
         listed = self._whole_listing()
         environments = [
             folder for folder, _, name in (path.rpartition("/") for path in listed) if name in ENVIRONMENT_MARKS
@@ -178,10 +180,10 @@ class Copy:
         found = (self._change(path, _unless_folder(listed.get(path)), path.startswith(inside)) for path in paths)
         return [change for change in found if change]
 
-    def real_file(self, path: str) -> Stamp | None:
+    def real_file(self, path: str) -> FileStat | None:
         return _unless_folder(self.real.stamp(path))
 
-    def take_real(self, path: str, real: Stamp | None) -> None:
+    def take_real(self, path: str, real: FileStat | None) -> None:
         """Make the copy's file what the real one is. One that holds credentials is left empty, for its stand-in."""
         if real and self.masked_text(path) is not None:
             self._bring_in(path, None)
@@ -193,7 +195,7 @@ class Copy:
         """Return what a guest may see of a real file that holds credentials, or None for any other."""
         return None if is_shown_whole(path, self._unprotect) else credentials.masked_text(f"{self.real.path}/{path}")
 
-    def _bring_in(self, path: str, real: Stamp | None) -> None:
+    def _bring_in(self, path: str, real: FileStat | None) -> None:
         if real:
             self.files.remove_if_empty(path)
             self.agree(path, real, self.files.copy(self.real, path, real))
@@ -202,21 +204,21 @@ class Copy:
                 self.files.remove(path)
             self.agree(path, None, None)
 
-    def agree(self, path: str, real: Stamp | None, copy: Stamp | None) -> None:
+    def agree(self, path: str, real: FileStat | None, copy: FileStat | None) -> None:
         if real and copy:
             digest = self.real.digest(path, real) if real.size <= _MAX_DIGESTED else None
             self._base[path] = _Base(real, copy, digest if self.real.stamp(path) == real else None)
         else:
             self._base.pop(path, None)
 
-    def _whole_listing(self) -> dict[str, Stamp]:
+    def _whole_listing(self) -> dict[str, FileStat]:
         """A guest can take away the right to read a folder, and what is in it must not pass for no change."""
         for _ in range(MAX_DEPTH):
             try:
                 listed, unreadable = self.files.listing(self._is_skipped)
             except SandboxError as error:
                 hint = "Tidy it from a sandbox there, or set all of it aside with `jupyter sandbox discard`."
-                raise Unlistable(error.reason, error.message, hint) from None
+                raise CopyTooLarge(error.reason, error.message, hint) from None
             if not unreadable:
                 return listed
             for prefix in unreadable:
@@ -224,7 +226,7 @@ class Copy:
                     self.files.unlock(prefix)
         raise PermissionError(f"{unreadable[0]} cannot be read")
 
-    def _change(self, path: str, copy: Stamp | None, in_environment: bool) -> Change | None:
+    def _change(self, path: str, copy: FileStat | None, in_environment: bool) -> PendingChange | None:
         if not self._differs("copy", path, copy):
             return None
         real = self.real_file(path)
@@ -237,12 +239,12 @@ class Copy:
         elif copy and not copy.is_file:
             held = "only regular files are applied"
         kind: Literal["added", "modified", "deleted"] = "modified" if path in self._base else "added"
-        return Change(path, real, copy, kind if copy else "deleted", self._differs("real", path, real), held)
+        return PendingChange(path, real, copy, kind if copy else "deleted", self._differs("real", path, real), held)
 
-    def _agreed(self, path: str, side: str) -> Stamp | None:
+    def _agreed(self, path: str, side: str) -> FileStat | None:
         return getattr(self._base.get(path), side, None)
 
-    def _differs(self, side: str, path: str, now: Stamp | None) -> bool:
+    def _differs(self, side: str, path: str, now: FileStat | None) -> bool:
         then = self._agreed(path, side)
         if now == then:
             return False
@@ -251,7 +253,7 @@ class Copy:
                 return (self.real if side == "real" else self.files).digest(path, now) != digest
         return True
 
-    def _are_equal(self, path: str, real: Stamp | None, copy: Stamp | None) -> bool:
+    def _are_equal(self, path: str, real: FileStat | None, copy: FileStat | None) -> bool:
         if real and copy and _alike(real, copy):
             with contextlib.suppress(OSError):
                 return self.real.digest(path, real) == self.files.digest(path, copy)
@@ -275,9 +277,9 @@ class Copy:
                     raise
 
 
-def _unless_folder(stamp: Stamp | None) -> Stamp | None:
+def _unless_folder(stamp: FileStat | None) -> FileStat | None:
     return None if stamp and stamp.is_folder else stamp
 
 
-def _alike(one: Stamp, other: Stamp) -> bool:
+def _alike(one: FileStat, other: FileStat) -> bool:
     return len({(s.is_file, s.is_link, s.is_program, s.size) for s in (one, other)}) == 1

@@ -16,15 +16,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from ..errors import SandboxError
-from .links import Walk
+from .symlinks import ResolvedPath
 from .write_history import WriteHistory
 
 _LOOK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _os_open, _listdir = os.open, os.listdir
 
 
-class Guard(abc.ABC):
-    installed: ClassVar["Guard | None"] = None
+class SymlinkGuard(abc.ABC):
+    installed: ClassVar["SymlinkGuard | None"] = None
     """The latest in this process."""
 
     def __init__(self, marks: WriteHistory) -> None:
@@ -49,7 +49,7 @@ class Guard(abc.ABC):
         }
 
     def install(self) -> None:
-        Guard.installed, plain_open = self, io.open
+        SymlinkGuard.installed, plain_open = self, io.open
         for name, wrapper in self.wrappers().items():
             if hasattr(os, name):
                 self._wrap_in_os(name, wrapper)
@@ -108,7 +108,7 @@ class Guard(abc.ABC):
                 with contextlib.suppress(SandboxError):
                     new.record_as_own(own_text)
 
-    def check_move(self, old: Walk, new: Walk) -> None:
+    def check_move(self, old: ResolvedPath, new: ResolvedPath) -> None:
         """Outside its workspace, or with a new change time, a link would pass for the user's."""
         workspaces = old.workspaces()
         mode = os.lstat(old.name, dir_fd=old.descriptor).st_mode if workspaces else 0
@@ -120,9 +120,9 @@ class Guard(abc.ABC):
                 raise SandboxError("guest_link", message, "Delete it, or check it and move it in a terminal.")
 
     @contextlib.contextmanager
-    def walk(self, path: Any, follow: bool = True) -> Iterator[Walk]:
+    def walk(self, path: Any, follow: bool = True) -> Iterator[ResolvedPath]:
         try:
-            with Walk(absolute(os.fsdecode(path)), self.marks, follow) as walk:
+            with ResolvedPath(absolute(os.fsdecode(path)), self.marks, follow) as walk:
                 yield walk
         except SandboxError as error:
             raise self.refusal(error) from None
@@ -156,7 +156,7 @@ def absolute(path: str) -> str:
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _text_of_own_link(walk: Walk) -> str | None:
+def _text_of_own_link(walk: ResolvedPath) -> str | None:
     """Return None unless the walk ended at a link that no guest may have made."""
     try:
         text, makers = walk.read_link()
@@ -165,7 +165,7 @@ def _text_of_own_link(walk: Walk) -> str | None:
     return None if makers else text
 
 
-def _links_below(walk: Walk) -> Iterator[tuple[str, int]]:
+def _links_below(walk: ResolvedPath) -> Iterator[tuple[str, int]]:
     for below, folders, files, folder in os.fwalk(walk.name, dir_fd=walk.descriptor):
         for name in (*folders, *files):
             if stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode):

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from ..wire import records
+from ...wire import records
 
 
 class _Placed(OSError):

@@ -17,8 +17,8 @@ from sandbox_kernel.gateway.workspace_sync import synced_folder
 from sandbox_kernel.gateway.workspace_sync.client import GuestSyncClient
 from sandbox_kernel.gateway.workspace_sync.reconcile import conflict_name
 from sandbox_kernel.gateway.workspace_sync.sync_pass import OVER_LIMIT, SyncBudget, SyncReport
-from sandbox_kernel.guest import twoway
-from sandbox_kernel.hostfs.tree import SAME_NAME
+from sandbox_kernel.guest.files import sync
+from sandbox_kernel.hostfs.safe_dir import CASE_COLLISION
 from sandbox_kernel.hostfs.write_history import inode_of
 from sandbox_kernel.planning import Synced
 from sandbox_kernel.planning.masking import MaskedFiles, SharedFolder
@@ -51,7 +51,7 @@ class GuestEnd:
 
     def serve(self):
         with self._connection, self._file, contextlib.suppress(EOFError, OSError):
-            twoway.serve(self, self.read_json())
+            sync.serve(self, self.read_json())
 
 
 class Rig:
@@ -142,7 +142,7 @@ def test_on_a_disk_that_ignores_case_no_other_spelling_leads_into_what_is_the_us
     refused = ["caf\u00e9/VENV/lib/evil.pth", "cafe\u0301/venv/lib/evil.pth", "NOTES"]
     for name in (*refused, "data/B"):
         put(rig.there / name, "guest")
-    assert set(refused) <= set(rig.sync()[f"Could not be synced ({SAME_NAME})"])
+    assert set(refused) <= set(rig.sync()[f"Could not be synced ({CASE_COLLISION})"])
     assert contents(rig.here) == mine | {"data/B": "guest"}
     assert {contents(rig.there)[name] for name in refused} == {"guest"}
     (rig.there / "data").rename(rig.there / "Data")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from ..errors import SandboxError
 from ..policy.hooks import ENVIRONMENT_MARKS
 from ..text import printable
-from .links import Walk
+from .symlinks import ResolvedPath
 from .write_history import WriteHistory, inode_key, inode_of
 
 MAX_ENTRIES = 100_000
@@ -33,10 +33,10 @@ def begin_visit(marks: WriteHistory, sandbox: str, folders: Iterable[str], prote
         threading.Thread(target=_record_all, args=(marks, folders), daemon=True).start()
 
 
-def trust(marks: WriteHistory, path: str) -> str:
+def trust_symlink(marks: WriteHistory, path: str) -> str:
     """Record that the link at this absolute path is the user's. Return its text."""
     try:
-        with Walk(path, marks, follow=False) as walk:
+        with ResolvedPath(path, marks, follow=False) as walk:
             text = os.readlink(walk.name, dir_fd=walk.descriptor)
             walk.record_as_own(text)
     except OSError:
@@ -85,7 +85,7 @@ def _own_links_among(
     new = {name: path for name, path in paths.items() if (name, _text_of(path)) not in known}
     if not new:
         return
-    with contextlib.suppress(SandboxError, OSError), Walk(f"{folder}/{names[0]}", marks, follow=False) as walk:
+    with contextlib.suppress(SandboxError, OSError), ResolvedPath(f"{folder}/{names[0]}", marks, follow=False) as walk:
         if os.path.dirname(walk.path) != folder:  # a guest has put a link in the folder's place
             return
         workspaces = walk.workspaces()

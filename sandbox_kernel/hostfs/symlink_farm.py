@@ -13,14 +13,14 @@ from pathlib import Path
 from ..policy.caches import Store
 from ..policy.folders import within
 from ..wire.records import draft_name
-from .tree import MAX_DEPTH, MAX_ENTRIES
+from .safe_dir import MAX_DEPTH, MAX_ENTRIES
 
 _SMALL = 4096
 """A file up to this size is copied. Tools rewrite their indexes in place, and replace all else by renaming."""
 _UNFINISHED = (".lock", ".locks", ".incomplete", ".partial", ".tmp")
 
 
-class Underlay:
+class SymlinkFarm:
     def __init__(self, store: Store, source: str, shown_at: str) -> None:
         """The guest sees `source` at `shown_at`."""
         self._store, self._source, self._shown_at = store, source, shown_at

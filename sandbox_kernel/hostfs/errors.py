@@ -9,7 +9,7 @@ from ..text import printable
 
 
 @contextlib.contextmanager
-def in_words() -> Iterator[None]:
+def translate_os_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

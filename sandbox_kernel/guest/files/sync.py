@@ -21,8 +21,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..wire import records
-from .stream import Channel
+from ...wire import records
+from ..stream import Channel
 
 Stamp = tuple[int, int, int, int]
 

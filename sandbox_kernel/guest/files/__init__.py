@@ -1,0 +1,1 @@
+"""The guest agent's file services: file operations, workspace sync and SFTP."""
