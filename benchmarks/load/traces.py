@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from sandbox_kernel.engines.identity import STAGING
+from sandbox_kernel.engines.linux.uid_mapping import STAGING
 from tests.support.world import World, has_ended
 
 _PR_SET_CHILD_SUBREAPER = 36

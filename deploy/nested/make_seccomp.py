@@ -10,7 +10,7 @@ import errno
 import json
 from typing import Any
 
-from sandbox_kernel.engines.seccomp import ALLOWED, NEW_NAMESPACE
+from sandbox_kernel.engines.linux.seccomp import ALLOWED, NEW_NAMESPACE
 
 # Docker's default has these as well. Sandboxes do without them, but the container's other programs may not.
 ORDINARY = ("adjtimex", "clock_adjtime", "openat2", "socketpair")

@@ -10,54 +10,64 @@ from pathlib import Path
 
 from ..errors import SandboxError
 from ..policy.regions import Region
-from . import identity
 from .base import (
     Box,
+    BoxContext,
     BoxSpec,
     Capabilities,
     Counters,
-    Cover,
     Device,
     Engine,
     EngineUnavailable,
     Limits,
     Mask,
     Mount,
+    Overmount,
     Progress,
-    Site,
     Usage,
     Volume,
+    writable_mount_parents,
 )
-from .bubblewrap import Bubblewrap
-from .docker import Docker
-from .holders import writable_holders
-from .identity import GUEST_ID, guest_ids
-from .images import OWN_IMAGES, Drafts, Image, Images, Members, OnOutput, Step, text_member, within_room
-from .kubernetes import Kubernetes
-from .remote import Remote
+from .bubblewrap.engine import Bubblewrap
+from .docker.engine import Docker
+from .images import (
+    OWN_IMAGE_PREFIX,
+    BuildStep,
+    Image,
+    ImageDrafts,
+    Images,
+    OnOutput,
+    TarMembers,
+    limit_writes,
+    text_member,
+)
+from .kubernetes.engine import Kubernetes
+from .linux import uid_mapping
+from .linux.uid_mapping import GUEST_ID, guest_ids
+from .remote.engine import Remote
 
 __all__ = [
     "GUEST_ID",
-    "OWN_IMAGES",
+    "OWN_IMAGE_PREFIX",
     "VARIABLES",
     "Box",
+    "BoxContext",
     "BoxSpec",
+    "BuildStep",
     "Capabilities",
     "Counters",
-    "Cover",
     "Device",
-    "Drafts",
     "EngineUnavailable",
     "Image",
+    "ImageDrafts",
     "Images",
     "Limits",
     "Mask",
-    "Members",
     "Mount",
     "OnOutput",
+    "Overmount",
     "Progress",
-    "Site",
-    "Step",
+    "TarMembers",
     "Usage",
     "Volume",
     "attaching",
@@ -69,6 +79,7 @@ __all__ = [
     "foresee",
     "guest_ids",
     "images_at",
+    "limit_writes",
     "may_overlay",
     "release",
     "runs_host",
@@ -76,9 +87,8 @@ __all__ = [
     "sweep",
     "sweep_boxes",
     "text_member",
-    "within_room",
     "worth_trying",
-    "writable_holders",
+    "writable_mount_parents",
 ]
 
 _ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker(), Kubernetes(), Remote())
@@ -116,7 +126,7 @@ def runs_host(choice: str, region: Region, variables: Mapping[str, str]) -> bool
     return True
 
 
-def images_at(site: Site) -> Images:
+def images_at(site: BoxContext) -> Images:
     """Blocks. Those of the engine that would run a named image there."""
     named = [engine for engine in _ENGINES if engine.name == site.region.engine and engine.runs_images]
     if found := next(filter(None, (engine.images(site) for engine in named or _ENGINES)), None):
@@ -137,7 +147,7 @@ def _no_images(region: Region) -> EngineUnavailable:
     )
 
 
-def discard(site: Site, volumes: Collection[str]) -> None:
+def discard(site: BoxContext, volumes: Collection[str]) -> None:
     """Blocks. See `Engine.discard`."""
     for engine in _ENGINES:
         engine.discard(site, volumes)
@@ -156,12 +166,12 @@ def finish() -> None:
         engine.finish()
 
 
-def release(site: Site, spared: Collection[str]) -> list[str]:
+def release(site: BoxContext, spared: Collection[str]) -> list[str]:
     """Blocks. See `Engine.release`."""
     return [place for engine in _ENGINES for place in engine.release(site, spared)]
 
 
-async def boot(choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, bytes], progress: Progress) -> Box:
+async def boot(choice: str, spec: BoxSpec, site: BoxContext, greeting: tuple[bytes, bytes], progress: Progress) -> Box:
     """Start a box, send it the first of `greeting`, and return it once it has answered with the second.
 
     "auto" takes the first engine on which that really works.
@@ -185,17 +195,17 @@ async def boot(choice: str, spec: BoxSpec, site: Site, greeting: tuple[bytes, by
     )
 
 
-def may_overlay(choice: str, spec: BoxSpec, site: Site) -> bool:
+def may_overlay(choice: str, spec: BoxSpec, site: BoxContext) -> bool:
     """Whether it is worth trying. If not, or if `boot` finds no engine, the files must be copied."""
     return any(engine.overlays for engine in _candidates(choice, spec, site))
 
 
-def attaching(choice: str, spec: BoxSpec, site: Site) -> str | None:
+def attaching(choice: str, spec: BoxSpec, site: BoxContext) -> str | None:
     """The engine that `boot` would try first, if its boxes may take folders later."""
     return next((engine.name for engine in _candidates(choice, spec, site)[:1] if engine.attaches), None)
 
 
-def _candidates(choice: str, spec: BoxSpec, site: Site) -> list[Engine]:
+def _candidates(choice: str, spec: BoxSpec, site: BoxContext) -> list[Engine]:
     is_plain = not (spec.image or spec.runtime or site.region.host or site.region.sync)
     if choice != "auto":
         return [engine for engine in _ENGINES if engine.name == choice]
@@ -249,5 +259,5 @@ def sweep(gateway: str, folder: Path) -> bool:
         except Exception:
             log.exception("Could not clean up after gateway %s on %s", gateway, engine.name)
             clean = False
-    identity.sweep(gateway)
+    uid_mapping.sweep(gateway)
     return clean

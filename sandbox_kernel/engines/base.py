@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from ..errors import SandboxError
-from ..policy.folders import between, within
+from ..policy.folders import between, outermost, within
 from ..policy.gpus import Gpus
 from ..policy.regions import Region
 from ..text import Tail
@@ -86,7 +86,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Cover:
+class Overmount:
     """A mount to add to a running box, over what has taken the place of a protected or hidden file."""
 
     target: str
@@ -156,7 +156,7 @@ class BoxSpec:
 
 
 @dataclass(frozen=True)
-class Site:
+class BoxContext:
     """Where a box is being started, and for whom."""
 
     gateway: str
@@ -217,7 +217,7 @@ class Box(ABC):
     async def started(self) -> None:  # noqa: B027
         """Called once, when the command has shown that it runs."""
 
-    def cover(self, covers: Sequence[Cover]) -> bool:
+    def cover(self, covers: Sequence[Overmount]) -> bool:
         """Blocks. False if this box cannot take new mounts."""
         return False
 
@@ -292,25 +292,25 @@ class Engine(ABC):
         """Blocks. Find out now what the first start would have to."""
 
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
-        """May block. The arguments are as in `Site`."""
+        """May block. The arguments are as in `BoxContext`."""
         return Capabilities()
 
-    def images(self, site: Site) -> Images | None:
+    def images(self, site: BoxContext) -> Images | None:
         """May block. None if it has no way to make any."""
         return None
 
-    def discard(self, site: Site, volumes: Collection[str]) -> None:  # noqa: B027
+    def discard(self, site: BoxContext, volumes: Collection[str]) -> None:  # noqa: B027
         """Blocks. Remove these of the sandbox's volumes. No box of it is running."""
 
     def finish(self) -> None:  # noqa: B027
         """Blocks until it has tidied up after the boxes that have stopped."""
 
-    def release(self, site: Site, spared: Collection[str]) -> list[str]:
+    def release(self, site: BoxContext, spared: Collection[str]) -> list[str]:
         """Blocks. The sandbox has ended: remove its volumes. Returns where the user finds those that were spared."""
         return []
 
     @abstractmethod
-    async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
+    async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
         """Start `spec.command`. On an error or on cancellation, leave nothing behind."""
 
     def sweep_boxes(self, gateway: str, folder: Path) -> None:  # noqa: B027
@@ -319,3 +319,22 @@ class Engine(ABC):
     @abstractmethod
     def sweep(self, gateway: str, folder: Path) -> None:
         """Remove what a dead gateway left. It may block, and may run twice at once."""
+
+
+_SCRATCH = "/tmp"
+
+
+def writable_mount_parents(spec: BoxSpec) -> list[str]:
+    """Return the holder folders that must be made read-only, or what is written there would vanish.
+
+    These are the ones below /tmp. All others lie in the box's root, which is read-only already.
+    """
+    tops = outermost([*(mount.target for mount in spec.mounts), *(volume.target for volume in spec.volumes)])
+    return sorted({folder for top in tops for folder in between(_SCRATCH, top)})
+
+
+class EngineRepairable(EngineUnavailable):
+    def __init__(self, message: str, hint: str, commands: Sequence[list[str]]) -> None:
+        super().__init__(message, f"{hint} `jupyter sandbox doctor --fix` offers to do that." if commands else hint)
+        self.commands = list(commands)
+        """For root to run, in order."""

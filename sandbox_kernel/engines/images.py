@@ -18,11 +18,11 @@ T = TypeVar("T")
 
 _LOOK_EVERY = 2
 
-OWN_IMAGES = "localhost/sandbox-kernel-"
+OWN_IMAGE_PREFIX = "localhost/sandbox-kernel-"
 """How the names that we choose begin. No registry has these."""
 
 OnOutput = Callable[[bytes], Awaitable[None]]
-Members = Callable[[], Iterator[bytes]]
+TarMembers = Callable[[], Iterator[bytes]]
 """Those of a tar file, without its end. It is run in a thread, and maybe more than once."""
 
 
@@ -44,11 +44,11 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Step:
+class BuildStep:
     """A command whose changes to an image are kept. It runs as the image's user, who may be root."""
 
     argv: Sequence[str]
-    files: Members
+    files: TarMembers
     """For the run folder, and by their paths from there. They are not kept."""
     network: "Box"
     """It shares this box's loopback, and has no other network."""
@@ -60,22 +60,22 @@ class Step:
     """How much it may write."""
 
 
-class Drafts(ABC):
+class ImageDrafts(ABC):
     """Images with no name. All that no named one rests on is removed with this, or by `Engine.sweep`."""
 
     @abstractmethod
     async def instruct(
-        self, base: Image | None, lines: Sequence[str], arguments: Mapping[str, str], context: Members | None
+        self, base: Image | None, lines: Sequence[str], arguments: Mapping[str, str], context: TarMembers | None
     ) -> Image:
         """Carry out instructions of a Containerfile that run nothing. With no base, it begins empty."""
 
     @abstractmethod
-    async def run(self, base: Image, step: Step, on_output: OnOutput) -> Image | int:
+    async def run(self, base: Image, step: BuildStep, on_output: OnOutput) -> Image | int:
         """A number is the status with which it failed."""
 
     @abstractmethod
     async def name(
-        self, base: Image, name: str, labels: Mapping[str, str], config: Mapping[str, Any], files: Members | None
+        self, base: Image, name: str, labels: Mapping[str, str], config: Mapping[str, Any], files: TarMembers | None
     ) -> Image:
         """With these keys of its `config` changed, and these files added. The name moves at a stroke."""
 
@@ -130,7 +130,7 @@ class Images(ABC):
         """If it is missing, the engine pulls it, by a network of its own that no rule of ours covers."""
 
     @abstractmethod
-    def drafts(self) -> AbstractAsyncContextManager[Drafts]: ...
+    def drafts(self) -> AbstractAsyncContextManager[ImageDrafts]: ...
 
 
 def text_member(path: str, text: str) -> bytes:
@@ -139,7 +139,7 @@ def text_member(path: str, text: str) -> bytes:
     return member.tobuf() + data + bytes(-len(data) % tarfile.BLOCKSIZE)
 
 
-async def within_room(room: int, written: Callable[[], int], work: Awaitable[T]) -> T:
+async def limit_writes(room: int, written: Callable[[], int], work: Awaitable[T]) -> T:
     """End the work once it has written too much. No engine enforces that, so it is looked at now and then."""
     working = asyncio.ensure_future(work)
     try:

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ..aio import to_thread_uncancellable
-from ..engines.lookout import LOOKOUT
+from ..engines.poller import POLLER
 from ..errors import SandboxError
 from ..store.metrics import Metrics, Samples
 
@@ -28,7 +28,7 @@ class Exporter:
         while True:
             await asyncio.sleep(_BATCH)
             await self._write(await self._present())
-            await LOOKOUT.wait((), self._counts.has_news, _INTERVAL)
+            await POLLER.wait((), self._counts.has_news, _INTERVAL)
 
     async def finish(self) -> None:
         await self._write({})

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 
 from ..aio import TaskSet, to_thread_uncancellable
 from ..engines import Box
-from ..engines.lookout import LOOKOUT, Alarm
+from ..engines.poller import POLLER, Watch
 from ..errors import SandboxError
 from ..hostfs.write_history import Inode, inode_of
 from ..planning import Pin, Plan
@@ -114,7 +114,7 @@ class Moves:
                 await self._follow_move()
                 await self._remount_files()
             if seen.keys() == self._expected.keys():
-                await LOOKOUT.wait(Alarm((_inode, path), partial(operator.ne, then)) for path, then in seen.items())
+                await POLLER.wait(Watch((_inode, path), partial(operator.ne, then)) for path, then in seen.items())
 
     def _begin(self) -> None:
         if not self._catching_up or self._catching_up.done():

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from ..engines.lookout import LOOKOUT, Alarm
+from ..engines.poller import POLLER, Watch
 
 _DELAY = 0.1
 _LINGER = 1.0
@@ -33,12 +33,12 @@ class Pace:
             self.stir()
         self._cpu_seconds, self._read_at = cpu_seconds, now
 
-    async def rest(self, looked: float, queue: str, spacing: float, alarms: Iterable[Alarm] = ()) -> None:
+    async def rest(self, looked: float, queue: str, spacing: float, alarms: Iterable[Watch] = ()) -> None:
         """Unless it has run since the moment `looked`, wait until it does, an alarm rings, or its turn comes."""
         if self._stirred < looked:
             self._resting.add(woken := asyncio.Event())
             try:
-                with LOOKOUT.taking_turns(queue, spacing) as seconds:
-                    await LOOKOUT.wait(alarms, woken, seconds)
+                with POLLER.taking_turns(queue, spacing) as seconds:
+                    await POLLER.wait(alarms, woken, seconds)
             finally:
                 self._resting.discard(woken)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..api.places import Places, is_listening, try_lock
-from ..engines.lookout import LOOKOUT, Alarm, stamp
+from ..engines.poller import POLLER, Watch, file_stamp
 from ..errors import SandboxError
 
 _TOUCH_SECONDS = 60
@@ -54,14 +54,14 @@ class RuntimeFolder:
     async def keep(self, accept: Accept, restore_sockets: Callable[[], None]) -> None:
         """Make again what is removed, until cancelled. `restore_sockets` does that for those of the sandboxes."""
         while True:
-            stamps = {path: stamp(path) for path in map(str, (self._places.runtime, self.path))}
+            stamps = {path: file_stamp(path) for path in map(str, (self._places.runtime, self.path))}
             # Not once the state folder has gone: then the user is removing everything.
             if self._places.state.is_dir():
                 with contextlib.suppress(OSError, SandboxError):  # the removal may still be under way
                     await self._restore(accept)
                     restore_sockets()
-            alarms = [Alarm((stamp, path), functools.partial(operator.ne, seen)) for path, seen in stamps.items()]
-            await LOOKOUT.wait(alarms, seconds=_FULL_CHECK_SECONDS)
+            alarms = [Watch((file_stamp, path), functools.partial(operator.ne, seen)) for path, seen in stamps.items()]
+            await POLLER.wait(alarms, seconds=_FULL_CHECK_SECONDS)
 
     async def stop_listening(self) -> None:
         """Let the next client start another gateway."""
@@ -149,7 +149,7 @@ def _privately(path: str, flags: int) -> int:
 
 
 def _inode_of(path: Path) -> int | None:
-    found = stamp(str(path))
+    found = file_stamp(str(path))
     return found[0] if found else None
 
 

@@ -367,7 +367,7 @@ class Sandbox:
         """It is not yet the sandbox's box. `on_ready` may block, and is called once the layer has its files."""
         identity, services = self.identity, self.services
         box_id = f"{identity.id}-{next(self._boxes)}"
-        site = engines.Site(
+        site = engines.BoxContext(
             identity.gateway, box_id, self.folder.parent, plan.engine_variables, plan.box.region, identity.id
         )
         self.twoway.prepare(plan, site)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .. import engines
 from ..aio import to_thread_uncancellable
-from ..engines import Box, BoxSpec, Progress, Site
+from ..engines import Box, BoxContext, BoxSpec, Progress
 from ..hostfs.errors import translate_os_errors
 from ..planning import Plan, agent_bundle, start_timeout
 from .files.client import GuestFiles
@@ -28,7 +28,7 @@ class Start:
     plan: Plan
     storage: Storage
     layer: Layer
-    site: Site
+    site: BoxContext
     agent: bytes
     progress: Progress
 

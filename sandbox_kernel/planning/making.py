@@ -10,7 +10,8 @@ from .. import engines
 from ..api.kernels import BAD_SETTINGS
 from ..api.messages import Caller, Create
 from ..egress import presets
-from ..engines import BoxSpec, Mount, remote
+from ..engines import BoxSpec, Mount
+from ..engines.remote.engine import apply_remote_policy
 from ..errors import SandboxError
 from ..hostfs import reviews
 from ..hostfs.settings_files import load_for_sandbox
@@ -245,7 +246,7 @@ class _Draft:
         return {
             "keep_image_env": not self.on_host,
             "umask": self.caller.umask,
-            "holders": engines.writable_holders(spec),
+            "holders": engines.writable_mount_parents(spec),
             "home": etc.HOME,
             "home_links": home_links(self.space, self.extras, self.caller.home),
             "environment": environment.ENVIRONMENT,
@@ -274,7 +275,7 @@ class _Trust:
 
 
 def _read_settings(request: Create, caller: Caller, marks: GuestWriteHistory) -> Settings:
-    return remote.under_terms(load_for_sandbox(request, caller, marks), caller.variables)
+    return apply_remote_policy(load_for_sandbox(request, caller, marks), caller.variables)
 
 
 def _usable_settings(read: Callable[[], Settings], past: Past | None) -> tuple[Settings, str | None]:

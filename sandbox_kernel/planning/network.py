@@ -8,7 +8,7 @@ from itertools import chain
 from ..api.messages import Caller
 from ..egress import presets, trust
 from ..egress.presets import Preset
-from ..engines.lookout import stamp
+from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..hostfs.settings_files import system_files
 from ..policy.amendments import Amendments
@@ -196,7 +196,7 @@ def _unverified(found: Mapping[str, Preset]) -> list[Rule]:
 
 def stamps(caller: Caller) -> Stamps:
     """These change when a settings file does."""
-    return {path: stamp(path) for path in (*system_files(), *caller.settings)}
+    return {path: file_stamp(path) for path in (*system_files(), *caller.settings)}
 
 
 def warnings(entries: Iterable[Entry]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from .. import engines
 from ..api.messages import Caller, Variables
 from ..egress import presets, trust
-from ..engines import remote
+from ..engines.remote.engine import HUB_VARIABLES
 from ..hostfs.settings_files import load_settings
 from ..policy import hub
 from ..store.write_history import GuestWriteHistory
@@ -23,7 +23,7 @@ def wanted_variables(
     prefix = os.path.dirname(os.path.dirname(caller.python))
     where = presets.Surroundings(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
     mentioned = presets.mentioned_variables(settings.profile.allow_net, where)
-    of_hub = (*hub.VARIABLES, *(remote.VARIABLES if settings.shared else ()))
+    of_hub = (*hub.VARIABLES, *(HUB_VARIABLES if settings.shared else ()))
     of_profile = (*settings.profile.pass_env, *gpus.VARIABLES, *(caches.VARIABLES if settings.profile.caches else ()))
     names = [name for group in (*groups, of_profile, proxy, mentioned, of_hub) for name in group]
     return Variables(names, secrets.sources(settings.profile))

@@ -6,27 +6,49 @@ import logging
 import os
 import resource
 import signal
+import ssl
 import sys
 from pathlib import Path
 
 from .. import engines
 from ..aio import TaskSet
 from ..api.places import try_lock
+from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..text import printable
 from ..workers import Workers
-from .certificate import Certificate
 from .hub import Hub
-from .offers import Offers
-from .rounds import every
 from .server import REQUEST_TIMEOUT, serve_connection
-from .service import Service
+from .service import Service, run_periodically
+from .user_policy import LoadedSettings
+
+
+class Certificate:
+    def __init__(self, cert_file: str, key_file: str) -> None:
+        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._files = cert_file, key_file
+        self._stamps = list(map(file_stamp, self._files))
+        self._load(self.context)
+
+    async def renew(self) -> None:
+        if (now := list(map(file_stamp, self._files))) != self._stamps:
+            self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))  # a pair that is half replaced would spoil ours
+            self._load(self.context)
+            self._stamps = now
+
+    def _load(self, context: ssl.SSLContext) -> None:
+        try:
+            context.load_cert_chain(*self._files, password="")
+        except OSError as error:
+            message = f"{' and '.join(self._files)} are not a certificate and its key: {error.strerror}."
+            raise SandboxError("bad_settings", message, "Give PEM files that this user can read.") from None
+
 
 log = logging.getLogger(__name__)
 
 
 def main(path: str, only_checks: bool) -> None:
-    offers = Offers(path)
+    offers = LoadedSettings(path)
     own = offers.settings.service
     certificate, hub = Certificate(own.cert_file, own.key_file), Hub(own, os.environ)
     for warning in offers.warnings():
@@ -66,7 +88,7 @@ async def _serve(service: Service, certificate: Certificate) -> None:
         message = f"Cannot listen on {host}:{port}: {error.strerror}."
         raise SandboxError("in_use", message, "Change `listen` under [service].") from None
     log.info("Listening on %s:%d, for the Hub at %s.", *server.sockets[0].getsockname()[:2], service.hub.api)
-    rounds = tasks.spawn(service.go_round()), tasks.spawn(every(2, certificate.renew))
+    rounds = tasks.spawn(service.go_round()), tasks.spawn(run_periodically(2, certificate.renew))
     await stopping.wait()
     server.close()
     for task in rounds:

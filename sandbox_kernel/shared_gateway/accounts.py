@@ -15,7 +15,7 @@ from ..errors import SandboxError
 from ..policy import rules
 from ..policy.quotas import Quota, Standing
 from ..text import printable
-from .records import Records
+from .database import ServiceDatabase
 
 MAX_ENTRIES_PER_HOUR = 2000
 """Of the audit, for each user and event. Past that, connections are counted together."""
@@ -23,7 +23,7 @@ OTHERS = "(others)"
 
 
 @dataclass
-class Bucket:
+class RateLimit:
     """A limit of rate."""
 
     what: str
@@ -41,7 +41,7 @@ class Bucket:
 
 
 @dataclass
-class Count(Tally):
+class AuditCounter(Tally):
     detail: str = ""
     count: int = 0
     time: float = field(default_factory=time.time)
@@ -51,10 +51,10 @@ class Count(Tally):
         self.count, self.detail = self.count + 1, printable(detail, 300)
 
 
-class Account:
+class UserAccount:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.calls, self.starts = Bucket("calls", 3000), Bucket("starts", 120)
+        self.calls, self.starts = RateLimit("calls", 3000), RateLimit("starts", 120)
         self.appeals: dict[str, Appeal] = {}
         self.total = Use(name, 0, 0.0, 0.0, 0, 0)
         """Since the service started, less the traffic."""
@@ -63,7 +63,7 @@ class Account:
         self.written = self.now()
         self._authority: Authority | None = None
         self._placeholders: dict[str, str] = {}
-        self._counts: dict[tuple[str, str, str], Count] = {}
+        self._counts: dict[tuple[str, str, str], AuditCounter] = {}
         self._entries: list[Entry] = []
         self._this_hour: tuple[float, Counter[str]] = 0, Counter()
 
@@ -87,7 +87,7 @@ class Account:
         entry.subject, entry.detail = printable(subject, 300), printable(detail, 300)
         self._entries.append(entry)
 
-    def count(self, event: str, sandbox: str, subject: str) -> Count:
+    def count(self, event: str, sandbox: str, subject: str) -> AuditCounter:
         """For what may happen often. Each becomes one entry of the audit when it is next written."""
         if (event, sandbox, subject) not in self._counts:
             if self._this_hour[0] != (hour := time.time() // 3600):
@@ -95,7 +95,7 @@ class Account:
             self._this_hour[1][event] += 1
             if self._this_hour[1][event] > MAX_ENTRIES_PER_HOUR:
                 sandbox, subject = "", OTHERS
-        return self._counts.setdefault((event, sandbox, subject), Count())
+        return self._counts.setdefault((event, sandbox, subject), AuditCounter())
 
     def take_entries(self, older_than: float) -> list[Entry]:
         due = {key: count for key, count in self._counts.items() if count.time <= older_than}
@@ -110,7 +110,7 @@ class Account:
         self._entries[:0] = entries
 
 
-def standings(records: Records, user: str, quotas: Sequence[Quota]) -> list[Standing]:
+def read_quota_statuses(records: ServiceDatabase, user: str, quotas: Sequence[Quota]) -> list[Standing]:
     """Blocks. As last written."""
     found = []
     for quota in quotas:
@@ -122,5 +122,5 @@ def standings(records: Records, user: str, quotas: Sequence[Quota]) -> list[Stan
     return found
 
 
-def when_renewed(standing: Standing) -> str:
+def renewal_hint(standing: Standing) -> str:
     return f"It is renewed on {standing.renews} (UTC), and an administrator can raise it."

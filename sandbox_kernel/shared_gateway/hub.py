@@ -35,7 +35,7 @@ class _Model(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Member:
+class HubIdentity:
     name: str
     groups: frozenset[str]
     is_user: bool
@@ -69,7 +69,7 @@ class Hub:
         # Apart, so that a flood of wrong tokens holds up nobody whose token has been good.
         self._for_known, self._for_new = _Lane(), _Lane()
 
-    async def identify(self, token: str, may_be_revoked: bool = False) -> Member:
+    async def identify(self, token: str, may_be_revoked: bool = False) -> HubIdentity:
         """`may_be_revoked` takes one that the Hub has lately stopped knowing, too."""
         model = await self._model(token) if token else None
         if model is None and may_be_revoked:
@@ -83,7 +83,7 @@ class Hub:
             hint = f"An administrator must give {needed} to your role, and to the role `server`."
             raise SandboxError("forbidden", "Your token on the Hub is not for the shared gateway.", hint)
         is_admin = any(scope in model.scopes for scope in ADMIN_SCOPES)
-        return Member(model.name, frozenset(model.groups), model.kind == "user", is_admin)
+        return HubIdentity(model.name, frozenset(model.groups), model.kind == "user", is_admin)
 
     async def _model(self, token: str) -> _Model | None:
         key = _key(token)

@@ -16,8 +16,8 @@ from ..text import printable, quoted, wellformed
 from ..wire.aio import SocketDuplex
 from ..wire.http import Peer
 from ..wire.line import keep_alive
-from . import admin, boxes, users
-from .call import Call
+from . import ops, start_box
+from .ops import ServiceCall
 from .service import Service
 
 REQUEST_TIMEOUT = 20
@@ -30,25 +30,25 @@ log = logging.getLogger(__name__)
 
 class _Route(NamedTuple):
     request: type[s.Request]
-    handler: Callable[[Call, Any], Awaitable[object]]
+    handler: Callable[[ServiceCall, Any], Awaitable[object]]
 
 
 _FOR_USERS = {
-    "terms": _Route(s.ForProfile, users.terms),
-    "ask": _Route(s.Ask, users.ask),
-    "discard": _Route(s.OfVolumes, users.discard),
-    "release": _Route(s.OfVolumes, users.release),
-    "box": _Route(s.StartBox, boxes.run),
-    "line": _Route(s.OfBox, boxes.join_line),
+    "terms": _Route(s.ForProfile, ops.terms),
+    "ask": _Route(s.Ask, ops.ask),
+    "discard": _Route(s.OfVolumes, ops.discard),
+    "release": _Route(s.OfVolumes, ops.release),
+    "box": _Route(s.StartBox, start_box.run_box),
+    "line": _Route(s.OfBox, start_box.join_line),
 }
 _FOR_ADMINISTRATORS = {
-    "sandboxes": _Route(s.Among, admin.sandboxes),
-    "stop": _Route(s.Stop, admin.stop),
-    "usage": _Route(s.Among, admin.usage),
-    "audit": _Route(s.Among, admin.audit),
-    "requests": _Route(s.Among, admin.requests),
-    "grant": _Route(s.Answer, admin.grant),
-    "reject": _Route(s.Answer, admin.reject),
+    "sandboxes": _Route(s.Among, ops.sandboxes),
+    "stop": _Route(s.Stop, ops.stop),
+    "usage": _Route(s.Among, ops.usage),
+    "audit": _Route(s.Among, ops.audit),
+    "requests": _Route(s.Among, ops.requests),
+    "grant": _Route(s.Answer, ops.grant),
+    "reject": _Route(s.Answer, ops.reject),
 }
 _ROUTES = _FOR_USERS | _FOR_ADMINISTRATORS
 
@@ -66,7 +66,7 @@ async def serve_connection(service: Service, reader: asyncio.StreamReader, write
                 raise SandboxError("too_large", "A request to the shared gateway may have 256 KiB.", "Send less.")
             # The Hub revokes a server's token as it stops it, which may be before its sandboxes have ended.
             token, is_farewell = _token(head), head.target == f"{s.PREFIX}release".encode()
-            call = Call(service, await service.hub.identify(token, is_farewell), token, reader, writer)
+            call = ServiceCall(service, await service.hub.identify(token, is_farewell), token, reader, writer)
             status, reply = 200, await _answer(call, head, body)
         except SandboxError as error:
             status, reply = _STATUS.get(error.reason, 400), _failure(error)
@@ -82,7 +82,7 @@ async def serve_connection(service: Service, reader: asyncio.StreamReader, write
             await peer.send(h11.Response(status_code=status, headers=headers), h11.Data(text), h11.EndOfMessage())
 
 
-async def _answer(call: Call, head: h11.Request, body: bytes) -> object:
+async def _answer(call: ServiceCall, head: h11.Request, body: bytes) -> object:
     call.account.calls.take()
     name = head.target.decode("latin-1").removeprefix(s.PREFIX)
     if head.method != b"POST" or name not in _ROUTES:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,20 +13,38 @@ import msgspec
 from .. import engines
 from ..aio import to_thread_uncancellable
 from ..api.shared import Use
-from ..engines.lookout import stamp
+from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..policy import schema, settings
 from ..policy.network import Denial
 from ..policy.quotas import Standing
 from ..policy.regions import Region
 from ..policy.terms import shard_of
-from .accounts import Account, standings, when_renewed
-from .hub import Hub, Member
-from .leases import Leases
-from .offers import Offer, Offers
-from .records import Records
-from .rounds import every
-from .running import Running
+from .accounts import UserAccount, read_quota_statuses, renewal_hint
+from .database import Leases, ServiceDatabase
+from .hosted_box import HostedBox
+from .hub import Hub, HubIdentity
+from .user_policy import LoadedSettings, UserPolicy
+
+_REPEAT = 600
+"""How soon the same failure is logged again."""
+
+log = logging.getLogger(__name__)
+
+
+async def run_periodically(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
+    said, said_at = "", 0.0
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await work()
+        except SandboxError as error:
+            if error.message != said or time.monotonic() > said_at + _REPEAT:
+                said, said_at = error.message, time.monotonic()
+                log.error("%s %s", error.message, error.hint)
+        except Exception:
+            log.exception("A round failed")
+
 
 _ROUND = 2.0
 _MEASURE_EVERY = 10.0
@@ -38,38 +56,36 @@ _GATHER = 60.0
 """For how long connections to one host are counted in one entry of the audit."""
 _MEASURED_AT_ONCE = 8
 
-log = logging.getLogger(__name__)
-
 
 class Service:
-    def __init__(self, path: str, offers: Offers, hub: Hub) -> None:
+    def __init__(self, path: str, offers: LoadedSettings, hub: Hub) -> None:
         self.offers, self.hub, self.own = offers, hub, offers.settings.service
-        self.records = Records(state := Path(self.own.state))
+        self.records = ServiceDatabase(state := Path(self.own.state))
         (state / "engine").mkdir(0o700, exist_ok=True)
         engines.sweep_boxes(self.records.id, state / "engine")
         self.leases = Leases(self.records, state / "engine", self._region_of)
-        self.running: dict[str, Running] = {}
+        self.running: dict[str, HostedBox] = {}
         self._path, self._stamps, self._retry_at = path, offers.stamps, math.inf
-        self._accounts: dict[str, Account] = {}
+        self._accounts: dict[str, UserAccount] = {}
         self._writing = asyncio.Lock()
         for appeal in self.records.appeals():
             self.account(appeal.user).appeals[appeal.rule] = appeal
 
     @property
-    def accounts(self) -> Iterable[Account]:
+    def accounts(self) -> Iterable[UserAccount]:
         return self._accounts.values()
 
     @property
     def leases_in_use(self) -> set[str]:
         return {each.lease.id for each in self.running.values()}
 
-    def account(self, user: str) -> Account:
-        return self._accounts.get(user) or self._accounts.setdefault(user, Account(user))
+    def account(self, user: str) -> UserAccount:
+        return self._accounts.get(user) or self._accounts.setdefault(user, UserAccount(user))
 
-    def boxes_of(self, user: str) -> list[Running]:
+    def boxes_of(self, user: str) -> list[HostedBox]:
         return [each for each in self.running.values() if each.account.name == user]
 
-    def offer(self, member: Member, profile: str) -> Offer:
+    def offer(self, member: HubIdentity, profile: str) -> UserPolicy:
         if not member.is_user:
             raise SandboxError("forbidden", "Only a user of the Hub can have a sandbox.", "Use a user's token.")
         if (shard := shard_of(member.name, self.own.shards)) != self.own.shard:
@@ -79,21 +95,23 @@ class Service:
         choice = self.offers.settings.choose(member.groups, profile)
         return self.offers.offer(choice, self.account(member.name).granted)
 
-    async def ration(self, boxes: Iterable[Running]) -> dict[Running, Standing]:
+    async def ration(self, boxes: Iterable[HostedBox]) -> dict[HostedBox, Standing]:
         """Give each gate what is left of the egress. Returns those whose CPU or memory hours are used up."""
         keys = {running: (running.account, running.offer.settings.quota) for running in boxes}
-        asked, found, spent = {key for key in keys.values() if key[1]}, {}, dict[Running, Standing]()
+        asked, found, spent = {key for key in keys.values() if key[1]}, {}, dict[HostedBox, Standing]()
         if asked:
             async with self._writing:
                 found = await asyncio.to_thread(
-                    lambda: {key: (standings(self.records, key[0].name, key[1]), key[0].written) for key in asked}
+                    lambda: {
+                        key: (read_quota_statuses(self.records, key[0].name, key[1]), key[0].written) for key in asked
+                    }
                 )
         for running, key in keys.items():
             gate, (own, written) = running.outlet.gate, found.get(key, ([], running.account.written))
             gate.allowance = math.inf
             if least := min((each for each in own if each.quota.name == "egress"), key=lambda s: s.left, default=None):
                 gate.allowance = written.sent + written.received + least.left
-                gate.when_spent = Denial("quota", replace(least, used=least.quota.limit).cause, when_renewed(least))
+                gate.when_spent = Denial("quota", replace(least, used=least.quota.limit).cause, renewal_hint(least))
             if used_up := next((each for each in own if not each.left and each.quota.name != "egress"), None):
                 spent[running] = used_up
         return spent
@@ -121,7 +139,7 @@ class Service:
                     account.put_back(found)
                 raise
 
-    def apply(self, boxes: Iterable[Running]) -> None:
+    def apply(self, boxes: Iterable[HostedBox]) -> None:
         """The settings and grants as they now stand. It does not wait for the Hub."""
         for running in boxes:
             try:
@@ -131,11 +149,11 @@ class Service:
 
     async def go_round(self) -> None:
         await asyncio.gather(
-            every(_ROUND, self._follow_settings),
-            every(_ROUND, self._hold_to_quotas),
-            every(_MEASURE_EVERY, lambda: _measure(list(self.running.values()))),
-            every(_RECHECK_EVERY, self._follow_hub),
-            every(min(self.own.keep_volumes, 60), self._tidy),
+            run_periodically(_ROUND, self._follow_settings),
+            run_periodically(_ROUND, self._hold_to_quotas),
+            run_periodically(_MEASURE_EVERY, lambda: _measure(list(self.running.values()))),
+            run_periodically(_RECHECK_EVERY, self._follow_hub),
+            run_periodically(min(self.own.keep_volumes, 60), self._tidy),
         )
 
     async def _follow_hub(self) -> None:
@@ -151,11 +169,11 @@ class Service:
 
     async def _follow_settings(self) -> None:
         """A file that cannot be used leaves all as it was. It may be half written, or name one that is yet to come."""
-        now = await asyncio.to_thread(lambda: {path: stamp(path) for path in self._stamps})
+        now = await asyncio.to_thread(lambda: {path: file_stamp(path) for path in self._stamps})
         if now == self._stamps and time.monotonic() < self._retry_at:
             return
         self._stamps, self._retry_at = now, time.monotonic() + _RETRY
-        self.offers = await asyncio.to_thread(Offers, self._path)
+        self.offers = await asyncio.to_thread(LoadedSettings, self._path)
         self._stamps, self._retry_at = self.offers.stamps, math.inf
         if self.offers.settings.service != self.own:
             log.warning("A change to [service] counts from the next start.")
@@ -175,7 +193,7 @@ class Service:
             raise error
 
     async def _tidy(self) -> None:
-        first: dict[str, Running] = {}
+        first: dict[str, HostedBox] = {}
         for running in self.running.values():
             older = first.setdefault(running.lease.id, running)
             if older is not running and running.started < time.time() - _OVERLAP:
@@ -192,7 +210,7 @@ class Service:
         return settings.resolve([file], profile if profile in file.profiles else schema.DEFAULT_PROFILE, {}).region
 
 
-def _withdraw(running: Running, why: SandboxError) -> None:
+def _withdraw(running: HostedBox, why: SandboxError) -> None:
     running.end(f"the shared gateway no longer offers it ({why.message.rstrip('.')})")
 
 
@@ -201,7 +219,7 @@ def _less(total: Use, earlier: Use) -> Use:
     return Use(total.user, *(now - then for now, then in pairs))
 
 
-async def _measure(boxes: list[Running]) -> None:
+async def _measure(boxes: list[HostedBox]) -> None:
     async def work() -> None:
         while boxes:
             await boxes.pop().measure()

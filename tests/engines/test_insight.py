@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from sandbox_kernel import Sandbox
-from sandbox_kernel.engines import docker_daemon
-from sandbox_kernel.engines.docker_address import Address
-from sandbox_kernel.engines.inside import Inside
-from sandbox_kernel.engines.meter import from_daemon
+from sandbox_kernel.engines.docker import daemon as docker_daemon
+from sandbox_kernel.engines.docker.address import DaemonAddress
+from sandbox_kernel.engines.linux.namespaces import BoxNamespaces
+from sandbox_kernel.engines.linux.usage import usage_from_docker_stats
 from sandbox_kernel.wire.records import draft_name
 from tests.support.saved import refusal
 from tests.support.waiting import eventually
@@ -73,11 +73,11 @@ def test_the_other_ways_to_measure_agree(box, shared_world, engine):
     box.exec(BURN)
     with holding(box, 60) as process:
         if engine == "docker":
-            daemon = docker_daemon.reach(Address(shared_world.daemon.url))
-            container = re.search("[0-9a-f]{64}", str(Inside(process.pid).groups()))[0]
-            other = from_daemon(daemon.stats(container))
+            daemon = docker_daemon.connect(DaemonAddress(shared_world.daemon.url))
+            container = re.search("[0-9a-f]{64}", str(BoxNamespaces(process.pid).groups()))[0]
+            other = usage_from_docker_stats(daemon.stats(container))
         else:
-            other = Inside(process.pid).usage()
+            other = BoxNamespaces(process.pid).usage()
         found = box.stats()
     assert other.cpu_seconds == pytest.approx(found.cpu_seconds, rel=0.3)
     assert other.memory == pytest.approx(found.memory, rel=0.3)

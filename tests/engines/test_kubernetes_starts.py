@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from sandbox_kernel import SandboxError, engines
-from sandbox_kernel.engines import BoxSpec, Limits, Site, Volume
+from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Volume
 from sandbox_kernel.engines.kubernetes.manifests import PORT
 from sandbox_kernel.policy.gpus import ALL, Gpus
 from sandbox_kernel.policy.schema import parse
@@ -60,7 +60,9 @@ class Start:
         kubeconfig = tenant.kube.write_kubeconfig(folder / "config", tenant.token, tenant.namespace)
         text = f'[profiles.default]\nregion = "r"\n[regions.r]\nengine = "kubernetes"\n{self.keys}'
         region = resolve([parse("sandbox.toml", text.encode())], "default", {}).region
-        site = Site("hub", "box", folder, {"KUBECONFIG": str(kubeconfig)}, region, folder.name.encode().hex()[:16])
+        site = BoxContext(
+            "hub", "box", folder, {"KUBECONFIG": str(kubeconfig)}, region, folder.name.encode().hex()[:16]
+        )
         limits, volumes = Limits(200 << 20, 1, 100), (Volume("home", "/sandbox"),)
         spec = replace(
             BoxSpec(tenant.image, None, ("python3", "-c", GUEST), (), (), (), limits, volumes), **self.changes

@@ -12,7 +12,7 @@ import pexpect
 import pytest
 
 from sandbox_kernel.cli import repairs as offering
-from sandbox_kernel.engines import bubblewrap_program, bubblewrap_repairs
+from sandbox_kernel.engines.bubblewrap import diagnosis, program
 from tests.support import daemons
 
 INSTALL = "apt-get install --yes --no-install-recommends"
@@ -41,7 +41,7 @@ class Machine:
 
 @pytest.fixture
 def machine(world):
-    if bubblewrap_repairs.is_restricted():
+    if diagnosis.is_restricted():
         pytest.skip("here the fix would go on to this machine's real AppArmor")
     return Machine(world)
 
@@ -115,15 +115,15 @@ def ubuntu(machine, tmp_path, monkeypatch):
     (tmp_path / "restriction").write_text("1\n")
     (tmp_path / "profiles").mkdir()
     for name, path in {"_RESTRICTION": "restriction", "_PROFILES": "profiles", "_SHIPPED": "shipped"}.items():
-        monkeypatch.setattr(bubblewrap_repairs, name, tmp_path / path)
-    for module in (bubblewrap_program, bubblewrap_repairs):
+        monkeypatch.setattr(diagnosis, name, tmp_path / path)
+    for module in (program, diagnosis):
         monkeypatch.setattr(module, "SYSTEM_PROGRAM", str(tmp_path / "bwrap"))
     return tmp_path
 
 
 def test_only_what_is_missing_is_proposed_and_never_a_second_profile(ubuntu, machine):
     def proposed(*missing, in_a_container=False):
-        return [" ".join(words) for words in bubblewrap_repairs.repairs(str(machine.folder), missing, in_a_container)]
+        return [" ".join(words) for words in diagnosis.repair_commands(str(machine.folder), missing, in_a_container)]
 
     assert proposed("bubblewrap", "libseccomp")[1] == f"{INSTALL} bubblewrap libseccomp2 apparmor-profiles"
     assert proposed(in_a_container=True) == []
@@ -141,6 +141,6 @@ def test_condas_bubblewrap_gives_way_to_the_one_that_apparmor_allows(ubuntu, mac
     (world.root / "conda-meta").mkdir()
     for place in (machine.folder, ubuntu):
         (place / "bwrap").symlink_to(machine.real)
-    assert bubblewrap_program.find_program(str(machine.folder)) == str(ubuntu / "bwrap")
+    assert program.find_program(str(machine.folder)) == str(ubuntu / "bwrap")
     (ubuntu / "restriction").write_text("0\n")
-    assert bubblewrap_program.find_program(str(machine.folder)) == str(machine.folder / "bwrap")
+    assert program.find_program(str(machine.folder)) == str(machine.folder / "bwrap")

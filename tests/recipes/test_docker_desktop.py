@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.engines import docker_address, docker_daemon
+from sandbox_kernel.engines.docker import address
+from sandbox_kernel.engines.docker import daemon as docker_daemon
 from sandbox_kernel.policy.regions import Region
 from tests.support import daemons, laptop
 from tests.support.internet import Internet
@@ -239,7 +240,7 @@ def test_data_from_elsewhere_is_mounted_if_it_is_only_read(world, desktop):
 def test_a_pull_goes_on_without_desktops_helper_for_logins(world, desktop):
     config = world.home / ".docker/config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), "credsStore": "not-installed"}))
-    daemon = docker_daemon.reach(docker_address.find(Region(), os.environ))
+    daemon = docker_daemon.connect(address.find_address(Region(), os.environ))
     with pytest.raises(SandboxError, match="connection refused"), pytest.warns(match="not-installed"):
         asyncio.run(daemon.provide("127.0.0.1:1/none", print))
 

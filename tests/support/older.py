@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from sandbox_kernel.engines import seccomp
+from sandbox_kernel.engines.linux import seccomp
 
 from . import daemons
 from .cache import once

@@ -13,8 +13,8 @@ import trustme
 
 from sandbox_kernel.api import shared
 from sandbox_kernel.api.shared_client import SharedClient
-from sandbox_kernel.engines import BoxSpec, Limits, Site, Volume
-from sandbox_kernel.engines.remote import Remote
+from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Volume
+from sandbox_kernel.engines.remote.engine import Remote
 from sandbox_kernel.policy.regions import Region
 from sandbox_kernel.policy.terms import SharedGateway
 
@@ -141,7 +141,7 @@ class Shared:
             volumes=tuple(volumes or [Volume("files", "/work")]),
         )
         region = Region(shared=SharedGateway((self.url,), str(self.ca_file), profile))
-        site = Site("own", "1", self.folder, {"JUPYTERHUB_API_TOKEN": user.token}, region, sandbox)
+        site = BoxContext("own", "1", self.folder, {"JUPYTERHUB_API_TOKEN": user.token}, region, sandbox)
         box = await Remote().start(spec, site, lambda _: None)
 
         async def run(command):

@@ -97,7 +97,7 @@ def boxes_without(calls):
 
 def _box_without(name, mask=0):
     from sandbox_kernel import engines
-    from sandbox_kernel.engines import seccomp
+    from sandbox_kernel.engines.linux import seccomp
 
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
@@ -120,7 +120,7 @@ def _box_without(name, mask=0):
             await box.stop()
 
     with tempfile.TemporaryDirectory() as folder:
-        return asyncio.run(start(engines.Site("gateway", "box", Path(folder), {})))
+        return asyncio.run(start(engines.BoxContext("gateway", "box", Path(folder), {})))
 
 
 def tour(earlier_notice):

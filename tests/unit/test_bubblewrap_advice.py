@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sandbox_kernel.engines.bubblewrap_advice import Container, find_container, for_refusal
+from sandbox_kernel.engines.bubblewrap.diagnosis import Container, find_container, hint_for_refusal
 
 NO_NAMESPACE = "bwrap: No permissions to create a new namespace"
 NO_PROC = "bwrap: Can't mount proc on /newroot/proc: Operation not permitted"
@@ -28,19 +28,19 @@ OURS = "sandbox-kernel-nested"
     ],
 )
 def test_it_names_all_that_is_left_to_do_and_nothing_else(said, filters_calls, masks_proc, apparmor, named):
-    advice = for_refusal(said, Container(False, filters_calls, masks_proc, apparmor))
+    advice = hint_for_refusal(said, Container(False, filters_calls, masks_proc, apparmor))
     assert re.findall(r"--security-opt (\w+)=", advice) == named
     assert ("user.max_user_namespaces" in advice) == (not named)
 
 
 def test_a_pod_is_told_in_its_own_words():
-    advice = for_refusal(NO_PROC, Container(True, False, True, "cri-containerd.apparmor.d"))
+    advice = hint_for_refusal(NO_PROC, Container(True, False, True, "cri-containerd.apparmor.d"))
     assert re.findall(r"seccompProfile|procMount|appArmorProfile|--\w+", advice) == ["procMount", "appArmorProfile"]
 
 
 def test_another_error_is_not_blamed_on_the_container():
     said = "bwrap: Can't find source path /data/namespace/hostname: Permission denied"
-    assert for_refusal(said, Container(False, True, True, "docker-default")) is None
+    assert hint_for_refusal(said, Container(False, True, True, "docker-default")) is None
 
 
 def test_reading_a_container_from_its_files(tmp_path):

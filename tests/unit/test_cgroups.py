@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sandbox_kernel.engines import cgroups, systemd_scope
 from sandbox_kernel.engines.base import Limits
+from sandbox_kernel.engines.linux import cgroups
 
 PID = 4242
 LIMITS = Limits(memory=200_000_000, cpus=0.5, processes=64)
@@ -80,7 +80,7 @@ def machine(monkeypatch):
     # A group's files do not stand in the way of its removal.
     monkeypatch.setattr(Path, "rmdir", shutil.rmtree)
     # Only the tests of giving up may depend on how busy this host is.
-    monkeypatch.setattr(systemd_scope, "_PATIENCE", 60)
+    monkeypatch.setattr(cgroups, "_SCOPE_TIMEOUT", 60)
     # Not tmp_path, which can be too long for a socket.
     with tempfile.TemporaryDirectory() as root:
         machine = Machine(Path(root))
@@ -205,7 +205,7 @@ def test_a_failure_enforces_nothing_and_is_not_waited_out(machine, new_children,
     ids=["no reply", "no second reply", "job never runs"],
 )
 def test_a_hang_is_given_up_on(machine, monkeypatch, new_children, start, get):
-    monkeypatch.setattr(systemd_scope, "_PATIENCE", 0.5)
+    monkeypatch.setattr(cgroups, "_SCOPE_TIMEOUT", 0.5)
     machine.systemd(start, get)
     assert machine.confine() == set()
     assert new_children() == []

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_kernel.engines.base import BoxSpec, Limits, Mask, Mount, Site
-from sandbox_kernel.engines.bubblewrap_arguments import arguments
-from sandbox_kernel.engines.docker_config import Traits, container, empty_root
+from sandbox_kernel.engines.base import BoxContext, BoxSpec, Limits, Mask, Mount
+from sandbox_kernel.engines.bubblewrap.arguments import build_arguments
+from sandbox_kernel.engines.docker.config import DaemonInfo, box_container, empty_root_archive
 
 GIB = 1 << 30
 AWKWARD = "/data/a,b:c --share-net"
@@ -22,12 +22,12 @@ SPEC = BoxSpec(
     links=(("/bin", "usr/bin"),),
     limits=Limits(memory=GIB, cpus=1.5, processes=100),
 )
-DOCKER = Traits(False, False, False, 4, frozenset({"memory", "processes", "cpus"}), ["runc"], "runc")
+DOCKER = DaemonInfo(False, False, False, 4, frozenset({"memory", "processes", "cpus"}), ["runc"], "runc")
 
 
 def docker(spec=SPEC, **traits):
-    site = Site("gateway", "box", Path("/runtime"), {})
-    return container(spec, site, "image", (1000, 100), replace(DOCKER, **traits))
+    site = BoxContext("gateway", "box", Path("/runtime"), {})
+    return box_container(spec, site, "image", (1000, 100), replace(DOCKER, **traits))
 
 
 @pytest.mark.parametrize("recent", [True, False])
@@ -36,7 +36,7 @@ def test_bubblewrap_gets_exactly_this_confinement(recent):
         return words if recent else ()
 
     options = if_recent("--size", "--disable-userns", "--bind-fd")
-    assert arguments(SPEC, (1000, 100), options, 3, {"/w/.git/token": 5}, 6) == [
+    assert build_arguments(SPEC, (1000, 100), options, 3, {"/w/.git/token": 5}, 6) == [
         *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
         *("--unshare-cgroup", *if_recent("--disable-userns")),
         *("--uid", "1000", "--gid", "100", "--hostname", "sandbox", "--cap-drop", "ALL"),
@@ -127,6 +127,6 @@ def test_rootless_podman_keeps_the_user_and_copies_nothing_into_a_mask():
 
 
 def test_the_empty_image_holds_only_its_links():
-    with tarfile.open(fileobj=io.BytesIO(empty_root(SPEC.links))) as archive:
+    with tarfile.open(fileobj=io.BytesIO(empty_root_archive(SPEC.links))) as archive:
         members = [(member.name, member.type, member.linkname) for member in archive]
     assert members == [("etc", tarfile.DIRTYPE, ""), ("bin", tarfile.SYMTYPE, "usr/bin")]

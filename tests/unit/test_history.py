@@ -15,7 +15,7 @@ from sandbox_kernel import SandboxError
 from sandbox_kernel.api.insight import SandboxUsage
 from sandbox_kernel.egress import scrub
 from sandbox_kernel.engines import Counters, Usage
-from sandbox_kernel.engines.meter import Meter, from_daemon
+from sandbox_kernel.engines.linux.usage import UsageMeter, usage_from_docker_stats
 from sandbox_kernel.gateway.insight import details, recorder
 from sandbox_kernel.hostfs import settings_files
 from sandbox_kernel.policy import schema
@@ -190,7 +190,7 @@ def test_only_a_boxs_own_v2_group_is_believed(tmp_path):
     for name, text in files.items():
         (tmp_path / "box.scope" / name).write_text(text)
     inside = SimpleNamespace(groups=lambda: [["", "/box.scope"]], usage=lambda: Usage(1.0, 20, 3))
-    own, shared = Meter(inside, "box", tmp_path), Meter(inside, "another", tmp_path)
+    own, shared = UsageMeter(inside, "box", tmp_path), UsageMeter(inside, "another", tmp_path)
     assert (own.usage(), own.counters()) == (Usage(2.5, 600, 7), Counters(2, 4))
     assert (shared.usage(), shared.counters()) == (Usage(1.0, 20, 3, {"cpu", "memory", "processes"}), Counters())
-    assert from_daemon({"memory_stats": {}, "cpu_stats": {"cpu_usage": {"total_usage": 0}}}) is None
+    assert usage_from_docker_stats({"memory_stats": {}, "cpu_stats": {"cpu_usage": {"total_usage": 0}}}) is None

@@ -9,10 +9,12 @@ import sys
 import pytest
 
 from sandbox_kernel import SandboxError, engines
-from sandbox_kernel.engines import BoxSpec, Limits, Mask, Mount, Site, Volume
-from sandbox_kernel.engines.kubernetes import access, manifests, proof, status
-from sandbox_kernel.engines.kubernetes.api import Api
-from sandbox_kernel.engines.kubernetes.inside import errands
+from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Mask, Mount, Volume
+from sandbox_kernel.engines.kubernetes import isolation_check, manifests
+from sandbox_kernel.engines.kubernetes import kubeconfig as access
+from sandbox_kernel.engines.kubernetes import pod as status
+from sandbox_kernel.engines.kubernetes.api import ClusterApi
+from sandbox_kernel.engines.kubernetes.pod_scripts import setup_server
 from sandbox_kernel.policy.clusters import Cluster, SharedClaim, Toleration
 from sandbox_kernel.policy.regions import Region
 from sandbox_kernel.policy.schema import parse
@@ -80,10 +82,10 @@ def test_the_cluster_is_found_as_kubectl_finds_it(tmp_path):
     files = [kubeconfig(tmp_path / name, name, f"https://{name}.test", current=name != "a") for name in "abc"]
     at_home = {"HOME": str(tmp_path)}
     named = at_home | {"KUBECONFIG": ":".join(files)}
-    assert access.find(Cluster(), at_home).files == usual
-    assert str(access.find(Cluster(), named)) == "the namespace of-b at https://b.test"
-    assert str(access.find(Cluster(context="c", namespace="n"), named)) == "the namespace n at https://c.test"
-    assert access.find(Cluster(kubeconfig="~/c"), named).context == "c"
+    assert access.find_cluster(Cluster(), at_home).files == usual
+    assert str(access.find_cluster(Cluster(), named)) == "the namespace of-b at https://b.test"
+    assert str(access.find_cluster(Cluster(context="c", namespace="n"), named)) == "the namespace n at https://c.test"
+    assert access.find_cluster(Cluster(kubeconfig="~/c"), named).context == "c"
     (tmp_path / "broken").write_text("token: CANARY: [")
     for cluster, variables, words in (
         (Cluster(), {"HOME": str(tmp_path / "none")}, "No Kubernetes cluster is set up"),
@@ -94,7 +96,7 @@ def test_the_cluster_is_found_as_kubectl_finds_it(tmp_path):
         (Cluster(kubeconfig="~/broken"), named, r"it is not valid YAML\.\nCorrect"),
     ):
         with pytest.raises(SandboxError, match=words):
-            access.find(cluster, variables)
+            access.find_cluster(cluster, variables)
 
 
 def test_all_that_a_kubeconfig_names_is_a_key_file(tmp_path):
@@ -112,8 +114,8 @@ def test_all_that_a_kubeconfig_names_is_a_key_file(tmp_path):
 
 def test_a_server_must_be_verified(tmp_path):
     def headers(server, **more):
-        found = access.find(Cluster(kubeconfig(tmp_path / "config", "a", server, **more)), {})
-        return Api(found, tmp_path).credentials().headers
+        found = access.find_cluster(Cluster(kubeconfig(tmp_path / "config", "a", server, **more)), {})
+        return ClusterApi(found, tmp_path).credentials().headers
 
     assert headers("https://a.test") == headers("http://127.0.0.1:8001") == {"Authorization": "Bearer CANARY"}
     for server, more in (("http://b.test", {}), ("https://c.test", {"insecure-skip-tls-verify": True})):
@@ -148,14 +150,14 @@ def test_a_policy_that_selects_the_pod_and_allows_anything_is_an_opening(selecto
         {"metadata": {"name": "a"}, "spec": closed},
         {"metadata": {"name": "b"}, "spec": {**closed, "egress": [{}]}},
     ]
-    assert proof.openings(policies, {"net": "none"}) == ["b"] * opens
+    assert isolation_check.policies_allowing_traffic(policies, {"net": "none"}) == ["b"] * opens
 
 
 def test_a_nodes_eviction_is_put_into_words_that_stay_text():
     pod = {"metadata": {}, "status": {"phase": "Running"}}
-    assert status.removal(pod) is None
+    assert status.removal_reason(pod) is None
     pod["status"] = {"phase": "Failed", "reason": "Evicted", "message": "The node was low on\n\x1b[1mmemory. "}
-    assert status.removal(pod) == r"the cluster evicted its pod (The node was low on \x1b[1mmemory)"
+    assert status.removal_reason(pod) == r"the cluster evicted its pod (The node was low on \x1b[1mmemory)"
 
 
 def test_only_what_lies_in_a_shared_claim_is_mounted(tmp_path):
@@ -163,7 +165,9 @@ def test_only_what_lies_in_a_shared_claim_is_mounted(tmp_path):
         region = Region(cluster=Cluster(shared_claims=(SharedClaim("home", "/home/a", "users/a"),)))
         spec = {"mounts": (), "masks": (), "volumes": ()} | keys
         spec = BoxSpec("image", None, (), links=(), limits=Limits(1, 1, 1), **spec)
-        pod = manifests.box(spec, manifests.Setting(Site("g", "b", tmp_path, {}, region, "s"), "image", None))["spec"]
+        pod = manifests.box_pod(
+            spec, manifests.PodContext(BoxContext("g", "b", tmp_path, {}, region, "s"), "image", None)
+        )["spec"]
         return [tuple(mount.values()) for mount in pod["containers"][0]["volumeMounts"][3:]]
 
     assert mounts(
@@ -184,7 +188,7 @@ def test_making_and_removing_a_claims_folders_follows_no_link(tmp_path):
         folder.mkdir(parents=True)
     for link in ("old/deep/link", "kept/link"):
         (claim / link).symlink_to(outside)
-    errands.folders(str(claim), ["old", "absent"], ["kept/link/made", "new/a"])
+    setup_server.prepare_folders(str(claim), ["old", "absent"], ["kept/link/made", "new/a"])
     assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")) == [
         "claim/kept",
         "claim/new",

@@ -14,7 +14,7 @@ from sandbox_kernel import SandboxError
 from sandbox_kernel.api.commands import Kill
 from sandbox_kernel.api.places import Places
 from sandbox_kernel.cli.stand_in import inventory
-from sandbox_kernel.engines import docker_address
+from sandbox_kernel.engines.docker import address
 from sandbox_kernel.gateway.handlers import jobs
 from sandbox_kernel.planning import workspace
 from sandbox_kernel.policy.folders import HostFolders
@@ -31,14 +31,14 @@ from tests.support.laptop import Environment
 @pytest.fixture
 def docker(tmp_path, monkeypatch):
     """Docker's command, in a home folder of its own. It connects to nothing, and no usual socket is the machine's."""
-    monkeypatch.setattr(docker_address, "USUAL", [path for path in docker_address.USUAL if "{home}" in path])
+    monkeypatch.setattr(address, "USUAL_SOCKETS", [path for path in address.USUAL_SOCKETS if "{home}" in path])
 
     def run(*words, **variables):
         daemons.need("docker")
         env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], **variables}
         return subprocess.check_output(["docker", "context", *words], env=env, text=True).strip()
 
-    run.finds = lambda **variables: docker_address.find(Region(), {"HOME": str(tmp_path), **variables}).url
+    run.finds = lambda **variables: address.find_address(Region(), {"HOME": str(tmp_path), **variables}).url
     return run
 
 
@@ -54,7 +54,7 @@ def test_the_daemon_is_the_one_that_dockers_command_would_use(docker, tmp_path):
     assert ([docker.finds(**case) for case in cases], len(set(theirs))) == (theirs, 4)
     # As in Docker 28. Debian 12's command takes an empty variable for one that is set.
     assert docker.finds(DOCKER_CONTEXT="", DOCKER_HOST="") == theirs[0]
-    assert docker_address.find(Region(host="unix:///far"), {"HOME": str(tmp_path)}).url == "unix:///far"
+    assert address.find_address(Region(host="unix:///far"), {"HOME": str(tmp_path)}).url == "unix:///far"
 
 
 @pytest.mark.parametrize("place", [".docker/run", ".docker/desktop", ".colima/default", ".orbstack/run", ".rd"])

@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from sandbox_kernel.engines import entries, lookout, watchdog
-from sandbox_kernel.engines.lookout import LOOKOUT, Alarm
+from sandbox_kernel.engines import poller
+from sandbox_kernel.engines.linux import memory_watchdog
+from sandbox_kernel.engines.poller import POLLER, Watch
 from sandbox_kernel.gateway import pace
 from sandbox_kernel.gateway.patrol import DiskMeter, disk
 
@@ -18,14 +19,14 @@ MIB = 1 << 20
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(lookout, "INTERVAL", 0.005)
-    monkeypatch.setattr(lookout, "_PATIENCE", 60)
+    monkeypatch.setattr(poller, "INTERVAL", 0.005)
+    monkeypatch.setattr(poller, "_PATIENCE", 60)
 
 
 async def rounds(count=3):
     """Returns once the lookout has gone round so often."""
     numbers = iter(range(1000))
-    await LOOKOUT.wait([Alarm((lambda _: next(numbers), ""), lambda number: number >= count)])
+    await POLLER.wait([Watch((lambda _: next(numbers), ""), lambda number: number >= count)])
 
 
 async def is_woken(waiting):
@@ -41,26 +42,26 @@ def test_a_reading_is_taken_once_for_all_and_wakes_only_whom_it_concerns():
         return level[0]
 
     async def main():
-        waits = [asyncio.create_task(LOOKOUT.wait([Alarm((read, ""), n.__le__)])) for n in range(1, 101)]
+        waits = [asyncio.create_task(POLLER.wait([Watch((read, ""), n.__le__)])) for n in range(1, 101)]
         await rounds()
         assert (len(readings) < 10, any(wait.done() for wait in waits)) == (True, False)
         level[0] = 40
         await rounds()
         assert [wait.done() for wait in waits] == [True] * 40 + [False] * 60
-        late = asyncio.create_task(LOOKOUT.wait([Alarm((read, ""), (40).__le__)]))
+        late = asyncio.create_task(POLLER.wait([Watch((read, ""), (40).__le__)]))
         assert await is_woken(late)
 
     asyncio.run(main())
 
 
 def test_a_reading_that_hangs_has_everybody_look_for_themselves(monkeypatch):
-    monkeypatch.setattr(lookout, "_PATIENCE", 0.01)
+    monkeypatch.setattr(poller, "_PATIENCE", 0.01)
     over = threading.Event()
 
     async def main():
-        hanging = Alarm((lambda _: over.wait(), ""), lambda _: False)
+        hanging = Watch((lambda _: over.wait(), ""), lambda _: False)
         try:
-            await asyncio.wait_for(asyncio.gather(LOOKOUT.wait([hanging]), LOOKOUT.wait([Alarm((str, ""), bool)])), 20)
+            await asyncio.wait_for(asyncio.gather(POLLER.wait([hanging]), POLLER.wait([Watch((str, ""), bool)])), 20)
             assert not over.is_set()
         finally:
             over.set()
@@ -84,9 +85,9 @@ def test_a_quiet_box_rests_until_it_has_run(monkeypatch):
 
 
 def test_those_who_take_turns_share_one_rate():
-    with LOOKOUT.taking_turns("test", 2) as first, LOOKOUT.taking_turns("test", 2) as second:
+    with POLLER.taking_turns("test", 2) as first, POLLER.taking_turns("test", 2) as second:
         assert (first, second) == (2, 4)
-    with LOOKOUT.taking_turns("test", 2) as alone:
+    with POLLER.taking_turns("test", 2) as alone:
         assert alone == 2
 
 
@@ -101,7 +102,7 @@ def test_the_disks_alarm_rings_when_enough_space_has_gone_to_be_over(tmp_path):
 
 
 def test_the_memorys_alarm_is_not_put_off_by_what_others_have_freed():
-    (read, path), rings = watchdog._growth_alarm(1000 * MIB, room=200 * MIB)
+    (read, path), rings = memory_watchdog._growth_alarm(1000 * MIB, room=200 * MIB)
     assert [rings(used * MIB) for used in (1050, 300, 350, 400)] == [False, False, False, True]
     assert read(path) > 0
 
@@ -110,8 +111,8 @@ def test_a_file_on_a_local_disk_is_looked_at_only_when_its_folder_changes(tmp_pa
     for name in ("calm", "above/busy"):
         (tmp_path / name).mkdir(parents=True)
     calm, busy, nowhere = paths = [str(tmp_path / name / ".envrc") for name in ("calm", "above/busy", "absent")]
-    monkeypatch.setattr(entries, "_TRUSTED_FOR", 600)
-    with contextlib.closing(entries.Entries()) as watched:
+    monkeypatch.setattr(poller, "_TRUSTED_FOR", 600)
+    with contextlib.closing(poller.PathWatcher()) as watched:
         assert watched.changed({*paths}) == {*paths}
         if calm in (still := watched.changed({*paths})):
             pytest.skip("the temporary folder is on no disk that is known to be local")
@@ -126,8 +127,8 @@ def test_a_file_on_a_local_disk_is_looked_at_only_when_its_folder_changes(tmp_pa
             open(f"{busy}{number}", "w").close()
         assert calm in watched.changed({*paths})
 
-    monkeypatch.setattr(entries, "_LOCAL", set())
-    with contextlib.closing(entries.Entries()) as watched:
+    monkeypatch.setattr(poller, "_LOCAL", set())
+    with contextlib.closing(poller.PathWatcher()) as watched:
         assert [watched.changed({calm}) for _ in range(2)] == [{calm}] * 2
 
 
@@ -141,13 +142,13 @@ def test_a_stopped_watchdog_keeps_its_folders_open_until_its_check_is_over(monke
         return 0
 
     async def stop_in_a_check():
-        dog = watchdog.Watchdog(os.getpid(), 1 << 60, ())
+        dog = memory_watchdog.MemoryWatchdog(os.getpid(), 1 << 60, ())
         await asyncio.to_thread(began.wait, 5)
         dog.stop()
         await asyncio.sleep(0.05)
         stopped.set()
         await asyncio.wait([dog._task])
 
-    monkeypatch.setattr(watchdog.Watchdog, "_check", check)
+    monkeypatch.setattr(memory_watchdog.MemoryWatchdog, "_check", check)
     asyncio.run(stop_in_a_check())
     assert seen == [True]

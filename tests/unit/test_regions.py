@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.engines.docker_address import Address, find
+from sandbox_kernel.engines.docker.address import DaemonAddress, find_address
 from sandbox_kernel.policy.regions import Region
 from sandbox_kernel.policy.schema import parse
 from sandbox_kernel.policy.settings import resolve
@@ -52,11 +52,11 @@ def test_a_bad_region_is_refused_by_name(keys, words):
 
 def test_docker_host_needs_tls_unless_it_is_on_this_machine():
     def address(host, **more):
-        return find(Region(), {"DOCKER_HOST": host, **more})
+        return find_address(Region(), {"DOCKER_HOST": host, **more})
 
-    assert address("tcp://127.0.0.1:2375") == Address("tcp://127.0.0.1:2375")
-    assert address("tcp://far.test:2376", DOCKER_CERT_PATH="/tls") == Address("tcp://far.test:2376", "/tls")
+    assert address("tcp://127.0.0.1:2375") == DaemonAddress("tcp://127.0.0.1:2375")
+    assert address("tcp://far.test:2376", DOCKER_CERT_PATH="/tls") == DaemonAddress("tcp://far.test:2376", "/tls")
     for host, more in (("tcp://far.test:2375", {}), ("tcp://127.0.0.1:2376", {"DOCKER_TLS_VERIFY": "1"})):
         with pytest.raises(SandboxError, match="needs TLS"):
             address(host, **more)
-    assert find(Region(host="unix:///far.sock"), {"DOCKER_HOST": "unix:///near.sock"}).path == "/far.sock"
+    assert find_address(Region(host="unix:///far.sock"), {"DOCKER_HOST": "unix:///near.sock"}).path == "/far.sock"

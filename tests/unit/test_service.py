@@ -22,12 +22,12 @@ from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.rules import parse_entry
 from sandbox_kernel.policy.settings import resolve
 from sandbox_kernel.policy.terms import read_url, shard_of
-from sandbox_kernel.shared_gateway import accounts, places, users
-from sandbox_kernel.shared_gateway.call import Call
-from sandbox_kernel.shared_gateway.hub import Member
-from sandbox_kernel.shared_gateway.offers import Offers
-from sandbox_kernel.shared_gateway.records import Records
+from sandbox_kernel.shared_gateway import accounts, ops, start_box
+from sandbox_kernel.shared_gateway.database import ServiceDatabase
+from sandbox_kernel.shared_gateway.hub import HubIdentity
+from sandbox_kernel.shared_gateway.ops import ServiceCall
 from sandbox_kernel.shared_gateway.service import Service
+from sandbox_kernel.shared_gateway.user_policy import LoadedSettings
 
 BASE = '[service]\ncert_file = "/c"\nkey_file = "/k"\n[profiles.default]\nimage = "guest"\n'
 GROUPS = """
@@ -109,10 +109,10 @@ def test_a_mistake_in_the_file_is_named(text, said):
 def test_a_mount_may_not_hold_the_services_own_files(tmp_path):
     (tmp_path / "course").mkdir()
     (file := tmp_path / "service.toml").write_text(BASE + f'mounts = ["{tmp_path}/course"]')
-    assert Offers(str(file)).settings.service.listen == ("0.0.0.0", 8443)
+    assert LoadedSettings(str(file)).settings.service.listen == ("0.0.0.0", 8443)
     file.write_text(BASE + f'mounts = ["{tmp_path}"]')
     with pytest.raises(SandboxError, match="would show users"):
-        Offers(str(file))
+        LoadedSettings(str(file))
 
 
 @pytest.mark.parametrize(
@@ -121,15 +121,15 @@ def test_a_mount_may_not_hold_the_services_own_files(tmp_path):
 )
 def test_a_volume_has_a_plain_place_of_its_own(target):
     mounts, first = [Mount("/x", "/srv/c")], Place(name="a", target="/work", writable=True)
-    assert len(places.volumes([first, Place(name="b", target="/tmp/ü ber", writable=True)], mounts)) == 2
+    assert len(start_box.checked_volumes([first, Place(name="b", target="/tmp/ü ber", writable=True)], mounts)) == 2
     with pytest.raises(SandboxError, match="cannot put a folder"):
-        places.volumes([first, Place(name="b", target=target, writable=True)], mounts)
+        start_box.checked_volumes([first, Place(name="b", target=target, writable=True)], mounts)
 
 
 def test_volumes_may_not_nest_so_as_to_make_an_engine_work_for_long():
     def nested(outer, inner, depth):
         targets = [*("/a" * n for n in range(1, outer + 1)), *(f"{'/a' * depth}/{n}" for n in range(inner))]
-        return places.volumes([Place(name="a", target=target, writable=True) for target in targets], ())
+        return start_box.checked_volumes([Place(name="a", target=target, writable=True) for target in targets], ())
 
     assert len(nested(1, 250, 10)) == 251
     for shape, said in (((1, 1, 70), "64 parts"), ((30, 30, 60), "4,000 folders")):
@@ -141,7 +141,7 @@ def test_a_key_that_the_ceiling_keeps_from_its_host_is_warned_of(tmp_path):
     (tmp_path / "key").write_text("value")
     secret = f'secrets.KEY = {{ from_file = "{tmp_path}/key", hosts = ["a.test"] }}\n'
     (file := tmp_path / "service.toml").write_text(f"{BASE}{secret}[groups.a]\n[groups.b.ceiling]\nallow_net = []")
-    (warning,) = Offers(str(file)).warnings()
+    (warning,) = LoadedSettings(str(file)).warnings()
     assert warning.startswith("The group b cannot use the secret KEY")
 
 
@@ -157,7 +157,7 @@ def test_a_key_that_the_ceiling_keeps_from_its_host_is_warned_of(tmp_path):
 )
 def test_a_user_gets_no_more_gpus_than_are_offered(tmp_path, keys, by_default, most):
     (file := tmp_path / "service.toml").write_text(BASE + keys)
-    offers = Offers(str(file))
+    offers = LoadedSettings(str(file))
     offer = offers.offer(offers.settings.choose((), "default"), ())
     for own, expected in (({}, by_default), ({"gpus": "all"}, most), ({"gpus": 0}, Gpus())):
         users = bounded(resolve([], "default", own), offer.terms("ada", "", {}, ""))
@@ -200,7 +200,7 @@ def test_no_rule_opens_the_hub_by_its_name_or_by_an_address_that_another_name_le
 
 
 def test_a_flood_is_counted_together_and_hides_no_other_kind_of_entry():
-    account = accounts.Account("ada")
+    account = accounts.UserAccount("ada")
     for number in range(3 * accounts.MAX_ENTRIES_PER_HOUR):
         account.count("blocked", "box", f"{number}.test:443").count += 1
     account.count("allowed", "box", "real.test:443").count += 1
@@ -211,7 +211,7 @@ def test_a_flood_is_counted_together_and_hides_no_other_kind_of_entry():
 
 
 def test_a_rate_is_refused_past_its_limit_and_comes_back(monkeypatch):
-    bucket, now = accounts.Bucket("starts", 60), 1000
+    bucket, now = accounts.RateLimit("starts", 60), 1000
     monkeypatch.setattr(accounts.time, "monotonic", lambda: now)
     for _ in range(60):
         bucket.take()
@@ -228,7 +228,7 @@ def test_text_in_the_audits_csv_stays_text():
 def test_records_of_format_1_open_whole(tmp_path):
     with sqlite3.connect(tmp_path / "service.sqlite") as database:
         database.executescript((Path(__file__).parents[1] / "formats/service-1.sql").read_text())
-    records = Records(tmp_path)
+    records = ServiceDatabase(tmp_path)
     (lease,), (use,), (appeal,) = records.leases(), records.usage(date(2026, 1, 1)), records.appeals()
     (entry,) = records.audit(0, "ada", 0)
     assert (records.id, lease.user, lease.volumes) == ("0a1b2c3d", "ada", {"files-1", "layer-1"})
@@ -246,7 +246,7 @@ def test_records_of_format_1_open_whole(tmp_path):
 
 def test_use_is_counted_once_if_its_writing_is_cancelled(tmp_path):
     (file := tmp_path / "service.toml").write_text(BASE.replace("\n", f'\nstate = "{tmp_path}"\n', 1))
-    shared = Service(str(file), Offers(str(file)), None)
+    shared = Service(str(file), LoadedSettings(str(file)), None)
     shared.account("ada").total.starts = 1
 
     async def stop_in_a_round():
@@ -262,14 +262,14 @@ def test_use_is_counted_once_if_its_writing_is_cancelled(tmp_path):
 def test_a_request_that_could_not_be_stored_is_filed_when_it_is_made_again(tmp_path, monkeypatch):
     settings = BASE.replace("\n", f'\nstate = "{tmp_path}"\n', 1) + "allow_net = []\n[ceiling]\nallow_net = []\n"
     (file := tmp_path / "service.toml").write_text(settings)
-    shared = Service(str(file), Offers(str(file)), None)
+    shared = Service(str(file), LoadedSettings(str(file)), None)
     call, request = (
-        Call(shared, Member("ada", frozenset(), True, False), "", None, None),
+        ServiceCall(shared, HubIdentity("ada", frozenset(), True, False), "", None, None),
         Ask(profile="default", rule="a.test", reason=""),
     )
     with monkeypatch.context() as patch:
         patch.setattr(shared.records, "keep_appeal", Mock(side_effect=OSError))
         with pytest.raises(OSError):
-            asyncio.run(users.ask(call, request))
-    assert asyncio.run(users.ask(call, request)).is_filed
+            asyncio.run(ops.ask(call, request))
+    assert asyncio.run(ops.ask(call, request)).is_filed
     assert [appeal.rule for appeal in shared.records.appeals()] == ["a.test"]

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from sandbox_kernel.engines.watchdog import Watchdog
+from sandbox_kernel.engines.linux.memory_watchdog import MemoryWatchdog
 from tests.support.daemons import need
 
 MIB = 1 << 20
@@ -52,7 +52,7 @@ def test_shared_memory(code, is_over):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
     async def kills(pid):
-        watchdog = Watchdog(pid, LIMIT, ["/dev/shm"])
+        watchdog = MemoryWatchdog(pid, LIMIT, ["/dev/shm"])
         watchdog._check()
         found = watchdog.kills
         await asyncio.sleep(0)  # its task closes its folders

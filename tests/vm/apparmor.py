@@ -14,7 +14,7 @@ import docker
 import pexpect
 import pytest
 
-from sandbox_kernel.engines import bubblewrap_repairs
+from sandbox_kernel.engines.bubblewrap import diagnosis
 from tests.support import nested
 from tests.support.visits import CONFINED
 from tests.vm.throwaway import shell
@@ -39,8 +39,8 @@ def like_ubuntu():
     shell(f"useradd --create-home --groups sudo ada && echo 'ada:{PASSWORD}' | chpasswd")
     shell(f"echo {shlex.quote(RESTRICTED)} | apparmor_parser --replace")
     shell("echo 1 >/etc/restriction")
-    shell(f"sed -i 's|{bubblewrap_repairs._RESTRICTION}|/etc/restriction|' {bubblewrap_repairs.__file__}")
-    shell(f"python3 -m py_compile {bubblewrap_repairs.__file__}")
+    shell(f"sed -i 's|{diagnosis._RESTRICTION}|/etc/restriction|' {diagnosis.__file__}")
+    shell(f"python3 -m py_compile {diagnosis.__file__}")
 
 
 def as_ada(command, profile="restricted"):
@@ -82,7 +82,7 @@ def test_doctor_installs_bubblewrap_and_its_profile_only_when_told_to():
 @pytest.fixture
 def installed():
     shell("apt-get install --yes --no-install-recommends bubblewrap apparmor-profiles")
-    shell(f"cp {bubblewrap_repairs._SHIPPED} {PROFILE} && apparmor_parser --replace {PROFILE}")
+    shell(f"cp {diagnosis._SHIPPED} {PROFILE} && apparmor_parser --replace {PROFILE}")
 
 
 def test_with_no_profile_no_kernel_starts_and_doctor_adds_it(installed):

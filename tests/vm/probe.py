@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from sandbox_kernel.engines.base import Limits
-from sandbox_kernel.engines.cgroups import Cgroups
+from sandbox_kernel.engines.linux.cgroups import Cgroups
 
 GREEDY = """
 import threading

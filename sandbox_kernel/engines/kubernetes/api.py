@@ -4,6 +4,7 @@ Bodies are plain values. The client's typed models would cost each gateway a sec
 """
 
 import contextlib
+import dataclasses
 import importlib.util
 import json
 import os
@@ -12,16 +13,18 @@ import ssl
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from ...api.places import digest
 from ...errors import SandboxError
 from ...policy.regions import needs_tls
 from ...text import printable
 from ..base import EngineUnavailable
-from .access import ACCOUNT, Access
+from .kubeconfig import ACCOUNT, ClusterAccess
 
 Json = dict[str, Any]
 
@@ -35,7 +38,7 @@ _RELOAD_AFTER = 300
 _NEEDED = ("kubernetes", "aiohttp")
 
 
-class Refused(EngineUnavailable):
+class ApiRefused(EngineUnavailable):
     """The server answered, and said no."""
 
     def __init__(self, status: int, message: str, hint: str) -> None:
@@ -62,7 +65,7 @@ class _Client:
     until: float
 
 
-_clients: dict[tuple[Access, Path], _Client] = {}
+_clients: dict[tuple[ClusterAccess, Path], _Client] = {}
 _loading = threading.Lock()
 
 
@@ -80,10 +83,10 @@ def forget_keys() -> None:
 
 
 @dataclass(frozen=True)
-class Api:
+class ClusterApi:
     """Of one namespace."""
 
-    access: Access
+    access: ClusterAccess
     folder: Path
 
     def url(self, kind: str, *below: str) -> str:
@@ -111,10 +114,10 @@ class Api:
         settings = client.configuration
         return Credentials(self._headers(client), client.tls, settings.tls_server_name, settings.proxy)
 
-    def refusal(self, status: int, said: str) -> Refused:
+    def refusal(self, status: int, said: str) -> ApiRefused:
         if status == 401:
             hint = "Log in again, and check that `kubectl get pods` works with the same kubeconfig."
-            return Refused(status, printable(f"Kubernetes at {self.access.server} refused the credentials."), hint)
+            return ApiRefused(status, printable(f"Kubernetes at {self.access.server} refused the credentials."), hint)
         hint = "Correct that in the cluster, or under [kubernetes] in sandbox.toml."
         if "PodSecurity" in said:
             hint = 'isolation = "interface" needs a namespace whose Pod Security level is `privileged`.'
@@ -124,7 +127,7 @@ class Api:
             hint = "`runtime` must be one of `kubectl get runtimeclass`."
         elif status == 403 and " cannot " in said:
             hint = ROLE_HINT
-        return Refused(status, f"Kubernetes refused, in {self.access}: {printable(said, 600).rstrip('.')}.", hint)
+        return ApiRefused(status, f"Kubernetes refused, in {self.access}: {printable(said, 600).rstrip('.')}.", hint)
 
     def unreachable(self, error: BaseException) -> EngineUnavailable:
         cause = printable(str(error) or type(error).__name__, 300)
@@ -136,7 +139,7 @@ class Api:
     def _if_there(self, method: str, url: str, body: Json | None = None) -> Json | None:
         try:
             return self._call(method, url, body)
-        except Refused as refusal:
+        except ApiRefused as refusal:
             if refusal.status != 404:
                 raise
         return None
@@ -178,7 +181,7 @@ class Api:
         return client
 
 
-def _load(access: Access, folder: Path, stamps: list[int]) -> _Client:
+def _load(access: ClusterAccess, folder: Path, stamps: list[int]) -> _Client:
     require_client()
     from kubernetes.client import Configuration, rest
 
@@ -208,7 +211,7 @@ def _load(access: Access, folder: Path, stamps: list[int]) -> _Client:
     return _Client(settings, pool, tls, stamps, time.monotonic() + _RELOAD_AFTER)
 
 
-def _from_kubeconfig(access: Access, folder: Path, settings: Any) -> None:
+def _from_kubeconfig(access: ClusterAccess, folder: Path, settings: Any) -> None:
     from kubernetes.config import kube_config
 
     merged = kube_config.KubeConfigMerger(access.files).config
@@ -223,10 +226,45 @@ def _from_kubeconfig(access: Access, folder: Path, settings: Any) -> None:
         raise LookupError
 
 
-def _from_account(access: Access, settings: Any) -> None:
+def _from_account(access: ClusterAccess, settings: Any) -> None:
     from kubernetes.config import incluster_config
 
     address = urlsplit(access.server)
     variables = {"KUBERNETES_SERVICE_HOST": address.hostname, "KUBERNETES_SERVICE_PORT": str(address.port)}
     loader = incluster_config.InClusterConfigLoader(str(ACCOUNT / "token"), str(ACCOUNT / "ca.crt"), environ=variables)
     loader.load_and_set(settings)
+
+
+@dataclass(frozen=True)
+class CleanupNote:
+    api: ClusterApi
+    kind: str
+    """A word of its own for each sort of thing."""
+    name: str
+
+    @property
+    def path(self) -> Path:
+        access = self.api.access
+        return self.api.folder / f"kubernetes-{self.kind}-{self.name}-{digest(access.server, access.namespace)}"
+
+    def write(self, discarded: list[str] | None = None) -> None:
+        about = {"access": dataclasses.asdict(self.api.access), "name": self.name, "discarded": discarded or []}
+        (draft := self.path.with_name(f".{self.path.name}")).write_text(json.dumps(about))
+        draft.replace(self.path)
+
+    def discarded(self) -> list[str]:
+        """Of a claim: the volumes that are still to be removed from it."""
+        with contextlib.suppress(FileNotFoundError):
+            return list(json.loads(self.path.read_text())["discarded"])
+        return []
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+def find_notes(folder: Path, kind: str, name: str | None = None) -> Iterator[CleanupNote]:
+    for path in list(folder.glob(f"kubernetes-{kind}-{name or '*'}-*")):
+        with contextlib.suppress(FileNotFoundError):
+            about = json.loads(path.read_text())
+            if name in (None, about["name"]):
+                yield CleanupNote(ClusterApi(ClusterAccess(**about["access"]), folder), kind, about["name"])

@@ -12,14 +12,14 @@ from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ...policy.clusters import KUBERNETES
 from ...text import format_size
-from .. import cgroups
 from ..base import Box, BoxSpec, Counters, EngineUnavailable, Usage
-from ..docker_config import is_gvisor
-from . import status
+from ..containers import is_gvisor
+from ..linux import cgroups
+from . import pod as status
 from .api import Json
+from .exec_session import ExecSession
 from .manifests import MAIN
 from .pod import Pod
-from .session import Session
 
 _SILENCE = 90
 """The holder speaks every ten seconds."""
@@ -44,7 +44,7 @@ class PodBox(Box):
     has_interface = True
 
     @classmethod
-    async def around(cls, pod: Pod, session: Session, spec: BoxSpec, greeting: Json) -> "PodBox":
+    async def around(cls, pod: Pod, session: ExecSession, spec: BoxSpec, greeting: Json) -> "PodBox":
         """A pair of sockets makes the WebSocket a plain stream, with flow control both ways."""
         near, far = socket.socketpair()
         box = cls(await asyncio.open_connection(sock=near), await asyncio.open_connection(sock=far), pod, session, spec)
@@ -58,7 +58,7 @@ class PodBox(Box):
         near: tuple[asyncio.StreamReader, asyncio.StreamWriter],
         far: tuple[asyncio.StreamReader, asyncio.StreamWriter],
         pod: Pod,
-        session: Session,
+        session: ExecSession,
         spec: BoxSpec,
     ) -> None:
         super().__init__(*near)
@@ -151,12 +151,12 @@ class PodBox(Box):
 
     async def _inquest(self) -> str | None:
         has_exited = self._session.has_exited
-        pod = await self._until_ended(_INQUEST if has_exited else 0, lambda pod: bool(status.removal(pod)))
-        if why := status.removal(pod):
+        pod = await self._until_ended(_INQUEST if has_exited else 0, lambda pod: bool(status.removal_reason(pod)))
+        if why := status.removal_reason(pod):
             return why
         if not has_exited:
             return _DROPPED
-        if pod and status.state_of(pod, MAIN).get("terminated", {}).get("reason") == "OOMKilled":
+        if pod and status.container_state(pod, MAIN).get("terminated", {}).get("reason") == "OOMKilled":
             self._was_killed_for_memory = True
             return f"it ran out of memory (`memory` in sandbox.toml is {format_size(self._limits.memory)})"
         return None

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ...policy.clusters import KUBERNETES
 from ...policy.regions import Region
-from ..base import Box, BoxSpec, Capabilities, Engine, Progress, Site
-from . import access
+from ..base import Box, BoxContext, BoxSpec, Capabilities, Engine, Progress
+from . import kubeconfig
 
 
 class Kubernetes(Engine):
@@ -14,59 +14,59 @@ class Kubernetes(Engine):
     runs_images = True
     is_automatic = False
     may_make_images = False
-    variables = access.VARIABLES
+    variables = kubeconfig.VARIABLES
     _was_used = False
 
     def is_present(self, variables: Mapping[str, str]) -> bool:
-        return access.is_present(variables)
+        return kubeconfig.is_present(variables)
 
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
         """It must not load the credentials: they may name a program, and are not yet known to be the user's own."""
         from . import api
 
         api.require_client()
-        found = access.find(region.cluster, variables)
+        found = kubeconfig.find_cluster(region.cluster, variables)
         shared = () if region.sync else tuple(claim.path for claim in region.cluster.shared_claims)
-        return Capabilities(False, str(found), access.key_files(found), shared)
+        return Capabilities(False, str(found), kubeconfig.key_files(found), shared)
 
-    async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
+    async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
         from .launch import launch
 
         self._was_used = True
         return await launch(spec, site, progress)
 
-    def discard(self, site: Site, volumes: Collection[str]) -> None:
+    def discard(self, site: BoxContext, volumes: Collection[str]) -> None:
         if _has_notes(site.folder):
-            from . import claims
+            from . import pvc
 
-            claims.discard(site, volumes)
+            pvc.discard(site, volumes)
 
-    def release(self, site: Site, spared: Collection[str]) -> list[str]:
+    def release(self, site: BoxContext, spared: Collection[str]) -> list[str]:
         if not _has_notes(site.folder):
             return []
-        from . import claims
+        from . import pvc
 
-        return claims.release(site, spared)
+        return pvc.release(site, spared)
 
     def finish(self) -> None:
         if self._was_used:
-            from . import api, listener
+            from . import api, isolation_check
 
-            listener.delete_all()
+            isolation_check.delete_canaries()
             api.forget_keys()
 
     def sweep_boxes(self, gateway: str, folder: Path) -> None:
         if _has_notes(folder):
             from . import pod
 
-            pod.sweep(folder)
+            pod.sweep_pods(folder)
 
     def sweep(self, gateway: str, folder: Path) -> None:
         if _has_notes(folder):
-            from . import claims
+            from . import pvc
 
             self.sweep_boxes(gateway, folder)
-            claims.sweep(folder)
+            pvc.sweep(folder)
 
 
 def _has_notes(folder: Path) -> bool:

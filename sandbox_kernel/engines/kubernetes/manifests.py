@@ -13,12 +13,12 @@ from ...policy.folders import within
 from ...policy.gpus import ALL, Gpus
 from ...text import printable, quoted
 from ...wire.records import NAME_SERVER, RUN_FOLDER
-from ..base import RUN_FOLDER_SIZE, BoxSpec, Limits, Mask, Mount, Site
-from ..docker_config import GATEWAY_LABEL, NO_GPUS, SANDBOX_LABEL
-from ..identity import GUEST_ID
-from .access import OwnPod
+from ..base import RUN_FOLDER_SIZE, BoxContext, BoxSpec, Limits, Mask, Mount
+from ..containers import GATEWAY_LABEL, NO_GPUS, SANDBOX_LABEL
+from ..linux.uid_mapping import GUEST_ID
 from .api import Json
-from .inside import FIRST
+from .kubeconfig import OwnPod
+from .pod_scripts import INIT
 
 NETWORK_LABEL = "sandbox-kernel.network"
 PROVING, CUT_OFF = "proving", "none"
@@ -36,10 +36,10 @@ _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,100}")
 
 
 @dataclass(frozen=True)
-class Setting:
+class PodContext:
     """What all of one start's pods have in common."""
 
-    site: Site
+    site: BoxContext
     helper_image: str
     owner: OwnPod | None
     """Only one in the same namespace: the cluster would take any other for gone, and delete what it owns."""
@@ -51,36 +51,38 @@ class Setting:
         return self.site.region.cluster
 
 
-def plain(text: str) -> str:
+def safe_name(text: str) -> str:
     """Fit for a name or a label."""
     return text if _PLAIN.fullmatch(text) else hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
 
 def claim_name(gateway: str, sandbox: str) -> str:
-    return f"sandbox-{plain(gateway)}-{plain(sandbox)}"
+    return f"sandbox-{safe_name(gateway)}-{safe_name(sandbox)}"
 
 
-def file_name(name: str) -> str:
+def checked_file_name(name: str) -> str:
     if not _FILE_NAME.fullmatch(name):
         raise SandboxError("bad_request", f"{quoted(name)} cannot name a volume or a file.", "Use letters and digits.")
     return name
 
 
-def claim(setting: Setting) -> Json:
+def claim(setting: PodContext) -> Json:
     site, cluster = setting.site, setting.cluster
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": str(cluster.storage)}}}
     return {
-        "metadata": _metadata(claim_name(site.gateway, site.sandbox), setting, {SANDBOX_LABEL: plain(site.sandbox)}),
+        "metadata": _metadata(
+            claim_name(site.gateway, site.sandbox), setting, {SANDBOX_LABEL: safe_name(site.sandbox)}
+        ),
         "spec": spec | ({"storageClassName": cluster.storage_class} if cluster.storage_class else {}),
     }
 
 
-def listener(setting: Setting) -> Json:
-    name = f"sandbox-{plain(setting.site.gateway)}-listener"
+def canary_pod(setting: PodContext) -> Json:
+    name = f"sandbox-{safe_name(setting.site.gateway)}-listener"
     return _pod(name, setting, {NETWORK_LABEL: PROVING}, (GUEST_ID, GUEST_ID), [_helper(PREPARE, setting)])
 
 
-def preparer(spec: BoxSpec, setting: Setting) -> Json:
+def claim_setup_pod(spec: BoxSpec, setting: PodContext) -> Json:
     """For a box with a shared claim. It must have no fsGroup, which would change the user's files too."""
     container = _helper(PREPARE, setting) | {"volumeMounts": [{"name": "own", "mountPath": CLAIM_FOLDER}]}
     pod = _of_sandbox(spec, setting, CUT_OFF, [container])
@@ -88,11 +90,11 @@ def preparer(spec: BoxSpec, setting: Setting) -> Json:
     return pod
 
 
-def box(spec: BoxSpec, setting: Setting) -> Json:
+def box_pod(spec: BoxSpec, setting: PodContext) -> Json:
     cluster, limits = setting.cluster, spec.limits
     scratch = {"tmp": ("/tmp", limits.memory), "shm": ("/dev/shm", limits.memory), "run": (RUN_FOLDER, RUN_FOLDER_SIZE)}
     texts = {f"sandbox-kernel.etc.{number}": text for number, text in enumerate((*spec.etc.values(), ""))}
-    files = zip((*map(file_name, spec.etc), ".empty"), texts, strict=True)
+    files = zip((*map(checked_file_name, spec.etc), ".empty"), texts, strict=True)
     items = [{"path": name, "fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}} for name, key in files]
     volumes: list[Json] = [{"name": "etc", "downwardAPI": {"items": items}}]
     volumes += [
@@ -100,7 +102,7 @@ def box(spec: BoxSpec, setting: Setting) -> Json:
     ]
     mounts = [_mount(name, target, True) for name, (target, _) in scratch.items()]
     mounts += [_mount("etc", f"/etc/{name}", False, name) for name in spec.etc]
-    mounts += [_mount("own", volume.target, volume.writable, file_name(volume.name)) for volume in spec.volumes]
+    mounts += [_mount("own", volume.target, volume.writable, checked_file_name(volume.name)) for volume in spec.volumes]
     shared = {name: f"shared-{number}" for number, name in enumerate(shared_claims(spec, cluster))}
     volumes += [{"name": ours, "persistentVolumeClaim": {"claimName": name}} for name, ours in shared.items()]
     mounts += [_shared_mount(item, cluster, shared) for item in spec.layout()]
@@ -126,7 +128,7 @@ def shared_claims(spec: BoxSpec, cluster: Cluster) -> list[str]:
     return sorted({_holding(mount.source, cluster).name for mount in spec.mounts})
 
 
-def _first_steps(spec: BoxSpec, setting: Setting) -> list[Json]:
+def _first_steps(spec: BoxSpec, setting: PodContext) -> list[Json]:
     """The last of them proves that the pod has no network."""
     steps = [_helper(PREPARE, setting)]
     if spec.volumes and not spec.mounts:
@@ -171,7 +173,7 @@ def _give_gpus(container: Json, gpus: Gpus) -> None:
     container["env"] = []
 
 
-def _give_claim(pod: Json, setting: Setting, owns_it: bool) -> None:
+def _give_claim(pod: Json, setting: PodContext, owns_it: bool) -> None:
     site, spec = setting.site, pod["spec"]
     own = {"name": "own", "persistentVolumeClaim": {"claimName": claim_name(site.gateway, site.sandbox)}}
     spec["volumes"] = [*spec.get("volumes", ()), own]
@@ -184,9 +186,9 @@ def _give_claim(pod: Json, setting: Setting, owns_it: bool) -> None:
     spec["affinity"]["podAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": [beside]}
 
 
-def _of_sandbox(spec: BoxSpec, setting: Setting, network: str, containers: list[Json]) -> Json:
+def _of_sandbox(spec: BoxSpec, setting: PodContext, network: str, containers: list[Json]) -> Json:
     site = setting.site
-    labels = {NETWORK_LABEL: network, SANDBOX_LABEL: plain(site.sandbox)}
+    labels = {NETWORK_LABEL: network, SANDBOX_LABEL: safe_name(site.sandbox)}
     pod = _pod(claim_name(site.gateway, site.sandbox), setting, labels, spec.ids or (GUEST_ID, GUEST_ID), containers)
     if setting.node:
         term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [setting.node]}]}
@@ -195,7 +197,9 @@ def _of_sandbox(spec: BoxSpec, setting: Setting, network: str, containers: list[
     return pod
 
 
-def _pod(stem: str, setting: Setting, labels: Mapping[str, str], ids: tuple[int, int], containers: list[Json]) -> Json:
+def _pod(
+    stem: str, setting: PodContext, labels: Mapping[str, str], ids: tuple[int, int], containers: list[Json]
+) -> Json:
     cluster = setting.cluster
     tolerations = [
         {"key": each.key, "operator": "Equal" if each.value else "Exists", "value": each.value, "effect": each.effect}
@@ -226,13 +230,13 @@ def _pod(stem: str, setting: Setting, labels: Mapping[str, str], ids: tuple[int,
     }
 
 
-def _metadata(name: str, setting: Setting, labels: Mapping[str, str]) -> Json:
+def _metadata(name: str, setting: PodContext, labels: Mapping[str, str]) -> Json:
     owners = [{"apiVersion": "v1", "kind": "Pod", "name": own.name, "uid": own.uid} for own in [setting.owner] if own]
-    ours = {**_MANAGED, GATEWAY_LABEL: plain(setting.site.gateway), **labels}
+    ours = {**_MANAGED, GATEWAY_LABEL: safe_name(setting.site.gateway), **labels}
     return {"name": name, "labels": ours, "ownerReferences": owners}
 
 
-def _helper(name: str, setting: Setting) -> Json:
+def _helper(name: str, setting: PodContext) -> Json:
     return _container(name, setting.helper_image, (), _HELPER, _HELPER_REQUEST)
 
 
@@ -244,7 +248,7 @@ def _container(name: str, image: str, command: Sequence[str], limits: Limits, re
         "name": name,
         "image": image,
         # The kubelet would fill in $(NAME).
-        "command": [word.replace("$", "$$") for word in ("python3", "-I", "-S", "-c", FIRST, name, *command)],
+        "command": [word.replace("$", "$$") for word in ("python3", "-I", "-S", "-c", INIT, name, *command)],
         "workingDir": "/",
         "env": [dict(zip(("name", "value"), NO_GPUS, strict=True))],
         "resources": {"limits": amounts(limits.memory, limits.cpus), "requests": amounts(*request)},

@@ -17,10 +17,10 @@ from ...policy.regions import Region
 from ...policy.settings import Settings
 from ...policy.terms import REMOTE, TOKEN_VARIABLE, USER_VARIABLE, Terms
 from ...text import printable
-from ..base import Box, BoxSpec, Capabilities, Engine, EngineUnavailable, Progress, Site
+from ..base import Box, BoxContext, BoxSpec, Capabilities, Engine, EngineUnavailable, Progress
 from .box import RemoteBox
 
-VARIABLES = (TOKEN_VARIABLE, USER_VARIABLE)
+HUB_VARIABLES = (TOKEN_VARIABLE, USER_VARIABLE)
 """A client is asked for these only if its profile runs there."""
 
 _RESTART_PATIENCE = 45
@@ -28,7 +28,7 @@ _RESTART_PATIENCE = 45
 _have_answered: set[SharedClient] = set()
 
 
-def under_terms(settings: Settings, variables: Mapping[str, str]) -> Settings:
+def apply_remote_policy(settings: Settings, variables: Mapping[str, str]) -> Settings:
     """Blocks, if the profile runs at a shared gateway."""
     if not (shared := settings.shared):
         return settings
@@ -46,7 +46,7 @@ def under_terms(settings: Settings, variables: Mapping[str, str]) -> Settings:
         time.sleep(random.uniform(0.2, 1.5))  # a whole class is waiting
 
 
-def appeal(settings: Settings, variables: Mapping[str, str], rule: str, reason: str) -> bool:
+def request_rule(settings: Settings, variables: Mapping[str, str], rule: str, reason: str) -> bool:
     """Blocks. Ask the administrators for a rule. False if it is not their ceiling that keeps it out."""
     if not (shared := settings.shared):
         return False
@@ -71,7 +71,7 @@ class Remote(Engine):
         assert region.shared
         return Capabilities(mount=False, place=SharedClient.own(region.shared, variables).url)
 
-    async def start(self, spec: BoxSpec, site: Site, progress: Progress) -> Box:
+    async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
         shared, client = site.region.shared, _client(site)
         if not (shared and client and spec.image) or spec.builder or spec.mounts:
             hint = "Install with pip, npm or conda, or ask an administrator for an image with those packages."
@@ -96,11 +96,11 @@ class Remote(Engine):
         self._started.add(site.sandbox)
         return box
 
-    def discard(self, site: Site, volumes: Collection[str]) -> None:
+    def discard(self, site: BoxContext, volumes: Collection[str]) -> None:
         if client := _client(site):
             client.call("discard", s.OfVolumes(sandbox=_key(site), volumes=list(volumes)), s.Kept)
 
-    def release(self, site: Site, spared: Collection[str]) -> list[str]:
+    def release(self, site: BoxContext, spared: Collection[str]) -> list[str]:
         self._started.discard(site.sandbox)
         if not (client := _client(site)):
             return []
@@ -112,11 +112,11 @@ class Remote(Engine):
         """The shared gateway ends a box when its stream closes, and removes its volumes later."""
 
 
-def _client(site: Site) -> SharedClient | None:
+def _client(site: BoxContext) -> SharedClient | None:
     return SharedClient.own(site.region.shared, site.variables) if site.region.shared else None
 
 
-def _key(site: Site) -> str:
+def _key(site: BoxContext) -> str:
     return f"{site.gateway}-{site.sandbox}"
 
 

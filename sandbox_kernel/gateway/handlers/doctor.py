@@ -9,7 +9,7 @@ from ... import engines
 from ...api import messages as m
 from ...api import operations as ops
 from ...api.commands import Exec
-from ...engines.bubblewrap_repairs import Repairable
+from ...engines.base import EngineRepairable
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_for_sandbox, load_settings
 from ...store.repair import check_all
@@ -60,7 +60,7 @@ async def _try(call: Call, request: m.Diagnose, name: str, keys: dict[str, str])
                 result = await commands.execute(inner, Exec(command=["python", "-c", _SELF_TEST, *proved]))
                 status = lifecycle.describe(sandbox)
         except SandboxError as error:
-            fix = error.commands if isinstance(error, Repairable) else []
+            fix = error.commands if isinstance(error, EngineRepairable) else []
             return m.Check(name=name, ok=False, message=error.message, hint=error.hint, fix=fix)
     if result.exit_code:
         said = (result.stderr.strip().splitlines() or [f"status {result.exit_code}"])[-1]

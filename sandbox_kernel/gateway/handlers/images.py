@@ -12,7 +12,7 @@ from ... import engines
 from ...aio import to_thread_uncancellable
 from ...api import images as i
 from ...api import messages as m
-from ...engines import Image, Members
+from ...engines import Image, TarMembers
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from ...planning import limits, stand_in
@@ -147,7 +147,12 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
 
 
 async def _name(
-    shelf: Shelf, drafts: engines.Drafts, base: Image, about: About, config: dict[str, object], files: Members | None
+    shelf: Shelf,
+    drafts: engines.ImageDrafts,
+    base: Image,
+    about: About,
+    config: dict[str, object],
+    files: TarMembers | None,
 ) -> Kept:
     try:
         await to_thread_uncancellable(shelf.make_way, about.name)

@@ -6,7 +6,7 @@ import calendar
 from ... import engines, planning
 from ...api import insight as i
 from ...api import messages as m
-from ...engines import remote
+from ...engines.remote.engine import apply_remote_policy
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from ...policy.quotas import Standing
@@ -46,7 +46,7 @@ async def check(call: Call, request: m.Addressed) -> i.Health:
 
 async def info(call: Call, request: i.AskInfo) -> i.Info:
     settings = await _settings(call, request.caller, request.profile)
-    settings = await asyncio.to_thread(remote.under_terms, settings, request.caller.variables)
+    settings = await asyncio.to_thread(apply_remote_policy, settings, request.caller.variables)
     found = await asyncio.to_thread(engines.survey, request.caller.variables)
     disk = min(filter(None, (settings.profile.disk, settings.limit_ceilings.get("disk"))), default=None)
     return i.Info(

@@ -11,7 +11,7 @@ from ... import planning
 from ...api import messages as m
 from ...api import network as n
 from ...api import operations as ops
-from ...engines import remote
+from ...engines.remote.engine import request_rule
 from ...errors import SandboxError
 from ...policy.access import authorize
 from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
@@ -174,7 +174,7 @@ async def _check(
         if denials and all(denials) and (denial := denials[0]):
             settings, variables = network.rules.settings, network.plan.engine_variables
             if denial.reason == "above_ceiling" and await asyncio.to_thread(
-                remote.appeal, settings, variables, str(entry), f"{call.principal.label}: {reason}".removesuffix(": ")
+                request_rule, settings, variables, str(entry), f"{call.principal.label}: {reason}".removesuffix(": ")
             ):
                 message = f"{entry} is outside your ceiling, so the administrators have been asked."
                 return message, f"Once one has granted it, run in a terminal: {policy.command('allow', entry)}"

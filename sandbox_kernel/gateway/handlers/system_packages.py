@@ -9,7 +9,7 @@ from weakref import WeakSet
 from ...aio import to_thread_uncancellable
 from ...api import commands as c
 from ...api import setup as s
-from ...engines import expect_images, within_room
+from ...engines import expect_images, limit_writes
 from ...errors import SandboxError
 from ...planning import Plan, environment
 from ...policy import packages
@@ -95,7 +95,7 @@ async def _derive(call: Call, request: s.Install, names: Sequence[str], derivati
         entry = call.sandbox.runs.begin("exec", shlex.join(["install", request.manager, *names]), call.principal.label)
         run, limit = c.Exec(command=argv, stream=request.stream), commands.seconds(request.timeout)
         work = commands.run_to_end(call, builder, command, run, entry, limit)
-        result = await within_room(derivation.room, lambda: images.written(builder.box), work)
+        result = await limit_writes(derivation.room, lambda: images.written(builder.box), work)
         if not result.exit_code:
             await to_thread_uncancellable(derivation.keep, builder)
     return result

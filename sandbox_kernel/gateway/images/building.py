@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ...aio import to_thread_uncancellable
 from ...api.images import CORRECT_THE_STEP
-from ...engines import Drafts, Image, Images, OnOutput, Progress, Step
+from ...engines import BuildStep, Image, ImageDrafts, Images, OnOutput, Progress
 from ...errors import SandboxError
 from ...policy import containerfile, values
 from ...policy.containerfile import Instruction, Recipe, Stage
@@ -22,7 +22,7 @@ _SHOWN = 200
 @dataclass
 class Build:
     images: Images
-    drafts: Drafts
+    drafts: ImageDrafts
     context: Context | None
     given: Mapping[str, str]
     """Values for ARG."""
@@ -124,7 +124,9 @@ class Build:
         argv = fittings.command(containerfile.command(step, image.config.get("Shell")))
         spec = plan.box.spec
         names = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]
-        wanted = Step(argv, lambda: fittings.members(parcel), link.box, names, spec.runtime, spec.limits, self.room)
+        wanted = BuildStep(
+            argv, lambda: fittings.members(parcel), link.box, names, spec.runtime, spec.limits, self.room
+        )
         made = await door.unless_destroyed(self.drafts.run(image, wanted, self.on_output))
         if isinstance(made, int):
             hint = "It was killed, perhaps for using more than `memory`." if made == 137 else CORRECT_THE_STEP

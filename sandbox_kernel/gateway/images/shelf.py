@@ -17,7 +17,7 @@ from ... import engines
 from ...api import images as i
 from ...api.messages import Caller
 from ...api.places import digest, machine_name
-from ...engines import OWN_IMAGES, Image, Site
+from ...engines import OWN_IMAGE_PREFIX, BoxContext, Image
 from ...errors import SandboxError, suggest
 from ...hostfs.settings_files import load_settings
 from ...policy import values
@@ -29,10 +29,10 @@ from ..gateway import Gateway
 from ..sandbox import Sandbox
 from ..state.storage import IMAGE
 
-DERIVED = f"{OWN_IMAGES}derived:"
+DERIVED = f"{OWN_IMAGE_PREFIX}derived:"
 FORMAT = 1
 
-_EARLIER = f"{OWN_IMAGES}earlier:"
+_EARLIER = f"{OWN_IMAGE_PREFIX}earlier:"
 """For one whose name has gone to another, while a container still has it."""
 _STORE, _ABOUT = "sandbox-kernel.store", "sandbox-kernel.about"
 
@@ -69,14 +69,18 @@ class Kept(NamedTuple):
 def new_name(text: str) -> str:
     """Raises ValueError."""
     name = values.image(text)
-    if name in (HOST_IMAGE, "scratch") or "@" in name or _plain(name).startswith(_plain(OWN_IMAGES).split(":")[0]):
+    if (
+        name in (HOST_IMAGE, "scratch")
+        or "@" in name
+        or _plain(name).startswith(_plain(OWN_IMAGE_PREFIX).split(":")[0])
+    ):
         raise ValueError(f"{quoted(name)} is reserved, or has a digest")
     return name
 
 
 class Shelf:
     def __init__(self, gateway: Gateway, region: Region, variables: Mapping[str, str]) -> None:
-        self.site = Site(gateway.id, "", gateway.folder, variables, region)
+        self.site = BoxContext(gateway.id, "", gateway.folder, variables, region)
         self.images = engines.images_at(self.site)
         self._gateway, self._catalog = gateway, gateway.depot.catalog
         self._store = digest(machine_name(), str(gateway.places.state), gateway.owner)

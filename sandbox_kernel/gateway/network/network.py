@@ -15,8 +15,8 @@ from ...egress.gate import MAX_CONNECTIONS, Gate
 from ...egress.proxy import serve_proxy
 from ...egress.tunnels import serve_tunnel
 from ...egress.vault import Secret
-from ...engines.lookout import LOOKOUT, Alarm, stamp
-from ...engines.remote import RemoteBox
+from ...engines.poller import POLLER, Watch, file_stamp
+from ...engines.remote.box import RemoteBox
 from ...errors import SandboxError
 from ...planning import NetworkPlan, Plan, Stamps, stamps
 from ...policy.amendments import Amendments
@@ -320,15 +320,15 @@ class Network:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_INTERVAL)
-            await LOOKOUT.wait(self._alarms(), self.journal.has_news, _IDLE_INTERVAL if self.gate.connections else None)
+            await POLLER.wait(self._alarms(), self.journal.has_news, _IDLE_INTERVAL if self.gate.connections else None)
             await self._follow_settings()
             await self.keep_record()
             self.gate.cut_idle()
 
-    def _alarms(self) -> list[Alarm]:
+    def _alarms(self) -> list[Watch]:
         if self.heritage:
             return self.heritage.parent._alarms()
-        return [Alarm((stamp, path), partial(operator.ne, then)) for path, then in self._stamps.items()]
+        return [Watch((file_stamp, path), partial(operator.ne, then)) for path, then in self._stamps.items()]
 
     def _hear(self, link: Link, news: News) -> None:
         if news.notice:

@@ -7,8 +7,8 @@ import os
 import stat
 from dataclasses import dataclass, replace
 
-from ...engines import Cover
-from ...engines.lookout import Alarm, entry
+from ...engines import Overmount
+from ...engines.poller import Watch, entry_stamp
 from ...errors import SandboxError
 from ...planning import Pin, Plan
 from ...planning.masking import Spot
@@ -25,16 +25,16 @@ class _Covered:
     last_inode: int | None = None
     """What was there before the path led nowhere, as it does once the workspace has been moved."""
 
-    def cover(self, target: str, now: os.stat_result) -> Cover:
+    def cover(self, target: str, now: os.stat_result) -> Overmount:
         if self.stand_in:
-            return Cover(target, now.st_ino, "stand-in", self.stand_in)
+            return Overmount(target, now.st_ino, "stand-in", self.stand_in)
         if not self.hidden:
-            return Cover(target, now.st_ino, "read-only")
-        return Cover(target, now.st_ino, "empty folder" if stat.S_ISDIR(now.st_mode) else "empty file")
+            return Overmount(target, now.st_ino, "read-only")
+        return Overmount(target, now.st_ino, "empty folder" if stat.S_ISDIR(now.st_mode) else "empty file")
 
-    def alarm(self) -> Alarm:
+    def alarm(self) -> Watch:
         """By its stamp, since a third file may be given the first one's inode between two readings."""
-        return Alarm((entry, self.path), lambda now: (now[0] if now else None) != self.inode)
+        return Watch((entry_stamp, self.path), lambda now: (now[0] if now else None) != self.inode)
 
 
 class Covers:
@@ -100,12 +100,12 @@ class Covers:
     def any_replaced(self) -> bool:
         return any(_inode(covered.path) != covered.inode for covered in self._all)
 
-    def alarms(self) -> list[Alarm]:
+    def alarms(self) -> list[Watch]:
         return [covered.alarm() for covered in self._all]
 
-    def take_replaced(self) -> dict[str, list[Cover] | None]:
+    def take_replaced(self) -> dict[str, list[Overmount] | None]:
         """How to cover each again, or None for a link, which no mount can. They then count as covered."""
-        found: dict[str, list[Cover] | None] = {}
+        found: dict[str, list[Overmount] | None] = {}
         for covered in self._all:
             now = _lstat(covered.path)
             needs_cover = now and (stat.S_ISREG(now.st_mode) or not covered.stand_in)  # a link's target gets its own

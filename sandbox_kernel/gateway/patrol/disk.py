@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ...engines import Box
-from ...engines.lookout import Alarm
+from ...engines.poller import Watch
 from ...hostfs.disk_use import walk_disk_use
 from ...hostfs.file_info import birth_time
 from ...text import format_size
@@ -138,13 +138,13 @@ class DiskMeter:
         """Have the first check after `rested` walk the folders. A walk that has already begun does not count."""
         self._wanted = time.monotonic()
 
-    def alarms(self, limit: int) -> list[Alarm]:
+    def alarms(self, limit: int) -> list[Watch]:
         """They ring before so much free space has gone since the last walk that it could be over."""
         self._total.limit = limit
         alarms = []
         for device, free in self._free.items():
             room = min(self._total.room // len(self._free), self._disks.get(device, self._total).room)
-            alarms.append(Alarm((_free_at, self._tops[device]), functools.partial(operator.ge, free - room)))
+            alarms.append(Watch((_free_at, self._tops[device]), functools.partial(operator.ge, free - room)))
         return alarms
 
     def is_over(self, limit: int, skipped: Collection[str], box: Box, hurry: bool) -> bool:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
-from ...engines.lookout import entry
+from ...engines.poller import entry_stamp
 from ...hostfs.search import shared_search
 from ...planning import Plan
 from ...policy.hooks import is_unprotected
@@ -25,7 +25,7 @@ class NewHooks:
         for top, hooks in plan.sharing.exposed.items():
             if top not in self._tops:
                 self._known |= set(map(_identity, hooks))
-        self._tops = {top: entry(top) for top in plan.sharing.exposed}
+        self._tops = {top: entry_stamp(top) for top in plan.sharing.exposed}
         self._latest = time.monotonic() + 2
 
     def follow_move(self, where: Callable[[str], str]) -> None:
@@ -37,7 +37,7 @@ class NewHooks:
         return self._taken if self._tops else math.inf
 
     def are_likely(self) -> bool:
-        return any(entry(top) != then for top, then in self._tops.items())
+        return any(entry_stamp(top) != then for top, then in self._tops.items())
 
     def are_due(self) -> bool:
         return bool(self._tops) and time.monotonic() > self._latest
@@ -47,7 +47,7 @@ class NewHooks:
         began = time.monotonic()
         new = []
         for top in self._tops:
-            self._tops[top] = entry(top)
+            self._tops[top] = entry_stamp(top)
             for found in set(map(_identity, self._wanted(top, shared_search(top).run(is_quick).hooks))) - self._known:
                 self._known.add(found)
                 new.append(found[0])

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from ...aio import to_thread_uncancellable
-from ...engines.lookout import LOOKOUT
+from ...engines.poller import POLLER
 from ...errors import SandboxError
 from ...planning import Attached, Plan
 from ...text import format_size, printable, some_of
@@ -184,7 +184,7 @@ class Patrol:
 
     async def _guard(self, watched: _Watched) -> None:
         while True:
-            await LOOKOUT.wait(watched.covers.alarms(), self._covered_more)
+            await POLLER.wait(watched.covers.alarms(), self._covered_more)
             if await asyncio.to_thread(watched.covers.any_replaced):
                 await self.restore_protection()
 

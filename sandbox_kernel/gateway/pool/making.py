@@ -107,7 +107,7 @@ class Maker:
     async def _boot(
         self, id: str, plan: Plan, storage: Storage, attaches: bool, undo: contextlib.AsyncExitStack
     ) -> Spare:
-        site = engines.Site(self.gateway, f"{id}-0", self.folder, plan.engine_variables, plan.box.region, id)
+        site = engines.BoxContext(self.gateway, f"{id}-0", self.folder, plan.engine_variables, plan.box.region, id)
         engine = engines.attaching(plan.box.engine, plan.box.spec, site) if attaches else plan.box.engine
         if not storage.layer:
             raise Unfit

@@ -38,7 +38,7 @@ class Door:
 @dataclass
 class Spare:
     id: str
-    site: engines.Site
+    site: engines.BoxContext
     plan: Plan
     started: Started
     door: Door
@@ -123,6 +123,6 @@ class Spare:
         self.plan.close()
 
 
-async def release_volumes(site: engines.Site, plan: Plan) -> None:
+async def release_volumes(site: engines.BoxContext, plan: Plan) -> None:
     if plan.box.spec.volumes:
         await to_thread_uncancellable(engines.release, site, ())

@@ -40,7 +40,7 @@ class WorkspaceSync:
         self._plan: Plan | None = None
         self._link: Link | None = None
         self._far: GuestSyncClient | None = None
-        self._site: engines.Site | None = None
+        self._site: engines.BoxContext | None = None
         self._account = SyncBudget(Path())
         self._pairs: defaultdict[str, SyncedFolder] = defaultdict(SyncedFolder)
         self._thread = ThreadPoolExecutor(1)
@@ -54,7 +54,7 @@ class WorkspaceSync:
         self._host_failed = self._has_saved = False
         patrol.catch_up = self._catch_up
 
-    def prepare(self, plan: Plan, site: engines.Site) -> None:
+    def prepare(self, plan: Plan, site: engines.BoxContext) -> None:
         """Call it before each box starts."""
         self._site = site if plan.box.spec.volumes else self._site
 

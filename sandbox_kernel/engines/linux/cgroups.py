@@ -1,0 +1,272 @@
+"""Limits that the kernel enforces, for a box that is a plain process tree.
+
+Asking and knowing are kept apart: systemd accepts a limit whose controller it lacks, so a limit counts
+only if it can be read back from the group that the process is in.
+"""
+
+import contextlib
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ..base import Limits
+
+_SCOPE_TIMEOUT = 3.0
+_MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
+
+
+class SystemdScope:
+    """A transient unit. It ends by itself once the box and the gateway have both let go, so it needs no sweeping."""
+
+    def __init__(self, name: str, busctl: list[str]) -> None:
+        self.unit = f"{name}.scope"
+        self._busctl = busctl
+        self._keeper: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def offered(cls, name: str, root: Path) -> "SystemdScope | None":
+        """None if this user has no manager to ask."""
+        if not (root / "run/systemd/system").is_dir():
+            return None
+        uid = os.geteuid()
+        bus = root / ("run/dbus/system_bus_socket" if uid == 0 else f"run/user/{uid}/bus")
+        program = shutil.which("busctl", path=f"{root / 'usr/bin'}:{root / 'bin'}")
+        if program is None or not _shares_our_pids(bus):
+            return None
+        return cls(name, [program, f"--address=unix:path={bus}"])
+
+    def start(self, pid: int, limits: Limits, is_inside: Callable[[int], bool]) -> bool:
+        """Blocks for a few seconds at most. Whether the process is now in the scope."""
+        deadline = time.monotonic() + _SCOPE_TIMEOUT
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            # systemd removes an empty group at once, and with it the count that says why the box died.
+            # This process keeps it until `release`, or until the gateway's end closes the pipe.
+            self._keeper = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env={})
+            pids = [pid, self._keeper.pid]
+            request = [self.unit, "fail", *_properties(pids, limits), "0"]
+            self._call(deadline, "StartTransientUnit", "ssa(sv)a(sa(sv))", *request)
+            # The reply only says that a job is queued. If that fails the unit is forgotten, and GetUnit fails.
+            while time.monotonic() < deadline:
+                for _ in range(50):
+                    if all(map(is_inside, pids)):
+                        return True
+                    time.sleep(0.002)
+                self._call(deadline, "GetUnit", "s", self.unit)
+        self.release()
+        return False
+
+    def release(self) -> None:
+        if self._keeper:
+            with self._keeper as keeper:
+                keeper.kill()
+
+    def _call(self, deadline: float, *words: str) -> None:
+        command = [*self._busctl, "call", *_MANAGER, *words]
+        timeout = deadline - time.monotonic()
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env={}, timeout=timeout, check=True)
+
+
+def _properties(pids: list[int], limits: Limits) -> list[str]:
+    """An array in busctl's notation: its length, then each name with its type and value."""
+    rows = [
+        ("PIDs", "au", len(pids), *pids),
+        ("MemoryMax", "t", limits.memory),
+        ("MemorySwapMax", "t", 0),
+        ("TasksMax", "t", limits.processes),
+        ("CPUQuotaPerSecUSec", "t", int(limits.cpus * 1_000_000)),
+        # Otherwise one process's OOM kill stops the whole scope. This implies OOMPolicy=continue,
+        # which systemd before 253 may refuse by name.
+        ("Delegate", "b", "true"),
+        ("CollectMode", "s", "inactive-or-failed"),
+        # The first process of a pid namespace can ignore any other signal, and so hold up a shutdown.
+        ("KillSignal", "i", 9),
+    ]
+    return [str(len(rows)), *(str(word) for row in rows for word in row)]
+
+
+def _shares_our_pids(bus: Path) -> bool:
+    """A container may be lent its host's bus, and to that manager our pids would name other processes."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(str(bus))
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    except OSError:
+        return False
+    return bool(struct.unpack("3i", credentials)[0])
+
+
+LIMIT_FILES = (
+    *("memory.max", "memory.swap.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"),
+    *("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us", "pids.max"),
+)
+_LEAST_CPU = 0.001
+"""Kubernetes rounds to this."""
+_PERIOD = 100_000
+_NOTE = "cgroup-"
+CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
+_REMOVAL_PATIENCE = 5.0
+
+
+class Cgroups:
+    """One box's control groups: a systemd scope, or else groups below the gateway's own.
+
+    Whatever this user may not create is left out of `enforced`.
+    """
+
+    def __init__(self, name: str, notes: Path, root: Path = Path("/")) -> None:
+        self._name = name
+        self._note = notes / f"{_NOTE}{name}"
+        self._root = root
+        self._tree = root / "sys/fs/cgroup"
+        self._v2 = False
+        self._scope: SystemdScope | None = None
+        self._scope_folder: Path | None = None
+        self._folders: dict[str, Path] = {}
+        self._counts = {"memory": 0, "processes": 0}
+
+    @property
+    def enforced(self) -> frozenset[str]:
+        return frozenset(self._folders)
+
+    def confine(self, pid: int, limits: Limits) -> None:
+        """Blocks. The process must not have started any other yet."""
+        self._v2 = bool(_read(self._tree / "cgroup.controllers"))
+        self._scope = SystemdScope.offered(self._name, self._root) if self._v2 else None
+        if self._scope is None:
+            self._make_below_our_own(pid, limits)
+        # There is no second attempt if this fails: a slow manager could yet move the process out of our group.
+        elif self._scope.start(pid, limits, lambda member: self._box_group(member, "") is not None):
+            self._scope_folder = self._box_group(pid, "")
+        for limit, controller in CONTROLLERS.items():
+            folder = self._box_group(pid, controller)
+            if folder and limit in enforced_in(folder, limits):
+                self._folders[limit] = folder
+
+    def memory_kills(self) -> int:
+        return self._count("memory", "memory.events" if self._v2 else "memory.oom_control", "oom_kill")
+
+    def process_refusals(self) -> int | None:
+        """How many new processes and threads have been refused. None if no control group limits them."""
+        return self._count("processes", "pids.events", "max") if "processes" in self._folders else None
+
+    def remove(self) -> None:
+        """Blocks until the last process has left. The counts keep their last values."""
+        self.memory_kills()
+        self.process_refusals()
+        if self._scope:
+            self._scope.release()
+        if self._scope_folder:
+            deadline = time.monotonic() + _REMOVAL_PATIENCE
+            while "populated 1" in _read(self._scope_folder / "cgroup.events") and time.monotonic() < deadline:
+                time.sleep(0.005)
+        _remove_noted(self._note)
+
+    def _make_below_our_own(self, pid: int, limits: Limits) -> None:
+        groups: dict[Path, dict[str, object]] = {}
+        for controller, files in _settings(limits, self._v2).items():
+            own = self._group("self", controller)
+            if own and (not self._v2 or controller in _read(own / "cgroup.subtree_control").split()):
+                groups.setdefault(own / self._name, {}).update(files)
+        for folder, files in groups.items():
+            with contextlib.suppress(OSError):
+                with self._note.open("a") as note:
+                    note.write(f"{folder}\n")
+                folder.mkdir(exist_ok=True)
+                for name, value in files.items():
+                    # A kernel may lack any one file, such as those for swap.
+                    with contextlib.suppress(OSError):
+                        (folder / name).write_text(str(value))
+                (folder / "cgroup.procs").write_text(str(pid))
+
+    def _group(self, process: int | str, controller: str) -> Path | None:
+        """In v2 one group has all controllers, and its line names none."""
+        hierarchy = "" if self._v2 else controller
+        for line in _read(self._root / f"proc/{process}/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if hierarchy in controllers.split(","):
+                return self._tree / hierarchy / path.lstrip("/")
+        return None
+
+    def _box_group(self, pid: int, controller: str) -> Path | None:
+        """None unless the process is in a group made for this box: any other's limits and counts are shared."""
+        folder = self._group(pid, controller)
+        return folder if folder and folder.name == (self._scope.unit if self._scope else self._name) else None
+
+    def _count(self, limit: str, file: str, key: str) -> int:
+        with contextlib.suppress(KeyError):
+            lines = _read(self._folders[limit] / file).splitlines()
+            self._counts[limit] = int(dict(line.split() for line in lines)[key])
+        return self._counts[limit]
+
+
+def sweep(notes: Path) -> None:
+    for note in notes.glob(f"{_NOTE}*"):
+        _remove_noted(note)
+
+
+def _settings(limits: Limits, v2: bool) -> dict[str, dict[str, object]]:
+    """Each controller's files, in an order that the kernel accepts."""
+    quota = int(limits.cpus * _PERIOD)
+    if v2:
+        return {
+            "memory": {"memory.max": limits.memory, "memory.swap.max": 0},
+            "pids": {"pids.max": limits.processes},
+            "cpu": {"cpu.max": f"{quota} {_PERIOD}"},
+        }
+    return {
+        "memory": {"memory.limit_in_bytes": limits.memory, "memory.memsw.limit_in_bytes": limits.memory},
+        "pids": {"pids.max": limits.processes},
+        "cpu": {"cpu.cfs_period_us": _PERIOD, "cpu.cfs_quota_us": quota},
+        "cpuacct": {},
+    }
+
+
+def enforced_in(group: Path, limits: Limits) -> frozenset[str]:
+    """Return the limits that this control group really holds its processes to."""
+    return enforced_by({name: _read(group / name) for name in LIMIT_FILES}, limits)
+
+
+def enforced_by(files: Mapping[str, str], limits: Limits) -> frozenset[str]:
+    """Return the limits for which the texts of a group's `LIMIT_FILES`, of v1 or v2, are at least as strict."""
+    return frozenset(limit for limit in CONTROLLERS if _holds(defaultdict(str, files), limit, limits))
+
+
+def _holds(files: Mapping[str, str], limit: str, limits: Limits) -> bool:
+    try:
+        if limit == "processes":
+            return int(files["pids.max"]) <= limits.processes
+        if limit == "cpus":
+            both = files["cpu.max"] or f"{files['cpu.cfs_quota_us']} {files['cpu.cfs_period_us']}"
+            quota, period = map(int, both.split())
+            return 0 < quota < (limits.cpus + _LEAST_CPU) * period
+        if files["memory.max"]:
+            return int(files["memory.max"]) + int(files["memory.swap.max"] or 0) <= limits.memory
+        return int(files["memory.memsw.limit_in_bytes"] or files["memory.limit_in_bytes"]) <= limits.memory
+    except ValueError:  # "max", or no such file
+        return False
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
+def _remove_noted(note: Path) -> None:
+    deadline = time.monotonic() + _REMOVAL_PATIENCE
+    with contextlib.suppress(FileNotFoundError):
+        for folder in map(Path, note.read_text().splitlines()):
+            while folder.exists() and time.monotonic() < deadline:
+                try:
+                    folder.rmdir()
+                except OSError:
+                    time.sleep(0.005)
+        note.unlink()
