@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from sandbox_kernel.api.insight import KINDS, MAX_PAGE, Events
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
+from sandbox_kernel.api.telemetry import KINDS, MAX_PAGE, Events
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.store import history_queries
 from sandbox_kernel.store.history import History
@@ -50,7 +50,7 @@ class Forwarder:
     def __init__(self, event_logger: Any, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
         event_logger.register_event_schema(SCHEMA)
         self._event_logger, self._log = event_logger, log
-        self._history = History(Places.locate())
+        self._history = History(RuntimePaths.locate())
         self._wanted = history_queries.EventFilter(str(os.getuid()), since=datetime.now(UTC).timestamp())
         self._task: asyncio.Task[None] | None = None
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import msgspec
 
-from sandbox_kernel.api.grammar import grammar
-from sandbox_kernel.api.messages import UNTIL_DISCONNECT
-from sandbox_kernel.api.operations import OPERATIONS
+from sandbox_kernel.api.lifecycle import UNTIL_DISCONNECT
+from sandbox_kernel.api.operations import OPERATIONS, grammar
 from sandbox_kernel.client import Session
 from sandbox_kernel.magics import Event, SandboxMagic
 

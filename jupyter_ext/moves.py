@@ -7,7 +7,7 @@ from typing import Any
 
 from jupyter_core.utils import ensure_async
 
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.provisioner import SandboxProvisioner
 from sandbox_kernel.store.folder_move import FolderMove
@@ -20,7 +20,7 @@ _CONTENTS_EVENTS = "https://events.jupyter.org/jupyter_server/contents_service/v
 
 class Moves:
     def __init__(self, server: Any) -> None:
-        places = Places.locate()
+        places = RuntimePaths.locate()
         self._server = server
         self._state = places.state
         self._known = known_folders(places)

@@ -7,7 +7,7 @@ import traitlets
 from jupyter_server.extension.application import ExtensionApp
 
 from sandbox_kernel import client, provisioner
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 from sandbox_kernel.store.write_history import GuardStore, GuardWriteHistory
 
@@ -36,7 +36,7 @@ class SandboxExtension(ExtensionApp):
 
     def initialize_settings(self) -> None:
         server: Any = self.serverapp
-        store = GuardStore(Places.locate())
+        store = GuardStore(RuntimePaths.locate())
         if self._sandbox_only:
             kernel_guard.refuse_other_kernels(server)
         self._marks = GuardWriteHistory(store)

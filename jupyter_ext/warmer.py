@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 
 from sandbox_kernel import client
-from sandbox_kernel.api import operations
-from sandbox_kernel.api.messages import Warm
+from sandbox_kernel.api.lifecycle import WARM, KeepWarm
 from sandbox_kernel.client.kernel import BUILT_IN
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.settings_files import load_settings
@@ -58,11 +57,11 @@ class Warmer:
         """Until the gateway stops, or an upgrade leaves it to drain, or the settings change."""
         config, _ = wanted
         caller = await client.describe_caller(connection, config.profile, with_secrets=False)
-        request = Warm(caller=caller, profile=config.profile, program=config.kernel, root=self._server.root_dir)
-        await connection.send(operations.WARM, request)
+        request = KeepWarm(caller=caller, profile=config.profile, program=config.kernel, root=self._server.root_dir)
+        await connection.send(WARM, request)
         while await self._aside(lambda: self._wanted() == wanted and not client.is_outdated(connection)):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(connection.receive(operations.WARM), 3 * _POLL)
+                await asyncio.wait_for(connection.receive(WARM), 3 * _POLL)
                 return
 
     async def _aside(self, work: Callable[[], T]) -> T:

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from .api.messages import Sockets
+from .api.kernels import ConnectionInfo
 from .client import SandboxedKernel, read_config
 from .errors import SandboxError, unsupported_system
 
@@ -69,9 +69,9 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _sockets(path: str) -> Sockets:
+def _sockets(path: str) -> ConnectionInfo:
     try:
-        sockets = msgspec.json.decode(Path(path).read_bytes(), type=Sockets)
+        sockets = msgspec.json.decode(Path(path).read_bytes(), type=ConnectionInfo)
     except (OSError, msgspec.DecodeError) as error:
         raise SandboxError(
             "bad_connection",

@@ -13,8 +13,8 @@ import zmq
 from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
-from .api.messages import Sockets
-from .api.places import Places
+from .api.kernels import ConnectionInfo
+from .api.paths import RuntimePaths
 from .client import SandboxedKernel, read_config
 from .client.error_kernel import ErrorKernel
 from .errors import SandboxError
@@ -27,11 +27,11 @@ _RECONNECTING = 0.3
 """Seconds that ZeroMQ clients need to find sockets that another process has taken over. They miss earlier outputs."""
 
 
-def new_sockets() -> Sockets:
+def new_sockets() -> ConnectionInfo:
     """Private to this user, and with a key of their own."""
-    return Sockets(
+    return ConnectionInfo(
         transport="ipc",
-        ip=str(Places.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel"),
+        ip=str(RuntimePaths.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel"),
         shell_port=1,
         iopub_port=2,
         stdin_port=3,
@@ -183,7 +183,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             "the notebook's kernel name. Run `jupyter server extension enable jupyter_ext` and restart Jupyter.",
         ]
 
-    def _sockets(self) -> Sockets:
+    def _sockets(self) -> ConnectionInfo:
         manager = self._manager
         sockets = msgspec.structs.replace(
             self._place, key=manager.session.key.decode(), signature_scheme=manager.session.signature_scheme

@@ -13,7 +13,7 @@ from urllib.parse import unquote_plus
 from tornado import httputil, routing
 from tornado.iostream import IOStream, StreamClosedError
 
-from sandbox_kernel.api.ports import Arrival
+from sandbox_kernel.api.ports import PreviewHandoff
 from sandbox_kernel.client import previews as client
 from sandbox_kernel.policy import previews
 
@@ -60,7 +60,7 @@ class _Carrier(routing.Router):
             tokens.discard("")
             headers = _headers_without(request.headers, tokens)
             head = client.write_head(request.method or "", _without(target, tokens), request.version, headers)
-            await client.to_gateway(browser, key, Arrival(scheme_of(request), self._base), head)
+            await client.to_gateway(browser, key, PreviewHandoff(scheme_of(request), self._base), head)
 
 
 def _without(target: str, tokens: Collection[str]) -> str:

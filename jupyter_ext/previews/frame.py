@@ -11,8 +11,7 @@ from jupyter_server.base.handlers import JupyterHandler
 from tornado import web
 
 from sandbox_kernel import client
-from sandbox_kernel.api.pages import NO_PREVIEW, page
-from sandbox_kernel.api.ports import OPEN_PREVIEW, Opened
+from sandbox_kernel.api.ports import NO_PREVIEW_PAGE, OPEN_PREVIEW, OpenedPreview, error_page
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.policy.browser import PAGE_RIGHTS
 from sandbox_kernel.policy.previews import ID
@@ -42,12 +41,12 @@ class Handler(JupyterHandler):
         except SandboxError as error:
             is_gone = error.reason in ("not_found", "no_such_preview")
             self.set_status(404 if is_gone else 503)
-            self.write(NO_PREVIEW if is_gone else page(error.message, error.hint))
+            self.write(NO_PREVIEW_PAGE if is_gone else error_page(error.message, error.hint))
             return
         self._set_policy(" ".join([opened.preview.url or "'none'", *opened.sources]))
         self.write(_framed(opened))
 
-    async def _exchange(self, id: str) -> Opened:
+    async def _exchange(self, id: str) -> OpenedPreview:
         if not (found := ID.fullmatch(id)):
             raise SandboxError("not_found", "That is no preview's id.", "Open a preview.")
         with client.Session(reading_creates=False) as session:
@@ -64,7 +63,7 @@ class Handler(JupyterHandler):
         self.clear_header("Access-Control-Allow-Origin")
 
 
-def _framed(opened: Opened) -> str:
+def _framed(opened: OpenedPreview) -> str:
     preview = opened.preview
     title = escape(f"Port {preview.port} of {opened.sandbox}")
     rights = PAGE_RIGHTS + " allow-same-origin" * opened.has_origin

@@ -8,7 +8,8 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 
 from sandbox_kernel.api import messages as m
-from sandbox_kernel.api.fields import Field, fields
+from sandbox_kernel.api.lifecycle import UNTIL_DISCONNECT
+from sandbox_kernel.api.operation import FieldInfo, fields
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.text import quoted
 from sandbox_kernel.wire.names import spell, unspell
@@ -35,13 +36,17 @@ def gather(
     for name in given:
         if name not in route.free:
             raise _unknown(route, name)
-    if "lifetime" in route.free and given.get("lifetime") == m.UNTIL_DISCONNECT:
+    if "lifetime" in route.free and given.get("lifetime") == UNTIL_DISCONNECT:
         raise SandboxError(
             "bad_request",
             "A lifetime of `connection` has no meaning over REST, where each request stands alone.",
             "Give a time such as 1h, and extend it as needed.",
         )
-    if "sandbox" not in in_path and issubclass(route.operation.request, m.Lasting) and given.get("folder") is None:
+    if (
+        "sandbox" not in in_path
+        and issubclass(route.operation.request, m.HistoricalRequest)
+        and given.get("folder") is None
+    ):
         given["folder"] = "."
     for field in fields(route.operation.request):
         if field.name in in_path:
@@ -69,13 +74,13 @@ def _from_query(route: Route, query: Mapping[str, Sequence[bytes]]) -> dict[str,
     return given
 
 
-def _value(field: Field, text: str) -> object:
+def _value(field: FieldInfo, text: str) -> object:
     """What is no flag or number stays text, for the operation to refuse in its own words."""
     is_literal = field.kind != "text" and _LITERAL.fullmatch(text.lower())
     return msgspec.json.decode(text.lower()) if is_literal else text
 
 
-def _text(field: Field, data: bytes) -> str:
+def _text(field: FieldInfo, data: bytes) -> str:
     if field.is_spelled:  # a file's name may come as its bytes, or as `ls` spells it
         return spell(unspell(data.decode(errors="surrogateescape")))
     try:

@@ -4,8 +4,7 @@ import asyncio
 from typing import Any
 
 from sandbox_kernel import client
-from sandbox_kernel.api.fields import fields
-from sandbox_kernel.api.operation import Operation
+from sandbox_kernel.api.operation import Operation, fields
 
 from .root import Root
 

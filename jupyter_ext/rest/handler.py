@@ -14,7 +14,7 @@ from jupyter_server.base.handlers import APIHandler
 from tornado import web
 from tornado.iostream import StreamClosedError
 
-from sandbox_kernel.api.messages import Sandboxes
+from sandbox_kernel.api.lifecycle import Sandboxes
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.store.write_history import GuestWriteHistory
 

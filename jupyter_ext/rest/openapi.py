@@ -9,8 +9,8 @@ from msgspec import inspect as types
 
 from sandbox_kernel import __version__
 from sandbox_kernel.api import messages as m
-from sandbox_kernel.api.fields import explanations
-from sandbox_kernel.api.operation import GROUPS
+from sandbox_kernel.api.lifecycle import Sandboxes
+from sandbox_kernel.api.operation import GROUPS, field_descriptions
 
 from . import replies
 from .routes import PREFIX, Route, routes
@@ -80,7 +80,7 @@ def describe(base_url: str) -> Schema:
 def _operation(route: Route, structs: dict[type, tuple[str, Schema]]) -> Schema:
     operation, request = route.operation, structs[route.operation.request][1]
     known, required = request.get("properties", {}), [name for name, field in route.free.items() if field.required]
-    is_by_folder = "id" not in route.in_path and issubclass(operation.request, m.Lasting)
+    is_by_folder = "id" not in route.in_path and issubclass(operation.request, m.HistoricalRequest)
     parameters = [
         _parameter(name, "path", known[field] | {"minLength": 1}, True, _IN_PATH.get(name))
         for name, field in route.in_path.items()
@@ -127,7 +127,7 @@ def _content(route: Route, reply: str) -> Schema:
     if route.is_download:
         return {replies.BYTES: {}}
     schema: Schema = {"$ref": _SCHEMAS + reply}
-    if route.operation.reply is m.Sandboxes:
+    if route.operation.reply is Sandboxes:
         schema = {"type": "array", "items": {"$ref": f"{_SCHEMAS}Status"}}
     live = {} if route.is_upload else {replies.LINES: {"schema": _LIVE}, replies.EVENTS: {"schema": _LIVE}}
     return {replies.JSON: {"schema": schema}, **live}
@@ -150,7 +150,7 @@ def _structs() -> dict[type, tuple[str, Schema]]:
     references, schemas = msgspec.json.schema_components(list(classes), ref_template=_SCHEMAS + "{name}")
     names = [reference["$ref"].removeprefix(_SCHEMAS) for reference in references]
     for struct, name in zip(classes, names, strict=True):
-        for field, text in explanations(struct).items():
+        for field, text in field_descriptions(struct).items():
             schemas[name]["properties"][field]["description"] = text
     for schema in _objects(schemas):
         if isinstance(pattern := schema.get("pattern"), str):  # JSON Schema's patterns are JavaScript's

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sandbox_kernel.api import messages as m
-from sandbox_kernel.api.fields import Field, fields
-from sandbox_kernel.api.operation import Operation
+from sandbox_kernel.api.operation import FieldInfo, Operation, fields
 from sandbox_kernel.api.operations import offered
 
 PREFIX = "api/sandbox"
@@ -97,10 +96,10 @@ class Route:
         return {name: "sandbox" if name == "id" else name for name in names}
 
     @functools.cached_property
-    def free(self) -> dict[str, Field]:
+    def free(self) -> dict[str, FieldInfo]:
         """The fields that are left for the body or the query."""
         taken = {"sandbox", *self.in_path.values()}
-        if "id" in self.in_path and issubclass(self.operation.request, m.Lasting):
+        if "id" in self.in_path and issubclass(self.operation.request, m.HistoricalRequest):
             taken.add("folder")
         return {field.name: field for field in fields(self.operation.request) if field.name not in taken}
 
@@ -122,7 +121,7 @@ class Route:
 @functools.cache
 def routes() -> list[Route]:
     """What outlasts a sandbox has a second route, which names a folder instead."""
-    lasting = [operation for operation in offered("rest") if issubclass(operation.request, m.Lasting)]
+    lasting = [operation for operation in offered("rest") if issubclass(operation.request, m.HistoricalRequest)]
     return [*map(_route, offered("rest")), *(_route(operation, by_folder=True) for operation in lasting)]
 
 

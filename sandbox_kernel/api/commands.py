@@ -1,20 +1,20 @@
 """The operations that run things in a sandbox, and its variables."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from .messages import Addressed, Cause, Text, Timeout
-from .operation import Operation
+from .operation import PRIVATE, Operation
 
 Command = str | Annotated[list[str], Meta(min_length=1)]
-Cells = Annotated[int, Meta(ge=1, le=10_000)]
-State = Literal["running", "exited", "killed", "timed out", "lost"]
-LOGIN = "command -v bash >/dev/null && exec bash; exec /bin/sh"
+TerminalSize = Annotated[int, Meta(ge=1, le=10_000)]
+RunState = Literal["running", "exited", "killed", "timed out", "lost"]
+EXEC_BEST_SHELL = "command -v bash >/dev/null && exec bash; exec /bin/sh"
 """For /bin/sh: becomes the best shell that there is."""
 
 
-class Start(Addressed, kw_only=True):
+class StartCommand(Addressed, kw_only=True):
     command: Command
     """Text goes to a shell. A list of words is run as it is."""
     cwd: Text | None = None
@@ -23,7 +23,7 @@ class Start(Addressed, kw_only=True):
     """Variables for this command alone."""
 
 
-class Exec(Start, kw_only=True):
+class Exec(StartCommand, kw_only=True):
     stdin: str = ""
     """Its input."""
     timeout: Timeout = 30.0
@@ -50,21 +50,21 @@ class Shell(Addressed, kw_only=True):
     cwd: Text | None = None
     env: dict[str, str] = {}
     term: Text = "xterm-256color"
-    rows: Cells = 24
-    columns: Cells = 80
+    rows: TerminalSize = 24
+    columns: TerminalSize = 80
 
 
-class Background(Start, kw_only=True):
+class StartJob(StartCommand, kw_only=True):
     name: Text | None = None
     """What to call the job. It gets a number by default."""
 
 
-class NameJob(Addressed, kw_only=True):
+class JobRequest(Addressed, kw_only=True):
     job: Text | Annotated[int, Meta(ge=0, le=1 << 53)]
     """Its name or its number."""
 
 
-class Logs(NameJob, kw_only=True):
+class Logs(JobRequest, kw_only=True):
     tail: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
     """Only this many of the last lines."""
     follow: bool = False
@@ -74,12 +74,12 @@ class Logs(NameJob, kw_only=True):
     stream: bool = False
 
 
-class Kill(NameJob, kw_only=True):
+class Kill(JobRequest, kw_only=True):
     signal: Literal["TERM", "INT", "HUP", "KILL", "USR1", "USR2"] = "TERM"
     """For its whole process group. KILL follows TERM after 3 s."""
 
 
-class History(Addressed, kw_only=True):
+class ListHistory(Addressed, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=100)] = 100
     """Only this many of the latest."""
 
@@ -93,7 +93,7 @@ class Run(Struct, kw_only=True):
     """user, guest, or an agent's name."""
     started: float
     duration: float = 0.0
-    state: State = "running"
+    state: RunState = "running"
     exit_code: int | None = None
     cause: Cause | None = None
     """Why it ended. None while it runs, and for code that ran to its end."""
@@ -111,38 +111,6 @@ class JobLog(Struct):
     """stdout and stderr together."""
 
 
-class RunCode(Addressed, kw_only=True):
-    code: str
-    """Variables and imports last from one call to the next."""
-    language: Literal["python", "javascript", "typescript"] = "python"
-    """JavaScript and TypeScript share a kernel, which is Deno's."""
-    timeout: Timeout = 30.0
-    """Seconds, or a time such as 5m. After it the code is interrupted."""
-    kernel: Literal["auto", "own", "notebook"] = "auto"
-    """By default, Python runs in the notebook's kernel if the sandbox has one."""
-
-
-class CodeError(Struct):
-    name: str
-    value: str
-    traceback: str
-
-
-class CodeResult(Struct, kw_only=True):
-    stdout: str
-    stderr: str
-    text: str | None
-    """The value of the last expression."""
-    outputs: list[dict[str, Any]]
-    """Each thing that was displayed, and that value, by MIME type. Images are in Base64. Nothing is filtered."""
-    error: CodeError | None
-    duration: float
-    timed_out: bool
-    cause: Cause | None = None
-    """Why the code was stopped, or its kernel ended. None if it ran to its end, with or without an exception."""
-    notices: list[str]
-
-
 class SetVariables(Addressed, kw_only=True):
     variables: Annotated[dict[str, str], Meta(min_length=1)]
     """The code can read these. A key belongs in a secret."""
@@ -158,12 +126,9 @@ class Environment(Struct):
 
 EXEC = Operation("exec", Exec, ExecResult, "Run a command, and wait for it.", guest=True, text="command")
 SHELL = Operation("shell", Shell, ExecResult, "Open a shell on a terminal.", faces=frozenset({"cli"}))
-RUN_CODE = Operation(
-    "run-code", RunCode, CodeResult, "Run code in a kernel that keeps its variables.", guest=True, text="code"
-)
 TERMINATE = Operation("terminate", Addressed, Runs, "Stop the commands and code that are being waited for.", guest=True)
-HISTORY = Operation("history", History, Runs, "List the last 100 commands.", guest=True, reads=True)
-BG = Operation("bg", Background, Run, "Start a command in the background, as a job.", guest=True, text="command")
+HISTORY = Operation("history", ListHistory, Runs, "List the last 100 commands.", guest=True, reads=True)
+BG = Operation("bg", StartJob, Run, "Start a command in the background, as a job.", guest=True, text="command")
 PS = Operation("ps", Addressed, Runs, "List the jobs, and what else is running.", guest=True, reads=True)
 LOGS = Operation("logs", Logs, JobLog, "Show a job's output.", guest=True, reads=True, positional=("job",))
 KILL = Operation("kill", Kill, Run, "Stop a job.", guest=True, positional=("job",))
@@ -179,3 +144,107 @@ ENV_UNSET = Operation(
     "env-unset", UnsetVariables, Environment, "Remove variables that were set.", guest=True, positional=("names",)
 )
 ENV_LIST = Operation("env-list", Addressed, Environment, "List the variables that were set.", guest=True, reads=True)
+
+
+SFTP = Operation("sftp", Addressed, ExecResult, "Run an SFTP server in a sandbox.", faces=PRIVATE)
+
+
+ManagerName = Literal["pip", "npm", "cargo", "conda", "apt", "apk"]
+
+
+class Install(Addressed, kw_only=True):
+    manager: ManagerName
+    """apt and apk need a named image. They restart the sandbox, with its files and variables."""
+    packages: Annotated[list[Text], Meta(min_length=1, max_length=500)]
+    """As that manager writes them, such as numpy>=2 or left-pad@1. No options."""
+    timeout: Timeout = 900.0
+    """Seconds, or a time such as 5m. After it the manager is killed, and its status is 124."""
+    stream: bool = False
+
+
+class GitRequest(Addressed, kw_only=True):
+    timeout: Timeout = 600.0
+    """Seconds, or a time such as 5m."""
+
+
+class GitClone(GitRequest, kw_only=True):
+    url: Text
+    """An https URL with no password in it, or a folder in the sandbox."""
+    path: Text | None = None
+    """Where to put it. By default a folder of the repository's name, in the workspace."""
+    branch: Text | None = None
+    """A branch or a tag."""
+    shallow: bool = False
+    """Only the latest commit."""
+    secret: Text | None = None
+    """The name of the secret that holds the token. By default, the one for the URL's host."""
+
+
+class RepositoryRequest(GitRequest, kw_only=True):
+    path: Text | None = None
+    """The repository's folder. The workspace by default."""
+
+
+class GitCheckout(RepositoryRequest, kw_only=True):
+    branch: Text
+    """A branch, a tag or a commit."""
+    create: bool = False
+    """Make a new branch of that name."""
+
+
+class GitRemoteRequest(RepositoryRequest, kw_only=True):
+    remote: Text | None = None
+    """A remote's name. By default the branch's own, or origin."""
+    secret: Text | None = None
+    """The name of the secret that holds the token. By default, the one for the remote's host."""
+
+
+class GitPull(GitRemoteRequest, kw_only=True):
+    branch: Text | None = None
+    """The remote's branch. By default, the one that is tracked."""
+    rebase: bool = False
+    """Put your commits on top of theirs, rather than merge."""
+
+
+class GitPush(GitRemoteRequest, kw_only=True):
+    branch: Text | None = None
+    """The current one by default."""
+
+
+class GitCommit(RepositoryRequest, kw_only=True):
+    message: Annotated[str, Meta(max_length=65_536, pattern=r"\A[^\x00]*\Z")]
+    """What was changed, and why."""
+    files: Annotated[list[Text], Meta(max_length=1000)] = []
+    """Only these files or folders, from `path`. By default every change, with new files."""
+    author: Text | None = None
+    """Such as Ada <ada@example.org>. By default Git's own setting, or else Sandbox."""
+
+
+class Repository(Struct, kw_only=True):
+    path: str
+    """Its top folder, in the sandbox."""
+    branch: str | None
+    """None if a tag or a commit is checked out."""
+    commit: str | None
+    """The full id of the branch's latest. None if there is none yet."""
+    output: str
+    """What Git said."""
+    notices: list[str] = []
+    """About the connections that were refused meanwhile."""
+
+
+INSTALL = Operation(
+    "install",
+    Install,
+    ExecResult,
+    "Install packages with pip, npm, cargo, conda, apt or apk.",
+    guest=True,
+    positional=("manager", "packages"),
+)
+GIT_CLONE = Operation("git-clone", GitClone, Repository, "Clone a repository.", guest=True, positional=("url", "path"))
+GIT_CHECKOUT = Operation(
+    "git-checkout", GitCheckout, Repository, "Switch to a branch, or create one.", guest=True, positional=("branch",)
+)
+GIT_PULL = Operation("git-pull", GitPull, Repository, "Bring in a remote's commits.", guest=True)
+GIT_COMMIT = Operation("git-commit", GitCommit, Repository, "Commit changes.", guest=True, text="message")
+GIT_PUSH = Operation("git-push", GitPush, Repository, "Push a branch, and track it from then on.", guest=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, HostPath, Text
+from .messages import Addressed, Caller, HistoricalRequest, HostPath, MountInfo, Request, Text
 from .operation import Operation
 
 _SPELLED = Meta(min_length=1, extra={"spelled": True})
@@ -20,7 +20,7 @@ MAX_READ_BYTES = 8 << 20
 _RAW = frozenset({"rest", "sdk"})
 
 
-class AtPath(Addressed, kw_only=True):
+class PathRequest(Addressed, kw_only=True):
     path: GuestPath
     """In the sandbox, from its workspace."""
 
@@ -36,7 +36,7 @@ class Ls(Addressed, kw_only=True):
     """Neither reset the sandbox's idle time, nor start it if it has stopped."""
 
 
-class Entry(Struct, kw_only=True):
+class DirEntry(Struct, kw_only=True):
     path: str
     """As other operations take it."""
     kind: Kind
@@ -51,15 +51,15 @@ class Entry(Struct, kw_only=True):
 
 
 class Listing(Struct):
-    entries: list[Entry]
+    entries: list[DirEntry]
     truncated: bool
     """There are more than the limit."""
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[DirEntry]:
         return iter(self.entries)
 
 
-class Read(AtPath, kw_only=True):
+class Read(PathRequest, kw_only=True):
     offset: Annotated[int, Meta(ge=0, le=1 << 53)] = 0
     """How many lines to skip."""
     limit: Annotated[int, Meta(ge=1, le=1 << 53)] | None = None
@@ -89,16 +89,16 @@ class Write(Addressed, kw_only=True):
     """Of the contents. Text is written as UTF-8."""
 
 
-class File(Struct):
+class FileInfo(Struct):
     path: str
     size: int
 
 
-class Written(Struct):
-    files: list[File]
+class WriteResult(Struct):
+    files: list[FileInfo]
 
 
-class Move(Addressed, kw_only=True):
+class MovePath(Addressed, kw_only=True):
     source: GuestPath
     target: GuestPath
     """Its new path, or a folder to put it in."""
@@ -106,14 +106,14 @@ class Move(Addressed, kw_only=True):
     """Replace a file that is there."""
 
 
-class Rm(AtPath, kw_only=True):
+class Rm(PathRequest, kw_only=True):
     recursive: bool = False
     """Remove a folder with all that it holds."""
     missing_ok: bool = False
     """Do nothing if it is not there."""
 
 
-class Done(Struct):
+class PathResult(Struct):
     path: str
 
 
@@ -133,7 +133,7 @@ class Download(Addressed, kw_only=True):
     """Replace files that are there. They are kept for 30 days."""
 
 
-class Skipped(Struct):
+class SkippedFile(Struct):
     path: str
     why: str
 
@@ -144,7 +144,7 @@ class Transfer(Struct, kw_only=True):
     files: int
     size: int
     """In bytes."""
-    skipped: list[Skipped]
+    skipped: list[SkippedFile]
     """The first 100 of what was left out."""
     skipped_count: int
     saved: str | None = None
@@ -163,7 +163,7 @@ class StopSync(Addressed, kw_only=True):
     """The folder in the sandbox. All of them by default."""
 
 
-class Sync(Struct, kw_only=True):
+class SyncStatus(Struct, kw_only=True):
     source: str
     target: str
     by: str
@@ -177,7 +177,7 @@ class Sync(Struct, kw_only=True):
 
 
 class Syncs(Struct):
-    syncs: list[Sync]
+    syncs: list[SyncStatus]
 
 
 _PATH, _BOTH = ("path",), ("source", "target")
@@ -185,20 +185,26 @@ _PATH, _BOTH = ("path",), ("source", "target")
 LS = Operation("ls", Ls, Listing, "List a folder.", guest=True, reads=True, positional=_PATH)
 READ = Operation("read", Read, Content, "Read a file, or some of its lines.", guest=True, reads=True, positional=_PATH)
 WRITE = Operation(
-    "write", Write, Written, "Write one file or several, whole.", guest=True, positional=_PATH, text="content"
+    "write", Write, WriteResult, "Write one file or several, whole.", guest=True, positional=_PATH, text="content"
 )
-MKDIR = Operation("mkdir", AtPath, Done, "Make a folder, and those that lead to it.", guest=True, positional=_PATH)
-MV = Operation("mv", Move, Done, "Move or rename a file or a folder.", guest=True, positional=_BOTH)
-RM = Operation("rm", Rm, Done, "Remove a file, a link or a folder.", guest=True, positional=_PATH)
+MKDIR = Operation(
+    "mkdir", PathRequest, PathResult, "Make a folder, and those that lead to it.", guest=True, positional=_PATH
+)
+MV = Operation("mv", MovePath, PathResult, "Move or rename a file or a folder.", guest=True, positional=_BOTH)
+RM = Operation("rm", Rm, PathResult, "Remove a file, a link or a folder.", guest=True, positional=_PATH)
 # The first event has `total`. Exactly that many bytes follow as `stdout`, or else an error.
-READ_BYTES = Operation("read-bytes", AtPath, File, "Stream a file of any size.", guest=True, reads=True, faces=_RAW)
-WRITE_BYTES = Operation("write-bytes", AtPath, File, "Write a file of any size from a stream.", guest=True, faces=_RAW)
+READ_BYTES = Operation(
+    "read-bytes", PathRequest, FileInfo, "Stream a file of any size.", guest=True, reads=True, faces=_RAW
+)
+WRITE_BYTES = Operation(
+    "write-bytes", PathRequest, FileInfo, "Write a file of any size from a stream.", guest=True, faces=_RAW
+)
 UPLOAD = Operation("upload", Upload, Transfer, "Copy a file or a folder into a sandbox.", agent=True, positional=_BOTH)
 DOWNLOAD = Operation(
     "download", Download, Transfer, "Copy a file or a folder out of a sandbox.", agent=True, positional=_BOTH
 )
 SYNC_START = Operation(
-    "sync-start", StartSync, Sync, "Copy a folder in, and then each change to it.", agent=True, positional=_BOTH
+    "sync-start", StartSync, SyncStatus, "Copy a folder in, and then each change to it.", agent=True, positional=_BOTH
 )
 SYNC_STOP = Operation(
     "sync-stop", StopSync, Syncs, "Stop following a folder. Its copy stays.", agent=True, positional=("target",)
@@ -206,7 +212,84 @@ SYNC_STOP = Operation(
 SYNC_LIST = Operation("sync-list", Addressed, Syncs, "List the folders that are followed.", agent=True, reads=True)
 
 
-def own_name(source: str) -> str:
+def default_download_target(source: str) -> str:
     """Where a download goes by default."""
     name = posixpath.basename(posixpath.normpath(source))
     return f"./{'' if name == '..' else name}"
+
+
+class SelectChanges(HistoricalRequest, kw_only=True):
+    """Changes in review. A `folder` below the top of the workspace stands for `paths`, if there are none."""
+
+    paths: Annotated[list[Text], Meta(max_length=5000)] = []
+    """Files or folders, from the top of the workspace. None means all."""
+
+
+class ApplyChanges(SelectChanges, kw_only=True):
+    force: bool = False
+    """Overwrite files that have changed in the real folder too."""
+    as_shown: Text | None = None
+    """The `token` of a diff of the same paths. Nothing is applied if they have changed since."""
+
+
+class DiscardChanges(SelectChanges, kw_only=True):
+    as_shown: Text | None = None
+    """The `token` of a diff of the same paths. Nothing is discarded if they have changed since."""
+
+
+class ChangeMounts(Request, kw_only=True):
+    caller: Caller
+    folder: HostPath = "."
+    source: HostPath | None = None
+    """With none, the folder's mounts are only listed."""
+    target: Text | None = None
+    mode: Literal["ro", "rw"] = "ro"
+    remove: bool = False
+
+
+class Mounts(Struct):
+    folder: str
+    mounts: list[MountInfo]
+
+
+class FileChange(Struct):
+    path: str
+    kind: Literal["added", "modified", "deleted"]
+    conflict: bool
+    """The real file has changed too."""
+    held: str | None
+    """Why it cannot be applied, or was not."""
+
+
+class Diff(Struct):
+    folder: str
+    changes: list[FileChange]
+    patch: str
+    token: str
+    paths: list[str]
+    """What it was narrowed to."""
+
+
+class ReviewResult(Struct):
+    folder: str
+    done: list[FileChange]
+    left: list[FileChange]
+    saved: str | None
+    """Where the files that were overwritten or deleted are kept."""
+
+
+DIFF = Operation(
+    "diff", SelectChanges, Diff, "Show the changes that wait for review.", guest=True, reads=True, positional=("paths",)
+)
+
+APPLY = Operation(
+    "apply", ApplyChanges, ReviewResult, "Write reviewed changes to the real folder.", positional=("paths",)
+)
+
+DISCARD = Operation(
+    "discard", DiscardChanges, ReviewResult, "Drop changes that wait for review.", positional=("paths",)
+)
+
+MOUNT = Operation(
+    "mount", ChangeMounts, Mounts, "Share a path with a folder's sandboxes from now on.", positional=("source",)
+)

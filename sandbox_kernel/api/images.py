@@ -10,11 +10,18 @@ from .operation import PRIVATE, Operation
 
 Kind = Literal["built", "derived", "promoted"]
 
-STAND_INS = "localhost/sandboxed-python:"
+FALLBACK_IMAGE_PREFIX = "localhost/sandboxed-python:"
 """How the names of images begin that `kernelspec add` has built from a Python environment. No registry has these."""
-BARE: dict[str, object] = {"mounts": [], "volumes": {}, "snapshot": "", "keep": False, "caches": [], "gpus": 0}
+BUILD_OVERRIDES: dict[str, object] = {
+    "mounts": [],
+    "volumes": {},
+    "snapshot": "",
+    "keep": False,
+    "caches": [],
+    "gpus": 0,
+}
 """What to override of a profile, for a sandbox that only serves a build."""
-CORRECT_THE_STEP = "Correct that step."
+FAILED_STEP_HINT = "Correct that step."
 """The hint for a step that failed by itself. Whoever generated the steps gives another."""
 
 
@@ -36,7 +43,7 @@ class Images(Struct):
     images: list[Image]
 
 
-class Placed(Request, kw_only=True):
+class ImageRequest(Request, kw_only=True):
     caller: Caller
     profile: Text = "default"
     """A profile in sandbox.toml, which says where the images are."""
@@ -44,7 +51,7 @@ class Placed(Request, kw_only=True):
     """A place that sandbox.toml names, instead of the profile's."""
 
 
-class BuildImage(Placed, kw_only=True):
+class BuildImage(ImageRequest, kw_only=True):
     name: Text
     """Such as notebook or team/notebook:2."""
     context: HostPath = "."
@@ -62,7 +69,7 @@ class BuildImage(Placed, kw_only=True):
     stream: bool = False
 
 
-class Built(Struct, kw_only=True):
+class BuildResult(Struct, kw_only=True):
     image: Image
     output: str
     """What the steps printed, unless it was streamed."""
@@ -70,13 +77,13 @@ class Built(Struct, kw_only=True):
     """About the connections that were refused meanwhile."""
 
 
-class FindStandIn(Request, kw_only=True):
+class FindFallbackImage(Request, kw_only=True):
     caller: Caller
     profile: Text
     program: Program | None
 
 
-class StandIn(Struct, kw_only=True):
+class FallbackImage(Struct, kw_only=True):
     """The image that takes the place of `host` for one Python."""
 
     name: str
@@ -85,7 +92,7 @@ class StandIn(Struct, kw_only=True):
     """Whether the profile's image is `host`, and no engine here can run that."""
 
 
-class NameImage(Placed, kw_only=True):
+class DeleteImage(ImageRequest, kw_only=True):
     name: Text
 
 
@@ -105,11 +112,15 @@ class Promote(Addressed, kw_only=True):
 
 
 IMAGE_BUILD = Operation(
-    "image-build", BuildImage, Built, "Build an image from a Containerfile.", positional=("name", "context")
+    "image-build", BuildImage, BuildResult, "Build an image from a Containerfile.", positional=("name", "context")
 )
-IMAGE_LIST = Operation("image-list", Placed, Images, "List the images that were made here.", reads=True)
-IMAGE_DELETE = Operation("image-delete", NameImage, Image, "Delete an image that was made here.", positional=("name",))
-STAND_IN = Operation("stand-in", FindStandIn, StandIn, "Name the image that stands in for `host`.", faces=PRIVATE)
+IMAGE_LIST = Operation("image-list", ImageRequest, Images, "List the images that were made here.", reads=True)
+IMAGE_DELETE = Operation(
+    "image-delete", DeleteImage, Image, "Delete an image that was made here.", positional=("name",)
+)
+STAND_IN = Operation(
+    "stand-in", FindFallbackImage, FallbackImage, "Name the image that stands in for `host`.", faces=PRIVATE
+)
 PROMOTE = Operation(
     "promote",
     Promote,

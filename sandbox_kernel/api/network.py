@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, HostPath, Lasting, Port, Request, Text
+from .messages import Addressed, HistoricalRequest, HostPath, Port, Request, Text
+from .operation import OUTSIDE_NOTEBOOKS, Operation
 
 Texts = Annotated[list[Text], Meta(max_length=100)]
 Decision = Literal["allowed", "blocked", "failed", "withheld"]
@@ -12,36 +13,36 @@ Decision = Literal["allowed", "blocked", "failed", "withheld"]
 MAX_LOG_ENTRIES = 200_000
 
 
-class Rules(Addressed, kw_only=True):
+class ChangeRules(Addressed, kw_only=True):
     rules: Annotated[list[Text], Meta(min_length=1, max_length=1000)]
 
 
-class Allow(Rules, kw_only=True):
+class AllowRules(ChangeRules, kw_only=True):
     scope: Literal["sandbox", "folder"] = "sandbox"
 
 
-class Ask(Addressed, kw_only=True):
+class RequestAccess(Addressed, kw_only=True):
     rule: Text
     reason: Annotated[str, Meta(max_length=200)] = ""
 
 
-class Reject(Addressed, kw_only=True):
+class RejectAccess(Addressed, kw_only=True):
     rule: Text
     """A request goes by its rule, so that what the user answers is what they read."""
 
 
-class Grant(Reject, kw_only=True):
+class GrantAccess(RejectAccess, kw_only=True):
     scope: Literal["once", "sandbox", "folder"] = "sandbox"
 
 
-class MakeLink(Addressed, kw_only=True):
+class CreatePeerLink(Addressed, kw_only=True):
     target: Text
     """The sandbox that it is to reach."""
     port: Port
     """One that a server there listens on."""
 
 
-class Unlink(Addressed, kw_only=True):
+class RemovePeerLink(Addressed, kw_only=True):
     target: Text
     """The sandbox that it reaches."""
     port: Port | None = None
@@ -53,16 +54,16 @@ class ChangeGrants(Request, kw_only=True):
     remove: Texts = []
 
 
-class ReadLog(Lasting, kw_only=True):
+class ReadLog(HistoricalRequest, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=MAX_LOG_ENTRIES)] = 1000
     """The latest entries are the ones kept."""
 
 
-class NameSecret(Addressed, kw_only=True):
+class SecretRequest(Addressed, kw_only=True):
     name: Text
 
 
-class SetSecret(NameSecret, kw_only=True):
+class SetSecret(SecretRequest, kw_only=True):
     value: str
     hosts: Texts = []
     """With none, only the value of an existing secret changes."""
@@ -73,7 +74,7 @@ class SetSecret(NameSecret, kw_only=True):
     body: bool = False
 
 
-class BindKey(NameSecret, kw_only=True):
+class BindKey(SecretRequest, kw_only=True):
     hosts: Annotated[list[Text], Meta(min_length=1, max_length=100)]
     """Where its value may go. They are allowed too."""
     headers: Texts = []
@@ -84,7 +85,7 @@ class BindKey(NameSecret, kw_only=True):
     """In the body too."""
 
 
-class Waiting(Struct, kw_only=True):
+class PendingRequest(Struct, kw_only=True):
     rule: str
     reason: str
     """The guest's own words."""
@@ -93,12 +94,12 @@ class Waiting(Struct, kw_only=True):
     """How many connections wait for the answer."""
 
 
-class Open(Struct):
+class OpenConnections(Struct):
     host: str
     connections: int
 
 
-class Linked(Struct, kw_only=True):
+class PeerLinkInfo(Struct, kw_only=True):
     source: str | None
     """The sandbox that may connect. None if the caller may not know it."""
     target: str
@@ -124,11 +125,11 @@ class NetStatus(Struct, kw_only=True):
     revoked: list[str]
     ceilings: list[list[str]]
     proxy: str | None
-    open: list[Open]
-    requests: list[Waiting]
+    open: list[OpenConnections]
+    requests: list[PendingRequest]
     parent: str | None = None
     """The sandbox whose network bounds this one's."""
-    links: list[Linked] = []
+    links: list[PeerLinkInfo] = []
     """From it, and to it."""
     blocked: list[str] = []
     """For the latest 50 hosts that were blocked only for want of a rule, that rule. Oldest first."""
@@ -136,21 +137,21 @@ class NetStatus(Struct, kw_only=True):
     """Those of `blocked` and `requests` whose host a preset allows already. Allowing one adds uploads and logins."""
 
 
-class Changed(Struct):
+class NetChange(Struct):
     status: NetStatus
     closed: int
     """How many connections the change ended."""
     notes: list[str]
 
 
-class Granted(Struct):
+class FolderGrant(Struct):
     profile: str
     rule: str
 
 
 class Grants(Struct):
     folder: str
-    grants: list[Granted]
+    grants: list[FolderGrant]
 
 
 class LogEntry(Struct, kw_only=True):
@@ -174,7 +175,7 @@ class LogEntry(Struct, kw_only=True):
     last: float
 
 
-class Log(Struct):
+class NetLog(Struct):
     entries: list[LogEntry]
 
 
@@ -216,3 +217,76 @@ class Secrets(Struct):
     hidden: list[str] = []
     """The other files whose credentials are hidden."""
     notes: list[str] = []
+
+
+NET_STATUS = Operation(
+    "net-status", Addressed, NetStatus, "Show the network's rules, and the requests.", guest=True, reads=True
+)
+
+NET_LOG = Operation("net-log", ReadLog, NetLog, "Show each cell's connections.", guest=True, reads=True)
+
+NET_SUGGEST = Operation("net-suggest", HistoricalRequest, Suggestion, "Draft a profile from the log.", reads=True)
+
+NET_REQUEST = Operation(
+    "net-request",
+    RequestAccess,
+    NetChange,
+    "Ask the user to allow a host.",
+    guest=True,
+    positional=("rule",),
+    text="reason",
+)
+
+NET_GRANT = Operation("net-grant", GrantAccess, NetChange, "Grant a request.", positional=("rule",))
+
+NET_REJECT = Operation("net-reject", RejectAccess, NetChange, "Turn a request down.", positional=("rule",))
+
+NET_GRANTS = Operation("net-grants", ChangeGrants, Grants, "List or remove a folder's grants.", positional=("folder",))
+
+NET_ALLOW = Operation("net-allow", AllowRules, NetChange, "Allow rules at once.", positional=("rules",))
+
+NET_DENY = Operation(
+    "net-deny", ChangeRules, NetChange, "Revoke rules, and forget the folder's grants of them.", positional=("rules",)
+)
+
+NET_REVOKE = Operation(
+    "net-revoke",
+    ChangeRules,
+    NetChange,
+    "Give up rules, and close their connections.",
+    guest=True,
+    positional=("rules",),
+)
+
+NET_LOCK = Operation("net-lock", Addressed, NetChange, "Give up the network for good.", guest=True)
+
+NET_LINK = Operation(
+    "net-link", CreatePeerLink, NetChange, "Let a sandbox reach a port of another.", positional=("target", "port")
+)
+
+NET_UNLINK = Operation(
+    "net-unlink", RemovePeerLink, NetChange, "Remove a link, and close its connections.", positional=("target", "port")
+)
+
+SECRETS_LIST = Operation(
+    "secrets-list", Addressed, Secrets, "Name the secrets and their hosts.", guest=True, reads=True
+)
+
+# Not a magic: a value that is typed in a cell stays in the notebook.
+SECRETS_SET = Operation(
+    "secrets-set", SetSecret, Secrets, "Add a secret, or change its value.", faces=OUTSIDE_NOTEBOOKS
+)
+
+SECRETS_UNSET = Operation("secrets-unset", SecretRequest, Secrets, "Remove a secret.", positional=("name",))
+
+SECRETS_BIND = Operation(
+    "secrets-bind", BindKey, Secrets, "Let a key of a .env file go to hosts.", positional=("name", "hosts")
+)
+
+SECRETS_REVEAL = Operation(
+    "secrets-reveal", SecretRequest, Secrets, "Let the code read a key of a .env file.", positional=("name",)
+)
+
+SECRETS_FORGET = Operation(
+    "secrets-forget", SecretRequest, Secrets, "Undo the binding or revealing of a key.", positional=("name",)
+)

@@ -13,9 +13,9 @@ import click
 import msgspec
 
 from .. import client
-from ..api import shared as s
-from ..api.places import Places
-from ..api.shared_client import SharedClient
+from ..api import shared_gateway as s
+from ..api.paths import RuntimePaths
+from ..api.shared_gateway import SharedClient
 from ..errors import SandboxError
 from ..hostfs.settings_files import load_settings
 from ..policy.schema import DEFAULT_PROFILE
@@ -74,7 +74,7 @@ def _work(work: Callable[[SharedGateway], T], as_json: bool) -> T:
     def located(given: SharedGateway) -> T:
         if given.url:
             return work(given)
-        marks = GuestWriteHistory(Store(Places.locate()))
+        marks = GuestWriteHistory(Store(RuntimePaths.locate()))
         found = load_settings(client.surroundings(), DEFAULT_PROFILE, {"engine": REMOTE}, marks)[0].shared or given
         return work(SharedGateway(found.url, given.ca_file or found.ca_file))
 
@@ -96,8 +96,8 @@ def _moment(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _show_running(found: Sequence[s.Running], as_json: bool) -> None:
-    def row(each: s.Running) -> Sequence[object]:
+def _show_running(found: Sequence[s.BoxSummary], as_json: bool) -> None:
+    def row(each: s.BoxSummary) -> Sequence[object]:
         use = format_size(each.memory), f"{each.cpu_seconds:.0f}s", each.connections
         return each.id, each.user, each.group, each.profile, _moment(each.started), *use
 
@@ -109,7 +109,9 @@ def _show_running(found: Sequence[s.Running], as_json: bool) -> None:
 @json_option
 def list_all(user: str | None, as_json: bool) -> None:
     """List every user's running sandboxes."""
-    _show_running(_work(lambda at: _of_all(at, "sandboxes", s.Among(user=user), list[s.Running]), as_json), as_json)
+    _show_running(
+        _work(lambda at: _of_all(at, "sandboxes", s.AdminQuery(user=user), list[s.BoxSummary]), as_json), as_json
+    )
 
 
 @admin.command()
@@ -119,8 +121,11 @@ def list_all(user: str | None, as_json: bool) -> None:
 def stop(sandbox: str | None, user: str | None, as_json: bool) -> None:
     """Stop a sandbox by its id, or all of a user's, and list them. Their files are kept."""
 
-    def work(shared: SharedGateway) -> list[s.Running]:
-        if not (found := _of_all(shared, "stop", s.Stop(sandbox=sandbox, user=user), list[s.Running])) and sandbox:
+    def work(shared: SharedGateway) -> list[s.BoxSummary]:
+        if (
+            not (found := _of_all(shared, "stop", s.StopBoxes(sandbox=sandbox, user=user), list[s.BoxSummary]))
+            and sandbox
+        ):
             hint = "`jupyter sandbox admin list` shows the ids. For all of a user's, give --user."
             raise SandboxError("not_found", f"No sandbox {quoted(sandbox)} is running.", hint)
         return found
@@ -135,11 +140,13 @@ def stop(sandbox: str | None, user: str | None, as_json: bool) -> None:
 def usage(user: str | None, since: float | None, as_json: bool) -> None:
     """Show what each user has used, in whole days of UTC."""
 
-    def row(use: s.Use) -> Sequence[object]:
+    def row(use: s.UserUsage) -> Sequence[object]:
         traffic = format_size(use.sent), format_size(use.received)
         return use.user, use.starts, f"{use.cpu_seconds:.1f}s", f"{use.memory_hours:.3f}", *traffic
 
-    found = _work(lambda at: _of_all(at, "usage", s.Among(user=user, since=since or 0), list[s.Use]), as_json)
+    found = _work(
+        lambda at: _of_all(at, "usage", s.AdminQuery(user=user, since=since or 0), list[s.UserUsage]), as_json
+    )
     _show(found, as_json, "Nothing has been used.", "USER STARTS CPU GIB-HOURS SENT RECEIVED", row)
 
 
@@ -152,8 +159,8 @@ def audit(user: str | None, since: float | None, as_csv: bool) -> None:
 
     def entries(shared: SharedGateway) -> Iterator[dict[str, Any]]:
         for shard in SharedClient.all(shared, os.environ):
-            among = s.Among(user=user, since=since or 0)
-            while page := shard.call("audit", among, list[s.Entry]):
+            among = s.AdminQuery(user=user, since=since or 0)
+            while page := shard.call("audit", among, list[s.AuditEntry]):
                 yield from ({**msgspec.structs.asdict(entry), "time": _moment(entry.time)} for entry in page)
                 among.after = page[-1].number
 
@@ -174,8 +181,8 @@ def _as_cell(value: object) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _show_appeals(found: Sequence[s.Appeal], as_json: bool) -> None:
-    def row(each: s.Appeal) -> Sequence[object]:
+def _show_appeals(found: Sequence[s.AccessRequestRecord], as_json: bool) -> None:
+    def row(each: s.AccessRequestRecord) -> Sequence[object]:
         return each.user, each.rule, each.state, _moment(each.time), each.by, each.reason
 
     _show(found, as_json, "There is no request.", "USER RULE STATE TIME BY REASON", row)
@@ -187,7 +194,7 @@ def _show_appeals(found: Sequence[s.Appeal], as_json: bool) -> None:
 @json_option
 def requests(user: str | None, answered: bool, as_json: bool) -> None:
     """List users' requests for hosts beyond their ceilings. A reason is a user's, or their code's, own words."""
-    found = _work(lambda at: _of_all(at, "requests", s.Among(user=user), list[s.Appeal]), as_json)
+    found = _work(lambda at: _of_all(at, "requests", s.AdminQuery(user=user), list[s.AccessRequestRecord]), as_json)
     _show_appeals([each for each in found if answered or each.state == "waiting"], as_json)
 
 
@@ -197,9 +204,9 @@ def _answer(name: str, about: str) -> None:
     @click.argument("rule")
     @json_option
     def answer(user: str, rule: str, as_json: bool) -> None:
-        def work(shared: SharedGateway) -> s.Appeal:
+        def work(shared: SharedGateway) -> s.AccessRequestRecord:
             shard = SharedClient.own(shared, {**os.environ, USER_VARIABLE: user})
-            return shard.call(name, s.Answer(user=user, rule=rule), s.Appeal)
+            return shard.call(name, s.AnswerAccessRequest(user=user, rule=rule), s.AccessRequestRecord)
 
         _show_appeals([_work(work, as_json)], as_json)
 

@@ -10,12 +10,11 @@ import click
 
 from .. import client
 from ..api import commands as c
-from ..api.messages import Status
+from ..api.commands import INSTALL
+from ..api.lifecycle import STATUS, Status
 from ..api.operation import Operation, ReplyT
-from ..api.operations import STATUS
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..api.ports import PREVIEW, Preview
-from ..api.setup import INSTALL
 from ..errors import SandboxError
 from ..text import printable
 from .terminal import Shower, json_option, print_json, run, sandbox_argument
@@ -111,7 +110,7 @@ def code(sandbox: str, install: bool, no_browser: bool, as_json: bool) -> None:
 
 def _browse(url: str) -> None:
     """By way of a private file, since other users can read a browser's command line."""
-    page = Places.locate().runtime / "code.html"
+    page = RuntimePaths.locate().runtime / "code.html"
     page.write_text(f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(url)}">')
     webbrowser.open(page.as_uri())
 

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ..api import messages as m
-from ..api import operations
+from ..api.files import APPLY, DIFF, DISCARD, MOUNT, ReviewResult
 from ..api.operation import Operation
 from .terminal import call, json_option, sandbox_or_folder, show
 
@@ -33,7 +32,7 @@ def diff(where: str | None, paths: tuple[str, ...], as_json: bool) -> None:
     WHERE is a sandbox, even one that has ended, or a workspace, or a folder or file in one. By default it is the
     whole workspace around this folder. PATHS are from the top of the workspace.
     """
-    show(operations.DIFF, call(operations.DIFF, _addressing(where, paths), as_json), as_json)
+    show(DIFF, call(DIFF, _addressing(where, paths), as_json), as_json)
 
 
 @click.command()
@@ -42,7 +41,7 @@ def diff(where: str | None, paths: tuple[str, ...], as_json: bool) -> None:
 @click.option("--as-shown", metavar="TOKEN", help="Apply nothing unless the changes are still those of that diff.")
 def apply(where: str | None, paths: tuple[str, ...], as_json: bool, force: bool, as_shown: str | None) -> None:
     """Write changes to the real folder: all, or PATHS. Exits with 1 if any is left out."""
-    _settle(operations.APPLY, {**_addressing(where, paths), "force": force, "as_shown": as_shown}, as_json)
+    _settle(APPLY, {**_addressing(where, paths), "force": force, "as_shown": as_shown}, as_json)
 
 
 @click.command()
@@ -50,10 +49,10 @@ def apply(where: str | None, paths: tuple[str, ...], as_json: bool, force: bool,
 @click.option("--as-shown", metavar="TOKEN", help="Discard nothing unless the changes are still those of that diff.")
 def discard(where: str | None, paths: tuple[str, ...], as_json: bool, as_shown: str | None) -> None:
     """Drop changes that wait for review: all, or PATHS."""
-    _settle(operations.DISCARD, {**_addressing(where, paths), "as_shown": as_shown}, as_json)
+    _settle(DISCARD, {**_addressing(where, paths), "as_shown": as_shown}, as_json)
 
 
-def _settle(operation: Operation[Any, m.Settled], fields: dict[str, Any], as_json: bool) -> None:
+def _settle(operation: Operation[Any, ReviewResult], fields: dict[str, Any], as_json: bool) -> None:
     show(operation, outcome := call(operation, fields, as_json), as_json)
     sys.exit(1 if outcome.left else 0)
 
@@ -71,7 +70,7 @@ def mount(path: str | None, folder: str, target: str | None, rw: bool, remove: b
         raise click.UsageError("Name the PATH that those options are for.")
 
     fields = {"folder": folder, "source": path, "target": target, "mode": "rw" if rw else "ro", "remove": remove}
-    show(operations.MOUNT, call(operations.MOUNT, fields, as_json), as_json)
+    show(MOUNT, call(MOUNT, fields, as_json), as_json)
     if path and not as_json:
         click.echo("Restart the kernel for that to take effect. Background jobs then end, and /tmp is emptied.")
 

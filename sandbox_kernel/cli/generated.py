@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from ..api.fields import Field, explanations, fields
-from ..api.messages import Addressed, Lasting
-from ..api.operation import Operation
+from ..api.messages import Addressed, HistoricalRequest
+from ..api.operation import FieldInfo, Operation, field_descriptions, fields
 from ..magics.syntax import option
 from ..text import printable
 from .terminal import Runner, call, complete_sandbox, pairs, read_input, sandbox_or_folder, show
@@ -17,10 +16,10 @@ _TYPES = {"integer": int, "number": float}
 
 def command_for(operation: Operation[Any, Any]) -> click.Command:
     known = {field.name: field for field in fields(operation.request) if field.kind != "other"}
-    texts = explanations(operation.request)
+    texts = field_descriptions(operation.request)
     typed = [name for name in (*operation.positional, operation.text) if name]
     parameters: list[click.Parameter] = []
-    takes_a_folder = issubclass(operation.request, Lasting)
+    takes_a_folder = issubclass(operation.request, HistoricalRequest)
     if issubclass(operation.request, Addressed):
         parameters.append(click.Argument(["sandbox"], required=not takes_a_folder, shell_complete=complete_sandbox))
     parameters += [_argument(known[name], is_text=name == operation.text) for name in typed]
@@ -56,14 +55,14 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
     return kind(operation.words[-1], params=parameters, callback=run, help=text)
 
 
-def _argument(field: Field, is_text: bool) -> click.Argument:
+def _argument(field: FieldInfo, is_text: bool) -> click.Argument:
     is_many = is_text or field.kind in ("texts", "pairs")
     return click.Argument(
         [field.name], nargs=-1 if is_many else 1, required=field.required and not is_text, type=_type(field)
     )
 
 
-def _option(field: Field, text: str) -> click.Option:
+def _option(field: FieldInfo, text: str) -> click.Option:
     name = option(vars(field))
     if field.kind == "flag":
         return click.Option(
@@ -82,7 +81,7 @@ def _option(field: Field, text: str) -> click.Option:
     )
 
 
-def _type(field: Field) -> Any:
+def _type(field: FieldInfo) -> Any:
     return (
         click.Choice(field.choices)
         if field.choices
@@ -92,7 +91,7 @@ def _type(field: Field) -> Any:
     )
 
 
-def _value(field: Field, value: Any) -> Any:
+def _value(field: FieldInfo, value: Any) -> Any:
     return pairs(value) if field.kind == "pairs" else value
 
 

@@ -15,8 +15,8 @@ import click
 from jupyter_core.paths import ENV_JUPYTER_PATH, jupyter_data_dir
 
 from .. import client
-from ..api.images import STAND_IN, FindStandIn
-from ..api.messages import Check
+from ..api.images import STAND_IN, FindFallbackImage
+from ..api.lifecycle import DoctorCheck
 from ..client.kernel import BUILT_IN, PROVISIONER
 from ..errors import SandboxError, suggest
 from ..policy import values
@@ -75,7 +75,7 @@ def add(
         config.pop("image", None)  # which an entry that replaced the built-in one may have
         config |= {"profile": profile, **({"kernel": environment.program} if environment else {})}
         program = client.read_config(config, original.resource_dir).kernel
-        image = await connection.call(STAND_IN, FindStandIn(caller=caller, profile=profile, program=program))
+        image = await connection.call(STAND_IN, FindFallbackImage(caller=caller, profile=profile, program=program))
         is_forced = (build_image or bool(base)) and not image.is_needed
         builds = is_forced or image.is_needed
         if builds and program and not Path(program.argv[0]).name.startswith("python"):
@@ -117,16 +117,16 @@ def _base(text: str) -> str:
     return name
 
 
-def check_installed() -> Check:
+def check_installed() -> DoctorCheck:
     try:
         spec = _installed(BUILT_IN)
     except SandboxError:
         hint = "Install sandbox-kernel again, in the environment that Jupyter runs from."
-        return Check(name="kernelspec", ok=False, message=f"Jupyter does not find {BUILT_IN}.", hint=hint)
-    return Check(name="kernelspec", ok=True, message=spec.resource_dir)
+        return DoctorCheck(name="kernelspec", ok=False, message=f"Jupyter does not find {BUILT_IN}.", hint=hint)
+    return DoctorCheck(name="kernelspec", ok=True, message=spec.resource_dir)
 
 
-def check_entries() -> Iterator[Check]:
+def check_entries() -> Iterator[DoctorCheck]:
     """One for each of our entries whose program has gone."""
     from jupyter_client.kernelspec import KernelSpecManager
 
@@ -135,7 +135,9 @@ def check_entries() -> Iterator[Check]:
             program = found["spec"]["metadata"]["kernel_provisioner"]["config"]["kernel"]["argv"][0]
             if os.path.isabs(program) and not os.path.exists(program):
                 hint = f"Make that environment again, or run `jupyter kernelspec remove {shlex.quote(name)}`."
-                yield Check(name="kernelspec", ok=False, message=f"{name} runs {program}, which has gone.", hint=hint)
+                yield DoctorCheck(
+                    name="kernelspec", ok=False, message=f"{name} runs {program}, which has gone.", hint=hint
+                )
 
 
 def _installed(name: str) -> "KernelSpec":

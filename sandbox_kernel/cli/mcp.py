@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ..api.messages import Terms
+from ..api.lifecycle import AgentGrant
 from ..errors import SandboxError
 from ..mcp import launch, toolsets
 from ..policy import values
@@ -75,7 +75,7 @@ async def _serve(options: dict[str, Any]) -> None:
         await serve_stdio(terms, tools)
 
 
-async def _serve_http(options: dict[str, Any], terms: Terms, tools: dict[str, Any]) -> None:
+async def _serve_http(options: dict[str, Any], terms: AgentGrant, tools: dict[str, Any]) -> None:
     from ..mcp import http
 
     idle = launch.option("--idle", values.duration(7 * 24 * 3600), options["idle"])
@@ -109,7 +109,7 @@ def _host(option: str, text: str) -> str:
     )
 
 
-def _local(options: dict[str, Any], terms: Terms, hosts: dict[str, list[str]]) -> dict[str, object]:
+def _local(options: dict[str, Any], terms: AgentGrant, hosts: dict[str, list[str]]) -> dict[str, object]:
     given = {key: options[key] for key in ("allow_net", "secret", "toolset")} | {"root": terms.roots}
     unsaid = {"name": None, "profile": "default"}
     given = {key: [options[key]] for key, value in unsaid.items() if options[key] != value} | given

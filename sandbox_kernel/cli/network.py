@@ -8,8 +8,8 @@ import click
 import msgspec
 
 from .. import client
-from ..api import operations
-from ..api.network import MAX_LOG_ENTRIES
+from ..api.lifecycle import LIST
+from ..api.network import MAX_LOG_ENTRIES, NET_LOG, NET_STATUS, NET_SUGGEST
 from ..errors import SandboxError
 from ..views import network
 from .terminal import call, json_option, print_json, run, sandbox_or_folder, show
@@ -25,9 +25,9 @@ def requests(as_json: bool) -> None:
     async def work() -> list[dict[str, Any]]:
         found = []
         with client.Session() as session:
-            for sandbox in (await session.invoke(operations.LIST, {})).sandboxes:
+            for sandbox in (await session.invoke(LIST, {})).sandboxes:
                 with contextlib.suppress(SandboxError):  # it is starting, or has just ended
-                    found.append(await session.invoke(operations.NET_STATUS, {"sandbox": sandbox.id}))
+                    found.append(await session.invoke(NET_STATUS, {"sandbox": sandbox.id}))
         return list(msgspec.to_builtins(found))
 
     statuses = run(work(), as_json)
@@ -47,11 +47,11 @@ def requests(as_json: bool) -> None:
 def log(where: str | None, limit: int | None, jsonl: bool, as_json: bool) -> None:
     """Show each cell's connections. WHERE is a sandbox, even one that has ended, or a folder: this one by default."""
     fields = {**sandbox_or_folder(where or os.curdir), "limit": limit or (MAX_LOG_ENTRIES if jsonl else 1000)}
-    found = call(operations.NET_LOG, fields, as_json or jsonl)
+    found = call(NET_LOG, fields, as_json or jsonl)
     if jsonl:
         click.echo(msgspec.json.Encoder().encode_lines(found.entries).decode(), nl=False)
     else:
-        show(operations.NET_LOG, found, as_json)
+        show(NET_LOG, found, as_json)
 
 
 @click.command()
@@ -59,7 +59,7 @@ def log(where: str | None, limit: int | None, jsonl: bool, as_json: bool) -> Non
 @json_option
 def suggest(where: str | None, as_json: bool) -> None:
     """Draft a profile from what was used. WHERE is as for `log`."""
-    show(operations.NET_SUGGEST, call(operations.NET_SUGGEST, sandbox_or_folder(where or os.curdir), as_json), as_json)
+    show(NET_SUGGEST, call(NET_SUGGEST, sandbox_or_folder(where or os.curdir), as_json), as_json)
 
 
 COMMANDS = (requests, log, suggest)

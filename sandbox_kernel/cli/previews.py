@@ -11,8 +11,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import click
 import h11
 
-from ..api.pages import page
-from ..api.ports import Arrival
+from ..api.ports import PreviewHandoff, error_page
 from ..client import previews as client
 from ..errors import SandboxError
 from ..policy import previews
@@ -102,7 +101,7 @@ async def _serve(hub: _Hub | None, reader: asyncio.StreamReader, writer: asyncio
         elif hub:
             await _to_hub(browser, hub, own, request)
         else:
-            await client.to_gateway(browser, own.key, Arrival("https", None), head)
+            await client.to_gateway(browser, own.key, PreviewHandoff("https", None), head)
 
 
 async def _to_hub(browser: SocketDuplex, hub: _Hub, own: previews.OwnHost, request: h11.Request) -> None:
@@ -111,7 +110,7 @@ async def _to_hub(browser: SocketDuplex, hub: _Hub, own: previews.OwnHost, reque
     try:
         reader, writer = await asyncio.open_connection(url.hostname, url.port or (443 if is_tls else 80), ssl=is_tls)
     except OSError:
-        await client.refuse(browser, "502 Bad Gateway", page("The Hub does not answer.", "Try again later."))
+        await client.refuse(browser, "502 Bad Gateway", error_page("The Hub does not answer.", "Try again later."))
         return
     prefix = f"{url.path.rstrip('/')}/user/{own.route}/{previews.PATH}{own.key}"
     given = [(name.decode(), value.decode("latin-1")) for name, value in request.headers]

@@ -17,10 +17,10 @@ _MAY_FAIL = ["apt-get", "update"]
 
 def repair_stores() -> bool:
     """Repair the state folder's databases. Return whether any needed it. Nothing is deleted, so nothing is asked."""
-    from ..api.places import Places
+    from ..api.paths import RuntimePaths
     from ..store.repair import repair_all
 
-    reports = repair_all(Places.locate())
+    reports = repair_all(RuntimePaths.locate())
     for report in reports:
         _say(f"{report}\n")
     return bool(reports)

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from ..api import commands, operations
+from ..api import commands
+from ..api.lifecycle import DESTROY, LIST
 from ..text import printable
 from .terminal import NOT_RUN, Runner, call, json_option, pairs, print_json, sandbox_argument, show, standard_input
 
@@ -42,8 +43,8 @@ def execute(command: tuple[str, ...], env: tuple[str, ...], as_json: bool, **giv
 @json_option
 def list_all(as_json: bool) -> None:
     """List your sandboxes, those of running kernels included."""
-    found = call(operations.LIST, {}, as_json)
-    show(operations.LIST, found.sandboxes if as_json else found, as_json)
+    found = call(LIST, {}, as_json)
+    show(LIST, found.sandboxes if as_json else found, as_json)
 
 
 @click.command()
@@ -52,7 +53,7 @@ def list_all(as_json: bool) -> None:
 @json_option
 def destroy(sandbox: str, wipe: bool, as_json: bool) -> None:
     """End SANDBOX. A folder of yours stays, as does its own workspace if you named it. A private copy goes."""
-    farewell = call(operations.DESTROY, {"sandbox": sandbox, "wipe": wipe}, as_json)
+    farewell = call(DESTROY, {"sandbox": sandbox, "wipe": wipe}, as_json)
     for note in () if as_json else farewell.notes:
         click.echo(printable(note), err=True)
     print_json(farewell) if as_json else click.echo(printable(f"Destroyed {sandbox}"))

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from ..api import operations
+from ..api.network import SECRETS_SET
 from ..text import wellformed
 from .terminal import call, json_option, show
 
@@ -41,4 +41,4 @@ def set_one(
     else:
         value = sys.stdin.buffer.read(1 << 20).decode("utf-8-sig", "replace")
     fields = {"sandbox": name, "name": variable, "value": value, "query": query, "body": body, **lists}
-    show(operations.SECRETS_SET, call(operations.SECRETS_SET, fields, as_json), as_json)
+    show(SECRETS_SET, call(SECRETS_SET, fields, as_json), as_json)

@@ -13,9 +13,9 @@ import click
 import msgspec
 
 from .. import client
+from ..api.lifecycle import LIST
 from ..api.messages import Event
 from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT
-from ..api.operations import LIST
 from ..errors import SandboxError
 from ..text import printable, quoted
 from ..views import VIEWS

@@ -10,7 +10,7 @@ import click
 
 from .. import client
 from ..api import files as f
-from ..api.files import own_name
+from ..api.files import default_download_target
 from ..api.messages import Event
 from .terminal import Shower, call, json_option, read_input, run, sandbox_argument, show, standard_input
 
@@ -63,7 +63,7 @@ def write(sandbox: str, path: str, content: str | None, encoding: str | None, as
 
     fields, content = {"sandbox": sandbox, "path": path}, None if content == "-" else content
     if content is None and encoding is None:
-        written = f.Written([call(f.WRITE_BYTES, fields, as_json, feed=feed())])
+        written = f.WriteResult([call(f.WRITE_BYTES, fields, as_json, feed=feed())])
     else:
         text = read_input() if content is None else content
         written = call(f.WRITE, {**fields, "content": text, "encoding": encoding or "text"}, as_json)
@@ -81,7 +81,7 @@ def download(source: str, target: str | None, as_json: bool, **given: Any) -> No
 
     TARGET is what it becomes: by default, its own name in this folder. A file may be put in a folder.
     """
-    fields = {**given, "source": source, "target": own_name(source) if target is None else target}
+    fields = {**given, "source": source, "target": default_download_target(source) if target is None else target}
     show(f.DOWNLOAD, call(f.DOWNLOAD, fields, as_json), as_json)
 
 

@@ -6,9 +6,8 @@ import sys
 import click
 
 from .. import client
-from ..api import messages as m
-from ..api import operations
-from ..api.places import Places
+from ..api.lifecycle import DOCTOR, Bypass, Diagnose, Diagnosis, DoctorCheck
+from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from ..text import printable
 from . import repairs
@@ -47,20 +46,20 @@ def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> N
     sys.exit(0 if diagnosis.ok else 1)
 
 
-def _diagnose(profile: str, always: bool) -> m.Diagnosis:
+def _diagnose(profile: str, always: bool) -> Diagnosis:
     from ..client import bypasses
     from ..store.repair import check_all
 
-    async def work() -> m.Diagnosis:
+    async def work() -> Diagnosis:
         try:
             with await client.connect() as connection:
-                request = m.Diagnose(caller=await client.describe_caller(connection, profile), profile=profile)
-                return await connection.call(operations.DOCTOR, request, Shower())
+                request = Diagnose(caller=await client.describe_caller(connection, profile), profile=profile)
+                return await connection.call(DOCTOR, request, Shower())
         except SandboxError as error:
-            if error.reason.startswith("store_") and (stores := check_all(Places.locate())[0]):
-                return m.Diagnosis(False, stores)
+            if error.reason.startswith("store_") and (stores := check_all(RuntimePaths.locate())[0]):
+                return Diagnosis(False, stores)
             name = "settings" if error.reason in ("bad_settings", "unknown_profile") else "gateway"
-            return m.Diagnosis(False, [m.Check(name=name, ok=False, message=error.message, hint=error.hint)])
+            return Diagnosis(False, [DoctorCheck(name=name, ok=False, message=error.message, hint=error.hint)])
 
     diagnosis = run(work())
     diagnosis.checks.append(check_installed())
@@ -70,7 +69,7 @@ def _diagnose(profile: str, always: bool) -> m.Diagnosis:
     return diagnosis
 
 
-def _show(diagnosis: m.Diagnosis, profile: str) -> None:
+def _show(diagnosis: Diagnosis, profile: str) -> None:
     for check in diagnosis.checks:
         mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
         text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace("\n", "\n" + " " * 18)
@@ -80,7 +79,7 @@ def _show(diagnosis: m.Diagnosis, profile: str) -> None:
     click.echo(f"\nA kernel with the profile {profile!a} {'will' if diagnosis.ok else 'will not'} start.")
 
 
-def _show_bypasses(bypasses: list[m.Bypass]) -> None:
+def _show_bypasses(bypasses: list[Bypass]) -> None:
     click.echo("\nWays around the policy:" if bypasses else "\nNo way around the policy was found.")
     for bypass in bypasses:
         lines = [bypass.message, f"Fix: {bypass.hint}", *(f"On: {server}" for server in bypass.servers)]
@@ -98,7 +97,7 @@ def trust_link(paths: tuple[str, ...]) -> None:
     from ..store.write_history import GuestWriteHistory
 
     def work() -> None:
-        marks = GuestWriteHistory(Store(Places.locate()))
+        marks = GuestWriteHistory(Store(RuntimePaths.locate()))
         for path in paths:
             click.echo(printable(f"Jupyter now follows {path} -> {trust_symlink(marks, absolute(path))}"))
 

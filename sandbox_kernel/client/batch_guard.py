@@ -7,7 +7,7 @@ import contextlib
 import sys
 import threading
 
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..hostfs.symlink_guard import SymlinkGuard, absolute
 from ..hostfs.symlinks import GuestSymlinkError, ResolvedPath
 from ..store.write_history import GuardStore, GuardWriteHistory, GuestWriteHistory
@@ -15,7 +15,7 @@ from ..store.write_history import GuardStore, GuardWriteHistory, GuestWriteHisto
 
 def guard_this_process() -> None:
     """Call it again when a guest has been given another folder. Where none ever had one, it changes nothing."""
-    marks = GuardWriteHistory(GuardStore(Places.locate()))
+    marks = GuardWriteHistory(GuardStore(RuntimePaths.locate()))
     if (folders := marks.folders()) and SymlinkGuard.installed is None:
         _BatchGuard(marks).install()
     if isinstance(guard := SymlinkGuard.installed, _BatchGuard):  # or else this is Jupyter's server, which has its own
@@ -28,7 +28,7 @@ def refuse_linked_notebooks() -> None:
     nbclient and nbconvert read the notebook before they load any code of ours. Call this before the kernel starts,
     or the cells of a notebook from outside the workspace would be sent to the guest.
     """
-    marks = GuardWriteHistory(GuardStore(Places.locate()))
+    marks = GuardWriteHistory(GuardStore(RuntimePaths.locate()))
     for argument in sys.argv[1:]:
         with contextlib.suppress(OSError, ValueError):  # most arguments are not paths
             ResolvedPath(absolute(f"{argument.removesuffix('.ipynb')}.ipynb"), marks).close()

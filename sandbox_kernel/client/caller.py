@@ -7,8 +7,8 @@ from typing import Any
 
 from jupyter_core import paths
 
-from ..api import operations
-from ..api.messages import Caller, ListVariables
+from ..api.lifecycle import VARIABLES, ListRequiredEnv
+from ..api.messages import Caller
 from . import secret_sources
 from .connection import Connection
 
@@ -24,8 +24,8 @@ async def describe_caller(
 ) -> Caller:
     """Of `env` (this process's by default), only the variables that the gateway asks for are sent."""
     caller, env = surroundings(), os.environ if env is None else env
-    request = ListVariables(caller=caller, profile=profile, overrides=dict(overrides or {}))
-    wanted = await connection.call(operations.VARIABLES, request)
+    request = ListRequiredEnv(caller=caller, profile=profile, overrides=dict(overrides or {}))
+    wanted = await connection.call(VARIABLES, request)
     exact = set(wanted.names)
     prefixes = tuple(name[:-1] for name in exact if name.endswith("*"))
     caller.variables = {name: value for name, value in env.items() if name in exact or name.startswith(prefixes)}

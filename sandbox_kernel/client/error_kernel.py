@@ -16,8 +16,8 @@ import zmq
 import zmq.asyncio
 from jupyter_client.session import Session
 
-from ..api.messages import Sockets
-from ..api.places import Places, try_lock
+from ..api.kernels import ConnectionInfo
+from ..api.paths import RuntimePaths, try_lock
 from ..errors import SandboxError
 from ..text import printable
 from ..version import __version__
@@ -28,7 +28,7 @@ _SOCKET_TYPES = {"shell": zmq.ROUTER, "control": zmq.ROUTER, "stdin": zmq.ROUTER
 class ErrorKernel:
     """Listens from the moment that it is made, on the caller's event loop, until it is closed or shut down."""
 
-    def __init__(self, sockets: Sockets, language: str, error: SandboxError) -> None:
+    def __init__(self, sockets: ConnectionInfo, language: str, error: SandboxError) -> None:
         self.is_running = True
         self._language = language
         self._text = printable(
@@ -116,7 +116,7 @@ def _make_socket_folder(alias: Path, resources: contextlib.ExitStack) -> None:
 
     A sweep then spares the folder while this process lives, and removes it afterwards.
     """
-    places = Places.locate()
+    places = RuntimePaths.locate()
     places.prepare()
     top = places.runtime / f"g-{secrets.token_hex(4)}"
     (top / "sockets").mkdir(0o700, parents=True)

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from ..api import operations
+from ..api.lifecycle import PING, STOP
 from ..api.messages import Request
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from ..text import Tail
 from . import starter
@@ -17,7 +17,7 @@ _ANSWER_TIMEOUT = 60
 
 async def connect() -> Connection:
     """Connect to this environment's gateway, starting it if need be. It stays up while the connection is open."""
-    places = Places.locate()
+    places = RuntimePaths.locate()
     places.prepare()
     path = starter.own_socket(places)
     # A gateway that was just leaving drops the connection; the next round starts another.
@@ -37,25 +37,25 @@ async def connect() -> Connection:
 
 async def connect_if_up() -> Connection | None:
     with contextlib.suppress(GatewayLost):
-        return await greet(await asyncio.to_thread(starter.own_socket, Places.locate()))
+        return await greet(await asyncio.to_thread(starter.own_socket, RuntimePaths.locate()))
     return None
 
 
 def is_outdated(connection: Connection) -> bool:
     """Blocks. Whether new work goes to another gateway, as it does after an upgrade."""
-    return connection.path != starter.own_socket(Places.locate())
+    return connection.path != starter.own_socket(RuntimePaths.locate())
 
 
 async def stop_gateways() -> int:
     """Stop every gateway of this state folder, and return how many there were."""
     stopped = 0
-    for path in Places.locate().gateway_sockets():
+    for path in RuntimePaths.locate().gateway_sockets():
         with contextlib.suppress(GatewayLost), await greet(path) as connection:
-            await connection.send(operations.STOP, Request())
+            await connection.send(STOP, Request())
             stopped += 1
             # The connection ends when the process does.
             while True:
-                await connection.receive(operations.STOP)
+                await connection.receive(STOP)
     return stopped
 
 
@@ -63,7 +63,7 @@ async def greet(path: Path) -> Connection:
     connection = await Connection.open(path)
     try:
         async with asyncio.timeout(_ANSWER_TIMEOUT):
-            await connection.call(operations.PING, Request())
+            await connection.call(PING, Request())
     except TimeoutError:
         raise SandboxError(
             "gateway_failed",

@@ -10,8 +10,19 @@ from typing import Any
 
 import msgspec
 
-from ..api import kernels, operations
+from ..api import kernels
 from ..api import messages as m
+from ..api.kernels import RUN_KERNEL, SIGNAL_KERNEL, ConnectionInfo, KernelExit, RunKernel, SignalKernel
+from ..api.lifecycle import (
+    CREATE,
+    DESTROY,
+    RECONFIGURE,
+    UNTIL_DISCONNECT,
+    CreateSandbox,
+    DestroySandbox,
+    Reconfigure,
+    Status,
+)
 from ..api.operation import Operation, RequestT
 from ..errors import SandboxError, suggest
 from ..policy.folders import within
@@ -50,7 +61,7 @@ def read_config(config: Mapping[str, Any], where: str) -> KernelConfig:
         ) from None
 
 
-def _describe_loss(error: SandboxError, last: m.Status) -> str:
+def _describe_loss(error: SandboxError, last: Status) -> str:
     """Say why a kernel has a new sandbox, and what became of the old one's files."""
     if isinstance(error, GatewayLost):
         cause = "The kernel restarted because the sandbox gateway, the process that runs all sandboxes, stopped."
@@ -74,7 +85,7 @@ class SandboxedKernel:
     ) -> None:
         """`overrides` are keys of the profile, as sandbox.toml spells them."""
         self.overrides = dict(overrides or {})
-        self.status: m.Status | None = None
+        self.status: Status | None = None
         self._config = config
         self._kernel_id = kernel_id
         self._progress, self._warn = progress, warn
@@ -90,7 +101,7 @@ class SandboxedKernel:
 
     async def start(
         self,
-        sockets: m.Sockets,
+        sockets: ConnectionInfo,
         folder: str,
         env: Mapping[str, str],
         arguments: Sequence[str] = (),
@@ -103,14 +114,19 @@ class SandboxedKernel:
                 await self._start(sockets, folder, env, arguments, notices)
 
     async def _start(
-        self, sockets: m.Sockets, folder: str, env: Mapping[str, str], arguments: Sequence[str], notices: Sequence[str]
+        self,
+        sockets: ConnectionInfo,
+        folder: str,
+        env: Mapping[str, str],
+        arguments: Sequence[str],
+        notices: Sequence[str],
     ) -> None:
         self._forget_run()
         is_restart = self.status is not None
         try:
             lifeline, self.status = await self._sandbox(folder, env)
             self._stop_importing_from(self.status)
-            request = m.RunKernel(
+            request = RunKernel(
                 sandbox=self.status.id,
                 sockets=sockets,
                 arguments=list(arguments),
@@ -118,8 +134,8 @@ class SandboxedKernel:
                 notices=[*notices, *filter(None, [self._loss])],
             )
             self._run = await Connection.open(lifeline.path)
-            await self._run.send(operations.RUN_KERNEL, request)
-            while isinstance(event := await self._run.receive(operations.RUN_KERNEL), m.Event) and not event.ready:
+            await self._run.send(RUN_KERNEL, request)
+            while isinstance(event := await self._run.receive(RUN_KERNEL), m.Event) and not event.ready:
                 self._on_event(event)
             self._exit_code = None
             self._loss = None
@@ -135,8 +151,8 @@ class SandboxedKernel:
         """None while the kernel runs. It costs one read that does not wait."""
         if self._exit_code is None and self._run:
             try:
-                answer = self._run.poll(operations.RUN_KERNEL)
-                self._exit_code = answer.exit_code if isinstance(answer, m.KernelExit) else None
+                answer = self._run.poll(RUN_KERNEL)
+                self._exit_code = answer.exit_code if isinstance(answer, KernelExit) else None
             except SandboxError as error:
                 self._exit_code = _LOST
                 if error.reason == "kernel_failed":  # its sandbox was ended, or it took an unfit spare's place
@@ -154,7 +170,7 @@ class SandboxedKernel:
     async def signal(self, number: int) -> None:
         """Does nothing if the kernel has gone."""
         if self.poll() is None and self.status:
-            await self._tell(operations.SIGNAL_KERNEL, m.SignalKernel(sandbox=self.status.id, signal=number))
+            await self._tell(SIGNAL_KERNEL, SignalKernel(sandbox=self.status.id, signal=number))
 
     async def move_to(self, folder: str) -> None:
         """Tell the sandbox that its notebook is now in another folder."""
@@ -183,14 +199,14 @@ class SandboxedKernel:
         if lifeline:
             with lifeline, contextlib.suppress(SandboxError):
                 if self.status:
-                    for note in (await lifeline.call(operations.DESTROY, m.Remove(sandbox=self.status.id))).notes:
+                    for note in (await lifeline.call(DESTROY, DestroySandbox(sandbox=self.status.id))).notes:
                         self._warn(note)
 
-    async def _sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, m.Status]:
+    async def _sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, Status]:
         if self._lifeline and self.status:
             try:
-                again = m.Reconfigure(sandbox=self.status.id, caller=await self._describe(self._lifeline, env))
-                return self._lifeline, await self._lifeline.call(operations.RECONFIGURE, again, self._on_event)
+                again = Reconfigure(sandbox=self.status.id, caller=await self._describe(self._lifeline, env))
+                return self._lifeline, await self._lifeline.call(RECONFIGURE, again, self._on_event)
             except SandboxError as error:
                 if not isinstance(error, GatewayLost) and error.reason not in ("not_found", "destroyed"):
                     raise
@@ -217,20 +233,20 @@ class SandboxedKernel:
                 raise
         return self._caller
 
-    async def _create(self, lifeline: Connection, folder: str, env: Mapping[str, str]) -> m.Status:
-        request = m.Create(
+    async def _create(self, lifeline: Connection, folder: str, env: Mapping[str, str]) -> Status:
+        request = CreateSandbox(
             caller=await self._describe(lifeline, env),
             kernel_id=self._kernel_id,
             profile=self._config.profile,
             image=self._config.image,
             workspace=folder,
-            lifetime=m.UNTIL_DISCONNECT,
+            lifetime=UNTIL_DISCONNECT,
             overrides=self.overrides,
             program=self._config.kernel,
         )
-        return await lifeline.call(operations.CREATE, request, self._on_event)
+        return await lifeline.call(CREATE, request, self._on_event)
 
-    def _stop_importing_from(self, status: m.Status) -> None:
+    def _stop_importing_from(self, status: Status) -> None:
         """`python -m papermill` has its folder on sys.path, and would run a module that the guest left there."""
         written = [mount.source for mount in status.mounts if mount.mode == "rw"]
         written += [status.workspace] if status.workspace_mode == "rw" else []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..store.metrics import COUNTERS, GAUGES, Metrics, Samples
 
 PREFIX = "sandbox_kernel_"
@@ -15,7 +15,7 @@ class SandboxCollector(Collector):
     """It reads a file, and never calls a gateway."""
 
     def __init__(self) -> None:
-        self._record = Metrics(Places.locate())
+        self._record = Metrics(RuntimePaths.locate())
 
     def describe(self) -> Iterator[Metric]:
         return _families({})

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from ..api.pages import NO_PREVIEW
-from ..api.places import Places
-from ..api.ports import DOOR, Arrival
+from ..api.paths import RuntimePaths
+from ..api.ports import NO_PREVIEW_PAGE, PREVIEW_SOCKET, PreviewHandoff
 from ..policy.previews import gateway_of
 from ..wire.aio import Duplex, SocketDuplex
 
@@ -29,8 +28,8 @@ def write_head(method: str, target: str, version: str, headers: Iterable[tuple[s
     return "\r\n".join(lines).encode("latin-1")
 
 
-async def to_gateway(browser: Duplex, key: str, arrival: Arrival, head: bytes) -> None:
-    path = Places.locate().door(gateway_of(key), DOOR)
+async def to_gateway(browser: Duplex, key: str, arrival: PreviewHandoff, head: bytes) -> None:
+    path = RuntimePaths.locate().door(gateway_of(key), PREVIEW_SOCKET)
     try:
         if path is None:
             raise FileNotFoundError
@@ -41,7 +40,7 @@ async def to_gateway(browser: Duplex, key: str, arrival: Arrival, head: bytes) -
     await carry(browser, far, msgspec.json.encode(arrival) + b"\n" + head)
 
 
-async def refuse(browser: Duplex, status: str = "404 Not Found", text: str = NO_PREVIEW) -> None:
+async def refuse(browser: Duplex, status: str = "404 Not Found", text: str = NO_PREVIEW_PAGE) -> None:
     head = (
         f"HTTP/1.1 {status}\r\nContent-Type: text/html; charset=utf-8\r\nContent-Length: {len(text.encode())}\r\n"
         "Content-Security-Policy: sandbox; default-src 'none'; style-src 'unsafe-inline'\r\n"

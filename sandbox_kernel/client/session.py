@@ -12,12 +12,27 @@ import msgspec
 
 from ..api import messages as m
 from ..api import operations
-from ..api.family import Spawn
-from ..api.fields import fields
-from ..api.operation import Operation, ReplyT, RequestT
-from ..api.places import Places
-from ..api.ports import Front
-from ..api.state import Clone
+from ..api.children import Spawn
+from ..api.lifecycle import (
+    CREATE,
+    DESTROY,
+    DOCTOR,
+    LIST,
+    NARROW,
+    STATUS,
+    UNTIL_DISCONNECT,
+    AgentGrant,
+    CreateSandbox,
+    DestroySandbox,
+    Diagnose,
+    Diagnosis,
+    Sandboxes,
+    Status,
+)
+from ..api.operation import Operation, ReplyT, RequestT, fields
+from ..api.paths import RuntimePaths
+from ..api.ports import PublicOrigin
+from ..api.snapshots import Clone
 from ..errors import SandboxError, has_ended, no_sandbox
 from ..text import quoted
 from ..wire.names import spell, unspell
@@ -34,7 +49,7 @@ class Session:
     """Calls may overlap, and come from any thread or event loop. None is ever sent again once it may have run."""
 
     def __init__(
-        self, terms: m.Terms | None = None, default: Mapping[str, Any] | None = None, reading_creates: bool = True
+        self, terms: AgentGrant | None = None, default: Mapping[str, Any] | None = None, reading_creates: bool = True
     ) -> None:
         """With `terms` it is an agent's. `default` describes a default sandbox of its own, in place of the user's.
 
@@ -93,7 +108,7 @@ class Session:
         if "caller" in operation.request.__struct_fields__:
             values["caller"], own = await self._caller(operation, values.get("profile"))
         if "front" in operation.request.__struct_fields__ and (route := hub_route()):
-            values.setdefault("front", Front(route=route, is_direct=False))
+            values.setdefault("front", PublicOrigin(route=route, is_direct=False))
         try:
             body = msgspec.json.encode(values, enc_hook=os.fspath)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -109,19 +124,19 @@ class Session:
         own: Path | None = None,
     ) -> ReplyT:
         """`own` is this environment's gateway, if that has just been found."""
-        if operation.name == operations.LIST.name:
+        if operation.name == LIST.name:
             return cast(ReplyT, await self._list())
-        if isinstance(request, m.Diagnose):
+        if isinstance(request, Diagnose):
             return cast(ReplyT, await self._diagnose(request, on_event, own))
         if not isinstance(request, m.Addressed) or (
-            isinstance(request, m.Lasting) and request.folder and not request.sandbox
+            isinstance(request, m.HistoricalRequest) and request.folder and not request.sandbox
         ):
             return await self._on(await self._own(own), operation, request, on_event, feed)
         if request.sandbox in (None, DEFAULT):
-            creates = operation.name != operations.DESTROY.name and (self._reading_creates or not operation.reads)
+            creates = operation.name != DESTROY.name and (self._reading_creates or not operation.reads)
             request = msgspec.structs.replace(request, sandbox=await self._default_sandbox(on_event, creates))
         reference = cast(m.Addressed, request).sandbox or DEFAULT
-        if (home := await self._home_of(reference)) is None and not operations.outlasts_its_sandbox(
+        if (home := await self._home_of(reference)) is None and not operations.accepts_ended_sandbox(
             operation.name, request
         ):
             raise await self._not_found(reference)
@@ -143,7 +158,7 @@ class Session:
         from ..store.history import History
 
         agent = self._terms.agent if self._terms else None
-        with contextlib.suppress(SandboxError), contextlib.closing(History(Places.locate())) as history:
+        with contextlib.suppress(SandboxError), contextlib.closing(History(RuntimePaths.locate())) as history:
             ending = await asyncio.to_thread(history_queries.exit_details, history, str(os.getuid()), agent, reference)
             if ending and "message" in ending:
                 return ending
@@ -160,11 +175,11 @@ class Session:
         is_lifeline = False
         try:
             reply = await connection.call(operation, request, on_event, feed)
-            if isinstance(request, m.Create | Clone | Spawn) and isinstance(reply, m.Status):
+            if isinstance(request, CreateSandbox | Clone | Spawn) and isinstance(reply, Status):
                 self._homes[reply.id] = self._homes[reply.name] = connection.path
-                if is_lifeline := request.lifetime == m.UNTIL_DISCONNECT:
+                if is_lifeline := request.lifetime == UNTIL_DISCONNECT:
                     self._lifelines[reply.id, reply.name] = connection
-            elif isinstance(request, m.Remove) and operation.name == operations.DESTROY.name:
+            elif isinstance(request, DestroySandbox) and operation.name == DESTROY.name:
                 for names in list(self._lifelines):
                     if request.sandbox in names and (lifeline := self._lifelines.pop(names, None)):
                         lifeline.close()
@@ -188,11 +203,11 @@ class Session:
         if reference in self._homes:
             with contextlib.suppress(GatewayLost):
                 return await self._to(self._homes[reference])
-        paths = Places.locate().gateway_sockets()
+        paths = RuntimePaths.locate().gateway_sockets()
         for path in paths:
             try:
                 if paths[1:]:
-                    await self._on(await self._to(path), operations.STATUS, m.Addressed(sandbox=reference))
+                    await self._on(await self._to(path), STATUS, m.Addressed(sandbox=reference))
                     self._homes[reference] = path
                 return await self._to(path)
             except SandboxError as error:
@@ -204,14 +219,14 @@ class Session:
         """Created on first use. Two callers may race for that, and then share it."""
         if self._default_id and (home := await self._home_of(self._default_id)):
             try:
-                return (await self._on(home, operations.STATUS, m.Addressed(sandbox=self._default_id))).id
+                return (await self._on(home, STATUS, m.Addressed(sandbox=self._default_id))).id
             except SandboxError as error:
                 if error.reason != "not_found":
                     raise
         if create:
             earlier = await self._recorded_end(self._default_id) if self._default_id else None
             try:
-                status = await self.invoke(operations.CREATE, self._default, on_event)
+                status = await self.invoke(CREATE, self._default, on_event)
             except SandboxError as error:
                 if error.reason != "name_taken":
                     raise
@@ -225,23 +240,23 @@ class Session:
                         await waiting
         return self._default_id
 
-    async def _list(self) -> m.Sandboxes:
+    async def _list(self) -> Sandboxes:
         found = []
-        for path in Places.locate().gateway_sockets():
+        for path in RuntimePaths.locate().gateway_sockets():
             with contextlib.suppress(GatewayLost):
-                found += (await self._on(await self._to(path), operations.LIST, m.Request())).sandboxes
-        return m.Sandboxes(sorted(found, key=lambda status: status.created))
+                found += (await self._on(await self._to(path), LIST, m.Request())).sandboxes
+        return Sandboxes(sorted(found, key=lambda status: status.created))
 
-    async def _diagnose(self, request: m.Diagnose, on_event: OnEvent | None, own: Path | None) -> m.Diagnosis:
+    async def _diagnose(self, request: Diagnose, on_event: OnEvent | None, own: Path | None) -> Diagnosis:
         from . import bypasses
 
-        diagnosis = await self._on(await self._own(own), operations.DOCTOR, request, on_event)
+        diagnosis = await self._on(await self._own(own), DOCTOR, request, on_event)
         diagnosis.bypasses = await asyncio.to_thread(bypasses.find, request.bypasses)
         return diagnosis
 
     async def _caller(self, operation: Operation[Any, Any], profile: object) -> tuple[m.Caller, Path]:
         name = self._terms.profile if self._terms else profile if isinstance(profile, str) else DEFAULT
-        starts_a_box = operation.name in (operations.CREATE.name, operations.DOCTOR.name)
+        starts_a_box = operation.name in (CREATE.name, DOCTOR.name)
         with await connect() as connection:
             return await describe_caller(connection, name, with_secrets=starts_a_box), connection.path
 
@@ -261,7 +276,7 @@ class Session:
     async def _narrowed(self, connection: Connection) -> Connection:
         if self._terms:
             try:
-                await connection.call(operations.NARROW, self._terms)
+                await connection.call(NARROW, self._terms)
             except SandboxError:
                 connection.close()
                 raise

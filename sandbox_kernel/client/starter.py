@@ -10,13 +10,13 @@ import sys
 import time
 from pathlib import Path
 
-from ..api.places import Places, digest, is_listening, is_locked
+from ..api.paths import RuntimePaths, digest, is_listening, is_locked
 
 _PACKAGE = Path(__file__).parent.parent
 _RETURN_SECONDS = 5
 
 
-def own_socket(places: Places) -> Path:
+def own_socket(places: RuntimePaths) -> Path:
     """It changes with the code on disk, so after an upgrade new work goes to a new gateway and the old drains."""
     return places.runtime / f"{digest(sys.prefix, sorted(_stamps(str(_PACKAGE))))}.sock"
 
@@ -36,7 +36,7 @@ def log_file(path: Path) -> Path:
     return path.with_suffix(".log")
 
 
-async def start(places: Places, path: Path) -> None:
+async def start(places: RuntimePaths, path: Path) -> None:
     """Make sure that something listens at `path`.
 
     The starter binds the socket under the lock and hands it over. So of any number of racing starters
@@ -69,7 +69,7 @@ async def start(places: Places, path: Path) -> None:
         await asyncio.sleep(0.005)
 
 
-def _is_served(places: Places, path: Path) -> bool:
+def _is_served(places: RuntimePaths, path: Path) -> bool:
     """Return whether a living gateway has this socket as its own."""
     for lock in places.gateway_locks():
         with contextlib.suppress(OSError):

@@ -31,10 +31,10 @@ def main() -> None:
     import threading
     from pathlib import Path
 
-    from ..api.places import Places
+    from ..api.paths import RuntimePaths
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    places = Places(Path(state), Path(runtime))
+    places = RuntimePaths(Path(state), Path(runtime))
     if command == "serve":
         from ..planning.agent_bundle import build_aside
         from .garbage import tune_heap

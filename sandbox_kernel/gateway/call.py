@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..api.messages import Event, Terms
+from ..api.lifecycle import AgentGrant
+from ..api.messages import Event
 from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT, RequestT
 from ..errors import SandboxError, still_starting
 from ..hostfs.symlinks import resolve
@@ -84,7 +85,7 @@ class Client:
     """One connection."""
 
     principal: Principal
-    terms: Terms | None = None
+    terms: AgentGrant | None = None
     """An agent's."""
     tied: list[Sandbox] = field(default_factory=list)
     """The sandboxes that end with it."""

@@ -13,7 +13,7 @@ import zmq
 
 from .. import engines
 from ..aio import TaskSet
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..policy.access import Principal, Role
 from ..store.store import Store
 from ..wire.aio import SocketDuplex
@@ -30,7 +30,7 @@ _OPEN_FILES = (65536, 10240)
 """macOS begins with 256, and may refuse the first of these though it names no hard limit."""
 
 
-async def serve(places: Places, agent: bytes) -> None:
+async def serve(places: RuntimePaths, agent: bytes) -> None:
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _prepare_process()
@@ -104,7 +104,7 @@ def _prepare_process() -> None:
     asyncio.get_running_loop().set_default_executor(Workers(64))
 
 
-def _start_janitor(places: Places) -> subprocess.Popen[bytes]:
+def _start_janitor(places: RuntimePaths) -> subprocess.Popen[bytes]:
     """A shell that sleeps on a pipe. If the gateway is killed, the pipe closes and it cleans up."""
     sweep = [
         sys.executable,

@@ -9,9 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..aio import TaskSet, to_thread_uncancellable
-from ..api.messages import Create
-from ..api.operations import STATUS
-from ..api.places import Places
+from ..api.lifecycle import STATUS, CreateSandbox
+from ..api.paths import RuntimePaths
 from ..engines import Progress
 from ..errors import SandboxError, has_ended, no_sandbox
 from ..hostfs.removal import remove_tree
@@ -46,7 +45,7 @@ ServeConnection = Callable[["Gateway", Duplex, Principal], Awaitable[None]]
 
 class Gateway:
     def __init__(
-        self, id: str, places: Places, folder: Path, store: Store, serve: ServeConnection, agent: bytes
+        self, id: str, places: RuntimePaths, folder: Path, store: Store, serve: ServeConnection, agent: bytes
     ) -> None:
         self.id = id
         self.places = places
@@ -116,7 +115,7 @@ class Gateway:
 
     async def create(
         self,
-        request: Create,
+        request: CreateSandbox,
         by: Principal,
         progress: Progress,
         prepare: Callable[[Sandbox], None] | None = None,

@@ -10,8 +10,9 @@ import msgspec
 
 from .. import planning
 from ..aio import to_thread_uncancellable
-from ..api.messages import Caller, Create
-from ..api.places import Places
+from ..api.lifecycle import CreateSandbox
+from ..api.messages import Caller
+from ..api.paths import RuntimePaths
 from ..hostfs import reviews
 from ..hostfs.user_symlinks import begin_visit
 from ..store.relocation import known_folders
@@ -25,11 +26,11 @@ def new_id() -> str:
     return secrets.token_hex(4)
 
 
-def default_name(request: Create, id: str) -> str:
+def default_name(request: CreateSandbox, id: str) -> str:
     return f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
 
 
-def folders_for(places: Places, gateway: Path, id: str, kept_as: str | None) -> planning.Folders:
+def folders_for(places: RuntimePaths, gateway: Path, id: str, kept_as: str | None) -> planning.Folders:
     """Its own workspace is kept only under a name, since nobody could ask for it again without one."""
     scratch = own_folder(places, id) / "workspace"
     own_workspace = places.state / "workspaces" / kept_as if kept_as else scratch / "own"
@@ -37,7 +38,7 @@ def folders_for(places: Places, gateway: Path, id: str, kept_as: str | None) -> 
 
 
 class Planner:
-    def __init__(self, request: Create, names: list[str], folders: planning.Folders, store: Store) -> None:
+    def __init__(self, request: CreateSandbox, names: list[str], folders: planning.Folders, store: Store) -> None:
         """`names` are all that the sandbox goes by, its id first."""
         self.request, self._names, self.folders, self._store = request, names, folders, store
         self._known = known_folders(folders.places)

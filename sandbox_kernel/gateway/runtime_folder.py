@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..api.places import Places, is_listening, try_lock
+from ..api.paths import RuntimePaths, is_listening, try_lock
 from ..engines.poller import POLLER, Watch, file_stamp
 from ..errors import SandboxError
 
@@ -28,7 +28,7 @@ Accept = Callable[[asyncio.StreamReader, asyncio.StreamWriter], None]
 
 
 class RuntimeFolder:
-    def __init__(self, places: Places, gateway: str, listener: socket.socket) -> None:
+    def __init__(self, places: RuntimePaths, gateway: str, listener: socket.socket) -> None:
         """`listener` is the socket that the gateway was started with."""
         self.path = places.runtime / f"g-{gateway}"
         self.log = Path(listener.getsockname()).with_suffix(".log")

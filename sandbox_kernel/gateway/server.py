@@ -12,7 +12,7 @@ import msgspec
 from ..aio import Interrupted, TaskSet, run_until
 from ..api.messages import Addressed, Event
 from ..api.operation import MAX_REQUEST_BYTES, too_large
-from ..api.operations import OPERATIONS, outlasts_its_sandbox
+from ..api.operations import OPERATIONS, accepts_ended_sandbox
 from ..errors import SandboxError, still_starting, suggest
 from ..policy.access import ONLY_ON_CHILDREN, Principal, Role, Target, authorize
 from ..store.relocation import known_folders
@@ -131,7 +131,7 @@ def _check_target(
         is_guests_child = sandbox is None and principal.sandbox
         raise (is_guests_child and gateway.why_ended(principal, request.sandbox or "")) or refusal
     # What outlasts a sandbox is the user's alone.
-    if sandbox is None and (principal.agent or not outlasts_its_sandbox(name, request)):
+    if sandbox is None and (principal.agent or not accepts_ended_sandbox(name, request)):
         raise gateway.not_found(principal, request.sandbox or "")
     is_child = isinstance(sandbox, Child)
     if (principal.agent or is_child) and sandbox and not sandbox.is_set_up:

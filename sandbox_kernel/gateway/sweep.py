@@ -7,7 +7,7 @@ import itertools
 from pathlib import Path
 
 from .. import engines
-from ..api.places import Places, is_listening, is_locked
+from ..api.paths import RuntimePaths, is_listening, is_locked
 from ..errors import SandboxError
 from ..hostfs import transaction
 from ..hostfs.removal import remove_tree
@@ -22,14 +22,14 @@ _RETRY_SECONDS = 3
 _TURNS_PER_SWEEP = 20
 
 
-async def sweep(places: Places) -> None:
+async def sweep(places: RuntimePaths) -> None:
     """What the janitor runs once its gateway has gone."""
     if places.runtime.is_dir():
         await sweep_sockets(places)
         await sweep_sandboxes(places, Store(places))
 
 
-async def sweep_sockets(places: Places) -> None:
+async def sweep_sockets(places: RuntimePaths) -> None:
     """The quick part. A gateway finishes it before serving, since a kernel may want its old socket names back."""
     async with places.locked():
         for path in places.gateway_sockets():
@@ -45,7 +45,7 @@ async def sweep_sockets(places: Places) -> None:
                     lock.unlink()
 
 
-async def sweep_sandboxes(places: Places, store: Store) -> None:
+async def sweep_sandboxes(places: RuntimePaths, store: Store) -> None:
     async with places.locked():
         dead = [folder for folder in places.runtime.glob("g-*") if not places.is_alive(_gateway_of(folder))]
     for folder in dead:
@@ -64,7 +64,7 @@ async def sweep_sandboxes(places: Places, store: Store) -> None:
         await asyncio.to_thread(depot.tidy)
 
 
-async def keep_stores(places: Places, store: Store, depot: SnapshotStore) -> None:
+async def keep_stores(places: RuntimePaths, store: Store, depot: SnapshotStore) -> None:
     """Back the databases up. Then, until cancelled, finish the removals that could not be done at once."""
     await asyncio.to_thread(reserve_space, places.state)
     await asyncio.to_thread(back_up_all, places)
@@ -78,14 +78,14 @@ async def keep_stores(places: Places, store: Store, depot: SnapshotStore) -> Non
                 await asyncio.to_thread(forget, places, store, depot, sandbox)
 
 
-def _sweep_other_sites(places: Places, store: Store, depot: SnapshotStore) -> None:
+def _sweep_other_sites(places: RuntimePaths, store: Store, depot: SnapshotStore) -> None:
     for lock in places.abandoned_locks():
         for sandbox in store.sandboxes_of(lock.name.partition("-")[2]):
             _forget_orphan(places, store, depot, sandbox)
         lock.unlink(missing_ok=True)
 
 
-def _forget_orphan(places: Places, store: Store, depot: SnapshotStore, sandbox: str) -> None:
+def _forget_orphan(places: RuntimePaths, store: Store, depot: SnapshotStore, sandbox: str) -> None:
     """Forget a sandbox whose gateway has died."""
     with contextlib.suppress(SandboxError):  # its name must be freed even so
         History(places).close_orphan(sandbox)
@@ -96,12 +96,12 @@ def _gateway_of(folder: Path) -> str:
     return folder.name.removeprefix("g-")
 
 
-def own_folder(places: Places, sandbox: str) -> Path:
+def own_folder(places: RuntimePaths, sandbox: str) -> Path:
     """For its layers, and a workspace that ends with it."""
     return places.state / "layers" / sandbox
 
 
-def forget(places: Places, store: Store, depot: SnapshotStore, sandbox: str) -> None:
+def forget(places: RuntimePaths, store: Store, depot: SnapshotStore, sandbox: str) -> None:
     """Remove an ended sandbox's files and records. It blocks. If it raises SandboxError, `keep_stores` tries again."""
     remove_tree(own_folder(places, sandbox))
     try:

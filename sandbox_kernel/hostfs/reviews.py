@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import TextIO
 
-from ..api.places import Places, try_lock
+from ..api.paths import RuntimePaths, try_lock
 from ..errors import SandboxError
 from ..policy.folders import within
 from ..text import printable
@@ -27,11 +27,11 @@ from .workspace_copy import WorkspaceCopy
 REMINDER = "wait for review: run `jupyter sandbox diff` there."
 
 
-def review_dir(places: Places, folder: str) -> Path:
+def review_dir(places: RuntimePaths, folder: str) -> Path:
     return places.state / "reviews" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
 
 
-def join(places: Places, folder: str, names: Iterable[str]) -> TextIO:
+def join(places: RuntimePaths, folder: str, names: Iterable[str]) -> TextIO:
     """The review is kept at least until the file that this returns is closed."""
     home = review_dir(places, folder)
     home.mkdir(0o700, parents=True, exist_ok=True)
@@ -43,14 +43,14 @@ def join(places: Places, folder: str, names: Iterable[str]) -> TextIO:
     return in_use
 
 
-def open_run_lock(places: Places, folder: str) -> TextIO:
+def open_run_lock(places: RuntimePaths, folder: str) -> TextIO:
     """Runs in one folder take turns by it, since each must know which changes are its own."""
     home = review_dir(places, folder)
     home.parent.mkdir(0o700, parents=True, exist_ok=True)
     return home.with_suffix(".turn").open("a")
 
 
-def _tidy(places: Places, folder: str) -> int:
+def _tidy(places: RuntimePaths, folder: str) -> int:
     """Count the pending changes. With none, and no sandbox, the copy is removed."""
     home = review_dir(places, folder)
     with (home / "in-use").open("a+") as in_use:
@@ -64,7 +64,7 @@ def _tidy(places: Places, folder: str) -> int:
     return pending
 
 
-def move_copy_to_backup(places: Places, folder: str, saved: Backup) -> None:
+def move_copy_to_backup(places: RuntimePaths, folder: str, saved: Backup) -> None:
     """The whole copy, unread. The next sandbox gets a new one."""
     home = review_dir(places, folder)
     with (home / "in-use").open("a+") as in_use:
@@ -75,7 +75,7 @@ def move_copy_to_backup(places: Places, folder: str, saved: Backup) -> None:
         (home / "files").rename(saved.made() / "files")
 
 
-def refile(places: Places, new_path_of: Callable[[str], str]) -> None:
+def refile(places: RuntimePaths, new_path_of: Callable[[str], str]) -> None:
     """Give moved folders their reviews. A copy that a deleted folder left at a new path is kept as a backup."""
     for record in list(places.state.glob("reviews/*/folder")):
         folder = new_path_of(os.fsdecode(record.read_bytes()))
@@ -89,7 +89,7 @@ def refile(places: Places, new_path_of: Callable[[str], str]) -> None:
             (home / "folder").write_bytes(os.fsencode(folder))
 
 
-def first_change_within(places: Places, path: str) -> str | None:
+def first_change_within(places: RuntimePaths, path: str) -> str | None:
     """Return the full path of a change that waits for review at or below `path`, in a copy of a folder above it."""
     for folder in map(str, PurePosixPath(path).parents):
         if has_copy(places, folder):
@@ -100,18 +100,18 @@ def first_change_within(places: Places, path: str) -> str | None:
     return None
 
 
-def enclosing_reviewed_folder(places: Places, path: str) -> str | None:
+def enclosing_reviewed_folder(places: RuntimePaths, path: str) -> str | None:
     """The nearest folder, at or above `path`, that has a copy; or else the nearest that has had one."""
     folders = map(str, (PurePosixPath(path), *PurePosixPath(path).parents))
     known = [folder for folder in folders if review_dir(places, folder).exists()]
     return min(known, key=lambda folder: not has_copy(places, folder), default=None)
 
 
-def has_copy(places: Places, folder: str) -> bool:
+def has_copy(places: RuntimePaths, folder: str) -> bool:
     return (review_dir(places, folder) / "files").exists()
 
 
-def reminders(places: Places, folder: str) -> list[str]:
+def reminders(places: RuntimePaths, folder: str) -> list[str]:
     """Tidies, and says what waits."""
     with contextlib.suppress(SandboxError, OSError):
         if pending := _tidy(places, folder):
@@ -119,7 +119,7 @@ def reminders(places: Places, folder: str) -> list[str]:
     return []
 
 
-def folder_used_by(places: Places, name: str) -> str | None:
+def folder_used_by(places: RuntimePaths, name: str) -> str | None:
     for users in sorted(places.state.glob("reviews/*/users"), key=os.path.getmtime, reverse=True):
         with contextlib.suppress(OSError):
             if json.dumps(name) in users.read_text().splitlines():

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from jupyter_core.paths import SYSTEM_CONFIG_PATH
 
-from ..api.messages import Caller, Create
+from ..api.lifecycle import CreateSandbox
+from ..api.messages import Caller
 from ..errors import SandboxError
 from ..policy import ineffective, schema, settings
 from ..policy.detours import refuse_detours
@@ -105,7 +106,7 @@ def load_settings(
     return _resolve(files, caller, profile, overrides), [file.path for file in files]
 
 
-def load_for_sandbox(request: Create, caller: Caller, marks: WriteHistory) -> settings.Settings:
+def load_for_sandbox(request: CreateSandbox, caller: Caller, marks: WriteHistory) -> settings.Settings:
     """Load a sandbox's settings, and look for any that were meant for it and would have no effect."""
     files = _read_files(caller, marks)
     found = _resolve(files, caller, request.profile, request.overrides)

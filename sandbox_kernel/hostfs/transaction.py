@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
-from ..api.places import try_lock
+from ..api.paths import try_lock
 from .removal import remove_tree
 from .safe_dir import FileStat, SafeDir
 from .write_history import WriteHistory

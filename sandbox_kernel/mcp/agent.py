@@ -11,10 +11,9 @@ import msgspec
 
 from ..api import messages as m
 from ..api.commands import PS
-from ..api.fields import fields
-from ..api.insight import INFO
-from ..api.operation import Operation, ReplyT
-from ..api.operations import DESTROY, STATUS
+from ..api.lifecycle import DESTROY, STATUS, UNTIL_DISCONNECT, AgentGrant, Status
+from ..api.operation import Operation, ReplyT, fields
+from ..api.telemetry import INFO
 from ..client import OnEvent, Session
 from ..client.session import DEFAULT
 from ..errors import SandboxError
@@ -26,9 +25,9 @@ FOLLOW_SECONDS = 30
 
 
 class Agent:
-    def __init__(self, terms: m.Terms) -> None:
+    def __init__(self, terms: AgentGrant) -> None:
         self.terms = terms
-        self.session = Session(terms, {"title": "default", "lifetime": m.UNTIL_DISCONNECT})
+        self.session = Session(terms, {"title": "default", "lifetime": UNTIL_DISCONNECT})
         self.default_id: str | None = None
         self._first_use = asyncio.Lock()
         self._calls = 0
@@ -70,8 +69,8 @@ class Agent:
         for name in sorted(given.keys() & m.PRIVATE_FIELDS):
             raise operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
         values = dict(given)
-        if "lifetime" in operation.request.__struct_fields__ and operation.reply is m.Status:
-            values.setdefault("lifetime", m.UNTIL_DISCONNECT)
+        if "lifetime" in operation.request.__struct_fields__ and operation.reply is Status:
+            values.setdefault("lifetime", UNTIL_DISCONNECT)
         if values.get("follow") and "timeout" in operation.request.__struct_fields__:
             values.setdefault("timeout", FOLLOW_SECONDS)
         for field in fields(operation.request):

@@ -1,6 +1,6 @@
 """The words that a model reads. An operation with none here is described by its summary."""
 
-from ..api.messages import Terms
+from ..api.lifecycle import AgentGrant
 from ..text import printable
 
 HOST_PATH = "It must lie under one of your roots, and a relative path starts from the first."
@@ -101,7 +101,7 @@ TOOLS = {
 }
 
 
-def instructions(terms: Terms) -> str:
+def instructions(terms: AgentGrant) -> str:
     lines = [
         "These tools run commands and code in sandboxes, which see none of the user's machine but what was shared.",
         "Leave `sandbox` out to use your default one. It is created on first use, and it ends with all its files "

@@ -22,7 +22,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from ..api import messages as m
+from ..api.lifecycle import AgentGrant
 from ..api.operation import MAX_REQUEST_BYTES
 from ..errors import SandboxError
 from ..text import printable
@@ -49,7 +49,7 @@ def is_local(listener: socket.socket) -> bool:
 
 
 class Visits:
-    def __init__(self, terms: m.Terms, idle: float) -> None:
+    def __init__(self, terms: AgentGrant, idle: float) -> None:
         self._terms, self._idle = terms, idle
         self._visits: dict[str | None, Visit] = {}
         self._timers: dict[str | None, asyncio.Task[None]] = {}
@@ -94,7 +94,7 @@ class Visits:
 
 
 class App:
-    def __init__(self, terms: m.Terms, tools: Tools, key: str, idle: float, hosts: Sequence[str], port: int) -> None:
+    def __init__(self, terms: AgentGrant, tools: Tools, key: str, idle: float, hosts: Sequence[str], port: int) -> None:
         """`hosts` are the names that it goes by, besides the loopback's."""
         self._digest = hashlib.sha256(key.encode()).digest()
         self._visits = Visits(terms, idle)

@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Send
 
-from ..api import messages as m
-from ..api.insight import INFO
+from ..api.lifecycle import AgentGrant
+from ..api.telemetry import INFO
 from ..client import Session
 from ..errors import SandboxError
 from . import results
@@ -43,9 +43,9 @@ def unauthorized(message: str) -> Response:
 
 
 class Keyless:
-    def __init__(self, terms: m.Terms) -> None:
+    def __init__(self, terms: AgentGrant) -> None:
         self._tool = declare(INFO)
-        self._terms = m.Terms(agent="keyless", profile=terms.profile)
+        self._terms = AgentGrant(agent="keyless", profile=terms.profile)
         self._asking = asyncio.Lock()
         self._answer: tuple[float, types.CallToolResult] | None = None
         server: Server[Any] = Server(

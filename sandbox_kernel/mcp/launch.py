@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from .. import client
-from ..api import messages as m
-from ..api.places import Places
+from ..api.lifecycle import AgentGrant, InlineSecret
+from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from ..policy import values
 from ..policy.folders import HostFolders
@@ -30,9 +30,9 @@ def option(name: str, read: Callable[[V], T], value: V) -> T:
         raise SandboxError("bad_request", message, "See `jupyter sandbox mcp --help`.") from None
 
 
-def terms(name: str | None, profile: str, allow_net: Iterable[str], roots: Iterable[str]) -> m.Terms:
+def terms(name: str | None, profile: str, allow_net: Iterable[str], roots: Iterable[str]) -> AgentGrant:
     """Agents of one name share their sandboxes, secrets and all, so no two launches get the same by default."""
-    return m.Terms(
+    return AgentGrant(
         agent=f"agent-{secrets.token_hex(4)}" if name is None else option("--name", values.name, name),
         profile=profile,
         allow_net=[str(option("--allow-net", parse_entry, rule)) for rule in allow_net],
@@ -53,13 +53,13 @@ def secret_hosts(written: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
-def with_values(hosts: Mapping[str, list[str]]) -> dict[str, m.GivenSecret]:
+def with_values(hosts: Mapping[str, list[str]]) -> dict[str, InlineSecret]:
     for name in hosts:
         if os.environ.get(name, "") in ("", reference(name)):
             hint = "Set it where this command is started: for a desktop client, under `env` in its configuration."
             raise SandboxError("missing_secret", f"The variable {name}, which --secret names, has no value.", hint)
     return {
-        name: m.GivenSecret(value=option(f"The value of {name}", read_value, os.environ[name]), hosts=hosts[name])
+        name: InlineSecret(value=option(f"The value of {name}", read_value, os.environ[name]), hosts=hosts[name])
         for name in hosts
     }
 
@@ -95,7 +95,7 @@ async def check_profile(profile: str) -> None:
 
 def _root(path: str) -> str:
     """An agent that could write the settings would choose its own profile."""
-    real, caller, places = os.path.realpath(os.path.expanduser(path)), client.surroundings(), Places.locate()
+    real, caller, places = os.path.realpath(os.path.expanduser(path)), client.surroundings(), RuntimePaths.locate()
     private = {
         **dict.fromkeys((*caller.jupyter_folders, caller.jupyter_runtime), "Jupyter's own files"),
         **dict.fromkeys(caller.settings, "the sandbox's settings"),

@@ -10,9 +10,9 @@ import mcp_types as types
 import msgspec
 from mcp.shared.exceptions import MCPError
 
-from ..api import insight
+from ..api import telemetry as insight
+from ..api.lifecycle import LIST, STATUS
 from ..api.operation import Operation
-from ..api.operations import LIST, STATUS
 from ..errors import SandboxError
 from ..text import printable, quoted
 from . import bounds

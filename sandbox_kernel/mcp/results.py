@@ -7,9 +7,11 @@ from typing import Any
 import msgspec
 from mcp_types import CallToolResult, ImageContent, TextContent
 
-from ..api.commands import RUN_CODE, JobLog
+from ..api.commands import JobLog
+from ..api.kernels import RUN_CODE
+from ..api.lifecycle import STATUS
+from ..api.network import NET_LOG
 from ..api.operation import Operation
-from ..api.operations import NET_LOG, STATUS
 from ..errors import SandboxError
 from ..policy.hosts import parse_endpoint
 from ..policy.network import GRANTABLE, NetworkPolicy, entry_for

@@ -13,6 +13,7 @@ from mcp.server.stdio import stdio_server
 
 from ..api import messages as m
 from ..api.commands import JobLog
+from ..api.lifecycle import AgentGrant
 from ..api.operation import Operation
 from ..api.operations import OPERATIONS
 from ..errors import SandboxError, suggest
@@ -33,7 +34,7 @@ Context = ServerRequestContext[Any, Any]
 class Visit:
     """An agent, from when it connects until it goes."""
 
-    def __init__(self, terms: m.Terms) -> None:
+    def __init__(self, terms: AgentGrant) -> None:
         self.agent = Agent(terms)
         self.updates = Updates(self.agent)
 
@@ -48,7 +49,7 @@ class _Server(Server[Any]):
         return super().create_initialization_options(NotificationOptions(resources_changed=True))
 
 
-def make_server(terms: m.Terms, tools: Tools, visit_of: Callable[[Context], Visit]) -> Server[Any]:
+def make_server(terms: AgentGrant, tools: Tools, visit_of: Callable[[Context], Visit]) -> Server[Any]:
     declared = {name: declare(operation) for name, operation in tools.items()}
 
     async def list_tools(context: Context, params: object) -> types.ListToolsResult:
@@ -78,7 +79,7 @@ def make_server(terms: m.Terms, tools: Tools, visit_of: Callable[[Context], Visi
     )
 
 
-async def serve_stdio(terms: m.Terms, tools: Tools) -> None:
+async def serve_stdio(terms: AgentGrant, tools: Tools) -> None:
     """Until standard input ends."""
     visit = Visit(terms)
     server = make_server(terms, tools, lambda _: visit)

@@ -6,8 +6,8 @@ import msgspec
 from mcp_types import Tool, ToolAnnotations
 
 from ..api import messages as m
-from ..api.fields import explanations, fields
-from ..api.operation import Operation
+from ..api.lifecycle import NOT_FOR_AGENTS, UNTIL_DISCONNECT, CreateSandbox, Status
+from ..api.operation import Operation, field_descriptions, fields
 from . import descriptions
 from .toolsets import tool_name
 
@@ -37,9 +37,9 @@ def declare(operation: Operation[Any, Any]) -> Tool:
 def _schema(operation: Operation[Any, Any]) -> dict[str, Any]:
     request = operation.request
     (top,), definitions = msgspec.json.schema_components([request], ref_template="{name}")
-    whole, texts = definitions[top["$ref"]], explanations(request)
-    others = "image", "folder" if issubclass(request, m.Lasting) else "profile"
-    hidden = m.NOT_FOR_AGENTS if request is m.Create else () if operation.name == "spawn" else others
+    whole, texts = definitions[top["$ref"]], field_descriptions(request)
+    others = "image", "folder" if issubclass(request, m.HistoricalRequest) else "profile"
+    hidden = NOT_FOR_AGENTS if request is CreateSandbox else () if operation.name == "spawn" else others
     properties = {}
     for field in fields(request):
         if field.name not in hidden:
@@ -47,8 +47,8 @@ def _schema(operation: Operation[Any, Any]) -> dict[str, Any]:
             text = descriptions.FIELDS.get(field.name, texts.get(field.name, ""))
             text += f" {descriptions.HOST_PATH}" * field.is_host_path
             properties[field.name] = schema | ({"description": text.strip()} if text else {})
-    if "lifetime" in properties and operation.reply is m.Status:
-        properties["lifetime"]["default"] = m.UNTIL_DISCONNECT
+    if "lifetime" in properties and operation.reply is Status:
+        properties["lifetime"]["default"] = UNTIL_DISCONNECT
     required = [name for name in whole.get("required", ()) if name in properties]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 

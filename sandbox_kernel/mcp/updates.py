@@ -10,7 +10,7 @@ from mcp.server import ServerRequestContext
 from mcp.server.session import ServerSession
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ResourcesListChanged, ResourceUpdated
 
-from ..api import insight
+from ..api import telemetry as insight
 from ..api.messages import Event
 from ..errors import SandboxError
 from .agent import Agent

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ..api.grammar import grammar
+from ..api.operations import grammar
 from ..wire import records
 
 READY = b"sandbox agent\n"

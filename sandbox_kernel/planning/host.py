@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..api.messages import Caller
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..policy.folders import SYSTEM, HostFolders, within
 from ..policy.hooks import ENVIRONMENT_MARKS
 from .interpreters import Interpreter, search_path
@@ -32,7 +32,7 @@ _PARTS_OF_AN_ENVIRONMENT = (
 _OUR_CODE = str(Path(__file__).resolve().parents[1])
 
 
-def survey(caller: Caller, pythons: Iterable[Interpreter], places: Places, wanted: str | None) -> HostFolders:
+def survey(caller: Caller, pythons: Iterable[Interpreter], places: RuntimePaths, wanted: str | None) -> HostFolders:
     homes = [caller.home]
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.getuid()).pw_dir)

@@ -8,7 +8,8 @@ from itertools import filterfalse
 
 from .. import engines
 from ..api.kernels import BAD_SETTINGS
-from ..api.messages import Caller, Create
+from ..api.lifecycle import CreateSandbox
+from ..api.messages import Caller
 from ..egress import presets
 from ..engines import BoxSpec, Mount
 from ..engines.remote.engine import apply_remote_policy
@@ -67,7 +68,7 @@ class Past:
 
 @remembering()
 def make_plan(
-    request: Create,
+    request: CreateSandbox,
     caller: Caller,
     folders: Folders,
     store: Store,
@@ -89,7 +90,7 @@ class _Draft:
 
     def __init__(
         self,
-        request: Create,
+        request: CreateSandbox,
         caller: Caller,
         folders: Folders,
         store: Store,
@@ -274,7 +275,7 @@ class _Trust:
         return self.is_sound(path) and not any(within(real(path), mount.source) for mount in self.mounts)
 
 
-def _read_settings(request: Create, caller: Caller, marks: GuestWriteHistory) -> Settings:
+def _read_settings(request: CreateSandbox, caller: Caller, marks: GuestWriteHistory) -> Settings:
     return apply_remote_policy(load_for_sandbox(request, caller, marks), caller.variables)
 
 
@@ -302,7 +303,12 @@ def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[M
 
 
 def _workspace(
-    request: Create, profile: Profile, folders: Folders, host: HostFolders, marks: GuestWriteHistory, past: Past | None
+    request: CreateSandbox,
+    profile: Profile,
+    folders: Folders,
+    host: HostFolders,
+    marks: GuestWriteHistory,
+    past: Past | None,
 ) -> Workspace:
     if not request.workspace:
         return workspace.own(str(folders.own_workspace), "none")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..api.places import digest
+from ..api.paths import digest
 from ..errors import SandboxError
 from ..hostfs import credentials
 from ..hostfs.search import Findings, FolderSearch, Version, shared_search, version_of

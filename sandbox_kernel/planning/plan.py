@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..egress.vault import Secret
 from ..engines import Box, BoxSpec, Mount
 from ..errors import SandboxError
@@ -28,7 +28,7 @@ from .workspace import Workspace
 class Folders:
     """A sandbox's own places on the host."""
 
-    places: Places
+    places: RuntimePaths
     scratch: Path
     """For a workspace that ends with the sandbox."""
     runtime: Path

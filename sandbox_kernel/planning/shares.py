@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..api.messages import Caller
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from ..hostfs.symlinks import resolve
 from ..policy.folders import SYSTEM, WORKSPACE, HostFolders, with_home, within
@@ -67,7 +67,7 @@ def check_apart(extras: Iterable[Extra], taken: Iterable[str]) -> None:
 
 
 def check_remembered(
-    share: Share, folder: str, others: Iterable[Share], caller: Caller, places: Places, marks: GuestWriteHistory
+    share: Share, folder: str, others: Iterable[Share], caller: Caller, places: RuntimePaths, marks: GuestWriteHistory
 ) -> Share:
     """As it is to be remembered: by its real path, so that no link can redirect it later."""
     python = interpreters.describe(caller.python, caller.home, caller.variables)

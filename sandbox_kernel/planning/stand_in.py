@@ -4,23 +4,23 @@ import os
 from dataclasses import replace
 
 from .. import engines
-from ..api.images import STAND_INS, StandIn
+from ..api.images import FALLBACK_IMAGE_PREFIX, FallbackImage
 from ..api.messages import Caller, Program
-from ..api.places import Places, digest
+from ..api.paths import RuntimePaths, digest
 from ..policy.regions import HOST_IMAGE
 from ..policy.settings import Settings
 from . import environment, interpreters
 
 
-def find(settings: Settings, program: Program | None, caller: Caller, places: Places) -> StandIn:
+def find(settings: Settings, program: Program | None, caller: Caller, places: RuntimePaths) -> FallbackImage:
     """Its name outlasts an upgrade of the environment, and is this state folder's alone."""
     path = environment.python_of(program, caller)
     python = interpreters.describe(path, caller.home, caller.variables)
     tag = digest(str(places.state), os.path.realpath(python.prefix), os.path.basename(python.executable), length=12)
-    return StandIn(name=STAND_INS + tag, python=path, is_needed=_is_needed(settings, caller))
+    return FallbackImage(name=FALLBACK_IMAGE_PREFIX + tag, python=path, is_needed=_is_needed(settings, caller))
 
 
-def applied(settings: Settings, program: Program | None, caller: Caller, places: Places) -> Settings:
+def applied(settings: Settings, program: Program | None, caller: Caller, places: RuntimePaths) -> Settings:
     """Whether or not it has been built. The engine says what to do if it has not."""
     if not _is_needed(settings, caller):
         return settings

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..api.places import digest
+from ..api.paths import digest
 from ..engines import GUEST_ID, BoxSpec, Capabilities, Volume
 from ..errors import SandboxError
 from ..policy.folders import LAYER, within

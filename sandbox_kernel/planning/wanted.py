@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 
 from .. import engines
-from ..api.messages import Caller, Variables
+from ..api.lifecycle import RequiredEnv
+from ..api.messages import Caller
 from ..egress import presets, trust
 from ..engines.remote.engine import HUB_VARIABLES
 from ..hostfs.settings_files import load_settings
@@ -15,7 +16,7 @@ from . import caches, environment, gpus, interpreters, secrets
 
 def wanted_variables(
     caller: Caller, profile: str, marks: GuestWriteHistory, overrides: Mapping[str, object]
-) -> Variables:
+) -> RequiredEnv:
     """A trailing * stands for any ending."""
     settings, _ = load_settings(caller, profile, overrides, marks)
     groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, environment.COPIED
@@ -26,4 +27,4 @@ def wanted_variables(
     of_hub = (*hub.VARIABLES, *(HUB_VARIABLES if settings.shared else ()))
     of_profile = (*settings.profile.pass_env, *gpus.VARIABLES, *(caches.VARIABLES if settings.profile.caches else ()))
     names = [name for group in (*groups, of_profile, proxy, mentioned, of_hub) for name in group]
-    return Variables(names, secrets.sources(settings.profile))
+    return RequiredEnv(names, secrets.sources(settings.profile))

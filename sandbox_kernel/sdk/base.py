@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from ..api.messages import Status
+from ..api.lifecycle import Status
 from ..api.operation import Operation, ReplyT
 from ..client import Feed, OnEvent, Session
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Literal
 
 from ..api import commands as c
+from ..api.kernels import RUN_CODE, CodeResult
 from ..errors import SandboxError
 from .base import AsyncBase, Base, blocking
 from .listener import Listener, OnText
@@ -44,9 +45,9 @@ class AsyncCommands(AsyncBase):
         language: Literal["python", "javascript", "typescript"] = "python",
         timeout: Timeout = 30,
         kernel: Literal["auto", "own", "notebook"] = "auto",
-    ) -> c.CodeResult:
+    ) -> CodeResult:
         """Run code in a kernel that keeps its variables. An exception in the code is in the result's `error`."""
-        return await self._call(c.RUN_CODE, code=code, language=language, timeout=timeout, kernel=kernel)
+        return await self._call(RUN_CODE, code=code, language=language, timeout=timeout, kernel=kernel)
 
     async def terminate(self) -> list[c.Run]:
         """Stop the commands and code that are being waited for. Jobs go on."""

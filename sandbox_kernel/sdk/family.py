@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, Self, TypedDict, Unpack
 
-from ..api import family as f
+from ..api import children as f
 from .base import AsyncBase, Base, blocking, wait
 
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from typing import IO
 
 from ..api import files as f
-from ..api.files import own_name
+from ..api.files import default_download_target
 from ..api.messages import Event
 from ..client import OnEvent
 from ..errors import SandboxError
@@ -33,11 +33,11 @@ class AsyncFiles(AsyncBase):
         """UTF-8 text, up to 8 MiB of it. `offset` lines are skipped, and at most `limit` returned."""
         return (await self._call(f.READ, path=_spelled(path), offset=offset, limit=limit)).content
 
-    async def write(self, path: Path, content: str | bytes) -> f.File:
+    async def write(self, path: Path, content: str | bytes) -> f.FileInfo:
         """Replace a file whole, or make it and its folders."""
         return await self.write_bytes(path, _encoded(content))
 
-    async def write_many(self, files: Mapping[str, str | bytes]) -> list[f.File]:
+    async def write_many(self, files: Mapping[str, str | bytes]) -> list[f.FileInfo]:
         """Write all of these or none. The request may have 8 MiB."""
         if all(isinstance(content, str) for content in files.values()):
             return (await self._call(f.WRITE, files={_spelled(path): text for path, text in files.items()})).files
@@ -79,7 +79,7 @@ class AsyncFiles(AsyncBase):
 
     async def write_bytes(
         self, path: Path, data: Data, *, on_progress: Callable[[int], object] | None = None
-    ) -> f.File:
+    ) -> f.FileInfo:
         """From bytes, an open file or pieces, of any size. If they fail, nothing is written. Progress is in bytes."""
 
         async def feed() -> AsyncIterator[bytes]:
@@ -121,20 +121,20 @@ class AsyncFiles(AsyncBase):
     ) -> f.Transfer:
         """Copy a file or a folder out: by default, to its own name in the current folder."""
         name = _spelled(source)
-        place = own_name(str(name)) if target is None else _spelled(target)
+        place = default_download_target(str(name)) if target is None else _spelled(target)
         return await self._call(f.DOWNLOAD, _bar(on_progress), source=name, target=place, overwrite=overwrite)
 
     async def sync_start(
         self, source: Path, target: Path | None = None, *, on_progress: OnProgress | None = None
-    ) -> f.Sync:
+    ) -> f.SyncStatus:
         """Copy a folder of yours in, and from then on each change to it. Returns after the first copy."""
         return await self._call(f.SYNC_START, _bar(on_progress), source=_spelled(source), target=_spelled(target))
 
-    async def sync_stop(self, target: Path | None = None) -> list[f.Sync]:
+    async def sync_stop(self, target: Path | None = None) -> list[f.SyncStatus]:
         """Stop the sync to that folder of the sandbox, or all of them. The copies stay."""
         return (await self._call(f.SYNC_STOP, target=_spelled(target))).syncs
 
-    async def sync_list(self) -> list[f.Sync]:
+    async def sync_list(self) -> list[f.SyncStatus]:
         """The folders that are followed."""
         return (await self._call(f.SYNC_LIST)).syncs
 

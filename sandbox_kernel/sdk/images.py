@@ -24,7 +24,7 @@ class AsyncImages(AsyncBase):
         region: str | None = None,
         timeout: Timeout = 3600,
         on_output: OnText | None = None,
-    ) -> i.Built:
+    ) -> i.BuildResult:
         """Build from a Containerfile, with the profile's network and limits. If it fails, the name stays as it was."""
         listener = Listener(on_output)
         recipe = {"context": context, "file": file, "build_arg": dict(build_arg or {}), "target": target}

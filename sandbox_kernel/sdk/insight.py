@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ..api import insight as i
+from ..api import telemetry as i
 from ..api.messages import Event
 from .base import AsyncBase, Base, alone, blocking, waiting
 

@@ -13,7 +13,7 @@ class AsyncPreviews(AsyncBase):
         """An address for the web server on that port: `url` for a browser, and `path_url` for a program."""
         return await self._call(p.PREVIEW, port=port, public=public, lifetime=lifetime)
 
-    async def unpreview(self, port: int) -> p.Ended:
+    async def unpreview(self, port: int) -> p.ClosedPort:
         """End that port's previews, and cut their connections."""
         return await self._call(p.UNPREVIEW, port=port)
 

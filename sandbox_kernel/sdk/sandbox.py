@@ -6,9 +6,21 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
-from ..api import messages as m
-from ..api import operations as ops
-from ..api.state import CLONE
+from ..api.lifecycle import (
+    CREATE,
+    DESTROY,
+    DOCTOR,
+    EXTEND,
+    LIST,
+    RESET,
+    SHARE,
+    STATUS,
+    UNSHARE,
+    UNTIL_DISCONNECT,
+    Diagnosis,
+    Status,
+)
+from ..api.snapshots import CLONE
 from ..errors import SandboxError
 from .base import alone, blocking, wait, waiting
 from .commands import AsyncCommands, Commands
@@ -67,50 +79,50 @@ class AsyncSandbox(
         A `lifetime` such as "1h" ends it then, whatever is running. Without one, a named sandbox ends once it has been
         unused for 10 minutes, and any other ends with this object or this process.
         """
-        return await cls._obtain(ops.CREATE, {**_named(name), **options})
+        return await cls._obtain(CREATE, {**_named(name), **options})
 
     @classmethod
     async def connect(cls, sandbox: str = "default") -> Self:
         """To a running one, by its name, its id or its kernel's id. `default` is created on first use."""
-        return await cls._obtain(ops.STATUS, {"sandbox": sandbox}, is_own=False)
+        return await cls._obtain(STATUS, {"sandbox": sandbox}, is_own=False)
 
     @staticmethod
-    async def list() -> builtins.list[m.Status]:
+    async def list() -> builtins.list[Status]:
         """All your sandboxes."""
-        return (await alone(ops.LIST)).sandboxes
+        return (await alone(LIST)).sandboxes
 
     @staticmethod
-    async def doctor(profile: str = "default") -> m.Diagnosis:
+    async def doctor(profile: str = "default") -> Diagnosis:
         """Start a box on each engine, and say what to fix."""
-        return await alone(ops.DOCTOR, profile=profile)
+        return await alone(DOCTOR, profile=profile)
 
-    async def status(self) -> m.Status:
+    async def status(self) -> Status:
         """Its engine, folder, network and limits."""
-        return await self._call(ops.STATUS)
+        return await self._call(STATUS)
 
-    async def extend(self, by: str) -> m.Status:
+    async def extend(self, by: str) -> Status:
         """Give it more time, such as "30m"."""
-        return await self._call(ops.EXTEND, by=by)
+        return await self._call(EXTEND, by=by)
 
-    async def reset(self, *, wipe: bool = False, image: str | None = None) -> m.Status:
+    async def reset(self, *, wipe: bool = False, image: str | None = None) -> Status:
         """Stop all that runs, and remove what was installed. `wipe` empties a workspace that is its own."""
-        return await self._call(ops.RESET, wipe=wipe, image=image)
+        return await self._call(RESET, wipe=wipe, image=image)
 
     async def clone(self, name: str | None = None, **options: Unpack[CloneOptions]) -> Self:
         """A new sandbox that begins as a copy of this one. Its lifetime is as for `create`."""
         return await self._obtain(CLONE, {"sandbox": self.id, **_named(name), **options})
 
-    async def share(self, agent: str = "*") -> m.Status:
+    async def share(self, agent: str = "*") -> Status:
         """Let an AI agent use it: any of yours by default."""
-        return await self._call(ops.SHARE, agent=agent)
+        return await self._call(SHARE, agent=agent)
 
-    async def unshare(self, agent: str = "*") -> m.Status:
+    async def unshare(self, agent: str = "*") -> Status:
         """Take it back from an agent, or from all."""
-        return await self._call(ops.UNSHARE, agent=agent)
+        return await self._call(UNSHARE, agent=agent)
 
     async def destroy(self, *, wipe: bool = False) -> None:
         """End it. A folder of yours stays. Its own workspace stays only if it has a name and is not wiped."""
-        await self._call(ops.DESTROY, wipe=wipe)
+        await self._call(DESTROY, wipe=wipe)
         self._is_own = False
         await self.close()
 
@@ -169,4 +181,4 @@ class Sandbox(Commands, Exposure, Previews, Files, SetUp, Insight, Policy, State
 
 
 def _named(name: str | None) -> dict[str, object]:
-    return {"name": name} if name else {"name": name, "lifetime": m.UNTIL_DISCONNECT}
+    return {"name": name} if name else {"name": name, "lifetime": UNTIL_DISCONNECT}

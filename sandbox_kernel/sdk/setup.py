@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..api import setup as s
+from ..api import commands as s
 from ..api.commands import ExecResult
 from .base import AsyncBase, Base, blocking
 from .commands import Timeout
@@ -12,7 +12,7 @@ from .listener import Listener, OnText
 class AsyncSetUp(AsyncBase):
     async def install(
         self,
-        manager: s.Manager,
+        manager: s.ManagerName,
         *packages: str,
         timeout: Timeout = 900,
         on_stdout: OnText | None = None,

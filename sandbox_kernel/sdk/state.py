@@ -4,7 +4,7 @@ import builtins
 import os
 from typing import Literal
 
-from ..api import state as s
+from ..api import snapshots as s
 from .base import AsyncBase, Base, alone, blocking, waiting
 
 HostPath = str | os.PathLike[str]
@@ -23,7 +23,7 @@ class AsyncState(AsyncBase):
         variables: bool = True,
         dry_run: bool = False,
         as_shown: str | None = None,
-    ) -> s.Restored:
+    ) -> s.RestoreResult:
         """Go back to a snapshot. All that runs ends. If it fails, nothing has changed.
 
         With `workspace`, `dry_run` only lists the files that would change, in the reply's `preview`. Pass its
@@ -33,7 +33,7 @@ class AsyncState(AsyncBase):
             s.SNAPSHOT_RESTORE, name=name, workspace=workspace, variables=variables, dry_run=dry_run, as_shown=as_shown
         )
 
-    async def undo(self, steps: int = 1, *, cell: int | None = None) -> s.Undone:
+    async def undo(self, steps: int = 1, *, cell: int | None = None) -> s.UndoResult:
         """Go back to before an earlier cell of its notebook."""
         return await self._call(s.UNDO, steps=steps, cell=cell)
 
@@ -48,7 +48,7 @@ class AsyncState(AsyncBase):
         return await alone(s.SNAPSHOT_DELETE, name=name)
 
     @staticmethod
-    async def snapshot_export(name: str, path: HostPath, *, overwrite: bool = False) -> s.Exported:
+    async def snapshot_export(name: str, path: HostPath, *, overwrite: bool = False) -> s.ExportResult:
         """Write one to a file."""
         return await alone(s.SNAPSHOT_EXPORT, name=name, path=path, overwrite=overwrite)
 
@@ -79,7 +79,7 @@ class AsyncState(AsyncBase):
         return await alone(s.VOLUME_DELETE, name=name)
 
     @staticmethod
-    async def prune() -> s.Pruned:
+    async def prune() -> s.PruneResult:
         """Free the space that no snapshot or volume needs."""
         return await alone(s.PRUNE)
 

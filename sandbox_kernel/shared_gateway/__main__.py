@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .. import engines
 from ..aio import TaskSet
-from ..api.places import try_lock
+from ..api.paths import try_lock
 from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..text import printable

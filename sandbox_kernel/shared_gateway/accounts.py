@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ..api.shared import Appeal, Entry, Use
+from ..api.shared_gateway import AccessRequestRecord, AuditEntry, UserUsage
 from ..egress.authority import Authority
 from ..egress.gate import Tally
 from ..egress.vault import new_placeholder
@@ -55,8 +55,8 @@ class UserAccount:
     def __init__(self, name: str) -> None:
         self.name = name
         self.calls, self.starts = RateLimit("calls", 3000), RateLimit("starts", 120)
-        self.appeals: dict[str, Appeal] = {}
-        self.total = Use(name, 0, 0.0, 0.0, 0, 0)
+        self.appeals: dict[str, AccessRequestRecord] = {}
+        self.total = UserUsage(name, 0, 0.0, 0.0, 0, 0)
         """Since the service started, less the traffic."""
         self.carried = Tally()
         """All the user's gates count here, so that together they stop at the quota."""
@@ -64,7 +64,7 @@ class UserAccount:
         self._authority: Authority | None = None
         self._placeholders: dict[str, str] = {}
         self._counts: dict[tuple[str, str, str], AuditCounter] = {}
-        self._entries: list[Entry] = []
+        self._entries: list[AuditEntry] = []
         self._this_hour: tuple[float, Counter[str]] = 0, Counter()
 
     @property
@@ -79,11 +79,11 @@ class UserAccount:
     def placeholders(self, names: Iterable[str]) -> dict[str, str]:
         return {name: self._placeholders.setdefault(name, new_placeholder()) for name in names}
 
-    def now(self) -> Use:
+    def now(self) -> UserUsage:
         return msgspec.structs.replace(self.total, sent=self.carried.sent, received=self.carried.received)
 
     def note(self, event: str, sandbox: str = "", subject: str = "", detail: str = "") -> None:
-        entry = Entry(time=time.time(), user=self.name, sandbox=sandbox, event=event)
+        entry = AuditEntry(time=time.time(), user=self.name, sandbox=sandbox, event=event)
         entry.subject, entry.detail = printable(subject, 300), printable(detail, 300)
         self._entries.append(entry)
 
@@ -97,16 +97,16 @@ class UserAccount:
                 sandbox, subject = "", OTHERS
         return self._counts.setdefault((event, sandbox, subject), AuditCounter())
 
-    def take_entries(self, older_than: float) -> list[Entry]:
+    def take_entries(self, older_than: float) -> list[AuditEntry]:
         due = {key: count for key, count in self._counts.items() if count.time <= older_than}
         found, self._entries = self._entries, []
         for (event, sandbox, subject), count in due.items():
             del self._counts[event, sandbox, subject]
             amounts = {**vars(count), "secrets": " ".join(sorted(count.secrets))}
-            found.append(Entry(user=self.name, sandbox=sandbox, event=event, subject=subject, **amounts))
+            found.append(AuditEntry(user=self.name, sandbox=sandbox, event=event, subject=subject, **amounts))
         return found
 
-    def put_back(self, entries: Sequence[Entry]) -> None:
+    def put_back(self, entries: Sequence[AuditEntry]) -> None:
         self._entries[:0] = entries
 
 
@@ -116,7 +116,7 @@ def read_quota_statuses(records: ServiceDatabase, user: str, quotas: Sequence[Qu
     for quota in quotas:
         days = quota.days(time.time())
         assert days
-        use = next(iter(records.usage(days[0], user)), Use(user, 0, 0, 0, 0, 0))
+        use = next(iter(records.usage(days[0], user)), UserUsage(user, 0, 0, 0, 0, 0))
         used = {"cpu": use.cpu_seconds, "memory_hours": use.memory_hours, "egress": use.sent + use.received}
         found.append(Standing(quota, used[quota.name], days[1]))
     return found

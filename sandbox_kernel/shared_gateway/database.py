@@ -12,7 +12,7 @@ import msgspec
 
 from .. import engines
 from ..aio import to_thread_uncancellable
-from ..api.shared import MAX_VOLUMES, Appeal, Entry, Use
+from ..api.shared_gateway import MAX_VOLUMES, AccessRequestRecord, AuditEntry, UserUsage
 from ..engines import BoxContext
 from ..errors import SandboxError
 from ..policy.regions import Region
@@ -76,7 +76,7 @@ class ServiceDatabase:
         with self._database.changing() as database:
             database.execute("DELETE FROM leases WHERE id = ?", (lease.id,))
 
-    def add(self, now: float, uses: Iterable[Use], entries: Iterable[Entry], in_use: Iterable[str]) -> None:
+    def add(self, now: float, uses: Iterable[UserUsage], entries: Iterable[AuditEntry], in_use: Iterable[str]) -> None:
         """All or nothing."""
         more = ", ".join(f"{name} = {name} + excluded.{name}" for name in _AMOUNTS)
         with self._database.changing() as database:
@@ -90,25 +90,25 @@ class ServiceDatabase:
             )
             database.executemany("UPDATE leases SET used = ? WHERE id = ?", [(now, id) for id in in_use])
 
-    def usage(self, since: date, user: str | None = None) -> list[Use]:
+    def usage(self, since: date, user: str | None = None) -> list[UserUsage]:
         sums = ", ".join(f"sum({name})" for name in _AMOUNTS)
         whose = "" if user is None else "AND user = ?"
         statement = f"SELECT user, {sums} FROM usage WHERE day >= ? {whose} GROUP BY user ORDER BY user"
-        return [Use(*row) for row in self._database.query(statement, str(since), *[user] * bool(whose))]
+        return [UserUsage(*row) for row in self._database.query(statement, str(since), *[user] * bool(whose))]
 
-    def audit(self, since: float, user: str | None, after: int) -> list[Entry]:
+    def audit(self, since: float, user: str | None, after: int) -> list[AuditEntry]:
         statement = "SELECT * FROM audit WHERE number > ? AND time >= ? AND user IS coalesce(?, user)"
         rows = self._database.query(f"{statement} ORDER BY number LIMIT {PAGE}", after, since, user)
-        return [Entry(**dict(zip(Entry.__struct_fields__, row, strict=True))) for row in rows]
+        return [AuditEntry(**dict(zip(AuditEntry.__struct_fields__, row, strict=True))) for row in rows]
 
     def trim_audit(self, before: float) -> None:
         with self._database.changing() as database:
             database.execute("DELETE FROM audit WHERE time < ?", (before,))
 
-    def appeals(self) -> Sequence[Appeal]:
-        return [Appeal(*row) for row in self._database.query("SELECT * FROM appeals ORDER BY time")]
+    def appeals(self) -> Sequence[AccessRequestRecord]:
+        return [AccessRequestRecord(*row) for row in self._database.query("SELECT * FROM appeals ORDER BY time")]
 
-    def keep_appeal(self, appeal: Appeal) -> None:
+    def keep_appeal(self, appeal: AccessRequestRecord) -> None:
         with self._database.changing() as database:
             database.execute("REPLACE INTO appeals VALUES (?, ?, ?, ?, ?, ?)", msgspec.structs.astuple(appeal))
 

@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 
 from ..aio import Interrupted, TaskSet, run_until
-from ..api import shared as s
+from ..api import shared_gateway as s
 from ..egress.dialer import Dialer
 from ..egress.errors import Blocked, Unreachable
 from ..egress.gate import Gate, Tally
@@ -37,7 +37,7 @@ async def _send_json(channel: Duplex, value: object) -> None:
 class BoxEgress:
     """It is its gate's observer too."""
 
-    def __init__(self, account: UserAccount, sandbox: str, tell: Callable[[s.News], None]) -> None:
+    def __init__(self, account: UserAccount, sandbox: str, tell: Callable[[s.RemoteEvent], None]) -> None:
         self._account, self._sandbox = account, sandbox
         self._tell = tell
         self._lines = Lines()
@@ -67,13 +67,13 @@ class BoxEgress:
             try:
                 connection = await self.gate.open(endpoint, for_http=endpoint.port == 80)
             except Blocked as blocked:
-                await _send_json(user, s.Dialled(blocked=s.Failure(**vars(blocked.denial))))
+                await _send_json(user, s.DialResult(blocked=s.Failure(**vars(blocked.denial))))
             except Unreachable as error:
-                await _send_json(user, s.Dialled(unreachable=str(error)))
+                await _send_json(user, s.DialResult(unreachable=str(error)))
             else:
                 with contextlib.closing(connection):
                     actual = None if connection.dialled.route else connection.dialled.actual
-                    await _send_json(user, s.Dialled(address=str(actual) if actual else None))
+                    await _send_json(user, s.DialResult(address=str(actual) if actual else None))
                     await carry(user, connection, self.gate)
 
     async def appeal(self, endpoint: Endpoint) -> bool:
@@ -83,7 +83,7 @@ class BoxEgress:
         self._count("blocked", endpoint, why.reason)
         # A refusal to connect is in the answer to `dial`. One inside a connection has no other way to the user.
         if why.reason == "above_ceiling" and not self.gate.policy.check_name(endpoint):
-            self._tell(s.News(notice=f"Blocked: {why.message}. {why.hint}"))
+            self._tell(s.RemoteEvent(notice=f"Blocked: {why.message}. {why.hint}"))
 
     def failed(self, endpoint: Endpoint, why: str) -> None:
         self._count("failed", endpoint, why)
@@ -140,9 +140,9 @@ class HostedBox:
     def begin(self, box: Box) -> None:
         self.box, self._read_at = box, time.monotonic()
 
-    def described(self) -> s.Running:
+    def described(self) -> s.BoxSummary:
         choice, reading = self.offer.choice, self.reading
-        return s.Running(
+        return s.BoxSummary(
             id=self.lease.id,
             user=self.account.name,
             group=choice.group,
@@ -165,9 +165,9 @@ class HostedBox:
         elif offer != self.offer:
             self.offer = offer
             self.outlet.follow(offer)
-            self.tell(s.News(has_new_terms=True))
+            self.tell(s.RemoteEvent(has_new_terms=True))
 
-    def tell(self, news: s.News) -> None:
+    def tell(self, news: s.RemoteEvent) -> None:
         if not self.ending.is_set():
             self._tasks.spawn(self._tell(news))
 
@@ -208,24 +208,24 @@ class HostedBox:
             if self.box and not ((self.reading and is_fresh) or self.ending.is_set()):
                 self._add(await asyncio.to_thread(self.box.usage))
 
-    async def stop(self) -> s.Ending:
+    async def stop(self) -> s.BoxExit:
         """Called once."""
         self.ending.set()
         for connection in list(self.outlet.gate.connections):
             connection.abort()
         if not (box := self.box):
-            return s.Ending(self.cause)
+            return s.BoxExit(self.cause)
         async with self._reading:
             self._add(await asyncio.to_thread(box.usage) or self._at_most())
         await box.stop()
         failure = s.Failure(**error.to_json()) if (error := box.explain_failure()) else None
         kills, refusals = await box.memory_kills(), box.counters().process_refusals or 0
-        return s.Ending(self.cause or box.ended_because, box.stderr.text(), kills, failure, refusals)
+        return s.BoxExit(self.cause or box.ended_because, box.stderr.text(), kills, failure, refusals)
 
-    async def say_goodbye(self, ending: s.Ending) -> None:
+    async def say_goodbye(self, ending: s.BoxExit) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_WORDS):
-                await self._tell(s.News(ending=ending))
+                await self._tell(s.RemoteEvent(ending=ending))
         if self._line:
             self._line.close()
         await self._tasks.cancel()
@@ -244,7 +244,7 @@ class HostedBox:
             total.memory_hours += held / (1 << 30) * (now - self._read_at) / 3600
             self.reading, self._read_at = reading, now
 
-    async def _tell(self, news: s.News) -> None:
+    async def _tell(self, news: s.RemoteEvent) -> None:
         if self._news:
             with contextlib.suppress(OSError):
                 await _send_json(self._news, news)
@@ -268,7 +268,7 @@ class HostedBox:
                 await _send_json(channel, _as_reading(self.reading))
 
 
-def _as_reading(usage: Usage | None) -> s.Reading:
+def _as_reading(usage: Usage | None) -> s.UsageReading:
     if usage is None:
-        return s.Reading()
-    return s.Reading(usage.cpu_seconds, usage.memory, usage.processes, sorted(usage.estimated), is_known=True)
+        return s.UsageReading()
+    return s.UsageReading(usage.cpu_seconds, usage.memory, usage.processes, sorted(usage.estimated), is_known=True)

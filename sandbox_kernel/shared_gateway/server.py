@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import h11
 import msgspec
 
-from ..api import shared as s
+from ..api import shared_gateway as s
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted, wellformed
 from ..wire.aio import SocketDuplex
@@ -34,21 +34,21 @@ class _Route(NamedTuple):
 
 
 _FOR_USERS = {
-    "terms": _Route(s.ForProfile, ops.terms),
-    "ask": _Route(s.Ask, ops.ask),
-    "discard": _Route(s.OfVolumes, ops.discard),
-    "release": _Route(s.OfVolumes, ops.release),
+    "terms": _Route(s.ProfileRequest, ops.terms),
+    "ask": _Route(s.SubmitAccessRequest, ops.ask),
+    "discard": _Route(s.VolumesRequest, ops.discard),
+    "release": _Route(s.VolumesRequest, ops.release),
     "box": _Route(s.StartBox, start_box.run_box),
-    "line": _Route(s.OfBox, start_box.join_line),
+    "line": _Route(s.BoxIdRequest, start_box.join_line),
 }
 _FOR_ADMINISTRATORS = {
-    "sandboxes": _Route(s.Among, ops.sandboxes),
-    "stop": _Route(s.Stop, ops.stop),
-    "usage": _Route(s.Among, ops.usage),
-    "audit": _Route(s.Among, ops.audit),
-    "requests": _Route(s.Among, ops.requests),
-    "grant": _Route(s.Answer, ops.grant),
-    "reject": _Route(s.Answer, ops.reject),
+    "sandboxes": _Route(s.AdminQuery, ops.sandboxes),
+    "stop": _Route(s.StopBoxes, ops.stop),
+    "usage": _Route(s.AdminQuery, ops.usage),
+    "audit": _Route(s.AdminQuery, ops.audit),
+    "requests": _Route(s.AdminQuery, ops.requests),
+    "grant": _Route(s.AnswerAccessRequest, ops.grant),
+    "reject": _Route(s.AnswerAccessRequest, ops.reject),
 }
 _ROUTES = _FOR_USERS | _FOR_ADMINISTRATORS
 

@@ -12,7 +12,7 @@ import msgspec
 
 from .. import engines
 from ..aio import to_thread_uncancellable
-from ..api.shared import Use
+from ..api.shared_gateway import UserUsage
 from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..policy import schema, settings
@@ -214,9 +214,9 @@ def _withdraw(running: HostedBox, why: SandboxError) -> None:
     running.end(f"the shared gateway no longer offers it ({why.message.rstrip('.')})")
 
 
-def _less(total: Use, earlier: Use) -> Use:
+def _less(total: UserUsage, earlier: UserUsage) -> UserUsage:
     pairs = zip(msgspec.structs.astuple(total)[1:], msgspec.structs.astuple(earlier)[1:], strict=True)
-    return Use(total.user, *(now - then for now, then in pairs))
+    return UserUsage(total.user, *(now - then for now, then in pairs))
 
 
 async def _measure(boxes: list[HostedBox]) -> None:

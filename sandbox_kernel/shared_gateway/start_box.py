@@ -10,8 +10,8 @@ import msgspec
 
 from .. import engines
 from ..aio import Interrupted, run_until
-from ..api import shared as s
-from ..api.shared import Place
+from ..api import shared_gateway as s
+from ..api.shared_gateway import VolumeTarget
 from ..engines import GUEST_ID, BoxSpec, Limits, Mount, Volume
 from ..errors import SandboxError
 from ..planning import etc
@@ -33,7 +33,7 @@ _ENGINES_OWN = ("/dev", "/etc", "/proc", "/sys", "/var/run", RUN_FOLDER)
 _IMAGES_OWN = ("/bin", "/lib", "/lib64", "/sbin", "/usr")
 
 
-def checked_volumes(places: Sequence[Place], mounts: Sequence[Mount]) -> tuple[Volume, ...]:
+def checked_volumes(places: Sequence[VolumeTarget], mounts: Sequence[Mount]) -> tuple[Volume, ...]:
     taken = (*_ENGINES_OWN, *_IMAGES_OWN, *(mount.target for mount in mounts))
     seen, folders = {"/tmp"}, 0
     for target in (place.target for place in places):
@@ -88,7 +88,7 @@ async def run_box(call: ServiceCall, request: s.StartBox) -> None:
         await asyncio.shield(_finish(call, running))
 
 
-async def join_line(call: ServiceCall, request: s.OfBox) -> None:
+async def join_line(call: ServiceCall, request: s.BoxIdRequest) -> None:
     running = call.service.running.get(request.box)
     if not running or running.account is not call.account or running.has_line or not call.member.is_user:
         raise SandboxError("not_found", "You have no such box at the shared gateway.", "Start the sandbox again.")
@@ -159,12 +159,12 @@ async def _start(call: ServiceCall, running: HostedBox, spec: BoxSpec, is_first:
     running.account.total.starts += 1
     running.account.note("started", running.lease.id, running.offer.choice.profile, running.offer.choice.group)
     traits = box.process_rlimit, box.dies_of_processes, box.has_interface, is_first or box.has_new_volumes
-    say(s.BoxEvent(box=s.BoxFacts(running.id, box.isolation, sorted(box.enforced), *traits)))
+    say(s.BoxEvent(box=s.BoxInfo(running.id, box.isolation, sorted(box.enforced), *traits)))
     return True
 
 
 async def _finish(call: ServiceCall, running: HostedBox) -> None:
-    ending = s.Ending(running.cause)
+    ending = s.BoxExit(running.cause)
     try:
         with contextlib.suppress(SandboxError):
             ending = await running.stop()

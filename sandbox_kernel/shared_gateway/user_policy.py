@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..client import secret_sources
 from ..client.caller import surroundings
 from ..egress import presets, trust
@@ -151,7 +151,7 @@ class LoadedSettings:
         for found in every.values():
             _check_mounts(path, found.profile, [*self.stamps, own.key_file, own.state])
         where = presets.Surroundings(caller.home, sys.prefix, caller.variables, lambda _: True)
-        store = Store(Places(Path(own.state), Path()))  # it is never created, so no folder has grants
+        store = Store(RuntimePaths(Path(own.state), Path()))  # it is never created, so no folder has grants
         self._rules = NetworkSource(lambda: base, caller, where, store, "", "").read(base, PRESETS)
         self.trusted = trust.bundle([os.path.expanduser(base.ca_file)] if base.ca_file else [])
         self._resolved: dict[Choice, Settings] = {}

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..api.insight import SandboxUsage
-from ..api.places import Places
+from ..api.paths import RuntimePaths
+from ..api.telemetry import SandboxUsage
 from .database import Database
 
 MAX_PER_KIND = 2000
@@ -68,7 +68,7 @@ class EventRow(NamedTuple):
 class History(Database):
     """`event_log` and `ledger` read it."""
 
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: RuntimePaths) -> None:
         super().__init__(places.state / "history.sqlite", _MIGRATIONS, is_log=True)
 
     def write(self, sandboxes: Sequence[SandboxRow], events: Sequence[EventRow]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..api.insight import Amounts, Events, SandboxEvent, SandboxUsage
+from ..api.telemetry import Events, SandboxEvent, SandboxUsage, UsageAmounts
 from ..hostfs.disk_use import disk_use
 from ..policy.quotas import Quota, Standing
 from .history import NO_SANDBOX, History
@@ -93,8 +93,8 @@ def sandbox_usage(history: History, owner: str, agent: str | None, reference: st
     return [SandboxUsage(**dict(zip(_FIELDS, row, strict=True))) for row in rows]
 
 
-def total_usage(found: list[SandboxUsage]) -> Amounts:
-    return Amounts(
+def total_usage(found: list[SandboxUsage]) -> UsageAmounts:
+    return UsageAmounts(
         cpu_seconds=round(math.fsum(usage.cpu_seconds for usage in found), 3),
         memory_hours=round(math.fsum(usage.memory_hours for usage in found), 9),
         sent=sum(usage.sent for usage in found),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from ..policy.regions import HOST_IMAGE
 from .history import History
@@ -21,7 +21,7 @@ from .snapshots.manifest import size_of
 from .write_history import ANY_FOLDER
 
 
-def running_sandboxes(places: Places) -> dict[str, str]:
+def running_sandboxes(places: RuntimePaths) -> dict[str, str]:
     """Return the gateway of each sandbox that may be running, by its id. No database is read."""
     return {
         folder.name: folder.parent.name.removeprefix("g-")
@@ -30,7 +30,7 @@ def running_sandboxes(places: Places) -> dict[str, str]:
     }
 
 
-def suspect_lost_visits(places: Places, store: sqlite3.Connection, lost: Collection[str]) -> list[str]:
+def suspect_lost_visits(places: RuntimePaths, store: sqlite3.Connection, lost: Collection[str]) -> list[str]:
     """Make up, in a repaired store, for the rows that the tables in `lost` may lack. Return sentences for the user.
 
     Any folder then counts as a guest's until now, and for as long as the sandboxes that are running last.
@@ -64,7 +64,7 @@ def suspect_lost_visits(places: Places, store: sqlite3.Connection, lost: Collect
 _PREFIX = "recovered-"
 
 
-def adopt_unlisted(places: Places, catalog: sqlite3.Connection, lost: Collection[str]) -> list[str]:
+def adopt_unlisted(places: RuntimePaths, catalog: sqlite3.Connection, lost: Collection[str]) -> list[str]:
     """Add the missing records. `lost` are the tables that may lack rows. Return sentences for the user."""
     sentences = []
     if count := _adopt_volumes(places.state / "volumes", catalog):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..api.places import Places, digest, machine_name
+from ..api.paths import RuntimePaths, digest, machine_name
 from .database import Database
 
 _MIGRATIONS = (
@@ -50,7 +50,7 @@ GAUGES = {
 
 
 class Metrics(Database):
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: RuntimePaths) -> None:
         super().__init__(places.state / "metrics.sqlite", _MIGRATIONS, is_log=True)
         self._places = places
         self._site = f"{digest(machine_name(), str(places.runtime))}/"

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import msgspec
 
 from ..api.network import LogEntry
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from .database import Database
 
 MAX_ROWS = 200_000
@@ -23,7 +23,7 @@ _MIGRATIONS = (
 
 
 class NetLog(Database):
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: RuntimePaths) -> None:
         super().__init__(places.state / "network.sqlite", _MIGRATIONS, is_log=True)
 
     def write(self, names: tuple[str, str, str | None], folder: str, entries: Mapping[int, LogEntry]) -> None:

@@ -15,7 +15,7 @@ import sqlite3
 from collections import deque
 from pathlib import PurePosixPath
 
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..hostfs import reviews
 from ..hostfs.file_info import birth_time
 from .database import Database
@@ -40,7 +40,7 @@ Identity = tuple[str, float]
 class KnownFolders(Database):
     """All methods block. Paths are absolute, with no symlink in them."""
 
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: RuntimePaths) -> None:
         super().__init__(places.state / "folders.sqlite", _MIGRATIONS)
         self._places = places
         self._store = Store(places)
@@ -127,7 +127,7 @@ class KnownFolders(Database):
 
 
 @functools.lru_cache(8)
-def known_folders(places: Places) -> KnownFolders:
+def known_folders(places: RuntimePaths) -> KnownFolders:
     """Return the records of a state folder, over one connection for the whole process."""
     return KnownFolders(places)
 

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..api.messages import Check
-from ..api.places import Places
+from ..api.lifecycle import DoctorCheck
+from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from .database import Database, DatabaseDamaged, DatabaseFile, explain, format_of, journal_of, migrate
 from .history import History
@@ -114,7 +114,7 @@ _PATIENCE = 5
 """Seconds to wait for a lock."""
 
 
-def databases(places: Places) -> list[Database]:
+def databases(places: RuntimePaths) -> list[Database]:
     """Return every database of the state folder, whether or not its file exists."""
     return [
         Store(places),
@@ -128,21 +128,23 @@ def databases(places: Places) -> list[Database]:
     ]
 
 
-def back_up_all(places: Places) -> None:
+def back_up_all(places: RuntimePaths) -> None:
     """Bring each backup up to date. A database that cannot be used is reported by whatever next needs it."""
     for database in databases(places):
         with contextlib.suppress(SandboxError), contextlib.closing(database):
             database.back_up()
 
 
-def check_all(places: Places) -> tuple[list[Check], bool]:
+def check_all(places: RuntimePaths) -> tuple[list[DoctorCheck], bool]:
     """Return a failed check for each database that cannot be used, and whether all but the logs can be."""
     troubles = {database: error for database in databases(places) if (error := _trouble_with(database))}
-    checks = [Check(name="store", ok=False, message=error.message, hint=error.hint) for error in troubles.values()]
+    checks = [
+        DoctorCheck(name="store", ok=False, message=error.message, hint=error.hint) for error in troubles.values()
+    ]
     return checks, not any(database.backup_path for database in troubles)
 
 
-def repair_all(places: Places) -> list[str]:
+def repair_all(places: RuntimePaths) -> list[str]:
     """Repair each database that is damaged or read-only. Return what was done, or why it could not be.
 
     One that is locked or too new is left alone.
@@ -187,7 +189,7 @@ def _make_writable(path: Path) -> bool:
     return is_changed
 
 
-def _repair(places: Places, database: Database) -> str:
+def _repair(places: RuntimePaths, database: Database) -> str:
     path = database.path
     with tempfile.TemporaryDirectory(prefix="repair-", dir=path.parent) as folder:
         repaired = Path(folder, "repaired")

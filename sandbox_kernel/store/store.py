@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from .database import Database
 
 _LINK_MIGRATIONS = (
@@ -81,7 +81,7 @@ _MIGRATIONS = (
 
 
 class Store(Database):
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: RuntimePaths) -> None:
         super().__init__(places.state / "store.sqlite", _MIGRATIONS)
         self._site = places.site
         self.own_links = TrustedSymlinks(places.state)

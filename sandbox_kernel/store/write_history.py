@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from ..api.places import Places
+from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from ..hostfs.write_history import Inode, WriteWindow, inode_key, inode_of
 from ..policy.folders import within
@@ -146,7 +146,7 @@ class StoreUnreadable(SandboxError):
 class GuardStore(Store):
     """A store that reads its backup while it cannot be read itself, and never waits long for a lock."""
 
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: RuntimePaths) -> None:
         super().__init__(places)
         self.wait_at_most(_PATIENCE)
         self.own_links.wait_at_most(_PATIENCE)

@@ -12,9 +12,8 @@ import websocket
 
 import sandbox_kernel
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.api import insight
-from sandbox_kernel.api import operations as ops
-from sandbox_kernel.api.messages import Terms
+from sandbox_kernel.api import telemetry as insight
+from sandbox_kernel.api.lifecycle import CREATE, STOP, AgentGrant
 from sandbox_kernel.client import Session
 from tests.faces.test_gateway import copy_of_the_product
 from tests.support.internet import FETCH
@@ -101,9 +100,13 @@ def test_an_agent_sees_only_its_own_and_what_is_shared(world):
         events = call(agent, insight.ALL_EVENTS, follow=False, limit=100).events
         return {(event.name, event.kind) for event in events}, {u.name for u in call(agent, insight.USAGE).sandboxes}
 
-    with Sandbox.create("users") as users, Session(Terms(agent="helper")) as agent, ThreadPoolExecutor() as threads:
-        call(agent, ops.CREATE, name="own", workspace=None)
-        for operation, fields in ((ops.STOP, {}), (insight.EVENTS, {"sandbox": "users"})):
+    with (
+        Sandbox.create("users") as users,
+        Session(AgentGrant(agent="helper")) as agent,
+        ThreadPoolExecutor() as threads,
+    ):
+        call(agent, CREATE, name="own", workspace=None)
+        for operation, fields in ((STOP, {}), (insight.EVENTS, {"sandbox": "users"})):
             with pytest.raises(SandboxError, match=r"agent"):
                 call(agent, operation, **fields)
         with pytest.raises(SandboxError, match="no sandbox"):

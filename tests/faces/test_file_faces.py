@@ -10,7 +10,7 @@ import pytest
 
 from sandbox_kernel import Sandbox
 from sandbox_kernel.api import files as f
-from sandbox_kernel.api.messages import Terms
+from sandbox_kernel.api.lifecycle import AgentGrant
 from sandbox_kernel.client import Session
 from tests.support.files import contents, fill, refused
 from tests.support.waiting import eventually
@@ -29,7 +29,7 @@ def box(shared_world):
 @pytest.fixture
 def agent(shared_world, box):
     """Its one root is the workspace, which its guest can write."""
-    with Session(Terms(agent="helper", roots=[str(shared_world.workspace)])) as session:
+    with Session(AgentGrant(agent="helper", roots=[str(shared_world.workspace)])) as session:
         yield lambda operation, **fields: asyncio.run(session.invoke(operation, {"sandbox": "box", **fields}))
 
 
@@ -112,7 +112,7 @@ def test_an_agent_neither_sees_nor_stops_the_users_syncs(shared_world, box, agen
 @pytest.mark.slow
 def test_keys_and_settings_within_a_root_are_not_uploaded(shared_world, box):
     keys = fill(shared_world.home / ".ssh", {"id": b"made up"})
-    with Session(Terms(agent="wide", roots=[str(shared_world.home)])) as session, refused("forbidden", "keys"):
+    with Session(AgentGrant(agent="wide", roots=[str(shared_world.home)])) as session, refused("forbidden", "keys"):
         asyncio.run(session.invoke(f.UPLOAD, {"sandbox": "box", "source": keys / "id", "target": "~/id"}))
     with Sandbox.create() as other:
         assert {".ssh", ".jupyter"} <= {item.path for item in other.upload(shared_world.home, "all").skipped}
@@ -125,7 +125,7 @@ def test_keys_and_settings_within_a_root_are_not_uploaded(shared_world, box):
 def test_an_agent_cannot_upload_the_file_that_a_secret_comes_from(shared_world, box):
     root = fill(shared_world.home / "root", {"key": b"a-made-up-value", "notes": b"fine"})
     shared_world.configure(f'[profiles.keyed.secrets.KEY]\nfrom_file = "{root}/key"\nhosts = ["api.example.test"]')
-    with Sandbox.create(profile="keyed") as keyed, Session(Terms(agent="any", roots=[str(root)])) as session:
+    with Sandbox.create(profile="keyed") as keyed, Session(AgentGrant(agent="any", roots=[str(root)])) as session:
         keyed.share()
         with refused("forbidden", "secrets"):
             asyncio.run(session.invoke(f.UPLOAD, {"sandbox": keyed.id, "source": root / "key"}))

@@ -12,7 +12,7 @@ import pytest
 
 import sandbox_kernel
 from sandbox_kernel import Sandbox
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.hostfs.write_history import WriteWindow
 from sandbox_kernel.policy.amendments import Amendments
 from sandbox_kernel.policy.mounts import Share
@@ -97,7 +97,7 @@ def test_a_store_of_format_1_opens(world):
     with sqlite3.connect(world.state / "store.sqlite") as store:
         store.executescript((Path(__file__).parents[1] / "formats/store-1.sql").read_text())
     world.cli("create", "box")
-    opened = Store(Places.locate())
+    opened = Store(RuntimePaths.locate())
     assert GuestWriteHistory(opened).visits("/home/example/project", (0, 0)) == [WriteWindow(1700000000, 1700000060)]
     assert (
         GuestWriteHistory(opened).protected_holding("/home/example/project/.git/config") == "/home/example/project/.git"

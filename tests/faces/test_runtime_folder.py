@@ -8,7 +8,7 @@ import time
 import pytest
 
 from sandbox_kernel import Sandbox
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.store.store import Store
 from tests.support import daemons
 from tests.support.jupyter import Socket
@@ -35,7 +35,7 @@ def remove(folder):
 
 def test_systemd_tmpfiles_leaves_a_running_gateways_files_alone(world):
     world.kernel()
-    runtime = Places.locate().runtime
+    runtime = RuntimePaths.locate().runtime
     (unlocked := runtime.parent / "another/file").parent.mkdir()
     unlocked.touch()
     (gateway,) = world.gateways()
@@ -54,7 +54,7 @@ def test_a_kernel_stays_reachable_and_whole_when_the_folder_is_removed(engine_wo
     server = world.server()
     kernel = server.start_kernel()
     kernel.run(PREPARE)
-    runtime = Places.locate().runtime
+    runtime = RuntimePaths.locate().runtime
     for clean in (lambda: remove(runtime.parent), lambda: age(world, runtime)):
         clean()
         world.cli("create", "next")
@@ -80,7 +80,7 @@ def test_a_preview_is_reachable_again(world):
     url = server.request("POST", f"api/sandbox/sandboxes/{kernel.id}/previews", {"port": 8000}).json()["path_url"]
     path = url.removeprefix(server.url).lstrip("/")
     eventually(lambda: "Directory listing" in server.request("GET", path).text)
-    remove(Places.locate().runtime.parent)
+    remove(RuntimePaths.locate().runtime.parent)
     eventually(lambda: "Directory listing" in server.request("GET", path).text)
 
 
@@ -90,7 +90,7 @@ def test_a_gateway_that_cannot_answer_yet_is_not_taken_for_dead(world):
         (gateway,) = world.gateways()
         gateway.send_signal(signal.SIGSTOP)
         try:
-            remove(Places.locate().runtime.parent)
+            remove(RuntimePaths.locate().runtime.parent)
             world.cli("create", "next")
             assert len(world.gateways()) == 2
         finally:
@@ -100,8 +100,8 @@ def test_a_gateway_that_cannot_answer_yet_is_not_taken_for_dead(world):
 
 
 def test_a_dead_gateway_of_another_host_name_is_swept_and_one_that_may_live_is_not(world):
-    places = Places.locate()
-    store = Store(Places(places.state, places.runtime / "elsewhere"))
+    places = RuntimePaths.locate()
+    store = Store(RuntimePaths(places.state, places.runtime / "elsewhere"))
     for gateway, age_seconds in (("dead", 3600), ("recent", 0)):
         store.add_sandbox(f"of-{gateway}", gateway, "0", gateway)
         (places.state / "layers" / f"of-{gateway}").mkdir(parents=True)

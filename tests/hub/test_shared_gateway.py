@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.api import shared as calls
+from sandbox_kernel.api import shared_gateway as calls
 from sandbox_kernel.egress.tls import TlsDuplex
 from sandbox_kernel.engines import Volume
 from sandbox_kernel.policy.hosts import parse_endpoint
@@ -225,13 +225,13 @@ def test_a_user_cannot_list_join_stop_or_open_what_is_anothers(school, dockerd):
             sandbox="own-same",
             image="localhost/test-kernel:1",
             command=["/bin/sh"],
-            volumes=[calls.Place(name="files", target="/work", writable=True)],
+            volumes=[calls.VolumeTarget(name="files", target="/work", writable=True)],
             memory=1 << 27,
             cpus=1,
             processes=64,
         )
         reader, writer = await shared.client(ada).stream("box", request)
-        line = calls.OfBox(box=json.loads(await reader.readline())["box"]["id"])
+        line = calls.BoxIdRequest(box=json.loads(await reader.readline())["box"]["id"])
         with pytest.raises(SandboxError, match="no such box"):
             await shared.client(bob).stream("line", line)
         (await shared.client(ada).stream("line", line))[1].close()

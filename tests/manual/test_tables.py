@@ -13,9 +13,8 @@ import pytest
 from jupyter_ext.rest.errors import status_of
 from jupyter_ext.rest.routes import routes
 from sandbox_kernel import SandboxError, cli
-from sandbox_kernel.api import insight
-from sandbox_kernel.api.grammar import grammar
-from sandbox_kernel.api.operations import offered
+from sandbox_kernel.api import telemetry as insight
+from sandbox_kernel.api.operations import grammar, offered
 from sandbox_kernel.magics import syntax
 from sandbox_kernel.mcp import toolsets
 from sandbox_kernel.policy import clusters, regions, schema, secrets, spawn

@@ -20,7 +20,7 @@ import docker
 import psutil
 import trustme
 
-from sandbox_kernel.api.places import is_listening
+from sandbox_kernel.api.paths import is_listening
 
 from .cache import once
 from .waiting import eventually

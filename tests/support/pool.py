@@ -3,7 +3,7 @@
 import asyncio
 
 from sandbox_kernel import client
-from sandbox_kernel.api import insight
+from sandbox_kernel.api import telemetry as insight
 
 from .waiting import eventually
 
@@ -19,7 +19,7 @@ def _ask(operation, make):
 
 
 def pool():
-    return _ask(insight.INFO, lambda: insight.AskInfo(caller=client.surroundings())).pool
+    return _ask(insight.INFO, lambda: insight.GetInfo(caller=client.surroundings())).pool
 
 
 def until_warm(count=1):

@@ -11,8 +11,8 @@ from pathlib import Path
 import requests
 import trustme
 
-from sandbox_kernel.api import shared
-from sandbox_kernel.api.shared_client import SharedClient
+from sandbox_kernel.api import shared_gateway as shared
+from sandbox_kernel.api.shared_gateway import SharedClient
 from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Volume
 from sandbox_kernel.engines.remote.engine import Remote
 from sandbox_kernel.policy.regions import Region

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from sandbox_kernel import store as stores
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.symlinks import GuestSymlinkError, resolve
 from sandbox_kernel.policy.rules import Rule
@@ -33,7 +33,7 @@ TICK = 0.02
 @pytest.fixture
 def places(tmp_path):
     (tmp_path / "state").mkdir()
-    return Places(tmp_path / "state", tmp_path / "runtime")
+    return RuntimePaths(tmp_path / "state", tmp_path / "runtime")
 
 
 def dump(path):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.api.insight import SandboxUsage
+from sandbox_kernel.api.telemetry import SandboxUsage
 from sandbox_kernel.egress import scrub
 from sandbox_kernel.engines import Counters, Usage
 from sandbox_kernel.engines.linux.usage import UsageMeter, usage_from_docker_stats

@@ -12,7 +12,7 @@ import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.commands import Kill
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.cli.stand_in import inventory
 from sandbox_kernel.engines.docker import address
 from sandbox_kernel.gateway.handlers import jobs
@@ -117,7 +117,7 @@ def test_the_home_folder_is_no_workspace_in_any_letter_case(tmp_path, monkeypatc
     ignore_case(tmp_path.resolve(), monkeypatch)
 
     def chosen(path):
-        marks = GuestWriteHistory(Store(Places(tmp_path / "state", tmp_path / "runtime")))
+        marks = GuestWriteHistory(Store(RuntimePaths(tmp_path / "state", tmp_path / "runtime")))
         return workspace.choose(f"{tmp_path}/{path}", Profile(), HostFolders(homes=[str(home)]), marks).path
 
     assert (chosen("users/ME"), chosen("users/ME/project")) == (f"{home}/sandbox-workspace", f"{home}/Project")
@@ -141,7 +141,7 @@ def test_a_job_gets_linuxs_signals_from_a_mac(monkeypatch):
 def test_gauges_outlast_a_change_of_a_macs_host_name(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_SANDBOX_HOME", str(tmp_path))
     monkeypatch.setattr(metrics, "machine_name", lambda: "a-macs-uuid")
-    monkeypatch.setattr(Places, "is_alive", lambda *_: True)
-    metrics.Metrics(Places.locate()).write("g", {}, {("gateways", ""): 1})
+    monkeypatch.setattr(RuntimePaths, "is_alive", lambda *_: True)
+    metrics.Metrics(RuntimePaths.locate()).write("g", {}, {("gateways", ""): 1})
     monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Darwin", "cafe.local", "", "", "")))
-    assert metrics.Metrics(Places.locate()).read() == {("gateways", ""): 1}
+    assert metrics.Metrics(RuntimePaths.locate()).read() == {("gateways", ""): 1}

@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.api.grammar import grammar
+from sandbox_kernel.api.operations import grammar
 from sandbox_kernel.magics import syntax
 
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox_kernel.api.messages import NOT_FOR_AGENTS, PRIVATE_FIELDS
+from sandbox_kernel.api.lifecycle import NOT_FOR_AGENTS
+from sandbox_kernel.api.messages import PRIVATE_FIELDS
 from sandbox_kernel.api.operations import offered
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.mcp import bounds, descriptions, launch, toolsets

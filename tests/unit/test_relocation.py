@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.gateway.state.carrier import merge
 from sandbox_kernel.hostfs.file_info import birth_time
 from sandbox_kernel.policy.mounts import Share
@@ -22,7 +22,7 @@ from sandbox_kernel.store.store import Store
 @pytest.fixture
 def places(tmp_path):
     (tmp_path / "state").mkdir()
-    return Places(tmp_path / "state", tmp_path / "runtime")
+    return RuntimePaths(tmp_path / "state", tmp_path / "runtime")
 
 
 def grant(places, folder, host):

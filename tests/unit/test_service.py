@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.api.shared import Ask, Place
+from sandbox_kernel.api.shared_gateway import SubmitAccessRequest, VolumeTarget
 from sandbox_kernel.cli.admin import _as_cell
 from sandbox_kernel.engines import Mount
 from sandbox_kernel.policy import service
@@ -120,16 +120,20 @@ def test_a_mount_may_not_hold_the_services_own_files(tmp_path):
     ["", "/", "//a", "/a/", "/a/../etc", "/proc/1", "/run", "/tmp", "/usr/local", "/a\n", "/srv", "/srv/c/d", "/work"],
 )
 def test_a_volume_has_a_plain_place_of_its_own(target):
-    mounts, first = [Mount("/x", "/srv/c")], Place(name="a", target="/work", writable=True)
-    assert len(start_box.checked_volumes([first, Place(name="b", target="/tmp/ü ber", writable=True)], mounts)) == 2
+    mounts, first = [Mount("/x", "/srv/c")], VolumeTarget(name="a", target="/work", writable=True)
+    assert (
+        len(start_box.checked_volumes([first, VolumeTarget(name="b", target="/tmp/ü ber", writable=True)], mounts)) == 2
+    )
     with pytest.raises(SandboxError, match="cannot put a folder"):
-        start_box.checked_volumes([first, Place(name="b", target=target, writable=True)], mounts)
+        start_box.checked_volumes([first, VolumeTarget(name="b", target=target, writable=True)], mounts)
 
 
 def test_volumes_may_not_nest_so_as_to_make_an_engine_work_for_long():
     def nested(outer, inner, depth):
         targets = [*("/a" * n for n in range(1, outer + 1)), *(f"{'/a' * depth}/{n}" for n in range(inner))]
-        return start_box.checked_volumes([Place(name="a", target=target, writable=True) for target in targets], ())
+        return start_box.checked_volumes(
+            [VolumeTarget(name="a", target=target, writable=True) for target in targets], ()
+        )
 
     assert len(nested(1, 250, 10)) == 251
     for shape, said in (((1, 1, 70), "64 parts"), ((30, 30, 60), "4,000 folders")):
@@ -265,7 +269,7 @@ def test_a_request_that_could_not_be_stored_is_filed_when_it_is_made_again(tmp_p
     shared = Service(str(file), LoadedSettings(str(file)), None)
     call, request = (
         ServiceCall(shared, HubIdentity("ada", frozenset(), True, False), "", None, None),
-        Ask(profile="default", rule="a.test", reason=""),
+        SubmitAccessRequest(profile="default", rule="a.test", reason=""),
     )
     with monkeypatch.context() as patch:
         patch.setattr(shared.records, "keep_appeal", Mock(side_effect=OSError))

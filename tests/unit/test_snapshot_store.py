@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.api.places import Places
+from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.hostfs import transaction
 from sandbox_kernel.hostfs.workspace_copy import WorkspaceCopy
 from sandbox_kernel.store.snapshots import archive
@@ -99,7 +99,7 @@ def test_the_sample_journal_is_taken_back_but_for_what_was_edited_since(tmp_path
     text = (FORMATS / "journal-1.jsonl").read_text().replace("/home/example", str(tmp_path))
     (tmp_path / "state/journals/one").write_text(text.replace("4242", str((tmp_path / "folder").stat().st_ino)))
     transaction.recover(
-        tmp_path / "state", GuestWriteHistory(Store(Places(tmp_path / "state", tmp_path))), lambda place: False
+        tmp_path / "state", GuestWriteHistory(Store(RuntimePaths(tmp_path / "state", tmp_path))), lambda place: False
     )
     assert files_in(tmp_path / "folder") == {"replaced": "old", "removed": "old", "edited": "own"}
     assert os.listdir(tmp_path / "state/journals") == []

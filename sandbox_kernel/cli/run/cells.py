@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellControlSignal
 from nbformat import NotebookNode
 
-from ...api.messages import Sockets
+from ...api.kernels import ConnectionInfo
 from ...outputs.budget import COST_PER_MESSAGE, fills_tail
 from ...outputs.redraws import Group, Redraws
 from ...text import printable
@@ -24,7 +24,7 @@ _SHORT_ENDING = 16 << 10
 
 
 class CellRunner(NotebookClient):
-    def __init__(self, notebook: NotebookNode, sockets: Sockets) -> None:
+    def __init__(self, notebook: NotebookNode, sockets: ConnectionInfo) -> None:
         quiet = logging.Logger(__name__, logging.CRITICAL)  # it would quote the guest on the terminal
         super().__init__(notebook, allow_errors=True, record_timing=False, timeout=None, iopub_timeout=60, log=quiet)
         self.was_cut = False

@@ -5,10 +5,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
 from ... import client
-from ...api import insight, operations
-from ...api import messages as m
-from ...api.network import MAX_LOG_ENTRIES
-from ...api.places import Places, try_lock
+from ...api import telemetry as insight
+from ...api.files import FileChange
+from ...api.lifecycle import LIST
+from ...api.network import MAX_LOG_ENTRIES, NET_LOG
+from ...api.paths import RuntimePaths, try_lock
 from ...errors import SandboxError
 from ...hostfs import reviews
 from ...hostfs.workspace_copy import PendingChange, WorkspaceCopy
@@ -31,7 +32,7 @@ class Watch:
 
     async def begin(self, folder: str, held: contextlib.ExitStack, say: Callable[[str], None]) -> None:
         """Once it is this run's turn. The changes that wait there already are not its own."""
-        self.folder, turn = folder, held.enter_context(reviews.open_run_lock(Places.locate(), folder))
+        self.folder, turn = folder, held.enter_context(reviews.open_run_lock(RuntimePaths.locate(), folder))
         if not try_lock(turn.fileno()):
             say(f"Waiting for another run in {folder}")
             while not try_lock(turn.fileno()):
@@ -62,7 +63,7 @@ class Watch:
     async def note_company(self) -> None:
         """A notebook in review has the same copy."""
         with self._noting("files"):
-            listed = (await self._session.invoke(operations.LIST, {})).sandboxes
+            listed = (await self._session.invoke(LIST, {})).sandboxes
             here = (box for box in listed if (box.workspace, box.workspace_mode) == (self.folder, "review"))
             if names := [box.name for box in here if box.id != self.sandbox]:
                 self._notes.append(f"{some_of(names)} had the same copy, and may have changed some of these files.")
@@ -71,9 +72,7 @@ class Watch:
         """None stands for between cells."""
         with self._noting("hosts"):
             try:
-                log = await self._session.invoke(
-                    operations.NET_LOG, {"sandbox": self.sandbox, "limit": MAX_LOG_ENTRIES}
-                )
+                log = await self._session.invoke(NET_LOG, {"sandbox": self.sandbox, "limit": MAX_LOG_ENTRIES})
             except SandboxError as error:
                 if error.reason == "not_found":  # it made no connection
                     return
@@ -84,7 +83,7 @@ class Watch:
                 )
 
     def _pending(self) -> dict[str, PendingChange]:
-        places, folder = Places.locate(), self.folder
+        places, folder = RuntimePaths.locate(), self.folder
         if not reviews.has_copy(places, folder):
             return {}
         with WorkspaceCopy.open(reviews.review_dir(places, folder), folder) as copy:
@@ -100,7 +99,7 @@ class Watch:
             self._notes.append(f"The list of {what} is not whole. {error.message} {error.hint}")
 
 
-def _between(before: Mapping[str, PendingChange], after: Mapping[str, PendingChange]) -> Iterator[m.Change]:
+def _between(before: Mapping[str, PendingChange], after: Mapping[str, PendingChange]) -> Iterator[FileChange]:
     for path in sorted({*before, *after}):
         old, new = before.get(path), after.get(path)
         if old and new and old.copy == new.copy:
@@ -109,4 +108,4 @@ def _between(before: Mapping[str, PendingChange], after: Mapping[str, PendingCha
         was = old.copy if old else new and new.kind != "added"
         now = new.copy if new else old and old.kind != "added"
         conflict, held = (new.conflict, new.held) if new else (False, None)
-        yield m.Change(printable(path), "deleted" if not now else "modified" if was else "added", conflict, held)
+        yield FileChange(printable(path), "deleted" if not now else "modified" if was else "added", conflict, held)

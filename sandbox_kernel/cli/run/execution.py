@@ -14,7 +14,7 @@ from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from nbformat import NotebookNode
 
 from ... import client, provisioner
-from ...api.places import Places
+from ...api.paths import RuntimePaths
 from ...client.kernel import BUILT_IN, PROVISIONER
 from ...errors import SandboxError, suggest
 from ...hostfs.reviews import REMINDER
@@ -46,7 +46,7 @@ class Terms:
 
 
 async def execute(path: str, output: str | None, terms: Terms) -> Report:
-    marks = GuestWriteHistory(Store(Places.locate()))
+    marks = GuestWriteHistory(Store(RuntimePaths.locate()))
     notebook = document.read(path, marks, any_language=terms.kernel is not None)
     config, notebook.metadata.kernelspec = _kernel(terms.kernel)
     config.profile = terms.profile or config.profile

@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ...api.messages import Change, Mounted
+from ...api.files import FileChange
+from ...api.messages import MountInfo
 from ...api.network import Decision
 from ...text import format_size, printable
 from ...views.shapes import command, table
@@ -35,7 +36,7 @@ class Limit(Struct):
 
 class Effects(Struct, kw_only=True):
     hosts: list[Host] = []
-    files: list[Change] = []
+    files: list[FileChange] = []
     more_files: int = 0
     """Those that are not listed."""
     limits: list[Limit] = []
@@ -59,7 +60,7 @@ class Report(Struct, kw_only=True):
     folder: str
     allow_net: list[str]
     secrets: list[str]
-    mounts: list[Mounted]
+    mounts: list[MountInfo]
     cells: list[Cell]
     outside_cells: Effects
     is_whole: bool
@@ -127,7 +128,7 @@ def _host(host: Host) -> str:
     return f"{host.decision} {place}{times}{carried if host.decision == 'allowed' else why}"
 
 
-def _file(change: Change) -> str:
+def _file(change: FileChange) -> str:
     return f"{change.kind} {change.path}" + f" ({change.held})" * bool(change.held)
 
 

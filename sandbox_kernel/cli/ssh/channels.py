@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import asyncssh
 
-from ...api.commands import EXEC, LOGIN, SHELL
+from ...api.commands import EXEC, EXEC_BEST_SHELL, SFTP, SHELL
 from ...api.messages import Event
 from ...api.operation import Operation, ReplyT
-from ...api.ssh import SFTP, TUNNEL
+from ...api.ports import TUNNEL
 from ...client import Screen, Session
 from ...errors import SandboxError
 from ...text import printable
@@ -117,7 +117,7 @@ class Command(_Channel, asyncssh.SSHServerSession[bytes]):
         sent = {name.decode(errors="replace"): value for name, value in self._channel.get_environment_bytes().items()}
         env = {name: value.decode(errors="replace") for name, value in sent.items() if not _LOCALE.match(name)}
         if not self._screen:
-            command = command or ["/bin/sh", "-c", LOGIN]
+            command = command or ["/bin/sh", "-c", EXEC_BEST_SHELL]
             return EXEC, {"command": command, "env": env, "timeout": None, "stream": True, "live_input": True}
         rows, columns = _size(*self._channel.get_terminal_size()[:2])
         terminal = {"term": self._channel.get_terminal_type() or "dumb", "rows": rows, "columns": columns}

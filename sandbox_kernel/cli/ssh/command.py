@@ -9,8 +9,8 @@ import sys
 import click
 
 from ... import client
-from ...api.operations import STATUS
-from ...api.places import Places
+from ...api.lifecycle import STATUS
+from ...api.paths import RuntimePaths
 from ...errors import SandboxError
 from ...text import printable
 from .. import variables
@@ -43,7 +43,7 @@ async def _work(sandbox: str | None, arguments: tuple[str, ...]) -> None:
         raise SandboxError("missing_extra", "This command needs the `asyncssh` package.", hint)
     from . import keys, server
 
-    places = Places.locate()
+    places = RuntimePaths.locate()
     key = keys.host_key(places)
     settings = _settings(str(keys.known_hosts(places)), keys.ALIAS)
     if sandbox is None:

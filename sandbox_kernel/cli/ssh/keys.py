@@ -8,17 +8,17 @@ from pathlib import Path
 
 import asyncssh
 
-from ...api.places import Places
+from ...api.paths import RuntimePaths
 from ...errors import SandboxError
 
 ALIAS = "jupyter-sandbox"
 
 
-def known_hosts(places: Places) -> Path:
+def known_hosts(places: RuntimePaths) -> Path:
     return places.state / "ssh/known_hosts"
 
 
-def host_key(places: Places) -> asyncssh.SSHKey:
+def host_key(places: RuntimePaths) -> asyncssh.SSHKey:
     """Made on first use. Two first uses at once agree on one."""
     path, known = places.state / "ssh/host_key", known_hosts(places)
     places.prepare()

@@ -16,9 +16,17 @@ import msgspec
 
 from ... import client
 from ...api import messages as m
-from ...api import operations
 from ...api.commands import EXEC, Exec
-from ...api.images import BARE, CORRECT_THE_STEP, IMAGE_BUILD, BuildImage, StandIn
+from ...api.images import BUILD_OVERRIDES, FAILED_STEP_HINT, IMAGE_BUILD, BuildImage, FallbackImage
+from ...api.lifecycle import (
+    CREATE,
+    DESTROY,
+    UNTIL_DISCONNECT,
+    VARIABLES,
+    CreateSandbox,
+    DestroySandbox,
+    ListRequiredEnv,
+)
 from ...errors import SandboxError
 from ...text import Tail, format_size
 from ..terminal import Shower
@@ -49,7 +57,9 @@ class _Base(msgspec.Struct):
     sources: list[str]
 
 
-async def build(connection: client.Connection, caller: m.Caller, profile: str, image: StandIn, base: str | None) -> str:
+async def build(
+    connection: client.Connection, caller: m.Caller, profile: str, image: FallbackImage, base: str | None
+) -> str:
     """Returns what to tell the user. If it fails, the image stays as it was."""
     found = await asyncio.to_thread(inventory.take, image.python)
     base = base or f"python:{found.python}-slim"
@@ -79,7 +89,7 @@ async def build(connection: client.Connection, caller: m.Caller, profile: str, i
         try:
             built = await connection.call(IMAGE_BUILD, request, Shower())
         except SandboxError as error:
-            if error.hint != CORRECT_THE_STEP:
+            if error.hint != FAILED_STEP_HINT:
                 raise
             hint = "The output above says why. Correct that, or name another base with --base-image."
             raise SandboxError(error.reason, error.message, hint) from None
@@ -116,19 +126,19 @@ async def _ask(
     connection: client.Connection, caller: m.Caller, profile: str, image: str, script: list[str], kind: type[T]
 ) -> T:
     """What a script prints in a sandbox on that image, which has no files, network or real secrets."""
-    wanted = await connection.call(operations.VARIABLES, m.ListVariables(caller=caller, profile=profile))
-    create = m.Create(
+    wanted = await connection.call(VARIABLES, ListRequiredEnv(caller=caller, profile=profile))
+    create = CreateSandbox(
         caller=msgspec.structs.replace(caller, secrets={name: secrets.token_hex(16) for name in wanted.secrets}),
         title=f"A look at {image}"[:200],
         profile=profile,
         image=image,
         allow_net=[],
-        lifetime=m.UNTIL_DISCONNECT,
-        overrides={**BARE, "start_timeout": "1h"},
+        lifetime=UNTIL_DISCONNECT,
+        overrides={**BUILD_OVERRIDES, "start_timeout": "1h"},
     )
-    sandbox = (await connection.call(operations.CREATE, create, Shower())).id
+    sandbox = (await connection.call(CREATE, create, Shower())).id
     done = await connection.call(EXEC, Exec(sandbox=sandbox, command=["python", "-c", *script], timeout=120.0))
-    await connection.call(operations.DESTROY, m.Remove(sandbox=sandbox))
+    await connection.call(DESTROY, DestroySandbox(sandbox=sandbox))
     try:
         return msgspec.json.decode(done.stdout.rstrip().rpartition("\n")[2], type=kind)
     except msgspec.DecodeError:

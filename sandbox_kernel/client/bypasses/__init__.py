@@ -6,7 +6,7 @@ asked for, with the rights of whoever asks. What cannot be judged is listed, so 
 
 from collections.abc import Iterable
 
-from ...api.messages import Bypass
+from ...api.lifecycle import Bypass
 from . import ceiling, credentials, programs, server
 from .facts import Facts, Server, of_this_process
 from .records import forget, record, running_servers

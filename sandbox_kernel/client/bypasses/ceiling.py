@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...api.messages import Bypass
+from ...api.lifecycle import Bypass
 from ...errors import SandboxError
 from ...hostfs.settings_files import in_order, system_files
 from ...policy import schema, settings

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from ...api.messages import Bypass
+from ...api.lifecycle import Bypass
 from ...policy.folders import with_home
 from ...policy.regions import Region
 from .ceiling import Files

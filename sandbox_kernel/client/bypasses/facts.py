@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ...api.places import Places
+from ...api.paths import RuntimePaths
 from ..caller import surroundings
 
 VARIABLES = (
@@ -54,7 +54,7 @@ class Facts(Struct, kw_only=True):
 
 
 def of_this_process() -> Facts:
-    caller, places = surroundings(), Places.locate()
+    caller, places = surroundings(), RuntimePaths.locate()
     return Facts(
         home=caller.home,
         settings=caller.settings,

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from ...api.messages import Bypass
+from ...api.lifecycle import Bypass
 from ...policy.folders import outermost
 from .facts import Facts
 from .rights import can_change, can_write, is_at_home, listed

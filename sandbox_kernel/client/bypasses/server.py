@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from ...api.messages import Bypass
+from ...api.lifecycle import Bypass
 from ...policy.folders import outermost, within
 from .ceiling import SYSTEM_FILE, Files
 from .facts import Facts, Server

@@ -21,7 +21,7 @@ from typing import Any
 
 import msgspec
 
-from ...api.images import STAND_INS
+from ...api.images import FALLBACK_IMAGE_PREFIX
 from ...errors import SandboxError
 from ...text import format_size, printable
 from ..base import BoxContext, EngineUnavailable, Mount, Progress
@@ -206,7 +206,7 @@ class Daemon:
     async def provide(self, image: str, progress: Progress) -> None:
         if await asyncio.to_thread(self.has_image, image):
             return
-        if image.startswith(STAND_INS):
+        if image.startswith(FALLBACK_IMAGE_PREFIX):
             raise SandboxError(
                 "image_missing",
                 f"Sandboxes here run on an image of your Python environment, and Docker at {self.address} has none.",

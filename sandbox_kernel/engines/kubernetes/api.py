@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
-from ...api.places import digest
+from ...api.paths import digest
 from ...errors import SandboxError
 from ...policy.regions import needs_tls
 from ...text import printable

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ...api import shared as s
-from ...api.shared_client import refusal
+from ...api import shared_gateway as s
+from ...api.shared_gateway import error_from
 from ...errors import SandboxError
 from ...policy.hosts import Endpoint
 from ...policy.terms import REMOTE
@@ -34,26 +34,26 @@ class RemoteBox(Box):
     has_lost_its_files = False
     """Whether an earlier box of the sandbox had volumes, which have gone since."""
 
-    def __init__(self, stream: Streams, line: Streams, facts: s.BoxFacts, url: str) -> None:
+    def __init__(self, stream: Streams, line: Streams, facts: s.BoxInfo, url: str) -> None:
         super().__init__(*stream)
         self.isolation = f"{printable(facts.isolation)}, by the shared gateway at {url}"
         self.enforced = frozenset(facts.enforced)
         self.process_rlimit, self.dies_of_processes = facts.process_rlimit, facts.dies_of_processes
         self.has_interface = facts.has_interface
-        self.on_news: Callable[[s.News], object] = lambda news: None
+        self.on_news: Callable[[s.RemoteEvent], object] = lambda news: None
         self._loop = asyncio.get_running_loop()
         self._line = Line(*line, is_caller=True)
-        self._ending = s.Ending()
+        self._ending = s.BoxExit()
         self._running = asyncio.create_task(self._line.run(lambda channel, _: channel.close()))
         self._listening = asyncio.create_task(self._listen(self._line.open("news")))
         for _, writer in (stream, line):
             keep_alive(writer)
 
-    async def dial(self, endpoint: Endpoint) -> tuple[Channel, s.Dialled]:
+    async def dial(self, endpoint: Endpoint) -> tuple[Channel, s.DialResult]:
         """Raises OSError if the line is broken."""
         channel = self._line.open(f"dial {endpoint}")
         try:
-            return channel, await _read(channel, s.Dialled)
+            return channel, await _read(channel, s.DialResult)
         except BaseException as error:
             channel.close()
             if isinstance(error, _BROKEN):
@@ -82,7 +82,7 @@ class RemoteBox(Box):
         return Counters(self._ending.memory_kills or None, self._ending.process_refusals or None)
 
     def explain_failure(self) -> SandboxError | None:
-        return refusal(self._ending.failure) if self._ending.failure else None
+        return error_from(self._ending.failure) if self._ending.failure else None
 
     async def memory_kills(self) -> int:
         with contextlib.suppress(*_BROKEN):
@@ -99,19 +99,19 @@ class RemoteBox(Box):
             task.cancel()
         self._line.close()
 
-    async def _measure(self) -> s.Reading:
+    async def _measure(self) -> s.UsageReading:
         async with asyncio.timeout(_PATIENCE):
             with contextlib.closing(self._line.open("usage")) as channel:
-                return await _read(channel, s.Reading)
+                return await _read(channel, s.UsageReading)
 
     async def _listen(self, channel: Channel) -> None:
         try:
-            while not (news := await _read(channel, s.News)).ending:
+            while not (news := await _read(channel, s.RemoteEvent)).ending:
                 self.on_news(news)
             self._ending = news.ending
             self.stderr.add(news.ending.stderr.encode())
         except _BROKEN:
-            self._ending = s.Ending("the connection to the shared gateway was lost")
+            self._ending = s.BoxExit("the connection to the shared gateway was lost")
         self.ended_because = self._ending.cause and printable(self._ending.cause)
         self.writer.transport.abort()
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from ...api import shared as s
-from ...api.shared_client import SharedClient, refusal
+from ...api import shared_gateway as s
+from ...api.shared_gateway import SharedClient, error_from
 from ...errors import SandboxError
 from ...policy.bounded import bounded
 from ...policy.regions import Region
@@ -36,7 +36,7 @@ def apply_remote_policy(settings: Settings, variables: Mapping[str, str]) -> Set
     deadline = time.monotonic() + (_RESTART_PATIENCE if client in _have_answered else 0)
     while True:
         try:
-            terms = client.call("terms", s.ForProfile(profile=shared.profile), Terms)
+            terms = client.call("terms", s.ProfileRequest(profile=shared.profile), Terms)
             _have_answered.add(client)
             return bounded(settings, terms)
         except SandboxError as error:
@@ -50,8 +50,8 @@ def request_rule(settings: Settings, variables: Mapping[str, str], rule: str, re
     """Blocks. Ask the administrators for a rule. False if it is not their ceiling that keeps it out."""
     if not (shared := settings.shared):
         return False
-    request = s.Ask(profile=shared.profile, rule=rule, reason=reason)
-    return SharedClient.own(shared, variables).call("ask", request, s.Asked).is_filed
+    request = s.SubmitAccessRequest(profile=shared.profile, rule=rule, reason=reason)
+    return SharedClient.own(shared, variables).call("ask", request, s.AccessRequestResult).is_filed
 
 
 class Remote(Engine):
@@ -81,14 +81,18 @@ class Remote(Engine):
             sandbox=_key(site),
             image=spec.image,
             command=list(spec.command),
-            volumes=[s.Place(name=each.name, target=each.target, writable=each.writable) for each in spec.volumes],
+            volumes=[
+                s.VolumeTarget(name=each.name, target=each.target, writable=each.writable) for each in spec.volumes
+            ],
             gpus=spec.gpus.count,
             **vars(spec.limits),
         )
         reader, writer = await client.stream("box", request)
         try:
             facts = await _until_started(reader, progress, client.url)
-            box = RemoteBox((reader, writer), await client.stream("line", s.OfBox(box=facts.id)), facts, client.url)
+            box = RemoteBox(
+                (reader, writer), await client.stream("line", s.BoxIdRequest(box=facts.id)), facts, client.url
+            )
         except BaseException:
             writer.transport.abort()
             raise
@@ -98,14 +102,16 @@ class Remote(Engine):
 
     def discard(self, site: BoxContext, volumes: Collection[str]) -> None:
         if client := _client(site):
-            client.call("discard", s.OfVolumes(sandbox=_key(site), volumes=list(volumes)), s.Kept)
+            client.call("discard", s.VolumesRequest(sandbox=_key(site), volumes=list(volumes)), s.KeptVolumes)
 
     def release(self, site: BoxContext, spared: Collection[str]) -> list[str]:
         self._started.discard(site.sandbox)
         if not (client := _client(site)):
             return []
         with contextlib.suppress(SandboxError):  # it then removes them in its own time
-            return client.call("release", s.OfVolumes(sandbox=_key(site), volumes=list(spared)), s.Kept).places
+            return client.call(
+                "release", s.VolumesRequest(sandbox=_key(site), volumes=list(spared)), s.KeptVolumes
+            ).places
         return [f"its volume at {client.url}, which only an administrator can open,"] * bool(spared)
 
     def sweep(self, gateway: str, folder: Path) -> None:
@@ -120,12 +126,12 @@ def _key(site: BoxContext) -> str:
     return f"{site.gateway}-{site.sandbox}"
 
 
-async def _until_started(reader: asyncio.StreamReader, progress: Progress, url: str) -> s.BoxFacts:
+async def _until_started(reader: asyncio.StreamReader, progress: Progress, url: str) -> s.BoxInfo:
     with contextlib.suppress(OSError, ValueError):
         while True:
             event = msgspec.json.decode(await reader.readline(), type=s.BoxEvent)
             if event.error:
-                raise refusal(event.error)
+                raise error_from(event.error)
             if event.box:
                 return event.box
             progress(printable(event.progress or ""))

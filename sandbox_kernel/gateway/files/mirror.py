@@ -96,8 +96,8 @@ class FolderMirror:
         self._tasks = TaskSet()
         self._is_stopped = False
 
-    def describe(self) -> f.Sync:
-        return f.Sync(
+    def describe(self) -> f.SyncStatus:
+        return f.SyncStatus(
             source=escape_path(self._bounds.top),
             target=escape_path(self.target),
             by=self.by,

@@ -76,7 +76,7 @@ async def read(call: Call, request: f.Read) -> f.Content:
     return f.Content(path=request.path, content=content, encoding=request.encoding, size=size, next_offset=next_offset)
 
 
-async def write(call: Call, request: f.Write) -> f.Written:
+async def write(call: Call, request: f.Write) -> f.WriteResult:
     given = request.files
     if request.path is not None and request.content is not None and not given:
         given = {request.path: request.content}
@@ -86,28 +86,28 @@ async def write(call: Call, request: f.Write) -> f.Written:
         )
     wanted = [FileToWrite(guest_path(path), _decoded(path, text, request.encoding)) for path, text in given.items()]
     async with guest_files(call) as files:
-        written = list(map(f.File, given, await files.write(*wanted)))
+        written = list(map(f.FileInfo, given, await files.write(*wanted)))
     for file in written:
         call.record("file-written", path=file.path, size=file.size)
-    return f.Written(written)
+    return f.WriteResult(written)
 
 
-async def read_bytes(call: Call, request: f.AtPath) -> f.File:
+async def read_bytes(call: Call, request: f.PathRequest) -> f.FileInfo:
     async with guest_files(call) as files, files.read(guest_path(request.path)) as (entry, pieces):
         call.record("file-read", path=request.path, size=entry.size)
         await call.emit(Event(total=entry.size))
         async for piece in pieces:
             await call.emit(Event(stdout=piece))
-    return f.File(request.path, entry.size)
+    return f.FileInfo(request.path, entry.size)
 
 
-async def write_bytes(call: Call, request: f.AtPath) -> f.File:
+async def write_bytes(call: Call, request: f.PathRequest) -> f.FileInfo:
     pieces = (body async for kind, body in call.input.records() if kind == records.STDIN)
     path = guest_path(request.path)
     async with guest_files(call) as files:
         [size] = await files.write(FileToWrite(path, _within_disk(files, path, pieces)))
     call.record("file-written", path=request.path, size=size)
-    return f.File(request.path, size)
+    return f.FileInfo(request.path, size)
 
 
 async def _within_disk(files: GuestFiles, path: str, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -124,25 +124,25 @@ async def _within_disk(files: GuestFiles, path: str, pieces: AsyncIterator[bytes
         yield piece
 
 
-async def mkdir(call: Call, request: f.AtPath) -> f.Done:
+async def mkdir(call: Call, request: f.PathRequest) -> f.PathResult:
     async with guest_files(call) as files:
         await files.mkdir(guest_path(request.path))
-    return f.Done(request.path)
+    return f.PathResult(request.path)
 
 
-async def mv(call: Call, request: f.Move) -> f.Done:
+async def mv(call: Call, request: f.MovePath) -> f.PathResult:
     target = guest_path(request.target)
     async with guest_files(call) as files:
         moved = await files.move(guest_path(request.source), target, request.overwrite)
     if moved == files.full(target):
-        return f.Done(request.target)
-    return f.Done(posixpath.join(request.target, escape_path(posixpath.basename(moved))))
+        return f.PathResult(request.target)
+    return f.PathResult(posixpath.join(request.target, escape_path(posixpath.basename(moved))))
 
 
-async def rm(call: Call, request: f.Rm) -> f.Done:
+async def rm(call: Call, request: f.Rm) -> f.PathResult:
     async with guest_files(call) as files:
         await files.remove(guest_path(request.path), request.recursive, request.missing_ok)
-    return f.Done(request.path)
+    return f.PathResult(request.path)
 
 
 def _room(call: Call) -> int:
@@ -159,8 +159,8 @@ def _decoded(path: str, text: str, encoding: f.Encoding) -> bytes:
         ) from None
 
 
-def _describe(path: str, entry: GuestEntry) -> f.Entry:
-    return f.Entry(
+def _describe(path: str, entry: GuestEntry) -> f.DirEntry:
+    return f.DirEntry(
         path=path,
         kind=entry.kind,
         size=entry.size,

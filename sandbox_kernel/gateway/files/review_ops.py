@@ -6,9 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ...aio import to_thread_uncancellable
-from ...api import messages as m
-from ...api import operations as ops
-from ...api.places import digest
+from ...api.files import (
+    APPLY,
+    DIFF,
+    DISCARD,
+    ApplyChanges,
+    Diff,
+    DiscardChanges,
+    FileChange,
+    ReviewResult,
+    SelectChanges,
+)
+from ...api.paths import digest
 from ...errors import SandboxError
 from ...hostfs import review_changes, reviews
 from ...hostfs.errors import translate_os_errors
@@ -23,18 +32,18 @@ from ..call import Call, pair
 T = TypeVar("T")
 
 
-async def diff(call: Call, request: m.Pending) -> m.Diff:
-    def show(copy: WorkspaceCopy, changes: list[PendingChange]) -> m.Diff:
+async def diff(call: Call, request: SelectChanges) -> Diff:
+    def show(copy: WorkspaceCopy, changes: list[PendingChange]) -> Diff:
         listed = [_describe(change, change.held) for change in changes]
-        return m.Diff(
+        return Diff(
             copy.real.path, listed, unified_diff(copy, changes), _token(changes), _paths(request, copy.real.path)
         )
 
     return await _with_changes(call, request, show)
 
 
-async def apply(call: Call, request: m.Apply) -> m.Settled:
-    def write(copy: WorkspaceCopy, changes: list[PendingChange]) -> m.Settled:
+async def apply(call: Call, request: ApplyChanges) -> ReviewResult:
+    def write(copy: WorkspaceCopy, changes: list[PendingChange]) -> ReviewResult:
         _check_as_shown(request.as_shown, changes)
         transaction = Transaction(copy.real, call.gateway.places.state)
         visit = call.gateway.marks.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
@@ -49,18 +58,18 @@ async def apply(call: Call, request: m.Apply) -> m.Settled:
     return _recorded(call, "applied", await _with_changes(call, request, write))
 
 
-async def discard(call: Call, request: m.Discard) -> m.Settled:
-    def drop(copy: WorkspaceCopy, changes: list[PendingChange]) -> m.Settled:
+async def discard(call: Call, request: DiscardChanges) -> ReviewResult:
+    def drop(copy: WorkspaceCopy, changes: list[PendingChange]) -> ReviewResult:
         _check_as_shown(request.as_shown, changes)
         return _outcome(copy, changes, review_changes.discard_changes(copy, changes, saved), saved)
 
-    def drop_unread(unlistable: CopyTooLarge) -> m.Settled:
+    def drop_unread(unlistable: CopyTooLarge) -> ReviewResult:
         folder = _folder(call, request)
         if request.as_shown or _paths(request, folder) not in ([], [os.curdir]):
             raise unlistable
         with translate_os_errors():
             reviews.move_copy_to_backup(call.gateway.places, folder, saved)
-        return m.Settled(folder, [m.Change(os.curdir, "modified", False, None)], [], str(saved.folder))
+        return ReviewResult(folder, [FileChange(os.curdir, "modified", False, None)], [], str(saved.folder))
 
     saved = Backup(call.gateway.places.state / "replaced")
     try:
@@ -70,7 +79,7 @@ async def discard(call: Call, request: m.Discard) -> m.Settled:
     return _recorded(call, "discarded", settled)
 
 
-def _recorded(call: Call, verdict: str, settled: m.Settled) -> m.Settled:
+def _recorded(call: Call, verdict: str, settled: ReviewResult) -> ReviewResult:
     """The changes are the folder's, so each of its sandboxes in review has the event."""
     for sandbox in call.gateway.sandboxes.values() if settled.done else ():
         space = sandbox.plan and sandbox.plan.workspace
@@ -80,7 +89,9 @@ def _recorded(call: Call, verdict: str, settled: m.Settled) -> m.Settled:
     return settled
 
 
-async def _with_changes(call: Call, request: m.Pending, work: Callable[[WorkspaceCopy, list[PendingChange]], T]) -> T:
+async def _with_changes(
+    call: Call, request: SelectChanges, work: Callable[[WorkspaceCopy, list[PendingChange]], T]
+) -> T:
     def run() -> T:
         folder = _folder(call, request)
         with WorkspaceCopy.open(reviews.review_dir(call.gateway.places, folder), folder) as copy:
@@ -90,7 +101,7 @@ async def _with_changes(call: Call, request: m.Pending, work: Callable[[Workspac
         return await to_thread_uncancellable(run)
 
 
-def _folder(call: Call, request: m.Pending) -> str:
+def _folder(call: Call, request: SelectChanges) -> str:
     places, plan = call.gateway.places, call.addressed and call.addressed.plan
     if plan:
         folder = plan.workspace.path if plan.workspace.mode == "review" else None
@@ -118,7 +129,7 @@ def _folder(call: Call, request: m.Pending) -> str:
     return folder
 
 
-def _paths(request: m.Pending, top: str) -> list[str]:
+def _paths(request: SelectChanges, top: str) -> list[str]:
     """To name something below the top is to mean that alone."""
     place = os.path.realpath(request.folder or top)
     return request.paths or ([os.path.relpath(place, top)] if place != top and within(place, top) else [])
@@ -150,12 +161,14 @@ def _check_as_shown(token: str | None, changes: Sequence[PendingChange]) -> None
         raise SandboxError("changed", "The changes are no longer the ones shown.", "Look at the diff again.")
 
 
-def _describe(change: PendingChange, held: str | None) -> m.Change:
-    return m.Change(printable(change.path), change.kind, change.conflict, held)
+def _describe(change: PendingChange, held: str | None) -> FileChange:
+    return FileChange(printable(change.path), change.kind, change.conflict, held)
 
 
-def _outcome(copy: WorkspaceCopy, changes: Sequence[PendingChange], left: dict[str, str], saved: Backup) -> m.Settled:
-    return m.Settled(
+def _outcome(
+    copy: WorkspaceCopy, changes: Sequence[PendingChange], left: dict[str, str], saved: Backup
+) -> ReviewResult:
+    return ReviewResult(
         copy.real.path,
         [_describe(change, None) for change in changes if change.path not in left],
         [_describe(change, left[change.path]) for change in changes if change.path in left],
@@ -163,4 +176,4 @@ def _outcome(copy: WorkspaceCopy, changes: Sequence[PendingChange], left: dict[s
     )
 
 
-HANDLERS = [pair(ops.DIFF, diff), pair(ops.APPLY, apply), pair(ops.DISCARD, discard)]
+HANDLERS = [pair(DIFF, diff), pair(APPLY, apply), pair(DISCARD, discard)]

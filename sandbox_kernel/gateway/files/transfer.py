@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from typing import TypeVar
 
 from ...aio import to_thread_uncancellable
-from ...api.files import Skipped, Transfer
+from ...api.files import SkippedFile, Transfer
 from ...api.messages import Event
 from ...errors import SandboxError
 from ...hostfs.safe_dir import MAX_DEPTH, MAX_ENTRIES, AtomicFile, FileStat, SafeDir
@@ -35,13 +35,13 @@ _MAX_SKIPPED = 100
 class TransferProgress:
     def __init__(self, emit: Callable[[Event], Awaitable[None]] | None = None) -> None:
         self.files = self.size = self.total = self._skipped_count = 0
-        self._skipped: list[Skipped] = []
+        self._skipped: list[SkippedFile] = []
         self._emit, self._next = emit, 0.0
 
     def skip(self, path: str, why: str) -> None:
         self._skipped_count += 1
         if len(self._skipped) < _MAX_SKIPPED:
-            self._skipped.append(Skipped(escape_path(path), why))
+            self._skipped.append(SkippedFile(escape_path(path), why))
 
     async def advance(self, size: int) -> None:
         self.size += size

@@ -44,7 +44,7 @@ async def download_files(call: Call, request: f.Download) -> f.Transfer:
     return transfer
 
 
-async def start_sync(call: Call, request: f.StartSync) -> f.Sync:
+async def start_sync(call: Call, request: f.StartSync) -> f.SyncStatus:
     syncs, tally = call.sandbox.syncs, TransferProgress(call.emit)
     async with guest_files(call) as files:
         bounds, target = await _bounds(call, files, request.source), posixpath.normpath(files.full(_target(request)))

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from ...aio import to_thread_cancellable, to_thread_uncancellable
 from ...api import messages as m
-from ...api import state as s
+from ...api import snapshots as s
 from ...errors import SandboxError
 from ...hostfs.errors import translate_os_errors
 from ...hostfs.safe_dir import SafeDir
@@ -30,11 +30,11 @@ T = TypeVar("T")
 _INTERVAL = 0.2
 
 
-async def export(call: Call, request: s.ExportSnapshot) -> s.Exported:
+async def export(call: Call, request: s.ExportSnapshot) -> s.ExportResult:
     blobs, abandoned = call.gateway.depot.blobs, threading.Event()
     progress = _bar(call, abandoned)
 
-    def work() -> s.Exported:
+    def work() -> s.ExportResult:
         folder, name = os.path.split(path := call.host_path(request.path))
         with translate_os_errors(), blobs.in_use(), _opened(SafeDir, folder) as tree:
             record, there = find_snapshot(snapshots.visible(call), request.name, None), tree.stamp(name or ".")
@@ -44,7 +44,7 @@ async def export(call: Call, request: s.ExportSnapshot) -> s.Exported:
             draft = tree.draft(name, 0o600, time.time_ns())
             try:
                 archive.write(blobs, record, draft.write, progress)
-                return s.Exported(wellformed(path), draft.place(there).size)
+                return s.ExportResult(wellformed(path), draft.place(there).size)
             finally:
                 draft.close()
 

@@ -5,8 +5,8 @@ import secrets
 import msgspec
 
 from ...aio import to_thread_uncancellable
-from ...api import messages as m
-from ...api import state as s
+from ...api import snapshots as s
+from ...api.lifecycle import Status
 from ...errors import SandboxError
 from ...policy.folders import LAYER
 from ...text import printable, quoted, some_of
@@ -15,7 +15,7 @@ from ..sandbox import Sandbox
 from . import creation, snapshots
 
 
-async def clone(call: Call, request: s.Clone) -> m.Status:
+async def clone(call: Call, request: s.Clone) -> Status:
     source, plan = call.sandbox, call.sandbox.planned
     if call.principal.agent not in (None, source.identity.agent):
         raise SandboxError("forbidden", "An agent may clone only the sandboxes that it created.", "Ask the user to.")

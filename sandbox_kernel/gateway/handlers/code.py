@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ...api import commands as c
+from ...api.kernels import RUN_CODE, CodeResult, RunCode
 from ...errors import SandboxError
 from .. import ends
 from ..call import Call, pair
@@ -13,7 +13,7 @@ from . import commands
 _SUBJECT = "The code"
 
 
-async def run(call: Call, request: c.RunCode) -> c.CodeResult:
+async def run(call: Call, request: RunCode) -> CodeResult:
     limit, sandbox, is_python = commands.seconds(request.timeout), call.sandbox, request.language == "python"
     link, plan = await sandbox.running(call.progress)
     await sandbox.network.before_use()
@@ -55,7 +55,7 @@ async def run(call: Call, request: c.RunCode) -> c.CodeResult:
         notices.append(f"{outcome.shown.dropped} outputs were left out: a result holds 100, and 32 MiB.")
     if entry.run.state != "exited" and not outcome.error:
         outcome.fail("Interrupted", "It was stopped before it had finished, or before its turn.")
-    return c.CodeResult(
+    return CodeResult(
         stdout=outcome.streams["stdout"].text(),
         stderr=outcome.streams["stderr"].text(),
         text=outcome.text,
@@ -68,7 +68,7 @@ async def run(call: Call, request: c.RunCode) -> c.CodeResult:
     )
 
 
-def _notebook_kernel(call: Call, request: c.RunCode, is_ipython: bool) -> GuestKernel | None:
+def _notebook_kernel(call: Call, request: RunCode, is_ipython: bool) -> GuestKernel | None:
     """Never for a guest, whose own cell would wait for it."""
     fits = is_ipython and request.language == "python" and not call.principal.sandbox
     kernel = call.sandbox.relay.kernel if fits and request.kernel != "own" else None
@@ -81,4 +81,4 @@ def _notebook_kernel(call: Call, request: c.RunCode, is_ipython: bool) -> GuestK
     return kernel
 
 
-HANDLERS = [pair(c.RUN_CODE, run)]
+HANDLERS = [pair(RUN_CODE, run)]

@@ -52,7 +52,7 @@ async def shell(call: Call, request: c.Shell) -> c.ExecResult:
     words = (
         request.command
         if request.command[1:]
-        else ["/bin/sh", "-c", _SCRIPT if request.command else c.LOGIN, *request.command]
+        else ["/bin/sh", "-c", _SCRIPT if request.command else c.EXEC_BEST_SHELL, *request.command]
     )
     env = {**request.env, "TERM": request.term}
     run = c.Exec(command=words, cwd=request.cwd, env=env, stream=True, live_input=True)
@@ -74,11 +74,11 @@ async def terminate(call: Call, request: m.Addressed) -> c.Runs:
     return c.Runs([entry.describe() for entry in entries])
 
 
-async def history(call: Call, request: c.History) -> c.Runs:
+async def history(call: Call, request: c.ListHistory) -> c.Runs:
     return c.Runs([entry.describe() for entry in call.sandbox.runs.history][-request.limit :])
 
 
-async def prepare(call: Call, request: c.Start) -> tuple[Link, Command]:
+async def prepare(call: Call, request: c.StartCommand) -> tuple[Link, Command]:
     *preferred, argv = argument("command", _argv, request.command)
     env = argument("env", values.environment, request.env)
     link, plan = await call.sandbox.running(call.progress)

@@ -8,9 +8,16 @@ from dataclasses import replace
 import msgspec
 
 from ... import planning
-from ...api import messages as m
 from ...api import network as n
-from ...api import operations as ops
+from ...api.lifecycle import (
+    CREATE,
+    DEFAULT_LIFETIME,
+    NOT_FOR_AGENTS,
+    UNTIL_DISCONNECT,
+    AgentGrant,
+    CreateSandbox,
+    Status,
+)
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from ...policy import values
@@ -27,7 +34,7 @@ MAX_NAMED = 64
 _KEYS = ("region", "image", "memory", "cpus", "allow_net", "snapshot", "volumes")
 
 
-async def create(call: Call, request: m.Create) -> m.Status:
+async def create(call: Call, request: CreateSandbox) -> Status:
     if terms := call.client.terms:
         request = await asyncio.to_thread(_within_terms, call, request, terms)
     keys = {key: value for key in (*_KEYS, "env") if (value := getattr(request, key)) not in (None, {})}
@@ -41,7 +48,7 @@ async def create(call: Call, request: m.Create) -> m.Status:
         if terms and base and request.snapshot:
             snapshots.check_lock(inner, base)
         if terms and terms.allow_net and request.allow_net is None:
-            await network.allow(inner, n.Allow(rules=terms.allow_net))
+            await network.allow(inner, n.AllowRules(rules=terms.allow_net))
         for name, secret in (terms or request).secrets.items():
             await secrets.set_one(inner, n.SetSecret(name=name, **msgspec.structs.asdict(secret)))
 
@@ -50,11 +57,11 @@ async def create(call: Call, request: m.Create) -> m.Status:
 
 async def start(
     call: Call,
-    request: m.Create,
+    request: CreateSandbox,
     prepare: Callable[[Sandbox], None] | None = None,
     set_up: Callable[[Call], Awaitable[None]] | None = None,
     seat: Seat | None = None,
-) -> m.Status:
+) -> Status:
     """`prepare` comes before its first box, and `set_up` after."""
     began, counts = time.monotonic(), call.gateway.insight.counts
     try:
@@ -74,16 +81,16 @@ async def start(
         await call.gateway.destroy(sandbox)
         raise
     sandbox.is_set_up = True
-    if request.lifetime == m.UNTIL_DISCONNECT:
+    if request.lifetime == UNTIL_DISCONNECT:
         call.client.tied.append(sandbox)
-    elif request.lifetime == m.DEFAULT_LIFETIME:
+    elif request.lifetime == DEFAULT_LIFETIME:
         call.gateway.expiries.when_idle(sandbox)
     else:
         call.gateway.expiries.after(sandbox, lifetime)
     return lifecycle.describe(sandbox)
 
 
-async def check(call: Call, request: m.Create) -> float | None:
+async def check(call: Call, request: CreateSandbox) -> float | None:
     """Refuse a request that cannot be met. Return its lifetime in seconds, if it gives a time."""
     if request.name is not None:
         argument("name", values.name, request.name)
@@ -95,7 +102,7 @@ async def check(call: Call, request: m.Create) -> float | None:
     return lifetime
 
 
-def _settings(call: Call, request: m.Create, overrides: dict[str, object]) -> Settings:
+def _settings(call: Call, request: CreateSandbox, overrides: dict[str, object]) -> Settings:
     try:
         return load_settings(request.caller, request.profile, overrides, call.gateway.marks)[0]
     except SandboxError as error:
@@ -104,7 +111,7 @@ def _settings(call: Call, request: m.Create, overrides: dict[str, object]) -> Se
 
 
 def _lifetime(text: str, settings: Settings) -> float | None:
-    if text in (m.UNTIL_DISCONNECT, m.DEFAULT_LIFETIME):
+    if text in (UNTIL_DISCONNECT, DEFAULT_LIFETIME):
         return None
     seconds = argument("lifetime", parse_duration, text)
     if seconds > settings.longest_lifetime:
@@ -112,7 +119,7 @@ def _lifetime(text: str, settings: Settings) -> float | None:
     return seconds
 
 
-def _check_room(call: Call, request: m.Create, settings: Settings) -> None:
+def _check_room(call: Call, request: CreateSandbox, settings: Settings) -> None:
     """By default a notebook is never turned away."""
     most, live = settings.most_sandboxes, [box for box in call.gateway.sandboxes.values() if box.state != "destroyed"]
     if most is None and not request.kernel_id:
@@ -122,13 +129,13 @@ def _check_room(call: Call, request: m.Create, settings: Settings) -> None:
         raise SandboxError("too_many", f"{most} sandboxes are running, which is the limit.", hint)
 
 
-def _within_terms(call: Call, request: m.Create, terms: m.Terms) -> m.Create:
+def _within_terms(call: Call, request: CreateSandbox, terms: AgentGrant) -> CreateSandbox:
     """An agent may ask for less than its profile gives, and never for more."""
 
     def refuse(what: str) -> SandboxError:
         return SandboxError("forbidden", f"An agent may not {what}.", "The user chooses that when launching it.")
 
-    for key in (*m.NOT_FOR_AGENTS, "kernel_id", "overrides", "program"):
+    for key in (*NOT_FOR_AGENTS, "kernel_id", "overrides", "program"):
         if getattr(request, key) not in ((DEFAULT_PROFILE, terms.profile) if key == "profile" else (None, [], {})):
             raise refuse(f"choose `{key}`")
     request = msgspec.structs.replace(request, profile=terms.profile)
@@ -142,4 +149,4 @@ def _within_terms(call: Call, request: m.Create, terms: m.Terms) -> m.Create:
     return request
 
 
-HANDLERS = [pair(ops.CREATE, create)]
+HANDLERS = [pair(CREATE, create)]

@@ -4,7 +4,7 @@ import asyncio
 
 from ... import planning
 from ...api import messages as m
-from ...api import operations as ops
+from ...api.lifecycle import NARROW, PING, STOP, VARIABLES, AgentGrant, ListRequiredEnv, RequiredEnv
 from ...policy import values
 from ...policy.access import Principal, Role
 from ..call import Call, argument, pair
@@ -14,12 +14,12 @@ async def ping(call: Call, request: m.Request) -> m.Nothing:
     return m.Nothing()
 
 
-async def variables(call: Call, request: m.ListVariables) -> m.Variables:
+async def variables(call: Call, request: ListRequiredEnv) -> RequiredEnv:
     marks = call.gateway.marks
     return await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks, request.overrides)
 
 
-async def narrow(call: Call, request: m.Terms) -> m.Nothing:
+async def narrow(call: Call, request: AgentGrant) -> m.Nothing:
     argument("agent's name", values.name, request.agent)
     request.roots = [await asyncio.to_thread(call.host_path, root) for root in request.roots]
     call.client.principal = Principal(Role.AGENT, call.principal.owner, agent=request.agent)
@@ -32,4 +32,4 @@ async def stop(call: Call, request: m.Request) -> m.Nothing:
     return m.Nothing()
 
 
-HANDLERS = [pair(ops.PING, ping), pair(ops.VARIABLES, variables), pair(ops.STOP, stop), pair(ops.NARROW, narrow)]
+HANDLERS = [pair(PING, ping), pair(VARIABLES, variables), pair(STOP, stop), pair(NARROW, narrow)]

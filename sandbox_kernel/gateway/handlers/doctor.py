@@ -6,9 +6,8 @@ import tempfile
 from dataclasses import replace
 
 from ... import engines
-from ...api import messages as m
-from ...api import operations as ops
 from ...api.commands import Exec
+from ...api.lifecycle import DOCTOR, CreateSandbox, Diagnose, Diagnosis, DoctorCheck
 from ...engines.base import EngineRepairable
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_for_sandbox, load_settings
@@ -24,15 +23,15 @@ print(ipykernel.__version__)
 """
 
 
-async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
+async def diagnose(call: Call, request: Diagnose) -> Diagnosis:
     stores, can_start = await asyncio.to_thread(check_all, call.gateway.places)
     if not can_start:
-        return m.Diagnosis(False, stores)
+        return Diagnosis(False, stores)
     settings, files = await asyncio.to_thread(load_settings, request.caller, request.profile, {}, call.gateway.marks)
     # This refuses a misspelt profile. Its warnings come with each box's notes.
-    like = m.Create(caller=request.caller, profile=request.profile)
+    like = CreateSandbox(caller=request.caller, profile=request.profile)
     await asyncio.to_thread(load_for_sandbox, like, request.caller, call.gateway.marks)
-    checks = [m.Check(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
+    checks = [DoctorCheck(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
     for engine in () if settings.profile.region else engines.worth_trying(settings.profile.engine):
         checks.append(check := await _try(call, request, engine, {"engine": engine}))
@@ -40,12 +39,12 @@ async def diagnose(call: Call, request: m.Diagnose) -> m.Diagnosis:
     for region in settings.regions:
         checks.append(check := await _try(call, request, f"region {region}", {"region": region}))
         ok |= check.ok and settings.profile.region == region
-    return m.Diagnosis(ok, [*checks, *stores])
+    return Diagnosis(ok, [*checks, *stores])
 
 
-async def _try(call: Call, request: m.Diagnose, name: str, keys: dict[str, str]) -> m.Check:
+async def _try(call: Call, request: Diagnose, name: str, keys: dict[str, str]) -> DoctorCheck:
     with tempfile.TemporaryDirectory() as folder:
-        create = m.Create(
+        create = CreateSandbox(
             caller=request.caller,
             profile=request.profile,
             overrides={**keys, "workspace": "none", "volumes": {}, "snapshot": "", "keep": False},
@@ -61,15 +60,15 @@ async def _try(call: Call, request: m.Diagnose, name: str, keys: dict[str, str])
                 status = lifecycle.describe(sandbox)
         except SandboxError as error:
             fix = error.commands if isinstance(error, EngineRepairable) else []
-            return m.Check(name=name, ok=False, message=error.message, hint=error.hint, fix=fix)
+            return DoctorCheck(name=name, ok=False, message=error.message, hint=error.hint, fix=fix)
     if result.exit_code:
         said = (result.stderr.strip().splitlines() or [f"status {result.exit_code}"])[-1]
         hint = f"Install ipykernel in the image {status.image}." if "ipykernel" in said else ""
-        return m.Check(name=name, ok=False, message=f"A box starts, but its self-test fails: {said}", hint=hint)
+        return DoctorCheck(name=name, ok=False, message=f"A box starts, but its self-test fails: {said}", hint=hint)
     loose = [key for key, limit in status.limits.items() if not limit.enforced]
     notes = [f"Best-effort limits: {', '.join(loose)}."] if loose else []
     message = f"{status.isolation}; Python {status.python}, ipykernel {result.stdout.strip()}"
-    return m.Check(name=name, ok=True, message=message, hint=" ".join(notes + status.notes))
+    return DoctorCheck(name=name, ok=True, message=message, hint=" ".join(notes + status.notes))
 
 
-HANDLERS = [pair(ops.DOCTOR, diagnose)]
+HANDLERS = [pair(DOCTOR, diagnose)]

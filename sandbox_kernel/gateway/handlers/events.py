@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from ...api import insight as i
 from ...api import messages as m
+from ...api import telemetry as i
 from ...errors import SandboxError
 from ...policy.access import authorize
 from ...policy.units import parse_duration

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ...api import family as f
+from ...api import children as f
 from ...api import messages as m
+from ...api.lifecycle import UNTIL_DISCONNECT, CreateSandbox, Status
 from ...errors import SandboxError, destroyed, suggest
 from ...planning import Plan
 from ...policy import spawn, values
@@ -22,7 +23,7 @@ from ..sandbox import Sandbox
 from . import creation, lifecycle, network, variables
 
 
-async def spawn_one(call: Call, request: f.Spawn) -> m.Status:
+async def spawn_one(call: Call, request: f.Spawn) -> Status:
     parent, own, families = call.sandbox, await call.network(), call.gateway.families
     _policy(parent)
     wish, env, notes = _wish(call, request), _variables(own, request), list[str]()
@@ -48,7 +49,7 @@ async def spawn_one(call: Call, request: f.Spawn) -> m.Status:
         for note in (*given.notes, *notes):
             child.patrol.report(note)
         seat.began = time.time()
-        if request.lifetime == m.UNTIL_DISCONNECT:
+        if request.lifetime == UNTIL_DISCONNECT:
             call.client.tied.append(child)
 
     families.reserve(seat)
@@ -67,7 +68,7 @@ async def children(call: Call, request: m.Addressed) -> f.Children:
     families, room = call.gateway.families, None
     if policy := family.policy_of(call.sandbox):
         budget = families.budget(call.sandbox)
-        room = f.Room(
+        room = f.RemainingBudget(
             at_once=max(0, policy.at_once - len(budget.seats)),
             in_all=max(0, policy.in_all - budget.spawned),
             memory=max(0, policy.all_memory - sum(seat.size.memory for seat in budget.seats)),
@@ -90,7 +91,7 @@ def _policy(parent: Sandbox) -> spawn.SpawnPolicy:
 
 def _wish(call: Call, request: f.Spawn) -> spawn.Wish:
     lifetime = request.lifetime
-    if lifetime == m.UNTIL_DISCONNECT and not call.principal.sandbox:  # a magic's connection is for one call
+    if lifetime == UNTIL_DISCONNECT and not call.principal.sandbox:  # a magic's connection is for one call
         lifetime = None
     return spawn.Wish(
         None if request.memory is None else argument("memory", values.size(spawn.LEAST_MEMORY), request.memory),
@@ -172,7 +173,7 @@ def _variables(parent: Network, request: f.Spawn) -> dict[str, str]:
 
 def _creation(
     parent: Sandbox, title: str, policy: spawn.SpawnPolicy, given: spawn.Allotment, image: str, mode: str
-) -> m.Create:
+) -> CreateSandbox:
     """The parent's request, less all that would outlast the child or that it could write."""
     plan = parent.planned
     keys = {

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 
-from ...api import setup as s
+from ...api import commands as s
 from ...errors import SandboxError
 from ...planning.etc import expand_home
 from ...policy import git

@@ -38,7 +38,7 @@ class Git:
     @classmethod
     async def start(cls, call: Call, timeout: float | str | None, path: str | None) -> Self:
         limit = commands.seconds(timeout)
-        return cls(call, *await commands.prepare(call, c.Start(command=["git"])), limit, path)
+        return cls(call, *await commands.prepare(call, c.StartCommand(command=["git"])), limit, path)
 
     async def describe(self, folder: str | None = None, branch: str | None = None) -> git.State:
         folder = folder or self._folder

@@ -12,6 +12,7 @@ from ... import engines
 from ...aio import to_thread_uncancellable
 from ...api import images as i
 from ...api import messages as m
+from ...api.lifecycle import UNTIL_DISCONNECT, CreateSandbox
 from ...engines import Image, TarMembers
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
@@ -30,7 +31,7 @@ from ..sandbox import Sandbox
 from . import commands, creation, snapshots
 
 
-async def build(call: Call, request: i.BuildImage) -> i.Built:
+async def build(call: Call, request: i.BuildImage) -> i.BuildResult:
     name, limit = argument("image's name", new_name, request.name), commands.seconds(request.timeout)
     given = argument("build_arg", values.environment, request.build_arg)
     folder, file = await asyncio.to_thread(
@@ -79,25 +80,27 @@ async def build(call: Call, request: i.BuildImage) -> i.Built:
             raise
         message = "\n".join(filter(None, [error.message, tail.text()]))
         raise SandboxError(error.reason, message, " ".join(notices) or error.hint) from None
-    return i.Built(image=await to_thread_uncancellable(shelf.describe, kept), output=output.text(), notices=notices)
+    return i.BuildResult(
+        image=await to_thread_uncancellable(shelf.describe, kept), output=output.text(), notices=notices
+    )
 
 
-async def list_all(call: Call, request: i.Placed) -> i.Images:
+async def list_all(call: Call, request: i.ImageRequest) -> i.Images:
     if not (shelf := await _shelf_if_any(call, request)):
         return i.Images([])
     users = await to_thread_uncancellable(shelf.users)
     return i.Images([shelf.describe(kept, users) for kept in await to_thread_uncancellable(shelf.all)])
 
 
-async def delete(call: Call, request: i.NameImage) -> i.Image:
+async def delete(call: Call, request: i.DeleteImage) -> i.Image:
     name = argument("image's name", values.image, request.name)
     if not (shelf := await _shelf_if_any(call, request)):
         raise SandboxError("no_image", f"No image {quoted(name)} was made here.", "No engine for images is running.")
     return await to_thread_uncancellable(shelf.delete, name)
 
 
-async def find_stand_in(call: Call, request: i.FindStandIn) -> i.StandIn:
-    def find() -> i.StandIn:
+async def find_stand_in(call: Call, request: i.FindFallbackImage) -> i.FallbackImage:
+    def find() -> i.FallbackImage:
         settings, _ = load_settings(request.caller, request.profile, {}, call.gateway.marks)
         return stand_in.find(settings, request.program, request.caller, call.gateway.places)
 
@@ -162,17 +165,17 @@ async def _name(
             await to_thread_uncancellable(shelf.reclaim, derived=False)
 
 
-def _settings(call: Call, request: i.Placed) -> Settings:
+def _settings(call: Call, request: i.ImageRequest) -> Settings:
     overrides = {"region": argument("region", values.name, request.region)} if request.region is not None else {}
     return load_settings(request.caller, request.profile, overrides, call.gateway.marks)[0]
 
 
-async def _shelf(call: Call, request: i.Placed) -> tuple[Settings, Shelf]:
+async def _shelf(call: Call, request: i.ImageRequest) -> tuple[Settings, Shelf]:
     settings = await asyncio.to_thread(_settings, call, request)
     return settings, await to_thread_uncancellable(Shelf.of, call.gateway, request.caller, settings.region)
 
 
-async def _shelf_if_any(call: Call, request: i.Placed) -> Shelf | None:
+async def _shelf_if_any(call: Call, request: i.ImageRequest) -> Shelf | None:
     """With no engine for images there are none. One that should have answered is an error."""
     try:
         return (await _shelf(call, request))[1]
@@ -192,7 +195,7 @@ async def _door(
     """A sandbox of the profile with no files, whose loopback the steps share. So its rules, log and quotas apply."""
     site, images, profile = shelf.site, shelf.images, settings.profile
     can = await to_thread_uncancellable(engines.capabilities, images.engine, site.region, site.variables, site.folder)
-    keys: dict[str, object] = {**i.BARE, "workspace": "none"}
+    keys: dict[str, object] = {**i.BUILD_OVERRIDES, "workspace": "none"}
     keys |= {"engine": images.engine, "runtime": profile.runtime or images.default_runtime}
     # The profile's may be the one that is being built.
     keys["image"] = (
@@ -203,7 +206,9 @@ async def _door(
     # No step has a placeholder, so the secrets' values are not fetched.
     caller = msgspec.structs.replace(request.caller, secrets={name: secrets.token_hex(16) for name in profile.secrets})
     title = f"The network for building {request.name}"[:200]
-    create = m.Create(caller=caller, title=title, profile=request.profile, lifetime=m.UNTIL_DISCONNECT, overrides=keys)
+    create = CreateSandbox(
+        caller=caller, title=title, profile=request.profile, lifetime=UNTIL_DISCONNECT, overrides=keys
+    )
     sandbox = call.gateway.sandboxes[(await creation.start(call, create)).id]
     try:
         yield sandbox
@@ -216,7 +221,7 @@ def _with_python(call: Call, request: i.BuildImage, settings: Settings, shelf: S
     name = settings.profile.image
     if name == HOST_IMAGE:
         name = stand_in.find(settings, None, request.caller, call.gateway.places).name
-    is_to_come = name.startswith(i.STAND_INS) or is_same_name(name, request.name)
+    is_to_come = name.startswith(i.FALLBACK_IMAGE_PREFIX) or is_same_name(name, request.name)
     return first.id.removeprefix("sha256:") if is_to_come and not shelf.images.find(name) else name
 
 

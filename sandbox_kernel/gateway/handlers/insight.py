@@ -4,8 +4,8 @@ import asyncio
 import calendar
 
 from ... import engines, planning
-from ...api import insight as i
 from ...api import messages as m
+from ...api import telemetry as i
 from ...engines.remote.engine import apply_remote_policy
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
@@ -29,7 +29,7 @@ async def check(call: Call, request: m.Addressed) -> i.Health:
     sandbox, insight = call.sandbox, call.gateway.insight
     if sandbox.link is None:
         return i.Health(
-            ok=False, warnings=[i.Concern("starting", "The sandbox is starting.", "Try again in a moment.")]
+            ok=False, warnings=[i.HealthWarning("starting", "The sandbox is starting.", "Try again in a moment.")]
         )
     found, fault = await asyncio.gather(stats(call, request), health.probe(sandbox.link))
     standings, trouble = [], insight.recorder.trouble
@@ -40,11 +40,13 @@ async def check(call: Call, request: m.Addressed) -> i.Health:
         trouble = error
     warnings = [*filter(None, [fault]), *health.concerns(found, standings, expiry(sandbox.expires, sandbox.activity))]
     if trouble:
-        warnings.append(i.Concern("not_recorded", f"Events and use are not recorded. {trouble.message}", trouble.hint))
+        warnings.append(
+            i.HealthWarning("not_recorded", f"Events and use are not recorded. {trouble.message}", trouble.hint)
+        )
     return i.Health(ok=fault is None, warnings=warnings)
 
 
-async def info(call: Call, request: i.AskInfo) -> i.Info:
+async def info(call: Call, request: i.GetInfo) -> i.Info:
     settings = await _settings(call, request.caller, request.profile)
     settings = await asyncio.to_thread(apply_remote_policy, settings, request.caller.variables)
     found = await asyncio.to_thread(engines.survey, request.caller.variables)
@@ -63,7 +65,7 @@ async def info(call: Call, request: i.AskInfo) -> i.Info:
     )
 
 
-async def usage(call: Call, request: i.AskUsage) -> i.Usage:
+async def usage(call: Call, request: i.GetUsage) -> i.Usage:
     insight, who = call.gateway.insight, call.principal
     settings = await _settings(call, request.caller, DEFAULT_PROFILE)
     live = [(account.running, account.sandbox.patrol) for account in insight.accounts.values()]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from ...api import commands as c
-from ...api import setup as s
+from ...api import commands as s
 from ...errors import SandboxError
 from ...policy import packages
 from ...policy.rules import parse_entry

@@ -23,7 +23,7 @@ _PAUSE = 0.002
 """After each piece of output. Nobody waits for a job, so one that only prints must not keep the gateway busy."""
 
 
-async def start(call: Call, request: c.Background) -> c.Run:
+async def start(call: Call, request: c.StartJob) -> c.Run:
     if request.name is not None and argument("name", values.name, request.name).isdigit():
         raise SandboxError("bad_request", "A job's name cannot be a number.", "Put a letter in it.")
     link, command = await commands.prepare(call, request)

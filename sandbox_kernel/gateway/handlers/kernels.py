@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from ...api import kernels as k
 from ...api import messages as m
-from ...api import operations as ops
+from ...api.kernels import RUN_KERNEL, SIGNAL_KERNEL, KernelExit, RunKernel, SignalKernel
+from ...api.lifecycle import WARM, CreateSandbox, KeepWarm
 from ...errors import SandboxError
 from ..call import Call, pair
 from ..running import Launch, Notebook
@@ -17,7 +18,7 @@ from ..sandbox import Sandbox
 _KILL_GRACE = 2
 
 
-async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
+async def run(call: Call, request: RunKernel) -> KernelExit:
     """Emits `ready` once the kernel answers, and returns when it has exited. Hanging up kills it."""
     sandbox, relay = call.sandbox, call.sandbox.relay
     link, plan = await sandbox.running(call.progress)
@@ -60,7 +61,7 @@ async def run(call: Call, request: m.RunKernel) -> m.KernelExit:
     if ending:  # under the next cell too, since running the last one again would clear its outputs
         relay.withdraw(str(ending))  # it may have found no cell to go under
         relay.notify(f"This kernel is new, so the earlier variables have gone. {ending}")
-    return m.KernelExit(code)
+    return KernelExit(code)
 
 
 def _limit_life(call: Call, lifetime: float | None) -> None:
@@ -86,10 +87,10 @@ def _telling_of_removal(sandbox: Sandbox) -> Iterator[None]:
         raise error
 
 
-async def keep_warm(call: Call, request: m.Warm) -> m.Nothing:
+async def keep_warm(call: Call, request: KeepWarm) -> m.Nothing:
     """An engine that must know the folder gets the one that was used last."""
     folder = await asyncio.to_thread(call.gateway.marks.latest_within, request.root)
-    like = m.Create(
+    like = CreateSandbox(
         caller=request.caller, profile=request.profile, program=request.program, workspace=folder, kernel_id="any"
     )
     with call.gateway.pool.holding(like):
@@ -97,7 +98,7 @@ async def keep_warm(call: Call, request: m.Warm) -> m.Nothing:
     return m.Nothing()
 
 
-async def send_signal(call: Call, request: m.SignalKernel) -> m.Nothing:
+async def send_signal(call: Call, request: SignalKernel) -> m.Nothing:
     """Does nothing if no kernel is up. A kill takes effect even if the guest's agent ignores it."""
     kernel = await call.sandbox.relay.expected_kernel()
     if kernel and (kernel.ready.is_set() or request.signal != signal.SIGINT):
@@ -129,9 +130,9 @@ async def move_notebook(call: Call, request: k.MoveNotebook) -> m.Nothing:
 
 
 HANDLERS = [
-    pair(ops.WARM, keep_warm),
-    pair(ops.RUN_KERNEL, run),
-    pair(ops.SIGNAL_KERNEL, send_signal),
+    pair(WARM, keep_warm),
+    pair(RUN_KERNEL, run),
+    pair(SIGNAL_KERNEL, send_signal),
     pair(k.RELEASE_SOCKETS, release_sockets),
     pair(k.MOVE_NOTEBOOK, move_notebook),
 ]

@@ -6,7 +6,25 @@ from pathlib import Path
 
 from ... import planning
 from ...api import messages as m
-from ...api import operations as ops
+from ...api.lifecycle import (
+    DESTROY,
+    EXTEND,
+    LIST,
+    RECONFIGURE,
+    RESET,
+    SHARE,
+    STATUS,
+    UNSHARE,
+    DestroyResult,
+    DestroySandbox,
+    ExtendLifetime,
+    LimitStatus,
+    Reconfigure,
+    ResetSandbox,
+    Sandboxes,
+    ShareSandbox,
+    Status,
+)
 from ...errors import SandboxError, no_sandbox
 from ...hostfs.removal import remove_tree
 from ...policy import values
@@ -27,21 +45,21 @@ _STARTING = 60
 _SLACK = 0.5
 
 
-async def reconfigure(call: Call, request: m.Reconfigure) -> m.Status:
+async def reconfigure(call: Call, request: Reconfigure) -> Status:
     await call.sandbox.running(call.progress, request.caller)
     return describe(call.sandbox)
 
 
-async def list_all(call: Call, request: m.Request) -> m.Sandboxes:
-    own = (box for box in call.gateway.sandboxes.values() if not authorize(call.principal, ops.STATUS, box.target))
-    return m.Sandboxes([describe(sandbox) for sandbox in own if sandbox.state != "destroyed"])
+async def list_all(call: Call, request: m.Request) -> Sandboxes:
+    own = (box for box in call.gateway.sandboxes.values() if not authorize(call.principal, STATUS, box.target))
+    return Sandboxes([describe(sandbox) for sandbox in own if sandbox.state != "destroyed"])
 
 
-async def status(call: Call, request: m.Addressed) -> m.Status:
+async def status(call: Call, request: m.Addressed) -> Status:
     return describe(call.sandbox)
 
 
-async def extend(call: Call, request: m.Extend) -> m.Status:
+async def extend(call: Call, request: ExtendLifetime) -> Status:
     more, sandbox = argument("time", parse_duration, request.by), call.sandbox
     if sandbox.expires is None or sandbox.plan is None:
         raise SandboxError(
@@ -63,7 +81,7 @@ async def extend(call: Call, request: m.Extend) -> m.Status:
     return describe(sandbox)
 
 
-async def reset(call: Call, request: m.Reset) -> m.Status:
+async def reset(call: Call, request: ResetSandbox) -> Status:
     storage, wiped = call.sandbox.storage, _to_wipe(call, request)
     image = request.image and argument("image", values.image, request.image)
     if image and call.principal.role is not Role.USER:
@@ -80,27 +98,27 @@ async def reset(call: Call, request: m.Reset) -> m.Status:
     return describe(call.sandbox)
 
 
-async def destroy(call: Call, request: m.Remove) -> m.Farewell:
+async def destroy(call: Call, request: DestroySandbox) -> DestroyResult:
     if call.addressed is None:
         await asyncio.to_thread(_wipe_kept, call, request.sandbox or "")
-        return m.Farewell(["It had ended already. Its workspace has now gone too."])
+        return DestroyResult(["It had ended already. Its workspace has now gone too."])
     if call.principal.agent not in (None, call.sandbox.identity.agent) and not family.parent_of(call.sandbox):
         raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
     wiped = _to_wipe(call, request) if request.wipe else []
     await call.gateway.destroy(call.sandbox, wipe=bool(wiped))
     for folder in wiped:
         await asyncio.to_thread(remove_tree, folder)
-    return m.Farewell(list(call.sandbox.patrol.notes))
+    return DestroyResult(list(call.sandbox.patrol.notes))
 
 
-async def share(call: Call, request: m.Share) -> m.Status:
+async def share(call: Call, request: ShareSandbox) -> Status:
     call.sandbox.shared_with.add(
         request.agent if request.agent == "*" else argument("agent", values.name, request.agent)
     )
     return describe(call.sandbox)
 
 
-async def unshare(call: Call, request: m.Share) -> m.Status:
+async def unshare(call: Call, request: ShareSandbox) -> Status:
     shared = call.sandbox.shared_with
     if "*" in shared and request.agent != "*":
         raise SandboxError(
@@ -130,7 +148,7 @@ def _wipe_kept(call: Call, name: str) -> None:
     remove_tree(kept[name])
 
 
-def _to_wipe(call: Call, request: m.Remove) -> list[Path]:
+def _to_wipe(call: Call, request: DestroySandbox) -> list[Path]:
     plan, principal = call.sandbox.planned, call.principal
     if not request.wipe:
         return []
@@ -144,9 +162,9 @@ def _to_wipe(call: Call, request: m.Remove) -> list[Path]:
     return [Path(plan.workspace.path)]
 
 
-def describe(sandbox: Sandbox) -> m.Status:
+def describe(sandbox: Sandbox) -> Status:
     identity, plan, network = sandbox.identity, sandbox.plan, sandbox.network
-    status = m.Status(
+    status = Status(
         id=identity.id,
         name=identity.name,
         title=identity.title,
@@ -171,9 +189,9 @@ def describe(sandbox: Sandbox) -> m.Status:
             plan.workspace.cwd,
         )
         status.mounts = [
-            m.Mounted(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extras
+            m.MountInfo(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extras
         ]
-        status.volumes = [m.Mounted(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
+        status.volumes = [m.MountInfo(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
         status.snapshot = sandbox.layer.base and sandbox.layer.base.name
         status.workspace_kept = is_workspace_kept(sandbox)
         status.kept = sandbox.layer.is_kept
@@ -197,22 +215,22 @@ def describe(sandbox: Sandbox) -> m.Status:
         box = sandbox.link.box
         status.engine, status.isolation = box.engine, box.isolation
         status.limits = {
-            name: m.Limit(value, format_size(value) if name == "memory" else f"{value:g}", name in box.enforced)
+            name: LimitStatus(value, format_size(value) if name == "memory" else f"{value:g}", name in box.enforced)
             for name, value in vars(plan.box.spec.limits).items()
         }
-        status.limits["disk"] = m.Limit(
+        status.limits["disk"] = LimitStatus(
             plan.disk, format_size(plan.disk), "disk" in box.enforced, sandbox.patrol.disk.used
         )
     return status
 
 
 HANDLERS = [
-    pair(ops.RECONFIGURE, reconfigure),
-    pair(ops.LIST, list_all),
-    pair(ops.STATUS, status),
-    pair(ops.DESTROY, destroy),
-    pair(ops.EXTEND, extend),
-    pair(ops.RESET, reset),
-    pair(ops.SHARE, share),
-    pair(ops.UNSHARE, unshare),
+    pair(RECONFIGURE, reconfigure),
+    pair(LIST, list_all),
+    pair(STATUS, status),
+    pair(DESTROY, destroy),
+    pair(EXTEND, extend),
+    pair(RESET, reset),
+    pair(SHARE, share),
+    pair(UNSHARE, unshare),
 ]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...api import network as n
-from ...api import operations as ops
+from ...api.network import NET_LINK, NET_UNLINK
 from ...errors import SandboxError
 from ...policy.access import authorize
 from ...text import quoted
@@ -13,7 +13,7 @@ from ..ties import Tie
 from . import network
 
 
-async def link(call: Call, request: n.MakeLink) -> n.Changed:
+async def link(call: Call, request: n.CreatePeerLink) -> n.NetChange:
     own = await call.network()
     tie = Tie(call.sandbox, await _target(call, request.target), request.port)
     denial = replace(own.gate.policy, linked=[tie.endpoint]).check_name(tie.endpoint)
@@ -22,10 +22,10 @@ async def link(call: Call, request: n.MakeLink) -> n.Changed:
     call.gateway.ties.add(tie)
     _record(call, tie, removed=False)
     note = f"{call.sandbox.identity.name} reaches {tie.target.identity.name} at {tie.endpoint}."
-    return n.Changed(network.describe(call, own), 0, [note])
+    return n.NetChange(network.describe(call, own), 0, [note])
 
 
-async def unlink(call: Call, request: n.Unlink) -> n.Changed:
+async def unlink(call: Call, request: n.RemovePeerLink) -> n.NetChange:
     own, target = await call.network(), await _target(call, request.target)
     gone, closed = call.gateway.ties.remove(call.sandbox, target, request.port)
     if not gone:
@@ -35,12 +35,12 @@ async def unlink(call: Call, request: n.Unlink) -> n.Changed:
         raise SandboxError("no_such_link", message, hint)
     for tie in gone:
         _record(call, tie, removed=True)
-    return n.Changed(network.describe(call, own), closed, [])
+    return n.NetChange(network.describe(call, own), closed, [])
 
 
 async def _target(call: Call, reference: str) -> Sandbox:
     target = call.gateway.find(reference)
-    if target is None or authorize(call.principal, ops.NET_LINK, target.target):
+    if target is None or authorize(call.principal, NET_LINK, target.target):
         hint = "`jupyter sandbox list` shows the running ones. Both must come from one Python environment."
         raise SandboxError("not_found", f"There is no sandbox {quoted(reference)} to link to.", hint)
     await replace(call, addressed=target).network()
@@ -54,4 +54,4 @@ def _record(call: Call, tie: Tie, removed: bool) -> None:
     tie.target.record("linked", **details)
 
 
-HANDLERS = [pair(ops.NET_LINK, link), pair(ops.NET_UNLINK, unlink)]
+HANDLERS = [pair(NET_LINK, link), pair(NET_UNLINK, unlink)]

@@ -5,7 +5,7 @@ import os
 
 from ... import planning
 from ...api import messages as m
-from ...api import operations as ops
+from ...api.files import MOUNT, ChangeMounts, Mounts
 from ...errors import SandboxError
 from ...hostfs import reviews
 from ...hostfs.symlinks import resolve
@@ -16,11 +16,11 @@ from ...text import printable
 from ..call import Call, argument, pair
 
 
-async def change(call: Call, request: m.ChangeMounts) -> m.Mounts:
+async def change(call: Call, request: ChangeMounts) -> Mounts:
     return await asyncio.to_thread(_change, call, request)
 
 
-def _change(call: Call, request: m.ChangeMounts) -> m.Mounts:
+def _change(call: Call, request: ChangeMounts) -> Mounts:
     store, marks = call.gateway.store, call.gateway.marks
     folder = resolve(request.folder, marks)
     if not os.path.isdir(folder):
@@ -46,7 +46,7 @@ def _change(call: Call, request: m.ChangeMounts) -> m.Mounts:
             )
         saved_policy.save_mount(store, folder, share)
     shares = saved_policy.saved_mounts(store, [folder])
-    return m.Mounts(folder, [m.Mounted(share.source, share.target or share.source, share.mode) for share in shares])
+    return Mounts(folder, [m.MountInfo(share.source, share.target or share.source, share.mode) for share in shares])
 
 
-HANDLERS = [pair(ops.MOUNT, change)]
+HANDLERS = [pair(MOUNT, change)]

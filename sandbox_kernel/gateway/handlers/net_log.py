@@ -5,7 +5,7 @@ import os
 
 from ...api import messages as m
 from ...api import network as n
-from ...api import operations as ops
+from ...api.network import NET_LOG, NET_SUGGEST
 from ...errors import SandboxError
 from ...store.net_log import MAX_ROWS
 from ...text import quoted
@@ -13,15 +13,15 @@ from .. import network
 from ..call import Call, pair
 
 
-async def read(call: Call, request: n.ReadLog) -> n.Log:
-    return n.Log(await _entries(call, request, request.limit))
+async def read(call: Call, request: n.ReadLog) -> n.NetLog:
+    return n.NetLog(await _entries(call, request, request.limit))
 
 
-async def suggest(call: Call, request: m.Lasting) -> n.Suggestion:
+async def suggest(call: Call, request: m.HistoricalRequest) -> n.Suggestion:
     return await asyncio.to_thread(network.suggest, await _entries(call, request, MAX_ROWS))
 
 
-async def _entries(call: Call, request: m.Lasting, limit: int) -> list[n.LogEntry]:
+async def _entries(call: Call, request: m.HistoricalRequest, limit: int) -> list[n.LogEntry]:
     log = call.gateway.net_log
     if sandbox := call.addressed:
         async with sandbox.reading:
@@ -40,4 +40,4 @@ async def _entries(call: Call, request: m.Lasting, limit: int) -> list[n.LogEntr
     )
 
 
-HANDLERS = [pair(ops.NET_LOG, read), pair(ops.NET_SUGGEST, suggest)]
+HANDLERS = [pair(NET_LOG, read), pair(NET_SUGGEST, suggest)]

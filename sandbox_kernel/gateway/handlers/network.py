@@ -10,7 +10,17 @@ from functools import partial
 from ... import planning
 from ...api import messages as m
 from ...api import network as n
-from ...api import operations as ops
+from ...api.network import (
+    NET_ALLOW,
+    NET_DENY,
+    NET_GRANT,
+    NET_GRANTS,
+    NET_LOCK,
+    NET_REJECT,
+    NET_REQUEST,
+    NET_REVOKE,
+    NET_STATUS,
+)
 from ...engines.remote.engine import request_rule
 from ...errors import SandboxError
 from ...policy.access import authorize
@@ -29,7 +39,7 @@ async def status(call: Call, request: m.Addressed) -> n.NetStatus:
     return describe(call, await call.network())
 
 
-async def allow(call: Call, request: n.Allow) -> n.Changed:
+async def allow(call: Call, request: n.AllowRules) -> n.NetChange:
     network = await call.network()
     entries = await read_entries(network, request.rules)
     of_presets = [Rule(rule.target) for rule in network.rules.expand(entries) if rule.preset]
@@ -43,10 +53,10 @@ async def allow(call: Call, request: n.Allow) -> n.Changed:
     _record(call, "allowed", entries)
     await network.deliver()
     notes = [note for entry in entries if isinstance(entry, str) for note in network.rules.presets[entry].notes]
-    return n.Changed(describe(call, network), 0, notes + await asyncio.to_thread(planning.warnings, entries))
+    return n.NetChange(describe(call, network), 0, notes + await asyncio.to_thread(planning.warnings, entries))
 
 
-async def revoke(call: Call, request: n.Rules) -> n.Changed:
+async def revoke(call: Call, request: n.ChangeRules) -> n.NetChange:
     network = await call.network()
     entries = await read_entries(network, request.rules, parse_denial)
     most, policy = MAX_BY_A_GUEST if call.principal.sandbox else MAX_ENTRIES, network.gate.policy
@@ -55,10 +65,10 @@ async def revoke(call: Call, request: n.Rules) -> n.Changed:
     idle = [entry for entry in entries if not any(map(policy.overlaps, network.rules.expand([entry])))]
     closed = await network.amend(amendments)
     _record(call, "revoked", entries)
-    return n.Changed(describe(call, network), closed, [f"{entry} was not allowed before either." for entry in idle])
+    return n.NetChange(describe(call, network), closed, [f"{entry} was not allowed before either." for entry in idle])
 
 
-async def deny(call: Call, request: n.Rules) -> n.Changed:
+async def deny(call: Call, request: n.ChangeRules) -> n.NetChange:
     changed, network = await revoke(call, request), await call.network()
     denied = await read_entries(network, request.rules, parse_denial)
     granted = [grant for grant in network.rules.for_folder if _is_covered(grant, denied)]
@@ -68,10 +78,10 @@ async def deny(call: Call, request: n.Rules) -> n.Changed:
         for entry in network.rules.settings.profile.allow_net
         if _is_covered(entry, denied)
     ]
-    return n.Changed(describe(call, network), changed.closed, changed.notes + notes)
+    return n.NetChange(describe(call, network), changed.closed, changed.notes + notes)
 
 
-async def lock(call: Call, request: m.Addressed) -> n.Changed:
+async def lock(call: Call, request: m.Addressed) -> n.NetChange:
     network = await call.network()
     closed = await network.amend(replace(network.amendments, locked=True))
     _record(call, "locked", [])
@@ -83,41 +93,41 @@ async def lock(call: Call, request: m.Addressed) -> n.Changed:
         f"Port {exposed.port} stays exposed to this machine's programs, until `unexpose`."
         for exposed in call.sandbox.exposures.described()
     ]
-    return n.Changed(describe(call, network), closed, notes.get(network.plan.settings.profile.outputs, []) + doors)
+    return n.NetChange(describe(call, network), closed, notes.get(network.plan.settings.profile.outputs, []) + doors)
 
 
-async def ask(call: Call, request: n.Ask) -> n.Changed:
+async def ask(call: Call, request: n.RequestAccess) -> n.NetChange:
     network = await call.network()
     (entry,) = await read_entries(network, [request.rule])
     if asked := await _check(call, network, [entry], network.amendments, printable(request.reason, 200)):
-        return n.Changed(describe(call, network), 0, [" ".join(asked)])
+        return n.NetChange(describe(call, network), 0, [" ".join(asked)])
     if network.is_decided(entry):
-        return n.Changed(describe(call, network), 0, [f"{entry} is allowed already."])
+        return n.NetChange(describe(call, network), 0, [f"{entry} is allowed already."])
     network.witness.file(entry, printable(request.reason, 200), call.principal.label)
     note = f"To grant it, run in a terminal: {network.gate.policy.command('grant', entry)}"
-    return n.Changed(describe(call, network), 0, [note])
+    return n.NetChange(describe(call, network), 0, [note])
 
 
-async def grant(call: Call, request: n.Grant) -> n.Changed:
+async def grant(call: Call, request: n.GrantAccess) -> n.NetChange:
     network, entry = await call.network(), argument("rule", parse_entry, request.rule)
     network.requests.find(entry)
     if request.scope != "once":
-        return await allow(call, n.Allow(rules=[request.rule], scope=request.scope))
+        return await allow(call, n.AllowRules(rules=[request.rule], scope=request.scope))
     if not isinstance(entry, Rule):
         raise SandboxError("bad_request", f"{entry} takes many connections.", "Grant it for the sandbox instead.")
     network.requests.grant_once(entry)
     _record(call, "allowed once", [entry])
-    return n.Changed(describe(call, network), 0, [])
+    return n.NetChange(describe(call, network), 0, [])
 
 
-async def reject(call: Call, request: n.Reject) -> n.Changed:
+async def reject(call: Call, request: n.RejectAccess) -> n.NetChange:
     network = await call.network()
     entry = argument("rule", parse_entry, request.rule)
     if entry not in network.blocked:
         network.requests.find(entry)
     network.requests.reject(entry)
     _record(call, "rejected", [entry])
-    return n.Changed(describe(call, network), 0, [])
+    return n.NetChange(describe(call, network), 0, [])
 
 
 async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
@@ -132,7 +142,7 @@ async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
         for profile in {profile for profile, _ in found}:
             await asyncio.to_thread(saved_policy.change_grants, store, folder, profile, entries, False)
         await _follow_grants(call, folder)
-    return n.Grants(folder, [n.Granted(*row) for row in found if row[1] not in map(str, entries)])
+    return n.Grants(folder, [n.FolderGrant(*row) for row in found if row[1] not in map(str, entries)])
 
 
 def refuse_beyond_ceiling(network: Network) -> None:
@@ -226,9 +236,9 @@ def describe(call: Call, network: Network) -> n.NetStatus:
         revoked=texts(network.revoked),
         ceilings=list(map(texts, settings.net_ceilings)),
         proxy=str(rules.upstream.endpoint) if rules.upstream else None,
-        open=[n.Open(host, count) for host, count in sorted(connections.items())],
+        open=[n.OpenConnections(host, count) for host, count in sorted(connections.items())],
         requests=[
-            n.Waiting(rule=str(entry), reason=waiting.reason, expires=waiting.expires, held=waiting.held)
+            n.PendingRequest(rule=str(entry), reason=waiting.reason, expires=waiting.expires, held=waiting.held)
             for entry, waiting in network.requests.waiting.items()
         ],
         parent=parent.identity.name if (parent := family.parent_of(call.sandbox)) else None,
@@ -238,13 +248,13 @@ def describe(call: Call, network: Network) -> n.NetStatus:
     )
 
 
-def _links(call: Call) -> list[n.Linked]:
+def _links(call: Call) -> list[n.PeerLinkInfo]:
     def is_known(tie: Tie) -> bool:
         is_kin = family.root_of(tie.source) is family.root_of(call.sandbox)
-        return is_kin or not authorize(call.principal, ops.NET_STATUS, tie.source.target)
+        return is_kin or not authorize(call.principal, NET_STATUS, tie.source.target)
 
     return [
-        n.Linked(
+        n.PeerLinkInfo(
             source=tie.source.identity.name if is_known(tie) else None,
             target=tie.target.identity.name,
             host=str(tie.endpoint.host),
@@ -258,13 +268,13 @@ def _links(call: Call) -> list[n.Linked]:
 
 
 HANDLERS = [
-    pair(ops.NET_STATUS, status),
-    pair(ops.NET_REQUEST, ask),
-    pair(ops.NET_GRANT, grant),
-    pair(ops.NET_REJECT, reject),
-    pair(ops.NET_GRANTS, grants),
-    pair(ops.NET_ALLOW, allow),
-    pair(ops.NET_DENY, deny),
-    pair(ops.NET_REVOKE, revoke),
-    pair(ops.NET_LOCK, lock),
+    pair(NET_STATUS, status),
+    pair(NET_REQUEST, ask),
+    pair(NET_GRANT, grant),
+    pair(NET_REJECT, reject),
+    pair(NET_GRANTS, grants),
+    pair(NET_ALLOW, allow),
+    pair(NET_DENY, deny),
+    pair(NET_REVOKE, revoke),
+    pair(NET_LOCK, lock),
 ]

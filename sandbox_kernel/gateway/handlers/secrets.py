@@ -9,7 +9,7 @@ import msgspec
 from ...aio import to_thread_uncancellable
 from ...api import messages as m
 from ...api import network as n
-from ...api import operations as ops
+from ...api.network import SECRETS_BIND, SECRETS_FORGET, SECRETS_LIST, SECRETS_REVEAL, SECRETS_SET, SECRETS_UNSET
 from ...egress.vault import Secret
 from ...errors import SandboxError, suggest
 from ...planning.masking import MaskedFile
@@ -53,7 +53,7 @@ async def set_one(call: Call, request: n.SetSecret) -> n.Secrets:
     return await _change(network, name, secret)
 
 
-async def unset(call: Call, request: n.NameSecret) -> n.Secrets:
+async def unset(call: Call, request: n.SecretRequest) -> n.Secrets:
     network = await call.network()
     if request.name not in (held := network.gate.vault.secrets):
         hint = suggest(request.name, held) if held else "It has none."
@@ -82,7 +82,7 @@ async def bind(call: Call, request: n.BindKey) -> n.Secrets:
     return _describe(network)
 
 
-async def reveal(call: Call, request: n.NameSecret) -> n.Secrets:
+async def reveal(call: Call, request: n.SecretRequest) -> n.Secrets:
     network = await _with_current_keys(call)
     _keys_named(network, request.name)
     await _choose(call, network, request.name, None)
@@ -90,7 +90,7 @@ async def reveal(call: Call, request: n.NameSecret) -> n.Secrets:
     return _describe(network, note)
 
 
-async def forget(call: Call, request: n.NameSecret) -> n.Secrets:
+async def forget(call: Call, request: n.SecretRequest) -> n.Secrets:
     network = await _with_current_keys(call)
     plan = network.plan
     masked = plan.sharing.masked
@@ -178,10 +178,10 @@ def _describe_key(network: Network, file: MaskedFile, key: Key) -> n.KeyStatus:
 
 
 HANDLERS = [
-    pair(ops.SECRETS_LIST, list_all),
-    pair(ops.SECRETS_SET, set_one),
-    pair(ops.SECRETS_UNSET, unset),
-    pair(ops.SECRETS_BIND, bind),
-    pair(ops.SECRETS_REVEAL, reveal),
-    pair(ops.SECRETS_FORGET, forget),
+    pair(SECRETS_LIST, list_all),
+    pair(SECRETS_SET, set_one),
+    pair(SECRETS_UNSET, unset),
+    pair(SECRETS_BIND, bind),
+    pair(SECRETS_REVEAL, reveal),
+    pair(SECRETS_FORGET, forget),
 ]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from ...aio import to_thread_uncancellable
-from ...api import state as s
+from ...api import snapshots as s
 from ...errors import SandboxError, no_sandbox
 from ...hostfs.errors import translate_os_errors
 from ...hostfs.settings_files import load_settings
@@ -57,7 +57,7 @@ async def take(
         return await sandbox.unless_destroyed(saving.save(sandbox, link, plan, order))
 
 
-async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
+async def restore(call: Call, request: s.RestoreSnapshot) -> s.RestoreResult:
     plan = call.sandbox.planned
     record = find_snapshot(await to_thread_uncancellable(visible, call), request.name, plan.workspace.path)
     if request.workspace:
@@ -77,7 +77,7 @@ async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
     change.as_shown = request.as_shown
     change.then = then
     is_pending = await call.replace_box(change)
-    return s.Restored(
+    return s.RestoreResult(
         snapshot=describe(record, await to_thread_uncancellable(call.gateway.depot.catalog.uses)),
         pending=is_pending,
         saved=change.saved,
@@ -85,12 +85,12 @@ async def restore(call: Call, request: s.RestoreSnapshot) -> s.Restored:
     )
 
 
-async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.Restored:
+async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.RestoreResult:
     """List what restoring a snapshot's workspace would do to the files, and change nothing."""
     blobs = call.sandbox.storage.depot.blobs
     place = saving.place_of(plan)
 
-    def work() -> s.Restored:
+    def work() -> s.RestoreResult:
         assert record.about.workspace
         with translate_os_errors(), place.open() as tree:
             found = plan_restore(blobs.manifest(record.about.workspace), place, tree)
@@ -103,7 +103,7 @@ async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.Restored
             token=found.token(),
             **{effect: listed[:_MOST_PREVIEWED] for effect, listed in paths.items()},
         )
-        return s.Restored(
+        return s.RestoreResult(
             snapshot=describe(record, call.gateway.depot.catalog.uses()),
             pending=False,
             left=[printable(path) for path in sorted(found.held)[:_MOST_LEFT]],
@@ -115,7 +115,7 @@ async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.Restored
         return await to_thread_uncancellable(work)
 
 
-async def undo(call: Call, request: s.Undo) -> s.Undone:
+async def undo(call: Call, request: s.Undo) -> s.UndoResult:
     checkpoints, point = call.sandbox.checkpoints, _checkpoint(call.sandbox, request)
     assert point.record
 
@@ -127,7 +127,9 @@ async def undo(call: Call, request: s.Undo) -> s.Undone:
 
     change = _going_back(call, "put back", point.record, True)
     change.then, change.undoes_since = then, point.record.about.created
-    return s.Undone(cell=point.turn.number, pending=await call.replace_box(change), unsaved=point.record.about.unsaved)
+    return s.UndoResult(
+        cell=point.turn.number, pending=await call.replace_box(change), unsaved=point.record.about.unsaved
+    )
 
 
 async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 
 from ...api import commands as c
+from ...api import commands as s
 from ...api import messages as m
-from ...api import ssh as s
-from ...api.exposure import AtPort
+from ...api.ports import TUNNEL, PortRequest
 from ...planning.environment import PYTHON
 from ...wire import records
 from ..call import Call, pair
@@ -47,7 +47,7 @@ class _Caller:
             await self._emit(m.Event(stdout=b""))
 
 
-async def tunnel(call: Call, request: AtPort) -> m.Nothing:
+async def tunnel(call: Call, request: PortRequest) -> m.Nothing:
     sandbox = call.sandbox
     server = await sandbox.network.inlet.dial(request.port)
     with contextlib.closing(server), contextlib.closing(_Caller(call)) as caller:
@@ -63,4 +63,4 @@ async def sftp(call: Call, request: m.Addressed) -> c.ExecResult:
     return await commands.run_to_end(call, link, command, run, entry, None)
 
 
-HANDLERS = [pair(s.TUNNEL, tunnel), pair(s.SFTP, sftp)]
+HANDLERS = [pair(TUNNEL, tunnel), pair(s.SFTP, sftp)]

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from ...aio import to_thread_uncancellable
 from ...api import commands as c
-from ...api import setup as s
+from ...api import commands as s
 from ...engines import expect_images, limit_writes
 from ...errors import SandboxError
 from ...planning import Plan, environment

@@ -5,7 +5,7 @@ import os
 
 from ...aio import to_thread_uncancellable
 from ...api import messages as m
-from ...api import state as s
+from ...api import snapshots as s
 from ...errors import SandboxError
 from ...hostfs.disk_use import disk_use
 from ...hostfs.errors import translate_os_errors
@@ -56,7 +56,7 @@ async def list_all(call: Call, request: m.Request) -> s.Volumes:
     )
 
 
-async def delete(call: Call, request: s.NameVolume) -> s.Volume:
+async def delete(call: Call, request: s.DeleteVolume) -> s.Volume:
     depot = call.gateway.depot
 
     def work() -> s.Volume:
@@ -68,7 +68,7 @@ async def delete(call: Call, request: s.NameVolume) -> s.Volume:
     return await to_thread_uncancellable(work)
 
 
-async def prune(call: Call, request: s.Prune) -> s.Pruned:
+async def prune(call: Call, request: s.Prune) -> s.PruneResult:
     depot = call.gateway.depot
 
     def on_disk() -> int:
@@ -78,7 +78,7 @@ async def prune(call: Call, request: s.Prune) -> s.Pruned:
         kept = depot.catalog.volumes("owner = ? AND kept_for NOT NULL", call.principal.owner)
         return [volume for volume in kept if not os.path.lexists(str(volume.kept_for))]
 
-    def work() -> s.Pruned:
+    def work() -> s.PruneResult:
         before, used = on_disk(), {use.thing for use in depot.catalog.uses()}
         for folder in {str(volume.kept_for) for volume in without_a_folder()}:
             known_folders(call.gateway.places).search(folder, request.caller.home)
@@ -88,7 +88,7 @@ async def prune(call: Call, request: s.Prune) -> s.Pruned:
         if not depot.tidy(_PATIENCE, thoroughly=True):
             raise SandboxError("in_use", "A snapshot is being saved or read.", "Try again when that is over.")
         images = reclaim(call.gateway, request.caller)
-        return s.Pruned(max(0, before - (after := on_disk())), after, [volume.name for volume in gone], images)
+        return s.PruneResult(max(0, before - (after := on_disk())), after, [volume.name for volume in gone], images)
 
     return await to_thread_uncancellable(work)
 

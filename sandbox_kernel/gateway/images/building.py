@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ...aio import to_thread_uncancellable
-from ...api.images import CORRECT_THE_STEP
+from ...api.images import FAILED_STEP_HINT
 from ...engines import BuildStep, Image, ImageDrafts, Images, OnOutput, Progress
 from ...errors import SandboxError
 from ...policy import containerfile, values
@@ -129,7 +129,7 @@ class Build:
         )
         made = await door.unless_destroyed(self.drafts.run(image, wanted, self.on_output))
         if isinstance(made, int):
-            hint = "It was killed, perhaps for using more than `memory`." if made == 137 else CORRECT_THE_STEP
+            hint = "It was killed, perhaps for using more than `memory`." if made == 137 else FAILED_STEP_HINT
             message = printable(f"The build failed in line {step.line}, with status {made}: {step}", 400)
             raise SandboxError("build_failed", message, hint)
         self.room -= max(0, made.size - image.size)

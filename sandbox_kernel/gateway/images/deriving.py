@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ... import engines
 from ...aio import to_thread_uncancellable
-from ...api.places import digest
+from ...api.paths import digest
 from ...engines import BoxSpec, Progress
 from ...errors import SandboxError
 from ...planning import Plan, agent_bundle, start_timeout

@@ -16,7 +16,7 @@ import msgspec
 from ... import engines
 from ...api import images as i
 from ...api.messages import Caller
-from ...api.places import digest, machine_name
+from ...api.paths import digest, machine_name
 from ...engines import OWN_IMAGE_PREFIX, BoxContext, Image
 from ...errors import SandboxError, suggest
 from ...hostfs.settings_files import load_settings

@@ -5,7 +5,7 @@ import math
 import time
 from typing import TYPE_CHECKING
 
-from ...api.insight import SandboxUsage
+from ...api.telemetry import SandboxUsage
 from ...engines import Counters, Usage
 from ...store.history import SandboxRow
 from ..link import Link

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ...api.insight import Amounts
+from ...api.telemetry import UsageAmounts
 
 
 class Counts:
@@ -28,7 +28,7 @@ class Counts:
                 "limits_exceeded", details["limit"], times if isinstance(times := details.get("times"), int) else 1
             )
 
-    def add_use(self, earlier: Amounts, now: Amounts) -> None:
+    def add_use(self, earlier: UsageAmounts, now: UsageAmounts) -> None:
         self.add("cpu_seconds", "", now.cpu_seconds - earlier.cpu_seconds)
         self.add("network_bytes", "sent", now.sent - earlier.sent)
         self.add("network_bytes", "received", now.received - earlier.received)

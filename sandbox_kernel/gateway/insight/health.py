@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from ...api.insight import Concern, Stats
+from ...api.telemetry import HealthWarning, Stats
 from ...errors import SandboxError, still_starting
 from ...policy.quotas import Standing
 from ...text import format_size
@@ -55,7 +55,7 @@ async def stats(account: Account) -> Stats:
     )
 
 
-async def probe(link: Link) -> Concern | None:
+async def probe(link: Link) -> HealthWarning | None:
     """None if the agent answers."""
     try:
         async with asyncio.timeout(PATIENCE):
@@ -63,15 +63,15 @@ async def probe(link: Link) -> Concern | None:
     except (TimeoutError, SandboxError) as error:
         if not link.alive:
             lost = link.lost()
-            return Concern("sandbox_lost", lost.message, lost.hint)
+            return HealthWarning("sandbox_lost", lost.message, lost.hint)
         if isinstance(error, SandboxError):
-            return Concern("not_answering", error.message, error.hint)
+            return HealthWarning("not_answering", error.message, error.hint)
         hint = "It may be short of CPU or memory. If this lasts, `reset` it, which also removes what was installed."
-        return Concern("not_answering", f"The sandbox did not answer within {PATIENCE:g} s.", hint)
+        return HealthWarning("not_answering", f"The sandbox did not answer within {PATIENCE:g} s.", hint)
     return None
 
 
-def concerns(found: Stats, standings: list[Standing], expires: float | None) -> Iterator[Concern]:
+def concerns(found: Stats, standings: list[Standing], expires: float | None) -> Iterator[HealthWarning]:
     for key, used, limit, remedy in (
         ("memory", found.memory + found.spare_memory, found.memory_limit, "Free some (files in /tmp count too)"),
         ("processes", found.processes, found.process_limit, "End some (threads count too)"),
@@ -79,7 +79,7 @@ def concerns(found: Stats, standings: list[Standing], expires: float | None) -> 
     ):
         if used >= NEAR * limit:
             show = str if key == "processes" else format_size
-            yield Concern(
+            yield HealthWarning(
                 f"near_{key}",
                 f"The sandbox is near its limit of {key}: {show(used)} of {show(limit)}.",
                 f"{remedy}, or raise `{key}` in sandbox.toml and start it again.",
@@ -87,7 +87,9 @@ def concerns(found: Stats, standings: list[Standing], expires: float | None) -> 
     for standing in standings:
         if standing.used >= NEAR * standing.quota.limit:
             reason, state = ("near_quota", "nearly used up") if standing.left else ("quota_exceeded", "used up")
-            yield Concern(reason, f"The {standing.quota.name} quota is {state}: {standing.figures}.", standing.hint)
+            yield HealthWarning(
+                reason, f"The {standing.quota.name} quota is {state}: {standing.figures}.", standing.hint
+            )
     if expires is not None and (left := expires - time.time()) < ENDING_SOON:
         hint = f"To keep it, run `jupyter sandbox extend {found.name} 30m`."
-        yield Concern("ending_soon", f"The sandbox ends in {max(0, left):.0f} s.", hint)
+        yield HealthWarning("ending_soon", f"The sandbox ends in {max(0, left):.0f} s.", hint)

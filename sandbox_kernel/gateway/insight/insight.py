@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...aio import TaskSet
-from ...api.insight import Amounts
-from ...api.places import Places
+from ...api.paths import RuntimePaths
+from ...api.telemetry import UsageAmounts
 from ...errors import SandboxError
 from ...planning import Plan
 from ...policy.access import Principal
@@ -34,7 +34,7 @@ _WALK_EVERY = 30.0
 class Insight:
     """One for each gateway."""
 
-    def __init__(self, places: Places, depot: SnapshotStore) -> None:
+    def __init__(self, places: RuntimePaths, depot: SnapshotStore) -> None:
         self._depot = depot
         self._history = History(places)
         self.recorder = Recorder(self._history)
@@ -137,7 +137,7 @@ class Insight:
     async def _save(self) -> None:
         for row in await self.recorder.write(self._changed_rows):
             id = row.usage.id
-            self.counts.add_use(self._rows[id].usage if id in self._rows else Amounts(), row.usage)
+            self.counts.add_use(self._rows[id].usage if id in self._rows else UsageAmounts(), row.usage)
             self._rows[id], self._saved[id] = row, row.usage.sent + row.usage.received
             if row.usage.ended:
                 del self.accounts[id], self._rows[id], self._saved[id]

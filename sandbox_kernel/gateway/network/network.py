@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...aio import to_thread_uncancellable
-from ...api.shared import News
+from ...api.shared_gateway import RemoteEvent
 from ...egress.authority import Authority
 from ...egress.gate import MAX_CONNECTIONS, Gate
 from ...egress.proxy import serve_proxy
@@ -330,7 +330,7 @@ class Network:
             return self.heritage.parent._alarms()
         return [Watch((file_stamp, path), partial(operator.ne, then)) for path, then in self._stamps.items()]
 
-    def _hear(self, link: Link, news: News) -> None:
+    def _hear(self, link: Link, news: RemoteEvent) -> None:
         if news.notice:
             self.witness.tell(news.notice)
         if news.has_new_terms and link.alive and not self.heritage:

@@ -9,8 +9,8 @@ import msgspec
 
 from ... import engines, planning
 from ...aio import to_thread_uncancellable
-from ...api.messages import Create
-from ...api.places import Places
+from ...api.lifecycle import CreateSandbox
+from ...api.paths import RuntimePaths
 from ...egress.authority import Authority
 from ...egress.vault import new_placeholder
 from ...errors import SandboxError
@@ -44,18 +44,18 @@ class Unfit(Exception):
 @dataclass(frozen=True)
 class Maker:
     gateway: str
-    places: Places
+    places: RuntimePaths
     folder: Path
     """The gateway's."""
     store: Store
     depot: SnapshotStore
     agent: bytes
 
-    def settings(self, request: Create) -> Settings:
+    def settings(self, request: CreateSandbox) -> Settings:
         """Blocks."""
         return load_settings(request.caller, request.profile, request.overrides, GuestWriteHistory(self.store))[0]
 
-    async def make(self, request: Create, profile: Profile, attaches: bool) -> Spare:
+    async def make(self, request: CreateSandbox, profile: Profile, attaches: bool) -> Spare:
         """On an error or on cancellation, nothing is left."""
         if not fit.has_fresh_layer(profile) or not (attaches or _can_mount_early(request, profile)):
             raise Unfit
@@ -81,7 +81,7 @@ class Maker:
         await release_volumes(spare.site, spare.plan)
         await self._remove(spare.id)
 
-    def _plan(self, id: str, request: Create, storage: Storage, attaches: bool) -> Plan:
+    def _plan(self, id: str, request: CreateSandbox, storage: Storage, attaches: bool) -> Plan:
         overrides: dict[str, object] = request.overrides | ({"mounts": [], "volumes": {}} if attaches else {})
         request = msgspec.structs.replace(
             request, overrides=overrides, workspace=None if attaches else request.workspace
@@ -144,7 +144,7 @@ class Maker:
             await to_thread_uncancellable(forget, self.places, self.store, self.depot, id)
 
 
-def _can_mount_early(request: Create, profile: Profile) -> bool:
+def _can_mount_early(request: CreateSandbox, profile: Profile) -> bool:
     """A copy is made when its sandbox is, and a volume is claimed then. A folder that has gone is not made again."""
     if profile.volumes or profile.caches:
         return False

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ...aio import TaskSet, to_thread_uncancellable
-from ...api import insight
-from ...api.messages import Create
+from ...api import telemetry as insight
+from ...api.lifecycle import CreateSandbox
 from ...errors import SandboxError
 from .making import CannotAttach, Maker, Unfit
 from .room import Room
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Demand:
-    request: Create
+    request: CreateSandbox
     used: float = 0.0
     spares: list[Spare] = field(default_factory=list)
     is_met: bool = False
@@ -53,7 +53,7 @@ class Pool:
         self._tasks, self._discards = TaskSet(), TaskSet()
         self._is_closed = False
 
-    def claim(self, request: Create) -> Spare | None:
+    def claim(self, request: CreateSandbox) -> Spare | None:
         """It is then the caller's, and so are its folders and its row in the store."""
         self._not_before = time.monotonic() + _AFTER_A_MISS
         demand = self._demands.get(key) if (key := self._key(request)) else None
@@ -64,7 +64,7 @@ class Pool:
             self._room.boxes -= 1
         return spare
 
-    def note(self, request: Create, was_warm: bool, is_on: bool) -> None:
+    def note(self, request: CreateSandbox, was_warm: bool, is_on: bool) -> None:
         """Call it for each sandbox that has started, and that a spare might have served."""
         self.hits, self.misses = self.hits + was_warm, self.misses + (is_on and not was_warm)
         self._not_before = time.monotonic() + (_AFTER_A_HIT if was_warm else _AFTER_A_MISS)
@@ -75,7 +75,7 @@ class Pool:
             self._want(request)
 
     @contextlib.contextmanager
-    def holding(self, request: Create) -> Iterator[None]:
+    def holding(self, request: CreateSandbox) -> Iterator[None]:
         """Such spares are kept meanwhile, however long they go unused."""
         self._held.append(kind := _kind(request))
         self._want(request)
@@ -84,12 +84,12 @@ class Pool:
         finally:
             self._held.remove(kind)
 
-    async def described(self) -> insight.Pool:
+    async def described(self) -> insight.PoolInfo:
         boxes = [spare.started.link.box for demand in self._demands.values() for spare in demand.spares]
         used = await asyncio.to_thread(lambda: [box.usage() for box in boxes])
         kernels = [standby.memory for standby in self._room.kernels if standby.memory]
         memory = sum(usage.memory for usage in used if usage) + sum(kernels)
-        return insight.Pool(
+        return insight.PoolInfo(
             available=True, warm=len(boxes), kernels=len(kernels), memory=memory, hits=self.hits, misses=self.misses
         )
 
@@ -100,7 +100,7 @@ class Pool:
             self._give_up(key)
         await self._discards.finish()
 
-    def _key(self, request: Create) -> Key | None:
+    def _key(self, request: CreateSandbox) -> Key | None:
         kind = _kind(request)
         if self._attaches.get(kind, True):
             return kind, _ANY
@@ -113,7 +113,7 @@ class Pool:
         if len(self._attaches) > _REMEMBERED:
             del self._attaches[next(iter(self._attaches))]
 
-    def _want(self, request: Create) -> None:
+    def _want(self, request: CreateSandbox) -> None:
         if self._is_closed or not (key := self._key(request)):
             return
         caller = msgspec.structs.replace(request.caller, secrets={})
@@ -197,7 +197,7 @@ class Pool:
         self._discards.spawn(self._maker.discard(spare))
 
 
-def _kind(request: Create) -> bytes:
+def _kind(request: CreateSandbox) -> bytes:
     """All that a box's plan comes from, but for the workspace and the files on the host."""
     caller = msgspec.structs.replace(request.caller, secrets={})
     return msgspec.json.encode((caller, request.profile, request.overrides, request.program), order="sorted")

@@ -1,6 +1,6 @@
 """Choosing a preview's address, which depends on how the caller's browser gets here."""
 
-from ...api.ports import Front, Preview
+from ...api.ports import Preview, PublicOrigin
 from ...errors import SandboxError
 from ...policy import previews
 from ...policy.previews import PreviewSettings
@@ -14,7 +14,7 @@ PATH_MODE = (
 _SAMPLE_KEY = previews.new_key("0" * 8)
 
 
-def check_public(settings: PreviewSettings, front: Front) -> None:
+def check_public(settings: PreviewSettings, front: PublicOrigin) -> None:
     if not settings.public_domain:
         hint = "Set `public_domain` under [previews] in sandbox.toml. `jupyter sandbox serve-previews` can serve it."
         raise SandboxError("no_public_domain", "No domain is set up for links that others may open.", hint)
@@ -22,7 +22,7 @@ def check_public(settings: PreviewSettings, front: Front) -> None:
         raise SandboxError("no_public_domain", why, "Use a private preview, or ask whoever keeps sandbox.toml.")
 
 
-def describe(entry: Entry, front: Front | None, doors: Doors) -> Preview:
+def describe(entry: Entry, front: PublicOrigin | None, doors: Doors) -> Preview:
     """With no front it is for a guest, and has no address."""
     url, path_url, notes = _addresses(entry, front, doors) if front else (None, None, [])
     return Preview(
@@ -38,7 +38,7 @@ def describe(entry: Entry, front: Front | None, doors: Doors) -> Preview:
     )
 
 
-def _addresses(entry: Entry, front: Front, doors: Doors) -> tuple[str | None, str | None, list[str]]:
+def _addresses(entry: Entry, front: PublicOrigin, doors: Doors) -> tuple[str | None, str | None, list[str]]:
     settings, label = entry.settings, previews.label(entry.key, front.route)
     if entry.public:
         return settings.public_domain and f"https://{label}.{settings.public_domain}/", None, []
@@ -54,7 +54,7 @@ def _addresses(entry: Entry, front: Front, doors: Doors) -> tuple[str | None, st
     return path_url, path_url, [*filter(None, [why]), PATH_MODE]
 
 
-def _unfit(domain: str, front: Front) -> str | None:
+def _unfit(domain: str, front: PublicOrigin) -> str | None:
     if previews.is_same_site(domain, front.host):
         return (
             f"The domain {domain} is not used: it is on Jupyter's own site, where a page could set Jupyter's cookies."

@@ -9,17 +9,17 @@ from pathlib import Path
 import msgspec
 
 from ...aio import TaskSet
-from ...api.ports import DOOR, Arrival
+from ...api.ports import PREVIEW_SOCKET, PreviewHandoff
 from ...wire.aio import Duplex, SocketDuplex
 
 MAX_CONNECTIONS = 4096
 
-Serve = Callable[[Duplex, Arrival], Awaitable[None]]
+Serve = Callable[[Duplex, PreviewHandoff], Awaitable[None]]
 
 
 class Doors:
     def __init__(self, folder: Path, serve: Serve) -> None:
-        self._path, self._serve = folder / DOOR, serve
+        self._path, self._serve = folder / PREVIEW_SOCKET, serve
         self._tasks = TaskSet()
         self._listeners: list[socket.socket] = []
         self._is_private_open, self._port = False, 0
@@ -75,7 +75,11 @@ class Doors:
         reader, writer = await asyncio.open_connection(sock=connection)
         try:
             with contextlib.suppress(OSError, msgspec.DecodeError):
-                arrival = msgspec.json.decode(await reader.readline(), type=Arrival) if is_private else Arrival()
+                arrival = (
+                    msgspec.json.decode(await reader.readline(), type=PreviewHandoff)
+                    if is_private
+                    else PreviewHandoff()
+                )
                 await self._serve(SocketDuplex(reader, writer), arrival)
         except asyncio.CancelledError:
             writer.transport.abort()

@@ -5,9 +5,9 @@ import contextlib
 
 import msgspec
 
-from ...api import exposure as e
+from ...api import ports as e
 from ...api import ports as p
-from ...api.ports import Ended, Exposed
+from ...api.ports import ClosedPort, ExposedPort
 from ...errors import SandboxError, destroyed
 from ...policy.access import Role
 from ...policy.units import parse_duration
@@ -19,7 +19,7 @@ from .addresses import check_public
 from .registry import refusal_for_code
 
 
-async def expose(call: Call, request: e.Expose) -> Exposed:
+async def expose(call: Call, request: e.Expose) -> ExposedPort:
     await call.network()
     exposed, is_new = call.sandbox.exposures.add(request.port, request.host_port)
     if is_new:
@@ -27,10 +27,10 @@ async def expose(call: Call, request: e.Expose) -> Exposed:
     return exposed
 
 
-async def unexpose(call: Call, request: e.AtPort) -> Ended:
+async def unexpose(call: Call, request: e.PortRequest) -> ClosedPort:
     last = await call.sandbox.exposures.remove(request.port)
     call.record("exposed", port=last.port, host_port=last.host_port, removed=True, connections=last.total)
-    return Ended(last.port, last.open)
+    return ClosedPort(last.port, last.open)
 
 
 MAX_LISTED = 256
@@ -38,10 +38,10 @@ _PATIENCE = 5
 
 
 class _Listeners(msgspec.Struct):
-    listening: list[p.Listener]
+    listening: list[p.ListeningPort]
 
 
-async def ports(call: Call, request: p.AskPorts) -> p.Ports:
+async def ports(call: Call, request: p.ListPorts) -> p.Ports:
     network = await call.network()
     link = network.inlet.link
     listening = await _listeners(link) if link and link.alive else []
@@ -60,39 +60,41 @@ async def preview(call: Call, request: p.MakePreview) -> p.Preview:
             raise refusal
     network.inlet.check(request.port)
     if request.public:
-        check_public(network.rules.settings.preview, request.front or p.Front())
+        check_public(network.rules.settings.preview, request.front or p.PublicOrigin())
     if call.sandbox.state == "destroyed":
         raise destroyed()
     entry = call.gateway.previews.open(call.sandbox, request.port, request.public, call.principal, lifetime)
     return _describe(call, entry, request)
 
 
-async def unpreview(call: Call, request: p.EndPreview) -> p.Ended:
+async def unpreview(call: Call, request: p.EndPreview) -> p.ClosedPort:
     previews = call.gateway.previews
     entries = [entry for entry in previews.of(call.sandbox) if entry.port == request.port]
     if not entries:
         raise SandboxError("no_such_preview", f"Port {request.port} has no preview.", "`ports` lists them.")
-    return p.Ended(request.port, sum(previews.end(entry, call.principal) for entry in entries))
+    return p.ClosedPort(request.port, sum(previews.end(entry, call.principal) for entry in entries))
 
 
-async def open_preview(call: Call, request: p.OpenPreview) -> p.Opened:
+async def open_preview(call: Call, request: p.OpenPreview) -> p.OpenedPreview:
     await call.network()
     for entry in call.gateway.previews.of(call.sandbox):
         if entry.id == request.id:
             found, name = _describe(call, entry, request), call.sandbox.identity.name
-            return p.Opened(preview=found, sandbox=name, has_origin=found.url != found.path_url, sources=entry.sources)
+            return p.OpenedPreview(
+                preview=found, sandbox=name, has_origin=found.url != found.path_url, sources=entry.sources
+            )
     raise SandboxError("no_such_preview", "That preview has ended.", "Open another.")
 
 
-def _describe(call: Call, entry: Entry, request: p.AskPorts) -> p.Preview:
+def _describe(call: Call, entry: Entry, request: p.ListPorts) -> p.Preview:
     """Only the user's word counts for where a browser is, and only the user is told a public link."""
     role = call.principal.role
     is_told = role is Role.USER or (role is Role.AGENT and not entry.public)
-    front = request.front if role is Role.USER and request.front else p.Front()
+    front = request.front if role is Role.USER and request.front else p.PublicOrigin()
     return describe(entry, front if is_told else None, call.gateway.previews.doors)
 
 
-async def _listeners(link: Link) -> list[p.Listener]:
+async def _listeners(link: Link) -> list[p.ListeningPort]:
     try:
         async with asyncio.timeout(_PATIENCE):
             with contextlib.closing(await link.open("ports", {"most": MAX_LISTED})) as channel:
@@ -102,7 +104,9 @@ async def _listeners(link: Link) -> list[p.Listener]:
     except (TimeoutError, msgspec.DecodeError):
         raise SandboxError("sandbox_busy", "The sandbox did not list its ports.", "Try again.") from None
     return [
-        p.Listener(port=one.port, address=printable(one.address, 50), pid=one.pid, command=printable(one.command, 200))
+        p.ListeningPort(
+            port=one.port, address=printable(one.address, 50), pid=one.pid, command=printable(one.command, 200)
+        )
         for one in found
         if 0 < one.port < 65536 and 0 <= (one.pid or 0) < 1 << 32
     ]

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 
 from ...aio import TaskSet
-from ...api.ports import Exposed
+from ...api.ports import ExposedPort
 from ...errors import SandboxError, destroyed
 from ...wire.aio import SocketDuplex
 from ..network.inlet import Inlet
@@ -25,8 +25,8 @@ class _Door:
         self.open = self.total = 0
         self.tasks = TaskSet()
 
-    def described(self) -> Exposed:
-        return Exposed(port=self.port, host_port=self.host_port, open=self.open, total=self.total)
+    def described(self) -> ExposedPort:
+        return ExposedPort(port=self.port, host_port=self.host_port, open=self.open, total=self.total)
 
     async def close(self) -> None:
         try:
@@ -43,10 +43,10 @@ class Exposures:
         self._doors: dict[int, _Door] = {}
         self._is_ended = False
 
-    def described(self) -> list[Exposed]:
+    def described(self) -> list[ExposedPort]:
         return [self._doors[port].described() for port in sorted(self._doors)]
 
-    def add(self, port: int, host_port: int | None) -> tuple[Exposed, bool]:
+    def add(self, port: int, host_port: int | None) -> tuple[ExposedPort, bool]:
         """Also returns whether it is new."""
         self._inlet.check(port)
         if self._is_ended:
@@ -62,7 +62,7 @@ class Exposures:
         door.tasks.spawn(self._accept(door))
         return door.described(), True
 
-    async def remove(self, port: int) -> Exposed:
+    async def remove(self, port: int) -> ExposedPort:
         """Returns it as it last stood."""
         if not (door := self._doors.pop(port, None)):
             hint = f"The exposed ports are: {', '.join(map(str, sorted(self._doors))) or 'none'}."

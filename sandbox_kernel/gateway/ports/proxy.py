@@ -7,8 +7,7 @@ from collections.abc import Mapping
 import h11
 
 from ...aio import Interrupted, run_until
-from ...api.pages import NO_PREVIEW, page
-from ...api.ports import Arrival
+from ...api.ports import NO_PREVIEW_PAGE, PreviewHandoff, error_page
 from ...egress.replies import header
 from ...egress.splice import copy
 from ...egress.substitution import Headers
@@ -24,7 +23,7 @@ _LINGER = 2
 _MAX_INTERIM = 10
 
 
-async def serve(entries: Mapping[str, Entry], duplex: Duplex, arrival: Arrival) -> None:
+async def serve(entries: Mapping[str, Entry], duplex: Duplex, arrival: PreviewHandoff) -> None:
     browser = Peer(duplex, server=True)
     with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
         async with asyncio.timeout(_HEAD_TIMEOUT):
@@ -40,7 +39,7 @@ async def serve(entries: Mapping[str, Entry], duplex: Duplex, arrival: Arrival) 
             finally:
                 visit.entry.visits.discard(task)
         else:
-            await _reply(browser, request, 404, headers.guards(None), NO_PREVIEW)
+            await _reply(browser, request, 404, headers.guards(None), NO_PREVIEW_PAGE)
         if browser.state.their_state is h11.SEND_BODY:  # closing under an upload would lose the reply
             async with asyncio.timeout(_LINGER):
                 while await duplex.read():
@@ -66,11 +65,11 @@ class _Exchange:
         elif visit.target == REPORTS:
             await self._take_report()
         elif header(request, b"service-worker"):  # it could serve pages with no content policy, and outlast the preview
-            await self._answer(403, page("No service workers", "A preview cannot have a service worker."))
+            await self._answer(403, error_page("No service workers", "A preview cannot have a service worker."))
         elif visit.prefix and request.method == b"OPTIONS" and header(request, b"access-control-request-method"):
             await self._answer(200, more=[(b"Access-Control-Allow-" + what, b"*") for what in (b"Methods", b"Headers")])
         elif header(request, b"content-length") and header(request, b"transfer-encoding"):
-            await self._answer(400, page("Bad request", "It has both a length and a transfer encoding."))
+            await self._answer(400, error_page("Bad request", "It has both a length and a transfer encoding."))
         else:
             await self._forward()
 
@@ -90,7 +89,7 @@ class _Exchange:
         try:
             duplex = await entry.sandbox.network.inlet.dial(entry.port)
         except SandboxError as error:
-            text = page(error.message, error.hint, "This page tries again by itself.", retry=True)
+            text = error_page(error.message, error.hint, "This page tries again by itself.", retry=True)
             return await self._answer(502, text, [(b"Retry-After", b"1")])
         entry.sandbox.touch()
         with contextlib.closing(duplex):
@@ -106,7 +105,7 @@ class _Exchange:
                     raise
                 message = f"The server on port {entry.port} gave no HTTP reply."
                 await self._answer(
-                    502, page(message, "See its log. For other protocols, use `jupyter sandbox expose`.")
+                    502, error_page(message, "See its log. For other protocols, use `jupyter sandbox expose`.")
                 )
 
     async def _upload(self, app: Peer) -> None:

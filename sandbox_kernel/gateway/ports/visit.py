@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import h11
 
-from ...api.ports import Arrival
+from ...api.ports import PreviewHandoff
 from ...egress.replies import header
 from ...policy import previews
 from .entry import Entry
@@ -61,7 +61,7 @@ class Visit:
         return self.prefix + location if re.match(rb"/(?![/\\])", location) else location
 
 
-def find(entries: Mapping[str, Entry], request: h11.Request, arrival: Arrival) -> Visit | None:
+def find(entries: Mapping[str, Entry], request: h11.Request, arrival: PreviewHandoff) -> Visit | None:
     host, target = header(request, b"host").decode("latin-1"), request.target.decode("latin-1")
     if not (_HOST.fullmatch(host) and target.startswith("/")):
         return None

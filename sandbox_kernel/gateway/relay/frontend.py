@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...api.messages import Sockets
+from ...api.kernels import ConnectionInfo
 from ...errors import SandboxError
 from .messages import BadMessage, Message, Signer, TooLarge
 from .sockets import Listeners
@@ -13,7 +13,7 @@ _MAX_SEEN = 4096
 
 
 class Frontend:
-    def __init__(self, wanted: Sockets, folder: Path, runtime: Path) -> None:
+    def __init__(self, wanted: ConnectionInfo, folder: Path, runtime: Path) -> None:
         self.wanted = wanted
         self.listeners = Listeners(wanted, folder, runtime)
         self._seen: dict[tuple[str, str], None] = {}

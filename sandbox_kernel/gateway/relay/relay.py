@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...aio import TaskSet, wait_any
-from ...api.messages import Sockets
+from ...api.kernels import ConnectionInfo
 from ...errors import SandboxError
 from ...text import printable
 from .cells import Cells, Turn
@@ -68,7 +68,7 @@ class Relay:
     def turn(self) -> Turn | None:
         return self._cells.turn
 
-    async def listen(self, wanted: Sockets, runtime: Path) -> None:
+    async def listen(self, wanted: ConnectionInfo, runtime: Path) -> None:
         if self.kernel or (self._frontend and self._frontend.wanted != wanted):
             raise SandboxError("kernel_running", "This sandbox has a kernel already.", "Create another sandbox.")
         if self._frontend is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import zmq
 
-from ...api.messages import Sockets
+from ...api.kernels import ConnectionInfo
 from ...errors import SandboxError
 from ...outputs import budget
 
@@ -70,7 +70,7 @@ class Port:
 class Listeners:
     """They stay bound from one kernel to the next, so a client that is connected never has to reconnect."""
 
-    def __init__(self, wanted: Sockets, folder: Path, runtime: Path) -> None:
+    def __init__(self, wanted: ConnectionInfo, folder: Path, runtime: Path) -> None:
         self.wanted = wanted
         self.ports: dict[str, Port] = {}
         self._folder = folder

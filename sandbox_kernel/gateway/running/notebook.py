@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from ...aio import wait_any
-from ...api.messages import RunKernel
+from ...api.kernels import RunKernel
 from ..relay import Relay
 from .launch import Launch, ending_of
 from .outcome import Outcome, cell

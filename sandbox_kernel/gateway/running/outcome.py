@@ -3,7 +3,7 @@
 import asyncio
 import re
 
-from ...api.commands import CodeError
+from ...api.kernels import CodeError
 from ...outputs.bundles import as_dict, as_list, as_text
 from ...outputs.collected import MAX_TEXT, Collected
 from ...text import BothEnds

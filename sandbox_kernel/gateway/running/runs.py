@@ -6,7 +6,7 @@ import time
 from collections import deque
 from typing import Any
 
-from ...api.commands import Run, State
+from ...api.commands import Run, RunState
 from ...api.messages import Cause
 from ...errors import SandboxError, suggest
 from ...text import quoted, wellformed
@@ -18,7 +18,7 @@ MAX_JOBS = 64
 """Those that have ended make room."""
 MAX_LOG = 1 << 20
 _MAX_TEXT = 2000
-_STATES: dict[Cause | None, State] = {None: "exited", "exit": "exited", "timeout": "timed out"}
+_STATES: dict[Cause | None, RunState] = {None: "exited", "exit": "exited", "timeout": "timed out"}
 
 
 class Entry:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...api.messages import Create
-from ...api.places import digest
+from ...api.lifecycle import CreateSandbox
+from ...api.paths import digest
 from ...engines import BoxSpec
 from ...errors import SandboxError
 from ...hostfs.errors import translate_os_errors
@@ -108,7 +108,13 @@ class Storage:
         return Use("", self._id, self._name, purpose, writes)
 
     def provide(
-        self, request: Create, layer: Layer | None, profile: Profile, space: Workspace, packages: str, can_mount: bool
+        self,
+        request: CreateSandbox,
+        layer: Layer | None,
+        profile: Profile,
+        space: Workspace,
+        packages: str,
+        can_mount: bool,
     ) -> Claimed:
         """Claim what a plan needs. `snapshot` and a volume as the layer count only at the first start."""
         is_kept = self._is_to_keep(request, profile, space)
@@ -219,7 +225,7 @@ class Storage:
             batch.commit()
             self.depot.copy(whole, target)
 
-    def _is_to_keep(self, request: Create, profile: Profile, space: Workspace) -> bool:
+    def _is_to_keep(self, request: CreateSandbox, profile: Profile, space: Workspace) -> bool:
         """By default, keep the layer only where the code could leave as much in the notebook's folder."""
         if self._top in Path(space.path).parents or request.snapshot:
             return False
@@ -246,7 +252,7 @@ class Storage:
             self.layer = replace(layer, folder=own.folder, volume=None)
 
     def _first_layer(
-        self, request: Create, profile: Profile, space: Workspace, packages: str, can_mount: bool
+        self, request: CreateSandbox, profile: Profile, space: Workspace, packages: str, can_mount: bool
     ) -> Layer:
         base = self.first or self._named(request, profile.snapshot, space)
         if base:
@@ -270,7 +276,7 @@ class Storage:
             self.origin_image = (layer.image, layer.base_image) if self.origin else (layer.base_image, None)
         return layer
 
-    def _named(self, request: Create, reference: str, space: Workspace) -> SnapshotRecord | None:
+    def _named(self, request: CreateSandbox, reference: str, space: Workspace) -> SnapshotRecord | None:
         """An agent has its own and the workspace's, and whichever its profile names."""
         if not reference:
             return None
@@ -279,7 +285,7 @@ class Storage:
             records = [record for record in records if record.agent == self.agent or record.folder == space.path]
         return find_snapshot(records, reference, space.path)
 
-    def _cache(self, request: Create, profile: Profile, space: Workspace) -> Path:
+    def _cache(self, request: CreateSandbox, profile: Profile, space: Workspace) -> Path:
         """What one sandbox leaves there the next may run, so by default only those share it that share a folder."""
         if space.shared and profile.cache_scope == "folder":
             folder = space.path

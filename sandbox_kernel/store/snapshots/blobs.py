@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from ...api.places import try_lock
+from ...api.paths import try_lock
 from ...errors import SandboxError
 from ...hostfs.removal import remove_tree
 from . import manifest as manifests

@@ -12,7 +12,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...api.places import digest
+from ...api.paths import digest
 from ...hostfs.removal import remove_tree
 from ...hostfs.safe_dir import SafeDir
 from ...hostfs.transaction import Backup

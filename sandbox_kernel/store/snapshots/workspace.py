@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from ...api.places import digest
+from ...api.paths import digest
 from ...errors import SandboxError
 from ...hostfs.safe_dir import FileStat, SafeDir, mode_for_guest_file
 from ...hostfs.transaction import Transaction

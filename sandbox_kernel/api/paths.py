@@ -47,12 +47,12 @@ def machine_name() -> str:
 
 
 @dataclass(frozen=True)
-class Places:
+class RuntimePaths:
     state: Path
     runtime: Path
 
     @classmethod
-    def locate(cls) -> "Places":
+    def locate(cls) -> "RuntimePaths":
         from jupyter_core.paths import jupyter_data_dir
 
         if refusal := unsupported_system():  # every face comes this way first

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import DEFAULT_LIFETIME, Addressed, Caller, HostPath, Request, Status, Text
+from .lifecycle import DEFAULT_LIFETIME, Status
+from .messages import Addressed, Caller, HostPath, Request, Text
 from .operation import Operation
 
-Dump = Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")]
+DumpId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")]
 
 
 class Snapshot(Struct, kw_only=True):
@@ -42,7 +43,7 @@ class SaveSnapshot(Addressed, kw_only=True):
     """Include the workspace's files."""
     variables: bool = False
     """Include the Python kernel's variables, imports, functions and classes."""
-    dump: Dump | None = None
+    dump: DumpId | None = None
 
 
 class RestoreSnapshot(Addressed, kw_only=True):
@@ -71,7 +72,7 @@ class RestorePreview(Struct, kw_only=True):
     token: str
 
 
-class Restored(Struct, kw_only=True):
+class RestoreResult(Struct, kw_only=True):
     snapshot: Snapshot
     pending: bool
     """It happens once the cell or the command that asked for it has ended."""
@@ -103,7 +104,7 @@ class ExportSnapshot(Request, kw_only=True):
     """Replace that file if it is there."""
 
 
-class Exported(Struct):
+class ExportResult(Struct):
     path: str
     size: int
 
@@ -125,7 +126,7 @@ class Undo(Addressed, kw_only=True):
     """Instead, go back to before the cell with this number."""
 
 
-class Undone(Struct, kw_only=True):
+class UndoResult(Struct, kw_only=True):
     cell: int | None
     """The number of the first cell that is undone."""
     pending: bool
@@ -174,7 +175,7 @@ class CreateVolume(Request, kw_only=True):
     """Which of the snapshot's files: its home and packages, or its workspace."""
 
 
-class NameVolume(Request, kw_only=True):
+class DeleteVolume(Request, kw_only=True):
     name: Text
 
 
@@ -182,7 +183,7 @@ class Prune(Request, kw_only=True):
     caller: Caller
 
 
-class Pruned(Struct):
+class PruneResult(Struct):
     freed: int
     held: int
     """By the snapshots and volumes that are left."""
@@ -203,7 +204,7 @@ SNAPSHOT_SAVE = Operation(
 SNAPSHOT_RESTORE = Operation(
     "snapshot-restore",
     RestoreSnapshot,
-    Restored,
+    RestoreResult,
     "Go back to a snapshot. All that runs ends.",
     guest=True,
     positional=("name",),
@@ -215,16 +216,16 @@ SNAPSHOT_DELETE = Operation(
     "snapshot-delete", DeleteSnapshot, Snapshot, "Delete a snapshot.", guest=True, positional=("name",)
 )
 SNAPSHOT_EXPORT = Operation(
-    "snapshot-export", ExportSnapshot, Exported, "Write a snapshot to a file.", positional=("name", "path")
+    "snapshot-export", ExportSnapshot, ExportResult, "Write a snapshot to a file.", positional=("name", "path")
 )
 SNAPSHOT_IMPORT = Operation(
     "snapshot-import", ImportSnapshot, Snapshot, "Read a snapshot from a file.", positional=("path", "name")
 )
-UNDO = Operation("undo", Undo, Undone, "Go back to before an earlier cell.", guest=True, positional=("steps",))
+UNDO = Operation("undo", Undo, UndoResult, "Go back to before an earlier cell.", guest=True, positional=("steps",))
 CLONE = Operation(
     "clone", Clone, Status, "Create a sandbox that begins as a copy of another.", agent=True, positional=("name",)
 )
 VOLUME_CREATE = Operation("volume-create", CreateVolume, Volume, "Create a volume.", positional=("name",))
 VOLUME_LIST = Operation("volume-list", Request, Volumes, "List volumes.", reads=True)
-VOLUME_DELETE = Operation("volume-delete", NameVolume, Volume, "Delete a volume and its files.", positional=("name",))
-PRUNE = Operation("prune", Prune, Pruned, "Free the space that no sandbox, snapshot or volume needs.")
+VOLUME_DELETE = Operation("volume-delete", DeleteVolume, Volume, "Delete a volume and its files.", positional=("name",))
+PRUNE = Operation("prune", Prune, PruneResult, "Free the space that no sandbox, snapshot or volume needs.")

@@ -1,4 +1,16 @@
-"""Calling a Hub's shared gateway."""
+"""What passes between a user's gateway, or an administrator, and a Hub's shared gateway.
+
+Each call is `POST /v1/NAME` over TLS, with JSON both ways and the caller's Hub token as `Authorization: token …`.
+A refusal has a status from 400 and the fields of SandboxError. Two calls go on after a status of 101:
+
+  box    lines of BoxEvent, and after the one with `box` in it, the box's own stream
+  line   channels, as in wire/mux.py. The user's gateway opens these, each answered by one JSON record:
+           dial HOST:PORT   a Dialled, and then the connection's bytes
+           usage            a Reading
+           kills            how many processes the memory limit has ended
+           news             a News whenever there is any
+         and `blocked HOST:PORT`, which only says that its own rules refused that.
+"""
 
 import asyncio
 import contextlib
@@ -8,15 +20,191 @@ import os
 import ssl
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec import Meta, Struct
 
 from ..errors import SandboxError
 from ..policy.terms import TOKEN_VARIABLE, USER_VARIABLE, SharedGateway, shard_of
 from ..text import printable
-from .shared import PREFIX, UPGRADE, Failure
+
+PREFIX = "/v1/"
+UPGRADE = "sandbox-stream"
+MAX_REQUEST_BYTES = 256 * 1024
+MAX_VOLUMES = 256
+
+Key = Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9-]{0,39}\Z")]
+Short = Annotated[str, Meta(max_length=300)]
+
+
+class Request(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class ProfileRequest(Request):
+    profile: Short
+
+
+class VolumeTarget(Request):
+    name: Key
+    target: Annotated[str, Meta(max_length=4096)]
+    writable: bool
+
+
+class StartBox(ProfileRequest):
+    """It has no field for a path of the shared gateway's machine."""
+
+    sandbox: Key
+    """The caller's own name for it. The same name from another user is another sandbox."""
+    image: Short
+    command: Annotated[list[Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]], Meta(min_length=1, max_length=32)]
+    volumes: Annotated[list[VolumeTarget], Meta(min_length=1, max_length=MAX_VOLUMES)]
+    memory: Annotated[int, Meta(ge=64 << 20)]
+    cpus: Annotated[float, Meta(ge=0.01)]
+    processes: Annotated[int, Meta(ge=64)]
+    gpus: Annotated[int, Meta(ge=0)] = 0
+
+
+class VolumesRequest(Request):
+    sandbox: Key
+    volumes: Annotated[list[Key], Meta(max_length=MAX_VOLUMES)]
+
+
+class BoxIdRequest(Request):
+    box: Key
+
+
+class SubmitAccessRequest(ProfileRequest):
+    rule: Short
+    reason: Short
+
+
+class AccessRequestResult(Struct):
+    is_filed: bool
+    """If not, the user's ceiling allows it already."""
+
+
+class KeptVolumes(Struct):
+    places: list[str]
+
+
+class BoxInfo(Struct):
+    id: str
+    isolation: str
+    enforced: list[str]
+    process_rlimit: bool
+    dies_of_processes: bool
+    has_interface: bool
+    is_first: bool
+    """Whether the sandbox had no volumes there."""
+
+
+class Failure(Struct):
+    reason: str
+    message: str
+    hint: str
+
+
+class BoxEvent(Struct, omit_defaults=True):
+    progress: str | None = None
+    error: Failure | None = None
+    box: BoxInfo | None = None
+
+
+class DialResult(Struct, omit_defaults=True):
+    blocked: Failure | None = None
+    unreachable: str | None = None
+    address: str | None = None
+    """Left out where a route or a proxy is in between."""
+
+
+class UsageReading(Struct):
+    cpu_seconds: float = 0.0
+    memory: int = 0
+    processes: int | None = None
+    estimated: list[str] = []
+    is_known: bool = False
+
+
+class BoxExit(Struct):
+    cause: str | None = None
+    stderr: str = ""
+    memory_kills: int = 0
+    failure: Failure | None = None
+    process_refusals: int = 0
+
+
+class RemoteEvent(Struct, omit_defaults=True):
+    has_new_terms: bool = False
+    notice: str | None = None
+    ending: BoxExit | None = None
+
+
+class AdminQuery(Request):
+    """For an administrator, as is all that follows."""
+
+    user: Short | None = None
+    since: Annotated[float, Meta(ge=0, le=1e11)] = 0.0
+    after: Annotated[int, Meta(ge=0, le=1 << 62)] = 0
+    """For the audit: the last `number` of the page before."""
+
+
+class StopBoxes(Request):
+    sandbox: Short | None = None
+    user: Short | None = None
+
+
+class AnswerAccessRequest(Request):
+    user: Short
+    rule: Short
+
+
+class BoxSummary(Struct):
+    id: str
+    user: str
+    group: str
+    profile: str
+    started: float
+    memory: int
+    cpu_seconds: float
+    connections: int
+
+
+class UserUsage(Struct):
+    user: str
+    starts: int
+    cpu_seconds: float
+    memory_hours: float
+    sent: int
+    received: int
+
+
+class AccessRequestRecord(Struct):
+    user: str
+    rule: str
+    reason: str
+    state: str
+    time: float
+    by: str
+
+
+class AuditEntry(Struct, kw_only=True):
+    """Of the audit. It never holds a header, a path, a query or a body."""
+
+    number: int = 0
+    time: float
+    user: str
+    sandbox: str = ""
+    event: str
+    subject: str = ""
+    detail: str = ""
+    count: int = 1
+    sent: int = 0
+    received: int = 0
+    secrets: str = ""
+
 
 T = TypeVar("T")
 
@@ -62,7 +250,7 @@ class SharedClient:
                 response = connection.getresponse()
                 body = response.read(_MAX_REPLY_BYTES)
             if response.status != 200:
-                raise refusal(msgspec.json.decode(body, type=Failure))
+                raise error_from(msgspec.json.decode(body, type=Failure))
             return msgspec.json.decode(body, type=reply)
 
     async def stream(self, name: str, request: object) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -77,7 +265,7 @@ class SharedClient:
                 async with asyncio.timeout(_CALL_TIMEOUT):
                     writer.write(f"POST {PREFIX}{name} HTTP/1.1\r\n{head}\r\n".encode() + body)
                     if not (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 101 "):
-                        raise refusal(msgspec.json.decode(await reader.readline(), type=Failure))
+                        raise error_from(msgspec.json.decode(await reader.readline(), type=Failure))
             except BaseException:
                 writer.transport.abort()
                 raise
@@ -122,7 +310,7 @@ class SharedClient:
         return SandboxError("engine_unavailable", printable(f"The shared gateway at {self.url} {why}."), hint)
 
 
-def refusal(failure: Failure) -> SandboxError:
+def error_from(failure: Failure) -> SandboxError:
     return SandboxError(printable(failure.reason, 40), printable(failure.message, keep="\n"), printable(failure.hint))
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, Caller, Lasting, Request, Text, Timeout
+from .messages import Addressed, Caller, HistoricalRequest, Request, Text, Timeout
 from .operation import PRIVATE, Operation
 
 Kind = Literal[
@@ -73,7 +73,7 @@ class Stats(Struct, kw_only=True):
     """Those of cpu, memory, processes and disk that are estimates."""
 
 
-class Concern(Struct):
+class HealthWarning(Struct):
     reason: str
     message: str
     hint: str
@@ -82,10 +82,10 @@ class Concern(Struct):
 class Health(Struct, kw_only=True):
     ok: bool
     """Whether it runs and answers. It may have warnings even so."""
-    warnings: list[Concern]
+    warnings: list[HealthWarning]
 
 
-class AskInfo(Request, kw_only=True):
+class GetInfo(Request, kw_only=True):
     caller: Caller
     profile: Text = "default"
     """The profile whose limits to show."""
@@ -98,7 +98,7 @@ class EngineInfo(Struct, kw_only=True):
     runs_images: bool
 
 
-class Pool(Struct, kw_only=True):
+class PoolInfo(Struct, kw_only=True):
     available: bool
     """Whether this version can keep sandboxes warm."""
     warm: int
@@ -120,10 +120,10 @@ class Info(Struct, kw_only=True):
     regions: list[str]
     limits: dict[str, float | None]
     """A new sandbox's memory, cpus, processes and disk; the longest lifetime; and how many sandboxes may run."""
-    pool: Pool
+    pool: PoolInfo
 
 
-class AskUsage(Request, kw_only=True):
+class GetUsage(Request, kw_only=True):
     caller: Caller
     name: Text | None = None
     """Only the sandboxes with this name, id or kernel's id."""
@@ -131,7 +131,7 @@ class AskUsage(Request, kw_only=True):
     """List only this many of the latest."""
 
 
-class Amounts(Struct, kw_only=True):
+class UsageAmounts(Struct, kw_only=True):
     cpu_seconds: float = 0.0
     memory_hours: float = 0.0
     """One is 1 GiB in use for an hour."""
@@ -140,7 +140,7 @@ class Amounts(Struct, kw_only=True):
     storage: int = 0
 
 
-class SandboxUsage(Amounts, kw_only=True):
+class SandboxUsage(UsageAmounts, kw_only=True):
     id: str
     name: str
     agent: str | None
@@ -159,13 +159,13 @@ class QuotaUsage(Struct, kw_only=True):
 
 class Usage(Struct, kw_only=True):
     sandboxes: list[SandboxUsage]
-    total: Amounts
+    total: UsageAmounts
     """Of all that match, listed or not. Its storage is that of those that have not ended."""
     quotas: list[QuotaUsage]
     """Each is for all your sandboxes together."""
 
 
-class ReadEvents(Lasting, kw_only=True):
+class ReadEvents(HistoricalRequest, kw_only=True):
     limit: Page = 50
     """Only this many of the latest, or with `after` of the next."""
     since: Text | None = None
@@ -229,11 +229,11 @@ ALL_EVENTS = Operation(
 )
 USAGE = Operation(
     "usage",
-    AskUsage,
+    GetUsage,
     Usage,
     "Show what sandboxes have used, and what is left of the quotas.",
     agent=True,
     reads=True,
     positional=("name",),
 )
-INFO = Operation("info", AskInfo, Info, "Show the version, engines, regions, limits and pool.", agent=True, reads=True)
+INFO = Operation("info", GetInfo, Info, "Show the version, engines, regions, limits and pool.", agent=True, reads=True)

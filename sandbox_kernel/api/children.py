@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .messages import Addressed, Status, Text
+from .lifecycle import Status
+from .messages import Addressed, Text
 from .operation import Operation
 
 Texts = Annotated[list[Text], Meta(max_length=1000)]
@@ -33,7 +34,7 @@ class Spawn(Addressed, kw_only=True):
     """Variables, besides the parent's."""
 
 
-class Room(Struct, kw_only=True):
+class RemainingBudget(Struct, kw_only=True):
     """What the spawn policy leaves for the whole family."""
 
     at_once: int
@@ -46,7 +47,7 @@ class Room(Struct, kw_only=True):
 
 class Children(Struct):
     children: list[Status]
-    room: Room | None
+    room: RemainingBudget | None
     """None if the profile has no spawn policy."""
 
 
