@@ -8,9 +8,9 @@ import shutil
 from importlib.util import find_spec
 from typing import Any
 
-from sandbox_kernel.client import bypasses
+from sandbox_kernel import client, doctor
 
-from .served import root_of
+from .root_dir import root_of
 
 _EXPORTERS = {
     "PDFExporter": "xelatex",
@@ -21,36 +21,36 @@ _EXPORTERS = {
 """Each with the program or the module that it cannot work without."""
 
 
-class Reporter:
+class BypassReporter:
     def __init__(self, server: Any, is_sandbox_only: bool, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
         self._server, self._is_sandbox_only, self._log = server, is_sandbox_only, log
 
     def start(self) -> None:
         """Once every extension has loaded."""
-        facts = bypasses.of_this_process()
+        facts = doctor.of_this_process(client.base_caller())
         facts.base_url, facts.server = self._server.base_url, _describe(self._server, self._is_sandbox_only)
         try:
-            bypasses.record(facts)
+            doctor.record(facts)
         except (OSError, RuntimeError) as error:
             self._log.warning("`jupyter sandbox doctor` will not be able to judge this server: %s", error)
         self._task = asyncio.create_task(asyncio.to_thread(self._report, facts))
 
     def stop(self) -> None:
-        bypasses.forget()
+        doctor.forget()
 
-    def _report(self, facts: bypasses.Facts) -> None:
-        if not bypasses.has_policy(facts):
+    def _report(self, facts: doctor.ProcessFacts) -> None:
+        if not doctor.has_policy(facts):
             return
-        found = bypasses.judge(facts)
+        found = doctor.judge(facts)
         for bypass in found:
             self._log.warning("Way around the sandbox policy (%s): %s %s", bypass.name, bypass.message, bypass.hint)
         self._log.info("Ways around the sandbox policy on %s: %d", facts.base_url, len(found))
 
 
-def _describe(server: Any, is_sandbox_only: bool) -> bypasses.Server:
+def _describe(server: Any, is_sandbox_only: bool) -> doctor.ServerFacts:
     settings, contents = server.web_app.settings, server.contents_manager
     packages = server.extension_manager.extensions
-    return bypasses.Server(
+    return doctor.ServerFacts(
         has_terminals=bool(settings.get("terminals_available")),
         is_sandbox_only=is_sandbox_only,
         extensions=sorted(name for name, package in packages.items() if package.enabled),

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import inspect
 import json
+import logging
 import os
 import posixpath
 from collections.abc import Callable
@@ -13,8 +14,10 @@ from jupyter_client.kernelspec import NoSuchKernel
 from jupyter_core.utils import ensure_async
 from tornado import web
 
+from sandbox_kernel import client
 from sandbox_kernel.client.kernel import BUILT_IN, PROVISIONER
 from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 from sandbox_kernel.store.notebooks import NotebookRecords
 from sandbox_kernel.store.store import Store
 from sandbox_kernel.store.write_history import GuestWriteHistory
@@ -247,3 +250,18 @@ def _watched(method: Callable[..., Any], watcher: Watcher) -> Callable[..., Any]
         return result
 
     return later if inspect.iscoroutinefunction(method) else now
+
+
+_POLL_SECONDS = 5
+
+
+async def follow_sandbox_only(server: Any, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+    """Wait until a settings file sets `sandbox_only`, then refuse other kernels and say what needs a restart."""
+    caller = client.base_caller()
+    while not await asyncio.to_thread(is_sandbox_only, caller):
+        await asyncio.sleep(_POLL_SECONDS)
+    refuse_other_kernels(server)
+    log.warning(
+        "sandbox.toml now sets sandbox_only, so only sandboxed kernels start. "
+        "Restart Jupyter to turn its terminals off and end the other kernels."
+    )

@@ -13,12 +13,12 @@ from sandbox_kernel.provisioner import SandboxProvisioner
 from sandbox_kernel.store.folder_move import FolderMove
 from sandbox_kernel.store.relocation import known_folders
 
-from .served import root_of
+from .root_dir import root_of
 
 _CONTENTS_EVENTS = "https://events.jupyter.org/jupyter_server/contents_service/v1"
 
 
-class Moves:
+class MoveTracker:
     def __init__(self, server: Any) -> None:
         places = RuntimePaths.locate()
         self._server = server

@@ -11,13 +11,12 @@ from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 from sandbox_kernel.store.write_history import GuardStore, GuardWriteHistory
 
-from . import bypasses, events, kernel_guard, link_guard, metrics, panel, rest
-from .late_ceiling import follow_sandbox_only
-from .moves import Moves
-from .previews import carrier, frame
-from .served import root_of
-from .turns import Turns
-from .warmer import Warmer
+from . import bypasses, kernel_guard, link_guard, panel, previews, rest, telemetry
+from .kernel_guard import follow_sandbox_only
+from .moves import MoveTracker
+from .prewarm import Prewarmer
+from .restart_lock import RestartSerializer
+from .root_dir import root_of
 
 
 class SandboxExtension(ExtensionApp):
@@ -27,7 +26,7 @@ class SandboxExtension(ExtensionApp):
     def _link_jupyter_server_extension(self, serverapp: Any) -> None:
         """Called before any extension loads, and so before the terminals' does."""
         super()._link_jupyter_server_extension(serverapp)
-        self._sandbox_only = is_sandbox_only(client.surroundings())
+        self._sandbox_only = is_sandbox_only(client.base_caller())
         if self._sandbox_only:
             serverapp.config.ServerApp.terminals_enabled = serverapp.terminals_enabled = False
             # The server would only log a failure of ours, and go on with no guard.
@@ -43,8 +42,8 @@ class SandboxExtension(ExtensionApp):
         links = link_guard.ServerGuard(self._marks)
         choices = kernel_guard.KernelChoices(server, store, self._marks)
         links.install()
-        Turns(server.kernel_manager).install()
-        Moves(server).install()
+        RestartSerializer(server.kernel_manager).install()
+        MoveTracker(server).install()
 
         self._choices = choices
 
@@ -63,10 +62,10 @@ class SandboxExtension(ExtensionApp):
         # By default an export runs the templates that it finds in the folder that Jupyter started in.
         server.config.TemplateExporter.setdefault("extra_template_basedirs", [])
         setattr(server, provisioner.GUARDED, True)
-        self._events = events.Forwarder(server.event_logger, self.log)
-        self._metrics = metrics.Exporter(self.log)
-        self._warmer = Warmer(server, self._marks, self.log)
-        self._bypasses = bypasses.Reporter(server, self._sandbox_only, self.log)
+        self._events = telemetry.EventForwarder(server.event_logger, self.log)
+        self._metrics = telemetry.MetricsExporter(self.log)
+        self._warmer = Prewarmer(server, self._marks, self.log)
+        self._bypasses = bypasses.BypassReporter(server, self._sandbox_only, self.log)
 
     async def _start_jupyter_server_extension(self, serverapp: Any) -> None:
         self._events.start()
@@ -88,8 +87,8 @@ class SandboxExtension(ExtensionApp):
 
     def initialize_handlers(self) -> None:
         self.handlers.append(rest.rule(self._marks))
-        self.handlers.append(frame.rule())
-        carrier.install(self.serverapp)
+        self.handlers.append(previews.frame_rule())
+        previews.install_passthrough(self.serverapp)
         self.handlers.extend(panel.rules(self._choices))
 
 

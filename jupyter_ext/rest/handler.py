@@ -14,16 +14,47 @@ from jupyter_server.base.handlers import APIHandler
 from tornado import web
 from tornado.iostream import StreamClosedError
 
+from sandbox_kernel import client
 from sandbox_kernel.api.lifecycle import Sandboxes
+from sandbox_kernel.api.operation import Operation, fields
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.store.write_history import GuestWriteHistory
 
-from ..previews.front import front_of
-from ..served import root_of
-from . import arguments, errors, replies, routes
-from .body import Body
-from .calls import Calls
-from .root import Root
+from ..previews import front_of
+from ..root_dir import ServerRoot, root_of
+from . import errors, replies, requests, routes
+from .requests import RequestBody
+
+_KEPT_FOR = 3.0
+"""Seconds that connections wait for the next call. An open one keeps its gateway from leaving."""
+
+
+class GatewayCalls:
+    def __init__(self) -> None:
+        self._session = client.Session(reading_creates=False)
+        self._closing: asyncio.TimerHandle | None = None
+
+    async def invoke(
+        self,
+        operation: Operation[Any, Any],
+        given: dict[str, Any],
+        root: ServerRoot,
+        on_event: client.OnEvent | None,
+        feed: client.Feed | None,
+    ) -> Any:
+        for field in fields(operation.request):
+            path = given.get(field.name, field.default)
+            if field.is_host_path and isinstance(path, str) and "\0" not in path:  # the operation refuses any other
+                confine = root.confine_spelled if field.is_spelled else root.confine
+                given[field.name] = await asyncio.to_thread(confine, path)
+        try:
+            return await self._session.invoke(operation, given, on_event, feed)
+        finally:
+            if self._closing:
+                self._closing.cancel()
+            # This spares the connections that are in use, and the session opens others as it needs them.
+            self._closing = asyncio.get_running_loop().call_later(_KEPT_FOR, self._session.close)
+
 
 # Any reply may hold a guest's bytes, so these outrank the headers in the server's settings.
 _HEADERS = {
@@ -36,7 +67,7 @@ _HEADERS = {
 
 def rule(marks: GuestWriteHistory) -> tuple[str, type[web.RequestHandler], dict[str, Any]]:
     """For an extension's `handlers`."""
-    return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": Calls(), "marks": marks}
+    return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": GatewayCalls(), "marks": marks}
 
 
 @web.stream_request_body
@@ -46,8 +77,8 @@ class Handler(APIHandler):
     _in_path: dict[str, str]
     _work: asyncio.Task[None] | None = None
 
-    def initialize(self, calls: Calls, marks: GuestWriteHistory) -> None:
-        self._calls, self._marks, self._body = calls, marks, Body(self.request.headers)
+    def initialize(self, calls: GatewayCalls, marks: GuestWriteHistory) -> None:
+        self._calls, self._marks, self._body = calls, marks, RequestBody(self.request.headers)
         self._method = self.request.method or ""
         self._path = self.request.path.removeprefix(self.base_url + routes.PREFIX).removeprefix("/")
         found = routes.at(self._path)
@@ -162,7 +193,7 @@ class Handler(APIHandler):
     async def _given(self, route: routes.Route) -> dict[str, Any]:
         self._body.check()
         body = b"" if route.is_upload else await self._body.whole()
-        return arguments.gather(route, self._in_path, self.request.query_arguments, body)
+        return requests.gather(route, self._in_path, self.request.query_arguments, body)
 
     def _reply_for(self, route: routes.Route, given: dict[str, Any]) -> replies.Reply:
         self.set_status(route.status)
@@ -177,7 +208,7 @@ class Handler(APIHandler):
         if "front" in route.operation.request.__struct_fields__:
             given["front"] = front_of(self.request, self.base_url)
         contents = self.contents_manager
-        root = Root(root_of(self.settings["serverapp"], contents), contents.allow_hidden, self._marks)
+        root = ServerRoot(root_of(self.settings["serverapp"], contents), contents.allow_hidden, self._marks)
         feed = self._body if route.is_upload else None
         result = await self._calls.invoke(route.operation, given, root, reply.on_event, feed)
         return result.sandboxes if isinstance(result, Sandboxes) else result

@@ -9,22 +9,7 @@ from .. import __version__
 from ..api.operation import GROUPS
 from ..api.operations import offered
 from ..errors import unsupported_system
-from . import (
-    admin,
-    editor,
-    files,
-    kernelspecs,
-    mcp,
-    network,
-    previews,
-    run,
-    sandboxes,
-    secrets,
-    shell,
-    ssh,
-    transfers,
-    upkeep,
-)
+from . import admin, editor, files, kernelspecs, maintenance, mcp, network, previews, run, sandboxes, ssh
 from .generated import command_for
 
 
@@ -50,14 +35,14 @@ def _top() -> None:
     """Create and use sandboxes, and manage the sandboxed kernels. The sandbox `default` is created on first use."""
 
 
-_WRITTEN = {"net": network.COMMANDS, "secrets": (secrets.set_one,)}
+_WRITTEN = {"net": network.COMMANDS, "secrets": (network.set_one,)}
 for _name, _about in GROUPS.items():
     _top.add_command(_Group(_name, list(_WRITTEN.get(_name, ())), help=_about, words=(_name,)))
-for _area in (sandboxes, files, transfers, mcp, upkeep, admin):
+for _area in (sandboxes, files, mcp, maintenance, admin):
     for _command in _area.COMMANDS:
         _top.add_command(_command)
 _top.add_command(run.run)
-_top.add_command(shell.shell)
+_top.add_command(sandboxes.shell)
 _top.add_command(ssh.ssh)
 _top.add_command(previews.serve_previews)
 _top.add_command(editor.code)
@@ -67,4 +52,4 @@ _top.add_command(kernelspecs.group)
 def main() -> None:
     if refusal := unsupported_system():
         sys.exit(f"Error: {refusal}")
-    _top(prog_name="jupyter sandbox", complete_var=upkeep.COMPLETE_VARIABLE)
+    _top(prog_name="jupyter sandbox", complete_var=maintenance.COMPLETE_VARIABLE)

@@ -75,7 +75,7 @@ def _work(work: Callable[[SharedGateway], T], as_json: bool) -> T:
         if given.url:
             return work(given)
         marks = GuestWriteHistory(Store(RuntimePaths.locate()))
-        found = load_settings(client.surroundings(), DEFAULT_PROFILE, {"engine": REMOTE}, marks)[0].shared or given
+        found = load_settings(client.base_caller(), DEFAULT_PROFILE, {"engine": REMOTE}, marks)[0].shared or given
         return work(SharedGateway(found.url, given.ca_file or found.ca_file))
 
     return run(asyncio.to_thread(located, click.get_current_context().obj), as_json)

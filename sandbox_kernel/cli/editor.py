@@ -17,7 +17,7 @@ from ..api.paths import RuntimePaths
 from ..api.ports import PREVIEW, Preview
 from ..errors import SandboxError
 from ..text import printable
-from .terminal import Shower, json_option, print_json, run, sandbox_argument
+from .terminal import EventPrinter, json_option, print_json, run, sandbox_argument
 
 JOB = "code-server"
 _PACKAGE = "conda-forge::code-server"
@@ -82,7 +82,7 @@ class _Editor:
         return ["/bin/sh", "-c", text, JOB, *(mount.target for mount in self._sandbox.mounts)]
 
     async def _call(self, operation: Operation[Any, ReplyT], **fields: object) -> ReplyT:
-        return await self._session.invoke(operation, {**fields, "sandbox": self._sandbox.id}, Shower())
+        return await self._session.invoke(operation, {**fields, "sandbox": self._sandbox.id}, EventPrinter())
 
 
 @click.command()
@@ -95,7 +95,9 @@ def code(sandbox: str, install: bool, no_browser: bool, as_json: bool) -> None:
 
     async def work() -> Preview:
         with client.Session() as session:
-            return await _Editor(session, await session.invoke(STATUS, {"sandbox": sandbox}, Shower())).open(install)
+            return await _Editor(session, await session.invoke(STATUS, {"sandbox": sandbox}, EventPrinter())).open(
+                install
+            )
 
     preview = run(work(), as_json)
     if as_json:

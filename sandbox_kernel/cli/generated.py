@@ -9,7 +9,7 @@ from ..api.messages import Addressed, HistoricalRequest
 from ..api.operation import FieldInfo, Operation, field_descriptions, fields
 from ..magics.syntax import option
 from ..text import printable
-from .terminal import Runner, call, complete_sandbox, pairs, read_input, sandbox_or_folder, show
+from .terminal import PassThroughCommand, call, complete_sandbox, pairs, read_input, sandbox_or_folder, show
 
 _TYPES = {"integer": int, "number": float}
 
@@ -51,7 +51,7 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
     about = [f"{name.upper()}: {texts[name]}" for name in typed if name in texts]
     about += [f"{operation.text.upper()} may be -, for standard input."] if operation.text else []
     text = "\n\n".join([operation.summary, *about])
-    kind = Runner if operation.text == "command" else click.Command
+    kind = PassThroughCommand if operation.text == "command" else click.Command
     return kind(operation.words[-1], params=parameters, callback=run, help=text)
 
 

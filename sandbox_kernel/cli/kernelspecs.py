@@ -22,7 +22,7 @@ from ..errors import SandboxError, suggest
 from ..policy import values
 from ..policy.regions import HOST_IMAGE
 from ..text import printable, quoted
-from . import environments, stand_in
+from . import env_image, environments
 from .terminal import profile_option, run
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def add(
         if (folder.exists() or chosen == BUILT_IN) and not (replace or is_refresh):
             hint = "Give another name or --profile, or pass --replace."
             raise SandboxError("bad_kernelspec", f"There is a kernel {quoted(chosen)} already.", hint)
-        said = [await stand_in.build(connection, caller, profile, image, base)] if builds else []
+        said = [await env_image.build(connection, caller, profile, image, base)] if builds else []
         if is_refresh:
             return [*said, printable(f"{quoted(spec['display_name'])} runs on it, from each kernel's next start.")]
         _write(folder, spec, Path(original.resource_dir))

@@ -16,7 +16,7 @@ from ..errors import SandboxError
 from ..mcp import launch, toolsets
 from ..policy import values
 from ..policy.hosts import format_host, parse_host
-from . import variables
+from . import terminal
 from .terminal import print_json, profile_option, run
 
 _FOR_HTTP = ("host", "port", "allow_host", "key_file", "idle")
@@ -119,7 +119,9 @@ def _local(options: dict[str, Any], terms: AgentGrant, hosts: dict[str, list[str
             "mcp",
             *(word for key in given for value in given[key] for word in (f"--{key.replace('_', '-')}", value)),
         ],
-        "env": variables.of_places() | variables.of_engines() | {name: launch.reference(name) for name in hosts},
+        "env": terminal.path_variables()
+        | terminal.engine_variables()
+        | {name: launch.reference(name) for name in hosts},
     }
 
 

@@ -21,6 +21,29 @@ from ..text import printable, quoted
 from ..views import VIEWS
 from ..views.insight import event_line
 
+_PLACES = (
+    *("JUPYTER_SANDBOX_CONFIG", "JUPYTER_SANDBOX_HOME", "JUPYTER_SANDBOX_RUNTIME_DIR"),
+    *("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "XDG_DATA_HOME"),
+)
+_ENGINE = (
+    *("DOCKER_HOST", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY", "DOCKER_CONTEXT", "DOCKER_CONFIG"),
+    *("XDG_RUNTIME_DIR", "KUBECONFIG"),
+)
+
+
+def path_variables() -> dict[str, str]:
+    """Those that lead to the user's settings and sandboxes, with full paths."""
+    found = {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _PLACES if os.environ.get(name)}
+    if folders := [os.path.abspath(path) for path in os.environ.get("JUPYTER_CONFIG_PATH", "").split(":") if path]:
+        found["JUPYTER_CONFIG_PATH"] = ":".join(folders)
+    return found
+
+
+def engine_variables() -> dict[str, str]:
+    """Those that choose the daemon or the cluster."""
+    return {name: os.environ[name] for name in _ENGINE if os.environ.get(name)}
+
+
 T = TypeVar("T")
 
 NOT_RUN = 125
@@ -33,7 +56,7 @@ profile_option = click.option("--profile", default="default", show_default=True,
 _CONTROL = re.compile(rb"\x1b(?!\[[0-9;]*[mK])|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f]|\xc2[\x80-\x9f]|\xc2\Z")
 
 
-class Runner(click.Command):
+class PassThroughCommand(click.Command):
     """One that takes a command line, whose options look like its own."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -69,7 +92,7 @@ def call(
     feed: client.Feed | None = None,
 ) -> ReplyT:
     with client.Session() as session:
-        return run(session.invoke(operation, fields, Shower(as_json), feed), as_json, failure)
+        return run(session.invoke(operation, fields, EventPrinter(as_json), feed), as_json, failure)
 
 
 def show(operation: Operation[Any, Any], reply: object, as_json: bool) -> None:
@@ -128,7 +151,7 @@ def sandbox_or_folder(where: str) -> dict[str, Any]:
     return {"sandbox": None if is_path else where, "folder": folder}
 
 
-class Shower:
+class EventPrinter:
     """Shows events as they come. A guest's bytes reach a pipe untouched, but cannot drive a terminal."""
 
     def __init__(self, as_json: bool = False) -> None:

@@ -1,11 +1,11 @@
 """The faces' way to the gateway."""
 
-from .caller import describe_caller, surroundings
+from .caller import base_caller, describe_caller
 from .connection import Connection, Feed, OnEvent
 from .gateways import connect, connect_if_up, is_outdated, stop_gateways
 from .kernel import KernelConfig, SandboxedKernel, read_config
-from .screen import Screen
 from .session import Session
+from .terminal_filter import TerminalFilter
 
 __all__ = [
     "Connection",
@@ -13,13 +13,13 @@ __all__ = [
     "KernelConfig",
     "OnEvent",
     "SandboxedKernel",
-    "Screen",
     "Session",
+    "TerminalFilter",
+    "base_caller",
     "connect",
     "connect_if_up",
     "describe_caller",
     "is_outdated",
     "read_config",
     "stop_gateways",
-    "surroundings",
 ]

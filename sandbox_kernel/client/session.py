@@ -36,9 +36,9 @@ from ..api.snapshots import Clone
 from ..errors import SandboxError, has_ended, no_sandbox
 from ..text import quoted
 from ..wire.names import spell, unspell
-from .caller import describe_caller
+from .caller import base_caller, describe_caller
 from .connection import Connection, Feed, GatewayLost, OnEvent
-from .gateways import connect, greet
+from .gateways import connect, ping
 from .previews import hub_route
 
 DEFAULT = "default"
@@ -248,10 +248,10 @@ class Session:
         return Sandboxes(sorted(found, key=lambda status: status.created))
 
     async def _diagnose(self, request: Diagnose, on_event: OnEvent | None, own: Path | None) -> Diagnosis:
-        from . import bypasses
+        from .. import doctor
 
         diagnosis = await self._on(await self._own(own), DOCTOR, request, on_event)
-        diagnosis.bypasses = await asyncio.to_thread(bypasses.find, request.bypasses)
+        diagnosis.bypasses = await asyncio.to_thread(doctor.find, base_caller(), request.bypasses)
         return diagnosis
 
     async def _caller(self, operation: Operation[Any, Any], profile: object) -> tuple[m.Caller, Path]:
@@ -263,7 +263,7 @@ class Session:
     async def _own(self, known: Path | None = None) -> Connection:
         if known:
             with contextlib.suppress(GatewayLost):
-                return await self._narrowed(await greet(known))
+                return await self._narrowed(await ping(known))
         return await self._narrowed(await connect())
 
     async def _to(self, path: Path) -> Connection:
@@ -271,7 +271,7 @@ class Session:
             while not (connection := self._idle[path].pop()).is_usable:
                 connection.close()
             return connection
-        return await self._narrowed(await greet(path))
+        return await self._narrowed(await ping(path))
 
     async def _narrowed(self, connection: Connection) -> Connection:
         if self._terms:

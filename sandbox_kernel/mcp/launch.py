@@ -95,7 +95,7 @@ async def check_profile(profile: str) -> None:
 
 def _root(path: str) -> str:
     """An agent that could write the settings would choose its own profile."""
-    real, caller, places = os.path.realpath(os.path.expanduser(path)), client.surroundings(), RuntimePaths.locate()
+    real, caller, places = os.path.realpath(os.path.expanduser(path)), client.base_caller(), RuntimePaths.locate()
     private = {
         **dict.fromkeys((*caller.jupyter_folders, caller.jupyter_runtime), "Jupyter's own files"),
         **dict.fromkeys(caller.settings, "the sandbox's settings"),

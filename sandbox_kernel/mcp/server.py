@@ -19,11 +19,11 @@ from ..api.operations import OPERATIONS
 from ..errors import SandboxError, suggest
 from ..policy.access import Principal, Role, authorize
 from ..text import printable, quoted
-from . import descriptions, resources, results
-from .agent import Agent
-from .tools import declare
+from . import resources, results
+from .mcp_client import McpClient
+from .resources import ResourceUpdates
+from .tools import declare, instructions
 from .toolsets import tool_name, toolset_of
-from .updates import Updates
 
 NAME = "sandbox-kernel"
 VERSION = importlib.metadata.version(NAME)
@@ -31,12 +31,12 @@ Tools = Mapping[str, Operation[Any, Any]]
 Context = ServerRequestContext[Any, Any]
 
 
-class Visit:
+class ClientSession:
     """An agent, from when it connects until it goes."""
 
     def __init__(self, terms: AgentGrant) -> None:
-        self.agent = Agent(terms)
-        self.updates = Updates(self.agent)
+        self.agent = McpClient(terms)
+        self.updates = ResourceUpdates(self.agent)
 
     def close(self) -> None:
         self.updates.close()
@@ -49,7 +49,7 @@ class _Server(Server[Any]):
         return super().create_initialization_options(NotificationOptions(resources_changed=True))
 
 
-def make_server(terms: AgentGrant, tools: Tools, visit_of: Callable[[Context], Visit]) -> Server[Any]:
+def make_server(terms: AgentGrant, tools: Tools, visit_of: Callable[[Context], ClientSession]) -> Server[Any]:
     declared = {name: declare(operation) for name, operation in tools.items()}
 
     async def list_tools(context: Context, params: object) -> types.ListToolsResult:
@@ -66,7 +66,7 @@ def make_server(terms: AgentGrant, tools: Tools, visit_of: Callable[[Context], V
     return _Server(
         NAME,
         version=VERSION,
-        instructions=descriptions.instructions(terms),
+        instructions=instructions(terms),
         get_tool_input_schema=lambda name: declared[name].input_schema if name in declared else None,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
@@ -81,7 +81,7 @@ def make_server(terms: AgentGrant, tools: Tools, visit_of: Callable[[Context], V
 
 async def serve_stdio(terms: AgentGrant, tools: Tools) -> None:
     """Until standard input ends."""
-    visit = Visit(terms)
+    visit = ClientSession(terms)
     server = make_server(terms, tools, lambda _: visit)
     try:
         async with stdio_server() as (incoming, outgoing):
@@ -91,7 +91,7 @@ async def serve_stdio(terms: AgentGrant, tools: Tools) -> None:
 
 
 async def _call(
-    context: Context, visit: Visit, operation: Operation[Any, Any], arguments: Mapping[str, Any]
+    context: Context, visit: ClientSession, operation: Operation[Any, Any], arguments: Mapping[str, Any]
 ) -> types.CallToolResult:
     notices, steps = [], itertools.count(1)
 

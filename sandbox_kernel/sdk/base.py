@@ -1,15 +1,49 @@
 """What the SDK's classes are made of. Each method is written once, for asyncio, and `blocking` makes the other."""
 
 import asyncio
+import codecs
 import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from ..api.commands import ExecResult
 from ..api.lifecycle import Status
+from ..api.messages import Event
 from ..api.operation import Operation, ReplyT
 from ..client import Feed, OnEvent, Session
+from ..text import BothEnds
+
+OnText = Callable[[str], object]
+
+_MAX_KEPT = 1 << 20
+
+
+class OutputCallbacks:
+    def __init__(self, stdout: OnText | None, stderr: OnText | None = None) -> None:
+        self.is_live = bool(stdout or stderr)
+        """Whether to ask for a stream, which leaves the output out of the reply."""
+        self._callbacks = {"stdout": stdout, "stderr": stderr}
+        self._kept = {name: BothEnds(_MAX_KEPT) for name in self._callbacks}
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._callbacks}
+
+    def __call__(self, event: Event) -> None:
+        for name, callback in self._callbacks.items():
+            if data := getattr(event, name):
+                self._kept[name].add(data)
+                if callback:
+                    callback(self._decoders[name].decode(data))
+
+    @property
+    def stdout(self) -> str:
+        return self._kept["stdout"].text()
+
+    def complete(self, result: ExecResult) -> ExecResult:
+        if self.is_live:
+            result.stdout, result.stderr = self.stdout, self._kept["stderr"].text()
+        return result
+
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,28 +87,28 @@ class Base:
 def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Base, P], T]:
     @functools.wraps(method)
     def run(self: Base, /, *arguments: P.args, **options: P.kwargs) -> T:
-        return wait(method(self._inner, *arguments, **options))
+        return run_blocking(method(self._inner, *arguments, **options))
 
     return run
 
 
-def waiting(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+def blocking_static(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     """As `blocking`, for a static method."""
 
     @functools.wraps(function)
     def run(*arguments: P.args, **options: P.kwargs) -> T:
-        return wait(function(*arguments, **options))
+        return run_blocking(function(*arguments, **options))
 
     return run
 
 
-async def alone(operation: Operation[Any, ReplyT], on_event: OnEvent | None = None, /, **fields: object) -> ReplyT:
+async def call_once(operation: Operation[Any, ReplyT], on_event: OnEvent | None = None, /, **fields: object) -> ReplyT:
     """A call that is about no sandbox."""
     with Session() as session:
         return await session.invoke(operation, fields, on_event)
 
 
-def wait(work: Coroutine[Any, Any, T]) -> T:
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """On a thread of our own, so that it works where a loop is running already, as in a notebook."""
     loop, thread = _worker(os.getpid())
     if thread is threading.current_thread():
@@ -94,3 +128,9 @@ def _worker(process: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     thread = threading.Thread(target=loop.run_forever, name="sandbox-kernel", daemon=True)
     thread.start()
     return loop, thread
+
+
+Timeout = float | str | None
+
+
+HostPath = str | os.PathLike[str]

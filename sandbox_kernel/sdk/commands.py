@@ -6,10 +6,7 @@ from typing import Literal
 from ..api import commands as c
 from ..api.kernels import RUN_CODE, CodeResult
 from ..errors import SandboxError
-from .base import AsyncBase, Base, blocking
-from .listener import Listener, OnText
-
-Timeout = float | str | None
+from .base import AsyncBase, Base, OnText, OutputCallbacks, Timeout, blocking
 
 
 class AsyncCommands(AsyncBase):
@@ -33,7 +30,7 @@ class AsyncCommands(AsyncBase):
             given = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else bytes(memoryview(stdin))
         except (TypeError, UnicodeEncodeError) as error:
             raise SandboxError("bad_request", f"`stdin` is wrong: {error}.", "Give text or bytes.") from None
-        listener = Listener(on_stdout, on_stderr)
+        listener = OutputCallbacks(on_stdout, on_stderr)
         fields = {"command": command, "cwd": cwd, "env": dict(env or {}), "timeout": timeout, "live_input": bool(stdin)}
         result = await self._call(c.EXEC, listener, feed() if stdin else None, stream=listener.is_live, **fields)
         return listener.complete(result)
@@ -82,7 +79,7 @@ class AsyncCommands(AsyncBase):
         on_output: OnText | None = None,
     ) -> c.JobLog:
         """A job's output. With `follow`, until the job ends or the timeout passes."""
-        listener = Listener(on_output)
+        listener = OutputCallbacks(on_output)
         found = await self._call(
             c.LOGS, listener, job=str(job), tail=tail, follow=follow, timeout=timeout, stream=listener.is_live
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, Self, TypedDict, Unpack
 
 from ..api import children as f
-from .base import AsyncBase, Base, blocking, wait
+from .base import AsyncBase, Base, blocking, run_blocking
 
 
 class SpawnOptions(TypedDict, total=False):
@@ -32,6 +32,6 @@ class AsyncFamily(AsyncBase):
 class Family(Base):
     def spawn(self, name: str | None = None, **options: Unpack[SpawnOptions]) -> Self:
         """A child, under the profile's spawn policy. The notes of its status say what was clamped."""
-        return type(self)(wait(self._inner.spawn(name, **options)))
+        return type(self)(run_blocking(self._inner.spawn(name, **options)))
 
     children = blocking(AsyncFamily.children)

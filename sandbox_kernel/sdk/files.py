@@ -13,7 +13,7 @@ from ..api.messages import Event
 from ..client import OnEvent
 from ..errors import SandboxError
 from ..wire.names import spell
-from .base import AsyncBase, Base, blocking, wait
+from .base import AsyncBase, Base, blocking, run_blocking
 
 Path = str | bytes | os.PathLike[str]
 """Text is as `ls` spells it. Bytes and path objects are taken as they are."""
@@ -163,7 +163,7 @@ class Files(Base):
 
         pieces: AsyncGenerator[bytes, None] = self._inner.iter_bytes(path, on_progress=on_progress)
         # If this is dropped early, its loop closes `pieces`. To wait for that could hang at the interpreter's exit.
-        while piece := wait(following()):
+        while piece := run_blocking(following()):
             yield piece
 
 

@@ -4,10 +4,7 @@ import builtins
 from collections.abc import Mapping, Sequence
 
 from ..api import images as i
-from .base import AsyncBase, Base, alone, blocking, waiting
-from .commands import Timeout
-from .listener import Listener, OnText
-from .state import HostPath
+from .base import AsyncBase, Base, HostPath, OnText, OutputCallbacks, Timeout, blocking, blocking_static, call_once
 
 
 class AsyncImages(AsyncBase):
@@ -26,22 +23,22 @@ class AsyncImages(AsyncBase):
         on_output: OnText | None = None,
     ) -> i.BuildResult:
         """Build from a Containerfile, with the profile's network and limits. If it fails, the name stays as it was."""
-        listener = Listener(on_output)
+        listener = OutputCallbacks(on_output)
         recipe = {"context": context, "file": file, "build_arg": dict(build_arg or {}), "target": target}
         how = {"profile": profile, "region": region, "timeout": timeout, "stream": listener.is_live}
-        built = await alone(i.IMAGE_BUILD, listener, name=name, allow_net=allow_net, **recipe, **how)
+        built = await call_once(i.IMAGE_BUILD, listener, name=name, allow_net=allow_net, **recipe, **how)
         built.output = built.output or listener.stdout
         return built
 
     @staticmethod
     async def image_list(*, profile: str = "default", region: str | None = None) -> builtins.list[i.Image]:
         """Those that were built, derived or promoted here."""
-        return (await alone(i.IMAGE_LIST, profile=profile, region=region)).images
+        return (await call_once(i.IMAGE_LIST, profile=profile, region=region)).images
 
     @staticmethod
     async def image_delete(name: str, *, profile: str = "default", region: str | None = None) -> i.Image:
         """Delete one that no sandbox, snapshot or container uses."""
-        return await alone(i.IMAGE_DELETE, name=name, profile=profile, region=region)
+        return await call_once(i.IMAGE_DELETE, name=name, profile=profile, region=region)
 
     async def promote(
         self,
@@ -61,7 +58,7 @@ class AsyncImages(AsyncBase):
 
 
 class Images(Base):
-    image_build = staticmethod(waiting(AsyncImages.image_build))
-    image_list = staticmethod(waiting(AsyncImages.image_list))
-    image_delete = staticmethod(waiting(AsyncImages.image_delete))
+    image_build = staticmethod(blocking_static(AsyncImages.image_build))
+    image_list = staticmethod(blocking_static(AsyncImages.image_list))
+    image_delete = staticmethod(blocking_static(AsyncImages.image_delete))
     promote = blocking(AsyncImages.promote)

@@ -22,17 +22,17 @@ from ..api.lifecycle import (
 )
 from ..api.snapshots import CLONE
 from ..errors import SandboxError
-from .base import alone, blocking, wait, waiting
+from .base import blocking, blocking_static, call_once, run_blocking
 from .commands import AsyncCommands, Commands
 from .exposure import AsyncExposure, Exposure
 from .family import AsyncFamily, Family
 from .files import AsyncFiles, Files
 from .images import AsyncImages, Images
-from .insight import AsyncInsight, Insight
-from .policy import AsyncPolicy, Policy
+from .network import AsyncPolicy, Policy
 from .ports import AsyncPreviews, Previews
 from .setup import AsyncSetUp, SetUp
-from .state import AsyncState, State
+from .snapshots import AsyncState, State
+from .telemetry import AsyncInsight, Insight
 
 
 class Options(TypedDict, total=False):
@@ -89,12 +89,12 @@ class AsyncSandbox(
     @staticmethod
     async def list() -> builtins.list[Status]:
         """All your sandboxes."""
-        return (await alone(LIST)).sandboxes
+        return (await call_once(LIST)).sandboxes
 
     @staticmethod
     async def doctor(profile: str = "default") -> Diagnosis:
         """Start a box on each engine, and say what to fix."""
-        return await alone(DOCTOR, profile=profile)
+        return await call_once(DOCTOR, profile=profile)
 
     async def status(self) -> Status:
         """Its engine, folder, network and limits."""
@@ -151,19 +151,19 @@ class Sandbox(Commands, Exposure, Previews, Files, SetUp, Insight, Policy, State
         A `lifetime` such as "1h" ends it then, whatever is running. Without one, a named sandbox ends once it has been
         unused for 10 minutes, and any other ends with this object or this process.
         """
-        return cls(wait(AsyncSandbox.create(name, **options)))
+        return cls(run_blocking(AsyncSandbox.create(name, **options)))
 
     @classmethod
     def connect(cls, sandbox: str = "default") -> Self:
         """To a running one, by its name, its id or its kernel's id. `default` is created on first use."""
-        return cls(wait(AsyncSandbox.connect(sandbox)))
+        return cls(run_blocking(AsyncSandbox.connect(sandbox)))
 
     def clone(self, name: str | None = None, **options: Unpack[CloneOptions]) -> Self:
         """A new sandbox that begins as a copy of this one. Its lifetime is as for `create`."""
-        return type(self)(wait(self._inner.clone(name, **options)))
+        return type(self)(run_blocking(self._inner.clone(name, **options)))
 
-    list = staticmethod(waiting(AsyncSandbox.list))
-    doctor = staticmethod(waiting(AsyncSandbox.doctor))
+    list = staticmethod(blocking_static(AsyncSandbox.list))
+    doctor = staticmethod(blocking_static(AsyncSandbox.doctor))
     status = blocking(AsyncSandbox.status)
     extend = blocking(AsyncSandbox.extend)
     reset = blocking(AsyncSandbox.reset)
@@ -177,7 +177,7 @@ class Sandbox(Commands, Exposure, Previews, Files, SetUp, Insight, Policy, State
 
     def __exit__(self, *_: object) -> None:
         """Destroys one that was created here, and lets go of any other."""
-        wait(self._inner.__aexit__())
+        run_blocking(self._inner.__aexit__())
 
 
 def _named(name: str | None) -> dict[str, object]:

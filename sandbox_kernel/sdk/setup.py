@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from ..api import commands as s
 from ..api.commands import ExecResult
-from .base import AsyncBase, Base, blocking
-from .commands import Timeout
-from .listener import Listener, OnText
+from .base import AsyncBase, Base, OnText, OutputCallbacks, Timeout, blocking
 
 
 class AsyncSetUp(AsyncBase):
@@ -19,7 +17,7 @@ class AsyncSetUp(AsyncBase):
         on_stderr: OnText | None = None,
     ) -> ExecResult:
         """Install packages into the sandbox. As for `exec`, the manager's failure is a result, not an error."""
-        listener = Listener(on_stdout, on_stderr)
+        listener = OutputCallbacks(on_stdout, on_stderr)
         result = await self._call(
             s.INSTALL, listener, manager=manager, packages=packages, timeout=timeout, stream=listener.is_live
         )

@@ -9,8 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from ..api.paths import RuntimePaths
-from ..client import secret_sources
-from ..client.caller import surroundings
+from ..client.caller import base_caller, fetch_secret
 from ..egress import presets, trust
 from ..egress.presets import Credential
 from ..egress.vault import Secret
@@ -139,14 +138,14 @@ class LoadedSettings:
         base = settings.resolve([self.settings.file], schema.DEFAULT_PROFILE, {})
         files = (base.ca_file, *(each.from_file for _, each in named))
         self.stamps |= {file: file_stamp(file) for file in files if file}
-        caller = surroundings()
+        caller = base_caller()
         of_hub = {"JUPYTERHUB_API_URL": own.hub_api, "JUPYTERHUB_PUBLIC_HUB_URL": own.hub_url}
         caller.variables = {**os.environ, **{name: url for name, url in of_hub.items() if url}}
         self._secrets: dict[tuple[str, SecretSetting], Secret] = {}
         for name, setting in dict.fromkeys(named):
             only = Profile(secrets={name: setting})
             for source in sources(only).values():
-                caller.secrets[name] = asyncio.run(secret_sources.fetch(name, source, os.environ))
+                caller.secrets[name] = asyncio.run(fetch_secret(name, source, os.environ))
             self._secrets[name, setting] = plan_secrets(only, caller, lambda _: True)[name]
         for found in every.values():
             _check_mounts(path, found.profile, [*self.stamps, own.key_file, own.state])

@@ -6,7 +6,7 @@ import subprocess
 import pexpect
 import pytest
 
-from sandbox_kernel.client import Screen
+from sandbox_kernel.client import TerminalFilter
 from tests.support.snippets import snippet
 
 pytestmark = [pytest.mark.slow, pytest.mark.engines("bubblewrap", "docker")]
@@ -40,7 +40,7 @@ def test_the_shell_has_a_real_terminal(user):
 def test_no_control_string_passes_however_it_is_split(engine):
     data = b"a\x1b]52;c;eA==\x07b\x1bPq\x1b\\c\xc2\x9d0;t\x07\x1b[2Jd\xc2\xa9"
     for cut in range(len(data)):
-        screen = Screen()
+        screen = TerminalFilter()
         passed = screen.filter(data[:cut]) + screen.filter(data[cut:])
         assert passed.replace(b"\x18", b"") == b"abc\x1b[2Jd\xc2\xa9"
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from sandbox_kernel.client import bypasses
-from sandbox_kernel.client.bypasses import Facts, Server, ceiling, credentials, rights
+from sandbox_kernel import client, doctor
+from sandbox_kernel.doctor import ProcessFacts, ServerFacts, checks, permissions
 from sandbox_kernel.hostfs import settings_files
 from tests.support import daemons
 
@@ -32,7 +32,7 @@ class Machine:
             (root / folder).mkdir(parents=True)
         self.settings.write_text(CEILING)
         self.give("home", "home/work", "home/.jupyter")
-        self.server = Server(
+        self.server = ServerFacts(
             has_terminals=False,
             is_sandbox_only=True,
             extensions=["jupyter_ext", "jupyterhub.singleuser.extension", "jupyterlab", "notebook_shim"],
@@ -48,7 +48,7 @@ class Machine:
             "JUPYTERHUB_OAUTH_CALLBACK_URL": "https://ada.hub.test/user/ada/oauth_callback",
             "PATH": f"{root}/env/bin",
         }
-        self.facts = Facts(
+        self.facts = ProcessFacts(
             home=str(self.home),
             settings=[str(self.settings)],
             private=[f"{root}/home/.local/share/jupyter"],
@@ -82,11 +82,11 @@ class Machine:
 
     def set(self, **fields):
         for name, value in fields.items():
-            setattr(self.server if name in Server.__struct_fields__ else self.facts, name, value)
+            setattr(self.server if name in ServerFacts.__struct_fields__ else self.facts, name, value)
 
     def judge(self):
-        bypasses.judge(self.facts)  # so that all is imported while it can still be read
-        return as_user(lambda: bypasses.judge(self.facts))
+        doctor.judge(self.facts)  # so that all is imported while it can still be read
+        return as_user(lambda: doctor.judge(self.facts))
 
 
 def as_user(work):
@@ -114,10 +114,10 @@ def machine(monkeypatch):
     with tempfile.TemporaryDirectory() as name:
         os.chmod(name, 0o755)
         found = Machine(Path(name).resolve())
-        for module in (ceiling, settings_files):
+        for module in (checks, settings_files):
             monkeypatch.setattr(module, "system_files", lambda: [str(found.settings)])
-        monkeypatch.setattr(credentials, "ENGINE_SOCKETS", [f"{found.root}/usual.sock"])
-        monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", f"{found.root}/account/token")
+        monkeypatch.setattr(checks, "ENGINE_SOCKETS", [f"{found.root}/usual.sock"])
+        monkeypatch.setattr(checks, "SERVICE_ACCOUNT", f"{found.root}/account/token")
         yield found
 
 
@@ -231,12 +231,12 @@ def test_a_path_can_be_changed_through_any_step_on_its_way(machine):
         **dict.fromkeys(("sticky/new", "home/roots/a", "etc/hers/a/b", "etc/read-only", "env/../home/a"), True),
         **dict.fromkeys(("sticky/roots/a", "etc/ours/lib", "etc/new/a", "etc/loop", "etc/sandbox.toml/a"), False),
     }
-    assert as_user(lambda: {path: rights.can_change(f"{root}/{path}") for path in expected}) == expected
+    assert as_user(lambda: {path: permissions.can_change(f"{root}/{path}") for path in expected}) == expected
 
 
 def test_the_list_is_due_under_a_hub_or_an_administrators_ceiling(machine):
     def is_due():
-        return as_user(lambda: bypasses.has_policy(machine.facts))
+        return as_user(lambda: doctor.has_policy(machine.facts))
 
     machine.judge()
     hubs = machine.env.pop("JUPYTERHUB_SERVICE_PREFIX")
@@ -252,7 +252,12 @@ def test_a_dead_servers_record_is_not_taken_for_a_live_ones(machine, monkeypatch
     monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(machine.root))
 
     def names():
-        return {bypass.name for bypass in bypasses.find(always=True)} & {"no-server", "extension", "terminals"}
+        bypasses = doctor.find(client.base_caller(), always=True)
+        return {bypass.name for bypass in bypasses} & {
+            "no-server",
+            "extension",
+            "terminals",
+        }
 
     machine.set(has_terminals=True)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as server:

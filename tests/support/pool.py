@@ -19,7 +19,7 @@ def _ask(operation, make):
 
 
 def pool():
-    return _ask(insight.INFO, lambda: insight.GetInfo(caller=client.surroundings())).pool
+    return _ask(insight.INFO, lambda: insight.GetInfo(caller=client.base_caller())).pool
 
 
 def until_warm(count=1):

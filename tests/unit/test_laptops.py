@@ -9,11 +9,11 @@ import typing
 from unittest.mock import AsyncMock, Mock
 
 import pytest
+from sandbox_kernel.cli.env_image import inventory
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.commands import Kill
 from sandbox_kernel.api.paths import RuntimePaths
-from sandbox_kernel.cli.stand_in import inventory
 from sandbox_kernel.engines.docker import address
 from sandbox_kernel.gateway.handlers import jobs
 from sandbox_kernel.planning import workspace
@@ -98,7 +98,7 @@ def test_an_environment_is_listed_past_broken_records_and_without_its_folders_mo
     (tmp_path / "json.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    found = inventory.take(str(environment.python))
+    found = inventory.take_inventory(str(environment.python))
     assert (found.python, found.wanted) == ("{}.{}".format(*sys.version_info), {"good-name": "1!2.0rc1"})
     assert found.skipped == {
         "-index-url=x": inventory.UNREADABLE,
@@ -108,7 +108,7 @@ def test_an_environment_is_listed_past_broken_records_and_without_its_folders_mo
     }
     monkeypatch.setattr(inventory, "MAX_PACKAGES", 0)
     with pytest.raises(SandboxError, match="may get 0"):
-        inventory.take(str(environment.python))
+        inventory.take_inventory(str(environment.python))
 
 
 def test_the_home_folder_is_no_workspace_in_any_letter_case(tmp_path, monkeypatch):

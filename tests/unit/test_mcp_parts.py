@@ -11,7 +11,7 @@ from sandbox_kernel.api.lifecycle import NOT_FOR_AGENTS
 from sandbox_kernel.api.messages import PRIVATE_FIELDS
 from sandbox_kernel.api.operations import offered
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.mcp import bounds, descriptions, launch, toolsets
+from sandbox_kernel.mcp import launch, tools, toolsets, truncation
 from sandbox_kernel.mcp.tools import declare
 from tests.support.world import World
 
@@ -19,7 +19,7 @@ from tests.support.world import World
 def test_the_default_tools_are_described_and_the_toolsets_hold_the_rest():
     default = toolsets.tools_for(has_roots=True)
     assert [op.name for op in default.values()] == [*toolsets.DEFAULT, *toolsets.WITH_A_ROOT]
-    assert {op.name for op in default.values()} <= descriptions.TOOLS.keys() <= {op.name for op in offered("mcp")}
+    assert {op.name for op in default.values()} <= tools.TOOLS.keys() <= {op.name for op in offered("mcp")}
     areas = set(toolsets.toolset_names()) - {"all"}
     assert toolsets.tools_for(areas) == toolsets.tools_for(["all"])
     assert toolsets.tools_for(["files"]).keys() - default.keys() >= {"sandbox_rm", "sandbox_sync_start"}
@@ -41,16 +41,16 @@ def test_schemas_are_plain_and_offer_only_what_an_agent_may_set():
 
 def test_a_long_list_keeps_whole_records_from_both_ends():
     records = [{"path": f"file{number}", "size": number} for number in range(5000)]
-    fitted = bounds.fit({"entries": records, "truncated": False})
+    fitted = truncation.fit({"entries": records, "truncated": False})
     kept = fitted["entries"]
     assert (kept[0], kept[-1], fitted["truncated"]) == (records[0], records[-1], False)
     assert all(record == records[record["size"]] for record in kept)
     assert f"{5000 - len(kept):,} of 5,000 entries were left out" in fitted["cut"][0]
-    assert bounds.fit({"entries": records[:100]}) == {"entries": records[:100]}
+    assert truncation.fit({"entries": records[:100]}) == {"entries": records[:100]}
 
 
 def test_a_short_error_is_not_cut_for_a_long_output():
-    fitted = bounds.fit({"stdout": "é" * 100_000, "stderr": "why" * 1000})
+    fitted = truncation.fit({"stdout": "é" * 100_000, "stderr": "why" * 1000})
     assert fitted["stderr"] == "why" * 1000 and fitted["cut"] == ["stdout: its middle was cut"]
 
 
@@ -68,7 +68,9 @@ _values = st.recursive(
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(_values)
 def test_whatever_a_guest_displays_is_bounded(value):
-    assert len(json.dumps(bounds.fit({"outputs": [{"application/json": value}]}, 3000), ensure_ascii=False)) < 30_000
+    assert (
+        len(json.dumps(truncation.fit({"outputs": [{"application/json": value}]}, 3000), ensure_ascii=False)) < 30_000
+    )
 
 
 def test_deep_and_wide_values_are_bounded():
@@ -77,8 +79,8 @@ def test_deep_and_wide_values_are_bounded():
         deep = [deep]
     for _ in range(3):
         wide = {f"{key:0200}": wide for key in range(30)}
-    assert "nested too deeply" in bounds.fit({"outputs": deep})["cut"][0]
-    assert len(json.dumps(bounds.fit({"outputs": [wide]}))) < 2 * bounds.MAX_BYTES
+    assert "nested too deeply" in truncation.fit({"outputs": deep})["cut"][0]
+    assert len(json.dumps(truncation.fit({"outputs": [wide]}))) < 2 * truncation.MAX_BYTES
 
 
 @pytest.mark.parametrize(

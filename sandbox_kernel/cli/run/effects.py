@@ -20,7 +20,7 @@ MAX_FILES = 1000
 """Listed for each cell."""
 
 
-class Watch:
+class EffectTracker:
     def __init__(self, session: client.Session, notes: list[str]) -> None:
         self.sandbox = self.folder = ""
         self.is_whole = True

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
+import sys
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import click
 from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from nbformat import NotebookNode
 
@@ -24,9 +27,38 @@ from ...store.write_history import GuestWriteHistory
 from ...text import printable, quoted, wellformed
 from . import document
 from .cells import MAX_OUTPUT, CellRunner
-from .effects import Watch
-from .progress import Progress
+from .effects import EffectTracker
 from .report import Cell, Effects, Limit, Report, Status
+
+_WIDTH = 30
+
+
+class Progress:
+    def __init__(self, total: int) -> None:
+        self._total, self._began = total, time.monotonic()
+        self._is_bar, self._last = sys.stderr.isatty(), ""
+
+    def show(self, done: int) -> None:
+        """Call it now and then, so that the time moves."""
+        line = f"Cell {min(done + 1, self._total)} of {self._total}"
+        if self._is_bar and self._total:
+            minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
+            bar = "#" * (_WIDTH * done // self._total)
+            line = f"[{bar:{_WIDTH}}] {100 * done // self._total:3}%  {line}  {minutes}:{seconds:02}"
+            line = f"\r{line[1 - shutil.get_terminal_size().columns :]}"
+        if line != self._last and self._total:
+            click.echo(line, nl=not self._is_bar, err=True)
+        self._last = line
+
+    def say(self, text: str) -> None:
+        self.end()
+        click.echo(printable(text), err=True)
+
+    def end(self) -> None:
+        if self._is_bar and self._last and self._total:
+            click.echo(err=True)
+            self._last = ""
+
 
 _ALWAYS = {"inherit": False, "workspace": "review", "outputs": "strict"}
 _BUILT_IN = {"name": BUILT_IN, "display_name": "Sandboxed Python", "language": "python"}
@@ -37,7 +69,7 @@ _GRACE = 3.0
 
 
 @dataclass(frozen=True)
-class Terms:
+class RunOptions:
     kernel: str | None
     profile: str | None
     allow_net: Sequence[str]
@@ -45,7 +77,7 @@ class Terms:
     allow_errors: bool
 
 
-async def execute(path: str, output: str | None, terms: Terms) -> Report:
+async def execute(path: str, output: str | None, terms: RunOptions) -> Report:
     marks = GuestWriteHistory(Store(RuntimePaths.locate()))
     notebook = document.read(path, marks, any_language=terms.kernel is not None)
     config, notebook.metadata.kernelspec = _kernel(terms.kernel)
@@ -80,7 +112,7 @@ def _kernel(name: str | None) -> tuple[client.KernelConfig, dict[str, str]]:
 
 
 class _Run:
-    def __init__(self, notebook: NotebookNode, config: client.KernelConfig, terms: Terms) -> None:
+    def __init__(self, notebook: NotebookNode, config: client.KernelConfig, terms: RunOptions) -> None:
         self._notebook, self._terms = notebook, terms
         runnable = (
             index
@@ -98,7 +130,7 @@ class _Run:
         self._runner = CellRunner(notebook, self._sockets)
 
     async def in_folder(self, folder: str, held: contextlib.ExitStack) -> Report:
-        outside, watch = Effects(), Watch(held.enter_context(client.Session()), self._notes)
+        outside, watch = Effects(), EffectTracker(held.enter_context(client.Session()), self._notes)
         # Before a module in the folder can run with the kernel's start.
         await watch.begin(os.path.realpath(folder), held, self._progress.say)
         try:
@@ -143,7 +175,7 @@ class _Run:
             notes=[note for note in notes if REMINDER not in note and note not in errors],
         )
 
-    async def _run_cells(self, watch: Watch) -> tuple[Status, Cell | None]:
+    async def _run_cells(self, watch: EffectTracker) -> tuple[Status, Cell | None]:
         """Also returns the cell that was still running, if any. What else happens before the end is its doing."""
         connecting = asyncio.create_task(self._runner.connect())
         if ending := await self._wait(connecting, None, 0):

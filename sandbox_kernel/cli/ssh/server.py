@@ -4,17 +4,215 @@ Whoever started it has the user's rights already, so it asks for no login. async
 here, and that must stay so: its own SFTP, scp and forwarding would act on the host.
 """
 
+import asyncio
 import contextlib
 import os
+import re
 import socket
+import tempfile
 import threading
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
 
 import asyncssh
 
-from ...client import Session
+from ...api.commands import EXEC, EXEC_BEST_SHELL, SFTP, SHELL
+from ...api.messages import Event
+from ...api.operation import Operation, ReplyT
+from ...api.paths import RuntimePaths
+from ...api.ports import TUNNEL
+from ...client import Session, TerminalFilter
 from ...errors import SandboxError
-from .channels import Command, Tunnel
+from ...text import printable
+from ..terminal import NOT_RUN
+
+_MOST_WAITING = 32
+_MOST_CELLS = 10_000
+_LOCALE = re.compile(r"(LANG|LANGUAGE|LC_\w+)\Z")
+
+
+class _Channel:
+    """asyncssh calls the methods that have no underscore."""
+
+    _channel: Any = None
+
+    def __init__(self, session: Session, sandbox: str) -> None:
+        self._session, self._sandbox = session, sandbox
+        self._task: asyncio.Task[None] | None = None
+        self._input: asyncio.Queue[bytes | tuple[int, int]] = asyncio.Queue()
+        self._has_room, self._is_ready = asyncio.Event(), asyncio.Event()
+
+    def connection_made(self, chan: Any) -> None:
+        self._channel = chan
+        self._has_room.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def data_received(self, data: bytes, datatype: int | None) -> None:
+        self._input.put_nowait(data)
+        if self._input.qsize() >= _MOST_WAITING:
+            self._channel.pause_reading()
+
+    def eof_received(self) -> bool:
+        self._input.put_nowait(b"")
+        return True
+
+    def pause_writing(self) -> None:
+        self._has_room.clear()
+
+    def resume_writing(self) -> None:
+        self._has_room.set()
+
+    async def _call(self, operation: Operation[Any, ReplyT], fields: Mapping[str, object]) -> ReplyT:
+        return await self._session.invoke(operation, {**fields, "sandbox": self._sandbox}, self._on_event, self._feed())
+
+    async def _feed(self) -> AsyncIterator[bytes | tuple[int, int]]:
+        self._is_ready.set()
+        while item := await self._input.get():
+            yield item
+            if self._input.empty():
+                self._channel.resume_reading()
+
+    async def _on_event(self, event: Event) -> None:
+        self._is_ready.set()
+        await self._has_room.wait()
+        with contextlib.suppress(BrokenPipeError):  # the client has closed it, and the call is about to be cancelled
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
+        raise NotImplementedError
+
+
+class CommandChannel(_Channel, asyncssh.SSHServerSession[bytes]):
+    """A command, a shell or SFTP."""
+
+    _screen: TerminalFilter | None = None
+
+    def pty_requested(self, term_type: str, term_size: tuple[int, int, int, int], term_modes: object) -> bool:
+        self._screen = TerminalFilter()
+        return True
+
+    def terminal_size_changed(self, width: int, height: int, pixwidth: int, pixheight: int) -> None:
+        self._input.put_nowait(_size(width, height))
+
+    def shell_requested(self) -> bool:
+        return True
+
+    def exec_requested(self, command: str) -> bool:
+        return True
+
+    def subsystem_requested(self, subsystem: str) -> bool:
+        return subsystem == "sftp"
+
+    def session_started(self) -> None:
+        self._task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        status = NOT_RUN
+        try:
+            status = (await self._call(*self._wanted())).exit_code
+        except SandboxError as error:
+            await self._on_event(Event(progress=f"Error: {error}"))
+        finally:
+            self._channel.exit(status)
+
+    def _wanted(self) -> tuple[Operation[Any, Any], dict[str, object]]:
+        if self._channel.get_subsystem():
+            return SFTP, {}
+        command = self._channel.get_command()
+        # Most systems have ssh send their locale, which an image may well lack.
+        sent = {name.decode(errors="replace"): value for name, value in self._channel.get_environment_bytes().items()}
+        env = {name: value.decode(errors="replace") for name, value in sent.items() if not _LOCALE.match(name)}
+        if not self._screen:
+            command = command or ["/bin/sh", "-c", EXEC_BEST_SHELL]
+            return EXEC, {"command": command, "env": env, "timeout": None, "stream": True, "live_input": True}
+        rows, columns = _size(*self._channel.get_terminal_size()[:2])
+        terminal = {"term": self._channel.get_terminal_type() or "dumb", "rows": rows, "columns": columns}
+        return SHELL, {"command": [command] if command else [], "env": env, **terminal}
+
+    def _show(self, event: Event) -> None:
+        if event.progress:
+            notice = printable(event.progress, keep="\n") + "\n"
+            self._channel.write_stderr(notice.replace("\n", "\r\n" if self._screen else "\n").encode())
+        if event.stderr and not self._screen:
+            self._channel.write_stderr(event.stderr)
+        if event.stdout:
+            self._channel.write(self._screen.filter(event.stdout) if self._screen else event.stdout)
+
+
+class TunnelChannel(_Channel, asyncssh.SSHTCPSession[bytes]):
+    """A connection to a port of the sandbox."""
+
+    _refusal: str | None = None
+
+    async def open(self, port: int) -> Self:
+        """Returns once the port has answered, so that ssh can say why if it does not."""
+        self._task = asyncio.create_task(self._run(port))
+        await self._is_ready.wait()
+        if self._refusal is not None:
+            raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, self._refusal)
+        return self
+
+    async def _run(self, port: int) -> None:
+        try:
+            await self._call(TUNNEL, {"port": port})
+        except SandboxError as error:
+            self._refusal = printable(error.message)
+        finally:
+            self._is_ready.set()
+            if self._channel:
+                self._channel.close()
+            else:
+                self._refusal = self._refusal or "The connection was closed."
+
+    def _show(self, event: Event) -> None:
+        if event.stdout is not None:
+            self._channel.write(event.stdout) if event.stdout else self._channel.write_eof()
+
+
+def _size(columns: int, rows: int) -> tuple[int, int]:
+    return min(rows or 24, _MOST_CELLS), min(columns or 80, _MOST_CELLS)
+
+
+ALIAS = "jupyter-sandbox"
+
+
+def known_hosts(places: RuntimePaths) -> Path:
+    return places.state / "ssh/known_hosts"
+
+
+def host_key(places: RuntimePaths) -> asyncssh.SSHKey:
+    """Made on first use. Two first uses at once agree on one."""
+    path, known = places.state / "ssh/host_key", known_hosts(places)
+    places.prepare()
+    try:
+        path.parent.mkdir(0o700, exist_ok=True)
+        if not path.exists():
+            with contextlib.suppress(FileExistsError):
+                _put(path, asyncssh.generate_private_key("ssh-ed25519").export_private_key(), os.link)
+        key = asyncssh.import_private_key(path.read_bytes())
+        line = f"{ALIAS} ".encode() + key.export_public_key()
+        if not known.exists() or known.read_bytes() != line:
+            _put(known, line, os.replace)
+    except (OSError, asyncssh.KeyImportError) as error:
+        message = f"The SSH host key cannot be used: {getattr(error, 'strerror', None) or error}."
+        raise SandboxError("bad_folder", message, f"Remove {path.parent}, and a new key will be made.") from None
+    return key
+
+
+def _put(path: Path, data: bytes, place: Callable[[str, Path], None]) -> None:
+    """Whole, and for this user alone."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        place(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PIECE = 256 << 10
@@ -27,14 +225,14 @@ class _Server(asyncssh.SSHServer):
     def begin_auth(self, username: str) -> bool:
         return False
 
-    def session_requested(self) -> Command:
-        return Command(self._session, self._sandbox)
+    def session_requested(self) -> CommandChannel:
+        return CommandChannel(self._session, self._sandbox)
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
         if dest_host.lower() not in _LOOPBACK:
             reason = "Only the sandbox's own localhost can be reached."
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED, reason)
-        return Tunnel(self._session, self._sandbox).open(dest_port)
+        return TunnelChannel(self._session, self._sandbox).open(dest_port)
 
 
 async def serve(session: Session, sandbox: str, key: asyncssh.SSHKey) -> None:

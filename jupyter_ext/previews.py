@@ -1,0 +1,196 @@
+"""Taking a preview's requests out of Jupyter before any handler sees them.
+
+So a preview's host has none of Jupyter's pages, no key reaches the log, and no reply has a cookie of Jupyter's.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+from html import escape
+from typing import Any
+from urllib.parse import unquote_plus
+
+from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import JupyterHandler
+from tornado import httputil, routing, web
+from tornado.httputil import HTTPServerRequest
+from tornado.iostream import IOStream, StreamClosedError
+
+from sandbox_kernel.api.ports import (
+    NO_PREVIEW_PAGE,
+    OPEN_PREVIEW,
+    OpenedPreview,
+    PreviewHandoff,
+    PublicOrigin,
+    error_page,
+)
+from sandbox_kernel.client import Session
+from sandbox_kernel.client import previews as client
+from sandbox_kernel.client.previews import hub_route
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.policy import previews
+from sandbox_kernel.policy.browser import PAGE_RIGHTS
+from sandbox_kernel.policy.previews import ID
+
+_OF_A_PROXY = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-Ip", "X-Scheme")
+
+
+def scheme_of(request: HTTPServerRequest) -> str:
+    """A caller who lies about it spoils only their own links."""
+    said = request.headers.get("X-Forwarded-Proto") or request.headers.get("X-Scheme") or ""
+    return "https" if "https" in (request.protocol, said.partition(",")[0].strip().lower()) else "http"
+
+
+def front_of(request: HTTPServerRequest, base_url: str) -> PublicOrigin:
+    is_direct = not (hub_route() or any(name in request.headers for name in _OF_A_PROXY))
+    host = request.host.lower()
+    return PublicOrigin(scheme=scheme_of(request), host=host, base_url=base_url, is_direct=is_direct, route=hub_route())
+
+
+def install_passthrough(server: Any) -> None:
+    carrier = _PassthroughRouter(server)
+    server.web_app.default_router.rules.insert(0, routing.Rule(routing.AnyMatches(), carrier))
+
+
+class _PassthroughRouter(routing.Router):
+    def __init__(self, server: Any) -> None:
+        self._server, self._base = server, server.base_url + previews.PATH
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def find_handler(self, request: httputil.HTTPServerRequest, **_: Any) -> httputil.HTTPMessageDelegate | None:
+        if previews.read_host(meant := request.headers.get(client.OWN_HOST, "")):
+            del request.headers[client.OWN_HOST]
+            request.host = request.headers["Host"] = meant
+        target, own = request.uri or "", previews.read_host(request.headers.get("Host", ""))
+        if own and client.VIA_HUB in request.headers:
+            target = target.removeprefix(self._base + own.key)
+        elif not own and not target.startswith(self._base):
+            return None
+        key = own.key if own else previews.key_in_path(target, self._base)
+        return _Handover(request, lambda stream: self._start(stream, request, key, target))
+
+    def _start(self, stream: IOStream, request: httputil.HTTPServerRequest, key: str | None, target: str) -> None:
+        task = asyncio.create_task(self._carry(_Stream(stream), request, key, target))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _carry(
+        self, browser: "_Stream", request: httputil.HTTPServerRequest, key: str | None, target: str
+    ) -> None:
+        with contextlib.closing(browser):
+            if key is None:
+                await client.refuse(browser)
+                return
+            tokens = {getattr(self._server.identity_provider, "token", ""), os.environ.get("JUPYTERHUB_API_TOKEN", "")}
+            if not previews.read_host(request.host) and "_xsrf" in request.cookies:
+                tokens.add(request.cookies["_xsrf"].value)
+            tokens.discard("")
+            headers = _headers_without(request.headers, tokens)
+            head = client.write_head(request.method or "", _without(target, tokens), request.version, headers)
+            await client.to_gateway(browser, key, PreviewHandoff(scheme_of(request), self._base), head)
+
+
+def _without(target: str, tokens: Collection[str]) -> str:
+    """By value, since apps have tokens of their own."""
+    path, mark, query = target.partition("?")
+    kept = [part for part in query.split("&") if unquote_plus(part.partition("=")[2]) not in tokens]
+    return path + mark * bool(kept) + "&".join(kept)
+
+
+def _headers_without(headers: httputil.HTTPHeaders, tokens: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The gateway drops those that hold credentials by their names. A subprotocol may hold one too."""
+    for name, value in headers.get_all():
+        if name.lower() == "sec-websocket-protocol":
+            offered = (word.strip() for word in value.split(","))
+            value = ", ".join(word for word in offered if word.rpartition(".")[2] not in tokens)
+        if value and value not in tokens:
+            yield name, value
+
+
+class _Handover(httputil.HTTPMessageDelegate):
+    def __init__(self, request: httputil.HTTPServerRequest, take: Any) -> None:
+        self._connection: Any = request.connection
+        self._take = take
+
+    def headers_received(self, start_line: Any, headers: httputil.HTTPHeaders) -> None:
+        self._take(self._connection.detach())
+
+
+class _Stream:
+    """Tornado's, as a duplex."""
+
+    def __init__(self, stream: IOStream) -> None:
+        self._stream = stream
+        stream.set_nodelay(True)
+
+    async def read(self) -> bytes:
+        try:
+            return await self._stream.read_bytes(256 * 1024, partial=True)
+        except StreamClosedError:
+            return b""
+
+    async def write(self, data: bytes) -> None:
+        await self._stream.write(data)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    end = abort = close
+
+
+_STYLE = (
+    "html,body{height:100%;margin:0}body{display:flex;flex-direction:column;font:12px system-ui,sans-serif}"
+    "iframe{flex:1;border:0;width:100%;background:white}"
+    "p{margin:0;padding:4px 10px;background:#fff8e1;color:#5d4700;border-top:1px solid #e6d9a8}"
+)
+
+
+def frame_rule() -> tuple[str, type[web.RequestHandler]]:
+    return r"/sandbox/open/([^/]*)/?", PreviewFrameHandler
+
+
+class PreviewFrameHandler(JupyterHandler):
+    auth_resource = "sandbox"
+
+    @web.authenticated
+    @authorized
+    async def get(self, id: str) -> None:
+        self._set_policy("'none'")
+        try:
+            opened = await self._exchange(id)
+        except SandboxError as error:
+            is_gone = error.reason in ("not_found", "no_such_preview")
+            self.set_status(404 if is_gone else 503)
+            self.write(NO_PREVIEW_PAGE if is_gone else error_page(error.message, error.hint))
+            return
+        self._set_policy(" ".join([opened.preview.url or "'none'", *opened.sources]))
+        self.write(_framed(opened))
+
+    async def _exchange(self, id: str) -> OpenedPreview:
+        if not (found := ID.fullmatch(id)):
+            raise SandboxError("not_found", "That is no preview's id.", "Open a preview.")
+        with Session(reading_creates=False) as session:
+            fields: dict[str, Any] = {"sandbox": found[1], "id": id, "front": front_of(self.request, self.base_url)}
+            return await session.invoke(OPEN_PREVIEW, fields)
+
+    def _set_policy(self, frames: str) -> None:
+        """In the place of the server's, which on a Hub allows no framing at all."""
+        policy = f"default-src 'none'; style-src 'unsafe-inline'; frame-src {frames}; frame-ancestors 'self'"
+        self.set_header("Content-Security-Policy", policy)
+        self.set_header("Referrer-Policy", "no-referrer")
+        self.set_header("Cache-Control", "no-store")
+        self.clear_header("X-Frame-Options")
+        self.clear_header("Access-Control-Allow-Origin")
+
+
+def _framed(opened: OpenedPreview) -> str:
+    preview = opened.preview
+    title = escape(f"Port {preview.port} of {opened.sandbox}")
+    rights = PAGE_RIGHTS + " allow-same-origin" * opened.has_origin
+    frame = (
+        f'<iframe title="{title}" sandbox="{rights}" allow="fullscreen *" src="{escape(preview.url or "")}"></iframe>'
+    )
+    notes = f"<p>{escape(' '.join(preview.notes).replace('`', ''))}</p>" * (not opened.has_origin)
+    head = f'<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
+    return f'<!doctype html><html lang="en">{head}{frame}{notes}'

@@ -1,1 +1,0 @@
-"""Previews, as far as Jupyter has a part in them: it carries their requests, and exchanges their ids."""

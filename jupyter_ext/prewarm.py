@@ -1,0 +1,82 @@
+"""Having a sandbox ready before the first notebook is opened, and for as long as the server runs."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
+
+from sandbox_kernel import client
+from sandbox_kernel.api.lifecycle import WARM, KeepWarm
+from sandbox_kernel.client.kernel import BUILT_IN
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.hostfs.settings_files import load_settings
+from sandbox_kernel.policy.settings import Settings
+from sandbox_kernel.store.write_history import GuestWriteHistory
+
+from .kernel_guard import is_sandboxed
+
+_POLL = 10
+
+T = TypeVar("T")
+_Wanted = tuple[client.KernelConfig, Settings]
+
+
+class Prewarmer:
+    def __init__(self, server: Any, marks: GuestWriteHistory, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+        self._server, self._marks, self._log = server, marks, log
+        self._task: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1)
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _run(self) -> None:
+        """A gateway that was stopped is not started again. The next kernel does that."""
+        is_first = True
+        while True:
+            try:
+                wanted = await self._aside(self._wanted)
+                if wanted and (connection := await (client.connect() if is_first else client.connect_if_up())):
+                    with connection:
+                        await self._hold(connection, wanted)
+            except SandboxError as error:  # a kernel's start reports it to the user
+                self._log.debug("No sandbox is being kept warm. %s", error)
+            is_first = False
+            await asyncio.sleep(_POLL)
+
+    async def _hold(self, connection: client.Connection, wanted: _Wanted) -> None:
+        """Until the gateway stops, or an upgrade leaves it to drain, or the settings change."""
+        config, _ = wanted
+        caller = await client.describe_caller(connection, config.profile, with_secrets=False)
+        request = KeepWarm(caller=caller, profile=config.profile, program=config.kernel, root=self._server.root_dir)
+        await connection.send(WARM, request)
+        while await self._aside(lambda: self._wanted() == wanted and not client.is_outdated(connection)):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(connection.receive(WARM), 3 * _POLL)
+                return
+
+    async def _aside(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _wanted(self) -> _Wanted | None:
+        """The default kernel's, if that is sandboxed, or else the built-in one's. None if the pool is off."""
+        for name in (self._server.kernel_manager.default_kernel_name, BUILT_IN):
+            try:
+                spec = KernelSpecManager().get_kernel_spec(name)
+            except (NoSuchKernel, OSError, ValueError):  # it may be half written
+                continue
+            if is_sandboxed(spec):
+                entry = spec.metadata["kernel_provisioner"]
+                config = client.read_config(entry.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
+                settings, _ = load_settings(client.base_caller(), config.profile, {}, self._marks)
+                return (config, settings) if settings.pool else None
+        return None

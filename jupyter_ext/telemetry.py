@@ -1,0 +1,110 @@
+"""Passing sandboxes' events to jupyter_events.
+
+They are read from the record that all gateways write, so this neither starts a gateway nor keeps one up.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from prometheus_client import REGISTRY
+from prometheus_client.core import Metric
+
+from sandbox_kernel.api.paths import RuntimePaths
+from sandbox_kernel.api.telemetry import KINDS, MAX_PAGE, Events
+from sandbox_kernel.client.metrics import SandboxCollector
+from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.store import history_queries
+from sandbox_kernel.store.history import History
+
+
+class MetricsExporter(SandboxCollector):
+    def __init__(self, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+        super().__init__()
+        self._log, self._trouble = log, ""
+
+    def start(self) -> None:
+        with contextlib.suppress(ValueError):  # another server in this process has them there already
+            REGISTRY.register(self)
+
+    def stop(self) -> None:
+        with contextlib.suppress(KeyError):
+            REGISTRY.unregister(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """A record that cannot be read must not cost Jupyter its own figures."""
+        try:
+            yield from super().collect()
+            self._trouble = ""
+        except SandboxError as error:
+            if error.message != self._trouble:
+                self._log.warning("Sandboxes' metrics are left out. %s", error)
+            self._trouble = error.message
+
+
+SCHEMA_ID = "urn:sandbox-kernel:event:v1"
+_POLL = 0.25
+
+
+def _field(title: str, *types: str) -> dict[str, Any]:
+    return {"title": title, "type": list(types)}
+
+
+_PROPERTIES = {
+    "id": _field("Grows with each event", "integer"),
+    "time": _field("Seconds since 1970", "number"),
+    "kind": _field(f"What happened: {', '.join(KINDS)}, or a later release's kind", "string"),
+    "sandbox": _field("The sandbox's id, unless a refused call reached none", "string", "null"),
+    "name": _field("The sandbox's name", "string", "null"),
+    "kernel_id": _field("Its kernel's id, if it has one", "string", "null"),
+    "by": _field("user, guest or an agent's name, unless it was the gateway itself", "string", "null"),
+    "details": _field("Depends on the kind. Its text may come from the sandbox, so escape it", "object"),
+}
+SCHEMA = {
+    "$id": SCHEMA_ID,
+    "version": "1",
+    "title": "Sandbox event",
+    "description": "Something that happened in one of the user's sandboxes.",
+    "type": "object",
+    "properties": _PROPERTIES,
+    "required": list(_PROPERTIES),
+}
+
+
+class EventForwarder:
+    def __init__(self, event_logger: Any, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
+        event_logger.register_event_schema(SCHEMA)
+        self._event_logger, self._log = event_logger, log
+        self._history = History(RuntimePaths.locate())
+        self._wanted = history_queries.EventFilter(str(os.getuid()), since=datetime.now(UTC).timestamp())
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._forward())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _forward(self) -> None:
+        page, trouble = Events([], 0), None
+        while True:
+            if len(page.events) < MAX_PAGE:
+                await asyncio.sleep(_POLL)
+            try:
+                page = await asyncio.to_thread(
+                    history_queries.read_events, self._history, self._wanted, MAX_PAGE, page.cursor
+                )
+            except SandboxError as error:
+                if error.message != trouble:
+                    self._log.warning("Sandboxes' events are not being passed on. %s", error)
+                page, trouble = Events([], page.cursor), error.message
+            for event in page.events:
+                moment = datetime.fromtimestamp(event.time, UTC)
+                self._event_logger.emit(schema_id=SCHEMA_ID, data=msgspec.to_builtins(event), timestamp_override=moment)
+                await asyncio.sleep(0)  # each is validated, and a flood must not hold up the server

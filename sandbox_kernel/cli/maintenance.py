@@ -1,0 +1,193 @@
+"""The commands that look after the installation."""
+
+import asyncio
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+import click
+
+from .. import client
+from ..api.lifecycle import DOCTOR, Bypass, Diagnose, Diagnosis, DoctorCheck
+from ..api.paths import RuntimePaths
+from ..errors import SandboxError
+from ..text import printable
+from .kernelspecs import check_entries, check_installed
+from .terminal import EventPrinter, json_option, print_json, profile_option, run
+
+_MAY_FAIL = ["apt-get", "update"]
+"""It does for any one broken source, and the install may work even so."""
+
+
+def repair_stores() -> bool:
+    """Repair the state folder's databases. Return whether any needed it. Nothing is deleted, so nothing is asked."""
+    from ..api.paths import RuntimePaths
+    from ..store.repair import repair_all
+
+    reports = repair_all(RuntimePaths.locate())
+    for report in reports:
+        _say(f"{report}\n")
+    return bool(reports)
+
+
+def offer_fixes(commands: Sequence[list[str]], is_agreed: bool) -> bool:
+    """Whether any was run. All that it prints goes to standard error, which leaves the output to the diagnosis."""
+    if not commands:
+        _say("There is nothing here that --fix can do.")
+        return False
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    _say("\nThese commands should fix that:\n")
+    for command in commands:
+        _say(f"    {shlex.join([*sudo, *command])}")
+    _say("")
+    if sudo and not shutil.which("sudo"):
+        _say("Nothing was changed: there is no sudo here. Ask an administrator to run them.")
+        return False
+    if not (is_agreed or sys.stdin.isatty()):
+        _say("Nothing was changed: there is no terminal to ask on. Add --yes to run them.")
+        return False
+    if not (is_agreed or click.confirm("Run them?", err=True)):
+        _say("Nothing was changed.")
+        return False
+    for command in commands:
+        _say(f"+ {shlex.join([*sudo, *command])}")
+        try:
+            status = subprocess.run([*sudo, *command], stdout=sys.stderr, cwd="/").returncode
+            failure = f"it exited with status {status}" if status else None
+        except OSError as error:
+            failure = error.strerror
+        if failure and command != _MAY_FAIL:
+            _say(f"{command[0]} failed ({failure}), so nothing after it was run.")
+            break
+    return True
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text, keep="\n"), err=True)
+
+
+COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
+
+
+@click.command()
+@profile_option
+@click.option("--bypasses", "always", is_flag=True, help="List the ways around a policy even where none is set.")
+@click.option("--fix", is_flag=True, help="Repair damaged stores, and offer to install bubblewrap and its profile.")
+@click.option("--yes", is_flag=True, help="With --fix, run the commands without asking.")
+@json_option
+def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> None:
+    """Start a box on each engine, and say what to fix. Exits with 1 if the profile's kernel would not start.
+
+    Under a JupyterHub or an administrator's ceiling, it also warns of each way around the policy that your running
+    servers leave open.
+    """
+    if yes and not fix:
+        raise click.UsageError("--yes goes with --fix.")
+    is_repaired = fix and repair_stores()
+    diagnosis = _diagnose(profile, always)
+    if not as_json:
+        _show(diagnosis, profile)
+    commands = [command for check in diagnosis.checks for command in check.fix]
+    if fix and (commands or not is_repaired) and offer_fixes(commands, yes):
+        diagnosis = _diagnose(profile, always)
+        if not as_json:
+            click.echo()
+            _show(diagnosis, profile)
+    if as_json:
+        print_json(diagnosis)
+    sys.exit(0 if diagnosis.ok else 1)
+
+
+def _diagnose(profile: str, always: bool) -> Diagnosis:
+    from .. import doctor as bypasses
+    from ..store.repair import check_all
+
+    async def work() -> Diagnosis:
+        try:
+            with await client.connect() as connection:
+                request = Diagnose(caller=await client.describe_caller(connection, profile), profile=profile)
+                return await connection.call(DOCTOR, request, EventPrinter())
+        except SandboxError as error:
+            if error.reason.startswith("store_") and (stores := check_all(RuntimePaths.locate())[0]):
+                return Diagnosis(False, stores)
+            name = "settings" if error.reason in ("bad_settings", "unknown_profile") else "gateway"
+            return Diagnosis(False, [DoctorCheck(name=name, ok=False, message=error.message, hint=error.hint)])
+
+    diagnosis = run(work())
+    diagnosis.checks.append(check_installed())
+    diagnosis.ok &= diagnosis.checks[-1].ok
+    diagnosis.checks += check_entries()
+    diagnosis.bypasses = bypasses.find(client.base_caller(), always)
+    return diagnosis
+
+
+def _show(diagnosis: Diagnosis, profile: str) -> None:
+    for check in diagnosis.checks:
+        mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
+        text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace("\n", "\n" + " " * 18)
+        click.echo(f"{mark}  {check.name:<10}  {text}")
+    if diagnosis.bypasses is not None:
+        _show_bypasses(diagnosis.bypasses)
+    click.echo(f"\nA kernel with the profile {profile!a} {'will' if diagnosis.ok else 'will not'} start.")
+
+
+def _show_bypasses(bypasses: list[Bypass]) -> None:
+    click.echo("\nWays around the policy:" if bypasses else "\nNo way around the policy was found.")
+    for bypass in bypasses:
+        lines = [bypass.message, f"Fix: {bypass.hint}", *(f"On: {server}" for server in bypass.servers)]
+        text = ("\n" + " " * 25).join(map(printable, lines))
+        click.echo(f"{click.style('WARN', fg='yellow')}  {bypass.name:<17}  {text}")
+
+
+@click.command("trust-link")
+@click.argument("paths", metavar="LINK...", nargs=-1, required=True, type=click.Path(readable=False))
+def trust_link(paths: tuple[str, ...]) -> None:
+    """Tell Jupyter that these symlinks are yours, so that it follows them. Check first where each one leads."""
+    from ..hostfs.symlink_guard import absolute
+    from ..hostfs.user_symlinks import trust_symlink
+    from ..store.store import Store
+    from ..store.write_history import GuestWriteHistory
+
+    def work() -> None:
+        marks = GuestWriteHistory(Store(RuntimePaths.locate()))
+        for path in paths:
+            click.echo(printable(f"Jupyter now follows {path} -> {trust_symlink(marks, absolute(path))}"))
+
+    run(asyncio.to_thread(work))
+
+
+@click.command()
+def metrics() -> None:
+    """Print the counts of starts, pool hits and denials, and what is in use, for Prometheus. It starts no gateway."""
+    from prometheus_client import generate_latest
+
+    from ..client.metrics import SandboxCollector
+
+    click.echo(run(asyncio.to_thread(generate_latest, SandboxCollector())), nl=False)
+
+
+@click.group()
+def gateway() -> None:
+    """The background process that owns the sandboxes. It starts on demand and exits when idle."""
+
+
+@gateway.command()
+def stop() -> None:
+    """Stop the gateway and end all its sandboxes. Workspaces stay."""
+    click.echo("Stopped the gateway." if run(client.stop_gateways()) else "No gateway is running.")
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes `jupyter-sandbox` in SHELL. Source it from that shell's start-up file."""
+    from click.shell_completion import shell_complete
+
+    shell_complete(context.find_root().command, {}, "jupyter-sandbox", COMPLETE_VARIABLE, f"{shell}_source")
+
+
+COMMANDS = (doctor, trust_link, metrics, gateway, completion)

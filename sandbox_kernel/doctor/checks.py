@@ -1,0 +1,330 @@
+"""Whether the settings state a policy, and keep it out of the user's hands."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..api.lifecycle import Bypass
+from ..errors import SandboxError
+from ..hostfs.settings_files import in_order, system_files
+from ..policy import schema, settings
+from ..policy.folders import outermost, with_home, within
+from ..policy.regions import Region
+from .facts import ProcessFacts, ServerFacts
+from .permissions import can_change, can_write, is_at_home, listed
+
+_START_UP_FILES = (".profile", ".bash_profile", ".bash_login", ".bashrc", ".zshenv", ".zprofile")
+
+
+def check_programs(facts: ProcessFacts) -> Iterator[Bypass]:
+    if facts.user_site and can_change(facts.user_site):
+        yield Bypass(
+            "user-site",
+            f"The server's Python runs whatever a user puts in {listed([facts.user_site])}.",
+            'Add `"PYTHONNOUSERSITE": "1"` to `c.Spawner.environment`.',
+        )
+    if facts.server and _was_started_by_a_shell(facts):
+        files = [os.path.join(facts.home, name) for name in _START_UP_FILES]
+        if files := [*filter(can_change, filter(None, [facts.variables.get("BASH_ENV"), *files]))]:
+            yield Bypass(
+                "shell",
+                f"A shell started the server, and may have run the user's {listed(files[:2])}.",
+                "Have the spawner start the server itself: `c.LocalProcessSpawner.shell_cmd = []`. If the shell is a "
+                "script of yours that reads no file of the user's, end it with: exec env -u SHLVL -u PWD COMMAND",
+            )
+    if paths := outermost(_changeable(facts)):
+        yield Bypass(
+            "environment",
+            f"A user can change the programs or the configuration that the server runs, in {listed(paths)}.",
+            "Install as root, and let no user write there. Keep users' folders off the server's PATH and PYTHONPATH.",
+        )
+
+
+def _was_started_by_a_shell(facts: ProcessFacts) -> bool:
+    """A shell gives its place to the last command, and leaves only these. No spawner passes them on."""
+    return "SHLVL" in facts.variables or "PWD" in facts.variables
+
+
+def _changeable(facts: ProcessFacts) -> Iterator[str]:
+    """Each folder, and what is directly in it. The user's own packages and configuration are judged apart."""
+    searched = [facts.variables[name] for name in ("PATH", "LD_LIBRARY_PATH") if facts.variables.get(name)]
+    entries = [entry or "." for path in searched for entry in path.split(":")]
+    folders = [*facts.prefixes, *facts.import_path, *entries]
+    for config in facts.server.config_folders if facts.server else ():
+        folders += [] if is_at_home(config, facts.home) else [config, f"{config}/jupyter_server_config.d"]
+    for folder in dict.fromkeys(folders):
+        if folder != facts.user_site:
+            yield from [folder] if can_change(folder) else _changeable_in(folder)
+
+
+def _changeable_in(folder: str) -> list[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return [entry.path for entry in entries if _is_open(entry)]
+    return []
+
+
+def _is_open(entry: os.DirEntry[str]) -> bool:
+    """Some systems link a program that is switched off to /dev/null, which anybody may write."""
+    if not (entry.is_file() or entry.is_dir()):
+        return False
+    return can_change(entry.path) if entry.is_symlink() else can_write(entry.path)
+
+
+SYSTEM_FILE = "/etc/jupyter/sandbox.toml"
+
+
+@dataclass(frozen=True)
+class SettingsFiles:
+    own: Sequence[schema.SettingsFile]
+    """Those in the user's home folder."""
+    given: Sequence[schema.SettingsFile]
+    """The rest, weakest first."""
+    faults: Sequence[SandboxError]
+    """In the rest."""
+
+    def ceilings(self, key: str) -> list[Any]:
+        """The administrator's."""
+        return [file.sections["ceiling"][key] for file in self.given if key in file.sections.get("ceiling", {})]
+
+
+def read_settings_files(facts: ProcessFacts) -> SettingsFiles:
+    files: list[schema.SettingsFile] = []
+    faults: list[SandboxError] = []
+    for path in in_order(facts.settings):
+        try:
+            files += filter(None, [_read(path)])
+        except SandboxError as error:
+            faults += [] if is_at_home(path, facts.home) else [error]
+    own = [file for file in files if is_at_home(file.path, facts.home)]
+    return SettingsFiles(own, [file for file in files if file not in own], faults)
+
+
+def is_set_by_an_administrator(facts: ProcessFacts) -> bool:
+    """Anybody may keep a ceiling for themselves, in a file that they can change."""
+    capping = (file.path for file in read_settings_files(facts).given if file.sections.get("ceiling"))
+    return any(path in system_files() or not can_change(path) for path in capping)
+
+
+def check_ceiling(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
+    for fault in files.faults:
+        yield Bypass("settings", f"The policy cannot be judged. {fault.message}", fault.hint)
+    if not any(file.sections.get("ceiling") for file in files.given):
+        yield Bypass(
+            "ceiling",
+            "No administrator's file has a ceiling, so a user may ask for any network and any limits.",
+            f"Add `[ceiling]` to {SYSTEM_FILE}, with `allow_net` and the limits.",
+        )
+    elif not (any(map(_is_narrow, files.ceilings("allow_net"))) or _all_run_on_the_shared_gateway(files)):
+        yield Bypass(
+            "ceiling-network",
+            "The ceiling does not bound the network, so a user may allow any host.",
+            f'List the hosts as `allow_net` under `[ceiling]` in {SYSTEM_FILE}, with no "*".',
+        )
+    present = [file.path for file in files.given]
+    if paths := [path for path in present if can_change(path)]:
+        yield Bypass(
+            "ceiling-file",
+            f"A user can change or remove {listed(paths)}.",
+            "Give the file, and every folder above it, to root, and let nobody else write them.",
+        )
+    if paths := [path for path in facts.settings if path not in present and can_change(path)]:
+        yield Bypass(
+            "user-settings",
+            f"A user's own settings are read, from {listed(paths)}. They cannot raise the ceiling, but they can mount "
+            "any folder that the user can read, and a secret's from_command runs outside the sandbox.",
+            f'Add `"JUPYTER_SANDBOX_CONFIG": "{SYSTEM_FILE}"` to `c.Spawner.environment`.',
+        )
+
+
+def _read(path: str) -> schema.SettingsFile | None:
+    if not os.path.lexists(path):
+        return None
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return schema.parse(path, file.read(schema.MAX_FILE_BYTES + 1))
+    raise SandboxError("bad_settings", f"Cannot read {listed([path])}.", "Make it readable, or remove it.")
+
+
+def _is_narrow(rules: schema.Entries) -> bool:
+    return all(isinstance(rule, str) or rule.target != "*" for rule in rules)
+
+
+def _all_run_on_the_shared_gateway(files: SettingsFiles) -> bool:
+    """That has a ceiling of its own. A request may name any profile, and any region."""
+    profiles = {schema.DEFAULT_PROFILE}.union(*(file.profiles for file in files.given))
+    try:
+        resolved = [settings.resolve(files.given, profile, {}) for profile in profiles]
+    except SandboxError:
+        return False
+    return all(one.shared and not one.regions for one in resolved)
+
+
+_CONFIG = "/etc/jupyter/jupyter_server_config.py"
+_SANDBOX_ONLY = f"Set `sandbox_only = true` under `[ceiling]` in {SYSTEM_FILE}, and restart the servers."
+_HARMLESS = ("jupyter_ext", "jupyter_server_terminals", "jupyterhub", "jupyterlab", "notebook", "notebook_shim")
+"""What these offer is judged by itself. Nothing is known of an extension that is in neither list."""
+_HARMFUL = {
+    "jupyter_server_proxy": ("server-proxy", "starts programs outside the sandbox, and reaches every local port"),
+    "jupyter_lsp": ("language-servers", "runs language servers outside the sandbox, on the user's files and settings"),
+    "jupyterlab_jupytext": ("jupytext", "runs any .jupytext.py that it finds beside a notebook, outside the sandbox"),
+}
+
+
+def check_server(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
+    if facts.server:
+        yield from _running_code(facts.server, files)
+        yield from _extensions(facts.server)
+        yield from _users_files(facts, facts.server)
+    elif facts.base_url:
+        yield Bypass(
+            "extension",
+            "The server runs without the sandbox's extension, or with an older one. Nothing then enforces "
+            "sandbox_only, and the rest of the server's configuration cannot be judged.",
+            f"{_switch('jupyter_ext', True)} If that is there, the server's log says why the extension did not load.",
+        )
+    else:
+        yield Bypass(
+            "no-server",
+            "This user has no Jupyter server running here, so terminals, kernels, extensions and the rest of a "
+            "server's configuration cannot be judged.",
+            "Start an ordinary user's server, and run this as that user on its machine, or read that server's log.",
+        )
+    if facts.is_under_a_hub and not _has_own_domain(facts):
+        yield Bypass(
+            "domains",
+            "All users' servers have one origin, so a page from one of them can act as any user who opens it.",
+            "Give the Hub a wildcard DNS name and certificate, and set `c.JupyterHub.subdomain_host`.",
+        )
+
+
+def _running_code(server: ServerFacts, files: SettingsFiles) -> Iterator[Bypass]:
+    if server.has_terminals:
+        yield Bypass("terminals", "Jupyter's terminals are on, and each is a shell outside the sandbox.", _SANDBOX_ONLY)
+    if not server.is_sandbox_only:
+        message = "The server starts unsandboxed kernels such as python3, even those that its launcher hides."
+        yield Bypass("kernels", message, _SANDBOX_ONLY)
+    elif not any(files.ceilings("sandbox_only")):
+        message = "No administrator's file sets sandbox_only, so the next server may start unsandboxed kernels."
+        yield Bypass("kernels", message, _SANDBOX_ONLY)
+    if server.installs_extensions:
+        yield Bypass(
+            "extension-manager",
+            "JupyterLab's extension manager runs pip outside the sandbox, on a package of the user's choice.",
+            f'Set `c.LabApp.extension_manager = "readonly"` in {_CONFIG}.',
+        )
+    if server.host_exporters:
+        lines = " and ".join(f"`c.{name}.enabled = False`" for name in server.host_exporters)
+        message = "An export to PDF or PNG runs the notebook's TeX or scripts outside the sandbox."
+        yield Bypass("exports", message, f"Set {lines} in {_CONFIG}.")
+
+
+def _extensions(server: ServerFacts) -> Iterator[Bypass]:
+    for module in server.extensions:
+        if module.partition(".")[0] not in _HARMLESS:
+            name, does = _HARMFUL.get(module, ("other-extension", "may run programs or reach files for the user"))
+            shown = listed([module])
+            yield Bypass(name, f"The server extension {shown} {does}.", _switch(shown, False))
+
+
+def _switch(extension: str, is_on: bool) -> str:
+    return f'Add `c.ServerApp.jpserver_extensions.update({{"{extension}": {is_on}}})` to {_CONFIG}.'
+
+
+def _users_files(facts: ProcessFacts, server: ServerFacts) -> Iterator[Bypass]:
+    if folders := [path for path in server.config_folders if is_at_home(path, facts.home) and can_change(path)]:
+        yield Bypass(
+            "user-config",
+            f"The server runs the configuration in {listed(folders)}. A user can run any code there, or turn the "
+            "sandbox's extension off.",
+            "Set `c.Spawner.disable_user_config = True`.",
+        )
+    root = os.path.realpath(server.root)
+    kept = map(os.path.realpath, (facts.home, *facts.settings, *facts.private))
+    if exposed := outermost(path for path in kept if within(path, root)):
+        message = f"The server's root holds {listed(exposed)}, and so the user's settings and state. "
+        message += (
+            "Jupyter lets the user write them."
+            if server.allows_hidden
+            else "Jupyter hides most of those, but a sandbox that starts in a hidden folder can write there."
+        )
+        yield Bypass("root", message, 'Set `c.Spawner.notebook_dir = "~/work"`, and create that folder.')
+
+
+def _has_own_domain(facts: ProcessFacts) -> bool:
+    """Without per-user domains, the callback has no host, or the Hub's."""
+    own, hubs = (facts.variables.get(name, "") for name in ("JUPYTERHUB_OAUTH_CALLBACK_URL", "JUPYTERHUB_HOST"))
+    try:
+        return urlsplit(own).hostname not in (None, urlsplit(hubs).hostname)
+    except ValueError:
+        return False
+
+
+ENGINE_SOCKETS = (
+    "/var/run/docker.sock",
+    "/run/podman/podman.sock",
+    "/run/containerd/containerd.sock",
+    "/run/crio/crio.sock",
+)
+SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+
+_SHARED = "the shared gateway (docs/admin/shared-gateway.md)"
+
+
+def check_credentials(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
+    profiles = [profile for file in files.given for profile in file.profiles.values()]
+    if names := [name for profile in profiles for name in profile.get("secrets", {})]:
+        yield Bypass(
+            "secrets",
+            f"The user's own process reads {listed(names)}, so any other way around gives the user the value.",
+            f"Move each secret to {_SHARED}, and take its variable or file away from the servers.",
+        )
+    if daemons := list(_daemons(facts, files)):
+        yield Bypass(
+            "docker",
+            f"The user can reach a container engine that is not their own, at {listed(daemons)}. Unless it is "
+            "rootless, that is root on its machine.",
+            f"Take that access away. Use bubblewrap, the user's own rootless Podman, or {_SHARED}.",
+        )
+    if paths := [path for path in _cluster_files(facts, files) if os.path.isfile(path) and os.access(path, os.R_OK)]:
+        yield Bypass(
+            "cluster",
+            f"The user can read a cluster's credentials, in {listed(paths)}. Whoever may create pods needs no sandbox.",
+            f"Mount no service account's token and no kubeconfig for the servers, and use {_SHARED}.",
+        )
+
+
+def _cluster_files(facts: ProcessFacts, files: SettingsFiles) -> list[str]:
+    named = [SERVICE_ACCOUNT, "~/.kube/config", *facts.variables.get("KUBECONFIG", "").split(":")]
+    named += [file.sections.get("kubernetes", {}).get("kubeconfig", "") for file in (*files.given, *files.own)]
+    named += [region.cluster.kubeconfig or "" for region in _regions(files)]
+    return [with_home(path, facts.home) for path in named]
+
+
+def _regions(files: SettingsFiles) -> list[Region]:
+    return [region for file in (*files.given, *files.own) for region in file.sections.get("regions", {}).values()]
+
+
+def _daemons(facts: ProcessFacts, files: SettingsFiles) -> Iterator[str]:
+    named = [(facts.variables.get("DOCKER_HOST"), facts.variables.get("DOCKER_CERT_PATH"))]
+    named += [(region.host, region.cert_path) for region in _regions(files)]
+    for url, keys in [*named, *((f"unix://{path}", None) for path in ENGINE_SOCKETS)]:
+        scheme, _, place = (url or "").partition("://")
+        if scheme == "unix" and _is_anothers_socket(place):
+            yield place
+        elif place and scheme != "unix" and (not keys or os.access(os.path.expanduser(f"{keys}/key.pem"), os.R_OK)):
+            yield f"{scheme}://{place.rpartition('@')[2]}"
+
+
+def _is_anothers_socket(path: str) -> bool:
+    """A rootless daemon's belongs to its user."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return False
+    is_own = found.st_uid == os.getuid() != 0
+    return stat.S_ISSOCK(found.st_mode) and not is_own and os.access(path, os.W_OK)

@@ -1,0 +1,88 @@
+"""One connected agent. The gateway decides what it may do; this holds what ends when it goes."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from ..api import messages as m
+from ..api.commands import PS
+from ..api.lifecycle import DESTROY, STATUS, UNTIL_DISCONNECT, AgentGrant, Status
+from ..api.operation import Operation, ReplyT, fields
+from ..api.telemetry import INFO
+from ..client import OnEvent, Session
+from ..client.session import DEFAULT
+from ..errors import SandboxError
+from ..text import quoted
+
+MAX_CALLS = 64
+FOLLOW_SECONDS = 30
+"""A tool's result comes only at the end, so nothing is followed for ever by default."""
+
+
+class McpClient:
+    def __init__(self, terms: AgentGrant) -> None:
+        self.terms = terms
+        self.session = Session(terms, {"title": "default", "lifetime": UNTIL_DISCONNECT})
+        self.default_id: str | None = None
+        self._first_use = asyncio.Lock()
+        self._calls = 0
+
+    async def invoke(
+        self, operation: Operation[Any, ReplyT], given: Mapping[str, Any], on_event: OnEvent | None = None
+    ) -> ReplyT:
+        values = self._completed(operation, given)
+        if self._calls >= MAX_CALLS:
+            raise SandboxError("too_many", f"{MAX_CALLS} calls are under way already.", "Wait for some to end.")
+        self._calls += 1
+        try:
+            is_for_default = issubclass(operation.request, m.Addressed) and values.get("sandbox") in (None, DEFAULT)
+            if is_for_default and operation is not DESTROY:
+                values["sandbox"] = await self._default(operation, values, on_event)
+            return await self.session.invoke(operation, values, on_event)
+        finally:
+            self._calls -= 1
+
+    async def had_a_job_since(self, moment: float) -> bool:
+        """Say whether a sandbox that ends with this agent has run a job since then, and is within the ceiling."""
+        for sandbox in self.session.tied:
+            with contextlib.suppress(SandboxError):
+                runs = (await self.session.invoke(PS, {"sandbox": sandbox})).runs
+                if any(run.started + run.duration > moment for run in runs):
+                    created = (await self.session.invoke(STATUS, {"sandbox": sandbox})).created
+                    if time.time() - created < ((await self.session.invoke(INFO, {})).limits["lifetime"] or 0):
+                        return True
+        return False
+
+    async def _default(self, operation: Operation[Any, Any], values: dict[str, Any], on_event: OnEvent | None) -> str:
+        """Under a lock, since models make calls side by side and the first few would each create one."""
+        async with self._first_use:
+            operation.decode(msgspec.json.encode(values))  # a call that is wrong creates nothing
+            self.default_id = (await self.session.invoke(STATUS, {}, on_event)).id
+            return self.default_id
+
+    def _completed(self, operation: Operation[Any, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        for name in sorted(given.keys() & m.PRIVATE_FIELDS):
+            raise operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
+        values = dict(given)
+        if "lifetime" in operation.request.__struct_fields__ and operation.reply is Status:
+            values.setdefault("lifetime", UNTIL_DISCONNECT)
+        if values.get("follow") and "timeout" in operation.request.__struct_fields__:
+            values.setdefault("timeout", FOLLOW_SECONDS)
+        for field in fields(operation.request):
+            if field.is_host_path and isinstance(path := values.get(field.name, field.default), str) and path:
+                values[field.name] = self._from_first_root(path)
+        return values
+
+    def _from_first_root(self, path: str) -> str:
+        """A desktop client starts its servers in any folder at all."""
+        if path.startswith(("/", "~")):
+            return path
+        if not self.terms.roots:
+            hint = "Its roots are: none. The user names them with --root at launch."
+            raise SandboxError("forbidden", f"{quoted(path)} is outside this agent's roots.", hint)
+        return os.path.join(self.terms.roots[0], path)
