@@ -75,11 +75,11 @@ class ServerGuard(SymlinkGuard):
 
         One that must not be followed reads as leading to itself, so it is refused then, and can still be deleted.
         """
-        with self.walk(path, follow=False) as link:
-            target, makers = link.read_link()
+        with self.resolve(path, follow=False) as link:
+            target, makers = link.read_symlink()
         if makers:
             target = link.path
-            with contextlib.suppress(web.HTTPError, OSError), self.walk(path) as destination:
+            with contextlib.suppress(web.HTTPError, OSError), self.resolve(path) as destination:
                 target = destination.path
         return os.fsencode(target) if isinstance(path, bytes) else target
 
@@ -92,7 +92,7 @@ class ServerGuard(SymlinkGuard):
 
         def checked(*arguments: Any, **options: Any) -> str:
             path = get_os_path(*arguments, **options)
-            with contextlib.suppress(OSError), self.walk(os.path.dirname(path)):
+            with contextlib.suppress(OSError), self.resolve(os.path.dirname(path)):
                 pass
             return path
 
@@ -102,6 +102,6 @@ class ServerGuard(SymlinkGuard):
         """A link in the place of a backup or a checkpoint is hidden from the user, and would block every save."""
         folder, name = os.path.split(os.fsdecode(path))
         if name.startswith(".~") or folder.endswith("/.ipynb_checkpoints"):
-            with self.walk(path, follow=False) as walk, contextlib.suppress(OSError):
-                if walk.read_link()[1]:
+            with self.resolve(path, follow=False) as walk, contextlib.suppress(OSError):
+                if walk.read_symlink()[1]:
                     os.unlink(walk.name, dir_fd=walk.descriptor)

@@ -146,7 +146,7 @@ def _show_bypasses(bypasses: list[Bypass]) -> None:
 @click.argument("paths", metavar="LINK...", nargs=-1, required=True, type=click.Path(readable=False))
 def trust_link(paths: tuple[str, ...]) -> None:
     """Tell Jupyter that these symlinks are yours, so that it follows them. Check first where each one leads."""
-    from ..hostfs.symlink_guard import absolute
+    from ..hostfs.symlink_guard import absolute_path
     from ..hostfs.user_symlinks import trust_symlink
     from ..store.store import Store
     from ..store.write_history import GuestWriteHistory
@@ -154,7 +154,7 @@ def trust_link(paths: tuple[str, ...]) -> None:
     def work() -> None:
         marks = GuestWriteHistory(Store(RuntimePaths.locate()))
         for path in paths:
-            click.echo(printable(f"Jupyter now follows {path} -> {trust_symlink(marks, absolute(path))}"))
+            click.echo(printable(f"Jupyter now follows {path} -> {trust_symlink(marks, absolute_path(path))}"))
 
     run(asyncio.to_thread(work))
 

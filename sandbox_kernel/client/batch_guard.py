@@ -8,7 +8,7 @@ import sys
 import threading
 
 from ..api.paths import RuntimePaths
-from ..hostfs.symlink_guard import SymlinkGuard, absolute
+from ..hostfs.symlink_guard import SymlinkGuard, absolute_path
 from ..hostfs.symlinks import GuestSymlinkError, ResolvedPath
 from ..store.write_history import GuardStore, GuardWriteHistory, GuestWriteHistory
 
@@ -31,7 +31,7 @@ def refuse_linked_notebooks() -> None:
     marks = GuardWriteHistory(GuardStore(RuntimePaths.locate()))
     for argument in sys.argv[1:]:
         with contextlib.suppress(OSError, ValueError):  # most arguments are not paths
-            ResolvedPath(absolute(f"{argument.removesuffix('.ipynb')}.ipynb"), marks).close()
+            ResolvedPath(absolute_path(f"{argument.removesuffix('.ipynb')}.ipynb"), marks).close()
 
 
 class _BatchGuard(SymlinkGuard):
@@ -46,7 +46,7 @@ class _BatchGuard(SymlinkGuard):
             return False
         self._thread.is_walking = True
         try:
-            with ResolvedPath(absolute(path), self.marks) as walk:
+            with ResolvedPath(absolute_path(path), self.marks) as walk:
                 return not self.folders.isdisjoint(walk.entered)
         except (GuestSymlinkError, OSError):  # a guest could make a loop for just this moment
             return True

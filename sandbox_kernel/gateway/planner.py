@@ -14,7 +14,7 @@ from ..api.lifecycle import CreateSandbox
 from ..api.messages import Caller
 from ..api.paths import RuntimePaths
 from ..hostfs import reviews
-from ..hostfs.user_symlinks import begin_visit
+from ..hostfs.user_symlinks import open_write_window
 from ..store.relocation import known_folders
 from ..store.store import Store
 from ..store.write_history import GuestWriteHistory
@@ -78,7 +78,7 @@ class Planner:
         if image() != before:  # a snapshot, which only the workspace could lead to, has another
             plan.close()
             plan = make()
-        begin_visit(GuestWriteHistory(self._store), self._names[0], plan.exposed, plan.off_limits)
+        open_write_window(GuestWriteHistory(self._store), self._names[0], plan.exposed, plan.off_limits)
         if plan.workspace.shared and not plan.workspace.seen_at:
             self.work_in(plan.workspace.wanted)
         return plan
@@ -97,4 +97,4 @@ class Planner:
 
     def _join_review(self, folder: str) -> None:
         if folder not in self._reviews:
-            self._reviews[folder] = reviews.join(self.folders.places, folder, self._names)
+            self._reviews[folder] = reviews.join_review(self.folders.places, folder, self._names)

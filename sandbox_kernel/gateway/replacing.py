@@ -140,7 +140,7 @@ class _Replacement:
             launch = await self._kernel(started, plan, layer, undo)
             if self._transaction and layer.volume:
                 with translate_os_errors():
-                    await to_thread_uncancellable(self._transaction.tie_to, layer.folder.name)
+                    await to_thread_uncancellable(self._transaction.commit_with_volume, layer.folder.name)
             is_as_asked = await to_thread_uncancellable(sandbox.storage.adopt, layer, self.change.undoes_since)
             undo.pop_all()
         await self._finish(started, plan, launch)
@@ -204,7 +204,7 @@ class _Replacement:
             self.change.left = await to_thread_uncancellable(
                 lambda: restore(blobs, blobs.manifest(digest), place, transaction, as_shown=self.change.as_shown)
             )
-        self.change.saved = str(transaction.saved.folder) if transaction.saved.folder.exists() else None
+        self.change.saved = str(transaction.backup.folder) if transaction.backup.folder.exists() else None
         await self.sandbox.twoway.sync()
 
     async def _box(self, earlier: Plan, plan: Plan, layer: Layer, undo: contextlib.AsyncExitStack) -> Started:
@@ -239,7 +239,7 @@ class _Replacement:
         async def work() -> None:
             if self._transaction:
                 self._transaction.end(True)
-                self._transaction.tree.close()
+                self._transaction.directory.close()
             if launch and (notebook := self.sandbox.notebook) and notebook.is_alive:
                 await notebook.move_to(launch, f"The sandbox was {self.change.done} while this cell ran.")
             elif launch:

@@ -32,8 +32,8 @@ def unified_diff(copy: WorkspaceCopy, changes: Sequence[PendingChange]) -> str:
 
 
 def _describe(change: PendingChange, old: list[str] | None, new: list[str] | None) -> Iterator[str]:
-    if change.copy and change.copy.is_program != bool(change.real and change.real.is_program):
-        yield f"{change.path} {'becomes' if change.copy.is_program else 'is no longer'} executable"
+    if change.copy and change.copy.is_executable != bool(change.real and change.real.is_executable):
+        yield f"{change.path} {'becomes' if change.copy.is_executable else 'is no longer'} executable"
     if old is None or new is None:
         before, after = (format_size(stamp.size) if stamp else "nothing" for stamp in (change.real, change.copy))
         yield f"{change.path} is not text, or is too long to show: {before} becomes {after}"
@@ -70,13 +70,13 @@ def apply_changes(
             return change.held
         if change.conflict and not force:
             return "the real file has changed too; --force overwrites it"
-        transaction.announce(change.path, change.real, change.copy and (change.copy.size, change.copy.modified))
+        transaction.record_change(change.path, change.real, change.copy and (change.copy.size, change.copy.modified))
         if change.copy:
             copy.real.remove_if_empty(change.path)
-        if copy.real.stamp(change.path) != change.real:
+        if copy.real.stat(change.path) != change.real:
             return "something else has its name in the real folder"
         if change.copy:
-            written = copy.real.copy(
+            written = copy.real.copy_from(
                 copy.files, change.path, change.copy, mode_for_guest_file(change.real, change.copy)
             )
             done.append((change, written))
@@ -96,7 +96,7 @@ def apply_changes(
 
 def discard_changes(copy: WorkspaceCopy, changes: Sequence[PendingChange], saved: Backup) -> dict[str, str]:
     def revert(change: PendingChange) -> None:
-        saved.keep(copy.files, change.path, change.copy)
+        saved.save(copy.files, change.path, change.copy)
         copy.take_real(change.path, change.real)
         _prune_folders(change.path, copy.files, unless_in=copy.real)
 
@@ -122,5 +122,5 @@ def _each(
 
 def _prune_folders(path: str, tree: SafeDir, unless_in: SafeDir) -> None:
     for folder in map(str, PurePosixPath(path).parents[:-1]):
-        if not ((other := unless_in.stamp(folder)) and other.is_folder):
+        if not ((other := unless_in.stat(folder)) and other.is_folder):
             tree.remove_if_empty(folder)

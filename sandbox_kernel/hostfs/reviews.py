@@ -31,7 +31,7 @@ def review_dir(places: RuntimePaths, folder: str) -> Path:
     return places.state / "reviews" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
 
 
-def join(places: RuntimePaths, folder: str, names: Iterable[str]) -> TextIO:
+def join_review(places: RuntimePaths, folder: str, names: Iterable[str]) -> TextIO:
     """The review is kept at least until the file that this returns is closed."""
     home = review_dir(places, folder)
     home.mkdir(0o700, parents=True, exist_ok=True)
@@ -72,10 +72,10 @@ def move_copy_to_backup(places: RuntimePaths, folder: str, saved: Backup) -> Non
             message = printable(f"The copy of {folder} is too large to discard while a sandbox is using it.")
             raise SandboxError("in_use", message, "Shut that folder's sandboxes down first.")
         (home / "base.json").unlink(missing_ok=True)
-        (home / "files").rename(saved.made() / "files")
+        (home / "files").rename(saved.ensure_folder() / "files")
 
 
-def refile(places: RuntimePaths, new_path_of: Callable[[str], str]) -> None:
+def follow_move(places: RuntimePaths, new_path_of: Callable[[str], str]) -> None:
     """Give moved folders their reviews. A copy that a deleted folder left at a new path is kept as a backup."""
     for record in list(places.state.glob("reviews/*/folder")):
         folder = new_path_of(os.fsdecode(record.read_bytes()))

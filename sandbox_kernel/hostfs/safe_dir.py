@@ -45,7 +45,7 @@ class FileStat(NamedTuple):
         return stat.S_ISREG(self.mode)
 
     @property
-    def is_link(self) -> bool:
+    def is_symlink(self) -> bool:
         return stat.S_ISLNK(self.mode)
 
     @property
@@ -53,7 +53,7 @@ class FileStat(NamedTuple):
         return stat.S_ISDIR(self.mode)
 
     @property
-    def is_program(self) -> bool:
+    def is_executable(self) -> bool:
         return self.is_file and bool(self.mode & stat.S_IXUSR)
 
 
@@ -73,11 +73,11 @@ class AtomicFile:
     def write(self, data: bytes | bytearray) -> None:
         self._file.write(data)
 
-    def copy(self, original: BinaryIO, size: int) -> None:
+    def copy_from(self, original: BinaryIO, size: int) -> None:
         """Instead of `write`."""
         copy_content(original, self._file, size)
 
-    def place(self, replacing: FileStat | None) -> FileStat:
+    def commit(self, replacing: FileStat | None) -> FileStat:
         """It fails unless what has the name now is as stamped, or with None, unless nothing has."""
         self._file.flush()
         os.fchmod(self._file.fileno(), self._mode & 0o777)  # never setuid
@@ -119,7 +119,7 @@ class SafeDir:
         os.close(self._top)
 
     @contextlib.contextmanager
-    def top(self) -> Iterator[int]:
+    def descriptor(self) -> Iterator[int]:
         with self._holder(".") as (folder, _):
             yield folder
 
@@ -146,7 +146,7 @@ class SafeDir:
                 unreadable.append(prefix)
         return found, unreadable
 
-    def unlock(self, prefix: str) -> None:
+    def restore_owner_access(self, prefix: str) -> None:
         """Let the owner read and write a folder again. `prefix` is as `listing` gives it."""
         if sys.platform == "darwin":  # it cannot open such a folder, but can change a mode without following a link
             with self._holder(prefix.removesuffix("/")) if prefix else contextlib.nullcontext((None, self.path)) as at:
@@ -163,7 +163,7 @@ class SafeDir:
         finally:
             os.close(descriptor)
 
-    def stamp(self, path: str) -> FileStat | None:
+    def stat(self, path: str) -> FileStat | None:
         try:
             with self._holder(path) as (folder, name):
                 return FileStat.of(os.lstat(name, dir_fd=folder))
@@ -178,14 +178,14 @@ class SafeDir:
             raise OSError(errno.EINVAL, "It is not a regular file", path)
         return open(descriptor, "rb")
 
-    def link_text(self, path: str) -> str:
+    def read_symlink(self, path: str) -> str:
         with self._holder(path) as (folder, name):
             return os.readlink(name, dir_fd=folder)
 
     def digest(self, path: str, stamp: FileStat) -> str:
         """Of a file's bytes or a link's text."""
-        if stamp.is_link:
-            return "link " + hashlib.sha256(os.fsencode(self.link_text(path))).hexdigest()
+        if stamp.is_symlink:
+            return "link " + hashlib.sha256(os.fsencode(self.read_symlink(path))).hexdigest()
         with self.open(path) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -197,17 +197,17 @@ class SafeDir:
         with self._holder(path, create=True) as (folder, name):
             os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder))
 
-    def copy(self, source: "SafeDir", path: str, stamp: FileStat, mode: int | None = None) -> FileStat:
+    def copy_from(self, source: "SafeDir", path: str, stamp: FileStat, mode: int | None = None) -> FileStat:
         """Put a file or link here, whole or not at all. It fails if the source is no longer as stamped."""
         with self._holder(path, create=True) as (folder, name):
             temporary = draft_name()
             try:
-                if stamp.is_link:
-                    os.symlink(source.link_text(path), temporary, dir_fd=folder)
+                if stamp.is_symlink:
+                    os.symlink(source.read_symlink(path), temporary, dir_fd=folder)
                 else:
                     with source.open(path) as original:
                         _write(original, stamp, stamp.mode if mode is None else mode, folder, temporary)
-                if source.stamp(path) != stamp:
+                if source.stat(path) != stamp:
                     raise OSError(errno.EBUSY, "It changed while it was being copied", path)
                 os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
             except BaseException:
@@ -215,7 +215,7 @@ class SafeDir:
                 raise
             return FileStat.of(os.lstat(name, dir_fd=folder))
 
-    def link(self, path: str, text: str, modified: int) -> None:
+    def make_symlink(self, path: str, text: str, modified: int) -> None:
         """In the place of anything but a folder."""
         with self._holder(path, create=True) as (folder, name):
             os.symlink(text, temporary := draft_name(), dir_fd=folder)
@@ -225,18 +225,18 @@ class SafeDir:
             finally:
                 _unlink_if_there(folder, temporary)
 
-    def remove_drafts(self, path: str) -> None:
+    def remove_temporary_files(self, path: str) -> None:
         """Those beside it, which a writer that was killed has left."""
         with self._holder(path) as (folder, _):
             for name in filter(TEMPORARY_NAME.fullmatch, os.listdir(folder)):
                 os.unlink(name, dir_fd=folder)
 
-    def draft(self, path: str, mode: int, modified: int) -> "AtomicFile":
+    def atomic_file(self, path: str, mode: int, modified: int) -> "AtomicFile":
         """A file to be written piece by piece, with the folders that it needs. `modified` is in nanoseconds."""
         with self._holder(path, create=True) as (folder, name):
             return AtomicFile(folder, name, mode, modified)
 
-    def adjust_folder(self, path: str, mode: int, modified: int) -> None:
+    def set_folder_metadata(self, path: str, mode: int, modified: int) -> None:
         """Its owner keeps all rights to it."""
         with self._holder(f"{path}/.") as (folder, _):
             os.fchmod(folder, mode & 0o777 | 0o700)
@@ -329,4 +329,4 @@ def _give_to_owner(folder: int, name: str) -> None:
 def mode_for_guest_file(real: FileStat | None, copy: FileStat) -> int:
     """The guest says whether a file is a program. It does not choose who else may use it."""
     mode = real.mode if real and real.is_file else copy.mode & 0o644 | 0o600
-    return mode | (mode & 0o444) >> 2 if copy.is_program else mode & ~0o111
+    return mode | (mode & 0o444) >> 2 if copy.is_executable else mode & ~0o111

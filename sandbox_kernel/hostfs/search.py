@@ -35,11 +35,11 @@ Version = object
 class Findings:
     """Full paths, nearest the top first."""
 
-    hooks: list[str] = field(default_factory=list)
+    autorun: list[str] = field(default_factory=list)
     """What the host runs, Python environments included."""
     credentials: list[str] = field(default_factory=list)
     """Files and links that may hold credentials, to judge by their names."""
-    channels: list[str] = field(default_factory=list)
+    sockets_and_pipes: list[str] = field(default_factory=list)
     """Sockets and pipes."""
     locked: list[str] = field(default_factory=list)
     """The user's own folders that cannot be listed until their mode is changed."""
@@ -83,7 +83,7 @@ class FolderSearch:
         self._full_search_due = math.inf
         """Set where quick searches pass some folders by."""
 
-    def is_still(self, findings: Findings) -> bool:
+    def is_current(self, findings: Findings) -> bool:
         """Whether a quick search would return these very findings. It does not wait for one that is under way."""
         if not self._lock.acquire(blocking=False):
             return False
@@ -146,13 +146,13 @@ class FolderSearch:
                 unwatched.append(path)
             found.credentials += listing.found.credentials
             if listing.is_environment and path != self._top:
-                found.hooks += [] if is_in_hook else [path]
+                found.autorun += [] if is_in_hook else [path]
                 continue
-            found.hooks += [] if is_in_hook else listing.found.hooks
-            found.channels += listing.found.channels
+            found.autorun += [] if is_in_hook else listing.found.autorun
+            found.sockets_and_pipes += listing.found.sockets_and_pipes
             found.locked += listing.found.locked
             for inner in listing.folders:
-                pending.append((inner, is_in_hook or inner in listing.found.hooks, listing is not earlier))
+                pending.append((inner, is_in_hook or inner in listing.found.autorun, listing is not earlier))
         self._listings = listings
         self._unwatched = unwatched
         self._watched = {listing.watch: path for path, listing in listings.items() if listing.watch}
@@ -172,7 +172,7 @@ class FolderSearch:
             for entry in entries:
                 self._entries += 1
                 _note(entry, listing)
-        for paths in (listing.folders, found.hooks, found.credentials):
+        for paths in (listing.folders, found.autorun, found.credentials):
             paths.sort()
         return listing
 
@@ -206,7 +206,7 @@ def _note(entry: os.DirEntry[str], listing: _Listing) -> None:
     name = entry.name
     found = listing.found
     if name in HOOKS:
-        found.hooks.append(entry.path)
+        found.autorun.append(entry.path)
     elif name in ENVIRONMENT_MARKS:
         listing.is_environment = True
     if entry.is_dir(follow_symlinks=False):
@@ -215,7 +215,7 @@ def _note(entry: os.DirEntry[str], listing: _Listing) -> None:
         elif name not in _NOT_SEARCHED:
             listing.folders.append(entry.path)
     elif not (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
-        found.channels.append(entry.path)
+        found.sockets_and_pipes.append(entry.path)
     elif kind_of(entry.path):
         found.credentials.append(entry.path)
 

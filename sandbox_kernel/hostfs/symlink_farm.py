@@ -26,7 +26,7 @@ class SymlinkFarm:
         self._store, self._source, self._shown_at = store, source, shown_at
         self._left = MAX_ENTRIES
 
-    def lay(self, layer: Path) -> bool:
+    def populate(self, layer: Path) -> bool:
         """Add what it lacks, and renew small files that are older. False if there was too much to look through."""
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
             stack.callback(os.close, folder := os.open(layer, os.O_RDONLY | os.O_DIRECTORY))

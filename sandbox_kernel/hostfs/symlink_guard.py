@@ -63,7 +63,7 @@ class SymlinkGuard(abc.ABC):
         builtins.open = io.open = guarded_open
 
     def os_open(self, original: Any, path: Any, flags: int, mode: int = 0o777) -> int:
-        with self.walk(path, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL)) as walk:
+        with self.resolve(path, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL)) as walk:
             descriptor = _os_open(walk.name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=walk.descriptor)
             try:
                 if stat.S_ISFIFO(os.fstat(descriptor).st_mode) and walk.workspaces():
@@ -76,12 +76,12 @@ class SymlinkGuard(abc.ABC):
         return descriptor
 
     def on_entry(self, original: Any, path: Any, *arguments: Any, **options: Any) -> Any:
-        with self.walk(path, follow=False) as walk:
+        with self.resolve(path, follow=False) as walk:
             return original(walk.name, *arguments, dir_fd=walk.descriptor, **options)
 
     def on_file(self, original: Any, path: Any, *arguments: Any, **options: Any) -> Any:
         follow = options.pop("follow_symlinks", True)
-        with self.walk(path, follow) as walk:
+        with self.resolve(path, follow) as walk:
             if isinstance(path, bytes) or not (follow and walk.workspaces()):
                 return original(path, *arguments, **options, **({} if follow else {"follow_symlinks": False}))
             descriptor = _os_open(walk.name, _LOOK, dir_fd=walk.descriptor)
@@ -92,7 +92,7 @@ class SymlinkGuard(abc.ABC):
 
     def scandir(self, original: Any, path: Any) -> Any:
         """Entries from a descriptor would lack their paths. So it is by path, less what the real folder lacks."""
-        with self.walk(path) as walk:
+        with self.resolve(path) as walk:
             if not walk.workspaces():
                 return original(path)
         names = set(self.on_file(_listdir, os.fsdecode(path)))
@@ -100,13 +100,13 @@ class SymlinkGuard(abc.ABC):
             return _Entries([entry for entry in entries if os.fsdecode(entry.name) in names])
 
     def rename(self, original: Any, source: Any, destination: Any) -> None:
-        with self.walk(source, follow=False) as old, self.walk(destination, follow=False) as new:
+        with self.resolve(source, follow=False) as old, self.resolve(destination, follow=False) as new:
             self.check_move(old, new)
             own_text = _text_of_own_link(old)
             original(old.name, new.name, src_dir_fd=old.descriptor, dst_dir_fd=new.descriptor)
             if own_text is not None:  # its change time is now, which may be while a guest runs
                 with contextlib.suppress(SandboxError):
-                    new.record_as_own(own_text)
+                    new.record_as_users(own_text)
 
     def check_move(self, old: ResolvedPath, new: ResolvedPath) -> None:
         """Outside its workspace, or with a new change time, a link would pass for the user's."""
@@ -115,14 +115,14 @@ class SymlinkGuard(abc.ABC):
         found = [(old.path, old.descriptor)] if stat.S_ISLNK(mode) else []
         is_leaving = stat.S_ISDIR(mode) and workspaces.keys() - new.workspaces().keys()
         for path, folder in _links_below(old) if is_leaving else found:
-            if old.judge(folder, path, workspaces)[1]:
+            if old.inspect_symlink(folder, path, workspaces)[1]:
                 message = f"{path} is a link that sandboxed code may have made, so Jupyter does not move it."
                 raise SandboxError("guest_link", message, "Delete it, or check it and move it in a terminal.")
 
     @contextlib.contextmanager
-    def walk(self, path: Any, follow: bool = True) -> Iterator[ResolvedPath]:
+    def resolve(self, path: Any, follow: bool = True) -> Iterator[ResolvedPath]:
         try:
-            with ResolvedPath(absolute(os.fsdecode(path)), self.marks, follow) as walk:
+            with ResolvedPath(absolute_path(os.fsdecode(path)), self.marks, follow) as walk:
                 yield walk
         except SandboxError as error:
             raise self.refusal(error) from None
@@ -151,7 +151,7 @@ class SymlinkGuard(abc.ABC):
         setattr(os, name, wrapped)
 
 
-def absolute(path: str) -> str:
+def absolute_path(path: str) -> str:
     """Not `abspath`, which would take out a `..` that follows a link."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
@@ -159,7 +159,7 @@ def absolute(path: str) -> str:
 def _text_of_own_link(walk: ResolvedPath) -> str | None:
     """Return None unless the walk ended at a link that no guest may have made."""
     try:
-        text, makers = walk.read_link()
+        text, makers = walk.read_symlink()
     except OSError:
         return None
     return None if makers else text

@@ -77,11 +77,11 @@ class ResolvedPath:
         found = ((path, self._marks.visits(path, inode_of(os.fstat(folder)))) for path, folder in self._folders)
         return {path: visits for path, visits in found if visits}
 
-    def read_link(self) -> tuple[str, list[str]]:
+    def read_symlink(self) -> tuple[str, list[str]]:
         """Return the text of the link that the walk ended at, and the workspaces whose guests may have made it."""
-        return self.judge(self.descriptor, self.path)
+        return self.inspect_symlink(self.descriptor, self.path)
 
-    def judge(
+    def inspect_symlink(
         self, folder: int, path: str, workspaces: dict[str, list[WriteWindow]] | None = None
     ) -> tuple[str, list[str]]:
         """Do the same for the link at `path`, which is in or below the last folder. `folder` is the one that holds it.
@@ -92,7 +92,7 @@ class ResolvedPath:
         text, makers = _read_link(folder, path, workspaces)
         return text, [maker for maker in makers if not self._is_recorded(maker, path, text)]
 
-    def record_as_own(self, text: str) -> None:
+    def record_as_users(self, text: str) -> None:
         """Record that the user made the link that the walk ended at, with this text."""
         for workspace in self.workspaces():
             name = os.path.relpath(self.path, workspace)
@@ -135,7 +135,7 @@ class ResolvedPath:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
             link = os.path.join(here, name)
             workspaces = self.workspaces()
-            target, makers = self.judge(folder, link, workspaces)
+            target, makers = self.inspect_symlink(folder, link, workspaces)
             for maker in makers:
                 assumed_because = max(visit.assumed_because for visit in workspaces[maker])
                 suspects.append(_Suspect(link, maker, assumed_because))

@@ -29,13 +29,13 @@ class Backup:
     def __init__(self, parent: Path) -> None:
         self.folder = parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
-    def keep(self, tree: SafeDir, path: str, stamp: FileStat | None) -> None:
-        if not stamp or not (stamp.is_file or stamp.is_link):
+    def save(self, tree: SafeDir, path: str, stamp: FileStat | None) -> None:
+        if not stamp or not (stamp.is_file or stamp.is_symlink):
             return
-        with SafeDir(str(self.made())) as saved:
-            saved.copy(tree, path, stamp)
+        with SafeDir(str(self.ensure_folder())) as saved:
+            saved.copy_from(tree, path, stamp)
 
-    def made(self) -> Path:
+    def ensure_folder(self) -> Path:
         if not self.folder.exists():
             self._prune()
             self.folder.mkdir(0o700, parents=True)
@@ -58,8 +58,8 @@ class Transaction:
     """Leaving it by an exception takes its changes back."""
 
     def __init__(self, tree: SafeDir, state: Path) -> None:
-        self.tree, self.saved = tree, Backup(state / "replaced")
-        self._path = state / "journals" / self.saved.folder.name
+        self.directory, self.backup = tree, Backup(state / "replaced")
+        self._path = state / "journals" / self.backup.folder.name
         self._journal: IO[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -71,23 +71,25 @@ class Transaction:
     def end(self, stands: bool) -> None:
         if self._journal:
             with self._journal:
-                if stands or _take_back(self.tree, self._journal):
+                if stands or _take_back(self.directory, self._journal):
                     self._path.unlink()
 
-    def tie_to(self, place: str) -> None:
+    def commit_with_volume(self, place: str) -> None:
         """After the last change. They then stand, even if this process dies, once a volume has moved to that place."""
         if self._journal:
             self._note(stands_with=place)
 
-    def announce(self, path: str, before: FileStat | None, after: tuple[int, int] | None) -> None:
+    def record_change(self, path: str, before: FileStat | None, after: tuple[int, int] | None) -> None:
         """Call it before each change. `after` are the size and time that it will have, unless it is removed."""
-        self.saved.keep(self.tree, path, before)
+        self.backup.save(self.directory, path, before)
         if self._journal is None:
             self._path.parent.mkdir(0o700, exist_ok=True)
             self._journal = self._path.open("xb+", buffering=0)
             fcntl.flock(self._journal, fcntl.LOCK_EX)
-            self._note(format=FORMAT, folder=self.tree.path, inode=self.tree.inode, saved=str(self.saved.folder))
-        missing = [folder for folder in map(str, PurePosixPath(path).parents[:-1]) if not self.tree.stamp(folder)]
+            self._note(
+                format=FORMAT, folder=self.directory.path, inode=self.directory.inode, saved=str(self.backup.folder)
+            )
+        missing = [folder for folder in map(str, PurePosixPath(path).parents[:-1]) if not self.directory.stat(folder)]
         self._note(path=path, before=before, after=after, made=missing)
 
     def _note(self, **fields: object) -> None:
@@ -128,7 +130,7 @@ def _take_back(tree: SafeDir, journal: IO[bytes]) -> bool:
     lines, is_done = [line for line in _lines(journal) if "stands_with" not in line], True
     if lines[1:]:
         with contextlib.suppress(OSError):
-            tree.remove_drafts(lines[-1]["path"])
+            tree.remove_temporary_files(lines[-1]["path"])
     for step in reversed(lines[1:]):
         try:
             _undo(tree, lines[0]["saved"], step["path"], step["before"] and FileStat(*step["before"]), step["after"])
@@ -141,7 +143,7 @@ def _take_back(tree: SafeDir, journal: IO[bytes]) -> bool:
 
 
 def _undo(tree: SafeDir, saved: str, path: str, before: FileStat | None, after: list[int] | None) -> None:
-    now = tree.stamp(path)
+    now = tree.stat(path)
     if now and now.is_folder and not before:
         tree.remove_if_empty(path)
     elif before and before.is_folder:
@@ -150,7 +152,7 @@ def _undo(tree: SafeDir, saved: str, path: str, before: FileStat | None, after: 
     elif now != before and _is_as_announced(now, after):
         if before:
             with SafeDir(saved) as originals:
-                tree.copy(originals, path, originals.stamp(path) or before)
+                tree.copy_from(originals, path, originals.stat(path) or before)
         else:
             tree.remove(path)
 
@@ -159,4 +161,4 @@ def _is_as_announced(now: FileStat | None, after: list[int] | None) -> bool:
     if not (now and after):
         return not (now or after)
     slack = 0 if now.modified % 1000 else _COARSEST_CLOCK
-    return (now.is_link or now.size == after[0]) and abs(now.modified - after[1]) <= slack
+    return (now.is_symlink or now.size == after[0]) and abs(now.modified - after[1]) <= slack

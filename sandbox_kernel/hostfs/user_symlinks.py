@@ -20,7 +20,7 @@ _FIRST_ENTRIES = 3000
 _NOT_SEARCHED = frozenset({".git", ".hg", "node_modules", "__pycache__", ".ipynb_checkpoints"})
 
 
-def begin_visit(marks: WriteHistory, sandbox: str, folders: Iterable[str], protected: Iterable[str]) -> None:
+def open_write_window(marks: WriteHistory, sandbox: str, folders: Iterable[str], protected: Iterable[str]) -> None:
     """Call `Marks.begin`, and bring the records of the user's links in those folders up to date.
 
     The search runs in the background. A guest cannot mislead it, since it goes by the same times as the guard.
@@ -38,7 +38,7 @@ def trust_symlink(marks: WriteHistory, path: str) -> str:
     try:
         with ResolvedPath(path, marks, follow=False) as walk:
             text = os.readlink(walk.name, dir_fd=walk.descriptor)
-            walk.record_as_own(text)
+            walk.record_as_users(text)
     except OSError:
         raise SandboxError("bad_request", printable(f"{path} is not a symlink."), "Give the link's own path.") from None
     return text
@@ -90,7 +90,7 @@ def _own_links_among(
             return
         workspaces = walk.workspaces()
         for name, path in new.items():
-            text, makers = walk.judge(walk.descriptor, path, workspaces)
+            text, makers = walk.inspect_symlink(walk.descriptor, path, workspaces)
             if not makers:
                 yield name, text
 

@@ -115,16 +115,16 @@ class WorkspaceCopy:
     def make_placeholder(self, path: str) -> None:
         """An empty file to mount over. Once it is no longer skipped, the real file takes its place."""
         self.files.make_file(path)
-        if made := self.files.stamp(path):
+        if made := self.files.stat(path):
             self._base[path] = _Base(FileStat(0, 0, 0, 0), made, None)
 
-    def leave_out(self, path: str) -> bool:
+    def exclude_file(self, path: str) -> bool:
         """Skip one file from now on, and see that the copy has a file there to mount over.
 
         Return False if the guest has put something of its own there, which then goes on waiting for review.
         """
         with contextlib.suppress(OSError):
-            present = self.files.stamp(path)
+            present = self.files.stat(path)
             if not self._is_skipped(path):
                 if self._change(path, _unless_folder(present), in_environment=False):
                     return False
@@ -140,7 +140,7 @@ class WorkspaceCopy:
         The `withheld` files are never brought in.
         """
         listed, unreadable = self.real.listing(self._is_skipped)
-        real = {path: stamp for path, stamp in listed.items() if stamp.is_file or stamp.is_link}
+        real = {path: stamp for path, stamp in listed.items() if stamp.is_file or stamp.is_symlink}
         stale = [
             path
             for path in (*(self._base.keys() - real.keys()), *real)
@@ -155,7 +155,7 @@ class WorkspaceCopy:
             )
         for path in stale:
             try:
-                if not self._differs("copy", path, _unless_folder(self.files.stamp(path))):
+                if not self._differs("copy", path, _unless_folder(self.files.stat(path))):
                     self._bring_in(path, real.get(path))
             except (PermissionError, FileNotFoundError):
                 unreadable.append(path)
@@ -181,7 +181,7 @@ class WorkspaceCopy:
         return [change for change in found if change]
 
     def real_file(self, path: str) -> FileStat | None:
-        return _unless_folder(self.real.stamp(path))
+        return _unless_folder(self.real.stat(path))
 
     def take_real(self, path: str, real: FileStat | None) -> None:
         """Make the copy's file what the real one is. One that holds credentials is left empty, for its stand-in."""
@@ -198,7 +198,7 @@ class WorkspaceCopy:
     def _bring_in(self, path: str, real: FileStat | None) -> None:
         if real:
             self.files.remove_if_empty(path)
-            self.agree(path, real, self.files.copy(self.real, path, real))
+            self.agree(path, real, self.files.copy_from(self.real, path, real))
         else:
             with contextlib.suppress(FileNotFoundError, IsADirectoryError):
                 self.files.remove(path)
@@ -207,7 +207,7 @@ class WorkspaceCopy:
     def agree(self, path: str, real: FileStat | None, copy: FileStat | None) -> None:
         if real and copy:
             digest = self.real.digest(path, real) if real.size <= _MAX_DIGESTED else None
-            self._base[path] = _Base(real, copy, digest if self.real.stamp(path) == real else None)
+            self._base[path] = _Base(real, copy, digest if self.real.stat(path) == real else None)
         else:
             self._base.pop(path, None)
 
@@ -223,7 +223,7 @@ class WorkspaceCopy:
                 return listed
             for prefix in unreadable:
                 with contextlib.suppress(OSError):
-                    self.files.unlock(prefix)
+                    self.files.restore_owner_access(prefix)
         raise PermissionError(f"{unreadable[0]} cannot be read")
 
     def _change(self, path: str, copy: FileStat | None, in_environment: bool) -> PendingChange | None:
@@ -282,4 +282,4 @@ def _unless_folder(stamp: FileStat | None) -> FileStat | None:
 
 
 def _alike(one: FileStat, other: FileStat) -> bool:
-    return len({(s.is_file, s.is_link, s.is_program, s.size) for s in (one, other)}) == 1
+    return len({(s.is_file, s.is_symlink, s.is_executable, s.size) for s in (one, other)}) == 1

@@ -49,7 +49,7 @@ def plan(
             if source := _source(store, workspace, caller, host, marks):
                 caches.mounts.append(Mount(source, f"{HOSTS}/{store.name}", False, True))
                 caches.hidden += [path for each in store.hidden for path in glob.glob(f"{glob.escape(source)}/{each}")]
-                if layer and not SymlinkFarm(store, source, f"{HOSTS}/{store.name}").lay(layer):
+                if layer and not SymlinkFarm(store, source, f"{HOSTS}/{store.name}").populate(layer):
                     caches.notes.append(f"Only {MAX_ENTRIES:,} files of the {store.tool} cache were linked. Prune it.")
         except SandboxError as error:
             caches.notes.append(printable(f"This machine's {store.tool} cache is not used: {error.message}"))

@@ -176,7 +176,7 @@ class MaskedFiles:
             return False
         try:
             return (
-                all(search.is_still(self._findings[top]) for top, search in self._searches.items())
+                all(search.is_current(self._findings[top]) for top, search in self._searches.items())
                 and all(version_of(path) == version for path, version in self._versions.items())
                 and all(version_of(path) == version for path, version in self._occupied.items())
                 and (not self.files or version_of(str(self.records.path)) == self._records_version)
@@ -213,7 +213,7 @@ class MaskedFiles:
         if shared.copy and in_copy and _inode(shared.real) == self._inodes.get(shared.real):
             names = [name for name in map(shared.name_of, in_copy) if not set(name.split("/")) & set(NEVER_COPIED)]
             with WorkspaceCopy.open(shared.copy, shared.real) as copy:
-                left_out = list(filter(copy.leave_out, names))
+                left_out = list(filter(copy.exclude_file, names))
             for name in set(names) - set(left_out):
                 self._occupied[f"{shared.copy}/files/{name}"] = version_of(f"{shared.copy}/files/{name}")
         for file in files:

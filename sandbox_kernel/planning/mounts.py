@@ -230,7 +230,7 @@ def home_links(space: Workspace, extras: Sequence[Extra], home: str) -> Mapping[
 
 def _make_mount_point(copy: WorkspaceCopy, path: str) -> None:
     try:
-        real, present = copy.real.stamp(path), copy.files.stamp(path)
+        real, present = copy.real.stat(path), copy.files.stat(path)
         if real and real.is_folder:
             copy.files.make_folder(path)
         elif real and not present:

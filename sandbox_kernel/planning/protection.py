@@ -40,7 +40,7 @@ def protect(
 
     found = shared_search(folder).run()
     code = wanted(host.code_inside(folder))
-    hooks = [path for path in wanted(found.hooks) if path not in clones]
+    hooks = [path for path in wanted(found.autorun) if path not in clones]
     # An entry of PATH or sys.path that is missing would be the guest's to create.
     for path in code if mode == "rw" else ():
         with contextlib.suppress(OSError), SafeDir(folder) as tree:
@@ -50,7 +50,7 @@ def protect(
     real = (os.path.realpath(path) for path in chosen if os.path.exists(path))
     paths = _outermost(folder, (path for path in real if within(path, folder) and path != folder))
     notes = []
-    channels = wanted(found.channels) if mode != "copy" else []
+    channels = wanted(found.sockets_and_pipes) if mode != "copy" else []
     sockets = _in_use(channels)
     if sockets:
         notes.append(

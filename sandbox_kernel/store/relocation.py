@@ -122,7 +122,7 @@ class KnownFolders(Database):
             with keys.changing() as records:
                 move.refile(records, "choices", "folder")
                 move.refile(records, "files", "folder")
-        reviews.refile(self._places, move.apply)
+        reviews.follow_move(self._places, move.apply)
         move.refile(database, "folders", "path")
 
 

@@ -103,10 +103,10 @@ def test_a_guests_failure_is_put_in_our_own_words():
 
 def test_a_draft_does_not_replace_what_appeared_meanwhile(tmp_path):
     with SafeDir(str(tmp_path.resolve())) as tree:
-        draft = tree.draft("a", 0o644, 0)
+        draft = tree.atomic_file("a", 0o644, 0)
         draft.write(b"theirs")
         (tmp_path / "a").write_text("mine")
         with pytest.raises(FileExistsError):
-            draft.place(None)
+            draft.commit(None)
         draft.close()
     assert contents(tmp_path) == {"a": b"mine"}

@@ -27,7 +27,7 @@ def test_neither_many_folders_nor_a_full_one_hides_anything(tmp_path):
     make(tmp_path, "z/y/repo/.git/hooks/", "full/sub/.envrc", "full/prod.env", "z/.vscode/.env", "z/v/pyvenv.cfg")
     make(tmp_path, "z/v/lib/test.pem", "z/v/.env", "z/node_modules/a/.vscode/", "z/y/repo/.git/modules/m/HEAD")
     found = FolderSearch(str(tmp_path)).run()
-    assert below(tmp_path, found.hooks) == ["full/sub/.envrc", "z/.vscode", "z/v", "z/y/repo/.git"]
+    assert below(tmp_path, found.autorun) == ["full/sub/.envrc", "z/.vscode", "z/v", "z/y/repo/.git"]
     assert below(tmp_path, found.credentials) == [
         *("full/prod.env", "full/sub/.envrc", "z/.vscode/.env", "z/v/.env"),
         *("z/y/repo/.git/config", "z/y/repo/.git/modules/m/config"),
@@ -55,7 +55,7 @@ def test_a_quick_search_sees_each_change_and_lists_only_what_changed(tmp_path, m
     make(tmp_path, "d57/in/.aws/credentials")
     assert credentials() == ["d57/in/.aws/credentials", "d59/in/deep/.netrc"]
 
-    eventually(lambda: search.is_still(search.run()))
+    eventually(lambda: search.is_current(search.run()))
     listed = []
     scandir = os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))

@@ -14,7 +14,7 @@ import msgspec
 from nbformat import NotebookNode, from_dict, v4
 
 from ...errors import SandboxError
-from ...hostfs.symlink_guard import absolute
+from ...hostfs.symlink_guard import absolute_path
 from ...hostfs.symlinks import ResolvedPath
 from ...store.write_history import GuestWriteHistory
 from ...text import format_size, printable, quoted, wellformed
@@ -85,7 +85,7 @@ def _parsed(path: str, data: bytes) -> _Notebook:
 
 
 def _bytes_of(path: str, marks: GuestWriteHistory) -> bytes:
-    with _in_words(f"Cannot read {path}", "Name a notebook's file."), ResolvedPath(absolute(path), marks) as walk:
+    with _in_words(f"Cannot read {path}", "Name a notebook's file."), ResolvedPath(absolute_path(path), marks) as walk:
         descriptor = os.open(walk.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=walk.descriptor)
         try:
             if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
@@ -113,7 +113,7 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         with self._explained(), contextlib.ExitStack() as undo:
             if wanted is not None and (wanted == "-" or not os.path.basename(wanted)):
                 raise OSError(0, "That is not a file's name")
-            self._walk = walk = undo.enter_context(ResolvedPath(absolute(path), marks, follow=False))
+            self._walk = walk = undo.enter_context(ResolvedPath(absolute_path(path), marks, follow=False))
             if not os.access(".", os.W_OK, dir_fd=walk.descriptor):
                 raise OSError(0, "That folder is not writable")
             if self._is_named and (present := self._look(walk.name)):

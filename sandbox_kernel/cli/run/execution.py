@@ -21,7 +21,7 @@ from ...api.paths import RuntimePaths
 from ...client.kernel import BUILT_IN, PROVISIONER
 from ...errors import SandboxError, suggest
 from ...hostfs.reviews import REMINDER
-from ...hostfs.symlink_guard import absolute
+from ...hostfs.symlink_guard import absolute_path
 from ...store.store import Store
 from ...store.write_history import GuestWriteHistory
 from ...text import printable, quoted, wellformed
@@ -84,7 +84,7 @@ async def execute(path: str, output: str | None, terms: RunOptions) -> Report:
     config.profile = terms.profile or config.profile
     with contextlib.ExitStack() as held:
         destination = held.enter_context(document.Destination(output, path, marks))
-        report = await _Run(notebook, config, terms).in_folder(os.path.dirname(absolute(path)), held)
+        report = await _Run(notebook, config, terms).in_folder(os.path.dirname(absolute_path(path)), held)
         report.notebook, report.output = wellformed(path), wellformed(destination.write(notebook))
     return report
 

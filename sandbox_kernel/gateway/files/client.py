@@ -152,7 +152,7 @@ class GuestFiles:
     def __init__(self, link: Link, plan: Plan) -> None:
         self.link, self.plan = link, plan
 
-    def full(self, path: str) -> str:
+    def absolute(self, path: str) -> str:
         return posixpath.join(self.plan.workspace.cwd, path)
 
     async def stat(self, path: str, follow: bool = True) -> GuestEntry:
@@ -226,7 +226,7 @@ class GuestFiles:
                 if len(data) > most:
                     raise SandboxError(
                         "too_large",
-                        f"What was asked of {printable_path(self.full(path))} is more than {most >> 20} MiB.",
+                        f"What was asked of {printable_path(self.absolute(path))} is more than {most >> 20} MiB.",
                         "Ask for fewer lines with `offset` and `limit`, or download it.",
                     )
         return bytes(data), piece.size, piece.more
@@ -234,7 +234,7 @@ class GuestFiles:
     async def write(self, *files: FileToWrite) -> list[int]:
         """All of them whole, with the folders that they need, or else nothing. Returns their sizes."""
         described = [
-            {"path": escape_path(self.full(f.path)), "mode": f.mode, "modified": f.modified, "exact": f.exact}
+            {"path": escape_path(self.absolute(f.path)), "mode": f.mode, "modified": f.modified, "exact": f.exact}
             for f in files
         ]
         async with self._open("write", files[0].path, files=described) as channel:
@@ -255,7 +255,7 @@ class GuestFiles:
     async def move(self, source: str, target: str, overwrite: bool = False) -> str:
         """Returns where it went."""
         return unescape_path(
-            (await self._ask("move", source, target=escape_path(self.full(target)), overwrite=overwrite)).path
+            (await self._ask("move", source, target=escape_path(self.absolute(target)), overwrite=overwrite)).path
         )
 
     async def remove(self, path: str, recursive: bool = False, missing_ok: bool = False) -> None:
@@ -268,7 +268,7 @@ class GuestFiles:
 
     @contextlib.asynccontextmanager
     async def _open(self, action: str, path: str, **fields: object) -> AsyncIterator[Channel]:
-        request = {"action": action, "path": escape_path(self.full(path)), **fields}
+        request = {"action": action, "path": escape_path(self.absolute(path)), **fields}
         with contextlib.closing(await self.link.open("files", request)) as channel:
             yield channel
 

@@ -134,7 +134,7 @@ async def mv(call: Call, request: f.MovePath) -> f.PathResult:
     target = guest_path(request.target)
     async with guest_files(call) as files:
         moved = await files.move(guest_path(request.source), target, request.overwrite)
-    if moved == files.full(target):
+    if moved == files.absolute(target):
         return f.PathResult(request.target)
     return f.PathResult(posixpath.join(request.target, escape_path(posixpath.basename(moved))))
 

@@ -52,7 +52,7 @@ async def apply(call: Call, request: ApplyChanges) -> ReviewResult:
                 copy,
                 changes,
                 review_changes.apply_changes(copy, changes, request.force, transaction),
-                transaction.saved,
+                transaction.backup,
             )
 
     return _recorded(call, "applied", await _with_changes(call, request, write))

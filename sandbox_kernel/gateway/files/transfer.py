@@ -87,7 +87,7 @@ async def upload(files: GuestFiles, bounds: AllowedPaths, target: str, tally: Tr
     with translate_host_errors(bounds.top):
         tree = await to_thread_uncancellable(SafeDir, folder)
     with tree, translate_host_errors(bounds.top):
-        stamp = await to_thread_uncancellable(tree.stamp, name or ".")
+        stamp = await to_thread_uncancellable(tree.stat, name or ".")
         if stamp is None:
             raise SandboxError(
                 "no_such_file", f"There is no {printable_path(bounds.top)} on the host.", "Check the path."
@@ -147,7 +147,7 @@ def list_uploadable(
         )
     for folder in unreadable:
         skip(folder, "it could not be listed")
-    for path in [path for path, stamp in found.items() if not (stamp.is_file or stamp.is_folder or stamp.is_link)]:
+    for path in [path for path, stamp in found.items() if not (stamp.is_file or stamp.is_folder or stamp.is_symlink)]:
         skip(path, "it is a pipe, a socket or a device")
         del found[path]
     return found, unreadable
@@ -181,8 +181,8 @@ async def upload_entry(
             await tally.advance(len(piece))
             piece, left = b"", left - len(piece)
 
-    if stamp.is_link:
-        await files.symlink(target, await to_thread_uncancellable(tree.link_text, path))
+    if stamp.is_symlink:
+        await files.symlink(target, await to_thread_uncancellable(tree.read_symlink, path))
     else:
         file, now, first = await to_thread_uncancellable(begin)
         with file:
@@ -232,7 +232,7 @@ class Download:
             await to_thread_uncancellable(self._make_folders, folders)  # filling them has changed their times
 
     async def _list(self) -> dict[str, GuestEntry]:
-        top, full = await self._files.stat(self._source), self._files.full(self._source)
+        top, full = await self._files.stat(self._source), self._files.absolute(self._source)
         if top.kind in _NOT_COPIED:
             raise file_error(FileReply(errno="ENXIO", path=escape_path(full)), self._files.plan)
         if top.kind == "file":
@@ -249,7 +249,9 @@ class Download:
     def _open(self, is_file: bool, is_a_folder: bool) -> SafeDir:
         """The nearest folder above the target that exists."""
         if is_file and (is_a_folder or os.path.isdir(self.target)):
-            self.target = os.path.join(self.target, os.path.basename(os.path.normpath(self._files.full(self._source))))
+            self.target = os.path.join(
+                self.target, os.path.basename(os.path.normpath(self._files.absolute(self._source)))
+            )
         self._bounds.require_writable(self.target)
         base = os.path.dirname(self.target)
         while not os.path.lexists(base):
@@ -265,7 +267,7 @@ class Download:
             if path and folder not in wanted:
                 continue
             with translate_host_errors(full := _below(self.target, path)):
-                there = self._tree.stamp(_below(self._below, path)) if not path or self._present[folder] else None
+                there = self._tree.stat(_below(self._below, path)) if not path or self._present[folder] else None
                 why = path and (_NOT_COPIED.get(entry.kind) or self._bounds.unwritable(full, bool(there)))
             if path and any(f"{path}/{mark}" in found for mark in ENVIRONMENT_MARKS):
                 why = RUN_BY_HOST
@@ -280,7 +282,7 @@ class Download:
     def _require_replaceable(self, full: str, entry: GuestEntry, there: FileStat) -> None:
         if entry.kind == "folder" and there.is_folder:
             return
-        if entry.kind == "folder" or not (there.is_file or there.is_link):
+        if entry.kind == "folder" or not (there.is_file or there.is_symlink):
             message = f"{printable_path(full)} is there already, and is not a {entry.kind}."
             raise SandboxError("file_exists", message, "Move it away, or choose another target.")
         if not self._saved:
@@ -299,7 +301,7 @@ class Download:
         for path, entry in folders.items():
             with translate_host_errors(_below(self.target, path)):
                 self._tree.make_folder(_below(self._below, path))
-                self._tree.adjust_folder(_below(self._below, path), entry.mode & _MODE, entry.modified)
+                self._tree.set_folder_metadata(_below(self._below, path), entry.mode & _MODE, entry.modified)
 
     async def _fetch(self, path: str) -> None:
         place, drafts, held = _below(self._below, path), list[AtomicFile](), bytearray()
@@ -307,14 +309,14 @@ class Download:
         def store(is_last: bool) -> None:
             with translate_host_errors(_below(self.target, path)):
                 if not drafts:
-                    drafts.append(self._tree.draft(place, entry.mode & _MODE, entry.modified))
+                    drafts.append(self._tree.atomic_file(place, entry.mode & _MODE, entry.modified))
                 drafts[0].write(held)
                 held.clear()
                 if is_last:
                     if self._saved:
                         with self._saving:
-                            self._saved.keep(self._tree, place, self._present[path])
-                    drafts[0].place(self._present[path])
+                            self._saved.save(self._tree, place, self._present[path])
+                    drafts[0].commit(self._present[path])
                     drafts.pop().close()
 
         try:

@@ -47,7 +47,10 @@ async def download_files(call: Call, request: f.Download) -> f.Transfer:
 async def start_sync(call: Call, request: f.StartSync) -> f.SyncStatus:
     syncs, tally = call.sandbox.syncs, TransferProgress(call.emit)
     async with guest_files(call) as files:
-        bounds, target = await _bounds(call, files, request.source), posixpath.normpath(files.full(_target(request)))
+        bounds, target = (
+            await _bounds(call, files, request.source),
+            posixpath.normpath(files.absolute(_target(request))),
+        )
         bounds.require_readable()
         await _require_apart(files, bounds.top, target)
         if target in syncs:

@@ -37,14 +37,14 @@ async def export(call: Call, request: s.ExportSnapshot) -> s.ExportResult:
     def work() -> s.ExportResult:
         folder, name = os.path.split(path := call.host_path(request.path))
         with translate_os_errors(), blobs.in_use(), _opened(SafeDir, folder) as tree:
-            record, there = find_snapshot(snapshots.visible(call), request.name, None), tree.stamp(name or ".")
+            record, there = find_snapshot(snapshots.visible(call), request.name, None), tree.stat(name or ".")
             if there and not (request.overwrite and there.is_file):
                 hint = "Pass `overwrite`, or name another." if there.is_file else "Name a file."
                 raise SandboxError("file_exists", printable(f"{path} is there already."), hint)
-            draft = tree.draft(name, 0o600, time.time_ns())
+            draft = tree.atomic_file(name, 0o600, time.time_ns())
             try:
                 archive.write(blobs, record, draft.write, progress)
-                return s.ExportResult(wellformed(path), draft.place(there).size)
+                return s.ExportResult(wellformed(path), draft.commit(there).size)
             finally:
                 draft.close()
 

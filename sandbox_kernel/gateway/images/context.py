@@ -58,8 +58,8 @@ class Context:
                 with _reading(f"{self._folder}/{path}"):
                     if stamp.is_folder:
                         yield packing.header(path, tarfile.DIRTYPE, stamp.mode, stamp.modified)
-                    elif stamp.is_link:
-                        yield packing.header(path, tarfile.SYMTYPE, 0o777, stamp.modified, link=tree.link_text(path))
+                    elif stamp.is_symlink:
+                        yield packing.header(path, tarfile.SYMTYPE, 0o777, stamp.modified, link=tree.read_symlink(path))
                     elif stamp.is_file:
                         with tree.open(path) as file:
                             size = os.fstat(file.fileno()).st_size

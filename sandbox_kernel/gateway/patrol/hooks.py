@@ -48,7 +48,7 @@ class NewHooks:
         new = []
         for top in self._tops:
             self._tops[top] = entry_stamp(top)
-            for found in set(map(_identity, self._wanted(top, shared_search(top).run(is_quick).hooks))) - self._known:
+            for found in set(map(_identity, self._wanted(top, shared_search(top).run(is_quick).autorun))) - self._known:
                 self._known.add(found)
                 new.append(found[0])
         self._taken = began

@@ -96,15 +96,15 @@ class Checkpoints:
             now = {found.path: found for found in copy.changes()}
             still = {path for path, real in point.changed.items() if copy.real_file(path) == real}
             later = [found for path, found in now.items() if path not in point.changed]
-            review_changes.discard_changes(copy, later, change.saved)
+            review_changes.discard_changes(copy, later, change.backup)
             wanted = blobs.manifest(digest) if (digest := point.record.about.workspace) else {}
             restore(blobs, wanted, place, change, still)
         notes = []
         if kept := [
-            str(path.relative_to(change.saved.folder)) for path in change.saved.folder.rglob("*") if not path.is_dir()
+            str(path.relative_to(change.backup.folder)) for path in change.backup.folder.rglob("*") if not path.is_dir()
         ]:
             names = some_of(sorted(kept))
-            notes.append(f"Undone in the workspace: {names}. What they held is kept in {change.saved.folder}.")
+            notes.append(f"Undone in the workspace: {names}. What they held is kept in {change.backup.folder}.")
         if moved := point.changed.keys() - still:
             notes.append(f"Not undone, since the real files have changed: {some_of(sorted(moved))}.")
         return notes

@@ -102,7 +102,7 @@ def plan_sync(
             steps.revived += [path] * (mine != FOLDER)
         elif mine.is_file and theirs.is_file:
             steps.compare.append(path)
-        elif mine.is_link and theirs.is_link:
+        elif mine.is_symlink and theirs.is_symlink:
             steps.push.append(path)
         else:
             steps.aside.append(path)

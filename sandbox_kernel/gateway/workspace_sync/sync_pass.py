@@ -133,11 +133,13 @@ def push(round: SyncPass, paths: Sequence[str]) -> None:
 def _addition(round: SyncPass, path: str, mine: FileStat, theirs: FileStat | None) -> list[GuestChange]:
     if mine == FOLDER:
         return [GuestChange("folder", path)]
-    if mine.is_link:
-        return [GuestChange("link", path, theirs, round.tree.link_text(path))]
+    if mine.is_symlink:
+        return [GuestChange("link", path, theirs, round.tree.read_symlink(path))]
     then = round.then(path)
     round.tree.open(path).close()  # one that cannot be read must not arrive empty
-    is_alike = theirs and theirs == then.there and (theirs.size, theirs.is_program) == (mine.size, mine.is_program)
+    is_alike = (
+        theirs and theirs == then.there and (theirs.size, theirs.is_executable) == (mine.size, mine.is_executable)
+    )
     if is_alike and round.tree.digest(path, mine) == then.digest:
         round.agree(path, then._replace(here=mine))
         return []
@@ -187,7 +189,7 @@ class _Arrival:
         self.modified = min(theirs.modified, time.time_ns() - _JUST_BEFORE)
         self.draft: AtomicFile | OSError
         try:
-            self.draft = round.tree.draft(path, mode_for_guest_file(mine, theirs), self.modified)
+            self.draft = round.tree.atomic_file(path, mode_for_guest_file(mine, theirs), self.modified)
             stack.callback(self.draft.close)
         except OSError as error:
             self.draft = error
@@ -214,11 +216,15 @@ def _receive(round: SyncPass, path: str, saved: Backup) -> None:
             _refuse(round, path, arrival.size - _size(mine))
         elif outcome.stamp:
             read = outcome.stamp if outcome.stamp.mode == theirs.mode else UNKNOWN
-            if mine and mine == then.here and (outcome.digest, theirs.is_program) == (then.digest, mine.is_program):
+            if (
+                mine
+                and mine == then.here
+                and (outcome.digest, theirs.is_executable) == (then.digest, mine.is_executable)
+            ):
                 round.agree(path, then._replace(there=read))
                 return
             _keep(round, path, saved)
-            written = arrival.draft.place(mine)
+            written = arrival.draft.commit(mine)
             round.account.added += _size(written) - _size(mine)
             is_ours = written.size == arrival.size and written.modified <= arrival.modified
             round.agree(path, Baseline(written if is_ours else UNKNOWN, read, outcome.digest, by_guest=is_ours))
@@ -228,13 +234,13 @@ def _remove(round: SyncPass, path: str, saved: Backup) -> None:
     mine = round.here[path]
     if mine == FOLDER:
         round.tree.remove_if_empty(path)
-        if round.tree.stamp(path):  # it holds what is new, or not synced
+        if round.tree.stat(path):  # it holds what is new, or not synced
             if path not in round.there:
                 round.agree(path, Baseline(FOLDER, None))
             return
     else:
         _keep(round, path, saved)
-        if round.tree.stamp(path) != mine:
+        if round.tree.stat(path) != mine:
             return
         round.tree.remove(path)
     del round.here[path]
@@ -246,7 +252,7 @@ def _keep(round: SyncPass, path: str, saved: Backup) -> None:
     """Not the guest's own earlier versions, or a growing log would fill the disk with them."""
     mine, then = round.here.get(path), round.then(path)
     if mine and round.synced.keeps_replaced and not (then.by_guest and then.here == mine):
-        saved.keep(round.tree, path, mine)
+        saved.save(round.tree, path, mine)
         round.report.has_saved = True
 
 
@@ -262,8 +268,8 @@ def _reporting(round: SyncPass, path: str) -> Iterator[None]:
         yield
     except OSError as error:
         with contextlib.suppress(OSError):
-            now, listed = round.tree.stamp(path), round.here.get(path)
-            if error.errno in _RACES and now != listed and (not now or now.is_file or now.is_link):
+            now, listed = round.tree.stat(path), round.here.get(path)
+            if error.errno in _RACES and now != listed and (not now or now.is_file or now.is_symlink):
                 round.is_stale = True  # the host wrote it meanwhile
                 return
         round.failed(path, error.strerror or "")

@@ -137,7 +137,7 @@ class SyncedFolder:
         except SandboxError:
             raise too_large(printable(synced.source)) from None
         here = {
-            path: FOLDER if s.is_folder else s for path, s in listed.items() if s.is_file or s.is_link or s.is_folder
+            path: FOLDER if s.is_folder else s for path, s in listed.items() if s.is_file or s.is_symlink or s.is_folder
         }
         here |= {prefix.removesuffix("/"): UNREADABLE for prefix in unreadable}
         if new := _environments(here, synced) if synced.is_users else set():

@@ -44,7 +44,7 @@ class FolderCapture:
     def folder(self, path: str, below: Manifest | None = None) -> Manifest:
         """With `below`, the folder is the upper one of an overlay on that."""
         self._hiding = None if below is None else set()
-        with SafeDir(path) as tree, tree.top() as top:
+        with SafeDir(path) as tree, tree.descriptor() as top:
             self._owner = os.fstat(top).st_uid if os.geteuid() == 0 else None
             self._walk(top, "")
         for place, found in (below or {}).items():

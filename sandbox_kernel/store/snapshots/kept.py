@@ -60,7 +60,7 @@ def save_home_files(old: Path, new: Path, saved: Backup) -> list[str]:
         files = {path: stamp for path, stamp in before.listing(is_skipped)[0].items() if stamp.is_file}
         lost = [path for path, stamp in files.items() if staying.get(path) != (stamp.size, stamp.modified)]
         for path in lost:
-            saved.keep(before, path, files[path])
+            saved.save(before, path, files[path])
     return [f"~{path.removeprefix('home')}" for path in lost]
 
 

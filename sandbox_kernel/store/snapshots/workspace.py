@@ -72,7 +72,7 @@ def plan_restore(
     present, unreadable = tree.listing(place.skips)
     if unreadable:
         raise PermissionError(f"{place.path}/{unreadable[0]} cannot be read")
-    is_held = _holding(place, {*present, *wanted}, [path for path, there in present.items() if there.is_link])
+    is_held = _holding(place, {*present, *wanted}, [path for path, there in present.items() if there.is_symlink])
     paths = sorted({*present, *wanted} if only is None else only)
     differing = [path for path in paths if not _is_same(tree, path, present.get(path), wanted.get(path))]
     held = {path for path in differing if is_held(path, wanted.get(path))}
@@ -91,7 +91,7 @@ def restore(
 
     `as_shown` is the token of an earlier comparison. Nothing is changed if the effects would now be different.
     """
-    tree = change.tree
+    tree = change.directory
     found = plan_restore(wanted, place, tree, only)
     if as_shown not in (None, found.token()):
         message = "Nothing was restored, because it would now change other files than the ones shown."
@@ -102,11 +102,11 @@ def restore(
     for path in reversed(differing):
         there, entry = present.get(path), wanted.get(path)
         if there and (there.is_folder or not entry or entry.kind == "folder"):
-            change.announce(path, present.pop(path), None)
+            change.record_change(path, present.pop(path), None)
             tree.remove_if_empty(path) if there.is_folder else tree.remove(path)
     for path in differing:
         if entry := wanted.get(path):
-            if entry.kind != "folder" and (there := tree.stamp(path)) and there.is_folder:
+            if entry.kind != "folder" and (there := tree.stat(path)) and there.is_folder:
                 held.add(path)  # it still has something that is not ours to remove
             else:
                 _write(blobs, path, present.get(path), entry, place, change)
@@ -116,30 +116,30 @@ def restore(
 def _write(
     blobs: Blobs, path: str, there: FileStat | None, entry: ManifestEntry, place: RestoreTarget, change: Transaction
 ) -> None:
-    change.announce(path, there, (entry.size, entry.modified))
+    change.record_change(path, there, (entry.size, entry.modified))
     if entry.kind == "folder":
-        change.tree.make_folder(path)
+        change.directory.make_folder(path)
     elif entry.kind == "link":
-        change.tree.link(path, entry.content, entry.modified)
+        change.directory.make_symlink(path, entry.content, entry.modified)
     else:
         stored(blobs, entry)
         mode = mode_for_guest_file(there, FileStat(0o100000 | entry.mode, 0, 0, 0)) if place.is_users else entry.mode
-        draft = change.tree.draft(path, mode, entry.modified)
+        draft = change.directory.atomic_file(path, mode, entry.modified)
         try:
             with open(blobs.object(entry.content), "rb") as content:
-                draft.copy(content, entry.size)
-            draft.place(there)
+                draft.copy_from(content, entry.size)
+            draft.commit(there)
         finally:
             draft.close()
 
 
 def _is_same(tree: SafeDir, path: str, there: FileStat | None, entry: ManifestEntry | None) -> bool:
     if not (there and entry):
-        return not entry and not (there and (there.is_file or there.is_link or there.is_folder))
+        return not entry and not (there and (there.is_file or there.is_symlink or there.is_folder))
     if entry.kind == "file":
-        is_alike = there.is_file and (there.size, there.is_program) == (entry.size, bool(entry.mode & 0o100))
+        is_alike = there.is_file and (there.size, there.is_executable) == (entry.size, bool(entry.mode & 0o100))
         return is_alike and tree.digest(path, there) == entry.content
-    return there.is_folder if entry.kind == "folder" else there.is_link and tree.link_text(path) == entry.content
+    return there.is_folder if entry.kind == "folder" else there.is_symlink and tree.read_symlink(path) == entry.content
 
 
 def _holding(
