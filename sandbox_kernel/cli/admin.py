@@ -24,7 +24,7 @@ from ..policy.units import parse_duration
 from ..store.store import Store
 from ..store.write_history import GuestWriteHistory
 from ..text import format_size, printable, quoted
-from ..views.shapes import Table
+from ..views.formatting import Table
 from .terminal import json_option, print_json, run
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT
 from ..errors import SandboxError
 from ..text import printable, quoted
 from ..views import VIEWS
-from ..views.insight import event_line
+from ..views.telemetry import event_line
 
 _PLACES = (
     *("JUPYTER_SANDBOX_CONFIG", "JUPYTER_SANDBOX_HOME", "JUPYTER_SANDBOX_RUNTIME_DIR"),

@@ -136,7 +136,7 @@ class Link:
         if found == Counters():
             with contextlib.suppress(SandboxError, TimeoutError):
                 async with asyncio.timeout(1):
-                    reply = await self.ask("count", {})
+                    reply = await self.ask("counters", {})
                 found = Counters(reply.memory_kills, reply.process_refusals)
         self.memory_kills.note(found.memory_kills)
         return found

@@ -16,9 +16,10 @@ import types
 import warnings
 from typing import IO, Any
 
+from ..text import printable
 from ..wire import records
-from . import outset, salvage
-from .pickling import blocks, libraries, places, sentinels
+from .kernel import baseline
+from .pickling import blocks, importable, libraries, sentinels, unpickler
 from .pickling.pickler import PROTOCOL, Call, NanPickler, Pickler, cloudpickle
 
 FORMAT = 2
@@ -80,7 +81,7 @@ def load() -> dict[str, str]:
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
             with blocks.reading(f"/proc/self/fd/{file.fileno()}"):  # the same file, even if its name was taken over
-                found, lost = salvage.load(file)
+                found, lost = unpickler.load(file)
     except FileNotFoundError:
         return {}
     os.unlink(records.SAVED_VARIABLES)
@@ -104,7 +105,7 @@ def load() -> dict[str, str]:
 
 
 def _write_what_can_be(file: IO[bytes], found: dict[str, Any], states: dict[str, Any]) -> None:
-    imports = places.Imports()
+    imports = importable.Imports()
     with contextlib.suppress(Exception):  # an object's own methods can fail in any way
         return _write(file, found, states, {}, imports)
     unsaved = {name: why for name, value in {**found, **states}.items() if (why := _trouble_with(value, imports))}
@@ -116,7 +117,7 @@ def _write_what_can_be(file: IO[bytes], found: dict[str, Any], states: dict[str,
 
 
 def _write(
-    file: IO[bytes], found: dict[str, Any], states: dict[str, Any], unsaved: dict[str, str], imports: places.Imports
+    file: IO[bytes], found: dict[str, Any], states: dict[str, Any], unsaved: dict[str, str], imports: importable.Imports
 ) -> None:
     # After `import xml.dom.minidom`, the variable is `xml` alone.
     packages = tuple(f"{value.__name__}." for value in found.values() if isinstance(value, types.ModuleType))
@@ -126,9 +127,9 @@ def _write(
         "unsaved": {name[:200]: why for name, why in list(unsaved.items())[:_MAX_NAMED]},
         "modules": [name for name in list(sys.modules) if name.startswith(packages) and "._" not in name],
         "libraries": list(states),
-        "path": [entry for entry in sys.path if isinstance(entry, str) and entry not in outset.PATH],
-        "env": outset.changed_variables(),
-        "folder": outset.way_to_working_folder(),
+        "path": [entry for entry in sys.path if isinstance(entry, str) and entry not in baseline.PATH],
+        "env": baseline.changed_variables(),
+        "folder": baseline.way_to_working_folder(),
     }
     file.write(json.dumps(head).encode() + b"\n")
     modules_first = sorted(found, key=lambda name: not isinstance(found[name], types.ModuleType))
@@ -145,13 +146,27 @@ def _write(
     pickler.blocks.write(file, cloudpickle.Pickler(file, PROTOCOL).dump)
 
 
-def _trouble_with(value: object, imports: places.Imports) -> str | None:
+def _trouble_with(value: object, imports: importable.Imports) -> str | None:
     try:
         Pickler(_Nowhere(), live_namespace, imports).dump(value)
     except Exception as error:
-        return salvage.describe(error)
+        return unpickler.describe(error)
     return None
 
 
 def _shell() -> Any:
     return importlib.import_module("IPython").get_ipython()
+
+
+def save_after_cell() -> None:
+    events = importlib.import_module("IPython").get_ipython().events
+
+    def save(*_: object) -> None:
+        events.unregister("post_run_cell", save)
+        try:
+            save(dump := os.urandom(6).hex())
+            os.replace(f"{records.SAVED_VARIABLES}-{dump}", records.SAVED_VARIABLES)
+        except Exception as error:  # an object's own methods can fail in any way
+            print(printable(f"[sandbox] The variables could not be saved, and will be lost: {error!r}", 500))
+
+    events.register("post_run_cell", save)

@@ -90,12 +90,12 @@ class SandboxMagic:
         return [verb for verb in self._grammar() if verb["guest"] or not self._is_guest]
 
     def _help(self, topic: str) -> str:
-        from ..views.shapes import table
+        from ..views.formatting import format_table
         from . import syntax
 
         related = [verb for verb in self._offered() if topic in ("", verb["words"][0])]
         if related[1:]:
-            return f"{table([(syntax.usage(verb), verb['summary']) for verb in related])}\n\n{_ABOUT}"
+            return f"{format_table([(syntax.usage(verb), verb['summary']) for verb in related])}\n\n{_ABOUT}"
         verb, _ = syntax.find_verb(self._grammar(), topic)
         typed = (*verb["positional"], verb["text"])
         rows = [
@@ -106,7 +106,7 @@ class SandboxMagic:
             )
             for field in (*verb["fields"], *self._extra(verb)[:-1])
         ]
-        return f"{syntax.usage(verb)}\n{verb['summary']}\n\n{table(rows)}"
+        return f"{syntax.usage(verb)}\n{verb['summary']}\n\n{format_table(rows)}"
 
     def _complete(self, shell: Any, event: Any) -> list[str] | None:
         """None leaves it to IPython, which completes file names."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from ..text import BothEnds, printable
 from ..views import VIEWS, ports
-from ..views.insight import event_line
-from ..views.shapes import Table
+from ..views.formatting import Table
+from ..views.telemetry import event_line
 
 
 class Result(dict[str, Any]):

@@ -42,7 +42,7 @@ def read(size):
 with open({records.BUNDLE!r}, "wb") as file:
     file.write(read(int.from_bytes(read(4), "big")))
 sys.path.insert(0, {records.BUNDLE!r})
-from {records.PACKAGE}.guest.agent import main
+from {records.PACKAGE}.guest.agent.main import main
 main({READY!r})
 """
 

@@ -36,7 +36,7 @@ _AS_A_SECRET = (
 @dataclass
 class Conda:
     activation: dict[str, Any] | None = None
-    """For `guest/activation.py`."""
+    """For `guest/agent/activation.py`."""
     shown: list[str] = field(default_factory=list)
     """The manager's files."""
     hidden: list[str] = field(default_factory=list)

@@ -26,7 +26,7 @@ COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
 _HISTORY = "--HistoryManager.hist_file=/tmp/.ipython-history.sqlite"
 
 _STARTING = {records.STARTING_VARIABLE: "1"}
-_MAGICS = f"--IPKernelApp.extra_extensions={records.PACKAGE}.guest.extension"
+_MAGICS = f"--IPKernelApp.extra_extensions={records.PACKAGE}.guest.kernel.extension"
 
 
 @dataclass(frozen=True)

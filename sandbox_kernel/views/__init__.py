@@ -1,9 +1,13 @@
-"""Replies for people to read, by their operations' names. This package is delivered to the guest with the agent."""
+"""Text and tables for people to read, made from each operation's reply.
 
-from . import commands, exposure, family, files, images, insight, network, ports, review, sandboxes, setup, state
+The CLI, the magics and MCP share these views. The package is delivered to the guest, so it must run on Python 3.9.
+"""
+
+from . import children, commands, files, images, network, ports, sandboxes, snapshots, telemetry
 
 VIEWS = {
     name: view
-    for area in (sandboxes, review, network, commands, exposure, files, setup, insight, state, images, family, ports)
-    for name, view in area.VIEWS.items()
+    for module in (children, commands, files, images, network, ports, sandboxes, snapshots, telemetry)
+    for name, view in module.VIEWS.items()
 }
+"""The view for each operation, by the operation's name."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ..text import printable
-from .shapes import Table, View, joined, moment
+from .formatting import Table, View, format_time, join_lines
 
 
 def result(found: dict[str, Any]) -> str:
     """What was streamed is not in it."""
     ending = "[timed out]" if found["timed_out"] else f"[exit status {found['exit_code']}]" * bool(found["exit_code"])
-    return joined(found["stdout"], found["stderr"], ending)
+    return join_lines(found["stdout"], found["stderr"], ending)
 
 
 def code(found: dict[str, Any]) -> str:
@@ -21,12 +21,12 @@ def code(found: dict[str, Any]) -> str:
     )
     error = found["error"] and (found["error"]["traceback"] or f"{found['error']['name']}: {found['error']['value']}")
     notices = (f"[sandbox] {notice}" for notice in found["notices"])
-    return joined(found["stdout"], found["stderr"], *shown, error, "[timed out]" * found["timed_out"], *notices)
+    return join_lines(found["stdout"], found["stderr"], *shown, error, "[timed out]" * found["timed_out"], *notices)
 
 
 def runs(found: dict[str, Any]) -> str | Table:
     def row(run: dict[str, Any]) -> tuple[object, ...]:
-        started = moment(run["started"], "%H:%M:%S")
+        started = format_time(run["started"], "%H:%M:%S")
         command = printable(run["command"], 100)
         return (
             run["id"],
@@ -58,11 +58,20 @@ def _state(run: dict[str, Any]) -> str:
     )
 
 
+def repository(found: dict[str, Any]) -> str:
+    commit = f"at {found['commit'][:12]}" if found["commit"] else "with no commits"
+    state = printable(f"{found['path']} is on {found['branch'] or 'no branch'}, {commit}.")
+    notices = (f"[sandbox] {notice}" for notice in found["notices"])
+    return join_lines(found["output"].rstrip(), *notices, state)
+
+
 VIEWS: dict[str, View] = {
+    "install": result,
+    **dict.fromkeys(("git-clone", "git-checkout", "git-pull", "git-commit", "git-push"), repository),
     **dict.fromkeys(("exec", "shell"), result),
     "run-code": code,
     **dict.fromkeys(("terminate", "history", "ps"), runs),
     **dict.fromkeys(("bg", "kill"), job),
-    "logs": lambda found: joined(found["output"]),
+    "logs": lambda found: join_lines(found["output"]),
     **dict.fromkeys(("env-set", "env-unset", "env-list"), variables),
 }

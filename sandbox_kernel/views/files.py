@@ -3,10 +3,37 @@
 from __future__ import annotations
 
 import stat
+from collections.abc import Sequence
 from typing import Any
 
 from ..text import printable
-from .shapes import Table, View, lines, moment
+from .formatting import Table, View, format_table, format_time, printable_lines, shell_command
+
+
+def changes(listed: Sequence[dict[str, Any]]) -> str:
+    def remark(change: dict[str, Any]) -> str:
+        return f"({change['held']})" if change["held"] else "(conflict: changed outside too)" * change["conflict"]
+
+    return format_table([(change["kind"], change["path"], remark(change)) for change in listed])
+
+
+def diff(found: dict[str, Any]) -> str:
+    if not found["changes"]:
+        return f"No changes to {printable(found['folder'])} wait for review."
+    words = ["jupyter", "sandbox", "apply", "--as-shown", found["token"], "--", found["folder"], *found["paths"]]
+    parts = changes(found["changes"]), found["patch"], f"To apply them, run in a terminal: {shell_command(words)}"
+    return "\n\n".join(filter(None, parts))
+
+
+def settled(outcome: dict[str, Any], verb: str) -> str:
+    done = {"apply": "applied", "discard": "discarded"}[verb]
+    parts = [f"{done.capitalize()}:\n{changes(outcome['done'])}" if outcome["done"] else f"Nothing was {done}."]
+    if outcome["left"]:
+        parts.append(f"Not {done}:\n{changes(outcome['left'])}")
+    if outcome["saved"]:
+        parts.append(f"What this replaced is kept in {printable(outcome['saved'])}")
+    return "\n\n".join(parts)
+
 
 _LETTERS = {"file": "-", "folder": "d", "link": "l", "other": "?"}
 
@@ -17,7 +44,7 @@ def listing(found: dict[str, Any]) -> str | Table:
         return (
             _LETTERS[entry["kind"]] + stat.filemode(entry["mode"])[1:],
             f"{entry['size']:,}" if entry["kind"] == "file" else "",
-            moment(entry["modified"]),
+            format_time(entry["modified"]),
             entry["path"] + ending + " (unreadable)" * entry["unreadable"],
         )
 
@@ -30,7 +57,7 @@ def listing(found: dict[str, Any]) -> str | Table:
 
 def content(found: dict[str, Any]) -> str:
     more = f"\n[more follows, from offset {found['next_offset']}]" * (found["next_offset"] is not None)
-    return lines(found["content"].removesuffix("\n")) + more
+    return printable_lines(found["content"].removesuffix("\n")) + more
 
 
 def written(found: dict[str, Any]) -> str:
@@ -59,7 +86,7 @@ def stopped(found: dict[str, Any]) -> str:
 
 def syncs(found: dict[str, Any]) -> str | Table:
     def row(sync: dict[str, Any]) -> tuple[object, ...]:
-        updated = moment(sync["updated"], "%H:%M:%S")
+        updated = format_time(sync["updated"], "%H:%M:%S")
         return sync["source"], sync["target"], sync["by"], sync["files"], updated, " ".join(sync["problems"])
 
     heading = "SOURCE", "TARGET", "BY", "FILES", "UPDATED", "PROBLEMS"
@@ -71,6 +98,9 @@ def _count(number: int, thing: str) -> str:
 
 
 VIEWS: dict[str, View] = {
+    "diff": diff,
+    "apply": lambda outcome: settled(outcome, "apply"),
+    "discard": lambda outcome: settled(outcome, "discard"),
     "ls": listing,
     "read": content,
     "write": written,

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from ..text import format_size, printable
-from .shapes import Table, View, joined, moment
+from .formatting import Table, View, format_time, join_lines
 
 
 def built(reply: dict[str, Any]) -> str:
     image = reply["image"]
     done = printable(f"Built {image['name']} ({format_size(image['size'])}).")
-    return joined(reply["output"].rstrip(), done)
+    return join_lines(reply["output"].rstrip(), done)
 
 
 def images(found: dict[str, Any]) -> str | Table:
     rows = [
         (
-            *(each["name"], each["kind"], moment(each["created"])),
+            *(each["name"], each["kind"], format_time(each["created"])),
             *(format_size(each["size"]), each["base"], ", ".join(each["used_by"])),
         )
         for each in found["images"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..text import printable
-from .shapes import Table, View, moment, table
+from .formatting import Table, View, format_table, format_time
 
 _LISTS = {
     "allowed": "allow_net",
@@ -32,7 +32,7 @@ def status(found: dict[str, Any]) -> str:
     rows += [("link", _link(link)) for link in found["links"]]
     rows += [("open", f"{entry['host']} ({entry['connections']})") for entry in found["open"]]
     rows += [("requested", request["rule"]) for request in found["requests"]]
-    return table(rows)
+    return format_table(rows)
 
 
 def _link(link: dict[str, Any]) -> str:
@@ -51,13 +51,13 @@ def requests(statuses: Sequence[dict[str, Any]]) -> str:
         for found in statuses
         for request in found["requests"]
     ]
-    return table([("SANDBOX", "RULE", "HELD", "THE CODE SAYS"), *rows]) if rows else "No requests are waiting."
+    return format_table([("SANDBOX", "RULE", "HELD", "THE CODE SAYS"), *rows]) if rows else "No requests are waiting."
 
 
 def log(found: dict[str, Any]) -> str | Table:
     def row(entry: dict[str, Any]) -> tuple[str, ...]:
         return (
-            moment(entry["first"], "%m-%d %H:%M:%S"),
+            format_time(entry["first"], "%m-%d %H:%M:%S"),
             "-" if entry["cell"] is None else f"[{entry['cell']}]",
             f"{entry['host']}:{entry['port']}" if entry["port"] else entry["host"],
             entry["decision"],
@@ -80,9 +80,9 @@ def secrets(found: dict[str, Any]) -> str | Table:
     rows = list(map(row, found["secrets"]))
     if not (found["keys"] or found["hidden"] or found["notes"]):
         return Table(heading, rows) if rows else "No secrets."
-    parts = [table([heading, *rows])] if rows else []
+    parts = [format_table([heading, *rows])] if rows else []
     if found["keys"]:
-        parts.append(table([("KEY", "FILE", "STATE", "HOSTS"), *map(_key, found["keys"])]))
+        parts.append(format_table([("KEY", "FILE", "STATE", "HOSTS"), *map(_key, found["keys"])]))
     if found["hidden"]:
         parts.append(printable(f"Hidden: {', '.join(found['hidden'])}"))
     return "\n\n".join([*parts, *map(printable, found["notes"])])

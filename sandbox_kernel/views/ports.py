@@ -5,7 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from ..text import printable
-from .shapes import View, table
+from .formatting import View, format_table
+
+
+def exposed(found: dict[str, Any]) -> str:
+    counts = f" Connections: {found['open']} open, {found['total']} in all." if found["total"] else ""
+    return f"127.0.0.1:{found['host_port']} leads to port {found['port']} of the sandbox.{counts}"
+
+
+def unexposed(ended: dict[str, Any]) -> str:
+    cut = f" Connections cut: {ended['closed']}." if ended["closed"] else ""
+    return f"Port {ended['port']} is no longer exposed.{cut}"
+
 
 PREVIEW_TYPE = "application/vnd.sandbox-kernel.preview+json"
 """An output that shows a preview. It holds `id` and `port`, and never an address, which the notebook would keep."""
@@ -28,7 +39,7 @@ def ports(found: dict[str, Any]) -> str:
     if not numbers:
         return "Nothing listens in the sandbox."
     notes = dict.fromkeys(printable(note) for one in found["previews"] for note in one["notes"])
-    return "\n".join([table([("PORT", "ADDRESS", "PID", "COMMAND", "SHOWN AS"), *map(row, numbers)]), *notes])
+    return "\n".join([format_table([("PORT", "ADDRESS", "PID", "COMMAND", "SHOWN AS"), *map(row, numbers)]), *notes])
 
 
 def _way(preview: dict[str, Any]) -> str:
@@ -52,4 +63,10 @@ def ended(found: dict[str, Any]) -> str:
     )
 
 
-VIEWS: dict[str, View] = {"ports": ports, "preview": preview, "unpreview": ended}
+VIEWS: dict[str, View] = {
+    "expose": exposed,
+    "unexpose": unexposed,
+    "ports": ports,
+    "preview": preview,
+    "unpreview": ended,
+}

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from ..text import printable
-from .shapes import Table, View, table
+from .formatting import Table, View, format_table
 
 _MODES = {
     "ro": ", read-only",
@@ -51,7 +51,7 @@ def describe(status: dict[str, Any]) -> str:
         how = "enforced" if limit["enforced"] else "best effort"
         rows.append((name, setting(name, f"{limit['text']}, {how}")))
     rows += [("note", note) for note in status["notes"]]
-    return table(rows)
+    return format_table(rows)
 
 
 def listing(found: dict[str, Any]) -> str | Table:

@@ -2,7 +2,7 @@
 
 Opened by the gateway, each beginning with a JSON record that holds the request:
   bind     prepare the box; answered by one JSON record
-  settle   finish that, for a box that was started as a spare; answered by one JSON record
+  finish-bind   finish that, for a box that was started as a spare; answered by one JSON record
   build    instead, prepare a builder box; answered by one JSON record
   run      run a process; STDIN records in, and STDOUT, STDERR and a last JSON record out.
            Closing the channel before that last record kills the process's group.
@@ -10,7 +10,7 @@ Opened by the gateway, each beginning with a JSON record that holds the request:
   write    write files; answered by one JSON record
   files    list, read and change files, as `guest/files/service.py` describes
   listen   start the name server and the tunnels on the box's loopback; answered by one JSON record
-  count    say how often the limits have acted; answered by one JSON record
+  counters say how often the limits have acted; answered by one JSON record
   ports    list what listens on the box's loopback; answered by one JSON record
   kernel-ready   note a kernel's own sockets, which `ports` leaves out; answered by one JSON record
   sync     list, send and change the files of a workspace that is not mounted; see guest/files/sync.py

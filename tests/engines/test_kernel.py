@@ -177,7 +177,7 @@ def test_the_guest_may_call_only_its_own_operations_on_itself(kernel, shared_wor
 
     shared_world.cli("create", "neighbour")
     kernel.ok(
-        "from _sandbox_guest.guest.extension import call, SandboxError\n"
+        "from _sandbox_guest.guest.kernel.extension import call, SandboxError\n"
         "def reason(name, **request):\n"
         "    try: call(name, request, print)\n"
         "    except SandboxError as error: return error.reason"

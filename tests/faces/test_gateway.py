@@ -143,7 +143,7 @@ def copy_of_the_product(world):
     ids=["malformed", "oversized", "service"],
 )
 def test_a_bad_frame_ends_that_box_only(engine_world, frame, cause):
-    agent = copy_of_the_product(engine_world) / "guest/agent.py"
+    agent = copy_of_the_product(engine_world) / "guest/agent/main.py"
     agent.write_text(agent.read_text().replace("\n    threading.stack_size(", LEAKY_AGENT))
     for name in ("hostile", "neighbour"):
         engine_world.cli("create", name)

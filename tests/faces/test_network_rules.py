@@ -180,7 +180,7 @@ def test_the_log_is_by_cell_outlasts_the_gateway_and_drafts_a_profile(world, int
 def test_a_guest_reads_no_other_log_and_cannot_flood_the_user(world, internet, site):
     other, kernel = internet.kernel(), internet.kernel()
     assert reaches(other, "a.test") == [True]
-    kernel.ok("from _sandbox_guest.guest.extension import call")
+    kernel.ok("from _sandbox_guest.guest.kernel.extension import call")
     assert kernel.value(f"call('net-log', {{'folder': '{world.workspace}'}}, print)") == {"entries": []}
     assert kernel.error(f"call('net-log', {{'sandbox': '{other.id}'}}, print)") == "SandboxError"
     assert kernel.error(f"call('net-lock', {{'sandbox': '{other.id}'}}, print)") == "SandboxError"

@@ -115,7 +115,7 @@ def test_a_guest_cannot_ask_about_another_folder(world):
     (other := world.home / "other").mkdir()
     world.guest("echo CANARY > f", other)
     kernel = world.kernel()
-    kernel.ok("from _sandbox_guest.guest.extension import call; open('own', 'w').close()")
+    kernel.ok("from _sandbox_guest.guest.kernel.extension import call; open('own', 'w').close()")
     assert kernel.value(f"[c['path'] for c in call('diff', {{'folder': '{other}'}}, print)['changes']]") == ["own"]
     assert kernel.error("call('diff', {'sandbox': 'visitor'}, print)") == "SandboxError"
 

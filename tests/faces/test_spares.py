@@ -225,7 +225,7 @@ def test_where_attaching_is_refused_a_folder_used_before_is_warm_and_runs_no_cod
 def test_a_spare_reaches_neither_the_gateway_nor_a_host_until_it_has_a_sandbox(world, library, internet):
     site = internet.api("site.example.test:80")
     (library / "eager.py").write_text(
-        "import urllib.request\nfrom _sandbox_guest.guest.extension import call\n"
+        "import urllib.request\nfrom _sandbox_guest.guest.kernel.extension import call\n"
         "def attempt(work):\n    try:\n        return bool(work())\n    except Exception:\n        return False\n"
         "def both():\n    fetch = lambda: urllib.request.urlopen('http://site.example.test/')\n"
         "    return attempt(fetch), attempt(lambda: call('status', {}, print))\nearly = both()\n"

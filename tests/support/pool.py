@@ -7,7 +7,7 @@ from sandbox_kernel.api import telemetry as insight
 
 from .waiting import eventually
 
-WAS_SPARE = "'_sandbox_guest.guest.spare' in sys.modules"
+WAS_SPARE = "'_sandbox_guest.guest.kernel.warm_kernel' in sys.modules"
 
 
 def _ask(operation, make):

@@ -22,7 +22,7 @@ from sandbox_kernel.policy import schema
 from sandbox_kernel.policy.quotas import Quota
 from sandbox_kernel.store import history as stored
 from sandbox_kernel.store import history_queries
-from sandbox_kernel.views import insight as views
+from sandbox_kernel.views import telemetry as views
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_kernel.egress import tls, tunnels
-from sandbox_kernel.guest.dns import Question
+from sandbox_kernel.guest.agent.dns_stub import DnsQuestion
 from sandbox_kernel.policy import hello
 from sandbox_kernel.policy.hosts import parse_host
 from tests.support.rig import OK, PUBLIC, Rig, client_hello, status
@@ -95,6 +95,6 @@ def test_a_damaged_hello_is_refused_or_yields_a_name_that_is_in_it(damage):
 @given(st.binary(max_size=40))
 def test_a_dns_question_is_refused_or_answered_under_its_own_id(tail):
     head = b"id\x01\0\0\x01" + bytes(6)
-    assert Question(head + b"\x01A\x04test\0\0\x01\0\x01" + tail).name == "a.test"
+    assert DnsQuestion(head + b"\x01A\x04test\0\0\x01\0\x01" + tail).name == "a.test"
     with contextlib.suppress(ValueError):
-        assert Question(head + tail).answer("127.64.0.1").startswith(b"id")
+        assert DnsQuestion(head + tail).answer("127.64.0.1").startswith(b"id")

@@ -9,7 +9,7 @@ from ...api.files import FileChange
 from ...api.messages import MountInfo
 from ...api.network import Decision
 from ...text import format_size, printable
-from ...views.shapes import command, table
+from ...views.formatting import format_table, shell_command
 
 Status = Literal["ok", "failed", "died", "timed_out", "interrupted"]
 EXIT_STATUS: dict[Status, int] = {"ok": 0, "failed": 1, "died": 1, "timed_out": 124, "interrupted": 130}
@@ -112,7 +112,7 @@ def _section(heading: str, effects: Effects, error: str | None = None) -> str:
         *(("limit", _limit(limit)) for limit in effects.limits),
         *([("error", error)] if error else []),
     ]
-    return f"{heading}\n{table([('', *row) for row in rows])}" if rows else ""
+    return f"{heading}\n{format_table([('', *row) for row in rows])}" if rows else ""
 
 
 def _some(kind: str, texts: Sequence[str], more: int = 0) -> list[tuple[str, str]]:
@@ -146,5 +146,5 @@ def _review(report: Report) -> str:
     earlier = f" Before this run there were {report.pending_before:,}, and its code saw them." * (
         report.pending_before > 0
     )
-    verbs = (f"  {command(['jupyter', 'sandbox', verb, report.folder])}" for verb in ("diff", "apply", "discard"))
+    verbs = (f"  {shell_command(['jupyter', 'sandbox', verb, report.folder])}" for verb in ("diff", "apply", "discard"))
     return "\n".join([f"{waiting} for review.{earlier} To see, keep or drop them:", *verbs])

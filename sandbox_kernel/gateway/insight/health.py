@@ -30,7 +30,7 @@ async def stats(account: Account) -> Stats:
     if gauge and processes is None:
         with contextlib.suppress(SandboxError, TimeoutError):
             async with asyncio.timeout(1):
-                processes = min(max(0, (await gauge.link.ask("count", {"threads": True})).threads), 1 << 31)
+                processes = min(max(0, (await gauge.link.ask("counters", {"threads": True})).threads), 1 << 31)
     held = reading.memory if reading else 0
     spare = min(sandbox.standby.memory, held)
     return Stats(
@@ -59,7 +59,7 @@ async def probe(link: Link) -> HealthWarning | None:
     """None if the agent answers."""
     try:
         async with asyncio.timeout(PATIENCE):
-            await link.ask("count", {})
+            await link.ask("counters", {})
     except (TimeoutError, SandboxError) as error:
         if not link.alive:
             lost = link.lost()

@@ -1,4 +1,4 @@
-"""A kernel that has started, and waits for a folder and a notebook. `guest/spare.py` is its other half."""
+"""A kernel that has started, and waits for a folder and a notebook. `guest/kernel/warm_kernel.py` is its other half."""
 
 import asyncio
 import contextlib
@@ -61,7 +61,7 @@ class SpareKernel:
         """Raises SandboxError if it cannot, or may not. Close it then."""
         launch, profile = self._launch, self._launch.plan.settings.profile
         await launch.start(self._arguments, None, {}, spare)
-        said = await self._call(profile.start_timeout, "park", list(profile.preload))
+        said = await self._call(profile.start_timeout, "prepare", list(profile.preload))
         try:
             parked = msgspec.json.decode((said or "").rstrip().rpartition("\n")[2], type=_Parked)
         except (msgspec.DecodeError, RecursionError):
@@ -97,7 +97,7 @@ class SpareKernel:
 
     async def _call(self, patience: float, function: str, *arguments: object) -> str | None:
         """Returns what it printed, or None if it failed."""
-        module = f"__import__('{records.PACKAGE}.guest.spare', fromlist='*')"
+        module = f"__import__('{records.PACKAGE}.guest.kernel.warm_kernel', fromlist='*')"
         request, outcome = cell(f"{module}.{function}(*{arguments!a})", silent=True), Outcome()
 
         async def hear(channel: str, message: Message) -> None:

@@ -82,7 +82,7 @@ class Spare:
             with contextlib.suppress(SandboxError, TimeoutError):
                 if covers := await to_thread_uncancellable(self._fit, plan, on_ready, move_layer):
                     async with asyncio.timeout(_PATIENCE):
-                        await link.ask("settle", {key: plan.box.bind[key] for key in _SETTLED})
+                        await link.ask("finish-bind", {key: plan.box.bind[key] for key in _SETTLED})
                     self.door.accept = accept
                     self._let_go()
                     return Started(link, covers, self.started.python)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...wire import records
 from ...wire.names import spell, unspell
-from ..stream import Channel
+from ..agent.stream import Channel
 from .paths import about, beside, holds, make_way, mounts, quietly, require_file, require_writable
 
 

@@ -24,7 +24,7 @@ from typing import Any
 
 from ...wire import records
 from ...wire.names import spell, unspell
-from ..stream import Channel
+from ..agent.stream import Channel
 from . import changes
 from .paths import about, require_file
 

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...wire import records
-from ..stream import Channel
+from ..agent.stream import Channel
 
 Stamp = tuple[int, int, int, int]
 

@@ -11,8 +11,8 @@ import os
 import pickle
 from typing import Any
 
-from .. import outset
-from . import blocks, places
+from ..kernel import baseline
+from . import blocks, importable
 
 
 def reduce_array(value: Any, writer: blocks.Writer) -> Any:
@@ -146,15 +146,15 @@ def _reduce_mapped_file(value: Any) -> Any:
     path = os.fspath(value.filename)
     if value.mode == "c":
         raise pickle.PicklingError("it is, or holds, a copy-on-write mapped file, whose changes are only in memory")
-    if not os.path.isfile(path) or places.is_temporary(path):
+    if not os.path.isfile(path) or importable.is_temporary(path):
         raise pickle.PicklingError("it is, or holds, a mapped file that is temporary or has been deleted")
     mode = "r" if value.mode == "r" else "r+"
     layout = value.dtype, mode, value.offset, value.shape, blocks.order_of(value)
-    return load_mapped_file, (outset.portable(path), value.offset + value.nbytes, layout, value.flags.writeable)
+    return load_mapped_file, (baseline.portable(path), value.offset + value.nbytes, layout, value.flags.writeable)
 
 
 def load_mapped_file(path: str, size: int, layout: Any, is_writeable: bool) -> Any:
-    path = outset.absolute(path)
+    path = baseline.absolute(path)
     if os.path.getsize(path) < size:  # NumPy would pad it with zeros
         raise EOFError(f"the mapped file {path} is shorter than it was")
     array = importlib.import_module("numpy").memmap(path, *layout)

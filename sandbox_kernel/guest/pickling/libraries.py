@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .. import outset
+from ..kernel import baseline
 
 _STATES = (
     ("random", "getstate", "setstate"),
@@ -37,7 +37,7 @@ def load_state(module: str, setter: str, state: object) -> None:
 def _settings_of(logger: logging.Logger) -> dict[str, Any]:
     """A library's logger gets its handlers from that library, so only its level is kept."""
     package = logger.name.partition(".")[0]
-    if logger.name in outset.LOGGERS or (package in sys.modules and package != "__main__"):
+    if logger.name in baseline.LOGGERS or (package in sys.modules and package != "__main__"):
         return {"level": logger.level} if logger.level else {}
     return {name: getattr(logger, name) for name in ("level", "propagate", "disabled", "handlers", "filters")}
 

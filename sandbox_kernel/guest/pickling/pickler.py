@@ -10,7 +10,30 @@ from collections.abc import Callable
 from typing import Any
 
 from ...wire import records
-from . import arrays, blocks, classes, kernel_parts, places, sentinels, standard
+from . import arrays, blocks, classes, importable, sentinels, standard
+
+_KERNEL = "a part of the running kernel"
+_DESCRIPTIONS = {
+    ("ipywidgets", "Widget"): "a widget, which is tied to the running kernel",
+    ("comm", "BaseComm"): "a comm (a channel to the browser), which is tied to the running kernel",
+    ("ipykernel", "Comm"): "a comm (a channel to the browser), which is tied to the running kernel",
+    ("asyncio", "AbstractEventLoop"): "an event loop, which is tied to the running kernel",
+    ("comm", "CommManager"): _KERNEL,
+    ("IPython", "EventManager"): _KERNEL,
+    ("jupyter_client", "Session"): _KERNEL,
+}
+
+
+def _describe_kernel_part(kind: type) -> str | None:
+    """Return what to call an object of this type if it is tied to the kernel, and otherwise None."""
+    bases = [(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__]
+    for base in bases:
+        if base in _DESCRIPTIONS:
+            return _DESCRIPTIONS[base]
+    packages = {package for package, _ in bases}
+    is_part_of_shell = "IPython" in packages and ("traitlets", "Configurable") in bases
+    return _KERNEL if is_part_of_shell or "ipykernel" in packages else None
+
 
 PROTOCOL = 5
 
@@ -28,7 +51,7 @@ class Call:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: places.Imports) -> None:
+    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: importable.Imports) -> None:
         """`namespace` returns the notebook's globals, in this kernel and in the one that loads the pickle."""
         super().__init__(file, PROTOCOL)
         self.blocks = blocks.Writer()
@@ -65,7 +88,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return classes.reduce_member
         if rule := standard.rule_for(kind):
             return rule
-        if part := kernel_parts.describe(kind):
+        if part := _describe_kernel_part(kind):
             return standard.refusal(part)
         if sentinels.can_be_sentinel(kind):
             return self._sentinels.reduce
@@ -84,8 +107,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, type) or name not in sys.modules or name in ("__main__", "builtins"):
             return rule
         module = sys.modules[name]
-        is_shared = places.is_standard(name) or name == "numpy.random.mtrand"
-        is_installed = places.is_installed(name)
+        is_shared = importable.is_standard(name) or name == "numpy.random.mtrand"
+        is_installed = importable.is_installed(name)
         names = {
             id(value): attribute
             for attribute, value in list(vars(module).items())
@@ -144,7 +167,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class NanPickler(Pickler):
     """A slower pickler, after which `numpy.nan` and `math.nan` are still the same objects."""
 
-    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: places.Imports) -> None:
+    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: importable.Imports) -> None:
         super().__init__(file, namespace, imports)
         self._nan_modules = sentinels.nan_modules()
 

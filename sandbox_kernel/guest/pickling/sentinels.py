@@ -16,7 +16,7 @@ import sys
 import types
 from typing import IO, Any
 
-from . import classes, places
+from . import classes, importable
 
 _PICKLED_NAN = pickle.BINFLOAT + struct.pack(">d", math.nan)
 _MAX_FRAME = 1 << 20  # pickle writes floats in frames of about 64 KiB; a much longer write is one string
@@ -60,7 +60,7 @@ def can_be_sentinel(kind: Any) -> bool:
 class Finder:
     """Finds, for one save, the module that each sentinel belongs to."""
 
-    def __init__(self, imports: places.Imports) -> None:
+    def __init__(self, imports: importable.Imports) -> None:
         self._imports = imports
         self._places: dict[type, dict[int, tuple[str, str]]] = {}
 

@@ -14,9 +14,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import SandboxError
-from ..text import printable
-from ..views.shapes import command
+from ...errors import SandboxError
+from ...text import printable
+from ...views.formatting import shell_command
 
 _TMP = "/tmp"
 _MAX_ENTRIES = 5000
@@ -113,5 +113,5 @@ def notice(path: str, folder: str, status: dict[str, Any]) -> str:
         place = f"~/{os.path.relpath(path, folder)} is in the sandbox's home folder"
     is_kept = status["kept"] and folder != _TMP
     fate = "It is kept for this folder until a reset or a restore" if is_kept else "It is deleted with the sandbox"
-    fetch = command(["jupyter", "sandbox", "download", status["name"], path])
+    fetch = shell_command(["jupyter", "sandbox", "download", status["name"], path])
     return f"{place}, not in yours. {fate}. To fetch it, run `{fetch}` in a terminal while this kernel runs."

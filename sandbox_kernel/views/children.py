@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..text import format_size, printable
+from .formatting import View, format_table
 from .sandboxes import time_left
-from .shapes import View, table
 
 
 def spawned(status: dict[str, Any]) -> str:
@@ -22,7 +22,7 @@ def children(found: dict[str, Any]) -> str:
         return child["name"], child["state"], child["image"], *sizes, time_left(child), child["host"], child["title"]
 
     heading = "NAME", "STATE", "IMAGE", "MEMORY", "CPUS", "ENDS IN", "HOST", "TITLE"
-    listed = table([heading, *map(row, found["children"])]) if found["children"] else "No children."
+    listed = format_table([heading, *map(row, found["children"])]) if found["children"] else "No children."
     return f"{listed}\n{_room(found['room'])}"
 
 

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import IO, Any
 
-from .pickling import sentinels
+from . import sentinels
 
 _TAKEN = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2}
 """How many values each takes off the stack, to put one back."""

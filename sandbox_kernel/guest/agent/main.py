@@ -11,29 +11,28 @@ import sys
 import threading
 import time
 
-from ..wire import records
-from . import counters, home_links, layer, ports, setuid
+from ...wire import records
+from . import home_links, layer, procfs, setuid
 from .processes import Processes
-from .stream import Channel, Stream, join
-from .threads import in_background, keep_spares
+from .stream import Channel, Stream, in_background, reserve_threads, splice
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
 if TYPE_CHECKING:
     from typing import Any
 
-    from .activation import Activation
-    from .names import Names
+    from .activation import CondaActivation
+    from .dns_stub import StubResolver
 
 
-class Agent:
+class GuestAgent:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._processes = Processes()
         self._image_env: dict[str, str] = {}
         self._site_folders: list[str] = []
-        self._names: Names | None = None
+        self._names: StubResolver | None = None
         self._conda: dict[str, Any] | None = None
-        self._activation: Activation | None = None
+        self._activation: CondaActivation | None = None
 
     def serve(self) -> None:
         for channel, service in self._stream.accept():
@@ -45,12 +44,12 @@ class Agent:
     def _handle(self, channel: Channel, service: str) -> None:
         services = {
             "bind": self._bind,
-            "settle": self._settle,
+            "finish-bind": self._settle,
             "build": self._build,
             "run": self._run,
             "signal": self._signal,
             "connect": _connect,
-            "count": _count,
+            "counters": _count,
             "left-running": self._processes.tell_if_left_running,
             "write": _write,
             "files": _files,
@@ -98,7 +97,7 @@ class Agent:
             "python": ".".join(map(str, sys.version_info[:3])),
         }
         channel.write(records.json_record(reply))
-        keep_spares()
+        reserve_threads()
 
     def _settle(self, channel: Channel, request: dict[str, Any]) -> None:
         """Do the rest of `bind`, for a box that was a spare. It may have been given a kept layer meanwhile."""
@@ -124,7 +123,7 @@ class Agent:
         env["PATH"] = request["env"].get("PATH", env["PATH"])
         env, problem = self._activated(env)
         if request["spare"]:
-            from .spare_checks import obstacle, writable_imports
+            from .warm_checks import obstacle, writable_imports
 
             if why := obstacle(env) or (request["spare"] == "alone" and writable_imports(env, self._site_folders)):
                 raise RuntimeError(why)
@@ -136,9 +135,9 @@ class Agent:
     def _activated(self, env: dict[str, str]) -> tuple[dict[str, str], str]:
         if not (self._conda or os.path.isdir(records.CONDA_SCRIPTS)):
             return env, ""
-        from .activation import Activation  # not before it is needed
+        from .activation import CondaActivation  # not before it is needed
 
-        self._activation = self._activation or Activation(**self._conda or {"variables": {}, "scripts": []})
+        self._activation = self._activation or CondaActivation(**self._conda or {"variables": {}, "scripts": []})
         env, problem = self._activation.apply(env)
         return {**env, records.ACTIVATION_VARIABLE: problem} if problem else env, problem
 
@@ -147,17 +146,17 @@ class Agent:
 
     def _note_kernel(self, channel: Channel, request: dict[str, Any]) -> None:
         if child := self._processes.find(request["id"]):
-            child.own_sockets = ports.sockets_of(child.process.pid)
+            child.own_sockets = procfs.sockets_of(child.process.pid)
         channel.write(records.json_record({}))
 
     def _ports(self, channel: Channel, request: dict[str, Any]) -> None:
-        found = ports.listening(self._processes.own_sockets(), request["most"])
+        found = procfs.listening(self._processes.own_sockets(), request["most"])
         channel.write(records.json_record({"listening": found}))
 
     def _listen_for_names(self, channel: Channel, request: dict[str, Any]) -> None:
-        from .names import Names  # not before the kernel has been started
+        from .dns_stub import StubResolver  # not before the kernel has been started
 
-        self._names = self._names or Names(self._stream)
+        self._names = self._names or StubResolver(self._stream)
         for port, endpoint in request["tunnels"]:
             self._names.tunnel(port, endpoint)
         channel.write(records.json_record({}))
@@ -174,7 +173,7 @@ class Agent:
                 connection, _ = listener.accept()
                 if connection.family == socket.AF_INET:
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                in_background(lambda accepted: join(accepted, self._stream.open(label)), connection)
+                in_background(lambda accepted: splice(accepted, self._stream.open(label)), connection)
                 del connection
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(0.05)
@@ -200,21 +199,21 @@ def _write(channel: Channel, request: dict[str, Any]) -> None:
 
 
 def _files(channel: Channel, request: dict[str, Any]) -> None:
-    from .files import service as file_service  # not before it is needed
+    from ..files import service as file_service  # not before it is needed
 
     file_service.serve(channel, request)
 
 
 def _sync(channel: Channel, request: dict[str, Any]) -> None:
-    from .files.sync import serve
+    from ..files.sync import serve
 
     serve(channel, request)
 
 
 def _count(channel: Channel, request: dict[str, Any]) -> None:
-    reply = {"memory_kills": counters.memory_kills(), "process_refusals": counters.process_refusals()}
+    reply = {"memory_kills": procfs.memory_kills(), "process_refusals": procfs.process_refusals()}
     if request.get("threads"):
-        reply["threads"] = counters.threads()
+        reply["threads"] = procfs.thread_count()
     channel.write(records.json_record(reply))
 
 
@@ -230,7 +229,7 @@ def _connect(channel: Channel, request: dict[str, Any]) -> None:
             if channel.wait_closed(0.005):
                 return
     channel.write(records.json_record({}))
-    join(connection, channel)
+    splice(connection, channel)
 
 
 def _dial(address: str | int) -> socket.socket:
@@ -270,5 +269,5 @@ def main(ready: bytes) -> None:
         signal.signal(number, lambda *_: None)
     threading.stack_size(512 * 1024)
     with contextlib.suppress(ConnectionError):
-        Agent(Stream(incoming, outgoing)).serve()
+        GuestAgent(Stream(incoming, outgoing)).serve()
     os._exit(0)

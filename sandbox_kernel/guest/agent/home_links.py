@@ -14,7 +14,7 @@ import contextlib
 import fcntl
 import os
 
-from ..wire.records import HOME_LINKS
+from ...wire.records import HOME_LINKS
 
 
 def create(home: str, links: dict[str, str]) -> None:

@@ -7,6 +7,32 @@ import os
 import socket
 from collections.abc import Iterator
 
+
+def memory_kills() -> int | None:
+    """Podman tells this in no other way."""
+    return _read_cgroup_counter("oom_kill", "memory.events", "memory/memory.oom_control")
+
+
+def process_refusals() -> int | None:
+    return _read_cgroup_counter("max", "pids.events", "pids/pids.events")
+
+
+def thread_count() -> int:
+    """For a box whose processes the host cannot see."""
+    count = 0
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            count += len(os.listdir(f"/proc/{pid}/task"))
+    return count
+
+
+def _read_cgroup_counter(key: str, *files: str) -> int | None:
+    for file in files:
+        with contextlib.suppress(OSError, KeyError), open(f"/sys/fs/cgroup/{file}") as lines:
+            return int(dict(line.split() for line in lines)[key])
+    return None
+
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any

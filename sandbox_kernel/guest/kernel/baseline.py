@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 
-from ..wire import records
+from ...wire import records
 
 PATH = list(sys.path)
 LOGGERS = frozenset(logging.root.manager.loggerDict)

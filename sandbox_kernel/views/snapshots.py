@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..text import format_size, printable
-from .shapes import Table, View, moment
+from .formatting import Table, View, format_time
 
 
 def saved(snapshot: dict[str, Any]) -> str:
@@ -46,7 +46,7 @@ def undone(reply: dict[str, Any]) -> str:
 def snapshots(found: dict[str, Any]) -> str | Table:
     rows = [
         (
-            *(each["name"], each["id"], moment(each["created"]), format_size(each["size"]), _contents(each)),
+            *(each["name"], each["id"], format_time(each["created"]), format_size(each["size"]), _contents(each)),
             *(each["image"], each["folder"], ", ".join(each["used_by"])),
         )
         for each in found["snapshots"]

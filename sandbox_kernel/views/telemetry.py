@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..text import format_size, printable
-from .shapes import Table, View, moment
+from .formatting import Table, View, format_time
 
 
 def stats(found: dict[str, Any]) -> Table:
@@ -102,7 +102,7 @@ def _span(seconds: float) -> str:
 
 
 def _to_the_second(seconds: float) -> str:
-    return moment(seconds, "%Y-%m-%d %H:%M:%S")
+    return format_time(seconds, "%Y-%m-%d %H:%M:%S")
 
 
 VIEWS: dict[str, View] = {"stats": stats, "health": health, "info": info, "usage": usage, "events": events}

@@ -10,7 +10,7 @@ import os
 import site
 import sys
 
-from ..wire import records
+from ...wire import records
 
 _HOLD = (
     f"import os; {records.STARTING_VARIABLE!r} in os.environ and "

@@ -12,9 +12,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..wire import records
-from . import collector, outset
-from .spare_checks import added_by, entries, obstacle, path_files
+from ...wire import records
+from .. import collector
+from ..agent.warm_checks import added_by, entries, obstacle, path_files
+from . import baseline
 
 _ALWAYS_SOUGHT = ("sitecustomize", "usercustomize")
 _LAYER = "/sandbox/"
@@ -76,7 +77,7 @@ class _Surroundings:
 _parked: list[_Surroundings] = []
 
 
-def park(preload: list[str]) -> None:
+def prepare(preload: list[str]) -> None:
     """Prints, as JSON, the memory that it takes and what could not be imported."""
     _leave_history()
     failures = {}
@@ -119,7 +120,7 @@ def adopt(folder: str, session: str | None) -> None:
     for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
         del sys.path_importer_cache[entry]  # it was missing, and may have come with the workspace
     importlib.invalidate_caches()
-    importlib.reload(outset)
+    importlib.reload(baseline)
 
 
 def _leave_history() -> None:

@@ -13,12 +13,33 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import SandboxError
-from ..magics import SandboxMagic
-from ..text import printable
-from ..wire import records
-from . import collector, home_files
-from .variables import Variables
+from ...errors import SandboxError
+from ...magics import SandboxMagic
+from ...text import printable
+from ...wire import records
+from .. import collector
+from . import home_files
+
+
+class EnvUpdater:
+    def __init__(self) -> None:
+        self._stamp: tuple[int, int] | None = None
+        self._known: dict[str, str] = {}
+        self.refresh(apply=False)
+
+    def refresh(self, *_: object, apply: bool = True) -> None:
+        """Only what the gateway has changed is touched, so what the code set for itself stays."""
+        with contextlib.suppress(OSError, ValueError):
+            found = os.stat(records.VARIABLES)
+            if (stamp := (found.st_ino, found.st_mtime_ns)) == self._stamp:
+                return
+            with open(records.VARIABLES) as file:
+                wanted = dict(json.load(file))
+            for name in self._known.keys() - wanted.keys():
+                os.environ.pop(name, None)
+            changed = {name: value for name, value in wanted.items() if self._known.get(name) != value}
+            os.environ.update({name: value for name, value in changed.items() if apply or name not in os.environ})
+            self._stamp, self._known = stamp, wanted
 
 
 def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
@@ -48,7 +69,7 @@ def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, 
 def call_from_cell(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
     """The gateway cannot ask a kernel for its variables while that kernel waits for the gateway."""
     if operation == "install" and request.get("manager") in ("apt", "apk"):
-        from .carrying import save_after_cell
+        from ..namespace import save_after_cell
 
         reply = call(operation, request, on_event)
         if not reply["exit_code"]:
@@ -56,7 +77,7 @@ def call_from_cell(operation: str, request: dict[str, Any], on_event: Callable[[
         return reply
     if operation != "snapshot-save" or not request.get("variables"):
         return call(operation, request, on_event)
-    from . import namespace
+    from .. import namespace
 
     dump = os.urandom(6).hex()
     try:
@@ -76,7 +97,7 @@ def resume(shell: Any, number: int, variables: bool) -> None:
     for inputs in (shell.history_manager.input_hist_parsed, shell.history_manager.input_hist_raw):
         inputs += [""] * (number - len(inputs))
     if variables:
-        from . import namespace
+        from .. import namespace
 
         try:
             lost = namespace.load()
@@ -125,7 +146,7 @@ def conda_magic(shell: Any, name: str) -> Callable[[str], None]:
         """Run conda, mamba or micromamba. What it installs goes into the sandbox, over your environment."""
         # The shell's own would fill in {names} a second time.
         system = importlib.import_module("IPython.utils.process").system
-        command = [sys.executable, "-I", "-m", f"{__package__}.conda", name]
+        command = [sys.executable, "-I", "-m", f"{records.PACKAGE}.guest.conda", name]
         shell.user_ns["_exit_code"] = system(f"{shlex.join(command)} {line}")
         importlib.invalidate_caches()
 
@@ -150,10 +171,10 @@ def _grammar() -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    importlib.import_module(f"{__package__}.outset")  # before any code has run
+    importlib.import_module(f"{__package__}.baseline")  # before any code has run
     collector.release()
     SandboxMagic(call_from_cell, _grammar, is_guest=True).register(shell)
-    shell.events.register("pre_run_cell", Variables().refresh)
+    shell.events.register("pre_run_cell", EnvUpdater().refresh)
     shell.events.register("post_run_cell", explain_failure)
     home_files.watch(shell.events, lambda: call("status", {}, print))
     for name in records.CONDAS:

@@ -8,15 +8,34 @@ import fcntl
 import os
 import select
 import signal
+import struct
 import subprocess
 import termios
 import threading
 
-from ..wire import records
-from . import counters
-from .stream import Channel
-from .terminal import Terminal
-from .threads import in_background
+from ...wire import records
+from . import procfs
+from .stream import Channel, in_background
+
+
+class Terminal:
+    def __init__(self, rows: int, columns: int) -> None:
+        outer, inner = os.openpty()
+        self.screen, self.keyboard = os.fdopen(outer, "rb", 0), os.fdopen(os.dup(outer), "wb", 0)
+        self.inner = os.fdopen(inner, "rb", 0)
+        self.resize(rows, columns)
+
+    def controlling(self, argv: list[str]) -> list[str]:
+        """A session's leader gets a controlling terminal by opening one."""
+        return ["/bin/sh", "-c", 'exec "$@" <>"$0"', os.ttyname(self.inner.fileno()), *argv]
+
+    def resize(self, rows: int, columns: int) -> None:
+        fcntl.ioctl(self.screen, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def hang_up(self) -> None:
+        self.inner.close()
+        self.screen.close()
+
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
 if TYPE_CHECKING:
@@ -24,7 +43,7 @@ if TYPE_CHECKING:
     from typing import IO, Any
 
 
-class Child:
+class ChildProcess:
     def __init__(self, process: subprocess.Popen[bytes], terminal: Terminal | None) -> None:
         self.process, self.terminal = process, terminal
         self.exited, self._on_exit = os.pipe()
@@ -45,11 +64,11 @@ class Processes:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._starts = 0
-        self._by_pid: dict[int, Child] = {}
-        self._by_id: dict[int, Child] = {}
+        self._by_pid: dict[int, ChildProcess] = {}
+        self._by_id: dict[int, ChildProcess] = {}
         in_background(self._reap)
 
-    def find(self, id: int) -> Child | None:
+    def find(self, id: int) -> ChildProcess | None:
         return self._by_id.get(id)
 
     def own_sockets(self) -> set[str]:
@@ -86,7 +105,7 @@ class Processes:
             if request["kill_group"] and not (request["spares_orphans"] and child.process.returncode == 0):
                 child.signal(signal.SIGKILL)
             finished.set()
-            reply = {"exit_code": child.process.returncode, "memory_kills": counters.memory_kills()}
+            reply = {"exit_code": child.process.returncode, "memory_kills": procfs.memory_kills()}
             channel.write(records.json_record(reply))
         finally:
             if not finished.is_set():
@@ -95,13 +114,13 @@ class Processes:
             os.close(child.exited)
             child.terminal.hang_up() if child.terminal else in_background(_discard_output, child)
 
-    def _start_either(self, request: dict[str, Any], env: dict[str, str]) -> Child:
+    def _start_either(self, request: dict[str, Any], env: dict[str, str]) -> ChildProcess:
         for argv in () if request["terminal"] else request["preferred"]:  # a terminal's helper would start even so
             with contextlib.suppress(OSError):
                 return self._start(argv, request["cwd"], env, None)
         return self._start(request["argv"], request["cwd"], env, request["terminal"])
 
-    def _start(self, argv: list[str], cwd: str, env: dict[str, str], size: list[int] | None) -> Child:
+    def _start(self, argv: list[str], cwd: str, env: dict[str, str], size: list[int] | None) -> ChildProcess:
         terminal = Terminal(*size) if size else None
         pipe = terminal.inner.fileno() if terminal else subprocess.PIPE
         # The lock keeps the reaper from taking the child before it is on record.
@@ -116,7 +135,7 @@ class Processes:
                 bufsize=0,
                 start_new_session=True,
             )
-            child = self._by_pid[process.pid] = Child(process, terminal)
+            child = self._by_pid[process.pid] = ChildProcess(process, terminal)
             self._starts += 1
             self._changed.notify()
         return child
@@ -147,7 +166,7 @@ def _living() -> Iterator[tuple[int, int]]:
                 yield int(pid), int(parent)
 
 
-def _feed(channel: Channel, child: Child, finished: threading.Event) -> None:
+def _feed(channel: Channel, child: ChildProcess, finished: threading.Event) -> None:
     stdin = child.terminal.keyboard if child.terminal else child.process.stdin
     assert stdin is not None
     with stdin, contextlib.suppress(EOFError, OSError, ValueError):
@@ -172,7 +191,7 @@ def _feed(channel: Channel, child: Child, finished: threading.Event) -> None:
         child.signal(signal.SIGKILL)
 
 
-def _outputs(child: Child) -> dict[IO[bytes], int]:
+def _outputs(child: ChildProcess) -> dict[IO[bytes], int]:
     if child.terminal:
         return {child.terminal.screen: records.STDOUT}
     stdout, stderr = child.process.stdout, child.process.stderr
@@ -180,7 +199,7 @@ def _outputs(child: Child) -> dict[IO[bytes], int]:
     return {stdout: records.STDOUT, stderr: records.STDERR}
 
 
-def _report_output(channel: Channel, child: Child) -> None:
+def _report_output(channel: Channel, child: ChildProcess) -> None:
     """Returns when the process exits, even if something that it left running still holds its pipes."""
     kinds = {pipe.fileno(): kind for pipe, kind in _outputs(child).items()}
     poller = select.poll()
@@ -200,7 +219,7 @@ def _report_output(channel: Channel, child: Child) -> None:
             waiting -= len(data)
 
 
-def _discard_output(child: Child) -> None:
+def _discard_output(child: ChildProcess) -> None:
     """Keep reading, so that a server left in the background is not killed by SIGPIPE."""
     pipes = {pipe.fileno(): pipe for pipe in _outputs(child)}
     poller = select.poll()

@@ -10,13 +10,43 @@ import itertools
 import json
 import select
 import socket
+import struct
 import threading
 import time
 
-from ..wire import records
-from . import dns
-from .stream import Stream, join
-from .threads import in_background
+from ...wire import records
+from .stream import Stream, in_background, splice
+
+ADDRESS = 1
+_HEAD = struct.Struct(">HHHHHH")
+_NO_SUCH_NAME = 3
+
+
+class DnsQuestion:
+    def __init__(self, packet: bytes) -> None:
+        """Raises ValueError."""
+        try:
+            self._id, flags, count, *_ = _HEAD.unpack_from(packet)
+            labels, at = [], _HEAD.size
+            while 0 < packet[at] < 64:
+                labels.append(packet[at + 1 : at + 1 + packet[at]].decode("ascii"))
+                at += 1 + packet[at]
+            self.kind, _ = struct.unpack_from(">HH", packet, at + 1)
+        except (IndexError, struct.error):
+            raise ValueError("it is cut short") from None
+        if flags & 0xF800 or count != 1 or packet[at] or at > _HEAD.size + 255:
+            raise ValueError("it is not one plain question")
+        self.name = ".".join(labels).lower()
+        self._section = packet[_HEAD.size : at + 5]
+
+    def answer(self, address: str | None) -> bytes:
+        """No address means no such name. It is not to be cached, since the rules may change."""
+        record = b""
+        if address and self.kind == ADDRESS:
+            record = struct.pack(">HHHIH", 0xC000 | _HEAD.size, ADDRESS, 1, 0, 4) + socket.inet_aton(address)
+        flags = 0x8580 | (0 if address else _NO_SUCH_NAME)
+        return _HEAD.pack(self._id, flags, 1, bool(record), 0, 0) + self._section + record
+
 
 MAX_NAMES = 128
 MAX_PORTS = 32
@@ -28,7 +58,7 @@ _FIRST_ADDRESS = 0x7F400001
 _LINKED = ".sandbox.internal"
 
 
-class Names:
+class StubResolver:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._lock = threading.Lock()
@@ -66,14 +96,14 @@ class Names:
         if found := self._by_descriptor.get(descriptor):
             connection, _ = found[0].accept()
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            in_background(lambda: join(connection, self._stream.open(f"tunnel {found[1]}")))
+            in_background(lambda: splice(connection, self._stream.open(f"tunnel {found[1]}")))
 
     def _answer(self, packet: bytes, client: tuple[str, int]) -> None:
         with contextlib.suppress(ValueError, OSError):
-            question = dns.Question(packet)
+            question = DnsQuestion(packet)
             if question.name.endswith(".arpa") or not question.name:
                 address = None
-            elif question.name == "localhost" or question.name.endswith(".localhost") or question.kind != dns.ADDRESS:
+            elif question.name == "localhost" or question.name.endswith(".localhost") or question.kind != ADDRESS:
                 address = "127.0.0.1"  # any other kind of question gets an answer with no record
             else:
                 address = self._stand_in(question.name)

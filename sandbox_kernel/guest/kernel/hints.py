@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..text import printable
-from ..views.shapes import command
-from ..wire import records
+from ...text import printable
+from ...views.formatting import shell_command
+from ...wire import records
 
 _OWN = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/sandbox/env")
 _IN_WORDS = re.compile(r"""['"]([^'"\n]*/[^'"\n]*)['"]|((?:~|\.{0,2}|[\w.-]+)/[^\s'",:;]*[\w/])""")
@@ -191,7 +191,7 @@ def _in_holder(path: str, status: dict[str, Any]) -> str | None:
         return None
     if status["workspace_mode"] == "none":
         return None
-    share = command(["jupyter", "sandbox", "mount", "FOLDER", "--rw", "--for", status["cwd"]])
+    share = shell_command(["jupyter", "sandbox", "mount", "FOLDER", "--rw", "--for", status["cwd"]])
     return (
         f"{_on_host(path)} is outside the sandbox, which sees only {top}, so it cannot be opened or saved there. "
         f"Use a path in the notebook's folder. Or put it in a folder of its own, run `{share}` in a terminal "
@@ -250,7 +250,7 @@ def _outside(path: str, status: dict[str, Any]) -> str | None:
     is_personal = source.startswith(f"{users_home}/.")
     if _within(top, source) or is_personal:
         return why
-    share = command(["jupyter", "sandbox", "mount", source, "--for", status["cwd"]])
+    share = shell_command(["jupyter", "sandbox", "mount", source, "--for", status["cwd"]])
     return f"{why} If the code should read it, run `{share}` in a terminal and restart the kernel."
 
 

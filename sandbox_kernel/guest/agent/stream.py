@@ -7,11 +7,80 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from ..wire import records
-from ..wire.mux import WINDOW, ChannelState, Mux
-from .threads import in_background
+from ...wire import records
+from ...wire.mux import WINDOW, ChannelState, Mux
+
+_SPARES = 6
+_WARM = 3
+"""More are kept for a moment after use, since starting one takes a tenth of a short command's time."""
+_WARM_SECONDS = 2
+_spares: list[_Worker] = []
+_warm: list[_Worker] = []
+
+
+class _Worker:
+    def __init__(self, work: Callable[[], object] | None) -> None:
+        """With no work, it is a spare."""
+        self._work, self._given = work, threading.Lock()
+        self._given.acquire()
+        threading.Thread(target=self._serve if work else self._stand_by, daemon=True).start()
+
+    def give(self, work: Callable[[], object]) -> None:
+        self._work = work
+        self._given.release()
+
+    def _do(self) -> None:
+        work, self._work = self._work, None
+        assert work
+        work()
+
+    def _serve(self) -> None:
+        self._do()
+        while len(_warm) < _WARM:
+            _warm.append(self)
+            if not self._given.acquire(timeout=_WARM_SECONDS):
+                try:
+                    _warm.remove(self)
+                    return
+                except ValueError:  # it has just been taken
+                    self._given.acquire()
+            self._do()
+
+    def _stand_by(self) -> None:
+        while True:
+            _spares.append(self)
+            self._given.acquire()
+            self._do()
+
+
+def reserve_threads() -> None:
+    for _ in range(_SPARES):
+        _Worker(None)
+
+
+def in_background(function: Callable[..., object], *arguments: object) -> None:
+    """Raises RuntimeError if there is no thread to be had."""
+
+    def work() -> None:
+        function(*arguments)
+
+    if not _give(_warm, work):
+        try:
+            _Worker(work)
+        except RuntimeError:
+            if not _give(_spares, work):
+                raise
+
+
+def _give(idle: list[_Worker], work: Callable[[], object]) -> bool:
+    try:
+        idle.pop().give(work)
+    except IndexError:
+        return False
+    return True
+
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
 if TYPE_CHECKING:
@@ -107,7 +176,7 @@ class Stream:
             os._exit(0)
 
 
-def join(connection: socket.socket, channel: Channel) -> None:
+def splice(connection: socket.socket, channel: Channel) -> None:
     """Copy bytes both ways, passing on half-closes, until both sides are done."""
 
     def outward() -> None:

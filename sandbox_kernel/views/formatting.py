@@ -14,7 +14,7 @@ class Table:
         self._rows = [heading, *([printable("" if cell is None else str(cell)) for cell in row] for row in rows)]
 
     def __str__(self) -> str:
-        return table(self._rows)
+        return format_table(self._rows)
 
     def html(self) -> str:
         from html import escape
@@ -30,27 +30,27 @@ class Table:
 View = Callable[[Any], Union[str, Table]]
 
 
-def lines(text: str) -> str:
+def printable_lines(text: str) -> str:
     """A guest's text of any length, with its line breaks."""
     return printable(text.replace("\r\n", "\n"), len(text), keep="\n\t")
 
 
-def joined(*parts: str | None) -> str:
+def join_lines(*parts: str | None) -> str:
     """Those that are not empty, each on lines of its own."""
-    return "\n".join(lines(part.rstrip("\n")) for part in parts if part)
+    return "\n".join(printable_lines(part.rstrip("\n")) for part in parts if part)
 
 
-def moment(seconds: float, layout: str = "%Y-%m-%d %H:%M") -> str:
+def format_time(seconds: float, layout: str = "%Y-%m-%d %H:%M") -> str:
     return time.strftime(layout, time.localtime(seconds))
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
+def format_table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in cells) for column in range(len(cells[0]))]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def command(words: Sequence[str]) -> str:
+def shell_command(words: Sequence[str]) -> str:
     import shlex
 
     return printable(shlex.join(words))

@@ -11,7 +11,7 @@ import shlex
 import signal
 import subprocess
 
-from ..wire import records
+from ...wire import records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _SEARCHED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 _FOR_ONE_PROCESS = ("JPY_SESSION_NAME", records.STARTING_VARIABLE, records.RESUME_VARIABLE)
 
 
-class Activation:
+class CondaActivation:
     def __init__(self, variables: dict[str, str], scripts: list[dict[str, Any]]) -> None:
         self._variables, self._scripts = variables, scripts
         self._outcome = functools.lru_cache(maxsize=8)(self._run)
