@@ -44,7 +44,7 @@ from .images import (
 from .kubernetes.engine import Kubernetes
 from .linux import uid_mapping
 from .linux.uid_mapping import GUEST_ID, guest_ids
-from .remote.engine import Remote
+from .remote import Remote
 
 __all__ = [
     "GUEST_ID",
@@ -92,7 +92,7 @@ __all__ = [
 ]
 
 _ENGINES: tuple[Engine, ...] = (Bubblewrap(), Docker(), Kubernetes(), Remote())
-VARIABLES = tuple(name for engine in _ENGINES for name in engine.variables)
+VARIABLES = tuple(name for engine in _ENGINES for name in engine.env_names)
 
 log = logging.getLogger(__name__)
 
@@ -148,16 +148,16 @@ def _no_images(region: Region) -> EngineUnavailable:
 
 
 def discard(site: BoxContext, volumes: Collection[str]) -> None:
-    """Blocks. See `Engine.discard`."""
+    """Blocks. See `Engine.discard_volumes`."""
     for engine in _ENGINES:
-        engine.discard(site, volumes)
+        engine.discard_volumes(site, volumes)
 
 
 def foresee() -> None:
-    """Blocks. See `Engine.foresee`. A start meets any error again, and reports it."""
+    """Blocks. See `Engine.warm_up`. A start meets any error again, and reports it."""
     for engine in _ENGINES:
         with contextlib.suppress(SandboxError, OSError, subprocess.SubprocessError):
-            engine.foresee()
+            engine.warm_up()
 
 
 def finish() -> None:
@@ -167,8 +167,8 @@ def finish() -> None:
 
 
 def release(site: BoxContext, spared: Collection[str]) -> list[str]:
-    """Blocks. See `Engine.release`."""
-    return [place for engine in _ENGINES for place in engine.release(site, spared)]
+    """Blocks. See `Engine.release_volumes`."""
+    return [place for engine in _ENGINES for place in engine.release_volumes(site, spared)]
 
 
 async def boot(choice: str, spec: BoxSpec, site: BoxContext, greeting: tuple[bytes, bytes], progress: Progress) -> Box:
@@ -179,7 +179,7 @@ async def boot(choice: str, spec: BoxSpec, site: BoxContext, greeting: tuple[byt
     refusals = []
     is_elsewhere = site.region.host or site.region.sync
     for engine in _candidates(choice, spec, site):
-        if engine.overlays or not any(mount.below for mount in spec.mounts):
+        if engine.supports_overlays or not any(mount.below for mount in spec.mounts):
             try:
                 if is_elsewhere and not engine.runs_images:
                     hint = 'Take `engine` out of the region, or make it "docker".'
@@ -197,12 +197,12 @@ async def boot(choice: str, spec: BoxSpec, site: BoxContext, greeting: tuple[byt
 
 def may_overlay(choice: str, spec: BoxSpec, site: BoxContext) -> bool:
     """Whether it is worth trying. If not, or if `boot` finds no engine, the files must be copied."""
-    return any(engine.overlays for engine in _candidates(choice, spec, site))
+    return any(engine.supports_overlays for engine in _candidates(choice, spec, site))
 
 
 def attaching(choice: str, spec: BoxSpec, site: BoxContext) -> str | None:
     """The engine that `boot` would try first, if its boxes may take folders later."""
-    return next((engine.name for engine in _candidates(choice, spec, site)[:1] if engine.attaches), None)
+    return next((engine.name for engine in _candidates(choice, spec, site)[:1] if engine.supports_hot_mount), None)
 
 
 def _candidates(choice: str, spec: BoxSpec, site: BoxContext) -> list[Engine]:

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
+from ..api import shared_gateway as s
 from ..errors import SandboxError
 from ..policy.folders import between, outermost, within
 from ..policy.gpus import Gpus
+from ..policy.hosts import Endpoint
 from ..policy.regions import Region
 from ..text import Tail
+from ..wire.aio import Channel
 from .images import Images
 
 Progress = Callable[[str], object]
@@ -135,7 +138,7 @@ class BoxSpec:
     command: tuple[str, ...]
     mounts: tuple[Mount, ...]
     masks: tuple[Mask, ...]
-    links: tuple[tuple[str, str], ...]
+    symlinks: tuple[tuple[str, str], ...]
     """Links in the root folder, as (path, what it points to)."""
     limits: Limits
     volumes: tuple[Volume, ...] = ()
@@ -163,7 +166,7 @@ class BoxContext:
     box: str
     folder: Path
     """The gateway's runtime folder. `Engine.sweep` gets it too, so notes for that can go here."""
-    variables: Mapping[str, str]
+    env: Mapping[str, str]
     """The caller's values of `Engine.variables`."""
     region: Region = field(default_factory=Region)
     sandbox: str = ""
@@ -191,9 +194,9 @@ class Box(ABC):
     """Whether too many processes can end the whole box, with no word of why."""
     has_interface: bool = False
     """Whether the guest sees a network interface besides loopback. The engine has then proved that it leads nowhere."""
-    true_inodes: bool = True
+    has_host_inodes: bool = True
     """Whether the guest sees the host's device and inode numbers, by which its mounts can be checked."""
-    pinned: bool = False
+    has_pinned_mounts: bool = False
     """Whether mounts were made from their descriptors, and so need no such check."""
     has_new_volumes: bool = False
     """Whether its volumes had to be made, if the engine can lose them by itself."""
@@ -217,15 +220,15 @@ class Box(ABC):
     async def started(self) -> None:  # noqa: B027
         """Called once, when the command has shown that it runs."""
 
-    def cover(self, covers: Sequence[Overmount]) -> bool:
+    def overmount(self, covers: Sequence[Overmount]) -> bool:
         """Blocks. False if this box cannot take new mounts."""
         return False
 
-    def expect_folders(self) -> bool:
+    def prepare_hot_mount(self) -> bool:
         """Blocks. Whether `attach` can work here."""
         return False
 
-    def attach(self, layout: Sequence[Mount | Mask]) -> bool:
+    def hot_mount(self, layout: Sequence[Mount | Mask]) -> bool:
         """Blocks. Add these, in order, as if the box had started with them. Once only. If False, stop the box."""
         return False
 
@@ -269,6 +272,26 @@ class Box(ABC):
         """
 
 
+class RemoteBox(Box):
+    """A box that another gateway runs. That gateway also makes the box's connections, under its own rules.
+
+    The gateway's network attaches itself to any box of this class. Other engines need not know of it.
+    """
+
+    has_lost_its_files: bool = False
+    """True if an earlier box of this sandbox had volumes, and they have been removed since."""
+    on_news: Callable[[s.RemoteEvent], object] = staticmethod(lambda news: None)
+    """Set by the gateway. The box calls it with each notice or change of policy from the other gateway."""
+
+    @abstractmethod
+    async def dial(self, endpoint: Endpoint) -> tuple[Channel, s.DialResult]:
+        """Ask the other gateway for a connection, and return it with the answer. Raise OSError if there is none."""
+
+    @abstractmethod
+    def report_blocked(self, subject: str) -> None:
+        """Report a connection that this gateway has blocked, for the other gateway's audit log."""
+
+
 class Engine(ABC):
     name: ClassVar[str]
     runs_images: ClassVar[bool] = False
@@ -277,18 +300,18 @@ class Engine(ABC):
     """Whether "auto" may choose it. If not, only a profile or a region that names it does."""
     may_make_images: ClassVar[bool] = True
     """False if it is known without asking that `images` has none."""
-    overlays: ClassVar[bool] = False
+    supports_overlays: ClassVar[bool] = False
     """Whether it may take a mount with a `below`. Only trying shows whether the disk and the kernel do."""
-    attaches: ClassVar[bool] = False
-    """Whether a box may take its folders after it has started. `Box.expect_folders` says whether it does."""
-    variables: ClassVar[tuple[str, ...]]
+    supports_hot_mount: ClassVar[bool] = False
+    """Whether a box may take its folders after it has started. `Box.prepare_hot_mount` says whether it does."""
+    env_names: ClassVar[tuple[str, ...]]
     """The caller's variables that say where to find this engine."""
 
     def is_present(self, variables: Mapping[str, str]) -> bool:
         """Blocks, briefly. Whether there is anything here to try. It starts nothing and connects to nothing."""
         return False
 
-    def foresee(self) -> None:  # noqa: B027
+    def warm_up(self) -> None:  # noqa: B027
         """Blocks. Find out now what the first start would have to."""
 
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
@@ -299,13 +322,13 @@ class Engine(ABC):
         """May block. None if it has no way to make any."""
         return None
 
-    def discard(self, site: BoxContext, volumes: Collection[str]) -> None:  # noqa: B027
+    def discard_volumes(self, site: BoxContext, volumes: Collection[str]) -> None:  # noqa: B027
         """Blocks. Remove these of the sandbox's volumes. No box of it is running."""
 
     def finish(self) -> None:  # noqa: B027
         """Blocks until it has tidied up after the boxes that have stopped."""
 
-    def release(self, site: BoxContext, spared: Collection[str]) -> list[str]:
+    def release_volumes(self, site: BoxContext, spared: Collection[str]) -> list[str]:
         """Blocks. The sandbox has ended: remove its volumes. Returns where the user finds those that were spared."""
         return []
 

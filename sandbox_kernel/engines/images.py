@@ -64,7 +64,7 @@ class ImageDrafts(ABC):
     """Images with no name. All that no named one rests on is removed with this, or by `Engine.sweep`."""
 
     @abstractmethod
-    async def instruct(
+    async def apply_instructions(
         self, base: Image | None, lines: Sequence[str], arguments: Mapping[str, str], context: TarMembers | None
     ) -> Image:
         """Carry out instructions of a Containerfile that run nothing. With no base, it begins empty."""
@@ -74,7 +74,7 @@ class ImageDrafts(ABC):
         """A number is the status with which it failed."""
 
     @abstractmethod
-    async def name(
+    async def save(
         self, base: Image, name: str, labels: Mapping[str, str], config: Mapping[str, Any], files: TarMembers | None
     ) -> Image:
         """With these keys of its `config` changed, and these files added. The name moves at a stroke."""
@@ -91,15 +91,15 @@ class Images(ABC):
     def find(self, name: str) -> Image | None: ...
 
     @abstractmethod
-    def labelled(self, key: str, value: str) -> list[Image]:
+    def with_label(self, key: str, value: str) -> list[Image]:
         """Those that have names."""
 
     @abstractmethod
-    def is_run(self, image: Image) -> bool:
+    def is_in_use(self, image: Image) -> bool:
         """Whether any container has it, ours or not."""
 
     @abstractmethod
-    def alias(self, image: Image, name: str) -> None: ...
+    def tag(self, image: Image, name: str) -> None: ...
 
     @abstractmethod
     def remove(self, name: str) -> bool:
@@ -110,19 +110,19 @@ class Images(ABC):
         """Whether a step on that runtime really reaches its `network`. If not, it has none."""
 
     @abstractmethod
-    def under(self, box: "Box") -> Image:
+    def image_of(self, box: "Box") -> Image:
         """The one that a running box started from, whatever has its name by now."""
 
     @abstractmethod
-    def holds(self, image: Image, looks: Callable[[Iterable[bytes]], bool]) -> bool:
+    def scan(self, image: Image, looks: Callable[[Iterable[bytes]], bool]) -> bool:
         """What `looks` makes of an archive of all its layers."""
 
     @abstractmethod
-    def written(self, builder: "Box") -> int:
+    def written_bytes(self, builder: "Box") -> int:
         """What a builder box has added to its image so far."""
 
     @abstractmethod
-    def keep(self, builder: "Box", base: Image, name: str, labels: Mapping[str, str]) -> Image:
+    def save_builder(self, builder: "Box", base: Image, name: str, labels: Mapping[str, str]) -> Image:
         """Make an image of a running builder box."""
 
     @abstractmethod

@@ -96,7 +96,7 @@ Reading = tuple[Callable[[str], Any], str]
 
 class Watch(NamedTuple):
     reading: Reading
-    rings: Callable[[Any], bool]
+    triggered: Callable[[Any], bool]
     """Given the reading's first value, and each new one."""
 
 
@@ -129,7 +129,7 @@ class SharedPoller:
                     del self._waiting[alarm.reading]
 
     @contextlib.contextmanager
-    def taking_turns(self, queue: str, spacing: float) -> Iterator[float]:
+    def stagger(self, queue: str, spacing: float) -> Iterator[float]:
         """How long to wait, so that of all who wait in this queue one has a turn each `spacing` seconds."""
         self._queues[queue] += 1
         try:
@@ -154,7 +154,7 @@ class SharedPoller:
                         woken.set()
             for reading in (new | work.result()) & values.keys():
                 for alarm, woken in self._waiting.get(reading, {}).values():
-                    if alarm.rings(values[reading]):
+                    if alarm.triggered(values[reading]):
                         woken.set()
 
 

@@ -203,7 +203,7 @@ def _remount(box: Box, plan: Plan, path: str) -> Inode | None:
         if any(spot.real == path for spot in plan.sharing.spots):
             return pin.inode  # the box has its stand-in, which follows it
         mounts = [replace(mount, descriptor=pin.descriptor) for mount in plan.box.spec.mounts if mount.source == path]
-        if is_file and path != plan.workspace.path and box.expect_folders() and box.attach(mounts):
+        if is_file and path != plan.workspace.path and box.prepare_hot_mount() and box.hot_mount(mounts):
             return pin.inode
     return None
 

@@ -38,7 +38,7 @@ class Pace:
         if self._stirred < looked:
             self._resting.add(woken := asyncio.Event())
             try:
-                with POLLER.taking_turns(queue, spacing) as seconds:
+                with POLLER.stagger(queue, spacing) as seconds:
                     await POLLER.wait(alarms, woken, seconds)
             finally:
                 self._resting.discard(woken)

@@ -12,7 +12,6 @@ from ..api.lifecycle import CreateSandbox
 from ..api.messages import Caller
 from ..egress import presets
 from ..engines import BoxSpec, Mount
-from ..engines.remote.engine import apply_remote_policy
 from ..errors import SandboxError
 from ..hostfs import reviews
 from ..hostfs.settings_files import load_for_sandbox
@@ -51,6 +50,7 @@ from .mounts import Private, Sharing, home_links
 from .network import NetworkSource, stamps, warnings
 from .pins import moved
 from .plan import Attached, BoxPlan, Folders, Plan, Provide
+from .remote_settings import apply_remote_policy
 from .shares import Extra
 from .workspace import Workspace
 
@@ -220,7 +220,7 @@ class _Draft:
             command=(self.python.executable if self.on_host else "python3", "-I", "-S", "-c", BOOTSTRAP),
             mounts=(*self.fixed, *sharing.mounts),
             masks=tuple(masks(hidden, (*self.image.mounts, *self.caches.mounts, *sharing.mounts))),
-            links=tuple(self.image.links),
+            symlinks=tuple(self.image.links),
             limits=limits.box_limits(self.settings, can),
             devices=self.gpu.devices,
             gpus=self.gpu.request,

@@ -169,15 +169,15 @@ class Plan:
         # Another machine numbers its devices in its own way.
         part = slice(1, None) if self.box.spec.volumes else slice(None)
         wanted, found = ({path: inode[part] for path, inode in each.items()} for each in (self.box.inodes, seen))
-        if not box.pinned and (unseen := sorted(wanted.keys() - found.keys())):
+        if not box.has_pinned_mounts and (unseen := sorted(wanted.keys() - found.keys())):
             raise SandboxError(
                 "bad_workspace",
                 printable(f"The mount at {unseen[0]} cannot be checked: a folder above it is closed to its owner."),
                 "Run `chmod u+rx` on that folder.",
             )
-        if box.true_inodes and not box.pinned and found != wanted:
+        if box.has_host_inodes and not box.has_pinned_mounts and found != wanted:
             raise moved(self.workspace.path, "another folder was mounted")
-        if not box.true_inodes and not box.pinned and self.nested:
+        if not box.has_host_inodes and not box.has_pinned_mounts and self.nested:
             raise SandboxError(
                 "bad_workspace",
                 f"{self.workspace.path}, or a mount, is inside another sandbox's workspace, and on this runtime "

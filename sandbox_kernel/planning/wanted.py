@@ -7,11 +7,11 @@ from .. import engines
 from ..api.lifecycle import RequiredEnv
 from ..api.messages import Caller
 from ..egress import presets, trust
-from ..engines.remote.engine import HUB_VARIABLES
 from ..hostfs.settings_files import load_settings
 from ..policy import hub
 from ..store.write_history import GuestWriteHistory
 from . import caches, environment, gpus, interpreters, secrets
+from .remote_settings import HUB_VARIABLES
 
 
 def wanted_variables(

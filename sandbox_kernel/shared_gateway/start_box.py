@@ -105,7 +105,7 @@ def _spec(offer: UserPolicy, request: s.StartBox) -> BoxSpec:
         command=tuple(request.command),
         mounts=offer.mounts,
         masks=(),
-        links=(),
+        symlinks=(),
         limits=offer.capped(Limits(request.memory, request.cpus, request.processes)),
         volumes=checked_volumes(request.volumes, offer.mounts),
         etc=_ETC,

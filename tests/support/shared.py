@@ -14,7 +14,7 @@ import trustme
 from sandbox_kernel.api import shared_gateway as shared
 from sandbox_kernel.api.shared_gateway import SharedClient
 from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Volume
-from sandbox_kernel.engines.remote.engine import Remote
+from sandbox_kernel.engines.remote import Remote
 from sandbox_kernel.policy.regions import Region
 from sandbox_kernel.policy.terms import SharedGateway
 
@@ -136,7 +136,7 @@ class Shared:
             command=("/bin/sh",),
             mounts=(),
             masks=(),
-            links=(),
+            symlinks=(),
             limits=Limits(**{"memory": 100 << 20, "cpus": 1, "processes": 100} | limits),
             volumes=tuple(volumes or [Volume("files", "/work")]),
         )

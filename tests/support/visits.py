@@ -115,7 +115,7 @@ def _box_without(name, mask=0):
         except SandboxError as error:
             return error.hint
         try:
-            return "attaches" if box.expect_folders() else "starts cold"
+            return "attaches" if box.prepare_hot_mount() else "starts cold"
         finally:
             await box.stop()
 

@@ -19,7 +19,7 @@ SPEC = BoxSpec(
     command=("python", "--privileged"),
     mounts=(Mount("/p/.git", "/w/.git"), Mount(AWKWARD, "/w", writable=True, descriptor=7)),
     masks=(Mask("/w/.git/keys", is_folder=True), Mask("/w/.git/token", is_folder=False)),
-    links=(("/bin", "usr/bin"),),
+    symlinks=(("/bin", "usr/bin"),),
     limits=Limits(memory=GIB, cpus=1.5, processes=100),
 )
 DOCKER = DaemonInfo(False, False, False, 4, frozenset({"memory", "processes", "cpus"}), ["runc"], "runc")
@@ -127,6 +127,6 @@ def test_rootless_podman_keeps_the_user_and_copies_nothing_into_a_mask():
 
 
 def test_the_empty_image_holds_only_its_links():
-    with tarfile.open(fileobj=io.BytesIO(empty_root_archive(SPEC.links))) as archive:
+    with tarfile.open(fileobj=io.BytesIO(empty_root_archive(SPEC.symlinks))) as archive:
         members = [(member.name, member.type, member.linkname) for member in archive]
     assert members == [("etc", tarfile.DIRTYPE, ""), ("bin", tarfile.SYMTYPE, "usr/bin")]

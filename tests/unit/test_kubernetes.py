@@ -164,7 +164,7 @@ def test_only_what_lies_in_a_shared_claim_is_mounted(tmp_path):
     def mounts(**keys):
         region = Region(cluster=Cluster(shared_claims=(SharedClaim("home", "/home/a", "users/a"),)))
         spec = {"mounts": (), "masks": (), "volumes": ()} | keys
-        spec = BoxSpec("image", None, (), links=(), limits=Limits(1, 1, 1), **spec)
+        spec = BoxSpec("image", None, (), symlinks=(), limits=Limits(1, 1, 1), **spec)
         pod = manifests.box_pod(
             spec, manifests.PodContext(BoxContext("g", "b", tmp_path, {}, region, "s"), "image", None)
         )["spec"]

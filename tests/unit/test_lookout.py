@@ -85,9 +85,9 @@ def test_a_quiet_box_rests_until_it_has_run(monkeypatch):
 
 
 def test_those_who_take_turns_share_one_rate():
-    with POLLER.taking_turns("test", 2) as first, POLLER.taking_turns("test", 2) as second:
+    with POLLER.stagger("test", 2) as first, POLLER.stagger("test", 2) as second:
         assert (first, second) == (2, 4)
-    with POLLER.taking_turns("test", 2) as alone:
+    with POLLER.stagger("test", 2) as alone:
         assert alone == 2
 
 

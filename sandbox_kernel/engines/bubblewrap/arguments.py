@@ -43,7 +43,7 @@ def build_arguments(
         words += ["--dev-bind", device.source, device.target]
     for folder in _FOR_GPUS if spec.devices else ():
         words += ["--ro-bind-try", folder, folder]
-    for path, destination in spec.links:
+    for path, destination in spec.symlinks:
         words += ["--symlink", destination, path]
     frozen = ["/dev", "/"]
     for item in spec.layout():

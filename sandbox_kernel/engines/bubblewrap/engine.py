@@ -45,9 +45,9 @@ _KILL_PATIENCE = 1.0
 
 class Bubblewrap(Engine):
     name = "bubblewrap"
-    overlays = True
-    attaches = True
-    variables = ("PATH",)
+    supports_overlays = True
+    supports_hot_mount = True
+    env_names = ("PATH",)
 
     async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
         if spec.image or spec.runtime:
@@ -57,7 +57,7 @@ class Bubblewrap(Engine):
             )
         if sys.platform != "linux":
             raise EngineUnavailable("bubblewrap runs only on Linux.", "Use Docker with a named image.")
-        tools = await asyncio.to_thread(find_tools, site.variables.get("PATH", os.defpath))
+        tools = await asyncio.to_thread(find_tools, site.env.get("PATH", os.defpath))
         if "--overlay" not in tools.options and any(mount.below for mount in spec.mounts):
             raise EngineUnavailable("This bubblewrap makes no overlays.", "Install bubblewrap 0.11 or newer.")
         ours, theirs = socket.socketpair()
@@ -72,7 +72,7 @@ class Bubblewrap(Engine):
                 raise
         return box
 
-    def foresee(self) -> None:
+    def warm_up(self) -> None:
         if sys.platform == "linux":
             find_tools(os.environ.get("PATH", os.defpath))
             uid_mapping.foresee()
@@ -90,7 +90,7 @@ class _Box(Box):
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, site: BoxContext, spec: BoxSpec):
         super().__init__(reader, writer)
-        self._spec, self._path = spec, site.variables.get("PATH", os.defpath)
+        self._spec, self._path = spec, site.env.get("PATH", os.defpath)
         self._staging = uid_mapping.MountStaging(site)
         self._name = f"sandbox-kernel-{site.gateway}-{site.box}"
         self._cgroups = cgroups.Cgroups(self._name, site.folder)
@@ -107,7 +107,7 @@ class _Box(Box):
     async def launch(self, tools: Tools, stream: socket.socket) -> None:
         spec = await to_thread_uncancellable(self._staging.stage, self._spec)
         program, options, self._has_low_ports = tools.program, tools.options, tools.opens_low_ports
-        self.pinned = uid_mapping.is_real_root() or "--bind-fd" in options
+        self.has_pinned_mounts = uid_mapping.is_real_root() or "--bind-fd" in options
         with contextlib.ExitStack() as stack:
             passed: list[int] = []
 
@@ -159,20 +159,20 @@ class _Box(Box):
             return EngineRepairable(message, hint, repair_commands(self._path, [], bool(container)))
         return EngineUnavailable(message, "Check that you can read that path.")
 
-    def cover(self, covers: Sequence[Overmount]) -> bool:
-        return self._inside is not None and self._inside.cover(covers)
+    def overmount(self, covers: Sequence[Overmount]) -> bool:
+        return self._inside is not None and self._inside.overmount(covers)
 
-    def expect_folders(self) -> bool:
+    def prepare_hot_mount(self) -> bool:
         self._attacher = HotMounter(self._inside) if self._inside else None
         return self._attacher is not None and self._attacher.is_ready()
 
-    def attach(self, layout: Sequence[Mount | Mask]) -> bool:
+    def hot_mount(self, layout: Sequence[Mount | Mask]) -> bool:
         attacher, self._attacher = self._attacher, None
         if attacher is None:
             return False
         with contextlib.closing(attacher):
-            self.pinned = attacher.attach(layout)
-        return self.pinned
+            self.has_pinned_mounts = attacher.hot_mount(layout)
+        return self.has_pinned_mounts
 
     def open_low_ports(self) -> bool:
         return self._has_low_ports or (self._inside is not None and self._inside.open_low_ports())

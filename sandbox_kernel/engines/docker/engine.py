@@ -82,7 +82,7 @@ _KILL_PATIENCE = 1.0
 class Docker(Engine):
     name = "docker"
     runs_images = True
-    variables = docker_address.VARIABLES
+    env_names = docker_address.VARIABLES
 
     def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
         daemon = _daemon(region, variables)
@@ -101,7 +101,7 @@ class Docker(Engine):
         return _daemon(region, variables).is_in_a_vm
 
     def images(self, site: BoxContext) -> Images:
-        return DockerImages(self.name, _daemon(site.region, site.variables), site)
+        return DockerImages(self.name, _daemon(site.region, site.env), site)
 
     async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
         daemon = await asyncio.to_thread(_daemon_for, spec, site)
@@ -168,10 +168,10 @@ class Docker(Engine):
         for sandbox in docker_volumes.sandboxes(folder):
             docker_volumes.release(gateway, folder, sandbox, ())
 
-    def discard(self, site: BoxContext, volumes: Collection[str]) -> None:
+    def discard_volumes(self, site: BoxContext, volumes: Collection[str]) -> None:
         docker_volumes.discard(site, volumes)
 
-    def release(self, site: BoxContext, spared: Collection[str]) -> list[str]:
+    def release_volumes(self, site: BoxContext, spared: Collection[str]) -> list[str]:
         try:
             return docker_volumes.release(site.gateway, site.folder, site.sandbox, spared)
         except EngineUnavailable:
@@ -183,7 +183,7 @@ def _daemon(region: Region, variables: Mapping[str, str]) -> Daemon:
 
 
 def _daemon_for(spec: BoxSpec, site: BoxContext) -> Daemon:
-    daemon = _daemon(site.region, site.variables)
+    daemon = _daemon(site.region, site.env)
     if daemon.traits.podman and (site.region.sync or not daemon.sees(site.folder)):
         raise EngineUnavailable(
             f"Podman at {daemon.address} cannot mount this machine's files, and only Docker can do without them.",
@@ -226,7 +226,7 @@ def _check_paths_for_podman(spec: BoxSpec) -> None:
 
 async def _image(daemon: Daemon, spec: BoxSpec, progress: Progress) -> str:
     if spec.image is None:
-        return await asyncio.to_thread(daemon.empty_image, spec.links)
+        return await asyncio.to_thread(daemon.empty_image, spec.symlinks)
     await daemon.provide(spec.image, progress)
     return spec.image
 
@@ -288,8 +288,8 @@ class _Box(Box):
         where = f" at {self._daemon.address}" if is_far else ""
         self.isolation = f"a {product} container{where} on {runtime}" + (f", {kernel}" if usual else "")
         self.dies_of_processes = gvisor
-        self.pinned = is_far or uid_mapping.is_real_root()
-        self.true_inodes = _is_plain(runtime)
+        self.has_pinned_mounts = is_far or uid_mapping.is_real_root()
+        self.has_host_inodes = _is_plain(runtime)
         self._may_be_reachable = not is_far
 
     async def read(self) -> bytes:
@@ -316,7 +316,7 @@ class _Box(Box):
             self._listening = asyncio.create_task(self._listen())
         await to_thread_uncancellable(self._staging.release)
         self.enforced = await to_thread_uncancellable(self._read_limits_back)
-        if "memory" not in self.enforced and self._inside and self.true_inodes:
+        if "memory" not in self.enforced and self._inside and self.has_host_inodes:
             with contextlib.suppress(OSError):  # an ordinary user cannot look into a rootful daemon's container
                 self._watchdog = MemoryWatchdog(self._first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
 
@@ -335,9 +335,9 @@ class _Box(Box):
     def explain_failure(self) -> SandboxError | None:
         return None
 
-    def cover(self, covers: Sequence[Overmount]) -> bool:
+    def overmount(self, covers: Sequence[Overmount]) -> bool:
         inside = self._reach()
-        return inside is not None and inside.cover(covers)
+        return inside is not None and inside.overmount(covers)
 
     def is_outdated(self) -> bool:
         return self._daemon.has_newer_image(self._name)
@@ -352,14 +352,14 @@ class _Box(Box):
 
     def usage(self) -> Usage | None:
         found = self._usage_here() or usage_from_docker_stats(self._daemon.stats(self._name))
-        if found and not self.true_inodes:
+        if found and not self.has_host_inodes:
             return replace(found, processes=None, estimated=found.estimated | {"processes"})
         return found
 
     def counters(self) -> Counters:
         if self._watchdog:
             return Counters(memory_kills=self._watchdog.kills)
-        return meter.counters() if (meter := self._meter) and self.true_inodes else Counters()
+        return meter.counters() if (meter := self._meter) and self.has_host_inodes else Counters()
 
     def _usage_here(self) -> Usage | None:
         self._reach()
@@ -374,7 +374,7 @@ class _Box(Box):
             if self._may_be_reachable:
                 self._meter, self._inside = UsageMeter(inside, id), inside
                 self._first_pid = pid
-        return self._inside if self.true_inodes else None
+        return self._inside if self.has_host_inodes else None
 
     async def memory_kills(self) -> int:
         if self._watchdog:

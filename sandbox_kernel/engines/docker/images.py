@@ -58,18 +58,18 @@ class DockerImages(Images):
                 raise
         return Image(found["Id"], tuple(found["RepoTags"] or ()), found["Size"], found["Config"] or {})
 
-    def labelled(self, key: str, value: str) -> list[Image]:
+    def with_label(self, key: str, value: str) -> list[Image]:
         with self.calling("list images") as api:
             listed = api.images(filters={"label": f"{key}={value}"})
         found = (self.find(id) for id in dict.fromkeys(image["Id"] for image in listed))
         return [image for image in found if image and image.names and image.labels.get(key) == value]
 
-    def is_run(self, image: Image) -> bool:
+    def is_in_use(self, image: Image) -> bool:
         removals.wait_for_removals()
         with self.calling("list containers") as api:
             return any(_bare(each["ImageID"]) == _bare(image.id) for each in api.containers(all=True))
 
-    def alias(self, image: Image, name: str) -> None:
+    def tag(self, image: Image, name: str) -> None:
         with self.calling("name the image") as api:
             api.tag(image.id, *_parts(name))
 
@@ -87,20 +87,20 @@ class DockerImages(Images):
     def shares_network(self, runtime: str | None) -> bool:
         return not is_gvisor(runtime or self.default_runtime)
 
-    def under(self, box: Box) -> Image:
+    def image_of(self, box: Box) -> Image:
         with self.calling("look up the sandbox's image") as api:
             found = self.find(api.inspect_container(box.handle)["Image"])
         if found is None:
             raise SandboxError("image_missing", "The sandbox's image has been removed.", "Reset the sandbox.")
         return found
 
-    def holds(self, image: Image, looks: Callable[[Iterable[bytes]], bool]) -> bool:
+    def scan(self, image: Image, looks: Callable[[Iterable[bytes]], bool]) -> bool:
         from .image_archive import read_contents  # not before it is needed
 
         with self.calling("read the image") as api:
             return looks(read_contents(api.get_image(image.id)))
 
-    def written(self, builder: Box) -> int:
+    def written_bytes(self, builder: Box) -> int:
         return self.size_of(builder.handle)
 
     def size_of(self, container: str) -> int:
@@ -109,7 +109,7 @@ class DockerImages(Images):
                 each.get("SizeRw") or 0 for each in api.containers(all=True, size=True, filters={"name": container})
             )
 
-    def keep(self, builder: Box, base: Image, name: str, labels: Mapping[str, str]) -> Image:
+    def save_builder(self, builder: Box, base: Image, name: str, labels: Mapping[str, str]) -> Image:
         return self.commit(builder.handle, base.config, labels, name)
 
     def commit(self, container: str, config: Mapping[str, Any], labels: Mapping[str, str], name: str = "") -> Image:
@@ -154,7 +154,7 @@ class _Drafts(ImageDrafts):
         self._images, self._daemon, self._mark = images, images.daemon, mark
         self._numbers = itertools.count(1)
 
-    async def instruct(
+    async def apply_instructions(
         self, base: Image | None, lines: Sequence[str], arguments: Mapping[str, str], context: TarMembers | None
     ) -> Image:
         head = [f"FROM {_bare(base.id) if base else 'scratch'}"]
@@ -206,7 +206,7 @@ class _Drafts(ImageDrafts):
                 return status
             return await to_thread_uncancellable(images.commit, name, base.config, {DRAFT_LABEL: self._mark})
 
-    async def name(
+    async def save(
         self, base: Image, name: str, labels: Mapping[str, str], config: Mapping[str, Any], files: TarMembers | None
     ) -> Image:
         async with self._container(

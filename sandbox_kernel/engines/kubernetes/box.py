@@ -67,7 +67,7 @@ class PodBox(Box):
         self.isolation = f"the Kubernetes pod {pod.name} in {pod.api.access}, {runtime}"
         # On any other runtime that limit would count every sandbox on the node, since they have one uid.
         self.process_rlimit = is_gvisor(spec.runtime or "")
-        self.true_inodes, self.pinned = not self.process_rlimit, not spec.mounts
+        self.has_host_inodes, self.has_pinned_mounts = not self.process_rlimit, not spec.mounts
         self._far, self._pod, self._session, self._limits = far, pod, session, spec.limits
         self._usage: Usage | None = None
         self._was_killed_for_memory = self._had_too_many_processes = self._is_stopping = False

@@ -14,7 +14,7 @@ class Kubernetes(Engine):
     runs_images = True
     is_automatic = False
     may_make_images = False
-    variables = kubeconfig.VARIABLES
+    env_names = kubeconfig.VARIABLES
     _was_used = False
 
     def is_present(self, variables: Mapping[str, str]) -> bool:
@@ -35,13 +35,13 @@ class Kubernetes(Engine):
         self._was_used = True
         return await launch(spec, site, progress)
 
-    def discard(self, site: BoxContext, volumes: Collection[str]) -> None:
+    def discard_volumes(self, site: BoxContext, volumes: Collection[str]) -> None:
         if _has_notes(site.folder):
             from . import pvc
 
             pvc.discard(site, volumes)
 
-    def release(self, site: BoxContext, spared: Collection[str]) -> list[str]:
+    def release_volumes(self, site: BoxContext, spared: Collection[str]) -> list[str]:
         if not _has_notes(site.folder):
             return []
         from . import pvc

@@ -34,7 +34,7 @@ async def launch(spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
 
 
 def _survey(spec: BoxSpec, site: BoxContext, helper_image: str) -> tuple[ClusterApi, PodContext]:
-    api = ClusterApi(kubeconfig.find_cluster(site.region.cluster, site.variables), site.folder)
+    api = ClusterApi(kubeconfig.find_cluster(site.region.cluster, site.env), site.folder)
     api.credentials()
     own = None if api.access.files else kubeconfig.own_pod()
     setting = PodContext(site, helper_image, own if own and own.namespace == api.access.namespace else None)

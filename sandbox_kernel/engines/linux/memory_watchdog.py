@@ -36,7 +36,7 @@ class MemoryWatchdog:
             while True:
                 alarm = _growth_alarm(*await to_thread_uncancellable(lambda: (_in_use(_MACHINE), self._check())))
                 # Its growth is hidden if others free as much at that very moment, so the boxes also take turns.
-                with POLLER.taking_turns("memory", INTERVAL) as seconds:
+                with POLLER.stagger("memory", INTERVAL) as seconds:
                     await POLLER.wait([alarm], seconds=seconds)
         finally:
             for descriptor in (self._proc, *self._folders):

@@ -51,7 +51,7 @@ class BoxNamespaces:
         seconds, memory = ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")
         return Usage(seconds, memory, threads) if threads else None
 
-    def cover(self, covers: Sequence[Overmount]) -> bool:
+    def overmount(self, covers: Sequence[Overmount]) -> bool:
         plan = json.dumps([(cover.target, cover.inode, cover.how, cover.source) for cover in covers])
         return self._run_helper(_MOUNTER, "mnt", "cover", plan)
 
@@ -157,7 +157,7 @@ class HotMounter:
             return self._socket.recv(16) == b"ready"
         return False
 
-    def attach(self, layout: Sequence[Mount | Mask]) -> bool:
+    def hot_mount(self, layout: Sequence[Mount | Mask]) -> bool:
         owners: list[int] = []
         try:
             items = [_describe(item, owners) for item in layout]

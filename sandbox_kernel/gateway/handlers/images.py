@@ -130,7 +130,7 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         )
         sieve = promoting.Sieve(forms)
         may_hold_one = bool(forms and shelf.about(base))
-        if may_hold_one and await to_thread_uncancellable(shelf.images.holds, base, sieve.finds_a_value):
+        if may_hold_one and await to_thread_uncancellable(shelf.images.scan, base, sieve.finds_a_value):
             message = f"No image was made, since the image {record.about.base_image} holds a secret."
             raise SandboxError("holds_secret", message, "List that file in .dockerignore, and build it again.")
         own = sandbox.network.own_variables | env
@@ -159,7 +159,7 @@ async def _name(
 ) -> Kept:
     try:
         await to_thread_uncancellable(shelf.make_way, about.name)
-        return Kept(await drafts.name(base, about.name, shelf.labels(about), config, files), about)
+        return Kept(await drafts.save(base, about.name, shelf.labels(about), config, files), about)
     finally:
         with contextlib.suppress(SandboxError):
             await to_thread_uncancellable(shelf.reclaim, derived=False)
@@ -194,7 +194,7 @@ async def _door(
 ) -> AsyncIterator[Sandbox]:
     """A sandbox of the profile with no files, whose loopback the steps share. So its rules, log and quotas apply."""
     site, images, profile = shelf.site, shelf.images, settings.profile
-    can = await to_thread_uncancellable(engines.capabilities, images.engine, site.region, site.variables, site.folder)
+    can = await to_thread_uncancellable(engines.capabilities, images.engine, site.region, site.env, site.folder)
     keys: dict[str, object] = {**i.BUILD_OVERRIDES, "workspace": "none"}
     keys |= {"engine": images.engine, "runtime": profile.runtime or images.default_runtime}
     # The profile's may be the one that is being built.

@@ -6,9 +6,9 @@ import calendar
 from ... import engines, planning
 from ...api import messages as m
 from ...api import telemetry as i
-from ...engines.remote.engine import apply_remote_policy
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
+from ...planning.remote_settings import apply_remote_policy
 from ...policy.quotas import Standing
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings

@@ -21,8 +21,8 @@ from ...api.network import (
     NET_REVOKE,
     NET_STATUS,
 )
-from ...engines.remote.engine import request_rule
 from ...errors import SandboxError
+from ...planning.remote_settings import request_rule
 from ...policy.access import authorize
 from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
 from ...policy.rules import Entry, Rule, parse_denial, parse_entry, rule_for

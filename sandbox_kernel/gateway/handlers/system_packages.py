@@ -95,7 +95,7 @@ async def _derive(call: Call, request: s.Install, names: Sequence[str], derivati
         entry = call.sandbox.runs.begin("exec", shlex.join(["install", request.manager, *names]), call.principal.label)
         run, limit = c.Exec(command=argv, stream=request.stream), commands.seconds(request.timeout)
         work = commands.run_to_end(call, builder, command, run, entry, limit)
-        result = await limit_writes(derivation.room, lambda: images.written(builder.box), work)
+        result = await limit_writes(derivation.room, lambda: images.written_bytes(builder.box), work)
         if not result.exit_code:
             await to_thread_uncancellable(derivation.keep, builder)
     return result

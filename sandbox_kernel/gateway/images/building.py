@@ -108,7 +108,7 @@ class Build:
         used = {name: value for name, value in arguments.items() if re.search(rf"\$\{{?{name}\b", "\n".join(lines))}
         members = self.context.members if self.context and any(map(reads_context, steps)) else None
         try:
-            return await self.drafts.instruct(image, lines, used, members)
+            return await self.drafts.apply_instructions(image, lines, used, members)
         except SandboxError as error:
             where = f"lines {steps[0].line} to {steps[-1].line}" if steps[1:] else f"line {steps[0].line}"
             raise SandboxError(error.reason, f"The build failed in {where}. {error.message}", error.hint) from None

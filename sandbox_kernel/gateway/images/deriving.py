@@ -33,7 +33,7 @@ class Derivation:
         """Blocks."""
         self.shelf, self.name, self._sandbox, self._plan = shelf, DERIVED + secrets.token_hex(6), sandbox, plan
         image, folder = plan.settings.profile.image, digest(plan.workspace.path)
-        if (parent := shelf.images.find(image)) is None or parent.id != shelf.images.under(link.box).id:
+        if (parent := shelf.images.find(image)) is None or parent.id != shelf.images.image_of(link.box).id:
             message = f"The image {image} has been removed or built again since this sandbox started."
             raise SandboxError("image_missing", message, "Save a snapshot and restore it, which moves to the new one.")
         shelf.reclaim()
@@ -79,8 +79,8 @@ class Derivation:
     def keep(self, builder: Link) -> None:
         """Blocks."""
         images = self.shelf.images
-        if not (written := images.written(builder.box)):
+        if not (written := images.written_bytes(builder.box)):
             hint = "With gVisor, give runsc the option --overlay2=none."
             raise SandboxError("build_failed", "The runtime keeps what was installed to itself.", hint)
         self._about.grown += written
-        images.keep(builder.box, self._parent, self.name, self.shelf.labels(self._about))
+        images.save_builder(builder.box, self._parent, self.name, self.shelf.labels(self._about))

@@ -97,7 +97,7 @@ class Shelf:
         return About.decode(image.labels.get(_ABOUT, "")) if image.labels.get(_STORE) == self._store else None
 
     def all(self) -> list[Kept]:
-        found = filter(None, map(self._ours, self.images.labelled(_STORE, self._store)))
+        found = filter(None, map(self._ours, self.images.with_label(_STORE, self._store)))
         return sorted(found, key=lambda kept: kept.about.created)
 
     def describe(self, kept: Kept, users: Mapping[str, set[str]] | None = None) -> i.Image:
@@ -138,7 +138,7 @@ class Shelf:
     def make_way(self, name: str) -> None:
         """For a new image of that name. The one that has it now gets a second name, by which `reclaim` finds it."""
         if image := self.check_name(name):
-            self.images.alias(image, _EARLIER + image.id[-12:])
+            self.images.tag(image, _EARLIER + image.id[-12:])
 
     def check_name(self, name: str) -> Image | None:
         image = self.images.find(name)
@@ -158,7 +158,7 @@ class Shelf:
         if last.used_by:
             message = printable(f"The image {last.name} is in use by {', '.join(last.used_by[:10])}.")
             raise SandboxError("in_use", message, "Destroy those sandboxes and delete those snapshots first.")
-        if self.images.is_run(kept.image) or not self.images.remove(last.name):
+        if self.images.is_in_use(kept.image) or not self.images.remove(last.name):
             hint = f"`docker ps --all --filter ancestor={last.name}` shows it."
             raise SandboxError("in_use", f"The image {last.name} is in use by a container.", hint)
         return last
@@ -166,11 +166,11 @@ class Shelf:
     def reclaim(self, derived: bool = True) -> list[str]:
         """Remove the derived and the replaced images that nothing uses. Returns their names."""
         # Listed before their users are, since an image is held before it is made.
-        found = [(image, name) for image in self.images.labelled(_STORE, self._store) for name in image.names]
+        found = [(image, name) for image in self.images.with_label(_STORE, self._store) for name in image.names]
         users, removed = self.users(), []
         for image, name in reversed(found):
             is_spare = name.startswith((_EARLIER, DERIVED) if derived else _EARLIER) and _plain(name) not in users
-            if is_spare and (image.names[1:] or not self.images.is_run(image)) and self.images.remove(name):
+            if is_spare and (image.names[1:] or not self.images.is_in_use(image)) and self.images.remove(name):
                 removed.append(name)
         return removed
 

@@ -5,7 +5,7 @@ That one checks each again, by its own rules, and adds the administrator's secre
 
 from ...egress.dialer import Dialer, Dialled
 from ...egress.errors import Blocked, Unreachable
-from ...engines.remote.box import RemoteBox
+from ...engines.base import RemoteBox
 from ...policy.hosts import Endpoint, parse_endpoint
 from ...policy.network import Denial, NetworkPolicy
 from ...text import printable

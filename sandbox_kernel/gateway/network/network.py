@@ -15,8 +15,8 @@ from ...egress.gate import MAX_CONNECTIONS, Gate
 from ...egress.proxy import serve_proxy
 from ...egress.tunnels import serve_tunnel
 from ...egress.vault import Secret
+from ...engines.base import RemoteBox
 from ...engines.poller import POLLER, Watch, file_stamp
-from ...engines.remote.box import RemoteBox
 from ...errors import SandboxError
 from ...planning import NetworkPlan, Plan, Stamps, stamps
 from ...policy.amendments import Amendments

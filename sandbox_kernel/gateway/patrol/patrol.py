@@ -139,7 +139,7 @@ class Patrol:
         """Cover each file that is new or was replaced. Return True if one changed again meanwhile."""
         must_retry = False
         for path, covers in watched.covers.take_replaced().items():
-            is_covered = await to_thread_uncancellable(watched.link.box.cover, covers) if covers else False
+            is_covered = await to_thread_uncancellable(watched.link.box.overmount, covers) if covers else False
             is_credential_file = watched.covers.is_credential_file(path)
             if is_covered and not is_credential_file:
                 self.report(f"{path} was replaced, and is protected again. Code that was running could reach it.")

@@ -130,7 +130,7 @@ class Maker:
         undo.push_async_callback(started.link.stop)
         if surroundings[0] != plan.network_stamps:  # the settings changed while it was being planned
             surroundings.clear()
-        if attaches and not await to_thread_uncancellable(started.link.box.expect_folders):
+        if attaches and not await to_thread_uncancellable(started.link.box.prepare_hot_mount):
             raise CannotAttach
         authority, delivery = await to_thread_uncancellable(Authority), Delivery(started.link)
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}

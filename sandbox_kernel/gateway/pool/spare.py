@@ -111,7 +111,7 @@ class Spare:
         # A kept layer that another notebook has mounted cannot be moved, and is mounted over this box's own.
         if plan.layer != self.plan.layer and not move_layer(self.plan.layer):
             added = fit.missing(self.plan, plan) if self.attaches else None
-        if added is None or (self.attaches and not box.attach(added)):
+        if added is None or (self.attaches and not box.hot_mount(added)):
             return None
         plan.verify(box, plan.box.inodes)  # what the box showed was checked against the same when it started
         return covers

@@ -1,1 +1,0 @@
-"""The engine `remote`: boxes that a Hub's shared gateway runs."""
