@@ -6,7 +6,7 @@ asked for, with the rights of whoever asks. What cannot be judged is listed, so 
 
 from collections.abc import Iterable
 
-from ...api.lifecycle import Bypass
+from ..api.lifecycle import Bypass
 from ..api.messages import Caller
 from . import checks
 from .facts import ProcessFacts, ServerFacts, forget, of_this_process, record, running_servers
