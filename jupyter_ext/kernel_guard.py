@@ -144,7 +144,7 @@ class KernelChoices:
 
     def _renaming(self, old_path: str, new_path: str, *_: Any, **__: Any) -> After:
         old = self._file(old_path)
-        is_watched = os.path.isfile(old) and self._marks.visits_around(old) and old.endswith(".ipynb")
+        is_watched = os.path.isfile(old) and self._marks.windows_around(old) and old.endswith(".ipynb")
         required = self._required_at_worst(old_path)
 
         def after(_: object) -> None:

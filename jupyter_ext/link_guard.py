@@ -39,7 +39,7 @@ def keep_language_servers_out_of_workspaces(marks: GuestWriteHistory) -> None:
 
 def _may_be_a_guests(file: str, marks: GuestWriteHistory) -> bool:
     try:
-        assumed = [visit for visits in marks.visits_around(file).values() for visit in visits if visit.assumed_because]
+        assumed = [visit for visits in marks.windows_around(file).values() for visit in visits if visit.assumed_because]
         is_exposed = marks.folder_holding(file) or any(visit.covers(os.stat(file).st_ctime) for visit in assumed)
         return bool(is_exposed and not marks.protected_holding(file))
     except (SandboxError, OSError):

@@ -61,7 +61,7 @@ async def sweep_sandboxes(places: RuntimePaths, store: Store) -> None:
             if not places.is_alive(gateway):
                 await asyncio.to_thread(_forget_orphan, places, store, depot, sandbox)
         await asyncio.to_thread(_sweep_other_sites, places, store, depot)
-        await asyncio.to_thread(depot.tidy)
+        await asyncio.to_thread(depot.collect_garbage)
 
 
 async def keep_stores(places: RuntimePaths, store: Store, depot: SnapshotStore) -> None:

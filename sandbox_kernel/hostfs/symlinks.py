@@ -74,7 +74,7 @@ class ResolvedPath:
 
     def workspaces(self) -> dict[str, list[WriteWindow]]:
         """The folders on the way that a guest could ever write."""
-        found = ((path, self._marks.visits(path, inode_of(os.fstat(folder)))) for path, folder in self._folders)
+        found = ((path, self._marks.windows(path, inode_of(os.fstat(folder)))) for path, folder in self._folders)
         return {path: visits for path, visits in found if visits}
 
     def read_symlink(self) -> tuple[str, list[str]]:

@@ -52,7 +52,7 @@ def _forget_removed(marks: WriteHistory, workspace: str) -> None:
     inode = inode_of(os.stat(workspace))
     key = inode_key(inode)
     gone = [name for name, text in marks.own_links.all_in(workspace, key) if _text_of(f"{workspace}/{name}") != text]
-    if gone and not any(visit.is_under_way for visit in marks.visits(workspace, inode)):
+    if gone and not any(visit.is_under_way for visit in marks.windows(workspace, inode)):
         marks.own_links.change(workspace, key, dict.fromkeys(gone))
 
 

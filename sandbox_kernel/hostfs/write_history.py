@@ -62,7 +62,7 @@ class WriteHistory(Protocol):
     def writing_for_a_guest(self, folder: str) -> AbstractContextManager[None]:
         """Hold a window open on `folder`, so that what the host writes there counts as a guest's work."""
 
-    def visits(self, folder: str, inode: Inode) -> list[WriteWindow]:
+    def windows(self, folder: str, inode: Inode) -> list[WriteWindow]:
         """Return the write windows of exactly this folder, which is known by its path or its inode."""
 
     def folder_holding(self, *paths: str) -> str | None:

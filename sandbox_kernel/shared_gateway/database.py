@@ -57,7 +57,7 @@ def day_of(time: float) -> date:
 class ServiceDatabase:
     def __init__(self, state: Path) -> None:
         self._database = Database(state / "service.sqlite", _MIGRATIONS, is_log=True)
-        with self._database.changing() as database:
+        with self._database.transaction() as database:
             if not (found := database.execute("SELECT id FROM service").fetchone()):
                 database.execute("INSERT INTO service VALUES (?)", found := (secrets.token_hex(4),))
         self.id: str = found[0]
@@ -69,17 +69,17 @@ class ServiceDatabase:
 
     def keep_lease(self, lease: Lease) -> None:
         row = lease.id, lease.user, lease.key, lease.profile, " ".join(sorted(lease.volumes)), lease.used
-        with self._database.changing() as database:
+        with self._database.transaction() as database:
             database.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def forget_lease(self, lease: Lease) -> None:
-        with self._database.changing() as database:
+        with self._database.transaction() as database:
             database.execute("DELETE FROM leases WHERE id = ?", (lease.id,))
 
     def add(self, now: float, uses: Iterable[UserUsage], entries: Iterable[AuditEntry], in_use: Iterable[str]) -> None:
         """All or nothing."""
         more = ", ".join(f"{name} = {name} + excluded.{name}" for name in _AMOUNTS)
-        with self._database.changing() as database:
+        with self._database.transaction() as database:
             database.executemany(
                 f"INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (user, day) DO UPDATE SET {more}",
                 [(use.user, str(day_of(now)), *msgspec.structs.astuple(use)[1:]) for use in uses],
@@ -102,14 +102,14 @@ class ServiceDatabase:
         return [AuditEntry(**dict(zip(AuditEntry.__struct_fields__, row, strict=True))) for row in rows]
 
     def trim_audit(self, before: float) -> None:
-        with self._database.changing() as database:
+        with self._database.transaction() as database:
             database.execute("DELETE FROM audit WHERE time < ?", (before,))
 
     def appeals(self) -> Sequence[AccessRequestRecord]:
         return [AccessRequestRecord(*row) for row in self._database.query("SELECT * FROM appeals ORDER BY time")]
 
     def keep_appeal(self, appeal: AccessRequestRecord) -> None:
-        with self._database.changing() as database:
+        with self._database.transaction() as database:
             database.execute("REPLACE INTO appeals VALUES (?, ?, ?, ?, ?, ?)", msgspec.structs.astuple(appeal))
 
 

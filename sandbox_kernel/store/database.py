@@ -172,7 +172,7 @@ class Database:
             return database.execute(statement, values).fetchall() if database else []
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self) -> Iterator[sqlite3.Connection]:
         """Run one transaction. Use the connection's own `execute` and `executemany`, and no cursor's."""
         with self._using():
             database = self._connect()
@@ -198,7 +198,7 @@ class Database:
             if self._backup:
                 self._backup.close()
 
-    def wait_at_most(self, seconds: float) -> None:
+    def set_lock_timeout(self, seconds: float) -> None:
         """Set how long to wait for another process's lock. Call it before the first use."""
         for file in filter(None, (self._file, self._backup)):
             file.timeout = seconds
@@ -220,10 +220,10 @@ class Database:
             except (sqlite3.Error, OSError):
                 anew = True
             if anew:
-                with self.changing():
+                with self.transaction():
                     self._file.verify()
                     self._drop_backup()
-            with self.changing():
+            with self.transaction():
                 pass
 
     def has_dependents(self) -> bool:

@@ -72,7 +72,7 @@ class History(Database):
         super().__init__(places.state / "history.sqlite", _MIGRATIONS, is_log=True)
 
     def write(self, sandboxes: Sequence[SandboxRow], events: Sequence[EventRow]) -> None:
-        with self.changing() as database:
+        with self.transaction() as database:
             for row in sandboxes:
                 _write_sandbox(database, row)
             database.executemany("INSERT INTO events VALUES (NULL,?,?,?,?,?,?)", events)
@@ -82,7 +82,7 @@ class History(Database):
     def close_orphan(self, id: str) -> None:
         """For a sandbox whose gateway died. Two sweeps may race to it."""
         if self.query("SELECT 1 FROM sandboxes WHERE id = ? AND ended IS NULL", id):
-            with self.changing() as database:
+            with self.transaction() as database:
                 database.execute(
                     "INSERT INTO events SELECT NULL, id, 'deleted', owner, ?, NULL, ? FROM sandboxes "
                     "WHERE id = ? AND ended IS NULL",
@@ -90,10 +90,10 @@ class History(Database):
                 )
                 database.execute("UPDATE sandboxes SET ended = ? WHERE id = ? AND ended IS NULL", (time.time(), id))
 
-    def tidy(self) -> None:
+    def prune(self) -> None:
         """Past MAX_EVENTS, the sandboxes that hold the most give theirs up. What quotas count is never pushed out."""
         oldest = time.time() - KEPT_SECONDS
-        with self.changing() as database:
+        with self.transaction() as database:
             old = database.execute(
                 "SELECT id FROM sandboxes WHERE ended < ? UNION SELECT id FROM "
                 "(SELECT id FROM sandboxes WHERE ended IS NOT NULL ORDER BY ended DESC LIMIT -1 OFFSET ?)",

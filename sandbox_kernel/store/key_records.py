@@ -42,13 +42,13 @@ class KeyRecords(Database):
     def choose(self, folder: str, profile: str, name: str, scope: Mapping[str, object] | None) -> None:
         """Bind a key to a scope, written as in the settings. With None, reveal it."""
         row = os.fsencode(folder), profile, name, json.dumps(scope) if scope else None
-        with self.changing() as database:
+        with self.transaction() as database:
             database.execute("INSERT OR REPLACE INTO choices VALUES (?,?,?,?)", row)
 
     def forget(self, folder: str, profile: str, name: str) -> bool:
         """Forget the choice about a key. Return False if there was none."""
         statement = "DELETE FROM choices WHERE folder = ? AND profile = ? AND name = ?"
-        with self.changing() as database:
+        with self.transaction() as database:
             return database.execute(statement, (os.fsencode(folder), profile, name)).rowcount > 0
 
     def files(self, folder: str) -> dict[str, Kind]:
@@ -61,7 +61,7 @@ class KeyRecords(Database):
 
     def update_files(self, folder: str, added: Mapping[str, Kind], gone: Iterable[str]) -> None:
         key = os.fsencode(folder)
-        with self.changing() as database:
+        with self.transaction() as database:
             rows = [(key, os.fsencode(path), kind.value) for path, kind in added.items()]
             database.executemany("INSERT OR REPLACE INTO files VALUES (?,?,?)", rows)
             removed = [(key, os.fsencode(path)) for path in gone]

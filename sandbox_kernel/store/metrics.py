@@ -58,7 +58,7 @@ class Metrics(Database):
     def write(self, gateway: str, added: Samples, gauges: Samples) -> None:
         """It also forgets the gauges of this machine's dead gateways."""
         dead = [id for id in self._gateways() if id == gateway or not self._places.is_alive(id)]
-        with self.changing() as database:
+        with self.transaction() as database:
             database.executemany("DELETE FROM samples WHERE gateway = ?", [(self._site + id,) for id in dead])
             database.executemany(
                 "INSERT INTO samples VALUES (?,?,?,?) ON CONFLICT (gateway, name, label) DO UPDATE SET "

@@ -32,7 +32,7 @@ class NetLog(Database):
             (number, *names, os.fsencode(folder), msgspec.json.encode(entry).decode())
             for number, entry in entries.items()
         ]
-        with self.changing() as database:
+        with self.transaction() as database:
             database.executemany(
                 "INSERT INTO entries (number, sandbox, name, kernel, folder, entry) VALUES (?,?,?,?,?,?) "
                 "ON CONFLICT (sandbox, number) DO UPDATE SET entry = excluded.entry",
@@ -40,7 +40,7 @@ class NetLog(Database):
             )
             database.execute("DELETE FROM entries WHERE rowid <= (SELECT max(rowid) FROM entries) - ?", (MAX_ROWS,))
 
-    def latest_called(self, reference: str) -> str | None:
+    def latest_id(self, reference: str) -> str | None:
         """The id of the last sandbox that went by this name or id."""
         statement = "SELECT sandbox FROM entries WHERE ? IN (sandbox, name, kernel) ORDER BY rowid DESC LIMIT 1"
         return next((id for (id,) in self.query(statement, reference)), None)

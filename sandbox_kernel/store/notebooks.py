@@ -47,7 +47,7 @@ class NotebookRecords:
         """The sandboxed kernel that this notebook opens on, or None if it may name its own."""
         if self._unwritten and time.monotonic() >= self._next_try:
             self.flush()
-        visits = [visit for found in self._marks.visits_around(file).values() for visit in found]
+        visits = [visit for found in self._marks.windows_around(file).values() for visit in found]
         if not visits or not os.path.isfile(file):
             return None
         found = os.stat(file)
@@ -90,7 +90,7 @@ class NotebookRecords:
             if not self._unwritten:
                 return
             try:
-                with self._store.changing() as database:
+                with self._store.transaction() as database:
                     database.executemany("DELETE FROM notebooks WHERE path = ?", zip(self._unwritten))
                     rows = [(path, *choice) for path, choice in self._unwritten.items() if choice]
                     database.executemany("INSERT INTO notebooks VALUES (?,?,?,?)", rows)

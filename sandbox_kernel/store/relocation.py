@@ -51,7 +51,7 @@ class KnownFolders(Database):
         lineage = _identities(folder)
         if self._are_recorded(lineage):
             return
-        with self.changing() as database:
+        with self.transaction() as database:
             for path, identity in lineage.items():
                 self._make_way(database, path, ())
                 for (former,) in self.query("SELECT path FROM folders WHERE inode = ? AND born = ?", *identity):
@@ -70,7 +70,7 @@ class KnownFolders(Database):
 
     def move(self, old: str, new: str) -> None:
         """Give the folder at `new` the records of `old`, whether or not it is the same folder."""
-        with self.changing() as database:
+        with self.transaction() as database:
             self._move(database, old, new)
             _record(database, _identities(new))
 
@@ -110,7 +110,7 @@ class KnownFolders(Database):
         if old == new:
             return
         move = FolderMove(old, new)
-        with self._store.changing() as store:
+        with self._store.transaction() as store:
             move.refile(store, "mounts", "target", only="target = source")
             move.refile(store, "mounts", "source")
             move.refile(store, "mounts", "folder")
@@ -119,7 +119,7 @@ class KnownFolders(Database):
             move.refile(store, "protected", "path")
         self._catalog.refile(move)
         if (keys := key_records(self._places.state)).path.exists():
-            with keys.changing() as records:
+            with keys.transaction() as records:
                 move.refile(records, "choices", "folder")
                 move.refile(records, "files", "folder")
         reviews.follow_move(self._places, move.apply)

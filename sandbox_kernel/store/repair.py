@@ -166,11 +166,11 @@ def repair_all(places: RuntimePaths) -> list[str]:
 
 
 def _trouble_with(database: Database) -> SandboxError | None:
-    database.wait_at_most(_PATIENCE)
+    database.set_lock_timeout(_PATIENCE)
     try:
         database.verify()
         if database.path.exists():
-            with database.changing() as connection:  # a write that changes nothing, to find a full or read-only disk
+            with database.transaction() as connection:  # a write that changes nothing, to find a full or read-only disk
                 connection.execute(f"PRAGMA user_version = {len(database.migrations)}")
     except SandboxError as error:
         return error

@@ -23,14 +23,14 @@ def saved_mounts(store: Store, folders: Iterable[str]) -> list[Share]:
 
 def save_mount(store: Store, folder: str, share: Share) -> None:
     row = *map(os.fsencode, (folder, share.source, share.target or share.source)), share.mode
-    with store.changing() as database:
+    with store.transaction() as database:
         database.execute("INSERT OR REPLACE INTO mounts VALUES (?,?,?,?)", row)
 
 
 def forget_mounts(store: Store, folder: str, paths: Iterable[str]) -> bool:
     """By source or by target. False if there was none."""
     rows = [(os.fsencode(folder), os.fsencode(path)) for path in paths]
-    with store.changing() as database:
+    with store.transaction() as database:
         return database.executemany("DELETE FROM mounts WHERE folder = ? AND ? IN (source, target)", rows).rowcount > 0
 
 
@@ -50,7 +50,7 @@ def all_grants(store: Store, folder: str) -> list[tuple[str, str]]:
 def change_grants(store: Store, folder: str, profile: str, entries: Iterable[Entry], keep: bool) -> None:
     adding = "INSERT OR IGNORE INTO grants VALUES (?,?,?)"
     removing = "DELETE FROM grants WHERE folder = ? AND profile = ? AND rule = ?"
-    with store.changing() as database:
+    with store.transaction() as database:
         database.executemany(adding if keep else removing, [(os.fsencode(folder), profile, str(e)) for e in entries])
 
 
@@ -63,6 +63,6 @@ def restrictions(store: Store, kernel: str) -> Amendments:
 
 def save_restrictions(store: Store, kernel: str, amendments: Amendments) -> None:
     row = kernel, amendments.locked, json.dumps(list(map(str, amendments.revoked))), time.time()
-    with store.changing() as database:
+    with store.transaction() as database:
         database.execute("DELETE FROM restrictions WHERE changed < ?", (time.time() - _KEPT_DAYS * 86400,))
         database.execute("INSERT OR REPLACE INTO restrictions VALUES (?,?,?,?)", row)

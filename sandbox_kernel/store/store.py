@@ -43,7 +43,7 @@ class TrustedSymlinks(Database):
         if not links:
             return
         key = os.fsencode(workspace), inode
-        with self.changing() as database:
+        with self.transaction() as database:
             database.executemany(
                 "DELETE FROM links WHERE (workspace = ? OR inode = ?) AND name = ?",
                 [(*key, os.fsencode(name)) for name in links],
@@ -96,7 +96,7 @@ class Store(Database):
     def add_sandbox(self, id: str, name: str, owner: str, gateway: str) -> bool:
         """False if the name is taken. The row of a spare box with that id becomes the sandbox's."""
         row = id, name, owner, gateway, self._site, time.time()
-        with self.changing() as database:
+        with self.transaction() as database:
             if (
                 database.execute("SELECT name, owner, gateway FROM sandboxes WHERE id = ?", (id,)).fetchone()
                 == row[1:4]
@@ -110,7 +110,7 @@ class Store(Database):
 
     def remove_sandbox(self, id: str) -> None:
         """Call it once the guest has gone, since it ends that guest's visits."""
-        with self.changing() as database:
+        with self.transaction() as database:
             database.execute("DELETE FROM sandboxes WHERE id = ?", (id,))
             database.execute("UPDATE visits SET ended = ?, sandbox = NULL WHERE sandbox = ?", (time.time(), id))
 

@@ -41,7 +41,7 @@ class GuestWriteHistory:
         now = time.time()
         rows = [(os.fsencode(path), inode_key(inode_of(os.stat(path))), sandbox, now, _skew(path)) for path in folders]
         if rows:
-            with self._store.changing() as database:
+            with self._store.transaction() as database:
                 for row in rows:
                     database.execute("INSERT OR IGNORE INTO visits VALUES (?,?,?,?,NULL,?)", row)
                     _shorten(database, *row[:2])
@@ -58,7 +58,7 @@ class GuestWriteHistory:
         finally:
             self._store.remove_sandbox(visitor)
 
-    def visits(self, folder: str, inode: Inode) -> list[WriteWindow]:
+    def windows(self, folder: str, inode: Inode) -> list[WriteWindow]:
         """To this very folder. It is known by its inode too, so that renaming it changes nothing."""
         statement = "SELECT path, began, ended, skew FROM visits WHERE path IN (?, ?) OR inode = ?"
         rows = self._store.query(statement, os.fsencode(folder), ANY_FOLDER, inode_key(inode))
@@ -71,12 +71,12 @@ class GuestWriteHistory:
     def could_be_a_workspace(self, folder: str) -> bool:
         return not any(within(path, folder) for path in self.never_shared) and os.access(folder, os.W_OK)
 
-    def visits_around(self, path: str) -> dict[str, list[WriteWindow]]:
+    def windows_around(self, path: str) -> dict[str, list[WriteWindow]]:
         """To each folder that `path` lies in."""
         found = {}
         for folder in _above(path):
             with contextlib.suppress(OSError):
-                if visits := self.visits(folder, inode_of(os.stat(folder))):
+                if visits := self.windows(folder, inode_of(os.stat(folder))):
                     found[folder] = visits
         return found
 
@@ -148,8 +148,8 @@ class GuardStore(Store):
 
     def __init__(self, places: RuntimePaths) -> None:
         super().__init__(places)
-        self.wait_at_most(_PATIENCE)
-        self.own_links.wait_at_most(_PATIENCE)
+        self.set_lock_timeout(_PATIENCE)
+        self.own_links.set_lock_timeout(_PATIENCE)
         self.trouble: SandboxError | None = None
         """Why the last query of the store itself failed."""
         self._resting_until = 0.0
@@ -183,9 +183,9 @@ class GuardStore(Store):
 class GuardWriteHistory(GuestWriteHistory):
     """Marks that assume the worst while no record can be read: a guest may have written any folder, at any time."""
 
-    def visits(self, folder: str, inode: Inode) -> list[WriteWindow]:
+    def windows(self, folder: str, inode: Inode) -> list[WriteWindow]:
         try:
-            return super().visits(folder, inode)
+            return super().windows(folder, inode)
         except StoreUnreadable as error:
             return [WriteWindow(0, math.inf, assumed_because=str(error))] if self.could_be_a_workspace(folder) else []
 

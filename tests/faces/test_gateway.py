@@ -98,7 +98,7 @@ def test_a_store_of_format_1_opens(world):
         store.executescript((Path(__file__).parents[1] / "formats/store-1.sql").read_text())
     world.cli("create", "box")
     opened = Store(RuntimePaths.locate())
-    assert GuestWriteHistory(opened).visits("/home/example/project", (0, 0)) == [WriteWindow(1700000000, 1700000060)]
+    assert GuestWriteHistory(opened).windows("/home/example/project", (0, 0)) == [WriteWindow(1700000000, 1700000060)]
     assert (
         GuestWriteHistory(opened).protected_holding("/home/example/project/.git/config") == "/home/example/project/.git"
     )

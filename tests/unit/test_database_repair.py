@@ -71,7 +71,7 @@ def test_the_backup_follows_racing_writers_and_no_failed_change(places):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
     store = Store(places)
-    with pytest.raises(ZeroDivisionError), store.changing() as database:
+    with pytest.raises(ZeroDivisionError), store.transaction() as database:
         database.execute("DELETE FROM sandboxes")
         raise ZeroDivisionError
     store.remove_sandbox("0-14")
@@ -121,7 +121,7 @@ def test_a_store_is_repaired_whole_and_a_running_process_goes_on(places, how):
 
 def test_with_no_backup_the_rows_on_both_sides_of_the_damage_are_kept(places):
     log = NetLog(places)
-    with log.changing() as database:
+    with log.transaction() as database:
         rows = [(number, f"entry {number:05} " + "x" * 100) for number in range(3000)]
         database.executemany("INSERT INTO entries VALUES ('id', ?, 'name', NULL, x'2f', ?)", rows)
     zero_page_holding(log.path, b"entry 01500")
@@ -148,7 +148,7 @@ def test_a_store_that_is_too_new_or_locked_is_reported_and_left_alone(places, mo
     with locked(store.path):
         assert "Close the program" in repair.check_all(places)[0][0].hint
         assert repair.repair_all(places) == []
-    with store.changing() as database:
+    with store.transaction() as database:
         database.execute("PRAGMA user_version = 99")
     before = store.path.read_bytes()
     assert "newer sandbox-kernel" in repair.check_all(places)[0][0].message
@@ -171,7 +171,7 @@ def test_no_damage_or_repair_of_the_catalog_deletes_a_volume_or_a_snapshot(place
     load_sample(places.state / "catalog.sqlite", "catalog-1.sql")
     depot = SnapshotStore(places.state)
     depot.create_volume(str(os.getuid()), "kept", None, "/a/folder", depot.catalog.snapshots()[0].about.layer)
-    depot.tidy(thoroughly=True)
+    depot.collect_garbage(thoroughly=True)
     before = files_below(depot.volumes.top, depot.blobs.objects, depot.blobs.manifests)
     records = dump(depot.catalog.path)
     if not has_backup:
@@ -179,10 +179,10 @@ def test_no_damage_or_repair_of_the_catalog_deletes_a_volume_or_a_snapshot(place
     damage(depot.catalog.path, how)
     for user in (depot, SnapshotStore(places.state)):
         with pytest.raises(SandboxError, match="doctor --fix"):
-            user.tidy(thoroughly=True)
+            user.collect_garbage(thoroughly=True)
 
     repair.repair_all(places)
-    assert depot.tidy(thoroughly=True)
+    assert depot.collect_garbage(thoroughly=True)
     assert files_below(depot.volumes.top, depot.blobs.objects, depot.blobs.manifests) == before
     assert {volume.place for volume in depot.catalog.volumes()} >= set(os.listdir(depot.volumes.top))
     assert not has_backup or dump(depot.catalog.path) == records

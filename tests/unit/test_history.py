@@ -52,7 +52,7 @@ def test_a_flood_pushes_out_only_its_own_kind_and_sandbox(history, monkeypatch):
     fill(history, "loud", "created", 1)
     fill(history, "loud", "file-read", 500)
     assert [event.time for event in kept(history, "loud")] == [0, *range(470, 500)]
-    history.tidy()
+    history.prune()
     assert (len(kept(history, "quiet")), len(kept(history, "loud"))) == (5, 15)
 
 
@@ -61,7 +61,7 @@ def test_old_sandboxes_make_room_but_still_count_against_a_quota(history, monkey
     now = time.time()
     for _ in range(2):  # totals, so a repeat adds nothing
         history.write([row("live", cpu_seconds=1), *(row(f"s{n}", now + n, cpu_seconds=2) for n in range(4))], [])
-    history.tidy()
+    history.prune()
     assert {usage.id for usage in history_queries.sandbox_usage(history, "me", None, None)} == {"live", "s2", "s3"}
     assert [s.used for s in history_queries.quota_statuses(history, "me", [Quota("cpu", 10, "month")], 0)] == [9]
     assert history_queries.quota_statuses(history, "another", [Quota("cpu", 10, "month")], 0)[0].left == 10

@@ -39,7 +39,7 @@ def test_the_oldest_entries_make_room(log, monkeypatch):
     for sandbox in ("old", "new"):
         fill(log, sandbox, [(f"h{n}.test", "allowed") for n in range(4)])
     assert [len(log.of_sandbox(sandbox, 100)) for sandbox in ("old", "new")] == [1, 4]
-    assert log.latest_called("box") == "new"
+    assert log.latest_id("box") == "new"
 
 
 def test_a_log_of_format_1_opens(log, tmp_path):

@@ -76,7 +76,7 @@ def test_the_sample_store_opens(tmp_path):
     with sqlite3.connect(state / "catalog.sqlite") as database:
         database.executescript((FORMATS / "catalog-1.sql").read_text())
     depot = SnapshotStore(state)
-    assert depot.tidy(thoroughly=True)
+    assert depot.collect_garbage(thoroughly=True)
     (record,) = depot.named("1000")
     assert (record.name, record.folder, files_in(depot.tree(record.about.layer))) == (
         "sample",

@@ -18,7 +18,7 @@ from ...hostfs.errors import translate_os_errors
 from ...hostfs.safe_dir import SafeDir
 from ...policy import values
 from ...store.snapshots import archive
-from ...store.snapshots.blobs import Abandoned, BlobBatch
+from ...store.snapshots.blobs import BatchCancelled, BlobBatch
 from ...store.snapshots.catalog import SnapshotRecord, find_snapshot
 from ...text import printable, wellformed
 from ..call import Call, argument, pair
@@ -36,7 +36,7 @@ async def export(call: Call, request: s.ExportSnapshot) -> s.ExportResult:
 
     def work() -> s.ExportResult:
         folder, name = os.path.split(path := call.host_path(request.path))
-        with translate_os_errors(), blobs.in_use(), _opened(SafeDir, folder) as tree:
+        with translate_os_errors(), blobs.shared_lock(), _opened(SafeDir, folder) as tree:
             record, there = find_snapshot(snapshots.visible(call), request.name, None), tree.stat(name or ".")
             if there and not (request.overwrite and there.is_file):
                 hint = "Pass `overwrite`, or name another." if there.is_file else "Name a file."
@@ -68,7 +68,7 @@ async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
 
     async with saving.adding(depot, await volumes.room_for(call, request.caller)) as batch:
         return snapshots.describe(
-            await to_thread_cancellable(batch.abandoned.set, work, batch, _bar(call, batch.abandoned)), []
+            await to_thread_cancellable(batch.cancelled.set, work, batch, _bar(call, batch.cancelled)), []
         )
 
 
@@ -92,14 +92,14 @@ def _bar(call: Call, abandoned: threading.Event) -> archive.OnProgress:
     def report(done: int, total: int) -> None:
         nonlocal due
         if abandoned.is_set():
-            raise Abandoned
+            raise BatchCancelled
         if time.monotonic() > due:
             due = time.monotonic() + _INTERVAL
             sending = asyncio.run_coroutine_threadsafe(emit(m.Event(done=done, total=total)), loop)
             while not concurrent.futures.wait([sending], _INTERVAL).done:
                 if abandoned.is_set():
                     sending.cancel()
-                    raise Abandoned
+                    raise BatchCancelled
 
     return report
 

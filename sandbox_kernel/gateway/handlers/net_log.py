@@ -29,7 +29,7 @@ async def _entries(call: Call, request: m.HistoricalRequest, limit: int) -> list
             return await asyncio.to_thread(log.of_sandbox, sandbox.identity.id, limit)
     for sandbox in list(call.gateway.sandboxes.values()):
         await sandbox.network.journal.flush()
-    if request.sandbox and (id := await asyncio.to_thread(log.latest_called, request.sandbox)):
+    if request.sandbox and (id := await asyncio.to_thread(log.latest_id, request.sandbox)):
         return await asyncio.to_thread(log.of_sandbox, id, limit)
     if request.folder:
         return await asyncio.to_thread(log.of_folder, os.path.realpath(request.folder), limit)

@@ -14,7 +14,7 @@ from ...planning import Plan
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.schema import DEFAULT_PROFILE
-from ...store.snapshots.catalog import SnapshotRecord, Use, find_snapshot
+from ...store.snapshots.catalog import SnapshotRecord, StorageUse, find_snapshot
 from ...store.snapshots.store import SnapshotStore
 from ...store.snapshots.workspace import plan_restore
 from ...store.snapshots.workspace import restore as restore_files
@@ -38,7 +38,7 @@ async def save(call: Call, request: s.SaveSnapshot) -> s.Snapshot:
 
 
 async def take(
-    call: Call, name: str | None, use: Use | None, with_variables: bool, workspace: bool, dump: str | None = None
+    call: Call, name: str | None, use: StorageUse | None, with_variables: bool, workspace: bool, dump: str | None = None
 ) -> SnapshotRecord:
     sandbox = call.sandbox
     link, plan = await sandbox.running(call.progress)
@@ -157,9 +157,9 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
         if profile := named.get(record.id) or (_is_first(depot, record) and named.get(str(record.name))):
             message = f"{record.label} is what the profile {profile} starts from."
             raise SandboxError("in_use", message, "Take `snapshot` out of that profile in sandbox.toml first.")
-        depot.catalog.unname(record)
+        depot.catalog.remove_name(record)
         with contextlib.suppress(SandboxError):  # it has gone even so, and `prune` frees its space
-            depot.tidy(_PATIENCE)
+            depot.collect_garbage(_PATIENCE)
         return record
 
     async with call.reading():
@@ -203,7 +203,7 @@ def check_lock(call: Call, record: SnapshotRecord) -> None:
         )
 
 
-def describe(record: SnapshotRecord, uses: Sequence[Use]) -> s.Snapshot:
+def describe(record: SnapshotRecord, uses: Sequence[StorageUse]) -> s.Snapshot:
     about = record.about
     return s.Snapshot(
         id=record.id,

@@ -62,7 +62,7 @@ async def delete(call: Call, request: s.DeleteVolume) -> s.Volume:
     def work() -> s.Volume:
         last = _describe(depot, volume := depot.volumes.find(call.principal.owner, request.name))
         depot.volumes.delete(volume)
-        depot.tidy()
+        depot.collect_garbage()
         return last
 
     return await to_thread_uncancellable(work)
@@ -85,7 +85,7 @@ async def prune(call: Call, request: s.Prune) -> s.PruneResult:
         gone = [volume for volume in without_a_folder() if volume.place not in used]
         for volume in gone:
             depot.volumes.delete(volume)
-        if not depot.tidy(_PATIENCE, thoroughly=True):
+        if not depot.collect_garbage(_PATIENCE, thoroughly=True):
             raise SandboxError("in_use", "A snapshot is being saved or read.", "Try again when that is over.")
         images = reclaim(call.gateway, request.caller)
         return s.PruneResult(max(0, before - (after := on_disk())), after, [volume.name for volume in gone], images)

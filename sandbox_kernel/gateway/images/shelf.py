@@ -124,7 +124,7 @@ class Shelf:
 
     def hold(self, sandbox: Sandbox, name: str) -> list[str]:
         """From before it exists, so that no gateway takes it for unused. Returns all that the sandbox holds."""
-        with self._catalog.changing() as database:
+        with self._catalog.transaction() as database:
             add_use(database, sandbox.storage.use(IMAGE)._replace(thing=name))
         return [use.thing for use in self._catalog.uses("sandbox = ? AND purpose = ?", sandbox.identity.id, IMAGE)]
 

@@ -116,7 +116,7 @@ class Insight:
             async with self._walking:
                 if fresh or time.monotonic() - self._walked > _WALK_EVERY:
                     self._kept = await asyncio.to_thread(
-                        lambda: history_queries.kept_bytes(self._history, self._workspaces) + self._depot.held()
+                        lambda: history_queries.kept_bytes(self._history, self._workspaces) + self._depot.total_bytes()
                     )
                     self._walked = time.monotonic()
         return await self.recorder.read(

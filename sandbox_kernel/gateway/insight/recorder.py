@@ -112,7 +112,7 @@ class Recorder:
             for source, kind, at, by, details in pending
         ]
         if self._until_tidy <= 0:
-            self._history.tidy()
+            self._history.prune()
             self._until_tidy = _TIDY_EVERY
         self._history.write(rows, events)
         self._until_tidy -= len(events)

@@ -18,7 +18,7 @@ from ...planning import Plan
 from ...policy.folders import LAYER
 from ...store.snapshots import kept
 from ...store.snapshots.blobs import BlobBatch
-from ...store.snapshots.catalog import SnapshotMetadata, Use, VolumeRecord
+from ...store.snapshots.catalog import SnapshotMetadata, StorageUse, VolumeRecord
 from ...store.snapshots.manifest import Manifest, size_of
 from ...wire import records
 from ..files.client import GuestFiles
@@ -97,7 +97,7 @@ class Carrier:
                     if layer.carried_in and _contents(files) != _contents(self._agreed):
                         await to_thread_uncancellable(self._publish, batch, layer.carried_in, files, plan)
                         self._agreed = files
-                await to_thread_uncancellable(depot.tidy)
+                await to_thread_uncancellable(depot.collect_garbage)
             except SandboxError as error:
                 if link.alive:
                     self._report(
@@ -107,7 +107,7 @@ class Carrier:
     def _hold_kept(self, volume: VolumeRecord) -> Manifest:
         """Return the kept files, and keep their content in the store for as long as this sandbox relies on it."""
         catalog, use = self._storage.depot.catalog, self._storage.use(_HOLD)
-        with self._storage.depot.blobs.in_use():
+        with self._storage.depot.blobs.shared_lock():
             record = catalog.carried_by(volume)
             catalog.release(use.sandbox, _HOLD)
             if record:
@@ -118,7 +118,7 @@ class Carrier:
         """Add this sandbox's changes to the volume's snapshot."""
         depot, image = self._storage.depot, plan.settings.profile.image
 
-        def publish(manifest: Manifest, use: Use) -> None:
+        def publish(manifest: Manifest, use: StorageUse) -> None:
             earlier = depot.catalog.uses("sandbox = ? AND purpose = ?", use.sandbox, use.purpose)
             if manifest:
                 about = SnapshotMetadata(
@@ -137,10 +137,10 @@ class Carrier:
             for old in earlier:
                 depot.catalog.release(old.sandbox, old.purpose, old.thing)
 
-        with depot.volumes.turn_at(volume):
+        with depot.volumes.locked(volume):
             record = depot.catalog.carried_by(volume)
             present = depot.blobs.manifest(record.about.layer) if record else {}
-            publish(merge(self._agreed, files, present), Use("", volume.place, volume.name, kept.CARRIED))
+            publish(merge(self._agreed, files, present), StorageUse("", volume.place, volume.name, kept.CARRIED))
             publish(files, self._storage.use(_HOLD))
 
 

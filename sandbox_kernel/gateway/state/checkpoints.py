@@ -92,7 +92,12 @@ class Checkpoints:
         if point.changed is None or point.record is None or plan.workspace.mode != "review":
             return []
         blobs, state, place = self._sandbox.storage.depot.blobs, plan.folders.places.state, saving.place_of(plan)
-        with translate_os_errors(), blobs.in_use(), _review(plan) as copy, Transaction(copy.files, state) as change:
+        with (
+            translate_os_errors(),
+            blobs.shared_lock(),
+            _review(plan) as copy,
+            Transaction(copy.files, state) as change,
+        ):
             now = {found.path: found for found in copy.changes()}
             still = {path for path, real in point.changed.items() if copy.real_file(path) == real}
             later = [found for path, found in now.items() if path not in point.changed]
@@ -129,7 +134,7 @@ class Checkpoints:
                 self._dropped += 1 + (record.added >> 24)
             if now or self._dropped >= _TIDY_EVERY:
                 self._dropped = 0
-                await to_thread_uncancellable(depot.tidy)
+                await to_thread_uncancellable(depot.collect_garbage)
 
 
 def _review(plan: Plan) -> contextlib.AbstractContextManager[WorkspaceCopy]:

@@ -9,7 +9,7 @@ from ...errors import SandboxError
 from ...policy.folders import LAYER
 from ...store.snapshots import manifest as manifests
 from ...store.snapshots.blobs import BlobBatch, Blobs
-from ...store.snapshots.folders import stored
+from ...store.snapshots.folders import stat_object
 from ...store.snapshots.manifest import Manifest
 from ..files.client import FileToWrite, GuestFiles
 from ..files.transfer import for_each_concurrently
@@ -72,7 +72,7 @@ async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
     """An empty one. Links come last, so that nothing is written through one."""
 
     async def content(entry: manifests.ManifestEntry) -> AsyncIterator[bytes]:
-        stored(blobs, entry)
+        stat_object(blobs, entry)
         with open(blobs.object(entry.content), "rb") as file:
             while piece := await to_thread_uncancellable(file.read, _PIECE) if entry.size > _PIECE else file.read():
                 yield piece

@@ -17,8 +17,8 @@ from ...hostfs.errors import translate_os_errors
 from ...planning import Plan
 from ...policy.folders import LAYER, WORKSPACE, within
 from ...store.snapshots.blobs import BlobBatch, StorageAllowance
-from ...store.snapshots.catalog import SnapshotMetadata, SnapshotRecord, Use
-from ...store.snapshots.folders import FolderCapture, Seen
+from ...store.snapshots.catalog import SnapshotMetadata, SnapshotRecord, StorageUse
+from ...store.snapshots.folders import DigestCache, FolderCapture
 from ...store.snapshots.manifest import Manifest, size_of
 from ...store.snapshots.store import SnapshotStore
 from ...store.snapshots.workspace import RestoreTarget
@@ -48,7 +48,7 @@ class _Head(msgspec.Struct):
 class Order:
     name: str | None = None
     """With none, it lasts as long as the `use`."""
-    use: Use | None = None
+    use: StorageUse | None = None
     dump: str | None = None
     """Of the variables, which a kernel has written."""
     workspace: bool = False
@@ -85,16 +85,16 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Sna
 
     async with adding(depot, min(rooms, key=lambda found: found.left)) as batch:
         is_known = bool(layer.last) and (depot.blobs.manifests / str(layer.last)).exists()
-        seen: Seen = {}
+        seen: DigestCache = {}
         if plan.box.spec.volumes:
             earlier = await to_thread_uncancellable(depot.blobs.manifest, layer.last) if is_known and layer.last else {}
             files = await far.capture(GuestFiles(link, plan), batch, earlier, skip)
         else:
-            files, seen = await to_thread_cancellable(batch.abandoned.set, _capture_layer, batch, layer, is_known, skip)
+            files, seen = await to_thread_cancellable(batch.cancelled.set, _capture_layer, batch, layer, is_known, skip)
         head = await to_thread_uncancellable(_take_variables, batch, files, dump) if dump else None
         files = dict(sorted(files.items())) if dump else files
         work = (
-            await to_thread_cancellable(batch.abandoned.set, _capture_workspace, batch, place_of(plan), order.only)
+            await to_thread_cancellable(batch.cancelled.set, _capture_workspace, batch, place_of(plan), order.only)
             if order.workspace
             else None
         )
@@ -120,7 +120,7 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Sna
             )
             return depot.publish(batch, order.name, (storage.owner, folder, order.agent), about, order.use)
 
-        record = await to_thread_cancellable(batch.abandoned.set, publish)
+        record = await to_thread_cancellable(batch.cancelled.set, publish)
     layer.seen, layer.last = seen, record.about.layer
     return record
 
@@ -147,7 +147,7 @@ async def adding(depot: SnapshotStore, room: StorageAllowance) -> AsyncIterator[
 
 def _capture_layer(
     batch: BlobBatch, layer: Layer, is_known: bool, skip: Callable[[str], bool]
-) -> tuple[Manifest, Seen]:
+) -> tuple[Manifest, DigestCache]:
     below = batch.blobs.manifest(layer.base.about.layer) if layer.base and not layer.is_whole else None
     capture = FolderCapture(batch, layer.seen if is_known else {}, skip, LAYER)
     return capture.folder(str(layer.folder), below), capture.seen

@@ -19,8 +19,8 @@ from ...policy.folders import LAYER
 from ...policy.settings import Profile
 from ...store.snapshots import kept
 from ...store.snapshots.blobs import StorageAllowance, flush
-from ...store.snapshots.catalog import SnapshotRecord, Use, VolumeRecord, find_snapshot
-from ...store.snapshots.folders import FolderCapture, Seen
+from ...store.snapshots.catalog import SnapshotRecord, StorageUse, VolumeRecord, find_snapshot
+from ...store.snapshots.folders import DigestCache, FolderCapture
 from ...store.snapshots.store import SnapshotStore
 from ...wire.records import RESUME_VARIABLE
 from . import fitness, room
@@ -53,7 +53,7 @@ class Layer:
     """Whether an engine that cannot mount has been given `base`."""
     has_variables: bool = False
     """Whether saved ones wait for the next Python kernel."""
-    seen: Seen = field(default_factory=dict)
+    seen: DigestCache = field(default_factory=dict)
     last: str | None = None
     """The latest manifest of it. While the store has that, it has the content of all that is `seen`."""
 
@@ -103,9 +103,9 @@ class Storage:
         self._top = top
         self._numbers = itertools.count(1)
 
-    def use(self, purpose: str, writes: bool = False) -> Use:
+    def use(self, purpose: str, writes: bool = False) -> StorageUse:
         """A layer's purpose is its folder's path. For a volume, none stands for that."""
-        return Use("", self._id, self._name, purpose, writes)
+        return StorageUse("", self._id, self._name, purpose, writes)
 
     def provide(
         self,

@@ -22,9 +22,9 @@ from ...errors import SandboxError
 from ...policy import values
 from ...text import printable
 from . import manifest as manifests
-from .blobs import BlobBatch, Blobs, damaged
+from .blobs import BlobBatch, Blobs, damaged_store_error
 from .catalog import SnapshotMetadata, SnapshotRecord
-from .folders import stored
+from .folders import stat_object
 from .manifest import ManifestEntry
 
 FORMAT = 1
@@ -64,7 +64,7 @@ def write(blobs: Blobs, record: SnapshotRecord, into: Callable[[bytes], object],
         for part in (msgspec.json.encode(_Head(record.name or record.id, record.about)), *parts):
             stream.write(len(part).to_bytes(8) + part)
         for digest, entry in contents.items():
-            stored(blobs, entry)
+            stat_object(blobs, entry)
             with open(blobs.object(digest), "rb") as file:
                 found = hashlib.sha256()
                 while chunk := file.read(_CHUNK):
@@ -72,7 +72,7 @@ def write(blobs: Blobs, record: SnapshotRecord, into: Callable[[bytes], object],
                     stream.write(chunk)
                     progress(done := done + len(chunk), total)
             if found.hexdigest() != digest:
-                raise damaged(blobs.object(digest))
+                raise damaged_store_error(blobs.object(digest))
     into(out.digest.digest())
 
 

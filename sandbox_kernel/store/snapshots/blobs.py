@@ -41,11 +41,11 @@ class StorageAllowance:
     refusal: SandboxError
 
 
-class Abandoned(Exception):
+class BatchCancelled(Exception):
     """Whoever wanted it has gone."""
 
 
-def charge(size: int) -> int:
+def charged_size(size: int) -> int:
     """Even an empty file takes an inode."""
     return size - size % _BLOCK + _BLOCK
 
@@ -63,20 +63,20 @@ class Blobs:
     def manifest_bytes(self, digest: str) -> bytes:
         data = (self.manifests / digest).read_bytes()
         if hashlib.sha256(data).hexdigest() != digest:
-            raise damaged(self.manifests / digest)
+            raise damaged_store_error(self.manifests / digest)
         return data
 
     def manifest(self, digest: str) -> Manifest:
         return manifests.decode(self.manifest_bytes(digest))
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def shared_lock(self) -> Iterator[None]:
         with self._lock() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             yield
 
     @contextlib.contextmanager
-    def alone(self, patience: float) -> Iterator[bool]:
+    def exclusive_lock(self, patience: float) -> Iterator[bool]:
         """Whether nothing else uses them, which then stays so."""
         deadline = time.monotonic() + patience
         with self._lock() as lock:
@@ -106,7 +106,7 @@ class BlobBatch:
     def __init__(self, blobs: Blobs, folder: Path, room: StorageAllowance) -> None:
         self.blobs, self.folder, self.room = blobs, folder, room
         self.added = 0
-        self.abandoned = threading.Event()
+        self.cancelled = threading.Event()
         self._new: dict[str, str] = {}
         """Where each is now, by where it will be."""
 
@@ -158,7 +158,7 @@ class BlobBatch:
         return place in self._new or os.path.exists(place)
 
     def _keep(self, place: str, path: str, size: int) -> None:
-        self.added += charge(size)
+        self.added += charged_size(size)
         if self.added > self.room.left:
             raise self.room.refusal
         self._new[place] = path
@@ -185,8 +185,8 @@ class BlobBatch:
             self._check()
 
     def _check(self) -> None:
-        if self.abandoned.is_set():
-            raise Abandoned
+        if self.cancelled.is_set():
+            raise BatchCancelled
 
 
 def flush(folder: Path, paths: list[str] | None = None) -> None:
@@ -211,6 +211,6 @@ def _opened(path: str) -> Iterator[int]:
         os.close(descriptor)
 
 
-def damaged(path: object) -> SandboxError:
+def damaged_store_error(path: object) -> SandboxError:
     hint = "Delete the snapshots that fail so, and save or import them again."
     return SandboxError("store_failed", f"The snapshot store is damaged: {path} is missing or has changed.", hint)

@@ -89,7 +89,7 @@ class VolumeRecord(NamedTuple):
     """The workspace whose packages it keeps."""
 
 
-class Use(NamedTuple):
+class StorageUse(NamedTuple):
     thing: str
     """A snapshot's id, or a volume's place."""
     sandbox: str
@@ -115,8 +115,8 @@ class Catalog(Database):
         rows = self.query(f"SELECT {', '.join(VolumeRecord._fields)} FROM volumes WHERE {where} ORDER BY name", *values)
         return [VolumeRecord._make((*row[:-1], row[-1] and os.fsdecode(row[-1]))) for row in rows]
 
-    def uses(self, where: str = "1", *values: object) -> list[Use]:
-        return [Use(*row) for row in self.query(f"SELECT * FROM uses WHERE {where}", *values)]
+    def uses(self, where: str = "1", *values: object) -> list[StorageUse]:
+        return [StorageUse(*row) for row in self.query(f"SELECT * FROM uses WHERE {where}", *values)]
 
     def added(self, folder: str | None = None) -> int:
         statement = "SELECT total(added) FROM snapshots WHERE folder IS coalesce(?, folder)"
@@ -127,22 +127,22 @@ class Catalog(Database):
             hint = "Snapshots never change. Pick another name, or delete that one first."
             raise SandboxError("name_taken", f"There is a snapshot named {quoted(str(name))} already.", hint)
 
-    def add(self, record: SnapshotRecord, use: Use | None) -> None:
+    def add(self, record: SnapshotRecord, use: StorageUse | None) -> None:
         row = *record[:3], os.fsencode(record.folder), *record[4:6], msgspec.json.encode(record.about).decode()
-        with self.changing() as database:
+        with self.transaction() as database:
             self.check_name(record.owner, record.folder, record.name)
             database.execute("INSERT INTO snapshots VALUES (?,?,?,?,?,?,?)", row)
             if use:
                 add_use(database, use._replace(thing=record.id))
 
-    def hold(self, record: SnapshotRecord, use: Use) -> None:
-        with self.changing() as database:
+    def hold(self, record: SnapshotRecord, use: StorageUse) -> None:
+        with self.transaction() as database:
             if not self.snapshots("id = ? AND name IS ?", record.id, record.name):
                 raise SandboxError("no_snapshot", f"{record.label} has just been deleted.", "Pick another.")
             add_use(database, use._replace(thing=record.id))
 
-    def add_use(self, use: Use) -> None:
-        with self.changing() as database:
+    def add_use(self, use: StorageUse) -> None:
+        with self.transaction() as database:
             add_use(database, use)
 
     def release(self, sandbox: str, purpose: str | None = None, thing: str | None = None) -> bool:
@@ -150,14 +150,14 @@ class Catalog(Database):
         where = "sandbox = ? AND purpose IS coalesce(?, purpose) AND thing IS coalesce(?, thing)"
         if not self.uses(where, sandbox, purpose, thing):
             return False
-        with self.changing() as database:
+        with self.transaction() as database:
             marking = f"UPDATE volumes SET released = ? WHERE place IN (SELECT thing FROM uses WHERE {where})"
             database.execute(marking, (time.time(), sandbox, purpose, thing))
             database.execute(f"DELETE FROM uses WHERE {where}", (sandbox, purpose, thing))
         return True
 
-    def unname(self, record: SnapshotRecord) -> None:
-        with self.changing() as database:
+    def remove_name(self, record: SnapshotRecord) -> None:
+        with self.transaction() as database:
             self.refuse_if_used(record.id, record.label)
             database.execute("UPDATE snapshots SET name = NULL WHERE id = ?", (record.id,))
 
@@ -165,7 +165,7 @@ class Catalog(Database):
         """Give a moved folder its snapshots and volumes. A snapshot there whose name is taken gets its id added."""
         displace = """UPDATE snapshots SET name = name || '-' || id
             WHERE folder = ? AND (owner, name) = (SELECT owner, name FROM snapshots WHERE rowid = ?)"""
-        with self.changing() as database:
+        with self.transaction() as database:
             for row, folder in move.changes(database, "snapshots", "folder"):
                 database.execute(displace, (folder, row))
                 database.execute("UPDATE snapshots SET folder = ? WHERE rowid = ?", (folder, row))
@@ -182,7 +182,7 @@ class Catalog(Database):
             raise SandboxError("in_use", message, "Destroy those sandboxes or shut their kernels down, and try again.")
 
 
-def add_use(database: sqlite3.Connection, use: Use) -> None:
+def add_use(database: sqlite3.Connection, use: StorageUse) -> None:
     database.execute("INSERT OR REPLACE INTO uses VALUES (?,?,?,?,?)", use)
 
 

@@ -15,10 +15,10 @@ from ...errors import SandboxError
 from ...hostfs.safe_dir import SafeDir, copy_content
 from ...text import printable
 from . import manifest as manifests
-from .blobs import BlobBatch, Blobs, damaged
+from .blobs import BlobBatch, Blobs, damaged_store_error
 from .manifest import Manifest, ManifestEntry
 
-Seen = dict[tuple[int, int], ManifestEntry]
+DigestCache = dict[tuple[int, int], ManifestEntry]
 """Files that have been read, by inode and change time. No guest can set that time."""
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -30,8 +30,8 @@ _RACES = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL, errno.ENXIO)
 
 
 class FolderCapture:
-    def __init__(self, batch: BlobBatch, earlier: Seen, skip: Callable[[str], bool], shown_as: str) -> None:
-        self.seen: Seen = {}
+    def __init__(self, batch: BlobBatch, earlier: DigestCache, skip: Callable[[str], bool], shown_as: str) -> None:
+        self.seen: DigestCache = {}
         self._batch, self._earlier, self._skip, self._shown_as = batch, earlier, skip, shown_as
         self._found: Manifest = {}
         self._hiding: set[str] | None = None
@@ -131,12 +131,12 @@ def _is_opaque(folder: int) -> bool:
     return False
 
 
-def unpack(blobs: Blobs, manifest: Manifest, target: Path, read_only: bool = False) -> Seen:
+def unpack(blobs: Blobs, manifest: Manifest, target: Path, read_only: bool = False) -> DigestCache:
     """`target` must not exist. Links are made last, so no path can lead through one.
 
     Files that will only ever be read are hard links to the store's, where those have the right mode and time.
     """
-    seen: Seen = {}
+    seen: DigestCache = {}
     target.mkdir(0o755)
     top = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -160,15 +160,15 @@ def unpack(blobs: Blobs, manifest: Manifest, target: Path, read_only: bool = Fal
     return seen
 
 
-def stored(blobs: Blobs, entry: ManifestEntry) -> os.stat_result:
+def stat_object(blobs: Blobs, entry: ManifestEntry) -> os.stat_result:
     with contextlib.suppress(FileNotFoundError):
         if (found := os.stat(blobs.object(entry.content))).st_size == entry.size:
             return found
-    raise damaged(blobs.object(entry.content))
+    raise damaged_store_error(blobs.object(entry.content))
 
 
 def _link(blobs: Blobs, entry: ManifestEntry, path: str, top: int) -> bool:
-    found = stored(blobs, entry)
+    found = stat_object(blobs, entry)
     if (stat.S_IMODE(found.st_mode), found.st_mtime_ns) == (entry.mode, entry.modified):
         with contextlib.suppress(OSError):  # it has too many already, or the file system has none
             os.link(blobs.object(entry.content), path, dst_dir_fd=top)
@@ -177,7 +177,7 @@ def _link(blobs: Blobs, entry: ManifestEntry, path: str, top: int) -> bool:
 
 
 def _copy(blobs: Blobs, entry: ManifestEntry, path: str, top: int) -> tuple[int, int]:
-    stored(blobs, entry)
+    stat_object(blobs, entry)
     with (
         open(blobs.object(entry.content), "rb") as original,
         open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=top), "wb") as file,

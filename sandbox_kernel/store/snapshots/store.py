@@ -10,9 +10,9 @@ from ...errors import SandboxError
 from ...hostfs.disk_use import disk_use
 from ...hostfs.errors import translate_os_errors
 from ...hostfs.removal import remove_tree
-from .blobs import BlobBatch, Blobs, StorageAllowance, charge, flush
-from .catalog import Catalog, SnapshotMetadata, SnapshotRecord, Use
-from .folders import Seen, unpack
+from .blobs import BlobBatch, Blobs, StorageAllowance, charged_size, flush
+from .catalog import Catalog, SnapshotMetadata, SnapshotRecord, StorageUse
+from .folders import DigestCache, unpack
 from .manifest import contents_of
 from .volumes import Volumes
 
@@ -31,7 +31,7 @@ class SnapshotStore:
 
     @contextlib.contextmanager
     def batch(self, room: StorageAllowance) -> Iterator[BlobBatch]:
-        with translate_os_errors(), self.blobs.in_use(), self.blobs.draft() as folder:
+        with translate_os_errors(), self.blobs.shared_lock(), self.blobs.draft() as folder:
             yield BlobBatch(self.blobs, folder, room)
 
     def publish(
@@ -40,10 +40,10 @@ class SnapshotStore:
         name: str | None,
         whose: tuple[str, str, str | None],
         about: SnapshotMetadata,
-        use: Use | None = None,
+        use: StorageUse | None = None,
     ) -> SnapshotRecord:
         """`whose` are its owner, its folder and its agent."""
-        with self.catalog.changing():  # contents that exist before the catalog does would look like a lost catalog's
+        with self.catalog.transaction():  # contents that exist before the catalog does would look like a lost catalog's
             pass
         batch.commit()
         record = SnapshotRecord(secrets.token_hex(6), name, *whose, batch.added, about)
@@ -53,7 +53,7 @@ class SnapshotStore:
     def tree(self, digest: str) -> Path:
         """Made on first use. It lasts while a snapshot with that layer is in use."""
         place = self.blobs.trees / digest
-        with translate_os_errors(), self.blobs.in_use():
+        with translate_os_errors(), self.blobs.shared_lock():
             if not place.exists():
                 with self.blobs.draft() as draft:
                     unpack(self.blobs, self.blobs.manifest(digest), draft / "tree", read_only=True)
@@ -65,9 +65,9 @@ class SnapshotStore:
                             raise
         return place
 
-    def copy(self, digest: str, target: Path) -> Seen:
+    def copy(self, digest: str, target: Path) -> DigestCache:
         """Whole or not at all, in the place of a folder that is missing or empty."""
-        with translate_os_errors(), self.blobs.in_use(), self.blobs.draft() as draft:
+        with translate_os_errors(), self.blobs.shared_lock(), self.blobs.draft() as draft:
             seen = unpack(self.blobs, self.blobs.manifest(digest), draft / "files")
             (draft / "files").rename(target)
         return seen
@@ -75,7 +75,7 @@ class SnapshotStore:
     def create_volume(self, owner: str, name: str, capacity: int | None, kept_for: str | None, of: str | None) -> None:
         """Empty, or with what that manifest lists."""
         self.volumes.check_name(owner, name, kept_for)
-        with translate_os_errors(), self.blobs.in_use(), self.blobs.draft() as draft:
+        with translate_os_errors(), self.blobs.shared_lock(), self.blobs.draft() as draft:
             unpack(self.blobs, self.blobs.manifest(of) if of else {}, draft / "files")
             flush(draft, None if of else [])
             self.volumes.create(owner, name, capacity, kept_for, draft / "files")
@@ -86,14 +86,14 @@ class SnapshotStore:
         if self.catalog.release(sandbox, purpose):
             for use in written:
                 self.volumes.drop_if_unused(use.thing)
-            self.tidy()
+            self.collect_garbage()
 
-    def tidy(self, patience: float = 0, thoroughly: bool = False) -> bool:
+    def collect_garbage(self, patience: float = 0, thoroughly: bool = False) -> bool:
         """Remove what nothing needs. False if others are at work, which leaves it for later."""
-        self.volumes.tidy()
+        self.volumes.remove_loose()
         if not self.blobs.top.exists():
             return True
-        with translate_os_errors(), self.blobs.alone(patience) as is_alone:
+        with translate_os_errors(), self.blobs.exclusive_lock(patience) as is_alone:
             if is_alone:
                 drafts = list(self.blobs.drafts.iterdir())
                 if thoroughly or drafts or self.catalog.snapshots(_UNWANTED):
@@ -102,14 +102,14 @@ class SnapshotStore:
                     self._remove(folder)
             return is_alone
 
-    def held(self) -> int:
+    def total_bytes(self) -> int:
         """The bytes of all snapshots and volumes."""
         return self.catalog.added() + disk_use(str(self.volumes.top), (), 0)[0]
 
     def _collect(self) -> None:
         """Records go first and contents last, so at no moment does anything name what has gone."""
         self.catalog.verify()  # damage can hide a row without any error
-        with self.catalog.changing() as database:
+        with self.catalog.transaction() as database:
             database.execute(f"DELETE FROM snapshots WHERE {_UNWANTED}")
         wanted: set[str] = set()
         charges = [(self._claim(record, wanted), record.id) for record in self.catalog.snapshots()]
@@ -119,7 +119,7 @@ class SnapshotStore:
         for path in (*self.blobs.manifests.iterdir(), *self.blobs.objects.glob("*/*")):
             if path.name not in wanted:
                 path.unlink()
-        with self.catalog.changing() as database:
+        with self.catalog.transaction() as database:
             database.executemany("UPDATE snapshots SET added = ? WHERE id = ?", charges)
 
     def _claim(self, record: SnapshotRecord, wanted: set[str]) -> int:
@@ -131,7 +131,7 @@ class SnapshotStore:
                 sizes |= {content: entry.size for content, entry in contents_of(self.blobs.manifest(digest)).items()}
         new = sizes.keys() - wanted
         wanted |= new
-        return sum(charge(sizes[digest]) for digest in new)
+        return sum(charged_size(sizes[digest]) for digest in new)
 
     def _unused_trees(self) -> list[Path]:
         """Newest first."""

@@ -18,7 +18,7 @@ from ...hostfs.disk_use import disk_use
 from ...hostfs.removal import remove_tree
 from ...text import printable, quoted
 from . import kept
-from .catalog import Catalog, Use, VolumeRecord, add_use
+from .catalog import Catalog, StorageUse, VolumeRecord, add_use
 
 MAX_VOLUMES = 1000
 """Not counting those that belong to folders."""
@@ -53,19 +53,19 @@ class Volumes:
     def rename(self, owner: str, name: str, new_name: str) -> None:
         """Do nothing if there is no such volume, or the new name is taken."""
         if self.get(owner, name):
-            with self._catalog.changing() as database:
+            with self._catalog.transaction() as database:
                 renaming = "UPDATE OR IGNORE volumes SET name = ? WHERE owner = ? AND name = ?"
                 database.execute(renaming, (new_name, owner, name))
 
     def create(self, owner: str, name: str, capacity: int | None, kept_for: str | None, made: Path) -> None:
         """From a folder on the same disk, which is moved."""
-        with self._catalog.changing() as database:
+        with self._catalog.transaction() as database:
             self.check_name(owner, name, kept_for)
             made.rename(self.top / self._insert(database, owner, name, capacity, kept_for).place)
 
-    def attach_kept(self, owner: str, name: str, folder: str, use: Use) -> VolumeRecord:
+    def attach_kept(self, owner: str, name: str, folder: str, use: StorageUse) -> VolumeRecord:
         """Attach one of a folder's own volumes, which all its sandboxes write. It begins empty if it is missing."""
-        with self._catalog.changing() as database:
+        with self._catalog.transaction() as database:
             volume = self.get(owner, name) or self._insert(database, owner, name, None, folder)
             add_use(database, self._of(volume.place, use))
             (self.top / volume.place).mkdir(exist_ok=True)
@@ -74,7 +74,7 @@ class Volumes:
 
     def move_into(self, volume: VolumeRecord, mounted: Path, sandbox: str) -> bool:
         """Have a volume show in a folder that a box has mounted. Return False if another sandbox is using it."""
-        with self._catalog.changing(), contextlib.suppress(OSError):
+        with self._catalog.transaction(), contextlib.suppress(OSError):
             if not self._catalog.uses("thing = ? AND sandbox != ?", volume.place, sandbox):
                 try:
                     kept.move_into(self.top / volume.place, mounted)
@@ -84,7 +84,7 @@ class Volumes:
         return False
 
     @contextlib.contextmanager
-    def turn_at(self, volume: VolumeRecord) -> Iterator[None]:
+    def locked(self, volume: VolumeRecord) -> Iterator[None]:
         """Keep out every other process that asks for a turn at this volume."""
         descriptor = os.open(self.top / volume.place, os.O_RDONLY)
         try:
@@ -96,15 +96,15 @@ class Volumes:
     def drop_if_unused(self, place: str) -> None:
         """Delete a kept layer that no sandbox has, and that holds nothing worth keeping."""
         where = "place = ? AND name LIKE ? AND place NOT IN (SELECT thing FROM uses UNION SELECT sandbox FROM uses)"
-        with self._catalog.changing() as database:
+        with self._catalog.transaction() as database:
             for volume in self._catalog.volumes(f"kept_for NOT NULL AND {where}", place, f"{kept.LAYER_PREFIX}-%"):
                 kept.finish_move(self.top / place)
                 if kept.is_unused(self.top / place):
                     self._delete(database, volume)
 
-    def attach(self, owner: str, name: str, use: Use) -> VolumeRecord:
+    def attach(self, owner: str, name: str, use: StorageUse) -> VolumeRecord:
         """One writer, or many readers."""
-        with self._catalog.changing() as database:
+        with self._catalog.transaction() as database:
             volume = self.find(owner, name)
             others = self._catalog.uses("thing = ? AND sandbox != ?", volume.place, use.sandbox)
             if volume.kept_for:
@@ -124,17 +124,17 @@ class Volumes:
             raise SandboxError("store_failed", f"The folder of the volume {quoted(name)} has gone.", hint)
         return volume
 
-    def reserve(self, use: Use) -> Path:
+    def reserve(self, use: StorageUse) -> Path:
         """Where to make a folder that may take a volume's place."""
         place = secrets.token_hex(6)
-        with self._catalog.changing() as database:
+        with self._catalog.transaction() as database:
             add_use(database, self._of(place, use))
             database.execute("INSERT INTO loose VALUES (?)", (place,))
         return self.top / place
 
     def replace(self, volume: VolumeRecord, place: str, sandbox: str, since: float | None) -> bool:
         """Give it a reserved folder's content, unless another sandbox is using it, or has `since` then."""
-        with self._catalog.changing() as database:
+        with self._catalog.transaction() as database:
             if self._catalog.uses("thing = ? AND sandbox != ?", volume.place, sandbox) or self._catalog.volumes(
                 "place = ? AND released > ?", volume.place, since
             ):
@@ -144,14 +144,14 @@ class Volumes:
         return True
 
     def delete(self, volume: VolumeRecord) -> None:
-        with self._catalog.changing() as database:
+        with self._catalog.transaction() as database:
             self._catalog.refuse_if_used(volume.place, f"The volume {quoted(volume.name)}")
             self._delete(database, volume)
 
-    def tidy(self) -> None:
+    def remove_loose(self) -> None:
         for (place,) in self._catalog.query("SELECT place FROM loose WHERE place NOT IN (SELECT thing FROM uses)"):
             remove_tree(self.top / place)
-            with self._catalog.changing() as database:
+            with self._catalog.transaction() as database:
                 database.execute("DELETE FROM loose WHERE place = ?", (place,))
 
     def _insert(
@@ -168,5 +168,5 @@ class Volumes:
         database.execute("DELETE FROM uses WHERE sandbox = ?", (volume.place,))
         database.execute("INSERT OR IGNORE INTO loose VALUES (?)", (volume.place,))
 
-    def _of(self, place: str, use: Use) -> Use:
+    def _of(self, place: str, use: StorageUse) -> StorageUse:
         return use._replace(thing=place, purpose=use.purpose or str(self.top / place))

@@ -11,7 +11,7 @@ from ...hostfs.transaction import Transaction
 from ...policy.folders import NEVER_COPIED
 from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from .blobs import Blobs
-from .folders import stored
+from .folders import stat_object
 from .manifest import Manifest, ManifestEntry
 
 
@@ -122,7 +122,7 @@ def _write(
     elif entry.kind == "link":
         change.directory.make_symlink(path, entry.content, entry.modified)
     else:
-        stored(blobs, entry)
+        stat_object(blobs, entry)
         mode = mode_for_guest_file(there, FileStat(0o100000 | entry.mode, 0, 0, 0)) if place.is_users else entry.mode
         draft = change.directory.atomic_file(path, mode, entry.modified)
         try:
