@@ -20,7 +20,7 @@ from ..wire import records
 from ..wire.http import Peer
 from . import replacing
 from .gateway import Gateway
-from .network import Network
+from .network.network import Network
 from .sandbox import Sandbox
 
 _PULSE = 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ..policy.access import Target
 from ..policy.spawn import Size, SpawnPolicy
-from .network import Heritage
+from .network.heritage import Heritage
 from .sandbox import Sandbox
 
 

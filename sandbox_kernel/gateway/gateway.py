@@ -27,12 +27,15 @@ from .ends import End
 from .expiry import Expiries, what_goes
 from .family import Child, Families, Seat
 from .garbage import Garbage
-from .insight import Insight
+from .insight.insight import Insight
 from .planner import Planner, default_name, folders_for, new_id
-from .pool import Maker, Pool, Room
-from .ports import Previews
+from .pool.making import Maker
+from .pool.pool import Pool
+from .pool.room import Room
+from .ports.registry import Previews
 from .sandbox import Identity, Sandbox, Services
-from .state import Storage, fitness
+from .state import fitness
+from .state.storage import Storage
 from .sweep import forget, own_folder
 from .ties import Ties
 

@@ -18,7 +18,7 @@ from ..hostfs.user_symlinks import open_write_window
 from ..store.relocation import known_folders
 from ..store.store import Store
 from ..store.write_history import GuestWriteHistory
-from .state import Layer, Storage
+from .state.storage import Layer, Storage
 from .sweep import own_folder
 
 

@@ -25,7 +25,8 @@ from ..text import some_of
 from .ends import BOX_WIPED
 from .running.launch import Launch
 from .starting import Started
-from .state import Layer, fitness, saving
+from .state import fitness, saving
+from .state.storage import Layer
 
 if TYPE_CHECKING:
     from .sandbox import Sandbox

@@ -27,19 +27,25 @@ from . import restarts
 from .ends import DESTROYED, End
 from .files.mirror import FolderMirror
 from .garbage import Garbage
-from .insight import Insight
+from .insight.insight import Insight
 from .lifetime import Activity
 from .link import Link
 from .moves import Moves
-from .network import Network
-from .patrol import Patrol
+from .network.network import Network
+from .patrol.patrol import Patrol
 from .planner import Planner
-from .pool import Room, Spare, Standby
+from .pool.room import Room
+from .pool.spare import Spare
+from .pool.standby import Standby
 from .ports.port_forwards import Exposures
 from .relay import CellSummary, Relay
-from .running import Interpreters, Notebook, Runs
+from .running.interpreters import Interpreters
+from .running.notebook import Notebook
+from .running.runs import Runs
 from .starting import Start, Started
-from .state import Carrier, Checkpoints, Layer, Storage
+from .state.carrier import Carrier
+from .state.checkpoints import Checkpoints
+from .state.storage import Layer, Storage
 from .workspace_sync.scheduler import WorkspaceSync
 
 T = TypeVar("T")

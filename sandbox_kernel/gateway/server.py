@@ -19,10 +19,10 @@ from ..store.relocation import known_folders
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import Peer
-from .call import InputStream
+from .call import Call, Client, InputStream
 from .family import Child
 from .gateway import Gateway
-from .handlers import HANDLERS, Call, Client
+from .handlers import HANDLERS
 from .sandbox import Sandbox
 from .workspace_sync.calls import and_sync
 

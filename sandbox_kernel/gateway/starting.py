@@ -12,8 +12,9 @@ from ..hostfs.errors import translate_os_errors
 from ..planning import Plan, agent_bundle, start_timeout
 from .files.client import GuestFiles
 from .link import Accept, Link
-from .patrol import Covers
-from .state import Layer, Storage, far
+from .patrol.covers import Covers
+from .state import far
+from .state.storage import Layer, Storage
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel.aio import TaskSet
-from sandbox_kernel.gateway.patrol import Patrol
-from sandbox_kernel.gateway.patrol.patrol import _Watched
+from sandbox_kernel.gateway.patrol.patrol import Patrol, _Watched
 
 MIB = 1 << 20
 PATIENCE = 120

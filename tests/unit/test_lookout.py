@@ -12,7 +12,8 @@ from sandbox_kernel.engines import poller
 from sandbox_kernel.engines.linux import memory_watchdog
 from sandbox_kernel.engines.poller import POLLER, Watch
 from sandbox_kernel.gateway import pace
-from sandbox_kernel.gateway.patrol import DiskMeter, disk
+from sandbox_kernel.gateway.patrol import disk
+from sandbox_kernel.gateway.patrol.disk import DiskMeter
 
 MIB = 1 << 20
 

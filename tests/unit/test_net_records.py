@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.gateway.network import journal, requests, suggest
+from sandbox_kernel.gateway.network import journal, requests
+from sandbox_kernel.gateway.network.suggestion import suggest
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.rules import Rule
 from sandbox_kernel.store import net_log

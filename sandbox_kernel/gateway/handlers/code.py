@@ -7,7 +7,7 @@ from ...errors import SandboxError
 from .. import ends
 from ..call import Call, pair
 from ..relay import GuestKernel
-from ..running import Outcome
+from ..running.outcome import Outcome
 from . import commands
 
 _SUBJECT = "The code"

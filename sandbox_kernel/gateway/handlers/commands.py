@@ -22,7 +22,7 @@ from ...wire import records
 from .. import ends
 from ..call import Call, argument, pair
 from ..link import Command, Link, Process
-from ..running import Entry
+from ..running.runs import Entry
 
 MAX_OUTPUT = 1 << 20
 """Kept of each of stdout and stderr, unless they are streamed."""

@@ -18,7 +18,8 @@ from ...policy.units import parse_duration
 from ...text import printable, quoted
 from .. import family
 from ..call import Call, argument, pair
-from ..network import Heritage, Network
+from ..network.heritage import Heritage
+from ..network.network import Network
 from ..sandbox import Sandbox
 from . import creation, lifecycle, network, variables
 

@@ -23,10 +23,10 @@ from ...policy.regions import HOST_IMAGE
 from ...policy.settings import Settings
 from ...text import BothEnds, Tail, printable, quoted
 from ..call import Call, argument, pair
-from ..images import Shelf, promoting
+from ..images import promoting
 from ..images.building import Build, reads_context
 from ..images.context import Context, read_recipe
-from ..images.shelf import About, Kept, is_same_name, new_name
+from ..images.shelf import About, Kept, Shelf, is_same_name, new_name
 from ..sandbox import Sandbox
 from . import commands, creation, snapshots
 

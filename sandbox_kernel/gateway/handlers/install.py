@@ -13,7 +13,7 @@ from ...policy import packages
 from ...policy.rules import parse_entry
 from ..call import Call, argument, pair
 from ..link import Command, Link
-from ..network import Network
+from ..network.network import Network
 from ..running.probes import probe
 from ..sandbox import Sandbox
 from . import commands, system_packages

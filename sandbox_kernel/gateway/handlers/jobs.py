@@ -14,7 +14,7 @@ from ...text import BothEnds
 from .. import ends
 from ..call import Call, argument, pair
 from ..link import Link, Process
-from ..running import Entry
+from ..running.runs import Entry
 from ..sandbox import Sandbox
 from . import commands
 

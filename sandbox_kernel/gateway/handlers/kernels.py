@@ -12,7 +12,8 @@ from ...api.kernels import RUN_KERNEL, SIGNAL_KERNEL, KernelExit, RunKernel, Sig
 from ...api.lifecycle import WARM, CreateSandbox, KeepWarm
 from ...errors import SandboxError
 from ..call import Call, pair
-from ..running import Launch, Notebook
+from ..running.launch import Launch
+from ..running.notebook import Notebook
 from ..sandbox import Sandbox
 
 _KILL_GRACE = 2

@@ -31,7 +31,7 @@ from ...store import saved_policy
 from ...text import printable
 from .. import family
 from ..call import Call, argument, pair
-from ..network import Network
+from ..network.network import Network
 from ..ties import Tie
 
 

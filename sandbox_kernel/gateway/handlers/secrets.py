@@ -19,7 +19,7 @@ from ...store.key_records import CredentialChoice
 from ...text import printable, quoted
 from .. import file_keys
 from ..call import Call, argument, pair
-from ..network import Network
+from ..network.network import Network
 from ..sandbox import Sandbox
 
 _SOURCE = "set while it ran"

@@ -23,7 +23,8 @@ from ..call import Call, argument, pair
 from ..files.client import GuestFiles
 from ..replacing import Change
 from ..sandbox import Sandbox
-from ..state import Checkpoint, fitness, saving, variables
+from ..state import fitness, saving, variables
+from ..state.checkpoints import Checkpoint
 
 _PATIENCE = 2
 _MOST_LEFT = 100

@@ -18,8 +18,9 @@ from ...wire import records
 from ..call import Call
 from ..files.client import GuestFiles
 from ..gateway import Gateway
-from ..images import Shelf, fittings
+from ..images import fittings
 from ..images.deriving import Derivation
+from ..images.shelf import Shelf
 from ..link import Command
 from ..replacing import Change
 from ..running.probes import probe

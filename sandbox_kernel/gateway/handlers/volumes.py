@@ -19,7 +19,7 @@ from ...store.snapshots.manifest import size_of
 from ...store.snapshots.store import SnapshotStore
 from ...text import wellformed
 from ..call import Call, argument, pair
-from ..images import reclaim
+from ..images.shelf import reclaim
 from ..state import room
 
 _PATIENCE = 30

@@ -15,8 +15,8 @@ from ...egress import trust
 from ...engines import text_member
 from ...policy.folders import within
 from ...wire import records
-from ..network import Network
 from ..network.delivery import Parcel
+from ..network.network import Network
 from . import packing
 
 _SCRIPT = f"{records.RUN_FOLDER}/step.sh"

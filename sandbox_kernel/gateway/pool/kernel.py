@@ -15,7 +15,8 @@ from ...text import printable
 from ...wire import records
 from ..link import Link, Spareness
 from ..relay import Message
-from ..running import Launch, Outcome, cell
+from ..running.launch import Launch
+from ..running.outcome import Outcome, cell
 
 _PATIENCE = 2
 _HARMLESS = "--HistoryManager.hist_file=:memory:"

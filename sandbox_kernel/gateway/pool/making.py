@@ -23,10 +23,10 @@ from ...store.snapshots.store import SnapshotStore
 from ...store.store import Store
 from ...store.write_history import GuestWriteHistory
 from ..link import Link
-from ..network import Delivery, Parcel
+from ..network.delivery import Delivery, Parcel
 from ..planner import default_name, folders_for, new_id
 from ..starting import Start
-from ..state import Storage
+from ..state.storage import Storage
 from ..sweep import forget, own_folder
 from . import fit
 from .kernel import SpareKernel, can_wait

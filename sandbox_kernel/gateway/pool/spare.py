@@ -14,8 +14,9 @@ from ...hostfs.removal import empty_tree
 from ...planning import Plan
 from ...wire.aio import Channel
 from ..link import Accept
-from ..network import Delivery
-from ..patrol import Covers, DiskMeter
+from ..network.delivery import Delivery
+from ..patrol.covers import Covers
+from ..patrol.disk import DiskMeter
 from ..starting import Started
 from . import fit
 from .kernel import SpareKernel

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from ...errors import SandboxError
 from ...planning import Plan
 from ..link import Link
-from ..running import Launch, Notebook
+from ..running.launch import Launch
+from ..running.notebook import Notebook
 from .kernel import SpareKernel, can_wait, is_affordable
 from .room import Room
 

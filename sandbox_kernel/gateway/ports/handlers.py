@@ -14,8 +14,8 @@ from ...policy.units import parse_duration
 from ...text import printable
 from ..call import Call, argument, pair
 from ..link import Link
-from . import Entry, describe
-from .addresses import check_public
+from .addresses import check_public, describe
+from .entry import Entry
 from .registry import refusal_for_code
 
 

@@ -14,7 +14,7 @@ from ...wire import records
 from ..files.client import GuestFiles
 from ..link import Link
 from ..relay import GuestKernel
-from ..running import Outcome
+from ..running.outcome import Outcome
 
 if TYPE_CHECKING:
     from ..sandbox import Sandbox

@@ -16,7 +16,7 @@ from ...policy.folders import LAYER
 from ...text import printable
 from ...wire.mux import ProtocolError
 from ..link import Link
-from ..patrol import Patrol
+from ..patrol.patrol import Patrol
 from .client import GuestSyncClient
 from .sync_pass import SyncBudget, SyncReport
 from .synced_folder import SyncedFolder
