@@ -10,7 +10,6 @@ from ...errors import SandboxError
 from ...store.net_log import MAX_ROWS
 from ...text import quoted
 from ..call import Call, pair
-from ..network.suggestion import suggest
 
 
 async def read(call: Call, request: n.ReadLog) -> n.NetLog:

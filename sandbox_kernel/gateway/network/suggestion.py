@@ -10,7 +10,7 @@ from ...policy.network import GRANTABLE, entry_for
 from .journal import OTHERS
 
 
-def suggest(entries: Sequence[LogEntry]) -> Suggestion:
+def suggest_rules(entries: Sequence[LogEntry]) -> Suggestion:
     """What was refused is listed but left off: the code chose those names."""
     named = [entry for entry in entries if entry.host != OTHERS and not entry.host.startswith("-")]
     used = [entry for entry in named if entry.decision == "allowed" and entry.count and not is_link(entry.host)]

@@ -24,7 +24,7 @@ from ...store.store import Store
 from ...store.write_history import GuestWriteHistory
 from ..link import Link
 from ..network.delivery import Delivery, Parcel
-from ..planner import default_name, folders_for, new_id
+from ..planner import folders_for, new_id
 from ..starting import Start
 from ..state.storage import Storage
 from ..sweep import forget, own_folder
@@ -63,9 +63,7 @@ class Maker:
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(self._remove, id)
             # So that a sweep finds its folders.
-            await to_thread_uncancellable(
-                self.store.add_sandbox, id, default_name(request, id), str(os.getuid()), self.gateway
-            )
+            await to_thread_uncancellable(self.store.add_sandbox, id, f"warm box {id}", str(os.getuid()), self.gateway)
             storage = Storage(self.depot, own_folder(self.places, id), ("", id, ""), None)
             plan = await to_thread_uncancellable(self._plan, id, request, storage, attaches)
             undo.callback(plan.close)
