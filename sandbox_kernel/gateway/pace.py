@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ..engines.poller import POLLER, Watch
 
 _DELAY = 0.1
-_LINGER = 1.0
+_ACTIVE_FOR = 1.0
 """A look that comes sooner after a stir may have been too early."""
 _NOISE = 0.001
 _NOISE_A_SECOND = 0.0003
@@ -22,7 +22,7 @@ class Pace:
 
     def stir(self) -> None:
         """It is about to run something, or has."""
-        self._stirred = time.monotonic() + _LINGER
+        self._stirred = time.monotonic() + _ACTIVE_FOR
         while self._resting:  # not at once, when a quick cell would have to share the loop with them
             asyncio.get_running_loop().call_later(_DELAY, self._resting.pop().set)
 

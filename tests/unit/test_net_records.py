@@ -9,7 +9,7 @@ import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.network import journal, requests
-from sandbox_kernel.gateway.network.suggestion import suggest
+from sandbox_kernel.gateway.network.suggestion import suggest_rules
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.rules import Rule
 from sandbox_kernel.store import net_log
@@ -48,7 +48,7 @@ def test_a_log_of_format_1_opens(log, tmp_path):
         database.executescript((Path(__file__).parents[1] / "formats/network-1.sql").read_text())
     (entry,) = log.of_folder("/home/example/project/below", 10)
     assert (entry.cell, entry.host, entry.received, entry.secrets) == (3, "a.test", 2000, ["KEY"])
-    assert suggest([entry]).allowed == ["a.test"]
+    assert suggest_rules([entry]).allowed == ["a.test"]
 
 
 @pytest.mark.parametrize("lifetime", [3600, -1])

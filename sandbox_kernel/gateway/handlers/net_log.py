@@ -10,6 +10,7 @@ from ...errors import SandboxError
 from ...store.net_log import MAX_ROWS
 from ...text import quoted
 from ..call import Call, pair
+from ..network.suggestion import suggest_rules
 
 
 async def read(call: Call, request: n.ReadLog) -> n.NetLog:
@@ -17,7 +18,7 @@ async def read(call: Call, request: n.ReadLog) -> n.NetLog:
 
 
 async def suggest(call: Call, request: m.HistoricalRequest) -> n.Suggestion:
-    return await asyncio.to_thread(suggest, await _entries(call, request, MAX_ROWS))
+    return await asyncio.to_thread(suggest_rules, await _entries(call, request, MAX_ROWS))
 
 
 async def _entries(call: Call, request: m.HistoricalRequest, limit: int) -> list[n.LogEntry]:
