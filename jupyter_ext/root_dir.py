@@ -9,7 +9,7 @@ from sandbox_kernel.hostfs.symlinks import resolve
 from sandbox_kernel.policy.folders import within
 from sandbox_kernel.store.write_history import GuestWriteHistory
 from sandbox_kernel.text import quoted
-from sandbox_kernel.wire.names import spell, unspell
+from sandbox_kernel.wire.filenames import escape_filename, unescape_filename
 
 _LONGEST = 4096
 
@@ -30,7 +30,7 @@ class ServerRoot:
         if not is_near or not within(real := resolve(joined, self.marks), real_root):
             hint = "Give a path relative to that root, with no link on the way that leads out of it."
             raise SandboxError("forbidden", f"{quoted(path)} is outside the Jupyter server's root.", hint)
-        if len(spell(os.fsencode(real))) > _LONGEST:
+        if len(escape_filename(os.fsencode(real))) > _LONGEST:
             message = f"With the server's root before it, {quoted(path)} is longer than {_LONGEST} characters."
             raise SandboxError("bad_request", message, "Use a shorter path.")
         if not self.allow_hidden and "/." in real.removeprefix(real_root.rstrip("/")):
@@ -40,7 +40,7 @@ class ServerRoot:
 
     def confine_spelled(self, path: str) -> str:
         """For a field with escapes in it. What is checked must be what the gateway will open."""
-        return spell(os.fsencode(self.confine(os.fsdecode(unspell(path)))))
+        return escape_filename(os.fsencode(self.confine(os.fsdecode(unescape_filename(path)))))
 
 
 def root_of(server: Any, contents: Any) -> str:

@@ -44,7 +44,7 @@ def no_sandbox(shown: str) -> SandboxError:
     return SandboxError("not_found", f"There is no sandbox {shown}.", hint)
 
 
-def has_ended(shown: str, why: str, hint: str) -> SandboxError:
+def sandbox_ended(shown: str, why: str, hint: str) -> SandboxError:
     """Make the error for a sandbox that is known to have ended. `why` is one or more sentences."""
     return SandboxError("not_found", f"There is no sandbox {shown} any more. {why}", hint or "Create another.")
 

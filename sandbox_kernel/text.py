@@ -42,7 +42,7 @@ def format_size(size: int) -> str:
     return f"{size}B"
 
 
-class Tail:
+class TailBuffer:
     """The end of a stream of bytes, for quoting in an error."""
 
     def __init__(self, limit: int = 4000) -> None:
@@ -57,7 +57,7 @@ class Tail:
         return printable("\n".join(last), self._limit, keep="\n")
 
 
-class BothEnds:
+class HeadTailBuffer:
     """The start and the end of a stream of bytes, with a count of what lay between."""
 
     def __init__(self, limit: int) -> None:

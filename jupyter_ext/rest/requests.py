@@ -15,7 +15,7 @@ from sandbox_kernel.api.lifecycle import UNTIL_DISCONNECT
 from sandbox_kernel.api.operation import MAX_REQUEST_BYTES, FieldInfo, fields, too_large
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.text import quoted
-from sandbox_kernel.wire.names import spell, unspell
+from sandbox_kernel.wire.filenames import escape_filename, unescape_filename
 
 from .routes import Route
 
@@ -136,7 +136,7 @@ def _value(field: FieldInfo, text: str) -> object:
 
 def _text(field: FieldInfo, data: bytes) -> str:
     if field.is_spelled:  # a file's name may come as its bytes, or as `ls` spells it
-        return spell(unspell(data.decode(errors="surrogateescape")))
+        return escape_filename(unescape_filename(data.decode(errors="surrogateescape")))
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""The operations for files. A byte of a name that is not UTF-8 is spelled \\xNN, as `wire.names` says."""
+"""The operations for files. A byte of a name that is not UTF-8 is spelled \\xNN, as `wire.filenames` says."""
 
 import posixpath
 from collections.abc import Iterator

@@ -35,7 +35,7 @@ class FieldInfo:
     choices: tuple[str, ...]
     is_host_path: bool
     is_spelled: bool
-    """A path in which a byte that is not UTF-8 can be written, as `wire.names` says."""
+    """A path in which a byte that is not UTF-8 can be written, as `wire.filenames` says."""
 
 
 _known: dict[type, list[FieldInfo]] = {}

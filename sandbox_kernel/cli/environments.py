@@ -16,7 +16,7 @@ import click
 import msgspec
 
 from ..errors import SandboxError, suggest
-from ..text import Tail, printable, quoted
+from ..text import TailBuffer, printable, quoted
 
 _PATIENCE = 60
 _OLDEST = (3, 9)
@@ -94,7 +94,7 @@ def _program_at(given: str) -> str:
 
 
 def _ask(python: str) -> _Answer:
-    said = Tail()
+    said = TailBuffer()
     try:
         done = subprocess.run(
             [python, "-E", "-c", _ASK], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE

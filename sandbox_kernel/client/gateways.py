@@ -14,7 +14,7 @@ from ..api.lifecycle import PING, STOP
 from ..api.messages import Request
 from ..api.paths import RuntimePaths, digest, is_listening, is_locked
 from ..errors import SandboxError
-from ..text import Tail
+from ..text import TailBuffer
 from .connection import Connection, GatewayLost
 
 _PACKAGE = Path(__file__).parent.parent
@@ -109,7 +109,7 @@ async def connect() -> Connection:
         await _ensure_listening(places, path)
         with contextlib.suppress(GatewayLost):
             return await ping(path)
-    log = Tail()
+    log = TailBuffer()
     with contextlib.suppress(OSError):
         log.add(log_file(path).read_bytes())
     raise SandboxError(

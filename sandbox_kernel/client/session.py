@@ -33,9 +33,9 @@ from ..api.operation import Operation, ReplyT, RequestT, fields
 from ..api.paths import RuntimePaths
 from ..api.ports import PublicOrigin
 from ..api.snapshots import Clone
-from ..errors import SandboxError, has_ended, no_sandbox
+from ..errors import SandboxError, no_sandbox, sandbox_ended
 from ..text import quoted
-from ..wire.names import spell, unspell
+from ..wire.filenames import escape_filename, unescape_filename
 from .caller import base_caller, describe_caller
 from .connection import Connection, Feed, GatewayLost, OnEvent
 from .gateways import connect, ping
@@ -103,7 +103,7 @@ class Session:
             if field.is_spelled and isinstance(path := values.get(field.name), str):
                 slash = "/" * (str(given.get(field.name)).endswith("/") and not path.endswith("/"))  # it means a folder
                 with contextlib.suppress(UnicodeEncodeError):  # refused below
-                    values[field.name] = spell(unspell(path)) + slash
+                    values[field.name] = escape_filename(unescape_filename(path)) + slash
         own = None
         if "caller" in operation.request.__struct_fields__:
             values["caller"], own = await self._caller(operation, values.get("profile"))
@@ -150,7 +150,7 @@ class Session:
     async def _not_found(self, reference: str) -> SandboxError:
         """Make the error for a sandbox that no gateway has. It says why that ended, if it is on record."""
         if ending := await self._recorded_end(reference):
-            return has_ended(quoted(reference), ending["message"], ending.get("hint", ""))
+            return sandbox_ended(quoted(reference), ending["message"], ending.get("hint", ""))
         return no_sandbox(quoted(reference))
 
     async def _recorded_end(self, reference: str) -> dict[str, str] | None:

@@ -8,13 +8,41 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 
+import h11
+
 from ..policy.hosts import Address, Endpoint, unmapped
 from ..policy.network import NetworkPolicy
 from ..policy.upstream import Upstream
-from ..wire.aio import Duplex, SocketDuplex
+from ..wire.aio import Duplex, PrefixedStream, SocketDuplex
+from ..wire.http import HttpPeer
 from ..workers import Workers
-from . import upstream
 from .errors import Blocked, Unreachable
+
+
+def upstream_headers(proxy: Upstream) -> list[tuple[bytes, bytes]]:
+    return [(b"Proxy-Authorization", proxy.authorization.encode())] if proxy.authorization else []
+
+
+def upstream_refusal(endpoint: Endpoint, status: int) -> Unreachable:
+    why = "did not accept the credentials in network.proxy" if status == 407 else f"refused it with status {status}"
+    return Unreachable(f"{endpoint} could not be reached: the upstream proxy {why}")
+
+
+async def _connect_through(duplex: Duplex, proxy: Upstream, endpoint: Endpoint) -> Duplex:
+    peer, target = HttpPeer(duplex, server=False), str(endpoint).encode()
+    await peer.send(
+        h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *upstream_headers(proxy)]),
+        h11.EndOfMessage(),
+    )
+    try:
+        while not isinstance(response := await peer.receive(), h11.Response):
+            pass
+    except h11.RemoteProtocolError:
+        raise Unreachable(f"{endpoint} could not be reached: the upstream proxy gave no HTTP reply") from None
+    if not 200 <= response.status_code < 300:
+        raise upstream_refusal(endpoint, response.status_code)
+    return PrefixedStream(duplex, peer.state.trailing_data[0])
+
 
 CONNECT_TIMEOUT = 30
 _ATTEMPT_TIMEOUT = 5
@@ -56,7 +84,7 @@ def _own_addresses() -> Collection[Address]:
 
 
 @dataclass(frozen=True)
-class Network:
+class DialerBackend:
     """All of the dialer's I/O."""
 
     resolve: Callable[[str], Awaitable[Sequence[Address]]] = _resolve
@@ -65,7 +93,7 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Dialled:
+class DialResult:
     duplex: Duplex
     actual: Endpoint | None
     """The address that was vetted. None where a proxy looks the name up."""
@@ -79,11 +107,11 @@ class Dialled:
 class Dialer:
     """One sandbox's."""
 
-    def __init__(self, network: Network | None = None) -> None:
-        self._network = network or Network()
+    def __init__(self, network: DialerBackend | None = None) -> None:
+        self._network = network or DialerBackend()
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
-    async def dial(self, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool = False) -> Dialled:
+    async def dial(self, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool = False) -> DialResult:
         if denial := policy.check_name(endpoint):
             raise Blocked(denial)
         proxy = policy.proxy_for(endpoint)
@@ -101,16 +129,16 @@ class Dialer:
         except OSError as error:
             raise Unreachable(f"{subject} could not be reached: {_cause(error)}") from None
 
-    async def _through(self, proxy: Upstream, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool) -> Dialled:
+    async def _through(self, proxy: Upstream, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool) -> DialResult:
         """There is no falling back to a direct connection."""
         actual = None
         if not isinstance(endpoint.host, str):
             actual = Endpoint(_vet(endpoint, policy, [endpoint.host], self._network.own_addresses())[0], endpoint.port)
         duplex = (await self._first_to_answer(await self._addresses(proxy.endpoint), proxy.endpoint.port)).duplex
         if for_http:
-            return Dialled(duplex, actual, proxy)
+            return DialResult(duplex, actual, proxy)
         try:
-            return Dialled(await upstream.tunnel(duplex, proxy, endpoint), actual)
+            return DialResult(await _connect_through(duplex, proxy, endpoint), actual)
         except BaseException:
             duplex.close()
             raise
@@ -127,14 +155,14 @@ class Dialer:
         pairs = zip_longest((a for a in found if a.version == first), (a for a in found if a.version != first))
         return [address for address in chain.from_iterable(pairs) if address is not None]
 
-    async def _first_to_answer(self, addresses: Sequence[Address], port: int) -> Dialled:
+    async def _first_to_answer(self, addresses: Sequence[Address], port: int) -> DialResult:
         for address in addresses[:-1]:
             try:
                 async with asyncio.timeout(_ATTEMPT_TIMEOUT):
-                    return Dialled(await self._network.connect(address, port), Endpoint(address, port))
+                    return DialResult(await self._network.connect(address, port), Endpoint(address, port))
             except OSError:
                 continue
-        return Dialled(await self._network.connect(addresses[-1], port), Endpoint(addresses[-1], port))
+        return DialResult(await self._network.connect(addresses[-1], port), Endpoint(addresses[-1], port))
 
 
 def _vet(

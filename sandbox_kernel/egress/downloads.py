@@ -6,18 +6,19 @@ import contextlib
 import h11
 
 from ..policy import downloads
-from ..wire.http import Peer
+from ..wire.http import Headers, HttpPeer, header
 from .errors import Blocked
-from .gate import Connection, Gate
+from .gate import EgressConnection, Gate
 from .presets import STAND_IN_TOKEN
-from .replies import header
-from .substitution import MIRROR, Headers, Substitution
+from .substitution import MIRROR, Substitution
 
 QUERY_TIMEOUT = 60
 _DRAIN_SECONDS = 5
 
 
-async def admit(gate: Gate, connection: Connection, client: Peer, request: h11.Request, target: bytes) -> bytes | None:
+async def admit(
+    gate: Gate, connection: EgressConnection, client: HttpPeer, request: h11.Request, target: bytes
+) -> bytes | None:
     """Raise Blocked unless the request is a download, or the user allows it. Return its body if that had to be read."""
     endpoint = connection.endpoint
     if not gate.check_upload(connection):
@@ -47,7 +48,7 @@ async def admit(gate: Gate, connection: Connection, client: Peer, request: h11.R
     return body
 
 
-def without_own_login(gate: Gate, connection: Connection, sent: Headers, change: Substitution) -> Headers:
+def without_own_login(gate: Gate, connection: EgressConnection, sent: Headers, change: Substitution) -> Headers:
     """Put the user's secrets into the headers that the guest sent, and take out any login that is the guest's own.
 
     The request goes on without it, since a public file is still served. The user is told.
@@ -74,7 +75,7 @@ def without_own_login(gate: Gate, connection: Connection, sent: Headers, change:
     return kept
 
 
-async def _drain(client: Peer) -> None:
+async def _drain(client: HttpPeer) -> None:
     """Read and drop the rest of the request. A client that is cut off while it sends never sees the refusal."""
     with contextlib.suppress(TimeoutError, h11.RemoteProtocolError):
         async with asyncio.timeout(_DRAIN_SECONDS):

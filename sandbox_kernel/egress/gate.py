@@ -13,8 +13,8 @@ from ..policy.links import is_link
 from ..policy.network import DOWNLOAD_ONLY, Denial, NetworkPolicy
 from ..policy.rules import Rule, rule_for
 from ..wire.aio import Duplex
-from .authority import Authority
-from .dialer import Dialer, Dialled
+from .ca import CertificateAuthority
+from .dialer import Dialer, DialResult
 from .errors import Blocked, Unreachable
 from .tokens import HUBS, IssuedTokens
 from .vault import Vault
@@ -25,13 +25,13 @@ _QUERIES_AT_ONCE = 8
 
 
 @dataclass
-class Tally:
+class TrafficCount:
     sent: int = 0
     received: int = 0
     secrets: set[str] = field(default_factory=set)
 
 
-class Observer(Protocol):
+class GateObserver(Protocol):
     async def appeal(self, endpoint: Endpoint) -> bool:
         """No rule names the endpoint. True lets this one connection through; so does changing the policy."""
 
@@ -43,14 +43,14 @@ class Observer(Protocol):
 
     def opened(self, endpoint: Endpoint) -> None: ...
 
-    def tally(self, endpoint: Endpoint) -> Tally:
+    def tally(self, endpoint: Endpoint) -> TrafficCount:
         """Where to count what passes now. A connection may outlast the cell that opened it."""
 
 
-class Connection:
+class EgressConnection:
     """To one allowed endpoint. Once it has been cut, nothing more passes either way."""
 
-    def __init__(self, endpoint: Endpoint, dialled: Dialled, once: Rule | None, gate: "Gate") -> None:
+    def __init__(self, endpoint: Endpoint, dialled: DialResult, once: Rule | None, gate: "Gate") -> None:
         self.endpoint, self.dialled, self.once = endpoint, dialled, once
         self.is_opaque = False
         self.is_unverified = False
@@ -83,7 +83,7 @@ class Connection:
         self._gate.connections.discard(self)
         self._inner.abort()
 
-    def _count(self, size: int) -> Tally:
+    def _count(self, size: int) -> TrafficCount:
         if size and not self._is_cut and (denial := self._gate.spent):
             self._gate.observer.refused(self.endpoint, denial)
             self.abort()
@@ -96,12 +96,12 @@ class Connection:
 class Gate:
     """One for each sandbox. With no policy it denies everything."""
 
-    def __init__(self, dialer: Dialer, observer: Observer) -> None:
+    def __init__(self, dialer: Dialer, observer: GateObserver) -> None:
         self.policy = NetworkPolicy()
         self.vault = Vault()
         self.observer = observer
-        self.connections: set[Connection] = set()
-        self.authority: Authority | None = None
+        self.connections: set[EgressConnection] = set()
+        self.authority: CertificateAuthority | None = None
         self.roots = ""
         """What a server's certificate must lead to. Never the sandbox's own authority."""
         self.mirror_roots: Mapping[Rule, str | None] = {}
@@ -111,7 +111,7 @@ class Gate:
         self.query_slots = asyncio.Semaphore(_QUERIES_AT_ONCE)
         """Held while the body of a read-only POST is taken into memory."""
         self.inspects_all = False
-        self.carried = Tally()
+        self.carried = TrafficCount()
         self.allowance = math.inf
         """Once that many bytes have been carried, both ways together, all is refused with `when_spent`."""
         self.when_spent: Denial | None = None
@@ -135,13 +135,13 @@ class Gate:
             return None
         return next(filter(None, choices), self.roots)
 
-    def check_upload(self, connection: Connection, what: str = "an upload") -> Denial | None:
+    def check_upload(self, connection: EgressConnection, what: str = "an upload") -> Denial | None:
         """Say why this connection may only download. If it may do more, `enforce` cuts it once that is no longer so."""
         denial = self._with(connection.once).check_upload(connection.endpoint, what)
         connection.may_upload |= denial is None
         return denial
 
-    async def appeal_upload(self, connection: Connection, what: str) -> Denial | None:
+    async def appeal_upload(self, connection: EgressConnection, what: str) -> Denial | None:
         """Like `check_upload`, but first let the user allow it, where the profile has them asked."""
         denial = self.check_upload(connection, what)
         if denial and denial.reason == DOWNLOAD_ONLY and await self.observer.appeal(connection.endpoint):
@@ -155,12 +155,12 @@ class Gate:
         endpoints = (Endpoint(str(rule.target), rule.port or 443) for rule in rules)
         return any(not self.inspects(endpoint) and not self.policy.check_name(endpoint) for endpoint in endpoints)
 
-    async def open(self, endpoint: Endpoint, for_http: bool = False) -> Connection:
+    async def open(self, endpoint: Endpoint, for_http: bool = False) -> EgressConnection:
         with self.reporting(endpoint), self._slot(endpoint):
             denial = self.policy.check_name(endpoint)
             is_granted = denial and denial.reason == "not_allowed" and await self.observer.appeal(endpoint)
             once = rule_for(endpoint) if is_granted else None
-            connection = Connection(endpoint, await self._dial(endpoint, once, for_http), once, self)
+            connection = EgressConnection(endpoint, await self._dial(endpoint, once, for_http), once, self)
             if denial := self._recheck(connection):  # the rules changed while it was dialled
                 connection.abort()
                 raise Blocked(denial)
@@ -209,14 +209,14 @@ class Gate:
         finally:
             self._opening -= 1
 
-    async def _dial(self, endpoint: Endpoint, once: Rule | None, for_http: bool) -> Dialled:
+    async def _dial(self, endpoint: Endpoint, once: Rule | None, for_http: bool) -> DialResult:
         if not is_link(endpoint.host):
             return await self._dialer.dial(endpoint, self._with(once), for_http)
         if denial := self.policy.check_name(endpoint):
             raise Blocked(denial)
-        return Dialled(await self.peers[endpoint](endpoint), None)
+        return DialResult(await self.peers[endpoint](endpoint), None)
 
-    def _is_unfit(self, connection: Connection) -> bool:
+    def _is_unfit(self, connection: EgressConnection) -> bool:
         """Say whether an allowed connection was set up with fewer checks than it would get now."""
         return (
             (connection.is_opaque and self.inspects(connection.endpoint, connection.once))
@@ -227,7 +227,7 @@ class Gate:
     def _with(self, once: Rule | None) -> NetworkPolicy:
         return replace(self.policy, allow=[*self.policy.allow, once]) if once else self.policy
 
-    def _recheck(self, connection: Connection) -> Denial | None:
+    def _recheck(self, connection: EgressConnection) -> Denial | None:
         policy, endpoint, dialled = self._with(connection.once), connection.endpoint, connection.dialled
         if denial := policy.check_name(endpoint):
             return denial

@@ -9,9 +9,8 @@ from urllib.parse import quote
 
 from ..policy.hosts import Endpoint
 from ..policy.secrets import CREDENTIAL_HEADERS, Scope
+from ..wire.http import Headers
 from .vault import PLACEHOLDER_PREFIX, Vault
-
-Headers = list[tuple[bytes, bytes]]
 
 MAX_BODY_BYTES = 1 << 20
 MIRROR = "mirror credentials"

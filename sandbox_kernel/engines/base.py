@@ -14,7 +14,7 @@ from ..policy.folders import between, outermost, within
 from ..policy.gpus import Gpus
 from ..policy.hosts import Endpoint
 from ..policy.regions import Region
-from ..text import Tail
+from ..text import TailBuffer
 from ..wire.aio import Channel
 from .images import Images
 
@@ -208,7 +208,7 @@ class Box(ABC):
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
         self.writer = writer
-        self.stderr = Tail()
+        self.stderr = TailBuffer()
 
     async def read(self) -> bytes:
         """The next bytes of the command's stdout, or b"" once it has gone."""

@@ -16,8 +16,7 @@ from ..policy.hosts import Endpoint
 from ..policy.regions import Region
 from ..policy.terms import REMOTE, TOKEN_VARIABLE
 from ..text import printable
-from ..wire.aio import Channel
-from ..wire.line import Line, keep_alive
+from ..wire.aio import Channel, MuxConnection, keep_alive
 from ..wire.mux import ProtocolError
 from .base import (
     Box,
@@ -52,7 +51,7 @@ class _SharedGatewayBox(RemoteBox):
         self.process_rlimit, self.dies_of_processes = facts.process_rlimit, facts.dies_of_processes
         self.has_interface = facts.has_interface
         self._loop = asyncio.get_running_loop()
-        self._line = Line(*line, is_caller=True)
+        self._line = MuxConnection(*line, is_caller=True)
         self._ending = s.BoxExit()
         self._running = asyncio.create_task(self._line.run(lambda channel, _: channel.close()))
         self._listening = asyncio.create_task(self._listen(self._line.open("news")))

@@ -17,7 +17,7 @@ from ..policy.access import Principal
 from ..policy.folders import within
 from ..text import printable
 from ..wire import records
-from ..wire.http import Peer
+from ..wire.http import HttpPeer
 from . import replacing
 from .gateway import Gateway
 from .network.network import Network
@@ -27,7 +27,7 @@ _PULSE = 1
 
 
 class InputStream:
-    def __init__(self, peer: Peer, emit: Callable[[Event], Awaitable[None]]) -> None:
+    def __init__(self, peer: HttpPeer, emit: Callable[[Event], Awaitable[None]]) -> None:
         self.is_open = False
         self._peer, self._emit = peer, emit
         self._records: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue(4)

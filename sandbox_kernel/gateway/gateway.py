@@ -12,7 +12,7 @@ from ..aio import TaskSet, to_thread_uncancellable
 from ..api.lifecycle import STATUS, CreateSandbox
 from ..api.paths import RuntimePaths
 from ..engines import Progress
-from ..errors import SandboxError, has_ended, no_sandbox
+from ..errors import SandboxError, no_sandbox, sandbox_ended
 from ..hostfs.removal import remove_tree
 from ..policy.access import Principal, Role, Target, authorize
 from ..store.net_log import NetLog
@@ -32,7 +32,7 @@ from .planner import Planner, default_name, folders_for, new_id
 from .pool.making import Maker
 from .pool.pool import Pool
 from .pool.room import Room
-from .ports.registry import Previews
+from .ports.registry import PreviewRegistry
 from .sandbox import Identity, Sandbox, Services
 from .state import fitness
 from .state.storage import Storage
@@ -60,7 +60,7 @@ class Gateway:
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
         self.families, self.ties = Families(self.sandboxes), Ties(self.sandboxes)
-        self.previews = Previews(folder)
+        self.previews = PreviewRegistry(folder)
         self.unlisted = 0
         """How many are being created, and are not yet among those."""
         self.stopping = asyncio.Event()
@@ -113,7 +113,7 @@ class Gateway:
             if principal.sandbox:  # a parent may leave its own name out of a child's
                 names.append(identity.name.rpartition(":")[2])
             if reference in names and not authorize(principal, STATUS, target):
-                return has_ended(quoted(reference), ending.message, ending.hint)
+                return sandbox_ended(quoted(reference), ending.message, ending.hint)
         return None
 
     async def create(

@@ -37,7 +37,7 @@ from .planner import Planner
 from .pool.room import Room
 from .pool.spare import Spare
 from .pool.standby import Standby
-from .ports.port_forwards import Exposures
+from .ports.port_forwards import PortForwards
 from .relay import CellSummary, Relay
 from .running.interpreters import Interpreters
 from .running.notebook import Notebook
@@ -95,7 +95,7 @@ class Sandbox:
         self.relay.on_executed = functools.partial(self.record, "executed", by="user")
         self.relay.on_cut = functools.partial(self.record, "limit-exceeded", limit="output")
         self.network.witness.record = self.record
-        self.exposures = Exposures(identity.name, self.network.inlet, self.touch)
+        self.exposures = PortForwards(identity.name, self.network.inlet, self.touch)
         self.reading = asyncio.Lock()
         """Long reads go one at a time, or a guest's would take all the gateway's threads."""
         self.standby = Standby(self, services.room)

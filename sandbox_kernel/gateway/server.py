@@ -18,7 +18,7 @@ from ..policy.access import ONLY_ON_CHILDREN, Principal, Role, Target, authorize
 from ..store.relocation import known_folders
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
-from ..wire.http import Peer
+from ..wire.http import HttpPeer
 from .call import Call, Client, InputStream
 from .family import Child
 from .gateway import Gateway
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 async def serve_connection(gateway: Gateway, duplex: Duplex, principal: Principal) -> None:
     """Serve calls until the peer hangs up, and then end the sandboxes that were tied to it."""
-    peer, client = Peer(duplex, server=True), Client(principal)
+    peer, client = HttpPeer(duplex, server=True), Client(principal)
     try:
         with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
             while isinstance(request := await peer.receive(), h11.Request):
@@ -52,13 +52,13 @@ def _line(value: object) -> h11.Data:
     return h11.Data(msgspec.json.encode(value) + b"\n")
 
 
-async def _send(peer: Peer, *events: h11.Event) -> None:
+async def _send(peer: HttpPeer, *events: h11.Event) -> None:
     """The head goes with the first line, so that a quick call wakes its caller once."""
     await peer.send(*([_HEAD] if peer.state.our_state is h11.SEND_RESPONSE else []), *events)
 
 
 async def _answer(
-    gateway: Gateway, peer: Peer, client: Client, given: InputStream, head: h11.Request, body: bytes | None
+    gateway: Gateway, peer: HttpPeer, client: Client, given: InputStream, head: h11.Request, body: bytes | None
 ) -> None:
     async def emit(event: Event) -> None:
         await _send(peer, _line(event))

@@ -41,7 +41,7 @@ def hold() -> None:
     if os.environ.pop(records.STARTING_VARIABLE, None):
         gc.set_threshold(_HELD)
         gc.callbacks.append(release)
-        if os.getcwd() == records.WAITING_FOLDER:
+        if os.getcwd() == records.WARM_KERNEL_FOLDER:
             sys.meta_path.append(_missing)
 
 

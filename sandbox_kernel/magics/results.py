@@ -8,7 +8,7 @@ import contextlib
 import sys
 from typing import Any
 
-from ..text import BothEnds, printable
+from ..text import HeadTailBuffer, printable
 from ..views import VIEWS, ports
 from ..views.formatting import Table
 from ..views.telemetry import event_line
@@ -43,7 +43,7 @@ class Live:
     """Shows a call's events, and keeps the ends of its output for the result."""
 
     def __init__(self, quiet: bool) -> None:
-        self.kept = {name: BothEnds(1 << 20) for name in ("stdout", "stderr")}
+        self.kept = {name: HeadTailBuffer(1 << 20) for name in ("stdout", "stderr")}
         self._quiet = quiet
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self.kept}
         self._bar: Any = None

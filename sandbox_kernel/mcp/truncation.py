@@ -17,7 +17,7 @@ _GAP = re.compile(rb"\n\[\xe2\x80\xa6 ([0-9][0-9,]{0,24}) bytes cut \xe2\x80\xa6
 
 
 def cut(text: str, limit: int) -> str:
-    """As `BothEnds`. The count takes in what an earlier cut took from the same middle."""
+    """As `HeadTailBuffer`. The count takes in what an earlier cut took from the same middle."""
     data = text.encode(errors="replace")
     if len(data) <= limit:
         return text

@@ -27,7 +27,7 @@ def fills_tail(count: int, size: int) -> bool:
     return (count >= 8 and size >= 1 << 20) or size >= 32 << 20
 
 
-class Budget:
+class OutputBudget:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._requests: deque[tuple[str, set[str]]] = deque(maxlen=100)

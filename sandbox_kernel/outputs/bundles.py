@@ -1,6 +1,7 @@
 """MIME bundles: one output in several forms, of which the frontend picks the richest."""
 
 import base64
+import hashlib
 import string
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,42 @@ from typing import Any
 from ..policy import previews
 from ..text import quoted
 from ..views.ports import PREVIEW_TYPE
-from . import frames, html, tex
-from .context import Context
+from . import frames, tex
+from .context import FilterContext
+
+_MAX_REMEMBERED = 10_000
+
+
+def filter_html(source: str, context: FilterContext, is_markdown: bool = False) -> str:
+    """What this made before passes as it is: an Output widget's content goes to the kernel and comes back."""
+    if not is_markdown and _digest(source) in context.made:
+        return source
+    page = _place(source, context, is_markdown)
+    if len(context.made) >= _MAX_REMEMBERED:
+        context.made.clear()
+    context.made.add(_digest(page))
+    return page
+
+
+def _digest(page: str) -> bytes:
+    return hashlib.sha256(page.encode(errors="surrogatepass")).digest()
+
+
+def _place(source: str, context: FilterContext, is_markdown: bool) -> str:
+    if not is_markdown:
+        if "<" not in source and "&" not in source:
+            return tex.defuse(source)
+        if context.allows_frames and "<script" in source:
+            return frames.frame(source, context)
+    verdict, page = context.renderer.render(source, is_markdown, context.allows_frames)
+    if verdict != "static":
+        if context.allows_frames:
+            return frames.frame(page, context)
+        what = "Very large HTML" if verdict == "complex" else "A script, form or remote content in HTML"
+        context.held_back(what, "framed")
+    context.spend(len(page))
+    return page
+
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -22,7 +57,7 @@ _OPTIONS = {"width": int | float, "height": int | float, "unconfined": bool, "ex
 IsWidget = Callable[[object], bool]
 
 
-def filter_output(content: dict[str, Any], context: Context, is_widget: IsWidget) -> dict[str, Any]:
+def filter_output(content: dict[str, Any], context: FilterContext, is_widget: IsWidget) -> dict[str, Any]:
     """`content`, with its `data` and `metadata` replaced by safe ones."""
     data, metadata = as_dict(content.get("data")), as_dict(content.get("metadata"))
     safe: dict[str, Any] = {}
@@ -72,20 +107,20 @@ def _is_base64(text: str) -> bool:
     return not any(text[at : at + _PIECE].encode().translate(None, _BASE64) for at in range(0, len(text), _PIECE))
 
 
-def _to_html(kind: str, text: str, context: Context) -> str | None:
+def _to_html(kind: str, text: str, context: FilterContext) -> str | None:
     if kind == "image/svg+xml":  # as an image, it can neither run scripts nor load anything
         return f'<img src="data:image/svg+xml;base64,{base64.b64encode(text.encode()).decode()}">'
     if kind == "text/markdown":
-        return html.make_safe(text, context, is_markdown=True)
+        return filter_html(text, context, is_markdown=True)
     if kind != "text/html":
         if not context.allows_frames:
             context.held_back("A JavaScript output", "framed")
             return None
         text = frames.script_page(text)
-    return html.make_safe(text, context)
+    return filter_html(text, context)
 
 
-def _preview(given: dict[str, Any], context: Context) -> dict[str, Any] | None:
+def _preview(given: dict[str, Any], context: FilterContext) -> dict[str, Any] | None:
     id, port = given.get("id"), given.get("port")
     if not context.allows_frames:
         context.held_back("A preview", "framed")

@@ -7,12 +7,12 @@ from .budget import BURST
 from .renderer import Renderer
 
 
-class TooMuch(Exception):
+class OutputTooLarge(Exception):
     """One message has grown past all that a cell may show."""
 
 
 @dataclass
-class Context:
+class FilterContext:
     """One for each message."""
 
     level: str
@@ -35,7 +35,7 @@ class Context:
         """Called before making something larger than its source. A message can hold any number of outputs."""
         self.room -= size
         if self.room < 0:
-            raise TooMuch
+            raise OutputTooLarge
 
     def held_back(self, what: str, needs: str = "trusted") -> None:
         if self.is_locked and needs == self.level:

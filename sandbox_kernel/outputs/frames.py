@@ -11,7 +11,7 @@ import sys
 from fnmatch import fnmatchcase
 
 from ..text import quoted
-from .context import Context
+from .context import FilterContext
 
 MAX_HEIGHT = 4000
 
@@ -42,7 +42,7 @@ _LOAD = re.compile(
 _SEARCHED = 100_000
 
 
-def frame(source: str, context: Context) -> str:
+def frame(source: str, context: FilterContext) -> str:
     libraries = _vega_scripts(context) if _WANTS_VEGA in source else ""
     inner = f"<!doctype html><style>{_STYLE}</style><script>{_REPORT_HEIGHT}</script>{libraries}<body>{source}"
     context.spend(len(inner) + _ESCAPING * sum(map(inner.count, '&"<')))
@@ -69,7 +69,7 @@ def script_page(code: str) -> str:
     return f'<div id="element"></div><script>{_in_script(code)}</script>'
 
 
-def _explain_refusals(source: str, context: Context) -> None:
+def _explain_refusals(source: str, context: FilterContext) -> None:
     for scheme, host, port in dict.fromkeys(_LOAD.findall(source, 0, _SEARCHED)):
         wanted = f"{scheme or 'https:'}//{host.lower()}{port or ':443'}"
         if not any(fnmatchcase(wanted, allowed) for allowed in context.sources):
@@ -88,7 +88,7 @@ def _in_script(code: str) -> str:
     return re.sub(r"<(?=/script|!--)", r"\\x3c", code, flags=re.IGNORECASE)
 
 
-def _vega_scripts(context: Context) -> str:
+def _vega_scripts(context: FilterContext) -> str:
     try:
         return f"<script>{_vega()}</script><script>{_AS_REQUIREJS}</script>"
     except (OSError, subprocess.SubprocessError):

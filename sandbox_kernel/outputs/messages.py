@@ -4,7 +4,7 @@ from typing import Any
 
 from ..text import quoted
 from .bundles import as_dict, as_list, filter_output
-from .context import Context
+from .context import FilterContext
 from .widgets import CONTROL_TARGET, TARGET, Widgets
 
 _DISPLAYS = ("display_data", "update_display_data", "execute_result")
@@ -53,7 +53,7 @@ class OutputFilter:
             return not any(map(content.get, _RICH))
         return type in _QUICK or (type in _DISPLAYS and as_dict(content.get("data")).keys() <= {"text/plain"})
 
-    def apply(self, channel: str, type: str, content: Content, context: Context) -> Content | None:
+    def apply(self, channel: str, type: str, content: Content, context: FilterContext) -> Content | None:
         """The content to send in its place, or None to send nothing."""
         if type not in _KNOWN[channel]:
             context.held_back(f"A message of type {quoted(type)}")
@@ -66,10 +66,10 @@ class OutputFilter:
             return self._comm(type, content, context) if isinstance(content.get("comm_id"), str) else None
         return content
 
-    def _output(self, content: Content, context: Context) -> Content:
+    def _output(self, content: Content, context: FilterContext) -> Content:
         return filter_output(content, context, self._widgets.is_open)
 
-    def _reply(self, content: Content, context: Context) -> Content:
+    def _reply(self, content: Content, context: FilterContext) -> Content:
         """By its fields, not its type: a frontend takes any reply for the kind that it asked for."""
         safe = self._output(content, context) if "data" in content else dict(content)
         safe.pop("user_variables", None)
@@ -88,7 +88,7 @@ class OutputFilter:
             }
         return safe
 
-    def _payload(self, item: Content, context: Context) -> Content | None:
+    def _payload(self, item: Content, context: FilterContext) -> Content | None:
         source = item.get("source")
         if source == "page":
             return self._output(item, context)
@@ -98,7 +98,7 @@ class OutputFilter:
             return {"source": source, "text": str(item.get("text")), "replace": False}
         return {"source": source, "keepkernel": bool(item.get("keepkernel"))} if source == "ask_exit" else None
 
-    def _comm(self, type: str, content: Content, context: Context) -> Content | None:
+    def _comm(self, type: str, content: Content, context: FilterContext) -> Content | None:
         id, data = content["comm_id"], as_dict(content.get("data"))
         target = self._opened_by_jupyter.get(id)
         safe: Content | None = None
@@ -121,7 +121,7 @@ class OutputFilter:
             safe = data
         return None if safe is None else {"comm_id": id, "data": safe}
 
-    def _widget_message(self, id: str, data: Content, context: Context) -> Content | None:
+    def _widget_message(self, id: str, data: Content, context: FilterContext) -> Content | None:
         method = data.get("method")
         if method in ("update", "echo_update"):
             update = self._widgets.filter_update(id, data, context)

@@ -13,19 +13,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from .budget import BURST, COST_PER_MESSAGE, Budget, fills_tail
-from .redraws import Effect, Group
+from .budget import BURST, COST_PER_MESSAGE, OutputBudget, fills_tail
+from .redraws import OutputGroup, RedrawEffect
 
 Item = TypeVar("Item")
 
 
 @dataclass
-class Entry(Generic[Item]):
+class QueuedOutput(Generic[Item]):
     item: Item
     type: str
     request: object
     size: int
-    group: Group
+    group: OutputGroup
 
     @property
     def cost(self) -> int:
@@ -33,13 +33,13 @@ class Entry(Generic[Item]):
 
 
 class Outbox(Generic[Item]):
-    def __init__(self, budget: Budget, on_cut: Callable[[], None]) -> None:
+    def __init__(self, budget: OutputBudget, on_cut: Callable[[], None]) -> None:
         self._budget = budget
         self._on_cut = on_cut
         self._numbers = itertools.count()
-        self._waiting: OrderedDict[int, Entry[Item]] = OrderedDict()
+        self._waiting: OrderedDict[int, QueuedOutput[Item]] = OrderedDict()
         self._waiting_cost = 0
-        self._released: deque[Entry[Item]] = deque()
+        self._released: deque[QueuedOutput[Item]] = deque()
         """Those that are paid for from a reserve, and go before the rest."""
         self._oldest_at_last_tick: int | None = None
         self._is_flushing = False
@@ -54,12 +54,12 @@ class Outbox(Generic[Item]):
         self._left_for_flushes = BURST
         self._is_redrawing = False
 
-    def add(self, item: Item, type: str, request: object, size: int, effect: Effect) -> None:
+    def add(self, item: Item, type: str, request: object, size: int, effect: RedrawEffect) -> None:
         """Put an output at the end of the queue. Call `take` afterwards."""
         for group in effect.replaces:
             self._replace(group)
         number = next(self._numbers)
-        entry = self._waiting[number] = Entry(item, type, request, size, effect.group)
+        entry = self._waiting[number] = QueuedOutput(item, type, request, size, effect.group)
         entry.group.held.add(number)
         self._waiting_cost += entry.cost
         while self._is_overfull():
@@ -78,7 +78,7 @@ class Outbox(Generic[Item]):
             self.flush(is_last=False)
         self._oldest_at_last_tick = oldest
 
-    def take(self, is_behind: bool = False) -> Entry[Item] | None:
+    def take(self, is_behind: bool = False) -> QueuedOutput[Item] | None:
         """Return the next output that may go now, if any.
 
         `is_behind` says that many newer messages have already come. Frames of an animation then wait for those that
@@ -106,14 +106,14 @@ class Outbox(Generic[Item]):
         entry.group.sent += entry.cost
         return entry
 
-    def charge(self, entry: Entry[Item], growth: int) -> None:
+    def charge(self, entry: QueuedOutput[Item], growth: int) -> None:
         """Count what the filter has added to the output that was last taken."""
         entry.group.sent += growth
         self._budget.spend(growth)
         if self._is_flushing:
             self._left_for_flushes -= growth
 
-    def _replace(self, group: Group) -> None:
+    def _replace(self, group: OutputGroup) -> None:
         self._is_redrawing = True
         if not (group.is_capture and group.sent):
             for number in list(group.held):
@@ -138,13 +138,13 @@ class Outbox(Generic[Item]):
         else:
             self._on_cut()
 
-    def _oldest(self) -> Entry[Item]:
+    def _oldest(self) -> QueuedOutput[Item]:
         return next(iter(self._waiting.values()))
 
-    def _remove_oldest(self) -> Entry[Item]:
+    def _remove_oldest(self) -> QueuedOutput[Item]:
         return self._remove(next(iter(self._waiting)))
 
-    def _remove(self, number: int) -> Entry[Item]:
+    def _remove(self, number: int) -> QueuedOutput[Item]:
         entry = self._waiting.pop(number)
         entry.group.held.remove(number)
         self._waiting_cost -= entry.cost

@@ -28,7 +28,7 @@ class Recent(dict[Key, Value], Generic[Key, Value]):
 
 
 @dataclass(eq=False)
-class Group:
+class OutputGroup:
     """Messages that are replaced together, such as all the outputs of one frame of an animation."""
 
     is_capture: bool = False
@@ -42,11 +42,11 @@ class Group:
 
 
 @dataclass
-class Effect:
+class RedrawEffect:
     """What one message does to the outputs that a frontend shows."""
 
-    group: Group
-    replaces: list[Group] = field(default_factory=list)
+    group: OutputGroup
+    replaces: list[OutputGroup] = field(default_factory=list)
 
 
 class _Area:
@@ -54,67 +54,67 @@ class _Area:
 
     def __init__(self, is_cell: bool) -> None:
         self._is_cell = is_cell
-        self._frame = Group(is_in_cell=is_cell)
-        self._others: deque[Group] = deque(maxlen=_MAX_GROUPS_IN_AREA)
-        self._cleared: list[Group] = []
+        self._frame = OutputGroup(is_in_cell=is_cell)
+        self._others: deque[OutputGroup] = deque(maxlen=_MAX_GROUPS_IN_AREA)
+        self._cleared: list[OutputGroup] = []
         """What `clear_output(wait=True)` removes when the next output comes."""
-        self._line: Group | None = None
+        self._line: OutputGroup | None = None
         """The latest output, if it is a line that a carriage return can overwrite."""
         self._line_stream = ""
         self._is_at_line_start = False
 
-    def include(self, group: Group) -> None:
+    def include(self, group: OutputGroup) -> None:
         self._others.append(group)
 
-    def clear(self, wait: bool) -> Effect:
+    def clear(self, wait: bool) -> RedrawEffect:
         if not self._cleared:
             self._cleared = [self._frame, *self._others]
             self._others.clear()
-            self._frame = Group(is_in_cell=self._is_cell)
+            self._frame = OutputGroup(is_in_cell=self._is_cell)
         self._line = None
-        return Effect(self._frame) if wait else self.add()
+        return RedrawEffect(self._frame) if wait else self.add()
 
-    def add(self) -> Effect:
-        effect = Effect(self._frame, self._cleared)
+    def add(self) -> RedrawEffect:
+        effect = RedrawEffect(self._frame, self._cleared)
         self._cleared = []
         self._line = None
         return effect
 
-    def write(self, stream: str, text: str) -> Effect:
+    def write(self, stream: str, text: str) -> RedrawEffect:
         line = self._line if stream == self._line_stream else None
         if "\n" in text or not (line or "\r" in text):
             return self.add()
         replaces = self.add().replaces
         if not line:
-            line = Group(is_in_cell=self._is_cell)
+            line = OutputGroup(is_in_cell=self._is_cell)
             self.include(line)
         elif text.strip("\r\b") and (self._is_at_line_start or text.lstrip("\b").startswith("\r")):
             replaces.append(line)
         self._line = line
         self._line_stream = stream
         self._is_at_line_start = text.endswith("\r")
-        return Effect(line, replaces)
+        return RedrawEffect(line, replaces)
 
 
-class Redraws:
+class RedrawTracker:
     """Follows a kernel's outputs. It keeps hashes of the guest's ids, which can be of any length."""
 
     def __init__(self) -> None:
         self._areas: Recent[int, _Area] = Recent()
-        self._updates: Recent[int, Group] = Recent()
-        self._captures: Recent[int, dict[int, Group]] = Recent()
+        self._updates: Recent[int, OutputGroup] = Recent()
+        self._captures: Recent[int, dict[int, OutputGroup]] = Recent()
         """For each request, the Output widgets that take its outputs, with the innermost last."""
         self._captured: Recent[int, int] = Recent()
         """For each of those widgets, the request."""
 
-    def read(self, type: str, request: object, content: dict[str, Any]) -> Effect:
+    def read(self, type: str, request: object, content: dict[str, Any]) -> RedrawEffect:
         """Return the effect of a published message. `request` is the id of its parent."""
         if type == "comm_msg":
             return self._read_widget_message(content)
         if type == "update_display_data":
             return self._update("display", as_dict(content.get("transient")).get("display_id"))
         if type not in ("clear_output", "stream", "display_data", "execute_result", "error"):
-            return Effect(Group())
+            return RedrawEffect(OutputGroup())
         captures = self._captures.get(_id(request))
         area = self._area(next(reversed(captures))) if captures else self._area(_id(request), is_cell=True)
         if type == "clear_output":
@@ -123,36 +123,36 @@ class Redraws:
             return area.write("stderr" if content.get("name") == "stderr" else "stdout", text)
         return area.add()
 
-    def _read_widget_message(self, content: dict[str, Any]) -> Effect:
+    def _read_widget_message(self, content: dict[str, Any]) -> RedrawEffect:
         data = as_dict(content.get("data"))
         if data.get("method") not in ("update", "echo_update"):
-            return Effect(Group())
+            return RedrawEffect(OutputGroup())
         state = as_dict(data.get("state"))
         if "msg_id" in state:
             return self._capture(_id(content.get("comm_id")), state["msg_id"])
         binary = (name for path in as_list(data.get("buffer_paths")) for name in as_list(path)[:1])
         return self._update(data["method"], content.get("comm_id"), *sorted(map(str, (*state, *binary))))
 
-    def _capture(self, widget: int, request: object) -> Effect:
+    def _capture(self, widget: int, request: object) -> RedrawEffect:
         """An Output widget's `msg_id` names the request whose outputs it takes. It is empty after the block."""
         started = self._captures.get(self._captured.pop(widget, 0), {}).pop(widget, None)
         if not request:
             if started:
                 self._area(widget).include(started)
-            return Effect(started or Group(is_capture=True))
-        group = Group(is_capture=True)
+            return RedrawEffect(started or OutputGroup(is_capture=True))
+        group = OutputGroup(is_capture=True)
         captures = self._captures.get(_id(request), {})
         if len(captures) < _MAX_NESTED_CAPTURES:
             captures[widget] = group
             self._captures.put(_id(request), captures)
             self._captured.put(widget, _id(request))
-        return Effect(group)
+        return RedrawEffect(group)
 
-    def _update(self, *what: object) -> Effect:
+    def _update(self, *what: object) -> RedrawEffect:
         key = hash(tuple(map(_id, what)))
-        group = self._updates.get(key) or Group()
+        group = self._updates.get(key) or OutputGroup()
         self._updates.put(key, group)
-        return Effect(group, [group])
+        return RedrawEffect(group, [group])
 
     def _area(self, key: int, is_cell: bool = False) -> _Area:
         area = self._areas.get(key) or _Area(is_cell)

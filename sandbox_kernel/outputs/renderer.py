@@ -10,17 +10,14 @@ import sys
 import threading
 from pathlib import Path
 
-from . import markdown
-from .inline import Verdict
+from . import render_worker
+from .render_worker import Verdict
 
 MAX_SECONDS = 10
 """Of processor time, so that a busy machine does not change what is shown."""
 
 # Read now and sent to the process, since an upgrade may have removed or changed the files by when it starts.
-_MODULES = {
-    name: Path(__file__).with_name(f"{name}.py").read_bytes()
-    for name in ("css", "tex", "inline", "markdown", "rendering")
-}
+_MODULES = {name: Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("css", "tex", "render_worker")}
 _BOOTSTRAP = """\
 import marshal, sys, types
 package = sys.modules["outputs"] = types.ModuleType("outputs")
@@ -47,7 +44,10 @@ class Renderer:
             answer = None if self._closed else self._ask((source, is_markdown, framed))
             if self._closed or answer is None:
                 self._end()
-        return answer or ("complex", "" if not framed else markdown.as_text(source) if is_markdown else source)
+        return answer or (
+            "complex",
+            "" if not framed else render_worker.preformatted(source) if is_markdown else source,
+        )
 
     def close(self) -> None:
         """Does not wait for a rendering: that is ended, and its thread tidies up."""

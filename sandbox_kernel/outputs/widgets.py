@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..text import quoted
-from . import css, html, tex
+from . import bundles, css, tex
 from .bundles import as_dict, as_list, as_text, filter_output
-from .context import Context
+from .context import FilterContext
 
 TARGET, CONTROL_TARGET = "jupyter.widget", "jupyter.widget.control"
 MAX_OPEN = 200_000
@@ -38,7 +38,7 @@ class Widgets:
     def is_open(self, id: object) -> bool:
         return isinstance(id, str) and id in self._open
 
-    def open(self, id: str, state: dict[str, Any], context: Context) -> bool:
+    def open(self, id: str, state: dict[str, Any], context: FilterContext) -> bool:
         identity = tuple(as_text(state.get(key)) for key in _IDENTITY)
         modules = [identity[1:3], *([identity[4:6]] if any(identity[3:]) else [])]
         for module, version in modules:
@@ -57,14 +57,14 @@ class Widgets:
     def forget_all(self) -> None:
         self._open.clear()
 
-    def filter_update(self, id: str, data: dict[str, Any], context: Context) -> dict[str, Any] | None:
+    def filter_update(self, id: str, data: dict[str, Any], context: FilterContext) -> dict[str, Any] | None:
         """A state with its buffers' paths, made safe; or None if it cannot be."""
         if not all(self._takes_buffer(id, path) for path in as_list(data.get("buffer_paths"))):
             return None
         state = self._filter_state(id, as_dict(data.get("state")), context)
         return None if state is None else {"state": state, "buffer_paths": as_list(data.get("buffer_paths"))}
 
-    def filter_all(self, data: dict[str, Any], context: Context) -> dict[str, Any]:
+    def filter_all(self, data: dict[str, Any], context: FilterContext) -> dict[str, Any]:
         """The states of all widgets at once, as sent to a page that has just loaded."""
         states = {}
         for id, entry in as_dict(data.get("states")).items():
@@ -97,7 +97,7 @@ class Widgets:
                 return widget.is_a("FileUpload") and not widget.is_a("HTML")
         return False
 
-    def _filter_state(self, id: str, state: dict[str, Any], context: Context) -> dict[str, Any] | None:
+    def _filter_state(self, id: str, state: dict[str, Any], context: FilterContext) -> dict[str, Any] | None:
         widget = self._open[id]
         safe = {key: _defused(value) for key, value in state.items() if re.fullmatch(r"_?[a-z][a-z0-9_]*", key)}
         safe |= {key: fixed for key, fixed in zip(_IDENTITY, widget.identity, strict=True) if key in state}
@@ -106,7 +106,7 @@ class Widgets:
         if "description" in state:
             safe["description"] = _as_label(state["description"])
         if "value" in state and widget.is_a("HTML"):
-            safe["value"] = html.make_safe(as_text(state["value"]) or "", context)
+            safe["value"] = bundles.filter_html(as_text(state["value"]) or "", context)
         if "description_allow_html" in state:
             safe["description_allow_html"] = False
         # Nothing clips a widget, and the page has classes that lay an element over everything else.
@@ -129,7 +129,7 @@ class Widgets:
             return None
         return safe
 
-    def _filter_nested(self, output: dict[str, Any], context: Context) -> dict[str, Any]:
+    def _filter_nested(self, output: dict[str, Any], context: FilterContext) -> dict[str, Any]:
         return filter_output(output, context, self.is_open) if "data" in output else output
 
     def _linkable(self, end: object) -> bool:

@@ -25,7 +25,7 @@ _FILES = (
     "guest/**/*.py",
     "wire/__init__.py",
     "wire/mux.py",
-    "wire/names.py",
+    "wire/filenames.py",
     "wire/records.py",
 )
 

@@ -16,8 +16,8 @@ from typing import Any
 import msgspec
 
 from ..api.messages import Caller, Program
-from ..egress.presets import Surroundings, programs
-from ..egress.presets.conda_defaults import conda_root
+from ..egress.presets import PresetContext, host_files
+from ..egress.presets.conda import conda_root
 from ..policy.credentials import first_key, looks_like_a_key
 from ..policy.folders import within
 from ..policy.settings import Profile
@@ -53,7 +53,7 @@ def survey(
     prefix, found = python.prefix, Conda()
     if not os.path.isdir(f"{prefix}/conda-meta"):
         return found
-    where = Surroundings(caller.home, prefix, caller.variables, lambda path: not marks.folder_holding(path))
+    where = PresetContext(caller.home, prefix, caller.variables, lambda path: not marks.folder_holding(path))
     root, with_own = conda_root(where), bool(program and program.activate)
     name = "base" if os.path.realpath(prefix) == root else os.path.basename(prefix) if "/envs/" in prefix else prefix
     variables = {"CONDA_PREFIX": prefix, "CONDA_DEFAULT_ENV": name, "CONDA_SHLVL": "1"}
@@ -103,7 +103,7 @@ def _scripts(prefix: str, with_own: bool, found: Conda, readable: Collection[str
     return scripts
 
 
-def _managers(root: str | None, where: Surroundings, found: Conda) -> dict[str, str]:
+def _managers(root: str | None, where: PresetContext, found: Conda) -> dict[str, str]:
     """Of a base environment, only what conda runs from. Returns the variables that name the programs."""
     if root and os.path.isdir(f"{root}/conda-meta"):
         found.shown += [f"{root}/bin", f"{root}/lib"]
@@ -111,7 +111,7 @@ def _managers(root: str | None, where: Surroundings, found: Conda) -> dict[str, 
         named = {"CONDA_EXE": f"{root}/bin/conda", "MAMBA_EXE": f"{root}/bin/mamba"}
         return {name: path for name, path in named.items() if os.path.isfile(path)}
     usual = [os.path.dirname(where.variables.get("MAMBA_EXE", "")), f"{where.home}/.local/bin"]
-    if program := programs.find("micromamba", where, usual):
+    if program := host_files.find_program("micromamba", where, usual):
         found.shown.append(program)
         return {"MAMBA_EXE": program}
     return {}

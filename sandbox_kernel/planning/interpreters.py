@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import SandboxError
-from ..text import Tail, printable
+from ..text import TailBuffer, printable
 
 VARIABLES = ("PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "LD_LIBRARY_PATH")
 
@@ -69,7 +69,7 @@ def foresee(home: str) -> None:
 
 
 def _probe(python: str, env: dict[str, str]) -> Interpreter:
-    said = Tail()
+    said = TailBuffer()
     try:
         # From the root folder, so that nothing in a workspace is imported on the host.
         done = subprocess.run([python, "-S", "-c", _PROBE], env=env, cwd="/", capture_output=True, timeout=60)

@@ -169,7 +169,7 @@ class _Draft:
     def finish(self, with_secrets: bool) -> Plan:
         caller, profile, space, program = self.caller, self.profile, self.space, self.request.program
         trust = _Trust((space.path, *self.sharing.exposed), (*self.fixed, *self.sharing.mounts), self.marks)
-        where = presets.Surroundings(caller.home, self.python.prefix, caller.variables, trust.is_sound)
+        where = presets.PresetContext(caller.home, self.python.prefix, caller.variables, trust.is_sound)
         source = NetworkSource(self.read_settings, caller, where, self.store, space.path, self.request.profile)
         network = source.read(self.settings, ())
         logins = (path for preset in network.presets.values() if preset.credentials for path in preset.sources)

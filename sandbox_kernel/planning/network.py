@@ -119,7 +119,7 @@ class NetworkSource:
 
     load_settings: Callable[[], Settings]
     caller: Caller
-    where: presets.Surroundings
+    where: presets.PresetContext
     store: Store
     folder: str
     profile: str
@@ -155,7 +155,7 @@ class NetworkSource:
         unverified = [rule for rule in rules if str(rule) in mirror.unverified]
         return Preset(rules, dict(mirror.env), dict(mirror.files), unverified=unverified, notes=list(mirror.notes))
 
-    def _without_home(self) -> presets.Surroundings:
+    def _without_home(self) -> presets.PresetContext:
         where = self.where
         return replace(where, trusted=lambda path: not within(path, where.home) and where.trusted(path))
 

@@ -22,7 +22,7 @@ def wanted_variables(
     groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, environment.COPIED
     proxy = [settings.proxy] if isinstance(settings.proxy, str) else []
     prefix = os.path.dirname(os.path.dirname(caller.python))
-    where = presets.Surroundings(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
+    where = presets.PresetContext(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
     mentioned = presets.mentioned_variables(settings.profile.allow_net, where)
     of_hub = (*hub.VARIABLES, *(HUB_VARIABLES if settings.shared else ()))
     of_profile = (*settings.profile.pass_env, *gpus.VARIABLES, *(caches.VARIABLES if settings.profile.caches else ()))

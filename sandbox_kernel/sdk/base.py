@@ -13,7 +13,7 @@ from ..api.lifecycle import Status
 from ..api.messages import Event
 from ..api.operation import Operation, ReplyT
 from ..client import Feed, OnEvent, Session
-from ..text import BothEnds
+from ..text import HeadTailBuffer
 
 OnText = Callable[[str], object]
 
@@ -25,7 +25,7 @@ class OutputCallbacks:
         self.is_live = bool(stdout or stderr)
         """Whether to ask for a stream, which leaves the output out of the reply."""
         self._callbacks = {"stdout": stdout, "stderr": stderr}
-        self._kept = {name: BothEnds(_MAX_KEPT) for name in self._callbacks}
+        self._kept = {name: HeadTailBuffer(_MAX_KEPT) for name in self._callbacks}
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._callbacks}
 
     def __call__(self, event: Event) -> None:

@@ -12,7 +12,7 @@ from ..api.files import default_download_target
 from ..api.messages import Event
 from ..client import OnEvent
 from ..errors import SandboxError
-from ..wire.names import spell
+from ..wire.filenames import escape_filename
 from .base import AsyncBase, Base, blocking, run_blocking
 
 Path = str | bytes | os.PathLike[str]
@@ -168,7 +168,7 @@ class Files(Base):
 
 
 def _spelled(path: Path | None) -> str | None:
-    return spell(os.fsencode(path)) if isinstance(path, bytes | os.PathLike) else path
+    return escape_filename(os.fsencode(path)) if isinstance(path, bytes | os.PathLike) else path
 
 
 def _encoded(content: str | bytes) -> bytes:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ..api.shared_gateway import AccessRequestRecord, AuditEntry, UserUsage
-from ..egress.authority import Authority
-from ..egress.gate import Tally
+from ..egress.ca import CertificateAuthority
+from ..egress.gate import TrafficCount
 from ..egress.vault import new_placeholder
 from ..errors import SandboxError
 from ..policy import rules
@@ -41,7 +41,7 @@ class RateLimit:
 
 
 @dataclass
-class AuditCounter(Tally):
+class AuditCounter(TrafficCount):
     detail: str = ""
     count: int = 0
     time: float = field(default_factory=time.time)
@@ -58,18 +58,18 @@ class UserAccount:
         self.appeals: dict[str, AccessRequestRecord] = {}
         self.total = UserUsage(name, 0, 0.0, 0.0, 0, 0)
         """Since the service started, less the traffic."""
-        self.carried = Tally()
+        self.carried = TrafficCount()
         """All the user's gates count here, so that together they stop at the quota."""
         self.written = self.now()
-        self._authority: Authority | None = None
+        self._authority: CertificateAuthority | None = None
         self._placeholders: dict[str, str] = {}
         self._counts: dict[tuple[str, str, str], AuditCounter] = {}
         self._entries: list[AuditEntry] = []
         self._this_hour: tuple[float, Counter[str]] = 0, Counter()
 
     @property
-    def authority(self) -> Authority:
-        self._authority = self._authority or Authority()
+    def authority(self) -> CertificateAuthority:
+        self._authority = self._authority or CertificateAuthority()
         return self._authority
 
     @property

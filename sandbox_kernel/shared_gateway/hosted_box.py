@@ -14,16 +14,15 @@ from ..aio import Interrupted, TaskSet, run_until
 from ..api import shared_gateway as s
 from ..egress.dialer import Dialer
 from ..egress.errors import Blocked, Unreachable
-from ..egress.gate import Gate, Tally
-from ..egress.tunnels import carry
+from ..egress.gate import Gate, TrafficCount
+from ..egress.proxy import relay_tunnel
 from ..engines import Box, Limits, Usage
 from ..errors import SandboxError
 from ..gateway.network.lines import Lines
 from ..policy.hosts import Endpoint, parse_endpoint
 from ..policy.network import Denial
 from ..wire import records
-from ..wire.aio import Channel, Duplex
-from ..wire.line import Line
+from ..wire.aio import Channel, Duplex, MuxConnection
 from .accounts import UserAccount
 from .database import Lease
 from .hub import HubIdentity
@@ -74,7 +73,7 @@ class BoxEgress:
                 with contextlib.closing(connection):
                     actual = None if connection.dialled.route else connection.dialled.actual
                     await _send_json(user, s.DialResult(address=str(actual) if actual else None))
-                    await carry(user, connection, self.gate)
+                    await relay_tunnel(user, connection, self.gate)
 
     async def appeal(self, endpoint: Endpoint) -> bool:
         return False
@@ -94,7 +93,7 @@ class BoxEgress:
     def opened(self, endpoint: Endpoint) -> None:
         self._count("allowed", endpoint, "")
 
-    def tally(self, endpoint: Endpoint) -> Tally:
+    def tally(self, endpoint: Endpoint) -> TrafficCount:
         return self._account.count("allowed", self._sandbox, str(endpoint))
 
     def _count(self, event: str, endpoint: Endpoint, detail: str) -> None:
@@ -133,7 +132,7 @@ class HostedBox:
         self._read_at, self._reading = time.monotonic(), asyncio.Lock()
         self._is_idle = False
         self._tasks = TaskSet()
-        self._line: Line | None = None
+        self._line: MuxConnection | None = None
         self._news: Channel | None = None
         self._is_heard = asyncio.Event()
 
@@ -190,7 +189,7 @@ class HostedBox:
                 await run_until(self._is_heard.wait(), self.ending.wait())
             await run_until(run_until(outwards(), inwards()), self.ending.wait())
 
-    async def serve_line(self, line: Line) -> None:
+    async def serve_line(self, line: MuxConnection) -> None:
         """The box does not outlive it. There is only ever one."""
         self._line = line
         try:

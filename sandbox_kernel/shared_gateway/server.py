@@ -13,9 +13,8 @@ import msgspec
 from ..api import shared_gateway as s
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted, wellformed
-from ..wire.aio import SocketDuplex
-from ..wire.http import Peer
-from ..wire.line import keep_alive
+from ..wire.aio import SocketDuplex, keep_alive
+from ..wire.http import HttpPeer
 from . import ops, start_box
 from .ops import ServiceCall
 from .service import Service
@@ -55,7 +54,7 @@ _ROUTES = _FOR_USERS | _FOR_ADMINISTRATORS
 
 async def serve_connection(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     keep_alive(writer)
-    peer, call = Peer(SocketDuplex(reader, writer), server=True), None
+    peer, call = HttpPeer(SocketDuplex(reader, writer), server=True), None
     with contextlib.closing(writer), contextlib.suppress(OSError, h11.ProtocolError):
         try:
             async with asyncio.timeout(REQUEST_TIMEOUT):

@@ -19,8 +19,7 @@ from ..planning.limits import require_enforcement
 from ..policy.bounded import check_same
 from ..policy.folders import within
 from ..text import quoted
-from ..wire.aio import SocketDuplex
-from ..wire.line import Line
+from ..wire.aio import MuxConnection, SocketDuplex
 from ..wire.records import RUN_FOLDER
 from .accounts import renewal_hint
 from .hosted_box import BoxRequest, HostedBox
@@ -93,7 +92,7 @@ async def join_line(call: ServiceCall, request: s.BoxIdRequest) -> None:
     if not running or running.account is not call.account or running.has_line or not call.member.is_user:
         raise SandboxError("not_found", "You have no such box at the shared gateway.", "Start the sandbox again.")
     call.switch()
-    await running.serve_line(Line(call.reader, call.writer, is_caller=False))
+    await running.serve_line(MuxConnection(call.reader, call.writer, is_caller=False))
 
 
 def _spec(offer: UserPolicy, request: s.StartBox) -> BoxSpec:

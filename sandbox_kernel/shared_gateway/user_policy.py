@@ -149,7 +149,7 @@ class LoadedSettings:
             self._secrets[name, setting] = plan_secrets(only, caller, lambda _: True)[name]
         for found in every.values():
             _check_mounts(path, found.profile, [*self.stamps, own.key_file, own.state])
-        where = presets.Surroundings(caller.home, sys.prefix, caller.variables, lambda _: True)
+        where = presets.PresetContext(caller.home, sys.prefix, caller.variables, lambda _: True)
         store = Store(RuntimePaths(Path(own.state), Path()))  # it is never created, so no folder has grants
         self._rules = NetworkSource(lambda: base, caller, where, store, "", "").read(base, PRESETS)
         self.trusted = trust.bundle([os.path.expanduser(base.ca_file)] if base.ca_file else [])

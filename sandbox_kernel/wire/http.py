@@ -11,7 +11,7 @@ from .aio import Duplex
 MAX_HEAD_BYTES = 64 * 1024
 
 
-class Peer:
+class HttpPeer:
     def __init__(self, duplex: Duplex, *, server: bool) -> None:
         self.duplex = duplex
         self.state = h11.Connection(h11.SERVER if server else h11.CLIENT, MAX_HEAD_BYTES)
@@ -40,3 +40,18 @@ class Peer:
             return False
         self.state.start_next_cycle()
         return True
+
+
+Headers = list[tuple[bytes, bytes]]
+
+
+FRAMING_HEADERS = {b"content-length", b"transfer-encoding"}
+
+WEBSOCKET_UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+
+
+ResponseHead = h11.Response | h11.InformationalResponse
+
+
+def header(message: h11.Request | ResponseHead, name: bytes) -> bytes:
+    return b",".join(value for key, value in message.headers if key == name).lower()

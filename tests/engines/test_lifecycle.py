@@ -70,7 +70,7 @@ def test_a_local_containers_stream_goes_around_its_daemon_and_cannot_be_joined_a
         assert daemon.io_counters().read_chars - before < 8 << 20
         join = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
         assert box.exec(["python", "-c", join, records.API_SOCKET]).exit_code == 0
-        assert "ConnectionRefusedError" in box.exec(["python", "-c", join, records.SHORTCUT]).stderr
+        assert "ConnectionRefusedError" in box.exec(["python", "-c", join, records.STREAM_SOCKET]).stderr
         (container,) = engine_world.daemon.containers()
     asyncio.run(stop_gateways())
     assert engine_world.daemon.api.containers(all=True, filters={"id": container["Id"]}) == []

@@ -14,8 +14,7 @@ import pytest
 import yaml
 
 from sandbox_kernel.egress import trust
-from sandbox_kernel.egress.splice import splice
-from sandbox_kernel.wire.aio import SocketDuplex
+from sandbox_kernel.wire.aio import SocketDuplex, splice
 from tests.support import cluster, cluster_addons, cluster_node, daemons, nested
 from tests.support.build_network import build_network, in_network_of
 from tests.support.hub import Hub

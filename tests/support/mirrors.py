@@ -36,7 +36,7 @@ class Machine:
 
     def where(self, **variables):
         variables = {"PATH": f"{self.root}/bin", **variables}
-        return presets.Surroundings(str(self.home), f"{self.root}/env", variables, self.trusted)
+        return presets.PresetContext(str(self.home), f"{self.root}/env", variables, self.trusted)
 
     def read(self, name, **variables):
         """Tests write `canary` in every secret, so each of them also checks that none gets out."""

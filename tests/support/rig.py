@@ -9,11 +9,10 @@ import socket
 import ssl
 from ipaddress import ip_address
 
-from sandbox_kernel.egress.dialer import Dialer, Network
+from sandbox_kernel.egress.dialer import Dialer, DialerBackend
 from sandbox_kernel.egress.errors import Blocked, Unreachable
-from sandbox_kernel.egress.gate import Gate, Tally
-from sandbox_kernel.egress.proxy import serve_proxy
-from sandbox_kernel.egress.tunnels import serve_tunnel
+from sandbox_kernel.egress.gate import Gate, TrafficCount
+from sandbox_kernel.egress.proxy import serve_proxy, serve_tunnel
 from sandbox_kernel.policy.hosts import parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.rules import Rule, parse_entry
@@ -76,7 +75,7 @@ class Rig:
         self.refusals.append(why.reason)
 
     def tally(self, endpoint):
-        return Tally()
+        return TrafficCount()
 
     def opened(self, *_):
         pass
@@ -116,7 +115,7 @@ class Rig:
                 return SocketDuplex(*await asyncio.open_connection(sock=near))
 
             async with asyncio.timeout(30), asyncio.TaskGroup() as servers:
-                gate = Gate(Dialer(Network(self._resolve, connect, lambda: {ip_address(OWN)})), self)
+                gate = Gate(Dialer(DialerBackend(self._resolve, connect, lambda: {ip_address(OWN)})), self)
                 gate.policy = self.policy
                 gate.vault.hold(self.secrets)
                 return await use(gate)

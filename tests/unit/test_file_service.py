@@ -12,7 +12,7 @@ from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.files.client import GuestFiles
 from sandbox_kernel.hostfs.safe_dir import SafeDir
 from sandbox_kernel.wire import records
-from sandbox_kernel.wire.names import spell, unspell
+from sandbox_kernel.wire.filenames import escape_filename, unescape_filename
 from tests.support.files import contents, refused
 
 END = {"truncated": False}
@@ -22,12 +22,12 @@ END = {"truncated": False}
 @given(st.lists(st.sampled_from([b"\\", b"x", b"5c", b"ff", b"\\x", b"\xc3", b"\xa9"]) | st.binary(max_size=3)))
 def test_every_name_survives_json(parts):
     name = b"".join(parts)
-    assert unspell(json.loads(json.dumps(spell(name), ensure_ascii=False).encode())) == name
+    assert unescape_filename(json.loads(json.dumps(escape_filename(name), ensure_ascii=False).encode())) == name
 
 
 @pytest.mark.parametrize("name", ["é\n", r"a\b", r"\x41", r"\x2f", r"\x00", r"\xFF"])
 def test_ordinary_text_stands_for_itself(name):
-    assert (spell(name.encode()), unspell(name)) == (name, name.encode())
+    assert (escape_filename(name.encode()), unescape_filename(name)) == (name, name.encode())
 
 
 class ScriptedLink:

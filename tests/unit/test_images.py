@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import trustme
 
-from sandbox_kernel.egress.authority import Authority
+from sandbox_kernel.egress.ca import CertificateAuthority
 from sandbox_kernel.gateway.images import packing
 from sandbox_kernel.gateway.images.promoting import Sieve
 from sandbox_kernel.gateway.images.shelf import About
@@ -83,7 +83,7 @@ def test_a_system_package_is_only_ever_a_name():
 
 
 def test_the_sieve_finds_what_spans_two_pieces_and_any_sandboxs_authority():
-    sieve, ours = Sieve({b"the secret"}), Authority().certificate
+    sieve, ours = Sieve({b"the secret"}), CertificateAuthority().certificate
     assert sieve.finds([b"x" * 300_000 + b"the se", b"cret"]) == "a secret"
     assert "authority" in sieve.finds([json.dumps(ours).encode()])
     assert sieve.finds([b"the", b" sandbox-secret-", trustme.CA().cert_pem.bytes()]) is None

@@ -9,11 +9,11 @@ import typing
 from unittest.mock import AsyncMock, Mock
 
 import pytest
-from sandbox_kernel.cli.env_image import inventory
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.commands import Kill
 from sandbox_kernel.api.paths import RuntimePaths
+from sandbox_kernel.cli.env_image import inventory
 from sandbox_kernel.engines.docker import address
 from sandbox_kernel.gateway.handlers import jobs
 from sandbox_kernel.planning import workspace

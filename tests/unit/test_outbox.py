@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox_kernel.gateway.relay.backlog import Backlog, Overflow
-from sandbox_kernel.outputs import Budget, Outbox, Redraws, budget
+from sandbox_kernel.outputs import budget
+from sandbox_kernel.outputs.budget import OutputBudget
+from sandbox_kernel.outputs.outbox import Outbox
+from sandbox_kernel.outputs.redraws import RedrawTracker
 
 MIB = 1 << 20
 
@@ -20,9 +23,9 @@ class Line:
         self.cuts = []
         self.size = 0
         self.growth = growth
-        self.budget = Budget(lambda: 0)
+        self.budget = OutputBudget(lambda: 0)
         self.budget.renew("cell")
-        self.redraws = Redraws()
+        self.redraws = RedrawTracker()
         self.outbox = Outbox(self.budget, lambda: self.cuts.append(1))
 
     def publish(self, type, content, size=0, is_behind=False):

@@ -17,8 +17,12 @@ from hypothesis import strategies as st
 from sandbox_kernel.gateway.relay.backlog import Backlog, Overflow
 from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer
 from sandbox_kernel.gateway.relay.remains import Remains, salvage
-from sandbox_kernel.outputs import Budget, Context, Renderer, TooMuch, budget, css, frames, html, inline, renderer, tex
+from sandbox_kernel.outputs import budget, bundles, css, frames, renderer, tex
+from sandbox_kernel.outputs import render_worker as inline
+from sandbox_kernel.outputs.budget import OutputBudget
 from sandbox_kernel.outputs.bundles import filter_output
+from sandbox_kernel.outputs.context import FilterContext, OutputTooLarge
+from sandbox_kernel.outputs.renderer import Renderer
 from sandbox_kernel.policy.browser import content_sources
 from sandbox_kernel.policy.hosts import parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
@@ -137,7 +141,7 @@ def test_tex_commands_that_set_attributes_are_broken_wherever_they_are(padding):
 
 def test_the_budget_runs_out_refills_and_is_renewed():
     now = 0
-    allowance = Budget(lambda: now)
+    allowance = OutputBudget(lambda: now)
     assert sum(allowance.admits("stream", (1 << 20) - 1024) for _ in range(200)) == 128
     now += 1
     assert sum(allowance.admits("stream", 0) for _ in range(200)) == 64
@@ -149,7 +153,7 @@ def test_the_budget_runs_out_refills_and_is_renewed():
 
 
 def test_errors_and_statuses_each_have_a_reserve_that_ends():
-    allowance = Budget(lambda: 0)
+    allowance = OutputBudget(lambda: 0)
     allowance.admits("stream", budget.BURST - 1024)
     assert not allowance.admits("stream", 0)
     assert [allowance.admits("error", 60 << 20) for _ in range(2)] == [True, False]
@@ -157,7 +161,7 @@ def test_errors_and_statuses_each_have_a_reserve_that_ends():
 
 
 def test_each_ending_is_owed_once_and_only_to_a_real_request():
-    allowance = Budget(lambda: 0)
+    allowance = OutputBudget(lambda: 0)
     allowance.renew("cell")
     asked = [("cell", "error"), ("cell", "error"), ("cell", "status"), ("made up", "error"), (None, "shell")]
     assert [allowance.owes(*pair) for pair in asked] == [True, False, True, False, False]
@@ -282,7 +286,7 @@ SLOW = "<div><!--</div>-->" * 60_000
 
 def test_html_that_takes_too_long_is_given_up_and_the_next_is_shown(parser, monkeypatch):
     monkeypatch.setattr(renderer, "MAX_SECONDS", 1)
-    assert inline.judge(SLOW) == "static"
+    assert inline.classify(SLOW) == "static"
     assert parser.render(SLOW, False, False) == ("complex", "")
     assert parsing_processes() == []
     assert "<b>next</b>" in parser.render("<b>next</b>", False, False)[1]
@@ -313,32 +317,32 @@ def test_closing_ends_a_rendering_and_starts_no_other(parser, monkeypatch):
 @pytest.mark.parametrize("level", ["framed", "strict"])
 def test_html_nested_too_deeply_is_framed_or_held_back(parser, level):
     notices = []
-    context = Context(level, [], notices.append, parser)
-    assert (html.make_safe("<div>" * 500, context)[:4], notices) == ("<div", [])
-    page = html.make_safe("<div>" * 501, context)
+    context = FilterContext(level, [], notices.append, parser)
+    assert (bundles.filter_html("<div>" * 500, context)[:4], notices) == ("<div", [])
+    page = bundles.filter_html("<div>" * 501, context)
     assert (page[:7], len(notices)) == (("<iframe", 0) if level == "framed" else ("", 1))
 
 
 def test_only_the_very_frame_that_was_made_for_this_kernel_passes_again(parser):
-    context, other = (Context("framed", [], print, parser) for _ in range(2))
-    page = html.make_safe("<script>1</script>", context)
-    assert html.make_safe(page, context) == page
-    assert html.make_safe(page, other) == frames.frame(page, other)
+    context, other = (FilterContext("framed", [], print, parser) for _ in range(2))
+    page = bundles.filter_html("<script>1</script>", context)
+    assert bundles.filter_html(page, context) == page
+    assert bundles.filter_html(page, other) == frames.frame(page, other)
     changed = page.replace('sandbox="allow-scripts"', "")
-    assert html.make_safe(changed, context) == frames.frame(changed, context)
+    assert bundles.filter_html(changed, context) == frames.frame(changed, context)
 
 
 def test_a_frame_that_would_outgrow_the_budget_is_not_built(parser):
-    assert frames.frame("x" * 1000, Context("framed", [], print, parser, room=5000)).startswith("<iframe")
-    with pytest.raises(TooMuch):
-        frames.frame('"' * 1000, Context("framed", [], print, parser, room=5000))
+    assert frames.frame("x" * 1000, FilterContext("framed", [], print, parser, room=5000)).startswith("<iframe")
+    with pytest.raises(OutputTooLarge):
+        frames.frame('"' * 1000, FilterContext("framed", [], print, parser, room=5000))
 
 
 @pytest.mark.parametrize("at", [0, 65535, 65536, 199_999])
 @pytest.mark.parametrize("stray", ['"', "<", " ", "é", "\ud800"], ids=ascii)
 def test_an_image_passes_only_if_all_of_it_is_base64(at, stray):
     def shown(text):
-        context = Context("strict", [], lambda notice: None, Renderer())
+        context = FilterContext("strict", [], lambda notice: None, Renderer())
         return filter_output({"data": {"image/png": text}}, context, bool)["data"]
 
     good = "Az09+/=\r\nq" * 20_000

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.gateway.ports.rewriting import Rewriter
-from sandbox_kernel.gateway.ports.visit import Visit
+from sandbox_kernel.gateway.ports.preview import PreviewRoute
+from sandbox_kernel.gateway.ports.proxy import UrlRewriter
 from sandbox_kernel.policy import previews, schema
 from sandbox_kernel.policy import settings as files
 
@@ -19,7 +19,7 @@ KEY = previews.new_key("0123abcd")
 @given(st.lists(st.sampled_from(["http://localhost:80", "ws://localhost:80", "0", "/", "h", "w", " "])), st.data())
 def test_where_a_reply_is_cut_makes_no_difference(words, data):
     def rewritten(*pieces):
-        rewriter = Rewriter(Visit(SimpleNamespace(port=80), b"", b"https", b"out.test", b"/p", b"/"))
+        rewriter = UrlRewriter(PreviewRoute(SimpleNamespace(port=80), b"", b"https", b"out.test", b"/p", b"/"))
         return b"".join(map(rewriter.part, pieces)) + rewriter.rest()
 
     text = "".join(words).encode()

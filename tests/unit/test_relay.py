@@ -128,7 +128,7 @@ def test_a_kernels_messages_come_whole_however_their_bytes_are_cut(piece):
     async def receive():
         pieces = [data[at : at + piece] for at in range(0, len(data), piece)]
         mux = SimpleNamespace(read=lambda _: pieces.pop(0) if pieces else b"")
-        socket = zmtp.Socket(Channel(mux, SimpleNamespace(), None))
+        socket = zmtp.ZmtpSocket(Channel(mux, SimpleNamespace(), None))
         assert [await socket.receive() for _ in sent] == sent
         with pytest.raises(EOFError):
             await socket.receive()

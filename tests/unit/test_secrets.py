@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.egress import scrub
+from sandbox_kernel.egress.http_server import serve_origin
 from sandbox_kernel.egress.presets import Credential
-from sandbox_kernel.egress.serving import serve_origin
+from sandbox_kernel.egress.scrub import ScrubbedWebSocket
 from sandbox_kernel.egress.substitution import Substitution
 from sandbox_kernel.egress.vault import Secret, Vault
-from sandbox_kernel.egress.websockets import Scrubbed
 from sandbox_kernel.policy import schema
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.secrets import read_scope, read_value
@@ -140,7 +140,7 @@ def test_a_websocket_is_scrubbed_and_no_message_waits_for_the_next(step):
 
     async def read(data):
         pieces = Guest([data[at : at + step] for at in range(0, len(data), step)], stall=True)
-        source, seen = Scrubbed(pieces, scrub.Scrubber(scrub.forms(VALUE))), b""
+        source, seen = ScrubbedWebSocket(pieces, scrub.Scrubber(scrub.forms(VALUE))), b""
         while len(seen) < len(data):
             seen += await asyncio.wait_for(source.read(), 30)
         return seen

@@ -12,7 +12,7 @@ from sandbox_kernel.api.operations import OPERATIONS
 from sandbox_kernel.gateway.handlers import HANDLERS
 
 ROOT = Path(sandbox_kernel.__file__).parent
-SHARED = ("errors", "text", "wire/__init__", "wire/mux", "wire/names", "wire/records")
+SHARED = ("errors", "text", "wire/__init__", "wire/mux", "wire/filenames", "wire/records")
 DELIVERED = sorted(
     [
         *(path for name in ("guest", "magics", "views") for path in (ROOT / name).rglob("*.py")),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandbox_kernel.text import BothEnds, Tail, printable, quoted
+from sandbox_kernel.text import HeadTailBuffer, TailBuffer, printable, quoted
 
 
 def test_control_characters_are_spelled_out_and_long_text_is_cut():
@@ -13,7 +13,7 @@ def test_control_characters_are_spelled_out_and_long_text_is_cut():
 
 
 def test_a_tail_keeps_the_last_bytes_and_lines():
-    tail = Tail(12)
+    tail = TailBuffer(12)
     for data in (b"x" * 100, b"one\ntwo\n", b"\x1b\xff\n"):
         tail.add(data)
     assert (tail.text(), tail.text(lines=2)) == ("xone\ntwo\n\\x1b\ufffd", "two\n\\x1b\ufffd")
@@ -26,7 +26,7 @@ def test_a_tail_keeps_the_last_bytes_and_lines():
     ids=["empty", "at the limit", "over the limit"],
 )
 def test_both_ends_are_kept_however_the_bytes_arrive(text, shown, step):
-    ends, data = BothEnds(8), text.encode()
+    ends, data = HeadTailBuffer(8), text.encode()
     for start in range(0, len(data), step):
         ends.add(data[start : start + step])
     assert ends.text() == shown

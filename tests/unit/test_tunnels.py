@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox_kernel.egress import tls, tunnels
+from sandbox_kernel.egress import proxy, tls
 from sandbox_kernel.guest.agent.dns_stub import DnsQuestion
 from sandbox_kernel.policy import hello
 from sandbox_kernel.policy.hosts import parse_host
@@ -56,7 +56,7 @@ def test_port_443_carries_tls_or_ssh_by_a_rule_of_its_own(allow, first, passes):
 
 
 def test_a_hello_that_stalls_or_never_ends_is_refused(monkeypatch):
-    monkeypatch.setattr(tunnels, "HELLO_TIMEOUT", 0.05)
+    monkeypatch.setattr(proxy, "HELLO_TIMEOUT", 0.05)
     endless = in_records(b"\x16\x03\x01\0\0\x01\xff\xff\xff" + bytes(1 << 20), 1 << 14)
     for pieces in ([HELLO[:20]], endless):
         rig = Rig()

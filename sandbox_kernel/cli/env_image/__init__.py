@@ -28,7 +28,7 @@ from ...api.lifecycle import (
     ListRequiredEnv,
 )
 from ...errors import SandboxError
-from ...text import Tail, format_size
+from ...text import TailBuffer, format_size
 from ..terminal import EventPrinter
 from . import inventory
 from .inventory import InstallOutcome, describe
@@ -144,6 +144,6 @@ async def _ask(
     try:
         return msgspec.json.decode(done.stdout.rstrip().rpartition("\n")[2], type=kind)
     except msgspec.DecodeError:
-        (said := Tail()).add(done.stderr.encode())
+        (said := TailBuffer()).add(done.stderr.encode())
         message = f"Python does not work in the image {image}: {said.text(lines=2) or 'it printed nothing'}"
         raise SandboxError("build_failed", message, "Name another base with --base-image.") from None

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ...errors import SandboxError
-from ...text import Tail, printable
+from ...text import TailBuffer, printable
 
 MAX_PACKAGES = 2000
 
@@ -93,7 +93,7 @@ def take_inventory(python: str) -> Inventory:
 
 
 def _probe(python: str) -> _Probed:
-    said = Tail()
+    said = TailBuffer()
     try:
         # From the root folder and with no PYTHONPATH, so that nothing in a workspace is imported.
         done = subprocess.run([python, "-E", "-c", _PROBE.read_text()], cwd="/", capture_output=True, timeout=120)

@@ -14,7 +14,7 @@ from nbformat import NotebookNode
 
 from ...api.kernels import ConnectionInfo
 from ...outputs.budget import COST_PER_MESSAGE, fills_tail
-from ...outputs.redraws import Group, Redraws
+from ...outputs.redraws import OutputGroup, RedrawTracker
 from ...text import printable
 
 MAX_OUTPUT = 100 << 20
@@ -34,8 +34,8 @@ class CellRunner(NotebookClient):
         self._waiting: deque[tuple[dict[str, Any], int]] = deque()
         """The messages for which there is no room yet, with their sizes."""
         self._waiting_size = 0
-        self._redraws = Redraws()
-        self._latest_group: Group | None = None
+        self._redraws = RedrawTracker()
+        self._latest_group: OutputGroup | None = None
         self._latest_group_start = 0
         self._reply: dict[str, Any] = {}
         self.on_cell_executed = lambda execute_reply, **_: self._reply.update(execute_reply["content"])

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from . import apk, apt, cargo, conda, hubs, npm, pip
-from .base import STAND_IN_TOKEN, Credential, Preset, Surroundings
+from .base import STAND_IN_TOKEN, Credential, Preset, PresetContext
 
-__all__ = ["STAND_IN_TOKEN", "VARIABLES", "Credential", "Preset", "Surroundings", "mentioned_variables", "read"]
+__all__ = ["STAND_IN_TOKEN", "VARIABLES", "Credential", "Preset", "PresetContext", "mentioned_variables", "read"]
 
 _READERS = {
     "@pip": pip.read,
@@ -21,12 +21,12 @@ _MENTIONED = {"@npm": npm.mentioned_variables, "@conda": conda.mentioned_variabl
 VARIABLES = tuple(dict.fromkeys(name for tool in (pip, npm, conda, apt, apk, cargo, hubs) for name in tool.VARIABLES))
 
 
-def read(name: str, where: Surroundings) -> Preset:
+def read(name: str, where: PresetContext) -> Preset:
     """Blocks."""
     return _READERS[name](where)
 
 
-def mentioned_variables(names: Iterable[object], where: Surroundings) -> list[str]:
+def mentioned_variables(names: Iterable[object], where: PresetContext) -> list[str]:
     """The variables, beyond VARIABLES, that these presets' settings files refer to, as in `${TOKEN}`. Blocks."""
     wanted = set(names)
     return sorted({variable for name, find in _MENTIONED.items() if name in wanted for variable in find(where)})

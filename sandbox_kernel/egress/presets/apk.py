@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 
 from ...wire.records import RUN_FOLDER
-from . import urls
-from .base import Preset, Surroundings
-from .builder import Builder
-from .sources import Sources, listed
+from . import base
+from .base import Preset, PresetContext
+from .builder import PresetBuilder
+from .host_files import ConfigFiles, list_folder
 
 VARIABLES = ("NETRC", "HTTP_AUTH")
 _GUEST_FOLDER = f"{RUN_FOLDER}/apk"
@@ -17,14 +17,14 @@ _SET = re.compile(r"set\s+(-default\s+)?([A-Za-z]\w*)=(\S*)")
 _REPOSITORY = re.compile(r"((?:(?:ndx|v2|v3)\s+)?(?:@\S+\s+)?)([^\s@]\S*)(.*)")
 
 
-def read(where: Surroundings, root: str = "") -> Preset:
+def read(where: PresetContext, root: str = "") -> Preset:
     """`root` is where the system's files are."""
-    builder = Builder(Sources("apk", where, "Correct them: see `man apk-repositories`."))
+    builder = PresetBuilder(ConfigFiles("apk", where, "Correct them: see `man apk-repositories`."))
     # Of two lists with one name, the one in /etc hides the other.
     lists = {
         os.path.basename(path): path
         for folder in ("lib", "etc")
-        for path in listed(f"{root}/{folder}/apk/repositories.d", ".list")
+        for path in list_folder(f"{root}/{folder}/apk/repositories.d", ".list")
         if builder.sources.counts(path)
     }
     arch = builder.sources.data(f"{root}/etc/apk/arch").decode(errors="replace").split() or [platform.machine()]
@@ -39,7 +39,7 @@ def read(where: Surroundings, root: str = "") -> Preset:
     return builder.finish(f"apk has no http or https repository on this machine. List one in {paths[0]}")
 
 
-def _repositories(builder: Builder, path: str, variables: dict[str, str]) -> Iterator[str]:
+def _repositories(builder: PresetBuilder, path: str, variables: dict[str, str]) -> Iterator[str]:
     """Allow each, and give its line for the guest. What the file sets is added to `variables`."""
     for number, line in enumerate(map(str.strip, builder.sources.text(path).split("\n")), 1):
         if not (line := re.sub(r"(^|\s)#.*", "", line)):
@@ -53,13 +53,13 @@ def _repositories(builder: Builder, path: str, variables: dict[str, str]) -> Ite
                 variables[setting[2]] = setting[3]
         elif not (match := _REPOSITORY.fullmatch(line)) or "/" not in match[2]:
             raise builder.sources.malformed(path, f"line {number} is not of the form `[@TAG] URL`")
-        elif urls.is_remote(match[2]):
-            mirror = urls.parse(match[2], path)
+        elif base.is_remote(match[2]):
+            mirror = base.parse_mirror(match[2], path)
             login = builder.from_netrc(mirror) or _from_variable(builder.sources.where)
             folder = re.sub(r"[^/]+\.(adb|tar\.gz)/$", "", mirror.folder)
             yield f"{match[1]}{builder.add(mirror, login, folder)}{match[3]}\n"
 
 
-def _from_variable(where: Surroundings) -> urls.Login | None:
+def _from_variable(where: PresetContext) -> base.Login | None:
     match = re.fullmatch(r"basic:[^:]*:([^:]*):(.+)", where.variables.get("HTTP_AUTH", ""), re.IGNORECASE)
-    return urls.basic(match[1], match[2]) if match else None
+    return base.basic_login(match[1], match[2]) if match else None

@@ -1,19 +1,31 @@
 """Putting a preset together: a rule for each mirror, and its credentials for the gateway."""
 
 import functools
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ...policy.rules import Rule, rule_for
-from . import netrc
-from .base import Credential, Preset
-from .sources import Sources
-from .urls import Login, Mirror
+from . import host_files
+from .base import Credential, Login, Mirror, Preset
+from .host_files import ConfigFiles
 
 
-class Builder:
-    def __init__(self, sources: Sources, preset: Preset | None = None) -> None:
+def to_toml(document: Mapping[str, object]) -> str:
+    return "".join(f"{_value(key)} = {_value(value)}\n" for key, value in document.items())
+
+
+def _value(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_value(key)} = {_value(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_value, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+class PresetBuilder:
+    def __init__(self, sources: ConfigFiles, preset: Preset | None = None) -> None:
         self.sources = sources
         self.preset = preset or Preset()
 
@@ -45,7 +57,7 @@ class Builder:
     @functools.cached_property
     def _netrc(self) -> list[tuple[str, Login]]:
         path = self.sources.where.expand_home(self.sources.where.variables.get("NETRC") or "~/.netrc")
-        return netrc.logins(self.sources.text(path))
+        return host_files.parse_netrc(self.sources.text(path))
 
     def trust(self, path: str) -> None:
         """For the guest. The gateway takes only those of `ca_files` that no guest could have written."""

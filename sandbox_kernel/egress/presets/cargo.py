@@ -13,10 +13,12 @@ from ...errors import SandboxError
 from ...policy.folders import LAYER
 from ...policy.hosts import is_localhost
 from ...policy.rules import rule_for
-from . import programs, toml_text, urls
-from .base import STAND_IN_TOKEN, Preset, Surroundings
-from .builder import Builder
-from .sources import Sources, listed
+from . import base
+from . import builder as toml_text
+from . import host_files as programs
+from .base import STAND_IN_TOKEN, Preset, PresetContext
+from .builder import PresetBuilder
+from .host_files import ConfigFiles, list_folder
 
 VARIABLES = ("PATH", "CARGO_HOME", "CARGO_REGISTRIES_*", "CARGO_REGISTRY_DEFAULT", "CARGO_HTTP_CAINFO", "RUSTUP_HOME")
 # Not ~/.cargo, which in the guest may lead to a mount of the user's own.
@@ -56,8 +58,8 @@ class _Downloads(msgspec.Struct):
     dl: str
 
 
-def read(where: Surroundings) -> Preset:
-    builder = Builder(Sources("cargo", where, "Correct them: see Configuration in the Cargo Book."))
+def read(where: PresetContext) -> Preset:
+    builder = PresetBuilder(ConfigFiles("cargo", where, "Correct them: see Configuration in the Cargo Book."))
     home = where.variables.get("CARGO_HOME") or f"{where.home}/.cargo"
     path, settings = _settings(builder.sources, f"{home}/config")
     _, stored = _settings(builder.sources, f"{home}/credentials")
@@ -84,13 +86,13 @@ def read(where: Surroundings) -> Preset:
     cainfo = settings.http.cainfo and os.path.join(os.path.dirname(home), settings.http.cainfo)
     builder.trust(where.variables.get("CARGO_HTTP_CAINFO") or cainfo)
     builder.preset.env["CARGO_HOME"] = _GUEST_HOME
-    builder.preset.files[f"{_GUEST_HOME}/config.toml"] = toml_text.dumps(guest)
+    builder.preset.files[f"{_GUEST_HOME}/config.toml"] = toml_text.to_toml(guest)
     return builder.finish(
         "neither cargo nor a registry in its settings was found. Install cargo, name one in ~/.cargo/config.toml"
     )
 
 
-def _settings(sources: Sources, stem: str) -> tuple[str, _Settings]:
+def _settings(sources: ConfigFiles, stem: str) -> tuple[str, _Settings]:
     """cargo prefers the older name, which has no ending."""
     path = stem if sources.counts(stem) else f"{stem}.toml"
     return path, sources.document(path, msgspec.toml.decode, _Settings)
@@ -111,7 +113,7 @@ def _indexes(settings: _Settings, path: str, variables: Mapping[str, str]) -> di
     return found
 
 
-def _replacement(sources: Sources, settings: _Settings, path: str) -> str:
+def _replacement(sources: ConfigFiles, settings: _Settings, path: str) -> str:
     """The source that stands for the main registry in the end."""
     chain = [_MAIN]
     while following := settings.source.get(chain[-1], _Source()).replace_with:
@@ -121,13 +123,13 @@ def _replacement(sources: Sources, settings: _Settings, path: str) -> str:
     return chain[-1]
 
 
-def _add(builder: Builder, home: str, index: str, origin: str, token: str | None) -> str | None:
+def _add(builder: PresetBuilder, home: str, index: str, origin: str, token: str | None) -> str | None:
     """Allow a registry, and return its index for the guest."""
-    if not urls.is_remote(url := index.removeprefix(_SPARSE)):
+    if not base.is_remote(url := index.removeprefix(_SPARSE)):
         return None
-    mirror, kind = urls.parse(url, origin), index.removesuffix(url)
+    mirror, kind = base.parse_mirror(url, origin), index.removesuffix(url)
     # The token goes as it is written, with a word such as Bearer only if it has one.
-    login = mirror.login or (urls.Login(token, token.rpartition(" ")[2]) if token else None)
+    login = mirror.login or (base.Login(token, token.rpartition(" ")[2]) if token else None)
     if login and not kind:
         builder.withheld(mirror, "git fetches an index with POST")
         mirror, login = dataclasses.replace(mirror, login=None), None
@@ -147,23 +149,26 @@ def _add(builder: Builder, home: str, index: str, origin: str, token: str | None
     return kind + mirror.url
 
 
-def _downloads(sources: Sources, home: str, index: urls.Mirror) -> list[urls.Mirror]:
+def _downloads(sources: ConfigFiles, home: str, index: base.Mirror) -> list[base.Mirror]:
     """Only an index says where its crates are, and cargo keeps a copy of what it said."""
     found = []
-    for folder in listed(f"{home}/registry/index"):
+    for folder in list_folder(f"{home}/registry/index"):
         if os.path.basename(folder).rpartition("-")[0] == str(index.endpoint.host):
             with contextlib.suppress(msgspec.DecodeError, SandboxError):
                 template = msgspec.json.decode(sources.data(f"{folder}/config.json"), type=_Downloads).dl
-                if urls.is_remote(template):
-                    found.append(urls.parse(re.sub(r"[^/]*\{.*", "", template), folder))
+                if base.is_remote(template):
+                    found.append(base.parse_mirror(re.sub(r"[^/]*\{.*", "", template), folder))
     return found
 
 
-def _default_index(sources: Sources, home: str) -> str | None:
+def _default_index(sources: ConfigFiles, home: str) -> str | None:
     """No command prints it, so it is read from the program. rustup's `cargo` only leads to a toolchain's."""
     where = sources.where
-    toolchains = listed(f"{where.variables.get('RUSTUP_HOME') or where.home + '/.rustup'}/toolchains")
-    candidates = [programs.find("cargo", where, [f"{home}/bin"]), *(f"{folder}/bin/cargo" for folder in toolchains)]
+    toolchains = list_folder(f"{where.variables.get('RUSTUP_HOME') or where.home + '/.rustup'}/toolchains")
+    candidates = [
+        programs.find_program("cargo", where, [f"{home}/bin"]),
+        *(f"{folder}/bin/cargo" for folder in toolchains),
+    ]
     for program in filter(sources.counts, filter(None, candidates)):
         with contextlib.suppress(OSError, ValueError):
             if index := _index_in(program):
@@ -171,7 +176,7 @@ def _default_index(sources: Sources, home: str) -> str | None:
     return None
 
 
-@programs.until_changed
+@programs.cache_until_changed
 def _index_in(program: str) -> str | None:
     with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         found = re.search(rb"sparse\+https://[a-z0-9-]+(\.[a-z0-9-]+)+/", content)

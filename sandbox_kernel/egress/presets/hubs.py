@@ -1,10 +1,10 @@
 """@huggingface and @github. A download there is redirected to other hosts, which no tool's settings name."""
 
 from ...policy.rules import Rule
-from . import urls
-from .base import Preset, Surroundings
-from .builder import Builder
-from .sources import Sources
+from . import base
+from .base import Preset, PresetContext
+from .builder import PresetBuilder
+from .host_files import ConfigFiles
 
 _MIRROR = "HF_ENDPOINT"
 _COPIED = ("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
@@ -20,23 +20,23 @@ _GITHUB = (
 )
 
 
-def read_hugging_face(where: Surroundings) -> Preset:
-    builder = Builder(Sources("huggingface", where, f"Correct {_MIRROR}."))
+def read_hugging_face(where: PresetContext) -> Preset:
+    builder = PresetBuilder(ConfigFiles("huggingface", where, f"Correct {_MIRROR}."))
     builder.preset.env = {name: where.variables[name] for name in _COPIED if name in where.variables}
     # Each download would otherwise end with a POST of statistics, and so with a notice that it was refused.
     builder.preset.env["HF_XET_TELEMETRY_ENABLED"] = "0"
     host = None
     if url := where.variables.get(_MIRROR, "").strip():
-        if not urls.is_remote(url):
+        if not base.is_remote(url):
             raise builder.sources.malformed(_MIRROR, "it is not an http or https URL")
-        host = (mirror := urls.parse(url, _MIRROR)).endpoint.host
+        host = (mirror := base.parse_mirror(url, _MIRROR)).endpoint.host
         builder.preset.env[_MIRROR] = builder.add(mirror)
     if host in (None, *_HUGGING_FACE):
         builder.allow(_rules(_HUGGING_FACE))
     return builder.finish()
 
 
-def read_github(where: Surroundings) -> Preset:
+def read_github(where: PresetContext) -> Preset:
     return Preset(_rules(_GITHUB))
 
 

@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ...wire.records import CA_BUNDLE, RUN_FOLDER
-from . import programs, urls
-from .base import Preset, Surroundings
-from .builder import Builder
-from .sources import Sources
+from . import base
+from . import host_files as programs
+from .base import Preset, PresetContext
+from .builder import PresetBuilder
+from .host_files import ConfigFiles
 
 VARIABLES = ("PATH", "PREFIX", "NPM_*", "npm_config_*", "NODE_AUTH_TOKEN", "NODE_EXTRA_CA_CERTS")
 _GUEST_FILE = f"{RUN_FOLDER}/npmrc"
@@ -28,16 +29,16 @@ Options = dict[str, tuple[str, str]]
 """Each key's value, and the file or variable that it is from."""
 
 
-def read(where: Surroundings) -> Preset:
+def read(where: PresetContext) -> Preset:
     builder = _builder(where)
     installed = _installed(where)
     options = _options(builder, installed)
     if "registry" not in options and installed and (default := _default_registry(builder.sources, installed)):
         options["registry"] = default, installed
     registries = {
-        key: urls.parse(url, origin)
+        key: base.parse_mirror(url, origin)
         for key, (url, origin) in options.items()
-        if re.fullmatch(r"(@[^:\s]+:)?registry", key) and urls.is_remote(url)
+        if re.fullmatch(r"(@[^:\s]+:)?registry", key) and base.is_remote(url)
     }
     guest = {key: builder.add(mirror) for key, mirror in registries.items()}
     _log_in(builder, options, registries)
@@ -57,24 +58,24 @@ def read(where: Surroundings) -> Preset:
     )
 
 
-def mentioned_variables(where: Surroundings) -> list[str]:
+def mentioned_variables(where: PresetContext) -> list[str]:
     builder = _builder(where)
     _options(builder, _installed(where))
     sources = builder.sources
     return [name for path in list(sources.read) for name, _ in _VARIABLE.findall(sources.text(path))]
 
 
-def _builder(where: Surroundings) -> Builder:
-    return Builder(Sources("npm", where, "Correct them: see `npm config list`."))
+def _builder(where: PresetContext) -> PresetBuilder:
+    return PresetBuilder(ConfigFiles("npm", where, "Correct them: see `npm config list`."))
 
 
-def _installed(where: Surroundings) -> str | None:
+def _installed(where: PresetContext) -> str | None:
     """The folder of npm's own package."""
-    program = programs.find("npm", where, [f"{where.prefix}/bin"])
+    program = programs.find_program("npm", where, [f"{where.prefix}/bin"])
     return program and os.path.dirname(os.path.dirname(program))
 
 
-def _default_registry(sources: Sources, installed: str) -> str | None:
+def _default_registry(sources: ConfigFiles, installed: str) -> str | None:
     """From npm's source. Debian keeps npm's dependencies beside it."""
     paths = [f"{installed}/{part}" for part in _DEFINITIONS]
     paths.append(f"{os.path.dirname(installed)}/{_DEFINITIONS[0].removeprefix('node_modules/')}")
@@ -82,7 +83,7 @@ def _default_registry(sources: Sources, installed: str) -> str | None:
     return next((match[1] for match in found if match), None)
 
 
-def _options(builder: Builder, installed: str | None) -> Options:
+def _options(builder: PresetBuilder, installed: str | None) -> Options:
     """npm's own file, then the global one, the user's and the variables. Each may say where the weaker ones are."""
     where = builder.sources.where
     from_env = {
@@ -96,14 +97,14 @@ def _options(builder: Builder, installed: str | None) -> Options:
 
     own = _file(builder, f"{installed}/npmrc") if installed else {}
     users = _file(builder, place("userconfig", own | from_env, "~/.npmrc"))
-    node = programs.find("node", where, [f"{where.prefix}/bin"])
+    node = programs.find_program("node", where, [f"{where.prefix}/bin"])
     prefix = where.variables.get("PREFIX") or (os.path.dirname(os.path.dirname(node)) if node else "")
     known = own | users | from_env
     shared = _file(builder, place("globalconfig", known, place("prefix", known, prefix) + "/etc/npmrc"))
     return {key: pair for key, pair in (own | shared | users | from_env).items() if pair[0]}
 
 
-def _file(builder: Builder, path: str) -> Options:
+def _file(builder: PresetBuilder, path: str) -> Options:
     variables, options = builder.sources.where.variables, {}
     for key, value in _pairs(builder.sources.text(path)):
         if not _USED.fullmatch(key):
@@ -136,7 +137,7 @@ def _unquoted(text: str) -> str:
     return re.sub(r"\\([;#\\])", r"\1", re.split(r"(?<!\\)[;#]", text)[0]).strip()
 
 
-def _log_in(builder: Builder, options: Options, registries: Mapping[str, urls.Mirror]) -> None:
+def _log_in(builder: PresetBuilder, options: Options, registries: Mapping[str, base.Mirror]) -> None:
     """A login is written under `//host/path/:`. One with no such start is for the main registry."""
     starts = dict.fromkeys(key.rpartition(":")[0] for key in options if key.rpartition(":")[2] in _LOGIN_KEYS)
     for start in sorted(starts, key=len, reverse=True):
@@ -149,7 +150,7 @@ def _log_in(builder: Builder, options: Options, registries: Mapping[str, urls.Mi
                 builder.log_in(mirror, login, f"/{path}".rstrip("/") + "/")
 
 
-def _login(builder: Builder, options: Options, start: str) -> urls.Login | None:
+def _login(builder: PresetBuilder, options: Options, start: str) -> base.Login | None:
     def decoded(key: str) -> str:
         value, origin = options[start + key]
         try:
@@ -159,10 +160,10 @@ def _login(builder: Builder, options: Options, start: str) -> urls.Login | None:
 
     if start + "_authToken" in options:
         token = options[start + "_authToken"][0]
-        return urls.Login(f"Bearer {token}", token)
+        return base.Login(f"Bearer {token}", token)
     if start + "_auth" in options:
         user, _, password = decoded("_auth").partition(":")
-        return urls.basic(user, password)
+        return base.basic_login(user, password)
     if start + "username" in options and start + "_password" in options:
-        return urls.basic(options[start + "username"][0], decoded("_password"))
+        return base.basic_login(options[start + "username"][0], decoded("_password"))
     return None

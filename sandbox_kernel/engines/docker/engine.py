@@ -47,7 +47,7 @@ from .images import DockerImages
 class StreamSocket:
     def __init__(self, path: Path) -> None:
         """Raises OSError. `path` is in a private folder."""
-        self.mount = Mount(str(path), records.SHORTCUT)
+        self.mount = Mount(str(path), records.STREAM_SOCKET)
         self._path = path
         self._listener = socket.socket(socket.AF_UNIX)
         try:

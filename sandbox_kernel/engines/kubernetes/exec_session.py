@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from ...errors import SandboxError
-from ...text import Tail, printable
+from ...text import TailBuffer, printable
 from .api import PATIENCE, PODS, ClusterApi, Json
 
 _STDIN, _STDOUT, _STDERR, _STATUS, _CLOSE = 0, 1, 2, 3, 255
@@ -26,7 +26,7 @@ class ExecSession:
     def __init__(self, client: Any, socket: Any) -> None:
         self.has_exited = False
         """If not, and there is no more to hear, then the connection was dropped."""
-        self.noise = Tail()
+        self.noise = TailBuffer()
         """What the program or the cluster said besides messages."""
         self.on_output: Callable[[bytes], Awaitable[None]] | None = None
         self._client, self._socket = client, socket

@@ -22,8 +22,8 @@ from ...policy.folders import WORKSPACE, within
 from ...text import printable
 from ...wire import records
 from ...wire.aio import Channel
+from ...wire.filenames import escape_filename, unescape_filename
 from ...wire.mux import ProtocolError
-from ...wire.names import spell, unspell
 from ..link import Link
 
 _Name = Annotated[str, Meta(max_length=32 * 1024, pattern=r"\A[^\x00]*\Z")]
@@ -78,11 +78,11 @@ class FileReply(Struct):
 
 def unescape_path(text: str) -> str:
     """A path as `os` takes it, from its spelling in JSON."""
-    return os.fsdecode(unspell(text))
+    return os.fsdecode(unescape_filename(text))
 
 
 def escape_path(path: str) -> str:
-    return spell(os.fsencode(path))
+    return escape_filename(os.fsencode(path))
 
 
 def printable_path(path: str) -> str:

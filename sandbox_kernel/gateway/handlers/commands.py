@@ -17,7 +17,7 @@ from ...errors import SandboxError
 from ...planning.etc import expand_home
 from ...policy import values
 from ...policy.units import parse_duration
-from ...text import BothEnds
+from ...text import HeadTailBuffer
 from ...wire import records
 from .. import ends
 from ..call import Call, argument, pair
@@ -133,7 +133,7 @@ def status_of(code: int) -> int:
 async def run_to_end(
     call: Call, link: Link, command: Command, request: c.Exec, entry: Entry, limit: float | None
 ) -> c.ExecResult:
-    kept = {records.STDOUT: BothEnds(MAX_OUTPUT), records.STDERR: BothEnds(MAX_OUTPUT)}
+    kept = {records.STDOUT: HeadTailBuffer(MAX_OUTPUT), records.STDERR: HeadTailBuffer(MAX_OUTPUT)}
 
     async def on_output(kind: int, data: bytes) -> None:
         if request.stream:

@@ -14,7 +14,7 @@ from ...errors import SandboxError, suggest
 from ...planning.etc import expand_home
 from ...policy import git, git_failures
 from ...policy.folders import within
-from ...text import Tail, printable, quoted
+from ...text import TailBuffer, printable, quoted
 from ..call import Call
 from ..link import Command, Link
 from ..running.probes import probe
@@ -105,7 +105,7 @@ class Git:
         result = await commands.run_to_end(self._call, self._link, command, request, entry, self._limit)
         said = result.stderr + result.stdout
         if result.exit_code:
-            (tail := Tail()).add(said.replace("\t", "    ").encode())
+            (tail := TailBuffer()).add(said.replace("\t", "    ").encode())
             reason, hint = git_failures.explain(said, entry.run.state, self._if_refused)
             ending = "failed" if entry.run.state == "exited" else "timed out" if result.timed_out else "was stopped"
             raise SandboxError(

@@ -21,7 +21,7 @@ from ...policy import values
 from ...policy.folders import LAYER
 from ...policy.regions import HOST_IMAGE
 from ...policy.settings import Settings
-from ...text import BothEnds, Tail, printable, quoted
+from ...text import HeadTailBuffer, TailBuffer, printable, quoted
 from ..call import Call, argument, pair
 from ..images import promoting
 from ..images.building import Build, reads_context
@@ -43,7 +43,7 @@ async def build(call: Call, request: i.BuildImage) -> i.BuildResult:
     room = limits.disk_limit(settings, await to_thread_uncancellable(limits.default_disk, [folder]))
     needs_files = any(reads_context(step) for stage in recipe.stages for step in stage.steps)
     context = await to_thread_uncancellable(Context, folder, room) if needs_files else None
-    output, tail, notices, doors = BothEnds(commands.MAX_OUTPUT), Tail(), list[str](), list[Sandbox]()
+    output, tail, notices, doors = HeadTailBuffer(commands.MAX_OUTPUT), TailBuffer(), list[str](), list[Sandbox]()
 
     async def on_output(data: bytes) -> None:
         if request.stream:

@@ -10,7 +10,7 @@ from ...api import commands as c
 from ...api import messages as m
 from ...errors import SandboxError
 from ...policy import values
-from ...text import BothEnds
+from ...text import HeadTailBuffer
 from .. import ends
 from ..call import Call, argument, pair
 from ..link import Link, Process
@@ -56,7 +56,7 @@ async def logs(call: Call, request: c.Logs) -> c.JobLog:
     entry, limit, kept = (
         call.sandbox.runs.job(str(request.job)),
         commands.seconds(request.timeout),
-        BothEnds(commands.MAX_OUTPUT * 2),
+        HeadTailBuffer(commands.MAX_OUTPUT * 2),
     )
     data, position = entry.since(0), entry.written
     if request.tail is not None:

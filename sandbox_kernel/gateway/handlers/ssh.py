@@ -10,7 +10,7 @@ from ...api.ports import TUNNEL, PortRequest
 from ...planning.environment import PYTHON
 from ...wire import records
 from ..call import Call, pair
-from ..ports.tcp_forward import carry
+from ..ports.port_forwards import forward_tcp
 from . import commands
 
 _SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.files.sftp import main; main()"
@@ -52,7 +52,7 @@ async def tunnel(call: Call, request: PortRequest) -> m.Nothing:
     server = await sandbox.network.inlet.dial(request.port)
     with contextlib.closing(server), contextlib.closing(_Caller(call)) as caller:
         sandbox.touch()
-        await sandbox.unless_destroyed(carry(caller, server, sandbox.identity.name, request.port))
+        await sandbox.unless_destroyed(forward_tcp(caller, server, sandbox.identity.name, request.port))
     return m.Nothing()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...aio import to_thread_uncancellable
-from ...egress.authority import Authority
+from ...egress.ca import CertificateAuthority
 from ...errors import SandboxError
 from ...planning import NetworkPlan
 from ...policy.amendments import Amendments
@@ -31,7 +31,7 @@ class Parcel:
         rules: NetworkPlan,
         amendments: Amendments,
         env: Container[str],
-        authority: Authority,
+        authority: CertificateAuthority,
         own: Mapping[str, str],
     ) -> "Parcel":
         """A preset's variables give way to those in `env`, and to `own`."""
@@ -74,7 +74,7 @@ class Delivery:
         await self._write(parcel)
 
     async def _write(self, parcel: Parcel) -> None:
-        files = {**parcel.files, records.VARIABLES: json.dumps(parcel.variables)}
+        files = {**parcel.files, records.ENV_FILE: json.dumps(parcel.variables)}
         if changed := {path: text for path, text in files.items() if self._written.get(path) != text}:
             await self._ask("write", {"files": changed})
             self._written = files

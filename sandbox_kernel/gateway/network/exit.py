@@ -3,7 +3,7 @@
 That one checks each again, by its own rules, and adds the administrator's secrets.
 """
 
-from ...egress.dialer import Dialer, Dialled
+from ...egress.dialer import Dialer, DialResult
 from ...egress.errors import Blocked, Unreachable
 from ...engines.base import RemoteBox
 from ...policy.hosts import Endpoint, parse_endpoint
@@ -15,7 +15,7 @@ class Exit(Dialer):
     is_remote = False
     box: RemoteBox | None = None
 
-    async def dial(self, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool = False) -> Dialled:
+    async def dial(self, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool = False) -> DialResult:
         if not self.is_remote:
             return await super().dial(endpoint, policy, for_http)
         if denial := policy.check_name(endpoint):
@@ -33,4 +33,4 @@ class Exit(Dialer):
         if answer.unreachable:
             channel.close()
             raise Unreachable(printable(answer.unreachable))
-        return Dialled(channel, parse_endpoint(answer.address) if answer.address else None)
+        return DialResult(channel, parse_endpoint(answer.address) if answer.address else None)

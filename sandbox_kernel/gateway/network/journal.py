@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ...aio import to_thread_uncancellable
 from ...api.network import Decision, LogEntry
-from ...egress.gate import Tally
+from ...egress.gate import TrafficCount
 from ...store.net_log import NetLog
 from ..relay import Turn
 
@@ -20,7 +20,7 @@ _Key = tuple[Turn | None, str, int | None, Decision]
 
 
 @dataclass
-class Line(Tally):
+class Line(TrafficCount):
     number: int = 0
     reason: str = ""
     count: int = 0

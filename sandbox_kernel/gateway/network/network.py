@@ -10,10 +10,9 @@ from functools import partial
 
 from ...aio import to_thread_uncancellable
 from ...api.shared_gateway import RemoteEvent
-from ...egress.authority import Authority
+from ...egress.ca import CertificateAuthority
 from ...egress.gate import MAX_CONNECTIONS, Gate
-from ...egress.proxy import serve_proxy
-from ...egress.tunnels import serve_tunnel
+from ...egress.proxy import serve_proxy, serve_tunnel
 from ...egress.vault import Secret
 from ...engines.base import RemoteBox
 from ...engines.poller import POLLER, Watch, file_stamp
@@ -77,7 +76,7 @@ class Network:
         self._passing_on: asyncio.Task[None] | None = None
         self._relay, self._lines = relay, Lines()
         self._delivery: Delivery | None = None
-        self._coming_authority: asyncio.Future[Authority] | None = None
+        self._coming_authority: asyncio.Future[CertificateAuthority] | None = None
         self._stamps: Stamps = {}
         self._trouble: list[str] = []
         self._reading, self._saving = asyncio.Lock(), asyncio.Lock()
@@ -370,7 +369,7 @@ def _lent(terms: Terms | None) -> dict[str, Secret]:
     return {name: Secret(read_scope(scope), value, "the shared gateway") for name, (scope, value) in lent}
 
 
-async def _make_authority() -> Authority:
+async def _make_authority() -> CertificateAuthority:
     """While the box boots, and not before: the first one's imports would keep the gateway from launching it."""
     await asyncio.sleep(0.015)
-    return await asyncio.to_thread(Authority)
+    return await asyncio.to_thread(CertificateAuthority)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ...aio import Interrupted, run_until
 from ...api.network import Decision
-from ...egress.gate import Tally
+from ...egress.gate import TrafficCount
 from ...errors import SandboxError
 from ...planning import NetworkPlan
 from ...policy.hosts import Endpoint, format_host, is_localhost
@@ -170,7 +170,7 @@ class Witness:
         reason = "link" if is_link(endpoint.host) else str(rule.preset or rule) if rule else "once"
         self._count(format_host(endpoint.host), endpoint.port, "allowed", reason)
 
-    def tally(self, endpoint: Endpoint) -> Tally:
+    def tally(self, endpoint: Endpoint) -> TrafficCount:
         return self._journal.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")
 
     def _remember(self, endpoint: Endpoint, why: Denial) -> None:

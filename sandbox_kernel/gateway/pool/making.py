@@ -11,7 +11,7 @@ from ... import engines, planning
 from ...aio import to_thread_uncancellable
 from ...api.lifecycle import CreateSandbox
 from ...api.paths import RuntimePaths
-from ...egress.authority import Authority
+from ...egress.ca import CertificateAuthority
 from ...egress.vault import new_placeholder
 from ...errors import SandboxError
 from ...hostfs.removal import remove_tree
@@ -130,7 +130,7 @@ class Maker:
             surroundings.clear()
         if attaches and not await to_thread_uncancellable(started.link.box.prepare_hot_mount):
             raise CannotAttach
-        authority, delivery = await to_thread_uncancellable(Authority), Delivery(started.link)
+        authority, delivery = await to_thread_uncancellable(CertificateAuthority), Delivery(started.link)
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
         await delivery.send(Parcel.of(plan.network, Amendments(), plan.env, authority, placeholders))
         await delivery.arrived()

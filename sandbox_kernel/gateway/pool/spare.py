@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ... import engines
 from ...aio import to_thread_uncancellable
-from ...egress.authority import Authority
+from ...egress.ca import CertificateAuthority
 from ...errors import SandboxError
 from ...hostfs.removal import empty_tree
 from ...planning import Plan
@@ -46,7 +46,7 @@ class Spare:
     surroundings: list[object]
     attaches: bool
     """If not, it has one workspace mounted already."""
-    authority: Authority
+    authority: CertificateAuthority
     placeholders: dict[str, str]
     delivery: Delivery
     kernel: SpareKernel | None = None

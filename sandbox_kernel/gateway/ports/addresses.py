@@ -4,8 +4,8 @@ from ...api.ports import Preview, PublicOrigin
 from ...errors import SandboxError
 from ...policy import previews
 from ...policy.previews import PreviewSettings
-from .doors import Doors
-from .entry import Entry
+from .listeners import PreviewListeners
+from .preview import ActivePreview
 
 PATH_MODE = (
     "This preview has no origin of its own, so an app that needs cookies, storage or paths that begin with / will not "
@@ -22,7 +22,7 @@ def check_public(settings: PreviewSettings, front: PublicOrigin) -> None:
         raise SandboxError("no_public_domain", why, "Use a private preview, or ask whoever keeps sandbox.toml.")
 
 
-def describe(entry: Entry, front: PublicOrigin | None, doors: Doors) -> Preview:
+def describe(entry: ActivePreview, front: PublicOrigin | None, doors: PreviewListeners) -> Preview:
     """With no front it is for a guest, and has no address."""
     url, path_url, notes = _addresses(entry, front, doors) if front else (None, None, [])
     return Preview(
@@ -38,7 +38,9 @@ def describe(entry: Entry, front: PublicOrigin | None, doors: Doors) -> Preview:
     )
 
 
-def _addresses(entry: Entry, front: PublicOrigin, doors: Doors) -> tuple[str | None, str | None, list[str]]:
+def _addresses(
+    entry: ActivePreview, front: PublicOrigin, doors: PreviewListeners
+) -> tuple[str | None, str | None, list[str]]:
     settings, label = entry.settings, previews.label(entry.key, front.route)
     if entry.public:
         return settings.public_domain and f"https://{label}.{settings.public_domain}/", None, []

@@ -15,7 +15,7 @@ from ...text import printable
 from ..call import Call, argument, pair
 from ..link import Link
 from .addresses import check_public, describe
-from .entry import Entry
+from .preview import ActivePreview
 from .registry import refusal_for_code
 
 
@@ -86,7 +86,7 @@ async def open_preview(call: Call, request: p.OpenPreview) -> p.OpenedPreview:
     raise SandboxError("no_such_preview", "That preview has ended.", "Open another.")
 
 
-def _describe(call: Call, entry: Entry, request: p.ListPorts) -> p.Preview:
+def _describe(call: Call, entry: ActivePreview, request: p.ListPorts) -> p.Preview:
     """Only the user's word counts for where a browser is, and only the user is told a public link."""
     role = call.principal.role
     is_told = role is Role.USER or (role is Role.AGENT and not entry.public)

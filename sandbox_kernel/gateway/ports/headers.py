@@ -4,10 +4,9 @@ import re
 
 import h11
 
-from ...egress.replies import UPGRADE, Head, header
-from ...egress.substitution import Headers
 from ...policy.browser import PAGE_RIGHTS
-from .visit import REPORTS, Visit
+from ...wire.http import WEBSOCKET_UPGRADE, Headers, ResponseHead, header
+from .preview import REPORTS, PreviewRoute
 
 MAX_COOKIES = 1024
 _INWARD = re.compile(
@@ -26,9 +25,9 @@ _NEVER_REWRITTEN = (b"script", b"style", b"font", b"worker")
 _ATTRIBUTES = (b"path", b"expires", b"max-age", b"httponly")
 
 
-def to_app(visit: Visit, request: h11.Request, is_upgrade: bool) -> h11.Request:
+def to_app(visit: PreviewRoute, request: h11.Request, is_upgrade: bool) -> h11.Request:
     cookies = _own_cookies(visit, request)
-    headers = [(b"Host", visit.inner_host), *(UPGRADE if is_upgrade else [(b"Connection", b"close")])]
+    headers = [(b"Host", visit.inner_host), *(WEBSOCKET_UPGRADE if is_upgrade else [(b"Connection", b"close")])]
     for name, value in request.headers.raw_items():
         lower = name.lower()
         if lower == b"origin":
@@ -45,7 +44,7 @@ def to_app(visit: Visit, request: h11.Request, is_upgrade: bool) -> h11.Request:
     return h11.Request(method=request.method, target=visit.inward(visit.target), headers=headers)
 
 
-def to_browser(visit: Visit, request: h11.Request, head: Head, keeps_length: bool) -> Head:
+def to_browser(visit: PreviewRoute, request: h11.Request, head: ResponseHead, keeps_length: bool) -> ResponseHead:
     headers = []
     for name, value in head.headers.raw_items():
         lower = name.lower()
@@ -59,12 +58,14 @@ def to_browser(visit: Visit, request: h11.Request, head: Head, keeps_length: boo
         elif _OUTWARD.fullmatch(lower):
             headers.append((name, value))
     if isinstance(head, h11.InformationalResponse):
-        return h11.InformationalResponse(status_code=101, headers=[*headers, *UPGRADE], reason=b"Switching Protocols")
+        return h11.InformationalResponse(
+            status_code=101, headers=[*headers, *WEBSOCKET_UPGRADE], reason=b"Switching Protocols"
+        )
     is_kept = b"no-store" not in header(head, b"cache-control")
     return h11.Response(status_code=head.status_code, headers=headers + guards(visit, is_kept), reason=head.reason)
 
 
-def guards(visit: Visit | None, may_be_kept: bool = False) -> Headers:
+def guards(visit: PreviewRoute | None, may_be_kept: bool = False) -> Headers:
     """What every reply has. A browser must ask each time, so that a preview that has ended is gone."""
     headers = [
         (
@@ -84,7 +85,7 @@ def guards(visit: Visit | None, may_be_kept: bool = False) -> Headers:
     return headers
 
 
-def _policy(visit: Visit) -> bytes:
+def _policy(visit: PreviewRoute) -> bytes:
     place = (visit.host + visit.prefix).decode("latin-1")
     own = " ".join(f"{scheme}://{place}/" for scheme in ("http", "https", "ws", "wss")) if visit.prefix else "'self'"
     remote = " ".join(visit.entry.sources)
@@ -96,13 +97,13 @@ def _policy(visit: Visit) -> bytes:
     ).encode("latin-1")
 
 
-def _own_cookies(visit: Visit, request: h11.Request) -> dict[bytes, bytes]:
+def _own_cookies(visit: PreviewRoute, request: h11.Request) -> dict[bytes, bytes]:
     """Only those that the app has set, to the letter. No other can be told from one of Jupyter's."""
     sent = (pair.strip() for name, value in request.headers if name == b"cookie" for pair in value.split(b";"))
     return {name: value for name, _, value in (pair.partition(b"=") for pair in sent if pair in visit.entry.cookies)}
 
 
-def _cookie(visit: Visit, written: bytes, for_a_browser: bool) -> bytes | None:
+def _cookie(visit: PreviewRoute, written: bytes, for_a_browser: bool) -> bytes | None:
     """For this host alone. In a frame it is a third party's, which browsers keep only if it is partitioned."""
     pair, *attributes = (part.strip() for part in written.split(b";"))
     if b"=" not in pair or len(pair) > 4096:

@@ -2,35 +2,98 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 import h11
+import msgspec
 
 from ...aio import Interrupted, run_until
 from ...api.ports import NO_PREVIEW_PAGE, PreviewHandoff, error_page
-from ...egress.replies import header
-from ...egress.splice import copy
-from ...egress.substitution import Headers
 from ...errors import SandboxError
-from ...wire.aio import Duplex, Primed
-from ...wire.http import Peer
-from . import headers, reports, rewriting
-from .entry import Entry
-from .visit import REPORTS, Visit, find
+from ...policy.hosts import Endpoint, parse_host
+from ...text import quoted
+from ...wire.aio import Duplex, PrefixedStream, copy_stream
+from ...wire.http import Headers, HttpPeer, header
+from . import headers
+from .addresses import PATH_MODE
+from .preview import REPORTS, ActivePreview, PreviewRoute, find_route
+
+MAX_BYTES = 64 * 1024
+_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
+
+
+class _Violation(msgspec.Struct, rename="kebab"):
+    blocked_uri: str
+
+
+class _Report(msgspec.Struct, rename="kebab"):
+    csp_report: _Violation
+
+
+def explain(visit: PreviewRoute, body: bytes) -> None:
+    """A stranger with a public link does not get to write in the notebook."""
+    entry, network = visit.entry, visit.entry.sandbox.network
+    with contextlib.suppress(msgspec.DecodeError, RecursionError, ValueError):
+        url = urlsplit(msgspec.json.decode(body, type=_Report).csp_report.blocked_uri)
+        if entry.public or url.scheme not in _PORTS or visit.key.decode() in url.geturl():
+            return
+        if visit.prefix and url.netloc.encode() == visit.host:
+            entry.trouble = f"The app on port {entry.port} asks for {quoted(url.path)}, which path mode cannot serve."
+            network.witness.tell(f"{entry.trouble} {PATH_MODE}")
+            return
+        endpoint = Endpoint(parse_host(url.hostname or ""), url.port or _PORTS[url.scheme])
+        if denial := network.gate.policy.check_name(endpoint):
+            network.witness.refused(endpoint, denial)
+        else:
+            network.witness.tell(
+                f"A preview did not load from {endpoint}. Reload it if that is newly allowed. "
+                "A page reaches only names that allow_net lists itself, with no route, and only by HTTPS."
+            )
+
+
+_TYPES = (b"text/html", b"application/json", b"text/event-stream")
+_OF_A_FILE = (b"last-modified", b"content-disposition", b"content-range", b"content-encoding")
+
+
+def is_generated(head: h11.Response) -> bool:
+    """A file is passed on to the byte."""
+    kind = header(head, b"content-type").partition(b";")[0].strip()
+    return kind in _TYPES and not any(header(head, name) for name in _OF_A_FILE)
+
+
+class UrlRewriter:
+    def __init__(self, visit: PreviewRoute) -> None:
+        self._new = {visit.inside: visit.outside, b"ws://" + visit.inner_host: b"ws" + visit.outside[4:]}
+        self._old = re.compile(b"(?:%s)(?![0-9])" % b"|".join(self._new))
+        self._held = b""
+
+    def part(self, data: bytes) -> bytes:
+        """Holds back only an ending that may be the start of an address."""
+        data = self._held + data
+        starts = (size for old in self._new for size in range(1, len(old) + 1) if data.endswith(old[:size]))
+        cut = len(data) - max(starts, default=0)
+        self._held = data[cut:]
+        return self._old.sub(lambda found: self._new[found[0]], data[:cut])
+
+    def rest(self) -> bytes:
+        return self._new.get(self._held, self._held)
+
 
 _HEAD_TIMEOUT = 10
 _LINGER = 2
 _MAX_INTERIM = 10
 
 
-async def serve(entries: Mapping[str, Entry], duplex: Duplex, arrival: PreviewHandoff) -> None:
-    browser = Peer(duplex, server=True)
+async def serve(entries: Mapping[str, ActivePreview], duplex: Duplex, arrival: PreviewHandoff) -> None:
+    browser = HttpPeer(duplex, server=True)
     with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
         async with asyncio.timeout(_HEAD_TIMEOUT):
             request = await browser.receive()
         if not isinstance(request, h11.Request):
             return
-        if visit := find(entries, request, arrival):
+        if visit := find_route(entries, request, arrival):
             task = asyncio.current_task()
             assert task
             visit.entry.visits.add(task)
@@ -46,7 +109,7 @@ async def serve(entries: Mapping[str, Entry], duplex: Duplex, arrival: PreviewHa
                     pass
 
 
-async def _reply(browser: Peer, request: h11.Request, status: int, more: Headers, text: str = "") -> None:
+async def _reply(browser: HttpPeer, request: h11.Request, status: int, more: Headers, text: str = "") -> None:
     body = text.encode()
     fields = [(b"Content-Type", b"text/html; charset=utf-8"), (b"Content-Length", b"%d" % len(body)), *more]
     data = [h11.Data(body)] * (request.method != b"HEAD")
@@ -54,7 +117,7 @@ async def _reply(browser: Peer, request: h11.Request, status: int, more: Headers
 
 
 class _Exchange:
-    def __init__(self, visit: Visit, browser: Peer, request: h11.Request) -> None:
+    def __init__(self, visit: PreviewRoute, browser: HttpPeer, request: h11.Request) -> None:
         self._visit, self._browser, self._request = visit, browser, request
         self._is_upgrade = request.method == b"GET" and header(request, b"upgrade") == b"websocket"
 
@@ -79,9 +142,9 @@ class _Exchange:
     async def _take_report(self) -> None:
         body = b""
         async with asyncio.timeout(_HEAD_TIMEOUT):
-            while len(body) <= reports.MAX_BYTES and isinstance(event := await self._browser.receive(), h11.Data):
+            while len(body) <= MAX_BYTES and isinstance(event := await self._browser.receive(), h11.Data):
                 body += event.data
-        reports.explain(self._visit, body)
+        explain(self._visit, body)
         await self._answer(200)
 
     async def _forward(self) -> None:
@@ -93,7 +156,7 @@ class _Exchange:
             return await self._answer(502, text, [(b"Retry-After", b"1")])
         entry.sandbox.touch()
         with contextlib.closing(duplex):
-            app = Peer(duplex, server=False)
+            app = HttpPeer(duplex, server=False)
             try:
                 await app.send(headers.to_app(self._visit, self._request, self._is_upgrade))
                 if self._is_upgrade:
@@ -108,7 +171,7 @@ class _Exchange:
                     502, error_page(message, "See its log. For other protocols, use `jupyter sandbox expose`.")
                 )
 
-    async def _upload(self, app: Peer) -> None:
+    async def _upload(self, app: HttpPeer) -> None:
         """Returns when the browser hangs up."""
         browser = self._browser
         if browser.state.they_are_waiting_for_100_continue:
@@ -119,10 +182,10 @@ class _Exchange:
         while await browser.duplex.read():
             pass
 
-    async def _download(self, app: Peer, head: h11.Response | None = None) -> None:
+    async def _download(self, app: HttpPeer, head: h11.Response | None = None) -> None:
         final = head or await _head_of(app)
         assert isinstance(final, h11.Response)  # h11 takes a 101 only where an upgrade was asked for
-        rewriter = rewriting.Rewriter(self._visit) if rewriting.is_generated(final) else None
+        rewriter = UrlRewriter(self._visit) if is_generated(final) else None
         await self._browser.send(headers.to_browser(self._visit, self._request, final, keeps_length=not rewriter))
         while isinstance(event := await app.receive(), h11.Data):
             if data := rewriter.part(event.data) if rewriter else event.data:
@@ -130,7 +193,7 @@ class _Exchange:
         rest = rewriter.rest() if rewriter else b""
         await self._browser.send(*[h11.Data(rest)] * bool(rest), h11.EndOfMessage())
 
-    async def _upgrade(self, app: Peer) -> None:
+    async def _upgrade(self, app: HttpPeer) -> None:
         """Bytes pass unread only once the app has agreed to that."""
         browser = self._browser
         await browser.receive()
@@ -140,17 +203,17 @@ class _Exchange:
             await run_until(self._download(app, head), browser.duplex.read())
             return
         await browser.send(headers.to_browser(self._visit, self._request, head, keeps_length=False))
-        near, far = (Primed(peer.duplex, peer.state.trailing_data[0]) for peer in (browser, app))
-        await run_until(copy(far, near), copy(near, far))
+        near, far = (PrefixedStream(peer.duplex, peer.state.trailing_data[0]) for peer in (browser, app))
+        await run_until(copy_stream(far, near), copy_stream(near, far))
 
 
-async def _offer(app: Peer, event: h11.Event) -> None:
+async def _offer(app: HttpPeer, event: h11.Event) -> None:
     """An app may answer, and close, before it has read all."""
     with contextlib.suppress(OSError):
         await app.send(event)
 
 
-async def _head_of(app: Peer) -> h11.Response | h11.InformationalResponse:
+async def _head_of(app: HttpPeer) -> h11.Response | h11.InformationalResponse:
     for _ in range(_MAX_INTERIM):
         head = await app.receive()
         if isinstance(head, h11.Response) or (isinstance(head, h11.InformationalResponse) and head.status_code == 101):

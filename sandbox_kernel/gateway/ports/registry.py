@@ -10,8 +10,8 @@ from ...policy.access import Principal, Role
 from ...policy.browser import content_sources
 from ...policy.previews import new_key
 from ..sandbox import Sandbox
-from .doors import Doors
-from .entry import Entry
+from .listeners import PreviewListeners
+from .preview import ActivePreview
 from .proxy import serve
 
 MAX_PREVIEWS = 32
@@ -30,15 +30,15 @@ def refusal_for_code(sandbox: Sandbox) -> SandboxError | None:
     return SandboxError("forbidden", f"Only the user may open a preview of this sandbox, because {why}.", hint)
 
 
-class Previews:
+class PreviewRegistry:
     def __init__(self, folder: Path) -> None:
-        self._by_key: dict[str, Entry] = {}
-        self.doors = Doors(folder, partial(serve, self._by_key))
+        self._by_key: dict[str, ActivePreview] = {}
+        self.doors = PreviewListeners(folder, partial(serve, self._by_key))
 
-    def of(self, sandbox: Sandbox) -> list[Entry]:
+    def of(self, sandbox: Sandbox) -> list[ActivePreview]:
         return sorted((e for e in self._by_key.values() if e.sandbox is sandbox), key=lambda e: (e.port, e.public))
 
-    def open(self, sandbox: Sandbox, port: int, public: bool, by: Principal, seconds: float | None) -> Entry:
+    def open(self, sandbox: Sandbox, port: int, public: bool, by: Principal, seconds: float | None) -> ActivePreview:
         """Asking again gives the same one. Only the user, or whoever opened it, changes its lifetime by that."""
         own = self.of(sandbox)
         entry = next((entry for entry in own if (entry.port, entry.public) == (port, public)), None)
@@ -46,7 +46,7 @@ class Previews:
             if len(own) >= MAX_PREVIEWS:
                 raise SandboxError("too_many", f"A sandbox may have {MAX_PREVIEWS} previews.", "Unpreview one first.")
             self.doors.open_for_jupyter()
-            entry = Entry(sandbox, port, public, by)
+            entry = ActivePreview(sandbox, port, public, by)
             self._by_key[entry.key] = entry
             sandbox.record("previewed", by=by.label, port=port, public=public, removed=False)
         if by.role is Role.USER:
@@ -58,7 +58,7 @@ class Previews:
             entry.timer = asyncio.get_running_loop().call_later(seconds, self.end, entry)
         return entry
 
-    def end(self, entry: Entry, by: Principal | None = None) -> int:
+    def end(self, entry: ActivePreview, by: Principal | None = None) -> int:
         """Returns how many connections it cut."""
         del self._by_key[entry.key]
         if entry.timer:

@@ -42,7 +42,7 @@ class GuestKernel:
         self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
         self._key = secrets.token_hex(32)
         self._signer = Signer(self._key)
-        self._sockets: dict[str, zmtp.Socket] = {}
+        self._sockets: dict[str, zmtp.ZmtpSocket] = {}
         self._backlog = Backlog()
         self._readers: list[asyncio.Task[None]] = []
         self._heard = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
@@ -125,7 +125,7 @@ class GuestKernel:
     async def _join(self, name: str) -> None:
         port = self._ports[name]
         channel = await self.link.connect(f"{self._prefix}-{port}" if self._transport == "ipc" else port)
-        self._sockets[name] = zmtp.Socket(channel)
+        self._sockets[name] = zmtp.ZmtpSocket(channel)
         await self._sockets[name].greet(b"SUB" if name == "iopub" else b"DEALER")
         self._readers.append(self.link.tasks.spawn(self._read(name)))
         if name == "iopub":

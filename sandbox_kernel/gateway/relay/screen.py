@@ -5,7 +5,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from ...outputs import Budget, Context, Outbox, OutputFilter, Redraws, Renderer, TooMuch, budget
+from ...outputs import budget
+from ...outputs.budget import OutputBudget
+from ...outputs.context import FilterContext, OutputTooLarge
+from ...outputs.messages import OutputFilter
+from ...outputs.outbox import Outbox
+from ...outputs.redraws import RedrawTracker
+from ...outputs.renderer import Renderer
 from ...policy.browser import content_sources
 from ...policy.network import NetworkPolicy
 from .frontend import Frontend
@@ -26,8 +32,8 @@ class Screen:
 
     def __init__(self, notify: Callable[[str], None], notify_of_cut: Callable[[str], None]) -> None:
         self._notify, self._notify_of_cut = notify, notify_of_cut
-        self._budget = Budget(time.monotonic)
-        self._redraws = Redraws()
+        self._budget = OutputBudget(time.monotonic)
+        self._redraws = RedrawTracker()
         self._outbox: Outbox[list[bytes]] = Outbox(self._budget, lambda: notify_of_cut(budget.NOTICE))
         self._sending = asyncio.Lock()
         """Keeps outputs in order while one of them is being filtered."""
@@ -136,7 +142,7 @@ class Screen:
         """What to send in the message's place, or None. Slow work stays off the loop that all sandboxes share."""
         notices: list[str] = []
         signer = self._frontend.signer
-        context = Context(self._level, self._sources, notices.append, self._renderer, self._made, self._is_locked)
+        context = FilterContext(self._level, self._sources, notices.append, self._renderer, self._made, self._is_locked)
         is_quick = self._level == "trusted" or self._filter.is_quick(message.type, message.content)
         if is_quick and _size(message) < _LARGE:
             frames = self._rewrite(channel, message, signer, context)
@@ -152,7 +158,7 @@ class Screen:
             return self._budget.owes(request, channel)
         return message.is_idle and self._budget.owes(request, message.type)
 
-    def _rewrite(self, channel: str, message: Message, signer: Signer, context: Context) -> list[bytes] | None:
+    def _rewrite(self, channel: str, message: Message, signer: Signer, context: FilterContext) -> list[bytes] | None:
         if context.level == "trusted":
             return message.frames(signer)
         try:
@@ -160,7 +166,7 @@ class Screen:
             return None if content is None else message.rewritten(content).frames(signer)
         except RecursionError:
             context.notify("An output was held back because it is nested too deeply.")
-        except TooMuch:
+        except OutputTooLarge:
             context.notify(budget.NOTICE)
         return _bare_reply(message, signer)
 

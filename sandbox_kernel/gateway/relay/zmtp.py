@@ -16,7 +16,7 @@ _MORE, _LONG, _COMMAND = 1, 2, 4
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
 
 
-class Socket:
+class ZmtpSocket:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._held = b""

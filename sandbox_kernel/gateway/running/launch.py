@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...aio import Interrupted, run_until
 from ...errors import SandboxError
 from ...planning import Plan, start_timeout
-from ...text import Tail
+from ...text import TailBuffer
 from .. import ends
 from ..ends import End
 from ..link import Link, Process, Spareness
@@ -33,7 +33,7 @@ class Launch:
         self.kernel = GuestKernel(link, plan.kernel.transport, slot)
         self.kernel.on_message, self.kernel.on_notice = ignore, lambda text: None
         self.exited: asyncio.Future[int] = asyncio.Future()
-        self._output = Tail()
+        self._output = TailBuffer()
         self._process: Process | None = None
 
     @property

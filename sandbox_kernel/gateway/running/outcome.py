@@ -5,8 +5,8 @@ import re
 
 from ...api.kernels import CodeError
 from ...outputs.bundles import as_dict, as_list, as_text
-from ...outputs.collected import MAX_TEXT, Collected
-from ...text import BothEnds
+from ...outputs.collector import MAX_TEXT, OutputCollector
+from ...text import HeadTailBuffer
 from ..ends import End
 from ..relay import Message
 
@@ -15,7 +15,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 class Outcome:
     def __init__(self) -> None:
-        self.shown = Collected()
+        self.shown = OutputCollector()
         self.streams = self.shown.streams
         self.text: str | None = None
         self.error: CodeError | None = None
@@ -58,7 +58,7 @@ class Outcome:
 
 
 def _cut(value: object, limit: int) -> str:
-    kept = BothEnds(limit)
+    kept = HeadTailBuffer(limit)
     kept.add((as_text(value) or "").encode())
     return _COLOUR.sub("", kept.text())
 

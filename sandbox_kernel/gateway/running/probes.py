@@ -5,7 +5,7 @@ import contextlib
 from typing import NamedTuple
 
 from ...errors import SandboxError
-from ...text import BothEnds, Tail
+from ...text import HeadTailBuffer, TailBuffer
 from ...wire import records
 from ..link import Command, Link
 
@@ -24,7 +24,7 @@ async def probe(link: Link, command: Command) -> Answer:
     async def keep(kind: int, data: bytes) -> None:
         (said if kind == records.STDOUT else complained).add(data)
 
-    said, complained = BothEnds(_MAX_ANSWER), Tail()
+    said, complained = HeadTailBuffer(_MAX_ANSWER), TailBuffer()
     try:
         async with asyncio.timeout(_PATIENCE):
             with contextlib.closing(await link.run(command)) as process:

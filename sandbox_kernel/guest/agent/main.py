@@ -127,9 +127,9 @@ class GuestAgent:
 
             if why := obstacle(env) or (request["spare"] == "alone" and writable_imports(env, self._site_folders)):
                 raise RuntimeError(why)
-            request["cwd"] = records.WAITING_FOLDER
-            os.makedirs(records.WAITING_FOLDER, exist_ok=True)
-            os.utime(records.WAITING_FOLDER)  # which tells the kernel when it began
+            request["cwd"] = records.WARM_KERNEL_FOLDER
+            os.makedirs(records.WARM_KERNEL_FOLDER, exist_ok=True)
+            os.utime(records.WARM_KERNEL_FOLDER)  # which tells the kernel when it began
         self._processes.run(channel, request, env, problem)
 
     def _activated(self, env: dict[str, str]) -> tuple[dict[str, str], str]:
@@ -260,7 +260,7 @@ def main(ready: bytes) -> None:
     # Move the stream out of the way of anything that prints.
     incoming, outgoing = os.dup(0), os.dup(1)
     with contextlib.suppress(OSError):
-        incoming = outgoing = _connected(socket.AF_UNIX, records.SHORTCUT).detach()
+        incoming = outgoing = _connected(socket.AF_UNIX, records.STREAM_SOCKET).detach()
     os.write(1, ready)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

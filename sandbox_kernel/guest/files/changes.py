@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...wire import records
-from ...wire.names import spell, unspell
+from ...wire.filenames import escape_filename, unescape_filename
 from ..agent.stream import Channel
 from .paths import about, beside, holds, make_way, mounts, quietly, require_file, require_writable
 
@@ -26,7 +26,7 @@ def remove(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
 
 
 def move(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, Any]:
-    source, target = _itself(path), unspell(request["target"])
+    source, target = _itself(path), unescape_filename(request["target"])
     os.lstat(source)
     _require_free(source)
     if target.endswith(b"/") or os.path.isdir(target):
@@ -49,7 +49,7 @@ def move(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, An
             with about(path):
                 _remove_all(source)
         undo.pop_all()
-    return {"path": spell(target)}
+    return {"path": escape_filename(target)}
 
 
 def _itself(path: bytes) -> bytes:
@@ -113,7 +113,7 @@ class _Draft:
     """`exact` is for copies: it replaces a link rather than what that leads to, and a read-only file too."""
 
     def __init__(self, wanted: dict[str, Any], undo: contextlib.ExitStack) -> None:
-        self.path = unspell(wanted["path"])
+        self.path = unescape_filename(wanted["path"])
         self._mode, self._modified, self._undo = wanted["mode"], wanted["modified"], undo
         with about(self.path):
             if os.path.basename(self.path) in (b"", b".", b".."):
@@ -195,7 +195,7 @@ def make_folder(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
 def make_link(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
     with contextlib.ExitStack() as undo:
         make_way(os.path.dirname(path), undo)
-        os.symlink(unspell(request["target"]), temporary := beside(path))
+        os.symlink(unescape_filename(request["target"]), temporary := beside(path))
         undo.callback(quietly, os.unlink, temporary)
         os.replace(temporary, path)
         undo.pop_all()

@@ -1,4 +1,4 @@
-"""The file service. A request has an `action`, and absolute paths as `wire.names` spells them.
+"""The file service. A request has an `action`, and absolute paths as `wire.filenames` spells them.
 
   stat    answered by an entry
   walk    answered by entries, `unreadable` folders, and then `truncated`
@@ -23,7 +23,7 @@ from collections import deque
 from typing import Any
 
 from ...wire import records
-from ...wire.names import spell, unspell
+from ...wire.filenames import escape_filename, unescape_filename
 from ..agent.stream import Channel
 from . import changes
 from .paths import about, require_file
@@ -34,26 +34,26 @@ _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
 
 def serve(channel: Channel, request: dict[str, Any]) -> None:
-    path = unspell(request.get("path", ""))
+    path = unescape_filename(request.get("path", ""))
     try:
         with about(path):
             reply = _ACTIONS[request["action"]](channel, path, request)
     except OSError as error:
         really = os.path.realpath(error.filename)
-        reply = {"errno": errno.errorcode.get(error.errno or 0, "EIO"), "path": spell(error.filename)}
-        reply["really"] = spell(really)
+        reply = {"errno": errno.errorcode.get(error.errno or 0, "EIO"), "path": escape_filename(error.filename)}
+        reply["really"] = escape_filename(really)
     channel.write(records.json_record(reply or {}))
 
 
 def _entry(name: bytes, path: bytes, found: os.stat_result) -> dict[str, Any]:
     kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
     return {
-        "path": spell(name),
+        "path": escape_filename(name),
         "kind": kind,
         "size": found.st_size if kind == "file" else 0,
         "mode": stat.S_IMODE(found.st_mode),
         "modified": min(max(found.st_mtime_ns, 0), (1 << 63) - 1),
-        "target": spell(os.readlink(path)) if kind == "link" else None,
+        "target": escape_filename(os.readlink(path)) if kind == "link" else None,
     }
 
 
@@ -64,7 +64,7 @@ def _stat(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, A
 
 def _walk(channel: Channel, top: bytes, request: dict[str, Any]) -> dict[str, Any]:
     """Breadth first, so that a limit cuts what is deepest."""
-    pending, left, skipped = deque([b""]), request["limit"], set(map(unspell, request["skip"]))
+    pending, left, skipped = deque([b""]), request["limit"], set(map(unescape_filename, request["skip"]))
     while pending and left >= 0 and not channel.wait_closed(0):
         folder, batch = pending.popleft(), bytearray()
         try:
@@ -82,7 +82,7 @@ def _walk(channel: Channel, top: bytes, request: dict[str, Any]) -> dict[str, An
         except OSError:
             if not folder:
                 raise
-            batch += records.json_record({"unreadable": spell(folder)})
+            batch += records.json_record({"unreadable": escape_filename(folder)})
         channel.write(bytes(batch))
     return {"truncated": left < 0}
 

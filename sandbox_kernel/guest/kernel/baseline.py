@@ -19,7 +19,7 @@ _FOLDER = os.getcwd()
 def changed_variables() -> dict[str, str]:
     """Without the gateway's, which the next kernel gets as they then are."""
     delivered = {}
-    with contextlib.suppress(OSError, ValueError), open(records.VARIABLES) as file:
+    with contextlib.suppress(OSError, ValueError), open(records.ENV_FILE) as file:
         delivered = json.load(file)
     return {
         name: value for name, value in os.environ.items() if value not in (_VARIABLES.get(name), delivered.get(name))

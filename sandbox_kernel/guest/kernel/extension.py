@@ -30,10 +30,10 @@ class EnvUpdater:
     def refresh(self, *_: object, apply: bool = True) -> None:
         """Only what the gateway has changed is touched, so what the code set for itself stays."""
         with contextlib.suppress(OSError, ValueError):
-            found = os.stat(records.VARIABLES)
+            found = os.stat(records.ENV_FILE)
             if (stamp := (found.st_ino, found.st_mtime_ns)) == self._stamp:
                 return
-            with open(records.VARIABLES) as file:
+            with open(records.ENV_FILE) as file:
                 wanted = dict(json.load(file))
             for name in self._known.keys() - wanted.keys():
                 os.environ.pop(name, None)

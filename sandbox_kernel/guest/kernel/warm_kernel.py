@@ -140,7 +140,7 @@ def _rehearse() -> None:
 
 def _path(folder: str) -> list[str]:
     """As it would be had the kernel started there. An old ipykernel leaves its first folder on it."""
-    return [folder if entry == records.WAITING_FOLDER else entry for entry in sys.path]
+    return [folder if entry == records.WARM_KERNEL_FOLDER else entry for entry in sys.path]
 
 
 def _matplotlib_folders(folder: str) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ _LEAF_DAYS, _OWN_DAYS = 7, 365
 _MAX_LEAVES = 256
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self) -> None:
         """Blocks the first time, to import."""
         from cryptography import x509

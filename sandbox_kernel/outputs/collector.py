@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..text import BothEnds
+from ..text import HeadTailBuffer
 from .bundles import as_dict, as_text
-from .redraws import Effect, Group, Redraws
+from .redraws import OutputGroup, RedrawEffect, RedrawTracker
 
 MAX_TEXT = 1 << 20
 MAX_OUTPUTS = 100
@@ -16,16 +16,16 @@ class Stream:
     """All the text of stdout or stderr. If that is too long, the text that was not cleared or overwritten."""
 
     def __init__(self) -> None:
-        self._all = BothEnds(MAX_TEXT)
+        self._all = HeadTailBuffer(MAX_TEXT)
         self.clear()
 
     def clear(self) -> None:
-        self._shown = BothEnds(MAX_TEXT)
+        self._shown = HeadTailBuffer(MAX_TEXT)
         self._latest = bytearray()
         """The text of the latest group, which may yet be overwritten."""
-        self._group: Group | None = None
+        self._group: OutputGroup | None = None
 
-    def add(self, text: str, effect: Effect) -> None:
+    def add(self, text: str, effect: RedrawEffect) -> None:
         if effect.group in effect.replaces:
             self._latest.clear()
         elif effect.group is not self._group or len(self._latest) > MAX_TEXT:
@@ -49,10 +49,10 @@ class _Display:
     data: dict[str, Any]
     size: int
     id: object
-    group: Group
+    group: OutputGroup
 
 
-class Collected:
+class OutputCollector:
     """Past its limits it keeps the first outputs and the last."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Collected:
         self.dropped = 0
         """How many displays were left out, and not cleared afterwards."""
         self._displays: list[_Display] = []
-        self._redraws = Redraws()
+        self._redraws = RedrawTracker()
 
     @property
     def outputs(self) -> list[dict[str, Any]]:
@@ -87,7 +87,7 @@ class Collected:
                 self._displays.append(_Display(data, size, id, effect.group))
             self._keep_within_limits()
 
-    def _remove_cleared(self, effect: Effect) -> None:
+    def _remove_cleared(self, effect: RedrawEffect) -> None:
         if cleared := set(effect.replaces) - {effect.group}:
             self._displays = [display for display in self._displays if display.group not in cleared]
             if any(group.is_in_cell for group in cleared):

@@ -1,8 +1,15 @@
-"""HTML for the page itself: with its looks, but no script, no remote load and no reach beyond its own box."""
+"""What the renderer's process runs."""
 
+import contextlib
+import functools
 import hashlib
+import marshal
 import re
-from typing import Literal
+import resource
+import signal
+import sys
+from html import escape
+from typing import Any, Literal
 
 from . import css, tex
 
@@ -38,7 +45,7 @@ _RELATIVE = re.compile(r"(?!.*(\.\.|%2e|%5c))[\w.][\w./ %+,@()~-]*", re.IGNORECA
 _RESERVED_CLASS = re.compile(r"(jp|lm|p|cm)-", re.IGNORECASE)
 
 
-def judge(source: str) -> Verdict:
+def classify(source: str) -> Verdict:
     if _is_too_complex(source):
         return "complex"
     return "active" if _ACTIVE.search(source) else "static"
@@ -107,3 +114,56 @@ def _is_too_complex(source: str) -> bool:
         elif closing and open_tags and open_tags[-1] == name:
             open_tags.pop()
     return False
+
+
+MAX_MARKDOWN_BYTES = 2 << 20
+
+
+def markdown_to_html(text: str) -> str:
+    return preformatted(text) if len(text) > MAX_MARKDOWN_BYTES else str(_renderer().render(text))
+
+
+def preformatted(text: str) -> str:
+    return f"<pre>{escape(text, quote=False)}</pre>"
+
+
+@functools.cache
+def _renderer() -> Any:
+    from markdown_it import MarkdownIt
+    from mdit_py_plugins.amsmath import amsmath_plugin
+    from mdit_py_plugins.dollarmath import dollarmath_plugin
+
+    def formula(tex: str, options: dict[str, Any]) -> str:
+        """Back between its dollars, untouched by Markdown, for the frontend's MathJax."""
+        dollars = "$$" if options["display_mode"] else "$"
+        return escape(f"{dollars}{tex}{dollars}")
+
+    markdown = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    return markdown.use(dollarmath_plugin, double_inline=True, renderer=formula).use(amsmath_plugin)
+
+
+MAX_MEMORY = 1 << 30
+_MAX_GROWTH = 16 << 20
+
+
+def serve(seconds: float) -> None:
+    """Ends when its input does, and at any limit."""
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError):  # it has a lower limit already
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    while True:
+        question = marshal.load(sys.stdin.buffer)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        marshal.dump(_render(*question), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+def _render(source: str, is_markdown: bool, framed: bool) -> tuple[Verdict, str]:
+    page = markdown_to_html(source) if is_markdown else source
+    verdict = classify(page)
+    if verdict == "static" or not framed:
+        page = "" if verdict == "complex" else sanitise(page, links=framed)
+    if len(page) > len(source) + _MAX_GROWTH:
+        raise MemoryError
+    return verdict, page

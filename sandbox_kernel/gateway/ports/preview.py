@@ -1,6 +1,9 @@
 """Which preview a request is for, and how the addresses outside and inside correspond."""
 
+import asyncio
 import re
+import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -8,9 +11,38 @@ from urllib.parse import quote
 import h11
 
 from ...api.ports import PreviewHandoff
-from ...egress.replies import header
 from ...policy import previews
-from .entry import Entry
+from ...policy.access import Principal
+from ...policy.browser import content_sources
+from ...policy.previews import PreviewSettings, new_key
+from ...wire.http import header
+from ..sandbox import Sandbox
+
+
+class ActivePreview:
+    def __init__(self, sandbox: Sandbox, port: int, public: bool, by: Principal) -> None:
+        self.sandbox, self.port, self.public, self.by = sandbox, port, public, by
+        self.id = f"{sandbox.identity.id}-{secrets.token_hex(8)}"
+        self.key = new_key(sandbox.identity.gateway)
+        self.created = time.time()
+        self.expires: float | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        self.sources = content_sources(sandbox.network.gate.policy)
+        self.was_locked = sandbox.network.gate.policy.locked
+        self.cookies: dict[bytes, None] = {}
+        """Each NAME=VALUE that the app has set, for any visitor, oldest first."""
+        self.visits: set[asyncio.Task[None]] = set()
+        self.trouble: str | None = None
+        """What the app has tried, and path mode cannot serve."""
+
+    @property
+    def settings(self) -> PreviewSettings:
+        return self.sandbox.network.rules.settings.preview
+
+    def cut(self) -> int:
+        """Returns how many connections it had."""
+        return sum(visit.cancel() for visit in self.visits)
+
 
 REPORTS = b"/.sandbox-kernel/reports"
 """The one path that is not the app's."""
@@ -18,8 +50,8 @@ _HOST = re.compile(r"([a-z0-9._-]{1,253}|\[[0-9a-f:.]{2,45}\])(:[0-9]{1,5})?")
 
 
 @dataclass(frozen=True)
-class Visit:
-    entry: Entry
+class PreviewRoute:
+    entry: ActivePreview
     key: bytes
     scheme: bytes
     host: bytes
@@ -61,7 +93,9 @@ class Visit:
         return self.prefix + location if re.match(rb"/(?![/\\])", location) else location
 
 
-def find(entries: Mapping[str, Entry], request: h11.Request, arrival: PreviewHandoff) -> Visit | None:
+def find_route(
+    entries: Mapping[str, ActivePreview], request: h11.Request, arrival: PreviewHandoff
+) -> PreviewRoute | None:
     host, target = header(request, b"host").decode("latin-1"), request.target.decode("latin-1")
     if not (_HOST.fullmatch(host) and target.startswith("/")):
         return None
@@ -74,12 +108,12 @@ def find(entries: Mapping[str, Entry], request: h11.Request, arrival: PreviewHan
     entry = entries.get(key)
     if entry is None or not _is_served(entry, own, arrival.scheme):
         return None
-    return Visit(
+    return PreviewRoute(
         entry, *(text.encode("latin-1") for text in (key, arrival.scheme, host, prefix, target[len(prefix) :]))
     )
 
 
-def _is_served(entry: Entry, own: previews.OwnHost | None, scheme: str) -> bool:
+def _is_served(entry: ActivePreview, own: previews.OwnHost | None, scheme: str) -> bool:
     """A page knows its own key, and must not get to choose its site with it."""
     if own is None or own.domain == "localhost":
         return not entry.public

@@ -11,17 +11,16 @@ from ..policy.hosts import Endpoint, parse_endpoint
 from ..policy.network import Denial
 from ..text import printable
 from ..wire.aio import Duplex
-from ..wire.http import Peer
+from ..wire.http import FRAMING_HEADERS, HttpPeer, header
 from .errors import Blocked, Unreachable
 from .forwarding import Forwarder
-from .gate import Connection, Gate
-from .replies import FRAMING, header
+from .gate import EgressConnection, Gate
 
 HEAD_TIMEOUT = 60
 
 
 @contextlib.asynccontextmanager
-async def answering(client: Peer) -> AsyncIterator[None]:
+async def answering(client: HttpPeer) -> AsyncIterator[None]:
     """Turns each way to fail into a reply, if none has been begun."""
     with contextlib.suppress(OSError, h11.LocalProtocolError):
         try:
@@ -41,19 +40,19 @@ async def answering(client: Peer) -> AsyncIterator[None]:
             await _refuse(client, error.error_status_hint, "The sandbox's proxy got malformed HTTP.")
 
 
-async def next_request(client: Peer) -> h11.Request | None:
+async def next_request(client: HttpPeer) -> h11.Request | None:
     async with asyncio.timeout(HEAD_TIMEOUT):
         request = await client.receive()
     if not isinstance(request, h11.Request):
         return None
-    if {name for name, _ in request.headers} >= FRAMING:
+    if {name for name, _ in request.headers} >= FRAMING_HEADERS:
         raise ValueError("it has both Content-Length and Transfer-Encoding")
     return request
 
 
-async def serve_origin(guest: Duplex, upstream: Duplex, connection: Connection, gate: Gate, secure: bool) -> None:
+async def serve_origin(guest: Duplex, upstream: Duplex, connection: EgressConnection, gate: Gate, secure: bool) -> None:
     """For a client that takes us for the endpoint itself. Every request must name that endpoint."""
-    client, server = Peer(guest, server=True), Peer(upstream, server=False)
+    client, server = HttpPeer(guest, server=True), HttpPeer(upstream, server=False)
     async with answering(client):
         request = await next_request(client)
         while request:
@@ -65,7 +64,7 @@ async def serve_origin(guest: Duplex, upstream: Duplex, connection: Connection, 
 
 async def serve_failure(guest: Duplex, failure: Blocked | Unreachable) -> None:
     """Tell a client that takes us for the endpoint why it cannot be reached."""
-    client = Peer(guest, server=True)
+    client = HttpPeer(guest, server=True)
     async with answering(client):
         if await next_request(client):
             raise failure
@@ -86,7 +85,7 @@ def _check_host(request: h11.Request, endpoint: Endpoint, default_port: int) -> 
             raise mismatch(endpoint, f"asked for {asked}")
 
 
-async def _next_on_both(client: Peer, server: Peer) -> h11.Request | None:
+async def _next_on_both(client: HttpPeer, server: HttpPeer) -> h11.Request | None:
     """When the server closes an idle connection, so do we, and the client opens another as it would have."""
     asking, closing = asyncio.create_task(next_request(client)), asyncio.create_task(server.duplex.read())
     try:
@@ -99,7 +98,7 @@ async def _next_on_both(client: Peer, server: Peer) -> h11.Request | None:
     return None if is_closed else asking.result()
 
 
-async def _refuse(client: Peer, status: int, text: str) -> None:
+async def _refuse(client: HttpPeer, status: int, text: str) -> None:
     """The text is also the reason phrase, which is all that most clients show of a refused CONNECT."""
     line = printable(text, 900).encode("ascii", "backslashreplace")
     headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(line) + 1)), ("Connection", "close")]

@@ -17,7 +17,7 @@ MAX_CONNECTIONS = 4096
 Serve = Callable[[Duplex, PreviewHandoff], Awaitable[None]]
 
 
-class Doors:
+class PreviewListeners:
     def __init__(self, folder: Path, serve: Serve) -> None:
         self._path, self._serve = folder / PREVIEW_SOCKET, serve
         self._tasks = TaskSet()

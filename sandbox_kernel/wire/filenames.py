@@ -12,10 +12,10 @@ _TO_ESCAPE = re.compile("[\udc80-\udcff]|" + r"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _ESCAPE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
 
 
-def spell(name: bytes) -> str:
+def escape_filename(name: bytes) -> str:
     return _TO_ESCAPE.sub(lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", name.decode(errors="surrogateescape"))
 
 
-def unspell(text: str) -> bytes:
+def unescape_filename(text: str) -> bytes:
     """It also takes what `os.fsdecode` makes of a byte that is not UTF-8."""
     return _ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), text.encode(errors="surrogateescape"))
