@@ -53,6 +53,9 @@ class SymlinkRecords(Protocol):
 class WriteHistory(Protocol):
     """The records that the guards read. Every call blocks, and raises SandboxError if the records are unreadable."""
 
+    never_shared: set[str]
+    """Folders that are never assumed to be a workspace when the records are lost. Nor is any folder above them."""
+
     @property
     def own_links(self) -> SymlinkRecords: ...
 

@@ -204,8 +204,11 @@ def test_an_empty_new_box_is_filled_again(rig):
 
 
 def test_a_folder_that_cannot_be_read_is_not_an_empty_one(rig, monkeypatch):
+    refused = []
+
     def scandir(path, real=os.scandir):
-        if path == os.fsencode(f"{rig.there}/d/"):
+        if path == os.fsencode(rig.there / "d"):
+            refused.append(path)
             raise PermissionError
         return real(path)
 
@@ -213,7 +216,7 @@ def test_a_folder_that_cannot_be_read_is_not_an_empty_one(rig, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", scandir)
         rig.sync()
-    assert contents(rig.here) == {"d/a": "1"}
+    assert refused and contents(rig.here) == {"d/a": "1"}
     assert (rig.sync(), rig.agreed()) == ({}, {"d/a": "1"})
 
 

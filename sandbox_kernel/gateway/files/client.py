@@ -72,7 +72,7 @@ class FileReply(Struct):
     more: bool = False
     path: _Name = ""
     errno: _Name | None = None
-    really: _Name = ""
+    real_path: _Name = ""
     error: str | None = None
 
 
@@ -91,13 +91,15 @@ def printable_path(path: str) -> str:
 
 def file_error(reply: FileReply, plan: Plan) -> SandboxError:
     path = printable(reply.path, 500)
-    if reply.errno in ("EROFS", "EBUSY", "EACCES") and (name := _masked(unescape_path(reply.really), plan)):
+    if reply.errno in ("EROFS", "EBUSY", "EACCES") and (name := _masked(unescape_path(reply.real_path), plan)):
         return SandboxError(
             "protected",
             f"{path} cannot be changed: it holds credentials, and the sandbox sees it without them.",
             f'Edit it outside the sandbox. Or add "{printable_path(name)}" to `unprotect` in sandbox.toml to show it whole.',
         )
-    if reply.errno in ("EROFS", "EBUSY") and (protected := _protected(unescape_path(reply.really), reply.errno, plan)):
+    if reply.errno in ("EROFS", "EBUSY") and (
+        protected := _protected(unescape_path(reply.real_path), reply.errno, plan)
+    ):
         top = plan.workspace.path
         entry = os.path.relpath(protected, top) if within(protected, top) else os.path.basename(protected)
         return SandboxError(

@@ -195,7 +195,8 @@ def _require_unprotected(files: GuestFiles, really: str, found: Mapping[str, Fil
     for mount in files.plan.mounts:
         if not mount.writable and within(mount.target, really) and os.path.relpath(mount.target, really) in found:
             raise file_error(
-                FileReply(errno="EROFS", path=escape_path(mount.target), really=escape_path(mount.target)), files.plan
+                FileReply(errno="EROFS", path=escape_path(mount.target), real_path=escape_path(mount.target)),
+                files.plan,
             )
 
 

@@ -39,7 +39,7 @@ class _Reply(msgspec.Struct):
     done: bool = False
     too_large: bool = False
     used: _Number = 0
-    stamp: _Stamp | None = None
+    stat: _Stamp | None = None
     digest: Annotated[str, msgspec.Meta(max_length=64)] = ""
     changed: bool = False
     error: Annotated[str, msgspec.Meta(max_length=200)] | None = None
@@ -146,7 +146,7 @@ class GuestSyncClient:
         return [self._outcome(self._reply(), "") for _ in changes]
 
     def _outcome(self, reply: _Reply, digest: str) -> GuestResult:
-        return GuestResult(reply.stamp and _stamp(reply.stamp), digest, reply.changed, reply.error)
+        return GuestResult(reply.stat and _stamp(reply.stat), digest, reply.changed, reply.error)
 
     def _request(self, action: str, top: str, **fields: object) -> None:
         self._send(records.record(records.JSON, json.dumps({"action": action, "top": top, **fields}).encode()))

@@ -1,4 +1,7 @@
-"""Making files, folders and links, each whole or not at all."""
+"""The file service's actions that change something: write, mkdir, link, move and remove.
+
+A write happens completely or not at all. A move or removal that a mount would stop halfway is refused before it begins.
+"""
 
 from __future__ import annotations
 
@@ -12,132 +15,61 @@ from typing import Any
 from ...wire import records
 from ...wire.filenames import escape_filename, unescape_filename
 from ..agent.stream import Channel
-from .paths import about, beside, holds, make_way, mounts, quietly, require_file, require_writable
+from .paths import (
+    errors_name,
+    ignoring_errors,
+    is_within,
+    make_folders,
+    mounts,
+    require_regular_file,
+    require_writable,
+    temporary_sibling,
+)
+from .walk import walk
 
 
-def remove(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
-    path = _itself(path)
-    is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
-    if is_folder and request["recursive"]:
-        _require_free(path)
-        _remove_all(path)
-    else:
-        os.rmdir(path) if is_folder else os.unlink(path)
+class _PendingFile:
+    """One file of a write. It is checked first, then received under a temporary name, then committed.
 
+    With the request's `exact`, which copies use, it replaces a symlink instead of the symlink's target, and it
+    replaces a read-only file too.
+    """
 
-def move(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, Any]:
-    source, target = _itself(path), unescape_filename(request["target"])
-    os.lstat(source)
-    _require_free(source)
-    if target.endswith(b"/") or os.path.isdir(target):
-        target = os.path.join(target, os.path.basename(source))
-    with about(target), contextlib.ExitStack() as undo:
-        real = _itself(target)
-        if holds(source, real):
-            raise OSError(errno.EALREADY, "")
-        if os.path.lexists(real) and not request["overwrite"]:
-            raise OSError(errno.EEXIST, "")
-        make_way(os.path.dirname(real), undo)
-        try:
-            os.rename(source, real)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            undo.callback(quietly, _remove_all, temporary := beside(real))
-            _copy_all(source, temporary)
-            os.rename(temporary, real)
-            with about(path):
-                _remove_all(source)
-        undo.pop_all()
-    return {"path": escape_filename(target)}
-
-
-def _itself(path: bytes) -> bytes:
-    """With no link in it, unless it is one. A slash after a link's name does not lead through it."""
-    folder, name = os.path.split(path.rstrip(b"/"))
-    if name in (b"", b".", b".."):
-        raise OSError(errno.EDOM, "")
-    return os.path.join(os.path.realpath(folder), name)
-
-
-def _require_free(path: bytes) -> None:
-    if any(holds(path, place) for place, _ in mounts()):
-        raise OSError(errno.EBUSY, "")
-    require_writable(os.path.dirname(path))
-
-
-def _everything(top: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
-    """A folder is listed only after it has been yielded."""
-    pending = [top]
-    while pending:
-        path = pending.pop()
-        found = os.lstat(path)
-        yield path, found
-        if stat.S_ISDIR(found.st_mode):
-            pending += [os.path.join(path, name) for name in os.listdir(path)]
-
-
-def _remove_all(top: bytes) -> None:
-    folders = []
-    for path, found in _everything(top):
-        with about(path):
-            if not stat.S_ISDIR(found.st_mode):
-                os.unlink(path)
-                continue
-            folders.append(path)
-            if found.st_mode & 0o700 != 0o700:  # as Go's cache is
-                os.chmod(path, found.st_mode | 0o700)
-    for path in reversed(folders):
-        os.rmdir(path)
-
-
-def _copy_all(source: bytes, target: bytes) -> None:
-    import shutil
-
-    folders = []
-    for path, found in _everything(source):
-        copy = target + path[len(source) :]
-        if stat.S_ISDIR(found.st_mode):
-            os.mkdir(copy)
-            folders.append((path, copy))
-            continue
-        with about(path):
-            if not stat.S_ISLNK(found.st_mode):
-                require_file(found)
-        shutil.copy2(os.fsdecode(path), os.fsdecode(copy), follow_symlinks=False)
-    for path, copy in reversed(folders):
-        shutil.copystat(path, copy)
-
-
-class _Draft:
-    """`exact` is for copies: it replaces a link rather than what that leads to, and a read-only file too."""
-
-    def __init__(self, wanted: dict[str, Any], undo: contextlib.ExitStack) -> None:
-        self.path = unescape_filename(wanted["path"])
-        self._mode, self._modified, self._undo = wanted["mode"], wanted["modified"], undo
-        with about(self.path):
+    def __init__(self, request: dict[str, Any], undo: contextlib.ExitStack) -> None:
+        self.path = unescape_filename(request["path"])
+        self._mode = request["mode"]
+        self._modified = request["modified"]
+        self._undo = undo
+        is_exact = request["exact"]
+        with errors_name(self.path):
             if os.path.basename(self.path) in (b"", b".", b".."):
                 raise OSError(errno.EISDIR, "")
-            self._real = self.path if wanted["exact"] else os.path.realpath(self.path)
+            self._real_path = self.path if is_exact else os.path.realpath(self.path)
             with contextlib.suppress(FileNotFoundError):
-                found = os.stat(self._real, follow_symlinks=not wanted["exact"])
-                if not stat.S_ISLNK(found.st_mode):
-                    require_file(found)
-                if not wanted["exact"]:
-                    require_writable(self._real)
-                    self._mode = found.st_mode if self._mode is None else self._mode
-            make_way(os.path.dirname(self._real), undo)
-            require_writable(os.path.dirname(self._real))
-        self._temporary = beside(self._real)
-        undo.callback(quietly, os.unlink, self._temporary)
+                existing = os.stat(self._real_path, follow_symlinks=not is_exact)
+                if not stat.S_ISLNK(existing.st_mode):
+                    require_regular_file(existing)
+                if not is_exact:
+                    require_writable(self._real_path)
+                    if self._mode is None:
+                        self._mode = existing.st_mode
+            make_folders(os.path.dirname(self._real_path), undo)
+            require_writable(os.path.dirname(self._real_path))
+        self._temporary = temporary_sibling(self._real_path)
+        undo.callback(ignoring_errors, os.unlink, self._temporary)
 
-    def fill(self, channel: Channel) -> None:
-        """Where it can, the file has no name until it is whole, so that not even a killed box leaves it behind."""
+    def receive(self, channel: Channel) -> None:
+        """Read the content from the channel into the temporary file.
+
+        Where O_TMPFILE works, the file has no name until it is complete, so even a killed box leaves nothing behind.
+        """
         try:
             os.stat("/proc/self/fd")
-            descriptor, is_named = os.open(os.path.dirname(self._real), os.O_WRONLY | os.O_TMPFILE, 0o666), False
+            descriptor = os.open(os.path.dirname(self._real_path), os.O_WRONLY | os.O_TMPFILE, 0o666)
+            has_name = False
         except OSError:
-            descriptor, is_named = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), True
+            descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            has_name = True
         with open(descriptor, "wb") as file:
             if self._mode is not None:
                 os.fchmod(descriptor, self._mode & 0o777)
@@ -146,45 +78,49 @@ class _Draft:
             file.flush()
             if self._modified is not None:
                 os.utime(descriptor, ns=(self._modified, self._modified))
-            if not is_named:  # only with a descriptor does Python use linkat, which can follow that link
+            if not has_name:
+                # `src_dir_fd` makes Python use linkat, which can follow the symlink in /proc.
                 os.link(f"/proc/self/fd/{descriptor}", self._temporary, src_dir_fd=descriptor)
 
-    def place(self, backups: contextlib.ExitStack | None) -> None:
-        was_there, backup = os.path.lexists(self._real), beside(self._real)
-        if backups and was_there:
-            backups.callback(quietly, os.unlink, backup)
-            with contextlib.suppress(OSError):  # a disk with no hard links
-                os.link(self._real, backup, follow_symlinks=False)
-        os.replace(self._temporary, self._real)
-        if was_there:
-            self._undo.callback(quietly, os.replace, backup, self._real)
+    def commit(self, backups: contextlib.ExitStack | None) -> None:
+        """Give the file its real name. With `backups`, keep the replaced file until that stack closes, for an undo."""
+        existed = os.path.lexists(self._real_path)
+        backup = temporary_sibling(self._real_path)
+        if backups and existed:
+            backups.callback(ignoring_errors, os.unlink, backup)
+            with contextlib.suppress(OSError):  # the file system may have no hard links
+                os.link(self._real_path, backup, follow_symlinks=False)
+        os.replace(self._temporary, self._real_path)
+        if existed:
+            self._undo.callback(ignoring_errors, os.replace, backup, self._real_path)
         else:
-            self._undo.callback(quietly, os.unlink, self._real)
+            self._undo.callback(ignoring_errors, os.unlink, self._real_path)
 
 
 def write(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
+    """Write all of the request's files, or none."""
     with contextlib.ExitStack() as backups, contextlib.ExitStack() as undo:
-        drafts = [_Draft(wanted, undo) for wanted in request["files"]]
+        files = [_PendingFile(described, undo) for described in request["files"]]
         channel.write(records.json_record({}))
-        for draft in drafts:
-            with about(draft.path):
-                draft.fill(channel)
-        for draft in drafts:
-            with about(draft.path):
-                draft.place(None if draft is drafts[-1] else backups)
+        for file in files:
+            with errors_name(file.path):
+                file.receive(channel)
+        for file in files:
+            with errors_name(file.path):
+                file.commit(None if file is files[-1] else backups)  # nothing can fail after the last one
         undo.pop_all()
 
 
 def make_folder(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
-    """With `exact`, a link in its place is replaced."""
+    """Create a folder and its parents, unless it exists. With `exact`, replace a symlink that has its name."""
     if request["exact"] and os.path.islink(path):
         os.unlink(path)
     with contextlib.ExitStack() as undo:
-        make_way(path, undo)
+        make_folders(path, undo)
         if not os.path.isdir(path):
             raise OSError(errno.EEXIST, "")
         undo.pop_all()
-    # It may be another's, or read-only, and is there all the same.
+    # The folder may be read-only or another user's. It exists, so the request has still succeeded.
     with contextlib.suppress(OSError):
         if request["mode"] is not None:
             os.chmod(path, request["mode"] & 0o777 | 0o700)
@@ -192,10 +128,112 @@ def make_folder(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
             os.utime(path, ns=(request["modified"], request["modified"]))
 
 
-def make_link(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
+def make_symlink(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
     with contextlib.ExitStack() as undo:
-        make_way(os.path.dirname(path), undo)
-        os.symlink(unescape_filename(request["target"]), temporary := beside(path))
-        undo.callback(quietly, os.unlink, temporary)
+        make_folders(os.path.dirname(path), undo)
+        temporary = temporary_sibling(path)
+        os.symlink(unescape_filename(request["target"]), temporary)
+        undo.callback(ignoring_errors, os.unlink, temporary)
         os.replace(temporary, path)
         undo.pop_all()
+
+
+def remove(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
+    path = _resolve_parent(path)
+    if not _is_folder(path):
+        os.unlink(path)
+    elif request["recursive"]:
+        _require_removable(path)
+        _remove_tree(path)
+    else:
+        os.rmdir(path)
+
+
+def move(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, Any]:
+    """Move a file or folder as `mv` does, and reply with its new path. Across file systems, copy and then remove."""
+    source = _resolve_parent(path)
+    target = unescape_filename(request["target"])
+    os.lstat(source)  # a missing source gets its own error
+    _require_removable(source)
+    if target.endswith(b"/") or os.path.isdir(target):
+        target = os.path.join(target, os.path.basename(source))
+    with errors_name(target), contextlib.ExitStack() as undo:
+        real_target = _resolve_parent(target)
+        if is_within(real_target, source):
+            raise OSError(errno.EALREADY, "")
+        if os.path.lexists(real_target) and not request["overwrite"]:
+            raise OSError(errno.EEXIST, "")
+        make_folders(os.path.dirname(real_target), undo)
+        try:
+            os.rename(source, real_target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            temporary = temporary_sibling(real_target)
+            undo.callback(ignoring_errors, _remove_tree, temporary)
+            _copy_tree(source, temporary)
+            os.rename(temporary, real_target)
+            with errors_name(path):
+                _remove_tree(source)
+        undo.pop_all()
+    return {"path": escape_filename(target)}
+
+
+def _resolve_parent(path: bytes) -> bytes:
+    """Resolve the symlinks in `path`, except its last name. A slash after that name does not follow it either."""
+    folder, name = os.path.split(path.rstrip(b"/"))
+    if name in (b"", b".", b".."):
+        raise OSError(errno.EDOM, "")
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _is_folder(path: bytes) -> bool:
+    return stat.S_ISDIR(os.lstat(path).st_mode)
+
+
+def _require_removable(path: bytes) -> None:
+    """Raise OSError if there is a mount at or below `path`, or if its folder is not writable."""
+    if any(is_within(point, path) for point, _ in mounts()):
+        raise OSError(errno.EBUSY, "")
+    require_writable(os.path.dirname(path))
+
+
+def _top_and_below(top: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
+    """Yield the path and the status of `top`, which may be a file, and then of everything below it."""
+    status = os.lstat(top)
+    yield top, status
+    if stat.S_ISDIR(status.st_mode):
+        for entry in walk(top, with_stat=True):
+            yield entry.path, entry.stat(follow_symlinks=False)
+
+
+def _remove_tree(top: bytes) -> None:
+    folders = []
+    for path, status in _top_and_below(top):
+        with errors_name(path):
+            if not stat.S_ISDIR(status.st_mode):
+                os.unlink(path)
+                continue
+            folders.append(path)
+            if status.st_mode & 0o700 != 0o700:  # Go's module cache has read-only folders
+                os.chmod(path, status.st_mode | 0o700)
+    for path in reversed(folders):
+        os.rmdir(path)
+
+
+def _copy_tree(source: bytes, target: bytes) -> None:
+    import shutil  # slow to import, and rarely needed
+
+    folders = []
+    for path, status in _top_and_below(source):
+        copy = target + path[len(source) :]
+        if stat.S_ISDIR(status.st_mode):
+            os.mkdir(copy)
+            folders.append((path, copy))
+            continue
+        if not stat.S_ISLNK(status.st_mode):
+            with errors_name(path):
+                require_regular_file(status)
+        shutil.copy2(os.fsdecode(path), os.fsdecode(copy), follow_symlinks=False)
+    for path, copy in reversed(folders):
+        shutil.copystat(path, copy)

@@ -1,4 +1,4 @@
-"""What the file service's actions share: checking a path, making way for it, and naming it in an error."""
+"""Helpers for the file service: check a path, create its parent folders, and name it in an error."""
 
 from __future__ import annotations
 
@@ -7,58 +7,65 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from ...wire import records
 
 
-class _Placed(OSError):
-    """It names the path that the caller knows."""
+class _NamedError(OSError):
+    """An error whose `filename` is already the path that the client knows."""
 
 
 @contextlib.contextmanager
-def about(path: bytes) -> Iterator[None]:
+def errors_name(path: bytes) -> Iterator[None]:
+    """Make `path` the filename of an OSError in the block. When blocks are nested, the innermost one wins."""
     try:
         yield
-    except _Placed:
+    except _NamedError:
         raise
     except OSError as error:
-        raise _Placed(error.errno, error.strerror, path) from None
+        raise _NamedError(error.errno, error.strerror, path) from None
 
 
-def require_file(found: os.stat_result) -> None:
-    if not stat.S_ISREG(found.st_mode):
-        raise OSError(errno.EISDIR if stat.S_ISDIR(found.st_mode) else errno.ENXIO, "")
+def require_regular_file(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.ENXIO, "")
 
 
 def require_writable(path: bytes) -> None:
-    """The mounts say why not. On gVisor, statvfs does not."""
-    if not os.access(path, os.W_OK):
-        os.stat(path)
-        around = {place: is_read_only for place, is_read_only in mounts() if holds(place, os.path.realpath(path))}
-        raise OSError(errno.EROFS if around and around[max(around, key=len)] else errno.EACCES, "")
+    """Raise EROFS or EACCES unless `path` is writable. The mount table tells which: gVisor's statvfs does not."""
+    if os.access(path, os.W_OK):
+        return
+    os.stat(path)  # a missing path gets its own error
+    real_path = os.path.realpath(path)
+    enclosing = {point: is_read_only for point, is_read_only in mounts() if is_within(real_path, point)}
+    is_read_only = bool(enclosing) and enclosing[max(enclosing, key=len)]
+    raise OSError(errno.EROFS if is_read_only else errno.EACCES, "")
 
 
 def mounts() -> list[tuple[bytes, bool]]:
-    """Where each is, and whether it is read-only."""
+    """Return each mount point, and whether it is read-only."""
+    result = []
     with open("/proc/self/mountinfo", "rb") as table:
-        rows = [line.split(b" ") for line in table]
-    return [
-        (re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), row[4]), b"ro" in row[5].split(b","))
-        for row in rows
-    ]
+        for line in table:
+            fields = line.split(b" ")
+            point = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), fields[4])
+            result.append((point, b"ro" in fields[5].split(b",")))
+    return result
 
 
-def holds(folder: bytes, path: bytes) -> bool:
+def is_within(path: bytes, folder: bytes) -> bool:
+    """Return True if `path` is `folder` or lies below it."""
     return (path + b"/").startswith(folder.rstrip(b"/") + b"/")
 
 
-def beside(path: bytes) -> bytes:
+def temporary_sibling(path: bytes) -> bytes:
+    """Return a new temporary name in the same folder as `path`."""
     return os.path.join(os.path.dirname(path), records.draft_name().encode())
 
 
-def make_way(folder: bytes, undo: contextlib.ExitStack) -> None:
+def make_folders(folder: bytes, undo: contextlib.ExitStack) -> None:
+    """Create `folder` and its missing parents. Register the removal of each new one on `undo`."""
     missing = []
     while not os.path.lexists(folder):
         missing.append(folder)
@@ -66,9 +73,9 @@ def make_way(folder: bytes, undo: contextlib.ExitStack) -> None:
     for folder in reversed(missing):
         with contextlib.suppress(FileExistsError):
             os.mkdir(folder)
-            undo.callback(quietly, os.rmdir, folder)
+            undo.callback(ignoring_errors, os.rmdir, folder)
 
 
-def quietly(action: Any, *paths: bytes) -> None:
+def ignoring_errors(action: Callable[..., object], *paths: bytes) -> None:
     with contextlib.suppress(OSError):
         action(*paths)

@@ -1,15 +1,18 @@
-"""The file service. A request has an `action`, and absolute paths as `wire.filenames` spells them.
+"""The guest agent's file service. Its client is `GuestFiles` in the gateway.
 
-  stat    answered by an entry
-  walk    answered by entries, `unreadable` folders, and then `truncated`
-  read    answered by an entry, and as many bytes as it says, in STDOUT records
-  lines   answered by STDOUT records, and then `size` and `more`
-  write   answered once the paths are checked. Each file follows in STDIN records, with an empty one at its end.
-          Answered again once all are in place.
-  mkdir, link, move, remove    answered once
+A channel carries one request, which has an `action` and absolute paths, escaped as `wire.filenames` describes.
 
-In place of any answer may come `errno`, with the `path` that it is about and where that `really` leads. Three are
-borrowed: ENXIO for what is not a regular file, EDOM for a path with no last name, and EALREADY for a move into itself.
+  stat    The reply is an entry.
+  walk    The replies are entries and `unreadable` folders. The last reply has `truncated`.
+  read    The reply is an entry. As many bytes as its size follow, in STDOUT records.
+  lines   The lines come in STDOUT records. The last reply has `size` and `more`.
+  write   The first reply comes when the paths are checked. The client then sends each file in STDIN records, and
+          an empty record after each file. The second reply comes when all files are in place.
+  mkdir, link, move, remove    There is one reply.
+
+Any reply may be an error instead: `errno`, the `path` that failed, and that path's `real_path`. Three codes have a
+special meaning: ENXIO is "not a regular file", EDOM is "the path does not end in a name", and EALREADY is "a move
+into itself".
 """
 
 from __future__ import annotations
@@ -19,80 +22,108 @@ import heapq
 import io
 import os
 import stat
-from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...wire import records
 from ...wire.filenames import escape_filename, unescape_filename
 from ..agent.stream import Channel
 from . import changes
-from .paths import about, require_file
+from .paths import errors_name, require_regular_file
+from .walk import walk
 
-_PIECE = records.MAX_FROM_GUEST - records.HEADER.size
-_MAX_UNSIZED = 8 << 20
+_CHUNK_SIZE = records.MAX_FROM_GUEST - records.HEADER.size
+_MAX_UNSIZED_BYTES = 8 << 20
+"""The most that is read from a file that is longer than its reported size, as files in /proc and /sys are."""
+_BATCH_SIZE = 32 << 10
+"""How many bytes of a listing are collected before they are sent."""
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
 
 def serve(channel: Channel, request: dict[str, Any]) -> None:
+    """Carry out one request, and send its last reply."""
     path = unescape_filename(request.get("path", ""))
     try:
-        with about(path):
+        with errors_name(path):
             reply = _ACTIONS[request["action"]](channel, path, request)
     except OSError as error:
-        really = os.path.realpath(error.filename)
-        reply = {"errno": errno.errorcode.get(error.errno or 0, "EIO"), "path": escape_filename(error.filename)}
-        reply["really"] = escape_filename(really)
+        reply = {
+            "errno": errno.errorcode.get(error.errno or 0, "EIO"),
+            "path": escape_filename(error.filename),
+            "real_path": escape_filename(os.path.realpath(error.filename)),
+        }
     channel.write(records.json_record(reply or {}))
 
 
-def _entry(name: bytes, path: bytes, found: os.stat_result) -> dict[str, Any]:
-    kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
+def _describe(name: bytes, path: bytes, status: os.stat_result) -> dict[str, Any]:
+    """Return the entry for the file at `path`, which the client will see as `name`."""
+    kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
     return {
         "path": escape_filename(name),
         "kind": kind,
-        "size": found.st_size if kind == "file" else 0,
-        "mode": stat.S_IMODE(found.st_mode),
-        "modified": min(max(found.st_mtime_ns, 0), (1 << 63) - 1),
+        "size": status.st_size if kind == "file" else 0,
+        "mode": stat.S_IMODE(status.st_mode),
+        "modified": min(max(status.st_mtime_ns, 0), (1 << 63) - 1),
         "target": escape_filename(os.readlink(path)) if kind == "link" else None,
     }
 
 
 def _stat(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, Any]:
-    found = os.stat(path, follow_symlinks=request["follow"])
-    return {"entry": _entry(os.path.realpath(path) if request["follow"] else path, path, found)}
+    status = os.stat(path, follow_symlinks=request["follow"])
+    name = os.path.realpath(path) if request["follow"] else path
+    return {"entry": _describe(name, path, status)}
 
 
-def _walk(channel: Channel, top: bytes, request: dict[str, Any]) -> dict[str, Any]:
-    """Breadth first, so that a limit cuts what is deepest."""
-    pending, left, skipped = deque([b""]), request["limit"], set(map(unescape_filename, request["skip"]))
-    while pending and left >= 0 and not channel.wait_closed(0):
-        folder, batch = pending.popleft(), bytearray()
+def _walk(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, Any]:
+    """Send a folder's entries, breadth first and by name, so that the limit cuts off the deepest ones."""
+    top = os.path.join(path, b"")
+    skipped_names = set(map(unescape_filename, request["skip"]))
+    remaining = request["limit"]
+    unreadable: set[bytes] = set()
+    batch = bytearray()
+
+    def first_by_name(entries: Iterator[os.DirEntry[bytes]]) -> list[os.DirEntry[bytes]]:
+        candidates = (entry for entry in entries if entry.name not in skipped_names)
+        # One more than the limit shows that the listing is truncated.
+        return heapq.nsmallest(remaining + 1, candidates, key=lambda entry: entry.name)
+
+    def is_within_depth(folder: os.DirEntry[bytes]) -> bool:
+        return bool(folder.path.count(b"/", len(top)) + 1 < request["depth"])
+
+    def report_unreadable(folder: bytes, error: OSError) -> None:
+        name = folder[len(top) :]
+        if not name:
+            raise error  # an unreadable top folder fails the request
+        if name not in unreadable:
+            unreadable.add(name)
+            batch.extend(records.json_record({"unreadable": escape_filename(name)}))
+
+    for entry in walk(top, first_by_name, is_within_depth, report_unreadable, with_stat=True):
         try:
-            with os.scandir(os.path.join(top, folder)) as entries:
-                names = heapq.nsmallest(left + 1, (entry.name for entry in entries if entry.name not in skipped))
-            for name in (os.path.join(folder, name) for name in names):
-                try:
-                    entry = _entry(name, path := os.path.join(top, name), os.lstat(path))
-                except FileNotFoundError:
-                    continue
-                if (left := left - 1) >= 0:
-                    batch += records.json_record({"entry": entry})
-                if entry["kind"] == "folder" and name.count(b"/") + 1 < request["depth"]:
-                    pending.append(name)
-        except OSError:
-            if not folder:
-                raise
-            batch += records.json_record({"unreadable": escape_filename(folder)})
-        channel.write(bytes(batch))
-    return {"truncated": left < 0}
+            described = _describe(entry.path[len(top) :], entry.path, entry.stat(follow_symlinks=False))
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            report_unreadable(os.path.dirname(entry.path), error)
+            continue
+        remaining -= 1
+        if remaining < 0:
+            break
+        batch.extend(records.json_record({"entry": described}))
+        if len(batch) >= _BATCH_SIZE:
+            if channel.wait_closed(0):
+                break
+            channel.write(bytes(batch))
+            batch.clear()
+    channel.write(bytes(batch))
+    return {"truncated": remaining < 0}
 
 
-def _open(path: bytes) -> io.FileIO:
-    """Merely to open a pipe would wake whatever waits at its other end."""
-    require_file(os.stat(path))
+def _open_regular_file(path: bytes) -> io.FileIO:
+    require_regular_file(os.stat(path))  # checked first, since opening a pipe would wake the process at its other end
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
-        require_file(os.fstat(descriptor))
+        require_regular_file(os.fstat(descriptor))
     except OSError:
         os.close(descriptor)
         raise
@@ -100,60 +131,68 @@ def _open(path: bytes) -> io.FileIO:
 
 
 def _read(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
-    """What is appended meanwhile is left out."""
-    with _open(path) as file:
-        entry, first = _entry(b"", path, os.fstat(file.fileno())), bytearray()
-        if entry["size"] <= _PIECE:  # the sizes in /proc and /sys mean nothing
-            while piece := file.read(_PIECE):
-                first += piece
-                if len(first) > _MAX_UNSIZED:
+    """Send a file's entry and its content. Bytes that are appended after the entry is sent are left out."""
+    with _open_regular_file(path) as file:
+        entry = _describe(b"", path, os.fstat(file.fileno()))
+        head = bytearray()
+        if entry["size"] <= _CHUNK_SIZE:  # read a small file first, because sizes in /proc and /sys are wrong
+            while chunk := file.read(_CHUNK_SIZE):
+                head += chunk
+                if len(head) > _MAX_UNSIZED_BYTES:
                     raise OSError(errno.ESTALE, "")
-            entry["size"] = len(first)
+            entry["size"] = len(head)
         channel.write(records.json_record({"entry": entry}))
-        _send(channel, bytes(first))
-        left = entry["size"] - len(first)
-        while left:
-            if not (piece := file.read(min(left, _PIECE))):
+        _send(channel, bytes(head))
+        remaining = entry["size"] - len(head)
+        while remaining:
+            chunk = file.read(min(remaining, _CHUNK_SIZE))
+            if not chunk:
                 raise OSError(errno.ESTALE, "")
-            _send(channel, piece)
-            left -= len(piece)
+            _send(channel, chunk)
+            remaining -= len(chunk)
 
 
-def _lines(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, Any]:
-    """The gateway hangs up once it has too much. A line ends with a newline, and with nothing else."""
-    to_skip, to_send = request["offset"], request["limit"]
-    with _open(path) as file:
-        size, more = os.fstat(file.fileno()).st_size, False
-        while not more and not channel.wait_closed(0) and (piece := file.read(_PIECE)):
-            _, piece, to_skip = _cut(piece, to_skip)
+def _read_lines(channel: Channel, path: bytes, request: dict[str, Any]) -> dict[str, Any]:
+    """Send `limit` lines after the first `offset`. Only a newline ends a line.
+
+    There is no size limit here: the gateway closes the channel when it has received too much.
+    """
+    to_skip = request["offset"]
+    to_send = request["limit"]
+    has_more = False
+    with _open_regular_file(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        while not has_more and not channel.wait_closed(0) and (chunk := file.read(_CHUNK_SIZE)):
+            _, chunk, to_skip = _split_after_lines(chunk, to_skip)
             if to_send is not None:
-                piece, rest, to_send = _cut(piece, to_send)
-                more = bool(rest)
-            _send(channel, piece)
-        return {"size": max(size, file.tell()), "more": more}
+                chunk, rest, to_send = _split_after_lines(chunk, to_send)
+                has_more = bool(rest)
+            _send(channel, chunk)
+        return {"size": max(size, file.tell()), "more": has_more}
 
 
-def _cut(piece: bytes, lines: int) -> tuple[bytes, bytes, int]:
-    """That many lines, what follows them, and how many were lacking."""
-    if (found := piece.count(b"\n")) < lines:
-        return piece, b"", lines - found
-    rest = piece.split(b"\n", lines)[-1]
-    return piece[: len(piece) - len(rest)], rest, 0
+def _split_after_lines(chunk: bytes, lines: int) -> tuple[bytes, bytes, int]:
+    """Return the first `lines` lines of `chunk`, the rest of it, and how many of those lines it lacked."""
+    available = chunk.count(b"\n")
+    if available < lines:
+        return chunk, b"", lines - available
+    rest = chunk.split(b"\n", lines)[-1]
+    return chunk[: len(chunk) - len(rest)], rest, 0
 
 
 def _send(channel: Channel, data: bytes) -> None:
-    for at in range(0, len(data), _PIECE):
-        channel.write(records.record(records.STDOUT, data[at : at + _PIECE]))
+    for start in range(0, len(data), _CHUNK_SIZE):
+        channel.write(records.record(records.STDOUT, data[start : start + _CHUNK_SIZE]))
 
 
-_ACTIONS: dict[str, Any] = {
+_ACTIONS: dict[str, Callable[[Channel, bytes, dict[str, Any]], dict[str, Any] | None]] = {
     "stat": _stat,
     "walk": _walk,
     "read": _read,
-    "lines": _lines,
+    "lines": _read_lines,
     "write": changes.write,
     "mkdir": changes.make_folder,
-    "link": changes.make_link,
+    "link": changes.make_symlink,
     "move": changes.move,
     "remove": changes.remove,
 }

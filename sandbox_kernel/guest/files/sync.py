@@ -1,198 +1,236 @@
-"""The agent's part in syncing a workspace that cannot be mounted. The gateway decides, and this obeys.
+"""The guest agent's half of workspace sync, for a workspace that cannot be mounted. The gateway makes every decision.
 
-One channel serves a box for as long as it lasts. Paths are bytes, written as Latin-1. A stamp is
-[mode, size, modified, changed]. Each change names the stamp that it expects to find, so that none
-overwrites what the code has written meanwhile.
+One channel serves a box for its whole life. A path is bytes, sent as Latin-1 text. A stat is the list
+[mode, size, modified, changed]. Each change carries the stat that it expects to find, so it never overwrites what
+the sandbox's code has written in the meantime.
 
-  scan     answered by what differs from the last scan of that folder, in records, the last with `done`
-  get      for each path, the file's bytes in STDOUT records, and then an outcome
-  digest   for each path, an outcome
-  change   followed by each file's bytes in STDIN records, up to an empty one; then an outcome for each change
+  scan     The replies list what differs from the last scan of that folder. The last reply has `done`.
+  get      For each path, the file's bytes come in STDOUT records, and then a result.
+  digest   For each path, there is a result.
+  change   The client sends each file's bytes in STDIN records, and an empty record after each file. Then there is
+           a result for each change.
 """
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...wire import records
 from ..agent.stream import Channel
+from .paths import ignoring_errors, temporary_sibling
+from .walk import ignore_error, walk
 
-Stamp = tuple[int, int, int, int]
+Stat = tuple[int, int, int, int]
 
-_FOLDER: Stamp = (stat.S_IFDIR, 0, 0, 0)
-_UNREADABLE: Stamp = (stat.S_IFDIR, -1, 0, 0)
-_UNKNOWN: Stamp = (stat.S_IFREG, 0, 0, 0)
-_CHUNK = 96 * 1024
-_TICK = 0.012
-
-
-class _Changed(Exception):
-    """It is not as the gateway expects."""
+# These three match the constants in the gateway's `workspace_sync.reconcile`.
+_FOLDER: Stat = (stat.S_IFDIR, 0, 0, 0)
+_UNREADABLE: Stat = (stat.S_IFDIR, -1, 0, 0)
+_UNKNOWN: Stat = (stat.S_IFREG, 0, 0, 0)
+_CHUNK_SIZE = 96 * 1024
+_CLOCK_TICK = 0.012
 
 
-def serve(channel: Channel, first: dict[str, Any]) -> None:
-    session = _Session(channel, first)
+class _ChangedError(Exception):
+    """The file is not in the state that the gateway expects."""
+
+
+def serve(channel: Channel, limits: dict[str, Any]) -> None:
+    """Answer sync requests until the channel closes. `limits` is the request that opened it."""
+    session = _SyncSession(channel, limits)
     actions = {"scan": session.scan, "get": session.get, "digest": session.digest, "change": session.change}
     while True:
         request = channel.read_json()
-        actions[request["action"]](request["top"].encode("latin-1") + b"/", request)
+        top = request["top"].encode("latin-1") + b"/"
+        actions[request["action"]](top, request)
 
 
-class _Session:
+class _SyncSession:
+    """The actions of one channel. Each takes the synced folder, with a slash at its end, and the request."""
+
     def __init__(self, channel: Channel, limits: dict[str, Any]) -> None:
         self._channel = channel
-        self._most, self._deepest = limits["entries"], limits["depth"]
-        self._names = {name.encode() for name in limits["ignored_names"]}
-        self._prefixes = tuple(prefix.encode() for prefix in limits["ignored_prefixes"])
-        self._listed: dict[bytes, dict[bytes, Stamp]] = {}
+        self._max_entries: int = limits["entries"]
+        self._max_depth: int = limits["depth"]
+        self._ignored_names = {name.encode() for name in limits["ignored_names"]}
+        self._ignored_prefixes = tuple(prefix.encode() for prefix in limits["ignored_prefixes"])
+        self._last_listings: dict[bytes, dict[bytes, Stat]] = {}
 
     def scan(self, top: bytes, request: dict[str, Any]) -> None:
-        now = self._listing(top, {path.encode("latin-1") for path in request["skipped"]})
-        if len(now) > self._most:
-            self._say({"done": True, "too_large": True})
+        listing = self._list(top, {top + path.encode("latin-1") for path in request["skipped"]})
+        if len(listing) > self._max_entries:
+            self._reply({"done": True, "too_large": True})
             return
-        before, self._listed[top] = self._listed.get(top, {}), now
-        batch: dict[str, Stamp | None] = {}
+        previous = self._last_listings.get(top, {})
+        self._last_listings[top] = listing
+        deleted = previous.keys() - listing.keys()
+        changed = [path for path, status in listing.items() if status != previous.get(path)]
+        batch: dict[str, Stat | None] = {}
         size = 0
-        for path in (*(before.keys() - now.keys()), *(path for path in now if now[path] != before.get(path))):
-            batch[path.decode("latin-1")] = now.get(path)
-            if (size := size + 6 * len(path) + 100) > _CHUNK:
-                self._say({"entries": batch})
-                batch, size = {}, 0
-        self._say({"entries": batch, "done": True, "used": sum(map(_disk_use, request["measured"]))})
+        for path in (*deleted, *changed):
+            batch[path.decode("latin-1")] = listing.get(path)
+            size += 6 * len(path) + 100  # the most that an entry can take in JSON
+            if size > _CHUNK_SIZE:
+                self._reply({"entries": batch})
+                batch = {}
+                size = 0
+        self._reply({"entries": batch, "done": True, "used": sum(map(_disk_use, request["measured"]))})
 
-    def get(self, top: bytes, request: dict[str, Any], send: bool = True) -> None:
+    def get(self, top: bytes, request: dict[str, Any]) -> None:
         for path in request["paths"]:
-            self._say(_outcome(self._read, top + path.encode("latin-1"), send))
+            self._reply(_result_of(self._send_file, top + path.encode("latin-1")))
 
     def digest(self, top: bytes, request: dict[str, Any]) -> None:
-        self.get(top, request, send=False)
+        for path in request["paths"]:
+            self._reply(_result_of(_digest_file, top + path.encode("latin-1")))
 
     def change(self, top: bytes, request: dict[str, Any]) -> None:
-        outcomes = []
+        results = []
         for change in request["changes"]:
-            chunks = self._chunks() if change["kind"] == "file" else iter(())
-            outcomes.append(_outcome(_change, top, change, chunks))
-            for _ in chunks:  # of a file that was refused
+            chunks = self._receive_chunks() if change["kind"] == "file" else iter(())
+            results.append(_result_of(_apply_change, top, change, chunks))
+            for _ in chunks:  # read the rest of a refused file, to keep the channel in step
                 pass
-        for outcome in outcomes:
-            self._say(outcome)
+        for result in results:
+            self._reply(result)
 
-    def _listing(self, top: bytes, skipped: set[bytes]) -> dict[bytes, Stamp]:
-        found: dict[bytes, Stamp] = {}
-        pending = [b""]
-        while pending and len(found) <= self._most:
-            prefix = pending.pop()
-            try:
-                if prefix.count(b"/") >= self._deepest:
-                    raise PermissionError
-                with os.scandir(top + prefix) as entries:
-                    for entry in entries:
-                        name, path = entry.name, prefix + entry.name
-                        if not (name in self._names or name.startswith(self._prefixes) or path in skipped):
-                            with contextlib.suppress(FileNotFoundError):
-                                found[path] = _stamp(entry.stat(follow_symlinks=False))
-                                pending += [path + b"/"] if found[path] == _FOLDER else []
-            except OSError:  # which must not pass for an empty folder
-                found[prefix[:-1]] = _UNREADABLE
-        return found
+    def _list(self, top: bytes, skipped: set[bytes]) -> dict[bytes, Stat]:
+        """Return the stats below `top` by relative path. Stop at one entry over the limit. `skipped` is full paths."""
+        listing: dict[bytes, Stat] = {}
+        start = len(top)
 
-    def _read(self, path: bytes, send: bool) -> dict[str, Any]:
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            stamp, digest = _stamp(os.fstat(file.fileno())), hashlib.sha256()
-            if not stat.S_ISREG(stamp[0]):
-                raise _Changed
-            # The clock moves in steps, and a write within this one would leave the stamp as it is.
-            time.sleep(max(0, min(_TICK, stamp[3] / 1e9 + _TICK - time.time())))
-            left = stamp[1]
-            while left and (chunk := file.read(min(left, _CHUNK))):
-                left -= len(chunk)
-                self._channel.write(records.record(records.STDOUT, chunk)) if send else digest.update(chunk)
-        return {"stamp": stamp, "digest": "" if send else digest.hexdigest()}
+        def synced(entries: Iterator[os.DirEntry[bytes]]) -> Iterator[os.DirEntry[bytes]]:
+            for entry in entries:
+                is_ignored = entry.name in self._ignored_names or entry.name.startswith(self._ignored_prefixes)
+                if not is_ignored and entry.path not in skipped:
+                    yield entry
 
-    def _chunks(self) -> Iterator[bytes]:
+        def mark_unreadable(folder: bytes, error: OSError | None = None) -> None:
+            listing[folder[start:]] = _UNREADABLE  # as an empty folder, it would have its files deleted on the host
+
+        def enter(folder: os.DirEntry[bytes]) -> bool:
+            is_too_deep = folder.path.count(b"/", start) + 1 >= self._max_depth
+            if is_too_deep:
+                mark_unreadable(folder.path)
+            return not is_too_deep
+
+        for entry in walk(top, synced, enter, mark_unreadable, with_stat=True):
+            listing[entry.path[start:]] = _to_stat(entry.stat(follow_symlinks=False))
+            if len(listing) > self._max_entries:
+                break
+        return listing
+
+    def _send_file(self, path: bytes) -> dict[str, Any]:
+        return {"stat": _read_file(path, lambda chunk: self._channel.write(records.record(records.STDOUT, chunk)))}
+
+    def _receive_chunks(self) -> Iterator[bytes]:
         while chunk := self._channel.read_record()[1]:
             yield chunk
 
-    def _say(self, value: object) -> None:
+    def _reply(self, value: object) -> None:
         self._channel.write(records.json_record(value))
 
 
-def _outcome(work: Any, *arguments: object) -> Any:
+def _result_of(action: Callable[..., dict[str, Any]], *arguments: object) -> dict[str, Any]:
+    """Call `action`, and turn its failure into a result for the gateway."""
     try:
-        return work(*arguments)
-    except (_Changed, FileNotFoundError):
+        return action(*arguments)
+    except (_ChangedError, FileNotFoundError):
         return {"changed": True}
     except OSError as error:
         return {"error": error.strerror or "it failed"}
 
 
-def _change(top: bytes, change: dict[str, Any], chunks: Iterator[bytes]) -> dict[str, Any]:
-    path, kind = top + change["path"].encode("latin-1"), change["kind"]
-    expected = change["expected"] and tuple(change["expected"])
+def _read_file(path: bytes, consume: Callable[[bytes], object]) -> Stat:
+    """Pass a regular file's content to `consume`, up to the size that it had when opened. Return its stat then."""
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise _ChangedError
+        # File times move in ticks. Wait out the tick of the last change, so that any later write changes the stat.
+        time.sleep(max(0, min(_CLOCK_TICK, status.st_ctime + _CLOCK_TICK - time.time())))
+        remaining = status.st_size
+        while remaining and (chunk := file.read(min(remaining, _CHUNK_SIZE))):
+            remaining -= len(chunk)
+            consume(chunk)
+    return _to_stat(status)
+
+
+def _digest_file(path: bytes) -> dict[str, Any]:
+    digest = hashlib.sha256()
+    status = _read_file(path, digest.update)
+    return {"stat": status, "digest": digest.hexdigest()}
+
+
+def _apply_change(top: bytes, change: dict[str, Any], chunks: Iterator[bytes]) -> dict[str, Any]:
+    path = top + change["path"].encode("latin-1")
+    kind = change["kind"]
+    expected = tuple(change["expected"]) if change["expected"] else None
     if kind == "move":
-        if os.path.lexists(target := top + change["text"].encode("latin-1")):
-            raise _Changed
+        target = top + change["text"].encode("latin-1")
+        _require_stat(target, None)
         os.rename(path, target)
         return {}
     if kind == "remove":
-        _expect(path, expected)
-        _remove_folder(path) if expected == _FOLDER else os.unlink(path)
+        _require_stat(path, expected)
+        if expected == _FOLDER:
+            _remove_folder(path)
+        else:
+            os.unlink(path)
         return {}
     if kind == "folder":
         os.makedirs(path, exist_ok=True)
-        return {"stamp": _FOLDER}
+        return {"stat": _FOLDER}
+    return {"stat": _replace(path, change, chunks, expected)}
+
+
+def _replace(path: bytes, change: dict[str, Any], chunks: Iterator[bytes], expected: Stat | None) -> Stat:
+    """Put a file or symlink at `path` atomically. Return its stat, or _UNKNOWN if it has been changed already."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = os.path.dirname(path) + f"/{records.draft_name()}".encode()
+    temporary = temporary_sibling(path)
     try:
-        if kind == "link":
-            os.symlink(change["text"].encode("latin-1"), partial)
+        if change["kind"] == "link":
+            os.symlink(change["text"].encode("latin-1"), temporary)
         else:
-            with open(partial, "xb") as file:
+            with open(temporary, "xb") as file:
                 file.writelines(chunks)
                 os.fchmod(file.fileno(), change["mode"])
-            os.utime(partial, ns=(change["modified"],) * 2)
-        made = _stamp(os.lstat(partial))
-        _expect(path, expected)
-        os.replace(partial, path)
+            os.utime(temporary, ns=(change["modified"], change["modified"]))
+        written = _to_stat(os.lstat(temporary))
+        _require_stat(path, expected)
+        os.replace(temporary, path)
     except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
+        ignoring_errors(os.unlink, temporary)
         raise
-    now = _stamp(os.lstat(path))
-    return {"stamp": now if now[:3] == made[:3] else _UNKNOWN}
+    current = _to_stat(os.lstat(path))
+    return current if current[:3] == written[:3] else _UNKNOWN  # the rename itself moves the change time
 
 
-def _expect(path: bytes, expected: Stamp | None) -> None:
-    if (_stamp(os.lstat(path)) if os.path.lexists(path) else None) != expected:
-        raise _Changed
+def _require_stat(path: bytes, expected: Stat | None) -> None:
+    """Raise _ChangedError unless `path` has this stat. None means that it must not exist."""
+    current = _to_stat(os.lstat(path)) if os.path.lexists(path) else None
+    if current != expected:
+        raise _ChangedError
 
 
 def _remove_folder(path: bytes) -> None:
+    """Remove a folder that holds nothing but Python's cache. Raise _ChangedError if it holds more."""
     shutil.rmtree(path + b"/__pycache__", ignore_errors=True)
-    with contextlib.suppress(OSError):
-        os.rmdir(path)
-    _expect(path, None)
+    ignoring_errors(os.rmdir, path)
+    _require_stat(path, None)
 
 
-def _stamp(found: os.stat_result) -> Stamp:
-    if stat.S_ISDIR(found.st_mode):
+def _to_stat(status: os.stat_result) -> Stat:
+    if stat.S_ISDIR(status.st_mode):
         return _FOLDER
-    return found.st_mode, found.st_size, max(0, min(found.st_mtime_ns, 1 << 62)), found.st_ctime_ns
+    return status.st_mode, status.st_size, max(0, min(status.st_mtime_ns, 1 << 62)), status.st_ctime_ns
 
 
 def _disk_use(top: str) -> int:
-    used, pending = 0, [top]
-    while pending:
-        with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
-            for entry in entries:
-                used += entry.stat(follow_symlinks=False).st_blocks * 512
-                pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
-    return used
+    entries = walk(top, iter, on_error=ignore_error, with_stat=True)
+    return sum(entry.stat(follow_symlinks=False).st_blocks * 512 for entry in entries)
