@@ -27,7 +27,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ..errors import SandboxError
-from ..policy.terms import TOKEN_VARIABLE, USER_VARIABLE, SharedGateway, shard_of
+from ..policy.remote_policy import TOKEN_VARIABLE, USER_VARIABLE, SharedGateway, shard_of
 from ..text import printable
 
 PREFIX = "/v1/"

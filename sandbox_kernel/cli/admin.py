@@ -18,9 +18,9 @@ from ..api.paths import RuntimePaths
 from ..api.shared_gateway import SharedClient
 from ..errors import SandboxError
 from ..hostfs.settings_files import load_settings
+from ..policy.remote_policy import REMOTE, USER_VARIABLE, SharedGateway, read_url
 from ..policy.schema import DEFAULT_PROFILE
-from ..policy.terms import REMOTE, USER_VARIABLE, SharedGateway, read_url
-from ..policy.units import parse_duration
+from ..policy.values import parse_duration
 from ..store.store import Store
 from ..store.write_history import GuestWriteHistory
 from ..text import format_size, printable, quoted

@@ -104,7 +104,7 @@ async def _serve(hub: _Hub | None, reader: asyncio.StreamReader, writer: asyncio
             await client.to_gateway(browser, own.key, PreviewHandoff("https", None), head)
 
 
-async def _to_hub(browser: SocketDuplex, hub: _Hub, own: previews.OwnHost, request: h11.Request) -> None:
+async def _to_hub(browser: SocketDuplex, hub: _Hub, own: previews.PreviewHost, request: h11.Request) -> None:
     """Only the user's server may answer: the Hub's own pages must not be shown on a preview's origin."""
     url, is_tls = hub.url, hub.url.scheme == "https"
     try:

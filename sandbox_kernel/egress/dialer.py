@@ -11,8 +11,7 @@ from itertools import chain, zip_longest
 import h11
 
 from ..policy.hosts import Address, Endpoint, unmapped
-from ..policy.network import NetworkPolicy
-from ..policy.upstream import Upstream
+from ..policy.network import NetworkPolicy, Upstream
 from ..wire.aio import Duplex, PrefixedStream, SocketDuplex
 from ..wire.http import HttpPeer
 from ..workers import Workers

@@ -8,8 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from ..policy.hosts import Endpoint
-from ..policy.links import is_link
+from ..policy.hosts import Endpoint, is_peer_link
 from ..policy.network import DOWNLOAD_ONLY, Denial, NetworkPolicy
 from ..policy.rules import Rule, rule_for
 from ..wire.aio import Duplex
@@ -210,7 +209,7 @@ class Gate:
             self._opening -= 1
 
     async def _dial(self, endpoint: Endpoint, once: Rule | None, for_http: bool) -> DialResult:
-        if not is_link(endpoint.host):
+        if not is_peer_link(endpoint.host):
             return await self._dialer.dial(endpoint, self._with(once), for_http)
         if denial := self.policy.check_name(endpoint):
             raise Blocked(denial)
@@ -231,7 +230,7 @@ class Gate:
         policy, endpoint, dialled = self._with(connection.once), connection.endpoint, connection.dialled
         if denial := policy.check_name(endpoint):
             return denial
-        if not is_link(endpoint.host) and policy.routes.get(endpoint) != dialled.route:
+        if not is_peer_link(endpoint.host) and policy.routes.get(endpoint) != dialled.route:
             return Denial("route_changed", f"the route of {endpoint} has changed", "Connect again.")
         if dialled.actual is None or isinstance(dialled.actual.host, str):
             return None

@@ -7,9 +7,8 @@ import ssl
 
 import h11
 
-from ..policy import hello
-from ..policy.hosts import Endpoint, parse_endpoint
-from ..policy.links import is_link
+from ..policy import sni as hello
+from ..policy.hosts import Endpoint, is_peer_link, parse_endpoint
 from ..policy.network import entry_for
 from ..wire.aio import Duplex, PrefixedStream, splice
 from ..wire.http import HttpPeer
@@ -41,7 +40,7 @@ async def serve_tunnel(guest: Duplex, endpoint: Endpoint, gate: Gate) -> None:
 
 async def relay_tunnel(guest: Duplex, connection: EgressConnection, gate: Gate) -> None:
     endpoint = connection.endpoint
-    if is_link(endpoint.host):  # one sandbox is all that is there
+    if is_peer_link(endpoint.host):  # one sandbox is all that is there
         await splice(guest, connection)
         return
     if endpoint.port == 80:

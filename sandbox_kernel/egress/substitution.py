@@ -8,7 +8,7 @@ from collections.abc import Callable
 from urllib.parse import quote
 
 from ..policy.hosts import Endpoint
-from ..policy.secrets import CREDENTIAL_HEADERS, Scope
+from ..policy.secrets import CREDENTIAL_HEADERS, SecretScope
 from ..wire.http import Headers
 from .vault import PLACEHOLDER_PREFIX, Vault
 
@@ -77,7 +77,9 @@ class Substitution:
             return b"Basic " + token
         return replace(value)
 
-    def _replace(self, text: bytes, place: str, fits: Callable[[Scope], bool], escape: Callable[[str], str]) -> bytes:
+    def _replace(
+        self, text: bytes, place: str, fits: Callable[[SecretScope], bool], escape: Callable[[str], str]
+    ) -> bytes:
         """In one pass, so that nothing in a value is taken for a placeholder."""
 
         def one(match: re.Match[bytes]) -> bytes:
@@ -94,7 +96,7 @@ class Substitution:
 
         return _PLACEHOLDER.sub(one, text) if self._vault.by_placeholder else text
 
-    def _obstacle(self, scope: Scope) -> str | None:
+    def _obstacle(self, scope: SecretScope) -> str | None:
         if not self._secure:
             return "the connection is not HTTPS"
         if not scope.hosts:

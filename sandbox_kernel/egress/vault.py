@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..policy import secrets as policy_secrets
 from ..policy.hosts import Endpoint
-from ..policy.secrets import Scope, is_below
+from ..policy.secrets import SecretScope, is_below
 from . import scrub
 from .presets import Credential
 
@@ -18,7 +18,7 @@ _MIN_MIRROR_PASSWORD = 16
 
 @dataclass(frozen=True)
 class Secret:
-    scope: Scope
+    scope: SecretScope
     value: str = field(repr=False)
     source: str = ""
 
@@ -36,7 +36,7 @@ class Vault:
         """The keys of .env files, by placeholder, each with its name. They have no variables of their own."""
         self.by_placeholder: Mapping[str, tuple[str, Secret]] = {}
         """Both kinds."""
-        self._known: deque[tuple[Scope, set[bytes]]] = deque(maxlen=1000)
+        self._known: deque[tuple[SecretScope, set[bytes]]] = deque(maxlen=1000)
         """Earlier values too, since a server may still quote one."""
 
     @property

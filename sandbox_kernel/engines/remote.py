@@ -14,7 +14,7 @@ from ..api.shared_gateway import SharedClient, error_from
 from ..errors import SandboxError
 from ..policy.hosts import Endpoint
 from ..policy.regions import Region
-from ..policy.terms import REMOTE, TOKEN_VARIABLE
+from ..policy.remote_policy import REMOTE, TOKEN_VARIABLE
 from ..text import printable
 from ..wire.aio import Channel, MuxConnection, keep_alive
 from ..wire.mux import ProtocolError

@@ -48,7 +48,7 @@ def main() -> None:
         from ..planning import interpreters
 
         for home in homes:
-            threading.Thread(target=interpreters.foresee, args=[home], daemon=True).start()
+            threading.Thread(target=interpreters.warm_up, args=[home], daemon=True).start()
         from .daemon import serve
 
         work = serve(places, built())

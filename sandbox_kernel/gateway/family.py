@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from ..policy.access import Target
-from ..policy.spawn import Size, SpawnPolicy
+from ..policy.spawn import ChildSize, SpawnPolicy
 from .network.heritage import Heritage
 from .sandbox import Sandbox
 
@@ -15,7 +15,7 @@ class Seat:
 
     parent: Sandbox
     name: str
-    size: Size
+    size: ChildSize
     heritage: Heritage
     is_taken: bool = False
     """Whether a sandbox has it, whose removal then frees it."""

@@ -7,17 +7,16 @@ from collections.abc import Callable
 from ..egress.vault import Secret
 from ..hostfs import inotify
 from ..planning.masking import MaskedFile, MaskedFiles
-from ..policy.credential_files import Kind
+from ..policy.credential_files import CredentialKind
 from ..policy.dotenv import Key
-from ..policy.known_keys import known_scope
-from ..policy.secrets import Scope, read_value
+from ..policy.secrets import SecretScope, known_scope, read_value
 from ..text import some_of
 
-_NOWHERE = Scope(())
+_NOWHERE = SecretScope(())
 _MOST_NAMES = 100
 
 
-def scope_of(key: Key, masked: MaskedFiles) -> Scope | None:
+def scope_of(key: Key, masked: MaskedFiles) -> SecretScope | None:
     """Return where a key's value may go, or None if the code may read it."""
     choice = masked.choices.get(key.name)
     if choice and not choice.scope:
@@ -83,9 +82,11 @@ class FirstReads:
 def explanation(file: MaskedFile, masked: MaskedFiles, sandbox: str, is_brief: bool) -> str | None:
     """Say in one line what the code saw instead of a file, and what the user can do. None if nothing needs saying."""
     show = f'add "{file.name.rpartition("/")[2] if file.name.startswith("/") else file.name}" to `unprotect`'
-    if file.kind not in (Kind.DOTENV, Kind.TEMPLATE):
+    if file.kind not in (CredentialKind.DOTENV, CredentialKind.TEMPLATE):
         what = (
-            f"The logins in {file.name} are" if file.kind is Kind.SETTINGS else f"{file.name} holds credentials, and is"
+            f"The logins in {file.name} are"
+            if file.kind is CredentialKind.SETTINGS
+            else f"{file.name} holds credentials, and is"
         )
         return f"{what} hidden from the code. To show the file as it is, {show} in sandbox.toml and restart the kernel."
     scopes = {key.name: scope for key in file.keys if (scope := scope_of(key, masked))}

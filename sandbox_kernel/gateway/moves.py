@@ -24,7 +24,7 @@ from ..engines import Box
 from ..engines.poller import POLLER, Watch
 from ..errors import SandboxError
 from ..hostfs.write_history import Inode, inode_of
-from ..planning import Pin, Plan
+from ..planning import PinnedPath, Plan
 from ..policy.folders import within
 from . import replacing
 from .files.client import GuestFiles
@@ -198,7 +198,7 @@ class Moves:
 
 def _remount(box: Box, plan: Plan, path: str) -> Inode | None:
     """Blocks. Return the inode of the file that the box now shows, or None if it could not be mounted."""
-    with contextlib.suppress(SandboxError), contextlib.closing(Pin(path)) as pin:
+    with contextlib.suppress(SandboxError), contextlib.closing(PinnedPath(path)) as pin:
         is_file = stat.S_ISREG(os.fstat(pin.descriptor).st_mode)
         if any(spot.real == path for spot in plan.sharing.spots):
             return pin.inode  # the box has its stand-in, which follows it

@@ -30,15 +30,17 @@ def default_name(request: CreateSandbox, id: str) -> str:
     return f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
 
 
-def folders_for(places: RuntimePaths, gateway: Path, id: str, kept_as: str | None) -> planning.Folders:
+def folders_for(places: RuntimePaths, gateway: Path, id: str, kept_as: str | None) -> planning.SandboxFolders:
     """Its own workspace is kept only under a name, since nobody could ask for it again without one."""
     scratch = own_folder(places, id) / "workspace"
     own_workspace = places.state / "workspaces" / kept_as if kept_as else scratch / "own"
-    return planning.Folders(places, scratch, gateway / id, own_workspace)
+    return planning.SandboxFolders(places, scratch, gateway / id, own_workspace)
 
 
 class Planner:
-    def __init__(self, request: CreateSandbox, names: list[str], folders: planning.Folders, store: Store) -> None:
+    def __init__(
+        self, request: CreateSandbox, names: list[str], folders: planning.SandboxFolders, store: Store
+    ) -> None:
         """`names` are all that the sandbox goes by, its id first."""
         self.request, self._names, self.folders, self._store = request, names, folders, store
         self._known = known_folders(folders.places)
@@ -49,7 +51,7 @@ class Planner:
         self.request = msgspec.structs.replace(self.request, workspace=folder)
 
     async def plan(
-        self, caller: Caller, past: planning.Past | None, storage: Storage, layer: Layer | None = None
+        self, caller: Caller, past: planning.PreviousPlan | None, storage: Storage, layer: Layer | None = None
     ) -> planning.Plan:
         """With no `layer`, for the one that the sandbox has."""
         return await to_thread_uncancellable(self._plan, caller, past, storage, layer)
@@ -62,7 +64,9 @@ class Planner:
             notes += await asyncio.to_thread(reviews.reminders, self.folders.places, folder)
         return notes
 
-    def _plan(self, caller: Caller, past: planning.Past | None, storage: Storage, layer: Layer | None) -> planning.Plan:
+    def _plan(
+        self, caller: Caller, past: planning.PreviousPlan | None, storage: Storage, layer: Layer | None
+    ) -> planning.Plan:
         def image() -> dict[str, str]:
             return {"image": found.image} if (found := layer or storage.layer) and found.image else {}
 

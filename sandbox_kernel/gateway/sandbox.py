@@ -19,7 +19,7 @@ from ..aio import Interrupted, run_until, to_thread_uncancellable
 from ..api.messages import Caller
 from ..engines import Progress
 from ..errors import SandboxError, destroyed, still_starting
-from ..planning import Past, Plan
+from ..planning import Plan, PreviousPlan
 from ..policy.access import Target
 from ..store.net_log import NetLog
 from ..wire.aio import Channel
@@ -270,7 +270,7 @@ class Sandbox:
 
     async def plan_box(self, layer: Layer | None = None, moved_to: str | None = None) -> Plan:
         """Plan a box for the settings as they now stand, or for the last that worked. Close the plan after use."""
-        past = Past(self.plan, self.network.rules.settings, moved_to) if self.plan else None
+        past = PreviousPlan(self.plan, self.network.rules.settings, moved_to) if self.plan else None
         return await self.planner.plan(self.caller, past, self.storage, layer)
 
     async def follow_workspace(self, location: str) -> bool:

@@ -9,7 +9,7 @@ from itertools import permutations
 from typing import Literal
 
 from ..errors import SandboxError
-from ..policy import links
+from ..policy import hosts as links
 from ..policy.hosts import Endpoint
 from ..text import quoted
 from . import family
@@ -36,7 +36,7 @@ class Tie:
 
 
 def host_of(sandbox: Sandbox) -> str:
-    return links.host_for(sandbox.identity.name, sandbox.identity.id)
+    return links.peer_host_name(sandbox.identity.name, sandbox.identity.id)
 
 
 class Ties:
@@ -80,8 +80,8 @@ class Ties:
         if any(other.target is not tie.target for other in same_host):
             message = f"{source} reaches another sandbox as {quoted(str(tie.endpoint.host))} already."
             raise SandboxError("name_taken", message, "Unlink that one, or give this one another name.")
-        if len(same_host) >= links.MAX_PORTS:
-            message = f"One sandbox may reach {links.MAX_PORTS} ports of another."
+        if len(same_host) >= links.MAX_PEER_PORTS:
+            message = f"One sandbox may reach {links.MAX_PEER_PORTS} ports of another."
             raise SandboxError("too_large", message, "Unlink some.")
         if tie not in self._made:
             self._made.append(tie)

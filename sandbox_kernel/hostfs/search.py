@@ -15,8 +15,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+from ..policy.autorun_files import AUTORUN_NAMES, ENVIRONMENT_MARKS
 from ..policy.credential_files import kind_of
-from ..policy.hooks import ENVIRONMENT_MARKS, HOOKS
 from . import inotify
 
 _NOT_SEARCHED = ("node_modules", "__pycache__", ".git", ".hg")
@@ -199,13 +199,13 @@ def _mounts_below(top: str) -> list[bytes]:
 
 
 def _is_of_interest(folder: str, name: str) -> bool:
-    return name in HOOKS or name in ENVIRONMENT_MARKS or kind_of(f"{folder}/{name}") is not None
+    return name in AUTORUN_NAMES or name in ENVIRONMENT_MARKS or kind_of(f"{folder}/{name}") is not None
 
 
 def _note(entry: os.DirEntry[str], listing: _Listing) -> None:
     name = entry.name
     found = listing.found
-    if name in HOOKS:
+    if name in AUTORUN_NAMES:
         found.autorun.append(entry.path)
     elif name in ENVIRONMENT_MARKS:
         listing.is_environment = True

@@ -15,7 +15,7 @@ from ..api.lifecycle import CreateSandbox
 from ..api.messages import Caller
 from ..errors import SandboxError
 from ..policy import ineffective, schema, settings
-from ..policy.detours import refuse_detours
+from ..policy.ceilings import check_routes_within_ceiling
 from ..policy.folders import within
 from ..policy.schema import DEFAULT_PROFILE, SettingsFile
 from ..text import printable
@@ -138,7 +138,7 @@ def _resolve(
     found = settings.resolve(files, profile, overrides)
     if "JUPYTERHUB_API_URL" in caller.variables and not found.shared:
         own = [file for file in files if within(file.path, caller.home) or os.access(file.path, os.W_OK)]
-        refuse_detours(own, given := [file for file in files if file not in own])
+        check_routes_within_ceiling(own, given := [file for file in files if file not in own])
         capping = (entry for file in given for entry in file.sections.get("ceiling", {}).get("allow_net", ()))
         found = replace(found, given_presets=frozenset(entry for entry in capping if isinstance(entry, str)))
     if found.shared and not any("pool" in file.sections.get("gateway", {}) for file in files):

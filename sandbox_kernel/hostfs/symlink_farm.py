@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ..policy.caches import Store
+from ..policy.caches import CacheStore
 from ..policy.folders import within
 from ..wire.records import draft_name
 from .safe_dir import MAX_DEPTH, MAX_ENTRIES
@@ -21,7 +21,7 @@ _UNFINISHED = (".lock", ".locks", ".incomplete", ".partial", ".tmp")
 
 
 class SymlinkFarm:
-    def __init__(self, store: Store, source: str, shown_at: str) -> None:
+    def __init__(self, store: CacheStore, source: str, shown_at: str) -> None:
         """The guest sees `source` at `shown_at`."""
         self._store, self._source, self._shown_at = store, source, shown_at
         self._left = MAX_ENTRIES

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..errors import SandboxError
+from ..policy.autorun_files import is_in_autorun_file
 from ..policy.folders import within
-from ..policy.hooks import is_in_hook
 from ..text import printable
 from .file_info import birth_time
 from .write_history import WriteHistory, WriteWindow, inode_key, inode_of
@@ -160,7 +160,9 @@ class ResolvedPath:
             return False
         shared = os.path.commonpath((suspect.link, self.path))
         protected = self._marks.protected_holding(self.path)
-        return not is_in_hook(self.path.removeprefix(shared)) and (protected is None or within(suspect.link, protected))
+        return not is_in_autorun_file(self.path.removeprefix(shared)) and (
+            protected is None or within(suspect.link, protected)
+        )
 
 
 def _read_link(folder: int, path: str, workspaces: dict[str, list[WriteWindow]]) -> tuple[str, list[str]]:

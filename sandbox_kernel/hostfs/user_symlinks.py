@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from ..errors import SandboxError
-from ..policy.hooks import ENVIRONMENT_MARKS
+from ..policy.autorun_files import ENVIRONMENT_MARKS
 from ..text import printable
 from .symlinks import ResolvedPath
 from .write_history import WriteHistory, inode_key, inode_of

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from ..errors import SandboxError
+from ..policy.autorun_files import ENVIRONMENT_MARKS, is_in_autorun_file, is_shown_whole, is_unprotected
 from ..policy.folders import NEVER_COPIED, within
-from ..policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_shown_whole, is_unprotected
 from ..text import format_size, printable
 from . import credentials
 from .safe_dir import MAX_DEPTH, FileStat, SafeDir
@@ -234,7 +234,7 @@ class WorkspaceCopy:
             self.agree(path, real, copy)
             return None
         held = None
-        if (in_environment or is_in_hook(path)) and not is_unprotected(path, self._unprotect):
+        if (in_environment or is_in_autorun_file(path)) and not is_unprotected(path, self._unprotect):
             held = "the host runs such files; list it in `unprotect` to allow that"
         elif copy and not copy.is_file:
             held = "only regular files are applied"

@@ -1,36 +1,35 @@
 """Turning a request, the settings and the state of the host into a plan for a box. All of it may block."""
 
-from .environment import Kernel, python_kernel
+from .builder import PreviousPlan, make_plan
+from .environment import KernelCommand, python_kernel, required_env
+from .extra_mounts import check_saved_mount
 from .limits import box_limits
-from .making import Past, make_plan
-from .network import NetworkPlan, Stamps, stamps, warnings
-from .pins import Pin, moved
-from .plan import Attached, Claimed, Folders, Plan, start_timeout
-from .shares import check_remembered
-from .volumes import Synced, layer_volume
-from .wanted import wanted_variables
+from .network import NetworkPlan, SettingsStamps, rule_warnings, settings_stamps
+from .pins import PinnedPath, moved_error
+from .plan import AttachedVolume, Plan, SandboxFolders, StorageClaim, start_timeout
+from .volumes import SyncedVolume, layer_volume
 from .workspace import Workspace
 
 __all__ = [
-    "Attached",
-    "Claimed",
-    "Folders",
-    "Kernel",
+    "AttachedVolume",
+    "KernelCommand",
     "NetworkPlan",
-    "Past",
-    "Pin",
+    "PinnedPath",
     "Plan",
-    "Stamps",
-    "Synced",
+    "PreviousPlan",
+    "SandboxFolders",
+    "SettingsStamps",
+    "StorageClaim",
+    "SyncedVolume",
     "Workspace",
     "box_limits",
-    "check_remembered",
+    "check_saved_mount",
     "layer_volume",
     "make_plan",
-    "moved",
+    "moved_error",
     "python_kernel",
-    "stamps",
+    "required_env",
+    "rule_warnings",
+    "settings_stamps",
     "start_timeout",
-    "wanted_variables",
-    "warnings",
 ]

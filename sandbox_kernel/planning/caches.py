@@ -13,7 +13,7 @@ from ..errors import SandboxError
 from ..hostfs.safe_dir import MAX_ENTRIES
 from ..hostfs.symlink_farm import SymlinkFarm
 from ..hostfs.symlinks import resolve
-from ..policy.caches import HOSTS, OWN, STORES, TOKEN_FILES, Store
+from ..policy.caches import HOSTS, OWN, STORES, TOKEN_FILES, CacheStore
 from ..policy.folders import HostFolders, with_home, within
 from ..store.write_history import GuestWriteHistory
 from ..text import printable
@@ -56,7 +56,9 @@ def plan(
     return caches
 
 
-def _source(store: Store, workspace: str, caller: Caller, host: HostFolders, marks: GuestWriteHistory) -> str | None:
+def _source(
+    store: CacheStore, workspace: str, caller: Caller, host: HostFolders, marks: GuestWriteHistory
+) -> str | None:
     places = (os.path.join(place, store.inner) for place in _expanded(store.places, caller))
     if not (written := next(filter(os.path.isdir, places), None)):
         return None

@@ -18,7 +18,7 @@ import msgspec
 from ..api.messages import Caller, Program
 from ..egress.presets import PresetContext, host_files
 from ..egress.presets.conda import conda_root
-from ..policy.credentials import first_key, looks_like_a_key
+from ..policy.credential_files import first_key, looks_like_a_key
 from ..policy.folders import within
 from ..policy.settings import Profile
 from ..store.write_history import GuestWriteHistory

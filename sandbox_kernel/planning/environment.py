@@ -7,14 +7,19 @@ import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from .. import engines
+from ..api.lifecycle import RequiredEnv
 from ..api.messages import Caller, Program
-from ..egress import trust
+from ..egress import presets, trust
 from ..engines import Mount
-from ..policy import packages
+from ..hostfs.settings_files import load_settings
+from ..policy import packages, rules
 from ..policy.folders import LAYER, within
 from ..policy.settings import Profile
+from ..store.write_history import GuestWriteHistory
 from ..wire import records
-from . import etc, interpreters
+from . import caches, etc, gpus, interpreters, network
+from .remote_settings import HUB_VARIABLES
 
 ENVIRONMENT = f"{LAYER}/env"
 PYTHON = f"{ENVIRONMENT}/bin/python"
@@ -30,7 +35,7 @@ _MAGICS = f"--IPKernelApp.extra_extensions={records.PACKAGE}.guest.kernel.extens
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelCommand:
     argv: list[str]
     env: dict[str, str]
     transport: str
@@ -80,11 +85,13 @@ def files_of(program: Program | None, caller: Caller) -> list[str]:
     return [path for path in (found, program.resource_dir) if path and os.path.isabs(path)]
 
 
-def python_kernel() -> Kernel:
-    return Kernel([PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}", _MAGICS, _HISTORY], _STARTING, "ipc")
+def python_kernel() -> KernelCommand:
+    return KernelCommand(
+        [PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}", _MAGICS, _HISTORY], _STARTING, "ipc"
+    )
 
 
-def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_host_image: bool) -> Kernel:
+def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_host_image: bool) -> KernelCommand:
     if program is None:
         return python_kernel()
     argv = [word.replace("{resource_dir}", program.resource_dir or "") for word in program.argv]
@@ -96,9 +103,9 @@ def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_h
     known = {"PATH": ":".join((f"{ENVIRONMENT}/bin", *SYSTEM_PATH)), **env}
     own = {name: string.Template(value).safe_substitute(known) for name, value in program.env.items()}
     if {"ipykernel_launcher", "ipykernel"} & set(argv):
-        return Kernel([*argv, _MAGICS, _HISTORY], own | _STARTING, "ipc")
+        return KernelCommand([*argv, _MAGICS, _HISTORY], own | _STARTING, "ipc")
     # Not every kernel can use unix sockets. These ports are on the box's own loopback.
-    return Kernel(argv, own, "tcp")
+    return KernelCommand(argv, own, "tcp")
 
 
 def _is_python(program: Program) -> bool:
@@ -116,3 +123,19 @@ def from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:
         ]:
             env[name] = ":".join(kept)
     return env
+
+
+def required_env(
+    caller: Caller, profile: str, marks: GuestWriteHistory, overrides: Mapping[str, object]
+) -> RequiredEnv:
+    """A trailing * stands for any ending."""
+    settings, _ = load_settings(caller, profile, overrides, marks)
+    groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, COPIED
+    proxy = [settings.proxy] if isinstance(settings.proxy, str) else []
+    prefix = os.path.dirname(os.path.dirname(caller.python))
+    where = presets.PresetContext(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
+    mentioned = presets.mentioned_variables(settings.profile.allow_net, where)
+    of_hub = (*rules.HUB_VARIABLES, *(HUB_VARIABLES if settings.shared else ()))
+    of_profile = (*settings.profile.pass_env, *gpus.VARIABLES, *(caches.VARIABLES if settings.profile.caches else ()))
+    names = [name for group in (*groups, of_profile, proxy, mentioned, of_hub) for name in group]
+    return RequiredEnv(names, network.secret_sources(settings.profile))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ..api.messages import Caller
 from ..api.paths import RuntimePaths
+from ..policy.autorun_files import ENVIRONMENT_MARKS
 from ..policy.folders import SYSTEM, HostFolders, within
-from ..policy.hooks import ENVIRONMENT_MARKS
 from .interpreters import Interpreter, search_path
 from .lookups import place_of, real
 
@@ -32,7 +32,9 @@ _PARTS_OF_AN_ENVIRONMENT = (
 _OUR_CODE = str(Path(__file__).resolve().parents[1])
 
 
-def survey(caller: Caller, pythons: Iterable[Interpreter], places: RuntimePaths, wanted: str | None) -> HostFolders:
+def find_host_folders(
+    caller: Caller, pythons: Iterable[Interpreter], places: RuntimePaths, wanted: str | None
+) -> HostFolders:
     homes = [caller.home]
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.getuid()).pw_dir)

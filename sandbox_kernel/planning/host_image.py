@@ -2,18 +2,50 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from .. import engines
+from ..api.images import FALLBACK_IMAGE_PREFIX, FallbackImage
+from ..api.messages import Caller, Program
+from ..api.paths import RuntimePaths, digest
 from ..engines import Mask, Mount
 from ..errors import SandboxError
 from ..hostfs.credentials import credential_files_in
 from ..hostfs.symlinks import resolve
 from ..policy.folders import HostFolders, outermost, within
+from ..policy.regions import HOST_IMAGE
+from ..policy.settings import Settings
 from ..store.write_history import GuestWriteHistory
+from . import environment, interpreters
 from .conda import Conda
 from .host import existing_real
 from .interpreters import Interpreter
 from .lookups import real
+
+
+def find_fallback_image(
+    settings: Settings, program: Program | None, caller: Caller, places: RuntimePaths
+) -> FallbackImage:
+    """Its name outlasts an upgrade of the environment, and is this state folder's alone."""
+    path = environment.python_of(program, caller)
+    python = interpreters.describe(path, caller.home, caller.variables)
+    tag = digest(str(places.state), os.path.realpath(python.prefix), os.path.basename(python.executable), length=12)
+    return FallbackImage(name=FALLBACK_IMAGE_PREFIX + tag, python=path, is_needed=_is_needed(settings, caller))
+
+
+def with_fallback_image(settings: Settings, program: Program | None, caller: Caller, places: RuntimePaths) -> Settings:
+    """Whether or not it has been built. The engine says what to do if it has not."""
+    if not _is_needed(settings, caller):
+        return settings
+    return replace(
+        settings, profile=replace(settings.profile, image=find_fallback_image(settings, program, caller, places).name)
+    )
+
+
+def _is_needed(settings: Settings, caller: Caller) -> bool:
+    profile = settings.profile
+    return profile.image == HOST_IMAGE and not engines.runs_host(profile.engine, settings.region, caller.variables)
+
 
 _TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _PARTS_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")

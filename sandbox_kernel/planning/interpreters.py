@@ -62,7 +62,7 @@ def describe(python: str, home: str, variables: Mapping[str, str]) -> Interprete
     return interpreter
 
 
-def foresee(home: str) -> None:
+def warm_up(home: str) -> None:
     """Describe our own Python, as a caller with no unusual variables will ask for it."""
     with contextlib.suppress(SandboxError):
         describe(sys.executable, home, {name: value for name, value in os.environ.items() if name.endswith("PATH")})

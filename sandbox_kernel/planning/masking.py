@@ -20,14 +20,14 @@ from ..hostfs import credentials
 from ..hostfs.search import Findings, FolderSearch, Version, shared_search, version_of
 from ..hostfs.workspace_copy import WorkspaceCopy
 from ..policy import credential_files
-from ..policy.credential_files import Kind, kind_of
+from ..policy.autorun_files import is_shown_whole
+from ..policy.credential_files import CredentialKind, kind_of
 from ..policy.dotenv import Key, Masked
 from ..policy.folders import NEVER_COPIED, within
-from ..policy.hooks import is_shown_whole
 from ..policy.secrets import PLACEHOLDER_PREFIX
 from ..store.key_records import CredentialChoice, KeyRecords
 from ..text import printable
-from .pins import Pin
+from .pins import PinnedPath
 
 _MOST_FILES = 1000
 """Each is held open, and code can make any number of them."""
@@ -70,7 +70,7 @@ class SharedFolder:
 
 
 @dataclass(frozen=True)
-class Spot:
+class StandInMount:
     """One file that a stand-in goes over."""
 
     real: str
@@ -79,7 +79,7 @@ class Spot:
     targets: tuple[str, ...]
     stand_in: str
 
-    def moved(self, where: Callable[[str], str]) -> "Spot":
+    def moved(self, where: Callable[[str], str]) -> "StandInMount":
         return replace(self, real=where(self.real), file=where(self.file))
 
 
@@ -88,7 +88,7 @@ class MaskedFile:
     path: str
     name: str
     """For the user: its path from the top of the workspace, or else its full path."""
-    kind: Kind
+    kind: CredentialKind
     stand_in: str
     first_name: str
     """Its placeholders are made from this, so that they stay the same when its folder moves."""
@@ -96,7 +96,7 @@ class MaskedFile:
     is_needed: bool = False
     """False once it has gone, holds no credentials, or is in `unprotect`. The stand-in then has the real content."""
     content: bytes | None = field(default=None, repr=False)
-    pin: Pin | None = None
+    pin: PinnedPath | None = None
     """By this it is found again when it or its folder has been renamed."""
 
 
@@ -122,8 +122,8 @@ class MaskedFiles:
         self._searches: dict[str, FolderSearch] = {}
         self._inodes: dict[str, int | None] = {}
         self._findings: dict[str, Findings] = {}
-        self._remembered: dict[str, dict[str, Kind]] = {}
-        self._candidates: dict[str, Kind] = {}
+        self._remembered: dict[str, dict[str, CredentialKind]] = {}
+        self._candidates: dict[str, CredentialKind] = {}
         self._versions: dict[str, Version] = {}
         self._records_version: Version = None
         self._occupied: dict[str, Version] = {}
@@ -201,12 +201,12 @@ class MaskedFiles:
             tops = (*self._inodes, *(f"{shared.copy}/files" for shared in self._shared if shared.copy))
             return _inode(path) == inode and any(within(path, top) for top in tops)
 
-    def spots(self, *only: SharedFolder) -> list[Spot]:
+    def spots(self, *only: SharedFolder) -> list[StandInMount]:
         """List where each stand-in must go. In a private copy, this makes the empty files that they go over."""
         with self._lock:
             return [spot for shared in only or self._shared for spot in self._spots_in(shared)]
 
-    def _spots_in(self, shared: SharedFolder) -> Iterator[Spot]:
+    def _spots_in(self, shared: SharedFolder) -> Iterator[StandInMount]:
         files = [file for file in self.needed if shared.holds(file.path)]
         in_copy = {file.path for file in files if shared.copy and not shared.is_protected(file.path)}
         left_out: list[str] = []
@@ -220,9 +220,9 @@ class MaskedFiles:
             below = file.path.removeprefix(shared.real)
             targets = tuple(place + below for place in shared.places)
             if file.path not in in_copy:
-                yield Spot(file.path, file.path, targets, file.stand_in)
+                yield StandInMount(file.path, file.path, targets, file.stand_in)
             elif shared.name_of(file.path) in left_out:
-                yield Spot(file.path, f"{shared.copy}/files{below}", targets, file.stand_in)
+                yield StandInMount(file.path, f"{shared.copy}/files{below}", targets, file.stand_in)
 
     def _refresh(self, is_start: bool, is_quick: bool = True) -> None:
         changes = self.changes
@@ -248,7 +248,7 @@ class MaskedFiles:
         if self.changes != changes:
             self.on_change()
 
-    def _add_candidates(self, found: Iterable[tuple[str, Kind | None]]) -> None:
+    def _add_candidates(self, found: Iterable[tuple[str, CredentialKind | None]]) -> None:
         """A file keeps the first kind that it is given, or code could make a link that has less of it hidden."""
         for path, kind in found:
             if kind and self._holder(path):
@@ -327,7 +327,7 @@ class MaskedFiles:
         self._versions[path] = version
         return masked is not None
 
-    def _read(self, path: str, kind: Kind, shared: SharedFolder) -> tuple[bytes, Masked | None]:
+    def _read(self, path: str, kind: CredentialKind, shared: SharedFolder) -> tuple[bytes, Masked | None]:
         def placeholder(name: str, number: int) -> str:
             # It is the same in every sandbox, so that a saved variable that holds it goes on working.
             seed = os.fsencode(
@@ -352,7 +352,7 @@ class MaskedFiles:
         """
         if self._written_by_code.get(path) == found.st_ctime_ns:
             return True
-        is_dotenv = self._candidates[path] in (Kind.DOTENV, Kind.TEMPLATE)
+        is_dotenv = self._candidates[path] in (CredentialKind.DOTENV, CredentialKind.TEMPLATE)
         was_masked = path in self.files or path in self._renamed
         if is_start or is_dotenv or was_masked or not shared.writable or shared.is_protected(path):
             return False
@@ -388,7 +388,7 @@ class MaskedFiles:
         file.keys = keys
         file.is_needed = masked is not None
         with contextlib.suppress(SandboxError):
-            file.pin = Pin(path) if masked else None
+            file.pin = PinnedPath(path) if masked else None
         self.files = {**self.files, path: file}
 
     def _follow_rename(self, path: str) -> None:

@@ -1,5 +1,6 @@
 """Where the workspace and the other shared folders appear in the box, and which parts of them are read-only."""
 
+import contextlib
 import os
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,19 +12,40 @@ from ..hostfs.workspace_copy import WorkspaceCopy
 from ..policy.folders import WORKSPACE, HostFolders, between, outermost, within
 from ..store.folder_move import FolderMove
 from ..text import printable
-from . import shares
-from .masking import MaskedFiles, SharedFolder, Spot
-from .pins import Pin
+from . import extra_mounts
+from .extra_mounts import ExtraMount
+from .masking import MaskedFiles, SharedFolder, StandInMount
+from .pins import PinnedPath
 from .protection import count_mounts, protect
-from .shares import Extra
 from .workspace import Workspace
+
+
+def blocked_links(layer: Path, links: Mapping[str, str]) -> list[str]:
+    """Return a notice for each link that the agent cannot make, because the code has saved files under that name."""
+    home = os.path.join(os.path.realpath(layer), "home")
+    return [
+        printable(
+            f"~/{relative} is the sandbox's own, and not your shared one, which is at {target}. "
+            f"To have ~/{relative} lead there, rename the sandbox's own, shut the kernel down and start it again."
+        )
+        for relative, target in links.items()
+        if _holds_files(os.path.join(home, relative))
+    ]
+
+
+def _holds_files(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        if os.path.realpath(path) == path:
+            return os.path.isfile(path) or bool(os.listdir(path))
+    return False
+
 
 MAX_MASKED = 300
 """Each stand-in is a mount, as is each folder on the way to it."""
 
 
 @dataclass(frozen=True)
-class Private:
+class CopyOptions:
     """What a workspace in `copy` or `review` mode needs."""
 
     home: Path
@@ -31,7 +53,7 @@ class Private:
     hidden: Sequence[str]
 
 
-class Sharing:
+class MountPlan:
     """The user's own files in one box."""
 
     def __init__(
@@ -41,12 +63,12 @@ class Sharing:
         self.folders: list[SharedFolder] = []
         self.where_now: Callable[[str], str] = lambda path: path
         """For a sharing that has followed a move: where each of the earlier one's paths is now."""
-        self.spots: list[Spot] = []
+        self.spots: list[StandInMount] = []
         """The stand-ins that are among the mounts."""
         self.hooks: dict[str, list[str]] = {}
         """What the host runs, for each shared folder."""
         self.mounts: list[Mount] = []
-        self.pins: dict[str, Pin] = {}
+        self.pins: dict[str, PinnedPath] = {}
         self.protected: list[str] = []
         self.sockets: list[str] = []
         """Those of the host's programs, which are to be hidden."""
@@ -58,12 +80,17 @@ class Sharing:
         self.host, self._unprotect, self._clones = host, unprotect, clones
 
     def add(
-        self, space: Workspace, extras: Sequence[Extra], private: Private | None, fixed: Sequence[Mount], profile: str
+        self,
+        space: Workspace,
+        extras: Sequence[ExtraMount],
+        private: CopyOptions | None,
+        fixed: Sequence[Mount],
+        profile: str,
     ) -> None:
         inner = [extra for extra in extras if within(extra.target, space.inside)]
         outer = [extra for extra in extras if extra not in inner]
-        shares.check_apart(inner, [])
-        shares.check_apart(outer, [mount.target for mount in fixed])
+        extra_mounts.check_no_overlap(inner, [])
+        extra_mounts.check_no_overlap(outer, [mount.target for mount in fixed])
         places = [space.inside]
         for place in (space.alias, WORKSPACE):
             # A second place must not overlap another mount: its mount point would be made in the user's folder.
@@ -85,7 +112,7 @@ class Sharing:
             else:
                 self._add_folder(folder)
 
-    def follow_move(self, earlier: "Sharing", space: Workspace, extras: Sequence[Extra]) -> bool:
+    def follow_move(self, earlier: "MountPlan", space: Workspace, extras: Sequence[ExtraMount]) -> bool:
         """Instead of `add`, take over what a running box has mounted, at the paths to which the host has moved it.
 
         Nothing is searched again, since the box is to stay as it is. Return False if it is to share other folders now.
@@ -123,7 +150,7 @@ class Sharing:
             pin.close()
 
     def _survey_workspace(
-        self, space: Workspace, places: Sequence[str], inner: Sequence[Extra], private: Private | None
+        self, space: Workspace, places: Sequence[str], inner: Sequence[ExtraMount], private: CopyOptions | None
     ) -> list[SharedFolder]:
         top = self._survey(space.path, places, space.mode == "rw", private)
         folders = [replace(top, mounted_apart=tuple(extra.source for extra in inner))]
@@ -132,7 +159,9 @@ class Sharing:
             folders.append(self._survey(extra.source, [place + below for place in places], extra.writable))
         return folders
 
-    def _survey(self, top: str, places: Sequence[str], writable: bool, private: Private | None = None) -> SharedFolder:
+    def _survey(
+        self, top: str, places: Sequence[str], writable: bool, private: CopyOptions | None = None
+    ) -> SharedFolder:
         """Find what a folder has to be protected. In a copy only folders are, since protected files are copied."""
         self._pin(top)
         mode = "copy" if private else "rw" if writable else "ro"
@@ -153,7 +182,7 @@ class Sharing:
             self._cover(folder.real, folder.real, folder.places, folder.protected, (*folder.mounted_apart, *spots))
         self._add_stand_ins(spots.values())
 
-    def _add_copy(self, folder: SharedFolder, private: Private) -> None:
+    def _add_copy(self, folder: SharedFolder, private: CopyOptions) -> None:
         """Protected folders are mounted from the real one, since they can be large. Credentials are never copied."""
         real = folder.real
         mounted = outermost((*folder.protected, *folder.mounted_apart))
@@ -172,7 +201,7 @@ class Sharing:
         self._cover(top, real, folder.places, folder.protected, (*folder.mounted_apart, *spots))
         self._add_stand_ins(spots.values())
 
-    def _spots(self, folder: SharedFolder) -> dict[str, Spot]:
+    def _spots(self, folder: SharedFolder) -> dict[str, StandInMount]:
         """List where a folder's stand-ins go, by the paths of the real files."""
         spots = {spot.real: spot for spot in self.masked.spots(folder)}
         if count_mounts(folder.real, spots) > MAX_MASKED:
@@ -186,7 +215,7 @@ class Sharing:
             )
         return spots
 
-    def _add_stand_ins(self, spots: Iterable[Spot]) -> None:
+    def _add_stand_ins(self, spots: Iterable[StandInMount]) -> None:
         for spot in spots:
             self.spots.append(spot)
             self._mount(spot.stand_in, spot.targets, "", False)
@@ -209,13 +238,13 @@ class Sharing:
     def _mount(self, source: str, places: Sequence[str], below: str, writable: bool) -> None:
         self.mounts += [Mount(source, place + below, writable, True, self._pin(source).descriptor) for place in places]
 
-    def _pin(self, path: str) -> Pin:
+    def _pin(self, path: str) -> PinnedPath:
         if path not in self.pins:
-            self.pins[path] = Pin(path)
+            self.pins[path] = PinnedPath(path)
         return self.pins[path]
 
 
-def home_links(space: Workspace, extras: Sequence[Extra], home: str) -> Mapping[str, str]:
+def home_links(space: Workspace, extras: Sequence[ExtraMount], home: str) -> Mapping[str, str]:
     """Paths from the user's home folder that are shared, each with where it is in the box."""
     shared = [(path, space.inside) for path in (space.alias, space.path) if path and space.shared]
     shared += [(extra.source, extra.target) for extra in extras]

@@ -8,28 +8,70 @@ from itertools import chain
 from ..api.messages import Caller
 from ..egress import presets, trust
 from ..egress.presets import Preset
+from ..egress.vault import Secret
 from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..hostfs.settings_files import system_files
-from ..policy.amendments import Amendments
-from ..policy.broad import is_broad
 from ..policy.folders import with_home, within
-from ..policy.hub import hub_rules
 from ..policy.ineffective import tightened
-from ..policy.network import NetworkPolicy, share_an_endpoint
-from ..policy.rules import PRESETS, Entry, Rule, parse_entry
+from ..policy.network import NetworkPolicy, Upstream, read_proxy, share_an_endpoint
+from ..policy.remote_policy import RemotePreset
+from ..policy.rules import PRESETS, Rule, RuleEntry, RuleOverrides, hub_rules, is_broad, parse_entry
 from ..policy.schema import DEFAULT_PROFILE
-from ..policy.settings import REQUEST, Settings
-from ..policy.terms import Mirror
-from ..policy.upstream import Upstream, read_proxy
+from ..policy.secrets import MAX_VALUE_BYTES, SecretSetting, read_value
+from ..policy.settings import REQUEST, Profile, Settings
 from ..store import saved_policy
 from ..store.store import Store
 from ..text import printable
 from ..wire.records import CA_BUNDLE, RUN_FOLDER
 
-Stamps = dict[str, tuple[int, int] | None]
 
-_NO_MIRROR = Mirror((), {}, {}, "", ())
+def secret_sources(profile: Profile) -> dict[str, str | list[str]]:
+    """Those that the client fetches."""
+    return {
+        name: setting.from_env or list(setting.from_command or ())
+        for name, setting in profile.secrets.items()
+        if not setting.from_file
+    }
+
+
+def plan_secrets(profile: Profile, caller: Caller, is_private: Callable[[str], bool]) -> dict[str, Secret]:
+    """`is_private` says whether a file is one that guests can neither read nor write."""
+    readable = {name: caller.variables.get(name, "") for name in profile.pass_env} | dict(profile.env)
+    found = {}
+    for name, setting in profile.secrets.items():
+        try:
+            value = read_value(
+                _file(setting.from_file, caller, is_private) if setting.from_file else caller.secrets.get(name, "")
+            )
+            for variable, text in readable.items():
+                if variable in (name, setting.from_env) or text.strip() == value:
+                    raise ValueError(f"{variable} is in `env` or `pass_env` too, where the code can read it")
+        except ValueError as error:
+            message = printable(f"The secret {name}, from {_source(setting)}, cannot be used: {error}.")
+            raise SandboxError("bad_settings", message, "Correct that, or take it out of sandbox.toml.") from None
+        found[name] = Secret(setting.scope, value, _source(setting))
+    return found
+
+
+def _source(setting: SecretSetting) -> str:
+    return f"the variable {setting.from_env}" if setting.from_env else "a file" if setting.from_file else "a command"
+
+
+def _file(written: str, caller: Caller, is_private: Callable[[str], bool]) -> str:
+    path = with_home(written, caller.home)
+    if not is_private(path):
+        raise ValueError(f"sandboxed code can reach {path}, so move it elsewhere")
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), encoding="utf-8-sig", errors="replace") as file:
+            return file.read(2 * MAX_VALUE_BYTES)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read ({error.strerror})") from None
+
+
+SettingsStamps = dict[str, tuple[int, int] | None]
+
+_NO_MIRROR = RemotePreset((), {}, {}, "", ())
 _WGETRC = f"{RUN_FOLDER}/wgetrc"
 _WGET = Preset(env={"SYSTEM_WGETRC": _WGETRC}, files={_WGETRC: f"ca_certificate = {CA_BUNDLE}\n"})
 """Every sandbox has this. wget heeds none of the variables that name a file of certificates."""
@@ -38,7 +80,7 @@ _WGET = Preset(env={"SYSTEM_WGETRC": _WGETRC}, files={_WGETRC: f"ca_certificate 
 @dataclass(frozen=True)
 class NetworkPlan:
     settings: Settings
-    for_folder: Sequence[Entry]
+    for_folder: Sequence[RuleEntry]
     presets: Mapping[str, Preset]
     upstream: Upstream | None
     certificates: Mapping[str | None, str]
@@ -49,12 +91,12 @@ class NetworkPlan:
     """A package manager's CA vouches for its mirrors alone. None is for those that it is told not to check."""
     hub: Sequence[Rule] = ()
 
-    def certificates_for(self, amendments: Amendments) -> str:
+    def certificates_for(self, amendments: RuleOverrides) -> str:
         return "".join(
             self.certificates[name] for name in (None, *self.allowed(amendments)) if not isinstance(name, Rule)
         )
 
-    def expand(self, entries: Iterable[Entry]) -> tuple[Rule, ...]:
+    def expand(self, entries: Iterable[RuleEntry]) -> tuple[Rule, ...]:
         return tuple(
             rule
             for entry in entries
@@ -63,13 +105,13 @@ class NetworkPlan:
             )
         )
 
-    def allowed(self, amendments: Amendments) -> list[Entry]:
+    def allowed(self, amendments: RuleOverrides) -> list[RuleEntry]:
         return list(dict.fromkeys((*self.settings.profile.allow_net, *self.for_folder, *amendments.granted)))
 
-    def in_use(self, amendments: Amendments) -> list[Preset]:
+    def in_use(self, amendments: RuleOverrides) -> list[Preset]:
         return [_WGET, *(self.presets[entry] for entry in self.allowed(amendments) if isinstance(entry, str))]
 
-    def beyond_ceiling(self, entries: Iterable[Entry]) -> list[Entry]:
+    def beyond_ceiling(self, entries: Iterable[RuleEntry]) -> list[RuleEntry]:
         """Return the entries of which some ceiling allows no part."""
         ceilings = [self.expand(ceiling) for ceiling in self.settings.net_ceilings]
 
@@ -97,7 +139,7 @@ class NetworkPlan:
             )
         return list(map(printable, notices))
 
-    def policy(self, amendments: Amendments, more: Iterable[Rule], sandbox: str) -> NetworkPolicy:
+    def policy(self, amendments: RuleOverrides, more: Iterable[Rule], sandbox: str) -> NetworkPolicy:
         return NetworkPolicy(
             allow=(*self.expand(self.allowed(amendments)), *more),
             deny=self.expand(self.settings.profile.deny_net),
@@ -124,7 +166,7 @@ class NetworkSource:
     folder: str
     profile: str
 
-    def read(self, settings: Settings, more: Iterable[Entry]) -> NetworkPlan:
+    def read(self, settings: Settings, more: Iterable[RuleEntry]) -> NetworkPlan:
         """Blocks. `more` may name presets that the settings do not."""
         profile, terms = settings.profile, settings.terms
         is_bare = not profile.inherit and self.profile == DEFAULT_PROFILE
@@ -194,12 +236,12 @@ def _unverified(found: Mapping[str, Preset]) -> list[Rule]:
     return [rule for rule in rules if not any(map(rule.allows, with_login))]
 
 
-def stamps(caller: Caller) -> Stamps:
+def settings_stamps(caller: Caller) -> SettingsStamps:
     """These change when a settings file does."""
     return {path: file_stamp(path) for path in (*system_files(), *caller.settings)}
 
 
-def warnings(entries: Iterable[Entry]) -> list[str]:
+def rule_warnings(entries: Iterable[RuleEntry]) -> list[str]:
     """Blocks the first time that there is a wildcard."""
     rules = [entry for entry in entries if isinstance(entry, Rule) and entry.target != "*"]
     return [
@@ -208,7 +250,7 @@ def warnings(entries: Iterable[Entry]) -> list[str]:
     ]
 
 
-def _missing_at_signs(entries: Iterable[Entry]) -> list[str]:
+def _missing_at_signs(entries: Iterable[RuleEntry]) -> list[str]:
     return [
         f"{entry} is taken as a host's name. The preset is @{entry}." for entry in entries if f"@{entry}" in PRESETS
     ]

@@ -12,7 +12,7 @@ from ..hostfs.write_history import inode_of
 _HOLD = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK)  # or on macOS a pipe would make it wait
 
 
-class Pin:
+class PinnedPath:
     """An open file or folder that was reached without following any link."""
 
     def __init__(self, path: str) -> None:
@@ -26,7 +26,7 @@ class Pin:
                     raise OSError(0, "a link has taken its place")
         except OSError as error:
             self.close()
-            raise moved(path, error.strerror or "") from None
+            raise moved_error(path, error.strerror or "") from None
         self.inode = inode_of(os.fstat(self.descriptor))
 
     def location(self) -> str | None:
@@ -37,7 +37,7 @@ class Pin:
                 return path
         return None
 
-    def duplicate(self) -> "Pin":
+    def duplicate(self) -> "PinnedPath":
         """Return another hold on the same file, even if that has been moved or replaced."""
         other = copy.copy(self)
         other.descriptor = os.dup(self.descriptor)
@@ -51,7 +51,7 @@ class Pin:
     __del__ = close
 
 
-def moved(path: str, how: str) -> SandboxError:
+def moved_error(path: str, how: str) -> SandboxError:
     return SandboxError(
         "workspace_moved",
         f"{path} is no longer the folder that the sandbox was given ({how}).",

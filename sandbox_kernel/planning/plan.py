@@ -16,16 +16,16 @@ from ..policy.regions import Region
 from ..policy.settings import Profile, Settings
 from ..text import printable
 from . import environment, etc, limits, volumes
-from .clones import Clones
-from .mounts import Sharing
-from .network import NetworkPlan, NetworkSource, Stamps
-from .pins import Pin, moved
-from .shares import Extra
+from .extra_mounts import ExtraMount
+from .mounts import MountPlan
+from .network import NetworkPlan, NetworkSource, SettingsStamps
+from .pins import PinnedPath, moved_error
+from .protection import GitClones
 from .workspace import Workspace
 
 
 @dataclass(frozen=True)
-class Folders:
+class SandboxFolders:
     """A sandbox's own places on the host."""
 
     places: RuntimePaths
@@ -41,7 +41,7 @@ class Folders:
 
 
 @dataclass(frozen=True)
-class Attached:
+class AttachedVolume:
     """A volume that a sandbox has claimed."""
 
     name: str
@@ -52,13 +52,13 @@ class Attached:
 
 
 @dataclass(frozen=True)
-class Claimed:
+class StorageClaim:
     layer: Path
-    volumes: Sequence[Attached]
+    volumes: Sequence[AttachedVolume]
     cache: Path | None
 
 
-Provide = Callable[[Profile, Workspace, str, bool], Claimed]
+ClaimStorage = Callable[[Profile, Workspace, str, bool], StorageClaim]
 """It is also given where the host's packages are, if they are the image, and whether the engine can mount."""
 
 
@@ -73,7 +73,7 @@ class BoxPlan:
     """What each mount of the user's files must turn out to be, by its path in the box."""
     require_enforced: frozenset[str]
     region: Region
-    synced: tuple[volumes.Synced, ...]
+    synced: tuple[volumes.SyncedVolume, ...]
     """Nothing, if the engine mounts the workspace."""
     unprotect: Sequence[str]
     """A box cannot take off what it has mounted over a file since it started."""
@@ -93,29 +93,29 @@ class Plan:
     profile_name: str
     settings: Settings
     box: BoxPlan
-    folders: Folders
+    folders: SandboxFolders
     layer: Path
-    volumes: Sequence[Attached]
+    volumes: Sequence[AttachedVolume]
     """One of them may be the layer."""
     hidden: Sequence[str]
     """Files of the host that the guest must not see, wherever they lie."""
     workspace: Workspace
-    extras: Sequence[Extra]
-    sharing: Sharing
-    clones: Clones
+    extras: Sequence[ExtraMount]
+    sharing: MountPlan
+    clones: GitClones
     """The same for all of a sandbox's plans."""
     nested: bool
     """Whether something shared is inside a folder that another guest may be able to write."""
     default_disk: Mapping[int, int]
     """What it may add to each disk, by device number, unless `disk` is set."""
     network_source: NetworkSource
-    network_stamps: Stamps
+    network_stamps: SettingsStamps
     """From before the settings were read."""
     network: NetworkPlan
     secrets: Mapping[str, Secret]
     env: Mapping[str, str]
     path: Sequence[str]
-    kernel: environment.Kernel
+    kernel: environment.KernelCommand
     engine_variables: Mapping[str, str]
     notices: Sequence[str]
     """Shown under the first cell."""
@@ -164,8 +164,8 @@ class Plan:
         """Before any guest code runs: an engine that mounts by path may have been led elsewhere meanwhile."""
         limits.require_enforcement(self.settings, box)
         for path, pin in self.sharing.pins.items():
-            if Pin(path).inode != pin.inode:
-                raise moved(path, "it changed while the sandbox started")
+            if PinnedPath(path).inode != pin.inode:
+                raise moved_error(path, "it changed while the sandbox started")
         # Another machine numbers its devices in its own way.
         part = slice(1, None) if self.box.spec.volumes else slice(None)
         wanted, found = ({path: inode[part] for path, inode in each.items()} for each in (self.box.inodes, seen))
@@ -176,7 +176,7 @@ class Plan:
                 "Run `chmod u+rx` on that folder.",
             )
         if box.has_host_inodes and not box.has_pinned_mounts and found != wanted:
-            raise moved(self.workspace.path, "another folder was mounted")
+            raise moved_error(self.workspace.path, "another folder was mounted")
         if not box.has_host_inodes and not box.has_pinned_mounts and self.nested:
             raise SandboxError(
                 "bad_workspace",

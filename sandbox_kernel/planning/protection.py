@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections import Counter
+import stat
+from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,11 @@ import psutil
 from ..errors import SandboxError
 from ..hostfs.safe_dir import SafeDir
 from ..hostfs.search import shared_search
+from ..hostfs.write_history import inode_of
+from ..policy.autorun_files import is_unprotected
 from ..policy.folders import HostFolders, between, within
-from ..policy.hooks import is_unprotected
 from ..text import printable, some_of
+from .pins import PinnedPath
 
 MAX_PROTECTED = 500
 """Each protected path is a mount, as is each folder on the way to it. Engines take only so many."""
@@ -112,3 +115,25 @@ def _git_folders(folder: str, hooks: Iterable[str]) -> Iterator[str]:
             line = file.readline(4096)
             if line.startswith(b"gitdir:") and b"\0" not in line:
                 yield os.path.join(os.path.dirname(path), os.fsdecode(line.removeprefix(b"gitdir:").strip()))
+
+
+class GitClones:
+    def __init__(self) -> None:
+        self._pins: deque[PinnedPath] = deque(maxlen=MAX_PROTECTED)
+        """While a folder is open, no other can be given its inode."""
+
+    def add(self, path: str, protected: Iterable[PinnedPath]) -> bool:
+        """Blocks. `path` is a .git that has only just appeared."""
+        with contextlib.suppress(SandboxError):
+            pin = PinnedPath(path)
+            if stat.S_ISDIR(os.fstat(pin.descriptor).st_mode) and all(pin.inode != old.inode for old in protected):
+                self._pins.append(pin)
+                return True
+        return False
+
+    def __contains__(self, path: object) -> bool:
+        """Blocks."""
+        if self._pins and isinstance(path, str) and path.endswith("/.git"):
+            with contextlib.suppress(OSError):
+                return inode_of(os.lstat(path)) in [pin.inode for pin in tuple(self._pins)]
+        return False

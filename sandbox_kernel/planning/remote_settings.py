@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from ..api import shared_gateway as s
 from ..api.shared_gateway import SharedClient
 from ..errors import SandboxError
-from ..policy.bounded import bounded
+from ..policy.ceilings import under_remote_policy
+from ..policy.remote_policy import TOKEN_VARIABLE, USER_VARIABLE, RemotePolicy
 from ..policy.settings import Settings
-from ..policy.terms import TOKEN_VARIABLE, USER_VARIABLE, Terms
 
 HUB_VARIABLES = (TOKEN_VARIABLE, USER_VARIABLE)
 """Environment variables that a client is asked for only if its profile runs at a shared gateway."""
@@ -30,9 +30,9 @@ def apply_remote_policy(settings: Settings, env: Mapping[str, str]) -> Settings:
     deadline = time.monotonic() + (_RESTART_TIMEOUT if client in _have_answered else 0)
     while True:
         try:
-            terms = client.call("terms", s.ProfileRequest(profile=shared.profile), Terms)
+            terms = client.call("terms", s.ProfileRequest(profile=shared.profile), RemotePolicy)
             _have_answered.add(client)
-            return bounded(settings, terms)
+            return under_remote_policy(settings, terms)
         except SandboxError as error:
             if error.reason != "engine_unavailable" or time.monotonic() >= deadline:
                 _have_answered.discard(client)

@@ -1,27 +1,50 @@
 """For an engine that cannot mount: a volume in the place of each mount, and what to sync it with."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..api.paths import digest
-from ..engines import GUEST_ID, BoxSpec, Capabilities, Volume
+from ..engines import GUEST_ID, BoxSpec, Capabilities, Mount, Volume
 from ..errors import SandboxError
 from ..policy.folders import LAYER, within
 from ..policy.settings import Profile
+from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from . import etc
+from .extra_mounts import ExtraMount
 from .host import is_environment
-from .mounts import Sharing
-from .shares import Extra
+from .mounts import MountPlan
 from .workspace import Workspace
+
+
+def file_sharing_mounts(
+    extras: Collection[ExtraMount], space: Workspace, hidden: Collection[str], marks: GuestWriteHistory
+) -> tuple[Mount, ...]:
+    for extra in extras:
+        if extra.writable:
+            raise _refused(extra, "only read-only mounts are safe there", 'Give it mode = "ro".')
+        if within(extra.source, space.path) or marks.folder_holding(extra.source):
+            raise _refused(extra, "it is inside a sandbox's workspace", "Move it out of that.")
+        if secret := next((path for path in hidden if within(path, extra.source)), None):
+            raise _refused(extra, f"{secret} could not be hidden", "Share a folder that does not hold that.")
+    return tuple(Mount(extra.source, extra.target) for extra in extras)
+
+
+def _refused(extra: ExtraMount, why: str, hint: str) -> SandboxError:
+    return SandboxError(
+        "bad_mount",
+        printable(f"{extra.source} cannot be mounted in Docker's virtual machine: {why}."),
+        f"{hint} Or take it out of `mounts`, or forget it with `jupyter sandbox mount --remove`.",
+    )
+
 
 _DOORS = "/run/sandbox-sync"
 
 
 @dataclass(frozen=True)
-class Synced:
+class SyncedVolume:
     """A folder of the host, and the volume that stands in for it."""
 
     source: str
@@ -50,7 +73,7 @@ def layer_volume(layer: Path) -> str:
     return f"layer-{digest(layer)}"
 
 
-def refuse_extras(extras: Sequence[Extra], profile: Profile) -> None:
+def refuse_extras(extras: Sequence[ExtraMount], profile: Profile) -> None:
     if profile.volumes:
         raise SandboxError(
             "bad_mount",
@@ -70,7 +93,7 @@ def is_shared(path: str, can: Capabilities) -> bool:
     return any(within(path, folder) for folder in can.shared)
 
 
-def ids_for_mounting(space: Workspace, sharing: Sharing, can: Capabilities) -> tuple[int, int] | None:
+def ids_for_mounting(space: Workspace, sharing: MountPlan, can: Capabilities) -> tuple[int, int] | None:
     """The guest's, if the engine can mount all of the user's files after all: ours, or for root the folder's."""
     if not all(is_shared(mount.source, can) for mount in sharing.mounts):
         return None
@@ -79,7 +102,7 @@ def ids_for_mounting(space: Workspace, sharing: Sharing, can: Capabilities) -> t
     return ids if ids[0] else None
 
 
-def with_shared_mounts(spec: BoxSpec, sharing: Sharing, ids: tuple[int, int], layer: Path) -> BoxSpec:
+def with_shared_mounts(spec: BoxSpec, sharing: MountPlan, ids: tuple[int, int], layer: Path) -> BoxSpec:
     """Only the layer is then a volume."""
     volumes = (Volume(layer_volume(layer), LAYER),)
     return replace(spec, mounts=tuple(sharing.mounts), volumes=volumes, etc=_etc(ids), ids=ids)
@@ -88,13 +111,13 @@ def with_shared_mounts(spec: BoxSpec, sharing: Sharing, ids: tuple[int, int], la
 def without_mounts(
     spec: BoxSpec,
     space: Workspace,
-    sharing: Sharing,
+    sharing: MountPlan,
     hidden: Iterable[str],
     unprotect: tuple[str, ...],
     is_own: bool,
     where: str,
     layer: Path,
-) -> tuple[BoxSpec, tuple[Synced, ...], list[str]]:
+) -> tuple[BoxSpec, tuple[SyncedVolume, ...], list[str]]:
     """The workspace comes first. A protected folder is a read-only volume of its own. Last come notes."""
     top = sharing.mounts[0]
     places = [mount.target for mount in sharing.mounts if mount.source == top.source]
@@ -108,7 +131,7 @@ def without_mounts(
     folders = below(filter(os.path.isdir, sharing.protected))
     folders = tuple(path for path in folders if not any(within(path, other) for other in unsent))
     is_users = space.shared and top.source == space.path
-    workspace = Synced(
+    workspace = SyncedVolume(
         top.source,
         _name(where, space.inside if is_users else top.source, top.writable),
         top.writable,
@@ -125,7 +148,7 @@ def without_mounts(
     for path in folders:
         source = f"{space.path}/{path}"
         inner = tuple(os.path.relpath(other, path) for other in unsent if within(other, path))
-        synced.append(Synced(source, _name(where, f"{space.inside}/{path}", False), False, skipped=inner))
+        synced.append(SyncedVolume(source, _name(where, f"{space.inside}/{path}", False), False, skipped=inner))
         volumes += [Volume(synced[-1].volume, f"{place}/{path}", False) for place in places]
     volumes += [Volume(each.volume, each.door) for each in synced]
     files = _etc((GUEST_ID, GUEST_ID))

@@ -11,7 +11,7 @@ from ..hostfs.symlinks import resolve
 from ..policy.folders import WORKSPACE, HostFolders
 from ..policy.settings import Profile
 from ..store.write_history import GuestWriteHistory
-from .pins import Pin
+from .pins import PinnedPath
 
 DEDICATED = "sandbox-workspace"
 
@@ -47,7 +47,7 @@ class Workspace:
 def own(path: str, mode: str) -> Workspace:
     os.makedirs(path, exist_ok=True)
     path = os.path.realpath(path)
-    return Workspace(path, Pin(path).inode, False, mode)
+    return Workspace(path, PinnedPath(path).inode, False, mode)
 
 
 def choose(wanted: str, profile: Profile, host: HostFolders, marks: GuestWriteHistory) -> Workspace:
@@ -63,7 +63,9 @@ def _choose(wanted: str, folder: str, profile: Profile, host: HostFolders) -> Wo
     if why := host.unsafe_to_write(folder):
         return _dedicated(folder, why, profile.workspace, host)
     _create(folder)
-    space = Workspace(folder, Pin(folder).inode, True, profile.workspace, alias=wanted if wanted != folder else None)
+    space = Workspace(
+        folder, PinnedPath(folder).inode, True, profile.workspace, alias=wanted if wanted != folder else None
+    )
     return _project(space, host) if profile.workspace_root == "project" else space
 
 
@@ -76,7 +78,7 @@ def _project(space: Workspace, host: HostFolders) -> Workspace:
         return replace(space, notice=f"{space.path} is not in a repository, so only that folder is shared.")
     if why := host.unsafe_to_write(top):
         return replace(space, notice=f"The repository {top} {why}, so only {space.path} is shared.")
-    return Workspace(top, Pin(top).inode, True, space.mode, below=space.path.removeprefix(top))
+    return Workspace(top, PinnedPath(top).inode, True, space.mode, below=space.path.removeprefix(top))
 
 
 def _dedicated(folder: str, why: str, mode: str, host: HostFolders) -> Workspace:
@@ -87,7 +89,7 @@ def _dedicated(folder: str, why: str, mode: str, host: HostFolders) -> Workspace
                 f"{folder} {why}, so it is not shared with the sandbox. The kernel works in {dedicated} "
                 "instead. Put your files there, or move the notebook to a folder of its own."
             )
-            return Workspace(dedicated, Pin(dedicated).inode, True, mode, notice=notice)
+            return Workspace(dedicated, PinnedPath(dedicated).inode, True, mode, notice=notice)
     raise SandboxError(
         "bad_workspace",
         f"{folder} {why}, so it cannot be a workspace, and no {DEDICATED} folder could be made in its place.",

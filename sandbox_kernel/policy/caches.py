@@ -10,7 +10,7 @@ HOSTS = "/cache-host"
 
 
 @dataclass(frozen=True)
-class Store:
+class CacheStore:
     """One folder of downloads. A pattern is for a path within it, and its * stops at a slash."""
 
     tool: str
@@ -37,21 +37,21 @@ def _in_cache_home(name: str) -> tuple[str, ...]:
 
 _HF_HOMES = ("$HF_HOME", *_in_cache_home("huggingface"))
 STORES = (
-    Store(
+    CacheStore(
         "huggingface",
         "huggingface-hub",
         "HF_HUB_CACHE",
         ("$HF_HUB_CACHE", "$HUGGINGFACE_HUB_CACHE", *(f"{home}/hub" for home in _HF_HOMES)),
     ),
-    Store(
+    CacheStore(
         "huggingface",
         "huggingface-datasets",
         "HF_DATASETS_CACHE",
         ("$HF_DATASETS_CACHE", *(f"{home}/datasets" for home in _HF_HOMES)),
     ),
-    Store("torch", "torch", "TORCH_HOME", ("$TORCH_HOME", *_in_cache_home("torch")), "hub"),
-    Store("pip", "pip", "PIP_CACHE_DIR", ("$PIP_CACHE_DIR", *_in_cache_home("pip")), only=("http*", "wheels")),
-    Store(
+    CacheStore("torch", "torch", "TORCH_HOME", ("$TORCH_HOME", *_in_cache_home("torch")), "hub"),
+    CacheStore("pip", "pip", "PIP_CACHE_DIR", ("$PIP_CACHE_DIR", *_in_cache_home("pip")), only=("http*", "wheels")),
+    CacheStore(
         "uv",
         "uv",
         "UV_CACHE_DIR",
@@ -60,8 +60,8 @@ STORES = (
         only=("archive-v*", "wheels-v*", "simple-v*", "sdists-v*"),
         fixed=("archive-v*/*",),
     ),
-    Store("npm", "npm", "npm_config_cache", ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"), "_cacache"),
-    Store(
+    CacheStore("npm", "npm", "npm_config_cache", ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"), "_cacache"),
+    CacheStore(
         "conda",
         "conda",
         "CONDA_PKGS_DIRS",

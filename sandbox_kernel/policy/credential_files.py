@@ -2,12 +2,42 @@
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum
 
 from . import dotenv
 from .dotenv import Masked
 from .secrets import PLACEHOLDER_PREFIX
+
+_KEY_NAME = re.compile(
+    r"KEYS?(_|$)|TOKENS?(_|$)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|WEBHOOK"
+    r"|(^|_)(PASS|PWD|PW|PAT|AUTH|COOKIE|DSN)(_|$)",
+    re.IGNORECASE,
+)
+_LOGIN = re.compile(r"://[^/\s]*@|(key|token|secret|password|pwd|sig)=\S|-----BEGIN", re.IGNORECASE)
+_RUN = re.compile(r"[A-Za-z0-9]{20,}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_ASSIGNMENT = re.compile(r"\b([A-Za-z_]\w{0,200})=")
+
+
+def looks_like_a_key(name: str, value: str) -> bool:
+    return bool(_KEY_NAME.search(name)) or _holds_a_key(value)
+
+
+def first_key(script: str, readable: Collection[str] = ()) -> str | None:
+    """Which variable or line seems to hold one. Comments count, since an old key is often left in one."""
+    for number, line in enumerate(script.splitlines(), 1):
+        assigned = _ASSIGNMENT.findall(line)
+        others = [name for name in assigned if name not in readable]
+        if name := next(filter(_KEY_NAME.search, others), None):
+            return str(name)
+        if (others or not assigned) and _holds_a_key(line):
+            return f"line {number}"
+    return None
+
+
+def _holds_a_key(text: str) -> bool:
+    return bool(_LOGIN.search(text)) or any(re.search(r"\d", run[0]) for run in _RUN.finditer(text))
+
 
 MAX_BYTES = 1 << 20
 """No more of a file is read."""
@@ -16,7 +46,7 @@ _MAX_PARSED = 64 << 10
 NOTICE = "# The sandbox hides this file, because it holds credentials. `unprotect` in sandbox.toml shows it.\n"
 
 
-class Kind(Enum):
+class CredentialKind(Enum):
     DOTENV = "dotenv"
     """Each key becomes a placeholder."""
     TEMPLATE = "template"
@@ -42,7 +72,7 @@ _DOTENV = re.compile(
 )
 _NOT_DOTENV = re.compile(r".*\.(py|pyc|ipynb|js|mjs|ts|json|ya?ml|md|html|csv)")
 _TEMPLATE = re.compile(r".*\b(example|sample|template|dist)\b.*")
-_IN_FOLDERS = {(".aws", "credentials"): Kind.WHOLE}
+_IN_FOLDERS = {(".aws", "credentials"): CredentialKind.WHOLE}
 
 # What Jupyter, editors and file managers add to the name of a copy.
 _COPY_MARKS = re.compile(r"^\.~|^#|#$|~$|-checkpoint|-copy\d+| copy( \d+)?| \(\d+\)|\.(bak|backup|old|orig|save|tmp)$")
@@ -61,47 +91,47 @@ _LOGIN_LINE = re.compile(
 )
 
 
-def kind_of(path: str) -> Kind | None:
+def kind_of(path: str) -> CredentialKind | None:
     """Tell from its path what credentials a file may hold. A backup of such a file is of the same kind."""
     folder, _, name = path.lower().rpartition("/")
     if folder.endswith(".ssh"):
-        return Kind.PRIVATE_KEY
+        return CredentialKind.PRIVATE_KEY
     if not _LIKELY.search(name):  # this runs for each file of a workspace
         return None
     if swap := _SWAP_FILE.fullmatch(name):
         is_of_credentials = kind_of(f"{folder}/{swap[1]}") or kind_of(f"{folder}/{swap[1][1:]}")
-        return Kind.WHOLE if is_of_credentials else None
+        return CredentialKind.WHOLE if is_of_credentials else None
     name = _COPY_MARKS.sub("", name)
     if kind := _IN_FOLDERS.get((folder.rpartition("/")[2], name)):
         return kind
     if _DOTENV.fullmatch(name) and not _NOT_DOTENV.fullmatch(name):
-        return Kind.TEMPLATE if _TEMPLATE.fullmatch(name) else Kind.DOTENV
+        return CredentialKind.TEMPLATE if _TEMPLATE.fullmatch(name) else CredentialKind.DOTENV
     if _SETTINGS.fullmatch(name) or (name == "config" and ".git/" in f"{folder}/"):
-        return Kind.SETTINGS
+        return CredentialKind.SETTINGS
     if _WHOLE.fullmatch(name):
-        return Kind.WHOLE
-    return Kind.PRIVATE_KEY if _PRIVATE_KEY.fullmatch(name) else None
+        return CredentialKind.WHOLE
+    return CredentialKind.PRIVATE_KEY if _PRIVATE_KEY.fullmatch(name) else None
 
 
 def mask(
-    kind: Kind,
+    kind: CredentialKind,
     data: bytes,
     placeholder: Callable[[str, int], str] = lambda name, number: dotenv.HIDDEN,
     is_revealed: Callable[[str], bool] = lambda name: False,
 ) -> Masked | None:
     """Work out what to show in the place of a file. Return None if it holds no credentials."""
-    if kind is Kind.WHOLE or (kind is Kind.PRIVATE_KEY and _KEY_MATERIAL.search(data)):
+    if kind is CredentialKind.WHOLE or (kind is CredentialKind.PRIVATE_KEY and _KEY_MATERIAL.search(data)):
         return Masked(NOTICE, [], True) if data.strip() else None
-    if kind is Kind.PRIVATE_KEY or data.startswith(b"\x7fELF"):  # there is a program named env
+    if kind is CredentialKind.PRIVATE_KEY or data.startswith(b"\x7fELF"):  # there is a program named env
         return None
     if len(data) > _MAX_PARSED:
         return Masked(NOTICE, [], True) if _ANY_KEY.search(data) else None
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes it
     text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
-    if kind is Kind.SETTINGS:
+    if kind is CredentialKind.SETTINGS:
         shown = "".join(map(_without_login, text.splitlines(keepends=True)))
         return Masked(shown, [], True) if shown != text else None
-    masked = dotenv.mask(text, placeholder, is_revealed, kind is Kind.TEMPLATE)
+    masked = dotenv.mask(text, placeholder, is_revealed, kind is CredentialKind.TEMPLATE)
     return masked if masked.holds_credentials else None
 
 

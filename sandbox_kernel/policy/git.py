@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from ..text import quoted
 from .hosts import Endpoint, parse_host
-from .secrets import Scope
+from .secrets import SecretScope
 
 TOKEN_VARIABLE = "SANDBOX_GIT_TOKEN"
 """Holds the placeholder, for one command."""
@@ -126,7 +126,7 @@ def author(text: str) -> dict[str, str]:
     return {f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in parts.items()}
 
 
-def secrets_for(address: str, scopes: Mapping[str, Scope]) -> list[str]:
+def secrets_for(address: str, scopes: Mapping[str, SecretScope]) -> list[str]:
     """The names of those that the gateway would send there."""
     try:
         place, path = endpoint(address), f"{urlsplit(address).path.rstrip('/')}/info/refs"

@@ -6,7 +6,8 @@ one of them and another host to the next. Parsers raise ValueError with a messag
 
 import re
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv6Address
+from enum import Enum
+from ipaddress import IPv4Address, IPv6Address, ip_network
 
 from ..text import quoted
 
@@ -79,3 +80,50 @@ def parse_endpoint(text: str, default_port: int | None = None) -> Endpoint:
 
 def is_localhost(host: Host) -> bool:
     return isinstance(host, str) and (host == "localhost" or host.endswith(".localhost"))
+
+
+class AddressClass(Enum):
+    PUBLIC = "public"
+    PRIVATE = "private"
+    """This machine or a private network, where a company's package mirror may be."""
+    SPECIAL = "link-local or reserved"
+    """Cloud metadata services, and ranges that embed or hide another address."""
+
+
+# The first match wins.
+_TABLE = [
+    (ip_network(block), reach)
+    for reach, blocks in (
+        (AddressClass.SPECIAL, "0.0.0.0/8 169.254.0.0/16 192.0.0.0/24 192.88.99.0/24 224.0.0.0/3"),
+        (AddressClass.SPECIAL, "100.100.100.200/32 168.63.129.16/32 fd00:ec2::/32"),  # metadata services
+        (AddressClass.SPECIAL, "2001::/23 2002::/16"),  # Teredo and its neighbours, 6to4
+        (AddressClass.PRIVATE, "10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 172.16.0.0/12 192.168.0.0/16"),
+        (AddressClass.PRIVATE, "::1/128 fc00::/7"),
+        # Set aside for benchmarks and documentation, and used as private space in practice.
+        (AddressClass.PRIVATE, "192.0.2.0/24 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 2001:db8::/32 3fff::/20"),
+        (AddressClass.PUBLIC, "0.0.0.0/0 2000::/3"),
+    )
+    for block in blocks.split()
+]
+
+
+def classify(address: Address) -> AddressClass:
+    address = unmapped(address)
+    return next((reach for block, reach in _TABLE if address in block), AddressClass.SPECIAL)
+
+
+PEER_SUFFIX = ".sandbox.internal"
+MAX_PEER_PORTS = 32
+"""From one sandbox to another. The guest's name server listens on no more for one name."""
+
+
+def is_peer_link(host: Host) -> bool:
+    return isinstance(host, str) and host.endswith(PEER_SUFFIX)
+
+
+def peer_host_name(name: str, id: str) -> str:
+    """The child `a` of `box` is named `box:a`, and is at a.box.sandbox.internal."""
+    try:
+        return str(parse_host(".".join(reversed(name.split(":"))) + PEER_SUFFIX))
+    except ValueError:
+        return id + PEER_SUFFIX

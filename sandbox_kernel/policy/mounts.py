@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from ..errors import suggest
 from ..text import quoted
 from . import values
+from .folders import LAYER, SYSTEM, WORKSPACE, within
 
 MAX_MOUNTS = 100
 _KEYS = ("source", "target", "mode")
 
 
 @dataclass(frozen=True)
-class Share:
+class MountSpec:
     source: str
     """On the host. It may begin with ~/."""
     target: str | None = None
@@ -20,7 +21,7 @@ class Share:
     mode: str = "ro"
 
 
-def read_mounts(value: object) -> tuple[Share, ...]:
+def read_mounts(value: object) -> tuple[MountSpec, ...]:
     if not isinstance(value, list):
         raise ValueError('it must be a list, as in [{ source = "~/data", target = "/data" }]')
     if len(value) > MAX_MOUNTS:
@@ -28,14 +29,14 @@ def read_mounts(value: object) -> tuple[Share, ...]:
     return tuple(map(read_mount, value))
 
 
-def read_mount(value: object) -> Share:
+def read_mount(value: object) -> MountSpec:
     entry = {"source": value} if isinstance(value, str) else values.table(value)
     for key in entry:
         if key not in _KEYS:
             raise ValueError(f"{quoted(key)} is not a key of a mount. {suggest(key, _KEYS)}")
     if "source" not in entry:
         raise ValueError('each mount needs a source, as in { source = "~/data" }')
-    return Share(
+    return MountSpec(
         _path(entry["source"], ("/", "~/")),
         read_target(entry["target"]) if "target" in entry else None,
         values.choice("ro", "rw")(entry.get("mode", "ro")),
@@ -53,3 +54,36 @@ def _path(value: object, starts: tuple[str, ...]) -> str:
     if ".." in written.split("/"):
         raise ValueError(f"{quoted(written)} must be written without ..")
     return posixpath.normpath(written).replace("//", "/")
+
+
+MAX_ATTACHED = 32
+
+
+@dataclass(frozen=True)
+class VolumeSpec:
+    name: str
+    target: str
+    writable: bool
+
+
+def read_volumes(value: object) -> tuple[VolumeSpec, ...]:
+    """A table such as { "/models" = "models:ro" }. One at LAYER takes the place of the sandbox's own files."""
+    if len(table := values.table(value)) > MAX_ATTACHED:
+        raise ValueError(f"it has {len(table)} entries, and the limit is {MAX_ATTACHED}")
+    found = tuple(_wanted(target, values.text(text)) for target, text in table.items())
+    if len({volume.name for volume in found}) < len(found):
+        raise ValueError("a volume is named twice")
+    return found
+
+
+def _wanted(target: str, text: str) -> VolumeSpec:
+    if not target.startswith("/"):
+        raise ValueError(f'{quoted(target)} is not a full path. The path comes first, as in "/models" = "models"')
+    target, (name, colon, mode) = read_target(target), text.partition(":")
+    writable = not colon or values.choice("ro", "rw")(mode) == "rw"
+    if target == LAYER and not writable:
+        raise ValueError(f"{LAYER} must be writable. To start many sandboxes from the same files, use a snapshot")
+    is_taken = any(within(target, path) or within(path, target) for path in (*SYSTEM, WORKSPACE))
+    if target != LAYER and (is_taken or target == "/tmp"):
+        raise ValueError(f'the sandbox has its own {quoted(target)}. Choose another path, such as "/data"')
+    return VolumeSpec(values.name(name), target, writable)

@@ -1,15 +1,37 @@
 """Deciding on a connection: first by its name, then by each address that the name leads to."""
 
+import base64
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from urllib.parse import unquote
 
-from .addresses import Reach, classify
-from .hosts import Address, Endpoint, is_localhost, unmapped
-from .links import is_link
-from .rules import WEB_PORTS, Entry, Rule, rule_for
-from .upstream import Upstream
+from . import values
+from .hosts import Address, AddressClass, Endpoint, classify, is_localhost, is_peer_link, parse_endpoint, unmapped
+from .rules import WEB_PORTS, Rule, RuleEntry, rule_for
+
+
+@dataclass(frozen=True)
+class Upstream:
+    endpoint: Endpoint
+    authorization: str | None = field(repr=False)
+    bypassed: tuple[Rule, ...] = ()
+
+
+def read_proxy(value: object) -> Upstream:
+    """Its errors never quote it, since it may hold a password."""
+    scheme, _, rest = values.text(value).strip().rpartition("://")
+    login, _, place = rest.rstrip("/").rpartition("@")
+    try:
+        if scheme.lower() not in ("", "http"):
+            raise ValueError
+        endpoint = parse_endpoint(place, default_port=80)
+    except ValueError:
+        raise ValueError('it must be like "http://proxy.example.org:3128", with any user:password@ first') from None
+    pair = unquote(login if ":" in login else f"{login}:")
+    return Upstream(endpoint, f"Basic {base64.b64encode(pair.encode()).decode()}" if login else None)
+
 
 DOWNLOAD_ONLY = "download_only"
 """The reason for refusing an upload or a login that a rule for the host would allow."""
@@ -56,7 +78,7 @@ class NetworkPolicy:
             return Denial("locked", f"{endpoint} is out of reach: the network is locked", "Only a new sandbox has one.")
         if denial := self._denial(endpoint, str(endpoint)):
             return denial
-        if is_link(endpoint.host):
+        if is_peer_link(endpoint.host):
             return None if endpoint in self.linked else self._not_linked(endpoint)
         if self.parent and (denial := self.parent.check_name(endpoint)):
             message = f"{endpoint} is outside the network of the parent, {self.parent.sandbox}"
@@ -118,7 +140,7 @@ class NetworkPolicy:
         command = self.command("allow", rule)
         return f'To allow it, run `{command}` in a terminal, or add "{rule}" to allow_net in sandbox.toml.'
 
-    def command(self, verb: str, rule: Entry) -> str:
+    def command(self, verb: str, rule: RuleEntry) -> str:
         return shlex.join(["jupyter", "sandbox", "net", verb, self.sandbox, str(rule)])
 
     def check_address(self, endpoint: Endpoint, address: Address, own: Collection[Address]) -> Denial | None:
@@ -130,14 +152,14 @@ class NetworkPolicy:
         if denial := self.check_routed(endpoint, actual):
             return denial
         reach = classify(address)
-        if reach is Reach.PUBLIC and address in own:
-            reach = Reach.PRIVATE
+        if reach is AddressClass.PUBLIC and address in own:
+            reach = AddressClass.PRIVATE
 
         def opens(rules: Sequence[Rule]) -> bool:
             is_mirror = any(rule.mirror for rule in _allowing(rules, endpoint))
-            return bool(_allowing(rules, actual)) or (is_mirror and reach is Reach.PRIVATE)
+            return bool(_allowing(rules, actual)) or (is_mirror and reach is AddressClass.PRIVATE)
 
-        if reach is Reach.PUBLIC or all(opens(rules) for rules in (self.allow, *self.ceilings)):
+        if reach is AddressClass.PUBLIC or all(opens(rules) for rules in (self.allow, *self.ceilings)):
             return None
         return Denial(
             "private_address",

@@ -46,7 +46,7 @@ class PreviewSettings:
 
 
 @dataclass(frozen=True)
-class OwnHost:
+class PreviewHost:
     key: str
     route: str
     """On a Hub, what follows /user/ in the server's base URL. Otherwise empty."""
@@ -67,14 +67,14 @@ def label(key: str, route: str) -> str:
     return f"{key}-{spelled.decode()}" if spelled else key
 
 
-def read_host(host: str) -> OwnHost | None:
+def read_host(host: str) -> PreviewHost | None:
     """`host` is as in a request's header."""
     if not (found := _HOST.fullmatch(host.lower())):
         return None
     route = unquote_to_bytes((found[2] or "").replace("-", "%"))
     if route and {b"", b".", b".."} & set(route.split(b"/")):
         return None
-    return OwnHost(found[1], quote(route, safe="/@~"), found[3])
+    return PreviewHost(found[1], quote(route, safe="/@~"), found[3])
 
 
 def key_in_path(target: str, base: str) -> str | None:

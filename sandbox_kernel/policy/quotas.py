@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ..errors import SandboxError
 from ..text import format_size
 from . import values
-from .units import parse_duration
+from .values import parse_duration
 
 Name = Literal["cpu", "memory_hours", "egress", "storage"]
 _NAMES: tuple[Name, ...] = ("cpu", "memory_hours", "egress", "storage")
@@ -52,7 +52,7 @@ class Quota:
 
 
 @dataclass(frozen=True)
-class Standing:
+class QuotaStatus:
     quota: Quota
     used: float
     renews: date | None

@@ -1,12 +1,17 @@
 """The rules of `allow_net` and `deny_net`. Parsers raise ValueError with a message for the user."""
 
+import contextlib
+import functools
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Any
+from urllib.parse import urlsplit
 
 from ..errors import suggest
 from ..text import quoted
-from .hosts import Endpoint, Host, format_host, is_localhost, parse_host, split_port
+from .hosts import Endpoint, Host, format_host, is_localhost, parse_endpoint, parse_host, split_port
 
 PRESETS = ("@pip", "@npm", "@conda", "@apt", "@apk", "@cargo", "@huggingface", "@github")
 WEB_PORTS = (80, 443)
@@ -48,7 +53,7 @@ class Rule:
         return host.endswith(self.target[1:]) if self.target.startswith("*") else host == self.target
 
 
-Entry = Rule | str
+RuleEntry = Rule | str
 """A rule, or the name of a preset."""
 
 
@@ -58,12 +63,12 @@ def rule_for(endpoint: Endpoint, mirror: bool = False) -> Rule:
     return Rule(host if isinstance(host, str) else ip_network(host), endpoint.port, mirror)
 
 
-def parse_denial(text: str) -> Entry:
+def parse_denial(text: str) -> RuleEntry:
     """Parse a rule that takes access away. There a URL with no port stands for its host, on every port."""
     return parse_entry(text, url_implies_port=False)
 
 
-def parse_entry(text: str, url_implies_port: bool = True) -> Entry:
+def parse_entry(text: str, url_implies_port: bool = True) -> RuleEntry:
     if len(text) > 2000:
         raise ValueError(f"{quoted(text)} is too long for a rule")
     entry = text.strip().lower()
@@ -145,3 +150,70 @@ def _block(text: str) -> Block:
     if block.network_address != address:
         raise ValueError(f"{quoted(text)} does not begin its block: write '{Rule(block)}'")
     return block
+
+
+MAX_ENTRIES = 5000
+MAX_BY_A_GUEST = 1000
+"""Less, so that it cannot use up the room that the user needs."""
+
+
+@dataclass(frozen=True)
+class RuleOverrides:
+    granted: tuple[RuleEntry, ...] = ()
+    revoked: tuple[RuleEntry, ...] = ()
+    """These act as deny rules, so that no later setting or broader grant brings them back."""
+    locked: bool = False
+
+    def granting(self, entries: Sequence[RuleEntry]) -> "RuleOverrides":
+        return replace(self.restoring(entries), granted=_joined(self.granted, entries, MAX_ENTRIES))
+
+    def restoring(self, entries: Sequence[RuleEntry]) -> "RuleOverrides":
+        return replace(self, revoked=_without(self.revoked, entries))
+
+    def revoking(self, entries: Sequence[RuleEntry], most: int) -> "RuleOverrides":
+        return replace(self, granted=_without(self.granted, entries), revoked=_joined(self.revoked, entries, most))
+
+
+def _joined(entries: Iterable[RuleEntry], more: Iterable[RuleEntry], most: int) -> tuple[RuleEntry, ...]:
+    joined = tuple(dict.fromkeys((*entries, *more)))
+    if len(joined) > most:
+        raise ValueError(f"a running sandbox takes {most} such rules at most; use a wildcard")
+    return joined
+
+
+def _without(entries: Iterable[RuleEntry], others: Sequence[RuleEntry]) -> tuple[RuleEntry, ...]:
+    return tuple(entry for entry in entries if entry not in others)
+
+
+def is_broad(rule: Rule) -> bool:
+    """By the Public Suffix List, which has shared hosting as well as the registries' own suffixes."""
+    if not isinstance(rule.target, str) or not rule.target.startswith("*"):
+        return False
+    # An unknown suffix of one label, such as "corp", is a company's own.
+    return rule.target == "*" or _suffixes().publicsuffix(f"x{rule.target[1:]}") in (
+        rule.target[2:],
+        f"x{rule.target[1:]}",
+    )
+
+
+@functools.cache
+def _suffixes() -> Any:
+    from publicsuffixlist import PublicSuffixList
+
+    return PublicSuffixList(accept_unknown=False)
+
+
+_WITH_SUBDOMAINS = "JUPYTERHUB_HOST"
+HUB_VARIABLES = ("JUPYTERHUB_API_URL", "JUPYTERHUB_PUBLIC_HUB_URL", "JUPYTERHUB_PUBLIC_URL", _WITH_SUBDOMAINS)
+
+
+def hub_rules(variables: Mapping[str, str]) -> tuple[Rule, ...]:
+    """Its API, its public address and, where users have domains of their own, those."""
+    found = []
+    for name in HUB_VARIABLES:
+        with contextlib.suppress(ValueError):  # unset, or a unix socket
+            url = urlsplit(variables.get(name, ""))
+            found.append(rule := rule_for(parse_endpoint(url.netloc, 443 if url.scheme == "https" else 80)))
+            if name == _WITH_SUBDOMAINS and isinstance(rule.target, str):
+                found.append(Rule(f"*.{rule.target}", rule.port))
+    return tuple(dict.fromkeys(found))

@@ -8,17 +8,16 @@ from typing import Any
 
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
-from . import clusters, previews, quotas, regions, terms, values
+from . import previews, quotas, regions, remote_policy, values
 from .caches import read_caches
 from .gpus import read_count, read_gpus
-from .mounts import read_mounts
+from .mounts import read_mounts, read_volumes
+from .network import read_proxy
 from .regions import ENGINES
 from .rules import Rule
 from .secrets import read_secrets
 from .spawn import read_spawn
-from .units import parse_duration
-from .upstream import read_proxy
-from .volumes import read_volumes
+from .values import parse_duration
 
 MAX_FILE_BYTES = 1 << 20
 DEFAULT_PROFILE = "default"
@@ -76,10 +75,10 @@ SECTIONS: Mapping[str, Readers] = {
         "no_proxy": values.rules,
     },
     "gateway": {"idle": parse_duration, "pool": values.count(0, 100), "spares": values.count(0, 1000)},
-    "kubernetes": clusters.READERS,
+    "kubernetes": regions.CLUSTER_KEYS,
     "previews": previews.READERS,
     "quota": quotas.READERS,
-    "remote": terms.READERS,
+    "remote": remote_policy.READERS,
     "ceiling": {
         **LIMITS,
         "gpus": read_count,

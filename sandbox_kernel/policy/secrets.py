@@ -1,5 +1,6 @@
 """A profile's secrets: where each comes from, and where it may go. Readers raise ValueError for the user."""
 
+import functools
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -8,9 +9,8 @@ from dataclasses import dataclass, replace
 from ..errors import suggest
 from ..text import quoted
 from . import values
-from .broad import is_broad
 from .hosts import Endpoint
-from .rules import Rule, parse_entry
+from .rules import Rule, is_broad, parse_entry
 
 PLACEHOLDER_PREFIX = "sandbox-secret-"
 MAX_SECRETS = 100
@@ -25,7 +25,7 @@ _AMBIGUOUS = re.compile(r"(^|/)\.\.?(/|$)|//|[\\;#]|%(2e|2f|5c|25|3b|00)", re.IG
 
 
 @dataclass(frozen=True)
-class Scope:
+class SecretScope:
     """No methods, or no paths, means all."""
 
     hosts: tuple[Rule, ...]
@@ -48,7 +48,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class SecretSetting:
-    scope: Scope
+    scope: SecretScope
     from_env: str | None = None
     from_file: str | None = None
     from_command: tuple[str, ...] | None = None
@@ -71,13 +71,13 @@ def read_secrets(value: object) -> dict[str, SecretSetting]:
     return found
 
 
-def read_scope(entry: Mapping[str, object]) -> Scope:
+def read_scope(entry: Mapping[str, object]) -> SecretScope:
     for key in entry:
         if key not in _SCOPE:
             raise ValueError(f"{quoted(key)} is not a key of a secret. {suggest(key, [*_SCOPE, *_SOURCES])}")
     if not entry.get("hosts"):
         raise ValueError('it needs the hosts that it may go to, as in hosts = ["api.example.org"]')
-    return Scope(**{key: _SCOPE[key](value) for key, value in entry.items()})  # type: ignore[arg-type]
+    return SecretScope(**{key: _SCOPE[key](value) for key, value in entry.items()})  # type: ignore[arg-type]
 
 
 def read_value(text: str) -> str:
@@ -155,3 +155,52 @@ _SOURCES: Mapping[str, Callable[[object], object]] = {
     "from_file": _file,
     "from_command": _command,
 }
+
+
+_GEMINI = {"hosts": ["generativelanguage.googleapis.com"], "query": True}
+_GITHUB = {"hosts": ["api.github.com", "github.com", "raw.githubusercontent.com"]}
+_HUGGING_FACE = {"hosts": ["huggingface.co", "router.huggingface.co", "api-inference.huggingface.co"]}
+_COHERE = {"hosts": ["api.cohere.com", "api.cohere.ai"]}
+_LANGSMITH = {"hosts": ["api.smith.langchain.com", "eu.api.smith.langchain.com"]}
+
+_KNOWN_SCOPES: dict[str, object] = {
+    "ANTHROPIC_API_KEY": "api.anthropic.com",
+    "CEREBRAS_API_KEY": "api.cerebras.ai",
+    "CO_API_KEY": _COHERE,
+    "COHERE_API_KEY": _COHERE,
+    "DEEPSEEK_API_KEY": "api.deepseek.com",
+    "ELEVENLABS_API_KEY": {"hosts": ["api.elevenlabs.io"], "headers": ["xi-api-key"]},
+    "FIREWORKS_API_KEY": "api.fireworks.ai",
+    "FRED_API_KEY": {"hosts": ["api.stlouisfed.org"], "query": True},
+    "GEMINI_API_KEY": _GEMINI,
+    "GH_TOKEN": _GITHUB,
+    "GITHUB_TOKEN": _GITHUB,
+    "GOOGLE_API_KEY": _GEMINI,
+    "GROQ_API_KEY": "api.groq.com",
+    "HF_TOKEN": _HUGGING_FACE,
+    "HUGGING_FACE_HUB_TOKEN": _HUGGING_FACE,
+    "HUGGINGFACEHUB_API_TOKEN": _HUGGING_FACE,
+    "KAGGLE_KEY": {"hosts": ["www.kaggle.com", "api.kaggle.com"]},
+    "LANGCHAIN_API_KEY": _LANGSMITH,
+    "LANGSMITH_API_KEY": _LANGSMITH,
+    "MISTRAL_API_KEY": "api.mistral.ai",
+    "OPENAI_API_KEY": "api.openai.com",
+    "OPENROUTER_API_KEY": "openrouter.ai",
+    "PERPLEXITY_API_KEY": "api.perplexity.ai",
+    "REPLICATE_API_TOKEN": "api.replicate.com",
+    "SERPAPI_API_KEY": {"hosts": ["serpapi.com"], "query": True},
+    "TAVILY_API_KEY": "api.tavily.com",
+    "TOGETHER_API_KEY": {"hosts": ["api.together.xyz", "api.together.ai"]},
+    "VOYAGE_API_KEY": "api.voyageai.com",
+    "WANDB_API_KEY": "api.wandb.ai",
+    "XAI_API_KEY": "api.x.ai",
+}
+KNOWN_KEY_NAMES = tuple(_KNOWN_SCOPES)
+
+
+@functools.lru_cache(256)
+def known_scope(name: str) -> SecretScope | None:
+    """Return where a well-known key may go, or None for any other name."""
+    if (entry := _KNOWN_SCOPES.get(name.upper())) is None:
+        return None
+    return read_scope(entry if isinstance(entry, dict) else {"hosts": [entry]})

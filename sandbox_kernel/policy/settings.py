@@ -6,18 +6,16 @@ from typing import Any
 
 from ..errors import SandboxError, suggest
 from ..text import quoted
-from . import previews, quotas, regions, terms
-from .clusters import KUBERNETES, Cluster
+from . import previews, quotas, regions, remote_policy
 from .gpus import ALL, Gpus
 from .hosts import Endpoint
-from .mounts import Share
-from .regions import HOST_IMAGE, Region
+from .mounts import MountSpec, VolumeSpec
+from .network import Upstream
+from .regions import HOST_IMAGE, KUBERNETES, Cluster, Region
+from .remote_policy import REMOTE, RemotePolicy, SharedGateway
 from .schema import DEFAULT_PROFILE, LIMITS, PROFILE, Entries, SettingsFile, read_table
 from .secrets import SecretSetting
 from .spawn import SpawnPolicy
-from .terms import REMOTE, SharedGateway, Terms
-from .upstream import Upstream
-from .volumes import Wanted
 
 REQUEST = "the request"
 """The origin of a caller's own values."""
@@ -41,8 +39,8 @@ class Profile:
     region: str | None = None
     workspace: str = "rw"
     workspace_root: str = "folder"
-    mounts: tuple[Share, ...] = ()
-    volumes: tuple[Wanted, ...] = ()
+    mounts: tuple[MountSpec, ...] = ()
+    volumes: tuple[VolumeSpec, ...] = ()
     snapshot: str = ""
     keep: bool | None = None
     """None keeps a notebook's layer where its workspace is writable."""
@@ -97,7 +95,7 @@ class Settings:
     preview: previews.PreviewSettings = field(default_factory=previews.PreviewSettings)
     shared: SharedGateway | None = None
     """Set if the profile runs there."""
-    terms: Terms | None = None
+    terms: RemotePolicy | None = None
     """That gateway's, once the rest has been brought under them."""
     given_presets: frozenset[str] = frozenset()
     """Those in a Hub administrator's ceiling. No file in the user's home folder has a say in them."""
@@ -151,7 +149,9 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
     def every(section: str, key: str) -> list[Any]:
         return [file.sections[section][key] for file in files if key in file.sections.get(section, {})]
 
-    shared = SharedGateway(profile=profile, **{k: found[-1] for k in terms.READERS if (found := every("remote", k))})
+    shared = SharedGateway(
+        profile=profile, **{k: found[-1] for k in remote_policy.READERS if (found := every("remote", k))}
+    )
     return Settings(
         profile=Profile(**keys),
         origins=origins,

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..errors import SandboxError, suggest
 from ..text import format_size, quoted
-from . import links, values
-from .units import parse_duration
+from . import hosts, values
+from .values import parse_duration
 
 LEAST_MEMORY = 64 << 20
 LEAST_CPUS = 0.01
@@ -44,13 +44,13 @@ class SpawnPolicy:
 
 
 @dataclass(frozen=True)
-class Size:
+class ChildSize:
     memory: int
     cpus: float
 
 
 @dataclass(frozen=True)
-class Wish:
+class ChildRequest:
     """None is as much as a child may have."""
 
     memory: int | None = None
@@ -59,36 +59,43 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class Allotment:
-    size: Size
+class Allocation:
+    size: ChildSize
     lifetime: float
     notes: list[str]
     """One for each thing that it gets less of."""
 
 
-class NoRoom(SandboxError):
+class BudgetExceeded(SandboxError):
     def __init__(self, key: str, cause: str, remedy: str = "Destroy a child, or raise") -> None:
         hint = f"{remedy} `{key}` in the profile's `spawn` table in sandbox.toml."
         super().__init__("spawn_limit", f"No child can be spawned: {cause}.", hint)
         self.key = key
 
 
-def allot(
-    policy: SpawnPolicy, ceiling: Mapping[str, float], wish: Wish, held: Sequence[Size], spawned: int, depth: int
-) -> Allotment:
+def allocate(
+    policy: SpawnPolicy,
+    ceiling: Mapping[str, float],
+    wish: ChildRequest,
+    held: Sequence[ChildSize],
+    spawned: int,
+    depth: int,
+) -> Allocation:
     """`held` is what the family's children have, `spawned` how many it has had, and `depth` the new one's."""
     if depth > policy.depth:
-        raise NoRoom("depth", f"a family may be {policy.depth} deep", "Spawn it from the parent, or raise")
+        raise BudgetExceeded("depth", f"a family may be {policy.depth} deep", "Spawn it from the parent, or raise")
     if spawned >= policy.in_all:
-        raise NoRoom("in_all", f"this family has had all its {policy.in_all}", "Start a new sandbox, or raise")
+        raise BudgetExceeded("in_all", f"this family has had all its {policy.in_all}", "Start a new sandbox, or raise")
     if len(held) >= policy.at_once:
-        raise NoRoom("at_once", f"this family may have {policy.at_once} at once")
+        raise BudgetExceeded("at_once", f"this family may have {policy.at_once} at once")
     memory_left = policy.all_memory - sum(size.memory for size in held)
     cpus_left = round(policy.all_cpus - sum(size.cpus for size in held), 6)
     if memory_left < LEAST_MEMORY:
-        raise NoRoom("total_memory", f"this family's children have their {format_size(policy.all_memory)} of memory")
+        raise BudgetExceeded(
+            "total_memory", f"this family's children have their {format_size(policy.all_memory)} of memory"
+        )
     if cpus_left < LEAST_CPUS:
-        raise NoRoom("total_cpus", f"this family's children have their {policy.all_cpus:g} CPUs")
+        raise BudgetExceeded("total_cpus", f"this family's children have their {policy.all_cpus:g} CPUs")
     notes = []
 
     def clamp(key: str, left: float, show: Callable[[float], str]) -> float:
@@ -101,7 +108,7 @@ def allot(
 
     memory = int(clamp("memory", memory_left, lambda count: format_size(int(count))))
     cpus = clamp("cpus", cpus_left, "{:g}".format)
-    return Allotment(Size(memory, cpus), clamp("lifetime", math.inf, "{:g}s".format), notes)
+    return Allocation(ChildSize(memory, cpus), clamp("lifetime", math.inf, "{:g}s".format), notes)
 
 
 def read_spawn(value: object) -> SpawnPolicy | None:
@@ -130,8 +137,8 @@ def child_name(text: str) -> str:
 
 
 def _ports(value: object) -> tuple[int, ...]:
-    if not isinstance(value, list) or len(value) > links.MAX_PORTS:
-        raise ValueError(f"it must be a list of up to {links.MAX_PORTS} ports, as in [8000]")
+    if not isinstance(value, list) or len(value) > hosts.MAX_PEER_PORTS:
+        raise ValueError(f"it must be a list of up to {hosts.MAX_PEER_PORTS} ports, as in [8000]")
     return tuple(dict.fromkeys(map(values.count(1, 65535), value)))
 
 

@@ -13,7 +13,7 @@ from ..egress.gate import TrafficCount
 from ..egress.vault import new_placeholder
 from ..errors import SandboxError
 from ..policy import rules
-from ..policy.quotas import Quota, Standing
+from ..policy.quotas import Quota, QuotaStatus
 from ..text import printable
 from .database import ServiceDatabase
 
@@ -73,7 +73,7 @@ class UserAccount:
         return self._authority
 
     @property
-    def granted(self) -> list[rules.Entry]:
+    def granted(self) -> list[rules.RuleEntry]:
         return [rules.parse_entry(rule) for rule, appeal in self.appeals.items() if appeal.state == "granted"]
 
     def placeholders(self, names: Iterable[str]) -> dict[str, str]:
@@ -110,7 +110,7 @@ class UserAccount:
         self._entries[:0] = entries
 
 
-def read_quota_statuses(records: ServiceDatabase, user: str, quotas: Sequence[Quota]) -> list[Standing]:
+def read_quota_statuses(records: ServiceDatabase, user: str, quotas: Sequence[Quota]) -> list[QuotaStatus]:
     """Blocks. As last written."""
     found = []
     for quota in quotas:
@@ -118,9 +118,9 @@ def read_quota_statuses(records: ServiceDatabase, user: str, quotas: Sequence[Qu
         assert days
         use = next(iter(records.usage(days[0], user)), UserUsage(user, 0, 0, 0, 0, 0))
         used = {"cpu": use.cpu_seconds, "memory_hours": use.memory_hours, "egress": use.sent + use.received}
-        found.append(Standing(quota, used[quota.name], days[1]))
+        found.append(QuotaStatus(quota, used[quota.name], days[1]))
     return found
 
 
-def renewal_hint(standing: Standing) -> str:
+def renewal_hint(standing: QuotaStatus) -> str:
     return f"It is renewed on {standing.renews} (UTC), and an administrator can raise it."

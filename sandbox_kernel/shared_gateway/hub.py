@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ..errors import SandboxError
-from ..policy.service import Listening, read_hub_api
+from ..policy.shared_gateway import ServiceOptions, read_hub_api
 from ..text import printable
 
 ADMIN_SCOPES = ("admin:servers", "custom:sandbox:admin")
@@ -48,7 +48,7 @@ class _Lane:
 
 
 class Hub:
-    def __init__(self, service: Listening, variables: Mapping[str, str]) -> None:
+    def __init__(self, service: ServiceOptions, variables: Mapping[str, str]) -> None:
         """The variables are those that a Hub gives a service which it starts."""
         try:
             self.api = read_hub_api(service.hub_api or variables.get("JUPYTERHUB_API_URL", ""))

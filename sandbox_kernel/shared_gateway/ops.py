@@ -10,8 +10,8 @@ from ..api import shared_gateway as s
 from ..api.shared_gateway import UPGRADE
 from ..errors import SandboxError
 from ..gateway.call import argument
+from ..policy.remote_policy import RemotePolicy
 from ..policy.rules import parse_entry
-from ..policy.terms import Terms
 from ..text import printable, quoted
 from .accounts import UserAccount
 from .database import Lease, day_of
@@ -43,7 +43,7 @@ MAX_WAITING = 20
 _PATIENCE = 30
 
 
-async def terms(call: ServiceCall, request: s.ProfileRequest) -> Terms:
+async def terms(call: ServiceCall, request: s.ProfileRequest) -> RemotePolicy:
     offer, account = call.service.offer(call.member, request.profile), call.account
     placeholders = account.placeholders(offer.secrets)
     return offer.terms(account.name, account.authority.certificate, placeholders, call.service.offers.trusted)

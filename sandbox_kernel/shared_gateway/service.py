@@ -17,9 +17,9 @@ from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..policy import schema, settings
 from ..policy.network import Denial
-from ..policy.quotas import Standing
+from ..policy.quotas import QuotaStatus
 from ..policy.regions import Region
-from ..policy.terms import shard_of
+from ..policy.remote_policy import shard_of
 from .accounts import UserAccount, read_quota_statuses, renewal_hint
 from .database import Leases, ServiceDatabase
 from .hosted_box import HostedBox
@@ -95,10 +95,10 @@ class Service:
         choice = self.offers.settings.choose(member.groups, profile)
         return self.offers.offer(choice, self.account(member.name).granted)
 
-    async def ration(self, boxes: Iterable[HostedBox]) -> dict[HostedBox, Standing]:
+    async def ration(self, boxes: Iterable[HostedBox]) -> dict[HostedBox, QuotaStatus]:
         """Give each gate what is left of the egress. Returns those whose CPU or memory hours are used up."""
         keys = {running: (running.account, running.offer.settings.quota) for running in boxes}
-        asked, found, spent = {key for key in keys.values() if key[1]}, {}, dict[HostedBox, Standing]()
+        asked, found, spent = {key for key in keys.values() if key[1]}, {}, dict[HostedBox, QuotaStatus]()
         if asked:
             async with self._writing:
                 found = await asyncio.to_thread(

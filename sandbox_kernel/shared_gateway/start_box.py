@@ -16,7 +16,7 @@ from ..engines import GUEST_ID, BoxSpec, Limits, Mount, Volume
 from ..errors import SandboxError
 from ..planning import etc
 from ..planning.limits import require_enforcement
-from ..policy.bounded import check_same
+from ..policy.ceilings import check_same
 from ..policy.folders import within
 from ..text import quoted
 from ..wire.aio import MuxConnection, SocketDuplex

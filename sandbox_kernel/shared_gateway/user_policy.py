@@ -17,18 +17,17 @@ from ..engines import Limits, Mount
 from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..planning import NetworkPlan
-from ..planning.network import NetworkSource
-from ..planning.secrets import plan_secrets, sources
-from ..policy import schema, service, settings
-from ..policy.amendments import Amendments
+from ..planning.network import NetworkSource, plan_secrets, secret_sources
+from ..policy import schema, settings
+from ..policy import shared_gateway as service
 from ..policy.folders import within
 from ..policy.gpus import ALL, Gpus
 from ..policy.network import NetworkPolicy
-from ..policy.rules import PRESETS, Entry
+from ..policy.remote_policy import RemotePolicy, RemotePreset, scope_to_settings
+from ..policy.rules import PRESETS, RuleEntry, RuleOverrides
 from ..policy.secrets import SecretSetting
-from ..policy.service import Choice, ServiceSettings
 from ..policy.settings import Profile, Settings
-from ..policy.terms import Mirror, Terms, written
+from ..policy.shared_gateway import ProfileChoice, ServiceSettings
 from ..store.store import Store
 
 _SANDBOXES = 8
@@ -40,10 +39,10 @@ _LIMITS = {"memory": 1 << 30, "cpus": 1.0}
 class UserPolicy:
     """What one user may have under one profile."""
 
-    choice: Choice
+    choice: ProfileChoice
     rules: NetworkPlan
     secrets: Mapping[str, Secret]
-    ceilings: tuple[tuple[Entry, ...], ...]
+    ceilings: tuple[tuple[RuleEntry, ...], ...]
     """With what administrators have granted this user."""
 
     @property
@@ -92,22 +91,24 @@ class UserPolicy:
     def policy(self) -> NetworkPolicy:
         """All that is within the ceiling. The user's own gateway narrows that to what the sandbox is allowed."""
         ceilings = tuple(map(self.rules.expand, self.ceilings))
-        policy = self.rules.policy(Amendments(), (), "SANDBOX")
+        policy = self.rules.policy(RuleOverrides(), (), "SANDBOX")
         return replace(policy, allow=tuple(chain(*ceilings)), ceilings=ceilings, has_administrators=True)
 
-    def terms(self, user: str, authority: str, placeholders: Mapping[str, str], trusted: str) -> Terms:
-        def texts(entries: Sequence[Entry]) -> tuple[str, ...]:
+    def terms(self, user: str, authority: str, placeholders: Mapping[str, str], trusted: str) -> RemotePolicy:
+        def texts(entries: Sequence[RuleEntry]) -> tuple[str, ...]:
             return tuple(map(str, entries))
 
-        def mirror(name: str) -> Mirror:
+        def mirror(name: str) -> RemotePreset:
             preset = self.rules.presets[name]
             if name not in self.presets:
-                return Mirror(texts(preset.rules), {}, {}, "", ())
+                return RemotePreset(texts(preset.rules), {}, {}, "", ())
             certificates = self.rules.certificates[name]
-            return Mirror(texts(preset.rules), preset.env, preset.files, certificates, (), texts(preset.unverified))
+            return RemotePreset(
+                texts(preset.rules), preset.env, preset.files, certificates, (), texts(preset.unverified)
+            )
 
         profile = self.settings.profile
-        return Terms(
+        return RemotePolicy(
             user=user,
             group=self.choice.group,
             profile=self.choice.profile,
@@ -119,7 +120,9 @@ class UserPolicy:
             deny_net=texts(profile.deny_net),
             net_ceilings=tuple(map(texts, self.ceilings)),
             presets={name: mirror(name) for name in PRESETS},
-            secrets={name: (written(secret.scope), placeholders[name]) for name, secret in self.secrets.items()},
+            secrets={
+                name: (scope_to_settings(secret.scope), placeholders[name]) for name, secret in self.secrets.items()
+            },
             certificates=authority + trusted,
             env=profile.env,
             sandboxes=self.sandboxes,
@@ -144,7 +147,7 @@ class LoadedSettings:
         self._secrets: dict[tuple[str, SecretSetting], Secret] = {}
         for name, setting in dict.fromkeys(named):
             only = Profile(secrets={name: setting})
-            for source in sources(only).values():
+            for source in secret_sources(only).values():
                 caller.secrets[name] = asyncio.run(fetch_secret(name, source, os.environ))
             self._secrets[name, setting] = plan_secrets(only, caller, lambda _: True)[name]
         for found in every.values():
@@ -153,7 +156,7 @@ class LoadedSettings:
         store = Store(RuntimePaths(Path(own.state), Path()))  # it is never created, so no folder has grants
         self._rules = NetworkSource(lambda: base, caller, where, store, "", "").read(base, PRESETS)
         self.trusted = trust.bundle([os.path.expanduser(base.ca_file)] if base.ca_file else [])
-        self._resolved: dict[Choice, Settings] = {}
+        self._resolved: dict[ProfileChoice, Settings] = {}
 
     def warnings(self) -> list[str]:
         offers = (self.offer(choice, ()) for choice in self.settings.every_choice())
@@ -164,7 +167,7 @@ class LoadedSettings:
             if all(denials := list(map(offer.policy().check_rule, secret.scope.hosts))) and (denial := denials[0])
         ]
 
-    def offer(self, choice: Choice, granted: Sequence[Entry]) -> UserPolicy:
+    def offer(self, choice: ProfileChoice, granted: Sequence[RuleEntry]) -> UserPolicy:
         if choice not in self._resolved:
             self._resolved[choice] = self.settings.resolve(choice)
         found = self._resolved[choice]

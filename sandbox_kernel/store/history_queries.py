@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..api.telemetry import Events, SandboxEvent, SandboxUsage, UsageAmounts
 from ..hostfs.disk_use import disk_use
-from ..policy.quotas import Quota, Standing
+from ..policy.quotas import Quota, QuotaStatus
 from .history import NO_SANDBOX, History
 
 SHARED_WITH = "EXISTS (SELECT 1 FROM json_each(shared) WHERE value IN ('*', ?))"
@@ -103,7 +103,7 @@ def total_usage(found: list[SandboxUsage]) -> UsageAmounts:
     )
 
 
-def quota_statuses(history: History, owner: str, quotas: Iterable[Quota], kept: int) -> list[Standing]:
+def quota_statuses(history: History, owner: str, quotas: Iterable[Quota], kept: int) -> list[QuotaStatus]:
     """`kept` is from `kept_bytes`."""
     found = []
     for quota in quotas:
@@ -112,7 +112,7 @@ def quota_statuses(history: History, owner: str, quotas: Iterable[Quota], kept: 
             rows = history.query(statement, owner, days[0].isoformat())
         else:
             rows = [(kept,), *history.query("SELECT storage FROM sandboxes WHERE owner = ? AND ended IS NULL", owner)]
-        found.append(Standing(quota, sum(used for (used,) in rows), days[1] if days else None))
+        found.append(QuotaStatus(quota, sum(used for (used,) in rows), days[1] if days else None))
     return found
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..policy.credential_files import Kind
-from ..policy.secrets import Scope, read_scope
+from ..policy.credential_files import CredentialKind
+from ..policy.secrets import SecretScope, read_scope
 from .database import Database
 
 _MIGRATIONS = (
@@ -25,7 +25,7 @@ _MIGRATIONS = (
 class CredentialChoice:
     """What the user has decided about one key."""
 
-    scope: Scope | None
+    scope: SecretScope | None
     """Where it is bound to. None means that it is revealed."""
 
 
@@ -51,15 +51,15 @@ class KeyRecords(Database):
         with self.transaction() as database:
             return database.execute(statement, (os.fsencode(folder), profile, name)).rowcount > 0
 
-    def files(self, folder: str) -> dict[str, Kind]:
+    def files(self, folder: str) -> dict[str, CredentialKind]:
         """Return the credential files that were found in a folder before, by their paths in it.
 
         Code can make a search pass a file by, as when it makes its folder look like a Python environment.
         """
         rows = self.query("SELECT path, kind FROM files WHERE folder = ?", os.fsencode(folder))
-        return {os.fsdecode(path): Kind(kind) for path, kind in rows}
+        return {os.fsdecode(path): CredentialKind(kind) for path, kind in rows}
 
-    def update_files(self, folder: str, added: Mapping[str, Kind], gone: Iterable[str]) -> None:
+    def update_files(self, folder: str, added: Mapping[str, CredentialKind], gone: Iterable[str]) -> None:
         key = os.fsencode(folder)
         with self.transaction() as database:
             rows = [(key, os.fsencode(path), kind.value) for path, kind in added.items()]

@@ -5,15 +5,14 @@ import os
 import time
 from collections.abc import Iterable
 
-from ..policy.amendments import Amendments
-from ..policy.mounts import Share
-from ..policy.rules import Entry, parse_entry
+from ..policy.mounts import MountSpec
+from ..policy.rules import RuleEntry, RuleOverrides, parse_entry
 from .store import Store
 
 
-def saved_mounts(store: Store, folders: Iterable[str]) -> list[Share]:
+def saved_mounts(store: Store, folders: Iterable[str]) -> list[MountSpec]:
     return [
-        Share(os.fsdecode(source), os.fsdecode(target), mode)
+        MountSpec(os.fsdecode(source), os.fsdecode(target), mode)
         for folder in dict.fromkeys(folders)
         for source, target, mode in store.query(
             "SELECT source, target, mode FROM mounts WHERE folder = ? ORDER BY target", os.fsencode(folder)
@@ -21,7 +20,7 @@ def saved_mounts(store: Store, folders: Iterable[str]) -> list[Share]:
     ]
 
 
-def save_mount(store: Store, folder: str, share: Share) -> None:
+def save_mount(store: Store, folder: str, share: MountSpec) -> None:
     row = *map(os.fsencode, (folder, share.source, share.target or share.source)), share.mode
     with store.transaction() as database:
         database.execute("INSERT OR REPLACE INTO mounts VALUES (?,?,?,?)", row)
@@ -37,7 +36,7 @@ def forget_mounts(store: Store, folder: str, paths: Iterable[str]) -> bool:
 _KEPT_DAYS = 30
 
 
-def grants(store: Store, folder: str, profile: str) -> tuple[Entry, ...]:
+def grants(store: Store, folder: str, profile: str) -> tuple[RuleEntry, ...]:
     statement = "SELECT rule FROM grants WHERE folder = ? AND profile = ? ORDER BY rule"
     return tuple(parse_entry(rule) for (rule,) in store.query(statement, os.fsencode(folder), profile))
 
@@ -47,21 +46,21 @@ def all_grants(store: Store, folder: str) -> list[tuple[str, str]]:
     return store.query("SELECT profile, rule FROM grants WHERE folder = ? ORDER BY 1, 2", os.fsencode(folder))
 
 
-def change_grants(store: Store, folder: str, profile: str, entries: Iterable[Entry], keep: bool) -> None:
+def change_grants(store: Store, folder: str, profile: str, entries: Iterable[RuleEntry], keep: bool) -> None:
     adding = "INSERT OR IGNORE INTO grants VALUES (?,?,?)"
     removing = "DELETE FROM grants WHERE folder = ? AND profile = ? AND rule = ?"
     with store.transaction() as database:
         database.executemany(adding if keep else removing, [(os.fsencode(folder), profile, str(e)) for e in entries])
 
 
-def restrictions(store: Store, kernel: str) -> Amendments:
+def restrictions(store: Store, kernel: str) -> RuleOverrides:
     """What an earlier sandbox of this kernel gave up. Its guest must gain nothing by making that sandbox end."""
     for locked, revoked in store.query("SELECT locked, revoked FROM restrictions WHERE kernel = ?", kernel):
-        return Amendments(revoked=tuple(map(parse_entry, json.loads(revoked))), locked=bool(locked))
-    return Amendments()
+        return RuleOverrides(revoked=tuple(map(parse_entry, json.loads(revoked))), locked=bool(locked))
+    return RuleOverrides()
 
 
-def save_restrictions(store: Store, kernel: str, amendments: Amendments) -> None:
+def save_restrictions(store: Store, kernel: str, amendments: RuleOverrides) -> None:
     row = kernel, amendments.locked, json.dumps(list(map(str, amendments.revoked))), time.time()
     with store.transaction() as database:
         database.execute("DELETE FROM restrictions WHERE changed < ?", (time.time() - _KEPT_DAYS * 86400,))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.policy.credential_files import Kind
+from sandbox_kernel.policy.credential_files import CredentialKind
 from sandbox_kernel.policy.secrets import read_scope
 from sandbox_kernel.store.key_records import CredentialChoice, KeyRecords
 from tests.support.agents import Agent
@@ -160,5 +160,5 @@ def test_stored_choices_open(tmp_path):
         "MY_TOKEN": CredentialChoice(scope),
         "DB_PASSWORD": CredentialChoice(None),
     }
-    assert records.files(folder) == {"conf/.env": Kind.DOTENV}
+    assert records.files(folder) == {"conf/.env": CredentialKind.DOTENV}
     assert records.choices(folder, "other") == records.choices(f"{folder}2", "default") == {}

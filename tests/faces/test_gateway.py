@@ -14,9 +14,8 @@ import sandbox_kernel
 from sandbox_kernel import Sandbox
 from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.hostfs.write_history import WriteWindow
-from sandbox_kernel.policy.amendments import Amendments
-from sandbox_kernel.policy.mounts import Share
-from sandbox_kernel.policy.rules import Rule
+from sandbox_kernel.policy.mounts import MountSpec
+from sandbox_kernel.policy.rules import Rule, RuleOverrides
 from sandbox_kernel.store import saved_policy
 from sandbox_kernel.store.saved_policy import saved_mounts
 from sandbox_kernel.store.store import Store
@@ -102,9 +101,9 @@ def test_a_store_of_format_1_opens(world):
     assert (
         GuestWriteHistory(opened).protected_holding("/home/example/project/.git/config") == "/home/example/project/.git"
     )
-    assert saved_mounts(opened, ["/home/example/project"]) == [Share("/srv/data", "/data", "ro")]
+    assert saved_mounts(opened, ["/home/example/project"]) == [MountSpec("/srv/data", "/data", "ro")]
     assert saved_policy.grants(opened, "/home/example/project", "default") == (Rule("a.test"),)
-    assert saved_policy.restrictions(opened, "kernel-of-old") == Amendments(revoked=(Rule("b.test"),), locked=True)
+    assert saved_policy.restrictions(opened, "kernel-of-old") == RuleOverrides(revoked=(Rule("b.test"),), locked=True)
     with sqlite3.connect(world.state / "store.sqlite") as store:
         assert store.execute("SELECT name FROM sandboxes ORDER BY created").fetchall() == [
             ("elsewhere",),

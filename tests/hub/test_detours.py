@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.policy.detours import refuse_detours
+from sandbox_kernel.policy.ceilings import check_routes_within_ceiling
 from sandbox_kernel.policy.schema import parse
 
 CEILING = parse("/etc/sandbox.toml", b'[ceiling]\nallow_net = ["@pip", "*", "10.0.0.0/24"]')
@@ -26,14 +26,14 @@ def own(line):
 )
 def test_one_that_leads_elsewhere_is_refused(line):
     with pytest.raises(SandboxError, match=rf"/home/sandbox.toml, network\.{line.split()[0]} .* /etc/") as refusal:
-        refuse_detours(own(line), [NO_CEILING, CEILING])
+        check_routes_within_ceiling(own(line), [NO_CEILING, CEILING])
     assert "CANARY" not in str(refusal.value)
-    refuse_detours(own(line), [NO_CEILING])
-    refuse_detours([], [CEILING, *own(line)])
+    check_routes_within_ceiling(own(line), [NO_CEILING])
+    check_routes_within_ceiling([], [CEILING, *own(line)])
 
 
 @pytest.mark.parametrize("line", ['routes = { "a.test:80" = "10.0.0.1:80" }', 'proxy = "http://10.0.0.1:443"'])
 def test_one_must_be_in_every_ceiling(line):
-    refuse_detours(own(line), [CEILING])
+    check_routes_within_ceiling(own(line), [CEILING])
     with pytest.raises(SandboxError, match="ceiling of /usr/"):
-        refuse_detours(own(line), [CEILING, parse("/usr/sandbox.toml", b"[ceiling]\nallow_net = []")])
+        check_routes_within_ceiling(own(line), [CEILING, parse("/usr/sandbox.toml", b"[ceiling]\nallow_net = []")])

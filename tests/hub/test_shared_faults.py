@@ -16,7 +16,7 @@ import requests
 import trustme
 
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.policy.terms import shard_of
+from sandbox_kernel.policy.remote_policy import shard_of
 from tests.support import daemons
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet

@@ -17,7 +17,8 @@ from sandbox_kernel.api import telemetry as insight
 from sandbox_kernel.api.operations import grammar, offered
 from sandbox_kernel.magics import syntax
 from sandbox_kernel.mcp import toolsets
-from sandbox_kernel.policy import clusters, regions, schema, secrets, spawn
+from sandbox_kernel.policy import regions, schema, secrets, spawn
+from sandbox_kernel.policy import regions as clusters
 from sandbox_kernel.store import metrics
 from tests.support.snippets import DOCS, prose
 

@@ -16,7 +16,7 @@ from sandbox_kernel.api.shared_gateway import SharedClient
 from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Volume
 from sandbox_kernel.engines.remote import Remote
 from sandbox_kernel.policy.regions import Region
-from sandbox_kernel.policy.terms import SharedGateway
+from sandbox_kernel.policy.remote_policy import SharedGateway
 
 from . import daemons
 from .snippets import snippet

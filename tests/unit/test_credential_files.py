@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 from dotenv import dotenv_values
 
-from sandbox_kernel.policy.credential_files import NOTICE, Kind, kind_of, mask
-from sandbox_kernel.policy.hooks import is_shown_whole
-from sandbox_kernel.policy.known_keys import NAMES, known_scope
+from sandbox_kernel.policy.autorun_files import is_shown_whole
+from sandbox_kernel.policy.credential_files import NOTICE, CredentialKind, kind_of, mask
+from sandbox_kernel.policy.secrets import KNOWN_KEY_NAMES, known_scope
 
 RANDOM = "Zx81kQp0Lm4Tb7Vc2Rw9"
 PEM = f"-----BEGIN PRIVATE KEY-----\nMIIE+vQ/IBADAN\n{RANDOM}\nab/cd+ef==\n-----END PRIVATE KEY-----"
 
 
-def masked(data, kind=Kind.DOTENV, revealed=()):
+def masked(data, kind=CredentialKind.DOTENV, revealed=()):
     data = data.encode() if isinstance(data, str) else data
     return mask(kind, data, lambda name, number: f"PH{number}", lambda name: name in revealed)
 
@@ -167,19 +167,22 @@ def test_no_arrangement_of_lines_shows_a_key_that_python_dotenv_would_load():
 
 def test_a_template_keeps_its_examples_and_loses_real_keys():
     examples = "API_KEY=your-key-here\nDB=postgres://user:password@db/x\n# TOKEN=change-me\n"
-    assert masked(examples, Kind.TEMPLATE) is None
-    assert masked(f"{examples}REAL_KEY={RANDOM}\n", Kind.TEMPLATE).text == f"{examples}REAL_KEY=PH1\n"
+    assert masked(examples, CredentialKind.TEMPLATE) is None
+    assert masked(f"{examples}REAL_KEY={RANDOM}\n", CredentialKind.TEMPLATE).text == f"{examples}REAL_KEY=PH1\n"
 
 
 def test_settings_lose_only_their_logins():
     kept = '[core]\n\tbare = false\n[branch "secret-token"]\n\tmerge = refs/heads/secret-token\n'
     kept += "[remote]\n\turl = ssh://git@a.test/r\n//a.test/:_authToken=${NPM_TOKEN}\n"
-    assert masked(kept, Kind.SETTINGS) is None
+    assert masked(kept, CredentialKind.SETTINGS) is None
     logins = f'[url "https://{RANDOM}@a.test/"]\n\turl = https://ann:pw@a.test/r\n'
     logins += (
         "\textraheader = AUTHORIZATION: basic abc\n\thelper = !echo password=abc\n//a.test/:_authToken=abc\n_auth=abc\n"
     )
-    assert masked(kept + logins, Kind.SETTINGS).text == kept + '[url "https://a.test/"]\n\turl = https://a.test/r\n'
+    assert (
+        masked(kept + logins, CredentialKind.SETTINGS).text
+        == kept + '[url "https://a.test/"]\n\turl = https://a.test/r\n'
+    )
 
 
 def test_a_very_large_file_is_hidden_whole_unless_it_is_data():
@@ -188,21 +191,30 @@ def test_a_very_large_file_is_hidden_whole_unless_it_is_data():
 
 
 def test_only_a_private_key_is_hidden_among_certificates():
-    assert masked(PEM, Kind.PRIVATE_KEY).text == NOTICE
-    assert masked(PEM.replace("PRIVATE KEY", "CERTIFICATE"), Kind.PRIVATE_KEY) is None
+    assert masked(PEM, CredentialKind.PRIVATE_KEY).text == NOTICE
+    assert masked(PEM.replace("PRIVATE KEY", "CERTIFICATE"), CredentialKind.PRIVATE_KEY) is None
 
 
 @pytest.mark.parametrize(
     ("kind", "names"),
     [
-        (Kind.DOTENV, ".env .ENV .env.local .env_prod prod.env a.env.prod .envrc .Renviron .streamlit/secrets.toml"),
-        (Kind.DOTENV, ".env~ .env.bak #.env# .~.env .env-checkpoint prod-checkpoint.env prod-Copy1.env .env.txt"),
-        (Kind.DOTENV, "env env.disabled env.bak .secrets secrets.toml .secrets.toml .secrets.local.toml"),
+        (
+            CredentialKind.DOTENV,
+            ".env .ENV .env.local .env_prod prod.env a.env.prod .envrc .Renviron .streamlit/secrets.toml",
+        ),
+        (
+            CredentialKind.DOTENV,
+            ".env~ .env.bak #.env# .~.env .env-checkpoint prod-checkpoint.env prod-Copy1.env .env.txt",
+        ),
+        (CredentialKind.DOTENV, "env env.disabled env.bak .secrets secrets.toml .secrets.toml .secrets.local.toml"),
         (None, "env.yml env_data.parquet secrets.py secretary.toml .secrets.baseline"),
-        (Kind.TEMPLATE, ".env.example .env.sample example.env"),
-        (Kind.WHOLE, ".netrc _netrc .netrc.bak .pypirc .git-credentials .aws/credentials .env.swp .prod.env.swp"),
-        (Kind.SETTINGS, ".npmrc .git/config .git/modules/a/config"),
-        (Kind.PRIVATE_KEY, "id_rsa a.pem a-checkpoint.pem deploy_key .ssh/work service-account.json"),
+        (CredentialKind.TEMPLATE, ".env.example .env.sample example.env"),
+        (
+            CredentialKind.WHOLE,
+            ".netrc _netrc .netrc.bak .pypirc .git-credentials .aws/credentials .env.swp .prod.env.swp",
+        ),
+        (CredentialKind.SETTINGS, ".npmrc .git/config .git/modules/a/config"),
+        (CredentialKind.PRIVATE_KEY, "id_rsa a.pem a-checkpoint.pem deploy_key .ssh/work service-account.json"),
         (None, "env.py conda.env.yml .environment environment.yml config a/config credentials id_1.jpg .a.py.swp"),
     ],
 )
@@ -224,5 +236,5 @@ def test_the_manual_lists_each_well_known_key_with_its_hosts():
         [re.findall("`(.+?)`", cell) for cell in line.split("|")[1:3]] for line in table.splitlines() if "`" in line
     ]
     listed = {name: [f"{host}:443" for host in hosts] for names, hosts in rows for name in names}
-    assert listed == {name: list(map(str, known_scope(name).hosts)) for name in NAMES}
+    assert listed == {name: list(map(str, known_scope(name).hosts)) for name in KNOWN_KEY_NAMES}
     assert known_scope("DB_PASSWORD") is None

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sandbox_kernel.planning import conda
-from sandbox_kernel.policy.credentials import first_key, looks_like_a_key
+from sandbox_kernel.policy.credential_files import first_key, looks_like_a_key
 
 
 @pytest.mark.parametrize(

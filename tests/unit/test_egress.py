@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from sandbox_kernel.egress import forwarding, gate, http_server
 from sandbox_kernel.egress.errors import Blocked
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
-from sandbox_kernel.policy.network import NetworkPolicy
+from sandbox_kernel.policy.network import NetworkPolicy, read_proxy
 from sandbox_kernel.policy.rules import Rule, parse_entry
-from sandbox_kernel.policy.upstream import read_proxy
 from sandbox_kernel.wire.http import MAX_HEAD_BYTES
 from tests.support.rig import (
     CONNECTED,

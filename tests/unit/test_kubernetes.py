@@ -15,8 +15,7 @@ from sandbox_kernel.engines.kubernetes import kubeconfig as access
 from sandbox_kernel.engines.kubernetes import pod as status
 from sandbox_kernel.engines.kubernetes.api import ClusterApi
 from sandbox_kernel.engines.kubernetes.pod_scripts import setup_server
-from sandbox_kernel.policy.clusters import Cluster, SharedClaim, Toleration
-from sandbox_kernel.policy.regions import Region
+from sandbox_kernel.policy.regions import Cluster, Region, SharedClaim, Toleration
 from sandbox_kernel.policy.schema import parse
 from sandbox_kernel.policy.settings import resolve
 

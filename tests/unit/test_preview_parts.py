@@ -31,7 +31,7 @@ def test_where_a_reply_is_cut_makes_no_difference(words, data):
 @pytest.mark.parametrize("route", ["", "ann", "Ann.B@x-y.test/second", "%C3%A9%20%25"])
 def test_a_label_holds_the_hubs_route(route):
     found = previews.read_host(f"{previews.label(KEY, route)}.previews.test:8443".upper())
-    assert found == previews.OwnHost(KEY, route, "previews.test")
+    assert found == previews.PreviewHost(KEY, route, "previews.test")
 
 
 @pytest.mark.parametrize("label", ["-2e-2e", "a-2f-2e-2e-2fb", "-2fa", "a-2", "a-zz"])

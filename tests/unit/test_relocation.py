@@ -9,7 +9,7 @@ import pytest
 from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.gateway.state.carrier import merge
 from sandbox_kernel.hostfs.file_info import birth_time
-from sandbox_kernel.policy.mounts import Share
+from sandbox_kernel.policy.mounts import MountSpec
 from sandbox_kernel.policy.rules import parse_entry
 from sandbox_kernel.store import saved_policy
 from sandbox_kernel.store.folder_move import FolderMove
@@ -94,8 +94,8 @@ def test_a_symlink_in_a_folders_place_hands_its_records_only_to_a_new_folder(pla
 def test_shares_and_keys_move_but_a_chosen_target_stays(places, tmp_path):
     old, new, store = tmp_path / "old", tmp_path / "new", Store(places)
     (old / "notes").mkdir(parents=True)
-    saved_policy.save_mount(store, f"{old}/notes", Share(f"{old}/data", f"{old}/data", "ro"))
-    saved_policy.save_mount(store, f"{old}/notes", Share("/mnt/models", f"{old}/models", "ro"))
+    saved_policy.save_mount(store, f"{old}/notes", MountSpec(f"{old}/data", f"{old}/data", "ro"))
+    saved_policy.save_mount(store, f"{old}/notes", MountSpec("/mnt/models", f"{old}/models", "ro"))
     key_records(places.state).choose(f"{old}/notes", "default", "PASSWORD", None)
     KnownFolders(places).follow(f"{old}/notes")
     old.rename(new)

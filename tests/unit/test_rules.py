@@ -5,10 +5,9 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from sandbox_kernel.policy.addresses import Reach, classify
-from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint, parse_host
+from sandbox_kernel.policy.hosts import AddressClass, Endpoint, classify, parse_endpoint, parse_host
 from sandbox_kernel.policy.rules import Rule, parse_entry
-from sandbox_kernel.policy.units import parse_duration, parse_size
+from sandbox_kernel.policy.values import parse_duration, parse_size
 from sandbox_kernel.text import format_size
 
 LONGEST_NAME = ".".join(["a" * 63] * 3 + ["b" * 61])
@@ -82,14 +81,14 @@ def test_a_port_is_plain_digits_in_range(port):
 
 
 RANGES = {
-    Reach.PRIVATE: """10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 172.16.0.0/12 192.168.0.0/16 192.0.2.0/24
+    AddressClass.PRIVATE: """10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 172.16.0.0/12 192.168.0.0/16 192.0.2.0/24
         198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 ::1/128 fc00::/7 2001:db8::/32 3fff::/20
         ::ffff:10.0.0.0/104""",
-    Reach.SPECIAL: """0.0.0.0/8 169.254.0.0/16 192.0.0.0/24 192.88.99.0/24 224.0.0.0/4 240.0.0.0/4
+    AddressClass.SPECIAL: """0.0.0.0/8 169.254.0.0/16 192.0.0.0/24 192.88.99.0/24 224.0.0.0/4 240.0.0.0/4
         100.100.100.200/32 168.63.129.16/32 ::/96 ::ffff:169.254.0.0/112 64:ff9b::/96 64:ff9b:1::/48 1000::/4
         2001::/23 2002::/16 4000::/2 fd00:ec2::/32 fe80::/10 fec0::/10 ff00::/8""",
     # The neighbours of the ranges above.
-    Reach.PUBLIC: """1.0.0.0/8 9.0.0.0/8 11.0.0.0/8 100.63.0.0/16 100.128.0.0/16 126.0.0.0/8 128.0.0.0/8
+    AddressClass.PUBLIC: """1.0.0.0/8 9.0.0.0/8 11.0.0.0/8 100.63.0.0/16 100.128.0.0/16 126.0.0.0/8 128.0.0.0/8
         169.253.0.0/16 169.255.0.0/16 172.15.0.0/16 172.32.0.0/16 192.0.1.0/24 192.0.3.0/24 192.167.0.0/16
         192.169.0.0/16 198.17.0.0/16 198.20.0.0/16 223.0.0.0/8 2000::/16 2001:200::/23 2001:db9::/32
         2003::/16 3fff:f000::/20 ::ffff:11.0.0.0/104""",

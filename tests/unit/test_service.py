@@ -13,15 +13,14 @@ from sandbox_kernel import SandboxError
 from sandbox_kernel.api.shared_gateway import SubmitAccessRequest, VolumeTarget
 from sandbox_kernel.cli.admin import _as_cell
 from sandbox_kernel.engines import Mount
-from sandbox_kernel.policy import service
-from sandbox_kernel.policy.bounded import bounded
+from sandbox_kernel.policy import shared_gateway as service
+from sandbox_kernel.policy.ceilings import under_remote_policy
 from sandbox_kernel.policy.gpus import Gpus
 from sandbox_kernel.policy.hosts import parse_endpoint
-from sandbox_kernel.policy.hub import hub_rules
 from sandbox_kernel.policy.network import NetworkPolicy
-from sandbox_kernel.policy.rules import parse_entry
+from sandbox_kernel.policy.remote_policy import read_url, shard_of
+from sandbox_kernel.policy.rules import hub_rules, parse_entry
 from sandbox_kernel.policy.settings import resolve
-from sandbox_kernel.policy.terms import read_url, shard_of
 from sandbox_kernel.shared_gateway import accounts, ops, start_box
 from sandbox_kernel.shared_gateway.database import ServiceDatabase
 from sandbox_kernel.shared_gateway.hub import HubIdentity
@@ -164,7 +163,7 @@ def test_a_user_gets_no_more_gpus_than_are_offered(tmp_path, keys, by_default, m
     offers = LoadedSettings(str(file))
     offer = offers.offer(offers.settings.choose((), "default"), ())
     for own, expected in (({}, by_default), ({"gpus": "all"}, most), ({"gpus": 0}, Gpus())):
-        users = bounded(resolve([], "default", own), offer.terms("ada", "", {}, ""))
+        users = under_remote_policy(resolve([], "default", own), offer.terms("ada", "", {}, ""))
         assert offer.gpus(users.profile.gpus.at_most(users.most_gpus).count) == expected
     assert offer.gpus(1000) == most  # whatever a user's own gateway asks for
 

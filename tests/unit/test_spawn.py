@@ -6,12 +6,13 @@ from ipaddress import ip_address
 import pytest
 
 from sandbox_kernel.api.operations import OPERATIONS
-from sandbox_kernel.policy import links, spawn
+from sandbox_kernel.policy import hosts as links
+from sandbox_kernel.policy import spawn
 from sandbox_kernel.policy.access import Principal, Role, Target, authorize
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.rules import Rule, parse_entry
-from sandbox_kernel.policy.spawn import Size, SpawnPolicy, Wish
+from sandbox_kernel.policy.spawn import ChildRequest, ChildSize, SpawnPolicy
 
 MIB = 1 << 20
 POLICY = SpawnPolicy(at_once=3, in_all=5, depth=2, total_memory=600 * MIB, total_cpus=1.5, memory=256 * MIB)
@@ -22,15 +23,27 @@ NEVER |= {"share", "unshare", "secrets-set"}
 @pytest.mark.parametrize(
     ("wish", "held", "ceiling", "given", "says"),
     [
-        (Wish(), [], {}, (256, 1, 3600), []),
-        (Wish(64 * MIB, 0.5, 5), [], {}, (64, 0.5, 5), []),
-        (Wish(999 * MIB, 8, 7200), [], {}, (256, 1, 3600), ["memory is 256MiB", "cpus is 1 and not 8", "is 3600s"]),
-        (Wish(), [Size(500 * MIB, 1.2)], {}, (100, 0.3, 3600), ["100MiB and not 256MiB", "family has left"]),
-        (Wish(200 * MIB), [], {"memory": 128 * MIB, "lifetime": 60}, (128, 1, 60), ["memory is 128MiB"]),
+        (ChildRequest(), [], {}, (256, 1, 3600), []),
+        (ChildRequest(64 * MIB, 0.5, 5), [], {}, (64, 0.5, 5), []),
+        (
+            ChildRequest(999 * MIB, 8, 7200),
+            [],
+            {},
+            (256, 1, 3600),
+            ["memory is 256MiB", "cpus is 1 and not 8", "is 3600s"],
+        ),
+        (
+            ChildRequest(),
+            [ChildSize(500 * MIB, 1.2)],
+            {},
+            (100, 0.3, 3600),
+            ["100MiB and not 256MiB", "family has left"],
+        ),
+        (ChildRequest(200 * MIB), [], {"memory": 128 * MIB, "lifetime": 60}, (128, 1, 60), ["memory is 128MiB"]),
     ],
 )
 def test_a_wish_is_clamped_and_each_cut_is_named(wish, held, ceiling, given, says):
-    found = spawn.allot(POLICY, ceiling, wish, held, 4, 2)
+    found = spawn.allocate(POLICY, ceiling, wish, held, 4, 2)
     assert (found.size.memory / MIB, found.size.cpus, found.lifetime) == given
     assert [words in note for words, note in zip(says, found.notes, strict=True)] == [True] * len(says)
 
@@ -40,14 +53,14 @@ def test_a_wish_is_clamped_and_each_cut_is_named(wish, held, ceiling, given, say
     [
         ([], 0, 3, "depth"),
         ([], 5, 1, "in_all"),
-        ([Size(64 * MIB, 0.1)] * 3, 3, 1, "at_once"),
-        ([Size(550 * MIB, 0.1)], 1, 1, "total_memory"),
-        ([Size(64 * MIB, 0.7), Size(64 * MIB, 0.8)], 2, 1, "total_cpus"),
+        ([ChildSize(64 * MIB, 0.1)] * 3, 3, 1, "at_once"),
+        ([ChildSize(550 * MIB, 0.1)], 1, 1, "total_memory"),
+        ([ChildSize(64 * MIB, 0.7), ChildSize(64 * MIB, 0.8)], 2, 1, "total_cpus"),
     ],
 )
 def test_a_family_with_no_room_is_told_which_key_to_raise(held, spawned, depth, key):
-    with pytest.raises(spawn.NoRoom) as caught:
-        spawn.allot(POLICY, {}, Wish(), held, spawned, depth)
+    with pytest.raises(spawn.BudgetExceeded) as caught:
+        spawn.allocate(POLICY, {}, ChildRequest(), held, spawned, depth)
     assert (caught.value.reason, f"`{key}`" in caught.value.hint) == ("spawn_limit", True)
 
 
@@ -105,4 +118,4 @@ def test_only_a_link_opens_a_sandboxs_name_and_deny_rules_close_it():
 
 @pytest.mark.parametrize(("name", "host"), [("My.db", "my.db"), ("box:a:1", "1.a.box"), ("a..b", "0a1b")])
 def test_every_sandbox_has_a_host_name(name, host):
-    assert links.host_for(name, "0a1b") == f"{host}.sandbox.internal"
+    assert links.peer_host_name(name, "0a1b") == f"{host}.sandbox.internal"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sandbox_kernel.egress import proxy, tls
 from sandbox_kernel.guest.agent.dns_stub import DnsQuestion
-from sandbox_kernel.policy import hello
+from sandbox_kernel.policy import sni as hello
 from sandbox_kernel.policy.hosts import parse_host
 from tests.support.rig import OK, PUBLIC, Rig, client_hello, status
 

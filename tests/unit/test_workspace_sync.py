@@ -20,7 +20,7 @@ from sandbox_kernel.gateway.workspace_sync.sync_pass import OVER_LIMIT, SyncBudg
 from sandbox_kernel.guest.files import sync
 from sandbox_kernel.hostfs.safe_dir import CASE_COLLISION
 from sandbox_kernel.hostfs.write_history import inode_of
-from sandbox_kernel.planning import Synced
+from sandbox_kernel.planning import SyncedVolume
 from sandbox_kernel.planning.masking import MaskedFiles, SharedFolder
 from sandbox_kernel.store.key_records import KeyRecords
 from sandbox_kernel.wire import records
@@ -59,8 +59,10 @@ class Rig:
         self.here, self.there, self.replaced = folder / "here", folder / "there", folder / "replaced"
         self.here.mkdir()
         self.there.mkdir()
-        monkeypatch.setattr(Synced, "door", str(self.there))
-        self.synced = Synced(str(self.here), "v", True, inode_of(self.here.stat()), is_users=True, keeps_replaced=True)
+        monkeypatch.setattr(SyncedVolume, "door", str(self.there))
+        self.synced = SyncedVolume(
+            str(self.here), "v", True, inode_of(self.here.stat()), is_users=True, keeps_replaced=True
+        )
         self.account, self.pair, self.far = SyncBudget(self.replaced, 1 << 20), synced_folder.SyncedFolder(), None
         self.meddle, self.on_request, self._loop = lambda data: data, lambda action: None, loop
         self.masked = None

@@ -6,7 +6,7 @@ import click
 
 from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE
-from ...policy.units import parse_duration
+from ...policy.values import parse_duration
 from .. import terminal
 
 

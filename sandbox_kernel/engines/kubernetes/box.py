@@ -10,7 +10,7 @@ import msgspec
 
 from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
-from ...policy.clusters import KUBERNETES
+from ...policy.regions import KUBERNETES
 from ...text import format_size
 from ..base import Box, BoxSpec, Counters, EngineUnavailable, Usage
 from ..containers import is_gvisor

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from ...policy.clusters import KUBERNETES
-from ...policy.regions import Region
+from ...policy.regions import KUBERNETES, Region
 from ..base import Box, BoxContext, BoxSpec, Capabilities, Engine, Progress
 from . import kubeconfig
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import suggest
-from ...policy.clusters import Cluster
 from ...policy.folders import with_home
+from ...policy.regions import Cluster
 from ...text import printable, quoted
 from ..base import EngineUnavailable
 

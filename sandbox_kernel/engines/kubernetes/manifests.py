@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...errors import SandboxError
-from ...policy.clusters import Cluster, SharedClaim
 from ...policy.folders import within
 from ...policy.gpus import ALL, Gpus
+from ...policy.regions import Cluster, SharedClaim
 from ...text import printable, quoted
 from ...wire.records import NAME_SERVER, RUN_FOLDER
 from ..base import RUN_FOLDER_SIZE, BoxContext, BoxSpec, Limits, Mask, Mount

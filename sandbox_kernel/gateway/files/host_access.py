@@ -9,8 +9,8 @@ from ...errors import SandboxError
 from ...hostfs.credentials import holds_credentials
 from ...planning import Plan
 from ...planning.host import is_environment
+from ...policy.autorun_files import is_in_autorun_file, is_shown_whole
 from ...policy.folders import SYSTEM, with_home, within
-from ...policy.hooks import is_in_hook, is_shown_whole
 from ...store.write_history import GuestWriteHistory
 from .client import printable_path
 
@@ -59,7 +59,7 @@ class AllowedPaths:
         if is_there and self._holds_credentials(path):
             return "it holds your credentials, which the sandbox's file would replace"
         is_module = path.endswith(_MODULES) and any(within(path, folder) for folder in self._host.sources)
-        if is_module or is_in_hook(path.removeprefix(self._root or "")):
+        if is_module or is_in_autorun_file(path.removeprefix(self._root or "")):
             return RUN_BY_HOST
         return RUN_BY_HOST if is_there and (is_environment(path) or self._marks.protected_holding(path)) else None
 

@@ -17,8 +17,8 @@ from ...api.messages import Event
 from ...errors import SandboxError
 from ...hostfs.safe_dir import MAX_DEPTH, MAX_ENTRIES, AtomicFile, FileStat, SafeDir
 from ...hostfs.transaction import Backup
+from ...policy.autorun_files import ENVIRONMENT_MARKS
 from ...policy.folders import within
-from ...policy.hooks import ENVIRONMENT_MARKS
 from ...text import format_size
 from .client import FileReply, FileToWrite, GuestEntry, GuestFiles, escape_path, file_error, printable_path
 from .host_access import RUN_BY_HOST, AllowedPaths, translate_host_errors

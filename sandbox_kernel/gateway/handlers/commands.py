@@ -16,7 +16,7 @@ from ...api import messages as m
 from ...errors import SandboxError
 from ...planning.etc import expand_home
 from ...policy import values
-from ...policy.units import parse_duration
+from ...policy.values import parse_duration
 from ...text import HeadTailBuffer
 from ...wire import records
 from .. import ends

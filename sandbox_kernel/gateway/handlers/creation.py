@@ -23,7 +23,7 @@ from ...hostfs.settings_files import load_settings
 from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
-from ...policy.units import parse_duration
+from ...policy.values import parse_duration
 from ..call import Call, argument, pair
 from ..family import Seat
 from ..sandbox import Sandbox

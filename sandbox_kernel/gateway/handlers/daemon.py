@@ -16,7 +16,7 @@ async def ping(call: Call, request: m.Request) -> m.Nothing:
 
 async def variables(call: Call, request: ListRequiredEnv) -> RequiredEnv:
     marks = call.gateway.marks
-    return await asyncio.to_thread(planning.wanted_variables, request.caller, request.profile, marks, request.overrides)
+    return await asyncio.to_thread(planning.required_env, request.caller, request.profile, marks, request.overrides)
 
 
 async def narrow(call: Call, request: AgentGrant) -> m.Nothing:

@@ -12,7 +12,7 @@ from ...api import messages as m
 from ...api import telemetry as i
 from ...errors import SandboxError
 from ...policy.access import authorize
-from ...policy.units import parse_duration
+from ...policy.values import parse_duration
 from ...store import history_queries
 from ...text import quoted
 from ..call import Call, argument, pair

@@ -13,8 +13,8 @@ from ...api.lifecycle import UNTIL_DISCONNECT, CreateSandbox, Status
 from ...errors import SandboxError, destroyed, suggest
 from ...planning import Plan
 from ...policy import spawn, values
-from ...policy.rules import Entry
-from ...policy.units import parse_duration
+from ...policy.rules import RuleEntry
+from ...policy.values import parse_duration
 from ...text import printable, quoted
 from .. import family
 from ..call import Call, argument, pair
@@ -90,24 +90,24 @@ def _policy(parent: Sandbox) -> spawn.SpawnPolicy:
     raise SandboxError("forbidden", f"The profile {profile} has no spawn policy.", hint)
 
 
-def _wish(call: Call, request: f.Spawn) -> spawn.Wish:
+def _wish(call: Call, request: f.Spawn) -> spawn.ChildRequest:
     lifetime = request.lifetime
     if lifetime == UNTIL_DISCONNECT and not call.principal.sandbox:  # a magic's connection is for one call
         lifetime = None
-    return spawn.Wish(
+    return spawn.ChildRequest(
         None if request.memory is None else argument("memory", values.size(spawn.LEAST_MEMORY), request.memory),
         None if request.cpus is None else argument("number of CPUs", values.cpus, request.cpus),
         None if lifetime is None else argument("lifetime", parse_duration, lifetime),
     )
 
 
-def _allot(call: Call, policy: spawn.SpawnPolicy, wish: spawn.Wish) -> spawn.Allotment:
+def _allot(call: Call, policy: spawn.SpawnPolicy, wish: spawn.ChildRequest) -> spawn.Allocation:
     settings, budget = call.sandbox.network.rules.settings, call.gateway.families.budget(call.sandbox)
     ceiling = {**settings.limit_ceilings, "lifetime": settings.longest_lifetime}
     depth = len(family.ancestors(call.sandbox)) + 1
     try:
-        return spawn.allot(policy, ceiling, wish, [seat.size for seat in budget.seats], budget.spawned, depth)
-    except spawn.NoRoom as refusal:
+        return spawn.allocate(policy, ceiling, wish, [seat.size for seat in budget.seats], budget.spawned, depth)
+    except spawn.BudgetExceeded as refusal:
         call.record("limit-exceeded", limit="spawn", key=refusal.key)
         raise
 
@@ -143,8 +143,8 @@ def _workspace(plan: Plan, wanted: str, notes: list[str]) -> str:
     return mode
 
 
-async def _rules(parent: Network, written: Sequence[str], notes: list[str]) -> list[Entry]:
-    def is_within(entry: Entry) -> bool:
+async def _rules(parent: Network, written: Sequence[str], notes: list[str]) -> list[RuleEntry]:
+    def is_within(entry: RuleEntry) -> bool:
         policy = parent.gate.policy
         if isinstance(entry, str):
             return (
@@ -173,7 +173,7 @@ def _variables(parent: Network, request: f.Spawn) -> dict[str, str]:
 
 
 def _creation(
-    parent: Sandbox, title: str, policy: spawn.SpawnPolicy, given: spawn.Allotment, image: str, mode: str
+    parent: Sandbox, title: str, policy: spawn.SpawnPolicy, given: spawn.Allocation, image: str, mode: str
 ) -> CreateSandbox:
     """The parent's request, less all that would outlast the child or that it could write."""
     plan = parent.planned

@@ -16,7 +16,8 @@ from ...api.lifecycle import UNTIL_DISCONNECT, CreateSandbox
 from ...engines import Image, TarMembers
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
-from ...planning import limits, stand_in
+from ...planning import host_image as stand_in
+from ...planning import limits
 from ...policy import values
 from ...policy.folders import LAYER
 from ...policy.regions import HOST_IMAGE
@@ -102,7 +103,7 @@ async def delete(call: Call, request: i.DeleteImage) -> i.Image:
 async def find_stand_in(call: Call, request: i.FindFallbackImage) -> i.FallbackImage:
     def find() -> i.FallbackImage:
         settings, _ = load_settings(request.caller, request.profile, {}, call.gateway.marks)
-        return stand_in.find(settings, request.program, request.caller, call.gateway.places)
+        return stand_in.find_fallback_image(settings, request.program, request.caller, call.gateway.places)
 
     return await asyncio.to_thread(find)
 
@@ -220,7 +221,7 @@ def _with_python(call: Call, request: i.BuildImage, settings: Settings, shelf: S
     """Blocks. An image for the door, where `host` cannot be one. The last resort is that of the first step."""
     name = settings.profile.image
     if name == HOST_IMAGE:
-        name = stand_in.find(settings, None, request.caller, call.gateway.places).name
+        name = stand_in.find_fallback_image(settings, None, request.caller, call.gateway.places).name
     is_to_come = name.startswith(i.FALLBACK_IMAGE_PREFIX) or is_same_name(name, request.name)
     return first.id.removeprefix("sha256:") if is_to_come and not shelf.images.find(name) else name
 

@@ -9,7 +9,7 @@ from ...api import telemetry as i
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
 from ...planning.remote_settings import apply_remote_policy
-from ...policy.quotas import Standing
+from ...policy.quotas import QuotaStatus
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
 from ...store import history_queries
@@ -89,7 +89,7 @@ async def _settings(call: Call, caller: m.Caller, profile: str) -> Settings:
     return (await asyncio.to_thread(load_settings, caller, profile, {}, call.gateway.marks))[0]
 
 
-def _describe(standing: Standing) -> i.QuotaUsage:
+def _describe(standing: QuotaStatus) -> i.QuotaUsage:
     quota, renews = standing.quota, calendar.timegm(standing.renews.timetuple()) if standing.renews else None
     used, left = round(standing.used, 9), round(standing.left, 9)
     return i.QuotaUsage(name=quota.name, limit=quota.limit, used=used, left=left, period=quota.period, renews=renews)

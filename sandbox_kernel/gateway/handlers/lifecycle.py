@@ -30,7 +30,7 @@ from ...hostfs.removal import remove_tree
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.settings import Settings
-from ...policy.units import parse_duration
+from ...policy.values import parse_duration
 from ...text import format_duration, format_size, printable, quoted, wellformed
 from .. import family
 from ..call import Call, argument, pair

@@ -37,7 +37,7 @@ def _change(call: Call, request: ChangeMounts) -> Mounts:
         if len(others) >= MAX_MOUNTS:
             raise SandboxError("too_large", f"A folder may have {MAX_MOUNTS} mounts.", "Remove some with --remove.")
         share = argument("mount", read_mount, entry)
-        share = planning.check_remembered(share, folder, others, request.caller, call.gateway.places, marks)
+        share = planning.check_saved_mount(share, folder, others, request.caller, call.gateway.places, marks)
         if within(share.source, folder) and (waiting := reviews.first_change_within(call.gateway.places, share.source)):
             raise SandboxError(
                 "bad_mount",

@@ -24,8 +24,16 @@ from ...api.network import (
 from ...errors import SandboxError
 from ...planning.remote_settings import request_rule
 from ...policy.access import authorize
-from ...policy.amendments import MAX_BY_A_GUEST, MAX_ENTRIES, Amendments
-from ...policy.rules import Entry, Rule, parse_denial, parse_entry, rule_for
+from ...policy.rules import (
+    MAX_BY_A_GUEST,
+    MAX_ENTRIES,
+    Rule,
+    RuleEntry,
+    RuleOverrides,
+    parse_denial,
+    parse_entry,
+    rule_for,
+)
 from ...policy.settings import REQUEST
 from ...store import saved_policy
 from ...text import printable
@@ -53,7 +61,7 @@ async def allow(call: Call, request: n.AllowRules) -> n.NetChange:
     _record(call, "allowed", entries)
     await network.deliver()
     notes = [note for entry in entries if isinstance(entry, str) for note in network.rules.presets[entry].notes]
-    return n.NetChange(describe(call, network), 0, notes + await asyncio.to_thread(planning.warnings, entries))
+    return n.NetChange(describe(call, network), 0, notes + await asyncio.to_thread(planning.rule_warnings, entries))
 
 
 async def revoke(call: Call, request: n.ChangeRules) -> n.NetChange:
@@ -156,26 +164,26 @@ def refuse_beyond_ceiling(network: Network) -> None:
         raise SandboxError("above_ceiling", printable(message), hint)
 
 
-def _is_covered(entry: Entry, denied: Sequence[Entry]) -> bool:
+def _is_covered(entry: RuleEntry, denied: Sequence[RuleEntry]) -> bool:
     """Say whether an allowing rule is one of the denied ones, or names one port of a host that is."""
     return entry in denied or (isinstance(entry, Rule) and Rule(entry.target) in denied)
 
 
 async def read_entries(
-    network: Network, written: Sequence[str], parse: Callable[[str], Entry] = parse_entry
-) -> list[Entry]:
+    network: Network, written: Sequence[str], parse: Callable[[str], RuleEntry] = parse_entry
+) -> list[RuleEntry]:
     entries = [argument("rule", parse, text) for text in written]
     if any(isinstance(entry, str) and entry not in network.rules.presets for entry in entries):
         await network.read_again(entries)
     return entries
 
 
-def _record(call: Call, change: str, entries: Sequence[Entry]) -> None:
+def _record(call: Call, change: str, entries: Sequence[RuleEntry]) -> None:
     call.record("rules-changed", change=change, rules=list(map(str, entries)))
 
 
 async def _check(
-    call: Call, network: Network, entries: Sequence[Entry], amendments: Amendments, reason: str
+    call: Call, network: Network, entries: Sequence[RuleEntry], amendments: RuleOverrides, reason: str
 ) -> tuple[str, str] | None:
     """Refuses a rule that would have no effect, unless it has gone to administrators: then it returns what to say."""
     policy = replace(network.gate.policy, withdrawn=network.rules.expand(amendments.revoked))
@@ -192,7 +200,7 @@ async def _check(
     return None
 
 
-async def _remember(call: Call, entries: Sequence[Entry], keep: bool) -> None:
+async def _remember(call: Call, entries: Sequence[RuleEntry], keep: bool) -> None:
     plan = call.sandbox.network.plan
     source = plan.network_source
     if keep and plan.workspace.path.startswith(f"{plan.folders.scratch}/"):
@@ -215,7 +223,7 @@ async def _follow_grants(call: Call, folder: str) -> None:
 
 
 def describe(call: Call, network: Network) -> n.NetStatus:
-    def texts(entries: Sequence[Entry]) -> list[str]:
+    def texts(entries: Sequence[RuleEntry]) -> list[str]:
         return list(map(str, entries))
 
     rules, amendments, settings = network.rules, network.amendments, network.rules.settings

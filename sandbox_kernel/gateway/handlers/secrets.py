@@ -102,7 +102,7 @@ async def forget(call: Call, request: n.SecretRequest) -> n.Secrets:
     return _describe(network, *["Code that has read the value still has it."] * was_revealed)
 
 
-async def _checked_scope(network: Network, given: Mapping[str, object]) -> secrets.Scope:
+async def _checked_scope(network: Network, given: Mapping[str, object]) -> secrets.SecretScope:
     scope = await asyncio.to_thread(argument, "secret", secrets.read_scope, given)
     for rule in scope.hosts:
         if denial := network.gate.policy.check_rule(rule):

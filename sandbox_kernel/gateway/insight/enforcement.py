@@ -3,29 +3,29 @@
 import math
 
 from ...policy.network import Denial
-from ...policy.quotas import Standing
+from ...policy.quotas import QuotaStatus
 from .account import Account
 
 _SLACK = 4 << 20
 """What a box may still write when storage is used up, so that it can start and clean up."""
 
 
-def report(account: Account, standing: Standing) -> None:
+def report(account: Account, standing: QuotaStatus) -> None:
     quota = standing.quota
     account.sandbox.record("limit-exceeded", limit="quota", quota=quota.name, value=quota.limit, message=standing.cause)
 
 
-def ration_egress(account: Account, standings: list[Standing], counted: int) -> None:
+def ration_egress(account: Account, standings: list[QuotaStatus], counted: int) -> None:
     """`counted` is how much of its own traffic is in those standings."""
     gate = account.sandbox.network.gate
     tightest = min((s for s in standings if s.quota.name == "egress"), key=lambda s: s.left, default=None)
     gate.allowance = counted + tightest.left if tightest else math.inf
     if tightest:
-        spent = Standing(tightest.quota, tightest.quota.limit, tightest.renews)
+        spent = QuotaStatus(tightest.quota, tightest.quota.limit, tightest.renews)
         gate.when_spent = Denial("quota", spent.cause, spent.hint)
 
 
-def enforce(account: Account, standings: list[Standing]) -> None:
+def enforce(account: Account, standings: list[QuotaStatus]) -> None:
     if not (gauge := account.running):
         return
     disk = account.sandbox.patrol.disk

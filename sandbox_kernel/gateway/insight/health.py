@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ...api.telemetry import HealthWarning, Stats
 from ...errors import SandboxError, still_starting
-from ...policy.quotas import Standing
+from ...policy.quotas import QuotaStatus
 from ...text import format_size
 from ..link import Link
 from .account import Account
@@ -71,7 +71,7 @@ async def probe(link: Link) -> HealthWarning | None:
     return None
 
 
-def concerns(found: Stats, standings: list[Standing], expires: float | None) -> Iterator[HealthWarning]:
+def concerns(found: Stats, standings: list[QuotaStatus], expires: float | None) -> Iterator[HealthWarning]:
     for key, used, limit, remedy in (
         ("memory", found.memory + found.spare_memory, found.memory_limit, "Free some (files in /tmp count too)"),
         ("processes", found.processes, found.process_limit, "End some (threads count too)"),

@@ -12,7 +12,7 @@ from ...api.telemetry import UsageAmounts
 from ...errors import SandboxError
 from ...planning import Plan
 from ...policy.access import Principal
-from ...policy.quotas import Quota, Standing
+from ...policy.quotas import Quota, QuotaStatus
 from ...store import history_queries
 from ...store.history import NO_SANDBOX, History, SandboxRow
 from ...store.snapshots.store import SnapshotStore
@@ -104,7 +104,7 @@ class Insight:
         """Write all that is known. A failure is left in `recorder.trouble`."""
         await asyncio.shield(self._tasks.spawn(self._save()))
 
-    async def standings(self, owner: str, quotas: Sequence[Quota], fresh: bool = True) -> list[Standing]:
+    async def standings(self, owner: str, quotas: Sequence[Quota], fresh: bool = True) -> list[QuotaStatus]:
         """Unless `fresh`, they are as last saved."""
         if not quotas:
             return []
@@ -154,7 +154,7 @@ class Insight:
             if any(quotas.values()) or self.recorder.has_events or time.monotonic() >= due:
                 due = time.monotonic() + _SAVE_EVERY
                 await self.save()
-            saved, known = dict(self._saved), dict[tuple[str, Sequence[Quota]], list[Standing]]()
+            saved, known = dict(self._saved), dict[tuple[str, Sequence[Quota]], list[QuotaStatus]]()
             for account, own in quotas.items():
                 try:
                     if (key := (account.source.owner, own)) not in known:

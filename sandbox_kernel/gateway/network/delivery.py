@@ -10,9 +10,8 @@ from ...aio import to_thread_uncancellable
 from ...egress.ca import CertificateAuthority
 from ...errors import SandboxError
 from ...planning import NetworkPlan
-from ...policy.amendments import Amendments
 from ...policy.hosts import parse_endpoint
-from ...policy.rules import Rule
+from ...policy.rules import Rule, RuleOverrides
 from ...wire import records
 from ..link import Link
 
@@ -29,7 +28,7 @@ class Parcel:
     def of(
         cls,
         rules: NetworkPlan,
-        amendments: Amendments,
+        amendments: RuleOverrides,
         env: Container[str],
         authority: CertificateAuthority,
         own: Mapping[str, str],

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...egress.vault import Secret
 from ...planning import NetworkPlan
-from ...policy.rules import Entry
+from ...policy.rules import RuleEntry
 
 if TYPE_CHECKING:
     from .network import Network
@@ -17,7 +17,7 @@ class Heritage:
     """None is all that the parent has, now or later."""
 
     parent: "Network"
-    allow_net: Sequence[Entry] | None
+    allow_net: Sequence[RuleEntry] | None
     secret_names: Collection[str] | None
 
     def rules(self) -> NetworkPlan:

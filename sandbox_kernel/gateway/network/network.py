@@ -17,12 +17,11 @@ from ...egress.vault import Secret
 from ...engines.base import RemoteBox
 from ...engines.poller import POLLER, Watch, file_stamp
 from ...errors import SandboxError
-from ...planning import NetworkPlan, Plan, Stamps, stamps
-from ...policy.amendments import Amendments
+from ...planning import NetworkPlan, Plan, SettingsStamps, settings_stamps
 from ...policy.hosts import Endpoint, Host, parse_endpoint, parse_host
-from ...policy.rules import Entry, Rule
+from ...policy.remote_policy import RemotePolicy
+from ...policy.rules import Rule, RuleEntry, RuleOverrides
 from ...policy.secrets import read_scope
-from ...policy.terms import Terms
 from ...store import saved_policy
 from ...store.net_log import NetLog
 from ...wire.aio import Channel, Duplex
@@ -55,7 +54,7 @@ class Network:
     def __init__(self, names: tuple[str, str, str | None], relay: Relay, log: NetLog) -> None:
         """`names` are the sandbox's id, its name and its kernel's id."""
         _, self._name, self._kernel_id = names
-        self.amendments = Amendments()
+        self.amendments = RuleOverrides()
         self.own_secrets: dict[str, Secret | None] = {}
         """Set or unset while it runs. These take the place of the settings' own."""
         self.own_variables: dict[str, str] = {}
@@ -77,7 +76,7 @@ class Network:
         self._relay, self._lines = relay, Lines()
         self._delivery: Delivery | None = None
         self._coming_authority: asyncio.Future[CertificateAuthority] | None = None
-        self._stamps: Stamps = {}
+        self._stamps: SettingsStamps = {}
         self._trouble: list[str] = []
         self._reading, self._saving = asyncio.Lock(), asyncio.Lock()
 
@@ -88,12 +87,12 @@ class Network:
         return [*ineffective, *of_presets, *self._trouble, *(self._delivery.notes if self._delivery else ())]
 
     @property
-    def revoked(self) -> list[Entry]:
+    def revoked(self) -> list[RuleEntry]:
         """Here, or in an ancestor."""
         return list(dict.fromkeys((*(self.heritage.parent.revoked if self.heritage else ()), *self.amendments.revoked)))
 
     @property
-    def blocked(self) -> list[Entry]:
+    def blocked(self) -> list[RuleEntry]:
         """What the user could allow, and has neither been asked for nor answered."""
         asked = {*self.requests.waiting, *self.requests.tickets}
         unasked = (rule for rule in self.witness.unruled if rule not in asked and not self.requests.is_rejected(rule))
@@ -109,7 +108,7 @@ class Network:
                     self.amendments = await to_thread_uncancellable(
                         saved_policy.restrictions, plan.network_source.store, self._kernel_id
                     )
-                if self.amendments != Amendments():
+                if self.amendments != RuleOverrides():
                     self._relay.notify(
                         "This kernel gave up some or all of its network earlier. See `%sandbox net status`."
                     )
@@ -152,7 +151,7 @@ class Network:
         """With the settings as they now stand."""
         if self.heritage:
             await self.heritage.parent.catch_up()
-        elif stamps(self.plan.network_source.caller) != self._stamps:
+        elif settings_stamps(self.plan.network_source.caller) != self._stamps:
             await self._follow_settings()
 
     async def before_use(self) -> None:
@@ -166,7 +165,7 @@ class Network:
         if self._delivery:
             await self._delivery.arrived()
 
-    async def read_again(self, presets: Iterable[Entry] = ()) -> None:
+    async def read_again(self, presets: Iterable[RuleEntry] = ()) -> None:
         """For the folder's grants, or for presets that are about to be named."""
         if self.heritage:
             await self.heritage.parent.read_again(presets)
@@ -176,7 +175,7 @@ class Network:
             wanted = (*self.rules.presets, *presets)
             self.rules = await to_thread_uncancellable(self.plan.network_source.read, self.rules.settings, wanted)
 
-    async def amend(self, amendments: Amendments) -> int:
+    async def amend(self, amendments: RuleOverrides) -> int:
         """It holds before anything is waited for. Returns how many connections it closed."""
         earlier, self.amendments = self.amendments, amendments
         closed = self.enforce()
@@ -241,7 +240,7 @@ class Network:
         else:
             self._first_reads.close()
 
-    def is_decided(self, entry: Entry) -> bool:
+    def is_decided(self, entry: RuleEntry) -> bool:
         """Whether the rules allow it already, or rule it out."""
         policy = self.gate.policy
         if isinstance(entry, str):
@@ -313,7 +312,7 @@ class Network:
         for text in lines:
             self._relay.notify(text)
 
-    def _amended(self) -> list[Entry]:
+    def _amended(self) -> list[RuleEntry]:
         return [*self.amendments.granted, *self.amendments.revoked]
 
     async def _watch(self) -> None:
@@ -342,7 +341,7 @@ class Network:
             return
         async with self._reading:
             source = self.plan.network_source
-            if (now := await asyncio.to_thread(stamps, source.caller)) == self._stamps and not is_forced:
+            if (now := await asyncio.to_thread(settings_stamps, source.caller)) == self._stamps and not is_forced:
                 return
             earlier = self.rules.settings
             try:
@@ -363,7 +362,7 @@ class Network:
         await self.deliver()
 
 
-def _lent(terms: Terms | None) -> dict[str, Secret]:
+def _lent(terms: RemotePolicy | None) -> dict[str, Secret]:
     """A shared gateway's secrets. The values here are placeholders too, which only it can replace."""
     lent = terms.secrets.items() if terms else ()
     return {name: Secret(read_scope(scope), value, "the shared gateway") for name, (scope, value) in lent}

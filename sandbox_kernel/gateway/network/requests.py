@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ...errors import SandboxError
 from ...policy.hosts import Endpoint
-from ...policy.rules import Entry, Rule
+from ...policy.rules import Rule, RuleEntry
 from ...text import quoted
 
 MAX_WAITING = 20
@@ -27,12 +27,12 @@ class Request:
 
 class Requests:
     def __init__(self) -> None:
-        self._waiting: dict[Entry, Request] = {}
+        self._waiting: dict[RuleEntry, Request] = {}
         self._tickets: dict[Rule, float] = {}
-        self._rejected: set[Entry] = set()
+        self._rejected: set[RuleEntry] = set()
 
     @property
-    def waiting(self) -> dict[Entry, Request]:
+    def waiting(self) -> dict[RuleEntry, Request]:
         self._waiting = {entry: r for entry, r in self._waiting.items() if r.held or r.expires > time.time()}
         return self._waiting
 
@@ -41,10 +41,10 @@ class Requests:
         """Each is good for one connection."""
         return [rule for rule, expires in self._tickets.items() if expires > time.time()]
 
-    def is_rejected(self, entry: Entry) -> bool:
+    def is_rejected(self, entry: RuleEntry) -> bool:
         return entry in self._rejected or (isinstance(entry, Rule) and Rule(entry.target) in self._rejected)
 
-    def file(self, entry: Entry, reason: str) -> Request:
+    def file(self, entry: RuleEntry, reason: str) -> Request:
         """One that is there already is left as it is, so that it cannot change under the user's eyes."""
         if self.is_rejected(entry):
             raise SandboxError(
@@ -54,7 +54,7 @@ class Requests:
             raise SandboxError("too_large", f"{MAX_WAITING} requests are waiting already.", "Have them answered first.")
         return self._waiting.setdefault(entry, Request(reason, time.time() + LIFETIME))
 
-    def find(self, entry: Entry) -> Request:
+    def find(self, entry: RuleEntry) -> Request:
         if entry not in self.waiting:
             raise SandboxError(
                 "no_request",
@@ -81,7 +81,7 @@ class Requests:
             self._tickets[rule] = time.time() + LIFETIME
         self._waiting.pop(rule).answered.set()
 
-    def reject(self, entry: Entry) -> None:
+    def reject(self, entry: RuleEntry) -> None:
         """Turn a rule down for good, and let go of any connections that wait for it."""
         if request := self._waiting.pop(entry, None):
             request.answered.set()
@@ -91,7 +91,7 @@ class Requests:
         rule = next((rule for rule in self.tickets if rule.allows(endpoint)), None)
         return rule is not None and bool(self._tickets.pop(rule))
 
-    def settle(self, is_decided: Callable[[Entry], bool]) -> None:
+    def settle(self, is_decided: Callable[[RuleEntry], bool]) -> None:
         """Drop those that the rules now answer, one way or the other."""
         for entry in list(filter(is_decided, self._waiting)):
             self._waiting.pop(entry).answered.set()

@@ -4,8 +4,7 @@ import json
 from collections.abc import Sequence
 
 from ...api.network import LogEntry, Suggestion
-from ...policy.hosts import parse_endpoint
-from ...policy.links import is_link
+from ...policy.hosts import is_peer_link, parse_endpoint
 from ...policy.network import GRANTABLE, entry_for
 from .journal import OTHERS
 
@@ -13,7 +12,7 @@ from .journal import OTHERS
 def suggest_rules(entries: Sequence[LogEntry]) -> Suggestion:
     """What was refused is listed but left off: the code chose those names."""
     named = [entry for entry in entries if entry.host != OTHERS and not entry.host.startswith("-")]
-    used = [entry for entry in named if entry.decision == "allowed" and entry.count and not is_link(entry.host)]
+    used = [entry for entry in named if entry.decision == "allowed" and entry.count and not is_peer_link(entry.host)]
     allowed = sorted({entry.reason if entry.reason.startswith("@") else _rule(entry) for entry in used})
     refused = (entry for entry in named if entry.decision == "blocked" and entry.reason in GRANTABLE)
     blocked = sorted(set(map(_rule, refused)) - set(allowed))

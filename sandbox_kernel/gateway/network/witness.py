@@ -9,10 +9,9 @@ from ...api.network import Decision
 from ...egress.gate import TrafficCount
 from ...errors import SandboxError
 from ...planning import NetworkPlan
-from ...policy.hosts import Endpoint, format_host, is_localhost
-from ...policy.links import is_link
+from ...policy.hosts import Endpoint, format_host, is_localhost, is_peer_link
 from ...policy.network import GRANTABLE, Denial, NetworkPolicy, entry_for
-from ...policy.rules import WEB_PORTS, Entry, Rule
+from ...policy.rules import WEB_PORTS, Rule, RuleEntry
 from ...policy.settings import Settings
 from ...text import printable
 from ..relay import Relay, Turn
@@ -124,7 +123,7 @@ class Witness:
             return []
         return sorted(ports or WEB_PORTS)
 
-    def file(self, entry: Entry, reason: str, by: str) -> Request:
+    def file(self, entry: RuleEntry, reason: str, by: str) -> Request:
         is_new = entry not in self._requests.waiting
         request = self._requests.file(entry, reason)
         if is_new:
@@ -167,7 +166,7 @@ class Witness:
     def opened(self, endpoint: Endpoint) -> None:
         allowing = (rule for rule in self.policy.allow if rule.allows(endpoint))
         rule = min(allowing, key=lambda rule: rule.preset is not None, default=None)
-        reason = "link" if is_link(endpoint.host) else str(rule.preset or rule) if rule else "once"
+        reason = "link" if is_peer_link(endpoint.host) else str(rule.preset or rule) if rule else "once"
         self._count(format_host(endpoint.host), endpoint.port, "allowed", reason)
 
     def tally(self, endpoint: Endpoint) -> TrafficCount:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from ...engines import Overmount
 from ...engines.poller import Watch, entry_stamp
 from ...errors import SandboxError
-from ...planning import Pin, Plan
-from ...planning.masking import Spot
+from ...planning import PinnedPath, Plan
+from ...planning.masking import StandInMount
 from ...policy.folders import within
 
 
@@ -90,7 +90,7 @@ class Covers:
             covered.inode = None
         return bool(changed)
 
-    def _is_mounted(self, spot: Spot) -> bool:
+    def _is_mounted(self, spot: StandInMount) -> bool:
         """Whether the box has that file by a mount. A sync sends the stand-in by itself."""
         return not (self._plan.box.synced and within(spot.real, self._plan.workspace.path))
 
@@ -118,14 +118,14 @@ class Covers:
         return found
 
 
-def _for_spot(spot: Spot, inode: int | None) -> _Covered:
+def _for_spot(spot: StandInMount, inode: int | None) -> _Covered:
     return _Covered(spot.file, inode, list(spot.targets), True, spot.stand_in)
 
 
-def _hold(path: str) -> Pin | None:
+def _hold(path: str) -> PinnedPath | None:
     """While a file is open, its successor cannot be given the same inode."""
     try:
-        return Pin(path)
+        return PinnedPath(path)
     except SandboxError:
         return None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from ...engines.poller import entry_stamp
 from ...hostfs.search import shared_search
 from ...planning import Plan
-from ...policy.hooks import is_unprotected
+from ...policy.autorun_files import is_unprotected
 
 
 class NewHooks:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ...aio import to_thread_uncancellable
 from ...engines.poller import POLLER
 from ...errors import SandboxError
-from ...planning import Attached, Plan
+from ...planning import AttachedVolume, Plan
 from ...text import format_size, printable, some_of
 from ..link import Link
 from ..relay import CellSummary, Relay, Turn
@@ -273,7 +273,7 @@ class Patrol:
                 await self.catch_up()
             await to_thread_uncancellable(self.disk.is_over, limit, skipped, link.box, True)
 
-    async def _mind_capacity(self, watched: _Watched, volume: Attached, capacity: int) -> None:
+    async def _mind_capacity(self, watched: _Watched, volume: AttachedVolume, capacity: int) -> None:
         """As for the disk: a warning and an interrupt, and then the box's end."""
         link, meter, has_warned = watched.link, DiskMeter(counts_all=True), False
         meter.include([str(volume.folder)])

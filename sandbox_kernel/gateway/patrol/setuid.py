@@ -11,7 +11,7 @@ import time
 
 from ...errors import SandboxError
 from ...hostfs.disk_use import walk_disk_use
-from ...planning import Pin, Plan
+from ...planning import PinnedPath, Plan
 from ...policy.folders import within
 
 _OWNER_LISTS = stat.S_IRUSR | stat.S_IXUSR
@@ -51,7 +51,7 @@ class SetuidFiles:
 
     def _clear(self, path: str) -> bool:
         since = min((moment for top, moment in self._since.items() if within(path, top)), default=None)
-        with contextlib.suppress(SandboxError, OSError), contextlib.closing(Pin(path)) as pin:
+        with contextlib.suppress(SandboxError, OSError), contextlib.closing(PinnedPath(path)) as pin:
             found = os.fstat(pin.descriptor)
             if since and found.st_ctime >= since and stat.S_ISREG(found.st_mode) and found.st_mode & self._bits:
                 _change_mode(pin, found.st_mode & ~self._bits)
@@ -59,7 +59,7 @@ class SetuidFiles:
         return False
 
     def _unlock(self, folder: str, since: float) -> None:
-        with contextlib.suppress(SandboxError, OSError), contextlib.closing(Pin(folder)) as pin:
+        with contextlib.suppress(SandboxError, OSError), contextlib.closing(PinnedPath(folder)) as pin:
             found = os.fstat(pin.descriptor)
             if found.st_ctime >= since and _hides_files(found):
                 _change_mode(pin, found.st_mode | _OWNER_LISTS)
@@ -70,6 +70,6 @@ def _hides_files(folder: os.stat_result) -> bool:
     return bool(folder.st_mode & _OTHERS_ENTER) and folder.st_mode & _OWNER_LISTS != _OWNER_LISTS
 
 
-def _change_mode(pin: Pin, mode: int) -> None:
+def _change_mode(pin: PinnedPath, mode: int) -> None:
     """Change the mode of the very file that is held, whatever its path leads to by now."""
     os.chmod(f"/proc/self/fd/{pin.descriptor}", stat.S_IMODE(mode))

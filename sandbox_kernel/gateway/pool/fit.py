@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...engines import Mask, Mount
-from ...planning import Plan, etc, stamps
+from ...planning import Plan, etc, settings_stamps
 from ...policy.folders import LAYER, within
 from ...policy.settings import Profile
 
@@ -46,7 +46,7 @@ def surroundings(plan: Plan) -> list[object]:
     changing = (*(plan.box.bind["site_folders"] or ()), *etc.copied())
     sources = (mount.source for mount in plan.box.spec.mounts)
     return [
-        stamps(plan.network_source.caller),
+        settings_stamps(plan.network_source.caller),
         *((found.st_ino, found.st_mtime_ns) if (found := _stat(path)) else None for path in changing),
         *((found.st_dev, found.st_ino) if (found := _stat(path)) else None for path in sources),
     ]

@@ -17,7 +17,7 @@ from ...errors import SandboxError
 from ...hostfs.removal import remove_tree
 from ...hostfs.settings_files import load_settings
 from ...planning import Plan
-from ...policy.amendments import Amendments
+from ...policy.rules import RuleOverrides
 from ...policy.settings import Profile, Settings
 from ...store.snapshots.store import SnapshotStore
 from ...store.store import Store
@@ -132,7 +132,7 @@ class Maker:
             raise CannotAttach
         authority, delivery = await to_thread_uncancellable(CertificateAuthority), Delivery(started.link)
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
-        await delivery.send(Parcel.of(plan.network, Amendments(), plan.env, authority, placeholders))
+        await delivery.send(Parcel.of(plan.network, RuleOverrides(), plan.env, authority, placeholders))
         await delivery.arrived()
         return Spare(id, site, plan, started, door, surroundings, attaches, authority, placeholders, delivery)
 

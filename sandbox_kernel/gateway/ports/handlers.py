@@ -10,7 +10,7 @@ from ...api import ports as p
 from ...api.ports import ClosedPort, ExposedPort
 from ...errors import SandboxError, destroyed
 from ...policy.access import Role
-from ...policy.units import parse_duration
+from ...policy.values import parse_duration
 from ...text import printable
 from ..call import Call, argument, pair
 from ..link import Link

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ...aio import TaskSet
 from ...api.ports import ExposedPort
 from ...errors import SandboxError, destroyed
-from ...policy.visitors import SNIFFED, Visitor, could_be_a_page, judge
+from ...policy.browser import SNIFFED, ClientKind, classify_client, could_be_a_page
 from ...wire.aio import Duplex, PrefixedStream, SocketDuplex, copy_stream
 from ..network.inlet import Inlet
 
@@ -66,16 +66,16 @@ async def forward_tcp(visitor: Duplex, server: Duplex, name: str, port: int) -> 
 
 async def _opening(visitor: Duplex) -> bytes:
     opening = await visitor.read()
-    while opening and (verdict := judge(opening)) is not Visitor.OTHER:
-        if verdict is Visitor.BROWSER:
+    while opening and (verdict := classify_client(opening)) is not ClientKind.OTHER:
+        if verdict is ClientKind.BROWSER:
             raise _Browser
         try:
-            async with asyncio.timeout(_PATIENCE if verdict is Visitor.TOO_SHORT else None):
+            async with asyncio.timeout(_PATIENCE if verdict is ClientKind.TOO_SHORT else None):
                 more = await visitor.read()
         except TimeoutError:
             break
         if not more:  # a request that is cut short may have lost its signs, and kept its cookies
-            return opening if verdict is Visitor.TOO_SHORT else b""
+            return opening if verdict is ClientKind.TOO_SHORT else b""
         opening += more
     return opening
 

@@ -113,7 +113,7 @@ def find_route(
     )
 
 
-def _is_served(entry: ActivePreview, own: previews.OwnHost | None, scheme: str) -> bool:
+def _is_served(entry: ActivePreview, own: previews.PreviewHost | None, scheme: str) -> bool:
     """A page knows its own key, and must not get to choose its site with it."""
     if own is None or own.domain == "localhost":
         return not entry.public

@@ -3,11 +3,11 @@
 import secrets
 
 from ...outputs.bundles import as_dict
-from ...planning import Kernel
+from ...planning import KernelCommand
 from ...policy.packages import NPM_PREFIX
 from ..relay import Message
 
-KERNEL = Kernel(
+KERNEL = KernelCommand(
     ["deno", "jupyter", "--kernel", "--conn", "{connection_file}"],
     {"DENO_NO_UPDATE_CHECK": "1", "NO_COLOR": "1"},
     "tcp",

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 
 from ...errors import SandboxError
-from ...policy.quotas import Standing
+from ...policy.quotas import QuotaStatus
 from ...store.snapshots.blobs import StorageAllowance
 from ...store.snapshots.store import SnapshotStore
 from ...text import format_size
@@ -15,7 +15,7 @@ MAX_BY_A_GUEST = 100
 _REMEDY = "Delete some with `snapshot delete`"
 
 
-def in_store(depot: SnapshotStore, standings: Sequence[Standing]) -> StorageAllowance:
+def in_store(depot: SnapshotStore, standings: Sequence[QuotaStatus]) -> StorageAllowance:
     """Blocks. The store never takes more than it leaves free."""
     held, free = depot.catalog.added(), shutil.disk_usage(depot.blobs.top.parent).free
     why = f"Snapshots take {format_size(held)}, and may not take more than the disk has left ({format_size(free)})."

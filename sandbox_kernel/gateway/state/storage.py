@@ -14,7 +14,7 @@ from ...engines import BoxSpec
 from ...errors import SandboxError
 from ...hostfs.errors import translate_os_errors
 from ...hostfs.removal import remove_tree
-from ...planning import Attached, Claimed, Workspace
+from ...planning import AttachedVolume, StorageClaim, Workspace
 from ...policy.folders import LAYER
 from ...policy.settings import Profile
 from ...store.snapshots import kept
@@ -115,7 +115,7 @@ class Storage:
         space: Workspace,
         packages: str,
         can_mount: bool,
-    ) -> Claimed:
+    ) -> StorageClaim:
         """Claim what a plan needs. `snapshot` and a volume as the layer count only at the first start."""
         is_kept = self._is_to_keep(request, profile, space)
         if layer is None:
@@ -132,12 +132,12 @@ class Storage:
                 use = self.use(f"{_VOLUME}{wanted.target} {wanted.writable}", wanted.writable)
                 volume = self.depot.volumes.attach(self.owner, wanted.name, use)
                 folder = self.depot.volumes.top / volume.place
-                attached.append(Attached(volume.name, wanted.target, folder, wanted.writable, volume.capacity))
+                attached.append(AttachedVolume(volume.name, wanted.target, folder, wanted.writable, volume.capacity))
         if layer.volume:
-            attached.append(Attached(layer.volume.name, LAYER, layer.folder, True, layer.volume.capacity))
-        return Claimed(layer.folder, attached, self._cache(request, profile, space) if profile.caches else None)
+            attached.append(AttachedVolume(layer.volume.name, LAYER, layer.folder, True, layer.volume.capacity))
+        return StorageClaim(layer.folder, attached, self._cache(request, profile, space) if profile.caches else None)
 
-    def detach_others(self, attached: Sequence[Attached]) -> None:
+    def detach_others(self, attached: Sequence[AttachedVolume]) -> None:
         """Call it once the boxes of earlier plans have gone."""
         while self._left:
             self.discard(self._left.pop())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...hostfs.safe_dir import AtomicFile, FileStat, SafeDir, mode_for_guest_file
 from ...hostfs.transaction import Backup
-from ...planning import Synced
+from ...planning import SyncedVolume
 from ...text import some_of
 from .client import GuestChange, GuestSyncClient, batches
 from .reconcile import FOLDER, UNKNOWN, Baseline
@@ -54,7 +54,7 @@ class SyncReport:
 
 @dataclass
 class SyncPass:
-    synced: Synced
+    synced: SyncedVolume
     base: dict[str, Baseline]
     tree: SafeDir
     far: GuestSyncClient

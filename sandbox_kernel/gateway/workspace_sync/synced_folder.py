@@ -10,11 +10,11 @@ from collections.abc import Callable, Container, Iterable
 
 from ...errors import SandboxError
 from ...hostfs.safe_dir import FileStat, SafeDir
-from ...planning import Synced, moved
+from ...planning import SyncedVolume, moved_error
 from ...planning.masking import MaskedFiles
+from ...policy.autorun_files import ENVIRONMENT_MARKS, is_in_autorun_file, is_unprotected
 from ...policy.credential_files import MAX_BYTES, kind_of, mask
 from ...policy.folders import within
-from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from ...text import format_size, printable
 from .client import GuestChange, GuestSyncClient, batches, too_large
 from .reconcile import FOLDER, UNREADABLE, Baseline, SyncPlan, conflict_name, is_ignored, lies_in, parents, plan_sync
@@ -99,7 +99,7 @@ class SyncedFolder:
 
     def sync(
         self,
-        synced: Synced,
+        synced: SyncedVolume,
         far: GuestSyncClient,
         account: SyncBudget,
         report: SyncReport,
@@ -128,7 +128,7 @@ class SyncedFolder:
         report.unsynced += sum(each.there.size for each in self._base.values() if each.there and not each.here)
 
     def _look(
-        self, synced: Synced, tree: SafeDir, far: GuestSyncClient, measured: list[str]
+        self, synced: SyncedVolume, tree: SafeDir, far: GuestSyncClient, measured: list[str]
     ) -> tuple[dict[str, FileStat], dict[str, FileStat]]:
         skipped = {*synced.skipped, *self._environments}
         far.begin_scan(synced.door, skipped, measured)
@@ -162,7 +162,9 @@ class SyncedFolder:
                 return path in masked
             if environments is None:
                 environments = _environments(round.there, synced) | set(synced.protected)
-            return lies_in(path, environments) or (is_in_hook(path) and not is_unprotected(path, synced.unprotect))
+            return lies_in(path, environments) or (
+                is_in_autorun_file(path) and not is_unprotected(path, synced.unprotect)
+            )
 
         steps = plan_sync(round.here, round.there, self._base, synced.writable, is_held)
         for path in steps.agree:
@@ -178,20 +180,20 @@ class SyncedFolder:
         return steps
 
 
-def _open(synced: Synced, stack: contextlib.ExitStack, masked: MaskedFiles | None) -> MaskedDir | None:
+def _open(synced: SyncedVolume, stack: contextlib.ExitStack, masked: MaskedFiles | None) -> MaskedDir | None:
     """A protected folder may come and go. A workspace that has gone must not pass for an empty one."""
     try:
         tree = stack.enter_context(MaskedDir(synced.source, masked))
     except OSError as error:
         if synced.inode is None:
             return None
-        raise moved(synced.source, os.strerror(error.errno or errno.EIO)) from None
+        raise moved_error(synced.source, os.strerror(error.errno or errno.EIO)) from None
     if synced.inode not in (None, tree.inode):
-        raise moved(synced.source, "another has taken its place")
+        raise moved_error(synced.source, "another has taken its place")
     return tree
 
 
-def _environments(listing: dict[str, FileStat], synced: Synced) -> set[str]:
+def _environments(listing: dict[str, FileStat], synced: SyncedVolume) -> set[str]:
     marks = tuple(f"/{name}" for name in ENVIRONMENT_MARKS)
     found = {path.rpartition("/")[0] for path in listing if path.endswith(marks)}
     return {path for path in found if not is_unprotected(path, synced.unprotect)}

@@ -8,8 +8,8 @@ from ...api.paths import digest
 from ...errors import SandboxError
 from ...hostfs.safe_dir import FileStat, SafeDir, mode_for_guest_file
 from ...hostfs.transaction import Transaction
+from ...policy.autorun_files import ENVIRONMENT_MARKS, is_in_autorun_file, is_unprotected
 from ...policy.folders import NEVER_COPIED
-from ...policy.hooks import ENVIRONMENT_MARKS, is_in_hook, is_unprotected
 from .blobs import Blobs
 from .folders import stat_object
 from .manifest import Manifest, ManifestEntry
@@ -152,7 +152,9 @@ def _holding(
     def is_held(path: str, entry: ManifestEntry | None) -> bool:
         if f"{path}/".startswith(skipped):
             return True
-        is_run = (is_in_hook(path) or f"{path}/".startswith(environments)) and not is_unprotected(path, place.unprotect)
+        is_run = (is_in_autorun_file(path) or f"{path}/".startswith(environments)) and not is_unprotected(
+            path, place.unprotect
+        )
         return place.is_users and (is_run or bool(entry and entry.kind == "link"))
 
     return is_held

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-HOOKS = frozenset(
+AUTORUN_NAMES = frozenset(
     {
         *(".git", ".hg", ".githooks", ".husky", ".pre-commit-config.yaml", "lefthook.yml"),
         *(".envrc", ".autoenv", ".mise.toml", "mise.toml", ".bashrc", ".bash_profile", ".profile", ".zshrc"),
@@ -14,10 +14,10 @@ HOOKS = frozenset(
 ENVIRONMENT_MARKS = frozenset({"pyvenv.cfg", "conda-meta"})
 """A folder that holds one of these is a Python environment."""
 
-_FOLDED = frozenset(name.casefold() for name in HOOKS | ENVIRONMENT_MARKS)
+_FOLDED = frozenset(name.casefold() for name in AUTORUN_NAMES | ENVIRONMENT_MARKS)
 
 
-def is_in_hook(path: str) -> bool:
+def is_in_autorun_file(path: str) -> bool:
     """In any letter case, since the disk may not tell them apart."""
     return not _FOLDED.isdisjoint(path.casefold().split("/"))
 
@@ -29,7 +29,7 @@ def is_shown_whole(relative: str, unprotect: Sequence[str]) -> bool:
 
 
 def _is_hook(path: str) -> bool:
-    return path.rpartition("/")[2] in HOOKS
+    return path.rpartition("/")[2] in AUTORUN_NAMES
 
 
 def is_unprotected(relative: str, unprotect: Sequence[str]) -> bool:

@@ -24,39 +24,26 @@ from ..store.store import Store
 from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from ..wire import records
-from . import (
-    caches,
-    conda,
-    environment,
-    etc,
-    file_sharing,
-    gpus,
-    interpreters,
-    limits,
-    secrets,
-    shares,
-    stand_in,
-    volumes,
-    workspace,
-)
+from . import caches, conda, environment, etc, extra_mounts, gpus, interpreters, limits, volumes, workspace
+from . import host_image as stand_in
+from . import network as secrets
 from .agent_bundle import BOOTSTRAP
-from .clones import Clones
-from .home import blocked_links
-from .host import existing_real, survey
+from .extra_mounts import ExtraMount
+from .host import existing_real, find_host_folders
 from .host_image import host_image, masks, no_host_image
 from .lookups import place_of, real, remembering
 from .masking import MaskedFiles
-from .mounts import Private, Sharing, home_links
-from .network import NetworkSource, stamps, warnings
-from .pins import moved
-from .plan import Attached, BoxPlan, Folders, Plan, Provide
+from .mounts import CopyOptions, MountPlan, blocked_links, home_links
+from .network import NetworkSource, rule_warnings, settings_stamps
+from .pins import moved_error
+from .plan import AttachedVolume, BoxPlan, ClaimStorage, Plan, SandboxFolders
+from .protection import GitClones
 from .remote_settings import apply_remote_policy
-from .shares import Extra
 from .workspace import Workspace
 
 
 @dataclass(frozen=True)
-class Past:
+class PreviousPlan:
     """What a sandbox's next plan takes from its last."""
 
     plan: Plan
@@ -70,48 +57,48 @@ class Past:
 def make_plan(
     request: CreateSandbox,
     caller: Caller,
-    folders: Folders,
+    folders: SandboxFolders,
     store: Store,
-    past: Past | None,
+    past: PreviousPlan | None,
     join_review: Callable[[str], None],
-    provide: Provide,
+    provide: ClaimStorage,
     follow: Callable[[Workspace], None] = lambda space: None,
     with_secrets: bool = True,
 ) -> Plan:
     """`follow` is given the workspace before anything is read that is remembered for it."""
-    draft = _Draft(request, caller, folders, store, past, follow)
+    draft = _PlanBuilder(request, caller, folders, store, past, follow)
     draft.claim(provide)
     draft.share(join_review)
     return draft.finish(with_secrets)
 
 
-class _Draft:
+class _PlanBuilder:
     """Each step adds to what the earlier ones have found. The first claims nothing."""
 
     def __init__(
         self,
         request: CreateSandbox,
         caller: Caller,
-        folders: Folders,
+        folders: SandboxFolders,
         store: Store,
-        past: Past | None,
+        past: PreviousPlan | None,
         follow: Callable[[Workspace], None],
     ) -> None:
         self.request, self.caller, self.folders, self.store = request, caller, folders, store
         self.earlier = past.plan if past else None
         self.is_move = bool(past and past.moved_to)
         marks = self.marks = GuestWriteHistory(store)
-        self.stamps = stamps(caller)
+        self.stamps = settings_stamps(caller)
         self.read_settings = functools.partial(_read_settings, request, caller, marks)
         settings, self.settings_error = _usable_settings(self.read_settings, past)
-        self.settings = stand_in.applied(settings, request.program, caller, folders.places)
+        self.settings = stand_in.with_fallback_image(settings, request.program, caller, folders.places)
         profile = self.profile = self.settings.profile
         self.on_host = profile.image == HOST_IMAGE
         callers = self.python = interpreters.describe(caller.python, caller.home, caller.variables)
         if self.on_host:
             path = environment.python_of(request.program, caller)
             self.python = interpreters.describe(path, caller.home, caller.variables)
-        self.host = survey(caller, (callers, self.python), folders.places, request.workspace)
+        self.host = find_host_folders(caller, (callers, self.python), folders.places, request.workspace)
         self.space = _workspace(request, profile, folders, self.host, marks, past)
         follow(self.space)
         self.extras, self.notices = _extras(profile, self.space, caller, self.host, store)
@@ -131,7 +118,7 @@ class _Draft:
             volumes.refuse_extras([] if self.can.file_sharing else unshared, profile)
         self.gpu = gpus.plan(self.settings, caller.variables, self.can, self.on_host)
 
-    def claim(self, provide: Provide) -> None:
+    def claim(self, provide: ClaimStorage) -> None:
         """The layer, volumes and caches, and with them every mount that is not of the user's own files."""
         tools = self.profile.caches if self.can.mount else ()
         packages = ",".join(self.python.site_folders) if self.on_host else ""
@@ -155,16 +142,16 @@ class _Draft:
         elif reviews.has_copy(places, space.path):
             self.notices += reviews.reminders(places, space.path)
         copies = {"copy": self.folders.scratch, "review": reviews.review_dir(places, space.path)}
-        private = Private(copies[space.mode], room_for_copy, self.image.hidden) if space.mode in copies else None
-        self.clones = earlier.clones if earlier else Clones()
+        private = CopyOptions(copies[space.mode], room_for_copy, self.image.hidden) if space.mode in copies else None
+        self.clones = earlier.clones if earlier else GitClones()
         stand_ins = self.folders.scratch.with_name("stand-ins")
         masked = earlier.sharing.masked if earlier else MaskedFiles(stand_ins, key_records(places.state))
-        self.sharing = Sharing(self.host, self.profile.unprotect, self.clones, masked)
+        self.sharing = MountPlan(self.host, self.profile.unprotect, self.clones, masked)
         if not (earlier and self.is_move and self.sharing.follow_move(earlier.sharing, space, self.extras)):
             self.sharing.add(space, self.extras, private, self.fixed, self.request.profile)
         self.sharing.written += [str(self.claimed.cache)] if self.claimed.cache else []
         if self.sharing.pins[space.path].inode != space.inode:
-            raise moved(space.path, "another has taken its place")
+            raise moved_error(space.path, "another has taken its place")
 
     def finish(self, with_secrets: bool) -> Plan:
         caller, profile, space, program = self.caller, self.profile, self.space, self.request.program
@@ -206,7 +193,7 @@ class _Draft:
             path=[*environment.search_path(self.python if self.on_host else None), *filter(None, [self.gpu.folder])],
             kernel=environment.kernel(program, caller, env, self.on_host),
             engine_variables={**caller.variables, "PATH": ":".join(programs)},
-            notices=[*filter(None, notices), *warnings(profile.allow_net)],
+            notices=[*filter(None, notices), *rule_warnings(profile.allow_net)],
             notes=[*remarks, *self.gpu.notes, *self.caches.notes],
             settings_error=self.settings_error,
         )
@@ -227,7 +214,7 @@ class _Draft:
         )
         ids = None if can.mount else volumes.ids_for_mounting(space, sharing, can)
         inodes = {mount.target: sharing.pins[mount.source].inode for mount in sharing.mounts if can.mount or ids}
-        synced: tuple[volumes.Synced, ...] = ()
+        synced: tuple[volumes.SyncedVolume, ...] = ()
         notes = self.image.notes
         if ids:
             spec = volumes.with_shared_mounts(spec, sharing, ids, layer)
@@ -238,7 +225,7 @@ class _Draft:
                 spec, space, sharing, hidden, profile.unprotect, is_own, can.place, layer
             )
             unshareable = (*hidden, *(spot.real for spot in sharing.spots))
-            spec = replace(spec, mounts=file_sharing.mounts(self.extras, space, unshareable, self.marks))
+            spec = replace(spec, mounts=volumes.file_sharing_mounts(self.extras, space, unshareable, self.marks))
         enforced = self.settings.require_enforced
         bind = self._bind(spec)
         return BoxPlan(profile.engine, spec, bind, inodes, enforced, self.region, synced, profile.unprotect), notes
@@ -279,7 +266,7 @@ def _read_settings(request: CreateSandbox, caller: Caller, marks: GuestWriteHist
     return apply_remote_policy(load_for_sandbox(request, caller, marks), caller.variables)
 
 
-def _usable_settings(read: Callable[[], Settings], past: Past | None) -> tuple[Settings, str | None]:
+def _usable_settings(read: Callable[[], Settings], past: PreviousPlan | None) -> tuple[Settings, str | None]:
     """Read the settings. If that fails for a sandbox that has run, return the last that worked, and the reason."""
     try:
         return read(), None
@@ -296,19 +283,21 @@ def _usable_settings(read: Callable[[], Settings], past: Past | None) -> tuple[S
         return replace(past.settings, profile=replace(profile, secrets=secrets)), f"{error.message} {error.hint}"
 
 
-def _volume_mounts(attached: Sequence[Attached], taken: Sequence[str]) -> list[Mount]:
-    apart = [Extra(str(volume.folder), volume.target, volume.writable) for volume in attached if volume.target != LAYER]
-    shares.check_apart(apart, taken)
+def _volume_mounts(attached: Sequence[AttachedVolume], taken: Sequence[str]) -> list[Mount]:
+    apart = [
+        ExtraMount(str(volume.folder), volume.target, volume.writable) for volume in attached if volume.target != LAYER
+    ]
+    extra_mounts.check_no_overlap(apart, taken)
     return [Mount(extra.source, extra.target, extra.writable, True) for extra in apart]
 
 
 def _workspace(
     request: CreateSandbox,
     profile: Profile,
-    folders: Folders,
+    folders: SandboxFolders,
     host: HostFolders,
     marks: GuestWriteHistory,
-    past: Past | None,
+    past: PreviousPlan | None,
 ) -> Workspace:
     if not request.workspace:
         return workspace.own(str(folders.own_workspace), "none")
@@ -324,7 +313,7 @@ def _workspace(
     elif not (is_as_before and request.workspace == space.wanted and location == space.inside):
         return workspace.choose(_where_now(request.workspace, space, location), profile, host, marks)
     if why := host.unsafe_to_write(space.path):
-        raise moved(space.path, f"it now {why}")
+        raise moved_error(space.path, f"it now {why}")
     return space
 
 
@@ -332,7 +321,7 @@ def _where_now(wanted: str, space: Workspace, location: str | None) -> str:
     """Return the wanted path while it leads anywhere, and otherwise where the last workspace has been moved to."""
     if os.path.lexists(wanted):
         if wanted == space.wanted and real(wanted) not in (space.resolved, f"{location}{space.below}"):
-            raise moved(wanted, "a symlink now leads elsewhere")
+            raise moved_error(wanted, "a symlink now leads elsewhere")
         return wanted
     if location is None:
         raise SandboxError(
@@ -343,7 +332,7 @@ def _where_now(wanted: str, space: Workspace, location: str | None) -> str:
     return location + space.below if os.path.isdir(location + space.below) else location
 
 
-def _at_earlier_targets(extras: Sequence[Extra], earlier: Plan) -> list[Extra]:
+def _at_earlier_targets(extras: Sequence[ExtraMount], earlier: Plan) -> list[ExtraMount]:
     """Keep each shared folder that has moved with the workspace where the running box shows it."""
     targets = {earlier.sharing.pins[extra.source].location(): extra.target for extra in earlier.extras}
     return [replace(extra, target=targets.get(extra.source, extra.target)) for extra in extras]
@@ -351,14 +340,16 @@ def _at_earlier_targets(extras: Sequence[Extra], earlier: Plan) -> list[Extra]:
 
 def _extras(
     profile: Profile, space: Workspace, caller: Caller, host: HostFolders, store: Store
-) -> tuple[list[Extra], list[str]]:
+) -> tuple[list[ExtraMount], list[str]]:
     """A remembered mount that no longer works is left out with a note: its disk may only be unplugged."""
-    extras = [shares.check(share, space.path, caller.home, host, GuestWriteHistory(store)) for share in profile.mounts]
+    extras = [
+        extra_mounts.check(share, space.path, caller.home, host, GuestWriteHistory(store)) for share in profile.mounts
+    ]
     notes = []
     for share in saved_policy.saved_mounts(store, (space.path + space.below, space.path)) if space.shared else ():
         share = share if profile.inherit else replace(share, mode="ro")
         try:
-            extra = shares.check(share, space.path, caller.home, host, GuestWriteHistory(store))
+            extra = extra_mounts.check(share, space.path, caller.home, host, GuestWriteHistory(store))
         except SandboxError as error:
             notes.append(f"{error.message} `jupyter sandbox mount --remove` forgets it.")
         else:

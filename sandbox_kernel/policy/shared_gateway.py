@@ -12,12 +12,12 @@ from ..errors import SandboxError, suggest
 from ..text import printable, quoted
 from . import schema, settings, values
 from .regions import HOST_IMAGE
+from .remote_policy import REMOTE
 from .rules import Rule
 from .schema import DEFAULT_PROFILE, SettingsFile
 from .secrets import SecretSetting, read_secrets
 from .settings import Settings
-from .terms import REMOTE
-from .units import parse_duration
+from .values import parse_duration
 
 EVERYONE = "*"
 MAX_GROUPS = 1000
@@ -31,7 +31,7 @@ _USERS_OWN = ("gateway", "previews", "remote", "ceiling.sandbox_only", "ceiling.
 
 
 @dataclass(frozen=True)
-class Listening:
+class ServiceOptions:
     """[service]. It is read once, as the service starts."""
 
     cert_file: str
@@ -57,7 +57,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ProfileChoice:
     group: str
     profile: str
     groups: tuple[str, ...]
@@ -66,12 +66,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class ServiceSettings:
-    service: Listening
+    service: ServiceOptions
     file: SettingsFile
     groups: Mapping[str, Group]
     """In the file's order."""
 
-    def choose(self, member_of: Collection[str], profile: str) -> Choice:
+    def choose(self, member_of: Collection[str], profile: str) -> ProfileChoice:
         """A name that is not one of the file's, such as that of a user's own profile, means the user's first."""
         own = tuple(name for name in self.groups if name == EVERYONE or name in member_of)
         offered = [(name, each) for name in own for each in self.groups[name].profiles]
@@ -80,19 +80,19 @@ class ServiceSettings:
             raise SandboxError("forbidden", message, "Ask an administrator to add you to a group that has one.")
         is_named = profile != DEFAULT_PROFILE and profile in self.file.profiles
         if found := next((pair for pair in offered if pair[1] == profile or not is_named), None):
-            return Choice(*found, own)
+            return ProfileChoice(*found, own)
         yours = ", ".join(dict.fromkeys(each for _, each in offered))
         hint = f"Yours are: {yours}. An administrator can add you to a group that has it."
         raise SandboxError("forbidden", f"The profile {quoted(profile)} is not for any of your groups.", hint)
 
-    def resolve(self, choice: Choice) -> Settings:
+    def resolve(self, choice: ProfileChoice) -> Settings:
         """Of two secrets with one name, the earlier group's counts, and a group's before the profile's."""
         secrets = {name: s for group in reversed(choice.groups) for name, s in self.groups[group].secrets.items()}
         own = SettingsFile(self.file.path, {choice.profile: {"secrets": secrets}}, self.groups[choice.group].sections)
         return settings.resolve([self.file, own], choice.profile, {})
 
-    def every_choice(self) -> list[Choice]:
-        return [Choice(name, each, (name,)) for name, group in self.groups.items() for each in group.profiles]
+    def every_choice(self) -> list[ProfileChoice]:
+        return [ProfileChoice(name, each, (name,)) for name, group in self.groups.items() for each in group.profiles]
 
 
 def parse(path: str, data: bytes) -> ServiceSettings:
@@ -102,7 +102,7 @@ def parse(path: str, data: bytes) -> ServiceSettings:
     keys: dict[str, Any] = schema.read_table(path, "service", _SERVICE, document.pop("service", {}))
     for key in {"cert_file", "key_file"} - keys.keys():
         raise _wrong(path, f"service.{key} is not set", "Users' tokens are sent here, so it needs a TLS certificate.")
-    service = Listening(**keys)
+    service = ServiceOptions(**keys)
     if service.shard > service.shards:
         raise _wrong(path, "service.shard is more than service.shards", "Number the shards from 1.")
     written = schema.read_table(path, "", {"groups": _named}, {"groups": document.pop("groups", {EVERYONE: {}})})

@@ -1,17 +1,50 @@
 """A user's settings, brought under a shared gateway's terms."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..errors import SandboxError
 from ..text import quoted
 from .gpus import Gpus
+from .hosts import Endpoint
 from .regions import HOST_IMAGE
-from .rules import parse_entry
+from .remote_policy import RemotePolicy
+from .rules import Rule, parse_entry
+from .schema import Entries, SettingsFile
 from .settings import Settings
-from .terms import Terms
 
 
-def bounded(settings: Settings, terms: Terms) -> Settings:
+def check_routes_within_ceiling(own: Sequence[SettingsFile], given: Sequence[SettingsFile]) -> None:
+    """`own` are the files that the user can write, and `given` the rest."""
+    for capping in given:
+        if (ceiling := capping.sections.get("ceiling", {}).get("allow_net")) is None:
+            continue
+        for file in own:
+            for key, target in _detours(file):
+                if not (target and _lists(ceiling, target)):
+                    raise SandboxError(
+                        "bad_settings",
+                        f"In {file.path}, network.{key} leads to {target or 'any host'}, which is not an address in "
+                        f"the ceiling of {capping.path}.",
+                        "Take it out, or ask the Hub's administrator to add it to that file.",
+                    )
+
+
+def _detours(file: SettingsFile) -> Iterator[tuple[str, Endpoint | None]]:
+    network = file.sections.get("network", {})
+    yield from (("routes", target) for target in network.get("routes", {}).values())
+    if "proxy" in network:
+        yield "proxy", network["proxy"].endpoint
+    if "proxy_from_env" in network:
+        yield "proxy_from_env", None
+
+
+def _lists(ceiling: Entries, target: Endpoint) -> bool:
+    """A name would not do: nothing checks where a route's or a proxy's own name leads."""
+    return not isinstance(target.host, str) and any(isinstance(rule, Rule) and rule.allows(target) for rule in ceiling)
+
+
+def under_remote_policy(settings: Settings, terms: RemotePolicy) -> Settings:
     """What the user leaves unset is the administrator's. What the user sets can only narrow."""
     own = settings.profile
     check_same("image", None if own.image == HOST_IMAGE else own.image, terms.image, terms.profile)

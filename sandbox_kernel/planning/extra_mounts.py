@@ -8,24 +8,24 @@ from ..api.messages import Caller
 from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from ..hostfs.symlinks import resolve
+from ..policy.autorun_files import is_in_autorun_file
 from ..policy.folders import SYSTEM, WORKSPACE, HostFolders, with_home, within
-from ..policy.hooks import is_in_hook
-from ..policy.mounts import Share
+from ..policy.mounts import MountSpec
 from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from . import interpreters
-from .host import survey
+from .host import find_host_folders
 
 
 @dataclass(frozen=True)
-class Extra:
+class ExtraMount:
     source: str
     """With no link in it."""
     target: str
     writable: bool
 
 
-def check(share: Share, workspace: str, home: str, host: HostFolders, marks: GuestWriteHistory) -> Extra:
+def check(share: MountSpec, workspace: str, home: str, host: HostFolders, marks: GuestWriteHistory) -> ExtraMount:
     written = with_home(share.source, home)
     source, writable = resolve(written, marks), share.mode == "rw"
     # For a link in the workspace, the place that the guest gets to by following it.
@@ -39,7 +39,7 @@ def check(share: Share, workspace: str, home: str, host: HostFolders, marks: Gue
         raise refuse(why, "Correct its path, or take it out of `mounts`.")
     if unsafe := host.unsafe_to_write(source) if writable else host.unsafe_to_mount(source):
         raise refuse(f"it {unsafe}", "Share a folder that holds only what the code needs.")
-    if writable and (is_in_hook(source) or (marks.protected_holding(source) and within(source, workspace))):
+    if writable and (is_in_autorun_file(source) or (marks.protected_holding(source) and within(source, workspace))):
         raise refuse("the host runs what is in it", "Mount it read-only, or use `unprotect`.")
     if source == workspace or (writable and within(workspace, source)):
         raise refuse("it is, or holds, the workspace", "Use the settings `workspace` and `workspace_root` for that.")
@@ -47,12 +47,12 @@ def check(share: Share, workspace: str, home: str, host: HostFolders, marks: Gue
         raise refuse(f"the sandbox has its own {target}", "Give it another target, such as /data.")
     if target != source and any(within(target, path) or within(path, target) for path in (workspace, WORKSPACE)):
         raise refuse(f"{target} overlaps the workspace", "Give it another target, such as /data, and link to that.")
-    return Extra(source, target, writable)
+    return ExtraMount(source, target, writable)
 
 
-def check_apart(extras: Iterable[Extra], taken: Iterable[str]) -> None:
+def check_no_overlap(extras: Iterable[ExtraMount], taken: Iterable[str]) -> None:
     """A mount point inside another mount would be made in the user's folder, unless it is there already."""
-    others = [Extra(path, path, False) for path in taken]
+    others = [ExtraMount(path, path, False) for path in taken]
     for extra in extras:
         for other in others:
             inner, outer = sorted((extra, other), key=lambda item: -len(item.target))
@@ -66,15 +66,20 @@ def check_apart(extras: Iterable[Extra], taken: Iterable[str]) -> None:
         others.append(extra)
 
 
-def check_remembered(
-    share: Share, folder: str, others: Iterable[Share], caller: Caller, places: RuntimePaths, marks: GuestWriteHistory
-) -> Share:
+def check_saved_mount(
+    share: MountSpec,
+    folder: str,
+    others: Iterable[MountSpec],
+    caller: Caller,
+    places: RuntimePaths,
+    marks: GuestWriteHistory,
+) -> MountSpec:
     """As it is to be remembered: by its real path, so that no link can redirect it later."""
     python = interpreters.describe(caller.python, caller.home, caller.variables)
-    extra = check(share, folder, caller.home, survey(caller, [python], places, folder), marks)
-    kept = [Extra(o.source, o.target or o.source, o.mode == "rw") for o in others if o.target != extra.target]
-    check_apart([*kept, extra], [])
-    return Share(extra.source, extra.target, share.mode)
+    extra = check(share, folder, caller.home, find_host_folders(caller, [python], places, folder), marks)
+    kept = [ExtraMount(o.source, o.target or o.source, o.mode == "rw") for o in others if o.target != extra.target]
+    check_no_overlap([*kept, extra], [])
+    return MountSpec(extra.source, extra.target, share.mode)
 
 
 def _link_target(path: str) -> str:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from ..text import quoted
 from . import values
-from .secrets import Scope
+from .secrets import SecretScope
 
 TOKEN_VARIABLE = "JUPYTERHUB_API_TOKEN"
 USER_VARIABLE = "JUPYTERHUB_USER"
@@ -28,7 +28,7 @@ class SharedGateway:
 
 
 @dataclass(frozen=True)
-class Mirror:
+class RemotePreset:
     """A preset as the shared gateway's machine has it, less its credentials."""
 
     rules: tuple[str, ...]
@@ -41,7 +41,7 @@ class Mirror:
 
 
 @dataclass(frozen=True)
-class Terms:
+class RemotePolicy:
     user: str
     group: str
     profile: str
@@ -54,7 +54,7 @@ class Terms:
     """For a sandbox that names no rules."""
     deny_net: tuple[str, ...]
     net_ceilings: tuple[tuple[str, ...], ...]
-    presets: Mapping[str, Mirror]
+    presets: Mapping[str, RemotePreset]
     secrets: Mapping[str, tuple[Mapping[str, object], str]]
     """Each one's scope as it is written in settings, and a placeholder that is this user's alone."""
     certificates: str
@@ -71,7 +71,7 @@ def shard_of(user: str, shards: int) -> int:
     return max(range(1, shards + 1), key=lambda shard: hashlib.sha256(f"{shard} {user}".encode()).digest())
 
 
-def written(scope: Scope) -> dict[str, object]:
+def scope_to_settings(scope: SecretScope) -> dict[str, object]:
     """What `read_scope` takes."""
     return {**vars(scope), "hosts": list(map(str, scope.hosts))}
 
