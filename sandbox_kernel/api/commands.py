@@ -1,4 +1,4 @@
-"""The operations that run things in a sandbox, and its variables."""
+"""The operations that run programs in a sandbox: commands, jobs, installs and Git, and their environment variables."""
 
 from typing import Annotated, Literal
 
@@ -11,94 +11,104 @@ Command = str | Annotated[list[str], Meta(min_length=1)]
 TerminalSize = Annotated[int, Meta(ge=1, le=10_000)]
 RunState = Literal["running", "exited", "killed", "timed out", "lost"]
 EXEC_BEST_SHELL = "command -v bash >/dev/null && exec bash; exec /bin/sh"
-"""For /bin/sh: becomes the best shell that there is."""
+"""A script for /bin/sh that replaces itself with bash, if there is one."""
 
 
 class StartCommand(Addressed, kw_only=True):
     command: Command
-    """Text goes to a shell. A list of words is run as it is."""
+    """The command to run. Text goes to a shell, and a list of words is run directly."""
     cwd: Text | None = None
-    """A folder in the sandbox. The workspace by default."""
+    """The folder in the sandbox to run in. The default is the workspace."""
     env: dict[str, str] = {}
-    """Variables for this command alone."""
+    """Environment variables for this command only."""
 
 
 class Exec(StartCommand, kw_only=True):
     stdin: str = ""
-    """Its input."""
+    """The text to give the command as its input."""
     timeout: Timeout = 30.0
-    """Seconds, or a time such as 5m. After it the command is killed, and its status is 124."""
+    """The time limit, in seconds or as a time such as 5m. After it, the command is killed with status 124."""
     stream: bool = False
     live_input: bool = False
 
 
 class ExecResult(Struct, kw_only=True):
+    """The output and the exit status of a command."""
+
     stdout: str
     stderr: str
     exit_code: int
     duration: float
     timed_out: bool
     cause: Cause | None = None
-    """Why it ended."""
+    """Why the command ended."""
     notices: list[str] = []
-    """About the connections that were refused meanwhile, and why it ended unless it exited or timed out."""
+    """Messages about the connections that were refused while it ran, and about any end other than an exit or a
+    timeout."""
 
 
 class Shell(Addressed, kw_only=True):
     command: list[str] = []
-    """bash by default, or sh where there is none."""
+    """The program to run. The default is bash, or sh if there is no bash."""
     cwd: Text | None = None
+    """The folder in the sandbox to start in. The default is the workspace."""
     env: dict[str, str] = {}
+    """Environment variables for this shell only."""
     term: Text = "xterm-256color"
+    """The terminal's type, for TERM."""
     rows: TerminalSize = 24
+    """The terminal's height, in lines."""
     columns: TerminalSize = 80
+    """The terminal's width, in characters."""
 
 
 class StartJob(StartCommand, kw_only=True):
     name: Text | None = None
-    """What to call the job. It gets a number by default."""
+    """The job's name. By default the job has only a number."""
 
 
 class JobRequest(Addressed, kw_only=True):
     job: Text | Annotated[int, Meta(ge=0, le=1 << 53)]
-    """Its name or its number."""
+    """The job's name or number."""
 
 
 class Logs(JobRequest, kw_only=True):
     tail: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
-    """Only this many of the last lines."""
+    """Show only this many of the last lines."""
     follow: bool = False
-    """Go on until the job ends, or until the timeout."""
+    """Keep showing output until the job ends or the timeout passes."""
     timeout: Timeout = None
-    """How long to follow."""
+    """How long to follow, in seconds or as a time such as 5m."""
     stream: bool = False
 
 
 class Kill(JobRequest, kw_only=True):
     signal: Literal["TERM", "INT", "HUP", "KILL", "USR1", "USR2"] = "TERM"
-    """For its whole process group. KILL follows TERM after 3 s."""
+    """The signal to send to the job's whole process group. TERM is followed by KILL after 3 s."""
 
 
 class ListHistory(Addressed, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=100)] = 100
-    """Only this many of the latest."""
+    """List only this many of the latest commands."""
 
 
 class Run(Struct, kw_only=True):
+    """One command, job, shell or piece of code that runs, or has run, in a sandbox."""
+
     id: int
     kind: Literal["exec", "job", "shell", "code"]
     name: str | None
     command: str
     by: str
-    """user, guest, or an agent's name."""
+    """Who started the run: `user`, `guest` or an AI agent's name."""
     started: float
     duration: float = 0.0
     state: RunState = "running"
     exit_code: int | None = None
     cause: Cause | None = None
-    """Why it ended. None while it runs, and for code that ran to its end."""
+    """Why the run ended. None while it runs, and for code that ran to its end."""
     message: str | None = None
-    """The same in words."""
+    """The cause in words."""
 
 
 class Runs(Struct):
@@ -108,42 +118,54 @@ class Runs(Struct):
 class JobLog(Struct):
     job: Run
     output: str
-    """stdout and stderr together."""
+    """The job's stdout and stderr together."""
 
 
 class SetVariables(Addressed, kw_only=True):
     variables: Annotated[dict[str, str], Meta(min_length=1)]
-    """The code can read these. A key belongs in a secret."""
+    """The environment variables to set. The code can read them, so use a secret for a key."""
 
 
 class UnsetVariables(Addressed, kw_only=True):
     names: Annotated[list[Text], Meta(min_length=1)]
+    """The names of the environment variables to remove."""
 
 
 class Environment(Struct):
+    """The environment variables that have been set for a sandbox."""
+
     variables: dict[str, str]
 
 
 EXEC = Operation("exec", Exec, ExecResult, "Run a command, and wait for it.", guest=True, text="command")
 SHELL = Operation("shell", Shell, ExecResult, "Open a shell on a terminal.", faces=frozenset({"cli"}))
-TERMINATE = Operation("terminate", Addressed, Runs, "Stop the commands and code that are being waited for.", guest=True)
+TERMINATE = Operation(
+    "terminate", Addressed, Runs, "Stop all commands and code that run in the foreground.", guest=True
+)
 HISTORY = Operation("history", ListHistory, Runs, "List the last 100 commands.", guest=True, reads=True)
 BG = Operation("bg", StartJob, Run, "Start a command in the background, as a job.", guest=True, text="command")
-PS = Operation("ps", Addressed, Runs, "List the jobs, and what else is running.", guest=True, reads=True)
+PS = Operation("ps", Addressed, Runs, "List the jobs and everything else that is running.", guest=True, reads=True)
 LOGS = Operation("logs", Logs, JobLog, "Show a job's output.", guest=True, reads=True, positional=("job",))
 KILL = Operation("kill", Kill, Run, "Stop a job.", guest=True, positional=("job",))
 ENV_SET = Operation(
     "env-set",
     SetVariables,
     Environment,
-    "Set variables for all later commands and cells.",
+    "Set environment variables for all later commands and cells.",
     guest=True,
     positional=("variables",),
 )
 ENV_UNSET = Operation(
-    "env-unset", UnsetVariables, Environment, "Remove variables that were set.", guest=True, positional=("names",)
+    "env-unset",
+    UnsetVariables,
+    Environment,
+    "Remove environment variables that were set.",
+    guest=True,
+    positional=("names",),
 )
-ENV_LIST = Operation("env-list", Addressed, Environment, "List the variables that were set.", guest=True, reads=True)
+ENV_LIST = Operation(
+    "env-list", Addressed, Environment, "List the environment variables that were set.", guest=True, reads=True
+)
 
 
 SFTP = Operation("sftp", Addressed, ExecResult, "Run an SFTP server in a sandbox.", faces=PRIVATE)
@@ -154,83 +176,85 @@ ManagerName = Literal["pip", "npm", "cargo", "conda", "apt", "apk"]
 
 class Install(Addressed, kw_only=True):
     manager: ManagerName
-    """apt and apk need a named image. They restart the sandbox, with its files and variables."""
+    """The package manager. apt and apk need a named image, and restart the sandbox with its files and variables."""
     packages: Annotated[list[Text], Meta(min_length=1, max_length=500)]
-    """As that manager writes them, such as numpy>=2 or left-pad@1. No options."""
+    """The packages, in the manager's own syntax, such as numpy>=2 or left-pad@1. Options are not allowed."""
     timeout: Timeout = 900.0
-    """Seconds, or a time such as 5m. After it the manager is killed, and its status is 124."""
+    """The time limit, in seconds or as a time such as 5m. After it, the manager is killed with status 124."""
     stream: bool = False
 
 
 class GitRequest(Addressed, kw_only=True):
     timeout: Timeout = 600.0
-    """Seconds, or a time such as 5m."""
+    """The time limit, in seconds or as a time such as 5m."""
 
 
 class GitClone(GitRequest, kw_only=True):
     url: Text
-    """An https URL with no password in it, or a folder in the sandbox."""
+    """The repository: an https URL with no password in it, or a folder in the sandbox."""
     path: Text | None = None
-    """Where to put it. By default a folder of the repository's name, in the workspace."""
+    """The folder to clone into. The default is one in the workspace that is named after the repository."""
     branch: Text | None = None
-    """A branch or a tag."""
+    """The branch or tag to check out."""
     shallow: bool = False
-    """Only the latest commit."""
+    """Fetch only the latest commit."""
     secret: Text | None = None
-    """The name of the secret that holds the token. By default, the one for the URL's host."""
+    """The name of the secret that holds the token. The default is the secret for the URL's host."""
 
 
 class RepositoryRequest(GitRequest, kw_only=True):
     path: Text | None = None
-    """The repository's folder. The workspace by default."""
+    """The repository's folder. The default is the workspace."""
 
 
 class GitCheckout(RepositoryRequest, kw_only=True):
     branch: Text
-    """A branch, a tag or a commit."""
+    """The branch, tag or commit to switch to."""
     create: bool = False
-    """Make a new branch of that name."""
+    """Create a new branch with that name."""
 
 
 class GitRemoteRequest(RepositoryRequest, kw_only=True):
     remote: Text | None = None
-    """A remote's name. By default the branch's own, or origin."""
+    """The remote's name. The default is the branch's own remote, or origin."""
     secret: Text | None = None
-    """The name of the secret that holds the token. By default, the one for the remote's host."""
+    """The name of the secret that holds the token. The default is the secret for the remote's host."""
 
 
 class GitPull(GitRemoteRequest, kw_only=True):
     branch: Text | None = None
-    """The remote's branch. By default, the one that is tracked."""
+    """The remote's branch to pull. The default is the tracked branch."""
     rebase: bool = False
-    """Put your commits on top of theirs, rather than merge."""
+    """Put your commits on top of the remote's, instead of merging."""
 
 
 class GitPush(GitRemoteRequest, kw_only=True):
     branch: Text | None = None
-    """The current one by default."""
+    """The branch to push. The default is the current branch."""
 
 
 class GitCommit(RepositoryRequest, kw_only=True):
     message: Annotated[str, Meta(max_length=65_536, pattern=r"\A[^\x00]*\Z")]
-    """What was changed, and why."""
+    """The commit message."""
     files: Annotated[list[Text], Meta(max_length=1000)] = []
-    """Only these files or folders, from `path`. By default every change, with new files."""
+    """Commit only these files or folders, relative to `path`. The default is every change, including new files."""
     author: Text | None = None
-    """Such as Ada <ada@example.org>. By default Git's own setting, or else Sandbox."""
+    """The author, such as Ada <ada@example.org>. The default is Git's own setting, or else Sandbox."""
 
 
 class Repository(Struct, kw_only=True):
+    """The state of a repository after a Git operation."""
+
     path: str
-    """Its top folder, in the sandbox."""
+    """The repository's top folder in the sandbox."""
     branch: str | None
-    """None if a tag or a commit is checked out."""
+    """The current branch, or None if a tag or a commit is checked out."""
     commit: str | None
-    """The full id of the branch's latest. None if there is none yet."""
+    """The full id of the branch's latest commit, or None if it has no commit yet."""
     output: str
-    """What Git said."""
+    """What Git printed."""
     notices: list[str] = []
-    """About the connections that were refused meanwhile."""
+    """Messages about the connections that were refused while Git ran."""
 
 
 INSTALL = Operation(
@@ -245,6 +269,6 @@ GIT_CLONE = Operation("git-clone", GitClone, Repository, "Clone a repository.", 
 GIT_CHECKOUT = Operation(
     "git-checkout", GitCheckout, Repository, "Switch to a branch, or create one.", guest=True, positional=("branch",)
 )
-GIT_PULL = Operation("git-pull", GitPull, Repository, "Bring in a remote's commits.", guest=True)
+GIT_PULL = Operation("git-pull", GitPull, Repository, "Pull commits from a remote.", guest=True)
 GIT_COMMIT = Operation("git-commit", GitCommit, Repository, "Commit changes.", guest=True, text="message")
 GIT_PUSH = Operation("git-push", GitPush, Repository, "Push a branch, and track it from then on.", guest=True)

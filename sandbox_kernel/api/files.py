@@ -1,4 +1,7 @@
-"""The operations for files. A byte of a name that is not UTF-8 is spelled \\xNN, as `wire.filenames` says."""
+"""The operations on files: reading and writing, transfers, mirrored folders, review and mounts.
+
+In a path, a byte that is not UTF-8 is written as \\xNN. See `wire.names`.
+"""
 
 import posixpath
 from collections.abc import Iterator
@@ -9,51 +12,55 @@ from msgspec import Meta, Struct
 from .messages import Addressed, Caller, HistoricalRequest, HostPath, MountInfo, Request, Text
 from .operation import Operation
 
-_SPELLED = Meta(min_length=1, extra={"spelled": True})
-GuestPath = Annotated[Text, _SPELLED]
-"""As the sandbox sees it: from the workspace, from its home folder after ~/, or from the top after /."""
-AnyHostPath = Annotated[HostPath, _SPELLED]
+_ESCAPED = Meta(min_length=1, extra={"spelled": True})
+GuestPath = Annotated[Text, _ESCAPED]
+"""A path in the sandbox. It is relative to the workspace, unless it begins with / or with ~/ for the home folder."""
+AnyHostPath = Annotated[HostPath, _ESCAPED]
 Encoding = Literal["text", "base64"]
 Kind = Literal["file", "folder", "link", "other"]
 
 MAX_READ_BYTES = 8 << 20
-_RAW = frozenset({"rest", "sdk"})
+_BINARY_FACES = frozenset({"rest", "sdk"})
 
 
 class PathRequest(Addressed, kw_only=True):
     path: GuestPath
-    """In the sandbox, from its workspace."""
+    """The path in the sandbox, relative to its workspace."""
 
 
 class Ls(Addressed, kw_only=True):
     path: GuestPath = "."
-    """A folder or a file in the sandbox. The workspace by default."""
+    """The folder or file in the sandbox to list. The default is the workspace."""
     depth: Annotated[int, Meta(ge=1, le=100)] = 1
-    """How many levels of folders to list. Links to folders are not entered."""
+    """How many levels of folders to list. Symlinks to folders are not followed."""
     limit: Annotated[int, Meta(ge=1, le=20_000)] = 1000
-    """At most this many entries, those nearest the top first."""
+    """List at most this many entries, starting with those nearest the top."""
     passive: bool = False
-    """Neither reset the sandbox's idle time, nor start it if it has stopped."""
+    """Do not reset the sandbox's idle time, and do not start the sandbox if it has stopped."""
 
 
 class DirEntry(Struct, kw_only=True):
+    """One file, folder or symlink in a listing."""
+
     path: str
-    """As other operations take it."""
+    """The path, in the form that other operations take."""
     kind: Kind
-    """`other` is a pipe, a socket or a device."""
+    """The kind of entry. `link` is a symlink, and `other` is a pipe, a socket or a device."""
     size: int
     mode: int
     modified: float
     target: str | None = None
-    """A link's text."""
+    """Where a symlink points."""
     unreadable: bool = False
-    """A folder that could not be listed."""
+    """True for a folder that could not be listed."""
 
 
 class Listing(Struct):
+    """The entries of a folder. Iterating over it gives each entry."""
+
     entries: list[DirEntry]
     truncated: bool
-    """There are more than the limit."""
+    """True if there are more entries than the limit."""
 
     def __iter__(self) -> Iterator[DirEntry]:
         return iter(self.entries)
@@ -63,30 +70,33 @@ class Read(PathRequest, kw_only=True):
     offset: Annotated[int, Meta(ge=0, le=1 << 53)] = 0
     """How many lines to skip."""
     limit: Annotated[int, Meta(ge=1, le=1 << 53)] | None = None
-    """At most this many lines. They may come to 8 MiB."""
+    """Read at most this many lines. They may have up to 8 MiB together."""
     encoding: Encoding = "text"
-    """Text must be UTF-8."""
+    """How to encode the content in the reply. With `text`, the file must be UTF-8."""
 
 
 class Content(Struct, kw_only=True):
+    """A file's content, or some of its lines."""
+
     path: str
     content: str
     encoding: Encoding
     size: int
-    """Of the whole file, in bytes."""
+    """The size of the whole file, in bytes."""
     next_offset: int | None
-    """Where to go on, if more lines follow."""
+    """The `offset` for the next read, or None if no more lines follow."""
 
 
 class Write(Addressed, kw_only=True):
     path: GuestPath | None = None
-    """In the sandbox, from its workspace. Missing folders are made, and a file that is there is replaced."""
+    """The path in the sandbox, relative to its workspace. Missing folders are created, and an existing file is
+    replaced."""
     content: str | None = None
-    """All that the file is to hold."""
+    """The file's whole content."""
     files: Annotated[dict[GuestPath, str], Meta(max_length=1000)] = {}
-    """Instead, the contents of several files by their paths. Either all are written, or none."""
+    """The contents of several files by path, instead of `path` and `content`. Either all are written or none."""
     encoding: Encoding = "text"
-    """Of the contents. Text is written as UTF-8."""
+    """How the contents are encoded in the request. Text is written as UTF-8."""
 
 
 class FileInfo(Struct):
@@ -100,17 +110,18 @@ class WriteResult(Struct):
 
 class MovePath(Addressed, kw_only=True):
     source: GuestPath
+    """The file or folder in the sandbox to move."""
     target: GuestPath
-    """Its new path, or a folder to put it in."""
+    """The new path, or a folder to move into."""
     overwrite: bool = False
-    """Replace a file that is there."""
+    """Replace an existing file."""
 
 
 class Rm(PathRequest, kw_only=True):
     recursive: bool = False
-    """Remove a folder with all that it holds."""
+    """Remove a folder with everything in it."""
     missing_ok: bool = False
-    """Do nothing if it is not there."""
+    """Do nothing if the path does not exist."""
 
 
 class PathResult(Struct):
@@ -119,132 +130,163 @@ class PathResult(Struct):
 
 class Upload(Addressed, kw_only=True):
     source: AnyHostPath
-    """A file or a folder on the host."""
+    """The file or folder on the host to copy."""
     target: GuestPath | None = None
-    """What it becomes in the sandbox: by default, its own name in the workspace. A file may be put in a folder."""
+    """The path of the copy in the sandbox, or a folder to put a file in. The default is the same name in the
+    workspace."""
 
 
 class Download(Addressed, kw_only=True):
     source: GuestPath
-    """A file or a folder in the sandbox."""
+    """The file or folder in the sandbox to copy."""
     target: AnyHostPath
-    """What it becomes on the host. A file may be put in a folder."""
+    """The path of the copy on the host, or a folder to put a file in."""
     overwrite: bool = False
-    """Replace files that are there. They are kept for 30 days."""
+    """Replace existing files. The old ones are kept for 30 days."""
 
 
 class SkippedFile(Struct):
+    """A file that a transfer left out, with the reason."""
+
     path: str
     why: str
 
 
 class Transfer(Struct, kw_only=True):
+    """The result of an upload or a download."""
+
     source: str
     target: str
     files: int
     size: int
-    """In bytes."""
+    """The number of bytes copied."""
     skipped: list[SkippedFile]
-    """The first 100 of what was left out."""
+    """The first 100 files that were left out."""
     skipped_count: int
     saved: str | None = None
-    """Where the host's files that were replaced are kept."""
+    """The folder that keeps the host's files that were replaced."""
 
 
 class StartSync(Addressed, kw_only=True):
     source: AnyHostPath
-    """A folder on the host."""
+    """The folder on the host to mirror."""
     target: GuestPath | None = None
-    """The folder in the sandbox that follows it: by default, its own name in the workspace."""
+    """The folder in the sandbox to keep up to date. The default is the same name in the workspace."""
 
 
 class StopSync(Addressed, kw_only=True):
     target: GuestPath | None = None
-    """The folder in the sandbox. All of them by default."""
+    """The mirrored folder in the sandbox. The default is all of them."""
 
 
 class SyncStatus(Struct, kw_only=True):
+    """The state of one host folder that is mirrored into a sandbox."""
+
     source: str
     target: str
     by: str
-    """user, or an agent's name."""
+    """Who started the mirror: `user` or an AI agent's name."""
     files: int
-    """How many it keeps up to date."""
+    """How many files are kept up to date."""
     updated: float
-    """When it last changed anything."""
+    """When the mirror last changed a file."""
     problems: list[str]
-    """The first 10 things that it could not do. It keeps trying."""
+    """The first 10 changes that could not be copied. The mirror keeps trying them."""
 
 
 class Syncs(Struct):
     syncs: list[SyncStatus]
 
 
-_PATH, _BOTH = ("path",), ("source", "target")
+_PATH = ("path",)
+_SOURCE_AND_TARGET = ("source", "target")
 
 LS = Operation("ls", Ls, Listing, "List a folder.", guest=True, reads=True, positional=_PATH)
 READ = Operation("read", Read, Content, "Read a file, or some of its lines.", guest=True, reads=True, positional=_PATH)
 WRITE = Operation(
-    "write", Write, WriteResult, "Write one file or several, whole.", guest=True, positional=_PATH, text="content"
+    "write", Write, WriteResult, "Create or replace one file or several.", guest=True, positional=_PATH, text="content"
 )
 MKDIR = Operation(
-    "mkdir", PathRequest, PathResult, "Make a folder, and those that lead to it.", guest=True, positional=_PATH
+    "mkdir", PathRequest, PathResult, "Create a folder, with any missing parents.", guest=True, positional=_PATH
 )
-MV = Operation("mv", MovePath, PathResult, "Move or rename a file or a folder.", guest=True, positional=_BOTH)
-RM = Operation("rm", Rm, PathResult, "Remove a file, a link or a folder.", guest=True, positional=_PATH)
+MV = Operation(
+    "mv", MovePath, PathResult, "Move or rename a file or a folder.", guest=True, positional=_SOURCE_AND_TARGET
+)
+RM = Operation("rm", Rm, PathResult, "Remove a file, a symlink or a folder.", guest=True, positional=_PATH)
 # The first event has `total`. Exactly that many bytes follow as `stdout`, or else an error.
 READ_BYTES = Operation(
-    "read-bytes", PathRequest, FileInfo, "Stream a file of any size.", guest=True, reads=True, faces=_RAW
+    "read-bytes", PathRequest, FileInfo, "Stream a file of any size.", guest=True, reads=True, faces=_BINARY_FACES
 )
 WRITE_BYTES = Operation(
-    "write-bytes", PathRequest, FileInfo, "Write a file of any size from a stream.", guest=True, faces=_RAW
+    "write-bytes", PathRequest, FileInfo, "Write a file of any size from a stream.", guest=True, faces=_BINARY_FACES
 )
-UPLOAD = Operation("upload", Upload, Transfer, "Copy a file or a folder into a sandbox.", agent=True, positional=_BOTH)
+UPLOAD = Operation(
+    "upload", Upload, Transfer, "Copy a file or a folder into a sandbox.", agent=True, positional=_SOURCE_AND_TARGET
+)
 DOWNLOAD = Operation(
-    "download", Download, Transfer, "Copy a file or a folder out of a sandbox.", agent=True, positional=_BOTH
+    "download",
+    Download,
+    Transfer,
+    "Copy a file or a folder out of a sandbox.",
+    agent=True,
+    positional=_SOURCE_AND_TARGET,
 )
 SYNC_START = Operation(
-    "sync-start", StartSync, SyncStatus, "Copy a folder in, and then each change to it.", agent=True, positional=_BOTH
+    "sync-start",
+    StartSync,
+    SyncStatus,
+    "Copy a folder into a sandbox, and keep the copy up to date.",
+    agent=True,
+    positional=_SOURCE_AND_TARGET,
 )
 SYNC_STOP = Operation(
-    "sync-stop", StopSync, Syncs, "Stop following a folder. Its copy stays.", agent=True, positional=("target",)
+    "sync-stop", StopSync, Syncs, "Stop updating a folder's copy. The copy stays.", agent=True, positional=("target",)
 )
-SYNC_LIST = Operation("sync-list", Addressed, Syncs, "List the folders that are followed.", agent=True, reads=True)
+SYNC_LIST = Operation(
+    "sync-list", Addressed, Syncs, "List the folders that are kept up to date.", agent=True, reads=True
+)
 
 
 def default_download_target(source: str) -> str:
-    """Where a download goes by default."""
+    """Return where a download goes by default: the source's own name, in the current folder."""
     name = posixpath.basename(posixpath.normpath(source))
     return f"./{'' if name == '..' else name}"
 
 
 class SelectChanges(HistoricalRequest, kw_only=True):
-    """Changes in review. A `folder` below the top of the workspace stands for `paths`, if there are none."""
+    """A selection of the changes that wait for review.
+
+    If `paths` is empty, a `folder` below the top of the workspace selects the changes in that folder.
+    """
 
     paths: Annotated[list[Text], Meta(max_length=5000)] = []
-    """Files or folders, from the top of the workspace. None means all."""
+    """The files or folders to include, relative to the top of the workspace. The default is all changes."""
 
 
 class ApplyChanges(SelectChanges, kw_only=True):
     force: bool = False
     """Overwrite files that have changed in the real folder too."""
     as_shown: Text | None = None
-    """The `token` of a diff of the same paths. Nothing is applied if they have changed since."""
+    """The `token` of a diff of the same paths. Nothing is applied if they have changed since that diff."""
 
 
 class DiscardChanges(SelectChanges, kw_only=True):
     as_shown: Text | None = None
-    """The `token` of a diff of the same paths. Nothing is discarded if they have changed since."""
+    """The `token` of a diff of the same paths. Nothing is discarded if they have changed since that diff."""
 
 
 class ChangeMounts(Request, kw_only=True):
     caller: Caller
     folder: HostPath = "."
+    """The folder whose sandboxes get the mount."""
     source: HostPath | None = None
-    """With none, the folder's mounts are only listed."""
+    """The file or folder on the host to share. Without this, the folder's mounts are only listed."""
     target: Text | None = None
+    """The path in the sandbox. The default is the same path as on the host."""
     mode: Literal["ro", "rw"] = "ro"
+    """Whether the code may only read the mount (ro), or write it too (rw)."""
     remove: bool = False
+    """Forget the mount instead of adding it."""
 
 
 class Mounts(Struct):
@@ -253,29 +295,36 @@ class Mounts(Struct):
 
 
 class FileChange(Struct):
+    """One change that waits for review."""
+
     path: str
     kind: Literal["added", "modified", "deleted"]
     conflict: bool
-    """The real file has changed too."""
+    """True if the real file has changed too."""
     held: str | None
-    """Why it cannot be applied, or was not."""
+    """Why the change cannot be applied, or was not applied."""
 
 
 class Diff(Struct):
+    """The changes that wait for review."""
+
     folder: str
     changes: list[FileChange]
     patch: str
     token: str
+    """A fingerprint of these changes, to pass as `as_shown`."""
     paths: list[str]
-    """What it was narrowed to."""
+    """The paths that the diff was limited to."""
 
 
 class ReviewResult(Struct):
+    """The result of applying or discarding changes."""
+
     folder: str
     done: list[FileChange]
     left: list[FileChange]
     saved: str | None
-    """Where the files that were overwritten or deleted are kept."""
+    """The folder that keeps the files that were overwritten or deleted."""
 
 
 DIFF = Operation(

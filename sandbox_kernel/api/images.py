@@ -1,4 +1,4 @@
-"""Building images, and making one of a sandbox."""
+"""The operations that build images, and that make an image from a sandbox."""
 
 from typing import Annotated, Literal
 
@@ -11,7 +11,7 @@ from .operation import PRIVATE, Operation
 Kind = Literal["built", "derived", "promoted"]
 
 FALLBACK_IMAGE_PREFIX = "localhost/sandboxed-python:"
-"""How the names of images begin that `kernelspec add` has built from a Python environment. No registry has these."""
+"""The start of the name of each image that `kernelspec add` builds from a Python environment. No registry has them."""
 BUILD_OVERRIDES: dict[str, object] = {
     "mounts": [],
     "volumes": {},
@@ -20,23 +20,26 @@ BUILD_OVERRIDES: dict[str, object] = {
     "caches": [],
     "gpus": 0,
 }
-"""What to override of a profile, for a sandbox that only serves a build."""
+"""The profile keys to override for a sandbox that only runs a build."""
 FAILED_STEP_HINT = "Correct that step."
-"""The hint for a step that failed by itself. Whoever generated the steps gives another."""
+"""The hint for a build step that failed by itself. A client that generated the steps replaces it with its own."""
 
 
 class Image(Struct, kw_only=True):
+    """An image that was made on this gateway's engine."""
+
     name: str
     id: str
     kind: Kind
-    """By `image build`, by `install` with apt or apk, or by `promote`."""
+    """How the image was made: `built` by `image build`, `derived` by an apt or apk install, or `promoted` by
+    `promote`."""
     created: float
     size: int
-    """With what it shares with others."""
+    """The size in bytes, including what is shared with other images."""
     base: str
-    """The image that it began as."""
+    """The image that this one was made from."""
     used_by: list[str] = []
-    """Sandboxes, and snapshots as `snapshot NAME`."""
+    """The sandboxes that use the image, and the snapshots, each as `snapshot NAME`."""
 
 
 class Images(Struct):
@@ -46,26 +49,26 @@ class Images(Struct):
 class ImageRequest(Request, kw_only=True):
     caller: Caller
     profile: Text = "default"
-    """A profile in sandbox.toml, which says where the images are."""
+    """The profile in sandbox.toml whose engine holds the images."""
     region: Text | None = None
-    """A place that sandbox.toml names, instead of the profile's."""
+    """The region in sandbox.toml to use instead of the profile's."""
 
 
 class BuildImage(ImageRequest, kw_only=True):
     name: Text
-    """Such as notebook or team/notebook:2."""
+    """The image's name, such as notebook or team/notebook:2."""
     context: HostPath = "."
     """The folder that COPY and ADD read."""
     file: HostPath | None = None
-    """By default, Containerfile or Dockerfile in that folder."""
+    """The Containerfile. The default is Containerfile or Dockerfile in the context folder."""
     build_arg: dict[str, str] = {}
-    """Values for ARG."""
+    """The values for ARG instructions."""
     target: Text | None = None
     """The stage to stop after."""
     allow_net: list[Text] = []
-    """What the steps may reach besides the profile's list."""
+    """Network rules for the build's steps, in addition to the profile's list."""
     timeout: Timeout = 3600.0
-    """Seconds, or a time such as 20m."""
+    """The time limit, in seconds or as a time such as 20m."""
     stream: bool = False
 
 
@@ -74,7 +77,7 @@ class BuildResult(Struct, kw_only=True):
     output: str
     """What the steps printed, unless it was streamed."""
     notices: list[str]
-    """About the connections that were refused meanwhile."""
+    """Messages about the connections that were refused during the build."""
 
 
 class FindFallbackImage(Request, kw_only=True):
@@ -84,31 +87,33 @@ class FindFallbackImage(Request, kw_only=True):
 
 
 class FallbackImage(Struct, kw_only=True):
-    """The image that takes the place of `host` for one Python."""
+    """The image that replaces `host` for one Python, where no engine can run `host`."""
 
     name: str
     python: str
     is_needed: bool
-    """Whether the profile's image is `host`, and no engine here can run that."""
+    """True if the profile's image is `host`, and no engine here can run that."""
 
 
 class DeleteImage(ImageRequest, kw_only=True):
     name: Text
+    """The image's name."""
 
 
 class Promote(Addressed, kw_only=True):
     name: Text
-    """The image's, such as app or team/app:2."""
+    """The image's name, such as app or team/app:2."""
     command: Command
-    """What it starts. Text goes to a shell. A list of words is run as it is."""
+    """The command that the image starts. Text goes to a shell, and a list of words is run directly."""
     cwd: Text | None = None
-    """A folder in the sandbox. The workspace by default."""
+    """The folder in the sandbox that the command starts in. The default is the workspace."""
     env: dict[str, str] = {}
-    """Variables, besides the sandbox's own."""
+    """Environment variables to add to the sandbox's own."""
     port: Annotated[list[Text], Meta(max_length=100)] = []
-    """One that it listens on, such as 8000 or 53/udp."""
+    """The ports that the command listens on, such as 8000 or 53/udp."""
     exclude: Annotated[list[Text], Meta(max_length=1000)] = []
-    """A pattern as in .dockerignore: from the top of the workspace, or beginning with /sandbox."""
+    """Patterns of files to leave out, as in .dockerignore. Each is relative to the top of the workspace, or begins
+    with /sandbox."""
 
 
 IMAGE_BUILD = Operation(
@@ -118,9 +123,7 @@ IMAGE_LIST = Operation("image-list", ImageRequest, Images, "List the images that
 IMAGE_DELETE = Operation(
     "image-delete", DeleteImage, Image, "Delete an image that was made here.", positional=("name",)
 )
-STAND_IN = Operation(
-    "stand-in", FindFallbackImage, FallbackImage, "Name the image that stands in for `host`.", faces=PRIVATE
-)
+STAND_IN = Operation("stand-in", FindFallbackImage, FallbackImage, "Name the fallback image for `host`.", faces=PRIVATE)
 PROMOTE = Operation(
     "promote",
     Promote,

@@ -1,4 +1,4 @@
-"""Operations that only a kernel's provisioner calls, between the kernel's starts."""
+"""The operations on kernels: running code in one, and those that only a notebook's provisioner calls."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,16 +8,16 @@ from .messages import Addressed, Cause, HostPath, Nothing, Port, Text, Timeout
 from .operation import PRIVATE, Operation
 
 BAD_SETTINGS = ("bad_settings", "unknown_profile")
-"""The errors in spite of which a kernel restarts, on the last settings that worked."""
+"""The error reasons that do not stop a restart. The kernel then uses the last settings that worked."""
 
 
 class MoveNotebook(Addressed, kw_only=True):
     folder: HostPath
-    """Where the notebook now is."""
+    """The folder that the notebook has been moved to."""
 
 
 MOVE_NOTEBOOK = Operation(
-    "move-notebook", MoveNotebook, Nothing, "Have a kernel's next start use another folder.", faces=PRIVATE
+    "move-notebook", MoveNotebook, Nothing, "Use another folder at the kernel's next start.", faces=PRIVATE
 )
 RELEASE_SOCKETS = Operation(
     "release-sockets", Addressed, Nothing, "Stop listening for Jupyter until a kernel runs again.", faces=PRIVATE
@@ -26,33 +26,38 @@ RELEASE_SOCKETS = Operation(
 
 class RunCode(Addressed, kw_only=True):
     code: str
-    """Variables and imports last from one call to the next."""
+    """The code to run. Variables and imports last from one call to the next."""
     language: Literal["python", "javascript", "typescript"] = "python"
-    """JavaScript and TypeScript share a kernel, which is Deno's."""
+    """The language of the code. JavaScript and TypeScript share one Deno kernel."""
     timeout: Timeout = 30.0
-    """Seconds, or a time such as 5m. After it the code is interrupted."""
+    """The time limit, in seconds or as a time such as 5m. After it, the code is interrupted."""
     kernel: Literal["auto", "own", "notebook"] = "auto"
-    """By default, Python runs in the notebook's kernel if the sandbox has one."""
+    """The kernel to use. With `auto`, Python runs in the notebook's kernel if the sandbox has one."""
 
 
 class CodeError(Struct):
+    """An exception that the code raised."""
+
     name: str
     value: str
     traceback: str
 
 
 class CodeResult(Struct, kw_only=True):
+    """The result of running code in a kernel."""
+
     stdout: str
     stderr: str
     text: str | None
     """The value of the last expression."""
     outputs: list[dict[str, Any]]
-    """Each thing that was displayed, and that value, by MIME type. Images are in Base64. Nothing is filtered."""
+    """Everything that was displayed, and the last value, each by MIME type. Images are in Base64. Nothing is
+    filtered."""
     error: CodeError | None
     duration: float
     timed_out: bool
     cause: Cause | None = None
-    """Why the code was stopped, or its kernel ended. None if it ran to its end, with or without an exception."""
+    """Why the code was stopped or its kernel ended. None if the code ran to its end, even with an exception."""
     notices: list[str]
 
 
@@ -62,7 +67,7 @@ RUN_CODE = Operation(
 
 
 class ConnectionInfo(Struct, kw_only=True):
-    """Where and how Jupyter connects. These are the keys of a connection file."""
+    """The sockets that Jupyter connects to. The fields are the keys of a connection file."""
 
     ip: str
     shell_port: Port

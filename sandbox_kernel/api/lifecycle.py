@@ -1,3 +1,5 @@
+"""The operations that create, inspect, reset and destroy sandboxes, and those on the gateway itself."""
+
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -6,65 +8,78 @@ from .messages import Addressed, Caller, Cause, HostPath, MountInfo, Nothing, Pr
 from .operation import OUTSIDE_NOTEBOOKS, PRIVATE, Operation
 
 NOT_FOR_AGENTS = ("region", "image", "allow_net", "secrets", "profile", "volumes")
-"""The fields of `CreateSandbox` that the user chooses when launching an agent."""
+"""The fields of `CreateSandbox` that an MCP client may not set. The user chooses them when launching it."""
 
 
 DEFAULT_LIFETIME = "idle"
-"""The sandbox ends once it has been unused for ten minutes, or at the ceiling."""
+"""The lifetime that ends a sandbox after ten minutes without use, or at the ceiling."""
 
 UNTIL_DISCONNECT = "connection"
-"""As a lifetime: the sandbox ends when the connection that created it closes."""
+"""The lifetime that ends a sandbox when the connection that created it closes."""
 
 
 class ListRequiredEnv(Request, kw_only=True):
+    """A client's question, before it creates a sandbox, about what to send from its environment."""
+
     caller: Caller
     profile: Text
     overrides: dict[str, Any] = {}
 
 
 class InlineSecret(Request, kw_only=True):
+    """A secret that is given in a request, with its value."""
+
     value: str
+    """The real value, which the sandbox never sees."""
     hosts: list[Text]
+    """The hosts that may receive the value."""
     headers: list[Text] = []
+    """The headers that may carry the value, besides the usual credential headers."""
     methods: list[Text] = []
+    """The HTTP methods that may carry the value. The default is all of them."""
     paths: list[Text] = []
+    """The path prefixes that may receive the value. The default is all paths."""
     query: bool = False
+    """Allow the value in a URL's query too."""
     body: bool = False
+    """Allow the value in a request's body too."""
 
 
 class CreateSandbox(Request, kw_only=True):
     caller: Caller
     name: Text | None = None
-    """Letters, digits, dots, hyphens and underscores. It gets one by default."""
+    """The sandbox's name, of letters, digits, dots, hyphens and underscores. By default a name is generated."""
     title: Annotated[str, Meta(max_length=200)] = ""
-    """What it is for."""
+    """A short description of what the sandbox is for."""
     profile: Text = "default"
-    """A profile in sandbox.toml."""
+    """The profile in sandbox.toml to use."""
     region: Text | None = None
-    """A place to run that sandbox.toml names."""
+    """The region in sandbox.toml to run in."""
     image: Text | None = None
-    """host, or the name of an image."""
+    """The name of a container image, or `host` for this machine's own Python and programs."""
     workspace: HostPath | None = None
-    """The folder to share, created if missing. Without it, the sandbox has its own, which is kept if it has a name."""
+    """The folder to share, which is created if it is missing. Without this, the sandbox gets a folder of its own,
+    which is kept if the sandbox has a name."""
     snapshot: Text | None = None
-    """Begin with the packages and files of this one."""
+    """The snapshot whose packages and files the sandbox starts with."""
     volumes: dict[str, str] = {}
-    """By their paths in the sandbox, as in /models=models, or /models=models:ro to only read it."""
+    """The volumes to attach, by path in the sandbox: /models=models, or /models=models:ro for read-only."""
     memory: Text | None = None
-    """Such as 512M or 4GiB."""
+    """The memory limit, such as 512M or 4GiB."""
     cpus: float | None = None
+    """The CPU limit, in cores. It may be a fraction."""
     allow_net: list[Text] | None = None
-    """Takes the place of the profile's list."""
+    """The network rules to use instead of the profile's list."""
     env: dict[str, str] = {}
-    """Variables, which the code can read."""
+    """Environment variables to set. The code can read them."""
     secrets: dict[str, InlineSecret] = {}
-    """Keys that it cannot, by their variables."""
+    """Keys that the code can use but not read, by variable name."""
     lifetime: Text = DEFAULT_LIFETIME
-    """When it ends: `idle` after 10 minutes unused, a time such as 1h whatever is running, or `connection` when its
-    creator goes."""
+    """When the sandbox ends: `idle` after 10 minutes without use, a time such as 1h even if it is busy, or
+    `connection` when its creator disconnects."""
     kernel_id: Text | None = None
     overrides: dict[str, Any] = {}
-    """More profile keys, spelled as in sandbox.toml."""
+    """More profile keys, written as in sandbox.toml."""
     program: Program | None = None
 
 
@@ -73,39 +88,39 @@ class KeepWarm(Request, kw_only=True):
     profile: Text
     program: Program | None
     root: HostPath
-    """Where the notebooks are."""
+    """The folder that holds the server's notebooks."""
 
 
 class AgentGrant(Request, kw_only=True):
-    """What the user gave an agent when launching it."""
+    """The rights that the user gave an MCP client when launching it."""
 
     agent: Text
     profile: Text = "default"
     allow_net: list[Text] = []
-    """Besides the profile's."""
+    """Network rules to add to the profile's."""
     secrets: dict[str, InlineSecret] = {}
     roots: list[Text] = []
-    """The host's folders that it may read and write."""
+    """The host folders that the MCP client may read and write."""
 
 
 class ExtendLifetime(Addressed, kw_only=True):
     by: Text
-    """A time such as 30m."""
+    """The time to add, such as 30m."""
 
 
 class DestroySandbox(Addressed, kw_only=True):
     wipe: bool = False
-    """Empty its workspace too, if that is the sandbox's own."""
+    """Empty the workspace too, if it is the sandbox's own."""
 
 
 class ResetSandbox(DestroySandbox, kw_only=True):
     image: Text | None = None
-    """Go on with this image."""
+    """The image to use from now on."""
 
 
 class ShareSandbox(Addressed, kw_only=True):
     agent: Text = "*"
-    """The name that it was launched with. Any of yours by default."""
+    """The name that the AI agent was launched with. The default is any of your agents."""
 
 
 class Reconfigure(Addressed, kw_only=True):
@@ -114,11 +129,14 @@ class Reconfigure(Addressed, kw_only=True):
 
 class RequiredEnv(Struct):
     names: list[str]
+    """The environment variables to send. A trailing * matches any ending."""
     secrets: dict[str, str | list[str]]
-    """For each that the client is to fetch, a variable's name or a command."""
+    """The secrets that the client must fetch, each with its variable's name or its command."""
 
 
 class LimitStatus(Struct):
+    """One resource limit of a sandbox, and how much of it is used."""
+
     value: float
     text: str
     enforced: bool
@@ -130,28 +148,31 @@ class DestroyResult(Struct):
 
 
 class Status(Struct, kw_only=True):
+    """A sandbox's state and settings."""
+
     id: str
     name: str
     title: str
     kernel_id: str | None
     agent: str | None
-    """The one that created it."""
+    """The AI agent that created the sandbox, if any."""
     shared_with: list[str]
     parent: str | None = None
-    """The name of the sandbox that spawned it."""
+    """The name of the sandbox that spawned this one."""
     host: str = ""
-    """Its name for the sandboxes that are linked to it."""
+    """The host name by which linked sandboxes reach this one."""
     state: Literal["starting", "running", "stopped", "destroyed"]
     created: float
     expires: float | None
-    """When it ends by itself. With an `idle_timeout`, each use puts that off, up to the ceiling."""
+    """When the sandbox ends by itself. With an `idle_timeout`, each use moves this later, up to the ceiling."""
     idle: float
+    """The seconds since the sandbox was last used."""
     idle_timeout: float | None = None
-    """With the default lifetime, the seconds without use after which it ends."""
+    """The seconds without use after which the sandbox ends, if it has the default lifetime."""
     cause: Cause | None = None
-    """Why its box ended, while its state is `stopped`."""
+    """Why the box ended, while the state is `stopped`."""
     message: str | None = None
-    """The same in words, with what was lost and what is kept."""
+    """The cause in words, with what was lost and what is kept."""
     # The rest are empty while the sandbox is starting.
     profile: str = ""
     region: str | None = None
@@ -165,10 +186,11 @@ class Status(Struct, kw_only=True):
     mounts: list[MountInfo] = []
     volumes: list[MountInfo] = []
     snapshot: str | None = None
-    """The one that it was created from, or last restored to."""
+    """The snapshot that the sandbox was created from, or last restored to."""
     checkpoints: list[int | None] = []
-    """The cells that `undo` can go back before."""
+    """The numbers of the cells that `undo` can undo."""
     protected: list[str] = []
+    """The paths in shared folders that the code can only read."""
     masked: list[str] = []
     """The files that the code sees without their credentials."""
     outputs: str = ""
@@ -179,13 +201,14 @@ class Status(Struct, kw_only=True):
     secrets: list[str] = []
     limits: dict[str, LimitStatus] = {}
     origins: dict[str, str] = {}
+    """Where each profile key that differs from its default was set."""
     notes: list[str] = []
     settings_error: str | None = None
-    """Why the settings files cannot be used, while the sandbox runs on the last good ones."""
+    """Why the settings files cannot be used, while the sandbox runs on the last good settings."""
     kept: bool = False
-    """Whether its packages and home folder outlast it."""
+    """True if the packages and the home folder outlast the sandbox."""
     workspace_kept: bool = True
-    """Whether the files that its code writes in the workspace outlast it."""
+    """True if the files that the code writes in the workspace outlast the sandbox."""
 
 
 class Sandboxes(Struct):
@@ -193,12 +216,14 @@ class Sandboxes(Struct):
 
 
 class DoctorCheck(Struct, kw_only=True):
+    """The result of one of `doctor`'s checks."""
+
     name: str
     ok: bool
     message: str
     hint: str = ""
     fix: list[list[str]] = []
-    """Commands that should put it right, for root to run."""
+    """Commands for root to run that should fix the problem."""
 
 
 class Bypass(Struct):
@@ -207,37 +232,43 @@ class Bypass(Struct):
     name: str
     message: str
     hint: str
-    """How to close it."""
+    """How to close the bypass."""
     servers: list[str] = []
-    """The base URLs of those that leave it open."""
+    """The base URLs of the servers that leave the bypass open."""
 
 
 class Diagnose(Request, kw_only=True):
     caller: Caller
     profile: Text = "default"
+    """The profile in sandbox.toml to check."""
     bypasses: bool = False
-    """List the ways around a policy even where there is neither a Hub nor an administrator's ceiling."""
+    """List the ways around a policy, even if there is no Hub and no administrator's ceiling."""
 
 
 class Diagnosis(Struct):
     ok: bool
-    """Whether a kernel with this profile would start."""
+    """True if a kernel with this profile would start."""
     checks: list[DoctorCheck]
     bypasses: list[Bypass] | None = None
-    """None if they were not looked for. They have no bearing on `ok`."""
+    """The ways around a policy, or None if they were not looked for. They do not affect `ok`."""
 
 
 PING = Operation("ping", Request, Nothing, "Check that the gateway answers.", agent=True, faces=PRIVATE)
 
-NARROW = Operation("narrow", AgentGrant, Nothing, "Make this connection an agent's, for good.", faces=PRIVATE)
+NARROW = Operation("narrow", AgentGrant, Nothing, "Limit this connection to an AI agent's rights.", faces=PRIVATE)
 
 VARIABLES = Operation(
-    "variables", ListRequiredEnv, RequiredEnv, "Name the variables that a profile needs.", agent=True, faces=PRIVATE
+    "variables",
+    ListRequiredEnv,
+    RequiredEnv,
+    "List the environment variables that a profile needs.",
+    agent=True,
+    faces=PRIVATE,
 )
 
-RECONFIGURE = Operation("reconfigure", Reconfigure, Status, "Apply the settings as they now stand.", faces=PRIVATE)
+RECONFIGURE = Operation("reconfigure", Reconfigure, Status, "Apply the current settings.", faces=PRIVATE)
 
-WARM = Operation("warm", KeepWarm, Nothing, "Keep spare boxes for kernels, until the caller leaves.", faces=PRIVATE)
+WARM = Operation("warm", KeepWarm, Nothing, "Keep warm boxes for kernels until the caller disconnects.", faces=PRIVATE)
 
 STOP = Operation("stop", Request, Nothing, "End the gateway and all its sandboxes.", faces=PRIVATE)
 
@@ -253,14 +284,16 @@ STATUS = Operation(
 EXTEND = Operation("extend", ExtendLifetime, Status, "Give a sandbox more time.", agent=True, positional=("by",))
 
 RESET = Operation(
-    "reset", ResetSandbox, Status, "Stop all that runs, and remove the packages and home folder.", guest=True
+    "reset", ResetSandbox, Status, "Stop all processes, and remove the packages and home folder.", guest=True
 )
 
-DESTROY = Operation("destroy", DestroySandbox, DestroyResult, "End a sandbox, and all that runs in it.", agent=True)
+DESTROY = Operation(
+    "destroy", DestroySandbox, DestroyResult, "End a sandbox and everything that runs in it.", agent=True
+)
 
 SHARE = Operation("share", ShareSandbox, Status, "Let an AI agent use a sandbox.", positional=("agent",))
 
-UNSHARE = Operation("unshare", ShareSandbox, Status, "Take a sandbox back from an AI agent.", positional=("agent",))
+UNSHARE = Operation("unshare", ShareSandbox, Status, "Stop sharing a sandbox with an AI agent.", positional=("agent",))
 
 DOCTOR = Operation(
     "doctor", Diagnose, Diagnosis, "Start a box on each engine and say what to fix.", faces=OUTSIDE_NOTEBOOKS

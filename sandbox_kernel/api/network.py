@@ -1,4 +1,4 @@
-"""The requests and replies of the operations on the network and on secrets."""
+"""The operations on a sandbox's network rules, access requests, peer links, connection log and secrets."""
 
 from typing import Annotated, Literal
 
@@ -15,107 +15,129 @@ MAX_LOG_ENTRIES = 200_000
 
 class ChangeRules(Addressed, kw_only=True):
     rules: Annotated[list[Text], Meta(min_length=1, max_length=1000)]
+    """The rules, such as example.org, *.example.org:8443 or @npm."""
 
 
 class AllowRules(ChangeRules, kw_only=True):
     scope: Literal["sandbox", "folder"] = "sandbox"
+    """Whether the rules are for this sandbox only, or are remembered for its folder."""
 
 
 class RequestAccess(Addressed, kw_only=True):
     rule: Text
+    """The rule to ask for, such as example.org."""
     reason: Annotated[str, Meta(max_length=200)] = ""
+    """Why the code needs the host. The user sees this text."""
 
 
 class RejectAccess(Addressed, kw_only=True):
     rule: Text
-    """A request goes by its rule, so that what the user answers is what they read."""
+    """The rule that was requested. A request is named by its rule, so you answer exactly what you read."""
 
 
 class GrantAccess(RejectAccess, kw_only=True):
     scope: Literal["once", "sandbox", "folder"] = "sandbox"
+    """Whether the grant is for one use, for this sandbox, or is remembered for its folder."""
 
 
 class CreatePeerLink(Addressed, kw_only=True):
     target: Text
-    """The sandbox that it is to reach."""
+    """The sandbox to reach."""
     port: Port
-    """One that a server there listens on."""
+    """The port that a server in the target listens on."""
 
 
 class RemovePeerLink(Addressed, kw_only=True):
     target: Text
-    """The sandbox that it reaches."""
+    """The sandbox that the link reaches."""
     port: Port | None = None
-    """All by default."""
+    """The linked port. The default is all ports."""
 
 
 class ChangeGrants(Request, kw_only=True):
     folder: HostPath = "."
+    """The folder whose grants to list or change."""
     remove: Texts = []
+    """The rules to take away from the folder."""
 
 
 class ReadLog(HistoricalRequest, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=MAX_LOG_ENTRIES)] = 1000
-    """The latest entries are the ones kept."""
+    """Show only this many of the latest entries."""
 
 
 class SecretRequest(Addressed, kw_only=True):
     name: Text
+    """The name of the secret's or key's environment variable."""
 
 
 class SetSecret(SecretRequest, kw_only=True):
     value: str
+    """The real value, which the sandbox never sees."""
     hosts: Texts = []
-    """With none, only the value of an existing secret changes."""
+    """The hosts that may receive the value. Without any, only the value of an existing secret changes."""
     headers: Texts = []
+    """The headers that may carry the value, besides the usual credential headers."""
     methods: Texts = []
+    """The HTTP methods that may carry the value. The default is all of them."""
     paths: Texts = []
+    """The path prefixes that may receive the value. The default is all paths."""
     query: bool = False
+    """Allow the value in a URL's query too."""
     body: bool = False
+    """Allow the value in a request's body too."""
 
 
 class BindKey(SecretRequest, kw_only=True):
     hosts: Annotated[list[Text], Meta(min_length=1, max_length=100)]
-    """Where its value may go. They are allowed too."""
+    """The hosts that may receive the key. The sandbox is also allowed to reach them."""
     headers: Texts = []
-    """Where it may be, besides the usual credential headers."""
+    """The headers that may carry the key, besides the usual credential headers."""
     query: bool = False
-    """In the query too."""
+    """Allow the key in a URL's query too."""
     body: bool = False
-    """In the body too."""
+    """Allow the key in a request's body too."""
 
 
 class PendingRequest(Struct, kw_only=True):
+    """A request for network access that the user has not answered yet."""
+
     rule: str
     reason: str
-    """The guest's own words."""
+    """The reason that the sandboxed code gave. Nothing checks it."""
     expires: float
     held: int
     """How many connections wait for the answer."""
 
 
 class OpenConnections(Struct):
+    """The number of open connections to one host."""
+
     host: str
     connections: int
 
 
 class PeerLinkInfo(Struct, kw_only=True):
+    """A link that lets one sandbox reach a port of another."""
+
     source: str | None
-    """The sandbox that may connect. None if the caller may not know it."""
+    """The sandbox that may connect, or None if the caller may not know it."""
     target: str
     host: str
     port: int
     by: Literal["user", "family"]
     blocked: bool
-    """By a lock at either end, or by a deny rule."""
+    """True if a lock at either end, or a deny rule, blocks the link."""
 
 
 class NetStatus(Struct, kw_only=True):
+    """A sandbox's network rules, open connections and pending requests."""
+
     sandbox: str
     locked: bool
     on_deny: str
     allowed: list[str]
-    """By the settings."""
+    """The rules that the settings allow."""
     presets: dict[str, list[str]]
     granted_for_folder: list[str]
     granted: list[str]
@@ -128,23 +150,29 @@ class NetStatus(Struct, kw_only=True):
     open: list[OpenConnections]
     requests: list[PendingRequest]
     parent: str | None = None
-    """The sandbox whose network bounds this one's."""
+    """The parent sandbox, whose rules also limit this one."""
     links: list[PeerLinkInfo] = []
-    """From it, and to it."""
+    """The peer links from and to this sandbox."""
     blocked: list[str] = []
-    """For the latest 50 hosts that were blocked only for want of a rule, that rule. Oldest first."""
+    """The rules that would allow the latest 50 hosts that were blocked only because no rule allows them, oldest
+    first."""
     download_only: list[str] = []
-    """Those of `blocked` and `requests` whose host a preset allows already. Allowing one adds uploads and logins."""
+    """The rules in `blocked` and `requests` whose host a preset already allows. Allowing one adds uploads and
+    logins."""
 
 
 class NetChange(Struct):
+    """The result of changing a sandbox's network rules."""
+
     status: NetStatus
     closed: int
-    """How many connections the change ended."""
+    """How many connections the change closed."""
     notes: list[str]
 
 
 class FolderGrant(Struct):
+    """A rule that is remembered for a folder's sandboxes of one profile."""
+
     profile: str
     rule: str
 
@@ -154,19 +182,20 @@ class Grants(Struct):
     grants: list[FolderGrant]
 
 
+# These are stored as JSON, so renaming a field changes a stored format.
 class LogEntry(Struct, kw_only=True):
-    """All that came to one decision for one host and port in one cell. It is stored as it stands."""
+    """The connections of one cell to one host and port that got the same decision."""
 
     sandbox: str
     cell: int | None
-    """The number that the kernel gave it. None is between cells."""
+    """The cell's execution count, or None between cells."""
     cell_id: str | None
     host: str
     port: int | None
-    """None for a name that was only looked up."""
+    """The port, or None for a name that was only looked up."""
     decision: Decision
     reason: str
-    """The rule that allowed it, or why it did not go through."""
+    """The rule that allowed the connections, or why they did not go through."""
     count: int = 0
     sent: int = 0
     received: int = 0
@@ -180,12 +209,16 @@ class NetLog(Struct):
 
 
 class Suggestion(Struct):
+    """A profile drafted from the connection log."""
+
     allowed: list[str]
     blocked: list[str]
     toml: str
 
 
 class SecretStatus(Struct, kw_only=True):
+    """A secret's source and where it may go, without its value."""
+
     name: str
     source: str
     hosts: list[str]
@@ -201,14 +234,14 @@ class KeyStatus(Struct, kw_only=True):
 
     name: str
     file: str
-    """From the top of the workspace, or a full path."""
+    """The file's path relative to the top of the workspace, or its full path."""
     state: Literal["known", "bound", "revealed", "masked"]
-    """`known` is a well-known key, which goes to its own service. A `masked` one goes nowhere."""
+    """What happens to the key. A `known` key goes to its own well-known service, and a `masked` key goes nowhere."""
     hosts: list[str]
     blocked: list[str]
-    """Those of the hosts that the sandbox may not reach now."""
+    """The key's hosts that the sandbox may not reach at present."""
     can_bind: bool
-    """False for a value that no request can carry, such as one of several lines."""
+    """False for a value that no request can carry, such as one with several lines."""
 
 
 class Secrets(Struct):
@@ -220,7 +253,7 @@ class Secrets(Struct):
 
 
 NET_STATUS = Operation(
-    "net-status", Addressed, NetStatus, "Show the network's rules, and the requests.", guest=True, reads=True
+    "net-status", Addressed, NetStatus, "Show the network rules and the pending requests.", guest=True, reads=True
 )
 
 NET_LOG = Operation("net-log", ReadLog, NetLog, "Show each cell's connections.", guest=True, reads=True)
@@ -239,11 +272,13 @@ NET_REQUEST = Operation(
 
 NET_GRANT = Operation("net-grant", GrantAccess, NetChange, "Grant a request.", positional=("rule",))
 
-NET_REJECT = Operation("net-reject", RejectAccess, NetChange, "Turn a request down.", positional=("rule",))
+NET_REJECT = Operation("net-reject", RejectAccess, NetChange, "Reject a request.", positional=("rule",))
 
 NET_GRANTS = Operation("net-grants", ChangeGrants, Grants, "List or remove a folder's grants.", positional=("folder",))
 
-NET_ALLOW = Operation("net-allow", AllowRules, NetChange, "Allow rules at once.", positional=("rules",))
+NET_ALLOW = Operation(
+    "net-allow", AllowRules, NetChange, "Add allow rules, which apply at once.", positional=("rules",)
+)
 
 NET_DENY = Operation(
     "net-deny", ChangeRules, NetChange, "Revoke rules, and forget the folder's grants of them.", positional=("rules",)
@@ -258,18 +293,22 @@ NET_REVOKE = Operation(
     positional=("rules",),
 )
 
-NET_LOCK = Operation("net-lock", Addressed, NetChange, "Give up the network for good.", guest=True)
+NET_LOCK = Operation("net-lock", Addressed, NetChange, "Turn off the sandbox's network permanently.", guest=True)
 
 NET_LINK = Operation(
     "net-link", CreatePeerLink, NetChange, "Let a sandbox reach a port of another.", positional=("target", "port")
 )
 
 NET_UNLINK = Operation(
-    "net-unlink", RemovePeerLink, NetChange, "Remove a link, and close its connections.", positional=("target", "port")
+    "net-unlink",
+    RemovePeerLink,
+    NetChange,
+    "Remove a link to another sandbox, and close its connections.",
+    positional=("target", "port"),
 )
 
 SECRETS_LIST = Operation(
-    "secrets-list", Addressed, Secrets, "Name the secrets and their hosts.", guest=True, reads=True
+    "secrets-list", Addressed, Secrets, "List the secrets and their hosts.", guest=True, reads=True
 )
 
 # Not a magic: a value that is typed in a cell stays in the notebook.
@@ -280,11 +319,11 @@ SECRETS_SET = Operation(
 SECRETS_UNSET = Operation("secrets-unset", SecretRequest, Secrets, "Remove a secret.", positional=("name",))
 
 SECRETS_BIND = Operation(
-    "secrets-bind", BindKey, Secrets, "Let a key of a .env file go to hosts.", positional=("name", "hosts")
+    "secrets-bind", BindKey, Secrets, "Let a key in a .env file be sent to given hosts.", positional=("name", "hosts")
 )
 
 SECRETS_REVEAL = Operation(
-    "secrets-reveal", SecretRequest, Secrets, "Let the code read a key of a .env file.", positional=("name",)
+    "secrets-reveal", SecretRequest, Secrets, "Let the code read a key in a .env file.", positional=("name",)
 )
 
 SECRETS_FORGET = Operation(

@@ -1,8 +1,22 @@
-"""What an operation is.
+"""The declaration of an operation, from which every face is generated.
 
-A call is `POST /operations/NAME` with the request as JSON. The reply is JSON Lines: any number of
-events, then `{"result": …}` or `{"error": {"reason", "message", "hint"}}`. Hanging up cancels the call.
-Input follows the event `ready`, as records of `wire.records`, and is the last thing on its connection.
+An operation is one thing that a caller can ask of the gateway. To add one:
+
+1. In the feature's module in `api/`, define a request (a subclass of `Request`, or of `Addressed` if it is about one
+   sandbox), a reply (any msgspec `Struct`) and a module-level `Operation`. `operations.py` finds it there. Give each
+   request field a docstring: with the summary, it becomes the CLI's help, the MCP schema and the reference.
+2. Decide who may call it, with `guest` and `agent`. By default only the user may. `policy.access.authorize` enforces
+   that before any handler runs.
+3. Write its handler in the gateway's folder for that feature, and add it to the `HANDLERS` of that module.
+4. Add a view in `views/`, so that people can read the reply, and a method in `sdk/`. If an MCP client may call it,
+   name its toolset in `mcp/toolsets.py`.
+
+The command, the magic, the REST route and the MCP tool then exist. `tests/unit/test_access.py` and
+`tests/faces/test_every_face.py` fail until they list the new operation.
+
+On the gateway's socket, a call is `POST /operations/NAME` with the request as JSON. The reply is JSON Lines: any
+number of events, then `{"result": …}` or `{"error": {"reason", "message", "hint"}}`. Disconnecting cancels the call.
+A caller sends input after the event `ready`, as records of `wire.records`. The connection then serves no other call.
 """
 
 import ast
@@ -19,124 +33,66 @@ from msgspec import inspect as types
 
 from ..errors import SandboxError
 from ..text import printable
-from . import messages as m
-from .messages import PRIVATE_FIELDS
+from .messages import PRIVATE_FIELDS, Request
 
-_KINDS = {types.StrType: "text", types.IntType: "integer", types.FloatType: "number", types.BoolType: "flag"}
-
-
-@dataclass(frozen=True)
-class FieldInfo:
-    name: str
-    kind: str
-    """text, integer, number, flag, texts, pairs; or other, which cannot be typed."""
-    required: bool
-    default: Any
-    choices: tuple[str, ...]
-    is_host_path: bool
-    is_spelled: bool
-    """A path in which a byte that is not UTF-8 can be written, as `wire.filenames` says."""
-
-
-_known: dict[type, list[FieldInfo]] = {}
-
-
-def fields(request: type[msgspec.Struct]) -> list[FieldInfo]:
-    """Those that a caller may give."""
-    if request not in _known:
-        found = types.type_info(request)
-        assert isinstance(found, types.StructType)
-        _known[request] = [_field(field) for field in found.fields if field.name not in PRIVATE_FIELDS]
-    return _known[request]
-
-
-def field_descriptions(struct: type[msgspec.Struct]) -> dict[str, str]:
-    """Each field's docstring, which Python does not keep."""
-    bases = (base for base in reversed(struct.__mro__) if base.__module__.startswith(__package__ or ""))
-    return {name: text for base in bases for name, text in _docstrings(base.__module__)[base.__name__].items()}
-
-
-def _field(field: types.Field) -> FieldInfo:
-    forms = field.type.types if isinstance(field.type, types.UnionType) else (field.type,)
-    marks = {mark for form in forms if isinstance(form, types.Metadata) for mark in form.extra or ()}
-    bare = [_bare(form) for form in forms if not isinstance(form, types.NoneType)]
-    form = next((form for form in bare if isinstance(form, types.StrType)), bare[0])
-    kind, choices = _KINDS.get(type(form), "other"), tuple(map(str, getattr(form, "values", ())))
-    if choices:
-        kind = "text"
-    elif isinstance(form, types.ListType) and isinstance(_bare(form.item_type), types.StrType | types.LiteralType):
-        kind, choices = "texts", tuple(map(str, getattr(_bare(form.item_type), "values", ())))
-    elif isinstance(form, types.DictType) and isinstance(_bare(form.value_type), types.StrType):
-        kind = "pairs"
-    default = None if field.default is msgspec.NODEFAULT else field.default
-    return FieldInfo(field.name, kind, field.required, default, choices, "host_path" in marks, "spelled" in marks)
-
-
-def _bare(form: types.Type) -> types.Type:
-    return form.type if isinstance(form, types.Metadata) else form
-
-
-@functools.cache
-def _docstrings(module: str) -> dict[str, dict[str, str]]:
-    classes = (
-        node for node in ast.parse(inspect.getsource(sys.modules[module])).body if isinstance(node, ast.ClassDef)
-    )
-    return {
-        node.name: {
-            ast.unparse(field.target): " ".join(str(after.value.value).split())
-            for field, after in itertools.pairwise(node.body)
-            if isinstance(field, ast.AnnAssign)
-            and isinstance(after, ast.Expr)
-            and isinstance(after.value, ast.Constant)
-        }
-        for node in classes
-    }
-
-
-RequestT = TypeVar("RequestT", bound=m.Request)
+RequestT = TypeVar("RequestT", bound=Request)
 ReplyT = TypeVar("ReplyT", bound=msgspec.Struct)
 
 MAX_REQUEST_BYTES = 8 << 20
+
 FACES = frozenset({"cli", "magic", "rest", "sdk", "mcp"})
+"""The interfaces through which people and programs call operations."""
+OUTSIDE_NOTEBOOKS = frozenset({"cli", "rest", "sdk"})
+"""The `faces` of an operation that has neither a magic nor an MCP tool."""
 PRIVATE: frozenset[str] = frozenset()
+"""The `faces` of an operation that only our own clients call."""
+
 GROUPS = {
-    "env": "Keep variables for a sandbox's commands and kernels.",
+    "env": "Set environment variables for a sandbox's commands and kernels.",
     "git": "Work with Git repositories in a sandbox.",
     "image": "Build images for sandboxes to run on.",
     "net": "Show and change what a running sandbox may reach.",
     "secrets": "Give a running sandbox keys that it can use but not read.",
     "snapshot": "Save a sandbox's packages, variables and files, and go back to them.",
     "volume": "Keep folders that any sandbox can be given.",
-    "sync": "Keep a folder of a sandbox up to date with one of yours.",
+    "sync": "Keep a folder in a sandbox up to date with one of yours.",
 }
+"""The help for each group of subcommands. An operation named `net-allow` is typed as `net allow`."""
+
+_SCALAR_KINDS = {types.StrType: "text", types.IntType: "integer", types.FloatType: "number", types.BoolType: "flag"}
 
 
 @dataclass(frozen=True)
 class Operation(Generic[RequestT, ReplyT]):
+    """One operation: its messages, who may call it, and how it is typed."""
+
     name: str
+    """The public name, in lowercase words joined by hyphens."""
     request: type[RequestT]
     reply: type[ReplyT]
     summary: str
+    """One short imperative sentence, which users read."""
     guest: bool = False
-    """Whether code in a sandbox may call it, on that sandbox."""
+    """True if code in a sandbox may call it, on that sandbox or its children."""
     agent: bool = False
-    """Whether an AI agent may, on the sandboxes that it has. It may also do all that a guest may."""
+    """True if an MCP client may call it, on the sandboxes that it has. It may also call whatever a guest may."""
     reads: bool = False
-    """Whether it changes nothing, and so is a GET."""
+    """True if the operation changes nothing. Its REST route is then a GET."""
     faces: frozenset[str] = FACES
-    """Where it is offered. MCP has only those that an agent may call."""
+    """The faces that offer the operation."""
     positional: tuple[str, ...] = ()
-    """The fields that are typed with no option's name, after the sandbox."""
+    """The fields that are typed as arguments after the sandbox. The other fields become options."""
     text: str | None = None
-    """A field that takes the rest of a magic's line or its cell, and on the command line standard input."""
+    """The field that takes the rest of the line, a magic's cell, or the command line's standard input."""
 
     @property
     def words(self) -> tuple[str, ...]:
-        """As it is typed."""
+        """The name as the user types it, such as ("net", "allow")."""
         group, _, rest = self.name.partition("-")
         return (group, rest) if group in GROUPS else (self.name,)
 
     def decode(self, body: bytes) -> RequestT:
+        """Parse and validate a request's JSON. Raise SandboxError if it is too large or wrong."""
         if len(body) > MAX_REQUEST_BYTES:
             raise too_large()
         try:
@@ -145,18 +101,92 @@ class Operation(Generic[RequestT, ReplyT]):
             raise self.refusal(error) from None
 
     def refusal(self, error: Exception) -> SandboxError:
-        keys = ", ".join(name for name in self.request.__struct_fields__ if name not in m.PRIVATE_FIELDS)
-        wrong = re.fullmatch(r"Invalid enum value .* - at `\$\.(\w+).*", str(error), re.DOTALL)
-        choices = next((field.choices for field in fields(self.request) if wrong and field.name == wrong[1]), ())
-        return SandboxError(
-            "bad_request",
-            f"The request for '{self.name}' is wrong: {printable(str(error), 300)}.",
-            f"Choose from: {', '.join(choices)}." if choices else f"Its arguments are: {keys or 'none'}.",
-        )
+        """Turn a validation error into one that lists the valid choices or arguments."""
+        public = {field.name: field for field in fields(self.request)}
+        hint = f"Its arguments are: {', '.join(public) or 'none'}."
+        bad_choice = re.fullmatch(r"Invalid enum value .* - at `\$\.(\w+).*", str(error), re.DOTALL)
+        field = public.get(bad_choice[1]) if bad_choice else None
+        if field and field.choices:
+            hint = f"Choose from: {', '.join(field.choices)}."
+        message = f"The request for '{self.name}' is wrong: {printable(str(error), 300)}."
+        return SandboxError("bad_request", message, hint)
 
 
 def too_large() -> SandboxError:
     return SandboxError("too_large", "The request is larger than 8 MiB.", "Put large input in a workspace file.")
 
 
-OUTSIDE_NOTEBOOKS = frozenset({"cli", "rest", "sdk"})
+@dataclass(frozen=True)
+class FieldInfo:
+    """A request's field as plain data, from which the faces make their options and schemas."""
+
+    name: str
+    kind: str
+    """One of text, integer, number, flag, texts and pairs; or other, for a value that cannot be typed as text."""
+    required: bool
+    default: Any
+    choices: tuple[str, ...]
+    is_host_path: bool
+    is_spelled: bool
+    """True for a path in which a byte that is not UTF-8 is escaped. See `wire.names`."""
+
+
+_fields_by_request: dict[type, list[FieldInfo]] = {}
+
+
+def fields(request: type[msgspec.Struct]) -> list[FieldInfo]:
+    """List the fields of a request that a caller may give."""
+    if request not in _fields_by_request:
+        struct = types.type_info(request)
+        assert isinstance(struct, types.StructType)
+        _fields_by_request[request] = [_field_info(each) for each in struct.fields if each.name not in PRIVATE_FIELDS]
+    return _fields_by_request[request]
+
+
+def field_descriptions(struct: type[msgspec.Struct]) -> dict[str, str]:
+    """Return the docstring of each field of a message that has one, including inherited fields."""
+    descriptions: dict[str, str] = {}
+    for base in reversed(struct.__mro__):
+        if base.__module__.startswith(__package__ or ""):
+            descriptions |= _field_docstrings(base.__module__)[base.__name__]
+    return descriptions
+
+
+def _field_info(field: types.Field) -> FieldInfo:
+    alternatives = field.type.types if isinstance(field.type, types.UnionType) else (field.type,)
+    marks = {mark for each in alternatives if isinstance(each, types.Metadata) for mark in each.extra or ()}
+    plain = [_without_metadata(each) for each in alternatives if not isinstance(each, types.NoneType)]
+    # A field that takes text among other types, such as a timeout, is typed as text.
+    kind, choices = _kind_and_choices(next((each for each in plain if isinstance(each, types.StrType)), plain[0]))
+    default = None if field.default is msgspec.NODEFAULT else field.default
+    return FieldInfo(field.name, kind, field.required, default, choices, "host_path" in marks, "spelled" in marks)
+
+
+def _kind_and_choices(field_type: types.Type) -> tuple[str, tuple[str, ...]]:
+    if isinstance(field_type, types.LiteralType):
+        return "text", tuple(map(str, field_type.values))
+    if isinstance(field_type, types.ListType):
+        item_kind, choices = _kind_and_choices(_without_metadata(field_type.item_type))
+        if item_kind == "text":
+            return "texts", choices
+    if isinstance(field_type, types.DictType) and isinstance(_without_metadata(field_type.value_type), types.StrType):
+        return "pairs", ()
+    return _SCALAR_KINDS.get(type(field_type), "other"), ()
+
+
+def _without_metadata(field_type: types.Type) -> types.Type:
+    return field_type.type if isinstance(field_type, types.Metadata) else field_type
+
+
+@functools.cache
+def _field_docstrings(module: str) -> dict[str, dict[str, str]]:
+    """Read the docstrings of a module's fields from its source, by class and field. Python does not keep them."""
+    classes: dict[str, dict[str, str]] = {}
+    for node in ast.parse(inspect.getsource(sys.modules[module])).body:
+        if isinstance(node, ast.ClassDef):
+            classes[node.name] = {}
+            for pair in itertools.pairwise(node.body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                        classes[node.name][name] = " ".join(text.split())
+    return classes

@@ -1,12 +1,10 @@
-"""The table of operations. The larger areas declare theirs beside their messages."""
+"""The table of all operations, gathered from the modules of the features."""
 
 from dataclasses import asdict
 from typing import Any
 
 from . import children, commands, files, images, kernels, lifecycle, network, ports, snapshots, telemetry
-from .lifecycle import (
-    DESTROY,
-)
+from .lifecycle import DESTROY
 from .messages import Addressed, HistoricalRequest
 from .operation import Operation, field_descriptions, fields
 
@@ -14,33 +12,35 @@ _MODULES = (lifecycle, kernels, commands, files, network, ports, snapshots, imag
 OPERATIONS: dict[str, Operation[Any, Any]] = {
     value.name: value for module in _MODULES for value in vars(module).values() if isinstance(value, Operation)
 }
+"""Every operation, by its name."""
 
 
 def offered(face: str) -> list[Operation[Any, Any]]:
+    """List the operations that a face offers. MCP offers only those that an MCP client may call."""
     return [op for op in OPERATIONS.values() if face in op.faces and (face != "mcp" or op.agent or op.guest)]
 
 
 def accepts_ended_sandbox(operation: str, request: object) -> bool:
-    """Whether it may be about one that has ended."""
+    """Return True if this request may name a sandbox that has already ended."""
     return isinstance(request, HistoricalRequest) or (operation == DESTROY.name and getattr(request, "wipe", False))
 
 
 def grammar() -> list[dict[str, Any]]:
-    return [
-        {
-            "name": operation.name,
-            "words": list(operation.words),
-            "summary": operation.summary,
-            "guest": operation.guest,
-            "positional": list(operation.positional),
-            "text": operation.text,
-            "addressed": issubclass(operation.request, Addressed),
-            "streams": "stream" in operation.request.__struct_fields__,
-            "fields": [
-                {**asdict(field), "help": field_descriptions(operation.request).get(field.name, "")}
-                for field in fields(operation.request)
-                if field.kind != "other" and field.name != "sandbox"
-            ],
-        }
-        for operation in offered("magic")
-    ]
+    """Describe the operations of `%sandbox` as plain data, which can be sent to a guest."""
+    return [_describe_for_magic(operation) for operation in offered("magic")]
+
+
+def _describe_for_magic(operation: Operation[Any, Any]) -> dict[str, Any]:
+    descriptions = field_descriptions(operation.request)
+    typed = [field for field in fields(operation.request) if field.kind != "other" and field.name != "sandbox"]
+    return {
+        "name": operation.name,
+        "words": list(operation.words),
+        "summary": operation.summary,
+        "guest": operation.guest,
+        "positional": list(operation.positional),
+        "text": operation.text,
+        "addressed": issubclass(operation.request, Addressed),
+        "streams": "stream" in operation.request.__struct_fields__,
+        "fields": [{**asdict(field), "help": descriptions.get(field.name, "")} for field in typed],
+    }

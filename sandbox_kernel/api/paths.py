@@ -1,12 +1,12 @@
 """Where clients and gateways find each other.
 
 STATE/                      durable, and perhaps on NFS
-  gateways/SITE-ID          a gateway holds a lock on it while it lives; it names the gateway's socket, and is
+  gateways/SITE-ID          locked while its gateway lives; it holds the path of the gateway's socket, and is
                             touched each minute
 RUNTIME/                    on a local disk, private to the user, with a short path
   KEY.sock                  the API of the gateway for one environment and code version
   lock                      held by whoever creates or removes such a socket
-  g-ID/                     one gateway's files; it holds a lock on the folder while it lives
+  g-ID/                     one gateway's files; the folder is locked while that gateway lives
   k-ID -> g-ID/SANDBOX/     a kernel's sockets, under a name that outlasts the gateway
 """
 
@@ -31,31 +31,36 @@ _ABANDONED_SECONDS = 600
 
 
 def digest(*parts: object, length: int = 10) -> str:
+    """Return a short hash of some values. Stored file names use it, so its result must not change."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:length]
 
 
 @functools.cache
 def machine_name() -> str:
-    """A Mac's host name changes with the network that it is on."""
+    """Return a lasting name for this machine. On a Mac that is its UUID, since the host name follows the network."""
     if sys.platform == "darwin":
         import ctypes
 
-        uuid, patience = ctypes.create_string_buffer(16), (ctypes.c_long * 2)(5, 0)
-        if ctypes.CDLL(None).gethostuuid(uuid, patience) == 0:
+        uuid = ctypes.create_string_buffer(16)
+        timeout = (ctypes.c_long * 2)(5, 0)
+        if ctypes.CDLL(None).gethostuuid(uuid, timeout) == 0:
             return uuid.raw.hex()
     return socket.gethostname()
 
 
 @dataclass(frozen=True)
 class RuntimePaths:
+    """The state folder and the runtime folder of one user's gateways."""
+
     state: Path
     runtime: Path
 
     @classmethod
     def locate(cls) -> "RuntimePaths":
+        """Work out both folders from this process's environment. Nothing is created."""
         from jupyter_core.paths import jupyter_data_dir
 
-        if refusal := unsupported_system():  # every face comes this way first
+        if refusal := unsupported_system():  # every face calls this first
             raise refusal
         state = os.environ.get("JUPYTER_SANDBOX_HOME") or os.path.join(jupyter_data_dir(), "sandbox")
         state = os.path.realpath(os.path.expanduser(state))
@@ -65,6 +70,7 @@ class RuntimePaths:
         return cls(Path(state), Path(parent, f"sandbox-kernel-{os.getuid()}", digest(state)))
 
     def prepare(self) -> None:
+        """Create both folders, and check that the runtime folder is private to this user."""
         move_runtime = "Set JUPYTER_SANDBOX_RUNTIME_DIR to a short path of yours on a local disk."
         if len(bytes(self.runtime)) > _MAX_RUNTIME_PATH:
             raise SandboxError("bad_folder", f"{self.runtime} is too long a path for sockets.", move_runtime)
@@ -82,7 +88,7 @@ class RuntimePaths:
 
     @property
     def site(self) -> str:
-        """This machine and runtime folder. Only from its own site can a gateway's locks surely be seen."""
+        """A name for this machine and runtime folder. A gateway's locks are sure to be visible only on its own site."""
         return f"{machine_name()}:{self.runtime}"
 
     def gateway_lock(self, gateway: str) -> Path:
@@ -94,9 +100,9 @@ class RuntimePaths:
         return list(pattern.parent.glob(pattern.name))
 
     def abandoned_locks(self) -> list[Path]:
-        """Return the lock files of other sites' gateways that have died, as when a container was made anew.
+        """Return the lock files of dead gateways on other sites, such as a container that has been replaced.
 
-        Some file servers do not show one machine's locks to another, so the file must also have gone untouched.
+        Some file servers do not show one machine's locks to another, so the file must also be old.
         """
         own = self.gateway_locks()
         found = []
@@ -107,18 +113,23 @@ class RuntimePaths:
         return found
 
     def is_alive(self, gateway: str) -> bool:
-        """Either lock is enough: the runtime folder may have been removed, and the state folder's disk may be full."""
+        """Return True if a gateway on this site holds either of its two locks.
+
+        One is enough, because the runtime folder may have been removed, or the state folder's disk may be full.
+        """
         return is_locked(self.runtime / f"g-{gateway}") or is_locked(self.gateway_lock(gateway))
 
     def gateway_sockets(self) -> list[Path]:
+        """List the gateways' API sockets, or none if another user could have put them there."""
         return sorted(self.runtime.glob("*.sock")) if _is_private(self.runtime.parent) else []
 
     def door(self, gateway: str, name: str) -> Path | None:
-        """A socket in one gateway's folder, unless another user could have put it there."""
+        """Return the path of a socket in one gateway's folder, or None if another user could have put it there."""
         return self.runtime / f"g-{gateway}" / name if _is_private(self.runtime.parent) else None
 
     @contextlib.asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
+        """Hold the lock that guards creating and removing the gateways' API sockets."""
         descriptor = os.open(self.runtime / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             while not try_lock(descriptor):
@@ -129,6 +140,7 @@ class RuntimePaths:
 
 
 def try_lock(descriptor: int, shared: bool = False) -> bool:
+    """Lock an open file without waiting. Return False if another holder prevents that."""
     import fcntl  # Windows lacks it, and must get as far as `locate`
 
     try:
@@ -151,6 +163,7 @@ def is_locked(path: Path) -> bool:
 
 
 def is_listening(path: Path) -> bool:
+    """Return True if a process listens on this unix socket."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

@@ -1,4 +1,4 @@
-"""The servers in a sandbox, and the ways to them from outside."""
+"""The operations on a sandbox's servers: previews in a browser, and ports that are forwarded to this machine."""
 
 from html import escape
 
@@ -14,13 +14,15 @@ _STYLE = (
 
 
 def error_page(title: str, *paragraphs: str, retry: bool = False) -> str:
-    refresh = '<meta http-equiv="refresh" content="1">' * retry
+    """Build the HTML page that is shown instead of a preview. With `retry`, it reloads itself every second."""
+    refresh = '<meta http-equiv="refresh" content="1">' if retry else ""
     body = "".join("<p>" + _with_code(escape(text)) + "</p>" for text in paragraphs)
     head = f'<meta charset="utf-8">{refresh}<title>{escape(title)}</title><style>{_STYLE}</style>'
     return f'<!doctype html><html lang="en">{head}<h1>{escape(title)}</h1>{body}'
 
 
 def _with_code(text: str) -> str:
+    """Turn each span between backticks into a code element."""
     return "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(text.split("`")))
 
 
@@ -31,26 +33,28 @@ NO_PREVIEW_PAGE = error_page(
 
 
 PREVIEW_SOCKET = "previews"
-"""The socket in a gateway's folder that takes one line, an `PreviewHandoff`, and then one request of a browser."""
+"""The name of a socket in a gateway's folder. It takes a `PreviewHandoff` on one line, and then a browser's request."""
 
 
 class PreviewHandoff(Struct):
+    """What a Jupyter server tells the gateway as it hands over a browser's connection."""
+
     scheme: str = "http"
     base: str | None = "/"
-    """What comes before a key in a path. None where only hosts of their own are served."""
+    """The start of the path, before the preview's key. None if previews are served only under their own host names."""
 
 
 class PublicOrigin(Request, kw_only=True):
-    """How a browser reaches the Jupyter server that is asking. With no host, the gateway serves previews itself."""
+    """How a browser reaches the Jupyter server that calls. With no host, the gateway serves previews itself."""
 
     scheme: Text = "http"
     host: Text = ""
-    """With its port, if it has one."""
+    """The server's host name, with its port if it has one."""
     base_url: Text = "/"
     is_direct: bool = True
-    """Whether nothing stands between the two, so that the server is reached under any name of this machine."""
+    """True if there is no proxy in front of the server, so that any name of this machine reaches it."""
     route: Text = ""
-    """On a Hub, what follows /user/ in the base URL."""
+    """On a Hub, the part of the base URL after /user/."""
 
 
 class ListPorts(Addressed, kw_only=True):
@@ -59,14 +63,16 @@ class ListPorts(Addressed, kw_only=True):
 
 class MakePreview(ListPorts, kw_only=True):
     port: Port
+    """The port that the web server listens on in the sandbox."""
     public: bool = False
-    """Make a link that others may open. It needs `public_domain` in sandbox.toml."""
+    """Make a public URL that other people can open. This needs `public_domain` in sandbox.toml."""
     lifetime: Text | None = None
-    """A time such as 1h. By default it lasts as long as the sandbox."""
+    """How long the preview lasts, such as 1h. By default it lasts as long as the sandbox."""
 
 
 class EndPreview(Addressed, kw_only=True):
     port: Port
+    """The port whose previews to end."""
 
 
 class OpenPreview(ListPorts, kw_only=True):
@@ -74,25 +80,29 @@ class OpenPreview(ListPorts, kw_only=True):
 
 
 class ListeningPort(Struct, kw_only=True):
+    """A port that a process in the sandbox listens on. The sandbox reports these values, and nothing checks them."""
+
     port: int
     address: str
     pid: int | None
     command: str
-    """These are the sandbox's own word."""
 
 
 class Preview(Struct, kw_only=True):
+    """A way for a browser to open one web server of a sandbox."""
+
     id: str
-    """Safe to show: only a logged-in user can exchange it, at `sandbox/open/ID` below Jupyter's base URL."""
+    """The preview's id, which is safe to show. Only a logged-in user can exchange it for the URL, at
+    `sandbox/open/ID` below Jupyter's base URL."""
     port: int
     public: bool
     by: str
     created: float
     expires: float | None
     url: str | None
-    """Whoever has it can open the preview. Code in a sandbox is never told it."""
+    """The preview's URL. Anybody who has it can open the preview, so sandboxed code is never given it."""
     path_url: str | None
-    """The same in path mode, for programs that cannot look up names under localhost. A public link has none."""
+    """The URL in path mode, for programs that cannot look up names under localhost. A public preview has none."""
     notes: list[str]
 
 
@@ -101,16 +111,19 @@ class OpenedPreview(Struct, kw_only=True):
     sandbox: str
     has_origin: bool
     sources: list[str]
-    """Where else its frame may go, as sources of a content security policy."""
+    """The other places that the preview's frame may load from, as sources of a content security policy."""
 
 
 class ExposedPort(Struct, kw_only=True):
+    """A sandbox's port that is forwarded to this machine."""
+
     port: int
     host_port: int
-    """On 127.0.0.1."""
+    """The port on this machine's 127.0.0.1."""
     open: int
-    """Connections now."""
+    """How many connections are open."""
     total: int
+    """How many connections there have been."""
 
 
 class Ports(Struct, kw_only=True):
@@ -122,36 +135,34 @@ class Ports(Struct, kw_only=True):
 class ClosedPort(Struct):
     port: int
     closed: int
-    """How many connections that cut."""
+    """How many connections were closed."""
 
 
-PORTS = Operation(
-    "ports", ListPorts, Ports, "List what listens in a sandbox, and its previews.", guest=True, reads=True
-)
+PORTS = Operation("ports", ListPorts, Ports, "List a sandbox's listening ports and previews.", guest=True, reads=True)
 PREVIEW = Operation(
     "preview", MakePreview, Preview, "Show a web server of a sandbox in the browser.", guest=True, positional=("port",)
 )
 UNPREVIEW = Operation("unpreview", EndPreview, ClosedPort, "End a port's previews.", guest=True, positional=("port",))
 OPEN_PREVIEW = Operation(
-    "open-preview", OpenPreview, OpenedPreview, "Exchange a preview's id.", reads=True, faces=PRIVATE
+    "open-preview", OpenPreview, OpenedPreview, "Exchange a preview's id for its URL.", reads=True, faces=PRIVATE
 )
 
 
 class PortRequest(Addressed, kw_only=True):
     port: Port
-    """On the sandbox's loopback."""
+    """The port on the sandbox's loopback interface."""
 
 
 class Expose(PortRequest, kw_only=True):
     host_port: Port | None = None
-    """On this machine's 127.0.0.1. A free one by default."""
+    """The port to listen on at this machine's 127.0.0.1. The default is any free port."""
 
 
 EXPOSE = Operation("expose", Expose, ExposedPort, "Let this machine's programs reach a TCP port.", positional=("port",))
 UNEXPOSE = Operation(
-    "unexpose", PortRequest, ClosedPort, "Stop exposing a port, and cut its connections.", positional=("port",)
+    "unexpose", PortRequest, ClosedPort, "Stop exposing a port, and close its connections.", positional=("port",)
 )
 
 
-# `ready` means that the port has answered. Its bytes come as `stdout`, and an empty one is their end.
+# `ready` means that the port has answered. Its bytes come as `stdout` events, and an empty event ends them.
 TUNNEL = Operation("tunnel", PortRequest, Nothing, "Carry one connection to a port.", faces=PRIVATE)

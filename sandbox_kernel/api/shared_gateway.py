@@ -1,15 +1,17 @@
-"""What passes between a user's gateway, or an administrator, and a Hub's shared gateway.
+"""The protocol of a Hub's shared gateway, and a client for it. Users' gateways and administrators call it.
 
 Each call is `POST /v1/NAME` over TLS, with JSON both ways and the caller's Hub token as `Authorization: token …`.
-A refusal has a status from 400 and the fields of SandboxError. Two calls go on after a status of 101:
+A refusal has a status from 400 and the fields of SandboxError. Two calls continue after a status of 101:
 
   box    lines of BoxEvent, and after the one with `box` in it, the box's own stream
   line   channels, as in wire/mux.py. The user's gateway opens these, each answered by one JSON record:
-           dial HOST:PORT   a Dialled, and then the connection's bytes
-           usage            a Reading
+           dial HOST:PORT   a DialResult, and then the connection's bytes
+           usage            a UsageReading
            kills            how many processes the memory limit has ended
-           news             a News whenever there is any
-         and `blocked HOST:PORT`, which only says that its own rules refused that.
+           news             a RemoteEvent whenever something happens
+         and `blocked HOST:PORT`, which only reports that the user's own rules refused that endpoint.
+
+The two ends may run different releases, so the names of calls and fields must not change.
 """
 
 import asyncio
@@ -48,16 +50,18 @@ class ProfileRequest(Request):
 
 
 class VolumeTarget(Request):
+    """A volume, and where a box mounts it."""
+
     name: Key
     target: Annotated[str, Meta(max_length=4096)]
     writable: bool
 
 
 class StartBox(ProfileRequest):
-    """It has no field for a path of the shared gateway's machine."""
+    """A request to start a box. No field can name a path on the shared gateway's machine."""
 
     sandbox: Key
-    """The caller's own name for it. The same name from another user is another sandbox."""
+    """The caller's own name for the sandbox. The same name from another user means another sandbox."""
     image: Short
     command: Annotated[list[Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]], Meta(min_length=1, max_length=32)]
     volumes: Annotated[list[VolumeTarget], Meta(min_length=1, max_length=MAX_VOLUMES)]
@@ -83,14 +87,17 @@ class SubmitAccessRequest(ProfileRequest):
 
 class AccessRequestResult(Struct):
     is_filed: bool
-    """If not, the user's ceiling allows it already."""
+    """False if no request was needed, because the user's ceiling already allows the rule."""
 
 
 class KeptVolumes(Struct):
     places: list[str]
+    """The names of the volumes that the shared gateway still has."""
 
 
 class BoxInfo(Struct):
+    """The properties of a box that has started."""
+
     id: str
     isolation: str
     enforced: list[str]
@@ -98,16 +105,20 @@ class BoxInfo(Struct):
     dies_of_processes: bool
     has_interface: bool
     is_first: bool
-    """Whether the sandbox had no volumes there."""
+    """True if the shared gateway had no volumes for this sandbox before."""
 
 
 class Failure(Struct):
+    """A SandboxError as JSON."""
+
     reason: str
     message: str
     hint: str
 
 
 class BoxEvent(Struct, omit_defaults=True):
+    """One line of the reply to `box`, before the box's own stream begins."""
+
     progress: str | None = None
     error: Failure | None = None
     box: BoxInfo | None = None
@@ -117,7 +128,7 @@ class DialResult(Struct, omit_defaults=True):
     blocked: Failure | None = None
     unreachable: str | None = None
     address: str | None = None
-    """Left out where a route or a proxy is in between."""
+    """The address that was reached. It is left out if a route or a proxy is in between."""
 
 
 class UsageReading(Struct):
@@ -137,18 +148,21 @@ class BoxExit(Struct):
 
 
 class RemoteEvent(Struct, omit_defaults=True):
+    """Something that happened to a box, or to its user's policy, on the shared gateway."""
+
     has_new_terms: bool = False
     notice: str | None = None
     ending: BoxExit | None = None
 
 
+# The messages from here on are for administrators.
 class AdminQuery(Request):
-    """For an administrator, as is all that follows."""
+    """The filter of an administrator's listing."""
 
     user: Short | None = None
     since: Annotated[float, Meta(ge=0, le=1e11)] = 0.0
     after: Annotated[int, Meta(ge=0, le=1 << 62)] = 0
-    """For the audit: the last `number` of the page before."""
+    """For the audit log, the last `number` of the previous page."""
 
 
 class StopBoxes(Request):
@@ -182,6 +196,8 @@ class UserUsage(Struct):
 
 
 class AccessRequestRecord(Struct):
+    """A user's request for a rule beyond the ceiling, and its answer."""
+
     user: str
     rule: str
     reason: str
@@ -191,7 +207,7 @@ class AccessRequestRecord(Struct):
 
 
 class AuditEntry(Struct, kw_only=True):
-    """Of the audit. It never holds a header, a path, a query or a body."""
+    """One entry of the audit log. It never holds a header, a path, a query or a body."""
 
     number: int = 0
     time: float
@@ -215,13 +231,15 @@ _MAX_REPLY_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class SharedClient:
+    """A client for one shard of a shared gateway. Every failure is raised as a SandboxError."""
+
     url: str
     ca_file: str | None
     token: str = field(repr=False)
 
     @classmethod
     def all(cls, shared: SharedGateway, variables: Mapping[str, str]) -> list["SharedClient"]:
-        """One for each shard."""
+        """Return a client for each shard."""
         if not shared.url:
             hint = 'Set `url` under [remote] in sandbox.toml, as in url = "https://sandbox.example.org:8443".'
             raise SandboxError("bad_settings", "The shared gateway's address is not set.", hint)
@@ -236,12 +254,13 @@ class SharedClient:
 
     @classmethod
     def own(cls, shared: SharedGateway, variables: Mapping[str, str]) -> "SharedClient":
+        """Return the client for the shard that serves this user."""
         shards = cls.all(shared, variables)
         return shards[shard_of(variables.get(USER_VARIABLE, ""), len(shards)) - 1]
 
     def call(self, name: str, request: object, reply: type[T]) -> T:
-        """Blocks."""
-        with self._in_words():
+        """Make one call and return its reply. This blocks; call it in a thread."""
+        with self._translate_errors():
             connection = http.client.HTTPSConnection(*self._address, timeout=_CONNECT_TIMEOUT, context=self._context)
             with contextlib.closing(connection):
                 connection.connect()
@@ -254,11 +273,12 @@ class SharedClient:
             return msgspec.json.decode(body, type=reply)
 
     async def stream(self, name: str, request: object) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Make a call that continues as a byte stream, and return the connection. The caller must close it."""
         body = msgspec.json.encode(request)
         headers = {**self._headers, "Host": urlsplit(self.url).netloc, "Content-Length": len(body)}
         headers |= {"Connection": "Upgrade", "Upgrade": UPGRADE}
         head = "".join(f"{key}: {value}\r\n" for key, value in headers.items())
-        with self._in_words():
+        with self._translate_errors():
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 reader, writer = await asyncio.open_connection(*self._address, ssl=self._context, limit=256 * 1024)
             try:
@@ -289,7 +309,8 @@ class SharedClient:
             raise SandboxError("bad_settings", message, "Give the full path of a PEM file.") from None
 
     @contextlib.contextmanager
-    def _in_words(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn a network or TLS failure into a SandboxError that names the likely fix."""
         try:
             yield
         except ssl.SSLCertVerificationError as error:
@@ -311,9 +332,11 @@ class SharedClient:
 
 
 def error_from(failure: Failure) -> SandboxError:
+    """Turn a failure that the shared gateway sent into an error that is safe to print."""
     return SandboxError(printable(failure.reason, 40), printable(failure.message, keep="\n"), printable(failure.hint))
 
 
 @functools.lru_cache(4)
-def _context(ca_file: str | None, stamp: int) -> ssl.SSLContext:
+def _context(ca_file: str | None, modified: int) -> ssl.SSLContext:
+    """Build a TLS context. `modified` is only part of the cache's key, so that a changed file is read again."""
     return ssl.create_default_context(cafile=ca_file)

@@ -1,4 +1,4 @@
-"""Snapshots, checkpoints, clones and volumes."""
+"""The operations on snapshots, checkpoints, clones and volumes."""
 
 from typing import Annotated, Literal
 
@@ -9,19 +9,22 @@ from .messages import Addressed, Caller, HostPath, Request, Text
 from .operation import Operation
 
 DumpId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")]
+"""The id of a dump of its namespace that a kernel has already written."""
 
 
 class Snapshot(Struct, kw_only=True):
+    """A saved copy of a sandbox's home folder and packages, and perhaps of its workspace and variables."""
+
     id: str
     name: str
     folder: str | None
-    """The workspace whose sandboxes may restore and delete it."""
+    """The workspace whose sandboxes may restore and delete the snapshot."""
     source: str
-    """The name of the sandbox that it was saved from."""
+    """The name of the sandbox that the snapshot was saved from."""
     created: float
     size: int
     added: int
-    """The bytes that it takes in the store, beyond what older snapshots hold."""
+    """The bytes that the snapshot takes in the store, beyond what older snapshots hold."""
     files: int
     image: str
     python: str
@@ -38,7 +41,7 @@ class Snapshots(Struct):
 
 class SaveSnapshot(Addressed, kw_only=True):
     name: Text
-    """Letters, digits, dots, hyphens and underscores."""
+    """The snapshot's name, of letters, digits, dots, hyphens and underscores."""
     workspace: bool = False
     """Include the workspace's files."""
     variables: bool = False
@@ -48,11 +51,11 @@ class SaveSnapshot(Addressed, kw_only=True):
 
 class RestoreSnapshot(Addressed, kw_only=True):
     name: Text
-    """A snapshot's name or id."""
+    """The snapshot's name or id."""
     workspace: bool = False
-    """Put its workspace back too. What that replaces is saved first."""
+    """Restore the workspace too. The files that this replaces are saved first."""
     variables: bool = True
-    """Load its variables, if it has any."""
+    """Load the snapshot's variables, if it has any."""
     dry_run: bool = False
     """Change nothing, and list the files that `workspace` would delete, overwrite and add."""
     as_shown: Text | None = None
@@ -60,7 +63,7 @@ class RestoreSnapshot(Addressed, kw_only=True):
 
 
 class RestorePreview(Struct, kw_only=True):
-    """What restoring a workspace would do. Each list has its first 5,000 paths."""
+    """The changes that restoring a workspace would make. Each list has only its first 5,000 paths."""
 
     folder: str
     """The folder on the host that would change. In `review` and `copy` mode that is the private copy."""
@@ -68,40 +71,41 @@ class RestorePreview(Struct, kw_only=True):
     overwritten: list[str]
     added: list[str]
     counts: dict[str, int]
-    """The full length of each of those lists, by its name."""
+    """The full length of each list, by the list's name."""
     token: str
+    """A fingerprint of these changes, to pass as `as_shown`."""
 
 
 class RestoreResult(Struct, kw_only=True):
     snapshot: Snapshot
     pending: bool
-    """It happens once the cell or the command that asked for it has ended."""
+    """True if the restore waits for the end of the cell or command that asked for it."""
     saved: str | None = None
-    """Where the workspace's files that were overwritten or deleted are kept."""
+    """The folder that keeps the workspace's files that were overwritten or deleted."""
     left: list[str] = []
-    """Paths in the workspace that were left as they are: links, and what the host runs. 100 at most."""
+    """Up to 100 paths in the workspace that were not restored: symlinks, and files that the host runs by itself."""
     preview: RestorePreview | None = None
     """The result of a dry run."""
 
 
 class ListSnapshots(Request, kw_only=True):
     of: Text | None = None
-    """Only those of this sandbox's workspace."""
+    """List only the snapshots of this sandbox's workspace."""
 
 
 class DeleteSnapshot(Request, kw_only=True):
     caller: Caller | None = None
     name: Text
-    """A snapshot's name or id."""
+    """The snapshot's name or id."""
 
 
 class ExportSnapshot(Request, kw_only=True):
     name: Text
-    """A snapshot's name or id."""
+    """The snapshot's name or id."""
     path: HostPath
     """The file to write."""
     overwrite: bool = False
-    """Replace that file if it is there."""
+    """Replace the file if it exists."""
 
 
 class ExportResult(Struct):
@@ -114,47 +118,50 @@ class ImportSnapshot(Request, kw_only=True):
     path: HostPath
     """A file that `snapshot export` wrote."""
     name: Text | None = None
-    """By default, the one that it had."""
+    """The name for the snapshot. The default is the name that it was exported with."""
     folder: HostPath | None = None
-    """The workspace whose notebooks may restore it."""
+    """The workspace whose notebooks may restore the snapshot."""
 
 
 class Undo(Addressed, kw_only=True):
     steps: Annotated[int, Meta(ge=1, le=100)] = 1
     """How many cells to go back."""
     cell: Annotated[int, Meta(ge=0, le=1 << 31)] | None = None
-    """Instead, go back to before the cell with this number."""
+    """Go back to before the cell with this number, instead of counting steps."""
 
 
 class UndoResult(Struct, kw_only=True):
     cell: int | None
     """The number of the first cell that is undone."""
     pending: bool
-    """It happens once the cell that asked for it has ended."""
+    """True if the undo waits for the end of the cell that asked for it."""
     unsaved: dict[str, str]
     """The variables that do not come back, each with the cause."""
 
 
 class Clone(Addressed, kw_only=True):
     name: Text | None = None
-    """The new sandbox's. It gets one by default."""
+    """The new sandbox's name. By default a name is generated."""
     title: Annotated[str, Meta(max_length=200)] = ""
-    """What it is for."""
+    """A short description of what the new sandbox is for."""
     variables: bool = False
     """Copy the Python kernel's variables, imports, functions and classes."""
     same_folder: bool = False
-    """Work in the same folder of yours, and not in a copy of the workspace."""
+    """Share the same host folder, instead of working in a copy of the workspace."""
     lifetime: Text = DEFAULT_LIFETIME
-    """When it ends by itself: a time such as 1h, or `connection` for when its creator goes."""
+    """When the clone ends: `idle` after 10 minutes without use, a time such as 1h, or `connection` when its creator
+    disconnects."""
 
 
 class Volume(Struct, kw_only=True):
+    """A lasting folder that any sandbox can be given."""
+
     name: str
     capacity: int | None
     used: int
     created: float
     kept_for: str | None
-    """The folder whose packages it holds, if `keep` made it."""
+    """The folder whose packages the volume holds, if the `keep` setting created it."""
     writers: list[str]
     readers: list[str]
 
@@ -166,17 +173,18 @@ class Volumes(Struct):
 class CreateVolume(Request, kw_only=True):
     caller: Caller
     name: Text
-    """Letters, digits, dots, hyphens and underscores."""
+    """The volume's name, of letters, digits, dots, hyphens and underscores."""
     capacity: Text = "10GiB"
-    """How much it may hold."""
+    """How much the volume may hold."""
     snapshot: Text | None = None
-    """Begin with the files of this one."""
+    """The snapshot whose files the volume starts with."""
     part: Literal["layer", "workspace"] = "layer"
-    """Which of the snapshot's files: its home and packages, or its workspace."""
+    """The part of the snapshot to copy: `layer` for its home folder and packages, or `workspace`."""
 
 
 class DeleteVolume(Request, kw_only=True):
     name: Text
+    """The volume's name."""
 
 
 class Prune(Request, kw_only=True):
@@ -185,12 +193,13 @@ class Prune(Request, kw_only=True):
 
 class PruneResult(Struct):
     freed: int
+    """The bytes that were freed."""
     held: int
-    """By the snapshots and volumes that are left."""
+    """The bytes that the remaining snapshots and volumes hold."""
     volumes: list[str]
-    """Those that kept the packages of folders that have gone."""
+    """The deleted volumes, which kept the packages of folders that no longer exist."""
     images: list[str]
-    """Those that an install derived, or a build replaced."""
+    """The deleted images, which an install had derived or a build had replaced."""
 
 
 SNAPSHOT_SAVE = Operation(
@@ -205,7 +214,7 @@ SNAPSHOT_RESTORE = Operation(
     "snapshot-restore",
     RestoreSnapshot,
     RestoreResult,
-    "Go back to a snapshot. All that runs ends.",
+    "Go back to a snapshot. This stops everything that runs.",
     guest=True,
     positional=("name",),
 )

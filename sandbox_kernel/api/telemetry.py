@@ -1,4 +1,7 @@
-"""The operations for seeing into sandboxes. Sizes are bytes, and moments are seconds since 1970."""
+"""The operations that report on sandboxes: statistics, health, usage and events.
+
+Sizes are in bytes, and points in time are in seconds since 1970.
+"""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -46,31 +49,33 @@ Cursor = Annotated[int, Meta(ge=0, le=1 << 53)]
 
 
 class Stats(Struct, kw_only=True):
+    """A sandbox's current use of resources."""
+
     id: str
     name: str
     state: Literal["starting", "running", "stopped", "destroyed"]
     uptime: float
-    """Seconds since its box last started."""
+    """The seconds since the sandbox's box last started."""
     cpu_seconds: float
-    """Since it was created."""
+    """The CPU time used since the sandbox was created."""
     cpu_percent: float
-    """Lately. 100 is one core."""
+    """The recent CPU use, where 100 is one core."""
     cpus: float
     memory: int
     spare_memory: int = 0
-    """A spare kernel's, by its own word. It counts against the limit, and is left out of `memory`."""
+    """The memory that a warm kernel reports using. It counts against the limit, but is left out of `memory`."""
     memory_limit: int
     processes: int
-    """Threads included."""
+    """The number of processes and threads."""
     process_limit: int
     disk: int
-    """What it has added."""
+    """The bytes that the sandbox has added to the disk."""
     disk_limit: int
     sent: int
     received: int
     connections: int
     best_effort: list[str]
-    """Those of cpu, memory, processes and disk that are estimates."""
+    """Which of cpu, memory, processes and disk are only estimates."""
 
 
 class HealthWarning(Struct):
@@ -81,7 +86,7 @@ class HealthWarning(Struct):
 
 class Health(Struct, kw_only=True):
     ok: bool
-    """Whether it runs and answers. It may have warnings even so."""
+    """True if the sandbox runs and answers. It may still have warnings."""
     warnings: list[HealthWarning]
 
 
@@ -94,47 +99,50 @@ class GetInfo(Request, kw_only=True):
 class EngineInfo(Struct, kw_only=True):
     name: str
     found: bool
-    """Whether its program or its socket is there. `doctor` tries it."""
+    """True if the engine's program or socket exists. `doctor` checks that it works."""
     runs_images: bool
 
 
 class PoolInfo(Struct, kw_only=True):
+    """The state of the gateway's warm boxes and warm kernels."""
+
     available: bool
-    """Whether this version can keep sandboxes warm."""
+    """True if this version can keep warm boxes."""
     warm: int
-    """Boxes that are ready."""
+    """The number of warm boxes that are ready."""
     kernels: int = 0
-    """Spare kernels in running sandboxes."""
+    """The number of warm kernels in running sandboxes."""
     memory: int = 0
-    """Of both."""
+    """The memory that warm boxes and warm kernels use together."""
     hits: int = 0
+    """How many starts have used a warm box since the gateway started."""
     misses: int = 0
-    """Starts with a spare box and without, since the gateway's own."""
+    """How many starts have found no warm box since the gateway started."""
 
 
 class Info(Struct, kw_only=True):
-    """Holds no path, address or name of a sandbox, since it is offered without a key."""
+    """Facts about the gateway. They include no path, address or sandbox name, because they are served without a key."""
 
     version: str
     engines: list[EngineInfo]
     regions: list[str]
     limits: dict[str, float | None]
-    """A new sandbox's memory, cpus, processes and disk; the longest lifetime; and how many sandboxes may run."""
+    """A new sandbox's memory, cpus, processes and disk, the longest lifetime, and how many sandboxes may run."""
     pool: PoolInfo
 
 
 class GetUsage(Request, kw_only=True):
     caller: Caller
     name: Text | None = None
-    """Only the sandboxes with this name, id or kernel's id."""
+    """Show only the sandboxes with this name, id or kernel id."""
     limit: Page = 50
-    """List only this many of the latest."""
+    """List only this many of the latest sandboxes."""
 
 
 class UsageAmounts(Struct, kw_only=True):
     cpu_seconds: float = 0.0
     memory_hours: float = 0.0
-    """One is 1 GiB in use for an hour."""
+    """The memory used over time, where 1 is 1 GiB for one hour."""
     sent: int = 0
     received: int = 0
     storage: int = 0
@@ -160,61 +168,68 @@ class QuotaUsage(Struct, kw_only=True):
 class Usage(Struct, kw_only=True):
     sandboxes: list[SandboxUsage]
     total: UsageAmounts
-    """Of all that match, listed or not. Its storage is that of those that have not ended."""
+    """The sum over all matching sandboxes, listed or not. Its storage counts only those that have not ended."""
     quotas: list[QuotaUsage]
-    """Each is for all your sandboxes together."""
+    """The quotas, each of which covers all your sandboxes together."""
 
 
 class ReadEvents(HistoricalRequest, kw_only=True):
     limit: Page = 50
-    """Only this many of the latest, or with `after` of the next."""
+    """Show only this many of the latest events, or with `after`, of the next events."""
     since: Text | None = None
-    """A time ago such as 10m, or a date such as 2030-01-31T09:00, in UTC unless it has an offset."""
+    """Show only events since a time ago such as 10m, or since a date such as 2030-01-31T09:00. A date is in UTC
+    unless it has an offset."""
     after: Cursor | None = None
-    """Only those after this event's id, or an earlier reply's cursor."""
+    """Show only the events after this event id, or after this cursor from an earlier reply."""
     kind: Annotated[list[Kind], Meta(max_length=100)] = []
-    """Only these kinds: created, deleted, reset, executed, terminated, command-run, file-read, file-written,
+    """Show only these kinds: created, deleted, reset, executed, terminated, command-run, file-read, file-written,
     packages-installed, cloned, checked-out, pulled, committed, pushed, snapshot-saved, restored, sandbox-cloned,
-    promoted, spawned, linked, previewed, exposed, requested, rules-changed, job-ended, kernel-ended, stopped, reviewed,
-    permission-violated, limit-exceeded."""
+    promoted, spawned, linked, previewed, exposed, requested, rules-changed, job-ended, kernel-ended, stopped,
+    reviewed, permission-violated, limit-exceeded."""
     follow: bool = False
-    """Go on until the sandbox ends or the timeout. Where the reply is not streamed, wait for one."""
+    """Keep showing events until the sandbox ends or the timeout passes. If the reply is not streamed, wait for one
+    event."""
     timeout: Timeout = None
-    """How long to follow."""
+    """How long to follow, in seconds or as a time such as 5m."""
     stream: bool = False
 
 
 class FollowEvents(Request, kw_only=True):
-    """Following, it says `ready` once nothing can be missed, and then sends each event as an `item`."""
+    """A request for the events of all the caller's sandboxes.
+
+    With `follow`, the gateway sends `ready` once no event can be missed, and then sends each event as an `item`.
+    """
 
     limit: Page = 0
-    """Begin with this many of the latest."""
+    """Begin with this many of the latest events."""
     since: Text | None = None
     after: Cursor | None = None
     kind: Annotated[list[Kind], Meta(max_length=100)] = []
     follow: bool = True
-    """Without it, the events are in the reply."""
+    """Keep sending events as they happen. Without this, the events are in the reply."""
     timeout: Timeout = None
 
 
 class SandboxEvent(Struct, kw_only=True):
+    """One thing that happened in a sandbox."""
+
     id: int
     time: float
     kind: str
     sandbox: str | None
-    """Its id. None for a refused call that reached no sandbox."""
+    """The sandbox's id, or None for a refused call that reached no sandbox."""
     name: str | None
     kernel_id: str | None
     by: str | None
-    """user, guest or an agent's name. None is the gateway itself."""
+    """Who caused the event: `user`, `guest`, an AI agent's name, or None for the gateway itself."""
     details: dict[str, Any]
 
 
 class Events(Struct):
     events: list[SandboxEvent]
-    """Oldest first."""
+    """The events, oldest first."""
     cursor: int
-    """Pass it as `after` to go on from here."""
+    """The value to pass as `after` to get the events that follow."""
 
 
 STATS = Operation(
