@@ -1,4 +1,4 @@
-"""The SDK. Its classes are imported from the top of the package."""
+"""The Python SDK. Users import its classes from `sandbox_kernel`."""
 
 from .sandbox import AsyncSandbox, Sandbox
 

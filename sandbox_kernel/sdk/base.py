@@ -1,4 +1,8 @@
-"""What the SDK's classes are made of. Each method is written once, for asyncio, and `blocking` makes the other."""
+"""The base of the SDK's classes.
+
+Each method is written once, as a coroutine. `blocking` and `blocking_static` make its blocking twin, which runs on one
+background thread for each process. The methods' docstrings become the SDK's reference, so write them in Markdown.
+"""
 
 import asyncio
 import codecs
@@ -17,31 +21,35 @@ from ..text import HeadTailBuffer
 
 OnText = Callable[[str], object]
 
-_MAX_KEPT = 1 << 20
+_MAX_KEPT_BYTES = 1 << 20
 
 
 class OutputCallbacks:
+    """An event handler that passes output to the caller's callbacks as it arrives, and keeps it for the result."""
+
     def __init__(self, stdout: OnText | None, stderr: OnText | None = None) -> None:
         self.is_live = bool(stdout or stderr)
-        """Whether to ask for a stream, which leaves the output out of the reply."""
+        """True if the call should ask for a stream. A streamed reply holds no output."""
         self._callbacks = {"stdout": stdout, "stderr": stderr}
-        self._kept = {name: HeadTailBuffer(_MAX_KEPT) for name in self._callbacks}
+        self._buffers = {name: HeadTailBuffer(_MAX_KEPT_BYTES) for name in self._callbacks}
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._callbacks}
 
     def __call__(self, event: Event) -> None:
         for name, callback in self._callbacks.items():
             if data := getattr(event, name):
-                self._kept[name].add(data)
+                self._buffers[name].add(data)
                 if callback:
                     callback(self._decoders[name].decode(data))
 
     @property
     def stdout(self) -> str:
-        return self._kept["stdout"].text()
+        return self._buffers["stdout"].text()
 
     def complete(self, result: ExecResult) -> ExecResult:
+        """Put the streamed output into `result`, and return it."""
         if self.is_live:
-            result.stdout, result.stderr = self.stdout, self._kept["stderr"].text()
+            result.stdout = self.stdout
+            result.stderr = self._buffers["stderr"].text()
         return result
 
 
@@ -50,19 +58,31 @@ T = TypeVar("T")
 
 
 class AsyncBase:
-    def __init__(self, session: Session, id: str, name: str, is_own: bool) -> None:
-        self.id, self.name = id, name
-        self._session, self._is_own = session, is_own
+    """The base of `AsyncSandbox` and of its groups of methods."""
+
+    def __init__(self, session: Session, id: str, name: str, is_owner: bool) -> None:
+        """If `is_owner` is true, leaving a `with` block destroys the sandbox."""
+        self.id = id
+        """The sandbox's id."""
+        self.name = name
+        """The sandbox's name."""
+        self._session = session
+        self._is_owner = is_owner
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
     @classmethod
-    async def _obtain(cls, operation: Operation[Any, Status], fields: dict[str, object], is_own: bool = True) -> Self:
-        """The sandbox that the reply describes. It has a session of its own, which its life may be tied to."""
+    async def _from_status(
+        cls, operation: Operation[Any, Status], fields: dict[str, object], is_owner: bool = True
+    ) -> Self:
+        """Call an operation that returns a sandbox's status, and return an object for that sandbox.
+
+        The object gets its own session, because a sandbox whose lifetime is `connection` ends with that session.
+        """
         session = Session()
         status = await session.invoke(operation, fields)
-        return cls(session, status.id, status.name, is_own)
+        return cls(session, status.id, status.name, is_owner)
 
     async def _call(
         self,
@@ -76,8 +96,11 @@ class AsyncBase:
 
 
 class Base:
+    """The base of `Sandbox` and of its groups of methods. It wraps an `AsyncSandbox`."""
+
     def __init__(self, inner: AsyncBase) -> None:
-        self.id, self.name = inner.id, inner.name
+        self.id = inner.id
+        self.name = inner.name
         self._inner: Any = inner
 
     def __repr__(self) -> str:
@@ -85,6 +108,8 @@ class Base:
 
 
 def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Base, P], T]:
+    """Make a blocking method from an async one."""
+
     @functools.wraps(method)
     def run(self: Base, /, *arguments: P.args, **options: P.kwargs) -> T:
         return run_blocking(method(self._inner, *arguments, **options))
@@ -93,7 +118,7 @@ def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> C
 
 
 def blocking_static(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """As `blocking`, for a static method."""
+    """Make a blocking function from an async static method."""
 
     @functools.wraps(function)
     def run(*arguments: P.args, **options: P.kwargs) -> T:
@@ -102,15 +127,28 @@ def blocking_static(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P
     return run
 
 
+def documented_as(original: object) -> Callable[[T], T]:
+    """Give a blocking method that is written by hand the docstring of its async twin."""
+
+    def decorate(method: T) -> T:
+        method.__doc__ = original.__doc__
+        return method
+
+    return decorate
+
+
 async def call_once(operation: Operation[Any, ReplyT], on_event: OnEvent | None = None, /, **fields: object) -> ReplyT:
-    """A call that is about no sandbox."""
+    """Call an operation that needs no sandbox, in a temporary session."""
     with Session() as session:
         return await session.invoke(operation, fields, on_event)
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    """On a thread of our own, so that it works where a loop is running already, as in a notebook."""
-    loop, thread = _worker(os.getpid())
+    """Run a coroutine and wait for its result. Cancel it if the wait is interrupted.
+
+    It runs on a background thread, so this also works where an event loop is running, as in a notebook.
+    """
+    loop, thread = _background_loop(os.getpid())
     if thread is threading.current_thread():
         work.close()
         raise RuntimeError("A Sandbox cannot be used from one of its own callbacks. Use AsyncSandbox for that.")
@@ -122,8 +160,11 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
 
 
 @functools.cache
-def _worker(process: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-    """One for each process, since a fork has no threads."""
+def _background_loop(pid: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """Start the background loop.
+
+    It is cached by process id, because a forked child has none of its parent's threads.
+    """
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="sandbox-kernel", daemon=True)
     thread.start()

@@ -1,4 +1,4 @@
-"""Methods for commands, code and variables. A timeout is seconds, a time such as "5m", or None."""
+"""SDK methods for commands, code, jobs and environment variables."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Literal
@@ -21,19 +21,32 @@ class AsyncCommands(AsyncBase):
         on_stdout: OnText | None = None,
         on_stderr: OnText | None = None,
     ) -> c.ExecResult:
-        """Run a command and wait for it. A non-zero status is a result, not an error. Callbacks get output live."""
+        """Run a command and wait for it to end.
+
+        - `command`: a string, which a shell runs, or a list of words, which needs no quoting.
+        - `cwd`: a folder in the sandbox. The default is the workspace.
+        - `env`: environment variables for this command only.
+        - `stdin`: the command's input.
+        - `timeout`: seconds, a time such as `"5m"`, or `None` for no limit. After it, the command is killed and its
+          exit code is 124.
+        - `on_stdout`, `on_stderr`: called with each piece of output as it arrives.
+
+        Returns the output, the `exit_code` and the `cause` of the end. A command that fails raises nothing: check
+        `exit_code`. Of very long output, the result keeps the start and the end. Cancelling the call, or Ctrl-C, kills
+        the command.
+        """
 
         async def feed() -> AsyncIterator[bytes]:
-            yield given
+            yield input_bytes
 
         try:
-            given = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else bytes(memoryview(stdin))
+            input_bytes = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else bytes(memoryview(stdin))
         except (TypeError, UnicodeEncodeError) as error:
             raise SandboxError("bad_request", f"`stdin` is wrong: {error}.", "Give text or bytes.") from None
-        listener = OutputCallbacks(on_stdout, on_stderr)
+        callbacks = OutputCallbacks(on_stdout, on_stderr)
         fields = {"command": command, "cwd": cwd, "env": dict(env or {}), "timeout": timeout, "live_input": bool(stdin)}
-        result = await self._call(c.EXEC, listener, feed() if stdin else None, stream=listener.is_live, **fields)
-        return listener.complete(result)
+        result = await self._call(c.EXEC, callbacks, feed() if stdin else None, stream=callbacks.is_live, **fields)
+        return callbacks.complete(result)
 
     async def run_code(
         self,
@@ -43,15 +56,27 @@ class AsyncCommands(AsyncBase):
         timeout: Timeout = 30,
         kernel: Literal["auto", "own", "notebook"] = "auto",
     ) -> CodeResult:
-        """Run code in a kernel that keeps its variables. An exception in the code is in the result's `error`."""
+        """Run code in a kernel that keeps its variables between calls.
+
+        - `code`: the source text.
+        - `language`: JavaScript and TypeScript share a kernel, which needs Deno.
+        - `timeout`: seconds, a time such as `"5m"`, or `None`. After it, the code is interrupted and the variables
+          stay.
+        - `kernel`: with `"auto"`, Python runs in the notebook's kernel if the sandbox has one. `"notebook"` requires
+          that kernel, and `"own"` uses a separate one.
+
+        Returns what the code printed, the last expression's value as `text`, and its displays as `outputs`. An
+        exception in the code is in `error`, and is not raised. The outputs are not filtered, so do not put their HTML
+        in a page.
+        """
         return await self._call(RUN_CODE, code=code, language=language, timeout=timeout, kernel=kernel)
 
     async def terminate(self) -> list[c.Run]:
-        """Stop the commands and code that are being waited for. Jobs go on."""
+        """Stop the commands and code that callers are waiting for, and return them. Jobs keep running."""
         return (await self._call(c.TERMINATE)).runs
 
     async def history(self, limit: int = 100) -> list[c.Run]:
-        """The latest commands, oldest first."""
+        """Return the latest commands, jobs and pieces of code, oldest first. `limit` is how many."""
         return (await self._call(c.HISTORY, limit=limit)).runs
 
     async def bg(
@@ -62,11 +87,17 @@ class AsyncCommands(AsyncBase):
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
     ) -> c.Run:
-        """Start a job."""
+        """Start a command in the background, and return the new job at once.
+
+        - `command`, `cwd`, `env`: as for `exec`.
+        - `name`: the job's name, for `logs` and `kill`. The default is a number.
+
+        Raises `name_taken` if a running job has that name.
+        """
         return await self._call(c.BG, command=command, name=name, cwd=cwd, env=dict(env or {}))
 
     async def ps(self) -> list[c.Run]:
-        """The jobs, and what else is running."""
+        """Return the jobs, and the commands and code that are running."""
         return (await self._call(c.PS)).runs
 
     async def logs(
@@ -78,30 +109,51 @@ class AsyncCommands(AsyncBase):
         timeout: Timeout = None,
         on_output: OnText | None = None,
     ) -> c.JobLog:
-        """A job's output. With `follow`, until the job ends or the timeout passes."""
-        listener = OutputCallbacks(on_output)
-        found = await self._call(
-            c.LOGS, listener, job=str(job), tail=tail, follow=follow, timeout=timeout, stream=listener.is_live
+        """Return a job's state and output.
+
+        - `job`: the job's name or number.
+        - `tail`: return only this many of the last lines.
+        - `follow`: wait until the job ends or `timeout` passes.
+        - `timeout`: how long to follow: seconds, a time such as `"5m"`, or `None` for no limit.
+        - `on_output`: called with each piece of output as it arrives.
+
+        Raises `no_job` if there is no such job.
+        """
+        callbacks = OutputCallbacks(on_output)
+        log = await self._call(
+            c.LOGS, callbacks, job=str(job), tail=tail, follow=follow, timeout=timeout, stream=callbacks.is_live
         )
-        found.output = found.output or listener.stdout
-        return found
+        log.output = log.output or callbacks.stdout
+        return log
 
     async def kill(
         self, job: str | int, signal: Literal["TERM", "INT", "HUP", "KILL", "USR1", "USR2"] = "TERM"
     ) -> c.Run:
-        """Signal a job's process group. KILL follows TERM after 3 s."""
+        """Send a signal to a job's process group, and return the job.
+
+        - `job`: the job's name or number.
+        - `signal`: if the job still runs 3 seconds after `"TERM"`, it is sent `"KILL"`.
+
+        Raises `no_job` if there is no such job.
+        """
         return await self._call(c.KILL, job=str(job), signal=signal)
 
     async def env_set(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """Set variables for all later commands and cells. Returns all that are set."""
+        """Set environment variables for all later commands and cells, and return all that are set.
+
+        The sandbox's code can read them, so use `secrets_set` for a key.
+        """
         return (await self._call(c.ENV_SET, variables=dict(variables))).variables
 
     async def env_unset(self, *names: str) -> dict[str, str]:
-        """Remove variables that were set."""
+        """Remove environment variables that `env_set` set, and return those that remain.
+
+        Raises `no_variable` for a name that was not set.
+        """
         return (await self._call(c.ENV_UNSET, names=names)).variables
 
     async def env_list(self) -> dict[str, str]:
-        """The variables that were set."""
+        """Return the environment variables that were set for this sandbox."""
         return (await self._call(c.ENV_LIST)).variables
 
 

@@ -1,4 +1,4 @@
-"""Methods for snapshots and volumes. Those that need no sandbox are static."""
+"""SDK methods for snapshots and volumes. Those that need no sandbox are static."""
 
 import builtins
 from typing import Literal
@@ -7,9 +7,17 @@ from ..api import snapshots as s
 from .base import AsyncBase, Base, HostPath, blocking, blocking_static, call_once
 
 
-class AsyncState(AsyncBase):
+class AsyncSnapshots(AsyncBase):
     async def snapshot_save(self, name: str, *, workspace: bool = False, variables: bool = False) -> s.Snapshot:
-        """Save the home folder and installed packages; and if asked, the workspace and the kernel's variables."""
+        """Save the sandbox's home folder and installed packages, and return the snapshot.
+
+        - `name`: letters, digits, dots, hyphens and underscores.
+        - `workspace`: also save the workspace's files.
+        - `variables`: also save the Python kernel's variables, imports, functions and classes. The result's `unsaved`
+          lists any that could not be saved.
+
+        Raises `name_taken` if a snapshot has that name.
+        """
         return await self._call(s.SNAPSHOT_SAVE, name=name, workspace=workspace, variables=variables)
 
     async def snapshot_restore(
@@ -21,37 +29,63 @@ class AsyncState(AsyncBase):
         dry_run: bool = False,
         as_shown: str | None = None,
     ) -> s.RestoreResult:
-        """Go back to a snapshot. All that runs ends. If it fails, nothing has changed.
+        """Restore a snapshot. Everything that runs in the sandbox ends. If the restore fails, nothing changes.
 
-        With `workspace`, `dry_run` only lists the files that would change, in the reply's `preview`. Pass its
-        `token` as `as_shown` to restore only if those are still the files.
+        - `name`: the snapshot's name or id.
+        - `workspace`: also restore the workspace's files. Files that this replaces are saved first.
+        - `variables`: load the snapshot's variables, if it has any.
+        - `dry_run`: with `workspace`, change nothing, and list the files that would change in the result's `preview`.
+        - `as_shown`: the `token` of that preview. If other files would change, nothing is restored and `changed` is
+          raised.
+
+        Raises `no_snapshot`, or `incompatible` if the snapshot does not fit this sandbox.
         """
         return await self._call(
             s.SNAPSHOT_RESTORE, name=name, workspace=workspace, variables=variables, dry_run=dry_run, as_shown=as_shown
         )
 
     async def undo(self, steps: int = 1, *, cell: int | None = None) -> s.UndoResult:
-        """Go back to before an earlier cell of its notebook."""
+        """Put the sandbox back to its state before an earlier cell of its notebook.
+
+        - `steps`: how many cells to go back.
+        - `cell`: instead, go back to before the cell with this number.
+
+        Raises `no_checkpoint` if the profile keeps no checkpoints, or there is none for that cell.
+        """
         return await self._call(s.UNDO, steps=steps, cell=cell)
 
     @staticmethod
     async def snapshot_list(of: str | None = None) -> builtins.list[s.Snapshot]:
-        """All yours, or those of one sandbox's workspace."""
+        """Return all your snapshots. With `of`, return only those of that sandbox's workspace."""
         return (await call_once(s.SNAPSHOT_LIST, of=of)).snapshots
 
     @staticmethod
     async def snapshot_delete(name: str) -> s.Snapshot:
-        """Delete one that is not in use."""
+        """Delete a snapshot by its name or id, and return it. Raises `no_snapshot` or `in_use`."""
         return await call_once(s.SNAPSHOT_DELETE, name=name)
 
     @staticmethod
     async def snapshot_export(name: str, path: HostPath, *, overwrite: bool = False) -> s.ExportResult:
-        """Write one to a file."""
+        """Write a snapshot to a file on this machine, and return the file's path and size.
+
+        - `name`: the snapshot's name or id.
+        - `path`: the file to write.
+        - `overwrite`: replace the file if it exists.
+
+        Raises `no_snapshot` if there is no such snapshot.
+        """
         return await call_once(s.SNAPSHOT_EXPORT, name=name, path=path, overwrite=overwrite)
 
     @staticmethod
     async def snapshot_import(path: HostPath, name: str | None = None, *, folder: HostPath | None = None) -> s.Snapshot:
-        """Read one from a file. With `folder`, the notebooks there may restore it."""
+        """Read a snapshot from a file that `snapshot_export` wrote, and return it.
+
+        - `path`: the file on this machine.
+        - `name`: the default is the name that it was exported with.
+        - `folder`: a workspace whose notebooks may restore it.
+
+        Raises `bad_archive` if the file is damaged or is not a snapshot, or `name_taken`.
+        """
         return await call_once(s.SNAPSHOT_IMPORT, path=path, name=name, folder=folder)
 
     @staticmethod
@@ -62,34 +96,42 @@ class AsyncState(AsyncBase):
         snapshot: str | None = None,
         part: Literal["layer", "workspace"] = "layer",
     ) -> s.Volume:
-        """Create a volume: empty, or with one part of a snapshot."""
+        """Create and return a volume: a lasting folder that `create` can attach to any sandbox.
+
+        - `name`: letters, digits, dots, hyphens and underscores.
+        - `capacity`: how much it may hold.
+        - `snapshot`: fill it with files from this snapshot. By default it is empty.
+        - `part`: which of the snapshot's files: `"layer"` for the home folder and packages, or `"workspace"`.
+
+        Raises `name_taken` if a volume has that name.
+        """
         return await call_once(s.VOLUME_CREATE, name=name, capacity=capacity, snapshot=snapshot, part=part)
 
     @staticmethod
     async def volume_list() -> builtins.list[s.Volume]:
-        """All your volumes."""
+        """Return all your volumes."""
         return (await call_once(s.VOLUME_LIST)).volumes
 
     @staticmethod
     async def volume_delete(name: str) -> s.Volume:
-        """Delete one that is not in use, with its files."""
+        """Delete a volume with its files, and return it. Raises `no_volume` or `in_use`."""
         return await call_once(s.VOLUME_DELETE, name=name)
 
     @staticmethod
     async def prune() -> s.PruneResult:
-        """Free the space that no snapshot or volume needs."""
+        """Free the disk space that no sandbox, snapshot or volume needs, and return how much was `freed`."""
         return await call_once(s.PRUNE)
 
 
-class State(Base):
-    snapshot_save = blocking(AsyncState.snapshot_save)
-    snapshot_restore = blocking(AsyncState.snapshot_restore)
-    undo = blocking(AsyncState.undo)
-    snapshot_list = staticmethod(blocking_static(AsyncState.snapshot_list))
-    snapshot_delete = staticmethod(blocking_static(AsyncState.snapshot_delete))
-    snapshot_export = staticmethod(blocking_static(AsyncState.snapshot_export))
-    snapshot_import = staticmethod(blocking_static(AsyncState.snapshot_import))
-    volume_create = staticmethod(blocking_static(AsyncState.volume_create))
-    volume_list = staticmethod(blocking_static(AsyncState.volume_list))
-    volume_delete = staticmethod(blocking_static(AsyncState.volume_delete))
-    prune = staticmethod(blocking_static(AsyncState.prune))
+class Snapshots(Base):
+    snapshot_save = blocking(AsyncSnapshots.snapshot_save)
+    snapshot_restore = blocking(AsyncSnapshots.snapshot_restore)
+    undo = blocking(AsyncSnapshots.undo)
+    snapshot_list = staticmethod(blocking_static(AsyncSnapshots.snapshot_list))
+    snapshot_delete = staticmethod(blocking_static(AsyncSnapshots.snapshot_delete))
+    snapshot_export = staticmethod(blocking_static(AsyncSnapshots.snapshot_export))
+    snapshot_import = staticmethod(blocking_static(AsyncSnapshots.snapshot_import))
+    volume_create = staticmethod(blocking_static(AsyncSnapshots.volume_create))
+    volume_list = staticmethod(blocking_static(AsyncSnapshots.volume_list))
+    volume_delete = staticmethod(blocking_static(AsyncSnapshots.volume_delete))
+    prune = staticmethod(blocking_static(AsyncSnapshots.prune))

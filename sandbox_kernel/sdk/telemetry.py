@@ -1,4 +1,4 @@
-"""Methods for seeing into sandboxes."""
+"""SDK methods for resource use, health and events."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,13 +9,13 @@ from ..api.messages import Event
 from .base import AsyncBase, Base, blocking, blocking_static, call_once
 
 
-class AsyncInsight(AsyncBase):
+class AsyncTelemetry(AsyncBase):
     async def stats(self) -> i.Stats:
-        """Its CPU, memory, processes, disk, traffic and uptime."""
+        """Return the sandbox's use of CPU, memory, processes, disk and network, its limits and its uptime."""
         return await self._call(i.STATS)
 
     async def health(self) -> i.Health:
-        """Whether it answers, and warnings that name their fixes."""
+        """Check that the sandbox answers. Return `ok`, and `warnings` that each name a fix."""
         return await self._call(i.HEALTH)
 
     async def events(
@@ -29,10 +29,17 @@ class AsyncInsight(AsyncBase):
         timeout: float | str | None = None,
         on_event: Callable[[i.SandboxEvent], object] | None = None,
     ) -> list[i.SandboxEvent]:
-        """Its latest events, oldest first.
+        """Return the sandbox's latest events, oldest first.
 
-        With `follow`, `on_event` gets those and then each new one, until the sandbox ends or the timeout passes.
-        With `follow` and no callback, it returns as soon as there is any.
+        - `limit`: how many to return.
+        - `since`: only events from this long ago (`"10m"`) or from this date (`"2030-01-31T09:00"`, in UTC unless it
+          has an offset).
+        - `after`: only events after the one with this id.
+        - `kind`: only events of this kind, or of these kinds.
+        - `follow`: with `on_event`, go on until the sandbox ends or `timeout` passes. Without it, wait until there is
+          at least one event.
+        - `timeout`: how long to follow: seconds, a time such as `"5m"`, or `None` for no limit.
+        - `on_event`: called with each event.
         """
 
         def listen(event: Event) -> None:
@@ -41,25 +48,30 @@ class AsyncInsight(AsyncBase):
 
         kinds = [kind] if isinstance(kind, str) else kind
         fields = {"limit": limit, "since": since, "after": after, "kind": kinds, "follow": follow, "timeout": timeout}
-        found = await self._call(i.EVENTS, listen, stream=bool(on_event), **fields)
-        for event in found.events if on_event else ():
-            listen(Event(item=msgspec.to_builtins(event)))
-        return found.events
+        reply = await self._call(i.EVENTS, listen, stream=bool(on_event), **fields)
+        if on_event:
+            for event in reply.events:
+                on_event(event)
+        return reply.events
 
     @staticmethod
     async def usage(name: str | None = None, *, limit: int = 50) -> i.Usage:
-        """What all your sandboxes have used, or those with this name or id, and what is left of the quotas."""
+        """Return what your sandboxes have used, ended ones included, and what is left of the quotas.
+
+        - `name`: only the sandboxes with this name, id or kernel id.
+        - `limit`: list only this many of the latest sandboxes.
+        """
         return await call_once(i.USAGE, name=name, limit=limit)
 
     @staticmethod
     async def info(profile: str = "default") -> i.Info:
-        """The version, engines, regions, limits and pool."""
+        """Return the version, the engines, the regions, the pool's state and the limits of `profile`."""
         return await call_once(i.INFO, profile=profile)
 
 
-class Insight(Base):
-    stats = blocking(AsyncInsight.stats)
-    health = blocking(AsyncInsight.health)
-    events = blocking(AsyncInsight.events)
-    usage = staticmethod(blocking_static(AsyncInsight.usage))
-    info = staticmethod(blocking_static(AsyncInsight.info))
+class Telemetry(Base):
+    stats = blocking(AsyncTelemetry.stats)
+    health = blocking(AsyncTelemetry.health)
+    events = blocking(AsyncTelemetry.events)
+    usage = staticmethod(blocking_static(AsyncTelemetry.usage))
+    info = staticmethod(blocking_static(AsyncTelemetry.info))
