@@ -1,6 +1,6 @@
 """The operations on files: reading and writing, transfers, mirrored folders, review and mounts.
 
-In a path, a byte that is not UTF-8 is written as \\xNN. See `wire.names`.
+In a path, a byte that is not UTF-8 is written as \\xNN. See `wire.filenames`.
 """
 
 import posixpath

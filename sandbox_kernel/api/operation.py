@@ -128,7 +128,7 @@ class FieldInfo:
     choices: tuple[str, ...]
     is_host_path: bool
     is_spelled: bool
-    """True for a path in which a byte that is not UTF-8 is escaped. See `wire.names`."""
+    """True for a path in which a byte that is not UTF-8 is escaped. See `wire.filenames`."""
 
 
 _fields_by_request: dict[type, list[FieldInfo]] = {}

@@ -123,7 +123,7 @@ class RuntimePaths:
         """List the gateways' API sockets, or none if another user could have put them there."""
         return sorted(self.runtime.glob("*.sock")) if _is_private(self.runtime.parent) else []
 
-    def door(self, gateway: str, name: str) -> Path | None:
+    def socket_in_gateway(self, gateway: str, name: str) -> Path | None:
         """Return the path of a socket in one gateway's folder, or None if another user could have put it there."""
         return self.runtime / f"g-{gateway}" / name if _is_private(self.runtime.parent) else None
 

@@ -29,7 +29,7 @@ def write_head(method: str, target: str, version: str, headers: Iterable[tuple[s
 
 
 async def to_gateway(browser: Duplex, key: str, arrival: PreviewHandoff, head: bytes) -> None:
-    path = RuntimePaths.locate().door(gateway_of(key), PREVIEW_SOCKET)
+    path = RuntimePaths.locate().socket_in_gateway(gateway_of(key), PREVIEW_SOCKET)
     try:
         if path is None:
             raise FileNotFoundError

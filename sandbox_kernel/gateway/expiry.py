@@ -42,7 +42,7 @@ class Expiries:
         """Give it the default lifetime: it ends once it is unused, or at the ceiling."""
         sandbox.activity.idle_timeout = lifetime.IDLE_SECONDS
         sandbox.touch()
-        self.after(sandbox, sandbox.planned.settings.longest_lifetime)
+        self.after(sandbox, sandbox.planned.settings.max_lifetime)
         if not sandbox.ending:
             self._watches[sandbox] = self._tasks.spawn(self._watch(sandbox))
 
@@ -78,7 +78,7 @@ class Expiries:
             why = f"it reached its `kernel_lifetime` of {seconds:g} s"
             hint = "To give a kernel longer, raise that in sandbox.toml."
         elif sandbox.activity.idle_timeout:
-            longest = format_duration(sandbox.planned.settings.longest_lifetime)
+            longest = format_duration(sandbox.planned.settings.max_lifetime)
             why = f"it reached the longest lifetime that a sandbox may have, {longest}"
             hint = "To raise that, set `lifetime` under [ceiling] in sandbox.toml."
         else:

@@ -118,5 +118,5 @@ def has_only_its_parents_files(child: Child) -> bool:
     space, parents = own.workspace, above.workspace
     if space.shared and not (parents.shared and space.inode == parents.inode and parents.mode in ("rw", space.mode)):
         return False
-    mounts = {share.source for share in own.settings.profile.mounts} <= {extra.source for extra in above.extras}
+    mounts = {share.source for share in own.settings.profile.mounts} <= {extra.source for extra in above.extra_mounts}
     return mounts and {volume.name for volume in own.volumes} <= {volume.name for volume in above.volumes}

@@ -59,13 +59,15 @@ class Moves:
 
     def expect(self, plan: Plan) -> None:
         """Call it for each new plan that the running box serves."""
-        space, pins = plan.workspace, plan.sharing.pins
+        space, pins = plan.workspace, plan.mount_plan.pins
         # What lies in a workspace that is mounted itself shows through that mount when it is replaced.
         shows_through = space.shared and space.mode in ("rw", "ro")
-        extras = (extra.source for extra in plan.extras if not (shows_through and within(extra.source, space.path)))
+        extras = (
+            extra.source for extra in plan.extra_mounts if not (shows_through and within(extra.source, space.path))
+        )
         self._expected = {path: pins[path].inode for path in extras if path in pins}
         if space.shared:
-            self._expected |= {space.inside: None, space.path: space.inode}
+            self._expected |= {space.guest_path: None, space.path: space.inode}
         self._is_outdated = False
 
     @property
@@ -89,8 +91,8 @@ class Moves:
     async def note_notebook_moved(self, folder: str) -> None:
         """Hear from Jupyter that the notebook is in this folder now, be it another or the same one renamed."""
         sandbox, space = self._sandbox, self._sandbox.planned.workspace
-        location = sandbox.planned.sharing.pins[space.path].location()
-        if location and await asyncio.to_thread(os.path.realpath, folder) == location + space.below:
+        location = sandbox.planned.mount_plan.pins[space.path].location()
+        if location and await asyncio.to_thread(os.path.realpath, folder) == location + space.subfolder:
             self.next_folder = None
             sandbox.planner.work_in(folder)
         elif folder != self.next_folder:
@@ -140,17 +142,21 @@ class Moves:
             if sandbox.state != "running" or self._is_outdated:
                 return
             space = sandbox.planned.workspace
-            location = sandbox.planned.sharing.pins[space.path].location()
-            if not space.shared or location in (None, space.path) or _inode(space.inside) not in (None, space.inode):
+            location = sandbox.planned.mount_plan.pins[space.path].location()
+            if (
+                not space.shared
+                or location in (None, space.path)
+                or _inode(space.guest_path) not in (None, space.inode)
+            ):
                 return
             try:
                 self._is_outdated = not await sandbox.follow_workspace(str(location))
             except SandboxError:
                 self._is_outdated = True  # the replacement meets the same error, and reports it
-            if not self._is_outdated and location != space.inside:
+            if not self._is_outdated and location != space.guest_path:
                 sandbox.patrol.report(
                     f"{space.path} is now {location}, with its packages, snapshots and shares. "
-                    f"Until the kernel restarts, the code still sees it at {space.inside}."
+                    f"Until the kernel restarts, the code still sees it at {space.guest_path}."
                 )
 
     async def _remount_files(self) -> None:
@@ -200,7 +206,7 @@ def _remount(box: Box, plan: Plan, path: str) -> Inode | None:
     """Blocks. Return the inode of the file that the box now shows, or None if it could not be mounted."""
     with contextlib.suppress(SandboxError), contextlib.closing(PinnedPath(path)) as pin:
         is_file = stat.S_ISREG(os.fstat(pin.descriptor).st_mode)
-        if any(spot.real == path for spot in plan.sharing.spots):
+        if any(spot.real == path for spot in plan.mount_plan.stand_in_mounts):
             return pin.inode  # the box has its stand-in, which follows it
         mounts = [replace(mount, descriptor=pin.descriptor) for mount in plan.box.spec.mounts if mount.source == path]
         if is_file and path != plan.workspace.path and box.prepare_hot_mount() and box.hot_mount(mounts):

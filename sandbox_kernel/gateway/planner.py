@@ -91,11 +91,11 @@ class Planner:
         """Bring the workspace what is remembered for it. A folder that replaces a sandbox's own inherits that one's."""
         if not space.shared:
             return
-        if earlier and earlier.shared and earlier.inode != space.inode and earlier.inside == space.path:
+        if earlier and earlier.shared and earlier.inode != space.inode and earlier.guest_path == space.path:
             self._known.move(earlier.path, space.path)
         if space.alias:
             self._known.follow_symlink(space.alias)
-        self._known.follow(space.path + space.below)
+        self._known.follow(space.path + space.subfolder)
         if earlier and earlier.inode == space.inode and earlier.path != space.path:
             self._known.move(earlier.path, space.path)  # its file system may keep no creation times to go by
 

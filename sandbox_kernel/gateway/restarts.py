@@ -24,12 +24,12 @@ async def spare_the_box(sandbox: "Sandbox", link: Link, earlier: Plan, plan: Pla
     runs does, but a job is not ended for it. Otherwise return `plan`. The one that is not returned is closed.
     """
     space = earlier.workspace
-    is_same_folder = space.shared and (plan.workspace.path, plan.workspace.inode) == (space.inside, space.inode)
+    is_same_folder = space.shared and (plan.workspace.path, plan.workspace.inode) == (space.guest_path, space.inode)
     is_mounted = space.mode in ("rw", "ro") and not plan.box.spec.volumes
     if not (is_same_folder and is_mounted and plan.layer == earlier.layer) or sandbox.moves.has_changes:
         return plan
-    guarded = {*earlier.sharing.protected, *earlier.sharing.sockets}
-    unguarded = [path for path in (*plan.sharing.protected, *plan.sharing.sockets) if path not in guarded]
+    guarded = {*earlier.mount_plan.protected, *earlier.mount_plan.sockets}
+    unguarded = [path for path in (*plan.mount_plan.protected, *plan.mount_plan.sockets) if path not in guarded]
     if unguarded and not await _has_processes(sandbox, link):
         return plan
     try:

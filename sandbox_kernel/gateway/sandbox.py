@@ -277,7 +277,7 @@ class Sandbox:
         """Give the running box a plan for its moved workspace. Return False if it fits none. Hold `changing`."""
         earlier, link = self.planned, self.link
         plan = await self.plan_box(self.layer, location)
-        if not link or plan.box.as_the_guest_sees_it() != earlier.box.as_the_guest_sees_it():
+        if not link or plan.box.without_host_paths() != earlier.box.without_host_paths():
             plan.close()
             return False
         await self._take_plan(plan)

@@ -140,7 +140,7 @@ def _resolve(
         own = [file for file in files if within(file.path, caller.home) or os.access(file.path, os.W_OK)]
         check_routes_within_ceiling(own, given := [file for file in files if file not in own])
         capping = (entry for file in given for entry in file.sections.get("ceiling", {}).get("allow_net", ()))
-        found = replace(found, given_presets=frozenset(entry for entry in capping if isinstance(entry, str)))
+        found = replace(found, admin_presets=frozenset(entry for entry in capping if isinstance(entry, str)))
     if found.shared and not any("pool" in file.sections.get("gateway", {}) for file in files):
         found = replace(found, pool=0)  # a spare for each user would double what a class takes
     return found

@@ -101,9 +101,9 @@ class _PlanBuilder:
         self.host = find_host_folders(caller, (callers, self.python), folders.places, request.workspace)
         self.space = _workspace(request, profile, folders, self.host, marks, past)
         follow(self.space)
-        self.extras, self.notices = _extras(profile, self.space, caller, self.host, store)
+        self.extra_mounts, self.notices = _extras(profile, self.space, caller, self.host, store)
         if past and past.moved_to:
-            self.extras = _at_earlier_targets(self.extras, past.plan)
+            self.extra_mounts = _at_earlier_targets(self.extra_mounts, past.plan)
         self.region = self.settings.region.at_home(caller.home)
         self.can = engines.Capabilities()  # an engine that cannot mount refuses the host image itself
         self.image = no_host_image(self.python)
@@ -114,7 +114,7 @@ class _PlanBuilder:
         else:
             self.can = engines.capabilities(profile.engine, self.region, caller.variables, folders.runtime.parent)
         if not self.can.mount:
-            unshared = [extra for extra in self.extras if not volumes.is_shared(extra.source, self.can)]
+            unshared = [extra for extra in self.extra_mounts if not volumes.is_shared(extra.source, self.can)]
             volumes.refuse_extras([] if self.can.file_sharing else unshared, profile)
         self.gpu = gpus.plan(self.settings, caller.variables, self.can, self.on_host)
 
@@ -128,12 +128,12 @@ class _PlanBuilder:
             self.caches.notes.append("`caches` is not used: this engine cannot see this machine's files.")
         self.fixed = [*self.image.mounts, *etc.mounts(self.folders.etc, self.on_host)]
         self.fixed += [Mount(str(claimed.layer), LAYER, True, True), *self.gpu.mounts, *self.caches.mounts]
-        self.fixed += _volume_mounts(claimed.volumes, [self.space.inside, *(mount.target for mount in self.fixed)])
+        self.fixed += _volume_mounts(claimed.volumes, [self.space.guest_path, *(mount.target for mount in self.fixed)])
 
     def share(self, join_review: Callable[[str], None]) -> None:
         """The workspace and the other folders."""
         space, places, earlier = self.space, self.folders.places, self.earlier
-        written = [str(places.state), *(extra.source for extra in self.extras if extra.writable)]
+        written = [str(places.state), *(extra.source for extra in self.extra_mounts if extra.writable)]
         written += [space.path] if space.mode == "rw" or not space.shared else []
         self.default_disk = {**limits.default_disk(written), **(earlier.default_disk if earlier else {})}
         room_for_copy = limits.disk_limit(self.settings, self.default_disk, str(places.state))
@@ -145,22 +145,22 @@ class _PlanBuilder:
         private = CopyOptions(copies[space.mode], room_for_copy, self.image.hidden) if space.mode in copies else None
         self.clones = earlier.clones if earlier else GitClones()
         stand_ins = self.folders.scratch.with_name("stand-ins")
-        masked = earlier.sharing.masked if earlier else MaskedFiles(stand_ins, key_records(places.state))
-        self.sharing = MountPlan(self.host, self.profile.unprotect, self.clones, masked)
-        if not (earlier and self.is_move and self.sharing.follow_move(earlier.sharing, space, self.extras)):
-            self.sharing.add(space, self.extras, private, self.fixed, self.request.profile)
-        self.sharing.written += [str(self.claimed.cache)] if self.claimed.cache else []
-        if self.sharing.pins[space.path].inode != space.inode:
+        masked = earlier.mount_plan.masked if earlier else MaskedFiles(stand_ins, key_records(places.state))
+        self.mount_plan = MountPlan(self.host, self.profile.unprotect, self.clones, masked)
+        if not (earlier and self.is_move and self.mount_plan.follow_move(earlier.mount_plan, space, self.extra_mounts)):
+            self.mount_plan.add(space, self.extra_mounts, private, self.fixed, self.request.profile)
+        self.mount_plan.written += [str(self.claimed.cache)] if self.claimed.cache else []
+        if self.mount_plan.pins[space.path].inode != space.inode:
             raise moved_error(space.path, "another has taken its place")
 
     def finish(self, with_secrets: bool) -> Plan:
         caller, profile, space, program = self.caller, self.profile, self.space, self.request.program
-        trust = _Trust((space.path, *self.sharing.exposed), (*self.fixed, *self.sharing.mounts), self.marks)
+        trust = _Trust((space.path, *self.mount_plan.exposed), (*self.fixed, *self.mount_plan.mounts), self.marks)
         where = presets.PresetContext(caller.home, self.python.prefix, caller.variables, trust.is_sound)
         source = NetworkSource(self.read_settings, caller, where, self.store, space.path, self.request.profile)
         network = source.read(self.settings, ())
         logins = (path for preset in network.presets.values() if preset.credentials for path in preset.sources)
-        hidden = (*self.image.hidden, *existing_real(logins), *self.caches.hidden, *self.sharing.sockets)
+        hidden = (*self.image.hidden, *existing_real(logins), *self.caches.hidden, *self.mount_plan.sockets)
         for path in filterfalse(trust.is_private, self.can.key_files):
             message = printable(f"{path} gives control of the engine, and lies where sandboxed code can reach it.")
             raise SandboxError("bad_settings", message, "Move that file elsewhere, such as into ~/.docker or ~/.kube.")
@@ -170,7 +170,7 @@ class _PlanBuilder:
         programs = filter(trust.is_sound, interpreters.search_path(caller.variables.get("PATH", os.defpath)))
         box, remarks = self._box(hidden)
         self.notices += blocked_links(self.claimed.layer, box.bind["home_links"])
-        notices = (space.notice, *self.notices, *self.sharing.notes, *self.image.conda.notices)
+        notices = (space.notice, *self.notices, *self.mount_plan.notes, *self.image.conda.notices)
         return Plan(
             profile_name=self.request.profile,
             settings=self.settings,
@@ -180,10 +180,10 @@ class _PlanBuilder:
             volumes=self.claimed.volumes,
             hidden=hidden,
             workspace=space,
-            extras=self.extras,
-            sharing=self.sharing,
+            extra_mounts=self.extra_mounts,
+            mount_plan=self.mount_plan,
             clones=self.clones,
-            nested=any(map(self.marks.folder_holding, (space.path, *(extra.source for extra in self.extras)))),
+            nested=any(map(self.marks.folder_holding, (space.path, *(extra.source for extra in self.extra_mounts)))),
             default_disk=self.default_disk,
             network_source=source,
             network_stamps=self.stamps,
@@ -200,7 +200,7 @@ class _PlanBuilder:
 
     def _box(self, hidden: Sequence[str]) -> tuple[BoxPlan, list[str]]:
         """And notes for the status."""
-        profile, space, sharing, can, layer = self.profile, self.space, self.sharing, self.can, self.claimed.layer
+        profile, space, sharing, can, layer = self.profile, self.space, self.mount_plan, self.can, self.claimed.layer
         spec = BoxSpec(
             image=None if self.on_host else profile.image,
             runtime=profile.runtime,
@@ -219,13 +219,13 @@ class _PlanBuilder:
         if ids:
             spec = volumes.with_shared_mounts(spec, sharing, ids, layer)
         elif not can.mount:
-            volumes.refuse_extras([] if can.file_sharing else self.extras, profile)
+            volumes.refuse_extras([] if can.file_sharing else self.extra_mounts, profile)
             is_own = space.path == str(self.folders.own_workspace)
             spec, synced, notes = volumes.without_mounts(
                 spec, space, sharing, hidden, profile.unprotect, is_own, can.place, layer
             )
-            unshareable = (*hidden, *(spot.real for spot in sharing.spots))
-            spec = replace(spec, mounts=volumes.file_sharing_mounts(self.extras, space, unshareable, self.marks))
+            unshareable = (*hidden, *(spot.real for spot in sharing.stand_in_mounts))
+            spec = replace(spec, mounts=volumes.file_sharing_mounts(self.extra_mounts, space, unshareable, self.marks))
         enforced = self.settings.require_enforced
         bind = self._bind(spec)
         return BoxPlan(profile.engine, spec, bind, inodes, enforced, self.region, synced, profile.unprotect), notes
@@ -236,7 +236,7 @@ class _PlanBuilder:
             "umask": self.caller.umask,
             "holders": engines.writable_mount_parents(spec),
             "home": etc.HOME,
-            "home_links": home_links(self.space, self.extras, self.caller.home),
+            "home_links": home_links(self.space, self.extra_mounts, self.caller.home),
             "environment": environment.ENVIRONMENT,
             "site_folders": self.python.site_folders if self.on_host else None,
             "scripts": {records.SCRIPTS: self.python.scripts if self.on_host else []},
@@ -307,10 +307,10 @@ def _workspace(
         return workspace.choose(request.workspace, profile, host, marks)
     before = past.plan.settings.profile
     is_as_before = (before.workspace, before.workspace_root) == (profile.workspace, profile.workspace_root)
-    location = past.plan.sharing.pins[space.path].location()
+    location = past.plan.mount_plan.pins[space.path].location()
     if past.moved_to:
-        space = replace(space, path=past.moved_to, seen_at=space.inside)
-    elif not (is_as_before and request.workspace == space.wanted and location == space.inside):
+        space = replace(space, path=past.moved_to, seen_at=space.guest_path)
+    elif not (is_as_before and request.workspace == space.wanted and location == space.guest_path):
         return workspace.choose(_where_now(request.workspace, space, location), profile, host, marks)
     if why := host.unsafe_to_write(space.path):
         raise moved_error(space.path, f"it now {why}")
@@ -320,7 +320,7 @@ def _workspace(
 def _where_now(wanted: str, space: Workspace, location: str | None) -> str:
     """Return the wanted path while it leads anywhere, and otherwise where the last workspace has been moved to."""
     if os.path.lexists(wanted):
-        if wanted == space.wanted and real(wanted) not in (space.resolved, f"{location}{space.below}"):
+        if wanted == space.wanted and real(wanted) not in (space.resolved, f"{location}{space.subfolder}"):
             raise moved_error(wanted, "a symlink now leads elsewhere")
         return wanted
     if location is None:
@@ -329,12 +329,12 @@ def _where_now(wanted: str, space: Workspace, location: str | None) -> str:
             printable(f"The folder {wanted} has been deleted, or its disk is not mounted."),
             "Bring it back, or save the notebook in another folder.",
         )
-    return location + space.below if os.path.isdir(location + space.below) else location
+    return location + space.subfolder if os.path.isdir(location + space.subfolder) else location
 
 
 def _at_earlier_targets(extras: Sequence[ExtraMount], earlier: Plan) -> list[ExtraMount]:
     """Keep each shared folder that has moved with the workspace where the running box shows it."""
-    targets = {earlier.sharing.pins[extra.source].location(): extra.target for extra in earlier.extras}
+    targets = {earlier.mount_plan.pins[extra.source].location(): extra.target for extra in earlier.extra_mounts}
     return [replace(extra, target=targets.get(extra.source, extra.target)) for extra in extras]
 
 
@@ -346,7 +346,7 @@ def _extras(
         extra_mounts.check(share, space.path, caller.home, host, GuestWriteHistory(store)) for share in profile.mounts
     ]
     notes = []
-    for share in saved_policy.saved_mounts(store, (space.path + space.below, space.path)) if space.shared else ():
+    for share in saved_policy.saved_mounts(store, (space.path + space.subfolder, space.path)) if space.shared else ():
         share = share if profile.inherit else replace(share, mode="ro")
         try:
             extra = extra_mounts.check(share, space.path, caller.home, host, GuestWriteHistory(store))

@@ -50,11 +50,11 @@ class GpuPlan:
 
 def plan(settings: Settings, variables: Mapping[str, str], can: Capabilities, on_host: bool) -> GpuPlan:
     asked, root = settings.profile.gpus, os.path.join("/", variables.get(_ROOT, ""))
-    wanted, present = asked.at_most(settings.most_gpus), _present(root) if can.mount else []
+    wanted, present = asked.at_most(settings.max_gpus), _present(root) if can.mount else []
     if not wanted:
         if asked:
             return GpuPlan(notes=("No GPU is shared: the ceiling allows none.",))
-        how = 'To share one, set gpus = "all" in sandbox.toml.' if settings.most_gpus else "The ceiling allows none."
+        how = 'To share one, set gpus = "all" in sandbox.toml.' if settings.max_gpus else "The ceiling allows none."
         return GpuPlan(notes=(f"This machine has an NVIDIA GPU, which is not shared. {how}",) if present else ())
     if not (present or on_host):
         return GpuPlan(request=wanted, notes=(f"The engine shares {_in_words(wanted)}.",))

@@ -189,19 +189,19 @@ class MaskedFiles:
         with self._lock:
             self._refresh(is_start=False, is_quick=is_quick)
 
-    def leave_to_code(self, path: str, changed: int) -> None:
+    def mark_written_by_guest(self, path: str, changed: int) -> None:
         """Record that the code wrote all of this file, which has that change time. It is then shown as it is."""
         with self._lock:
             self._written_by_code[path] = changed
             self._versions[path] = object()
 
-    def looks_after(self, path: str, inode: int) -> bool:
+    def covers_folder(self, path: str, inode: int) -> bool:
         """Whether the folder with this path and inode is a shared one, lies in one, or is a private copy of one."""
         with self._lock:
             tops = (*self._inodes, *(f"{shared.copy}/files" for shared in self._shared if shared.copy))
             return _inode(path) == inode and any(within(path, top) for top in tops)
 
-    def spots(self, *only: SharedFolder) -> list[StandInMount]:
+    def stand_in_mounts(self, *only: SharedFolder) -> list[StandInMount]:
         """List where each stand-in must go. In a private copy, this makes the empty files that they go over."""
         with self._lock:
             return [spot for shared in only or self._shared for spot in self._spots_in(shared)]

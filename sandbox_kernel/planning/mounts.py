@@ -61,11 +61,11 @@ class MountPlan:
     ) -> None:
         self.masked = masked
         self.folders: list[SharedFolder] = []
-        self.where_now: Callable[[str], str] = lambda path: path
+        self.relocate: Callable[[str], str] = lambda path: path
         """For a sharing that has followed a move: where each of the earlier one's paths is now."""
-        self.spots: list[StandInMount] = []
+        self.stand_in_mounts: list[StandInMount] = []
         """The stand-ins that are among the mounts."""
-        self.hooks: dict[str, list[str]] = {}
+        self.autorun_files: dict[str, list[str]] = {}
         """What the host runs, for each shared folder."""
         self.mounts: list[Mount] = []
         self.pins: dict[str, PinnedPath] = {}
@@ -87,11 +87,11 @@ class MountPlan:
         fixed: Sequence[Mount],
         profile: str,
     ) -> None:
-        inner = [extra for extra in extras if within(extra.target, space.inside)]
+        inner = [extra for extra in extras if within(extra.target, space.guest_path)]
         outer = [extra for extra in extras if extra not in inner]
         extra_mounts.check_no_overlap(inner, [])
         extra_mounts.check_no_overlap(outer, [mount.target for mount in fixed])
-        places = [space.inside]
+        places = [space.guest_path]
         for place in (space.alias, WORKSPACE):
             # A second place must not overlap another mount: its mount point would be made in the user's folder.
             taken = (*places, *(mount.target for mount in fixed), *(extra.target for extra in outer))
@@ -131,15 +131,15 @@ class MountPlan:
         if folders[0].real != space.path or sorted(wanted) != sorted(present):
             return False
         self.folders = folders
-        self.where_now = where
+        self.relocate = where
         self.pins = {where(path): pin.duplicate() for path, pin in earlier.pins.items()}
         for mount in earlier.mounts:
             self._mount(where(mount.source), [mount.target], "", mount.writable)
         self.protected = list(map(where, earlier.protected))
         self.sockets = list(map(where, earlier.sockets))
-        self.spots = [spot.moved(where) for spot in earlier.spots]
-        self.hooks = {where(top): list(map(where, hooks)) for top, hooks in earlier.hooks.items()}
-        self.exposed = {where(top): self.hooks[where(top)] for top in earlier.exposed}
+        self.stand_in_mounts = [spot.moved(where) for spot in earlier.stand_in_mounts]
+        self.autorun_files = {where(top): list(map(where, hooks)) for top, hooks in earlier.autorun_files.items()}
+        self.exposed = {where(top): self.autorun_files[where(top)] for top in earlier.exposed}
         self.written = [where(path) for path in earlier.written if path in tops]
         self.notes = list(earlier.notes)
         self.masked.follow_move(where, space.path)
@@ -168,7 +168,7 @@ class MountPlan:
         protection = protect(top, self.host, self._unprotect, mode, () if private else self._clones)
         self.notes += protection.notes
         self.sockets += protection.sockets
-        self.hooks[top] = protection.hooks
+        self.autorun_files[top] = protection.autorun_files
         protected = tuple(filter(os.path.isdir, protection.paths) if private else protection.paths)
         return SharedFolder(top, tuple(places), writable, protected=protected, copy=private.home if private else None)
 
@@ -177,7 +177,7 @@ class MountPlan:
         if folder.real not in spots:
             self._mount(folder.real, folder.places, "", folder.writable)
         if folder.writable:
-            self.exposed[folder.real] = self.hooks[folder.real]
+            self.exposed[folder.real] = self.autorun_files[folder.real]
             self.written.append(folder.real)
             self._cover(folder.real, folder.real, folder.places, folder.protected, (*folder.mounted_apart, *spots))
         self._add_stand_ins(spots.values())
@@ -203,7 +203,7 @@ class MountPlan:
 
     def _spots(self, folder: SharedFolder) -> dict[str, StandInMount]:
         """List where a folder's stand-ins go, by the paths of the real files."""
-        spots = {spot.real: spot for spot in self.masked.spots(folder)}
+        spots = {spot.real: spot for spot in self.masked.stand_in_mounts(folder)}
         if count_mounts(folder.real, spots) > MAX_MASKED:
             example = os.path.relpath(os.path.dirname(list(spots)[len(spots) // 2]), folder.real)
             raise SandboxError(
@@ -217,7 +217,7 @@ class MountPlan:
 
     def _add_stand_ins(self, spots: Iterable[StandInMount]) -> None:
         for spot in spots:
-            self.spots.append(spot)
+            self.stand_in_mounts.append(spot)
             self._mount(spot.stand_in, spot.targets, "", False)
 
     def _cover(
@@ -246,7 +246,7 @@ class MountPlan:
 
 def home_links(space: Workspace, extras: Sequence[ExtraMount], home: str) -> Mapping[str, str]:
     """Paths from the user's home folder that are shared, each with where it is in the box."""
-    shared = [(path, space.inside) for path in (space.alias, space.path) if path and space.shared]
+    shared = [(path, space.guest_path) for path in (space.alias, space.path) if path and space.shared]
     shared += [(extra.source, extra.target) for extra in extras]
     found = {
         os.path.relpath(path, base): target

@@ -145,12 +145,12 @@ class NetworkPlan:
             deny=self.expand(self.settings.profile.deny_net),
             ceilings=tuple(map(self.expand, self.settings.net_ceilings)),
             routes=self.settings.routes,
-            withdrawn=self.expand(amendments.revoked),
+            revoked=self.expand(amendments.revoked),
             locked=amendments.locked,
             upstream=self.upstream and replace(self.upstream, bypassed=self.expand(self.settings.no_proxy)),
             sandbox=sandbox,
             hub=self.hub,
-            has_administrators=self.settings.terms is not None,
+            has_administrators=self.settings.remote_policy is not None,
             is_one_run=self.settings.origins.get("inherit") == REQUEST,
         )
 
@@ -168,7 +168,7 @@ class NetworkSource:
 
     def read(self, settings: Settings, more: Iterable[RuleEntry]) -> NetworkPlan:
         """Blocks. `more` may name presets that the settings do not."""
-        profile, terms = settings.profile, settings.terms
+        profile, terms = settings.profile, settings.remote_policy
         is_bare = not profile.inherit and self.profile == DEFAULT_PROFILE
         for_folder = [] if is_bare else saved_policy.grants(self.store, self.folder, self.profile)
         named = chain(profile.allow_net, profile.deny_net, *settings.net_ceilings, settings.no_proxy, for_folder, more)
@@ -190,9 +190,9 @@ class NetworkSource:
 
     def _preset(self, name: str, settings: Settings) -> Preset:
         """A shared gateway's connections leave from its machine, so its mirrors are the ones that count."""
-        if settings.terms is None:
-            return presets.read(name, self._without_home() if name in settings.given_presets else self.where)
-        mirror = settings.terms.presets.get(name, _NO_MIRROR)
+        if settings.remote_policy is None:
+            return presets.read(name, self._without_home() if name in settings.admin_presets else self.where)
+        mirror = settings.remote_policy.presets.get(name, _NO_MIRROR)
         rules = [replace(rule, mirror=True) for rule in map(parse_entry, mirror.rules) if isinstance(rule, Rule)]
         unverified = [rule for rule in rules if str(rule) in mirror.unverified]
         return Preset(rules, dict(mirror.env), dict(mirror.files), unverified=unverified, notes=list(mirror.notes))

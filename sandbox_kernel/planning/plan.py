@@ -78,7 +78,7 @@ class BoxPlan:
     unprotect: Sequence[str]
     """A box cannot take off what it has mounted over a file since it started."""
 
-    def as_the_guest_sees_it(self) -> "BoxPlan":
+    def without_host_paths(self) -> "BoxPlan":
         """Leave out where the user's files are on the host, for comparing plans across a folder's move."""
         mounts = tuple(
             replace(mount, source="") if mount.target in self.inodes else mount for mount in self.spec.mounts
@@ -100,8 +100,8 @@ class Plan:
     hidden: Sequence[str]
     """Files of the host that the guest must not see, wherever they lie."""
     workspace: Workspace
-    extras: Sequence[ExtraMount]
-    sharing: MountPlan
+    extra_mounts: Sequence[ExtraMount]
+    mount_plan: MountPlan
     clones: GitClones
     """The same for all of a sandbox's plans."""
     nested: bool
@@ -135,21 +135,21 @@ class Plan:
     @property
     def mounts(self) -> Sequence[Mount]:
         """Where the host's files show in the box, be it by a mount or by a sync."""
-        return self.sharing.mounts if self.box.synced else self.box.spec.mounts
+        return self.mount_plan.mounts if self.box.synced else self.box.spec.mounts
 
     @property
     def exposed(self) -> list[str]:
         """The folders that the guest writes, and that the user may then open."""
         is_own = self.workspace.path == str(self.folders.own_workspace)
         lasts = is_own and self.folders.own_workspace.parent != self.folders.scratch
-        return [*self.sharing.exposed, *([self.workspace.path] if lasts else [])]
+        return [*self.mount_plan.exposed, *([self.workspace.path] if lasts else [])]
 
     @property
     def off_limits(self) -> list[str]:
         """What the guest must not be able to reach through a link that the host follows."""
-        read_only = [extra.source for extra in self.extras if not extra.writable]
-        found = (*self.sharing.protected, *read_only, *(mask.hidden for mask in self.box.spec.masks))
-        found += tuple(spot.real for spot in self.sharing.spots)
+        read_only = [extra.source for extra in self.extra_mounts if not extra.writable]
+        found = (*self.mount_plan.protected, *read_only, *(mask.hidden for mask in self.box.spec.masks))
+        found += tuple(spot.real for spot in self.mount_plan.stand_in_mounts)
         return [path for path in found if any(within(path, top) for top in self.exposed)]
 
     def write_files(self) -> None:
@@ -163,7 +163,7 @@ class Plan:
     def verify(self, box: Box, seen: Mapping[str, tuple[int, int]]) -> None:
         """Before any guest code runs: an engine that mounts by path may have been led elsewhere meanwhile."""
         limits.require_enforcement(self.settings, box)
-        for path, pin in self.sharing.pins.items():
+        for path, pin in self.mount_plan.pins.items():
             if PinnedPath(path).inode != pin.inode:
                 raise moved_error(path, "it changed while the sandbox started")
         # Another machine numbers its devices in its own way.
@@ -186,7 +186,7 @@ class Plan:
             )
 
     def close(self) -> None:
-        self.sharing.close()
+        self.mount_plan.close()
 
 
 @contextlib.asynccontextmanager

@@ -26,7 +26,7 @@ MAX_PROTECTED = 500
 @dataclass(frozen=True)
 class Protection:
     paths: list[str]
-    hooks: list[str]
+    autorun_files: list[str]
     """All that were found. One that is a link, or lies in another, is not among the paths."""
     sockets: list[str]
     """Those at which a program outside the sandbox listens. They are hidden."""

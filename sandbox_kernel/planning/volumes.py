@@ -55,7 +55,7 @@ class SyncedVolume:
     """What the source must stay."""
     skipped: tuple[str, ...] = ()
     """Paths in it that go neither way."""
-    is_users: bool = False
+    is_user_folder: bool = False
     """Whether it is the user's folder itself, whose hooks are therefore never written."""
     protected: tuple[str, ...] = ()
     unprotect: tuple[str, ...] = ()
@@ -64,7 +64,7 @@ class SyncedVolume:
     keeps_replaced: bool = False
 
     @property
-    def door(self) -> str:
+    def agent_path(self) -> str:
         """Where the agent writes it, even if the workspace is read-only."""
         return f"{_DOORS}/{self.volume}"
 
@@ -125,32 +125,32 @@ def without_mounts(
     def below(paths: Iterable[str]) -> tuple[str, ...]:
         return tuple(os.path.relpath(path, space.path) for path in paths if within(path, space.path))
 
-    found = sharing.hooks.get(space.path, [])
+    found = sharing.autorun_files.get(space.path, [])
     environments = below(filter(is_environment, found))
     unsent = (*below(hidden), *environments)
     folders = below(filter(os.path.isdir, sharing.protected))
     folders = tuple(path for path in folders if not any(within(path, other) for other in unsent))
-    is_users = space.shared and top.source == space.path
+    is_user_folder = space.shared and top.source == space.path
     workspace = SyncedVolume(
         top.source,
-        _name(where, space.inside if is_users else top.source, top.writable),
+        _name(where, space.guest_path if is_user_folder else top.source, top.writable),
         top.writable,
         inode=sharing.pins[top.source].inode,
         skipped=(*unsent, *folders),
-        is_users=is_users,
+        is_user_folder=is_user_folder,
         protected=below(sharing.protected),
         unprotect=unprotect,
         is_lasting=is_own or space.mode in ("rw", "review"),
-        keeps_replaced=is_own or is_users,
+        keeps_replaced=is_own or is_user_folder,
     )
     synced = [workspace]
     volumes = [Volume(layer_volume(layer), LAYER), *(Volume(workspace.volume, place, top.writable) for place in places)]
     for path in folders:
         source = f"{space.path}/{path}"
         inner = tuple(os.path.relpath(other, path) for other in unsent if within(other, path))
-        synced.append(SyncedVolume(source, _name(where, f"{space.inside}/{path}", False), False, skipped=inner))
+        synced.append(SyncedVolume(source, _name(where, f"{space.guest_path}/{path}", False), False, skipped=inner))
         volumes += [Volume(synced[-1].volume, f"{place}/{path}", False) for place in places]
-    volumes += [Volume(each.volume, each.door) for each in synced]
+    volumes += [Volume(each.volume, each.agent_path) for each in synced]
     files = _etc((GUEST_ID, GUEST_ID))
     notes = ["This engine cannot mount the workspace, so its files are synced."]
     notes += [f"The Python environment {path} is not synced." for path in environments]

@@ -24,7 +24,7 @@ class Workspace:
     shared: bool
     """A folder of the user's, rather than the sandbox's own."""
     mode: str = "rw"
-    below: str = ""
+    subfolder: str = ""
     """The way from there to the working directory: nothing, or a path that begins with a slash."""
     alias: str | None = None
     """The path that the user gave, if it leads here through a link."""
@@ -36,12 +36,12 @@ class Workspace:
     """Where a running box still shows it, after it has been moved on the host."""
 
     @property
-    def inside(self) -> str:
+    def guest_path(self) -> str:
         return (self.seen_at or self.path) if self.shared else WORKSPACE
 
     @property
     def cwd(self) -> str:
-        return self.inside + self.below
+        return self.guest_path + self.subfolder
 
 
 def own(path: str, mode: str) -> Workspace:
@@ -78,7 +78,7 @@ def _project(space: Workspace, host: HostFolders) -> Workspace:
         return replace(space, notice=f"{space.path} is not in a repository, so only that folder is shared.")
     if why := host.unsafe_to_write(top):
         return replace(space, notice=f"The repository {top} {why}, so only {space.path} is shared.")
-    return Workspace(top, PinnedPath(top).inode, True, space.mode, below=space.path.removeprefix(top))
+    return Workspace(top, PinnedPath(top).inode, True, space.mode, subfolder=space.path.removeprefix(top))
 
 
 def _dedicated(folder: str, why: str, mode: str, host: HostFolders) -> Workspace:

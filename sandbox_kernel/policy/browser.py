@@ -59,7 +59,7 @@ def content_sources(policy: NetworkPolicy) -> list[str]:
     for rule in () if policy.locked else policy.allow:
         if isinstance(rule.target, str) and not (rule.mirror or rule.preset) and rule.port != 80:
             port = rule.port or 443
-            denied = any(_overlap(rule.target, port, deny) for deny in (*policy.deny, *policy.withdrawn))
+            denied = any(_overlap(rule.target, port, deny) for deny in (*policy.deny, *policy.revoked))
             permitted = all(any(_includes(limit, rule.target, port) for limit in rules) for rules in policy.ceilings)
             if permitted and not denied and Endpoint(rule.target, port) not in policy.routes:
                 sources.append(f"https://{rule.target}:{port}")

@@ -64,11 +64,11 @@ def under_remote_policy(settings: Settings, terms: RemotePolicy) -> Settings:
     return replace(
         settings,
         profile=profile,
-        terms=terms,
+        remote_policy=terms,
         limit_ceilings={**settings.limit_ceilings, **least},
         net_ceilings=(*settings.net_ceilings, *(tuple(map(parse_entry, each)) for each in terms.net_ceilings)),
-        most_sandboxes=min(settings.most_sandboxes or terms.sandboxes, terms.sandboxes),
-        gpu_ceiling=min(settings.most_gpus, terms.most_gpus),
+        max_sandboxes=min(settings.max_sandboxes or terms.sandboxes, terms.sandboxes),
+        gpu_ceiling=min(settings.max_gpus, terms.most_gpus),
         routes={},
         proxy=None,
     )

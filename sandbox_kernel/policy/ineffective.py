@@ -69,7 +69,7 @@ def tightened(earlier: Settings, later: Settings) -> list[str]:
         },
         "keep": now.keep is False and then.keep is not False,
         **{key: _limit(later, key) < _limit(earlier, key) for key in LIMITS},
-        "gpus": min(now.gpus.count, later.most_gpus) < min(then.gpus.count, earlier.most_gpus),
+        "gpus": min(now.gpus.count, later.max_gpus) < min(then.gpus.count, earlier.max_gpus),
         "kernel_lifetime": (now.kernel_lifetime or math.inf) < (then.kernel_lifetime or math.inf),
         "require_enforced": not later.require_enforced <= earlier.require_enforced,
     }

@@ -55,7 +55,7 @@ class NetworkPolicy:
     ceilings: Sequence[Sequence[Rule]] = ()
     """A connection must also be within every one of these."""
     routes: Mapping[Endpoint, Endpoint] = field(default_factory=dict)
-    withdrawn: Sequence[Rule] = ()
+    revoked: Sequence[Rule] = ()
     """Denied while the sandbox ran."""
     locked: bool = False
     upstream: Upstream | None = None
@@ -223,7 +223,7 @@ class NetworkPolicy:
         for rule in self.deny:
             if rule.denies(endpoint):
                 return Denial("denied", f"{subject} matches '{rule}' in deny_net", "Remove that rule to allow it.")
-        for rule in self.withdrawn:
+        for rule in self.revoked:
             if rule.denies(endpoint):
                 hint = f"To undo that, run `{self.command('allow', rule.preset or rule)}` in a terminal."
                 return Denial("revoked", f"{subject} matches '{rule.preset or rule}', which was revoked", hint)

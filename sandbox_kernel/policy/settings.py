@@ -82,11 +82,11 @@ class Settings:
     proxy: Upstream | str | None = None
     """Text names the variable that holds it."""
     no_proxy: Entries = ()
-    longest_lifetime: float = 24 * 3600
-    most_sandboxes: int | None = None
+    max_lifetime: float = 24 * 3600
+    max_sandboxes: int | None = None
     gpu_ceiling: int | None = None
     pool: int = 1
-    most_spares: int = 8
+    max_warm: int = 8
     quota: tuple[quotas.Quota, ...] = ()
     """Those of every file."""
     regions: Mapping[str, Region] = field(default_factory=dict)
@@ -95,16 +95,16 @@ class Settings:
     preview: previews.PreviewSettings = field(default_factory=previews.PreviewSettings)
     shared: SharedGateway | None = None
     """Set if the profile runs there."""
-    terms: RemotePolicy | None = None
+    remote_policy: RemotePolicy | None = None
     """That gateway's, once the rest has been brought under them."""
-    given_presets: frozenset[str] = frozenset()
+    admin_presets: frozenset[str] = frozenset()
     """Those in a Hub administrator's ceiling. No file in the user's home folder has a say in them."""
     cluster: Cluster = field(default_factory=Cluster)
     warnings: tuple[str, ...] = field(default=(), compare=False)
     """About settings that the user wrote and that have no effect on this sandbox."""
 
     @property
-    def most_gpus(self) -> int:
+    def max_gpus(self) -> int:
         return ALL if self.gpu_ceiling is None else self.gpu_ceiling
 
     @property
@@ -159,14 +159,14 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
         ca_file=(every("network", "ca_file") or [None])[-1],
         idle=(every("gateway", "idle") or [None])[-1],
         pool=(every("gateway", "pool") or [Settings.pool])[-1],
-        most_spares=(every("gateway", "spares") or [Settings.most_spares])[-1],
+        max_warm=(every("gateway", "spares") or [Settings.max_warm])[-1],
         limit_ceilings={key: min(found) for key in LIMITS if (found := every("ceiling", key))},
         net_ceilings=tuple(every("ceiling", "allow_net")),
         require_enforced=frozenset().union(*every("ceiling", "require_enforced")),
         proxy=next(filter(None, map(_proxy, reversed(files))), None),
         no_proxy=(every("network", "no_proxy") or [()])[-1],
-        longest_lifetime=min(every("ceiling", "lifetime"), default=Settings.longest_lifetime),
-        most_sandboxes=min(every("ceiling", "sandboxes"), default=None),
+        max_lifetime=min(every("ceiling", "lifetime"), default=Settings.max_lifetime),
+        max_sandboxes=min(every("ceiling", "sandboxes"), default=None),
         gpu_ceiling=min(every("ceiling", "gpus"), default=None),
         quota=quotas.gather(file.sections.get("quota", {}) for file in files),
         regions=places,

@@ -62,7 +62,7 @@ class UserPolicy:
 
     @property
     def sandboxes(self) -> int:
-        return self.settings.most_sandboxes or _SANDBOXES
+        return self.settings.max_sandboxes or _SANDBOXES
 
     @property
     def mounts(self) -> tuple[Mount, ...]:
@@ -86,7 +86,7 @@ class UserPolicy:
     def gpus(self, wanted: int) -> Gpus:
         """No more than the profile's, unless a ceiling allows more. Those that it names are the only ones."""
         own, most = self.settings.profile.gpus, self.settings.gpu_ceiling
-        return (own if own.numbers or most is None else Gpus(ALL)).at_most(min(wanted, self.settings.most_gpus))
+        return (own if own.numbers or most is None else Gpus(ALL)).at_most(min(wanted, self.settings.max_gpus))
 
     def policy(self) -> NetworkPolicy:
         """All that is within the ceiling. The user's own gateway narrows that to what the sandbox is allowed."""

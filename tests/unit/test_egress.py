@@ -260,7 +260,7 @@ def test_one_connection_more_than_the_limit_is_refused(monkeypatch):
 def test_a_new_deny_rule_for_an_address_cuts_the_name_that_led_there():
     async def use(opener):
         one, other = [await opener.open(Endpoint("a.test", 443)) for _ in range(2)]
-        opener.policy = replace(opener.policy, withdrawn=rules(PUBLIC))
+        opener.policy = replace(opener.policy, revoked=rules(PUBLIC))
         assert opener.enforce() == 1
         with pytest.raises(ConnectionAbortedError):
             await one.write(b"cut")

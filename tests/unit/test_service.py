@@ -164,7 +164,7 @@ def test_a_user_gets_no_more_gpus_than_are_offered(tmp_path, keys, by_default, m
     offer = offers.offer(offers.settings.choose((), "default"), ())
     for own, expected in (({}, by_default), ({"gpus": "all"}, most), ({"gpus": 0}, Gpus())):
         users = under_remote_policy(resolve([], "default", own), offer.terms("ada", "", {}, ""))
-        assert offer.gpus(users.profile.gpus.at_most(users.most_gpus).count) == expected
+        assert offer.gpus(users.profile.gpus.at_most(users.max_gpus).count) == expected
     assert offer.gpus(1000) == most  # whatever a user's own gateway asks for
 
 

@@ -211,7 +211,7 @@ def test_a_spawn_policy_is_inherited_whole_or_taken_away():
 def test_gpus_are_all_or_a_count_or_a_list():
     written = {'" All"': Gpus(ALL), "true": Gpus(ALL), "false": Gpus(), "2": Gpus(2), "[3, 0, 3]": Gpus(2, (3, 0))}
     assert {text: load(f"{DEFAULT}gpus = {text}").profile.gpus for text in written} == written
-    assert load("[ceiling]\ngpus = 1", '[ceiling]\ngpus = "all"').most_gpus == 1
+    assert load("[ceiling]\ngpus = 1", '[ceiling]\ngpus = "all"').max_gpus == 1
     for text in ("-1", '"2"', "1.5", "[true]", '["0"]'):
         assert "how many, as in 2" in refusal(f"{DEFAULT}gpus = {text}")
 

@@ -88,7 +88,7 @@ def verdict(network, endpoint):
 
 
 def test_a_child_is_within_every_ancestor():
-    top = policy("a.test", "b.test", "c.test", withdrawn=[parse_entry("c.test")])
+    top = policy("a.test", "b.test", "c.test", revoked=[parse_entry("c.test")])
     low = policy("*", "10.0.0.0/8", parent=policy("*", "10.0.0.0/8", parent=top, deny=[parse_entry("b.test")]))
     assert [verdict(low, f"{name}.test:443") for name in "abcd"] == ["ok", "denied", "revoked", "above_parent"]
     assert verdict(replace(low, parent=replace(top, locked=True)), "a.test:443") == "locked"
@@ -113,7 +113,7 @@ def test_only_a_link_opens_a_sandboxs_name_and_deny_rules_close_it():
         *("ok", "not_linked", "not_linked")
     ]
     assert linked.ports_for("db.sandbox.internal") == {80}
-    assert verdict(replace(linked, parent=policy(withdrawn=[parse_entry("*")])), db) == "revoked"
+    assert verdict(replace(linked, parent=policy(revoked=[parse_entry("*")])), db) == "revoked"
 
 
 @pytest.mark.parametrize(("name", "host"), [("My.db", "my.db"), ("box:a:1", "1.a.box"), ("a..b", "0a1b")])

@@ -61,7 +61,7 @@ class Rig:
         self.there.mkdir()
         monkeypatch.setattr(SyncedVolume, "door", str(self.there))
         self.synced = SyncedVolume(
-            str(self.here), "v", True, inode_of(self.here.stat()), is_users=True, keeps_replaced=True
+            str(self.here), "v", True, inode_of(self.here.stat()), is_user_folder=True, keeps_replaced=True
         )
         self.account, self.pair, self.far = SyncBudget(self.replaced, 1 << 20), synced_folder.SyncedFolder(), None
         self.meddle, self.on_request, self._loop = lambda data: data, lambda action: None, loop

@@ -117,15 +117,15 @@ def _masked(path: str, plan: Plan) -> str | None:
     """Return the name of the credential file that has this path in the box, if one has."""
     space = plan.workspace
     real = space.path + path.removeprefix(WORKSPACE) if within(path, WORKSPACE) else path
-    return next((os.path.basename(file.path) for file in plan.sharing.masked.needed if file.path == real), None)
+    return next((os.path.basename(file.path) for file in plan.mount_plan.masked.needed if file.path == real), None)
 
 
 def _protected(path: str, code: str, plan: Plan) -> str | None:
     """On the host. A folder that holds something protected cannot be moved or removed either."""
-    is_top = path == WORKSPACE or within(plan.workspace.inside, path)
+    is_top = path == WORKSPACE or within(plan.workspace.guest_path, path)
     for mount in plan.mounts:
         holds_it = code == "EBUSY" and within(mount.target, path) and not is_top
-        if mount.source in plan.sharing.protected and (within(path, mount.target) or holds_it):
+        if mount.source in plan.mount_plan.protected and (within(path, mount.target) or holds_it):
             return mount.source
     return None
 

@@ -31,7 +31,7 @@ class AllowedPaths:
     """For a transfer from or to `top`, which has no link in it. `roots` are an agent's."""
 
     def __init__(self, top: str, roots: Sequence[str], plan: Plan, marks: GuestWriteHistory) -> None:
-        self.top, host = top, plan.sharing.host
+        self.top, host = top, plan.mount_plan.host
         self._root = max((root for root in roots if within(top, root)), key=len, default=None)
         self._host, self._marks = host, marks
         self._unprotect = plan.settings.profile.unprotect

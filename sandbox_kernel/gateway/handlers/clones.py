@@ -47,7 +47,7 @@ async def clone(call: Call, request: s.Clone) -> Status:
         for volume in plan.volumes:
             if volume.writable and volume.target != LAYER:
                 new.patrol.report(f"The volume {volume.name} takes one writer, so this clone does not have it.")
-        if (masked := [file.name for file in plan.sharing.masked.needed]) and not request.same_folder:
+        if (masked := [file.name for file in plan.mount_plan.masked.needed]) and not request.same_folder:
             new.patrol.report(f"This clone does not have the files that hold credentials: {some_of(masked)}.")
         for name, why in record.about.unsaved.items():
             new.patrol.report(f"The variable {name} was not copied: {why}")

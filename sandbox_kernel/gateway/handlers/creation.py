@@ -114,14 +114,14 @@ def _lifetime(text: str, settings: Settings) -> float | None:
     if text in (UNTIL_DISCONNECT, DEFAULT_LIFETIME):
         return None
     seconds = argument("lifetime", parse_duration, text)
-    if seconds > settings.longest_lifetime:
+    if seconds > settings.max_lifetime:
         raise lifecycle.too_long(settings)
     return seconds
 
 
 def _check_room(call: Call, request: CreateSandbox, settings: Settings) -> None:
     """By default a notebook is never turned away."""
-    most, live = settings.most_sandboxes, [box for box in call.gateway.sandboxes.values() if box.state != "destroyed"]
+    most, live = settings.max_sandboxes, [box for box in call.gateway.sandboxes.values() if box.state != "destroyed"]
     if most is None and not request.kernel_id:
         most, live = MAX_NAMED, [box for box in live if not box.identity.kernel_id]
     if most is not None and len(live) + call.gateway.unlisted >= most:

@@ -103,7 +103,7 @@ def _wish(call: Call, request: f.Spawn) -> spawn.ChildRequest:
 
 def _allot(call: Call, policy: spawn.SpawnPolicy, wish: spawn.ChildRequest) -> spawn.Allocation:
     settings, budget = call.sandbox.network.rules.settings, call.gateway.families.budget(call.sandbox)
-    ceiling = {**settings.limit_ceilings, "lifetime": settings.longest_lifetime}
+    ceiling = {**settings.limit_ceilings, "lifetime": settings.max_lifetime}
     depth = len(family.ancestors(call.sandbox)) + 1
     try:
         return spawn.allocate(policy, ceiling, wish, [seat.size for seat in budget.seats], budget.spawned, depth)
@@ -185,7 +185,7 @@ def _creation(
         **({"disk": f"{policy.disk}B"} if policy.disk else {}),
         "workspace": mode,
         "workspace_root": "folder",
-        "mounts": [{"source": extra.source, "target": extra.target} for extra in plan.extras],
+        "mounts": [{"source": extra.source, "target": extra.target} for extra in plan.extra_mounts],
         "volumes": {volume.target: f"{volume.name}:ro" for volume in plan.volumes if not volume.writable},
         "keep": False,
         "caches": [],

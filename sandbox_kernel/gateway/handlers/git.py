@@ -22,7 +22,7 @@ async def clone(call: Call, request: s.GitClone) -> s.Repository:
     store = tool.in_users_folder(f"{folder}/.git")
     is_new = store and not await asyncio.to_thread(os.path.lexists, store)
     await tool.run(["clone", url, path], git.clone(url, folder, branch, request.shallow, request.secret, logs_in))
-    if store and is_new and await asyncio.to_thread(tool.plan.clones.add, store, tool.plan.sharing.pins.values()):
+    if store and is_new and await asyncio.to_thread(tool.plan.clones.add, store, tool.plan.mount_plan.pins.values()):
         warning = (
             f"The sandbox can write {store} until it ends. Git runs the hooks and settings in there, "
             "so check them before you use Git in that folder yourself."

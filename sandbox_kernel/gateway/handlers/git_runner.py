@@ -56,10 +56,10 @@ class Git:
         if state.is_writable:
             return state
         mount = self._mount_of(state.store)
-        if mount is None or mount.source not in self.plan.sharing.protected:
+        if mount is None or mount.source not in self.plan.mount_plan.protected:
             hint = 'Clone it to a folder such as /sandbox/home/work, or share it with the mode "rw".'
             raise SandboxError("read_only", printable(f"{state.store} is read-only in the sandbox."), hint)
-        tops = (self.plan.workspace.path, *self.plan.sharing.exposed)
+        tops = (self.plan.workspace.path, *self.plan.mount_plan.exposed)
         entry = os.path.relpath(mount.source, max((top for top in tops if within(mount.source, top)), key=len))
         raise SandboxError(
             "protected",
@@ -78,7 +78,7 @@ class Git:
     def in_users_folder(self, path: str) -> str | None:
         """Its place on the host, if the guest writes it there directly."""
         mount = self._mount_of(path) if path == posixpath.normpath(path) and "\0" not in path else None
-        is_exposed = mount and mount.writable and any(within(mount.source, top) for top in self.plan.sharing.exposed)
+        is_exposed = mount and mount.writable and any(within(mount.source, top) for top in self.plan.mount_plan.exposed)
         return mount.source + path.removeprefix(mount.target) if mount and is_exposed else None
 
     def log_in(self, address: str, wanted: str | None, remembered: str = "") -> bool:
@@ -127,5 +127,5 @@ class Git:
         return replace(self._command.of(argv), cwd=folder, own_env=self.variables)
 
     def _mount_of(self, path: str) -> Mount | None:
-        holding = (mount for mount in self.plan.sharing.mounts if within(path, mount.target))
+        holding = (mount for mount in self.plan.mount_plan.mounts if within(path, mount.target))
         return max(holding, key=lambda mount: len(mount.target), default=None)

@@ -144,7 +144,7 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
     finally:
         await to_thread_uncancellable(depot.release, use.sandbox, use.purpose)
     call.record("promoted", image=name, id=kept.image.id)
-    for volume in (*(each.target for each in plan.extras), *(each.target for each in plan.volumes)):
+    for volume in (*(each.target for each in plan.extra_mounts), *(each.target for each in plan.volumes)):
         if volume != LAYER:
             call.progress(printable(f"{volume} is a mount or a volume, and is not in the image."))
     return await to_thread_uncancellable(shelf.describe, kept)

@@ -58,8 +58,8 @@ async def info(call: Call, request: i.GetInfo) -> i.Info:
         limits={
             **vars(planning.box_limits(settings)),
             "disk": disk,
-            "lifetime": settings.longest_lifetime,
-            "sandboxes": settings.most_sandboxes or creation.MAX_NAMED,
+            "lifetime": settings.max_lifetime,
+            "sandboxes": settings.max_sandboxes or creation.MAX_NAMED,
         },
         pool=await call.gateway.pool.described(),
     )

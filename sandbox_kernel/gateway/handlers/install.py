@@ -55,7 +55,7 @@ async def install(call: Call, request: s.Install) -> c.ExecResult:
 
 def _mounted_programs(network: Network) -> list[str]:
     """So that one `mount` is all it takes to share a manager."""
-    targets = [extra.target for extra in network.plan.extras if ":" not in extra.target]
+    targets = [extra.target for extra in network.plan.extra_mounts if ":" not in extra.target]
     alone = [posixpath.dirname(path) for path in targets if posixpath.basename(path) in packages.TOOLS]
     return [*(f"{path}/bin" for path in targets), *alone]
 

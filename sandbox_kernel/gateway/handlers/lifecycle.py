@@ -70,7 +70,7 @@ async def extend(call: Call, request: ExtendLifetime) -> Status:
             raise too_long(sandbox.plan.settings)
         sandbox.activity.postpone(deadline + more)
         return describe(sandbox)
-    if sandbox.expires + more - sandbox.created > sandbox.plan.settings.longest_lifetime + _STARTING:
+    if sandbox.expires + more - sandbox.created > sandbox.plan.settings.max_lifetime + _STARTING:
         raise too_long(sandbox.plan.settings)
     if isinstance(sandbox, family.Child):
         longest = policy.lifetime if (policy := family.policy_of(sandbox)) else 0
@@ -131,7 +131,7 @@ async def unshare(call: Call, request: ShareSandbox) -> Status:
 def too_long(settings: Settings) -> SandboxError:
     return SandboxError(
         "bad_request",
-        f"A sandbox's whole lifetime may be {format_duration(settings.longest_lifetime)} at most.",
+        f"A sandbox's whole lifetime may be {format_duration(settings.max_lifetime)} at most.",
         "Ask for less, or change `lifetime` under [ceiling] in sandbox.toml.",
     )
 
@@ -189,7 +189,7 @@ def describe(sandbox: Sandbox) -> Status:
             plan.workspace.cwd,
         )
         status.mounts = [
-            m.MountInfo(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extras
+            m.MountInfo(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extra_mounts
         ]
         status.volumes = [m.MountInfo(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
         status.snapshot = sandbox.layer.base and sandbox.layer.base.name
@@ -198,8 +198,8 @@ def describe(sandbox: Sandbox) -> Status:
         status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
         status.region = profile.region
         status.settings_error = plan.settings_error
-        status.protected = [wellformed(path) for path in plan.sharing.protected]
-        status.masked = [wellformed(file.path) for file in plan.sharing.masked.needed]
+        status.protected = [wellformed(path) for path in plan.mount_plan.protected]
+        status.masked = [wellformed(file.path) for file in plan.mount_plan.masked.needed]
         status.allow_net = list(map(str, network.rules.allowed(network.amendments)))
         status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
         status.revoked, status.locked = list(map(str, network.revoked)), network.amendments.locked

@@ -186,7 +186,7 @@ async def _check(
     call: Call, network: Network, entries: Sequence[RuleEntry], amendments: RuleOverrides, reason: str
 ) -> tuple[str, str] | None:
     """Refuses a rule that would have no effect, unless it has gone to administrators: then it returns what to say."""
-    policy = replace(network.gate.policy, withdrawn=network.rules.expand(amendments.revoked))
+    policy = replace(network.gate.policy, revoked=network.rules.expand(amendments.revoked))
     for entry in entries:
         denials = [policy.check_widening(rule) for rule in network.rules.expand([entry])]
         if denials and all(denials) and (denial := denials[0]):

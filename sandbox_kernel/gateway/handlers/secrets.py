@@ -93,7 +93,7 @@ async def reveal(call: Call, request: n.SecretRequest) -> n.Secrets:
 async def forget(call: Call, request: n.SecretRequest) -> n.Secrets:
     network = await _with_current_keys(call)
     plan = network.plan
-    masked = plan.sharing.masked
+    masked = plan.mount_plan.masked
     was_revealed = masked.choices.get(request.name) == CredentialChoice(None)
     if not await to_thread_uncancellable(masked.records.forget, plan.workspace.path, plan.profile_name, request.name):
         hint = suggest(request.name, masked.choices) if masked.choices else "No key of this folder is."
@@ -118,12 +118,12 @@ async def _with_current_keys(call: Call) -> Network:
 
 
 async def _refresh(sandbox: Sandbox) -> None:
-    if not (masked := sandbox.planned.sharing.masked).is_current():
+    if not (masked := sandbox.planned.mount_plan.masked).is_current():
         await to_thread_uncancellable(masked.refresh)
 
 
 def _keys_named(network: Network, name: str) -> list[Key]:
-    keys = [key for file in network.plan.sharing.masked.needed for key in file.keys]
+    keys = [key for file in network.plan.mount_plan.masked.needed for key in file.keys]
     if named := [key for key in keys if key.name == name]:
         return named
     hint = suggest(name, {key.name for key in keys}) if keys else "To give it a key of your own, use `secrets set`."
@@ -133,7 +133,7 @@ def _keys_named(network: Network, name: str) -> list[Key]:
 async def _choose(call: Call, network: Network, name: str, scope: Mapping[str, object] | None) -> None:
     plan = network.plan
     await to_thread_uncancellable(
-        plan.sharing.masked.records.choose, plan.workspace.path, plan.profile_name, name, scope
+        plan.mount_plan.masked.records.choose, plan.workspace.path, plan.profile_name, name, scope
     )
     await _apply_choices(call, plan.workspace.path)
 
@@ -150,14 +150,14 @@ def _describe(network: Network, *notes: str) -> n.Secrets:
         {**vars(secret.scope), "name": name, "source": secret.source, "hosts": list(map(str, secret.scope.hosts))}
         for name, secret in sorted(network.gate.vault.secrets.items())
     ]
-    files = sorted(network.plan.sharing.masked.needed, key=lambda file: (file.name.count("/"), file.name))
+    files = sorted(network.plan.mount_plan.masked.needed, key=lambda file: (file.name.count("/"), file.name))
     keys = {(file.name, key.name): _describe_key(network, file, key) for file in files for key in file.keys}
     hidden = [printable(file.name) for file in files if not file.keys]
     return n.Secrets(msgspec.convert(listed, list[n.SecretStatus]), list(keys.values()), hidden, list(notes))
 
 
 def _describe_key(network: Network, file: MaskedFile, key: Key) -> n.KeyStatus:
-    masked = network.plan.sharing.masked
+    masked = network.plan.mount_plan.masked
     scope = file_keys.scope_of(key, masked)
     hosts = scope.hosts if scope else ()
     policy = network.gate.policy

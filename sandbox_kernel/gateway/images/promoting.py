@@ -64,7 +64,7 @@ class Sieve:
 class Contents:
     def __init__(self, blobs: Blobs, record: SnapshotRecord, plan: Plan, excluded: Sequence[str]) -> None:
         assert record.about.workspace
-        workspace = plan.workspace.inside
+        workspace = plan.workspace.guest_path
         self._home_links: Mapping[str, str] = plan.box.bind["home_links"]
         self._blobs = blobs
         of_layer = [each.removeprefix(LAYER) or "*" for each in excluded if within(each, LAYER)]
@@ -122,7 +122,7 @@ def configuration(
 ) -> dict[str, Any]:
     """`own` are the variables that were set for it. Those that were passed on from the user's own are left out."""
     for volume in base.config.get("Volumes") or ():
-        if any(within(volume, top) or within(top, volume) for top in (LAYER, plan.workspace.inside)):
+        if any(within(volume, top) or within(top, volume) for top in (LAYER, plan.workspace.guest_path)):
             message = printable(f"The image has the VOLUME {volume}, in which files cannot be kept.")
             raise SandboxError("incompatible", message, "Use an image without it.")
     path = ":".join([*plan.path, base.env.get("PATH") or ":".join(environment.SYSTEM_PATH)])

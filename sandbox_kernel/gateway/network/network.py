@@ -118,11 +118,11 @@ class Network:
                 rules = await to_thread_uncancellable(plan.network_source.read, plan.settings, named)
             self.plan, self.rules, self._stamps = plan, rules, plan.network_stamps
             self._set_trouble([])
-            self._exit.is_remote = plan.settings.terms is not None
+            self._exit.is_remote = plan.settings.remote_policy is not None
             self.journal.folder, self.is_planned = plan.workspace.path, True
             self.journal.has_news.set()  # there may be other files to watch
             loop = asyncio.get_running_loop()
-            plan.sharing.masked.on_change = partial(loop.call_soon_threadsafe, self._follow_file_keys)
+            plan.mount_plan.masked.on_change = partial(loop.call_soon_threadsafe, self._follow_file_keys)
             self.enforce()
 
     async def attach(self, link: Link, delivery: Delivery | None = None) -> None:
@@ -157,7 +157,7 @@ class Network:
     async def before_use(self) -> None:
         """Call it before a cell or a command."""
         await self.catch_up()
-        self._first_reads.tell_unwatched(self.plan.sharing.masked)
+        self._first_reads.tell_unwatched(self.plan.mount_plan.masked)
         if not self.heritage:
             self.witness.warn_of_settings(self.plan.settings, self.rules)
         if self._passing_on and not self._passing_on.done():
@@ -206,7 +206,7 @@ class Network:
         gate, profile = self.gate, self.rules.settings.profile
         given = self.heritage.secrets() if self.heritage else self._from_settings()
         secrets: Mapping[str, Secret | None] = {**given, **self.own_secrets}
-        keys = file_keys.for_vault(self.plan.sharing.masked)
+        keys = file_keys.for_vault(self.plan.mount_plan.masked)
         if self.heritage and above and self.heritage.secret_names is None:
             keys = {**above.vault.file_keys, **keys}
         gate.vault.hold({name: secret for name, secret in secrets.items() if secret}, keys)
@@ -224,7 +224,7 @@ class Network:
 
     def hosts_for_secrets(self) -> list[Rule]:
         """List the hosts that are allowed because the user gave them a secret. A well-known key allows none."""
-        chosen = (self.heritage.parent if self.heritage else self).plan.sharing.masked.choices
+        chosen = (self.heritage.parent if self.heritage else self).plan.mount_plan.masked.choices
         bound = [secret for name, secret in self.gate.vault.file_keys.values() if name in chosen]
         secrets = (*self.gate.vault.secrets.values(), *bound)
         return list(dict.fromkeys(rule for secret in secrets for rule in secret.scope.hosts))
@@ -236,7 +236,7 @@ class Network:
     def _watch_reads(self) -> None:
         """Watch the stand-ins for as long as a box has them mounted."""
         if (link := self.inlet.link) and link.alive and not self.plan.box.synced:
-            self._first_reads.follow(self.plan.sharing.masked)
+            self._first_reads.follow(self.plan.mount_plan.masked)
         else:
             self._first_reads.close()
 
@@ -298,7 +298,7 @@ class Network:
     def _from_settings(self) -> dict[str, Secret]:
         """A secret's scope follows the file. Its value came from the client, so a new source needs a restart."""
         then, now = self.plan.settings.profile.secrets, self.rules.settings.profile.secrets
-        return _lent(self.rules.settings.terms) | {
+        return _lent(self.rules.settings.remote_policy) | {
             name: replace(secret, scope=now[name].scope)
             for name, secret in self.plan.secrets.items()
             if name in now and replace(now[name], scope=secret.scope) == then[name]

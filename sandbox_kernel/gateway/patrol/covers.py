@@ -41,10 +41,10 @@ class Covers:
     """What one box has a mount over."""
 
     def __init__(self, plan: Plan) -> None:
-        spec, pins = plan.box.spec, plan.sharing.pins
-        in_place = [extra.source for extra in plan.extras if not extra.writable and extra.source == extra.target]
-        in_place = [path for path in in_place if all(path != spot.real for spot in plan.sharing.spots)]
-        protected = [path for path in dict.fromkeys((*plan.sharing.protected, *in_place)) if _is_exposed(path, plan)]
+        spec, pins = plan.box.spec, plan.mount_plan.pins
+        in_place = [extra.source for extra in plan.extra_mounts if not extra.writable and extra.source == extra.target]
+        in_place = [path for path in in_place if all(path != spot.real for spot in plan.mount_plan.stand_in_mounts)]
+        protected = [path for path in dict.fromkeys((*plan.mount_plan.protected, *in_place)) if _is_exposed(path, plan)]
         protected = protected if not plan.box.synced else []  # a sync protects them by itself
         self._all = [
             _Covered(path, pins[path].inode[1], [mount.target for mount in spec.mounts if mount.source == path], False)
@@ -52,14 +52,16 @@ class Covers:
         ]
         self._all += [_Covered(mask.hidden, _inode(mask.hidden), [mask.target], True) for mask in spec.masks]
         self._plan = plan
-        self._spots = set(plan.sharing.spots)
-        self._all += [_for_spot(spot, _inode(spot.file)) for spot in plan.sharing.spots if self._is_mounted(spot)]
+        self._spots = set(plan.mount_plan.stand_in_mounts)
+        self._all += [
+            _for_spot(spot, _inode(spot.file)) for spot in plan.mount_plan.stand_in_mounts if self._is_mounted(spot)
+        ]
         self._changes_seen = -1
         self._held = {covered.path: _hold(covered.path) for covered in self._all}
 
     def follow_move(self, plan: Plan) -> None:
         """Go on for the same box, under the plan for its moved workspace. Its mounts have moved with their files."""
-        where = plan.sharing.where_now
+        where = plan.mount_plan.relocate
         self._plan = plan
         self._spots = {spot.moved(where) for spot in self._spots}
         self._held = {where(path): pin for path, pin in self._held.items()}
@@ -67,17 +69,17 @@ class Covers:
 
     def follow_credentials(self) -> None:
         """Blocks. Bring the stand-ins up to date. A credential file that is new then counts as replaced."""
-        masked = self._plan.sharing.masked
+        masked = self._plan.mount_plan.masked
         masked.refresh()
         if (changes := masked.changes) != self._changes_seen:
-            folders = self._plan.sharing.folders  # a later plan may have others, which this box lacks
-            new = [spot for folder in folders for spot in masked.spots(folder) if spot not in self._spots]
+            folders = self._plan.mount_plan.folders  # a later plan may have others, which this box lacks
+            new = [spot for folder in folders for spot in masked.stand_in_mounts(folder) if spot not in self._spots]
             self._spots.update(new)
             self._all = [*self._all, *(_for_spot(spot, None) for spot in new if self._is_mounted(spot))]
             self._changes_seen = changes
 
     def are_credentials_current(self) -> bool:
-        masked = self._plan.sharing.masked
+        masked = self._plan.mount_plan.masked
         return masked.is_current() and (masked.changes == self._changes_seen or not masked.files)
 
     def is_credential_file(self, path: str) -> bool:
@@ -131,7 +133,7 @@ def _hold(path: str) -> PinnedPath | None:
 
 
 def _is_exposed(path: str, plan: Plan) -> bool:
-    return any(path.startswith(f"{top}/") for top in plan.sharing.exposed)
+    return any(path.startswith(f"{top}/") for top in plan.mount_plan.exposed)
 
 
 def _lstat(path: str) -> os.stat_result | None:

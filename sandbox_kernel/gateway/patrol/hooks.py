@@ -22,10 +22,10 @@ class NewHooks:
 
     def include(self, plan: Plan) -> None:
         self._unprotect = plan.settings.profile.unprotect
-        for top, hooks in plan.sharing.exposed.items():
+        for top, hooks in plan.mount_plan.exposed.items():
             if top not in self._tops:
                 self._known |= set(map(_identity, hooks))
-        self._tops = {top: entry_stamp(top) for top in plan.sharing.exposed}
+        self._tops = {top: entry_stamp(top) for top in plan.mount_plan.exposed}
         self._latest = time.monotonic() + 2
 
     def follow_move(self, where: Callable[[str], str]) -> None:

@@ -64,14 +64,14 @@ class Patrol:
     def include(self, plan: Plan) -> None:
         """Call it before the box starts, so that nothing that happens meanwhile is missed."""
         is_apart = any(volume.folder == plan.layer and volume.capacity for volume in plan.volumes)
-        folders = [*([] if is_apart else [str(plan.layer)]), *plan.sharing.written]
+        folders = [*([] if is_apart else [str(plan.layer)]), *plan.mount_plan.written]
         self.disk.include(folders, {synced.source for synced in plan.box.synced}, plan.limits_of_disks)
         self._setuid.include(plan)
         self._hooks.include(plan)
 
     def watch(self, link: Link, plan: Plan, covers: Covers) -> None:
         self._watched = _Watched(link, plan, covers)
-        loop, masked = asyncio.get_running_loop(), plan.sharing.masked
+        loop, masked = asyncio.get_running_loop(), plan.mount_plan.masked
         masked.is_code_running = (lambda: False) if plan.box.synced else self._is_code_running  # a sync knows better
         masked.on_note = lambda text: loop.call_soon_threadsafe(self.report, text)
         for note in masked.notes:
@@ -86,7 +86,7 @@ class Patrol:
         """Go on watching the same box, under the plan for its moved workspace."""
         assert self._watched
         async with self._covering:
-            self._hooks.follow_move(plan.sharing.where_now)
+            self._hooks.follow_move(plan.mount_plan.relocate)
             self.include(plan)
             self._watched.plan = plan
             self._watched.covers.follow_move(plan)
@@ -176,7 +176,7 @@ class Patrol:
         await self._find_hooks(is_quick=False)
         if self._watched:
             with contextlib.suppress(SandboxError):  # it remembers where the guest has moved any credential file
-                await to_thread_uncancellable(self._watched.plan.sharing.masked.refresh)
+                await to_thread_uncancellable(self._watched.plan.mount_plan.masked.refresh)
 
     def _report_setuid(self, cleared: list[str]) -> None:
         if cleared:
@@ -217,7 +217,7 @@ class Patrol:
             # A long walk is not waited for. It says what it finds by itself.
             if not self._measuring.locked() or self.disk.took < _INTERVAL:
                 await asyncio.wait([watched.link.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
-        if watched and cell.met_read_only and watched.plan.sharing.protected:
+        if watched and cell.met_read_only and watched.plan.mount_plan.protected:
             self._relay.notify(
                 "Files that the host runs, such as .git, are read-only here. `%sandbox status` lists them, "
                 "and `unprotect` in sandbox.toml makes one writable."
@@ -244,7 +244,7 @@ class Patrol:
 
     async def _check_disk(self, watched: _Watched, hurry: bool) -> None:
         """First the cell is interrupted, which keeps the variables. If the writing goes on, the box ends."""
-        limit, skipped, link = watched.plan.disk, set(watched.plan.sharing.protected), watched.link
+        limit, skipped, link = watched.plan.disk, set(watched.plan.mount_plan.protected), watched.link
         # Held to the end: a check in between would take what is about to be forgiven for more writing.
         async with self._measuring:
             is_over = await to_thread_uncancellable(self.disk.is_over, limit, skipped, link.box, hurry)

@@ -30,7 +30,7 @@ class SetuidFiles:
         """Watch the folders that this plan's guest can write directly. Call it before the box starts."""
         if not plan.box.synced:  # a sync never carries these bits
             self._since = dict.fromkeys(plan.exposed, time.time()) | self._since
-            self._protected = set(plan.sharing.protected)
+            self._protected = set(plan.mount_plan.protected)
             self._bits |= stat.S_ISUID if plan.box.spec.image else 0
 
     def clear(self, paths: list[str]) -> list[str]:

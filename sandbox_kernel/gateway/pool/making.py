@@ -98,7 +98,7 @@ class Maker:
         )
         box = replace(plan.box, bind={**plan.box.bind, "home_links": {}, "is_spare": True})
         if attaches:
-            mounts = tuple(mount for mount in box.spec.mounts if mount not in plan.sharing.mounts)
+            mounts = tuple(mount for mount in box.spec.mounts if mount not in plan.mount_plan.mounts)
             box = replace(box, spec=replace(box.spec, mounts=mounts), inodes={})
         return replace(plan, box=box)
 

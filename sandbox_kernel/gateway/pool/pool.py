@@ -156,14 +156,14 @@ class Pool:
         demand = self._demands[key]
         try:
             settings = await to_thread_uncancellable(self._maker.settings, demand.request)
-            if not (settings.pool and settings.most_spares):
+            if not (settings.pool and settings.max_warm):
                 raise Unfit
-            if len(demand.spares) >= settings.pool or not self._make_room(demand, settings.most_spares):
+            if len(demand.spares) >= settings.pool or not self._make_room(demand, settings.max_warm):
                 demand.is_met = True
                 return
             self._room.boxes += 1
             try:
-                self._room.trim(settings.most_spares)
+                self._room.trim(settings.max_warm)
                 async with self._room.starting:
                     demand.spares.append(await self._maker.make(demand.request, settings.profile, key[1] == _ANY))
             except BaseException:

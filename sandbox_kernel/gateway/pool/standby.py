@@ -84,7 +84,7 @@ class Standby:
         if self._kernel and is_wanted and await self._kernel.is_current(link, plan, arguments):
             return
         self.drop()
-        if is_wanted and self._failed_beside is not notebook.launch and self._room.admits(settings.most_spares):
+        if is_wanted and self._failed_beside is not notebook.launch and self._room.admits(settings.max_warm):
             self._keep(kernel := SpareKernel(link, plan, arguments))
             try:
                 async with self._room.starting:

@@ -126,13 +126,13 @@ async def _save(sandbox: "Sandbox", link: Link, plan: Plan, order: Order) -> Sna
 
 
 def place_of(plan: Plan) -> RestoreTarget:
-    space, top = plan.workspace, plan.sharing.mounts[0].source
-    others = (*plan.sharing.protected, *plan.hidden, *(extra.source for extra in plan.extras))
-    plan.sharing.masked.refresh()  # a file with credentials is neither saved nor overwritten, however new it is
-    others += tuple(file.path for file in plan.sharing.masked.needed)
+    space, top = plan.workspace, plan.mount_plan.mounts[0].source
+    others = (*plan.mount_plan.protected, *plan.hidden, *(extra.source for extra in plan.extra_mounts))
+    plan.mount_plan.masked.refresh()  # a file with credentials is neither saved nor overwritten, however new it is
+    others += tuple(file.path for file in plan.mount_plan.masked.needed)
     skipped = frozenset(os.path.relpath(path, space.path) for path in others if within(path, space.path))
     is_users = space.shared and top == space.path
-    return RestoreTarget(top, plan.sharing.pins[top].inode, skipped, is_users, plan.settings.profile.unprotect)
+    return RestoreTarget(top, plan.mount_plan.pins[top].inode, skipped, is_users, plan.settings.profile.unprotect)
 
 
 @contextlib.asynccontextmanager

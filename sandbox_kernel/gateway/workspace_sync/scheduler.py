@@ -180,7 +180,7 @@ class WorkspaceSync:
         assert self._plan
         began = time.monotonic()
         measured = [LAYER] if began > self._measure_at else []
-        masked = self._plan.sharing.masked if self._plan.workspace.shared else None
+        masked = self._plan.mount_plan.masked if self._plan.workspace.shared else None
         for synced in self._plan.box.synced:
             self._pairs[synced.volume].sync(synced, far, self._account, report, measured, masked)
             self._measure_at, measured = began + _MEASURE_INTERVAL if measured else self._measure_at, []

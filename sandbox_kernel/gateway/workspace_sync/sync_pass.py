@@ -116,7 +116,7 @@ def push(round: SyncPass, paths: Sequence[str]) -> None:
         except OSError as error:
             round.failed(path, error.strerror or "")
     for changes in batches([*reversed(removals), *additions]):
-        for change, outcome in zip(changes, round.far.change(round.synced.door, changes), strict=True):
+        for change, outcome in zip(changes, round.far.change(round.synced.agent_path, changes), strict=True):
             if outcome.error:
                 round.failed(change.path, outcome.error)
             elif change.kind == "remove":
@@ -173,7 +173,7 @@ def pull(round: SyncPass, paths: Sequence[str]) -> None:
             round.account.added += _LEAST_SIZE
             round.agree(path, Baseline(FOLDER, FOLDER))
     for batch in batches(files):
-        round.far.ask_for(round.synced.door, batch)
+        round.far.ask_for(round.synced.agent_path, batch)
         for path in batch:
             with _reporting(round, path):
                 _receive(round, path, saved)

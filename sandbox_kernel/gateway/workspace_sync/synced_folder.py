@@ -51,7 +51,7 @@ class MaskedDir(SafeDir):
         """Record the files that came from the guest. Whatever credentials they hold, it has them already."""
         for path, stamp in written:
             if self._masked and kind_of(full := f"{self.path}/{path}"):
-                self._masked.leave_to_code(full, stamp.changed)
+                self._masked.mark_written_by_guest(full, stamp.changed)
 
     def _find_stand_ins(self) -> bool:
         """Return False if this folder has been moved, or the sandbox is about to leave it. Its stand-ins then stay."""
@@ -59,8 +59,8 @@ class MaskedDir(SafeDir):
             return True
         self._masked.refresh(is_quick=False)
         changes = self._masked.changes
-        spots = self._masked.spots() if changes != self._changes_seen else None
-        if not self._masked.looks_after(self.path, self.inode[1]):
+        spots = self._masked.stand_in_mounts() if changes != self._changes_seen else None
+        if not self._masked.covers_folder(self.path, self.inode[1]):
             return False
         if spots is not None:
             inside = (spot for spot in spots if within(spot.file, self.path))
@@ -131,7 +131,7 @@ class SyncedFolder:
         self, synced: SyncedVolume, tree: SafeDir, far: GuestSyncClient, measured: list[str]
     ) -> tuple[dict[str, FileStat], dict[str, FileStat]]:
         skipped = {*synced.skipped, *self._environments}
-        far.begin_scan(synced.door, skipped, measured)
+        far.begin_scan(synced.agent_path, skipped, measured)
         try:
             listed, unreadable = tree.listing(lambda path: path in skipped or is_ignored(path.rpartition("/")[2]))
         except SandboxError:
@@ -140,11 +140,11 @@ class SyncedFolder:
             path: FOLDER if s.is_folder else s for path, s in listed.items() if s.is_file or s.is_symlink or s.is_folder
         }
         here |= {prefix.removesuffix("/"): UNREADABLE for prefix in unreadable}
-        if new := _environments(here, synced) if synced.is_users else set():
+        if new := _environments(here, synced) if synced.is_user_folder else set():
             self._environments |= new
             skipped |= new
             here = {path: stamp for path, stamp in here.items() if not lies_in(path, new)}
-        there = far.finish_scan(synced.door, skipped)
+        there = far.finish_scan(synced.agent_path, skipped)
         if self._is_new_box or new:
             there = {path: stamp for path, stamp in there.items() if not lies_in(path, skipped)}
             # Its volume may have been lost or emptied, so what it lacks was not deleted: it is sent again.
@@ -158,7 +158,7 @@ class SyncedFolder:
 
         def is_held(path: str) -> bool:
             nonlocal environments
-            if path in masked or not synced.is_users:
+            if path in masked or not synced.is_user_folder:
                 return path in masked
             if environments is None:
                 environments = _environments(round.there, synced) | set(synced.protected)
@@ -209,7 +209,7 @@ def _check_room(round: SyncPass, paths: list[str]) -> None:
 def _compare(round: SyncPass, steps: SyncPlan) -> None:
     """A new stamp need not mean new bytes, and both sides may have written the same."""
     for paths in batches(steps.compare):
-        for path, theirs in zip(paths, round.far.digests(round.synced.door, paths), strict=True):
+        for path, theirs in zip(paths, round.far.digests(round.synced.agent_path, paths), strict=True):
             mine, then = round.here[path], round.then(path)
             try:
                 digest = round.tree.digest(path, mine)
@@ -236,7 +236,7 @@ def _move_aside(round: SyncPass, conflicts: list[str]) -> None:
         when = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         moves = [GuestChange("move", path, text=conflict_name(path, when)) for path in paths]
         done = set()
-        for move, outcome in zip(moves, round.far.change(round.synced.door, moves), strict=True):
+        for move, outcome in zip(moves, round.far.change(round.synced.agent_path, moves), strict=True):
             if outcome.error:
                 round.failed(move.path, outcome.error)
                 round.report.is_behind = True
