@@ -37,7 +37,7 @@ def main() -> None:
     places = RuntimePaths(Path(state), Path(runtime))
     if command == "serve":
         from ..planning.agent_bundle import build_aside
-        from .garbage import tune_heap
+        from .heap import tune_heap
 
         tune_heap()
         built = build_aside()
@@ -53,7 +53,7 @@ def main() -> None:
 
         work = serve(places, built())
     else:
-        from .sweep import sweep
+        from .box.orphans import sweep
 
         work = sweep(places)
     gc.freeze()

@@ -18,10 +18,10 @@ from ..policy.folders import within
 from ..text import printable
 from ..wire import records
 from ..wire.http import HttpPeer
-from . import replacing
 from .gateway import Gateway
 from .network.network import Network
-from .sandbox import Sandbox
+from .sandbox import replace
+from .sandbox.sandbox import Sandbox
 
 _PULSE = 1
 
@@ -133,7 +133,7 @@ class Call:
             raise SandboxError("forbidden", printable(f"{path} is outside this agent's roots."), printable(hint))
         return real
 
-    async def replace_box(self, change: replacing.Change) -> bool:
+    async def replace_box(self, change: replace.Replacement) -> bool:
         """Returns whether it is yet to happen, as it is for a guest that asks for its own."""
         then = change.then
 
@@ -145,9 +145,9 @@ class Call:
         if not change.same_files:  # what spawned them, and knew of them, has gone
             change.then = end_children
         if self.is_from_inside:
-            replacing.after_cell(self.sandbox, change, self.gateway.tasks)
+            replace.replace_after_cell(self.sandbox, change, self.gateway.tasks)
             return True
-        await replacing.now(self.sandbox, change, self.progress, self.gateway.tasks)
+        await replace.replace_now(self.sandbox, change, self.progress, self.gateway.tasks)
         return False
 
     async def network(self) -> Network:

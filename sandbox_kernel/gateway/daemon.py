@@ -18,12 +18,12 @@ from ..policy.access import Principal, Role
 from ..store.store import Store
 from ..wire.aio import SocketDuplex
 from ..workers import Workers
-from .exporter import Exporter
+from .box.orphans import keep_stores, sweep_sandboxes, sweep_sockets
 from .gateway import Gateway
-from .planner import new_id
+from .metrics_exporter import MetricsExporter
 from .runtime_folder import RuntimeFolder
+from .sandbox.planner import new_id
 from .server import serve_connection
-from .sweep import keep_stores, sweep_sandboxes, sweep_sockets
 
 _MAX_SOCKETS = 16384
 _OPEN_FILES = (65536, 10240)
@@ -45,7 +45,7 @@ async def serve(places: RuntimePaths, agent: bytes) -> None:
     await sweep_sockets(places)
     tasks = TaskSet()
     gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store))
-    exporter = Exporter(gateway)
+    exporter = MetricsExporter(gateway)
     exporting = tasks.spawn(exporter.run())
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

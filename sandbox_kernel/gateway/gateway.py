@@ -22,22 +22,21 @@ from ..store.write_history import GuestWriteHistory
 from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
-from . import ends
-from .ends import End
-from .expiry import Expiries, what_goes
-from .family import Child, Families, Seat
-from .garbage import Garbage
-from .insight.insight import Insight
-from .planner import Planner, default_name, folders_for, new_id
-from .pool.making import Maker
+from .box import compatibility, exits
+from .box.exits import ExitReason
+from .box.layers import LayerStore
+from .box.orphans import delete_sandbox_state, own_folder
+from .children.peer_links import PeerLinks
+from .children.tree import Child, ChildReservation, SandboxTree
+from .heap import HeapTrimmer
+from .lifecycle.expiry import Expiries, what_goes
+from .pool.budget import WarmBudget
+from .pool.factory import WarmBoxFactory
 from .pool.pool import Pool
-from .pool.room import Room
 from .ports.registry import PreviewRegistry
-from .sandbox import Identity, Sandbox, Services
-from .state import fitness
-from .state.storage import Storage
-from .sweep import forget, own_folder
-from .ties import Ties
+from .sandbox.planner import Planner, default_name, folders_for, new_id
+from .sandbox.sandbox import Identity, Sandbox, Services
+from .telemetry.telemetry import Telemetry
 
 DEFAULT_IDLE = 60.0
 MAX_GUEST_CALLS = 32
@@ -59,7 +58,7 @@ class Gateway:
         self.net_log = NetLog(places)
         self.owner = str(os.getuid())
         self.sandboxes: dict[str, Sandbox] = {}
-        self.families, self.ties = Families(self.sandboxes), Ties(self.sandboxes)
+        self.families, self.ties = SandboxTree(self.sandboxes), PeerLinks(self.sandboxes)
         self.previews = PreviewRegistry(folder)
         self.unlisted = 0
         """How many are being created, and are not yet among those."""
@@ -67,15 +66,15 @@ class Gateway:
         self.swept: asyncio.Future[None] = asyncio.Future()
         """Done once dead gateways' names are free again."""
         self._serve = serve
-        self.insight = Insight(places, self.depot)
-        room = Room()
-        self.pool = Pool(Maker(id, places, folder, store, self.depot, agent), room)
-        self._garbage = Garbage()
+        self.insight = Telemetry(places, self.depot)
+        room = WarmBudget()
+        self.pool = Pool(WarmBoxFactory(id, places, folder, store, self.depot, agent), room)
+        self._garbage = HeapTrimmer()
         self._services = Services(self._serve_guest, agent, self.net_log, self.insight, room, self._garbage)
         self.tasks = TaskSet()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self.expiries = Expiries(self.families, self._removal)
-        self._ended: deque[tuple[Identity, Target, End]] = deque(maxlen=_ENDS_REMEMBERED)
+        self._ended: deque[tuple[Identity, Target, ExitReason]] = deque(maxlen=_ENDS_REMEMBERED)
         """The latest first. The record of events has them for longer, but only once their removal is over."""
         self._users = 0
         self._idle = DEFAULT_IDLE
@@ -122,7 +121,7 @@ class Gateway:
         by: Principal,
         progress: Progress,
         prepare: Callable[[Sandbox], None] | None = None,
-        seat: Seat | None = None,
+        seat: ChildReservation | None = None,
     ) -> Sandbox:
         """Returns with its box running. `prepare` comes before that. An error or a cancellation leaves nothing."""
         if self.stopping.is_set():
@@ -136,7 +135,7 @@ class Gateway:
         kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)
         folders = folders_for(self.places, self.folder, id, kept_as)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
-        storage = Storage(self.depot, own_folder(self.places, id), (by.owner, id, name), agent)
+        storage = LayerStore(self.depot, own_folder(self.places, id), (by.owner, id, name), agent)
         kind = Child if seat else Sandbox
         sandbox = kind(identity, folders.runtime, request.caller, planner, storage, self._services)
         sandbox.network.after_change = self._after_change
@@ -155,7 +154,7 @@ class Gateway:
                 prepare(sandbox)
             link, plan = await sandbox.running(progress)
             if (base := sandbox.layer.base) and not sandbox.layer.volume:
-                await fitness.check_box(base, link, plan, sandbox.python)
+                await compatibility.check_box(base, link, plan, sandbox.python)
         except BaseException:
             await self.destroy(sandbox)
             raise
@@ -168,7 +167,7 @@ class Gateway:
         sandbox.record("created", by=by.label, profile=request.profile, warm=is_warm)
         return sandbox
 
-    async def destroy(self, sandbox: Sandbox, ending: End = ends.DESTROYED, wipe: bool = False) -> None:
+    async def destroy(self, sandbox: Sandbox, ending: ExitReason = exits.DESTROYED, wipe: bool = False) -> None:
         """Goes on to the end even if the caller is cancelled. `wipe` says that the caller deletes its workspace."""
         if sandbox.state != "destroyed" or sandbox.identity.id in self._removals:
             await asyncio.shield(self._removal(sandbox, ending, wipe))
@@ -178,17 +177,17 @@ class Gateway:
         if sandbox.state != "destroyed":
             self._abandoned = True
             why = "the program that created it has closed it, or has exited"
-            await self.destroy(sandbox, ends.of_sandbox("destroyed", why))
+            await self.destroy(sandbox, exits.of_sandbox("destroyed", why))
 
     async def destroy_children(self, parent: Sandbox, because: str) -> None:
         """Destroy them all. `because` is what happened to the parent, as in "was reset"."""
         cause = parent.ending.cause if parent.ending else "destroyed"
-        ending = ends.of_sandbox(cause, f"its parent {parent.identity.name} {because}")
+        ending = exits.of_sandbox(cause, f"its parent {parent.identity.name} {because}")
         removals = (self.destroy(child, ending) for child in self.families.children(parent))
         await asyncio.gather(*removals, return_exceptions=True)
 
     async def destroy_all(self) -> None:
-        ending = ends.of_sandbox("destroyed", "its gateway was stopped")
+        ending = exits.of_sandbox("destroyed", "its gateway was stopped")
         removals = [self.destroy(sandbox, ending) for sandbox in self.sandboxes.values()]
         await asyncio.gather(self.pool.close(), *removals, return_exceptions=True)
 
@@ -198,7 +197,7 @@ class Gateway:
                 text = f"The child {child.identity.name} was destroyed: it had files that its parent no longer has."
                 child.seat.parent.relay.notify(text)
                 why = "it had files that its parent no longer has"
-                self._removal(child, ends.of_sandbox("destroyed", why))
+                self._removal(child, exits.of_sandbox("destroyed", why))
         self.previews.enforce()
         return self.ties.enforce()
 
@@ -216,7 +215,7 @@ class Gateway:
         self.sandboxes[identity.id] = sandbox
         sandbox.folder.mkdir(exist_ok=True)
 
-    def _removal(self, sandbox: Sandbox, ending: End, wipe: bool = False) -> asyncio.Task[None]:
+    def _removal(self, sandbox: Sandbox, ending: ExitReason, wipe: bool = False) -> asyncio.Task[None]:
         """Begin to remove a sandbox, unless that has begun. Only the first cause counts."""
         id = sandbox.identity.id
         if id not in self._removals:
@@ -241,7 +240,7 @@ class Gateway:
                 await children
             await asyncio.to_thread(remove_tree, sandbox.folder)
             with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
-                await asyncio.to_thread(forget, self.places, self.store, self.depot, id)
+                await asyncio.to_thread(delete_sandbox_state, self.places, self.store, self.depot, id)
         finally:
             self.sandboxes.pop(id, None)
             del self._removals[id]

@@ -20,10 +20,10 @@ from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import HttpPeer
 from .call import Call, Client, InputStream
-from .family import Child
+from .children.tree import Child
 from .gateway import Gateway
-from .handlers import HANDLERS
-from .sandbox import Sandbox
+from .routes import HANDLERS
+from .sandbox.sandbox import Sandbox
 from .workspace_sync.calls import and_sync
 
 _HEAD = h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")])

@@ -18,7 +18,7 @@ from ..egress.gate import Gate, TrafficCount
 from ..egress.proxy import relay_tunnel
 from ..engines import Box, Limits, Usage
 from ..errors import SandboxError
-from ..gateway.network.lines import Lines
+from ..gateway.network.channels import EgressChannels
 from ..policy.hosts import Endpoint, parse_endpoint
 from ..policy.network import Denial
 from ..wire import records
@@ -39,7 +39,7 @@ class BoxEgress:
     def __init__(self, account: UserAccount, sandbox: str, tell: Callable[[s.RemoteEvent], None]) -> None:
         self._account, self._sandbox = account, sandbox
         self._tell = tell
-        self._lines = Lines()
+        self._lines = EgressChannels()
         self.gate = Gate(Dialer(), self)
         self.gate.authority, self.gate.carried = account.authority, account.carried
 

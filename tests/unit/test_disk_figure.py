@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel.aio import TaskSet
-from sandbox_kernel.gateway.patrol.patrol import Patrol, _Watched
+from sandbox_kernel.gateway.monitor.monitor import BoxMonitor, _Watched
 
 MIB = 1 << 20
 PATIENCE = 120
@@ -34,7 +34,7 @@ class HeldBox:
 
 @contextlib.asynccontextmanager
 async def patrolling(folder, box):
-    patrol, link = Patrol(None, None), SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
+    patrol, link = BoxMonitor(None, None), SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
     patrol.disk.include([str(folder)])
     patrol._watched = _Watched(link, SimpleNamespace(disk=100 * MIB, sharing=SimpleNamespace(protected=())), None)
     try:

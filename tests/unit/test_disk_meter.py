@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandbox_kernel.gateway.patrol import disk
-from sandbox_kernel.gateway.patrol.disk import DiskMeter
+from sandbox_kernel.gateway.monitor import disk
+from sandbox_kernel.gateway.monitor.disk import DiskMeter
 
 MIB = 1 << 20
 LIMIT = 4 * MIB

@@ -16,7 +16,7 @@ from sandbox_kernel.api.telemetry import SandboxUsage
 from sandbox_kernel.egress import scrub
 from sandbox_kernel.engines import Counters, Usage
 from sandbox_kernel.engines.linux.usage import UsageMeter, usage_from_docker_stats
-from sandbox_kernel.gateway.insight import details, recorder
+from sandbox_kernel.gateway.telemetry import recorder
 from sandbox_kernel.hostfs import settings_files
 from sandbox_kernel.policy import schema
 from sandbox_kernel.policy.quotas import Quota
@@ -81,7 +81,7 @@ def test_a_cursor_pages_through_everything_once(history):
 def test_events_past_the_rate_are_counted_and_cost_no_other(history, monkeypatch):
     monkeypatch.setattr(recorder, "BURST", 10)
     monkeypatch.setattr(recorder, "PER_SECOND", 1e-9)
-    taking, source = recorder.Recorder(history), recorder.Source("a", "me")
+    taking, source = recorder.EventRecorder(history), recorder.EventSource("a", "me")
     for by in ["guest"] * 5000 + ["user"]:
         taking.add(source, "command-run", by, {})
     asyncio.run(taking.write(list))
@@ -92,8 +92,8 @@ def test_events_past_the_rate_are_counted_and_cost_no_other(history, monkeypatch
 
 def test_events_wait_while_the_record_cannot_be_written(history, tmp_path):
     (file := tmp_path / "history.sqlite").write_text("damaged" * 100)
-    taking = recorder.Recorder(history)
-    taking.add(recorder.Source("a", "me"), "created", "user", {})
+    taking = recorder.EventRecorder(history)
+    taking.add(recorder.EventSource("a", "me"), "created", "user", {})
     asyncio.run(taking.write(list))
     assert taking.trouble.reason == "store_failed"
     file.unlink()
@@ -103,19 +103,19 @@ def test_events_wait_while_the_record_cannot_be_written(history, tmp_path):
 
 def test_details_are_small_and_printable():
     given = {"text": "\x1b[2J\udcff" + "é" * 10**6, "paths": ["\0" * 4000] * 5000, "n": 10**400, "x": float("nan")}
-    encoded = details.Trimmer([]).encode(given)
+    encoded = recorder.EventSanitizer([]).encode(given)
     found = json.loads(encoded)
-    assert len(encoded.encode()) < 2 * details.MAX_BYTES
+    assert len(encoded.encode()) < 2 * recorder.MAX_BYTES
     assert found["text"].startswith(r"\x1b[2J\udcff")
     assert len(found["paths"]) + found["paths_omitted"] == 5000
     plain = {"path": "a b/é.txt", "bytes": 3, "ok": True, "code": None, "runs": [1, 2]}
-    assert json.loads(details.Trimmer([]).encode(plain)) == plain
+    assert json.loads(recorder.EventSanitizer([]).encode(plain)) == plain
 
 
 @pytest.mark.parametrize("secret", ["sk-0123456789abcdef", "sk-" + "0123456789" * 300])
 def test_no_part_of_a_secret_is_kept_wherever_the_text_is_cut(secret):
-    trimmer = details.Trimmer(scrub.forms(secret))
-    for at in range(details.MAX_TEXT - 30, details.MAX_TEXT):
+    trimmer = recorder.EventSanitizer(scrub.forms(secret))
+    for at in range(recorder.MAX_TEXT - 30, recorder.MAX_TEXT):
         assert "sk-" not in trimmer.encode({"command": ("x" * at + secret)[:2000]})
     encoded = base64.b64encode(secret.encode()).decode()
     assert encoded[:12] not in trimmer.encode({"items": [encoded]})

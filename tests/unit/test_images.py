@@ -7,9 +7,9 @@ import pytest
 import trustme
 
 from sandbox_kernel.egress.ca import CertificateAuthority
-from sandbox_kernel.gateway.images import packing
-from sandbox_kernel.gateway.images.promoting import Sieve
-from sandbox_kernel.gateway.images.shelf import About
+from sandbox_kernel.gateway.images import tar_stream
+from sandbox_kernel.gateway.images.commit import SecretScanner
+from sandbox_kernel.gateway.images.image_store import ImageMetadata
 from sandbox_kernel.policy import containerfile, packages
 
 
@@ -62,7 +62,7 @@ def test_variables_are_filled_in_as_docker_does():
 
 
 def test_the_last_pattern_that_fits_decides():
-    is_left_out = packing.matcher(["data", "**/*.log", "!data/keep", "/top"])
+    is_left_out = tar_stream.matcher(["data", "**/*.log", "!data/keep", "/top"])
     paths = ["data", "data/a/b", "data/keep/x", "a/b.log", "top", "a/top", "database"]
     assert list(filter(is_left_out, paths)) == ["data", "data/a/b", "a/b.log", "top"]
 
@@ -83,14 +83,14 @@ def test_a_system_package_is_only_ever_a_name():
 
 
 def test_the_sieve_finds_what_spans_two_pieces_and_any_sandboxs_authority():
-    sieve, ours = Sieve({b"the secret"}), CertificateAuthority().certificate
+    sieve, ours = SecretScanner({b"the secret"}), CertificateAuthority().certificate
     assert sieve.finds([b"x" * 300_000 + b"the se", b"cret"]) == "a secret"
     assert "authority" in sieve.finds([json.dumps(ours).encode()])
     assert sieve.finds([b"the", b" sandbox-secret-", trustme.CA().cert_pem.bytes()]) is None
 
 
 def test_the_first_format_of_the_label_is_read():
-    about = About.decode((Path(__file__).parents[1] / "formats/image-label-1.txt").read_text().strip())
+    about = ImageMetadata.decode((Path(__file__).parents[1] / "formats/image-label-1.txt").read_text().strip())
     assert (about.kind, about.base, about.installs, about.grown) == ("derived", "notebook", 2, 4096)
     about.format = 2
-    assert (About.decode(about.encode()), About.decode("not base 32")) == (None, None)
+    assert (ImageMetadata.decode(about.encode()), ImageMetadata.decode("not base 32")) == (None, None)

@@ -15,7 +15,7 @@ from sandbox_kernel.api.commands import Kill
 from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.cli.env_image import inventory
 from sandbox_kernel.engines.docker import address
-from sandbox_kernel.gateway.handlers import jobs
+from sandbox_kernel.gateway.commands import job_ops
 from sandbox_kernel.planning import workspace
 from sandbox_kernel.policy.folders import HostFolders
 from sandbox_kernel.policy.regions import Region
@@ -129,12 +129,12 @@ def test_a_job_gets_linuxs_signals_from_a_mac(monkeypatch):
     entry.process, entry.ended.wait, entry.ended.is_set = AsyncMock(), AsyncMock(), lambda: False
     names = typing.get_args(typing.get_type_hints(Kill)["signal"])
     monkeypatch.setattr(
-        jobs,
+        job_ops,
         "signal",
         Mock(Signals={f"SIG{n}": signal.Signals[f"SIG{n}"] for n in names} | {"SIGUSR1": 30, "SIGUSR2": 31}),
     )
     for name in names:
-        asyncio.run(jobs.kill(call, Kill(job=1, signal=name)))
+        asyncio.run(job_ops.kill(call, Kill(job=1, signal=name)))
     assert [sent.args[0] for sent in entry.process.signal.call_args_list] == [15, 2, 1, 9, 10, 12]
 
 

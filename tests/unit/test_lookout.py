@@ -11,9 +11,9 @@ import pytest
 from sandbox_kernel.engines import poller
 from sandbox_kernel.engines.linux import memory_watchdog
 from sandbox_kernel.engines.poller import POLLER, Watch
-from sandbox_kernel.gateway import pace
-from sandbox_kernel.gateway.patrol import disk
-from sandbox_kernel.gateway.patrol.disk import DiskMeter
+from sandbox_kernel.gateway.box import connection
+from sandbox_kernel.gateway.monitor import disk
+from sandbox_kernel.gateway.monitor.disk import DiskMeter
 
 MIB = 1 << 20
 
@@ -71,10 +71,10 @@ def test_a_reading_that_hangs_has_everybody_look_for_themselves(monkeypatch):
 
 
 def test_a_quiet_box_rests_until_it_has_run(monkeypatch):
-    monkeypatch.setattr(pace, "_DELAY", 0)
+    monkeypatch.setattr(connection, "_DELAY", 0)
 
     async def main():
-        own = pace.Pace()
+        own = connection.BoxActivity()
         resting = asyncio.create_task(own.rest(time.monotonic() + 0.001, "test", 600))
         own.note(0.0005)
         assert not await is_woken(resting)

@@ -4,18 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandbox_kernel.gateway import ends
+from sandbox_kernel.gateway.box import exits
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
-    monkeypatch.setattr(ends, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(exits, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
 def test_each_kill_explains_one_death(clock):
-    kills = ends.MemoryKills()
+    kills = exits.MemoryKills()
     assert not kills.claim_one()
     for reading in (2, None, 1, 2):
         kills.note(reading)
@@ -23,7 +23,7 @@ def test_each_kill_explains_one_death(clock):
 
 
 def test_an_old_kill_explains_nothing_even_beside_a_new_one(clock):
-    kills = ends.MemoryKills()
+    kills = exits.MemoryKills()
     kills.note(1)
     clock.now += 60
     assert not kills.claim_one()
@@ -32,6 +32,6 @@ def test_an_old_kill_explains_nothing_even_beside_a_new_one(clock):
 
 
 def test_a_kill_that_was_reported_explains_no_later_death(clock):
-    kills = ends.MemoryKills()
+    kills = exits.MemoryKills()
     kills.note(1)
     assert (kills.claim_all(), kills.claim_all(), kills.claim_one()) == (True, False, False)

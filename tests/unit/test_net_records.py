@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.gateway.network import journal, requests
-from sandbox_kernel.gateway.network.suggestion import suggest_rules
+from sandbox_kernel.gateway.network import access_requests, connection_log
+from sandbox_kernel.gateway.network.connection_log import suggest_rules
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.rules import Rule
 from sandbox_kernel.store import net_log
@@ -21,7 +21,7 @@ def log(tmp_path):
 
 
 def fill(log, sandbox, lines):
-    kept = journal.Journal(log, (sandbox, "box", None))
+    kept = connection_log.ConnectionLog(log, (sandbox, "box", None))
     for host, decision in lines:
         kept.line(None, host, 443, decision).count += 1
     asyncio.run(kept.flush())
@@ -29,7 +29,7 @@ def fill(log, sandbox, lines):
 
 @pytest.mark.parametrize("limit", ["MAX_PER_CELL", "MAX_ENTRIES"])
 def test_a_flood_of_refusals_is_folded_and_hides_nothing(log, monkeypatch, limit):
-    monkeypatch.setattr(journal, limit, 3)
+    monkeypatch.setattr(connection_log, limit, 3)
     fill(log, "id", [*((f"h{n}.test", "blocked") for n in range(50)), ("real.test", "allowed")])
     found = [(entry.host, entry.count) for entry in log.of_sandbox("id", 100)]
     assert found == [("h0.test", 1), ("h1.test", 1), ("h2.test", 1), ("(others)", 47), ("real.test", 1)]
@@ -53,10 +53,10 @@ def test_a_log_of_format_1_opens(log, tmp_path):
 
 @pytest.mark.parametrize("lifetime", [3600, -1])
 def test_requests_and_single_grants_expire(monkeypatch, lifetime):
-    waiting, rule = requests.Requests(), Rule("a.test")
+    waiting, rule = access_requests.AccessRequests(), Rule("a.test")
     waiting.file(rule, "first")
     assert waiting.file(rule, "changed").reason == "first"
-    monkeypatch.setattr(requests, "LIFETIME", lifetime)
+    monkeypatch.setattr(access_requests, "LIFETIME", lifetime)
     waiting.grant_once(rule)
     assert waiting.use_ticket(Endpoint("a.test", 443)) == (lifetime > 0)
     waiting.file(rule, "")

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from sandbox_kernel.gateway.relay.backlog import Backlog, Overflow
 from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer
-from sandbox_kernel.gateway.relay.remains import Remains, salvage
+from sandbox_kernel.gateway.relay.truncation import TruncatedMessage, salvage
 from sandbox_kernel.outputs import budget, bundles, css, frames, renderer, tex
 from sandbox_kernel.outputs import render_worker as inline
 from sandbox_kernel.outputs.budget import OutputBudget
@@ -195,7 +195,7 @@ def test_a_frame_gets_no_address_mirror_or_plain_http():
 
 
 def remains_of(content, step=1 << 20, **options):
-    data, remains = json.dumps(content, **options).encode(), Remains()
+    data, remains = json.dumps(content, **options).encode(), TruncatedMessage()
     for start in range(0, len(data), step):
         remains.add(data[start : start + step])
     return remains
@@ -230,17 +230,17 @@ def sent(type, content, parent="cell"):
 def test_a_huge_reply_still_answers_its_request(type, status, then):
     content = {"status": status, "data": "x" * 100_000, "execution_count": 7}
     whole = sent(type, content)
-    for reply in (salvage(whole, Remains()), salvage(whole[:-1], remains_of(content))):
+    for reply in (salvage(whole, TruncatedMessage()), salvage(whole[:-1], remains_of(content))):
         assert (reply.route, reply.parent, reply.type) == ([b"route"], {"msg_id": "cell"}, type)
         assert (reply.content["status"], reply.content["execution_count"], "data" in reply.content) == (then, 7, False)
 
 
 def test_only_an_error_or_a_reply_with_a_small_head_is_salvaged():
-    assert salvage(sent("error", {}), Remains()).type == "error"
+    assert salvage(sent("error", {}), TruncatedMessage()).type == "error"
     for frames_ in (sent("stream", {}), sent("error", {}, "x" * 70_000), [b"route"]):
-        assert salvage(frames_, Remains()) is None
+        assert salvage(frames_, TruncatedMessage()) is None
     with pytest.raises(BadMessage):
-        salvage(sent("error", {})[:4], Remains())
+        salvage(sent("error", {})[:4], TruncatedMessage())
 
 
 def test_a_full_backlog_drops_output_but_keeps_endings_and_then_stops_reading():

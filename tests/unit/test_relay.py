@@ -7,7 +7,7 @@ import pytest
 from jupyter_client.session import Session
 
 from sandbox_kernel.gateway.relay import zmtp
-from sandbox_kernel.gateway.relay.cells import Cells
+from sandbox_kernel.gateway.relay.cells import CellQueue
 from sandbox_kernel.gateway.relay.messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge
 from sandbox_kernel.wire.aio import Channel
 
@@ -25,7 +25,7 @@ def cell(**content):
 
 
 def queue(*requests):
-    cells = Cells()
+    cells = CellQueue()
     for request in requests:
         cells.add(request)
     return cells

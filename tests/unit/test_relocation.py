@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sandbox_kernel.api.paths import RuntimePaths
-from sandbox_kernel.gateway.state.carrier import merge
+from sandbox_kernel.gateway.snapshots.kept_layer import merge
 from sandbox_kernel.hostfs.file_info import birth_time
 from sandbox_kernel.policy.mounts import MountSpec
 from sandbox_kernel.policy.rules import parse_entry

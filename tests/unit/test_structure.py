@@ -9,7 +9,7 @@ import pytest
 
 import sandbox_kernel
 from sandbox_kernel.api.operations import OPERATIONS
-from sandbox_kernel.gateway.handlers import HANDLERS
+from sandbox_kernel.gateway.routes import HANDLERS
 
 ROOT = Path(sandbox_kernel.__file__).parent
 SHARED = ("errors", "text", "wire/__init__", "wire/mux", "wire/filenames", "wire/records")

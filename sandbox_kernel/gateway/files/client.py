@@ -24,7 +24,7 @@ from ...wire import records
 from ...wire.aio import Channel
 from ...wire.filenames import escape_filename, unescape_filename
 from ...wire.mux import ProtocolError
-from ..link import Link
+from ..box.connection import AgentConnection
 
 _Name = Annotated[str, Meta(max_length=32 * 1024, pattern=r"\A[^\x00]*\Z")]
 _Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -151,7 +151,7 @@ class FileToWrite:
 class GuestFiles:
     """For one box. A refusal is a SandboxError; a reply that breaks the rules ends the box."""
 
-    def __init__(self, link: Link, plan: Plan) -> None:
+    def __init__(self, link: AgentConnection, plan: Plan) -> None:
         self.link, self.plan = link, plan
 
     def absolute(self, path: str) -> str:

@@ -17,13 +17,13 @@ from ...aio import TaskSet, to_thread_uncancellable
 from ...api import files as f
 from ...errors import SandboxError
 from ...hostfs.safe_dir import TEMPORARY_NAME, FileStat, SafeDir
-from ..link import Link
+from ..box.connection import AgentConnection
 from .client import GuestFiles, escape_path, printable_path
 from .host_access import AllowedPaths, translate_host_errors
 from .transfer import TransferProgress, for_each_concurrently, list_uploadable, require_room, upload_entry
 
 if TYPE_CHECKING:
-    from ..sandbox import Sandbox
+    from ..sandbox.sandbox import Sandbox
 
 _MAX_WATCHED = 2000
 _POLL = 1.0
@@ -88,7 +88,7 @@ class FolderMirror:
         self.target, self.by = target, by
         self._sandbox, self._bounds = sandbox, bounds
         self._sent: dict[str, FileStat] = {}
-        self._link: Link | None = None
+        self._link: AgentConnection | None = None
         self._updated = time.time()
         self._problems: list[str] = []
         self._prompted = asyncio.Event()

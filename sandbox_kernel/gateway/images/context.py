@@ -9,7 +9,7 @@ from ...errors import SandboxError
 from ...hostfs.safe_dir import SafeDir
 from ...policy import containerfile
 from ...text import format_size, printable
-from . import packing
+from . import tar_stream
 
 _RECIPES = ("Containerfile", "Dockerfile")
 _IGNORE_FILES = (".containerignore", ".dockerignore")
@@ -25,13 +25,13 @@ def read_recipe(folder: str, file: str | None, target: str | None) -> containerf
         raise SandboxError("bad_containerfile", message, "Correct it and try again.") from None
 
 
-class Context:
+class BuildContext:
     def __init__(self, folder: str, most: int) -> None:
         self._folder = folder
         found = [path for name in _IGNORE_FILES if os.path.lexists(path := os.path.join(folder, name))]
         lines = [line.strip() for line in _text(found[0]).splitlines()] if found else []
         patterns = [line for line in lines if line and not line.startswith("#")]
-        is_ignored = packing.matcher(patterns)
+        is_ignored = tar_stream.matcher(patterns)
         # What an ignored folder holds may be let in again.
         has_exceptions = any(pattern.startswith("!") for pattern in patterns)
         with _reading(folder), SafeDir(folder) as tree:
@@ -50,21 +50,23 @@ class Context:
             raise SandboxError("too_large", message, "List what the build does not need in .dockerignore.")
 
     def members(self) -> Iterator[bytes]:
-        return packing.gathered(self._pieces())
+        return tar_stream.gathered(self._pieces())
 
     def _pieces(self) -> Iterator[bytes]:
         with _reading(self._folder), SafeDir(self._folder) as tree:
             for path, stamp in self._files.items():
                 with _reading(f"{self._folder}/{path}"):
                     if stamp.is_folder:
-                        yield packing.header(path, tarfile.DIRTYPE, stamp.mode, stamp.modified)
+                        yield tar_stream.header(path, tarfile.DIRTYPE, stamp.mode, stamp.modified)
                     elif stamp.is_symlink:
-                        yield packing.header(path, tarfile.SYMTYPE, 0o777, stamp.modified, link=tree.read_symlink(path))
+                        yield tar_stream.header(
+                            path, tarfile.SYMTYPE, 0o777, stamp.modified, link=tree.read_symlink(path)
+                        )
                     elif stamp.is_file:
                         with tree.open(path) as file:
                             size = os.fstat(file.fileno()).st_size
-                            yield packing.header(path, tarfile.REGTYPE, stamp.mode, stamp.modified, size=size)
-                            yield from packing.content(file, size)
+                            yield tar_stream.header(path, tarfile.REGTYPE, stamp.mode, stamp.modified, size=size)
+                            yield from tar_stream.content(file, size)
 
 
 def _text(path: str) -> str:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import json
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ...aio import to_thread_uncancellable
@@ -25,17 +25,16 @@ from ...policy.secrets import read_scope
 from ...store import saved_policy
 from ...store.net_log import NetLog
 from ...wire.aio import Channel, Duplex
-from .. import file_keys
-from ..link import Link
+from ..box.connection import AgentConnection
 from ..relay import Relay
-from .delivery import Delivery, Parcel
-from .exit import Exit
-from .heritage import Heritage
-from .inlet import Inlet
-from .journal import Journal
-from .lines import Lines
-from .requests import Requests
-from .witness import Witness
+from . import file_keys
+from .access_requests import AccessRequests
+from .channels import EgressChannels
+from .connection_log import ConnectionLog
+from .guest_config import GuestConfigSender, GuestNetworkConfig
+from .ingress import Ingress
+from .observer import ConnectionObserver
+from .route import EgressRoute
 
 _INTERVAL = 1.0
 _IDLE_INTERVAL = 60.0
@@ -59,22 +58,22 @@ class Network:
         """Set or unset while it runs. These take the place of the settings' own."""
         self.own_variables: dict[str, str] = {}
         """From `env set`. They are here since they reach the box with the placeholders."""
-        self.journal, self.requests = Journal(log, names), Requests()
-        self.witness = Witness(relay, self.journal, self.requests)
+        self.journal, self.requests = ConnectionLog(log, names), AccessRequests()
+        self.witness = ConnectionObserver(relay, self.journal, self.requests)
         self._first_reads = file_keys.FirstReads(self.witness.tell_of_file, self._name)
-        self._exit = Exit()
+        self._exit = EgressRoute()
         self.gate = Gate(self._exit, self.witness)
         self.is_planned = False
-        self.heritage: Heritage | None = None
+        self.heritage: InheritedPolicy | None = None
         """A child's. It then reads no settings itself."""
         self.heirs: list[Network] = []
-        self.inlet = Inlet()
+        self.inlet = Ingress()
         self.after_change: Callable[[], int] = lambda: 0
         """Returns how many connections of other sandboxes the change has closed."""
-        self._peers: Mapping[Endpoint, Inlet] = {}
+        self._peers: Mapping[Endpoint, Ingress] = {}
         self._passing_on: asyncio.Task[None] | None = None
-        self._relay, self._lines = relay, Lines()
-        self._delivery: Delivery | None = None
+        self._relay, self._lines = relay, EgressChannels()
+        self._delivery: GuestConfigSender | None = None
         self._coming_authority: asyncio.Future[CertificateAuthority] | None = None
         self._stamps: SettingsStamps = {}
         self._trouble: list[str] = []
@@ -125,10 +124,10 @@ class Network:
             plan.mount_plan.masked.on_change = partial(loop.call_soon_threadsafe, self._follow_file_keys)
             self.enforce()
 
-    async def attach(self, link: Link, delivery: Delivery | None = None) -> None:
+    async def attach(self, link: AgentConnection, delivery: GuestConfigSender | None = None) -> None:
         """A box that was a spare has a `delivery` already."""
         await self._await_authority()
-        self._delivery, self.inlet.link = delivery or Delivery(link), link
+        self._delivery, self.inlet.link = delivery or GuestConfigSender(link), link
         link.tasks.spawn(self._watch()).add_done_callback(lambda _: self._watch_reads())
         self._watch_reads()
         if isinstance(box := link.box, RemoteBox):
@@ -138,10 +137,10 @@ class Network:
                 self._relay.notify("The shared gateway no longer had this sandbox's home folder and packages.")
         await self.deliver()
 
-    async def introduce(self, link: Link) -> None:
+    async def introduce(self, link: AgentConnection) -> None:
         """Give a box that is not yet the sandbox's what its kernel needs to start."""
         await self._await_authority()
-        await Delivery(link).hand_over(self._parcel())
+        await GuestConfigSender(link).hand_over(self._parcel())
 
     async def _await_authority(self) -> None:
         if self._coming_authority:
@@ -190,7 +189,7 @@ class Network:
         """For its descendants and its links too, with nothing waited for in between."""
         return self._enforce_downwards() + self.after_change()
 
-    def relink(self, peers: Mapping[Endpoint, Inlet]) -> int:
+    def relink(self, peers: Mapping[Endpoint, Ingress]) -> int:
         """Returns how many connections it closed."""
         if peers == self._peers:
             return 0
@@ -264,10 +263,10 @@ class Network:
             self.inlet.tunnels = {*self.inlet.tunnels, *(port for port, _ in parcel.tunnels)}
             await self._delivery.send(parcel)
 
-    def _parcel(self) -> Parcel:
+    def _parcel(self) -> GuestNetworkConfig:
         assert self.gate.authority
         own = self.own_variables | self.gate.vault.placeholders()
-        return Parcel.of(self.rules, self.amendments, self.plan.env, self.gate.authority, own)
+        return GuestNetworkConfig.of(self.rules, self.amendments, self.plan.env, self.gate.authority, own)
 
     async def serve(self, channel: Channel, service: str, argument: str) -> None:
         """One of SERVICES."""
@@ -328,7 +327,7 @@ class Network:
             return self.heritage.parent._alarms()
         return [Watch((file_stamp, path), partial(operator.ne, then)) for path, then in self._stamps.items()]
 
-    def _hear(self, link: Link, news: RemoteEvent) -> None:
+    def _hear(self, link: AgentConnection, news: RemoteEvent) -> None:
         if news.notice:
             self.witness.tell(news.notice)
         if news.has_new_terms and link.alive and not self.heritage:
@@ -372,3 +371,26 @@ async def _make_authority() -> CertificateAuthority:
     """While the box boots, and not before: the first one's imports would keep the gateway from launching it."""
     await asyncio.sleep(0.015)
     return await asyncio.to_thread(CertificateAuthority)
+
+
+@dataclass(frozen=True)
+class InheritedPolicy:
+    """None is all that the parent has, now or later."""
+
+    parent: "Network"
+    allow_net: Sequence[RuleEntry] | None
+    secret_names: Collection[str] | None
+
+    def rules(self) -> NetworkPlan:
+        """These may allow too much. The parent's policy has the last word on each connection."""
+        rules = self.parent.rules
+        allowed = rules.allowed(self.parent.amendments) if self.allow_net is None else self.allow_net
+        profile = replace(rules.settings.profile, allow_net=tuple(allowed))
+        return replace(rules, settings=replace(rules.settings, profile=profile), for_folder=())
+
+    def secrets(self) -> dict[str, Secret]:
+        return {
+            name: replace(secret, source="its parent")
+            for name, secret in self.parent.gate.vault.secrets.items()
+            if self.secret_names is None or name in self.secret_names
+        }

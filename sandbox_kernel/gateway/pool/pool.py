@@ -13,9 +13,9 @@ from ...aio import TaskSet, to_thread_uncancellable
 from ...api import telemetry as insight
 from ...api.lifecycle import CreateSandbox
 from ...errors import SandboxError
-from .making import CannotAttach, Maker, Unfit
-from .room import Room
-from .spare import Spare
+from .budget import WarmBudget
+from .factory import CannotAttach, NotPoolable, WarmBoxFactory
+from .warm_box import WarmBox
 
 _AFTER_A_HIT, _AFTER_A_MISS = 0.25, 1.0
 """How long a start has the machine to itself, before its spare is replaced."""
@@ -36,12 +36,12 @@ log = logging.getLogger(__name__)
 class _Demand:
     request: CreateSandbox
     used: float = 0.0
-    spares: list[Spare] = field(default_factory=list)
+    spares: list[WarmBox] = field(default_factory=list)
     is_met: bool = False
 
 
 class Pool:
-    def __init__(self, maker: Maker, room: Room) -> None:
+    def __init__(self, maker: WarmBoxFactory, room: WarmBudget) -> None:
         self.hits = self.misses = 0
         self._maker, self._room = maker, room
         self._demands: dict[Key, _Demand] = {}
@@ -53,7 +53,7 @@ class Pool:
         self._tasks, self._discards = TaskSet(), TaskSet()
         self._is_closed = False
 
-    def claim(self, request: CreateSandbox) -> Spare | None:
+    def claim(self, request: CreateSandbox) -> WarmBox | None:
         """It is then the caller's, and so are its folders and its row in the store."""
         self._not_before = time.monotonic() + _AFTER_A_MISS
         demand = self._demands.get(key) if (key := self._key(request)) else None
@@ -157,7 +157,7 @@ class Pool:
         try:
             settings = await to_thread_uncancellable(self._maker.settings, demand.request)
             if not (settings.pool and settings.max_warm):
-                raise Unfit
+                raise NotPoolable
             if len(demand.spares) >= settings.pool or not self._make_room(demand, settings.max_warm):
                 demand.is_met = True
                 return
@@ -173,7 +173,7 @@ class Pool:
             self._give_up(key)
             self._remember(key[0], False)
             self._want(demand.request)
-        except (Unfit, SandboxError, OSError):  # a start of the same kind meets the same error, and reports it
+        except (NotPoolable, SandboxError, OSError):  # a start of the same kind meets the same error, and reports it
             self._give_up(key)
         except Exception:
             log.exception("A spare box could not be started")
@@ -191,7 +191,7 @@ class Pool:
         while demand and demand.spares:
             self._discard(demand, demand.spares[0])
 
-    def _discard(self, demand: _Demand, spare: Spare) -> None:
+    def _discard(self, demand: _Demand, spare: WarmBox) -> None:
         demand.spares.remove(spare)
         self._room.boxes -= 1
         self._discards.spawn(self._maker.discard(spare))

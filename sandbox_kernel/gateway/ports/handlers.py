@@ -12,8 +12,8 @@ from ...errors import SandboxError, destroyed
 from ...policy.access import Role
 from ...policy.values import parse_duration
 from ...text import printable
+from ..box.connection import AgentConnection
 from ..call import Call, argument, pair
-from ..link import Link
 from .addresses import check_public, describe
 from .preview import ActivePreview
 from .registry import refusal_for_code
@@ -94,7 +94,7 @@ def _describe(call: Call, entry: ActivePreview, request: p.ListPorts) -> p.Previ
     return describe(entry, front if is_told else None, call.gateway.previews.doors)
 
 
-async def _listeners(link: Link) -> list[p.ListeningPort]:
+async def _listeners(link: AgentConnection) -> list[p.ListeningPort]:
     try:
         async with asyncio.timeout(_PATIENCE):
             with contextlib.closing(await link.open("ports", {"most": MAX_LISTED})) as channel:

@@ -12,7 +12,7 @@ from ...api.ports import ExposedPort
 from ...errors import SandboxError, destroyed
 from ...policy.browser import SNIFFED, ClientKind, classify_client, could_be_a_page
 from ...wire.aio import Duplex, PrefixedStream, SocketDuplex, copy_stream
-from ..network.inlet import Inlet
+from ..network.ingress import Ingress
 
 _PATIENCE = 0.5
 """For the rest of a first word. A browser writes its request in one piece."""
@@ -117,7 +117,7 @@ class _Door:
 class PortForwards:
     """One sandbox's. They lead to whichever box it has."""
 
-    def __init__(self, name: str, inlet: Inlet, on_use: Callable[[], None]) -> None:
+    def __init__(self, name: str, inlet: Ingress, on_use: Callable[[], None]) -> None:
         self._name, self._inlet, self._on_use = name, inlet, on_use
         self._doors: dict[int, _Door] = {}
         self._is_ended = False

@@ -16,7 +16,7 @@ from ...policy.access import Principal
 from ...policy.browser import content_sources
 from ...policy.previews import PreviewSettings, new_key
 from ...wire.http import header
-from ..sandbox import Sandbox
+from ..sandbox.sandbox import Sandbox
 
 
 class ActivePreview:

@@ -9,7 +9,7 @@ from ...errors import SandboxError
 from ...policy.access import Principal, Role
 from ...policy.browser import content_sources
 from ...policy.previews import new_key
-from ..sandbox import Sandbox
+from ..sandbox.sandbox import Sandbox
 from .listeners import PreviewListeners
 from .preview import ActivePreview
 from .proxy import serve

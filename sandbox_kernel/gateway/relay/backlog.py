@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ...outputs import budget
 from .messages import DELIMITER
-from .remains import Skipped
+from .truncation import Skipped
 
 _ENDING = re.compile(rb'"msg_type": ?"(error|status|execute_result)"')
 _COST_PER_FRAME = 64

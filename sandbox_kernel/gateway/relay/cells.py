@@ -5,6 +5,7 @@ running, and can put another kernel behind the cells that have not begun. The pr
 those cells after an error, which a kernel does for its own queue, falls to the relay.
 """
 
+import asyncio
 import re
 import time
 from collections import deque
@@ -12,10 +13,31 @@ from collections import deque
 from ...text import printable
 from .messages import Message
 
+
+class HeldReply:
+    """The cell's client sees it as running meanwhile. So it sends no other, and hears of a failure in this one."""
+
+    def __init__(self, cell: Message, is_held: bool) -> None:
+        self.cell = cell
+        self.reached = asyncio.Event()
+        self.messages: dict[str, Message] = {}
+        """Its reply and its last status, by their channels."""
+        self._is_held = is_held
+
+    def takes(self, channel: str, message: Message) -> bool:
+        is_last = message.is_idle if channel == "iopub" else (channel, message.type) == ("shell", "execute_reply")
+        if not (self._is_held and is_last and message.parent.get("msg_id") == self.cell.header["msg_id"]):
+            return False
+        self.messages[channel] = message
+        if len(self.messages) == 2:
+            self.reached.set()
+        return True
+
+
 _UNDO = re.compile(r"%sandbox +undo\b.{0,100}")
 
 
-class Turn:
+class Execution:
     """One run of one cell, as records name it."""
 
     def __init__(self, request: Message) -> None:
@@ -31,10 +53,10 @@ class Turn:
         self.cell_id = printable(found, 100) if isinstance(found, str) else None
 
 
-class Cells:
+class CellQueue:
     def __init__(self) -> None:
         self.running: Message | None = None
-        self.turn: Turn | None = None
+        self.turn: Execution | None = None
         self._waiting: deque[Message] = deque()
 
     def __len__(self) -> int:
@@ -52,7 +74,7 @@ class Cells:
             return None
         request = self._waiting.popleft()
         if _is_cell(request):
-            self.running, self.turn = request, Turn(request)
+            self.running, self.turn = request, Execution(request)
         return request
 
     def is_running(self, header: dict[str, object]) -> bool:

@@ -10,12 +10,12 @@ from ...outputs import budget
 from ...planning import Plan
 from ...text import format_size
 from ...wire import records
-from ..ends import End
-from ..link import Command, Link, Process, Spareness
+from ..box.connection import AgentConnection, Command, PrestartMode, Process
+from ..box.exits import ExitReason
 from . import zmtp
 from .backlog import Backlog, Overflow
 from .messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge
-from .remains import Remains, Skipped, salvage
+from .truncation import Skipped, TruncatedMessage, salvage
 
 _CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
 _LARGE = 256 * 1024
@@ -28,7 +28,7 @@ class GuestKernel:
     on_outputs_ended: Callable[[], Awaitable[None]] | None = None
     """Called after the last message that the kernel published before it ended."""
 
-    def __init__(self, link: Link, transport: str, slot: int = 0) -> None:
+    def __init__(self, link: AgentConnection, transport: str, slot: int = 0) -> None:
         """Kernels that share a box and use TCP each need a `slot` of their own."""
         self._ports = {name: records.PROXY_PORT + n for n, name in enumerate(_CHANNELS, 1 + slot * len(_CHANNELS))}
         self.link = link
@@ -36,7 +36,7 @@ class GuestKernel:
         self.gone = asyncio.Event()
         self.killed = False
         """Whether it was killed or shut down on request, so that its death needs no explaining."""
-        self.ending: End | None = None
+        self.ending: ExitReason | None = None
         """Why its process ended. Whoever started it sets this, before `gone`."""
         self._transport = transport
         self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
@@ -56,7 +56,7 @@ class GuestKernel:
         return self._backlog.is_long
 
     async def start(
-        self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None, spare: Spareness = None
+        self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None, spare: PrestartMode = None
     ) -> Process:
         file = f"{self._prefix}.json"
         connection = {
@@ -168,7 +168,7 @@ class GuestKernel:
         except Skipped as skipped:
             message = await asyncio.to_thread(salvage, skipped.frames, skipped.remains)
         except TooLarge:
-            message = await asyncio.to_thread(salvage, frames, Remains())
+            message = await asyncio.to_thread(salvage, frames, TruncatedMessage())
         # A cell's reply repeats its error and may come after its end, when a notice would go under the next cell.
         if not (message and message.type == "execute_reply" and message.content["status"] == "error"):
             limits = f"{format_size(zmtp.MAX_MESSAGE_BYTES)} or {MAX_VALUES:,} JSON values"

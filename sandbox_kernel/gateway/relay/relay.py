@@ -12,14 +12,12 @@ from ...aio import TaskSet, wait_any
 from ...api.kernels import ConnectionInfo
 from ...errors import SandboxError
 from ...text import printable
-from .cells import Cells, Turn
-from .ending import Ending
+from .cells import CellQueue, Execution, HeldReply
 from .frontend import Frontend
 from .guest_kernel import GuestKernel
 from .messages import Message
-from .notices import Notices
-from .screen import Screen
-from .summary import CellSummary
+from .notices import CellNotices, CellSummary
+from .output_gate import OutputGate
 
 _MAX_WAITING = 10_000
 _REPLY_GRACE = 1.0
@@ -44,19 +42,19 @@ class Relay:
         self.expecting = asyncio.Lock()
         """Held while Jupyter has been told of a kernel that is not yet being served."""
         self.last_used = 0.0
-        self.screen = Screen(self.notify, self._tell_of_cut)
+        self.screen = OutputGate(self.notify, self._tell_of_cut)
         self._folder = folder
         self._frontend: Frontend | None = None
         self._tasks = TaskSet()
-        self._cells = Cells()
+        self._cells = CellQueue()
         self._changed = asyncio.Event()
-        self._notices = Notices(self._publish)
+        self._notices = CellNotices(self._publish)
         self.screen.on_shown = self._notices.follow
         self._listeners: dict[str, Callable[[Message], None]] = {}
         self.last_number = 0
         self._holds = 0
         self._last_cut: CellSummary | None = None
-        self._ending: Ending | None = None
+        self._ending: HeldReply | None = None
         self._subshells: set[object] | None = None
         """Those that this kernel made, if it has taken another's place unknown to the frontend."""
 
@@ -65,7 +63,7 @@ class Relay:
         return self._cells.running is not None
 
     @property
-    def turn(self) -> Turn | None:
+    def turn(self) -> Execution | None:
         return self._cells.turn
 
     async def listen(self, wanted: ConnectionInfo, runtime: Path) -> None:
@@ -131,13 +129,13 @@ class Relay:
             self._holds -= 1
             self._changed.set()
 
-    def hold_ending(self) -> Ending | None:
+    def hold_ending(self) -> HeldReply | None:
         """Of the cell that is running, if any. Pass it to `end`."""
         if self._cells.running and self.turn:
-            self._ending = Ending(self._cells.running, is_held=not self.turn.is_aside)
+            self._ending = HeldReply(self._cells.running, is_held=not self.turn.is_aside)
         return self._ending
 
-    async def end(self, ending: Ending | None, failure: SandboxError | None) -> None:
+    async def end(self, ending: HeldReply | None, failure: SandboxError | None) -> None:
         """A failure becomes the cell's own, so that the cells after it do not run where they were not meant to."""
         is_open = ending is not None and ending is self._ending
         self._ending = None

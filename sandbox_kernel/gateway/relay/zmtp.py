@@ -6,7 +6,7 @@ be judged. This way the agent only copies bytes, and the channel's flow control 
 
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
-from .remains import Remains, Skipped
+from .truncation import Skipped, TruncatedMessage
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_FRAMES = 10_000
@@ -57,7 +57,7 @@ class ZmtpSocket:
             if total <= MAX_MESSAGE_BYTES and count <= MAX_FRAMES:
                 frames.append(await self._read(size))
             else:
-                remains = remains or Remains()
+                remains = remains or TruncatedMessage()
                 await self._skip(size, remains)
             if not flags & _MORE:
                 if remains:
@@ -89,7 +89,7 @@ class ZmtpSocket:
             size = int.from_bytes(bytes([size]) + await self._read(7))
         return flags, size
 
-    async def _skip(self, size: int, remains: Remains | None = None) -> None:
+    async def _skip(self, size: int, remains: TruncatedMessage | None = None) -> None:
         while size:
             piece = await self._read(min(size, 65536))
             size -= len(piece)

@@ -17,7 +17,7 @@ from ...policy.folders import NEVER_COPIED
 from ...wire import records
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
-from ..link import Link
+from ..box.connection import AgentConnection
 from .reconcile import FOLDER, IGNORED_PREFIXES, UNREADABLE, is_ignored, lies_in
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def too_large(what: str) -> SandboxError:
 class GuestSyncClient:
     """After an exception it is out of step, and must be closed."""
 
-    def __init__(self, link: Link, channel: Channel) -> None:
+    def __init__(self, link: AgentConnection, channel: Channel) -> None:
         self.link = link
         self.used = 0
         """The guest's word for the size of what was last measured."""
@@ -86,7 +86,7 @@ class GuestSyncClient:
         self._incoming, self._outgoing = bytearray(), bytearray()
 
     @classmethod
-    async def open(cls, link: Link) -> "GuestSyncClient":
+    async def open(cls, link: AgentConnection) -> "GuestSyncClient":
         ignored = {"ignored_names": NEVER_COPIED, "ignored_prefixes": IGNORED_PREFIXES}
         return cls(link, await link.open("sync", {"entries": MAX_ENTRIES, "depth": MAX_DEPTH, **ignored}))
 

@@ -15,8 +15,8 @@ from ...planning import Plan, layer_volume
 from ...policy.folders import LAYER
 from ...text import printable
 from ...wire.mux import ProtocolError
-from ..link import Link
-from ..patrol.patrol import Patrol
+from ..box.connection import AgentConnection
+from ..monitor.monitor import BoxMonitor
 from .client import GuestSyncClient
 from .sync_pass import SyncBudget, SyncReport
 from .synced_folder import SyncedFolder
@@ -31,14 +31,14 @@ _LAST_ROUND = 600
 class WorkspaceSync:
     """One for each sandbox. It does nothing while the engine mounts the workspace."""
 
-    def __init__(self, patrol: Patrol) -> None:
+    def __init__(self, patrol: BoxMonitor) -> None:
         self.uses = 0
         """How often the box has been handed to somebody, who may have changed its files."""
         self.is_behind = False
         """Whether the volume may hold work that the host lacks."""
         self._patrol = patrol
         self._plan: Plan | None = None
-        self._link: Link | None = None
+        self._link: AgentConnection | None = None
         self._far: GuestSyncClient | None = None
         self._site: engines.BoxContext | None = None
         self._account = SyncBudget(Path())
@@ -58,7 +58,7 @@ class WorkspaceSync:
         """Call it before each box starts."""
         self._site = site if plan.box.spec.volumes else self._site
 
-    async def attach(self, link: Link, plan: Plan, progress: engines.Progress) -> None:
+    async def attach(self, link: AgentConnection, plan: Plan, progress: engines.Progress) -> None:
         """Fill a new box, before any of the guest's code runs."""
         self._link = self._next = None
         if not plan.box.synced:
@@ -149,7 +149,7 @@ class WorkspaceSync:
         self._next = working = self._next or asyncio.create_task(self._round(link))
         return await asyncio.shield(working)
 
-    async def _round(self, link: Link) -> SandboxError | None:
+    async def _round(self, link: AgentConnection) -> SandboxError | None:
         async with self._turn:
             self._next, report, failure = None, SyncReport(), None
             added_before = self._account.added

@@ -1,0 +1,1 @@
+"""Child sandboxes, and peer links between sandboxes."""

@@ -1,0 +1,66 @@
+"""What `jupyter sandbox ssh` needs, besides `exec` and `shell`."""
+
+import asyncio
+import contextlib
+
+from ...api import commands as c
+from ...api import commands as s
+from ...api import messages as m
+from ...api.ports import TUNNEL, PortRequest
+from ...planning.environment import PYTHON
+from ...wire import records
+from ..call import Call, pair
+from ..ports.port_forwards import forward_tcp
+from . import ops
+
+_SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.files.sftp import main; main()"
+
+
+class _Caller:
+    """A call's input and events, as one duplex."""
+
+    def __init__(self, call: Call) -> None:
+        self._emit, self._records = call.emit, call.input.records()
+        self._ending: asyncio.Future[None] | None = None
+
+    async def read(self) -> bytes:
+        async for _, data in self._records:
+            return data
+        return b""
+
+    async def write(self, data: bytes) -> None:
+        if self._ending:
+            raise BrokenPipeError
+        await self._emit(m.Event(stdout=data))
+
+    def end(self) -> None:
+        self._ending = self._ending or asyncio.create_task(self._say_end())
+
+    def close(self) -> None:
+        if self._ending:
+            self._ending.cancel()
+
+    abort = close
+
+    async def _say_end(self) -> None:
+        with contextlib.suppress(OSError):
+            await self._emit(m.Event(stdout=b""))
+
+
+async def tunnel(call: Call, request: PortRequest) -> m.Nothing:
+    sandbox = call.sandbox
+    server = await sandbox.network.inlet.dial(request.port)
+    with contextlib.closing(server), contextlib.closing(_Caller(call)) as caller:
+        sandbox.touch()
+        await sandbox.unless_destroyed(forward_tcp(caller, server, sandbox.identity.name, request.port))
+    return m.Nothing()
+
+
+async def sftp(call: Call, request: m.Addressed) -> c.ExecResult:
+    run = c.Exec(command=[PYTHON, "-I", "-S", "-c", _SFTP], stream=True, live_input=True)
+    link, command = await ops.prepare(call, run)
+    entry = call.sandbox.runs.begin("exec", "sftp", call.principal.label)
+    return await ops.run_to_end(call, link, command, run, entry, None)
+
+
+HANDLERS = [pair(TUNNEL, tunnel), pair(s.SFTP, sftp)]

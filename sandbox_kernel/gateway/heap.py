@@ -1,0 +1,58 @@
+"""Keeping freed memory while it may be needed again, and giving it back afterwards.
+
+A sandbox that has ended is a megabyte or two in a few objects that refer to one another. Python collects by the
+number of objects, so dozens would pile up, and the C library would then keep the pages.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import time
+
+_DELAY = 1.0
+_SHARE = 200
+"""The loop stands still for one part in so many at most."""
+_KEPT_FOR = 5.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def tune_heap() -> None:
+    """Before any thread starts. Only glibc has these settings."""
+    with contextlib.suppress(AttributeError):
+        choose = ctypes.CDLL(None).mallopt
+        # Or each thread would have a heap of its own, whose top cannot be given back on request.
+        choose(_M_ARENA_MAX, 1)
+        # Or a third of the work on each large output would go to getting new pages.
+        choose(_M_MMAP_THRESHOLD, 32 << 20)
+        choose(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+class HeapTrimmer:
+    def __init__(self) -> None:
+        self._collecting: asyncio.TimerHandle | None = None
+        self._trimming: asyncio.TimerHandle | None = None
+        self._took = 0.0
+
+    def collect_soon(self) -> None:
+        if self._collecting is None:
+            self._collecting = asyncio.get_running_loop().call_later(max(_DELAY, _SHARE * self._took), self._collect)
+
+    def trim_soon(self) -> None:
+        if self._trimming is None:
+            self._trimming = asyncio.get_running_loop().call_later(_KEPT_FOR, self._trim)
+
+    def _collect(self) -> None:
+        began = time.thread_time()
+        gc.collect()
+        self._collecting, self._took = None, time.thread_time() - began
+        _give_back()
+
+    def _trim(self) -> None:
+        self._trimming = None
+        _give_back()
+
+
+def _give_back() -> None:
+    with contextlib.suppress(AttributeError):
+        asyncio.get_running_loop().run_in_executor(None, ctypes.CDLL(None).malloc_trim, 0)

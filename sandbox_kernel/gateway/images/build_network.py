@@ -1,0 +1,82 @@
+"""What a step or a builder box needs to use a sandbox's network. None of it stays in the image.
+
+It has no placeholder, and none of the variables that a guest has set, since it may run as root.
+"""
+
+import contextlib
+import platform
+import posixpath
+import shlex
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
+
+from ...egress import trust
+from ...engines import text_member
+from ...policy.folders import within
+from ...wire import records
+from ..network.guest_config import GuestNetworkConfig
+from ..network.network import Network
+from . import tar_stream
+
+_SCRIPT = f"{records.RUN_FOLDER}/step.sh"
+_APT_SETTINGS = f"{records.RUN_FOLDER}/step-apt.conf"
+_MANAGERS_OWN = ("APT_CONFIG", "APK_CONFIG")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
+_RELEASE = '"$(. /etc/os-release 2>/dev/null && echo "$ID $VERSION_ID")"'
+
+
+def parcel(network: Network, own: Mapping[str, str], taken: Mapping[str, str]) -> GuestNetworkConfig:
+    """`own` are more variables. A preset leaves those alone, and the `taken` ones, which are the image's."""
+    assert network.gate.authority
+    presets = network.rules.in_use(network.amendments)
+    env = {name: value for preset in presets for name, value in preset.env.items() if name not in taken}
+    files = {
+        path: text for preset in presets for path, text in preset.files.items() if within(path, records.RUN_FOLDER)
+    }
+    files[records.CA_BUNDLE] = network.gate.authority.certificate + network.rules.certificates_for(network.amendments)
+    files[_APT_SETTINGS] = f'Acquire::https::CaInfo "{records.CA_BUNDLE}";\n'
+    managers = {name: env.pop(name) for name in _MANAGERS_OWN if name in env}
+    env |= {**own, **{name: value for name, value in network.plan.env.items() if name.lower() in _PROXY_VARIABLES}}
+    env |= dict.fromkeys(trust.GUEST_VARIABLES, records.CA_BUNDLE)
+    env |= {} if "APT_CONFIG" in taken else {"APT_CONFIG": _APT_SETTINGS}
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
+    if managers and (release := _release()):
+        lines += [f"if [ {_RELEASE} = {shlex.quote(release)} ]; then", *_hosts_sources(managers, files), "fi"]
+    files[_SCRIPT] = "\n".join([*lines, 'exec "$@"', ""])
+    return GuestNetworkConfig({}, files, [rule for preset in presets for rule in preset.rules if rule.port])
+
+
+def command(argv: Sequence[str]) -> list[str]:
+    return ["/bin/sh", _SCRIPT, *argv]
+
+
+def members(given: GuestNetworkConfig) -> Iterator[bytes]:
+    files = {posixpath.relpath(path, records.RUN_FOLDER): text for path, text in given.files.items()}
+    for folder in sorted({str(folder) for path in files for folder in PurePosixPath(path).parents} - {"."}):
+        yield tar_stream.header(folder, tarfile.DIRTYPE, 0o777)
+    for path, text in files.items():
+        yield text_member(path, text)
+
+
+def _hosts_sources(managers: Mapping[str, str], files: dict[str, str]) -> Iterator[str]:
+    """For an image of the host's own release, its mirrors take the place of the distribution's. Others stay."""
+    if "APT_CONFIG" in managers:
+        etc = posixpath.dirname(managers["APT_CONFIG"])
+        places = {"sourcelist": "sources.list", "sourceparts": "sources.list.d", "trustedparts": "trusted.gpg.d"}
+        settings = "".join(f'Dir::Etc::{key} "{etc}/{name}";\n' for key, name in places.items())
+        files[f"{etc}/step.conf"], files[f"{etc}/trusted.gpg.d/.keep"] = files[_APT_SETTINGS] + settings, ""
+        yield f"export APT_CONFIG={etc}/step.conf"
+        yield "for file in /etc/apt/sources.list.d/* /etc/apt/trusted.gpg.d/*; do"
+        yield "  case $file in */debian.sources | */ubuntu.sources | *'*') continue; esac"
+        yield f'  ln -s "$file" "{etc}/${{file#/etc/apt/}}" 2>/dev/null'
+        yield "done"
+    if "APK_CONFIG" in managers:
+        yield f"export APK_CONFIG={managers['APK_CONFIG']}"
+
+
+def _release() -> str | None:
+    with contextlib.suppress(OSError):
+        found = platform.freedesktop_os_release()
+        return f"{found['ID']} {found.get('VERSION_ID', '')}"
+    return None

@@ -1,0 +1,141 @@
+"""`install` with apt or apk: the sandbox goes on with the same files, on a new image."""
+
+import asyncio
+import contextlib
+import shlex
+from collections.abc import Sequence
+from weakref import WeakSet
+
+from ...aio import to_thread_uncancellable
+from ...api import commands as c
+from ...api import commands as s
+from ...engines import expect_images, limit_writes
+from ...errors import SandboxError
+from ...planning import Plan, environment
+from ...policy import packages
+from ...policy.regions import HOST_IMAGE
+from ...wire import records
+from ..box.connection import Command
+from ..box.probes import probe
+from ..call import Call
+from ..commands import ops
+from ..files.client import GuestFiles
+from ..gateway import Gateway
+from ..kernels import namespace
+from ..sandbox.replace import Replacement
+from ..sandbox.sandbox import Sandbox
+from . import build_network
+from .image_store import ImageStore
+from .system_packages import Derivation
+
+_AFTER_CELL = "The sandbox moves to an image with them when this cell or command ends. All that runs then ends too."
+
+_followed: WeakSet[Sandbox] = WeakSet()
+
+
+def check(call: Call, manager: str) -> None:
+    if call.sandbox.target.parent:  # its builder would take memory and CPUs beyond the family's share
+        hint = "Install them in the parent. A child that is spawned after that has them too."
+        raise SandboxError("forbidden", f"'install {manager}' is not for a child sandbox.", hint)
+    if call.sandbox.planned.settings.profile.image == HOST_IMAGE:
+        raise SandboxError(
+            "needs_image",
+            f'{manager} may not change image = "host", which is your own system: system packages need an image.',
+            f"Set `image` in sandbox.toml, or run `jupyter sandbox reset {call.sandbox.identity.name} --image IMAGE`. "
+            "Or look for them with pip, npm, cargo or conda. What you install on this machine shows here too.",
+        )
+    expect_images(call.sandbox.planned.box.region)
+    if call.sandbox.is_change_pending:
+        hint = "Name all the packages in one install, or ask in the next cell."
+        raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", hint)
+
+
+async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.ExecResult:
+    sandbox = call.sandbox
+    link, plan = await sandbox.running(call.progress)
+    check(call, request.manager)
+    layer, shelf = (
+        sandbox.layer,
+        await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables),
+    )
+    derivation = await to_thread_uncancellable(Derivation, shelf, sandbox, link, plan)
+    is_pending, held = False, await to_thread_uncancellable(shelf.hold, sandbox, derivation.name)
+    try:
+        result = await sandbox.unless_destroyed(_derive(call, request, names, derivation))
+        if result.exit_code:
+            return result
+        has_variables = await _save_variables(call)
+        if sandbox.layer is not layer:
+            raise SandboxError("sandbox_busy", "The sandbox was reset or restored meanwhile.", "Install them again.")
+
+        async def then(plan: Plan) -> None:
+            call.record("packages-installed", manager=request.manager, packages=names, image=derivation.name)
+
+        image = derivation.name, derivation.base
+        change = Replacement(
+            "given new system packages", image=image, same_files=True, variables=has_variables, then=then
+        )
+        if is_pending := await call.replace_box(change):
+            result.notices.append(_AFTER_CELL)
+            call.progress(f"[sandbox] {_AFTER_CELL}")
+        if sandbox not in _followed:
+            _followed.add(sandbox)
+            call.gateway.tasks.spawn(_tidy_at_end(call.gateway, sandbox, shelf))
+        return result
+    finally:
+        tidying = call.gateway.tasks.spawn(_tidy(call.gateway, sandbox, shelf, held))
+        if not is_pending:
+            await asyncio.wait([tidying])
+
+
+async def _derive(call: Call, request: s.Install, names: Sequence[str], derivation: Derivation) -> c.ExecResult:
+    manager, images = packages.SYSTEM_MANAGERS[request.manager], derivation.shelf.images
+    async with derivation.builder(call.progress) as builder:
+        argv = build_network.command(packages.install_in_builder(request.manager, names))
+        command = Command(argv, "/", {"HOME": "/root", "LANG": "C.UTF-8"}, environment.SYSTEM_PATH, kill_group=True)
+        if (await probe(builder, command.of(["/bin/sh", "-c", 'command -v "$0"', *manager.tools]))).exit_code:
+            raise SandboxError("no_tool", f"The image has no {manager.tools[0]}.", manager.how_to_get)
+        entry = call.sandbox.runs.begin("exec", shlex.join(["install", request.manager, *names]), call.principal.label)
+        run, limit = c.Exec(command=argv, stream=request.stream), ops.seconds(request.timeout)
+        work = ops.run_to_end(call, builder, command, run, entry, limit)
+        result = await limit_writes(derivation.room, lambda: images.written_bytes(builder.box), work)
+        if not result.exit_code:
+            await to_thread_uncancellable(derivation.keep, builder)
+    return result
+
+
+async def _save_variables(call: Call) -> bool:
+    """Whether the next kernel is to look for them. A kernel that has asked writes its own, as its cell ends."""
+    sandbox = call.sandbox
+    link, plan = await sandbox.running(call.progress)
+    files, notebook = GuestFiles(link, plan), sandbox.relay.kernel if plan.kernel.is_ipython else None
+    if call.principal.sandbox:
+        if not sandbox.layer.has_variables:
+            await files.remove(records.SAVED_VARIABLES, missing_ok=True)
+        return True
+    run = namespace.in_turn(sandbox, link, plan, notebook, call.progress)
+    try:
+        await namespace.leave_for_next_kernel(run, files)
+    except SandboxError as error:
+        if error.reason == "kernel_failed" and not notebook:  # an image with no ipykernel has no variables to lose
+            return False
+        raise SandboxError(error.reason, f"Nothing was installed. {error.message}", error.hint) from None
+    return True
+
+
+async def _tidy(gateway: Gateway, sandbox: Sandbox, shelf: ImageStore, held: Sequence[str]) -> None:
+    """Once it is settled whether the sandbox has the new image."""
+    with gateway.in_use(), contextlib.suppress(SandboxError):
+        while sandbox.is_change_pending:
+            await asyncio.sleep(0.05)
+        async with sandbox.saving, sandbox.changing:
+            pass
+        await to_thread_uncancellable(shelf.settle, sandbox, held)
+
+
+async def _tidy_at_end(gateway: Gateway, sandbox: Sandbox, shelf: ImageStore) -> None:
+    with contextlib.suppress(SandboxError):
+        await sandbox.unless_destroyed(asyncio.Event().wait())
+    with gateway.in_use(), contextlib.suppress(SandboxError):
+        await gateway.destroy(sandbox)
+        await to_thread_uncancellable(shelf.reclaim)

@@ -1,0 +1,1 @@
+"""The notebook's kernel, and the kernels that `run-code` uses."""

@@ -1,0 +1,68 @@
+"""Gathering what a kernel says about one piece of code. It is all the guest's, and so checked and bounded."""
+
+import asyncio
+import re
+
+from ...api.kernels import CodeError
+from ...outputs.bundles import as_dict, as_list, as_text
+from ...outputs.collector import MAX_TEXT, OutputCollector
+from ...text import HeadTailBuffer
+from ..box.exits import ExitReason
+from ..relay import Message
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class ExecutionResult:
+    def __init__(self) -> None:
+        self.shown = OutputCollector()
+        self.streams = self.shown.streams
+        self.text: str | None = None
+        self.error: CodeError | None = None
+        self.ending: ExitReason | None = None
+        """Why the kernel ended, if it did while the code ran."""
+        self.is_exiting = False
+        """Whether the code told its kernel to exit, which happens just after the reply."""
+        self.notices: list[str] = []
+        self.is_over = asyncio.Event()
+        self._awaited = {"execute_reply", "idle"}
+
+    def add(self, message: Message) -> None:
+        content = message.content
+        self.shown.add(message.type, message.parent.get("msg_id"), content, len(message.parts[3]))
+        if message.type == "execute_result" and "text/plain" in (data := as_dict(content.get("data"))):
+            self.text = _cut(data["text/plain"], MAX_TEXT)
+        elif message.type == "error" or (content.get("status") == "error" and not self.error):
+            lines = (as_text(line) or "" for line in as_list(content.get("traceback")))
+            self.error = CodeError(
+                _cut(content.get("ename"), 200), _cut(content.get("evalue"), 20_000), _cut("\n".join(lines), 100_000)
+            )
+        elif content.get("status") == "aborted":
+            self.fail("Aborted", "It did not run, because a cell of the notebook before it failed.")
+        if message.type == "execute_reply":
+            payloads = map(as_dict, as_list(content.get("payload")))
+            self.is_exiting = any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in payloads)
+        self._arrived("idle" if message.is_idle else message.type)
+
+    def end_outputs(self) -> None:
+        self._arrived("idle")
+
+    def _arrived(self, what: str) -> None:
+        self._awaited.discard(what)
+        if not self._awaited:
+            self.is_over.set()
+
+    def fail(self, name: str, why: str) -> None:
+        self.error = CodeError(name, why, "")
+        self.is_over.set()
+
+
+def _cut(value: object, limit: int) -> str:
+    kept = HeadTailBuffer(limit)
+    kept.add((as_text(value) or "").encode())
+    return _COLOUR.sub("", kept.text())
+
+
+def execute_request(code: str, silent: bool = False) -> Message:
+    content = {"code": code, "silent": silent, "store_history": False, "user_expressions": {}}
+    return Message.make("execute_request", content | {"allow_stdin": False, "stop_on_error": False}, {}, [b"run-code"])

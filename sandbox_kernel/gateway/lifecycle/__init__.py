@@ -1,0 +1,1 @@
+"""Creating, describing, restarting and ending sandboxes."""

@@ -1,0 +1,119 @@
+"""The operations on the gateway itself, and on a caller's connection to it."""
+
+import asyncio
+import contextlib
+import tempfile
+from dataclasses import replace
+
+from ... import engines, planning
+from ...api import messages as m
+from ...api.commands import Exec
+from ...api.lifecycle import (
+    DOCTOR,
+    NARROW,
+    PING,
+    STOP,
+    VARIABLES,
+    AgentGrant,
+    CreateSandbox,
+    Diagnose,
+    Diagnosis,
+    DoctorCheck,
+    ListRequiredEnv,
+    RequiredEnv,
+)
+from ...engines.base import EngineRepairable
+from ...errors import SandboxError
+from ...hostfs.settings_files import load_for_sandbox, load_settings
+from ...policy import values
+from ...policy.access import Principal, Role
+from ...store.repair import check_all
+from ..call import Call, argument, pair
+from ..commands import ops
+from . import ops as lifecycle
+
+_SELF_TEST = """\
+import os, socket, sys, ipykernel
+assert sys.argv[1:] or [name for _, name in socket.if_nameindex()] == ["lo"], "the box has a network interface"
+open("written", "w").close()
+print(ipykernel.__version__)
+"""
+
+
+async def diagnose(call: Call, request: Diagnose) -> Diagnosis:
+    stores, can_start = await asyncio.to_thread(check_all, call.gateway.places)
+    if not can_start:
+        return Diagnosis(False, stores)
+    settings, files = await asyncio.to_thread(load_settings, request.caller, request.profile, {}, call.gateway.marks)
+    # This refuses a misspelt profile. Its warnings come with each box's notes.
+    like = CreateSandbox(caller=request.caller, profile=request.profile)
+    await asyncio.to_thread(load_for_sandbox, like, request.caller, call.gateway.marks)
+    checks = [DoctorCheck(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
+    ok = False
+    for engine in () if settings.profile.region else engines.worth_trying(settings.profile.engine):
+        checks.append(check := await _try(call, request, engine, {"engine": engine}))
+        ok |= check.ok and settings.profile.engine in ("auto", engine)
+    for region in settings.regions:
+        checks.append(check := await _try(call, request, f"region {region}", {"region": region}))
+        ok |= check.ok and settings.profile.region == region
+    return Diagnosis(ok, [*checks, *stores])
+
+
+async def _try(call: Call, request: Diagnose, name: str, keys: dict[str, str]) -> DoctorCheck:
+    with tempfile.TemporaryDirectory() as folder:
+        create = CreateSandbox(
+            caller=request.caller,
+            profile=request.profile,
+            overrides={**keys, "workspace": "none", "volumes": {}, "snapshot": "", "keep": False},
+            workspace=folder,
+        )
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                sandbox = await call.gateway.create(create, call.principal, call.progress)
+                stack.push_async_callback(call.gateway.destroy, sandbox)
+                inner = replace(call, addressed=sandbox)
+                proved = ["cut off"] if sandbox.link and sandbox.link.box.has_interface else []
+                result = await ops.execute(inner, Exec(command=["python", "-c", _SELF_TEST, *proved]))
+                status = lifecycle.describe(sandbox)
+        except SandboxError as error:
+            fix = error.commands if isinstance(error, EngineRepairable) else []
+            return DoctorCheck(name=name, ok=False, message=error.message, hint=error.hint, fix=fix)
+    if result.exit_code:
+        said = (result.stderr.strip().splitlines() or [f"status {result.exit_code}"])[-1]
+        hint = f"Install ipykernel in the image {status.image}." if "ipykernel" in said else ""
+        return DoctorCheck(name=name, ok=False, message=f"A box starts, but its self-test fails: {said}", hint=hint)
+    loose = [key for key, limit in status.limits.items() if not limit.enforced]
+    notes = [f"Best-effort limits: {', '.join(loose)}."] if loose else []
+    message = f"{status.isolation}; Python {status.python}, ipykernel {result.stdout.strip()}"
+    return DoctorCheck(name=name, ok=True, message=message, hint=" ".join(notes + status.notes))
+
+
+async def ping(call: Call, request: m.Request) -> m.Nothing:
+    return m.Nothing()
+
+
+async def variables(call: Call, request: ListRequiredEnv) -> RequiredEnv:
+    marks = call.gateway.marks
+    return await asyncio.to_thread(planning.required_env, request.caller, request.profile, marks, request.overrides)
+
+
+async def narrow(call: Call, request: AgentGrant) -> m.Nothing:
+    argument("agent's name", values.name, request.agent)
+    request.roots = [await asyncio.to_thread(call.host_path, root) for root in request.roots]
+    call.client.principal = Principal(Role.AGENT, call.principal.owner, agent=request.agent)
+    call.client.terms = request
+    return m.Nothing()
+
+
+async def stop(call: Call, request: m.Request) -> m.Nothing:
+    call.gateway.stopping.set()
+    return m.Nothing()
+
+
+HANDLERS = [
+    pair(DOCTOR, diagnose),
+    pair(PING, ping),
+    pair(VARIABLES, variables),
+    pair(STOP, stop),
+    pair(NARROW, narrow),
+]

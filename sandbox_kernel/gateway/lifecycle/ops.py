@@ -1,0 +1,236 @@
+"""Describing, changing and ending sandboxes."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from ... import planning
+from ...api import messages as m
+from ...api.lifecycle import (
+    DESTROY,
+    EXTEND,
+    LIST,
+    RECONFIGURE,
+    RESET,
+    SHARE,
+    STATUS,
+    UNSHARE,
+    DestroyResult,
+    DestroySandbox,
+    ExtendLifetime,
+    LimitStatus,
+    Reconfigure,
+    ResetSandbox,
+    Sandboxes,
+    ShareSandbox,
+    Status,
+)
+from ...errors import SandboxError, no_sandbox
+from ...hostfs.removal import remove_tree
+from ...policy import values
+from ...policy.access import Role, authorize
+from ...policy.settings import Settings
+from ...policy.values import parse_duration
+from ...text import format_duration, format_size, printable, quoted, wellformed
+from ..call import Call, argument, pair
+from ..children import tree
+from ..children.peer_links import host_of
+from ..sandbox.idle_timer import expiry
+from ..sandbox.replace import Replacement
+from ..sandbox.sandbox import Sandbox
+from .expiry import is_workspace_kept
+
+_STARTING = 60
+"""A lifetime is counted from when the box is up, and `created` from before."""
+_SLACK = 0.5
+
+
+async def reconfigure(call: Call, request: Reconfigure) -> Status:
+    await call.sandbox.running(call.progress, request.caller)
+    return describe(call.sandbox)
+
+
+async def list_all(call: Call, request: m.Request) -> Sandboxes:
+    own = (box for box in call.gateway.sandboxes.values() if not authorize(call.principal, STATUS, box.target))
+    return Sandboxes([describe(sandbox) for sandbox in own if sandbox.state != "destroyed"])
+
+
+async def status(call: Call, request: m.Addressed) -> Status:
+    return describe(call.sandbox)
+
+
+async def extend(call: Call, request: ExtendLifetime) -> Status:
+    more, sandbox = argument("time", parse_duration, request.by), call.sandbox
+    if sandbox.expires is None or sandbox.plan is None:
+        raise SandboxError(
+            "bad_request", "This sandbox has no time limit.", "It lasts as long as its kernel or its creator."
+        )
+    if deadline := sandbox.activity.deadline:
+        if deadline + more > sandbox.expires:  # which is the ceiling
+            raise too_long(sandbox.plan.settings)
+        sandbox.activity.postpone(deadline + more)
+        return describe(sandbox)
+    if sandbox.expires + more - sandbox.created > sandbox.plan.settings.max_lifetime + _STARTING:
+        raise too_long(sandbox.plan.settings)
+    if isinstance(sandbox, tree.Child):
+        longest = policy.lifetime if (policy := tree.policy_of(sandbox)) else 0
+        if sandbox.expires + more - (sandbox.seat.began or 0) > longest + _SLACK:
+            hint = "Ask for less, or raise `lifetime` in the profile's `spawn` table in sandbox.toml."
+            raise SandboxError("spawn_limit", f"A child's whole lifetime may be {longest:g}s at most.", hint)
+    call.gateway.expiries.after(sandbox, sandbox.expires + more - time.time())
+    return describe(sandbox)
+
+
+async def reset(call: Call, request: ResetSandbox) -> Status:
+    storage, wiped = call.sandbox.storage, _to_wipe(call, request)
+    image = request.image and argument("image", values.image, request.image)
+    if image and call.principal.role is not Role.USER:
+        hint = "Run `jupyter sandbox reset --image` in a terminal."
+        raise SandboxError("forbidden", "Only you can choose the image.", hint)
+
+    async def then(plan: planning.Plan) -> None:
+        if image:
+            await asyncio.to_thread(storage.forget_origin, image)
+        call.record("reset", wiped=bool(wiped))
+
+    start = (None, (image, None)) if image else (storage.origin, storage.origin_image)
+    await call.replace_box(Replacement("reset", *start, wipe=bool(wiped), then=then))
+    return describe(call.sandbox)
+
+
+async def destroy(call: Call, request: DestroySandbox) -> DestroyResult:
+    if call.addressed is None:
+        await asyncio.to_thread(_wipe_kept, call, request.sandbox or "")
+        return DestroyResult(["It had ended already. Its workspace has now gone too."])
+    if call.principal.agent not in (None, call.sandbox.identity.agent) and not tree.parent_of(call.sandbox):
+        raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
+    wiped = _to_wipe(call, request) if request.wipe else []
+    await call.gateway.destroy(call.sandbox, wipe=bool(wiped))
+    for folder in wiped:
+        await asyncio.to_thread(remove_tree, folder)
+    return DestroyResult(list(call.sandbox.patrol.notes))
+
+
+async def share(call: Call, request: ShareSandbox) -> Status:
+    call.sandbox.shared_with.add(
+        request.agent if request.agent == "*" else argument("agent", values.name, request.agent)
+    )
+    return describe(call.sandbox)
+
+
+async def unshare(call: Call, request: ShareSandbox) -> Status:
+    shared = call.sandbox.shared_with
+    if "*" in shared and request.agent != "*":
+        raise SandboxError(
+            "bad_request", "It is shared with every agent.", "Leave the name out to take it back from all."
+        )
+    shared -= set(shared) if request.agent == "*" else {request.agent}
+    return describe(call.sandbox)
+
+
+def too_long(settings: Settings) -> SandboxError:
+    return SandboxError(
+        "bad_request",
+        f"A sandbox's whole lifetime may be {format_duration(settings.max_lifetime)} at most.",
+        "Ask for less, or change `lifetime` under [ceiling] in sandbox.toml.",
+    )
+
+
+def _wipe_kept(call: Call, name: str) -> None:
+    """An agent's is NAME@AGENT."""
+    kept = {folder.name: folder for folder in call.gateway.places.state.glob("workspaces/*")}
+    if name not in kept:
+        raise no_sandbox(quoted(name))
+    if call.gateway.store.query("SELECT 1 FROM sandboxes WHERE name = ?", name.partition("@")[0]):
+        raise SandboxError(
+            "sandbox_busy", f"A sandbox may still be using the workspace {quoted(name)}.", "End it first."
+        )
+    remove_tree(kept[name])
+
+
+def _to_wipe(call: Call, request: DestroySandbox) -> list[Path]:
+    plan, principal = call.sandbox.planned, call.principal
+    if not request.wipe:
+        return []
+    if principal.sandbox or principal.agent not in (None, call.sandbox.identity.agent):
+        raise SandboxError(
+            "forbidden", "Only you can wipe the workspace.", "Run `jupyter sandbox reset --wipe` in a terminal."
+        )
+    if plan.workspace.shared:
+        message = printable(f"{plan.workspace.path} is your folder, not the sandbox's own, so it is never wiped.")
+        raise SandboxError("bad_request", message, "Leave `wipe` out.")
+    return [Path(plan.workspace.path)]
+
+
+def describe(sandbox: Sandbox) -> Status:
+    identity, plan, network = sandbox.identity, sandbox.plan, sandbox.network
+    status = Status(
+        id=identity.id,
+        name=identity.name,
+        title=identity.title,
+        kernel_id=identity.kernel_id,
+        agent=identity.agent,
+        shared_with=sorted(sandbox.shared_with),
+        parent=parent.identity.name if (parent := tree.parent_of(sandbox)) else None,
+        host=host_of(sandbox),
+        state=sandbox.state,
+        python=sandbox.python,
+        created=sandbox.created,
+        expires=expiry(sandbox.expires, sandbox.activity),
+        idle_timeout=sandbox.activity.idle_timeout,
+        idle=round(time.time() - max(sandbox.activity.last_used, sandbox.relay.last_used), 1),
+    )
+    if plan:
+        profile = plan.settings.profile
+        status.profile, status.image, status.outputs = plan.profile_name, profile.image, profile.outputs
+        status.workspace, status.workspace_mode, status.cwd = (
+            plan.workspace.path,
+            plan.workspace.mode,
+            plan.workspace.cwd,
+        )
+        status.mounts = [
+            m.MountInfo(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extra_mounts
+        ]
+        status.volumes = [m.MountInfo(each.name, each.target, "rw" if each.writable else "ro") for each in plan.volumes]
+        status.snapshot = sandbox.layer.base and sandbox.layer.base.name
+        status.workspace_kept = is_workspace_kept(sandbox)
+        status.kept = sandbox.layer.is_kept
+        status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
+        status.region = profile.region
+        status.settings_error = plan.settings_error
+        status.protected = [wellformed(path) for path in plan.mount_plan.protected]
+        status.masked = [wellformed(file.path) for file in plan.mount_plan.masked.needed]
+        status.allow_net = list(map(str, network.rules.allowed(network.amendments)))
+        status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
+        status.revoked, status.locked = list(map(str, network.revoked)), network.amendments.locked
+        status.secrets = sorted(network.gate.vault.secrets)
+        status.origins = dict(plan.settings.origins) | ({"allow_net": parent.identity.name} if parent else {})
+        status.notes = [
+            wellformed(note) for note in (*plan.notices, *plan.notes, *network.notes, *sandbox.patrol.notes)
+        ]
+    if sandbox.state == "stopped" and sandbox.link and (ending := sandbox.link.ending):
+        status.cause = ending.cause
+        status.message = str(ending)
+    if plan and sandbox.link:
+        box = sandbox.link.box
+        status.engine, status.isolation = box.engine, box.isolation
+        status.limits = {
+            name: LimitStatus(value, format_size(value) if name == "memory" else f"{value:g}", name in box.enforced)
+            for name, value in vars(plan.box.spec.limits).items()
+        }
+        status.limits["disk"] = LimitStatus(
+            plan.disk, format_size(plan.disk), "disk" in box.enforced, sandbox.patrol.disk.used
+        )
+    return status
+
+
+HANDLERS = [
+    pair(RECONFIGURE, reconfigure),
+    pair(LIST, list_all),
+    pair(STATUS, status),
+    pair(DESTROY, destroy),
+    pair(EXTEND, extend),
+    pair(RESET, reset),
+    pair(SHARE, share),
+    pair(UNSHARE, unshare),
+]

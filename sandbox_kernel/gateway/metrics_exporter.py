@@ -1,0 +1,63 @@
+"""Writing this gateway's figures where Prometheus's readers find them."""
+
+import asyncio
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from ..aio import to_thread_uncancellable
+from ..engines.poller import POLLER
+from ..errors import SandboxError
+from ..store.metrics import Metrics, Samples
+
+if TYPE_CHECKING:
+    from .gateway import Gateway
+
+_BATCH = 1.0
+_INTERVAL = 4.0
+
+
+class MetricsExporter:
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway, self._counts = gateway, gateway.insight.counts
+        self._record = Metrics(gateway.places)
+        self._gauges: Samples = {}
+        self._hits = self._misses = 0
+
+    async def run(self) -> None:
+        """Cancel it once the gateway's sandboxes have gone, and then call `finish`."""
+        while True:
+            await asyncio.sleep(_BATCH)
+            await self._write(await self._present())
+            await POLLER.wait((), self._counts.has_news, _INTERVAL)
+
+    async def finish(self) -> None:
+        await self._write({})
+
+    async def _present(self) -> Samples:
+        pool, gauges = await self._gateway.pool.described(), Counter({("gateways", ""): 1})
+        gauges.update({("pool_spares", "box"): pool.warm, ("pool_spares", "kernel"): pool.kernels})
+        gauges["pool_memory_bytes", ""] = pool.memory
+        gauges.update(
+            ("sandboxes", state) for box in self._gateway.sandboxes.values() if (state := box.state) != "destroyed"
+        )
+        for account in self._gateway.insight.accounts.values():
+            gauges["disk_bytes", ""] += account.sandbox.patrol.disk.used
+            if (gauge := account.running) and (reading := gauge.reading):
+                gauges["memory_bytes", ""] += max(0, reading.memory - account.sandbox.standby.memory)
+                gauges["processes", ""] += reading.processes or 0
+        return gauges
+
+    async def _write(self, gauges: Samples) -> None:
+        """Counts that cannot be written wait for the next time."""
+        counts, pool = self._counts, self._gateway.pool
+        counts.add("pool_hits", "", pool.hits - self._hits)
+        counts.add("pool_misses", "", pool.misses - self._misses)
+        self._hits, self._misses, added = pool.hits, pool.misses, dict(counts.unwritten)
+        if added or gauges != self._gauges:
+            counts.unwritten.clear()
+            try:
+                await to_thread_uncancellable(self._record.write, self._gateway.id, added, gauges)
+                self._gauges = gauges
+            except SandboxError:
+                for key, amount in added.items():
+                    counts.unwritten[key] += amount

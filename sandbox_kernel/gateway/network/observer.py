@@ -1,0 +1,188 @@
+"""What the gateway does about each connection, besides carrying it: recording, explaining and asking."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ...aio import Interrupted, run_until
+from ...api.network import Decision
+from ...egress.gate import TrafficCount
+from ...errors import SandboxError
+from ...planning import NetworkPlan
+from ...policy.hosts import Endpoint, format_host, is_localhost, is_peer_link
+from ...policy.network import GRANTABLE, Denial, NetworkPolicy, entry_for
+from ...policy.rules import WEB_PORTS, Rule, RuleEntry
+from ...policy.settings import Settings
+from ...text import printable
+from ..relay import Execution, Relay
+from . import channels
+from .access_requests import AccessRequest, AccessRequests
+from .connection_log import ConnectionLog
+
+MAX_NOTICES = 5
+"""For each cell or command."""
+MAX_UNRULED = 50
+_LIMITS = {"too_many": {"limit": "connections"}, "quota": {"limit": "quota", "quota": "egress"}}
+
+
+@dataclass(frozen=True)
+class _Topic:
+    """A kind of notice. Each kind is counted by itself."""
+
+    most: int
+    more: str
+    """Said once, in the place of those past the limit."""
+
+
+_CONNECTIONS = _Topic(MAX_NOTICES, "More connections did not go through. `%sandbox net log` lists them.")
+_MASKED_FILES = _Topic(12, "More files have their keys hidden. `%sandbox secrets list` names the keys.")
+
+
+def _can_be_named(endpoint: Endpoint) -> bool:
+    """Say whether a rule can name this endpoint, so that the user could allow it."""
+    return not (str(endpoint).startswith("-") or is_localhost(endpoint.host))
+
+
+class _Folding:
+    """Says each thing once, and only so many."""
+
+    def __init__(self, say: Callable[[str], object]) -> None:
+        self._say = say
+        self._said: dict[_Topic, set[str]] = {}
+
+    def add(self, text: str, topic: _Topic = _CONNECTIONS) -> None:
+        said = self._said.setdefault(topic, set())
+        if text not in said and len(said) <= topic.most:
+            said.add(text)
+            self._say(text if len(said) <= topic.most else topic.more)
+
+
+class ConnectionObserver:
+    record: Callable[..., None] = staticmethod(lambda kind, **details: None)
+    """Takes an event of the sandbox."""
+    on_blocked: Callable[[str], None] = staticmethod(lambda subject: None)
+
+    def __init__(self, relay: Relay, journal: ConnectionLog, requests: AccessRequests) -> None:
+        self.policy = NetworkPolicy()
+        self.hold_seconds = 0.0
+        """How long a connection that is in no rule waits for the user."""
+        self.unruled: dict[Rule, None] = {}
+        """What would have allowed the latest hosts that were in no rule. The rules may have changed since."""
+        self._relay, self._journal, self._requests = relay, journal, requests
+        self._commands: list[_Folding] = []
+        self._warnings: list[str] = []
+        self._for_next_command: list[str] = []
+        self._warned_of: tuple[Settings, NetworkPlan] | None = None
+        self._in_notebook: tuple[tuple[Execution | None, float], _Folding] | None = None
+
+    @contextlib.contextmanager
+    def telling(self, say: Callable[[str], object]) -> Iterator[None]:
+        """For a command that is run from outside the notebook."""
+        self._commands.append(folding := _Folding(say))
+        while self._for_next_command:
+            folding.add(self._for_next_command.pop(0))
+        try:
+            yield
+        finally:
+            self._commands.remove(folding)
+
+    def tell(self, text: str, topic: _Topic = _CONNECTIONS) -> None:
+        text, cell = printable(text), self._relay.turn
+        for command in self._commands:
+            command.add(text, topic)
+        if cell or not self._commands:
+            period = cell, self._relay.last_used
+            if not self._in_notebook or self._in_notebook[0] != period:
+                self._in_notebook = period, _Folding(self._relay.notify)
+            self._in_notebook[1].add(text, topic)
+
+    def tell_of_file(self, text: str) -> None:
+        """Show a notice about a masked file. It does not count among those about connections."""
+        self.tell(text, _MASKED_FILES)
+
+    def warn_of_settings(self, running: Settings, rules: NetworkPlan) -> None:
+        """Tell the notebook, and the next command, of each setting that has newly been found to have no effect."""
+        if self._warned_of and self._warned_of[0] is running and self._warned_of[1] is rules:
+            return
+        self._warned_of = running, rules
+        warnings = rules.ineffective(running)
+        self._for_next_command = [text for text in warnings if text not in self._warnings]
+        self._warnings = warnings
+        for text in self._for_next_command:
+            self._relay.notify(text)
+
+    def ports_for(self, name: str) -> list[int]:
+        """Where a stand-in for this name is to listen. With none, the lookup is refused."""
+        ports = replace(self.policy, allow=[*self.policy.allow, *self._requests.tickets]).ports_for(name)
+        denial = None if ports else self.policy.check_name(Endpoint(name, 443))
+        if denial and not (denial.reason == "not_allowed" and self.hold_seconds):
+            self._remember(Endpoint(name, 443), denial)
+            self._count(name, None, "blocked", denial.reason)
+            ports_hint = " For a port other than 80 and 443, add :PORT." * (denial.reason == "not_allowed")
+            self.tell(f"Blocked: {denial.message.replace(f'{name}:443', name)}. {denial.hint}{ports_hint}")
+            return []
+        return sorted(ports or WEB_PORTS)
+
+    def file(self, entry: RuleEntry, reason: str, by: str) -> AccessRequest:
+        is_new = entry not in self._requests.waiting
+        request = self._requests.file(entry, reason)
+        if is_new:
+            self.record("requested", by=by, rule=str(entry), reason=reason)
+        return request
+
+    async def appeal(self, endpoint: Endpoint) -> bool:
+        if self._requests.use_ticket(endpoint):
+            return True
+        if not self.hold_seconds or not _can_be_named(endpoint):
+            return False
+        try:
+            request = self.file(rule := entry_for(endpoint), "", "guest")
+        except SandboxError:
+            return False
+        grant = self.policy.command("grant", rule)
+        what = "An upload" if self.policy.downloads_only(rule) else "A connection"
+        self.tell(
+            f"{what} to {endpoint} waits up to {self.hold_seconds:g} s for you. "
+            f"To allow it, run `{grant}` in a terminal."
+        )
+        try:
+            return await run_until(self._requests.hold(request, self.hold_seconds), channels.current.get().ended())
+        except Interrupted:  # a grant must not be spent on a client that has gone
+            raise ConnectionAbortedError from None
+
+    def refused(self, endpoint: Endpoint, why: Denial) -> None:
+        self._remember(endpoint, why)
+        self._count(format_host(endpoint.host), endpoint.port, "blocked", why.reason)
+        self.tell(f"Blocked: {why.message}. {why.hint}")
+
+    def failed(self, endpoint: Endpoint, why: str) -> None:
+        self._count(format_host(endpoint.host), endpoint.port, "failed", why)
+        self.tell(f"Allowed, but failed: {why}.")
+
+    def withheld(self, endpoint: Endpoint, secret: str, why: str) -> None:
+        self._count(format_host(endpoint.host), endpoint.port, "withheld", f"{secret}: {why}")
+        self.tell(f"{endpoint} was sent the placeholder of {secret} and not its value, because {why}.")
+
+    def opened(self, endpoint: Endpoint) -> None:
+        allowing = (rule for rule in self.policy.allow if rule.allows(endpoint))
+        rule = min(allowing, key=lambda rule: rule.preset is not None, default=None)
+        reason = "link" if is_peer_link(endpoint.host) else str(rule.preset or rule) if rule else "once"
+        self._count(format_host(endpoint.host), endpoint.port, "allowed", reason)
+
+    def tally(self, endpoint: Endpoint) -> TrafficCount:
+        return self._journal.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")
+
+    def _remember(self, endpoint: Endpoint, why: Denial) -> None:
+        if why.reason in GRANTABLE and _can_be_named(endpoint):
+            self.unruled[entry_for(endpoint)] = None
+            if len(self.unruled) > MAX_UNRULED:
+                del self.unruled[next(iter(self.unruled))]
+
+    def _count(self, host: str, port: int | None, decision: Decision, reason: str) -> None:
+        line = self._journal.line(self._relay.turn, host, port, decision)
+        line.count, line.reason = line.count + 1, printable(reason, 300)
+        if decision == "blocked" and reason in _LIMITS:
+            self.record("limit-exceeded", by="guest", **_LIMITS[reason], host=host, port=port)
+        elif decision == "blocked":
+            self.record("permission-violated", by="guest", reason=reason, host=host, port=port)
+            self.on_blocked(f"{host}:{port or 443}")

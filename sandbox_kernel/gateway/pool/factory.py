@@ -1,0 +1,167 @@
+"""Starting a spare box, and removing one that was not used."""
+
+import contextlib
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from ... import engines, planning
+from ...aio import to_thread_uncancellable
+from ...api.lifecycle import CreateSandbox
+from ...api.paths import RuntimePaths
+from ...egress.ca import CertificateAuthority
+from ...egress.vault import new_placeholder
+from ...errors import SandboxError
+from ...hostfs.removal import remove_tree
+from ...hostfs.settings_files import load_settings
+from ...planning import Plan
+from ...policy.rules import RuleOverrides
+from ...policy.settings import Profile, Settings
+from ...store.snapshots.store import SnapshotStore
+from ...store.store import Store
+from ...store.write_history import GuestWriteHistory
+from ..box.boot import Start
+from ..box.connection import AgentConnection
+from ..box.layers import LayerStore
+from ..box.orphans import delete_sandbox_state, own_folder
+from ..network.guest_config import GuestConfigSender, GuestNetworkConfig
+from ..sandbox.planner import folders_for, new_id
+from . import compatibility
+from .warm_box import DeferredAcceptor, WarmBox, release_volumes
+from .warm_kernel import WarmKernel, can_wait
+
+
+class CannotAttach(Exception):
+    """A box must be given its workspace as it starts."""
+
+
+class NotPoolable(Exception):
+    """No spare could serve such a request."""
+
+
+@dataclass(frozen=True)
+class WarmBoxFactory:
+    gateway: str
+    places: RuntimePaths
+    folder: Path
+    """The gateway's."""
+    store: Store
+    depot: SnapshotStore
+    agent: bytes
+
+    def settings(self, request: CreateSandbox) -> Settings:
+        """Blocks."""
+        return load_settings(request.caller, request.profile, request.overrides, GuestWriteHistory(self.store))[0]
+
+    async def make(self, request: CreateSandbox, profile: Profile, attaches: bool) -> WarmBox:
+        """On an error or on cancellation, nothing is left."""
+        if not compatibility.has_fresh_layer(profile) or not (attaches or _can_mount_early(request, profile)):
+            raise NotPoolable
+        id = new_id()
+        async with contextlib.AsyncExitStack() as undo:
+            undo.push_async_callback(self._remove, id)
+            # So that a sweep finds its folders.
+            await to_thread_uncancellable(self.store.add_sandbox, id, f"warm box {id}", str(os.getuid()), self.gateway)
+            storage = LayerStore(self.depot, own_folder(self.places, id), ("", id, ""), None)
+            plan = await to_thread_uncancellable(self._plan, id, request, storage, attaches)
+            undo.callback(plan.close)
+            spare = await self._boot(id, plan, storage, attaches, undo)
+            spare.mind_disk()
+            if can_wait(plan):
+                spare.kernel = await _kernel(spare.started.link, plan)
+            undo.pop_all()
+        return spare
+
+    async def discard(self, spare: WarmBox) -> None:
+        await spare.stop()
+        await release_volumes(spare.site, spare.plan)
+        await self._remove(spare.id)
+
+    def _plan(self, id: str, request: CreateSandbox, storage: LayerStore, attaches: bool) -> Plan:
+        overrides: dict[str, object] = request.overrides | ({"mounts": [], "volumes": {}} if attaches else {})
+        request = msgspec.structs.replace(
+            request, overrides=overrides, workspace=None if attaches else request.workspace
+        )
+        folders = folders_for(self.places, self.folder, id, None)
+        folders.runtime.mkdir()
+        plan = planning.make_plan(
+            request,
+            request.caller,
+            folders,
+            self.store,
+            None,
+            _refuse,
+            lambda profile, *given: storage.provide(request, None, replace(profile, caches=(), keep=False), *given),
+            with_secrets=False,
+        )
+        box = replace(plan.box, bind={**plan.box.bind, "home_links": {}, "is_spare": True})
+        if attaches:
+            mounts = tuple(mount for mount in box.spec.mounts if mount not in plan.mount_plan.mounts)
+            box = replace(box, spec=replace(box.spec, mounts=mounts), inodes={})
+        return replace(plan, box=box)
+
+    async def _boot(
+        self, id: str, plan: Plan, storage: LayerStore, attaches: bool, undo: contextlib.AsyncExitStack
+    ) -> WarmBox:
+        site = engines.BoxContext(self.gateway, f"{id}-0", self.folder, plan.engine_variables, plan.box.region, id)
+        engine = engines.attaching(plan.box.engine, plan.box.spec, site) if attaches else plan.box.engine
+        if not storage.layer:
+            raise NotPoolable
+        if engine is None:
+            raise CannotAttach
+        door, surroundings = DeferredAcceptor(), []
+        start = Start(
+            replace(plan, box=replace(plan.box, engine=engine)),
+            storage,
+            storage.layer,
+            site,
+            self.agent,
+            lambda _: None,
+        )
+        undo.push_async_callback(release_volumes, site, plan)
+        try:
+            started = await start.run(door, lambda: surroundings.extend(compatibility.surroundings(plan)))
+        except engines.EngineUnavailable:
+            raise CannotAttach if attaches else NotPoolable from None
+        undo.push_async_callback(started.link.stop)
+        if surroundings[0] != plan.network_stamps:  # the settings changed while it was being planned
+            surroundings.clear()
+        if attaches and not await to_thread_uncancellable(started.link.box.prepare_hot_mount):
+            raise CannotAttach
+        authority, delivery = await to_thread_uncancellable(CertificateAuthority), GuestConfigSender(started.link)
+        placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
+        await delivery.send(GuestNetworkConfig.of(plan.network, RuleOverrides(), plan.env, authority, placeholders))
+        await delivery.arrived()
+        return WarmBox(id, site, plan, started, door, surroundings, attaches, authority, placeholders, delivery)
+
+    async def _remove(self, id: str) -> None:
+        await to_thread_uncancellable(remove_tree, self.folder / id)
+        with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
+            await to_thread_uncancellable(delete_sandbox_state, self.places, self.store, self.depot, id)
+
+
+def _can_mount_early(request: CreateSandbox, profile: Profile) -> bool:
+    """A copy is made when its sandbox is, and a volume is claimed then. A folder that has gone is not made again."""
+    if profile.volumes or profile.caches:
+        return False
+    return not request.workspace or (profile.workspace not in ("copy", "review") and os.path.isdir(request.workspace))
+
+
+def _refuse(folder: str) -> None:
+    raise NotPoolable
+
+
+async def _kernel(link: AgentConnection, plan: Plan) -> WarmKernel | None:
+    """A box is worth having even without one."""
+    kernel = WarmKernel(link, plan)
+    try:
+        await kernel.start("alone")
+    except SandboxError:
+        kernel.close()
+        return None
+    except BaseException:
+        kernel.close()
+        raise
+    return kernel

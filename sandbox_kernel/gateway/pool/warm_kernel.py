@@ -1,0 +1,128 @@
+"""A kernel that has started, and waits for a folder and a notebook. `guest/kernel/warm_kernel.py` is its other half."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from ...egress.vault import PLACEHOLDER_PREFIX
+from ...errors import SandboxError
+from ...planning import Plan, python_kernel
+from ...policy.settings import Settings
+from ...text import printable
+from ...wire import records
+from ..box.connection import AgentConnection, PrestartMode
+from ..kernels.process import KernelProcess
+from ..kernels.result import ExecutionResult, execute_request
+from ..relay import Message
+
+_PATIENCE = 2
+_HARMLESS = "--HistoryManager.hist_file=:memory:"
+"""nbclient passes this. Our history is in memory anyway."""
+_LAUNCHER = "ipykernel_launcher"
+_LEAST_MEMORY, _LEAST_PROCESSES = 1 << 30, 256
+
+
+def can_wait(plan: Plan, arguments: Sequence[str] = ()) -> bool:
+    """Only plain ipykernel can. A wrapper, an option or `-m ipykernel` may act on the folder that it starts in."""
+    argv, usual = plan.kernel.argv, python_kernel().argv
+    if argv[0] != usual[0] or _LAUNCHER not in argv:
+        return False
+    at = argv.index(_LAUNCHER)
+    is_python_plain = re.fullmatch(r"(-X ?\S+ |-[A-Zu]+ )*-m", " ".join(argv[1:at]))
+    return bool(is_python_plain) and {*argv[at:], *arguments} <= {*usual, _HARMLESS}
+
+
+def is_affordable(link: AgentConnection, settings: Settings) -> bool:
+    """A spare kernel counts against its box's limits, so tight ones are left to the sandbox's own code."""
+    is_roomy = link.limits.memory >= _LEAST_MEMORY and link.limits.processes >= _LEAST_PROCESSES
+    return is_roomy and not any(quota.name in ("cpu", "memory_hours") for quota in settings.quota)
+
+
+class _Parked(msgspec.Struct):
+    memory: int
+    failures: dict[str, str]
+
+
+class WarmKernel:
+    def __init__(self, link: AgentConnection, plan: Plan, arguments: Sequence[str] = ()) -> None:
+        self.memory = 0
+        """By its own word."""
+        self.notices: list[str] = []
+        self._launch, self._arguments = KernelProcess(link, plan), arguments
+        self._made_of = _ingredients(link, plan, arguments)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._launch.link.alive and not self._launch.exited.done()
+
+    async def start(self, spare: PrestartMode) -> None:
+        """Raises SandboxError if it cannot, or may not. Close it then."""
+        launch, profile = self._launch, self._launch.plan.settings.profile
+        await launch.start(self._arguments, None, {}, spare)
+        said = await self._call(profile.start_timeout, "prepare", list(profile.preload))
+        try:
+            parked = msgspec.json.decode((said or "").rstrip().rpartition("\n")[2], type=_Parked)
+        except (msgspec.DecodeError, RecursionError):
+            raise SandboxError("kernel_failed", "A spare kernel did not get ready.", "Check `preload`.") from None
+        self.memory = min(max(parked.memory, 1), launch.link.limits.memory)
+        self.notices = [
+            f"`preload` in sandbox.toml names {name}, which cannot be imported ({printable(why, 200)})."
+            for name in profile.preload
+            if (why := parked.failures.get(name))
+        ]
+
+    async def is_current(self, link: AgentConnection, plan: Plan, arguments: Sequence[str]) -> bool:
+        return self.fits(link, plan, arguments) and await self._call(_PATIENCE, "check", plan.workspace.cwd) is not None
+
+    async def adopt(
+        self, link: AgentConnection, plan: Plan, arguments: Sequence[str], session: str | None
+    ) -> KernelProcess | None:
+        """With None, or on cancellation, it has been closed."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            if (
+                not self.fits(link, plan, arguments)
+                or await self._call(_PATIENCE, "adopt", plan.workspace.cwd, session) is None
+            ):
+                return None
+            undo.pop_all()
+        self._launch.plan = plan
+        return self._launch
+
+    def close(self) -> None:
+        self._launch.close()
+
+    def fits(self, link: AgentConnection, plan: Plan, arguments: Sequence[str]) -> bool:
+        return link is self._launch.link and self.is_alive and _ingredients(link, plan, arguments) == self._made_of
+
+    async def _call(self, patience: float, function: str, *arguments: object) -> str | None:
+        """Returns what it printed, or None if it failed."""
+        module = f"__import__('{records.PACKAGE}.guest.kernel.warm_kernel', fromlist='*')"
+        request, outcome = execute_request(f"{module}.{function}(*{arguments!a})", silent=True), ExecutionResult()
+
+        async def hear(channel: str, message: Message) -> None:
+            if message.parent.get("msg_id") == request.header["msg_id"]:
+                outcome.add(message)
+
+        kernel = self._launch.kernel
+        kernel.on_message = hear
+        self._launch.exited.add_done_callback(died := lambda _: outcome.fail("KernelDied", ""))
+        try:
+            async with asyncio.timeout(patience):
+                await kernel.send("shell", request)
+                await outcome.is_over.wait()
+        except TimeoutError:
+            return None
+        finally:
+            self._launch.exited.remove_done_callback(died)
+        return None if outcome.error else outcome.streams["stdout"].text()
+
+
+def _ingredients(link: AgentConnection, plan: Plan, arguments: Sequence[str]) -> object:
+    """Placeholders apart, which every kernel brings up to date before each cell."""
+    variables = {name: value for name, value in link.variables.items() if not value.startswith(PLACEHOLDER_PREFIX)}
+    given = [word for word in arguments if word != _HARMLESS]
+    return plan.kernel, plan.env, plan.path, plan.settings.profile.preload, variables, given

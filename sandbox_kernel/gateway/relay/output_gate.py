@@ -1,0 +1,194 @@
+"""What stands between a kernel's message and Jupyter: the budget, the output filter, and a new signature."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ...outputs import budget
+from ...outputs.budget import OutputBudget
+from ...outputs.context import FilterContext, OutputTooLarge
+from ...outputs.messages import OutputFilter
+from ...outputs.outbox import Outbox
+from ...outputs.redraws import RedrawTracker
+from ...outputs.renderer import Renderer
+from ...policy.browser import content_sources
+from ...policy.network import NetworkPolicy
+from .frontend import Frontend
+from .messages import Message, Signer
+from .truncation import TruncatedMessage
+
+_LARGE = 256 * 1024
+_COST_PER_BUFFER = 64
+_TICK = 0.5
+_NOT_OUTPUTS = ("status", "execute_input", "shutdown_reply", "debug_event")
+_UNSIGNED = Signer("")
+
+
+class OutputGate:
+    on_shown: Callable[[Message], None]
+    """Told of each output, and each `clear_output`, that has been sent to a cell itself."""
+    _frontend: Frontend
+
+    def __init__(self, notify: Callable[[str], None], notify_of_cut: Callable[[str], None]) -> None:
+        self._notify, self._notify_of_cut = notify, notify_of_cut
+        self._budget = OutputBudget(time.monotonic)
+        self._redraws = RedrawTracker()
+        self._outbox: Outbox[list[bytes]] = Outbox(self._budget, lambda: notify_of_cut(budget.NOTICE))
+        self._sending = asyncio.Lock()
+        """Keeps outputs in order while one of them is being filtered."""
+        self._has_waiting = asyncio.Event()
+        self._filter = OutputFilter()
+        self._renderer = Renderer()
+        self._made: set[bytes] = set()
+        # Its own, so that slow outputs cannot take the threads that other sandboxes need. One for each channel.
+        self._threads = ThreadPoolExecutor(4)
+        self._level = "strict"
+        self._sources: list[str] = []
+        self._is_locked = False
+
+    def connect(self, frontend: Frontend) -> None:
+        """Say where messages go. Call it before there is a kernel."""
+        self._frontend = frontend
+
+    def configure(self, level: str) -> None:
+        """For a kernel that is about to start."""
+        self._level = level
+        self._filter.forget_comms()
+        self._renderer.close()
+        self._renderer, self._made = Renderer(), set()
+
+    def follow(self, network: NetworkPolicy) -> None:
+        reach = content_sources(network), network.locked
+        if reach != (self._sources, self._is_locked):
+            self._made = set()  # or the guest could show a frame again, with the reach that it had
+        self._sources, self._is_locked = reach
+
+    def close(self) -> None:
+        self._renderer.close()
+        self._threads.shutdown(wait=False)
+
+    def note_request(self, message: Message) -> None:
+        self._budget.renew(None if message.type == "comm_msg" else message.header["msg_id"])
+        self._outbox.renew()
+        self._filter.note_request(message.type, message.content)
+
+    async def pass_on(self, channel: str, message: Message, is_behind: bool) -> bool:
+        """Send a kernel's message to Jupyter, made safe. Returns False if it was dropped for a flood or by the filter.
+
+        An output may wait in the outbox, and then counts as sent. `is_behind` is as for `Outbox.take`.
+        """
+        size = _size(message)
+        if channel == "iopub" and message.type not in _NOT_OUTPUTS:
+            request = message.parent.get("msg_id")
+            effect = self._redraws.read(message.type, request, message.content)
+            # It waits unparsed, since parsed JSON can be many times larger.
+            frames = message.frames(_UNSIGNED)
+            self._outbox.add(frames, message.type, str(request)[:200], size, effect)
+            await self._send_outputs(is_behind, (frames, message))
+            return True
+        if not self._budget.admits("status" if channel != "iopub" else message.type, size):
+            self._notify_of_cut(budget.NOTICE)
+            if not self._is_owed(channel, message):
+                return False
+        safe = await self._made_safe(channel, message)
+        if safe and (growth := _growth(message, safe)) and not self._budget.admits("", growth):
+            self._notify_of_cut(budget.NOTICE)
+            safe = _bare_reply(message, self._frontend.signer)
+        if safe:
+            self._frontend.send(channel, safe)
+        return bool(safe)
+
+    async def flush_before(self, channel: str, message: Message) -> None:
+        """Send the outputs that wait, if this message ends a request or asks for input."""
+        is_ending = message.is_idle if channel == "iopub" else message.type in ("execute_reply", "input_request")
+        if is_ending and (self._outbox or self._sending.locked()):
+            await self.flush(message.is_idle and self._budget.owes(message.parent.get("msg_id"), "last output"))
+
+    async def flush(self, is_last: bool = True) -> None:
+        """Send the outputs that wait."""
+        async with self._sending:
+            self._outbox.flush(is_last)
+        await self._send_outputs()
+
+    async def send_waiting_outputs(self) -> None:
+        """Run for ever, and send outputs that wait while the kernel publishes no others."""
+        while True:
+            await self._has_waiting.wait()
+            await asyncio.sleep(_TICK)
+            self._has_waiting.clear()
+            self._outbox.tick()
+            await self._send_outputs()
+
+    async def _send_outputs(self, is_behind: bool = False, parsed: tuple[list[bytes], Message] | None = None) -> None:
+        async with self._sending:
+            while entry := self._outbox.take(is_behind):
+                if parsed and parsed[0] is entry.item:
+                    message = parsed[1]
+                elif entry.size < _LARGE:
+                    await asyncio.sleep(0)
+                    message = Message.parse(entry.item, _UNSIGNED)
+                else:
+                    message = await asyncio.wrap_future(self._threads.submit(Message.parse, entry.item, _UNSIGNED))
+                if safe := await self._made_safe("iopub", message):
+                    self._outbox.charge(entry, _growth(message, safe))
+                    self._frontend.send("iopub", safe)
+                    if entry.group.is_in_cell:
+                        self.on_shown(message)
+        if self._outbox:
+            self._has_waiting.set()
+
+    async def _made_safe(self, channel: str, message: Message) -> list[bytes] | None:
+        """What to send in the message's place, or None. Slow work stays off the loop that all sandboxes share."""
+        notices: list[str] = []
+        signer = self._frontend.signer
+        context = FilterContext(self._level, self._sources, notices.append, self._renderer, self._made, self._is_locked)
+        is_quick = self._level == "trusted" or self._filter.is_quick(message.type, message.content)
+        if is_quick and _size(message) < _LARGE:
+            frames = self._rewrite(channel, message, signer, context)
+        else:
+            frames = await asyncio.wrap_future(self._threads.submit(self._rewrite, channel, message, signer, context))
+        for notice in dict.fromkeys(notices):
+            (self._notify_of_cut if notice == budget.NOTICE else self._notify)(notice)
+        return frames
+
+    def _is_owed(self, channel: str, message: Message) -> bool:
+        request = message.parent.get("msg_id")
+        if channel != "iopub":
+            return self._budget.owes(request, channel)
+        return message.is_idle and self._budget.owes(request, message.type)
+
+    def _rewrite(self, channel: str, message: Message, signer: Signer, context: FilterContext) -> list[bytes] | None:
+        if context.level == "trusted":
+            return message.frames(signer)
+        try:
+            content = self._filter.apply(channel, message.type, message.content, context)
+            return None if content is None else message.rewritten(content).frames(signer)
+        except RecursionError:
+            context.notify("An output was held back because it is nested too deeply.")
+        except OutputTooLarge:
+            context.notify(budget.NOTICE)
+        return _bare_reply(message, signer)
+
+
+def _size(message: Message) -> int:
+    frames = (*message.route, *message.parts, *message.buffers)
+    return sum(map(len, frames)) + _COST_PER_BUFFER * (len(message.route) + len(message.buffers))
+
+
+def _growth(message: Message, safe: list[bytes]) -> int:
+    """A frame's escaping, and the libraries put into it, can make a message much larger."""
+    growth = sum(map(len, safe)) - _size(message)
+    return growth if growth > budget.COST_PER_MESSAGE else 0
+
+
+def _bare_reply(message: Message, signer: Signer) -> list[bytes] | None:
+    """A client waits for ever for a reply that is dropped."""
+    if not message.type.endswith("_reply"):
+        return None
+    remains = TruncatedMessage()
+    remains.add(message.parts[3])
+    try:
+        return message.rewritten(remains.content(message.type)).frames(signer)
+    except RecursionError:  # in its headers, which no kernel's own reply has
+        return None

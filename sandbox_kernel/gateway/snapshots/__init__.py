@@ -1,0 +1,1 @@
+"""Snapshots, checkpoints, clones and volumes."""

@@ -1,0 +1,65 @@
+"""A sandbox that begins as a copy of another."""
+
+import secrets
+
+import msgspec
+
+from ...aio import to_thread_uncancellable
+from ...api import snapshots as s
+from ...api.lifecycle import Status
+from ...errors import SandboxError
+from ...policy.folders import LAYER
+from ...text import printable, quoted, some_of
+from ..call import Call, pair
+from ..lifecycle import create_ops
+from ..sandbox.sandbox import Sandbox
+from . import ops
+
+
+async def clone(call: Call, request: s.Clone) -> Status:
+    source, plan = call.sandbox, call.sandbox.planned
+    if call.principal.agent not in (None, source.identity.agent):
+        raise SandboxError("forbidden", "An agent may clone only the sandboxes that it created.", "Ask the user to.")
+    if request.same_folder and not plan.workspace.shared:
+        raise SandboxError("bad_request", "This sandbox's workspace is its own.", "Leave `same_folder` out.")
+    readable = {volume.target: f"{volume.name}:ro" for volume in plan.volumes if not volume.writable}
+    keys = {"keep": False, "snapshot": "", "volumes": readable}
+    create = msgspec.structs.replace(
+        source.planner.request,
+        caller=source.caller,
+        **{key: getattr(request, key) for key in ("name", "title", "lifetime")},
+        **dict.fromkeys(("kernel_id", "snapshot", "image")),
+        workspace=plan.workspace.cwd if request.same_folder else None,
+        overrides=source.planner.request.overrides
+        | keys
+        | ({"image": source.layer.image} if source.layer.image else {}),
+    )
+    await create_ops.check(call, create)
+    use = source.storage.use(f"clone {secrets.token_hex(4)}")
+
+    def prepare(new: Sandbox) -> None:
+        if not request.same_folder and any((folder := new.planner.folders.own_workspace).glob("*")):
+            message = f"An earlier sandbox named {quoted(new.identity.name)} has left a workspace."
+            raise SandboxError("name_taken", message, printable(f"Pick another name, or remove {folder}."))
+        new.storage.first = record
+        new.network.amendments = source.network.amendments
+        new.network.own_secrets = dict(source.network.own_secrets)
+        new.network.own_variables = dict(source.network.own_variables)
+        for volume in plan.volumes:
+            if volume.writable and volume.target != LAYER:
+                new.patrol.report(f"The volume {volume.name} takes one writer, so this clone does not have it.")
+        if (masked := [file.name for file in plan.mount_plan.masked.needed]) and not request.same_folder:
+            new.patrol.report(f"This clone does not have the files that hold credentials: {some_of(masked)}.")
+        for name, why in record.about.unsaved.items():
+            new.patrol.report(f"The variable {name} was not copied: {why}")
+
+    try:
+        record = await ops.take(call, None, use, request.variables, not request.same_folder)
+        status = await create_ops.start(call, create, prepare)
+    finally:
+        await to_thread_uncancellable(call.gateway.depot.release, use.sandbox, use.purpose)
+    call.record("sandbox-cloned", clone=status.id, name=status.name)
+    return status
+
+
+HANDLERS = [pair(s.CLONE, clone)]

@@ -1,0 +1,276 @@
+"""Saving, restoring, listing and deleting snapshots, and undoing cells."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from ...aio import to_thread_uncancellable
+from ...api import snapshots as s
+from ...errors import SandboxError, no_sandbox
+from ...hostfs.errors import translate_os_errors
+from ...hostfs.settings_files import load_settings
+from ...hostfs.transaction import Transaction
+from ...planning import Plan
+from ...policy import values
+from ...policy.access import Role, authorize
+from ...policy.schema import DEFAULT_PROFILE
+from ...store.snapshots.catalog import SnapshotRecord, StorageUse, find_snapshot
+from ...store.snapshots.store import SnapshotStore
+from ...store.snapshots.workspace import plan_restore
+from ...store.snapshots.workspace import restore as restore_files
+from ...text import printable, quoted, wellformed
+from ..box import compatibility
+from ..call import Call, argument, pair
+from ..files.client import GuestFiles
+from ..kernels import namespace
+from ..sandbox.replace import Replacement
+from ..sandbox.sandbox import Sandbox
+from . import save as saving
+from .checkpoints import Checkpoint
+
+_PATIENCE = 2
+_MOST_LEFT = 100
+_MOST_PREVIEWED = 5000
+
+
+async def save(call: Call, request: s.SaveSnapshot) -> s.Snapshot:
+    name = argument("snapshot's name", values.name, request.name)
+    record = await take(call, name, None, request.variables, request.workspace, request.dump)
+    call.record("snapshot-saved", snapshot=name, id=record.id, added=record.added)
+    return describe(record, [])
+
+
+async def take(
+    call: Call, name: str | None, use: StorageUse | None, with_variables: bool, workspace: bool, dump: str | None = None
+) -> SnapshotRecord:
+    sandbox = call.sandbox
+    link, plan = await sandbox.running(call.progress)
+    await to_thread_uncancellable(
+        sandbox.storage.depot.catalog.check_name, sandbox.storage.owner, plan.workspace.path, name
+    )
+
+    # Never in the notebook's kernel for a guest, whose own cell would wait for it.
+    notebook = sandbox.relay.kernel if plan.kernel.is_ipython and not call.principal.sandbox else None
+    run = namespace.in_turn(sandbox, link, plan, notebook, call.progress)
+    async with contextlib.AsyncExitStack() as stack:
+        if with_variables and not dump:
+            dump = await stack.enter_async_context(namespace.dumped(run, GuestFiles(link, plan)))
+        is_users, dump = call.principal.role is Role.USER, dump if with_variables else None
+        order = saving.SaveRequest(name, use, dump, workspace, None, is_users, sandbox.identity.agent)
+        return await sandbox.unless_destroyed(saving.save(sandbox, link, plan, order))
+
+
+async def restore(call: Call, request: s.RestoreSnapshot) -> s.RestoreResult:
+    plan = call.sandbox.planned
+    record = find_snapshot(await to_thread_uncancellable(visible, call), request.name, plan.workspace.path)
+    if request.workspace:
+        _check_workspace(call, record, plan)
+    elif request.dry_run or request.as_shown:
+        message = "`dry_run` and `as_shown` are about the workspace's files, which this restore would not change."
+        raise SandboxError("bad_request", message, "Add `workspace`, or leave them out.")
+    check_lock(call, record)
+
+    async def then(plan: Plan) -> None:
+        call.record("restored", snapshot=record.name, id=record.id, workspace=request.workspace)
+
+    change = _going_back(call, "restored", record, request.variables)
+    if request.dry_run:
+        return await _dry_run(call, record, plan)
+    change.workspace = request.workspace
+    change.as_shown = request.as_shown
+    change.then = then
+    is_pending = await call.replace_box(change)
+    return s.RestoreResult(
+        snapshot=describe(record, await to_thread_uncancellable(call.gateway.depot.catalog.uses)),
+        pending=is_pending,
+        saved=change.saved,
+        left=[printable(path) for path in change.left[:_MOST_LEFT]],
+    )
+
+
+async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.RestoreResult:
+    """List what restoring a snapshot's workspace would do to the files, and change nothing."""
+    blobs = call.sandbox.storage.depot.blobs
+    place = saving.place_of(plan)
+
+    def work() -> s.RestoreResult:
+        assert record.about.workspace
+        with translate_os_errors(), place.open() as tree:
+            found = plan_restore(blobs.manifest(record.about.workspace), place, tree)
+        paths: dict[str, list[str]] = {"deleted": [], "overwritten": [], "added": []}
+        for path, effect in found.effects().items():
+            paths[effect].append(printable(path))
+        preview = s.RestorePreview(
+            folder=wellformed(place.path),
+            counts={effect: len(listed) for effect, listed in paths.items()},
+            token=found.token(),
+            **{effect: listed[:_MOST_PREVIEWED] for effect, listed in paths.items()},
+        )
+        return s.RestoreResult(
+            snapshot=describe(record, call.gateway.depot.catalog.uses()),
+            pending=False,
+            left=[printable(path) for path in sorted(found.held)[:_MOST_LEFT]],
+            preview=preview,
+        )
+
+    await call.sandbox.twoway.sync()
+    async with call.reading():
+        return await to_thread_uncancellable(work)
+
+
+async def undo(call: Call, request: s.Undo) -> s.UndoResult:
+    checkpoints, point = call.sandbox.checkpoints, _checkpoint(call.sandbox, request)
+    assert point.record
+
+    async def then(plan: Plan) -> None:
+        call.record("restored", cell=point.turn.number)
+        await checkpoints.forget_from(point)
+        for note in await to_thread_uncancellable(checkpoints.put_files_back, point, plan):
+            call.sandbox.patrol.report(note)
+
+    change = _going_back(call, "put back", point.record, True)
+    change.then, change.undoes_since = then, point.record.about.created
+    return s.UndoResult(
+        cell=point.turn.number, pending=await call.replace_box(change), unsaved=point.record.about.unsaved
+    )
+
+
+async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
+    async with call.reading():
+        records = await to_thread_uncancellable(visible, call)
+    if request.of:
+        sandbox = call.gateway.find(request.of)
+        if sandbox and not authorize(call.principal, s.SNAPSHOT_LIST, sandbox.target):
+            records = [record for record in records if record.folder == sandbox.planned.workspace.path]
+        elif not (records := [record for record in records if record.about.source == request.of]):
+            raise no_sandbox(quoted(request.of))
+    uses = await to_thread_uncancellable(call.gateway.depot.catalog.uses)
+    is_users = call.principal.role is Role.USER
+    own = {box.identity.id for box in _usable(call)}
+    return s.Snapshots([describe(r, [use for use in uses if is_users or use.sandbox in own]) for r in records])
+
+
+async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
+    depot, caller = call.gateway.depot, call.addressed.caller if call.addressed else request.caller
+
+    def work() -> SnapshotRecord:
+        record = find_snapshot(visible(call), request.name, None)
+        named = load_settings(caller, DEFAULT_PROFILE, {}, call.gateway.marks)[0].snapshots if caller else {}
+        # Or a guest could put its own in the place of one that other folders' sandboxes start from.
+        if profile := named.get(record.id) or (_is_first(depot, record) and named.get(str(record.name))):
+            message = f"{record.label} is what the profile {profile} starts from."
+            raise SandboxError("in_use", message, "Take `snapshot` out of that profile in sandbox.toml first.")
+        depot.catalog.remove_name(record)
+        with contextlib.suppress(SandboxError):  # it has gone even so, and `prune` frees its space
+            depot.collect_garbage(_PATIENCE)
+        return record
+
+    async with call.reading():
+        return describe(await to_thread_uncancellable(work), [])
+
+
+async def fill_workspace(sandbox: Sandbox) -> None:
+    """For a new sandbox. Only a workspace that is its own, and empty, gets the snapshot's."""
+    plan, base, blobs = sandbox.planned, sandbox.layer.base, sandbox.storage.depot.blobs
+    if not (base and (digest := base.about.workspace)):
+        return
+    if plan.workspace.shared or os.listdir(plan.workspace.path):
+        sandbox.patrol.report(f"{base.label} has a workspace, which `snapshot restore --workspace` would put here.")
+        return
+
+    def work() -> None:
+        place = saving.place_of(plan)
+        with translate_os_errors(), place.open() as tree, Transaction(tree, plan.folders.places.state) as change:
+            restore_files(blobs, blobs.manifest(digest), place, change)
+
+    await to_thread_uncancellable(work)
+
+
+def visible(call: Call) -> list[SnapshotRecord]:
+    """Blocks. A guest has its workspace's. An agent has its sandboxes' workspaces', and any from its own."""
+    records, principal = call.gateway.depot.named(call.principal.owner), call.principal
+    if principal.role is Role.USER:
+        return records
+    folders = {box.plan.workspace.path for box in _usable(call) if box.plan}
+    if principal.agent and call.addressed:  # not from one of the user's workspaces into another sandbox
+        folders = {call.addressed.planned.workspace.path}
+    return [r for r in records if r.folder in folders or (principal.agent and r.agent == principal.agent)]
+
+
+def check_lock(call: Call, record: SnapshotRecord) -> None:
+    """It may hold what was opened only because the network had been given up."""
+    if record.about.locked and call.principal.role is not Role.USER and not call.sandbox.network.amendments.locked:
+        hint = "Run `net lock` first, or restore it in a terminal with `jupyter sandbox snapshot restore`."
+        raise SandboxError(
+            "forbidden", f"{record.label} was saved after `net lock`, and this sandbox is not locked.", hint
+        )
+
+
+def describe(record: SnapshotRecord, uses: Sequence[StorageUse]) -> s.Snapshot:
+    about = record.about
+    return s.Snapshot(
+        id=record.id,
+        name=record.name or "",
+        folder=wellformed(record.folder) or None,
+        **{key: getattr(about, key) for key in ("source", "created", "size", "files", "image", "python")},
+        added=record.added,
+        workspace=about.workspace is not None,
+        variables=about.variables,
+        unsaved=about.unsaved,
+        used_by=sorted({use.name for use in uses if use.thing == record.id}),
+    )
+
+
+def _usable(call: Call) -> list[Sandbox]:
+    boxes = list(call.gateway.sandboxes.values())
+    return [box for box in boxes if not authorize(call.principal, s.SNAPSHOT_LIST, box.target)]
+
+
+def _is_first(depot: SnapshotStore, record: SnapshotRecord) -> bool:
+    """Whether it is the first of its name, which a profile's name then meant."""
+    return next(other for other in depot.named(record.owner) if other.name == record.name).id == record.id
+
+
+def _going_back(call: Call, done: str, record: SnapshotRecord, with_variables: bool) -> Replacement:
+    compatibility.check_machine(record)
+    layer, image = call.sandbox.layer, call.sandbox.planned.settings.profile.image
+    derived_from = layer.base_image or layer.image
+    images = compatibility.image_for(record, image, derived_from, call.principal.role is Role.USER)
+    return Replacement(done, record, images, variables=with_variables and record.about.variables is not None)
+
+
+def _check_workspace(call: Call, record: SnapshotRecord, plan: Plan) -> None:
+    if call.principal.role is not Role.USER:
+        words = f"{call.sandbox.identity.name} {record.id} --workspace"
+        hint = f"Run `jupyter sandbox snapshot restore {words}` in a terminal."
+        raise SandboxError("forbidden", "Only you can restore the workspace.", hint)
+    if record.about.workspace is None:
+        raise SandboxError("bad_request", f"{record.label} was saved without its workspace.", "Leave `workspace` out.")
+    if plan.workspace.mode == "ro":
+        raise SandboxError(
+            "read_only", "This sandbox's workspace is read-only.", "Restore it in one that may write there."
+        )
+
+
+def _checkpoint(sandbox: Sandbox, request: s.Undo) -> Checkpoint:
+    if not sandbox.planned.settings.profile.checkpoints:
+        hint = "Set `checkpoints = 5` in sandbox.toml, and restart the kernel."
+        raise SandboxError("no_checkpoint", "This sandbox keeps no checkpoints.", hint)
+    points = sandbox.checkpoints.earlier()
+    wanted = points[: max(0, len(points) - request.steps + 1)]
+    if request.cell is not None:
+        wanted = [point for point in points if point.turn.number == request.cell]
+    if not (wanted and wanted[-1].record):
+        cells = ", ".join(str(point.turn.number) for point in points if point.record)
+        hint = f"There are ones from before the cells {cells}." if cells else "Each cell that runs makes one."
+        raise SandboxError("no_checkpoint", "There is no checkpoint from before that cell.", hint)
+    return wanted[-1]
+
+
+HANDLERS = [
+    pair(s.SNAPSHOT_SAVE, save),
+    pair(s.SNAPSHOT_RESTORE, restore),
+    pair(s.SNAPSHOT_LIST, list_all),
+    pair(s.SNAPSHOT_DELETE, delete),
+    pair(s.UNDO, undo),
+]

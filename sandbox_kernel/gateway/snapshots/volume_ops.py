@@ -1,0 +1,120 @@
+"""Creating, listing and deleting volumes, and freeing space."""
+
+import asyncio
+import os
+
+from ...aio import to_thread_uncancellable
+from ...api import messages as m
+from ...api import snapshots as s
+from ...errors import SandboxError
+from ...hostfs.disk_use import disk_use
+from ...hostfs.errors import translate_os_errors
+from ...hostfs.settings_files import load_settings
+from ...policy import values
+from ...policy.schema import DEFAULT_PROFILE
+from ...store.relocation import known_folders
+from ...store.snapshots.blobs import StorageAllowance
+from ...store.snapshots.catalog import VolumeRecord, find_snapshot
+from ...store.snapshots.manifest import size_of
+from ...store.snapshots.store import SnapshotStore
+from ...text import wellformed
+from ..box import storage_limits
+from ..call import Call, argument, pair
+from ..images.image_store import reclaim
+
+_PATIENCE = 30
+
+
+async def create(call: Call, request: s.CreateVolume) -> s.Volume:
+    depot, owner = call.gateway.depot, call.principal.owner
+    name = argument("volume's name", values.name, request.name)
+    capacity = argument("capacity", values.size(least=1 << 20), request.capacity)
+    space = await room_for(call, request.caller)
+
+    def work() -> s.Volume:
+        digest = None
+        if request.snapshot:
+            record = find_snapshot(depot.named(owner), request.snapshot, None)
+            if (digest := getattr(record.about, request.part)) is None:
+                raise SandboxError(
+                    "bad_request", f"{record.label} was saved without its workspace.", "Leave `part` out."
+                )
+            with translate_os_errors():
+                size = size_of(depot.blobs.manifest(digest))
+            if why := storage_limits.overfills(size, capacity) or (size > space.left and space.refusal):
+                raise why
+        depot.create_volume(owner, name, capacity, None, digest)
+        return _describe(depot, depot.volumes.find(owner, name))
+
+    return await to_thread_uncancellable(work)
+
+
+async def list_all(call: Call, request: m.Request) -> s.Volumes:
+    depot, owner = call.gateway.depot, call.principal.owner
+    return await asyncio.to_thread(
+        lambda: s.Volumes([_describe(depot, volume) for volume in depot.catalog.volumes("owner = ?", owner)])
+    )
+
+
+async def delete(call: Call, request: s.DeleteVolume) -> s.Volume:
+    depot = call.gateway.depot
+
+    def work() -> s.Volume:
+        last = _describe(depot, volume := depot.volumes.find(call.principal.owner, request.name))
+        depot.volumes.delete(volume)
+        depot.collect_garbage()
+        return last
+
+    return await to_thread_uncancellable(work)
+
+
+async def prune(call: Call, request: s.Prune) -> s.PruneResult:
+    depot = call.gateway.depot
+
+    def on_disk() -> int:
+        return sum(disk_use(str(top), (), 0)[0] for top in (depot.blobs.top, depot.volumes.top))
+
+    def without_a_folder() -> list[VolumeRecord]:
+        kept = depot.catalog.volumes("owner = ? AND kept_for NOT NULL", call.principal.owner)
+        return [volume for volume in kept if not os.path.lexists(str(volume.kept_for))]
+
+    def work() -> s.PruneResult:
+        before, used = on_disk(), {use.thing for use in depot.catalog.uses()}
+        for folder in {str(volume.kept_for) for volume in without_a_folder()}:
+            known_folders(call.gateway.places).search(folder, request.caller.home)
+        gone = [volume for volume in without_a_folder() if volume.place not in used]
+        for volume in gone:
+            depot.volumes.delete(volume)
+        if not depot.collect_garbage(_PATIENCE, thoroughly=True):
+            raise SandboxError("in_use", "A snapshot is being saved or read.", "Try again when that is over.")
+        images = reclaim(call.gateway, request.caller)
+        return s.PruneResult(max(0, before - (after := on_disk())), after, [volume.name for volume in gone], images)
+
+    return await to_thread_uncancellable(work)
+
+
+async def room_for(call: Call, caller: m.Caller) -> StorageAllowance:
+    settings, _ = await asyncio.to_thread(load_settings, caller, DEFAULT_PROFILE, {}, call.gateway.marks)
+    standings = await call.gateway.insight.standings(call.principal.owner, settings.quota)
+    return await to_thread_uncancellable(storage_limits.in_store, call.gateway.depot, standings)
+
+
+def _describe(depot: SnapshotStore, volume: VolumeRecord) -> s.Volume:
+    uses = depot.catalog.uses("thing = ?", volume.place)
+    return s.Volume(
+        name=volume.name,
+        capacity=volume.capacity,
+        used=depot.volumes.used(volume),
+        created=volume.created,
+        kept_for=volume.kept_for and wellformed(volume.kept_for),
+        writers=sorted({use.name for use in uses if use.writes}),
+        readers=sorted({use.name for use in uses if not use.writes}),
+    )
+
+
+HANDLERS = [
+    pair(s.VOLUME_CREATE, create),
+    pair(s.VOLUME_LIST, list_all),
+    pair(s.VOLUME_DELETE, delete),
+    pair(s.PRUNE, prune),
+]

@@ -1,1 +1,0 @@
-"""What a sandbox has saved, and what it starts from."""

@@ -1,0 +1,167 @@
+"""What the rest of the gateway tells this package. With no quota, nothing here makes a start wait."""
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ...aio import TaskSet
+from ...api.paths import RuntimePaths
+from ...api.telemetry import UsageAmounts
+from ...errors import SandboxError
+from ...planning import Plan
+from ...policy.access import Principal
+from ...policy.quotas import Quota, QuotaStatus
+from ...store import history_queries
+from ...store.history import NO_SANDBOX, History, SandboxRow
+from ...store.snapshots.store import SnapshotStore
+from ..box.connection import AgentConnection
+from . import quotas as enforcement
+from .metrics import MetricCounters
+from .recorder import EventRecorder, EventSource
+from .usage import INTERVAL, UsageAccount
+
+if TYPE_CHECKING:
+    from ..sandbox.sandbox import Sandbox
+
+_BATCH = 0.25
+_SAVE_EVERY = 5.0
+"""Where there is no quota and no event."""
+_WALK_EVERY = 30.0
+
+
+class Telemetry:
+    """One for each gateway."""
+
+    def __init__(self, places: RuntimePaths, depot: SnapshotStore) -> None:
+        self._depot = depot
+        self._history = History(places)
+        self.recorder = EventRecorder(self._history)
+        self.counts = MetricCounters()
+        self.accounts: dict[str, UsageAccount] = {}
+        """By id. One stays until its end has been written."""
+        self._workspaces = places.state / "workspaces"
+        self._tasks = TaskSet()
+        self._rounds: asyncio.Task[None] | None = None
+        self._batch: asyncio.Task[None] | None = None
+        self._kept, self._walked = 0, -math.inf
+        self._walking = asyncio.Lock()
+        self._rows: dict[str, SandboxRow] = {}
+        self._saved: dict[str, int] = {}
+        """Each sandbox's traffic, as it was last written."""
+
+    def record(self, sandbox: "Sandbox", kind: str, details: dict[str, object]) -> None:
+        """Does not wait."""
+        by = details.pop("by", None)
+        self._add(self.account(sandbox).source, kind, None if by is None else str(by), details)
+
+    def record_refusal(self, principal: Principal, sandbox: "Sandbox | None", message: str) -> None:
+        if sandbox:
+            sandbox.record("permission-violated", by=principal.label, reason="forbidden", message=message)
+        elif principal.agent:
+            details = {"reason": "forbidden", "message": message}
+            self._add(EventSource(NO_SANDBOX, principal.owner), "permission-violated", principal.agent, details)
+
+    def account(self, sandbox: "Sandbox") -> UsageAccount:
+        if (account := self.accounts.get(sandbox.identity.id)) is None:
+            account = UsageAccount(sandbox)
+            if sandbox.state != "destroyed":
+                self.accounts[sandbox.identity.id] = account
+        return account
+
+    async def admit(self, sandbox: "Sandbox", plan: Plan) -> None:
+        """Called before each box starts. Raises SandboxError if a quota is used up."""
+        account = self.account(sandbox)
+        standings = await self.standings(sandbox.identity.owner, plan.settings.quota)
+        for standing in standings:
+            # One that has run may again, since only so can its files be deleted.
+            if not standing.left and not (standing.quota.name == "storage" and account.gauge):
+                enforcement.report(account, standing)
+                raise standing.refusal()
+        enforcement.ration_egress(account, standings, self._saved.get(sandbox.identity.id, 0))
+
+    def watch(self, sandbox: "Sandbox", link: AgentConnection) -> None:
+        """Called once each box has started."""
+        gauge = self.account(sandbox).begin(link)
+
+        def record_end(_: object) -> None:
+            if (ending := link.ending) and ending is not link.sandbox_ending and not ending.was_asked_for:
+                sandbox.record("stopped", cause=ending.cause, message=ending.message)
+
+        link.tasks.spawn(gauge.run()).add_done_callback(record_end)
+        if self._rounds is None or self._rounds.done():
+            self._rounds = self._tasks.spawn(self._go_round())
+
+    async def finish(self, sandbox: "Sandbox") -> None:
+        """Called once, when the sandbox's last box has gone and its last event is in."""
+        if account := self.accounts.get(sandbox.identity.id):
+            account.ended = time.time()
+            self.recorder.tell_of_drops(account.source)
+            await self.save()
+
+    async def save(self) -> None:
+        """Write all that is known. A failure is left in `recorder.trouble`."""
+        await asyncio.shield(self._tasks.spawn(self._save()))
+
+    async def standings(self, owner: str, quotas: Sequence[Quota], fresh: bool = True) -> list[QuotaStatus]:
+        """Unless `fresh`, they are as last saved."""
+        if not quotas:
+            return []
+        if fresh:
+            await self.save()
+        if self.recorder.trouble:
+            raise self.recorder.trouble.with_traceback(None)
+        if any(quota.name == "storage" for quota in quotas):
+            async with self._walking:
+                if fresh or time.monotonic() - self._walked > _WALK_EVERY:
+                    self._kept = await asyncio.to_thread(
+                        lambda: history_queries.kept_bytes(self._history, self._workspaces) + self._depot.total_bytes()
+                    )
+                    self._walked = time.monotonic()
+        return await self.recorder.read(
+            lambda history: history_queries.quota_statuses(history, owner, quotas, self._kept)
+        )
+
+    def _add(self, source: EventSource, kind: str, by: str | None, details: Mapping[str, object]) -> None:
+        self.counts.add_event(kind, details)
+        self.recorder.add(source, kind, by, details)
+        if self._batch is None and kind != "created":  # that waits for a round, by when a kernel is up
+            self._batch = self._tasks.spawn(self._save_soon())
+
+    async def _save_soon(self) -> None:
+        await asyncio.sleep(_BATCH)
+        self._batch = None
+        await self._save()
+
+    async def _save(self) -> None:
+        for row in await self.recorder.write(self._changed_rows):
+            id = row.usage.id
+            self.counts.add_use(self._rows[id].usage if id in self._rows else UsageAmounts(), row.usage)
+            self._rows[id], self._saved[id] = row, row.usage.sent + row.usage.received
+            if row.usage.ended:
+                del self.accounts[id], self._rows[id], self._saved[id]
+
+    def _changed_rows(self) -> list[SandboxRow]:
+        return [row for id, account in self.accounts.items() if (row := account.row()) != self._rows.get(id)]
+
+    async def _go_round(self) -> None:
+        due = time.monotonic() + _SAVE_EVERY
+        while self.accounts:
+            await asyncio.sleep(INTERVAL)
+            # As the files now stand, so that a change to a quota needs no restart.
+            quotas = {a: a.sandbox.network.rules.settings.quota for a in self.accounts.values() if a.has_quota}
+            if any(quotas.values()) or self.recorder.has_events or time.monotonic() >= due:
+                due = time.monotonic() + _SAVE_EVERY
+                await self.save()
+            saved, known = dict(self._saved), dict[tuple[str, Sequence[Quota]], list[QuotaStatus]]()
+            for account, own in quotas.items():
+                try:
+                    if (key := (account.source.owner, own)) not in known:
+                        known[key] = await self.standings(*key, fresh=False)
+                except SandboxError as error:
+                    if gauge := account.running:
+                        gauge.link.end(f"its quotas cannot be checked ({error.message.rstrip('.')})")
+                    continue
+                enforcement.ration_egress(account, known[key], saved.get(account.source.sandbox, 0))
+                enforcement.enforce(account, known[key])

@@ -1,0 +1,138 @@
+"""What one sandbox has used over all its boxes, and when its limits acted."""
+
+import asyncio
+import math
+import time
+from typing import TYPE_CHECKING
+
+from ...api.telemetry import SandboxUsage
+from ...engines import Counters, Usage
+from ...store.history import SandboxRow
+from ..box.connection import AgentConnection
+from .recorder import EventSource
+
+if TYPE_CHECKING:
+    from ..sandbox.sandbox import Sandbox
+
+INTERVAL = 1.0
+_QUIET_SPACING = 0.25
+"""Between two readings of boxes that had done nothing when they were last read. They take turns."""
+_SHORTEST_SPAN = 0.2
+"""For a rate that is more than noise."""
+
+
+class BoxSampler:
+    """One box's readings."""
+
+    def __init__(self, sandbox: "Sandbox", link: AgentConnection) -> None:
+        self.link = link
+        self.began = time.monotonic()
+        self.reading: Usage | None = None
+        self.cpu_seconds = self.cpu_percent = self.memory_hours = 0.0
+        self.disk_mark = sandbox.patrol.disk.used
+        """What the sandbox held when the box began, or when there was last room in the storage quota."""
+        self._sandbox = sandbox
+        self._read_at = self.began
+        self._span = self.began, 0.0
+        self._last_cpu = 0.0, 0.0
+        self._counted = {"memory": 0, "processes": 0}
+        self._sampling: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        """As one of the link's tasks, so it is cancelled once the box has gone."""
+        try:
+            looked = 0.0
+            while True:
+                await asyncio.sleep(INTERVAL)
+                await self.link.pace.rest(looked, "gauges", _QUIET_SPACING)
+                looked = time.monotonic()
+                await self.sample()
+        finally:
+            self._add(self.link.box.last_usage)
+            self.notice(Counters())
+
+    async def sample(self, patience: float | None = None) -> None:
+        """Callers share one reading, which goes on if they stop waiting."""
+        if self.link.alive:
+            if self._sampling is None or self._sampling.done():
+                self._sampling = self.link.tasks.spawn(self._sample())
+            await asyncio.wait([self._sampling], timeout=patience)
+
+    def notice(self, counters: Counters) -> None:
+        own = self.link.box.counters()
+        counts = {
+            "memory": max(counters.memory_kills or 0, own.memory_kills or 0, self.link.memory_kills.count),
+            "processes": max(counters.process_refusals or 0, own.process_refusals or 0),
+        }
+        for limit, count in counts.items():
+            if count > self._counted[limit]:
+                value, times = getattr(self.link.limits, limit), count - self._counted[limit]
+                self._sandbox.record("limit-exceeded", limit=limit, value=value, times=times)
+                self._counted[limit] = count
+
+    async def _sample(self) -> None:
+        self._add(await asyncio.to_thread(self.link.box.usage))
+        self.notice(await self.link.counters())
+
+    def _add(self, reading: Usage | None) -> None:
+        if reading is None:
+            return
+        now = time.monotonic()
+        held = (reading.memory + (self.reading or reading).memory) / 2
+        self.memory_hours += held / (1 << 30) * (now - self._read_at) / 3600
+        # A sum of processes falls for good when one leaves with nothing waiting for it, and for one reading
+        # when one is waited for while they are being added up.
+        self.cpu_seconds += max(0.0, reading.cpu_seconds - max(self._last_cpu))
+        self._last_cpu = self._last_cpu[1], reading.cpu_seconds
+        self.reading, self._read_at = reading, now
+        self.link.pace.note(self.cpu_seconds)
+        if (span := now - self._span[0]) >= _SHORTEST_SPAN:
+            self.cpu_percent, self._span = 100 * (self.cpu_seconds - self._span[1]) / span, (now, self.cpu_seconds)
+
+
+class UsageAccount:
+    def __init__(self, sandbox: "Sandbox") -> None:
+        self.sandbox = sandbox
+        self.source = EventSource(sandbox.identity.id, sandbox.identity.owner, sandbox.network.gate.vault)
+        self.gauge: BoxSampler | None = None
+        self.ended: float | None = None
+        self._earlier_cpu = self._earlier_memory = 0.0
+
+    @property
+    def running(self) -> BoxSampler | None:
+        return self.gauge if self.gauge and self.gauge.link.alive else None
+
+    @property
+    def has_quota(self) -> bool:
+        """Or its box still has the ration of one."""
+        network = self.sandbox.network
+        return bool(self.gauge and (network.rules.settings.quota or network.gate.allowance < math.inf) and self.running)
+
+    def begin(self, link: AgentConnection) -> BoxSampler:
+        """Call it once the last box has gone."""
+        if self.gauge:
+            self._earlier_cpu += self.gauge.cpu_seconds
+            self._earlier_memory += self.gauge.memory_hours
+        self.gauge = BoxSampler(self.sandbox, link)
+        return self.gauge
+
+    def usage(self) -> SandboxUsage:
+        sandbox, gauge = self.sandbox, self.gauge
+        return SandboxUsage(
+            id=sandbox.identity.id,
+            name=sandbox.identity.name,
+            agent=sandbox.identity.agent,
+            created=sandbox.created,
+            ended=self.ended,
+            cpu_seconds=round(self._earlier_cpu + (gauge.cpu_seconds if gauge else 0), 3),
+            memory_hours=round(self._earlier_memory + (gauge.memory_hours if gauge else 0), 9),
+            sent=sandbox.network.gate.carried.sent,
+            received=sandbox.network.gate.carried.received,
+            storage=sandbox.patrol.disk.used,
+        )
+
+    def row(self) -> SandboxRow:
+        sandbox, identity = self.sandbox, self.sandbox.identity
+        folder = sandbox.plan.workspace.path if sandbox.plan else ""
+        shared = sorted(sandbox.shared_with)
+        return SandboxRow(self.usage(), identity.kernel_id, identity.owner, shared, folder, self.gauge is not None)
