@@ -1,6 +1,31 @@
-"""The seam between the gateway and an engine."""
+"""The seam between the gateway and an engine.
+
+An engine runs one command in a confined place, called a box, and gives the gateway a byte stream to that command.
+Kernels, files and the network all travel on this stream, so an engine knows nothing of them.
+
+A minimal engine is two classes:
+
+- an `Engine` with a `name` and `start`;
+- a `Box` with `engine`, `isolation` and `stop`, made from a reader of the command's stdout and a writer to its stdin.
+
+Every other member has a default that means "not supported" or "unknown". `tests/engines/` is the suite that a real
+engine must pass.
+
+The life of a box:
+
+- The gateway calls `Engine.start`, which runs `BoxSpec.command` and returns a `Box`.
+- It sends the guest agent through `Box.writer`, and waits for the agent's greeting from `Box.read`.
+- If the greeting comes, it calls `Box.started`. No untrusted code has run yet. If not, it calls `Box.stop` and then
+  `Box.explain_failure`.
+- It uses the stream and the optional methods until `Box.read` returns b"" or it has no more use for the box.
+- It calls `Box.stop`, exactly once.
+
+Coroutines run on the gateway's event loop and must not block it. Plain methods are called in a thread and may block,
+unless their docstring says otherwise.
+"""
 
 import asyncio
+import itertools
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,90 +44,102 @@ from ..wire.aio import Channel
 from .images import Images
 
 Progress = Callable[[str], object]
+"""A callback that shows the user one line about a slow start. Call it on the event loop."""
 RUN_FOLDER_SIZE = 16 << 20
 
 
 @dataclass(frozen=True)
 class Mount:
+    """A file or folder of the host (`source`) that appears in the box at `target`."""
+
     source: str
     target: str
     writable: bool = False
     owned: bool = False
-    """The user's own files, which the guest sees as its own."""
+    """True for the user's own files. The guest must appear to own them."""
     descriptor: int | None = field(default=None, compare=False)
-    """The source, held open. An engine that can, mounts this rather than whatever the path now names."""
+    """An open descriptor of the source. Prefer it to the path, which may name another file by now."""
     below: str | None = None
-    """For an overlay: the folder that shows wherever the source has nothing. `work`, beside the source, is empty."""
+    """The lower folder of an overlay, or None for a plain mount. An empty folder `work` lies beside `source`."""
 
 
 @dataclass(frozen=True)
 class Device:
+    """A device file of the host (`source`) that appears in the box at `target`."""
+
     source: str
     target: str
 
 
 @dataclass(frozen=True)
 class Volume:
-    """A folder that the engine keeps for the sandbox, from box to box. It begins empty, and as the guest's own."""
+    """A folder that the engine keeps for a sandbox from box to box. It starts empty and belongs to the guest."""
 
     name: str
-    """One volume may have several targets."""
+    """Unique within the sandbox. Several `Volume`s with the same name show one folder at several targets."""
     target: str
     writable: bool = True
 
 
 def volume_folders(volumes: Collection[Volume]) -> list[str]:
-    """Each volume's name, and below that the way to each mount point inside it, which an engine would make for root."""
-    found = {volume.name for volume in volumes}
-    for outer, inner in ((outer, inner) for outer in volumes for inner in volumes):
+    """List the folders to create for these volumes, as paths that start with a volume's name.
+
+    The list includes the folders that lead to a volume mounted inside another. If the container runtime created them,
+    they would belong to root.
+    """
+    folders = {volume.name for volume in volumes}
+    for outer, inner in itertools.product(volumes, repeat=2):
         if inner.target != outer.target and within(inner.target, outer.target):
-            way = (*between(outer.target, inner.target), inner.target)
-            found |= {f"{outer.name}/{posixpath.relpath(path, outer.target)}" for path in way}
-    return sorted(found)
+            paths = (*between(outer.target, inner.target), inner.target)
+            folders |= {f"{outer.name}/{posixpath.relpath(path, outer.target)}" for path in paths}
+    return sorted(folders)
 
 
 @dataclass(frozen=True)
 class Capabilities:
+    """What an engine can do in one region. Planning reads this to decide between mounts and volumes."""
+
     mount: bool = True
-    """Whether a box can be given this machine's files. If not, its spec has `volumes` and `etc`, and no `mounts`."""
+    """True if a box can mount the host's files. If False, its spec has `volumes` and `etc` in place of `mounts`."""
     place: str = ""
-    """Where its volumes are. Those of another place are other volumes, whatever their names."""
+    """Where the volumes are kept. Volumes in different places are different, even if their names are equal."""
     key_files: tuple[str, ...] = ()
-    """What gives control of the engine, and so must be out of every guest's reach."""
+    """Host files that give control of the engine. The gateway keeps them out of every guest's reach."""
     shared: tuple[str, ...] = ()
-    """Folders of this machine that it can mount even so. A spec with `volumes` may have `mounts` from inside them."""
+    """Host folders that can be mounted although `mount` is False."""
     memory: int | None = None
+    """The total memory of the machine, perhaps a virtual one, that runs the boxes. None if unknown."""
     cpus: int | None = None
-    """All that the machine has on which its boxes run, if that is known. It may be a virtual one."""
+    """The number of CPUs of that machine. None if unknown."""
     file_sharing: bool = False
-    """Whether a spec with `volumes` may have read-only `mounts` even so, as in a virtual machine on this one."""
+    """True if read-only mounts work although `mount` is False, as in a virtual machine on the host."""
 
 
 @dataclass(frozen=True)
 class Mask:
-    """An empty stand-in for a file or folder that a mount would otherwise show."""
+    """An empty, read-only file or folder that hides what a mount would show at `target`."""
 
     target: str
     is_folder: bool
     hidden: str = field(default="", compare=False)
-    """Its path on the host."""
+    """The host path of the hidden file or folder."""
 
 
 @dataclass(frozen=True)
 class Overmount:
-    """A mount to add to a running box, over what has taken the place of a protected or hidden file."""
+    """A mount to add to a running box, because a protected or hidden file was replaced on the host."""
 
     target: str
     inode: int
-    """What must be at the target."""
+    """The inode number that must be at `target`. The mount fails if another file is there."""
     how: Literal["read-only", "empty file", "empty folder", "stand-in"]
     source: str = ""
-    """For a stand-in: the host's file to show instead. It goes over any regular file, even another stand-in."""
+    """For "stand-in": the host file to show. It goes over any regular file, even an earlier stand-in."""
 
 
 @dataclass(frozen=True)
 class Counters:
-    """How often the limits have acted. None is unknown."""
+    """How often a box has hit its limits. None means unknown."""
 
     memory_kills: int | None = None
     process_refusals: int | None = None
@@ -110,19 +147,22 @@ class Counters:
 
 @dataclass(frozen=True)
 class Usage:
-    """Of one box, as the host sees it."""
+    """The resources that one box uses, as measured from outside it."""
 
     cpu_seconds: float
-    """Since it started."""
+    """The total since the box started."""
     memory: int
+    """In bytes, without the file cache."""
     processes: int | None
-    """None where the box has a kernel of its own, since the host then sees that kernel's threads."""
+    """Processes and threads. None if the box has its own kernel, since the host then sees that kernel's threads."""
     estimated: frozenset[str] = frozenset()
-    """Those of cpu, memory and processes that no control group counts."""
+    """Those of "cpu", "memory" and "processes" that no cgroup counts."""
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The most that a box may use: bytes of memory, CPUs, and processes including threads."""
+
     memory: int
     cpus: float
     processes: int
@@ -130,145 +170,168 @@ class Limits:
 
 @dataclass(frozen=True)
 class BoxSpec:
-    """All that the guest may see. A box has no network. Only a builder has a writable root, or privileges."""
+    """Everything that a box gets. The engine must show the guest nothing else.
+
+    Every box has a loopback interface and no other network. It has /proc, a minimal /dev, and empty, writable /tmp,
+    /dev/shm and `RUN_FOLDER`. Its root folder is read-only and it has no privileges, unless it is a `builder`.
+    """
 
     image: str | None
-    """None starts from an empty root, which the mounts and links fill from the host."""
+    """The image's name. None means an empty root, which `mounts` and `symlinks` fill from the host."""
     runtime: str | None
+    """The container runtime, such as gVisor's. None means the engine's default."""
     command: tuple[str, ...]
+    """The program and its arguments. It must become PID 1, with its stdin and stdout on the box's stream."""
     mounts: tuple[Mount, ...]
     masks: tuple[Mask, ...]
     symlinks: tuple[tuple[str, str], ...]
-    """Links in the root folder, as (path, what it points to)."""
+    """Symlinks to create in the root folder, as (path, destination)."""
     limits: Limits
     volumes: tuple[Volume, ...] = ()
     etc: Mapping[str, str] = field(default_factory=dict)
-    """Texts to take the place of these files in the image's /etc."""
+    """Files that replace those in the image's /etc, as text by file name."""
     builder: bool = False
-    """Whether it runs as root, and may change its root folder for `Images.keep`. It then has no mounts or volumes."""
+    """True to run as root with a writable root folder, for `Images.save_builder`. It has no mounts or volumes."""
     ids: tuple[int, int] | None = None
-    """The guest's user and group, where it has both volumes and mounts."""
+    """The guest's uid and gid, if the spec has both volumes and mounts."""
     devices: tuple[Device, ...] = ()
-    """This machine's GPUs. Their driver is among the mounts."""
+    """The host's GPUs. Their driver is among the mounts."""
     gpus: Gpus = field(default_factory=Gpus)
-    """Those for the engine to find, where it runs on another machine."""
+    """The GPUs for the engine to find, if it runs boxes on another machine."""
 
     def layout(self) -> list[Mount | Mask]:
-        """In the order to apply them: each after whatever it lies inside."""
+        """Return the mounts and masks in the order to apply them: each after the one that contains it."""
         return sorted((*self.mounts, *self.masks), key=lambda item: item.target.count("/"))
 
 
 @dataclass(frozen=True)
 class BoxContext:
-    """Where a box is being started, and for whom."""
+    """Where a box is started, and for which gateway and sandbox."""
 
     gateway: str
+    """The gateway's id. Label what you create with it, so that `Engine.sweep` can find it."""
     box: str
+    """The box's id, unique within the gateway. Empty in calls that concern no single box."""
     folder: Path
-    """The gateway's runtime folder. `Engine.sweep` gets it too, so notes for that can go here."""
+    """The gateway's private runtime folder. `Engine.sweep` gets it too, so notes for the sweep go here."""
     env: Mapping[str, str]
-    """The caller's values of `Engine.variables`."""
+    """The caller's values of `Engine.env_names`. Use these, and not the gateway's own environment."""
     region: Region = field(default_factory=Region)
     sandbox: str = ""
+    """The sandbox's id. Volumes belong to it."""
 
 
 class EngineUnavailable(SandboxError):
-    """The engine cannot run this box on this machine. Another might."""
+    """The engine cannot run this box here. With engine = "auto", the gateway tries the next engine."""
 
     def __init__(self, message: str, hint: str) -> None:
         super().__init__("engine_unavailable", message, hint)
 
 
 class Box(ABC):
-    """A started command and the stream to it."""
+    """A started command and the stream to it.
+
+    The attributes describe the box to the gateway. Set them before `started` returns.
+    """
 
     engine: str
+    """The `name` of the engine that started the box."""
     isolation: str
+    """A phrase for the user's status, such as "namespaces and seccomp, sharing the host's Linux kernel"."""
     handle: str = ""
-    """What its engine's `Images` know it by."""
+    """The name by which the engine's `Images` know this box."""
     enforced: frozenset[str] = frozenset()
-    """The fields of `Limits` that the kernel enforces. The rest are best effort."""
+    """The names of the `Limits` fields that the kernel enforces. The others are best effort."""
     process_rlimit: bool = False
-    """Whether the agent should cap processes by RLIMIT_NPROC, which here counts this box alone."""
+    """True if the guest agent should limit processes by RLIMIT_NPROC. Only safe if that counts this box alone."""
     dies_of_processes: bool = False
-    """Whether too many processes can end the whole box, with no word of why."""
+    """True if too many processes can end the whole box without any explanation."""
     has_interface: bool = False
-    """Whether the guest sees a network interface besides loopback. The engine has then proved that it leads nowhere."""
+    """True if the guest sees an interface besides loopback. The engine must have proved that it leads nowhere."""
     has_host_inodes: bool = True
-    """Whether the guest sees the host's device and inode numbers, by which its mounts can be checked."""
+    """True if the guest sees the host's device and inode numbers. The gateway checks the mounts by them."""
     has_pinned_mounts: bool = False
-    """Whether mounts were made from their descriptors, and so need no such check."""
+    """True if the mounts were made from their descriptors, and so need no such check."""
     has_new_volumes: bool = False
-    """Whether its volumes had to be made, if the engine can lose them by itself."""
+    """True if the volumes had to be created. Only an engine that can lose volumes needs to set this."""
     last_usage: Usage | None = None
-    """Read by `stop` before it ends anything, if that can be done at once."""
+    """The final reading. `stop` sets it before it ends anything, if a reading is quick to take."""
     ended_because: str | None = None
-    """Set before `read` returns b"", if the engine knows. It goes after "The sandbox stopped because"."""
+    """Why the box ended, to follow "The sandbox stopped because". If known, set it before `read` returns b""."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
         self.writer = writer
         self.stderr = TailBuffer()
+        """The end of the command's stderr, which explains a failed start. The engine should add to it."""
 
     async def read(self) -> bytes:
-        """The next bytes of the command's stdout, or b"" once it has gone."""
+        """Return the next bytes of the command's stdout, or b"" once the command has ended. This never raises."""
         try:
             return await self.reader.read(256 * 1024)
         except OSError:
             return b""
 
     async def started(self) -> None:  # noqa: B027
-        """Called once, when the command has shown that it runs."""
+        """Finish setting up, now that the guest agent has answered. If this raises, the gateway stops the box."""
 
-    def overmount(self, covers: Sequence[Overmount]) -> bool:
-        """Blocks. False if this box cannot take new mounts."""
+    def overmount(self, overmounts: Sequence[Overmount]) -> bool:
+        """Add these mounts to the running box. Return False if that fails or is not supported."""
         return False
 
     def prepare_hot_mount(self) -> bool:
-        """Blocks. Whether `attach` can work here."""
+        """Get ready for one call of `hot_mount`. Return False if it cannot work here."""
         return False
 
     def hot_mount(self, layout: Sequence[Mount | Mask]) -> bool:
-        """Blocks. Add these, in order, as if the box had started with them. Once only. If False, stop the box."""
+        """Add these mounts and masks in order, as if the box had started with them.
+
+        Each call needs a `prepare_hot_mount` before it. After a result of False the box is in an unknown state, and
+        must be stopped.
+        """
         return False
 
     def is_outdated(self) -> bool:
-        """Blocks. Whether its image's name has come to mean another image."""
+        """Return True if the image's name now refers to a newer image. The pool then discards the warm box."""
         return False
 
     def open_low_ports(self) -> bool:
-        """Blocks. Whether the guest may now listen below port 1024, as its name server must."""
+        """Let the guest listen on ports below 1024, as its DNS server must. Return True if it now can."""
         return True
 
     def deleted_bytes(self, devices: Sequence[int]) -> int:
-        """Blocks. The space on these devices that the box's deleted files still take, as far as can be seen."""
+        """Return the space on these devices that the box's deleted but open files take, as far as it can be seen."""
         return 0
 
     def written_bytes(self) -> int | None:
-        """Blocks. No less than what the box has written to files, or None if that cannot be seen."""
+        """Return an upper bound of the bytes that the box has written to files, or None if unknown."""
         return None
 
     def usage(self) -> Usage | None:
-        """Blocks. None once it has gone."""
+        """Measure the box. Return None if it has ended or cannot be measured."""
         return None
 
     def counters(self) -> Counters:
-        """Only what costs next to nothing to find out."""
+        """Return how often the box has hit its limits. This may be called on the event loop, so it must be quick."""
         return Counters()
 
-    @abstractmethod
     def explain_failure(self) -> SandboxError | None:
-        """Called after `stop` if the command never answered: the cause, if it lies with the engine."""
+        """Return why the command never answered, if the cause lies with the engine.
 
-    @abstractmethod
+        The gateway calls this on the event loop, after `stop`. With None, it shows the user `stderr`.
+        """
+        return None
+
     async def memory_kills(self) -> int:
-        """How many processes the memory limit has ended so far. Still answers after `stop`."""
+        """Return how many processes the memory limit has killed so far. This must still work after `stop`."""
+        return self.counters().memory_kills or 0
 
     @abstractmethod
     async def stop(self) -> None:
-        """End every process and free all that the box holds, whatever the guest does. Called once.
+        """End every process and free all that the box holds, whatever the guest does.
 
-        An engine's own record of the box may last until `Engine.finish`.
+        The gateway calls this once, even if the command has already ended. Close `writer` too. Volumes stay. Slow
+        cleanup, such as deleting a stopped container, may go on until `Engine.finish`.
         """
 
 
@@ -293,71 +356,92 @@ class RemoteBox(Box):
 
 
 class Engine(ABC):
-    name: ClassVar[str]
-    runs_images: ClassVar[bool] = False
-    """Whether it takes a named image and a runtime."""
-    is_automatic: ClassVar[bool] = True
-    """Whether "auto" may choose it. If not, only a profile or a region that names it does."""
-    may_make_images: ClassVar[bool] = True
-    """False if it is known without asking that `images` has none."""
-    supports_overlays: ClassVar[bool] = False
-    """Whether it may take a mount with a `below`. Only trying shows whether the disk and the kernel do."""
-    supports_hot_mount: ClassVar[bool] = False
-    """Whether a box may take its folders after it has started. `Box.prepare_hot_mount` says whether it does."""
-    env_names: ClassVar[tuple[str, ...]]
-    """The caller's variables that say where to find this engine."""
+    """A way to start boxes. The gateway has one instance of each engine, which serves all its sandboxes at once.
 
-    def is_present(self, variables: Mapping[str, str]) -> bool:
-        """Blocks, briefly. Whether there is anything here to try. It starts nothing and connects to nothing."""
+    The gateway calls `warm_up`, `finish`, both sweeps and both volume methods on every engine, including those that it
+    has never used. They must return quickly when there is nothing to do.
+    """
+
+    name: ClassVar[str]
+    """The value of `engine` in sandbox.toml that selects this engine."""
+    runs_images: ClassVar[bool] = False
+    """True if `BoxSpec.image` and `BoxSpec.runtime` may be set."""
+    is_automatic: ClassVar[bool] = True
+    """True if engine = "auto" may choose this engine. If False, a profile or a region must name it."""
+    may_make_images: ClassVar[bool] = True
+    """False if `images` always returns None. A build can then be refused without asking the engine."""
+    supports_overlays: ClassVar[bool] = False
+    """True if `Mount.below` may be set. `start` may still refuse, if the disk or the kernel has no overlays."""
+    supports_hot_mount: ClassVar[bool] = False
+    """True if a box may be able to take mounts after its start. `Box.prepare_hot_mount` says for certain."""
+    env_names: ClassVar[tuple[str, ...]] = ()
+    """The environment variables that say where the engine is. The caller's values arrive in `BoxContext.env`."""
+
+    def is_present(self, env: Mapping[str, str]) -> bool:
+        """Return True if the engine seems to be installed. This must start nothing and connect to nothing."""
         return False
 
     def warm_up(self) -> None:  # noqa: B027
-        """Blocks. Find out now what the first start would have to."""
+        """Do in advance, as the gateway starts, the work that would slow the first box. Errors are ignored."""
 
-    def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
-        """May block. The arguments are as in `BoxContext`."""
+    def capabilities(self, region: Region, env: Mapping[str, str], folder: Path) -> Capabilities:
+        """Return what the engine can do in this region. Planning calls this before it starts a named image.
+
+        `env` and `folder` are as in `BoxContext`. Raise EngineUnavailable if the engine cannot be reached.
+        """
         return Capabilities()
 
-    def images(self, site: BoxContext) -> Images | None:
-        """May block. None if it has no way to make any."""
+    def images(self, context: BoxContext) -> Images | None:
+        """Return the engine's image store for this region, or None if it cannot build images."""
         return None
 
-    def discard_volumes(self, site: BoxContext, volumes: Collection[str]) -> None:  # noqa: B027
-        """Blocks. Remove these of the sandbox's volumes. No box of it is running."""
+    def discard_volumes(self, context: BoxContext, volumes: Collection[str]) -> None:  # noqa: B027
+        """Remove these volumes of the sandbox. No running box uses them."""
 
     def finish(self) -> None:  # noqa: B027
-        """Blocks until it has tidied up after the boxes that have stopped."""
+        """Wait for the cleanup that `Box.stop` left running. The gateway calls this just before it exits."""
 
-    def release_volumes(self, site: BoxContext, spared: Collection[str]) -> list[str]:
-        """Blocks. The sandbox has ended: remove its volumes. Returns where the user finds those that were spared."""
+    def release_volumes(self, context: BoxContext, spared: Collection[str]) -> list[str]:
+        """Remove the volumes of a sandbox that has ended, except those named in `spared`.
+
+        Spared volumes hold work that did not reach the user. Return a phrase for each that says where to find it, and
+        leave them out of later sweeps.
+        """
         return []
 
     @abstractmethod
-    async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
-        """Start `spec.command`. On an error or on cancellation, leave nothing behind."""
+    async def start(self, spec: BoxSpec, context: BoxContext, progress: Progress) -> Box:
+        """Run `spec.command` in a new box, and return without waiting for its output.
+
+        Raise EngineUnavailable if this engine cannot run the spec here, or another SandboxError if no engine could.
+        Never start a box that is less confined than the spec. On an error or a cancellation, leave nothing behind. The
+        box must end by itself if the gateway dies.
+        """
 
     def sweep_boxes(self, gateway: str, folder: Path) -> None:  # noqa: B027
-        """Blocks. Of what a gateway left, remove the boxes and keep the volumes. It is that gateway, started again."""
+        """Remove the boxes of a gateway that has restarted under the same id, and keep its volumes."""
 
-    @abstractmethod
-    def sweep(self, gateway: str, folder: Path) -> None:
-        """Remove what a dead gateway left. It may block, and may run twice at once."""
+    def sweep(self, gateway: str, folder: Path) -> None:  # noqa: B027
+        """Remove all that a dead gateway left: boxes, volumes and notes. `folder` is that gateway's runtime folder.
 
-
-_SCRATCH = "/tmp"
+        Two gateways may sweep the same one at once. Raise EngineUnavailable to have the sweep repeated later.
+        """
 
 
 def writable_mount_parents(spec: BoxSpec) -> list[str]:
-    """Return the holder folders that must be made read-only, or what is written there would vanish.
+    """Return the writable folders that exist in the box only because a mount lies inside them.
 
-    These are the ones below /tmp. All others lie in the box's root, which is read-only already.
+    They must be made read-only, or files written there would vanish with the box. They are the ones below /tmp: all
+    others lie in the box's root, which is read-only already.
     """
     tops = outermost([*(mount.target for mount in spec.mounts), *(volume.target for volume in spec.volumes)])
-    return sorted({folder for top in tops for folder in between(_SCRATCH, top)})
+    return sorted({folder for top in tops for folder in between("/tmp", top)})
 
 
 class EngineRepairable(EngineUnavailable):
+    """An engine that is unavailable until some commands are run. `doctor --fix` offers to run them."""
+
     def __init__(self, message: str, hint: str, commands: Sequence[list[str]]) -> None:
         super().__init__(message, f"{hint} `jupyter sandbox doctor --fix` offers to do that." if commands else hint)
         self.commands = list(commands)
-        """For root to run, in order."""
+        """The commands, for root to run in this order."""

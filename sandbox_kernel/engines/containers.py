@@ -1,9 +1,10 @@
-GATEWAY_LABEL = "sandbox-kernel.gateway"
+"""What the engines that run containers have in common. A later gateway's sweep finds containers by the labels."""
 
+GATEWAY_LABEL = "sandbox-kernel.gateway"
 SANDBOX_LABEL = "sandbox-kernel.sandbox"
 
 NO_GPUS = "NVIDIA_VISIBLE_DEVICES", "void"
-"""Where NVIDIA's runtime is the default, an image that sets this variable to `all` would get every GPU."""
+"""An environment variable and its value. Without it, an image could ask NVIDIA's runtime for every GPU."""
 
 
 def is_gvisor(runtime: str) -> bool:

@@ -1,4 +1,4 @@
-"""The seam for making and keeping images, which only some engines have."""
+"""The seam for building and storing images. It is optional: see `Engine.images`."""
 
 import asyncio
 import tarfile
@@ -16,23 +16,25 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_LOOK_EVERY = 2
+_SIZE_CHECK_INTERVAL = 2
 
 OWN_IMAGE_PREFIX = "localhost/sandbox-kernel-"
-"""How the names that we choose begin. No registry has these."""
+"""The start of the names of images that we build. No registry has these names."""
 
 OnOutput = Callable[[bytes], Awaitable[None]]
 TarMembers = Callable[[], Iterator[bytes]]
-"""Those of a tar file, without its end. It is run in a thread, and maybe more than once."""
+"""A function that yields a tar file without its end marker. It runs in a thread, perhaps more than once."""
 
 
 @dataclass(frozen=True)
 class Image:
+    """An image that an engine has stored."""
+
     id: str
     names: tuple[str, ...] = ()
     size: int = 0
     config: Mapping[str, Any] = field(default_factory=dict)
-    """As the OCI specification has it."""
+    """The image's configuration, in the format of the OCI specification."""
 
     @property
     def labels(self) -> Mapping[str, str]:
@@ -49,109 +51,122 @@ class BuildStep:
 
     argv: Sequence[str]
     files: TarMembers
-    """For the run folder, and by their paths from there. They are not kept."""
+    """Files for `RUN_FOLDER`, with paths relative to it. They do not stay in the image."""
     network: "Box"
-    """It shares this box's loopback, and has no other network."""
-    names: Sequence["Mount"]
-    """That box's hosts and resolv.conf, if they are mounts."""
+    """The box whose loopback interface the step shares. The step has no other network."""
+    dns_files: Sequence["Mount"]
+    """That box's /etc/hosts and /etc/resolv.conf, if they are mounts."""
     runtime: str | None
     limits: "Limits"
-    room: int
-    """How much it may write."""
+    max_bytes: int
+    """The most that the step may write."""
 
 
 class ImageDrafts(ABC):
-    """Images with no name. All that no named one rests on is removed with this, or by `Engine.sweep`."""
+    """The unnamed, intermediate images of one build.
+
+    Drafts that no named image is based on are removed when `Images.drafts` exits, or by `Engine.sweep`.
+    """
 
     @abstractmethod
     async def apply_instructions(
         self, base: Image | None, lines: Sequence[str], arguments: Mapping[str, str], context: TarMembers | None
     ) -> Image:
-        """Carry out instructions of a Containerfile that run nothing. With no base, it begins empty."""
+        """Apply Containerfile instructions that run no code. With no base, start from an empty image."""
 
     @abstractmethod
     async def run(self, base: Image, step: BuildStep, on_output: OnOutput) -> Image | int:
-        """A number is the status with which it failed."""
+        """Run a step on top of `base`. Return the new draft, or the exit status if the step failed."""
 
     @abstractmethod
     async def save(
         self, base: Image, name: str, labels: Mapping[str, str], config: Mapping[str, Any], files: TarMembers | None
     ) -> Image:
-        """With these keys of its `config` changed, and these files added. The name moves at a stroke."""
+        """Store `base` under a name, with these labels, `config` keys and files added. The name moves atomically."""
 
 
 class Images(ABC):
-    """Those of one place. What is not a coroutine blocks."""
+    """The images of one engine in one place. Methods that are not coroutines block; call them in a thread."""
 
     engine: str
     place: str
+    """As `Capabilities.place`."""
     default_runtime: str
 
     @abstractmethod
-    def find(self, name: str) -> Image | None: ...
+    def find(self, name: str) -> Image | None:
+        """Return the image with this name or id, or None. This never pulls."""
 
     @abstractmethod
     def with_label(self, key: str, value: str) -> list[Image]:
-        """Those that have names."""
+        """Return the named images that have this label."""
 
     @abstractmethod
     def is_in_use(self, image: Image) -> bool:
-        """Whether any container has it, ours or not."""
+        """Return True if any container uses the image, even one that is not ours."""
 
     @abstractmethod
-    def tag(self, image: Image, name: str) -> None: ...
+    def tag(self, image: Image, name: str) -> None:
+        """Give the image one more name."""
 
     @abstractmethod
     def remove(self, name: str) -> bool:
-        """With its last name, the image goes. False if a container keeps it."""
+        """Remove a name, and the image with its last name. Return False if a container still uses the image."""
 
     @abstractmethod
     def shares_network(self, runtime: str | None) -> bool:
-        """Whether a step on that runtime really reaches its `network`. If not, it has none."""
+        """Return True if a step on this runtime can use `BuildStep.network`. If not, the step has no network."""
 
     @abstractmethod
     def image_of(self, box: "Box") -> Image:
-        """The one that a running box started from, whatever has its name by now."""
+        """Return the image that a running box started from, even if its name has moved to another since."""
 
     @abstractmethod
-    def scan(self, image: Image, looks: Callable[[Iterable[bytes]], bool]) -> bool:
-        """What `looks` makes of an archive of all its layers."""
+    def scan(self, image: Image, scanner: Callable[[Iterable[bytes]], bool]) -> bool:
+        """Pass the decompressed contents of all the image's layers to `scanner`, and return its result."""
 
     @abstractmethod
     def written_bytes(self, builder: "Box") -> int:
-        """What a builder box has added to its image so far."""
+        """Return how much a builder box has added to its image so far."""
 
     @abstractmethod
     def save_builder(self, builder: "Box", base: Image, name: str, labels: Mapping[str, str]) -> Image:
-        """Make an image of a running builder box."""
+        """Save the root folder of a running builder box as a named image."""
 
     @abstractmethod
     async def fetch(self, name: str, progress: "Progress") -> Image:
-        """If it is missing, the engine pulls it, by a network of its own that no rule of ours covers."""
+        """Return the image, and pull it if it is missing. A pull uses the engine's network, outside our rules."""
 
     @abstractmethod
-    def drafts(self) -> AbstractAsyncContextManager[ImageDrafts]: ...
+    def drafts(self) -> AbstractAsyncContextManager[ImageDrafts]:
+        """Open the drafts of one build."""
 
 
 def text_member(path: str, text: str) -> bytes:
-    member, data = tarfile.TarInfo(path.lstrip("/")), text.encode()
+    """Return a tar member that holds this text."""
+    member = tarfile.TarInfo(path.lstrip("/"))
+    data = text.encode()
     member.size = len(data)
     return member.tobuf() + data + bytes(-len(data) % tarfile.BLOCKSIZE)
 
 
-async def limit_writes(room: int, written: Callable[[], int], work: Awaitable[T]) -> T:
-    """End the work once it has written too much. No engine enforces that, so it is looked at now and then."""
-    working = asyncio.ensure_future(work)
+async def limit_writes(max_bytes: int, written: Callable[[], int], work: Awaitable[T]) -> T:
+    """Await `work`, but cancel it and raise SandboxError once `written()` exceeds `max_bytes`.
+
+    No engine can enforce such a limit, so `written` is polled in a thread.
+    """
+    task = asyncio.ensure_future(work)
     try:
         while True:
-            is_over = (await asyncio.wait([working], timeout=_LOOK_EVERY))[0]
-            if is_over and working.exception():
-                return working.result()
-            if await asyncio.to_thread(written) > room:
-                message = f"The image would grow by more than the {format_size(max(room, 0))} that it may."
+            await asyncio.wait([task], timeout=_SIZE_CHECK_INTERVAL)
+            is_done = task.done()
+            if is_done and task.exception():
+                return task.result()
+            if await asyncio.to_thread(written) > max_bytes:
+                message = f"The image would grow by more than the {format_size(max(max_bytes, 0))} that it may."
                 raise SandboxError("too_large", message, "Add less to it, or raise `disk` in sandbox.toml.")
-            if is_over:
-                return working.result()
+            if is_done:
+                return task.result()
     finally:
-        working.cancel()
-        await asyncio.gather(working, return_exceptions=True)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

@@ -184,7 +184,7 @@ def test_a_hung_manager_means_best_effort_and_leaves_nothing():
 @pytest.mark.parametrize(("flags", "offered"), [("--fork", "True"), ("--fork --pid", "False")])
 def test_a_manager_is_asked_only_if_it_shares_our_pids(flags, offered):
     code = "from sandbox_kernel.engines.linux.cgroups import Path, SystemdScope; "
-    code += "print(bool(SystemdScope.offered('x', Path('/'))))"
+    code += "print(bool(SystemdScope.find('x', Path('/'))))"
     assert shell(f"unshare {flags} /opt/venv/bin/python -c {shlex.quote(code)}").stdout.strip() == offered
 
 

@@ -1,0 +1,1 @@
+"""The engine `bubblewrap`: one bubblewrap process for each box, with no daemon."""

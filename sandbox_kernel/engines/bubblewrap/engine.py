@@ -1,8 +1,9 @@
-"""The embedded engine: one bubblewrap process for each box, and no daemon."""
+"""Starting and stopping bubblewrap boxes."""
 
 import asyncio
 import contextlib
 import json
+import logging
 import math
 import os
 import random
@@ -38,9 +39,11 @@ from ..linux.namespaces import BoxNamespaces, HotMounter
 from ..linux.usage import UsageMeter
 from .arguments import build_arguments
 from .diagnosis import find_container, hint_for_refusal, repair_commands
-from .program import INSTALL, Tools, file_holding, find_program, find_tools, spawn
+from .program import INSTALL_HINT, Installation, file_holding, find_program, inspect_installation, spawn
 
-_KILL_PATIENCE = 1.0
+log = logging.getLogger(__name__)
+
+_KILL_TIMEOUT = 1.0
 
 
 class Bubblewrap(Engine):
@@ -49,7 +52,7 @@ class Bubblewrap(Engine):
     supports_hot_mount = True
     env_names = ("PATH",)
 
-    async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
+    async def start(self, spec: BoxSpec, context: BoxContext, progress: Progress) -> Box:
         if spec.image or spec.runtime:
             raise EngineUnavailable(
                 "bubblewrap runs only the host image, and takes no runtime.",
@@ -57,16 +60,16 @@ class Bubblewrap(Engine):
             )
         if sys.platform != "linux":
             raise EngineUnavailable("bubblewrap runs only on Linux.", "Use Docker with a named image.")
-        tools = await asyncio.to_thread(find_tools, site.env.get("PATH", os.defpath))
-        if "--overlay" not in tools.options and any(mount.below for mount in spec.mounts):
+        installation = await asyncio.to_thread(inspect_installation, context.env.get("PATH", os.defpath))
+        if "--overlay" not in installation.options and any(mount.below for mount in spec.mounts):
             raise EngineUnavailable("This bubblewrap makes no overlays.", "Install bubblewrap 0.11 or newer.")
-        ours, theirs = socket.socketpair()
-        # With room for whole frames, fewer of them are copied to wait, or arrive in parts.
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, WINDOW)
-        with theirs:
-            box = _Box(*await asyncio.open_connection(sock=ours), site, spec)
+        gateway_end, box_end = socket.socketpair()
+        # With room for whole frames, fewer of them are buffered in Python or arrive in parts.
+        gateway_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, WINDOW)
+        with box_end:
+            box = _BubblewrapBox(*await asyncio.open_connection(sock=gateway_end), context, spec)
             try:
-                await box.launch(tools, theirs)
+                await box.launch(installation, box_end)
             except BaseException:
                 await asyncio.shield(box.stop())
                 raise
@@ -74,114 +77,120 @@ class Bubblewrap(Engine):
 
     def warm_up(self) -> None:
         if sys.platform == "linux":
-            find_tools(os.environ.get("PATH", os.defpath))
-            uid_mapping.foresee()
+            inspect_installation(os.environ.get("PATH", os.defpath))
+            uid_mapping.warm_up()
 
-    def is_present(self, variables: Mapping[str, str]) -> bool:
-        return sys.platform == "linux" and bool(find_program(variables.get("PATH", os.defpath)))
+    def is_present(self, env: Mapping[str, str]) -> bool:
+        return sys.platform == "linux" and bool(find_program(env.get("PATH", os.defpath)))
 
     def sweep(self, gateway: str, folder: Path) -> None:
         cgroups.sweep(folder)
 
 
-class _Box(Box):
+class _BubblewrapBox(Box):
     engine = Bubblewrap.name
     isolation = "namespaces and seccomp, sharing the host's Linux kernel"
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, site: BoxContext, spec: BoxSpec):
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, context: BoxContext, spec: BoxSpec):
         super().__init__(reader, writer)
-        self._spec, self._path = spec, site.env.get("PATH", os.defpath)
-        self._staging = uid_mapping.MountStaging(site)
-        self._name = f"sandbox-kernel-{site.gateway}-{site.box}"
-        self._cgroups = cgroups.Cgroups(self._name, site.folder)
+        self._spec = spec
+        self._path = context.env.get("PATH", os.defpath)
+        self._staging = uid_mapping.MountStaging(context)
+        self._name = f"sandbox-kernel-{context.gateway}-{context.box}"
+        self._cgroups = cgroups.Cgroups(self._name, context.folder)
         self._meter: UsageMeter | None = None
-        self._confining: asyncio.Task[int | None] | None = None
+        self._confine_task: asyncio.Task[int | None] | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._errors: asyncio.Task[None] | None = None
+        self._stderr_task: asyncio.Task[None] | None = None
         self._watchdog: MemoryWatchdog | None = None
-        self._inside: BoxNamespaces | None = None
-        self._first: BoxNamespaces | None = None
-        self._attacher: HotMounter | None = None
+        self._namespaces: BoxNamespaces | None = None
+        self._first_process: BoxNamespaces | None = None
+        self._hot_mounter: HotMounter | None = None
         self._has_low_ports = False
 
-    async def launch(self, tools: Tools, stream: socket.socket) -> None:
+    async def launch(self, installation: Installation, stream: socket.socket) -> None:
+        """Run bubblewrap with `stream` as the command's stdin and stdout. After an error, call `stop`."""
         spec = await to_thread_uncancellable(self._staging.stage, self._spec)
-        program, options, self._has_low_ports = tools.program, tools.options, tools.opens_low_ports
+        options = installation.options
+        self._has_low_ports = installation.opens_low_ports
         self.has_pinned_mounts = uid_mapping.is_real_root() or "--bind-fd" in options
         with contextlib.ExitStack() as stack:
             passed: list[int] = []
 
-            def lend(descriptor: int) -> int:
+            def pass_descriptor(descriptor: int) -> int:
                 stack.callback(os.close, descriptor)
                 passed.append(descriptor)
                 return descriptor
 
             # bubblewrap closes each descriptor as it uses it, so no two options may share one.
-            mounts = [
-                replace(mount, descriptor=lend(os.dup(mount.descriptor)))
-                if mount.descriptor is not None and "--bind-fd" in options
-                else mount
-                for mount in spec.mounts
-            ]
-            words = build_arguments(
+            mounts = []
+            for mount in spec.mounts:
+                if mount.descriptor is not None and "--bind-fd" in options:
+                    mount = replace(mount, descriptor=pass_descriptor(os.dup(mount.descriptor)))
+                mounts.append(mount)
+            args = build_arguments(
                 replace(spec, mounts=tuple(mounts)),
                 uid_mapping.guest_ids(),
                 options,
-                lend(file_holding(tools.call_filter)),
-                {mask.target: lend(file_holding(b"")) for mask in spec.masks if not mask.is_folder},
-                lend(file_holding(b"0")) if tools.opens_low_ports else None,
+                pass_descriptor(file_holding(installation.seccomp_filter)),
+                {mask.target: pass_descriptor(file_holding(b"")) for mask in spec.masks if not mask.is_folder},
+                pass_descriptor(file_holding(b"0")) if installation.opens_low_ports else None,
             )
-            ours, theirs = socket.socketpair()
-            self._confining = asyncio.create_task(self._confine_first_process(ours))
-            words += ["--info-fd", str(lend(theirs.detach()))]
-            listed = lend(file_holding(b"".join(os.fsencode(word) + b"\0" for word in words)))
-            self._process = spawn([program, "--args", str(listed), "--", *spec.command], stream.fileno(), passed)
-            self._errors = asyncio.create_task(self._collect_errors(self._process))
+            gateway_end, box_end = socket.socketpair()
+            self._confine_task = asyncio.create_task(self._confine_first_process(gateway_end))
+            args += ["--info-fd", str(pass_descriptor(box_end.detach()))]
+            args_file = pass_descriptor(file_holding(b"".join(os.fsencode(word) + b"\0" for word in args)))
+            command = [installation.program, "--args", str(args_file), "--", *spec.command]
+            self._process = spawn(command, stream.fileno(), passed)
+            log.debug("Started %s as process %d of %s", self._name, self._process.pid, installation.program)
+            self._stderr_task = asyncio.create_task(self._collect_stderr(self._process))
 
     async def started(self) -> None:
         await to_thread_uncancellable(self._staging.release)
-        first_pid = await self._confining if self._confining else None
-        if first_pid is None or self._first is None:
-            raise EngineUnavailable("bubblewrap did not say which process it started.", INSTALL)
-        self._inside = self._first
-        self._meter = UsageMeter(self._inside, self._name)
+        first_pid = await self._confine_task if self._confine_task else None
+        if first_pid is None or self._first_process is None:
+            raise EngineUnavailable("bubblewrap did not say which process it started.", INSTALL_HINT)
+        self._namespaces = self._first_process
+        self._meter = UsageMeter(self._namespaces, self._name)
         if "memory" not in self.enforced:
+            log.debug("No cgroup limits the memory of %s, so a watchdog does", self._name)
             self._watchdog = MemoryWatchdog(first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
 
     def explain_failure(self) -> SandboxError | None:
-        said = self.stderr.text(lines=2)
-        if "bwrap:" not in said or "execvp" in said:
+        stderr = self.stderr.text(lines=2)
+        if "bwrap:" not in stderr or "execvp" in stderr:
             return None
-        message = f"bubblewrap could not start a sandbox ({said})."
-        if "Unknown option" in said:
-            return EngineUnavailable(message, INSTALL)
-        if hint := hint_for_refusal(said, container := find_container()):
+        message = f"bubblewrap could not start a sandbox ({stderr})."
+        if "Unknown option" in stderr:
+            return EngineUnavailable(message, INSTALL_HINT)
+        container = find_container()
+        if hint := hint_for_refusal(stderr, container):
             return EngineRepairable(message, hint, repair_commands(self._path, [], bool(container)))
         return EngineUnavailable(message, "Check that you can read that path.")
 
-    def overmount(self, covers: Sequence[Overmount]) -> bool:
-        return self._inside is not None and self._inside.overmount(covers)
+    def overmount(self, overmounts: Sequence[Overmount]) -> bool:
+        return self._namespaces is not None and self._namespaces.overmount(overmounts)
 
     def prepare_hot_mount(self) -> bool:
-        self._attacher = HotMounter(self._inside) if self._inside else None
-        return self._attacher is not None and self._attacher.is_ready()
+        self._hot_mounter = HotMounter(self._namespaces) if self._namespaces else None
+        return self._hot_mounter is not None and self._hot_mounter.is_ready()
 
     def hot_mount(self, layout: Sequence[Mount | Mask]) -> bool:
-        attacher, self._attacher = self._attacher, None
-        if attacher is None:
+        mounter, self._hot_mounter = self._hot_mounter, None
+        if mounter is None:
             return False
-        with contextlib.closing(attacher):
-            self.has_pinned_mounts = attacher.hot_mount(layout)
+        with contextlib.closing(mounter):
+            self.has_pinned_mounts = mounter.hot_mount(layout)
         return self.has_pinned_mounts
 
     def open_low_ports(self) -> bool:
-        return self._has_low_ports or (self._inside is not None and self._inside.open_low_ports())
+        return self._has_low_ports or (self._namespaces is not None and self._namespaces.open_low_ports())
 
     def deleted_bytes(self, devices: Sequence[int]) -> int:
-        return self._inside.deleted_bytes(devices) if self._inside else 0
+        return self._namespaces.deleted_bytes(devices) if self._namespaces else 0
 
     def written_bytes(self) -> int | None:
-        return self._inside.written_bytes() if self._inside else None
+        return self._namespaces.written_bytes() if self._namespaces else None
 
     def usage(self) -> Usage | None:
         return meter.usage() if (meter := self._meter) else None
@@ -190,43 +199,42 @@ class _Box(Box):
         kills = self._watchdog.kills if self._watchdog else self._cgroups.memory_kills()
         return Counters(kills, self._cgroups.process_refusals())
 
-    async def memory_kills(self) -> int:
-        return self.counters().memory_kills or 0
-
     async def stop(self) -> None:
         if meter := self._meter:
             self.last_usage = await to_thread_uncancellable(meter.usage)
         self.writer.transport.abort()
-        self._inside = self._meter = None
+        self._namespaces = self._meter = None
         if self._watchdog:
             self._watchdog.stop()
-        if self._confining:
-            self._confining.cancel()
-            await asyncio.wait([self._confining])
+        if self._confine_task:
+            self._confine_task.cancel()
+            await asyncio.wait([self._confine_task])
         await to_thread_uncancellable(self._remove)
-        if self._errors:
-            await asyncio.wait([self._errors], timeout=5)
-            self._errors.cancel()
+        if self._stderr_task:
+            await asyncio.wait([self._stderr_task], timeout=5)
+            self._stderr_task.cancel()
 
     async def _confine_first_process(self, info: socket.socket) -> int | None:
-        """Joining a control group takes as long as the agent's start, so both happen at once.
+        """Read the first process's pid from bubblewrap, apply the limits to it, and return the pid.
 
-        `started` waits for this, and until then the agent is the box's only process.
+        Joining a cgroup takes as long as the guest agent's start, so the two run at once. That is safe: `started` waits
+        for this, and until then the agent is the box's only process.
         """
         with info:
             info.setblocking(False)
-            said = b""
-            # To the very end: hanging up sooner would kill bubblewrap with SIGPIPE.
-            while not said.endswith(b"}\n"):
+            data = b""
+            # Read to the end: closing the socket sooner would kill bubblewrap with SIGPIPE.
+            while not data.endswith(b"}\n"):
                 if not (more := await asyncio.get_running_loop().sock_recv(info, 4096)):
                     return None
-                said += more
-        pid = int(json.loads(said)["child-pid"])
-        self._first = BoxNamespaces(pid)
+                data += more
+        pid = int(json.loads(data)["child-pid"])
+        self._first_process = BoxNamespaces(pid)
         await to_thread_uncancellable(self._confine, pid)
         return pid
 
     def _confine(self, pid: int) -> None:
+        """Apply the limits by cgroups. For those that fail, fall back on an rlimit and on CPU affinity."""
         limits = self._spec.limits
         self._cgroups.confine(pid, limits)
         self.enforced = self._cgroups.enforced
@@ -239,20 +247,22 @@ class _Box(Box):
                 os.sched_setaffinity(pid, random.sample(cores, math.ceil(limits.cpus)))
 
     def _remove(self) -> None:
-        first, self._first = self._first, None
-        if first:  # while bubblewrap is there to wait for it. A container's first process may wait for no orphans.
-            first.kill(_KILL_PATIENCE)
+        first_process, self._first_process = self._first_process, None
+        if first_process:
+            # Kill it while bubblewrap is alive to reap it. In a container, PID 1 may not reap orphans.
+            first_process.kill(_KILL_TIMEOUT)
         if self._process:
-            # The group: until it has set the box up, bubblewrap's child does not die with it.
+            # Kill the whole group: until the box is set up, bubblewrap's child does not die with it.
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-        if self._attacher:
-            self._attacher.close()
+        if self._hot_mounter:
+            self._hot_mounter.close()
         self._staging.release()
         self._cgroups.remove()
+        log.debug("Stopped %s", self._name)
 
-    async def _collect_errors(self, process: subprocess.Popen[bytes]) -> None:
-        """Ends when the last process of the box has."""
+    async def _collect_stderr(self, process: subprocess.Popen[bytes]) -> None:
+        """Copy the box's stderr until its last process has ended."""
         reader = asyncio.StreamReader()
         transport, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(reader), process.stderr
@@ -260,4 +270,4 @@ class _Box(Box):
         with contextlib.closing(transport):
             while data := await reader.read(65536):
                 self.stderr.add(data)
-                await asyncio.sleep(0.001)
+                await asyncio.sleep(0.001)  # a guest that floods stderr must not stall the event loop

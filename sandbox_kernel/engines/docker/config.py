@@ -118,7 +118,7 @@ def box_container(
 
 def step_container(image: str, wanted: BuildStep, site: BoxContext, traits: DaemonInfo) -> dict[str, Any]:
     """What is set outside `HostConfig` would stay in the image, unless the commit sets it too."""
-    names = [_bind(mount.source, mount.target, writable=False) for mount in wanted.names]
+    names = [_bind(mount.source, mount.target, writable=False) for mount in wanted.dns_files]
     return {
         "Image": image,
         "Entrypoint": wanted.argv,

@@ -199,7 +199,7 @@ class _Drafts(ImageDrafts):
             reader, writer = await daemon.attach(name)
             try:
                 await to_thread_uncancellable(self._start, name)
-                await limit_writes(step.room, lambda: images.size_of(name), _pass_on(reader, on_output))
+                await limit_writes(step.max_bytes, lambda: images.size_of(name), _pass_on(reader, on_output))
             finally:
                 writer.transport.abort()
             if status := await asyncio.to_thread(self._wait, name):

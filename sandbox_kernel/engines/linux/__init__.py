@@ -1,0 +1,1 @@
+"""Linux mechanisms that the engines share: cgroups, seccomp, namespaces and mounts."""

@@ -1,10 +1,11 @@
 """Limits that the kernel enforces, for a box that is a plain process tree.
 
-Asking and knowing are kept apart: systemd accepts a limit whose controller it lacks, so a limit counts
-only if it can be read back from the group that the process is in.
+Asking for a limit does not prove that it holds: systemd accepts a limit whose controller it lacks. So a limit counts
+only if it can be read back from the cgroup that the process is in.
 """
 
 import contextlib
+import logging
 import os
 import shutil
 import socket
@@ -17,21 +18,26 @@ from pathlib import Path
 
 from ..base import Limits
 
+log = logging.getLogger(__name__)
+
 _SCOPE_TIMEOUT = 3.0
 _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
 
 
 class SystemdScope:
-    """A transient unit. It ends by itself once the box and the gateway have both let go, so it needs no sweeping."""
+    """A transient systemd unit that gives a box a cgroup. Where systemd runs, it owns the v2 tree.
+
+    The scope ends by itself once the box has ended and `release` is called or the gateway dies. It needs no sweep.
+    """
 
     def __init__(self, name: str, busctl: list[str]) -> None:
         self.unit = f"{name}.scope"
         self._busctl = busctl
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._keepalive_process: subprocess.Popen[bytes] | None = None
 
     @classmethod
-    def offered(cls, name: str, root: Path) -> "SystemdScope | None":
-        """None if this user has no manager to ask."""
+    def find(cls, name: str, root: Path) -> "SystemdScope | None":
+        """Return a scope that is not yet started, or None if this user has no systemd manager to ask."""
         if not (root / "run/systemd/system").is_dir():
             return None
         uid = os.geteuid()
@@ -42,13 +48,15 @@ class SystemdScope:
         return cls(name, [program, f"--address=unix:path={bus}"])
 
     def start(self, pid: int, limits: Limits, is_inside: Callable[[int], bool]) -> bool:
-        """Blocks for a few seconds at most. Whether the process is now in the scope."""
+        """Move a process into the scope, and return True if that worked. This blocks for a few seconds at most."""
         deadline = time.monotonic() + _SCOPE_TIMEOUT
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             # systemd removes an empty group at once, and with it the count that says why the box died.
             # This process keeps it until `release`, or until the gateway's end closes the pipe.
-            self._keeper = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env={})
-            pids = [pid, self._keeper.pid]
+            self._keepalive_process = subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env={}
+            )
+            pids = [pid, self._keepalive_process.pid]
             request = [self.unit, "fail", *_properties(pids, limits), "0"]
             self._call(deadline, "StartTransientUnit", "ssa(sv)a(sa(sv))", *request)
             # The reply only says that a job is queued. If that fails the unit is forgotten, and GetUnit fails.
@@ -62,18 +70,18 @@ class SystemdScope:
         return False
 
     def release(self) -> None:
-        if self._keeper:
-            with self._keeper as keeper:
-                keeper.kill()
+        if self._keepalive_process:
+            with self._keepalive_process as process:
+                process.kill()
 
-    def _call(self, deadline: float, *words: str) -> None:
-        command = [*self._busctl, "call", *_MANAGER, *words]
+    def _call(self, deadline: float, *arguments: str) -> None:
+        command = [*self._busctl, "call", *_MANAGER, *arguments]
         timeout = deadline - time.monotonic()
         subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env={}, timeout=timeout, check=True)
 
 
 def _properties(pids: list[int], limits: Limits) -> list[str]:
-    """An array in busctl's notation: its length, then each name with its type and value."""
+    """Return the scope's properties in busctl's notation: their count, then each name, type and value."""
     rows = [
         ("PIDs", "au", len(pids), *pids),
         ("MemoryMax", "t", limits.memory),
@@ -91,7 +99,10 @@ def _properties(pids: list[int], limits: Limits) -> list[str]:
 
 
 def _shares_our_pids(bus: Path) -> bool:
-    """A container may be lent its host's bus, and to that manager our pids would name other processes."""
+    """Return True if the bus is reachable and in our pid namespace.
+
+    A container may be given its host's bus. To that manager, our pids would name other processes.
+    """
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.setblocking(False)
@@ -106,23 +117,24 @@ LIMIT_FILES = (
     *("memory.max", "memory.swap.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"),
     *("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us", "pids.max"),
 )
-_LEAST_CPU = 0.001
-"""Kubernetes rounds to this."""
+_CPU_ROUNDING = 0.001
+"""Kubernetes rounds a CPU limit to this."""
 _PERIOD = 100_000
-_NOTE = "cgroup-"
+_NOTE_PREFIX = "cgroup-"
+"""Starts the name of a note that lists a box's cgroups, one on each line. A later gateway's sweep reads it."""
 CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
-_REMOVAL_PATIENCE = 5.0
+_REMOVAL_TIMEOUT = 5.0
 
 
 class Cgroups:
-    """One box's control groups: a systemd scope, or else groups below the gateway's own.
+    """One box's cgroups: a systemd scope, or else cgroups below the gateway's own.
 
-    Whatever this user may not create is left out of `enforced`.
+    A limit that this user may not set is left out of `enforced`. It is not an error.
     """
 
     def __init__(self, name: str, notes: Path, root: Path = Path("/")) -> None:
         self._name = name
-        self._note = notes / f"{_NOTE}{name}"
+        self._note = notes / f"{_NOTE_PREFIX}{name}"
         self._root = root
         self._tree = root / "sys/fs/cgroup"
         self._v2 = False
@@ -136,11 +148,11 @@ class Cgroups:
         return frozenset(self._folders)
 
     def confine(self, pid: int, limits: Limits) -> None:
-        """Blocks. The process must not have started any other yet."""
+        """Put a process under the limits. It must not have children yet. This blocks."""
         self._v2 = bool(_read(self._tree / "cgroup.controllers"))
-        self._scope = SystemdScope.offered(self._name, self._root) if self._v2 else None
+        self._scope = SystemdScope.find(self._name, self._root) if self._v2 else None
         if self._scope is None:
-            self._make_below_our_own(pid, limits)
+            self._create_child_groups(pid, limits)
         # There is no second attempt if this fails: a slow manager could yet move the process out of our group.
         elif self._scope.start(pid, limits, lambda member: self._box_group(member, "") is not None):
             self._scope_folder = self._box_group(pid, "")
@@ -148,29 +160,31 @@ class Cgroups:
             folder = self._box_group(pid, controller)
             if folder and limit in enforced_in(folder, limits):
                 self._folders[limit] = folder
+        kind = "systemd scope" if self._scope else "cgroup"
+        log.debug("The %s %s enforces these limits: %s", kind, self._name, sorted(self._folders))
 
     def memory_kills(self) -> int:
         return self._count("memory", "memory.events" if self._v2 else "memory.oom_control", "oom_kill")
 
     def process_refusals(self) -> int | None:
-        """How many new processes and threads have been refused. None if no control group limits them."""
+        """Return how many new processes and threads were refused, or None if no cgroup limits them."""
         return self._count("processes", "pids.events", "max") if "processes" in self._folders else None
 
     def remove(self) -> None:
-        """Blocks until the last process has left. The counts keep their last values."""
+        """Wait for the last process to leave, and remove the cgroups. The counters keep their last values."""
         self.memory_kills()
         self.process_refusals()
         if self._scope:
             self._scope.release()
         if self._scope_folder:
-            deadline = time.monotonic() + _REMOVAL_PATIENCE
+            deadline = time.monotonic() + _REMOVAL_TIMEOUT
             while "populated 1" in _read(self._scope_folder / "cgroup.events") and time.monotonic() < deadline:
                 time.sleep(0.005)
-        _remove_noted(self._note)
+        _remove_noted_groups(self._note)
 
-    def _make_below_our_own(self, pid: int, limits: Limits) -> None:
+    def _create_child_groups(self, pid: int, limits: Limits) -> None:
         groups: dict[Path, dict[str, object]] = {}
-        for controller, files in _settings(limits, self._v2).items():
+        for controller, files in _limit_files(limits, self._v2).items():
             own = self._group("self", controller)
             if own and (not self._v2 or controller in _read(own / "cgroup.subtree_control").split()):
                 groups.setdefault(own / self._name, {}).update(files)
@@ -186,7 +200,7 @@ class Cgroups:
                 (folder / "cgroup.procs").write_text(str(pid))
 
     def _group(self, process: int | str, controller: str) -> Path | None:
-        """In v2 one group has all controllers, and its line names none."""
+        """Return the folder of a process's cgroup for a controller. In v2, one cgroup has all controllers."""
         hierarchy = "" if self._v2 else controller
         for line in _read(self._root / f"proc/{process}/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
@@ -195,11 +209,12 @@ class Cgroups:
         return None
 
     def _box_group(self, pid: int, controller: str) -> Path | None:
-        """None unless the process is in a group made for this box: any other's limits and counts are shared."""
+        """Return the process's cgroup if it was made for this box. Any other has shared limits and counters."""
         folder = self._group(pid, controller)
         return folder if folder and folder.name == (self._scope.unit if self._scope else self._name) else None
 
     def _count(self, limit: str, file: str, key: str) -> int:
+        """Read a counter, or return its last value if the cgroup has gone."""
         with contextlib.suppress(KeyError):
             lines = _read(self._folders[limit] / file).splitlines()
             self._counts[limit] = int(dict(line.split() for line in lines)[key])
@@ -207,12 +222,13 @@ class Cgroups:
 
 
 def sweep(notes: Path) -> None:
-    for note in notes.glob(f"{_NOTE}*"):
-        _remove_noted(note)
+    """Remove the cgroups that a dead gateway noted in this folder."""
+    for note in notes.glob(f"{_NOTE_PREFIX}*"):
+        _remove_noted_groups(note)
 
 
-def _settings(limits: Limits, v2: bool) -> dict[str, dict[str, object]]:
-    """Each controller's files, in an order that the kernel accepts."""
+def _limit_files(limits: Limits, v2: bool) -> dict[str, dict[str, object]]:
+    """Return the files to write for each controller, in an order that the kernel accepts."""
     quota = int(limits.cpus * _PERIOD)
     if v2:
         return {
@@ -229,23 +245,23 @@ def _settings(limits: Limits, v2: bool) -> dict[str, dict[str, object]]:
 
 
 def enforced_in(group: Path, limits: Limits) -> frozenset[str]:
-    """Return the limits that this control group really holds its processes to."""
+    """Return the names of the limits that this cgroup really enforces."""
     return enforced_by({name: _read(group / name) for name in LIMIT_FILES}, limits)
 
 
 def enforced_by(files: Mapping[str, str], limits: Limits) -> frozenset[str]:
-    """Return the limits for which the texts of a group's `LIMIT_FILES`, of v1 or v2, are at least as strict."""
-    return frozenset(limit for limit in CONTROLLERS if _holds(defaultdict(str, files), limit, limits))
+    """Return the names of the limits that a cgroup enforces, given the text of its `LIMIT_FILES` (v1 or v2)."""
+    return frozenset(limit for limit in CONTROLLERS if _is_enforced(defaultdict(str, files), limit, limits))
 
 
-def _holds(files: Mapping[str, str], limit: str, limits: Limits) -> bool:
+def _is_enforced(files: Mapping[str, str], limit: str, limits: Limits) -> bool:
     try:
         if limit == "processes":
             return int(files["pids.max"]) <= limits.processes
         if limit == "cpus":
-            both = files["cpu.max"] or f"{files['cpu.cfs_quota_us']} {files['cpu.cfs_period_us']}"
-            quota, period = map(int, both.split())
-            return 0 < quota < (limits.cpus + _LEAST_CPU) * period
+            quota_and_period = files["cpu.max"] or f"{files['cpu.cfs_quota_us']} {files['cpu.cfs_period_us']}"
+            quota, period = map(int, quota_and_period.split())
+            return 0 < quota < (limits.cpus + _CPU_ROUNDING) * period
         if files["memory.max"]:
             return int(files["memory.max"]) + int(files["memory.swap.max"] or 0) <= limits.memory
         return int(files["memory.memsw.limit_in_bytes"] or files["memory.limit_in_bytes"]) <= limits.memory
@@ -260,8 +276,8 @@ def _read(file: Path) -> str:
         return ""
 
 
-def _remove_noted(note: Path) -> None:
-    deadline = time.monotonic() + _REMOVAL_PATIENCE
+def _remove_noted_groups(note: Path) -> None:
+    deadline = time.monotonic() + _REMOVAL_TIMEOUT
     with contextlib.suppress(FileNotFoundError):
         for folder in map(Path, note.read_text().splitlines()):
             while folder.exists() and time.monotonic() < deadline:

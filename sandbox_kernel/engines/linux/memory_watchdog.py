@@ -1,8 +1,9 @@
-"""A best-effort memory limit, for a box that has no control group. It runs on the host, out of the guest's reach."""
+"""A best-effort memory limit for a box that has no cgroup. It runs on the host, out of the guest's reach."""
 
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 import signal
 from collections.abc import Container, Sequence
@@ -12,14 +13,16 @@ from ...wire.records import RUN_FOLDER
 from ..poller import INTERVAL, POLLER, Watch
 from . import syscalls
 
-_MACHINE = "/proc/meminfo"
+log = logging.getLogger(__name__)
+
+_MEMINFO = "/proc/meminfo"
 
 
 class MemoryWatchdog:
-    """Kills the box's largest process whenever all of them, with the files held in memory, exceed the limit."""
+    """Kills the box's largest process whenever its processes and in-memory files together exceed the limit."""
 
     def __init__(self, first_pid: int, limit: int, memory_folders: Sequence[str]) -> None:
-        """Make it before any guest code runs: the box's own /proc is opened now, and kept."""
+        """Start watching. Call this before any guest code runs, since it opens the box's /proc and keeps it."""
         self.kills = 0
         self._limit = limit
         self._proc, *self._folders = (
@@ -34,25 +37,29 @@ class MemoryWatchdog:
     async def _watch(self) -> None:
         try:
             while True:
-                alarm = _growth_alarm(*await to_thread_uncancellable(lambda: (_in_use(_MACHINE), self._check())))
-                # Its growth is hidden if others free as much at that very moment, so the boxes also take turns.
+                watch = await to_thread_uncancellable(self._check_and_watch)
+                # The watch misses growth if others free as much at the same moment, so boxes are also checked in turn.
                 with POLLER.stagger("memory", INTERVAL) as seconds:
-                    await POLLER.wait([alarm], seconds=seconds)
+                    await POLLER.wait([watch], seconds=seconds)
         finally:
             for descriptor in (self._proc, *self._folders):
                 os.close(descriptor)
 
+    def _check_and_watch(self) -> Watch:
+        in_use = _machine_memory_in_use(_MEMINFO)  # read first, so that growth during the check triggers the watch
+        return _growth_watch(in_use, self._check())
+
     def _check(self) -> int:
-        """Kill a process if the box is over its limit. Return how much more it could have."""
+        """Kill a process if the box is over its limit. Return how many more bytes the box may use."""
         pids = [name for name in os.listdir(self._proc) if name.isdigit()]
         in_files = sum((usage.f_blocks - usage.f_bfree) * usage.f_frsize for usage in map(os.fstatvfs, self._folders))
         memfds = {pid: self._memfds(pid) for pid in pids}
         open_memfds = {inode: size for held in memfds.values() for inode, size in held.items()}
         for_processes = self._limit - in_files - sum(open_memfds.values())
-        # The first figures are quick, but count a page for each process that shares it, and again in its file.
+        # These figures are quick to read, but count a shared page once for each process and again in its file.
         used = {pid: 1024 * self._kibibytes(pid, "status", "RssAnon:", "RssShmem:") for pid in pids}
         if sum(used.values()) > for_processes:
-            used = {pid: self._exact(pid, open_memfds) or used[pid] for pid in pids}
+            used = {pid: self._exact_usage(pid, open_memfds) or used[pid] for pid in pids}
             if pids and sum(used.values()) > for_processes:
                 self._kill(max(pids, key=lambda pid: used[pid] + sum(memfds[pid].values())))
         return for_processes - sum(used.values())
@@ -64,27 +71,27 @@ class MemoryWatchdog:
             folder = os.open(f"{pid}/fd", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._proc)
             stack.callback(os.close, folder)
             for name in os.listdir(folder):
-                # By its link first: the status of a file on a network disk could hang.
+                # Read the symlink first, because stat on a file of a network disk could hang.
                 with contextlib.suppress(OSError):
                     if os.readlink(name, dir_fd=folder).startswith("/memfd:"):
-                        found = os.stat(name, dir_fd=folder)
-                        sizes[found.st_ino] = found.st_blocks * 512
+                        info = os.stat(name, dir_fd=folder)
+                        sizes[info.st_ino] = info.st_blocks * 512
         return sizes
 
-    def _exact(self, pid: str, open_memfds: Container[int]) -> int:
+    def _exact_usage(self, pid: str, open_memfds: Container[int]) -> int:
         """Return the process's share of the memory that no file accounts for, or 0 if that cannot be read.
 
-        That is its private memory, and what it maps of anonymous shared memory, System V's and closed memfds.
+        That is its private memory, and what it maps of anonymous shared memory, System V segments and closed memfds.
         """
         kibibytes = self._kibibytes(pid, "smaps_rollup", "Pss_Anon:")
         if kibibytes and self._kibibytes(pid, "status", "RssShmem:"):
             is_uncounted = False
-            for words in map(str.split, self._lines(pid, "smaps")):
-                if not words[0].endswith(":"):  # a mapping: its addresses, rights, offset, device, inode and name
-                    is_shared = words[1].endswith("s") and words[3] == _shared_memory_device()
-                    is_uncounted = is_shared and not (words[5].startswith("/memfd:") and int(words[4]) in open_memfds)
-                elif is_uncounted and words[0] == "Pss:":
-                    kibibytes += int(words[1])
+            for fields in map(str.split, self._lines(pid, "smaps")):
+                if not fields[0].endswith(":"):  # a mapping: its addresses, rights, offset, device, inode and name
+                    is_shared = fields[1].endswith("s") and fields[3] == _shared_memory_device()
+                    is_uncounted = is_shared and not (fields[5].startswith("/memfd:") and int(fields[4]) in open_memfds)
+                elif is_uncounted and fields[0] == "Pss:":
+                    kibibytes += int(fields[1])
         return 1024 * kibibytes
 
     def _kibibytes(self, pid: str, file: str, *keys: str) -> int:
@@ -103,6 +110,7 @@ class MemoryWatchdog:
             process = os.open(pid, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._proc)
             try:
                 self.kills += 1
+                log.debug("Killing process %s of a box that is over its memory limit of %d bytes", pid, self._limit)
                 syscalls.send_signal(process, signal.SIGKILL)
             finally:
                 os.close(process)
@@ -116,19 +124,19 @@ def _shared_memory_device() -> str:
     return f"{os.major(device):02x}:{os.minor(device):02x}"
 
 
-def _growth_alarm(in_use: int, room: int) -> Watch:
-    """It rings once the whole machine's use has risen from its lowest by half the room that the box has."""
+def _growth_watch(in_use: int, headroom: int) -> Watch:
+    """Return a watch for a rise of the whole machine's memory, from its lowest, by half the box's headroom."""
 
-    def rings(now: int) -> bool:
+    def triggered(now: int) -> bool:
         nonlocal in_use
         in_use = min(in_use, now)
-        return not now or now - in_use >= room / 2
+        return not now or now - in_use >= headroom / 2
 
-    return Watch((_in_use, _MACHINE), rings)
+    return Watch((_machine_memory_in_use, _MEMINFO), triggered)
 
 
-def _in_use(path: str) -> int:
-    """Of the kinds of memory that the watchdog counts. 0 if that cannot be read."""
+def _machine_memory_in_use(path: str) -> int:
+    """Return the machine's use of the kinds of memory that the watchdog counts, or 0 if unreadable."""
     try:
         with open(path) as lines:
             return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("AnonPages:", "Shmem:")))
@@ -137,3 +145,4 @@ def _in_use(path: str) -> int:
 
 
 MEMORY_FOLDERS = ("/tmp", "/dev/shm", RUN_FOLDER)
+"""A box's tmpfs folders. Files in them count as memory."""

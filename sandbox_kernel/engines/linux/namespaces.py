@@ -1,7 +1,8 @@
-"""Reaching into a running box from the host. That takes root, or a box in a user namespace of ours."""
+"""Access to a running box from the host. This needs root, or a box in a user namespace that we own."""
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import socket
@@ -18,15 +19,22 @@ from ...policy.folders import outermost
 from ..base import Mask, Mount, Overmount, Usage
 from . import syscalls, uid_mapping
 
-_MOUNTER = Path(__file__).with_name("mount_helper.py").read_text()
-_LOW_PORTS = Path(__file__).with_name("low_ports_helper.py").read_text()
+log = logging.getLogger(__name__)
+
+_HELPER_TIMEOUT = 10
+# Read at import, so that an upgrade cannot give a running gateway the scripts of another version.
+_MOUNT_HELPER = Path(__file__).with_name("mount_helper.py").read_text()
+_LOW_PORTS_HELPER = Path(__file__).with_name("low_ports_helper.py").read_text()
 
 
 class BoxNamespaces:
-    """Its methods block. If the process cannot be reached, they find nothing and do nothing."""
+    """A box's processes, mounts and network, reached through its first process. Its methods block.
+
+    If that process cannot be reached, they find nothing and do nothing.
+    """
 
     def __init__(self, first_pid: int) -> None:
-        # Unlike its number, this can never come to mean another process.
+        # Unlike a pid, this descriptor can never refer to another process.
         self._process = -1
         with contextlib.suppress(OSError):
             self._process = os.open(f"/proc/{first_pid}", os.O_RDONLY | os.O_DIRECTORY)
@@ -35,50 +43,55 @@ class BoxNamespaces:
         return any(name in path for _, path in self.groups())
 
     def groups(self) -> list[list[str]]:
-        """The controllers and the path of each control group that it is in."""
+        """Return the controllers and the path of each cgroup that the first process is in."""
         return [line.split(":", 2)[1:] for line in self._read("cgroup").splitlines()]
 
     def usage(self) -> Usage | None:
-        """The sum of its processes. The time of one that ended with nothing waiting for it is missed."""
+        """Add up the usage of the box's processes. This misses the CPU time of one that was never waited for."""
         ticks = pages = threads = 0
-        for pid in filter(str.isdigit, self._list("root/proc")):
-            # proc_pid_stat(5), from the third field on: the name before that may hold anything.
-            stat = self._read(f"root/proc/{pid}/stat").rpartition(")")[2].split()
+        for pid in self._pids():
+            # proc_pid_stat(5), from the third field on. The process name before that may contain any character.
+            fields = self._read(f"root/proc/{pid}/stat").rpartition(")")[2].split()
             sizes = self._read(f"root/proc/{pid}/statm").split()
-            if stat and sizes:
-                ticks, threads = ticks + sum(map(int, stat[11:15])), threads + int(stat[17])
-                pages += int(sizes[1]) - int(sizes[2])
-        seconds, memory = ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")
-        return Usage(seconds, memory, threads) if threads else None
+            if fields and sizes:
+                ticks += sum(map(int, fields[11:15]))
+                threads += int(fields[17])
+                pages += int(sizes[1]) - int(sizes[2])  # resident, less shared
+        if not threads:
+            return None
+        return Usage(ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"), threads)
 
-    def overmount(self, covers: Sequence[Overmount]) -> bool:
-        plan = json.dumps([(cover.target, cover.inode, cover.how, cover.source) for cover in covers])
-        return self._run_helper(_MOUNTER, "mnt", "cover", plan)
+    def overmount(self, overmounts: Sequence[Overmount]) -> bool:
+        """As `Box.overmount`."""
+        plan = json.dumps([(item.target, item.inode, item.how, item.source) for item in overmounts])
+        return self._run_helper(_MOUNT_HELPER, "mnt", "overmount", plan)
 
-    def start_attaching(self, stream: int) -> subprocess.Popen[bytes] | None:
+    def start_hot_mount_helper(self, stream: int) -> subprocess.Popen[bytes] | None:
+        """Start the helper for `HotMounter`, with this socket as its stdin. Return None on failure."""
         with contextlib.suppress(OSError), open(self._open("ns/mnt")) as namespace:
-            command, passed = _helper(_MOUNTER, namespace.fileno(), "attach"), [namespace.fileno()]
+            command = _helper_command(_MOUNT_HELPER, namespace.fileno(), "hot-mount")
+            passed = [namespace.fileno()]
             return subprocess.Popen(command, stdin=stream, stderr=subprocess.DEVNULL, pass_fds=passed, env={})
         return None
 
     def open_low_ports(self) -> bool:
-        return self._run_helper(_LOW_PORTS, "net")
+        return self._run_helper(_LOW_PORTS_HELPER, "net")
 
     def deleted_bytes(self, devices: Sequence[int]) -> int:
-        """In files on these devices that are deleted but still open, and so still take their space."""
+        """Return the space that deleted but still open files take on these devices."""
         sizes = {}
-        for pid in filter(str.isdigit, self._list("root/proc")):
+        for pid in self._pids():
             for name in self._list(f"root/proc/{pid}/fd"):
                 with contextlib.suppress(OSError):
-                    found = os.stat(f"root/proc/{pid}/fd/{name}", dir_fd=self._process)
-                    if not found.st_nlink and found.st_dev in devices:
-                        sizes[found.st_dev, found.st_ino] = found.st_blocks * 512
+                    info = os.stat(f"root/proc/{pid}/fd/{name}", dir_fd=self._process)
+                    if not info.st_nlink and info.st_dev in devices:
+                        sizes[info.st_dev, info.st_ino] = info.st_blocks * 512
         return sum(sizes.values())
 
     def written_bytes(self) -> int | None:
-        """At least all that its processes have written to files, those that have been waited for included."""
+        """Return an upper bound of what the processes and their reaped children have written, or None if unknown."""
         counts = []
-        for pid in filter(str.isdigit, self._list("root/proc")):
+        for pid in self._pids():
             try:
                 with open(self._open(f"root/proc/{pid}/io")) as lines:
                     counted = dict(line.split(": ") for line in lines)
@@ -86,15 +99,18 @@ class BoxNamespaces:
                 continue
             except OSError:
                 return None
-            # The first misses what is written through a mapping, and the second what is written to a tmpfs.
+            # wchar misses writes through mmap, and write_bytes misses writes to a tmpfs.
             counts.append(max(int(counted["wchar"]), int(counted["write_bytes"])))
         return sum(counts) if counts else None
 
-    def kill(self, patience: float) -> bool:
-        """Whether all its processes have gone. The first of a namespace cannot be reaped before the rest are."""
+    def kill(self, timeout: float) -> bool:
+        """Kill the box. Return True if all its processes have gone within the timeout.
+
+        Watching the first process is enough: it cannot be reaped before the others in its pid namespace.
+        """
         try:
             syscalls.send_signal(self._process, signal.SIGKILL)
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + timeout
             while time.monotonic() < deadline:
                 time.sleep(0.001)
                 syscalls.send_signal(self._process, 0)
@@ -109,11 +125,18 @@ class BoxNamespaces:
     def _run_helper(self, script: str, kind: str, *arguments: str) -> bool:
         try:
             with open(self._open(f"ns/{kind}")) as namespace:
-                command = _helper(script, namespace.fileno(), *arguments)
-                done = subprocess.run(command, pass_fds=[namespace.fileno()], env={}, capture_output=True, timeout=10)
+                command = _helper_command(script, namespace.fileno(), *arguments)
+                result = subprocess.run(
+                    command, pass_fds=[namespace.fileno()], env={}, capture_output=True, timeout=_HELPER_TIMEOUT
+                )
         except (OSError, subprocess.TimeoutExpired):
             return False
-        return done.returncode == 0
+        if result.returncode:
+            log.debug("A helper failed in the box's %s namespace: %r", kind, result.stderr)
+        return result.returncode == 0
+
+    def _pids(self) -> list[str]:
+        return [name for name in self._list("root/proc") if name.isdigit()]
 
     def _open(self, path: str) -> int:
         return os.open(path, os.O_RDONLY, dir_fd=self._process)
@@ -136,36 +159,39 @@ class BoxNamespaces:
             return []
 
 
-def _helper(script: str, namespace: int, *arguments: str) -> list[str]:
+def _helper_command(script: str, namespace: int, *arguments: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-c", script, str(namespace), *arguments]
 
 
-_PATIENCE = 10
-
-
 class HotMounter:
-    """A helper, started ahead of its one use since Python's start takes longer than the work. All of it blocks."""
+    """Adds mounts to a running box, once. Its methods block.
 
-    def __init__(self, inside: BoxNamespaces) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(_PATIENCE)
-        with theirs:
-            self._process = inside.start_attaching(theirs.fileno())
+    The helper process starts ahead of its use, because starting Python takes longer than the mounting.
+    """
+
+    def __init__(self, namespaces: BoxNamespaces) -> None:
+        self._socket, helper_end = socket.socketpair()
+        self._socket.settimeout(_HELPER_TIMEOUT)
+        with helper_end:
+            self._process = namespaces.start_hot_mount_helper(helper_end.fileno())
 
     def is_ready(self) -> bool:
+        """Wait for the helper to start. Return False if this host does not allow hot mounts."""
         with contextlib.suppress(OSError):
             return self._socket.recv(16) == b"ready"
         return False
 
     def hot_mount(self, layout: Sequence[Mount | Mask]) -> bool:
-        owners: list[int] = []
+        """As `Box.hot_mount`."""
+        user_namespaces: list[int] = []
         try:
-            items = [_describe(item, owners) for item in layout]
+            items = [_describe_mount(item, user_namespaces) for item in layout]
             tops = set(outermost(item.target for item in layout))
             uid, gid = uid_mapping.guest_ids()
             request = {"items": items, "tops": [i for i in items if i["target"] in tops], "uid": uid, "gid": gid}
-            said = json.dumps(request).encode()
-            self._socket.sendall(said[socket.send_fds(self._socket, [said], owners) :])
+            data = json.dumps(request).encode()
+            sent = socket.send_fds(self._socket, [data], user_namespaces)
+            self._socket.sendall(data[sent:])
             self._socket.shutdown(socket.SHUT_WR)
             return self._socket.recv(16) == b"done"
         except (OSError, subprocess.SubprocessError):
@@ -175,22 +201,22 @@ class HotMounter:
         self._socket.close()
         if self._process:
             self._process.kill()
-            # Its namespace takes the kernel some milliseconds to undo, which no start need wait for.
+            # Linux takes some milliseconds to tear down the helper's namespace. A start need not wait for that.
             threading.Thread(target=self._process.wait, daemon=True).start()
 
 
-def _describe(item: Mount | Mask, owners: list[int]) -> dict[str, Any]:
-    """`owners` gathers the user namespaces that translate ids."""
+def _describe_mount(item: Mount | Mask, user_namespaces: list[int]) -> dict[str, Any]:
+    """Describe a mount or mask for the helper. Add the user namespace that maps its ids to `user_namespaces`."""
     if isinstance(item, Mask):
         return {"target": item.target, "is_folder": item.is_folder, "source": None}
-    found = os.stat(item.source if item.descriptor is None else item.descriptor)
-    if (mapping := uid_mapping.translation(item, found)) is not None and mapping not in owners:
-        owners.append(mapping)
+    info = os.stat(item.source if item.descriptor is None else item.descriptor)
+    if (mapping := uid_mapping.id_map_for(item, info)) is not None and mapping not in user_namespaces:
+        user_namespaces.append(mapping)
     return {
         "target": item.target,
-        "is_folder": stat.S_ISDIR(found.st_mode),
+        "is_folder": stat.S_ISDIR(info.st_mode),
         "source": os.path.realpath(item.source) if item.descriptor is None else item.source,
-        "inode": [found.st_dev, found.st_ino],
+        "inode": [info.st_dev, info.st_ino],
         "writable": item.writable,
-        "owners": None if mapping is None else owners.index(mapping),
+        "id_map": None if mapping is None else user_namespaces.index(mapping),
     }

@@ -1,8 +1,8 @@
-"""The system call filter for bubblewrap, compiled for this machine by libseccomp.
+"""The seccomp filter for bubblewrap, compiled for this machine by libseccomp.
 
-One part allows a list of calls, much as Docker does for a container with no capabilities, and answers
-the rest with ENOSYS, so that programs fall back as they would on an older kernel. The other refuses
-certain arguments. A call through another ABI, which could dodge those checks, kills the process.
+One part allows a list of calls, much as Docker does for a container with no capabilities. It answers the rest with
+ENOSYS, so that programs fall back as they would on an older kernel. The other part refuses certain arguments. A call
+through another ABI, which could avoid those checks, kills the process.
 """
 
 import ctypes
@@ -68,7 +68,7 @@ _COMMUNICATION = """
     sendto setsockopt shmat shmctl shmdt shmget shutdown
 """
 ALLOWED = tuple(f"{_FILES}{_MEMORY}{_PROCESSES}{_SIGNALS_AND_TIME}{_COMMUNICATION}".split())
-"""What a guest may call, besides `clone`, `personality` and those that make sockets."""
+"""The calls that a guest may make, besides `clone`, `personality` and those that create sockets."""
 # Left off the list above, these would be refused anyway. EPERM tells the caller that it is policy.
 _FORBIDDEN = """
     add_key bpf chroot fsconfig fsmount fsopen fspick io_uring_enter io_uring_register io_uring_setup keyctl
@@ -147,21 +147,25 @@ def _library() -> ctypes.CDLL:
 
 
 @functools.cache
-def program() -> bytes:
-    """In BPF. Before 0.6, bubblewrap loads only one, and libseccomp cannot say both parts in one."""
+def build_filter() -> bytes:
+    """Return the filter as one BPF program.
+
+    Before 0.6, bubblewrap loads only one program, and libseccomp cannot express both parts in one. So they are compiled
+    apart and joined.
+    """
     library = _library()
     library.seccomp_init.restype = ctypes.c_void_p
     arguments = _compile(library, _ALLOW, _argument_rules())
-    return _one_after_another(arguments, _compile(library, _ERRNO | errno.ENOSYS, _call_rules()))
+    return _chain(arguments, _compile(library, _ERRNO | errno.ENOSYS, _call_rules()))
 
 
-def _one_after_another(first: bytes, second: bytes) -> bytes:
-    """Wherever the first would allow a call, it jumps to the second instead."""
-    steps = list(_INSTRUCTION.iter_unpack(first))
-    for index, (code, _, _, value) in enumerate(steps):
+def _chain(first: bytes, second: bytes) -> bytes:
+    """Join two BPF programs. Wherever the first would allow a call, it jumps to the second."""
+    instructions = list(_INSTRUCTION.iter_unpack(first))
+    for index, (code, _, _, value) in enumerate(instructions):
         if (code, value) == (_RETURN, _ALLOW):
-            steps[index] = _JUMP, 0, 0, len(steps) - index - 1
-    return b"".join(_INSTRUCTION.pack(*step) for step in steps) + second
+            instructions[index] = _JUMP, 0, 0, len(instructions) - index - 1
+    return b"".join(_INSTRUCTION.pack(*step) for step in instructions) + second
 
 
 def _compile(library: ctypes.CDLL, default: int, rules: Iterable[_Rule]) -> bytes:
@@ -177,7 +181,7 @@ def _compile(library: ctypes.CDLL, default: int, rules: Iterable[_Rule]) -> byte
         check(library.seccomp_attr_set(context, _ATTRIBUTE_OPTIMIZE, 2), "set-up")
         for action, name, comparisons in rules:
             number = library.seccomp_syscall_resolve_name(name.encode())
-            if number != -1:  # one that this libseccomp has not heard of gets ENOSYS from the list
+            if number != -1:  # a call that this libseccomp does not know gets the default, ENOSYS
                 array = (_Comparison * len(comparisons))(*comparisons)
                 check(
                     library.seccomp_rule_add_array(context, ctypes.c_uint32(action), number, len(array), array),

@@ -1,4 +1,4 @@
-"""Measuring a box from the host: by its own control groups, and where it has none by adding up its processes."""
+"""Measuring a box from the host: by its own cgroups, or else by adding up its processes."""
 
 import contextlib
 from collections.abc import Mapping
@@ -11,32 +11,33 @@ from .namespaces import BoxNamespaces
 
 
 class UsageMeter:
-    """Its methods block, briefly."""
+    """Reads the usage and the limits of one box. Its methods block briefly."""
 
-    def __init__(self, inside: BoxNamespaces, name: str, tree: Path = Path("/sys/fs/cgroup")) -> None:
-        """Only a group with `name` in its path is the box's. Any other's figures are shared."""
-        self._inside = inside
+    def __init__(self, namespaces: BoxNamespaces, name: str, tree: Path = Path("/sys/fs/cgroup")) -> None:
+        """Only a cgroup with `name` in its path belongs to the box. Any other is shared with other processes."""
+        self._namespaces = namespaces
         self._name = name
         self._v2 = (tree / "cgroup.controllers").exists()
         self._folders = {
             controller: tree / controller / path.lstrip("/")
-            for controllers, path in inside.groups()
+            for controllers, path in namespaces.groups()
             for controller in controllers.split(",")
             if name in path
         }
 
     def usage(self) -> Usage | None:
+        """Measure the box. Return None if it has ended."""
         counted = {"cpu": self._cpu(), "memory": self._memory(), "processes": self._number("pids", "pids.current")}
         known = {name: value for name, value in counted.items() if value is not None}
         estimated = frozenset(counted.keys() - known.keys())
         if estimated:
-            if (summed := self._inside.usage()) is None:
+            if (summed := self._namespaces.usage()) is None:
                 return None
             known = {"cpu": summed.cpu_seconds, "memory": summed.memory, "processes": summed.processes or 0} | known
         return Usage(known["cpu"], int(known["memory"]), int(known["processes"]), estimated)
 
     def enforced(self, limits: Limits) -> frozenset[str]:
-        """Read the limits back from the box's groups. A runtime may put the process one level below the limits."""
+        """Read the limits back from the box's cgroups. A runtime may put the process one level below the limits."""
         groups = {group for folder in self._folders.values() for group in (folder, *folder.parents)}
         own = (group for group in groups if self._name in str(group))
         return frozenset(limit for group in own for limit in cgroups.enforced_in(group, limits))
@@ -47,10 +48,10 @@ class UsageMeter:
 
     def _cpu(self) -> float | None:
         if self._v2:
-            count, per_second = self._table("cpu", "cpu.stat").get("usage_usec"), 1e6
-        else:
-            count, per_second = self._number("cpuacct", "cpuacct.usage"), 1e9
-        return None if count is None else count / per_second
+            microseconds = self._table("cpu", "cpu.stat").get("usage_usec")
+            return None if microseconds is None else microseconds / 1e6
+        nanoseconds = self._number("cpuacct", "cpuacct.usage")
+        return None if nanoseconds is None else nanoseconds / 1e9
 
     def _memory(self) -> int | None:
         charged = self._number("memory", "memory.current" if self._v2 else "memory.usage_in_bytes")
@@ -70,7 +71,7 @@ class UsageMeter:
 
 
 def usage_from_docker_stats(stats: Mapping[str, Any]) -> Usage | None:
-    """Docker's own reading of a container's groups. It is empty for one that has stopped."""
+    """Convert Docker's statistics of a container. Return None for a stopped one, whose statistics are empty."""
     try:
         memory = stats["memory_stats"]
         return Usage(
@@ -83,6 +84,6 @@ def usage_from_docker_stats(stats: Mapping[str, Any]) -> Usage | None:
 
 
 def _without_cache(charged: int, stat: Mapping[str, int]) -> int:
-    """Cached files are given up before anything is killed. Those in /tmp are not among them."""
+    """Subtract the file cache, which Linux frees before it kills anything. Files in a tmpfs still count."""
     cache = sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("active_file", "inactive_file"))
     return max(0, charged - cache)

@@ -1,4 +1,4 @@
-"""What wakes the watch over a box that seems to be doing nothing."""
+"""The shared poller, and the watches that wake an idle box's monitor."""
 
 import asyncio
 import contextlib
@@ -21,11 +21,11 @@ MIB = 1 << 20
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(poller, "INTERVAL", 0.005)
-    monkeypatch.setattr(poller, "_PATIENCE", 60)
+    monkeypatch.setattr(poller, "_SLOW_ROUND", 60)
 
 
 async def rounds(count=3):
-    """Returns once the lookout has gone round so often."""
+    """Wait until the poller has run this many rounds."""
     numbers = iter(range(1000))
     await POLLER.wait([Watch((lambda _: next(numbers), ""), lambda number: number >= count)])
 
@@ -56,7 +56,7 @@ def test_a_reading_is_taken_once_for_all_and_wakes_only_whom_it_concerns():
 
 
 def test_a_reading_that_hangs_has_everybody_look_for_themselves(monkeypatch):
-    monkeypatch.setattr(poller, "_PATIENCE", 0.01)
+    monkeypatch.setattr(poller, "_SLOW_ROUND", 0.01)
     over = threading.Event()
 
     async def main():
@@ -97,14 +97,14 @@ def test_the_disks_alarm_rings_when_enough_space_has_gone_to_be_over(tmp_path):
     meter = DiskMeter(counts_all=True)
     meter.include([str(tmp_path)])
     assert not meter.is_over(10 * MIB, (), None, False)
-    ((reading, rings),), (free,) = meter.alarms(10 * MIB), meter._free.values()
-    assert (rings(free - 5 * MIB), rings(free - 6 * MIB)) == (False, True)
+    ((reading, triggered),), (free,) = meter.alarms(10 * MIB), meter._free.values()
+    assert (triggered(free - 5 * MIB), triggered(free - 6 * MIB)) == (False, True)
     assert (reading[0], os.stat(reading[1]).st_dev) == (disk._free_at, tmp_path.stat().st_dev)
 
 
 def test_the_memorys_alarm_is_not_put_off_by_what_others_have_freed():
-    (read, path), rings = memory_watchdog._growth_alarm(1000 * MIB, room=200 * MIB)
-    assert [rings(used * MIB) for used in (1050, 300, 350, 400)] == [False, False, False, True]
+    (read, path), triggered = memory_watchdog._growth_watch(1000 * MIB, headroom=200 * MIB)
+    assert [triggered(used * MIB) for used in (1050, 300, 350, 400)] == [False, False, False, True]
     assert read(path) > 0
 
 
@@ -128,7 +128,7 @@ def test_a_file_on_a_local_disk_is_looked_at_only_when_its_folder_changes(tmp_pa
             open(f"{busy}{number}", "w").close()
         assert calm in watched.changed({*paths})
 
-    monkeypatch.setattr(poller, "_LOCAL", set())
+    monkeypatch.setattr(poller, "_LOCAL_FILESYSTEMS", set())
     with contextlib.closing(poller.PathWatcher()) as watched:
         assert [watched.changed({calm}) for _ in range(2)] == [{calm}] * 2
 
