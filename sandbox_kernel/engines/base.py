@@ -395,7 +395,7 @@ class Engine(ABC):
         """Return the engine's image store for this region, or None if it cannot build images."""
         return None
 
-    def discard_volumes(self, context: BoxContext, volumes: Collection[str]) -> None:  # noqa: B027
+    def discard_volumes(self, context: BoxContext, names: Collection[str]) -> None:  # noqa: B027
         """Remove these volumes of the sandbox. No running box uses them."""
 
     def finish(self) -> None:  # noqa: B027

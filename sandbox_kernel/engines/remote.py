@@ -1,8 +1,13 @@
-"""Asking the shared gateway for terms, boxes and the removal of volumes."""
+"""The engine `remote`: boxes that a Hub's shared gateway runs.
+
+A box has two connections to the shared gateway. One is its stream. The other is the control connection, "line" in the
+protocol, with channels for the guest's connections, usage readings and events.
+"""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -31,12 +36,14 @@ from .base import (
     Usage,
 )
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
-_PATIENCE = 5
-_STOP_PATIENCE = 30
-_BROKEN = (OSError, EOFError, ValueError, ProtocolError)
+_TIMEOUT = 5
+_STOP_TIMEOUT = 30
+_CONNECTION_ERRORS = (OSError, EOFError, ValueError, ProtocolError)
 
 
 class _SharedGatewayBox(RemoteBox):
@@ -44,164 +51,168 @@ class _SharedGatewayBox(RemoteBox):
     has_pinned_mounts = True
     has_host_inodes = False
 
-    def __init__(self, stream: Streams, line: Streams, facts: s.BoxInfo, url: str) -> None:
+    def __init__(self, stream: Streams, control: Streams, info: s.BoxInfo, url: str) -> None:
         super().__init__(*stream)
-        self.isolation = f"{printable(facts.isolation)}, by the shared gateway at {url}"
-        self.enforced = frozenset(facts.enforced)
-        self.process_rlimit, self.dies_of_processes = facts.process_rlimit, facts.dies_of_processes
-        self.has_interface = facts.has_interface
+        self.isolation = f"{printable(info.isolation)}, by the shared gateway at {url}"
+        self.enforced = frozenset(info.enforced)
+        self.process_rlimit = info.process_rlimit
+        self.dies_of_processes = info.dies_of_processes
+        self.has_interface = info.has_interface
         self._loop = asyncio.get_running_loop()
-        self._line = MuxConnection(*line, is_caller=True)
-        self._ending = s.BoxExit()
-        self._running = asyncio.create_task(self._line.run(lambda channel, _: channel.close()))
-        self._listening = asyncio.create_task(self._listen(self._line.open("news")))
-        for _, writer in (stream, line):
+        self._control = MuxConnection(*control, is_caller=True)
+        self._exit = s.BoxExit()
+        self._control_task = asyncio.create_task(self._control.run(lambda channel, _: channel.close()))
+        self._events_task = asyncio.create_task(self._follow_events(self._control.open("news")))
+        for _, writer in (stream, control):
             keep_alive(writer)
 
     async def dial(self, endpoint: Endpoint) -> tuple[Channel, s.DialResult]:
-        """Raises OSError if the line is broken."""
-        channel = self._line.open(f"dial {endpoint}")
+        channel = self._control.open(f"dial {endpoint}")
         try:
-            return channel, await _read(channel, s.DialResult)
+            return channel, await _read_json(channel, s.DialResult)
         except BaseException as error:
             channel.close()
-            if isinstance(error, _BROKEN):
+            if isinstance(error, _CONNECTION_ERRORS):
                 raise ConnectionResetError from None
             raise
 
     def report_blocked(self, subject: str) -> None:
         with contextlib.suppress(OSError):
-            self._line.open(f"blocked {subject}").close()
+            self._control.open(f"blocked {subject}").close()
 
     async def read(self) -> bytes:
         if not (data := await super().read()):
-            await asyncio.wait([self._listening], timeout=_PATIENCE)  # for why
+            await asyncio.wait([self._events_task], timeout=_TIMEOUT)  # the last event says why it ended
         return data
 
     def usage(self) -> Usage | None:
         try:
-            found = asyncio.run_coroutine_threadsafe(self._measure(), self._loop).result()
-        except (*_BROKEN, concurrent.futures.CancelledError):
+            reading = asyncio.run_coroutine_threadsafe(self._measure(), self._loop).result()
+        except (*_CONNECTION_ERRORS, concurrent.futures.CancelledError):
             return None
-        usage = Usage(found.cpu_seconds, found.memory, found.processes, frozenset(found.estimated))
-        return usage if found.is_known else None
+        usage = Usage(reading.cpu_seconds, reading.memory, reading.processes, frozenset(reading.estimated))
+        return usage if reading.is_known else None
 
     def counters(self) -> Counters:
-        """Until it has ended, they are the agent's to tell."""
-        return Counters(self._ending.memory_kills or None, self._ending.process_refusals or None)
+        """Return the final counts. Until the box has ended, only the guest agent reports them."""
+        return Counters(self._exit.memory_kills or None, self._exit.process_refusals or None)
 
     def explain_failure(self) -> SandboxError | None:
-        return error_from(self._ending.failure) if self._ending.failure else None
+        return error_from(self._exit.failure) if self._exit.failure else None
 
     async def memory_kills(self) -> int:
-        with contextlib.suppress(*_BROKEN):
-            async with asyncio.timeout(_PATIENCE):
-                with contextlib.closing(self._line.open("kills")) as channel:
-                    return await _read(channel, int)
-        return self._ending.memory_kills
+        with contextlib.suppress(*_CONNECTION_ERRORS):
+            async with asyncio.timeout(_TIMEOUT):
+                with contextlib.closing(self._control.open("kills")) as channel:
+                    return await _read_json(channel, int)
+        return self._exit.memory_kills
 
     async def stop(self) -> None:
-        """Its word that the box has gone is waited for, or the next could find the user's places all taken."""
+        """Close the stream, and wait until the shared gateway confirms that the box has gone.
+
+        Without the wait, the user's next box could be refused as one too many.
+        """
         self.writer.transport.abort()
-        await asyncio.wait([self._listening], timeout=_STOP_PATIENCE)
-        for task in (self._listening, self._running):
+        await asyncio.wait([self._events_task], timeout=_STOP_TIMEOUT)
+        for task in (self._events_task, self._control_task):
             task.cancel()
-        self._line.close()
+        self._control.close()
 
     async def _measure(self) -> s.UsageReading:
-        async with asyncio.timeout(_PATIENCE):
-            with contextlib.closing(self._line.open("usage")) as channel:
-                return await _read(channel, s.UsageReading)
+        async with asyncio.timeout(_TIMEOUT):
+            with contextlib.closing(self._control.open("usage")) as channel:
+                return await _read_json(channel, s.UsageReading)
 
-    async def _listen(self, channel: Channel) -> None:
+    async def _follow_events(self, channel: Channel) -> None:
         try:
-            while not (news := await _read(channel, s.RemoteEvent)).ending:
-                self.on_news(news)
-            self._ending = news.ending
-            self.stderr.add(news.ending.stderr.encode())
-        except _BROKEN:
-            self._ending = s.BoxExit("the connection to the shared gateway was lost")
-        self.ended_because = self._ending.cause and printable(self._ending.cause)
+            while not (event := await _read_json(channel, s.RemoteEvent)).ending:
+                self.on_news(event)
+            self._exit = event.ending
+            self.stderr.add(event.ending.stderr.encode())
+        except _CONNECTION_ERRORS:
+            self._exit = s.BoxExit("the connection to the shared gateway was lost")
+        self.ended_because = self._exit.cause and printable(self._exit.cause)
         self.writer.transport.abort()
 
 
-async def _read(channel: Channel, kind: type[T]) -> T:
+async def _read_json(channel: Channel, kind: type[T]) -> T:
     return msgspec.json.decode((await channel.read_record())[1], type=kind)
 
 
 class Remote(Engine):
+    """An engine with no sweep: the shared gateway ends a box when its stream closes, and removes the volumes later."""
+
     name = REMOTE
     runs_images = True
     is_automatic = False
     may_make_images = False
-    env_names = ()
 
     def __init__(self) -> None:
-        self._started: set[str] = set()
+        self._sandboxes_started: set[str] = set()
 
-    def is_present(self, variables: Mapping[str, str]) -> bool:
-        return TOKEN_VARIABLE in variables
+    def is_present(self, env: Mapping[str, str]) -> bool:
+        return TOKEN_VARIABLE in env
 
-    def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
+    def capabilities(self, region: Region, env: Mapping[str, str], folder: Path) -> Capabilities:
         assert region.shared
-        return Capabilities(mount=False, place=SharedClient.own(region.shared, variables).url)
+        return Capabilities(mount=False, place=SharedClient.own(region.shared, env).url)
 
-    async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
-        shared, client = site.region.shared, _client(site)
+    async def start(self, spec: BoxSpec, context: BoxContext, progress: Progress) -> Box:
+        shared = context.region.shared
+        client = _client(context)
         if not (shared and client and spec.image) or spec.builder or spec.mounts:
             hint = "Install with pip, npm or conda, or ask an administrator for an image with those packages."
             raise EngineUnavailable("The shared gateway runs only its own images, and builds none.", hint)
         request = s.StartBox(
             profile=shared.profile,
-            sandbox=_key(site),
+            sandbox=_sandbox_key(context),
             image=spec.image,
             command=list(spec.command),
             volumes=[
-                s.VolumeTarget(name=each.name, target=each.target, writable=each.writable) for each in spec.volumes
+                s.VolumeTarget(name=volume.name, target=volume.target, writable=volume.writable)
+                for volume in spec.volumes
             ],
             gpus=spec.gpus.count,
             **vars(spec.limits),
         )
         reader, writer = await client.stream("box", request)
         try:
-            facts = await _until_started(reader, progress, client.url)
-            box = _SharedGatewayBox(
-                (reader, writer), await client.stream("line", s.BoxIdRequest(box=facts.id)), facts, client.url
-            )
+            info = await _wait_for_start(reader, progress, client.url)
+            control = await client.stream("line", s.BoxIdRequest(box=info.id))
+            box = _SharedGatewayBox((reader, writer), control, info, client.url)
         except BaseException:
             writer.transport.abort()
             raise
-        box.has_lost_its_files = facts.is_first and site.sandbox in self._started
-        self._started.add(site.sandbox)
+        box.has_lost_its_files = info.is_first and context.sandbox in self._sandboxes_started
+        self._sandboxes_started.add(context.sandbox)
+        log.debug("The shared gateway at %s started a box", client.url)
         return box
 
-    def discard_volumes(self, site: BoxContext, volumes: Collection[str]) -> None:
-        if client := _client(site):
-            client.call("discard", s.VolumesRequest(sandbox=_key(site), volumes=list(volumes)), s.KeptVolumes)
+    def discard_volumes(self, context: BoxContext, names: Collection[str]) -> None:
+        if client := _client(context):
+            client.call("discard", s.VolumesRequest(sandbox=_sandbox_key(context), volumes=list(names)), s.KeptVolumes)
 
-    def release_volumes(self, site: BoxContext, spared: Collection[str]) -> list[str]:
-        self._started.discard(site.sandbox)
-        if not (client := _client(site)):
+    def release_volumes(self, context: BoxContext, spared: Collection[str]) -> list[str]:
+        self._sandboxes_started.discard(context.sandbox)
+        if not (client := _client(context)):
             return []
-        with contextlib.suppress(SandboxError):  # it then removes them in its own time
-            return client.call(
-                "release", s.VolumesRequest(sandbox=_key(site), volumes=list(spared)), s.KeptVolumes
-            ).places
-        return [f"its volume at {client.url}, which only an administrator can open,"] * bool(spared)
-
-    def sweep(self, gateway: str, folder: Path) -> None:
-        """The shared gateway ends a box when its stream closes, and removes its volumes later."""
+        request = s.VolumesRequest(sandbox=_sandbox_key(context), volumes=list(spared))
+        try:
+            return client.call("release", request, s.KeptVolumes).places
+        except SandboxError:  # the shared gateway removes them by itself later
+            return [f"its volume at {client.url}, which only an administrator can open,"] if spared else []
 
 
-def _client(site: BoxContext) -> SharedClient | None:
-    return SharedClient.own(site.region.shared, site.env) if site.region.shared else None
+def _client(context: BoxContext) -> SharedClient | None:
+    return SharedClient.own(context.region.shared, context.env) if context.region.shared else None
 
 
-def _key(site: BoxContext) -> str:
-    return f"{site.gateway}-{site.sandbox}"
+def _sandbox_key(context: BoxContext) -> str:
+    return f"{context.gateway}-{context.sandbox}"
 
 
-async def _until_started(reader: asyncio.StreamReader, progress: Progress, url: str) -> s.BoxInfo:
+async def _wait_for_start(reader: asyncio.StreamReader, progress: Progress, url: str) -> s.BoxInfo:
+    """Pass on the shared gateway's progress until it describes the started box, or raise its error."""
     with contextlib.suppress(OSError, ValueError):
         while True:
             event = msgspec.json.decode(await reader.readline(), type=s.BoxEvent)

@@ -1,4 +1,4 @@
-"""The service's life as a process. `jupyter sandbox serve` becomes this."""
+"""The shared gateway as a process. `jupyter sandbox serve` executes this module."""
 
 import asyncio
 import contextlib
@@ -24,15 +24,18 @@ from .user_policy import LoadedSettings
 
 
 class Certificate:
+    """The service's TLS certificate, which may be renewed on disk while the service runs."""
+
     def __init__(self, cert_file: str, key_file: str) -> None:
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._files = cert_file, key_file
         self._stamps = list(map(file_stamp, self._files))
         self._load(self.context)
 
-    async def renew(self) -> None:
+    async def reload_if_changed(self) -> None:
         if (now := list(map(file_stamp, self._files))) != self._stamps:
-            self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))  # a pair that is half replaced would spoil ours
+            # Try a spare context first: loading a pair that is only half replaced would break ours.
+            self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
             self._load(self.context)
             self._stamps = now
 
@@ -48,32 +51,36 @@ log = logging.getLogger(__name__)
 
 
 def main(path: str, only_checks: bool) -> None:
-    offers = LoadedSettings(path)
-    own = offers.settings.service
-    certificate, hub = Certificate(own.cert_file, own.key_file), Hub(own, os.environ)
-    for warning in offers.warnings():
+    """Serve until SIGTERM or SIGINT. With `only_checks`, validate the settings, list the groups and return."""
+    loaded_settings = LoadedSettings(path)
+    options = loaded_settings.settings.service
+    certificate = Certificate(options.cert_file, options.key_file)
+    hub = Hub(options, os.environ)
+    for warning in loaded_settings.warnings():
         log.warning("%s", printable(warning))
     if only_checks:
-        for name, group in offers.settings.groups.items():
+        for name, group in loaded_settings.settings.groups.items():
             print(printable(f"{name}: {', '.join(group.profiles) or 'no profile'}"))
         return
-    _claim(Path(own.state))
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _lock_state_folder(Path(options.state))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
-    asyncio.run(_serve(Service(path, offers, hub), certificate))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
+    asyncio.run(_serve(Service(path, loaded_settings, hub), certificate))
 
 
 async def _serve(service: Service, certificate: Certificate) -> None:
-    loop, stopping, tasks = asyncio.get_running_loop(), asyncio.Event(), TaskSet()
-    loop.set_default_executor(Workers(64))  # most only wait, for an engine or the Hub
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
+    tasks = TaskSet()
+    loop.set_default_executor(Workers(64))  # most threads only wait, for an engine or the Hub
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         tasks.spawn(serve_connection(service, reader, writer))
 
-    host, port = service.own.listen
+    host, port = service.options.listen
     try:
         server = await asyncio.start_server(
             accept,
@@ -88,24 +95,28 @@ async def _serve(service: Service, certificate: Certificate) -> None:
         message = f"Cannot listen on {host}:{port}: {error.strerror}."
         raise SandboxError("in_use", message, "Change `listen` under [service].") from None
     log.info("Listening on %s:%d, for the Hub at %s.", *server.sockets[0].getsockname()[:2], service.hub.api)
-    rounds = tasks.spawn(service.go_round()), tasks.spawn(run_periodically(2, certificate.renew))
+    periodic_tasks = (
+        tasks.spawn(service.run_periodic_tasks()),
+        tasks.spawn(run_periodically(2, certificate.reload_if_changed)),
+    )
     await stopping.wait()
     server.close()
-    for task in rounds:
+    for task in periodic_tasks:
         task.cancel()
-    while boxes := list(service.running.values()):
-        for running in boxes:
-            running.end("the shared gateway was stopped")
-        await asyncio.gather(*(running.gone.wait() for running in boxes))
+    while boxes := list(service.boxes.values()):
+        for hosted in boxes:
+            hosted.end("the shared gateway was stopped")
+        await asyncio.gather(*(hosted.gone.wait() for hosted in boxes))
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(tasks.finish(), 5)
-    await service.write()
+    await service.flush()
     await asyncio.to_thread(engines.finish)
-    # Not a return: a thread stuck in a lookup or a pull would keep the process alive.
+    # Exit at once: a thread stuck in a lookup or a pull would keep the process alive.
     os._exit(0)
 
 
-def _claim(state: Path) -> None:
+def _lock_state_folder(state: Path) -> None:
+    """Lock the state folder for the life of this process, so that two services cannot share it."""
     try:
         state.mkdir(0o700, parents=True, exist_ok=True)
         descriptor = os.open(state, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""What the service holds for one user, and the use that is yet to be written."""
+"""What the service holds in memory for each user: rate limits, grants, and usage and audit entries not yet stored."""
 
 import time
 from collections import Counter
@@ -18,109 +18,128 @@ from ..text import printable
 from .database import ServiceDatabase
 
 MAX_ENTRIES_PER_HOUR = 2000
-"""Of the audit, for each user and event. Past that, connections are counted together."""
+"""The most audit entries for one user and one kind of event. Further events are counted under OTHERS."""
 OTHERS = "(others)"
 
 
 @dataclass
 class RateLimit:
-    """A limit of rate."""
+    """A leaky bucket for one kind of request from one user. `what` names that kind in the error."""
 
     what: str
     per_minute: int
-    _spent: float = 0.0
-    _at: float = 0.0
+    _level: float = 0.0
+    _updated_at: float = 0.0
 
     def take(self) -> None:
+        """Count one request, or raise SandboxError if it is over the limit."""
         now = time.monotonic()
-        self._spent, self._at = max(0.0, self._spent - (now - self._at) * self.per_minute / 60), now
-        if self._spent + 1 > self.per_minute:
+        self._level = max(0.0, self._level - (now - self._updated_at) * self.per_minute / 60)
+        self._updated_at = now
+        if self._level + 1 > self.per_minute:
             message = f"The shared gateway takes {self.per_minute:,} {self.what} a minute from each user."
             raise SandboxError("too_many", message, "Wait a moment, and try again.")
-        self._spent += 1
+        self._level += 1
 
 
 @dataclass
 class AuditCounter(TrafficCount):
+    """Repeated events that become one audit entry."""
+
     detail: str = ""
     count: int = 0
     time: float = field(default_factory=time.time)
 
     def add(self, detail: str) -> None:
-        """One more. Only the last one's detail is kept."""
-        self.count, self.detail = self.count + 1, printable(detail, 300)
+        """Count one more event. Only the last event's detail is kept."""
+        self.count += 1
+        self.detail = printable(detail, 300)
 
 
 class UserAccount:
+    """One user's state, shared by all the user's boxes."""
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self.calls, self.starts = RateLimit("calls", 3000), RateLimit("starts", 120)
-        self.appeals: dict[str, AccessRequestRecord] = {}
+        self.calls = RateLimit("calls", 3000)
+        self.starts = RateLimit("starts", 120)
+        self.access_requests: dict[str, AccessRequestRecord] = {}
         self.total = UserUsage(name, 0, 0.0, 0.0, 0, 0)
-        """Since the service started, less the traffic."""
+        """The usage since the service started, except for the traffic."""
         self.carried = TrafficCount()
-        """All the user's gates count here, so that together they stop at the quota."""
-        self.written = self.now()
+        """The traffic. All the user's boxes add to this one count, so that together they stop at the quota."""
+        self.stored_usage = self.current_usage()
+        """The part of the usage that is already in the database."""
         self._authority: CertificateAuthority | None = None
         self._placeholders: dict[str, str] = {}
         self._counts: dict[tuple[str, str, str], AuditCounter] = {}
         self._entries: list[AuditEntry] = []
-        self._this_hour: tuple[float, Counter[str]] = 0, Counter()
+        self._hour = 0.0
+        self._entries_this_hour: Counter[str] = Counter()
 
     @property
     def authority(self) -> CertificateAuthority:
+        """The CA that signs certificates for this user's inspected connections. It is created on first use."""
         self._authority = self._authority or CertificateAuthority()
         return self._authority
 
     @property
-    def granted(self) -> list[rules.RuleEntry]:
-        return [rules.parse_entry(rule) for rule, appeal in self.appeals.items() if appeal.state == "granted"]
+    def granted_rules(self) -> list[rules.RuleEntry]:
+        return [rules.parse_entry(rule) for rule, appeal in self.access_requests.items() if appeal.state == "granted"]
 
     def placeholders(self, names: Iterable[str]) -> dict[str, str]:
+        """Return the values that the user sees in place of these secrets. They last as long as the service."""
         return {name: self._placeholders.setdefault(name, new_placeholder()) for name in names}
 
-    def now(self) -> UserUsage:
+    def current_usage(self) -> UserUsage:
         return msgspec.structs.replace(self.total, sent=self.carried.sent, received=self.carried.received)
 
-    def note(self, event: str, sandbox: str = "", subject: str = "", detail: str = "") -> None:
+    def audit(self, event: str, sandbox: str = "", subject: str = "", detail: str = "") -> None:
+        """Add an audit entry, to be stored at the next flush."""
         entry = AuditEntry(time=time.time(), user=self.name, sandbox=sandbox, event=event)
-        entry.subject, entry.detail = printable(subject, 300), printable(detail, 300)
+        entry.subject = printable(subject, 300)
+        entry.detail = printable(detail, 300)
         self._entries.append(entry)
 
     def count(self, event: str, sandbox: str, subject: str) -> AuditCounter:
-        """For what may happen often. Each becomes one entry of the audit when it is next written."""
+        """Return the counter for a frequent event. It becomes one audit entry when it is stored."""
         if (event, sandbox, subject) not in self._counts:
-            if self._this_hour[0] != (hour := time.time() // 3600):
-                self._this_hour = hour, Counter()
-            self._this_hour[1][event] += 1
-            if self._this_hour[1][event] > MAX_ENTRIES_PER_HOUR:
-                sandbox, subject = "", OTHERS
+            hour = time.time() // 3600
+            if hour != self._hour:
+                self._hour = hour
+                self._entries_this_hour.clear()
+            self._entries_this_hour[event] += 1
+            if self._entries_this_hour[event] > MAX_ENTRIES_PER_HOUR:
+                sandbox = ""
+                subject = OTHERS
         return self._counts.setdefault((event, sandbox, subject), AuditCounter())
 
-    def take_entries(self, older_than: float) -> list[AuditEntry]:
+    def take_audit_entries(self, older_than: float) -> list[AuditEntry]:
+        """Remove and return the entries to store, including the counters that began before `older_than`."""
         due = {key: count for key, count in self._counts.items() if count.time <= older_than}
-        found, self._entries = self._entries, []
+        results, self._entries = self._entries, []
         for (event, sandbox, subject), count in due.items():
             del self._counts[event, sandbox, subject]
             amounts = {**vars(count), "secrets": " ".join(sorted(count.secrets))}
-            found.append(AuditEntry(user=self.name, sandbox=sandbox, event=event, subject=subject, **amounts))
-        return found
+            results.append(AuditEntry(user=self.name, sandbox=sandbox, event=event, subject=subject, **amounts))
+        return results
 
-    def put_back(self, entries: Sequence[AuditEntry]) -> None:
+    def restore_audit_entries(self, entries: Sequence[AuditEntry]) -> None:
+        """Put back entries that could not be stored."""
         self._entries[:0] = entries
 
 
-def read_quota_statuses(records: ServiceDatabase, user: str, quotas: Sequence[Quota]) -> list[QuotaStatus]:
-    """Blocks. As last written."""
-    found = []
+def read_quota_statuses(database: ServiceDatabase, user: str, quotas: Sequence[Quota]) -> list[QuotaStatus]:
+    """Return how much of each quota a user has used, according to the database. This blocks."""
+    results = []
     for quota in quotas:
         days = quota.days(time.time())
         assert days
-        use = next(iter(records.usage(days[0], user)), UserUsage(user, 0, 0, 0, 0, 0))
-        used = {"cpu": use.cpu_seconds, "memory_hours": use.memory_hours, "egress": use.sent + use.received}
-        found.append(QuotaStatus(quota, used[quota.name], days[1]))
-    return found
+        usage = next(iter(database.usage(days[0], user)), UserUsage(user, 0, 0, 0, 0, 0))
+        used = {"cpu": usage.cpu_seconds, "memory_hours": usage.memory_hours, "egress": usage.sent + usage.received}
+        results.append(QuotaStatus(quota, used[quota.name], days[1]))
+    return results
 
 
-def renewal_hint(standing: QuotaStatus) -> str:
-    return f"It is renewed on {standing.renews} (UTC), and an administrator can raise it."
+def renewal_hint(status: QuotaStatus) -> str:
+    return f"It is renewed on {status.renews} (UTC), and an administrator can raise it."

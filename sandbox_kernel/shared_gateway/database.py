@@ -1,5 +1,6 @@
-"""What the shared gateway keeps: whose volumes are where, usage, requests and the audit. Its methods block."""
+"""What the shared gateway stores: the leases on volumes, usage, access requests and the audit log."""
 
+import logging
 import os
 import secrets
 import time
@@ -17,6 +18,8 @@ from ..engines import BoxContext
 from ..errors import SandboxError
 from ..policy.regions import Region
 from ..store.database import Database
+
+log = logging.getLogger(__name__)
 
 PAGE = 5000
 
@@ -39,15 +42,17 @@ _AMOUNTS = ("starts", "cpu_seconds", "memory_hours", "sent", "received")
 
 @dataclass
 class Lease:
-    """One sandbox's volumes. They outlast its boxes, and the service's own restarts."""
+    """The record of one sandbox's volumes. They outlast its boxes and the service's restarts."""
 
     id: str
-    """Ours, so that no name from a user reaches an engine."""
+    """Chosen by the service, so that no name from a user reaches an engine."""
     user: str
     key: str
+    """The user's own name for the sandbox."""
     profile: str
     volumes: set[str]
     used: float
+    """When a box last used the volumes."""
 
 
 def day_of(time: float) -> date:
@@ -55,34 +60,40 @@ def day_of(time: float) -> date:
 
 
 class ServiceDatabase:
+    """The service's SQLite database. Its methods block."""
+
     def __init__(self, state: Path) -> None:
         self._database = Database(state / "service.sqlite", _MIGRATIONS, is_log=True)
         with self._database.transaction() as database:
-            if not (found := database.execute("SELECT id FROM service").fetchone()):
-                database.execute("INSERT INTO service VALUES (?)", found := (secrets.token_hex(4),))
-        self.id: str = found[0]
-        """Its label on engines."""
+            row = database.execute("SELECT id FROM service").fetchone()
+            if not row:
+                row = (secrets.token_hex(4),)
+                database.execute("INSERT INTO service VALUES (?)", row)
+        self.id: str = row[0]
+        """The gateway id with which engines label this service's boxes and volumes. It survives restarts."""
 
     def leases(self) -> list[Lease]:
         rows = self._database.query("SELECT id, user, key, profile, volumes, used FROM leases")
         return [Lease(id, user, key, profile, set(names.split()), used) for id, user, key, profile, names, used in rows]
 
-    def keep_lease(self, lease: Lease) -> None:
+    def save_lease(self, lease: Lease) -> None:
         row = lease.id, lease.user, lease.key, lease.profile, " ".join(sorted(lease.volumes)), lease.used
         with self._database.transaction() as database:
             database.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?, ?, ?, ?)", row)
 
-    def forget_lease(self, lease: Lease) -> None:
+    def delete_lease(self, lease: Lease) -> None:
         with self._database.transaction() as database:
             database.execute("DELETE FROM leases WHERE id = ?", (lease.id,))
 
-    def add(self, now: float, uses: Iterable[UserUsage], entries: Iterable[AuditEntry], in_use: Iterable[str]) -> None:
-        """All or nothing."""
-        more = ", ".join(f"{name} = {name} + excluded.{name}" for name in _AMOUNTS)
+    def add(
+        self, now: float, usages: Iterable[UserUsage], entries: Iterable[AuditEntry], in_use: Iterable[str]
+    ) -> None:
+        """In one transaction, add usage and audit entries, and mark the leases in `in_use` as used now."""
+        increments = ", ".join(f"{name} = {name} + excluded.{name}" for name in _AMOUNTS)
         with self._database.transaction() as database:
             database.executemany(
-                f"INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (user, day) DO UPDATE SET {more}",
-                [(use.user, str(day_of(now)), *msgspec.structs.astuple(use)[1:]) for use in uses],
+                f"INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (user, day) DO UPDATE SET {increments}",
+                [(usage.user, str(day_of(now)), *msgspec.structs.astuple(usage)[1:]) for usage in usages],
             )
             database.executemany(
                 "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -91,12 +102,15 @@ class ServiceDatabase:
             database.executemany("UPDATE leases SET used = ? WHERE id = ?", [(now, id) for id in in_use])
 
     def usage(self, since: date, user: str | None = None) -> list[UserUsage]:
+        """Return each user's total usage from a day on, or only that of one user."""
         sums = ", ".join(f"sum({name})" for name in _AMOUNTS)
-        whose = "" if user is None else "AND user = ?"
-        statement = f"SELECT user, {sums} FROM usage WHERE day >= ? {whose} GROUP BY user ORDER BY user"
-        return [UserUsage(*row) for row in self._database.query(statement, str(since), *[user] * bool(whose))]
+        user_filter = "" if user is None else "AND user = ?"
+        parameters = [str(since)] if user is None else [str(since), user]
+        statement = f"SELECT user, {sums} FROM usage WHERE day >= ? {user_filter} GROUP BY user ORDER BY user"
+        return [UserUsage(*row) for row in self._database.query(statement, *parameters)]
 
     def audit(self, since: float, user: str | None, after: int) -> list[AuditEntry]:
+        """Return one page of the audit log, starting after the entry numbered `after`."""
         statement = "SELECT * FROM audit WHERE number > ? AND time >= ? AND user IS coalesce(?, user)"
         rows = self._database.query(f"{statement} ORDER BY number LIMIT {PAGE}", after, since, user)
         return [AuditEntry(**dict(zip(AuditEntry.__struct_fields__, row, strict=True))) for row in rows]
@@ -105,69 +119,82 @@ class ServiceDatabase:
         with self._database.transaction() as database:
             database.execute("DELETE FROM audit WHERE time < ?", (before,))
 
-    def appeals(self) -> Sequence[AccessRequestRecord]:
+    def access_requests(self) -> Sequence[AccessRequestRecord]:
         return [AccessRequestRecord(*row) for row in self._database.query("SELECT * FROM appeals ORDER BY time")]
 
-    def keep_appeal(self, appeal: AccessRequestRecord) -> None:
+    def save_access_request(self, appeal: AccessRequestRecord) -> None:
         with self._database.transaction() as database:
             database.execute("REPLACE INTO appeals VALUES (?, ?, ?, ?, ?, ?)", msgspec.structs.astuple(appeal))
 
 
 class Leases:
-    def __init__(self, records: ServiceDatabase, folder: Path, region_of: Callable[[str], Region]) -> None:
-        self._records, self._folder, self._region_of = records, folder, region_of
-        # Nobody could come back for them while the service was down, so their time begins again.
-        self._all = {(lease.user, lease.key): replace(lease, used=time.time()) for lease in records.leases()}
-        self._variables = {name: os.environ[name] for name in engines.VARIABLES if name in os.environ}
+    """All leases. One is found only by its user's name and key, so no user can reach another's volumes."""
+
+    def __init__(self, database: ServiceDatabase, folder: Path, region_of: Callable[[str], Region]) -> None:
+        self._database = database
+        self._folder = folder
+        self._region_of = region_of
+        # No user could return while the service was down, so each lease's idle time starts again.
+        self._leases = {(lease.user, lease.key): replace(lease, used=time.time()) for lease in database.leases()}
+        self._env = {name: os.environ[name] for name in engines.VARIABLES if name in os.environ}
 
     def find(self, user: str, key: str) -> Lease | None:
-        return self._all.get((user, key))
+        return self._leases.get((user, key))
 
     def idle(self, in_use: Collection[str], user: str | None = None) -> list[Lease]:
-        """The longest unused first."""
-        found = (lease for lease in self._all.values() if lease.id not in in_use and user in (None, lease.user))
+        """Return the leases whose ids are not in `in_use`, the longest unused first."""
+        found = (lease for lease in self._leases.values() if lease.id not in in_use and user in (None, lease.user))
         return sorted(found, key=lambda lease: lease.used)
 
     def take(self, user: str, key: str, profile: str, volumes: Iterable[str]) -> Lease:
-        """`keep` it before any volume is made."""
+        """Find or create a lease, and add these volumes to it. Call `save` before any volume is created."""
         lease = self.find(user, key) or Lease(secrets.token_hex(6), user, key, profile, set(), 0)
-        if len(wanted := lease.volumes.union(volumes)) > MAX_VOLUMES:
+        if len(all_volumes := lease.volumes.union(volumes)) > MAX_VOLUMES:
             message = f"A sandbox may have {MAX_VOLUMES} volumes at the shared gateway."
             raise SandboxError("too_many", message, "Shut it down and start another, in a folder with fewer projects.")
-        lease.volumes, lease.profile, lease.used = wanted, profile, time.time()
-        self._all[user, key] = lease
+        lease.volumes = all_volumes
+        lease.profile = profile
+        lease.used = time.time()
+        self._leases[user, key] = lease
         return lease
 
-    async def keep(self, lease: Lease) -> None:
-        await to_thread_uncancellable(self._records.keep_lease, lease)
+    async def save(self, lease: Lease) -> None:
+        await to_thread_uncancellable(self._database.save_lease, lease)
 
-    def site(self, lease: Lease, box: str = "") -> BoxContext:
+    def box_context(self, lease: Lease, box: str = "") -> BoxContext:
         region = self._region_of(lease.profile)
-        return BoxContext(self._records.id, f"{lease.id}-{box}", self._folder, self._variables, region, lease.id)
+        return BoxContext(self._database.id, f"{lease.id}-{box}", self._folder, self._env, region, lease.id)
 
     async def discard(self, lease: Lease, volumes: Collection[str]) -> None:
-        await to_thread_uncancellable(engines.discard, self.site(lease), lease.volumes.intersection(volumes))
+        """Remove some of a lease's volumes."""
+        await to_thread_uncancellable(engines.discard, self.box_context(lease), lease.volumes.intersection(volumes))
         lease.volumes = lease.volumes.difference(volumes)
-        await self.keep(lease)
+        await self.save(lease)
 
     async def release(self, lease: Lease) -> bool:
-        """Its key is free at once. If its volumes cannot be removed now, it stays as one that is long overdue."""
-        if self._all.get((lease.user, lease.key)) is not lease:
+        """Remove a lease and its volumes, and return True if that worked. Its key is free at once.
+
+        If the volumes cannot be removed now, the lease stays as a long overdue one, and is tried again.
+        """
+        if self._leases.get((lease.user, lease.key)) is not lease:
             return False
-        del self._all[lease.user, lease.key]
-        lease.key, lease.used = f"ended {lease.id}", 0
+        del self._leases[lease.user, lease.key]
+        lease.key = f"ended {lease.id}"
+        lease.used = 0
         is_gone = False
         try:
             is_gone = await to_thread_uncancellable(self._release, lease)
         finally:
             if not is_gone:
-                self._all[lease.user, lease.key] = lease
+                self._leases[lease.user, lease.key] = lease
         return is_gone
 
     def _release(self, lease: Lease) -> bool:
-        self._records.keep_lease(lease)
-        engines.release(self.site(lease), ())
+        self._database.save_lease(lease)
+        engines.release(self.box_context(lease), ())
         # An engine keeps a note, named after the sandbox, of whatever it could not remove.
-        if is_gone := not any(self._folder.glob(f"*{lease.id}*")):
-            self._records.forget_lease(lease)
+        is_gone = not any(self._folder.glob(f"*{lease.id}*"))
+        log.debug("Released lease %s; its volumes %s", lease.id, "are gone" if is_gone else "remain")
+        if is_gone:
+            self._database.delete_lease(lease)
         return is_gone

@@ -1,7 +1,8 @@
-"""One user's box, from when it has a place to when it has gone."""
+"""One user's box at the shared gateway, from its admission until it has gone."""
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import time
 from collections.abc import Callable
@@ -28,40 +29,52 @@ from .database import Lease
 from .hub import HubIdentity
 from .user_policy import UserPolicy
 
+log = logging.getLogger(__name__)
+
 
 async def _send_json(channel: Duplex, value: object) -> None:
     await channel.write(records.record(records.JSON, msgspec.json.encode(value)))
 
 
 class BoxEgress:
-    """It is its gate's observer too."""
+    """One box's way to the network, and the observer of its gate.
 
-    def __init__(self, account: UserAccount, sandbox: str, tell: Callable[[s.RemoteEvent], None]) -> None:
-        self._account, self._sandbox = account, sandbox
-        self._tell = tell
+    Every connection is checked here, whatever the user's own gateway allowed. Only this side has the administrator's
+    secrets.
+    """
+
+    def __init__(self, account: UserAccount, sandbox: str, send_event: Callable[[s.RemoteEvent], None]) -> None:
+        self._account = account
+        self._sandbox = sandbox
+        self._send_event = send_event
         self._lines = EgressChannels()
         self.gate = Gate(Dialer(), self)
-        self.gate.authority, self.gate.carried = account.authority, account.carried
+        self.gate.authority = account.authority
+        self.gate.carried = account.carried
 
-    def follow(self, offer: UserPolicy) -> None:
-        """Connections that it no longer allows are cut."""
+    def apply_policy(self, user_policy: UserPolicy) -> None:
+        """Switch to a policy, and cut the connections that it does not allow."""
         gate = self.gate
-        gate.vault.reserve(self._account.placeholders(offer.secrets))
-        gate.vault.hold(offer.secrets)
-        gate.vault.credentials, gate.policy = offer.credentials, offer.policy()
-        gate.roots, gate.mirror_roots = offer.rules.roots, offer.rules.mirror_roots
-        gate.inspects_all = offer.settings.profile.inspect_tls
+        gate.vault.reserve(self._account.placeholders(user_policy.secrets))
+        gate.vault.hold(user_policy.secrets)
+        gate.vault.credentials = user_policy.credentials
+        gate.policy = user_policy.network_policy()
+        gate.roots = user_policy.rules.roots
+        gate.mirror_roots = user_policy.rules.mirror_roots
+        gate.inspects_all = user_policy.settings.profile.inspect_tls
         gate.enforce()
 
-    async def dial(self, channel: Channel, written: str) -> None:
+    async def dial(self, channel: Channel, endpoint_text: str) -> None:
+        """Serve a `dial` channel: answer with a DialResult, and then relay the connection."""
         with contextlib.suppress(ValueError):
-            await self._lines.serve(channel, partial(self._carry, endpoint=parse_endpoint(written)))
+            await self._lines.serve(channel, partial(self._connect, endpoint=parse_endpoint(endpoint_text)))
 
-    def blocked_by_user(self, written: str) -> None:
+    def blocked_by_user(self, endpoint_text: str) -> None:
+        """Audit a connection that the user's own gateway says it has blocked."""
         with contextlib.suppress(ValueError):
-            self._count("reported", parse_endpoint(written), "blocked by the user's own gateway")
+            self._count("reported", parse_endpoint(endpoint_text), "blocked by the user's own gateway")
 
-    async def _carry(self, user: Duplex, endpoint: Endpoint) -> None:
+    async def _connect(self, user: Duplex, endpoint: Endpoint) -> None:
         with contextlib.suppress(OSError):
             try:
                 connection = await self.gate.open(endpoint, for_http=endpoint.port == 80)
@@ -80,9 +93,9 @@ class BoxEgress:
 
     def refused(self, endpoint: Endpoint, why: Denial) -> None:
         self._count("blocked", endpoint, why.reason)
-        # A refusal to connect is in the answer to `dial`. One inside a connection has no other way to the user.
+        # A refused connection is reported in the answer to `dial`. A refusal inside an open one needs a notice.
         if why.reason == "above_ceiling" and not self.gate.policy.check_name(endpoint):
-            self._tell(s.RemoteEvent(notice=f"Blocked: {why.message}. {why.hint}"))
+            self._send_event(s.RemoteEvent(notice=f"Blocked: {why.message}. {why.hint}"))
 
     def failed(self, endpoint: Endpoint, why: str) -> None:
         self._count("failed", endpoint, why)
@@ -100,47 +113,61 @@ class BoxEgress:
         self._account.count(event, self._sandbox, str(endpoint)).add(detail)
 
 
-_FRESH, _FRESH_WHEN_IDLE = 0.9, 5.0
-"""A reading serves for so long, however often it is asked for."""
+_READING_LIFETIME = 0.9
+"""Seconds for which a usage reading is reused, however often one is requested."""
+_IDLE_READING_LIFETIME = 5.0
 _IDLE_CPUS = 0.01
-_LAST_WORDS = 5
-_LINE_TIMEOUT = 60
+_REPORT_EXIT_TIMEOUT = 5
+_CONTROL_TIMEOUT = 60
 
 
 @dataclass
 class BoxRequest:
-    member: HubIdentity
-    """As the Hub last described them."""
+    """Who asked for a box, and with what. It is checked again while the box runs."""
+
+    identity: HubIdentity
+    """The user, as the Hub last described them."""
     token: str = field(repr=False)
     profile: str
-    """The name that they gave."""
+    """The profile's name, as the user gave it."""
     limits: Limits
-    """Those that they got."""
+    """The limits that the box got."""
 
 
 class HostedBox:
-    def __init__(self, account: UserAccount, lease: Lease, offer: UserPolicy, asked: BoxRequest) -> None:
+    """A user's box. It exists, and counts against the limits, before the engine has started `box`."""
+
+    def __init__(self, account: UserAccount, lease: Lease, user_policy: UserPolicy, request: BoxRequest) -> None:
         self.id = secrets.token_hex(8)
-        self.account, self.lease, self.offer, self.asked = account, lease, offer, asked
+        self.account = account
+        self.lease = lease
+        self.user_policy = user_policy
+        self.request = request
         self.started = time.time()
-        self.outlet = BoxEgress(account, lease.id, self.tell)
-        self.outlet.follow(offer)
+        self.egress = BoxEgress(account, lease.id, self.send_event)
+        self.egress.apply_policy(user_policy)
         self.box: Box | None = None
         self.reading: Usage | None = None
         self.cause: str | None = None
-        self.ending, self.gone = asyncio.Event(), asyncio.Event()
-        self._read_at, self._reading = time.monotonic(), asyncio.Lock()
+        self.ending = asyncio.Event()
+        """Set when the box is to stop. `cause` then says why, if the service decided it."""
+        self.gone = asyncio.Event()
+        """Set when the box has stopped and no longer counts against any limit."""
+        self._read_at = time.monotonic()
+        self._reading_lock = asyncio.Lock()
         self._is_idle = False
         self._tasks = TaskSet()
-        self._line: MuxConnection | None = None
-        self._news: Channel | None = None
-        self._is_heard = asyncio.Event()
+        self._control: MuxConnection | None = None
+        self._events: Channel | None = None
+        self._has_event_channel = asyncio.Event()
 
-    def begin(self, box: Box) -> None:
-        self.box, self._read_at = box, time.monotonic()
+    def set_box(self, box: Box) -> None:
+        self.box = box
+        self._read_at = time.monotonic()
 
-    def described(self) -> s.BoxSummary:
-        choice, reading = self.offer.choice, self.reading
+    def summary(self) -> s.BoxSummary:
+        choice = self.user_policy.choice
+        reading = self.reading
         return s.BoxSummary(
             id=self.lease.id,
             user=self.account.name,
@@ -149,116 +176,138 @@ class HostedBox:
             started=self.started,
             memory=reading.memory if reading else 0,
             cpu_seconds=reading.cpu_seconds if reading else 0,
-            connections=len(self.outlet.gate.connections),
+            connections=len(self.egress.gate.connections),
         )
 
-    def end(self, because: str) -> None:
+    def end(self, cause: str) -> None:
+        """Ask for the box to be stopped. Only the first cause is kept."""
         if not self.ending.is_set():
-            self.cause = because
+            log.debug("Ending the box of lease %s, because %r", self.lease.id, cause)
+            self.cause = cause
             self.ending.set()
 
-    def follow(self, offer: UserPolicy) -> None:
-        then, now, limits = self.offer.choice, offer.choice, self.asked.limits
-        if now.profile != then.profile or (now.group != then.group and offer.capped(limits) != limits):
-            self.end(f"you no longer have the profile {then.profile} of the group {then.group}")
-        elif offer != self.offer:
-            self.offer = offer
-            self.outlet.follow(offer)
-            self.tell(s.RemoteEvent(has_new_terms=True))
+    def apply_policy(self, user_policy: UserPolicy) -> None:
+        """Switch to the user's current policy. End the box if that no longer offers its profile or its limits."""
+        old = self.user_policy.choice
+        new = user_policy.choice
+        limits = self.request.limits
+        if new.profile != old.profile or (new.group != old.group and user_policy.capped(limits) != limits):
+            self.end(f"you no longer have the profile {old.profile} of the group {old.group}")
+        elif user_policy != self.user_policy:
+            self.user_policy = user_policy
+            self.egress.apply_policy(user_policy)
+            self.send_event(s.RemoteEvent(has_new_terms=True))
 
-    def tell(self, news: s.RemoteEvent) -> None:
+    def send_event(self, event: s.RemoteEvent) -> None:
         if not self.ending.is_set():
-            self._tasks.spawn(self._tell(news))
+            self._tasks.spawn(self._send_event(event))
 
-    async def carry(self, user: Duplex) -> None:
-        """Until either end has gone. Nothing of the stream is read here."""
+    async def relay_stream(self, user: Duplex) -> None:
+        """Copy the box's stream in both directions, without reading it, until either end closes or `end` is called."""
         box = self.box
         assert box
 
-        async def outwards() -> None:
+        async def to_user() -> None:
             while data := await box.read():
                 await user.write(data)
 
-        async def inwards() -> None:
+        async def to_box() -> None:
             while data := await user.read():
                 box.writer.write(data)
                 await box.writer.drain()
 
         with contextlib.suppress(OSError, Interrupted):
-            async with asyncio.timeout(_LINE_TIMEOUT):  # without it, a box that fails at once could not say why
-                await run_until(self._is_heard.wait(), self.ending.wait())
-            await run_until(run_until(outwards(), inwards()), self.ending.wait())
+            # Wait for the event channel first, or a box that fails at once could not say why.
+            async with asyncio.timeout(_CONTROL_TIMEOUT):
+                await run_until(self._has_event_channel.wait(), self.ending.wait())
+            await run_until(run_until(to_user(), to_box()), self.ending.wait())
 
-    async def serve_line(self, line: MuxConnection) -> None:
-        """The box does not outlive it. There is only ever one."""
-        self._line = line
+    async def serve_control_connection(self, control: MuxConnection) -> None:
+        """Serve the box's one control connection. The box ends when it does."""
+        self._control = control
         try:
-            await line.run(lambda channel, label: self._tasks.spawn(self._serve(channel, label)))
+            await control.run(lambda channel, label: self._tasks.spawn(self._serve_channel(channel, label)))
         finally:
             self.ending.set()
 
     @property
-    def has_line(self) -> bool:
-        return self._line is not None
+    def has_control_connection(self) -> bool:
+        return self._control is not None
 
     async def measure(self) -> None:
-        async with self._reading:
-            is_fresh = time.monotonic() < self._read_at + (_FRESH_WHEN_IDLE if self._is_idle else _FRESH)
-            if self.box and not ((self.reading and is_fresh) or self.ending.is_set()):
-                self._add(await asyncio.to_thread(self.box.usage))
+        """Take a usage reading and charge it to the user, unless the last reading is recent enough."""
+        async with self._reading_lock:
+            lifetime = _IDLE_READING_LIFETIME if self._is_idle else _READING_LIFETIME
+            is_fresh = self.reading is not None and time.monotonic() < self._read_at + lifetime
+            if self.box and not is_fresh and not self.ending.is_set():
+                self._add_reading(await asyncio.to_thread(self.box.usage))
 
     async def stop(self) -> s.BoxExit:
-        """Called once."""
+        """Stop the box, charge its last usage, and return how it ended. Call this once."""
         self.ending.set()
-        for connection in list(self.outlet.gate.connections):
+        for connection in list(self.egress.gate.connections):
             connection.abort()
         if not (box := self.box):
             return s.BoxExit(self.cause)
-        async with self._reading:
-            self._add(await asyncio.to_thread(box.usage) or self._at_most())
+        async with self._reading_lock:
+            self._add_reading(await asyncio.to_thread(box.usage) or self._worst_case_usage())
         await box.stop()
-        failure = s.Failure(**error.to_json()) if (error := box.explain_failure()) else None
-        kills, refusals = await box.memory_kills(), box.counters().process_refusals or 0
+        error = box.explain_failure()
+        failure = s.Failure(**error.to_json()) if error else None
+        kills = await box.memory_kills()
+        refusals = box.counters().process_refusals or 0
         return s.BoxExit(self.cause or box.ended_because, box.stderr.text(), kills, failure, refusals)
 
-    async def say_goodbye(self, ending: s.BoxExit) -> None:
+    async def report_exit(self, ending: s.BoxExit) -> None:
+        """Send the final event, and close the control connection."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_WORDS):
-                await self._tell(s.RemoteEvent(ending=ending))
-        if self._line:
-            self._line.close()
+            async with asyncio.timeout(_REPORT_EXIT_TIMEOUT):
+                await self._send_event(s.RemoteEvent(ending=ending))
+        if self._control:
+            self._control.close()
         await self._tasks.cancel()
 
-    def _at_most(self) -> Usage:
-        """For a box that has ended by itself. If that were free, many short ones would get round a quota."""
-        limits, before = self.asked.limits, self.reading.cpu_seconds if self.reading else 0
+    def _worst_case_usage(self) -> Usage:
+        """Return the most that the box could have used since the last reading.
+
+        This is charged for a box that has ended by itself. If that time were free, many short boxes could evade a
+        quota.
+        """
+        limits = self.request.limits
+        before = self.reading.cpu_seconds if self.reading else 0
         return Usage(before + limits.cpus * (time.monotonic() - self._read_at), limits.memory, None)
 
-    def _add(self, reading: Usage | None) -> None:
-        if reading:
-            now, before, total = time.monotonic(), self.reading, self.account.total
-            used = max(0.0, reading.cpu_seconds - (before.cpu_seconds if before else 0))
-            total.cpu_seconds, self._is_idle = total.cpu_seconds + used, used < _IDLE_CPUS * (now - self._read_at)
-            held = (reading.memory + (before or reading).memory) / 2
-            total.memory_hours += held / (1 << 30) * (now - self._read_at) / 3600
-            self.reading, self._read_at = reading, now
+    def _add_reading(self, reading: Usage | None) -> None:
+        """Charge the user for the CPU time and the memory used since the previous reading."""
+        if not reading:
+            return
+        now = time.monotonic()
+        elapsed = now - self._read_at
+        previous = self.reading
+        cpu_seconds = max(0.0, reading.cpu_seconds - (previous.cpu_seconds if previous else 0))
+        mean_memory = (reading.memory + (previous or reading).memory) / 2
+        self.account.total.cpu_seconds += cpu_seconds
+        self.account.total.memory_hours += mean_memory / (1 << 30) * elapsed / 3600
+        self._is_idle = cpu_seconds < _IDLE_CPUS * elapsed
+        self.reading = reading
+        self._read_at = now
 
-    async def _tell(self, news: s.RemoteEvent) -> None:
-        if self._news:
+    async def _send_event(self, event: s.RemoteEvent) -> None:
+        if self._events:
             with contextlib.suppress(OSError):
-                await _send_json(self._news, news)
+                await _send_json(self._events, event)
 
-    async def _serve(self, channel: Channel, label: str) -> None:
+    async def _serve_channel(self, channel: Channel, label: str) -> None:
         service, _, argument = label.partition(" ")
-        if service == "news" and not self._news:
-            self._news = channel
-            self._is_heard.set()
+        if service == "news" and not self._events:
+            self._events = channel
+            self._has_event_channel.set()
             return
         with contextlib.closing(channel), contextlib.suppress(OSError, SandboxError):
             if service == "dial" and not self.ending.is_set():
-                await self.outlet.dial(channel, argument)
+                await self.egress.dial(channel, argument)
             elif service == "blocked":
-                self.outlet.blocked_by_user(argument)
+                self.egress.blocked_by_user(argument)
             elif service == "kills" and self.box:
                 self.account.calls.take()
                 await _send_json(channel, await self.box.memory_kills())

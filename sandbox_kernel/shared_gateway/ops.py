@@ -1,4 +1,7 @@
-"""The calls of a user's gateway, besides those for a box."""
+"""The handlers of the shared gateway's calls, except for those in `start_box.py`.
+
+`server.py` authenticates the caller, and checks who may make which call, before a handler runs.
+"""
 
 import asyncio
 import difflib
@@ -21,76 +24,92 @@ from .service import Service
 
 @dataclass
 class ServiceCall:
+    """One call from a caller whom the Hub has identified."""
+
     service: Service
-    member: HubIdentity
+    identity: HubIdentity
     token: str = field(repr=False)
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
-    has_switched: bool = False
+    is_upgraded: bool = False
 
     @property
     def account(self) -> UserAccount:
-        return self.service.account(self.member.name)
+        return self.service.account(self.identity.name)
 
-    def switch(self) -> None:
-        """From HTTP to the call's own stream."""
-        self.has_switched = True
+    def upgrade(self) -> None:
+        """Send a 101 response. From then on the handler owns the connection, and its result is not sent."""
+        self.is_upgraded = True
         head = f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {UPGRADE}\r\n\r\n"
         self.writer.write(head.encode())
 
 
 MAX_WAITING = 20
-_PATIENCE = 30
+"""The most unanswered access requests that one user may have."""
+_STOP_TIMEOUT = 30
 
 
 async def terms(call: ServiceCall, request: s.ProfileRequest) -> RemotePolicy:
-    offer, account = call.service.offer(call.member, request.profile), call.account
-    placeholders = account.placeholders(offer.secrets)
-    return offer.terms(account.name, account.authority.certificate, placeholders, call.service.offers.trusted)
+    """Return the policy that the user's own gateway must follow for a profile."""
+    user_policy = call.service.user_policy(call.identity, request.profile)
+    account = call.account
+    placeholders = account.placeholders(user_policy.secrets)
+    return user_policy.terms(
+        account.name, account.authority.certificate, placeholders, call.service.loaded_settings.trusted
+    )
 
 
 async def ask(call: ServiceCall, request: s.SubmitAccessRequest) -> s.AccessRequestResult:
-    offer, account = call.service.offer(call.member, request.profile), call.account
-    entry, policy = argument("rule", parse_entry, request.rule), offer.policy()
-    denials = [policy.check_widening(rule) for rule in offer.rules.expand([entry])]
-    if not (denials and all(denials) and (denial := denials[0])):
+    """File a request to the administrators for a network rule that is above the user's ceiling."""
+    user_policy = call.service.user_policy(call.identity, request.profile)
+    account = call.account
+    entry = argument("rule", parse_entry, request.rule)
+    policy = user_policy.network_policy()
+    denials = [policy.check_widening(rule) for rule in user_policy.rules.expand([entry])]
+    denial = denials[0] if denials and all(denials) else None
+    if not denial:
         return s.AccessRequestResult(is_filed=False)
     if denial.reason != "above_ceiling":
         raise SandboxError(denial.reason, f"{entry} cannot be allowed: {denial.message}.", "Ask an administrator.")
-    earlier = account.appeals.get(rule := str(entry))
+    rule = str(entry)
+    earlier = account.access_requests.get(rule)
     if earlier and earlier.state == "rejected":
         raise SandboxError("rejected", f"An administrator has turned down {rule}.", "Only they can allow it now.")
-    if not earlier:  # one that waits is left as it is, so that it cannot change under an administrator's eyes
-        if sum(each.state == "waiting" for each in account.appeals.values()) >= MAX_WAITING:
+    if not earlier:  # a waiting request is not updated, so that it cannot change while an administrator reads it
+        if sum(each.state == "waiting" for each in account.access_requests.values()) >= MAX_WAITING:
             message = f"{MAX_WAITING} of your requests are waiting for the administrators already."
             raise SandboxError("too_large", message, "Have them answered first.")
-        appeal = s.AccessRequestRecord(account.name, rule, printable(request.reason, 250), "waiting", time.time(), "")
-        account.appeals[rule] = appeal
+        record = s.AccessRequestRecord(account.name, rule, printable(request.reason, 250), "waiting", time.time(), "")
+        account.access_requests[rule] = record
         try:
-            await to_thread_uncancellable(call.service.records.keep_appeal, appeal)
+            await to_thread_uncancellable(call.service.database.save_access_request, record)
         except Exception:
-            del account.appeals[rule]  # or asking again would say that it is filed, and a restart would lose it
+            # Otherwise a second try would report the request as filed, and a restart would lose it.
+            del account.access_requests[rule]
             raise
-        account.note("requested", subject=rule, detail=appeal.reason)
+        account.audit("requested", subject=rule, detail=record.reason)
     return s.AccessRequestResult(is_filed=True)
 
 
 async def discard(call: ServiceCall, request: s.VolumesRequest) -> s.KeptVolumes:
-    """Some of a sandbox's volumes, which none of its boxes has."""
-    if lease := _own(call, request):
+    """Remove some volumes of a sandbox. None of its boxes uses them."""
+    if lease := _find_lease(call, request):
         await call.service.leases.discard(lease, request.volumes)
     return s.KeptVolumes([])
 
 
 async def release(call: ServiceCall, request: s.VolumesRequest) -> s.KeptVolumes:
-    """The sandbox has ended. If any volumes are named, they hold work that did not reach the user."""
-    if not (lease := _own(call, request)):
+    """End a sandbox and remove its volumes.
+
+    If the request names volumes, they hold work that did not reach the user. Then all are kept until they expire.
+    """
+    if not (lease := _find_lease(call, request)):
         return s.KeptVolumes([])
-    for running in (each for each in call.service.boxes_of(lease.user) if each.lease is lease):
-        running.end("its sandbox has ended")
-        await asyncio.wait_for(running.gone.wait(), _PATIENCE)
+    for hosted in (each for each in call.service.boxes_of(lease.user) if each.lease is lease):
+        hosted.end("its sandbox has ended")
+        await asyncio.wait_for(hosted.gone.wait(), _STOP_TIMEOUT)
     if lease.volumes.intersection(request.volumes):
-        hours = call.service.own.keep_volumes / 3600
+        hours = call.service.options.keep_volumes / 3600
         how = f"an administrator can fetch it within {hours:.3g}h"
         return s.KeptVolumes([f"the volume of {lease.id} at the shared gateway ({how})"])
     if lease.id not in call.service.leases_in_use:
@@ -98,72 +117,81 @@ async def release(call: ServiceCall, request: s.VolumesRequest) -> s.KeptVolumes
     return s.KeptVolumes([])
 
 
-def _own(call: ServiceCall, request: s.VolumesRequest) -> Lease | None:
-    return call.service.leases.find(call.member.name, request.sandbox) if call.member.is_user else None
+def _find_lease(call: ServiceCall, request: s.VolumesRequest) -> Lease | None:
+    return call.service.leases.find(call.identity.name, request.sandbox) if call.identity.is_user else None
 
 
 async def sandboxes(call: ServiceCall, request: s.AdminQuery) -> list[s.BoxSummary]:
-    found = (each.described() for each in call.service.running.values())
+    """List the running boxes, for an administrator."""
+    found = (each.summary() for each in call.service.boxes.values())
     return [each for each in found if request.user in (None, each.user)]
 
 
 async def stop(call: ServiceCall, request: s.StopBoxes) -> list[s.BoxSummary]:
-    """Volumes are kept, so the user loses no file, and may start it again."""
+    """Stop boxes, for an administrator. Their volumes are kept, so the user loses no file and may start again."""
     if request.sandbox is None and request.user is None:
         raise SandboxError("bad_request", "Nothing is named to stop.", "Give a sandbox's id, or a user.")
     found = [
         each
-        for each in call.service.running.values()
+        for each in call.service.boxes.values()
         if request.sandbox in (None, each.lease.id) and request.user in (None, each.account.name)
     ]
-    described = [each.described() for each in found]
-    for running in found:
-        running.account.note("stopped", running.lease.id, detail=f"by {call.member.name}")
-        running.end("an administrator stopped it")
-    await asyncio.gather(*(running.gone.wait() for running in found))
-    return described
+    summaries = [each.summary() for each in found]
+    for hosted in found:
+        hosted.account.audit("stopped", hosted.lease.id, detail=f"by {call.identity.name}")
+        hosted.end("an administrator stopped it")
+    await asyncio.gather(*(hosted.gone.wait() for hosted in found))
+    return summaries
 
 
 async def usage(call: ServiceCall, request: s.AdminQuery) -> list[s.UserUsage]:
-    await call.service.write()
-    return await asyncio.to_thread(call.service.records.usage, day_of(request.since), request.user)
+    """Return each user's usage, for an administrator."""
+    await call.service.flush()
+    return await asyncio.to_thread(call.service.database.usage, day_of(request.since), request.user)
 
 
 async def audit(call: ServiceCall, request: s.AdminQuery) -> list[s.AuditEntry]:
-    """One page."""
+    """Return one page of the audit log, for an administrator."""
     if not request.after:
-        await call.service.write()
-    return await asyncio.to_thread(call.service.records.audit, request.since, request.user, request.after)
+        await call.service.flush()
+    return await asyncio.to_thread(call.service.database.audit, request.since, request.user, request.after)
 
 
 async def requests(call: ServiceCall, request: s.AdminQuery) -> list[s.AccessRequestRecord]:
+    """List the access requests, for an administrator."""
     accounts = (each for each in call.service.accounts if request.user in (None, each.name))
-    return [appeal for account in accounts for appeal in account.appeals.values()]
+    return [record for account in accounts for record in account.access_requests.values()]
 
 
 async def grant(call: ServiceCall, request: s.AnswerAccessRequest) -> s.AccessRequestRecord:
-    return await _answer(call, request, "granted", "It is within your ceiling now, and `net allow` opens it.")
+    """Add a rule to one user's ceiling."""
+    return await _answer_request(call, request, "granted", "It is within your ceiling now, and `net allow` opens it.")
 
 
 async def reject(call: ServiceCall, request: s.AnswerAccessRequest) -> s.AccessRequestRecord:
-    """It takes back a grant too."""
-    return await _answer(call, request, "rejected", "")
+    """Turn down a request, or take back a grant."""
+    return await _answer_request(call, request, "rejected", "")
 
 
-async def _answer(call: ServiceCall, request: s.AnswerAccessRequest, state: str, advice: str) -> s.AccessRequestRecord:
-    service, rule = call.service, str(argument("rule", parse_entry, request.rule))
-    used = await asyncio.to_thread(service.records.usage, day_of(0))
-    if request.user not in (known := {each.name for each in service.accounts} | {use.user for use in used}):
-        close = difflib.get_close_matches(request.user, known, n=1)
-        hint = f"Did you mean {quoted(close[0])}?" if close else "Give the user's name first, and then the rule."
+async def _answer_request(
+    call: ServiceCall, request: s.AnswerAccessRequest, state: str, advice: str
+) -> s.AccessRequestRecord:
+    service = call.service
+    rule = str(argument("rule", parse_entry, request.rule))
+    used = await asyncio.to_thread(service.database.usage, day_of(0))
+    known = {account.name for account in service.accounts} | {usage.user for usage in used}
+    if request.user not in known:
+        similar = difflib.get_close_matches(request.user, known, n=1)
+        hint = f"Did you mean {quoted(similar[0])}?" if similar else "Give the user's name first, and then the rule."
         raise SandboxError("not_found", f"No user {quoted(request.user)} has used this shared gateway.", hint)
     account = service.account(request.user)
-    reason = account.appeals[rule].reason if rule in account.appeals else ""
-    appeal = s.AccessRequestRecord(account.name, rule, reason, state, time.time(), call.member.name)
-    await to_thread_uncancellable(service.records.keep_appeal, appeal)
-    account.appeals[rule] = appeal
-    account.note(state, subject=rule, detail=f"by {call.member.name}")
-    service.apply(boxes := service.boxes_of(account.name))
-    for running in boxes:
-        running.tell(s.RemoteEvent(notice=f"An administrator has {state} {rule}. {advice}".strip()))
-    return appeal
+    reason = account.access_requests[rule].reason if rule in account.access_requests else ""
+    record = s.AccessRequestRecord(account.name, rule, reason, state, time.time(), call.identity.name)
+    await to_thread_uncancellable(service.database.save_access_request, record)
+    account.access_requests[rule] = record
+    account.audit(state, subject=rule, detail=f"by {call.identity.name}")
+    boxes = service.boxes_of(account.name)
+    service.apply_policies(boxes)
+    for hosted in boxes:
+        hosted.send_event(s.RemoteEvent(notice=f"An administrator has {state} {rule}. {advice}".strip()))
+    return record

@@ -1,4 +1,7 @@
-"""The service's HTTP: one call to a connection, and nothing parsed for a caller whom the Hub does not know."""
+"""The service's HTTP server.
+
+A connection carries one call, whose body is decoded only once the Hub knows the caller.
+"""
 
 import asyncio
 import contextlib
@@ -38,7 +41,7 @@ _FOR_USERS = {
     "discard": _Route(s.VolumesRequest, ops.discard),
     "release": _Route(s.VolumesRequest, ops.release),
     "box": _Route(s.StartBox, start_box.run_box),
-    "line": _Route(s.BoxIdRequest, start_box.join_line),
+    "line": _Route(s.BoxIdRequest, start_box.open_control_connection),
 }
 _FOR_ADMINISTRATORS = {
     "sandboxes": _Route(s.AdminQuery, ops.sandboxes),
@@ -53,8 +56,10 @@ _ROUTES = _FOR_USERS | _FOR_ADMINISTRATORS
 
 
 async def serve_connection(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Read one call, authenticate it, run its handler, and send the reply or the error."""
     keep_alive(writer)
-    peer, call = HttpPeer(SocketDuplex(reader, writer), server=True), None
+    peer = HttpPeer(SocketDuplex(reader, writer), server=True)
+    call = None
     with contextlib.closing(writer), contextlib.suppress(OSError, h11.ProtocolError):
         try:
             async with asyncio.timeout(REQUEST_TIMEOUT):
@@ -63,35 +68,37 @@ async def serve_connection(service: Service, reader: asyncio.StreamReader, write
                 body = await peer.body(s.MAX_REQUEST_BYTES)
             if body is None:
                 raise SandboxError("too_large", "A request to the shared gateway may have 256 KiB.", "Send less.")
-            # The Hub revokes a server's token as it stops it, which may be before its sandboxes have ended.
-            token, is_farewell = _token(head), head.target == f"{s.PREFIX}release".encode()
-            call = ServiceCall(service, await service.hub.identify(token, is_farewell), token, reader, writer)
-            status, reply = 200, await _answer(call, head, body)
+            token = _token(head)
+            # The Hub revokes a server's token as it stops the server, perhaps before its sandboxes have ended.
+            is_release = head.target == f"{s.PREFIX}release".encode()
+            call = ServiceCall(service, await service.hub.identify(token, is_release), token, reader, writer)
+            status, reply = 200, await _dispatch(call, head, body)
         except SandboxError as error:
-            status, reply = _STATUS.get(error.reason, 400), _failure(error)
+            status, reply = _STATUS.get(error.reason, 400), _error_body(error)
         except (OSError, h11.ProtocolError):
             raise
         except Exception:
             log.exception("A call failed")
             failure = SandboxError("internal", "The shared gateway failed.", "Its log has the details.")
-            status, reply = 500, _failure(failure)
-        if not (call and call.has_switched):
+            status, reply = 500, _error_body(failure)
+        if not (call and call.is_upgraded):
             text = msgspec.json.encode(reply) + b"\n"
             headers = [*_HEADERS, ("Content-Length", str(len(text)))]
             await peer.send(h11.Response(status_code=status, headers=headers), h11.Data(text), h11.EndOfMessage())
 
 
-async def _answer(call: ServiceCall, head: h11.Request, body: bytes) -> object:
+async def _dispatch(call: ServiceCall, head: h11.Request, body: bytes) -> object:
     call.account.calls.take()
     name = head.target.decode("latin-1").removeprefix(s.PREFIX)
     if head.method != b"POST" or name not in _ROUTES:
         raise SandboxError("unknown_operation", f"There is no call {quoted(name)}.", suggest(name, _ROUTES))
     try:
-        if name in _FOR_ADMINISTRATORS and not call.member.is_admin:
+        if name in _FOR_ADMINISTRATORS and not call.identity.is_admin:
             hint = "Use a token from the Hub's token page that has admin:servers or custom:sandbox:admin."
             raise SandboxError("forbidden", "Only an administrator may do that.", hint)
         return await _ROUTES[name].handler(call, _decode(name, body))
     except SandboxError as error:
+        log.debug("Refused the call %s of %r: %r", name, call.identity.name, error.message)
         call.account.count("refused", "", name).add(error.message)
         raise
 
@@ -105,10 +112,10 @@ def _decode(name: str, body: bytes) -> s.Request:
 
 
 def _token(head: h11.Request) -> str:
-    given = next((value for name, value in head.headers if name == b"authorization"), b"")
-    found = re.fullmatch(rb"(?i:token|bearer) +([!-~]{1,1000})", given)
-    return found[1].decode() if found else ""
+    authorization = next((value for name, value in head.headers if name == b"authorization"), b"")
+    match = re.fullmatch(rb"(?i:token|bearer) +([!-~]{1,1000})", authorization)
+    return match[1].decode() if match else ""
 
 
-def _failure(error: SandboxError) -> dict[str, str]:
+def _error_body(error: SandboxError) -> dict[str, str]:
     return {key: wellformed(text) for key, text in error.to_json().items()}

@@ -1,4 +1,4 @@
-"""The service's state, and the rounds in which it holds running boxes to the settings, the Hub and the quotas."""
+"""The service's state, and the periodic tasks that hold running boxes to the settings, the Hub and the quotas."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -26,50 +27,60 @@ from .hosted_box import HostedBox
 from .hub import Hub, HubIdentity
 from .user_policy import LoadedSettings, UserPolicy
 
-_REPEAT = 600
-"""How soon the same failure is logged again."""
+_LOG_AGAIN_AFTER = 600
+"""Seconds until the same failure is logged again."""
 
 log = logging.getLogger(__name__)
 
 
 async def run_periodically(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
-    said, said_at = "", 0.0
+    """Call `work` forever, with this pause before each call. Log its errors and go on."""
+    last_message = ""
+    logged_at = 0.0
     while True:
         await asyncio.sleep(seconds)
         try:
             await work()
         except SandboxError as error:
-            if error.message != said or time.monotonic() > said_at + _REPEAT:
-                said, said_at = error.message, time.monotonic()
+            if error.message != last_message or time.monotonic() > logged_at + _LOG_AGAIN_AFTER:
+                last_message = error.message
+                logged_at = time.monotonic()
                 log.error("%s %s", error.message, error.hint)
         except Exception:
-            log.exception("A round failed")
+            log.exception("A periodic task failed")
 
 
-_ROUND = 2.0
+_CHECK_EVERY = 2.0
 _MEASURE_EVERY = 10.0
 _RECHECK_EVERY = 30.0
-_RETRY = 10.0
-_OVERLAP = 15 * 60.0
-"""For how long a sandbox may have two boxes, as it does during a restore."""
-_GATHER = 60.0
-"""For how long connections to one host are counted in one entry of the audit."""
+_RETRY_SETTINGS_AFTER = 10.0
+_MAX_OVERLAP = 15 * 60.0
+"""Seconds for which a sandbox may have two boxes, as it does during a restore."""
+_AUDIT_BATCH_SECONDS = 60.0
+"""Connections to one host within this time are counted in one audit entry."""
 _MEASURED_AT_ONCE = 8
 
 
 class Service:
-    def __init__(self, path: str, offers: LoadedSettings, hub: Hub) -> None:
-        self.offers, self.hub, self.own = offers, hub, offers.settings.service
-        self.records = ServiceDatabase(state := Path(self.own.state))
+    """The state of a shared gateway. Creating it removes the boxes that an earlier run left."""
+
+    def __init__(self, path: str, loaded_settings: LoadedSettings, hub: Hub) -> None:
+        self.loaded_settings = loaded_settings
+        self.hub = hub
+        self.options = loaded_settings.settings.service
+        state = Path(self.options.state)
+        self.database = ServiceDatabase(state)
         (state / "engine").mkdir(0o700, exist_ok=True)
-        engines.sweep_boxes(self.records.id, state / "engine")
-        self.leases = Leases(self.records, state / "engine", self._region_of)
-        self.running: dict[str, HostedBox] = {}
-        self._path, self._stamps, self._retry_at = path, offers.stamps, math.inf
+        engines.sweep_boxes(self.database.id, state / "engine")
+        self.leases = Leases(self.database, state / "engine", self._region_of)
+        self.boxes: dict[str, HostedBox] = {}
+        self._path = path
+        self._stamps = loaded_settings.stamps
+        self._retry_at = math.inf
         self._accounts: dict[str, UserAccount] = {}
-        self._writing = asyncio.Lock()
-        for appeal in self.records.appeals():
-            self.account(appeal.user).appeals[appeal.rule] = appeal
+        self._flush_lock = asyncio.Lock()
+        for record in self.database.access_requests():
+            self.account(record.user).access_requests[record.rule] = record
 
     @property
     def accounts(self) -> Iterable[UserAccount]:
@@ -77,149 +88,181 @@ class Service:
 
     @property
     def leases_in_use(self) -> set[str]:
-        return {each.lease.id for each in self.running.values()}
+        return {hosted.lease.id for hosted in self.boxes.values()}
 
     def account(self, user: str) -> UserAccount:
-        return self._accounts.get(user) or self._accounts.setdefault(user, UserAccount(user))
+        if user not in self._accounts:
+            self._accounts[user] = UserAccount(user)
+        return self._accounts[user]
 
     def boxes_of(self, user: str) -> list[HostedBox]:
-        return [each for each in self.running.values() if each.account.name == user]
+        return [hosted for hosted in self.boxes.values() if hosted.account.name == user]
 
-    def offer(self, member: HubIdentity, profile: str) -> UserPolicy:
-        if not member.is_user:
+    def user_policy(self, identity: HubIdentity, profile: str) -> UserPolicy:
+        """Return what this caller may have under a profile, or raise SandboxError if they may have nothing here."""
+        if not identity.is_user:
             raise SandboxError("forbidden", "Only a user of the Hub can have a sandbox.", "Use a user's token.")
-        if (shard := shard_of(member.name, self.own.shards)) != self.own.shard:
-            message = f"This is shard {self.own.shard} of the shared gateway, and yours is {shard}."
-            hint = f"`url` under [remote] must list all {self.own.shards} in order, and JUPYTERHUB_USER be your name."
+        if (shard := shard_of(identity.name, self.options.shards)) != self.options.shard:
+            message = f"This is shard {self.options.shard} of the shared gateway, and yours is {shard}."
+            hint = (
+                f"`url` under [remote] must list all {self.options.shards} in order, and JUPYTERHUB_USER be your name."
+            )
             raise SandboxError("forbidden", message, hint)
-        choice = self.offers.settings.choose(member.groups, profile)
-        return self.offers.offer(choice, self.account(member.name).granted)
+        choice = self.loaded_settings.settings.choose(identity.groups, profile)
+        return self.loaded_settings.user_policy(choice, self.account(identity.name).granted_rules)
 
-    async def ration(self, boxes: Iterable[HostedBox]) -> dict[HostedBox, QuotaStatus]:
-        """Give each gate what is left of the egress. Returns those whose CPU or memory hours are used up."""
-        keys = {running: (running.account, running.offer.settings.quota) for running in boxes}
-        asked, found, spent = {key for key in keys.values() if key[1]}, {}, dict[HostedBox, QuotaStatus]()
-        if asked:
-            async with self._writing:
-                found = await asyncio.to_thread(
-                    lambda: {
-                        key: (read_quota_statuses(self.records, key[0].name, key[1]), key[0].written) for key in asked
-                    }
+    async def apply_quotas(self, boxes: Iterable[HostedBox]) -> dict[HostedBox, QuotaStatus]:
+        """Tell each box's gate how much egress is left. Return the boxes whose CPU or memory quota is used up."""
+        keys = {hosted: (hosted.account, hosted.user_policy.settings.quota) for hosted in boxes}
+        limited = {(account, quotas) for account, quotas in keys.values() if quotas}
+        readings: dict[object, tuple[list[QuotaStatus], UserUsage]] = {}
+
+        def read() -> None:
+            for account, quotas in limited:
+                readings[account, quotas] = (
+                    read_quota_statuses(self.database, account.name, quotas),
+                    account.stored_usage,
                 )
-        for running, key in keys.items():
-            gate, (own, written) = running.outlet.gate, found.get(key, ([], running.account.written))
-            gate.allowance = math.inf
-            if least := min((each for each in own if each.quota.name == "egress"), key=lambda s: s.left, default=None):
-                gate.allowance = written.sent + written.received + least.left
-                gate.when_spent = Denial("quota", replace(least, used=least.quota.limit).cause, renewal_hint(least))
-            if used_up := next((each for each in own if not each.left and each.quota.name != "egress"), None):
-                spent[running] = used_up
-        return spent
 
-    async def write(self, gathered: float = 0.0) -> None:
-        """Usage and the audit. On a failure nothing is dropped."""
-        async with self._writing:
+        if limited:
+            async with self._flush_lock:  # so that `stored_usage` matches the database
+                await asyncio.to_thread(read)
+        exhausted = {}
+        for hosted, key in keys.items():
+            statuses, stored = readings.get(key, ([], hosted.account.stored_usage))
+            gate = hosted.egress.gate
+            gate.allowance = math.inf
+            if egress := [status for status in statuses if status.quota.name == "egress"]:
+                tightest = min(egress, key=lambda status: status.left)
+                gate.allowance = stored.sent + stored.received + tightest.left
+                cause = replace(tightest, used=tightest.quota.limit).cause
+                gate.when_spent = Denial("quota", cause, renewal_hint(tightest))
+            if used_up := [status for status in statuses if not status.left and status.quota.name != "egress"]:
+                exhausted[hosted] = used_up[0]
+        return exhausted
+
+    async def flush(self, batch_seconds: float = 0.0) -> None:
+        """Store the new usage and audit entries. Nothing is lost on a failure.
+
+        Audit counters younger than `batch_seconds` stay in memory, to count more events.
+        """
+        async with self._flush_lock:
             now = time.time()
-            totals = {account: total for account in self.accounts if (total := account.now()) != account.written}
-            entries = {account: found for account in self.accounts if (found := account.take_entries(now - gathered))}
-            uses = [_less(total, account.written) for account, total in totals.items()]
-            flat = sorted((entry for found in entries.values() for entry in found), key=lambda entry: entry.time)
+            totals = {}
+            entries = {}
+            for account in self.accounts:
+                total = account.current_usage()
+                if total != account.stored_usage:
+                    totals[account] = total
+                entries[account] = account.take_audit_entries(now - batch_seconds)
+            usages = [_usage_since(total, account.stored_usage) for account, total in totals.items()]
+            all_entries = sorted(chain.from_iterable(entries.values()), key=lambda entry: entry.time)
 
             def store(in_use: set[str]) -> None:
-                """In one piece, or a cancellation between the two would have the same use added again."""
-                self.records.add(now, uses, flat, in_use)
+                # Both steps run in one thread. A cancellation between them would add the same usage twice.
+                self.database.add(now, usages, all_entries, in_use)
                 for account, total in totals.items():
-                    account.written = total
+                    account.stored_usage = total
 
             try:
-                if uses or flat:
+                if usages or all_entries:
                     await to_thread_uncancellable(store, self.leases_in_use)
             except SandboxError:
-                for account, found in entries.items():
-                    account.put_back(found)
+                for account, taken in entries.items():
+                    account.restore_audit_entries(taken)
                 raise
 
-    def apply(self, boxes: Iterable[HostedBox]) -> None:
-        """The settings and grants as they now stand. It does not wait for the Hub."""
-        for running in boxes:
+    def apply_policies(self, boxes: Iterable[HostedBox]) -> None:
+        """Apply the current settings and grants to these boxes, without asking the Hub."""
+        for hosted in boxes:
             try:
-                running.follow(self.offer(running.asked.member, running.asked.profile))
+                hosted.apply_policy(self.user_policy(hosted.request.identity, hosted.request.profile))
             except SandboxError as error:
-                _withdraw(running, error)
+                _withdraw(hosted, error)
 
-    async def go_round(self) -> None:
+    async def run_periodic_tasks(self) -> None:
         await asyncio.gather(
-            run_periodically(_ROUND, self._follow_settings),
-            run_periodically(_ROUND, self._hold_to_quotas),
-            run_periodically(_MEASURE_EVERY, lambda: _measure(list(self.running.values()))),
-            run_periodically(_RECHECK_EVERY, self._follow_hub),
-            run_periodically(min(self.own.keep_volumes, 60), self._tidy),
+            run_periodically(_CHECK_EVERY, self._reload_settings),
+            run_periodically(_CHECK_EVERY, self._enforce_quotas),
+            run_periodically(_MEASURE_EVERY, lambda: _measure(list(self.boxes.values()))),
+            run_periodically(_RECHECK_EVERY, self._recheck_tokens),
+            run_periodically(min(self.options.keep_volumes, 60), self._clean_up),
         )
 
-    async def _follow_hub(self) -> None:
-        """While it cannot be asked, each box keeps the groups that its user last had."""
-        for running in list(self.running.values()):
+    async def _recheck_tokens(self) -> None:
+        """Ask the Hub again about each box's user. While it is unreachable, users keep their last known groups."""
+        for hosted in list(self.boxes.values()):
             try:
-                running.asked.member = await self.hub.identify(running.asked.token)
-                self.apply([running])
+                hosted.request.identity = await self.hub.identify(hosted.request.token)
+                self.apply_policies([hosted])
             except SandboxError as error:
                 if error.reason not in ("not_logged_in", "forbidden"):
                     raise
-                _withdraw(running, error)
+                _withdraw(hosted, error)
 
-    async def _follow_settings(self) -> None:
-        """A file that cannot be used leaves all as it was. It may be half written, or name one that is yet to come."""
+    async def _reload_settings(self) -> None:
+        """Load the settings again if a file has changed.
+
+        An unusable file changes nothing and is tried again: it may be half written, or name a file that is still to
+        come.
+        """
         now = await asyncio.to_thread(lambda: {path: file_stamp(path) for path in self._stamps})
         if now == self._stamps and time.monotonic() < self._retry_at:
             return
-        self._stamps, self._retry_at = now, time.monotonic() + _RETRY
-        self.offers = await asyncio.to_thread(LoadedSettings, self._path)
-        self._stamps, self._retry_at = self.offers.stamps, math.inf
-        if self.offers.settings.service != self.own:
-            log.warning("A change to [service] counts from the next start.")
-        self.apply(self.running.values())
+        self._stamps = now
+        self._retry_at = time.monotonic() + _RETRY_SETTINGS_AFTER
+        self.loaded_settings = await asyncio.to_thread(LoadedSettings, self._path)
+        self._stamps = self.loaded_settings.stamps
+        self._retry_at = math.inf
+        if self.loaded_settings.settings.service != self.options:
+            log.warning("Changes under [service] apply only after a restart.")
+        self.apply_policies(self.boxes.values())
         log.info("The settings were read again.")
 
-    async def _hold_to_quotas(self) -> None:
-        boxes = list(self.running.values())
-        await _measure([each for each in boxes if any(q.name == "cpu" for q in each.offer.settings.quota)])
+    async def _enforce_quotas(self) -> None:
+        boxes = list(self.boxes.values())
+        await _measure([hosted for hosted in boxes if any(q.name == "cpu" for q in hosted.user_policy.settings.quota)])
         try:
-            await self.write(_GATHER)
-            for running, spent in (await self.ration(boxes)).items():
-                running.end(spent.cause)
-        except SandboxError as error:
-            for running in (each for each in boxes if each.offer.settings.quota):
-                running.end("its quotas cannot be checked")
-            raise error
+            await self.flush(_AUDIT_BATCH_SECONDS)
+            for hosted, spent in (await self.apply_quotas(boxes)).items():
+                hosted.end(spent.cause)
+        except SandboxError:
+            for hosted in boxes:
+                if hosted.user_policy.settings.quota:
+                    hosted.end("its quotas cannot be checked")
+            raise
 
-    async def _tidy(self) -> None:
+    async def _clean_up(self) -> None:
+        """End boxes that were replaced long ago, remove abandoned volumes, and trim the audit log."""
         first: dict[str, HostedBox] = {}
-        for running in self.running.values():
-            older = first.setdefault(running.lease.id, running)
-            if older is not running and running.started < time.time() - _OVERLAP:
+        for hosted in self.boxes.values():
+            older = first.setdefault(hosted.lease.id, hosted)
+            if older is not hosted and hosted.started < time.time() - _MAX_OVERLAP:
                 older.end("another box had taken its place")
         for lease in self.leases.idle(self.leases_in_use):
-            if lease.used < time.time() - self.own.keep_volumes and lease.id not in self.leases_in_use:
+            if lease.used < time.time() - self.options.keep_volumes and lease.id not in self.leases_in_use:
                 is_gone = await self.leases.release(lease)
                 if is_gone:
-                    self.account(lease.user).note("removed", lease.id, detail="its volumes had been left")
-        await asyncio.to_thread(self.records.trim_audit, time.time() - self.own.keep_audit)
+                    self.account(lease.user).audit("removed", lease.id, detail="its volumes had been left")
+        await asyncio.to_thread(self.database.trim_audit, time.time() - self.options.keep_audit)
 
     def _region_of(self, profile: str) -> Region:
-        file = self.offers.settings.file
+        file = self.loaded_settings.settings.file
         return settings.resolve([file], profile if profile in file.profiles else schema.DEFAULT_PROFILE, {}).region
 
 
-def _withdraw(running: HostedBox, why: SandboxError) -> None:
-    running.end(f"the shared gateway no longer offers it ({why.message.rstrip('.')})")
+def _withdraw(hosted: HostedBox, error: SandboxError) -> None:
+    hosted.end(f"the shared gateway no longer offers it ({error.message.rstrip('.')})")
 
 
-def _less(total: UserUsage, earlier: UserUsage) -> UserUsage:
+def _usage_since(total: UserUsage, earlier: UserUsage) -> UserUsage:
     pairs = zip(msgspec.structs.astuple(total)[1:], msgspec.structs.astuple(earlier)[1:], strict=True)
     return UserUsage(total.user, *(now - then for now, then in pairs))
 
 
 async def _measure(boxes: list[HostedBox]) -> None:
+    """Measure these boxes, a few at a time. This empties the list."""
+
     async def work() -> None:
         while boxes:
             await boxes.pop().measure()

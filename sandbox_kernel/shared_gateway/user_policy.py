@@ -1,4 +1,4 @@
-"""One reading of the settings, with the secrets' values and this machine's mirrors. Making one blocks."""
+"""The service's settings, and what they allow each user."""
 
 import asyncio
 import os
@@ -30,9 +30,9 @@ from ..policy.settings import Profile, Settings
 from ..policy.shared_gateway import ProfileChoice, ServiceSettings
 from ..store.store import Store
 
-_SANDBOXES = 8
-"""For each user, where no ceiling says."""
-_LIMITS = {"memory": 1 << 30, "cpus": 1.0}
+_DEFAULT_MAX_SANDBOXES = 8
+"""For each user, if no ceiling sets it."""
+_DEFAULT_LIMITS = {"memory": 1 << 30, "cpus": 1.0}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class UserPolicy:
     rules: NetworkPlan
     secrets: Mapping[str, Secret]
     ceilings: tuple[tuple[RuleEntry, ...], ...]
-    """With what administrators have granted this user."""
+    """The network ceilings, each extended by the rules that administrators have granted this user."""
 
     @property
     def settings(self) -> Settings:
@@ -51,10 +51,13 @@ class UserPolicy:
 
     @property
     def limits(self) -> dict[str, float]:
-        """For a sandbox that asks for none."""
-        profile, most = self.settings.profile, self.settings.limit_ceilings
-        named = {key: getattr(profile, key) or _LIMITS.get(key) for key in ("memory", "cpus", "processes", "disk")}
-        return {key: min(value, most.get(key, value)) for key, value in named.items() if value}
+        """The limits of a sandbox that asks for none."""
+        profile = self.settings.profile
+        ceiling = self.settings.limit_ceilings
+        configured = {
+            key: getattr(profile, key) or _DEFAULT_LIMITS.get(key) for key in ("memory", "cpus", "processes", "disk")
+        }
+        return {key: min(value, ceiling.get(key, value)) for key, value in configured.items() if value}
 
     @property
     def limit_ceilings(self) -> dict[str, float]:
@@ -62,7 +65,7 @@ class UserPolicy:
 
     @property
     def sandboxes(self) -> int:
-        return self.settings.max_sandboxes or _SANDBOXES
+        return self.settings.max_sandboxes or _DEFAULT_MAX_SANDBOXES
 
     @property
     def mounts(self) -> tuple[Mount, ...]:
@@ -71,30 +74,38 @@ class UserPolicy:
 
     @property
     def presets(self) -> list[str]:
-        """Only these come with their mirrors' settings and credentials."""
+        """The presets that the user may use. Only these come with their mirrors' settings and credentials."""
         return [name for name in PRESETS if name in chain(self.settings.profile.allow_net, *self.ceilings)]
 
     @property
     def credentials(self) -> list[Credential]:
         return [login for name in self.presets for login in self.rules.presets[name].credentials]
 
-    def capped(self, wanted: Limits) -> Limits:
-        most = self.limit_ceilings
-        memory, cpus, processes = (min(value, most[key]) for key, value in vars(wanted).items())
+    def capped(self, requested: Limits) -> Limits:
+        """Lower the requested limits to the ceilings."""
+        ceiling = self.limit_ceilings
+        memory, cpus, processes = (min(value, ceiling[key]) for key, value in vars(requested).items())
         return Limits(int(memory), cpus, int(processes))
 
-    def gpus(self, wanted: int) -> Gpus:
-        """No more than the profile's, unless a ceiling allows more. Those that it names are the only ones."""
-        own, most = self.settings.profile.gpus, self.settings.gpu_ceiling
-        return (own if own.numbers or most is None else Gpus(ALL)).at_most(min(wanted, self.settings.max_gpus))
+    def gpus(self, requested: int) -> Gpus:
+        """Return the GPUs for a request: at most the profile's, unless a ceiling allows more.
 
-    def policy(self) -> NetworkPolicy:
-        """All that is within the ceiling. The user's own gateway narrows that to what the sandbox is allowed."""
+        If the profile lists GPUs by number, no others are given.
+        """
+        available = self.settings.profile.gpus
+        if not available.numbers and self.settings.gpu_ceiling is not None:
+            available = Gpus(ALL)
+        return available.at_most(min(requested, self.settings.max_gpus))
+
+    def network_policy(self) -> NetworkPolicy:
+        """Return a policy that allows all that is within the ceilings. The user's own gateway narrows it further."""
         ceilings = tuple(map(self.rules.expand, self.ceilings))
         policy = self.rules.policy(RuleOverrides(), (), "SANDBOX")
         return replace(policy, allow=tuple(chain(*ceilings)), ceilings=ceilings, has_administrators=True)
 
     def terms(self, user: str, authority: str, placeholders: Mapping[str, str], trusted: str) -> RemotePolicy:
+        """Return what the user's own gateway is told. It has placeholders, and never a secret's value."""
+
         def texts(entries: Sequence[RuleEntry]) -> tuple[str, ...]:
             return tuple(map(str, entries))
 
@@ -132,50 +143,64 @@ class UserPolicy:
 
 
 class LoadedSettings:
+    """One reading of the settings file, with the secrets' values and this machine's mirrors.
+
+    Creating one blocks, and must not happen on an event loop.
+    """
+
     def __init__(self, path: str) -> None:
         self.stamps = {path: file_stamp(path)}
+        """The files that were read. The settings are loaded again when one changes."""
         self.settings = read_settings(path)
-        own = self.settings.service
-        every = {choice: self.settings.resolve(choice) for choice in self.settings.every_choice()}
-        named = [(name, each) for found in every.values() for name, each in found.profile.secrets.items()]
+        options = self.settings.service
+        resolved_by_choice = {choice: self.settings.resolve(choice) for choice in self.settings.every_choice()}
+        configured = [
+            (name, setting)
+            for resolved in resolved_by_choice.values()
+            for name, setting in resolved.profile.secrets.items()
+        ]
         base = settings.resolve([self.settings.file], schema.DEFAULT_PROFILE, {})
-        files = (base.ca_file, *(each.from_file for _, each in named))
+        files = (base.ca_file, *(setting.from_file for _, setting in configured))
         self.stamps |= {file: file_stamp(file) for file in files if file}
         caller = base_caller()
-        of_hub = {"JUPYTERHUB_API_URL": own.hub_api, "JUPYTERHUB_PUBLIC_HUB_URL": own.hub_url}
-        caller.variables = {**os.environ, **{name: url for name, url in of_hub.items() if url}}
+        hub_env = {"JUPYTERHUB_API_URL": options.hub_api, "JUPYTERHUB_PUBLIC_HUB_URL": options.hub_url}
+        caller.variables = {**os.environ, **{name: url for name, url in hub_env.items() if url}}
         self._secrets: dict[tuple[str, SecretSetting], Secret] = {}
-        for name, setting in dict.fromkeys(named):
+        for name, setting in dict.fromkeys(configured):
             only = Profile(secrets={name: setting})
             for source in secret_sources(only).values():
                 caller.secrets[name] = asyncio.run(fetch_secret(name, source, os.environ))
             self._secrets[name, setting] = plan_secrets(only, caller, lambda _: True)[name]
-        for found in every.values():
-            _check_mounts(path, found.profile, [*self.stamps, own.key_file, own.state])
-        where = presets.PresetContext(caller.home, sys.prefix, caller.variables, lambda _: True)
-        store = Store(RuntimePaths(Path(own.state), Path()))  # it is never created, so no folder has grants
-        self._rules = NetworkSource(lambda: base, caller, where, store, "", "").read(base, PRESETS)
+        for resolved in resolved_by_choice.values():
+            _check_mounts(path, resolved.profile, [*self.stamps, options.key_file, options.state])
+        preset_context = presets.PresetContext(caller.home, sys.prefix, caller.variables, lambda _: True)
+        store = Store(RuntimePaths(Path(options.state), Path()))  # it is never created, so no folder has grants
+        self._rules = NetworkSource(lambda: base, caller, preset_context, store, "", "").read(base, PRESETS)
         self.trusted = trust.bundle([os.path.expanduser(base.ca_file)] if base.ca_file else [])
         self._resolved: dict[ProfileChoice, Settings] = {}
 
     def warnings(self) -> list[str]:
-        offers = (self.offer(choice, ()) for choice in self.settings.every_choice())
-        return [
-            f"The group {offer.choice.group} cannot use the secret {name}: {denial.message}."
-            for offer in offers
-            for name, secret in offer.secrets.items()
-            if all(denials := list(map(offer.policy().check_rule, secret.scope.hosts))) and (denial := denials[0])
-        ]
+        """Return a warning for each secret whose hosts are all outside the ceiling of a group that has it."""
+        warnings = []
+        for choice in self.settings.every_choice():
+            user_policy = self.user_policy(choice, ())
+            network_policy = user_policy.network_policy()
+            for name, secret in user_policy.secrets.items():
+                denials = [network_policy.check_rule(host) for host in secret.scope.hosts]
+                if all(denials) and denials[0]:
+                    warnings.append(f"The group {choice.group} cannot use the secret {name}: {denials[0].message}.")
+        return warnings
 
-    def offer(self, choice: ProfileChoice, granted: Sequence[RuleEntry]) -> UserPolicy:
+    def user_policy(self, choice: ProfileChoice, granted: Sequence[RuleEntry]) -> UserPolicy:
+        """Return the policy for a group and profile, with the rules granted to one user."""
         if choice not in self._resolved:
             self._resolved[choice] = self.settings.resolve(choice)
-        found = self._resolved[choice]
+        resolved = self._resolved[choice]
         return UserPolicy(
             choice,
-            replace(self._rules, settings=found),
-            {name: self._secrets[name, setting] for name, setting in found.profile.secrets.items()},
-            tuple((*ceiling, *granted) for ceiling in service.net_ceilings(found)),
+            replace(self._rules, settings=resolved),
+            {name: self._secrets[name, setting] for name, setting in resolved.profile.secrets.items()},
+            tuple((*ceiling, *granted) for ceiling in service.net_ceilings(resolved)),
         )
 
 
@@ -188,6 +213,7 @@ def read_settings(path: str) -> ServiceSettings:
 
 
 def _check_mounts(path: str, profile: Profile, private: Sequence[str]) -> None:
+    """Refuse a mount that is not a folder, or that would show users one of the `private` paths."""
     for source in (os.path.realpath(mount.source) for mount in profile.mounts):
         if not os.path.isdir(source):
             raise SandboxError("bad_mount", f"In {path}, the mount {source} is not a folder.", "Create it first.")

@@ -50,7 +50,8 @@ def refuse_attaching(library):
     """As AppArmor does. The gateway imports from the same PYTHONPATH."""
     (library / "sitecustomize.py").write_text(
         "import sys\nif 'sandbox_kernel.gateway' in sys.orig_argv:\n"
-        "    from sandbox_kernel.engines.linux import namespaces\n    namespaces._MOUNT_HELPER = 'raise SystemExit(1)'\n"
+        "    from sandbox_kernel.engines.linux import namespaces\n"
+        "    namespaces._MOUNT_HELPER = 'raise SystemExit(1)'\n"
     )
 
 

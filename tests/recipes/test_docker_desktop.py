@@ -242,7 +242,7 @@ def test_a_pull_goes_on_without_desktops_helper_for_logins(world, desktop):
     config.write_text(json.dumps({**json.loads(config.read_text()), "credsStore": "not-installed"}))
     daemon = docker_daemon.connect(address.find_address(Region(), os.environ))
     with pytest.raises(SandboxError, match="connection refused"), pytest.warns(match="not-installed"):
-        asyncio.run(daemon.provide("127.0.0.1:1/none", print))
+        asyncio.run(daemon.ensure_image("127.0.0.1:1/none", print))
 
 
 def shell_kernel(world):

@@ -110,7 +110,7 @@ def test_docker_gets_exactly_this_confinement():
         ({"rootless": True}, "0:0", {}),
         ({"remaps_users": True}, "1000:100", {"UsernsMode": "host"}),
         ({"cores": 1}, "1000:100", {"CpuPeriod": None, "CpuQuota": None}),
-        ({"offered": {"cpus"}}, "1000:100", {"Memory": None, "MemorySwap": None, "PidsLimit": None}),
+        ({"offered_limits": {"cpus"}}, "1000:100", {"Memory": None, "MemorySwap": None, "PidsLimit": None}),
     ],
 )
 def test_a_daemons_traits_change_only_what_they_must(traits, user, changes):

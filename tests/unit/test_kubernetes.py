@@ -11,9 +11,9 @@ import pytest
 from sandbox_kernel import SandboxError, engines
 from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Mask, Mount, Volume
 from sandbox_kernel.engines.kubernetes import isolation_check, manifests
-from sandbox_kernel.engines.kubernetes import kubeconfig as access
-from sandbox_kernel.engines.kubernetes import pod as status
 from sandbox_kernel.engines.kubernetes.api import ClusterApi
+from sandbox_kernel.engines.kubernetes.kubeconfig import find_cluster
+from sandbox_kernel.engines.kubernetes.pod import removal_reason
 from sandbox_kernel.engines.kubernetes.pod_scripts import setup_server
 from sandbox_kernel.policy.regions import Cluster, Region, SharedClaim, Toleration
 from sandbox_kernel.policy.schema import parse
@@ -81,10 +81,10 @@ def test_the_cluster_is_found_as_kubectl_finds_it(tmp_path):
     files = [kubeconfig(tmp_path / name, name, f"https://{name}.test", current=name != "a") for name in "abc"]
     at_home = {"HOME": str(tmp_path)}
     named = at_home | {"KUBECONFIG": ":".join(files)}
-    assert access.find_cluster(Cluster(), at_home).files == usual
-    assert str(access.find_cluster(Cluster(), named)) == "the namespace of-b at https://b.test"
-    assert str(access.find_cluster(Cluster(context="c", namespace="n"), named)) == "the namespace n at https://c.test"
-    assert access.find_cluster(Cluster(kubeconfig="~/c"), named).context == "c"
+    assert find_cluster(Cluster(), at_home).files == usual
+    assert str(find_cluster(Cluster(), named)) == "the namespace of-b at https://b.test"
+    assert str(find_cluster(Cluster(context="c", namespace="n"), named)) == "the namespace n at https://c.test"
+    assert find_cluster(Cluster(kubeconfig="~/c"), named).context == "c"
     (tmp_path / "broken").write_text("token: CANARY: [")
     for cluster, variables, words in (
         (Cluster(), {"HOME": str(tmp_path / "none")}, "No Kubernetes cluster is set up"),
@@ -95,7 +95,7 @@ def test_the_cluster_is_found_as_kubectl_finds_it(tmp_path):
         (Cluster(kubeconfig="~/broken"), named, r"it is not valid YAML\.\nCorrect"),
     ):
         with pytest.raises(SandboxError, match=words):
-            access.find_cluster(cluster, variables)
+            find_cluster(cluster, variables)
 
 
 def test_all_that_a_kubeconfig_names_is_a_key_file(tmp_path):
@@ -113,7 +113,7 @@ def test_all_that_a_kubeconfig_names_is_a_key_file(tmp_path):
 
 def test_a_server_must_be_verified(tmp_path):
     def headers(server, **more):
-        found = access.find_cluster(Cluster(kubeconfig(tmp_path / "config", "a", server, **more)), {})
+        found = find_cluster(Cluster(kubeconfig(tmp_path / "config", "a", server, **more)), {})
         return ClusterApi(found, tmp_path).credentials().headers
 
     assert headers("https://a.test") == headers("http://127.0.0.1:8001") == {"Authorization": "Bearer CANARY"}
@@ -154,9 +154,9 @@ def test_a_policy_that_selects_the_pod_and_allows_anything_is_an_opening(selecto
 
 def test_a_nodes_eviction_is_put_into_words_that_stay_text():
     pod = {"metadata": {}, "status": {"phase": "Running"}}
-    assert status.removal_reason(pod) is None
+    assert removal_reason(pod) is None
     pod["status"] = {"phase": "Failed", "reason": "Evicted", "message": "The node was low on\n\x1b[1mmemory. "}
-    assert status.removal_reason(pod) == r"the cluster evicted its pod (The node was low on \x1b[1mmemory)"
+    assert removal_reason(pod) == r"the cluster evicted its pod (The node was low on \x1b[1mmemory)"
 
 
 def test_only_what_lies_in_a_shared_claim_is_mounted(tmp_path):

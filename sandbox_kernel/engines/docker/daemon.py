@@ -1,10 +1,11 @@
-"""Blocking calls to a daemon that speaks Docker's API, with its errors put in our terms."""
+"""Calls to a daemon that speaks Docker's API, with its errors translated to ours. Plain functions block."""
 
 import asyncio
 import contextlib
 import functools
 import hashlib
 import json
+import logging
 import os
 import re
 import secrets
@@ -28,35 +29,40 @@ from ..base import BoxContext, EngineUnavailable, Mount, Progress
 from ..containers import GATEWAY_LABEL
 from ..images import OWN_IMAGE_PREFIX
 from ..linux.cgroups import CONTROLLERS, LIMIT_FILES
-from .address import START, DaemonAddress
+from .address import START_HINT, DaemonAddress
 from .config import DRAFT_LABEL, DaemonInfo, empty_root_archive, unstarted_container
 
-_MOST = 8
-_threads = ThreadPoolExecutor(_MOST)
-_going: set[Future[None]] = set()
+log = logging.getLogger(__name__)
+
+_MAX_BACKGROUND_REMOVALS = 8
+_removal_threads = ThreadPoolExecutor(_MAX_BACKGROUND_REMOVALS)
+_removals: set[Future[None]] = set()
 
 
 def remove_in_background(remove: Callable[[], None]) -> None:
-    """Blocks only if there are many already."""
-    if len(_going) >= _MOST:
+    """Remove a container whose processes have ended, which takes Docker far longer than ending them.
+
+    If many removals are already running, this one runs at once and blocks.
+    """
+    if len(_removals) >= _MAX_BACKGROUND_REMOVALS:
         remove()
     else:
-        _going.add(removal := _threads.submit(remove))
-        removal.add_done_callback(_forget)
+        _removals.add(removal := _removal_threads.submit(remove))
+        removal.add_done_callback(_on_removal_done)
 
 
 def wait_for_removals() -> None:
-    """Blocks until those that were left going are over."""
-    wait(_going.copy())
+    """Wait for the removals that run in the background."""
+    wait(_removals.copy())
 
 
-def _forget(removal: Future[None]) -> None:
-    _going.discard(removal)
+def _on_removal_done(removal: Future[None]) -> None:
+    _removals.discard(removal)
     removal.result()  # so that a failure is logged
 
 
-NOTE = "docker-"
-"""How the names of notes begin that say on which daemon a gateway has containers or drafts."""
+NOTE_PREFIX = "docker-"
+"""Starts the name of a note that holds the address of a daemon on which a gateway has containers or drafts."""
 
 _TIMEOUT = 60
 _ATTACH_HEADER = struct.Struct(">B3xI")
@@ -71,109 +77,117 @@ os.write(1, json.dumps({name: open(path).read() for name, path in paths.items()}
 
 
 def connect(address: DaemonAddress) -> "Daemon":
-    return _known(address, *address.check())
+    """Return the daemon at this address. It is inspected once, and again after it has restarted."""
+    return _cached_daemon(address, *address.check())
 
 
-def as_name(image: str) -> str:
-    """Docker would take a short name such as "db" for the start of any image's id."""
+def unambiguous_name(image: str) -> str:
+    """Add a tag to a short name such as "db", which Docker would take for the start of an image's id."""
     return f"{image}:latest" if re.fullmatch("[0-9a-f]{1,11}", image) else image
 
 
-def noted(note: Path) -> DaemonAddress | None:
-    """The daemon that a note in a gateway's folder names, unless another sweep has just removed the note."""
+def read_note(note: Path) -> DaemonAddress | None:
+    """Return the address in a note, or None if the note is unreadable or another sweep has just removed it."""
     try:
         return DaemonAddress(*json.loads(note.read_text()))
     except (FileNotFoundError, ValueError):
         return None
 
 
-async def frame(attached: asyncio.StreamReader) -> tuple[int, bytes] | None:
-    """The next piece of a container's output, after its descriptor's number. None at the end."""
+async def read_frame(reader: asyncio.StreamReader) -> tuple[int, bytes] | None:
+    """Read one frame of a container's output as (descriptor number, data). Return None at the end."""
     try:
-        source, size = _ATTACH_HEADER.unpack(await attached.readexactly(_ATTACH_HEADER.size))
-        return source, await attached.readexactly(size)
+        source, size = _ATTACH_HEADER.unpack(await reader.readexactly(_ATTACH_HEADER.size))
+        return source, await reader.readexactly(size)
     except (asyncio.IncompleteReadError, OSError):
         return None
 
 
 @functools.lru_cache(maxsize=16)
-def _known(address: DaemonAddress, *_same_socket: int) -> "Daemon":
+def _cached_daemon(address: DaemonAddress, *_socket_identity: int) -> "Daemon":
     return Daemon(address)
 
 
 class Daemon:
+    """One daemon. Get it from `connect`."""
+
     def __init__(self, address: DaemonAddress) -> None:
         import docker
 
         self.address = address
         self.errors = docker.errors
-        self._importing = threading.Lock()
-        self._sees: dict[Path, bool] = {}
+        self._import_lock = threading.Lock()
+        self._mountable: dict[Path, bool] = {}
         try:
             files = address.tls_files
             tls = docker.tls.TLSConfig((files[1], files[2]), files[0], verify=True) if files else False
             client = functools.partial(docker.APIClient, address.url, timeout=_TIMEOUT, tls=tls)
             with client(version="auto") as api:
-                info = api.info()
+                raw_info = api.info()
                 podman = any("Podman" in part["Name"] for part in api.version().get("Components") or [])
-                offered = _limits_of_podman(api) if podman else _limits_of_docker(info)
-                # A client for each use: one that lasts keeps a connection open for each URL it has seen.
+                offered = _limits_of_podman(api) if podman else _limits_of_docker(raw_info)
+                # Make a client for each use. A long-lived one keeps a connection open for each URL that it has seen.
                 self.client: Callable[..., Any] = functools.partial(client, version=api.api_version)
         except (docker.errors.DockerException, OSError) as error:
-            hint = START if address.path else "Check the address, and that the TLS files are that daemon's."
-            raise EngineUnavailable(f"Docker did not answer at {address} ({cause_of(error)}).", hint) from error
-        self._ahead = _skew(info.get("SystemTime") or "")
-        security = " ".join(info.get("SecurityOptions") or [])
-        self.memory: int | None = info.get("MemTotal") or None
-        self.is_in_a_vm = sys.platform != "linux" or any(name in str(info.get("OperatingSystem")) for name in _DESKTOPS)
-        """Then it has this machine's files only by file sharing, if at all."""
-        self.traits = DaemonInfo(
+            hint = START_HINT if address.path else "Check the address, and that the TLS files are that daemon's."
+            raise EngineUnavailable(f"Docker did not answer at {address} ({error_text(error)}).", hint) from error
+        self._clock_offset = _clock_offset_of(raw_info.get("SystemTime") or "")
+        security = " ".join(raw_info.get("SecurityOptions") or [])
+        self.memory: int | None = raw_info.get("MemTotal") or None
+        self.is_in_a_vm = sys.platform != "linux" or any(
+            name in str(raw_info.get("OperatingSystem")) for name in _DESKTOPS
+        )
+        """True if the daemon can have this machine's files only by file sharing."""
+        self.info = DaemonInfo(
             podman=podman,
             rootless="rootless" in security,
             remaps_users="name=userns" in security,
-            cores=info["NCPU"],
-            offered=offered,
-            runtimes=sorted(info.get("Runtimes") or ()),
-            default_runtime=info.get("DefaultRuntime") or "runc",
+            cores=raw_info["NCPU"],
+            offered_limits=offered,
+            runtimes=sorted(raw_info.get("Runtimes") or ()),
+            default_runtime=raw_info.get("DefaultRuntime") or "runc",
             # Docker Desktop's machine may run the same kernel, as on WSL, and yet share no socket with us.
-            has_our_kernel=info.get("KernelVersion") == os.uname().release and not self.is_in_a_vm,
+            shares_our_kernel=raw_info.get("KernelVersion") == os.uname().release and not self.is_in_a_vm,
         )
 
-    def sees(self, folder: Path) -> bool:
-        """Whether it has this machine's very files. `folder` is a gateway's, whose random name no other machine has.
+    def shares_filesystem(self, folder: Path) -> bool:
+        """Return True if the daemon mounts this machine's own files.
 
-        File sharing does not count. Its inode numbers are its own, so no mount could be checked, and on a disk that
-        ignores letter case `.GIT` would lead past the read-only mount on `.git`.
+        `folder` is a gateway's runtime folder, whose random name no other machine has. A virtual machine's file sharing
+        does not count. Its inode numbers differ, so no mount could be checked. And on a disk that ignores letter case,
+        `.GIT` would lead past the read-only mount on `.git`.
         """
-        return not self.is_in_a_vm and self._finds(folder)
+        return not self.is_in_a_vm and self._can_mount(folder)
 
     def has_file_sharing(self, folder: Path) -> bool:
-        return self.is_in_a_vm and not self.traits.podman and self._finds(folder)
+        """Return True if the daemon runs in a virtual machine that can mount this machine's files."""
+        return self.is_in_a_vm and not self.info.podman and self._can_mount(folder)
 
-    def _finds(self, folder: Path) -> bool:
-        """A socket may be forwarded from anywhere, so it is asked for a container with that mount.
+    def _can_mount(self, folder: Path) -> bool:
+        """Ask the daemon for a container that mounts `folder`, since even a unix socket may be forwarded from anywhere.
 
-        Docker checks mounts before the image, so there one that it lacks makes this one request that creates nothing.
+        Docker checks mounts before the image. So with a missing image, the check is one request that creates nothing.
         """
-        if self.address.path and folder not in self._sees:
-            image = self.empty_image(()) if self.traits.podman else _NO_IMAGE
-            name, site = (
-                f"sandbox-kernel-{secrets.token_hex(8)}",
-                BoxContext(folder.name.removeprefix("g-"), "", folder, {}),
-            )
-            with self._calling("check a mount") as api:
+        if self.address.path and folder not in self._mountable:
+            image = self.empty_image(()) if self.info.podman else _NO_IMAGE
+            name = f"sandbox-kernel-{secrets.token_hex(8)}"
+            context = BoxContext(folder.name.removeprefix("g-"), "", folder, {})
+            with self._api("check a mount") as api:
                 try:
                     api.create_container_from_config(
-                        unstarted_container(image, [Mount(str(folder), "/seen")], site), name
+                        unstarted_container(image, [Mount(str(folder), "/seen")], context), name
                     )
                 except self.errors.APIError as error:
-                    self._sees[folder] = str(folder) not in str(error.explanation)
+                    self._mountable[folder] = str(folder) not in str(error.explanation)
                 else:
-                    self._sees[folder] = self._shows_new_file(api, name, folder)
-        return self._sees.get(folder, False)
+                    self._mountable[folder] = self._shows_new_file(api, name, folder)
+        return self._mountable.get(folder, False)
 
     def _shows_new_file(self, api: Any, container: str, folder: Path) -> bool:
-        """Podman makes a mount's source if it is missing. This removes the container."""
+        """Check that a new file appears in the container, then remove the container.
+
+        Creating the container proves nothing on Podman, which creates a mount's source if it is missing.
+        """
         try:
             with tempfile.NamedTemporaryFile(dir=folder) as marker:
                 list(api.get_archive(container, f"/seen/{Path(marker.name).name}")[0])
@@ -184,33 +198,36 @@ class Daemon:
         return True
 
     def image_id(self, image: str) -> str:
-        with self._calling("look up the image") as api:
+        with self._api("look up the image") as api:
             return str(api.inspect_image(image)["Id"])
 
     def has_image(self, image: str) -> bool:
-        with self._calling("look up the image") as api:
+        with self._api("look up the image") as api:
             try:
                 api.inspect_image(image)
             except self.errors.NotFound:
                 return False
         return True
 
-    def empty_image(self, links: Sequence[tuple[str, str]]) -> str:
-        archive = empty_root_archive(links)
+    def empty_image(self, symlinks: Sequence[tuple[str, str]]) -> str:
+        """Return the name of an empty image with these symlinks, and import it if it is missing."""
+        archive = empty_root_archive(symlinks)
         name = f"localhost/sandbox-kernel-host:{hashlib.sha256(archive).hexdigest()[:12]}"
-        with self._importing, self._calling("import the host image") as api:
+        with self._import_lock, self._api("import the host image") as api:
             if not self.has_image(name):
                 api.import_image_from_data(archive, repository=name)  # Podman ignores a separate tag
         return name
 
-    async def provide(self, image: str, progress: Progress) -> None:
+    async def ensure_image(self, image: str, progress: Progress) -> None:
+        """Pull the image if the daemon lacks it. Our own images cannot be pulled, so a missing one is an error."""
         if await asyncio.to_thread(self.has_image, image):
             return
         if image.startswith(FALLBACK_IMAGE_PREFIX):
+            option = " --build-image" if sys.platform == "linux" else ""
             raise SandboxError(
                 "image_missing",
                 f"Sandboxes here run on an image of your Python environment, and Docker at {self.address} has none.",
-                f"Run `jupyter sandbox kernelspec add{' --build-image' * (sys.platform == 'linux')}` to build it. "
+                f"Run `jupyter sandbox kernelspec add{option}` to build it. "
                 "For a kernel on another environment, give its --python or --conda again.",
             )
         if image.startswith(OWN_IMAGE_PREFIX):
@@ -219,8 +236,14 @@ class Daemon:
         loop = asyncio.get_running_loop()
         abandoned = threading.Event()
 
+        def report_on_loop(text: str) -> None:
+            if not abandoned.is_set():
+                progress(text)
+
         def report(text: str) -> None:
-            loop.call_soon_threadsafe(lambda: abandoned.is_set() or progress(text))
+            loop.call_soon_threadsafe(report_on_loop, text)
+
+        log.debug("Pulling the image %r at %s", image, self.address)
 
         try:
             await asyncio.to_thread(self._pull, image, report, abandoned)
@@ -248,13 +271,13 @@ class Daemon:
         except (self.errors.DockerException, OSError) as error:
             raise SandboxError(
                 "image_missing",
-                f"The image {image} is not at {self.address}, and pulling it failed: {cause_of(error)}",
+                f"The image {image} is not at {self.address}, and pulling it failed: {error_text(error)}",
                 f"Check `image` in sandbox.toml. For a private image, run `docker pull {image}` first.",
             ) from error
         progress(f"Pulled {image}")
 
     def _begin_pull(self, api: Any, image: str) -> Any:
-        """Docker Desktop names a helper for logins, which may not be on our PATH. A public image needs none."""
+        """Start a pull, without credentials if Docker Desktop's credential helper is not on our PATH."""
         try:
             return api.pull(image, stream=True, decode=True)
         except self.errors.APIError:
@@ -263,53 +286,58 @@ class Daemon:
             return api.pull(image, stream=True, decode=True, auth_config={})
 
     def create(self, config: dict[str, Any], name: str) -> None:
-        with self._calling("create the container") as api:
+        with self._api("create the container") as api:
             api.create_container_from_config(config, name)
 
     async def attach(self, name: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """Not by the SDK, whose TLS socket no event loop can take over."""
+        """Open the container's stdin and output.
+
+        The SDK is not used, because asyncio cannot take over its TLS socket.
+        """
         head = f"POST /containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\n"
         head += "Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n"
-        with contextlib.ExitStack() as unless_attached:
+        with contextlib.ExitStack() as on_error:
             try:
                 reader, writer = await self.address.open()
-                unless_attached.callback(writer.transport.abort)
+                on_error.callback(writer.transport.abort)
                 writer.write(head.encode())
                 status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode("latin-1")
                 if status.split()[1:2] not in (["101"], ["200"]):
                     raise ConnectionError(status)
             except (OSError, EOFError, asyncio.LimitOverrunError) as error:
                 raise _failure("attach to the container", error) from error
-            unless_attached.pop_all()
+            on_error.pop_all()
         return reader, writer
 
     def unpack(self, name: str, archive: bytes) -> None:
-        with self._calling("prepare the sandbox's volumes") as api:
+        """Extract a tar file at the root of a container."""
+        with self._api("prepare the sandbox's volumes") as api:
             api.put_archive(name, "/", archive)
 
     def create_volume(self, name: str, labels: Mapping[str, str]) -> None:
-        with self._calling("create a volume") as api:
+        with self._api("create a volume") as api:
             api.create_volume(name, labels=dict(labels))
 
     def volumes(self, labels: Mapping[str, str]) -> list[str]:
-        with self._tidying("list volumes") as api:
+        """Return the names of the volumes that have all these labels."""
+        with self._cleanup_api("list volumes") as api:
             found = api.volumes({"label": [f"{key}={value}" for key, value in labels.items()]})["Volumes"] or []
         return [volume["Name"] for volume in found if labels.items() <= (volume["Labels"] or {}).items()]
 
     def remove_volumes(self, names: Iterable[str]) -> None:
         for name in names:
-            with self._tidying("remove a volume") as api, contextlib.suppress(self.errors.NotFound):
+            with self._cleanup_api("remove a volume") as api, contextlib.suppress(self.errors.NotFound):
                 # A container that its gateway could not remove may still hold it.
                 for container in api.containers(all=True, filters={"volume": name}):
                     self.remove(container["Id"])
                 api.remove_volume(name)
 
     def start(self, name: str) -> None:
-        with self._calling("start the container") as api:
+        with self._api("start the container") as api:
             try:
                 api.start(name)
             except self.errors.APIError as error:
-                if "could not select device driver" not in cause_of(error):
+                if "could not select device driver" not in error_text(error):
                     raise
                 raise SandboxError(
                     "no_gpu",
@@ -319,7 +347,7 @@ class Daemon:
                 ) from None
 
     def remove(self, name: str) -> None:
-        """Returns once the container is gone, or the daemon is."""
+        """Kill and remove a container. Return once it has gone, the daemon has gone, or ten seconds have passed."""
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline:
             try:
@@ -335,28 +363,34 @@ class Daemon:
             except OSError:
                 return
 
-    def remove_all(self, gateway: str) -> None:
-        with self._tidying("list containers") as api:
+    def remove_containers(self, gateway: str) -> None:
+        """Remove all containers of a gateway."""
+        with self._cleanup_api("list containers") as api:
             containers = api.containers(all=True, filters={"label": f"{GATEWAY_LABEL}={gateway}"})
         for container in containers:
+            log.debug("Removing the container %.12s, which gateway %s left", container["Id"], gateway)
             self.remove(container["Id"])
 
-    def remove_drafts(self, mark: str) -> None:
-        """Those whose mark begins so. Removing one lays bare the one that it rested on."""
-        deadline, is_waiting = time.monotonic() + 5, True
+    def remove_drafts(self, label_prefix: str) -> None:
+        """Remove the unnamed images whose draft label starts with this prefix.
+
+        This repeats, because removing one draft exposes the draft that it was based on.
+        """
+        deadline = time.monotonic() + 5
+        is_waiting = True
         while is_waiting:
-            with self._tidying("remove a build's images") as api:
+            with self._cleanup_api("remove a build's images") as api:
                 found = api.images(filters={"label": DRAFT_LABEL, "dangling": True})
-                drafts = [image["Id"] for image in found if image["Labels"][DRAFT_LABEL].startswith(mark)]
+                drafts = [image["Id"] for image in found if image["Labels"][DRAFT_LABEL].startswith(label_prefix)]
                 is_waiting = bool(drafts) and time.monotonic() < deadline
-                for id in drafts:
+                for image_id in drafts:
                     try:
-                        api.remove_image(id)
-                    except self.errors.APIError:  # the daemon's builder has yet to let go of it
+                        api.remove_image(image_id)
+                    except self.errors.APIError:  # the daemon's builder still uses it
                         time.sleep(0.1)
 
     def first_process(self, name: str) -> tuple[str, int]:
-        """The container's id and its process, or nothing if it has gone."""
+        """Return the container's id and its first process's pid, or ("", 0) if it has gone."""
         try:
             with self.client() as api:
                 found = api.inspect_container(name)
@@ -365,7 +399,7 @@ class Daemon:
         return found["Id"], found["State"]["Pid"]
 
     def limit_files(self, name: str, python: str) -> dict[str, str]:
-        """Read the files of a container's control groups from inside it. Empty if that fails."""
+        """Read the files of a container's cgroups from inside it. Return {} if that fails."""
         try:
             with self.client() as api:
                 command = api.exec_create(name, [python, "-I", "-S", "-c", _READ_LIMITS, *LIMIT_FILES], stderr=False)
@@ -375,7 +409,7 @@ class Daemon:
             return {}
 
     def has_newer_image(self, name: str) -> bool:
-        """Than the container's, under the same name. True also if there is no telling."""
+        """Return True if the name of the container's image now refers to another image, or if that is unknown."""
         try:
             with self.client() as api:
                 found = api.inspect_container(name)
@@ -385,7 +419,7 @@ class Daemon:
         return bool(now.removeprefix("sha256:") != found["Image"].removeprefix("sha256:"))
 
     def stats(self, name: str) -> dict[str, Any]:
-        """May take a second or two. Empty if the container has gone."""
+        """Return a container's statistics, or {} if it has gone. This may take a second or two."""
         try:
             with self.client() as api:
                 is_recent = tuple(map(int, api.api_version.split("."))) >= (1, 41)
@@ -394,8 +428,9 @@ class Daemon:
             return {}
 
     def memory_kills(self, name: str, since: float) -> int:
+        """Count a container's out-of-memory events since a time on our clock."""
         filters = {"container": name, "event": "oom"}
-        window = f"{since + self._ahead:.3f}", f"{time.time() + self._ahead + 0.1:.3f}"
+        window = f"{since + self._clock_offset:.3f}", f"{time.time() + self._clock_offset + 0.1:.3f}"
         try:
             with self.client() as api, contextlib.closing(api.events(*window, filters=filters, decode=True)) as events:
                 return sum(1 for _ in events)
@@ -403,7 +438,8 @@ class Daemon:
             return 0
 
     @contextlib.contextmanager
-    def _calling(self, action: str) -> Iterator[Any]:
+    def _api(self, action: str) -> Iterator[Any]:
+        """Yield a client, and turn its errors into a failed start."""
         try:
             with self.client() as api:
                 yield api
@@ -411,23 +447,24 @@ class Daemon:
             raise _failure(action, error) from error
 
     @contextlib.contextmanager
-    def _tidying(self, action: str) -> Iterator[Any]:
+    def _cleanup_api(self, action: str) -> Iterator[Any]:
+        """Yield a client, and turn its errors into EngineUnavailable, so that a sweep is repeated later."""
         try:
-            with self._calling(f"{action} at {self.address}") as api:
+            with self._api(f"{action} at {self.address}") as api:
                 yield api
         except SandboxError as error:
             raise EngineUnavailable(error.message, error.hint) from error
 
 
-def _limits_of_docker(info: Mapping[str, Any]) -> frozenset[str]:
+def _limits_of_docker(raw_info: Mapping[str, Any]) -> frozenset[str]:
     keys = {"memory": "MemoryLimit", "processes": "PidsLimit", "cpus": "CpuCfsQuota"}
-    return frozenset(limit for limit, key in keys.items() if info.get(key))
+    return frozenset(limit for limit, key in keys.items() if raw_info.get(key))
 
 
 def _limits_of_podman(api: Any) -> frozenset[str]:
     """Ask Podman's own API which controllers it may use.
 
-    Its imitation of Docker's offers `memory` to a rootless user of cgroups v1, who has none, and never `cpus` on v2.
+    Its Docker API is wrong here: it offers `memory` to a rootless user of cgroups v1, and never offers `cpus` on v2.
     """
     reply = api.get(f"{api.base_url}/v4.0.0/libpod/info", timeout=_TIMEOUT)
     reply.raise_for_status()
@@ -435,16 +472,19 @@ def _limits_of_podman(api: Any) -> frozenset[str]:
     return frozenset(limit for limit, controller in CONTROLLERS.items() if controller in available)
 
 
-def _skew(its_time: str) -> float:
-    """A daemon that is asked for events up to a time waits until its own clock gets there."""
+def _clock_offset_of(daemon_time: str) -> float:
+    """Return the seconds to add to our time to get the daemon's, or 0 if the clocks are close.
+
+    This matters because a daemon that is asked for events up to some time waits until its own clock gets there.
+    """
     with contextlib.suppress(ValueError):
-        if abs(ahead := datetime.fromisoformat(its_time).timestamp() - time.time()) > 2:
+        if abs(ahead := datetime.fromisoformat(daemon_time).timestamp() - time.time()) > 2:
             return ahead + 1
     return 0.0
 
 
 def _failure(action: str, error: Exception) -> SandboxError:
-    cause = cause_of(error)
+    cause = error_text(error)
     no_python = "executable file" in cause and "not found" in cause
     return SandboxError(
         "start_failed",
@@ -455,5 +495,5 @@ def _failure(action: str, error: Exception) -> SandboxError:
     )
 
 
-def cause_of(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return printable(str(getattr(error, "explanation", None) or error), 600)

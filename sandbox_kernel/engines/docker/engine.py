@@ -1,9 +1,10 @@
-"""The engine for anything that speaks Docker's API: Docker with runc or gVisor, and Podman."""
+"""Starting and stopping containers."""
 
 import asyncio
 import contextlib
 import functools
 import json
+import logging
 import os
 import socket
 import time
@@ -12,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...aio import to_thread_uncancellable
-from ...errors import SandboxError, suggest
+from ...errors import suggest
 from ...policy.regions import Region
 from ...text import quoted
 from ...wire import records
@@ -36,17 +37,33 @@ from ..linux import cgroups, uid_mapping
 from ..linux.memory_watchdog import MEMORY_FOLDERS, MemoryWatchdog
 from ..linux.namespaces import BoxNamespaces
 from ..linux.usage import UsageMeter, usage_from_docker_stats
-from . import address as docker_address
-from . import config, daemon
-from . import daemon as docker_daemon
-from . import volumes as docker_volumes
-from .daemon import NOTE, Daemon, frame
+from . import config, volumes
+from .address import ENV_NAMES, find_address, key_files
+from .daemon import (
+    NOTE_PREFIX,
+    Daemon,
+    connect,
+    read_frame,
+    read_note,
+    remove_in_background,
+    unambiguous_name,
+    wait_for_removals,
+)
 from .images import DockerImages
+
+log = logging.getLogger(__name__)
 
 
 class StreamSocket:
+    """A socket that carries a container's stream. Docker's attach would cost two more copies each way.
+
+    The socket is mounted into the container. The guest agent connects before it says on stdout that it is ready, so by
+    then there is a connection or there never will be. Only that connection is accepted, and the socket is closed before
+    any guest code runs.
+    """
+
     def __init__(self, path: Path) -> None:
-        """Raises OSError. `path` is in a private folder."""
+        """Listen at `path`, which must be in a private folder. Raise OSError on failure."""
         self.mount = Mount(str(path), records.STREAM_SOCKET)
         self._path = path
         self._listener = socket.socket(socket.AF_UNIX)
@@ -59,8 +76,8 @@ class StreamSocket:
             self.close()
             raise
 
-    async def take(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
-        """None if the agent could not connect, as under SELinux. It has then kept its stdin and stdout."""
+    async def accept(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+        """Return the agent's connection, or None if it could not connect, as under SELinux. It then uses stdio."""
         try:
             connection, _ = self._listener.accept()
         except BlockingIOError:
@@ -76,120 +93,130 @@ class StreamSocket:
 
 
 _STDERR = 2
-_KILL_PATIENCE = 1.0
+_KILL_TIMEOUT = 1.0
 
 
 class Docker(Engine):
     name = "docker"
     runs_images = True
-    env_names = docker_address.VARIABLES
+    env_names = ENV_NAMES
 
-    def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
-        daemon = _daemon(region, variables)
-        mounts, keys = not region.sync and daemon.sees(folder), docker_address.key_files(region, variables)
-        return Capabilities(
-            mounts,
-            daemon.address.url,
-            keys,
-            memory=daemon.memory,
-            cpus=daemon.traits.cores,
-            file_sharing=not region.sync and daemon.has_file_sharing(folder),
-        )
-
-    def is_in_a_vm(self, region: Region, variables: Mapping[str, str]) -> bool:
-        """Blocks."""
-        return _daemon(region, variables).is_in_a_vm
-
-    def images(self, site: BoxContext) -> Images:
-        return DockerImages(self.name, _daemon(site.region, site.env), site)
-
-    async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
-        daemon = await asyncio.to_thread(_daemon_for, spec, site)
-        spec, traits = replace(spec, image=spec.image and docker_daemon.as_name(spec.image)), daemon.traits
-        if spec.runtime and (spec.runtime not in traits.runtimes or traits.podman):
-            _check_runtime(spec.runtime, traits)
-        if traits.podman:
-            _check_paths_for_podman(spec)
-        image = await _image(daemon, spec, progress)
-        name = f"sandbox-kernel-{site.gateway}-{site.box}"
-        note = site.folder / f"{NOTE}{site.box}"
-        note.write_text(json.dumps(daemon.address))
-        staging = uid_mapping.MountStaging(site)
-        box = shortcut = None
-        runtime = spec.runtime or traits.default_runtime
+    def is_present(self, env: Mapping[str, str]) -> bool:
         try:
-            if spec.builder:
-                ids, staged = (0, 0), spec
-            elif spec.volumes:
-                ids = uid_mapping.GUEST_ID, uid_mapping.GUEST_ID
-                staged = await to_thread_uncancellable(
-                    docker_volumes.provide, daemon, spec, site, ids, f"{name}-volumes"
-                )
-            else:
-                ids, staged = uid_mapping.guest_ids(), await to_thread_uncancellable(staging.stage, spec)
-                if traits.has_our_kernel and _is_plain(runtime):
-                    with contextlib.suppress(OSError):
-                        shortcut = StreamSocket(site.folder / f"s-{site.box}")
-                        staged = replace(staged, mounts=(*staged.mounts, shortcut.mount))
-            await to_thread_uncancellable(daemon.create, config.box_container(staged, site, image, ids, traits), name)
-            box = _Box(*await daemon.attach(name), daemon, spec, name, note, staging)
-            box.shortcut = shortcut
-            box.describe(runtime, is_far=bool(spec.volumes))
-            await to_thread_uncancellable(daemon.start, name)
-        except BaseException:
-            if shortcut:
-                shortcut.close()
-            await asyncio.shield(box.stop() if box else to_thread_uncancellable(_remove, daemon, name, note, staging))
-            raise
-        return box
-
-    def is_present(self, variables: Mapping[str, str]) -> bool:
-        try:
-            path = docker_address.find_address(Region(), variables).path
+            path = find_address(Region(), env).path
             return path is None or os.access(path, os.W_OK)
         except EngineUnavailable:
             return False
 
+    def is_in_a_vm(self, region: Region, env: Mapping[str, str]) -> bool:
+        """Return True if the daemon runs in a virtual machine, as Docker Desktop's does. This blocks."""
+        return _daemon(region, env).is_in_a_vm
+
+    def capabilities(self, region: Region, env: Mapping[str, str], folder: Path) -> Capabilities:
+        daemon = _daemon(region, env)
+        return Capabilities(
+            mount=not region.sync and daemon.shares_filesystem(folder),
+            place=daemon.address.url,
+            key_files=key_files(region, env),
+            memory=daemon.memory,
+            cpus=daemon.info.cores,
+            file_sharing=not region.sync and daemon.has_file_sharing(folder),
+        )
+
+    def images(self, context: BoxContext) -> Images:
+        return DockerImages(self.name, _daemon(context.region, context.env), context)
+
+    async def start(self, spec: BoxSpec, context: BoxContext, progress: Progress) -> Box:
+        daemon = await asyncio.to_thread(_daemon_for, spec, context)
+        info = daemon.info
+        if spec.runtime:
+            _check_runtime(spec.runtime, info)
+        if info.podman:
+            _check_paths_for_podman(spec)
+        if spec.image is None:
+            image = await asyncio.to_thread(daemon.empty_image, spec.symlinks)
+        else:
+            image = unambiguous_name(spec.image)
+            spec = replace(spec, image=image)
+            await daemon.ensure_image(image, progress)
+        name = f"sandbox-kernel-{context.gateway}-{context.box}"
+        note = context.folder / f"{NOTE_PREFIX}{context.box}"
+        note.write_text(json.dumps(daemon.address))
+        staging = uid_mapping.MountStaging(context)
+        box = stream_socket = None
+        runtime = spec.runtime or info.default_runtime
+        try:
+            if spec.builder:
+                ids = (0, 0)
+                staged = spec
+            elif spec.volumes:
+                ids = (uid_mapping.GUEST_ID, uid_mapping.GUEST_ID)
+                staged = await to_thread_uncancellable(
+                    volumes.ensure_volumes, daemon, spec, context, ids, f"{name}-volumes"
+                )
+            else:
+                ids = uid_mapping.guest_ids()
+                staged = await to_thread_uncancellable(staging.stage, spec)
+                if info.shares_our_kernel and _is_runc_like(runtime):
+                    with contextlib.suppress(OSError):
+                        stream_socket = StreamSocket(context.folder / f"s-{context.box}")
+                        staged = replace(staged, mounts=(*staged.mounts, stream_socket.mount))
+            await to_thread_uncancellable(daemon.create, config.box_container(staged, context, image, ids, info), name)
+            box = _DockerBox(*await daemon.attach(name), daemon, spec, name, note, staging)
+            box.stream_socket = stream_socket
+            box.describe(runtime, is_remote=bool(spec.volumes))
+            await to_thread_uncancellable(daemon.start, name)
+        except BaseException:
+            if stream_socket:
+                stream_socket.close()
+            await asyncio.shield(box.stop() if box else to_thread_uncancellable(_remove, daemon, name, note, staging))
+            raise
+        log.debug("Started the container %s from %r at %s, on %s", name, image, daemon.address, runtime)
+        return box
+
     def finish(self) -> None:
-        daemon.wait_for_removals()
+        wait_for_removals()
 
     def sweep_boxes(self, gateway: str, folder: Path) -> None:
-        for note in folder.glob(f"{NOTE}*"):
-            if address := docker_daemon.noted(note):
-                docker_daemon.connect(address).remove_all(gateway)
+        for note in folder.glob(f"{NOTE_PREFIX}*"):
+            if address := read_note(note):
+                connect(address).remove_containers(gateway)
             note.unlink()
 
     def sweep(self, gateway: str, folder: Path) -> None:
-        for address in filter(None, set(map(docker_daemon.noted, folder.glob(f"{NOTE}*")))):
+        addresses = {read_note(note) for note in folder.glob(f"{NOTE_PREFIX}*")}
+        for address in filter(None, addresses):
             # A daemon that has stopped has ended its containers, and removes them when it starts. Its volumes stay.
             with contextlib.suppress(EngineUnavailable):
-                (daemon := docker_daemon.connect(address)).remove_all(gateway)
+                daemon = connect(address)
+                daemon.remove_containers(gateway)
                 daemon.remove_drafts(f"{gateway}-")
-        for sandbox in docker_volumes.sandboxes(folder):
-            docker_volumes.release(gateway, folder, sandbox, ())
+        for sandbox in volumes.noted_sandboxes(folder):
+            volumes.release(gateway, folder, sandbox, ())
 
-    def discard_volumes(self, site: BoxContext, volumes: Collection[str]) -> None:
-        docker_volumes.discard(site, volumes)
+    def discard_volumes(self, context: BoxContext, names: Collection[str]) -> None:
+        volumes.discard(context, names)
 
-    def release_volumes(self, site: BoxContext, spared: Collection[str]) -> list[str]:
+    def release_volumes(self, context: BoxContext, spared: Collection[str]) -> list[str]:
         try:
-            return docker_volumes.release(site.gateway, site.folder, site.sandbox, spared)
+            return volumes.release(context.gateway, context.folder, context.sandbox, spared)
         except EngineUnavailable:
-            return docker_volumes.abandon(site, spared) if spared else []  # or else a sweep tries again
+            return volumes.abandon(context, spared) if spared else []  # with none spared, a sweep tries again
 
 
-def _daemon(region: Region, variables: Mapping[str, str]) -> Daemon:
-    return docker_daemon.connect(docker_address.find_address(region, variables))
+def _daemon(region: Region, env: Mapping[str, str]) -> Daemon:
+    return connect(find_address(region, env))
 
 
-def _daemon_for(spec: BoxSpec, site: BoxContext) -> Daemon:
-    daemon = _daemon(site.region, site.env)
-    if daemon.traits.podman and (site.region.sync or not daemon.sees(site.folder)):
+def _daemon_for(spec: BoxSpec, context: BoxContext) -> Daemon:
+    """Return the region's daemon, after checking that it can mount what the spec needs."""
+    daemon = _daemon(context.region, context.env)
+    if daemon.info.podman and (context.region.sync or not daemon.shares_filesystem(context.folder)):
         raise EngineUnavailable(
             f"Podman at {daemon.address} cannot mount this machine's files, and only Docker can do without them.",
             "Run Docker on that machine, or use a Podman on this one, with no `sync`.",
         )
-    if spec.mounts and not spec.volumes and (site.region.sync or not daemon.sees(site.folder)):
+    if spec.mounts and not spec.volumes and (context.region.sync or not daemon.shares_filesystem(context.folder)):
         raise EngineUnavailable(
             f'Docker at {daemon.address} cannot mount this machine\'s files, which image = "host" is made of.',
             "Set `image`, in the region or the profile, to one with Python 3.9 and ipykernel. "
@@ -198,24 +225,24 @@ def _daemon_for(spec: BoxSpec, site: BoxContext) -> Daemon:
     return daemon
 
 
-def _is_plain(runtime: str) -> bool:
-    """Whether its containers are processes of the daemon's own Linux kernel."""
+def _is_runc_like(runtime: str) -> bool:
+    """Return True if this runtime's containers are processes of the daemon's own Linux kernel."""
     return any(name in runtime for name in ("runc", "crun")) and not is_gvisor(runtime)
 
 
-def _check_runtime(runtime: str, traits: config.DaemonInfo) -> None:
-    if not traits.podman:
-        hint = f"{suggest(runtime, traits.runtimes)} Others must first be added to the daemon's runtimes."
-        raise EngineUnavailable(f"Docker has no runtime '{runtime}'.", hint)
-    if runtime != traits.default_runtime:
+def _check_runtime(runtime: str, info: config.DaemonInfo) -> None:
+    if info.podman and runtime != info.default_runtime:
         raise EngineUnavailable(
-            f"Podman's API would ignore runtime = '{runtime}' and use {traits.default_runtime}.",
+            f"Podman's API would ignore runtime = '{runtime}' and use {info.default_runtime}.",
             f"Start the service as `podman --runtime {runtime} system service`, or remove the setting.",
         )
+    if not info.podman and runtime not in info.runtimes:
+        hint = f"{suggest(runtime, info.runtimes)} Others must first be added to the daemon's runtimes."
+        raise EngineUnavailable(f"Docker has no runtime '{runtime}'.", hint)
 
 
 def _check_paths_for_podman(spec: BoxSpec) -> None:
-    """Podman joins a mount's fields with commas and splits them again, so a path could add fields of its own."""
+    """Refuse paths that could inject mount options. Podman joins a mount's fields with commas and splits them."""
     for path in (*(mount.source for mount in spec.mounts), *(item.target for item in spec.layout())):
         if set(path) & set(',"\r\n'):
             raise EngineUnavailable(
@@ -224,15 +251,8 @@ def _check_paths_for_podman(spec: BoxSpec) -> None:
             )
 
 
-async def _image(daemon: Daemon, spec: BoxSpec, progress: Progress) -> str:
-    if spec.image is None:
-        return await asyncio.to_thread(daemon.empty_image, spec.symlinks)
-    await daemon.provide(spec.image, progress)
-    return spec.image
-
-
 def _has_mounts_of(pid: int, container: str) -> bool:
-    """Return True if the process is that container's, by its /etc/hostname. For one that has no control group."""
+    """Return True if the process has this container's /etc/hostname. This identifies one that has no cgroup."""
     try:
         mounts = [line.split() for line in Path(f"/proc/{pid}/mountinfo").read_bytes().splitlines()]
     except OSError:
@@ -246,7 +266,7 @@ def _remove(daemon: Daemon, name: str, note: Path, staging: uid_mapping.MountSta
     note.unlink(missing_ok=True)
 
 
-class _Box(Box):
+class _DockerBox(Box):
     engine = Docker.name
 
     def __init__(
@@ -260,9 +280,9 @@ class _Box(Box):
         staging: uid_mapping.MountStaging,
     ) -> None:
         super().__init__(reader, writer)
-        self.shortcut: StreamSocket | None = None
+        self.stream_socket: StreamSocket | None = None
         self._attached = reader, writer
-        self._listening: asyncio.Task[None] | None = None
+        self._stderr_task: asyncio.Task[None] | None = None
         self._daemon = daemon
         self._spec = spec
         self._first_pid = 0
@@ -270,88 +290,90 @@ class _Box(Box):
         self._name = self.handle = name
         self._note = note
         self._staging = staging
-        self._began = time.time()
-        self._inside: BoxNamespaces | None = None
+        self._started_at = time.time()
+        self._namespaces: BoxNamespaces | None = None
         self._meter: UsageMeter | None = None
         self._may_be_reachable = True
 
-    def describe(self, runtime: str, is_far: bool) -> None:
-        traits = self._daemon.traits
-        gvisor = self.process_rlimit = is_gvisor(runtime)
-        kernel = (
-            "with a kernel of its own in user space"
-            if gvisor
-            else f"sharing {'its' if is_far else 'the'} host's Linux kernel"
-        )
-        usual = gvisor or _is_plain(runtime)
-        product = "Podman" if traits.podman else "Docker"
-        where = f" at {self._daemon.address}" if is_far else ""
-        self.isolation = f"a {product} container{where} on {runtime}" + (f", {kernel}" if usual else "")
-        self.dies_of_processes = gvisor
-        self.has_pinned_mounts = is_far or uid_mapping.is_real_root()
-        self.has_host_inodes = _is_plain(runtime)
-        self._may_be_reachable = not is_far
+    def describe(self, runtime: str, is_remote: bool) -> None:
+        """Set the attributes that follow from the runtime. A remote container has volumes in place of mounts."""
+        on_gvisor = is_gvisor(runtime)
+        product = "Podman" if self._daemon.info.podman else "Docker"
+        where = f" at {self._daemon.address}" if is_remote else ""
+        self.isolation = f"a {product} container{where} on {runtime}"
+        if on_gvisor:
+            self.isolation += ", with a kernel of its own in user space"
+        elif _is_runc_like(runtime):
+            self.isolation += f", sharing {'its' if is_remote else 'the'} host's Linux kernel"
+        self.process_rlimit = on_gvisor
+        self.dies_of_processes = on_gvisor
+        self.has_pinned_mounts = is_remote or uid_mapping.is_real_root()
+        self.has_host_inodes = _is_runc_like(runtime)
+        self._may_be_reachable = not is_remote
 
     async def read(self) -> bytes:
-        return await (super().read() if self._listening else self._read_attached())
+        return await (super().read() if self._stderr_task else self._read_attached())
 
     async def _read_attached(self) -> bytes:
-        while found := await frame(self._attached[0]):
-            if found[0] == _STDERR:
-                self.stderr.add(found[1])
-                await asyncio.sleep(0.001)
-            elif found[1]:
-                return found[1]
+        """Return the next stdout from Docker's attach connection, and collect the stderr that comes before it."""
+        while frame := await read_frame(self._attached[0]):
+            descriptor, data = frame
+            if descriptor == _STDERR:
+                self.stderr.add(data)
+                await asyncio.sleep(0.001)  # a guest that floods stderr must not stall the event loop
+            elif data:
+                return data
         return b""
 
-    async def _listen(self) -> None:
-        """For stderr, and because the box must not outlive its daemon, which alone can remove it."""
+    async def _collect_stderr(self) -> None:
+        """Follow the attach connection while the stream uses the socket, and end the stream when it ends.
+
+        The box must not outlive its daemon, which alone can remove it.
+        """
         while await self._read_attached():
             await asyncio.sleep(0.001)
         self.writer.transport.abort()
 
     async def started(self) -> None:
-        if self.shortcut and (direct := await self.shortcut.take()):
+        if self.stream_socket and (direct := await self.stream_socket.accept()):
             self.reader, self.writer = direct
-            self._listening = asyncio.create_task(self._listen())
+            self._stderr_task = asyncio.create_task(self._collect_stderr())
         await to_thread_uncancellable(self._staging.release)
         self.enforced = await to_thread_uncancellable(self._read_limits_back)
-        if "memory" not in self.enforced and self._inside and self.has_host_inodes:
+        log.debug("The container %s enforces these limits: %s", self._name, sorted(self.enforced))
+        if "memory" not in self.enforced and self._namespaces and self.has_host_inodes:
             with contextlib.suppress(OSError):  # an ordinary user cannot look into a rootful daemon's container
                 self._watchdog = MemoryWatchdog(self._first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
 
     def _read_limits_back(self) -> frozenset[str]:
-        """Return the limits that the container's control groups hold. A daemon may accept one and drop it."""
+        """Return the limits that the container's cgroups enforce. A daemon may accept a limit and then drop it."""
         limits = self._spec.limits
-        self._reach()
+        self._find_namespaces()
         if self._meter:
             found = self._meter.enforced(limits)
         else:
             found = cgroups.enforced_by(self._daemon.limit_files(self._name, self._spec.command[0]), limits)
-        if limits.cpus >= self._daemon.traits.cores:  # the machine has no more
+        if limits.cpus >= self._daemon.info.cores:  # the machine has no more
             found |= {"cpus"}
         return found
 
-    def explain_failure(self) -> SandboxError | None:
-        return None
-
-    def overmount(self, covers: Sequence[Overmount]) -> bool:
-        inside = self._reach()
-        return inside is not None and inside.overmount(covers)
+    def overmount(self, overmounts: Sequence[Overmount]) -> bool:
+        namespaces = self._find_namespaces()
+        return namespaces is not None and namespaces.overmount(overmounts)
 
     def is_outdated(self) -> bool:
         return self._daemon.has_newer_image(self._name)
 
     def deleted_bytes(self, devices: Sequence[int]) -> int:
-        inside = self._reach()
-        return inside.deleted_bytes(devices) if inside else 0
+        namespaces = self._find_namespaces()
+        return namespaces.deleted_bytes(devices) if namespaces else 0
 
     def written_bytes(self) -> int | None:
-        inside = self._reach()
-        return inside.written_bytes() if inside else None
+        namespaces = self._find_namespaces()
+        return namespaces.written_bytes() if namespaces else None
 
     def usage(self) -> Usage | None:
-        found = self._usage_here() or usage_from_docker_stats(self._daemon.stats(self._name))
+        found = self._usage_from_cgroups() or usage_from_docker_stats(self._daemon.stats(self._name))
         if found and not self.has_host_inodes:
             return replace(found, processes=None, estimated=found.estimated | {"processes"})
         return found
@@ -359,42 +381,54 @@ class _Box(Box):
     def counters(self) -> Counters:
         if self._watchdog:
             return Counters(memory_kills=self._watchdog.kills)
-        return meter.counters() if (meter := self._meter) and self.has_host_inodes else Counters()
+        meter = self._meter
+        return meter.counters() if meter and self.has_host_inodes else Counters()
 
-    def _usage_here(self) -> Usage | None:
-        self._reach()
+    def _usage_from_cgroups(self) -> Usage | None:
+        self._find_namespaces()
         return meter.usage() if (meter := self._meter) else None
 
-    def _reach(self) -> BoxNamespaces | None:
-        if self._may_be_reachable and self._inside is None:
-            id, pid = self._daemon.first_process(self._name)
-            # The daemon's numbers for processes may not be ours, as when we are in a container too.
-            inside = BoxNamespaces(pid)
-            self._may_be_reachable = bool(id) and (inside.is_in_group(id) or _has_mounts_of(pid, id))
+    def _find_namespaces(self) -> BoxNamespaces | None:
+        """Find the container's process on this machine, and set up the meter. Return None if it cannot be entered."""
+        if self._may_be_reachable and self._namespaces is None:
+            container_id, pid = self._daemon.first_process(self._name)
+            # The daemon's pids may not be ours, as when we run in a container too.
+            namespaces = BoxNamespaces(pid)
+            self._may_be_reachable = bool(container_id) and (
+                namespaces.is_in_group(container_id) or _has_mounts_of(pid, container_id)
+            )
             if self._may_be_reachable:
-                self._meter, self._inside = UsageMeter(inside, id), inside
+                self._meter = UsageMeter(namespaces, container_id)
+                self._namespaces = namespaces
                 self._first_pid = pid
-        return self._inside if self.has_host_inodes else None
+        return self._namespaces if self.has_host_inodes else None
 
     async def memory_kills(self) -> int:
         if self._watchdog:
             return self._watchdog.kills
-        return await asyncio.to_thread(self._daemon.memory_kills, self._name, self._began)
+        return await asyncio.to_thread(self._daemon.memory_kills, self._name, self._started_at)
 
     async def stop(self) -> None:
         if meter := self._meter:
             self.last_usage = await to_thread_uncancellable(meter.usage)
-        inside = await to_thread_uncancellable(self._reach) if self._listening else None
+        namespaces = await to_thread_uncancellable(self._find_namespaces) if self._stderr_task else None
         for writer in (self.writer, self._attached[1]):
             writer.transport.abort()
         if self._watchdog:
             self._watchdog.stop()
-        if self.shortcut:
-            self.shortcut.close()
-        if self._listening:
-            self._listening.cancel()
-        self._inside, self._meter, self._may_be_reachable = None, None, False
+        if self.stream_socket:
+            self.stream_socket.close()
+        if self._stderr_task:
+            self._stderr_task.cancel()
+        self._namespaces = self._meter = None
+        self._may_be_reachable = False
+        await to_thread_uncancellable(self._kill_and_remove, namespaces)
+        log.debug("Stopped the container %s", self._name)
+
+    def _kill_and_remove(self, namespaces: BoxNamespaces | None) -> None:
+        """Wait for Docker's slow removal only if we could not kill the processes ourselves."""
         remove = functools.partial(_remove, self._daemon, self._name, self._note, self._staging)
-        await to_thread_uncancellable(
-            lambda: daemon.remove_in_background(remove) if inside and inside.kill(_KILL_PATIENCE) else remove()
-        )
+        if namespaces and namespaces.kill(_KILL_TIMEOUT):
+            remove_in_background(remove)
+        else:
+            remove()

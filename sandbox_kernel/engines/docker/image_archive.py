@@ -1,4 +1,4 @@
-"""Reading the archive of an image, as `docker save` writes it."""
+"""Reading an image's archive, as `docker save` writes it. Imported on first use, since it loads four decompressors."""
 
 import bz2
 import gzip
@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import zstandard
 
-_CHUNK = 1 << 20
+_CHUNK_SIZE = 1 << 20
 
 
 def read_contents(archive: Iterable[bytes]) -> Iterator[bytes]:
@@ -20,12 +20,12 @@ def read_contents(archive: Iterable[bytes]) -> Iterator[bytes]:
     Docker's classic store saves plain layers. The containerd store saves them as it keeps them, which is compressed.
     """
     try:
-        with tarfile.open(fileobj=_Pieces(archive), mode="r|", bufsize=_CHUNK) as members:
+        with tarfile.open(fileobj=_ChunkReader(archive), mode="r|", bufsize=_CHUNK_SIZE) as members:
             for member in members:
                 if member.isfile() and isinstance(file := members.extractfile(member), io.BufferedReader):
                     content = _decompressed(file)
-                    while piece := content.read(_CHUNK):
-                        yield piece
+                    while chunk := content.read(_CHUNK_SIZE):
+                        yield chunk
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
         raise OSError(f"its archive is damaged ({error})") from error
 
@@ -43,15 +43,15 @@ def _decompressed(file: io.BufferedReader) -> IO[bytes] | io.BufferedIOBase:
     return file
 
 
-class _Pieces(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
     """A file that reads from an iterator of bytes."""
 
-    def __init__(self, pieces: Iterable[bytes]) -> None:
-        self._pieces = filter(None, pieces)
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = filter(None, chunks)
         self._rest = memoryview(b"")
 
     def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._pieces, b""))
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
         size = min(len(buffer), len(self._rest))
         buffer[:size] = self._rest[:size]
         self._rest = self._rest[size:]

@@ -1,12 +1,13 @@
-"""A sandbox's files on a daemon that cannot see this machine's. All of it blocks.
+"""A sandbox's volumes on a daemon that cannot mount this machine's files. All of it blocks.
 
-The gateway's folder has a note for each sandbox and daemon with volumes, which is how they are found again.
+The gateway's folder has a note for each pair of sandbox and daemon with volumes. That is how they are found again.
 """
 
 import contextlib
 import hashlib
 import io
 import json
+import logging
 import tarfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -15,75 +16,88 @@ from pathlib import Path
 from ..base import BoxContext, BoxSpec, EngineUnavailable, Volume, volume_folders
 from ..containers import GATEWAY_LABEL, SANDBOX_LABEL
 from . import config
-from . import daemon as docker_daemon
 from .address import DaemonAddress
-from .daemon import Daemon
+from .daemon import Daemon, connect, read_note
 
-_NOTE = "volumes-"
-_DOORS = "/run/sandbox-volumes"
+log = logging.getLogger(__name__)
+
+_NOTE_PREFIX = "volumes-"
+_SETUP_FOLDER = "/run/sandbox-volumes"
 
 
-def provide(daemon: Daemon, spec: BoxSpec, site: BoxContext, ids: tuple[int, int], helper: str) -> BoxSpec:
-    """Make the volumes that are missing. The result has them by their names on the daemon, and /etc among them."""
+def ensure_volumes(daemon: Daemon, spec: BoxSpec, context: BoxContext, ids: tuple[int, int], container: str) -> BoxSpec:
+    """Create the missing volumes, with the help of a temporary container of this name.
+
+    Return the spec with the volumes under their names on the daemon, and with one more volume for /etc.
+    """
     assert spec.image
     etc = "etc-" + _digest(daemon.image_id(spec.image), sorted(spec.etc.items()))
     wanted = (*spec.volumes, Volume(etc, "/etc", writable=False))
-    volumes = [replace(volume, name=_full_name(site.gateway, site.sandbox, volume.name)) for volume in wanted]
-    labels = {GATEWAY_LABEL: site.gateway, SANDBOX_LABEL: site.sandbox}
-    (site.folder / f"{_NOTE}{site.sandbox}-{_digest(daemon.address)}").write_text(json.dumps(daemon.address))
+    volumes = [replace(volume, name=_full_name(context.gateway, context.sandbox, volume.name)) for volume in wanted]
+    labels = {GATEWAY_LABEL: context.gateway, SANDBOX_LABEL: context.sandbox}
+    (context.folder / f"{_NOTE_PREFIX}{context.sandbox}-{_digest(daemon.address)}").write_text(
+        json.dumps(daemon.address)
+    )
     if missing := {volume.name for volume in volumes} - set(daemon.volumes(labels)):
-        # A new volume belongs to root. A container that never starts is the way to hand it to the guest.
-        doors = [Volume(volume.name, f"{_DOORS}/{volume.name}") for volume in volumes[:-1]]
-        mounted = [*dict.fromkeys(doors), Volume(volumes[-1].name, "/etc")]
+        log.debug("Creating the volumes %s at %s", sorted(missing), daemon.address)
+        # A new volume belongs to root. Extracting a tar file into an unstarted container gives it to the guest.
+        to_set_up = [Volume(volume.name, f"{_SETUP_FOLDER}/{volume.name}") for volume in volumes[:-1]]
+        mounted = [*dict.fromkeys(to_set_up), Volume(volumes[-1].name, "/etc")]
         try:
             for name in missing:
                 daemon.create_volume(name, labels)
-            daemon.create(config.unstarted_container(spec.image, mounted, site), helper)
-            daemon.unpack(helper, _archive(volume_folders(volumes[:-1]), spec.etc, ids))
+            daemon.create(config.unstarted_container(spec.image, mounted, context), container)
+            daemon.unpack(container, _archive(volume_folders(volumes[:-1]), spec.etc, ids))
         except BaseException:
-            daemon.remove(helper)
+            daemon.remove(container)
             with contextlib.suppress(EngineUnavailable):
                 daemon.remove_volumes(missing)
             raise
-        daemon.remove(helper)
+        daemon.remove(container)
     return replace(spec, volumes=tuple(volumes))
 
 
-def discard(site: BoxContext, names: Collection[str]) -> None:
-    for _, daemon in _noted(site.folder, site.sandbox):
-        daemon.remove_volumes(_full_name(site.gateway, site.sandbox, name) for name in names)
+def discard(context: BoxContext, names: Collection[str]) -> None:
+    for _, daemon in _noted_daemons(context.folder, context.sandbox):
+        daemon.remove_volumes(_full_name(context.gateway, context.sandbox, name) for name in names)
 
 
 def release(gateway: str, folder: Path, sandbox: str, spared: Collection[str]) -> list[str]:
-    """Remove all but the spared, and say where those are. They are then the user's to remove."""
-    kept, left = {_full_name(gateway, sandbox, name) for name in spared}, []
-    for note, daemon in _noted(folder, sandbox):
+    """Remove a sandbox's volumes except the spared ones, and say where those are. The user must remove them."""
+    kept = {_full_name(gateway, sandbox, name) for name in spared}
+    places = []
+    for note, daemon in _noted_daemons(folder, sandbox):
         found = set(daemon.volumes({GATEWAY_LABEL: gateway, SANDBOX_LABEL: sandbox}))
         daemon.remove_volumes(found - kept)
-        left += [f"the volume {name} on {daemon.address}" for name in sorted(found & kept)]
+        places += [f"the volume {name} on {daemon.address}" for name in sorted(found & kept)]
         note.unlink(missing_ok=True)
-    return left
+    return places
 
 
-def abandon(site: BoxContext, names: Collection[str]) -> list[str]:
-    """Leave a sandbox's volumes on daemons that cannot be asked, so that no sweep takes the work in them."""
-    left = []
-    for note in site.folder.glob(f"{_NOTE}{site.sandbox}-*"):
-        address = docker_daemon.noted(note)
-        rest = f"(with the others of `docker volume ls -f label={SANDBOX_LABEL}={site.sandbox}`)"
-        left += [f"the volume {_full_name(site.gateway, site.sandbox, name)} on {address} {rest}" for name in names]
+def abandon(context: BoxContext, names: Collection[str]) -> list[str]:
+    """Forget a sandbox's volumes on unreachable daemons, so that no sweep deletes the work in them.
+
+    Return where to find those named.
+    """
+    places = []
+    for note in context.folder.glob(f"{_NOTE_PREFIX}{context.sandbox}-*"):
+        address = read_note(note)
+        rest = f"(with the others of `docker volume ls -f label={SANDBOX_LABEL}={context.sandbox}`)"
+        places += [
+            f"the volume {_full_name(context.gateway, context.sandbox, name)} on {address} {rest}" for name in names
+        ]
         note.unlink()
-    return left
+    return places
 
 
-def sandboxes(folder: Path) -> set[str]:
-    return {note.name.split("-")[1] for note in folder.glob(f"{_NOTE}*")}
+def noted_sandboxes(folder: Path) -> set[str]:
+    return {note.name.split("-")[1] for note in folder.glob(f"{_NOTE_PREFIX}*")}
 
 
-def _noted(folder: Path, sandbox: str) -> Iterator[tuple[Path, Daemon]]:
-    for note in folder.glob(f"{_NOTE}{sandbox}-*"):
-        if address := docker_daemon.noted(note):
-            yield note, docker_daemon.connect(address)
+def _noted_daemons(folder: Path, sandbox: str) -> Iterator[tuple[Path, Daemon]]:
+    for note in folder.glob(f"{_NOTE_PREFIX}{sandbox}-*"):
+        if address := read_note(note):
+            yield note, connect(address)
 
 
 def _full_name(gateway: str, sandbox: str, name: str) -> str:
@@ -98,8 +112,10 @@ def _archive(folders: Iterable[str], etc: Mapping[str, str], ids: tuple[int, int
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for path in folders:
-            folder = tarfile.TarInfo(f"{_DOORS}/{path}".lstrip("/"))
-            folder.type, folder.mode, (folder.uid, folder.gid) = tarfile.DIRTYPE, 0o755, ids
+            folder = tarfile.TarInfo(f"{_SETUP_FOLDER}/{path}".lstrip("/"))
+            folder.type = tarfile.DIRTYPE
+            folder.mode = 0o755
+            folder.uid, folder.gid = ids
             tar.addfile(folder)
         for name, text in etc.items():
             file = tarfile.TarInfo(f"etc/{name}")

@@ -1,4 +1,4 @@
-"""What the gateway calls. The rest is imported only once a cluster is used, so other engines' users pay nothing."""
+"""The engine's entry points. They import the rest only once a cluster is used, to keep other gateways small."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -13,39 +13,42 @@ class Kubernetes(Engine):
     runs_images = True
     is_automatic = False
     may_make_images = False
-    env_names = kubeconfig.VARIABLES
+    env_names = kubeconfig.ENV_NAMES
     _was_used = False
 
-    def is_present(self, variables: Mapping[str, str]) -> bool:
-        return kubeconfig.is_present(variables)
+    def is_present(self, env: Mapping[str, str]) -> bool:
+        return kubeconfig.is_present(env)
 
-    def capabilities(self, region: Region, variables: Mapping[str, str], folder: Path) -> Capabilities:
-        """It must not load the credentials: they may name a program, and are not yet known to be the user's own."""
+    def capabilities(self, region: Region, env: Mapping[str, str], folder: Path) -> Capabilities:
+        """Describe the cluster without loading its credentials.
+
+        They may name a program to run, and are not yet known to be the user's own.
+        """
         from . import api
 
         api.require_client()
-        found = kubeconfig.find_cluster(region.cluster, variables)
+        access = kubeconfig.find_cluster(region.cluster, env)
         shared = () if region.sync else tuple(claim.path for claim in region.cluster.shared_claims)
-        return Capabilities(False, str(found), kubeconfig.key_files(found), shared)
+        return Capabilities(False, str(access), kubeconfig.key_files(access), shared)
 
-    async def start(self, spec: BoxSpec, site: BoxContext, progress: Progress) -> Box:
+    async def start(self, spec: BoxSpec, context: BoxContext, progress: Progress) -> Box:
         from .launch import launch
 
         self._was_used = True
-        return await launch(spec, site, progress)
+        return await launch(spec, context, progress)
 
-    def discard_volumes(self, site: BoxContext, volumes: Collection[str]) -> None:
-        if _has_notes(site.folder):
+    def discard_volumes(self, context: BoxContext, names: Collection[str]) -> None:
+        if _has_notes(context.folder):
             from . import pvc
 
-            pvc.discard(site, volumes)
+            pvc.discard(context, names)
 
-    def release_volumes(self, site: BoxContext, spared: Collection[str]) -> list[str]:
-        if not _has_notes(site.folder):
+    def release_volumes(self, context: BoxContext, spared: Collection[str]) -> list[str]:
+        if not _has_notes(context.folder):
             return []
         from . import pvc
 
-        return pvc.release(site, spared)
+        return pvc.release(context, spared)
 
     def finish(self) -> None:
         if self._was_used:

@@ -1,6 +1,10 @@
-"""A sandbox's own claim. Each of its volumes is a folder there, which only a pod can make or remove."""
+"""A sandbox's own PersistentVolumeClaim. Plain functions block.
+
+Each of the sandbox's volumes is a folder in the claim, which only a pod can create or remove.
+"""
 
 import contextlib
+import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -13,12 +17,14 @@ from . import manifests
 from .api import CLAIMS, ApiRefused, CleanupNote, ClusterApi
 from .exec_session import SetupClient, SetupFailed
 
+log = logging.getLogger(__name__)
+
 _KIND = "claim"
 
 
-def provide(api: ClusterApi, setting: manifests.PodContext) -> bool:
-    """Blocks. Whether it is new."""
-    note = _note(api, setting.site)
+def ensure_claim(api: ClusterApi, pod_context: manifests.PodContext) -> bool:
+    """Create the claim if it is missing. Return True if it was."""
+    note = _note(api, pod_context.box_context)
     if found := api.get(CLAIMS, note.name):
         if found["metadata"].get("deletionTimestamp"):
             raise SandboxError(
@@ -27,8 +33,9 @@ def provide(api: ClusterApi, setting: manifests.PodContext) -> bool:
         note.write(note.discarded())
         return False
     note.write()
+    log.debug("Creating the claim %s", note.name)
     try:
-        api.create(CLAIMS, manifests.claim(setting))
+        api.create(CLAIMS, manifests.claim(pod_context))
     except ApiRefused as refusal:
         if refusal.status != 409:
             if refusal.status < 500:
@@ -37,66 +44,72 @@ def provide(api: ClusterApi, setting: manifests.PodContext) -> bool:
     return True
 
 
-def withdraw(api: ClusterApi, site: BoxContext) -> None:
-    """Blocks. For a new one, whose first box did not start."""
+def delete_new_claim(api: ClusterApi, context: BoxContext) -> None:
+    """Delete a claim whose first box did not start."""
     with contextlib.suppress(EngineUnavailable):
-        _delete(_note(api, site))
+        _delete(_note(api, context))
 
 
-def wake_scheduler(api: ClusterApi, site: BoxContext, pod: str) -> None:
-    """Blocks. A scheduler can miss a claim's binding, and then leaves its pod for five minutes, or until it changes."""
-    name = manifests.claim_name(site.gateway, site.sandbox)
+def wake_scheduler(api: ClusterApi, context: BoxContext, pod: str) -> None:
+    """Touch a bound claim, so that the scheduler looks at its pod again.
+
+    A scheduler can miss the binding. It then ignores the pod for five minutes, or until the claim changes.
+    """
+    name = manifests.claim_name(context.gateway, context.sandbox)
     with contextlib.suppress(EngineUnavailable):
         if (claim := api.get(CLAIMS, name)) and claim["status"].get("phase") == "Bound":
             api.patch(CLAIMS, name, {"metadata": {"annotations": {"sandbox-kernel.awaited-by": pod}}})
 
 
-async def prepare(api: ClusterApi, site: BoxContext, volumes: Sequence[Volume], errands: SetupClient) -> None:
-    note = _note(api, site)
-    going = await to_thread_uncancellable(note.discarded)
+async def prepare_volumes(api: ClusterApi, context: BoxContext, volumes: Sequence[Volume], client: SetupClient) -> None:
+    """Remove the folders of discarded volumes, and create those of `volumes`, through a pod that has the claim."""
+    note = _note(api, context)
+    discarded = await to_thread_uncancellable(note.discarded)
     try:
-        await errands.ask("folders", manifests.CLAIM_FOLDER, going, volume_folders(volumes), patience=None)
+        await client.call("prepare_folders", manifests.CLAIM_FOLDER, discarded, volume_folders(volumes), timeout=None)
     except SetupFailed as error:
         raise SandboxError(
             "start_failed",
             f"The sandbox's folders could not be made in the claim {note.name}: {error}.",
             "If it is full, raise `storage`. Otherwise choose a `storage_class` that honours fsGroup.",
         ) from None
-    if going:
-        await to_thread_uncancellable(lambda: note.write([name for name in note.discarded() if name not in going]))
+    if discarded:
+        await to_thread_uncancellable(lambda: note.write([name for name in note.discarded() if name not in discarded]))
 
 
-def discard(site: BoxContext, volumes: Collection[str]) -> None:
-    """Blocks. No guest sees them again, and their room is freed as the next box starts."""
-    for note in notes.find_notes(site.folder, _KIND, manifests.claim_name(site.gateway, site.sandbox)):
+def discard(context: BoxContext, volumes: Collection[str]) -> None:
+    """Mark volumes for removal. No guest sees them again, and their space is freed when the next box starts."""
+    for note in notes.find_notes(context.folder, _KIND, manifests.claim_name(context.gateway, context.sandbox)):
         note.write(sorted({*note.discarded(), *map(manifests.checked_file_name, volumes)}))
 
 
-def release(site: BoxContext, spared: Collection[str]) -> list[str]:
-    """Blocks. To spare one volume is to keep the whole claim."""
-    left = []
-    for note in notes.find_notes(site.folder, _KIND, manifests.claim_name(site.gateway, site.sandbox)):
+def release(context: BoxContext, spared: Collection[str]) -> list[str]:
+    """Delete the claim. If any volume is spared, keep the whole claim for the user, and return where to find it."""
+    places = []
+    for note in notes.find_notes(context.folder, _KIND, manifests.claim_name(context.gateway, context.sandbox)):
         with contextlib.suppress(EngineUnavailable):  # a sweep tries again
             if spared:
                 note.remove()
-                left += [f"the folder {name} of the claim {note.name} in {note.api.access}" for name in spared]
+                places += [f"the folder {name} of the claim {note.name} in {note.api.access}" for name in spared]
                 note.api.patch(
                     CLAIMS, note.name, {"metadata": {"ownerReferences": None, "labels": {GATEWAY_LABEL: None}}}
                 )
             else:
                 _delete(note)
-    return left
+    return places
 
 
 def sweep(folder: Path) -> None:
+    """Delete the claims that a dead gateway noted in its folder."""
     for note in notes.find_notes(folder, _KIND):
         _delete(note)
 
 
-def _note(api: ClusterApi, site: BoxContext) -> CleanupNote:
-    return CleanupNote(api, _KIND, manifests.claim_name(site.gateway, site.sandbox))
+def _note(api: ClusterApi, context: BoxContext) -> CleanupNote:
+    return CleanupNote(api, _KIND, manifests.claim_name(context.gateway, context.sandbox))
 
 
 def _delete(note: CleanupNote) -> None:
+    log.debug("Deleting the claim %s", note.name)
     note.api.delete(CLAIMS, note.name)
     note.remove()

@@ -1,6 +1,8 @@
-"""A container's first process: `DOOR COMMAND...`. It waits for one program that the gateway runs beside it.
+"""A container's first process. Usage: `init.py SOCKET_NAME [COMMAND...]`.
 
-With a command, it becomes that, on the descriptors that it is handed. Without, it ends as that program does.
+It waits on an abstract unix socket for one script that the gateway runs in the container. With a command, it takes that
+script's descriptors as its stdio and executes the command. Without one, it succeeds if the script sends a byte, and
+fails if not.
 """
 
 import os
@@ -8,20 +10,20 @@ import signal
 import socket
 import sys
 
-PATIENCE = 600
+TIMEOUT = 600
 
 
-def main(door: str, *command: str) -> None:
+def main(socket_name: str, *command: str) -> None:
     if sys.version_info < (3, 9):  # noqa: UP036
         sys.exit("This Python is too old: " + sys.version.split()[0])
     signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind("\0" + door)
+        listener.bind("\0" + socket_name)
         listener.listen()
-        listener.settimeout(PATIENCE)
+        listener.settimeout(TIMEOUT)
         connection = listener.accept()[0]
-    word, descriptors, _, _ = socket.recv_fds(connection, 1, 3)
-    if not word:
+    signal_byte, descriptors, _, _ = socket.recv_fds(connection, 1, 3)
+    if not signal_byte:
         sys.exit("The gateway went away.")
     if command:
         for number, descriptor in enumerate(descriptors):

@@ -1,7 +1,8 @@
-"""Hands its input and output to the container's first process, and stays to keep them open: `DOOR`.
+"""Hands its stdin and stdout to the container's first process, and stays to keep them open.
 
-The container's own output would be written to the node's log, and with it all that crosses the stream.
-On stderr it reports what the container uses. The guest can end this process, and the box with it, but not speak for it.
+Usage: `stdio_bridge.py SOCKET_NAME`. The container's own stdout cannot carry the stream, because the node logs it. On
+stderr, this script reports what the container uses. The guest can kill it, which ends the box, but cannot forge its
+reports.
 """
 
 from __future__ import annotations
@@ -15,14 +16,18 @@ import socket
 import sys
 import time
 
-_ROUND, _HEARTBEAT = 0.25, 10
+_ROUND = 0.25
+_HEARTBEAT = 10
 _SET_DUMPABLE = 4
-_STEPS = {"cpu": 0.02, "memory": 1 << 20, "processes": 1}
-"""Less than this is not worth a message."""
+_MIN_CHANGE = {"cpu": 0.02, "memory": 1 << 20, "processes": 1}
+"""Smaller changes wait for the next heartbeat."""
 
 
 def _shield() -> bool:
-    """Whether a process of the same user can now neither trace this one nor open its descriptors."""
+    """Ignore signals, and forbid the same user to trace this process or open its descriptors.
+
+    Return True on success.
+    """
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         with contextlib.suppress(OSError):
             signal.signal(number, signal.SIG_IGN)
@@ -34,7 +39,7 @@ def _shield() -> bool:
 
 
 def _read(*files: str) -> list[str]:
-    """The words of the first that the container's control groups have. Any other failure ends the box."""
+    """Return the words of the first of these cgroup files that exists. Any other error ends the box."""
     for name in files:
         with contextlib.suppress(FileNotFoundError), open(f"/sys/fs/cgroup/{name}") as file:
             return file.read().split()
@@ -46,7 +51,7 @@ def _table(*files: str) -> dict[str, int]:
     return dict(zip(words[::2], map(int, words[1::2])))
 
 
-def _counted() -> dict[str, float]:
+def _cgroup_usage() -> dict[str, float]:
     found: dict[str, float] = {}
     if "usage_usec" in (table := _table("cpu.stat")):
         found["cpu"] = table["usage_usec"] / 1e6
@@ -61,52 +66,56 @@ def _counted() -> dict[str, float]:
 
 
 def _limits() -> dict[str, str]:
-    """Return the control groups' files for memory and CPU, from which the gateway reads the limits back."""
+    """Return the cgroup files for memory and CPU, from which the gateway reads the limits back."""
     names = ["memory.max", "memory.swap.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
     names += ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"]
     return {name: " ".join(_read(name, f"{name.split('.')[0]}/{name}")) for name in names}
 
 
-def _summed() -> dict[str, float]:
+def _process_usage() -> dict[str, float]:
     ticks = pages = threads = 0
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
-            ticks, pages = ticks + sum(map(int, fields[11:15])), pages + int(fields[21])
+            ticks += sum(map(int, fields[11:15]))
+            pages += int(fields[21])
             threads += max(1, int(fields[17]))
     return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "memory": pages * os.sysconf("SC_PAGE_SIZE"), "processes": threads}
 
 
-def _say(message: dict[str, object]) -> None:
+def _send(message: dict[str, object]) -> None:
     print(json.dumps(message), file=sys.stderr, flush=True)
 
 
-def main(door: str) -> None:
+def main(socket_name: str) -> None:
     is_shielded = _shield()
-    said, saying = os.pipe()
-    with socket.socket(socket.AF_UNIX) as first:
-        while first.connect_ex("\0" + door):
+    stderr_reader, stderr_writer = os.pipe()
+    with socket.socket(socket.AF_UNIX) as init:
+        while init.connect_ex("\0" + socket_name):
             time.sleep(0.01)
-        socket.send_fds(first, [b"!"], [0, 1, saying])
-    os.close(saying)
-    os.set_blocking(said, False)
-    _say({"limits": _limits()})
+        socket.send_fds(init, [b"!"], [0, 1, stderr_writer])
+    os.close(stderr_writer)
+    os.set_blocking(stderr_reader, False)
+    _send({"limits": _limits()})
     stream = select.poll()
     stream.register(0, 0)
-    last, last_at = dict.fromkeys(_STEPS, 0.0), 0.0
+    last = dict.fromkeys(_MIN_CHANGE, 0.0)
+    last_sent_at = 0.0
     while True:
-        counted = _counted()
-        now = counted if len(counted) == len(_STEPS) else {**_summed(), **counted}
-        if time.monotonic() > last_at + _HEARTBEAT or any(abs(now[key] - last[key]) >= _STEPS[key] for key in _STEPS):
-            last, last_at = now, time.monotonic()
-            _say({"usage": now, "estimated": [key for key in _STEPS if not (is_shielded and key in counted)]})
-        if stream.poll(_ROUND * 1000):  # the gateway has gone, and the first process may take no notice
+        counted = _cgroup_usage()
+        now = counted if len(counted) == len(_MIN_CHANGE) else {**_process_usage(), **counted}
+        has_changed = any(abs(now[key] - last[key]) >= _MIN_CHANGE[key] for key in _MIN_CHANGE)
+        if has_changed or time.monotonic() > last_sent_at + _HEARTBEAT:
+            last = now
+            last_sent_at = time.monotonic()
+            _send({"usage": now, "estimated": [key for key in _MIN_CHANGE if not (is_shielded and key in counted)]})
+        if stream.poll(_ROUND * 1000):  # the gateway has gone, and the first process may not notice
             with contextlib.suppress(OSError):
                 os.kill(-1, signal.SIGKILL)
             time.sleep(_ROUND)
         with contextlib.suppress(BlockingIOError):
-            if text := os.read(said, 16384):
-                _say({"stderr": text[-4000:].decode(errors="replace")})
+            if text := os.read(stderr_reader, 16384):
+                _send({"stderr": text[-4000:].decode(errors="replace")})
 
 
 if __name__ == "__main__":

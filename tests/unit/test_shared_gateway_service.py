@@ -161,11 +161,11 @@ def test_a_key_that_the_ceiling_keeps_from_its_host_is_warned_of(tmp_path):
 def test_a_user_gets_no_more_gpus_than_are_offered(tmp_path, keys, by_default, most):
     (file := tmp_path / "service.toml").write_text(BASE + keys)
     offers = LoadedSettings(str(file))
-    offer = offers.offer(offers.settings.choose((), "default"), ())
+    user_policy = offers.user_policy(offers.settings.choose((), "default"), ())
     for own, expected in (({}, by_default), ({"gpus": "all"}, most), ({"gpus": 0}, Gpus())):
-        users = under_remote_policy(resolve([], "default", own), offer.terms("ada", "", {}, ""))
-        assert offer.gpus(users.profile.gpus.at_most(users.max_gpus).count) == expected
-    assert offer.gpus(1000) == most  # whatever a user's own gateway asks for
+        users = under_remote_policy(resolve([], "default", own), user_policy.terms("ada", "", {}, ""))
+        assert user_policy.gpus(users.profile.gpus.at_most(users.max_gpus).count) == expected
+    assert user_policy.gpus(1000) == most  # whatever a user's own gateway asks for
 
 
 def test_shards_share_users_evenly_and_one_more_moves_only_its_own():
@@ -207,7 +207,7 @@ def test_a_flood_is_counted_together_and_hides_no_other_kind_of_entry():
     for number in range(3 * accounts.MAX_ENTRIES_PER_HOUR):
         account.count("blocked", "box", f"{number}.test:443").count += 1
     account.count("allowed", "box", "real.test:443").count += 1
-    entries = account.take_entries(older_than=float("inf"))
+    entries = account.take_audit_entries(older_than=float("inf"))
     assert len(entries) <= 2 * accounts.MAX_ENTRIES_PER_HOUR + 2  # twice, if the hour has just turned
     assert sum(entry.count for entry in entries) == 3 * accounts.MAX_ENTRIES_PER_HOUR + 1
     assert entries[-1].subject == "real.test:443"
@@ -232,7 +232,7 @@ def test_records_of_format_1_open_whole(tmp_path):
     with sqlite3.connect(tmp_path / "service.sqlite") as database:
         database.executescript((Path(__file__).parents[1] / "formats/service-1.sql").read_text())
     records = ServiceDatabase(tmp_path)
-    (lease,), (use,), (appeal,) = records.leases(), records.usage(date(2026, 1, 1)), records.appeals()
+    (lease,), (use,), (appeal,) = records.leases(), records.usage(date(2026, 1, 1)), records.access_requests()
     (entry,) = records.audit(0, "ada", 0)
     assert (records.id, lease.user, lease.volumes) == ("0a1b2c3d", "ada", {"files-1", "layer-1"})
     assert (use.starts, use.received, appeal.state, entry.subject, entry.secrets) == (
@@ -253,13 +253,13 @@ def test_use_is_counted_once_if_its_writing_is_cancelled(tmp_path):
     shared.account("ada").total.starts = 1
 
     async def stop_in_a_round():
-        writing = asyncio.create_task(shared.write())
+        writing = asyncio.create_task(shared.flush())
         await asyncio.sleep(0)
         writing.cancel()
-        await shared.write()
+        await shared.flush()
 
     asyncio.run(stop_in_a_round())
-    assert [use.starts for use in shared.records.usage(date.min)] == [1]
+    assert [use.starts for use in shared.database.usage(date.min)] == [1]
 
 
 def test_a_request_that_could_not_be_stored_is_filed_when_it_is_made_again(tmp_path, monkeypatch):
@@ -271,8 +271,8 @@ def test_a_request_that_could_not_be_stored_is_filed_when_it_is_made_again(tmp_p
         SubmitAccessRequest(profile="default", rule="a.test", reason=""),
     )
     with monkeypatch.context() as patch:
-        patch.setattr(shared.records, "keep_appeal", Mock(side_effect=OSError))
+        patch.setattr(shared.database, "save_access_request", Mock(side_effect=OSError))
         with pytest.raises(OSError):
             asyncio.run(ops.ask(call, request))
     assert asyncio.run(ops.ask(call, request)).is_filed
-    assert [appeal.rule for appeal in shared.records.appeals()] == ["a.test"]
+    assert [appeal.rule for appeal in shared.database.access_requests()] == ["a.test"]
