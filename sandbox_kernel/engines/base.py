@@ -8,8 +8,8 @@ A minimal engine is two classes:
 - an `Engine` with a `name` and `start`;
 - a `Box` with `engine`, `isolation` and `stop`, made from a reader of the command's stdout and a writer to its stdin.
 
-Every other member has a default that means "not supported" or "unknown". `tests/engines/` is the suite that a real
-engine must pass.
+Every other member has a default that means "not supported" or "unknown". To make an engine selectable, add it to the
+gateway's list of engines and its name to `policy.regions.ENGINES`. `tests/engines/` is the suite that it must pass.
 
 The life of a box:
 

@@ -22,6 +22,8 @@ from .server import REQUEST_TIMEOUT, serve_connection
 from .service import Service, run_periodically
 from .user_policy import LoadedSettings
 
+log = logging.getLogger(__name__)
+
 
 class Certificate:
     """The service's TLS certificate, which may be renewed on disk while the service runs."""
@@ -45,9 +47,6 @@ class Certificate:
         except OSError as error:
             message = f"{' and '.join(self._files)} are not a certificate and its key: {error.strerror}."
             raise SandboxError("bad_settings", message, "Give PEM files that this user can read.") from None
-
-
-log = logging.getLogger(__name__)
 
 
 def main(path: str, only_checks: bool) -> None:

@@ -31,6 +31,13 @@ from .user_policy import UserPolicy
 
 log = logging.getLogger(__name__)
 
+_READING_LIFETIME = 0.9
+"""Seconds for which a usage reading is reused, however often one is requested."""
+_IDLE_READING_LIFETIME = 5.0
+_IDLE_CPUS = 0.01
+_REPORT_EXIT_TIMEOUT = 5
+_CONTROL_TIMEOUT = 60
+
 
 async def _send_json(channel: Duplex, value: object) -> None:
     await channel.write(records.record(records.JSON, msgspec.json.encode(value)))
@@ -91,16 +98,16 @@ class BoxEgress:
     async def appeal(self, endpoint: Endpoint) -> bool:
         return False
 
-    def refused(self, endpoint: Endpoint, why: Denial) -> None:
-        self._count("blocked", endpoint, why.reason)
+    def refused(self, endpoint: Endpoint, denial: Denial) -> None:
+        self._count("blocked", endpoint, denial.reason)
         # A refused connection is reported in the answer to `dial`. A refusal inside an open one needs a notice.
-        if why.reason == "above_ceiling" and not self.gate.policy.check_name(endpoint):
-            self._send_event(s.RemoteEvent(notice=f"Blocked: {why.message}. {why.hint}"))
+        if denial.reason == "above_ceiling" and not self.gate.policy.check_name(endpoint):
+            self._send_event(s.RemoteEvent(notice=f"Blocked: {denial.message}. {denial.hint}"))
 
-    def failed(self, endpoint: Endpoint, why: str) -> None:
-        self._count("failed", endpoint, why)
+    def failed(self, endpoint: Endpoint, cause: str) -> None:
+        self._count("failed", endpoint, cause)
 
-    def withheld(self, endpoint: Endpoint, secret: str, why: str) -> None:
+    def withheld(self, endpoint: Endpoint, secret: str, cause: str) -> None:
         self._count("withheld", endpoint, secret)
 
     def opened(self, endpoint: Endpoint) -> None:
@@ -111,14 +118,6 @@ class BoxEgress:
 
     def _count(self, event: str, endpoint: Endpoint, detail: str) -> None:
         self._account.count(event, self._sandbox, str(endpoint)).add(detail)
-
-
-_READING_LIFETIME = 0.9
-"""Seconds for which a usage reading is reused, however often one is requested."""
-_IDLE_READING_LIFETIME = 5.0
-_IDLE_CPUS = 0.01
-_REPORT_EXIT_TIMEOUT = 5
-_CONTROL_TIMEOUT = 60
 
 
 @dataclass

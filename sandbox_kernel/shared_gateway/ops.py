@@ -21,6 +21,10 @@ from .database import Lease, day_of
 from .hub import HubIdentity
 from .service import Service
 
+MAX_WAITING = 20
+"""The most unanswered access requests that one user may have."""
+_STOP_TIMEOUT = 30
+
 
 @dataclass
 class ServiceCall:
@@ -42,11 +46,6 @@ class ServiceCall:
         self.is_upgraded = True
         head = f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {UPGRADE}\r\n\r\n"
         self.writer.write(head.encode())
-
-
-MAX_WAITING = 20
-"""The most unanswered access requests that one user may have."""
-_STOP_TIMEOUT = 30
 
 
 async def terms(call: ServiceCall, request: s.ProfileRequest) -> RemotePolicy:
@@ -76,7 +75,7 @@ async def ask(call: ServiceCall, request: s.SubmitAccessRequest) -> s.AccessRequ
     if earlier and earlier.state == "rejected":
         raise SandboxError("rejected", f"An administrator has turned down {rule}.", "Only they can allow it now.")
     if not earlier:  # a waiting request is not updated, so that it cannot change while an administrator reads it
-        if sum(each.state == "waiting" for each in account.access_requests.values()) >= MAX_WAITING:
+        if sum(record.state == "waiting" for record in account.access_requests.values()) >= MAX_WAITING:
             message = f"{MAX_WAITING} of your requests are waiting for the administrators already."
             raise SandboxError("too_large", message, "Have them answered first.")
         record = s.AccessRequestRecord(account.name, rule, printable(request.reason, 250), "waiting", time.time(), "")
@@ -105,9 +104,10 @@ async def release(call: ServiceCall, request: s.VolumesRequest) -> s.KeptVolumes
     """
     if not (lease := _find_lease(call, request)):
         return s.KeptVolumes([])
-    for hosted in (each for each in call.service.boxes_of(lease.user) if each.lease is lease):
-        hosted.end("its sandbox has ended")
-        await asyncio.wait_for(hosted.gone.wait(), _STOP_TIMEOUT)
+    for hosted in call.service.boxes_of(lease.user):
+        if hosted.lease is lease:
+            hosted.end("its sandbox has ended")
+            await asyncio.wait_for(hosted.gone.wait(), _STOP_TIMEOUT)
     if lease.volumes.intersection(request.volumes):
         hours = call.service.options.keep_volumes / 3600
         how = f"an administrator can fetch it within {hours:.3g}h"
@@ -123,24 +123,23 @@ def _find_lease(call: ServiceCall, request: s.VolumesRequest) -> Lease | None:
 
 async def sandboxes(call: ServiceCall, request: s.AdminQuery) -> list[s.BoxSummary]:
     """List the running boxes, for an administrator."""
-    found = (each.summary() for each in call.service.boxes.values())
-    return [each for each in found if request.user in (None, each.user)]
+    return [hosted.summary() for hosted in call.service.boxes.values() if request.user in (None, hosted.account.name)]
 
 
 async def stop(call: ServiceCall, request: s.StopBoxes) -> list[s.BoxSummary]:
     """Stop boxes, for an administrator. Their volumes are kept, so the user loses no file and may start again."""
     if request.sandbox is None and request.user is None:
         raise SandboxError("bad_request", "Nothing is named to stop.", "Give a sandbox's id, or a user.")
-    found = [
-        each
-        for each in call.service.boxes.values()
-        if request.sandbox in (None, each.lease.id) and request.user in (None, each.account.name)
+    boxes = [
+        hosted
+        for hosted in call.service.boxes.values()
+        if request.sandbox in (None, hosted.lease.id) and request.user in (None, hosted.account.name)
     ]
-    summaries = [each.summary() for each in found]
-    for hosted in found:
+    summaries = [hosted.summary() for hosted in boxes]
+    for hosted in boxes:
         hosted.account.audit("stopped", hosted.lease.id, detail=f"by {call.identity.name}")
         hosted.end("an administrator stopped it")
-    await asyncio.gather(*(hosted.gone.wait() for hosted in found))
+    await asyncio.gather(*(hosted.gone.wait() for hosted in boxes))
     return summaries
 
 
@@ -159,7 +158,7 @@ async def audit(call: ServiceCall, request: s.AdminQuery) -> list[s.AuditEntry]:
 
 async def requests(call: ServiceCall, request: s.AdminQuery) -> list[s.AccessRequestRecord]:
     """List the access requests, for an administrator."""
-    accounts = (each for each in call.service.accounts if request.user in (None, each.name))
+    accounts = (account for account in call.service.accounts if request.user in (None, account.name))
     return [record for account in accounts for record in account.access_requests.values()]
 
 

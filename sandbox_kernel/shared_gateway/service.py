@@ -32,6 +32,16 @@ _LOG_AGAIN_AFTER = 600
 
 log = logging.getLogger(__name__)
 
+_CHECK_EVERY = 2.0
+_MEASURE_EVERY = 10.0
+_RECHECK_EVERY = 30.0
+_RETRY_SETTINGS_AFTER = 10.0
+_MAX_OVERLAP = 15 * 60.0
+"""Seconds for which a sandbox may have two boxes, as it does during a restore."""
+_AUDIT_BATCH_SECONDS = 60.0
+"""Connections to one host within this time are counted in one audit entry."""
+_MEASURED_AT_ONCE = 8
+
 
 async def run_periodically(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
     """Call `work` forever, with this pause before each call. Log its errors and go on."""
@@ -48,17 +58,6 @@ async def run_periodically(seconds: float, work: Callable[[], Awaitable[None]]) 
                 log.error("%s %s", error.message, error.hint)
         except Exception:
             log.exception("A periodic task failed")
-
-
-_CHECK_EVERY = 2.0
-_MEASURE_EVERY = 10.0
-_RECHECK_EVERY = 30.0
-_RETRY_SETTINGS_AFTER = 10.0
-_MAX_OVERLAP = 15 * 60.0
-"""Seconds for which a sandbox may have two boxes, as it does during a restore."""
-_AUDIT_BATCH_SECONDS = 60.0
-"""Connections to one host within this time are counted in one audit entry."""
-_MEASURED_AT_ONCE = 8
 
 
 class Service:

@@ -39,6 +39,9 @@ MAX_FOLDERS = 4000
 _ENGINE_FOLDERS = ("/dev", "/etc", "/proc", "/sys", "/var/run", RUN_FOLDER)
 _IMAGE_FOLDERS = ("/bin", "/lib", "/lib64", "/sbin", "/usr")
 
+_start_slots = asyncio.Semaphore(16)
+_ETC = {name: text for name, text in etc.generated((GUEST_ID, GUEST_ID)).items() if name != "nsswitch.conf"}
+
 
 def checked_volumes(requested: Sequence[VolumeTarget], mounts: Sequence[Mount]) -> tuple[Volume, ...]:
     """Return the requested volumes. Refuse a target that is malformed, or overlaps a mount or a system folder."""
@@ -52,7 +55,9 @@ def checked_volumes(requested: Sequence[VolumeTarget], mounts: Sequence[Mount]) 
         if len(target) > MAX_LENGTH or target.count("/") > MAX_DEPTH:
             raise _bad_target(target, f"a path may have {MAX_LENGTH:,} characters and {MAX_DEPTH} parts")
         # An engine makes each folder on the way from a volume to one inside it.
-        folders += sum(target.count("/") - each.target.count("/") for each in requested if within(target, each.target))
+        folders += sum(
+            target.count("/") - outer.target.count("/") for outer in requested if within(target, outer.target)
+        )
         if folders > MAX_FOLDERS:
             raise _bad_target(target, f"more than {MAX_FOLDERS:,} folders would lie between the volumes")
         if other := next((path for path in taken if within(target, path) or within(path, target)), None):
@@ -66,10 +71,6 @@ def _bad_target(target: str, cause: str) -> SandboxError:
     return SandboxError("bad_workspace", message, "Work in another folder, such as one in your home folder.")
 
 
-_start_slots = asyncio.Semaphore(16)
-_ETC = {name: text for name, text in etc.generated((GUEST_ID, GUEST_ID)).items() if name != "nsswitch.conf"}
-
-
 async def run_box(call: ServiceCall, request: s.StartBox) -> None:
     """Handle the call `box`: admit and start a box, relay its stream until it ends, and clean up."""
     service = call.service
@@ -79,9 +80,8 @@ async def run_box(call: ServiceCall, request: s.StartBox) -> None:
     spec = _build_spec(user_policy, request)
     max_sandboxes = _check_capacity(call, user_policy, request.sandbox)
     is_first = service.leases.find(account.name, request.sandbox) is None
-    lease = service.leases.take(
-        account.name, request.sandbox, user_policy.choice.profile, (v.name for v in spec.volumes)
-    )
+    volume_names = [volume.name for volume in spec.volumes]
+    lease = service.leases.take(account.name, request.sandbox, user_policy.choice.profile, volume_names)
     hosted = HostedBox(account, lease, user_policy, BoxRequest(call.identity, call.token, request.profile, spec.limits))
     service.boxes[hosted.id] = hosted
     try:
@@ -92,6 +92,7 @@ async def run_box(call: ServiceCall, request: s.StartBox) -> None:
             raise SandboxError(
                 "quota_exceeded", f"The sandbox cannot start: {exhausted.cause}.", renewal_hint(exhausted)
             )
+        # Keep only as many idle leases as the user may have sandboxes.
         for abandoned in service.leases.idle(service.leases_in_use, account.name)[:-max_sandboxes]:
             if abandoned.id not in service.leases_in_use:
                 await service.leases.release(abandoned)
@@ -136,7 +137,7 @@ def _check_capacity(call: ServiceCall, user_policy: UserPolicy, key: str) -> int
     """
     service = call.service
     max_sandboxes = user_policy.sandboxes
-    own_keys = [each.lease.key for each in service.boxes_of(call.identity.name)]
+    own_keys = [hosted.lease.key for hosted in service.boxes_of(call.identity.name)]
     extra_for_restore = 1 if own_keys.count(key) == 1 else 0
     if len(own_keys) >= max_sandboxes + extra_for_restore:
         message = f"You have {len(own_keys)} sandboxes at the shared gateway, and your ceiling is {max_sandboxes}."
@@ -163,6 +164,7 @@ async def _start(call: ServiceCall, hosted: HostedBox, spec: BoxSpec, is_first: 
     profile = hosted.user_policy.settings.profile
     try:
         try:
+            # The caller sends nothing before the box has started, so a read returns only if it hangs up.
             await run_until(run_until(boot(), call.reader.read(1)), hosted.ending.wait())
         except Interrupted:
             message = f"The sandbox was stopped as it started, because {hosted.cause or 'its caller had gone'}."

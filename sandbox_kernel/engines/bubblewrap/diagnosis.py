@@ -26,6 +26,34 @@ _INSTALL_ARGUMENTS = {
 }
 _LIBSECCOMP = {"apt-get": "libseccomp2", "zypper": "libseccomp2"}
 
+_GUIDE = "docs/admin/containers.md says what that gives up. Do not make the container privileged."
+_HOST_HINT = (
+    "On Ubuntu 24.04 and later, AppArmor blocks it: install apparmor-profiles, copy "
+    "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict to /etc/apparmor.d/ and reload AppArmor. "
+    "That profile covers only /usr/bin/bwrap. Elsewhere, check that user.max_user_namespaces is not 0, and that no "
+    "service's settings forbid namespaces or cover parts of /proc. For a container, see docs/admin/containers.md."
+)
+_OUR_APPARMOR = "sandbox-kernel-nested"
+# Each fix is worded for Docker, and then for a pod.
+_SECCOMP = (
+    "--security-opt seccomp=deploy/nested/seccomp.json",
+    "deploy/nested/seccomp.json as a Localhost seccompProfile",
+)
+_PROC = ("--security-opt systempaths=unconfined", "procMount: Unmasked (which needs hostUsers: false)")
+_APPARMOR = (
+    f"--security-opt apparmor={_OUR_APPARMOR} (load deploy/nested/apparmor first)",
+    "deploy/nested/apparmor as a Localhost appArmorProfile",
+)
+
+_REFUSED = re.compile(
+    r"RTM_NEWADDR|new namespace|unshare user ns|[ug]id map|mount(ing)? proc|make / slave|pivot_root|old root|set host"
+)
+_REFUSED_AT_PROC = re.compile(r"mount(ing)? proc")
+_REFUSED_BY_HOST = re.compile(r"ENOSPC|RTM_NEWADDR|[ug]id map")
+"""Matches a limit on namespaces, or a namespace with no capabilities. A seccomp filter causes neither."""
+# The kernel keeps these empty for mounting on, so a mount there hides nothing.
+_EMPTY_IN_PROC = ("/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd")
+
 
 def is_restricted() -> bool:
     """Return True if AppArmor denies user namespaces to programs with no profile, as on Ubuntu 24.04 and later."""
@@ -65,35 +93,6 @@ def _installed_profile() -> Path | None:
             if file.is_file() and _BUBBLEWRAP_PROFILE.search(file.read_bytes()):
                 return file
     return None
-
-
-_GUIDE = "docs/admin/containers.md says what that gives up. Do not make the container privileged."
-_HOST_HINT = (
-    "On Ubuntu 24.04 and later, AppArmor blocks it: install apparmor-profiles, copy "
-    "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict to /etc/apparmor.d/ and reload AppArmor. "
-    "That profile covers only /usr/bin/bwrap. Elsewhere, check that user.max_user_namespaces is not 0, and that no "
-    "service's settings forbid namespaces or cover parts of /proc. For a container, see docs/admin/containers.md."
-)
-_OUR_APPARMOR = "sandbox-kernel-nested"
-# Each fix is worded for Docker, and then for a pod.
-_SECCOMP = (
-    "--security-opt seccomp=deploy/nested/seccomp.json",
-    "deploy/nested/seccomp.json as a Localhost seccompProfile",
-)
-_PROC = ("--security-opt systempaths=unconfined", "procMount: Unmasked (which needs hostUsers: false)")
-_APPARMOR = (
-    f"--security-opt apparmor={_OUR_APPARMOR} (load deploy/nested/apparmor first)",
-    "deploy/nested/apparmor as a Localhost appArmorProfile",
-)
-
-_REFUSED = re.compile(
-    r"RTM_NEWADDR|new namespace|unshare user ns|[ug]id map|mount(ing)? proc|make / slave|pivot_root|old root|set host"
-)
-_REFUSED_AT_PROC = re.compile(r"mount(ing)? proc")
-_REFUSED_BY_HOST = re.compile(r"ENOSPC|RTM_NEWADDR|[ug]id map")
-"""Matches a limit on namespaces, or a namespace with no capabilities. A seccomp filter causes neither."""
-# The kernel keeps these empty for mounting on, so a mount there hides nothing.
-_EMPTY_IN_PROC = ("/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd")
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,34 @@ from ..base import EngineUnavailable
 _MAX_FILE_BYTES = 1 << 20
 _CHOOSE = "`docker context ls` lists them, and `docker context use NAME` picks one."
 
+START_HINT = (
+    "Install and start Docker or Podman's socket, or name a running one in DOCKER_HOST. In WSL, start Docker Desktop "
+    "and turn on its integration for this distribution."
+    if sys.platform == "linux"
+    else "Start Docker Desktop, or pick a running daemon with `docker context use`."
+)
+ENV_NAMES = (
+    "DOCKER_HOST",
+    "DOCKER_CERT_PATH",
+    "DOCKER_TLS_VERIFY",
+    "XDG_RUNTIME_DIR",
+    "DOCKER_CONTEXT",
+    "DOCKER_CONFIG",
+    "HOME",
+)
+TLS_FILES = ("ca.pem", "cert.pem", "key.pem")
+
+USUAL_SOCKETS = (
+    *("/var/run/docker.sock", "{own}/docker.sock", "{own}/podman/podman.sock", "/run/podman/podman.sock"),
+    # Docker Desktop on a Mac and on Linux, Colima, OrbStack and Rancher Desktop.
+    *("{home}/.docker/run/docker.sock", "{home}/.docker/desktop/docker.sock", "{home}/.colima/default/docker.sock"),
+    *("{home}/.config/colima/default/docker.sock", "{home}/.orbstack/run/docker.sock", "{home}/.rd/docker.sock"),
+)
+
+_CONNECT_TIMEOUT = 10
+# Drop a connection whose peer has been silent for a minute.
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
+
 
 class DockerContext(NamedTuple):
     """A context, as `docker context` manages them."""
@@ -83,35 +111,6 @@ def _read_string(path: str, *keys: str) -> str | None:
         hint = "Correct it, or name the daemon in DOCKER_HOST."
         raise EngineUnavailable(printable(f"Docker's settings cannot be read from {path}: {cause}."), hint) from None
     return found
-
-
-START_HINT = (
-    "Install and start Docker or Podman's socket, or name a running one in DOCKER_HOST. In WSL, start Docker Desktop "
-    "and turn on its integration for this distribution."
-    if sys.platform == "linux"
-    else "Start Docker Desktop, or pick a running daemon with `docker context use`."
-)
-ENV_NAMES = (
-    "DOCKER_HOST",
-    "DOCKER_CERT_PATH",
-    "DOCKER_TLS_VERIFY",
-    "XDG_RUNTIME_DIR",
-    "DOCKER_CONTEXT",
-    "DOCKER_CONFIG",
-    "HOME",
-)
-TLS_FILES = ("ca.pem", "cert.pem", "key.pem")
-
-USUAL_SOCKETS = (
-    *("/var/run/docker.sock", "{own}/docker.sock", "{own}/podman/podman.sock", "/run/podman/podman.sock"),
-    # Docker Desktop on a Mac and on Linux, Colima, OrbStack and Rancher Desktop.
-    *("{home}/.docker/run/docker.sock", "{home}/.docker/desktop/docker.sock", "{home}/.colima/default/docker.sock"),
-    *("{home}/.config/colima/default/docker.sock", "{home}/.orbstack/run/docker.sock", "{home}/.rd/docker.sock"),
-)
-
-_CONNECT_TIMEOUT = 10
-# Drop a connection whose peer has been silent for a minute.
-_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
 
 
 class DaemonAddress(NamedTuple):

@@ -38,29 +38,6 @@ _MAX_BACKGROUND_REMOVALS = 8
 _removal_threads = ThreadPoolExecutor(_MAX_BACKGROUND_REMOVALS)
 _removals: set[Future[None]] = set()
 
-
-def remove_in_background(remove: Callable[[], None]) -> None:
-    """Remove a container whose processes have ended, which takes Docker far longer than ending them.
-
-    If many removals are already running, this one runs at once and blocks.
-    """
-    if len(_removals) >= _MAX_BACKGROUND_REMOVALS:
-        remove()
-    else:
-        _removals.add(removal := _removal_threads.submit(remove))
-        removal.add_done_callback(_on_removal_done)
-
-
-def wait_for_removals() -> None:
-    """Wait for the removals that run in the background."""
-    wait(_removals.copy())
-
-
-def _on_removal_done(removal: Future[None]) -> None:
-    _removals.discard(removal)
-    removal.result()  # so that a failure is logged
-
-
 NOTE_PREFIX = "docker-"
 """Starts the name of a note that holds the address of a daemon on which a gateway has containers or drafts."""
 
@@ -74,6 +51,29 @@ paths = {name: f"/sys/fs/cgroup/{folder}/{name}" for name in sys.argv[1:] for fo
          if os.path.exists(f"/sys/fs/cgroup/{folder}/{name}")}
 os.write(1, json.dumps({name: open(path).read() for name, path in paths.items()}).encode())
 """
+
+
+def remove_in_background(remove: Callable[[], None]) -> None:
+    """Remove a container whose processes have ended, which takes Docker far longer than ending them.
+
+    If many removals are already running, this one runs at once and blocks.
+    """
+    if len(_removals) >= _MAX_BACKGROUND_REMOVALS:
+        remove()
+    else:
+        removal = _removal_threads.submit(remove)
+        _removals.add(removal)
+        removal.add_done_callback(_on_removal_done)
+
+
+def wait_for_removals() -> None:
+    """Wait for the removals that run in the background."""
+    wait(_removals.copy())
+
+
+def _on_removal_done(removal: Future[None]) -> None:
+    _removals.discard(removal)
+    removal.result()  # so that a failure is logged
 
 
 def connect(address: DaemonAddress) -> "Daemon":

@@ -53,6 +53,9 @@ from .images import DockerImages
 
 log = logging.getLogger(__name__)
 
+_STDERR = 2
+_KILL_TIMEOUT = 1.0
+
 
 class StreamSocket:
     """A socket that carries a container's stream. Docker's attach would cost two more copies each way.
@@ -90,10 +93,6 @@ class StreamSocket:
     def close(self) -> None:
         self._listener.close()
         self._path.unlink(missing_ok=True)
-
-
-_STDERR = 2
-_KILL_TIMEOUT = 1.0
 
 
 class Docker(Engine):

@@ -32,8 +32,8 @@ def ensure_volumes(daemon: Daemon, spec: BoxSpec, context: BoxContext, ids: tupl
     """
     assert spec.image
     etc = "etc-" + _digest(daemon.image_id(spec.image), sorted(spec.etc.items()))
-    wanted = (*spec.volumes, Volume(etc, "/etc", writable=False))
-    volumes = [replace(volume, name=_full_name(context.gateway, context.sandbox, volume.name)) for volume in wanted]
+    needed = (*spec.volumes, Volume(etc, "/etc", writable=False))
+    volumes = [replace(volume, name=_full_name(context.gateway, context.sandbox, volume.name)) for volume in needed]
     labels = {GATEWAY_LABEL: context.gateway, SANDBOX_LABEL: context.sandbox}
     (context.folder / f"{_NOTE_PREFIX}{context.sandbox}-{_digest(daemon.address)}").write_text(
         json.dumps(daemon.address)

@@ -36,6 +36,7 @@ _KEYS_FOLDER = "kubernetes-keys"
 """Where the client unpacks a kubeconfig's keys, inside the gateway's private folder."""
 _RELOAD_AFTER = 300
 _REQUIRED_PACKAGES = ("kubernetes", "aiohttp")
+_clients_lock = threading.Lock()
 
 
 class ApiRefused(EngineUnavailable):
@@ -66,7 +67,6 @@ class _Client:
 
 
 _clients: dict[tuple[ClusterAccess, Path], _Client] = {}
-_clients_lock = threading.Lock()
 
 
 def require_client() -> None:
@@ -241,9 +241,9 @@ def _from_account(access: ClusterAccess, settings: Any) -> None:
     from kubernetes.config import incluster_config
 
     address = urlsplit(access.server)
-    variables = {"KUBERNETES_SERVICE_HOST": address.hostname, "KUBERNETES_SERVICE_PORT": str(address.port)}
+    env = {"KUBERNETES_SERVICE_HOST": address.hostname, "KUBERNETES_SERVICE_PORT": str(address.port)}
     loader = incluster_config.InClusterConfigLoader(
-        str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt"), environ=variables
+        str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt"), environ=env
     )
     loader.load_and_set(settings)
 

@@ -26,6 +26,13 @@ _CANARY_IDLE_TIMEOUT = 600
 
 _canaries: dict[object, "CanaryPod"] = {}
 
+_SETTLE_TIMEOUT = 10.0
+"""Seconds that a network plugin may take to act on a new pod or a new label."""
+_MIN_PROBE_TIMEOUT = 0.3
+_KUBELET_PORT = 10250
+_APPLY = "Apply deploy/kubernetes/network-policy.yaml to the namespace"
+_OTHERWISE = 'set isolation = "interface" under [kubernetes] in sandbox.toml.'
+
 
 class CanaryPod:
     """The pod that each new box must first reach, and then fail to reach. Starts share it until it has been idle."""
@@ -119,14 +126,6 @@ def delete_canaries() -> None:
         canary.pod.delete()
 
 
-_SETTLE_TIMEOUT = 10.0
-"""Seconds that a network plugin may take to act on a new pod or a new label."""
-_MIN_PROBE_TIMEOUT = 0.3
-_KUBELET_PORT = 10250
-_APPLY = "Apply deploy/kubernetes/network-policy.yaml to the namespace"
-_OTHERWISE = 'set isolation = "interface" under [kubernetes] in sandbox.toml.'
-
-
 @dataclass(frozen=True)
 class _Probe:
     """One connection to try, from the pod that `origin` controls."""
@@ -193,8 +192,8 @@ def _selects(selector: Json, labels: Mapping[str, str]) -> bool:
         known = {"In": has_value, "NotIn": not has_value, "Exists": has_key, "DoesNotExist": not has_key}
         return known.get(term["operator"], True)
 
-    wanted = selector.get("matchLabels") or {}
-    return wanted.items() <= labels.items() and all(map(matches, selector.get("matchExpressions") or ()))
+    required = selector.get("matchLabels") or {}
+    return required.items() <= labels.items() and all(map(matches, selector.get("matchExpressions") or ()))
 
 
 async def _check_reachable(pod: Pod, probes: Sequence[_Probe]) -> float:

@@ -26,9 +26,8 @@ async def launch(spec: BoxSpec, box_context: BoxContext, progress: Progress) -> 
         )
     if spec.builder:
         raise EngineUnavailable("A pod is never root, so it cannot build an image.", "Have one built elsewhere.")
-    api, context = await asyncio.to_thread(
-        _inspect_cluster, spec, box_context, box_context.region.cluster.helper_image or spec.image
-    )
+    helper_image = box_context.region.cluster.helper_image or spec.image
+    api, context = await asyncio.to_thread(_inspect_cluster, spec, box_context, helper_image)
     on_error = contextlib.AsyncExitStack()
     try:
         return await _Launch(api, context, spec, progress, on_error).run()
@@ -42,9 +41,8 @@ def _inspect_cluster(spec: BoxSpec, box_context: BoxContext, helper_image: str) 
     api = ClusterApi(kubeconfig.find_cluster(box_context.region.cluster, box_context.env), box_context.folder)
     api.credentials()
     own_pod = None if api.access.files else kubeconfig.own_pod()
-    context = PodContext(
-        box_context, helper_image, own_pod if own_pod and own_pod.namespace == api.access.namespace else None
-    )
+    owner = own_pod if own_pod and own_pod.namespace == api.access.namespace else None
+    context = PodContext(box_context, helper_image, owner)
     for name in manifests.shared_claims(spec, context.cluster):
         if not (claim := api.get(CLAIMS, name)):
             hint = "Correct `shared_claims`. A pod can only mount a claim of its own namespace."

@@ -19,6 +19,12 @@ from .pod_scripts import SETUP_SERVER
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "RegistryUnavailable")
 _BAD_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
+_EXPLAIN_AFTER = 4.0
+"""Seconds after which the user is told what a start is waiting for."""
+_EXEC_TRIES = 3
+
+log = logging.getLogger(__name__)
+
 
 def container_state(pod: Json, name: str) -> Json:
     """Return a container's state. It has one of the keys waiting, running and terminated, or is empty so far."""
@@ -113,13 +119,6 @@ def _condition(pod: Json, kind: str, status: str) -> Json | None:
 def _message_of(subject: Json) -> str:
     cause = " ".join(str(subject.get("message") or subject.get("reason") or "no reason was given").split())
     return printable(cause, 500).rstrip(".")
-
-
-_EXPLAIN_AFTER = 4.0
-"""Seconds after which the user is told what a start is waiting for."""
-_EXEC_TRIES = 3
-
-log = logging.getLogger(__name__)
 
 
 class Pod:

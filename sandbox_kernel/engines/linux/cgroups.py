@@ -23,6 +23,18 @@ log = logging.getLogger(__name__)
 _SCOPE_TIMEOUT = 3.0
 _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
 
+LIMIT_FILES = (
+    *("memory.max", "memory.swap.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"),
+    *("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us", "pids.max"),
+)
+_CPU_ROUNDING = 0.001
+"""Kubernetes rounds a CPU limit to this."""
+_PERIOD = 100_000
+_NOTE_PREFIX = "cgroup-"
+"""Starts the name of a note that lists a box's cgroups, one on each line. A later gateway's sweep reads it."""
+CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
+_REMOVAL_TIMEOUT = 5.0
+
 
 class SystemdScope:
     """A transient systemd unit that gives a box a cgroup. Where systemd runs, it owns the v2 tree.
@@ -111,19 +123,6 @@ def _shares_our_pids(bus: Path) -> bool:
     except OSError:
         return False
     return bool(struct.unpack("3i", credentials)[0])
-
-
-LIMIT_FILES = (
-    *("memory.max", "memory.swap.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"),
-    *("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us", "pids.max"),
-)
-_CPU_ROUNDING = 0.001
-"""Kubernetes rounds a CPU limit to this."""
-_PERIOD = 100_000
-_NOTE_PREFIX = "cgroup-"
-"""Starts the name of a note that lists a box's cgroups, one on each line. A later gateway's sweep reads it."""
-CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
-_REMOVAL_TIMEOUT = 5.0
 
 
 class Cgroups:

@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 
 _MEMINFO = "/proc/meminfo"
 
+MEMORY_FOLDERS = ("/tmp", "/dev/shm", RUN_FOLDER)
+"""A box's tmpfs folders. Files in them count as memory."""
+
 
 class MemoryWatchdog:
     """Kills the box's largest process whenever its processes and in-memory files together exceed the limit."""
@@ -142,7 +145,3 @@ def _machine_memory_in_use(path: str) -> int:
             return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("AnonPages:", "Shmem:")))
     except (OSError, ValueError):
         return 0
-
-
-MEMORY_FOLDERS = ("/tmp", "/dev/shm", RUN_FOLDER)
-"""A box's tmpfs folders. Files in them count as memory."""
