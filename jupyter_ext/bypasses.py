@@ -41,7 +41,7 @@ class BypassReporter:
     def _report(self, facts: doctor.ProcessFacts) -> None:
         if not doctor.has_policy(facts):
             return
-        found = doctor.judge(facts)
+        found = doctor.bypasses_of(facts)
         for bypass in found:
             self._log.warning("Way around the sandbox policy (%s): %s %s", bypass.name, bypass.message, bypass.hint)
         self._log.info("Ways around the sandbox policy on %s: %d", facts.base_url, len(found))

@@ -1,4 +1,8 @@
-"""`jupyter sandbox`. A command is made from the table of operations, unless one of its name is written out."""
+"""`jupyter sandbox`.
+
+Most commands are generated from the table of operations. A command that is written by hand replaces the generated one
+of the same name. Import slow packages inside the command that needs them, so that the rest start quickly.
+"""
 
 import sys
 from typing import Any
@@ -9,12 +13,37 @@ from .. import __version__
 from ..api.operation import GROUPS
 from ..api.operations import offered
 from ..errors import unsupported_system
-from . import admin, editor, files, kernelspecs, maintenance, mcp, network, previews, run, sandboxes, ssh
+from . import admin, editor, files, gateway, kernelspecs, maintenance, mcp, network, previews, run, sandboxes, ssh
 from .generated import command_for
 
+COMMANDS_BY_TASK = {
+    "Everyday commands": ("list", "create", "exec", "shell", "run", "net", "secrets", "status", "destroy", "doctor"),
+    "Code, jobs and packages": (
+        "run-code",
+        "install",
+        "git",
+        "env",
+        "bg",
+        "ps",
+        "logs",
+        "kill",
+        "terminate",
+        "history",
+    ),
+    "Files": ("ls", "read", "write", "mkdir", "mv", "rm", "upload", "download", "sync"),
+    "Review and shared folders": ("diff", "apply", "discard", "mount", "trust-link"),
+    "Ports and editors": ("ports", "preview", "unpreview", "expose", "unexpose", "ssh", "code"),
+    "Lifetime and copies": ("extend", "reset", "clone", "spawn", "children"),
+    "Snapshots, volumes and images": ("snapshot", "undo", "volume", "image", "promote", "prune"),
+    "AI agents": ("mcp", "share", "unshare"),
+    "Monitoring": ("stats", "health", "events", "usage", "info", "metrics"),
+    "Set-up and administration": ("kernelspec", "completion", "gateway", "serve", "serve-previews", "admin"),
+}
+"""The sections of `jupyter sandbox --help`, in order. Each command is in exactly one."""
 
-class _Group(click.Group):
-    """Only the command that is used is made."""
+
+class _OperationGroup(click.Group):
+    """A group with a command for each operation whose name begins with `words`. Each is generated on first use."""
 
     def __init__(self, *arguments: Any, words: tuple[str, ...] = (), **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -29,20 +58,39 @@ class _Group(click.Group):
         return self.commands.get(cmd_name)
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+class _TopGroup(_OperationGroup):
+    """The top command, whose help lists the commands by task."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.list_commands(ctx)))
+        for task, names in COMMANDS_BY_TASK.items():
+            rows = []
+            for name in names:
+                if command := self.get_command(ctx, name):
+                    # Given this much room, click returns the whole first sentence, and `write_dl` wraps it.
+                    rows.append((name.ljust(width), command.get_short_help_str(limit=200)))
+            with formatter.section(task):
+                formatter.write_dl(rows)
+
+
+@click.group(cls=_TopGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(version)s")
 def _top() -> None:
-    """Create and use sandboxes, and manage the sandboxed kernels. The sandbox `default` is created on first use."""
+    """Create and use sandboxes, and manage the sandboxed kernels.
+
+    Most commands take a sandbox first: its name, its id, or its kernel's id. The sandbox `default` is created on first
+    use. Run `jupyter sandbox COMMAND --help` for a command's arguments.
+    """
 
 
-_WRITTEN = {"net": network.COMMANDS, "secrets": (network.set_one,)}
-for _name, _about in GROUPS.items():
-    _top.add_command(_Group(_name, list(_WRITTEN.get(_name, ())), help=_about, words=(_name,)))
-for _area in (sandboxes, files, mcp, maintenance, admin):
-    for _command in _area.COMMANDS:
+_HANDWRITTEN = {"net": network.NET_COMMANDS, "secrets": (network.set_secret,)}
+for _name, _help in GROUPS.items():
+    _top.add_command(_OperationGroup(_name, list(_HANDWRITTEN.get(_name, ())), help=_help, words=(_name,)))
+for _module in (sandboxes, files, mcp, maintenance, admin):
+    for _command in _module.COMMANDS:
         _top.add_command(_command)
 _top.add_command(run.run)
-_top.add_command(sandboxes.shell)
+_top.add_command(gateway.gateway)
 _top.add_command(ssh.ssh)
 _top.add_command(previews.serve_previews)
 _top.add_command(editor.code)

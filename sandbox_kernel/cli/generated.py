@@ -1,4 +1,4 @@
-"""A command for any operation, made from the table."""
+"""Generating a command from an operation's declaration."""
 
 import sys
 from typing import Any
@@ -15,44 +15,49 @@ _TYPES = {"integer": int, "number": float}
 
 
 def command_for(operation: Operation[Any, Any]) -> click.Command:
-    known = {field.name: field for field in fields(operation.request) if field.kind != "other"}
-    texts = field_descriptions(operation.request)
-    typed = [name for name in (*operation.positional, operation.text) if name]
+    """Return a command with the operation's arguments, options and help, which calls it and shows the reply."""
+    field_by_name = {field.name: field for field in fields(operation.request) if field.kind != "other"}
+    descriptions = field_descriptions(operation.request)
+    positional = [name for name in (*operation.positional, operation.text) if name]
     parameters: list[click.Parameter] = []
     takes_a_folder = issubclass(operation.request, HistoricalRequest)
     if issubclass(operation.request, Addressed):
         parameters.append(click.Argument(["sandbox"], required=not takes_a_folder, shell_complete=complete_sandbox))
-    parameters += [_argument(known[name], is_text=name == operation.text) for name in typed]
+    parameters += [_argument(field_by_name[name], is_text=name == operation.text) for name in positional]
     parameters += [
-        _option(field, texts.get(name, "")) for name, field in known.items() if name not in ("sandbox", *typed)
+        _option(field, descriptions.get(name, ""))
+        for name, field in field_by_name.items()
+        if name not in ("sandbox", *positional)
     ]
     parameters.append(click.Option(["--json", "as_json"], is_flag=True, help="Print the reply as JSON."))
 
     def run(as_json: bool, **given: Any) -> None:
-        values = {name: _value(known[name], value) for name, value in given.items() if value not in (None, ())}
+        values = {name: _value(field_by_name[name], value) for name, value in given.items() if value not in (None, ())}
         if takes_a_folder and "folder" not in values:
             if "sandbox" not in values:
                 raise click.UsageError("Give a sandbox, or --folder.")
             values |= sandbox_or_folder(values["sandbox"])
         if operation.text:
             words = list(given[operation.text])
-            if words == ["-"] or (not words and known[operation.text].required):
+            if words == ["-"] or (not words and field_by_name[operation.text].required):
                 values[operation.text] = read_input()
             elif words:
                 values[operation.text] = words if words[1:] and operation.text == "command" else " ".join(words)
         if "stream" in operation.request.__struct_fields__:
-            values["stream"] = not as_json or operation.name == "events"  # those are JSON already
+            values["stream"] = not as_json or operation.name == "events"  # events stream as JSON
         reply = call(operation, values, as_json)
         show(operation, reply, as_json)
-        for note in reply.notes if operation.name == "create" and not as_json else ():
-            click.echo(printable(note), err=True)
-        sys.exit(_status(reply))
+        if operation.name == "create" and not as_json:
+            for note in reply.notes:
+                click.echo(printable(note), err=True)
+        sys.exit(_exit_status(reply))
 
-    about = [f"{name.upper()}: {texts[name]}" for name in typed if name in texts]
-    about += [f"{operation.text.upper()} may be -, for standard input."] if operation.text else []
-    text = "\n\n".join([operation.summary, *about])
-    kind = PassThroughCommand if operation.text == "command" else click.Command
-    return kind(operation.words[-1], params=parameters, callback=run, help=text)
+    paragraphs = [f"{name.upper()}: {descriptions[name]}" for name in positional if name in descriptions]
+    if operation.text:
+        paragraphs.append(f"{operation.text.upper()} may be -, for standard input.")
+    text = "\n\n".join([operation.summary, *paragraphs])
+    command_class = PassThroughCommand if operation.text == "command" else click.Command
+    return command_class(operation.words[-1], params=parameters, callback=run, help=text)
 
 
 def _argument(field: FieldInfo, is_text: bool) -> click.Argument:
@@ -69,7 +74,10 @@ def _option(field: FieldInfo, text: str) -> click.Option:
             [f"{name}/--no-{name[2:]}" if field.default else name, field.name], is_flag=True, default=None, help=text
         )
     is_many = field.kind in ("texts", "pairs")
-    text += " May be repeated." if is_many else f" [default: {field.default}]" if field.default else ""
+    if is_many:
+        text += " May be repeated."
+    elif field.default:
+        text += f" [default: {field.default}]"
     metavar = "NAME=VALUE" if field.kind == "pairs" else None
     return click.Option(
         [name, field.name],
@@ -82,23 +90,24 @@ def _option(field: FieldInfo, text: str) -> click.Option:
 
 
 def _type(field: FieldInfo) -> Any:
-    return (
-        click.Choice(field.choices)
-        if field.choices
-        else click.Path()
-        if field.is_host_path
-        else _TYPES.get(field.kind, str)
-    )
+    if field.choices:
+        return click.Choice(field.choices)
+    if field.is_host_path:
+        return click.Path()
+    return _TYPES.get(field.kind, str)
 
 
 def _value(field: FieldInfo, value: Any) -> Any:
     return pairs(value) if field.kind == "pairs" else value
 
 
-def _status(reply: object) -> int:
-    """That of the command that it waited for, if any."""
+def _exit_status(reply: object) -> int:
+    """Return the exit status for a reply: that of the command it waited for, 1 for a failure, or 0."""
     if getattr(reply, "timed_out", False):
         return 124
-    if hasattr(reply, "state"):
+    if hasattr(reply, "state"):  # it describes a job or a sandbox, whose own exit code is not this command's
         return 0
-    return getattr(reply, "exit_code", 0) or int(bool(getattr(reply, "error", None)) or not getattr(reply, "ok", True))
+    if exit_code := getattr(reply, "exit_code", 0):
+        return int(exit_code)
+    has_failed = getattr(reply, "error", None) or not getattr(reply, "ok", True)
+    return 1 if has_failed else 0

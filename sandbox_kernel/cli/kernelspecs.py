@@ -1,4 +1,4 @@
-"""Making launcher entries for profiles and for other kernels."""
+"""`jupyter sandbox kernelspec`: adding launcher entries for profiles, other environments and other kernels."""
 
 import contextlib
 import json
@@ -31,7 +31,10 @@ if TYPE_CHECKING:
 
 @click.group("kernelspec")
 def group() -> None:
-    """Entries in Jupyter's list of kernels. Remove one with `jupyter kernelspec remove`."""
+    """Add entries to Jupyter's list of kernels.
+
+    Remove one with `jupyter kernelspec remove`.
+    """
 
 
 @group.command()
@@ -39,10 +42,10 @@ def group() -> None:
 @profile_option
 @click.option("--wrap", metavar="KERNEL", help="An installed kernel to run in the sandbox, such as bash.")
 @click.option("--python", metavar="PATH", help="Another Python, or its environment's folder, to run the kernel on.")
-@click.option("--conda", metavar="NAME", help="Likewise, a conda environment by its name.")
+@click.option("--conda", metavar="NAME", help="A conda environment to run the kernel on, by its name.")
 @click.option("--build-image", is_flag=True, help="Run it on an image of its Python's packages, even on Linux.")
-@click.option("--base-image", metavar="IMAGE", help="What to build that from.  [default: python:VERSION-slim]")
-@click.option("--display-name", help="What the launcher calls it.")
+@click.option("--base-image", metavar="IMAGE", help="The base of that image.  [default: python:VERSION-slim]")
+@click.option("--display-name", help="The name that the launcher shows.")
 @click.option("--sys-prefix", is_flag=True, help="Add it for this Python environment rather than for you.")
 @click.option("--replace", is_flag=True, help="Overwrite an entry of the same name.")
 def add(
@@ -59,47 +62,54 @@ def add(
 ) -> None:
     """Add a kernel that runs in a sandbox with the given profile.
 
-    With Docker Desktop, which cannot show a sandbox your own environment, it builds an image with the same Python
-    version and packages, and lists those that it skipped. Run it again to bring that image up to date.
+    NAME is the kernelspec's name. The default is made from the options, such as sandboxed-python-PROFILE.
+
+    Docker Desktop cannot show your own environment to a sandbox. There, this builds an image with the same Python
+    version and packages, and lists those that it skipped. Run it again to update that image.
     """
     if sum(given is not None for given in (wrap, python, conda)) > 1:
         raise click.UsageError("Give only one of --wrap, --python and --conda.")
-    base = None if base_image is None else _base(base_image)
+    base = None if base_image is None else _parse_base_image(base_image)
 
     async def work(connection: client.Connection) -> list[str]:
         caller = await client.describe_caller(connection, profile, with_secrets=False)  # refuses an unknown profile
-        original = _installed(wrap or BUILT_IN)
+        original = _installed_spec(wrap or BUILT_IN)
         environment = environments.find(python, conda)
-        spec = _wrapping(original, wrap) if wrap else original.to_dict()
+        spec = _wrapped_spec(original, wrap) if wrap else original.to_dict()
         config = spec["metadata"]["kernel_provisioner"]["config"]
-        config.pop("image", None)  # which an entry that replaced the built-in one may have
-        config |= {"profile": profile, **({"kernel": environment.program} if environment else {})}
+        config.pop("image", None)  # an entry that replaced the built-in one may have it
+        config["profile"] = profile
+        if environment:
+            config["kernel"] = environment.program
         program = client.read_config(config, original.resource_dir).kernel
         image = await connection.call(STAND_IN, FindFallbackImage(caller=caller, profile=profile, program=program))
         is_forced = (build_image or bool(base)) and not image.is_needed
-        builds = is_forced or image.is_needed
-        if builds and program and not Path(program.argv[0]).name.startswith("python"):
+        needs_build = is_forced or image.is_needed
+        if needs_build and program and not Path(program.argv[0]).name.startswith("python"):
             message = f"The kernel {quoted(wrap or '')} is no Python package, so it would not be in the image."
             raise SandboxError("bad_kernelspec", message, "Give a --profile whose `image` has that kernel.")
-        config |= {"image": image.name} if is_forced else {}
         suffix = [environment.name] if environment else []
-        suffix += [profile] * (profile != "default") + ["image"] * is_forced
-        chosen = (name or "-".join([f"sandboxed-{wrap or 'python'}", *suffix])).lower()
+        if profile != "default":
+            suffix.append(profile)
+        if is_forced:
+            config["image"] = image.name
+            suffix.append("image")
+        spec_name = (name or "-".join([f"sandboxed-{wrap or 'python'}", *suffix])).lower()
         spec["display_name"] = display_name or " ".join([spec["display_name"], *(f"({word})" for word in suffix)])
-        folder = _folder(chosen, ENV_JUPYTER_PATH[0] if sys_prefix else jupyter_data_dir())
+        folder = _spec_folder(spec_name, ENV_JUPYTER_PATH[0] if sys_prefix else jupyter_data_dir())
         # -E and -P keep the notebook's folder, which the guest writes, off the launcher's import path.
         launcher = [sys.executable, "-E", "-P", "-m", "sandbox_kernel.launcher"]
         spec["argv"] = [*launcher, "--kernelspec", str(folder / "kernel.json"), "-f", "{connection_file}"]
-        is_built_in = chosen == BUILT_IN and not (wrap or suffix or display_name or replace)
-        is_refresh = builds and (is_built_in or _holds(folder, spec))
-        if (folder.exists() or chosen == BUILT_IN) and not (replace or is_refresh):
+        is_built_in = spec_name == BUILT_IN and not (wrap or suffix or display_name or replace)
+        is_refresh = needs_build and (is_built_in or _has_same_spec(folder, spec))
+        if (folder.exists() or spec_name == BUILT_IN) and not (replace or is_refresh):
             hint = "Give another name or --profile, or pass --replace."
-            raise SandboxError("bad_kernelspec", f"There is a kernel {quoted(chosen)} already.", hint)
-        said = [await env_image.build(connection, caller, profile, image, base)] if builds else []
+            raise SandboxError("bad_kernelspec", f"There is a kernel {quoted(spec_name)} already.", hint)
+        messages = [await env_image.build(connection, caller, profile, image, base)] if needs_build else []
         if is_refresh:
-            return [*said, printable(f"{quoted(spec['display_name'])} runs on it, from each kernel's next start.")]
-        _write(folder, spec, Path(original.resource_dir))
-        return [*said, printable(f"Added {quoted(spec['display_name'])} as {chosen}, in {folder}")]
+            return [*messages, printable(f"{quoted(spec['display_name'])} runs on it, from each kernel's next start.")]
+        _write_spec(folder, spec, Path(original.resource_dir))
+        return [*messages, printable(f"Added {quoted(spec['display_name'])} as {spec_name}, in {folder}")]
 
     async def connected() -> list[str]:
         with await client.connect() as connection:
@@ -108,7 +118,7 @@ def add(
     click.echo(printable("\n".join(run(connected())), 1 << 20, keep="\n"))
 
 
-def _base(text: str) -> str:
+def _parse_base_image(text: str) -> str:
     try:
         if (name := values.image(text)) == HOST_IMAGE:
             raise ValueError("`host` is your own environment, which no image can be built from")
@@ -118,8 +128,9 @@ def _base(text: str) -> str:
 
 
 def check_installed() -> DoctorCheck:
+    """Check that Jupyter finds the built-in kernelspec."""
     try:
-        spec = _installed(BUILT_IN)
+        spec = _installed_spec(BUILT_IN)
     except SandboxError:
         hint = "Install sandbox-kernel again, in the environment that Jupyter runs from."
         return DoctorCheck(name="kernelspec", ok=False, message=f"Jupyter does not find {BUILT_IN}.", hint=hint)
@@ -127,12 +138,12 @@ def check_installed() -> DoctorCheck:
 
 
 def check_entries() -> Iterator[DoctorCheck]:
-    """One for each of our entries whose program has gone."""
+    """Yield a failed check for each sandboxed kernelspec whose program does not exist."""
     from jupyter_client.kernelspec import KernelSpecManager
 
-    for name, found in sorted(KernelSpecManager().get_all_specs().items()):
+    for name, entry in sorted(KernelSpecManager().get_all_specs().items()):
         with contextlib.suppress(LookupError, TypeError):
-            program = found["spec"]["metadata"]["kernel_provisioner"]["config"]["kernel"]["argv"][0]
+            program = entry["spec"]["metadata"]["kernel_provisioner"]["config"]["kernel"]["argv"][0]
             if os.path.isabs(program) and not os.path.exists(program):
                 hint = f"Make that environment again, or run `jupyter kernelspec remove {shlex.quote(name)}`."
                 yield DoctorCheck(
@@ -140,7 +151,7 @@ def check_entries() -> Iterator[DoctorCheck]:
                 )
 
 
-def _installed(name: str) -> "KernelSpec":
+def _installed_spec(name: str) -> "KernelSpec":
     from jupyter_client.kernelspec import KernelSpecManager
 
     manager = KernelSpecManager()
@@ -151,7 +162,8 @@ def _installed(name: str) -> "KernelSpec":
         raise SandboxError("bad_kernelspec", f"No usable kernel {quoted(name)} is installed.", hint) from None
 
 
-def _wrapping(original: "KernelSpec", name: str) -> dict[str, Any]:
+def _wrapped_spec(original: "KernelSpec", name: str) -> dict[str, Any]:
+    """Return a kernelspec that runs an ordinary kernel in a sandbox."""
     provisioner = original.metadata.get("kernel_provisioner", {}).get("provisioner_name", "local-provisioner")
     if provisioner != "local-provisioner" or not original.argv:
         raise SandboxError(
@@ -173,25 +185,26 @@ def _wrapping(original: "KernelSpec", name: str) -> dict[str, Any]:
     }
 
 
-def _folder(name: str, data_folder: str) -> Path:
+def _spec_folder(name: str, data_folder: str) -> Path:
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,99}", name):
         hint = "Use letters, digits, dots, hyphens and underscores."
         raise SandboxError("bad_kernelspec", f"{quoted(name)} is not a name for a kernel.", hint)
     return Path(data_folder, "kernels", name)
 
 
-def _holds(folder: Path, spec: dict[str, Any]) -> bool:
+def _has_same_spec(folder: Path, spec: dict[str, Any]) -> bool:
     try:
         return bool(json.loads((folder / "kernel.json").read_bytes()) == spec)
     except (OSError, ValueError):
         return False
 
 
-def _write(folder: Path, spec: dict[str, Any], logos: Path) -> None:
+def _write_spec(folder: Path, spec: dict[str, Any], logos: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for logo in logos.glob("logo-*") if logos != folder else ():
-            shutil.copyfile(logo, folder / logo.name)
+        if logos != folder:
+            for logo in logos.glob("logo-*"):
+                shutil.copyfile(logo, folder / logo.name)
         (folder / "kernel.json").write_text(json.dumps(spec, indent=2) + "\n")
     except OSError as error:
         raise SandboxError(

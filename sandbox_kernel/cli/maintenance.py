@@ -1,4 +1,4 @@
-"""The commands that look after the installation."""
+"""The commands that check and repair the installation: `doctor`, `trust-link`, `metrics` and `completion`."""
 
 import asyncio
 import os
@@ -19,53 +19,59 @@ from .kernelspecs import check_entries, check_installed
 from .terminal import EventPrinter, json_option, print_json, profile_option, run
 
 _MAY_FAIL = ["apt-get", "update"]
-"""It does for any one broken source, and the install may work even so."""
+"""This command fails if any one package source is broken, and the install may still work."""
 
 
 def repair_stores() -> bool:
-    """Repair the state folder's databases. Return whether any needed it. Nothing is deleted, so nothing is asked."""
+    """Repair the state folder's databases. Return True if any needed it.
+
+    A repair deletes nothing, so the user is not asked first.
+    """
     from ..api.paths import RuntimePaths
     from ..store.repair import repair_all
 
     reports = repair_all(RuntimePaths.locate())
     for report in reports:
-        _say(f"{report}\n")
+        _tell_user(f"{report}\n")
     return bool(reports)
 
 
-def offer_fixes(commands: Sequence[list[str]], is_agreed: bool) -> bool:
-    """Whether any was run. All that it prints goes to standard error, which leaves the output to the diagnosis."""
+def offer_fixes(commands: Sequence[list[str]], assume_yes: bool) -> bool:
+    """Show the commands that would fix the installation, and run them if the user agrees.
+
+    Return True if any was run. Everything goes to standard error, so that standard output holds only the diagnosis.
+    """
     if not commands:
-        _say("There is nothing here that --fix can do.")
+        _tell_user("There is nothing here that --fix can do.")
         return False
     sudo = [] if os.geteuid() == 0 else ["sudo"]
-    _say("\nThese commands should fix that:\n")
+    _tell_user("\nThese commands should fix that:\n")
     for command in commands:
-        _say(f"    {shlex.join([*sudo, *command])}")
-    _say("")
+        _tell_user(f"    {shlex.join([*sudo, *command])}")
+    _tell_user("")
     if sudo and not shutil.which("sudo"):
-        _say("Nothing was changed: there is no sudo here. Ask an administrator to run them.")
+        _tell_user("Nothing was changed: there is no sudo here. Ask an administrator to run them.")
         return False
-    if not (is_agreed or sys.stdin.isatty()):
-        _say("Nothing was changed: there is no terminal to ask on. Add --yes to run them.")
+    if not (assume_yes or sys.stdin.isatty()):
+        _tell_user("Nothing was changed: there is no terminal to ask on. Add --yes to run them.")
         return False
-    if not (is_agreed or click.confirm("Run them?", err=True)):
-        _say("Nothing was changed.")
+    if not (assume_yes or click.confirm("Run them?", err=True)):
+        _tell_user("Nothing was changed.")
         return False
     for command in commands:
-        _say(f"+ {shlex.join([*sudo, *command])}")
+        _tell_user(f"+ {shlex.join([*sudo, *command])}")
         try:
             status = subprocess.run([*sudo, *command], stdout=sys.stderr, cwd="/").returncode
             failure = f"it exited with status {status}" if status else None
         except OSError as error:
             failure = error.strerror
         if failure and command != _MAY_FAIL:
-            _say(f"{command[0]} failed ({failure}), so nothing after it was run.")
+            _tell_user(f"{command[0]} failed ({failure}), so nothing after it was run.")
             break
     return True
 
 
-def _say(text: str) -> None:
+def _tell_user(text: str) -> None:
     click.echo(printable(text, keep="\n"), err=True)
 
 
@@ -75,11 +81,13 @@ COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
 @click.command()
 @profile_option
 @click.option("--bypasses", "always", is_flag=True, help="List the ways around a policy even where none is set.")
-@click.option("--fix", is_flag=True, help="Repair damaged stores, and offer to install bubblewrap and its profile.")
+@click.option("--fix", is_flag=True, help="Repair damaged databases, and offer to install what bubblewrap needs.")
 @click.option("--yes", is_flag=True, help="With --fix, run the commands without asking.")
 @json_option
 def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> None:
-    """Start a box on each engine, and say what to fix. Exits with 1 if the profile's kernel would not start.
+    """Check the installation, and say what to fix.
+
+    This starts a box on each engine. It exits with 1 if a kernel with the profile would not start.
 
     Under a JupyterHub or an administrator's ceiling, it also warns of each way around the policy that your running
     servers leave open.
@@ -102,10 +110,11 @@ def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> N
 
 
 def _diagnose(profile: str, always: bool) -> Diagnosis:
-    from .. import doctor as bypasses
+    """Collect the gateway's checks, the kernelspecs' checks and the ways around the policy."""
+    from ..doctor import find_bypasses
     from ..store.repair import check_all
 
-    async def work() -> Diagnosis:
+    async def ask_gateway() -> Diagnosis:
         try:
             with await client.connect() as connection:
                 request = Diagnose(caller=await client.describe_caller(connection, profile), profile=profile)
@@ -116,11 +125,11 @@ def _diagnose(profile: str, always: bool) -> Diagnosis:
             name = "settings" if error.reason in ("bad_settings", "unknown_profile") else "gateway"
             return Diagnosis(False, [DoctorCheck(name=name, ok=False, message=error.message, hint=error.hint)])
 
-    diagnosis = run(work())
+    diagnosis = run(ask_gateway())
     diagnosis.checks.append(check_installed())
     diagnosis.ok &= diagnosis.checks[-1].ok
     diagnosis.checks += check_entries()
-    diagnosis.bypasses = bypasses.find(client.base_caller(), always)
+    diagnosis.bypasses = find_bypasses(client.base_caller(), always)
     return diagnosis
 
 
@@ -145,7 +154,11 @@ def _show_bypasses(bypasses: list[Bypass]) -> None:
 @click.command("trust-link")
 @click.argument("paths", metavar="LINK...", nargs=-1, required=True, type=click.Path(readable=False))
 def trust_link(paths: tuple[str, ...]) -> None:
-    """Tell Jupyter that these symlinks are yours, so that it follows them. Check first where each one leads."""
+    """Tell Jupyter that these symlinks are yours, so that it follows them.
+
+    Jupyter does not follow a symlink that sandboxed code may have made. Check where each LINK leads before you trust
+    it.
+    """
     from ..hostfs.symlink_guard import absolute_path
     from ..hostfs.user_symlinks import trust_symlink
     from ..store.store import Store
@@ -161,7 +174,10 @@ def trust_link(paths: tuple[str, ...]) -> None:
 
 @click.command()
 def metrics() -> None:
-    """Print the counts of starts, pool hits and denials, and what is in use, for Prometheus. It starts no gateway."""
+    """Print the sandboxes' metrics in Prometheus's format.
+
+    They count starts, pool hits and denials, and what is in use. This starts no gateway.
+    """
     from prometheus_client import generate_latest
 
     from ..client.metrics import SandboxCollector
@@ -169,25 +185,17 @@ def metrics() -> None:
     click.echo(run(asyncio.to_thread(generate_latest, SandboxCollector())), nl=False)
 
 
-@click.group()
-def gateway() -> None:
-    """The background process that owns the sandboxes. It starts on demand and exits when idle."""
-
-
-@gateway.command()
-def stop() -> None:
-    """Stop the gateway and end all its sandboxes. Workspaces stay."""
-    click.echo("Stopped the gateway." if run(client.stop_gateways()) else "No gateway is running.")
-
-
 @click.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script that completes `jupyter-sandbox` in SHELL. Source it from that shell's start-up file."""
+    """Print the script for tab completion in SHELL.
+
+    It completes commands, options and sandbox names after `jupyter-sandbox`. Source it from the shell's start-up file.
+    """
     from click.shell_completion import shell_complete
 
     shell_complete(context.find_root().command, {}, "jupyter-sandbox", COMPLETE_VARIABLE, f"{shell}_source")
 
 
-COMMANDS = (doctor, trust_link, metrics, gateway, completion)
+COMMANDS = (doctor, trust_link, metrics, completion)

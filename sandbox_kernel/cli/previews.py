@@ -1,4 +1,4 @@
-"""`jupyter sandbox serve-previews`: HTTPS for a wildcard domain of previews."""
+"""`jupyter sandbox serve-previews`: an HTTPS server for a wildcard domain of previews."""
 
 import asyncio
 import contextlib
@@ -27,24 +27,28 @@ _FILE = click.Path(exists=True, dir_okay=False)
 class _Hub(NamedTuple):
     url: SplitResult
     domain_of: Callable[[str], str] | None
-    """A user's, if they have their own."""
+    """Gives a user's domain, if the Hub has one for each user."""
 
 
 @click.command("serve-previews")
 @click.option("--cert", type=_FILE, required=True, help="The certificate for *.DOMAIN, with its chain, as PEM.")
-@click.option("--key", type=_FILE, help="Its key, unless that is in the same file.")
+@click.option("--key", type=_FILE, help="The certificate's private key, unless it is in the same file.")
 @click.option("--ip", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8443, show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8443, show_default=True, help="The port to listen on.")
 @click.option("--hub", metavar="URL", help="A JupyterHub's proxy and base URL, to serve all its users' previews.")
 @click.option("--subdomain-host", metavar="URL", help="That Hub's subdomain_host, if it gives each user a domain.")
 def serve_previews(cert: str, key: str | None, ip: str, port: int, hub: str | None, subdomain_host: str | None) -> None:
-    """Serve the domains under [previews] in sandbox.toml, until interrupted. It serves nothing but previews."""
+    """Serve previews over HTTPS, on their own domains.
+
+    The domains are those under [previews] in sandbox.toml. This serves nothing but previews, and runs until you
+    interrupt it.
+    """
 
     async def work() -> None:
         if subdomain_host and not hub:
             raise SandboxError("bad_request", "--subdomain-host is for a Hub.", "Name the Hub's proxy with --hub.")
-        domain_of = _users_domains(_read_hub(subdomain_host)) if subdomain_host else None
-        serve = partial(_serve, _Hub(_read_hub(hub), domain_of) if hub else None)
+        domain_of = _user_domain_rule(_parse_hub_url(subdomain_host)) if subdomain_host else None
+        serve = partial(_serve, _Hub(_parse_hub_url(hub), domain_of) if hub else None)
         try:
             context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             context.load_cert_chain(cert, key, password="")
@@ -64,18 +68,16 @@ def serve_previews(cert: str, key: str | None, ip: str, port: int, hub: str | No
     run(work())
 
 
-def _read_hub(written: str) -> SplitResult:
+def _parse_hub_url(text: str) -> SplitResult:
     with contextlib.suppress(ValueError):
-        url = urlsplit(written)
+        url = urlsplit(text)
         if url.scheme in ("http", "https") and url.hostname and url.port != 0:
             return url
-    raise SandboxError(
-        "bad_request", f"{quoted(written)} is not a Hub's URL.", "Give one such as http://127.0.0.1:8000/."
-    )
+    raise SandboxError("bad_request", f"{quoted(text)} is not a Hub's URL.", "Give one such as http://127.0.0.1:8000/.")
 
 
-def _users_domains(subdomain_host: SplitResult) -> Callable[[str], str]:
-    """By JupyterHub's default rule."""
+def _user_domain_rule(subdomain_host: SplitResult) -> Callable[[str], str]:
+    """Return a function that gives a user's domain, by JupyterHub's default rule."""
     try:
         from jupyterhub.utils import subdomain_hook_idna  # type: ignore[import-untyped]
     except ImportError:
@@ -85,56 +87,67 @@ def _users_domains(subdomain_host: SplitResult) -> Callable[[str], str]:
 
 
 async def _serve(hub: _Hub | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    browser, parser = SocketDuplex(reader, writer), h11.Connection(h11.SERVER)
+    """Handle one connection: send its request to the gateway or the Hub that has the preview."""
+    browser = SocketDuplex(reader, writer)
+    parser = h11.Connection(h11.SERVER)
     with (
         contextlib.closing(browser),
         contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError, h11.ProtocolError),
     ):
         async with asyncio.timeout(_HEAD_TIMEOUT):
-            parser.receive_data(head := await reader.readuntil(b"\r\n\r\n"))
+            head = await reader.readuntil(b"\r\n\r\n")
+        parser.receive_data(head)
         request = parser.next_event()
         if not isinstance(request, h11.Request):
             return
-        own = previews.read_host(dict(request.headers).get(b"host", b"").decode("latin-1"))
-        if not own or not request.target.startswith(b"/") or (hub and not own.route):
+        preview_host = previews.read_host(dict(request.headers).get(b"host", b"").decode("latin-1"))
+        if not preview_host or not request.target.startswith(b"/") or (hub and not preview_host.route):
             await client.refuse(browser)
         elif hub:
-            await _to_hub(browser, hub, own, request)
+            await _to_hub(browser, hub, preview_host, request)
         else:
-            await client.to_gateway(browser, own.key, PreviewHandoff("https", None), head)
+            await client.to_gateway(browser, preview_host.key, PreviewHandoff("https", None), head)
 
 
-async def _to_hub(browser: SocketDuplex, hub: _Hub, own: previews.PreviewHost, request: h11.Request) -> None:
-    """Only the user's server may answer: the Hub's own pages must not be shown on a preview's origin."""
-    url, is_tls = hub.url, hub.url.scheme == "https"
+async def _to_hub(browser: SocketDuplex, hub: _Hub, preview_host: previews.PreviewHost, request: h11.Request) -> None:
+    """Forward a request through the Hub's proxy to the user's server.
+
+    Only that server may answer: the Hub's own pages must never be shown on a preview's origin.
+    """
+    url = hub.url
+    is_tls = hub.url.scheme == "https"
     try:
         reader, writer = await asyncio.open_connection(url.hostname, url.port or (443 if is_tls else 80), ssl=is_tls)
     except OSError:
         await client.refuse(browser, "502 Bad Gateway", error_page("The Hub does not answer.", "Try again later."))
         return
-    prefix = f"{url.path.rstrip('/')}/user/{own.route}/{previews.PATH}{own.key}"
-    given = [(name.decode(), value.decode("latin-1")) for name, value in request.headers]
-    is_upgrade = ("upgrade", "websocket") in ((name, value.lower()) for name, value in given)
+    prefix = f"{url.path.rstrip('/')}/user/{preview_host.route}/{previews.PATH}{preview_host.key}"
+    received = [(name.decode(), value.decode("latin-1")) for name, value in request.headers]
+    is_upgrade = ("upgrade", "websocket") in ((name, value.lower()) for name, value in received)
     dropped = ("x-forwarded-", "connection", client.OWN_HOST.lower())
-    headers = [(name, value) for name, value in given if not name.startswith(dropped)]
+    headers = [(name, value) for name, value in received if not name.startswith(dropped)]
     if hub.domain_of:
         headers = [(client.OWN_HOST if name == "host" else name, value) for name, value in headers]
-        headers.append(("Host", hub.domain_of(unquote(own.route.partition("/")[0]))))
+        headers.append(("Host", hub.domain_of(unquote(preview_host.route.partition("/")[0]))))
     headers += [
         ("Connection", "Upgrade" if is_upgrade else "close"),
         ("X-Forwarded-Proto", "https"),
         (client.VIA_HUB, "1"),
     ]
     head = client.write_head(request.method.decode(), prefix + request.target.decode("latin-1"), "HTTP/1.1", headers)
-    await client.carry(browser, _OnlyPreviews(reader, writer, browser), head)
+    await client.carry(browser, _PreviewOnlyStream(reader, writer, browser), head)
 
 
-class _OnlyPreviews(SocketDuplex):
-    """When a user's server has stopped, the Hub answers in its place."""
+class _PreviewOnlyStream(SocketDuplex):
+    """A stream from the Hub that passes on only a preview's response.
+
+    When a user's server has stopped, the Hub answers in its place. The browser then gets "not found" instead.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, browser: SocketDuplex) -> None:
         super().__init__(reader, writer)
-        self._browser, self._is_checked = browser, False
+        self._browser = browser
+        self._is_checked = False
 
     async def read(self) -> bytes:
         if self._is_checked:
@@ -143,6 +156,7 @@ class _OnlyPreviews(SocketDuplex):
         if head.startswith(b"HTTP/1.1 100 "):
             return head
         self._is_checked = head.startswith(b"HTTP/1.1 101 ") or b"\r\ncontent-security-policy: sandbox" in head.lower()
-        if not self._is_checked:
-            await client.refuse(self._browser)
-        return head * self._is_checked
+        if self._is_checked:
+            return head
+        await client.refuse(self._browser)
+        return b""

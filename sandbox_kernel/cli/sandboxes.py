@@ -1,4 +1,4 @@
-"""The commands on sandboxes that need more than the table gives."""
+"""The commands on sandboxes that are written by hand: `exec`, `shell`, `list` and `destroy`."""
 
 import asyncio
 import contextlib
@@ -33,57 +33,64 @@ from .terminal import (
 @click.command(cls=PassThroughCommand)
 @sandbox_argument
 @click.argument("command", nargs=-1)
-@click.option("--cwd", help="A folder in the sandbox. The workspace by default.")
+@click.option("--cwd", help="The folder to run in. The default is the workspace.")
 def shell(sandbox: str, command: tuple[str, ...], cwd: str | None) -> None:
-    """Open a shell in SANDBOX, or run COMMAND, on a terminal. The exit status is its own."""
+    """Open a shell in a sandbox.
+
+    With COMMAND, run that on a terminal instead. The exit status is the shell's or the command's.
+    """
     if not sys.stdin.isatty():
         raise click.UsageError("This needs a terminal. To pipe into a command, use `exec -i`.")
-    rows, columns = _size()
+    rows, columns = _terminal_size()
     fields = {"sandbox": sandbox, "command": command, "cwd": cwd, "rows": rows, "columns": columns}
 
-    screen = client.TerminalFilter()
+    terminal_filter = client.TerminalFilter()
 
     def draw(event: Event) -> None:
-        sys.stdout.buffer.write(screen.show(event))
+        sys.stdout.buffer.write(terminal_filter.show(event))
         sys.stdout.buffer.flush()
 
     async def work() -> int:
-        with client.Session() as session, _raw():
+        with client.Session() as session, _raw_mode():
             return (
-                await session.invoke(SHELL, {**fields, "term": os.environ.get("TERM", "xterm")}, draw, _typing())
+                await session.invoke(
+                    SHELL, {**fields, "term": os.environ.get("TERM", "xterm")}, draw, _terminal_input()
+                )
             ).exit_code
 
     sys.exit(run(work(), failure=NOT_RUN))
 
 
-def _size() -> tuple[int, int]:
+def _terminal_size() -> tuple[int, int]:
     columns, rows = os.get_terminal_size(sys.stdin.fileno())
     return rows or 24, columns or 80
 
 
-async def _typing() -> AsyncIterator[bytes | tuple[int, int]]:
+async def _terminal_input() -> AsyncIterator[bytes | tuple[int, int]]:
+    """Yield what the user types, and the terminal's new size whenever that changes."""
+
     async def read() -> None:
         with contextlib.suppress(OSError):
             async for data in standard_input():
-                await typed.put(data)
-        await typed.put(b"")
+                await queue.put(data)
+        await queue.put(b"")
 
     def resized() -> None:
         with contextlib.suppress(asyncio.QueueFull):
-            typed.put_nowait(_size())
+            queue.put_nowait(_terminal_size())
 
-    typed: asyncio.Queue[bytes | tuple[int, int]] = asyncio.Queue(64)
+    queue: asyncio.Queue[bytes | tuple[int, int]] = asyncio.Queue(64)
     asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, resized)
     reading = asyncio.create_task(read())
     try:
-        while item := await typed.get():
+        while item := await queue.get():
             yield item
     finally:
         reading.cancel()
 
 
 @contextlib.contextmanager
-def _raw() -> Iterator[None]:
+def _raw_mode() -> Iterator[None]:
     import termios
     import tty
 
@@ -92,23 +99,23 @@ def _raw() -> Iterator[None]:
     try:
         yield
     finally:
-        # What the guest made the terminal answer must not be left for the user's own shell to read.
+        # Discard unread input: the guest can make the terminal send replies, which the user's shell would run.
         termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, before)
 
 
 @click.command("exec", cls=PassThroughCommand)
 @sandbox_argument
 @click.argument("command", nargs=-1, required=True)
-@click.option("--timeout", default="30s", show_default=True, metavar="TIME", help='Or "none".')
-@click.option("--cwd", help="A folder in the sandbox. The workspace by default.")
-@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable for this command. May be repeated.")
-@click.option("-i", "--stdin", "live_input", is_flag=True, help="Pass standard input on.")
+@click.option("--timeout", default="30s", show_default=True, metavar="TIME", help='When to kill it, or "none".')
+@click.option("--cwd", help="The folder to run in. The default is the workspace.")
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="An environment variable for it. May be repeated.")
+@click.option("-i", "--stdin", "live_input", is_flag=True, help="Pass standard input to the command.")
 @json_option
 def execute(command: tuple[str, ...], env: tuple[str, ...], as_json: bool, **given: Any) -> None:
-    """Run COMMAND in SANDBOX, as in `exec demo -- ls -la`.
+    """Run a command in a sandbox, and wait for it.
 
-    A single word goes to a shell, so it may hold pipes. The exit status is the command's own, 124 after
-    a timeout, or 125 if it could not be run.
+    For example: `exec demo -- ls -la`. A COMMAND of one word goes to a shell, so it may hold pipes. The exit status is
+    the command's own, 124 after a timeout, or 125 if it could not be run.
     """
     fields = {
         **given,
@@ -127,21 +134,28 @@ def execute(command: tuple[str, ...], env: tuple[str, ...], as_json: bool, **giv
 @click.command("list")
 @json_option
 def list_all(as_json: bool) -> None:
-    """List your sandboxes, those of running kernels included."""
-    found = call(LIST, {}, as_json)
-    show(LIST, found.sandboxes if as_json else found, as_json)
+    """List your sandboxes, including those of running kernels."""
+    reply = call(LIST, {}, as_json)
+    show(LIST, reply.sandboxes if as_json else reply, as_json)
 
 
 @click.command()
 @sandbox_argument
-@click.option("--wipe", is_flag=True, help="Remove its workspace too, if that is the sandbox's own.")
+@click.option("--wipe", is_flag=True, help="Also delete the workspace, if it is the sandbox's own.")
 @json_option
 def destroy(sandbox: str, wipe: bool, as_json: bool) -> None:
-    """End SANDBOX. A folder of yours stays, as does its own workspace if you named it. A private copy goes."""
-    farewell = call(DESTROY, {"sandbox": sandbox, "wipe": wipe}, as_json)
-    for note in () if as_json else farewell.notes:
+    """End a sandbox.
+
+    A folder of yours stays. The sandbox's own workspace stays if you named the sandbox, unless you pass --wipe. A
+    private copy of a folder is deleted.
+    """
+    result = call(DESTROY, {"sandbox": sandbox, "wipe": wipe}, as_json)
+    if as_json:
+        print_json(result)
+        return
+    for note in result.notes:
         click.echo(printable(note), err=True)
-    print_json(farewell) if as_json else click.echo(printable(f"Destroyed {sandbox}"))
+    click.echo(printable(f"Destroyed {sandbox}"))
 
 
-COMMANDS = (execute, list_all, destroy)
+COMMANDS = (execute, shell, list_all, destroy)

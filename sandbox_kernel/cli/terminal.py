@@ -1,4 +1,4 @@
-"""What all commands share: running a call, and showing its outcome."""
+"""What all commands share: calling an operation, reading input, and printing replies and events."""
 
 import asyncio
 import contextlib
@@ -21,27 +21,32 @@ from ..text import printable, quoted
 from ..views import VIEWS
 from ..views.telemetry import event_line
 
-_PLACES = (
+_PATH_VARIABLES = (
     *("JUPYTER_SANDBOX_CONFIG", "JUPYTER_SANDBOX_HOME", "JUPYTER_SANDBOX_RUNTIME_DIR"),
     *("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "XDG_DATA_HOME"),
 )
-_ENGINE = (
+_ENGINE_VARIABLES = (
     *("DOCKER_HOST", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY", "DOCKER_CONTEXT", "DOCKER_CONFIG"),
     *("XDG_RUNTIME_DIR", "KUBECONFIG"),
 )
 
 
 def path_variables() -> dict[str, str]:
-    """Those that lead to the user's settings and sandboxes, with full paths."""
-    found = {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _PLACES if os.environ.get(name)}
+    """Return the environment variables that locate the user's settings and sandboxes, with absolute paths.
+
+    They go into printed configurations, because desktop clients and editors pass on little of their environment.
+    """
+    variables = {
+        name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _PATH_VARIABLES if os.environ.get(name)
+    }
     if folders := [os.path.abspath(path) for path in os.environ.get("JUPYTER_CONFIG_PATH", "").split(":") if path]:
-        found["JUPYTER_CONFIG_PATH"] = ":".join(folders)
-    return found
+        variables["JUPYTER_CONFIG_PATH"] = ":".join(folders)
+    return variables
 
 
 def engine_variables() -> dict[str, str]:
-    """Those that choose the daemon or the cluster."""
-    return {name: os.environ[name] for name in _ENGINE if os.environ.get(name)}
+    """Return the environment variables that choose the container daemon or the cluster."""
+    return {name: os.environ[name] for name in _ENGINE_VARIABLES if os.environ.get(name)}
 
 
 T = TypeVar("T")
@@ -57,7 +62,7 @@ _CONTROL = re.compile(rb"\x1b(?!\[[0-9;]*[mK])|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\
 
 
 class PassThroughCommand(click.Command):
-    """One that takes a command line, whose options look like its own."""
+    """A command that takes another command line. An unknown option gets a hint about `--`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -68,6 +73,7 @@ class PassThroughCommand(click.Command):
 
 
 def run(work: Coroutine[Any, Any, T], as_json: bool = False, failure: int = 1) -> T:
+    """Run a coroutine and return its result. On a SandboxError, print it and exit with the status `failure`."""
     try:
         return asyncio.run(work)
     except SandboxError as error:
@@ -91,6 +97,7 @@ def call(
     failure: int = 1,
     feed: client.Feed | None = None,
 ) -> ReplyT:
+    """Call an operation and return its reply. Events are printed as they come, and an error exits as in `run`."""
     with client.Session() as session:
         return run(session.invoke(operation, fields, EventPrinter(as_json), feed), as_json, failure)
 
@@ -103,6 +110,7 @@ def show(operation: Operation[Any, Any], reply: object, as_json: bool) -> None:
 
 
 def pairs(words: Sequence[str]) -> dict[str, str]:
+    """Parse NAME=VALUE words."""
     for word in words:
         if "=" not in word:
             raise click.UsageError(f"{quoted(word)} has no value. Write it as NAME=VALUE.")
@@ -110,6 +118,7 @@ def pairs(words: Sequence[str]) -> dict[str, str]:
 
 
 def read_input() -> str:
+    """Read standard input as text, up to the size of a request."""
     data = sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1)
     try:
         return data.decode()
@@ -118,13 +127,14 @@ def read_input() -> str:
 
 
 async def standard_input() -> AsyncIterator[bytes]:
-    """As it comes. Its mode is left alone, since other programs share it."""
-    loop, descriptor = asyncio.get_running_loop(), sys.stdin.fileno()
+    """Yield standard input as it arrives. It is left in blocking mode, because other programs share it."""
+    loop = asyncio.get_running_loop()
+    descriptor = sys.stdin.fileno()
     while True:
         readable = asyncio.Event()
-        # A file is always ready. Linux refuses to wait for one, and macOS would never tell of its end.
+        # A regular file is always ready. Linux refuses to wait for one, and macOS would never report its end.
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            with contextlib.suppress(OSError):  # so is /dev/null
+            with contextlib.suppress(OSError):  # Linux also refuses to wait for /dev/null
                 loop.add_reader(descriptor, readable.set)
                 try:
                     await readable.wait()
@@ -135,9 +145,10 @@ async def standard_input() -> AsyncIterator[bytes]:
         yield data
 
 
-def complete_sandbox(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+def complete_sandbox(context: click.Context, parameter: click.Parameter, prefix: str) -> list[str]:
     with contextlib.suppress(SandboxError), client.Session() as session:
-        return [box.name for box in asyncio.run(session.invoke(LIST, {})).sandboxes if box.name.startswith(begun)]
+        sandboxes = asyncio.run(session.invoke(LIST, {})).sandboxes
+        return [sandbox.name for sandbox in sandboxes if sandbox.name.startswith(prefix)]
     return []
 
 
@@ -145,18 +156,24 @@ sandbox_argument = click.argument("sandbox", shell_complete=complete_sandbox)
 
 
 def sandbox_or_folder(where: str) -> dict[str, Any]:
-    """A bare word is a sandbox first, and a path if there is no such sandbox."""
+    """Return the request fields for a WHERE argument.
+
+    A word with no slash means a sandbox, or else a path if there is no such sandbox.
+    """
     is_path = "/" in where or where in (".", "..")
     folder = os.path.abspath(where) if is_path or os.path.lexists(where) else None
     return {"sandbox": None if is_path else where, "folder": folder}
 
 
 class EventPrinter:
-    """Shows events as they come. A guest's bytes reach a pipe untouched, but cannot drive a terminal."""
+    """Prints a call's events as they come.
+
+    A guest's bytes reach a pipe unchanged. On a terminal, control sequences other than colours are escaped.
+    """
 
     def __init__(self, as_json: bool = False) -> None:
         self._as_json = as_json
-        self._held = {"stdout": b"", "stderr": b""}
+        self._unfinished = {"stdout": b"", "stderr": b""}
 
     def __call__(self, event: Event) -> None:
         if event.progress:
@@ -166,17 +183,17 @@ class EventPrinter:
         if event.total and sys.stderr.isatty():
             share = min(1.0, (event.done or 0) / event.total)
             click.echo(f"\r[{'#' * int(share * 40):40}] {share:4.0%}", nl=share == 1, err=True)
-        for name in self._held:
+        for name in self._unfinished:
             if data := getattr(event, name):
                 self._write(name, getattr(sys, name).buffer, data)
 
     def _write(self, name: str, stream: BinaryIO, data: bytes) -> None:
         if stream.isatty():
-            data = self._held[name] + data
-            # A sequence that is cut by the end of this piece is judged together with the next.
+            data = self._unfinished[name] + data
+            # Hold back a sequence that this piece cuts off, and check it together with the next piece.
             unfinished = re.search(rb"(\x1b(\[[0-9;]{0,30})?|\xc2)\Z", data)
             cut = unfinished.start() if unfinished else len(data)
-            self._held[name] = data[cut:]
+            self._unfinished[name] = data[cut:]
             data = _CONTROL.sub(lambda match: ascii(match[0])[2:-1].encode(), data[:cut])
         stream.write(data)
         stream.flush()

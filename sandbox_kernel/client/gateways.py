@@ -1,4 +1,4 @@
-"""Reaching gateways."""
+"""Finding, starting and stopping gateways."""
 
 import asyncio
 import contextlib
@@ -18,40 +18,47 @@ from ..text import TailBuffer
 from .connection import Connection, GatewayLost
 
 _PACKAGE = Path(__file__).parent.parent
-_RETURN_SECONDS = 5
+_REBIND_SECONDS = 5
+_PING_TIMEOUT = 60
 
 
-def own_socket(places: RuntimePaths) -> Path:
-    """It changes with the code on disk, so after an upgrade new work goes to a new gateway and the old drains."""
-    return places.runtime / f"{digest(sys.prefix, sorted(_stamps(str(_PACKAGE))))}.sock"
+def own_socket(paths: RuntimePaths) -> Path:
+    """Return the socket path of this environment's gateway.
+
+    The path changes with the code on disk. So after an upgrade new work goes to a new gateway, and the old one exits
+    once it is idle.
+    """
+    return paths.runtime / f"{digest(sys.prefix, sorted(_source_stamps(str(_PACKAGE))))}.sock"
 
 
-def _stamps(folder: str) -> list[tuple[str, int, int]]:
-    found = []
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:  # as while it is being upgraded
+def _source_stamps(folder: str) -> list[tuple[str, int, int]]:
+    """Return the path, modification time and size of each Python file under `folder`."""
+    stamps = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:  # an upgrade may be removing them
         for entry in entries:
             if entry.name.endswith(".py"):
-                found.append((entry.path, (status := entry.stat()).st_mtime_ns, status.st_size))
+                status = entry.stat()
+                stamps.append((entry.path, status.st_mtime_ns, status.st_size))
             elif entry.name != "__pycache__" and entry.is_dir():
-                found += _stamps(entry.path)
-    return found
+                stamps += _source_stamps(entry.path)
+    return stamps
 
 
 def log_file(path: Path) -> Path:
     return path.with_suffix(".log")
 
 
-async def _ensure_listening(places: RuntimePaths, path: Path) -> None:
-    """Make sure that something listens at `path`.
+async def _ensure_listening(paths: RuntimePaths, path: Path) -> None:
+    """Start a gateway at `path`, unless one is listening there.
 
-    The starter binds the socket under the lock and hands it over. So of any number of racing starters
-    exactly one starts a gateway, and all can connect at once, without waiting for its imports.
+    The client binds the socket under a lock and hands it to the gateway. So if several clients race, exactly one starts
+    a gateway, and all can connect without waiting for its imports.
     """
-    # A gateway whose socket was removed makes it again. Its kernels' owners could not reach it past a second one.
-    deadline = time.monotonic() + _RETURN_SECONDS
-    while not path.exists() and _is_served(places, path) and time.monotonic() < deadline:
+    # A gateway whose socket was removed binds it again. Wait for that: a second gateway would hide it from its clients.
+    deadline = time.monotonic() + _REBIND_SECONDS
+    while not path.exists() and _has_live_gateway(paths, path) and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
-    async with places.locked():
+    async with paths.locked():
         if is_listening(path):
             return
         path.unlink(missing_ok=True)
@@ -61,7 +68,7 @@ async def _ensure_listening(places: RuntimePaths, path: Path) -> None:
             # -P and the root folder keep a notebook's folder off the gateway's import path.
             command = [sys.executable, "-P", "-m", "sandbox_kernel.gateway", "serve"]
             process = subprocess.Popen(
-                [*command, str(places.state), str(places.runtime), os.path.expanduser("~")],
+                [*command, str(paths.state), str(paths.runtime), os.path.expanduser("~")],
                 stdin=listener.fileno(),
                 stdout=log,
                 stderr=log,
@@ -69,14 +76,14 @@ async def _ensure_listening(places: RuntimePaths, path: Path) -> None:
                 env=_import_environment(),
                 start_new_session=True,
             )
-    # It forks at once and its first process exits, so the gateway is no child of ours.
+    # The gateway forks at once and its first process exits, so it does not stay our child.
     while process.poll() is None:
         await asyncio.sleep(0.005)
 
 
-def _is_served(places: RuntimePaths, path: Path) -> bool:
-    """Return whether a living gateway has this socket as its own."""
-    for lock in places.gateway_locks():
+def _has_live_gateway(paths: RuntimePaths, path: Path) -> bool:
+    """Return True if a running gateway owns this socket path."""
+    for lock in paths.gateway_locks():
         with contextlib.suppress(OSError):
             if lock.read_bytes() == os.fsencode(path.name) and is_locked(lock):
                 return True
@@ -84,7 +91,7 @@ def _is_served(places: RuntimePaths, path: Path) -> bool:
 
 
 def _import_environment() -> dict[str, str]:
-    """Just enough for the gateway to import what we can."""
+    """Return the least environment in which the gateway can import the same packages as this process."""
     env = {"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", "LANG": "C.UTF-8"}
     if site.ENABLE_USER_SITE:
         env["PYTHONUSERBASE"] = site.getuserbase()
@@ -96,37 +103,44 @@ def _import_environment() -> dict[str, str]:
     return env
 
 
-_ANSWER_TIMEOUT = 60
-
-
 async def connect() -> Connection:
-    """Connect to this environment's gateway, starting it if need be. It stays up while the connection is open."""
-    places = RuntimePaths.locate()
-    places.prepare()
-    path = own_socket(places)
-    # A gateway that was just leaving drops the connection; the next round starts another.
+    """Connect to this environment's gateway, and start it if necessary. It stays up while the connection is open."""
+    paths = RuntimePaths.locate()
+    paths.prepare()
+    path = own_socket(paths)
+    # A gateway that is just exiting drops the connection. The next attempt then starts a new one.
     for _ in range(3):
-        await _ensure_listening(places, path)
+        await _ensure_listening(paths, path)
         with contextlib.suppress(GatewayLost):
             return await ping(path)
-    log = TailBuffer()
+    raise _start_failure(log_file(path))
+
+
+def _start_failure(log: Path) -> SandboxError:
+    from .gateway_log import problems_in
+
+    cause = TailBuffer()
     with contextlib.suppress(OSError):
-        log.add(log_file(path).read_bytes())
-    raise SandboxError(
+        cause.add(problems_in(log.read_bytes()).encode())
+    return SandboxError(
         "gateway_failed",
-        f"The sandbox gateway could not start:\n{log.text(lines=3)}",
-        f"The whole log is in {log_file(path)}.",
+        f"The sandbox gateway could not start:\n{cause.text(lines=3)}",
+        f"`jupyter sandbox gateway logs` shows the whole log, which is in {log}.",
     )
 
 
 async def connect_if_up() -> Connection | None:
+    """Connect to this environment's gateway, or return None if it is not running."""
     with contextlib.suppress(GatewayLost):
         return await ping(await asyncio.to_thread(own_socket, RuntimePaths.locate()))
     return None
 
 
 def is_outdated(connection: Connection) -> bool:
-    """Blocks. Whether new work goes to another gateway, as it does after an upgrade."""
+    """Return True if new work goes to a different gateway, as it does after an upgrade.
+
+    This blocks; call it in a thread.
+    """
     return connection.path != own_socket(RuntimePaths.locate())
 
 
@@ -144,15 +158,16 @@ async def stop_gateways() -> int:
 
 
 async def ping(path: Path) -> Connection:
+    """Connect to the gateway at `path` and wait until it answers. Raise GatewayLost if it has gone."""
     connection = await Connection.open(path)
     try:
-        async with asyncio.timeout(_ANSWER_TIMEOUT):
+        async with asyncio.timeout(_PING_TIMEOUT):
             await connection.call(PING, Request())
     except TimeoutError:
         raise SandboxError(
             "gateway_failed",
-            f"The sandbox gateway did not answer within {_ANSWER_TIMEOUT} s.",
-            f"See {log_file(path)}, and end the `sandbox_kernel.gateway` process if it is stuck.",
+            f"The sandbox gateway did not answer within {_PING_TIMEOUT} s.",
+            "Read `jupyter sandbox gateway logs`, and end the `sandbox_kernel.gateway` process if it is stuck.",
         ) from None
     except SandboxError:
         connection.close()

@@ -251,7 +251,7 @@ class Session:
         from .. import doctor
 
         diagnosis = await self._on(await self._own(own), DOCTOR, request, on_event)
-        diagnosis.bypasses = await asyncio.to_thread(doctor.find, base_caller(), request.bypasses)
+        diagnosis.bypasses = await asyncio.to_thread(doctor.find_bypasses, base_caller(), request.bypasses)
         return diagnosis
 
     async def _caller(self, operation: Operation[Any, Any], profile: object) -> tuple[m.Caller, Path]:

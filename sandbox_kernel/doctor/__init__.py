@@ -1,7 +1,10 @@
-"""The ways around an administrator's policy that a deployment leaves open to one user.
+"""Finding the ways around an administrator's policy that a deployment leaves open to one user.
 
-Only a running server knows its own configuration, so its extension records that. Files are looked at when the list is
-asked for, with the rights of whoever asks. What cannot be judged is listed, so an empty list is never a guess.
+Only a running server knows its own configuration, so its extension records that as `ProcessFacts`. Files are examined
+when the list is asked for, with the permissions of whoever asks. Anything that cannot be checked is listed too, so an
+empty list is never a guess.
+
+All of these functions block; on an event loop, call them in a thread.
 """
 
 from collections.abc import Iterable
@@ -11,25 +14,37 @@ from ..api.messages import Caller
 from . import checks
 from .facts import ProcessFacts, ServerFacts, forget, of_this_process, record, running_servers
 
-__all__ = ["ProcessFacts", "ServerFacts", "find", "forget", "has_policy", "judge", "of_this_process", "record"]
+__all__ = [
+    "ProcessFacts",
+    "ServerFacts",
+    "bypasses_of",
+    "find_bypasses",
+    "forget",
+    "has_policy",
+    "of_this_process",
+    "record",
+]
 
 
-def find(caller: Caller, always: bool = False) -> list[Bypass] | None:
-    """Blocks. Of this user's servers on this machine. None where there is no policy to get around, unless `always`."""
+def find_bypasses(caller: Caller, always: bool = False) -> list[Bypass] | None:
+    """Return the bypasses of this user's servers on this machine, or of this process if none is running.
+
+    Return None if there is no policy to get around, unless `always` is true.
+    """
     servers = running_servers(caller)
-    everything = servers or [of_this_process(caller)]
-    if not (always or any(map(has_policy, everything))):
+    processes = servers or [of_this_process(caller)]
+    if not (always or any(map(has_policy, processes))):
         return None
-    return _merged(bypass for facts in everything for bypass in judge(facts))
+    return _merged(bypass for facts in processes for bypass in bypasses_of(facts))
 
 
 def has_policy(facts: ProcessFacts) -> bool:
-    """Blocks."""
+    """Return True if the process runs under a JupyterHub or an administrator's ceiling."""
     return facts.is_under_a_hub or checks.is_set_by_an_administrator(facts)
 
 
-def judge(facts: ProcessFacts) -> list[Bypass]:
-    """Blocks."""
+def bypasses_of(facts: ProcessFacts) -> list[Bypass]:
+    """Run every check on one process."""
     files = checks.read_settings_files(facts)
     found = [*checks.check_server(facts, files), *checks.check_programs(facts), *checks.check_ceiling(facts, files)]
     found += checks.check_credentials(facts, files)
@@ -39,8 +54,9 @@ def judge(facts: ProcessFacts) -> list[Bypass]:
 
 
 def _merged(bypasses: Iterable[Bypass]) -> list[Bypass]:
-    found: dict[tuple[str, str], Bypass] = {}
+    """Combine equal bypasses into one that lists all their servers."""
+    merged: dict[tuple[str, str], Bypass] = {}
     for bypass in bypasses:
-        if (first := found.setdefault((bypass.name, bypass.message), bypass)) is not bypass:
-            first.servers = sorted({*first.servers, *bypass.servers})
-    return list(found.values())
+        first = merged.setdefault((bypass.name, bypass.message), bypass)
+        first.servers = sorted({*first.servers, *bypass.servers})
+    return list(merged.values())

@@ -19,7 +19,8 @@ T = TypeVar("T")
 V = TypeVar("V")
 
 KEY_VARIABLE = "JUPYTER_SANDBOX_MCP_KEY"
-MIN_KEY, MAX_KEY = 16, 1024
+MIN_KEY = 16
+MAX_KEY = 1024
 
 
 def option(name: str, read: Callable[[V], T], value: V) -> T:
@@ -30,7 +31,7 @@ def option(name: str, read: Callable[[V], T], value: V) -> T:
         raise SandboxError("bad_request", message, "See `jupyter sandbox mcp --help`.") from None
 
 
-def terms(name: str | None, profile: str, allow_net: Iterable[str], roots: Iterable[str]) -> AgentGrant:
+def make_grant(name: str | None, profile: str, allow_net: Iterable[str], roots: Iterable[str]) -> AgentGrant:
     """Agents of one name share their sandboxes, secrets and all, so no two launches get the same by default."""
     return AgentGrant(
         agent=f"agent-{secrets.token_hex(4)}" if name is None else option("--name", values.name, name),
@@ -71,7 +72,8 @@ def reference(variable: str) -> str:
 
 def given_key(file: str | None) -> str | None:
     """From the file, or else from the variable."""
-    source, key = KEY_VARIABLE, os.environ.get(KEY_VARIABLE)
+    source = KEY_VARIABLE
+    key = os.environ.get(KEY_VARIABLE)
     if file is not None:
         source = printable(file)
         try:
@@ -95,7 +97,9 @@ async def check_profile(profile: str) -> None:
 
 def _root(path: str) -> str:
     """An agent that could write the settings would choose its own profile."""
-    real, caller, places = os.path.realpath(os.path.expanduser(path)), client.base_caller(), RuntimePaths.locate()
+    real = os.path.realpath(os.path.expanduser(path))
+    caller = client.base_caller()
+    places = RuntimePaths.locate()
     private = {
         **dict.fromkeys((*caller.jupyter_folders, caller.jupyter_runtime), "Jupyter's own files"),
         **dict.fromkeys(caller.settings, "the sandbox's settings"),

@@ -50,7 +50,8 @@ def test_every_operation_is_on_each_face_that_it_should_be(faces):
         return {usage.replace(" ", "-") for usage in usages}
 
     def commands(*group):
-        listed = world.cli(*group, "--help").stdout.partition("Commands:")[2]
+        first_section = "Commands:" if group else "Everyday commands:"
+        listed = world.cli(*group, "--help").stdout.partition(first_section)[2]
         return {"-".join((*group, name)) for name in re.findall(r"^  (\S+)", listed, re.MULTILINE)}
 
     paths = server.request("GET", "api/sandbox/openapi.json").json()["paths"]

@@ -85,8 +85,8 @@ class Machine:
             setattr(self.server if name in ServerFacts.__struct_fields__ else self.facts, name, value)
 
     def judge(self):
-        doctor.judge(self.facts)  # so that all is imported while it can still be read
-        return as_user(lambda: doctor.judge(self.facts))
+        doctor.bypasses_of(self.facts)  # so that all is imported while it can still be read
+        return as_user(lambda: doctor.bypasses_of(self.facts))
 
 
 def as_user(work):
@@ -252,7 +252,7 @@ def test_a_dead_servers_record_is_not_taken_for_a_live_ones(machine, monkeypatch
     monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(machine.root))
 
     def names():
-        bypasses = doctor.find(client.base_caller(), always=True)
+        bypasses = doctor.find_bypasses(client.base_caller(), always=True)
         return {bypass.name for bypass in bypasses} & {
             "no-server",
             "extension",

@@ -100,8 +100,8 @@ def test_a_root_is_a_folder_that_holds_no_settings():
     with World() as world:
         for root in ("/", world.home, world.root, world.settings.parent, world.workspace / "missing", ""):
             with pytest.raises(SandboxError, match="cannot be a root"):
-                launch.terms(None, "default", [], [str(root)])
-        assert launch.terms(None, "default", [], ["~/project"]).roots == [str(world.workspace)]
+                launch.make_grant(None, "default", [], [str(root)])
+        assert launch.make_grant(None, "default", [], ["~/project"]).roots == [str(world.workspace)]
 
 
 def test_a_key_is_long_enough_and_never_quoted(tmp_path):

@@ -1,4 +1,4 @@
-"""What a Python environment holds, and which of that a package index could give to an image."""
+"""Listing a Python environment's packages, choosing those that an index can supply, and reporting the differences."""
 
 import contextlib
 import json
@@ -38,7 +38,7 @@ class _Package(msgspec.Struct):
     systems: list[str] = []
 
 
-class _Probed(msgspec.Struct):
+class _ProbeResult(msgspec.Struct):
     version: str
     prefix: str
     packages: list[_Package]
@@ -53,63 +53,66 @@ class _CondaRecord(msgspec.Struct):
 
 @dataclass
 class Inventory:
-    """Packages go by their names as an index spells them."""
+    """The packages of an environment, by their normalised names."""
 
     python: str
-    """Such as 3.12."""
+    """The Python version, such as 3.12."""
     wanted: dict[str, str] = field(default_factory=dict)
-    """Each one's version."""
+    """The version of each package to install."""
     skipped: dict[str, str] = field(default_factory=dict)
-    """Each one's reason."""
+    """The reason for each package that is left out."""
     doubts: dict[str, str] = field(default_factory=dict)
-    """For some that are wanted: the reason, should the index have none for Linux."""
+    """For some of the packages to install: the reason to report if the index has no build for Linux."""
     versions: dict[str, str] = field(default_factory=dict)
-    """Of all, as they are here."""
+    """The version of every package, as it is on the host."""
 
 
 def take_inventory(python: str) -> Inventory:
-    """Blocks."""
+    """List the packages of a Python. This blocks; call it in a thread."""
     probed = _probe(python)
-    found = Inventory(probed.version)
+    inventory = Inventory(probed.version)
     for package in probed.packages:
         name = re.sub(r"[-_.]+", "-", package.name).lower()
-        if not name or name in found.versions:  # Python imports the first
+        if not name or name in inventory.versions:  # Python imports the first
             continue
-        found.versions[name], version = package.version, _VERSION.fullmatch(package.version)
+        inventory.versions[name] = package.version
+        version = _VERSION.fullmatch(package.version)
         if not (version and _NAME.fullmatch(name)):
-            found.skipped[name] = UNREADABLE
-        elif reason := _why_not(name, package):
-            found.skipped[name] = reason
+            inventory.skipped[name] = UNREADABLE
+        elif reason := _skip_reason(name, package):
+            inventory.skipped[name] = reason
         else:
-            found.wanted[name] = version[1]  # no public index has the part after a +
-            found.doubts |= {name: doubt} if (doubt := _doubt(package)) else {}
+            inventory.wanted[name] = version[1]  # no public index has the part after a +
+            if reason := _likely_failure(package):
+                inventory.doubts[name] = reason
     for record in _conda_programs(probed.prefix):
-        if record.name not in found.versions:
-            found.versions[record.name], found.skipped[record.name] = record.version, CONDA_ONLY
-    if len(found.wanted) > MAX_PACKAGES:
-        message = printable(f"{python} has {len(found.wanted):,} packages, and an image may get {MAX_PACKAGES:,}.")
+        if record.name not in inventory.versions:
+            inventory.versions[record.name] = record.version
+            inventory.skipped[record.name] = CONDA_ONLY
+    if len(inventory.wanted) > MAX_PACKAGES:
+        message = printable(f"{python} has {len(inventory.wanted):,} packages, and an image may get {MAX_PACKAGES:,}.")
         raise SandboxError("too_many", message, "Name a smaller environment with --python or --conda.")
-    return found
+    return inventory
 
 
-def _probe(python: str) -> _Probed:
-    said = TailBuffer()
+def _probe(python: str) -> _ProbeResult:
+    stderr = TailBuffer()
     try:
         # From the root folder and with no PYTHONPATH, so that nothing in a workspace is imported.
-        done = subprocess.run([python, "-E", "-c", _PROBE.read_text()], cwd="/", capture_output=True, timeout=120)
-        said.add(done.stderr)
-        return msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=_Probed)
+        process = subprocess.run([python, "-E", "-c", _PROBE.read_text()], cwd="/", capture_output=True, timeout=120)
+        stderr.add(process.stderr)
+        return msgspec.json.decode(process.stdout.rstrip().rpartition(b"\n")[2], type=_ProbeResult)
     except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
-        message = printable(f"Could not list the packages of {python}: {said.text(lines=2) or error}", keep="\n")
+        message = printable(f"Could not list the packages of {python}: {stderr.text(lines=2) or error}", keep="\n")
         raise SandboxError("bad_python", message, "It must be Python 3.9 or newer.") from None
 
 
-def _why_not(name: str, package: _Package) -> str | None:
+def _skip_reason(name: str, package: _Package) -> str | None:
     if _NOT_FOR_LINUX.fullmatch(name):
         return OTHER_SYSTEM
     if not package.is_in_site:
         return EDITABLE
-    if not package.origin or package.installer == "conda":  # whose origin is the folder that it was packed in
+    if not package.origin or package.installer == "conda":  # conda records its build folder as the origin
         return None
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         origin = json.loads(package.origin)
@@ -120,23 +123,26 @@ def _why_not(name: str, package: _Package) -> str | None:
     return LOCAL
 
 
-def _doubt(package: _Package) -> str | None:
-    """Many that name only those systems do run on Linux, so they are tried all the same."""
+def _likely_failure(package: _Package) -> str | None:
+    """Return why the package may have no Linux build.
+
+    Many packages that name only macOS or Windows do run on Linux, so they are still tried.
+    """
     if package.systems and all("MacOS" in system or "Microsoft" in system for system in package.systems):
         return OTHER_SYSTEM
     return CONDA_ONLY if package.installer == "conda" else None
 
 
 def _conda_programs(prefix: str) -> Iterator[_CondaRecord]:
-    """Those that are no Python package, less the libraries that only came along with another."""
+    """Yield the conda packages that are not Python packages, except those that another package requires."""
     records = []
     for path in sorted(Path(prefix, "conda-meta").glob("*.json")):
         with contextlib.suppress(OSError, msgspec.DecodeError):
             records.append(msgspec.json.decode(path.read_bytes(), type=_CondaRecord))
     needed = {"python", *(text.partition(" ")[0] for record in records for text in record.depends)}
     for record in records:
-        is_pythons = any(".dist-info/" in path or ".egg-info" in path for path in record.files)
-        if record.files and not is_pythons and record.name not in needed:
+        is_python_package = any(".dist-info/" in path or ".egg-info" in path for path in record.files)
+        if record.files and not is_python_package and record.name not in needed:
             yield record
 
 
@@ -148,25 +154,27 @@ _REASONS = {
 
 
 class InstallOutcome(msgspec.Struct):
-    """As install.py writes it. The packages' own code has run by then, so it is only ever shown."""
+    """What install.py wrote. The packages' own code had run by then, so it is only displayed, never acted on."""
 
     failed: dict[str, str]
     installed: dict[str, str]
 
 
-def describe(found: Inventory, outcome: InstallOutcome, missing_tools: Sequence[str]) -> list[str]:
-    reasons = dict(found.skipped)
+def describe(inventory: Inventory, outcome: InstallOutcome, missing_tools: Sequence[str]) -> list[str]:
+    """Return lines that tell the user how the image differs from the environment."""
+    reasons = dict(inventory.skipped)
     for name, kind in outcome.failed.items():
-        if name in found.wanted:
-            reasons[name] = (kind == "absent" and found.doubts.get(name)) or _REASONS.get(kind, _REASONS["broken"])
-    for name, version in found.wanted.items():
-        if name not in reasons and version != found.versions[name]:
+        if name in inventory.wanted:
+            doubt = inventory.doubts.get(name) if kind == "absent" else None
+            reasons[name] = doubt or _REASONS.get(kind, _REASONS["broken"])
+    for name, version in inventory.wanted.items():
+        if name not in reasons and version != inventory.versions[name]:
             reasons[name] = "a build of its own, which no public index has"
     rows = [(name, "", "the base image lacks it, and has no apt source") for name in missing_tools]
     for name, reason in sorted(reasons.items()):
         instead = f" (the image has {outcome.installed[name]})" if name in outcome.installed else ""
-        rows.append((name, found.versions[name], reason + instead))
-    lines = [f"Installed {len(found.wanted.keys() - reasons.keys())} packages in the versions that you have."]
+        rows.append((name, inventory.versions[name], reason + instead))
+    lines = [f"Installed {len(inventory.wanted.keys() - reasons.keys())} packages in the versions that you have."]
     if rows:
         labels = [printable(f"{name} {version}".strip(), 60) for name, version, _ in rows]
         width = max(map(len, labels))

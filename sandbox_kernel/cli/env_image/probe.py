@@ -1,4 +1,4 @@
-"""Prints what a Python has installed, as JSON. That Python runs this text, and may be as old as 3.9."""
+"""A script that prints a Python's installed packages as JSON. That Python runs it, and may be as old as 3.9."""
 
 import json
 import os
@@ -10,21 +10,21 @@ from importlib import metadata
 def main() -> None:
     folders = {os.path.realpath(path) for path in (*site.getsitepackages(), site.getusersitepackages())}
     packages = []
-    for found in metadata.distributions(path=list(filter(None, sys.path))):
+    for distribution in metadata.distributions(path=list(filter(None, sys.path))):
         try:
-            about = found.metadata
+            fields = distribution.metadata
             packages.append(
                 {
-                    "name": about["Name"] or "",
-                    "version": about["Version"] or "",
-                    "installer": (found.read_text("INSTALLER") or "").strip(),
-                    "origin": found.read_text("direct_url.json") or "",
-                    "is_in_site": os.path.realpath(str(found.locate_file(""))) in folders,
-                    "systems": [text for text in about.get_all("Classifier") or () if text.startswith("Operating")],
+                    "name": fields["Name"] or "",
+                    "version": fields["Version"] or "",
+                    "installer": (distribution.read_text("INSTALLER") or "").strip(),
+                    "origin": distribution.read_text("direct_url.json") or "",
+                    "is_in_site": os.path.realpath(str(distribution.locate_file(""))) in folders,
+                    "systems": [text for text in fields.get_all("Classifier") or () if text.startswith("Operating")],
                 }
             )
-        except (OSError, ValueError, TypeError, LookupError):  # what a broken install leaves
-            packages.append({"name": os.path.basename(str(getattr(found, "_path", "")))})
+        except (OSError, ValueError, TypeError, LookupError):  # the remains of a broken install
+            packages.append({"name": os.path.basename(str(getattr(distribution, "_path", "")))})
     version = ".".join(map(str, sys.version_info[:2]))
     print("\n" + json.dumps({"version": version, "prefix": sys.prefix, "packages": packages}))
 

@@ -1,4 +1,4 @@
-"""nbclient, for a kernel that may send anything, and as much of it as it likes."""
+"""Running cells with nbclient, on a kernel that may send any message, and any amount of output."""
 
 import contextlib
 import logging
@@ -18,30 +18,34 @@ from ...outputs.redraws import OutputGroup, RedrawTracker
 from ...text import printable
 
 MAX_OUTPUT = 100 << 20
-"""For the whole notebook, since all of it is held here. The gateway's own limit is for each cell."""
+"""The most output for the whole notebook, which is held in memory. The gateway's own limit is for each cell."""
 _MEASURE_EVERY = MAX_OUTPUT // 20
-_SHORT_ENDING = 16 << 10
+_ALWAYS_KEPT_BYTES = 16 << 10
 
 
 class CellRunner(NotebookClient):
+    """An nbclient that connects to a running kernel, bounds its output and ignores malformed messages."""
+
     def __init__(self, notebook: NotebookNode, sockets: ConnectionInfo) -> None:
-        quiet = logging.Logger(__name__, logging.CRITICAL)  # it would quote the guest on the terminal
+        quiet = logging.Logger(__name__, logging.CRITICAL)  # nbclient's log would print the guest's text
         super().__init__(notebook, allow_errors=True, record_timing=False, timeout=None, iopub_timeout=60, log=quiet)
         self.was_cut = False
-        """In the latest cell."""
-        self._room = MAX_OUTPUT
+        """True if some output of the latest cell was dropped."""
+        self._free_bytes = MAX_OUTPUT
         self._unmeasured = 0
-        self._waiting: deque[tuple[dict[str, Any], int]] = deque()
-        """The messages for which there is no room yet, with their sizes."""
-        self._waiting_size = 0
+        self._queue: deque[tuple[dict[str, Any], int]] = deque()
+        """The messages that do not fit yet, with their sizes."""
+        self._queued_bytes = 0
         self._redraws = RedrawTracker()
         self._latest_group: OutputGroup | None = None
         self._latest_group_start = 0
         self._reply: dict[str, Any] = {}
         self.on_cell_executed = lambda execute_reply, **_: self._reply.update(execute_reply["content"])
         self.kc = self._client = AsyncKernelClient()
-        known: Any = {key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None}
-        self._client.load_connection_info(known)
+        connection_info: Any = {
+            key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None
+        }
+        self._client.load_connection_info(connection_info)
 
     async def connect(self) -> None:
         self._client.allow_stdin = False
@@ -54,9 +58,11 @@ class CellRunner(NotebookClient):
             self.set_widgets_metadata()
 
     async def run_cell(self, index: int, number: int) -> str | None:
-        """Returns its error, if it had one."""
-        cell, self.was_cut, self._reply = self.nb.cells[index], False, {}
-        self._client.session.metadata["cellId"] = cell.id  # the gateway's records go by this
+        """Run the cell at `index`, and give it the execution count `number`. Return its error, if any."""
+        cell = self.nb.cells[index]
+        self.was_cut = False
+        self._reply = {}
+        self._client.session.metadata["cellId"] = cell.id  # the gateway logs connections under this id
         try:
             await self.async_execute_cell(cell, index)
         except (LookupError, TypeError, AttributeError, ValueError):
@@ -70,36 +76,39 @@ class CellRunner(NotebookClient):
         return printable(error.replace("\n", " "), 500)
 
     def process_message(self, msg: dict[str, Any], cell: NotebookNode, cell_index: int) -> NotebookNode | None:
-        """Add a message to the notebook. While that is full, keep only the newest, for the end of the cell."""
+        """Add a message to the notebook. While the notebook is full, queue only the newest messages."""
         with _ignoring_bad_messages():
             if msg["msg_type"] in ("status", "execute_input"):
                 return super().process_message(msg, cell, cell_index)
             size = _size(msg["content"]) + sum(map(len, msg["buffers"]))
-            self._waiting.append((msg, size))
-            self._waiting_size += size
+            self._queue.append((msg, size))
+            self._queued_bytes += size
             self._unmeasured += size
-            if self._waiting_size > self._room and self._unmeasured >= _MEASURE_EVERY:
+            if self._queued_bytes > self._free_bytes and self._unmeasured >= _MEASURE_EVERY:
                 self._measure()
-            while self._waiting and self._waiting[0][1] <= self._room:
+            while self._queue and self._queue[0][1] <= self._free_bytes:
                 self._add_oldest(cell, cell_index)
-            while self._waiting and fills_tail(len(self._waiting) - 1, self._waiting_size - self._waiting[0][1]):
-                self._waiting_size -= self._waiting.popleft()[1]
+            while self._queue and fills_tail(len(self._queue) - 1, self._queued_bytes - self._queue[0][1]):
+                self._queued_bytes -= self._queue.popleft()[1]
                 self.was_cut = True
         return None
 
     def _add_last_outputs(self, cell: NotebookNode, cell_index: int) -> None:
-        """They may overdraw the room by as much again, and past that only short ones are added."""
-        while self._waiting:
-            if self._waiting_size <= max(self._room + MAX_OUTPUT, _SHORT_ENDING):
+        """Add the queued messages at the end of a cell, so that its last output is not lost.
+
+        They may exceed the limit by MAX_OUTPUT in all. Beyond that, only a short ending is added.
+        """
+        while self._queue:
+            if self._queued_bytes <= max(self._free_bytes + MAX_OUTPUT, _ALWAYS_KEPT_BYTES):
                 self._add_oldest(cell, cell_index)
             else:
-                self._waiting_size -= self._waiting.popleft()[1]
+                self._queued_bytes -= self._queue.popleft()[1]
                 self.was_cut = True
 
     def _add_oldest(self, cell: NotebookNode, cell_index: int) -> None:
-        message, size = self._waiting.popleft()
-        self._waiting_size -= size
-        self._room -= size
+        message, size = self._queue.popleft()
+        self._queued_bytes -= size
+        self._free_bytes -= size
         with _ignoring_bad_messages():
             effect = self._redraws.read(message["msg_type"], message["parent_header"].get("msg_id"), message["content"])
             # nbclient would keep each state of a progress bar as an output of its own.
@@ -111,15 +120,15 @@ class CellRunner(NotebookClient):
             super().process_message(message, cell, cell_index)
 
     def _measure(self) -> None:
-        """Work out the room from what is really held, so that cleared and replaced outputs no longer count."""
+        """Recompute the free space from what is stored, so that cleared and replaced outputs do not count."""
         self._unmeasured = 0
-        self._room = MAX_OUTPUT
-        for part in self._held():
-            self._room -= _size(part)
-            if self._room < -MAX_OUTPUT:
+        self._free_bytes = MAX_OUTPUT
+        for part in self._stored_outputs():
+            self._free_bytes -= _size(part)
+            if self._free_bytes < -MAX_OUTPUT:
                 return
 
-    def _held(self) -> Iterator[object]:
+    def _stored_outputs(self) -> Iterator[object]:
         for cell in self.nb.cells:
             yield from cell.get("outputs", ())
         yield from self.widget_state.items()
@@ -141,5 +150,5 @@ def _ignoring_bad_messages() -> Iterator[None]:
         yield
     except CellControlSignal:
         raise
-    except Exception:  # one that does not keep to the protocol is left out
+    except Exception:  # a message that breaks the protocol is dropped
         return

@@ -1,7 +1,6 @@
-"""Reading a notebook that may be anything, and writing its executed copy where no link decides."""
+"""Reading an untrusted notebook, and writing its executed copy, without following a guest's symlink."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -19,7 +18,9 @@ from ...hostfs.symlinks import ResolvedPath
 from ...store.write_history import GuestWriteHistory
 from ...text import format_size, printable, quoted, wellformed
 
-MAX_BYTES, MAX_CELLS, MAX_CODE = 100 << 20, 10_000, 8 << 20
+MAX_BYTES = 100 << 20
+MAX_CELLS = 10_000
+MAX_CODE = 8 << 20
 
 
 class _Metadata(msgspec.Struct):
@@ -47,50 +48,55 @@ class _Notebook(msgspec.Struct):
 
 
 def read(path: str, marks: GuestWriteHistory, any_language: bool) -> NotebookNode:
-    """Its cells and their tags. The outputs that it came with, and metadata that Jupyter would act on, are left out."""
-    found = _parsed(path, _bytes_of(path, marks))
-    if not any_language and (language := found.language()) and "python" not in language.lower():
+    """Read a notebook's cells and their tags. Its outputs, and metadata that Jupyter would act on, are dropped."""
+    parsed = _parse(path, _read_file(path, marks))
+    if not any_language and (language := parsed.language()) and "python" not in language.lower():
         hint = "Name a sandboxed kernel for it with --kernel. `jupyter sandbox kernelspec add --wrap` makes one."
         raise SandboxError("bad_request", f"{printable(path)} is in {quoted(language)}, not Python.", hint)
-    if len(cells := found.cells) > MAX_CELLS:
+    if len(cells := parsed.cells) > MAX_CELLS:
         raise _too_large(path, f"has more than {MAX_CELLS:,} cells")
     notebook: NotebookNode = v4.new_notebook()
     ids: set[str] = set()
     for cell in cells:
         source = wellformed("".join(cell.source))
         is_usable = isinstance(cell.id, str) and re.fullmatch(r"[\w-]{1,64}", cell.id, re.ASCII) and cell.id not in ids
-        ids.add(id := cell.id if is_usable else secrets.token_hex(8))
+        id = cell.id if is_usable else secrets.token_hex(8)
+        ids.add(id)
         tags = list(dict.fromkeys(cell.metadata.tags))
-        kept: dict[str, Any] = {"metadata": {"tags": tags} if tags else {}}
+        fields: dict[str, Any] = {"metadata": {"tags": tags} if tags else {}}
         if cell.cell_type == "code":
             if len(source) > MAX_CODE:
                 raise _too_large(path, f"has a cell of more than {format_size(MAX_CODE)} of code")
-            kept |= {"outputs": [], "execution_count": None}
+            fields |= {"outputs": [], "execution_count": None}
         elif cell.attachments:
-            kept["attachments"] = cell.attachments
-        notebook.cells.append(from_dict({"cell_type": cell.cell_type, "id": id, "source": source, **kept}))
+            fields["attachments"] = cell.attachments
+        notebook.cells.append(from_dict({"cell_type": cell.cell_type, "id": id, "source": source, **fields}))
     return notebook
 
 
-def _parsed(path: str, data: bytes) -> _Notebook:
+def _parse(path: str, data: bytes) -> _Notebook:
     hint = "Name a whole .ipynb file. A script runs with `jupyter sandbox exec`."
     try:
         document = json.loads(data)
         if isinstance(document, dict) and "worksheets" in document:
-            hint = "It has an older one. Open it in JupyterLab with no kernel, and save it."
+            hint = "It has an older format. Open it in JupyterLab with no kernel, and save it."
         return msgspec.convert(document, _Notebook)
     except (ValueError, RecursionError) as error:
         message = f"{printable(path)} is not a notebook of format 4: {printable(str(error), 200)}."
         raise SandboxError("bad_request", message, hint) from None
 
 
-def _bytes_of(path: str, marks: GuestWriteHistory) -> bytes:
-    with _in_words(f"Cannot read {path}", "Name a notebook's file."), ResolvedPath(absolute_path(path), marks) as walk:
+def _read_file(path: str, marks: GuestWriteHistory) -> bytes:
+    with (
+        _as_sandbox_error(f"Cannot read {path}", "Name a notebook's file."),
+        ResolvedPath(absolute_path(path), marks) as walk,
+    ):
         descriptor = os.open(walk.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=walk.descriptor)
         try:
-            if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
                 raise OSError(0, "It is not a regular file")
-            if found.st_size > MAX_BYTES:
+            if status.st_size > MAX_BYTES:
                 raise _too_large(path, f"is larger than {format_size(MAX_BYTES)}")
             with open(descriptor, "rb", closefd=False) as file:
                 return file.read(MAX_BYTES)
@@ -103,62 +109,68 @@ def _too_large(path: str, how: str) -> SandboxError:
 
 
 class Destination(contextlib.AbstractContextManager["Destination"]):
-    """It is checked before anything runs, and its folder is held open from then on."""
+    """Where the executed copy goes. It is checked before any cell runs, and its folder is held open from then on."""
 
-    def __init__(self, wanted: str | None, notebook: str, marks: GuestWriteHistory) -> None:
-        self._is_named = wanted is not None
+    def __init__(self, output: str | None, notebook: str, marks: GuestWriteHistory) -> None:
+        self._is_named = output is not None
         self._stem = os.path.basename(notebook).removesuffix(".ipynb")
-        path = os.path.join(os.path.dirname(notebook), self._stem) if wanted is None else wanted
-        self._cannot = f"Cannot write the executed copy {'as' if wanted else 'beside'} {wanted or notebook}"
-        with self._explained(), contextlib.ExitStack() as undo:
-            if wanted is not None and (wanted == "-" or not os.path.basename(wanted)):
+        path = os.path.join(os.path.dirname(notebook), self._stem) if output is None else output
+        self._failure = f"Cannot write the executed copy {'as' if output else 'beside'} {output or notebook}"
+        with self._write_errors(), contextlib.ExitStack() as undo:
+            if output is not None and (output == "-" or not os.path.basename(output)):
                 raise OSError(0, "That is not a file's name")
             self._walk = walk = undo.enter_context(ResolvedPath(absolute_path(path), marks, follow=False))
             if not os.access(".", os.W_OK, dir_fd=walk.descriptor):
                 raise OSError(0, "That folder is not writable")
-            if self._is_named and (present := self._look(walk.name)):
+            if self._is_named and (present := self._lstat(walk.name)):
                 if not stat.S_ISREG(present.st_mode):
                     raise OSError(0, "That is a link, a folder or some other special file")
                 if os.path.samestat(present, os.stat(notebook)):
                     raise OSError(0, "That is the notebook itself")
-            self._name()
+            self._choose_name()
             undo.pop_all()
 
     def __exit__(self, *_: object) -> None:
         self._walk.close()
 
     def write(self, notebook: NotebookNode) -> str:
-        """Whole or not at all. Returns its path."""
-        data, folder = wellformed(v4.writes(notebook) + "\n").encode(), self._walk.descriptor
-        draft = f".sandbox-run-{secrets.token_hex(8)}"
-        with self._explained():
+        """Write the notebook atomically, and return its path."""
+        data = wellformed(v4.writes(notebook) + "\n").encode()
+        folder = self._walk.descriptor
+        temporary = f".sandbox-run-{secrets.token_hex(8)}"
+        with self._write_errors():
             try:
-                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb") as file:
+                with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb") as file:
                     file.write(data)
-                os.replace(draft, name := self._name(), src_dir_fd=folder, dst_dir_fd=folder)
+                name = self._choose_name()
+                os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
             finally:
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(draft, dir_fd=folder)
+                    os.unlink(temporary, dir_fd=folder)
         return os.path.join(os.path.dirname(self._walk.path), name)
 
-    def _name(self) -> str:
+    def _choose_name(self) -> str:
         if self._is_named:
             return self._walk.name
-        names = (f"{self._stem}.executed{f'-{number}' * (number > 1)}.ipynb" for number in itertools.count(1))
-        return next(name for name in names if not self._look(name))
+        name = f"{self._stem}.executed.ipynb"
+        number = 1
+        while self._lstat(name):
+            number += 1
+            name = f"{self._stem}.executed-{number}.ipynb"
+        return name
 
-    def _look(self, name: str) -> os.stat_result | None:
+    def _lstat(self, name: str) -> os.stat_result | None:
         try:
             return os.lstat(name, dir_fd=self._walk.descriptor)
         except FileNotFoundError:
             return None
 
-    def _explained(self) -> contextlib.AbstractContextManager[None]:
-        return _in_words(self._cannot, "Name another file with --output.")
+    def _write_errors(self) -> contextlib.AbstractContextManager[None]:
+        return _as_sandbox_error(self._failure, "Name another file with --output.")
 
 
 @contextlib.contextmanager
-def _in_words(failure: str, hint: str) -> Iterator[None]:
+def _as_sandbox_error(failure: str, hint: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

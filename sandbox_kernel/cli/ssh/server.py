@@ -1,7 +1,10 @@
 """An SSH server for one connection, on standard input and output.
 
-Whoever started it has the user's rights already, so it asks for no login. asyncssh refuses whatever is not granted
-here, and that must stay so: its own SFTP, scp and forwarding would act on the host.
+- Whoever started it already has the user's rights, so it asks for no login.
+- asyncssh refuses whatever is not granted here, and that must stay so: its own SFTP, scp and forwarding would act on
+  the host.
+- Each channel is one call to the gateway. Each end waits for the other to keep up, and closing a channel cancels its
+  call.
 """
 
 import asyncio
@@ -27,25 +30,27 @@ from ...errors import SandboxError
 from ...text import printable
 from ..terminal import NOT_RUN
 
-_MOST_WAITING = 32
-_MOST_CELLS = 10_000
+_MAX_QUEUED = 32
+_MAX_TERMINAL_SIZE = 10_000
 _LOCALE = re.compile(r"(LANG|LANGUAGE|LC_\w+)\Z")
 
 
 class _Channel:
-    """asyncssh calls the methods that have no underscore."""
+    """The base of a channel that is served by one call. asyncssh calls the methods that have no underscore."""
 
     _channel: Any = None
 
     def __init__(self, session: Session, sandbox: str) -> None:
-        self._session, self._sandbox = session, sandbox
+        self._session = session
+        self._sandbox = sandbox
         self._task: asyncio.Task[None] | None = None
         self._input: asyncio.Queue[bytes | tuple[int, int]] = asyncio.Queue()
-        self._has_room, self._is_ready = asyncio.Event(), asyncio.Event()
+        self._can_write = asyncio.Event()
+        self._is_ready = asyncio.Event()
 
     def connection_made(self, chan: Any) -> None:
         self._channel = chan
-        self._has_room.set()
+        self._can_write.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._task:
@@ -53,7 +58,7 @@ class _Channel:
 
     def data_received(self, data: bytes, datatype: int | None) -> None:
         self._input.put_nowait(data)
-        if self._input.qsize() >= _MOST_WAITING:
+        if self._input.qsize() >= _MAX_QUEUED:
             self._channel.pause_reading()
 
     def eof_received(self) -> bool:
@@ -61,10 +66,10 @@ class _Channel:
         return True
 
     def pause_writing(self) -> None:
-        self._has_room.clear()
+        self._can_write.clear()
 
     def resume_writing(self) -> None:
-        self._has_room.set()
+        self._can_write.set()
 
     async def _call(self, operation: Operation[Any, ReplyT], fields: Mapping[str, object]) -> ReplyT:
         return await self._session.invoke(operation, {**fields, "sandbox": self._sandbox}, self._on_event, self._feed())
@@ -78,21 +83,21 @@ class _Channel:
 
     async def _on_event(self, event: Event) -> None:
         self._is_ready.set()
-        await self._has_room.wait()
+        await self._can_write.wait()
         with contextlib.suppress(BrokenPipeError):  # the client has closed it, and the call is about to be cancelled
-            self._show(event)
+            self._write_event(event)
 
-    def _show(self, event: Event) -> None:
+    def _write_event(self, event: Event) -> None:
         raise NotImplementedError
 
 
 class CommandChannel(_Channel, asyncssh.SSHServerSession[bytes]):
-    """A command, a shell or SFTP."""
+    """A channel for a command, a shell or SFTP."""
 
-    _screen: TerminalFilter | None = None
+    _terminal_filter: TerminalFilter | None = None
 
     def pty_requested(self, term_type: str, term_size: tuple[int, int, int, int], term_modes: object) -> bool:
-        self._screen = TerminalFilter()
+        self._terminal_filter = TerminalFilter()
         return True
 
     def terminal_size_changed(self, width: int, height: int, pixwidth: int, pixheight: int) -> None:
@@ -113,43 +118,44 @@ class CommandChannel(_Channel, asyncssh.SSHServerSession[bytes]):
     async def _run(self) -> None:
         status = NOT_RUN
         try:
-            status = (await self._call(*self._wanted())).exit_code
+            status = (await self._call(*self._operation())).exit_code
         except SandboxError as error:
             await self._on_event(Event(progress=f"Error: {error}"))
         finally:
             self._channel.exit(status)
 
-    def _wanted(self) -> tuple[Operation[Any, Any], dict[str, object]]:
+    def _operation(self) -> tuple[Operation[Any, Any], dict[str, object]]:
+        """Return the operation and the fields for what the client asked for."""
         if self._channel.get_subsystem():
             return SFTP, {}
         command = self._channel.get_command()
-        # Most systems have ssh send their locale, which an image may well lack.
+        # On most systems ssh sends the locale, which the image may not have.
         sent = {name.decode(errors="replace"): value for name, value in self._channel.get_environment_bytes().items()}
         env = {name: value.decode(errors="replace") for name, value in sent.items() if not _LOCALE.match(name)}
-        if not self._screen:
+        if not self._terminal_filter:
             command = command or ["/bin/sh", "-c", EXEC_BEST_SHELL]
             return EXEC, {"command": command, "env": env, "timeout": None, "stream": True, "live_input": True}
         rows, columns = _size(*self._channel.get_terminal_size()[:2])
         terminal = {"term": self._channel.get_terminal_type() or "dumb", "rows": rows, "columns": columns}
         return SHELL, {"command": [command] if command else [], "env": env, **terminal}
 
-    def _show(self, event: Event) -> None:
+    def _write_event(self, event: Event) -> None:
         if event.progress:
             notice = printable(event.progress, keep="\n") + "\n"
-            self._channel.write_stderr(notice.replace("\n", "\r\n" if self._screen else "\n").encode())
-        if event.stderr and not self._screen:
+            self._channel.write_stderr(notice.replace("\n", "\r\n" if self._terminal_filter else "\n").encode())
+        if event.stderr and not self._terminal_filter:
             self._channel.write_stderr(event.stderr)
         if event.stdout:
-            self._channel.write(self._screen.filter(event.stdout) if self._screen else event.stdout)
+            self._channel.write(self._terminal_filter.filter(event.stdout) if self._terminal_filter else event.stdout)
 
 
 class TunnelChannel(_Channel, asyncssh.SSHTCPSession[bytes]):
-    """A connection to a port of the sandbox."""
+    """A channel that connects to a port of the sandbox."""
 
     _refusal: str | None = None
 
     async def open(self, port: int) -> Self:
-        """Returns once the port has answered, so that ssh can say why if it does not."""
+        """Connect, and return once the port has answered, so that ssh can report a refusal."""
         self._task = asyncio.create_task(self._run(port))
         await self._is_ready.wait()
         if self._refusal is not None:
@@ -168,59 +174,66 @@ class TunnelChannel(_Channel, asyncssh.SSHTCPSession[bytes]):
             else:
                 self._refusal = self._refusal or "The connection was closed."
 
-    def _show(self, event: Event) -> None:
-        if event.stdout is not None:
-            self._channel.write(event.stdout) if event.stdout else self._channel.write_eof()
+    def _write_event(self, event: Event) -> None:
+        if event.stdout:
+            self._channel.write(event.stdout)
+        elif event.stdout is not None:
+            self._channel.write_eof()
 
 
 def _size(columns: int, rows: int) -> tuple[int, int]:
-    return min(rows or 24, _MOST_CELLS), min(columns or 80, _MOST_CELLS)
+    return min(rows or 24, _MAX_TERMINAL_SIZE), min(columns or 80, _MAX_TERMINAL_SIZE)
 
 
 ALIAS = "jupyter-sandbox"
 
 
-def known_hosts(places: RuntimePaths) -> Path:
-    return places.state / "ssh/known_hosts"
+def known_hosts(paths: RuntimePaths) -> Path:
+    return paths.state / "ssh/known_hosts"
 
 
-def host_key(places: RuntimePaths) -> asyncssh.SSHKey:
-    """Made on first use. Two first uses at once agree on one."""
-    path, known = places.state / "ssh/host_key", known_hosts(places)
-    places.prepare()
+def host_key(paths: RuntimePaths) -> asyncssh.SSHKey:
+    """Return the host key of all sandboxes of this state folder, and create it on first use.
+
+    The key protects nothing, but ssh insists that it stay the same. Two processes that race to create it agree on one.
+    """
+    path = paths.state / "ssh/host_key"
+    known = known_hosts(paths)
+    paths.prepare()
     try:
         path.parent.mkdir(0o700, exist_ok=True)
         if not path.exists():
             with contextlib.suppress(FileExistsError):
-                _put(path, asyncssh.generate_private_key("ssh-ed25519").export_private_key(), os.link)
+                _write_private(path, asyncssh.generate_private_key("ssh-ed25519").export_private_key(), os.link)
         key = asyncssh.import_private_key(path.read_bytes())
         line = f"{ALIAS} ".encode() + key.export_public_key()
         if not known.exists() or known.read_bytes() != line:
-            _put(known, line, os.replace)
+            _write_private(known, line, os.replace)
     except (OSError, asyncssh.KeyImportError) as error:
         message = f"The SSH host key cannot be used: {getattr(error, 'strerror', None) or error}."
         raise SandboxError("bad_folder", message, f"Remove {path.parent}, and a new key will be made.") from None
     return key
 
 
-def _put(path: Path, data: bytes, place: Callable[[str, Path], None]) -> None:
-    """Whole, and for this user alone."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+def _write_private(path: Path, data: bytes, place: Callable[[str, Path], None]) -> None:
+    """Write a file atomically, readable only by this user. `place` puts it under its final name."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
-        place(draft, path)
+        place(temporary, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
 
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_PIECE = 256 << 10
+_PIECE_BYTES = 256 << 10
 
 
 class _Server(asyncssh.SSHServer):
     def __init__(self, session: Session, sandbox: str) -> None:
-        self._session, self._sandbox = session, sandbox
+        self._session = session
+        self._sandbox = sandbox
 
     def begin_auth(self, username: str) -> bool:
         return False
@@ -236,12 +249,13 @@ class _Server(asyncssh.SSHServer):
 
 
 async def serve(session: Session, sandbox: str, key: asyncssh.SSHKey) -> None:
-    ours, theirs = socket.socketpair()
-    threading.Thread(target=_from_client, args=(ours,), daemon=True).start()
-    threading.Thread(target=_to_client, args=(ours,), daemon=True).start()
+    """Serve one SSH connection to the sandbox, until the client disconnects."""
+    stdio_end, server_end = socket.socketpair()
+    threading.Thread(target=_from_client, args=(stdio_end,), daemon=True).start()
+    threading.Thread(target=_to_client, args=(stdio_end,), daemon=True).start()
     try:
         connection = await asyncssh.run_server(
-            theirs,
+            server_end,
             server_factory=lambda: _Server(session, sandbox),
             server_host_keys=[key],
             encoding=None,
@@ -259,10 +273,13 @@ async def serve(session: Session, sandbox: str, key: asyncssh.SSHKey) -> None:
 
 
 def _from_client(server: socket.socket) -> None:
-    """On a thread, since standard input may be a pipe, a socket or a file, and its mode is not ours to change."""
+    """Copy standard input to the server.
+
+    This runs in a thread, because standard input may be a pipe, a socket or a file, and must stay in blocking mode.
+    """
     with contextlib.suppress(OSError):
         try:
-            while data := os.read(0, _PIECE):
+            while data := os.read(0, _PIECE_BYTES):
                 server.sendall(data)
         finally:
             server.shutdown(socket.SHUT_WR)
@@ -271,7 +288,7 @@ def _from_client(server: socket.socket) -> None:
 def _to_client(server: socket.socket) -> None:
     with contextlib.suppress(OSError):
         try:
-            while rest := memoryview(server.recv(_PIECE)):
+            while rest := memoryview(server.recv(_PIECE_BYTES)):
                 while rest:
                     rest = rest[os.write(1, rest) :]
         finally:
