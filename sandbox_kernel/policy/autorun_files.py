@@ -1,4 +1,7 @@
-"""Names of what the host runs later, unasked. No such list can be complete."""
+"""The names of autorun files: files that programs on the host run without being asked, such as Git's hooks.
+
+A sandbox that could write one could run code outside itself. No such list can be complete.
+"""
 
 from collections.abc import Sequence
 
@@ -18,21 +21,29 @@ _FOLDED = frozenset(name.casefold() for name in AUTORUN_NAMES | ENVIRONMENT_MARK
 
 
 def is_in_autorun_file(path: str) -> bool:
-    """In any letter case, since the disk may not tell them apart."""
+    """Return True if any part of a path names an autorun file or marks a Python environment.
+
+    Letter case is ignored, since the file system may ignore it too.
+    """
     return not _FOLDED.isdisjoint(path.casefold().split("/"))
 
 
 def is_shown_whole(relative: str, unprotect: Sequence[str]) -> bool:
-    """Whether `unprotect` lists a credential file, or its folder. Making .git writable does not show its token."""
+    """Return True if `unprotect` lists a credential file or its folder, so that the file is not masked.
+
+    An autorun folder does not count: making .git writable does not reveal the token in its config.
+    """
     name = relative.rpartition("/")[2]
-    return is_unprotected(relative, [entry for entry in unprotect if entry in (name, relative) or not _is_hook(entry)])
+    return is_unprotected(
+        relative, [entry for entry in unprotect if entry in (name, relative) or not _is_autorun_file(entry)]
+    )
 
 
-def _is_hook(path: str) -> bool:
+def _is_autorun_file(path: str) -> bool:
     return path.rpartition("/")[2] in AUTORUN_NAMES
 
 
 def is_unprotected(relative: str, unprotect: Sequence[str]) -> bool:
-    """An entry is a path from the top of the workspace, or a name at any depth."""
+    """Return True if `unprotect` covers a path. An entry is a path from the workspace's top, or a name at any depth."""
     names = relative.split("/")
     return any(entry in names or f"{relative}/".startswith(f"{entry}/") for entry in unprotect)

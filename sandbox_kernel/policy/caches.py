@@ -1,34 +1,35 @@
-"""The tools whose downloads a sandbox may be shown, and where each keeps them."""
+"""The tools whose download caches a sandbox may read, and where each tool keeps its cache."""
 
 from dataclasses import dataclass
 
 from . import values
 
 OWN = "/cache"
-"""The writable layer, in the box."""
+"""The path in the box of the sandbox's writable cache layer."""
 HOSTS = "/cache-host"
+"""The path in the box of the host's read-only caches."""
 
 
 @dataclass(frozen=True)
 class CacheStore:
-    """One folder of downloads. A pattern is for a path within it, and its * stops at a slash."""
+    """One tool's cache folder. Each pattern is for a path inside it, and its * does not match a slash."""
 
     tool: str
     name: str
     variable: str
-    """What points the guest's tool at the layer."""
+    """The environment variable that points the guest's tool at the cache layer."""
     places: tuple[str, ...]
-    """Where it may be on the host, best first. One whose variable is unset is passed over."""
+    """Where the cache may be on the host, likeliest first. A place whose variable is unset is skipped."""
     inner: str = ""
-    """The part of that folder that is shown."""
+    """The subfolder that is shared, if not the whole folder."""
     hidden: tuple[str, ...] = ()
-    """Paths in it that can hold a token. The guest does not see them."""
+    """Patterns for the paths that can hold a token. The guest does not see them."""
     only: tuple[str, ...] = ("*",)
-    """Of the names at its top, those that the layer gets."""
+    """Patterns for the top-level names that are linked into the layer."""
     fixed: tuple[str, ...] = ()
-    """Folders whose content never changes."""
+    """Patterns for the folders whose content never changes."""
     unpacked: str = ""
-    """A file that marks a folder as one that the tool must unpack for itself."""
+    """A file that marks a folder as an unpacked package, which the guest's tool must unpack for itself."""
 
 
 def _in_cache_home(name: str) -> tuple[str, ...]:
@@ -74,7 +75,7 @@ STORES = (
 )
 TOOLS = tuple(dict.fromkeys(store.tool for store in STORES))
 TOKEN_FILES = ("$HF_TOKEN_PATH", *(f"{home}/token" for home in _HF_HOMES))
-"""No folder that holds one of these is shown, even before it is there."""
+"""Where Hugging Face keeps its token. No folder above one of these is shared, even if the file is missing."""
 
 
 def read_caches(value: object) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""A user's settings, brought under a shared gateway's terms."""
+"""Keeping a user's settings within an administrator's: a Hub's ceiling, or a shared gateway's policy."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,22 +15,26 @@ from .settings import Settings
 
 
 def check_routes_within_ceiling(own: Sequence[SettingsFile], given: Sequence[SettingsFile]) -> None:
-    """`own` are the files that the user can write, and `given` the rest."""
-    for capping in given:
-        if (ceiling := capping.sections.get("ceiling", {}).get("allow_net")) is None:
+    """Refuse a user's route or proxy that would lead an allowed name outside an administrator's ceiling.
+
+    `own` are the files that the user can write, and `given` are the others.
+    """
+    for admin_file in given:
+        if (ceiling := admin_file.sections.get("ceiling", {}).get("allow_net")) is None:
             continue
         for file in own:
-            for key, target in _detours(file):
-                if not (target and _lists(ceiling, target)):
+            for key, target in _redirections(file):
+                if not (target and _lists_address(ceiling, target)):
                     raise SandboxError(
                         "bad_settings",
                         f"In {file.path}, network.{key} leads to {target or 'any host'}, which is not an address in "
-                        f"the ceiling of {capping.path}.",
+                        f"the ceiling of {admin_file.path}.",
                         "Take it out, or ask the Hub's administrator to add it to that file.",
                     )
 
 
-def _detours(file: SettingsFile) -> Iterator[tuple[str, Endpoint | None]]:
+def _redirections(file: SettingsFile) -> Iterator[tuple[str, Endpoint | None]]:
+    """Yield each key that sends connections elsewhere, with its target. None is a target that could be anything."""
     network = file.sections.get("network", {})
     yield from (("routes", target) for target in network.get("routes", {}).values())
     if "proxy" in network:
@@ -39,46 +43,47 @@ def _detours(file: SettingsFile) -> Iterator[tuple[str, Endpoint | None]]:
         yield "proxy_from_env", None
 
 
-def _lists(ceiling: Entries, target: Endpoint) -> bool:
-    """A name would not do: nothing checks where a route's or a proxy's own name leads."""
+def _lists_address(ceiling: Entries, target: Endpoint) -> bool:
+    """Return True if a ceiling allows the target by address. Nothing checks where a route's or proxy's name leads."""
     return not isinstance(target.host, str) and any(isinstance(rule, Rule) and rule.allows(target) for rule in ceiling)
 
 
-def under_remote_policy(settings: Settings, terms: RemotePolicy) -> Settings:
-    """What the user leaves unset is the administrator's. What the user sets can only narrow."""
+def under_remote_policy(settings: Settings, policy: RemotePolicy) -> Settings:
+    """Apply a shared gateway's policy. It fills in what the user left unset, and the user can only narrow it."""
     own = settings.profile
-    check_same("image", None if own.image == HOST_IMAGE else own.image, terms.image, terms.profile)
-    check_same("runtime", own.runtime, terms.runtime, terms.profile)
-    unset = {key: value for key, value in terms.limits.items() if key not in settings.origins}
+    check_same("image", None if own.image == HOST_IMAGE else own.image, policy.image, policy.profile)
+    check_same("runtime", own.runtime, policy.runtime, policy.profile)
+    unset = {key: value for key, value in policy.limits.items() if key not in settings.origins}
     profile = replace(
         own,
-        image=terms.image,
-        runtime=terms.runtime,
-        allow_net=own.allow_net if "allow_net" in settings.origins else tuple(map(parse_entry, terms.allow_net)),
-        deny_net=(*own.deny_net, *map(parse_entry, terms.deny_net)),
-        gpus=Gpus(own.gpus.count if "gpus" in settings.origins else terms.gpus),
-        env={**terms.env, **own.env},
+        image=policy.image,
+        runtime=policy.runtime,
+        allow_net=own.allow_net if "allow_net" in settings.origins else tuple(map(parse_entry, policy.allow_net)),
+        deny_net=(*own.deny_net, *map(parse_entry, policy.deny_net)),
+        gpus=Gpus(own.gpus.count if "gpus" in settings.origins else policy.gpus),
+        env={**policy.env, **own.env},
         **unset,  # type: ignore[arg-type]
     )
-    least = {key: min(most, settings.limit_ceilings.get(key, most)) for key, most in terms.ceilings.items()}
+    ceilings = {key: min(most, settings.limit_ceilings.get(key, most)) for key, most in policy.ceilings.items()}
     return replace(
         settings,
         profile=profile,
-        remote_policy=terms,
-        limit_ceilings={**settings.limit_ceilings, **least},
-        net_ceilings=(*settings.net_ceilings, *(tuple(map(parse_entry, each)) for each in terms.net_ceilings)),
-        max_sandboxes=min(settings.max_sandboxes or terms.sandboxes, terms.sandboxes),
-        gpu_ceiling=min(settings.max_gpus, terms.most_gpus),
+        remote_policy=policy,
+        limit_ceilings={**settings.limit_ceilings, **ceilings},
+        net_ceilings=(*settings.net_ceilings, *(tuple(map(parse_entry, each)) for each in policy.net_ceilings)),
+        max_sandboxes=min(settings.max_sandboxes or policy.sandboxes, policy.sandboxes),
+        gpu_ceiling=min(settings.max_gpus, policy.most_gpus),
         routes={},
         proxy=None,
     )
 
 
-def check_same(key: str, wanted: str | None, given: str | None, profile: str) -> None:
-    if wanted not in (None, given):
+def check_same(key: str, requested: str | None, offered: str | None, profile: str) -> None:
+    """Refuse a requested image or runtime that differs from the one in the shared gateway's profile."""
+    if requested not in (None, offered):
+        actual = f"the {key} {offered}" if offered else f"no {key}"
         raise SandboxError(
             "above_ceiling",
-            f"The shared gateway's profile {quoted(profile)} has {f'the {key} {given}' if given else f'no {key}'}, "
-            f"and not {quoted(str(wanted))}.",
+            f"The shared gateway's profile {quoted(profile)} has {actual}, and not {quoted(str(requested))}.",
             f"Leave `{key}` out, or ask an administrator for a profile that has it.",
         )

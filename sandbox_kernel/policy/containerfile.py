@@ -1,4 +1,7 @@
-"""Reading a Containerfile, as far as it takes to run its RUN steps ourselves. Readers raise ValueError."""
+"""A parser for Containerfiles, with as much of the syntax as is needed to run the RUN steps in a sandbox.
+
+Its functions raise ValueError with a message for the user.
+"""
 
 import json
 import re
@@ -21,9 +24,13 @@ _VARIABLE = r"\$(?P<bare>\w+)|\$\{(?P<name>\w+)(?:(?P<how>:?[-+])(?P<other>(?:[^
 
 @dataclass(frozen=True)
 class Instruction:
+    """One instruction, with its continuation lines joined."""
+
     line: int
     word: str
+    """The keyword, in uppercase."""
     rest: str
+    """The text after the keyword and its options."""
     options: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -32,6 +39,8 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Stage:
+    """A FROM instruction and the steps that follow it."""
+
     start: Instruction
     base: str
     name: str | None
@@ -40,12 +49,15 @@ class Stage:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A parsed Containerfile."""
+
     arguments: list[Instruction]
-    """Those before the first FROM."""
+    """The ARG instructions before the first FROM."""
     stages: list[Stage]
 
 
 def parse(text: str, target: str | None = None) -> Recipe:
+    """Parse a Containerfile. With `target`, drop the stages after the one with that name."""
     recipe = Recipe([], [])
     for count, (number, line) in enumerate(_lines(text), 1):
         if count > MAX_INSTRUCTIONS:
@@ -66,7 +78,7 @@ def parse(text: str, target: str | None = None) -> Recipe:
 
 
 def declared(instruction: Instruction) -> list[tuple[str, str | None]]:
-    """The names of an ARG, each with its default, which is yet to be expanded."""
+    """List the names that an ARG declares, each with its default before expansion, or None."""
     words = re.findall(rf"(?:{_QUOTED}|\\.|\S)++", instruction.rest)
     found = [(name, value if sign else None) for name, sign, value in (word.partition("=") for word in words)]
     for name, _ in found:
@@ -76,33 +88,38 @@ def declared(instruction: Instruction) -> list[tuple[str, str | None]]:
 
 
 def expand(word: str, values: Mapping[str, str], in_quotes: bool = False) -> str:
-    """Without its quotes, and with its variables filled in."""
+    """Remove a word's quotes and escapes, and fill in its variables."""
 
     def piece(found: re.Match[str]) -> str:
         text = found[0]
-        if text[0] in "\\'":
-            return text[1:] if text[0] == "\\" else text[1:-1]
+        if text[0] == "\\":
+            return text[1:]
+        if text[0] == "'":
+            return text[1:-1]
         if text[0] == '"':
             return expand(text[1:-1], values, in_quotes=True)
         if text == "${":
             raise ValueError(f"{quoted(word)} has a form of ${{…}} other than ${{NAME}}, ${{NAME:-…}} and ${{NAME:+…}}")
-        name, how = found["bare"] or found["name"], found["how"] or ""
-        is_set = bool(values.get(name)) if ":" in how else name in values
-        if how and is_set == how.endswith("+"):
+        name = found["bare"] or found["name"]
+        operator = found["how"] or ""
+        is_set = bool(values.get(name)) if ":" in operator else name in values
+        if operator and is_set == operator.endswith("+"):
             return expand(found["other"], values, in_quotes)
-        return "" if how.endswith("+") else values.get(name, "")
+        return "" if operator.endswith("+") else values.get(name, "")
 
     pieces = rf'\\[$"\\]|{_VARIABLE}' if in_quotes else rf"\\.|{_QUOTED}|{_VARIABLE}"
-    size, parts = 0, []
+    size = 0
+    parts = []
     for found in re.finditer(rf"(?P<special>{pieces}|\$\{{)|.", word, re.ASCII):
         parts.append(piece(found) if found["special"] else found[0])
-        if (size := size + len(parts[-1])) > MAX_LINE:
+        size += len(parts[-1])
+        if size > MAX_LINE:
             raise ValueError(f"a value is longer than {MAX_LINE:,} characters")
     return "".join(parts)
 
 
 def command(instruction: Instruction, shell: list[str] | None) -> list[str]:
-    """Of a RUN."""
+    """Return the words of a RUN instruction, in either its JSON form or its shell form."""
     try:
         words = json.loads(instruction.rest)
     except (ValueError, RecursionError):
@@ -113,18 +130,22 @@ def command(instruction: Instruction, shell: list[str] | None) -> list[str]:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield each instruction with the number of its first line. Comments go, and continuation lines are joined."""
     if "\0" in text:
         raise ValueError("it has a NUL character")
     if re.match(r"(?i)(#\s*\w+\s*=.*\n)?#\s*escape\s*=\s*`", text):
         raise ValueError("it sets `escape`, which is only for Windows")
-    first, parts = 0, list[str]()
+    first = 0
+    parts: list[str] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line.strip() and not line.lstrip().startswith("#"):
-            first, goes_on = first or number, line.rstrip().endswith("\\")
-            parts.append(line.rstrip()[:-1] if goes_on else line)
-            if not goes_on:
+            first = first or number
+            continues = line.rstrip().endswith("\\")
+            parts.append(line.rstrip()[:-1] if continues else line)
+            if not continues:
                 yield first, "".join(parts).strip()
-                first, parts = 0, []
+                first = 0
+                parts = []
     if "".join(parts).strip():
         yield first, "".join(parts).strip()
 
@@ -134,12 +155,13 @@ def _instruction(number: int, line: str) -> Instruction:
     if (word := word.upper()) == "ONBUILD":
         raise ValueError("ONBUILD is not supported")
     if word not in _KNOWN:
-        raise ValueError(f"{quoted(word)} is no instruction. {suggest(word, map(str.lower, _KNOWN))}")
+        raise ValueError(f"{quoted(word)} is not an instruction. {suggest(word, map(str.lower, _KNOWN))}")
     options = {}
     while word in _OPTIONS and (found := re.match(r"--([\w-]+)=?(\S*)\s*", rest)):
         if found[1] not in _OPTIONS[word]:
             raise ValueError(f"{word} --{found[1]} is not supported. Take it out")
-        options[found[1]], rest = found[2], rest[found.end() :]
+        options[found[1]] = found[2]
+        rest = rest[found.end() :]
     if not rest or rest.endswith("\\") or len(line.encode()) > MAX_LINE:
         raise ValueError(f"{word} has nothing after it, a stray backslash, or more than {MAX_LINE:,} bytes")
     if word in _OPTIONS and re.search(r"(?:^|\s)<<-?['\"]?[A-Za-z_]", re.sub(rf"(?<![<-])(?:{_QUOTED})", "", rest)):

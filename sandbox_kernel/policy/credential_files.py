@@ -1,4 +1,4 @@
-"""Which files of a shared folder hold credentials, and what sandboxed code is shown in their place."""
+"""Recognising credentials in shared files and in conda's scripts, and deciding what sandboxed code sees instead."""
 
 import codecs
 import re
@@ -15,16 +15,20 @@ _KEY_NAME = re.compile(
     re.IGNORECASE,
 )
 _LOGIN = re.compile(r"://[^/\s]*@|(key|token|secret|password|pwd|sig)=\S|-----BEGIN", re.IGNORECASE)
-_RUN = re.compile(r"[A-Za-z0-9]{20,}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_RANDOM_RUN = re.compile(r"[A-Za-z0-9]{20,}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ASSIGNMENT = re.compile(r"\b([A-Za-z_]\w{0,200})=")
 
 
 def looks_like_a_key(name: str, value: str) -> bool:
+    """Guess whether a conda environment's variable holds a key. A wrong "yes" costs only a notice."""
     return bool(_KEY_NAME.search(name)) or _holds_a_key(value)
 
 
 def first_key(script: str, readable: Collection[str] = ()) -> str | None:
-    """Which variable or line seems to hold one. Comments count, since an old key is often left in one."""
+    """Name the first variable or line of a script that seems to hold a key, ignoring the `readable` variables.
+
+    Comments count too, since an old key is often left in one.
+    """
     for number, line in enumerate(script.splitlines(), 1):
         assigned = _ASSIGNMENT.findall(line)
         others = [name for name in assigned if name not in readable]
@@ -36,30 +40,32 @@ def first_key(script: str, readable: Collection[str] = ()) -> str | None:
 
 
 def _holds_a_key(text: str) -> bool:
-    return bool(_LOGIN.search(text)) or any(re.search(r"\d", run[0]) for run in _RUN.finditer(text))
+    return bool(_LOGIN.search(text)) or any(re.search(r"\d", run[0]) for run in _RANDOM_RUN.finditer(text))
 
 
 MAX_BYTES = 1 << 20
-"""No more of a file is read."""
+"""The most of a file that is read."""
 _MAX_PARSED = 64 << 10
-"""A larger file is hidden whole if it seems to hold a key. Otherwise it is taken for data."""
+"""A larger file is not parsed. It is hidden whole if it seems to hold a key, and otherwise counts as data."""
 NOTICE = "# The sandbox hides this file, because it holds credentials. `unprotect` in sandbox.toml shows it.\n"
 
 
 class CredentialKind(Enum):
+    """The kind of a credential file, which decides how it is masked."""
+
     DOTENV = "dotenv"
     """Each key becomes a placeholder."""
     TEMPLATE = "template"
-    """Likewise, but its values are mostly examples."""
+    """Like DOTENV, but for a file such as .env.example, whose values are mostly examples."""
     SETTINGS = "settings"
-    """Its logins are left out, and the rest is shown, so that Git and npm work."""
+    """The logins are removed and the rest is shown, so that Git and npm work."""
     PRIVATE_KEY = "private key"
-    """It is hidden if it turns out to hold one."""
+    """The file is hidden if its content is a private key."""
     WHOLE = "whole"
-    """It is hidden."""
+    """The whole file is hidden."""
 
 
-_WHOLE = re.compile(r"[._]netrc|\.pypirc|\.git-credentials|\.pgpass|\.s3cfg|kaggle\.json|.+\.(p12|pfx)")
+_HIDDEN_WHOLE = re.compile(r"[._]netrc|\.pypirc|\.git-credentials|\.pgpass|\.s3cfg|kaggle\.json|.+\.(p12|pfx)")
 _SETTINGS = re.compile(r"\.npmrc|\.yarnrc(\.yml)?|\.gitconfig")
 _PRIVATE_KEY = re.compile(
     r"id_(rsa|dsa|ecdsa|ed25519)[\w-]*|.+\.(pem|key|ppk|p8)|.*[_-](key|rsa|ed25519)"
@@ -77,7 +83,7 @@ _IN_FOLDERS = {(".aws", "credentials"): CredentialKind.WHOLE}
 # What Jupyter, editors and file managers add to the name of a copy.
 _COPY_MARKS = re.compile(r"^\.~|^#|#$|~$|-checkpoint|-copy\d+| copy( \d+)?| \(\d+\)|\.(bak|backup|old|orig|save|tmp)$")
 _SWAP_FILE = re.compile(r"(\..+)\.(sw[a-p]|un~|kate-swp)")
-_LIKELY = re.compile(
+_LIKELY_NAME = re.compile(
     r"env|netrc|pypirc|credentials|pgpass|s3cfg|kaggle|npmrc|yarnrc|config|key|rsa|dsa|ed25519|secret|account|adminsdk"
     r"|\.(pem|ppk|p8|p12|pfx)|-[0-9a-f]{12}\.json"
 )
@@ -92,11 +98,11 @@ _LOGIN_LINE = re.compile(
 
 
 def kind_of(path: str) -> CredentialKind | None:
-    """Tell from its path what credentials a file may hold. A backup of such a file is of the same kind."""
+    """Tell from a file's path what credentials it may hold. A backup of such a file has the same kind."""
     folder, _, name = path.lower().rpartition("/")
     if folder.endswith(".ssh"):
         return CredentialKind.PRIVATE_KEY
-    if not _LIKELY.search(name):  # this runs for each file of a workspace
+    if not _LIKELY_NAME.search(name):  # a quick way out, since this runs for each file of a workspace
         return None
     if swap := _SWAP_FILE.fullmatch(name):
         is_of_credentials = kind_of(f"{folder}/{swap[1]}") or kind_of(f"{folder}/{swap[1][1:]}")
@@ -108,7 +114,7 @@ def kind_of(path: str) -> CredentialKind | None:
         return CredentialKind.TEMPLATE if _TEMPLATE.fullmatch(name) else CredentialKind.DOTENV
     if _SETTINGS.fullmatch(name) or (name == "config" and ".git/" in f"{folder}/"):
         return CredentialKind.SETTINGS
-    if _WHOLE.fullmatch(name):
+    if _HIDDEN_WHOLE.fullmatch(name):
         return CredentialKind.WHOLE
     return CredentialKind.PRIVATE_KEY if _PRIVATE_KEY.fullmatch(name) else None
 
@@ -119,7 +125,7 @@ def mask(
     placeholder: Callable[[str, int], str] = lambda name, number: dotenv.HIDDEN,
     is_revealed: Callable[[str], bool] = lambda name: False,
 ) -> Masked | None:
-    """Work out what to show in the place of a file. Return None if it holds no credentials."""
+    """Work out what to show instead of a file. Return None if it holds no credentials."""
     if kind is CredentialKind.WHOLE or (kind is CredentialKind.PRIVATE_KEY and _KEY_MATERIAL.search(data)):
         return Masked(NOTICE, [], True) if data.strip() else None
     if kind is CredentialKind.PRIVATE_KEY or data.startswith(b"\x7fELF"):  # there is a program named env
@@ -136,6 +142,8 @@ def mask(
 
 
 def _without_login(line: str) -> str:
+    """Remove the login from each URL in a line, or the whole line if it sets a credential."""
+
     def drop(login: re.Match[str]) -> str:
         is_secret = ":" in login[1] or dotenv.looks_random(login[1])
         return "" if is_secret and PLACEHOLDER_PREFIX not in login[1] else login[0]

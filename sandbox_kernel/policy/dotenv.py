@@ -84,17 +84,21 @@ _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
 
 @dataclass(frozen=True)
 class Key:
+    """One credential that was found in a .env file."""
+
     name: str
     value: str = field(repr=False)
-    """All of the variable's value, or only a part such as the password in a URL."""
+    """The variable's whole value, or only its secret part, such as the password in a URL."""
     placeholder: str
 
 
 @dataclass(frozen=True)
 class Masked:
+    """A file's text with its credentials replaced."""
+
     text: str = field(repr=False)
     keys: list[Key]
-    """Those that are revealed too."""
+    """All keys that were found, including those that the user has revealed."""
     holds_credentials: bool
 
 
@@ -105,12 +109,13 @@ def mask(
 
     In a template, such as .env.example, a name says nothing: only a value that looks real counts.
     """
-    from dotenv.parser import parse_stream  # Jupyter's server imports this module, and seldom needs that
+    from dotenv.parser import parse_stream  # Jupyter's server imports this module, but seldom needs the parser
 
     pieces: list[str] = []
     keys: list[Key] = []
     counts: dict[str, int] = {}
-    has_stray_keys = in_private_key = False
+    has_stray_keys = False
+    in_private_key = False
 
     def without_stray_keys(part: str) -> str:
         nonlocal has_stray_keys
@@ -124,7 +129,7 @@ def mask(
         return keys[-1].placeholder
 
     for name, value, (written, _), _ in parse_stream(io.StringIO(text, newline="")):
-        if in_private_key:  # the later lines of one that was pasted without quotes
+        if in_private_key:  # a later line of a private key that was pasted without quotes
             in_private_key = "-----END" not in written
             continue
         in_private_key = bool(_PRIVATE_KEY.search(written)) and "-----END" not in written
@@ -140,14 +145,14 @@ def mask(
 
 
 def hide_keys(text: str, is_template: bool = False) -> str:
-    """Leave out whatever looks like a key in text of no known form, such as a comment."""
+    """Hide whatever looks like a key in text of no known form, such as a comment."""
     spans = [*_random_spans(text), *_url_passwords(text), *_inner_keys(text, to_end_of_line=True)]
     spans += _keys_in_sentences(text)
     return _replace(text, _real_spans(text, spans, is_template), lambda _: HIDDEN)
 
 
 def is_key_name(name: str) -> bool:
-    """Whether a name such as DB_PASSWORD or apiKey says that its value is a key."""
+    """Return True if a name, such as DB_PASSWORD or apiKey, says that its value is a key."""
     words = _words(name)
     if not words or _KEY_OF_DATA.search(" ".join(words)):
         return False
@@ -157,12 +162,12 @@ def is_key_name(name: str) -> bool:
 
 
 def looks_random(text: str) -> bool:
-    """Whether some part of a text has the look of a generated key."""
+    """Return True if some part of a text looks like a generated key."""
     return any(_random_spans(text))
 
 
 def _masked_value(name: str, value: str, written: str, is_template: bool, add_key: Callable[[str, str], str]) -> str:
-    """The value as it is to be written. `add_key` takes a name and a key, and returns the placeholder."""
+    """Return a value's text with its keys replaced. `add_key` takes a name and a key, and returns the placeholder."""
     if _is_no_value(value):
         return written
     is_named = is_key_name(name) and not _is_a_setting(name, value) and not is_template
@@ -220,7 +225,7 @@ def _masked_json(value: str, add_key: Callable[[str], str]) -> str | None:
 
 
 def _value_span(written: str, value: str) -> Span:
-    """Where the value is in a variable's lines, with its quotes."""
+    """Find the value in a variable's lines, including its quotes."""
     before = _VALUE_START.match(written)
     start = before.end() if before else 0
     if quoted := _QUOTED.match(written, start):
@@ -229,15 +234,20 @@ def _value_span(written: str, value: str) -> Span:
 
 
 def _words(name: str) -> list[str]:
+    """Split a name such as apiKey or API_KEY into uppercase words."""
     return [word.upper() for word in _WORDS.findall(name)]
 
 
 def _is_no_value(text: str) -> bool:
+    """Return True for text that cannot be a key: nothing, a reference to a variable, or a placeholder."""
     return not text or bool(_REFERENCE.fullmatch(text) or _PLACEHOLDER.fullmatch(text)) or text == HIDDEN
 
 
 def _is_a_setting(name: str, value: str) -> bool:
-    """Whether it is a case such as MAX_TOKENS=500 or SSH_KEY=~/.ssh/id_rsa. A password may look like either."""
+    """Return True for a harmless value under a key's name, such as MAX_TOKENS=500 or SSH_KEY=~/.ssh/id_rsa.
+
+    Under a password's name no value counts as harmless, since a password can look like anything.
+    """
     words = _words(name)
     if _PASSWORD_WORD.fullmatch(words[-1]) or (words[-1] == "KEY" and len(value) > 3 and value.isdigit()):
         return False
@@ -262,7 +272,7 @@ def _random_spans(text: str) -> Iterator[Span]:
 
 
 def _random_spans_in_url(text: str) -> list[Span]:
-    """Those in a login, a path or a query, as webhooks have them. A host's name is no key."""
+    """Find the random parts of a URL's login, path and query, as a webhook has. A host name is never a key."""
     hosts = [found.span(1) for found in _URL_HOST.finditer(text)]
     return [span for span in _random_spans(text) if not any(start <= span[0] < end for start, end in hosts)]
 
@@ -282,7 +292,7 @@ def _keys_in_sentences(text: str) -> Iterator[Span]:
 
 
 def _inner_keys(text: str, to_end_of_line: bool = False) -> Iterator[Span]:
-    """The values of pairs such as `Password=…;` in a connection string, `?key=…` in a URL, or "token": "…"."""
+    """Find the values of pairs such as `Password=…;` in a connection string, `?key=…` in a URL, or "token": "…"."""
     pattern = _REST_OF_LINE if to_end_of_line else _INNER_VALUE
     position = 0
     while name := _INNER_NAME.search(text, position):
@@ -308,10 +318,10 @@ def _real_spans(text: str, spans: list[Span], is_template: bool) -> list[Span]:
     return joined
 
 
-def _replace(text: str, spans: list[Span], by: Callable[[str], str]) -> str:
+def _replace(text: str, spans: list[Span], replacement: Callable[[str], str]) -> str:
     pieces = []
     position = 0
     for start, end in spans:
-        pieces += [text[position:start], by(text[start:end])]
+        pieces += [text[position:start], replacement(text[start:end])]
         position = end
     return "".join([*pieces, text[position:]])

@@ -34,7 +34,7 @@ _LOGIN_HEADERS = {*(name.encode() for name in CREDENTIAL_HEADERS), b"cookie", b"
 
 
 class NotADownload(Exception):
-    """The text names what was sent instead, as in "a PUT request"."""
+    """A request that could write to the server. The message names it, as in "a PUT request"."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Query:
     """A regular expression for the whole path."""
     content_types: Collection[bytes]
     is_read_only: Callable[[bytes], object]
-    """Takes the unpacked body. It may raise msgspec.DecodeError instead of returning something false."""
+    """The check of the unpacked body. It may raise msgspec.DecodeError instead of returning a false value."""
     preset: str | None = None
-    """The only preset whose hosts take it, if there is one."""
+    """The only preset whose hosts accept this query, or None for any."""
 
 
 class _LfsBatch(msgspec.Struct):
@@ -111,14 +111,16 @@ def check_head(method: bytes, target: bytes, headers: Mapping[bytes, bytes], pre
         return None
     content_type = re.sub(rb"\s*;\s*charset=[\w-]+$", b"", headers.get(b"content-type", b""))
     is_plain_path = not has_parameters and not re.search(rb"(^|/)\.\.(/|$)|[\\;#]", unquote_to_bytes(path))
-    for query in _QUERIES if method == b"POST" and is_plain_path else ():
-        if query.preset in (None, *presets) and content_type in query.content_types and re.fullmatch(query.path, path):
-            return query
+    if method == b"POST" and is_plain_path:
+        for query in _QUERIES:
+            applies = query.preset in (None, *presets)
+            if applies and content_type in query.content_types and re.fullmatch(query.path, path):
+                return query
     raise NotADownload(f"a {method.decode()[:20]} request")
 
 
 def check_body(query: Query, body: bytes | None, encoding: bytes) -> None:
-    """Raise NotADownload unless the body is that of the query. None stands for one that was too large to read."""
+    """Raise NotADownload unless the body fits the query. A body of None was too large to read."""
     too_large = NotADownload(f"a POST request of more than {MAX_QUERY_BYTES >> 20} MiB")
     if body is None:
         raise too_large
@@ -126,8 +128,10 @@ def check_body(query: Query, body: bytes | None, encoding: bytes) -> None:
         if encoding not in (b"", b"identity"):
             unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
             body = unpacker.decompress(body, MAX_QUERY_BYTES)
-            if unpacker.unconsumed_tail or unpacker.unused_data:
-                raise too_large if unpacker.unconsumed_tail else zlib.error
+            if unpacker.unconsumed_tail:
+                raise too_large
+            if unpacker.unused_data:
+                raise zlib.error("data follows the compressed body")
         if query.is_read_only(body):
             return
     except (zlib.error, msgspec.DecodeError, RecursionError):
@@ -136,10 +140,10 @@ def check_body(query: Query, body: bytes | None, encoding: bytes) -> None:
 
 
 def is_download_header(name: bytes) -> bool:
-    """Say whether a header, named in lower case, is one that downloads need. Any other could be some server's login."""
+    """Return True for a lowercase header name that downloads need. Any other could carry some server's login."""
     return _DOWNLOAD_HEADERS.fullmatch(name) is not None
 
 
 def is_login_header(name: bytes) -> bool:
-    """Say whether a header, named in lower case, is known to carry a login."""
+    """Return True for a lowercase header name that is known to carry a login."""
     return name in _LOGIN_HEADERS

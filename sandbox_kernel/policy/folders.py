@@ -1,4 +1,4 @@
-"""Which folders are safe to let a guest write. The paths that it judges are absolute, with their links resolved."""
+"""Which of the host's folders are safe to share with a guest. Paths must be absolute, with symlinks resolved."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,35 +6,35 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 LAYER = "/sandbox"
-"""Where the guest finds its home folder and installed packages."""
+"""The path in the box of the guest's home folder and installed packages."""
 WORKSPACE = "/workspace"
 NEVER_COPIED = ("__pycache__", ".ipynb_checkpoints")
 
-# There /etc and /var are links into /private.
-_OF_A_MAC = ("/Applications", "/Library", "/System", "/opt/homebrew", "/private/etc", "/private/var/run")
+# On macOS, /etc and /var are symlinks into /private.
+_MACOS_SYSTEM = ("/Applications", "/Library", "/System", "/opt/homebrew", "/private/etc", "/private/var/run")
 SYSTEM = (
     *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/libx32", "/proc", "/sbin", "/sys"),
     *("/run/user", "/run/sandbox", "/var/run", "/var/spool", "/var/lib/dpkg", LAYER),
     *(f"{top}/{part}" for top in ("/usr", "/usr/local") for part in ("bin", "etc", "include", "sbin", "share")),
     *(f"{top}/{part}" for top in ("/usr", "/usr/local") for part in ("lib", "lib32", "lib64", "libexec")),
-    *(_OF_A_MAC if sys.platform == "darwin" else ()),
+    *(_MACOS_SYSTEM if sys.platform == "darwin" else ()),
 )
-_LIVE = ("/dev", "/proc", "/sys", "/run/user", "/var/run")
-"""What is in these leads to devices, processes and services, even on a read-only mount."""
+_DEVICES_AND_SOCKETS = ("/dev", "/proc", "/sys", "/run/user", "/var/run")
+"""The folders that lead to devices, processes and services, even through a read-only mount."""
 
 
 def within(path: str, folder: str) -> bool:
-    """Whether `path` is `folder` or lies below it. /w2 is not within /w."""
+    """Return True if `path` is `folder` or lies below it. /w2 is not within /w."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def with_home(path: str, home: str) -> str:
-    """With `home` in the place of a leading ~."""
+    """Replace a leading ~ in a path by `home`."""
     return home + path[1:] if path.partition("/")[0] == "~" else path
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
-    """The paths that are within no other, sorted."""
+    """Sort the paths, and drop each that is within another."""
     kept: list[str] = []
     for path in sorted(set(paths)):
         if not any(within(path, other) for other in kept):
@@ -43,27 +43,31 @@ def outermost(paths: Iterable[str]) -> list[str]:
 
 
 def between(folder: str, path: str) -> list[str]:
-    """The folders strictly below `folder` that lead to `path`, outermost first."""
+    """List the folders strictly between `folder` and `path`, outermost first."""
     parents = (str(parent) for parent in reversed(PurePosixPath(path).parents))
     return [parent for parent in parents if within(parent, folder) and parent != folder]
 
 
 @dataclass(frozen=True)
 class HostFolders:
-    """The places on the host that a guest must not get."""
+    """The places on the host that a guest must not read, or must not write.
+
+    Each `unsafe_to_*` method returns None if the path is safe. Otherwise it returns the reason as the rest of a
+    sentence that begins with the path, such as "is your home folder".
+    """
 
     homes: Sequence[str] = ()
     private: Mapping[str, str] = field(default_factory=dict)
-    """Files and folders that a guest must not even read, each with what it holds."""
+    """The files and folders that a guest must not even read, each with words for what it holds."""
     programs: Sequence[str] = ()
-    """Environments, packages and PATH entries: the host runs anything in them, at any depth."""
+    """Environments, packages and PATH entries. The host may run anything in them, at any depth."""
     sources: Sequence[str] = ()
     """Folders that the host's Python imports from, such as the root of an editable install."""
     links: Mapping[str, str] = field(default_factory=dict)
-    """Links on the way to any of these, each with what it leads to. No mount can protect a link."""
+    """The symlinks on the way to any of these, each with words for what it leads to. No mount can protect one."""
 
     def unsafe_to_read(self, folder: str) -> str | None:
-        """Why the guest must not see this folder, or None."""
+        """Say why a guest must not see this folder, judging by what it holds."""
         if folder == "/":
             return "is the root of the machine"
         if folder in self.homes:
@@ -73,17 +77,17 @@ class HostFolders:
         return next((f"holds {what}" for path, what in self.private.items() if within(path, folder)), None)
 
     def unsafe_to_mount(self, path: str) -> str | None:
-        """Why this cannot be shared even to be read, or None."""
+        """Say why this path cannot be shared, even read-only."""
         if why := self.unsafe_to_read(path):
             return why
         if what := next((what for private, what in self.private.items() if within(path, private)), None):
             return f"lies among {what}"
-        if any(within(path, folder) or within(folder, path) for folder in _LIVE):
+        if any(within(path, folder) or within(folder, path) for folder in _DEVICES_AND_SOCKETS):
             return "belongs to the system"
         return None
 
     def unsafe_to_write(self, folder: str) -> str | None:
-        """Why this folder cannot be a workspace, or None. Code strictly inside it is made read-only instead."""
+        """Say why this folder cannot be shared for writing. Code strictly inside it is made read-only instead."""
         if why := self.unsafe_to_mount(folder):
             return why
         if any(within(folder, path) or within(path, folder) for path in SYSTEM):
@@ -97,4 +101,5 @@ class HostFolders:
         return None
 
     def code_inside(self, folder: str) -> list[str]:
+        """List the outermost folders in `folder` from which the host runs or imports code."""
         return outermost(path for path in (*self.programs, *self.sources) if within(path, folder))

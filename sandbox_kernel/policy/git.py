@@ -1,6 +1,7 @@
-"""The commands for Git, which run in the guest. What a caller gives is only ever an argument, and never an option.
+"""The Git commands that run in the guest, and the explanations of their failures.
 
-Readers raise ValueError for the user. None quotes a URL that may hold a token.
+A caller's text is only ever an argument, and never an option. The functions that check such text raise ValueError with
+a message for the user, which never quotes a URL that may hold a token.
 """
 
 import posixpath
@@ -14,22 +15,22 @@ from .hosts import Endpoint, parse_host
 from .secrets import SecretScope
 
 TOKEN_VARIABLE = "SANDBOX_GIT_TOKEN"
-"""Holds the placeholder, for one command."""
+"""The environment variable that holds the secret's placeholder, for one command."""
 SECRET_KEY = "sandbox.secret"
-"""In a clone's settings: the name of the secret that was asked for."""
+"""The key in a clone's Git config that names the secret it was cloned with."""
 VARIABLES = {
     "GIT_TERMINAL_PROMPT": "0",
     "GIT_ASKPASS": "",
     "GIT_EDITOR": "true",
     "GIT_ALLOW_PROTOCOL": "https:http:file",
     "GIT_LITERAL_PATHSPECS": "1",
-    "LC_ALL": "C",  # its errors are recognised by their words
+    "LC_ALL": "C",  # `explain` recognises Git's errors by their English text
 }
 
 _MAX_USER = 25
-"""The tokens of the large hosts are all longer."""
+"""The longest user name in a URL. The tokens of the large Git hosts are all longer."""
 _AS_SECRET = "Leave it out, and give the sandbox the token as a secret for that host: see `jupyter sandbox secrets set`"
-# The empty helper drops all others, since one of them might store what it is given.
+# The empty helper turns off all other credential helpers, since one of them might store the token.
 _LOG_IN = (
     *("-c", "credential.helper="),
     *("-c", f'credential.helper=!f() {{ [ "$1" != get ] || echo "password=${TOKEN_VARIABLE}"; }}; f'),
@@ -41,9 +42,9 @@ git config user.email >/dev/null ||
   : "${GIT_AUTHOR_EMAIL:=${EMAIL:-sandbox@localhost}}" "${GIT_COMMITTER_EMAIL:=${EMAIL:-sandbox@localhost}}"
 export GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL
 """
-# The message is its input. With no files, "--" alone means all that is staged.
+# The commit message comes on stdin. With no files, "--" alone means all that is staged.
 _COMMIT = 'git add --all -- "$@" </dev/null && exec git commit --cleanup=whitespace --file=- -- "$@"'
-# A shallow clone follows one branch, so it has to be told of another. "$@" is git with its login.
+# A shallow clone tracks only one branch, so another must be fetched first. "$@" is git with its login options.
 _SWITCH = """\
 if [ "$(git rev-parse --is-shallow-repository)" = true ] && ! git rev-parse --quiet --verify "$0" >/dev/null; then
   "$@" fetch --depth=1 origin "+refs/heads/$0:refs/remotes/origin/$0" && git remote set-branches --add origin "$0"
@@ -61,11 +62,11 @@ _REAL_PATH = 'git --version >/dev/null || exit; readlink -m -- "$0" 2>/dev/null 
 
 
 class State(NamedTuple):
-    """What `describe` prints, with a NUL after each. What is not there is empty."""
+    """The values that the `describe` command prints, each followed by a NUL. A missing value is empty."""
 
     top: str
     store: str
-    """Its .git folder."""
+    """The repository's .git folder."""
     is_writable: str
     branch: str
     commit: str
@@ -74,6 +75,7 @@ class State(NamedTuple):
 
 
 def url(text: str) -> str:
+    """Check a repository's address: an http(s) URL with no credentials, or a folder."""
     if not text.strip() or not text.isprintable() or text.startswith("-"):
         raise ValueError("it is empty, begins with a hyphen, or has a control character")
     if not re.match(r"[^/]*:", text):
@@ -94,15 +96,17 @@ def url(text: str) -> str:
 
 
 def endpoint(address: str) -> Endpoint | None:
-    """None for a folder."""
+    """Return the host and port of a repository's URL, or None for a folder."""
     parts = urlsplit(address)
     if parts.scheme not in ("https", "http"):
         return None
     host = parts.hostname or ""
-    return Endpoint(parse_host(f"[{host}]" if ":" in host else host), parts.port or (443, 80)[parts.scheme == "http"])
+    default_port = 443 if parts.scheme == "https" else 80
+    return Endpoint(parse_host(f"[{host}]" if ":" in host else host), parts.port or default_port)
 
 
 def folder_for(address: str) -> str:
+    """Return the name of the folder that Git would clone an address into."""
     name = posixpath.basename(address.rstrip("/").removesuffix("/.git")).removesuffix(".git")
     if name in ("", ".", "..") or re.fullmatch(r"https?://[^/]*/*", address):
         raise ValueError("it names no repository")
@@ -110,7 +114,7 @@ def folder_for(address: str) -> str:
 
 
 def ref(text: str) -> str:
-    """The rules of git-check-ref-format. A leading + would force a push."""
+    """Check a branch's or tag's name by the rules of git-check-ref-format. A leading + would force a push."""
     wrong = r"^$|^[-+]|^@$|[ ~^:?*\[\\]|\.\.|@\{|//|(^|/)\.|\.lock(/|$)|^/|[/.]$"
     if re.search(wrong, text) or not text.isprintable() or len(text) > 255:
         raise ValueError(f"{quoted(text)} is not a name that Git allows")
@@ -118,7 +122,7 @@ def ref(text: str) -> str:
 
 
 def author(text: str) -> dict[str, str]:
-    """As variables."""
+    """Turn "Name <address>" into Git's environment variables for the author and the committer."""
     found = re.fullmatch(r"\s*([^<>]*[^<>\s])\s*<([^<>\s]+)>\s*", text)
     if not found or not text.isprintable():
         raise ValueError(f"{quoted(text)} is not a name and an address, such as Ada <ada@example.org>")
@@ -127,41 +131,48 @@ def author(text: str) -> dict[str, str]:
 
 
 def secrets_for(address: str, scopes: Mapping[str, SecretScope]) -> list[str]:
-    """The names of those that the gateway would send there."""
+    """List the names of the secrets that the gateway would send to a repository."""
     try:
-        place, path = endpoint(address), f"{urlsplit(address).path.rstrip('/')}/info/refs"
+        server = endpoint(address)
+        path = f"{urlsplit(address).path.rstrip('/')}/info/refs"
     except ValueError:
         return []
-    if place is None or not address.startswith("https://"):
+    if server is None or not address.startswith("https://"):
         return []
-    return sorted(name for name, scope in scopes.items() if scope.is_for(place) and scope.permits({"GET"}, path))
+    return sorted(name for name, scope in scopes.items() if scope.is_for(server) and scope.permits({"GET"}, path))
 
 
 def describe(folder: str, branch: str | None) -> list[str]:
-    """`branch` is one other than the current."""
+    """Return the command that prints a repository's `State`, for `branch` or else the current branch."""
     return ["/bin/sh", "-c", _DESCRIBE, folder, branch or ""]
 
 
 def real_path(path: str) -> list[str]:
-    """It fails as Git does, if there is none."""
+    """Return the command that prints a path with its symlinks resolved. It fails if Git is not installed."""
     return ["/bin/sh", "-c", _REAL_PATH, path]
 
 
 def address_of(remote: str, to_push: bool) -> list[str]:
-    return _git(["remote", "get-url", *["--push"] * to_push, "--", remote], False)
+    """Return the command that prints a remote's URL."""
+    options = ["--push"] if to_push else []
+    return _git(["remote", "get-url", *options, "--", remote], logs_in=False)
 
 
 def clone(address: str, folder: str, branch: str | None, shallow: bool, secret: str | None, logs_in: bool) -> list[str]:
-    options = [f"--branch={branch}"] * bool(branch) + ["--depth=1", "--no-local"] * shallow
-    return _git(
-        ["clone", *options, *[f"--config={SECRET_KEY}={secret}"] * bool(secret), "--", address, folder], logs_in
-    )
+    options = []
+    if branch:
+        options.append(f"--branch={branch}")
+    if shallow:
+        options += ["--depth=1", "--no-local"]
+    if secret:
+        options.append(f"--config={SECRET_KEY}={secret}")
+    return _git(["clone", *options, "--", address, folder], logs_in)
 
 
 def checkout(branch: str, create: bool, logs_in: bool) -> list[str]:
     if create:
-        return _git(["checkout", "-b", branch, "--"], False)
-    return ["/bin/sh", "-c", _SWITCH, branch, "git", *_LOG_IN * logs_in]
+        return _git(["checkout", "-b", branch, "--"], logs_in=False)
+    return ["/bin/sh", "-c", _SWITCH, branch, "git", *(_LOG_IN if logs_in else ())]
 
 
 def pull(remote: str, branch: str | None, rebase: bool, logs_in: bool) -> list[str]:
@@ -177,5 +188,5 @@ def commit(files: Sequence[str]) -> list[str]:
 
 
 def _git(arguments: Sequence[str], logs_in: bool) -> list[str]:
-    """With an identity, since a pull may commit."""
-    return ["/bin/sh", "-c", f'{_IDENTITY}exec git "$@"', "git", *_LOG_IN * logs_in, *arguments]
+    """Return a command that runs Git with a fallback identity, since even a pull may commit."""
+    return ["/bin/sh", "-c", f'{_IDENTITY}exec git "$@"', "git", *(_LOG_IN if logs_in else ()), *arguments]

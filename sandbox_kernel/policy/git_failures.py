@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from . import git
 
 UNPROTECT = (
-    "Git met a file that is read-only here. `status` lists the protected ones, "
+    "Git tried to change a file that is read-only here. `status` lists the protected ones, "
     "and `unprotect` in sandbox.toml makes one writable."
 )
 
@@ -24,39 +24,41 @@ _KNOWN = (
     (r"transport '.*' not allowed", "git_failed", "Give the remote an https address: `exec git remote set-url …`."),
     (r"already exists and is not an empty", "git_failed", "Give another `path`, or pull in the one that is there."),
     (r"a branch named .* already exists", "git_failed", "Leave out `create` to switch to it."),
-    (r"invalid reference", "git_failed", "Pull to learn of new branches, or use `create` to make it."),
+    (r"invalid reference", "git_failed", "Pull to get new branches, or use `create` to make it."),
     (r"did not specify\s+a branch|not currently on a branch", "git_failed", "Name the remote's `branch`."),
 )
 
 
-def explain(said: str, state: str, if_refused: str) -> tuple[str, str]:
-    """A reason and a hint. `state` is the run's."""
+def explain(output: str, state: str, if_refused: str) -> tuple[str, str]:
+    """Return an error reason and a hint for a failed Git command, from its output and the state of its run."""
     if state != "exited":
         reason = "timed_out" if state == "timed out" else "git_failed"
         return reason, "It may have left a part of a clone, or a .lock file. Remove that, and allow a longer `timeout`."
-    said = said[-20_000:]
-    if met_protection(said):
+    output = output[-20_000:]
+    if met_protection(output):
         return "protected", UNPROTECT
-    if re.search(_REFUSED, said):
+    if re.search(_REFUSED, output):
         return "git_login_failed", if_refused
-    found = ((reason, hint) for words, reason, hint in _KNOWN if re.search(words, said, re.MULTILINE | re.IGNORECASE))
+    found = ((reason, hint) for words, reason, hint in _KNOWN if re.search(words, output, re.MULTILINE | re.IGNORECASE))
     return next(found, ("git_failed", "Correct that, and try again."))
 
 
-def met_protection(said: str) -> bool:
-    return "Read-only file system" in said or "Device or resource busy" in said
+def met_protection(output: str) -> bool:
+    """Return True if Git's output shows that it tried to change a read-only file."""
+    return "Read-only file system" in output or "Device or resource busy" in output
 
 
 def how_to_log_in(address: str, used: str | None, fitting: Sequence[str], sandbox: str) -> str:
+    """Return the hint for a refused login. `used` is the secret that was sent, and `fitting` those for that host."""
     if used:
         return f"The host refused the secret {used}. Check that its token is valid, and may do that."
     if fitting:
         return f"Several secrets are for that host. Name one as `secret`: {', '.join(fitting)}."
     try:
-        place = git.endpoint(address) if address.startswith("https://") else None
+        server = git.endpoint(address) if address.startswith("https://") else None
     except ValueError:
-        place = None
-    if place is None:
+        server = None
+    if server is None:
         return "A token goes only to an https address."
-    words = ["jupyter", "sandbox", "secrets", "set", sandbox, "GIT_TOKEN", f"--host={str(place).removesuffix(':443')}"]
+    words = ["jupyter", "sandbox", "secrets", "set", sandbox, "GIT_TOKEN", f"--host={str(server).removesuffix(':443')}"]
     return f"If the address is right, it needs a token. To add one, run `{shlex.join(words)}` in a terminal."

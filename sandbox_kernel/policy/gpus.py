@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 ALL = 1024
-"""As a count."""
+"""The count that means every GPU."""
 
 
 @dataclass(frozen=True)
 class Gpus:
+    """A request for GPUs. It is false if it asks for none."""
+
     count: int = 0
     numbers: tuple[int, ...] = ()
-    """Which ones, if that matters."""
+    """The numbers of the GPUs, if the request is for particular ones."""
 
     def __bool__(self) -> bool:
         return self.count > 0
@@ -20,6 +22,7 @@ class Gpus:
 
 
 def read_gpus(value: object) -> Gpus:
+    """Read a profile's `gpus`: "all", a count, or a list of GPU numbers."""
     if isinstance(value, list) and all(_is_number(item) for item in value):
         numbers = tuple(dict.fromkeys(value))
         return Gpus(len(numbers), numbers)
@@ -30,6 +33,7 @@ def read_gpus(value: object) -> Gpus:
 
 
 def read_count(value: object) -> int:
+    """Read a count of GPUs, where "all" and true mean ALL."""
     if value is True or (isinstance(value, str) and value.strip().lower() == "all"):
         return ALL
     if isinstance(value, int) and (value is False or _is_number(value)):

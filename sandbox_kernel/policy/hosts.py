@@ -1,7 +1,7 @@
-"""Host names and ports, parsed once and strictly.
+"""Host names, addresses and ports, parsed once and strictly.
 
-The matcher, the resolver and the log all get the same `Endpoint`, so no spelling can mean one host to
-one of them and another host to the next. Parsers raise ValueError with a message for the user.
+The rules, the resolver and the log all get the same `Endpoint`, so no spelling can mean one host to one of them and
+another host to the next.
 """
 
 import re
@@ -33,11 +33,12 @@ def format_host(host: Host) -> str:
 
 
 def unmapped(address: Address) -> Address:
-    """The IPv4 address that an IPv4-mapped one stands for; any other, unchanged."""
+    """Return the IPv4 address inside an IPv4-mapped IPv6 address. Return any other address unchanged."""
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
 def parse_host(text: str) -> Host:
+    """Parse an ASCII host name, an IPv4 address, or an IPv6 address in brackets, into its one normal form."""
     if not text.isascii():
         raise ValueError(f"{quoted(text)} is not an ASCII host name")
     if text.startswith("[") and text.endswith("]") and "%" not in text:
@@ -64,6 +65,7 @@ def parse_port(text: str) -> int:
 
 
 def split_port(text: str) -> tuple[str, int | None]:
+    """Split `host:port`. The port is None if there is none, and the host is not checked."""
     host, colon, port = text.rpartition(":")
     if not colon or "]" in port:
         return text, None
@@ -83,6 +85,8 @@ def is_localhost(host: Host) -> bool:
 
 
 class AddressClass(Enum):
+    """Whether an address is on the public internet. Each value is used in messages."""
+
     PUBLIC = "public"
     PRIVATE = "private"
     """This machine or a private network, where a company's package mirror may be."""
@@ -90,10 +94,10 @@ class AddressClass(Enum):
     """Cloud metadata services, and ranges that embed or hide another address."""
 
 
-# The first match wins.
+# The first match wins. `ipaddress.is_private` leaves out 100.64/10 and differs between Python versions.
 _TABLE = [
-    (ip_network(block), reach)
-    for reach, blocks in (
+    (ip_network(block), address_class)
+    for address_class, blocks in (
         (AddressClass.SPECIAL, "0.0.0.0/8 169.254.0.0/16 192.0.0.0/24 192.88.99.0/24 224.0.0.0/3"),
         (AddressClass.SPECIAL, "100.100.100.200/32 168.63.129.16/32 fd00:ec2::/32"),  # metadata services
         (AddressClass.SPECIAL, "2001::/23 2002::/16"),  # Teredo and its neighbours, 6to4
@@ -108,13 +112,15 @@ _TABLE = [
 
 
 def classify(address: Address) -> AddressClass:
+    """Tell whether an address is public, private or special. One in no known range is special."""
     address = unmapped(address)
-    return next((reach for block, reach in _TABLE if address in block), AddressClass.SPECIAL)
+    return next((address_class for block, address_class in _TABLE if address in block), AddressClass.SPECIAL)
 
 
 PEER_SUFFIX = ".sandbox.internal"
+"""The ending of the host names by which linked sandboxes reach each other. No other host is reached under it."""
 MAX_PEER_PORTS = 32
-"""From one sandbox to another. The guest's name server listens on no more for one name."""
+"""The most ports that one sandbox may reach on another. The guest's DNS stub listens on no more for one name."""
 
 
 def is_peer_link(host: Host) -> bool:
@@ -122,7 +128,10 @@ def is_peer_link(host: Host) -> bool:
 
 
 def peer_host_name(name: str, id: str) -> str:
-    """The child `a` of `box` is named `box:a`, and is at a.box.sandbox.internal."""
+    """Return the host name by which linked sandboxes reach a sandbox. The id is used if the name does not fit.
+
+    The child `a` of `box` is named `box:a`, and is at a.box.sandbox.internal.
+    """
     try:
         return str(parse_host(".".join(reversed(name.split(":"))) + PEER_SUFFIX))
     except ValueError:

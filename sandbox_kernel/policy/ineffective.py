@@ -1,4 +1,4 @@
-"""Finding settings that look as if they restrict a sandbox, and do not, so that the user can be told."""
+"""Finding settings that seem to restrict a sandbox but do not, so that the user can be warned."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ _OUTPUT_FREEDOM = {"strict": 0, "framed": 1, "trusted": 2}
 
 
 def lookalikes(files: Sequence[SettingsFile], profile: str) -> Iterator[tuple[SettingsFile, str, str]]:
-    """Yield each profile whose name seems to be a misspelling of this one's or of "default": file, name, likely name.
+    """Yield (file, name, likely name) for each profile whose name seems to misspell `profile` or "default".
 
     A profile that sets `inherit` is meant to be a separate one, since the default profile cannot set that.
     """
@@ -38,11 +38,11 @@ def _resembles_default(name: str) -> bool:
 def overridden(files: Sequence[SettingsFile], profile: str, settings: Settings) -> Iterator[str]:
     """Yield a warning for each restriction in these files that another setting undoes."""
     own = [file.profiles.get(profile, {}) for file in files]
-    for key, held in (("secrets", settings.profile.secrets), ("env", settings.profile.env)):
-        if held and any(keys.get(key) == {} for keys in own):
+    for key, merged in (("secrets", settings.profile.secrets), ("env", settings.profile.env)):
+        if merged and any(keys.get(key) == {} for keys in own):
             yield printable(
                 f"The empty `{key}` of the profile {profile} takes nothing away: tables are merged, so the sandbox "
-                f"still has {', '.join(held)}. To leave the default profile's out, set inherit = false."
+                f"still has {', '.join(merged)}. To leave the default profile's out, set inherit = false."
             )
     inherited = [name for name in settings.profile.secrets if not any(name in keys.get("secrets", ()) for keys in own)]
     if inherited and not settings.profile.allow_net and any(keys.get("allow_net") == () for keys in own):
@@ -55,25 +55,26 @@ def overridden(files: Sequence[SettingsFile], profile: str, settings: Settings) 
 
 
 def tightened(earlier: Settings, later: Settings) -> list[str]:
-    """Name the keys that are stricter in `later`, among those that a running sandbox does not follow."""
-    then, now = earlier.profile, later.profile
+    """List the keys that are stricter in `later` and that a running sandbox cannot apply."""
+    old = earlier.profile
+    new = later.profile
     is_stricter = {
-        **{key: getattr(then, key) != getattr(now, key) for key in ("engine", "runtime", "region")},
-        "workspace": _WORKSPACE_ACCESS[now.workspace] < _WORKSPACE_ACCESS[then.workspace]
-        or (then.workspace, now.workspace) == ("copy", "ro"),
-        "workspace_root": (then.workspace_root, now.workspace_root) == ("project", "folder"),
-        "outputs": _OUTPUT_FREEDOM[now.outputs] < _OUTPUT_FREEDOM[then.outputs],
+        **{key: getattr(old, key) != getattr(new, key) for key in ("engine", "runtime", "region")},
+        "workspace": _WORKSPACE_ACCESS[new.workspace] < _WORKSPACE_ACCESS[old.workspace]
+        or (old.workspace, new.workspace) == ("copy", "ro"),
+        "workspace_root": (old.workspace_root, new.workspace_root) == ("project", "folder"),
+        "outputs": _OUTPUT_FREEDOM[new.outputs] < _OUTPUT_FREEDOM[old.outputs],
         **{
-            key: not set(getattr(then, key)) <= set(getattr(now, key))
+            key: not set(getattr(old, key)) <= set(getattr(new, key))
             for key in ("mounts", "volumes", "caches", "unprotect", "pass_env", "env")
         },
-        "keep": now.keep is False and then.keep is not False,
+        "keep": new.keep is False and old.keep is not False,
         **{key: _limit(later, key) < _limit(earlier, key) for key in LIMITS},
-        "gpus": min(now.gpus.count, later.max_gpus) < min(then.gpus.count, earlier.max_gpus),
-        "kernel_lifetime": (now.kernel_lifetime or math.inf) < (then.kernel_lifetime or math.inf),
+        "gpus": min(new.gpus.count, later.max_gpus) < min(old.gpus.count, earlier.max_gpus),
+        "kernel_lifetime": (new.kernel_lifetime or math.inf) < (old.kernel_lifetime or math.inf),
         "require_enforced": not later.require_enforced <= earlier.require_enforced,
     }
-    return [key for key, is_so in is_stricter.items() if is_so]
+    return [key for key, stricter in is_stricter.items() if stricter]
 
 
 def _limit(settings: Settings, key: str) -> float:

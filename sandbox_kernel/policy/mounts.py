@@ -1,4 +1,4 @@
-"""The entries of `mounts`. Readers raise ValueError with a message for the user."""
+"""The entries of a profile's `mounts` and `volumes`, as the user writes them."""
 
 import posixpath
 from dataclasses import dataclass
@@ -9,15 +9,17 @@ from . import values
 from .folders import LAYER, SYSTEM, WORKSPACE, within
 
 MAX_MOUNTS = 100
-_KEYS = ("source", "target", "mode")
+_MOUNT_KEYS = ("source", "target", "mode")
 
 
 @dataclass(frozen=True)
 class MountSpec:
+    """One entry of `mounts`, before it is checked against the host."""
+
     source: str
-    """On the host. It may begin with ~/."""
+    """The path on the host. It may begin with ~/."""
     target: str | None = None
-    """In the box. None is the same path."""
+    """The path in the box. None means the same path as on the host."""
     mode: str = "ro"
 
 
@@ -32,8 +34,8 @@ def read_mounts(value: object) -> tuple[MountSpec, ...]:
 def read_mount(value: object) -> MountSpec:
     entry = {"source": value} if isinstance(value, str) else values.table(value)
     for key in entry:
-        if key not in _KEYS:
-            raise ValueError(f"{quoted(key)} is not a key of a mount. {suggest(key, _KEYS)}")
+        if key not in _MOUNT_KEYS:
+            raise ValueError(f"{quoted(key)} is not a key of a mount. {suggest(key, _MOUNT_KEYS)}")
     if "source" not in entry:
         raise ValueError('each mount needs a source, as in { source = "~/data" }')
     return MountSpec(
@@ -61,25 +63,28 @@ MAX_ATTACHED = 32
 
 @dataclass(frozen=True)
 class VolumeSpec:
+    """One entry of `volumes`, before the volume is looked up."""
+
     name: str
     target: str
     writable: bool
 
 
 def read_volumes(value: object) -> tuple[VolumeSpec, ...]:
-    """A table such as { "/models" = "models:ro" }. One at LAYER takes the place of the sandbox's own files."""
+    """Read a table such as { "/models" = "models:ro" }. A volume at LAYER replaces the sandbox's own layer."""
     if len(table := values.table(value)) > MAX_ATTACHED:
         raise ValueError(f"it has {len(table)} entries, and the limit is {MAX_ATTACHED}")
-    found = tuple(_wanted(target, values.text(text)) for target, text in table.items())
-    if len({volume.name for volume in found}) < len(found):
+    volumes = tuple(_read_volume(target, values.text(text)) for target, text in table.items())
+    if len({volume.name for volume in volumes}) < len(volumes):
         raise ValueError("a volume is named twice")
-    return found
+    return volumes
 
 
-def _wanted(target: str, text: str) -> VolumeSpec:
+def _read_volume(target: str, text: str) -> VolumeSpec:
     if not target.startswith("/"):
         raise ValueError(f'{quoted(target)} is not a full path. The path comes first, as in "/models" = "models"')
-    target, (name, colon, mode) = read_target(target), text.partition(":")
+    target = read_target(target)
+    name, colon, mode = text.partition(":")
     writable = not colon or values.choice("ro", "rw")(mode) == "rw"
     if target == LAYER and not writable:
         raise ValueError(f"{LAYER} must be writable. To start many sandboxes from the same files, use a snapshot")

@@ -1,4 +1,8 @@
-"""Deciding on a connection: first by its name, then by each address that the name leads to."""
+"""The decision on a guest's connection: first by its host name, and then by each address that the name leads to.
+
+With no matching rule the answer is no, and a deny rule always wins. A connection must also be within every ceiling, and
+within the policy of each ancestor. Each `check_*` method returns None to allow, or a `Denial` that says why not.
+"""
 
 import base64
 import shlex
@@ -14,19 +18,22 @@ from .rules import WEB_PORTS, Rule, RuleEntry, rule_for
 
 @dataclass(frozen=True)
 class Upstream:
+    """A company's proxy, through which the gateway reaches other hosts."""
+
     endpoint: Endpoint
     authorization: str | None = field(repr=False)
     bypassed: tuple[Rule, ...] = ()
+    """The hosts that are reached directly."""
 
 
 def read_proxy(value: object) -> Upstream:
-    """Its errors never quote it, since it may hold a password."""
+    """Read a proxy's URL. An error never quotes it, since it may hold a password."""
     scheme, _, rest = values.text(value).strip().rpartition("://")
-    login, _, place = rest.rstrip("/").rpartition("@")
+    login, _, authority = rest.rstrip("/").rpartition("@")
     try:
         if scheme.lower() not in ("", "http"):
             raise ValueError
-        endpoint = parse_endpoint(place, default_port=80)
+        endpoint = parse_endpoint(authority, default_port=80)
     except ValueError:
         raise ValueError('it must be like "http://proxy.example.org:3128", with any user:password@ first') from None
     pair = unquote(login if ":" in login else f"{login}:")
@@ -41,6 +48,8 @@ GRANTABLE = ("not_allowed", DOWNLOAD_ONLY)
 
 @dataclass(frozen=True)
 class Denial:
+    """A refusal: a stable reason for programs, and a message and a hint for people."""
+
     reason: str
     message: str
     hint: str
@@ -48,34 +57,37 @@ class Denial:
 
 @dataclass(frozen=True)
 class NetworkPolicy:
-    """With no rules it denies everything."""
+    """One sandbox's network rules, with every preset expanded. With no rules it denies everything."""
 
     allow: Sequence[Rule] = ()
     deny: Sequence[Rule] = ()
     ceilings: Sequence[Sequence[Rule]] = ()
-    """A connection must also be within every one of these."""
+    """A connection must also match a rule in each of these lists."""
     routes: Mapping[Endpoint, Endpoint] = field(default_factory=dict)
     revoked: Sequence[Rule] = ()
-    """Denied while the sandbox ran."""
+    """The rules that were revoked while the sandbox ran. They act as deny rules."""
     locked: bool = False
     upstream: Upstream | None = None
     sandbox: str = "SANDBOX"
-    """Its name, for hints."""
+    """The sandbox's name, for hints."""
     parent: "NetworkPolicy | None" = None
-    """What that refuses, this does too."""
+    """The parent sandbox's policy. Whatever it refuses, this policy refuses too."""
     linked: Collection[Endpoint] = ()
-    """Ports of other sandboxes."""
+    """The ports of other sandboxes that this one has peer links to."""
     hub: Sequence[Rule] = ()
-    """Where the JupyterHub is. No rule opens that."""
+    """The addresses of the JupyterHub itself. No rule can allow them."""
     has_administrators: bool = False
-    """Whether a request beyond the ceiling is passed on to them."""
+    """True if a request beyond the ceiling is passed on to a shared gateway's administrators."""
     is_one_run: bool = False
-    """Whether it is that of `jupyter sandbox run`, which has ended by the time that a hint is read."""
+    """True for the sandbox of `jupyter sandbox run`, which has ended by the time the user reads a hint."""
 
     def check_name(self, endpoint: Endpoint) -> Denial | None:
-        """Called before any lookup, since the name in a DNS query can itself carry data out."""
+        """Decide on an endpoint by its name. Call this before any lookup, since a DNS query can itself carry data
+        out."""
         if self.locked:
-            return Denial("locked", f"{endpoint} is out of reach: the network is locked", "Only a new sandbox has one.")
+            return Denial(
+                "locked", f"{endpoint} is out of reach: the network is locked", "Start a new sandbox to use it."
+            )
         if denial := self._denial(endpoint, str(endpoint)):
             return denial
         if is_peer_link(endpoint.host):
@@ -100,9 +112,9 @@ class NetworkPolicy:
         return None
 
     def check_upload(self, endpoint: Endpoint, what: str = "an upload") -> Denial | None:
-        """Say why an endpoint that passed `check_name` may only be downloaded from, or return None if it takes all.
+        """Decide whether an endpoint that passed `check_name` may receive uploads and logins too.
 
-        That is so where nothing but a preset allows it: in these rules, in any ceiling, or in an ancestor's rules.
+        It may not if only a preset allows it, whether in these rules, in a ceiling or in an ancestor's rules.
         """
         refused = f"{what} was not sent to {endpoint}, because"
         if self.parent and (denial := self.parent.check_upload(endpoint, what)):
@@ -133,6 +145,7 @@ class NetworkPolicy:
         return f"Ask whoever keeps [ceiling] in sandbox.toml to add {entry_for(endpoint)}."
 
     def how_to_allow(self, rule: Rule) -> str:
+        """Return a hint that tells the user how to add this rule."""
         if str(rule).startswith("-"):  # in a command, it would be an option
             return "That is not a real host's name."
         if self.is_one_run:
@@ -141,38 +154,39 @@ class NetworkPolicy:
         return f'To allow it, run `{command}` in a terminal, or add "{rule}" to allow_net in sandbox.toml.'
 
     def command(self, verb: str, rule: RuleEntry) -> str:
+        """Return the `jupyter sandbox net` command that applies `verb` to a rule in this sandbox."""
         return shlex.join(["jupyter", "sandbox", "net", verb, self.sandbox, str(rule)])
 
     def check_address(self, endpoint: Endpoint, address: Address, own: Collection[Address]) -> Denial | None:
-        """Vet one answer for a name that passed `check_name`. `own` holds this machine's addresses."""
+        """Decide on one address of a name that passed `check_name`. `own` holds this machine's addresses."""
         if self.parent and (denial := self.parent.check_address(endpoint, address, own)):
             return denial
         address = unmapped(address)
         actual = Endpoint(address, endpoint.port)
         if denial := self.check_routed(endpoint, actual):
             return denial
-        reach = classify(address)
-        if reach is AddressClass.PUBLIC and address in own:
-            reach = AddressClass.PRIVATE
+        address_class = classify(address)
+        if address_class is AddressClass.PUBLIC and address in own:
+            address_class = AddressClass.PRIVATE
 
         def opens(rules: Sequence[Rule]) -> bool:
             is_mirror = any(rule.mirror for rule in _allowing(rules, endpoint))
-            return bool(_allowing(rules, actual)) or (is_mirror and reach is AddressClass.PRIVATE)
+            return bool(_allowing(rules, actual)) or (is_mirror and address_class is AddressClass.PRIVATE)
 
-        if reach is AddressClass.PUBLIC or all(opens(rules) for rules in (self.allow, *self.ceilings)):
+        if address_class is AddressClass.PUBLIC or all(opens(rules) for rules in (self.allow, *self.ceilings)):
             return None
         return Denial(
             "private_address",
-            f"{endpoint} leads to the {reach.value} address {address}",
+            f"{endpoint} leads to the {address_class.value} address {address}",
             f'If that is meant, add "{endpoint}" = "{actual}" under [network.routes] in sandbox.toml.',
         )
 
     def check_routed(self, endpoint: Endpoint, actual: Endpoint) -> Denial | None:
-        """A route is the user's own word on where a name is, so only a deny rule can refuse its address."""
+        """Decide on the target of a route. The user chose that target, so only a deny rule can refuse it."""
         return self._denial(actual, f"{endpoint} leads to {actual.host}, which")
 
     def check_rule(self, rule: Rule) -> Denial | None:
-        """Why adding this rule to `allow` would open it on none of its ports, if that is so."""
+        """Refuse a new allow rule if it would open none of its ports."""
         return _on_every_port(rule, replace(self, allow=[rule]).check_name)
 
     def check_widening(self, rule: Rule) -> Denial | None:
@@ -186,38 +200,40 @@ class NetworkPolicy:
         return _on_every_port(rule, check)
 
     def is_decided(self, rule: Rule) -> bool:
-        """Say whether granting this rule would change nothing: it is allowed in full already, or it cannot be."""
-        named = replace(self, allow=[other for other in self.allow if not other.preset])
-        return named.includes(rule) or self.check_widening(rule) is not None
+        """Return True if granting this rule would change nothing: it is fully allowed already, or cannot be allowed."""
+        without_presets = replace(self, allow=[other for other in self.allow if not other.preset])
+        return without_presets.includes(rule) or self.check_widening(rule) is not None
 
     def downloads_only(self, rule: Rule) -> bool:
-        """Say whether the rule's host can be downloaded from already, so that granting it would add uploads."""
+        """Return True if only a preset allows the rule's host, so that granting the rule would add uploads."""
         return any(_only_preset(self.allow, samples[0]) for samples in _samples(rule))
 
     def includes(self, rule: Rule) -> bool:
+        """Return True if the allow rules already cover all of this rule."""
         return all(any(all(map(other.allows, samples)) for other in self.allow) for samples in _samples(rule))
 
     def overlaps(self, deny: Rule) -> bool:
-        """Whether, as a deny rule, it could take away anything that is allowed. A name may lead to any address."""
+        """Return True if a deny rule could take away anything that is allowed. A name may lead to any address."""
         covers_a_rule = any(deny.denies(samples[0]) for rule in self.allow for samples in _samples(rule))
         is_in_a_rule = any(rule.allows(samples[0]) for rule in self.allow for samples in _samples(deny))
         return covers_a_rule or is_in_a_rule or not isinstance(deny.target, str)
 
     def ports_for(self, name: str) -> set[int]:
-        """Those on which the name is allowed."""
-        ports = ((rule, port) for rule in self.allow for port in ((rule.port,) if rule.port else WEB_PORTS))
-        named = {port for rule, port in ports if rule.allows(Endpoint(name, port))}
-        named |= {endpoint.port for endpoint in self.linked if endpoint.host == name}
-        return {port for port in named if self.check_name(Endpoint(name, port)) is None}
+        """Return the ports on which a host name is allowed."""
+        ports = {port for rule in self.allow for port in rule.allowed_ports if rule.allows(Endpoint(name, port))}
+        ports |= {endpoint.port for endpoint in self.linked if endpoint.host == name}
+        return {port for port in ports if self.check_name(Endpoint(name, port)) is None}
 
     def proxy_for(self, endpoint: Endpoint) -> Upstream | None:
+        """Return the upstream proxy to use for an endpoint, or None to connect directly."""
         host = endpoint.host
-        is_here = is_localhost(host) or (not isinstance(host, str) and host.is_loopback)
-        if self.upstream is None or is_here or endpoint in self.routes:
+        is_loopback = is_localhost(host) or (not isinstance(host, str) and host.is_loopback)
+        if self.upstream is None or is_loopback or endpoint in self.routes:
             return None
         return None if any(rule.denies(endpoint) for rule in self.upstream.bypassed) else self.upstream
 
     def _denial(self, endpoint: Endpoint, subject: str) -> Denial | None:
+        """Apply the deny rules of this policy and its ancestors. `subject` begins the message."""
         if any(rule.denies(endpoint) for rule in self.hub):
             return Denial("denied", f"{subject} is the JupyterHub itself", "No sandbox may reach it.")
         for rule in self.deny:
@@ -230,27 +246,30 @@ class NetworkPolicy:
         return self.parent._denial(endpoint, subject) if self.parent else None
 
     def _not_linked(self, endpoint: Endpoint) -> Denial:
-        """The same whether or not there is such a sandbox."""
+        """Refuse a peer's name, in the same words whether or not such a sandbox exists."""
         command = shlex.join(["jupyter", "sandbox", "net", "link", self.sandbox, "TARGET", "PORT"])
         hint = f"To link it, run `{command}` in a terminal. No link leads to a locked sandbox."
         return Denial("not_linked", f"{endpoint} is not linked to this sandbox", hint)
 
 
 def share_an_endpoint(one: Rule, other: Rule) -> bool:
-    """Say whether two allowing rules have any host and port in common."""
+    """Return True if two allow rules have a host and a port in common."""
     return any(a.allows(samples[0]) for a, b in ((one, other), (other, one)) for samples in _samples(b))
 
 
 def entry_for(endpoint: Endpoint) -> Rule:
-    """The rule that a person would write to allow it."""
+    """Return the rule that a person would write to allow an endpoint."""
     rule = rule_for(endpoint)
     return Rule(rule.target) if endpoint.port in WEB_PORTS else rule
 
 
 def _samples(rule: Rule) -> list[list[Endpoint]]:
-    """For each port. A wildcard is matched as a name that is spelled like it, and a block by both its ends."""
+    """List the endpoints that represent a rule, for each of its ports.
+
+    A wildcard is represented by itself, as if it were a name. A block is represented by its first and last address.
+    """
     hosts = [rule.target] if isinstance(rule.target, str) else [rule.target[0], rule.target[-1]]
-    return [[Endpoint(host, port) for host in hosts] for port in ([rule.port] if rule.port else WEB_PORTS)]
+    return [[Endpoint(host, port) for host in hosts] for port in rule.allowed_ports]
 
 
 def _on_every_port(rule: Rule, check: Callable[[Endpoint], Denial | None]) -> Denial | None:

@@ -1,4 +1,4 @@
-"""The commands that install packages: into a sandbox's layer, or in a builder box. Readers raise ValueError."""
+"""The commands that install packages, either into a sandbox's layer or in a box that builds an image."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,17 +11,17 @@ _ENVIRONMENT = f"{LAYER}/env"
 NPM_PREFIX = f"{LAYER}/npm"
 CONDA_PREFIX = f"{LAYER}/conda"
 PROGRAMS = (f"{NPM_PREFIX}/node_modules/.bin", f"{CONDA_PREFIX}/bin")
-"""pip's and cargo's go into the Python environment."""
+"""The folders where npm and conda put programs. pip and cargo put theirs in the Python environment."""
 
 _CONDAS = ("micromamba", "mamba", "conda")
 _PYTHON = f"{_ENVIRONMENT}/bin/python"
-# Not in /tmp, which counts as memory. What a killed manager leaves is removed by the next.
+# Temporary files stay out of /tmp, which counts as memory. The next install removes what a killed one left.
 _SCRATCH = f"""\
 export TMPDIR={LAYER}/installing
 rm -rf $TMPDIR; mkdir $TMPDIR || exit
 trap 'rm -rf $TMPDIR' EXIT
 """
-# An environment that uv made has no pip. With -I, a pip.py in the workspace is not taken for it.
+# An environment that uv made has no pip. -I keeps a pip.py in the workspace from being run instead.
 _PIP = f"""\
 python={_PYTHON}
 if ! $python -I -c 'import pip' 2>/dev/null; then
@@ -30,7 +30,7 @@ if ! $python -I -c 'import pip' 2>/dev/null; then
 fi
 $python -I -m pip install --no-input --disable-pip-version-check --progress-bar off -- "$@"
 """
-# Node looks in ~/.node_modules for what no folder above a script has.
+# Node falls back to ~/.node_modules for a package that no folder above the script has.
 _NPM = f"""\
 mkdir -p {NPM_PREFIX} || exit
 [ -L "$HOME/.node_modules" ] || ln -sT {NPM_PREFIX}/node_modules "$HOME/.node_modules"
@@ -54,12 +54,15 @@ _APK = 'apk add --no-cache ${APK_CONFIG:+--repositories-file "${APK_CONFIG%/*}/r
 
 @dataclass(frozen=True)
 class Manager:
+    """How to run one package manager."""
+
     script: str
     tools: tuple[str, ...]
-    """It needs one of these."""
+    """The programs that can do the install. One of them must exist."""
     how_to_get: str
+    """The hint for when none of them exists."""
     variables: tuple[str, ...]
-    """The starts of those that can point it at another place."""
+    """The prefixes of the environment variables that can point the manager at another index."""
 
 
 MANAGERS = {
@@ -91,6 +94,7 @@ TOOLS = frozenset(tool for manager in MANAGERS.values() for tool in manager.tool
 
 
 def package(text: str) -> str:
+    """Check one package argument. It may be neither an option nor a URL with a login."""
     name = text.strip()
     if not name:
         raise ValueError("one is empty")
@@ -104,25 +108,29 @@ def package(text: str) -> str:
 
 
 def system_package(text: str) -> str:
-    """Root installs it, so it must be one that the sources have: no file, URL or pattern."""
+    """Check a package for apt or apk. Root installs it, so it must be a plain name: no file, URL or pattern."""
     name = package(text)
-    form = r"\w[\w+.:@-]*([<>=~]{1,2}\w[\w+.:~-]*|/\w[\w.-]*)?"
-    if len(name) > 200 or not re.fullmatch(form, name, re.ASCII) or name.endswith(("-", ".deb", ".apk")):
+    pattern = r"\w[\w+.:@-]*([<>=~]{1,2}\w[\w+.:~-]*|/\w[\w.-]*)?"
+    if len(name) > 200 or not re.fullmatch(pattern, name, re.ASCII) or name.endswith(("-", ".deb", ".apk")):
         raise ValueError(f"{quoted(name)} is not a package's name, such as curl or curl=7.88.1-10")
     return name
 
 
 def install(manager: str, packages: Sequence[str]) -> list[str]:
+    """Return the command that installs packages into the sandbox's layer."""
     return ["/bin/sh", "-c", _SCRATCH + MANAGERS[manager].script, manager, *packages]
 
 
 def install_in_builder(manager: str, packages: Sequence[str]) -> list[str]:
-    """With its line in the log, even an install that changes nothing shows that the engine sees what is written."""
+    """Return the command that installs system packages in a box that builds an image.
+
+    It always appends a line to a log. So even an install that changes nothing shows that the engine sees the writes.
+    """
     note = 'mkdir -p /var/log && echo "$0 $*" >>/var/log/sandbox-installs.log || exit\n'
     return ["/bin/sh", "-c", note + SYSTEM_MANAGERS[manager].script, manager, *packages]
 
 
 def may_do_without_preset(manager: str, packages: Iterable[str], variables: Iterable[str]) -> bool:
-    """Whether a package is a path or a URL, or one of the user's variables may name another index."""
-    is_placed = any(re.search(r"^[./]|://|^file:|\.(whl|tgz|tar\.gz|zip)$", name) for name in packages)
-    return is_placed or any(name.upper().startswith(MANAGERS[manager].variables) for name in variables)
+    """Return True if an install may not need its preset: a package is a path or URL, or a variable names an index."""
+    has_location = any(re.search(r"^[./]|://|^file:|\.(whl|tgz|tar\.gz|zip)$", name) for name in packages)
+    return has_location or any(name.upper().startswith(MANAGERS[manager].variables) for name in variables)

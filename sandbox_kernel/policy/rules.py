@@ -1,4 +1,4 @@
-"""The rules of `allow_net` and `deny_net`. Parsers raise ValueError with a message for the user."""
+"""The rules of `allow_net` and `deny_net`: their syntax, what they match, and their changes in a running sandbox."""
 
 import contextlib
 import functools
@@ -21,14 +21,15 @@ Block = IPv4Network | IPv6Network
 
 @dataclass(frozen=True)
 class Rule:
-    """`target` is a name, `*.suffix`, `*` or a block of addresses. No `port` means the web's two."""
+    """One network rule. It is matched differently as an allow rule and as a deny rule."""
 
     target: str | Block
+    """A host name, `*.suffix`, `*`, or a block of addresses."""
     port: int | None = None
     mirror: bool = False
-    """Taken from a package manager's settings, so its name may lead to a private address."""
+    """True for a rule from a package manager's settings, whose name may lead to a private address."""
     preset: str | None = field(default=None, compare=False)
-    """The one that it came from."""
+    """The preset that the rule came from, if any."""
 
     def __str__(self) -> str:
         if isinstance(self.target, str):
@@ -38,11 +39,16 @@ class Rule:
             host += f"/{self.target.prefixlen}" if self.target.num_addresses > 1 else ""
         return f"{host}:{self.port}" if self.port else host
 
+    @property
+    def allowed_ports(self) -> tuple[int, ...]:
+        return (self.port,) if self.port else WEB_PORTS
+
     def allows(self, endpoint: Endpoint) -> bool:
-        return endpoint.port in ((self.port,) if self.port else WEB_PORTS) and self._covers(endpoint.host)
+        """Match as an allow rule: no port means 80 and 443, and `*` covers only names."""
+        return endpoint.port in self.allowed_ports and self._covers(endpoint.host)
 
     def denies(self, endpoint: Endpoint) -> bool:
-        """As a deny rule, one with no port covers every port, and `*` covers addresses too."""
+        """Match as a deny rule: no port means every port, and `*` covers addresses too."""
         return self.port in (None, endpoint.port) and (self.target == "*" or self._covers(endpoint.host))
 
     def _covers(self, host: Host) -> bool:
@@ -58,17 +64,18 @@ RuleEntry = Rule | str
 
 
 def rule_for(endpoint: Endpoint, mirror: bool = False) -> Rule:
-    """The narrowest rule that allows this endpoint."""
+    """Return the narrowest rule that allows an endpoint."""
     host = endpoint.host
     return Rule(host if isinstance(host, str) else ip_network(host), endpoint.port, mirror)
 
 
 def parse_denial(text: str) -> RuleEntry:
-    """Parse a rule that takes access away. There a URL with no port stands for its host, on every port."""
+    """Parse a deny rule. A URL with no port then means its host on every port."""
     return parse_entry(text, url_implies_port=False)
 
 
 def parse_entry(text: str, url_implies_port: bool = True) -> RuleEntry:
+    """Parse a rule or a preset's name, as the user writes it."""
     if len(text) > 2000:
         raise ValueError(f"{quoted(text)} is too long for a rule")
     entry = text.strip().lower()
@@ -89,7 +96,7 @@ def parse_entry(text: str, url_implies_port: bool = True) -> RuleEntry:
 
 
 def to_ascii(name: str) -> str:
-    """The form in which an international name travels."""
+    """Convert an international host name to the ASCII form that is sent on the network."""
     if name.isascii():
         return name
     import idna
@@ -154,23 +161,28 @@ def _block(text: str) -> Block:
 
 MAX_ENTRIES = 5000
 MAX_BY_A_GUEST = 1000
-"""Less, so that it cannot use up the room that the user needs."""
+"""A lower limit for the guest's own revocations, so that it cannot use up the entries that the user needs."""
 
 
 @dataclass(frozen=True)
 class RuleOverrides:
+    """The changes to one sandbox's rules since it was created. The methods return a new value."""
+
     granted: tuple[RuleEntry, ...] = ()
     revoked: tuple[RuleEntry, ...] = ()
     """These act as deny rules, so that no later setting or broader grant brings them back."""
     locked: bool = False
 
     def granting(self, entries: Sequence[RuleEntry]) -> "RuleOverrides":
+        """Add allow rules, and undo their revocation. Raise ValueError if there would be too many."""
         return replace(self.restoring(entries), granted=_joined(self.granted, entries, MAX_ENTRIES))
 
     def restoring(self, entries: Sequence[RuleEntry]) -> "RuleOverrides":
+        """Undo the revocation of these rules."""
         return replace(self, revoked=_without(self.revoked, entries))
 
     def revoking(self, entries: Sequence[RuleEntry], most: int) -> "RuleOverrides":
+        """Revoke rules. Raise ValueError if more than `most` would then be revoked."""
         return replace(self, granted=_without(self.granted, entries), revoked=_joined(self.revoked, entries, most))
 
 
@@ -186,14 +198,18 @@ def _without(entries: Iterable[RuleEntry], others: Sequence[RuleEntry]) -> tuple
 
 
 def is_broad(rule: Rule) -> bool:
-    """By the Public Suffix List, which has shared hosting as well as the registries' own suffixes."""
-    if not isinstance(rule.target, str) or not rule.target.startswith("*"):
+    """Return True for a wildcard under which anybody can get a name.
+
+    The Public Suffix List decides. It has shared hosting as well as the registries' own suffixes. An unknown suffix,
+    such as "corp", counts as a company's own.
+    """
+    if rule.target == "*":
+        return True
+    if not isinstance(rule.target, str) or not rule.target.startswith("*."):
         return False
-    # An unknown suffix of one label, such as "corp", is a company's own.
-    return rule.target == "*" or _suffixes().publicsuffix(f"x{rule.target[1:]}") in (
-        rule.target[2:],
-        f"x{rule.target[1:]}",
-    )
+    suffix = rule.target.removeprefix("*.")
+    example = f"x.{suffix}"
+    return _suffixes().publicsuffix(example) in (suffix, example)
 
 
 @functools.cache
@@ -208,12 +224,13 @@ HUB_VARIABLES = ("JUPYTERHUB_API_URL", "JUPYTERHUB_PUBLIC_HUB_URL", "JUPYTERHUB_
 
 
 def hub_rules(variables: Mapping[str, str]) -> tuple[Rule, ...]:
-    """Its API, its public address and, where users have domains of their own, those."""
-    found = []
+    """Return rules for a JupyterHub's API, its public address and its users' subdomains, from the Hub's variables."""
+    rules = []
     for name in HUB_VARIABLES:
         with contextlib.suppress(ValueError):  # unset, or a unix socket
             url = urlsplit(variables.get(name, ""))
-            found.append(rule := rule_for(parse_endpoint(url.netloc, 443 if url.scheme == "https" else 80)))
+            rule = rule_for(parse_endpoint(url.netloc, 443 if url.scheme == "https" else 80))
+            rules.append(rule)
             if name == _WITH_SUBDOMAINS and isinstance(rule.target, str):
-                found.append(Rule(f"*.{rule.target}", rule.port))
-    return tuple(dict.fromkeys(found))
+                rules.append(Rule(f"*.{rule.target}", rule.port))
+    return tuple(dict.fromkeys(rules))

@@ -1,9 +1,9 @@
-"""A profile's secrets: where each comes from, and where it may go. Readers raise ValueError for the user."""
+"""Secrets in the settings: where each value comes from, and where it may be sent."""
 
 import functools
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..errors import suggest
@@ -11,6 +11,7 @@ from ..text import quoted
 from . import values
 from .hosts import Endpoint
 from .rules import Rule, is_broad, parse_entry
+from .values import Key, Keys
 
 PLACEHOLDER_PREFIX = "sandbox-secret-"
 MAX_SECRETS = 100
@@ -26,21 +27,23 @@ _AMBIGUOUS = re.compile(r"(^|/)\.\.?(/|$)|//|[\\;#]|%(2e|2f|5c|25|3b|00)", re.IG
 
 @dataclass(frozen=True)
 class SecretScope:
-    """No methods, or no paths, means all."""
+    """The requests that may carry a secret. Empty `methods` or `paths` allow all."""
 
     hosts: tuple[Rule, ...]
     headers: tuple[str, ...] = ()
-    """Besides CREDENTIAL_HEADERS."""
+    """The headers that may carry the secret, besides CREDENTIAL_HEADERS."""
     methods: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     query: bool = False
     body: bool = False
 
     def is_for(self, endpoint: Endpoint) -> bool:
+        """Return True if the secret may be sent to this endpoint."""
         return any(rule.allows(endpoint) for rule in self.hosts)
 
     def permits(self, methods: set[str], path: str) -> bool:
-        """`methods` are all that the request might be taken for."""
+        """Return True if a request's method and path are in scope. `methods` are all that a server might take it
+        for."""
         if self.methods and not methods <= set(self.methods):
             return False
         return not self.paths or (not _AMBIGUOUS.search(path) and any(is_below(path, top) for top in self.paths))
@@ -48,6 +51,8 @@ class SecretScope:
 
 @dataclass(frozen=True)
 class SecretSetting:
+    """One secret of a profile. Exactly one of its sources is set."""
+
     scope: SecretScope
     from_env: str | None = None
     from_file: str | None = None
@@ -55,23 +60,26 @@ class SecretSetting:
 
 
 def is_below(path: str, top: str) -> bool:
+    """Return True if a URL's path is `top` or lies below it."""
     return f"{path}/".startswith(f"{top.rstrip('/')}/")
 
 
 def read_secrets(value: object) -> dict[str, SecretSetting]:
+    """Read a profile's `secrets` table."""
     entries = values.table(value)
     if len(entries) > MAX_SECRETS:
         raise ValueError(f"it has {len(entries)} secrets, and the limit is {MAX_SECRETS}")
-    found = {}
+    secrets = {}
     for name, entry in entries.items():
         try:
-            found[values.variable(name)] = _setting(entry)
+            secrets[values.variable(name)] = _setting(entry)
         except ValueError as error:
             raise ValueError(f"in {quoted(name)}, {error}") from None
-    return found
+    return secrets
 
 
 def read_scope(entry: Mapping[str, object]) -> SecretScope:
+    """Read the keys of a secret that say where it may be sent."""
     for key in entry:
         if key not in _SCOPE:
             raise ValueError(f"{quoted(key)} is not a key of a secret. {suggest(key, [*_SCOPE, *_SOURCES])}")
@@ -81,7 +89,7 @@ def read_scope(entry: Mapping[str, object]) -> SecretScope:
 
 
 def read_value(text: str) -> str:
-    """Never quotes it."""
+    """Check a secret's value, and strip the white space around it. An error never quotes the value."""
     value = text.strip()
     if not value:
         raise ValueError("it is empty")
@@ -141,22 +149,53 @@ def _command(value: object) -> tuple[str, ...]:
     return tuple(map(values.text, words))
 
 
-_SCOPE: Mapping[str, Callable[[object], object]] = {
-    "hosts": values.many(_host),
-    "headers": values.many(_header),
-    "methods": values.many(_method),
-    "paths": values.many(_path),
-    "query": values.flag,
-    "body": values.flag,
+_SCOPE: Keys = {
+    "hosts": Key(
+        values.many(_host),
+        "list of rules",
+        "required",
+        "The hosts that may receive the secret, on port 443 unless a rule names another. The sandbox may also reach "
+        "them, within the ceiling. `*`, a preset and a public suffix are refused.",
+    ),
+    "headers": Key(
+        values.many(_header), "list of names", "`[]`", "More headers in which the placeholder is replaced by the value."
+    ),
+    "methods": Key(values.many(_method), "list of methods", "all", "The HTTP methods that may carry the secret."),
+    "paths": Key(
+        values.many(_path),
+        "list of paths",
+        "all",
+        'The paths that may receive the secret. `"/v1/chat"` also covers what is below it. A request whose path has '
+        "`..` or the like never matches.",
+    ),
+    "query": Key.flag("`false`", "Replace the placeholder in a URL's query too."),
+    "body": Key.flag(
+        "`false`",
+        "Replace the placeholder in a request's body too. The body must have a known size of at most 1 MiB, and no "
+        "encoding or checksum.",
+    ),
 }
 SCOPE_KEYS = tuple(_SCOPE)
-_SOURCES: Mapping[str, Callable[[object], object]] = {
-    "from_env": lambda value: values.variable(values.text(value)),
-    "from_file": _file,
-    "from_command": _command,
+_SOURCES: Keys = {
+    "from_env": Key(
+        lambda value: values.variable(values.text(value)),
+        "name",
+        "none",
+        "Take the value from this environment variable of the program that starts the kernel or creates the sandbox.",
+    ),
+    "from_file": Key(_file, "path", "none", "Take the value from this file, which no sandbox may be able to reach."),
+    "from_command": Key(
+        _command,
+        "text, or list of words",
+        "none",
+        "Take the value from this command, which must print it within 60 s. The program that starts the kernel or "
+        "creates the sandbox runs it in `/`, with no shell and no input.",
+    ),
 }
+KEYS: Keys = {**_SOURCES, **_SCOPE}
 
 
+# The environment variables that well-known services read their keys from, and the hosts of those services.
 _GEMINI = {"hosts": ["generativelanguage.googleapis.com"], "query": True}
 _GITHUB = {"hosts": ["api.github.com", "github.com", "raw.githubusercontent.com"]}
 _HUGGING_FACE = {"hosts": ["huggingface.co", "router.huggingface.co", "api-inference.huggingface.co"]}

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import SandboxError, suggest
 from ..text import quoted
-from . import previews, quotas, regions, remote_policy
+from . import previews, quotas, regions
 from .gpus import ALL, Gpus
 from .hosts import Endpoint
 from .mounts import MountSpec, VolumeSpec
@@ -18,19 +18,22 @@ from .secrets import SecretSetting
 from .spawn import SpawnPolicy
 
 REQUEST = "the request"
-"""The origin of a caller's own values."""
+"""The origin of values that the caller gave, rather than a file."""
 _ALWAYS_INHERITED = (
     *("engine", "image", "runtime", "region", "workspace", "deny_net", "inspect_tls", "start_timeout"),
     *("kernel_lifetime", *LIMITS),
 )
-"""Even with `inherit = false`, since they give the code nothing."""
+"""The keys that are inherited even with `inherit = false`, since they give the code nothing."""
 _STRICT = (("outputs", "strict"), ("keep", False))
-"""Likewise these values, though not the other values of their keys."""
+"""The values that are inherited likewise, although other values of the same keys are not."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A limit of None stands for the default, which depends on the machine."""
+    """One profile's values, after merging. `schema.PROFILE` describes each key.
+
+    A limit of None means the default, which depends on the machine.
+    """
 
     inherit: bool = True
     engine: str = "auto"
@@ -43,7 +46,7 @@ class Profile:
     volumes: tuple[VolumeSpec, ...] = ()
     snapshot: str = ""
     keep: bool | None = None
-    """None keeps a notebook's layer where its workspace is writable."""
+    """None keeps the layer only for a notebook whose workspace is writable."""
     caches: tuple[str, ...] = ()
     cache_scope: str = "folder"
     checkpoints: int = 0
@@ -70,17 +73,20 @@ class Profile:
 
 @dataclass(frozen=True)
 class Settings:
+    """Everything that applies to one sandbox: its profile, and the other sections of all settings files."""
+
     profile: Profile
     origins: Mapping[str, str]
-    """For each profile key that is not at its default, where it was set."""
+    """Where each profile key that is not at its default was set."""
     routes: Mapping[Endpoint, Endpoint]
     ca_file: str | None
     idle: float | None
     limit_ceilings: Mapping[str, float]
     net_ceilings: tuple[Entries, ...]
+    """Each file's `ceiling.allow_net`. A connection must match all of them."""
     require_enforced: frozenset[str]
     proxy: Upstream | str | None = None
-    """Text names the variable that holds it."""
+    """The upstream proxy, or the name of the environment variable that holds its URL."""
     no_proxy: Entries = ()
     max_lifetime: float = 24 * 3600
     max_sandboxes: int | None = None
@@ -88,20 +94,20 @@ class Settings:
     pool: int = 1
     max_warm: int = 8
     quota: tuple[quotas.Quota, ...] = ()
-    """Those of every file."""
+    """The quotas of all files."""
     regions: Mapping[str, Region] = field(default_factory=dict)
     snapshots: Mapping[str, str] = field(default_factory=dict)
-    """Those that any profile boots from, each with such a profile."""
+    """The snapshots that profiles start from, each with the name of one such profile."""
     preview: previews.PreviewSettings = field(default_factory=previews.PreviewSettings)
     shared: SharedGateway | None = None
-    """Set if the profile runs there."""
+    """The shared gateway, if the profile runs there."""
     remote_policy: RemotePolicy | None = None
-    """That gateway's, once the rest has been brought under them."""
+    """That gateway's policy, once `ceilings.under_remote_policy` has applied it."""
     admin_presets: frozenset[str] = frozenset()
-    """Those in a Hub administrator's ceiling. No file in the user's home folder has a say in them."""
+    """The presets in a Hub administrator's ceiling. Files in the user's home folder do not affect them."""
     cluster: Cluster = field(default_factory=Cluster)
     warnings: tuple[str, ...] = field(default=(), compare=False)
-    """About settings that the user wrote and that have no effect on this sandbox."""
+    """Warnings about settings that the user wrote and that have no effect on this sandbox."""
 
     @property
     def max_gpus(self) -> int:
@@ -109,6 +115,7 @@ class Settings:
 
     @property
     def region(self) -> Region:
+        """The place where the sandbox runs, whether or not the profile names a region."""
         if self.shared:
             return Region(REMOTE, shared=self.shared)
         if self.profile.region:
@@ -117,7 +124,55 @@ class Settings:
 
 
 def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str, object]) -> Settings:
-    """Merge files, given weakest first, and then the caller's own values. No order lifts a ceiling."""
+    """Merge the files, given weakest first, and then the caller's overrides. The strictest ceiling always wins."""
+
+    def every(section: str, key: str) -> list[Any]:
+        return [file.sections[section][key] for file in files if key in file.sections.get(section, {})]
+
+    def merged(section: str) -> dict[str, Any]:
+        return {key: value for file in files for key, value in file.sections.get(section, {}).items()}
+
+    keys, origins = _merge_profile(files, profile, overrides)
+    cluster_keys = merged("kubernetes")
+    named_regions = {name: regions.build(own, cluster_keys) for name, own in merged("region_keys").items()}
+    if "region" in keys:
+        for key, value in regions.profile_keys(regions.find(keys["region"], named_regions), keys).items():
+            if key not in overrides or key == "engine":
+                keys[key] = value
+                origins[key] = f"region {keys['region']}"
+
+    network = merged("network")
+    gateway = merged("gateway")
+    profiles = [(name, own) for file in files for name, own in file.profiles.items()]
+    return Settings(
+        profile=Profile(**keys),
+        origins=origins,
+        routes={source: target for routes in every("network", "routes") for source, target in routes.items()},
+        ca_file=network.get("ca_file"),
+        idle=gateway.get("idle"),
+        pool=gateway.get("pool", Settings.pool),
+        max_warm=gateway.get("spares", Settings.max_warm),
+        limit_ceilings={key: min(found) for key in LIMITS if (found := every("ceiling", key))},
+        net_ceilings=tuple(every("ceiling", "allow_net")),
+        require_enforced=frozenset().union(*every("ceiling", "require_enforced")),
+        proxy=next(filter(None, map(_proxy, reversed(files))), None),
+        no_proxy=network.get("no_proxy", ()),
+        max_lifetime=min(every("ceiling", "lifetime"), default=Settings.max_lifetime),
+        max_sandboxes=min(every("ceiling", "sandboxes"), default=None),
+        gpu_ceiling=min(every("ceiling", "gpus"), default=None),
+        quota=quotas.gather(file.sections.get("quota", {}) for file in files),
+        regions=named_regions,
+        cluster=Cluster(**cluster_keys),
+        shared=SharedGateway(profile=profile, **merged("remote")) if keys.get("engine") == REMOTE else None,
+        preview=previews.PreviewSettings(**merged("previews")),
+        snapshots={own["snapshot"]: name for name, own in profiles if own.get("snapshot")},
+    )
+
+
+def _merge_profile(
+    files: Sequence[SettingsFile], profile: str, overrides: Mapping[str, object]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Merge the default profile, the named one and the overrides. Return each key's value, and its origin."""
     known = {DEFAULT_PROFILE}.union(*(file.profiles for file in files))
     if profile not in known:
         raise SandboxError(
@@ -125,58 +180,19 @@ def resolve(files: Sequence[SettingsFile], profile: str, overrides: Mapping[str,
             f"There is no profile {quoted(profile)}.",
             f"{suggest(profile, known)} Profiles are defined under [profiles.NAME] in sandbox.toml.",
         )
-    layers = [(file.path, file.profiles.get(name, {})) for name in (DEFAULT_PROFILE, profile) for file in files]
-    layers.append((REQUEST, read_table(REQUEST, "", PROFILE, dict(overrides))))
-    if not next((layer["inherit"] for _, layer in reversed(layers) if "inherit" in layer), True):
-        own = len(files) * (2 if profile == DEFAULT_PROFILE else 1)
-        kept = [(at, _restrictions(layer)) for at, layer in layers[:own]]
-        layers = [("`inherit = false`", {"allow_net": ()}), *kept, *layers[own:]]
+    inherited = [(file.path, file.profiles.get(DEFAULT_PROFILE, {})) for file in files]
+    own = [(file.path, file.profiles.get(profile, {})) for file in files if profile != DEFAULT_PROFILE]
+    own.append((REQUEST, read_table(REQUEST, "", PROFILE, dict(overrides))))
+    if not next((table["inherit"] for _, table in reversed(own) if "inherit" in table), True):
+        restrictions = [(origin, _restrictions(table)) for origin, table in inherited]
+        inherited = [("`inherit = false`", {"allow_net": ()}), *restrictions]
     keys: dict[str, Any] = {}
     origins = {}
-    for origin, layer in layers:
-        for key, value in layer.items():
+    for origin, table in (*inherited, *own):
+        for key, value in table.items():
             keys[key] = _merge(key, keys[key], value) if key in keys else value
             origins[key] = origin
-
-    of_cluster = {key: value for file in files for key, value in file.sections.get("kubernetes", {}).items()}
-    written = {name: own for file in files for name, own in file.sections.get("region_keys", {}).items()}
-    places = {name: regions.build(own, of_cluster) for name, own in written.items()}
-    if "region" in keys:
-        for key, value in regions.profile_keys(regions.find(keys["region"], places), keys).items():
-            if key not in overrides or key == "engine":
-                keys[key], origins[key] = value, f"region {keys['region']}"
-
-    def every(section: str, key: str) -> list[Any]:
-        return [file.sections[section][key] for file in files if key in file.sections.get(section, {})]
-
-    shared = SharedGateway(
-        profile=profile, **{k: found[-1] for k in remote_policy.READERS if (found := every("remote", k))}
-    )
-    return Settings(
-        profile=Profile(**keys),
-        origins=origins,
-        routes={source: target for routes in every("network", "routes") for source, target in routes.items()},
-        ca_file=(every("network", "ca_file") or [None])[-1],
-        idle=(every("gateway", "idle") or [None])[-1],
-        pool=(every("gateway", "pool") or [Settings.pool])[-1],
-        max_warm=(every("gateway", "spares") or [Settings.max_warm])[-1],
-        limit_ceilings={key: min(found) for key in LIMITS if (found := every("ceiling", key))},
-        net_ceilings=tuple(every("ceiling", "allow_net")),
-        require_enforced=frozenset().union(*every("ceiling", "require_enforced")),
-        proxy=next(filter(None, map(_proxy, reversed(files))), None),
-        no_proxy=(every("network", "no_proxy") or [()])[-1],
-        max_lifetime=min(every("ceiling", "lifetime"), default=Settings.max_lifetime),
-        max_sandboxes=min(every("ceiling", "sandboxes"), default=None),
-        gpu_ceiling=min(every("ceiling", "gpus"), default=None),
-        quota=quotas.gather(file.sections.get("quota", {}) for file in files),
-        regions=places,
-        cluster=Cluster(**of_cluster),
-        shared=shared if keys.get("engine") == REMOTE else None,
-        preview=previews.PreviewSettings(**{k: found[-1] for k in previews.READERS if (found := every("previews", k))}),
-        snapshots={
-            own["snapshot"]: name for file in files for name, own in file.profiles.items() if own.get("snapshot")
-        },
-    )
+    return keys, origins
 
 
 def _proxy(file: SettingsFile) -> Any:
@@ -185,6 +201,7 @@ def _proxy(file: SettingsFile) -> Any:
 
 
 def _restrictions(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the keys that a profile inherits even with `inherit = false`."""
     return {key: value for key, value in keys.items() if key in _ALWAYS_INHERITED or (key, value) in _STRICT}
 
 

@@ -1,9 +1,9 @@
-"""Reading the shared gateway's settings, and deciding what each user is offered.
+"""The shared gateway's settings file, and the choice of each user's profile.
 
 The file is a sandbox.toml with two more sections: [service], and [groups.NAME] for the Hub's groups.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +17,7 @@ from .rules import Rule
 from .schema import DEFAULT_PROFILE, SettingsFile
 from .secrets import SecretSetting, read_secrets
 from .settings import Settings
-from .values import parse_duration
+from .values import Key, Keys
 
 EVERYONE = "*"
 MAX_GROUPS = 1000
@@ -27,12 +27,12 @@ _PROFILE_KEYS = (
     *("memory", "cpus", "processes", "disk", "gpus", "env", "start_timeout"),
 )
 _SECTIONS = ("service", "groups", "profiles", "ceiling", "quota", "network", "regions", "kubernetes")
-_USERS_OWN = ("gateway", "previews", "remote", "ceiling.sandbox_only", "ceiling.lifetime")
+_USER_ONLY = ("gateway", "previews", "remote", "ceiling.sandbox_only", "ceiling.lifetime")
 
 
 @dataclass(frozen=True)
 class ServiceOptions:
-    """[service]. It is read once, as the service starts."""
+    """The values of [service]. They are read once, when the shared gateway starts."""
 
     cert_file: str
     key_file: str
@@ -51,130 +51,152 @@ class ServiceOptions:
 
 @dataclass(frozen=True)
 class Group:
+    """The values of one [groups.NAME]."""
+
     profiles: tuple[str, ...] = (DEFAULT_PROFILE,)
     secrets: Mapping[str, SecretSetting] = field(default_factory=dict)
     sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The group's own `ceiling` and `quota`."""
 
 
 @dataclass(frozen=True)
 class ProfileChoice:
+    """The profile that a user gets, and the group that grants it."""
+
     group: str
     profile: str
     groups: tuple[str, ...]
-    """All of the user's that the file names. Each lends its secrets."""
+    """All of the user's groups that the file names. The user gets the secrets of each."""
 
 
 @dataclass(frozen=True)
 class ServiceSettings:
+    """The shared gateway's whole settings file."""
+
     service: ServiceOptions
     file: SettingsFile
     groups: Mapping[str, Group]
-    """In the file's order."""
+    """The groups, in the file's order."""
 
     def choose(self, member_of: Collection[str], profile: str) -> ProfileChoice:
-        """A name that is not one of the file's, such as that of a user's own profile, means the user's first."""
-        own = tuple(name for name in self.groups if name == EVERYONE or name in member_of)
-        offered = [(name, each) for name in own for each in self.groups[name].profiles]
+        """Choose a user's profile, or raise SandboxError if their groups do not have it.
+
+        "default", and any name that the file does not define, mean the first profile of the user's first group.
+        """
+        groups = tuple(name for name in self.groups if name == EVERYONE or name in member_of)
+        offered = [ProfileChoice(group, name, groups) for group in groups for name in self.groups[group].profiles]
         if not offered:
             message = "The shared gateway has no profile for any of your groups on the Hub."
             raise SandboxError("forbidden", message, "Ask an administrator to add you to a group that has one.")
-        is_named = profile != DEFAULT_PROFILE and profile in self.file.profiles
-        if found := next((pair for pair in offered if pair[1] == profile or not is_named), None):
-            return ProfileChoice(*found, own)
-        yours = ", ".join(dict.fromkeys(each for _, each in offered))
-        hint = f"Yours are: {yours}. An administrator can add you to a group that has it."
+        if profile == DEFAULT_PROFILE or profile not in self.file.profiles:
+            return offered[0]
+        for choice in offered:
+            if choice.profile == profile:
+                return choice
+        names = ", ".join(dict.fromkeys(choice.profile for choice in offered))
+        hint = f"Yours are: {names}. An administrator can add you to a group that has it."
         raise SandboxError("forbidden", f"The profile {quoted(profile)} is not for any of your groups.", hint)
 
     def resolve(self, choice: ProfileChoice) -> Settings:
-        """Of two secrets with one name, the earlier group's counts, and a group's before the profile's."""
+        """Merge the settings for a choice. Of secrets with one name, an earlier group's wins, and the profile's
+        loses."""
         secrets = {name: s for group in reversed(choice.groups) for name, s in self.groups[group].secrets.items()}
         own = SettingsFile(self.file.path, {choice.profile: {"secrets": secrets}}, self.groups[choice.group].sections)
         return settings.resolve([self.file, own], choice.profile, {})
 
     def every_choice(self) -> list[ProfileChoice]:
+        """List each pair of a group and one of its profiles."""
         return [ProfileChoice(name, each, (name,)) for name, group in self.groups.items() for each in group.profiles]
 
 
 def parse(path: str, data: bytes) -> ServiceSettings:
+    """Read the shared gateway's settings file, and check every profile that a group can get."""
     document = schema.read_toml(path, data)
-    for section in document.keys() - {*_SECTIONS, *_USERS_OWN}:
-        raise _wrong(path, f"{quoted(section)} is not a section", suggest(section, _SECTIONS))
-    keys: dict[str, Any] = schema.read_table(path, "service", _SERVICE, document.pop("service", {}))
+    for section in document.keys() - {*_SECTIONS, *_USER_ONLY}:
+        raise _settings_error(path, f"{quoted(section)} is not a section", suggest(section, _SECTIONS))
+    keys: dict[str, Any] = schema.read_table(path, "service", _SERVICE_KEYS, document.pop("service", {}))
     for key in {"cert_file", "key_file"} - keys.keys():
-        raise _wrong(path, f"service.{key} is not set", "Users' tokens are sent here, so it needs a TLS certificate.")
+        raise _settings_error(
+            path, f"service.{key} is not set", "Users' tokens are sent here, so it needs a TLS certificate."
+        )
     service = ServiceOptions(**keys)
     if service.shard > service.shards:
-        raise _wrong(path, "service.shard is more than service.shards", "Number the shards from 1.")
-    written = schema.read_table(path, "", {"groups": _named}, {"groups": document.pop("groups", {EVERYONE: {}})})
+        raise _settings_error(path, "service.shard is more than service.shards", "Number the shards from 1.")
+    group_tables = schema.read_table(
+        path, "", {"groups": _group_table}, {"groups": document.pop("groups", {EVERYONE: {}})}
+    )
     file = schema.read_document(path, document)
     _check_sections(path, "", file.sections)
     for name, own in file.profiles.items():
         for key in own.keys() - set(_PROFILE_KEYS):
-            raise _users_own(path, f"profiles.{name}.{key}")
-    groups = {name: _group(file, name, body) for name, body in values.table(written["groups"]).items()}
-    found = ServiceSettings(service, file, groups)
-    for choice in found.every_choice():
-        _check_profile(path, choice.profile, found.resolve(choice))
-    return found
+            raise _user_only_error(path, f"profiles.{name}.{key}")
+    groups = {name: _group(file, name, body) for name, body in values.table(group_tables["groups"]).items()}
+    parsed = ServiceSettings(service, file, groups)
+    for choice in parsed.every_choice():
+        _check_profile(path, choice.profile, parsed.resolve(choice))
+    return parsed
 
 
 def net_ceilings(resolved: Settings) -> tuple[schema.Entries, ...]:
-    """Where no ceiling is set, the profile itself is the most that a user can have."""
+    """Return a profile's network ceilings. If none is set, the profile's own rules are the most that a user gets."""
     profile = resolved.profile
     hosts: list[Rule] = [rule for secret in profile.secrets.values() for rule in secret.scope.hosts]
     return resolved.net_ceilings or ((*profile.allow_net, *hosts),)
 
 
 def _group(file: SettingsFile, name: str, body: object) -> Group:
-    path, where = file.path, f"groups.{printable(name, 100)}"
-    readers: schema.Readers = {
-        "profiles": values.many(values.name),
-        "secrets": read_secrets,
-        **dict.fromkeys(("ceiling", "quota"), values.table),
-    }
-    for key in body.keys() & set(_PROFILE_KEYS) - readers.keys() if isinstance(body, dict) else ():
-        hint = f"Put it in a profile that the group has, or as a limit under [{where}.ceiling]."
-        raise _wrong(path, f"{key} is not a key of the group {quoted(name)}", hint)
-    keys: dict[str, Any] = schema.read_table(path, where, readers, body)
-    own = schema.read_document(f"[{where}] of {path}", {k: keys.pop(k) for k in ("ceiling", "quota") if k in keys})
-    _check_sections(path, f"{where}.", own.sections)
+    path = file.path
+    table_name = f"groups.{printable(name, 100)}"
+    written = body.keys() if isinstance(body, dict) else ()
+    for key in set(written).intersection(_PROFILE_KEYS) - _GROUP_KEYS.keys():
+        hint = f"Put it in a profile that the group has, or as a limit under [{table_name}.ceiling]."
+        raise _settings_error(path, f"{key} is not a key of the group {quoted(name)}", hint)
+    keys: dict[str, Any] = schema.read_table(path, table_name, _GROUP_KEYS, body)
+    own = schema.read_document(f"[{table_name}] of {path}", {k: keys.pop(k) for k in ("ceiling", "quota") if k in keys})
+    _check_sections(path, f"{table_name}.", own.sections)
     known = {DEFAULT_PROFILE, *file.profiles}
     for profile in set(keys.get("profiles", ())) - known:
-        raise _wrong(path, f"{where} names the profile {quoted(profile)}, and there is none", suggest(profile, known))
+        raise _settings_error(
+            path, f"{table_name} names the profile {quoted(profile)}, and there is none", suggest(profile, known)
+        )
     return replace(Group(**keys), sections=own.sections)
 
 
-def _check_sections(path: str, where: str, sections: Mapping[str, Mapping[str, Any]]) -> None:
+def _check_sections(path: str, prefix: str, sections: Mapping[str, Mapping[str, Any]]) -> None:
     for section, keys in sections.items():
-        for name in {section, *(f"{section}.{key}" for key in keys)}.intersection(_USERS_OWN):
-            raise _users_own(path, where + name)
+        for name in {section, *(f"{section}.{key}" for key in keys)}.intersection(_USER_ONLY):
+            raise _user_only_error(path, prefix + name)
     if "storage" in sections.get("quota", {}):
         hint = "Snapshots are kept in users' home folders: set it in their sandbox.toml, or give the disk a quota."
-        raise _wrong(path, f"{where}quota.storage cannot be measured by the shared gateway", hint)
+        raise _settings_error(path, f"{prefix}quota.storage cannot be measured by the shared gateway", hint)
 
 
 def _check_profile(path: str, name: str, resolved: Settings) -> None:
     profile = resolved.profile
     if profile.engine in ("bubblewrap", REMOTE):
-        raise _wrong(path, f"the profile {name} has the engine {profile.engine}", 'Use "docker" or "kubernetes".')
+        raise _settings_error(
+            path, f"the profile {name} has the engine {profile.engine}", 'Use "docker" or "kubernetes".'
+        )
     if profile.image == HOST_IMAGE:
-        hint = "Set `image` to one with Python 3.9 and ipykernel. Users are not shown this machine's files."
-        raise _wrong(path, f"the profile {name} names no image", hint)
+        hint = "Set `image` to one with Python 3.9 and ipykernel. Users must not see this machine's files."
+        raise _settings_error(path, f"the profile {name} names no image", hint)
     if profile.mounts and profile.engine not in ("auto", "docker"):
-        raise _wrong(path, f"the profile {name} has mounts, which only Docker takes", "Put those files in the image.")
+        raise _settings_error(
+            path, f"the profile {name} has mounts, which only Docker takes", "Put those files in the image."
+        )
     if any(not mount.source.startswith("/") for mount in profile.mounts):
-        raise _wrong(path, f"the profile {name} has a mount whose source begins with ~", "Give the full path.")
+        raise _settings_error(path, f"the profile {name} has a mount whose source begins with ~", "Give the full path.")
 
 
-def _users_own(path: str, key: str) -> SandboxError:
-    return _wrong(path, f"{key} has no meaning for the shared gateway", "Put it in the users' sandbox.toml.")
+def _user_only_error(path: str, key: str) -> SandboxError:
+    return _settings_error(path, f"{key} has no meaning for the shared gateway", "Put it in the users' sandbox.toml.")
 
 
-def _wrong(path: str, what: str, hint: str) -> SandboxError:
+def _settings_error(path: str, what: str, hint: str) -> SandboxError:
     return SandboxError("bad_settings", f"In {path}, {what}.", hint)
 
 
-def _named(value: object) -> object:
+def _group_table(value: object) -> object:
     if len(values.table(value)) > MAX_GROUPS:
         raise ValueError(f"it has more than {MAX_GROUPS} groups")
     return value
@@ -197,12 +219,65 @@ def read_hub_api(value: object) -> str:
     return url
 
 
-_SERVICE: Mapping[str, Callable[[object], object]] = {
-    "listen": _address,
-    **dict.fromkeys(("cert_file", "key_file", "state", "hub_ca_file"), values.full_path),
-    "name": values.name,
-    **dict.fromkeys(("hub_api", "hub_url"), read_hub_api),
-    **dict.fromkeys(("shard", "shards"), values.count(1, 1000)),
-    "sandboxes": values.count(1, 100_000),
-    **dict.fromkeys(("keep_volumes", "keep_audit"), parse_duration),
+_SERVICE_KEYS: Keys = {
+    "cert_file": Key(
+        values.full_path, "path", "required", "The TLS certificate, as a PEM file. TLS cannot be turned off."
+    ),
+    "key_file": Key(values.full_path, "path", "required", "The certificate's private key, as a PEM file."),
+    "listen": Key(
+        _address,
+        "address and port",
+        '`"0.0.0.0:8443"`',
+        "Where the shared gateway listens. Users reach it directly, and not through the Hub's proxy.",
+    ),
+    "state": Key(
+        values.full_path, "path", '`"/var/lib/sandbox-kernel"`', "The folder for the shared gateway's records."
+    ),
+    "name": Key(
+        values.name,
+        "name",
+        'from the Hub\'s variables, or else `"sandbox"`',
+        "The service's name on the Hub, if the Hub does not start it.",
+    ),
+    "hub_api": Key(
+        read_hub_api,
+        "URL",
+        "from the Hub's variables",
+        "The Hub's API, if the Hub does not start the service. The service needs no token of its own.",
+    ),
+    "hub_ca_file": Key(
+        values.full_path, "path", "from the Hub's variables", "The CA that signed the Hub's certificate."
+    ),
+    "hub_url": Key(
+        read_hub_api,
+        "URL",
+        "the Hub's `public_url`, if the Hub starts the service",
+        "The Hub's public address, which no sandbox may then reach. Put users' own domains in `deny_net`.",
+    ),
+    "shard": Key.count(1, 1000, "`1`", "The number of this shard."),
+    "shards": Key.count(1, 1000, "`1`", "How many shards there are."),
+    "sandboxes": Key.count(1, 100_000, "`400`", "The most sandboxes for all users together."),
+    "keep_volumes": Key.time('`"2h"`', "How long the volumes of a sandbox with no box are kept."),
+    "keep_audit": Key.time('`"90d"`', "How long audit entries are kept. Usage is kept permanently."),
 }
+_GROUP_KEYS: Keys = {
+    "profiles": Key(
+        values.many(values.name),
+        "list of names",
+        '`["default"]`',
+        "The profiles that the group may use. A user's default is the first profile of their first group. That is also "
+        "what they get for a name that this file lacks, such as that of their own, narrower profile.",
+    ),
+    "secrets": Key(
+        read_secrets, "table", "`{}`", "More secrets. A user gets those of all their groups, and the profile's."
+    ),
+    "ceiling": Key(
+        values.table,
+        "table",
+        "`{}`",
+        "A ceiling in addition to the file's `[ceiling]`. That of the user's first group with the profile applies.",
+    ),
+    "quota": Key(values.table, "table", "`{}`", "Quotas in addition to the file's `[quota]`, chosen like `ceiling`."),
+}
+REFERENCE: Mapping[str, Keys] = {"service": _SERVICE_KEYS, "groups.NAME": _GROUP_KEYS}
+"""The keys that this file has besides those of a sandbox.toml, by the heading of their table."""

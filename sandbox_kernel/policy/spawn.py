@@ -1,4 +1,4 @@
-"""A profile's `spawn` table, and what it leaves for one more child. Readers raise ValueError for the user."""
+"""A profile's `spawn` table, and the decision on what one more child sandbox may have."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import SandboxError, suggest
 from ..text import format_size, quoted
 from . import hosts, values
-from .values import parse_duration
+from .values import Key, Keys
 
 LEAST_MEMORY = 64 << 20
 LEAST_CPUS = 0.01
@@ -17,7 +17,10 @@ LEAST_CPUS = 0.01
 
 @dataclass(frozen=True)
 class SpawnPolicy:
-    """The counts and the totals are for all the descendants of one sandbox together."""
+    """The values of a `spawn` table. `KEYS` describes each.
+
+    The counts and the totals cover a whole family: all the descendants of one sandbox.
+    """
 
     at_once: int = 4
     in_all: int = 100
@@ -30,9 +33,7 @@ class SpawnPolicy:
     disk: int | None = None
     lifetime: float = 3600.0
     images: tuple[str, ...] = ()
-    """Besides the parent's."""
     ports: tuple[int, ...] = ()
-    """Those on which the family's members reach each other."""
 
     @property
     def all_memory(self) -> int:
@@ -45,13 +46,15 @@ class SpawnPolicy:
 
 @dataclass(frozen=True)
 class ChildSize:
+    """The limits of one child that count against its family's totals."""
+
     memory: int
     cpus: float
 
 
 @dataclass(frozen=True)
 class ChildRequest:
-    """None is as much as a child may have."""
+    """What a new child asks for. None asks for the most that a child may have."""
 
     memory: int | None = None
     cpus: float | None = None
@@ -60,13 +63,17 @@ class ChildRequest:
 
 @dataclass(frozen=True)
 class Allocation:
+    """What a new child gets."""
+
     size: ChildSize
     lifetime: float
     notes: list[str]
-    """One for each thing that it gets less of."""
+    """One note for each resource of which the child gets less than it asked for."""
 
 
 class BudgetExceeded(SandboxError):
+    """The refusal of a child. `key` names the setting that is in the way."""
+
     def __init__(self, key: str, cause: str, remedy: str = "Destroy a child, or raise") -> None:
         hint = f"{remedy} `{key}` in the profile's `spawn` table in sandbox.toml."
         super().__init__("spawn_limit", f"No child can be spawned: {cause}.", hint)
@@ -76,12 +83,16 @@ class BudgetExceeded(SandboxError):
 def allocate(
     policy: SpawnPolicy,
     ceiling: Mapping[str, float],
-    wish: ChildRequest,
+    request: ChildRequest,
     held: Sequence[ChildSize],
     spawned: int,
     depth: int,
 ) -> Allocation:
-    """`held` is what the family's children have, `spawned` how many it has had, and `depth` the new one's."""
+    """Decide what a new child gets, or raise BudgetExceeded.
+
+    `held` has the sizes of the family's living children, `spawned` is how many children the family has ever had, and
+    `depth` is the new child's generation.
+    """
     if depth > policy.depth:
         raise BudgetExceeded("depth", f"a family may be {policy.depth} deep", "Spawn it from the parent, or raise")
     if spawned >= policy.in_all:
@@ -100,11 +111,12 @@ def allocate(
 
     def clamp(key: str, left: float, show: Callable[[float], str]) -> float:
         most = min(getattr(policy, key), ceiling.get(key, math.inf))
-        wanted = getattr(wish, key) or most
-        if (given := min(wanted, most, left)) < wanted:
-            why = "the most that a child may have" if given == most else "all that the family has left"
-            notes.append(f"Clamped: {key} is {show(given)} and not {show(wanted)}, which is {why}.")
-        return float(given)
+        requested = getattr(request, key) or most
+        granted = min(requested, most, left)
+        if granted < requested:
+            why = "the most that a child may have" if granted == most else "all that the family has left"
+            notes.append(f"Clamped: {key} is {show(granted)} and not {show(requested)}, which is {why}.")
+        return float(granted)
 
     memory = int(clamp("memory", memory_left, lambda count: format_size(int(count))))
     cpus = clamp("cpus", cpus_left, "{:g}".format)
@@ -112,25 +124,25 @@ def allocate(
 
 
 def read_spawn(value: object) -> SpawnPolicy | None:
-    """`true` is the defaults, and `false` takes an inherited table away."""
+    """Read a `spawn` table. `true` means the defaults, and `false` removes an inherited table."""
     if isinstance(value, bool):
         return SpawnPolicy() if value else None
-    found: dict[str, Any] = {}
+    keys: dict[str, Any] = {}
     for key, item in values.table(value).items():
-        if key not in _READERS:
-            raise ValueError(f"{quoted(key)} is not a key of a spawn policy. {suggest(key, _READERS)}")
+        if key not in KEYS:
+            raise ValueError(f"{quoted(key)} is not a key of a spawn policy. {suggest(key, KEYS)}")
         try:
-            found[key] = _READERS[key](item)
+            keys[key] = KEYS[key](item)
         except ValueError as error:
             raise ValueError(f"in {key}, {error}") from None
-    return SpawnPolicy(**found)
+    return SpawnPolicy(**keys)
 
 
 def child_name(text: str) -> str:
-    """It becomes a part of a host name."""
+    """Read a child's name, which must be valid as a label of a host name."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,29}", text):
         raise ValueError(
-            f"{quoted(text)} is not a child's name: use up to 30 small letters, digits, hyphens and underscores, "
+            f"{quoted(text)} is not a child's name: use up to 30 lowercase letters, digits, hyphens and underscores, "
             "starting with a letter or a digit"
         )
     return text
@@ -142,17 +154,28 @@ def _ports(value: object) -> tuple[int, ...]:
     return tuple(dict.fromkeys(map(values.count(1, 65535), value)))
 
 
-_READERS: Mapping[str, Callable[[object], object]] = {
-    "at_once": values.count(1, 256),
-    "in_all": values.count(1, 1_000_000),
-    "depth": values.count(1, 4),
-    "total_memory": values.size(least=LEAST_MEMORY),
-    "total_cpus": values.cpus,
-    "memory": values.size(least=LEAST_MEMORY),
-    "cpus": values.cpus,
-    "processes": values.count(64, 4_000_000),
-    "disk": values.size(least=1 << 20),
-    "lifetime": parse_duration,
-    "images": values.many(values.image),
-    "ports": _ports,
+KEYS: Keys = {
+    "at_once": Key.count(1, 256, "`4`", "How many children the family may have at one time."),
+    "in_all": Key.count(
+        1, 1_000_000, "`100`", "How many children the family may ever have. One that failed to start does not count."
+    ),
+    "depth": Key.count(1, 4, "`1`", "How many generations there may be. With 2, children may spawn too."),
+    "total_memory": Key.size(
+        LEAST_MEMORY, "`at_once` times `memory`", "The most that the children's memory limits may add up to."
+    ),
+    "total_cpus": Key.cpus("`at_once` times `cpus`", "The most that the children's CPU limits may add up to."),
+    "memory": Key.size(LEAST_MEMORY, '`"1GiB"`', "Each child's memory limit, unless it asks for less."),
+    "cpus": Key.cpus("`1`", "Each child's CPU limit, unless it asks for less."),
+    "processes": Key.count(64, 4_000_000, "the profile's", "Each child's limit on processes and threads."),
+    "disk": Key.size(1 << 20, "the profile's", "How much each child may add to the disk."),
+    "lifetime": Key.time('`"1h"`', "The longest that a child may live, even with `extend`."),
+    "images": Key(
+        values.many(values.image), "list of images", "`[]`", "The images that a child may use, besides its parent's."
+    ),
+    "ports": Key(
+        _ports,
+        f"list of up to {hosts.MAX_PEER_PORTS} ports",
+        "`[]`",
+        "The ports on which every member of the family may reach every other.",
+    ),
 }

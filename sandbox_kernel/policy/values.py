@@ -1,8 +1,13 @@
-"""Readers for the values of sandbox.toml. Each raises ValueError with a message for the user."""
+"""Readers for the values in sandbox.toml, and `Key`, which pairs a reader with its documentation.
+
+A reader takes a value as TOML gives it and returns it checked and converted. It raises ValueError with a message for
+the user.
+"""
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from ..errors import suggest
@@ -12,7 +17,7 @@ from .rules import Rule, parse_denial, parse_entry, to_ascii
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,9})?"
 _SECONDS = {
-    **dict.fromkeys(("ms",), 0.001),
+    "ms": 0.001,
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
@@ -20,16 +25,17 @@ _SECONDS = {
 }
 
 
-def _words(value: object, example: str) -> str:
+def _with_unit(value: object, example_unit: str) -> str:
+    """Return a size or a time as lowercase text, and refuse a bare number."""
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
-        raise ValueError(f'{text} needs a unit, as in "{text}{example}"')
+        raise ValueError(f'{text} needs a unit, as in "{text}{example_unit}"')
     return text
 
 
 def parse_size(value: object) -> int:
-    """Bytes. GB counts in thousands; G and GiB count in 1024s, as they do for Docker."""
-    match = re.fullmatch(rf"({_NUMBER})\s*(?:b|([kmgt])(b|i|ib)?)", _words(value, "GiB"))
+    """Parse a size into bytes. GB counts in thousands; G and GiB count in 1024s, as they do for Docker."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:b|([kmgt])(b|i|ib)?)", _with_unit(value, "GiB"))
     if not match:
         raise ValueError(f'{quoted(str(value))} is not a size such as "512M" or "4GiB"')
     number, prefix, suffix = match.groups()
@@ -38,8 +44,8 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, more than zero."""
-    text = _words(value, "s")
+    """Parse a time such as "1h30m" into seconds. It must be more than zero."""
+    text = _with_unit(value, "s")
     part = rf"({_NUMBER})\s*([a-z]+)\s*"
     parts = re.findall(part, text) if len(text) < 100 and re.fullmatch(f"(?:{part})+", text) else []
     if not parts or any(unit not in _SECONDS for _, unit in parts):
@@ -83,6 +89,8 @@ def name(value: object) -> str:
 
 
 def choice(*choices: str) -> Callable[[object], str]:
+    """Make a reader for one of these words, in any letter case."""
+
     def read(value: object) -> str:
         word = text(value).strip().lower()
         if word not in choices:
@@ -93,6 +101,8 @@ def choice(*choices: str) -> Callable[[object], str]:
 
 
 def many(read_one: Callable[[str], T]) -> Callable[[object], tuple[T, ...]]:
+    """Make a reader for a list of texts, each of which `read_one` reads."""
+
     def read(value: object) -> tuple[T, ...]:
         if not isinstance(value, list):
             example = printable(value, 200) if isinstance(value, str) else "…"
@@ -118,6 +128,8 @@ def image(value: object) -> str:
 
 
 def size(least: int) -> Callable[[object], int]:
+    """Make a reader for a size of at least `least` bytes."""
+
     def read(value: object) -> int:
         count = parse_size(value)
         if not least <= count < 1 << 60:
@@ -128,6 +140,8 @@ def size(least: int) -> Callable[[object], int]:
 
 
 def duration(most: float) -> Callable[[object], float]:
+    """Make a reader for a time of at most `most` seconds."""
+
     def read(value: object) -> float:
         if (seconds := parse_duration(value)) > most:
             raise ValueError(f"{quoted(str(value))} is out of range: the longest is {most:g}s")
@@ -143,6 +157,8 @@ def cpus(value: object) -> float:
 
 
 def count(least: int, most: int) -> Callable[[object], int]:
+    """Make a reader for a whole number from `least` to `most`."""
+
     def read(value: object) -> int:
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
             raise ValueError(f"it must be a whole number without quotes, from {least} to {most}")
@@ -158,6 +174,7 @@ def full_path(value: object) -> str:
 
 
 def relative_path(written: str) -> str:
+    """Read a path that stays inside the workspace."""
     path = posixpath.normpath(written.strip())
     if path.split("/")[0] in ("", ".", "..", "~"):
         raise ValueError(f'{quoted(written)} is not a path inside the workspace, such as ".git"')
@@ -171,12 +188,14 @@ def module(written: str) -> str:
 
 
 def variable(key: str) -> str:
+    """Read the name of an environment variable."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
         raise ValueError(f"{quoted(key)} is not the name of a variable")
     return key
 
 
 def passable_variable(key: str) -> str:
+    """Read the name of an environment variable that is safe to copy into a sandbox."""
     if _SERVER_TOKENS.fullmatch(variable(key)):
         raise ValueError(f"{key} would give the sandbox control of Jupyter, so it cannot be passed")
     return key
@@ -187,12 +206,13 @@ def environment(value: object) -> dict[str, str]:
 
 
 def routes(value: object) -> dict[Endpoint, Endpoint]:
-    found = {}
+    """Read a table that maps each endpoint to the endpoint that is dialled instead."""
+    parsed = {}
     for source, target in table(value).items():
         if isinstance(target, dict):
             raise ValueError('put the name in quotes, as in "api.example.test:443" = "10.0.0.5:443"')
-        found[_endpoint(source)] = _endpoint(text(target))
-    return found
+        parsed[_endpoint(source)] = _endpoint(text(target))
+    return parsed
 
 
 def _endpoint(written: str) -> Endpoint:
@@ -202,3 +222,49 @@ def _endpoint(written: str) -> Endpoint:
 
 rules: Callable[[object], tuple[Rule | str, ...]] = many(parse_entry)
 denials: Callable[[object], tuple[Rule | str, ...]] = many(parse_denial)
+
+
+@dataclass(frozen=True)
+class Key:
+    """One key of a settings file: how to read its value, and what the reference says about it.
+
+    The texts are Markdown without links. Calling a key reads a value.
+    """
+
+    read: Callable[[object], object]
+    type: str
+    default: str
+    """A TOML value in backticks, or words for a default that no value spells. A test compares it with the code."""
+    description: str
+
+    def __call__(self, value: object) -> object:
+        return self.read(value)
+
+    @classmethod
+    def flag(cls, default: str, description: str) -> "Key":
+        return cls(flag, "true or false", default, description)
+
+    @classmethod
+    def choice(cls, choices: Sequence[str], default: str, description: str) -> "Key":
+        *others, last = (f'`"{word}"`' for word in choices)
+        return cls(choice(*choices), f"{', '.join(others)} or {last}", default, description)
+
+    @classmethod
+    def count(cls, least: int, most: int, default: str, description: str) -> "Key":
+        return cls(count(least, most), f"whole number, {least:,} to {most:,}", default, description)
+
+    @classmethod
+    def size(cls, least: int, default: str, description: str) -> "Key":
+        return cls(size(least), f"size, at least {format_size(least)}", default, description)
+
+    @classmethod
+    def time(cls, default: str, description: str) -> "Key":
+        return cls(parse_duration, "time", default, description)
+
+    @classmethod
+    def cpus(cls, default: str, description: str) -> "Key":
+        return cls(cpus, "number, 0.01 to 100,000", default, description)
+
+
+Keys = Mapping[str, Key]
+"""The keys of one table, by name."""
