@@ -17,6 +17,8 @@ from .schema import DEFAULT_PROFILE, LIMITS, PROFILE, Entries, SettingsFile, rea
 from .secrets import SecretSetting
 from .spawn import SpawnPolicy
 
+DEFAULT_IDLE = 60.0
+"""The seconds that an idle gateway keeps running, if `Settings.idle` is None."""
 REQUEST = "the request"
 """The origin of values that the caller gave, rather than a file."""
 _ALWAYS_INHERITED = (

@@ -18,7 +18,6 @@ from sandbox_kernel.api.operations import grammar, offered
 from sandbox_kernel.magics import syntax
 from sandbox_kernel.mcp import toolsets
 from sandbox_kernel.policy import regions, schema, secrets, spawn
-from sandbox_kernel.policy import regions as clusters
 from sandbox_kernel.store import metrics
 from tests.support.snippets import DOCS, prose
 
@@ -186,12 +185,12 @@ def test_settings():
 @pytest.mark.parametrize(
     ("page", "heading", "expected"),
     [
-        ("how-to/children.md", "Key", set(spawn._READERS)),
+        ("how-to/children.md", "Key", set(spawn.KEYS)),
         ("how-to/secrets.md", "Key", {*secrets.SCOPE_KEYS, *secrets._SOURCES}),
         (
             "how-to/regions.md",
             "Key",
-            regions.READERS.keys() - clusters.READERS.keys() | {"node_selector", "[kubernetes]"},
+            regions.REGION_KEYS.keys() | {"node_selector", "[kubernetes]"},
         ),
         ("how-to/monitoring.md", "Kind", set(insight.KINDS)),
         ("how-to/monitoring.md", "Metric", {*(f"{name}_total" for name in metrics.COUNTERS), *metrics.GAUGES}),

@@ -1,14 +1,23 @@
 """Reading sandbox.toml files and merging them."""
 
+import re
+import tomllib
+from types import SimpleNamespace
+
 import pytest
 
 from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.policy import shared_gateway
 from sandbox_kernel.policy.gpus import ALL, Gpus
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
 from sandbox_kernel.policy.ineffective import lookalikes, overridden, tightened
+from sandbox_kernel.policy.previews import PreviewSettings
+from sandbox_kernel.policy.regions import Cluster, Region
 from sandbox_kernel.policy.rules import Rule
-from sandbox_kernel.policy.schema import MAX_FILE_BYTES, parse
-from sandbox_kernel.policy.settings import Profile, Settings, resolve
+from sandbox_kernel.policy.schema import MAX_FILE_BYTES, REFERENCE, parse
+from sandbox_kernel.policy.secrets import SecretScope
+from sandbox_kernel.policy.settings import DEFAULT_IDLE, Profile, Settings, resolve
+from sandbox_kernel.policy.spawn import SpawnPolicy
 from sandbox_kernel.policy.values import MAX_LIST
 
 DEFAULT = "[profiles.default]\n"
@@ -286,3 +295,33 @@ def test_the_strongest_files_proxy_wins_however_it_is_given():
     direct, by_name = '[network]\nproxy = "http://weak.test:3128"', '[network]\nproxy_from_env = "PROXY"'
     assert load(direct, by_name).proxy == "PROXY"
     assert str(load(by_name, direct).proxy.endpoint) == "weak.test:3128"
+
+
+@pytest.mark.parametrize(
+    ("heading", "defaults"),
+    [
+        ("profiles.NAME", Profile()),
+        ("profiles.NAME.secrets.NAME", SecretScope(hosts=())),
+        ("profiles.NAME.spawn", SpawnPolicy()),
+        ("network", load()),
+        ("gateway", SimpleNamespace(idle=DEFAULT_IDLE, pool=load().pool, spares=load().max_warm)),
+        ("kubernetes", Cluster()),
+        ("previews", PreviewSettings()),
+        ("regions.NAME", Region()),
+        ("service", shared_gateway.ServiceOptions("cert.pem", "key.pem")),
+    ],
+)
+def test_the_reference_gives_the_real_defaults(heading, defaults):
+    keys = {**REFERENCE, **shared_gateway.REFERENCE}[heading]
+    literal = {name: key for name, key in keys.items() if re.fullmatch(r"`[^`]+`", key.default)}
+    assert literal
+    for name, key in literal.items():
+        assert key(tomllib.loads(f"value = {key.default.strip('`')}")["value"]) == getattr(defaults, name), name
+
+
+def test_every_key_has_a_type_a_default_and_a_sentence():
+    for keys in {**REFERENCE, **shared_gateway.REFERENCE}.values():
+        for name, key in keys.items():
+            assert key.type, name
+            assert key.default, name
+            assert re.fullmatch(r"[A-Z].*\.", key.description), name
