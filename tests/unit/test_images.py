@@ -7,10 +7,10 @@ import pytest
 import trustme
 
 from sandbox_kernel.egress.ca import CertificateAuthority
-from sandbox_kernel.gateway.images import tar_stream
+from sandbox_kernel.gateway.images import containerfile, tar_stream
 from sandbox_kernel.gateway.images.commit import SecretScanner
 from sandbox_kernel.gateway.images.image_store import ImageMetadata
-from sandbox_kernel.policy import containerfile, packages
+from sandbox_kernel.policy import packages
 
 
 def test_a_containerfile_is_read_up_to_its_target():

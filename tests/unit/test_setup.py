@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from sandbox_kernel.policy import git, packages
+from sandbox_kernel.gateway.commands import git
+from sandbox_kernel.policy import packages
 from sandbox_kernel.policy.secrets import read_scope
 
 

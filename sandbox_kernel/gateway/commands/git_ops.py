@@ -15,13 +15,12 @@ from ...api import commands as s
 from ...engines import Mount
 from ...errors import SandboxError, suggest
 from ...planning.etc import expand_home
-from ...policy import git, git_failures
 from ...policy.folders import within
 from ...text import TailBuffer, printable, quoted
 from ..box.connection import AgentConnection, Command
 from ..box.probes import probe
 from ..call import Call, argument, pair
-from . import ops
+from . import git, ops
 
 _NOT_FOUND = 127
 _MAX_NAME = 4096
@@ -98,7 +97,7 @@ class Git:
             hint = "A secret goes only to its own hosts and paths, over https. `secrets list` shows them."
             raise SandboxError("bad_request", f"The secret {wanted} is not for that repository's address.", hint)
         name = wanted or (remembered if remembered in fitting else fitting[0] if len(fitting) == 1 else None)
-        self._if_refused = git_failures.how_to_log_in(address, name, fitting, self._call.sandbox.identity.name)
+        self._if_refused = git.how_to_log_in(address, name, fitting, self._call.sandbox.identity.name)
         if name:
             self.variables[git.TOKEN_VARIABLE] = vault.placeholders()[name]
         return bool(name)
@@ -111,13 +110,13 @@ class Git:
         said = result.stderr + result.stdout
         if result.exit_code:
             (tail := TailBuffer()).add(said.replace("\t", "    ").encode())
-            reason, hint = git_failures.explain(said, entry.run.state, self._if_refused)
+            reason, hint = git.explain(said, entry.run.state, self._if_refused)
             ending = "failed" if entry.run.state == "exited" else "timed out" if result.timed_out else "was stopped"
             raise SandboxError(
                 reason, f"git {shown[0]} {ending}.\n{tail.text()}".strip(), " ".join(result.notices) or hint
             )
         self.output = said if len(said) <= _MAX_OUTPUT else f"…{said[-_MAX_OUTPUT:]}"
-        self.notices += result.notices + [git_failures.UNPROTECT] * git_failures.met_protection(said)
+        self.notices += result.notices + [git.UNPROTECT] * git.met_protection(said)
 
     async def _ask(self, argv: Sequence[str], folder: str, reason: str, problem: str, hint: str) -> str:
         answer = await probe(self._link, self._in(folder, argv))

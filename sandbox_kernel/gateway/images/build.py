@@ -8,12 +8,12 @@ from ...aio import to_thread_uncancellable
 from ...api.images import FAILED_STEP_HINT
 from ...engines import BuildStep, Image, ImageDrafts, Images, OnOutput, Progress
 from ...errors import SandboxError
-from ...policy import containerfile, values
-from ...policy.containerfile import Instruction, Recipe, Stage
+from ...policy import values
 from ...policy.regions import HOST_IMAGE
 from ...text import printable, quoted
 from ..sandbox.sandbox import Sandbox
-from . import build_network
+from . import build_network, containerfile
+from .containerfile import Instruction, Recipe, Stage
 from .context import BuildContext
 
 _SHOWN = 200

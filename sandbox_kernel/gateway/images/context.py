@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from ...errors import SandboxError
 from ...hostfs.safe_dir import SafeDir
-from ...policy import containerfile
 from ...text import format_size, printable
-from . import tar_stream
+from . import containerfile, tar_stream
 
 _RECIPES = ("Containerfile", "Dockerfile")
 _IGNORE_FILES = (".containerignore", ".dockerignore")

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ..errors import suggest
-from ..text import quoted
+from ...errors import suggest
+from ...text import quoted
 
 MAX_BYTES = 256 << 10
 MAX_INSTRUCTIONS = 250
