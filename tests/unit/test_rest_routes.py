@@ -57,7 +57,10 @@ def test_the_description_is_openapi_and_hides_what_is_private():
     assert not any(f'"{name}"' in inputs for name in PRIVATE_FIELDS)
     assert "Caller" not in description["components"]["schemas"]
     body = description["paths"]["/sandboxes/{id}/exec"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    assert (body["required"], body["properties"]["stdin"]["description"]) == (["command"], "Its input.")
+    assert (body["required"], body["properties"]["stdin"]["description"]) == (
+        ["command"],
+        "The text to give the command as its input.",
+    )
 
 
 @pytest.mark.slow
