@@ -1,5 +1,5 @@
-"""The host's files, as the gateway and Jupyter's server both must handle them. All of it may block.
+"""Safe access to the host's files, for the gateway and for Jupyter's server. Any call here may block.
 
-A guest may be changing a workspace at any moment. So paths are walked one name at a time, by descriptor,
-and only regular files are read or written.
+A guest can change a workspace at any moment. So paths are opened one name at a time, by descriptor, and only
+regular files are read or written.
 """

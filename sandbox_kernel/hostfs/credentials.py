@@ -1,4 +1,4 @@
-"""Reading the credential files of a shared folder."""
+"""Read the credential files of a shared folder."""
 
 import contextlib
 import os
@@ -10,9 +10,9 @@ from .safe_dir import SafeDir
 
 
 def read(path: str) -> bytes:
-    """Read the start of a regular file, without following any link on the way to it."""
+    """Read the start of a regular file, without following any symlink on the way to it."""
     folder, name = os.path.split(path)
-    with SafeDir(folder) as tree, tree.open(name) as file:
+    with SafeDir(folder) as directory, directory.open(name) as file:
         return file.read(MAX_BYTES + 1)
 
 
@@ -32,13 +32,14 @@ def holds_credentials(path: str) -> bool:
 def credential_files_in(folder: str) -> list[str]:
     """List the files that hold credentials in one folder, without searching the folders in it."""
     with contextlib.suppress(OSError):
-        real = os.path.realpath(folder)
-        return [path for name in sorted(os.listdir(real)) if holds_credentials(path := f"{real}/{name}")]
+        real_folder = os.path.realpath(folder)
+        paths = (f"{real_folder}/{name}" for name in sorted(os.listdir(real_folder)))
+        return list(filter(holds_credentials, paths))
     return []
 
 
 def hard_links(top: str, inodes: Collection[int]) -> Iterator[tuple[str, int]]:
-    """Find the files below `top` that have one of these inode numbers, each with its number."""
+    """Yield the path and the inode number of each file below `top` that has one of these inodes."""
     pending = [top]
     while pending:
         with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:

@@ -1,4 +1,4 @@
-"""What a user is told when stored files cannot be read or written."""
+"""The errors that a user sees when stored files cannot be read or written."""
 
 import contextlib
 import errno
@@ -10,6 +10,7 @@ from ..text import printable
 
 @contextlib.contextmanager
 def translate_os_errors() -> Iterator[None]:
+    """Turn an OSError in the block into a SandboxError. Connection errors and timeouts pass unchanged."""
     try:
         yield
     except OSError as error:
@@ -18,7 +19,5 @@ def translate_os_errors() -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             hint = "Nothing has changed. Free some space, for example with `jupyter sandbox prune`, and try again."
             raise SandboxError("no_space", f"The disk is too full: {error.strerror}.", hint) from None
-        hint = "Check that path and its permissions."
-        raise SandboxError(
-            "store_failed", printable(f"Saved files cannot be read or written: {error}."), hint
-        ) from None
+        message = printable(f"Saved files cannot be read or written: {error}.")
+        raise SandboxError("store_failed", message, "Check that path and its permissions.") from None

@@ -1,4 +1,4 @@
-"""Linux's notices of changes to files. See inotify(7)."""
+"""A small binding to Linux's file change events. See inotify(7)."""
 
 import contextlib
 import ctypes
@@ -17,8 +17,8 @@ IS_FOLDER = 0x40000000
 OVERFLOW = 0x4000
 
 _HEADER = struct.Struct("iIII")
-# From statfs(2): ext4, XFS, Btrfs, ZFS, tmpfs and overlays. What another machine does to a network disk is never told.
-_LOCAL = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0x01021994, 0x794C7630}
+# From statfs(2): ext4, XFS, Btrfs, ZFS, tmpfs and overlayfs. On a network disk, other machines' changes cause no event.
+_LOCAL_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0x01021994, 0x794C7630}
 _libc = ctypes.CDLL(None)
 
 
@@ -29,11 +29,11 @@ class Event(NamedTuple):
 
 
 class Inotify:
-    """One queue of notices. Where the system has none to give, nothing can be watched."""
+    """An inotify event queue. If the system cannot provide one, `watch` always returns None."""
 
     def __init__(self) -> None:
-        is_there = hasattr(_libc, "inotify_init1")
-        self.descriptor: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if is_there else -1
+        is_supported = hasattr(_libc, "inotify_init1")
+        self.descriptor: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if is_supported else -1
 
     def watch(self, path: str, flags: int) -> int | None:
         """Start watching a file or folder. Return the watch's number, or None if it cannot be watched."""
@@ -46,7 +46,7 @@ class Inotify:
         _libc.inotify_rm_watch(self.descriptor, number)
 
     def events(self) -> Iterator[Event]:
-        """Take the notices that have arrived, without waiting for more."""
+        """Yield the events that have arrived, without waiting for more."""
         while data := self._read():
             position = 0
             while position < len(data):
@@ -65,14 +65,16 @@ class Inotify:
 
 
 def is_local(path: str) -> bool:
-    """Whether every change on that path's file system is made by this machine, and so is told."""
-    about = ctypes.create_string_buffer(4096)
-    return not _libc.statfs(os.fsencode(path), about) and ctypes.c_uint32.from_buffer(about).value in _LOCAL
+    """Return True if `path` is on a local file system, where inotify reports every change."""
+    result = ctypes.create_string_buffer(4096)
+    return (
+        not _libc.statfs(os.fsencode(path), result) and ctypes.c_uint32.from_buffer(result).value in _LOCAL_FILE_SYSTEMS
+    )
 
 
 @functools.cache
 def most_watches() -> int:
-    """How many watches all of the user's programs may have together."""
+    """Return how many watches all of the user's programs may have together."""
     with contextlib.suppress(OSError, ValueError):
         return int(Path("/proc/sys/fs/inotify/max_user_watches").read_text())
     return 0

@@ -1,4 +1,4 @@
-"""Removing what a guest wrote."""
+"""Remove folders that a guest has written."""
 
 import contextlib
 import os
@@ -8,7 +8,10 @@ from pathlib import Path
 
 
 def remove_tree(folder: Path) -> None:
-    """Follows no link. A guest may have left folders that are unreadable, or deeper than Python can recurse."""
+    """Remove a folder if it exists, without following any symlink.
+
+    A guest may have left folders that are unreadable, or nested deeper than Python can recurse. `rm` removes those.
+    """
     try:
         shutil.rmtree(folder)
     except (OSError, RecursionError):
@@ -18,8 +21,11 @@ def remove_tree(folder: Path) -> None:
 
 
 def empty_tree(folder: Path) -> None:
-    """The folder itself stays, and so does its inode."""
+    """Remove everything in a folder. The folder itself stays, with the same inode."""
     with contextlib.suppress(FileNotFoundError):
         folder.chmod(folder.stat().st_mode | 0o700)
         for entry in list(os.scandir(folder)):
-            remove_tree(Path(entry.path)) if entry.is_dir(follow_symlinks=False) else os.unlink(entry.path)
+            if entry.is_dir(follow_symlinks=False):
+                remove_tree(Path(entry.path))
+            else:
+                os.unlink(entry.path)

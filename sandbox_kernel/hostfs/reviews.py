@@ -1,10 +1,10 @@
-"""Finding a folder's review. It belongs to the folder, and so outlasts its sandboxes.
+"""Where reviews are stored. A review belongs to a folder, so it outlasts the folder's sandboxes.
 
-STATE/reviews/KEY/   a copy, as `copies` describes it, and beside that:
-  folder             the real folder's path
-  users              the names and ids of the sandboxes that have used it, as JSON, one on each line
-  in-use             each live sandbox holds a shared lock on this
-STATE/reviews/KEY.turn   `jupyter sandbox run` locks this
+STATE/reviews/KEY/       a copy, as `workspace_copy` describes it, and these files:
+  folder                 the real folder's path
+  users                  the names and ids of the sandboxes that have used it, one JSON string on each line
+  in-use                 each live sandbox holds a shared lock on this file
+STATE/reviews/KEY.turn   `jupyter sandbox run` holds an exclusive lock on this file
 """
 
 import contextlib
@@ -27,100 +27,106 @@ from .workspace_copy import WorkspaceCopy
 REMINDER = "wait for review: run `jupyter sandbox diff` there."
 
 
-def review_dir(places: RuntimePaths, folder: str) -> Path:
-    return places.state / "reviews" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
+def review_dir(paths: RuntimePaths, folder: str) -> Path:
+    """Return the directory for a folder's review, whether or not it exists."""
+    return paths.state / "reviews" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
 
 
-def join_review(places: RuntimePaths, folder: str, names: Iterable[str]) -> TextIO:
-    """The review is kept at least until the file that this returns is closed."""
-    home = review_dir(places, folder)
-    home.mkdir(0o700, parents=True, exist_ok=True)
-    in_use = (home / "in-use").open("a+")
+def join_review(paths: RuntimePaths, folder: str, names: Iterable[str]) -> TextIO:
+    """Register a sandbox, by its `names`, as a user of the review. The copy stays while the returned file is open."""
+    review = review_dir(paths, folder)
+    review.mkdir(0o700, parents=True, exist_ok=True)
+    in_use = (review / "in-use").open("a+")
     fcntl.flock(in_use, fcntl.LOCK_SH)
-    (home / "folder").write_bytes(os.fsencode(folder))
-    with (home / "users").open("a") as users:
+    (review / "folder").write_bytes(os.fsencode(folder))
+    with (review / "users").open("a") as users:
         users.writelines(f"{json.dumps(name)}\n" for name in names)
     return in_use
 
 
-def open_run_lock(places: RuntimePaths, folder: str) -> TextIO:
-    """Runs in one folder take turns by it, since each must know which changes are its own."""
-    home = review_dir(places, folder)
-    home.parent.mkdir(0o700, parents=True, exist_ok=True)
-    return home.with_suffix(".turn").open("a")
+def open_run_lock(paths: RuntimePaths, folder: str) -> TextIO:
+    """Open the file that each `jupyter sandbox run` in a folder locks, so that it knows which changes are its own."""
+    review = review_dir(paths, folder)
+    review.parent.mkdir(0o700, parents=True, exist_ok=True)
+    return review.with_suffix(".turn").open("a")
 
 
-def _tidy(places: RuntimePaths, folder: str) -> int:
-    """Count the pending changes. With none, and no sandbox, the copy is removed."""
-    home = review_dir(places, folder)
-    with (home / "in-use").open("a+") as in_use:
+def _count_or_remove(paths: RuntimePaths, folder: str) -> int:
+    """Return the number of pending changes. If there are none and no sandbox uses the copy, remove the copy."""
+    review = review_dir(paths, folder)
+    with (review / "in-use").open("a+") as in_use:
         is_unused = try_lock(in_use.fileno())
-        with WorkspaceCopy.open(home, folder) as copy:
+        with WorkspaceCopy.open(review, folder) as copy:
             pending = len(copy.changes())
         if is_unused and not pending:
-            # The record goes first: without the files, it would say that all of them were deleted.
-            (home / "base.json").unlink(missing_ok=True)
-            remove_tree(home / "files")
+            # Remove the baselines first: without the files, they would show every file as deleted.
+            (review / "base.json").unlink(missing_ok=True)
+            remove_tree(review / "files")
     return pending
 
 
-def move_copy_to_backup(places: RuntimePaths, folder: str, saved: Backup) -> None:
-    """The whole copy, unread. The next sandbox gets a new one."""
-    home = review_dir(places, folder)
-    with (home / "in-use").open("a+") as in_use:
+def move_copy_to_backup(paths: RuntimePaths, folder: str, backup: Backup) -> None:
+    """Move the whole copy into `backup` without reading it. The next sandbox gets a new copy."""
+    review = review_dir(paths, folder)
+    with (review / "in-use").open("a+") as in_use:
         if not try_lock(in_use.fileno()):
             message = printable(f"The copy of {folder} is too large to discard while a sandbox is using it.")
             raise SandboxError("in_use", message, "Shut that folder's sandboxes down first.")
-        (home / "base.json").unlink(missing_ok=True)
-        (home / "files").rename(saved.ensure_folder() / "files")
+        (review / "base.json").unlink(missing_ok=True)
+        (review / "files").rename(backup.ensure_folder() / "files")
 
 
-def follow_move(places: RuntimePaths, new_path_of: Callable[[str], str]) -> None:
-    """Give moved folders their reviews. A copy that a deleted folder left at a new path is kept as a backup."""
-    for record in list(places.state.glob("reviews/*/folder")):
+def follow_move(paths: RuntimePaths, new_path_of: Callable[[str], str]) -> None:
+    """File each review under its folder's new path, after folders have moved.
+
+    If a deleted folder left a copy under that path, the copy is moved to a backup.
+    """
+    for record in list(paths.state.glob("reviews/*/folder")):
         folder = new_path_of(os.fsdecode(record.read_bytes()))
-        home = review_dir(places, folder)
-        if home != record.parent:
-            if has_copy(places, folder):
-                move_copy_to_backup(places, folder, Backup(places.state / "replaced"))
-            remove_tree(home)
-            record.parent.rename(home)
-        if (home / "folder").read_bytes() != os.fsencode(folder):
-            (home / "folder").write_bytes(os.fsencode(folder))
+        review = review_dir(paths, folder)
+        if review != record.parent:
+            if has_copy(paths, folder):
+                move_copy_to_backup(paths, folder, Backup(paths.state / "replaced"))
+            remove_tree(review)
+            record.parent.rename(review)
+        if (review / "folder").read_bytes() != os.fsencode(folder):
+            (review / "folder").write_bytes(os.fsencode(folder))
 
 
-def first_change_within(places: RuntimePaths, path: str) -> str | None:
+def first_change_within(paths: RuntimePaths, path: str) -> str | None:
     """Return the full path of a change that waits for review at or below `path`, in a copy of a folder above it."""
     for folder in map(str, PurePosixPath(path).parents):
-        if has_copy(places, folder):
-            with WorkspaceCopy.open(review_dir(places, folder), folder) as copy:
+        if has_copy(paths, folder):
+            with WorkspaceCopy.open(review_dir(paths, folder), folder) as copy:
                 for change in copy.changes():
-                    if within(full := f"{folder}/{change.path}", path):
-                        return full
+                    changed_path = f"{folder}/{change.path}"
+                    if within(changed_path, path):
+                        return changed_path
     return None
 
 
-def enclosing_reviewed_folder(places: RuntimePaths, path: str) -> str | None:
-    """The nearest folder, at or above `path`, that has a copy; or else the nearest that has had one."""
+def enclosing_reviewed_folder(paths: RuntimePaths, path: str) -> str | None:
+    """Return the nearest folder at or above `path` that has a copy, or else the nearest that once had one."""
     folders = map(str, (PurePosixPath(path), *PurePosixPath(path).parents))
-    known = [folder for folder in folders if review_dir(places, folder).exists()]
-    return min(known, key=lambda folder: not has_copy(places, folder), default=None)
+    reviewed = [folder for folder in folders if review_dir(paths, folder).exists()]
+    return min(reviewed, key=lambda folder: not has_copy(paths, folder), default=None)
 
 
-def has_copy(places: RuntimePaths, folder: str) -> bool:
-    return (review_dir(places, folder) / "files").exists()
+def has_copy(paths: RuntimePaths, folder: str) -> bool:
+    return (review_dir(paths, folder) / "files").exists()
 
 
-def reminders(places: RuntimePaths, folder: str) -> list[str]:
-    """Tidies, and says what waits."""
+def reminders(paths: RuntimePaths, folder: str) -> list[str]:
+    """Return a notice about the folder's pending changes, if it has any. An unused, unchanged copy is removed."""
     with contextlib.suppress(SandboxError, OSError):
-        if pending := _tidy(places, folder):
+        if pending := _count_or_remove(paths, folder):
             return [f"{pending} changes to {folder} {REMINDER}"]
     return []
 
 
-def folder_used_by(places: RuntimePaths, name: str) -> str | None:
-    for users in sorted(places.state.glob("reviews/*/users"), key=os.path.getmtime, reverse=True):
+def folder_used_by(paths: RuntimePaths, name: str) -> str | None:
+    """Return the most recently used folder in review that a sandbox with this name or id has had."""
+    for users in sorted(paths.state.glob("reviews/*/users"), key=os.path.getmtime, reverse=True):
         with contextlib.suppress(OSError):
             if json.dumps(name) in users.read_text().splitlines():
                 return os.fsdecode(users.with_name("folder").read_bytes())

@@ -1,4 +1,4 @@
-"""Reading a caller's sandbox.toml files."""
+"""Read a caller's sandbox.toml files, and warn about settings that the user wrote but that have no effect."""
 
 import contextlib
 import json
@@ -21,17 +21,18 @@ from ..policy.schema import DEFAULT_PROFILE, SettingsFile
 from ..text import printable
 from .write_history import WriteHistory
 
-_NAME = "sandbox.toml"
-_NEAR_NAME = re.compile(
+_FILE_NAME = "sandbox.toml"
+_SIMILAR_NAME = re.compile(
     r"\.?(jupyter[-_.])?sandbox(es)?([-_.](kernel|config|settings))?(\.(toml?|tml|ya?ml|json|ini|cfg|conf|txt))+",
     re.IGNORECASE,
 )
 
 
-def check_profile_names(files: Sequence[SettingsFile], profile: str, caller: Caller) -> list[str]:
-    """Refuse to start a profile while a misspelling of its name holds keys. Warn a profile that would inherit them.
+def _check_profile_names(files: Sequence[SettingsFile], profile: str, caller: Caller) -> list[str]:
+    """Return a warning for each profile whose name looks like a misspelling of one that `profile` takes settings from.
 
-    A name that some kernel uses is no misspelling.
+    If `profile` is the default and its own name is misspelled, raise SandboxError instead. A name that some kernel
+    uses does not count as a misspelling.
     """
     warnings = []
     for file, name, likely in ineffective.lookalikes(files, profile):
@@ -47,42 +48,50 @@ def check_profile_names(files: Sequence[SettingsFile], profile: str, caller: Cal
     return warnings
 
 
-def unread_files(files: Sequence[SettingsFile], caller: Caller, workspace: str | None) -> list[str]:
-    """Warn about files that are not read, though their name or place says that they were meant as settings."""
+def _warn_about_unread_files(files: Sequence[SettingsFile], caller: Caller, workspace: str | None) -> list[str]:
+    """Return a warning for each file that is not read, although its name or location suggests settings."""
     read = {os.path.realpath(path) for path in (*caller.settings, *(file.path for file in files))}
-    place = caller.required_settings or os.path.join(_users_folder(caller), _NAME)
+    right_path = caller.required_settings or os.path.join(_user_config_folder(caller), _FILE_NAME)
     warnings = [
-        f"{path} is not read. Settings belong in {place}, where sandboxed code cannot change them."
-        for path in _near(workspace, caller.home)
+        f"{path} is not read. Settings belong in {right_path}, where sandboxed code cannot change them."
+        for path in _likely_wrong_paths(workspace, caller.home)
         if os.path.isfile(path)
         and os.path.realpath(path) not in read
-        and os.path.dirname(path) != _users_folder(caller)
+        and os.path.dirname(path) != _user_config_folder(caller)
     ]
-    for wanted in set(caller.settings) - {file.path for file in files}:
-        folder = os.path.dirname(wanted)
+    for missing in set(caller.settings) - {file.path for file in files}:
+        folder = os.path.dirname(missing)
         with contextlib.suppress(OSError):
-            names = filter(_NEAR_NAME.fullmatch, os.listdir(folder))
-            paths = (path for name in names if os.path.realpath(path := os.path.join(folder, name)) not in read)
-            warnings += [f"{path} is not read. Settings are TOML, in a file named {wanted}." for path in paths]
+            for name in filter(_SIMILAR_NAME.fullmatch, os.listdir(folder)):
+                path = os.path.join(folder, name)
+                if os.path.realpath(path) not in read:
+                    warnings.append(f"{path} is not read. Settings are TOML, in a file named {missing}.")
     return sorted(map(printable, warnings))
 
 
-def _users_folder(caller: Caller) -> str:
-    """Return the user's own configuration folder of Jupyter: the one directly in the home folder, if there is one."""
+def _user_config_folder(caller: Caller) -> str:
+    """Return the user's own Jupyter configuration folder: ~/.jupyter, unless the caller uses another instead."""
     folders = [os.path.dirname(path) for path in caller.settings]
     usual = os.path.join(caller.home, ".jupyter")
     return usual if usual in folders or caller.required_settings or not folders else folders[-1]
 
 
-def _near(workspace: str | None, home: str) -> set[str]:
-    """List where people put a settings file: in the notebook's folder, in those above it, and in the home folder."""
-    above = [str(folder) for folder in Path(workspace).parents if within(str(folder), home)] if workspace else []
-    folders = (*filter(None, [workspace]), *above, home)
-    paths = {os.path.join(folder, name) for folder in folders for name in (_NAME, f".{_NAME}", f".jupyter/{_NAME}")}
-    return paths | {os.path.join(home, ".config", name) for name in (_NAME, f"jupyter/{_NAME}")}
+def _likely_wrong_paths(workspace: str | None, home: str) -> set[str]:
+    """Return where people put settings by mistake: in the notebook's folder, those above it, and the home folder."""
+    folders = [home]
+    if workspace:
+        folders.append(workspace)
+        folders += [str(folder) for folder in Path(workspace).parents if within(str(folder), home)]
+    paths = {
+        os.path.join(folder, name)
+        for folder in folders
+        for name in (_FILE_NAME, f".{_FILE_NAME}", f".jupyter/{_FILE_NAME}")
+    }
+    return paths | {os.path.join(home, ".config", name) for name in (_FILE_NAME, f"jupyter/{_FILE_NAME}")}
 
 
 def _profiles_of_kernels(caller: Caller) -> Iterator[object]:
+    """Yield the profile that each installed kernelspec names."""
     for folder in caller.jupyter_folders:
         for path in Path(folder).glob("kernels/*/kernel.json"):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
@@ -90,44 +99,46 @@ def _profiles_of_kernels(caller: Caller) -> Iterator[object]:
 
 
 def system_files() -> list[str]:
+    """Return the paths of the system-wide settings files, weakest first."""
     return [os.path.join(folder, "sandbox.toml") for folder in reversed(SYSTEM_CONFIG_PATH)]
 
 
 def in_order(paths: Sequence[str]) -> list[str]:
-    """The system's files and these, weakest first. One that is listed twice counts at its stronger place."""
+    """Return the system's files and then `paths`, weakest first. A repeated file keeps its strongest place."""
     return list(reversed(dict.fromkeys(reversed((*system_files(), *paths)))))
 
 
 def load_settings(
-    caller: Caller, profile: str, overrides: Mapping[str, object], marks: WriteHistory
+    caller: Caller, profile: str, overrides: Mapping[str, object], history: WriteHistory
 ) -> tuple[settings.Settings, list[str]]:
     """Return the settings, and the files that they came from."""
-    files = _read_files(caller, marks)
+    files = _read_files(caller, history)
     return _resolve(files, caller, profile, overrides), [file.path for file in files]
 
 
-def load_for_sandbox(request: CreateSandbox, caller: Caller, marks: WriteHistory) -> settings.Settings:
-    """Load a sandbox's settings, and look for any that were meant for it and would have no effect."""
-    files = _read_files(caller, marks)
-    found = _resolve(files, caller, request.profile, request.overrides)
+def load_for_sandbox(request: CreateSandbox, caller: Caller, history: WriteHistory) -> settings.Settings:
+    """Load a sandbox's settings, with warnings about any that were meant for it but have no effect."""
+    files = _read_files(caller, history)
+    resolved = _resolve(files, caller, request.profile, request.overrides)
     warnings = (
-        *check_profile_names(files, request.profile, caller),
-        *unread_files(files, caller, request.workspace),
-        *ineffective.overridden(files, request.profile, found),
+        *_check_profile_names(files, request.profile, caller),
+        *_warn_about_unread_files(files, caller, request.workspace),
+        *ineffective.overridden(files, request.profile, resolved),
     )
-    return replace(found, warnings=warnings)
+    return replace(resolved, warnings=warnings)
 
 
-def _read_files(caller: Caller, marks: WriteHistory) -> list[schema.SettingsFile]:
-    """Read the caller's files. The system's ceiling counts whatever the caller lists."""
+def _read_files(caller: Caller, history: WriteHistory) -> list[schema.SettingsFile]:
+    """Read the caller's files. The system's ceiling and quota apply even if the caller does not list their files."""
     files = []
     for path in in_order(caller.settings):
         data = _read(path, required=path == caller.required_settings)
         if data is not None:
-            _refuse_if_guests_could_write(path, caller, marks)
+            _refuse_if_guests_could_write(path, caller, history)
             file = schema.parse(path, data)
             if path not in caller.settings:
-                file = replace(file, profiles={}, sections={s: file.sections.get(s, {}) for s in ("ceiling", "quota")})
+                limits = {section: file.sections.get(section, {}) for section in ("ceiling", "quota")}
+                file = replace(file, profiles={}, sections=limits)
             files.append(file)
     return files
 
@@ -135,19 +146,24 @@ def _read_files(caller: Caller, marks: WriteHistory) -> list[schema.SettingsFile
 def _resolve(
     files: Sequence[schema.SettingsFile], caller: Caller, profile: str, overrides: Mapping[str, object]
 ) -> settings.Settings:
-    found = settings.resolve(files, profile, overrides)
-    if "JUPYTERHUB_API_URL" in caller.variables and not found.shared:
-        own = [file for file in files if within(file.path, caller.home) or os.access(file.path, os.W_OK)]
-        check_routes_within_ceiling(own, given := [file for file in files if file not in own])
-        capping = (entry for file in given for entry in file.sections.get("ceiling", {}).get("allow_net", ()))
-        found = replace(found, admin_presets=frozenset(entry for entry in capping if isinstance(entry, str)))
-    if found.shared and not any("pool" in file.sections.get("gateway", {}) for file in files):
-        found = replace(found, pool=0)  # a spare for each user would double what a class takes
-    return found
+    resolved = settings.resolve(files, profile, overrides)
+    if "JUPYTERHUB_API_URL" in caller.variables and not resolved.shared:
+        user_files = [file for file in files if within(file.path, caller.home) or os.access(file.path, os.W_OK)]
+        admin_files = [file for file in files if file not in user_files]
+        check_routes_within_ceiling(user_files, admin_files)
+        allowed = (entry for file in admin_files for entry in file.sections.get("ceiling", {}).get("allow_net", ()))
+        resolved = replace(resolved, admin_presets=frozenset(entry for entry in allowed if isinstance(entry, str)))
+    if resolved.shared and not any("pool" in file.sections.get("gateway", {}) for file in files):
+        resolved = replace(resolved, pool=0)  # a warm box for each user would double what a class uses
+    return resolved
 
 
 def is_sandbox_only(caller: Caller) -> bool:
-    """Each file counts by itself. A broken one counts if it may have said so: any other must not lock Jupyter up."""
+    """Return True if any settings file sets `sandbox_only` in its ceiling.
+
+    An unreadable file counts as setting it. An invalid file counts only if its text seems to set it, so that an
+    unrelated mistake does not lock the user out of Jupyter.
+    """
     for path in (*system_files(), *caller.settings):
         data = None
         try:
@@ -161,6 +177,7 @@ def is_sandbox_only(caller: Caller) -> bool:
 
 
 def _read(path: str, required: bool) -> bytes | None:
+    """Return a settings file's content, or None if an optional file does not exist."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
@@ -169,19 +186,19 @@ def _read(path: str, required: bool) -> bytes | None:
     except OSError as error:
         if isinstance(error, FileNotFoundError | NotADirectoryError) and not required and not os.path.islink(path):
             return None
-        # Going on without it could drop a ceiling or a deny rule.
+        # To continue without the file could drop a ceiling or a deny rule.
         hint = "Create the file, or unset JUPYTER_SANDBOX_CONFIG." if required else "Make it readable, or remove it."
         raise SandboxError("bad_settings", f"Cannot read {path}: {error.strerror}.", hint) from None
 
 
-def _refuse_if_guests_could_write(path: str, caller: Caller, marks: WriteHistory) -> None:
+def _refuse_if_guests_could_write(path: str, caller: Caller, history: WriteHistory) -> None:
     environment = os.path.realpath(os.path.dirname(os.path.dirname(caller.python)))
-    for form in (
+    for location in (
         os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
         os.path.realpath(path),
     ):
         # The caller's own environment is read-only even where it lies in a workspace.
-        if (folder := marks.folder_holding(form)) and not within(form, f"{environment}/etc"):
+        if (folder := history.folder_holding(location)) and not within(location, f"{environment}/etc"):
             raise SandboxError(
                 "bad_settings",
                 f"{path} is in {folder}, where sandboxed code has been able to write.",

@@ -1,8 +1,7 @@
-"""Keeping another program's code, in this process, from reading or writing through a guest's link.
+"""Stop other code in this process, such as Jupyter's, from reading or writing through a guest's symlink.
 
-Python's own file functions are wrapped, for the paths that a guard covers: each call walks its path by
-descriptor, and then acts relative to the folder that it holds open. That leaves no moment between the
-check and the use.
+A guard wraps Python's own file functions. For a path that the guard covers, each call resolves the path by descriptor
+and then acts relative to the open parent folder. So nothing can be swapped between the check and the use.
 """
 
 import abc
@@ -12,34 +11,44 @@ import functools
 import io
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from ..errors import SandboxError
 from .symlinks import ResolvedPath
 from .write_history import WriteHistory
 
-_LOOK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-_os_open, _listdir = os.open, os.listdir
+_OPEN_TO_INSPECT = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+# The original functions, from before a guard wraps them.
+_os_open = os.open
+_os_listdir = os.listdir
 
 
 class SymlinkGuard(abc.ABC):
+    """The wrappers for Python's file functions. A subclass says which paths they apply to.
+
+    After `install`, its methods are called from any thread, for the rest of the process's life.
+    """
+
     installed: ClassVar["SymlinkGuard | None"] = None
-    """The latest in this process."""
+    """The guard that was installed last in this process."""
 
     def __init__(self, marks: WriteHistory) -> None:
         self.marks = marks
 
     @abc.abstractmethod
     def covers(self, path: str) -> bool:
-        """Any other path is left to the function itself."""
+        """Return True if calls for `path` are to be guarded. Every call of a wrapped function asks this first."""
 
     def refusal(self, error: SandboxError) -> Exception:
-        """It must not be an OSError, or callers would hide its words, or try another way."""
+        """Return the exception that a refused call raises.
+
+        It must not be an OSError, because callers would hide its message or try another way.
+        """
         return error
 
     def wrappers(self) -> dict[str, Callable[..., Any]]:
-        """By the names of the functions in `os`. Each is given that function first."""
+        """Return a wrapper for each `os` function, by name. Its first argument is the original function."""
         return {
             "open": self.os_open,
             "scandir": self.scandir,
@@ -49,26 +58,34 @@ class SymlinkGuard(abc.ABC):
         }
 
     def install(self) -> None:
-        SymlinkGuard.installed, plain_open = self, io.open
+        """Wrap the `os` functions and `open`. This cannot be undone."""
+        SymlinkGuard.installed = self
+        plain_open = io.open
         for name, wrapper in self.wrappers().items():
             if hasattr(os, name):
                 self._wrap_in_os(name, wrapper)
 
         @functools.wraps(plain_open)
         def guarded_open(file: Any, *arguments: Any, **options: Any) -> Any:
-            if len(arguments) < 7 and not options.get("opener") and self._is_covered(file):
+            has_opener = len(arguments) >= 7 or options.get("opener")
+            if not has_opener and self._is_covered(file):
                 options["opener"] = lambda path, flags: self.os_open(_os_open, path, flags, 0o666)
             return plain_open(file, *arguments, **options)
 
         builtins.open = io.open = guarded_open
 
     def os_open(self, original: Any, path: Any, flags: int, mode: int = 0o777) -> int:
-        with self.resolve(path, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL)) as walk:
-            descriptor = _os_open(walk.name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=walk.descriptor)
+        """Wrap `os.open`. Also refuse a pipe in a workspace, which would block the caller."""
+        with self.resolve(path, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL)) as resolved:
+            descriptor = _os_open(
+                resolved.name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=resolved.descriptor
+            )
             try:
-                if stat.S_ISFIFO(os.fstat(descriptor).st_mode) and walk.workspaces():
-                    raise SandboxError("forbidden", f"{walk.path} is a pipe, which would stall Jupyter.", "Delete it.")
-                with contextlib.suppress(OSError):  # one opened as a mere path has no such mode
+                if stat.S_ISFIFO(os.fstat(descriptor).st_mode) and resolved.workspaces():
+                    raise SandboxError(
+                        "forbidden", f"{resolved.path} is a pipe, which would stall Jupyter.", "Delete it."
+                    )
+                with contextlib.suppress(OSError):  # an O_PATH descriptor has no blocking mode
                     os.set_blocking(descriptor, not flags & os.O_NONBLOCK)
             except BaseException:
                 os.close(descriptor)
@@ -76,54 +93,73 @@ class SymlinkGuard(abc.ABC):
         return descriptor
 
     def on_entry(self, original: Any, path: Any, *arguments: Any, **options: Any) -> Any:
-        with self.resolve(path, follow=False) as walk:
-            return original(walk.name, *arguments, dir_fd=walk.descriptor, **options)
+        """Wrap a function that acts on a folder's entry and never follows it, such as `os.unlink`."""
+        with self.resolve(path, follow=False) as resolved:
+            return original(resolved.name, *arguments, dir_fd=resolved.descriptor, **options)
 
     def on_file(self, original: Any, path: Any, *arguments: Any, **options: Any) -> Any:
+        """Wrap a function that follows its path and also accepts a descriptor, such as `os.chmod`."""
         follow = options.pop("follow_symlinks", True)
-        with self.resolve(path, follow) as walk:
-            if isinstance(path, bytes) or not (follow and walk.workspaces()):
-                return original(path, *arguments, **options, **({} if follow else {"follow_symlinks": False}))
-            descriptor = _os_open(walk.name, _LOOK, dir_fd=walk.descriptor)
+        with self.resolve(path, follow) as resolved:
+            if not follow:
+                return original(path, *arguments, **options, follow_symlinks=False)
+            if isinstance(path, bytes) or not resolved.workspaces():
+                return original(path, *arguments, **options)
+            descriptor = _os_open(resolved.name, _OPEN_TO_INSPECT, dir_fd=resolved.descriptor)
         try:
             return original(descriptor, *arguments, **options)
         finally:
             os.close(descriptor)
 
     def scandir(self, original: Any, path: Any) -> Any:
-        """Entries from a descriptor would lack their paths. So it is by path, less what the real folder lacks."""
-        with self.resolve(path) as walk:
-            if not walk.workspaces():
+        """Wrap `os.scandir`.
+
+        Entries that come from a descriptor have no paths. So this scans by path, and keeps only the entries that a
+        listing by descriptor has too.
+        """
+        with self.resolve(path) as resolved:
+            if not resolved.workspaces():
                 return original(path)
-        names = set(self.on_file(_listdir, os.fsdecode(path)))
+        names = set(self.on_file(_os_listdir, os.fsdecode(path)))
         with original(path) as entries:
-            return _Entries([entry for entry in entries if os.fsdecode(entry.name) in names])
+            return _ScandirResult([entry for entry in entries if os.fsdecode(entry.name) in names])
 
     def rename(self, original: Any, source: Any, destination: Any) -> None:
+        """Wrap `os.rename` and `os.replace`. A symlink of the user's stays the user's under its new name."""
         with self.resolve(source, follow=False) as old, self.resolve(destination, follow=False) as new:
             self.check_move(old, new)
-            own_text = _text_of_own_link(old)
+            users_target = _target_if_users(old)
             original(old.name, new.name, src_dir_fd=old.descriptor, dst_dir_fd=new.descriptor)
-            if own_text is not None:  # its change time is now, which may be while a guest runs
+            if users_target is not None:  # the rename has set its change time, and a guest may be running
                 with contextlib.suppress(SandboxError):
-                    new.record_as_users(own_text)
+                    new.record_as_users(users_target)
 
     def check_move(self, old: ResolvedPath, new: ResolvedPath) -> None:
-        """Outside its workspace, or with a new change time, a link would pass for the user's."""
+        """Refuse to move a guest's symlink, or to move a folder that holds one out of its workspace.
+
+        Outside the workspace, or with a new change time, the symlink would look like the user's.
+        """
         workspaces = old.workspaces()
-        mode = os.lstat(old.name, dir_fd=old.descriptor).st_mode if workspaces else 0
-        found = [(old.path, old.descriptor)] if stat.S_ISLNK(mode) else []
-        is_leaving = stat.S_ISDIR(mode) and workspaces.keys() - new.workspaces().keys()
-        for path, folder in _links_below(old) if is_leaving else found:
-            if old.inspect_symlink(folder, path, workspaces)[1]:
+        if not workspaces:
+            return
+        mode = os.lstat(old.name, dir_fd=old.descriptor).st_mode
+        symlinks: Iterable[tuple[str, int]] = ()
+        if stat.S_ISLNK(mode):
+            symlinks = [(old.path, old.descriptor)]
+        elif stat.S_ISDIR(mode) and workspaces.keys() - new.workspaces().keys():
+            symlinks = _symlinks_below(old)
+        for path, folder in symlinks:
+            _, suspected = old.inspect_symlink(folder, path, workspaces)
+            if suspected:
                 message = f"{path} is a link that sandboxed code may have made, so Jupyter does not move it."
                 raise SandboxError("guest_link", message, "Delete it, or check it and move it in a terminal.")
 
     @contextlib.contextmanager
     def resolve(self, path: Any, follow: bool = True) -> Iterator[ResolvedPath]:
+        """Resolve a caller's path. A SandboxError becomes the guard's `refusal`, and an OSError names that path."""
         try:
-            with ResolvedPath(absolute_path(os.fsdecode(path)), self.marks, follow) as walk:
-                yield walk
+            with ResolvedPath(absolute_path(os.fsdecode(path)), self.marks, follow) as resolved:
+                yield resolved
         except SandboxError as error:
             raise self.refusal(error) from None
         except OSError as error:
@@ -142,9 +178,10 @@ class SymlinkGuard(abc.ABC):
             by_descriptor = any(value is not None for key, value in options.items() if key.endswith("dir_fd"))
             if by_descriptor or not any(map(self._is_covered, paths)):
                 return original(*arguments, **options)
-            return wrapper(original, *arguments, **{k: v for k, v in options.items() if not k.endswith("dir_fd")})
+            other_options = {key: value for key, value in options.items() if not key.endswith("dir_fd")}
+            return wrapper(original, *arguments, **other_options)
 
-        wrapped.__module__ = "os"  # where pickle is to find it
+        wrapped.__module__ = "os"  # so that pickle finds it
         for group in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if original in group:
                 group.add(wrapped)
@@ -152,33 +189,34 @@ class SymlinkGuard(abc.ABC):
 
 
 def absolute_path(path: str) -> str:
-    """Not `abspath`, which would take out a `..` that follows a link."""
+    """Make a path absolute. Unlike `abspath`, keep each `..`, because it may come after a symlink."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _text_of_own_link(walk: ResolvedPath) -> str | None:
-    """Return None unless the walk ended at a link that no guest may have made."""
+def _target_if_users(resolved: ResolvedPath) -> str | None:
+    """Return the target of the symlink at this path, or None if it is no symlink or may be a guest's."""
     try:
-        text, makers = walk.read_symlink()
+        target, suspected = resolved.read_symlink()
     except OSError:
         return None
-    return None if makers else text
+    return None if suspected else target
 
 
-def _links_below(walk: ResolvedPath) -> Iterator[tuple[str, int]]:
-    for below, folders, files, folder in os.fwalk(walk.name, dir_fd=walk.descriptor):
+def _symlinks_below(resolved: ResolvedPath) -> Iterator[tuple[str, int]]:
+    """Yield the path of each symlink below a folder, and a descriptor of the folder that holds it."""
+    for below, folders, files, folder in os.fwalk(resolved.name, dir_fd=resolved.descriptor):
         for name in (*folders, *files):
             if stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode):
-                yield os.path.join(os.path.dirname(walk.path), below, name), folder
+                yield os.path.join(os.path.dirname(resolved.path), below, name), folder
 
 
-class _Entries:
-    """As `os.scandir` returns them."""
+class _ScandirResult:
+    """A list of entries that behaves like the iterator from `os.scandir`."""
 
     def __init__(self, entries: list[os.DirEntry[Any]]) -> None:
         self._entries = iter(entries)
 
-    def __iter__(self) -> "_Entries":
+    def __iter__(self) -> "_ScandirResult":
         return self
 
     def __next__(self) -> os.DirEntry[Any]:

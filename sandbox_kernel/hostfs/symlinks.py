@@ -1,4 +1,8 @@
-"""Following a path as the system would, except through a link that a guest made to lead out of its folder."""
+"""Resolve a path as the system would, but refuse a guest's symlink that leads out of the guest's reach.
+
+A symlink may be a guest's if it lies in a workspace and was created or changed while a guest could write there, unless
+it is recorded as the user's. Such a symlink is followed only to a place that the guest could read and write itself.
+"""
 
 import contextlib
 import errno
@@ -15,13 +19,18 @@ from ..text import printable
 from .file_info import birth_time
 from .write_history import WriteHistory, WriteWindow, inode_key, inode_of
 
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-_MAX_LINKS = 40
-_open = os.open
-"""From before any link guard wraps it."""
+_OPEN_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_SYMLINKS = 40
+_os_open = os.open
+"""The original function, from before a `SymlinkGuard` wraps it."""
+
+Workspaces = dict[str, list[WriteWindow]]
+"""Folders that a guest could write, with the times when it could."""
 
 
 class GuestSymlinkError(SandboxError):
+    """A path leads through a symlink that a guest may have made, to a place that the guest could not reach."""
+
     def __init__(self, link: str, destination: str, why_assumed: str = "") -> None:
         hint = f"Delete it. Or, if you made it, run `jupyter sandbox trust-link {shlex.quote(link)}` in a terminal."
         super().__init__(
@@ -32,78 +41,40 @@ class GuestSymlinkError(SandboxError):
 
 
 @dataclass(frozen=True)
-class _Suspect:
-    link: str
-    folder: str
-    """The workspace of a guest that may have made it."""
+class _SuspectSymlink:
+    path: str
+    workspace: str
+    """The workspace whose guest may have made the symlink."""
     assumed_because: str
-    """Why that folder is only assumed to be a workspace, if it is."""
+    """If there is no record that the folder was a workspace, the reason to assume it."""
 
 
 class ResolvedPath:
-    """The folder that holds what `path` names, held open, so that nothing on the way can be swapped later.
+    """A resolved path whose parent folder is held open, so that nothing on the way can be swapped afterwards.
 
-    Use `name` relative to `descriptor`, and without following links. If a folder on the way is missing,
-    `path` is still known, and `descriptor` raises the error.
+    Use `name` relative to `descriptor`, without following symlinks. If a folder on the way is missing, `path` is
+    still set, and `descriptor` raises the error. The caller must close it.
     """
 
-    def __init__(self, path: str, marks: WriteHistory, follow: bool = True) -> None:
-        """`path` is absolute. `follow` says whether a link at its very end is followed."""
+    def __init__(self, path: str, history: WriteHistory, follow: bool = True) -> None:
+        """Resolve an absolute path, or raise GuestSymlinkError. `follow` applies to a symlink at its very end."""
         self.name = "."
         self.entered: set[str] = set()
-        """Every folder on the way, those that a link then led out of included."""
-        self._marks = marks
-        self._folders = [("/", _open("/", _FOLDER))]
+        """Every folder on the way, including those that a symlink then led out of."""
+        self._history = history
+        self._folders = [("/", _os_open("/", _OPEN_FOLDER))]
+        """The path and the descriptor of each folder from the root to the parent."""
         self._missing: OSError | None = None
         try:
-            suspects = self._walk(path, follow)
+            suspects = self._resolve(path, follow)
             self.path = os.path.normpath(os.path.join(self._folders[-1][0], self.name))
-            """With no link in it."""
+            """The resolved path."""
             for suspect in suspects:
                 if not self._is_harmless(suspect):
-                    raise GuestSymlinkError(suspect.link, self.path, suspect.assumed_because)
+                    raise GuestSymlinkError(suspect.path, self.path, suspect.assumed_because)
         except BaseException:
             self.close()
             raise
-
-    @property
-    def descriptor(self) -> int:
-        if self._missing:
-            raise self._missing
-        return self._folders[-1][1]
-
-    def workspaces(self) -> dict[str, list[WriteWindow]]:
-        """The folders on the way that a guest could ever write."""
-        found = ((path, self._marks.windows(path, inode_of(os.fstat(folder)))) for path, folder in self._folders)
-        return {path: visits for path, visits in found if visits}
-
-    def read_symlink(self) -> tuple[str, list[str]]:
-        """Return the text of the link that the walk ended at, and the workspaces whose guests may have made it."""
-        return self.inspect_symlink(self.descriptor, self.path)
-
-    def inspect_symlink(
-        self, folder: int, path: str, workspaces: dict[str, list[WriteWindow]] | None = None
-    ) -> tuple[str, list[str]]:
-        """Do the same for the link at `path`, which is in or below the last folder. `folder` is the one that holds it.
-
-        Pass `workspaces()` to save looking them up for each of many links.
-        """
-        workspaces = self.workspaces() if workspaces is None else workspaces
-        text, makers = _read_link(folder, path, workspaces)
-        return text, [maker for maker in makers if not self._is_recorded(maker, path, text)]
-
-    def record_as_users(self, text: str) -> None:
-        """Record that the user made the link that the walk ended at, with this text."""
-        for workspace in self.workspaces():
-            name = os.path.relpath(self.path, workspace)
-            self._marks.own_links.change(workspace, self.inode_key(workspace), {name: text})
-
-    def inode_key(self, folder: str) -> str:
-        """Return how the records name the inode of a folder on the way."""
-        return inode_key(inode_of(os.fstat(dict(self._folders)[folder])))
-
-    def close(self) -> None:
-        self._go_up(0)
 
     def __enter__(self) -> Self:
         return self
@@ -111,103 +82,144 @@ class ResolvedPath:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _walk(self, path: str, follow: bool) -> list[_Suspect]:
-        suspects: list[_Suspect] = []
-        pending, links = _names(path), 0
+    def close(self) -> None:
+        self._close_below(0)
+
+    @property
+    def descriptor(self) -> int:
+        """The descriptor of the parent folder."""
+        if self._missing:
+            raise self._missing
+        return self._folders[-1][1]
+
+    def workspaces(self) -> Workspaces:
+        """Return the folders above this path that a guest could ever write."""
+        workspaces = {}
+        for path, folder in self._folders:
+            if windows := self._history.windows(path, inode_of(os.fstat(folder))):
+                workspaces[path] = windows
+        return workspaces
+
+    def read_symlink(self) -> tuple[str, list[str]]:
+        """Return the target of the symlink at this path, and the workspaces whose guests may have made it."""
+        return self.inspect_symlink(self.descriptor, self.path, self.workspaces())
+
+    def inspect_symlink(self, folder: int, path: str, workspaces: Workspaces) -> tuple[str, list[str]]:
+        """Do as `read_symlink` does, for another symlink in or below the parent folder.
+
+        `folder` is a descriptor of the folder that holds it. `workspaces` is the result of `workspaces()`.
+        """
+        target, suspected = _read_symlink(folder, path, workspaces)
+        return target, [workspace for workspace in suspected if not self._is_users(workspace, path, target)]
+
+    def record_as_users(self, target: str) -> None:
+        """Record that the symlink at this path, with this target, is the user's."""
+        for workspace in self.workspaces():
+            name = os.path.relpath(self.path, workspace)
+            self._history.own_links.change(workspace, self._inode_key(workspace), {name: target})
+
+    def _inode_key(self, folder: str) -> str:
+        return inode_key(inode_of(os.fstat(dict(self._folders)[folder])))
+
+    def _resolve(self, path: str, follow: bool) -> list[_SuspectSymlink]:
+        """Open each folder on the way and set `name`. Return the followed symlinks that a guest may have made."""
+        suspects: list[_SuspectSymlink] = []
+        pending = _reversed_names(path)
+        followed = 0
         while pending:
             name = pending.pop()
-            here, folder = self._folders[-1]
+            folder_path, folder = self._folders[-1]
             if name == "..":
-                self._go_up(max(1, len(self._folders) - 1))
+                self._close_below(max(1, len(self._folders) - 1))
                 continue
+            entry_path = os.path.join(folder_path, name)
             if pending:
                 try:
-                    self._folders.append((os.path.join(here, name), _open(name, _FOLDER, dir_fd=folder)))
-                    self.entered.add(self._folders[-1][0])
+                    self._folders.append((entry_path, _os_open(name, _OPEN_FOLDER, dir_fd=folder)))
+                    self.entered.add(entry_path)
                     continue
                 except OSError as error:
                     self._missing = OSError(error.errno, error.strerror, path)
-            if not (pending or follow) or not _is_link(folder, name):
+            if not (pending or follow) or not _is_symlink(folder, name):
                 self.name = "/".join((name, *reversed(pending)))
                 break
-            self._missing, links = None, links + 1
-            if links > _MAX_LINKS:
+            self._missing = None
+            followed += 1
+            if followed > _MAX_SYMLINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-            link = os.path.join(here, name)
             workspaces = self.workspaces()
-            target, makers = self.inspect_symlink(folder, link, workspaces)
-            for maker in makers:
-                assumed_because = max(visit.assumed_because for visit in workspaces[maker])
-                suspects.append(_Suspect(link, maker, assumed_because))
-            pending += _names(target)
+            target, suspected = self.inspect_symlink(folder, entry_path, workspaces)
+            for workspace in suspected:
+                assumed_because = max(window.assumed_because for window in workspaces[workspace])
+                suspects.append(_SuspectSymlink(entry_path, workspace, assumed_because))
+            pending += _reversed_names(target)
             if target.startswith("/"):
-                self._go_up(1)
+                self._close_below(1)
         return suspects
 
-    def _go_up(self, depth: int) -> None:
+    def _close_below(self, depth: int) -> None:
         while len(self._folders) > depth:
             os.close(self._folders.pop()[1])
 
-    def _is_recorded(self, workspace: str, path: str, text: str) -> bool:
-        with contextlib.suppress(SandboxError):  # without the records, the link stays a suspect
+    def _is_users(self, workspace: str, path: str, target: str) -> bool:
+        with contextlib.suppress(SandboxError):  # if the records are unreadable, the symlink stays a suspect
             name = os.path.relpath(path, workspace)
-            return self._marks.own_links.has(workspace, self.inode_key(workspace), name, text)
+            return self._history.own_links.has(workspace, self._inode_key(workspace), name, target)
         return False
 
-    def _is_harmless(self, suspect: _Suspect) -> bool:
-        """Whether the guest could have read and written the destination itself."""
-        if suspect.assumed_because or not within(self.path, suspect.folder):
+    def _is_harmless(self, suspect: _SuspectSymlink) -> bool:
+        """Return True if the guest could have read and written the resolved path itself."""
+        if suspect.assumed_because or not within(self.path, suspect.workspace):
             return False
-        shared = os.path.commonpath((suspect.link, self.path))
-        protected = self._marks.protected_holding(self.path)
-        return not is_in_autorun_file(self.path.removeprefix(shared)) and (
-            protected is None or within(suspect.link, protected)
-        )
+        common_folder = os.path.commonpath((suspect.path, self.path))
+        protected = self._history.protected_holding(self.path)
+        if is_in_autorun_file(self.path.removeprefix(common_folder)):
+            return False
+        return protected is None or within(suspect.path, protected)
 
 
-def _read_link(folder: int, path: str, workspaces: dict[str, list[WriteWindow]]) -> tuple[str, list[str]]:
-    """Return a link's text, and those of the workspaces around it whose guests may have made it, by its times."""
+def resolve(path: str, history: WriteHistory) -> str:
+    """Return the real path, as `os.path.realpath` does. Raise GuestSymlinkError for an unsafe symlink on the way."""
+    try:
+        with ResolvedPath(path, history) as resolved:
+            return resolved.path
+    except OSError as error:
+        message = f"{path} cannot be followed: {error.strerror}."
+        raise SandboxError("bad_workspace", message, "Check its symlinks.") from None
+
+
+def _read_symlink(folder: int, path: str, workspaces: Workspaces) -> tuple[str, list[str]]:
+    """Return a symlink's target, and the workspaces whose guests may have made it, judging by its times."""
     parent, name = os.path.split(path)
     before = os.lstat(name, dir_fd=folder)
     target = os.readlink(name, dir_fd=folder)
     if not workspaces:
         return target, []
-    born = birth_time(folder, name)
+    created = birth_time(folder, name)
     after = os.lstat(name, dir_fd=folder)
-    swapped = (before.st_ino, before.st_ctime_ns) != (after.st_ino, after.st_ctime_ns)
-    # Moving a folder leaves the times of the links in it alone, and so a guest can choose where this one leads.
-    # It cannot move the workspace itself.
-    movable = not target.startswith("/") and _names(target)[:1] == [".."]
+    was_swapped = (before.st_ino, before.st_ctime_ns) != (after.st_ino, after.st_ctime_ns)
+    # Moving a folder does not change the times of the symlinks in it. So a guest can choose where a target that
+    # ends in `..` leads, unless the symlink is directly in the workspace, which the guest cannot move.
+    ends_upward = not target.startswith("/") and _reversed_names(target)[:1] == [".."]
 
-    def is_during(visit: WriteWindow) -> bool:
-        if born is None:  # a later chown or rename would hide when it was made
-            return visit.covers(min(after.st_ctime, visit.ended))
-        return visit.covers(born) or visit.covers(after.st_ctime)
+    def was_written_during(window: WriteWindow) -> bool:
+        if created is None:  # a later chown or rename would hide when it was made
+            return window.covers(min(after.st_ctime, window.ended))
+        return window.covers(created) or window.covers(after.st_ctime)
 
     return target, [
         workspace
-        for workspace, visits in workspaces.items()
-        if swapped or (movable and workspace != parent) or any(map(is_during, visits))
+        for workspace, windows in workspaces.items()
+        if was_swapped or (ends_upward and workspace != parent) or any(map(was_written_during, windows))
     ]
 
 
-def resolve(path: str, marks: WriteHistory) -> str:
-    """Like `os.path.realpath`, but raises GuestLink."""
-    try:
-        with ResolvedPath(path, marks) as walk:
-            return walk.path
-    except OSError as error:
-        raise SandboxError(
-            "bad_workspace", f"{path} cannot be followed: {error.strerror}.", "Check its links."
-        ) from None
-
-
-def _names(path: str) -> list[str]:
-    """Last first."""
+def _reversed_names(path: str) -> list[str]:
+    """Return the names in a path, the last one first."""
     return [name for name in reversed(path.split("/")) if name not in ("", ".")]
 
 
-def _is_link(folder: int, name: str) -> bool:
+def _is_symlink(folder: int, name: str) -> bool:
     try:
         return stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode)
     except OSError:

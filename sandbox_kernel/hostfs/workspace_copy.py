@@ -1,49 +1,48 @@
-"""A private copy of a folder, and what has changed on each side since the two last agreed.
+"""The private copy of a workspace in review, and what has changed in it and in the real folder.
 
-HOME/files/      the copy, which a guest writes
-HOME/base.json   for each file, how both sides were when they agreed
-HOME/lock        held while either is being worked on
+REVIEW/files/      the copy, which a guest writes
+REVIEW/base.json   the baselines: for each file, how both sides were when they last agreed
+REVIEW/lock        locked while a process works on the other two
 
-A file that is the same on both sides counts as agreed, so a crash at any point loses nothing.
+A file that is the same on both sides needs no baseline to count as unchanged, so a crash at any point loses nothing.
+Only files and symlinks are compared. In a `Baseline`, the host's side is the real folder and the guest's is the copy.
 """
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Self
 
 from ..errors import SandboxError
 from ..policy.autorun_files import ENVIRONMENT_MARKS, is_in_autorun_file, is_shown_whole, is_unprotected
 from ..policy.folders import NEVER_COPIED, within
 from ..text import format_size, printable
 from . import credentials
+from .diff import Baseline, ChangeKind, diff, diff_entry, guest_listing, host_listing
 from .safe_dir import MAX_DEPTH, FileStat, SafeDir
 
 FORMAT = 1
-_MAX_DIGESTED = 16 << 20
-"""A larger file is judged by its stamp alone, so touching it counts as changing it."""
-
-
-class _Base(NamedTuple):
-    real: FileStat
-    copy: FileStat
-    digest: str | None
+_MAX_DIGESTED_BYTES = 16 << 20
+"""A larger file is compared by its stat alone, so touching it counts as changing it."""
 
 
 @dataclass(frozen=True)
 class PendingChange:
+    """A change in the copy that waits for review. `real` and `copy` are None where the file does not exist."""
+
     path: str
     real: FileStat | None
     copy: FileStat | None
-    kind: Literal["added", "modified", "deleted"]
+    kind: ChangeKind
     conflict: bool
-    """The real file has changed too."""
+    """True if the real file has changed too."""
     held: str | None
-    """Why it cannot be applied."""
+    """The reason why the change cannot be applied, if it cannot."""
 
 
 class CopyTooLarge(SandboxError):
@@ -51,41 +50,46 @@ class CopyTooLarge(SandboxError):
 
 
 class WorkspaceCopy:
-    def __init__(self, home: Path, real: SafeDir, files: SafeDir) -> None:
-        self.real, self.files = real, files
-        self.may_stay_unsaved = False
-        """Set once an apply stands: the record can be worked out again, and an error would say that it had failed."""
-        self._record = home / "base.json"
-        self._text = self._record.read_text() if self._record.exists() else ""
+    """A real folder, its copy and their baselines. Get one from `open`, which holds the lock."""
+
+    def __init__(self, review_dir: Path, real: SafeDir, files: SafeDir) -> None:
+        self.real = real
+        self.files = files
+        self.ignore_save_errors = False
+        """Set after an apply has succeeded. The baselines can be rebuilt, and an error would say that it had failed."""
+        self._record_path = review_dir / "base.json"
+        self._record_text = self._record_path.read_text() if self._record_path.exists() else ""
         try:
-            saved = json.loads(self._text or "{}")
-            if saved.get("format", FORMAT) > FORMAT:
-                raise SandboxError(
-                    "store_too_new", f"{self._record} was written by a newer sandbox-kernel.", "Upgrade sandbox-kernel."
-                )
-            self._base = {
-                path: _Base(FileStat(*r), FileStat(*c), d) for path, (r, c, d) in saved.get("files", {}).items()
+            record = json.loads(self._record_text or "{}")
+            if record.get("format", FORMAT) > FORMAT:
+                message = f"{self._record_path} was written by a newer sandbox-kernel."
+                raise SandboxError("store_too_new", message, "Upgrade sandbox-kernel.")
+            self._baselines = {
+                path: Baseline(FileStat(*real_stat), FileStat(*copy_stat), digest)
+                for path, (real_stat, copy_stat, digest) in record.get("files", {}).items()
             }
         except (ValueError, TypeError, AttributeError):
             raise SandboxError(
                 "store_failed",
-                f"{self._record} is damaged.",
+                f"{self._record_path} is damaged.",
                 "Delete it. The copy is kept, and each file that differs is then shown as a conflict.",
             ) from None
-        self._folders = set(saved.get("folders", ()))
-        self._skipped: Sequence[str] = saved.get("skipped", [])
-        self._unprotect: Sequence[str] = saved.get("unprotect", [])
+        self._folders = set(record.get("folders", ()))
+        """The real folder's subfolders at the last refresh."""
+        self._skipped: Sequence[str] = record.get("skipped", [])
+        self._unprotect: Sequence[str] = record.get("unprotect", [])
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, home: Path, folder: str) -> Iterator[Self]:
+    def open(cls, review_dir: Path, folder: str) -> Iterator[Self]:
+        """Lock and open the copy of `folder`, and save its baselines on exit. An OSError becomes a SandboxError."""
         try:
-            home.mkdir(0o700, parents=True, exist_ok=True)
-            with (home / "lock").open("w") as lock:
+            review_dir.mkdir(0o700, parents=True, exist_ok=True)
+            with (review_dir / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                (home / "files").mkdir(exist_ok=True)
-                with SafeDir(folder) as real, SafeDir(str(home / "files")) as files:
-                    copy = cls(home, real, files)
+                (review_dir / "files").mkdir(exist_ok=True)
+                with SafeDir(folder) as real, SafeDir(str(review_dir / "files")) as files:
+                    copy = cls(review_dir, real, files)
                     try:
                         yield copy
                     finally:
@@ -94,192 +98,230 @@ class WorkspaceCopy:
             raise SandboxError(
                 "bad_workspace",
                 printable(f"Cannot work on the copy of {folder}: {error}."),
-                f"Check that folder, and the disk's free space. The copy is in {home / 'files'}.",
+                f"Check that folder, and the disk's free space. The copy is in {review_dir / 'files'}.",
             ) from None
 
     def configure(self, skipped: Sequence[str], unprotect: Sequence[str]) -> None:
-        """`skipped` are neither copied nor compared."""
-        if newly_skipped := set(skipped) - set(self._skipped):
-            for change in self.changes() if self._text else ():
-                if place := next((path for path in newly_skipped if within(change.path, path)), None):
+        """Set the paths that are neither copied nor compared, and the `unprotect` setting.
+
+        Raise SandboxError if a newly skipped path would hide a pending change.
+        """
+        newly_skipped = set(skipped) - set(self._skipped)
+        if newly_skipped and self._record_text:
+            for change in self.changes():
+                if hiding := next((path for path in newly_skipped if within(change.path, path)), None):
                     raise SandboxError(
                         "bad_workspace",
                         printable(
-                            f"{self.real.path}/{place} is now mounted or protected, "
+                            f"{self.real.path}/{hiding} is now mounted or protected, "
                             f"which would hide changes that wait for review, such as {change.path}."
                         ),
                         "Apply or discard them first: run `jupyter sandbox diff` in that folder.",
                     )
-        self._skipped, self._unprotect = list(skipped), list(unprotect)
+        self._skipped = list(skipped)
+        self._unprotect = list(unprotect)
 
     def make_placeholder(self, path: str) -> None:
-        """An empty file to mount over. Once it is no longer skipped, the real file takes its place."""
+        """Create an empty file to mount over. When the path stops being skipped, the real file replaces it."""
         self.files.make_file(path)
-        if made := self.files.stat(path):
-            self._base[path] = _Base(FileStat(0, 0, 0, 0), made, None)
+        if placeholder := self.files.stat(path):
+            self._baselines[path] = Baseline(FileStat(0, 0, 0, 0), placeholder)  # no real file has that stat
 
     def exclude_file(self, path: str) -> bool:
-        """Skip one file from now on, and see that the copy has a file there to mount over.
+        """Start to skip one file, and make sure that the copy has a file at that path to mount over.
 
-        Return False if the guest has put something of its own there, which then goes on waiting for review.
+        Return False if that is not possible. A change that the guest has made there then stays pending.
         """
         with contextlib.suppress(OSError):
-            present = self.files.stat(path)
+            existing = self.files.stat(path)
             if not self._is_skipped(path):
-                if self._change(path, _unless_folder(present), in_environment=False):
+                kind = self._change_in_copy(path, _unless_folder(existing))
+                if kind and self._pending_change(path, kind, _unless_folder(existing), is_in_environment=False):
                     return False
                 self._skipped = [*self._skipped, path]
-            if not present:
+            if not existing:
                 self.make_placeholder(path)
-            return not present or present.is_file
+            return not existing or existing.is_file
         return False
 
-    def refresh(self, room: int, withheld: Container[str] = ()) -> list[str]:
-        """Bring in what changed in the real folder alone, up to `room` bytes. Returns what could not be read.
+    def refresh(self, max_bytes: int, withheld: Container[str] = ()) -> list[str]:
+        """Update the files of the copy that changed only in the real folder. Return the paths that were unreadable.
 
-        The `withheld` files are never brought in.
+        The `withheld` files are never copied. Raise SandboxError if more than `max_bytes` would be copied.
         """
-        listed, unreadable = self.real.listing(self._is_skipped)
-        real = {path: stamp for path, stamp in listed.items() if stamp.is_file or stamp.is_symlink}
+        listing, unreadable = self.real.listing(self._is_skipped)
+        real = {path: entry for path, entry in listing.items() if entry.is_file or entry.is_symlink}
         stale = [
             path
-            for path in (*(self._base.keys() - real.keys()), *real)
-            if real.get(path) != self._agreed(path, "real")
-            and not (self._is_skipped(path) or path in withheld or path.startswith(tuple(unreadable)))
+            for path in diff(host_listing(self._baselines), real)
+            if not (self._is_skipped(path) or path in withheld or path.startswith(tuple(unreadable)))
         ]
-        if (size := sum(real[path].size for path in stale if path in real)) > room:
+        size = sum(real[path].size for path in stale if path in real)
+        if size > max_bytes:
             raise SandboxError(
                 "too_large",
-                printable(f"Copying {self.real.path} takes {format_size(size)}; the limit is {format_size(room)}."),
+                printable(
+                    f"Copying {self.real.path} takes {format_size(size)}; the limit is {format_size(max_bytes)}."
+                ),
                 "Raise `disk`, or share its large folders with `jupyter sandbox mount`, which leaves them out.",
             )
-        for path in stale:
+        # Deletions go first, so that a file can take the place of a folder.
+        for path in sorted(stale, key=lambda path: path in real):
             try:
-                if not self._differs("copy", path, _unless_folder(self.files.stat(path))):
-                    self._bring_in(path, real.get(path))
+                if not self._change_in_copy(path, _unless_folder(self.files.stat(path))):
+                    self._copy_real_file(path, real.get(path))
             except (PermissionError, FileNotFoundError):
                 unreadable.append(path)
             except (NotADirectoryError, IsADirectoryError):
-                pass  # the guest has put something else in its way, which shows as a change
-        folders = {path for path, stamp in listed.items() if stamp.is_folder}
+                pass  # the guest has put something else in the way, which shows as a pending change
+        self._refresh_folders(listing)
+        return unreadable
+
+    def changes(self) -> list[PendingChange]:
+        """Return the changes that wait for review, sorted by path."""
+        listing = self._list_whole_copy()
+        files = {path: entry for path, entry in listing.items() if not entry.is_folder}
+        split_paths = (path.rpartition("/") for path in listing)
+        environments = tuple(f"{folder}/" for folder, _, name in split_paths if name in ENVIRONMENT_MARKS)
+        is_unchanged = functools.partial(self._has_baseline_content, self.files)
+        changes = []
+        for path, kind in diff(guest_listing(self._baselines), files, is_unchanged).items():
+            if self._is_skipped(path):
+                continue
+            if change := self._pending_change(path, kind, files.get(path), path.startswith(environments)):
+                changes.append(change)
+        return changes
+
+    def real_file(self, path: str) -> FileStat | None:
+        """Return the stat of a path in the real folder, or None if it is missing or is a folder."""
+        return _unless_folder(self.real.stat(path))
+
+    def revert(self, path: str, real: FileStat | None) -> None:
+        """Make the copy's file match the real one. A credential file becomes an empty placeholder instead."""
+        if real and self.masked_text(path) is not None:
+            self._copy_real_file(path, None)
+            self.make_placeholder(path)
+        else:
+            self._copy_real_file(path, real)
+
+    def masked_text(self, path: str) -> str | None:
+        """Return what a guest may see of a real file that holds credentials, or None for any other file."""
+        return None if is_shown_whole(path, self._unprotect) else credentials.masked_text(f"{self.real.path}/{path}")
+
+    def set_baseline(self, path: str, real: FileStat | None, copy: FileStat | None) -> None:
+        """Record that both sides agree on `path`, with these stats."""
+        if not (real and copy):
+            self._baselines.pop(path, None)
+            return
+        digest = self.real.digest(path, real) if real.size <= _MAX_DIGESTED_BYTES else None
+        if self.real.stat(path) != real:
+            digest = None  # the file changed while it was read
+        self._baselines[path] = Baseline(real, copy, digest)
+
+    def _copy_real_file(self, path: str, real: FileStat | None) -> None:
+        """Copy the real file into the copy. If `real` is None, remove the copy's file."""
+        if real:
+            self.files.remove_if_empty(path)
+            self.set_baseline(path, real, self.files.copy_from(self.real, path, real))
+        else:
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                self.files.remove(path)
+            self.set_baseline(path, None, None)
+
+    def _refresh_folders(self, real_listing: Mapping[str, FileStat]) -> None:
+        """Create the folders that are new in the real folder. Remove those that it has lost, if they are empty."""
+        folders = {path for path, entry in real_listing.items() if entry.is_folder}
         for path in sorted(self._folders - folders, reverse=True):
             self.files.remove_if_empty(path)
         for path in folders - self._folders:
             with contextlib.suppress(OSError):
                 self.files.make_folder(path)
         self._folders = folders
-        return unreadable
 
-    def changes(self) -> list[PendingChange]:
-        listed = self._whole_listing()
-        environments = [
-            folder for folder, _, name in (path.rpartition("/") for path in listed) if name in ENVIRONMENT_MARKS
-        ]
-        paths = (path for path in sorted({*listed, *self._base}) if not self._is_skipped(path))
-        inside = tuple(f"{folder}/" for folder in environments)
-        found = (self._change(path, _unless_folder(listed.get(path)), path.startswith(inside)) for path in paths)
-        return [change for change in found if change]
-
-    def real_file(self, path: str) -> FileStat | None:
-        return _unless_folder(self.real.stat(path))
-
-    def take_real(self, path: str, real: FileStat | None) -> None:
-        """Make the copy's file what the real one is. One that holds credentials is left empty, for its stand-in."""
-        if real and self.masked_text(path) is not None:
-            self._bring_in(path, None)
-            self.make_placeholder(path)
-        else:
-            self._bring_in(path, real)
-
-    def masked_text(self, path: str) -> str | None:
-        """Return what a guest may see of a real file that holds credentials, or None for any other."""
-        return None if is_shown_whole(path, self._unprotect) else credentials.masked_text(f"{self.real.path}/{path}")
-
-    def _bring_in(self, path: str, real: FileStat | None) -> None:
-        if real:
-            self.files.remove_if_empty(path)
-            self.agree(path, real, self.files.copy_from(self.real, path, real))
-        else:
-            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-                self.files.remove(path)
-            self.agree(path, None, None)
-
-    def agree(self, path: str, real: FileStat | None, copy: FileStat | None) -> None:
-        if real and copy:
-            digest = self.real.digest(path, real) if real.size <= _MAX_DIGESTED else None
-            self._base[path] = _Base(real, copy, digest if self.real.stat(path) == real else None)
-        else:
-            self._base.pop(path, None)
-
-    def _whole_listing(self) -> dict[str, FileStat]:
-        """A guest can take away the right to read a folder, and what is in it must not pass for no change."""
+    def _list_whole_copy(self) -> dict[str, FileStat]:
+        """List the copy, and restore access to each folder that the guest has locked, so that it hides no change."""
         for _ in range(MAX_DEPTH):
             try:
-                listed, unreadable = self.files.listing(self._is_skipped)
+                listing, unreadable = self.files.listing(self._is_skipped)
             except SandboxError as error:
                 hint = "Tidy it from a sandbox there, or set all of it aside with `jupyter sandbox discard`."
                 raise CopyTooLarge(error.reason, error.message, hint) from None
             if not unreadable:
-                return listed
+                return listing
             for prefix in unreadable:
                 with contextlib.suppress(OSError):
                     self.files.restore_owner_access(prefix)
         raise PermissionError(f"{unreadable[0]} cannot be read")
 
-    def _change(self, path: str, copy: FileStat | None, in_environment: bool) -> PendingChange | None:
-        if not self._differs("copy", path, copy):
-            return None
+    def _change_in_copy(self, path: str, copy: FileStat | None) -> ChangeKind | None:
+        baseline = self._baselines.get(path, Baseline())
+        return diff_entry(path, baseline.guest, copy, functools.partial(self._has_baseline_content, self.files))
+
+    def _change_in_real_folder(self, path: str, real: FileStat | None) -> ChangeKind | None:
+        baseline = self._baselines.get(path, Baseline())
+        return diff_entry(path, baseline.host, real, functools.partial(self._has_baseline_content, self.real))
+
+    def _pending_change(
+        self, path: str, kind: ChangeKind, copy: FileStat | None, is_in_environment: bool
+    ) -> PendingChange | None:
+        """Describe a change in the copy. If the real folder has the same change, set a baseline and return None."""
         real = self.real_file(path)
-        if self._are_equal(path, real, copy):
-            self.agree(path, real, copy)
+        if self._sides_match(path, real, copy):
+            self.set_baseline(path, real, copy)
             return None
         held = None
-        if (in_environment or is_in_autorun_file(path)) and not is_unprotected(path, self._unprotect):
+        if (is_in_environment or is_in_autorun_file(path)) and not is_unprotected(path, self._unprotect):
             held = "the host runs such files; list it in `unprotect` to allow that"
         elif copy and not copy.is_file:
             held = "only regular files are applied"
-        kind: Literal["added", "modified", "deleted"] = "modified" if path in self._base else "added"
-        return PendingChange(path, real, copy, kind if copy else "deleted", self._differs("real", path, real), held)
+        is_conflict = self._change_in_real_folder(path, real) is not None
+        return PendingChange(path, real, copy, kind, is_conflict, held)
 
-    def _agreed(self, path: str, side: str) -> FileStat | None:
-        return getattr(self._base.get(path), side, None)
-
-    def _differs(self, side: str, path: str, now: FileStat | None) -> bool:
-        then = self._agreed(path, side)
-        if now == then:
-            return False
-        if now and then and _alike(now, then) and (digest := self._base[path].digest):
+    def _has_baseline_content(self, side: SafeDir, path: str, old: FileStat, new: FileStat) -> bool:
+        digest = self._baselines[path].digest
+        if digest and _may_have_same_content(old, new):
             with contextlib.suppress(OSError):
-                return (self.real if side == "real" else self.files).digest(path, now) != digest
-        return True
+                return side.digest(path, new) == digest
+        return False
 
-    def _are_equal(self, path: str, real: FileStat | None, copy: FileStat | None) -> bool:
-        if real and copy and _alike(real, copy):
+    def _sides_match(self, path: str, real: FileStat | None, copy: FileStat | None) -> bool:
+        """Return True if both sides lack the file or have the same content. Two files' equal stats prove nothing."""
+        if real and copy and _may_have_same_content(real, copy):
             with contextlib.suppress(OSError):
                 return self.real.digest(path, real) == self.files.digest(path, copy)
         return real is None and copy is None
 
     def _is_skipped(self, path: str) -> bool:
-        return path.rpartition("/")[2] in NEVER_COPIED or any(within(path, other) for other in self._skipped)
+        return path.rpartition("/")[2] in NEVER_COPIED or any(within(path, skipped) for skipped in self._skipped)
 
     def _save(self) -> None:
-        record = {"format": FORMAT, "folder": self.real.path, "skipped": self._skipped, "unprotect": self._unprotect}
-        text = json.dumps({**record, "folders": sorted(self._folders), "files": self._base})
-        if text != self._text:
-            try:
-                with (partial := self._record.with_suffix(".new")).open("w") as file:
-                    file.write(text)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self._record)
-            except OSError:
-                if not self.may_stay_unsaved:
-                    raise
+        record = {
+            "format": FORMAT,
+            "folder": self.real.path,
+            "skipped": self._skipped,
+            "unprotect": self._unprotect,
+            "folders": sorted(self._folders),
+            "files": {path: (each.host, each.guest, each.digest) for path, each in self._baselines.items()},
+        }
+        text = json.dumps(record)
+        if text == self._record_text:
+            return
+        temporary = self._record_path.with_suffix(".new")
+        try:
+            with temporary.open("w") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(self._record_path)
+        except OSError:
+            if not self.ignore_save_errors:
+                raise
 
 
-def _unless_folder(stamp: FileStat | None) -> FileStat | None:
-    return None if stamp and stamp.is_folder else stamp
+def _unless_folder(entry: FileStat | None) -> FileStat | None:
+    return None if entry and entry.is_folder else entry
 
 
-def _alike(one: FileStat, other: FileStat) -> bool:
-    return len({(s.is_file, s.is_symlink, s.is_executable, s.size) for s in (one, other)}) == 1
+def _may_have_same_content(first: FileStat, second: FileStat) -> bool:
+    """Return True if two files have the same type, size and executable bit."""
+    return len({(each.is_file, each.is_symlink, each.is_executable, each.size) for each in (first, second)}) == 1

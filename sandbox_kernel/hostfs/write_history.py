@@ -16,10 +16,12 @@ Inode = tuple[int, int]
 
 @dataclass(frozen=True)
 class WriteWindow:
+    """A time during which a guest could write to a folder. `ended` is infinite while it still can."""
+
     began: float
     ended: float
     assumed_because: str = ""
-    """If there is no record of it, the reason to assume it, in sentences for the user."""
+    """If the window is only assumed, because its records are missing: the reason, in sentences for the user."""
 
     @property
     def is_under_way(self) -> bool:
@@ -30,11 +32,12 @@ class WriteWindow:
         return self.began - rounded_down <= moment <= self.ended
 
 
-def inode_of(found: os.stat_result) -> Inode:
-    return found.st_dev, found.st_ino
+def inode_of(status: os.stat_result) -> Inode:
+    return status.st_dev, status.st_ino
 
 
 def inode_key(inode: Inode) -> str:
+    """Return an inode as the records store it."""
     return f"{inode[0]}:{inode[1]}"
 
 
@@ -44,10 +47,10 @@ class SymlinkRecords(Protocol):
     def has(self, workspace: str, inode: str, name: str, text: str) -> bool: ...
 
     def all_in(self, workspace: str, inode: str) -> set[tuple[str, str]]:
-        """Return the name and the text of each recorded symlink."""
+        """Return the name and the target of each recorded symlink."""
 
     def change(self, workspace: str, inode: str, links: Mapping[str, str | None]) -> None:
-        """Record each name's text, or forget the name where its text is None."""
+        """Record each name's target, or forget the name where the target is None."""
 
 
 class WriteHistory(Protocol):

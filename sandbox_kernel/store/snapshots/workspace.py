@@ -1,11 +1,13 @@
-"""Putting a saved workspace back."""
+"""Restore the workspace files of a snapshot into a folder on the host."""
 
-from collections.abc import Callable, Collection
+import stat
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from ...api.paths import digest
 from ...errors import SandboxError
+from ...hostfs.diff import diff
 from ...hostfs.safe_dir import FileStat, SafeDir, mode_for_guest_file
 from ...hostfs.transaction import Transaction
 from ...policy.autorun_files import ENVIRONMENT_MARKS, is_in_autorun_file, is_unprotected
@@ -13,6 +15,8 @@ from ...policy.folders import NEVER_COPIED
 from .blobs import Blobs
 from .folders import stat_object
 from .manifest import Manifest, ManifestEntry
+
+Effect = Literal["deleted", "overwritten", "added"]
 
 
 @dataclass(frozen=True)
@@ -24,137 +28,160 @@ class RestoreTarget:
     skipped: frozenset[str]
     """Paths in it that are hidden, protected, or mounted from elsewhere. They are neither saved nor written."""
     is_users: bool
-    """Whether it is the user's folder itself, where only regular files that the host does not run are changed."""
+    """True for the user's own folder, as opposed to a copy. No symlink or autorun file is written there."""
     unprotect: tuple[str, ...] = ()
 
     def skips(self, path: str) -> bool:
         return path in self.skipped or path.rpartition("/")[2] in NEVER_COPIED
 
     def open(self) -> SafeDir:
-        tree = SafeDir(self.path)
-        if tree.inode != self.inode:
-            tree.close()
+        """Open the folder. Raise OSError if another folder has replaced it."""
+        directory = SafeDir(self.path)
+        if directory.inode != self.inode:
+            directory.close()
             raise OSError(f"another folder has taken the place of {self.path}")
-        return tree
+        return directory
 
 
 @dataclass(frozen=True)
 class RestorePlan:
     """How a folder differs from a saved workspace."""
 
-    wanted: Manifest
-    present: dict[str, FileStat]
-    differing: list[str]
-    """The paths that a restore changes, sorted."""
+    manifest: Manifest
+    existing: dict[str, FileStat]
+    changed: list[str]
+    """The paths that the restore changes, sorted."""
     held: set[str]
     """The paths that differ too, but may not be changed."""
 
-    def effects(self) -> dict[str, Literal["deleted", "overwritten", "added"]]:
-        """Say what a restore does to each file and symlink that it changes."""
-        effects: dict[str, Literal["deleted", "overwritten", "added"]] = {}
-        for path in self.differing:
-            is_wanted = path in self.wanted and self.wanted[path].kind != "folder"
-            if path in self.present and not self.present[path].is_folder:
-                effects[path] = "overwritten" if is_wanted else "deleted"
-            elif is_wanted:
+    def effects(self) -> dict[str, Effect]:
+        """Return what the restore does to each file and symlink that it changes."""
+        effects: dict[str, Effect] = {}
+        for path in self.changed:
+            is_saved = path in self.manifest and self.manifest[path].kind != "folder"
+            if path in self.existing and not self.existing[path].is_folder:
+                effects[path] = "overwritten" if is_saved else "deleted"
+            elif is_saved:
                 effects[path] = "added"
         return effects
 
     def token(self) -> str:
-        """Name these effects, so that a restore can refuse to have any others."""
+        """Return a digest of the effects. A restore that is given it refuses to have any other effects."""
         return digest(self.effects(), length=24)
 
 
 def plan_restore(
-    wanted: Manifest, place: RestoreTarget, tree: SafeDir, only: Collection[str] | None = None
+    manifest: Manifest, target: RestoreTarget, directory: SafeDir, only: Collection[str] | None = None
 ) -> RestorePlan:
-    """Compare the folder with the manifest, or `only` these paths. Nothing is changed."""
-    present, unreadable = tree.listing(place.skips)
+    """Compare the opened target with the manifest, in all paths or `only` these. Nothing is changed."""
+
+    def has_saved_content(path: str, current: FileStat, saved: ManifestEntry) -> bool:
+        if saved.kind == "folder":
+            return current.is_folder
+        if saved.kind == "link":
+            return current.is_symlink and directory.read_symlink(path) == saved.content
+        is_alike = current.size == saved.size and current.is_executable == bool(saved.mode & stat.S_IXUSR)
+        return current.is_file and is_alike and directory.digest(path, current) == saved.content
+
+    existing, unreadable = directory.listing(target.skips)
     if unreadable:
-        raise PermissionError(f"{place.path}/{unreadable[0]} cannot be read")
-    is_held = _holding(place, {*present, *wanted}, [path for path, there in present.items() if there.is_symlink])
-    paths = sorted({*present, *wanted} if only is None else only)
-    differing = [path for path in paths if not _is_same(tree, path, present.get(path), wanted.get(path))]
-    held = {path for path in differing if is_held(path, wanted.get(path))}
-    return RestorePlan(wanted, present, [path for path in differing if path not in held], held)
+        raise PermissionError(f"{target.path}/{unreadable[0]} cannot be read")
+    # A snapshot holds no pipes, sockets or devices, so one is left alone unless a saved file needs its name.
+    old = {path: entry for path, entry in existing.items() if path in manifest or not entry.is_special}
+    new = manifest
+    if only is not None:
+        old = {path: old[path] for path in only if path in old}
+        new = {path: new[path] for path in only if path in new}
+    differing = diff(old, new, has_saved_content)
+    held = _held_paths(differing, manifest, existing, target)
+    return RestorePlan(manifest, existing, [path for path in differing if path not in held], held)
 
 
 def restore(
     blobs: Blobs,
-    wanted: Manifest,
-    place: RestoreTarget,
-    change: Transaction,
+    manifest: Manifest,
+    target: RestoreTarget,
+    transaction: Transaction,
     only: Collection[str] | None = None,
     as_shown: str | None = None,
 ) -> list[str]:
-    """Make the folder what the manifest says, or `only` these paths. Returns those that may not be changed.
+    """Make the target match the manifest, in all paths or `only` these. Return the paths that may not be changed.
 
-    `as_shown` is the token of an earlier comparison. Nothing is changed if the effects would now be different.
+    `as_shown` is the token of an earlier plan. If the effects differ from that plan's, raise SandboxError and change
+    nothing.
     """
-    tree = change.directory
-    found = plan_restore(wanted, place, tree, only)
-    if as_shown not in (None, found.token()):
+    directory = transaction.directory
+    plan = plan_restore(manifest, target, directory, only)
+    if as_shown not in (None, plan.token()):
         message = "Nothing was restored, because it would now change other files than the ones shown."
         raise SandboxError("changed", message, "Look at the list again, with `--dry-run`.")
-    present = dict(found.present)
-    differing = found.differing
-    held = set(found.held)
-    for path in reversed(differing):
-        there, entry = present.get(path), wanted.get(path)
-        if there and (there.is_folder or not entry or entry.kind == "folder"):
-            change.record_change(path, present.pop(path), None)
-            tree.remove_if_empty(path) if there.is_folder else tree.remove(path)
-    for path in differing:
-        if entry := wanted.get(path):
-            if entry.kind != "folder" and (there := tree.stat(path)) and there.is_folder:
-                held.add(path)  # it still has something that is not ours to remove
+    existing = dict(plan.existing)
+    held = set(plan.held)
+    # First remove, deepest first, whatever a new file cannot simply overwrite.
+    for path in reversed(plan.changed):
+        current = existing.get(path)
+        saved = manifest.get(path)
+        if current and (current.is_folder or not saved or saved.kind == "folder"):
+            transaction.record_change(path, existing.pop(path), None)
+            if current.is_folder:
+                directory.remove_if_empty(path)
             else:
-                _write(blobs, path, present.get(path), entry, place, change)
+                directory.remove(path)
+    for path in plan.changed:
+        if saved := manifest.get(path):
+            if saved.kind != "folder" and (current := directory.stat(path)) and current.is_folder:
+                held.add(path)  # the folder still holds something that a restore may not remove
+            else:
+                _write(blobs, path, existing.get(path), saved, target, transaction)
     return sorted(held)
 
 
 def _write(
-    blobs: Blobs, path: str, there: FileStat | None, entry: ManifestEntry, place: RestoreTarget, change: Transaction
+    blobs: Blobs,
+    path: str,
+    current: FileStat | None,
+    saved: ManifestEntry,
+    target: RestoreTarget,
+    transaction: Transaction,
 ) -> None:
-    change.record_change(path, there, (entry.size, entry.modified))
-    if entry.kind == "folder":
-        change.directory.make_folder(path)
-    elif entry.kind == "link":
-        change.directory.make_symlink(path, entry.content, entry.modified)
+    transaction.record_change(path, current, (saved.size, saved.modified))
+    directory = transaction.directory
+    if saved.kind == "folder":
+        directory.make_folder(path)
+    elif saved.kind == "link":
+        directory.make_symlink(path, saved.content, saved.modified)
     else:
-        stat_object(blobs, entry)
-        mode = mode_for_guest_file(there, FileStat(0o100000 | entry.mode, 0, 0, 0)) if place.is_users else entry.mode
-        draft = change.directory.atomic_file(path, mode, entry.modified)
-        try:
-            with open(blobs.object(entry.content), "rb") as content:
-                draft.copy_from(content, entry.size)
-            draft.commit(there)
-        finally:
-            draft.close()
+        stat_object(blobs, saved)  # raises if the stored content is missing or damaged
+        mode = saved.mode
+        if target.is_users:
+            mode = mode_for_guest_file(current, FileStat(stat.S_IFREG | saved.mode, 0, 0, 0))
+        with (
+            directory.atomic_file(path, mode, saved.modified) as file,
+            open(blobs.object(saved.content), "rb") as content,
+        ):
+            file.copy_from(content, saved.size)
+            file.commit(current)
 
 
-def _is_same(tree: SafeDir, path: str, there: FileStat | None, entry: ManifestEntry | None) -> bool:
-    if not (there and entry):
-        return not entry and not (there and (there.is_file or there.is_symlink or there.is_folder))
-    if entry.kind == "file":
-        is_alike = there.is_file and (there.size, there.is_executable) == (entry.size, bool(entry.mode & 0o100))
-        return is_alike and tree.digest(path, there) == entry.content
-    return there.is_folder if entry.kind == "folder" else there.is_symlink and tree.read_symlink(path) == entry.content
+def _held_paths(
+    paths: Collection[str], manifest: Manifest, existing: dict[str, FileStat], target: RestoreTarget
+) -> set[str]:
+    """Return those of `paths` that a restore may not change.
 
-
-def _holding(
-    place: RestoreTarget, paths: Collection[str], links: Collection[str]
-) -> Callable[[str, ManifestEntry | None], bool]:
-    parts = (path.rpartition("/") for path in paths)
-    environments = tuple(f"{folder}/" for folder, _, name in parts if folder and name in ENVIRONMENT_MARKS)
-    skipped = tuple(f"{path}/" for path in (*place.skipped, *(links if place.is_users else ())))
-
-    def is_held(path: str, entry: ManifestEntry | None) -> bool:
-        if f"{path}/".startswith(skipped):
-            return True
-        is_run = (is_in_autorun_file(path) or f"{path}/".startswith(environments)) and not is_unprotected(
-            path, place.unprotect
-        )
-        return place.is_users and (is_run or bool(entry and entry.kind == "link"))
-
-    return is_held
+    These are the skipped paths. In the user's own folder they also include symlinks, and files that the host runs.
+    """
+    untouchable = list(target.skipped)
+    if target.is_users:
+        untouchable += [path for path, entry in existing.items() if entry.is_symlink]
+    prefixes = tuple(f"{path}/" for path in untouchable)
+    held = {path for path in paths if f"{path}/".startswith(prefixes)}
+    if not target.is_users:
+        return held
+    split_paths = (path.rpartition("/") for path in {*existing, *manifest})
+    environments = tuple(f"{folder}/" for folder, _, name in split_paths if folder and name in ENVIRONMENT_MARKS)
+    for path in paths:
+        is_run_by_host = is_in_autorun_file(path) or f"{path}/".startswith(environments)
+        is_symlink = path in manifest and manifest[path].kind == "link"
+        if is_symlink or (is_run_by_host and not is_unprotected(path, target.unprotect)):
+            held.add(path)
+    return held
