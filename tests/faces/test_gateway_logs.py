@@ -70,7 +70,9 @@ def test_follow_prints_new_lines_across_a_rotation(world, runtime):
     finally:
         process.terminate()
         process.wait()
-    assert output.read_text() == "".join(record(n, "0000aaaa", text) for n, text in ((1, "one"), (2, "two"), (4, "four")))
+    assert output.read_text() == "".join(
+        record(n, "0000aaaa", text) for n, text in ((1, "one"), (2, "two"), (4, "four"))
+    )
 
 
 def test_the_reader_gives_each_line_once_and_whole(tmp_path):

@@ -35,7 +35,10 @@ def test_every_reply_type_is_exported():
 def test_importing_the_package_loads_no_more_of_it():
     code = "import sys, sandbox_kernel; print(*sorted(name for name in sys.modules if 'sandbox_kernel.' in name))"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert [name for name in loaded if name.startswith("sandbox")] == ["sandbox_kernel.errors", "sandbox_kernel.version"]
+    assert [name for name in loaded if name.startswith("sandbox")] == [
+        "sandbox_kernel.errors",
+        "sandbox_kernel.version",
+    ]
 
 
 def test_both_classes_document_every_method_alike():

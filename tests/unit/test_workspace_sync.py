@@ -59,7 +59,7 @@ class Rig:
         self.here, self.there, self.replaced = folder / "here", folder / "there", folder / "replaced"
         self.here.mkdir()
         self.there.mkdir()
-        monkeypatch.setattr(SyncedVolume, "door", str(self.there))
+        monkeypatch.setattr(SyncedVolume, "agent_path", str(self.there))
         self.synced = SyncedVolume(
             str(self.here), "v", True, inode_of(self.here.stat()), is_user_folder=True, keeps_replaced=True
         )
@@ -109,9 +109,9 @@ def contents(top):
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
     loop = asyncio.new_event_loop()
+    rig = Rig(tmp_path.resolve(), loop, monkeypatch)
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-    rig = Rig(tmp_path.resolve(), loop, monkeypatch)
     yield rig
     rig.new_box()
     asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
