@@ -11,7 +11,7 @@ from .truncation import Skipped, TruncatedMessage
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_FRAMES = 10_000
 
-_SHORT, _FEW_FRAMES = 8192, 32
+READ_AHEAD_BYTES, _FEW_FRAMES = 8192, 32
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
 
@@ -42,7 +42,7 @@ class ZmtpSocket:
 
     async def receive(self) -> list[bytes]:
         """Raises EOFError at the end, and Skipped after skipping a message."""
-        self._held = self._held or await self.channel.read(_SHORT)
+        self._held = self._held or await self.channel.read(READ_AHEAD_BYTES)
         if whole := self._take_whole():
             return whole
         frames: list[bytes] = []
