@@ -1,4 +1,4 @@
-"""The one error that every face shows."""
+"""The error type that the SDK, the CLI, the REST API, the MCP server and the magics all show."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class SandboxError(Exception):
         return f"{self.message}\n{self.hint}" if self.hint else self.message
 
     def __reduce__(self) -> tuple[object, ...]:
-        """pickle would give `args` to the constructor, and a subclass's takes others."""
+        """Unpickle without calling the constructor, since a subclass's constructor may take other arguments."""
         return _unpickled, (type(self), *self.args), vars(self)
 
     def to_json(self) -> dict[str, str]:
@@ -31,7 +31,7 @@ def _unpickled(kind: type[SandboxError], *args: object) -> SandboxError:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A hint for a word that is not among the choices: its likely spelling, or else the list."""
+    """Return a hint for a word that is not among the choices: the closest choice, or else all of them."""
     import difflib
 
     known = sorted(choices)
@@ -40,6 +40,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def no_sandbox(shown: str) -> SandboxError:
+    """Make the error for an unknown sandbox. `shown` is its name or id, already made safe to print."""
     hint = "`jupyter sandbox list` shows the running ones, and `jupyter sandbox usage` those that have ended."
     return SandboxError("not_found", f"There is no sandbox {shown}.", hint)
 
@@ -58,6 +59,7 @@ def still_starting() -> SandboxError:
 
 
 def unsupported_system() -> SandboxError | None:
+    """Return the error to show if this operating system cannot start sandboxes."""
     if sys.platform != "win32":
         return None
     return SandboxError(

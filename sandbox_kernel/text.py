@@ -1,4 +1,4 @@
-"""Making text from users and guests safe to show, and keeping it within bounds."""
+"""Helpers that make text from users and guests safe to show, and limit its length."""
 
 from __future__ import annotations
 
@@ -6,29 +6,29 @@ from collections.abc import Sequence
 
 
 def printable(text: str, limit: int = 4000, keep: str = "") -> str:
-    """Spell out control characters other than those in `keep`, and cut the text at `limit`."""
+    """Escape control characters other than those in `keep`, and cut the text at `limit`."""
     shown = "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text[:limit])
     return shown + "…" if len(text) > limit else shown
 
 
 def wellformed(text: str) -> str:
-    """A path that is not UTF-8 holds lone surrogates, which JSON cannot carry."""
+    """Escape lone surrogates, which JSON cannot carry. A path that is not UTF-8 has them."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def quoted(text: str) -> str:
-    """A short value in quotes, for use inside a message."""
+    """Return the text in quotes, escaped and cut short, for use inside a message."""
     return f"'{printable(text, 200)}'"
 
 
 def some_of(names: Sequence[str], most: int = 5) -> str:
-    """The first few, and how many more there are."""
-    more = f" and {len(names) - most} more" if names[most:] else ""
+    """List the first `most` names, and say how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(printable(name, 300) for name in names[:most]) + more
 
 
 def format_duration(seconds: float) -> str:
-    """Write a time as settings spell it, in the largest unit that divides it."""
+    """Format a duration as the settings do, in the largest unit that divides it."""
     for unit, length in (("h", 3600), ("m", 60)):
         if seconds >= length and seconds % length == 0:
             return f"{seconds // length:g}{unit}"
@@ -43,7 +43,7 @@ def format_size(size: int) -> str:
 
 
 class TailBuffer:
-    """The end of a stream of bytes, for quoting in an error."""
+    """The last bytes of a stream, for quoting in an error."""
 
     def __init__(self, limit: int = 4000) -> None:
         self._limit = limit
@@ -58,23 +58,23 @@ class TailBuffer:
 
 
 class HeadTailBuffer:
-    """The start and the end of a stream of bytes, with a count of what lay between."""
+    """The first and the last bytes of a stream, with a count of the bytes that were omitted between them."""
 
     def __init__(self, limit: int) -> None:
         self._half = limit // 2
-        self._start = bytearray()
-        self._end = bytearray()
+        self._head = bytearray()
+        self._tail = bytearray()
         self.omitted = 0
 
     def add(self, data: bytes) -> None:
-        room = self._half - len(self._start)
-        self._start += data[:room]
-        self._end += data[room:]
-        excess = len(self._end) - self._half
+        room = self._half - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        excess = len(self._tail) - self._half
         if excess > 0:
-            del self._end[:excess]
+            del self._tail[:excess]
             self.omitted += excess
 
     def text(self) -> str:
         gap = f"\n[… {self.omitted:,} bytes cut …]\n".encode() if self.omitted else b""
-        return (self._start + gap + self._end).decode(errors="replace")
+        return (self._head + gap + self._tail).decode(errors="replace")

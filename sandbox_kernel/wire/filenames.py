@@ -1,6 +1,6 @@
 r"""File names as text that JSON can carry and a person can type, with nothing lost.
 
-A byte that is not UTF-8 is \x80 to \xff. A backslash that would be read as such an escape, or as \x5c, is \x5c.
+A byte that is not UTF-8 is written \x80 to \xff. A backslash that would be read as the start of an escape is \x5c.
 Everything else, any other backslash included, stands for itself.
 """
 
@@ -17,5 +17,5 @@ def escape_filename(name: bytes) -> str:
 
 
 def unescape_filename(text: str) -> bytes:
-    """It also takes what `os.fsdecode` makes of a byte that is not UTF-8."""
+    """Reverse `escape_filename`. The surrogates that `os.fsdecode` makes are accepted too."""
     return _ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), text.encode(errors="surrogateescape"))

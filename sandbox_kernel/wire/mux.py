@@ -3,11 +3,11 @@
 A frame is a kind (1 byte), a channel (4) and a payload length (4), big-endian, and then the payload.
 
 Rules that both ends keep:
-- The gateway opens odd channels and the agent even ones, each in rising order.
+- The gateway opens odd channels and the guest agent even ones, each in rising order.
 - A channel has at most WINDOW unacknowledged bytes in flight each way, so a reader that falls behind
   stalls its own channel and no other, and memory is bounded by WINDOW times the number of channels.
-- END closes one direction and CLOSE both. Frames for a closed channel were in flight, and are dropped.
-- Anything else that breaks the rules raises ProtocolError, after which the stream is useless.
+- END closes one direction and CLOSE both. Frames that arrive for a closed channel are dropped.
+- Any other breach of the rules raises ProtocolError. The stream cannot be used after that.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ class ProtocolError(Exception):
 
 
 class ChannelState:
+    """One channel's buffer and flow control. Only the Mux changes it, except for `wake`."""
+
     def __init__(self, number: int) -> None:
         self.number = number
         self.inbox: deque[bytes] = deque()
@@ -36,111 +38,119 @@ class ChannelState:
         self.may_receive = WINDOW
         self.unacknowledged = 0
         self.ended = False
-        """Nothing more will arrive, though the inbox may still hold data."""
+        """True when nothing more will arrive. The inbox may still hold data."""
         self.sent_end = False
         self.closed = False
-        """Nothing more can be sent, nor will arrive."""
+        """True when nothing more can be sent, and nothing more will arrive."""
         self.wake: Callable[[], None] = lambda: None
         """Called after each change that a reader or a writer may be waiting for."""
 
 
 class Mux:
-    """One end of the stream. `send` is given each outgoing frame, and must not call back."""
+    """One end of the stream. `send` is called with each outgoing frame, and must not call the Mux."""
 
     def __init__(self, send: Callable[[bytes], object], *, gateway: bool) -> None:
         self._send = send
-        self._next = 1 if gateway else 2
-        self._last_of_peer = 0
-        self._open_by_peer = 0
+        self._next_number = 1 if gateway else 2
+        self._last_peer_number = 0
+        self._peer_channel_count = 0
         self._channels: dict[int, ChannelState] = {}
-        self._unfinished = b""
+        self._partial_frame = b""
 
     def open(self, label: bytes) -> ChannelState:
-        channel = self._channels[self._next] = ChannelState(self._next)
-        self._next += 2
-        self._frame(OPEN, channel.number, label)
+        """Open a channel. The label tells the other end which service it is for."""
+        channel = ChannelState(self._next_number)
+        self._channels[channel.number] = channel
+        self._next_number += 2
+        self._send_frame(OPEN, channel.number, label)
         return channel
 
     def write(self, channel: ChannelState, data: memoryview) -> int:
-        """Send what the window has room for, in one frame at most, and return how much that was."""
+        """Send as much as the window allows, in at most one frame. Return the number of bytes sent."""
         if channel.closed or channel.sent_end:
             raise BrokenPipeError("the channel is closed")
         size = min(len(data), channel.may_send, MAX_PAYLOAD)
         if size:
             channel.may_send -= size
-            self._frame(DATA, channel.number, data[:size])
+            self._send_frame(DATA, channel.number, data[:size])
         return size
 
     def read(self, channel: ChannelState) -> bytes | None:
-        """Some data, b"" at the end, or None if the reader has to wait."""
+        """Return some data, b"" at the end, or None if the reader has to wait."""
         if not channel.inbox:
             return b"" if channel.ended else None
         data = channel.inbox.popleft()
         channel.unacknowledged += len(data)
         if channel.unacknowledged >= WINDOW // 4 and not channel.ended:
-            self._frame(CREDIT, channel.number, channel.unacknowledged.to_bytes(4, "big"))
+            self._send_frame(CREDIT, channel.number, channel.unacknowledged.to_bytes(4, "big"))
             channel.may_receive += channel.unacknowledged
             channel.unacknowledged = 0
         return data
 
     def end(self, channel: ChannelState) -> None:
+        """Close the sending direction of a channel."""
         if not channel.closed:
-            self._frame(END, channel.number)
+            self._send_frame(END, channel.number)
             channel.sent_end = True
             channel.wake()
 
     def close(self, channel: ChannelState) -> None:
+        """Close both directions and forget the channel. Call this also for one that the peer has closed."""
         if not channel.closed:
-            self._frame(CLOSE, channel.number)
-            self._shut(channel)
-        if self._channels.pop(channel.number, None) and self._is_peers(channel.number):
-            self._open_by_peer -= 1
+            self._send_frame(CLOSE, channel.number)
+            self._mark_closed(channel)
+        if self._channels.pop(channel.number, None) and self._is_peer_channel(channel.number):
+            self._peer_channel_count -= 1
 
     def abort(self) -> None:
-        """The stream is gone: shut every channel."""
+        """Mark every channel as closed, because the stream is gone."""
         for channel in list(self._channels.values()):
-            self._shut(channel)
+            self._mark_closed(channel)
 
     def receive(self, data: bytes) -> list[tuple[ChannelState, bytes]]:
-        """Take in bytes, and return the channels that the peer opened, with their labels.
+        """Process incoming bytes. Return the channels that the peer opened, with their labels.
 
         Each counts against MAX_PEER_CHANNELS until this end closes it, whatever the peer does.
         """
-        data, at = self._unfinished + data, 0
+        data = self._partial_frame + data
+        offset = 0
         opened = []
-        while len(data) - at >= HEADER.size:
-            kind, number, size = HEADER.unpack_from(data, at)
+        while len(data) - offset >= HEADER.size:
+            kind, number, size = HEADER.unpack_from(data, offset)
             _check_header(kind, size)
-            end = at + HEADER.size + size
+            end = offset + HEADER.size + size
             if len(data) < end:
                 break
-            payload, at = data[end - size : end], end
+            payload = data[end - size : end]
+            offset = end
             if kind != OPEN:
                 self._deliver(kind, number, payload)
             elif channel := self._accept(number):
                 opened.append((channel, payload))
-        self._unfinished = data[at:]
+        self._partial_frame = data[offset:]
         return opened
 
     def _accept(self, number: int) -> ChannelState | None:
-        if not self._is_peers(number) or number <= self._last_of_peer:
+        if not self._is_peer_channel(number) or number <= self._last_peer_number:
             raise ProtocolError(f"channel {number} was opened out of turn")
-        self._last_of_peer = number
-        if self._open_by_peer >= MAX_PEER_CHANNELS:
-            self._frame(CLOSE, number)
+        self._last_peer_number = number
+        if self._peer_channel_count >= MAX_PEER_CHANNELS:
+            self._send_frame(CLOSE, number)
             return None
-        self._open_by_peer += 1
-        channel = self._channels[number] = ChannelState(number)
+        self._peer_channel_count += 1
+        channel = ChannelState(number)
+        self._channels[number] = channel
         return channel
 
     def _deliver(self, kind: int, number: int, payload: bytes) -> None:
         channel = self._channels.get(number)
         if channel is None or channel.closed:
-            if not 0 < number <= (self._last_of_peer if self._is_peers(number) else self._next - 2):
+            last_opened = self._last_peer_number if self._is_peer_channel(number) else self._next_number - 2
+            if not 0 < number <= last_opened:
                 raise ProtocolError(f"channel {number} was never opened")
             return
         if kind == CLOSE:
-            self._shut(channel)
+            self._mark_closed(channel)
             return
         if kind == END:
             channel.ended = True
@@ -154,30 +164,31 @@ class Mux:
             channel.may_receive -= len(payload)
             if channel.may_receive < 0:
                 raise ProtocolError("data was sent beyond a channel's window")
-            # Joining small frames keeps the cost of the inbox close to the bytes that it holds.
+            # Joining small frames keeps the inbox's memory use close to the number of bytes in it.
             if channel.inbox and len(channel.inbox[-1]) < 4096:
                 channel.inbox[-1] += payload
             else:
                 channel.inbox.append(payload)
         channel.wake()
 
-    def _shut(self, channel: ChannelState) -> None:
-        channel.ended = channel.closed = True
+    def _mark_closed(self, channel: ChannelState) -> None:
+        channel.ended = True
+        channel.closed = True
         channel.wake()
 
-    def _is_peers(self, number: int) -> bool:
-        return number % 2 != self._next % 2
+    def _is_peer_channel(self, number: int) -> bool:
+        return number % 2 != self._next_number % 2
 
-    def _frame(self, kind: int, number: int, payload: bytes | memoryview = b"") -> None:
+    def _send_frame(self, kind: int, number: int, payload: bytes | memoryview = b"") -> None:
         self._send(HEADER.pack(kind, number, len(payload)) + payload)
 
 
-_SIZES = {OPEN: (1, MAX_LABEL), DATA: (1, MAX_PAYLOAD), CREDIT: (4, 4), END: (0, 0), CLOSE: (0, 0)}
+_PAYLOAD_SIZES = {OPEN: (1, MAX_LABEL), DATA: (1, MAX_PAYLOAD), CREDIT: (4, 4), END: (0, 0), CLOSE: (0, 0)}
 
 
 def _check_header(kind: int, size: int) -> None:
-    if kind not in _SIZES:
+    if kind not in _PAYLOAD_SIZES:
         raise ProtocolError(f"a frame has the unknown kind {kind}")
-    least, most = _SIZES[kind]
-    if not least <= size <= most:
-        raise ProtocolError(f"a frame has {size} bytes, where {least} to {most} are allowed")
+    minimum, maximum = _PAYLOAD_SIZES[kind]
+    if not minimum <= size <= maximum:
+        raise ProtocolError(f"a frame has {size} bytes, where {minimum} to {maximum} are allowed")
