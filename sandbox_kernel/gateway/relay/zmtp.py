@@ -57,7 +57,7 @@ class ZmtpSocket:
         frames: list[bytes] = []
         total = 0
         count = 0
-        remains = None
+        truncated = None
         while True:
             flags, size = await self._read_head()
             if flags & _COMMAND:
@@ -68,11 +68,11 @@ class ZmtpSocket:
             if total <= MAX_MESSAGE_BYTES and count <= MAX_FRAMES:
                 frames.append(await self._read(size))
             else:
-                remains = remains or TruncatedMessage()
-                await self._skip(size, remains)
+                truncated = truncated or TruncatedMessage()
+                await self._skip(size, truncated)
             if not flags & _MORE:
-                if remains:
-                    raise Skipped(frames, remains)
+                if truncated:
+                    raise Skipped(frames, truncated)
                 return frames
 
     def _take_buffered_message(self) -> list[bytes] | None:
@@ -104,13 +104,13 @@ class ZmtpSocket:
             size = int.from_bytes(bytes([size]) + await self._read(7))
         return flags, size
 
-    async def _skip(self, size: int, remains: TruncatedMessage | None = None) -> None:
-        """Read and drop `size` bytes, and give each piece to `remains` if it is set."""
+    async def _skip(self, size: int, truncated: TruncatedMessage | None = None) -> None:
+        """Read and drop `size` bytes, and give each piece to `truncated` if it is set."""
         while size:
             piece = await self._read(min(size, 65536))
             size -= len(piece)
-            if remains:
-                remains.add(piece)
+            if truncated:
+                truncated.add(piece)
 
 
 def _head(flags: int, size: int) -> bytes:
