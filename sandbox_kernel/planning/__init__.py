@@ -1,4 +1,8 @@
-"""Turning a request, the settings and the state of the host into a plan for a box. All of it may block."""
+"""Turning a request, the settings and the state of the host into a `Plan` for one box.
+
+`make_plan` is the entry point; start reading at `builder.py`. Planning starts no box and runs none of a guest's code.
+Almost every function here reads the disk and blocks, so the gateway calls them in a thread.
+"""
 
 from .builder import PreviousPlan, make_plan
 from .environment import KernelCommand, python_kernel, required_env

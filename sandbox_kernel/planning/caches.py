@@ -1,4 +1,4 @@
-"""The host's caches of models and packages, shown read-only under a layer that lasts."""
+"""The host's caches of models and packages. A box reads them through symlinks in a writable cache layer."""
 
 import glob
 import os
@@ -24,7 +24,9 @@ VARIABLES = (*dict.fromkeys(_VARIABLE.findall(" ".join(_PLACES))), "CONDA_EXE")
 
 
 @dataclass
-class Caches:
+class CachePlan:
+    """What the shared caches add to a box."""
+
     mounts: list[Mount] = field(default_factory=list)
     hidden: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
@@ -37,16 +39,16 @@ def plan(
     workspace: str,
     caller: Caller,
     host: HostFolders,
-    marks: GuestWriteHistory,
-) -> Caches:
-    """It also brings the layer up to date. A spare box may have none yet."""
-    caches = Caches([Mount(str(layer), OWN, True, True)] if layer else [])
-    if "uv" in tools:  # the cache is another mount, so it would warn at each install that it cannot link
+    write_history: GuestWriteHistory,
+) -> CachePlan:
+    """Plan the caches of these tools, and bring the layer's symlinks up to date. A warm box has no layer yet."""
+    caches = CachePlan([Mount(str(layer), OWN, True, True)] if layer else [])
+    if "uv" in tools:  # on another mount, uv would warn at each install that it cannot make hard links
         caches.env["UV_LINK_MODE"] = "copy"
     for store in (store for store in STORES if store.tool in tools):
         caches.env[store.variable] = f"{OWN}/{store.name}"
         try:
-            if source := _source(store, workspace, caller, host, marks):
+            if source := _find_on_host(store, workspace, caller, host, write_history):
                 caches.mounts.append(Mount(source, f"{HOSTS}/{store.name}", False, True))
                 caches.hidden += [path for each in store.hidden for path in glob.glob(f"{glob.escape(source)}/{each}")]
                 if layer and not SymlinkFarm(store, source, f"{HOSTS}/{store.name}").populate(layer):
@@ -56,24 +58,25 @@ def plan(
     return caches
 
 
-def _source(
-    store: CacheStore, workspace: str, caller: Caller, host: HostFolders, marks: GuestWriteHistory
+def _find_on_host(
+    store: CacheStore, workspace: str, caller: Caller, host: HostFolders, write_history: GuestWriteHistory
 ) -> str | None:
-    places = (os.path.join(place, store.inner) for place in _expanded(store.places, caller))
-    if not (written := next(filter(os.path.isdir, places), None)):
+    """Return the real path of a tool's cache, or None if there is none. Raise SandboxError if it is unsafe to share."""
+    candidates = (os.path.join(place, store.inner) for place in _expand_places(store.places, caller))
+    if not (path := next(filter(os.path.isdir, candidates), None)):
         return None
-    source = resolve(written, marks)
-    if not (why := host.unsafe_to_mount(source)):
-        if any(within(os.path.realpath(path), source) for path in _expanded(TOKEN_FILES, caller)):
-            why = "is also where Hugging Face keeps your token"
-        elif within(source, workspace) or marks.folder_holding(source):
-            why = "lies in a folder that sandboxed code could write"
-        else:
-            return source
-    raise SandboxError("bad_mount", f"{source} {why}.")
+    source = resolve(path, write_history)
+    if why := host.unsafe_to_mount(source):
+        raise SandboxError("bad_mount", f"{source} {why}.")
+    if any(within(os.path.realpath(token), source) for token in _expand_places(TOKEN_FILES, caller)):
+        raise SandboxError("bad_mount", f"{source} is also where Hugging Face keeps your token.")
+    if within(source, workspace) or write_history.folder_holding(source):
+        raise SandboxError("bad_mount", f"{source} lies in a folder that sandboxed code could write.")
+    return source
 
 
-def _expanded(places: Sequence[str], caller: Caller) -> Iterator[str]:
+def _expand_places(places: Sequence[str], caller: Caller) -> Iterator[str]:
+    """Fill in the caller's variables and home folder. Skip each place that does not become an absolute path."""
     known = {name: value.partition(",")[0] for name, value in caller.variables.items() if value}
     known["CONDA_BASE"] = os.path.dirname(os.path.dirname(known.get("CONDA_EXE") or caller.python))
     for place in places:

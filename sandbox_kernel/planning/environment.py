@@ -1,4 +1,4 @@
-"""The guest's variables and its kernel's command, built from nothing."""
+"""The guest's environment variables and its kernel's command. Nothing is inherited: each variable is chosen here."""
 
 import os
 import re
@@ -25,9 +25,9 @@ ENVIRONMENT = f"{LAYER}/env"
 PYTHON = f"{ENVIRONMENT}/bin/python"
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 COPIED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ")
-"""Copied from the caller for the host image, whose locales and time zones are the caller's."""
+"""The variables that are copied from the caller for the host image, which has the caller's locales and time zones."""
 
-# In memory: creating the database on disk takes longer than starting the box, and it is never kept anyway.
+# /tmp is in memory. Creating this database on disk takes longer than starting the box, and it is never kept.
 _HISTORY = "--HistoryManager.hist_file=/tmp/.ipython-history.sqlite"
 
 _STARTING = {records.STARTING_VARIABLE: "1"}
@@ -36,9 +36,12 @@ _MAGICS = f"--IPKernelApp.extra_extensions={records.PACKAGE}.guest.kernel.extens
 
 @dataclass(frozen=True)
 class KernelCommand:
+    """How to start a kernel in the box."""
+
     argv: list[str]
     env: dict[str, str]
     transport: str
+    """"ipc" or "tcp", as in a connection file."""
 
     @property
     def is_ipython(self) -> bool:
@@ -46,6 +49,7 @@ class KernelCommand:
 
 
 def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) -> dict[str, str]:
+    """Build the guest's environment. The profile's `env` wins over `pass_env`, and both win over `from_plan`."""
     proxy = f"http://127.0.0.1:{records.PROXY_PORT}"
     return {
         "HOME": etc.HOME,
@@ -65,7 +69,7 @@ def variables(profile: Profile, caller: Caller, from_plan: Mapping[str, str]) ->
 
 
 def search_path(python: interpreters.Interpreter | None) -> list[str]:
-    """What goes before the image's own PATH. `python` is the host's, if that is the image."""
+    """List the folders that go before the image's own PATH. `python` is the host's Python, for the host image."""
     path = [f"{ENVIRONMENT}/bin", f"{etc.HOME}/.local/bin", *packages.PROGRAMS]
     if python:
         path += [records.SCRIPTS, f"{python.prefix}/bin", *filter(None, [python.user_programs]), *SYSTEM_PATH]
@@ -73,12 +77,12 @@ def search_path(python: interpreters.Interpreter | None) -> list[str]:
 
 
 def python_of(program: Program | None, caller: Caller) -> str:
-    """The host's interpreter that the kernel runs on. As for Jupyter, a bare `python` means its own."""
+    """Return the host's interpreter that the kernel runs on. As in Jupyter, a bare `python` means the caller's own."""
     return program.argv[0] if program and os.path.isabs(program.argv[0]) and _is_python(program) else caller.python
 
 
 def files_of(program: Program | None, caller: Caller) -> list[str]:
-    """What a wrapped kernel needs of the host, besides its Python."""
+    """List the host's files that a wrapped kernel needs, besides its Python."""
     if program is None:
         return []
     found = None if _is_python(program) else shutil.which(program.argv[0], path=caller.variables.get("PATH"))
@@ -86,12 +90,14 @@ def files_of(program: Program | None, caller: Caller) -> list[str]:
 
 
 def python_kernel() -> KernelCommand:
+    """Return the command for the built-in Python kernel."""
     return KernelCommand(
         [PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}", _MAGICS, _HISTORY], _STARTING, "ipc"
     )
 
 
 def kernel(program: Program | None, caller: Caller, env: Mapping[str, str], on_host_image: bool) -> KernelCommand:
+    """Return the command for the built-in kernel, or translate a wrapped kernel's command for the box."""
     if program is None:
         return python_kernel()
     argv = [word.replace("{resource_dir}", program.resource_dir or "") for word in program.argv]
@@ -113,29 +119,30 @@ def _is_python(program: Program) -> bool:
 
 
 def from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:
+    """Pick the caller's variables that the host image needs. LD_LIBRARY_PATH keeps only folders that are mounted."""
     env = {name: caller.variables[name] for name in COPIED if caller.variables.get(name)}
     if os.path.exists("/bin/bash"):
         env["SHELL"] = "/bin/bash"  # what `!command` runs in
     for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
         entries = interpreters.search_path(caller.variables.get(name))
-        if kept := [
-            entry for entry in entries if name == "PYTHONPATH" or any(within(entry, m.target) for m in visible)
-        ]:
-            env[name] = ":".join(kept)
+        if name == "LD_LIBRARY_PATH":
+            entries = [entry for entry in entries if any(within(entry, mount.target) for mount in visible)]
+        if entries:
+            env[name] = ":".join(entries)
     return env
 
 
 def required_env(
-    caller: Caller, profile: str, marks: GuestWriteHistory, overrides: Mapping[str, object]
+    caller: Caller, profile: str, write_history: GuestWriteHistory, overrides: Mapping[str, object]
 ) -> RequiredEnv:
-    """A trailing * stands for any ending."""
-    settings, _ = load_settings(caller, profile, overrides, marks)
+    """List what a client must send before a plan can be made: environment variables, and the values of secrets."""
+    settings, _ = load_settings(caller, profile, overrides, write_history)
     groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, COPIED
     proxy = [settings.proxy] if isinstance(settings.proxy, str) else []
     prefix = os.path.dirname(os.path.dirname(caller.python))
-    where = presets.PresetContext(caller.home, prefix, {}, lambda path: not marks.folder_holding(path))
-    mentioned = presets.mentioned_variables(settings.profile.allow_net, where)
-    of_hub = (*rules.HUB_VARIABLES, *(HUB_VARIABLES if settings.shared else ()))
-    of_profile = (*settings.profile.pass_env, *gpus.VARIABLES, *(caches.VARIABLES if settings.profile.caches else ()))
-    names = [name for group in (*groups, of_profile, proxy, mentioned, of_hub) for name in group]
+    context = presets.PresetContext(caller.home, prefix, {}, lambda path: not write_history.folder_holding(path))
+    mentioned = presets.mentioned_variables(settings.profile.allow_net, context)
+    for_hub = (*rules.HUB_VARIABLES, *(HUB_VARIABLES if settings.shared else ()))
+    for_profile = (*settings.profile.pass_env, *gpus.VARIABLES, *(caches.VARIABLES if settings.profile.caches else ()))
+    names = [name for group in (*groups, for_profile, proxy, mentioned, for_hub) for name in group]
     return RequiredEnv(names, network.secret_sources(settings.profile))

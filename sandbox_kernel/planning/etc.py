@@ -1,4 +1,4 @@
-"""The guest's /etc: made for it, with only those of the host's files that programs need and that hold no secret."""
+"""The guest's /etc. It is generated, with only those of the host's files that programs need and that hold no secret."""
 
 import fnmatch
 import os
@@ -15,32 +15,20 @@ USER = "sandbox"
 
 _COPIED = (
     *("ld.so.cache", "ld.so.conf", "localtime", "timezone", "os-release", "debian_version", "mime.types"),
-    *(
-        "protocols",
-        "services",
-        "inputrc",
-        "matplotlibrc",
-        "papersize",
-        "ssl/openssl.cnf",
-        "pki/tls/openssl.cnf",
-    ),
+    *("protocols", "services", "inputrc", "matplotlibrc", "papersize", "ssl/openssl.cnf", "pki/tls/openssl.cnf"),
 )
 _MOUNTED = (
-    *(
-        "alternatives",
-        "fonts",
-        "ssl/certs",
-        "pki/tls/certs",
-        "pki/ca-trust/extracted",
-        "ca-certificates/extracted",
-    ),
-    *("crypto-policies", "ImageMagick-*", "java-*", "texmf"),
+    *("ssl/certs", "pki/tls/certs", "pki/ca-trust/extracted", "ca-certificates/extracted", "crypto-policies"),
+    *("alternatives", "fonts", "ImageMagick-*", "java-*", "texmf"),
 )
 
 
 def mounts(folder: Path, whole: bool) -> list[Mount]:
-    """A named image keeps its own /etc, and gets only an account for the guest's uid, and our name service."""
-    # Mounted by name even inside the whole, or Podman covers them with its own.
+    """List the mounts for /etc. `whole` replaces all of /etc, as the host image needs.
+
+    A named image keeps its own /etc, and gets only our accounts and name service.
+    """
+    # These are mounted one by one even if the whole folder is, or Podman would mount its own over them.
     own = [Mount(str(folder / name), f"/etc/{name}") for name in ("passwd", "group", "hosts", "resolv.conf")]
     if not whole:
         return own
@@ -52,6 +40,7 @@ def mounts(folder: Path, whole: bool) -> list[Mount]:
 
 
 def generated(ids: tuple[int, int]) -> dict[str, str]:
+    """Return the content of each generated file, for a guest with this user id and group id."""
     uid, gid = ids
     return {
         "passwd": f"{USER}:x:{uid}:{gid}::{HOME}:/bin/sh\nroot:x:0:0::{HOME}:/bin/sh\n"
@@ -65,6 +54,7 @@ def generated(ids: tuple[int, int]) -> dict[str, str]:
 
 
 def write(folder: Path, whole: bool) -> None:
+    """Write the guest's /etc into a folder. With `whole`, add the host's files and the mount points too."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in generated(guest_ids()).items():
         _put(folder / name, content.encode())
@@ -78,15 +68,17 @@ def write(folder: Path, whole: bool) -> None:
 
 
 def _put(path: Path, content: bytes) -> None:
-    """Never in place. An earlier box may still run, and a program that has mapped ld.so.cache would die of SIGBUS."""
+    """Write a file, but never in place: an earlier box may have ld.so.cache mapped, and would die of SIGBUS."""
     if not path.exists():
         path.write_bytes(content)
     elif path.read_bytes() != content:
-        (draft := path.with_name(records.draft_name())).write_bytes(content)
+        draft = path.with_name(records.draft_name())
+        draft.write_bytes(content)
         draft.replace(path)
 
 
 def copied() -> list[str]:
+    """List the host's files that the host image's /etc has copies of."""
     return [f"/etc/{name}" for name in _COPIED]
 
 
@@ -97,4 +89,5 @@ def _mounted() -> list[str]:
 
 
 def expand_home(path: str) -> str:
+    """Replace a leading ~ by the guest's home folder."""
     return with_home(path, HOME)

@@ -1,4 +1,4 @@
-"""Checking what the user shares besides the workspace."""
+"""Checking the files and folders that the user shares besides the workspace."""
 
 import os
 from collections.abc import Iterable
@@ -19,27 +19,36 @@ from .host import find_host_folders
 
 @dataclass(frozen=True)
 class ExtraMount:
+    """A mount that has passed its checks."""
+
     source: str
-    """With no link in it."""
+    """The path on the host, with no symlink in it."""
     target: str
     writable: bool
 
 
-def check(share: MountSpec, workspace: str, home: str, host: HostFolders, marks: GuestWriteHistory) -> ExtraMount:
-    written = with_home(share.source, home)
-    source, writable = resolve(written, marks), share.mode == "rw"
-    # For a link in the workspace, the place that the guest gets to by following it.
-    target = share.target or (_link_target(written) if within(written, workspace) else written)
+def check(
+    spec: MountSpec, workspace: str, home: str, host: HostFolders, write_history: GuestWriteHistory
+) -> ExtraMount:
+    """Resolve a mount's source and target, or raise SandboxError if it is unsafe to share."""
+    path_given = with_home(spec.source, home)
+    source = resolve(path_given, write_history)
+    writable = spec.mode == "rw"
+    # A symlink in the workspace is mounted where the guest ends up by following it.
+    target = spec.target or (_link_target(path_given) if within(path_given, workspace) else path_given)
 
     def refuse(why: str, hint: str) -> SandboxError:
-        return SandboxError("bad_mount", printable(f"{written} cannot be mounted: {why}."), hint)
+        return SandboxError("bad_mount", printable(f"{path_given} cannot be mounted: {why}."), hint)
 
     if not (os.path.isdir(source) or os.path.isfile(source)):
         why = "it is not a file or a folder" if os.path.exists(source) else "it does not exist"
         raise refuse(why, "Correct its path, or take it out of `mounts`.")
-    if unsafe := host.unsafe_to_write(source) if writable else host.unsafe_to_mount(source):
+    unsafe = host.unsafe_to_write(source) if writable else host.unsafe_to_mount(source)
+    if unsafe:
         raise refuse(f"it {unsafe}", "Share a folder that holds only what the code needs.")
-    if writable and (is_in_autorun_file(source) or (marks.protected_holding(source) and within(source, workspace))):
+    if writable and (
+        is_in_autorun_file(source) or (write_history.protected_holding(source) and within(source, workspace))
+    ):
         raise refuse("the host runs what is in it", "Mount it read-only, or use `unprotect`.")
     if source == workspace or (writable and within(workspace, source)):
         raise refuse("it is, or holds, the workspace", "Use the settings `workspace` and `workspace_root` for that.")
@@ -51,7 +60,11 @@ def check(share: MountSpec, workspace: str, home: str, host: HostFolders, marks:
 
 
 def check_no_overlap(extras: Iterable[ExtraMount], taken: Iterable[str]) -> None:
-    """A mount point inside another mount would be made in the user's folder, unless it is there already."""
+    """Refuse mounts that overlap each other or a path in `taken`.
+
+    A mount point inside another mount would be created in the user's folder. So nesting is allowed only inside a
+    read-only mount, and only where the host's folders are nested in the same way.
+    """
     others = [ExtraMount(path, path, False) for path in taken]
     for extra in extras:
         for other in others:
@@ -67,19 +80,24 @@ def check_no_overlap(extras: Iterable[ExtraMount], taken: Iterable[str]) -> None
 
 
 def check_saved_mount(
-    share: MountSpec,
+    spec: MountSpec,
     folder: str,
     others: Iterable[MountSpec],
     caller: Caller,
-    places: RuntimePaths,
-    marks: GuestWriteHistory,
+    paths: RuntimePaths,
+    write_history: GuestWriteHistory,
 ) -> MountSpec:
-    """As it is to be remembered: by its real path, so that no link can redirect it later."""
+    """Check a mount that is to be remembered. Return it with its real path, so that no symlink can redirect it
+    later."""
     python = interpreters.describe(caller.python, caller.home, caller.variables)
-    extra = check(share, folder, caller.home, find_host_folders(caller, [python], places, folder), marks)
-    kept = [ExtraMount(o.source, o.target or o.source, o.mode == "rw") for o in others if o.target != extra.target]
+    extra = check(spec, folder, caller.home, find_host_folders(caller, [python], paths, folder), write_history)
+    kept = [
+        ExtraMount(other.source, other.target or other.source, other.mode == "rw")
+        for other in others
+        if other.target != extra.target
+    ]
     check_no_overlap([*kept, extra], [])
-    return MountSpec(extra.source, extra.target, share.mode)
+    return MountSpec(extra.source, extra.target, spec.mode)
 
 
 def _link_target(path: str) -> str:

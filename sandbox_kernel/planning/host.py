@@ -1,4 +1,4 @@
-"""Finding the places on this host that a guest must not write, or not even read."""
+"""Finding the places on this host that a guest must not write, or must not even read."""
 
 import contextlib
 import glob
@@ -33,8 +33,12 @@ _OUR_CODE = str(Path(__file__).resolve().parents[1])
 
 
 def find_host_folders(
-    caller: Caller, pythons: Iterable[Interpreter], places: RuntimePaths, wanted: str | None
+    caller: Caller, pythons: Iterable[Interpreter], runtime_paths: RuntimePaths, workspace: str | None
 ) -> HostFolders:
+    """Collect the home folders, the private folders, and every folder that the host runs code from.
+
+    If the requested `workspace` is part of a package that the host imports, that whole package counts as code.
+    """
     homes = [caller.home]
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.getuid()).pw_dir)
@@ -46,50 +50,53 @@ def find_host_folders(
         prefixes += [python.prefix, *python.base_prefixes]
         programs += [*python.site_folders, *python.packages, *filter(None, [python.user_programs])]
         sources += python.sources
-    written = {*prefixes, *programs, *sources}
+    as_written = {*prefixes, *programs, *sources}
     parts = existing_real(f"{prefix}/{part}" for prefix in prefixes for part in _PARTS_OF_AN_ENVIRONMENT)
     programs = [*map(real, dict.fromkeys(programs)), *parts]
     sources = list(map(real, dict.fromkeys((*sources, *prefixes))))
-    if wanted:
-        programs += _package_holding(real(wanted), sources)
+    if workspace:
+        programs += _package_holding(real(workspace), sources)
 
     # Jupyter's folders inside an environment or the system are read-only along with the rest of it.
-    covered = [*SYSTEM, *existing_real(f"{prefix}/{part}" for prefix in prefixes for part in ("etc", "share"))]
-    named = {f"{home}/{name}": "your keys and settings" for home in homes for name in _PERSONAL}
+    read_only = [*SYSTEM, *existing_real(f"{prefix}/{part}" for prefix in prefixes for part in ("etc", "share"))]
+    private_as_written = {f"{home}/{name}": "your keys and settings" for home in homes for name in _PERSONAL}
     for paths, what in (
         (caller.jupyter_folders, "Jupyter's own files"),
         (caller.settings, "the sandbox's settings"),
     ):
-        named |= {path: what for path in paths if not _within_any(real(path), covered)}
-    named[caller.jupyter_runtime] = "Jupyter's own files"
-    named[str(places.state)] = "the sandboxes' state"
-    named[str(places.runtime.parent)] = "the sandboxes' sockets"
-    private = {real(path): what for path, what in named.items()}
-    links = {link: what for path, what in named.items() for link in _links_in(path)}
-    # A link cannot be made read-only, and whoever can replace it chooses what the host runs.
-    for link in (link for path in written for link in _links_in(path)):
-        if not _within_any(link, (*covered, *programs)):
+        private_as_written |= {path: what for path in paths if not _within_any(real(path), read_only)}
+    private_as_written[caller.jupyter_runtime] = "Jupyter's own files"
+    private_as_written[str(runtime_paths.state)] = "the sandboxes' state"
+    private_as_written[str(runtime_paths.runtime.parent)] = "the sandboxes' sockets"
+    private = {real(path): what for path, what in private_as_written.items()}
+    links = {link: what for path, what in private_as_written.items() for link in _symlinks_on_the_way(path)}
+    # A symlink cannot be made read-only, and whoever can replace it chooses what the host runs.
+    for link in (link for path in as_written for link in _symlinks_on_the_way(path)):
+        if not _within_any(link, (*read_only, *programs)):
             links[link] = "programs that run outside the sandbox"
     return HostFolders(homes, private, programs, sources, links)
 
 
 def existing_real(paths: Iterable[str]) -> list[str]:
+    """Resolve the paths that exist, and drop duplicates."""
     return list(dict.fromkeys(map(real, filter(os.path.exists, dict.fromkeys(paths)))))
 
 
 def is_environment(folder: str) -> bool:
+    """Return True if a folder is a virtual environment or a conda environment."""
     return any(os.path.lexists(f"{folder}/{name}") for name in ENVIRONMENT_MARKS)
 
 
 def _kernel_prefixes(jupyter_folders: Iterable[str]) -> Iterator[str]:
-    """The environments that installed kernels run on, sandboxed or not."""
+    """Yield the Python environment of each installed kernel, sandboxed or not."""
     for folder in dict.fromkeys(jupyter_folders):
         for file in glob.glob(f"{glob.escape(folder)}/kernels/*/kernel.json"):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), open(file) as text:
                 spec = json.load(text)
                 wrapped = spec.get("metadata", {}).get("kernel_provisioner", {}).get("config", {}).get("kernel")
-                programs = os.path.dirname(program := (wrapped or spec)["argv"][0])
-                # One that has been removed would be a guest's to make again, and the gateway would then run it.
+                program = (wrapped or spec)["argv"][0]
+                programs = os.path.dirname(program)
+                # A guest could create a removed environment again, and the gateway would then run its Python.
                 has_gone = wrapped and "/bin/python" in program and not os.path.exists(program)
                 if os.path.isabs(programs) and (has_gone or is_environment(os.path.dirname(programs))):
                     yield os.path.dirname(programs)
@@ -99,8 +106,8 @@ def _within_any(path: str, folders: Iterable[str]) -> bool:
     return any(within(path, folder) for folder in folders)
 
 
-def _links_in(path: str) -> list[str]:
-    """Where each link on the way to `path` itself lies."""
+def _symlinks_on_the_way(path: str) -> list[str]:
+    """List the location of each symlink among a path and its parents."""
     links = []
     while (parent := os.path.dirname(path)) != path:
         if real(path) != path and os.path.islink(path):
@@ -110,8 +117,10 @@ def _links_in(path: str) -> list[str]:
 
 
 def _package_holding(folder: str, sources: Iterable[str]) -> list[str]:
-    """The importable package, if any, that a folder below a source folder is part of."""
+    """Return the top-level package, if any, that holds a folder below one of the source folders."""
     tops = (
-        os.path.join(s, os.path.relpath(folder, s).split("/")[0]) for s in sources if within(folder, s) and folder != s
+        os.path.join(source, os.path.relpath(folder, source).split("/")[0])
+        for source in sources
+        if within(folder, source) and folder != source
     )
     return [top for top in tops if os.path.exists(f"{top}/__init__.py")]

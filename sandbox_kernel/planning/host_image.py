@@ -1,4 +1,7 @@
-"""The `host` image: the system's programs and the user's Python, read-only, and nothing else of the host."""
+"""The `host` image: the system's programs and the user's Python, read-only, and nothing else of the host.
+
+Where no engine can run it, a fallback image that `kernelspec add` built from the same Python is used instead.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -17,32 +20,38 @@ from ..policy.regions import HOST_IMAGE
 from ..policy.settings import Settings
 from ..store.write_history import GuestWriteHistory
 from . import environment, interpreters
-from .conda import Conda
+from .conda import CondaPlan
 from .host import existing_real
 from .interpreters import Interpreter
 from .lookups import real
 
 
 def find_fallback_image(
-    settings: Settings, program: Program | None, caller: Caller, places: RuntimePaths
+    settings: Settings, program: Program | None, caller: Caller, paths: RuntimePaths
 ) -> FallbackImage:
-    """Its name outlasts an upgrade of the environment, and is this state folder's alone."""
+    """Name the fallback image for a kernel's Python.
+
+    The name stays the same when the environment is upgraded, and differs between state folders.
+    """
     path = environment.python_of(program, caller)
     python = interpreters.describe(path, caller.home, caller.variables)
-    tag = digest(str(places.state), os.path.realpath(python.prefix), os.path.basename(python.executable), length=12)
-    return FallbackImage(name=FALLBACK_IMAGE_PREFIX + tag, python=path, is_needed=_is_needed(settings, caller))
+    tag = digest(str(paths.state), os.path.realpath(python.prefix), os.path.basename(python.executable), length=12)
+    return FallbackImage(name=FALLBACK_IMAGE_PREFIX + tag, python=path, is_needed=_needs_fallback(settings, caller))
 
 
-def with_fallback_image(settings: Settings, program: Program | None, caller: Caller, places: RuntimePaths) -> Settings:
-    """Whether or not it has been built. The engine says what to do if it has not."""
-    if not _is_needed(settings, caller):
+def with_fallback_image(settings: Settings, program: Program | None, caller: Caller, paths: RuntimePaths) -> Settings:
+    """Replace the `host` image by the fallback image, if no engine can run `host`.
+
+    That image need not exist. If it has not been built, the engine says what to do.
+    """
+    if not _needs_fallback(settings, caller):
         return settings
     return replace(
-        settings, profile=replace(settings.profile, image=find_fallback_image(settings, program, caller, places).name)
+        settings, profile=replace(settings.profile, image=find_fallback_image(settings, program, caller, paths).name)
     )
 
 
-def _is_needed(settings: Settings, caller: Caller) -> bool:
+def _needs_fallback(settings: Settings, caller: Caller) -> bool:
     profile = settings.profile
     return profile.image == HOST_IMAGE and not engines.runs_host(profile.engine, settings.region, caller.variables)
 
@@ -60,36 +69,46 @@ _HIDDEN_IN_A_PROJECT = (".git", ".env", ".envrc", ".netrc", ".npmrc", ".pypirc")
 
 @dataclass(frozen=True)
 class HostImage:
+    """The parts of the host that make up a box's root."""
+
     mounts: list[Mount]
     links: list[tuple[str, str]]
+    """The symlinks to create at the top, such as /bin, each with its target."""
     hidden: list[str]
-    """Real host paths to mask wherever a mount would show them."""
+    """The real host paths to mask wherever a mount would show them."""
     notes: list[str]
-    conda: Conda = field(default_factory=Conda)
+    conda: CondaPlan = field(default_factory=CondaPlan)
 
 
 def no_host_image(python: Interpreter) -> HostImage:
-    """For a named image. The user's environment can still show, if it lies in the workspace."""
+    """Return the host's part of a named image: only masks, since the user's environment may lie in the workspace."""
     return HostImage([], [], existing_real(f"{python.prefix}/{name}" for name in _HIDDEN_IN_A_PREFIX), [])
 
 
 def host_image(
-    python: Interpreter, host: HostFolders, workspace: str, extra: Sequence[str], marks: GuestWriteHistory, conda: Conda
+    python: Interpreter,
+    host: HostFolders,
+    workspace: str,
+    extra: Sequence[str],
+    write_history: GuestWriteHistory,
+    conda: CondaPlan,
 ) -> HostImage:
-    """`extra` names the files of a wrapped kernel."""
+    """Work out what to mount and what to hide for the host image. `extra` lists the files of a wrapped kernel."""
     links = [(path, os.readlink(path)) for path in _TOP_FOLDERS if os.path.islink(path)]
     system = ["/usr", *(path for path in _TOP_FOLDERS if os.path.isdir(path) and not os.path.islink(path))]
     own = [f"{python.prefix}/{part}" for part in _PARTS_OF_A_VENV] if python.is_virtual else []
     needed = [*python.base_prefixes, python.executable, *own, *python.site_folders]
     optional = [*python.sources, *python.packages, *filter(None, [python.user_programs]), *extra, *conda.shown]
-    shown, in_use, notes = [], [], []
+    shown = []
+    in_use = []
+    notes = []
     for path in filter(os.path.exists, (*needed, *optional)):
-        found = real(path)
-        if path not in needed and (found in host.private or _through_a_guests_link(path, marks)):
-            notes.append(f"{path} is on Python's path but is not shared: it leads to {found}.")
-        elif not any(within(home, found) for home in host.homes):
+        real_path = real(path)
+        if path not in needed and (real_path in host.private or _passes_a_guest_symlink(path, write_history)):
+            notes.append(f"{path} is on Python's path but is not shared: it leads to {real_path}.")
+        elif not any(within(home, real_path) for home in host.homes):
             shown.append(os.path.normpath(path))
-            in_use.append(found)
+            in_use.append(real_path)
         elif path in needed:
             raise SandboxError(
                 "bad_python",
@@ -115,7 +134,7 @@ def host_image(
         *host.homes,
     ]
     hidden = existing_real(hidden)
-    # An environment may itself live in one of these, as a conda environment does in its base's `envs`.
+    # The environment may itself lie in a hidden folder, as a conda environment does in its base's `envs`.
     for path in hidden:
         if any(within(path, target) for target in targets):
             inner = outermost(used for used in in_use if within(used, path))
@@ -123,16 +142,16 @@ def host_image(
     return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes, conda)
 
 
-def _through_a_guests_link(path: str, marks: GuestWriteHistory) -> bool:
+def _passes_a_guest_symlink(path: str, write_history: GuestWriteHistory) -> bool:
     try:
-        resolve(path, marks)
+        resolve(path, write_history)
     except SandboxError:
         return True
     return False
 
 
 def masks(hidden: Iterable[str], mounts: Sequence[Mount]) -> list[Mask]:
-    """A mask wherever a hidden path would show through the innermost mount that covers it."""
+    """Return a mask for each place where the innermost mount would show a hidden path."""
     found = []
     for path in hidden:
         for mount in mounts:

@@ -1,6 +1,7 @@
 """Asking a Python on the host where its code lives."""
 
 import contextlib
+import logging
 import os
 import subprocess
 import sys
@@ -12,26 +13,30 @@ import msgspec
 from ..errors import SandboxError
 from ..text import TailBuffer, printable
 
+log = logging.getLogger(__name__)
+
 VARIABLES = ("PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "LD_LIBRARY_PATH")
 
 _PROBE = Path(__file__).with_name("probe.py").read_text()
 
 
 class Interpreter(msgspec.Struct):
+    """The folders of one Python installation, as `probe.py` reports them."""
+
     executable: str
     """The real program, behind any virtual environment."""
     prefix: str
     base_prefixes: list[str]
     site_folders: list[str]
     watched: list[str]
-    """Folders whose change makes this description stale."""
+    """The folders whose change makes this description stale."""
     user_programs: str | None
     sources: list[str]
-    """Other folders that it imports from."""
+    """The other folders that this Python imports from."""
     packages: list[str]
     """Single packages and modules that editable installs point to."""
     scripts: list[str] = []
-    """Commands that its packages installed, which run on it."""
+    """The commands that its packages installed, and that run on it."""
 
     @property
     def is_virtual(self) -> bool:
@@ -42,11 +47,12 @@ _known: dict[object, tuple[list[int], Interpreter]] = {}
 
 
 def search_path(text: str | None) -> list[str]:
-    """The absolute entries of a PATH-like variable. The others would mean the workspace."""
+    """List the absolute entries of a PATH-like variable. A relative entry would mean the workspace."""
     return [os.path.normpath(entry) for entry in (text or "").split(":") if os.path.isabs(entry)]
 
 
 def describe(python: str, home: str, variables: Mapping[str, str]) -> Interpreter:
+    """Describe a Python by running it. The result is cached until one of its site folders changes."""
     if not os.path.exists(python):
         hint = "Make that environment again, or remove its entry with `jupyter kernelspec remove`."
         raise SandboxError("bad_python", printable(f"The kernel's Python, {python}, is no longer there."), hint)
@@ -56,29 +62,32 @@ def describe(python: str, home: str, variables: Mapping[str, str]) -> Interprete
     if key in _known and _known[key][0] == _stamp(_known[key][1]):
         return _known[key][1]
     interpreter = _probe(python, env)
-    folders = [f"{interpreter.prefix}/bin"] if interpreter.prefix != "/usr" else []
-    interpreter.scripts = [s for f in (interpreter.user_programs, *folders) if f for s in _scripts(f)]
+    folders = [interpreter.user_programs] if interpreter.user_programs else []
+    if interpreter.prefix != "/usr":
+        folders.append(f"{interpreter.prefix}/bin")
+    interpreter.scripts = [script for folder in folders for script in _scripts(folder)]
     _known[key] = _stamp(interpreter), interpreter
+    log.debug("Probed the Python %r, whose prefix is %r", python, interpreter.prefix)
     return interpreter
 
 
 def warm_up(home: str) -> None:
-    """Describe our own Python, as a caller with no unusual variables will ask for it."""
+    """Fill the cache for the gateway's own Python, which is what most callers ask about."""
     with contextlib.suppress(SandboxError):
         describe(sys.executable, home, {name: value for name, value in os.environ.items() if name.endswith("PATH")})
 
 
 def _probe(python: str, env: dict[str, str]) -> Interpreter:
-    said = TailBuffer()
+    stderr = TailBuffer()
     try:
-        # From the root folder, so that nothing in a workspace is imported on the host.
-        done = subprocess.run([python, "-S", "-c", _PROBE], env=env, cwd="/", capture_output=True, timeout=60)
-        said.add(done.stderr)
-        return msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=Interpreter)
+        # It runs in the root folder, so that nothing in a workspace is imported on the host.
+        process = subprocess.run([python, "-S", "-c", _PROBE], env=env, cwd="/", capture_output=True, timeout=60)
+        stderr.add(process.stderr)
+        return msgspec.json.decode(process.stdout.rstrip().rpartition(b"\n")[2], type=Interpreter)
     except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
         raise SandboxError(
             "bad_python",
-            f"Could not ask {python} about its packages: {said.text(lines=2) or error}",
+            f"Could not ask {python} about its packages: {stderr.text(lines=2) or error}",
             "The kernel's Python must exist and be 3.9 or newer.",
         ) from None
 
@@ -88,6 +97,7 @@ def _stamp(interpreter: Interpreter) -> list[int]:
 
 
 def _scripts(folder: str) -> list[str]:
+    """List the scripts in a folder whose first line runs a Python."""
     found = []
     for path in sorted(Path(folder).glob("*")):
         try:

@@ -1,4 +1,4 @@
-"""A profile's limits, with their defaults and under their ceilings."""
+"""A profile's resource limits, with defaults filled in and ceilings applied."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ _LEAST_DISK = 16 << 20
 
 
 def box_limits(settings: Settings, can: Capabilities | None = None) -> Limits:
-    """The defaults go by the engine's machine, where `can` tells its size."""
+    """Return a box's limits. The defaults follow the size of the engine's machine, if `can` gives it."""
     profile = settings.profile
     memory = (can and can.memory) or psutil.virtual_memory().total
     cores = (can and can.cpus) or os.cpu_count() or 1
@@ -42,15 +42,15 @@ def limits_of_disks(settings: Settings, default: Mapping[int, int]) -> Mapping[i
 
 
 def require_enforcement(settings: Settings, box: Box) -> None:
-    if loose := sorted(settings.require_enforced - box.enforced):
-        raise SandboxError(
-            "limit_not_enforced",
-            f"The ceiling requires {' and '.join(loose)} to be enforced, but on {box.engine} that is best effort here.",
-            "No engine enforces disk: take it out of require_enforced, and use a quota of the file system."
-            if "disk" in loose
-            else 'Use engine = "docker", or have systemd delegate those cgroup controllers to this user.',
-        )
+    """Raise SandboxError if the box does not enforce every limit in the ceiling's `require_enforced`."""
+    if unenforced := sorted(settings.require_enforced - box.enforced):
+        hint = 'Use engine = "docker", or have systemd delegate those cgroup controllers to this user.'
+        if "disk" in unenforced:
+            hint = "No engine enforces disk: take it out of require_enforced, and use a quota of the file system."
+        names = " and ".join(unenforced)
+        message = f"The ceiling requires {names} to be enforced, but on {box.engine} that is best effort here."
+        raise SandboxError("limit_not_enforced", message, hint)
 
 
-def _capped(settings: Settings, name: str, wanted: float) -> float:
-    return min(wanted, settings.limit_ceilings.get(name, wanted))
+def _capped(settings: Settings, name: str, requested: float) -> float:
+    return min(requested, settings.limit_ceilings.get(name, requested))

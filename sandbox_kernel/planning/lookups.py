@@ -1,4 +1,4 @@
-"""Where a path leads. One plan asks about the same few folders hundreds of times, and looks at each once."""
+"""A cache of resolved paths for the making of one plan, which asks about the same few folders hundreds of times."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ _known: ContextVar[dict[str, str]] = ContextVar("known")
 
 @contextlib.contextmanager
 def remembering() -> Iterator[None]:
+    """Cache the results of `real` inside this block, in this thread only."""
     token = _known.set({})
     try:
         yield
@@ -18,7 +19,7 @@ def remembering() -> Iterator[None]:
 
 
 def real(path: str) -> str:
-    """As `os.path.realpath`."""
+    """Return `os.path.realpath(path)`, reusing the results for its parents inside `remembering`."""
     if (known := _known.get(None)) is None:
         return os.path.realpath(path)
     if path not in known:
@@ -30,5 +31,5 @@ def real(path: str) -> str:
 
 
 def place_of(path: str) -> str:
-    """Where it lies itself, even if it is a link."""
+    """Return the real location of a path itself, without following a final symlink."""
     return os.path.join(real(os.path.dirname(path)), os.path.basename(path))

@@ -1,12 +1,16 @@
 """The credential files in a sandbox's shared folders, and the stand-ins that its code sees instead.
 
-A stand-in is a file in the sandbox's own folder on the host. It is mounted read-only over the real file, or synced in
-its place, so the code can neither read the real values nor write placeholders over them. It is rewritten in place, so
-that a running box sees a change at once. A file that has had a stand-in keeps it for as long as the sandbox lives.
+A stand-in is a masked copy of one file, kept in the sandbox's own folder on the host. These rules hold:
+
+- It is mounted read-only over the real file, or synced in its place. So the code can neither read the real values nor
+  write placeholders over them.
+- It is rewritten in place, so that a running box sees a change at once.
+- A file that has had a stand-in keeps it for as long as the sandbox lives.
 """
 
 import contextlib
 import hashlib
+import logging
 import os
 import stat
 import threading
@@ -27,42 +31,47 @@ from ..policy.folders import NEVER_COPIED, within
 from ..policy.secrets import PLACEHOLDER_PREFIX
 from ..store.key_records import CredentialChoice, KeyRecords
 from ..text import printable
-from .pins import PinnedPath
+from .pins import PinnedPath, inode_at
 
-_MOST_FILES = 1000
-"""Each is held open, and code can make any number of them."""
+log = logging.getLogger(__name__)
+
+_MAX_FILES = 1000
+"""The most masked files. Each is held open, and the code can create any number of them."""
 
 
 @dataclass(frozen=True)
 class SharedFolder:
-    """A folder of the user's, or a single file, and how a box shows it."""
+    """A folder or a single file of the user's, and how a box shows it."""
 
     real: str
+    """The path on the host."""
     places: tuple[str, ...]
-    """Its paths in the box."""
+    """The paths in the box."""
     writable: bool
-    """Whether the code writes the real folder itself."""
+    """True if the code writes the real folder itself."""
     mounted_apart: tuple[str, ...] = ()
-    """Folders inside it that are shared by themselves."""
+    """The folders inside this one that have mounts of their own."""
     protected: tuple[str, ...] = ()
-    """What is read-only inside it. A private copy has those folders mounted from the real one."""
+    """The read-only paths inside. In a private copy, those folders are mounted from the real one."""
     copy: Path | None = None
-    """The home of the private copy that the box has instead."""
+    """The folder that holds the private copy, if the box gets one instead."""
 
     def holds(self, path: str) -> bool:
+        """Return True if a path is in this folder, and not in one that is mounted apart."""
         return within(path, self.real) and not any(within(path, other) for other in self.mounted_apart)
 
     def name_of(self, path: str) -> str:
+        """Return a path relative to this folder, or the file's own name if a single file is shared."""
         return os.path.relpath(path, self.real) if path != self.real else os.path.basename(path)
 
-    def moved(self, where: Callable[[str], str]) -> "SharedFolder":
-        """Return this folder with each of its paths on the host at the place that `where` gives."""
+    def moved(self, relocate: Callable[[str], str]) -> "SharedFolder":
+        """Return this folder with each of its host paths mapped by `relocate`."""
         return replace(
             self,
-            real=where(self.real),
-            mounted_apart=tuple(map(where, self.mounted_apart)),
-            protected=tuple(map(where, self.protected)),
-            copy=Path(where(f"{self.copy}/files")).parent if self.copy else None,
+            real=relocate(self.real),
+            mounted_apart=tuple(map(relocate, self.mounted_apart)),
+            protected=tuple(map(relocate, self.protected)),
+            copy=Path(relocate(f"{self.copy}/files")).parent if self.copy else None,
         )
 
     def is_protected(self, path: str) -> bool:
@@ -71,96 +80,104 @@ class SharedFolder:
 
 @dataclass(frozen=True)
 class StandInMount:
-    """One file that a stand-in goes over."""
+    """The places where one stand-in is mounted."""
 
     real: str
+    """The real file on the host."""
     file: str
-    """On the host: the real file, or its counterpart in a private copy."""
+    """The host file that the stand-in covers: the real file, or its counterpart in a private copy."""
     targets: tuple[str, ...]
+    """The paths in the box."""
     stand_in: str
 
-    def moved(self, where: Callable[[str], str]) -> "StandInMount":
-        return replace(self, real=where(self.real), file=where(self.file))
+    def moved(self, relocate: Callable[[str], str]) -> "StandInMount":
+        return replace(self, real=relocate(self.real), file=relocate(self.file))
 
 
 @dataclass
 class MaskedFile:
+    """A file that has a stand-in, or has had one."""
+
     path: str
     name: str
-    """For the user: its path from the top of the workspace, or else its full path."""
+    """The name that the user sees: the path from the top of the workspace, or else the full path."""
     kind: CredentialKind
     stand_in: str
     first_name: str
-    """Its placeholders are made from this, so that they stay the same when its folder moves."""
+    """The name when the file was first masked. Placeholders derive from it, so they survive a move of the folder."""
     keys: Sequence[Key] = ()
     is_needed: bool = False
-    """False once it has gone, holds no credentials, or is in `unprotect`. The stand-in then has the real content."""
+    """False once the file has gone, holds no credentials, or is in `unprotect`. The stand-in then has the real
+    content."""
     content: bytes | None = field(default=None, repr=False)
     pin: PinnedPath | None = None
-    """By this it is found again when it or its folder has been renamed."""
+    """A hold on the file, by which it is found again after it or its folder has been renamed."""
 
 
 class MaskedFiles:
-    """One for a sandbox's whole life. Its methods block, and may be called from any thread."""
+    """All masked files of one sandbox, for its whole life. The methods block, and any thread may call them."""
 
     def __init__(self, folder: Path, records: KeyRecords) -> None:
         self.records = records
         self.files: Mapping[str, MaskedFile] = {}
         self.choices: Mapping[str, CredentialChoice] = {}
         self.changes = 0
-        """It grows whenever the files or their keys have changed."""
+        """A counter that grows whenever the files or their keys change."""
         self.notes: list[str] = []
         self.on_change: Callable[[], object] = lambda: None
         self.on_note: Callable[[str], object] = lambda text: None
         self.is_code_running: Callable[[], bool] = lambda: False
-        """Whether code has run since the last refresh."""
+        """Returns True if sandboxed code has run since the last refresh."""
         self._folder = folder
         self._lock = threading.RLock()
         self._shared: Sequence[SharedFolder] = ()
         self._unprotect: Sequence[str] = ()
-        self._workspace = self._profile = ""
+        self._workspace = ""
+        self._profile = ""
         self._searches: dict[str, FolderSearch] = {}
-        self._inodes: dict[str, int | None] = {}
+        self._inodes: dict[str, tuple[int, int] | None] = {}
         self._findings: dict[str, Findings] = {}
         self._remembered: dict[str, dict[str, CredentialKind]] = {}
         self._candidates: dict[str, CredentialKind] = {}
         self._versions: dict[str, Version] = {}
         self._records_version: Version = None
         self._occupied: dict[str, Version] = {}
-        """The files of a private copy that can get no stand-in while the code's own change there waits for review."""
+        """The files of a private copy that cannot get a stand-in, because the code's change to them waits for
+        review."""
         self._renamed: set[str] = set()
-        """Where masked files have been found again. They are not the code's own, whenever they were moved."""
+        """The new paths of masked files that were renamed. Such a file never counts as the code's own."""
         self._written_by_code: dict[str, int] = {}
         """The change time of each file that holds the code's own credentials, which need no hiding."""
 
     @property
     def needed(self) -> list[MaskedFile]:
+        """The files that are masked at present."""
         return [file for file in self.files.values() if file.is_needed]
 
     def configure(self, shared: Sequence[SharedFolder], unprotect: Sequence[str], workspace: str, profile: str) -> None:
-        """Take the folders and settings of a new plan, and look at every file again."""
+        """Take the folders and settings of a new plan, and examine every file again."""
         with self._lock:
             self._unprotect = unprotect
             self._profile = profile
             self._written_by_code = {}
             self._start_over(shared, workspace)
 
-    def follow_move(self, where: Callable[[str], str], workspace: str) -> None:
-        """Go on with the same stand-ins, after the host has moved the shared folders to where `where` says."""
+    def follow_move(self, relocate: Callable[[str], str], workspace: str) -> None:
+        """Keep the same stand-ins after the host has moved the shared folders. `relocate` maps each old path."""
         with self._lock:
             self._workspace = workspace
             self.files = {
-                where(path): replace(file, path=where(path), name=self._name(where(path)))
+                relocate(path): replace(file, path=relocate(path), name=self._name(relocate(path)))
                 for path, file in self.files.items()
             }
-            self._written_by_code = {where(path): changed for path, changed in self._written_by_code.items()}
-            self._start_over([shared.moved(where) for shared in self._shared], workspace)
+            self._written_by_code = {relocate(path): changed for path, changed in self._written_by_code.items()}
+            self._start_over([shared.moved(relocate) for shared in self._shared], workspace)
 
     def _start_over(self, shared: Sequence[SharedFolder], workspace: str) -> None:
         self._shared = shared
         self._workspace = workspace
         self._searches = {each.real: shared_search(each.real) for each in shared if os.path.isdir(each.real)}
-        self._inodes = {top: _inode(top) for top in self._searches}
+        self._inodes = {top: inode_at(top) for top in self._searches}
         self._findings = {}
         self._versions = {}
         self._records_version = object()
@@ -171,7 +188,7 @@ class MaskedFiles:
         self._refresh(is_start=True)
 
     def is_current(self) -> bool:
-        """Whether `refresh` would find nothing new. It is quick, and does not wait for a refresh that is under way."""
+        """Return True if `refresh` would find nothing new. This is quick, and returns False during a refresh."""
         if not self._lock.acquire(blocking=False):
             return False
         try:
@@ -196,21 +213,22 @@ class MaskedFiles:
             self._versions[path] = object()
 
     def covers_folder(self, path: str, inode: int) -> bool:
-        """Whether the folder with this path and inode is a shared one, lies in one, or is a private copy of one."""
+        """Return True if the folder with this path and inode is shared, lies in a shared one, or is a private copy."""
         with self._lock:
             tops = (*self._inodes, *(f"{shared.copy}/files" for shared in self._shared if shared.copy))
-            return _inode(path) == inode and any(within(path, top) for top in tops)
+            found = inode_at(path)
+            return found is not None and found[1] == inode and any(within(path, top) for top in tops)
 
     def stand_in_mounts(self, *only: SharedFolder) -> list[StandInMount]:
-        """List where each stand-in must go. In a private copy, this makes the empty files that they go over."""
+        """List where each stand-in must go. In a private copy, this creates the empty files that they cover."""
         with self._lock:
-            return [spot for shared in only or self._shared for spot in self._spots_in(shared)]
+            return [mount for shared in only or self._shared for mount in self._mounts_in(shared)]
 
-    def _spots_in(self, shared: SharedFolder) -> Iterator[StandInMount]:
+    def _mounts_in(self, shared: SharedFolder) -> Iterator[StandInMount]:
         files = [file for file in self.needed if shared.holds(file.path)]
         in_copy = {file.path for file in files if shared.copy and not shared.is_protected(file.path)}
         left_out: list[str] = []
-        if shared.copy and in_copy and _inode(shared.real) == self._inodes.get(shared.real):
+        if shared.copy and in_copy and inode_at(shared.real) == self._inodes.get(shared.real):
             names = [name for name in map(shared.name_of, in_copy) if not set(name.split("/")) & set(NEVER_COPIED)]
             with WorkspaceCopy.open(shared.copy, shared.real) as copy:
                 left_out = list(filter(copy.exclude_file, names))
@@ -226,51 +244,54 @@ class MaskedFiles:
 
     def _refresh(self, is_start: bool, is_quick: bool = True) -> None:
         changes = self.changes
-        # The box has the folder that was there before. Its files stay as they are until a plan has followed it.
-        away = [top for top, inode in self._inodes.items() if _inode(top) != inode]
-        if self._workspace in away:
+        # If a shared folder was moved or replaced, the box still has the old one. Leave it until a plan follows it.
+        moved_away = [top for top, inode in self._inodes.items() if inode_at(top) != inode]
+        if self._workspace in moved_away:
             return
         self._read_records()
         if any(version_of(path) != version for path, version in self._occupied.items()):
             self._occupied = {}
             self.changes += 1
         for top, search in self._searches.items():
-            if top not in away and (found := search.run(is_quick)) is not self._findings.get(top):
+            if top not in moved_away and (found := search.run(is_quick)) is not self._findings.get(top):
                 self._findings[top] = found
                 self._add_candidates((path, kind_of(path)) for path in found.credentials)
                 self._drop_candidates(top, set(found.credentials))
-        looked_at = {path for path in self._candidates if any(within(path, top) for top in away)}
-        while due := [path for path in self._candidates if path not in looked_at]:  # a link leads to another
-            looked_at.update(due)
-            self._follow_hard_links([path for path in due if self._look_at(path, is_start)])
-        if not away:
+        examined = {path for path in self._candidates if any(within(path, top) for top in moved_away)}
+        while pending := [
+            path for path in self._candidates if path not in examined
+        ]:  # a symlink can add another candidate
+            examined.update(pending)
+            self._follow_hard_links([path for path in pending if self._examine(path, is_start)])
+        if not moved_away:
             self._remember_files()
         if self.changes != changes:
             self.on_change()
 
     def _add_candidates(self, found: Iterable[tuple[str, CredentialKind | None]]) -> None:
-        """A file keeps the first kind that it is given, or code could make a link that has less of it hidden."""
+        """Add files to examine. A file keeps its first kind, or the code could make a symlink that hides less of it."""
         for path, kind in found:
-            if kind and self._holder(path):
+            if kind and self._folder_holding(path):
                 self._candidates.setdefault(path, kind_of(path) or kind)
 
     def _drop_candidates(self, top: str, listed: set[str]) -> None:
-        """Stop looking at the files that have gone, and never had a stand-in."""
+        """Forget the files that have gone and never had a stand-in."""
         for path, version in list(self._versions.items()):
             if version is None and within(path, top) and path not in listed and path not in self.files:
                 self._candidates.pop(path, None)
                 del self._versions[path]
 
-    def _holder(self, path: str) -> SharedFolder | None:
+    def _folder_holding(self, path: str) -> SharedFolder | None:
         return next((shared for shared in self._shared if shared.holds(path)), None)
 
     def _read_records(self) -> None:
-        """Where the records cannot be read, no key is bound or revealed."""
+        """Load the user's choices for keys, if they have changed. If they cannot be read, no key is bound or
+        revealed."""
         if (version := version_of(str(self.records.path))) == self._records_version:
             return
         self._records_version = version
         choices: Mapping[str, CredentialChoice] = {}
-        with self._noting_failure():
+        with self._noting_record_errors():
             self._remembered = {top: self.records.files(top) for top in self._searches}
             choices = self.records.choices(self._workspace, self._profile)
         for top, files in self._remembered.items():
@@ -281,19 +302,22 @@ class MaskedFiles:
             self.changes += 1
 
     def _remember_files(self) -> None:
+        """Store which files are masked, so that later sandboxes mask them even where no search goes."""
         for shared in self._shared:
             if (known := self._remembered.get(shared.real)) is None:
                 continue
-            now = {shared.name_of(file.path): file.kind for file in self.needed if shared.holds(file.path)}
-            added = {name: kind for name, kind in now.items() if name not in known}
-            gone = [name for name in known if name not in now and _has_gone(f"{shared.real}/{name}")]
+            current = {shared.name_of(file.path): file.kind for file in self.needed if shared.holds(file.path)}
+            added = {name: kind for name, kind in current.items() if name not in known}
+            gone = [name for name in known if name not in current and _has_gone(f"{shared.real}/{name}")]
             if added or gone:
-                self._remembered[shared.real] = {name: kind for name, kind in (known | now).items() if name not in gone}
-                with self._noting_failure():
+                self._remembered[shared.real] = {
+                    name: kind for name, kind in (known | current).items() if name not in gone
+                }
+                with self._noting_record_errors():
                     self.records.update_files(shared.real, added, gone)
 
     @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    def _noting_record_errors(self) -> Iterator[None]:
         try:
             yield
         except SandboxError as error:
@@ -304,13 +328,13 @@ class MaskedFiles:
             self.notes = [*self.notes[-9:], text]
             self.on_note(text)
 
-    def _look_at(self, path: str, is_start: bool) -> bool:
+    def _examine(self, path: str, is_start: bool) -> bool:
         """Bring one file's stand-in up to date. Return True if the file has changed, and needs one."""
         version = version_of(path)
         if path in self._versions and version == self._versions[path]:
             return False
         kind = self._candidates[path]
-        shared = self._holder(path)
+        shared = self._folder_holding(path)
         data = b""
         masked = None
         self._follow_rename(path)
@@ -320,7 +344,7 @@ class MaskedFiles:
                 self._add_candidates([(os.path.realpath(path), kind)])
             elif shared and stat.S_ISREG(found.st_mode):
                 data, masked = self._read(path, kind, shared)
-                if masked and self._is_the_codes_own(path, found, shared, is_start):
+                if masked and self._is_written_by_code(path, found, shared, is_start):
                     masked = None
         if masked or path in self.files:
             self._update(path, data, masked)
@@ -328,16 +352,17 @@ class MaskedFiles:
         return masked is not None
 
     def _read(self, path: str, kind: CredentialKind, shared: SharedFolder) -> tuple[bytes, Masked | None]:
+        """Return a file's content, and its masked form if it needs one."""
+
         def placeholder(name: str, number: int) -> str:
-            # It is the same in every sandbox, so that a saved variable that holds it goes on working.
-            seed = os.fsencode(
-                f"{self.files[path].first_name if path in self.files else self._name(path)}\0{name}\0{number}"
-            )
+            # A placeholder is the same in every sandbox, so that a saved variable that holds one keeps working.
+            file_name = self.files[path].first_name if path in self.files else self._name(path)
+            seed = os.fsencode(f"{file_name}\0{name}\0{number}")
             return PLACEHOLDER_PREFIX + hashlib.sha256(seed).hexdigest()[:32]
 
         try:
             data = credentials.read(path)
-        except PermissionError:  # the code could change its mode
+        except PermissionError:  # hide it anyway, since the code could change its mode
             return b"", Masked(credential_files.NOTICE, [], True)
         if is_shown_whole(shared.name_of(path), self._unprotect):
             return data, None
@@ -345,10 +370,10 @@ class MaskedFiles:
             kind, data, placeholder, lambda name: self.choices.get(name) == CredentialChoice(None)
         )
 
-    def _is_the_codes_own(self, path: str, found: os.stat_result, shared: SharedFolder, is_start: bool) -> bool:
-        """Whether the code made this file, as it may a private key for a test. It must go on being able to read it.
+    def _is_written_by_code(self, path: str, found: os.stat_result, shared: SharedFolder, is_start: bool) -> bool:
+        """Return True if the code made this file, such as a private key for a test, and so must be able to read it.
 
-        No file says who wrote it. A .env is always taken for the user's, since a placeholder there does little harm.
+        No file says who wrote it. A .env always counts as the user's, since a placeholder there does little harm.
         """
         if self._written_by_code.get(path) == found.st_ctime_ns:
             return True
@@ -359,6 +384,7 @@ class MaskedFiles:
         if not self.is_code_running():
             return False
         self._written_by_code[path] = found.st_ctime_ns
+        log.debug("Not masking %r, which was written while code ran", path)
         self._note(
             f"{self._name(path)} holds credentials. It was written while code ran, so it is taken to be that code's "
             "own, and can be read until the kernel restarts. After that it is hidden."
@@ -369,10 +395,11 @@ class MaskedFiles:
         return path.removeprefix(f"{self._workspace}/")
 
     def _update(self, path: str, data: bytes, masked: Masked | None) -> None:
-        if masked and path not in self.files and len(self.files) >= _MOST_FILES and len(self.needed) >= _MOST_FILES:
+        """Write a file's stand-in, and record the file. With no `masked`, the stand-in gets the real content."""
+        if masked and path not in self.files and len(self.files) >= _MAX_FILES and len(self.needed) >= _MAX_FILES:
             raise SandboxError(
                 "too_large",
-                printable(f"The shared folders have more than {_MOST_FILES:,} files with credentials, such as {path}."),
+                printable(f"The shared folders have more than {_MAX_FILES:,} files with credentials, such as {path}."),
                 "Move them elsewhere, or if they are harmless, list their folder in `unprotect` in sandbox.toml.",
             )
         stand_in = os.path.join(os.path.realpath(self._folder), digest(path, len(self.files)))
@@ -384,6 +411,8 @@ class MaskedFiles:
             _write_in_place(file.stand_in, content)
         if (content, keys, masked is not None) != (file.content, file.keys, file.is_needed):
             self.changes += 1
+        if file.is_needed != (masked is not None):
+            log.debug("%s %r", "Masking" if masked else "No longer masking", path)
         file.content = content
         file.keys = keys
         file.is_needed = masked is not None
@@ -392,29 +421,26 @@ class MaskedFiles:
         self.files = {**self.files, path: file}
 
     def _follow_rename(self, path: str) -> None:
-        """Keep a file masked under any new name, and in a folder where no search goes, such as node_modules."""
-        if (file := self.files.get(path)) and file.pin and (now := file.pin.location()):
-            self._renamed.add(now)
-            self._add_candidates([(now, file.kind)])
+        """Keep a file masked under a new name, even in a folder that no search enters, such as node_modules."""
+        if (file := self.files.get(path)) and file.pin and (current := file.pin.location()):
+            self._renamed.add(current)
+            self._add_candidates([(current, file.kind)])
 
     def _follow_hard_links(self, paths: Iterable[str]) -> None:
+        """Add the other names of these files as candidates."""
         kinds = {}
         for path in paths:
             with contextlib.suppress(OSError):
                 if (found := os.lstat(path)).st_nlink > 1:
                     kinds[found.st_ino] = self._candidates[path]
-        for top in self._searches if kinds else ():
+        if not kinds:
+            return
+        for top in self._searches:
             self._add_candidates((path, kinds[inode]) for path, inode in credentials.hard_links(top, kinds))
 
 
-def _inode(path: str) -> int | None:
-    with contextlib.suppress(OSError):
-        return os.lstat(path).st_ino
-    return None
-
-
 def _has_gone(path: str) -> bool:
-    """A file in a folder that cannot be entered has not."""
+    """Return True if a file does not exist. A file in a folder that cannot be entered still counts as existing."""
     try:
         os.lstat(path)
     except OSError as error:
@@ -423,7 +449,7 @@ def _has_gone(path: str) -> bool:
 
 
 def _write_in_place(path: str, content: bytes) -> None:
-    """Any guest may read the file, whatever its user id. Its folder keeps other users out."""
+    """Write a stand-in that a guest with any user id can read. Its folder keeps the host's other users out."""
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:

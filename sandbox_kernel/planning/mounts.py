@@ -21,7 +21,7 @@ from .workspace import Workspace
 
 
 def blocked_links(layer: Path, links: Mapping[str, str]) -> list[str]:
-    """Return a notice for each link that the agent cannot make, because the code has saved files under that name."""
+    """Return a notice for each symlink in the guest's home that cannot be made, because the code has files there."""
     home = os.path.join(os.path.realpath(layer), "home")
     return [
         printable(
@@ -41,20 +41,25 @@ def _holds_files(path: str) -> bool:
 
 
 MAX_MASKED = 300
-"""Each stand-in is a mount, as is each folder on the way to it."""
+"""The most mounts for stand-ins. Each stand-in is a mount, and so is each folder on the way to it."""
 
 
 @dataclass(frozen=True)
 class CopyOptions:
-    """What a workspace in `copy` or `review` mode needs."""
+    """How to make the private copy of a workspace in `copy` or `review` mode."""
 
     home: Path
-    room: int
+    """The folder that holds the copy and its records."""
+    max_bytes: int
     hidden: Sequence[str]
+    """The host paths that must not be copied."""
 
 
 class MountPlan:
-    """The user's own files in one box."""
+    """The mounts of the user's own files in one box. Fill it by `add` or `follow_move`, and `close` it after use.
+
+    Every source is pinned from the moment it is checked, so that a guest cannot swap it before it is mounted.
+    """
 
     def __init__(
         self, host: HostFolders, unprotect: Sequence[str], clones: Container[str], masked: MaskedFiles
@@ -62,180 +67,195 @@ class MountPlan:
         self.masked = masked
         self.folders: list[SharedFolder] = []
         self.relocate: Callable[[str], str] = lambda path: path
-        """For a sharing that has followed a move: where each of the earlier one's paths is now."""
+        """After `follow_move`, maps each path of the previous plan to where it is now."""
         self.stand_in_mounts: list[StandInMount] = []
         """The stand-ins that are among the mounts."""
         self.autorun_files: dict[str, list[str]] = {}
-        """What the host runs, for each shared folder."""
+        """The autorun files in each shared folder."""
         self.mounts: list[Mount] = []
         self.pins: dict[str, PinnedPath] = {}
         self.protected: list[str] = []
         self.sockets: list[str] = []
-        """Those of the host's programs, which are to be hidden."""
+        """The sockets of programs on the host, which must be hidden."""
         self.exposed: dict[str, list[str]] = {}
-        """What the guest writes directly, each with the hooks that were found in it."""
+        """The real folders that the guest writes directly, each with its autorun files."""
         self.written: list[str] = []
-        """All that it writes, a private copy included."""
+        """Every folder that the guest writes, including a private copy."""
         self.notes: list[str] = []
-        self.host, self._unprotect, self._clones = host, unprotect, clones
+        self.host = host
+        self._unprotect = unprotect
+        self._clones = clones
 
     def add(
         self,
         space: Workspace,
         extras: Sequence[ExtraMount],
-        private: CopyOptions | None,
+        copy_options: CopyOptions | None,
         fixed: Sequence[Mount],
         profile: str,
     ) -> None:
+        """Plan the workspace and the extra mounts. `fixed` are the box's other mounts, which they must not overlap."""
         inner = [extra for extra in extras if within(extra.target, space.guest_path)]
         outer = [extra for extra in extras if extra not in inner]
         extra_mounts.check_no_overlap(inner, [])
         extra_mounts.check_no_overlap(outer, [mount.target for mount in fixed])
         places = [space.guest_path]
         for place in (space.alias, WORKSPACE):
-            # A second place must not overlap another mount: its mount point would be made in the user's folder.
+            # A second path must not overlap another mount, or its mount point would be made in the user's folder.
             taken = (*places, *(mount.target for mount in fixed), *(extra.target for extra in outer))
             if place and not any(within(place, other) or within(other, place) for other in taken):
                 places.append(place)
         self._pin(space.path)
-        folders = [self._survey(extra.source, [extra.target], extra.writable) for extra in outer]
+        folders = [self._inspect(extra.source, [extra.target], extra.writable) for extra in outer]
         if space.shared:
-            folders[:0] = self._survey_workspace(space, places, inner, private)
+            folders[:0] = self._inspect_workspace(space, places, inner, copy_options)
         else:
             self.written.append(space.path)
             self._mount(space.path, places, "", True)
         self.folders = folders
         self.masked.configure(folders, self._unprotect, space.path, profile)
         for folder in folders:
-            if folder.copy and private:
-                self._add_copy(folder, private)
+            if folder.copy and copy_options:
+                self._add_copy(folder, copy_options)
             else:
                 self._add_folder(folder)
 
     def follow_move(self, earlier: "MountPlan", space: Workspace, extras: Sequence[ExtraMount]) -> bool:
-        """Instead of `add`, take over what a running box has mounted, at the paths to which the host has moved it.
+        """Take over a running box's mounts at the paths that the host has moved them to. Use this instead of `add`.
 
-        Nothing is searched again, since the box is to stay as it is. Return False if it is to share other folders now.
+        Nothing is searched again, since the box stays as it is. Return False if other folders must be shared now.
         """
         tops = [folder.real for folder in earlier.folders]
         tops += [f"{folder.copy}/files" for folder in earlier.folders if folder.copy]
         moves = [FolderMove(top, earlier.pins[top].location() or top) for top in sorted(tops, key=len, reverse=True)]
 
-        def where(path: str) -> str:
+        def relocate(path: str) -> str:
             move = next((move for move in moves if within(path, move.old)), None)
             return move.new + path.removeprefix(move.old) if move else path
 
-        folders = [folder.moved(where) for folder in earlier.folders]
-        wanted = [(extra.source, extra.target, extra.writable) for extra in extras]
+        folders = [folder.moved(relocate) for folder in earlier.folders]
+        requested = [(extra.source, extra.target, extra.writable) for extra in extras]
         present = [(folder.real, folder.places[0], folder.writable) for folder in folders[1:]]
-        if folders[0].real != space.path or sorted(wanted) != sorted(present):
+        if folders[0].real != space.path or sorted(requested) != sorted(present):
             return False
         self.folders = folders
-        self.relocate = where
-        self.pins = {where(path): pin.duplicate() for path, pin in earlier.pins.items()}
+        self.relocate = relocate
+        self.pins = {relocate(path): pin.duplicate() for path, pin in earlier.pins.items()}
         for mount in earlier.mounts:
-            self._mount(where(mount.source), [mount.target], "", mount.writable)
-        self.protected = list(map(where, earlier.protected))
-        self.sockets = list(map(where, earlier.sockets))
-        self.stand_in_mounts = [spot.moved(where) for spot in earlier.stand_in_mounts]
-        self.autorun_files = {where(top): list(map(where, hooks)) for top, hooks in earlier.autorun_files.items()}
-        self.exposed = {where(top): self.autorun_files[where(top)] for top in earlier.exposed}
-        self.written = [where(path) for path in earlier.written if path in tops]
+            self._mount(relocate(mount.source), [mount.target], "", mount.writable)
+        self.protected = list(map(relocate, earlier.protected))
+        self.sockets = list(map(relocate, earlier.sockets))
+        self.stand_in_mounts = [stand_in.moved(relocate) for stand_in in earlier.stand_in_mounts]
+        self.autorun_files = {
+            relocate(top): list(map(relocate, autorun_files)) for top, autorun_files in earlier.autorun_files.items()
+        }
+        self.exposed = {relocate(top): self.autorun_files[relocate(top)] for top in earlier.exposed}
+        self.written = [relocate(path) for path in earlier.written if path in tops]
         self.notes = list(earlier.notes)
-        self.masked.follow_move(where, space.path)
+        self.masked.follow_move(relocate, space.path)
         return True
 
     def close(self) -> None:
         for pin in self.pins.values():
             pin.close()
 
-    def _survey_workspace(
-        self, space: Workspace, places: Sequence[str], inner: Sequence[ExtraMount], private: CopyOptions | None
+    def _inspect_workspace(
+        self, space: Workspace, places: Sequence[str], inner: Sequence[ExtraMount], copy_options: CopyOptions | None
     ) -> list[SharedFolder]:
-        top = self._survey(space.path, places, space.mode == "rw", private)
+        top = self._inspect(space.path, places, space.mode == "rw", copy_options)
         folders = [replace(top, mounted_apart=tuple(extra.source for extra in inner))]
         for extra in inner:
             below = extra.source.removeprefix(space.path)
-            folders.append(self._survey(extra.source, [place + below for place in places], extra.writable))
+            folders.append(self._inspect(extra.source, [place + below for place in places], extra.writable))
         return folders
 
-    def _survey(
-        self, top: str, places: Sequence[str], writable: bool, private: CopyOptions | None = None
+    def _inspect(
+        self, top: str, places: Sequence[str], writable: bool, copy_options: CopyOptions | None = None
     ) -> SharedFolder:
-        """Find what a folder has to be protected. In a copy only folders are, since protected files are copied."""
+        """Pin a folder and find what to protect in it. In a copy only folders are protected, since files are copied."""
         self._pin(top)
-        mode = "copy" if private else "rw" if writable else "ro"
-        protection = protect(top, self.host, self._unprotect, mode, () if private else self._clones)
+        mode = "rw" if writable else "ro"
+        if copy_options:
+            mode = "copy"
+        protection = protect(top, self.host, self._unprotect, mode, () if copy_options else self._clones)
         self.notes += protection.notes
         self.sockets += protection.sockets
         self.autorun_files[top] = protection.autorun_files
-        protected = tuple(filter(os.path.isdir, protection.paths) if private else protection.paths)
-        return SharedFolder(top, tuple(places), writable, protected=protected, copy=private.home if private else None)
+        protected = tuple(filter(os.path.isdir, protection.paths) if copy_options else protection.paths)
+        return SharedFolder(
+            top, tuple(places), writable, protected=protected, copy=copy_options.home if copy_options else None
+        )
 
     def _add_folder(self, folder: SharedFolder) -> None:
-        spots = self._spots(folder)
-        if folder.real not in spots:
+        stand_ins = self._stand_ins_in(folder)
+        if folder.real not in stand_ins:
             self._mount(folder.real, folder.places, "", folder.writable)
         if folder.writable:
             self.exposed[folder.real] = self.autorun_files[folder.real]
             self.written.append(folder.real)
-            self._cover(folder.real, folder.real, folder.places, folder.protected, (*folder.mounted_apart, *spots))
-        self._add_stand_ins(spots.values())
+            self._protect(
+                folder.real, folder.real, folder.places, folder.protected, (*folder.mounted_apart, *stand_ins)
+            )
+        self._add_stand_ins(stand_ins.values())
 
-    def _add_copy(self, folder: SharedFolder, private: CopyOptions) -> None:
-        """Protected folders are mounted from the real one, since they can be large. Credentials are never copied."""
+    def _add_copy(self, folder: SharedFolder, copy_options: CopyOptions) -> None:
+        """Refresh and mount a private copy. Credentials are never copied.
+
+        Protected folders are mounted from the real folder, since they can be large.
+        """
         real = folder.real
         mounted = outermost((*folder.protected, *folder.mounted_apart))
         withheld = {folder.name_of(file.path) for file in self.masked.needed if folder.holds(file.path)}
-        with WorkspaceCopy.open(private.home, real) as copy:
-            skipped = [*mounted, *(path for path in private.hidden if within(path, real))]
+        with WorkspaceCopy.open(copy_options.home, real) as copy:
+            skipped = [*mounted, *(path for path in copy_options.hidden if within(path, real))]
             copy.configure([os.path.relpath(path, real) for path in skipped], self._unprotect)
-            if unreadable := copy.refresh(private.room, withheld):
+            if unreadable := copy.refresh(copy_options.max_bytes, withheld):
                 self.notes.append(f"{len(unreadable)} unreadable files or folders were not copied: {unreadable[0]}")
             for path in mounted:
                 _make_mount_point(copy, os.path.relpath(path, real))
-        top = str(private.home / "files")
+        top = str(copy_options.home / "files")
         self.written.append(top)
         self._mount(top, folder.places, "", True)
-        spots = self._spots(folder)
-        self._cover(top, real, folder.places, folder.protected, (*folder.mounted_apart, *spots))
-        self._add_stand_ins(spots.values())
+        stand_ins = self._stand_ins_in(folder)
+        self._protect(top, real, folder.places, folder.protected, (*folder.mounted_apart, *stand_ins))
+        self._add_stand_ins(stand_ins.values())
 
-    def _spots(self, folder: SharedFolder) -> dict[str, StandInMount]:
+    def _stand_ins_in(self, folder: SharedFolder) -> dict[str, StandInMount]:
         """List where a folder's stand-ins go, by the paths of the real files."""
-        spots = {spot.real: spot for spot in self.masked.stand_in_mounts(folder)}
-        if count_mounts(folder.real, spots) > MAX_MASKED:
-            example = os.path.relpath(os.path.dirname(list(spots)[len(spots) // 2]), folder.real)
+        stand_ins = {stand_in.real: stand_in for stand_in in self.masked.stand_in_mounts(folder)}
+        if count_mounts(folder.real, stand_ins) > MAX_MASKED:
+            example = os.path.relpath(os.path.dirname(list(stand_ins)[len(stand_ins) // 2]), folder.real)
             raise SandboxError(
                 "too_large",
-                printable(f"{folder.real} has {len(spots):,} files with credentials, too many to hide one by one."),
+                printable(f"{folder.real} has {len(stand_ins):,} files with credentials, too many to hide one by one."),
                 printable(
                     f"Move them out of it, or if they are harmless, list a folder such as {example} in `unprotect`."
                 ),
             )
-        return spots
+        return stand_ins
 
-    def _add_stand_ins(self, spots: Iterable[StandInMount]) -> None:
-        for spot in spots:
-            self.stand_in_mounts.append(spot)
-            self._mount(spot.stand_in, spot.targets, "", False)
+    def _add_stand_ins(self, stand_ins: Iterable[StandInMount]) -> None:
+        for mount in stand_ins:
+            self.stand_in_mounts.append(mount)
+            self._mount(mount.stand_in, mount.targets, "", False)
 
-    def _cover(
-        self, top: str, real: str, places: Sequence[str], protected: Iterable[str], shared: Sequence[str]
+    def _protect(
+        self, top: str, real: str, places: Sequence[str], protected: Iterable[str], mounted_elsewhere: Sequence[str]
     ) -> None:
-        """A folder on the way to a mount becomes a mount of its own, so that it cannot be renamed.
+        """Mount the protected paths read-only. `mounted_elsewhere` get their own mounts.
 
-        `shared` are the paths that get a mount elsewhere.
+        Each folder on the way to a mount becomes a mount too, so that the guest cannot rename it.
         """
-        protected = [path for path in protected if not any(within(path, other) for other in shared)]
+        protected = [path for path in protected if not any(within(path, other) for other in mounted_elsewhere)]
         self.protected += protected
-        ways = (way for path in outermost((*protected, *shared)) for way in between(real, path))
-        for below in dict.fromkeys(way.removeprefix(real) for way in ways):
+        parents = (parent for path in outermost((*protected, *mounted_elsewhere)) for parent in between(real, path))
+        for below in dict.fromkeys(parent.removeprefix(real) for parent in parents):
             self._mount(top + below, places, below, True)
         for path in protected:
             self._mount(path, places, path.removeprefix(real), False)
 
     def _mount(self, source: str, places: Sequence[str], below: str, writable: bool) -> None:
+        """Mount `source` at the path `below` in each of `places`."""
         self.mounts += [Mount(source, place + below, writable, True, self._pin(source).descriptor) for place in places]
 
     def _pin(self, path: str) -> PinnedPath:
@@ -245,7 +265,7 @@ class MountPlan:
 
 
 def home_links(space: Workspace, extras: Sequence[ExtraMount], home: str) -> Mapping[str, str]:
-    """Paths from the user's home folder that are shared, each with where it is in the box."""
+    """Map each shared path below the user's home folder to its path in the box, for symlinks in the guest's home."""
     shared = [(path, space.guest_path) for path in (space.alias, space.path) if path and space.shared]
     shared += [(extra.source, extra.target) for extra in extras]
     found = {
@@ -258,6 +278,7 @@ def home_links(space: Workspace, extras: Sequence[ExtraMount], home: str) -> Map
 
 
 def _make_mount_point(copy: WorkspaceCopy, path: str) -> None:
+    """Create the file or folder in a private copy that a real one is mounted on."""
     try:
         real, present = copy.real.stat(path), copy.files.stat(path)
         if real and real.is_folder:

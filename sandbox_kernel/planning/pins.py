@@ -1,4 +1,4 @@
-"""Holding on to a file or folder, so that it cannot be swapped before it is mounted."""
+"""Holding a file or folder open, so that it cannot be swapped between its check and its mount."""
 
 import contextlib
 import copy
@@ -9,11 +9,15 @@ from pathlib import PurePosixPath
 from ..errors import SandboxError
 from ..hostfs.write_history import inode_of
 
-_HOLD = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK)  # or on macOS a pipe would make it wait
+_HOLD = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK)  # macOS has no O_PATH, and a pipe would block
 
 
 class PinnedPath:
-    """An open file or folder that was reached without following any link."""
+    """An open file or folder that was reached without following any symlink.
+
+    While it is open, no other file can get its inode. The constructor raises SandboxError if the path cannot be
+    reached.
+    """
 
     def __init__(self, path: str) -> None:
         self.descriptor = os.open("/", _HOLD)
@@ -23,14 +27,14 @@ class PinnedPath:
                 os.close(self.descriptor)
                 self.descriptor = step
                 if stat.S_ISLNK(os.fstat(step).st_mode):
-                    raise OSError(0, "a link has taken its place")
+                    raise OSError(0, "a symlink has taken its place")
         except OSError as error:
             self.close()
             raise moved_error(path, error.strerror or "") from None
         self.inode = inode_of(os.fstat(self.descriptor))
 
     def location(self) -> str | None:
-        """Return the path that it has now, or None if it has been deleted or the system cannot tell."""
+        """Return the file's current path, or None if it has been deleted or the system cannot tell."""
         with contextlib.suppress(OSError):
             path = os.readlink(f"/proc/self/fd/{self.descriptor}")
             if inode_of(os.lstat(path)) == self.inode:
@@ -51,7 +55,16 @@ class PinnedPath:
     __del__ = close
 
 
+def inode_at(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """Return the device and inode numbers of a path without following a final symlink, or None if that fails."""
+    try:
+        return inode_of(os.lstat(path))
+    except OSError:
+        return None
+
+
 def moved_error(path: str, how: str) -> SandboxError:
+    """Build the error for a shared path that is not what it was. `how` says what changed."""
     return SandboxError(
         "workspace_moved",
         f"{path} is no longer the folder that the sandbox was given ({how}).",

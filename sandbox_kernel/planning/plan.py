@@ -1,4 +1,4 @@
-"""The plan for one box."""
+"""The plan for one box, and the checks that a started box matches it."""
 
 import asyncio
 import contextlib
@@ -26,17 +26,18 @@ from .workspace import Workspace
 
 @dataclass(frozen=True)
 class SandboxFolders:
-    """A sandbox's own places on the host."""
+    """A sandbox's own folders on the host."""
 
     places: RuntimePaths
     scratch: Path
-    """For a workspace that ends with the sandbox."""
+    """The folder for a workspace that ends with the sandbox."""
     runtime: Path
     own_workspace: Path
+    """The workspace to use if the user shares no folder."""
 
     @property
     def etc(self) -> Path:
-        """The guest's /etc. It is not in the runtime folder, since a mount does not outlast a cleaning of that."""
+        """The guest's /etc. It is outside the runtime folder, since a cleanup of /tmp would empty the mount."""
         return self.scratch.parent / "etc"
 
 
@@ -53,33 +54,37 @@ class AttachedVolume:
 
 @dataclass(frozen=True)
 class StorageClaim:
+    """The storage that a sandbox has claimed for a box."""
+
     layer: Path
     volumes: Sequence[AttachedVolume]
     cache: Path | None
 
 
 ClaimStorage = Callable[[Profile, Workspace, str, bool], StorageClaim]
-"""It is also given where the host's packages are, if they are the image, and whether the engine can mount."""
+"""Claims a sandbox's storage. The last two arguments are the host's site folders (empty for a named image), and
+whether the engine can mount."""
 
 
 @dataclass(frozen=True)
 class BoxPlan:
-    """All that is fixed when a box starts. A running box serves any plan for which this is equal."""
+    """Everything that is fixed when a box starts. A running box can serve any plan whose BoxPlan is equal."""
 
     engine: str
     spec: BoxSpec
     bind: Mapping[str, Any]
+    """The guest agent's instructions for preparing the box."""
     inodes: Mapping[str, tuple[int, int]]
-    """What each mount of the user's files must turn out to be, by its path in the box."""
+    """The inode that each mount of the user's files must have, by its path in the box."""
     require_enforced: frozenset[str]
     region: Region
     synced: tuple[volumes.SyncedVolume, ...]
-    """Nothing, if the engine mounts the workspace."""
+    """The folders to sync. There are none if the engine mounts the workspace."""
     unprotect: Sequence[str]
-    """A box cannot take off what it has mounted over a file since it started."""
+    """The profile's `unprotect`. It is fixed, because a box cannot undo a mount that it has made over a file."""
 
     def without_host_paths(self) -> "BoxPlan":
-        """Leave out where the user's files are on the host, for comparing plans across a folder's move."""
+        """Leave out where the user's files are on the host, so that plans can be compared across a folder's move."""
         mounts = tuple(
             replace(mount, source="") if mount.target in self.inodes else mount for mount in self.spec.mounts
         )
@@ -90,42 +95,47 @@ class BoxPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that the gateway needs to start one box and run code in it."""
+
     profile_name: str
     settings: Settings
     box: BoxPlan
     folders: SandboxFolders
     layer: Path
     volumes: Sequence[AttachedVolume]
-    """One of them may be the layer."""
+    """The attached volumes. One of them may be the layer."""
     hidden: Sequence[str]
-    """Files of the host that the guest must not see, wherever they lie."""
+    """The host's files that the guest must not see, wherever they lie."""
     workspace: Workspace
     extra_mounts: Sequence[ExtraMount]
     mount_plan: MountPlan
     clones: GitClones
-    """The same for all of a sandbox's plans."""
+    """The repositories that the sandbox has cloned. All of a sandbox's plans share this object."""
     nested: bool
-    """Whether something shared is inside a folder that another guest may be able to write."""
+    """True if a shared path is inside a folder that another guest may be able to write."""
     default_disk: Mapping[int, int]
-    """What it may add to each disk, by device number, unless `disk` is set."""
+    """What the sandbox may add to each disk, by device number, unless `disk` is set."""
     network_source: NetworkSource
     network_stamps: SettingsStamps
-    """From before the settings were read."""
+    """The stamps of the settings files from before they were read, so that no change is missed."""
     network: NetworkPlan
     secrets: Mapping[str, Secret]
     env: Mapping[str, str]
     path: Sequence[str]
+    """The folders that go before the image's own PATH."""
     kernel: environment.KernelCommand
     engine_variables: Mapping[str, str]
+    """The caller's variables for the engine. Its PATH has no folder that a guest could have written."""
     notices: Sequence[str]
-    """Shown under the first cell."""
+    """Messages to show under the first cell."""
     notes: Sequence[str]
-    """Shown in the status, after those."""
+    """Messages to show only in the status, after the notices."""
     settings_error: str | None
     """Why the settings files could not be used, if `settings` are the last that worked."""
 
     @property
     def disk(self) -> int:
+        """The most bytes that the sandbox may add in all."""
         return limits.disk_limit(self.settings, self.default_disk)
 
     @property
@@ -134,48 +144,55 @@ class Plan:
 
     @property
     def mounts(self) -> Sequence[Mount]:
-        """Where the host's files show in the box, be it by a mount or by a sync."""
+        """Where the host's files appear in the box, whether by a mount or by sync."""
         return self.mount_plan.mounts if self.box.synced else self.box.spec.mounts
 
     @property
     def exposed(self) -> list[str]:
-        """The folders that the guest writes, and that the user may then open."""
+        """The folders that the guest writes, and whose files the user may then open."""
         is_own = self.workspace.path == str(self.folders.own_workspace)
         lasts = is_own and self.folders.own_workspace.parent != self.folders.scratch
         return [*self.mount_plan.exposed, *([self.workspace.path] if lasts else [])]
 
     @property
     def off_limits(self) -> list[str]:
-        """What the guest must not be able to reach through a link that the host follows."""
+        """The paths in those folders that the guest must not reach by making the host follow a symlink."""
         read_only = [extra.source for extra in self.extra_mounts if not extra.writable]
-        found = (*self.mount_plan.protected, *read_only, *(mask.hidden for mask in self.box.spec.masks))
-        found += tuple(spot.real for spot in self.mount_plan.stand_in_mounts)
-        return [path for path in found if any(within(path, top) for top in self.exposed)]
+        paths = (*self.mount_plan.protected, *read_only, *(mask.hidden for mask in self.box.spec.masks))
+        paths += tuple(stand_in.real for stand_in in self.mount_plan.stand_in_mounts)
+        return [path for path in paths if any(within(path, top) for top in self.exposed)]
 
     def write_files(self) -> None:
+        """Create the layer's folder and the guest's /etc. This blocks; call it in a thread."""
         self.layer.mkdir(parents=True, exist_ok=True)
         etc.write(self.folders.etc, whole=self.box.spec.image is None)
 
     def bind_request(self, box: Box) -> dict[str, Any]:
+        """Build the request that tells the guest agent to prepare the box and to report its mounts."""
         limit = self.box.spec.limits.processes if box.process_rlimit else None
         return {**self.box.bind, "identify": list(self.box.inodes), "process_limit": limit}
 
     def verify(self, box: Box, seen: Mapping[str, tuple[int, int]]) -> None:
-        """Before any guest code runs: an engine that mounts by path may have been led elsewhere meanwhile."""
+        """Raise SandboxError unless the box has the planned limits and mounts. Call this before any guest code runs.
+
+        `seen` has the inodes that the guest agent reports. An engine that mounts by path may have followed a symlink
+        that appeared after planning.
+        """
         limits.require_enforcement(self.settings, box)
         for path, pin in self.mount_plan.pins.items():
             if PinnedPath(path).inode != pin.inode:
                 raise moved_error(path, "it changed while the sandbox started")
         # Another machine numbers its devices in its own way.
         part = slice(1, None) if self.box.spec.volumes else slice(None)
-        wanted, found = ({path: inode[part] for path, inode in each.items()} for each in (self.box.inodes, seen))
-        if not box.has_pinned_mounts and (unseen := sorted(wanted.keys() - found.keys())):
+        expected = {path: inode[part] for path, inode in self.box.inodes.items()}
+        found = {path: inode[part] for path, inode in seen.items()}
+        if not box.has_pinned_mounts and (unseen := sorted(expected.keys() - found.keys())):
             raise SandboxError(
                 "bad_workspace",
                 printable(f"The mount at {unseen[0]} cannot be checked: a folder above it is closed to its owner."),
                 "Run `chmod u+rx` on that folder.",
             )
-        if box.has_host_inodes and not box.has_pinned_mounts and found != wanted:
+        if box.has_host_inodes and not box.has_pinned_mounts and found != expected:
             raise moved_error(self.workspace.path, "another folder was mounted")
         if not box.has_host_inodes and not box.has_pinned_mounts and self.nested:
             raise SandboxError(
@@ -191,7 +208,7 @@ class Plan:
 
 @contextlib.asynccontextmanager
 async def start_timeout(plan: Plan, news: Sequence[str] = ()) -> AsyncIterator[None]:
-    """Past it, the error gives the last of what the engine has said by then."""
+    """Limit a start to the profile's `start_timeout`. `news` is the engine's progress, which the error may quote."""
     profile = plan.settings.profile
     try:
         async with asyncio.timeout(profile.start_timeout):

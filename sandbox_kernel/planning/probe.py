@@ -1,4 +1,4 @@
-"""Run as a script by the interpreter that it describes (3.9 or newer). Prints where that one's code lives."""
+"""A script that prints where the code of the interpreter that runs it lives. It must work on Python 3.9."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 
 def redirected_packages() -> Iterator[str]:
-    """Editable installs that work by an import hook, and so are not on sys.path."""
+    """Yield the editable installs that work through an import hook, and so are not on sys.path."""
     for name, module in list(sys.modules.items()):
         if name.startswith("__editable___"):  # setuptools
             for path in getattr(module, "MAPPING", {}).values():
@@ -23,6 +23,7 @@ def redirected_packages() -> Iterator[str]:
 
 
 def editable_projects(site_folders: list[str]) -> Iterator[str]:
+    """Yield the folder of each project that is installed in editable mode."""
     for folder in site_folders:
         for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "direct_url.json")):
             try:
@@ -59,7 +60,7 @@ def describe() -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    # Started with -S, so as to leave out sitecustomize: an editable install may let a workspace supply it.
+    # This runs with -S to skip sitecustomize, which a workspace could supply through an editable install.
     vars(site).update(execsitecustomize=lambda: None, execusercustomize=lambda: None)
     sys.path[:] = filter(None, sys.path)
     site.main()

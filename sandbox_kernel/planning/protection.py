@@ -1,6 +1,7 @@
-"""The parts of a shared folder that the host runs later, and that the guest therefore only reads."""
+"""The parts of a shared folder that the host may run later, and that the guest therefore can only read."""
 
 import contextlib
+import logging
 import os
 import stat
 from collections import Counter, deque
@@ -13,23 +14,27 @@ import psutil
 from ..errors import SandboxError
 from ..hostfs.safe_dir import SafeDir
 from ..hostfs.search import shared_search
-from ..hostfs.write_history import inode_of
 from ..policy.autorun_files import is_unprotected
 from ..policy.folders import HostFolders, between, within
 from ..text import printable, some_of
-from .pins import PinnedPath
+from .pins import PinnedPath, inode_at
+
+log = logging.getLogger(__name__)
 
 MAX_PROTECTED = 500
-"""Each protected path is a mount, as is each folder on the way to it. Engines take only so many."""
+"""The most mounts for protection. Each protected path is one, and so is each folder on the way to it."""
 
 
 @dataclass(frozen=True)
 class Protection:
+    """What `protect` found in one folder."""
+
     paths: list[str]
+    """The paths to mount read-only."""
     autorun_files: list[str]
-    """All that were found. One that is a link, or lies in another, is not among the paths."""
+    """Every autorun file that was found. One that is a symlink, or lies in another, is not itself in `paths`."""
     sockets: list[str]
-    """Those at which a program outside the sandbox listens. They are hidden."""
+    """The sockets that a program outside the sandbox listens on. They must be hidden."""
     notes: list[str]
 
 
@@ -38,22 +43,22 @@ def protect(
 ) -> Protection:
     """Find what to make read-only in a folder that is shared in this mode: "rw", "ro", or as a "copy"."""
 
-    def wanted(paths: Iterable[str]) -> list[str]:
+    def still_protected(paths: Iterable[str]) -> list[str]:
         return [path for path in paths if not is_unprotected(os.path.relpath(path, folder), unprotect)]
 
     found = shared_search(folder).run()
-    code = wanted(host.code_inside(folder))
-    hooks = [path for path in wanted(found.autorun) if path not in clones]
-    # An entry of PATH or sys.path that is missing would be the guest's to create.
+    code = still_protected(host.code_inside(folder))
+    autorun_files = [path for path in still_protected(found.autorun) if path not in clones]
+    # Create each missing entry of PATH or sys.path, or the guest could create and fill it.
     for path in code if mode == "rw" else ():
         with contextlib.suppress(OSError), SafeDir(folder) as tree:
             tree.make_folder(os.path.relpath(path, folder))
     # A locked folder could not be searched, so the guest must not be able to unlock it.
-    chosen = (*code, *hooks, *_git_folders(folder, hooks), *found.locked)
+    chosen = (*code, *autorun_files, *_git_folders(folder, autorun_files), *found.locked)
     real = (os.path.realpath(path) for path in chosen if os.path.exists(path))
     paths = _outermost(folder, (path for path in real if within(path, folder) and path != folder))
     notes = []
-    channels = wanted(found.sockets_and_pipes) if mode != "copy" else []
+    channels = still_protected(found.sockets_and_pipes) if mode != "copy" else []
     sockets = _in_use(channels)
     if sockets:
         notes.append(
@@ -65,11 +70,12 @@ def protect(
     while mode != "ro" and count_mounts(folder, paths) > MAX_PROTECTED:
         crowded = _most_crowded(folder, paths)
         paths = _outermost(folder, (*paths, crowded))
+        log.debug("Protecting all of %r, which has too many autorun files to mount each", crowded)
         notes.append(
             f"All of {crowded} is read-only, since it holds too many files that the host runs, such as .git, to "
             "protect each by itself. To write there, work in a folder inside it, or list it in `unprotect`."
         )
-    return Protection(paths, hooks, sockets, notes)
+    return Protection(paths, autorun_files, sockets, notes)
 
 
 def count_mounts(folder: str, paths: Iterable[str]) -> int:
@@ -78,9 +84,9 @@ def count_mounts(folder: str, paths: Iterable[str]) -> int:
 
 
 def _in_use(paths: Sequence[str]) -> list[str]:
-    """Pick the sockets that a program on the host has bound. Those of sandboxes, and stale ones, stay the code's.
+    """Pick the sockets that a program on the host has bound. Stale ones, and those of sandboxes, stay visible.
 
-    Only the name is compared, since the program may have given a relative path.
+    Only the file name is compared, since the program may have bound a relative path.
     """
     with contextlib.suppress(psutil.AccessDenied):  # on macOS, where no box can reach a socket of the host's
         if sockets := [path for path in paths if Path(path).is_socket()]:
@@ -90,7 +96,8 @@ def _in_use(paths: Sequence[str]) -> list[str]:
 
 
 def _outermost(folder: str, paths: Iterable[str]) -> list[str]:
-    """Sort the paths, and drop those inside another. Its time grows only with their number."""
+    """Sort the paths, and drop those inside another. Unlike `folders.outermost`, this is fast for thousands of
+    paths."""
     unique = set(paths)
     return sorted(path for path in unique if unique.isdisjoint(between(folder, path)))
 
@@ -108,9 +115,9 @@ def _most_crowded(folder: str, paths: Sequence[str]) -> str:
     return max((way for way, count in counts.items() if count > most / 2), key=lambda way: way.count("/"))
 
 
-def _git_folders(folder: str, hooks: Iterable[str]) -> Iterator[str]:
-    """Where a .git that is a file says that the repository is."""
-    for path in (path for path in hooks if path.endswith("/.git")):
+def _git_folders(folder: str, autorun_files: Iterable[str]) -> Iterator[str]:
+    """Yield the repository that each .git file points to, as a worktree's or a submodule's does."""
+    for path in (path for path in autorun_files if path.endswith("/.git")):
         with contextlib.suppress(OSError), SafeDir(folder) as tree, tree.open(os.path.relpath(path, folder)) as file:
             line = file.readline(4096)
             if line.startswith(b"gitdir:") and b"\0" not in line:
@@ -118,12 +125,20 @@ def _git_folders(folder: str, hooks: Iterable[str]) -> Iterator[str]:
 
 
 class GitClones:
+    """The repositories that a sandbox has cloned into the user's folders, and may keep writing after a restart.
+
+    Nothing that the guest says counts here. A .git is a clone's only if the host saw that it did not exist before, and
+    only while it is that very folder. One that the user puts in its place is protected like any other. The methods
+    block.
+    """
+
     def __init__(self) -> None:
         self._pins: deque[PinnedPath] = deque(maxlen=MAX_PROTECTED)
-        """While a folder is open, no other can be given its inode."""
+        """The clones' .git folders. While one is held open, no other folder can get its inode."""
 
     def add(self, path: str, protected: Iterable[PinnedPath]) -> bool:
-        """Blocks. `path` is a .git that has only just appeared."""
+        """Record a .git that has just appeared. Return False if it is not a folder, or is a protected one under a
+        new name."""
         with contextlib.suppress(SandboxError):
             pin = PinnedPath(path)
             if stat.S_ISDIR(os.fstat(pin.descriptor).st_mode) and all(pin.inode != old.inode for old in protected):
@@ -132,8 +147,6 @@ class GitClones:
         return False
 
     def __contains__(self, path: object) -> bool:
-        """Blocks."""
         if self._pins and isinstance(path, str) and path.endswith("/.git"):
-            with contextlib.suppress(OSError):
-                return inode_of(os.lstat(path)) in [pin.inode for pin in tuple(self._pins)]
+            return inode_at(path) in [pin.inode for pin in tuple(self._pins)]
         return False

@@ -1,4 +1,4 @@
-"""For an engine that cannot mount: a volume in the place of each mount, and what to sync it with."""
+"""Planning for an engine that cannot mount this machine's files: each mount becomes a volume that is synced."""
 
 import os
 from collections.abc import Collection, Iterable, Sequence
@@ -20,19 +20,23 @@ from .workspace import Workspace
 
 
 def file_sharing_mounts(
-    extras: Collection[ExtraMount], space: Workspace, hidden: Collection[str], marks: GuestWriteHistory
+    extras: Collection[ExtraMount], space: Workspace, hidden: Collection[str], write_history: GuestWriteHistory
 ) -> tuple[Mount, ...]:
+    """Plan the extra mounts that go through a virtual machine's file sharing, beside a synced workspace.
+
+    Such a mount cannot be checked, and no part of it can be protected or hidden. A mount that needs that is refused.
+    """
     for extra in extras:
         if extra.writable:
-            raise _refused(extra, "only read-only mounts are safe there", 'Give it mode = "ro".')
-        if within(extra.source, space.path) or marks.folder_holding(extra.source):
-            raise _refused(extra, "it is inside a sandbox's workspace", "Move it out of that.")
+            raise _file_sharing_error(extra, "only read-only mounts are safe there", 'Give it mode = "ro".')
+        if within(extra.source, space.path) or write_history.folder_holding(extra.source):
+            raise _file_sharing_error(extra, "it is inside a sandbox's workspace", "Move it out of that.")
         if secret := next((path for path in hidden if within(path, extra.source)), None):
-            raise _refused(extra, f"{secret} could not be hidden", "Share a folder that does not hold that.")
+            raise _file_sharing_error(extra, f"{secret} could not be hidden", "Share a folder that does not hold that.")
     return tuple(Mount(extra.source, extra.target) for extra in extras)
 
 
-def _refused(extra: ExtraMount, why: str, hint: str) -> SandboxError:
+def _file_sharing_error(extra: ExtraMount, why: str, hint: str) -> SandboxError:
     return SandboxError(
         "bad_mount",
         printable(f"{extra.source} cannot be mounted in Docker's virtual machine: {why}."),
@@ -40,40 +44,43 @@ def _refused(extra: ExtraMount, why: str, hint: str) -> SandboxError:
     )
 
 
-_DOORS = "/run/sandbox-sync"
+_SYNC_ROOT = "/run/sandbox-sync"
 
 
 @dataclass(frozen=True)
 class SyncedVolume:
-    """A folder of the host, and the volume that stands in for it."""
+    """A folder on the host, and the volume that is kept in sync with it."""
 
     source: str
     volume: str
     writable: bool
-    """Whether the guest's changes come back."""
+    """True if the guest's changes are synced back."""
     inode: tuple[int, int] | None = None
-    """What the source must stay."""
+    """The inode that the source must keep."""
     skipped: tuple[str, ...] = ()
-    """Paths in it that go neither way."""
+    """The paths inside that are synced in neither direction."""
     is_user_folder: bool = False
-    """Whether it is the user's folder itself, whose hooks are therefore never written."""
+    """True for the user's real folder, whose autorun files are never written."""
     protected: tuple[str, ...] = ()
     unprotect: tuple[str, ...] = ()
     is_lasting: bool = False
-    """Whether what the guest writes there outlasts the sandbox."""
+    """True if what the guest writes there outlasts the sandbox."""
     keeps_replaced: bool = False
+    """True if the host's files that a sync replaces are backed up."""
 
     @property
     def agent_path(self) -> str:
-        """Where the agent writes it, even if the workspace is read-only."""
-        return f"{_DOORS}/{self.volume}"
+        """The path in the box where the guest agent can write the volume, even if the workspace is read-only."""
+        return f"{_SYNC_ROOT}/{self.volume}"
 
 
 def layer_volume(layer: Path) -> str:
+    """Return the name of the volume that holds a layer."""
     return f"layer-{digest(layer)}"
 
 
 def refuse_extras(extras: Sequence[ExtraMount], profile: Profile) -> None:
+    """Raise SandboxError if there are volumes or extra mounts, which such an engine cannot provide."""
     if profile.volumes:
         raise SandboxError(
             "bad_mount",
@@ -89,56 +96,63 @@ def refuse_extras(extras: Sequence[ExtraMount], profile: Profile) -> None:
         )
 
 
-def is_shared(path: str, can: Capabilities) -> bool:
-    return any(within(path, folder) for folder in can.shared)
+def is_shared(path: str, capabilities: Capabilities) -> bool:
+    """Return True if the engine can mount this path after all, as through a claim that both machines have."""
+    return any(within(path, folder) for folder in capabilities.shared)
 
 
-def ids_for_mounting(space: Workspace, sharing: MountPlan, can: Capabilities) -> tuple[int, int] | None:
-    """The guest's, if the engine can mount all of the user's files after all: ours, or for root the folder's."""
-    if not all(is_shared(mount.source, can) for mount in sharing.mounts):
+def ids_for_mounting(space: Workspace, mount_plan: MountPlan, capabilities: Capabilities) -> tuple[int, int] | None:
+    """Return the guest's user and group ids if the engine can mount all of the user's files after all, or else None.
+
+    They are the gateway's own ids, or the workspace's if the gateway is root. A guest is never root.
+    """
+    if not all(is_shared(mount.source, capabilities) for mount in mount_plan.mounts):
         return None
     owner = os.stat(space.path)
     ids = (os.geteuid(), os.getegid()) if os.geteuid() else (owner.st_uid, owner.st_gid)
     return ids if ids[0] else None
 
 
-def with_shared_mounts(spec: BoxSpec, sharing: MountPlan, ids: tuple[int, int], layer: Path) -> BoxSpec:
-    """Only the layer is then a volume."""
+def with_shared_mounts(spec: BoxSpec, mount_plan: MountPlan, ids: tuple[int, int], layer: Path) -> BoxSpec:
+    """Change a spec so that the user's files are mounted, and only the layer is a volume."""
     volumes = (Volume(layer_volume(layer), LAYER),)
-    return replace(spec, mounts=tuple(sharing.mounts), volumes=volumes, etc=_etc(ids), ids=ids)
+    return replace(spec, mounts=tuple(mount_plan.mounts), volumes=volumes, etc=_etc(ids), ids=ids)
 
 
 def without_mounts(
     spec: BoxSpec,
     space: Workspace,
-    sharing: MountPlan,
+    mount_plan: MountPlan,
     hidden: Iterable[str],
     unprotect: tuple[str, ...],
     is_own: bool,
-    where: str,
+    engine_place: str,
     layer: Path,
 ) -> tuple[BoxSpec, tuple[SyncedVolume, ...], list[str]]:
-    """The workspace comes first. A protected folder is a read-only volume of its own. Last come notes."""
-    top = sharing.mounts[0]
-    places = [mount.target for mount in sharing.mounts if mount.source == top.source]
+    """Replace all mounts by volumes. Return the new spec, the folders to sync, and notes for the status.
 
-    def below(paths: Iterable[str]) -> tuple[str, ...]:
+    The workspace is the first folder to sync. Each protected folder is a read-only volume of its own.
+    """
+    top = mount_plan.mounts[0]
+    places = [mount.target for mount in mount_plan.mounts if mount.source == top.source]
+
+    def relative(paths: Iterable[str]) -> tuple[str, ...]:
         return tuple(os.path.relpath(path, space.path) for path in paths if within(path, space.path))
 
-    found = sharing.autorun_files.get(space.path, [])
-    environments = below(filter(is_environment, found))
-    unsent = (*below(hidden), *environments)
-    folders = below(filter(os.path.isdir, sharing.protected))
+    autorun_files = mount_plan.autorun_files.get(space.path, [])
+    environments = relative(filter(is_environment, autorun_files))
+    unsent = (*relative(hidden), *environments)
+    folders = relative(filter(os.path.isdir, mount_plan.protected))
     folders = tuple(path for path in folders if not any(within(path, other) for other in unsent))
     is_user_folder = space.shared and top.source == space.path
     workspace = SyncedVolume(
         top.source,
-        _name(where, space.guest_path if is_user_folder else top.source, top.writable),
+        _volume_name(engine_place, space.guest_path if is_user_folder else top.source, top.writable),
         top.writable,
-        inode=sharing.pins[top.source].inode,
+        inode=mount_plan.pins[top.source].inode,
         skipped=(*unsent, *folders),
         is_user_folder=is_user_folder,
-        protected=below(sharing.protected),
+        protected=relative(mount_plan.protected),
         unprotect=unprotect,
         is_lasting=is_own or space.mode in ("rw", "review"),
         keeps_replaced=is_own or is_user_folder,
@@ -148,7 +162,9 @@ def without_mounts(
     for path in folders:
         source = f"{space.path}/{path}"
         inner = tuple(os.path.relpath(other, path) for other in unsent if within(other, path))
-        synced.append(SyncedVolume(source, _name(where, f"{space.guest_path}/{path}", False), False, skipped=inner))
+        synced.append(
+            SyncedVolume(source, _volume_name(engine_place, f"{space.guest_path}/{path}", False), False, skipped=inner)
+        )
         volumes += [Volume(synced[-1].volume, f"{place}/{path}", False) for place in places]
     volumes += [Volume(each.volume, each.agent_path) for each in synced]
     files = _etc((GUEST_ID, GUEST_ID))
@@ -161,5 +177,5 @@ def _etc(ids: tuple[int, int]) -> dict[str, str]:
     return {name: text for name, text in etc.generated(ids).items() if name != "nsswitch.conf"}
 
 
-def _name(where: str, source: str, writable: bool) -> str:
-    return f"files-{digest(where, source, writable, length=12)}"
+def _volume_name(engine_place: str, source: str, writable: bool) -> str:
+    return f"files-{digest(engine_place, source, writable, length=12)}"

@@ -1,5 +1,6 @@
 """Choosing the folder that a guest works in."""
 
+import logging
 import os
 import stat
 from dataclasses import dataclass, replace
@@ -13,30 +14,36 @@ from ..policy.settings import Profile
 from ..store.write_history import GuestWriteHistory
 from .pins import PinnedPath
 
+log = logging.getLogger(__name__)
+
 DEDICATED = "sandbox-workspace"
 
 
 @dataclass(frozen=True)
 class Workspace:
+    """The folder that a guest works in."""
+
     path: str
-    """On the host, with no link in it."""
+    """The path on the host, with no symlink in it."""
     inode: tuple[int, int]
     shared: bool
-    """A folder of the user's, rather than the sandbox's own."""
+    """True for a folder of the user's, and False for the sandbox's own."""
     mode: str = "rw"
     subfolder: str = ""
-    """The way from there to the working directory: nothing, or a path that begins with a slash."""
+    """The working directory below `path`. It is empty, or begins with a slash."""
     alias: str | None = None
-    """The path that the user gave, if it leads here through a link."""
+    """The path that the user gave, if it leads here through a symlink."""
     notice: str | None = None
     wanted: str = ""
+    """The path that the caller asked for."""
     resolved: str = ""
-    """The folder that it was chosen for, and where that path then led."""
+    """Where that path led when the workspace was chosen."""
     seen_at: str | None = None
-    """Where a running box still shows it, after it has been moved on the host."""
+    """The path at which a running box still shows the folder, after it has been moved on the host."""
 
     @property
     def guest_path(self) -> str:
+        """The workspace's path in the box."""
         return (self.seen_at or self.path) if self.shared else WORKSPACE
 
     @property
@@ -45,33 +52,39 @@ class Workspace:
 
 
 def own(path: str, mode: str) -> Workspace:
+    """Create a workspace that belongs to the sandbox."""
     os.makedirs(path, exist_ok=True)
     path = os.path.realpath(path)
     return Workspace(path, PinnedPath(path).inode, False, mode)
 
 
-def choose(wanted: str, profile: Profile, host: HostFolders, marks: GuestWriteHistory) -> Workspace:
-    """The wanted folder, created if need be, or its project; or, where that is unsafe, a dedicated folder."""
-    if not os.path.isabs(wanted):
-        raise SandboxError("bad_workspace", f"The workspace {wanted!a} is not an absolute path.", "Give its full path.")
-    tidied = "/" + os.path.normpath(wanted).lstrip("/")
-    resolved = resolve(tidied, marks)
-    return replace(_choose(tidied, path_on_disk(resolved), profile, host), wanted=wanted, resolved=resolved)
+def choose(requested: str, profile: Profile, host: HostFolders, write_history: GuestWriteHistory) -> Workspace:
+    """Choose the requested folder or its repository, creating it if needed. If it is unsafe, use a dedicated folder."""
+    if not os.path.isabs(requested):
+        raise SandboxError(
+            "bad_workspace", f"The workspace {requested!a} is not an absolute path.", "Give its full path."
+        )
+    tidied = "/" + os.path.normpath(requested).lstrip("/")
+    resolved = resolve(tidied, write_history)
+    return replace(_choose(tidied, path_on_disk(resolved), profile, host), wanted=requested, resolved=resolved)
 
 
-def _choose(wanted: str, folder: str, profile: Profile, host: HostFolders) -> Workspace:
+def _choose(requested: str, folder: str, profile: Profile, host: HostFolders) -> Workspace:
     if why := host.unsafe_to_write(folder):
         return _dedicated(folder, why, profile.workspace, host)
     _create(folder)
     space = Workspace(
-        folder, PinnedPath(folder).inode, True, profile.workspace, alias=wanted if wanted != folder else None
+        folder, PinnedPath(folder).inode, True, profile.workspace, alias=requested if requested != folder else None
     )
     return _project(space, host) if profile.workspace_root == "project" else space
 
 
 def _project(space: Workspace, host: HostFolders) -> Workspace:
+    """Widen a workspace to the repository that holds it, if there is one that is safe to share."""
     folders = map(str, (space.path, *PurePosixPath(space.path).parents))
-    top = next((f for f in folders if any(os.path.lexists(f"{f}/{name}") for name in (".git", ".hg"))), None)
+    top = next(
+        (folder for folder in folders if any(os.path.lexists(f"{folder}/{name}") for name in (".git", ".hg"))), None
+    )
     if top == space.path:
         return space
     if top is None:
@@ -82,6 +95,7 @@ def _project(space: Workspace, host: HostFolders) -> Workspace:
 
 
 def _dedicated(folder: str, why: str, mode: str, host: HostFolders) -> Workspace:
+    """Make a dedicated workspace inside the unsafe folder, or else in the home folder."""
     for parent in dict.fromkeys((*([folder] if folder != "/" else []), *host.homes[:1])):
         dedicated = os.path.join(parent, DEDICATED)
         if host.unsafe_to_write(dedicated) is None and _claim(dedicated):
@@ -89,6 +103,7 @@ def _dedicated(folder: str, why: str, mode: str, host: HostFolders) -> Workspace
                 f"{folder} {why}, so it is not shared with the sandbox. The kernel works in {dedicated} "
                 "instead. Put your files there, or move the notebook to a folder of its own."
             )
+            log.debug("Using %r as the workspace, because %r %s", dedicated, folder, why)
             return Workspace(dedicated, PinnedPath(dedicated).inode, True, mode, notice=notice)
     raise SandboxError(
         "bad_workspace",
@@ -106,7 +121,7 @@ def _create(folder: str) -> None:
 
 
 def _claim(folder: str) -> bool:
-    """In a shared place such as /tmp, the name may belong to somebody else."""
+    """Create a folder, and check that it is ours. In a shared place such as /tmp, somebody else may own the name."""
     try:
         os.makedirs(folder, exist_ok=True)
         found = os.lstat(folder)

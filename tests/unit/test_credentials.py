@@ -42,7 +42,7 @@ def test_a_packages_script_is_run_whatever_it_looks_like_and_a_huge_one_of_the_u
     (tmp_path / "conda-meta/tool-1-0.json").write_text(json.dumps({"files": ["etc/conda/activate.d/tool.sh"]}))
     for name, text in {"tool": "SORT_KEY=name", "mine": "SORT_KEY=name", "huge": "#" * (conda.MAX_FILE + 1)}.items():
         (folder / f"{name}.sh").write_text(text)
-    found = conda.Conda()
+    found = conda.CondaPlan()
     assert [script["path"] for script in conda._scripts(str(tmp_path), True, found)] == [f"{folder}/tool.sh"]
     assert found.hidden == [f"{folder}/huge.sh", f"{folder}/mine.sh"]
 
@@ -51,6 +51,6 @@ def test_nothing_is_sent_from_outside_the_environment(tmp_path):
     (folder := tmp_path / "env/etc/conda/activate.d").mkdir(parents=True)
     (tmp_path / "private").write_text("export PLAIN=1")
     (folder / "env_vars.sh").symlink_to(tmp_path / "private")
-    assert [script["text"] for script in conda._scripts(f"{tmp_path}/env", True, conda.Conda())] == [None]
+    assert [script["text"] for script in conda._scripts(f"{tmp_path}/env", True, conda.CondaPlan())] == [None]
     (tmp_path / "private").replace(folder / "env_vars.sh")
-    assert conda._scripts(f"{tmp_path}/env", True, conda.Conda())[0]["text"] == "export PLAIN=1"
+    assert conda._scripts(f"{tmp_path}/env", True, conda.CondaPlan())[0]["text"] == "export PLAIN=1"
