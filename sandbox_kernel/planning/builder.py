@@ -114,14 +114,17 @@ class _PlanBuilder:
         self.store = store
         self.previous = past.plan if past else None
         self.is_move = bool(past and past.moved_to)
-        write_history = self.write_history = GuestWriteHistory(store)
+        write_history = GuestWriteHistory(store)
+        self.write_history = write_history
         self.stamps = settings_stamps(caller)
         self.read_settings = functools.partial(_read_settings, request, caller, write_history)
         settings, self.settings_error = _usable_settings(self.read_settings, past)
         self.settings = with_fallback_image(settings, request.program, caller, folders.places)
-        profile = self.profile = self.settings.profile
+        profile = self.settings.profile
+        self.profile = profile
         self.on_host = profile.image == HOST_IMAGE
-        callers_python = self.python = interpreters.describe(caller.python, caller.home, caller.variables)
+        callers_python = interpreters.describe(caller.python, caller.home, caller.variables)
+        self.python = callers_python
         if self.on_host:
             path = environment.python_of(request.program, caller)
             self.python = interpreters.describe(path, caller.home, caller.variables)
@@ -152,9 +155,8 @@ class _PlanBuilder:
         """Claim the layer, the volumes and the caches, and list every mount that is not of the user's own files."""
         tools = self.profile.caches if self.capabilities.mount else ()
         packages = ",".join(self.python.site_folders) if self.on_host else ""
-        claimed = self.claimed = provide(
-            replace(self.profile, caches=tools), self.workspace, packages, self.capabilities.mount
-        )
+        claimed = provide(replace(self.profile, caches=tools), self.workspace, packages, self.capabilities.mount)
+        self.claimed = claimed
         self.caches = caches.plan(tools, claimed.cache, self.workspace.path, self.caller, self.host, self.write_history)
         if tools != self.profile.caches:
             self.caches.notes.append("`caches` is not used: this engine cannot see this machine's files.")
@@ -429,8 +431,10 @@ def _plan_extra_mounts(
     extras = [
         extra_mounts.check(spec, space.path, caller.home, host, GuestWriteHistory(store)) for spec in profile.mounts
     ]
+    if not space.shared:
+        return extras, []
     notes = []
-    for spec in saved_policy.saved_mounts(store, (space.path + space.subfolder, space.path)) if space.shared else ():
+    for spec in saved_policy.saved_mounts(store, (space.path + space.subfolder, space.path)):
         spec = spec if profile.inherit else replace(spec, mode="ro")
         try:
             extra = extra_mounts.check(spec, space.path, caller.home, host, GuestWriteHistory(store))

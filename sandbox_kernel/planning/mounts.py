@@ -280,7 +280,8 @@ def home_links(space: Workspace, extras: Sequence[ExtraMount], home: str) -> Map
 def _make_mount_point(copy: WorkspaceCopy, path: str) -> None:
     """Create the file or folder in a private copy that a real one is mounted on."""
     try:
-        real, present = copy.real.stat(path), copy.files.stat(path)
+        real = copy.real.stat(path)
+        present = copy.files.stat(path)
         if real and real.is_folder:
             copy.files.make_folder(path)
         elif real and not present:

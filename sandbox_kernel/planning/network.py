@@ -203,7 +203,8 @@ class NetworkSource:
         for name, preset in found.items():
             certificates[name], trusted = self._bundles(preset.ca_files)
             if remote:
-                certificates[name] = trusted = remote.presets.get(name, _EMPTY_PRESET).certificates
+                trusted = remote.presets.get(name, _EMPTY_PRESET).certificates
+                certificates[name] = trusted
             mirror_roots |= dict.fromkeys(preset.rules if trusted else (), roots + trusted)
         mirror_roots |= dict.fromkeys(_unverified_mirrors(found))
         upstream = self._upstream(settings)

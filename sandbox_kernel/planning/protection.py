@@ -50,9 +50,10 @@ def protect(
     code = still_protected(host.code_inside(folder))
     autorun_files = [path for path in still_protected(found.autorun) if path not in clones]
     # Create each missing entry of PATH or sys.path, or the guest could create and fill it.
-    for path in code if mode == "rw" else ():
-        with contextlib.suppress(OSError), SafeDir(folder) as tree:
-            tree.make_folder(os.path.relpath(path, folder))
+    if mode == "rw":
+        for path in code:
+            with contextlib.suppress(OSError), SafeDir(folder) as tree:
+                tree.make_folder(os.path.relpath(path, folder))
     # A locked folder could not be searched, so the guest must not be able to unlock it.
     chosen = (*code, *autorun_files, *_git_folders(folder, autorun_files), *found.locked)
     real = (os.path.realpath(path) for path in chosen if os.path.exists(path))

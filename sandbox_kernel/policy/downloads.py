@@ -15,7 +15,7 @@ import msgspec
 from .secrets import CREDENTIAL_HEADERS
 
 MAX_QUERY_BYTES = 4 << 20
-"""For the body of a read-only POST, packed or unpacked. A Git fetch of 80,000 branches and tags fits."""
+"""The largest body of a read-only POST, packed or unpacked. A Git fetch of 80,000 branches and tags fits."""
 
 _JSON = b"application/json"
 _FORM = b"application/x-www-form-urlencoded"

@@ -85,7 +85,7 @@ def is_localhost(host: Host) -> bool:
 
 
 class AddressClass(Enum):
-    """Whether an address is on the public internet. Each value is used in messages."""
+    """The kind of network that an address belongs to. Each value is used in messages."""
 
     PUBLIC = "public"
     PRIVATE = "private"

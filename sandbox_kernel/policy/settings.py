@@ -104,7 +104,7 @@ class Settings:
     shared: SharedGateway | None = None
     """The shared gateway, if the profile runs there."""
     remote_policy: RemotePolicy | None = None
-    """That gateway's policy, once `ceilings.under_remote_policy` has applied it."""
+    """The shared gateway's policy, once `ceilings.under_remote_policy` has applied it."""
     admin_presets: frozenset[str] = frozenset()
     """The presets in a Hub administrator's ceiling. Files in the user's home folder do not affect them."""
     cluster: Cluster = field(default_factory=Cluster)
