@@ -1,4 +1,7 @@
-"""What Jupyter loads by name: the server extension, and `%load_ext jupyter_ext`. Its submodules are private."""
+"""The entry points that Jupyter loads by name: the server extension, and `%load_ext jupyter_ext`.
+
+Every submodule is private.
+"""
 
 import logging
 from typing import Any
@@ -18,7 +21,7 @@ def _jupyter_server_extension_points() -> list[dict[str, Any]]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Give an ordinary kernel `%sandbox`, acting on a sandbox of its own. A sandboxed kernel has it already."""
+    """Give an ordinary kernel `%sandbox`, which acts on a sandbox of its own. A sandboxed kernel has it."""
     if shell.find_line_magic("sandbox") is None:
         from .magics import register
 

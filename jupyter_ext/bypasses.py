@@ -1,4 +1,4 @@
-"""Recording how this server is set up, for `doctor`, and logging the ways around a policy that it leaves open."""
+"""Recording this server's configuration for `doctor`, and logging the ways around a policy that it leaves open."""
 
 import asyncio
 import contextlib
@@ -18,17 +18,20 @@ _EXPORTERS = {
     "QtPDFExporter": "PyQt5",
     "QtPNGExporter": "PyQt5",
 }
-"""Each with the program or the module that it cannot work without."""
+"""The exporters that run a notebook's content, each with the program or module that it needs."""
 
 
 class BypassReporter:
     def __init__(self, server: Any, is_sandbox_only: bool, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
-        self._server, self._is_sandbox_only, self._log = server, is_sandbox_only, log
+        self._server = server
+        self._is_sandbox_only = is_sandbox_only
+        self._log = log
 
     def start(self) -> None:
-        """Once every extension has loaded."""
+        """Record the facts, and log the bypasses from a thread. Call this once every extension has loaded."""
         facts = doctor.of_this_process(client.base_caller())
-        facts.base_url, facts.server = self._server.base_url, _describe(self._server, self._is_sandbox_only)
+        facts.base_url = self._server.base_url
+        facts.server = _describe(self._server, self._is_sandbox_only)
         try:
             doctor.record(facts)
         except (OSError, RuntimeError) as error:
@@ -41,34 +44,39 @@ class BypassReporter:
     def _report(self, facts: doctor.ProcessFacts) -> None:
         if not doctor.has_policy(facts):
             return
-        found = doctor.bypasses_of(facts)
-        for bypass in found:
+        bypasses = doctor.bypasses_of(facts)
+        for bypass in bypasses:
             self._log.warning("Way around the sandbox policy (%s): %s %s", bypass.name, bypass.message, bypass.hint)
-        self._log.info("Ways around the sandbox policy on %s: %d", facts.base_url, len(found))
+        self._log.info("Ways around the sandbox policy on %s: %d", facts.base_url, len(bypasses))
 
 
 def _describe(server: Any, is_sandbox_only: bool) -> doctor.ServerFacts:
-    settings, contents = server.web_app.settings, server.contents_manager
+    settings = server.web_app.settings
+    contents = server.contents_manager
     packages = server.extension_manager.extensions
     return doctor.ServerFacts(
         has_terminals=bool(settings.get("terminals_available")),
         is_sandbox_only=is_sandbox_only,
         extensions=sorted(name for name, package in packages.items() if package.enabled),
         installs_extensions=bool(settings.get("page_config_data", {}).get("extensionManager", {}).get("can_install")),
-        host_exporters=[name for name, needs in _EXPORTERS.items() if _is_on(server.config, name) and _exists(needs)],
+        host_exporters=[
+            name for name, needs in _EXPORTERS.items() if _is_enabled(server.config, name) and _is_installed(needs)
+        ],
         root=root_of(server, contents),
         allows_hidden=bool(contents.allow_hidden),
         config_folders=list(dict.fromkeys(map(os.path.abspath, server.config_file_paths))),
     )
 
 
-def _is_on(config: Any, exporter: str) -> bool:
-    """By the configuration alone, since nbconvert takes long to import."""
-    said = (config[name]["enabled"] for name in (exporter, "Exporter") if name in config and "enabled" in config[name])
-    return str(next(said, True)).lower() not in ("false", "0")
+def _is_enabled(config: Any, exporter: str) -> bool:
+    """Return True unless the configuration turns the exporter off. nbconvert is not asked: it is slow to import."""
+    for section in (exporter, "Exporter"):
+        if section in config and "enabled" in config[section]:
+            return str(config[section]["enabled"]).lower() not in ("false", "0")
+    return True
 
 
-def _exists(name: str) -> bool:
+def _is_installed(name: str) -> bool:
     with contextlib.suppress(ValueError):
         return bool(shutil.which(name) or find_spec(name))
-    return True  # it has been imported, and has no spec
+    return True  # find_spec raises ValueError for a module that was imported without a spec

@@ -1,4 +1,8 @@
-"""Keeping the server from starting an unsandboxed kernel that the user did not choose."""
+"""Keeping the server from starting an unsandboxed kernel that the user did not choose.
+
+A guest can write the kernel name in a notebook. So the user's own choices are recorded outside the workspace, and a
+notebook that a guest may have written since then opens only on a sandboxed kernel.
+"""
 
 import asyncio
 import base64
@@ -25,7 +29,7 @@ from sandbox_kernel.text import printable, quoted
 
 After = Callable[[Any], None]
 Watcher = Callable[..., After]
-"""Called with a method's arguments before it runs. What it returns is called with the result."""
+"""Called with a method's arguments before the method runs. It returns a function to call with the result."""
 
 
 def is_sandboxed(spec: Any) -> bool:
@@ -33,12 +37,16 @@ def is_sandboxed(spec: Any) -> bool:
 
 
 def refuse_other_kernels(server: Any) -> None:
-    """`allowed_kernelspecs` would only hide them."""
-    specs, kernels = server.kernel_spec_manager, server.kernel_manager
-    get_spec, list_specs, start = specs.get_kernel_spec, specs.get_all_specs, kernels.start_kernel
+    """Make the server list and start only sandboxed kernels. `allowed_kernelspecs` would only hide the rest."""
+    specs = server.kernel_spec_manager
+    kernels = server.kernel_manager
+    get_spec = specs.get_kernel_spec
+    list_specs = specs.get_all_specs
+    start = kernels.start_kernel
 
     def get_kernel_spec(name: str, *arguments: Any, **options: Any) -> Any:
-        if not is_sandboxed(spec := get_spec(name, *arguments, **options)):
+        spec = get_spec(name, *arguments, **options)
+        if not is_sandboxed(spec):
             raise NoSuchKernel(name)
         return spec
 
@@ -46,7 +54,8 @@ def refuse_other_kernels(server: Any) -> None:
         return {name: entry for name, entry in list_specs().items() if _sandboxed_spec(server, name)}
 
     async def start_kernel(*, kernel_name: str | None = None, **options: Any) -> Any:
-        if not _sandboxed_spec(server, name := kernel_name or kernels.default_kernel_name):
+        name = kernel_name or kernels.default_kernel_name
+        if not _sandboxed_spec(server, name):
             message = f"{quoted(name)} is not a sandboxed kernel, and sandbox.toml sets sandbox_only."
             raise web.HTTPError(403, f"{message} Pick Sandboxed Python.")
         # Jupyter takes any path, and its folder becomes the workspace.
@@ -55,44 +64,52 @@ def refuse_other_kernels(server: Any) -> None:
             raise web.HTTPError(403, f"{message} Give a path with no .. in it.")
         return await ensure_async(start(kernel_name=name, **options))
 
-    specs.get_kernel_spec, specs.get_all_specs, kernels.start_kernel = get_kernel_spec, get_all_specs, start_kernel
+    specs.get_kernel_spec = get_kernel_spec
+    specs.get_all_specs = get_all_specs
+    kernels.start_kernel = start_kernel
     if not _sandboxed_spec(server, kernels.default_kernel_name):
         kernels.default_kernel_name = BUILT_IN
 
 
 class KernelChoices:
-    """A notebook that a guest may have written opens on a sandboxed kernel, until the user changes that."""
+    """Records which kernel the user chose for each notebook, and enforces that.
 
-    def __init__(self, server: Any, store: Store, marks: GuestWriteHistory) -> None:
+    A notebook that a guest may have written opens on a sandboxed kernel, until the user changes its kernel.
+    """
+
+    def __init__(self, server: Any, store: Store, write_history: GuestWriteHistory) -> None:
         self._server = server
         self._root = server.root_dir
-        self._marks = marks
-        self._notebooks = NotebookRecords(store, marks, BUILT_IN)
+        self._write_history = write_history
+        self._notebooks = NotebookRecords(store, write_history, BUILT_IN)
         sessions = self._sessions = server.session_manager
-        self._start, self._update = sessions.start_kernel_for_session, sessions.update_session
-        sessions.start_kernel_for_session, sessions.update_session = self._start_kernel, self._update_session
+        self._start = sessions.start_kernel_for_session
+        self._update = sessions.update_session
+        sessions.start_kernel_for_session = self._start_kernel
+        sessions.update_session = self._update_session
 
     def add(self, contents: Any, root: str) -> None:
+        """Watch a contents manager, so that choices follow notebooks that are saved, copied, renamed or deleted."""
         self._root = root
         watchers: dict[str, Watcher] = {
             "get": lambda *_, **__: self._correct_model,
-            "save": self._saving,
-            "copy": self._copying,
-            "rename": self._renaming,
+            "save": self._on_save,
+            "copy": self._on_copy,
+            "rename": self._on_rename,
             "delete": lambda path, *_, **__: lambda _: self._notebooks.forget(self._file(path)),
         }
         for name, watcher in watchers.items():
-            setattr(contents, name, _watched(getattr(contents, name), watcher))
+            setattr(contents, name, _with_watcher(getattr(contents, name), watcher))
 
     def required(self, path: str) -> str | None:
-        """The sandboxed kernel that a notebook opens on, or None if it may name its own."""
+        """Return the sandboxed kernel that a notebook must open on, or None if it may name its own."""
         try:
-            return self._required(path)
+            return self._required_or_raise(path)
         except SandboxError as error:
             raise web.HTTPError(503, printable(f"{error.message} {error.hint}")) from None
 
-    def _required(self, path: str) -> str | None:
-        """Do the same, but raise SandboxError if no record can be read."""
+    def _required_or_raise(self, path: str) -> str | None:
+        """Do as `required` does, but raise SandboxError instead of HTTPError if the store cannot be read."""
         kernel = self._notebooks.required(self._file(path))
         return kernel and (kernel if _sandboxed_spec(self._server, kernel) else BUILT_IN)
 
@@ -103,13 +120,14 @@ class KernelChoices:
         """Store the choices that could not be stored when they were made."""
         self._notebooks.flush()
 
-    def _required_at_worst(self, path: str) -> str | None:
+    def _required_or_built_in(self, path: str) -> str | None:
         try:
-            return self._required(path)
+            return self._required_or_raise(path)
         except SandboxError:
             return BUILT_IN
 
     def _correct_model(self, model: dict[str, Any]) -> None:
+        """Put the required kernel into a notebook that is being sent to the browser."""
         if model.get("type") != "notebook" or not model.get("content"):
             return
         if not isinstance(model["content"].get("metadata"), dict):
@@ -117,14 +135,17 @@ class KernelChoices:
         metadata = model["content"]["metadata"]
         named = _kernel_name(metadata)
         try:
-            # Even in place of another sandboxed kernel, whose profile may be looser.
-            required = self._required(model["path"])
+            # This replaces even another sandboxed kernel, because its profile may be looser.
+            required = self._required_or_raise(model["path"])
             has_run_sandboxed = bool(required) and self.has_run_sandboxed(model["path"])
-        except SandboxError:  # it may well be the user's, so it is left as it is, and its start is refused
+        except SandboxError:  # the name may be the user's choice, so keep it; the kernel's start is refused instead
             return
-        if not (required and named != required and (spec := _sandboxed_spec(self._server, required))):
+        if not required or named == required:
             return
-        # One in another language is left as it is. Its start is refused instead, with the reason.
+        spec = _sandboxed_spec(self._server, required)
+        if not spec:
+            return
+        # A notebook in another language keeps its kernel name. Its start is refused instead, with the reason.
         other = _spec(self._server, named)
         is_foreign = other and not is_sandboxed(other) and other.language.lower() != spec.language.lower()
         if not is_foreign or has_run_sandboxed:
@@ -132,24 +153,24 @@ class KernelChoices:
             self._server.log.warning(text, quoted(model["path"]), quoted(named), required)
             metadata["kernelspec"] = {"name": required, "display_name": spec.display_name, "language": spec.language}
 
-    def _saving(self, model: dict[str, Any], path: str = "", *_: Any, **__: Any) -> After:
-        """A new notebook that comes from the browser, by New, Save As or an upload, names the user's choice."""
+    def _on_save(self, model: dict[str, Any], path: str = "", *_: Any, **__: Any) -> After:
+        """Record the kernel of a new notebook from the browser (New, Save As, upload) as the user's choice."""
         is_new = not os.path.lexists(self._file(path))
         kernel = _uploaded_kernel_name(model, path) if is_new else None
         return lambda _: None if kernel is None else self._record(path, kernel)
 
-    def _copying(self, from_path: str, *_: Any, **__: Any) -> After:
-        required = self._required_at_worst(from_path)
+    def _on_copy(self, from_path: str, *_: Any, **__: Any) -> After:
+        required = self._required_or_built_in(from_path)
         return lambda copy: self._record(copy["path"], required) if required and copy["type"] == "notebook" else None
 
-    def _renaming(self, old_path: str, new_path: str, *_: Any, **__: Any) -> After:
+    def _on_rename(self, old_path: str, new_path: str, *_: Any, **__: Any) -> After:
         old = self._file(old_path)
-        is_watched = os.path.isfile(old) and self._marks.windows_around(old) and old.endswith(".ipynb")
-        required = self._required_at_worst(old_path)
+        is_watched = os.path.isfile(old) and self._write_history.windows_around(old) and old.endswith(".ipynb")
+        required = self._required_or_built_in(old_path)
 
         def after(_: object) -> None:
             self._notebooks.move(old, self._file(new_path))
-            if is_watched:  # its times no longer tell who wrote it
+            if is_watched:  # the rename changed its ctime, which showed who wrote it
                 self._record(new_path, required or "")
 
         return after
@@ -169,21 +190,21 @@ class KernelChoices:
         is_a_change = any(session["id"] == session_id for session in await self._sessions.list_sessions())
         if not (is_a_change or _sandboxed_spec(self._server, kernel)):
             for notebook in paths:
-                self._refuse_if_a_guests(notebook, kernel)
+                self._refuse_if_guest_written(notebook, kernel)
         kernel_id = await self._start(session_id, path, name, type, kernel_name, **more)
-        for notebook in dict.fromkeys(paths) if type == "notebook" else ():
-            if os.path.isfile(self._file(notebook)):
+        for notebook in dict.fromkeys(paths):
+            if type == "notebook" and os.path.isfile(self._file(notebook)):
                 await asyncio.to_thread(self._record, notebook, kernel)
         return kernel_id
 
-    def _refuse_if_a_guests(self, notebook: str, kernel: str) -> None:
+    def _refuse_if_guest_written(self, notebook: str, kernel: str) -> None:
         refusal = f"so it does not open on the unsandboxed kernel {quoted(kernel)}."
         try:
-            is_a_guests = self._required(notebook)
+            required = self._required_or_raise(notebook)
         except SandboxError as error:
             message = f"It cannot be checked whether sandboxed code wrote {quoted(notebook)}, {refusal}"
             raise web.HTTPError(403, printable(f"{message} {error.message} {error.hint}")) from None
-        if is_a_guests:
+        if required:
             hint = "Start it on Sandboxed Python. To leave the sandbox, change kernel then."
             raise web.HTTPError(403, f"Sandboxed code may have written {quoted(notebook)}, {refusal} {hint}")
 
@@ -197,7 +218,10 @@ class KernelChoices:
         self._notebooks.record(self._file(path), kernel, bool(_sandboxed_spec(self._server, kernel)))
 
     def _file(self, path: str) -> str:
-        """By its own name, even if it is a link: a guest could point it at a notebook that is the user's."""
+        """Return a notebook's absolute path, with only its folder resolved.
+
+        If the notebook is a symlink, it is not followed: a guest could point it at a notebook of the user's.
+        """
         folder, name = os.path.split(os.path.join(self._root, path.strip("/")))
         return os.path.join(os.path.realpath(folder), name)
 
@@ -208,7 +232,7 @@ def _kernel_name(metadata: Any) -> str:
 
 
 def _uploaded_kernel_name(model: dict[str, Any], path: str) -> str | None:
-    """None if this is not a whole notebook."""
+    """Return the kernel that a saved or uploaded notebook names, or None if it is not a whole notebook."""
     try:
         notebook = model["content"]
         if model["type"] != "notebook":
@@ -225,7 +249,7 @@ def _spec(server: Any, name: str) -> Any:
         spec = server.kernel_spec_manager.get_kernel_spec(name) if name else None
     except (KeyError, ValueError, OSError):
         return None
-    if inspect.iscoroutine(spec):  # a remote gateway's, which no provisioner of ours starts
+    if inspect.iscoroutine(spec):  # it comes from a Jupyter Kernel Gateway, where our provisioner does not run
         spec.close()
         return None
     return spec
@@ -236,20 +260,22 @@ def _sandboxed_spec(server: Any, name: str) -> Any:
     return spec if spec and is_sandboxed(spec) else None
 
 
-def _watched(method: Callable[..., Any], watcher: Watcher) -> Callable[..., Any]:
-    """A contents manager's method may or may not be a coroutine."""
+def _with_watcher(method: Callable[..., Any], watcher: Watcher) -> Callable[..., Any]:
+    """Wrap a contents manager's method, which may be blocking or async, with a watcher."""
 
-    def now(*arguments: Any, **options: Any) -> Any:
+    def call_blocking(*arguments: Any, **options: Any) -> Any:
         after = watcher(*arguments, **options)
-        after(result := method(*arguments, **options))
+        result = method(*arguments, **options)
+        after(result)
         return result
 
-    async def later(*arguments: Any, **options: Any) -> Any:
+    async def call_async(*arguments: Any, **options: Any) -> Any:
         after = watcher(*arguments, **options)
-        after(result := await method(*arguments, **options))
+        result = await method(*arguments, **options)
+        after(result)
         return result
 
-    return later if inspect.iscoroutinefunction(method) else now
+    return call_async if inspect.iscoroutinefunction(method) else call_blocking
 
 
 _POLL_SECONDS = 5

@@ -1,8 +1,8 @@
-"""Keeping the server from reading or writing through a guest's link.
+"""Keeping the server from reading or writing through a guest's symlink.
 
-Jupyter's managers, their checkpoints and /files each handle paths themselves, and other packages replace
-or extend all three. What they have in common is Python's own file functions. So in the server's process
-those are guarded, for paths below its root alone.
+Jupyter's managers, their checkpoints and /files each handle paths themselves, and other packages replace or extend all
+three. But they all use Python's file functions. So those functions are guarded in the server's process, for paths below
+its root only.
 """
 
 import contextlib
@@ -22,8 +22,11 @@ from sandbox_kernel.text import printable
 _NOT_FILES = ("/dev", "/proc", "/sys")
 
 
-def keep_language_servers_out_of_workspaces(marks: GuestWriteHistory) -> None:
-    """jupyter-lsp runs the servers that it finds in the node_modules of the folder that Jupyter started in."""
+def keep_language_servers_out_of_workspaces(write_history: GuestWriteHistory) -> None:
+    """Keep jupyter-lsp from running a language server that a guest may have written.
+
+    jupyter-lsp looks for servers in the node_modules of the folder that Jupyter started in.
+    """
     try:
         from jupyter_lsp.types import LanguageServerManagerAPI as Manager
     except ImportError:
@@ -32,26 +35,33 @@ def keep_language_servers_out_of_workspaces(marks: GuestWriteHistory) -> None:
 
     def find_elsewhere(manager: Any, *names: str) -> Any:
         found = find(manager, *names)
-        return None if found and _may_be_a_guests(str(found), marks) else found
+        return None if found and _may_be_guest_written(str(found), write_history) else found
 
     Manager.find_node_module = find_elsewhere
 
 
-def _may_be_a_guests(file: str, marks: GuestWriteHistory) -> bool:
+def _may_be_guest_written(file: str, write_history: GuestWriteHistory) -> bool:
     try:
-        assumed = [visit for visits in marks.windows_around(file).values() for visit in visits if visit.assumed_because]
-        is_exposed = marks.folder_holding(file) or any(visit.covers(os.stat(file).st_ctime) for visit in assumed)
-        return bool(is_exposed and not marks.protected_holding(file))
+        assumed = [
+            visit for visits in write_history.windows_around(file).values() for visit in visits if visit.assumed_because
+        ]
+        is_exposed = write_history.folder_holding(file) or any(
+            visit.covers(os.stat(file).st_ctime) for visit in assumed
+        )
+        return bool(is_exposed and not write_history.protected_holding(file))
     except (SandboxError, OSError):
         return True
 
 
 class ServerGuard(SymlinkGuard):
+    """The symlink guard for a Jupyter server. It refuses with HTTP 403."""
+
     _roots: frozenset[str] = frozenset()
 
     def add(self, contents_manager: Any, root: str) -> None:
+        """Guard the paths below a contents manager's root."""
         self._roots |= {root, os.path.realpath(root)}
-        # With no records, the links that lead to the root must still be followed, or no file could be saved.
+        # Even if the store cannot be read, symlinks on the way to the root must be followed, or no file could be saved.
         self.marks.never_shared |= {os.path.dirname(path) for path in self._roots}
         if hasattr(contents_manager, "_get_os_path"):
             contents_manager._get_os_path = self._checking_folders(contents_manager._get_os_path)
@@ -71,9 +81,10 @@ class ServerGuard(SymlinkGuard):
         return super().os_open(original, path, flags, mode)
 
     def readlink(self, original: Any, path: Any) -> Any:
-        """Jupyter reads a link itself before it saves, and then writes to the path that it found.
+        """Read a symlink. Jupyter does that before it saves, and then writes to the path that it found.
 
-        One that must not be followed reads as leading to itself, so it is refused then, and can still be deleted.
+        A symlink that must not be followed reads as pointing to itself. So the write is refused, and the symlink can
+        still be deleted.
         """
         with self.resolve(path, follow=False) as link:
             target, makers = link.read_symlink()
@@ -88,7 +99,7 @@ class ServerGuard(SymlinkGuard):
             super().check_move(old, new)
 
     def _checking_folders(self, get_os_path: Callable[..., str]) -> Callable[..., str]:
-        """So that not even the names and sizes of what lies behind a guest's link are shown."""
+        """Wrap `_get_os_path`, so that not even the names and sizes behind a guest's symlink are shown."""
 
         def checked(*arguments: Any, **options: Any) -> str:
             path = get_os_path(*arguments, **options)
@@ -99,7 +110,10 @@ class ServerGuard(SymlinkGuard):
         return checked
 
     def _clear_scratch_name(self, path: Any) -> None:
-        """A link in the place of a backup or a checkpoint is hidden from the user, and would block every save."""
+        """Remove a guest's symlink that has the name of a backup or a checkpoint.
+
+        The user cannot see it, and it would block every save.
+        """
         folder, name = os.path.split(os.fsdecode(path))
         if name.startswith(".~") or folder.endswith("/.ipynb_checkpoints"):
             with self.resolve(path, follow=False) as walk, contextlib.suppress(OSError):

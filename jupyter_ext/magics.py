@@ -15,7 +15,7 @@ from sandbox_kernel.magics import Event, SandboxMagic
 
 
 def register(shell: Any) -> None:
-    """The default sandbox is created on first use, in the kernel's folder, and ends with the kernel."""
+    """Add `%sandbox`. Its default sandbox is created on first use, in the kernel's folder, and ends with the kernel."""
     session = Session(default={"workspace": os.curdir, "lifetime": UNTIL_DISCONNECT})
 
     def call(name: str, request: dict[str, Any], on_event: Callable[[Event], None]) -> Any:

@@ -19,11 +19,13 @@ _CONTENTS_EVENTS = "https://events.jupyter.org/jupyter_server/contents_service/v
 
 
 class MoveTracker:
+    """Follows notebooks and folders that Jupyter moves, so that kernels and stored records follow them."""
+
     def __init__(self, server: Any) -> None:
-        places = RuntimePaths.locate()
+        paths = RuntimePaths.locate()
         self._server = server
-        self._state = places.state
-        self._known = known_folders(places)
+        self._state = paths.state
+        self._known_folders = known_folders(paths)
         self._update_session = server.session_manager.update_session
 
     def install(self) -> None:
@@ -32,7 +34,8 @@ class MoveTracker:
 
     async def _update(self, session_id: str, **changes: Any) -> None:
         """Follow a notebook's new path, unless the kernel was started for a notebook in another folder."""
-        sessions, kernels = self._server.session_manager, self._server.kernel_manager
+        sessions = self._server.session_manager
+        kernels = self._server.kernel_manager
         before = await ensure_async(sessions.get_session(session_id=session_id))
         await self._update_session(session_id, **changes)
         provisioner = self._provisioners().get(before["kernel"]["id"])
@@ -52,9 +55,12 @@ class MoveTracker:
             for provisioner in self._provisioners().values():
                 if provisioner.folder and (folder := move.apply(provisioner.folder)) != provisioner.folder:
                     await provisioner.move_to(folder)
-            # A folder that has moved to another disk cannot be recognised later. A damaged store is reported elsewhere.
+            # Record the move now: a folder that went to another disk cannot be recognised later.
+            # A damaged store is reported elsewhere.
             with contextlib.suppress(SandboxError):
-                await asyncio.to_thread(self._known.move, os.path.realpath(move.old), os.path.realpath(move.new))
+                await asyncio.to_thread(
+                    self._known_folders.move, os.path.realpath(move.old), os.path.realpath(move.new)
+                )
 
     def _provisioners(self) -> dict[str, SandboxProvisioner]:
         kernels = self._server.kernel_manager

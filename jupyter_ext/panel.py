@@ -1,8 +1,4 @@
-"""A shell in a sandbox, for as long as its websocket is open.
-
-Messages are JSON lists, as Jupyter's own terminals have them. In come ["stdin", TEXT] and ["set_size", ROWS, COLUMNS].
-Out go ["stdout", TEXT], and last ["exit", STATUS] or ["error", TEXT].
-"""
+"""The routes that the JupyterLab panel needs besides REST. They are private to the panel."""
 
 import asyncio
 import codecs
@@ -32,10 +28,15 @@ from sandbox_kernel.text import printable
 from .kernel_guard import KernelChoices
 from .root_dir import root_of
 
-_LONGEST = 4096
+_MAX_PATH = 4096
 
 
 class NotebookHandler(APIHandler):
+    """Reports where a notebook's file is, and whether it must run on a sandboxed kernel.
+
+    The answer comes from a record that a guest cannot write.
+    """
+
     auth_resource = "sandbox"
     _track_activity = False
 
@@ -46,7 +47,7 @@ class NotebookHandler(APIHandler):
     @authorized
     async def get(self) -> None:
         path = self.get_query_argument("path", strip=False)
-        if ".." in path.split("/") or "\0" in path or len(path) > _LONGEST:
+        if ".." in path.split("/") or "\0" in path or len(path) > _MAX_PATH:
             raise web.HTTPError(400, "Give the notebook's path from the server's root, with no .. in it.")
         kernel = await asyncio.to_thread(self._choices.required, path)
         has_run = bool(kernel) and await asyncio.to_thread(self._choices.has_run_sandboxed, path)
@@ -62,6 +63,8 @@ AttemptIds = weakref.WeakKeyDictionary[SandboxError, str]
 
 
 class FailuresHandler(APIHandler):
+    """Reports why the last restart of each kernel could not start a sandbox."""
+
     auth_resource = "sandbox"
     _track_activity = False
 
@@ -82,18 +85,24 @@ class FailuresHandler(APIHandler):
         self.finish(failures)
 
 
-_BYTES_A_SECOND = 2 << 20
-"""A browser takes in all that it is sent, and a guest that prints faster than it draws would fill its memory."""
+_MAX_BYTES_PER_SECOND = 2 << 20
+"""A browser buffers all that it is sent, so a guest that prints faster than it draws would fill its memory."""
 _UNSUPPORTED_DATA = 1003
 
 
 class TerminalHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
+    """A shell in a sandbox, for as long as the websocket is open.
+
+    Messages are JSON lists, as in Jupyter's own terminals. The browser sends ["stdin", TEXT] and ["set_size", ROWS,
+    COLUMNS]. It receives ["stdout", TEXT], and finally ["exit", STATUS] or ["error", TEXT].
+    """
+
     auth_resource = "sandbox"
-    _work: asyncio.Task[None] | None = None
+    _task: asyncio.Task[None] | None = None
 
     def initialize(self) -> None:
-        self._typed: asyncio.Queue[bytes | tuple[int, int]] = asyncio.Queue(64)
-        self._screen = client.TerminalFilter()
+        self._input: asyncio.Queue[bytes | tuple[int, int]] = asyncio.Queue(64)
+        self._terminal_filter = client.TerminalFilter()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     @ws_authenticated
@@ -106,49 +115,49 @@ class TerminalHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
 
     def open(self, *arguments: Any, **options: Any) -> None:
         super().open(*arguments, **options)
-        self._work = asyncio.create_task(self._serve(arguments[0]))
+        self._task = asyncio.create_task(self._serve(arguments[0]))
 
     async def on_message(self, message: str | bytes) -> None:
-        if (item := _read(message)) is None:
+        if (item := _parse_message(message)) is None:
             self.close(_UNSUPPORTED_DATA, 'Send ["stdin", TEXT] or ["set_size", ROWS, COLUMNS].')
-        elif self._work and not self._work.done():
-            if isinstance(item, bytes):  # Jupyter counts each setting whose name ends so
+        elif self._task and not self._task.done():
+            if isinstance(item, bytes):  # Jupyter counts each setting whose name ends in _last_activity
                 self.settings["sandbox_terminal_last_activity"] = datetime.now(UTC)
-            await self._typed.put(item)
+            await self._input.put(item)
 
     def on_close(self) -> None:
-        if self._work:
-            self._work.cancel()
+        if self._task:
+            self._task.cancel()
 
     async def _serve(self, sandbox: str) -> None:
         try:
             with contextlib.suppress(WebSocketClosedError), client.Session() as session:
                 try:
-                    result = await session.invoke(SHELL, {"sandbox": sandbox}, self._draw, self._typing())
+                    result = await session.invoke(SHELL, {"sandbox": sandbox}, self._draw, self._feed())
                 except SandboxError as error:
                     await self._send("error", printable(f"{error.message} {error.hint}"))
                 else:
                     await self._send("exit", result.exit_code)
         finally:
             self.close()
-            while not self._typed.empty():  # a message may be waiting for room
-                self._typed.get_nowait()
+            while not self._input.empty():  # a message may be waiting for room
+                self._input.get_nowait()
 
-    async def _typing(self) -> AsyncIterator[bytes | tuple[int, int]]:
+    async def _feed(self) -> AsyncIterator[bytes | tuple[int, int]]:
         while True:
-            yield await self._typed.get()
+            yield await self._input.get()
 
     async def _draw(self, event: Event) -> None:
-        data = self._screen.show(event)
+        data = self._terminal_filter.show(event)
         if text := self._decoder.decode(data):
             await self._send("stdout", text)
-            await asyncio.sleep(len(data) / _BYTES_A_SECOND)
+            await asyncio.sleep(len(data) / _MAX_BYTES_PER_SECOND)
 
     async def _send(self, kind: str, value: str | int) -> None:
         await self.write_message(json.dumps([kind, value]))
 
 
-def _read(message: str | bytes) -> bytes | tuple[int, int] | None:
+def _parse_message(message: str | bytes) -> bytes | tuple[int, int] | None:
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(message):
             case ["stdin", str(text)]:
@@ -159,7 +168,7 @@ def _read(message: str | bytes) -> bytes | tuple[int, int] | None:
 
 
 def rules(choices: KernelChoices) -> list[tuple[Any, ...]]:
-    """For an extension's `handlers`."""
+    """Return the panel's entries for an extension's `handlers`."""
     return [
         (r"/sandbox/panel/notebook", NotebookHandler, {"choices": choices}),
         (r"/sandbox/panel/failures", FailuresHandler, {"attempts": AttemptIds()}),

@@ -1,6 +1,7 @@
-"""Taking a preview's requests out of Jupyter before any handler sees them.
+"""Jupyter's part in previews: passing their requests to the gateway, and serving the page that frames one.
 
-So a preview's host has none of Jupyter's pages, no key reaches the log, and no reply has a cookie of Jupyter's.
+A preview's request is taken out of Jupyter before any handler sees it. So a preview's host has none of Jupyter's pages,
+no preview key reaches the log, and no response has a cookie of Jupyter's.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from html import escape
 from typing import Any
 from urllib.parse import unquote_plus
 
+import h11
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import JupyterHandler
 from tornado import httputil, routing, web
@@ -32,51 +34,56 @@ from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.policy import previews
 from sandbox_kernel.policy.browser import PAGE_RIGHTS
 from sandbox_kernel.policy.previews import ID
+from sandbox_kernel.wire.http import encode_request
 
-_OF_A_PROXY = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-Ip", "X-Scheme")
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-Ip", "X-Scheme")
 
 
 def scheme_of(request: HTTPServerRequest) -> str:
-    """A caller who lies about it spoils only their own links."""
-    said = request.headers.get("X-Forwarded-Proto") or request.headers.get("X-Scheme") or ""
-    return "https" if "https" in (request.protocol, said.partition(",")[0].strip().lower()) else "http"
+    """Return the scheme that the browser used. A caller who lies about it only spoils their own URLs."""
+    forwarded = request.headers.get("X-Forwarded-Proto") or request.headers.get("X-Scheme") or ""
+    return "https" if "https" in (request.protocol, forwarded.partition(",")[0].strip().lower()) else "http"
 
 
-def front_of(request: HTTPServerRequest, base_url: str) -> PublicOrigin:
-    is_direct = not (hub_route() or any(name in request.headers for name in _OF_A_PROXY))
+def public_origin_of(request: HTTPServerRequest, base_url: str) -> PublicOrigin:
+    """Describe how the browser reaches this server."""
+    is_direct = not (hub_route() or any(name in request.headers for name in _PROXY_HEADERS))
     host = request.host.lower()
     return PublicOrigin(scheme=scheme_of(request), host=host, base_url=base_url, is_direct=is_direct, route=hub_route())
 
 
 def install_passthrough(server: Any) -> None:
+    """Route previews' requests before all of Jupyter's own rules."""
     carrier = _PassthroughRouter(server)
     server.web_app.default_router.rules.insert(0, routing.Rule(routing.AnyMatches(), carrier))
 
 
 class _PassthroughRouter(routing.Router):
     def __init__(self, server: Any) -> None:
-        self._server, self._base = server, server.base_url + previews.PATH
+        self._server = server
+        self._base = server.base_url + previews.PATH
         self._tasks: set[asyncio.Task[None]] = set()
 
     def find_handler(self, request: httputil.HTTPServerRequest, **_: Any) -> httputil.HTTPMessageDelegate | None:
-        if previews.read_host(meant := request.headers.get(client.OWN_HOST, "")):
+        if previews.read_host(preview_host := request.headers.get(client.OWN_HOST, "")):
             del request.headers[client.OWN_HOST]
-            request.host = request.headers["Host"] = meant
-        target, own = request.uri or "", previews.read_host(request.headers.get("Host", ""))
-        if own and client.VIA_HUB in request.headers:
-            target = target.removeprefix(self._base + own.key)
-        elif not own and not target.startswith(self._base):
+            request.host = request.headers["Host"] = preview_host
+        target = request.uri or ""
+        own_host = previews.read_host(request.headers.get("Host", ""))
+        if own_host and client.VIA_HUB in request.headers:
+            target = target.removeprefix(self._base + own_host.key)
+        elif not own_host and not target.startswith(self._base):
             return None
-        key = own.key if own else previews.key_in_path(target, self._base)
+        key = own_host.key if own_host else previews.key_in_path(target, self._base)
         return _Handover(request, lambda stream: self._start(stream, request, key, target))
 
     def _start(self, stream: IOStream, request: httputil.HTTPServerRequest, key: str | None, target: str) -> None:
-        task = asyncio.create_task(self._carry(_Stream(stream), request, key, target))
+        task = asyncio.create_task(self._carry(_TornadoDuplex(stream), request, key, target))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def _carry(
-        self, browser: "_Stream", request: httputil.HTTPServerRequest, key: str | None, target: str
+        self, browser: "_TornadoDuplex", request: httputil.HTTPServerRequest, key: str | None, target: str
     ) -> None:
         with contextlib.closing(browser):
             if key is None:
@@ -87,19 +94,26 @@ class _PassthroughRouter(routing.Router):
                 tokens.add(request.cookies["_xsrf"].value)
             tokens.discard("")
             headers = _headers_without(request.headers, tokens)
-            head = client.write_head(request.method or "", _without(target, tokens), request.version, headers)
+            try:
+                head = encode_request(request.method or "", _target_without(target, tokens), headers, request.version)
+            except h11.LocalProtocolError:
+                await client.refuse(browser)
+                return
             await client.to_gateway(browser, key, PreviewHandoff(scheme_of(request), self._base), head)
 
 
-def _without(target: str, tokens: Collection[str]) -> str:
-    """By value, since apps have tokens of their own."""
-    path, mark, query = target.partition("?")
+def _target_without(target: str, tokens: Collection[str]) -> str:
+    """Remove Jupyter's tokens from a URL's query. They are matched by value, since apps have their own `token`."""
+    path, separator, query = target.partition("?")
     kept = [part for part in query.split("&") if unquote_plus(part.partition("=")[2]) not in tokens]
-    return path + mark * bool(kept) + "&".join(kept)
+    return path + separator + "&".join(kept) if kept else path
 
 
 def _headers_without(headers: httputil.HTTPHeaders, tokens: Collection[str]) -> Iterator[tuple[str, str]]:
-    """The gateway drops those that hold credentials by their names. A subprotocol may hold one too."""
+    """Yield the headers without Jupyter's tokens, which may also be in a websocket subprotocol.
+
+    The gateway also drops the usual credential headers by name.
+    """
     for name, value in headers.get_all():
         if name.lower() == "sec-websocket-protocol":
             offered = (word.strip() for word in value.split(","))
@@ -109,16 +123,18 @@ def _headers_without(headers: httputil.HTTPHeaders, tokens: Collection[str]) -> 
 
 
 class _Handover(httputil.HTTPMessageDelegate):
-    def __init__(self, request: httputil.HTTPServerRequest, take: Any) -> None:
+    """Detaches a request's connection from Tornado once its headers have arrived."""
+
+    def __init__(self, request: httputil.HTTPServerRequest, on_stream: Any) -> None:
         self._connection: Any = request.connection
-        self._take = take
+        self._on_stream = on_stream
 
     def headers_received(self, start_line: Any, headers: httputil.HTTPHeaders) -> None:
-        self._take(self._connection.detach())
+        self._on_stream(self._connection.detach())
 
 
-class _Stream:
-    """Tornado's, as a duplex."""
+class _TornadoDuplex:
+    """A Tornado stream with the interface of a Duplex."""
 
     def __init__(self, stream: IOStream) -> None:
         self._stream = stream
@@ -151,6 +167,11 @@ def frame_rule() -> tuple[str, type[web.RequestHandler]]:
 
 
 class PreviewFrameHandler(JupyterHandler):
+    """`sandbox/open/ID`: a page for a logged-in user, with the preview in a frame.
+
+    A page's own policy cannot stop it from navigating to any address, but its parent's `frame-src` can.
+    """
+
     auth_resource = "sandbox"
 
     @web.authenticated
@@ -158,24 +179,28 @@ class PreviewFrameHandler(JupyterHandler):
     async def get(self, id: str) -> None:
         self._set_policy("'none'")
         try:
-            opened = await self._exchange(id)
+            opened = await self._open_preview(id)
         except SandboxError as error:
             is_gone = error.reason in ("not_found", "no_such_preview")
             self.set_status(404 if is_gone else 503)
             self.write(NO_PREVIEW_PAGE if is_gone else error_page(error.message, error.hint))
             return
         self._set_policy(" ".join([opened.preview.url or "'none'", *opened.sources]))
-        self.write(_framed(opened))
+        self.write(_frame_page(opened))
 
-    async def _exchange(self, id: str) -> OpenedPreview:
+    async def _open_preview(self, id: str) -> OpenedPreview:
         if not (found := ID.fullmatch(id)):
-            raise SandboxError("not_found", "That is no preview's id.", "Open a preview.")
+            raise SandboxError("not_found", "That is not a preview's id.", "Open a preview.")
         with Session(reading_creates=False) as session:
-            fields: dict[str, Any] = {"sandbox": found[1], "id": id, "front": front_of(self.request, self.base_url)}
+            fields: dict[str, Any] = {
+                "sandbox": found[1],
+                "id": id,
+                "front": public_origin_of(self.request, self.base_url),
+            }
             return await session.invoke(OPEN_PREVIEW, fields)
 
     def _set_policy(self, frames: str) -> None:
-        """In the place of the server's, which on a Hub allows no framing at all."""
+        """Replace the server's Content-Security-Policy, which on a Hub allows no framing at all."""
         policy = f"default-src 'none'; style-src 'unsafe-inline'; frame-src {frames}; frame-ancestors 'self'"
         self.set_header("Content-Security-Policy", policy)
         self.set_header("Referrer-Policy", "no-referrer")
@@ -184,13 +209,18 @@ class PreviewFrameHandler(JupyterHandler):
         self.clear_header("Access-Control-Allow-Origin")
 
 
-def _framed(opened: OpenedPreview) -> str:
+def _frame_page(opened: OpenedPreview) -> str:
     preview = opened.preview
     title = escape(f"Port {preview.port} of {opened.sandbox}")
-    rights = PAGE_RIGHTS + " allow-same-origin" * opened.has_origin
+    rights = PAGE_RIGHTS
+    notes = ""
+    if opened.has_origin:
+        rights += " allow-same-origin"
+    else:
+        notes = f"<p>{escape(' '.join(preview.notes).replace('`', ''))}</p>"
     frame = (
         f'<iframe title="{title}" sandbox="{rights}" allow="fullscreen *" src="{escape(preview.url or "")}"></iframe>'
     )
-    notes = f"<p>{escape(' '.join(preview.notes).replace('`', ''))}</p>" * (not opened.has_origin)
+
     head = f'<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
     return f'<!doctype html><html lang="en">{head}{frame}{notes}'

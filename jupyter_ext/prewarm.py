@@ -1,4 +1,4 @@
-"""Having a sandbox ready before the first notebook is opened, and for as long as the server runs."""
+"""Keeping a warm box ready from before the first notebook is opened, for as long as the server runs."""
 
 import asyncio
 import contextlib
@@ -20,15 +20,19 @@ from sandbox_kernel.store.write_history import GuestWriteHistory
 
 from .kernel_guard import is_sandboxed
 
-_POLL = 10
+_POLL_SECONDS = 10
 
 T = TypeVar("T")
-_Wanted = tuple[client.KernelConfig, Settings]
+_WarmTarget = tuple[client.KernelConfig, Settings]
 
 
 class Prewarmer:
-    def __init__(self, server: Any, marks: GuestWriteHistory, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
-        self._server, self._marks, self._log = server, marks, log
+    def __init__(
+        self, server: Any, write_history: GuestWriteHistory, log: logging.Logger | logging.LoggerAdapter[Any]
+    ) -> None:
+        self._server = server
+        self._write_history = write_history
+        self._log = log
         self._task: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1)
 
@@ -40,35 +44,38 @@ class Prewarmer:
             self._task.cancel()
 
     async def _run(self) -> None:
-        """A gateway that was stopped is not started again. The next kernel does that."""
+        """Keep a box warm until cancelled. A gateway that was stopped is not restarted; the next kernel does that."""
         is_first = True
         while True:
             try:
-                wanted = await self._aside(self._wanted)
-                if wanted and (connection := await (client.connect() if is_first else client.connect_if_up())):
+                target = await self._in_thread(self._find_target)
+                if target and (connection := await (client.connect() if is_first else client.connect_if_up())):
                     with connection:
-                        await self._hold(connection, wanted)
+                        await self._keep_warm(connection, target)
             except SandboxError as error:  # a kernel's start reports it to the user
                 self._log.debug("No sandbox is being kept warm. %s", error)
             is_first = False
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _hold(self, connection: client.Connection, wanted: _Wanted) -> None:
-        """Until the gateway stops, or an upgrade leaves it to drain, or the settings change."""
-        config, _ = wanted
+    async def _keep_warm(self, connection: client.Connection, target: _WarmTarget) -> None:
+        """Hold the request for a warm box until the gateway stops or is outdated, or the settings change."""
+        config, _ = target
         caller = await client.describe_caller(connection, config.profile, with_secrets=False)
         request = KeepWarm(caller=caller, profile=config.profile, program=config.kernel, root=self._server.root_dir)
         await connection.send(WARM, request)
-        while await self._aside(lambda: self._wanted() == wanted and not client.is_outdated(connection)):
+        while await self._in_thread(lambda: self._find_target() == target and not client.is_outdated(connection)):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(connection.receive(WARM), 3 * _POLL)
+                await asyncio.wait_for(connection.receive(WARM), 3 * _POLL_SECONDS)
                 return
 
-    async def _aside(self, work: Callable[[], T]) -> T:
+    async def _in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def _wanted(self) -> _Wanted | None:
-        """The default kernel's, if that is sandboxed, or else the built-in one's. None if the pool is off."""
+    def _find_target(self) -> _WarmTarget | None:
+        """Return the config and settings to warm a box for, or None if the pool is off.
+
+        They are the default kernel's if that is sandboxed, and otherwise the built-in kernel's.
+        """
         for name in (self._server.kernel_manager.default_kernel_name, BUILT_IN):
             try:
                 spec = KernelSpecManager().get_kernel_spec(name)
@@ -77,6 +84,6 @@ class Prewarmer:
             if is_sandboxed(spec):
                 entry = spec.metadata["kernel_provisioner"]
                 config = client.read_config(entry.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
-                settings, _ = load_settings(client.base_caller(), config.profile, {}, self._marks)
+                settings, _ = load_settings(client.base_caller(), config.profile, {}, self._write_history)
                 return (config, settings) if settings.pool else None
         return None

@@ -1,6 +1,6 @@
-"""Passing sandboxes' events to jupyter_events.
+"""Passing sandboxes' events to jupyter_events, and their metrics to Jupyter's /metrics.
 
-They are read from the record that all gateways write, so this neither starts a gateway nor keeps one up.
+Both are read from the stores that all gateways write, so this neither starts a gateway nor keeps one running.
 """
 
 import asyncio
@@ -24,12 +24,15 @@ from sandbox_kernel.store.history import History
 
 
 class MetricsExporter(SandboxCollector):
+    """Adds the sandboxes' metrics to Jupyter's /metrics, which Jupyter authenticates."""
+
     def __init__(self, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
         super().__init__()
-        self._log, self._trouble = log, ""
+        self._log = log
+        self._last_error = ""
 
     def start(self) -> None:
-        with contextlib.suppress(ValueError):  # another server in this process has them there already
+        with contextlib.suppress(ValueError):  # another server in this process has registered them
             REGISTRY.register(self)
 
     def stop(self) -> None:
@@ -37,18 +40,18 @@ class MetricsExporter(SandboxCollector):
             REGISTRY.unregister(self)
 
     def collect(self) -> Iterator[Metric]:
-        """A record that cannot be read must not cost Jupyter its own figures."""
+        """Yield the metrics, or none if the store cannot be read. Jupyter's own metrics must still be served."""
         try:
             yield from super().collect()
-            self._trouble = ""
+            self._last_error = ""
         except SandboxError as error:
-            if error.message != self._trouble:
+            if error.message != self._last_error:
                 self._log.warning("Sandboxes' metrics are left out. %s", error)
-            self._trouble = error.message
+            self._last_error = error.message
 
 
 SCHEMA_ID = "urn:sandbox-kernel:event:v1"
-_POLL = 0.25
+_POLL_SECONDS = 0.25
 
 
 def _field(title: str, *types: str) -> dict[str, Any]:
@@ -77,11 +80,14 @@ SCHEMA = {
 
 
 class EventForwarder:
+    """Polls the history for new events, and emits each to the server's event logger."""
+
     def __init__(self, event_logger: Any, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
         event_logger.register_event_schema(SCHEMA)
-        self._event_logger, self._log = event_logger, log
+        self._event_logger = event_logger
+        self._log = log
         self._history = History(RuntimePaths.locate())
-        self._wanted = history_queries.EventFilter(str(os.getuid()), since=datetime.now(UTC).timestamp())
+        self._filter = history_queries.EventFilter(str(os.getuid()), since=datetime.now(UTC).timestamp())
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -92,19 +98,21 @@ class EventForwarder:
             self._task.cancel()
 
     async def _forward(self) -> None:
-        page, trouble = Events([], 0), None
+        page = Events([], 0)
+        last_error = None
         while True:
             if len(page.events) < MAX_PAGE:
-                await asyncio.sleep(_POLL)
+                await asyncio.sleep(_POLL_SECONDS)
             try:
                 page = await asyncio.to_thread(
-                    history_queries.read_events, self._history, self._wanted, MAX_PAGE, page.cursor
+                    history_queries.read_events, self._history, self._filter, MAX_PAGE, page.cursor
                 )
             except SandboxError as error:
-                if error.message != trouble:
+                if error.message != last_error:
                     self._log.warning("Sandboxes' events are not being passed on. %s", error)
-                page, trouble = Events([], page.cursor), error.message
+                page = Events([], page.cursor)
+                last_error = error.message
             for event in page.events:
                 moment = datetime.fromtimestamp(event.time, UTC)
                 self._event_logger.emit(schema_id=SCHEMA_ID, data=msgspec.to_builtins(event), timestamp_override=moment)
-                await asyncio.sleep(0)  # each is validated, and a flood must not hold up the server
+                await asyncio.sleep(0)  # emitting validates the event, so let the server run during a flood

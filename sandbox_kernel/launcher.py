@@ -1,6 +1,6 @@
-"""The kernelspec's command, for editors that run it directly and know nothing of provisioners.
+"""The kernelspec's command, for editors that run it directly and do not support provisioners.
 
-It starts the same sandbox and stands in for the kernel's process: it passes on interrupts, and exits
+It starts the same sandbox as the provisioner, and stands in for the kernel's process: it forwards interrupts, and exits
 when the kernel does. The gateway itself listens on the editor's ports.
 """
 
@@ -24,11 +24,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m sandbox_kernel.launcher", allow_abbrev=False)
     parser.add_argument("-f", "--f", dest="connection_file", required=True, help="the editor's connection file")
     parser.add_argument("--kernelspec", help="the kernel.json that names the profile; the default profile without it")
-    options, for_kernel = parser.parse_known_args()
+    options, kernel_arguments = parser.parse_known_args()
     try:
         if refusal := unsupported_system():
             raise refusal
-        return asyncio.run(_run(options.connection_file, options.kernelspec, for_kernel))
+        return asyncio.run(_run(options.connection_file, options.kernelspec, kernel_arguments))
     except SandboxError as error:
         print(f"The sandboxed kernel did not start. {error}", file=sys.stderr)
         return 1
@@ -38,22 +38,25 @@ def main() -> int:
 
 async def _run(connection_file: str, kernelspec: str | None, arguments: list[str]) -> int:
     parent = os.getppid()
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    loop = asyncio.get_running_loop()
+    task = asyncio.current_task()
     assert task is not None
     interrupted = asyncio.Event()
     loop.add_signal_handler(signal.SIGINT, interrupted.set)
     loop.add_signal_handler(signal.SIGTERM, task.cancel)
     kernel = SandboxedKernel(
-        read_config(_config(kernelspec), kernelspec or "the kernelspec"),
+        read_config(_read_provisioner_config(kernelspec), kernelspec or "the kernelspec"),
         Path(connection_file).stem.removeprefix("kernel-"),
-        _say,
-        _say,
+        _print_message,
+        _print_message,
     )
     try:
-        await kernel.start(_sockets(connection_file), os.getcwd(), os.environ, arguments)
+        await kernel.start(_read_sockets(connection_file), os.getcwd(), os.environ, arguments)
         interrupted.clear()
-        # A client that asks for it by this variable expects its kernels to end with it.
-        while (code := kernel.poll()) is None and ("JPY_PARENT_PID" not in os.environ or os.getppid() == parent):
+        while (code := kernel.poll()) is None:
+            # A client that sets this variable expects its kernels to end when it does.
+            if "JPY_PARENT_PID" in os.environ and os.getppid() != parent:
+                return 1
             try:
                 await asyncio.wait_for(interrupted.wait(), 0.1)
             except TimeoutError:
@@ -62,14 +65,14 @@ async def _run(connection_file: str, kernelspec: str | None, arguments: list[str
             await kernel.signal(signal.SIGINT)
     finally:
         await kernel.close()
-    return 1 if code is None else code if code >= 0 else 128 - code
+    return code if code >= 0 else 128 - code
 
 
-def _say(text: str) -> None:
+def _print_message(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _sockets(path: str) -> ConnectionInfo:
+def _read_sockets(path: str) -> ConnectionInfo:
     try:
         sockets = msgspec.json.decode(Path(path).read_bytes(), type=ConnectionInfo)
     except (OSError, msgspec.DecodeError) as error:
@@ -85,7 +88,7 @@ def _sockets(path: str) -> ConnectionInfo:
     return sockets
 
 
-def _config(kernelspec: str | None) -> dict[str, Any]:
+def _read_provisioner_config(kernelspec: str | None) -> dict[str, Any]:
     if kernelspec is None:
         return {}
     try:

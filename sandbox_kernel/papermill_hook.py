@@ -1,7 +1,8 @@
-"""papermill imports this as it starts, to find an engine. The one that it finds is its own.
+"""Installs the symlink guard when papermill starts.
 
-It reads its input and first writes its output before it asks for a kernel, and so before the provisioner can
-guard it. By then it would have followed a link that the guest of an earlier run had left.
+papermill reads its input and first writes its output before it asks for a kernel, and so before the provisioner can
+guard it. By then it would have followed a symlink that the guest of an earlier run had left. But it imports every
+engine's entry point first, so this module is registered as one. The engine that it exports is papermill's own.
 """
 
 import warnings
@@ -17,5 +18,5 @@ if not unsupported_system():
 
     try:
         guard_this_process()
-    except SandboxError as error:  # it may be about to run something that has nothing to do with sandboxes
+    except SandboxError as error:  # only warn, because this run may not use a sandbox at all
         warnings.warn(f"papermill is not kept from following links that sandboxed code left. {error}", stacklevel=1)

@@ -1,4 +1,4 @@
-"""The kernel provisioner: Jupyter's lifecycle for a kernel, in the gateway's terms."""
+"""The kernel provisioner, which maps Jupyter's kernel lifecycle onto a sandbox."""
 
 import asyncio
 import os
@@ -22,13 +22,14 @@ from .policy.folders import WORKSPACE, within
 from .text import printable
 
 GUARDED = "_sandbox_kernel_guarded"
-_BRIEFLY = 0.5
-_RECONNECTING = 0.3
-"""Seconds that ZeroMQ clients need to find sockets that another process has taken over. They miss earlier outputs."""
+"""The attribute that the server extension sets on a server whose files it guards."""
+_WAIT_SECONDS = 0.5
+_RECONNECT_SECONDS = 0.3
+"""How long ZeroMQ clients need to reconnect to sockets that changed owner. They miss earlier output."""
 
 
 def new_sockets() -> ConnectionInfo:
-    """Private to this user, and with a key of their own."""
+    """Choose socket paths that are private to this user, and a new key."""
     return ConnectionInfo(
         transport="ipc",
         ip=str(RuntimePaths.locate().runtime / f"k-{secrets.token_hex(6)}" / "kernel"),
@@ -42,21 +43,25 @@ def new_sockets() -> ConnectionInfo:
 
 
 class SandboxProvisioner(KernelProvisionerBase):
-    """Registered as `sandbox-provisioner`. One object serves a kernel through all its restarts."""
+    """The provisioner `sandbox-provisioner`. One object serves a kernel through all its restarts.
+
+    Jupyter's kernel manager calls its methods. The sandbox lasts from the first `launch_kernel` until `cleanup` without
+    `restart`.
+    """
 
     def __init__(self, *, kernel_id: str, kernel_spec: Any, parent: Any, **config: Any) -> None:
         super().__init__(kernel_id=kernel_id, kernel_spec=kernel_spec, parent=parent)
         # Jupyter passes the kernelspec's keys as keywords, and would only warn about a misspelt one.
         settings = read_config(config, os.path.join(kernel_spec.resource_dir, "kernel.json"))
         self._kernel = SandboxedKernel(settings, kernel_id, self.log.info, self._warn)
-        self._untold: list[str] = []
+        self._pending_notices: list[str] = []
         # The server notices neither a new path nor a new key after a restart, so both are chosen once.
-        self._place = new_sockets()
+        self._socket_names = new_sockets()
         self._manager = parent
         self.folder: str | None = None
-        """Where the notebook is."""
+        """The notebook's folder, from the first launch on."""
         self.failure: SandboxError | None = None
-        """Why the last restart started no sandbox. An `ErrorKernel` then answers in the kernel's place."""
+        """Why the last restart could not start a sandbox. An `ErrorKernel` then stands in for the kernel."""
         self._error_kernel: ErrorKernel | None = None
         self._launched = self._is_ending = False
 
@@ -65,11 +70,18 @@ class SandboxProvisioner(KernelProvisionerBase):
         return self._launched
 
     async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
-        """Not the base class's, which would copy the server's environment and expand the kernelspec's from it."""
+        """Return the launch arguments unchanged.
+
+        The base class would copy the server's environment, and expand the kernelspec's variables from it.
+        """
         return {**kwargs, "cmd": list(self.kernel_spec.argv)}
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
-        """Returns only once the kernel answers, so that a failure is one error and not a loop of restarts."""
+        """Start the kernel, and return its connection info once it answers.
+
+        Waiting makes a failure one error instead of a loop of restarts. A failure raises SandboxError, except for a
+        restart in a server, which returns with an `ErrorKernel` listening.
+        """
         sockets = self._sockets()
         self.folder = self.folder or os.path.abspath(kwargs.get("cwd") or os.getcwd())
         env = {**os.environ, **(kwargs.get("env") or {})}
@@ -92,12 +104,13 @@ class SandboxProvisioner(KernelProvisionerBase):
             self._error_kernel = ErrorKernel(sockets, self.kernel_spec.language, error)
             self.failure = error
         else:
-            self._close_error_kernel()  # of a restart that this one overtook
+            self._close_error_kernel()  # an overlapping restart may have made one
             self.failure = None
-            self._untold = []
+            self._pending_notices = []
         if had_failed or self.failure:
-            await asyncio.sleep(_RECONNECTING)
-        self._launched, self._is_ending = True, False
+            await asyncio.sleep(_RECONNECT_SECONDS)
+        self._launched = True
+        self._is_ending = False
         if is_batch:
             from .client.batch_guard import guard_this_process
 
@@ -113,13 +126,16 @@ class SandboxProvisioner(KernelProvisionerBase):
         self._manager.add_restart_callback(self._kernel.hang_up, "dead")
 
     async def poll(self) -> int | None:
-        """While the kernel ends, it waits a little for that: Jupyter would sleep for 0.1 s before it asked again."""
+        """Return None while the kernel runs, and an exit code before launch and after exit.
+
+        During a shutdown, wait briefly for the exit. Jupyter would otherwise sleep for 0.1 s before it asks again.
+        """
         if self._error_kernel:
             return None if self._error_kernel.is_running else 0
-        return await self._kernel.wait(_BRIEFLY) if self._is_ending else self._kernel.poll()
+        return await self._kernel.wait(_WAIT_SECONDS) if self._is_ending else self._kernel.poll()
 
     async def wait(self) -> int | None:
-        while (code := await self._kernel.wait(_BRIEFLY)) is None:
+        while (code := await self._kernel.wait(_WAIT_SECONDS)) is None:
             pass
         self._launched = False
         return code
@@ -139,18 +155,21 @@ class SandboxProvisioner(KernelProvisionerBase):
         await self._kernel.signal(signal.SIGTERM)
 
     async def cleanup(self, restart: bool = False) -> None:
-        """The only method whose `restart` can be relied on. nbclient calls it twice."""
+        """Destroy the sandbox, unless this is a restart.
+
+        Only this method's `restart` argument is reliable. nbclient calls it twice.
+        """
         self._close_error_kernel()
         if not restart:
             await self._kernel.close()
 
     async def move_to(self, folder: str) -> None:
-        """Have the next restart work in the folder that the notebook has been moved to."""
+        """Make the next restart use the folder that the notebook was moved to."""
         self.folder = folder
         await self._kernel.move_to(folder)
 
     def resolve_path(self, path: str) -> str | None:
-        """Where a path that the kernel printed is on the host, if it is in the workspace."""
+        """Return the host path for a path that the kernel printed, or None if it is not in the workspace."""
         if self._kernel.status is None:
             return None
         workspace = self._kernel.status.workspace
@@ -165,20 +184,21 @@ class SandboxProvisioner(KernelProvisionerBase):
         self._error_kernel = None
 
     def _warn(self, text: str) -> None:
-        """A notebook's user does not read the log, so why a kernel ended goes under the next one's first cell too."""
+        """Log a warning, and show it under the next kernel's first cell, since users do not read the log."""
         self.log.warning("%s", text)
-        self._untold.append(printable(text.replace("\n", " "), 500))
+        self._pending_notices.append(printable(text.replace("\n", " "), 500))
 
     def _server(self) -> Any:
+        """Return the Jupyter server that owns this kernel, or None outside a server."""
         server = getattr(self._manager.parent, "parent", None)
         return server if hasattr(server, "contents_manager") else None
 
     def _notices(self) -> list[str]:
-        """Only the server extension can guard the server's files, and it leaves a mark to say that it does."""
+        """Return the notices for the next kernel, with a warning if the server's files are not guarded."""
         if not (server := self._server()) or getattr(server, GUARDED, False):
-            return self._untold
+            return self._pending_notices
         return [
-            *self._untold,
+            *self._pending_notices,
             "The server extension is off, so Jupyter follows links that this code leaves in its folder, and trusts "
             "the notebook's kernel name. Run `jupyter server extension enable jupyter_ext` and restart Jupyter.",
         ]
@@ -186,7 +206,7 @@ class SandboxProvisioner(KernelProvisionerBase):
     def _sockets(self) -> ConnectionInfo:
         manager = self._manager
         sockets = msgspec.structs.replace(
-            self._place, key=manager.session.key.decode(), signature_scheme=manager.session.signature_scheme
+            self._socket_names, key=manager.session.key.decode(), signature_scheme=manager.session.signature_scheme
         )
         # Only Jupyter's own provisioner makes these keys; without this, "required" would go unmet in silence.
         if manager.transport_encryption in ("auto", "required"):

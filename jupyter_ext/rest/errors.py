@@ -1,4 +1,4 @@
-"""Each error's status, and Jupyter's and tornado's own refusals in our form."""
+"""The HTTP status of each error, and Jupyter's and Tornado's own refusals as SandboxErrors."""
 
 from collections.abc import Collection
 
@@ -27,12 +27,12 @@ _STATUSES = {
 }
 _BY_PREFIX = {"bad_": 400, "unknown_": 400, "no_such_": 404}
 _CONFLICT = 409
-"""For the rest: the request was sound, and how things stand does not allow it."""
+"""The status of all other errors: the request was valid, but the current state does not allow it."""
 
 
 def status_of(error: SandboxError) -> int:
-    alike = (status for prefix, status in _BY_PREFIX.items() if error.reason.startswith(prefix))
-    return _STATUSES.get(error.reason) or next(alike, _CONFLICT)
+    by_prefix = (status for prefix, status in _BY_PREFIX.items() if error.reason.startswith(prefix))
+    return _STATUSES.get(error.reason) or next(by_prefix, _CONFLICT)
 
 
 def no_route(method: str, path: str, allowed: Collection[str]) -> SandboxError:

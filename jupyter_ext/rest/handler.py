@@ -1,7 +1,7 @@
-"""The one handler of all routes, so that none can lack a check.
+"""The one handler of all REST routes, so that no route can lack a check.
 
-`prepare` settles who is calling and whether they may, before any of the body is taken. The call then runs
-as a task beside the body's arrival, and is cancelled if the client hangs up.
+`prepare` authenticates and authorises the caller before any of the body is read. The call then runs as a task while the
+body arrives, and is cancelled if the client disconnects.
 """
 
 import asyncio
@@ -20,19 +20,21 @@ from sandbox_kernel.api.operation import Operation, fields
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.store.write_history import GuestWriteHistory
 
-from ..previews import front_of
+from ..previews import public_origin_of
 from ..root_dir import ServerRoot, root_of
 from . import errors, replies, requests, routes
 from .requests import RequestBody
 
-_KEPT_FOR = 3.0
-"""Seconds that connections wait for the next call. An open one keeps its gateway from leaving."""
+_KEEP_ALIVE_SECONDS = 3.0
+"""How long connections stay open for the next call. An open one keeps its gateway from exiting."""
 
 
 class GatewayCalls:
+    """The server's one session with the gateways. It confines host paths to the server's root."""
+
     def __init__(self) -> None:
         self._session = client.Session(reading_creates=False)
-        self._closing: asyncio.TimerHandle | None = None
+        self._close_timer: asyncio.TimerHandle | None = None
 
     async def invoke(
         self,
@@ -45,18 +47,18 @@ class GatewayCalls:
         for field in fields(operation.request):
             path = given.get(field.name, field.default)
             if field.is_host_path and isinstance(path, str) and "\0" not in path:  # the operation refuses any other
-                confine = root.confine_spelled if field.is_spelled else root.confine
+                confine = root.confine_escaped if field.is_spelled else root.confine
                 given[field.name] = await asyncio.to_thread(confine, path)
         try:
             return await self._session.invoke(operation, given, on_event, feed)
         finally:
-            if self._closing:
-                self._closing.cancel()
-            # This spares the connections that are in use, and the session opens others as it needs them.
-            self._closing = asyncio.get_running_loop().call_later(_KEPT_FOR, self._session.close)
+            if self._close_timer:
+                self._close_timer.cancel()
+            # `close` leaves the connections that are in use, and the session opens new ones when it needs them.
+            self._close_timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._session.close)
 
 
-# Any reply may hold a guest's bytes, so these outrank the headers in the server's settings.
+# Any reply may hold a guest's bytes, so these override the headers in the server's settings.
 _HEADERS = {
     "Content-Security-Policy": "sandbox; default-src 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -65,9 +67,9 @@ _HEADERS = {
 }
 
 
-def rule(marks: GuestWriteHistory) -> tuple[str, type[web.RequestHandler], dict[str, Any]]:
-    """For an extension's `handlers`."""
-    return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": GatewayCalls(), "marks": marks}
+def rule(write_history: GuestWriteHistory) -> tuple[str, type[web.RequestHandler], dict[str, Any]]:
+    """Return the REST entry for an extension's `handlers`."""
+    return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": GatewayCalls(), "marks": write_history}
 
 
 @web.stream_request_body
@@ -75,16 +77,18 @@ class Handler(APIHandler):
     auth_resource = "sandbox"
     _route: routes.Route | None
     _in_path: dict[str, str]
-    _work: asyncio.Task[None] | None = None
+    _task: asyncio.Task[None] | None = None
 
-    def initialize(self, calls: GatewayCalls, marks: GuestWriteHistory) -> None:
-        self._calls, self._marks, self._body = calls, marks, RequestBody(self.request.headers)
+    def initialize(self, calls: GatewayCalls, write_history: GuestWriteHistory) -> None:
+        self._calls = calls
+        self._write_history = write_history
+        self._body = RequestBody(self.request.headers)
         self._method = self.request.method or ""
         self._path = self.request.path.removeprefix(self.base_url + routes.PREFIX).removeprefix("/")
-        found = routes.at(self._path)
-        self._allowed = ["GET"] if self._path == routes.DESCRIPTION else sorted(found)
-        self._route, self._in_path = found.get(self._method, (None, {}))
-        # Looking is not activity, or a page that polls would keep the server from ever being culled.
+        routes_by_method = routes.at(self._path)
+        self._allowed = ["GET"] if self._path == routes.DESCRIPTION else sorted(routes_by_method)
+        self._route, self._in_path = routes_by_method.get(self._method, (None, {}))
+        # A GET does not count as activity, or a page that polls would keep the server from being culled.
         self._track_activity = self._method != "GET"
 
     def set_default_headers(self) -> None:
@@ -99,7 +103,7 @@ class Handler(APIHandler):
             if self._method == "OPTIONS":  # a browser's preflight, which carries no login
                 self._body.discard()
                 return
-            if self.current_user and self._method == "GET" and self._may_be_included():
+            if self.current_user and self._method == "GET" and self._may_come_from_a_page():
                 self.check_xsrf_cookie()
         except web.HTTPError as error:
             if self.current_user:
@@ -110,39 +114,39 @@ class Handler(APIHandler):
         if not await ensure_async(self.authorizer.is_authorized(self, self.current_user, action, self.auth_resource)):
             raise errors.not_authorised(action, self.auth_resource)
         connection: Any = self.request.connection
-        connection.set_max_body_size(sys.maxsize)  # `Body` holds JSON to its limit, and the sandbox's disk a file
+        connection.set_max_body_size(sys.maxsize)  # RequestBody limits JSON, and the sandbox's disk limits a file
 
     async def data_received(self, chunk: bytes) -> None:
         if self._method != "OPTIONS":
-            self._begin()
+            self._start_call()
         await self._body.add(chunk)
 
     @web.authenticated
     async def get(self) -> None:
-        work = self._begin()
+        task = self._start_call()
         await self._body.end()
         connection: Any = self.request.connection
         if connection.stream.closed():  # tornado does not report a hang-up that came with the request's last byte
-            work.cancel()
-        await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
+            task.cancel()
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
 
     head = post = put = patch = delete = get
 
     def on_connection_close(self) -> None:
         super().on_connection_close()
-        if self._work:
-            self._work.cancel()
+        if self._task:
+            self._task.cancel()
 
     def write_error(self, status_code: int, **details: Any) -> None:
-        """For what `prepare` and tornado refuse, and for faults. The body is then left unread."""
+        """Answer a refusal by `prepare` or Tornado, or an unexpected exception. The body is left unread."""
         error = details.get("exc_info", (None, None))[1]
         if not isinstance(error, SandboxError):
             known = {403: errors.not_logged_in(), 405: errors.no_route(self._method, self._path, self._allowed)}
             error = known.get(status_code) or errors.internal()
         self.set_status(errors.status_of(error))
-        self._explain(error)
+        self._set_error_headers(error)
         self.finish(replies.encode(error.to_json()))
 
     def log_exception(self, typ: Any, value: Any, tb: Any) -> None:
@@ -150,30 +154,33 @@ class Handler(APIHandler):
             super().log_exception(typ, value, tb)
 
     def decode_argument(self, value: bytes, name: str | None = None) -> str:
-        """Only Jupyter's own arguments come this way, and a bad one must not fail the sending of an error."""
+        """Decode one of Jupyter's own arguments. Never raise, since that could break an error's response."""
         return value.decode(errors="replace")
 
     def compute_etag(self) -> None:
         return None
 
-    def _may_be_included(self) -> bool:
-        """Whether a page may have asked for it. Jupyter checks no GET of its API, and each one of a file."""
+    def _may_come_from_a_page(self) -> bool:
+        """Return True if a GET needs an XSRF check, because a web page may have sent it.
+
+        Jupyter checks no GET of its API, and every GET of a file.
+        """
         is_a_file = self._route is not None and self._route.is_download
         headers = self.request.headers
         return is_a_file or "Referer" in headers or headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
 
-    def _begin(self) -> asyncio.Task[None]:
-        if not self._work:
-            self._work = asyncio.create_task(self._serve())
-            self._work.add_done_callback(lambda _: self._body.discard())
-        return self._work
+    def _start_call(self) -> asyncio.Task[None]:
+        if not self._task:
+            self._task = asyncio.create_task(self._serve())
+            self._task.add_done_callback(lambda _: self._body.discard())
+        return self._task
 
     async def _serve(self) -> None:
         with contextlib.suppress(StreamClosedError), contextlib.ExitStack() as stack:
             reply = replies.Reply(self)
             try:
                 if self._route:
-                    given = await self._given(self._route)
+                    given = await self._read_fields(self._route)
                     reply = stack.enter_context(contextlib.closing(self._reply_for(self._route, given)))
                     await reply.succeed(await self._call(self._route, given, reply))
                 elif self._method in self._allowed:
@@ -183,14 +190,14 @@ class Handler(APIHandler):
                 else:
                     raise errors.no_route(self._method, self._path, self._allowed)
             except SandboxError as error:
-                self._explain(error)
+                self._set_error_headers(error)
                 await reply.fail(error)
             if not self._body.arrived.is_set():
                 await self.flush()
                 await self._body.linger()
                 self.finish()
 
-    async def _given(self, route: routes.Route) -> dict[str, Any]:
+    async def _read_fields(self, route: routes.Route) -> dict[str, Any]:
         self._body.check()
         body = b"" if route.is_upload else await self._body.whole()
         return requests.gather(route, self._in_path, self.request.query_arguments, body)
@@ -206,14 +213,14 @@ class Handler(APIHandler):
         if isinstance(reply, replies.Live) and "stream" in route.operation.request.__struct_fields__:
             given["stream"] = True
         if "front" in route.operation.request.__struct_fields__:
-            given["front"] = front_of(self.request, self.base_url)
+            given["front"] = public_origin_of(self.request, self.base_url)
         contents = self.contents_manager
-        root = ServerRoot(root_of(self.settings["serverapp"], contents), contents.allow_hidden, self._marks)
+        root = ServerRoot(root_of(self.settings["serverapp"], contents), contents.allow_hidden, self._write_history)
         feed = self._body if route.is_upload else None
         result = await self._calls.invoke(route.operation, given, root, reply.on_event, feed)
         return result.sandboxes if isinstance(result, Sandboxes) else result
 
-    def _explain(self, error: SandboxError) -> None:
+    def _set_error_headers(self, error: SandboxError) -> None:
         if error.reason == "wrong_method":
             self.set_header("Allow", ", ".join(self._allowed))
         if not self._body.arrived.is_set():

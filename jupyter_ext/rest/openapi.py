@@ -18,26 +18,26 @@ from .routes import PREFIX, Route, routes
 Schema = dict[str, Any]
 
 _SCHEMAS = "#/components/schemas/"
-_ABOUT = (
+_DESCRIPTION = (
     "Sandboxes for code that you do not trust. Ask for `application/jsonl` or `text/event-stream` to get a call's "
     "output as it comes. Hanging up cancels a call."
 )
 _ERRORS = {
     400: "An argument is wrong.",
-    403: "No login, no XSRF token or no permission; or a path that is outside the server's root, or not to be touched.",
+    403: "The login, the XSRF token or a permission is missing, or a path is protected or outside the server's root.",
     404: "There is no such sandbox, or no such thing in it.",
-    409: "How things stand does not allow it.",
-    413: "Past a limit of size.",
+    409: "The current state does not allow the call.",
+    413: "A size limit was exceeded.",
     415: "The body is compressed.",
-    500: "A fault of ours.",
+    500: "An internal error.",
     503: "The sandbox cannot be started or reached.",
 }
-_IN_PATH = {
+_PATH_PARAMETERS = {
     "id": "A sandbox's name, its id, or its kernel's id.",
-    "path": "From the workspace. Its slashes need not be encoded.",
+    "path": "Relative to the workspace. Its slashes need not be encoded.",
 }
 _TEXT = {"type": "string"}
-_OURS = {
+_ERROR_SCHEMAS = {
     "Error": {
         "type": "object",
         "properties": {
@@ -65,12 +65,12 @@ def describe(base_url: str) -> Schema:
     error = {replies.JSON: {"schema": {"$ref": f"{_SCHEMAS}Error"}}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "sandbox-kernel", "version": __version__, "description": _ABOUT},
+        "info": {"title": "sandbox-kernel", "version": __version__, "description": _DESCRIPTION},
         "servers": [{"url": base_url + PREFIX}],
         "security": [{"token": []}],
         "paths": paths,
         "components": {
-            "schemas": {name: known[name] for name in sorted(_referred(paths, known))} | _OURS,
+            "schemas": {name: known[name] for name in sorted(_referenced_names(paths, known))} | _ERROR_SCHEMAS,
             "responses": {str(status): {"description": text, "content": error} for status, text in _ERRORS.items()},
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer", "description": "Jupyter's token."}},
         },
@@ -78,15 +78,17 @@ def describe(base_url: str) -> Schema:
 
 
 def _operation(route: Route, structs: dict[type, tuple[str, Schema]]) -> Schema:
-    operation, request = route.operation, structs[route.operation.request][1]
-    known, required = request.get("properties", {}), [name for name, field in route.free.items() if field.required]
+    operation = route.operation
+    request = structs[route.operation.request][1]
+    known = request.get("properties", {})
+    required = [name for name, field in route.free.items() if field.required]
     is_by_folder = "id" not in route.in_path and issubclass(operation.request, m.HistoricalRequest)
     parameters = [
-        _parameter(name, "path", known[field] | {"minLength": 1}, True, _IN_PATH.get(name))
+        _parameter(name, "path", known[field] | {"minLength": 1}, True, _PATH_PARAMETERS.get(name))
         for name, field in route.in_path.items()
     ]
     described: Schema = {
-        "operationId": operation.name.replace("-", "_") + "_by_folder" * is_by_folder,
+        "operationId": operation.name.replace("-", "_") + ("_by_folder" if is_by_folder else ""),
         "summary": operation.summary,
         "description": f"Needs the permission `{route.action}` on the resource `sandbox`.",
         "tags": [operation.words[0] if operation.words[0] in GROUPS else "sandboxes"],
@@ -108,7 +110,7 @@ def _operation(route: Route, structs: dict[type, tuple[str, Schema]]) -> Schema:
 
 
 def _parameter(name: str, place: str, schema: Schema, required: bool, text: str | None = None) -> Schema:
-    """A URL cannot spell null."""
+    """Describe a path or query parameter. Null is removed from its schema, because a URL cannot express it."""
     schema = {key: value for key, value in schema.items() if value is not None}
     if forms := [form for form in schema.pop("anyOf", ()) if form != {"type": "null"}]:
         schema |= {"anyOf": forms} if forms[1:] else forms[0]
@@ -134,7 +136,7 @@ def _content(route: Route, reply: str) -> Schema:
 
 
 def _structs() -> dict[type, tuple[str, Schema]]:
-    """The name and the schema of each request and reply, and of all that is in them."""
+    """Return the name and schema of each request and reply type, and of every type inside them."""
     tops = [struct for route in routes() for struct in (route.operation.request, route.operation.reply)]
     classes: dict[type[msgspec.Struct], None] = {}
     pending = list(types.multi_type_info(tops))
@@ -158,9 +160,13 @@ def _structs() -> dict[type, tuple[str, Schema]]:
     return {struct: (name, schemas[name]) for struct, name in zip(classes, names, strict=True)}
 
 
-def _referred(start: object, known: dict[str, Schema]) -> set[str]:
-    """Requests are spelled out in place, so what only their private fields use is left out."""
-    found, pending = set(), [start]
+def _referenced_names(start: object, known: dict[str, Schema]) -> set[str]:
+    """Return the names of the schemas that `start` refers to, directly or not.
+
+    Requests are described inline, so types that only their private fields use are left out.
+    """
+    found = set()
+    pending = [start]
     while pending:
         for schema in _objects(pending.pop()):
             name = str(schema.get("$ref")).removeprefix(_SCHEMAS)
@@ -171,7 +177,10 @@ def _referred(start: object, known: dict[str, Schema]) -> set[str]:
 
 
 def _objects(value: object) -> Iterator[Schema]:
+    """Yield every dict in a JSON value."""
     if isinstance(value, dict):
         yield value
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _objects(inner)
+        value = list(value.values())
+    if isinstance(value, list):
+        for inner in value:
+            yield from _objects(inner)

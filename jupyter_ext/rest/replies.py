@@ -1,4 +1,4 @@
-"""The three ways to answer: one JSON value, a live series of them, or a file's bytes."""
+"""The three kinds of response: one JSON value, a stream of JSON values, or a file's bytes."""
 
 import asyncio
 import codecs
@@ -22,7 +22,8 @@ LINES = "application/jsonl"
 EVENTS = "text/event-stream"
 
 _FRAMES = {LINES: b"%b\n", "application/x-ndjson": b"%b\n", EVENTS: b"data: %b\n\n"}
-_FIRST_PULSE, _PULSE = 2, 15
+_FIRST_KEEP_ALIVE_SECONDS = 2
+_KEEP_ALIVE_SECONDS = 15
 # JSON lets these through, but terminals act on the controls and some readers split lines at the separators.
 _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
 
@@ -32,25 +33,28 @@ def encode(value: object) -> bytes:
 
 
 def live_type(accept: str) -> str | None:
-    """The streamed form that an Accept header prefers to plain JSON, if any."""
+    """Return the streamed media type that an Accept header prefers to plain JSON, or None."""
     weights = {}
     for entry in accept.lower().split(","):
         weight = re.search(r";\s*q=([01](\.[0-9]*)?)", entry)
         weights[entry.partition(";")[0].strip()] = float(weight[1]) if weight else 1.0
-    wanted = (name for name, weight in weights.items() if weight and name in (JSON, *_FRAMES))
-    best = max(wanted, key=weights.__getitem__, default=JSON)
+    acceptable = (name for name, weight in weights.items() if weight and name in (JSON, *_FRAMES))
+    best = max(acceptable, key=weights.__getitem__, default=JSON)
     return None if best == JSON else best
 
 
 class Reply:
-    """One JSON value. The others answer with that too, if they fail before they have begun."""
+    """A response of one JSON value. The subclasses also answer so if they fail before sending anything.
+
+    The handler calls `on_event` for each event, then either `succeed` or `fail`, and always `close`.
+    """
 
     def __init__(self, handler: web.RequestHandler) -> None:
         self._handler = handler
         self._has_begun = False
 
     async def on_event(self, event: Event) -> None:
-        """Waits for the client, and so holds the guest back."""
+        """Send an event. This waits for the client, and so slows the guest to the client's pace."""
 
     async def succeed(self, result: object) -> None:
         self._write(result)
@@ -70,14 +74,14 @@ class Reply:
 
 
 class Live(Reply):
-    """Events as they come, then the result or the error. An empty one now and then keeps proxies from hanging up."""
+    """A stream of events, and then the result or the error. Regular empty events keep proxies from timing out."""
 
     def __init__(self, handler: web.RequestHandler, media_type: str) -> None:
         super().__init__(handler)
         self._media_type = media_type
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
         self._sending = asyncio.Lock()  # of two flushes at once, tornado completes only the later
-        self._pulse = asyncio.create_task(self._keep_alive())
+        self._keep_alive_task = asyncio.create_task(self._keep_alive())
 
     async def on_event(self, event: Event) -> None:
         line = msgspec.to_builtins(event, builtin_types=(bytes,))
@@ -90,10 +94,13 @@ class Live(Reply):
 
     async def fail(self, error: SandboxError) -> None:
         self.close()
-        await (self._end({"error": error.to_json()}) if self._has_begun else super().fail(error))
+        if self._has_begun:
+            await self._end({"error": error.to_json()})
+        else:
+            await super().fail(error)
 
     def close(self) -> None:
-        self._pulse.cancel()
+        self._keep_alive_task.cancel()
 
     async def _end(self, last: dict[str, Any]) -> None:
         self.close()
@@ -103,11 +110,11 @@ class Live(Reply):
         await self._send(last)
 
     async def _keep_alive(self) -> None:
-        await asyncio.sleep(_FIRST_PULSE)
+        await asyncio.sleep(_FIRST_KEEP_ALIVE_SECONDS)
         with contextlib.suppress(StreamClosedError):
             while True:
                 await self._send({})
-                await asyncio.sleep(_PULSE)
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
 
     async def _send(self, line: dict[str, Any]) -> None:
         async with self._sending:
@@ -120,19 +127,20 @@ class Live(Reply):
 
 
 class Download(Reply):
-    """A failure on the way breaks the connection, so that a part of a file cannot pass for all of it."""
+    """A file's bytes. A failure midway breaks the connection, so that part of a file cannot look like all of it."""
 
     def __init__(self, handler: web.RequestHandler, path: str) -> None:
         super().__init__(handler)
         self._name = path.rstrip("/").rpartition("/")[2]
         self._size = 0
         self._last = b""
-        """Held back, since the last byte tells the client that all is well."""
+        """The last byte so far. It is sent only on success, since it tells the client that the file is complete."""
 
     async def on_event(self, event: Event) -> None:
         self._size = event.total or self._size
         if event.stdout:
-            data, self._last = self._last + event.stdout[:-1], event.stdout[-1:]
+            data = self._last + event.stdout[:-1]
+            self._last = event.stdout[-1:]
             await self._send(data)
 
     async def succeed(self, result: object) -> None:

@@ -1,4 +1,7 @@
-"""An operation's fields, from a request's path, query and body. The operation itself then checks them."""
+"""Reading a request: its body, and an operation's fields from its path, query and body.
+
+The operation itself then checks the fields.
+"""
 
 import asyncio
 import contextlib
@@ -19,28 +22,30 @@ from sandbox_kernel.wire.filenames import escape_filename, unescape_filename
 
 from .routes import Route
 
-_LINGER = 5
+_LINGER_SECONDS = 5
 
 
 class RequestBody:
+    """A request's body, read from the client no faster than it is used."""
+
     def __init__(self, headers: HTTPHeaders) -> None:
         self._headers = headers
         self._chunks: asyncio.Queue[bytes] = asyncio.Queue(8)
-        self._is_wanted = True
+        self._is_reading = True
         self.arrived = asyncio.Event()
-        """Set once all of it has. Never, if the client hangs up sooner."""
+        """Set once the whole body has arrived. It is never set if the client disconnects first."""
 
     async def add(self, chunk: bytes) -> None:
-        if self._is_wanted and chunk:
+        if self._is_reading and chunk:
             await self._chunks.put(chunk)
 
     async def end(self) -> None:
         self.arrived.set()
-        if self._is_wanted:
+        if self._is_reading:
             await self._chunks.put(b"")
 
     def check(self) -> None:
-        """To take either of these for the bytes themselves would spoil a file."""
+        """Refuse a compressed or partial body, which would corrupt a file if it were taken as plain bytes."""
         if (coding := self._headers.get("Content-Encoding", "identity")).lower() != "identity":
             raise SandboxError("bad_encoding", f"The body is encoded with {quoted(coding)}.", "Send it as it is.")
         if "Content-Range" in self._headers:
@@ -59,25 +64,29 @@ class RequestBody:
         return bytes(data)
 
     def discard(self) -> None:
-        self._is_wanted = False
+        self._is_reading = False
         while not self._chunks.empty():
             self._chunks.get_nowait()
 
     async def linger(self) -> None:
-        """Closing on a client that is still sending resets the connection, and it may never see our answer."""
+        """Wait briefly for the rest of the body, and drop it.
+
+        Closing while the client still sends would reset the connection, and the client might never see the response.
+        """
         self.discard()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.arrived.wait(), _LINGER)
+            await asyncio.wait_for(self.arrived.wait(), _LINGER_SECONDS)
 
 
 # JupyterLab adds the time to each URL as a bare number, to get past caches.
-_JUPYTERS = re.compile(r"token|_xsrf|no_track_activity|[0-9]{13,}")
+_JUPYTER_ARGUMENTS = re.compile(r"token|_xsrf|no_track_activity|[0-9]{13,}")
 _LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
 
 
 def gather(
     route: Route, in_path: Mapping[str, str], query: Mapping[str, Sequence[bytes]], body: bytes
 ) -> dict[str, Any]:
+    """Return the operation's fields. `in_path` holds those from the URL's path, still percent-encoded."""
     given = _from_query(route, query)
     if route.takes_json and given:
         message = f"{quoted(next(iter(given)))} is in the URL's query."
@@ -89,7 +98,7 @@ def gather(
             raise route.operation.refusal(error) from None
     for name in given:
         if name not in route.free:
-            raise _unknown(route, name)
+            raise _unknown_field(route, name)
     if "lifetime" in route.free and given.get("lifetime") == UNTIL_DISCONNECT:
         raise SandboxError(
             "bad_request",
@@ -112,11 +121,11 @@ def gather(
 def _from_query(route: Route, query: Mapping[str, Sequence[bytes]]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for name, values in query.items():
-        if _JUPYTERS.fullmatch(name):
+        if _JUPYTER_ARGUMENTS.fullmatch(name):
             continue
         name = "paths" if (route.operation.name, name) == ("diff", "path") else name
         if name not in route.free:
-            raise _unknown(route, name)
+            raise _unknown_field(route, name)
         field = route.free[name]
         texts = [_text(field, value) for value in values]
         if field.kind == "texts":
@@ -129,13 +138,13 @@ def _from_query(route: Route, query: Mapping[str, Sequence[bytes]]) -> dict[str,
 
 
 def _value(field: FieldInfo, text: str) -> object:
-    """What is no flag or number stays text, for the operation to refuse in its own words."""
+    """Parse a boolean or a number. Anything else stays text, for the operation to refuse with its own message."""
     is_literal = field.kind != "text" and _LITERAL.fullmatch(text.lower())
     return msgspec.json.decode(text.lower()) if is_literal else text
 
 
 def _text(field: FieldInfo, data: bytes) -> str:
-    if field.is_spelled:  # a file's name may come as its bytes, or as `ls` spells it
+    if field.is_spelled:  # a file's name may come as raw bytes, or escaped as `ls` shows it
         return escape_filename(unescape_filename(data.decode(errors="surrogateescape")))
     try:
         return data.decode()
@@ -145,7 +154,7 @@ def _text(field: FieldInfo, data: bytes) -> str:
         ) from None
 
 
-def _unknown(route: Route, name: str) -> SandboxError:
+def _unknown_field(route: Route, name: str) -> SandboxError:
     error = route.operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
     is_in_url = name in route.in_path.values()
     return SandboxError(error.reason, error.message, "It is in the URL's path already.") if is_in_url else error

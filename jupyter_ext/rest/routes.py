@@ -1,4 +1,4 @@
-"""Where each operation is. One that has no fixed place is under its own words: `git-clone` is `git/clone`."""
+"""The method and path of each operation. One that `_FIXED` does not list is under its words: `git/clone`."""
 
 import functools
 from dataclasses import dataclass
@@ -11,26 +11,26 @@ from sandbox_kernel.api.operations import offered
 PREFIX = "api/sandbox"
 DESCRIPTION = "openapi.json"
 
-_ONE = "sandboxes/{id}"
-_FILE = f"{_ONE}/files/{{path}}"
+_SANDBOX = "sandboxes/{id}"
+_FILE = f"{_SANDBOX}/files/{{path}}"
 _FIXED = {
     "list": ("GET", "sandboxes"),
     "create": ("POST", "sandboxes"),
-    "status": ("GET", _ONE),
-    "destroy": ("DELETE", _ONE),
+    "status": ("GET", _SANDBOX),
+    "destroy": ("DELETE", _SANDBOX),
     "read-bytes": ("GET", _FILE),
     "write-bytes": ("PUT", _FILE),
     "rm": ("DELETE", _FILE),
-    "net-status": ("GET", f"{_ONE}/net"),
-    "preview": ("POST", f"{_ONE}/previews"),
-    "unpreview": ("DELETE", f"{_ONE}/previews/{{port}}"),
-    "expose": ("POST", f"{_ONE}/exposed"),
-    "unexpose": ("DELETE", f"{_ONE}/exposed/{{port}}"),
-    "secrets-list": ("GET", f"{_ONE}/secrets"),
-    "secrets-set": ("PUT", f"{_ONE}/secrets/{{name}}"),
-    "secrets-unset": ("DELETE", f"{_ONE}/secrets/{{name}}"),
-    "snapshot-save": ("POST", f"{_ONE}/snapshots"),
-    "snapshot-restore": ("POST", f"{_ONE}/snapshots/{{name}}/restore"),
+    "net-status": ("GET", f"{_SANDBOX}/net"),
+    "preview": ("POST", f"{_SANDBOX}/previews"),
+    "unpreview": ("DELETE", f"{_SANDBOX}/previews/{{port}}"),
+    "expose": ("POST", f"{_SANDBOX}/exposed"),
+    "unexpose": ("DELETE", f"{_SANDBOX}/exposed/{{port}}"),
+    "secrets-list": ("GET", f"{_SANDBOX}/secrets"),
+    "secrets-set": ("PUT", f"{_SANDBOX}/secrets/{{name}}"),
+    "secrets-unset": ("DELETE", f"{_SANDBOX}/secrets/{{name}}"),
+    "snapshot-save": ("POST", f"{_SANDBOX}/snapshots"),
+    "snapshot-restore": ("POST", f"{_SANDBOX}/snapshots/{{name}}/restore"),
     "snapshot-list": ("GET", "snapshots"),
     "snapshot-delete": ("DELETE", "snapshots/{name}"),
     "snapshot-export": ("POST", "snapshots/{name}/export"),
@@ -61,12 +61,12 @@ _CREATING = (
 class Route:
     method: str
     path: str
-    """Below PREFIX. `{id}` is the field `sandbox`, and any other name in braces is the field of that name."""
+    """The path below PREFIX. `{id}` is the field `sandbox`, and any other name in braces is that field."""
     operation: Operation[Any, Any]
 
     @property
     def action(self) -> Literal["read", "write", "execute"]:
-        """What Jupyter's authorizer is asked for. Package managers and Git run the programs that they fetch."""
+        """The permission to ask Jupyter's authorizer for. Package managers and Git can run code that they fetch."""
         takes_code = {"command", "code", "build_arg"} & set(self.operation.request.__struct_fields__)
         if takes_code or self.operation.words[0] in ("install", "git"):
             return "execute"
@@ -86,12 +86,12 @@ class Route:
 
     @property
     def takes_json(self) -> bool:
-        """If not, its fields are in the query."""
+        """True if the fields are in a JSON body. Otherwise they are in the query."""
         return self.method in ("POST", "PUT") and not self.is_upload
 
     @functools.cached_property
     def in_path(self) -> dict[str, str]:
-        """Each name in braces, with its field."""
+        """The field for each name in braces."""
         names = (part[1:-1] for part in self.path.split("/") if part.startswith("{"))
         return {name: "sandbox" if name == "id" else name for name in names}
 
@@ -104,13 +104,13 @@ class Route:
         return {field.name: field for field in fields(self.operation.request) if field.name not in taken}
 
     def match(self, path: str) -> dict[str, str] | None:
-        """The fields that a path holds, still percent-encoded."""
-        wanted = self.path.split("/")
-        parts = path.split("/", len(wanted) - 1) if self.path == _FILE else path.removesuffix("/").split("/")
-        if len(parts) != len(wanted) or not all(parts):
+        """Return the fields in a path, still percent-encoded, or None if the path is not this route's."""
+        pattern = self.path.split("/")
+        parts = path.split("/", len(pattern) - 1) if self.path == _FILE else path.removesuffix("/").split("/")
+        if len(parts) != len(pattern) or not all(parts):
             return None
         found = {}
-        for part, expected in zip(parts, wanted, strict=True):
+        for part, expected in zip(parts, pattern, strict=True):
             if expected.startswith("{"):
                 found[self.in_path[expected[1:-1]]] = part
             elif part != expected:
@@ -120,18 +120,18 @@ class Route:
 
 @functools.cache
 def routes() -> list[Route]:
-    """What outlasts a sandbox has a second route, which names a folder instead."""
-    lasting = [operation for operation in offered("rest") if issubclass(operation.request, m.HistoricalRequest)]
-    return [*map(_route, offered("rest")), *(_route(operation, by_folder=True) for operation in lasting)]
+    """Return all routes. An operation that works after its sandbox has ended gets a second one, by folder."""
+    historical = [operation for operation in offered("rest") if issubclass(operation.request, m.HistoricalRequest)]
+    return [*map(_route, offered("rest")), *(_route(operation, by_folder=True) for operation in historical)]
 
 
 def at(path: str) -> dict[str, tuple[Route, dict[str, str]]]:
-    """By method, the routes that a path below PREFIX leads to."""
+    """Return the routes that match a path below PREFIX, by method, each with the fields in that path."""
     return {route.method: (route, found) for route in routes() if (found := route.match(path)) is not None}
 
 
 def _route(operation: Operation[Any, Any], by_folder: bool = False) -> Route:
     if operation.name in _FIXED:
         return Route(*_FIXED[operation.name], operation)
-    start = [_ONE] if issubclass(operation.request, m.Addressed) and not by_folder else []
+    start = [_SANDBOX] if issubclass(operation.request, m.Addressed) and not by_folder else []
     return Route("GET" if operation.reads else "POST", "/".join([*start, *operation.words]), operation)

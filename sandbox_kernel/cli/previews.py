@@ -17,7 +17,7 @@ from ..errors import SandboxError
 from ..policy import previews
 from ..text import printable, quoted
 from ..wire.aio import SocketDuplex
-from ..wire.http import MAX_HEAD_BYTES
+from ..wire.http import MAX_HEAD_BYTES, encode_request, parse_response
 from .terminal import run
 
 _HEAD_TIMEOUT = 10
@@ -119,7 +119,7 @@ async def _to_hub(browser: SocketDuplex, hub: _Hub, preview_host: previews.Previ
     try:
         reader, writer = await asyncio.open_connection(url.hostname, url.port or (443 if is_tls else 80), ssl=is_tls)
     except OSError:
-        await client.refuse(browser, "502 Bad Gateway", error_page("The Hub does not answer.", "Try again later."))
+        await client.refuse(browser, 502, error_page("The Hub does not answer.", "Try again later."))
         return
     prefix = f"{url.path.rstrip('/')}/user/{preview_host.route}/{previews.PATH}{preview_host.key}"
     received = [(name.decode(), value.decode("latin-1")) for name, value in request.headers]
@@ -134,7 +134,7 @@ async def _to_hub(browser: SocketDuplex, hub: _Hub, preview_host: previews.Previ
         ("X-Forwarded-Proto", "https"),
         (client.VIA_HUB, "1"),
     ]
-    head = client.write_head(request.method.decode(), prefix + request.target.decode("latin-1"), "HTTP/1.1", headers)
+    head = encode_request(request.method.decode(), prefix + request.target.decode("latin-1"), headers)
     await client.carry(browser, _PreviewOnlyStream(reader, writer, browser), head)
 
 
@@ -153,9 +153,11 @@ class _PreviewOnlyStream(SocketDuplex):
         if self._is_checked:
             return await super().read()
         head = await self._reader.readuntil(b"\r\n\r\n")
-        if head.startswith(b"HTTP/1.1 100 "):
+        response = parse_response(head)
+        if response.status_code == 100:
             return head
-        self._is_checked = head.startswith(b"HTTP/1.1 101 ") or b"\r\ncontent-security-policy: sandbox" in head.lower()
+        policies = (value for name, value in response.headers if name == b"content-security-policy")
+        self._is_checked = response.status_code == 101 or any(policy.startswith(b"sandbox") for policy in policies)
         if self._is_checked:
             return head
         await client.refuse(self._browser)

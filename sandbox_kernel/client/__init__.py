@@ -1,4 +1,8 @@
-"""The faces' way to the gateway."""
+"""The client that every face uses to reach a gateway.
+
+`Session` calls any operation, on whichever gateway has the sandbox. `SandboxedKernel` drives a kernel in a sandbox of
+its own. Both start this environment's gateway when they need it, and raise SandboxError for every failure.
+"""
 
 from .caller import base_caller, describe_caller
 from .connection import Connection, Feed, OnEvent

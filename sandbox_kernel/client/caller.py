@@ -1,4 +1,7 @@
-"""Describing this process to the gateway."""
+"""Describing this process to the gateway, which inherits nothing from its clients.
+
+Secrets are fetched here, in the client, because their sources need its environment variables and logins.
+"""
 
 import asyncio
 import os
@@ -19,7 +22,10 @@ COMMAND_TIMEOUT = 60
 
 
 async def fetch_secret(name: str, source: str | list[str], env: Mapping[str, str]) -> str:
-    """`source` is a variable's name or a command. No error quotes what either holds or prints."""
+    """Return a secret's value. `source` is the name of an environment variable, or a command.
+
+    No error quotes the variable's value or the command's output.
+    """
     if not isinstance(source, str):
         return await asyncio.to_thread(_run_secret_command, name, source, env)
     if not env.get(source):
@@ -32,10 +38,10 @@ async def fetch_secret(name: str, source: str | list[str], env: Mapping[str, str
 
 
 def _run_secret_command(name: str, command: list[str], env: Mapping[str, str]) -> str:
-    # Neither the working folder nor a relative part of PATH may be a workspace.
+    # The working folder or a relative part of PATH could be a workspace, so use neither.
     path = ":".join(filter(os.path.isabs, env.get("PATH", os.defpath).split(":")))
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             [os.path.expanduser(word) for word in command],
             cwd="/",
             env={**env, "PATH": path},
@@ -43,16 +49,16 @@ def _run_secret_command(name: str, command: list[str], env: Mapping[str, str]) -
             capture_output=True,
             timeout=COMMAND_TIMEOUT,
         )
-        if done.returncode == 0:
-            return done.stdout.decode(errors="replace")
-        why = f"exited with status {done.returncode}"
+        if process.returncode == 0:
+            return process.stdout.decode(errors="replace")
+        failure = f"exited with status {process.returncode}"
     except subprocess.TimeoutExpired:
-        why = f"did not finish within {COMMAND_TIMEOUT} s"
+        failure = f"did not finish within {COMMAND_TIMEOUT} s"
     except OSError as error:
-        why = f"could not be run ({error.strerror})"
+        failure = f"could not be run ({error.strerror})"
     raise SandboxError(
         "missing_secret",
-        f"The secret {name} comes from the command {quoted(command[0])}, which {why}.",
+        f"The secret {name} comes from the command {quoted(command[0])}, which {failure}.",
         "Run it in a terminal to see why. It gets no shell and no input.",
     )
 
@@ -67,29 +73,34 @@ async def describe_caller(
     with_secrets: bool = True,
     overrides: Mapping[str, Any] | None = None,
 ) -> Caller:
-    """Of `env` (this process's by default), only the variables that the gateway asks for are sent."""
-    caller, env = base_caller(), os.environ if env is None else env
+    """Describe this process for a request with the given profile.
+
+    Of `env` (by default this process's), only the variables that the gateway asks for are included.
+    """
+    caller = base_caller()
+    env = os.environ if env is None else env
     request = ListRequiredEnv(caller=caller, profile=profile, overrides=dict(overrides or {}))
-    wanted = await connection.call(VARIABLES, request)
-    exact = set(wanted.names)
-    prefixes = tuple(name[:-1] for name in exact if name.endswith("*"))
-    caller.variables = {name: value for name, value in env.items() if name in exact or name.startswith(prefixes)}
-    for name, source in wanted.secrets.items() if with_secrets else ():
-        caller.secrets[name] = await fetch_secret(name, source, env)
+    required = await connection.call(VARIABLES, request)
+    names = set(required.names)
+    prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
+    caller.variables = {name: value for name, value in env.items() if name in names or name.startswith(prefixes)}
+    if with_secrets:
+        for name, source in required.secrets.items():
+            caller.secrets[name] = await fetch_secret(name, source, env)
     return caller
 
 
 def base_caller() -> Caller:
-    """With no variables."""
+    """Describe this process's Python, home folder and settings files, with no variables and no secrets."""
     folders = [os.path.abspath(folder) for folder in paths.jupyter_config_path()]
     settings = [os.path.join(folder, SETTINGS_NAME) for folder in reversed(folders)]
-    named = os.environ.get("JUPYTER_SANDBOX_CONFIG")
-    if named:
-        named = os.path.abspath(os.path.expanduser(named))
-        users = os.path.join(os.path.abspath(paths.jupyter_config_dir()), SETTINGS_NAME)
-        settings = [*(path for path in settings if path not in (users, named)), named]
+    override = os.environ.get("JUPYTER_SANDBOX_CONFIG")
+    if override:
+        override = os.path.abspath(os.path.expanduser(override))
+        user_file = os.path.join(os.path.abspath(paths.jupyter_config_dir()), SETTINGS_NAME)
+        settings = [*(path for path in settings if path not in (user_file, override)), override]
     others = [paths.jupyter_config_dir(), paths.jupyter_data_dir(), *paths.jupyter_path()]
-    # The only way to read it is to set it. For that instant it errs on the private side.
+    # The umask can only be read by setting it. Use a strict one, since another thread may create a file meanwhile.
     umask = os.umask(0o077)
     os.umask(umask)
     return Caller(
@@ -97,7 +108,7 @@ def base_caller() -> Caller:
         home=os.path.expanduser("~"),
         umask=umask,
         settings=settings,
-        required_settings=named or None,
+        required_settings=override or None,
         jupyter_runtime=os.path.abspath(paths.jupyter_runtime_dir()),
         jupyter_folders=[*folders, *map(os.path.abspath, others)],
         variables={},

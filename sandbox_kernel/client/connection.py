@@ -1,7 +1,7 @@
 """One HTTP connection to a gateway.
 
-It is tied to no event loop. Jupyter's blocking managers run each step on whichever loop is at hand,
-and stop that loop between steps.
+A connection belongs to no event loop. Jupyter's blocking managers run each step on whichever loop is available, and
+stop that loop between steps.
 """
 
 import asyncio
@@ -20,20 +20,22 @@ from ..errors import SandboxError
 from ..wire import records
 
 OnEvent = Callable[[Event], Awaitable[None] | None]
-"""One that waits holds the gateway back meanwhile."""
+"""A handler of a call's events. While an async one runs, the gateway is held back."""
 Feed = AsyncIterable[bytes | tuple[int, int]]
-"""A call's input. A pair is a terminal's new rows and columns."""
+"""A call's input: bytes, or a terminal's new size as (rows, columns)."""
 
-_PIECE = 1 << 20
+_PIECE_BYTES = 1 << 20
 
 
 class GatewayLost(SandboxError):
+    """Nothing listens on the gateway's socket, or the gateway closed the connection."""
+
     def __init__(self) -> None:
         super().__init__("gateway_lost", "The sandbox gateway has stopped.", "Try again: a new one will start.")
 
 
 class Connection:
-    """Serves one call at a time. A call that is abandoned closes it."""
+    """A connection that serves one call at a time. Abandoning a call closes it, which cancels that call."""
 
     def __init__(self, path: Path, connected: socket.socket) -> None:
         self.path = path
@@ -44,7 +46,7 @@ class Connection:
 
     @classmethod
     async def open(cls, path: Path) -> Self:
-        """Raises GatewayLost if nothing listens there."""
+        """Connect to a gateway's socket. Raise GatewayLost if nothing listens there."""
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
         try:
@@ -68,7 +70,7 @@ class Connection:
 
     @property
     def is_usable(self) -> bool:
-        """Between calls: whether both ends still have it open."""
+        """True if both ends still have the connection open. Check this only between calls."""
         try:
             self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -82,29 +84,37 @@ class Connection:
         on_event: OnEvent | None = None,
         feed: Feed | None = None,
     ) -> ReplyT:
+        """Send a request, pass its events to `on_event`, and return its reply.
+
+        `feed` is sent once the gateway is ready for input. A call that has sent input closes the connection when it
+        ends.
+        """
         feeding = None
         try:
             await self.send(operation, request)
-            while isinstance(answer := await self._receive_unless_failed(operation, feeding), Event):
-                if answer.ready and feed is not None:
+            while isinstance(message := await self._receive_unless_failed(operation, feeding), Event):
+                if message.ready and feed is not None:
                     feeding = asyncio.create_task(self._feed(feed))
-                elif on_event and (waiting := on_event(answer)):
+                elif on_event and (waiting := on_event(message)):
                     await waiting
         except BaseException as error:
             if not isinstance(error, SandboxError) or self._http.our_state is not h11.IDLE:
-                await _stop(feeding)
+                await _cancel(feeding)
                 self.close()
             raise
         finally:
             if feeding:
-                await _stop(feeding)
+                await _cancel(feeding)
                 self.close()
-        return answer
+        return message
 
     async def _receive_unless_failed(
         self, operation: Operation[Any, ReplyT], feeding: asyncio.Task[None] | None
     ) -> Event | ReplyT:
-        """Input that fails must cancel the call, and not pass for input that has ended."""
+        """Receive the next message, or raise the error of the task that sends input.
+
+        Input that fails must cancel the call. It must not look like input that has ended.
+        """
         if feeding is None:
             return await self.receive(operation)
         receiving = asyncio.create_task(self.receive(operation))
@@ -114,13 +124,13 @@ class Connection:
                 feeding.result()
             return await receiving
         finally:
-            await _stop(receiving)
+            await _cancel(receiving)
 
     async def _feed(self, feed: Feed) -> None:
         async def send(kind: int, body: bytes) -> bool:
             try:
                 await asyncio.get_running_loop().sock_sendall(self._socket, records.record(kind, body))
-            except OSError:  # the call is over, and its reply will say how
+            except OSError:  # the call has ended, and its reply says why
                 return False
             return True
 
@@ -128,12 +138,13 @@ class Connection:
             if isinstance(item, tuple):
                 await send(records.RESIZE, records.WINDOW_SIZE.pack(*item))
                 continue
-            for at in range(0, len(item), _PIECE):
-                if not await send(records.STDIN, item[at : at + _PIECE]):
+            for start in range(0, len(item), _PIECE_BYTES):
+                if not await send(records.STDIN, item[start : start + _PIECE_BYTES]):
                     return
         await send(records.STDIN, b"")
 
     async def send(self, operation: Operation[RequestT, Any], request: RequestT) -> None:
+        """Send a request. Use `receive` or `poll` to get its events and its reply."""
         try:
             body = msgspec.json.encode(request)
         except UnicodeEncodeError:
@@ -153,8 +164,8 @@ class Connection:
             raise GatewayLost from None
 
     async def receive(self, operation: Operation[Any, ReplyT]) -> Event | ReplyT:
-        """The next event or the result of the call that was sent."""
-        while (answer := self.poll(operation)) is None:
+        """Wait for the next event, or the reply, of the request that was sent."""
+        while (message := self.poll(operation)) is None:
             loop = asyncio.get_running_loop()
             readable = asyncio.Event()
             descriptor = self._socket.fileno()
@@ -163,28 +174,29 @@ class Connection:
                 await readable.wait()
             finally:
                 loop.remove_reader(descriptor)
-        return answer
+        return message
 
     def poll(self, operation: Operation[Any, ReplyT]) -> Event | ReplyT | None:
-        """Like `receive`, but gives None rather than wait."""
+        """Do as `receive` does, but return None instead of waiting."""
         while True:
-            # The last line counts only once the response is over, so that the next call starts clean.
+            # Return the last line only after the whole response is read, so that the next call starts clean.
             is_last = bool(self._lines) and self._lines[0].startswith((b'{"result"', b'{"error"'))
             if self._lines and not is_last:
                 return msgspec.json.decode(self._lines.popleft(), type=Event)
             if is_last and self._http.their_state is not h11.SEND_BODY:
-                return self._conclude(operation, msgspec.json.decode(self._lines.popleft()))
-            if not self._advance():
+                return self._decode_result(operation, msgspec.json.decode(self._lines.popleft()))
+            if not self._read_more():
                 return None
 
-    def _conclude(self, operation: Operation[Any, ReplyT], last: dict[str, Any]) -> ReplyT:
+    def _decode_result(self, operation: Operation[Any, ReplyT], last: dict[str, Any]) -> ReplyT:
         if self._http.their_state is h11.DONE:
             self._http.start_next_cycle()
         if "error" in last:
             raise SandboxError(**last["error"])
         return msgspec.convert(last["result"], operation.reply)
 
-    def _advance(self) -> bool:
+    def _read_more(self) -> bool:
+        """Process one HTTP event without waiting. Return False if no data is available."""
         try:
             event = self._http.next_event()
             if event is h11.NEED_DATA:
@@ -203,7 +215,7 @@ class Connection:
         return True
 
 
-async def _stop(task: asyncio.Task[Any] | None) -> None:
+async def _cancel(task: asyncio.Task[Any] | None) -> None:
     if task:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)

@@ -1,7 +1,7 @@
-"""What answers Jupyter after a restart that could start no sandbox.
+"""A stand-in kernel that answers Jupyter after a restart that could not start a sandbox.
 
-Jupyter has no state for a failed restart: it shows "Restarting" for ever, and refuses the next one. So the restart
-succeeds, onto this kernel, which runs no code and answers each cell with the reason.
+Jupyter has no state for a failed restart: it shows "Restarting" for ever, and refuses the next one. So the restart is
+made to succeed with this kernel, which runs no code and answers each cell with the error.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ _SOCKET_TYPES = {"shell": zmq.ROUTER, "control": zmq.ROUTER, "stdin": zmq.ROUTER
 
 
 class ErrorKernel:
-    """Listens from the moment that it is made, on the caller's event loop, until it is closed or shut down."""
+    """A kernel that listens on the caller's event loop, from its creation until it is closed or shut down."""
 
     def __init__(self, sockets: ConnectionInfo, language: str, error: SandboxError) -> None:
         self.is_running = True
@@ -112,13 +112,13 @@ class ErrorKernel:
 
 
 def _make_socket_folder(alias: Path, resources: contextlib.ExitStack) -> None:
-    """Point the kernel's socket names at a new folder, laid out and locked as a gateway's is.
+    """Point the kernel's socket names at a new folder, which is laid out and locked like a gateway's.
 
-    A sweep then spares the folder while this process lives, and removes it afterwards.
+    The clean-up of dead gateways then keeps the folder while this process lives, and removes it afterwards.
     """
-    places = RuntimePaths.locate()
-    places.prepare()
-    top = places.runtime / f"g-{secrets.token_hex(4)}"
+    paths = RuntimePaths.locate()
+    paths.prepare()
+    top = paths.runtime / f"g-{secrets.token_hex(4)}"
     (top / "sockets").mkdir(0o700, parents=True)
     resources.callback(shutil.rmtree, top, ignore_errors=True)
     lock = os.open(top, os.O_RDONLY)
@@ -130,7 +130,7 @@ def _make_socket_folder(alias: Path, resources: contextlib.ExitStack) -> None:
 
 
 def _remove_alias(alias: Path, folder: Path) -> None:
-    """Remove it unless a gateway has taken it over."""
+    """Remove the symlink, unless a gateway has since pointed it elsewhere."""
     with contextlib.suppress(OSError):
         if alias.readlink() == folder:
             alias.unlink()

@@ -1,4 +1,4 @@
-"""A kernel in a sandbox of its own, as the provisioner and the launcher both drive it."""
+"""A kernel in a sandbox of its own, as the provisioner, the launcher and `jupyter sandbox run` drive it."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ from .gateways import connect
 
 BUILT_IN = "sandboxed-python"
 PROVISIONER = "sandbox-provisioner"
-_LOST = 1
+_LOST_EXIT_CODE = 1
 
 
 class KernelConfig(m.Request):
@@ -42,10 +42,11 @@ class KernelConfig(m.Request):
     profile: str = "default"
     kernel: m.Program | None = None
     image: str | None = None
-    """In the place of the profile's."""
+    """An image to use instead of the profile's."""
 
 
 def read_config(config: Mapping[str, Any], where: str) -> KernelConfig:
+    """Check a kernelspec's provisioner config. `where` names the file in errors."""
     known = KernelConfig.__struct_fields__
     for key in config:
         if key not in known:
@@ -73,7 +74,11 @@ def _describe_loss(error: SandboxError, last: Status) -> str:
 
 
 class SandboxedKernel:
-    """The sandbox is tied to an open connection, so it ends with this process, however that ends."""
+    """A kernel and its sandbox, across restarts.
+
+    The sandbox is tied to an open connection, so it ends with this process, however that ends. A second connection
+    carries the call that runs the kernel, and its reply is the kernel's exit code.
+    """
 
     def __init__(
         self,
@@ -83,21 +88,22 @@ class SandboxedKernel:
         warn: Callable[[str], object],
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        """`overrides` are keys of the profile, as sandbox.toml spells them."""
+        """`progress` and `warn` get messages for the user. `overrides` are profile keys, as in sandbox.toml."""
         self.overrides = dict(overrides or {})
         self.status: Status | None = None
         self._config = config
         self._kernel_id = kernel_id
-        self._progress, self._warn = progress, warn
-        self._lifeline: Connection | None = None
+        self._progress = progress
+        self._warn = warn
+        self._owner_connection: Connection | None = None
         self._caller: m.Caller | None = None
-        self._loss: str | None = None
-        """Why the last sandbox went, until the next kernel has been told."""
-        self._has_told_of_end = False
-        self._run: Connection | None = None
-        self._exit_code: int | None = _LOST
-        self._starting = asyncio.Lock()
-        """Jupyter lets a user's restart, or a shutdown, overtake its own restart of a kernel that died."""
+        self._loss_notice: str | None = None
+        """Why the previous sandbox ended. The next kernel shows it to the user."""
+        self._has_reported_end = False
+        self._kernel_connection: Connection | None = None
+        self._exit_code: int | None = _LOST_EXIT_CODE
+        self._start_lock = asyncio.Lock()
+        """Needed because a user's restart or a shutdown can overlap Jupyter's restart of a dead kernel."""
 
     async def start(
         self,
@@ -107,11 +113,15 @@ class SandboxedKernel:
         arguments: Sequence[str] = (),
         notices: Sequence[str] = (),
     ) -> None:
-        """Returns once the kernel answers. A later start keeps the sandbox, even if it fails."""
-        is_second = self._starting.locked()
-        async with self._starting:
-            if not (is_second and self.poll() is None):  # or else the first has made the new kernel that both want
-                await self._start(sockets, folder, env, arguments, notices)
+        """Start or restart the kernel, and return once it answers.
+
+        If the first start fails, the sandbox is destroyed. If a restart fails, the sandbox is kept.
+        """
+        overlaps_another = self._start_lock.locked()
+        async with self._start_lock:
+            if overlaps_another and self.poll() is None:
+                return  # the other start made the new kernel that both want
+            await self._start(sockets, folder, env, arguments, notices)
 
     async def _start(
         self,
@@ -121,25 +131,25 @@ class SandboxedKernel:
         arguments: Sequence[str],
         notices: Sequence[str],
     ) -> None:
-        self._forget_run()
+        self._close_kernel_connection()
         is_restart = self.status is not None
         try:
-            lifeline, self.status = await self._sandbox(folder, env)
+            owner_connection, self.status = await self._ensure_sandbox(folder, env)
             self._stop_importing_from(self.status)
             request = RunKernel(
                 sandbox=self.status.id,
                 sockets=sockets,
                 arguments=list(arguments),
                 session_name=env.get("JPY_SESSION_NAME"),
-                notices=[*notices, *filter(None, [self._loss])],
+                notices=[*notices, *filter(None, [self._loss_notice])],
             )
-            self._run = await Connection.open(lifeline.path)
-            await self._run.send(RUN_KERNEL, request)
-            while isinstance(event := await self._run.receive(RUN_KERNEL), m.Event) and not event.ready:
+            self._kernel_connection = await Connection.open(owner_connection.path)
+            await self._kernel_connection.send(RUN_KERNEL, request)
+            while isinstance(event := await self._kernel_connection.receive(RUN_KERNEL), m.Event) and not event.ready:
                 self._on_event(event)
             self._exit_code = None
-            self._loss = None
-            self._has_told_of_end = False
+            self._loss_notice = None
+            self._has_reported_end = False
         except Exception:
             await (self._release_sockets() if is_restart else self._close())
             raise
@@ -148,94 +158,98 @@ class SandboxedKernel:
             raise
 
     def poll(self) -> int | None:
-        """None while the kernel runs. It costs one read that does not wait."""
-        if self._exit_code is None and self._run:
+        """Return the kernel's exit code, or None while it runs. This never waits."""
+        if self._exit_code is None and self._kernel_connection:
             try:
-                answer = self._run.poll(RUN_KERNEL)
+                answer = self._kernel_connection.poll(RUN_KERNEL)
                 self._exit_code = answer.exit_code if isinstance(answer, KernelExit) else None
             except SandboxError as error:
-                self._exit_code = _LOST
-                if error.reason == "kernel_failed":  # its sandbox was ended, or it took an unfit spare's place
+                self._exit_code = _LOST_EXIT_CODE
+                if error.reason == "kernel_failed":  # its sandbox ended, or it replaced an unfit warm kernel
                     self._warn(str(error))
-                    self._has_told_of_end = True
+                    self._has_reported_end = True
         return self._exit_code
 
     async def wait(self, seconds: float) -> int | None:
-        """As `poll`, but it returns only once the kernel has gone or the time has passed."""
+        """Wait up to `seconds` for the kernel to exit, and return what `poll` does."""
         deadline = time.monotonic() + seconds
         while (code := self.poll()) is None and time.monotonic() < deadline:
             await asyncio.sleep(0.002)
         return code
 
     async def signal(self, number: int) -> None:
-        """Does nothing if the kernel has gone."""
+        """Send a signal to the kernel. Do nothing if it has exited."""
         if self.poll() is None and self.status:
-            await self._tell(SIGNAL_KERNEL, SignalKernel(sandbox=self.status.id, signal=number))
+            await self._call_if_alive(SIGNAL_KERNEL, SignalKernel(sandbox=self.status.id, signal=number))
 
     async def move_to(self, folder: str) -> None:
         """Tell the sandbox that its notebook is now in another folder."""
         if self.status:
-            await self._tell(kernels.MOVE_NOTEBOOK, kernels.MoveNotebook(sandbox=self.status.id, folder=folder))
+            await self._call_if_alive(
+                kernels.MOVE_NOTEBOOK, kernels.MoveNotebook(sandbox=self.status.id, folder=folder)
+            )
 
     async def _release_sockets(self) -> None:
-        self._forget_run()
+        self._close_kernel_connection()
         if self.status:
-            await self._tell(kernels.RELEASE_SOCKETS, m.Addressed(sandbox=self.status.id))
+            await self._call_if_alive(kernels.RELEASE_SOCKETS, m.Addressed(sandbox=self.status.id))
 
-    async def _tell(self, operation: Operation[RequestT, m.Nothing], request: RequestT) -> None:
-        """Call the sandbox's gateway on a connection of its own. Do nothing if either has gone."""
-        if self._lifeline:
-            with contextlib.suppress(SandboxError), await Connection.open(self._lifeline.path) as connection:
+    async def _call_if_alive(self, operation: Operation[RequestT, m.Nothing], request: RequestT) -> None:
+        """Call the sandbox's gateway on a new connection. Ignore errors, since either may have gone."""
+        if self._owner_connection:
+            with contextlib.suppress(SandboxError), await Connection.open(self._owner_connection.path) as connection:
                 await connection.call(operation, request)
 
     async def close(self) -> None:
-        """End the sandbox. It is safe to call again."""
-        async with self._starting:
+        """Destroy the sandbox. It is safe to call this again."""
+        async with self._start_lock:
             await self._close()
 
     async def _close(self) -> None:
-        lifeline, self._lifeline = self._lifeline, None
-        self._forget_run()
-        if lifeline:
-            with lifeline, contextlib.suppress(SandboxError):
+        owner_connection = self._owner_connection
+        self._owner_connection = None
+        self._close_kernel_connection()
+        if owner_connection:
+            with owner_connection, contextlib.suppress(SandboxError):
                 if self.status:
-                    for note in (await lifeline.call(DESTROY, DestroySandbox(sandbox=self.status.id))).notes:
+                    for note in (await owner_connection.call(DESTROY, DestroySandbox(sandbox=self.status.id))).notes:
                         self._warn(note)
 
-    async def _sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, Status]:
-        if self._lifeline and self.status:
+    async def _ensure_sandbox(self, folder: str, env: Mapping[str, str]) -> tuple[Connection, Status]:
+        """Apply the current settings to the existing sandbox, or create one if it has gone."""
+        if self._owner_connection and self.status:
             try:
-                again = Reconfigure(sandbox=self.status.id, caller=await self._describe(self._lifeline, env))
-                return self._lifeline, await self._lifeline.call(RECONFIGURE, again, self._on_event)
+                request = Reconfigure(sandbox=self.status.id, caller=await self._describe(self._owner_connection, env))
+                return self._owner_connection, await self._owner_connection.call(RECONFIGURE, request, self._on_event)
             except SandboxError as error:
                 if not isinstance(error, GatewayLost) and error.reason not in ("not_found", "destroyed"):
                     raise
-                if isinstance(error, GatewayLost) or not self._has_told_of_end:
-                    self._loss = _describe_loss(error, self.status)
-                    self._progress(self._loss)
+                if isinstance(error, GatewayLost) or not self._has_reported_end:
+                    self._loss_notice = _describe_loss(error, self.status)
+                    self._progress(self._loss_notice)
         self.hang_up()
         self._caller = None
-        lifeline = await connect()
+        owner_connection = await connect()
         try:
-            status = await self._create(lifeline, folder, env)
+            status = await self._create(owner_connection, folder, env)
         except BaseException:
-            lifeline.close()
+            owner_connection.close()
             raise
-        self._lifeline = lifeline
-        return lifeline, status
+        self._owner_connection = owner_connection
+        return owner_connection, status
 
-    async def _describe(self, lifeline: Connection, env: Mapping[str, str]) -> m.Caller:
-        """Describe this process. If the settings cannot say what to include, repeat the last description."""
+    async def _describe(self, owner_connection: Connection, env: Mapping[str, str]) -> m.Caller:
+        """Describe this process. If the settings have become invalid, reuse the last description."""
         try:
-            self._caller = await describe_caller(lifeline, self._config.profile, env, overrides=self.overrides)
+            self._caller = await describe_caller(owner_connection, self._config.profile, env, overrides=self.overrides)
         except SandboxError as error:
             if self._caller is None or error.reason not in kernels.BAD_SETTINGS:
                 raise
         return self._caller
 
-    async def _create(self, lifeline: Connection, folder: str, env: Mapping[str, str]) -> Status:
+    async def _create(self, owner_connection: Connection, folder: str, env: Mapping[str, str]) -> Status:
         request = CreateSandbox(
-            caller=await self._describe(lifeline, env),
+            caller=await self._describe(owner_connection, env),
             kernel_id=self._kernel_id,
             profile=self._config.profile,
             image=self._config.image,
@@ -244,15 +258,21 @@ class SandboxedKernel:
             overrides=self.overrides,
             program=self._config.kernel,
         )
-        return await lifeline.call(CREATE, request, self._on_event)
+        return await owner_connection.call(CREATE, request, self._on_event)
 
     def _stop_importing_from(self, status: Status) -> None:
-        """`python -m papermill` has its folder on sys.path, and would run a module that the guest left there."""
-        written = [mount.source for mount in status.mounts if mount.mode == "rw"]
-        written += [status.workspace] if status.workspace_mode == "rw" else []
+        """Remove folders that the guest can write from sys.path.
+
+        `python -m papermill` has its working folder there, and would run a module that the guest left in it.
+        """
+        writable = [mount.source for mount in status.mounts if mount.mode == "rw"]
+        if status.workspace_mode == "rw":
+            writable.append(status.workspace)
         for entry in list(sys.path):
             real = os.path.realpath(entry)
-            if any(within(real, path) for path in written) and not any(within(real, path) for path in status.protected):
+            if any(within(real, path) for path in writable) and not any(
+                within(real, path) for path in status.protected
+            ):
                 sys.path.remove(entry)
                 self._progress(f"Took {real} off sys.path, because sandboxed code can write there.")
 
@@ -260,18 +280,18 @@ class SandboxedKernel:
         if event.progress:
             self._progress(event.progress)
 
-    def _forget_run(self) -> None:
-        if self._run:
-            self._run.close()
-        self._run = None
-        self._exit_code = _LOST if self._exit_code is None else self._exit_code
+    def _close_kernel_connection(self) -> None:
+        if self._kernel_connection:
+            self._kernel_connection.close()
+        self._kernel_connection = None
+        self._exit_code = _LOST_EXIT_CODE if self._exit_code is None else self._exit_code
 
     def hang_up(self) -> None:
-        """End the sandbox without waiting for that."""
-        self._forget_run()
-        if self._lifeline:
-            self._lifeline.close()
-        self._lifeline = None
+        """Close the connections. The gateway then destroys the sandbox, and this does not wait for that."""
+        self._close_kernel_connection()
+        if self._owner_connection:
+            self._owner_connection.close()
+        self._owner_connection = None
 
     def __del__(self) -> None:
         self.hang_up()

@@ -1,4 +1,4 @@
-"""The gateways' figures, in Prometheus's terms."""
+"""The gateways' metrics, as a Prometheus collector."""
 
 from collections.abc import Iterator
 
@@ -12,23 +12,23 @@ PREFIX = "sandbox_kernel_"
 
 
 class SandboxCollector(Collector):
-    """It reads a file, and never calls a gateway."""
+    """A collector that reads the stored metrics. It never calls or starts a gateway."""
 
     def __init__(self) -> None:
-        self._record = Metrics(RuntimePaths.locate())
+        self._store = Metrics(RuntimePaths.locate())
 
     def describe(self) -> Iterator[Metric]:
         return _families({})
 
     def collect(self) -> Iterator[Metric]:
-        """Raises SandboxError."""
-        return _families(self._record.read())
+        """Return the metrics. Raise SandboxError if the store cannot be read."""
+        return _families(self._store.read())
 
 
 def _families(samples: Samples) -> Iterator[Metric]:
     for kind, table in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)):
         for name, metric in table.items():
             family = kind(PREFIX + name, metric.about, labels=[metric.label] if metric.label else [])
-            for value in sorted({*metric.values, *(value for of, value in samples if of == name)}):
+            for value in sorted({*metric.values, *(value for sample_name, value in samples if sample_name == name)}):
                 family.add_metric([value] if metric.label else [], samples.get((name, value), 0))
             yield family

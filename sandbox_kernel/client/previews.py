@@ -1,9 +1,8 @@
-"""Carrying one request of a browser to whatever serves its preview, and the reply back."""
+"""Passing one request of a browser to the gateway that serves its preview, and the response back."""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import Iterable
 
 import msgspec
 
@@ -11,62 +10,62 @@ from ..api.paths import RuntimePaths
 from ..api.ports import NO_PREVIEW_PAGE, PREVIEW_SOCKET, PreviewHandoff
 from ..policy.previews import gateway_of
 from ..wire.aio import Duplex, SocketDuplex
+from ..wire.http import encode_response
 
 VIA_HUB = "X-Sandbox-Preview"
-"""On a request for a host of its own whose path was given a prefix, so that a Hub's proxy could route it."""
+"""A header on a request for a preview's own host. It says that the path was given a prefix for a Hub's proxy."""
 OWN_HOST = "Sec-Sandbox-Host"
-"""That host, where the Hub's proxy goes by the user's domain in `Host`. No page can set a header with such a name."""
+"""A header with the preview's host, for when `Host` must be the user's domain. No page can set a `Sec-` header."""
 
 
 def hub_route() -> str:
-    """What follows /user/ in the base URL of the Hub's server that this process runs under."""
+    """Return what follows /user/ in the base URL of this process's Hub server, or "" outside a Hub."""
     return os.environ.get("JUPYTERHUB_SERVICE_PREFIX", "").partition("/user/")[2].strip("/")
 
 
-def write_head(method: str, target: str, version: str, headers: Iterable[tuple[str, str]]) -> bytes:
-    lines = [f"{method} {target} {version}", *(f"{name}: {value}" for name, value in headers), "", ""]
-    return "\r\n".join(lines).encode("latin-1")
-
-
 async def to_gateway(browser: Duplex, key: str, arrival: PreviewHandoff, head: bytes) -> None:
+    """Pass a request to the gateway that the preview's `key` names, or answer 404 if it has gone."""
     path = RuntimePaths.locate().socket_in_gateway(gateway_of(key), PREVIEW_SOCKET)
     try:
         if path is None:
             raise FileNotFoundError
-        far = SocketDuplex(*await asyncio.open_unix_connection(path))
+        upstream = SocketDuplex(*await asyncio.open_unix_connection(path))
     except OSError:
         await refuse(browser)
         return
-    await carry(browser, far, msgspec.json.encode(arrival) + b"\n" + head)
+    await carry(browser, upstream, msgspec.json.encode(arrival) + b"\n" + head)
 
 
-async def refuse(browser: Duplex, status: str = "404 Not Found", text: str = NO_PREVIEW_PAGE) -> None:
-    head = (
-        f"HTTP/1.1 {status}\r\nContent-Type: text/html; charset=utf-8\r\nContent-Length: {len(text.encode())}\r\n"
-        "Content-Security-Policy: sandbox; default-src 'none'; style-src 'unsafe-inline'\r\n"
-        "X-Content-Type-Options: nosniff\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n"
-    )
+async def refuse(browser: Duplex, status: int = 404, page: str = NO_PREVIEW_PAGE) -> None:
+    """Answer with an error page."""
+    headers = [
+        ("Content-Type", "text/html; charset=utf-8"),
+        ("Content-Security-Policy", "sandbox; default-src 'none'; style-src 'unsafe-inline'"),
+        ("X-Content-Type-Options", "nosniff"),
+        ("Cache-Control", "no-store"),
+        ("Connection", "close"),
+    ]
     with contextlib.suppress(OSError):
-        await browser.write((head + text).encode())
+        await browser.write(encode_response(status, headers, page.encode()))
 
 
-async def carry(browser: Duplex, far: Duplex, first: bytes) -> None:
-    """Until the far end has said all, or the browser has gone."""
+async def carry(browser: Duplex, upstream: Duplex, first_bytes: bytes) -> None:
+    """Send `first_bytes` upstream, then copy both ways until upstream has finished or the browser has gone."""
 
     async def send() -> None:
-        data = first
+        data = first_bytes
         with contextlib.suppress(OSError):
             while data:
-                with contextlib.suppress(OSError):  # its reply may be on its way even so
-                    await far.write(data)
+                with contextlib.suppress(OSError):  # the response may still be on its way
+                    await upstream.write(data)
                 data = await browser.read()
-        far.abort()
+        upstream.abort()
 
     sending = asyncio.create_task(send())
     try:
         with contextlib.suppress(OSError):
-            while data := await far.read():
+            while data := await upstream.read():
                 await browser.write(data)
     finally:
         sending.cancel()
-        far.abort()
+        upstream.abort()

@@ -1,4 +1,7 @@
-"""Calling any operation, as every face does. New sandboxes go to this environment's gateway; others may be on any."""
+"""Calling any operation, as every face does.
+
+New sandboxes go to this environment's gateway. An existing sandbox may be on any gateway of the same state folder.
+"""
 
 import asyncio
 import contextlib
@@ -46,22 +49,29 @@ _MAX_IDLE = 4
 
 
 class Session:
-    """Calls may overlap, and come from any thread or event loop. None is ever sent again once it may have run."""
+    """A client of the gateways, with a pool of connections.
+
+    Calls may overlap, and may come from any thread or event loop. A call that may have run is never sent again.
+    """
 
     def __init__(
-        self, terms: AgentGrant | None = None, default: Mapping[str, Any] | None = None, reading_creates: bool = True
+        self, grant: AgentGrant | None = None, default: Mapping[str, Any] | None = None, reading_creates: bool = True
     ) -> None:
-        """With `terms` it is an agent's. `default` describes a default sandbox of its own, in place of the user's.
+        """Create a session. It connects on first use.
 
-        `reading_creates` is whether an operation that only reads counts as that sandbox's first use.
+        With `grant`, it has only an MCP client's rights. `default` holds the `create` fields of a private default
+        sandbox, to use instead of the user's. If `reading_creates` is false, an operation that only reads does not
+        create the default sandbox.
         """
         self._reading_creates = reading_creates
-        self._terms, self._default = terms, dict(default or {"name": DEFAULT})
+        self._grant = grant
+        self._default = dict(default or {"name": DEFAULT})
         self._default_id: str | None = self._default.get("name")
         self._idle: defaultdict[Path, deque[Connection]] = defaultdict(deque)
-        self._homes: dict[str, Path] = {}
-        self._lifelines: dict[tuple[str, str], Connection] = {}
-        """By the id and the name of the sandbox that each keeps alive."""
+        self._gateway_of: dict[str, Path] = {}
+        """The socket of the gateway that has each known sandbox, by id and by name."""
+        self._owner_connections: dict[tuple[str, str], Connection] = {}
+        """The connections that keep sandboxes alive, by each sandbox's id and name."""
 
     def __enter__(self) -> Self:
         return self
@@ -70,9 +80,9 @@ class Session:
         self.close()
 
     def close(self) -> None:
-        """Ends the sandboxes whose lifetime is `connection`."""
-        while self._lifelines:
-            self._lifelines.popitem()[1].close()
+        """Close all connections that are not in a call. This ends the sandboxes whose lifetime is `connection`."""
+        while self._owner_connections:
+            self._owner_connections.popitem()[1].close()
         for connections in list(self._idle.values()):
             while connections:
                 connections.pop().close()
@@ -81,8 +91,8 @@ class Session:
 
     @property
     def tied(self) -> list[str]:
-        """The ids of the sandboxes that end when this closes."""
-        return [id for id, _ in self._lifelines]
+        """The ids of the sandboxes that end when this session closes."""
+        return [id for id, _ in self._owner_connections]
 
     async def invoke(
         self,
@@ -91,29 +101,30 @@ class Session:
         on_event: OnEvent | None = None,
         feed: Feed | None = None,
     ) -> ReplyT:
-        """Checks the fields as the gateway does, makes host paths absolute, and fills in `caller`."""
-        values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-        # To JSON Schema, 3.0 is an integer.
-        values |= {
-            name: int(v) for name, v in values.items() if type(v) is float and v.is_integer() and abs(v) <= 1 << 53
-        }
+        """Call an operation with plain values as its fields, and return its reply.
+
+        This checks the fields as the gateway does, makes host paths absolute, and fills in `caller`.
+        """
+        values = {name: _plain_value(value) for name, value in given.items()}
         for field in fields(operation.request):
             if field.is_host_path and isinstance(path := values.get(field.name, field.default), str) and path:
                 values[field.name] = os.path.abspath(os.path.expanduser(path)) if "\0" not in path else path
             if field.is_spelled and isinstance(path := values.get(field.name), str):
-                slash = "/" * (str(given.get(field.name)).endswith("/") and not path.endswith("/"))  # it means a folder
+                # A trailing slash means a folder, so put back one that `abspath` removed.
+                lost_slash = str(given.get(field.name)).endswith("/") and not path.endswith("/")
+                slash = "/" if lost_slash else ""
                 with contextlib.suppress(UnicodeEncodeError):  # refused below
                     values[field.name] = escape_filename(unescape_filename(path)) + slash
-        own = None
+        own_gateway = None
         if "caller" in operation.request.__struct_fields__:
-            values["caller"], own = await self._caller(operation, values.get("profile"))
+            values["caller"], own_gateway = await self._caller(operation, values.get("profile"))
         if "front" in operation.request.__struct_fields__ and (route := hub_route()):
             values.setdefault("front", PublicOrigin(route=route, is_direct=False))
         try:
             body = msgspec.json.encode(values, enc_hook=os.fspath)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise operation.refusal(error) from None
-        return await self.call(operation, operation.decode(body), on_event, feed, own)
+        return await self.call(operation, operation.decode(body), on_event, feed, own_gateway)
 
     async def call(
         self,
@@ -121,34 +132,37 @@ class Session:
         request: RequestT,
         on_event: OnEvent | None = None,
         feed: Feed | None = None,
-        own: Path | None = None,
+        own_gateway: Path | None = None,
     ) -> ReplyT:
-        """`own` is this environment's gateway, if that has just been found."""
+        """Send a request to the gateway that has its sandbox, or else to this environment's.
+
+        `own_gateway` is the socket of this environment's gateway, if the caller has just found it.
+        """
         if operation.name == LIST.name:
             return cast(ReplyT, await self._list())
         if isinstance(request, Diagnose):
-            return cast(ReplyT, await self._diagnose(request, on_event, own))
+            return cast(ReplyT, await self._diagnose(request, on_event, own_gateway))
         if not isinstance(request, m.Addressed) or (
             isinstance(request, m.HistoricalRequest) and request.folder and not request.sandbox
         ):
-            return await self._on(await self._own(own), operation, request, on_event, feed)
+            return await self._call_on(await self._connect_own(own_gateway), operation, request, on_event, feed)
         if request.sandbox in (None, DEFAULT):
             creates = operation.name != DESTROY.name and (self._reading_creates or not operation.reads)
             request = msgspec.structs.replace(request, sandbox=await self._default_sandbox(on_event, creates))
         reference = cast(m.Addressed, request).sandbox or DEFAULT
-        if (home := await self._home_of(reference)) is None and not operations.accepts_ended_sandbox(
+        if (connection := await self._connect_to_sandbox(reference)) is None and not operations.accepts_ended_sandbox(
             operation.name, request
         ):
             raise await self._not_found(reference)
         try:
-            return await self._on(home or await self._own(), operation, request, on_event, feed)
+            return await self._call_on(connection or await self._connect_own(), operation, request, on_event, feed)
         except SandboxError as error:
             if error.args == no_sandbox(quoted(reference)).args:  # that gateway does not know what became of it
                 raise await self._not_found(reference) from None
             raise
 
     async def _not_found(self, reference: str) -> SandboxError:
-        """Make the error for a sandbox that no gateway has. It says why that ended, if it is on record."""
+        """Make the error for a sandbox that no gateway has. It says why the sandbox ended, if that is recorded."""
         if ending := await self._recorded_end(reference):
             return sandbox_ended(quoted(reference), ending["message"], ending.get("hint", ""))
         return no_sandbox(quoted(reference))
@@ -157,14 +171,14 @@ class Session:
         from ..store import history_queries
         from ..store.history import History
 
-        agent = self._terms.agent if self._terms else None
+        agent = self._grant.agent if self._grant else None
         with contextlib.suppress(SandboxError), contextlib.closing(History(RuntimePaths.locate())) as history:
             ending = await asyncio.to_thread(history_queries.exit_details, history, str(os.getuid()), agent, reference)
             if ending and "message" in ending:
                 return ending
         return None
 
-    async def _on(
+    async def _call_on(
         self,
         connection: Connection,
         operation: Operation[RequestT, ReplyT],
@@ -172,24 +186,25 @@ class Session:
         on_event: OnEvent | None = None,
         feed: Feed | None = None,
     ) -> ReplyT:
-        is_lifeline = False
+        """Make a call on a connection. Then keep the connection as a new sandbox's owner, or release it."""
+        is_owner = False
         try:
             reply = await connection.call(operation, request, on_event, feed)
             if isinstance(request, CreateSandbox | Clone | Spawn) and isinstance(reply, Status):
-                self._homes[reply.id] = self._homes[reply.name] = connection.path
-                if is_lifeline := request.lifetime == UNTIL_DISCONNECT:
-                    self._lifelines[reply.id, reply.name] = connection
+                self._gateway_of[reply.id] = self._gateway_of[reply.name] = connection.path
+                if is_owner := request.lifetime == UNTIL_DISCONNECT:
+                    self._owner_connections[reply.id, reply.name] = connection
             elif isinstance(request, DestroySandbox) and operation.name == DESTROY.name:
-                for names in list(self._lifelines):
-                    if request.sandbox in names and (lifeline := self._lifelines.pop(names, None)):
+                for names in list(self._owner_connections):
+                    if request.sandbox in names and (lifeline := self._owner_connections.pop(names, None)):
                         lifeline.close()
             return reply
         except SandboxError as error:
             if error.reason == "not_found":
-                self._homes.pop(getattr(request, "sandbox", None) or "", None)
+                self._gateway_of.pop(getattr(request, "sandbox", None) or "", None)
             raise
         finally:
-            if not is_lifeline:
+            if not is_owner:
                 self._release(connection)
 
     def _release(self, connection: Connection) -> None:
@@ -198,28 +213,34 @@ class Session:
         else:
             connection.close()
 
-    async def _home_of(self, reference: str) -> Connection | None:
-        """A connection to the gateway that has that sandbox."""
-        if reference in self._homes:
+    async def _connect_to_sandbox(self, reference: str) -> Connection | None:
+        """Return a connection to the gateway that has a sandbox, or None if none has it.
+
+        If only one gateway runs, it is not asked first.
+        """
+        if reference in self._gateway_of:
             with contextlib.suppress(GatewayLost):
-                return await self._to(self._homes[reference])
+                return await self._connect_to(self._gateway_of[reference])
         paths = RuntimePaths.locate().gateway_sockets()
         for path in paths:
             try:
-                if paths[1:]:
-                    await self._on(await self._to(path), STATUS, m.Addressed(sandbox=reference))
-                    self._homes[reference] = path
-                return await self._to(path)
+                if len(paths) > 1:
+                    await self._call_on(await self._connect_to(path), STATUS, m.Addressed(sandbox=reference))
+                    self._gateway_of[reference] = path
+                return await self._connect_to(path)
             except SandboxError as error:
                 if error.reason not in ("not_found", "gateway_lost"):
                     raise
         return None
 
     async def _default_sandbox(self, on_event: OnEvent | None, create: bool) -> str | None:
-        """Created on first use. Two callers may race for that, and then share it."""
-        if self._default_id and (home := await self._home_of(self._default_id)):
+        """Return the default sandbox's id or name, and create the sandbox if `create` is true.
+
+        Two callers may race to create it, and then share it.
+        """
+        if self._default_id and (connection := await self._connect_to_sandbox(self._default_id)):
             try:
-                return (await self._on(home, STATUS, m.Addressed(sandbox=self._default_id))).id
+                return (await self._call_on(connection, STATUS, m.Addressed(sandbox=self._default_id))).id
             except SandboxError as error:
                 if error.reason != "not_found":
                     raise
@@ -241,43 +262,53 @@ class Session:
         return self._default_id
 
     async def _list(self) -> Sandboxes:
-        found = []
+        sandboxes = []
         for path in RuntimePaths.locate().gateway_sockets():
             with contextlib.suppress(GatewayLost):
-                found += (await self._on(await self._to(path), LIST, m.Request())).sandboxes
-        return Sandboxes(sorted(found, key=lambda status: status.created))
+                sandboxes += (await self._call_on(await self._connect_to(path), LIST, m.Request())).sandboxes
+        return Sandboxes(sorted(sandboxes, key=lambda status: status.created))
 
-    async def _diagnose(self, request: Diagnose, on_event: OnEvent | None, own: Path | None) -> Diagnosis:
+    async def _diagnose(self, request: Diagnose, on_event: OnEvent | None, own_gateway: Path | None) -> Diagnosis:
         from .. import doctor
 
-        diagnosis = await self._on(await self._own(own), DOCTOR, request, on_event)
+        diagnosis = await self._call_on(await self._connect_own(own_gateway), DOCTOR, request, on_event)
         diagnosis.bypasses = await asyncio.to_thread(doctor.find_bypasses, base_caller(), request.bypasses)
         return diagnosis
 
     async def _caller(self, operation: Operation[Any, Any], profile: object) -> tuple[m.Caller, Path]:
-        name = self._terms.profile if self._terms else profile if isinstance(profile, str) else DEFAULT
+        name = self._grant.profile if self._grant else profile if isinstance(profile, str) else DEFAULT
         starts_a_box = operation.name in (CREATE.name, DOCTOR.name)
         with await connect() as connection:
             return await describe_caller(connection, name, with_secrets=starts_a_box), connection.path
 
-    async def _own(self, known: Path | None = None) -> Connection:
+    async def _connect_own(self, known: Path | None = None) -> Connection:
         if known:
             with contextlib.suppress(GatewayLost):
-                return await self._narrowed(await ping(known))
-        return await self._narrowed(await connect())
+                return await self._drop_privileges(await ping(known))
+        return await self._drop_privileges(await connect())
 
-    async def _to(self, path: Path) -> Connection:
+    async def _connect_to(self, path: Path) -> Connection:
+        """Return an idle connection to a gateway, or a new one."""
         with contextlib.suppress(IndexError):
             while not (connection := self._idle[path].pop()).is_usable:
                 connection.close()
             return connection
-        return await self._narrowed(await ping(path))
+        return await self._drop_privileges(await ping(path))
 
-    async def _narrowed(self, connection: Connection) -> Connection:
-        if self._terms:
+    async def _drop_privileges(self, connection: Connection) -> Connection:
+        """Limit a new connection to the session's grant, if it has one."""
+        if self._grant:
             try:
-                await connection.call(NARROW, self._terms)
+                await connection.call(NARROW, self._grant)
             except SandboxError:
                 connection.close()
                 raise
         return connection
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value) is float and value.is_integer() and abs(value) <= 1 << 53:
+        return int(value)  # JSON Schema counts 3.0 as an integer
+    return value

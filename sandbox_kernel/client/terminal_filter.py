@@ -1,4 +1,4 @@
-"""What of a guest's output may reach a terminal."""
+"""Filtering a guest's output for a terminal on which programs must be able to draw."""
 
 import re
 
@@ -13,22 +13,31 @@ _CANCEL = b"\x18"
 
 
 class TerminalFilter:
-    """Passes on what draws, and drops control strings."""
+    """A filter that drops control strings from a stream, and passes everything else."""
 
     def __init__(self) -> None:
         self._held = b""
         self._is_in_string = False
 
     def filter(self, data: bytes) -> bytes:
-        data, passed = self._held + data, []
-        while found := (_STRING_END if self._is_in_string else _STRING_START).search(data):
-            # The terminal must not join what came before a string to what comes after it.
-            passed.append(b"" if self._is_in_string else data[: found.start()] + _CANCEL)
-            data, self._is_in_string = data[found.end() :], not self._is_in_string
-        unfinished = _UNFINISHED.search(data)
-        self._held = unfinished[0][:1] if unfinished else b""
-        return b"".join(passed) + (b"" if self._is_in_string else data[: unfinished.start() if unfinished else None])
+        """Return the part of `data` that may be shown. A control string may span several calls."""
+        data = self._held + data
+        passed = bytearray()
+        while boundary := (_STRING_END if self._is_in_string else _STRING_START).search(data):
+            if not self._is_in_string:
+                # CANCEL keeps the terminal from joining the bytes before a string to those after it.
+                passed += data[: boundary.start()] + _CANCEL
+            data = data[boundary.end() :]
+            self._is_in_string = not self._is_in_string
+        self._held = b""
+        if unfinished := _UNFINISHED.search(data):
+            self._held = unfinished[0][:1]
+            data = data[: unfinished.start()]
+        if not self._is_in_string:
+            passed += data
+        return bytes(passed)
 
     def show(self, event: Event) -> bytes:
+        """Return the bytes to write to the terminal for an event: its notice, and its filtered output."""
         notice = f"\r\n{printable(event.progress)}\r\n".encode() if event.progress else b""
         return notice + self.filter(event.stdout or b"")

@@ -1,4 +1,7 @@
-"""Whether the settings state a policy, and keep it out of the user's hands."""
+"""The checks for ways around a policy. Each yields a Bypass, with its fix, for everything that it finds open.
+
+The checks only read settings and permissions. They open no credential and connect to nothing.
+"""
 
 import contextlib
 import os
@@ -21,6 +24,7 @@ _START_UP_FILES = (".profile", ".bash_profile", ".bash_login", ".bashrc", ".zshe
 
 
 def check_programs(facts: ProcessFacts) -> Iterator[Bypass]:
+    """Check for code that a user could make the server run as it starts, or run in its place."""
     if facts.user_site and can_change(facts.user_site):
         yield Bypass(
             "user-site",
@@ -45,17 +49,24 @@ def check_programs(facts: ProcessFacts) -> Iterator[Bypass]:
 
 
 def _was_started_by_a_shell(facts: ProcessFacts) -> bool:
-    """A shell gives its place to the last command, and leaves only these. No spawner passes them on."""
+    """Return True if the server has variables that a shell sets. No spawner passes these on.
+
+    The parent process would not tell, because a shell replaces itself with its last command.
+    """
     return "SHLVL" in facts.variables or "PWD" in facts.variables
 
 
 def _changeable(facts: ProcessFacts) -> Iterator[str]:
-    """Each folder, and what is directly in it. The user's own packages and configuration are judged apart."""
+    """Yield the server's program folders, and their direct entries, that the user can change.
+
+    The user's own packages and configuration have separate checks.
+    """
     searched = [facts.variables[name] for name in ("PATH", "LD_LIBRARY_PATH") if facts.variables.get(name)]
     entries = [entry or "." for path in searched for entry in path.split(":")]
     folders = [*facts.prefixes, *facts.import_path, *entries]
     for config in facts.server.config_folders if facts.server else ():
-        folders += [] if is_at_home(config, facts.home) else [config, f"{config}/jupyter_server_config.d"]
+        if not is_at_home(config, facts.home):
+            folders += [config, f"{config}/jupyter_server_config.d"]
     for folder in dict.fromkeys(folders):
         if folder != facts.user_site:
             yield from [folder] if can_change(folder) else _changeable_in(folder)
@@ -63,12 +74,15 @@ def _changeable(facts: ProcessFacts) -> Iterator[str]:
 
 def _changeable_in(folder: str) -> list[str]:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        return [entry.path for entry in entries if _is_open(entry)]
+        return [entry.path for entry in entries if _can_change_entry(entry)]
     return []
 
 
-def _is_open(entry: os.DirEntry[str]) -> bool:
-    """Some systems link a program that is switched off to /dev/null, which anybody may write."""
+def _can_change_entry(entry: os.DirEntry[str]) -> bool:
+    """Return True if the user can change this file or folder.
+
+    Devices do not count: some systems link a disabled program to /dev/null, which anybody may write.
+    """
     if not (entry.is_file() or entry.is_dir()):
         return False
     return can_change(entry.path) if entry.is_symlink() else can_write(entry.path)
@@ -79,16 +93,16 @@ SYSTEM_FILE = "/etc/jupyter/sandbox.toml"
 
 @dataclass(frozen=True)
 class SettingsFiles:
-    own: Sequence[schema.SettingsFile]
-    """Those in the user's home folder."""
-    given: Sequence[schema.SettingsFile]
-    """The rest, weakest first."""
+    user: Sequence[schema.SettingsFile]
+    """The files in the user's home folder."""
+    admin: Sequence[schema.SettingsFile]
+    """All other files, lowest priority first."""
     faults: Sequence[SandboxError]
-    """In the rest."""
+    """The errors from reading files outside the home folder."""
 
     def ceilings(self, key: str) -> list[Any]:
-        """The administrator's."""
-        return [file.sections["ceiling"][key] for file in self.given if key in file.sections.get("ceiling", {})]
+        """Return the value of `key` in each administrator's ceiling that sets it."""
+        return [file.sections["ceiling"][key] for file in self.admin if key in file.sections.get("ceiling", {})]
 
 
 def read_settings_files(facts: ProcessFacts) -> SettingsFiles:
@@ -96,35 +110,37 @@ def read_settings_files(facts: ProcessFacts) -> SettingsFiles:
     faults: list[SandboxError] = []
     for path in in_order(facts.settings):
         try:
-            files += filter(None, [_read(path)])
+            files += filter(None, [_read_settings(path)])
         except SandboxError as error:
-            faults += [] if is_at_home(path, facts.home) else [error]
+            if not is_at_home(path, facts.home):
+                faults.append(error)
     own = [file for file in files if is_at_home(file.path, facts.home)]
     return SettingsFiles(own, [file for file in files if file not in own], faults)
 
 
 def is_set_by_an_administrator(facts: ProcessFacts) -> bool:
-    """Anybody may keep a ceiling for themselves, in a file that they can change."""
-    capping = (file.path for file in read_settings_files(facts).given if file.sections.get("ceiling"))
-    return any(path in system_files() or not can_change(path) for path in capping)
+    """Return True if a ceiling is in a system file, or in one that this user cannot change."""
+    paths_with_ceiling = (file.path for file in read_settings_files(facts).admin if file.sections.get("ceiling"))
+    return any(path in system_files() or not can_change(path) for path in paths_with_ceiling)
 
 
 def check_ceiling(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
+    """Check that the settings state a policy, and that the user cannot change it."""
     for fault in files.faults:
         yield Bypass("settings", f"The policy cannot be judged. {fault.message}", fault.hint)
-    if not any(file.sections.get("ceiling") for file in files.given):
+    if not any(file.sections.get("ceiling") for file in files.admin):
         yield Bypass(
             "ceiling",
             "No administrator's file has a ceiling, so a user may ask for any network and any limits.",
             f"Add `[ceiling]` to {SYSTEM_FILE}, with `allow_net` and the limits.",
         )
-    elif not (any(map(_is_narrow, files.ceilings("allow_net"))) or _all_run_on_the_shared_gateway(files)):
+    elif not (any(map(_limits_hosts, files.ceilings("allow_net"))) or _all_run_on_the_shared_gateway(files)):
         yield Bypass(
             "ceiling-network",
             "The ceiling does not bound the network, so a user may allow any host.",
             f'List the hosts as `allow_net` under `[ceiling]` in {SYSTEM_FILE}, with no "*".',
         )
-    present = [file.path for file in files.given]
+    present = [file.path for file in files.admin]
     if paths := [path for path in present if can_change(path)]:
         yield Bypass(
             "ceiling-file",
@@ -140,7 +156,7 @@ def check_ceiling(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]
         )
 
 
-def _read(path: str) -> schema.SettingsFile | None:
+def _read_settings(path: str) -> schema.SettingsFile | None:
     if not os.path.lexists(path):
         return None
     with contextlib.suppress(OSError):
@@ -150,15 +166,18 @@ def _read(path: str) -> schema.SettingsFile | None:
     raise SandboxError("bad_settings", f"Cannot read {listed([path])}.", "Make it readable, or remove it.")
 
 
-def _is_narrow(rules: schema.Entries) -> bool:
+def _limits_hosts(rules: schema.Entries) -> bool:
     return all(isinstance(rule, str) or rule.target != "*" for rule in rules)
 
 
 def _all_run_on_the_shared_gateway(files: SettingsFiles) -> bool:
-    """That has a ceiling of its own. A request may name any profile, and any region."""
-    profiles = {schema.DEFAULT_PROFILE}.union(*(file.profiles for file in files.given))
+    """Return True if every profile runs on the shared gateway, which has its own ceiling.
+
+    A request may name any profile and any region, so a profile with regions does not count.
+    """
+    profiles = {schema.DEFAULT_PROFILE}.union(*(file.profiles for file in files.admin))
     try:
-        resolved = [settings.resolve(files.given, profile, {}) for profile in profiles]
+        resolved = [settings.resolve(files.admin, profile, {}) for profile in profiles]
     except SandboxError:
         return False
     return all(one.shared and not one.regions for one in resolved)
@@ -167,7 +186,7 @@ def _all_run_on_the_shared_gateway(files: SettingsFiles) -> bool:
 _CONFIG = "/etc/jupyter/jupyter_server_config.py"
 _SANDBOX_ONLY = f"Set `sandbox_only = true` under `[ceiling]` in {SYSTEM_FILE}, and restart the servers."
 _HARMLESS = ("jupyter_ext", "jupyter_server_terminals", "jupyterhub", "jupyterlab", "notebook", "notebook_shim")
-"""What these offer is judged by itself. Nothing is known of an extension that is in neither list."""
+"""Extensions whose features have their own checks. An extension that is in neither list is reported as unknown."""
 _HARMFUL = {
     "jupyter_server_proxy": ("server-proxy", "starts programs outside the sandbox, and reaches every local port"),
     "jupyter_lsp": ("language-servers", "runs language servers outside the sandbox, on the user's files and settings"),
@@ -176,16 +195,18 @@ _HARMFUL = {
 
 
 def check_server(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
+    """Check what a Jupyter server will do for its user outside any sandbox."""
     if facts.server:
-        yield from _running_code(facts.server, files)
-        yield from _extensions(facts.server)
-        yield from _users_files(facts, facts.server)
+        yield from _check_code_execution(facts.server, files)
+        yield from _check_extensions(facts.server)
+        yield from _check_user_files(facts, facts.server)
     elif facts.base_url:
         yield Bypass(
             "extension",
             "The server runs without the sandbox's extension, or with an older one. Nothing then enforces "
             "sandbox_only, and the rest of the server's configuration cannot be judged.",
-            f"{_switch('jupyter_ext', True)} If that is there, the server's log says why the extension did not load.",
+            f"{_extension_hint('jupyter_ext', True)} "
+            "If that is there, the server's log says why the extension did not load.",
         )
     else:
         yield Bypass(
@@ -202,7 +223,7 @@ def check_server(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
         )
 
 
-def _running_code(server: ServerFacts, files: SettingsFiles) -> Iterator[Bypass]:
+def _check_code_execution(server: ServerFacts, files: SettingsFiles) -> Iterator[Bypass]:
     if server.has_terminals:
         yield Bypass("terminals", "Jupyter's terminals are on, and each is a shell outside the sandbox.", _SANDBOX_ONLY)
     if not server.is_sandbox_only:
@@ -223,19 +244,19 @@ def _running_code(server: ServerFacts, files: SettingsFiles) -> Iterator[Bypass]
         yield Bypass("exports", message, f"Set {lines} in {_CONFIG}.")
 
 
-def _extensions(server: ServerFacts) -> Iterator[Bypass]:
+def _check_extensions(server: ServerFacts) -> Iterator[Bypass]:
     for module in server.extensions:
         if module.partition(".")[0] not in _HARMLESS:
             name, does = _HARMFUL.get(module, ("other-extension", "may run programs or reach files for the user"))
             shown = listed([module])
-            yield Bypass(name, f"The server extension {shown} {does}.", _switch(shown, False))
+            yield Bypass(name, f"The server extension {shown} {does}.", _extension_hint(shown, False))
 
 
-def _switch(extension: str, is_on: bool) -> str:
+def _extension_hint(extension: str, is_on: bool) -> str:
     return f'Add `c.ServerApp.jpserver_extensions.update({{"{extension}": {is_on}}})` to {_CONFIG}.'
 
 
-def _users_files(facts: ProcessFacts, server: ServerFacts) -> Iterator[Bypass]:
+def _check_user_files(facts: ProcessFacts, server: ServerFacts) -> Iterator[Bypass]:
     if folders := [path for path in server.config_folders if is_at_home(path, facts.home) and can_change(path)]:
         yield Bypass(
             "user-config",
@@ -244,8 +265,8 @@ def _users_files(facts: ProcessFacts, server: ServerFacts) -> Iterator[Bypass]:
             "Set `c.Spawner.disable_user_config = True`.",
         )
     root = os.path.realpath(server.root)
-    kept = map(os.path.realpath, (facts.home, *facts.settings, *facts.private))
-    if exposed := outermost(path for path in kept if within(path, root)):
+    private_paths = map(os.path.realpath, (facts.home, *facts.settings, *facts.private))
+    if exposed := outermost(path for path in private_paths if within(path, root)):
         message = f"The server's root holds {listed(exposed)}, and so the user's settings and state. "
         message += (
             "Jupyter lets the user write them."
@@ -256,10 +277,12 @@ def _users_files(facts: ProcessFacts, server: ServerFacts) -> Iterator[Bypass]:
 
 
 def _has_own_domain(facts: ProcessFacts) -> bool:
-    """Without per-user domains, the callback has no host, or the Hub's."""
-    own, hubs = (facts.variables.get(name, "") for name in ("JUPYTERHUB_OAUTH_CALLBACK_URL", "JUPYTERHUB_HOST"))
+    """Return True if the Hub gives each user a domain. Otherwise the callback has no host, or the Hub's."""
+    callback_url, hub_url = (
+        facts.variables.get(name, "") for name in ("JUPYTERHUB_OAUTH_CALLBACK_URL", "JUPYTERHUB_HOST")
+    )
     try:
-        return urlsplit(own).hostname not in (None, urlsplit(hubs).hostname)
+        return urlsplit(callback_url).hostname not in (None, urlsplit(hub_url).hostname)
     except ValueError:
         return False
 
@@ -272,44 +295,45 @@ ENGINE_SOCKETS = (
 )
 SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
-_SHARED = "the shared gateway (docs/admin/shared-gateway.md)"
+_GATEWAY_DOC = "the shared gateway (docs/admin/shared-gateway.md)"
 
 
 def check_credentials(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
-    profiles = [profile for file in files.given for profile in file.profiles.values()]
+    """Check for keys, container engines and clusters that the user's own process can reach."""
+    profiles = [profile for file in files.admin for profile in file.profiles.values()]
     if names := [name for profile in profiles for name in profile.get("secrets", {})]:
         yield Bypass(
             "secrets",
             f"The user's own process reads {listed(names)}, so any other way around gives the user the value.",
-            f"Move each secret to {_SHARED}, and take its variable or file away from the servers.",
+            f"Move each secret to {_GATEWAY_DOC}, and take its variable or file away from the servers.",
         )
-    if daemons := list(_daemons(facts, files)):
+    if daemons := list(_reachable_daemons(facts, files)):
         yield Bypass(
             "docker",
             f"The user can reach a container engine that is not their own, at {listed(daemons)}. Unless it is "
             "rootless, that is root on its machine.",
-            f"Take that access away. Use bubblewrap, the user's own rootless Podman, or {_SHARED}.",
+            f"Take that access away. Use bubblewrap, the user's own rootless Podman, or {_GATEWAY_DOC}.",
         )
     if paths := [path for path in _cluster_files(facts, files) if os.path.isfile(path) and os.access(path, os.R_OK)]:
         yield Bypass(
             "cluster",
             f"The user can read a cluster's credentials, in {listed(paths)}. Whoever may create pods needs no sandbox.",
-            f"Mount no service account's token and no kubeconfig for the servers, and use {_SHARED}.",
+            f"Mount no service account's token and no kubeconfig for the servers, and use {_GATEWAY_DOC}.",
         )
 
 
 def _cluster_files(facts: ProcessFacts, files: SettingsFiles) -> list[str]:
     named = [SERVICE_ACCOUNT, "~/.kube/config", *facts.variables.get("KUBECONFIG", "").split(":")]
-    named += [file.sections.get("kubernetes", {}).get("kubeconfig", "") for file in (*files.given, *files.own)]
+    named += [file.sections.get("kubernetes", {}).get("kubeconfig", "") for file in (*files.admin, *files.user)]
     named += [region.cluster.kubeconfig or "" for region in _regions(files)]
     return [with_home(path, facts.home) for path in named]
 
 
 def _regions(files: SettingsFiles) -> list[Region]:
-    return [region for file in (*files.given, *files.own) for region in file.sections.get("regions", {}).values()]
+    return [region for file in (*files.admin, *files.user) for region in file.sections.get("regions", {}).values()]
 
 
-def _daemons(facts: ProcessFacts, files: SettingsFiles) -> Iterator[str]:
+def _reachable_daemons(facts: ProcessFacts, files: SettingsFiles) -> Iterator[str]:
     named = [(facts.variables.get("DOCKER_HOST"), facts.variables.get("DOCKER_CERT_PATH"))]
     named += [(region.host, region.cert_path) for region in _regions(files)]
     for url, keys in [*named, *((f"unix://{path}", None) for path in ENGINE_SOCKETS)]:
@@ -321,10 +345,10 @@ def _daemons(facts: ProcessFacts, files: SettingsFiles) -> Iterator[str]:
 
 
 def _is_anothers_socket(path: str) -> bool:
-    """A rootless daemon's belongs to its user."""
+    """Return True for a socket that the user can write, unless it is their own, as a rootless daemon's is."""
     try:
-        found = os.stat(path)
+        status = os.stat(path)
     except OSError:
         return False
-    is_own = found.st_uid == os.getuid() != 0
-    return stat.S_ISSOCK(found.st_mode) and not is_own and os.access(path, os.W_OK)
+    is_own = status.st_uid == os.getuid() != 0
+    return stat.S_ISSOCK(status.st_mode) and not is_own and os.access(path, os.W_OK)

@@ -1,4 +1,8 @@
-"""What is known of a process that serves a user, and cannot change while it runs."""
+"""The facts about a server's process that cannot change while it runs.
+
+A server records them in a file beside the one by which Jupyter lists that server. The fields' names are that file's
+keys.
+"""
 
 import contextlib
 import json
@@ -20,18 +24,18 @@ VARIABLES = (
     *("JUPYTERHUB_SERVICE_PREFIX", "JUPYTERHUB_HOST", "JUPYTERHUB_OAUTH_CALLBACK_URL", "PATH", "LD_LIBRARY_PATH"),
     *("DOCKER_HOST", "DOCKER_CERT_PATH", "KUBECONFIG", "SHLVL", "PWD", "BASH_ENV"),
 )
-"""These are written to a file, so none may hold a token."""
+"""The environment variables to record. They are written to a file, so none may hold a token."""
 
 
 class ServerFacts(Struct, kw_only=True):
-    """As it is with all its extensions loaded."""
+    """A server's configuration, once all its extensions have loaded."""
 
     has_terminals: bool
     is_sandbox_only: bool
     extensions: list[str]
     installs_extensions: bool
     host_exporters: list[str]
-    """The classes of nbconvert that are on, and would run a notebook's TeX or scripts."""
+    """The enabled nbconvert exporters that would run a notebook's TeX or scripts."""
     root: str
     allows_hidden: bool
     config_folders: list[str]
@@ -40,18 +44,18 @@ class ServerFacts(Struct, kw_only=True):
 class ProcessFacts(Struct, kw_only=True):
     home: str
     settings: list[str]
-    """Where sandbox.toml may be, weakest first."""
+    """The paths where sandbox.toml may be, lowest priority first."""
     private: list[str]
     """Jupyter's folders, and the sandboxes' state and sockets."""
     prefixes: list[str]
     import_path: list[str]
     user_site: str | None
-    """Set if Python reads it."""
+    """The user's site-packages folder, if Python reads it."""
     variables: dict[str, str]
     base_url: str | None = None
-    """Set if it is a server."""
+    """The server's base URL, or None if the process is not a server."""
     server: ServerFacts | None = None
-    """Set if that server has our extension."""
+    """The server's configuration, or None if it does not run our extension."""
 
     @property
     def is_under_a_hub(self) -> bool:
@@ -59,11 +63,11 @@ class ProcessFacts(Struct, kw_only=True):
 
 
 def of_this_process(caller: Caller) -> ProcessFacts:
-    places = RuntimePaths.locate()
+    paths = RuntimePaths.locate()
     return ProcessFacts(
         home=caller.home,
         settings=caller.settings,
-        private=[*caller.jupyter_folders, caller.jupyter_runtime, str(places.state), str(places.runtime)],
+        private=[*caller.jupyter_folders, caller.jupyter_runtime, str(paths.state), str(paths.runtime)],
         prefixes=list(dict.fromkeys((sys.prefix, sys.base_prefix))),
         # An editable install is found by a hook, and not on the path.
         import_path=list(dict.fromkeys([*map(os.path.abspath, sys.path), str(Path(__file__).parents[1])])),
@@ -76,39 +80,45 @@ def _recorded_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: variables[name] for name in VARIABLES if name in variables}
 
 
-_CLOCK_SLACK = 2
-"""Seconds. A process's start is reckoned from the boot's, which is known to the second."""
+_CLOCK_SLACK_SECONDS = 2
+"""A process's start time is computed from the boot time, which is known only to the second."""
 
 
 def record(facts: ProcessFacts) -> None:
-    """Called by a server."""
-    file = _file(os.getpid())
-    with secure_write(str(draft := file.with_suffix(".part")), binary=True) as output:
-        # A path that is not UTF-8 can be written only with escapes.
+    """Write the facts of this server's process, for `running_servers` to read."""
+    file = _facts_file(os.getpid())
+    temporary = file.with_suffix(".part")
+    with secure_write(str(temporary), binary=True) as output:
+        # Unlike msgspec, json can write a path that is not UTF-8.
         output.write(json.dumps(msgspec.to_builtins(facts)).encode())
-    draft.replace(file)
+    temporary.replace(file)
 
 
 def forget() -> None:
+    """Remove what `record` wrote."""
     with contextlib.suppress(OSError):
-        _file(os.getpid()).unlink()
+        _facts_file(os.getpid()).unlink()
 
 
 def running_servers(caller: Caller) -> list[ProcessFacts]:
-    """One that has left no record gets this process's facts, with its own address and variables."""
-    found = []
+    """Return the facts of this user's running servers.
+
+    A server that recorded none gets this process's facts, with its own base URL and environment variables.
+    """
+    servers = []
     for listing in sorted(Path(jupyter_runtime_dir()).glob("jpserver-*.json")):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, psutil.Error):
-            said = json.loads(listing.read_bytes())
-            process = psutil.Process(said["pid"])
+            server_info = json.loads(listing.read_bytes())
+            process = psutil.Process(server_info["pid"])
             if process.uids().real == os.getuid() and _is_written_by(process, listing):
-                found.append(_recorded(process) or _guessed(caller, process, str(said["base_url"])))
-    return found
+                servers.append(_recorded(process) or _guessed(caller, process, str(server_info["base_url"])))
+    return servers
 
 
 def _recorded(process: psutil.Process) -> ProcessFacts | None:
     with contextlib.suppress(OSError, ValueError):
-        if _is_written_by(process, file := _file(process.pid)):
+        file = _facts_file(process.pid)
+        if _is_written_by(process, file):
             return msgspec.convert(json.loads(file.read_bytes()), ProcessFacts)
     return None
 
@@ -120,9 +130,14 @@ def _guessed(caller: Caller, process: psutil.Process, base_url: str) -> ProcessF
 
 
 def _is_written_by(process: psutil.Process, file: Path) -> bool:
-    """A killed server leaves its files, and in a container the next one has the same id."""
-    return process.status() != psutil.STATUS_ZOMBIE and file.stat().st_mtime > process.create_time() - _CLOCK_SLACK
+    """Return True if the process is alive and is older than the file.
+
+    A killed server leaves its files behind, and in a container the next server has the same process id.
+    """
+    return (
+        process.status() != psutil.STATUS_ZOMBIE and file.stat().st_mtime > process.create_time() - _CLOCK_SLACK_SECONDS
+    )
 
 
-def _file(pid: int) -> Path:
+def _facts_file(pid: int) -> Path:
     return Path(jupyter_runtime_dir(), f"sandbox-server-{pid}.json")

@@ -1,1 +1,1 @@
-"""The MCP face. The command line imports `toolsets` and `launch`, so those must not need the `mcp` extra."""
+"""The MCP server. The command line imports `toolsets` and `launch`, so those must not need the `mcp` extra."""

@@ -1,7 +1,8 @@
-"""Streamable HTTP: who is let in, and how long an agent counts as connected.
+"""The MCP server over Streamable HTTP: who is let in, and how long a client counts as connected.
 
-A client with a session has a visit of its own. Those with none cannot be told apart, and share one.
-A visit ends with its session, or once it has had no open request and no job for the idle time.
+- A client with an MCP session has its own ClientSession. Stateless clients cannot be told apart, and share one.
+- A ClientSession ends with its MCP session, or after the idle time with no open request and no job.
+- A request with no key goes to a separate server, which offers only the handshake and `info`.
 """
 
 import asyncio
@@ -37,9 +38,9 @@ from .server import NAME, VERSION, ClientSession, Context, Tools, make_server
 from .tools import declare
 
 MAX_UNAUTHENTICATED_BYTES = 64 * 1024
-_PATIENCE = 10
-_FRESH = 2
-"""An answer serves everyone for this many seconds, so strangers cannot keep the gateway busy."""
+_BODY_SECONDS = 10
+_CACHE_SECONDS = 2
+"""How long one reply of `info` is reused, so that strangers cannot keep the gateway busy."""
 _HANDSHAKE = ("initialize", "notifications/initialized", "server/discover", "ping", "tools/list")
 _HINT = "Send the server's key in the header `Authorization: Bearer KEY`."
 
@@ -59,11 +60,13 @@ def unauthorized(message: str) -> Response:
 
 
 class UnauthenticatedServer:
-    def __init__(self, terms: AgentGrant) -> None:
+    """A stateless server for requests with no key."""
+
+    def __init__(self, grant: AgentGrant) -> None:
         self._tool = declare(INFO)
-        self._terms = AgentGrant(agent="keyless", profile=terms.profile)
-        self._asking = asyncio.Lock()
-        self._answer: tuple[float, types.CallToolResult] | None = None
+        self._grant = AgentGrant(agent="keyless", profile=grant.profile)
+        self._info_lock = asyncio.Lock()
+        self._cached: tuple[float, types.CallToolResult] | None = None
         server: Server[Any] = Server(
             NAME,
             version=VERSION,
@@ -74,7 +77,7 @@ class UnauthenticatedServer:
         self.manager = StreamableHTTPSessionManager(server, stateless=True, json_response=True)
 
     async def serve(self, request: Request, send: Send) -> None:
-        if (body := await self._open_request(request)) is None:
+        if (body := await self._body_if_allowed(request)) is None:
             await unauthorized(f"Only {self._tool.name} needs no key.")(request.scope, request.receive, send)
             return
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -84,13 +87,14 @@ class UnauthenticatedServer:
 
         await self.manager.handle_request(request.scope, receive, send)
 
-    async def _open_request(self, request: Request) -> bytes | None:
-        """Its body, if it is one that needs no key."""
+    async def _body_if_allowed(self, request: Request) -> bytes | None:
+        """Return the request's body if the request needs no key, or else None."""
         body = b""
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_BODY_SECONDS):
                 async for piece in request.stream():
-                    if len(body := body + piece) > MAX_UNAUTHENTICATED_BYTES:
+                    body += piece
+                    if len(body) > MAX_UNAUTHENTICATED_BYTES:
                         return None
             message = msgspec.json.decode(body, type=_Message)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, ClientDisconnect, TimeoutError):
@@ -104,17 +108,17 @@ class UnauthenticatedServer:
     async def _call(self, context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
         for name in params.arguments or ():
             return results.failure(INFO.refusal(ValueError(f"Object contains unknown field `{name}`")))
-        async with self._asking:
-            if self._answer is None or time.monotonic() > self._answer[0]:
-                answer = await self._ask()
-                self._answer = time.monotonic() + _FRESH, answer
-            return self._answer[1]
+        async with self._info_lock:
+            if self._cached is None or time.monotonic() > self._cached[0]:
+                answer = await self._fetch_info()
+                self._cached = time.monotonic() + _CACHE_SECONDS, answer
+            return self._cached[1]
 
-    async def _ask(self) -> types.CallToolResult:
+    async def _fetch_info(self) -> types.CallToolResult:
         try:
-            with Session(self._terms) as session:
+            with Session(self._grant) as session:
                 return results.result(INFO, await session.invoke(INFO, {}))
-        except SandboxError as error:  # its words may name the user's files
+        except SandboxError as error:  # its message may name the user's files
             return results.failure(SandboxError(error.reason, "The sandboxes are not available.", _HINT))
 
 
@@ -122,7 +126,7 @@ PATH = "/mcp"
 MAX_SESSIONS = 256
 MAX_CONNECTIONS = 900
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
-_VISIT = "sandbox_kernel.visit"
+_SESSION_KEY = "sandbox_kernel.session"
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -138,61 +142,69 @@ def is_local(listener: socket.socket) -> bool:
 
 
 class ClientSessions:
-    def __init__(self, terms: AgentGrant, idle: float) -> None:
-        self._terms, self._idle = terms, idle
-        self._visits: dict[str | None, ClientSession] = {}
+    """The connected clients, by MCP session id. None is the id of all stateless clients."""
+
+    def __init__(self, grant: AgentGrant, idle: float) -> None:
+        self._grant = grant
+        self._idle = idle
+        self._sessions: dict[str | None, ClientSession] = {}
         self._timers: dict[str | None, asyncio.Task[None]] = {}
-        self._open: Counter[str | None] = Counter()
+        self._open_requests: Counter[str | None] = Counter()
 
     def of(self, session: str | None) -> ClientSession:
-        """Only for a request that has reached a handler, so a made-up session costs nothing."""
-        if session not in self._visits:
-            self._visits[session] = ClientSession(self._terms)
-            self._reconsider(session)
-        return self._visits[session]
+        """Return the client with this id, and create it on first use.
+
+        Call this only for a request that has reached a handler, so that a made-up id costs nothing.
+        """
+        if session not in self._sessions:
+            self._sessions[session] = ClientSession(self._grant)
+            self._reset_timer(session)
+        return self._sessions[session]
 
     @contextlib.contextmanager
     def during_request(self, session: str | None) -> Iterator[None]:
-        self._open += Counter([session])
-        self._reconsider(session)
+        self._open_requests += Counter([session])
+        self._reset_timer(session)
         try:
             yield
         finally:
-            self._open -= Counter([session])
-            self._reconsider(session)
+            self._open_requests -= Counter([session])
+            self._reset_timer(session)
 
     def end(self, session: str | None) -> None:
-        if visit := self._visits.pop(session, None):
-            visit.close()
-        self._reconsider(session)
+        if client_session := self._sessions.pop(session, None):
+            client_session.close()
+        self._reset_timer(session)
 
-    def _reconsider(self, session: str | None) -> None:
+    def _reset_timer(self, session: str | None) -> None:
         if timer := self._timers.pop(session, None):
             timer.cancel()
-        if session in self._visits and not self._open[session]:
+        if session in self._sessions and not self._open_requests[session]:
             self._timers[session] = asyncio.create_task(self._end_when_idle(session))
 
     async def _end_when_idle(self, session: str | None) -> None:
-        """Silence does not show that an agent has gone: it may be waiting for a job."""
+        """End a session after the idle time. A silent client whose job is running may be waiting for it."""
         while True:
             since = time.time()
             await asyncio.sleep(self._idle)
-            if not await self._visits[session].agent.had_a_job_since(since):
+            if not await self._sessions[session].client.had_a_job_since(since):
                 break
         self.end(session)
 
 
 class App:
-    def __init__(self, terms: AgentGrant, tools: Tools, key: str, idle: float, hosts: Sequence[str], port: int) -> None:
-        """`hosts` are the names that it goes by, besides the loopback's."""
+    """The ASGI application, which checks each request's host, origin and key."""
+
+    def __init__(self, grant: AgentGrant, tools: Tools, key: str, idle: float, hosts: Sequence[str], port: int) -> None:
+        """`hosts` are the host names that clients may use, besides the loopback's."""
         self._digest = hashlib.sha256(key.encode()).digest()
-        self._visits = ClientSessions(terms, idle)
-        self._keyless = UnauthenticatedServer(terms)
-        self._keyed = StreamableHTTPSessionManager(
-            make_server(terms, tools, self._visit_of),
+        self._sessions = ClientSessions(grant, idle)
+        self._unauthenticated = UnauthenticatedServer(grant)
+        self._authenticated = StreamableHTTPSessionManager(
+            make_server(grant, tools, self._session_of),
             session_idle_timeout=idle,
             max_sessions=MAX_SESSIONS,
-            # So that a request a little too large gets the error that it would on any face.
+            # Let a slightly too large request through, so that it gets our own `too_large` error.
             max_request_body_size=MAX_REQUEST_BYTES * 2,
         )
         names = [*_LOOPBACK, *hosts]
@@ -208,7 +220,7 @@ class App:
         config = uvicorn.Config(
             self, lifespan="off", ws="none", log_config=None, access_log=False, limit_concurrency=MAX_CONNECTIONS
         )
-        async with self._keyed.run(), self._keyless.manager.run():
+        async with self._authenticated.run(), self._unauthenticated.manager.run():
             await _Uvicorn(config).serve([listener])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -216,9 +228,9 @@ class App:
         if refusal := await self._refusal(request):
             await refusal(scope, receive, send)
         elif "authorization" in request.headers:
-            await self._serve_agent(request, send)
+            await self._serve_authenticated(request, send)
         else:
-            await self._keyless.serve(request, send)
+            await self._unauthenticated.serve(request, send)
 
     async def _refusal(self, request: Request) -> Response | None:
         if refusal := await self._checks.validate_request(request):
@@ -228,29 +240,29 @@ class App:
         if (header := request.headers.get("authorization")) is None:
             return None
         scheme, _, key = header.partition(" ")
-        # Digests have one length, so the time taken does not give away even the key's.
+        # Compare digests, so that timing does not even reveal the key's length.
         is_right = hmac.compare_digest(hashlib.sha256(key.strip().encode()).digest(), self._digest)
         return None if is_right and scheme.lower() == "bearer" else unauthorized("The key is wrong.")
 
-    async def _serve_agent(self, request: Request, send: Send) -> None:
+    async def _serve_authenticated(self, request: Request, send: Send) -> None:
         is_stateless = request.headers.get("mcp-protocol-version") in MODERN_PROTOCOL_VERSIONS
-        session = request.scope[_VISIT] = None if is_stateless else request.headers.get("mcp-session-id", "")
+        session = request.scope[_SESSION_KEY] = None if is_stateless else request.headers.get("mcp-session-id", "")
 
         async def watch(message: Message) -> None:
             if request.method == "DELETE" and message.get("status") == 200:
-                self._visits.end(session)
+                self._sessions.end(session)
             await send(message)
 
-        with self._visits.during_request(session):
-            await self._keyed.handle_request(request.scope, request.receive, watch)
+        with self._sessions.during_request(session):
+            await self._authenticated.handle_request(request.scope, request.receive, watch)
 
-    def _visit_of(self, context: Context) -> ClientSession:
+    def _session_of(self, context: Context) -> ClientSession:
         assert context.request is not None
-        return self._visits.of(context.request.scope[_VISIT])
+        return self._sessions.of(context.request.scope[_SESSION_KEY])
 
 
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """A signal ends the process at once, and the gateway cleans up. Streams would hold up a gentler stop."""
+        """Let a signal end the process at once. Open streams would delay a graceful stop."""
         yield

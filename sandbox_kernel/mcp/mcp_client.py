@@ -1,4 +1,4 @@
-"""One connected agent. The gateway decides what it may do; this holds what ends when it goes."""
+"""One connected MCP client. The gateway decides what it may do; this module holds what ends when it disconnects."""
 
 import asyncio
 import contextlib
@@ -21,34 +21,38 @@ from ..text import quoted
 
 MAX_CALLS = 64
 FOLLOW_SECONDS = 30
-"""A tool's result comes only at the end, so nothing is followed for ever by default."""
+"""The default timeout of `follow`. A tool's result comes only at the end, so it must not follow for ever."""
 
 
 class McpClient:
-    def __init__(self, terms: AgentGrant) -> None:
-        self.terms = terms
-        self.session = Session(terms, {"title": "default", "lifetime": UNTIL_DISCONNECT})
+    def __init__(self, grant: AgentGrant) -> None:
+        self.grant = grant
+        self.session = Session(grant, {"title": "default", "lifetime": UNTIL_DISCONNECT})
         self.default_id: str | None = None
-        self._first_use = asyncio.Lock()
+        self._default_lock = asyncio.Lock()
         self._calls = 0
 
     async def invoke(
         self, operation: Operation[Any, ReplyT], given: Mapping[str, Any], on_event: OnEvent | None = None
     ) -> ReplyT:
-        values = self._completed(operation, given)
+        """Call an operation with the client's rights. Without a `sandbox`, use its default sandbox."""
+        values = self._with_defaults(operation, given)
         if self._calls >= MAX_CALLS:
             raise SandboxError("too_many", f"{MAX_CALLS} calls are under way already.", "Wait for some to end.")
         self._calls += 1
         try:
             is_for_default = issubclass(operation.request, m.Addressed) and values.get("sandbox") in (None, DEFAULT)
             if is_for_default and operation is not DESTROY:
-                values["sandbox"] = await self._default(operation, values, on_event)
+                values["sandbox"] = await self._default_sandbox(operation, values, on_event)
             return await self.session.invoke(operation, values, on_event)
         finally:
             self._calls -= 1
 
     async def had_a_job_since(self, moment: float) -> bool:
-        """Say whether a sandbox that ends with this agent has run a job since then, and is within the ceiling."""
+        """Return True if one of the client's tied sandboxes has run a job since `moment`.
+
+        A sandbox that is older than the ceiling's lifetime does not count.
+        """
         for sandbox in self.session.tied:
             with contextlib.suppress(SandboxError):
                 runs = (await self.session.invoke(PS, {"sandbox": sandbox})).runs
@@ -58,15 +62,21 @@ class McpClient:
                         return True
         return False
 
-    async def _default(self, operation: Operation[Any, Any], values: dict[str, Any], on_event: OnEvent | None) -> str:
-        """Under a lock, since models make calls side by side and the first few would each create one."""
-        async with self._first_use:
-            operation.decode(msgspec.json.encode(values))  # a call that is wrong creates nothing
+    async def _default_sandbox(
+        self, operation: Operation[Any, Any], values: dict[str, Any], on_event: OnEvent | None
+    ) -> str:
+        """Return the default sandbox's id, and create it on first use.
+
+        Models make calls in parallel, so without the lock the first few would each create one.
+        """
+        async with self._default_lock:
+            operation.decode(msgspec.json.encode(values))  # an invalid call must create nothing
             self.default_id = (await self.session.invoke(STATUS, {}, on_event)).id
             return self.default_id
 
-    def _completed(self, operation: Operation[Any, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        for name in sorted(given.keys() & m.PRIVATE_FIELDS):
+    def _with_defaults(self, operation: Operation[Any, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        if private := given.keys() & m.PRIVATE_FIELDS:
+            name = min(private)
             raise operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
         values = dict(given)
         if "lifetime" in operation.request.__struct_fields__ and operation.reply is Status:
@@ -79,10 +89,10 @@ class McpClient:
         return values
 
     def _from_first_root(self, path: str) -> str:
-        """A desktop client starts its servers in any folder at all."""
+        """Resolve a relative path against the first root. A desktop client's working folder is arbitrary."""
         if path.startswith(("/", "~")):
             return path
-        if not self.terms.roots:
+        if not self.grant.roots:
             hint = "Its roots are: none. The user names them with --root at launch."
             raise SandboxError("forbidden", f"{quoted(path)} is outside this agent's roots.", hint)
-        return os.path.join(self.terms.roots[0], path)
+        return os.path.join(self.grant.roots[0], path)

@@ -1,4 +1,4 @@
-"""The resources under sandbox://."""
+"""The MCP resources under sandbox://, and notifying subscribers when they change."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,8 @@ from ..text import printable, quoted
 from . import truncation
 from .mcp_client import McpClient
 
-SANDBOXES, EVENTS = "sandbox://sandboxes", "sandbox://events"
+SANDBOXES = "sandbox://sandboxes"
+EVENTS = "sandbox://events"
 _JSON = "application/json"
 _URI = re.compile(
     r"sandbox://(?:sandboxes|sandboxes/(?P<one>[^/?]+)|(?:sandboxes/(?P<of>[^/?]+)/)?events(?:\?after=(?P<after>\d{1,15}))?)"
@@ -31,13 +32,16 @@ _URI = re.compile(
 _PAGE = 50
 
 
-async def listing(agent: McpClient) -> types.ListResourcesResult:
+async def listing(client: McpClient) -> types.ListResourcesResult:
     with as_protocol_errors():
-        boxes = (await agent.invoke(LIST, {})).sandboxes
+        sandboxes = (await client.invoke(LIST, {})).sandboxes
     found = [
         (SANDBOXES, "sandboxes", "The sandboxes that you can use."),
-        (EVENTS, "events", f"The latest {_PAGE} events of them all."),
-        *((f"{SANDBOXES}/{box.name}", box.name, printable(f"Its status. {box.title}".strip())) for box in boxes),
+        (EVENTS, "events", f"The latest {_PAGE} events of all your sandboxes."),
+        *(
+            (f"{SANDBOXES}/{sandbox.name}", sandbox.name, printable(f"Its status. {sandbox.title}".strip()))
+            for sandbox in sandboxes
+        ),
     ]
     return types.ListResourcesResult(
         resources=[types.Resource(uri=uri, name=name, description=text, mime_type=_JSON) for uri, name, text in found]
@@ -47,7 +51,11 @@ async def listing(agent: McpClient) -> types.ListResourcesResult:
 async def templates() -> types.ListResourceTemplatesResult:
     found = [
         (f"{SANDBOXES}/{{sandbox}}", "status", "A sandbox's engine, folder, network and limits."),
-        (f"{SANDBOXES}/{{sandbox}}/events{{?after}}", "sandbox events", "Its latest events, or those after a cursor."),
+        (
+            f"{SANDBOXES}/{{sandbox}}/events{{?after}}",
+            "sandbox events",
+            "A sandbox's latest events, or those after a cursor.",
+        ),
         (f"{EVENTS}{{?after}}", "events", "The events of all your sandboxes that follow a cursor."),
     ]
     return types.ListResourceTemplatesResult(
@@ -58,14 +66,15 @@ async def templates() -> types.ListResourceTemplatesResult:
     )
 
 
-async def read(agent: McpClient, uri: str) -> types.ReadResourceResult:
+async def read(client: McpClient, uri: str) -> types.ReadResourceResult:
     with as_protocol_errors():
-        reply = await agent.invoke(*call_for(uri))
+        reply = await client.invoke(*call_for(uri))
     text = msgspec.json.encode(truncation.fit(msgspec.to_builtins(reply), truncation.MAX_BYTES * 4)).decode()
     return types.ReadResourceResult(contents=[types.TextResourceContents(uri=uri, text=text, mime_type=_JSON)])
 
 
 def call_for(uri: str) -> tuple[Operation[Any, Any], dict[str, object]]:
+    """Return the operation and the fields that read a resource."""
     if not (match := _URI.fullmatch(uri)):
         hint = f"There are {EVENTS}, {SANDBOXES}, {SANDBOXES}/NAME and {SANDBOXES}/NAME/events."
         raise SandboxError("not_found", f"There is no resource {quoted(uri)}.", hint)
@@ -87,21 +96,25 @@ def as_protocol_errors() -> Iterator[None]:
 
 MAX_SUBSCRIPTIONS = 256
 MAX_STREAMS = 16
-_PAUSE = 0.1
-"""Between rounds of notifications. A busy sandbox's events fold into one for each resource."""
+_NOTIFY_SECONDS = 0.1
+"""The pause between rounds of notifications. Events in that time become one notification for each resource."""
 
 
 class ResourceUpdates:
-    """One agent's. Older clients subscribe to each resource, and newer ones open a stream that names several."""
+    """One client's subscriptions.
 
-    def __init__(self, agent: McpClient) -> None:
-        self._agent = agent
+    Older clients subscribe to each resource. Newer ones open a stream that names several.
+    """
+
+    def __init__(self, client: McpClient) -> None:
+        self._client = client
         self._bus = InMemorySubscriptionBus()
         self._streams = ListenHandler(self._bus, max_subscriptions=MAX_STREAMS)
         self._subscribed: set[str] = set()
         self._subscriber: ServerSession | None = None
         self._changed: set[ResourceUpdated | ResourcesListChanged] = set()
-        self._has_changes, self._is_following = asyncio.Event(), asyncio.Event()
+        self._has_changes = asyncio.Event()
+        self._is_following = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def subscribe(self, context: ServerRequestContext[Any, Any], uri: str) -> types.EmptyResult:
@@ -130,45 +143,56 @@ class ResourceUpdates:
             task.cancel()
 
     async def _start(self) -> None:
-        """Returns once no event can be missed."""
+        """Start following events, and return once none can be missed."""
         if not self._tasks:
-            self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._tell())]
+            self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._notify())]
         await self._is_following.wait()
 
     async def _follow(self) -> None:
-        """A gateway that stops takes its sandboxes with it, which is a change too."""
+        """Follow the events of all the client's sandboxes, and reconnect when the gateway stops.
+
+        A gateway that stops ends its sandboxes, so that counts as a change too.
+        """
         while True:
             with contextlib.suppress(SandboxError):
-                await self._agent.session.invoke(insight.ALL_EVENTS, {}, self._on_event)
+                await self._client.session.invoke(insight.ALL_EVENTS, {}, self._on_event)
             self._is_following.set()
-            self._note([SANDBOXES, EVENTS], is_list_changed=True)
+            self._mark_changed([SANDBOXES, EVENTS], is_list_changed=True)
             await asyncio.sleep(5)
 
     def _on_event(self, event: Event) -> None:
-        if event.ready and self._is_following.is_set():  # again, and so some may have been missed
-            self._note([SANDBOXES, EVENTS], is_list_changed=True)
+        if event.ready and self._is_following.is_set():  # reconnected, so events may have been missed
+            self._mark_changed([SANDBOXES, EVENTS], is_list_changed=True)
         self._is_following.set()
         if event.item is None:
             return
-        found = msgspec.convert(event.item, insight.SandboxEvent)
-        is_default = found.sandbox == self._agent.default_id
-        names = filter(None, (found.sandbox, found.name, found.kernel_id, "default" * is_default))
-        own = [f"{SANDBOXES}/{name}{part}" for name in names for part in ("", "/events")]
-        is_list_changed = found.kind in ("created", "deleted")
-        self._note([EVENTS, *own, *[SANDBOXES] * is_list_changed], is_list_changed)
+        item = msgspec.convert(event.item, insight.SandboxEvent)
+        names = [item.sandbox, item.name, item.kernel_id]
+        if item.sandbox == self._client.default_id:
+            names.append("default")
+        uris = [EVENTS]
+        for name in filter(None, names):
+            uris += [f"{SANDBOXES}/{name}", f"{SANDBOXES}/{name}/events"]
+        is_list_changed = item.kind in ("created", "deleted")
+        if is_list_changed:
+            uris.append(SANDBOXES)
+        self._mark_changed(uris, is_list_changed)
 
-    def _note(self, uris: list[str], is_list_changed: bool) -> None:
-        self._changed |= {*map(ResourceUpdated, uris), *[ResourcesListChanged()] * is_list_changed}
+    def _mark_changed(self, uris: list[str], is_list_changed: bool) -> None:
+        self._changed.update(map(ResourceUpdated, uris))
+        if is_list_changed:
+            self._changed.add(ResourcesListChanged())
         self._has_changes.set()
 
-    async def _tell(self) -> None:
+    async def _notify(self) -> None:
         while await self._has_changes.wait():
             self._has_changes.clear()
-            changed, self._changed = self._changed, set()
+            changed = self._changed
+            self._changed = set()
             for change in changed:
                 await self._bus.publish(change)
                 if self._subscriber and isinstance(change, ResourcesListChanged):
                     await self._subscriber.send_resource_list_changed()
                 elif self._subscriber and isinstance(change, ResourceUpdated) and change.uri in self._subscribed:
                     await self._subscriber.send_resource_updated(change.uri)
-            await asyncio.sleep(_PAUSE)
+            await asyncio.sleep(_NOTIFY_SECONDS)

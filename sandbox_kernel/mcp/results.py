@@ -1,4 +1,7 @@
-"""A reply or an error as a tool's result: the text that the other faces show, and the same as data."""
+"""Turning a reply or an error into a tool's result: the text that the other faces show, and the same as data.
+
+Images and other displays come from the guest, so they are checked and limited.
+"""
 
 import base64
 import contextlib
@@ -25,63 +28,75 @@ from .mcp_client import McpClient
 
 MAX_IMAGES = 8
 MAX_IMAGE_BYTES = 600_000
-"""Of all together. In Base64, and with the text, a result then fits the 1 MiB that clients take in one message."""
+"""The limit for all images of a result. In Base64, with the text, it then fits a client's 1 MiB message."""
 
 # A model's API refuses a whole request for one image that is not what it claims to be.
-_BEGINNINGS = {"image/png": rb"\x89PNG\r\n\x1a\n", "image/jpeg": rb"\xff\xd8\xff", "image/gif": rb"GIF8[79]a"}
-_READABLE = ("text/plain", "text/markdown", "application/json")
+_IMAGE_SIGNATURES = {"image/png": rb"\x89PNG\r\n\x1a\n", "image/jpeg": rb"\xff\xd8\xff", "image/gif": rb"GIF8[79]a"}
+_TEXT_TYPES = ("text/plain", "text/markdown", "application/json")
 
 
 def _separate_images(outputs: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[ImageContent], list[str]]:
-    """The outputs with only their readable forms, their images, and a notice for each kind that was left out."""
-    kept, images, notices, room = [], list[ImageContent](), [], MAX_IMAGE_BYTES
+    """Return the outputs with only their text forms, their images, and notices about images that were left out."""
+    kept: list[dict[str, Any]] = []
+    images: list[ImageContent] = []
+    notices = []
+    free_bytes = MAX_IMAGE_BYTES
     for output in outputs:
-        others = sorted(output.keys() - _READABLE)[:10]
-        kept.append({kind: output[kind] for kind in _READABLE if kind in output} | dict.fromkeys(others, "[left out]"))
-        if (kind := next((kind for kind in _BEGINNINGS if kind in output), None)) is None:
+        text_forms = {kind: output[kind] for kind in _TEXT_TYPES if kind in output}
+        other_kinds = sorted(output.keys() - _TEXT_TYPES)[:10]
+        kept.append(text_forms | dict.fromkeys(other_kinds, "[left out]"))
+        kind = next((kind for kind in _IMAGE_SIGNATURES if kind in output), None)
+        if kind is None:
             continue
-        if (data := _decoded(kind, output[kind])) is None:
+        data = _decode_image(kind, output[kind])
+        if data is None:
             notices.append(f"An image was left out: it is not valid {kind}.")
-        elif len(data) > room or len(images) == MAX_IMAGES:
+        elif len(data) > free_bytes or len(images) == MAX_IMAGES:
             notices.append(
                 f"An image was left out: a result holds {MAX_IMAGES}, and {MAX_IMAGE_BYTES // 1000} kB. "
                 "Show fewer or smaller ones."
             )
         else:
-            room -= len(data)
+            free_bytes -= len(data)
             images.append(ImageContent(data=base64.b64encode(data).decode(), mime_type=kind))
             kept[-1][kind] = f"[image {len(images)}]"
     return kept, images, list(dict.fromkeys(notices))
 
 
-def _decoded(kind: str, value: object) -> bytes | None:
+def _decode_image(kind: str, value: object) -> bytes | None:
     try:
         data = base64.b64decode(value) if isinstance(value, str) else b""
     except ValueError:
         return None
-    return data if re.match(_BEGINNINGS[kind], data) else None
+    return data if re.match(_IMAGE_SIGNATURES[kind], data) else None
 
 
 MAX_NOTICES = 10
 
 
 def result(operation: Operation[Any, Any], reply: object, notices: Sequence[str] = ()) -> CallToolResult:
-    """Notices are kept apart from the rest, so that no flood of output can push a denial out."""
-    found, shown = msgspec.to_builtins(reply), list[ImageContent]()
-    notices = [*notices, *found.get("notices", ())]
+    """Make a tool's result from a reply.
+
+    Notices are not cut with the rest, so a flood of output cannot hide a denial.
+    """
+    reply_data = msgspec.to_builtins(reply)
+    images = list[ImageContent]()
+    notices = [*notices, *reply_data.get("notices", ())]
     if operation is RUN_CODE:
-        found["outputs"], shown, left_out = _separate_images(found["outputs"])
+        reply_data["outputs"], images, left_out = _separate_images(reply_data["outputs"])
         notices += left_out
     notices = [printable(notice, 600) for notice in dict.fromkeys(notices)][-MAX_NOTICES:]
-    data = truncation.fit(found | {"notices": []} if "notices" in found else found)
+    data = truncation.fit(reply_data | {"notices": []} if "notices" in reply_data else reply_data)
     view = VIEWS.get(operation.name)
     text = str(view(data)) if view else msgspec.json.encode(data).decode()
     lines = [truncation.cut(text, truncation.MAX_BYTES + 2000), *(f"[sandbox] {notice}" for notice in notices)]
-    lines += [f"[{printable(describe_job(data['job']))}]"] if isinstance(reply, JobLog) else []
-    lines += [f"[cut] {'; '.join(data['cut'])}. Ask for a smaller part to see the rest."] if "cut" in data else []
+    if isinstance(reply, JobLog):
+        lines.append(f"[{printable(describe_job(data['job']))}]")
+    if "cut" in data:
+        lines.append(f"[cut] {'; '.join(data['cut'])}. Ask for a smaller part to see the rest.")
     content = TextContent(text="\n".join(filter(None, lines)) or "[done, with no output]")
     return CallToolResult(
-        content=[content, *shown], structured_content=data | {"notices": notices} if notices else data
+        content=[content, *images], structured_content=data | {"notices": notices} if notices else data
     )
 
 
@@ -93,17 +108,22 @@ def failure(error: SandboxError) -> CallToolResult:
     return CallToolResult(content=[TextContent(text=text)], structured_content={"error": parts}, is_error=True)
 
 
-async def denials_during(agent: McpClient, sandbox: object, log: JobLog) -> list[str]:
-    """Nobody waits for a job, so nobody was told. The sandbox's record of connections has them."""
-    job, found = log.job, []
+async def denials_during(client: McpClient, sandbox: object, log: JobLog) -> list[str]:
+    """Return a notice for each connection that was blocked while a job ran.
+
+    No call waits for a job, so no reply has carried these. They come from the sandbox's connection log.
+    """
+    job = log.job
+    notices = []
     with contextlib.suppress(SandboxError):
-        status = await agent.invoke(STATUS, {"sandbox": sandbox})
-        for entry in (await agent.invoke(NET_LOG, {"sandbox": status.id, "limit": 200})).entries:
+        status = await client.invoke(STATUS, {"sandbox": sandbox})
+        for entry in (await client.invoke(NET_LOG, {"sandbox": status.id, "limit": 200})).entries:
             is_after = job.state != "running" and entry.first > job.started + job.duration + 1
             if entry.decision == "blocked" and entry.last >= job.started and not is_after:
                 with contextlib.suppress(ValueError):
                     rule = entry_for(parse_endpoint(f"{entry.host}:{entry.port or 443}"))
                     hint = NetworkPolicy(sandbox=status.name).how_to_allow(rule)
+                    notice = f"Blocked while it ran: {rule} ({entry.reason})."
                     can_be_granted = entry.reason in (*GRANTABLE, "revoked")
-                    found.append(f"Blocked while it ran: {rule} ({entry.reason})." + f" {hint}" * can_be_granted)
-    return found
+                    notices.append(f"{notice} {hint}" if can_be_granted else notice)
+    return notices

@@ -1,4 +1,7 @@
-"""The MCP server, on any transport. It has no rules of its own: every call goes to the gateway as the agent's."""
+"""The MCP server, on any transport.
+
+It has no rules of its own: each call goes to the gateway with the client's grant.
+"""
 
 import importlib.metadata
 import itertools
@@ -32,24 +35,25 @@ Context = ServerRequestContext[Any, Any]
 
 
 class ClientSession:
-    """An agent, from when it connects until it goes."""
+    """An MCP client and its subscriptions, from when it connects until it disconnects."""
 
-    def __init__(self, terms: AgentGrant) -> None:
-        self.agent = McpClient(terms)
-        self.updates = ResourceUpdates(self.agent)
+    def __init__(self, grant: AgentGrant) -> None:
+        self.client = McpClient(grant)
+        self.updates = ResourceUpdates(self.client)
 
     def close(self) -> None:
         self.updates.close()
-        self.agent.session.close()
+        self.client.session.close()
 
 
 class _Server(Server[Any]):
     def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
-        """The HTTP transport calls this with no arguments."""
+        """Announce that the list of resources can change. The HTTP transport passes no options."""
         return super().create_initialization_options(NotificationOptions(resources_changed=True))
 
 
-def make_server(terms: AgentGrant, tools: Tools, visit_of: Callable[[Context], ClientSession]) -> Server[Any]:
+def make_server(grant: AgentGrant, tools: Tools, session_of: Callable[[Context], ClientSession]) -> Server[Any]:
+    """Build a server with these tools. `session_of` gives the client that made a request."""
     declared = {name: declare(operation) for name, operation in tools.items()}
 
     async def list_tools(context: Context, params: object) -> types.ListToolsResult:
@@ -59,41 +63,42 @@ def make_server(terms: AgentGrant, tools: Tools, visit_of: Callable[[Context], C
         try:
             if params.name not in tools:
                 raise _not_offered(params.name, tools)
-            return await _call(context, visit_of(context), tools[params.name], params.arguments or {})
+            return await _call(context, session_of(context), tools[params.name], params.arguments or {})
         except SandboxError as error:
             return results.failure(error)
 
     return _Server(
         NAME,
         version=VERSION,
-        instructions=instructions(terms),
+        instructions=instructions(grant),
         get_tool_input_schema=lambda name: declared[name].input_schema if name in declared else None,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
-        on_list_resources=lambda context, _: resources.listing(visit_of(context).agent),
+        on_list_resources=lambda context, _: resources.listing(session_of(context).client),
         on_list_resource_templates=lambda *_: resources.templates(),
-        on_read_resource=lambda context, params: resources.read(visit_of(context).agent, params.uri),
-        on_subscribe_resource=lambda context, params: visit_of(context).updates.subscribe(context, params.uri),
-        on_unsubscribe_resource=lambda context, params: visit_of(context).updates.unsubscribe(params.uri),
-        on_subscriptions_listen=lambda context, params: visit_of(context).updates.listen(context, params),
+        on_read_resource=lambda context, params: resources.read(session_of(context).client, params.uri),
+        on_subscribe_resource=lambda context, params: session_of(context).updates.subscribe(context, params.uri),
+        on_unsubscribe_resource=lambda context, params: session_of(context).updates.unsubscribe(params.uri),
+        on_subscriptions_listen=lambda context, params: session_of(context).updates.listen(context, params),
     )
 
 
-async def serve_stdio(terms: AgentGrant, tools: Tools) -> None:
-    """Until standard input ends."""
-    visit = ClientSession(terms)
-    server = make_server(terms, tools, lambda _: visit)
+async def serve_stdio(grant: AgentGrant, tools: Tools) -> None:
+    """Serve one client until standard input ends."""
+    session = ClientSession(grant)
+    server = make_server(grant, tools, lambda _: session)
     try:
         async with stdio_server() as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
     finally:
-        visit.close()
+        session.close()
 
 
 async def _call(
-    context: Context, visit: ClientSession, operation: Operation[Any, Any], arguments: Mapping[str, Any]
+    context: Context, session: ClientSession, operation: Operation[Any, Any], arguments: Mapping[str, Any]
 ) -> types.CallToolResult:
-    notices, steps = [], itertools.count(1)
+    notices = []
+    steps = itertools.count(1)
 
     async def on_event(event: m.Event) -> None:
         if event.progress and event.progress.startswith("[sandbox] "):
@@ -101,13 +106,14 @@ async def _call(
         elif event.progress:
             await context.session.report_progress(next(steps), message=printable(event.progress, 200))
 
-    reply = await visit.agent.invoke(operation, arguments, on_event)
+    reply = await session.client.invoke(operation, arguments, on_event)
     if isinstance(reply, JobLog):
-        notices += await results.denials_during(visit.agent, arguments.get("sandbox"), reply)
+        notices += await results.denials_during(session.client, arguments.get("sandbox"), reply)
     return results.result(operation, reply, notices)
 
 
 def _not_offered(name: str, tools: Tools) -> SandboxError:
+    """Make the error for a tool that this server lacks: it is forbidden, in another toolset, or misspelt."""
     operation = next((op for op in OPERATIONS.values() if tool_name(op) == name and op.faces), None)
     if operation and (refusal := authorize(Principal(Role.AGENT, ""), operation, None)):
         return refusal

@@ -41,11 +41,12 @@ def toolset_names() -> list[str]:
 
 
 def tools_for(toolsets: Iterable[str] = (), has_roots: bool = False) -> dict[str, Operation[Any, Any]]:
-    """The default tools and those of these toolsets, by their names."""
-    wanted = set(toolsets)
-    for name in sorted(wanted - set(toolset_names())):
+    """Return the default tools and those of the given toolsets, by tool name."""
+    requested = set(toolsets)
+    if unknown := requested - set(toolset_names()):
+        name = min(unknown)
         raise SandboxError("bad_request", f"There is no toolset {quoted(name)}.", suggest(name, toolset_names()))
-    first = (*DEFAULT, *(WITH_A_ROOT if has_roots else ()))
-    chosen = [op for op in offered("mcp") if op.name in first or wanted & {"all", toolset_of(op)}]
-    chosen.sort(key=lambda op: first.index(op.name) if op.name in first else len(first))
+    defaults = (*DEFAULT, *(WITH_A_ROOT if has_roots else ()))
+    chosen = [op for op in offered("mcp") if op.name in defaults or requested & {"all", toolset_of(op)}]
+    chosen.sort(key=lambda op: defaults.index(op.name) if op.name in defaults else len(defaults))
     return {tool_name(op): op for op in chosen}
