@@ -69,7 +69,7 @@ _HEADERS = {
 
 def rule(write_history: GuestWriteHistory) -> tuple[str, type[web.RequestHandler], dict[str, Any]]:
     """Return the REST entry for an extension's `handlers`."""
-    return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": GatewayCalls(), "marks": write_history}
+    return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": GatewayCalls(), "write_history": write_history}
 
 
 @web.stream_request_body
