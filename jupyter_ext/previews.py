@@ -93,6 +93,7 @@ class _PassthroughRouter(routing.Router):
             if not previews.read_host(request.host) and "_xsrf" in request.cookies:
                 tokens.add(request.cookies["_xsrf"].value)
             tokens.discard("")
+            request.headers.setdefault("Host", request.host)  # HTTP/1.0 may omit it, and h11 requires it
             headers = _headers_without(request.headers, tokens)
             try:
                 head = encode_request(request.method or "", _target_without(target, tokens), headers, request.version)
