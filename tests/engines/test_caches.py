@@ -101,7 +101,6 @@ def test_the_recipe_downloads_a_model_once(internet):
     internet.configure(snippet("how-to/models-and-gpus.md", "token"))
     settings = snippet("how-to/models-and-gpus.md", "settings", {'gpus = "all"': ""})
     world.settings.write_text(world.settings.read_text().replace("[profiles.default]\n", settings, 1))
-    world.set_pool("pool = 1")
     for _ in range(2):
         kernel = internet.kernel()
         assert kernel.ok(cell).stdout == f"{len(model_hub.content_of('model.safetensors'))}\n"

@@ -38,7 +38,6 @@ def test_writes_beside_the_workspace_are_refused(engine_world):
 @pytest.mark.slow
 def test_so_they_are_in_a_warm_box(world):
     (folder := world.home / "proj/notebooks").mkdir(parents=True)
-    world.set_pool("pool = 1")
     world.kernel()
     until_warm()
     kernel = world.kernel(cwd=folder)

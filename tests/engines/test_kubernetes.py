@@ -15,7 +15,7 @@ from sandbox_kernel import Sandbox
 from tests.support import cluster, cluster_addons, cluster_node, daemons
 from tests.support.cluster_users import Tenant
 from tests.support.internet import Internet
-from tests.support.pool import WAS_SPARE, pool, until_warm
+from tests.support.pool import WAS_SPARE, pool, spare_ids, until_warm
 from tests.support.saved import refusal
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
@@ -40,7 +40,6 @@ def world(home, request):
     home.workspace = home.home / request.node.name[:30]
     home.workspace.mkdir()
     home.configure()
-    home.set_pool("pool = 0")
     yield home
     home.cli("gateway", "stop", status=None)
 
@@ -129,13 +128,14 @@ def test_a_notebook_loses_no_file_to_a_dropped_stream_or_an_eviction(world, tena
 
 
 def test_a_warm_pod_serves_a_folder_and_goes_through_a_restore(world, tenant):
-    world.set_pool("pool = 1")
     Sandbox.create(workspace=world.workspace).destroy()
     until_warm()
-    warm, hits = the_pod(tenant).rpartition("/")[2], pool().hits
+    (warm,) = spare_ids(world)
+    hits = pool().hits
     (world.workspace / "helper.py").write_text("answer = 42")
     with Sandbox.create(workspace=world.workspace) as box:
-        assert (warm in box.status().isolation, pool().hits) == (True, hits + 1)
+        assert (box.id, pool().hits) == (warm, hits + 1)
+        assert the_pod(tenant).rpartition("/")[2] in box.status().isolation
         assert box.run_code(f"import sys, helper; helper.answer, {WAS_SPARE}").text == "(42, True)"
         box.exec("echo saved > ~/mark; echo made > made")
         box.snapshot_save("saved")
@@ -220,7 +220,7 @@ def test_a_gateway_in_a_pod_uses_its_account_shares_its_claim_and_owns_what_it_m
     shared_claim(tenant, "home", (1000, 100))
     settings = f"""
         profiles.default = {{ engine = "kubernetes", image = "{tenant.image}" }}
-        gateway.pool = 0
+        gateway.pool = 0  # this test lists the pods, and cannot read that gateway's store to tell a warm one
     """ + snippet("admin/kubernetes.md", "claim", {"claim-alice": "home"})
     ours = {f"ours-{n}": path for n, path in enumerate({str(cluster.ROOT), sys.prefix, sys.base_prefix} - {"/usr"})}
     volumes = [{"name": name, "hostPath": {"path": path}} for name, path in ours.items()]

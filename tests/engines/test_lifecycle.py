@@ -93,6 +93,7 @@ def test_kill_9_of_the_gateway_leaves_nothing_and_the_kernel_can_start_again(eng
 @MAIN_ENGINES
 def test_the_next_gateway_sweeps_up_if_the_janitor_died_too(engine_world):
     engine_world.cli("create", "same-name")
+    (layer,) = engine_world.layers()
     (gateway,) = engine_world.gateways()
     for process in (
         *(child for child in gateway.children() if child.name() in ("sh", "dash", "bash")),
@@ -100,7 +101,6 @@ def test_the_next_gateway_sweeps_up_if_the_janitor_died_too(engine_world):
     ):
         process.kill()
     eventually(lambda: has_ended(gateway))
-    (layer,) = engine_world.state.glob("layers/*")
     engine_world.cli("create", "same-name")
     assert not layer.exists()
     assert len(list(engine_world.root.glob("sandbox-kernel-*/*/g-*"))) == 1

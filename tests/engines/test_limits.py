@@ -5,7 +5,6 @@ import os
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.gateway.workspace_sync.sync_pass import OVER_LIMIT
 from tests.support.waiting import eventually
 
 MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
@@ -124,9 +123,7 @@ def test_running_out_of_disk_interrupts_the_cell_and_keeps_the_variables(engine_
     assert "ran out of disk" in result.stdout
     assert "`disk` in sandbox.toml allows 20MiB" in result.stdout
     assert 5 < kernel.value("n") < (1000 if engine == "kubernetes" else 200)  # a far home folder is measured seldom
-    said = kernel.ok(f"!rm {folder}/part*; sleep 0.6").stdout.splitlines()
-    # A sync that began before the files went may yet say that it left them in the pod.
-    assert [line for line in said if engine != "kubernetes" or OVER_LIMIT not in line] == []
+    assert kernel.ok(f"!rm {folder}/part*; sleep 0.6").stdout == ""
 
 
 @MAIN_ENGINES

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from sandbox_kernel import Sandbox
+from tests.support import warm_boxes
 from tests.support.pool import WAS_SPARE, pool, spare_ids, until_spare_kernels, until_warm
 from tests.support.waiting import eventually
 
@@ -41,7 +42,6 @@ MARK, FIND = "echo x | tee ~/mine /tmp/mine mine", "cat ~/mine /tmp/mine mine"
 
 @pytest.fixture
 def world(engine_world):
-    engine_world.set_pool("pool = 1")
     return engine_world
 
 
@@ -108,6 +108,7 @@ def test_a_box_serves_one_sandbox_and_none_is_left_behind(world):
         assert third.exec(f"{MARK}; {FIND}").stdout == "x\nx\nx\nx\n"
     assert pool().hits == 2
     until_warm()
-    assert world.leftovers()
+    assert (warm_boxes.ids(), world.leftovers()) == (spare_ids(world), [])
+    assert not world.is_clean()
     world.cli("gateway", "stop")
-    eventually(lambda: not world.leftovers())
+    eventually(world.is_clean)

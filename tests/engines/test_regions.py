@@ -245,7 +245,7 @@ def test_a_snapshot_goes_there_and_comes_back(world, far):
 
 def test_a_warm_box_there_is_sent_its_workspace_when_it_is_taken_and_one_that_is_not_leaves_no_volume(world, far):
     world.configure(world.regions, region="far")
-    world.set_pool("pool = 1")
+    world.cli("gateway", "stop", status=None)  # the count of hits starts again
     try:
         Sandbox.create(workspace=world.workspace).destroy()
         until_warm()
@@ -260,5 +260,4 @@ def test_a_warm_box_there_is_sent_its_workspace_when_it_is_taken_and_one_that_is
         until_warm()
     finally:
         world.cli("gateway", "stop")
-        world.set_pool("pool = 0")
-    eventually(lambda: not world.leftovers() and not far.volumes(), 30)
+    eventually(lambda: world.is_clean() and not far.volumes(), 30)

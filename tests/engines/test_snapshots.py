@@ -90,7 +90,7 @@ def test_a_notebook_goes_on_through_a_restore_and_a_reset(shared_world):
     first = [line for line in printed[0].splitlines() if "The restore removed or replaced ~/mark." not in line]
     assert [first[-1], printed[1], printed[3]] == ["finished 1", "8 False saved\n\n", "False False\n"]
     assert kernel.manager.is_alive()
-    layers = [*shared_world.state.glob("layers/*/*/files"), *shared_world.state.glob("volumes/*")]
+    layers = [*shared_world.layers("*/*/files"), *shared_world.state.glob("volumes/*")]
     assert len([layer for layer in layers if "volumes" not in layer.parts or any(layer.iterdir())]) == 1
     kernel.close()
 

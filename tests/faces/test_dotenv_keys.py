@@ -112,7 +112,6 @@ def test_a_file_saved_between_cells_or_during_one_is_masked_for_the_next(world):
 
 @pytest.mark.engines("bubblewrap", "docker")
 def test_a_warm_start_masks_too(engine_world):
-    engine_world.set_pool("pool = 1")
     dotenv = engine_world.workspace / ".env"
     dotenv.write_text(f"TOKEN={MINE}\nN=1\n")
     engine_world.kernel().close()

@@ -36,7 +36,6 @@ def test_a_misspelt_default_profile_is_an_error_until_it_is_known_to_be_separate
 
 
 def test_a_settings_file_beside_the_notebook_is_told_of_once_and_not_read(world):
-    world.set_pool("pool = 1")
     assert world.kernel().ok("pass").stdout == ""
     (world.workspace / "sandbox.toml").write_text('[profiles.default]\nworkspace = "ro"\n')
     kernel = world.kernel()

@@ -63,7 +63,6 @@ def test_two_notebooks_at_once_both_keep_their_work(engine_world):
 @ON_THREE
 def test_a_kept_start_is_warm_unless_the_layer_changes_what_a_kernel_imports(engine_world, engine):
     world = engine_world
-    world.set_pool("pool = 1")
 
     def warm_kernel():
         until_warm()

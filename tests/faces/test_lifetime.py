@@ -35,7 +35,6 @@ def test_it_counts_from_the_kernels_start_and_only_the_user_can_add_to_it(world)
         (status,) = world.sandboxes()
         return status["expires"]
 
-    world.set_pool("pool = 1")
     world.configure(kernel_lifetime="10m")
     world.kernel().close()
     eventually(lambda: world.json("info")["pool"]["warm"], 60)

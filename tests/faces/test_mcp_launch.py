@@ -141,7 +141,7 @@ def test_the_printed_configuration_keeps_any_name(world):
 
 
 def test_the_printed_configuration_finds_the_same_settings(world):
-    (world.root / "etc/sandbox.toml").write_text("[gateway]\npool = 0\n[profiles.site]\n")
+    (world.root / "etc/sandbox.toml").write_text("[profiles.site]\n")
     config = printed_config(world, "--profile", "site")
     few = {name: world.env[name] for name in ("HOME", "PATH")}
     assert "no profile" in world.run(config["command"], *config["args"], env=few, input="", status=1).stderr

@@ -41,7 +41,6 @@ def test_counts_of_format_1_are_read_and_another_machines_gauges_are_not(world):
 
 @pytest.mark.slow
 def test_what_is_counted_outlasts_the_gateway_and_what_is_in_use_does_not(world):
-    world.set_pool("pool = 1")
     world.configure("[ceiling]\nsandboxes = 2")
     with Sandbox.create() as cold:
         cold.exec("getent hosts one.test two.test; head -c 3000000 /dev/urandom > ~/file")
@@ -71,7 +70,7 @@ def test_what_is_counted_outlasts_the_gateway_and_what_is_in_use_does_not(world)
 
 @pytest.mark.slow
 def test_jupyter_serves_them_to_its_user_and_keeps_no_gateway_up(world):
-    world.set_pool('pool = 0\nidle = "1s"')
+    world.set_pool('pool = 0\nidle = "1s"')  # with a pool, the server would start a gateway and keep it up
     server = world.server()
     assert server.request("GET", "metrics", headers={}, allow_redirects=False).status_code in (302, 403)
 

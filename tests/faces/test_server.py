@@ -158,6 +158,7 @@ def test_a_crash_loop_that_jupyter_gives_up_on_leaves_nothing(world):
 @MAIN_ENGINES
 @pytest.mark.exhaustive
 def test_twenty_cycles_leak_no_descriptor_or_thread(engine_world):
+    engine_world.set_pool("pool = 0")  # a warm box has descriptors too, and there may be none at the first count
     server = engine_world.server()
 
     def cycle():

@@ -24,12 +24,6 @@ def shown():
 
 
 @pytest.fixture
-def world(world):
-    world.set_pool("pool = 1")
-    return world
-
-
-@pytest.fixture
 def library(world):
     """A folder of the host's that Python imports from."""
     (folder := world.home / "library").mkdir()
@@ -100,7 +94,7 @@ def test_a_change_of_settings_variables_or_packages_drops_the_spare(world, libra
         assert not was_warm(box)
         assert box.exec("echo $MODE").stdout == "two\n"
     world.set_pool("pool = 0")
-    eventually(lambda: not world.leftovers(), 30)
+    eventually(world.is_clean, 30)
 
 
 @slow

@@ -93,7 +93,7 @@ def test_a_restore_that_fails_keeps_the_old_box_and_stops_run_all(world):
     assert [reply["status"] for reply in replies] == ["error", "aborted"]
     assert "--no-variables" in replies[0]["evalue"]
     assert kernel.value("kept, os.path.exists('/sandbox/home/mark'), os.path.exists('/tmp/mark')") == (1, True, True)
-    assert len(list(world.state.glob("layers/*/*/files"))) == 1
+    assert len(world.layers("*/*/files")) == 1
     kernel.ok("%sandbox snapshot delete fatal")
 
 

@@ -60,7 +60,7 @@ class Site:
     def configure(self, more=""):
         ceiling = snippet("admin/hub.md", "sandbox-only") if self.is_hardened else snippet("admin/hub.md", "ceiling")
         routes = "".join(f'"{name}:80" = "127.0.0.1:{self.api.port}"\n' for name in ("a.example.org", "b.test"))
-        self.hub.settings.write_text(f"{ceiling}{more}\n[gateway]\npool = 0\n[network.routes]\n{routes}")
+        self.hub.settings.write_text(f"{ceiling}{more}\n[network.routes]\n{routes}")
 
     def start_bobs(self, name="", **traits):
         pip = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{self.hub.root}/wheels", "PIP_TARGET": f"{self.bob.home}/pip"}

@@ -102,7 +102,6 @@ def test_the_recipe(user, base, work, built_wheel):
 
 
 def test_activation_runs_inside_for_every_process_and_keys_stay_out(user, base, work):
-    user.set_pool("pool = 1")
     user.configure('env.MINE = "settings"', pass_env=["LENT_TOKEN"])
     variables = ("DATA=/data/é x", "API_KEY=CANARY", "DB=postgres://me:CANARY@db.test", "LENT_TOKEN=lent", "MINE=conda")
     replacing = "https_proxy=corp.test", "PYTHONPATH=/opt/theirs"

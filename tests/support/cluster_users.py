@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 
+from . import warm_boxes
 from .cluster import ROOT
 from .waiting import eventually
 from .world import World
@@ -26,11 +27,17 @@ class Tenant:
         return _World(self, **{"engine": "kubernetes", "image": self.image, **profile})
 
     def pods(self, selector="sandbox-kernel.sandbox"):
-        """But for those that are being deleted."""
-        return _staying(self.kube.items(f"{self.path}/pods?labelSelector={selector}"))
+        return self._list(f"pods?labelSelector={selector}")
 
     def claims(self):
-        return _staying(self.kube.items(f"{self.path}/persistentvolumeclaims?labelSelector=sandbox-kernel.sandbox"))
+        return self._list("persistentvolumeclaims?labelSelector=sandbox-kernel.sandbox")
+
+    def _list(self, query):
+        """Return the matching objects, except those that are being deleted and those of warm boxes."""
+        found = warm_boxes.excluded_from(
+            lambda: self.kube.items(f"{self.path}/{query}"), lambda item: item["metadata"]["name"]
+        )
+        return [item for item in found if not item["metadata"].get("deletionTimestamp")]
 
     def folder_of(self, claim):
         return self.kube.folder / "volumes" / claim["metadata"]["uid"]
@@ -47,7 +54,3 @@ class _World(World):
             eventually(lambda: self.tenant.claims() or not self._find("sandbox-kernel-*/*/g-*/kubernetes-claim-*"), 1)
         names = [each["metadata"]["name"] for each in (*self.tenant.pods(), *self.tenant.claims())]
         return super().leftovers() + names
-
-
-def _staying(items):
-    return [item for item in items if not item["metadata"].get("deletionTimestamp")]

@@ -22,6 +22,7 @@ import trustme
 
 from sandbox_kernel.api.paths import is_listening
 
+from . import warm_boxes
 from .cache import once
 from .waiting import eventually
 
@@ -103,23 +104,32 @@ class Daemon:
         return name
 
     def contents(self):
-        """All its containers, volumes and images, ours or not."""
+        """All its containers, volumes and images, ours or not, except those of warm boxes."""
         images = {image["Id"]: sorted(image["RepoTags"] or ()) for image in self.api.images(all=True)}
         return (
-            {container["Id"] for container in self.api.containers(all=True)},
-            {volume["Name"] for volume in self.api.volumes()["Volumes"] or ()},
+            {container["Id"] for container in self._containers()},
+            set(self._volumes()),
             {id: names for id, names in images.items() if "sandbox-kernel-host" not in str(names)},
         )
 
     def volumes(self):
-        return [v["Name"] for v in self.api.volumes({"label": "sandbox-kernel.gateway"})["Volumes"] or ()]
+        """Return the names of the volumes that gateways made, except those of warm boxes."""
+        return self._volumes(label="sandbox-kernel.gateway")
 
     def containers(self, gateway=None):
+        """Return the containers that gateways made, except those of warm boxes."""
         label = "sandbox-kernel.gateway" + (f"={gateway}" if gateway else "")
-        listed = partial(self.api.containers, all=True, filters={"label": label})
+        listed = partial(self._containers, label=label)
         with contextlib.suppress(AssertionError):  # a gateway does not wait for the removal of one that has ended
             eventually(lambda: not any(map(self._has_ended, listed())))
         return listed()
+
+    def _volumes(self, **filters):
+        return warm_boxes.excluded_from(lambda: [each["Name"] for each in self.api.volumes(filters)["Volumes"] or ()])
+
+    def _containers(self, **filters):
+        list_all = partial(self.api.containers, all=True, filters=filters)
+        return warm_boxes.excluded_from(list_all, lambda container: str(container["Names"]))
 
     def _has_ended(self, container):
         try:

@@ -28,10 +28,10 @@ class Reader(contextlib.ExitStack):
         )
 
     def settings(self, text):
-        """The whole of their own file. The ways to the hosts are in another, which also turns the pool off."""
+        """The whole of their own file. The ways to the hosts are in another."""
         self.world.settings.write_text(text)
         routes = (f'"{name}" = "127.0.0.1:{port}"' for name, port in self.internet.routes.items())
-        self.world.set_pool("\n".join(["pool = 0", "[network]", 'ca_file = "~/ca.pem"', "[network.routes]", *routes]))
+        self.world.set_pool("\n".join(["[network]", 'ca_file = "~/ca.pem"', "[network.routes]", *routes]))
 
     def shell(self, text, **options):
         """What it prints. Every command must succeed."""

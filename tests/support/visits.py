@@ -44,7 +44,7 @@ def notebook_in_a_new_folder():
 
     from .internet import Internet
 
-    with World(pool=1) as world, Internet(world) as internet:
+    with World() as world, Internet(world) as internet:
         site = internet.api("allowed.test:80", "other.test:80")
         internet.configure(allow_net=["allowed.test"])
         (world.home / "secret").write_text("private")

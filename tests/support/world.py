@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from jupyter_client import KernelManager
 
-from . import logs
+from . import logs, warm_boxes
 from .jupyter import Server
 from .kernels import Kernel
 from .waiting import eventually
@@ -26,8 +26,8 @@ GATEWAY_LOGS = "sandbox-kernel-*/*/*.log"
 class World:
     """While it is entered, this process's environment is that user's."""
 
-    def __init__(self, daemon=None, pool=0, **profile) -> None:
-        """Spares are off unless asked for: they would double the starts, and count as leftovers."""
+    def __init__(self, daemon=None, pool=None, **profile) -> None:
+        """With no `pool`, none is set, and the product's default holds."""
         self.root = Path(tempfile.mkdtemp(prefix="w-")).resolve()
         self.home = self.root / "home"
         self.workspace = self.home / "project"
@@ -40,7 +40,8 @@ class World:
             folder.mkdir(parents=True)
         self.configure()
         (self.root / "etc").mkdir()
-        self.set_pool(f"pool = {pool}")
+        if pool is not None:
+            self.set_pool(f"pool = {pool}")
 
     @property
     def env(self):
@@ -73,6 +74,7 @@ class World:
         self.settings.write_text("\n".join(["[profiles.default]", *lines, more, ""]))
 
     def set_pool(self, keys) -> None:
+        """Write the `[gateway]` table of the site's settings. A test that turns the pool off says why."""
         (self.root / "etc/sandbox.toml").write_text(f"[gateway]\n{keys}\n")
 
     def run(self, *command, status=0, **options):
@@ -118,19 +120,27 @@ class World:
         ]
 
     def leftovers(self):
-        """Whatever a sandbox would leave if it were not cleaned up."""
+        """Return whatever a sandbox would leave if it were not cleaned up. The pool's boxes are no leftovers."""
         containers = self.daemon.containers() if self.daemon else []
         with contextlib.suppress(AssertionError):  # a container's note goes a moment after it
             eventually(lambda: containers or not self._find("sandbox-kernel-*/*/g-*/docker-*"), 1)
         found = self._find("sandbox-kernel-*/*/k-*") + self._find("sandbox-kernel-*/*/g-*/*")
         # Those two are the gateway's, and no sandbox's.
         found = [path for path in found if not path.name.startswith(("kubernetes-keys", "kubernetes-listener"))]
-        found += self.state.glob("layers/*")
-        return found + containers
+        return found + self.layers() + containers
+
+    def is_clean(self):
+        """Return True if there is no leftover, and no warm box either."""
+        return not warm_boxes.ids() and not self.leftovers()
+
+    def layers(self, pattern="*"):
+        """Return the matching paths in the folder of layers, except those of warm boxes."""
+        return self._find(f"{self.state.relative_to(self.root)}/layers/{pattern}")
 
     def _find(self, pattern):
-        """`Path.glob` fails if a folder is removed under it."""
-        return [self.root / name for name in glob.glob(pattern, root_dir=self.root, include_hidden=True)]
+        # `Path.glob` fails if a folder is removed under it.
+        names = warm_boxes.excluded_from(lambda: glob.glob(pattern, root_dir=self.root, include_hidden=True))
+        return [self.root / name for name in names]
 
     def _stop_gateways(self):
         gateways = self.gateways()
