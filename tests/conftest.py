@@ -10,6 +10,7 @@ import os
 import pytest
 
 from tests.support import cluster, daemons, logs
+from tests.support.cli_forks import ForkServer
 from tests.support.cluster_users import Tenant
 from tests.support.internet import Internet
 from tests.support.world import World
@@ -131,6 +132,13 @@ def _skip_if_missing():
         if _IN_CI:
             raise
         pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cli_forks():
+    with ForkServer() as World.cli_forks:
+        yield
+    World.cli_forks = None
 
 
 @pytest.fixture(scope="session")

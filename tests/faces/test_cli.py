@@ -8,6 +8,13 @@ import pexpect
 import pytest
 
 
+@pytest.fixture
+def world(world):
+    """A world in which each command starts afresh, as it does for a user."""
+    world.cli_forks = None
+    return world
+
+
 def test_create_exec_list_destroy_stop(world):
     assert world.run("jupyter", "sandbox", "list").stdout == "No sandboxes.\n"
     assert world.gateways() == []

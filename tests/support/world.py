@@ -19,12 +19,16 @@ from .kernels import Kernel
 from .waiting import eventually
 
 _KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "PIP_CERT", "SSL_CERT_FILE", "PIP_INDEX_URL")
+_TIMEOUT = 170
 GATEWAY_LOGS = "sandbox-kernel-*/*/*.log"
 """A pattern for the logs of gateways, relative to `JUPYTER_SANDBOX_RUNTIME_DIR`."""
 
 
 class World:
     """While it is entered, this process's environment is that user's."""
+
+    cli_forks = None
+    """The `ForkServer` that `cli` uses where it can. With None, each command starts a new Python."""
 
     def __init__(self, daemon=None, pool=None, **profile) -> None:
         """With no `pool`, none is set, and the product's default holds."""
@@ -79,12 +83,14 @@ class World:
 
     def run(self, *command, status=0, **options):
         options.setdefault("cwd", self.workspace)
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=170, **options)
-        assert status in (None, done.returncode), f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
-        return done
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=_TIMEOUT, **options)
+        return _check_status(done, status)
 
-    def cli(self, *arguments, **options):
-        return self.run("jupyter-sandbox", *arguments, **options)
+    def cli(self, *arguments, status=0, cwd=None, **options):
+        cwd = cwd or self.workspace
+        if options or not (self.cli_forks and self.cli_forks.can_run()):
+            return self.run("jupyter-sandbox", *arguments, status=status, cwd=cwd, **options)
+        return _check_status(self.cli_forks.run(list(map(str, arguments)), cwd, _TIMEOUT), status)
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments[:1], "--json", *arguments[1:], **options).stdout)
@@ -148,6 +154,11 @@ class World:
             gateway.terminate()
         eventually(lambda: all(map(has_ended, gateways)), 30)
         assert_no_traceback(self.root)
+
+
+def _check_status(done, status):
+    assert status in (None, done.returncode), f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
 
 
 def assert_no_traceback(runtime_folder):
