@@ -1,5 +1,6 @@
 """Programs that the tests use, installed apart from the project's environment."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -11,5 +12,7 @@ def installed(*requirements):
     """A folder to import them from, ahead of this environment, which must have whatever else they need."""
     command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
     env = {**os.environ, "UV_CACHE_DIR": str(CACHE / "uv"), "UV_LINK_MODE": "copy"}
-    name = "-".join(("apart", sys.implementation.cache_tag, *requirements))
+    # Its scripts name this Python in their first line, so another checkout that shares the cache cannot use them.
+    python = hashlib.sha256(sys.executable.encode()).hexdigest()[:8]
+    name = "-".join(("apart", sys.implementation.cache_tag, python, *requirements))
     return once(name, lambda folder: subprocess.run([*command, "--target", folder, *requirements], env=env, check=True))
