@@ -188,7 +188,7 @@ def test_info_holds_nothing_private_and_starts_no_box(world):
 
 
 def test_jupyter_passes_events_on_and_needs_no_gateway(world):
-    world.configure('[gateway]\nidle = "200ms"')
+    world.set_pool('pool = 0\nidle = "200ms"')  # with a pool, the server would start a gateway and keep it up
     with Sandbox.create("earlier"):
         pass
     eventually(lambda: not world.gateways(), 30)

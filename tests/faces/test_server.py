@@ -28,7 +28,7 @@ def test_list_status_and_exec_under_a_base_url(world):
 
 @pytest.mark.slow
 def test_the_routes_keep_few_connections_and_let_an_idle_gateway_leave(world):
-    world.configure('[gateway]\nidle = "2s"')
+    world.set_pool('pool = 0\nidle = "2s"')  # with a pool, the server would start a gateway and keep it up
     server = world.server()
     assert server.request("GET", ROUTE).json() == [] and not world.gateways()
     assert server.request("POST", ROUTE, {"name": "box"}).status_code == 201
