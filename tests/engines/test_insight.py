@@ -127,8 +127,7 @@ def test_each_limit_that_acts_is_an_event(box, engine):
         box.exec(THREADS)
     assert limits_met(box)["processes"]["value"] == 100
     box.exec("head -c 11M /dev/zero > one; head -c 11M /dev/zero > two")
-    # Space that others free can hide these writes until the next walk, up to 10 s away.
-    assert eventually(lambda: limits_met(box).get("disk"), 60)["used"] >= 20 * MIB
+    assert eventually(lambda: limits_met(box).get("disk"))["used"] >= 20 * MIB
     box.exec("rm one two")
 
 

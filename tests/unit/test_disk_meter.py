@@ -77,3 +77,15 @@ def test_a_writer_that_ignores_the_warning_gets_no_allowance_from_its_own_file(f
     assert not folder.is_over(hurry=True)
     folder.write(log=17)
     assert folder.is_over()
+
+
+def test_writes_that_others_hide_by_freeing_space_are_found_within_two_seconds(folder, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100.0, time=time.time)
+    monkeypatch.setattr(disk, "time", clock)
+    monkeypatch.setattr(DiskMeter, "_free_space", lambda _: {folder.path.stat().st_dev: 1 << 30})
+    folder.start()
+    assert not folder.meter.is_over(LIMIT, (), UNSEEN, hurry=True)
+    folder.write(data=5)
+    assert not folder.meter.is_over(LIMIT, (), UNSEEN, hurry=True)
+    clock.monotonic = lambda: 102.0
+    assert folder.meter.is_over(LIMIT, (), UNSEEN, hurry=True)

@@ -21,6 +21,8 @@ _SLACK = 4 << 20
 """How much a sandbox at its limit may still write, so that it can start and clean up."""
 _RESERVE = 0.05
 """The part of a disk's free space that not even a rewrite may take."""
+_WALK_INTERVAL = 2.0
+"""Seconds after which a cheap walk is repeated whatever the free space is. Space that others free hides writes."""
 _SPECIAL = stat.S_ISUID | stat.S_ISGID
 
 
@@ -172,7 +174,7 @@ class DiskMeter:
         took = self.took = time.monotonic() - began
         self.walked = began
         self._earliest = began + 3 * took
-        self._latest = began + max(10, 100 * took)
+        self._latest = began + max(_WALK_INTERVAL, 100 * took)
         return is_over
 
     def _may_be_over(self, free: Mapping[int, int]) -> bool:
