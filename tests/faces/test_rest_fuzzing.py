@@ -37,12 +37,7 @@ expected-statuses = ["2xx", "400", "403", "404", "409"]
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("options", "runs"),
-    [(["--phases=fuzzing,stateful"], 4), pytest.param([], 20, marks=pytest.mark.exhaustive)],
-    ids=["right requests", "wrong ones too"],
-)
-def test_schemathesis_finds_nothing(options, runs):
+def test_schemathesis_finds_nothing_with_right_requests_or_wrong_ones():
     with serving(settings=CEILING) as api:
         for name in ("spare", "doomed"):
             api.ok("POST", "sandboxes", {"name": name, "lifetime": "1h"})
@@ -53,10 +48,10 @@ def test_schemathesis_finds_nothing(options, runs):
         folder = api.world.root / "fuzzer"
         folder.mkdir()
         (folder / "schemathesis.toml").write_text(CONFIG)
-        command = ["schemathesis", "run", f"{api.url}openapi.json", "--suppress-health-check=all", *options]
+        command = ["schemathesis", "run", f"{api.url}openapi.json", "--suppress-health-check=all"]
         command += ["--header", f"Authorization: Bearer {api.server.token}"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=800)
         print(done.stdout, done.stderr)
         assert "box" in api.names(), api.ok("GET", "usage")
         assert done.returncode == 0
-        assert len(api.ok("GET", "sandboxes/box/history")["runs"]) > runs, "the generated commands did not run"
+        assert len(api.ok("GET", "sandboxes/box/history")["runs"]) > 20, "the generated commands did not run"
