@@ -12,9 +12,9 @@ from playwright.sync_api import expect
 
 from sandbox_kernel import Sandbox
 from sandbox_kernel.views.ports import PREVIEW_TYPE
-from tests.support import panel
 from tests.support.browser import open_page
 from tests.support.internet import FETCH
+from tests.support.pool import until_warm
 from tests.support.waiting import eventually
 from tests.support.web import wheel
 
@@ -23,23 +23,13 @@ pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with panel.lab() as lab:
-        yield lab
-
-
-@pytest.fixture
-def lab(shared):
-    yield shared
-    shared.finish()
-
-
 def fetching(host):
     return f"{FETCH}\nprint(fetch('http://{host}/'))"
 
 
 def test_an_open_panel_with_no_sandbox_starts_no_gateway(lab):
+    until_warm()  # the server starts a gateway for its warm box, but only once
+    lab.world.cli("gateway", "stop")
     lab.command("sandbox:show-panel")
     expect(lab.panel).to_contain_text("No sandbox is running.")
     with lab.page.expect_response(re.compile("api/sandbox/sandboxes")):

@@ -9,25 +9,12 @@ import pytest
 from playwright.sync_api import expect
 
 from sandbox_kernel import Sandbox
-from tests.support import panel
 from tests.support.browser import open_page, wait_for_kernel
 from tests.support.internet import FETCH
 from tests.support.saved import files_in
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def shared():
-    with panel.lab() as lab:
-        yield lab
-
-
-@pytest.fixture
-def lab(shared):
-    yield shared
-    shared.finish()
 
 
 def lost(lab):
