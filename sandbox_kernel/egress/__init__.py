@@ -1,1 +1,5 @@
-"""The way out of a sandbox: deciding on each connection, carrying it, and putting secrets into it."""
+"""A sandbox's outgoing network traffic: checking each connection, carrying it, and adding secrets to it.
+
+A connection enters at `proxy`. `gate` decides whether it is allowed, and `dialer` makes it. Where HTTP is inspected,
+`http_server` reads each request and `forwarding` sends it on. `presets` reads the package managers' settings.
+"""

@@ -1,6 +1,6 @@
-"""One sandbox's certificate authority. Only its guest trusts it, and its key never leaves this process's memory.
+"""A certificate authority for one sandbox. Only its guest trusts it, and its key stays in this process's memory.
 
-It has no name constraints, since a secret for any host can be set after programs have loaded their roots.
+It has no name constraints, since a secret for any host can be set after programs have loaded their root certificates.
 """
 
 import datetime
@@ -19,35 +19,40 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 
 _DAY = 86400
-_LEAF_DAYS, _OWN_DAYS = 7, 365
+_LEAF_DAYS = 7
+_CA_DAYS = 365
 _MAX_LEAVES = 256
 
 
 class CertificateAuthority:
     def __init__(self) -> None:
-        """Blocks the first time, to import."""
+        """Make a new key and certificate. The first call imports `cryptography`, so make it in a thread."""
         from cryptography import x509
         from cryptography.hazmat.primitives import serialization
 
         self._key = _new_key()
-        self._name = _name(f"sandbox-kernel {secrets.token_hex(4)}")
+        self._name = _x509_name(f"sandbox-kernel {secrets.token_hex(4)}")
         self._leaves: dict[Host, tuple[float, ssl.SSLContext]] = {}
-        builder = self._begin(self._name, self._key, _OWN_DAYS, is_authority=True)
+        builder = self._new_builder(self._name, self._key, _CA_DAYS, is_authority=True)
         builder = builder.add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         self.certificate = self._sign(builder).public_bytes(serialization.Encoding.PEM).decode()
 
-    def known_context(self, host: Host) -> ssl.SSLContext | None:
-        made, context = self._leaves.get(host, (0.0, None))
-        return context if time.time() - made < _DAY else None
+    def cached_context(self, host: Host) -> ssl.SSLContext | None:
+        """Return the server context for this host, if one was created in the last day."""
+        created, context = self._leaves.get(host, (0.0, None))
+        return context if time.time() - created < _DAY else None
 
     def make_context(self, host: Host) -> ssl.SSLContext:
-        """Blocks. Call it only for a host that the policy has allowed."""
+        """Issue a certificate for the host, and return a server context that presents it.
+
+        Use it only for a host that the policy allows. This blocks; call it in a thread.
+        """
         from cryptography import x509
-        from cryptography.hazmat.primitives import serialization as forms
+        from cryptography.hazmat.primitives import serialization
 
         key = _new_key()
         name = x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(ipaddress.ip_address(host))
-        builder = self._begin(_name(str(host)[-64:]), key, _LEAF_DAYS, is_authority=False)
+        builder = self._new_builder(_x509_name(str(host)[-64:]), key, _LEAF_DAYS, is_authority=False)
         builder = builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         builder = builder.add_extension(x509.SubjectAlternativeName([name]), critical=False)
         builder = builder.add_extension(
@@ -58,12 +63,14 @@ class CertificateAuthority:
         context.set_alpn_protocols(["http/1.1"])
         # With no ticket to carry our acknowledgement, a client that uses Nagle's algorithm would wait 40 ms for it.
         context.num_tickets = 1
-        # `ssl` loads a key only from a path, so it is on disk for a moment, under a password that is not.
+        # `ssl` loads a key only from a path, so the key is briefly on disk. Its password is only in memory.
         with tempfile.NamedTemporaryFile() as file:
-            file.write(self._sign(builder).public_bytes(forms.Encoding.PEM))
+            file.write(self._sign(builder).public_bytes(serialization.Encoding.PEM))
             file.write(
                 key.private_bytes(
-                    forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.BestAvailableEncryption(password)
+                    serialization.Encoding.PEM,
+                    serialization.PrivateFormat.PKCS8,
+                    serialization.BestAvailableEncryption(password),
                 )
             )
             file.flush()
@@ -73,14 +80,24 @@ class CertificateAuthority:
         self._leaves[host] = time.time(), context
         return context
 
-    def _begin(
+    def _new_builder(
         self, subject: "x509.Name", key: "EllipticCurvePrivateKey", days: int, is_authority: bool
     ) -> "x509.CertificateBuilder":
-        """With the key identifiers and usages that Python 3.13's strict verification demands."""
+        """Start a certificate, with the key identifiers and usages that Python 3.13's strict verification needs."""
         from cryptography import x509
 
         now = datetime.datetime.now(datetime.UTC)
-        usage = x509.KeyUsage(not is_authority, False, False, False, False, is_authority, is_authority, False, False)
+        usage = x509.KeyUsage(
+            digital_signature=not is_authority,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=is_authority,
+            crl_sign=is_authority,
+            encipher_only=False,
+            decipher_only=False,
+        )
         return (
             x509.CertificateBuilder(self._name, subject, key.public_key(), x509.random_serial_number())
             .not_valid_before(now - datetime.timedelta(days=1))
@@ -102,7 +119,7 @@ def _new_key() -> "EllipticCurvePrivateKey":
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def _name(text: str) -> "x509.Name":
+def _x509_name(text: str) -> "x509.Name":
     from cryptography import x509
 
     return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])

@@ -1,4 +1,9 @@
-"""Reaching an allowed endpoint: check the name, resolve it once, vet each answer, and dial that number."""
+"""Connections to allowed endpoints, made directly or through an upstream proxy.
+
+- The name is checked first, and resolved once. Each address is checked, and only a checked address is dialled.
+- If an upstream proxy is set, a failure never falls back to a direct connection.
+- Nothing that the upstream proxy says about itself reaches the guest.
+"""
 
 import asyncio
 import ipaddress
@@ -12,23 +17,27 @@ import h11
 
 from ..policy.hosts import Address, Endpoint, unmapped
 from ..policy.network import NetworkPolicy, Upstream
-from ..wire.aio import Duplex, PrefixedStream, SocketDuplex
+from ..wire.aio import Duplex, SocketDuplex
 from ..wire.http import HttpPeer
 from ..workers import Workers
 from .errors import Blocked, Unreachable
 
 
 def upstream_headers(proxy: Upstream) -> list[tuple[bytes, bytes]]:
+    """Return the headers that log in to the upstream proxy."""
     return [(b"Proxy-Authorization", proxy.authorization.encode())] if proxy.authorization else []
 
 
 def upstream_refusal(endpoint: Endpoint, status: int) -> Unreachable:
+    """Make the error for a request that the upstream proxy refused with this status."""
     why = "did not accept the credentials in network.proxy" if status == 407 else f"refused it with status {status}"
     return Unreachable(f"{endpoint} could not be reached: the upstream proxy {why}")
 
 
 async def _connect_through(duplex: Duplex, proxy: Upstream, endpoint: Endpoint) -> Duplex:
-    peer, target = HttpPeer(duplex, server=False), str(endpoint).encode()
+    """Ask the upstream proxy for a tunnel to the endpoint, and return the tunnel."""
+    peer = HttpPeer(duplex, server=False)
+    target = str(endpoint).encode()
     await peer.send(
         h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *upstream_headers(proxy)]),
         h11.EndOfMessage(),
@@ -40,14 +49,14 @@ async def _connect_through(duplex: Duplex, proxy: Upstream, endpoint: Endpoint) 
         raise Unreachable(f"{endpoint} could not be reached: the upstream proxy gave no HTTP reply") from None
     if not 200 <= response.status_code < 300:
         raise upstream_refusal(endpoint, response.status_code)
-    return PrefixedStream(duplex, peer.state.trailing_data[0])
+    return peer.detach()
 
 
 CONNECT_TIMEOUT = 30
 _ATTEMPT_TIMEOUT = 5
 _LOOKUPS_AT_ONCE = 8
-# A pool of its own, so that a dead name server cannot take the threads that start boxes.
-_lookups = Workers(64)
+# Lookups have their own threads, so that a dead name server cannot take the threads that start boxes.
+_lookup_threads = Workers(64)
 
 
 async def _resolve(name: str) -> Sequence[Address]:
@@ -55,7 +64,7 @@ async def _resolve(name: str) -> Sequence[Address]:
     # /etc/hosts matches only the plain form.
     query = name if "." not in name or _in_hosts_file(name) else name + "."
     answers = await asyncio.get_running_loop().run_in_executor(
-        _lookups, socket.getaddrinfo, query.encode(), None, socket.AF_UNSPEC, socket.SOCK_STREAM
+        _lookup_threads, socket.getaddrinfo, query.encode(), None, socket.AF_UNSPEC, socket.SOCK_STREAM
     )
     return [ipaddress.ip_address(str(answer[4][0]).partition("%")[0]) for answer in answers]
 
@@ -84,7 +93,7 @@ def _own_addresses() -> Collection[Address]:
 
 @dataclass(frozen=True)
 class DialerBackend:
-    """All of the dialer's I/O."""
+    """All of the dialer's I/O, so that tests can replace it."""
 
     resolve: Callable[[str], Awaitable[Sequence[Address]]] = _resolve
     connect: Callable[[Address, int], Awaitable[Duplex]] = _connect
@@ -95,22 +104,27 @@ class DialerBackend:
 class DialResult:
     duplex: Duplex
     actual: Endpoint | None
-    """The address that was vetted. None where a proxy looks the name up."""
+    """The address that was checked and dialled. None where a proxy resolves the name, and for a peer link."""
     proxy: Upstream | None = None
-    """Set if this leads to a proxy that expects HTTP requests with whole URLs."""
+    """The upstream proxy, if the connection ends there and so needs HTTP requests with absolute URLs."""
     route: Endpoint | None = None
+    """The endpoint that the policy's routes put in place of the requested one, if any."""
     own: Collection[Address] = ()
-    """This machine's addresses at the time, for vetting it again."""
+    """This machine's addresses when it was dialled, for checking the connection again."""
 
 
 class Dialer:
-    """One sandbox's."""
+    """Makes the connections of one sandbox."""
 
-    def __init__(self, network: DialerBackend | None = None) -> None:
-        self._network = network or DialerBackend()
-        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+    def __init__(self, backend: DialerBackend | None = None) -> None:
+        self._backend = backend or DialerBackend()
+        self._lookup_slots = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
     async def dial(self, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool = False) -> DialResult:
+        """Connect to the endpoint. Raise Blocked if the policy refuses it, and Unreachable if connecting fails.
+
+        `for_http` says that only plain HTTP will be sent, which an upstream proxy takes without a tunnel.
+        """
         if denial := policy.check_name(endpoint):
             raise Blocked(denial)
         proxy = policy.proxy_for(endpoint)
@@ -118,22 +132,27 @@ class Dialer:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 if proxy:
-                    return await self._through(proxy, endpoint, policy, for_http)
+                    return await self._dial_through_proxy(proxy, endpoint, policy, for_http)
                 route = policy.routes.get(endpoint)
-                own = () if route else self._network.own_addresses()
-                addresses = _vet(endpoint, policy, await self._addresses(route or endpoint), own)
-                return replace(await self._first_to_answer(addresses, (route or endpoint).port), route=route, own=own)
+                own = () if route else self._backend.own_addresses()
+                addresses = _allowed_addresses(endpoint, policy, await self._addresses(route or endpoint), own)
+                result = await self._connect_to_any(addresses, (route or endpoint).port)
+                return replace(result, route=route, own=own)
         except TimeoutError:
             raise Unreachable(f"{subject} did not answer in time") from None
         except OSError as error:
-            raise Unreachable(f"{subject} could not be reached: {_cause(error)}") from None
+            raise Unreachable(f"{subject} could not be reached: {_describe_error(error)}") from None
 
-    async def _through(self, proxy: Upstream, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool) -> DialResult:
-        """There is no falling back to a direct connection."""
+    async def _dial_through_proxy(
+        self, proxy: Upstream, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool
+    ) -> DialResult:
+        """Connect through an upstream proxy. It resolves names itself, so only a literal address is checked here."""
         actual = None
         if not isinstance(endpoint.host, str):
-            actual = Endpoint(_vet(endpoint, policy, [endpoint.host], self._network.own_addresses())[0], endpoint.port)
-        duplex = (await self._first_to_answer(await self._addresses(proxy.endpoint), proxy.endpoint.port)).duplex
+            allowed = _allowed_addresses(endpoint, policy, [endpoint.host], self._backend.own_addresses())
+            actual = Endpoint(allowed[0], endpoint.port)
+        addresses = await self._addresses(proxy.endpoint)
+        duplex = (await self._connect_to_any(addresses, proxy.endpoint.port)).duplex
         if for_http:
             return DialResult(duplex, actual, proxy)
         try:
@@ -143,10 +162,11 @@ class Dialer:
             raise
 
     async def _addresses(self, endpoint: Endpoint) -> list[Address]:
+        """Return the endpoint's addresses, in the order in which to try them."""
         if not isinstance(endpoint.host, str):
             return [endpoint.host]
-        async with self._lookups:
-            found = dict.fromkeys(map(unmapped, await self._network.resolve(endpoint.host)))
+        async with self._lookup_slots:
+            found = dict.fromkeys(map(unmapped, await self._backend.resolve(endpoint.host)))
         if not found:
             raise OSError("its name has no address")
         # Alternate the families, so that a broken one costs a single attempt.
@@ -154,30 +174,32 @@ class Dialer:
         pairs = zip_longest((a for a in found if a.version == first), (a for a in found if a.version != first))
         return [address for address in chain.from_iterable(pairs) if address is not None]
 
-    async def _first_to_answer(self, addresses: Sequence[Address], port: int) -> DialResult:
+    async def _connect_to_any(self, addresses: Sequence[Address], port: int) -> DialResult:
+        """Try each address in turn. Only the last one may take longer than _ATTEMPT_TIMEOUT."""
         for address in addresses[:-1]:
             try:
                 async with asyncio.timeout(_ATTEMPT_TIMEOUT):
-                    return DialResult(await self._network.connect(address, port), Endpoint(address, port))
+                    return DialResult(await self._backend.connect(address, port), Endpoint(address, port))
             except OSError:
                 continue
-        return DialResult(await self._network.connect(addresses[-1], port), Endpoint(addresses[-1], port))
+        return DialResult(await self._backend.connect(addresses[-1], port), Endpoint(addresses[-1], port))
 
 
-def _vet(
+def _allowed_addresses(
     endpoint: Endpoint, policy: NetworkPolicy, addresses: Sequence[Address], own: Collection[Address]
 ) -> list[Address]:
+    """Return the addresses that the policy allows for this endpoint. Raise Blocked if there are none."""
     if route := policy.routes.get(endpoint):
-        denials = {at: policy.check_routed(endpoint, Endpoint(at, route.port)) for at in addresses}
+        denials = {address: policy.check_routed(endpoint, Endpoint(address, route.port)) for address in addresses}
     else:
-        denials = {at: policy.check_address(endpoint, at, own) for at in addresses}
-    if vetted := [address for address, denial in denials.items() if denial is None]:
-        return vetted
+        denials = {address: policy.check_address(endpoint, address, own) for address in addresses}
+    if allowed := [address for address, denial in denials.items() if denial is None]:
+        return allowed
     raise Blocked(next(filter(None, denials.values())))
 
 
-def _cause(error: OSError) -> str:
-    """Without the address, which for a route is not the guest's business."""
+def _describe_error(error: OSError) -> str:
+    """Describe an error without its address, since the guest must not learn where a route leads."""
     if isinstance(error, socket.gaierror):
         return "its name was not found"
     return os.strerror(error.errno) if error.errno else str(error)

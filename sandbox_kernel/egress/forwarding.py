@@ -1,6 +1,7 @@
-"""Carrying one HTTP request and its reply. Both are parsed and written anew, never passed on as they came.
+"""Forwards one HTTP request and its reply, adding secrets to the request and scrubbing them from the reply.
 
-Redirects are not followed: the client's next request gets its own decision.
+- Both are parsed and written again, never passed on as they came.
+- Redirects are not followed: the client's next request gets its own decision.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 import h11
 
 from ..policy.hosts import format_host
-from ..wire.aio import PrefixedStream, splice
+from ..wire.aio import splice
 from ..wire.http import FRAMING_HEADERS, WEBSOCKET_UPGRADE, Headers, HttpPeer, ResponseHead, header
 from . import dialer, downloads
 from .errors import Unreachable
@@ -24,156 +25,180 @@ _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade"),
     *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
 }
-_PIECE = 256 * 1024
+_MAX_PIECE_BYTES = 256 * 1024
 _MAX_EXPANSION = 200
 
 
-class Unreadable(Exception):
-    """A body cannot be scrubbed. The text says what it does instead."""
+class _Unscrubbable(Exception):
+    """A reply's body cannot be scrubbed. The message completes the sentence "The reply ..."."""
 
 
-def end_to_end(message: h11.Request | ResponseHead, *more: bytes) -> Headers:
+def _end_to_end_headers(message: h11.Request | ResponseHead, *extra: bytes) -> Headers:
+    """Return the message's headers without the hop-by-hop ones, and without those named in `extra`."""
     listed = (word.strip() for word in header(message, b"connection").split(b","))
-    dropped = ({*_HOP_BY_HOP, *listed} - FRAMING_HEADERS) | set(more)
+    dropped = ({*_HOP_BY_HOP, *listed} - FRAMING_HEADERS) | set(extra)
     return [(name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped]
 
 
-def rewritten(head: ResponseHead, scrubber: Scrubber, more: Headers, dropped: Iterable[bytes] = ()) -> ResponseHead:
+def _scrubbed_head(
+    head: ResponseHead, scrubber: Scrubber, extra: Headers, dropped: Iterable[bytes] = ()
+) -> ResponseHead:
+    """Return a reply's head with secrets scrubbed, the `dropped` headers removed, and `extra` added."""
     headers = [
-        (scrubber.whole(name), value if name.lower() in FRAMING_HEADERS else scrubber.whole(value))
-        for name, value in end_to_end(head, *dropped)
+        (scrubber.scrub(name), value if name.lower() in FRAMING_HEADERS else scrubber.scrub(value))
+        for name, value in _end_to_end_headers(head, *dropped)
     ]
-    return type(head)(status_code=head.status_code, headers=[*headers, *more], reason=scrubber.whole(head.reason))
+    return type(head)(status_code=head.status_code, headers=[*headers, *extra], reason=scrubber.scrub(head.reason))
 
 
-async def pass_on(
+async def _send_reply(
     head: h11.Response,
     server: HttpPeer,
     client: HttpPeer,
     scrubber: Scrubber,
-    must_read: bool,
-    more: Headers,
+    must_scrub: bool,
+    extra: Headers,
     watch: Callable[[bytes], None] | None,
 ) -> None:
     """Send a reply on to the client. `watch` is given each piece of the body first.
 
-    With `must_read`, a body that is compressed although we asked for none is unpacked, or else refused.
+    With `must_scrub`, the body is scrubbed. One that is compressed, although we asked for no compression, is
+    decompressed or else refused.
     """
-    encoding = header(head, b"content-encoding") if must_read else b""
-    unpacker = None if encoding in (b"", b"identity") else _Unpacker(encoding)
-    await client.send(rewritten(head, scrubber, more, (b"content-encoding", *FRAMING_HEADERS) if unpacker else ()))
+    encoding = header(head, b"content-encoding") if must_scrub else b""
+    decompressor = None if encoding in (b"", b"identity") else _Decompressor(encoding)
+    await client.send(
+        _scrubbed_head(head, scrubber, extra, (b"content-encoding", *FRAMING_HEADERS) if decompressor else ())
+    )
     while isinstance(event := await server.receive(), h11.Data):
-        for piece in unpacker.pieces(event.data) if unpacker else (event.data,):
+        pieces = decompressor.pieces(event.data) if decompressor else (event.data,)
+        for piece in pieces:
             if watch:
                 watch(piece)
-            if safe := scrubber.part(piece) if must_read else piece:
+            safe = scrubber.feed(piece) if must_scrub else piece
+            if safe:
                 await client.send(h11.Data(safe))
-    if rest := scrubber.rest():
+    if rest := scrubber.flush():
         await client.send(h11.Data(rest))
     await client.send(h11.EndOfMessage())
 
 
-class _Unpacker:
+class _Decompressor:
+    """Decompresses a body in pieces of limited size, and refuses one that expands too much."""
+
     def __init__(self, encoding: bytes) -> None:
         if encoding not in (b"gzip", b"x-gzip", b"deflate"):
-            raise Unreadable("is compressed in a way that cannot be checked for secrets")
+            raise _Unscrubbable("is compressed in a way that cannot be checked for secrets")
         self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        self._room = 64 << 20
-        self._may_be_bare = encoding == b"deflate"
+        self._bytes_left = 64 << 20
+        self._may_lack_header = encoding == b"deflate"
 
     def pieces(self, data: bytes) -> Iterator[bytes]:
-        if self._may_be_bare and data[0] & 15 != zlib.DEFLATED:  # some servers leave zlib's header off
+        if self._may_lack_header and data[0] & 15 != zlib.DEFLATED:  # some servers leave zlib's header off
             self._zlib = zlib.decompressobj(-zlib.MAX_WBITS)
-        self._may_be_bare = False
-        self._room += _MAX_EXPANSION * len(data)
+        self._may_lack_header = False
+        self._bytes_left += _MAX_EXPANSION * len(data)
         while True:
             if self._zlib.eof:  # gzip files may follow one another
                 self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)
             try:
-                piece = self._zlib.decompress(data, _PIECE)
+                piece = self._zlib.decompress(data, _MAX_PIECE_BYTES)
             except zlib.error:
-                raise Unreadable("has broken compression") from None
-            self._room -= len(piece)
-            if self._room < 0:
-                raise Unreadable(f"unpacks to more than {_MAX_EXPANSION} times its size")
+                raise _Unscrubbable("has broken compression") from None
+            self._bytes_left -= len(piece)
+            if self._bytes_left < 0:
+                raise _Unscrubbable(f"unpacks to more than {_MAX_EXPANSION} times its size")
             yield piece
             data = self._zlib.unused_data if self._zlib.eof else self._zlib.unconsumed_tail
-            if not data and (self._zlib.eof or len(piece) < _PIECE):
+            if not data and (self._zlib.eof or len(piece) < _MAX_PIECE_BYTES):
                 return
 
 
 BODY_TIMEOUT = 300
-"""For each piece of a request's body, or for the whole of one that gets a secret."""
+"""Seconds allowed for each piece of a request's body, or for the whole of a body that may get a secret."""
 _CLOSE = [(b"Connection", b"close")]
 _COMPRESSION = (b"accept-encoding", b"sec-websocket-extensions")
 
-Watch = Callable[[bytes], None] | None
+_BodyWatcher = Callable[[bytes], None] | None
 
 
 @dataclass(frozen=True)
 class Forwarder:
+    """Forwards requests from a guest's program (`client`) over one connection to a `server`."""
+
     gate: Gate
     client: HttpPeer
     server: HttpPeer
     connection: EgressConnection
     secure: bool
-    """Whether the server has proved that it is the endpoint."""
+    """Whether the connection to the server uses TLS."""
     is_origin: bool
-    """Whether the client takes us for the server, so that the two connections last as long as each other."""
+    """Whether the client thinks that we are the server, not a proxy. Both connections then stay open together."""
 
     async def forward(self, request: h11.Request, path: bytes) -> None:
-        endpoint, proxy = self.connection.endpoint, self.connection.dialled.proxy
-        body = await downloads.admit(self.gate, self.connection, self.client, request, path)
-        echoes = self.gate.vault.to_scrub(endpoint)
+        """Forward the request, whose head has been read, and then its reply. `path` includes the query.
+
+        Raise Blocked or Unreachable, or ValueError for a request that must not be sent.
+        """
+        endpoint = self.connection.endpoint
+        proxy = self.connection.dialled.proxy
+        body = await downloads.check_request(self.gate, self.connection, self.client, request, path)
+        secret_forms = self.gate.vault.to_scrub(endpoint)
         watch = self.gate.tokens.body_reader(self.gate.policy.presets_for(endpoint), request.method, path)
-        reads_reply = bool(echoes or watch)
-        if echoes and request.method == b"TRACE":
+        reads_reply = bool(secret_forms or watch)
+        if secret_forms and request.method == b"TRACE":
             raise ValueError("TRACE would send a secret back")
-        # Hop-by-hop headers go first, so that the guest cannot have one of ours dropped by naming it.
-        headers = end_to_end(request, b"host", *(_COMPRESSION if reads_reply else ()))
-        change = Substitution(self.gate.vault, endpoint, self.secure, request.method, path, headers)
-        target = change.target()
-        headers = downloads.without_own_login(self.gate, self.connection, headers, change)
-        if body is None and change.wants_body and (body := await self._small_body(request)) is not None:
-            body = change.body(body, header(request, b"content-type"))
+        # Hop-by-hop headers are removed first, so that the guest cannot have one of ours removed by naming it.
+        headers = _end_to_end_headers(request, b"host", *(_COMPRESSION if reads_reply else ()))
+        substitution = Substitution(self.gate.vault, endpoint, self.secure, request.method, path, headers)
+        target = substitution.target()
+        headers = downloads.prepare_headers(self.gate, self.connection, headers, substitution)
+        if body is None and substitution.wants_body:
+            body = await self._read_small_body(request)
+            if body is not None:
+                body = substitution.body(body, header(request, b"content-type"))
         if body is not None:
             headers = [item for item in headers if item[0].lower() not in (*FRAMING_HEADERS, b"expect")]
             headers.append((b"Content-Length", b"%d" % len(body)))
-        # Host comes from what was checked, however the guest spelled it.
-        host = (format_host(endpoint.host) if endpoint.port == (443 if self.secure else 80) else str(endpoint)).encode()
-        hop = WEBSOCKET_UPGRADE if header(request, b"upgrade") == b"websocket" else [] if self.is_origin else _CLOSE
-        headers = [(b"Host", host), *headers, *hop]
+        # Host comes from the endpoint that was checked, however the guest spelled it.
+        default_port = 443 if self.secure else 80
+        host = (format_host(endpoint.host) if endpoint.port == default_port else str(endpoint)).encode()
+        headers = [(b"Host", host), *headers]
+        if header(request, b"upgrade") == b"websocket":
+            headers += WEBSOCKET_UPGRADE
+        elif not self.is_origin:
+            headers += _CLOSE
         if reads_reply:
             headers.append((b"Accept-Encoding", b"identity"))
         if proxy:
-            target, headers = b"http://" + host + target, headers + dialer.upstream_headers(proxy)
-        self._report(change)
+            target = b"http://" + host + target
+            headers += dialer.upstream_headers(proxy)
+        self._report(substitution)
         await self.server.send(h11.Request(method=request.method, target=target, headers=headers))
-        await self._exchange(body, Scrubber(echoes | change.built), reads_reply and request.method != b"HEAD", watch)
+        scrubber = Scrubber(secret_forms | substitution.basic_tokens)
+        await self._exchange(body, scrubber, reads_reply and request.method != b"HEAD", watch)
 
-    def _report(self, change: Substitution) -> None:
-        observer, endpoint = self.gate.observer, self.connection.endpoint
-        observer.tally(endpoint).secrets |= change.used
-        for name in change.withheld.keys() - change.used:
-            observer.withheld(endpoint, name, change.withheld[name])
+    def _report(self, substitution: Substitution) -> None:
+        """Tell the observer which secrets were used, and which were withheld."""
+        observer = self.gate.observer
+        endpoint = self.connection.endpoint
+        observer.tally(endpoint).secrets |= substitution.used
+        for name in substitution.withheld.keys() - substitution.used:
+            observer.withheld(endpoint, name, substitution.withheld[name])
 
-    async def _small_body(self, request: h11.Request) -> bytes | None:
-        """Only one of a known size that is neither encoded nor covered by a checksum."""
-        sealed = any(header(request, name) for name in (b"content-encoding", b"content-md5", b"content-digest"))
-        if sealed or not 0 < int(header(request, b"content-length") or 0) <= MAX_BODY_BYTES:
+    async def _read_small_body(self, request: h11.Request) -> bytes | None:
+        """Read the body if it can be changed: it is small, of a known size, not encoded, and has no checksum."""
+        is_sealed = any(header(request, name) for name in (b"content-encoding", b"content-md5", b"content-digest"))
+        if is_sealed or not 0 < int(header(request, b"content-length") or 0) <= MAX_BODY_BYTES:
             return None
-        if self.client.state.they_are_waiting_for_100_continue:
-            await self.client.send(h11.InformationalResponse(status_code=100, headers=[]))
-        body = bytearray()
+        await self.client.send_continue()
         async with asyncio.timeout(BODY_TIMEOUT):
-            while isinstance(event := await self.client.receive(), h11.Data):
-                body += event.data
-        return bytes(body)
+            return await self.client.body(MAX_BODY_BYTES)
 
-    async def _exchange(self, body: bytes | None, scrubber: Scrubber, must_read: bool, watch: Watch) -> None:
-        """Both ways at once, since a server may answer before it has read the whole request."""
+    async def _exchange(self, body: bytes | None, scrubber: Scrubber, must_scrub: bool, watch: _BodyWatcher) -> None:
+        """Send the body and receive the reply at once, since a server may answer before it has read it all."""
         uploading = asyncio.create_task(self._upload(body))
-        downloading = asyncio.create_task(self._download(scrubber, must_read, watch, uploading))
+        downloading = asyncio.create_task(self._download(scrubber, must_scrub, watch, uploading))
         try:
             await asyncio.wait((uploading, downloading), return_when=asyncio.FIRST_COMPLETED)
             if not downloading.done():
@@ -188,39 +213,40 @@ class Forwarder:
         with contextlib.suppress(ConnectionError):
             if body is not None:
                 await self.server.send(h11.Data(body))
-            while body is None and isinstance(event := await self._next_piece(), h11.Data):
-                await self.server.send(event)
+            else:
+                while isinstance(event := await self._next_piece(), h11.Data):
+                    await self.server.send(event)
             await self.server.send(h11.EndOfMessage())
 
     async def _next_piece(self) -> object:
         async with asyncio.timeout(BODY_TIMEOUT):
             return await self.client.receive()
 
-    async def _download(self, scrubber: Scrubber, must_read: bool, watch: Watch, uploading: asyncio.Task[None]) -> None:
+    async def _download(
+        self, scrubber: Scrubber, must_scrub: bool, watch: _BodyWatcher, uploading: asyncio.Task[None]
+    ) -> None:
         endpoint = self.connection.endpoint
         try:
             while isinstance(head := await self.server.receive(), h11.InformationalResponse):
                 if head.status_code == 101:
                     await uploading
-                    return await self._switch(head, scrubber, must_read)
-                await self.client.send(rewritten(head, scrubber, []))
+                    return await self._switch_to_websocket(head, scrubber, must_scrub)
+                await self.client.send(_scrubbed_head(head, scrubber, []))
             if head.status_code == 407 and self.connection.dialled.proxy:
                 raise dialer.upstream_refusal(endpoint, 407)
             is_last = self.is_origin and (head.http_version < b"1.1" or b"close" in header(head, b"connection"))
-            must_read &= head.status_code not in (204, 304)
+            must_scrub &= head.status_code not in (204, 304)
             self.gate.tokens.learn_from_head(self.gate.policy.presets_for(endpoint), head)
-            await pass_on(head, self.server, self.client, scrubber, must_read, _CLOSE * is_last, watch)
-        except Unreadable as error:
+            await _send_reply(head, self.server, self.client, scrubber, must_scrub, _CLOSE if is_last else [], watch)
+        except _Unscrubbable as error:
             raise Unreachable(f"the reply from {endpoint} {error}") from None
         except (h11.RemoteProtocolError, ConnectionResetError):
             raise Unreachable(f"{endpoint} did not give a complete HTTP reply") from None
 
-    async def _switch(self, head: h11.InformationalResponse, scrubber: Scrubber, must_read: bool) -> None:
-        """Only after a real 101, and only to a WebSocket: any other protocol could name another host."""
+    async def _switch_to_websocket(self, head: h11.InformationalResponse, scrubber: Scrubber, must_scrub: bool) -> None:
+        """Copy bytes both ways after a 101. Only WebSocket is allowed: another protocol could name another host."""
         if header(head, b"upgrade") != b"websocket":
             raise Unreachable(f"{self.connection.endpoint} switched to a protocol other than WebSocket")
-        await self.client.send(rewritten(head, scrubber, WEBSOCKET_UPGRADE))
-        guest, server = (
-            PrefixedStream(peer.duplex, peer.state.trailing_data[0]) for peer in (self.client, self.server)
-        )
-        await splice(guest, ScrubbedWebSocket(server, scrubber) if must_read else server)
+        await self.client.send(_scrubbed_head(head, scrubber, WEBSOCKET_UPGRADE))
+        server = self.server.detach()
+        await splice(self.client.detach(), ScrubbedWebSocket(server, scrubber) if must_scrub else server)

@@ -1,7 +1,13 @@
-"""The one place where a sandbox's connections are opened, counted, and closed when the rules change."""
+"""The one place where a sandbox's connections are opened, counted, and cut when the rules change.
+
+- A connection is checked before it is dialled, and again afterwards, since the rules may change meanwhile.
+- Whoever changes the gate's policy or secrets must then call `Gate.enforce`.
+- No byte passes on a connection after it has been cut.
+"""
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
@@ -18,6 +24,8 @@ from .errors import Blocked, Unreachable
 from .tokens import HUBS, IssuedTokens
 from .vault import Vault
 
+log = logging.getLogger(__name__)
+
 MAX_CONNECTIONS = 200
 IDLE_SECONDS = 4 * 3600
 _QUERIES_AT_ONCE = 8
@@ -25,38 +33,54 @@ _QUERIES_AT_ONCE = 8
 
 @dataclass
 class TrafficCount:
+    """The bytes sent and received, and the names of the secrets that were used."""
+
     sent: int = 0
     received: int = 0
     secrets: set[str] = field(default_factory=set)
 
 
 class GateObserver(Protocol):
+    """What a gate reports to, and asks. All calls are made on the event loop, and must not block."""
+
     async def appeal(self, endpoint: Endpoint) -> bool:
-        """No rule names the endpoint. True lets this one connection through; so does changing the policy."""
+        """Decide on a connection or an upload that no rule allows, such as by asking the user.
 
-    def refused(self, endpoint: Endpoint, why: Denial) -> None: ...
+        Return True to allow this one connection. Changing the gate's policy before returning also takes effect.
+        """
 
-    def failed(self, endpoint: Endpoint, why: str) -> None: ...
+    def refused(self, endpoint: Endpoint, why: Denial) -> None:
+        """Note that the policy refused a connection or a request."""
 
-    def withheld(self, endpoint: Endpoint, secret: str, why: str) -> None: ...
+    def failed(self, endpoint: Endpoint, why: str) -> None:
+        """Note that an allowed connection failed."""
 
-    def opened(self, endpoint: Endpoint) -> None: ...
+    def withheld(self, endpoint: Endpoint, secret: str, why: str) -> None:
+        """Note that a request held the placeholder of the secret with this name, and that it was not replaced."""
+
+    def opened(self, endpoint: Endpoint) -> None:
+        """Note that a connection was made."""
 
     def tally(self, endpoint: Endpoint) -> TrafficCount:
-        """Where to count what passes now. A connection may outlast the cell that opened it."""
+        """Return the count to add to. It is asked for each read and write, as a connection may outlast its cell."""
 
 
 class EgressConnection:
-    """To one allowed endpoint. Once it has been cut, nothing more passes either way."""
+    """A duplex to one allowed endpoint, which counts its traffic. `once` is a rule granted for it alone."""
 
     def __init__(self, endpoint: Endpoint, dialled: DialResult, once: Rule | None, gate: "Gate") -> None:
-        self.endpoint, self.dialled, self.once = endpoint, dialled, once
+        self.endpoint = endpoint
+        self.dialled = dialled
+        self.once = once
         self.is_opaque = False
+        """Whether it carries TLS that is passed through without being inspected."""
         self.is_unverified = False
+        """Whether the server's certificate was accepted without a check."""
         self.may_upload = False
-        """Whether it has been allowed more than downloads, and so must be cut when that ends."""
+        """Whether it has been allowed more than downloads. It is cut if that permission ends."""
         self.last_used = time.monotonic()
-        self._gate, self._inner = gate, dialled.duplex
+        self._gate = gate
+        self._inner = dialled.duplex
         self._is_cut = False
 
     async def read(self) -> bytes:
@@ -83,6 +107,7 @@ class EgressConnection:
         self._inner.abort()
 
     def _count(self, size: int) -> TrafficCount:
+        """Return the count to add `size` bytes to. Raise if the connection is cut, or the allowance is spent."""
         if size and not self._is_cut and (denial := self._gate.spent):
             self._gate.observer.refused(self.endpoint, denial)
             self.abort()
@@ -93,7 +118,7 @@ class EgressConnection:
 
 
 class Gate:
-    """One for each sandbox. With no policy it denies everything."""
+    """The gate of one sandbox. Until it is given a policy, it denies everything."""
 
     def __init__(self, dialer: Dialer, observer: GateObserver) -> None:
         self.policy = NetworkPolicy()
@@ -102,60 +127,65 @@ class Gate:
         self.connections: set[EgressConnection] = set()
         self.authority: CertificateAuthority | None = None
         self.roots = ""
-        """What a server's certificate must lead to. Never the sandbox's own authority."""
+        """The root certificates that servers are verified against, as PEM. They never include the sandbox's own CA."""
         self.mirror_roots: Mapping[Rule, str | None] = {}
-        """None stands for a mirror whose certificate the user has told its tool not to check."""
-        self.preparing_tls = asyncio.Lock()
+        """The roots for each mirror. None means that the user has told the mirror's tool not to verify it."""
+        self.tls_setup_lock = asyncio.Lock()
         self.tokens = IssuedTokens()
         self.query_slots = asyncio.Semaphore(_QUERIES_AT_ONCE)
-        """Held while the body of a read-only POST is taken into memory."""
+        """Held while the body of a read-only POST is read into memory."""
         self.inspects_all = False
         self.carried = TrafficCount()
         self.allowance = math.inf
-        """Once that many bytes have been carried, both ways together, all is refused with `when_spent`."""
+        """The most bytes that may be carried, both ways together. After that, `when_spent` refuses everything."""
         self.when_spent: Denial | None = None
         self.peers: Mapping[Endpoint, Callable[[Endpoint], Awaitable[Duplex]]] = {}
-        """How to reach each endpoint that the policy has as linked."""
+        """For each endpoint of a peer link, the function that connects to it."""
         self._dialer = dialer
-        self._opening = 0
+        self._opening_count = 0
 
     @property
     def spent(self) -> Denial | None:
+        """The denial to give if the traffic allowance is spent, and otherwise None."""
         return self.when_spent if self.carried.sent + self.carried.received >= self.allowance else None
 
     def inspects(self, endpoint: Endpoint, once: Rule | None = None) -> bool:
-        """Say whether TLS to this endpoint is opened. `once` is a rule that was granted for one connection."""
-        return self.inspects_all or self.vault.is_for(endpoint) or bool(self._with(once).check_upload(endpoint))
+        """Return whether TLS to this endpoint is decrypted. `once` is a rule that was granted for one connection."""
+        return self.inspects_all or self.vault.is_for(endpoint) or bool(self._policy_with(once).check_upload(endpoint))
 
     def roots_for(self, endpoint: Endpoint) -> str | None:
-        """Return what the server's certificate must lead to. None means no check, which a secret's host never gets."""
+        """Return the roots to verify this endpoint against. None means no check; a secret's host never gets that."""
         choices = [roots for rule, roots in self.mirror_roots.items() if rule.allows(endpoint)]
         if None in choices and not self.vault.is_for(endpoint):
             return None
         return next(filter(None, choices), self.roots)
 
     def check_upload(self, connection: EgressConnection, what: str = "an upload") -> Denial | None:
-        """Say why this connection may only download. If it may do more, `enforce` cuts it once that is no longer so."""
-        denial = self._with(connection.once).check_upload(connection.endpoint, what)
+        """Return a denial if this connection may only download. Otherwise note that it may upload, for `enforce`."""
+        denial = self._policy_with(connection.once).check_upload(connection.endpoint, what)
         connection.may_upload |= denial is None
         return denial
 
-    async def appeal_upload(self, connection: EgressConnection, what: str) -> Denial | None:
-        """Like `check_upload`, but first let the user allow it, where the profile has them asked."""
+    async def ask_for_upload(self, connection: EgressConnection, what: str) -> Denial | None:
+        """Do what `check_upload` does, but first let the observer ask the user."""
         denial = self.check_upload(connection, what)
         if denial and denial.reason == DOWNLOAD_ONLY and await self.observer.appeal(connection.endpoint):
             connection.once = rule_for(connection.endpoint)
         return self.check_upload(connection, what)
 
     def may_hold_unseen_tokens(self, presets: Collection[str]) -> bool:
-        """Say whether a hub among these presets has a host whose TLS is not opened, so that its tokens pass unseen."""
+        """Return whether a hub among these presets has a host that is not inspected, and so issues tokens unseen."""
         hubs = HUBS.intersection(presets)
         rules = (rule for rule in self.policy.allow if rule.preset in hubs and isinstance(rule.target, str))
         endpoints = (Endpoint(str(rule.target), rule.port or 443) for rule in rules)
         return any(not self.inspects(endpoint) and not self.policy.check_name(endpoint) for endpoint in endpoints)
 
     async def open(self, endpoint: Endpoint, for_http: bool = False) -> EgressConnection:
-        with self.reporting(endpoint), self._slot(endpoint):
+        """Connect to the endpoint, or raise Blocked or Unreachable. The observer is told. The caller closes the result.
+
+        `for_http` says that only plain HTTP will be sent.
+        """
+        with self.reporting(endpoint), self._opening_slot(endpoint):
             denial = self.policy.check_name(endpoint)
             is_granted = denial and denial.reason == "not_allowed" and await self.observer.appeal(endpoint)
             once = rule_for(endpoint) if is_granted else None
@@ -169,65 +199,75 @@ class Gate:
         return connection
 
     def enforce(self) -> int:
-        """Cut what is no longer allowed, may now only download, or would miss a new secret.
+        """Cut each connection that the rules refuse, limit to downloads, or need to inspect or verify anew.
 
-        Returns how many were not allowed.
+        Return the number that were cut because they are refused.
         """
         denied = [connection for connection in self.connections if self._recheck(connection)]
         for connection in list(self.connections):
-            if connection in denied or self._is_unfit(connection):
+            if connection in denied or self._lacks_checks(connection):
+                log.debug("Cutting the connection to %s, because the rules changed", connection.endpoint)
                 connection.abort()
         return len(denied)
 
     def cut_idle(self) -> None:
+        """Cut the connections that have carried nothing for IDLE_SECONDS."""
         for connection in list(self.connections):
             if connection.last_used < time.monotonic() - IDLE_SECONDS:
+                log.debug("Cutting the idle connection to %s", connection.endpoint)
                 connection.abort()
 
     @contextlib.contextmanager
     def reporting(self, endpoint: Endpoint) -> Iterator[None]:
+        """Tell the observer of a Blocked or Unreachable error in the block, and raise it again."""
         try:
             yield
         except Blocked as blocked:
+            log.debug("Refused %s: %s", endpoint, blocked.denial.reason)
             self.observer.refused(endpoint, blocked.denial)
             raise
         except Unreachable as error:
+            log.debug("Could not reach %s: %r", endpoint, str(error))
             self.observer.failed(endpoint, str(error))
             raise
 
     @contextlib.contextmanager
-    def _slot(self, endpoint: Endpoint) -> Iterator[None]:
-        if len(self.connections) + self._opening >= MAX_CONNECTIONS:
+    def _opening_slot(self, endpoint: Endpoint) -> Iterator[None]:
+        """Count a connection that is being opened. Raise Blocked at the connection limit or the traffic allowance."""
+        if len(self.connections) + self._opening_count >= MAX_CONNECTIONS:
             message = f"{endpoint} would be more than the {MAX_CONNECTIONS} connections that a sandbox may have open"
             raise Blocked(Denial("too_many", message, "Close some first."))
         if denial := self.spent:
             raise Blocked(denial)
-        self._opening += 1
+        self._opening_count += 1
         try:
             yield
         finally:
-            self._opening -= 1
+            self._opening_count -= 1
 
     async def _dial(self, endpoint: Endpoint, once: Rule | None, for_http: bool) -> DialResult:
         if not is_peer_link(endpoint.host):
-            return await self._dialer.dial(endpoint, self._with(once), for_http)
+            return await self._dialer.dial(endpoint, self._policy_with(once), for_http)
         if denial := self.policy.check_name(endpoint):
             raise Blocked(denial)
         return DialResult(await self.peers[endpoint](endpoint), None)
 
-    def _is_unfit(self, connection: EgressConnection) -> bool:
-        """Say whether an allowed connection was set up with fewer checks than it would get now."""
+    def _lacks_checks(self, connection: EgressConnection) -> bool:
+        """Return whether an allowed connection was set up with fewer checks than the current rules require."""
         return (
             (connection.is_opaque and self.inspects(connection.endpoint, connection.once))
             or (connection.is_unverified and self.roots_for(connection.endpoint) is not None)
             or (connection.may_upload and self.check_upload(connection) is not None)
         )
 
-    def _with(self, once: Rule | None) -> NetworkPolicy:
+    def _policy_with(self, once: Rule | None) -> NetworkPolicy:
         return replace(self.policy, allow=[*self.policy.allow, once]) if once else self.policy
 
     def _recheck(self, connection: EgressConnection) -> Denial | None:
-        policy, endpoint, dialled = self._with(connection.once), connection.endpoint, connection.dialled
+        """Return a denial if the current policy refuses a connection that has been dialled."""
+        policy = self._policy_with(connection.once)
+        endpoint = connection.endpoint
+        dialled = connection.dialled
         if denial := policy.check_name(endpoint):
             return denial
         if not is_peer_link(endpoint.host) and policy.routes.get(endpoint) != dialled.route:

@@ -1,4 +1,12 @@
-"""The HTTP proxy that a guest's programs are pointed at."""
+"""The two entry points for a guest's connections: the HTTP proxy, and tunnels to one endpoint.
+
+A tunnel comes from a CONNECT request, or from a connection to a name's stand-in address. Its rules are:
+
+- One address may serve many sites, so the name in the TLS hello or the Host header must be the allowed one.
+- Port 80 carries HTTP, and port 443 carries TLS. A port with a rule of its own may carry anything, and is checked in
+  the same way if it turns out to carry HTTP or TLS.
+- A host that only a preset allows gets nothing but HTTP and TLS, and its TLS is inspected.
+"""
 
 import asyncio
 import contextlib
@@ -7,7 +15,7 @@ import ssl
 
 import h11
 
-from ..policy import sni as hello
+from ..policy import sni
 from ..policy.hosts import Endpoint, is_peer_link, parse_endpoint
 from ..policy.network import entry_for
 from ..wire.aio import Duplex, PrefixedStream, splice
@@ -16,15 +24,15 @@ from . import http_server, tls
 from .errors import Blocked, Unreachable
 from .forwarding import Forwarder
 from .gate import EgressConnection, Gate
-from .http_server import mismatch, serve_failure, serve_origin
+from .http_server import name_mismatch, serve_failure, serve_origin
 
 HELLO_TIMEOUT = 30
-_HTTP = re.compile(rb"[A-Z]{3,20} \S+ HTTP/1\.")
+_REQUEST_LINE = re.compile(rb"[A-Z]{3,20} \S+ HTTP/1\.")
 _MAX_HELLO_READS = 1000
 
 
 async def serve_tunnel(guest: Duplex, endpoint: Endpoint, gate: Gate) -> None:
-    """The caller closes it."""
+    """Connect a guest's stream to the endpoint, if that is allowed, until it ends. The caller closes `guest`."""
     with contextlib.suppress(OSError):
         try:
             connection = await gate.open(endpoint, for_http=endpoint.port == 80)
@@ -39,72 +47,83 @@ async def serve_tunnel(guest: Duplex, endpoint: Endpoint, gate: Gate) -> None:
 
 
 async def relay_tunnel(guest: Duplex, connection: EgressConnection, gate: Gate) -> None:
+    """Carry a tunnel until it ends, with the checks that its protocol needs. The caller closes both ends."""
     endpoint = connection.endpoint
-    if is_peer_link(endpoint.host):  # one sandbox is all that is there
+    if is_peer_link(endpoint.host):  # it leads to one sandbox, so there is no other site to ask for
         await splice(guest, connection)
         return
     if endpoint.port == 80:
         await serve_origin(guest, connection, connection, gate, secure=False)
         return
     with contextlib.suppress(Blocked), gate.reporting(endpoint):
-        if not (first := await _first_words(guest, connection)):
+        if not (first := await _read_first_bytes(guest, connection)):
             return
         is_named = isinstance(endpoint.host, str)
-        if hello.is_tls(first):
-            guest = PrefixedStream(guest, await _checked_hello(guest, first, endpoint))
+        if sni.is_tls(first):
+            guest = PrefixedStream(guest, await _read_and_check_hello(guest, first, endpoint))
             connection.is_opaque = not gate.inspects(endpoint, connection.once)
-            await (splice(guest, connection) if connection.is_opaque else _inspect(guest, connection, gate))
+            if connection.is_opaque:
+                await splice(guest, connection)
+            else:
+                await _inspect(guest, connection, gate)
         elif is_named and endpoint.port == 443 and not _is_allowed_ssh(first, endpoint, gate):
-            raise mismatch(endpoint, "did not begin with TLS")
-        elif _HTTP.match(first) and (is_named or gate.check_upload(connection)):
+            raise name_mismatch(endpoint, "did not begin with TLS")
+        elif _REQUEST_LINE.match(first) and (is_named or gate.check_upload(connection)):
             await serve_origin(PrefixedStream(guest, first), connection, connection, gate, secure=False)
-        elif denial := await gate.appeal_upload(connection, "data that is neither HTTP nor TLS"):
+        elif denial := await gate.ask_for_upload(connection, "data that is neither HTTP nor TLS"):
             raise Blocked(denial)
         else:
             await splice(PrefixedStream(guest, first), connection)
 
 
 def _is_allowed_ssh(first: bytes, endpoint: Endpoint, gate: Gate) -> bool:
-    """Code hosts offer it on port 443. It takes a rule that spells that port out."""
-    return first.startswith(b"SSH-") and any(r.port and not r.mirror and r.allows(endpoint) for r in gate.policy.allow)
+    """Return whether this is SSH, to a port that a rule names explicitly. Code hosts offer SSH on port 443."""
+    is_explicit = any(rule.port and not rule.mirror and rule.allows(endpoint) for rule in gate.policy.allow)
+    return is_explicit and first.startswith(b"SSH-")
 
 
-async def _first_words(guest: Duplex, server: EgressConnection) -> bytes:
-    """In some protocols the server speaks first, and may do so until the client has."""
+async def _read_first_bytes(guest: Duplex, server: EgressConnection) -> bytes:
+    """Return the first bytes that the client sends, or b"" if either side ends first.
+
+    In some protocols the server speaks first, so its bytes are passed on meanwhile.
+    """
     if server.endpoint.port == 443:
         async with asyncio.timeout(HELLO_TIMEOUT):
             return await guest.read()
-    speaking = asyncio.create_task(guest.read())
+    client_read = asyncio.create_task(guest.read())
     try:
-        while not speaking.done():
-            greeting = asyncio.create_task(server.read())
+        while not client_read.done():
+            server_read = asyncio.create_task(server.read())
             try:
-                await asyncio.wait((speaking, greeting), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait((client_read, server_read), return_when=asyncio.FIRST_COMPLETED)
             finally:
-                greeting.cancel()
-                await asyncio.wait([greeting])
-            if not greeting.cancelled():
-                if not (data := greeting.result()):
+                server_read.cancel()
+                await asyncio.wait([server_read])
+            if not server_read.cancelled():
+                if not (data := server_read.result()):
                     return b""
                 await guest.write(data)
-        if not speaking.result():  # a client that only listens
+        if not client_read.result():  # a client that only listens
             server.end()
             while data := await server.read():
                 await guest.write(data)
-        return speaking.result()
+        return client_read.result()
     finally:
-        speaking.cancel()
+        client_read.cancel()
 
 
-async def _checked_hello(guest: Duplex, data: bytes, endpoint: Endpoint) -> bytes:
-    """With an address rule, all that is at that address is allowed."""
+async def _read_and_check_hello(guest: Duplex, data: bytes, endpoint: Endpoint) -> bytes:
+    """Read the rest of the TLS hello, and return all that was read. Raise Blocked unless it names the endpoint.
+
+    If the endpoint is an address, any name is accepted: its rule allows every site at that address.
+    """
     how = "did not finish its TLS hello"
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(HELLO_TIMEOUT):
             for _ in range(_MAX_HELLO_READS):
                 try:
-                    name = hello.server_name(data)
-                except hello.Incomplete:
+                    name = sni.server_name(data)
+                except sni.Incomplete:
                     if not (more := await guest.read()):
                         break
                     data += more
@@ -117,72 +136,80 @@ async def _checked_hello(guest: Duplex, data: bytes, endpoint: Endpoint) -> byte
                 how = f"asked for {name} in its TLS hello" if name else "named no host in its TLS hello"
                 break
     await guest.write(tls.ACCESS_DENIED)
-    raise mismatch(endpoint, how)
+    raise name_mismatch(endpoint, how)
 
 
 async def _inspect(guest: Duplex, connection: EgressConnection, gate: Gate) -> None:
-    """The client gets its handshake even if the server's fails, so that it can be told why."""
-    endpoint, authority = connection.endpoint, gate.authority
+    """Decrypt the connection, and forward the HTTP requests in it.
+
+    The client's handshake is finished even if the server's fails, so that the client can be told why.
+    """
+    endpoint = connection.endpoint
+    authority = gate.authority
     assert authority is not None
     roots = gate.roots_for(endpoint)
     connection.is_unverified = roots is None
-    async with gate.preparing_tls:  # or each of a package manager's first connections would load the roots
-        if (ours := authority.known_context(endpoint.host)) is None:
+    async with gate.tls_setup_lock:  # so that many connections at once load the roots only once
+        guest_context = authority.cached_context(endpoint.host)
+        if guest_context is None:
             await asyncio.to_thread(tls.client_context, roots)
-            ours = await asyncio.to_thread(authority.make_context, endpoint.host)
-    client, server = (
-        tls.TlsDuplex(guest, ours, None),
-        tls.TlsDuplex(connection, tls.client_context(roots), endpoint.host),
-    )
+            guest_context = await asyncio.to_thread(authority.make_context, endpoint.host)
+    client = tls.TlsDuplex(guest, guest_context, None)
+    server = tls.TlsDuplex(connection, tls.client_context(roots), endpoint.host)
     async with asyncio.timeout(HELLO_TIMEOUT):
-        by_server, by_client = await asyncio.gather(server.shake_hands(), client.shake_hands(), return_exceptions=True)
-    if by_client:
-        if isinstance(by_client, ssl.SSLError) and not isinstance(by_client, ssl.SSLEOFError):
+        server_error, client_error = await asyncio.gather(
+            server.handshake(), client.handshake(), return_exceptions=True
+        )
+    if client_error:
+        if isinstance(client_error, ssl.SSLError) and not isinstance(client_error, ssl.SSLEOFError):
             why = f"a program did not accept the sandbox's certificate for {endpoint}"
-            gate.observer.failed(
-                endpoint, f"{why}. Have it trust the file in $SSL_CERT_FILE{_or_name(connection, gate)}"
-            )
+            remedy = f"Have it trust the file in $SSL_CERT_FILE{_allow_by_name_hint(connection, gate)}"
+            gate.observer.failed(endpoint, f"{why}. {remedy}")
         return
-    if by_server:
-        why = getattr(by_server, "verify_message", None) or getattr(by_server, "reason", None) or "it hung up"
-        remedy = f"a company's CA goes in network.ca_file{_or_name(connection, gate)}"
+    if server_error:
+        why = getattr(server_error, "verify_message", None) or getattr(server_error, "reason", None) or "it hung up"
+        remedy = f"a company's CA goes in network.ca_file{_allow_by_name_hint(connection, gate)}"
         failure = Unreachable(f"{endpoint} did not prove who it is ({why}); {remedy}")
         gate.observer.failed(endpoint, str(failure))
         await serve_failure(client, failure)
     else:
         await serve_origin(client, server, connection, gate, secure=True)
-    await client.say_goodbye()
+    await client.send_close_notify()
 
 
-def _or_name(connection: EgressConnection, gate: Gate) -> str:
-    """Offer to name the host, if its TLS is opened only because a preset is all that allows it."""
-    rule = entry_for(endpoint := connection.endpoint)
+def _allow_by_name_hint(connection: EgressConnection, gate: Gate) -> str:
+    """Return advice to allow the host by name, if it is inspected only because just a preset allows it."""
+    endpoint = connection.endpoint
+    rule = entry_for(endpoint)
     if gate.policy.is_decided(rule) or gate.inspects(endpoint, rule):
         return ""
     return f", or run `{gate.policy.command('allow', rule)}`, which leaves its TLS unopened and allows uploads to it"
 
 
 async def serve_proxy(guest: Duplex, gate: Gate) -> None:
-    """Serve one connection until it ends. The caller closes it."""
+    """Serve one connection to the HTTP proxy until it ends. The caller closes `guest`."""
     client = HttpPeer(guest, server=True)
-    async with http_server.answering(client):
+    async with http_server.error_replies(client):
         while request := await http_server.next_request(client):
-            await (_connect if request.method == b"CONNECT" else _fetch)(client, request, gate)
+            if request.method == b"CONNECT":
+                await _serve_connect(client, request, gate)
+            else:
+                await _serve_plain_http(client, request, gate)
             if not client.next_cycle():
                 break
 
 
-async def _connect(client: HttpPeer, request: h11.Request, gate: Gate) -> None:
+async def _serve_connect(client: HttpPeer, request: h11.Request, gate: Gate) -> None:
     endpoint = parse_endpoint(request.target.decode("latin-1"))
     async with asyncio.timeout(http_server.HEAD_TIMEOUT):
         if not isinstance(await client.receive(), h11.EndOfMessage):
             raise ValueError("CONNECT takes no body")
     with contextlib.closing(await gate.open(endpoint, for_http=endpoint.port == 80)) as connection:
         await client.send(h11.Response(status_code=200, headers=[], reason=b"Connected"))
-        await relay_tunnel(PrefixedStream(client.duplex, client.state.trailing_data[0]), connection, gate)
+        await relay_tunnel(client.detach(), connection, gate)
 
 
-async def _fetch(client: HttpPeer, request: h11.Request, gate: Gate) -> None:
+async def _serve_plain_http(client: HttpPeer, request: h11.Request, gate: Gate) -> None:
     url = re.fullmatch(rb"http://([^/?#]*)([^#]*)", request.target, re.IGNORECASE)
     if not url:
         raise ValueError("it needs an http:// URL, or CONNECT for anything else")

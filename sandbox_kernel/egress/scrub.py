@@ -1,4 +1,4 @@
-"""Taking echoes of secrets out of a reply. Each becomes as many stars, so lengths and framing stay true."""
+"""Removes secrets from what a server sends back. Each byte of a secret becomes a star, so lengths stay correct."""
 
 import base64
 import json
@@ -9,13 +9,14 @@ from urllib.parse import quote, quote_plus
 from ..wire.aio import Duplex
 
 MIN_LENGTH = 6
-"""A shorter text would be found by chance, and spoil the reply."""
-_TOKEN = (string.ascii_letters + string.digits + "-_.~+/=%:\\").encode()
+"""A shorter secret is not scrubbed: it would match by chance, and damage the reply."""
+_TOKEN_CHARACTERS = (string.ascii_letters + string.digits + "-_.~+/=%:\\").encode()
+_MAX_HELD_BYTES = 1 << 16
 _PRINTABLE = bytes(range(0x20, 0x7F))
 
 
 def forms(value: str) -> set[bytes]:
-    """As it is, and as it looks inside JSON, a URL and Base64."""
+    """Return the forms of a secret to scrub: as it is, and as it looks inside JSON, a URL and Base64."""
     escaped = json.dumps(value)[1:-1]
     found = {
         text.encode() for text in (value, escaped, escaped.replace("/", "\\/"), quote(value, ""), quote_plus(value))
@@ -28,67 +29,90 @@ def forms(value: str) -> set[bytes]:
 
 
 class Scrubber:
+    """Replaces the given texts with stars, in a whole value or in one stream."""
+
     def __init__(self, texts: Iterable[bytes]) -> None:
         self._texts = sorted(set(texts), key=len, reverse=True)
         self._held = b""
         self._longest = len(self._texts[0]) if self._texts else 0
-        self._alphabet = _PRINTABLE if any(text.strip(_TOKEN) for text in self._texts) else _TOKEN
+        self._alphabet = _PRINTABLE if any(text.strip(_TOKEN_CHARACTERS) for text in self._texts) else _TOKEN_CHARACTERS
 
-    def whole(self, data: bytes) -> bytes:
+    def scrub(self, data: bytes) -> bytes:
+        """Scrub a complete value."""
         for text in self._texts:
             data = data.replace(text, b"*" * len(text))
         return data
 
-    def part(self, data: bytes) -> bytes:
-        """Holds back an unfinished last word, so that events, which end in a line break, arrive as they are sent.
+    def feed(self, data: bytes) -> bytes:
+        """Take the next piece of the stream, and return what is safe to send.
 
-        It must not ask whether that word begins a secret. The guest sees where pieces end, and with a server that
-        quotes its text it could then guess a secret one character at a time.
+        An unfinished last word is held back. Server-sent events end in a line break, so they are not delayed.
+
+        What is held back must not depend on whether that word starts a secret. The guest sees where pieces end, and
+        with a server that quotes its text, it could then guess a secret one character at a time.
         """
         data = self._held + data
         ending = data[max(0, len(data) - self._longest + 1) :]
         cut = len(data) - len(ending) + len(ending.rstrip(self._alphabet))
-        # What is held is kept as it came: one secret may be the start of a longer one.
-        while straddling := [at for t in self._texts if 0 <= (at := data.find(t, max(0, cut - len(t) + 1))) < cut]:
-            if len(data) - min(straddling) > 1 << 16:
+        # Never cut through a secret. What is held stays unscrubbed, since one secret may be the start of a longer one.
+        while True:
+            starts = (data.find(text, max(0, cut - len(text) + 1)) for text in self._texts)
+            earliest = min((start for start in starts if 0 <= start < cut), default=None)
+            if earliest is None or len(data) - earliest > _MAX_HELD_BYTES:
                 break
-            cut = min(straddling)
+            cut = earliest
         self._held = data[cut:]
-        return self.whole(data)[:cut]
+        return self.scrub(data)[:cut]
 
-    def rest(self) -> bytes:
-        held, self._held = self._held, b""
-        return self.whole(held)
+    def flush(self) -> bytes:
+        """Return what was held back, at the end of the stream."""
+        rest = self.scrub(self._held)
+        self._held = b""
+        return rest
 
 
 class ScrubbedWebSocket:
-    """Frame by frame, so that nothing is held past the end of a message."""
+    """A server's WebSocket stream (RFC 6455 section 5.2), with secrets scrubbed from what is read.
+
+    Each frame is scrubbed by itself, so that nothing is held back past the end of a message.
+    """
 
     def __init__(self, inner: Duplex, scrubber: Scrubber) -> None:
-        self._read, self._scrubber = inner.read, scrubber
-        self.write, self.end, self.close, self.abort = inner.write, inner.end, inner.close, inner.abort
-        self._head = b""
-        self._left = 0
+        self._read = inner.read
+        self._scrubber = scrubber
+        self.write = inner.write
+        self.end = inner.end
+        self.close = inner.close
+        self.abort = inner.abort
+        self._partial_head = b""
+        self._payload_left = 0
 
     async def read(self) -> bytes:
         while data := await self._read():
-            if safe := self._pass(self._head + data):
+            if safe := self._scrub_frames(self._partial_head + data):
                 return safe
-        return self._scrubber.rest()
+        return self._scrubber.flush()
 
-    def _pass(self, data: bytes) -> bytes:
-        passed, at, self._head = [], 0, b""
-        while at < len(data):
-            if self._left:
-                piece = data[at : at + self._left]
-                at, self._left = at + len(piece), self._left - len(piece)
-                passed += [self._scrubber.part(piece), b"" if self._left else self._scrubber.rest()]
+    def _scrub_frames(self, data: bytes) -> bytes:
+        output = []
+        offset = 0
+        self._partial_head = b""
+        while offset < len(data):
+            if self._payload_left:
+                piece = data[offset : offset + self._payload_left]
+                offset += len(piece)
+                self._payload_left -= len(piece)
+                output.append(self._scrubber.feed(piece))
+                if not self._payload_left:
+                    output.append(self._scrubber.flush())
                 continue
-            short = data[at + 1] & 127 if at + 1 < len(data) else 0
-            size = 2 + {126: 2, 127: 8}.get(short, 0)  # a server's frames have no mask
-            if len(head := data[at : at + size]) < size:
-                self._head = head
+            short_length = data[offset + 1] & 127 if offset + 1 < len(data) else 0
+            head_size = 2 + {126: 2, 127: 8}.get(short_length, 0)  # a server's frames have no mask
+            head = data[offset : offset + head_size]
+            if len(head) < head_size:
+                self._partial_head = head
                 break
-            at, self._left = at + size, int.from_bytes(head[2:]) if head[2:] else short
-            passed.append(head)
-        return b"".join(passed)
+            offset += head_size
+            self._payload_left = int.from_bytes(head[2:]) if head_size > 2 else short_length
+            output.append(head)
+        return b"".join(output)

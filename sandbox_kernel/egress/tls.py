@@ -12,12 +12,12 @@ from ..wire.aio import Duplex
 T = TypeVar("T")
 
 ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
-"""A fatal alert, for a client that has sent only its hello."""
+"""A fatal TLS alert, for a client that has sent only its hello."""
 
 
 @functools.lru_cache(16)
 def client_context(roots: str | None) -> ssl.SSLContext:
-    """Make a context that trusts `roots` alone, or with None checks no certificate. Blocks the first time."""
+    """Return a context that trusts only `roots`, or with None verifies nothing. The first call blocks."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["http/1.1"])
     if roots is None:
@@ -33,15 +33,17 @@ def client_context(roots: str | None) -> ssl.SSLContext:
 
 class TlsDuplex:
     def __init__(self, inner: Duplex, context: ssl.SSLContext, server: Host | None) -> None:
-        """`server` is the name to verify, or None to be the server."""
+        """`server` is the host to verify, or None to act as the server. Call `handshake` first."""
         self._inner = inner
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         name = None if server is None else str(server)
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server is None, name)
         self._has_ended = False
-        self.close, self.abort = inner.close, inner.abort
+        self.close = inner.close
+        self.abort = inner.abort
 
-    async def shake_hands(self) -> None:
+    async def handshake(self) -> None:
         await self._until_done(self._tls.do_handshake)
 
     async def read(self) -> bytes:
@@ -60,24 +62,28 @@ class TlsDuplex:
             await self._flush()
 
     def end(self) -> None:
-        """What TLS would still say of its own accord, such as its goodbye, is then left unsaid."""
+        """End the underlying stream. Nothing more is sent after this, not even TLS's own close_notify."""
         self._has_ended = True
         self._inner.end()
 
-    async def say_goodbye(self) -> None:
-        """Without this, a client takes a reply that ends with the connection for a truncated one."""
+    async def send_close_notify(self) -> None:
+        """End the TLS session. Without this, a client thinks that a reply with no length was truncated."""
         with contextlib.suppress(ssl.SSLError):
             self._tls.unwrap()
         await self._flush()
 
     async def _until_done(self, step: Callable[[], T]) -> T:
+        """Repeat a TLS operation, reading more from the stream each time that it needs more."""
         while True:
             try:
                 result = step()
             except ssl.SSLWantReadError:
                 await self._flush()
                 data = await self._inner.read()
-                self._incoming.write(data) if data else self._incoming.write_eof()
+                if data:
+                    self._incoming.write(data)
+                else:
+                    self._incoming.write_eof()
             else:
                 await self._flush()
                 return result

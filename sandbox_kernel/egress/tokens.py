@@ -1,7 +1,7 @@
-"""The cookies and download tokens that a preset's hosts have handed out, which the guest may therefore send back.
+"""The cookies and download tokens that a preset's hosts have issued, which the guest may therefore send back.
 
-A token is taken only from a part of a reply that the service itself writes, never from a file that its users could
-have put there.
+A token is taken only from a part of a reply that the service itself writes, never from a file that its users could have
+uploaded.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from ..policy.downloads import LFS_BATCH, MAX_QUERY_BYTES
 MAX_TOKENS = 20_000
 """Past this number the oldest are forgotten."""
 HUBS = frozenset({"@huggingface", "@github"})
-"""The presets in which one host hands out tokens for the others."""
+"""The presets in which one host issues tokens for the others."""
 
 _XET_TOKEN_PATH = rb"(?!.*/(resolve|raw|blob)/.*/api/).*/api/[a-z]+/([^/]+/){1,2}xet-read-token(/[^/]+)?"
 
@@ -47,13 +47,13 @@ class _Grant(msgspec.Struct, rename="camel"):
 
 
 class IssuedTokens:
-    """One sandbox's. A token is good for all hosts of the preset whose host issued it."""
+    """The tokens issued to one sandbox. A token is valid for all hosts of the preset whose host issued it."""
 
     def __init__(self) -> None:
         self._digests: dict[bytes, None] = {}
 
     def has(self, presets: Collection[str], header: Header) -> bool:
-        """Say whether a host of one of these presets issued this header. Cookies are asked about one at a time."""
+        """Return whether a host of one of these presets issued this header. Ask about each cookie separately."""
         return any(_digest(preset, header) in self._digests for preset in presets)
 
     def learn_from_head(self, presets: Collection[str], head: h11.Response) -> None:

@@ -1,4 +1,4 @@
-"""The certificates that a guest trusts."""
+"""The root certificates that a guest trusts, and the env that points its tools at them."""
 
 import functools
 import os
@@ -29,7 +29,7 @@ _MAX_FILE_BYTES = 4 << 20
 
 
 def certificates(path: str) -> list[str]:
-    """Certificates alone: a private key kept in the same file stays on the host."""
+    """Return the file's certificates, and nothing else: a private key in the same file stays on the host."""
     if not os.path.isfile(path):
         return []
     try:
@@ -40,20 +40,22 @@ def certificates(path: str) -> list[str]:
 
 
 def system_files() -> list[str]:
+    """Return the path of the system's certificate bundle, in a list that is empty if there is none."""
     return [path for path in _SYSTEM_BUNDLES if os.path.isfile(path)][:1]
 
 
 def bundle(files: Iterable[str]) -> str:
-    """The certificates in these files, as PEM."""
-    return _bundle(tuple((path, _stamp(path)) for path in files))
+    """Return the distinct certificates in these files, as PEM. The result is cached until a file changes."""
+    return _bundle(tuple((path, _file_version(path)) for path in files))
 
 
-def _stamp(path: str) -> object:
+def _file_version(path: str) -> object:
+    """Return a value that differs whenever the file may have changed."""
     try:
         found = os.stat(path)
     except OSError:
         return None
-    # One that has just changed could change again within the same tick of the clock.
+    # A file that has just changed could change again within the same clock tick, so it is not cached.
     return (found.st_ino, found.st_ctime_ns) if time.time() - found.st_ctime > 2 else object()
 
 

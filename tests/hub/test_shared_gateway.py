@@ -168,7 +168,7 @@ def test_a_user_with_a_gateway_of_their_own_making_gains_nothing(school, dockerd
         if answer.blocked:
             return answer.blocked.reason
         tls = TlsDuplex(channel, ssl.create_default_context(cadata=terms["certificates"]), host)
-        await tls.shake_hands()
+        await tls.handshake()
         await tls.write(f"GET /echo HTTP/1.1\r\nHost: {host}\r\nX-Api-Key: {key}\r\nConnection: close\r\n\r\n".encode())
         reply = b""
         while more := await tls.read():
@@ -364,7 +364,7 @@ def test_a_preset_in_the_ceiling_only_downloads_until_an_administrator_grants_it
         )
         async with shared.shell(school.ada, "poster") as box:
             channel, _ = await box.dial(parse_endpoint(OF_A_PRESET))
-            await (tls := TlsDuplex(channel, trusted, "github.com")).shake_hands()
+            await (tls := TlsDuplex(channel, trusted, "github.com")).handshake()
             await tls.write(b"POST / HTTP/1.1\r\nHost: github.com\r\nContent-Length: 1\r\n\r\nx")
             return await tls.read()
 

@@ -100,7 +100,7 @@ def test_a_mirrors_credentials_go_only_with_reads_on_tls():
 def test_an_echo_is_scrubbed_wherever_it_is_split():
     forms = VALUE, json.dumps(VALUE).replace("/", "\\/"), quote(VALUE, ""), basic(b"u:" + VALUE.encode()).decode()
     text = " ".join(forms).encode()
-    whole = scrub.Scrubber(scrub.forms(VALUE)).whole(text)
+    whole = scrub.Scrubber(scrub.forms(VALUE)).scrub(text)
     assert (len(whole), whole.count(b" "), [word.count(b"*") > 10 for word in whole.split()]) == (
         len(text),
         4,
@@ -108,7 +108,7 @@ def test_an_echo_is_scrubbed_wherever_it_is_split():
     )
     for at in range(len(text)):
         scrubber = scrub.Scrubber(scrub.forms(VALUE))
-        assert scrubber.part(text[:at]) + scrubber.part(text[at:]) + scrubber.rest() == whole
+        assert scrubber.feed(text[:at]) + scrubber.feed(text[at:]) + scrubber.flush() == whole
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -116,16 +116,16 @@ def test_an_echo_is_scrubbed_wherever_it_is_split():
 def test_no_secret_survives_and_a_finished_line_is_not_held(secrets, pieces):
     scrubber, passed, given_so_far = scrub.Scrubber(secret.encode() for secret in secrets), b"", 0
     for piece in pieces:
-        passed += scrubber.part(piece.encode())
+        passed += scrubber.feed(piece.encode())
         given_so_far += len(piece)
         assert len(passed) == given_so_far or not piece.endswith("\n")
-    passed += scrubber.rest()
+    passed += scrubber.flush()
     assert (len(passed), [secret for secret in secrets if secret.encode() in passed]) == (given_so_far, [])
 
 
 def test_what_is_held_back_does_not_tell_a_right_guess_from_a_wrong_one():
     held = {
-        len(scrub.Scrubber(scrub.forms(VALUE)).part(b"no such file: " + guess))
+        len(scrub.Scrubber(scrub.forms(VALUE)).feed(b"no such file: " + guess))
         for guess in (b"canar", b"canax", b"zzzzz")
     }
     assert held == {len(b"no such file: ")}

@@ -49,7 +49,7 @@ class EventSanitizer:
         if value is None or (isinstance(value, int | float) and abs(value) < 1 << 63 and math.isfinite(value)):
             return value
         # Before it is cut, or the start of a secret would be left.
-        data = self._scrubber.whole(wellformed(str(value)[: MAX_TEXT + _LONGEST_FORM]).encode())
+        data = self._scrubber.scrub(wellformed(str(value)[: MAX_TEXT + _LONGEST_FORM]).encode())
         data = _URL_PASSWORD.sub(lambda found: found[1] + b"*" * (len(found[0]) - 4) + b"@", data)
         shown = printable(data.decode(errors="replace"), MAX_TEXT, keep="\n\t").encode()
         fitting = shown[: max(0, self._room)]
