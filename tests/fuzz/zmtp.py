@@ -9,8 +9,7 @@ from collections import deque
 from unittest import mock
 
 from sandbox_kernel.gateway.relay import zmtp
-from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer
-from sandbox_kernel.gateway.relay.truncation import Skipped, salvage
+from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer, Skipped, salvage
 from sandbox_kernel.wire.aio import Channel
 from sandbox_kernel.wire.mux import ProtocolError
 

@@ -15,8 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_kernel.gateway.relay.backlog import Backlog, Overflow
-from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer
-from sandbox_kernel.gateway.relay.truncation import TruncatedMessage, salvage
+from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer, TruncatedMessage, salvage
 from sandbox_kernel.outputs import budget, bundles, css, frames, renderer, tex
 from sandbox_kernel.outputs import render_worker as inline
 from sandbox_kernel.outputs.budget import OutputBudget

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import secrets
 import signal
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -10,11 +11,12 @@ from dataclasses import replace
 
 from ...aio import Interrupted, run_until, wait_any
 from ...errors import SandboxError
-from ...planning import Plan, python_kernel
+from ...outputs.bundles import as_dict
+from ...planning import KernelCommand, Plan, python_kernel
+from ...policy.packages import NPM_PREFIX
 from ..box.connection import AgentConnection
 from ..box.exits import ExitReason
 from ..relay import GuestKernel, Message, Relay
-from . import deno
 from .process import KernelProcess, ending_of
 from .result import ExecutionResult, execute_request
 
@@ -62,7 +64,7 @@ class CodeKernels:
         unwanted: asyncio.Event,
     ) -> None:
         """Returns when the kernel is free again."""
-        request, fence = execute_request(code), deno.OutputMarker()
+        request, fence = execute_request(code), _DenoOutputMarker()
         closing = execute_request(fence.code)
 
         async def on_message(channel: str, message: Message) -> None:
@@ -120,7 +122,7 @@ class CodeKernels:
             if (ending := launch.ending or launch.link.ending) and not ending.was_asked_for:
                 self._untold[is_python] = ending
             del self._kernels[is_python]
-        kind = python_kernel() if is_python else deno.KERNEL
+        kind = python_kernel() if is_python else _DENO_KERNEL
         plan = replace(plan, kernel=kind)
         resumed = self._resume() if is_python else {}
         launch = await self._spare(link, plan) if is_python and not resumed else None
@@ -129,7 +131,7 @@ class CodeKernels:
         )
         link.tasks.spawn(self._watch(launch))
         if not is_python:
-            await launch.kernel.send("shell", execute_request(deno.REQUIRE))
+            await launch.kernel.send("shell", execute_request(_DENO_REQUIRE))
         return launch
 
     async def _watch(self, launch: KernelProcess) -> None:
@@ -171,8 +173,40 @@ async def _start(launch: KernelProcess, env: dict[str, str]) -> KernelProcess:
         except SandboxError as error:
             if not launch.link.alive:
                 raise launch.link.lost() from None
-            is_missing = launch.plan.kernel.argv == deno.KERNEL.argv and (launch.ending or _EXITED).cause == "exit"
+            is_missing = launch.plan.kernel.argv == _DENO_KERNEL.argv and (launch.ending or _EXITED).cause == "exit"
             hint = "Install Deno in the sandbox: `install pip deno`." if is_missing else error.hint
             raise SandboxError("kernel_failed", f"The kernel did not start. {error.message}", hint) from None
         undo.pop_all()
     return launch
+
+
+_DENO_KERNEL = KernelCommand(
+    ["deno", "jupyter", "--kernel", "--conn", "{connection_file}"],
+    {"DENO_NO_UPDATE_CHECK": "1", "NO_COLOR": "1"},
+    "tcp",
+)
+# Deno has no `require`. This one looks where Node would, and then among what `install npm` has added.
+_DENO_REQUIRE = f"""{{
+  const {{ createRequire }} = process.getBuiltinModule("node:module");
+  globalThis.require = (name) => {{
+    const here = createRequire(Deno.cwd() + "/");
+    try {{ here.resolve(name); }} catch {{ return createRequire("{NPM_PREFIX}/")(name); }}
+    return here(name);
+  }};
+}}"""
+
+
+class _DenoOutputMarker:
+    """Deno says that it is idle while outputs still wait in its queue, and then credits them to the next request.
+
+    So a marker is sent through the same queue, and the outputs have ended when that arrives.
+    """
+
+    def __init__(self) -> None:
+        self._type = f"application/x-end-{secrets.token_hex(4)}"
+        self.code = (
+            f'void await Deno.jupyter.broadcast("display_data", {{data: {{"{self._type}": ""}}, metadata: {{}}}})'
+        )
+
+    def is_marker(self, message: Message) -> bool:
+        return self._type in as_dict(message.content.get("data"))

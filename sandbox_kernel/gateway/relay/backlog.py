@@ -12,8 +12,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ...outputs import budget
-from .messages import DELIMITER
-from .truncation import Skipped
+from .messages import DELIMITER, Skipped
 
 _ENDING = re.compile(rb'"msg_type": ?"(error|status|execute_result)"')
 _COST_PER_FRAME = 64

@@ -14,8 +14,7 @@ from ..box.connection import AgentConnection, Command, PrestartMode, Process
 from ..box.exits import ExitReason
 from . import zmtp
 from .backlog import Backlog, Overflow
-from .messages import MAX_VALUES, BadMessage, Message, Signer, TooLarge
-from .truncation import Skipped, TruncatedMessage, salvage
+from .messages import MAX_VALUES, BadMessage, Message, Signer, Skipped, TooLarge, TruncatedMessage, salvage
 
 _CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
 _LARGE = 256 * 1024

@@ -15,8 +15,7 @@ from ...outputs.renderer import Renderer
 from ...policy.browser import content_sources
 from ...policy.network import NetworkPolicy
 from .frontend import Frontend
-from .messages import Message, Signer
-from .truncation import TruncatedMessage
+from .messages import Message, Signer, TruncatedMessage
 
 _LARGE = 256 * 1024
 _COST_PER_BUFFER = 64

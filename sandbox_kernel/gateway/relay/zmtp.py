@@ -6,7 +6,7 @@ With this module the guest agent only copies bytes, and the channel's flow contr
 
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
-from .truncation import Skipped, TruncatedMessage
+from .messages import Skipped, TruncatedMessage
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_FRAMES = 10_000
