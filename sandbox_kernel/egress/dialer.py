@@ -16,11 +16,21 @@ from itertools import chain, zip_longest
 import h11
 
 from ..policy.hosts import Address, Endpoint, unmapped
-from ..policy.network import NetworkPolicy, Upstream
+from ..policy.network import Denial, NetworkPolicy, Upstream
 from ..wire.aio import Duplex, SocketDuplex
 from ..wire.http import HttpPeer
 from ..workers import Workers
-from .errors import Blocked, Unreachable
+
+
+class Blocked(Exception):
+    """The policy refuses the connection or the request."""
+
+    def __init__(self, denial: Denial) -> None:
+        self.denial = denial
+
+
+class Unreachable(Exception):
+    """The endpoint is allowed, but could not be reached. The message says why."""
 
 
 def upstream_headers(proxy: Upstream) -> list[tuple[bytes, bytes]]:

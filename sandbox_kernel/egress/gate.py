@@ -19,8 +19,7 @@ from ..policy.network import DOWNLOAD_ONLY, Denial, NetworkPolicy
 from ..policy.rules import Rule, rule_for
 from ..wire.aio import Duplex
 from .ca import CertificateAuthority
-from .dialer import Dialer, DialResult
-from .errors import Blocked, Unreachable
+from .dialer import Blocked, Dialer, DialResult, Unreachable
 from .tokens import HUBS, IssuedTokens
 from .vault import Vault
 

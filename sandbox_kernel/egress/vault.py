@@ -1,13 +1,19 @@
 """One sandbox's secrets, and the placeholders that its guest has for them."""
 
+import base64
+import binascii
+import json
+import re
 import secrets
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from ..policy import secrets as policy_secrets
 from ..policy.hosts import Endpoint
-from ..policy.secrets import SecretScope, is_below
+from ..policy.secrets import CREDENTIAL_HEADERS, SecretScope, is_below
+from ..wire.http import Headers
 from . import scrub
 from .presets import Credential
 
@@ -100,3 +106,111 @@ class Vault:
             if len(credential.password) >= _MIN_MIRROR_PASSWORD:
                 found |= scrub.forms(credential.password)
         return found
+
+
+MAX_BODY_BYTES = 1 << 20
+MIRROR_CREDENTIALS = "mirror credentials"
+
+_PLACEHOLDER = re.compile(PLACEHOLDER_PREFIX.encode() + rb"[0-9a-f]{32}")
+_METHOD_HEADERS = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_MAX_PER_REQUEST = 64
+
+
+class Substitution:
+    """The replacements in one request. A placeholder that may not be replaced is sent as it is, which is harmless."""
+
+    def __init__(self, vault: Vault, endpoint: Endpoint, secure: bool, method: bytes, target: bytes, headers: Headers):
+        self.used: set[str] = set()
+        """The names of the secrets that were put in."""
+        self.withheld: dict[str, str] = {}
+        """For each secret whose placeholder was seen and not replaced, the reason."""
+        self.basic_tokens: set[bytes] = set()
+        """The Basic authorization tokens that were made. They must be scrubbed from the reply too."""
+        self._vault = vault
+        self._endpoint = endpoint
+        self._secure = secure
+        self._path, self._question_mark, self._query = target.partition(b"?")
+        overrides = [value for name, value in headers if name.lower() in _METHOD_HEADERS]
+        overrides += re.findall(rb"(?:^|&)_method=([^&]*)", self._query)
+        self._methods = {word.decode("latin-1").upper() for word in (method, *overrides)}
+        self._count = 0
+
+    def target(self) -> bytes:
+        """Return the path and the query. Nothing is ever replaced in the path."""
+        query = self._replace(self._query, "the query", lambda scope: scope.query, lambda value: quote(value, ""))
+        return self._path + self._question_mark + query
+
+    def headers(self, headers: Headers) -> Headers:
+        """Return the headers with secrets put in. A download that uses no secret gets its mirror's credentials."""
+        found = [(name, self._header(name.decode().lower(), value)) for name, value in headers]
+        credential = self._vault.credential(self._endpoint, self._path.decode("latin-1"))
+        if credential and self._secure and not self.used and self._methods <= {"GET", "HEAD"}:
+            self.used.add(MIRROR_CREDENTIALS)
+            found = [header for header in found if header[0].lower() != b"authorization"]
+            found.append((b"Authorization", credential.authorization.encode()))
+        return found
+
+    @property
+    def wants_body(self) -> bool:
+        """Whether any secret may be put into this request's body."""
+        scopes = (secret.scope for _, secret in self._vault.by_placeholder.values())
+        return any(scope.body and self._why_withheld(scope) is None for scope in scopes)
+
+    def body(self, body: bytes, content_type: bytes) -> bytes:
+        """Return the body with secrets put in, escaped to suit its content type."""
+
+        def escape(value: str) -> str:
+            if b"json" in content_type:
+                return json.dumps(value)[1:-1]
+            return quote(value, "") if b"urlencoded" in content_type else value
+
+        return self._replace(body, "the body", lambda scope: scope.body, escape)
+
+    def _header(self, name: str, value: bytes) -> bytes:
+        def replace(text: bytes) -> bytes:
+            place = f"the header {name}"
+            return self._replace(text, place, lambda scope: name in (*CREDENTIAL_HEADERS, *scope.headers), str)
+
+        if name == "authorization" and value[:6].lower() == b"basic ":
+            try:
+                pair = base64.b64decode(value[6:].strip(), validate=True)
+            except binascii.Error:
+                return replace(value) if _PLACEHOLDER.fullmatch(value[6:].strip()) else value
+            if (replaced := replace(pair)) == pair:
+                return value
+            token = base64.b64encode(replaced)
+            self.basic_tokens.add(token)
+            return b"Basic " + token
+        return replace(value)
+
+    def _replace(
+        self, text: bytes, place: str, fits: Callable[[SecretScope], bool], escape: Callable[[str], str]
+    ) -> bytes:
+        """Replace the placeholders whose scope `fits` this place. One pass, so no value is read as a placeholder."""
+
+        def replace_one(match: re.Match[bytes]) -> bytes:
+            entry = self._vault.by_placeholder.get(match[0].decode())
+            if entry is None or self._count >= _MAX_PER_REQUEST:
+                return match[0]
+            name, secret = entry
+            why = self._why_withheld(secret.scope)
+            if not why and not fits(secret.scope):
+                why = f"it is not meant for {place}"
+            if why:
+                self.withheld[name] = why
+                return match[0]
+            self._count += 1
+            self.used.add(name)
+            return escape(secret.value).encode()
+
+        return _PLACEHOLDER.sub(replace_one, text) if self._vault.by_placeholder else text
+
+    def _why_withheld(self, scope: SecretScope) -> str | None:
+        """Return why a secret with this scope may not go into this request, or None if it may."""
+        if not self._secure:
+            return "the connection is not HTTPS"
+        if not scope.hosts:
+            return "it is bound to no host. Bind it under Keys in the panel, or with `jupyter sandbox secrets bind`"
+        if not scope.is_for(self._endpoint):
+            return "that is not one of its hosts"
+        return None if scope.permits(self._methods, self._path.decode("latin-1")) else "its methods or paths differ"

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ..text import quoted
-from .bundles import as_dict, as_list, filter_output
-from .context import FilterContext
+from .bundles import FilterContext, as_dict, as_list, filter_output
 from .widgets import CONTROL_TARGET, TARGET, Widgets
 
 _DISPLAYS = ("display_data", "update_display_data", "execute_result")

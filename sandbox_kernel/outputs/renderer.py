@@ -10,24 +10,15 @@ import sys
 import threading
 from pathlib import Path
 
-from . import render_worker
-from .render_worker import Verdict
+from . import sanitizer
+from .sanitizer import Verdict
 
 MAX_SECONDS = 10
 """Of processor time, so that a busy machine does not change what is shown."""
 
 # Read now and sent to the process, since an upgrade may have removed or changed the files by when it starts.
-_MODULES = {name: Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("css", "tex", "render_worker")}
-_BOOTSTRAP = """\
-import marshal, sys, types
-package = sys.modules["outputs"] = types.ModuleType("outputs")
-for name, source in marshal.load(sys.stdin.buffer).items():
-    renderer = sys.modules[f"outputs.{name}"] = types.ModuleType(f"outputs.{name}")
-    renderer.__package__ = "outputs"
-    exec(source, vars(renderer))
-    setattr(package, name, renderer)
-renderer.serve(%r)
-"""
+_SANITIZER_SOURCE = Path(__file__).with_name("sanitizer.py").read_bytes()
+_BOOTSTRAP = "import marshal, sys; exec(marshal.load(sys.stdin.buffer)); serve_sanitizer(%r)"
 
 
 class Renderer:
@@ -46,7 +37,7 @@ class Renderer:
                 self._end()
         return answer or (
             "complex",
-            "" if not framed else render_worker.preformatted(source) if is_markdown else source,
+            "" if not framed else sanitizer.preformatted(source) if is_markdown else source,
         )
 
     def close(self) -> None:
@@ -71,7 +62,7 @@ class Renderer:
             )
             assert process.stdin and process.stdout
             if is_new:
-                marshal.dump(_MODULES, process.stdin)
+                marshal.dump(_SANITIZER_SOURCE, process.stdin)
             marshal.dump(question, process.stdin)
             process.stdin.flush()
             verdict, page = marshal.load(process.stdout)

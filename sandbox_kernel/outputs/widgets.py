@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..text import quoted
-from . import bundles, css, tex
-from .bundles import as_dict, as_list, as_text, filter_output
-from .context import FilterContext
+from . import bundles, sanitizer
+from .bundles import FilterContext, as_dict, as_list, as_text, filter_output
 
 TARGET, CONTROL_TARGET = "jupyter.widget", "jupyter.widget.control"
 MAX_OPEN = 200_000
@@ -140,14 +139,14 @@ class Widgets:
 
 def _as_label(value: object) -> str:
     """The frontend would join a list's items, and so a formula that is spread over them."""
-    return tex.defuse(value) if isinstance(value, str) else ""
+    return sanitizer.defuse(value) if isinstance(value, str) else ""
 
 
 def _defused(value: object) -> object:
     if isinstance(value, list):
-        return [tex.defuse(item) if isinstance(item, str) else item for item in value]
-    return tex.defuse(value) if isinstance(value, str) else value
+        return [sanitizer.defuse(item) if isinstance(item, str) else item for item in value]
+    return sanitizer.defuse(value) if isinstance(value, str) else value
 
 
 def _is_inert(value: object) -> bool:
-    return css.is_inert(value) if isinstance(value, str) else not isinstance(value, list | dict)
+    return sanitizer.is_inert(value) if isinstance(value, str) else not isinstance(value, list | dict)

@@ -16,7 +16,8 @@ from typing import Any
 import msgspec
 
 from ..api.messages import Caller, Program
-from ..egress.presets import PresetContext, host_files
+from ..egress.presets import PresetContext
+from ..egress.presets.base import find_program
 from ..egress.presets.conda import conda_root
 from ..policy.credential_files import first_key, looks_like_a_key
 from ..policy.folders import within
@@ -132,7 +133,7 @@ def _share_manager(root: str | None, context: PresetContext, result: CondaPlan) 
         named = {"CONDA_EXE": f"{root}/bin/conda", "MAMBA_EXE": f"{root}/bin/mamba"}
         return {name: path for name, path in named.items() if os.path.isfile(path)}
     usual = [os.path.dirname(context.variables.get("MAMBA_EXE", "")), f"{context.home}/.local/bin"]
-    if program := host_files.find_program("micromamba", context, usual):
+    if program := find_program("micromamba", context, usual):
         result.shown.append(program)
         return {"MAMBA_EXE": program}
     return {}

@@ -13,8 +13,7 @@ import msgspec
 
 from ..aio import Interrupted, TaskSet, run_until
 from ..api import shared_gateway as s
-from ..egress.dialer import Dialer
-from ..egress.errors import Blocked, Unreachable
+from ..egress.dialer import Blocked, Dialer, Unreachable
 from ..egress.gate import Gate, TrafficCount
 from ..egress.proxy import relay_tunnel
 from ..engines import Box, Limits, Usage

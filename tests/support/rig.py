@@ -9,8 +9,7 @@ import socket
 import ssl
 from ipaddress import ip_address
 
-from sandbox_kernel.egress.dialer import Dialer, DialerBackend
-from sandbox_kernel.egress.errors import Blocked, Unreachable
+from sandbox_kernel.egress.dialer import Blocked, Dialer, DialerBackend, Unreachable
 from sandbox_kernel.egress.gate import Gate, TrafficCount
 from sandbox_kernel.egress.proxy import serve_proxy, serve_tunnel
 from sandbox_kernel.policy.hosts import parse_endpoint

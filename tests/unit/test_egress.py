@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox_kernel.egress import forwarding, gate, http_server
-from sandbox_kernel.egress.errors import Blocked
+from sandbox_kernel.egress import forwarding, gate, proxy
+from sandbox_kernel.egress.dialer import Blocked
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy, read_proxy
 from sandbox_kernel.policy.rules import Rule, parse_entry
@@ -195,7 +195,7 @@ def test_the_head_is_bounded(size, code, dials):
 
 
 def test_a_stalled_client_is_dropped(monkeypatch):
-    monkeypatch.setattr(http_server, "HEAD_TIMEOUT", 0.01)
+    monkeypatch.setattr(proxy, "HEAD_TIMEOUT", 0.01)
     monkeypatch.setattr(forwarding, "BODY_TIMEOUT", 0.01)
     rig, request = Rig(), head("http://a.test/")
     assert (status(rig.proxy(request[:-1], stall=True)), rig.dialled) == (408, [])

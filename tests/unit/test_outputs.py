@@ -16,11 +16,9 @@ from hypothesis import strategies as st
 
 from sandbox_kernel.gateway.relay.backlog import Backlog, Overflow
 from sandbox_kernel.gateway.relay.messages import BadMessage, Message, Signer, TruncatedMessage, salvage
-from sandbox_kernel.outputs import budget, bundles, css, frames, renderer, tex
-from sandbox_kernel.outputs import render_worker as inline
+from sandbox_kernel.outputs import budget, bundles, renderer, sanitizer
 from sandbox_kernel.outputs.budget import OutputBudget
-from sandbox_kernel.outputs.bundles import filter_output
-from sandbox_kernel.outputs.context import FilterContext, OutputTooLarge
+from sandbox_kernel.outputs.bundles import FilterContext, OutputTooLarge, filter_output
 from sandbox_kernel.outputs.renderer import Renderer
 from sandbox_kernel.policy.browser import content_sources
 from sandbox_kernel.policy.hosts import parse_endpoint
@@ -97,7 +95,7 @@ def selectors(rules):
 @seeded
 @given(PAGES)
 def test_sanitised_html_runs_nothing_loads_nothing_and_stays_in_its_box(source):
-    page = inline.sanitise(source, links=False)
+    page = sanitizer.sanitise(source, links=False)
     assert page.startswith('<div style="contain:paint')
     depth = 0
     for found in list(re.finditer(r"</?div\b", re.sub(r'(?s)<style>.*?</style>|="[^"]*"', "", page)))[:-1]:
@@ -115,7 +113,7 @@ def test_sanitised_html_runs_nothing_loads_nothing_and_stays_in_its_box(source):
 @seeded
 @given(SHEETS)
 def test_a_style_sheet_loads_nothing_and_selects_only_inside_its_scope(source):
-    sheet = css.stylesheet(source, ".scope")
+    sheet = sanitizer.stylesheet(source, ".scope")
     assert "<" not in sheet
     assert not loads(tinycss2.parse_component_value_list(sheet))
     for selector in selectors(tinycss2.parse_stylesheet(sheet, skip_whitespace=True)):
@@ -124,18 +122,24 @@ def test_a_style_sheet_loads_nothing_and_selects_only_inside_its_scope(source):
 
 def test_ordinary_html_and_css_are_kept():
     body = '<p class="note" style="color:rgb(1,2,3)"><img src="plots/a.png"><img src="data:image/png;base64,AA"></p>'
-    assert body in inline.sanitise(body, links=False)
-    assert css.stylesheet("body, #t td {color:red; anchor-name:--a} @media print {p {margin:calc(1px)}}", ".s") == (
-        ".s,.s #sandbox-t td{color:red}\n@media  print {.s p{margin:calc(1px)}}"
-    )
-    assert [css.is_inert(value) for value in ("url(data:image/png,A)", *LOADS)] == [True, *[False] * len(LOADS)]
-    assert ["href" in inline.sanitise('<a href="https://a.test">', links) for links in (True, False)] == [True, False]
+    assert body in sanitizer.sanitise(body, links=False)
+    assert sanitizer.stylesheet(
+        "body, #t td {color:red; anchor-name:--a} @media print {p {margin:calc(1px)}}", ".s"
+    ) == (".s,.s #sandbox-t td{color:red}\n@media  print {.s p{margin:calc(1px)}}")
+    assert [sanitizer.is_inert(value) for value in ("url(data:image/png,A)", *LOADS)] == [True, *[False] * len(LOADS)]
+    assert ["href" in sanitizer.sanitise('<a href="https://a.test">', links) for links in (True, False)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("padding", [0, (1 << 16) - 3, 1 << 16])
 def test_tex_commands_that_set_attributes_are_broken_wherever_they_are(padding):
     start = "$" + " " * padding
-    assert tex.defuse(start + r"\href{a}{\frac12}\fcolorbox$") == start + "\\\u2060href{a}{\\frac12}\\\u2060fcolorbox$"
+    assert (
+        sanitizer.defuse(start + r"\href{a}{\frac12}\fcolorbox$")
+        == start + "\\\u2060href{a}{\\frac12}\\\u2060fcolorbox$"
+    )
 
 
 def test_the_budget_runs_out_refills_and_is_renewed():
@@ -276,7 +280,7 @@ def parser():
 
 
 def parsing_processes():
-    return [child for child in psutil.Process().children() if "renderer.serve" in "".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if "serve_sanitizer" in "".join(child.cmdline())]
 
 
 # The end tags close nothing, so the nesting is deeper than it looks, and a parser needs many seconds for it.
@@ -285,7 +289,7 @@ SLOW = "<div><!--</div>-->" * 60_000
 
 def test_html_that_takes_too_long_is_given_up_and_the_next_is_shown(parser, monkeypatch):
     monkeypatch.setattr(renderer, "MAX_SECONDS", 1)
-    assert inline.classify(SLOW) == "static"
+    assert sanitizer.classify(SLOW) == "static"
     assert parser.render(SLOW, False, False) == ("complex", "")
     assert parsing_processes() == []
     assert "<b>next</b>" in parser.render("<b>next</b>", False, False)[1]
@@ -326,15 +330,15 @@ def test_only_the_very_frame_that_was_made_for_this_kernel_passes_again(parser):
     context, other = (FilterContext("framed", [], print, parser) for _ in range(2))
     page = bundles.filter_html("<script>1</script>", context)
     assert bundles.filter_html(page, context) == page
-    assert bundles.filter_html(page, other) == frames.frame(page, other)
+    assert bundles.filter_html(page, other) == bundles.frame(page, other)
     changed = page.replace('sandbox="allow-scripts"', "")
-    assert bundles.filter_html(changed, context) == frames.frame(changed, context)
+    assert bundles.filter_html(changed, context) == bundles.frame(changed, context)
 
 
 def test_a_frame_that_would_outgrow_the_budget_is_not_built(parser):
-    assert frames.frame("x" * 1000, FilterContext("framed", [], print, parser, room=5000)).startswith("<iframe")
+    assert bundles.frame("x" * 1000, FilterContext("framed", [], print, parser, room=5000)).startswith("<iframe")
     with pytest.raises(OutputTooLarge):
-        frames.frame('"' * 1000, FilterContext("framed", [], print, parser, room=5000))
+        bundles.frame('"' * 1000, FilterContext("framed", [], print, parser, room=5000))
 
 
 @pytest.mark.parametrize("at", [0, 65535, 65536, 199_999])

@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.egress import scrub
-from sandbox_kernel.egress.http_server import serve_origin
 from sandbox_kernel.egress.presets import Credential
+from sandbox_kernel.egress.proxy import serve_origin
 from sandbox_kernel.egress.scrub import ScrubbedWebSocket
-from sandbox_kernel.egress.substitution import Substitution
-from sandbox_kernel.egress.vault import Secret, Vault
+from sandbox_kernel.egress.vault import Secret, Substitution, Vault
 from sandbox_kernel.policy import schema
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.secrets import read_scope, read_value

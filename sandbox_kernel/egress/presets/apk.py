@@ -7,9 +7,7 @@ from collections.abc import Iterator
 
 from ...wire.records import RUN_FOLDER
 from . import base
-from .base import Preset, PresetContext
-from .builder import PresetBuilder
-from .host_files import ConfigFiles, list_folder
+from .base import ConfigFiles, Preset, PresetBuilder, PresetContext, list_folder
 
 VARIABLES = ("NETRC", "HTTP_AUTH")
 _GUEST_FOLDER = f"{RUN_FOLDER}/apk"

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 
 from ...policy.folders import LAYER
 from ...wire.records import CA_BUNDLE, RUN_FOLDER
-from . import base, host_files
-from .base import Preset, PresetContext
-from .builder import PresetBuilder
-from .host_files import ConfigFiles, list_folder
+from . import base
+from .base import ConfigFiles, Preset, PresetBuilder, PresetContext, list_folder
 
 _BEGIN, _END = "-----BEGIN PGP PUBLIC KEY BLOCK-----", "-----END PGP PUBLIC KEY BLOCK-----"
 _PUBLIC_KEY_PACKET = (b"\x98", b"\x99", b"\x9a", b"\xc6")
@@ -100,7 +98,7 @@ class _Apt:
         self._files = builder.preset.files
         self._conf = conf = AptConf(builder.sources)
         login_files = [conf.place("netrc"), *list_folder(conf.place("netrcparts"), ".conf")]
-        self._logins = [entry for path in login_files for entry in host_files.parse_netrc(self._sources.text(path))]
+        self._logins = [entry for path in login_files for entry in base.parse_netrc(self._sources.text(path))]
 
     def read(self) -> Preset:
         conf = self._conf

@@ -14,11 +14,7 @@ from ...policy.folders import LAYER
 from ...policy.hosts import is_localhost
 from ...policy.rules import rule_for
 from . import base
-from . import builder as toml_text
-from . import host_files as programs
-from .base import STAND_IN_TOKEN, Preset, PresetContext
-from .builder import PresetBuilder
-from .host_files import ConfigFiles, list_folder
+from .base import STAND_IN_TOKEN, ConfigFiles, Preset, PresetBuilder, PresetContext, list_folder
 
 VARIABLES = ("PATH", "CARGO_HOME", "CARGO_REGISTRIES_*", "CARGO_REGISTRY_DEFAULT", "CARGO_HTTP_CAINFO", "RUSTUP_HOME")
 # Not ~/.cargo, which in the guest may lead to a mount of the user's own.
@@ -86,7 +82,7 @@ def read(where: PresetContext) -> Preset:
     cainfo = settings.http.cainfo and os.path.join(os.path.dirname(home), settings.http.cainfo)
     builder.trust(where.variables.get("CARGO_HTTP_CAINFO") or cainfo)
     builder.preset.env["CARGO_HOME"] = _GUEST_HOME
-    builder.preset.files[f"{_GUEST_HOME}/config.toml"] = toml_text.to_toml(guest)
+    builder.preset.files[f"{_GUEST_HOME}/config.toml"] = base.to_toml(guest)
     return builder.finish(
         "neither cargo nor a registry in its settings was found. Install cargo, name one in ~/.cargo/config.toml"
     )
@@ -166,7 +162,7 @@ def _default_index(sources: ConfigFiles, home: str) -> str | None:
     where = sources.where
     toolchains = list_folder(f"{where.variables.get('RUSTUP_HOME') or where.home + '/.rustup'}/toolchains")
     candidates = [
-        programs.find_program("cargo", where, [f"{home}/bin"]),
+        base.find_program("cargo", where, [f"{home}/bin"]),
         *(f"{folder}/bin/cargo" for folder in toolchains),
     ]
     for program in filter(sources.counts, filter(None, candidates)):
@@ -176,7 +172,7 @@ def _default_index(sources: ConfigFiles, home: str) -> str | None:
     return None
 
 
-@programs.cache_until_changed
+@base.cache_until_changed
 def _index_in(program: str) -> str | None:
     with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         found = re.search(rb"sparse\+https://[a-z0-9-]+(\.[a-z0-9-]+)+/", content)

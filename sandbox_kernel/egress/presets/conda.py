@@ -14,10 +14,7 @@ import msgspec
 
 from ...wire.records import CA_BUNDLE, RUN_FOLDER
 from . import base
-from . import host_files as programs
-from .base import Preset, PresetContext
-from .builder import PresetBuilder
-from .host_files import ConfigFiles, list_folder
+from .base import ConfigFiles, Preset, PresetBuilder, PresetContext, list_folder
 
 _TIMEOUT = 10
 
@@ -31,9 +28,7 @@ class Defaults(msgspec.Struct, frozen=True):
 def conda_root(where: PresetContext) -> str | None:
     """The base environment of an installed conda."""
     above = re.sub(r"/envs/[^/]+$", "", where.prefix)
-    program = programs.find_program(
-        "conda", where, [os.path.dirname(where.variables.get("CONDA_EXE", "")), f"{above}/bin"]
-    )
+    program = base.find_program("conda", where, [os.path.dirname(where.variables.get("CONDA_EXE", "")), f"{above}/bin"])
     return program and os.path.dirname(os.path.dirname(program))
 
 
@@ -45,7 +40,7 @@ def defaults(sources: ConfigFiles) -> Defaults:
             if found := _from_conda(sources.data(path).decode(errors="replace")):
                 return found
     for name in ("micromamba", "mamba"):
-        program = programs.find_program(name, where, [os.path.dirname(where.variables.get("MAMBA_EXE", ""))])
+        program = base.find_program(name, where, [os.path.dirname(where.variables.get("MAMBA_EXE", ""))])
         if program and "mamba" in os.path.basename(program):
             with contextlib.suppress(OSError, subprocess.SubprocessError, msgspec.DecodeError):
                 return _from_mamba(program)
@@ -61,7 +56,7 @@ def _from_conda(source: str) -> Defaults | None:
     return Defaults(alias[1], tuple(re.findall(r"https://[^\"']+", channels[1] if channels else "")), ("defaults",))
 
 
-@programs.cache_until_changed
+@base.cache_until_changed
 def _from_mamba(program: str) -> Defaults:
     done = subprocess.run(
         [program, "config", "list", "--no-rc", "--no-env", "--all", "--json"],

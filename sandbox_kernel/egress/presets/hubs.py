@@ -2,9 +2,7 @@
 
 from ...policy.rules import Rule
 from . import base
-from .base import Preset, PresetContext
-from .builder import PresetBuilder
-from .host_files import ConfigFiles
+from .base import ConfigFiles, Preset, PresetBuilder, PresetContext
 
 _MIRROR = "HF_ENDPOINT"
 _COPIED = ("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")

@@ -9,10 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from ...wire.records import CA_BUNDLE, RUN_FOLDER
 from . import base
-from . import host_files as programs
-from .base import Preset, PresetContext
-from .builder import PresetBuilder
-from .host_files import ConfigFiles
+from .base import ConfigFiles, Preset, PresetBuilder, PresetContext
 
 VARIABLES = ("PATH", "PREFIX", "NPM_*", "npm_config_*", "NODE_AUTH_TOKEN", "NODE_EXTRA_CA_CERTS")
 _GUEST_FILE = f"{RUN_FOLDER}/npmrc"
@@ -71,7 +68,7 @@ def _builder(where: PresetContext) -> PresetBuilder:
 
 def _installed(where: PresetContext) -> str | None:
     """The folder of npm's own package."""
-    program = programs.find_program("npm", where, [f"{where.prefix}/bin"])
+    program = base.find_program("npm", where, [f"{where.prefix}/bin"])
     return program and os.path.dirname(os.path.dirname(program))
 
 
@@ -97,7 +94,7 @@ def _options(builder: PresetBuilder, installed: str | None) -> Options:
 
     own = _file(builder, f"{installed}/npmrc") if installed else {}
     users = _file(builder, place("userconfig", own | from_env, "~/.npmrc"))
-    node = programs.find_program("node", where, [f"{where.prefix}/bin"])
+    node = base.find_program("node", where, [f"{where.prefix}/bin"])
     prefix = where.variables.get("PREFIX") or (os.path.dirname(os.path.dirname(node)) if node else "")
     known = own | users | from_env
     shared = _file(builder, place("globalconfig", known, place("prefix", known, prefix) + "/etc/npmrc"))

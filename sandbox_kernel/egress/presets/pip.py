@@ -11,10 +11,7 @@ import msgspec
 from ...policy.rules import Rule
 from ...wire.records import RUN_FOLDER
 from . import base
-from . import builder as toml_text
-from .base import Login, Mirror, Preset, PresetContext
-from .builder import PresetBuilder
-from .host_files import ConfigFiles
+from .base import ConfigFiles, Login, Mirror, Preset, PresetBuilder, PresetContext
 
 
 def add_index(builder: PresetBuilder, mirror: Mirror, login: Login | None = None) -> str:
@@ -76,7 +73,7 @@ def extend(preset: Preset, where: PresetContext, pip: Mapping[str, str]) -> Pres
     if settings := msgspec.to_builtins(guest):
         # As the system's settings, so that a project's own still come first.
         preset.env["XDG_CONFIG_DIRS"] = f"{_GUEST_FOLDER}:/etc/xdg"
-        preset.files[f"{_GUEST_FOLDER}/uv/uv.toml"] = toml_text.to_toml(settings)
+        preset.files[f"{_GUEST_FOLDER}/uv/uv.toml"] = base.to_toml(settings)
     return builder.finish()
 
 

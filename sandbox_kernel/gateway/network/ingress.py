@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Collection
 
-from ...egress.errors import Unreachable
+from ...egress.dialer import Unreachable
 from ...egress.gate import MAX_CONNECTIONS
 from ...errors import SandboxError
 from ...policy.hosts import Endpoint

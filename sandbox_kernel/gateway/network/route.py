@@ -3,8 +3,7 @@
 That one checks each again, by its own rules, and adds the administrator's secrets.
 """
 
-from ...egress.dialer import Dialer, DialResult
-from ...egress.errors import Blocked, Unreachable
+from ...egress.dialer import Blocked, Dialer, DialResult, Unreachable
 from ...engines.base import RemoteBox
 from ...policy.hosts import Endpoint, parse_endpoint
 from ...policy.network import Denial, NetworkPolicy

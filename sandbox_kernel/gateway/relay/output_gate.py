@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ...outputs import budget
 from ...outputs.budget import OutputBudget
-from ...outputs.context import FilterContext, OutputTooLarge
+from ...outputs.bundles import FilterContext, OutputTooLarge
 from ...outputs.messages import OutputFilter
 from ...outputs.outbox import Outbox
 from ...outputs.redraws import RedrawTracker

@@ -8,10 +8,143 @@ import re
 import resource
 import signal
 import sys
+from collections.abc import Iterable
 from html import escape
 from typing import Any, Literal
 
-from . import css, tex
+_DELIMITERS = ("$", "\\(", "\\[", "\\begin", "\\ref", "\\eqref")
+_STEP = 1 << 16
+# These set links, styles, ids or attributes, or load more commands.
+_UNSAFE = re.compile(
+    r"\\(?=(href|style|class|cssId|data|mmlToken|bbox|fcolorbox|unicode|require|setOptions|includegraphics)(?![A-Za-z]))"
+)
+
+
+def defuse(text: str) -> str:
+    """Break those commands with an invisible character, in text that MathJax would look at."""
+    if not any(delimiter in text for delimiter in _DELIMITERS):
+        return text
+    # In pieces, since a regular expression holds the interpreter's lock until it is done.
+    pieces, start = [], 0
+    while (end := text.find("\\", start + _STEP)) > 0:
+        pieces.append(text[start:end])
+        start = end
+    return "".join(_UNSAFE.sub("\\\\\u2060", piece) for piece in (*pieces, text[start:]))
+
+
+ID_PREFIX = "sandbox-"
+"""Keeps a guest's ids apart from the page's own, which scripts and styles look up."""
+
+MAX_VALUE_LENGTH = 10_000
+_MAX_DEPTH = 20
+# Only functions that are known not to fetch. `image-set("…")` does, with no url() in sight.
+_FUNCTIONS = re.compile(
+    r"rgba?|hsla?|hwb|(ok)?(lab|lch)|color(-mix)?|light-dark|var|calc|min|max|clamp|minmax|repeat|fit-content"
+    r"|(-webkit-|-moz-)?(repeating-)?(linear|radial|conic)-gradient|(translate|scale|rotate|skew)[xyz]?|matrix"
+    r"|counters?|cubic-bezier|steps|blur|brightness|contrast|grayscale|invert|opacity|saturate|drop-shadow|rect"
+)
+# Anchors tie a box to elements outside its container, and view transitions lift it above the page.
+_PAGE_WIDE = re.compile(r"anchor|view-transition|behavior|binding")
+
+
+def declarations(text: str) -> str:
+    """For a `style` attribute."""
+    import tinycss2
+
+    return _declarations(tinycss2.parse_blocks_contents(text, skip_comments=True, skip_whitespace=True))
+
+
+def stylesheet(text: str, scope: str) -> str:
+    """With every selector put under `scope`. Safe to write inside a <style> element."""
+    import tinycss2
+
+    rules = tinycss2.parse_stylesheet(text, skip_comments=True, skip_whitespace=True)
+    return _rules(rules, scope, 0).replace("<", "\\3c ")
+
+
+def is_inert(text: str) -> bool:
+    """Whether a property's value loads nothing."""
+    import tinycss2
+
+    return len(text) < MAX_VALUE_LENGTH and _inert(tinycss2.parse_component_value_list(text), 0)
+
+
+def _rules(rules: Iterable[Any], scope: str, depth: int) -> str:
+    import tinycss2
+
+    kept = []
+    for rule in rules:
+        if rule.type == "qualified-rule" and (selectors := _selectors(rule.prelude, scope)):
+            body = tinycss2.parse_blocks_contents(rule.content, skip_comments=True, skip_whitespace=True)
+            kept.append(f"{selectors}{{{_declarations(body)}}}")
+        elif rule.type == "at-rule" and rule.lower_at_keyword == "media" and rule.content and depth < 3:
+            condition = tinycss2.serialize(rule.prelude)
+            if re.fullmatch(r"[\w\s(),:.-]*", condition):
+                inner = tinycss2.parse_rule_list(rule.content, skip_comments=True, skip_whitespace=True)
+                kept.append(f"@media {condition}{{{_rules(inner, scope, depth + 1)}}}")
+    return "\n".join(kept)
+
+
+def _selectors(prelude: list[Any], scope: str) -> str:
+    import tinycss2
+
+    if not _well_formed(prelude, 0):
+        return ""
+    groups: list[list[Any]] = [[]]
+    for token in prelude:
+        if token == ",":
+            groups.append([])
+        else:
+            groups[-1].append(
+                tinycss2.ast.HashToken(0, 0, ID_PREFIX + token.value, True) if token.type == "hash" else token
+            )
+    scoped = []
+    for selector in (tinycss2.serialize(group).strip() for group in groups):
+        if selector.lower() in (":root", "html", "body"):
+            scoped.append(scope)
+        # One that began with + or ~ would select beside the scope rather than within it.
+        elif re.match(r"[\w.#*:\[]", selector):
+            scoped.append(f"{scope} {selector}")
+    return ",".join(scoped)
+
+
+def _declarations(items: Iterable[Any]) -> str:
+    return ";".join(
+        item.serialize()
+        for item in items
+        if item.type == "declaration" and not _PAGE_WIDE.search(item.lower_name) and _inert(item.value, 0)
+    )
+
+
+def _inert(tokens: list[Any], depth: int) -> bool:
+    if not _well_formed(tokens, depth):
+        return False
+    for token in tokens:
+        if token.type == "url" and not token.value.startswith("data:image/"):
+            return False
+        if token.type == "function" and token.lower_name == "url":
+            if [part.type for part in token.arguments] != ["string"] or token.arguments[0].value[:11] != "data:image/":
+                return False
+        elif token.type == "function" and not _FUNCTIONS.fullmatch(token.lower_name):
+            return False
+        if not _inert(_children(token), depth + 1):
+            return False
+    return True
+
+
+def _well_formed(tokens: list[Any], depth: int) -> bool:
+    """Nothing that a browser might end or recover from at another place than our parser did."""
+    return depth < _MAX_DEPTH and all(
+        token.type not in ("error", "{} block")
+        and token not in (";", "\\")
+        and _well_formed(_children(token), depth + 1)
+        for token in tokens
+    )
+
+
+def _children(token: Any) -> list[Any]:
+    return list(getattr(token, "arguments", None) or getattr(token, "content", None) or ())
+
 
 Verdict = Literal["static", "active", "complex"]
 
@@ -56,9 +189,9 @@ def sanitise(source: str, links: bool) -> str:
 
     def check(tag: str, attribute: str, value: str) -> str | None:
         if attribute == "style":
-            return css.declarations(value) if len(value) < css.MAX_VALUE_LENGTH else None
+            return declarations(value) if len(value) < MAX_VALUE_LENGTH else None
         if attribute in ("id", "for"):
-            return css.ID_PREFIX + value
+            return ID_PREFIX + value
         if attribute == "class":
             return " ".join(name for name in value.split() if not _RESERVED_CLASS.match(name))
         if attribute == "src":
@@ -85,11 +218,11 @@ def sanitise(source: str, links: bool) -> str:
     )
     styles = _styles(source)
     scope = "sandbox-" + hashlib.sha256(styles.encode(errors="replace")).hexdigest()[:12]
-    sheet = f"<style>{css.stylesheet(styles, '.' + scope)}</style>" if styles else ""
+    sheet = f"<style>{stylesheet(styles, '.' + scope)}</style>" if styles else ""
     # Paint containment clips everything inside, and is what `position: fixed` is then relative to.
     # The guest's rules reach the inner element at most, so they cannot undo that.
     box = '<div style="contain:paint;overflow-x:auto">'
-    return f'{box}{sheet}<div class="{scope}">{tex.defuse(body)}</div></div>'
+    return f'{box}{sheet}<div class="{scope}">{defuse(body)}</div></div>'
 
 
 def _styles(source: str) -> str:
@@ -146,7 +279,7 @@ MAX_MEMORY = 1 << 30
 _MAX_GROWTH = 16 << 20
 
 
-def serve(seconds: float) -> None:
+def serve_sanitizer(seconds: float) -> None:
     """Ends when its input does, and at any limit."""
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
