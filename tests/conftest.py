@@ -26,7 +26,9 @@ _CORE = {
     "podman": "confinement network",
 }
 """The modules that --all runs on each of these. The others run there only with --exhaustive."""
-_NOT_ON_DOCKER = "clients clones conformance family git mcp_launch modes run_code server transfers variables"
+_NOT_ON_DOCKER = (
+    "children clients clones conformance git mcp_launch modes namespace_snapshots run_code server transfers"
+)
 """Likewise. Most of what these test lies above the engine."""
 _LONGEST = (
     "test_hub",

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
-from tests.support.older import is_setns_refused
+from tests.support.old_systems import is_setns_refused
 
 pytestmark = pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman", "kubernetes")
 

@@ -8,7 +8,7 @@ import pytest
 from sandbox_kernel import Sandbox
 from tests.support.git import TOKEN, GitHost
 from tests.support.internet import Internet
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 
 pytestmark = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 one_engine = pytest.mark.engines("bubblewrap")

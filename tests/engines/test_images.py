@@ -19,7 +19,7 @@ from tests.support.agents import Agent
 from tests.support.daemons import IMAGE
 from tests.support.internet import Internet
 from tests.support.mirrors import LockedMirror, basic, deb
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 

@@ -16,7 +16,7 @@ import trustme
 from sandbox_kernel import Sandbox
 from tests.support import daemons
 from tests.support.mirrors import LockedMirror, basic
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 from tests.support.web import wheel
 
 pytestmark = pytest.mark.engines("bubblewrap")

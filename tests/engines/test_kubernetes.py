@@ -16,7 +16,7 @@ from tests.support import cluster, cluster_addons, cluster_node, daemons
 from tests.support.cluster_users import Tenant
 from tests.support.internet import Internet
 from tests.support.pool import WAS_SPARE, pool, spare_ids, until_warm
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.world import has_ended

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from sandbox_kernel import Sandbox
-from tests.support.older import is_setns_refused
+from tests.support.old_systems import is_setns_refused
 from tests.support.waiting import eventually
 
 NOT_IF_SYNCED = pytest.mark.not_on("kubernetes", "a sync keeps them in another way, which has its own test here")

@@ -13,7 +13,7 @@ from sandbox_kernel import Sandbox
 from tests.support import daemons
 from tests.support.internet import Internet
 from tests.support.pool import WAS_SPARE, pool, until_warm
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.world import World, has_ended

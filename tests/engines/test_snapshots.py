@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox_kernel import Sandbox
-from tests.support.saved import refusal, sh
+from tests.support.sandboxes import refusal, sh
 
 pytestmark = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
 

@@ -13,7 +13,7 @@ import trustme
 
 from sandbox_kernel import Sandbox
 from tests.support import daemons, model_hub
-from tests.support.apart import installed
+from tests.support.extra_packages import installed
 from tests.support.git import TOKEN, GitHost
 from tests.support.internet import FETCH, Handler
 from tests.support.mirrors import tarball

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from sandbox_kernel import Sandbox
 from tests.support.browser import open_page, wait_for_kernel
 from tests.support.internet import FETCH
-from tests.support.saved import files_in
+from tests.support.sandboxes import files_in
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow

@@ -17,7 +17,7 @@ from playwright.sync_api import expect
 
 from jupyter_ext.rest.routes import PREFIX, routes
 from tests.hub import sites
-from tests.hub.ways import WAYS
+from tests.hub.bypass_attempts import WAYS
 from tests.support import previews
 from tests.support.browser import chromium, run_cell, wait_for_kernel
 from tests.support.internet import FETCH, Api, Handler

@@ -20,7 +20,7 @@ from sandbox_kernel.policy.remote_policy import shard_of
 from tests.support import daemons
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 from tests.support.shared import ROLES, Shared, become
 from tests.support.waiting import eventually
 from tests.support.world import World

@@ -19,7 +19,7 @@ from tests.support import previews
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
 from tests.support.pool import WAS_SPARE
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 from tests.support.shared import Shared, become
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually

@@ -12,7 +12,7 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from traitlets.config import Config
 
-from tests.support import apart, nested
+from tests.support import extra_packages, nested
 from tests.support.snippets import snippet
 
 BINDER = nested.CHECKOUT / "binder"
@@ -31,7 +31,7 @@ def test_it_installs_what_scripts_start_does():
 @pytest.mark.slow
 def test_repo2docker_renders_each_step():
     program, *arguments = nested.words(snippet("admin/containers.md", "repo2docker"))
-    env = {**os.environ, "PYTHONPATH": str(apart.installed(*REPO2DOCKER))}
+    env = {**os.environ, "PYTHONPATH": str(extra_packages.installed(*REPO2DOCKER))}
     command = [sys.executable, "-m", program, "--no-build", *arguments]
     done = subprocess.run(command, cwd=nested.CHECKOUT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

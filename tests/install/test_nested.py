@@ -10,9 +10,9 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import apart, nested
+from tests.support import extra_packages, nested
+from tests.support.container_checks import CONFINED
 from tests.support.snippets import snippet
-from tests.support.visits import CONFINED
 
 PROFILE = nested.CHECKOUT / "deploy/nested/seccomp.json"
 SECCOMP = ("--security-opt", "seccomp=deploy/nested/seccomp.json")
@@ -115,7 +115,7 @@ def test_each_call_that_the_profile_adds_is_needed(dockerd):
 @pytest.mark.slow
 def test_dockerspawner_makes_a_container_that_allows_sandboxes(dockerd):
     config = snippet("admin/containers.md", "dockerspawner", {"/etc/jupyterhub/seccomp.json": PROFILE})
-    packages = apart.installed("dockerspawner==14.0.0", "escapism")
+    packages = extra_packages.installed("dockerspawner==14.0.0", "escapism")
     env = {**os.environ, "DOCKER_HOST": dockerd.url, "PYTHONPATH": str(packages)}
     wanted = json.dumps([config, nested.outer_image(dockerd), nested.shared_folders()])
     id = subprocess.check_output([sys.executable, "-c", SPAWN, wanted], env=env, text=True).strip()

@@ -10,7 +10,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from tests.support import conda, daemons, older
+from tests.support import conda, daemons, old_systems
 from tests.support.pool import WAS_SPARE, until_spare_kernels, until_warm
 from tests.support.snippets import snippet, unused
 from tests.support.world import World
@@ -217,7 +217,7 @@ def test_the_shared_suite_on_an_old_bubblewrap(base, checkout, is_refused, reque
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o755)
-        shutil.copy(older.old_bubblewrap(), folder / "bwrap")
+        shutil.copy(old_systems.old_bubblewrap(), folder / "bwrap")
         options = subprocess.check_output([folder / "bwrap", "--help"], text=True)
         assert ("--ro-bind" in options, "--overlay" in options, "--bind-fd" in options) == (True, False, False)
         shutil.copytree(checkout / "tests", folder / "tests")
@@ -232,7 +232,7 @@ def test_the_shared_suite_on_an_old_bubblewrap(base, checkout, is_refused, reque
             user=UID,
             group=UID,
             extra_groups=[],
-            preexec_fn=older.refuse_setns if is_refused else None,
+            preexec_fn=old_systems.refuse_setns if is_refused else None,
             capture_output=True,
             text=True,
         )

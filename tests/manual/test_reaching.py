@@ -19,7 +19,7 @@ from tests.support import daemons, previews
 from tests.support.agents import Agent, text_of
 from tests.support.internet import FETCH, Handler
 from tests.support.reader import free_port, in_one_line
-from tests.support.saved import sh
+from tests.support.sandboxes import sh
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 

@@ -13,7 +13,7 @@ import pytest
 from sandbox_kernel import Sandbox
 from tests.support import daemons, pool
 from tests.support.previews import wait_for_port
-from tests.support.saved import refusal, sh
+from tests.support.sandboxes import refusal, sh
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
 from tests.support.web import wheel

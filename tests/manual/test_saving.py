@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox_kernel import Sandbox
-from tests.support.saved import sh
+from tests.support.sandboxes import sh
 from tests.support.snippets import snippet
 
 pytestmark = pytest.mark.slow

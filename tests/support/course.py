@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import nbformat
 from nbformat.v4 import new_code_cell, new_notebook
 
-from . import apart
+from . import extra_packages
 from .snippets import snippet
 
 NBGRADER = "nbgrader==0.9.6", "rapidfuzz==4.0.1", "setuptools"
@@ -95,7 +95,7 @@ class Grading:
 
 def install():
     """Call it outside a world, whose environment may not reach the registries."""
-    return apart.installed(*NBGRADER)
+    return extra_packages.installed(*NBGRADER)
 
 
 class Course:

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from .apart import installed
+from .extra_packages import installed
 from .internet import Handler
 
 HUB, STORAGE = "huggingface.co", "cas-bridge.xethub.hf.co"

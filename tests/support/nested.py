@@ -86,8 +86,8 @@ def run(daemon, options, *command, status=0):
 
 def visit(daemon, options, function, *arguments):
     """Calls a function of `visits` in a new container, and returns its result."""
-    call = f"import json, sys; sys.path[0] = {str(CHECKOUT)!r}; from tests.support import visits; "
-    call += f"print(json.dumps(visits.{function}(*json.loads(sys.argv[1]))))"
+    call = f"import json, sys; sys.path[0] = {str(CHECKOUT)!r}; from tests.support import container_checks; "
+    call += f"print(json.dumps(container_checks.{function}(*json.loads(sys.argv[1]))))"
     return json.loads(run(daemon, options, "python", "-c", call, json.dumps(arguments)).stdout.splitlines()[-1])
 
 

@@ -11,7 +11,7 @@ from sandbox_kernel.policy.downloads import MAX_QUERY_BYTES
 from sandbox_kernel.policy.hosts import parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.rules import Rule, parse_entry
-from tests.support.rig import OK, Rig, status
+from tests.support.egress_rig import OK, Rig, status
 
 INDEX = parse_endpoint("a.test:80")
 NAMED = Rule("a.test")

@@ -12,7 +12,7 @@ from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy, read_proxy
 from sandbox_kernel.policy.rules import Rule, parse_entry
 from sandbox_kernel.wire.http import MAX_HEAD_BYTES
-from tests.support.rig import (
+from tests.support.egress_rig import (
     CONNECTED,
     METADATA,
     OK,

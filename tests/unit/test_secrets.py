@@ -19,7 +19,7 @@ from sandbox_kernel.egress.vault import Secret, Substitution, Vault
 from sandbox_kernel.policy import schema
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.secrets import read_scope, read_value
-from tests.support.rig import OK, Guest, Rig, status
+from tests.support.egress_rig import OK, Guest, Rig, status
 
 VALUE = "canary/va+lue"
 API = Endpoint("a.test", 443)

@@ -22,7 +22,7 @@ from sandbox_kernel.store.snapshots.folders import FolderCapture
 from sandbox_kernel.store.snapshots.store import SnapshotStore
 from sandbox_kernel.store.store import Store
 from sandbox_kernel.store.write_history import GuestWriteHistory
-from tests.support.saved import files_in
+from tests.support.sandboxes import files_in
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SAMPLE = (FORMATS / "snapshot-1.snapshot").read_bytes()

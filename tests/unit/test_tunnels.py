@@ -10,7 +10,7 @@ from sandbox_kernel.egress import proxy, tls
 from sandbox_kernel.guest.agent.dns_stub import DnsQuestion
 from sandbox_kernel.policy import sni as hello
 from sandbox_kernel.policy.hosts import parse_host
-from tests.support.rig import OK, PUBLIC, Rig, client_hello, status
+from tests.support.egress_rig import OK, PUBLIC, Rig, client_hello, status
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 HELLO = client_hello("a.test")

@@ -16,7 +16,7 @@ import pytest
 
 from sandbox_kernel.engines.bubblewrap import diagnosis
 from tests.support import nested
-from tests.support.visits import CONFINED
+from tests.support.container_checks import CONFINED
 from tests.vm.throwaway import shell
 
 RESTRICTED = """
@@ -49,7 +49,7 @@ def as_ada(command, profile="restricted"):
 
 
 def visit(function, profile="restricted"):
-    call = f"import json; from tests.support import visits; print(json.dumps(visits.{function}()))"
+    call = f"import json; from tests.support import container_checks; print(json.dumps(container_checks.{function}()))"
     return json.loads(shell(as_ada(f"python -c {shlex.quote(call)}", profile)).stdout.splitlines()[-1])
 
 

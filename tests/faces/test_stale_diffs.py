@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox_kernel import Sandbox
-from tests.support.saved import files_in, refusal, sh
+from tests.support.sandboxes import files_in, refusal, sh
 
 pytestmark = [pytest.mark.slow, pytest.mark.engines("bubblewrap")]
 

@@ -13,7 +13,7 @@ from tests.support import daemons
 from tests.support.agents import Agent
 from tests.support.faults import Faults
 from tests.support.rest import serving
-from tests.support.saved import SITE, files_in, refusal, sh
+from tests.support.sandboxes import SITE, files_in, refusal, sh
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from sandbox_kernel import Sandbox, SandboxError
 from sandbox_kernel.wire.records import API_SOCKET, PROXY_PORT
 from tests.support.agents import Agent
 from tests.support.internet import FETCH, Internet
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 from tests.support.waiting import eventually
 
 slow = pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 from sandbox_kernel import Sandbox, SandboxError
 from sandbox_kernel.store.snapshots.store import SnapshotStore
 from tests.support.faults import Faults
-from tests.support.saved import files_in, sh
+from tests.support.sandboxes import files_in, sh
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 

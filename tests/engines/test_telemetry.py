@@ -14,7 +14,7 @@ from sandbox_kernel.engines.docker.address import DaemonAddress
 from sandbox_kernel.engines.linux.namespaces import BoxNamespaces
 from sandbox_kernel.engines.linux.usage import usage_from_docker_stats
 from sandbox_kernel.wire.records import draft_name
-from tests.support.saved import refusal
+from tests.support.sandboxes import refusal
 from tests.support.waiting import eventually
 from tests.support.world import processes_with
 

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 from sandbox_kernel import Sandbox
-from tests.support.saved import files_in, refusal
+from tests.support.sandboxes import files_in, refusal
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
