@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 from ..aio import to_thread_uncancellable
 from ..api import shared_gateway as s
-from ..api.shared_gateway import UPGRADE
 from ..errors import SandboxError
 from ..gateway.call import argument
 from ..policy.remote_policy import RemotePolicy
 from ..policy.rules import parse_entry
 from ..text import printable, quoted
+from ..wire.http import encode_response
 from .accounts import UserAccount
 from .database import Lease, day_of
 from .hub import HubIdentity
@@ -44,8 +44,7 @@ class ServiceCall:
     def upgrade(self) -> None:
         """Send a 101 response. From then on the handler owns the connection, and its result is not sent."""
         self.is_upgraded = True
-        head = f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {UPGRADE}\r\n\r\n"
-        self.writer.write(head.encode())
+        self.writer.write(encode_response(101, [("Connection", "Upgrade"), ("Upgrade", s.UPGRADE)]))
 
 
 async def terms(call: ServiceCall, request: s.ProfileRequest) -> RemotePolicy:

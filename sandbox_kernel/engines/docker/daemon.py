@@ -25,6 +25,7 @@ import msgspec
 from ...api.images import FALLBACK_IMAGE_PREFIX
 from ...errors import SandboxError
 from ...text import format_size, printable
+from ...wire.http import encode_request, parse_response
 from ..base import BoxContext, EngineUnavailable, Mount, Progress
 from ..containers import GATEWAY_LABEL
 from ..images import OWN_IMAGE_PREFIX
@@ -294,16 +295,16 @@ class Daemon:
 
         The SDK is not used, because asyncio cannot take over its TLS socket.
         """
-        head = f"POST /containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\n"
-        head += "Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n"
+        target = f"/containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1"
+        headers = [("Host", "docker"), ("Connection", "Upgrade"), ("Upgrade", "tcp"), ("Content-Length", "0")]
         with contextlib.ExitStack() as on_error:
             try:
                 reader, writer = await self.address.open()
                 on_error.callback(writer.transport.abort)
-                writer.write(head.encode())
-                status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode("latin-1")
-                if status.split()[1:2] not in (["101"], ["200"]):
-                    raise ConnectionError(status)
+                writer.write(encode_request("POST", target, headers))
+                response = parse_response(await reader.readuntil(b"\r\n\r\n"))
+                if response.status_code not in (101, 200):
+                    raise ConnectionError(f"status {response.status_code} {response.reason.decode('latin-1')}")
             except (OSError, EOFError, asyncio.LimitOverrunError) as error:
                 raise _failure("attach to the container", error) from error
             on_error.pop_all()
