@@ -1,47 +1,120 @@
-"""Background tasks with an owner, and waiting for one thing or another."""
+"""What asyncio lacks for the gateway: work that a cancellation must wait for, and tasks with a long-lived owner."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+log = logging.getLogger(__name__)
+
+
+class Interrupted(Exception):
+    """Raised by `run_until` and `CancelScope` when they cut work short."""
+
+
+async def uncancellable(work: Awaitable[T], on_cancel: Callable[[], object] | None = None) -> T:
+    """Run `work` to its end. If the caller is cancelled meanwhile, raise the cancellation only then.
+
+    `on_cancel` is called at the first cancellation, and should make the work end soon.
+    """
+    future = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        if on_cancel:
+            on_cancel()
+        await _wait_through_cancellation(future)
+        raise
+
 
 async def to_thread_uncancellable(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `asyncio.to_thread`, but a cancellation waits for the thread, so cleaning up cannot race it."""
-    work = asyncio.ensure_future(asyncio.to_thread(function, *args, **kwargs))
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        while not work.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([work])
-        work.exception()
-        raise
+    """Call a function in a thread. A cancellation waits for the thread, so that cleaning up cannot race with it."""
+    return await uncancellable(asyncio.to_thread(function, *args, **kwargs))
 
 
 async def to_thread_cancellable(
     stop: Callable[[], object], function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
 ) -> T:
-    """Like `to_thread_uncancellable`, but a cancellation first calls `stop`, which is to make the function end soon."""
-    work = asyncio.ensure_future(to_thread_uncancellable(function, *args, **kwargs))
+    """Call a function in a thread. A cancellation calls `stop`, and then waits for the thread."""
+    return await uncancellable(asyncio.to_thread(function, *args, **kwargs), stop)
+
+
+async def run_until(work: Awaitable[T], interruption: Awaitable[object]) -> T:
+    """Return the result of `work`. If `interruption` finishes first, cancel the work and raise Interrupted."""
+    working = asyncio.ensure_future(work)
+    watching = asyncio.ensure_future(interruption)
     try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        stop()
-        work.cancel()
-        await asyncio.gather(work, return_exceptions=True)
-        raise
+        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+        await _wait_through_cancellation(working, watching)
+    if (current := asyncio.current_task()) and current.cancelling():
+        raise asyncio.CancelledError
+    if working.cancelled():
+        raise Interrupted
+    return working.result()
 
 
-log = logging.getLogger(__name__)
+async def wait_any(*events: asyncio.Event) -> None:
+    """Wait until one of the events is set."""
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()
+
+
+async def _wait_through_cancellation(*futures: asyncio.Future[Any]) -> None:
+    while not all(future.done() for future in futures):
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait(futures)
+    for future in futures:
+        if not future.cancelled():
+            future.exception()  # or asyncio would log it as never retrieved
+
+
+class CancelScope:
+    """Lets one task cancel chosen blocks of another task's code, without ending that task."""
+
+    def __init__(self) -> None:
+        self.is_cancelled = False
+        self._timeout: asyncio.Timeout | None = None
+
+    def cancel(self) -> None:
+        """Interrupt the active block, if there is one, and every later block."""
+        self.is_cancelled = True
+        if self._timeout and not self._timeout.expired():
+            self._timeout.reschedule(0)
+
+    @contextlib.asynccontextmanager
+    async def active(self) -> AsyncIterator[None]:
+        """Run a block that `cancel` interrupts. The block then raises Interrupted."""
+        if self.is_cancelled:
+            raise Interrupted
+        self._timeout = timeout = asyncio.timeout(None)
+        try:
+            async with timeout:
+                yield
+        except TimeoutError:
+            if timeout.expired():
+                raise Interrupted from None
+            raise
+        finally:
+            self._timeout = None
 
 
 class TaskSet:
-    """An exception in one goes to `on_error`, so it ends its owner at most, and never the gateway."""
+    """Background tasks that belong to an object.
+
+    `asyncio.TaskGroup` suits tasks that end with a block of code. These outlive the call that spawns them, and one
+    that fails does not cancel the others: its exception goes to `on_error`, or to the log.
+    """
 
     def __init__(self, on_error: Callable[[BaseException], None] | None = None) -> None:
         self._running: set[asyncio.Task[Any]] = set()
@@ -57,6 +130,7 @@ class TaskSet:
         return task
 
     async def cancel(self) -> None:
+        """Cancel all tasks but the caller's own, and wait until they have ended."""
         others = self._running - {asyncio.current_task()}
         for task in others:
             task.cancel()
@@ -64,6 +138,7 @@ class TaskSet:
             await asyncio.wait(others)
 
     async def finish(self) -> None:
+        """Wait for the tasks that are running now."""
         if self._running:
             await asyncio.wait(self._running)
 
@@ -71,38 +146,3 @@ class TaskSet:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self._on_error(error)
-
-
-class Interrupted(Exception):
-    """See `run_until`."""
-
-
-async def run_until(work: Awaitable[T], interruption: Awaitable[object]) -> T:
-    """The result of `work`. If the interruption comes first, `work` is cancelled and Interrupted raised."""
-    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
-    try:
-        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        watching.cancel()
-        working.cancel()
-        while not (working.done() and watching.done()):
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait((working, watching))
-        for task in (working, watching):
-            if not task.cancelled():
-                task.exception()
-    if (current := asyncio.current_task()) and current.cancelling():
-        raise asyncio.CancelledError
-    if working.cancelled():
-        raise Interrupted
-    return working.result()
-
-
-async def wait_any(*events: asyncio.Event) -> None:
-    """Returns once any of them is set."""
-    waits = [asyncio.create_task(event.wait()) for event in events]
-    try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for wait in waits:
-            wait.cancel()

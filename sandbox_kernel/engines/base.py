@@ -8,8 +8,8 @@ A minimal engine is two classes:
 - an `Engine` with a `name` and `start`;
 - a `Box` with `engine`, `isolation` and `stop`, made from a reader of the command's stdout and a writer to its stdin.
 
-Every other member has a default that means "not supported" or "unknown". To make an engine selectable, add it to the
-gateway's list of engines and its name to `policy.regions.ENGINES`. `tests/engines/` is the suite that it must pass.
+Every other member has a default that means "not supported" or "unknown". To make an engine selectable, add it to
+`engines.default_engines` and its name to `policy.regions.ENGINES`. `tests/engines/` is the suite that it must pass.
 
 The life of a box:
 
@@ -380,6 +380,10 @@ class Engine(ABC):
     def is_present(self, env: Mapping[str, str]) -> bool:
         """Return True if the engine seems to be installed. This must start nothing and connect to nothing."""
         return False
+
+    def runs_host(self, region: Region, env: Mapping[str, str]) -> bool:
+        """Return False if the `host` image is sure to be refused here, although a named image would work."""
+        return True
 
     def warm_up(self) -> None:  # noqa: B027
         """Do in advance, as the gateway starts, the work that would slow the first box. Errors are ignored."""

@@ -42,20 +42,22 @@ def main() -> None:
         tune_heap()
         built = build_aside()
         # These mostly wait for other processes, so they too cost nothing while we import.
-        from .. import engines
+        from ..engines import default_engines
 
-        threading.Thread(target=engines.foresee, daemon=True).start()
+        engines = default_engines()
+        threading.Thread(target=engines.warm_up, daemon=True).start()
         from ..planning import interpreters
 
         for home in homes:
             threading.Thread(target=interpreters.warm_up, args=[home], daemon=True).start()
         from .daemon import serve
 
-        work = serve(places, built())
+        work = serve(places, engines, built())
     else:
+        from ..engines import default_engines
         from .box.orphans import sweep
 
-        work = sweep(places)
+        work = sweep(places, default_engines())
     gc.freeze()
     gc.enable()
     asyncio.run(work)

@@ -11,9 +11,9 @@ import sys
 
 import zmq
 
-from .. import engines
 from ..aio import TaskSet
 from ..api.paths import RuntimePaths
+from ..engines import EngineRegistry
 from ..policy.access import Principal, Role
 from ..store.store import Store
 from ..wire.aio import SocketDuplex
@@ -30,7 +30,7 @@ _OPEN_FILES = (65536, 10240)
 """macOS begins with 256, and may refuse the first of these though it names no hard limit."""
 
 
-async def serve(places: RuntimePaths, agent: bytes) -> None:
+async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> None:
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _prepare_process()
@@ -38,13 +38,13 @@ async def serve(places: RuntimePaths, agent: bytes) -> None:
     folder = RuntimeFolder(places, identity, listener)
     await folder.claim()
     janitor = _start_janitor(places)
-    gateway = Gateway(identity, places, folder.path, Store(places), serve_connection, agent)
+    gateway = Gateway(identity, places, folder.path, Store(places), engines, serve_connection, agent)
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, gateway.stopping.set)
     await sweep_sockets(places)
     tasks = TaskSet()
-    gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store))
+    gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store, engines))
     exporter = MetricsExporter(gateway)
     exporting = tasks.spawn(exporter.run())
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..aio import TaskSet, to_thread_uncancellable
 from ..api.lifecycle import STATUS, CreateSandbox
 from ..api.paths import RuntimePaths
-from ..engines import Progress
+from ..engines import EngineRegistry, Progress
 from ..errors import SandboxError, no_sandbox, sandbox_ended
 from ..hostfs.removal import remove_tree
 from ..policy.access import Principal, Role, Target, authorize
@@ -47,12 +47,20 @@ ServeConnection = Callable[["Gateway", Duplex, Principal], Awaitable[None]]
 
 class Gateway:
     def __init__(
-        self, id: str, places: RuntimePaths, folder: Path, store: Store, serve: ServeConnection, agent: bytes
+        self,
+        id: str,
+        places: RuntimePaths,
+        folder: Path,
+        store: Store,
+        engines: EngineRegistry,
+        serve: ServeConnection,
+        agent: bytes,
     ) -> None:
         self.id = id
         self.places = places
         self.folder = folder
         self.store = store
+        self.engines = engines
         self.marks = GuestWriteHistory(store)
         self.depot = SnapshotStore(places.state)
         self.net_log = NetLog(places)
@@ -68,9 +76,9 @@ class Gateway:
         self._serve = serve
         self.insight = Telemetry(places, self.depot)
         room = WarmBudget()
-        self.pool = Pool(WarmBoxFactory(id, places, folder, store, self.depot, agent), room)
+        self.pool = Pool(WarmBoxFactory(id, places, folder, store, engines, self.depot, agent), room)
         self._garbage = HeapTrimmer()
-        self._services = Services(self._serve_guest, agent, self.net_log, self.insight, room, self._garbage)
+        self._services = Services(self._serve_guest, engines, agent, self.net_log, self.insight, room, self._garbage)
         self.tasks = TaskSet()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self.expiries = Expiries(self.families, self._removal)
@@ -134,7 +142,7 @@ class Gateway:
         identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, agent)
         kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)
         folders = folders_for(self.places, self.folder, id, kept_as)
-        planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store)
+        planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store, self.engines)
         storage = LayerStore(self.depot, own_folder(self.places, id), (by.owner, id, name), agent)
         kind = Child if seat else Sandbox
         sandbox = kind(identity, folders.runtime, request.caller, planner, storage, self._services)

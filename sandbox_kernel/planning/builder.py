@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 
-from .. import engines
 from ..api.kernels import BAD_SETTINGS
 from ..api.lifecycle import CreateSandbox
 from ..api.messages import Caller
 from ..egress import presets
-from ..engines import BoxSpec, Mount
+from ..engines import BoxSpec, Capabilities, EngineRegistry, Mount, writable_mount_parents
 from ..errors import SandboxError
 from ..hostfs import reviews
 from ..hostfs.settings_files import load_for_sandbox
@@ -60,6 +59,7 @@ def make_plan(
     caller: Caller,
     folders: SandboxFolders,
     store: Store,
+    engines: EngineRegistry,
     past: PreviousPlan | None,
     join_review: Callable[[str], None],
     provide: ClaimStorage,
@@ -77,7 +77,7 @@ def make_plan(
 
     The caller releases whatever the callbacks claimed, also if planning then fails.
     """
-    builder = _PlanBuilder(request, caller, folders, store, past, follow)
+    builder = _PlanBuilder(request, caller, folders, store, engines, past, follow)
     builder.claim_storage(provide)
     builder.share_folders(join_review)
     plan = builder.finish(with_secrets)
@@ -105,6 +105,7 @@ class _PlanBuilder:
         caller: Caller,
         folders: SandboxFolders,
         store: Store,
+        engines: EngineRegistry,
         past: PreviousPlan | None,
         follow: Callable[[Workspace], None],
     ) -> None:
@@ -119,7 +120,7 @@ class _PlanBuilder:
         self.stamps = settings_stamps(caller)
         self.read_settings = functools.partial(_read_settings, request, caller, write_history)
         settings, self.settings_error = _usable_settings(self.read_settings, past)
-        self.settings = with_fallback_image(settings, request.program, caller, folders.places)
+        self.settings = with_fallback_image(settings, request.program, caller, folders.places, engines)
         profile = self.settings.profile
         self.profile = profile
         self.on_host = profile.image == HOST_IMAGE
@@ -136,7 +137,7 @@ class _PlanBuilder:
         if past and past.moved_to:
             self.extra_mounts = _keep_previous_targets(self.extra_mounts, past.plan)
         self.region = self.settings.region.at_home(caller.home)
-        self.capabilities = engines.Capabilities()  # an engine that cannot mount refuses the host image itself
+        self.capabilities = Capabilities()  # an engine that cannot mount refuses the host image itself
         self.image = no_host_image(self.python)
         if self.on_host:
             activation = conda.plan(self.python, request.program, profile, caller, write_history)
@@ -309,7 +310,7 @@ class _PlanBuilder:
         return {
             "keep_image_env": not self.on_host,
             "umask": self.caller.umask,
-            "holders": engines.writable_mount_parents(spec),
+            "holders": writable_mount_parents(spec),
             "home": etc.HOME,
             "home_links": home_links(self.workspace, self.extra_mounts, self.caller.home),
             "environment": environment.ENVIRONMENT,

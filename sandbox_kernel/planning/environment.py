@@ -7,11 +7,10 @@ import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .. import engines
 from ..api.lifecycle import RequiredEnv
 from ..api.messages import Caller, Program
 from ..egress import presets, trust
-from ..engines import Mount
+from ..engines import EngineRegistry, Mount
 from ..hostfs.settings_files import load_settings
 from ..policy import packages, rules
 from ..policy.folders import LAYER, within
@@ -133,11 +132,15 @@ def from_host(caller: Caller, visible: Sequence[Mount]) -> dict[str, str]:
 
 
 def required_env(
-    caller: Caller, profile: str, write_history: GuestWriteHistory, overrides: Mapping[str, object]
+    caller: Caller,
+    profile: str,
+    write_history: GuestWriteHistory,
+    overrides: Mapping[str, object],
+    engines: EngineRegistry,
 ) -> RequiredEnv:
     """List what a client must send before a plan can be made: environment variables, and the values of secrets."""
     settings, _ = load_settings(caller, profile, overrides, write_history)
-    groups = engines.VARIABLES, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, COPIED
+    groups = engines.env_names, interpreters.VARIABLES, presets.VARIABLES, trust.VARIABLES, COPIED
     proxy = [settings.proxy] if isinstance(settings.proxy, str) else []
     prefix = os.path.dirname(os.path.dirname(caller.python))
     context = presets.PresetContext(caller.home, prefix, {}, lambda path: not write_history.folder_holding(path))

@@ -7,11 +7,10 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from .. import engines
 from ..api.images import FALLBACK_IMAGE_PREFIX, FallbackImage
 from ..api.messages import Caller, Program
 from ..api.paths import RuntimePaths, digest
-from ..engines import Mask, Mount
+from ..engines import EngineRegistry, Mask, Mount
 from ..errors import SandboxError
 from ..hostfs.credentials import credential_files_in
 from ..hostfs.symlinks import resolve
@@ -27,7 +26,7 @@ from .lookups import real
 
 
 def find_fallback_image(
-    settings: Settings, program: Program | None, caller: Caller, paths: RuntimePaths
+    settings: Settings, program: Program | None, caller: Caller, paths: RuntimePaths, engines: EngineRegistry
 ) -> FallbackImage:
     """Name the fallback image for a kernel's Python.
 
@@ -36,22 +35,25 @@ def find_fallback_image(
     path = environment.python_of(program, caller)
     python = interpreters.describe(path, caller.home, caller.variables)
     tag = digest(str(paths.state), os.path.realpath(python.prefix), os.path.basename(python.executable), length=12)
-    return FallbackImage(name=FALLBACK_IMAGE_PREFIX + tag, python=path, is_needed=_needs_fallback(settings, caller))
+    return FallbackImage(
+        name=FALLBACK_IMAGE_PREFIX + tag, python=path, is_needed=_needs_fallback(settings, caller, engines)
+    )
 
 
-def with_fallback_image(settings: Settings, program: Program | None, caller: Caller, paths: RuntimePaths) -> Settings:
+def with_fallback_image(
+    settings: Settings, program: Program | None, caller: Caller, paths: RuntimePaths, engines: EngineRegistry
+) -> Settings:
     """Replace the `host` image by the fallback image, if no engine can run `host`.
 
     That image need not exist. If it has not been built, the engine says what to do.
     """
-    if not _needs_fallback(settings, caller):
+    if not _needs_fallback(settings, caller, engines):
         return settings
-    return replace(
-        settings, profile=replace(settings.profile, image=find_fallback_image(settings, program, caller, paths).name)
-    )
+    image = find_fallback_image(settings, program, caller, paths, engines).name
+    return replace(settings, profile=replace(settings.profile, image=image))
 
 
-def _needs_fallback(settings: Settings, caller: Caller) -> bool:
+def _needs_fallback(settings: Settings, caller: Caller, engines: EngineRegistry) -> bool:
     profile = settings.profile
     return profile.image == HOST_IMAGE and not engines.runs_host(profile.engine, settings.region, caller.variables)
 

@@ -10,9 +10,9 @@ import ssl
 import sys
 from pathlib import Path
 
-from .. import engines
 from ..aio import TaskSet
 from ..api.paths import try_lock
+from ..engines import default_engines
 from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..text import printable
@@ -65,7 +65,7 @@ def main(path: str, only_checks: bool) -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 1 << 20), hard_limit))
-    asyncio.run(_serve(Service(path, loaded_settings, hub), certificate))
+    asyncio.run(_serve(Service(path, loaded_settings, hub, default_engines()), certificate))
 
 
 async def _serve(service: Service, certificate: Certificate) -> None:
@@ -109,7 +109,7 @@ async def _serve(service: Service, certificate: Certificate) -> None:
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(tasks.finish(), 5)
     await service.flush()
-    await asyncio.to_thread(engines.finish)
+    await asyncio.to_thread(service.engines.finish)
     # Exit at once: a thread stuck in a lookup or a pull would keep the process alive.
     os._exit(0)
 

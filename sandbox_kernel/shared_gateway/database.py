@@ -11,10 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from .. import engines
 from ..aio import to_thread_uncancellable
 from ..api.shared_gateway import MAX_VOLUMES, AccessRequestRecord, AuditEntry, UserUsage
-from ..engines import BoxContext
+from ..engines import BoxContext, EngineRegistry
 from ..errors import SandboxError
 from ..policy.regions import Region
 from ..store.database import Database
@@ -130,13 +129,16 @@ class ServiceDatabase:
 class Leases:
     """All leases. One is found only by its user's name and key, so no user can reach another's volumes."""
 
-    def __init__(self, database: ServiceDatabase, folder: Path, region_of: Callable[[str], Region]) -> None:
+    def __init__(
+        self, database: ServiceDatabase, engines: EngineRegistry, folder: Path, region_of: Callable[[str], Region]
+    ) -> None:
+        self._engines = engines
         self._database = database
         self._folder = folder
         self._region_of = region_of
         # No user could return while the service was down, so each lease's idle time starts again.
         self._leases = {(lease.user, lease.key): replace(lease, used=time.time()) for lease in database.leases()}
-        self._env = {name: os.environ[name] for name in engines.VARIABLES if name in os.environ}
+        self._env = {name: os.environ[name] for name in engines.env_names if name in os.environ}
 
     def find(self, user: str, key: str) -> Lease | None:
         return self._leases.get((user, key))
@@ -167,7 +169,9 @@ class Leases:
 
     async def discard(self, lease: Lease, volumes: Collection[str]) -> None:
         """Remove some of a lease's volumes."""
-        await to_thread_uncancellable(engines.discard, self.box_context(lease), lease.volumes.intersection(volumes))
+        await to_thread_uncancellable(
+            self._engines.discard_volumes, self.box_context(lease), lease.volumes.intersection(volumes)
+        )
         lease.volumes = lease.volumes.difference(volumes)
         await self.save(lease)
 
@@ -191,7 +195,7 @@ class Leases:
 
     def _release(self, lease: Lease) -> bool:
         self._database.save_lease(lease)
-        engines.release(self.box_context(lease), ())
+        self._engines.release_volumes(self.box_context(lease), ())
         # An engine keeps a note, named after the sandbox, of whatever it could not remove.
         is_gone = not any(self._folder.glob(f"*{lease.id}*"))
         log.debug("Released lease %s; its volumes %s", lease.id, "are gone" if is_gone else "remain")

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from .. import engines
 from ..aio import to_thread_uncancellable
 from ..api.shared_gateway import UserUsage
+from ..engines import EngineRegistry
 from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..policy import schema, settings
@@ -63,7 +63,8 @@ async def run_periodically(seconds: float, work: Callable[[], Awaitable[None]]) 
 class Service:
     """The state of a shared gateway. Creating it removes the boxes that an earlier run left."""
 
-    def __init__(self, path: str, loaded_settings: LoadedSettings, hub: Hub) -> None:
+    def __init__(self, path: str, loaded_settings: LoadedSettings, hub: Hub, engines: EngineRegistry) -> None:
+        self.engines = engines
         self.loaded_settings = loaded_settings
         self.hub = hub
         self.options = loaded_settings.settings.service
@@ -71,7 +72,7 @@ class Service:
         self.database = ServiceDatabase(state)
         (state / "engine").mkdir(0o700, exist_ok=True)
         engines.sweep_boxes(self.database.id, state / "engine")
-        self.leases = Leases(self.database, state / "engine", self._region_of)
+        self.leases = Leases(self.database, engines, state / "engine", self._region_of)
         self.boxes: dict[str, HostedBox] = {}
         self._path = path
         self._stamps = loaded_settings.stamps

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 import msgspec
 
-from .. import engines
 from ..aio import Interrupted, run_until
 from ..api import shared_gateway as s
 from ..api.shared_gateway import VolumeTarget
@@ -159,7 +158,10 @@ async def _start(call: ServiceCall, hosted: HostedBox, spec: BoxSpec, is_first: 
         context = call.service.leases.box_context(hosted.lease, hosted.id[:6])
         async with asyncio.timeout(profile.start_timeout), _start_slots:
             # The greeting is empty: the user's gateway sends the guest agent of its own release.
-            hosted.set_box(await engines.boot(profile.engine, spec, context, (b"", b""), lambda t: send(s.BoxEvent(t))))
+            box = await call.service.engines.boot(
+                profile.engine, spec, context, (b"", b""), lambda text: send(s.BoxEvent(text))
+            )
+            hosted.set_box(box)
 
     profile = hosted.user_policy.settings.profile
     try:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from sandbox_kernel import SandboxError, engines
-from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Volume
+from sandbox_kernel import SandboxError
+from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Volume, default_engines
 from sandbox_kernel.engines.kubernetes.manifests import PORT
 from sandbox_kernel.policy.gpus import ALL, Gpus
 from sandbox_kernel.policy.schema import parse
@@ -17,6 +17,7 @@ from tests.support import cluster, cluster_node
 from tests.support.cluster_users import Tenant
 from tests.support.waiting import eventually
 
+engines = default_engines()
 pytestmark = pytest.mark.slow
 
 GUEST = """
@@ -83,7 +84,7 @@ class Start:
             self.log = tenant.kubectl("logs", box.handle, "--container", "sandbox")
         finally:
             await box.stop()
-            engines.release(site, ())
+            engines.release_volumes(site, ())
 
     def containers_started(self):
         events = self.tenant.kube.items(f"{self.tenant.path}/events?fieldSelector=reason=Started")

@@ -111,7 +111,7 @@ def _box_without(name, mask=0):
 
     async def start(site):
         try:
-            box = await engines.boot("bubblewrap", spec, site, (b"hello", b"hello"), print)
+            box = await engines.default_engines().boot("bubblewrap", spec, site, (b"hello", b"hello"), print)
         except SandboxError as error:
             return error.hint
         try:

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from sandbox_kernel import SandboxError, engines
-from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Mask, Mount, Volume
+from sandbox_kernel import SandboxError
+from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Mask, Mount, Volume, default_engines
 from sandbox_kernel.engines.kubernetes import isolation_check, manifests
 from sandbox_kernel.engines.kubernetes.api import ClusterApi
 from sandbox_kernel.engines.kubernetes.kubeconfig import find_cluster
@@ -101,7 +101,7 @@ def test_the_cluster_is_found_as_kubectl_finds_it(tmp_path):
 def test_all_that_a_kubeconfig_names_is_a_key_file(tmp_path):
     user = {"client-key": "../key", "tokenFile": "/token", "exec": {"command": "./login"}}
     path = kubeconfig(tmp_path / ".kube/config", "a", user=user, **{"certificate-authority": "/ca"})
-    found = engines.capabilities("kubernetes", Region(), {"KUBECONFIG": path}, tmp_path)
+    found = default_engines().capabilities("kubernetes", Region(), {"KUBECONFIG": path}, tmp_path)
     assert {*map(os.path.normpath, found.key_files)} == {
         path,
         f"{tmp_path}/key",
@@ -127,7 +127,7 @@ def test_the_client_is_an_extra_that_is_imported_only_when_used(tmp_path, monkey
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(SandboxError) as raised:
-        engines.capabilities("kubernetes", Region(), {}, tmp_path)
+        default_engines().capabilities("kubernetes", Region(), {}, tmp_path)
     assert (raised.value.reason, "sandbox-kernel[kubernetes]" in raised.value.hint) == ("missing_extra", True)
 
 

@@ -12,7 +12,7 @@ import pytest
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.shared_gateway import SubmitAccessRequest, VolumeTarget
 from sandbox_kernel.cli.admin import _as_cell
-from sandbox_kernel.engines import Mount
+from sandbox_kernel.engines import Mount, default_engines
 from sandbox_kernel.policy import shared_gateway as service
 from sandbox_kernel.policy.ceilings import under_remote_policy
 from sandbox_kernel.policy.gpus import Gpus
@@ -249,7 +249,7 @@ def test_records_of_format_1_open_whole(tmp_path):
 
 def test_use_is_counted_once_if_its_writing_is_cancelled(tmp_path):
     (file := tmp_path / "service.toml").write_text(BASE.replace("\n", f'\nstate = "{tmp_path}"\n', 1))
-    shared = Service(str(file), LoadedSettings(str(file)), None)
+    shared = Service(str(file), LoadedSettings(str(file)), None, default_engines())
     shared.account("ada").total.starts = 1
 
     async def stop_in_a_round():
@@ -265,7 +265,7 @@ def test_use_is_counted_once_if_its_writing_is_cancelled(tmp_path):
 def test_a_request_that_could_not_be_stored_is_filed_when_it_is_made_again(tmp_path, monkeypatch):
     settings = BASE.replace("\n", f'\nstate = "{tmp_path}"\n', 1) + "allow_net = []\n[ceiling]\nallow_net = []\n"
     (file := tmp_path / "service.toml").write_text(settings)
-    shared = Service(str(file), LoadedSettings(str(file)), None)
+    shared = Service(str(file), LoadedSettings(str(file)), None, default_engines())
     call, request = (
         ServiceCall(shared, HubIdentity("ada", frozenset(), True, False), "", None, None),
         SubmitAccessRequest(profile="default", rule="a.test", reason=""),

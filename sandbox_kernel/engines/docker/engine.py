@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import socket
+import sys
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -107,9 +108,13 @@ class Docker(Engine):
         except EngineUnavailable:
             return False
 
-    def is_in_a_vm(self, region: Region, env: Mapping[str, str]) -> bool:
-        """Return True if the daemon runs in a virtual machine, as Docker Desktop's does. This blocks."""
-        return _daemon(region, env).is_in_a_vm
+    def runs_host(self, region: Region, env: Mapping[str, str]) -> bool:
+        """Return False if the daemon runs in a virtual machine, as Docker Desktop's does."""
+        if sys.platform != "linux":
+            return False
+        with contextlib.suppress(EngineUnavailable):
+            return not (self.is_present(env) and _daemon(region, env).is_in_a_vm)
+        return True
 
     def capabilities(self, region: Region, env: Mapping[str, str], folder: Path) -> Capabilities:
         daemon = _daemon(region, env)

@@ -5,9 +5,8 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ... import engines
 from ...aio import to_thread_uncancellable
-from ...engines import Box, BoxContext, BoxSpec, Progress
+from ...engines import Box, BoxContext, BoxSpec, EngineRegistry, EngineUnavailable, Progress
 from ...hostfs.errors import translate_os_errors
 from ...planning import Plan, agent_bundle, start_timeout
 from ..files.client import GuestFiles
@@ -30,6 +29,7 @@ class Start:
     storage: LayerStore
     layer: Layer
     site: BoxContext
+    engines: EngineRegistry
     agent: bytes
     progress: Progress
 
@@ -54,8 +54,8 @@ class Start:
         """A snapshot's files lie under an overlay where that works, and are copied where it does not."""
         plan, spec = self.plan, self.plan.box.spec
         if not (self.layer.is_whole or spec.volumes):
-            if engines.may_overlay(plan.box.engine, spec, self.site):
-                with contextlib.suppress(engines.EngineUnavailable):
+            if self.engines.may_overlay(plan.box.engine, spec, self.site):
+                with contextlib.suppress(EngineUnavailable):
                     return await self._boot(
                         await to_thread_uncancellable(self.storage.over_base, self.layer, spec), on_ready
                     )
@@ -76,7 +76,7 @@ class Start:
         async with start_timeout(self.plan, news):
             covers = await asyncio.to_thread(prepare)
             greeting = self.agent, agent_bundle.READY
-            return await engines.boot(self.plan.box.engine, spec, self.site, greeting, tell), covers
+            return await self.engines.boot(self.plan.box.engine, spec, self.site, greeting, tell), covers
 
     async def _send_layer(self, link: AgentConnection, digest: str) -> None:
         blobs = self.storage.depot.blobs

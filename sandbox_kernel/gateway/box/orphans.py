@@ -6,8 +6,8 @@ import functools
 import itertools
 from pathlib import Path
 
-from ... import engines
 from ...api.paths import RuntimePaths, is_listening, is_locked
+from ...engines import EngineRegistry
 from ...errors import SandboxError
 from ...hostfs import transaction
 from ...hostfs.removal import remove_tree
@@ -22,11 +22,11 @@ _RETRY_SECONDS = 3
 _TURNS_PER_SWEEP = 20
 
 
-async def sweep(places: RuntimePaths) -> None:
+async def sweep(places: RuntimePaths, engines: EngineRegistry) -> None:
     """What the janitor runs once its gateway has gone."""
     if places.runtime.is_dir():
         await sweep_sockets(places)
-        await sweep_sandboxes(places, Store(places))
+        await sweep_sandboxes(places, Store(places), engines)
 
 
 async def sweep_sockets(places: RuntimePaths) -> None:
@@ -45,7 +45,7 @@ async def sweep_sockets(places: RuntimePaths) -> None:
                     lock.unlink()
 
 
-async def sweep_sandboxes(places: RuntimePaths, store: Store) -> None:
+async def sweep_sandboxes(places: RuntimePaths, store: Store, engines: EngineRegistry) -> None:
     async with places.locked():
         dead = [folder for folder in places.runtime.glob("g-*") if not places.is_alive(_gateway_of(folder))]
     for folder in dead:

@@ -45,11 +45,11 @@ class PeerLinks:
         self._made: list[PeerLink] = []
         """By the user."""
 
-    def all(self) -> dict[PeerLink, Literal["user", "tree"]]:
+    def all(self) -> dict[PeerLink, Literal["user", "family"]]:
         members: defaultdict[Sandbox, list[Sandbox]] = defaultdict(list)
         for sandbox in self._live():
             members[tree.root_of(sandbox)].append(sandbox)
-        found: dict[PeerLink, Literal["user", "tree"]] = {}
+        found: dict[PeerLink, Literal["user", "family"]] = {}
         for root, sandboxes in members.items():
             for port in policy.ports if (policy := tree.policy_of(root)) else ():
                 ties = (PeerLink(source, target, port) for source, target in permutations(sandboxes, 2))

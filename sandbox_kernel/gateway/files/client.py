@@ -95,7 +95,8 @@ def file_error(reply: FileReply, plan: Plan) -> SandboxError:
         return SandboxError(
             "protected",
             f"{path} cannot be changed: it holds credentials, and the sandbox sees it without them.",
-            f'Edit it outside the sandbox. Or add "{printable_path(name)}" to `unprotect` in sandbox.toml to show it whole.',
+            f'Edit it outside the sandbox. Or add "{printable_path(name)}" to `unprotect` in sandbox.toml '
+            "to show it whole.",
         )
     if reply.errno in ("EROFS", "EBUSY") and (
         protected := _protected(unescape_path(reply.real_path), reply.errno, plan)

@@ -81,7 +81,7 @@ def new_name(text: str) -> str:
 class ImageStore:
     def __init__(self, gateway: Gateway, region: Region, variables: Mapping[str, str]) -> None:
         self.site = BoxContext(gateway.id, "", gateway.folder, variables, region)
-        self.images = engines.images_at(self.site)
+        self.images = gateway.engines.images(self.site)
         self._gateway, self._catalog = gateway, gateway.depot.catalog
         self._store = digest(machine_name(), str(gateway.places.state), gateway.owner)
 

@@ -105,7 +105,9 @@ async def delete(call: Call, request: i.DeleteImage) -> i.Image:
 async def find_stand_in(call: Call, request: i.FindFallbackImage) -> i.FallbackImage:
     def find() -> i.FallbackImage:
         settings, _ = load_settings(request.caller, request.profile, {}, call.gateway.marks)
-        return stand_in.find_fallback_image(settings, request.program, request.caller, call.gateway.places)
+        return stand_in.find_fallback_image(
+            settings, request.program, request.caller, call.gateway.places, call.gateway.engines
+        )
 
     return await asyncio.to_thread(find)
 
@@ -128,7 +130,7 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         record = await snapshots.take(call, None, use, False, True)
         link, _ = await sandbox.running(call.progress)
         base, forms = (
-            await to_thread_uncancellable(shelf.images.under, link.box),
+            await to_thread_uncancellable(shelf.images.image_of, link.box),
             sandbox.network.gate.vault.every_form(),
         )
         sieve = commit.SecretScanner(forms)
@@ -183,8 +185,8 @@ async def _shelf_if_any(call: Call, request: i.ImageRequest) -> ImageStore | Non
     try:
         return (await _shelf(call, request))[1]
     except engines.EngineUnavailable:
-        found = await asyncio.to_thread(engines.survey, request.caller.variables)
-        usual = engines.worth_trying("auto")
+        found = await asyncio.to_thread(call.gateway.engines.list_engines, request.caller.variables)
+        usual = call.gateway.engines.names_to_check("auto")
         is_here = any(is_present and runs_images and name in usual for name, is_present, runs_images in found)
         if is_here or (await asyncio.to_thread(_settings, call, request)).region.host:
             raise
@@ -197,7 +199,9 @@ async def _door(
 ) -> AsyncIterator[Sandbox]:
     """A sandbox of the profile with no files, whose loopback the steps share. So its rules, log and quotas apply."""
     site, images, profile = shelf.site, shelf.images, settings.profile
-    can = await to_thread_uncancellable(engines.capabilities, images.engine, site.region, site.env, site.folder)
+    can = await to_thread_uncancellable(
+        call.gateway.engines.capabilities, images.engine, site.region, site.env, site.folder
+    )
     keys: dict[str, object] = {**i.BUILD_OVERRIDES, "workspace": "none"}
     keys |= {"engine": images.engine, "runtime": profile.runtime or images.default_runtime}
     # The profile's may be the one that is being built.
@@ -223,7 +227,9 @@ def _with_python(call: Call, request: i.BuildImage, settings: Settings, shelf: I
     """Blocks. An image for the door, where `host` cannot be one. The last resort is that of the first step."""
     name = settings.profile.image
     if name == HOST_IMAGE:
-        name = stand_in.find_fallback_image(settings, None, request.caller, call.gateway.places).name
+        name = stand_in.find_fallback_image(
+            settings, None, request.caller, call.gateway.places, call.gateway.engines
+        ).name
     is_to_come = name.startswith(i.FALLBACK_IMAGE_PREFIX) or is_same_name(name, request.name)
     return first.id.removeprefix("sha256:") if is_to_come and not shelf.images.find(name) else name
 

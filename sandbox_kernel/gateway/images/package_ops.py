@@ -9,7 +9,7 @@ from weakref import WeakSet
 from ...aio import to_thread_uncancellable
 from ...api import commands as c
 from ...api import commands as s
-from ...engines import expect_images, limit_writes
+from ...engines import limit_writes
 from ...errors import SandboxError
 from ...planning import Plan, environment
 from ...policy import packages
@@ -44,7 +44,7 @@ def check(call: Call, manager: str) -> None:
             f"Set `image` in sandbox.toml, or run `jupyter sandbox reset {call.sandbox.identity.name} --image IMAGE`. "
             "Or look for them with pip, npm, cargo or conda. What you install on this machine shows here too.",
         )
-    expect_images(call.sandbox.planned.box.region)
+    call.gateway.engines.require_images(call.sandbox.planned.box.region)
     if call.sandbox.is_change_pending:
         hint = "Name all the packages in one install, or ask in the next cell."
         raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", hint)

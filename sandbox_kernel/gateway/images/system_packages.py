@@ -9,7 +9,6 @@ import secrets
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from ... import engines
 from ...aio import to_thread_uncancellable
 from ...api.paths import digest
 from ...engines import BoxSpec, Progress
@@ -68,7 +67,7 @@ class Derivation:
         async with contextlib.AsyncExitStack() as stack:
             async with start_timeout(plan):
                 greeting = sandbox.services.agent, agent_bundle.READY
-                box = await engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
+                box = await sandbox.services.engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
                 stack.push_async_callback((link := AgentConnection(box, accept, own.limits)).stop)
                 await link.ask("build", {})
             delivery = GuestConfigSender(link)

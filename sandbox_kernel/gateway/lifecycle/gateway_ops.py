@@ -5,7 +5,7 @@ import contextlib
 import tempfile
 from dataclasses import replace
 
-from ... import engines, planning
+from ... import planning
 from ...api import messages as m
 from ...api.commands import Exec
 from ...api.lifecycle import (
@@ -50,7 +50,7 @@ async def diagnose(call: Call, request: Diagnose) -> Diagnosis:
     await asyncio.to_thread(load_for_sandbox, like, request.caller, call.gateway.marks)
     checks = [DoctorCheck(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
-    for engine in () if settings.profile.region else engines.worth_trying(settings.profile.engine):
+    for engine in () if settings.profile.region else call.gateway.engines.names_to_check(settings.profile.engine):
         checks.append(check := await _try(call, request, engine, {"engine": engine}))
         ok |= check.ok and settings.profile.engine in ("auto", engine)
     for region in settings.regions:
@@ -94,7 +94,9 @@ async def ping(call: Call, request: m.Request) -> m.Nothing:
 
 async def variables(call: Call, request: ListRequiredEnv) -> RequiredEnv:
     marks = call.gateway.marks
-    return await asyncio.to_thread(planning.required_env, request.caller, request.profile, marks, request.overrides)
+    return await asyncio.to_thread(
+        planning.required_env, request.caller, request.profile, marks, request.overrides, call.gateway.engines
+    )
 
 
 async def narrow(call: Call, request: AgentGrant) -> m.Nothing:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from ... import engines, planning
+from ... import planning
 from ...aio import to_thread_uncancellable
 from ...api.lifecycle import CreateSandbox
 from ...api.paths import RuntimePaths
 from ...egress.ca import CertificateAuthority
 from ...egress.vault import new_placeholder
+from ...engines import BoxContext, EngineRegistry, EngineUnavailable
 from ...errors import SandboxError
 from ...hostfs.removal import remove_tree
 from ...hostfs.settings_files import load_settings
@@ -48,6 +49,7 @@ class WarmBoxFactory:
     folder: Path
     """The gateway's."""
     store: Store
+    engines: EngineRegistry
     depot: SnapshotStore
     agent: bytes
 
@@ -76,7 +78,7 @@ class WarmBoxFactory:
 
     async def discard(self, spare: WarmBox) -> None:
         await spare.stop()
-        await release_volumes(spare.site, spare.plan)
+        await release_volumes(self.engines, spare.site, spare.plan)
         await self._remove(spare.id)
 
     def _plan(self, id: str, request: CreateSandbox, storage: LayerStore, attaches: bool) -> Plan:
@@ -91,6 +93,7 @@ class WarmBoxFactory:
             request.caller,
             folders,
             self.store,
+            self.engines,
             None,
             _refuse,
             lambda profile, *given: storage.provide(request, None, replace(profile, caches=(), keep=False), *given),
@@ -105,8 +108,8 @@ class WarmBoxFactory:
     async def _boot(
         self, id: str, plan: Plan, storage: LayerStore, attaches: bool, undo: contextlib.AsyncExitStack
     ) -> WarmBox:
-        site = engines.BoxContext(self.gateway, f"{id}-0", self.folder, plan.engine_variables, plan.box.region, id)
-        engine = engines.attaching(plan.box.engine, plan.box.spec, site) if attaches else plan.box.engine
+        site = BoxContext(self.gateway, f"{id}-0", self.folder, plan.engine_variables, plan.box.region, id)
+        engine = self.engines.hot_mounting_engine(plan.box.engine, plan.box.spec, site) if attaches else plan.box.engine
         if not storage.layer:
             raise NotPoolable
         if engine is None:
@@ -117,13 +120,14 @@ class WarmBoxFactory:
             storage,
             storage.layer,
             site,
+            self.engines,
             self.agent,
             lambda _: None,
         )
-        undo.push_async_callback(release_volumes, site, plan)
+        undo.push_async_callback(release_volumes, self.engines, site, plan)
         try:
             started = await start.run(door, lambda: surroundings.extend(compatibility.surroundings(plan)))
-        except engines.EngineUnavailable:
+        except EngineUnavailable:
             raise CannotAttach if attaches else NotPoolable from None
         undo.push_async_callback(started.link.stop)
         if surroundings[0] != plan.network_stamps:  # the settings changed while it was being planned
@@ -134,7 +138,9 @@ class WarmBoxFactory:
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
         await delivery.send(GuestNetworkConfig.of(plan.network, RuleOverrides(), plan.env, authority, placeholders))
         await delivery.arrived()
-        return WarmBox(id, site, plan, started, door, surroundings, attaches, authority, placeholders, delivery)
+        return WarmBox(
+            id, self.engines, site, plan, started, door, surroundings, attaches, authority, placeholders, delivery
+        )
 
     async def _remove(self, id: str) -> None:
         await to_thread_uncancellable(remove_tree, self.folder / id)

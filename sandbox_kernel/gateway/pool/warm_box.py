@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ... import engines
 from ...aio import to_thread_uncancellable
 from ...egress.ca import CertificateAuthority
+from ...engines import BoxContext, EngineRegistry
 from ...errors import SandboxError
 from ...hostfs.removal import empty_tree
 from ...planning import Plan
@@ -39,7 +39,8 @@ class DeferredAcceptor:
 @dataclass
 class WarmBox:
     id: str
-    site: engines.BoxContext
+    engines: EngineRegistry
+    site: BoxContext
     plan: Plan
     started: Started
     door: DeferredAcceptor
@@ -94,7 +95,7 @@ class WarmBox:
             raise
         await self.stop()
         await to_thread_uncancellable(empty_tree, self.plan.layer)
-        await release_volumes(self.site, self.plan)
+        await release_volumes(self.engines, self.site, self.plan)
         return None
 
     async def stop(self) -> None:
@@ -131,6 +132,6 @@ class WarmBox:
         self.plan.close()
 
 
-async def release_volumes(site: engines.BoxContext, plan: Plan) -> None:
+async def release_volumes(engines: EngineRegistry, site: BoxContext, plan: Plan) -> None:
     if plan.box.spec.volumes:
-        await to_thread_uncancellable(engines.release, site, ())
+        await to_thread_uncancellable(engines.release_volumes, site, ())

@@ -13,6 +13,7 @@ from ...aio import to_thread_uncancellable
 from ...api.lifecycle import CreateSandbox
 from ...api.messages import Caller
 from ...api.paths import RuntimePaths
+from ...engines import EngineRegistry
 from ...hostfs import reviews
 from ...hostfs.user_symlinks import open_write_window
 from ...store.relocation import known_folders
@@ -39,10 +40,16 @@ def folders_for(places: RuntimePaths, gateway: Path, id: str, kept_as: str | Non
 
 class Planner:
     def __init__(
-        self, request: CreateSandbox, names: list[str], folders: planning.SandboxFolders, store: Store
+        self,
+        request: CreateSandbox,
+        names: list[str],
+        folders: planning.SandboxFolders,
+        store: Store,
+        engines: EngineRegistry,
     ) -> None:
         """`names` are all that the sandbox goes by, its id first."""
         self.request, self._names, self.folders, self._store = request, names, folders, store
+        self._engines = engines
         self._known = known_folders(folders.places)
         self._reviews: dict[str, TextIO] = {}
 
@@ -75,7 +82,7 @@ class Planner:
             provide = functools.partial(storage.provide, request, layer)
             follow = functools.partial(self._follow, past.plan.workspace if past else None)
             return planning.make_plan(
-                request, caller, self.folders, self._store, past, self._join_review, provide, follow
+                request, caller, self.folders, self._store, self._engines, past, self._join_review, provide, follow
             )
 
         before, plan = image(), make()

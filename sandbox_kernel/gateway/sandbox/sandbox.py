@@ -70,6 +70,7 @@ class Services:
     """The gateway's, which all its sandboxes use."""
 
     serve_guest: Callable[["Sandbox", Channel, str], Awaitable[None]]
+    engines: engines.EngineRegistry
     agent: bytes
     net_log: NetLog
     insight: Telemetry
@@ -95,7 +96,7 @@ class Sandbox:
         self.python = ""
         self.relay = Relay(folder)
         self.patrol = BoxMonitor(self.relay, self.record)
-        self.twoway = WorkspaceSync(self.patrol)
+        self.twoway = WorkspaceSync(self.patrol, services.engines)
         self.network = Network((identity.id, identity.name, identity.kernel_id), self.relay, services.net_log)
         self.relay.before_cell, self.relay.after_cell = self._before_cell, self._after_cell
         self.relay.on_executed = functools.partial(self.record, "executed", by="user")
@@ -384,7 +385,9 @@ class Sandbox:
         )
         self.twoway.prepare(plan, site)
         accept = functools.partial(services.serve_guest, self)
-        return await Start(plan, self.storage, layer, site, services.agent, progress).run(accept, on_ready)
+        return await Start(plan, self.storage, layer, site, services.engines, services.agent, progress).run(
+            accept, on_ready
+        )
 
     async def take_box(self, started: Started, plan: Plan, progress: Progress) -> None:
         """In the place of the one that it has, which ends. Hold `changing` meanwhile."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from ... import engines, planning
+from ... import planning
 from ...api import messages as m
 from ...api import telemetry as i
 from ...errors import SandboxError
@@ -58,7 +58,7 @@ async def check(call: Call, request: m.Addressed) -> i.Health:
 async def info(call: Call, request: i.GetInfo) -> i.Info:
     settings = await _settings(call, request.caller, request.profile)
     settings = await asyncio.to_thread(apply_remote_policy, settings, request.caller.variables)
-    found = await asyncio.to_thread(engines.survey, request.caller.variables)
+    found = await asyncio.to_thread(call.gateway.engines.list_engines, request.caller.variables)
     disk = min(filter(None, (settings.profile.disk, settings.limit_ceilings.get("disk"))), default=None)
     return i.Info(
         version=__version__,

@@ -31,12 +31,13 @@ _LAST_ROUND = 600
 class WorkspaceSync:
     """One for each sandbox. It does nothing while the engine mounts the workspace."""
 
-    def __init__(self, patrol: BoxMonitor) -> None:
+    def __init__(self, patrol: BoxMonitor, registry: engines.EngineRegistry) -> None:
         self.uses = 0
         """How often the box has been handed to somebody, who may have changed its files."""
         self.is_behind = False
         """Whether the volume may hold work that the host lacks."""
         self._patrol = patrol
+        self._engines = registry
         self._plan: Plan | None = None
         self._link: AgentConnection | None = None
         self._far: GuestSyncClient | None = None
@@ -99,7 +100,7 @@ class WorkspaceSync:
         """Call it once the box has gone."""
         if self._site:
             async with self._turn:
-                await to_thread_uncancellable(engines.discard, self._site, list(self._pairs))
+                await to_thread_uncancellable(self._engines.discard_volumes, self._site, list(self._pairs))
                 while self._pairs:
                     self._pairs.popitem()[1].close()
                 self.is_behind = False
@@ -108,7 +109,7 @@ class WorkspaceSync:
     async def discard_layer(self, layer: Path) -> None:
         """Call it once no box has that one."""
         if self._site:
-            await to_thread_uncancellable(engines.discard, self._site, [layer_volume(layer)])
+            await to_thread_uncancellable(self._engines.discard_volumes, self._site, [layer_volume(layer)])
             self._measure_at = 0.0
 
     async def release(self) -> None:
@@ -119,7 +120,7 @@ class WorkspaceSync:
                 for pair in self._pairs.values():
                     pair.close()
             spared = [self._plan.box.synced[0].volume] if self._plan and self.is_behind else []
-            for place in await to_thread_uncancellable(engines.release, self._site, spared):
+            for place in await to_thread_uncancellable(self._engines.release_volumes, self._site, spared):
                 self._tell(
                     f"The sandbox's last changes may not have come back, so {place} is kept. Remove it yourself."
                 )
