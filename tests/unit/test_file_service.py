@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.gateway.files.client import GuestFiles
+from sandbox_kernel.gateway.box.guest_files import GuestFiles
 from sandbox_kernel.hostfs.safe_dir import SafeDir
 from sandbox_kernel.wire import records
 from sandbox_kernel.wire.filenames import escape_filename, unescape_filename

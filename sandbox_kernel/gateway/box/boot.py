@@ -9,9 +9,9 @@ from ...aio import to_thread_uncancellable
 from ...engines import Box, BoxContext, BoxSpec, EngineRegistry, EngineUnavailable, Progress
 from ...hostfs.errors import translate_os_errors
 from ...planning import Plan, agent_bundle, start_timeout
-from ..files.client import GuestFiles
 from . import remote_layer
 from .connection import Accept, AgentConnection
+from .guest_files import GuestFiles
 from .layers import Layer, LayerStore
 from .protected_mounts import ProtectedMounts
 

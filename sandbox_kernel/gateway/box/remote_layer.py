@@ -11,8 +11,8 @@ from ...store.snapshots import manifest as manifests
 from ...store.snapshots.blobs import BlobBatch, Blobs
 from ...store.snapshots.folders import stat_object
 from ...store.snapshots.manifest import Manifest
-from ..files.client import FileToWrite, GuestFiles
 from ..files.transfer import for_each_concurrently
+from .guest_files import FileToWrite, GuestFiles
 
 _GROUP = 100
 _PIECE = 1 << 20

@@ -12,7 +12,7 @@ from ...planning.host import is_environment
 from ...policy.autorun_files import is_in_autorun_file, is_shown_whole
 from ...policy.folders import SYSTEM, with_home, within
 from ...store.write_history import GuestWriteHistory
-from .client import printable_path
+from ..box.guest_files import printable_path
 
 RUN_BY_HOST = "the host runs what is in it"
 _MODULES = (".py", ".pyc", ".pth", ".so")

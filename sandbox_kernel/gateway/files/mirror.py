@@ -18,7 +18,7 @@ from ...api import files as f
 from ...errors import SandboxError
 from ...hostfs.safe_dir import TEMPORARY_NAME, FileStat, SafeDir
 from ..box.connection import AgentConnection
-from .client import GuestFiles, escape_path, printable_path
+from ..box.guest_files import GuestFiles, escape_path, printable_path
 from .host_access import AllowedPaths, translate_host_errors
 from .transfer import TransferProgress, for_each_concurrently, list_uploadable, require_room, upload_entry
 

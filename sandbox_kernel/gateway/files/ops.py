@@ -11,8 +11,8 @@ from ...errors import SandboxError, still_starting
 from ...planning.etc import expand_home
 from ...text import format_size, quoted
 from ...wire import records
+from ..box.guest_files import FileToWrite, GuestEntry, GuestFiles, escape_path, unescape_path
 from ..call import Call, pair
-from .client import FileToWrite, GuestEntry, GuestFiles, escape_path, unescape_path
 
 _MAX_FOR_A_GUEST = 1 << 20
 

@@ -20,7 +20,7 @@ from ...hostfs.transaction import Backup
 from ...policy.autorun_files import ENVIRONMENT_MARKS
 from ...policy.folders import within
 from ...text import format_size
-from .client import FileReply, FileToWrite, GuestEntry, GuestFiles, escape_path, file_error, printable_path
+from ..box.guest_files import FileReply, FileToWrite, GuestEntry, GuestFiles, escape_path, file_error, printable_path
 from .host_access import RUN_BY_HOST, AllowedPaths, translate_host_errors
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from ...errors import SandboxError
 from ...hostfs.transaction import Backup
 from ...policy.folders import within
 from ...text import printable
+from ..box.guest_files import GuestFiles, escape_path, printable_path, unescape_path
 from ..call import Call, pair
-from .client import GuestFiles, escape_path, printable_path, unescape_path
 from .host_access import AllowedPaths
 from .mirror import FolderMirror
 from .ops import guest_files, guest_path

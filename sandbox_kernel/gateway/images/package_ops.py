@@ -16,10 +16,10 @@ from ...policy import packages
 from ...policy.regions import HOST_IMAGE
 from ...wire import records
 from ..box.connection import Command
+from ..box.guest_files import GuestFiles
 from ..box.probes import probe
 from ..call import Call
 from ..commands import ops
-from ..files.client import GuestFiles
 from ..gateway import Gateway
 from ..kernels import namespace
 from ..sandbox.replace import Replacement

@@ -12,7 +12,7 @@ from ...planning import Plan
 from ...text import printable
 from ...wire import records
 from ..box.connection import AgentConnection
-from ..files.client import GuestFiles
+from ..box.guest_files import GuestFiles
 from ..relay import GuestKernel
 from .result import ExecutionResult
 

@@ -27,7 +27,7 @@ from ...hostfs.write_history import Inode, inode_of
 from ...planning import PinnedPath, Plan
 from ...policy.folders import within
 from ..box.connection import AgentConnection
-from ..files.client import GuestFiles
+from ..box.guest_files import GuestFiles
 from ..kernels import namespace
 from ..sandbox import replace as replacing
 

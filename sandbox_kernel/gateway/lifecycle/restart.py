@@ -9,7 +9,7 @@ from ...planning import Plan
 from ...policy.folders import within
 from ...text import some_of
 from ..box.connection import AgentConnection
-from ..files.client import GuestFiles
+from ..box.guest_files import GuestFiles
 
 if TYPE_CHECKING:
     from ..sandbox.sandbox import Sandbox

@@ -19,7 +19,7 @@ from ...store.snapshots.catalog import SnapshotRecord
 from ...store.snapshots.workspace import restore
 from ...text import some_of
 from ..box.connection import AgentConnection
-from ..files.client import GuestFiles
+from ..box.guest_files import GuestFiles
 from ..kernels import namespace
 from ..relay import Execution
 from . import save

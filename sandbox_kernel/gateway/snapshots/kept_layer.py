@@ -23,8 +23,8 @@ from ...store.snapshots.manifest import Manifest, size_of
 from ...wire import records
 from ..box import remote_layer, storage_limits
 from ..box.connection import AgentConnection
+from ..box.guest_files import GuestFiles
 from ..box.layers import Layer, LayerStore
-from ..files.client import GuestFiles
 from .save import adding
 
 _QUIET = 1.0

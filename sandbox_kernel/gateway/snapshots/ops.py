@@ -20,8 +20,8 @@ from ...store.snapshots.workspace import plan_restore
 from ...store.snapshots.workspace import restore as restore_files
 from ...text import printable, quoted, wellformed
 from ..box import compatibility
+from ..box.guest_files import GuestFiles
 from ..call import Call, argument, pair
-from ..files.client import GuestFiles
 from ..kernels import namespace
 from ..sandbox.replace import Replacement
 from ..sandbox.sandbox import Sandbox

@@ -26,8 +26,8 @@ from ...text import printable
 from ...wire import records
 from ..box import compatibility, remote_layer, storage_limits
 from ..box.connection import AgentConnection
+from ..box.guest_files import GuestFiles
 from ..box.layers import Layer
-from ..files.client import GuestFiles
 
 if TYPE_CHECKING:
     from ..sandbox.sandbox import Sandbox

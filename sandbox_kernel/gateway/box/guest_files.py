@@ -24,7 +24,7 @@ from ...wire import records
 from ...wire.aio import Channel
 from ...wire.filenames import escape_filename, unescape_filename
 from ...wire.mux import ProtocolError
-from ..box.connection import AgentConnection
+from .connection import AgentConnection
 
 _Name = Annotated[str, Meta(max_length=32 * 1024, pattern=r"\A[^\x00]*\Z")]
 _Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
