@@ -16,7 +16,7 @@ from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.workspace_sync import synced_folder
 from sandbox_kernel.gateway.workspace_sync.client import GuestSyncClient
 from sandbox_kernel.gateway.workspace_sync.reconcile import conflict_name
-from sandbox_kernel.gateway.workspace_sync.sync_pass import OVER_LIMIT, SyncBudget, SyncReport
+from sandbox_kernel.gateway.workspace_sync.sync_pass import CONFLICT, OVER_LIMIT, SyncBudget, SyncReport
 from sandbox_kernel.guest.files import sync
 from sandbox_kernel.hostfs.safe_dir import CASE_COLLISION
 from sandbox_kernel.hostfs.write_history import inode_of
@@ -162,7 +162,7 @@ def test_a_conflict_keeps_both_and_a_change_outranks_a_deletion(rig):
     os.utime(rig.here / "touched", (1, 1))
     put(rig.there / "touched", "guest")
     said = rig.sync()
-    (copy,) = said.pop(synced_folder.CONFLICT)
+    (copy,) = said.pop(CONFLICT)
     assert (copy[:14], copy[-4:], said) == (
         "both.conflict-",
         ".txt",
@@ -329,7 +329,7 @@ def test_random_work_on_both_sides_ends_alike_and_none_is_lost(rig, seed):
             with contextlib.suppress(OSError):
                 chance.choice([put, put, lambda *_: None, lambda path, _: path.mkdir()])(path, f"{turn}.{step}")
         new = {text for side, old in before.items() for text in {*contents(side).values()} - {*old.values()}}
-        assert set(rig.sync()) <= {synced_folder.CONFLICT, synced_folder.REVIVED}
+        assert set(rig.sync()) <= {CONFLICT, synced_folder.REVIVED}
         assert new <= set(rig.agreed().values())
 
 

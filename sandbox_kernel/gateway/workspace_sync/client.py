@@ -1,11 +1,14 @@
-"""Calls to the agent's sync service, from a thread. Nothing that it answers is trusted."""
+"""The client of the guest agent's sync service, for use from a thread. No reply is trusted.
+
+`guest.files.sync` describes the protocol.
+"""
 
 import asyncio
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -26,20 +29,20 @@ GUEST_TIMEOUT = 120
 """Seconds that the guest may be silent."""
 _MAX_PATH = 4352
 _MAX_PATH_BYTES = 48 << 20
-_BUFFER = 256 * 1024
+_BUFFER_SIZE = 256 * 1024
 
 _Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
-_Stamp = tuple[
+_Stat = tuple[
     Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)], Annotated[int, msgspec.Meta(ge=-1, le=1 << 62)], _Number, _Number
 ]
 
 
 class _Reply(msgspec.Struct):
-    entries: dict[str, _Stamp | None] = {}
+    entries: dict[str, _Stat | None] = {}
     done: bool = False
     too_large: bool = False
     used: _Number = 0
-    stat: _Stamp | None = None
+    stat: _Stat | None = None
     digest: Annotated[str, msgspec.Meta(max_length=64)] = ""
     changed: bool = False
     error: Annotated[str, msgspec.Meta(max_length=200)] | None = None
@@ -47,21 +50,27 @@ class _Reply(msgspec.Struct):
 
 @dataclass(frozen=True)
 class GuestResult:
-    stamp: FileStat | None = None
+    """The guest's answer about one path."""
+
+    stat: FileStat | None = None
     digest: str = ""
     changed: bool = False
-    """It was no longer as expected, so nothing was done."""
+    """True if the file was no longer as expected, so nothing was done."""
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class GuestChange:
+    """One change for the guest to make."""
+
     kind: Literal["file", "link", "folder", "remove", "move"]
     path: str
     expected: FileStat | None = None
+    """The stat that the guest's file must still have. None means that it must not exist."""
     text: str = ""
-    """A link's, or the new name."""
+    """A symlink's target, or the new path for a move."""
     like: FileStat = FOLDER
+    """The stat that a new file takes its mode and time from."""
     chunks: Iterable[bytes] = field(default=(), repr=False)
 
 
@@ -74,16 +83,22 @@ def too_large(what: str) -> SandboxError:
 
 
 class GuestSyncClient:
-    """After an exception it is out of step, and must be closed."""
+    """One channel to the sync service. `top` is always the synced folder's path in the guest.
+
+    The methods block, and raise ProtocolError for a bad reply or SandboxError for a silent guest. After an exception
+    the client is out of step, and must be closed.
+    """
 
     def __init__(self, link: AgentConnection, channel: Channel) -> None:
         self.link = link
         self.used = 0
-        """The guest's word for the size of what was last measured."""
+        """The size of the folders that were last measured, as the guest reports it."""
         self._channel = channel
         self._loop = asyncio.get_running_loop()
         self._listed: dict[str, dict[str, FileStat]] = {}
-        self._incoming, self._outgoing = bytearray(), bytearray()
+        """The guest's listing of each folder. A scan sends only the differences from it."""
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
 
     @classmethod
     async def open(cls, link: AgentConnection) -> "GuestSyncClient":
@@ -91,25 +106,29 @@ class GuestSyncClient:
         return cls(link, await link.open("sync", {"entries": MAX_ENTRIES, "depth": MAX_DEPTH, **ignored}))
 
     def close(self) -> None:
-        """On the loop. It wakes the thread, with an error."""
+        """Close the channel. Call this on the event loop. A thread that is waiting gets an error."""
         self._channel.close()
 
     def begin_scan(self, top: str, skipped: Iterable[str], measured: Sequence[str] = ()) -> None:
+        """Have the guest list a folder, and measure the folders `measured`. Call `finish_scan` next."""
         self._request("scan", top, skipped=list(map(_encode, skipped)), measured=measured)
         self._flush()
 
     def finish_scan(self, top: str, skipped: set[str]) -> dict[str, FileStat]:
-        listed, count, size = self._listed.setdefault(top, {}), 0, 0
+        """Return the guest's whole listing of a folder, without the `skipped` paths."""
+        listed = self._listed.setdefault(top, {})
+        count = 0
+        size = 0
         while True:
             reply = self._reply()
             if reply.too_large:
                 raise too_large("The sandbox's workspace")
-            for text, stamp in reply.entries.items():
+            for text, fields in reply.entries.items():
                 path = _decode(text)
-                if stamp is None or lies_in(path, skipped):
+                if fields is None or lies_in(path, skipped):
                     listed.pop(path, None)
-                elif path or stamp == UNREADABLE:
-                    listed[path] = _stamp(stamp)
+                elif path or fields == UNREADABLE:
+                    listed[path] = _to_stat(fields)
                 size += len(text)
             count += len(reply.entries)
             if count > 2 * MAX_ENTRIES or len(listed) > 2 * MAX_ENTRIES or not (reply.entries or reply.done):
@@ -120,40 +139,42 @@ class GuestSyncClient:
                 self.used = reply.used or self.used
                 return listed
 
-    def ask_for(self, top: str, paths: Sequence[str]) -> None:
-        """Call `receive` once for each."""
+    def request_files(self, top: str, paths: Sequence[str]) -> None:
+        """Ask for the content of some files. Call `receive` once for each, in order."""
         self._request("get", top, paths=list(map(_encode, paths)))
 
-    def receive(self, write: Callable[[bytes], object], most: int) -> GuestResult:
+    def receive(self, write: Callable[[bytes], object], max_size: int) -> GuestResult:
+        """Pass the next requested file to `write`. The result has the digest of the bytes that really arrived."""
         digest = hashlib.sha256()
-        while (record := self._record())[0] == records.STDOUT and record[1]:
-            if (most := most - len(record[1])) < 0:
+        while True:
+            kind, body = self._record()
+            if kind != records.STDOUT or not body:
+                return _result(_parse(kind, body), digest.hexdigest())
+            max_size -= len(body)
+            if max_size < 0:
                 raise ProtocolError("a file is larger than any may be")
-            digest.update(record[1])
-            write(record[1])
-        return self._outcome(_parse(*record), digest.hexdigest())
+            digest.update(body)
+            write(body)
 
     def digests(self, top: str, paths: Sequence[str]) -> list[GuestResult]:
         self._request("digest", top, paths=list(map(_encode, paths)))
-        return [self._outcome(reply := self._reply(), reply.digest) for _ in paths]
+        replies = [self._reply() for _ in paths]
+        return [_result(reply, reply.digest) for reply in replies]
 
     def change(self, top: str, changes: Sequence[GuestChange]) -> list[GuestResult]:
-        self._request("change", top, changes=list(map(_described, changes)))
+        self._request("change", top, changes=list(map(_encode_change, changes)))
         for change in (change for change in changes if change.kind == "file"):
             for chunk in change.chunks:
                 self._send(records.record(records.STDIN, chunk))
             self._send(records.record(records.STDIN, b""))
-        return [self._outcome(self._reply(), "") for _ in changes]
-
-    def _outcome(self, reply: _Reply, digest: str) -> GuestResult:
-        return GuestResult(reply.stat and _stamp(reply.stat), digest, reply.changed, reply.error)
+        return [_result(self._reply()) for _ in changes]
 
     def _request(self, action: str, top: str, **fields: object) -> None:
         self._send(records.record(records.JSON, json.dumps({"action": action, "top": top, **fields}).encode()))
 
     def _send(self, data: bytes) -> None:
         self._outgoing += data
-        if len(self._outgoing) > _BUFFER:
+        if len(self._outgoing) > _BUFFER_SIZE:
             self._flush()
 
     def _flush(self) -> None:
@@ -174,32 +195,36 @@ class GuestSyncClient:
     def _read(self, size: int) -> bytes:
         while len(self._incoming) < size:
             if not (data := self._wait(self._channel.read())):
-                raise _silent()
+                raise _no_answer_error()
             self._incoming += data
         data = bytes(self._incoming[:size])
         del self._incoming[:size]
         return data
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        """Never an OSError, which callers take for one file's."""
+        """Run `work` on the event loop. Never raise OSError, which callers take for the failure of one file."""
         try:
             return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, GUEST_TIMEOUT), self._loop).result()
         except OSError:
-            raise _silent() from None
+            raise _no_answer_error() from None
 
 
-def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + 500] for start in range(0, len(items), 500))
+def _encode_change(change: GuestChange) -> dict[str, object]:
+    return {
+        "kind": change.kind,
+        "path": _encode(change.path),
+        "text": _encode(change.text),
+        "mode": change.like.mode & 0o777 | 0o400,  # a file that its owner cannot read could not be synced back
+        "modified": max(0, change.like.modified),
+        "expected": change.expected,
+    }
 
 
-def _described(change: GuestChange) -> dict[str, object]:
-    """Its owner can always read it there, or it could not come back."""
-    texts = {"path": _encode(change.path), "text": _encode(change.text), "kind": change.kind}
-    like = {"mode": change.like.mode & 0o777 | 0o400, "modified": max(0, change.like.modified)}
-    return {**texts, **like, "expected": change.expected}
+def _result(reply: _Reply, digest: str = "") -> GuestResult:
+    return GuestResult(reply.stat and _to_stat(reply.stat), digest, reply.changed, reply.error)
 
 
-def _silent() -> SandboxError:
+def _no_answer_error() -> SandboxError:
     return SandboxError("sync_failed", "The sandbox stopped answering while its files were synced.", "Try again.")
 
 
@@ -210,9 +235,11 @@ def _parse(kind: int, body: bytes) -> _Reply:
     raise ProtocolError("a reply about files is malformed")
 
 
-def _stamp(fields: _Stamp) -> FileStat:
-    stamp = FileStat(*fields)
-    return UNREADABLE if stamp.size < 0 else FOLDER if stamp.is_folder else stamp
+def _to_stat(fields: _Stat) -> FileStat:
+    entry = FileStat(*fields)
+    if entry.size < 0:
+        return UNREADABLE
+    return FOLDER if entry.is_folder else entry
 
 
 def _encode(path: str) -> str:
@@ -220,6 +247,7 @@ def _encode(path: str) -> str:
 
 
 def _decode(text: str) -> str:
+    """Decode a path from a listing. Raise ProtocolError unless it is a plain path inside the folder."""
     with contextlib.suppress(UnicodeError):
         path = os.fsdecode(text.encode("latin-1"))
         names = path.split("/") if path else []
