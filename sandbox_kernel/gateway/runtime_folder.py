@@ -1,14 +1,15 @@
-"""A gateway's place in the runtime folder, which it keeps even though that is in /tmp.
+"""A gateway's files in the runtime folder, which it keeps in place even though that folder is in /tmp.
 
 `systemd-tmpfiles` leaves a folder alone while a process holds a lock on it. Other cleaners and `rm -rf` do not. So the
-gateway also watches the folder, and makes again whatever has gone. Whether it is alive is told by a second lock, in the
-state folder, so that no other gateway takes its sandboxes for a dead one's meanwhile.
+gateway also watches the folder, and makes again whatever has gone. A second lock, in the state folder, shows that the
+gateway is alive, so that no other gateway removes its sandboxes meanwhile.
 """
 
 import asyncio
 import contextlib
 import fcntl
 import functools
+import logging
 import operator
 import os
 import socket
@@ -20,74 +21,82 @@ from ..api.paths import RuntimePaths, is_listening, try_lock
 from ..engines.poller import POLLER, Watch, file_stamp
 from ..errors import SandboxError
 
+log = logging.getLogger(__name__)
+
 _TOUCH_SECONDS = 60
 _FULL_CHECK_SECONDS = 10
-"""A change in the runtime folder or in the gateway's own is seen at once. One deeper down waits for this."""
+"""A change in the runtime folder or in the gateway's folder is seen at once. A deeper change waits for this check."""
 
 Accept = Callable[[asyncio.StreamReader, asyncio.StreamWriter], None]
 
 
 class RuntimeFolder:
-    def __init__(self, places: RuntimePaths, gateway: str, listener: socket.socket) -> None:
+    """Owns one gateway's folder, socket, locks and log file."""
+
+    def __init__(self, paths: RuntimePaths, gateway: str, listener: socket.socket) -> None:
         """`listener` is the socket that the gateway was started with."""
-        self.path = places.runtime / f"g-{gateway}"
+        self.path = paths.runtime / f"g-{gateway}"
         self.log = Path(listener.getsockname()).with_suffix(".log")
-        self._places = places
+        self._paths = paths
         self._gateway = gateway
-        self._lock_file = places.gateway_lock(gateway)
+        self._lock_file = paths.gateway_lock(gateway)
         self._listener = listener
         self._socket = Path(listener.getsockname())
         self._socket_inode = _inode_of(self._socket)
         self._servers: list[asyncio.Server] = []
         self._locks: dict[Path, int] = {}
-        self._notes: list[dict[Path, bytes]] = [{}, {}]
-        """The engines' notes of what to clean up, at the last two checks. The last may have seen half a removal."""
+        self._cleanup_records: list[dict[Path, bytes]] = [{}, {}]
+        """The engines' cleanup records at the last two checks. The last check may have seen half of a removal."""
 
     async def claim(self) -> None:
         """Make the gateway's folder, and take the locks that show it to be alive."""
-        async with self._places.locked():
+        async with self._paths.locked():
             self._take_locks()
 
     async def listen(self, accept: Accept) -> None:
         self._servers.append(await asyncio.start_unix_server(accept, sock=self._listener, backlog=1024))
 
     async def keep(self, accept: Accept, restore_sockets: Callable[[], None]) -> None:
-        """Make again what is removed, until cancelled. `restore_sockets` does that for those of the sandboxes."""
+        """Make again whatever is removed, until cancelled.
+
+        `restore_sockets` does the same for the sandboxes' sockets.
+        """
         while True:
-            stamps = {path: file_stamp(path) for path in map(str, (self._places.runtime, self.path))}
-            # Not once the state folder has gone: then the user is removing everything.
-            if self._places.state.is_dir():
+            stamps = {path: file_stamp(path) for path in map(str, (self._paths.runtime, self.path))}
+            # If the state folder has gone too, the user is removing everything.
+            if self._paths.state.is_dir():
                 with contextlib.suppress(OSError, SandboxError):  # the removal may still be under way
                     await self._restore(accept)
                     restore_sockets()
-            alarms = [Watch((file_stamp, path), functools.partial(operator.ne, seen)) for path, seen in stamps.items()]
-            await POLLER.wait(alarms, seconds=_FULL_CHECK_SECONDS)
+            watches = [Watch((file_stamp, path), functools.partial(operator.ne, seen)) for path, seen in stamps.items()]
+            await POLLER.wait(watches, seconds=_FULL_CHECK_SECONDS)
 
     async def stop_listening(self) -> None:
-        """Let the next client start another gateway."""
+        """Remove the socket, so that the next client starts another gateway."""
         with contextlib.suppress(OSError, KeyError):
             os.ftruncate(self._locks[self._lock_file], 0)
         with contextlib.suppress(FileNotFoundError):
-            async with self._places.locked():
+            async with self._paths.locked():
                 if _inode_of(self._socket) == self._socket_inode:
                     self._socket.unlink()
         for server in self._servers:
             server.close()
 
     def remove(self) -> None:
-        """Raise OSError if the folder still holds something for the janitor to clean up."""
+        """Remove the lock and the folder. Raise OSError if the folder still holds something for the janitor."""
         self._lock_file.unlink(missing_ok=True)
         self.path.rmdir()
 
     async def _restore(self, accept: Accept) -> None:
-        is_moved = not self._holds(self.path)
-        has_locks = not is_moved and all(map(self._holds, (self._places.runtime, self._lock_file)))
+        was_removed = not self._holds(self.path)
+        has_locks = not was_removed and all(map(self._holds, (self._paths.runtime, self._lock_file)))
         if not has_locks or _inode_of(self._socket) != self._socket_inode:
-            self._places.prepare()
-            async with self._places.locked():
+            log.debug("Restoring the runtime folder, since a part of it was removed")
+            self._paths.prepare()
+            async with self._paths.locked():
                 self._take_locks()
-                if is_moved:
-                    self._restore_notes()
+                if was_removed:
+                    self._restore_cleanup_records()
                 if _inode_of(self._socket) != self._socket_inode:
                     self._bind()
                     await self.listen(accept)
@@ -95,15 +104,15 @@ class RuntimeFolder:
             if self._lock_file.stat().st_mtime < time.time() - _TOUCH_SECONDS:
                 os.utime(self._lock_file)
         if not self.log.exists():
-            with self.log.open("ab") as log:
+            with self.log.open("ab") as file:
                 for stream in (1, 2):
-                    os.dup2(log.fileno(), stream)
-        self._notes = [self._notes[-1], await asyncio.to_thread(_read_files, self.path)]
+                    os.dup2(file.fileno(), stream)
+        self._cleanup_records = [self._cleanup_records[-1], await asyncio.to_thread(_read_files, self.path)]
 
     def _take_locks(self) -> None:
         self.path.mkdir(0o700, exist_ok=True)
         self._lock(self.path, os.O_RDONLY)
-        self._lock(self._places.runtime, os.O_RDONLY, shared=True)
+        self._lock(self._paths.runtime, os.O_RDONLY, shared=True)
         with contextlib.suppress(OSError):  # on a full disk it must still serve `prune`
             self._lock_file.parent.mkdir(0o700, exist_ok=True)
             if self._lock(self._lock_file, os.O_RDWR | os.O_CREAT):
@@ -137,14 +146,14 @@ class RuntimeFolder:
         self._listener = listener
         self._socket_inode = _inode_of(self._socket)
 
-    def _restore_notes(self) -> None:
-        for path, content in (self._notes[0] | self._notes[1]).items():
+    def _restore_cleanup_records(self) -> None:
+        for path, content in (self._cleanup_records[0] | self._cleanup_records[1]).items():
             path.parent.mkdir(0o700, exist_ok=True)
-            with contextlib.suppress(FileExistsError), open(path, "xb", opener=_privately) as file:
+            with contextlib.suppress(FileExistsError), open(path, "xb", opener=_open_private) as file:
                 file.write(content)
 
 
-def _privately(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 

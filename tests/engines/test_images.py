@@ -197,7 +197,7 @@ def test_what_cannot_be_built_or_deleted_is_refused_with_its_fix(world, build, t
     (tmp_path / "Containerfile").unlink()
     assert refusal(Sandbox.image_build, "mine", tmp_path).reason == "no_such_file"
     (tmp_path / "Containerfile").symlink_to(world.settings)
-    assert "It is a link" in refusal(Sandbox.image_build, "mine", tmp_path).message
+    assert "It is a symlink" in refusal(Sandbox.image_build, "mine", tmp_path).message
 
 
 @slow

@@ -1,4 +1,4 @@
-"""Why a command, a kernel, a box or a sandbox ended. Every face reports the cause that is decided here."""
+"""Why a command, a kernel, a box or a sandbox ended. Every client reports the cause that is decided here."""
 
 import time
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ SIGNALS = {
     "XFSZ": 25,
     "SYS": 31,
 }
-"""As Linux numbers them. The gateway may be on macOS, where some of these numbers mean other signals."""
+"""Linux's signal numbers. The gateway may be on macOS, where some of these numbers mean other signals."""
 _NAMES = {number: f"SIG{name}" for name, number in SIGNALS.items()}
 _CRASHES = {
     "SIGSEGV": "a segmentation fault",
@@ -40,7 +40,7 @@ _CRASHES = {
 }
 _KILLED = (-SIGNALS["KILL"], 128 + SIGNALS["KILL"])
 """The exit codes of a process that was killed, and of a shell whose last command was."""
-_RECENT = 5.0
+_RECENT_SECONDS = 5.0
 """Seconds for which a kill by the memory limit can explain the death of a process."""
 _BOX_IS_REPLACED = (
     "Its processes and /tmp have gone. Its workspace, home folder and installed packages are kept, "
@@ -50,7 +50,7 @@ _BOX_IS_REPLACED = (
 
 @dataclass(frozen=True)
 class ExitReason:
-    """One end: its cause, a sentence that says what happened, and one that says what follows or what to do."""
+    """Why something ended: a cause, a sentence that says what happened, and a hint about what to do."""
 
     cause: Cause
     message: str
@@ -70,8 +70,8 @@ class ExitReason:
 class MemoryKills:
     """Counts the processes that one box's memory limit has killed, and lets each kill explain one death at most.
 
-    Linux gives only a count, and not the victims. So a death is put down to memory only if the count rose at about
-    that time, and no other death has been put down to that kill.
+    Linux gives only a count, and does not say which processes it killed. So a death is blamed on memory only if the
+    count rose at about that time, and no other death has been blamed on that kill.
     """
 
     def __init__(self) -> None:
@@ -80,17 +80,18 @@ class MemoryKills:
         self._last_rise = 0.0
 
     def note(self, count: int | None) -> None:
-        """Take in a reading of the count, from any source."""
+        """Record a reading of the count, from any source."""
         if count and count > self.count:
-            if time.monotonic() - self._last_rise > _RECENT:
+            if time.monotonic() - self._last_rise > _RECENT_SECONDS:
                 self._explained = self.count
             self.count = count
             self._last_rise = time.monotonic()
 
     def claim_one(self) -> bool:
-        """Put one death down to a recent kill. Return False if there is none left to explain it."""
-        is_left = self.count > self._explained and time.monotonic() - self._last_rise <= _RECENT
-        self._explained += is_left
+        """Blame one death on a recent kill. Return False if no such kill is left."""
+        is_left = self.count > self._explained and time.monotonic() - self._last_rise <= _RECENT_SECONDS
+        if is_left:
+            self._explained += 1
         return is_left
 
     def claim_all(self) -> bool:
@@ -101,12 +102,12 @@ class MemoryKills:
 
 
 def could_be_memory(code: int) -> bool:
-    """Say whether a process with this exit code, or minus this signal, may have been killed by the memory limit."""
+    """Return True if a process with this exit code (or minus a signal's number) may have been killed for memory."""
     return code in _KILLED
 
 
 def of_process(subject: str, code: int) -> ExitReason:
-    """Explain an exit code, or minus a signal's number, that memory does not explain. `subject` is as "The job"."""
+    """Explain an exit code, or minus a signal's number. `subject` begins the message, for example "The job"."""
     if code >= 0:
         return ExitReason("exit", f"{subject} exited with status {code}.")
     name = _NAMES.get(-code, f"signal {-code}")
@@ -124,7 +125,7 @@ def out_of_memory(subject: str, limit: int, is_ceiling: bool = False) -> ExitRea
 
 
 def lost_a_process(limit: int) -> str:
-    """Word the notice for a command that outlived a process which the memory limit killed."""
+    """Return the notice for a command that outlived a process which the memory limit killed."""
     return f"The sandbox ran out of memory and lost a process: its limit is {format_size(limit)}."
 
 
@@ -137,7 +138,7 @@ def on_request(subject: str) -> ExitReason:
 
 
 def of_box(cause: Cause, because: str) -> ExitReason:
-    """Explain the end of a box whose sandbox goes on."""
+    """Explain the end of a box whose sandbox still exists."""
     return ExitReason(cause, f"The sandbox stopped because {because}.", _BOX_IS_REPLACED)
 
 
@@ -146,7 +147,7 @@ def box_out_of_memory(limit: int, what: str = "it") -> ExitReason:
 
 
 def box_crashed(process_limit: int | None) -> ExitReason:
-    """Explain a box that went with no word. Give `process_limit` if passing that can have the same effect."""
+    """Explain a box that ended for no known reason. Give `process_limit` if reaching that can end a box."""
     because = "it crashed, or was killed from outside"
     if process_limit:
         because += f", or perhaps because it ran out of processes (`processes` in sandbox.toml is {process_limit})"

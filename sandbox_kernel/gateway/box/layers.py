@@ -1,8 +1,9 @@
-"""One sandbox's layers and volumes. All of it blocks."""
+"""One sandbox's layers and volumes. Every method of `LayerStore` blocks."""
 
 import contextlib
 import itertools
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,37 +26,42 @@ from ...store.snapshots.store import SnapshotStore
 from ...wire.records import RESUME_VARIABLE
 from . import compatibility, storage_limits
 
+log = logging.getLogger(__name__)
+
 IMAGE = "image"
-"""The purpose under which a sandbox holds a derived one."""
-_ORIGIN, _VOLUME, _CACHE = "origin", "volume ", "cache"
+"""The purpose under which a sandbox holds a derived image in the catalog."""
+_ORIGIN = "origin"
+_VOLUME = "volume "
+_CACHE = "cache"
 
 
 @dataclass
 class Layer:
-    """A home folder and installed packages. A restore or a reset makes another."""
+    """A home folder and installed packages. A restore or a reset makes a new layer."""
 
     folder: Path
     base: SnapshotRecord | None = None
-    """The snapshot that it begins as."""
+    """The snapshot that the layer starts from."""
     volume: VolumeRecord | None = None
-    """The one that it is, or is to become."""
+    """The volume that holds the layer, or that the layer is about to replace."""
     carried_in: VolumeRecord | None = None
-    """The one that keeps it as a snapshot, where the engine cannot mount."""
+    """The volume that keeps the layer as a snapshot, for an engine that cannot mount."""
     is_filled: bool = False
-    """Whether it is to get nothing more from there."""
+    """Whether the layer needs nothing more from `carried_in`."""
     image: str | None = None
-    """In the place of the profile's."""
+    """The image to use in place of the profile's."""
     base_image: str | None = None
-    """What that was derived from by installing."""
+    """The image that `image` was derived from by installing system packages."""
     is_whole: bool = True
-    """If not, the folder holds only the changes to `base`."""
+    """Whether the folder holds all the files. If not, it holds only the changes to `base`."""
     is_sent: bool = False
     """Whether an engine that cannot mount has been given `base`."""
     has_variables: bool = False
-    """Whether saved ones wait for the next Python kernel."""
+    """Whether the layer holds saved variables for the next Python kernel to load."""
     seen: DigestCache = field(default_factory=dict)
+    """The digests of the files as they were last saved."""
     last: str | None = None
-    """The latest manifest of it. While the store has that, it has the content of all that is `seen`."""
+    """The digest of the layer's latest manifest. While the store has that, it has every file in `seen`."""
 
     @property
     def is_kept(self) -> bool:
@@ -63,7 +69,7 @@ class Layer:
 
     @contextlib.contextmanager
     def as_suspect(self) -> Iterator[None]:
-        """If what runs from a kept layer fails to start, name the way out, since it would fail every time."""
+        """Add a hint to a failed start from a kept layer, since the same start would fail every time."""
         try:
             yield
         except SandboxError as error:
@@ -78,33 +84,37 @@ class Layer:
             raise SandboxError(error.reason, error.message, hint) from None
 
     def resume(self, last_cell: int) -> dict[str, str]:
-        """The variables for a Python kernel that is about to start."""
-        before = {"number": min(last_cell + 1, 1_000_000), "variables": self.has_variables}
+        """Return the environment that lets a new Python kernel continue the cell numbers and load saved variables."""
+        state = {"number": min(last_cell + 1, 1_000_000), "variables": self.has_variables}
         self.has_variables = False
-        return {RESUME_VARIABLE: json.dumps(before)} if last_cell or before["variables"] else {}
+        return {RESUME_VARIABLE: json.dumps(state)} if last_cell or state["variables"] else {}
 
 
 class LayerStore:
+    """Makes, replaces and removes one sandbox's layers, and claims its volumes in the catalog."""
+
     def __init__(self, depot: SnapshotStore, top: Path, whose: tuple[str, str, str], agent: str | None) -> None:
-        """`top` is for its layers. `whose` are its owner, its id and its name."""
-        self.depot, self.agent = depot, agent
+        """`top` is the folder for private layers. `whose` is the sandbox's owner, id and name."""
+        self.depot = depot
+        self.agent = agent
         self.owner, self._id, self._name = whose
         self.layer: Layer | None = None
         self.origin: SnapshotRecord | None = None
         self.origin_image: tuple[str | None, str | None] = None, None
-        """What a reset goes back to."""
+        """The image and base image that a reset goes back to, as `origin` is the snapshot."""
         self.first: SnapshotRecord | None = None
-        """For a clone: what it starts from, whatever the settings say."""
+        """The snapshot that a clone starts from, whatever the settings say."""
         self.is_outdated = False
-        """Whether the settings now ask for another kind of layer than it has."""
-        self._lasting: tuple[list[str], bool] | None = None
-        self._left: list[Layer] = []
-        """Layers that it has given up, and that its last box may still have."""
+        """Whether the settings now ask for another kind of layer than the sandbox has."""
+        self._applied_storage: tuple[list[str], bool] | None = None
+        """The volumes at /sandbox, and whether the layer is kept, as the current layer was made."""
+        self._abandoned: list[Layer] = []
+        """Layers that the sandbox has given up, and that its last box may still use."""
         self._top = top
         self._numbers = itertools.count(1)
 
     def use(self, purpose: str, writes: bool = False) -> StorageUse:
-        """A layer's purpose is its folder's path. For a volume, none stands for that."""
+        """Describe a claim by this sandbox. A layer's purpose is its folder, and an empty one means the volume's."""
         return StorageUse("", self._id, self._name, purpose, writes)
 
     def provide(
@@ -112,20 +122,26 @@ class LayerStore:
         request: CreateSandbox,
         layer: Layer | None,
         profile: Profile,
-        space: Workspace,
+        workspace: Workspace,
         packages: str,
         can_mount: bool,
     ) -> StorageClaim:
-        """Claim what a plan needs. `snapshot` and a volume as the layer count only at the first start."""
-        is_kept = self._is_to_keep(request, profile, space)
+        """Claim the layer, volumes and cache that a plan needs.
+
+        The `snapshot` setting, and a volume at /sandbox, take effect only at the first start.
+        """
+        is_kept = self._should_keep(request, profile, workspace)
         if layer is None:
             if self.layer:
-                self._leave_kept_layer(self.layer, is_kept, space)
-            layer = self.layer = self.layer or self._first_layer(request, profile, space, packages, can_mount)
-        lasting = [wanted.name for wanted in profile.volumes if wanted.target == LAYER], is_kept
-        if self._lasting is None or (layer.is_kept == is_kept and not self._lasting[0] and not lasting[0]):
-            self._lasting = lasting
-        self.is_outdated = lasting != self._lasting
+                self._leave_kept_layer(self.layer, is_kept, workspace)
+            if self.layer is None:
+                self.layer = self._first_layer(request, profile, workspace, packages, can_mount)
+            layer = self.layer
+        layer_volumes = [wanted.name for wanted in profile.volumes if wanted.target == LAYER]
+        applied = self._applied_storage
+        if applied is None or (layer.is_kept == is_kept and not applied[0] and not layer_volumes):
+            self._applied_storage = layer_volumes, is_kept
+        self.is_outdated = (layer_volumes, is_kept) != self._applied_storage
         attached = []
         for wanted in profile.volumes:
             if wanted.target != LAYER:
@@ -135,31 +151,34 @@ class LayerStore:
                 attached.append(AttachedVolume(volume.name, wanted.target, folder, wanted.writable, volume.capacity))
         if layer.volume:
             attached.append(AttachedVolume(layer.volume.name, LAYER, layer.folder, True, layer.volume.capacity))
-        return StorageClaim(layer.folder, attached, self._cache(request, profile, space) if profile.caches else None)
+        cache = self._attach_cache(request, profile, workspace) if profile.caches else None
+        return StorageClaim(layer.folder, attached, cache)
 
     def detach_others(self, attached: Sequence[AttachedVolume]) -> None:
-        """Call it once the boxes of earlier plans have gone."""
-        while self._left:
-            self.discard(self._left.pop())
+        """Release abandoned layers, and every volume but these. Call it once the boxes of earlier plans have gone."""
+        while self._abandoned:
+            self.discard(self._abandoned.pop())
         wanted = {(f"{_VOLUME}{each.target} {each.writable}", each.folder.name) for each in attached}
         for use in self.depot.catalog.uses("sandbox = ? AND purpose LIKE ?", self._id, f"{_VOLUME}%"):
             if (use.purpose, use.thing) not in wanted:
                 self.depot.catalog.release(self._id, use.purpose, use.thing)
 
     def successor(self, base: SnapshotRecord | None) -> Layer:
-        """One that is to take the present one's place, in its volume too. Pass it to `adopt` or to `discard`."""
+        """Make a layer to replace the current one, in its volume too. Pass the result to `adopt` or to `discard`."""
         assert self.layer
-        if not (volume := self.layer.volume):
-            layer = self._private(base)
+        volume = self.layer.volume
+        if not volume:
+            layer = self._private_layer(base)
             if carried_in := self.layer.carried_in:
-                layer.carried_in, layer.is_filled = carried_in, True
+                layer.carried_in = carried_in
+                layer.is_filled = True
                 self.depot.catalog.add_use(self.use(str(layer.folder), True)._replace(thing=carried_in.place))
             return layer
-        if base and volume.capacity and (why := storage_limits.overfills(base.about.size, volume.capacity)):
-            raise why
+        if base and volume.capacity and (error := storage_limits.overfills(base.about.size, volume.capacity)):
+            raise error
         folder = self.depot.volumes.reserve(self.use("", writes=True))
         layer = Layer(folder, base, volume)
-        with self._unless_discarded(layer), translate_os_errors():
+        with self._discard_on_error(layer), translate_os_errors():
             if base:
                 self.depot.catalog.hold(base, self.use(str(folder)))
                 self.fill(layer)
@@ -168,32 +187,40 @@ class LayerStore:
         return layer
 
     def adopt(self, layer: Layer, since: float | None) -> bool:
-        """False if its volume stays as it is, because another sandbox is using it, or has `since` then."""
-        is_as_asked = True
+        """Make a layer from `successor` the current one.
+
+        Return False if its volume was left unchanged, because another sandbox is using it or has used it after `since`.
+        """
+        is_replaced = True
         if layer.volume and layer.volume.place != layer.folder.name:
-            is_as_asked = self.depot.volumes.replace(layer.volume, layer.folder.name, self._id, since)
-            layer.volume = layer.volume._replace(place=layer.folder.name) if is_as_asked else None
+            is_replaced = self.depot.volumes.replace(layer.volume, layer.folder.name, self._id, since)
+            layer.volume = layer.volume._replace(place=layer.folder.name) if is_replaced else None
+        if not is_replaced:
+            log.debug("The volume stays as it is, because another sandbox has used it")
         self.layer = layer
-        return is_as_asked
+        return is_replaced
 
     def discard(self, layer: Layer) -> None:
-        """No box may have it. What cannot be removed now goes with the sandbox."""
+        """Remove a layer that no box uses. Whatever cannot be removed now is removed with the sandbox."""
         if self._top in layer.folder.parents:
             remove_tree(layer.folder.parent)
         with contextlib.suppress(SandboxError):
             self.depot.release(self._id, str(layer.folder))
 
     def let_go_of_images(self) -> None:
-        """Of all but the one that it is on."""
+        """Release every derived image except the current layer's."""
         for use in self.depot.catalog.uses("sandbox = ? AND purpose = ?", self._id, IMAGE):
             if self.layer and use.thing != self.layer.image:
                 self.depot.catalog.release(self._id, IMAGE, use.thing)
 
     def forget_origin(self, image: str) -> None:
-        self.origin, self.origin_image = None, (image, None)
+        """Make a reset go back to an empty layer on this image."""
+        self.origin = None
+        self.origin_image = image, None
         self.depot.release(self._id, _ORIGIN)
 
     def over_base(self, layer: Layer, spec: BoxSpec) -> BoxSpec:
+        """Return the spec with the layer mounted as an overlay on its base snapshot."""
         assert layer.base
         below = str(self.depot.tree(layer.base.about.layer))
         with translate_os_errors():
@@ -201,19 +228,21 @@ class LayerStore:
         return replace(spec, mounts=tuple(replace(m, below=below) if m.target == LAYER else m for m in spec.mounts))
 
     def fill(self, layer: Layer) -> None:
-        """Give the folder all of its base's files, under the changes that an overlay has left there."""
+        """Copy the base snapshot's files into the layer's folder, and keep the changes that an overlay left there."""
         assert layer.base
         if not any(layer.folder.glob("*")):
-            layer.seen, layer.last = self.depot.copy(layer.base.about.layer, layer.folder), layer.base.about.layer
+            layer.seen = self.depot.copy(layer.base.about.layer, layer.folder)
+            layer.last = layer.base.about.layer
         else:
-            self._copy(layer.folder, made := layer.folder.with_name("whole"), layer.base)
+            whole = layer.folder.with_name("whole")
+            self._copy(layer.folder, whole, layer.base)
             changes = layer.folder.rename(layer.folder.with_name("changes"))
-            made.rename(layer.folder)
+            whole.rename(layer.folder)
             remove_tree(changes)
         layer.is_whole = True
 
     def move_layer_into(self, mounted: Path) -> bool:
-        """Have the layer's files show in a folder that a spare box has mounted. Return False if they cannot."""
+        """Move the layer's volume into a folder that a warm box has mounted. Return False if that is not possible."""
         volume = self.layer and self.layer.volume
         return bool(volume and self.depot.volumes.move_into(volume, mounted, self._id))
 
@@ -225,73 +254,88 @@ class LayerStore:
             batch.commit()
             self.depot.copy(whole, target)
 
-    def _is_to_keep(self, request: CreateSandbox, profile: Profile, space: Workspace) -> bool:
-        """By default, keep the layer only where the code could leave as much in the notebook's folder."""
-        if self._top in Path(space.path).parents or request.snapshot:
+    def _should_keep(self, request: CreateSandbox, profile: Profile, workspace: Workspace) -> bool:
+        """Decide whether the layer outlives the sandbox.
+
+        By default it does only if the code could leave just as much behind in the notebook's folder.
+        """
+        if self._top in Path(workspace.path).parents or request.snapshot:
             return False
         if profile.keep is not None:
             return profile.keep
-        is_writable = space.shared and space.mode == "rw"
+        is_writable = workspace.shared and workspace.mode == "rw"
         return bool(request.kernel_id) and is_writable and profile.inherit and not profile.snapshot
 
-    def _leave_kept_layer(self, layer: Layer, is_kept: bool, space: Workspace) -> None:
-        """Give up a folder's kept layer once the sandbox is in another folder, or is no longer to write it."""
+    def _leave_kept_layer(self, layer: Layer, is_kept: bool, workspace: Workspace) -> None:
+        """Give up a folder's kept layer if the sandbox is now in another folder, or may no longer write the layer."""
         volume = layer.volume or layer.carried_in
         if not (volume and volume.kept_for):
             return
-        if not self.depot.catalog.volumes("place = ? AND kept_for = ?", volume.place, os.fsencode(space.path)):
-            self._left.append(layer)
+        if not self.depot.catalog.volumes("place = ? AND kept_for = ?", volume.place, os.fsencode(workspace.path)):
+            log.debug("Leaving the kept layer %s, which belongs to another folder", volume.name)
+            self._abandoned.append(layer)
             self.layer = None
         elif not is_kept and layer.carried_in:
             layer.carried_in = None
         elif not is_kept:
-            own = self._private(None)
-            with self._unless_discarded(own), translate_os_errors():
-                self._copy(layer.folder, own.folder, None)
-            self._left.append(layer)
-            self.layer = replace(layer, folder=own.folder, volume=None)
+            log.debug("Copying the kept layer %s, which the sandbox may no longer write", volume.name)
+            private = self._private_layer(None)
+            with self._discard_on_error(private), translate_os_errors():
+                self._copy(layer.folder, private.folder, None)
+            self._abandoned.append(layer)
+            self.layer = replace(layer, folder=private.folder, volume=None)
 
     def _first_layer(
-        self, request: CreateSandbox, profile: Profile, space: Workspace, packages: str, can_mount: bool
+        self, request: CreateSandbox, profile: Profile, workspace: Workspace, packages: str, can_mount: bool
     ) -> Layer:
-        base = self.first or self._named(request, profile.snapshot, space)
+        base = self.first or self._find_snapshot(request, profile.snapshot, workspace)
         if base:
             compatibility.check_machine(base)
-        if name := next((wanted.name for wanted in profile.volumes if wanted.target == LAYER), None):
+        name = next((wanted.name for wanted in profile.volumes if wanted.target == LAYER), None)
+        if name:
             if base:
                 hint = "Create the volume from the snapshot, and leave `snapshot` out here."
                 raise SandboxError("bad_request", f"Both a snapshot and a volume are to be {LAYER}.", hint)
             layer = self._in_volume(self.depot.volumes.attach(self.owner, name, self.use("", True)))
-        elif self._is_to_keep(request, profile, space):
+        elif self._should_keep(request, profile, workspace):
             kind = request.profile, profile.image, packages, base and base.about.layer
-            layer = self._kept_layer(space.path, kind, base) if can_mount else self._carried(space.path, kind, base)
+            claim = self._kept_layer if can_mount else self._kept_remote_layer
+            layer = claim(workspace.path, kind, base)
         else:
-            layer = self._private(base)
+            layer = self._private_layer(base)
             layer.has_variables = bool(base and base.about.variables is not None)
         if base:
-            layer.base, self.origin = base, base if base.name else None
+            layer.base = base
+            self.origin = base if base.name else None
             if self.origin:
                 self.depot.catalog.hold(base, self.use(_ORIGIN))
             layer.image, layer.base_image = compatibility.image_for(base, profile.image, None, request.image is None)
             self.origin_image = (layer.image, layer.base_image) if self.origin else (layer.base_image, None)
+        log.debug("The first layer is %s (kept: %s, snapshot: %s)", layer.folder, layer.is_kept, base and base.id)
         return layer
 
-    def _named(self, request: CreateSandbox, reference: str, space: Workspace) -> SnapshotRecord | None:
-        """An agent has its own and the workspace's, and whichever its profile names."""
+    def _find_snapshot(self, request: CreateSandbox, reference: str, workspace: Workspace) -> SnapshotRecord | None:
+        """Find a snapshot by name or id. An MCP client may ask only for its own and the workspace's.
+
+        A snapshot that the profile names is always allowed.
+        """
         if not reference:
             return None
         records = self.depot.named(self.owner)
         if self.agent and request.snapshot:
-            records = [record for record in records if record.agent == self.agent or record.folder == space.path]
-        return find_snapshot(records, reference, space.path)
+            records = [record for record in records if record.agent == self.agent or record.folder == workspace.path]
+        return find_snapshot(records, reference, workspace.path)
 
-    def _cache(self, request: CreateSandbox, profile: Profile, space: Workspace) -> Path:
-        """What one sandbox leaves there the next may run, so by default only those share it that share a folder."""
-        if space.shared and profile.cache_scope == "folder":
-            folder = space.path
-            name = kept.name_for(_CACHE, digest(request.profile, self.agent, space.mode), folder)
-            first_name = f"{_CACHE}-{digest(request.profile, self.agent, (folder, space.mode))}"
-            self.depot.volumes.rename(self.owner, first_name, name)
+    def _attach_cache(self, request: CreateSandbox, profile: Profile, workspace: Workspace) -> Path:
+        """Claim the package cache, and return its folder.
+
+        One sandbox may run what another left there, so by default only sandboxes in the same folder share a cache.
+        """
+        if workspace.shared and profile.cache_scope == "folder":
+            folder = workspace.path
+            name = kept.name_for(_CACHE, digest(request.profile, self.agent, workspace.mode), folder)
+            format_1_name = f"{_CACHE}-{digest(request.profile, self.agent, (folder, workspace.mode))}"
+            self.depot.volumes.rename(self.owner, format_1_name, name)
         else:
             folder = request.caller.home
             name = f"{_CACHE}-{digest(request.profile, self.agent, profile.cache_scope)}"
@@ -299,39 +343,43 @@ class LayerStore:
         return self.depot.volumes.top / volume.place
 
     def _kept_layer(self, folder: str, kind: tuple[object, ...], base: SnapshotRecord | None) -> Layer:
-        """Claim the folder's layer of this kind. If it has none yet, that begins as `base`."""
-        next(self._numbers)  # a spare box has made that folder
-        volumes, name = self.depot.volumes, kept.name_for(kept.LAYER_PREFIX, digest(*kind), folder)
+        """Claim the folder's kept layer of this kind. A new one starts from `base`."""
+        next(self._numbers)  # skip the first number, since a warm box may have made that folder
+        volumes = self.depot.volumes
+        name = kept.name_for(kept.LAYER_PREFIX, digest(*kind), folder)
         volumes.rename(self.owner, f"{kept.LAYER_PREFIX}-{digest(folder, *kind)}", name)  # as format 1 named it
         if base and not volumes.get(self.owner, name):
             try:
                 self.depot.create_volume(self.owner, name, None, folder, base.about.layer)
             except SandboxError as error:
-                if error.reason != "name_taken":  # or else another notebook was quicker
+                if error.reason != "name_taken":  # "name_taken" means that another notebook has just made it
                     raise
         return self._in_volume(volumes.attach_kept(self.owner, name, folder, self.use("", True)))
 
-    def _carried(self, folder: str, kind: tuple[object, ...], base: SnapshotRecord | None) -> Layer:
-        """As `_kept_layer`, for an engine that cannot mount."""
+    def _kept_remote_layer(self, folder: str, kind: tuple[object, ...], base: SnapshotRecord | None) -> Layer:
+        """Do the work of `_kept_layer` for an engine that cannot mount."""
         name = kept.name_for(kept.LAYER_PREFIX, digest(*kind, "carried"), folder)
-        layer = self._private(base)
+        layer = self._private_layer(base)
         use = self.use(str(layer.folder), True)
         layer.carried_in = self.depot.volumes.attach_kept(self.owner, name, folder, use)
-        layer.is_sent = self.depot.catalog.carried_by(layer.carried_in) is not None  # which then has `base` in it
+        layer.is_sent = self.depot.catalog.carried_by(layer.carried_in) is not None  # the kept snapshot includes `base`
         return layer
 
     def _in_volume(self, volume: VolumeRecord) -> Layer:
         return Layer(self.depot.volumes.top / volume.place, volume=volume)
 
-    def _private(self, base: SnapshotRecord | None) -> Layer:
+    def _private_layer(self, base: SnapshotRecord | None) -> Layer:
         layer = Layer(self._top / str(next(self._numbers)) / "files", base, is_whole=base is None)
-        with self._unless_discarded(layer), translate_os_errors():
-            layer.folder.mkdir(parents=True, exist_ok=True)  # a spare box has made the first
+        with self._discard_on_error(layer), translate_os_errors():
+            layer.folder.mkdir(parents=True, exist_ok=True)  # a warm box may have made the first one
             if base:
                 self.depot.catalog.hold(base, self.use(str(layer.folder)))
         return layer
 
-    def _unless_discarded(self, layer: Layer) -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        stack.push(lambda failure, *_: self.discard(layer) if failure else None)
-        return stack
+    @contextlib.contextmanager
+    def _discard_on_error(self, layer: Layer) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.discard(layer)
+            raise

@@ -1,4 +1,4 @@
-"""Asking the guest's programs a quick question, off the record."""
+"""Running a short command in the guest for the gateway's own use. It is not recorded in the history."""
 
 import asyncio
 import contextlib
@@ -16,20 +16,24 @@ _MAX_ANSWER = 32 * 1024
 class ProbeResult(NamedTuple):
     exit_code: int
     text: str
+    """The command's stdout."""
     complaint: str
-    """Safe to print."""
+    """The end of the command's stderr, which is safe to print."""
 
 
 async def probe(link: AgentConnection, command: Command) -> ProbeResult:
-    async def keep(kind: int, data: bytes) -> None:
-        (said if kind == records.STDOUT else complained).add(data)
+    """Run a command with no input, and return its output. Raise SandboxError if it takes too long."""
+    stdout = HeadTailBuffer(_MAX_ANSWER)
+    stderr = TailBuffer()
 
-    said, complained = HeadTailBuffer(_MAX_ANSWER), TailBuffer()
+    async def keep(kind: int, data: bytes) -> None:
+        (stdout if kind == records.STDOUT else stderr).add(data)
+
     try:
         async with asyncio.timeout(_PROBE_TIMEOUT):
             with contextlib.closing(await link.run(command)) as process:
                 await process.feed(b"")
-                return ProbeResult(await process.follow(keep), said.text(), complained.text())
+                return ProbeResult(await process.follow(keep), stdout.text(), stderr.text())
     except TimeoutError:
         hint = "End some of its processes, or reset it."
         raise SandboxError("sandbox_busy", f"The sandbox did not answer within {_PROBE_TIMEOUT} s.", hint) from None

@@ -1,4 +1,4 @@
-"""Saving and filling a layer that is on the engine's disk. Its files go through the guest's agent."""
+"""Saving and filling a layer that is on the engine's disk. Its files pass through the guest agent."""
 
 import asyncio
 import tempfile
@@ -14,68 +14,79 @@ from ...store.snapshots.manifest import Manifest
 from ..files.transfer import for_each_concurrently
 from .guest_files import FileToWrite, GuestFiles
 
-_GROUP = 100
-_PIECE = 1 << 20
+_FILES_PER_WRITE = 100
+_CHUNK_BYTES = 1 << 20
 
 
 async def capture(files: GuestFiles, batch: BlobBatch, earlier: Manifest, skip: Callable[[str], bool]) -> Manifest:
-    """A file with the size, mode and time that it had `earlier` is taken to be the same."""
-    listed, is_cut = await files.walk(LAYER, limit=manifests.MAX_ENTRIES)
+    """Add the layer's files to `batch`, and return their manifest.
+
+    A file with the same size, mode and time as in `earlier` is taken to be unchanged, and is not read.
+    """
+    listed, is_truncated = await files.walk(LAYER, limit=manifests.MAX_ENTRIES)
     found: Manifest = {}
-    for path, there in listed.items():
-        if there.unreadable:
+    for path, remote in listed.items():
+        if remote.unreadable:
             raise SandboxError(
                 "permission_denied", f"A folder in {LAYER} cannot be read.", "Run `chmod -R u+rX` there."
             )
-        if there.kind != "other" and not skip(path):
-            found[path] = manifests.entry(there.kind, there.mode, there.size, there.modified, there.target or "")
-    if is_cut or not all(map(manifests.fits, found)) or manifests.size_of(found) > manifests.MAX_SIZE:
+        if remote.kind != "other" and not skip(path):
+            found[path] = manifests.entry(remote.kind, remote.mode, remote.size, remote.modified, remote.target or "")
+    if is_truncated or not all(map(manifests.fits, found)) or manifests.size_of(found) > manifests.MAX_SIZE:
         raise manifests.too_large(LAYER)
     found |= {
         path: entry
         for path, entry in earlier.items()
         if path in found and entry.kind == "file" and found[path][:4] == entry[:4]
     }
-    left, turn = batch.room.left, asyncio.Lock()
+    left = batch.room.left
+    batch_lock = asyncio.Lock()
 
     async def fetch(path: str) -> None:
         nonlocal left
-        with tempfile.SpooledTemporaryFile(_PIECE, dir=str(batch.folder)) as spool:
+        with tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=str(batch.folder)) as spool:
             try:
-                async with files.read(f"{LAYER}/{path}") as (there, pieces):
-                    if there.size > left:
+                async with files.read(f"{LAYER}/{path}") as (remote, pieces):
+                    if remote.size > left:
                         raise batch.room.refusal
-                    left -= there.size
+                    left -= remote.size
                     async for piece in pieces:
-                        await to_thread_uncancellable(spool.write, piece) if there.size > _PIECE else spool.write(piece)
+                        if remote.size > _CHUNK_BYTES:
+                            await to_thread_uncancellable(spool.write, piece)
+                        else:
+                            spool.write(piece)
             except SandboxError as error:
                 if error.reason != "no_such_file":
                     raise
                 del found[path]
                 return
             spool.seek(0)
-            async with turn:
+            async with batch_lock:
                 found[path] = await to_thread_uncancellable(
-                    batch.add, spool.read, found[path]._replace(size=there.size)
+                    batch.add, spool.read, found[path]._replace(size=remote.size)
                 )
 
-    await for_each_concurrently(
-        [path for path, entry in found.items() if entry.kind == "file" and not entry.content], fetch
-    )
+    changed = [path for path, entry in found.items() if entry.kind == "file" and not entry.content]
+    await for_each_concurrently(changed, fetch)
     try:
         return await asyncio.to_thread(manifests.decode, manifests.encode(dict(sorted(found.items()))))
     except ValueError as error:
-        raise SandboxError("guest_error", f"The sandbox's files cannot be saved: {error}.", "Remove that.") from None
+        raise SandboxError(
+            "guest_error", f"The sandbox's files cannot be saved: {error}.", "Remove that file."
+        ) from None
 
 
 async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
-    """An empty one. Links come last, so that nothing is written through one."""
+    """Write a manifest's files into an empty layer. Symlinks come last, so that nothing is written through one."""
 
     async def content(entry: manifests.ManifestEntry) -> AsyncIterator[bytes]:
         stat_object(blobs, entry)
         with open(blobs.object(entry.content), "rb") as file:
-            while piece := await to_thread_uncancellable(file.read, _PIECE) if entry.size > _PIECE else file.read():
-                yield piece
+            if entry.size > _CHUNK_BYTES:
+                while chunk := await to_thread_uncancellable(file.read, _CHUNK_BYTES):
+                    yield chunk
+            elif data := file.read():
+                yield data
 
     async def send(group: list[tuple[str, manifests.ManifestEntry]]) -> None:
         await files.write(*(FileToWrite(f"{LAYER}/{path}", content(e), e.mode, e.modified, True) for path, e in group))
@@ -84,7 +95,7 @@ async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
         return [(path, entry) for path, entry in manifest.items() if entry.kind == kind]
 
     regular = all_of("file")
-    for at in range(0, len(regular), _GROUP):
-        await send(regular[at : at + _GROUP])
+    for at in range(0, len(regular), _FILES_PER_WRITE):
+        await send(regular[at : at + _FILES_PER_WRITE])
     await for_each_concurrently(all_of("folder"), lambda item: files.mkdir(f"{LAYER}/{item[0]}", item[1].mode))
     await for_each_concurrently(all_of("link"), lambda item: files.symlink(f"{LAYER}/{item[0]}", item[1].content))

@@ -1,4 +1,4 @@
-"""The record of one sandbox's commands."""
+"""The history of one sandbox's commands, and the output of its jobs."""
 
 import asyncio
 import itertools
@@ -15,22 +15,27 @@ from ..box.exits import ExitReason
 
 MAX_HISTORY = 100
 MAX_JOBS = 64
-"""Those that have ended make room."""
+"""The most jobs that a sandbox remembers. The oldest one that has ended is forgotten first."""
 MAX_LOG = 1 << 20
 _MAX_TEXT = 2000
 _STATES: dict[Cause | None, RunState] = {None: "exited", "exit": "exited", "timeout": "timed out"}
 
 
 class RunRecord:
+    """One command, job or piece of code, while it runs and afterwards."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self.process: Process | None = None
-        self.unwanted, self.ended = asyncio.Event(), asyncio.Event()
+        self.unwanted = asyncio.Event()
+        """Set to stop the run."""
+        self.ended = asyncio.Event()
         self.signals_sent: set[int] = set()
-        """Those that `kill` has sent it."""
+        """The signals that `kill` has sent to the process."""
         self.written = 0
-        """All of a job's output, of which only the end is kept."""
+        """The number of bytes that a job has written. Only the last MAX_LOG of them are kept."""
         self.grown = asyncio.Event()
+        """Set, and then replaced, when there is more output or the run ends."""
         self._log = bytearray()
         self._began = time.monotonic()
 
@@ -41,11 +46,11 @@ class RunRecord:
 
     @property
     def details(self) -> dict[str, object]:
-        """How it ended, for an event."""
+        """How the run ended, as an event's details."""
         return {"state": self.run.state, "exit_code": self.run.exit_code, "cause": self.run.cause}
 
     def end(self, ending: ExitReason | None, exit_code: int | None = None) -> None:
-        """Record its end. With no exit code, it was lost with its box. Only the first call counts."""
+        """Record the end of the run. With no exit code, it was lost with its box. Only the first call counts."""
         if self.ended.is_set():
             return
         run = self.describe()
@@ -58,6 +63,7 @@ class RunRecord:
         self.keep(b"")
 
     def keep(self, data: bytes) -> None:
+        """Add to the job's output, and wake its readers."""
         self._log += data
         del self._log[:-MAX_LOG]
         self.written += len(data)
@@ -65,50 +71,59 @@ class RunRecord:
         self.grown = asyncio.Event()
 
     def since(self, position: int) -> bytes:
-        missed = self.written - len(self._log) - position
-        return f"[… {missed:,} bytes cut …]\n".encode() + self._log if missed > 0 else bytes(self._log[-missed:])
+        """Return the job's output after a byte position, with a marker for any part that is no longer kept."""
+        start = position - (self.written - len(self._log))
+        if start < 0:
+            return f"[… {-start:,} bytes cut …]\n".encode() + self._log
+        return bytes(self._log[start:])
 
 
 class RunHistory:
+    """One sandbox's recent runs and its jobs."""
+
     def __init__(self) -> None:
         self.history: deque[RunRecord] = deque(maxlen=MAX_HISTORY)
         self._current: list[RunRecord] = []
         self._ids = itertools.count(1)
         self.link: AgentConnection | None = None
-        """The box of the last command, until that box's end has been reported to a command's caller."""
+        """The connection that the last command used, until the end of its box has been reported to a caller."""
 
     @property
     def current(self) -> list[RunRecord]:
-        """The jobs, and whatever else has not ended."""
-        self._current = [entry for entry in self._current if entry.run.kind == "job" or not entry.ended.is_set()]
+        """Every job, and every other run that has not ended."""
+        self._current = [record for record in self._current if record.run.kind == "job" or not record.ended.is_set()]
         return self._current
 
     def begin(self, kind: Any, command: str, by: str, name: str | None = None) -> RunRecord:
+        """Record the start of a run. Raise SandboxError if a job's name is taken or too many jobs are running."""
         if kind == "job":
             self._make_room(name)
-        text = wellformed(command[:_MAX_TEXT]) + "…" * (len(command) > _MAX_TEXT)
-        entry = RunRecord(Run(id=next(self._ids), kind=kind, name=name, command=text, by=by, started=time.time()))
-        self.history.append(entry)
-        self.current.append(entry)
-        return entry
+        text = wellformed(command[:_MAX_TEXT])
+        if len(command) > _MAX_TEXT:
+            text += "…"
+        record = RunRecord(Run(id=next(self._ids), kind=kind, name=name, command=text, by=by, started=time.time()))
+        self.history.append(record)
+        self.current.append(record)
+        return record
 
     def job(self, reference: str) -> RunRecord:
-        jobs = {key: entry for entry in self._jobs() for key in (str(entry.run.id), entry.run.name) if key}
+        """Find a job by its id or name."""
+        jobs = {key: record for record in self._jobs() for key in (str(record.run.id), record.run.name) if key}
         if reference not in jobs:
             hint = suggest(reference, jobs) if jobs else "Start one with `bg`."
             raise SandboxError("no_job", f"There is no job {quoted(reference)}.", hint)
         return jobs[reference]
 
     def _jobs(self) -> list[RunRecord]:
-        return [entry for entry in self._current if entry.run.kind == "job"]
+        return [record for record in self._current if record.run.kind == "job"]
 
     def _make_room(self, name: str | None) -> None:
-        running = [entry for entry in self._jobs() if not entry.ended.is_set()]
-        if name and any(entry.run.name == name for entry in running):
+        running = [record for record in self._jobs() if not record.ended.is_set()]
+        if name and any(record.run.name == name for record in running):
             raise SandboxError(
                 "name_taken", f"A job named {quoted(name)} is running.", "Kill it, or pick another name."
             )
         if len(running) >= MAX_JOBS:
             raise SandboxError("too_large", f"A sandbox may run {MAX_JOBS} jobs at once.", "Kill some.")
         if len(self._jobs()) >= MAX_JOBS:
-            self._current.remove(next(entry for entry in self._jobs() if entry.ended.is_set()))
+            self._current.remove(next(record for record in self._jobs() if record.ended.is_set()))

@@ -1,4 +1,4 @@
-"""Tar files, written piece by piece so that none is ever whole in memory or on the disk."""
+"""Tar archives that are written piece by piece, so that none is ever whole in memory or on disk."""
 
 import errno
 import tarfile
@@ -11,17 +11,23 @@ _CHUNK = 1 << 20
 def header(
     path: str, kind: bytes, mode: int, modified: int = 0, owner: int = 0, size: int = 0, link: str = ""
 ) -> bytes:
-    """`modified` is in nanoseconds."""
+    """Return a member's header. `modified` is in nanoseconds, and `link` is a symlink's target."""
     member = tarfile.TarInfo(path.lstrip("/"))
-    member.type, member.mode, member.mtime = kind, mode & 0o7777, max(0, modified // 10**9)
-    member.uid, member.gid, member.size, member.linkname = owner, owner, size, link
+    member.type = kind
+    member.mode = mode & 0o7777
+    member.mtime = max(0, modified // 10**9)
+    member.uid = member.gid = owner
+    member.size = size
+    member.linkname = link
     return member.tobuf(tarfile.GNU_FORMAT)
 
 
 def content(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """Yield `size` bytes of a file, and then the padding. Raise OSError if the file is shorter."""
     left = size
     while left:
-        if not (chunk := file.read(min(left, _CHUNK))):
+        chunk = file.read(min(left, _CHUNK))
+        if not chunk:
             raise OSError(errno.EBUSY, "It changed while it was being read")
         left -= len(chunk)
         yield chunk
@@ -29,7 +35,7 @@ def content(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Into few large ones."""
+    """Join small pieces into chunks of about 1 MiB."""
     waiting = bytearray()
     for piece in pieces:
         waiting += piece
@@ -41,14 +47,14 @@ def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
-    """Whether a relative path is left out, by the rules of .dockerignore."""
+    """Return a function that tests whether these .dockerignore patterns exclude a relative path."""
     from docker.utils.build import Pattern
 
     rules = [rule for rule in map(Pattern, patterns) if rule.dirs]
 
-    def is_left_out(path: str) -> bool:
+    def is_excluded(path: str) -> bool:
         parts = path.split("/")
-        forms = ["/".join(parts[:count]) for count in range(1, len(parts) + 1)]
-        return next((not rule.exclusion for rule in reversed(rules) if any(map(rule.match, forms))), False)
+        prefixes = ["/".join(parts[:count]) for count in range(1, len(parts) + 1)]
+        return next((not rule.exclusion for rule in reversed(rules) if any(map(rule.match, prefixes))), False)
 
-    return is_left_out
+    return is_excluded

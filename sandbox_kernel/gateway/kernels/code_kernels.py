@@ -1,8 +1,9 @@
-"""The kernels that `run-code` uses. Each starts when first needed, and ends with its box."""
+"""The kernels that `run-code` uses: one for Python and one for Deno. Each starts when needed, and ends with its box."""
 
 import asyncio
 import contextlib
 import itertools
+import logging
 import secrets
 import signal
 from collections import defaultdict
@@ -20,39 +21,45 @@ from ..relay import GuestKernel, Message, Relay
 from .process import KernelProcess, ending_of
 from .result import ExecutionResult, execute_request
 
-GRACE = 3
-"""How long code has to obey an interrupt."""
+log = logging.getLogger(__name__)
+
+_INTERRUPT_SECONDS = 3
+"""How long code has to stop after an interrupt."""
 
 _LOST = "Its variables have gone, and the next call starts another kernel."
 _EXITED = ExitReason("exit", "The kernel exited, as the code told it to.")
 
 
 class CodeKernels:
+    """One sandbox's `run-code` kernels. Calls to the same kernel run one at a time."""
+
     def __init__(
         self,
-        resume: Callable[[], dict[str, str]],
-        spare: Callable[[AgentConnection, Plan], Awaitable[KernelProcess | None]],
+        resume_env: Callable[[], dict[str, str]],
+        take_warm: Callable[[AgentConnection, Plan], Awaitable[KernelProcess | None]],
     ) -> None:
-        """`resume` gives the variables for a Python kernel that is about to start, and `spare` one that has."""
-        self._resume, self._spare = resume, spare
+        """`resume_env` returns the environment for a new Python kernel. `take_warm` returns a warm kernel, if any."""
+        self._resume_env = resume_env
+        self._take_warm = take_warm
         self.on_end: Callable[[ExitReason], None] = lambda ending: None
-        """Told of each kernel that ends by itself while its box goes on."""
+        """Called for each kernel that ends by itself while its box keeps running."""
         self._kernels: dict[bool, KernelProcess] = {}
-        self._untold: dict[bool, ExitReason] = {}
-        """The ends of kernels that no call was waiting for."""
-        self._turns: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """Keyed by `is_python`, as the next two are."""
+        self._unreported_exits: dict[bool, ExitReason] = {}
+        """Why a kernel ended while no call was waiting for it. The next call reports that."""
+        self._locks: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._slots = itertools.cycle(range(1, 5))  # a kernel that was just killed may still hold its ports
 
     def has_python(self, link: AgentConnection) -> bool:
-        """Say whether a Python kernel is running in this box."""
-        launch = self._kernels.get(True)
-        return bool(launch and launch.link is link and not launch.exited.done())
+        """Return True if a Python kernel is running in this box."""
+        process = self._kernels.get(True)
+        return bool(process and process.link is link and not process.exited.done())
 
     async def prepare(self, link: AgentConnection, plan: Plan, is_python: bool) -> None:
-        """So that a kernel's start is not counted against the code's timeout."""
-        if not self._turns[is_python].locked():
-            async with self._turns[is_python]:
-                await self._kernel(link, plan, is_python)
+        """Start the kernel ahead of `run`, so that its start does not count against the code's timeout."""
+        if not self._locks[is_python].locked():
+            async with self._locks[is_python]:
+                await self._ensure_kernel(link, plan, is_python)
 
     async def run(
         self,
@@ -60,124 +67,139 @@ class CodeKernels:
         plan: Plan,
         is_python: bool,
         code: str,
-        outcome: ExecutionResult,
-        unwanted: asyncio.Event,
+        result: ExecutionResult,
+        cancelled: asyncio.Event,
     ) -> None:
-        """Returns when the kernel is free again."""
-        request, fence = execute_request(code), _DenoOutputMarker()
-        closing = execute_request(fence.code)
+        """Run code and collect its outputs in `result`. Return when the kernel is free again.
+
+        If `cancelled` is set, the code is interrupted. A kernel that ignores the interrupt is killed.
+        """
+        request = execute_request(code)
+        marker = _DenoOutputMarker()
+        marker_request = execute_request(marker.code)
 
         async def on_message(channel: str, message: Message) -> None:
             parent = message.parent.get("msg_id")
-            if parent not in (request.header["msg_id"], closing.header["msg_id"]):
+            if parent not in (request.header["msg_id"], marker_request.header["msg_id"]):
                 return
-            is_reply, is_own = message.type == "execute_reply", parent == request.header["msg_id"]
+            is_reply = message.type == "execute_reply"
+            is_own = parent == request.header["msg_id"]
             if is_python:
-                outcome.add(message)
-            elif fence.is_marker(message) or (is_reply and not is_own and message.content.get("status") != "ok"):
-                outcome.end_outputs()
+                result.add(message)
+            elif marker.is_marker(message) or (is_reply and not is_own and message.content.get("status") != "ok"):
+                result.end_outputs()
             elif message.type != "status" and (is_own or not is_reply):
-                outcome.add(message)
+                result.add(message)
                 if is_reply:
-                    await kernel.send("shell", closing)
+                    await kernel.send("shell", marker_request)
 
         try:
-            await run_until(self._turns[is_python].acquire(), unwanted.wait())
+            await run_until(self._locks[is_python].acquire(), cancelled.wait())
         except Interrupted:
             return
         try:
-            launch = await self._kernel(link, plan, is_python)
-            kernel = launch.kernel
+            process = await self._ensure_kernel(link, plan, is_python)
+            kernel = process.kernel
             kernel.on_message = on_message
-            if earlier := self._untold.pop(is_python, None):
-                outcome.notices.append(f"This kernel is new, so the earlier variables have gone. {earlier.message}")
-            if unwanted.is_set():
+            if earlier := self._unreported_exits.pop(is_python, None):
+                result.notices.append(f"This kernel is new, so the earlier variables have gone. {earlier.message}")
+            if cancelled.is_set():
                 return
             await kernel.send("shell", request)
-            has_stopped = await _see_through(kernel, outcome, unwanted, by_signal=is_python)
+            has_stopped = await _wait_or_interrupt(kernel, result, cancelled, by_signal=is_python)
             if not has_stopped:
-                outcome.fail("KernelKilled", f"The code did not stop when it was interrupted. {_LOST}")
-            if outcome.ending or not has_stopped:
+                log.debug("Killing a run-code kernel that ignored an interrupt")
+                result.fail("KernelKilled", f"The code did not stop when it was interrupted. {_LOST}")
+            if result.ending or not has_stopped:
                 del self._kernels[is_python]
-                launch.close()
+                process.close()
         finally:
-            self._turns[is_python].release()
+            self._locks[is_python].release()
 
     @staticmethod
     async def run_in_notebook(
-        relay: Relay, kernel: GuestKernel, code: str, outcome: ExecutionResult, unwanted: asyncio.Event
+        relay: Relay, kernel: GuestKernel, code: str, result: ExecutionResult, cancelled: asyncio.Event
     ) -> None:
-        """In turn with the notebook's cells. That kernel is the user's, so it is never killed."""
-        request = execute_request(code)
-        with relay.running_aside(request, outcome.add):
-            await wait_any(outcome.is_over, kernel.gone, unwanted)
-            if relay.is_running(request) or kernel.gone.is_set() or outcome.is_exiting:
-                await _see_through(kernel, outcome, unwanted, by_signal=True)
+        """Run code in the notebook's kernel, after the waiting cells.
 
-    async def _kernel(self, link: AgentConnection, plan: Plan, is_python: bool) -> KernelProcess:
+        That kernel is the user's, so it is never killed.
+        """
+        request = execute_request(code)
+        with relay.running_aside(request, result.add):
+            await wait_any(result.is_over, kernel.gone, cancelled)
+            if relay.is_running(request) or kernel.gone.is_set() or result.is_exiting:
+                await _wait_or_interrupt(kernel, result, cancelled, by_signal=True)
+
+    async def _ensure_kernel(self, link: AgentConnection, plan: Plan, is_python: bool) -> KernelProcess:
         """Return the running kernel, which is started first if there is none."""
-        if launch := self._kernels.get(is_python):
-            if launch.link is link and not launch.exited.done():
-                return launch
-            if (ending := launch.ending or launch.link.ending) and not ending.was_asked_for:
-                self._untold[is_python] = ending
+        if process := self._kernels.get(is_python):
+            if process.link is link and not process.exited.done():
+                return process
+            ending = process.ending or process.link.ending
+            if ending and not ending.was_asked_for:
+                self._unreported_exits[is_python] = ending
             del self._kernels[is_python]
         kind = python_kernel() if is_python else _DENO_KERNEL
         plan = replace(plan, kernel=kind)
-        resumed = self._resume() if is_python else {}
-        launch = await self._spare(link, plan) if is_python and not resumed else None
-        launch = self._kernels[is_python] = launch or await _start(
-            KernelProcess(link, plan, next(self._slots)), resumed
-        )
-        link.tasks.spawn(self._watch(launch))
+        env = self._resume_env() if is_python else {}
+        process = await self._take_warm(link, plan) if is_python and not env else None
+        log.debug("Using a %s %s kernel for run-code", "warm" if process else "new", "Python" if is_python else "Deno")
+        if process is None:
+            process = await _start(KernelProcess(link, plan, next(self._slots)), env)
+        self._kernels[is_python] = process
+        link.tasks.spawn(self._watch(process))
         if not is_python:
-            await launch.kernel.send("shell", execute_request(_DENO_REQUIRE))
-        return launch
+            await process.kernel.send("shell", execute_request(_DENO_REQUIRE))
+        return process
 
-    async def _watch(self, launch: KernelProcess) -> None:
-        with contextlib.closing(launch):
-            await asyncio.wait([launch.exited])
-            if launch.ending and launch.link.alive:
-                self.on_end(launch.ending)
-            await launch.kernel.drain()
+    async def _watch(self, process: KernelProcess) -> None:
+        with contextlib.closing(process):
+            await asyncio.wait([process.exited])
+            if process.ending and process.link.alive:
+                self.on_end(process.ending)
+            await process.kernel.drain()
 
 
-async def _see_through(kernel: GuestKernel, outcome: ExecutionResult, unwanted: asyncio.Event, by_signal: bool) -> bool:
-    """Wait for the code to end, and interrupt it if it is unwanted. Return False if it goes on even so."""
-    await wait_any(outcome.is_over, kernel.gone, unwanted)
+async def _wait_or_interrupt(
+    kernel: GuestKernel, result: ExecutionResult, cancelled: asyncio.Event, by_signal: bool
+) -> bool:
+    """Wait for the code to end, and interrupt it if `cancelled` is set. Return False if it still runs after that."""
+    await wait_any(result.is_over, kernel.gone, cancelled)
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(GRACE):
-            while not (outcome.is_over.is_set() or kernel.gone.is_set()):
+        async with asyncio.timeout(_INTERRUPT_SECONDS):
+            while not (result.is_over.is_set() or kernel.gone.is_set()):
                 interrupt = Message.make("interrupt_request", {}, {})
                 await (kernel.signal(signal.SIGINT) if by_signal else kernel.send("control", interrupt))
-                with contextlib.suppress(TimeoutError):  # one that comes before the code has begun is ignored
-                    await asyncio.wait_for(wait_any(outcome.is_over, kernel.gone), 1)
-            if outcome.is_exiting:  # it may yet be flushing its files
+                with contextlib.suppress(
+                    TimeoutError
+                ):  # repeat it, since an interrupt before the code begins is ignored
+                    await asyncio.wait_for(wait_any(result.is_over, kernel.gone), 1)
+            if result.is_exiting:  # the kernel may still be flushing its files
                 await kernel.gone.wait()
-    if outcome.is_exiting:
-        outcome.ending = _EXITED
-    elif kernel.gone.is_set() and not outcome.is_over.is_set():
-        outcome.ending = ending_of(kernel)
-    if outcome.ending and outcome.error:
-        outcome.notices.append(f"{outcome.ending} {_LOST}")
-    elif outcome.ending:
-        outcome.fail("KernelDied", f"{outcome.ending} {_LOST}")
-    return outcome.is_over.is_set() or outcome.ending is not None
+    if result.is_exiting:
+        result.ending = _EXITED
+    elif kernel.gone.is_set() and not result.is_over.is_set():
+        result.ending = ending_of(kernel)
+    if result.ending and result.error:
+        result.notices.append(f"{result.ending} {_LOST}")
+    elif result.ending:
+        result.fail("KernelDied", f"{result.ending} {_LOST}")
+    return result.is_over.is_set() or result.ending is not None
 
 
-async def _start(launch: KernelProcess, env: dict[str, str]) -> KernelProcess:
+async def _start(process: KernelProcess, env: dict[str, str]) -> KernelProcess:
     with contextlib.ExitStack() as undo:
-        undo.callback(launch.close)
+        undo.callback(process.close)
         try:
-            await launch.start((), None, env)
+            await process.start((), None, env)
         except SandboxError as error:
-            if not launch.link.alive:
-                raise launch.link.lost() from None
-            is_missing = launch.plan.kernel.argv == _DENO_KERNEL.argv and (launch.ending or _EXITED).cause == "exit"
+            if not process.link.alive:
+                raise process.link.lost() from None
+            is_missing = process.plan.kernel.argv == _DENO_KERNEL.argv and (process.ending or _EXITED).cause == "exit"
             hint = "Install Deno in the sandbox: `install pip deno`." if is_missing else error.hint
             raise SandboxError("kernel_failed", f"The kernel did not start. {error.message}", hint) from None
         undo.pop_all()
-    return launch
+    return process
 
 
 _DENO_KERNEL = KernelCommand(
@@ -197,9 +219,10 @@ _DENO_REQUIRE = f"""{{
 
 
 class _DenoOutputMarker:
-    """Deno says that it is idle while outputs still wait in its queue, and then credits them to the next request.
+    """Finds the end of a request's outputs in Deno's kernel.
 
-    So a marker is sent through the same queue, and the outputs have ended when that arrives.
+    Deno reports that it is idle while outputs still wait in its queue, and then credits them to the next request. So a
+    marker is sent through the same queue, and the outputs have ended when the marker arrives.
     """
 
     def __init__(self) -> None:

@@ -1,6 +1,7 @@
-"""One kernel's process, from its start to the cause of its death."""
+"""One kernel's process, from its start to the reason for its exit."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,11 +15,13 @@ from ..box.connection import AgentConnection, PrestartMode, Process
 from ..box.exits import ExitReason
 from ..relay import GuestKernel
 
+log = logging.getLogger(__name__)
+
 _SUBJECT = "The kernel"
 
 
 def ending_of(kernel: GuestKernel) -> ExitReason:
-    """Say why a kernel has gone. One that was closed while it ran was stopped on request."""
+    """Return the reason why a kernel has gone. A kernel that was closed while it ran was stopped on request."""
     return kernel.ending or kernel.link.ending or exits.on_request(_SUBJECT)
 
 
@@ -27,35 +30,40 @@ async def ignore(*_: object) -> None:
 
 
 class KernelProcess:
+    """Starts one kernel in a box, and watches its process."""
+
     def __init__(self, link: AgentConnection, plan: Plan, slot: int = 0) -> None:
         """Kernels that share a box each need a `slot` of their own."""
-        self.link, self.plan = link, plan
+        self.link = link
+        self.plan = plan
         self.kernel = GuestKernel(link, plan.kernel.transport, slot)
-        self.kernel.on_message, self.kernel.on_notice = ignore, lambda text: None
+        self.kernel.on_message = ignore
+        self.kernel.on_notice = lambda text: None
         self.exited: asyncio.Future[int] = asyncio.Future()
+        """The exit status, or minus the signal's number. It is cancelled by `close`."""
         self._output = TailBuffer()
         self._process: Process | None = None
 
     @property
     def ending(self) -> ExitReason | None:
-        """Why it ended. It is set before `exited` is, and stays None if `close` came first."""
+        """Why the kernel ended. It is set before `exited` is, and stays None if `close` came first."""
         return self.kernel.ending
 
     async def start(
         self, arguments: Sequence[str], session: str | None, env: Mapping[str, str], spare: PrestartMode = None
     ) -> None:
-        """Returns once it answers."""
+        """Start the kernel, and return once it answers. Raise SandboxError if it exits or times out first."""
         plan = replace(self.plan, kernel=replace(self.plan.kernel, env={**self.plan.kernel.env, **env}))
         self._process = await self.kernel.start(plan, arguments, session, spare)
-        self.exited = asyncio.create_task(self._until_exit(self._process))
+        self.exited = asyncio.create_task(self._wait_for_exit(self._process))
         try:
             async with start_timeout(plan):
                 await run_until(self._connect(), asyncio.shield(self.exited))
         except Interrupted:
-            raise self._failed_start(self.exited.result()) from None
+            raise self._start_error(self.exited.result()) from None
 
     def close(self) -> None:
-        """Kills it."""
+        """Kill the kernel and close the connections to it."""
         self.exited.cancel()
         self.kernel.close()
         if self._process:
@@ -67,7 +75,7 @@ class KernelProcess:
             self.link.end_with(exits.box_out_of_memory(self.link.limits.memory, "its kernel"))
             await self.link.stop()
 
-    async def _until_exit(self, process: Process) -> int:
+    async def _wait_for_exit(self, process: Process) -> int:
         async def keep(kind: int, data: bytes) -> None:
             self._output.add(data)
 
@@ -83,24 +91,26 @@ class KernelProcess:
         limit = self.link.limits.memory
         if ending.cause == "memory" and self.plan.settings.limit_ceilings.get("memory") == limit:
             ending = exits.out_of_memory(_SUBJECT, limit, is_ceiling=True)
+        log.debug("A kernel exited with status %d (%s)", code, ending.cause)
         self.kernel.ending = ending
         return code
 
     async def _connect(self) -> None:
-        """A broken connection means that the kernel is dying, and its exit will say why."""
+        """Connect to the kernel. A broken connection means that it is dying, so wait for its exit to say why."""
         try:
             await self.kernel.connect()
         except (SandboxError, EOFError, OSError):
             await asyncio.wait([self.exited])
             raise asyncio.CancelledError from None
 
-    def _failed_start(self, code: int) -> SandboxError:
-        said, image = self._output.text(), self.plan.box.spec.image
+    def _start_error(self, code: int) -> SandboxError:
+        output = self._output.text()
+        image = self.plan.box.spec.image
         hint = "Correct that and start the kernel again."
-        if "No module named" in said and "ipykernel" in said:
+        if "No module named" in output and "ipykernel" in output:
             where = f"the image {image}" if image else "that Python environment"
             hint = f"Install ipykernel in {where} (pip install ipykernel), or choose another `image` in sandbox.toml."
         elif self.ending and self.ending.cause != "exit":
             hint = str(self.ending)
-        message = f"The kernel exited with status {code} as it started:\n{said}".strip()
+        message = f"The kernel exited with status {code} as it started:\n{output}".strip()
         return SandboxError("kernel_failed", message, hint)

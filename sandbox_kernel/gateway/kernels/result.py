@@ -1,4 +1,4 @@
-"""Gathering what a kernel says about one piece of code. It is all the guest's, and so checked and bounded."""
+"""The result of running one piece of code in a kernel. It all comes from the guest, so it is checked and capped."""
 
 import asyncio
 import re
@@ -14,6 +14,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class ExecutionResult:
+    """Collects the kernel's messages for one request. `is_over` is set once the reply and all outputs have come."""
+
     def __init__(self) -> None:
         self.shown = OutputCollector()
         self.streams = self.shown.streams
@@ -31,38 +33,41 @@ class ExecutionResult:
         content = message.content
         self.shown.add(message.type, message.parent.get("msg_id"), content, len(message.parts[3]))
         if message.type == "execute_result" and "text/plain" in (data := as_dict(content.get("data"))):
-            self.text = _cut(data["text/plain"], MAX_TEXT)
+            self.text = _truncate(data["text/plain"], MAX_TEXT)
         elif message.type == "error" or (content.get("status") == "error" and not self.error):
             lines = (as_text(line) or "" for line in as_list(content.get("traceback")))
-            self.error = CodeError(
-                _cut(content.get("ename"), 200), _cut(content.get("evalue"), 20_000), _cut("\n".join(lines), 100_000)
-            )
+            name = _truncate(content.get("ename"), 200)
+            value = _truncate(content.get("evalue"), 20_000)
+            self.error = CodeError(name, value, _truncate("\n".join(lines), 100_000))
         elif content.get("status") == "aborted":
-            self.fail("Aborted", "It did not run, because a cell of the notebook before it failed.")
+            self.fail("Aborted", "The code did not run, because a notebook cell before it failed.")
         if message.type == "execute_reply":
             payloads = map(as_dict, as_list(content.get("payload")))
             self.is_exiting = any(each.get("source") == "ask_exit" and not each.get("keepkernel") for each in payloads)
-        self._arrived("idle" if message.is_idle else message.type)
+        self._mark_arrived("idle" if message.is_idle else message.type)
 
     def end_outputs(self) -> None:
-        self._arrived("idle")
+        """Record that no more outputs will come, for a kernel whose idle status cannot be trusted."""
+        self._mark_arrived("idle")
 
-    def _arrived(self, what: str) -> None:
+    def _mark_arrived(self, what: str) -> None:
         self._awaited.discard(what)
         if not self._awaited:
             self.is_over.set()
 
     def fail(self, name: str, why: str) -> None:
+        """End the run with an error that the gateway reports, and not the kernel."""
         self.error = CodeError(name, why, "")
         self.is_over.set()
 
 
-def _cut(value: object, limit: int) -> str:
+def _truncate(value: object, limit: int) -> str:
     kept = HeadTailBuffer(limit)
     kept.add((as_text(value) or "").encode())
     return _COLOUR.sub("", kept.text())
 
 
 def execute_request(code: str, silent: bool = False) -> Message:
+    """Make a request that stays out of the kernel's history, cannot ask for input, and aborts no other request."""
     content = {"code": code, "silent": silent, "store_history": False, "user_expressions": {}}
     return Message.make("execute_request", content | {"allow_stdin": False, "stop_on_error": False}, {}, [b"run-code"])

@@ -1,1 +1,1 @@
-"""One sandbox's network: its rules as they stand, its secrets, its requests, and the record of it all."""
+"""One sandbox's network: its current rules, its secrets, its requests for access, and its connection log."""

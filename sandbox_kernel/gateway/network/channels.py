@@ -1,10 +1,12 @@
-"""The channels that a guest has open to the network, and ending those that nobody listens on.
+"""The channels that a guest has open to the network, and closing those whose client has gone.
 
-A client that has gone looks just like one that has finished sending and waits for the reply.
+A client that has gone looks just like one that has finished sending and waits for the reply. So a half-closed channel
+is closed only after it has been quiet for a while, or when its place is needed.
 """
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -13,58 +15,73 @@ from ...aio import Interrupted, run_until
 from ...egress.gate import MAX_CONNECTIONS
 from ...wire.aio import Channel, Duplex
 
-MAX_LINES = MAX_CONNECTIONS + 24
-"""Fewer than the stream's channels, so that the magics still get one."""
+log = logging.getLogger(__name__)
+
+_MAX_CHANNELS = MAX_CONNECTIONS + 24
+"""This is below the stream's limit on channels, so that the magics can still open one."""
 QUIET_SECONDS = 60
 
 current: ContextVar[Channel] = ContextVar("current")
-"""The channel that is being served."""
+"""The channel that the current task serves."""
 
 
 class _EgressChannel:
+    """A channel that records when it was last used."""
+
     def __init__(self, channel: Channel) -> None:
-        self.has_ended = False
-        self.last_heard = time.monotonic()
-        self.unwanted, self.gone = asyncio.Event(), asyncio.Event()
+        self.is_half_closed = False
+        self.last_active = time.monotonic()
+        self.evicted = asyncio.Event()
+        self.closed = asyncio.Event()
+        self.end = channel.end
+        self.close = channel.close
+        self.abort = channel.abort
         self._channel = channel
-        self.end, self.close, self.abort = channel.end, channel.close, channel.abort
 
     async def read(self) -> bytes:
-        self.last_heard = time.monotonic()
+        self.last_active = time.monotonic()
         return await self._channel.read()
 
     async def write(self, data: bytes) -> None:
         await self._channel.write(data)
-        self.last_heard = time.monotonic()
+        self.last_active = time.monotonic()
 
-    async def abandoned(self) -> None:
+    async def wait_until_abandoned(self) -> None:
         await self._channel.ended()
-        self.has_ended, self.last_heard = True, time.monotonic()
-        while not self.unwanted.is_set() and (left := self.last_heard + QUIET_SECONDS - time.monotonic()) > 0:
+        self.is_half_closed = True
+        self.last_active = time.monotonic()
+        while not self.evicted.is_set() and (left := self.last_active + QUIET_SECONDS - time.monotonic()) > 0:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.unwanted.wait(), left)
+                await asyncio.wait_for(self.evicted.wait(), left)
 
 
 class EgressChannels:
+    """The open channels of one guest."""
+
     def __init__(self) -> None:
         self._open: set[_EgressChannel] = set()
 
     async def serve(self, channel: Channel, work: Callable[[Duplex], Awaitable[None]]) -> bool:
-        """False if there is no room for it."""
-        ended = (line for line in self._open if line.has_ended and not line.unwanted.is_set())
-        if len(self._open) >= MAX_CONNECTIONS and (
-            quietest := min(ended, key=lambda line: line.last_heard, default=None)
-        ):
-            quietest.unwanted.set()
-            await quietest.gone.wait()
-        if len(self._open) >= MAX_LINES:
+        """Run `work` on a channel until it ends or its client has gone. Return False if too many channels are open."""
+        if len(self._open) >= MAX_CONNECTIONS:
+            await self._evict_quietest()
+        if len(self._open) >= _MAX_CHANNELS:
             return False
-        self._open.add(line := _EgressChannel(channel))
+        tracked = _EgressChannel(channel)
+        self._open.add(tracked)
         current.set(channel)
         try:
             with contextlib.suppress(Interrupted):
-                await run_until(work(line), line.abandoned())
+                await run_until(work(tracked), tracked.wait_until_abandoned())
         finally:
-            self._open.discard(line)
-            line.gone.set()
+            self._open.discard(tracked)
+            tracked.closed.set()
         return True
+
+    async def _evict_quietest(self) -> None:
+        candidates = [each for each in self._open if each.is_half_closed and not each.evicted.is_set()]
+        if candidates:
+            log.debug("Closing a half-closed connection to make room for another")
+            quietest = min(candidates, key=lambda each: each.last_active)
+            quietest.evicted.set()
+            await quietest.closed.wait()

@@ -1,4 +1,4 @@
-"""Counting a sandbox's connections by cell, and writing that to the log."""
+"""The connection log: a sandbox's connections, counted by cell, host and decision."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from ..relay import Execution
 
 MAX_ENTRIES = 5000
 MAX_PER_CELL = 1000
-"""Both are for each decision, so that a flood of refusals cannot hide where data went."""
+"""Both limits apply to each decision separately, so that a flood of refusals cannot hide where data went."""
 OTHERS = "(others)"
 
 _Key = tuple[Execution | None, str, int | None, Decision]
@@ -25,6 +25,8 @@ _Key = tuple[Execution | None, str, int | None, Decision]
 
 @dataclass
 class LogRow(TrafficCount):
+    """The counts for one cell, host, port and decision."""
+
     number: int = 0
     reason: str = ""
     count: int = 0
@@ -33,51 +35,59 @@ class LogRow(TrafficCount):
 
 
 class ConnectionLog:
-    """Past its limits new hosts are counted together. Nothing earlier is dropped, so a guest cannot push it out."""
+    """Counts connections in memory, and writes the changed rows to the store.
 
-    def __init__(self, log: NetLog, names: tuple[str, str, str | None]) -> None:
+    Past its limits, new hosts are counted together. No earlier row is dropped, so a guest cannot push one out.
+    """
+
+    def __init__(self, store: NetLog, names: tuple[str, str, str | None]) -> None:
         """`names` are the sandbox's id, its name and its kernel's id."""
         self.folder = ""
         self.has_news = asyncio.Event()
         """Set whenever there is something to write."""
-        self._log, self._names = log, names
-        self._lines: dict[_Key, LogRow] = {}
+        self._store = store
+        self._names = names
+        self._rows: dict[_Key, LogRow] = {}
         self._per_cell: Counter[tuple[Execution | None, Decision]] = Counter()
-        self._in_all: Counter[Decision] = Counter()
+        self._totals: Counter[Decision] = Counter()
         self._unwritten: set[_Key] = set()
         self._writing = asyncio.Lock()
 
     def line(self, cell: Execution | None, host: str, port: int | None, decision: Decision) -> LogRow:
+        """Return the row to count a connection in, and mark it as changed."""
         key: _Key = cell, host, port, decision
-        if key not in self._lines:
-            if self._in_all[decision] >= MAX_ENTRIES:
+        if key not in self._rows:
+            if self._totals[decision] >= MAX_ENTRIES:
                 key = None, OTHERS, None, decision
             elif self._per_cell[cell, decision] >= MAX_PER_CELL:
                 key = cell, OTHERS, None, decision
             else:
                 self._per_cell[cell, decision] += 1
-                self._in_all[decision] += 1
-            self._lines.setdefault(key, LogRow(number=len(self._lines)))
+                self._totals[decision] += 1
+            self._rows.setdefault(key, LogRow(number=len(self._rows)))
         self._unwritten.add(key)
         self.has_news.set()
-        line = self._lines[key]
-        line.last = time.time()
-        return line
+        row = self._rows[key]
+        row.last = time.time()
+        return row
 
     async def flush(self) -> None:
+        """Write the changed rows. If that fails, they are written by the next call."""
         async with self._writing:
-            keys, self._unwritten = sorted(self._unwritten, key=lambda key: self._lines[key].number), set()
-            entries = {self._lines[key].number: self._entry(key) for key in keys}
+            keys = sorted(self._unwritten, key=lambda key: self._rows[key].number)
+            self._unwritten = set()
+            entries = {self._rows[key].number: self._entry(key) for key in keys}
             try:
                 if entries:
-                    await to_thread_uncancellable(self._log.write, self._names, self.folder, entries)
+                    await to_thread_uncancellable(self._store.write, self._names, self.folder, entries)
             except BaseException:
                 self._unwritten.update(keys)
                 self.has_news.set()
                 raise
 
     def _entry(self, key: _Key) -> LogEntry:
-        (cell, host, port, decision), line = key, self._lines[key]
+        cell, host, port, decision = key
+        row = self._rows[key]
         return LogEntry(
             sandbox=self._names[1],
             cell=cell.number if cell else None,
@@ -85,18 +95,21 @@ class ConnectionLog:
             host=host,
             port=port,
             decision=decision,
-            reason=line.reason,
-            count=line.count,
-            sent=line.sent,
-            received=line.received,
-            secrets=sorted(line.secrets),
-            first=round(line.first, 3),
-            last=round(line.last, 3),
+            reason=row.reason,
+            count=row.count,
+            sent=row.sent,
+            received=row.received,
+            secrets=sorted(row.secrets),
+            first=round(row.first, 3),
+            last=round(row.last, 3),
         )
 
 
 def suggest_rules(entries: Sequence[LogEntry]) -> Suggestion:
-    """What was refused is listed but left off: the code chose those names."""
+    """Suggest a profile that allows what the log shows to have been used.
+
+    Blocked hosts are listed but commented out, since the sandboxed code chose those names.
+    """
     named = [entry for entry in entries if entry.host != OTHERS and not entry.host.startswith("-")]
     used = [entry for entry in named if entry.decision == "allowed" and entry.count and not is_peer_link(entry.host)]
     allowed = sorted({entry.reason if entry.reason.startswith("@") else _rule(entry) for entry in used})

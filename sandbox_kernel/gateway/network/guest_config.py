@@ -1,8 +1,8 @@
-"""Telling a box what it needs to use the network: certificates, placeholders, and its mirrors."""
+"""What a box needs in order to use the network (certificates, placeholders and mirrors), and sending it there."""
 
 import asyncio
-import contextlib
 import json
+import logging
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,11 +15,15 @@ from ...policy.rules import Rule, RuleOverrides
 from ...wire import records
 from ..box.connection import AgentConnection
 
-_PATIENCE = 10
+log = logging.getLogger(__name__)
+
+_REPLY_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class GuestNetworkConfig:
+    """Environment variables, files by their paths in the guest, and the rules for the presets' mirrors."""
+
     variables: Mapping[str, str]
     files: Mapping[str, str]
     mirrors: Sequence[Rule]
@@ -28,27 +32,33 @@ class GuestNetworkConfig:
     def of(
         cls,
         rules: NetworkPlan,
-        amendments: RuleOverrides,
+        overrides: RuleOverrides,
         env: Container[str],
         authority: CertificateAuthority,
         own: Mapping[str, str],
     ) -> "GuestNetworkConfig":
-        """A preset's variables give way to those in `env`, and to `own`."""
-        presets = rules.in_use(amendments)
+        """Build the configuration for these rules.
+
+        The variables in `env` and in `own` take priority over a preset's.
+        """
+        presets = rules.in_use(overrides)
         variables = {name: value for preset in presets for name, value in preset.env.items() if name not in env}
         files = {path: text for preset in presets for path, text in preset.files.items()}
-        files[records.CA_BUNDLE] = authority.certificate + rules.certificates_for(amendments)
+        files[records.CA_BUNDLE] = authority.certificate + rules.certificates_for(overrides)
         return cls({**variables, **own}, files, [rule for preset in presets for rule in preset.rules if rule.port])
 
     @property
     def tunnels(self) -> list[tuple[int, str]]:
-        """Mirrors on the host's loopback, which the guest finds at the same port on its own."""
+        """The port and address of each mirror on the host's loopback. The guest finds it at that port on its own."""
         endpoints = (parse_endpoint(str(rule)) for rule in self.mirrors if not str(rule).startswith("*"))
         return [(at.port, str(at)) for at in endpoints if str(at.host) in ("localhost", "127.0.0.1")]
 
 
 class GuestConfigSender:
-    """To one box. Nothing rests on the guest's taking it, so a guest that does not is not waited for."""
+    """Sends the network configuration to one box.
+
+    No rule depends on the guest applying it, so a guest that fails or is slow to answer is not waited for.
+    """
 
     def __init__(self, link: AgentConnection) -> None:
         self.notes: list[str] = []
@@ -58,27 +68,28 @@ class GuestConfigSender:
         self._listening: asyncio.Task[None] | None = None
         self._sending = asyncio.Lock()
 
-    async def send(self, parcel: GuestNetworkConfig) -> None:
-        """The listeners are left to come up while the kernel starts."""
-        self._link.variables = parcel.variables
+    async def send(self, config: GuestNetworkConfig) -> None:
+        """Send the variables and files, and start the guest's listeners in the background while the kernel starts."""
+        self._link.variables = config.variables
         async with self._sending:
-            await self._write(parcel)
-            if parcel.tunnels != self._tunnels and self._link.alive:
-                self._tunnels = parcel.tunnels
+            await self._write(config)
+            if config.tunnels != self._tunnels and self._link.alive:
+                self._tunnels = config.tunnels
                 self._listening = self._link.tasks.spawn(self._listen(self._listening))
 
-    async def hand_over(self, parcel: GuestNetworkConfig) -> None:
-        """Only its variables and files."""
-        self._link.variables = parcel.variables
-        await self._write(parcel)
+    async def hand_over(self, config: GuestNetworkConfig) -> None:
+        """Send only the variables and files."""
+        self._link.variables = config.variables
+        await self._write(config)
 
-    async def _write(self, parcel: GuestNetworkConfig) -> None:
-        files = {**parcel.files, records.ENV_FILE: json.dumps(parcel.variables)}
+    async def _write(self, config: GuestNetworkConfig) -> None:
+        files = {**config.files, records.ENV_FILE: json.dumps(config.variables)}
         if changed := {path: text for path, text in files.items() if self._written.get(path) != text}:
             await self._ask("write", {"files": changed})
             self._written = files
 
     async def arrived(self) -> None:
+        """Wait until the guest's listeners have started."""
         if self._listening and not self._listening.done():
             await asyncio.wait([self._listening])
 
@@ -90,6 +101,9 @@ class GuestConfigSender:
         await self._ask("listen", {"tunnels": self._tunnels})
 
     async def _ask(self, service: str, request: object) -> None:
-        with contextlib.suppress(SandboxError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+        try:
+            async with asyncio.timeout(_REPLY_SECONDS):
                 await self._link.ask(service, request)
+        except (SandboxError, TimeoutError) as error:
+            # Only the error's type is logged, since the guest's message may quote the request.
+            log.debug("The guest did not take the network's %r request (%s)", service, type(error).__name__)

@@ -1,6 +1,6 @@
-"""Where a sandbox's connections leave: from this machine, or from the shared gateway that runs its box.
+"""Where a sandbox's connections leave from: this machine, or the shared gateway that runs its box.
 
-That one checks each again, by its own rules, and adds the administrator's secrets.
+A shared gateway checks each connection again by its own rules, and adds the administrator's secrets.
 """
 
 from ...egress.dialer import Blocked, Dialer, DialResult, Unreachable
@@ -11,6 +11,8 @@ from ...text import printable
 
 
 class EgressRoute(Dialer):
+    """Dials from this machine, or through `box` if `is_remote` is set."""
+
     is_remote = False
     box: RemoteBox | None = None
 

@@ -1,4 +1,4 @@
-"""The kernel relay. Jupyter connects to the gateway, never to the guest, which never has Jupyter's key."""
+"""The kernel relay. Jupyter connects to the gateway and never to the guest, so the guest never has Jupyter's key."""
 
 from .cells import Execution
 from .guest_kernel import GuestKernel

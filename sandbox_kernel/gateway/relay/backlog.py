@@ -1,8 +1,8 @@
-"""Published messages that wait for the filter.
+"""The queue of iopub messages that wait for the output filter.
 
-A kernel never waits for its subscriber: once a thousand messages are unread it drops the rest in silence, errors
-and the end of the cell among them. So they are read as they come, and it is we who choose what to drop: never the
-newest, and never a result, an error or a status.
+A kernel never waits for its subscriber. Once a thousand messages are unread it silently drops the rest, including
+errors and the end of the cell. So the gateway reads messages as they come, and chooses which to drop: never the newest,
+and never a result, an error or a status.
 """
 
 import asyncio
@@ -14,23 +14,26 @@ from dataclasses import dataclass
 from ...outputs import budget
 from .messages import DELIMITER, Skipped
 
-_ENDING = re.compile(rb'"msg_type": ?"(error|status|execute_result)"')
+_ESSENTIAL_TYPE = re.compile(rb'"msg_type": ?"(error|status|execute_result)"')
 _COST_PER_FRAME = 64
-_LONG = budget.BURST // 4
+_LONG_BYTES = budget.BURST // 4
 
 
 class Overflow(Exception):
-    """Messages were dropped at this place."""
+    """Marks the place in the backlog where messages were dropped."""
 
 
 @dataclass
 class _Entry:
     item: list[bytes] | Exception | asyncio.Event
+    """A message's frames, an exception to raise in the reader, or an event to set when the reader gets this far."""
     cost: int = 0
     may_be_dropped: bool = False
 
 
 class Backlog:
+    """A queue with a size limit, one writer (`fill`) and one reader (`receive`)."""
+
     def __init__(self) -> None:
         self._queue: asyncio.Queue[_Entry] = asyncio.Queue()
         self._size = 0
@@ -44,10 +47,13 @@ class Backlog:
 
     @property
     def is_long(self) -> bool:
-        return self._size > _LONG
+        return self._size > _LONG_BYTES
 
     async def fill(self, receive: Callable[[], Awaitable[list[bytes]]]) -> None:
-        """Until the connection ends. Frames stay unparsed, since parsed JSON can be many times larger."""
+        """Queue what `receive` returns, until the connection ends.
+
+        Frames stay unparsed, since parsed JSON can be many times larger.
+        """
         while True:
             try:
                 frames = await receive()
@@ -56,15 +62,19 @@ class Backlog:
                 self._add(_Entry(EOFError()))
                 return
             except Skipped as skipped:
-                self._add(_entry(skipped.with_traceback(None), skipped.frames))
+                self._add(_make_entry(skipped.with_traceback(None), skipped.frames))
             else:
-                self._add(_entry(frames, frames))
+                self._add(_make_entry(frames, frames))
             while self._size > budget.BURST + budget.RESERVE:
                 self._shrunk.clear()
                 await self._shrunk.wait()
 
     async def receive(self) -> list[bytes]:
-        """Raises what the socket did, each in its turn, and Overflow."""
+        """Return the next message's frames.
+
+        Raise the socket's EOFError and Skipped in the order in which they came, and Overflow where messages were
+        dropped.
+        """
         while True:
             self._is_reader_waiting = True
             entry = await self._queue.get()
@@ -79,7 +89,7 @@ class Backlog:
             entry.item.set()
 
     async def catch_up(self) -> None:
-        """Returns when the reader has dealt with all that is here now."""
+        """Wait until the reader has handled every message that is queued now."""
         if not self._ended and not (self._is_reader_waiting and self._queue.empty()):
             reached = asyncio.Event()
             self._add(_Entry(reached))
@@ -107,7 +117,7 @@ class Backlog:
             self._tail_size -= entry.cost
 
 
-def _entry(item: list[bytes] | Skipped, frames: list[bytes]) -> _Entry:
+def _make_entry(item: list[bytes] | Skipped, frames: list[bytes]) -> _Entry:
     cost = budget.COST_PER_MESSAGE + sum(map(len, frames)) + _COST_PER_FRAME * len(frames)
     header = frames[frames.index(DELIMITER) + 2 :][:1] if DELIMITER in frames else []
-    return _Entry(item, cost, may_be_dropped=not any(_ENDING.search(part, 0, 4096) for part in header))
+    return _Entry(item, cost, may_be_dropped=not any(_ESSENTIAL_TYPE.search(part, 0, 4096) for part in header))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -16,27 +17,38 @@ from . import zmtp
 from .backlog import Backlog, Overflow
 from .messages import MAX_VALUES, BadMessage, Message, Signer, Skipped, TooLarge, TruncatedMessage, salvage
 
+log = logging.getLogger(__name__)
+
 _CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
-_LARGE = 256 * 1024
+_THREAD_BYTES = 256 * 1024
+"""A message of at least this size is parsed in a thread."""
 _MAX_ROUTES = 4096
 
 
 class GuestKernel:
+    """A connection to one kernel in the guest, signed with a key that only this kernel shares.
+
+    Set `on_message` and `on_notice`, then call `start` and `connect`.
+    """
+
     on_message: Callable[[str, Message], Awaitable[None]]
+    """Called with the channel's name and each message, once `ready` is set."""
     on_notice: Callable[[str], None]
+    """Called with a notice when an output is cut or dropped."""
     on_outputs_ended: Callable[[], Awaitable[None]] | None = None
     """Called after the last message that the kernel published before it ended."""
 
     def __init__(self, link: AgentConnection, transport: str, slot: int = 0) -> None:
         """Kernels that share a box and use TCP each need a `slot` of their own."""
-        self._ports = {name: records.PROXY_PORT + n for n, name in enumerate(_CHANNELS, 1 + slot * len(_CHANNELS))}
+        first_port = records.PROXY_PORT + 1 + slot * len(_CHANNELS)
+        self._ports = {name: port for port, name in enumerate(_CHANNELS, first_port)}
         self.link = link
         self.ready = asyncio.Event()
         self.gone = asyncio.Event()
         self.killed = False
-        """Whether it was killed or shut down on request, so that its death needs no explaining."""
+        """Whether the kernel was killed or shut down on request, so that its exit needs no explanation."""
         self.ending: ExitReason | None = None
-        """Why its process ended. Whoever started it sets this, before `gone`."""
+        """Why the process ended. The code that started it sets this, before `gone`."""
         self._transport = transport
         self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
         self._key = secrets.token_hex(32)
@@ -44,21 +56,22 @@ class GuestKernel:
         self._sockets: dict[str, zmtp.ZmtpSocket] = {}
         self._backlog = Backlog()
         self._readers: list[asyncio.Task[None]] = []
-        self._heard = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
+        self._has_received = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
         self._process: Process | None = None
         self._routes: dict[str, list[bytes]] = {}
-        """Of the latest requests, by their ids. Some kernels, such as Deno's, leave the route out of a reply."""
+        """The routes of recent requests, by id. Some kernels, such as Deno's, leave the route out of a reply."""
 
     @property
     def is_behind(self) -> bool:
-        """Whether its outputs come much faster than they are passed on."""
+        """Whether the kernel's outputs come much faster than they are passed on."""
         return self._backlog.is_long
 
     async def start(
         self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None, spare: PrestartMode = None
     ) -> Process:
+        """Start the kernel's process with a new connection file. `arguments` are added to its command."""
         file = f"{self._prefix}.json"
-        connection = {
+        info = {
             "transport": self._transport,
             "ip": self._prefix if self._transport == "ipc" else "127.0.0.1",
             "key": self._key,
@@ -67,12 +80,12 @@ class GuestKernel:
         }
         # The caller's arguments take the place of ours, since IPython refuses an option that is given twice.
         given = {word.partition("=")[0] for word in arguments if word.startswith("--")}
-        ours = (word for word in plan.kernel.argv if "=" not in word or word.partition("=")[0] not in given)
-        argv = [*(word.replace("{connection_file}", file) for word in ours), *arguments]
+        defaults = (word for word in plan.kernel.argv if "=" not in word or word.partition("=")[0] not in given)
+        argv = [*(word.replace("{connection_file}", file) for word in defaults), *arguments]
         env = {**plan.env, **plan.kernel.env}
         if session_name:
             env["JPY_SESSION_NAME"] = session_name
-        files = {file: json.dumps(connection)}
+        files = {file: json.dumps(info)}
         command = Command(
             argv, plan.workspace.cwd, env, plan.path, files, kill_group=True, spares_orphans=True, spare=spare
         )
@@ -81,24 +94,26 @@ class GuestKernel:
         return self._process
 
     async def connect(self) -> None:
-        """Returns once the kernel has answered, and is known to publish to us."""
+        """Connect to the kernel. Return once it has answered, and its iopub messages are known to arrive."""
         # The kernel binds iopub last, so only that one is waited for.
-        await self._join("iopub")
-        for joined in await asyncio.gather(*map(self._join, ("shell", "control", "stdin")), return_exceptions=True):
-            if joined:
-                raise joined
-        while not self._heard["iopub"].is_set() or not self._heard["shell"].is_set():
-            self._heard["shell"].clear()
+        await self._connect_channel("iopub")
+        others = map(self._connect_channel, ("shell", "control", "stdin"))
+        for error in await asyncio.gather(*others, return_exceptions=True):
+            if error:
+                raise error
+        while not self._has_received["iopub"].is_set() or not self._has_received["shell"].is_set():
+            self._has_received["shell"].clear()
             await self.send("shell", Message.make("kernel_info_request", {}, {}))
-            await self._heard["shell"].wait()
+            await self._has_received["shell"].wait()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._heard["iopub"].wait(), 0.1)
+                await asyncio.wait_for(self._has_received["iopub"].wait(), 0.1)
         if self._process:
             await self._process.note_sockets()
+        log.debug("The kernel at %s is ready", self._prefix)
         self.ready.set()
 
     async def send(self, name: str, message: Message) -> None:
-        """What a dying kernel does not take is lost, as it would be without the relay."""
+        """Send a message on a channel. If the kernel is dying the message is lost, as it would be without the relay."""
         self.killed |= message.type == "shutdown_request"
         self._routes[message.header["msg_id"]] = message.route
         if len(self._routes) > _MAX_ROUTES:
@@ -111,7 +126,7 @@ class GuestKernel:
             await self._process.signal(number)
 
     async def drain(self) -> None:
-        """After its exit: let through what it sent last, such as its reply to a shutdown."""
+        """Wait briefly for the last messages of a kernel that has exited, such as its reply to a shutdown."""
         await asyncio.wait(self._readers, timeout=0.5)
 
     def close(self) -> None:
@@ -121,7 +136,7 @@ class GuestKernel:
             socket.channel.close()
         self.gone.set()
 
-    async def _join(self, name: str) -> None:
+    async def _connect_channel(self, name: str) -> None:
         port = self._ports[name]
         channel = await self.link.connect(f"{self._prefix}-{port}" if self._transport == "ipc" else port)
         self._sockets[name] = zmtp.ZmtpSocket(channel)
@@ -145,9 +160,9 @@ class GuestKernel:
             if message is None:
                 pass
             elif not self.ready.is_set():
-                if name in self._heard:
-                    self._heard[name].set()
-            # A reply with no route is to our own request, and the welcome is the relay's to give.
+                if name in self._has_received:
+                    self._has_received[name].set()
+            # A reply with no route answers the gateway's own request. The relay sends its own iopub_welcome.
             elif message.type != "iopub_welcome" and (message.route or name == "iopub"):
                 # Clients wait only a few seconds for the outputs that trail a cell's reply.
                 if name == "shell" and message.type == "execute_reply":
@@ -156,9 +171,10 @@ class GuestKernel:
             await asyncio.sleep(0)
 
     async def _receive(self, name: str) -> Message | None:
+        """Return the next message, a truncated form of one that is too large, or None if it was dropped."""
         try:
             frames = await (self._backlog if name == "iopub" else self._sockets[name]).receive()
-            if sum(map(len, frames)) < _LARGE:
+            if sum(map(len, frames)) < _THREAD_BYTES:
                 return Message.parse(frames, self._signer)
             return await asyncio.to_thread(Message.parse, frames, self._signer)
         except Overflow:
@@ -171,6 +187,6 @@ class GuestKernel:
         # A cell's reply repeats its error and may come after its end, when a notice would go under the next cell.
         if not (message and message.type == "execute_reply" and message.content["status"] == "error"):
             limits = f"{format_size(zmtp.MAX_MESSAGE_BYTES)} or {MAX_VALUES:,} JSON values"
-            fate = "cut" if message else "dropped"
-            self.on_notice(f"An output of more than {limits} was {fate}. Write it to a file instead.")
+            action = "cut" if message else "dropped"
+            self.on_notice(f"An output of more than {limits} was {action}. Write it to a file instead.")
         return message

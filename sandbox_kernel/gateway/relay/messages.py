@@ -1,4 +1,4 @@
-"""Jupyter's messages: checking, making and signing them."""
+"""Jupyter's messages: parsing, making and signing them, and truncating those that are too large."""
 
 import hmac
 import json
@@ -12,17 +12,17 @@ from typing import Any, Self
 import msgspec
 
 MAX_VALUES = 1_000_000
-"""Decoding holds the interpreter's lock, and takes some 100 bytes for each value however short it is."""
+"""The most JSON values in one part. Decoding holds the GIL, and takes about 100 bytes for even the shortest value."""
 
 DELIMITER = b"<IDS|MSG>"
 
-_PIECE = 256 * 1024
+_COUNT_STEP = 256 * 1024
 _SESSION = uuid.uuid4().hex
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class BadMessage(Exception):
-    pass
+    """A message is malformed, or its signature is wrong."""
 
 
 class TooLarge(Exception):
@@ -30,8 +30,10 @@ class TooLarge(Exception):
 
 
 class Signer:
+    """Signs messages with an HMAC. With an empty key, signatures are empty and are not checked."""
+
     def __init__(self, key: str, scheme: str = "hmac-sha256") -> None:
-        """Raises ValueError for a scheme that Python lacks."""
+        """Raise ValueError for a scheme that Python lacks."""
         self._keyed = hmac.new(key.encode(), digestmod=scheme.removeprefix("hmac-")) if key else None
 
     def sign(self, parts: Sequence[bytes]) -> bytes:
@@ -45,6 +47,8 @@ class Signer:
 
 @dataclass
 class Message:
+    """A Jupyter message, both as its raw parts and parsed."""
+
     route: list[bytes]
     """Routing identities, or on iopub the topic."""
     parts: list[bytes]
@@ -64,13 +68,15 @@ class Message:
 
     @classmethod
     def parse(cls, frames: list[bytes], signer: Signer) -> Self:
+        """Parse frames and check their signature. Raise BadMessage or TooLarge."""
         try:
             split = frames.index(DELIMITER)
-            signature, parts = frames[split + 1], frames[split + 2 : split + 6]
+            signature = frames[split + 1]
+            parts = frames[split + 2 : split + 6]
             expected = signer.sign(parts)
             if expected and not hmac.compare_digest(signature, expected):
                 raise BadMessage("its signature is wrong")
-            header, parent, _, content = map(_object, parts)
+            header, parent, _, content = map(_decode_object, parts)
         except (ValueError, IndexError, RecursionError) as error:
             raise BadMessage("it is malformed") from error
         if not isinstance(header.get("msg_type"), str) or not isinstance(header.get("msg_id"), str):
@@ -79,6 +85,7 @@ class Message:
 
     @classmethod
     def make(cls, type: str, content: dict[str, Any], parent: Mapping[str, Any], route: Sequence[bytes] = ()) -> Self:
+        """Make a message that the gateway itself sends."""
         header = {
             "msg_id": uuid.uuid4().hex,
             "msg_type": type,
@@ -97,8 +104,12 @@ class Message:
             return {}
 
     def rewritten(self, content: dict[str, Any]) -> Self:
-        """Written anew from what was parsed, so that no other parser can find more in it, as in a repeated key."""
-        parts = [*map(_encode, (self.header, self.parent, _object(self.parts[2]), content))]
+        """Return a copy with this content.
+
+        Every part is encoded again from its parsed form, so that no other parser can find more in it, such as a
+        repeated key.
+        """
+        parts = [*map(_encode, (self.header, self.parent, _decode_object(self.parts[2]), content))]
         return type(self)(self.route, parts, self.buffers, self.header, self.parent, content)
 
     def frames(self, signer: Signer) -> list[bytes]:
@@ -113,22 +124,25 @@ def _encode(part: object) -> bytes:
 
 
 def _has_too_many_values(part: bytes) -> bool:
-    if _marks(part) < MAX_VALUES:
+    if _count_separators(part) < MAX_VALUES:
         return False
     unescaped = part.replace(b"\\\\", b"").replace(b'\\"', b"")
     if unescaped.count(b'"') > 2 * MAX_VALUES:
         return True
     outside_strings = b"".join(unescaped.split(b'"')[::2])
-    return _marks(outside_strings) >= MAX_VALUES
+    return _count_separators(outside_strings) >= MAX_VALUES
 
 
-def _marks(text: bytes) -> int:
-    """Those that can come before a value. Finding is twenty times as quick as counting, and an image has none."""
-    spans = ((mark, at, at + _PIECE) for at in range(0, len(text), _PIECE) for mark in b",[{")
+def _count_separators(text: bytes) -> int:
+    """Count the characters that can come before a JSON value.
+
+    Each span is searched before it is counted, since `find` is twenty times faster and a Base64 image has none.
+    """
+    spans = ((mark, at, at + _COUNT_STEP) for at in range(0, len(text), _COUNT_STEP) for mark in b",[{")
     return sum(text.count(*span) for span in spans if text.find(*span) >= 0)
 
 
-def _object(part: bytes) -> dict[str, Any]:
+def _decode_object(part: bytes) -> dict[str, Any]:
     if len(part) >= MAX_VALUES and _has_too_many_values(part):
         raise TooLarge
     try:
@@ -141,9 +155,9 @@ def _object(part: bytes) -> dict[str, Any]:
         return value or {}
 
 
-_KEPT = 8000
-_STEP = 1 << 16
-_OVERLAP = 300
+_MAX_TEXT_BYTES = 8000
+_SCAN_STEP = 1 << 16
+_SCAN_OVERLAP = 300
 # Inside a JSON string every quote has a backslash before it, so these match keys only.
 _FIELD = re.compile(rb'"(status|ename|execution_count)": ?(?:"([\w.]{1,200})"|(\d{1,9})\D)')
 _TEXT = re.compile(rb'"(evalue|traceback)": ?\[?"')
@@ -151,7 +165,10 @@ _STRINGS = re.compile(rb'(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt]|", ?"(?!\w+":
 
 
 class TruncatedMessage:
-    """Picks a few fields out of a message's content as it goes by, without holding it."""
+    """Collects a few fields from the content of a message that is too large to hold.
+
+    They are enough for a failure to be shown and for a request to be answered.
+    """
 
     def __init__(self) -> None:
         self._fields: dict[str, Any] = {}
@@ -159,10 +176,12 @@ class TruncatedMessage:
         self._recent = b""
 
     def add(self, piece: bytes) -> None:
-        for start in range(0, len(piece), _STEP):
-            self._look(piece[start : start + _STEP])
+        """Scan the next piece of the content."""
+        for start in range(0, len(piece), _SCAN_STEP):
+            self._scan(piece[start : start + _SCAN_STEP])
 
     def content(self, type: str) -> dict[str, Any]:
+        """Return a short content for an error or a reply of this type."""
         error = {
             "ename": str(self._fields.get("ename", "Error")),
             "evalue": "".join(self._strings("evalue")),
@@ -175,16 +194,16 @@ class TruncatedMessage:
         succeeded = type == "execute_reply" and self._fields.get("status") == "ok"
         return reply if succeeded else {**reply, "status": "error", **error}
 
-    def _look(self, piece: bytes) -> None:
+    def _scan(self, piece: bytes) -> None:
         for name, text in self._texts.items():
-            self._texts[name] = text + piece[: _KEPT - len(text)]
+            self._texts[name] = text + piece[: _MAX_TEXT_BYTES - len(text)]
         window = self._recent + piece
-        self._recent = window[-_OVERLAP:]
+        self._recent = window[-_SCAN_OVERLAP:]
         for key, word, number in _FIELD.findall(window):
             self._fields.setdefault(key.decode(), word.decode() or int(number))
         for found in _TEXT.finditer(window):
             if (name := found[1].decode()) not in self._texts:
-                self._texts[name] = window[found.end() : found.end() + _KEPT]
+                self._texts[name] = window[found.end() : found.end() + _MAX_TEXT_BYTES]
 
     def _strings(self, name: str) -> list[str]:
         whole = _STRINGS.match(self._texts.get(name, b""))
@@ -193,28 +212,28 @@ class TruncatedMessage:
 
 
 class Skipped(Exception):
-    """A message was too large to take in. The connection is still good."""
+    """A message was too large to read. The connection can still be used."""
 
     def __init__(self, frames: list[bytes], remains: TruncatedMessage) -> None:
         self.frames = frames
-        """Those that came before the limit."""
+        """The frames that came before the limit."""
         self.remains = remains
 
 
 def salvage(frames: list[bytes], remains: TruncatedMessage) -> Message | None:
-    """A short form of an error or a reply, or None for anything else. Raises BadMessage.
+    """Return a short form of an error or a reply, or None for any other message. Raise BadMessage.
 
-    Its signature cannot be checked, and need not be: whatever can write to this connection can read the key.
+    The signature cannot be checked, and need not be: any process that can write to this connection can read the key.
     """
     if DELIMITER not in frames:
         return None
-    content = frames.index(DELIMITER) + 5
-    if sum(map(len, frames[:content])) > _STEP:
+    content_index = frames.index(DELIMITER) + 5
+    if sum(map(len, frames[:content_index])) > _SCAN_STEP:
         return None
-    message = Message.parse([*frames[:content], b"{}"], Signer(""))
+    message = Message.parse([*frames[:content_index], b"{}"], Signer(""))
     if message.type != "error" and not message.type.endswith("_reply"):
         return None
-    if content < len(frames):
+    if content_index < len(frames):
         remains = TruncatedMessage()
-        remains.add(frames[content])
+        remains.add(frames[content_index])
     return message.rewritten(remains.content(message.type))

@@ -1,4 +1,4 @@
-"""The gateway's own lines among a cell's outputs."""
+"""The gateway's notices among a cell's outputs, and what it learns from those outputs."""
 
 import re
 import time
@@ -11,17 +11,20 @@ from .messages import Message
 
 _FORK_FAILED = re.compile(r"can't start new thread|[Cc]annot fork|fork: (retry: )?Resource temporarily unavailable")
 _READ_ONLY = re.compile(r"\.git\b[^\n]{0,200}: Read-only file system")
-_HEADER = ("msg_id", "msg_type", "session", "username", "date", "version", "subshell_id")
+_HEADER_KEYS = ("msg_id", "msg_type", "session", "username", "date", "version", "subshell_id")
+_MAX_NOTICES = 20
 
 
 class CellSummary:
+    """What a cell's outputs have shown so far. The checks after a cell use it to choose their hints."""
+
     def __init__(self, header: dict[str, Any]) -> None:
         self.header = header
         self.failed = False
         self.could_not_fork = False
-        """A guess from its words, for a box that does not count that."""
+        """Whether the output suggests that the process limit was reached. Some engines do not count that."""
         self.met_read_only = False
-        """Likewise, but only for a command's words, since Python's own errors get a better hint."""
+        """Whether a command's output shows a write to a read-only .git. Python's own errors get a better hint."""
         self.notices: set[str] = set()
         self._began = time.monotonic()
 
@@ -31,48 +34,50 @@ class CellSummary:
 
     @property
     def parent(self) -> dict[str, Any]:
-        """The header for our notices to quote. It came through the guest, who could have padded it."""
-        return {key: self.header[key] for key in _HEADER if key in self.header and len(str(self.header[key])) < 500}
+        """The parent header for notices. It is trimmed, since it came through the guest, which could have padded it."""
+        return {
+            key: self.header[key] for key in _HEADER_KEYS if key in self.header and len(str(self.header[key])) < 500
+        }
 
     def add(self, message: Message) -> None:
         if message.type == "error":
-            words = str(message.content.get("evalue"))[:200]
-            in_a_start = re.search(r"fork|_execute_child", str(message.content.get("traceback"))[-20_000:])
-            self.could_not_fork |= bool(_FORK_FAILED.search(words) or ("[Errno 11]" in words and in_a_start))
+            value = str(message.content.get("evalue"))[:200]
+            is_in_fork = re.search(r"fork|_execute_child", str(message.content.get("traceback"))[-20_000:])
+            self.could_not_fork |= bool(_FORK_FAILED.search(value) or ("[Errno 11]" in value and is_in_fork))
             self.failed = True
         elif message.type == "stream" and isinstance(text := message.content.get("text"), str):
             self.could_not_fork |= bool(_FORK_FAILED.search(text[-500:]))
             self.met_read_only |= bool(_READ_ONLY.search(text[-500:]))
 
 
-_MOST = 20
-
-
 class CellNotices:
+    """Shows each notice once under the running cell, or keeps it for the next cell."""
+
     def __init__(self, publish: Callable[[str, dict[str, Any], dict[str, Any]], None]) -> None:
         self.cell: CellSummary | None = None
-        """The one whose outputs are passing. They may trail its reply, which has its own socket."""
+        """The cell whose outputs are being relayed. They may come after its reply, which has its own socket."""
         self._publish = publish
-        self._waiting: deque[str] = deque(maxlen=_MOST)
+        self._waiting: deque[str] = deque(maxlen=_MAX_NOTICES)
         self._shown: list[str] = []
         self._cleared: list[str] = []
         self._is_clear_pending = False
 
     def add(self, text: str) -> None:
-        """Never on stderr: graders fail that."""
+        """Show a notice now, or under the next cell if none is running."""
         if cell := self.cell:
-            if text not in cell.notices and len(cell.notices) < _MOST:
+            if text not in cell.notices and len(cell.notices) < _MAX_NOTICES:
                 cell.notices.add(text)
                 self._show(text, cell)
         elif text not in self._waiting:
             self._waiting.append(text)
 
     def withdraw(self, text: str) -> None:
-        """Drop a line that is no longer true, unless it has been shown."""
+        """Drop a notice that is no longer true, unless it has been shown."""
         if text in self._waiting:
             self._waiting.remove(text)
 
     def open(self, cell: CellSummary) -> None:
+        """Begin a cell's outputs, and show the notices that waited for it."""
         self.cell = cell
         self._shown = []
         self._cleared = []
@@ -96,6 +101,7 @@ class CellNotices:
     def _show(self, text: str, cell: CellSummary) -> None:
         self._apply_pending_clear()
         self._shown.append(text)
+        # Not on stderr, since graders fail a cell that writes there.
         self._publish("stream", {"name": "stdout", "text": f"[sandbox] {printable(text)}\n"}, cell.parent)
 
     def _apply_pending_clear(self) -> None:

@@ -1,6 +1,7 @@
-"""What stands between a kernel's message and Jupyter: the budget, the output filter, and a new signature."""
+"""The path of a kernel's message to Jupyter: the output budget, the output filter, and a new signature."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,20 +18,26 @@ from ...policy.network import NetworkPolicy
 from .frontend import Frontend
 from .messages import Message, Signer, TruncatedMessage
 
-_LARGE = 256 * 1024
+log = logging.getLogger(__name__)
+
+_THREAD_BYTES = 256 * 1024
+"""A message of at least this size is parsed and filtered in a thread."""
 _COST_PER_BUFFER = 64
-_TICK = 0.5
+_TICK_SECONDS = 0.5
 _NOT_OUTPUTS = ("status", "execute_input", "shutdown_reply", "debug_event")
 _UNSIGNED = Signer("")
 
 
 class OutputGate:
+    """Limits and filters one sandbox's kernel messages, and sends them to Jupyter in order."""
+
     on_shown: Callable[[Message], None]
-    """Told of each output, and each `clear_output`, that has been sent to a cell itself."""
+    """Called with each output, and each `clear_output`, that was sent to a cell and not to a widget."""
     _frontend: Frontend
 
     def __init__(self, notify: Callable[[str], None], notify_of_cut: Callable[[str], None]) -> None:
-        self._notify, self._notify_of_cut = notify, notify_of_cut
+        self._notify = notify
+        self._notify_of_cut = notify_of_cut
         self._budget = OutputBudget(time.monotonic)
         self._redraws = RedrawTracker()
         self._outbox: Outbox[list[bytes]] = Outbox(self._budget, lambda: notify_of_cut(budget.NOTICE))
@@ -39,43 +46,48 @@ class OutputGate:
         self._has_waiting = asyncio.Event()
         self._filter = OutputFilter()
         self._renderer = Renderer()
-        self._made: set[bytes] = set()
-        # Its own, so that slow outputs cannot take the threads that other sandboxes need. One for each channel.
+        self._known_frames: set[bytes] = set()
+        # One thread for each channel. The pool is separate, so that slow outputs cannot starve other sandboxes.
         self._threads = ThreadPoolExecutor(4)
         self._level = "strict"
         self._sources: list[str] = []
         self._is_locked = False
 
     def connect(self, frontend: Frontend) -> None:
-        """Say where messages go. Call it before there is a kernel."""
+        """Set the frontend that messages go to. Call it before there is a kernel."""
         self._frontend = frontend
 
     def configure(self, level: str) -> None:
-        """For a kernel that is about to start."""
+        """Reset the filter for a kernel that is about to start. `level` is the `outputs` setting."""
         self._level = level
         self._filter.forget_comms()
         self._renderer.close()
-        self._renderer, self._made = Renderer(), set()
+        self._renderer = Renderer()
+        self._known_frames = set()
+        log.debug("The output filter's level is %s", level)
 
     def follow(self, network: NetworkPolicy) -> None:
-        reach = content_sources(network), network.locked
-        if reach != (self._sources, self._is_locked):
-            self._made = set()  # or the guest could show a frame again, with the reach that it had
-        self._sources, self._is_locked = reach
+        """Let outputs load content only from the hosts that this policy allows."""
+        sources = content_sources(network)
+        if sources != self._sources or network.locked != self._is_locked:
+            self._known_frames = set()  # or the guest could show an earlier iframe again, with the access that it had
+        self._sources = sources
+        self._is_locked = network.locked
 
     def close(self) -> None:
         self._renderer.close()
         self._threads.shutdown(wait=False)
 
     def note_request(self, message: Message) -> None:
+        """Renew the budget for a request that goes to the kernel."""
         self._budget.renew(None if message.type == "comm_msg" else message.header["msg_id"])
         self._outbox.renew()
         self._filter.note_request(message.type, message.content)
 
     async def pass_on(self, channel: str, message: Message, is_behind: bool) -> bool:
-        """Send a kernel's message to Jupyter, made safe. Returns False if it was dropped for a flood or by the filter.
+        """Filter a kernel's message and send it to Jupyter. Return False if the budget or the filter dropped it.
 
-        An output may wait in the outbox, and then counts as sent. `is_behind` is as for `Outbox.take`.
+        An output may wait in the outbox, and then counts as sent. `is_behind` is passed to `Outbox.take`.
         """
         size = _size(message)
         if channel == "iopub" and message.type not in _NOT_OUTPUTS:
@@ -88,10 +100,11 @@ class OutputGate:
             return True
         if not self._budget.admits("status" if channel != "iopub" else message.type, size):
             self._notify_of_cut(budget.NOTICE)
-            if not self._is_owed(channel, message):
+            if not self._must_deliver(channel, message):
                 return False
-        safe = await self._made_safe(channel, message)
-        if safe and (growth := _growth(message, safe)) and not self._budget.admits("", growth):
+        safe = await self._sanitize(channel, message)
+        growth = _growth(message, safe) if safe else 0
+        if growth and not self._budget.admits("", growth):
             self._notify_of_cut(budget.NOTICE)
             safe = _bare_reply(message, self._frontend.signer)
         if safe:
@@ -111,25 +124,29 @@ class OutputGate:
         await self._send_outputs()
 
     async def send_waiting_outputs(self) -> None:
-        """Run for ever, and send outputs that wait while the kernel publishes no others."""
+        """Send the outputs that wait while the kernel publishes no others. Runs until cancelled."""
         while True:
             await self._has_waiting.wait()
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(_TICK_SECONDS)
             self._has_waiting.clear()
             self._outbox.tick()
             await self._send_outputs()
 
     async def _send_outputs(self, is_behind: bool = False, parsed: tuple[list[bytes], Message] | None = None) -> None:
+        """Send what the outbox releases.
+
+        `parsed` is the newest output's frames and message, to save parsing it again.
+        """
         async with self._sending:
             while entry := self._outbox.take(is_behind):
                 if parsed and parsed[0] is entry.item:
                     message = parsed[1]
-                elif entry.size < _LARGE:
+                elif entry.size < _THREAD_BYTES:
                     await asyncio.sleep(0)
                     message = Message.parse(entry.item, _UNSIGNED)
                 else:
                     message = await asyncio.wrap_future(self._threads.submit(Message.parse, entry.item, _UNSIGNED))
-                if safe := await self._made_safe("iopub", message):
+                if safe := await self._sanitize("iopub", message):
                     self._outbox.charge(entry, _growth(message, safe))
                     self._frontend.send("iopub", safe)
                     if entry.group.is_in_cell:
@@ -137,21 +154,30 @@ class OutputGate:
         if self._outbox:
             self._has_waiting.set()
 
-    async def _made_safe(self, channel: str, message: Message) -> list[bytes] | None:
-        """What to send in the message's place, or None. Slow work stays off the loop that all sandboxes share."""
+    async def _sanitize(self, channel: str, message: Message) -> list[bytes] | None:
+        """Return the frames to send in the message's place, or None to drop it.
+
+        Slow work runs in a thread, since all sandboxes share the event loop.
+        """
         notices: list[str] = []
         signer = self._frontend.signer
-        context = FilterContext(self._level, self._sources, notices.append, self._renderer, self._made, self._is_locked)
+        context = FilterContext(
+            self._level, self._sources, notices.append, self._renderer, self._known_frames, self._is_locked
+        )
         is_quick = self._level == "trusted" or self._filter.is_quick(message.type, message.content)
-        if is_quick and _size(message) < _LARGE:
+        if is_quick and _size(message) < _THREAD_BYTES:
             frames = self._rewrite(channel, message, signer, context)
         else:
             frames = await asyncio.wrap_future(self._threads.submit(self._rewrite, channel, message, signer, context))
         for notice in dict.fromkeys(notices):
-            (self._notify_of_cut if notice == budget.NOTICE else self._notify)(notice)
+            if notice == budget.NOTICE:
+                self._notify_of_cut(notice)
+            else:
+                self._notify(notice)
         return frames
 
-    def _is_owed(self, channel: str, message: Message) -> bool:
+    def _must_deliver(self, channel: str, message: Message) -> bool:
+        """Return True for a message that ends a request, which is sent once even when the budget is used up."""
         request = message.parent.get("msg_id")
         if channel != "iopub":
             return self._budget.owes(request, channel)
@@ -176,18 +202,21 @@ def _size(message: Message) -> int:
 
 
 def _growth(message: Message, safe: list[bytes]) -> int:
-    """A frame's escaping, and the libraries put into it, can make a message much larger."""
+    """Return how many bytes filtering added to a message, or 0 if they are few.
+
+    An iframe's escaping, and the libraries that are put into it, can make a message much larger.
+    """
     growth = sum(map(len, safe)) - _size(message)
     return growth if growth > budget.COST_PER_MESSAGE else 0
 
 
 def _bare_reply(message: Message, signer: Signer) -> list[bytes] | None:
-    """A client waits for ever for a reply that is dropped."""
+    """Return a short form of a reply, since a client would wait for ever for one that is dropped."""
     if not message.type.endswith("_reply"):
         return None
-    remains = TruncatedMessage()
-    remains.add(message.parts[3])
+    truncated = TruncatedMessage()
+    truncated.add(message.parts[3])
     try:
-        return message.rewritten(remains.content(message.type)).frames(signer)
-    except RecursionError:  # in its headers, which no kernel's own reply has
+        return message.rewritten(truncated.content(message.type)).frames(signer)
+    except RecursionError:  # the headers are nested too deeply, which never happens in a real kernel's reply
         return None

@@ -1,4 +1,4 @@
-"""What this gateway has counted for Prometheus, and not yet written."""
+"""The counts for Prometheus that this gateway has not yet written."""
 
 import asyncio
 from collections import defaultdict
@@ -8,7 +8,7 @@ from ...api.telemetry import UsageAmounts
 
 
 class MetricCounters:
-    """A label's values are words of our own source, never a guest's or a user's."""
+    """Counters by name and label. A label is always a word from this source, and never a guest's or a user's text."""
 
     def __init__(self) -> None:
         self.unwritten: defaultdict[tuple[str, str], float] = defaultdict(float)
@@ -20,13 +20,12 @@ class MetricCounters:
             self.has_news.set()
 
     def add_event(self, kind: str, details: Mapping[str, object]) -> None:
-        """Each counts, also one that the record drops."""
+        """Count an event, even one that the recorder drops."""
         if kind == "permission-violated":
             self.add("denials", details.get("reason", "forbidden"))
         elif kind == "limit-exceeded":
-            self.add(
-                "limits_exceeded", details["limit"], times if isinstance(times := details.get("times"), int) else 1
-            )
+            times = details.get("times")
+            self.add("limits_exceeded", details["limit"], times if isinstance(times, int) else 1)
 
     def add_use(self, earlier: UsageAmounts, now: UsageAmounts) -> None:
         self.add("cpu_seconds", "", now.cpu_seconds - earlier.cpu_seconds)
