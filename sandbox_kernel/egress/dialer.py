@@ -21,6 +21,12 @@ from ..wire.aio import Duplex, SocketDuplex
 from ..wire.http import HttpPeer
 from ..workers import Workers
 
+CONNECT_TIMEOUT = 30
+_ATTEMPT_TIMEOUT = 5
+_LOOKUPS_AT_ONCE = 8
+# Lookups have their own threads, so that a dead name server cannot take the threads that start boxes.
+_lookup_threads = Workers(64)
+
 
 class Blocked(Exception):
     """The policy refuses the connection or the request."""
@@ -60,13 +66,6 @@ async def _connect_through(duplex: Duplex, proxy: Upstream, endpoint: Endpoint) 
     if not 200 <= response.status_code < 300:
         raise upstream_refusal(endpoint, response.status_code)
     return peer.detach()
-
-
-CONNECT_TIMEOUT = 30
-_ATTEMPT_TIMEOUT = 5
-_LOOKUPS_AT_ONCE = 8
-# Lookups have their own threads, so that a dead name server cannot take the threads that start boxes.
-_lookup_threads = Workers(64)
 
 
 async def _resolve(name: str) -> Sequence[Address]:

@@ -2,6 +2,7 @@
 
 - Both are parsed and written again, never passed on as they came.
 - Redirects are not followed: the client's next request gets its own decision.
+- A host that only a preset allows gets only downloads, as `policy/downloads.py` defines them.
 """
 
 import asyncio
@@ -23,11 +24,22 @@ from .presets import STAND_IN_TOKEN
 from .scrub import ScrubbedWebSocket, Scrubber
 from .vault import MAX_BODY_BYTES, MIRROR_CREDENTIALS, Substitution
 
+BODY_TIMEOUT = 300
+"""Seconds allowed for each piece of a request's body, or for the whole of a body that may get a secret."""
 QUERY_TIMEOUT = 60
 _DRAIN_SECONDS = 5
+_MAX_PIECE_BYTES = 256 * 1024
+_MAX_EXPANSION = 200
+_HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade"),
+    *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
+}
+_CLOSE = [(b"Connection", b"close")]
+_COMPRESSION = (b"accept-encoding", b"sec-websocket-extensions")
+_BodyWatcher = Callable[[bytes], None] | None
 
 
-async def check_request(
+async def _check_download(
     gate: Gate, connection: EgressConnection, client: HttpPeer, request: h11.Request, target: bytes
 ) -> bytes | None:
     """Raise Blocked unless the request is a download, or the user allows it.
@@ -63,14 +75,14 @@ async def check_request(
     return body
 
 
-def prepare_headers(gate: Gate, connection: EgressConnection, sent: Headers, substitution: Substitution) -> Headers:
+def _prepare_headers(gate: Gate, connection: EgressConnection, sent: Headers, substitution: Substitution) -> Headers:
     """Return the headers to send, with the user's secrets put in.
 
     On a download-only host, any login that the guest supplied itself is removed, and the user is told. The request goes
     on without it, since a public file is still served.
     """
     endpoint = connection.endpoint
-    presets = gate.policy.presets_for(connection.endpoint)
+    presets = gate.policy.presets_for(endpoint)
     headers = substitution.headers(sent)
     denial = gate.check_upload(connection, "the code's own login")
     if denial is None or gate.may_hold_unseen_tokens(presets):
@@ -103,14 +115,6 @@ async def _drain(client: HttpPeer) -> None:
                 await client.receive()
 
 
-_HOP_BY_HOP = {
-    *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade"),
-    *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
-}
-_MAX_PIECE_BYTES = 256 * 1024
-_MAX_EXPANSION = 200
-
-
 class _Unscrubbable(Exception):
     """A reply's body cannot be scrubbed. The message completes the sentence "The reply ..."."""
 
@@ -140,7 +144,7 @@ async def _send_reply(
     scrubber: Scrubber,
     must_scrub: bool,
     extra: Headers,
-    watch: Callable[[bytes], None] | None,
+    watch: _BodyWatcher,
 ) -> None:
     """Send a reply on to the client. `watch` is given each piece of the body first.
 
@@ -196,14 +200,6 @@ class _Decompressor:
                 return
 
 
-BODY_TIMEOUT = 300
-"""Seconds allowed for each piece of a request's body, or for the whole of a body that may get a secret."""
-_CLOSE = [(b"Connection", b"close")]
-_COMPRESSION = (b"accept-encoding", b"sec-websocket-extensions")
-
-_BodyWatcher = Callable[[bytes], None] | None
-
-
 @dataclass(frozen=True)
 class Forwarder:
     """Forwards requests from a guest's program (`client`) over one connection to a `server`."""
@@ -224,7 +220,7 @@ class Forwarder:
         """
         endpoint = self.connection.endpoint
         proxy = self.connection.dialled.proxy
-        body = await check_request(self.gate, self.connection, self.client, request, path)
+        body = await _check_download(self.gate, self.connection, self.client, request, path)
         secret_forms = self.gate.vault.to_scrub(endpoint)
         watch = self.gate.tokens.body_reader(self.gate.policy.presets_for(endpoint), request.method, path)
         reads_reply = bool(secret_forms or watch)
@@ -234,7 +230,7 @@ class Forwarder:
         headers = _end_to_end_headers(request, b"host", *(_COMPRESSION if reads_reply else ()))
         substitution = Substitution(self.gate.vault, endpoint, self.secure, request.method, path, headers)
         target = substitution.target()
-        headers = prepare_headers(self.gate, self.connection, headers, substitution)
+        headers = _prepare_headers(self.gate, self.connection, headers, substitution)
         if body is None and substitution.wants_body:
             body = await self._read_small_body(request)
             if body is not None:

@@ -28,6 +28,7 @@ from .forwarding import Forwarder
 from .gate import EgressConnection, Gate
 
 HELLO_TIMEOUT = 30
+HEAD_TIMEOUT = 60
 _REQUEST_LINE = re.compile(rb"[A-Z]{3,20} \S+ HTTP/1\.")
 _MAX_HELLO_READS = 1000
 
@@ -39,7 +40,7 @@ async def serve_tunnel(guest: Duplex, endpoint: Endpoint, gate: Gate) -> None:
             connection = await gate.open(endpoint, for_http=endpoint.port == 80)
         except (Blocked, Unreachable) as failure:
             if endpoint.port == 80:
-                await serve_failure(guest, failure)
+                await _serve_failure(guest, failure)
             elif endpoint.port == 443 and isinstance(failure, Blocked):
                 await guest.write(tls.ACCESS_DENIED)
             return
@@ -68,7 +69,7 @@ async def relay_tunnel(guest: Duplex, connection: EgressConnection, gate: Gate) 
             else:
                 await _inspect(guest, connection, gate)
         elif is_named and endpoint.port == 443 and not _is_allowed_ssh(first, endpoint, gate):
-            raise name_mismatch(endpoint, "did not begin with TLS")
+            raise _name_mismatch(endpoint, "did not begin with TLS")
         elif _REQUEST_LINE.match(first) and (is_named or gate.check_upload(connection)):
             await serve_origin(PrefixedStream(guest, first), connection, connection, gate, secure=False)
         elif denial := await gate.ask_for_upload(connection, "data that is neither HTTP nor TLS"):
@@ -137,7 +138,7 @@ async def _read_and_check_hello(guest: Duplex, data: bytes, endpoint: Endpoint) 
                 how = f"asked for {name} in its TLS hello" if name else "named no host in its TLS hello"
                 break
     await guest.write(tls.ACCESS_DENIED)
-    raise name_mismatch(endpoint, how)
+    raise _name_mismatch(endpoint, how)
 
 
 async def _inspect(guest: Duplex, connection: EgressConnection, gate: Gate) -> None:
@@ -172,7 +173,7 @@ async def _inspect(guest: Duplex, connection: EgressConnection, gate: Gate) -> N
         remedy = f"a company's CA goes in network.ca_file{_allow_by_name_hint(connection, gate)}"
         failure = Unreachable(f"{endpoint} did not prove who it is ({why}); {remedy}")
         gate.observer.failed(endpoint, str(failure))
-        await serve_failure(client, failure)
+        await _serve_failure(client, failure)
     else:
         await serve_origin(client, server, connection, gate, secure=True)
     await client.send_close_notify()
@@ -190,8 +191,8 @@ def _allow_by_name_hint(connection: EgressConnection, gate: Gate) -> str:
 async def serve_proxy(guest: Duplex, gate: Gate) -> None:
     """Serve one connection to the HTTP proxy until it ends. The caller closes `guest`."""
     client = HttpPeer(guest, server=True)
-    async with error_replies(client):
-        while request := await next_request(client):
+    async with _error_replies(client):
+        while request := await _next_request(client):
             if request.method == b"CONNECT":
                 await _serve_connect(client, request, gate)
             else:
@@ -223,11 +224,8 @@ async def _serve_plain_http(client: HttpPeer, request: h11.Request, gate: Gate) 
         await forwarder.forward(request, path)
 
 
-HEAD_TIMEOUT = 60
-
-
 @contextlib.asynccontextmanager
-async def error_replies(client: HttpPeer) -> AsyncIterator[None]:
+async def _error_replies(client: HttpPeer) -> AsyncIterator[None]:
     """Turn each failure in the block into an HTTP error reply, unless a reply has already been started."""
     with contextlib.suppress(OSError, h11.LocalProtocolError):
         try:
@@ -247,7 +245,7 @@ async def error_replies(client: HttpPeer) -> AsyncIterator[None]:
             await _refuse(client, error.error_status_hint, "The sandbox's proxy got malformed HTTP.")
 
 
-async def next_request(client: HttpPeer) -> h11.Request | None:
+async def _next_request(client: HttpPeer) -> h11.Request | None:
     """Read the next request's head. Return None if the client has closed the connection."""
     async with asyncio.timeout(HEAD_TIMEOUT):
         request = await client.receive()
@@ -262,8 +260,8 @@ async def serve_origin(guest: Duplex, upstream: Duplex, connection: EgressConnec
     """Forward the requests of a client that thinks we are the endpoint. Every request must name that endpoint."""
     client = HttpPeer(guest, server=True)
     server = HttpPeer(upstream, server=False)
-    async with error_replies(client):
-        request = await next_request(client)
+    async with _error_replies(client):
+        request = await _next_request(client)
         while request:
             with gate.reporting(connection.endpoint):
                 _check_host(request, connection.endpoint, 443 if secure else 80)
@@ -273,15 +271,15 @@ async def serve_origin(guest: Duplex, upstream: Duplex, connection: EgressConnec
             request = await _next_request_unless_closed(client, server)
 
 
-async def serve_failure(guest: Duplex, failure: Blocked | Unreachable) -> None:
+async def _serve_failure(guest: Duplex, failure: Blocked | Unreachable) -> None:
     """Answer the first request with an error reply that says why the endpoint cannot be reached."""
     client = HttpPeer(guest, server=True)
-    async with error_replies(client):
-        if await next_request(client):
+    async with _error_replies(client):
+        if await _next_request(client):
             raise failure
 
 
-def name_mismatch(endpoint: Endpoint, how: str) -> Blocked:
+def _name_mismatch(endpoint: Endpoint, how: str) -> Blocked:
     """Make the error for a connection that asks for another host. `how` completes "A connection to HOST ..."."""
     hint = "A connection may ask only for the host that it was allowed for."
     return Blocked(Denial("name_mismatch", f"a connection to {endpoint} {printable(how, 400)}", hint))
@@ -289,17 +287,17 @@ def name_mismatch(endpoint: Endpoint, how: str) -> Blocked:
 
 def _check_host(request: h11.Request, endpoint: Endpoint, default_port: int) -> None:
     if request.method == b"CONNECT" or not re.match(rb"/|\*\Z", request.target):
-        raise name_mismatch(endpoint, "asked to be passed on to another")
+        raise _name_mismatch(endpoint, "asked to be passed on to another")
     if named := header(request, b"host").decode("latin-1"):
         asked = parse_endpoint(named, default_port)
         # Some clients leave the port out.
         if asked.host != endpoint.host or asked.port not in (endpoint.port, default_port):
-            raise name_mismatch(endpoint, f"asked for {asked}")
+            raise _name_mismatch(endpoint, f"asked for {asked}")
 
 
 async def _next_request_unless_closed(client: HttpPeer, server: HttpPeer) -> h11.Request | None:
     """Wait for the next request. Return None if the server closes first: the client then connects again."""
-    reading = asyncio.create_task(next_request(client))
+    reading = asyncio.create_task(_next_request(client))
     closing = asyncio.create_task(server.duplex.read())
     try:
         await asyncio.wait((reading, closing), return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""One sandbox's secrets, and the placeholders that its guest has for them."""
+"""One sandbox's secrets, the placeholders that its guest has for them, and replacing those in an HTTP request."""
 
 import base64
 import binascii
@@ -18,6 +18,11 @@ from . import scrub
 from .presets import Credential
 
 PLACEHOLDER_PREFIX = policy_secrets.PLACEHOLDER_PREFIX
+MAX_BODY_BYTES = 1 << 20
+MIRROR_CREDENTIALS = "mirror credentials"
+_PLACEHOLDER = re.compile(PLACEHOLDER_PREFIX.encode() + rb"[0-9a-f]{32}")
+_METHOD_HEADERS = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_MAX_PER_REQUEST = 64
 # A mirror serves every kind of file, and a short password, such as a word, would match in them by chance.
 _MIN_MIRROR_PASSWORD = 16
 
@@ -106,14 +111,6 @@ class Vault:
             if len(credential.password) >= _MIN_MIRROR_PASSWORD:
                 found |= scrub.forms(credential.password)
         return found
-
-
-MAX_BODY_BYTES = 1 << 20
-MIRROR_CREDENTIALS = "mirror credentials"
-
-_PLACEHOLDER = re.compile(PLACEHOLDER_PREFIX.encode() + rb"[0-9a-f]{32}")
-_METHOD_HEADERS = (b"x-http-method-override", b"x-http-method", b"x-method-override")
-_MAX_PER_REQUEST = 64
 
 
 class Substitution:

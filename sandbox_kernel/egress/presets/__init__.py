@@ -1,4 +1,4 @@
-"""Presets, read from the package managers' own settings, so that a company's mirror works unasked."""
+"""Presets such as @pip. Each is read from its package manager's own settings, so a company's mirror needs no setup."""
 
 from collections.abc import Iterable
 
@@ -21,12 +21,15 @@ _MENTIONED = {"@npm": npm.mentioned_variables, "@conda": conda.mentioned_variabl
 VARIABLES = tuple(dict.fromkeys(name for tool in (pip, npm, conda, apt, apk, cargo, hubs) for name in tool.VARIABLES))
 
 
-def read(name: str, where: PresetContext) -> Preset:
-    """Blocks."""
-    return _READERS[name](where)
+def read(name: str, context: PresetContext) -> Preset:
+    """Read the preset with this name, such as "@pip". This blocks; call it in a thread."""
+    return _READERS[name](context)
 
 
-def mentioned_variables(names: Iterable[object], where: PresetContext) -> list[str]:
-    """The variables, beyond VARIABLES, that these presets' settings files refer to, as in `${TOKEN}`. Blocks."""
+def mentioned_variables(names: Iterable[object], context: PresetContext) -> list[str]:
+    """Return the environment variables that these presets' settings files refer to, as in `${TOKEN}`.
+
+    They are needed in addition to VARIABLES. This blocks; call it in a thread.
+    """
     wanted = set(names)
-    return sorted({variable for name, find in _MENTIONED.items() if name in wanted for variable in find(where)})
+    return sorted({variable for name, find in _MENTIONED.items() if name in wanted for variable in find(context)})

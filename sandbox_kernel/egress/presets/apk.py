@@ -1,4 +1,4 @@
-"""@apk."""
+"""The @apk preset: the repositories of Alpine's package manager."""
 
 import os
 import platform
@@ -15,21 +15,22 @@ _SET = re.compile(r"set\s+(-default\s+)?([A-Za-z]\w*)=(\S*)")
 _REPOSITORY = re.compile(r"((?:(?:ndx|v2|v3)\s+)?(?:@\S+\s+)?)([^\s@]\S*)(.*)")
 
 
-def read(where: PresetContext, root: str = "") -> Preset:
-    """`root` is where the system's files are."""
-    builder = PresetBuilder(ConfigFiles("apk", where, "Correct them: see `man apk-repositories`."))
+def read(context: PresetContext, root: str = "") -> Preset:
+    """Read the preset. `root` is the folder that holds the system's /etc and /lib."""
+    builder = PresetBuilder(ConfigFiles("apk", context, "Correct them: see `man apk-repositories`."))
     # Of two lists with one name, the one in /etc hides the other.
     lists = {
         os.path.basename(path): path
         for folder in ("lib", "etc")
         for path in list_folder(f"{root}/{folder}/apk/repositories.d", ".list")
-        if builder.sources.counts(path)
+        if builder.config.is_trusted(path)
     }
-    arch = builder.sources.data(f"{root}/etc/apk/arch").decode(errors="replace").split() or [platform.machine()]
+    arch = builder.config.read_bytes(f"{root}/etc/apk/arch").decode(errors="replace").split() or [platform.machine()]
     variables = {"APK_ARCH": arch[0]}
     paths = [f"{root}/etc/apk/repositories", *sorted(lists.values())]
-    lines = [line for path in paths for line in _repositories(builder, path, variables)]
-    if builder.sources.counts(certificates := f"{root}/etc/apk/ca.pem"):
+    lines = [line for path in paths for line in _add_repositories(builder, path, variables)]
+    certificates = f"{root}/etc/apk/ca.pem"
+    if builder.config.is_trusted(certificates):
         builder.trust(certificates)
     builder.preset.env["APK_CONFIG"] = f"{_GUEST_FOLDER}/config"
     builder.preset.files[f"{_GUEST_FOLDER}/config"] = f"repositories-file {_GUEST_FOLDER}/repositories\n"
@@ -37,27 +38,32 @@ def read(where: PresetContext, root: str = "") -> Preset:
     return builder.finish(f"apk has no http or https repository on this machine. List one in {paths[0]}")
 
 
-def _repositories(builder: PresetBuilder, path: str, variables: dict[str, str]) -> Iterator[str]:
-    """Allow each, and give its line for the guest. What the file sets is added to `variables`."""
-    for number, line in enumerate(map(str.strip, builder.sources.text(path).split("\n")), 1):
-        if not (line := re.sub(r"(^|\s)#.*", "", line)):
+def _add_repositories(builder: PresetBuilder, path: str, variables: dict[str, str]) -> Iterator[str]:
+    """Allow each repository in a file, and yield its line for the guest. Its `set` lines update `variables`."""
+    for number, line in enumerate(map(str.strip, builder.config.read_text(path).split("\n")), 1):
+        line = re.sub(r"(^|\s)#.*", "", line)
+        if not line:
             continue
         try:
             line = re.sub(r"\$\{(\w+)\}", lambda match: variables[match[1]], line)
         except KeyError:
-            raise builder.sources.malformed(path, f"line {number} uses a variable that is not set") from None
+            raise builder.config.malformed(path, f"line {number} uses a variable that is not set") from None
         if setting := _SET.fullmatch(line):
-            if not (setting[1] and setting[2] in variables):
-                variables[setting[2]] = setting[3]
-        elif not (match := _REPOSITORY.fullmatch(line)) or "/" not in match[2]:
-            raise builder.sources.malformed(path, f"line {number} is not of the form `[@TAG] URL`")
-        elif base.is_remote(match[2]):
-            mirror = base.parse_mirror(match[2], path)
-            login = builder.from_netrc(mirror) or _from_variable(builder.sources.where)
+            is_default, name, value = setting.groups()
+            if not (is_default and name in variables):
+                variables[name] = value
+            continue
+        match = _REPOSITORY.fullmatch(line)
+        if not match or "/" not in match[2]:
+            raise builder.config.malformed(path, f"line {number} is not of the form `[@TAG] URL`")
+        before, url, after = match.groups()
+        if base.is_remote(url):
+            mirror = base.parse_mirror(url, path)
+            login = builder.netrc_login(mirror) or _login_from_env(builder.config.context)
             folder = re.sub(r"[^/]+\.(adb|tar\.gz)/$", "", mirror.folder)
-            yield f"{match[1]}{builder.add(mirror, login, folder)}{match[3]}\n"
+            yield f"{before}{builder.add_mirror(mirror, login, folder)}{after}\n"
 
 
-def _from_variable(where: PresetContext) -> base.Login | None:
-    match = re.fullmatch(r"basic:[^:]*:([^:]*):(.+)", where.variables.get("HTTP_AUTH", ""), re.IGNORECASE)
+def _login_from_env(context: PresetContext) -> base.Login | None:
+    match = re.fullmatch(r"basic:[^:]*:([^:]*):(.+)", context.variables.get("HTTP_AUTH", ""), re.IGNORECASE)
     return base.basic_login(match[1], match[2]) if match else None

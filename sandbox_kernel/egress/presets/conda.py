@@ -1,4 +1,4 @@
-"""@conda, for conda, mamba and micromamba."""
+"""The @conda preset: the channels of conda, mamba and micromamba."""
 
 import contextlib
 import dataclasses
@@ -16,48 +16,58 @@ from ...wire.records import CA_BUNDLE, RUN_FOLDER
 from . import base
 from .base import ConfigFiles, Preset, PresetBuilder, PresetContext, list_folder
 
+VARIABLES = ("PATH", "CONDA_*", "MAMBA_*", "CONDARC", "MAMBARC", "NETRC", "XDG_CONFIG_HOME")
+_GUEST_FILE = f"{RUN_FOLDER}/condarc.yaml"
+_VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
+_TOKEN = re.compile(r"^(/conda)?/t/[^/]+")
+_KEYS_WITHOUT_URLS = ("channel_priority", "ssl_verify")
+_CHANNEL_TABLES = ("custom_channels", "custom_multichannels", "mirrored_channels")
 _TIMEOUT = 10
 
 
-class Defaults(msgspec.Struct, frozen=True):
+class _Defaults(msgspec.Struct, frozen=True):
+    """The channels that a tool uses when its settings name none."""
+
     channel_alias: str = ""
     default_channels: tuple[str, ...] = ()
     channels: tuple[str, ...] = ()
 
 
-def conda_root(where: PresetContext) -> str | None:
-    """The base environment of an installed conda."""
-    above = re.sub(r"/envs/[^/]+$", "", where.prefix)
-    program = base.find_program("conda", where, [os.path.dirname(where.variables.get("CONDA_EXE", "")), f"{above}/bin"])
+def conda_root(context: PresetContext) -> str | None:
+    """Return the base environment of an installed conda, or None."""
+    above = re.sub(r"/envs/[^/]+$", "", context.prefix)
+    program = base.find_program(
+        "conda", context, [os.path.dirname(context.variables.get("CONDA_EXE", "")), f"{above}/bin"]
+    )
     return program and os.path.dirname(os.path.dirname(program))
 
 
-def defaults(sources: ConfigFiles) -> Defaults:
-    """Empty if none of the tools is installed."""
-    where = sources.where
-    if root := conda_root(where):
+def _read_defaults(config: ConfigFiles) -> _Defaults:
+    """Return the defaults of whichever tool is installed. They are empty if none is."""
+    context = config.context
+    if root := conda_root(context):
         for path in glob.glob(f"{glob.escape(root)}/lib/python3*/site-packages/conda/base/constants.py"):
-            if found := _from_conda(sources.data(path).decode(errors="replace")):
+            if found := _conda_defaults(config.read_bytes(path).decode(errors="replace")):
                 return found
     for name in ("micromamba", "mamba"):
-        program = base.find_program(name, where, [os.path.dirname(where.variables.get("MAMBA_EXE", ""))])
+        program = base.find_program(name, context, [os.path.dirname(context.variables.get("MAMBA_EXE", ""))])
         if program and "mamba" in os.path.basename(program):
             with contextlib.suppress(OSError, subprocess.SubprocessError, msgspec.DecodeError):
-                return _from_mamba(program)
-    return Defaults()
+                return _mamba_defaults(program)
+    return _Defaults()
 
 
-def _from_conda(source: str) -> Defaults | None:
-    """Read, since conda takes a second to start and runs its plugins when it does."""
+def _conda_defaults(source: str) -> _Defaults | None:
+    """Find the defaults in conda's source. conda is not run, since it takes a second and runs its plugins."""
     alias = re.search(r"""^DEFAULT_CHANNEL_ALIAS\b[^=\n]*=\s*["']([^"']+)""", source, re.MULTILINE)
     channels = re.search(r"^DEFAULT_CHANNELS_UNIX\b[^=\n]*=\s*\(([^)]*)", source, re.MULTILINE)
     if not alias:
         return None
-    return Defaults(alias[1], tuple(re.findall(r"https://[^\"']+", channels[1] if channels else "")), ("defaults",))
+    return _Defaults(alias[1], tuple(re.findall(r"https://[^\"']+", channels[1] if channels else "")), ("defaults",))
 
 
 @base.cache_until_changed
-def _from_mamba(program: str) -> Defaults:
+def _mamba_defaults(program: str) -> _Defaults:
     done = subprocess.run(
         [program, "config", "list", "--no-rc", "--no-env", "--all", "--json"],
         cwd="/",
@@ -67,13 +77,7 @@ def _from_mamba(program: str) -> Defaults:
         timeout=_TIMEOUT,
         check=True,
     )
-    return msgspec.json.decode(done.stdout, type=Defaults)
-
-
-VARIABLES = ("PATH", "CONDA_*", "MAMBA_*", "CONDARC", "MAMBARC", "NETRC", "XDG_CONFIG_HOME")
-_GUEST_FILE = f"{RUN_FOLDER}/condarc.yaml"
-_VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
-_TOKEN = re.compile(r"^(/conda)?/t/[^/]+")
+    return msgspec.json.decode(done.stdout, type=_Defaults)
 
 
 class _Settings(msgspec.Struct):
@@ -87,20 +91,21 @@ class _Settings(msgspec.Struct):
     ssl_verify: str | bool | None = None
 
 
-_PLAIN = ("channel_priority", "ssl_verify")
-_GROUPS = ("custom_channels", "custom_multichannels", "mirrored_channels")
-
-
-def read(where: PresetContext) -> Preset:
-    builder = _builder(where)
+def read(context: PresetContext) -> Preset:
+    builder = _builder(context)
     merged: dict[str, Any] = {}
-    layers = [(path, builder.sources.document(path, msgspec.yaml.decode, _Settings)) for path in _files(where)]
-    for origin, settings in (*layers, *_from_variables(where)):
+    layers = [
+        (path, builder.config.read_document(path, msgspec.yaml.decode, _Settings)) for path in _settings_files(context)
+    ]
+    for origin, settings in (*layers, *_settings_from_env(context)):
         _merge(builder, merged, settings, origin)
-    guest = _each(merged, lambda it: builder.add(it, builder.from_netrc(it)) if isinstance(it, base.Mirror) else it)
-    for url in _defaults_in_use(guest, defaults(builder.sources)):
-        mirror = base.parse_mirror(url, "conda's defaults")
-        builder.add(mirror, builder.from_netrc(mirror))
+
+    def allow(item: object) -> object:
+        return builder.add_mirror(item, builder.netrc_login(item)) if isinstance(item, base.Mirror) else item
+
+    guest = _map_items(merged, allow)
+    for url in _defaults_in_use(guest, _read_defaults(builder.config)):
+        allow(base.parse_mirror(url, "conda's defaults"))
     verify = str(guest.get("ssl_verify", ""))
     if "/" in verify:
         builder.trust(verify)
@@ -115,18 +120,23 @@ def read(where: PresetContext) -> Preset:
     )
 
 
-def mentioned_variables(where: PresetContext) -> list[str]:
-    sources = _builder(where).sources
-    return [braced or bare for path in _files(where) for braced, bare in _VARIABLE.findall(sources.text(path))]
+def mentioned_variables(context: PresetContext) -> list[str]:
+    config = _builder(context).config
+    return [
+        braced or bare
+        for path in _settings_files(context)
+        for braced, bare in _VARIABLE.findall(config.read_text(path))
+    ]
 
 
-def _builder(where: PresetContext) -> PresetBuilder:
-    return PresetBuilder(ConfigFiles("conda", where, "Correct them: see `conda config --validate`."))
+def _builder(context: PresetContext) -> PresetBuilder:
+    return PresetBuilder(ConfigFiles("conda", context, "Correct them: see `conda config --validate`."))
 
 
-def _files(where: PresetContext) -> list[str]:
-    """Weakest first."""
-    variables, home = where.variables, where.home
+def _settings_files(context: PresetContext) -> list[str]:
+    """Return the paths where settings may be, from the lowest precedence to the highest."""
+    variables = context.variables
+    home = context.home
 
     def inside(*folders: str | None) -> Iterable[str]:
         for folder in filter(None, folders):
@@ -135,30 +145,31 @@ def _files(where: PresetContext) -> list[str]:
 
     config = variables.get("XDG_CONFIG_HOME") or f"{home}/.config"
     files = [
-        *inside("/etc/conda", "/var/lib/conda", conda_root(where), variables.get("MAMBA_ROOT_PREFIX")),
+        *inside("/etc/conda", "/var/lib/conda", conda_root(context), variables.get("MAMBA_ROOT_PREFIX")),
         *inside(f"{config}/conda", f"{home}/.config/conda", f"{home}/.conda"),
         f"{home}/.condarc",
         *inside(f"{config}/mamba", f"{home}/.mamba"),
         f"{home}/.mambarc",
-        *inside(variables.get("CONDA_PREFIX") or where.prefix),
-        *(where.expand_home(variables.get(name, "")) for name in ("CONDARC", "MAMBARC")),
+        *inside(variables.get("CONDA_PREFIX") or context.prefix),
+        *(context.expand_home(variables.get(name, "")) for name in ("CONDARC", "MAMBARC")),
     ]
     return list(dict.fromkeys(files))
 
 
-def _from_variables(where: PresetContext) -> Iterable[tuple[str, _Settings]]:
+def _settings_from_env(context: PresetContext) -> Iterable[tuple[str, _Settings]]:
     for start in ("CONDA_", "MAMBA_"):
-        for key in ("channels", "default_channels", "channel_alias", *_PLAIN):
-            if value := where.variables.get(name := start + key.upper()):
+        for key in ("channels", "default_channels", "channel_alias", *_KEYS_WITHOUT_URLS):
+            name = start + key.upper()
+            if value := context.variables.get(name):
                 parsed = [word.strip() for word in value.split(",")] if key.endswith("channels") else value
                 yield name, msgspec.convert({key: parsed}, _Settings)
 
 
-def _merge(builder: PresetBuilder, merged: dict[str, Any], stronger: _Settings, origin: str) -> None:
-    """As conda does: lists are joined, tables are merged, and anything else is replaced."""
-    for key, value in msgspec.structs.asdict(stronger).items():
-        if value is not None and key not in _PLAIN:
-            value = _each(value, lambda text: _channel(builder, text, origin))
+def _merge(builder: PresetBuilder, merged: dict[str, Any], settings: _Settings, origin: str) -> None:
+    """Merge settings of higher precedence as conda does: join lists, merge tables, and replace anything else."""
+    for key, value in msgspec.structs.asdict(settings).items():
+        if value is not None and key not in _KEYS_WITHOUT_URLS:
+            value = _map_items(value, lambda text: _parse_channel(builder, text, origin))
         if isinstance(value, list):
             merged[key] = list(dict.fromkeys((*value, *merged.get(key, ()))))
         elif isinstance(value, dict):
@@ -167,21 +178,21 @@ def _merge(builder: PresetBuilder, merged: dict[str, Any], stronger: _Settings, 
             merged[key] = value
 
 
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same lists and tables with each item changed. One that becomes None is left out."""
+def _map_items(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each item in nested lists and tables. An item that becomes None is removed."""
     if isinstance(value, list):
-        return [new for item in value if (new := _each(item, change)) is not None]
+        return [new for item in value if (new := _map_items(item, change)) is not None]
     if isinstance(value, dict):
-        return {key: new for key, item in value.items() if (new := _each(item, change)) is not None}
+        return {key: new for key, item in value.items() if (new := _map_items(item, change)) is not None}
     return change(value)
 
 
-def _channel(builder: PresetBuilder, text: str, origin: str) -> base.Mirror | str | None:
-    """A mirror or a channel's name. None for one that the guest could not reach."""
-    variables = builder.sources.where.variables
+def _parse_channel(builder: PresetBuilder, text: str, origin: str) -> base.Mirror | str | None:
+    """Return a mirror, or a channel's name. Return None for a channel that the guest cannot reach."""
+    variables = builder.config.context.variables
     for braced, bare in _VARIABLE.findall(text):
         if braced and braced not in variables:
-            builder.unset(origin, braced)
+            builder.note_unset_variable(origin, braced)
             return None
         if bare and bare not in variables:
             # Its name is not given, since it may be the rest of a password with a $ in it.
@@ -194,12 +205,12 @@ def _channel(builder: PresetBuilder, text: str, origin: str) -> base.Mirror | st
     return dataclasses.replace(mirror, path=path, had_token=mirror.had_token or bool(tokens))
 
 
-def _defaults_in_use(guest: dict[str, Any], known: Defaults) -> list[str]:
-    """With only mirrors among its channels, a tool gets none of its default hosts."""
+def _defaults_in_use(guest: dict[str, Any], known: _Defaults) -> list[str]:
+    """Return the default URLs that these settings still use. With only mirrors as channels, there are none."""
     channels = guest.get("channels") or known.channels
     members = [name for group in guest.get("custom_multichannels", {}).values() for name in group]
     names = {name for name in (*channels, *members, *guest.get("default_channels", ())) if not base.is_remote(name)}
-    placed = {name for group in _GROUPS for name in guest.get(group, ())}
+    placed = {name for group in _CHANNEL_TABLES for name in guest.get(group, ())}
     names = {name for name in names if not {name, name.partition("/")[0]} & placed} - {"nodefaults"}
     used = list(known.default_channels) if "defaults" in names and "default_channels" not in guest else []
     if (used or names - {"defaults"}) and "channel_alias" not in guest:

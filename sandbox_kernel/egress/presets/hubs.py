@@ -1,4 +1,4 @@
-"""@huggingface and @github. A download there is redirected to other hosts, which no tool's settings name."""
+"""The @huggingface and @github presets. Their hosts are listed here, since no tool's settings name them."""
 
 from ...policy.rules import Rule
 from . import base
@@ -10,7 +10,7 @@ VARIABLES = (_MIRROR, *_COPIED)
 
 # The storage hosts under these are renamed often. Users' own apps are under another domain.
 _HUGGING_FACE = ("huggingface.co", "*.huggingface.co", "hf.co", "*.hf.co")
-# By name, since users' pages and an open image proxy have the same suffixes.
+# No wildcards here, since users' pages and an open image proxy have the same suffixes.
 _GITHUB = (
     *("github.com", "api.github.com", "codeload.github.com", "gist.github.com", "lfs.github.com"),
     *(f"{name}.githubusercontent.com" for name in ("raw", "gist", "media", "objects", "release-assets")),
@@ -18,23 +18,24 @@ _GITHUB = (
 )
 
 
-def read_hugging_face(where: PresetContext) -> Preset:
-    builder = PresetBuilder(ConfigFiles("huggingface", where, f"Correct {_MIRROR}."))
-    builder.preset.env = {name: where.variables[name] for name in _COPIED if name in where.variables}
+def read_hugging_face(context: PresetContext) -> Preset:
+    builder = PresetBuilder(ConfigFiles("huggingface", context, f"Correct {_MIRROR}."))
+    builder.preset.env = {name: context.variables[name] for name in _COPIED if name in context.variables}
     # Each download would otherwise end with a POST of statistics, and so with a notice that it was refused.
     builder.preset.env["HF_XET_TELEMETRY_ENABLED"] = "0"
     host = None
-    if url := where.variables.get(_MIRROR, "").strip():
+    if url := context.variables.get(_MIRROR, "").strip():
         if not base.is_remote(url):
-            raise builder.sources.malformed(_MIRROR, "it is not an http or https URL")
-        host = (mirror := base.parse_mirror(url, _MIRROR)).endpoint.host
-        builder.preset.env[_MIRROR] = builder.add(mirror)
+            raise builder.config.malformed(_MIRROR, "it is not an http or https URL")
+        mirror = base.parse_mirror(url, _MIRROR)
+        host = mirror.endpoint.host
+        builder.preset.env[_MIRROR] = builder.add_mirror(mirror)
     if host in (None, *_HUGGING_FACE):
         builder.allow(_rules(_HUGGING_FACE))
     return builder.finish()
 
 
-def read_github(where: PresetContext) -> Preset:
+def read_github(context: PresetContext) -> Preset:
     return Preset(_rules(_GITHUB))
 
 

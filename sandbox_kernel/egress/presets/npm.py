@@ -1,4 +1,4 @@
-"""@npm."""
+"""The @npm preset: npm's registries and their logins."""
 
 import base64
 import contextlib
@@ -23,31 +23,31 @@ _DEFAULT = re.compile(r"""\(\s*['"]registry['"]\s*,\s*\{\s*default:\s*['"](https
 _DEFINITIONS = ("node_modules/@npmcli/config/lib/definitions/definitions.js", "lib/utils/config/definitions.js")
 
 Options = dict[str, tuple[str, str]]
-"""Each key's value, and the file or variable that it is from."""
+"""Each key's value, and the file or environment variable that it is from."""
 
 
-def read(where: PresetContext) -> Preset:
-    builder = _builder(where)
-    installed = _installed(where)
-    options = _options(builder, installed)
-    if "registry" not in options and installed and (default := _default_registry(builder.sources, installed)):
-        options["registry"] = default, installed
+def read(context: PresetContext) -> Preset:
+    builder = _builder(context)
+    npm_folder = _npm_folder(context)
+    options = _read_options(builder, npm_folder)
+    if "registry" not in options and npm_folder and (default := _default_registry(builder.config, npm_folder)):
+        options["registry"] = default, npm_folder
     registries = {
         key: base.parse_mirror(url, origin)
         for key, (url, origin) in options.items()
         if re.fullmatch(r"(@[^:\s]+:)?registry", key) and base.is_remote(url)
     }
-    guest = {key: builder.add(mirror) for key, mirror in registries.items()}
-    _log_in(builder, options, registries)
+    guest = {key: builder.add_mirror(mirror) for key, mirror in registries.items()}
+    _add_logins(builder, options, registries)
     values = {key: value for key, (value, _) in options.items()}
     builder.trust(values.get("cafile", ""))
-    builder.trust(where.variables.get("NODE_EXTRA_CA_CERTS", ""))
+    builder.trust(context.variables.get("NODE_EXTRA_CA_CERTS", ""))
     if values.get("strict-ssl") == "false":
         builder.skip_verification(["*"])
     if "ca" in options and values["ca"] != "null":
         builder.note(f"npm's `ca` in {options['ca'][1]} is not used. Save it as a file, and name that in `cafile`.")
     guest |= {key: values[key] for key in _COPIED if key in values} | {"cafile": CA_BUNDLE}
-    # As the global settings, so that a project's own still come first.
+    # Given as the global settings, so that a project's own still override them.
     builder.preset.env["NPM_CONFIG_GLOBALCONFIG"] = _GUEST_FILE
     builder.preset.files[_GUEST_FILE] = "".join(f"{key}={value}\n" for key, value in guest.items())
     return builder.finish(
@@ -55,60 +55,66 @@ def read(where: PresetContext) -> Preset:
     )
 
 
-def mentioned_variables(where: PresetContext) -> list[str]:
-    builder = _builder(where)
-    _options(builder, _installed(where))
-    sources = builder.sources
-    return [name for path in list(sources.read) for name, _ in _VARIABLE.findall(sources.text(path))]
+def mentioned_variables(context: PresetContext) -> list[str]:
+    builder = _builder(context)
+    _read_options(builder, _npm_folder(context))
+    config = builder.config
+    return [name for path in list(config.paths_read) for name, _ in _VARIABLE.findall(config.read_text(path))]
 
 
-def _builder(where: PresetContext) -> PresetBuilder:
-    return PresetBuilder(ConfigFiles("npm", where, "Correct them: see `npm config list`."))
+def _builder(context: PresetContext) -> PresetBuilder:
+    return PresetBuilder(ConfigFiles("npm", context, "Correct them: see `npm config list`."))
 
 
-def _installed(where: PresetContext) -> str | None:
-    """The folder of npm's own package."""
-    program = base.find_program("npm", where, [f"{where.prefix}/bin"])
+def _npm_folder(context: PresetContext) -> str | None:
+    """Return the folder of npm's own package, or None if npm is not installed."""
+    program = base.find_program("npm", context, [f"{context.prefix}/bin"])
     return program and os.path.dirname(os.path.dirname(program))
 
 
-def _default_registry(sources: ConfigFiles, installed: str) -> str | None:
-    """From npm's source. Debian keeps npm's dependencies beside it."""
-    paths = [f"{installed}/{part}" for part in _DEFINITIONS]
-    paths.append(f"{os.path.dirname(installed)}/{_DEFINITIONS[0].removeprefix('node_modules/')}")
-    found = (_DEFAULT.search(sources.data(path).decode(errors="replace")) for path in paths)
+def _default_registry(config: ConfigFiles, npm_folder: str) -> str | None:
+    """Find the default registry in npm's source. Debian keeps npm's dependencies beside it, not inside it."""
+    paths = [f"{npm_folder}/{part}" for part in _DEFINITIONS]
+    paths.append(f"{os.path.dirname(npm_folder)}/{_DEFINITIONS[0].removeprefix('node_modules/')}")
+    found = (_DEFAULT.search(config.read_bytes(path).decode(errors="replace")) for path in paths)
     return next((match[1] for match in found if match), None)
 
 
-def _options(builder: PresetBuilder, installed: str | None) -> Options:
-    """npm's own file, then the global one, the user's and the variables. Each may say where the weaker ones are."""
-    where = builder.sources.where
-    from_env = {
-        key if key.startswith("//") else key[:1].lower() + key[1:].lower().replace("_", "-"): (value, name)
-        for name, value in where.variables.items()
-        if name.lower().startswith("npm_config_") and value and (key := name[len("npm_config_") :])
-    }
+def _read_options(builder: PresetBuilder, npm_folder: str | None) -> Options:
+    """Merge npm's own file, the global one, the user's and the env, in rising precedence.
 
-    def place(key: str, known: Options, default: str) -> str:
-        return where.expand_home(known[key][0] if key in known else default)
+    Each may say where the files of lower precedence are.
+    """
+    context = builder.config.context
+    from_env: Options = {}
+    for name, value in context.variables.items():
+        key = name[len("npm_config_") :]
+        if name.lower().startswith("npm_config_") and key and value:
+            if not key.startswith("//"):
+                key = key[:1].lower() + key[1:].lower().replace("_", "-")
+            from_env[key] = value, name
 
-    own = _file(builder, f"{installed}/npmrc") if installed else {}
-    users = _file(builder, place("userconfig", own | from_env, "~/.npmrc"))
-    node = base.find_program("node", where, [f"{where.prefix}/bin"])
-    prefix = where.variables.get("PREFIX") or (os.path.dirname(os.path.dirname(node)) if node else "")
+    def path_in(key: str, known: Options, default: str) -> str:
+        return context.expand_home(known[key][0] if key in known else default)
+
+    own = _read_file(builder, f"{npm_folder}/npmrc") if npm_folder else {}
+    users = _read_file(builder, path_in("userconfig", own | from_env, "~/.npmrc"))
+    node = base.find_program("node", context, [f"{context.prefix}/bin"])
+    prefix = context.variables.get("PREFIX") or (os.path.dirname(os.path.dirname(node)) if node else "")
     known = own | users | from_env
-    shared = _file(builder, place("globalconfig", known, place("prefix", known, prefix) + "/etc/npmrc"))
+    shared = _read_file(builder, path_in("globalconfig", known, path_in("prefix", known, prefix) + "/etc/npmrc"))
     return {key: pair for key, pair in (own | shared | users | from_env).items() if pair[0]}
 
 
-def _file(builder: PresetBuilder, path: str) -> Options:
-    variables, options = builder.sources.where.variables, {}
-    for key, value in _pairs(builder.sources.text(path)):
+def _read_file(builder: PresetBuilder, path: str) -> Options:
+    variables = builder.config.context.variables
+    options: Options = {}
+    for key, value in _pairs(builder.config.read_text(path)):
         if not _USED.fullmatch(key):
             continue
         needed = [name for name, optional in _VARIABLE.findall(key + value) if not optional and name not in variables]
         if needed:
-            builder.unset(path, needed[0])
+            builder.note_unset_variable(path, needed[0])
         else:
             key, value = (_VARIABLE.sub(lambda match: variables.get(match[1], ""), text) for text in (key, value))
             options[key] = value, path
@@ -116,7 +122,7 @@ def _file(builder: PresetBuilder, path: str) -> Options:
 
 
 def _pairs(text: str) -> Iterator[tuple[str, str]]:
-    """npm accepts any line, and ignores what is under a [section]."""
+    """Yield the keys and values in an npmrc. npm accepts any line, and ignores everything under a [section]."""
     for line in map(str.strip, text.split("\n")):
         if re.fullmatch(r"\[[^\]]*\]", line):
             return
@@ -134,33 +140,33 @@ def _unquoted(text: str) -> str:
     return re.sub(r"\\([;#\\])", r"\1", re.split(r"(?<!\\)[;#]", text)[0]).strip()
 
 
-def _log_in(builder: PresetBuilder, options: Options, registries: Mapping[str, base.Mirror]) -> None:
-    """A login is written under `//host/path/:`. One with no such start is for the main registry."""
-    starts = dict.fromkeys(key.rpartition(":")[0] for key in options if key.rpartition(":")[2] in _LOGIN_KEYS)
-    for start in sorted(starts, key=len, reverse=True):
-        authority, _, path = start.removeprefix("//").partition("/")
+def _add_logins(builder: PresetBuilder, options: Options, registries: Mapping[str, base.Mirror]) -> None:
+    """Add each registry's login. Its keys start with `//host/path/:`, or have no prefix for the main registry."""
+    prefixes = dict.fromkeys(key.rpartition(":")[0] for key in options if key.rpartition(":")[2] in _LOGIN_KEYS)
+    for prefix in sorted(prefixes, key=len, reverse=True):
+        authority, _, path = prefix.removeprefix("//").partition("/")
         for key, mirror in registries.items():
             spellings = (str(mirror.endpoint), mirror.authority.lower().removesuffix(":443"))
-            if not start and key == "registry" and (login := _login(builder, options, "")):
-                builder.log_in(mirror, login)
-            elif authority.lower() in spellings and (login := _login(builder, options, f"{start}:")):
-                builder.log_in(mirror, login, f"/{path}".rstrip("/") + "/")
+            if not prefix and key == "registry" and (login := _login(builder, options, "")):
+                builder.add_login(mirror, login)
+            elif authority.lower() in spellings and (login := _login(builder, options, f"{prefix}:")):
+                builder.add_login(mirror, login, f"/{path}".rstrip("/") + "/")
 
 
-def _login(builder: PresetBuilder, options: Options, start: str) -> base.Login | None:
+def _login(builder: PresetBuilder, options: Options, prefix: str) -> base.Login | None:
     def decoded(key: str) -> str:
-        value, origin = options[start + key]
+        value, origin = options[prefix + key]
         try:
             return base64.b64decode(value + "==").decode(errors="surrogateescape")
         except ValueError:
-            raise builder.sources.malformed(origin, f"{key} is not in base64") from None
+            raise builder.config.malformed(origin, f"{key} is not in base64") from None
 
-    if start + "_authToken" in options:
-        token = options[start + "_authToken"][0]
+    if prefix + "_authToken" in options:
+        token = options[prefix + "_authToken"][0]
         return base.Login(f"Bearer {token}", token)
-    if start + "_auth" in options:
+    if prefix + "_auth" in options:
         user, _, password = decoded("_auth").partition(":")
         return base.basic_login(user, password)
-    if start + "username" in options and start + "_password" in options:
-        return base.basic_login(options[start + "username"][0], decoded("_password"))
+    if prefix + "username" in options and prefix + "_password" in options:
+        return base.basic_login(options[prefix + "username"][0], decoded("_password"))
     return None
