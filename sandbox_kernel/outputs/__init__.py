@@ -1,4 +1,7 @@
-"""Making a guest's messages safe for a browser that holds Jupyter's token.
+"""A guest's outputs: making them safe for a browser that holds Jupyter's token, and limiting their volume.
 
-Everything here works by allowlist: what is not understood is held back, with a notice.
+`messages` is the filter's entry point. It passes MIME bundles to `bundles` and widget states to `widgets`. HTML is
+cleaned by `sanitizer`, in the process that `renderer` runs. Each works by allowlist: what it does not understand is
+held back, with a notice. `budget`, `redraws` and `outbox` decide how much is sent, and `collector` gathers the outputs
+for a caller that is not a notebook.
 """

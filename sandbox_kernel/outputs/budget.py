@@ -1,4 +1,4 @@
-"""How much a kernel may publish. Jupyter keeps all of it in memory while no browser is connected."""
+"""Limits on how much a kernel may publish, since Jupyter keeps all of it in memory while no browser is connected."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,14 +6,14 @@ from collections.abc import Callable
 from ..text import format_size
 
 BURST = 128 << 20
-"""For output that is still shown."""
+"""The allowance in bytes for output that is still shown."""
 REDRAW_BURST = 256 << 20
-"""For output that has been cleared or replaced. Past it, frames of an animation are skipped."""
+"""The allowance for output that has been cleared or replaced. Past it, frames of an animation are skipped."""
 REFILL_PER_SECOND = 64 << 10
-"""For each of the two. tqdm's widget sends thirty messages a second."""
+"""How fast each allowance refills. That is enough for tqdm's widget, which sends thirty messages a second."""
 COST_PER_MESSAGE = 1024
 RESERVE = 4 << 20
-"""Kept for errors and results. Statuses and replies have as much again, and so have Output widgets' captures."""
+"""The size of each of three reserves: for errors and results, for statuses and replies, and for Output widgets."""
 MAX_MESSAGES = (2 * BURST + REDRAW_BURST + 3 * RESERVE) // COST_PER_MESSAGE
 
 NOTICE = (
@@ -23,18 +23,23 @@ NOTICE = (
 
 
 def fills_tail(count: int, size: int) -> bool:
-    """Return whether this many newest messages of a flood, of this total size, are enough to drop an older one."""
+    """Return whether the newest `count` messages, of `size` bytes in all, are enough to keep as a flood's end."""
     return (count >= 8 and size >= 1 << 20) or size >= 32 << 20
 
 
 class OutputBudget:
+    """What is left of one kernel's allowances and reserves."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._requests: deque[tuple[str, set[str]]] = deque(maxlen=100)
         self.renew()
 
     def renew(self, request: str | None = None) -> None:
-        """The user sent something, so somebody is there to take the output."""
+        """Restore every allowance, because the user sent a message and so is there to receive output.
+
+        `request` is that message's id, for `owes`.
+        """
         self._left: float = BURST
         self._left_for_redraws: float = REDRAW_BURST
         self._reserves = {"error": RESERVE, "status": RESERVE, "capture": RESERVE}
@@ -43,7 +48,10 @@ class OutputBudget:
             self._requests.append((request, set()))
 
     def owes(self, request: object, ending: str) -> bool:
-        """True once for each way in which a request ends, so that no flood can hide a failure or the end of a cell."""
+        """Return True once for each kind of `ending` of a recent request.
+
+        That message passes whatever the budget, so that no flood can hide a failure or the end of a cell.
+        """
         for id, given in self._requests:
             if id == request and ending not in given:
                 given.add(ending)
@@ -55,7 +63,7 @@ class OutputBudget:
         return self._left
 
     def spend(self, cost: int) -> None:
-        """Count output that has gone without being admitted."""
+        """Count output that was sent without a call to `admits`."""
         self._left = max(0, self._left - cost)
 
     def refund(self, cost: int) -> None:
@@ -65,18 +73,18 @@ class OutputBudget:
         self._left_for_redraws -= cost
 
     def admits_output(self, size: int) -> bool:
-        """Like `admits`, with no reserve, and False while the allowance for replaced output is overdrawn."""
+        """Do what `admits` does, but use no reserve, and refuse while the allowance for redraws is overdrawn."""
         self._refill()
         return self._left_for_redraws >= 0 and self.admits("", size)
 
     def admits(self, type: str, size: int) -> bool:
-        """Count a message if there is room for it, if need be in the reserve for its type."""
+        """Count a message and return True if it fits in the allowance, or else in the reserve for its type."""
         self._refill()
         cost = size + COST_PER_MESSAGE
         if cost <= self._left:
             self._left -= cost
             return True
-        # The last one may overdraw it, so an error gets through whatever its size.
+        # The last message may overdraw a reserve, so that an error of any size gets through.
         if self._reserves.get(type, 0) > 0:
             self._reserves[type] -= cost
             return True

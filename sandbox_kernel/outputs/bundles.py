@@ -1,4 +1,8 @@
-"""MIME bundles: one output in several forms, of which the frontend picks the richest."""
+"""Filters MIME bundles. A bundle is one output in several forms, of which the frontend shows the richest.
+
+Static HTML is sanitized and shown in the page. HTML with scripts goes in a frame that has no origin of its own, and
+that loads only what the sandbox may reach.
+"""
 
 import base64
 import functools
@@ -19,14 +23,23 @@ from . import sanitizer
 from .budget import BURST
 from .renderer import Renderer
 
+_WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+_RASTER_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
+_HTML_TYPES = ("text/html", "text/markdown", "image/svg+xml", "application/javascript", "text/javascript")
+_BASE64 = f"{string.ascii_letters}{string.digits}+/=\r\n".encode()
+_PIECE_LENGTH = 64 * 1024
+_SAFE_METADATA = {"width": int | float, "height": int | float, "unconfined": bool, "expanded": bool}
+_MAX_REMEMBERED = 10_000
+IsWidget = Callable[[object], bool]
+
 
 class OutputTooLarge(Exception):
-    """One message has grown past all that a cell may show."""
+    """Filtering has made one message larger than all that a cell may show."""
 
 
 @dataclass
 class FilterContext:
-    """One for each message."""
+    """What the filters know about the sandbox, and how they notify the user. Each message gets a new one."""
 
     level: str
     """The `outputs` setting."""
@@ -34,40 +47,45 @@ class FilterContext:
     """What a frame may load from, as sources of a content security policy."""
     notify: Callable[[str], None]
     renderer: Renderer
-    made: set[bytes] = field(default_factory=set)
-    """Digests of the HTML that was made safe for this kernel, and so under this level and these sources."""
+    safe_digests: set[bytes] = field(default_factory=set)
+    """Digests of the HTML that the filter has produced for this kernel, and so with this level and these sources."""
     is_locked: bool = False
-    """A frame has ways out that no policy covers, so there are none once the network has been given up."""
-    room: int = BURST
+    """Whether the network is locked. Frames are then refused: they can leak data in ways that no policy covers."""
+    bytes_left: int = BURST
 
     @property
     def allows_frames(self) -> bool:
         return self.level == "framed" and not self.is_locked
 
     def spend(self, size: int) -> None:
-        """Called before making something larger than its source. A message can hold any number of outputs."""
-        self.room -= size
-        if self.room < 0:
+        """Count output that is about to be produced. Raise OutputTooLarge if the message has grown too much.
+
+        Call this before making something larger than its source, since a message can hold any number of outputs.
+        """
+        self.bytes_left -= size
+        if self.bytes_left < 0:
             raise OutputTooLarge
 
     def held_back(self, what: str, needs: str = "trusted") -> None:
+        """Tell the user that `what` is not shown, and which `outputs` level it needs."""
         if self.is_locked and needs == self.level:
             self.notify(f"{what} was held back, because the network is locked.")
         else:
             self.notify(f'{what} was held back. To allow it, set outputs = "{needs}" in sandbox.toml and restart.')
 
 
-_MAX_REMEMBERED = 10_000
-
-
 def filter_html(source: str, context: FilterContext, is_markdown: bool = False) -> str:
-    """What this made before passes as it is: an Output widget's content goes to the kernel and comes back."""
-    if not is_markdown and _digest(source) in context.made:
+    """Return HTML that is safe to put in the page.
+
+    HTML that this function returned earlier is not changed again, since an Output widget's content goes to the kernel
+    and comes back.
+    """
+    if not is_markdown and _digest(source) in context.safe_digests:
         return source
-    page = _place(source, context, is_markdown)
-    if len(context.made) >= _MAX_REMEMBERED:
-        context.made.clear()
-    context.made.add(_digest(page))
+    page = _sanitize_or_frame(source, context, is_markdown)
+    if len(context.safe_digests) >= _MAX_REMEMBERED:
+        context.safe_digests.clear()
+    context.safe_digests.add(_digest(page))
     return page
 
 
@@ -75,10 +93,10 @@ def _digest(page: str) -> bytes:
     return hashlib.sha256(page.encode(errors="surrogatepass")).digest()
 
 
-def _place(source: str, context: FilterContext, is_markdown: bool) -> str:
+def _sanitize_or_frame(source: str, context: FilterContext, is_markdown: bool) -> str:
     if not is_markdown:
         if "<" not in source and "&" not in source:
-            return sanitizer.defuse(source)
+            return sanitizer.defuse_tex(source)
         if context.allows_frames and "<script" in source:
             return frame(source, context)
     verdict, page = context.renderer.render(source, is_markdown, context.allows_frames)
@@ -91,43 +109,33 @@ def _place(source: str, context: FilterContext, is_markdown: bool) -> str:
     return page
 
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
-
-_RASTER = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
-_AS_HTML = ("text/html", "text/markdown", "image/svg+xml", "application/javascript", "text/javascript")
-_BASE64 = f"{string.ascii_letters}{string.digits}+/=\r\n".encode()
-_PIECE = 64 * 1024
-_OPTIONS = {"width": int | float, "height": int | float, "unconfined": bool, "expanded": bool}
-
-IsWidget = Callable[[object], bool]
-
-
 def filter_output(content: dict[str, Any], context: FilterContext, is_widget: IsWidget) -> dict[str, Any]:
-    """`content`, with its `data` and `metadata` replaced by safe ones."""
-    data, metadata = as_dict(content.get("data")), as_dict(content.get("metadata"))
+    """Return an output's content with safe `data` and `metadata`. `is_widget` says whether a model's id is open."""
+    data = as_dict(content.get("data"))
+    metadata = as_dict(content.get("metadata"))
     safe: dict[str, Any] = {}
     texts = {kind: text for kind, value in data.items() if (text := as_text(value)) is not None}
     if "text/plain" in texts:
         safe["text/plain"] = texts["text/plain"]
     if "text/latex" in texts:
-        safe["text/latex"] = sanitizer.defuse(texts["text/latex"])
-    safe |= {kind: texts[kind] for kind in _RASTER if kind in texts and _is_base64(texts[kind])}
+        safe["text/latex"] = sanitizer.defuse_tex(texts["text/latex"])
+    safe |= {kind: texts[kind] for kind in _RASTER_TYPES if kind in texts and _is_base64(texts[kind])}
     if "application/json" in data:
         safe["application/json"] = data["application/json"]
-    view = as_dict(data.get(WIDGET))
+    view = as_dict(data.get(_WIDGET_TYPE))
     if is_widget(view.get("model_id")):
-        safe[WIDGET] = {"model_id": view["model_id"], "version_major": 2, "version_minor": 0}
-    if PREVIEW_TYPE in data and (preview := _preview(as_dict(data[PREVIEW_TYPE]), context)):
+        safe[_WIDGET_TYPE] = {"model_id": view["model_id"], "version_major": 2, "version_minor": 0}
+    if PREVIEW_TYPE in data and (preview := _filter_preview(as_dict(data[PREVIEW_TYPE]), context)):
         safe[PREVIEW_TYPE] = preview
-    kind = next((kind for kind in _AS_HTML if kind in texts), None)
+    kind = next((kind for kind in _HTML_TYPES if kind in texts), None)
     if kind and (page := _to_html(kind, texts[kind], context)):
         safe["text/html"] = page
-    # A type that we do not know needs no notice if a rich form of the same output is shown.
-    unknown = [kind for kind in data if kind not in (*safe, *_AS_HTML, WIDGET, PREVIEW_TYPE)]
+    # An unknown type needs no notice if another rich form of the same output is shown.
+    unknown = [kind for kind in data if kind not in (*safe, *_HTML_TYPES, _WIDGET_TYPE, PREVIEW_TYPE)]
     if unknown and set(safe) <= {"text/plain"}:
         context.held_back(f"An output of type {quoted(unknown[0])}")
-    options = {kind: _options(metadata[kind]) for kind in safe if kind in metadata}
-    return {**content, "data": safe, "metadata": _options(metadata) | options}
+    metadata_by_type = {kind: _filter_metadata(metadata[kind]) for kind in safe if kind in metadata}
+    return {**content, "data": safe, "metadata": _filter_metadata(metadata) | metadata_by_type}
 
 
 def as_dict(value: object) -> dict[str, Any]:
@@ -139,7 +147,7 @@ def as_list(value: object) -> list[Any]:
 
 
 def as_text(value: object) -> str | None:
-    """Text may come as a list of lines."""
+    """Return a string, or a list of lines, as one string with no lone surrogates. Return None for anything else."""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         value = "".join(value)
     if not isinstance(value, str):
@@ -148,8 +156,9 @@ def as_text(value: object) -> str | None:
 
 
 def _is_base64(text: str) -> bool:
-    """In pieces, which stay in the processor's cache and let other threads run."""
-    return not any(text[at : at + _PIECE].encode().translate(None, _BASE64) for at in range(0, len(text), _PIECE))
+    # Small pieces stay in the processor's cache, and let other threads run.
+    pieces = (text[start : start + _PIECE_LENGTH] for start in range(0, len(text), _PIECE_LENGTH))
+    return not any(piece.encode().translate(None, _BASE64) for piece in pieces)
 
 
 def _to_html(kind: str, text: str, context: FilterContext) -> str | None:
@@ -161,12 +170,13 @@ def _to_html(kind: str, text: str, context: FilterContext) -> str | None:
         if not context.allows_frames:
             context.held_back("A JavaScript output", "framed")
             return None
-        text = script_page(text)
+        text = _script_page(text)
     return filter_html(text, context)
 
 
-def _preview(given: dict[str, Any], context: FilterContext) -> dict[str, Any] | None:
-    id, port = given.get("id"), given.get("port")
+def _filter_preview(given: dict[str, Any], context: FilterContext) -> dict[str, Any] | None:
+    id = given.get("id")
+    port = given.get("port")
     if not context.allows_frames:
         context.held_back("A preview", "framed")
     elif isinstance(id, str) and previews.ID.fullmatch(id) and type(port) is int and 0 < port < 65536:
@@ -174,22 +184,24 @@ def _preview(given: dict[str, Any], context: FilterContext) -> dict[str, Any] | 
     return None
 
 
-def _options(metadata: object) -> dict[str, Any]:
-    """Not `isolated`, among others: it makes the frontend use a frame with no sandbox."""
+def _filter_metadata(metadata: object) -> dict[str, Any]:
+    """Keep only harmless metadata. `isolated`, for one, would make the frontend use a frame with no sandbox."""
     given = as_dict(metadata)
-    kept = {key: value for key, value in given.items() if key in _OPTIONS and isinstance(value, _OPTIONS[key])}
+    kept = {
+        key: value for key, value in given.items() if key in _SAFE_METADATA and isinstance(value, _SAFE_METADATA[key])
+    }
     if given.get("needs_background") in ("light", "dark"):
         kept["needs_background"] = given["needs_background"]
     return kept
 
 
-MAX_HEIGHT = 4000
+_MAX_HEIGHT = 4000
 
-# The only code of ours that runs in the frontend's page. It takes one number, from this frame alone.
+# The only code of ours that runs in the frontend's page. It accepts one number, and only from this frame.
 _FOLLOW_HEIGHT = (
     "var f=this;function h(e){if(!f.isConnected){window.removeEventListener('message',h)}"
     "else if(e.source&&e.source===f.contentWindow[0]&&typeof e.data==='number')"
-    f"{{f.style.height=Math.min(e.data,{MAX_HEIGHT})+'px'}}}}"
+    f"{{f.style.height=Math.min(e.data,{_MAX_HEIGHT})+'px'}}}}"
     "window.addEventListener('message',h);f.contentWindow[0].postMessage('height','*')"
 )
 _REPORT_HEIGHT = """\
@@ -204,18 +216,23 @@ _FILL = "display:block;border:0;width:100%"
 _WANTS_VEGA = "/vega-embed@"
 _AS_REQUIREJS = "var define=Object.assign(()=>{},{amd:{}}),requirejs={config(){}},require=(_,use)=>use(vegaEmbed)"
 
-_ESCAPING = len("&amp;quot;") - 1
-# Only a guess, for the notice. It is the policy that refuses.
-_LOAD = re.compile(
+_GROWTH_PER_ESCAPE = len("&amp;quot;") - 1
+# This only decides whether to show a notice. The content security policy does the refusing.
+_REMOTE_RESOURCE = re.compile(
     r"<(?:img|script|iframe|video|audio|source|link)\b[^<>]{0,500}?\s(?:src|href)=[\"']?(https?:)?//([\w.-]{1,253})(:\d+)?"
 )
-_SEARCHED = 100_000
+_MAX_SEARCHED = 100_000
 
 
 def frame(source: str, context: FilterContext) -> str:
+    """Return a sandboxed iframe that shows this HTML and runs its scripts.
+
+    There are two frames, one inside the other. A page's policy cannot stop that page from navigating itself to any
+    address, but its parent's `frame-src` can. So the outer frame holds the policy, and the inner one inherits it.
+    """
     libraries = _vega_scripts(context) if _WANTS_VEGA in source else ""
     inner = f"<!doctype html><style>{_STYLE}</style><script>{_REPORT_HEIGHT}</script>{libraries}<body>{source}"
-    context.spend(len(inner) + _ESCAPING * sum(map(inner.count, '&"<')))
+    context.spend(len(inner) + _GROWTH_PER_ESCAPE * sum(map(inner.count, '&"<')))
     _explain_refusals(source, context)
     remote = " ".join(context.sources)
     frames = remote or "'none'"
@@ -226,21 +243,22 @@ def frame(source: str, context: FilterContext) -> str:
     outer = (
         f'<!doctype html><meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="referrer" content="no-referrer"><body style="margin:0">'
-        f'<iframe style="{_FILL};height:100vh" srcdoc="{_attribute(inner)}"></iframe>'
+        f'<iframe style="{_FILL};height:100vh" srcdoc="{_escape_attribute(inner)}"></iframe>'
     )
     return (
         f'<iframe title="Sandboxed output" sandbox="allow-scripts" style="{_FILL};height:150px;background:white" '
-        f'onload="{_attribute(_FOLLOW_HEIGHT)}" srcdoc="{_attribute(outer)}"></iframe>'
+        f'onload="{_escape_attribute(_FOLLOW_HEIGHT)}" srcdoc="{_escape_attribute(outer)}"></iframe>'
     )
 
 
-def script_page(code: str) -> str:
-    """A JavaScript output expects `element` to be its output area."""
-    return f'<div id="element"></div><script>{_in_script(code)}</script>'
+def _script_page(code: str) -> str:
+    """Wrap a JavaScript output in HTML. Such code expects `element` to be its output area."""
+    return f'<div id="element"></div><script>{_escape_script(code)}</script>'
 
 
 def _explain_refusals(source: str, context: FilterContext) -> None:
-    for scheme, host, port in dict.fromkeys(_LOAD.findall(source, 0, _SEARCHED)):
+    """Tell the user of each host that this HTML seems to load from, and that a frame may not reach."""
+    for scheme, host, port in dict.fromkeys(_REMOTE_RESOURCE.findall(source, 0, _MAX_SEARCHED)):
         wanted = f"{scheme or 'https:'}//{host.lower()}{port or ':443'}"
         if not any(fnmatchcase(wanted, allowed) for allowed in context.sources):
             context.notify(
@@ -249,12 +267,12 @@ def _explain_refusals(source: str, context: FilterContext) -> None:
             )
 
 
-def _attribute(text: str) -> str:
-    # "<" too, since frontends search an output's text for tags before they parse it.
+def _escape_attribute(text: str) -> str:
+    # "<" is escaped too, since frontends search an output's text for tags before they parse it.
     return text.replace("&", "&amp;").replace('"', "&quot;").replace("<", "&lt;")
 
 
-def _in_script(code: str) -> str:
+def _escape_script(code: str) -> str:
     return re.sub(r"<(?=/script|!--)", r"\\x3c", code, flags=re.IGNORECASE)
 
 
@@ -268,7 +286,7 @@ def _vega_scripts(context: FilterContext) -> str:
 
 @functools.cache
 def _vega() -> str:
-    """Vega, Vega-Lite and their embedder as one script. Another process builds it, which keeps this one small."""
+    """Return Vega, Vega-Lite and their embedder as one script. A child process builds it, to save memory here."""
     build = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle().encode())"
     done = subprocess.run([sys.executable, "-P", "-c", build], cwd="/", capture_output=True, timeout=120, check=True)
-    return _in_script(done.stdout.decode())
+    return _escape_script(done.stdout.decode())

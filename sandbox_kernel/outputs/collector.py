@@ -1,4 +1,4 @@
-"""Collecting the outputs of one piece of code within limits, for a caller that gets them all at the end."""
+"""Collects the outputs of one piece of code, within limits, for a caller that gets them all at the end."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,8 @@ MAX_OUTPUTS = 100
 MAX_OUTPUT_BYTES = 32 << 20
 
 
-class Stream:
-    """All the text of stdout or stderr. If that is too long, the text that was not cleared or overwritten."""
+class CollectedStream:
+    """The text of stdout or stderr. If all of it is too long, only the text that was not cleared or overwritten."""
 
     def __init__(self) -> None:
         self._all = HeadTailBuffer(MAX_TEXT)
@@ -22,24 +22,24 @@ class Stream:
     def clear(self) -> None:
         self._shown = HeadTailBuffer(MAX_TEXT)
         self._latest = bytearray()
-        """The text of the latest group, which may yet be overwritten."""
+        """The text of the latest group, which may still be overwritten."""
         self._group: OutputGroup | None = None
 
     def add(self, text: str, effect: RedrawEffect) -> None:
         if effect.group in effect.replaces:
             self._latest.clear()
         elif effect.group is not self._group or len(self._latest) > MAX_TEXT:
-            self._settle()
+            self._commit_latest()
         self._group = effect.group
         data = text.encode()
         self._latest += data
         self._all.add(data)
 
     def text(self) -> str:
-        self._settle()
+        self._commit_latest()
         return (self._shown if self._all.omitted else self._all).text()
 
-    def _settle(self) -> None:
+    def _commit_latest(self) -> None:
         self._shown.add(bytes(self._latest))
         self._latest.clear()
 
@@ -53,10 +53,10 @@ class _Display:
 
 
 class OutputCollector:
-    """Past its limits it keeps the first outputs and the last."""
+    """The streams and displays of one execution. Past its limits, it keeps the first outputs and the last."""
 
     def __init__(self) -> None:
-        self.streams = {"stdout": Stream(), "stderr": Stream()}
+        self.streams = {"stdout": CollectedStream(), "stderr": CollectedStream()}
         self.dropped = 0
         """How many displays were left out, and not cleared afterwards."""
         self._displays: list[_Display] = []
@@ -67,7 +67,7 @@ class OutputCollector:
         return [display.data for display in self._displays]
 
     def add(self, type: str, request: object, content: dict[str, Any], size: int) -> None:
-        """Take in a kernel's message. One that is no output is ignored."""
+        """Add a kernel's message, of `size` bytes. A message that is not an output is ignored."""
         effect = self._redraws.read(type, request, content)
         self._remove_cleared(effect)
         if type == "stream":

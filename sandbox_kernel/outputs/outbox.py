@@ -1,10 +1,10 @@
-"""Which of a kernel's outputs go to Jupyter now, which wait, and which are dropped. There is no I/O here.
+"""Decides which of a kernel's outputs go to Jupyter now, which wait, and which are dropped. There is no I/O here.
 
 Outputs go at once while the budget lasts. After that they wait, in order, and these rules hold:
 
-- One that is cleared or replaced while it waits is left out. No frontend would have gone on showing it.
+- An output that is cleared or replaced while it waits is left out, since no frontend would still show it.
 - When too many wait, the oldest are dropped. So a flood loses its middle, and never its end.
-- All that wait go when their request ends, when the kernel asks for input, and when the output pauses.
+- Waiting outputs are sent when their request ends, when the kernel asks for input, and when the output pauses.
 """
 
 import itertools
@@ -33,6 +33,8 @@ class QueuedOutput(Generic[Item]):
 
 
 class Outbox(Generic[Item]):
+    """The queue of one kernel's outputs. `on_cut` is called each time that an output is dropped."""
+
     def __init__(self, budget: OutputBudget, on_cut: Callable[[], None]) -> None:
         self._budget = budget
         self._on_cut = on_cut
@@ -40,7 +42,7 @@ class Outbox(Generic[Item]):
         self._waiting: OrderedDict[int, QueuedOutput[Item]] = OrderedDict()
         self._waiting_cost = 0
         self._released: deque[QueuedOutput[Item]] = deque()
-        """Those that are paid for from a reserve, and go before the rest."""
+        """The outputs that were paid for from a reserve. They go before the rest."""
         self._oldest_at_last_tick: int | None = None
         self._is_flushing = False
         self._owes_last = False
@@ -50,7 +52,7 @@ class Outbox(Generic[Item]):
         return bool(self._waiting or self._released)
 
     def renew(self) -> None:
-        """Start afresh, because the user has sent a request."""
+        """Restore the reserve for flushes, because the user has sent a request."""
         self._left_for_flushes = BURST
         self._is_redrawing = False
 
@@ -59,19 +61,20 @@ class Outbox(Generic[Item]):
         for group in effect.replaces:
             self._replace(group)
         number = next(self._numbers)
-        entry = self._waiting[number] = QueuedOutput(item, type, request, size, effect.group)
+        entry = QueuedOutput(item, type, request, size, effect.group)
+        self._waiting[number] = entry
         entry.group.held.add(number)
         self._waiting_cost += entry.cost
         while self._is_overfull():
             self._drop_oldest()
 
     def flush(self, is_last: bool) -> None:
-        """Let all that wait go. If `is_last`, the newest goes even when the reserve for flushes is spent."""
+        """Let every waiting output go. If `is_last`, the newest goes even when the reserve for flushes is spent."""
         self._is_flushing = True
         self._owes_last = is_last
 
     def tick(self) -> None:
-        """Flush if the same output has been the oldest since the last tick. Half the reserve is kept for the end."""
+        """Flush if no output has left the queue since the last tick. Half the reserve is kept for the cell's end."""
         oldest = next(iter(self._waiting), None)
         is_affordable = self._left_for_flushes - self._waiting_cost >= BURST // 2
         if oldest == self._oldest_at_last_tick and is_affordable and not self._is_flushing:
@@ -81,8 +84,8 @@ class Outbox(Generic[Item]):
     def take(self, is_behind: bool = False) -> QueuedOutput[Item] | None:
         """Return the next output that may go now, if any.
 
-        `is_behind` says that many newer messages have already come. Frames of an animation then wait for those that
-        may replace them, which saves filtering them.
+        `is_behind` says that many newer messages have already arrived. Frames of an animation then wait, since a newer
+        frame may replace them, which saves filtering them.
         """
         if self._is_flushing and self._left_for_flushes <= 0:
             self._is_flushing = False
@@ -107,7 +110,7 @@ class Outbox(Generic[Item]):
         return entry
 
     def charge(self, entry: QueuedOutput[Item], growth: int) -> None:
-        """Count what the filter has added to the output that was last taken."""
+        """Count the bytes that the filter added to the output that was last taken."""
         entry.group.sent += growth
         self._budget.spend(growth)
         if self._is_flushing:
@@ -127,7 +130,7 @@ class Outbox(Generic[Item]):
         return self._waiting_cost > min(self._budget.left, self._left_for_flushes)
 
     def _drop_oldest(self) -> None:
-        """A result, an error and the end of a capture are not dropped while a reserve lasts."""
+        """Drop the oldest output. A result, an error or a capture's message is kept while its reserve lasts."""
         entry = self._remove_oldest()
         if entry.type in ("error", "execute_result"):
             is_kept = self._budget.admits("error", entry.size) or self._budget.owes(entry.request, entry.type)

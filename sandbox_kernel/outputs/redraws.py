@@ -1,6 +1,7 @@
-"""Working out which earlier outputs a message clears or replaces, as a frontend would. There is no I/O here.
+"""Works out which earlier outputs a message clears or replaces, as a frontend would. There is no I/O here.
 
-All of it is the guest's word. A guest that lies can only lose its own outputs, since replaced output has a limit too.
+The guest's messages are taken at face value. A guest that lies can only lose its own outputs, since replaced output
+has a limit too.
 """
 
 from collections import deque
@@ -17,7 +18,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class Recent(dict[Key, Value], Generic[Key, Value]):
+class _RecentDict(dict[Key, Value], Generic[Key, Value]):
     """A dictionary that forgets its oldest entries, for keys that the guest chooses."""
 
     def put(self, key: Key, value: Value) -> None:
@@ -32,24 +33,24 @@ class OutputGroup:
     """Messages that are replaced together, such as all the outputs of one frame of an animation."""
 
     is_capture: bool = False
-    """Whether they are the start and the end of a `with output:` block, of which neither may be left out alone."""
+    """Whether the messages are the start and the end of a `with output:` block. Neither may be dropped alone."""
     is_in_cell: bool = False
-    """Whether they are shown directly under a cell, and not in a widget."""
+    """Whether the messages are shown directly under a cell, and not in a widget."""
     sent: int = 0
-    """What those that have gone to Jupyter have cost."""
+    """The total cost of the messages that have been sent to Jupyter."""
     held: set[int] = field(default_factory=set)
-    """The numbers of those that still wait."""
+    """The outbox's numbers for the messages that are still waiting."""
 
 
 @dataclass
 class RedrawEffect:
-    """What one message does to the outputs that a frontend shows."""
+    """What one message does to the outputs that a frontend shows: the group it joins, and those it replaces."""
 
     group: OutputGroup
     replaces: list[OutputGroup] = field(default_factory=list)
 
 
-class _Area:
+class _OutputArea:
     """The outputs of one cell, or of one Output widget."""
 
     def __init__(self, is_cell: bool) -> None:
@@ -64,6 +65,7 @@ class _Area:
         self._is_at_line_start = False
 
     def include(self, group: OutputGroup) -> None:
+        """Add a group that is removed when this area is cleared."""
         self._others.append(group)
 
     def clear(self, wait: bool) -> RedrawEffect:
@@ -81,6 +83,7 @@ class _Area:
         return effect
 
     def write(self, stream: str, text: str) -> RedrawEffect:
+        """Return the effect of text on a stream. After a carriage return, it replaces the unfinished line."""
         line = self._line if stream == self._line_stream else None
         if "\n" in text or not (line or "\r" in text):
             return self.add()
@@ -97,14 +100,14 @@ class _Area:
 
 
 class RedrawTracker:
-    """Follows a kernel's outputs. It keeps hashes of the guest's ids, which can be of any length."""
+    """Follows one kernel's outputs. It keeps only hashes of the guest's ids, since those can be of any length."""
 
     def __init__(self) -> None:
-        self._areas: Recent[int, _Area] = Recent()
-        self._updates: Recent[int, OutputGroup] = Recent()
-        self._captures: Recent[int, dict[int, OutputGroup]] = Recent()
+        self._areas: _RecentDict[int, _OutputArea] = _RecentDict()
+        self._updates: _RecentDict[int, OutputGroup] = _RecentDict()
+        self._captures: _RecentDict[int, dict[int, OutputGroup]] = _RecentDict()
         """For each request, the Output widgets that take its outputs, with the innermost last."""
-        self._captured: Recent[int, int] = Recent()
+        self._captured: _RecentDict[int, int] = _RecentDict()
         """For each of those widgets, the request."""
 
     def read(self, type: str, request: object, content: dict[str, Any]) -> RedrawEffect:
@@ -115,8 +118,8 @@ class RedrawTracker:
             return self._update("display", as_dict(content.get("transient")).get("display_id"))
         if type not in ("clear_output", "stream", "display_data", "execute_result", "error"):
             return RedrawEffect(OutputGroup())
-        captures = self._captures.get(_id(request))
-        area = self._area(next(reversed(captures))) if captures else self._area(_id(request), is_cell=True)
+        captures = self._captures.get(_hash_id(request))
+        area = self._area(next(reversed(captures))) if captures else self._area(_hash_id(request), is_cell=True)
         if type == "clear_output":
             return area.clear(bool(content.get("wait")))
         if type == "stream" and isinstance(text := content.get("text"), str):
@@ -129,36 +132,37 @@ class RedrawTracker:
             return RedrawEffect(OutputGroup())
         state = as_dict(data.get("state"))
         if "msg_id" in state:
-            return self._capture(_id(content.get("comm_id")), state["msg_id"])
+            return self._capture(_hash_id(content.get("comm_id")), state["msg_id"])
         binary = (name for path in as_list(data.get("buffer_paths")) for name in as_list(path)[:1])
         return self._update(data["method"], content.get("comm_id"), *sorted(map(str, (*state, *binary))))
 
     def _capture(self, widget: int, request: object) -> RedrawEffect:
-        """An Output widget's `msg_id` names the request whose outputs it takes. It is empty after the block."""
+        """Start or end a capture. An Output widget's `msg_id` names the request to capture, or is empty to stop."""
         started = self._captures.get(self._captured.pop(widget, 0), {}).pop(widget, None)
         if not request:
             if started:
                 self._area(widget).include(started)
             return RedrawEffect(started or OutputGroup(is_capture=True))
         group = OutputGroup(is_capture=True)
-        captures = self._captures.get(_id(request), {})
+        captures = self._captures.get(_hash_id(request), {})
         if len(captures) < _MAX_NESTED_CAPTURES:
             captures[widget] = group
-            self._captures.put(_id(request), captures)
-            self._captured.put(widget, _id(request))
+            self._captures.put(_hash_id(request), captures)
+            self._captured.put(widget, _hash_id(request))
         return RedrawEffect(group)
 
     def _update(self, *what: object) -> RedrawEffect:
-        key = hash(tuple(map(_id, what)))
+        """Return the effect of an update, which replaces the earlier updates to the same thing."""
+        key = hash(tuple(map(_hash_id, what)))
         group = self._updates.get(key) or OutputGroup()
         self._updates.put(key, group)
         return RedrawEffect(group, [group])
 
-    def _area(self, key: int, is_cell: bool = False) -> _Area:
-        area = self._areas.get(key) or _Area(is_cell)
+    def _area(self, key: int, is_cell: bool = False) -> _OutputArea:
+        area = self._areas.get(key) or _OutputArea(is_cell)
         self._areas.put(key, area)
         return area
 
 
-def _id(value: object) -> int:
+def _hash_id(value: object) -> int:
     return hash(value if isinstance(value, str | int) else None)

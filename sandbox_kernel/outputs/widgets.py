@@ -1,6 +1,6 @@
-"""ipywidgets' own controls, whose code is the frontend's and whose state is the guest's.
+"""Filters the state of ipywidgets' standard controls. Their code is the frontend's, and their state is the guest's.
 
-What a field can do depends on the model and on its view, so both are fixed when a widget opens.
+What a field can do depends on the widget's model and view, so neither may change after the widget is opened.
 """
 
 import re
@@ -11,10 +11,11 @@ from ..text import quoted
 from . import bundles, sanitizer
 from .bundles import FilterContext, as_dict, as_list, as_text, filter_output
 
-TARGET, CONTROL_TARGET = "jupyter.widget", "jupyter.widget.control"
+TARGET = "jupyter.widget"
+CONTROL_TARGET = "jupyter.widget.control"
 MAX_OPEN = 200_000
 
-# The modules of ipywidgets 8. Those of 7 put a control's description into the page as HTML.
+# Only the modules of ipywidgets 8. Those of version 7 put a control's description into the page as HTML.
 _MODULES = {("@jupyter-widgets/base", "2"), ("@jupyter-widgets/controls", "2"), ("@jupyter-widgets/output", "1")}
 _IDENTITY = tuple(f"_{part}_{key}" for part in ("model", "view") for key in ("name", "module", "module_version"))
 _MEDIA = "Image|Audio|Video"
@@ -25,12 +26,16 @@ _LINKABLE = ("value", "index", "selected_index", "min", "max", "step", "disabled
 @dataclass(frozen=True)
 class _Widget:
     identity: tuple[str | None, ...]
+    """The values of the fields in _IDENTITY: the model's name, module and version, and then the view's."""
 
     def is_a(self, pattern: str) -> bool:
+        """Return whether the name of the model or of the view matches the pattern."""
         return re.search(pattern, f"{self.identity[0]} {self.identity[3]}") is not None
 
 
 class Widgets:
+    """The widgets that one kernel has open."""
+
     def __init__(self) -> None:
         self._open: dict[str, _Widget] = {}
 
@@ -38,8 +43,11 @@ class Widgets:
         return isinstance(id, str) and id in self._open
 
     def open(self, id: str, state: dict[str, Any], context: FilterContext) -> bool:
+        """Register a widget with its first state. Return False if it is refused."""
         identity = tuple(as_text(state.get(key)) for key in _IDENTITY)
-        modules = [identity[1:3], *([identity[4:6]] if any(identity[3:]) else [])]
+        modules = [identity[1:3]]
+        if any(identity[3:]):  # it has a view
+            modules.append(identity[4:6])
         for module, version in modules:
             if (module, (version or "").lstrip("^~").partition(".")[0]) not in _MODULES:
                 context.held_back(f"A widget that brings its own JavaScript ({quoted(str(module))})")
@@ -57,14 +65,14 @@ class Widgets:
         self._open.clear()
 
     def filter_update(self, id: str, data: dict[str, Any], context: FilterContext) -> dict[str, Any] | None:
-        """A state with its buffers' paths, made safe; or None if it cannot be."""
+        """Return the safe state and buffer paths of an open widget's update, or None if it must be dropped."""
         if not all(self._takes_buffer(id, path) for path in as_list(data.get("buffer_paths"))):
             return None
         state = self._filter_state(id, as_dict(data.get("state")), context)
         return None if state is None else {"state": state, "buffer_paths": as_list(data.get("buffer_paths"))}
 
     def filter_all(self, data: dict[str, Any], context: FilterContext) -> dict[str, Any]:
-        """The states of all widgets at once, as sent to a page that has just loaded."""
+        """Filter the message that sends the states of all widgets to a page that has just loaded."""
         states = {}
         for id, entry in as_dict(data.get("states")).items():
             if self.is_open(id) and (state := self._filter_state(id, as_dict(as_dict(entry).get("state")), context)):
@@ -75,16 +83,15 @@ class Widgets:
                     "model_module_version": version,
                     "state": state,
                 }
-        # Buffers are matched to paths by position, so one that is refused is sent to a model that is not there.
-        paths = [
-            path
-            if isinstance(path, list)
-            and path[1:2] == ["state"]
-            and str(path[0]) in states
-            and self._takes_buffer(str(path[0]), path[2:])
-            else ["", "state", "value"]
-            for path in as_list(data.get("buffer_paths"))
-        ]
+
+        def is_allowed(path: object) -> bool:
+            match path:
+                case [id, "state", *rest]:
+                    return str(id) in states and self._takes_buffer(str(id), rest)
+            return False
+
+        # Buffers are matched to paths by position, so a refused one is sent to a model that does not exist.
+        paths = [path if is_allowed(path) else ["", "state", "value"] for path in as_list(data.get("buffer_paths"))]
         return {"method": "update_states", "states": states, "buffer_paths": paths}
 
     def _takes_buffer(self, id: str, path: object) -> bool:
@@ -108,7 +115,7 @@ class Widgets:
             safe["value"] = bundles.filter_html(as_text(state["value"]) or "", context)
         if "description_allow_html" in state:
             safe["description_allow_html"] = False
-        # Nothing clips a widget, and the page has classes that lay an element over everything else.
+        # A widget is not clipped, and the page has CSS classes that put an element on top of everything else.
         if "_dom_classes" in state:
             safe["_dom_classes"] = [name for name in as_list(state["_dom_classes"]) if name == "widget-interact"]
         if "icons" in state:
@@ -120,10 +127,9 @@ class Widgets:
             safe["outputs"] = [self._filter_nested(as_dict(output), context) for output in as_list(state["outputs"])]
         if widget.is_a("LayoutModel|StyleModel") or "handle_color" in state:
             safe = {key: value if key in _IDENTITY or _is_inert(value) else None for key, value in safe.items()}
-        # A link copies a field in the browser, where no filter sees it.
-        if widget.is_a("LinkModel") and not all(
-            self._linkable(state[end]) for end in ("source", "target") if end in state
-        ):
+        # A jslink copies a field in the browser, where no filter sees it.
+        ends = (state[end] for end in ("source", "target") if end in state)
+        if widget.is_a("LinkModel") and not all(map(self._is_linkable, ends)):
             context.held_back("A jslink to HTML or to a field other than a control's value")
             return None
         return safe
@@ -131,22 +137,22 @@ class Widgets:
     def _filter_nested(self, output: dict[str, Any], context: FilterContext) -> dict[str, Any]:
         return filter_output(output, context, self.is_open) if "data" in output else output
 
-    def _linkable(self, end: object) -> bool:
+    def _is_linkable(self, end: object) -> bool:
         reference, field = end if isinstance(end, list) and len(end) == 2 else ("", "")
         widget = self._open.get(str(reference).removeprefix("IPY_MODEL_"))
         return widget is not None and not widget.is_a("HTML|Label") and field in _LINKABLE
 
 
 def _as_label(value: object) -> str:
-    """The frontend would join a list's items, and so a formula that is spread over them."""
-    return sanitizer.defuse(value) if isinstance(value, str) else ""
+    """Return a label's safe text. A list is refused: the frontend would join it, and so a formula split over it."""
+    return sanitizer.defuse_tex(value) if isinstance(value, str) else ""
 
 
 def _defused(value: object) -> object:
     if isinstance(value, list):
-        return [sanitizer.defuse(item) if isinstance(item, str) else item for item in value]
-    return sanitizer.defuse(value) if isinstance(value, str) else value
+        return [sanitizer.defuse_tex(item) if isinstance(item, str) else item for item in value]
+    return sanitizer.defuse_tex(value) if isinstance(value, str) else value
 
 
 def _is_inert(value: object) -> bool:
-    return sanitizer.is_inert(value) if isinstance(value, str) else not isinstance(value, list | dict)
+    return sanitizer.is_inert_css(value) if isinstance(value, str) else not isinstance(value, list | dict)

@@ -95,7 +95,7 @@ def selectors(rules):
 @seeded
 @given(PAGES)
 def test_sanitised_html_runs_nothing_loads_nothing_and_stays_in_its_box(source):
-    page = sanitizer.sanitise(source, links=False)
+    page = sanitizer.sanitize_html(source, links=False)
     assert page.startswith('<div style="contain:paint')
     depth = 0
     for found in list(re.finditer(r"</?div\b", re.sub(r'(?s)<style>.*?</style>|="[^"]*"', "", page)))[:-1]:
@@ -113,7 +113,7 @@ def test_sanitised_html_runs_nothing_loads_nothing_and_stays_in_its_box(source):
 @seeded
 @given(SHEETS)
 def test_a_style_sheet_loads_nothing_and_selects_only_inside_its_scope(source):
-    sheet = sanitizer.stylesheet(source, ".scope")
+    sheet = sanitizer.sanitize_stylesheet(source, ".scope")
     assert "<" not in sheet
     assert not loads(tinycss2.parse_component_value_list(sheet))
     for selector in selectors(tinycss2.parse_stylesheet(sheet, skip_whitespace=True)):
@@ -122,12 +122,15 @@ def test_a_style_sheet_loads_nothing_and_selects_only_inside_its_scope(source):
 
 def test_ordinary_html_and_css_are_kept():
     body = '<p class="note" style="color:rgb(1,2,3)"><img src="plots/a.png"><img src="data:image/png;base64,AA"></p>'
-    assert body in sanitizer.sanitise(body, links=False)
-    assert sanitizer.stylesheet(
+    assert body in sanitizer.sanitize_html(body, links=False)
+    assert sanitizer.sanitize_stylesheet(
         "body, #t td {color:red; anchor-name:--a} @media print {p {margin:calc(1px)}}", ".s"
     ) == (".s,.s #sandbox-t td{color:red}\n@media  print {.s p{margin:calc(1px)}}")
-    assert [sanitizer.is_inert(value) for value in ("url(data:image/png,A)", *LOADS)] == [True, *[False] * len(LOADS)]
-    assert ["href" in sanitizer.sanitise('<a href="https://a.test">', links) for links in (True, False)] == [
+    assert [sanitizer.is_inert_css(value) for value in ("url(data:image/png,A)", *LOADS)] == [
+        True,
+        *[False] * len(LOADS),
+    ]
+    assert ["href" in sanitizer.sanitize_html('<a href="https://a.test">', links) for links in (True, False)] == [
         True,
         False,
     ]
@@ -137,7 +140,7 @@ def test_ordinary_html_and_css_are_kept():
 def test_tex_commands_that_set_attributes_are_broken_wherever_they_are(padding):
     start = "$" + " " * padding
     assert (
-        sanitizer.defuse(start + r"\href{a}{\frac12}\fcolorbox$")
+        sanitizer.defuse_tex(start + r"\href{a}{\frac12}\fcolorbox$")
         == start + "\\\u2060href{a}{\\frac12}\\\u2060fcolorbox$"
     )
 
@@ -336,9 +339,9 @@ def test_only_the_very_frame_that_was_made_for_this_kernel_passes_again(parser):
 
 
 def test_a_frame_that_would_outgrow_the_budget_is_not_built(parser):
-    assert bundles.frame("x" * 1000, FilterContext("framed", [], print, parser, room=5000)).startswith("<iframe")
+    assert bundles.frame("x" * 1000, FilterContext("framed", [], print, parser, bytes_left=5000)).startswith("<iframe")
     with pytest.raises(OutputTooLarge):
-        bundles.frame('"' * 1000, FilterContext("framed", [], print, parser, room=5000))
+        bundles.frame('"' * 1000, FilterContext("framed", [], print, parser, bytes_left=5000))
 
 
 @pytest.mark.parametrize("at", [0, 65535, 65536, 199_999])
