@@ -1,4 +1,4 @@
-/** Calling the server. */
+/** The client for the server's REST routes. */
 
 import { ServerConnection } from '@jupyterlab/services';
 
@@ -30,7 +30,7 @@ export class Api {
     private readonly _prefix = 'api/sandbox',
   ) {}
 
-  /** The routes of one sandbox. */
+  /** Returns a client for the routes of one sandbox. */
   of(id: string): Api {
     return new Api(this.settings, `${this._prefix}/sandboxes/${encodeURIComponent(id)}`);
   }
@@ -52,13 +52,13 @@ export class Api {
     await this._request(fileRoute(path), {}, { method: 'PUT', body: file, headers });
   }
 
-  /** For the browser to fetch by itself, with its login cookie. */
+  /** Returns a file's URL, for the browser to fetch with its login cookie. */
   downloadUrl(path: string): string {
     const xsrf = /(?:^|; )_xsrf=([^;]*)/.exec(document.cookie)?.[1];
     return this._url(fileRoute(path), xsrf ? { _xsrf: xsrf } : {});
   }
 
-  /** Passes on a live reply's output until it ends. */
+  /** Passes a streamed reply's output to `onText` until it ends. */
   async follow(route: string, query: Query, signal: AbortSignal, onText: (text: string) => void): Promise<void> {
     const response = await this._request(route, query, { signal, headers: { Accept: 'application/jsonl' } });
     const reader = response.body!.pipeThrough(new TextDecoderStream()).getReader();
@@ -92,7 +92,7 @@ export class Api {
   }
 }
 
-/** A guest names its files, and a browser would resolve dots into another route of Jupyter's. */
+/** Returns a file's route. A guest names its files, and a browser would resolve `..` into another route. */
 function fileRoute(path: string): string {
   const parts = path.split('/');
   if (parts.some(part => part === '.' || part === '..')) {

@@ -1,4 +1,4 @@
-/** Whether a notebook's kernel is sandboxed, in its toolbar. */
+/** The toolbar badge that shows whether a notebook's kernel is sandboxed. */
 
 import type { ISessionContext } from '@jupyterlab/apputils';
 import { ReactWidget } from '@jupyterlab/ui-components';
@@ -22,25 +22,19 @@ export class Badge extends ReactWidget {
     _context.kernelChanged.connect(() => this.update(), this);
   }
 
-  /** By the running kernel's kernelspec, and never by the notebook's metadata, which a guest can write. */
+  /** Uses the running kernel's kernelspec, and never the notebook's metadata, which a guest can write. */
   protected render(): React.ReactElement {
     const kernel = this._context.session?.kernel;
-    const named = this._model.profileOf(kernel?.name);
-    const sandbox = named === undefined ? undefined : this._model.ofKernel(kernel?.id);
+    const profile = this._model.profileOf(kernel?.name);
+    const sandbox = profile === undefined ? undefined : this._model.ofKernel(kernel?.id);
     const waiting = sandbox ? questionsOf(sandbox.id, this._model.networks.get(sandbox.id)).length : 0;
-    const [state, label, title] = !kernel
-      ? ['none', 'No sandbox yet', 'This notebook has no kernel']
-      : named === undefined
-        ? ['off', 'Not sandboxed', "This notebook's code runs with all your rights"]
-        : this._model.failures.has(kernel.id)
-          ? ['failed', 'Sandbox failed', 'The sandbox could not start, so no cell runs. Show why']
-          : ['on', 'Sandboxed', 'Show the sandbox'];
+    const { state, label, title } = this._appearance();
     const Icon = (state === 'on' ? sandboxIcon : noSandboxIcon).react;
     return (
       <button type="button" className="sk-Badge" data-state={state} title={title} onClick={this._onClick}>
         <Icon tag="span" className="sk-icon" />
         <span>{label}</span>
-        {state === 'on' && <span className="sk-Badge-profile">{plain(sandbox?.profile || named!)}</span>}
+        {state === 'on' && <span className="sk-Badge-profile">{plain(sandbox?.profile || profile!)}</span>}
         {waiting > 0 && (
           <span className="sk-count sk-mod-urgent" role="img" aria-label={`${waiting} waiting`}>
             {waiting}
@@ -48,5 +42,23 @@ export class Badge extends ReactWidget {
         )}
       </button>
     );
+  }
+
+  private _appearance(): { state: string; label: string; title: string } {
+    const kernel = this._context.session?.kernel;
+    if (!kernel) {
+      return { state: 'none', label: 'No sandbox yet', title: 'This notebook has no kernel' };
+    }
+    if (this._model.profileOf(kernel.name) === undefined) {
+      return { state: 'off', label: 'Not sandboxed', title: "This notebook's code runs with all your rights" };
+    }
+    if (this._model.failures.has(kernel.id)) {
+      return {
+        state: 'failed',
+        label: 'Sandbox failed',
+        title: 'The sandbox could not start, so no cell runs. Show why',
+      };
+    }
+    return { state: 'on', label: 'Sandboxed', title: 'Show the sandbox' };
   }
 }

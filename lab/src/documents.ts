@@ -13,7 +13,7 @@ export type OpenDocument = Pick<NotebookPanel['context'], 'path' | 'isDisposed' 
 export class Documents {
   constructor(private readonly _shell: JupyterFrontEnd.IShell) {}
 
-  /** Finds those below a folder of the host, by their paths from it. */
+  /** Finds the open documents below a host folder, keyed by their relative paths. */
   async below(panelApi: Api, folder: string): Promise<Map<string, OpenDocument>> {
     const found = new Map<string, OpenDocument>();
     for (const widget of [...this._shell.widgets('main')]) {

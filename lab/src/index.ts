@@ -47,7 +47,7 @@ function activate(
   );
   app.docRegistry.addWidgetExtension('Notebook', {
     createNew: ({ sessionContext, node }: NotebookPanel) => {
-      // Whoever works in a notebook means that one's sandbox, whichever they picked from the list before.
+      // Working in a notebook switches the panel back to that notebook's sandbox.
       for (const type of ['focusin', 'pointerdown', 'keydown']) {
         node.addEventListener(type, () => panel.select(undefined), true);
       }

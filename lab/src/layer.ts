@@ -4,12 +4,12 @@ import type { Mounted, Status } from './types';
 
 const LAYER = '/sandbox';
 
-/** The volume that holds them, if one does. */
+/** Returns the volume that holds the sandbox's layer, if there is one. */
 export function layerVolumeOf({ volumes }: Status): Mounted | undefined {
   return volumes.find(({ target }) => target === LAYER);
 }
 
-/** Whether `keep` made this volume for a folder, and so the user does not know it by name. */
+/** Returns true if `keep` made this volume for a folder. The user does not know such a volume by name. */
 export function isKeptForFolder({ source, target }: Mounted): boolean {
   return target === LAYER && source.startsWith('kept-');
 }

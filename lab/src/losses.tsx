@@ -1,4 +1,4 @@
-/** Saying what an action on a sandbox loses and what it keeps, and asking before it. */
+/** Describing what an action on a sandbox loses and keeps, and asking the user to confirm it. */
 
 import * as React from 'react';
 
@@ -14,14 +14,14 @@ import { Words } from './ui/words';
 export interface Losses {
   lost: string[];
   kept: string[];
-  /** Whether files are lost that a snapshot would save. */
+  /** True if the action loses files that a snapshot would save. */
   losesFiles: boolean;
 }
 
 const LAYER = 'Its installed packages, and the files in its home folder (`~`)';
 const CHANGED = 'Nothing was done, because the sandbox changed while you were reading. This is what would happen now.';
 
-export function ofEnding(model: Model, sandbox: Status): Losses {
+export function lossesOfEnding(model: Model, sandbox: Status): Losses {
   const lost: string[] = [];
   const kept: string[] = [];
   if (sandbox.workspace_kept) {
@@ -37,23 +37,23 @@ export function ofEnding(model: Model, sandbox: Status): Losses {
   return { lost, kept, losesFiles: !sandbox.kept || !sandbox.workspace_kept };
 }
 
-export function ofReset(model: Model, sandbox: Status): Losses {
+export function lossesOfReset(model: Model, sandbox: Status): Losses {
   const then = sandbox.snapshot ? 'It gets those of the snapshot that it was created from, if any.' : '';
-  return ofNewLayer(model, sandbox, then, workspaceFiles(sandbox));
+  return lossesOfNewLayer(model, sandbox, then, workspaceFiles(sandbox));
 }
 
-export function ofRestore(model: Model, sandbox: Status, snapshot: Snapshot): Losses {
+export function lossesOfRestore(model: Model, sandbox: Status, snapshot: Snapshot): Losses {
   const then = `It gets those of the snapshot${snapshot.variables ? ', and its variables' : ''}.`;
   const unless = snapshot.workspace ? ', unless you tick the box below' : '';
-  return ofNewLayer(model, sandbox, then, workspaceFiles(sandbox) + unless);
+  return lossesOfNewLayer(model, sandbox, then, workspaceFiles(sandbox) + unless);
 }
 
-/** Other mounts need a new box, which an ordinary restart does not. */
-export function ofRestartWithOtherMounts(_: Model, sandbox: Status): Losses {
+/** Describes a restart with changed mounts. Unlike an ordinary restart, it replaces the box. */
+export function lossesOfRemount(_: Model, sandbox: Status): Losses {
   return { lost: running(sandbox), kept: [LAYER, workspaceFiles(sandbox)], losesFiles: false };
 }
 
-function ofNewLayer(model: Model, sandbox: Status, then: string, files: string): Losses {
+function lossesOfNewLayer(model: Model, sandbox: Status, then: string, files: string): Losses {
   const lost = [];
   const kept = [files];
   const others = sharers(model, sandbox).map(other => `“${model.labelOf(other)}”`);
@@ -94,7 +94,7 @@ function workspaceFiles(sandbox: Status): string {
     : 'The files in its workspace';
 }
 
-/** The other sandboxes whose packages and home folder are the same as this one's. */
+/** Returns the other sandboxes that share this one's packages and home folder. */
 function sharers(model: Model, sandbox: Status): Status[] {
   const name = layerVolumeOf(sandbox)?.source;
   return name ? model.sandboxes.filter(other => other.id !== sandbox.id && layerVolumeOf(other)?.source === name) : [];
@@ -135,7 +135,7 @@ interface Answer {
   wantsBackup: boolean;
 }
 
-/** Asks, and asks again if the losses are different by the time of the answer. Null if the user declined. */
+/** Asks for confirmation, and asks again if the losses changed meanwhile. Returns null if declined. */
 export async function confirmLosses(model: Model, id: string, question: Question): Promise<Answer | null> {
   const { title, verb, describe, checkbox } = question;
   let shown = '';

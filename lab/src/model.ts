@@ -12,15 +12,15 @@ import { Signal } from '@lumino/signaling';
 import { Api, ApiError } from './api';
 import { coalesced } from './coalesce';
 import type { Documents } from './documents';
-import { lastName, messageOf, plain } from './text';
+import { baseName, messageOf, plain } from './text';
 import type { NetStatus, StartFailure, Status } from './types';
 
 const SCHEMA = 'urn:sandbox-kernel:event:v1';
 const KERNEL_ACTIONS = 'https://events.jupyter.org/jupyter_server/kernel_actions/v1';
-const OF_THE_LIST = ['created', 'deleted', 'stopped', 'reset', 'restored', 'rules-changed', 'limit-exceeded'];
-const OF_THE_NETWORK = ['requested', 'rules-changed', 'permission-violated'];
+const LIST_EVENTS = ['created', 'deleted', 'stopped', 'reset', 'restored', 'rules-changed', 'limit-exceeded'];
+const NETWORK_EVENTS = ['requested', 'rules-changed', 'permission-violated'];
 
-export interface Happening {
+export interface SandboxEvent {
   sandbox: string;
   kind: string;
 }
@@ -30,20 +30,20 @@ export class Model {
   /** The routes that are private to the panel. */
   readonly panelApi: Api;
   readonly changed = new Signal<this, void>(this);
-  readonly happened = new Signal<this, Happening>(this);
-  /** Every view is to load again. */
+  readonly eventReceived = new Signal<this, SandboxEvent>(this);
+  /** Emitted when every view must reload. */
   readonly outdated = new Signal<this, void>(this);
-  /** Gives a kernel's id, once the list says how its restart went. */
+  /** Emits a kernel's id after its restart, once the list shows the result. */
   readonly restarted = new Signal<this, string>(this);
   readonly networks = new Map<string, NetStatus>();
   sandboxes: Status[] = [];
-  /** By their ids, the kernels whose last restart could start no sandbox. */
+  /** The kernels whose last restart could not start a sandbox, by kernel id. */
   failures = new Map<string, StartFailure>();
-  /** The ids of those that were there when this page opened. */
-  earlier?: Set<string>;
-  trouble = '';
+  /** The ids of the sandboxes that existed when this page opened. */
+  preexistingIds?: Set<string>;
+  listError = '';
 
-  private readonly _unread = new Set<string>();
+  private readonly _staleNetworks = new Set<string>();
   private readonly _contexts = new Set<ISessionContext>();
   private _expiry?: number;
   private _loadingFailures = Promise.resolve();
@@ -98,15 +98,15 @@ export class Model {
   private async _loadSandboxes(): Promise<void> {
     try {
       this.sandboxes = (await this.api.get<Status[]>('sandboxes')).filter(({ state }) => state !== 'destroyed');
-      this.earlier ??= new Set(this.sandboxes.map(({ id }) => id));
-      this.trouble = '';
+      this.preexistingIds ??= new Set(this.sandboxes.map(({ id }) => id));
+      this.listError = '';
     } catch (error) {
-      this.trouble = messageOf(error);
+      this.listError = messageOf(error);
     }
     for (const id of [...this.networks.keys()].filter(id => !this.find(id))) {
       this.networks.delete(id);
     }
-    this.sandboxes.forEach(({ id }) => this._unread.add(id));
+    this.sandboxes.forEach(({ id }) => this._staleNetworks.add(id));
     this.changed.emit();
     this._readNetworks();
   }
@@ -132,13 +132,13 @@ export class Model {
     });
   }
 
-  /** The session context of a notebook that is open in this page. */
+  /** Returns the session context of the open notebook that has this kernel. */
   contextOf(kernelId: string | null): ISessionContext | undefined {
     return [...this._contexts].find(context => context.session?.kernel?.id === kernelId);
   }
 
   readNetwork(id: string): void {
-    this._unread.add(id);
+    this._staleNetworks.add(id);
     this._readNetworks();
   }
 
@@ -159,15 +159,15 @@ export class Model {
     return [...this.services.sessions.running()].find(({ kernel }) => kernel?.id === sandbox.kernel_id);
   }
 
-  /** Its notebook's path from Jupyter's root, or else its own name. */
+  /** Returns the path of the sandbox's notebook, or else the sandbox's name. */
   labelOf(sandbox: Status): string {
     // Lab starts a session under a made-up path in the notebook's folder.
     const session = this.sessionOf(sandbox);
-    const path = session?.name && PathExt.join(PathExt.dirname(session.path), lastName(session.name));
+    const path = session?.name && PathExt.join(PathExt.dirname(session.path), baseName(session.name));
     return plain(this.contextOf(sandbox.kernel_id)?.path || path || sandbox.name);
   }
 
-  /** The profile that a kernelspec names, or undefined if it is not a sandboxed one. */
+  /** Returns the profile that a kernelspec names, or undefined if it is not sandboxed. */
   profileOf(kernelName: string | undefined): string | undefined {
     const metadata = this.services.kernelspecs.specs?.kernelspecs[kernelName ?? '']?.metadata;
     const provisioner = metadata?.kernel_provisioner as { provisioner_name?: string; config?: { profile?: string } };
@@ -178,7 +178,7 @@ export class Model {
 
   private readonly _readSessions = coalesced(() => this.services.sessions.refreshRunning());
 
-  /** A restart brings the settings and mounts as they are now. */
+  /** Reloads everything, because a restart applies the current settings and mounts. */
   private async _afterRestart(kernelId: string): Promise<void> {
     await this.loadList();
     this.outdated.emit();
@@ -186,16 +186,16 @@ export class Model {
   }
 
   private readonly _readNetworks = coalesced(async () => {
-    const wanted = [...this._unread].filter(id => this.find(id));
-    this._unread.clear();
-    for (const id of wanted) {
+    const staleIds = [...this._staleNetworks].filter(id => this.find(id));
+    this._staleNetworks.clear();
+    for (const id of staleIds) {
       try {
         const network = await this.api.of(id).get<NetStatus>('net');
         if (this.find(id)) {
           this.networks.set(id, network);
         }
       } catch (error) {
-        // One that is starting or has ended has an event on its way.
+        // The sandbox is starting or has ended, and an event will follow.
         if (!(error instanceof ApiError)) {
           throw error;
         }
@@ -205,7 +205,7 @@ export class Model {
     this._awaitExpiry();
   });
 
-  /** A request that runs out has no event. */
+  /** Schedules a reload for when the first request expires, because that has no event. */
   private _awaitExpiry(): void {
     clearTimeout(this._expiry);
     const ends = [...this.networks.values()].flatMap(({ requests }) => requests.map(({ expires }) => expires * 1000));
@@ -227,11 +227,11 @@ export class Model {
     if (schema_id !== SCHEMA || typeof sandbox !== 'string' || typeof kind !== 'string') {
       return;
     }
-    if (OF_THE_LIST.includes(kind) || this.find(sandbox)?.state !== 'running') {
+    if (LIST_EVENTS.includes(kind) || this.find(sandbox)?.state !== 'running') {
       this.readList();
-    } else if (OF_THE_NETWORK.includes(kind)) {
+    } else if (NETWORK_EVENTS.includes(kind)) {
       this.readNetwork(sandbox);
     }
-    this.happened.emit({ sandbox, kind });
+    this.eventReceived.emit({ sandbox, kind });
   }
 }

@@ -1,4 +1,4 @@
-/** Asking in Lab's own notifications, which no kernel can draw on. */
+/** Asking the user about hosts in Lab's notifications, which no kernel can draw on. */
 
 import { Notification } from '@jupyterlab/apputils';
 
@@ -6,10 +6,10 @@ import type { Model } from './model';
 import { allow, deny, describeRule, type Question, questionsOf, SETTLE_MS } from './questions';
 import { cutStart } from './text';
 import type { Status } from './types';
-import { LONGEST_MESSAGE, report } from './ui/dialogs';
+import { MAX_MESSAGE_LENGTH, report } from './ui/dialogs';
 
-/** The panel has the rest. */
-const MOST_AT_ONCE = 3;
+/** The most notifications at once. The panel shows all questions. */
+const MAX_NOTIFICATIONS = 3;
 const BLOCKED_SHOWN_MS = 20_000;
 /** How long Lab takes to slide a notification in, or the others into its place. */
 const SLIDE_MS = 800;
@@ -17,7 +17,7 @@ const SLIDE_MS = 800;
 export class Notifier {
   private readonly _shown = new Map<string, string>();
   private _known = new Set<string>();
-  private readonly _met = new Set<string>();
+  private readonly _seenSandboxes = new Set<string>();
   private _movedAt = 0;
 
   constructor(
@@ -42,14 +42,17 @@ export class Notifier {
     }
     const known = new Set([...this._known].filter(key => current.has(key)));
     for (const [key, [sandbox, question]] of current) {
-      // What was blocked before this page opened is no news, and nobody is waiting on a script's sandbox.
-      const isOld = this._model.earlier?.has(sandbox.id) && !this._met.has(sandbox.id);
+      // Skip hosts that were blocked before this page opened, or in a sandbox with no kernel.
+      const isOld = this._model.preexistingIds?.has(sandbox.id) && !this._seenSandboxes.has(sandbox.id);
       const isNews = question.isRequest || (!isOld && sandbox.kernel_id !== null);
-      const hasRoom = this._shown.size < MOST_AT_ONCE;
+      const hasRoom = this._shown.size < MAX_NOTIFICATIONS;
       if (!known.has(key) && isNews && hasRoom) {
         this._shown.set(key, this._ask(sandbox, question));
         if (!question.isRequest) {
-          setTimeout(() => (this._forget(key), this._update()), BLOCKED_SHOWN_MS);
+          setTimeout(() => {
+            this._forget(key);
+            this._update();
+          }, BLOCKED_SHOWN_MS);
         }
       }
       if (hasRoom || !question.isRequest) {
@@ -57,7 +60,7 @@ export class Notifier {
       }
     }
     this._known = known;
-    this._model.networks.forEach((_, id) => this._met.add(id));
+    this._model.networks.forEach((_, id) => this._seenSandboxes.add(id));
   }
 
   private _forget(key: string): void {
@@ -68,15 +71,15 @@ export class Notifier {
     }
   }
 
-  /** The guest's reason is left out, since here it could pass for our own words. */
+  /** Shows a notification. The guest's reason is left out, because it could look like our own text. */
   private _ask(sandbox: Status, question: Question): string {
     const who = `“${cutStart(this._model.labelOf(sandbox), 30)}”`;
     const asks = question.isUpload ? 'asks to upload or log in to' : 'asks to reach';
     const wasBlocked = `was blocked from ${question.isUpload ? 'uploading or logging in to' : 'reaching'}`;
     const say = (what: string) => `${who} ${question.isRequest ? asks : wasBlocked} ${what}`;
     const message = say(describeRule(question.rule));
-    // The end of a host's name is what tells whose it is, so it must not be cut.
-    const fits = message.length <= LONGEST_MESSAGE;
+    // The end of a host name shows who owns it, so it must not be cut.
+    const fits = message.length <= MAX_MESSAGE_LENGTH;
     const answers: Notification.IAction[] = [
       {
         label: 'Allow',

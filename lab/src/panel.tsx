@@ -1,4 +1,4 @@
-/** The side panel: which sandbox it shows, and whether anybody can see it. */
+/** The side panel. It tracks which sandbox is shown, and whether the panel is visible. */
 
 import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { ReactWidget } from '@jupyterlab/ui-components';
@@ -12,7 +12,7 @@ import { describeFailure, tryAgain } from './restarts';
 import { plain } from './text';
 import type { Status } from './types';
 import { Action, Note, Problem } from './ui/parts';
-import { Surroundings } from './ui/hooks';
+import { PanelContext } from './ui/hooks';
 import { Activity } from './views/activity';
 import { Allowlist } from './views/allowlist';
 import { Changes } from './views/changes';
@@ -42,11 +42,14 @@ export class Panel extends ReactWidget {
     this.node.setAttribute('role', 'region');
     this.node.setAttribute('aria-label', 'Sandbox');
     _model.changed.connect(() => this.update(), this);
-    _notebooks?.currentChanged.connect(() => (this.select(undefined), this.update()), this);
+    _notebooks?.currentChanged.connect(() => {
+      this.select(undefined);
+      this.update();
+    }, this);
     document.addEventListener('visibilitychange', () => this._renderNow());
   }
 
-  /** The one that was picked from the list, or else the current notebook's. */
+  /** The sandbox that was picked from the list, or else the current notebook's. */
   get sandbox(): Status | undefined {
     return this._model.find(this._selected) ?? this._model.ofKernel(this._currentKernelId);
   }
@@ -72,14 +75,14 @@ export class Panel extends ReactWidget {
 
   protected render(): React.ReactElement {
     const { sandbox } = this;
-    const isSeen = this.isVisible && !document.hidden;
+    const isPanelVisible = this.isVisible && !document.hidden;
     const kernelId = sandbox ? sandbox.kernel_id : this._currentKernelId;
     const failure = kernelId && this._model.failures.get(kernelId);
     return (
-      <Surroundings.Provider value={{ model: this._model, isSeen }}>
+      <PanelContext.Provider value={{ model: this._model, isPanelVisible }}>
         <Header sandbox={sandbox} openTerminal={this._openTerminal} />
         <div className="sk-Panel-body">
-          <Problem text={this._model.trouble} />
+          <Problem text={this._model.listError} />
           {failure && (
             <div role="group" aria-label="Failed start">
               <Problem text={`The sandbox could not start.\n${describeFailure(failure)}`} />
@@ -115,7 +118,7 @@ export class Panel extends ReactWidget {
           )}
           <Sandboxes shown={sandbox} select={id => this.select(id)} />
         </div>
-      </Surroundings.Provider>
+      </PanelContext.Provider>
     );
   }
 
@@ -123,7 +126,7 @@ export class Panel extends ReactWidget {
     return this._notebooks?.currentWidget?.sessionContext.session?.kernel?.id;
   }
 
-  /** A hidden page gets no animation frames, which `update` waits for. */
+  /** Renders at once. `update` waits for an animation frame, and a hidden page gets none. */
   private _renderNow(): void {
     MessageLoop.sendMessage(this, Widget.Msg.UpdateRequest);
   }

@@ -1,4 +1,4 @@
-/** The output of `%sandbox preview`. A guest wrote all of it. */
+/** The renderer for the output of `%sandbox preview`. All of its data comes from the guest. */
 
 import { PageConfig } from '@jupyterlab/coreutils';
 import type { IRenderMime } from '@jupyterlab/rendermime-interfaces';
@@ -10,7 +10,10 @@ import { openUrl } from './preview-url';
 import { Action, Icon, Note, Problem } from './ui/parts';
 
 const MIME_TYPE = 'application/vnd.sandbox-kernel.preview+json';
-const [LEAST_HEIGHT, FIRST_HEIGHT, MOST_HEIGHT, STEP] = [80, 400, 4000, 40];
+const MIN_HEIGHT = 80;
+const DEFAULT_HEIGHT = 400;
+const MAX_HEIGHT = 4000;
+const STEP = 40;
 
 class Renderer extends ReactWidget implements IRenderMime.IRenderer {
   private _model?: IRenderMime.IMimeModel;
@@ -36,8 +39,8 @@ class Renderer extends ReactWidget implements IRenderMime.IRenderer {
 
 function Frame({ url, port, isTrusted }: { url: string; port: number; isTrusted: boolean }) {
   const [loads, setLoads] = React.useState(Number(isTrusted));
-  const [height, setHeight] = React.useState(FIRST_HEIGHT);
-  const resize = (to: number) => setHeight(Math.round(Math.min(Math.max(to, LEAST_HEIGHT), MOST_HEIGHT)));
+  const [height, setHeight] = React.useState(DEFAULT_HEIGHT);
+  const resize = (to: number) => setHeight(Math.round(Math.min(Math.max(to, MIN_HEIGHT), MAX_HEIGHT)));
   const grabbed = React.useRef(0);
   // The notebook would take Enter and the arrows for its own shortcuts.
   return (
@@ -59,8 +62,8 @@ function Frame({ url, port, isTrusted }: { url: string; port: number; isTrusted:
             role="separator"
             tabIndex={0}
             aria-label="Height of the preview"
-            aria-valuemin={LEAST_HEIGHT}
-            aria-valuemax={MOST_HEIGHT}
+            aria-valuemin={MIN_HEIGHT}
+            aria-valuemax={MAX_HEIGHT}
             aria-valuenow={height}
             onPointerDown={event => {
               event.preventDefault();

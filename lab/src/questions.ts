@@ -1,4 +1,4 @@
-/** What waits for the user's Allow or Deny. An answer names the rule that was shown, and nothing else. */
+/** Hosts that wait for the user's Allow or Deny. An answer applies only to the rule that was shown. */
 
 import { Notification } from '@jupyterlab/apputils';
 
@@ -14,7 +14,7 @@ export type Scope = 'once' | 'sandbox' | 'folder';
 export interface Question {
   sandbox: string;
   rule: string;
-  /** If not, a connection was blocked. */
+  /** True for an access request, and false for a connection that was blocked. */
   isRequest: boolean;
   reason: string;
   held: number;
@@ -43,7 +43,7 @@ export async function allow(model: Model, { sandbox, rule, isRequest }: Question
 }
 
 export function deny(model: Model, { sandbox, rule, isRequest, isUpload }: Question): Promise<void> {
-  // To revoke the host of a refused upload would stop its downloads too.
+  // Revoking the host of a refused upload would stop its downloads too.
   return isRequest || isUpload
     ? changeRules(model, sandbox, 'reject', { rule })
     : changeRules(model, sandbox, 'deny', { rules: [rule] });
@@ -57,9 +57,11 @@ export async function changeRules(
 ): Promise<void> {
   try {
     const { notes } = await model.api.of(sandbox).post<{ notes: string[] }>(`net/${verb}`, body);
-    // Such as that anybody can get a name under a wildcard.
-    for (const note of verb === 'allow' || verb === 'grant' ? notes : []) {
-      Notification.warning(plain(note), { autoClose: 10_000 });
+    // A note may warn, for example, that anybody can register a name under a wildcard.
+    if (verb === 'allow' || verb === 'grant') {
+      for (const note of notes) {
+        Notification.warning(plain(note), { autoClose: 10_000 });
+      }
     }
   } finally {
     model.readNetwork(sandbox);

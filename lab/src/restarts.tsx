@@ -1,4 +1,4 @@
-/** Telling the user of a restart that did not go as asked, whether or not the panel is open. */
+/** Reporting restarts that failed or used old settings, whether or not the panel is open. */
 
 import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import * as React from 'react';
@@ -60,7 +60,7 @@ async function showFailure(model: Model, kernelId: string): Promise<void> {
   }
 }
 
-/** Restarts only a kernel that has still failed. One that was restarted in another tab has variables to lose. */
+/** Restarts a kernel if it is still failed. One that another tab restarted has variables to lose. */
 export async function tryAgain(model: Model, kernelId: string): Promise<void> {
   const context = model.contextOf(kernelId);
   // The failure is known before Lab has reconnected, and until then it ignores another restart.

@@ -9,8 +9,8 @@ import { Signal } from '@lumino/signaling';
 
 import { sandboxIcon } from './icons';
 
-/** Well below the server's limit on one message. */
-const LONGEST_INPUT = 65_536;
+/** The most characters in one message. It is well below the server's limit. */
+const MAX_INPUT_LENGTH = 65_536;
 
 let opened = 0;
 
@@ -26,7 +26,7 @@ export async function openTerminal(
   const widget = new MainAreaWidget({ content });
   widget.id = `sandbox-terminal-${++opened}`;
   widget.addClass('sk-Terminal');
-  // It must not pass for a terminal of the host's.
+  // Keep our title, so that this cannot be mistaken for a terminal on the host.
   const name = () => Object.assign(content.title, { label: `Sandbox: ${label}`, icon: sandboxIcon, closable: true });
   name();
   content.title.changed.connect(name);
@@ -48,7 +48,7 @@ class Shell implements Service.ITerminalConnection {
   isDisposed = false;
 
   private readonly _socket: WebSocket;
-  private _farewell = "The connection was lost or refused. Jupyter's log says why.";
+  private _exitMessage = "The connection was lost or refused. Jupyter's log says why.";
 
   constructor(
     readonly name: string,
@@ -58,11 +58,11 @@ class Shell implements Service.ITerminalConnection {
     const query = appendToken && token ? URLExt.objectToQueryString({ token }) : '';
     this.model = { name };
     this._socket = new serverSettings.WebSocket(URLExt.join(wsUrl, 'sandbox/panel/terminal', name) + query);
-    this._socket.onopen = () => this._become('connected');
+    this._socket.onopen = () => this._setStatus('connected');
     this._socket.onmessage = ({ data }) => this._receive(...(JSON.parse(data as string) as [string, string | number]));
     this._socket.onclose = () => {
-      this._become('disconnected');
-      this._draw(`\r\n[${this._farewell}]\r\n`);
+      this._setStatus('disconnected');
+      this._draw(`\r\n[${this._exitMessage}]\r\n`);
     };
   }
 
@@ -71,7 +71,7 @@ class Shell implements Service.ITerminalConnection {
       return;
     }
     if (type === 'stdin') {
-      for (const piece of String(content[0]).match(new RegExp(`.{1,${LONGEST_INPUT}}`, 'gsu')) ?? []) {
+      for (const piece of String(content[0]).match(new RegExp(`.{1,${MAX_INPUT_LENGTH}}`, 'gsu')) ?? []) {
         this._socket.send(JSON.stringify([type, piece]));
       }
     } else {
@@ -104,7 +104,7 @@ class Shell implements Service.ITerminalConnection {
     } else if (kind === 'exit' && value === 0) {
       this.dispose();
     } else {
-      this._farewell = kind === 'exit' ? `The shell ended with status ${value}.` : String(value);
+      this._exitMessage = kind === 'exit' ? `The shell ended with status ${value}.` : String(value);
     }
   }
 
@@ -112,7 +112,7 @@ class Shell implements Service.ITerminalConnection {
     this.messageReceived.emit({ type: 'stdout', content: [text] });
   }
 
-  private _become(status: Service.ConnectionStatus): void {
+  private _setStatus(status: Service.ConnectionStatus): void {
     this.connectionStatus = status;
     this.connectionStatusChanged.emit(status);
   }

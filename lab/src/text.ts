@@ -1,15 +1,17 @@
-/** Figures and a guest's words, for people to read. */
+/** Formatting numbers and untrusted text for display. */
 
-/** Controls, and the invisible characters that reorder or hide what is around them. */
-const UNSEEN = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+/** Control characters, and invisible characters that reorder or hide the text around them. */
+const INVISIBLE = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 // eslint-disable-next-line no-control-regex
 const COLOURS = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
 export function plain(text: string, keep = ''): string {
-  return text.replace(UNSEEN, found => (keep.includes(found) ? found : `\\u{${found.codePointAt(0)!.toString(16)}}`));
+  return text.replace(INVISIBLE, found =>
+    keep.includes(found) ? found : `\\u{${found.codePointAt(0)!.toString(16)}}`,
+  );
 }
 
-/** A program's output, with each line as its last carriage return left it. */
+/** Returns a program's output without colours, with each line as its last carriage return left it. */
 export function plainLog(text: string): string {
   const lines = text.replace(COLOURS, '').split(/\r*\n/);
   return plain(lines.map(line => line.split('\r').findLast(Boolean) ?? '').join('\n'), '\n\t');
@@ -19,7 +21,7 @@ export function cut(text: string, length: number): string {
   return text.length > length ? `${text.slice(0, length - 1)}…` : text;
 }
 
-/** Keeps the end, which for a path is its name and its nearest folders. */
+/** Shortens a text from the start, so that a path keeps its name and nearest folders. */
 export function cutStart(text: string, length: number): string {
   return text.length > length ? `…${text.slice(1 - length)}` : text;
 }
@@ -35,7 +37,7 @@ export function size(bytes: number): string {
   return `${Number(amount.toFixed(amount < 10 ? 1 : 0))} ${units[power]}`;
 }
 
-export function moment(seconds: number): string {
+export function formatTime(seconds: number): string {
   const date = new Date(seconds * 1000);
   const isToday = date.toDateString() === new Date().toDateString();
   return date.toLocaleString(undefined, { timeStyle: 'short', dateStyle: isToday ? undefined : 'medium' });
@@ -46,7 +48,7 @@ export function words(text: string): string[] {
   return text.split(/[\s,]+/).filter(Boolean);
 }
 
-export function lastName(path: string): string {
+export function baseName(path: string): string {
   return path.slice(path.lastIndexOf('/') + 1);
 }
 

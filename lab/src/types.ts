@@ -33,7 +33,7 @@ export interface Status {
   workspace_kept: boolean;
 }
 
-/** From the panel's own route, as is the next. */
+/** This type and the next come from the panel's private routes. */
 export interface StartFailure {
   attempt: string;
   message: string;

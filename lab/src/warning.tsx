@@ -8,7 +8,7 @@ import type { ISessionContext } from '@jupyterlab/apputils';
 import type { Kernel } from '@jupyterlab/services';
 import * as React from 'react';
 
-import { LossList, ofEnding } from './losses';
+import { LossList, lossesOfEnding } from './losses';
 import type { Model } from './model';
 import { messageOf, plain } from './text';
 import type { NotebookRecord } from './types';
@@ -24,7 +24,7 @@ export function warnBeforeLeaving(model: Model, context: ISessionContext): void 
     const { kernel, cause } = await lookUp(model, context);
     if (cause) {
       const sandbox = model.ofKernel(context.session?.kernel?.id);
-      const isWanted = await confirm({
+      const isConfirmed = await confirm({
         title: 'Run without a sandbox?',
         body: (
           <>
@@ -32,12 +32,12 @@ export function warnBeforeLeaving(model: Model, context: ISessionContext): void 
               “{plain(context.path)}” {cause} On this kernel its code can read your files and keys, and reach any host.
               {sandbox && ' Its sandbox ends.'}
             </p>
-            {sandbox && <LossList sandbox={sandbox} losses={ofEnding(model, sandbox)} />}
+            {sandbox && <LossList sandbox={sandbox} losses={lossesOfEnding(model, sandbox)} />}
           </>
         ),
         verb: 'Run Unsandboxed',
       });
-      if (!isWanted) {
+      if (!isConfirmed) {
         return context.session?.kernel ?? null;
       }
       if (kernel && !context.session) {

@@ -223,7 +223,7 @@ def test_a_refused_upload_is_named_and_denying_it_leaves_downloads_alone(lab):
     expect(lab.run(f"{FETCH}\nprint(fetch('https://index.test/', data=b'1'))")).to_contain_text("failed")
     expect(lab.toast("was blocked from uploading or logging in to index.test")).to_be_visible()
     waiting = lab.section("Blocked and requested")
-    expect(waiting).to_contain_text("Downloads work already.")
+    expect(waiting).to_contain_text("Downloads already work.")
     lab.press("Deny index.test")
     expect(waiting).to_contain_text("Nothing waits")
     expect(lab.run("print(fetch('https://index.test/'))")).to_have_text("hello")
@@ -237,7 +237,7 @@ def test_a_key_is_bound_revealed_and_hidden_again(lab):
     lab.run(f"{FETCH}\nfrom dotenv import dotenv_values")
     keys = lab.section("Keys")
     shop = keys.get_by_role("listitem").filter(has_text="SHOP_TOKEN")
-    expect(shop).to_contain_text("works nowhere")
+    expect(shop).to_contain_text("the real key is sent nowhere")
 
     def arrives(name, host):
         lab.secure.seen.clear()
@@ -258,7 +258,7 @@ def test_a_key_is_bound_revealed_and_hidden_again(lab):
     expect(shop).to_contain_text("Put into requests to api.test")
     assert arrives("SHOP_TOKEN", "api.test") and not is_readable()
     lab.press("Unbind SHOP_TOKEN")
-    expect(shop).to_contain_text("works nowhere")
+    expect(shop).to_contain_text("the real key is sent nowhere")
     assert not arrives("SHOP_TOKEN", "api.test")
 
     lab.press("Reveal SHOP_TOKEN")
@@ -269,7 +269,7 @@ def test_a_key_is_bound_revealed_and_hidden_again(lab):
     expect(keys.get_by_role("status")).to_contain_text("load_dotenv(override=True)")
     assert is_readable()
     lab.press("Hide SHOP_TOKEN again")
-    expect(shop).to_contain_text("works nowhere")
+    expect(shop).to_contain_text("the real key is sent nowhere")
     assert not is_readable()
     assert not any(value in lab.page.content() for value in values.values())
 

@@ -5,8 +5,8 @@ import * as React from 'react';
 import { cut, messageOf, plain } from '../text';
 import { Words } from './words';
 
-/** Lab cuts a longer notification. */
-export const LONGEST_MESSAGE = 140;
+/** The longest notification that Lab shows in full. */
+export const MAX_MESSAGE_LENGTH = 140;
 
 interface Confirmation {
   title: string;
@@ -22,7 +22,7 @@ interface Accepted {
   isAlternative: boolean;
 }
 
-/** Null if the user declined, which Enter does too. */
+/** Asks for confirmation. Returns null if the user declined. Enter declines too. */
 export async function confirm({ title, body, verb, alternative, checkbox }: Confirmation): Promise<Accepted | null> {
   const dialog = new Dialog({
     title,
@@ -43,7 +43,7 @@ export async function confirm({ title, body, verb, alternative, checkbox }: Conf
 /** The body of a wide dialog that has lists to scroll through with the keyboard. */
 export function scrollingBody(content: React.ReactElement): ReactWidget {
   const body = ReactWidget.create(content);
-  // A dialog picks where Tab starts over before React has drawn anything.
+  // The dialog picks its first focusable element before React has rendered any.
   body.node.tabIndex = -1;
   body.node.onfocus = () => body.node.querySelector<HTMLElement>('[tabindex]')?.focus();
   return body;
@@ -61,7 +61,7 @@ function inform(title: string, text: string): void {
   });
 }
 
-/** For a promise's `catch`. */
+/** Returns a handler for a promise's `catch` that shows the error in a dialog. */
 export function report(title: string): (error: unknown) => void {
   return error => inform(title, messageOf(error));
 }
@@ -69,7 +69,7 @@ export function report(title: string): (error: unknown) => void {
 /** Shows a notification with as much of `brief` as fits, and a button for all the details. Returns its id. */
 export function announce(type: 'success' | 'warning', summary: string, details = '', brief = details): string {
   const text = plain(details, '\n');
-  return Notification.emit(cut(`${summary}\n${plain(brief, '\n')}`.trim(), LONGEST_MESSAGE), type, {
+  return Notification.emit(cut(`${summary}\n${plain(brief, '\n')}`.trim(), MAX_MESSAGE_LENGTH), type, {
     autoClose: type === 'warning' ? false : text ? 15_000 : 5000,
     actions: text ? [{ label: 'Details', displayType: 'link', callback: () => inform(summary, text) }] : [],
   });

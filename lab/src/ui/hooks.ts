@@ -2,21 +2,21 @@ import * as React from 'react';
 
 import { hasReason } from '../api';
 import { coalesced } from '../coalesce';
-import type { Happening, Model } from '../model';
+import type { SandboxEvent, Model } from '../model';
 import { messageOf } from '../text';
 
-export const Surroundings = React.createContext<{ model: Model; isSeen: boolean }>(null!);
+export const PanelContext = React.createContext<{ model: Model; isPanelVisible: boolean }>(null!);
 
 export function useModel(): Model {
-  return React.useContext(Surroundings).model;
+  return React.useContext(PanelContext).model;
 }
 
-interface When {
-  /** The kinds of the sandbox's events after which to load again. */
+interface ReloadOptions {
+  /** The kinds of event that cause a reload. */
   after: string[];
-  /** For what changes with no event. Such a call must not count as use of the sandbox. */
+  /** A polling interval, for data that changes with no event. The call must not count as use of the sandbox. */
   everyMs?: number;
-  /** What else the answer depends on. */
+  /** The data is reloaded when this changes. */
   key?: string;
 }
 
@@ -26,18 +26,22 @@ interface Loaded<T> {
   reload: () => void;
 }
 
-/** Loads nothing while nobody can see the panel. */
-export function useLoaded<T>(sandbox: string, load: () => Promise<T>, { after, everyMs, key }: When): Loaded<T> {
-  const { model, isSeen } = React.useContext(Surroundings);
+/** Loads a view's data and keeps it current. Nothing is loaded while the panel is hidden. */
+export function useLoaded<T>(
+  sandbox: string,
+  load: () => Promise<T>,
+  { after, everyMs, key }: ReloadOptions,
+): Loaded<T> {
+  const { model, isPanelVisible } = React.useContext(PanelContext);
   const [state, setState] = React.useState<{ data?: T; problem?: string; key?: string }>({});
   const latest = React.useRef({ load, after, reload: () => {} });
   React.useEffect(() => {
     Object.assign(latest.current, { load, after });
   });
   React.useEffect(() => {
-    let isWanted = isSeen;
+    let isActive = isPanelVisible;
     const reload = coalesced(async () => {
-      if (!isWanted || !model.find(sandbox)) {
+      if (!isActive || !model.find(sandbox)) {
         return;
       }
       const found = await latest.current.load().then(
@@ -49,23 +53,23 @@ export function useLoaded<T>(sandbox: string, load: () => Promise<T>, { after, e
           return { problem: messageOf(error) };
         },
       );
-      if (isWanted) {
+      if (isActive) {
         setState({ ...found, key });
       }
     });
-    const onEvent = (_: Model, event: Happening) =>
+    const onEvent = (_: Model, event: SandboxEvent) =>
       event.sandbox === sandbox && latest.current.after.includes(event.kind) && reload();
-    const timer = isSeen && everyMs ? setInterval(reload, everyMs) : undefined;
-    model.happened.connect(onEvent);
+    const timer = isPanelVisible && everyMs ? setInterval(reload, everyMs) : undefined;
+    model.eventReceived.connect(onEvent);
     model.outdated.connect(reload);
     latest.current.reload = reload;
     reload();
     return () => {
-      isWanted = false;
+      isActive = false;
       clearInterval(timer);
-      model.happened.disconnect(onEvent);
+      model.eventReceived.disconnect(onEvent);
       model.outdated.disconnect(reload);
     };
-  }, [model, isSeen, sandbox, everyMs, key]);
+  }, [model, isPanelVisible, sandbox, everyMs, key]);
   return { ...(state.key === key ? state : {}), reload: () => latest.current.reload() };
 }

@@ -1,4 +1,4 @@
-/** What the views are made of. */
+/** The components that the views are built from. */
 
 import { Button, caretDownIcon, caretRightIcon, type LabIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
@@ -12,7 +12,7 @@ interface SectionProps {
   count?: number;
   isUrgent?: boolean;
   startsOpen?: boolean;
-  /** They are mounted, and so load, only while it is open. */
+  /** The content is mounted, and so loads its data, only while the section is open. */
   children: React.ReactNode;
 }
 
@@ -42,7 +42,7 @@ export function Icon({ icon }: { icon: LabIcon }) {
 }
 
 interface ActionProps {
-  /** Its name for screen readers, its tooltip, and the title of its error. */
+  /** The button's name for screen readers, its tooltip, and the title of its error. */
   label: string;
   run: () => unknown;
   icon?: LabIcon;
@@ -52,7 +52,7 @@ interface ActionProps {
   children?: React.ReactNode;
 }
 
-/** A button that is busy until its work is done. It never loses the keyboard's focus to the page. */
+/** A button that is busy until its work is done. If it is removed, the focus moves to its section's title. */
 export function Action({ label, run, icon, look, isDisabled, isExpanded, children }: ActionProps) {
   const [isBusy, setBusy] = React.useState(false);
   const holder = React.useRef<HTMLSpanElement>(null);
@@ -94,10 +94,10 @@ export function Action({ label, run, icon, look, isDisabled, isExpanded, childre
 
 interface RowProps {
   icon?: LabIcon;
-  /** A string is taken for a guest's. */
+  /** A string is treated as a guest's text, and escaped. */
   name: React.ReactNode;
   detail?: string;
-  /** Short, and on the name's line. */
+  /** Short content on the same line as the name. */
   aside?: React.ReactNode;
   isCurrent?: boolean;
   below?: React.ReactNode;
@@ -155,12 +155,12 @@ interface EntryProps {
   placeholder: string;
   verb: string;
   takesFocus?: boolean;
-  /** Checkboxes' labels, by name. */
+  /** The labels of checkboxes, by name. */
   options?: Record<string, string>;
   submit: (text: string, chosen: Record<string, boolean>) => Promise<unknown>;
 }
 
-/** One line to type. What is refused stays in it, with the reason beneath. */
+/** A one-line form. Text that is refused stays in the field, with the error below it. */
 export function Entry({ label, placeholder, verb, takesFocus, options = {}, submit }: EntryProps) {
   const [text, setText] = React.useState('');
   const [chosen, setChosen] = React.useState<Record<string, boolean>>({});
@@ -187,7 +187,10 @@ export function Entry({ label, placeholder, verb, takesFocus, options = {}, subm
           autoFocus={takesFocus}
           spellCheck={false}
           value={text}
-          onChange={event => (setText(event.target.value), setProblem(''))}
+          onChange={event => {
+            setText(event.target.value);
+            setProblem('');
+          }}
         />
         <Button type="submit" className="sk-Button sk-mod-plain" aria-busy={isBusy} aria-disabled={isBusy}>
           {verb}

@@ -1,6 +1,6 @@
 import * as React from 'react';
 
-/** A message of the server's, which has commands and settings in backticks. All of it stays text. */
+/** Shows a server message, with the parts in backticks as code. Nothing in it becomes markup. */
 export function Words({ text }: { text: string }) {
   return <>{text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? <code key={index}>{part}</code> : part))}</>;
 }

@@ -1,4 +1,4 @@
-/** Where each cell connected. */
+/** The section that shows each cell's connections. */
 
 import * as React from 'react';
 

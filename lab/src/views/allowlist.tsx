@@ -13,7 +13,7 @@ export function Allowlist({ sandbox }: { sandbox: Status }) {
   return (
     <Section title="Allowed hosts" startsOpen>
       {network?.locked ? (
-        <Note>The network is locked. To get one again, shut the kernel down and start another.</Note>
+        <Note>The network is locked. To get network access again, shut the kernel down and start another.</Note>
       ) : (
         network && <Rules sandbox={sandbox} network={network} />
       )}

@@ -1,4 +1,4 @@
-/** What waits for review. */
+/** The section that lists the changes that wait for review. */
 
 import * as React from 'react';
 
@@ -9,7 +9,7 @@ import { Action, List, Note, Problem, Row, Section } from '../ui/parts';
 import { ChangeTags, review } from './review';
 
 const TITLE = 'Pending changes';
-const MOST = 200;
+const MAX_ROWS = 200;
 
 export function Changes({ sandbox }: { sandbox: Status }) {
   return sandbox.workspace_mode === 'review' ? (
@@ -38,7 +38,7 @@ function Pending({ sandbox }: { sandbox: Status }) {
       <Problem text={problem} />
       <div className="sk-Scroller">
         <List empty={data && 'Nothing waits for review.'}>
-          {changes.slice(0, MOST).map(change => (
+          {changes.slice(0, MAX_ROWS).map(change => (
             <Row
               key={change.path}
               name={
@@ -51,7 +51,7 @@ function Pending({ sandbox }: { sandbox: Status }) {
           ))}
         </List>
       </div>
-      {changes.length > MOST && <Note>And {count(changes.length - MOST, 'other file')}.</Note>}
+      {changes.length > MAX_ROWS && <Note>And {count(changes.length - MAX_ROWS, 'other file')}.</Note>}
       {changes.length > 0 && (
         <div className="sk-Buttons">
           <Action label="Review all changes" look="accent" run={() => open([])}>

@@ -5,13 +5,13 @@ import * as React from 'react';
 
 import { hasReason } from '../api';
 import type { Model } from '../model';
-import { count, cut, lastName, messageOf, moment, plain, size } from '../text';
+import { count, cut, baseName, messageOf, formatTime, plain, size } from '../text';
 import type { Entry, Status } from '../types';
 import { confirm } from '../ui/dialogs';
 import { useLoaded, useModel } from '../ui/hooks';
 import { Action, List, Note, Problem, Row, Section } from '../ui/parts';
 
-const MOST = 500;
+const MAX_ROWS = 500;
 const TOPS = [
   { value: '.', label: 'Workspace' },
   { value: '~', label: 'Home' },
@@ -39,12 +39,12 @@ async function mayWrite(model: Model, sandbox: Status, path: string): Promise<bo
         <Problem text={shown && 'Nothing was replaced, because the file changed while you were reading.'} />
         <p>
           {plain(/^[~/]/.test(path) ? path : `${sandbox.cwd}/${path}`)} has {size(entry.size)}, and was last changed at{' '}
-          {moment(entry.modified)}.
+          {formatTime(entry.modified)}.
         </p>
         <p>The upload overwrites it, and there is no backup.</p>
       </>
     );
-    const title = `Replace “${plain(lastName(path))}” in the sandbox of “${model.labelOf(sandbox)}”?`;
+    const title = `Replace “${plain(baseName(path))}” in the sandbox of “${model.labelOf(sandbox)}”?`;
     if (!(await confirm({ title, body, verb: 'Replace' }))) {
       return false;
     }
@@ -52,7 +52,7 @@ async function mayWrite(model: Model, sandbox: Status, path: string): Promise<bo
   }
 }
 
-/** Undefined if there is no file. A folder lists what it holds, and the upload is then refused. */
+/** Returns the entry at a path, if any. For a folder it is the first child, and the upload is refused later. */
 async function entryAt(model: Model, sandbox: Status, path: string): Promise<Entry | undefined> {
   try {
     return (await model.api.of(sandbox.id).get<{ entries: Entry[] }>('ls', { path, limit: 1 })).entries[0];
@@ -74,7 +74,7 @@ function Browser({ sandbox }: { sandbox: Status }) {
   const folder = trail.at(-1)!;
   const { data, problem, reload } = useLoaded(
     sandbox.id,
-    () => api.get<{ entries: Entry[]; truncated: boolean }>('ls', { path: folder, limit: MOST, passive: true }),
+    () => api.get<{ entries: Entry[]; truncated: boolean }>('ls', { path: folder, limit: MAX_ROWS, passive: true }),
     { after: ['executed', 'command-run', 'job-ended', 'file-written', 'reset', 'restored', 'reviewed'], key: folder },
   );
 
@@ -125,13 +125,16 @@ function Browser({ sandbox }: { sandbox: Status }) {
           type="file"
           multiple
           hidden
-          onChange={({ target }) => (void upload([...target.files!]), (target.value = ''))}
+          onChange={({ target }) => {
+            void upload([...target.files!]);
+            target.value = '';
+          }}
         />
       </div>
       {trail.length > 1 && (
         <nav className="sk-Trail" aria-label="Folders above">
           {trail.slice(0, -1).map((path, depth) => {
-            const name = depth ? plain(lastName(path)) : TOPS.find(top => top.value === path)!.label;
+            const name = depth ? plain(baseName(path)) : TOPS.find(top => top.value === path)!.label;
             return (
               <Action
                 key={depth}
@@ -143,7 +146,7 @@ function Browser({ sandbox }: { sandbox: Status }) {
               </Action>
             );
           })}
-          <span>{plain(lastName(folder))}</span>
+          <span>{plain(baseName(folder))}</span>
         </nav>
       )}
       <div role="status">{progress && <Note>{progress}</Note>}</div>
@@ -151,7 +154,7 @@ function Browser({ sandbox }: { sandbox: Status }) {
       <div className="sk-Scroller">
         <List empty={entries && 'This folder is empty.'}>
           {entries?.map(entry => {
-            const name = plain(lastName(entry.path));
+            const name = plain(baseName(entry.path));
             return entry.kind === 'file' || entry.kind === 'other' ? (
               <Row key={entry.path} icon={fileIcon} name={name} aside={entry.kind === 'file' && size(entry.size)}>
                 {entry.kind === 'file' && (
@@ -173,7 +176,7 @@ function Browser({ sandbox }: { sandbox: Status }) {
           })}
         </List>
       </div>
-      {data?.truncated && <Note>Only {MOST} entries are shown.</Note>}
+      {data?.truncated && <Note>Only {MAX_ROWS} entries are shown.</Note>}
     </div>
   );
 }

@@ -1,11 +1,11 @@
-/** The host's folders that the sandbox has, and those that its next start will. */
+/** The section that lists the host folders that are shared now, and from the next start. */
 
 import { closeIcon, folderIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { isKeptForFolder } from '../layer';
-import { confirmLosses, ofRestartWithOtherMounts } from '../losses';
-import { lastName } from '../text';
+import { confirmLosses, lossesOfRemount } from '../losses';
+import { baseName } from '../text';
 import type { Mounted, Status } from '../types';
 import { useLoaded, useModel } from '../ui/hooks';
 import { Action, Entry, List, Note, Problem, Row, Section } from '../ui/parts';
@@ -21,16 +21,16 @@ const MODES: Record<string, string> = {
 export function Folders({ sandbox }: { sandbox: Status }) {
   return (
     <Section title="Shared folders">
-      <Shared sandbox={sandbox} />
+      <FolderList sandbox={sandbox} />
     </Section>
   );
 }
 
-function Shared({ sandbox }: { sandbox: Status }) {
+function FolderList({ sandbox }: { sandbox: Status }) {
   const model = useModel();
   const hasFolder = sandbox.workspace_mode !== 'none' && sandbox.cwd.startsWith(sandbox.workspace);
   const mountsOf = async (folder: string) => {
-    // It only lists, though it is a POST.
+    // This POST only reads, so it must not count as activity.
     const { mounts } = await model.api.post<{ mounts: Mounted[] }>('mount', { folder }, { no_track_activity: 1 });
     return mounts.map(mount => ({ ...mount, folder }));
   };
@@ -40,14 +40,14 @@ function Shared({ sandbox }: { sandbox: Status }) {
   const [removed, setRemoved] = React.useState<Mounted[]>([]);
   const among = (mounts: Mounted[] | undefined, { source, target, mode }: Mounted) =>
     mounts?.some(other => other.source === source && other.target === target && other.mode === mode);
-  const going = sandbox.mounts.filter(mount => among(removed, mount) && !among(remembered, mount));
-  const coming = remembered?.filter(mount => !among(sandbox.mounts, mount)) ?? [];
-  const hasChanges = coming.length + going.length > 0;
+  const leaving = sandbox.mounts.filter(mount => among(removed, mount) && !among(remembered, mount));
+  const arriving = remembered?.filter(mount => !among(sandbox.mounts, mount)) ?? [];
+  const hasChanges = arriving.length + leaving.length > 0;
   const row = (mount: Mounted, state?: string, action?: React.ReactNode) => (
     <Row
       key={JSON.stringify(mount)}
       icon={folderIcon}
-      name={lastName(mount.source)}
+      name={baseName(mount.source)}
       detail={state ?? (mount.source === mount.target ? mount.source : `${mount.source} at ${mount.target}`)}
       aside={MODES[mount.mode]}
     >
@@ -56,7 +56,7 @@ function Shared({ sandbox }: { sandbox: Status }) {
   );
   const restart = async () => {
     const title = `Restart the kernel of “${model.labelOf(sandbox)}”?`;
-    if (await confirmLosses(model, sandbox.id, { title, verb: 'Restart', describe: ofRestartWithOtherMounts })) {
+    if (await confirmLosses(model, sandbox.id, { title, verb: 'Restart', describe: lossesOfRemount })) {
       await model.contextOf(sandbox.kernel_id)?.restartKernel();
     }
   };
@@ -70,11 +70,11 @@ function Shared({ sandbox }: { sandbox: Status }) {
         )}
         {sandbox.mounts
           .filter(mount => !among(remembered, mount))
-          .map(mount => row(mount, among(going, mount) ? 'Until the next start' : undefined))}
+          .map(mount => row(mount, among(leaving, mount) ? 'Until the next start' : undefined))}
         {remembered?.map(mount =>
           row(
             mount,
-            among(coming, mount) ? 'From the next start' : undefined,
+            among(arriving, mount) ? 'From the next start' : undefined,
             <Action
               label={`Stop sharing ${mount.source}`}
               icon={closeIcon}

@@ -6,12 +6,12 @@ import * as React from 'react';
 import { cut, messageOf, plain, plainLog } from '../text';
 import type { Run, Status } from '../types';
 import { confirm } from '../ui/dialogs';
-import { Surroundings, useLoaded, useModel } from '../ui/hooks';
+import { PanelContext, useLoaded, useModel } from '../ui/hooks';
 import { Action, Entry, List, Problem, Row, Section, Tag } from '../ui/parts';
 import { Words } from '../ui/words';
 
-const LINES_AT_FIRST = 500;
-const MOST_CHARACTERS = 100_000;
+const INITIAL_LINES = 500;
+const MAX_CHARACTERS = 100_000;
 const DRAW_MS = 200;
 
 export function Jobs({ sandbox }: { sandbox: Status }) {
@@ -41,7 +41,8 @@ export function Jobs({ sandbox }: { sandbox: Status }) {
       <Problem text={problem} />
       <List empty={jobs && 'No job has been started.'}>
         {jobs?.map(job => {
-          const [name, isOpen] = [plain(job.name ?? `Job ${job.id}`), shown === job.id];
+          const name = plain(job.name ?? `Job ${job.id}`);
+          const isOpen = shown === job.id;
           return (
             <Row
               key={job.id}
@@ -78,7 +79,12 @@ export function Jobs({ sandbox }: { sandbox: Status }) {
         label="Command to run in the background"
         placeholder="python -m http.server"
         verb="Start"
-        submit={command => api.post<Run>('bg', { command }).then(job => (setShown(job.id), reload()))}
+        submit={command =>
+          api.post<Run>('bg', { command }).then(job => {
+            setShown(job.id);
+            reload();
+          })
+        }
       />
     </Section>
   );
@@ -92,13 +98,13 @@ function State({ job: { state, exit_code } }: { job: Run }) {
 }
 
 function Log({ sandbox, job }: { sandbox: string; job: number }) {
-  const { model, isSeen } = React.useContext(Surroundings);
+  const { model, isPanelVisible } = React.useContext(PanelContext);
   const [text, setText] = React.useState('');
   const [problem, setProblem] = React.useState('');
   const node = React.useRef<HTMLPreElement>(null);
   const isAtEnd = React.useRef(true);
   React.useEffect(() => {
-    if (!isSeen) {
+    if (!isPanelVisible) {
       return;
     }
     const following = new AbortController();
@@ -107,12 +113,15 @@ function Log({ sandbox, job }: { sandbox: string; job: number }) {
     setProblem('');
     model.api
       .of(sandbox)
-      .follow('logs', { job, tail: LINES_AT_FIRST, follow: true }, following.signal, more => {
-        kept = (kept + more).slice(-MOST_CHARACTERS);
+      .follow('logs', { job, tail: INITIAL_LINES, follow: true }, following.signal, more => {
+        kept = (kept + more).slice(-MAX_CHARACTERS);
       })
       .catch(error => following.signal.aborted || setProblem(messageOf(error)));
-    return () => (following.abort(), clearInterval(timer));
-  }, [model, isSeen, sandbox, job]);
+    return () => {
+      following.abort();
+      clearInterval(timer);
+    };
+  }, [model, isPanelVisible, sandbox, job]);
   React.useLayoutEffect(() => {
     if (isAtEnd.current) {
       node.current?.scrollTo(0, node.current.scrollHeight);

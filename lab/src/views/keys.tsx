@@ -22,12 +22,12 @@ type Choose = (verb: 'bind' | 'reveal' | 'forget', body: object) => Promise<void
 export function Keys({ sandbox }: { sandbox: Status }) {
   return (
     <Section title="Keys">
-      <Listed sandbox={sandbox} />
+      <KeyList sandbox={sandbox} />
     </Section>
   );
 }
 
-function Listed({ sandbox }: { sandbox: Status }) {
+function KeyList({ sandbox }: { sandbox: Status }) {
   const model = useModel();
   const api = model.api.of(sandbox.id);
   const { data, problem, reload } = useLoaded(sandbox.id, () => api.get<Secrets>('secrets'), {
@@ -38,7 +38,7 @@ function Listed({ sandbox }: { sandbox: Status }) {
     setNotes((await api.post<Secrets>(`secrets/${verb}`, body).finally(reload)).notes);
     model.readNetwork(sandbox.id);
   };
-  // A choice goes by the name, which several files may have.
+  // A choice applies to a key's name, which may be in several files.
   const byName = new Map<string, Key[]>();
   for (const key of data?.keys ?? []) {
     byName.set(key.name, [...(byName.get(key.name) ?? []), key]);
@@ -65,7 +65,7 @@ function Listed({ sandbox }: { sandbox: Status }) {
 
 interface KeyRowProps {
   sandbox: Status;
-  /** One name's, in each file that has it. */
+  /** The keys with one name, one for each file that has it. */
   keys: Key[];
   choose: Choose;
   reload: () => void;
@@ -86,7 +86,9 @@ function KeyRow({ sandbox, keys, choose, reload }: KeyRowProps) {
           The code of every notebook in this folder can then read the key in {files}, print it, save it, and send it to
           any allowed host. Hiding it again does not take back what was read.
         </p>
-        {key.can_bind && <p>For a web API, bind the key to its host instead. The code can then use it unread.</p>}
+        {key.can_bind && (
+          <p>For a web API, bind the key to its host instead. The code can then use it but not read it.</p>
+        )}
       </>
     );
     if (await confirm({ title: `Reveal ${shown} to “${model.labelOf(sandbox)}”?`, body, verb: 'Reveal' })) {
@@ -155,7 +157,7 @@ function describe({ state, hosts, blocked }: Key): string {
     return 'The code can read it.';
   }
   if (state === 'masked') {
-    return 'The code sees a placeholder, which works nowhere.';
+    return 'The code sees a placeholder, and the real key is sent nowhere.';
   }
   const waiting = blocked.length ? ` Not allowed yet: ${blocked.join(', ')}.` : '';
   return plain(`Put into requests to ${hosts.join(', ')}.${waiting}`);

@@ -1,4 +1,4 @@
-/** The servers in the sandbox, and the ways to them. */
+/** The section that lists the sandbox's servers, with their previews and exposed ports. */
 
 import { Clipboard, Notification } from '@jupyterlab/apputils';
 import { closeIcon, copyIcon, launchIcon } from '@jupyterlab/ui-components';
@@ -14,12 +14,12 @@ import { Action, Icon, List, Problem, Row, Section } from '../ui/parts';
 export function PortList({ sandbox }: { sandbox: Status }) {
   return (
     <Section title="Ports">
-      <Listed sandbox={sandbox} />
+      <PortRows sandbox={sandbox} />
     </Section>
   );
 }
 
-function Listed({ sandbox }: { sandbox: Status }) {
+function PortRows({ sandbox }: { sandbox: Status }) {
   const { id } = sandbox;
   const model = useModel();
   const api = model.api.of(id);

@@ -1,11 +1,11 @@
-/** Going back to a snapshot. Its files are put back only after the user has seen which ones change. */
+/** Restoring a snapshot. The workspace is restored only after the user has seen which files change. */
 
 import { Dialog } from '@jupyterlab/apputils';
 import * as React from 'react';
 
 import { hasReason } from '../api';
 import type { OpenDocument } from '../documents';
-import { backUp, confirmLosses, ofRestore } from '../losses';
+import { backUp, confirmLosses, lossesOfRestore } from '../losses';
 import type { Model } from '../model';
 import { count, plain } from '../text';
 import type { Restored, RestorePreview, Snapshot, Status } from '../types';
@@ -21,7 +21,7 @@ export async function restore(model: Model, sandbox: Status, snapshot: Snapshot)
   const answer = await confirmLosses(model, sandbox.id, {
     title: `Restore ${what}?`,
     verb: 'Restore',
-    describe: (_, current) => ofRestore(model, current, snapshot),
+    describe: (_, current) => lossesOfRestore(model, current, snapshot),
     checkbox: snapshot.workspace ? "Put the workspace's files back too. You see a list of them first." : undefined,
   });
   if (!answer) {
@@ -49,7 +49,7 @@ export async function restore(model: Model, sandbox: Status, snapshot: Snapshot)
     if (!(await confirmFiles(`Restore the files of ${what}?`, listing))) {
       return;
     }
-    // So that the backup has the edits that were not saved yet.
+    // Save first, so that the backup includes unsaved edits.
     await Promise.all([...affected.values()].filter(({ model }) => model.dirty).map(document => document.save()));
     try {
       const { saved } = await carryOut({ workspace: true, as_shown: preview!.token });

@@ -1,4 +1,4 @@
-/** A diff that holds still while it is read. Apply and Discard name it by its token, and so touch nothing else. */
+/** The review dialog. Apply and Discard send the diff's token, so they affect only what was shown. */
 
 import { Dialog } from '@jupyterlab/apputils';
 import * as React from 'react';
@@ -9,17 +9,17 @@ import type { Change, Diff, Settled } from '../types';
 import { announce, scrollingBody } from '../ui/dialogs';
 import { List, Problem, Row, Tag } from '../ui/parts';
 
-const MOST_PATHS = 5000;
+const MAX_PATHS = 5000;
 const TONES = { added: 'good', modified: undefined, deleted: 'bad' } as const;
 const DONE = { apply: 'Applied', discard: 'Discarded' };
-const CHANGED = 'because the files changed while you were reading. This is how they stand now.';
+const CHANGED = 'because the files changed while you were reading. These are the current changes.';
 
 export async function review(api: Api, label: string, paths: string[], problem = ''): Promise<void> {
   const diff = await api.get<Diff>('diff', { paths });
   const hasConflicts = diff.changes.some(change => change.conflict);
   const dialog = new Dialog({
     title: `Review ${count(diff.changes.length, 'change')} for “${label}”`,
-    body: scrollingBody(<Shown diff={diff} problem={problem} />),
+    body: scrollingBody(<DiffView diff={diff} problem={problem} />),
     buttons: [
       Dialog.cancelButton(),
       Dialog.warnButton({ label: 'Discard', actions: ['discard'] }),
@@ -37,7 +37,7 @@ export async function review(api: Api, label: string, paths: string[], problem =
   }
   try {
     const force = verb === 'apply' ? { force: isChecked === true } : {};
-    tell(DONE[verb], await api.post<Settled>(verb, { paths, as_shown: diff.token, ...force }));
+    announceResult(DONE[verb], await api.post<Settled>(verb, { paths, as_shown: diff.token, ...force }));
   } catch (error) {
     if (!hasReason(error, 'changed')) {
       throw error;
@@ -46,7 +46,7 @@ export async function review(api: Api, label: string, paths: string[], problem =
   }
 }
 
-function tell(verb: string, { done, left, saved }: Settled): void {
+function announceResult(verb: string, { done, left, saved }: Settled): void {
   const message = `${verb} ${count(done.length, 'change')}${left.length ? `, and left ${left.length}` : ''}.`;
   const lines = [
     ...(saved ? [`The replaced files are kept for 30 days in ${saved}`] : []),
@@ -65,7 +65,7 @@ export function ChangeTags({ change }: { change: Change }) {
   );
 }
 
-function Shown({ diff, problem }: { diff: Diff; problem: string }) {
+function DiffView({ diff, problem }: { diff: Diff; problem: string }) {
   return (
     <div className="sk-Review-body">
       <Problem text={problem} />
@@ -75,7 +75,7 @@ function Shown({ diff, problem }: { diff: Diff; problem: string }) {
       </p>
       <div className="sk-Scroller" tabIndex={0} role="group" aria-label="Changed files">
         <List empty="Nothing waits for review.">
-          {diff.changes.slice(0, MOST_PATHS).map(change => (
+          {diff.changes.slice(0, MAX_PATHS).map(change => (
             <Row
               key={change.path}
               name={change.path}
@@ -83,7 +83,7 @@ function Shown({ diff, problem }: { diff: Diff; problem: string }) {
               aside={<ChangeTags change={change} />}
             />
           ))}
-          {diff.changes.length > MOST_PATHS && <Row name={`And ${diff.changes.length - MOST_PATHS} more`} />}
+          {diff.changes.length > MAX_PATHS && <Row name={`And ${diff.changes.length - MAX_PATHS} more`} />}
         </List>
       </div>
       <pre className="sk-Patch" tabIndex={0} role="group" aria-label="Diff">
@@ -97,10 +97,11 @@ function Shown({ diff, problem }: { diff: Diff; problem: string }) {
   );
 }
 
-/** Runs of lines of one kind. A hunk's length tells its lines from headers, which a file's own text may look like. */
+/** Groups a patch's lines by kind. Hunk lengths are counted, since a file's text may look like a header. */
 function blocks(patch: string): { kind: string; lines: string[] }[] {
   const found: { kind: string; lines: string[] }[] = [];
-  let [before, after] = [0, 0];
+  let before = 0;
+  let after = 0;
   for (const line of patch ? patch.split('\n') : []) {
     let kind = 'file';
     if (before > 0 || after > 0) {
@@ -110,7 +111,9 @@ function blocks(patch: string): { kind: string; lines: string[] }[] {
     } else {
       const hunk = /^@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@$/.exec(line);
       if (hunk) {
-        [kind, before, after] = ['hunk', Number(hunk[1] ?? 1), Number(hunk[2] ?? 1)];
+        kind = 'hunk';
+        before = Number(hunk[1] ?? 1);
+        after = Number(hunk[2] ?? 1);
       }
     }
     if (found.at(-1)?.kind !== kind) {

@@ -1,9 +1,9 @@
-/** All the user's sandboxes, whichever face made them. */
+/** The section that lists all the user's sandboxes, however they were created. */
 
 import { closeIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { backUp, confirmLosses, ofEnding } from '../losses';
+import { backUp, confirmLosses, lossesOfEnding } from '../losses';
 import { questionsOf } from '../questions';
 import type { Status } from '../types';
 import { useModel } from '../ui/hooks';
@@ -13,12 +13,12 @@ export function Sandboxes({ shown, select }: { shown?: Status; select: (id: stri
   const model = useModel();
   const end = async (sandbox: Status) => {
     const title = `End the sandbox of “${model.labelOf(sandbox)}”?`;
-    const answer = await confirmLosses(model, sandbox.id, { title, verb: 'End', describe: ofEnding });
+    const answer = await confirmLosses(model, sandbox.id, { title, verb: 'End', describe: lossesOfEnding });
     if (answer?.wantsBackup) {
       await backUp(model, sandbox, 'end');
     }
     if (answer) {
-      // Jupyter would take the loss of a kernel's sandbox for a crash, and start another.
+      // Shut the session down if there is one. Jupyter would treat a lost sandbox as a crash, and start another.
       const session = model.sessionOf(sandbox);
       await (session ? model.services.sessions.shutdown(session.id) : model.api.of(sandbox.id).delete());
       model.readList();

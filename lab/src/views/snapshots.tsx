@@ -2,7 +2,7 @@ import { deleteIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { ApiError } from '../api';
-import { count, moment, plain, size } from '../text';
+import { count, formatTime, plain, size } from '../text';
 import type { Snapshot, Status } from '../types';
 import { confirm } from '../ui/dialogs';
 import { useLoaded, useModel } from '../ui/hooks';
@@ -12,16 +12,16 @@ import { restore } from './restore';
 export function Snapshots({ sandbox }: { sandbox: Status }) {
   return (
     <Section title="Snapshots">
-      <Saved sandbox={sandbox} />
+      <SnapshotList sandbox={sandbox} />
     </Section>
   );
 }
 
-function Saved({ sandbox }: { sandbox: Status }) {
+function SnapshotList({ sandbox }: { sandbox: Status }) {
   const { id } = sandbox;
   const model = useModel();
   const load = () => model.api.get<{ snapshots: Snapshot[] }>('snapshots', { of: id });
-  // A cell may have deleted one.
+  // Reload after each cell, because a cell can delete a snapshot.
   const { data, problem, reload } = useLoaded(id, load, { after: ['snapshot-saved', 'restored', 'executed'] });
   const remove = async (snapshot: Snapshot) => {
     const title = `Delete the snapshot “${plain(snapshot.name)}” of “${model.labelOf(sandbox)}”?`;
@@ -49,7 +49,7 @@ function Saved({ sandbox }: { sandbox: Status }) {
     <>
       <Problem text={problem} />
       <div className="sk-Scroller">
-        <List empty={data && 'A snapshot keeps what is installed, to go back to later.'}>
+        <List empty={data && 'A snapshot saves the installed packages, so that you can restore them later.'}>
           {data?.snapshots
             .toSorted((a, b) => b.created - a.created)
             .map(snapshot => (
@@ -81,7 +81,7 @@ function Saved({ sandbox }: { sandbox: Status }) {
 function describe({ created, size: bytes, variables, unsaved, workspace, used_by }: Snapshot): string {
   const lost = Object.keys(unsaved);
   const parts = [
-    moment(created),
+    formatTime(created),
     size(bytes),
     variables && count(variables.length, 'variable').replace(' ', '\u00a0'),
     workspace && 'files',

@@ -1,21 +1,21 @@
-/** The panel's head: which sandbox this is, and what it uses of its limits. */
+/** The top of the panel: the sandbox's name and state, and its use of each limit. */
 
 import { refreshIcon, terminalIcon, undoIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { backUp, confirmLosses, ofReset } from '../losses';
-import { count, lastName, moment, plain, size } from '../text';
+import { backUp, confirmLosses, lossesOfReset } from '../losses';
+import { count, baseName, formatTime, plain, size } from '../text';
 import type { Stats, Status } from '../types';
 import { useLoaded, useModel } from '../ui/hooks';
 import { Action, Problem, Tag } from '../ui/parts';
 
-const NEAR = 0.9;
+const NEAR_LIMIT = 0.9;
 
 export function Header({ sandbox, openTerminal }: { sandbox?: Status; openTerminal: (sandbox: Status) => unknown }) {
   const model = useModel();
   const reset = async (sandbox: Status) => {
     const title = `Reset the sandbox of “${model.labelOf(sandbox)}”?`;
-    const answer = await confirmLosses(model, sandbox.id, { title, verb: 'Reset', describe: ofReset });
+    const answer = await confirmLosses(model, sandbox.id, { title, verb: 'Reset', describe: lossesOfReset });
     if (answer?.wantsBackup) {
       await backUp(model, sandbox, 'reset');
     }
@@ -56,17 +56,22 @@ export function Summary({ sandbox }: { sandbox: Status }) {
     `Profile ${sandbox.profile}`,
     sandbox.engine,
     sandbox.image !== 'host' && sandbox.image,
-    sandbox.expires && `ends ${moment(sandbox.expires)}${sandbox.idle_timeout ? ' unless it is used' : ''}`,
+    sandbox.expires && `ends ${formatTime(sandbox.expires)}${sandbox.idle_timeout ? ' unless it is used' : ''}`,
   ];
   const meter = (name: string, key: string, used: number, limit: number, words: string) => (
-    <Meter name={name} share={limit ? used / limit : 0} words={data ? words : ''} isRough={estimates.includes(key)} />
+    <Meter
+      name={name}
+      share={limit ? used / limit : 0}
+      words={data ? words : ''}
+      isEstimate={estimates.includes(key)}
+    />
   );
   const { memory = 0, memory_limit = 0, cpu_percent = 0, cpus = 0, disk = 0, disk_limit = 0 } = data ?? {};
   const estimates = data?.best_effort ?? [];
   return (
     <div className="sk-Summary">
       <div className="sk-Summary-name">
-        <strong title={plain(sandbox.name)}>{lastName(label)}</strong>
+        <strong title={plain(sandbox.name)}>{baseName(label)}</strong>
         <Tag tone={state === 'running' ? 'good' : 'warn'}>{state}</Tag>
       </div>
       <div className="sk-Summary-facts">{plain(facts.filter(Boolean).join(' · '))}</div>
@@ -76,7 +81,7 @@ export function Summary({ sandbox }: { sandbox: Status }) {
       <Problem text={problem} />
       {state === 'stopped' && <Problem text={plain(sandbox.message ?? '', '\n')} />}
       {sandbox.settings_error && (
-        <Problem text={`It is on its last good settings.\n${plain(sandbox.settings_error, '\n')}`} />
+        <Problem text={`The sandbox is running on its last good settings.\n${plain(sandbox.settings_error, '\n')}`} />
       )}
       {sandbox.notes.length > 0 && (
         <details className="sk-Summary-notes">
@@ -90,10 +95,20 @@ export function Summary({ sandbox }: { sandbox: Status }) {
   );
 }
 
-function Meter({ name, share, words, isRough }: { name: string; share: number; words: string; isRough: boolean }) {
+function Meter({
+  name,
+  share,
+  words,
+  isEstimate,
+}: {
+  name: string;
+  share: number;
+  words: string;
+  isEstimate: boolean;
+}) {
   const percent = Math.round(Math.min(share, 1) * 100);
   return (
-    <div className="sk-Meter" title={isRough ? 'An estimate' : undefined} data-near={share >= NEAR}>
+    <div className="sk-Meter" title={isEstimate ? 'An estimate' : undefined} data-near={share >= NEAR_LIMIT}>
       <span>{name}</span>
       <div className="sk-Meter-bar" role="meter" aria-label={name} aria-valuenow={percent} aria-valuetext={words}>
         <div style={{ width: `${percent}%` }} />

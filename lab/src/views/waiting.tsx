@@ -15,15 +15,15 @@ export function Waiting({ sandbox }: { sandbox: Status }) {
     <Section title="Blocked and requested" count={questions.length} isUrgent startsOpen>
       <List empty="Nothing waits for your answer.">
         {questions.map((question, index) => (
-          <Asked key={question.rule} question={question} place={JSON.stringify(shapes.slice(0, index + 1))} />
+          <QuestionRow key={question.rule} question={question} place={JSON.stringify(shapes.slice(0, index + 1))} />
         ))}
       </List>
     </Section>
   );
 }
 
-/** A guest can move the rows, and so put another host under the pointer. `place` changes whenever this one may have. */
-function Asked({ question, place }: { question: Question; place: string }) {
+/** A guest can move rows to put another host under the pointer, so Allow pauses whenever `place` changes. */
+function QuestionRow({ question, place }: { question: Question; place: string }) {
   const model = useModel();
   const [settled, setSettled] = React.useState('');
   React.useEffect(() => {
@@ -55,7 +55,7 @@ function Asked({ question, place }: { question: Question; place: string }) {
           )}
           {question.isUpload && (
             <div className="sk-Row-more">
-              Downloads work already. To allow it lets the code upload there too, with a login of its own.
+              Downloads already work. Allowing it also lets the code upload there, with a login of its own.
             </div>
           )}
           {held > 0 && <div className="sk-Row-more">Holding {count(held, 'connection')}</div>}
