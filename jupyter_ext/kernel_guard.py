@@ -31,6 +31,8 @@ After = Callable[[Any], None]
 Watcher = Callable[..., After]
 """Called with a method's arguments before the method runs. It returns a function to call with the result."""
 
+_POLL_SECONDS = 5
+
 
 def is_sandboxed(spec: Any) -> bool:
     return bool(spec.metadata.get("kernel_provisioner", {}).get("provisioner_name") == PROVISIONER)
@@ -276,9 +278,6 @@ def _with_watcher(method: Callable[..., Any], watcher: Watcher) -> Callable[...,
         return result
 
     return call_async if inspect.iscoroutinefunction(method) else call_blocking
-
-
-_POLL_SECONDS = 5
 
 
 async def follow_sandbox_only(server: Any, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:

@@ -30,6 +30,13 @@ from .root_dir import root_of
 
 _MAX_PATH = 4096
 
+AttemptIds = weakref.WeakKeyDictionary[SandboxError, str]
+"""An id for each failed attempt, so that a page can show each one once."""
+
+_MAX_BYTES_PER_SECOND = 2 << 20
+"""A browser buffers all that it is sent, so a guest that prints faster than it draws would fill its memory."""
+_UNSUPPORTED_DATA = 1003
+
 
 class NotebookHandler(APIHandler):
     """Reports where a notebook's file is, and whether it must run on a sandboxed kernel.
@@ -58,10 +65,6 @@ class NotebookHandler(APIHandler):
         self.finish({"kernel": kernel, "has_run_sandboxed": has_run, "file": file})
 
 
-AttemptIds = weakref.WeakKeyDictionary[SandboxError, str]
-"""An id for each failed attempt, so that a page can show each one once."""
-
-
 class FailuresHandler(APIHandler):
     """Reports why the last restart of each kernel could not start a sandbox."""
 
@@ -83,11 +86,6 @@ class FailuresHandler(APIHandler):
                 failures[kernel_id] = {**error.to_json(), "attempt": attempt}
         self.set_header("Cache-Control", "no-store")
         self.finish(failures)
-
-
-_MAX_BYTES_PER_SECOND = 2 << 20
-"""A browser buffers all that it is sent, so a guest that prints faster than it draws would fill its memory."""
-_UNSUPPORTED_DATA = 1003
 
 
 class TerminalHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):

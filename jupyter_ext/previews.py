@@ -38,6 +38,12 @@ from sandbox_kernel.wire.http import encode_request
 
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-Ip", "X-Scheme")
 
+_STYLE = (
+    "html,body{height:100%;margin:0}body{display:flex;flex-direction:column;font:12px system-ui,sans-serif}"
+    "iframe{flex:1;border:0;width:100%;background:white}"
+    "p{margin:0;padding:4px 10px;background:#fff8e1;color:#5d4700;border-top:1px solid #e6d9a8}"
+)
+
 
 def scheme_of(request: HTTPServerRequest) -> str:
     """Return the scheme that the browser used. A caller who lies about it only spoils their own URLs."""
@@ -54,8 +60,8 @@ def public_origin_of(request: HTTPServerRequest, base_url: str) -> PublicOrigin:
 
 def install_passthrough(server: Any) -> None:
     """Route previews' requests before all of Jupyter's own rules."""
-    carrier = _PassthroughRouter(server)
-    server.web_app.default_router.rules.insert(0, routing.Rule(routing.AnyMatches(), carrier))
+    router = _PassthroughRouter(server)
+    server.web_app.default_router.rules.insert(0, routing.Rule(routing.AnyMatches(), router))
 
 
 class _PassthroughRouter(routing.Router):
@@ -75,14 +81,14 @@ class _PassthroughRouter(routing.Router):
         elif not own_host and not target.startswith(self._base):
             return None
         key = own_host.key if own_host else previews.key_in_path(target, self._base)
-        return _Handover(request, lambda stream: self._start(stream, request, key, target))
+        return _Detacher(request, lambda stream: self._start(stream, request, key, target))
 
     def _start(self, stream: IOStream, request: httputil.HTTPServerRequest, key: str | None, target: str) -> None:
-        task = asyncio.create_task(self._carry(_TornadoDuplex(stream), request, key, target))
+        task = asyncio.create_task(self._forward(_TornadoDuplex(stream), request, key, target))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _carry(
+    async def _forward(
         self, browser: "_TornadoDuplex", request: httputil.HTTPServerRequest, key: str | None, target: str
     ) -> None:
         with contextlib.closing(browser):
@@ -123,7 +129,7 @@ def _headers_without(headers: httputil.HTTPHeaders, tokens: Collection[str]) -> 
             yield name, value
 
 
-class _Handover(httputil.HTTPMessageDelegate):
+class _Detacher(httputil.HTTPMessageDelegate):
     """Detaches a request's connection from Tornado once its headers have arrived."""
 
     def __init__(self, request: httputil.HTTPServerRequest, on_stream: Any) -> None:
@@ -154,13 +160,6 @@ class _TornadoDuplex:
         self._stream.close()
 
     end = abort = close
-
-
-_STYLE = (
-    "html,body{height:100%;margin:0}body{display:flex;flex-direction:column;font:12px system-ui,sans-serif}"
-    "iframe{flex:1;border:0;width:100%;background:white}"
-    "p{margin:0;padding:4px 10px;background:#fff8e1;color:#5d4700;border-top:1px solid #e6d9a8}"
-)
 
 
 def frame_rule() -> tuple[str, type[web.RequestHandler]]:

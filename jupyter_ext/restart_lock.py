@@ -31,22 +31,22 @@ class RestartSerializer:
         """Wrap the manager's methods. A blocking manager needs nothing, since its calls cannot overlap."""
         if inspect.iscoroutinefunction(self._shutdown_all):
             self._kernels.restart_kernel = self._restart
-            self._kernels.shutdown_kernel = self._end
-            self._kernels.shutdown_all = self._end_all
+            self._kernels.shutdown_kernel = self._shut_down
+            self._kernels.shutdown_all = self._shut_down_all
 
     async def _restart(self, kernel_id: str, *arguments: Any, **options: Any) -> Any:
         async with self._locked(kernel_id):
             return await ensure_async(self._restart_kernel(kernel_id, *arguments, **options))
 
-    async def _end(self, kernel_id: str, *arguments: Any, **options: Any) -> Any:
+    async def _shut_down(self, kernel_id: str, *arguments: Any, **options: Any) -> Any:
         existed = kernel_id in self._kernels
         async with self._locked(kernel_id, is_shutdown=True):
             if existed and kernel_id not in self._kernels:  # as in Jupyter, the second of two succeeds too
                 return None
             return await ensure_async(self._shutdown_kernel(kernel_id, *arguments, **options))
 
-    async def _end_all(self, *arguments: Any, **options: Any) -> Any:
-        """Wait for all restarts, then shut down. No lock is held then, since the manager may call `_end`."""
+    async def _shut_down_all(self, *arguments: Any, **options: Any) -> Any:
+        """Wait for all restarts, then shut down. No lock is held then, since the manager may call `_shut_down`."""
         for kernel_id in self._kernels.list_kernel_ids():
             async with self._locked(kernel_id, is_shutdown=True):
                 pass

@@ -22,6 +22,9 @@ from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.store import history_queries
 from sandbox_kernel.store.history import History
 
+SCHEMA_ID = "urn:sandbox-kernel:event:v1"
+_POLL_SECONDS = 0.25
+
 
 class MetricsExporter(SandboxCollector):
     """Adds the sandboxes' metrics to Jupyter's /metrics, which Jupyter authenticates."""
@@ -48,10 +51,6 @@ class MetricsExporter(SandboxCollector):
             if error.message != self._last_error:
                 self._log.warning("Sandboxes' metrics are left out. %s", error)
             self._last_error = error.message
-
-
-SCHEMA_ID = "urn:sandbox-kernel:event:v1"
-_POLL_SECONDS = 0.25
 
 
 def _field(title: str, *types: str) -> dict[str, Any]:

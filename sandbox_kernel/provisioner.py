@@ -89,9 +89,9 @@ class SandboxProvisioner(KernelProvisionerBase):
             self._kernel.overrides["keep"] = False
         is_batch = "nbclient" in sys.modules and not self._server()
         if is_batch and not self.connection_info:
-            from .client.batch_guard import refuse_linked_notebooks
+            from .client.batch_guard import refuse_symlinked_notebooks
 
-            refuse_linked_notebooks()
+            refuse_symlinked_notebooks()
         had_failed = self.failure is not None
         self._close_error_kernel()
         try:
@@ -122,8 +122,8 @@ class SandboxProvisioner(KernelProvisionerBase):
 
     async def post_launch(self, **kwargs: Any) -> None:
         # When the restarter gives up on a kernel, Jupyter forgets it without calling `cleanup`.
-        self._manager.remove_restart_callback(self._kernel.hang_up, "dead")
-        self._manager.add_restart_callback(self._kernel.hang_up, "dead")
+        self._manager.remove_restart_callback(self._kernel.disconnect, "dead")
+        self._manager.add_restart_callback(self._kernel.disconnect, "dead")
 
     async def poll(self) -> int | None:
         """Return None while the kernel runs, and an exit code before launch and after exit.

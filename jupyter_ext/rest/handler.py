@@ -28,6 +28,14 @@ from .requests import RequestBody
 _KEEP_ALIVE_SECONDS = 3.0
 """How long connections stay open for the next call. An open one keeps its gateway from exiting."""
 
+# Any reply may hold a guest's bytes, so these override the headers in the server's settings.
+_HEADERS = {
+    "Content-Security-Policy": "sandbox; default-src 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
 
 class GatewayCalls:
     """The server's one session with the gateways. It confines host paths to the server's root."""
@@ -58,15 +66,6 @@ class GatewayCalls:
             self._close_timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._session.close)
 
 
-# Any reply may hold a guest's bytes, so these override the headers in the server's settings.
-_HEADERS = {
-    "Content-Security-Policy": "sandbox; default-src 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Cache-Control": "no-store",
-}
-
-
 def rule(write_history: GuestWriteHistory) -> tuple[str, type[web.RequestHandler], dict[str, Any]]:
     """Return the REST entry for an extension's `handlers`."""
     return rf"/{routes.PREFIX}(?:/.*)?", Handler, {"calls": GatewayCalls(), "write_history": write_history}
@@ -85,7 +84,7 @@ class Handler(APIHandler):
         self._body = RequestBody(self.request.headers)
         self._method = self.request.method or ""
         self._path = self.request.path.removeprefix(self.base_url + routes.PREFIX).removeprefix("/")
-        routes_by_method = routes.at(self._path)
+        routes_by_method = routes.matching(self._path)
         self._allowed = ["GET"] if self._path == routes.DESCRIPTION else sorted(routes_by_method)
         self._route, self._in_path = routes_by_method.get(self._method, (None, {}))
         # A GET does not count as activity, or a page that polls would keep the server from being culled.
@@ -200,17 +199,17 @@ class Handler(APIHandler):
     async def _read_fields(self, route: routes.Route) -> dict[str, Any]:
         self._body.check()
         body = b"" if route.is_upload else await self._body.whole()
-        return requests.gather(route, self._in_path, self.request.query_arguments, body)
+        return requests.read_fields(route, self._in_path, self.request.query_arguments, body)
 
     def _reply_for(self, route: routes.Route, given: dict[str, Any]) -> replies.Reply:
         self.set_status(route.status)
         if route.is_download:
             return replies.Download(self, given["path"])
-        live = None if route.is_upload else replies.live_type(self.request.headers.get("Accept", ""))
-        return replies.Live(self, live) if live else replies.Reply(self)
+        stream_type = None if route.is_upload else replies.stream_type(self.request.headers.get("Accept", ""))
+        return replies.Stream(self, stream_type) if stream_type else replies.Reply(self)
 
     async def _call(self, route: routes.Route, given: dict[str, Any], reply: replies.Reply) -> object:
-        if isinstance(reply, replies.Live) and "stream" in route.operation.request.__struct_fields__:
+        if isinstance(reply, replies.Stream) and "stream" in route.operation.request.__struct_fields__:
             given["stream"] = True
         if "front" in route.operation.request.__struct_fields__:
             given["front"] = public_origin_of(self.request, self.base_url)

@@ -48,7 +48,7 @@ _ERROR_SCHEMAS = {
         "required": ["reason", "message", "hint"],
     },
 }
-_LIVE = {
+_STREAM = {
     "type": "string",
     "description": "JSON objects with `stdout`, `stderr`, `progress`, `done` and `total`, `item` or nothing. "
     "The last has `result` or `error`.",
@@ -81,7 +81,7 @@ def _operation(route: Route, structs: dict[type, tuple[str, Schema]]) -> Schema:
     operation = route.operation
     request = structs[route.operation.request][1]
     known = request.get("properties", {})
-    required = [name for name, field in route.free.items() if field.required]
+    required = [name for name, field in route.argument_fields.items() if field.required]
     is_by_folder = "id" not in route.in_path and issubclass(operation.request, m.HistoricalRequest)
     parameters = [
         _parameter(name, "path", known[field] | {"minLength": 1}, True, _PATH_PARAMETERS.get(name))
@@ -99,11 +99,11 @@ def _operation(route: Route, structs: dict[type, tuple[str, Schema]]) -> Schema:
         },
     }
     if route.takes_json:
-        properties = {name: known[name] for name in route.free}
+        properties = {name: known[name] for name in route.argument_fields}
         body = {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
         described["requestBody"] = {"required": bool(required), "content": {replies.JSON: {"schema": body}}}
     else:
-        parameters += [_parameter(name, "query", known[name], name in required) for name in route.free]
+        parameters += [_parameter(name, "query", known[name], name in required) for name in route.argument_fields]
     if route.is_upload:
         described["requestBody"] = {"content": {replies.BYTES: {}}}
     return described
@@ -131,8 +131,8 @@ def _content(route: Route, reply: str) -> Schema:
     schema: Schema = {"$ref": _SCHEMAS + reply}
     if route.operation.reply is Sandboxes:
         schema = {"type": "array", "items": {"$ref": f"{_SCHEMAS}Status"}}
-    live = {} if route.is_upload else {replies.LINES: {"schema": _LIVE}, replies.EVENTS: {"schema": _LIVE}}
-    return {replies.JSON: {"schema": schema}, **live}
+    streamed = {} if route.is_upload else {replies.LINES: {"schema": _STREAM}, replies.EVENTS: {"schema": _STREAM}}
+    return {replies.JSON: {"schema": schema}, **streamed}
 
 
 def _structs() -> dict[type, tuple[str, Schema]]:

@@ -32,7 +32,7 @@ def encode(value: object) -> bytes:
     return _UNSAFE.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), msgspec.json.encode(value))
 
 
-def live_type(accept: str) -> str | None:
+def stream_type(accept: str) -> str | None:
     """Return the streamed media type that an Accept header prefers to plain JSON, or None."""
     weights = {}
     for entry in accept.lower().split(","):
@@ -73,7 +73,7 @@ class Reply:
         self._handler.write(data)
 
 
-class Live(Reply):
+class Stream(Reply):
     """A stream of events, and then the result or the error. Regular empty events keep proxies from timing out."""
 
     def __init__(self, handler: web.RequestHandler, media_type: str) -> None:

@@ -24,6 +24,10 @@ from .routes import Route
 
 _LINGER_SECONDS = 5
 
+# JupyterLab adds the time to each URL as a bare number, to get past caches.
+_JUPYTER_ARGUMENTS = re.compile(r"token|_xsrf|no_track_activity|[0-9]{13,}")
+_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
+
 
 class RequestBody:
     """A request's body, read from the client no faster than it is used."""
@@ -78,12 +82,7 @@ class RequestBody:
             await asyncio.wait_for(self.arrived.wait(), _LINGER_SECONDS)
 
 
-# JupyterLab adds the time to each URL as a bare number, to get past caches.
-_JUPYTER_ARGUMENTS = re.compile(r"token|_xsrf|no_track_activity|[0-9]{13,}")
-_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
-
-
-def gather(
+def read_fields(
     route: Route, in_path: Mapping[str, str], query: Mapping[str, Sequence[bytes]], body: bytes
 ) -> dict[str, Any]:
     """Return the operation's fields. `in_path` holds those from the URL's path, still percent-encoded."""
@@ -97,9 +96,9 @@ def gather(
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise route.operation.refusal(error) from None
     for name in given:
-        if name not in route.free:
+        if name not in route.argument_fields:
             raise _unknown_field(route, name)
-    if "lifetime" in route.free and given.get("lifetime") == UNTIL_DISCONNECT:
+    if "lifetime" in route.argument_fields and given.get("lifetime") == UNTIL_DISCONNECT:
         raise SandboxError(
             "bad_request",
             "A lifetime of `connection` has no meaning over REST, where each request stands alone.",
@@ -124,9 +123,9 @@ def _from_query(route: Route, query: Mapping[str, Sequence[bytes]]) -> dict[str,
         if _JUPYTER_ARGUMENTS.fullmatch(name):
             continue
         name = "paths" if (route.operation.name, name) == ("diff", "path") else name
-        if name not in route.free:
+        if name not in route.argument_fields:
             raise _unknown_field(route, name)
-        field = route.free[name]
+        field = route.argument_fields[name]
         texts = [_text(field, value) for value in values]
         if field.kind == "texts":
             given.setdefault(name, []).extend(texts)

@@ -96,7 +96,7 @@ class Route:
         return {name: "sandbox" if name == "id" else name for name in names}
 
     @functools.cached_property
-    def free(self) -> dict[str, FieldInfo]:
+    def argument_fields(self) -> dict[str, FieldInfo]:
         """The fields that are left for the body or the query."""
         taken = {"sandbox", *self.in_path.values()}
         if "id" in self.in_path and issubclass(self.operation.request, m.HistoricalRequest):
@@ -125,7 +125,7 @@ def routes() -> list[Route]:
     return [*map(_route, offered("rest")), *(_route(operation, by_folder=True) for operation in historical)]
 
 
-def at(path: str) -> dict[str, tuple[Route, dict[str, str]]]:
+def matching(path: str) -> dict[str, tuple[Route, dict[str, str]]]:
     """Return the routes that match a path below PREFIX, by method, each with the fields in that path."""
     return {route.method: (route, found) for route in routes() if (found := route.match(path)) is not None}
 

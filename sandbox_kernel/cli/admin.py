@@ -83,8 +83,10 @@ def _with_gateway(work: Callable[[SharedGateway], T], as_json: bool) -> T:
     def locate_and_work(given: SharedGateway) -> T:
         if given.url:
             return work(given)
-        marks = GuestWriteHistory(Store(RuntimePaths.locate()))
-        configured = load_settings(client.base_caller(), DEFAULT_PROFILE, {"engine": REMOTE}, marks)[0].shared or given
+        write_history = GuestWriteHistory(Store(RuntimePaths.locate()))
+        configured = (
+            load_settings(client.base_caller(), DEFAULT_PROFILE, {"engine": REMOTE}, write_history)[0].shared or given
+        )
         return work(SharedGateway(configured.url, given.ca_file or configured.ca_file))
 
     return run(asyncio.to_thread(locate_and_work, click.get_current_context().obj), as_json)

@@ -18,6 +18,7 @@ from ..text import printable
 from .kernelspecs import check_entries, check_installed
 from .terminal import EventPrinter, json_option, print_json, profile_option, run
 
+COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
 _MAY_FAIL = ["apt-get", "update"]
 """This command fails if any one package source is broken, and the install may still work."""
 
@@ -73,9 +74,6 @@ def offer_fixes(commands: Sequence[list[str]], assume_yes: bool) -> bool:
 
 def _tell_user(text: str) -> None:
     click.echo(printable(text, keep="\n"), err=True)
-
-
-COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
 
 
 @click.command()
@@ -165,9 +163,9 @@ def trust_link(paths: tuple[str, ...]) -> None:
     from ..store.write_history import GuestWriteHistory
 
     def work() -> None:
-        marks = GuestWriteHistory(Store(RuntimePaths.locate()))
+        write_history = GuestWriteHistory(Store(RuntimePaths.locate()))
         for path in paths:
-            click.echo(printable(f"Jupyter now follows {path} -> {trust_symlink(marks, absolute_path(path))}"))
+            click.echo(printable(f"Jupyter now follows {path} -> {trust_symlink(write_history, absolute_path(path))}"))
 
     run(asyncio.to_thread(work))
 

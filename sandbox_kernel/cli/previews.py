@@ -135,7 +135,7 @@ async def _to_hub(browser: SocketDuplex, hub: _Hub, preview_host: previews.Previ
         (client.VIA_HUB, "1"),
     ]
     head = encode_request(request.method.decode(), prefix + request.target.decode("latin-1"), headers)
-    await client.carry(browser, _PreviewOnlyStream(reader, writer, browser), head)
+    await client.forward(browser, _PreviewOnlyStream(reader, writer, browser), head)
 
 
 class _PreviewOnlyStream(SocketDuplex):

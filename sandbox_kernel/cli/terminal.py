@@ -30,6 +30,17 @@ _ENGINE_VARIABLES = (
     *("XDG_RUNTIME_DIR", "KUBECONFIG"),
 )
 
+T = TypeVar("T")
+
+NOT_RUN = 125
+"""The exit status when a command or a notebook could not be run at all."""
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON.")
+profile_option = click.option("--profile", default="default", show_default=True, help="A profile in sandbox.toml.")
+
+# Any control character but tab, newline, return and backspace, unless it begins a colour or a line erase.
+_CONTROL = re.compile(rb"\x1b(?!\[[0-9;]*[mK])|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f]|\xc2[\x80-\x9f]|\xc2\Z")
+
 
 def path_variables() -> dict[str, str]:
     """Return the environment variables that locate the user's settings and sandboxes, with absolute paths.
@@ -47,18 +58,6 @@ def path_variables() -> dict[str, str]:
 def engine_variables() -> dict[str, str]:
     """Return the environment variables that choose the container daemon or the cluster."""
     return {name: os.environ[name] for name in _ENGINE_VARIABLES if os.environ.get(name)}
-
-
-T = TypeVar("T")
-
-NOT_RUN = 125
-"""The exit status when a command or a notebook could not be run at all."""
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON.")
-profile_option = click.option("--profile", default="default", show_default=True, help="A profile in sandbox.toml.")
-
-# Any control character but tab, newline, return and backspace, unless it begins a colour or a line erase.
-_CONTROL = re.compile(rb"\x1b(?!\[[0-9;]*[mK])|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f]|\xc2[\x80-\x9f]|\xc2\Z")
 
 
 class PassThroughCommand(click.Command):

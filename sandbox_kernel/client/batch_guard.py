@@ -22,7 +22,7 @@ def guard_this_process() -> None:
         guard.marks, guard.folders = marks, folders
 
 
-def refuse_linked_notebooks() -> None:
+def refuse_symlinked_notebooks() -> None:
     """Raise GuestLink if this program's command line names a notebook through a guest's link.
 
     nbclient and nbconvert read the notebook before they load any code of ours. Call this before the kernel starts,

@@ -20,6 +20,8 @@ from .connection import Connection
 
 COMMAND_TIMEOUT = 60
 
+SETTINGS_NAME = "sandbox.toml"
+
 
 async def fetch_secret(name: str, source: str | list[str], env: Mapping[str, str]) -> str:
     """Return a secret's value. `source` is the name of an environment variable, or a command.
@@ -61,9 +63,6 @@ def _run_secret_command(name: str, command: list[str], env: Mapping[str, str]) -
         f"The secret {name} comes from the command {quoted(command[0])}, which {failure}.",
         "Run it in a terminal to see why. It gets no shell and no input.",
     )
-
-
-SETTINGS_NAME = "sandbox.toml"
 
 
 async def describe_caller(

@@ -154,7 +154,7 @@ class SandboxedKernel:
             await (self._release_sockets() if is_restart else self._close())
             raise
         except BaseException:
-            self.hang_up()
+            self.disconnect()
             raise
 
     def poll(self) -> int | None:
@@ -227,7 +227,7 @@ class SandboxedKernel:
                 if isinstance(error, GatewayLost) or not self._has_reported_end:
                     self._loss_notice = _describe_loss(error, self.status)
                     self._progress(self._loss_notice)
-        self.hang_up()
+        self.disconnect()
         self._caller = None
         owner_connection = await connect()
         try:
@@ -286,7 +286,7 @@ class SandboxedKernel:
         self._kernel_connection = None
         self._exit_code = _LOST_EXIT_CODE if self._exit_code is None else self._exit_code
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Close the connections. The gateway then destroys the sandbox, and this does not wait for that."""
         self._close_kernel_connection()
         if self._owner_connection:
@@ -294,4 +294,4 @@ class SandboxedKernel:
         self._owner_connection = None
 
     def __del__(self) -> None:
-        self.hang_up()
+        self.disconnect()

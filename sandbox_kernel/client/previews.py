@@ -23,7 +23,7 @@ def hub_route() -> str:
     return os.environ.get("JUPYTERHUB_SERVICE_PREFIX", "").partition("/user/")[2].strip("/")
 
 
-async def to_gateway(browser: Duplex, key: str, arrival: PreviewHandoff, head: bytes) -> None:
+async def to_gateway(browser: Duplex, key: str, handoff: PreviewHandoff, head: bytes) -> None:
     """Pass a request to the gateway that the preview's `key` names, or answer 404 if it has gone."""
     path = RuntimePaths.locate().socket_in_gateway(gateway_of(key), PREVIEW_SOCKET)
     try:
@@ -33,7 +33,7 @@ async def to_gateway(browser: Duplex, key: str, arrival: PreviewHandoff, head: b
     except OSError:
         await refuse(browser)
         return
-    await carry(browser, upstream, msgspec.json.encode(arrival) + b"\n" + head)
+    await forward(browser, upstream, msgspec.json.encode(handoff) + b"\n" + head)
 
 
 async def refuse(browser: Duplex, status: int = 404, page: str = NO_PREVIEW_PAGE) -> None:
@@ -49,7 +49,7 @@ async def refuse(browser: Duplex, status: int = 404, page: str = NO_PREVIEW_PAGE
         await browser.write(encode_response(status, headers, page.encode()))
 
 
-async def carry(browser: Duplex, upstream: Duplex, first_bytes: bytes) -> None:
+async def forward(browser: Duplex, upstream: Duplex, first_bytes: bytes) -> None:
     """Send `first_bytes` upstream, then copy both ways until upstream has finished or the browser has gone."""
 
     async def send() -> None:

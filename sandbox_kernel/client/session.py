@@ -90,7 +90,7 @@ class Session:
     __del__ = close
 
     @property
-    def tied(self) -> list[str]:
+    def owned_sandboxes(self) -> list[str]:
         """The ids of the sandboxes that end when this session closes."""
         return [id for id, _ in self._owner_connections]
 
@@ -196,8 +196,8 @@ class Session:
                     self._owner_connections[reply.id, reply.name] = connection
             elif isinstance(request, DestroySandbox) and operation.name == DESTROY.name:
                 for names in list(self._owner_connections):
-                    if request.sandbox in names and (lifeline := self._owner_connections.pop(names, None)):
-                        lifeline.close()
+                    if request.sandbox in names and (owner_connection := self._owner_connections.pop(names, None)):
+                        owner_connection.close()
             return reply
         except SandboxError as error:
             if error.reason == "not_found":

@@ -6,7 +6,7 @@ The checks only read settings and permissions. They open no credential and conne
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,10 +17,35 @@ from ..hostfs.settings_files import in_order, system_files
 from ..policy import schema, settings
 from ..policy.folders import outermost, with_home, within
 from ..policy.regions import Region
+from ..text import some_of
 from .facts import ProcessFacts, ServerFacts
-from .permissions import can_change, can_write, is_at_home, listed
 
 _START_UP_FILES = (".profile", ".bash_profile", ".bash_login", ".bashrc", ".zshenv", ".zprofile")
+
+SYSTEM_FILE = "/etc/jupyter/sandbox.toml"
+
+_CONFIG = "/etc/jupyter/jupyter_server_config.py"
+_SANDBOX_ONLY = f"Set `sandbox_only = true` under `[ceiling]` in {SYSTEM_FILE}, and restart the servers."
+_HARMLESS = ("jupyter_ext", "jupyter_server_terminals", "jupyterhub", "jupyterlab", "notebook", "notebook_shim")
+"""Extensions whose features have their own checks. An extension that is in neither list is reported as unknown."""
+_HARMFUL = {
+    "jupyter_server_proxy": ("server-proxy", "starts programs outside the sandbox, and reaches every local port"),
+    "jupyter_lsp": ("language-servers", "runs language servers outside the sandbox, on the user's files and settings"),
+    "jupyterlab_jupytext": ("jupytext", "runs any .jupytext.py that it finds beside a notebook, outside the sandbox"),
+}
+
+ENGINE_SOCKETS = (
+    "/var/run/docker.sock",
+    "/run/podman/podman.sock",
+    "/run/containerd/containerd.sock",
+    "/run/crio/crio.sock",
+)
+SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+
+_GATEWAY_DOC = "the shared gateway (docs/admin/shared-gateway.md)"
+
+_MAX_LISTED = 4
+_MAX_SYMLINKS = 40
 
 
 def check_programs(facts: ProcessFacts) -> Iterator[Bypass]:
@@ -28,7 +53,7 @@ def check_programs(facts: ProcessFacts) -> Iterator[Bypass]:
     if facts.user_site and can_change(facts.user_site):
         yield Bypass(
             "user-site",
-            f"The server's Python runs whatever a user puts in {listed([facts.user_site])}.",
+            f"The server's Python runs whatever a user puts in {_listed([facts.user_site])}.",
             'Add `"PYTHONNOUSERSITE": "1"` to `c.Spawner.environment`.',
         )
     if facts.server and _was_started_by_a_shell(facts):
@@ -36,14 +61,14 @@ def check_programs(facts: ProcessFacts) -> Iterator[Bypass]:
         if files := [*filter(can_change, filter(None, [facts.variables.get("BASH_ENV"), *files]))]:
             yield Bypass(
                 "shell",
-                f"A shell started the server, and may have run the user's {listed(files[:2])}.",
+                f"A shell started the server, and may have run the user's {_listed(files[:2])}.",
                 "Have the spawner start the server itself: `c.LocalProcessSpawner.shell_cmd = []`. If the shell is a "
                 "script of yours that reads no file of the user's, end it with: exec env -u SHLVL -u PWD COMMAND",
             )
     if paths := outermost(_changeable(facts)):
         yield Bypass(
             "environment",
-            f"A user can change the programs or the configuration that the server runs, in {listed(paths)}.",
+            f"A user can change the programs or the configuration that the server runs, in {_listed(paths)}.",
             "Install as root, and let no user write there. Keep users' folders off the server's PATH and PYTHONPATH.",
         )
 
@@ -65,7 +90,7 @@ def _changeable(facts: ProcessFacts) -> Iterator[str]:
     entries = [entry or "." for path in searched for entry in path.split(":")]
     folders = [*facts.prefixes, *facts.import_path, *entries]
     for config in facts.server.config_folders if facts.server else ():
-        if not is_at_home(config, facts.home):
+        if not _is_at_home(config, facts.home):
             folders += [config, f"{config}/jupyter_server_config.d"]
     for folder in dict.fromkeys(folders):
         if folder != facts.user_site:
@@ -85,10 +110,7 @@ def _can_change_entry(entry: os.DirEntry[str]) -> bool:
     """
     if not (entry.is_file() or entry.is_dir()):
         return False
-    return can_change(entry.path) if entry.is_symlink() else can_write(entry.path)
-
-
-SYSTEM_FILE = "/etc/jupyter/sandbox.toml"
+    return can_change(entry.path) if entry.is_symlink() else _can_write(entry.path)
 
 
 @dataclass(frozen=True)
@@ -112,9 +134,9 @@ def read_settings_files(facts: ProcessFacts) -> SettingsFiles:
         try:
             files += filter(None, [_read_settings(path)])
         except SandboxError as error:
-            if not is_at_home(path, facts.home):
+            if not _is_at_home(path, facts.home):
                 faults.append(error)
-    own = [file for file in files if is_at_home(file.path, facts.home)]
+    own = [file for file in files if _is_at_home(file.path, facts.home)]
     return SettingsFiles(own, [file for file in files if file not in own], faults)
 
 
@@ -144,13 +166,13 @@ def check_ceiling(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]
     if paths := [path for path in present if can_change(path)]:
         yield Bypass(
             "ceiling-file",
-            f"A user can change or remove {listed(paths)}.",
+            f"A user can change or remove {_listed(paths)}.",
             "Give the file, and every folder above it, to root, and let nobody else write them.",
         )
     if paths := [path for path in facts.settings if path not in present and can_change(path)]:
         yield Bypass(
             "user-settings",
-            f"A user's own settings are read, from {listed(paths)}. They cannot raise the ceiling, but they can mount "
+            f"A user's own settings are read, from {_listed(paths)}. They cannot raise the ceiling, but they can mount "
             "any folder that the user can read, and a secret's from_command runs outside the sandbox.",
             f'Add `"JUPYTER_SANDBOX_CONFIG": "{SYSTEM_FILE}"` to `c.Spawner.environment`.',
         )
@@ -163,7 +185,7 @@ def _read_settings(path: str) -> schema.SettingsFile | None:
         if os.path.isfile(path):
             with open(path, "rb") as file:
                 return schema.parse(path, file.read(schema.MAX_FILE_BYTES + 1))
-    raise SandboxError("bad_settings", f"Cannot read {listed([path])}.", "Make it readable, or remove it.")
+    raise SandboxError("bad_settings", f"Cannot read {_listed([path])}.", "Make it readable, or remove it.")
 
 
 def _limits_hosts(rules: schema.Entries) -> bool:
@@ -181,17 +203,6 @@ def _all_run_on_the_shared_gateway(files: SettingsFiles) -> bool:
     except SandboxError:
         return False
     return all(one.shared and not one.regions for one in resolved)
-
-
-_CONFIG = "/etc/jupyter/jupyter_server_config.py"
-_SANDBOX_ONLY = f"Set `sandbox_only = true` under `[ceiling]` in {SYSTEM_FILE}, and restart the servers."
-_HARMLESS = ("jupyter_ext", "jupyter_server_terminals", "jupyterhub", "jupyterlab", "notebook", "notebook_shim")
-"""Extensions whose features have their own checks. An extension that is in neither list is reported as unknown."""
-_HARMFUL = {
-    "jupyter_server_proxy": ("server-proxy", "starts programs outside the sandbox, and reaches every local port"),
-    "jupyter_lsp": ("language-servers", "runs language servers outside the sandbox, on the user's files and settings"),
-    "jupyterlab_jupytext": ("jupytext", "runs any .jupytext.py that it finds beside a notebook, outside the sandbox"),
-}
 
 
 def check_server(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
@@ -248,7 +259,7 @@ def _check_extensions(server: ServerFacts) -> Iterator[Bypass]:
     for module in server.extensions:
         if module.partition(".")[0] not in _HARMLESS:
             name, does = _HARMFUL.get(module, ("other-extension", "may run programs or reach files for the user"))
-            shown = listed([module])
+            shown = _listed([module])
             yield Bypass(name, f"The server extension {shown} {does}.", _extension_hint(shown, False))
 
 
@@ -257,17 +268,17 @@ def _extension_hint(extension: str, is_on: bool) -> str:
 
 
 def _check_user_files(facts: ProcessFacts, server: ServerFacts) -> Iterator[Bypass]:
-    if folders := [path for path in server.config_folders if is_at_home(path, facts.home) and can_change(path)]:
+    if folders := [path for path in server.config_folders if _is_at_home(path, facts.home) and can_change(path)]:
         yield Bypass(
             "user-config",
-            f"The server runs the configuration in {listed(folders)}. A user can run any code there, or turn the "
+            f"The server runs the configuration in {_listed(folders)}. A user can run any code there, or turn the "
             "sandbox's extension off.",
             "Set `c.Spawner.disable_user_config = True`.",
         )
     root = os.path.realpath(server.root)
     private_paths = map(os.path.realpath, (facts.home, *facts.settings, *facts.private))
     if exposed := outermost(path for path in private_paths if within(path, root)):
-        message = f"The server's root holds {listed(exposed)}, and so the user's settings and state. "
+        message = f"The server's root holds {_listed(exposed)}, and so the user's settings and state. "
         message += (
             "Jupyter lets the user write them."
             if server.allows_hidden
@@ -287,37 +298,27 @@ def _has_own_domain(facts: ProcessFacts) -> bool:
         return False
 
 
-ENGINE_SOCKETS = (
-    "/var/run/docker.sock",
-    "/run/podman/podman.sock",
-    "/run/containerd/containerd.sock",
-    "/run/crio/crio.sock",
-)
-SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/token"
-
-_GATEWAY_DOC = "the shared gateway (docs/admin/shared-gateway.md)"
-
-
 def check_credentials(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
     """Check for keys, container engines and clusters that the user's own process can reach."""
     profiles = [profile for file in files.admin for profile in file.profiles.values()]
     if names := [name for profile in profiles for name in profile.get("secrets", {})]:
         yield Bypass(
             "secrets",
-            f"The user's own process reads {listed(names)}, so any other way around gives the user the value.",
+            f"The user's own process reads {_listed(names)}, so any other way around gives the user the value.",
             f"Move each secret to {_GATEWAY_DOC}, and take its variable or file away from the servers.",
         )
     if daemons := list(_reachable_daemons(facts, files)):
         yield Bypass(
             "docker",
-            f"The user can reach a container engine that is not their own, at {listed(daemons)}. Unless it is "
+            f"The user can reach a container engine that is not their own, at {_listed(daemons)}. Unless it is "
             "rootless, that is root on its machine.",
             f"Take that access away. Use bubblewrap, the user's own rootless Podman, or {_GATEWAY_DOC}.",
         )
     if paths := [path for path in _cluster_files(facts, files) if os.path.isfile(path) and os.access(path, os.R_OK)]:
         yield Bypass(
             "cluster",
-            f"The user can read a cluster's credentials, in {listed(paths)}. Whoever may create pods needs no sandbox.",
+            f"The user can read a cluster's credentials, in {_listed(paths)}. "
+            "Whoever may create pods needs no sandbox.",
             f"Mount no service account's token and no kubeconfig for the servers, and use {_GATEWAY_DOC}.",
         )
 
@@ -338,13 +339,13 @@ def _reachable_daemons(facts: ProcessFacts, files: SettingsFiles) -> Iterator[st
     named += [(region.host, region.cert_path) for region in _regions(files)]
     for url, keys in [*named, *((f"unix://{path}", None) for path in ENGINE_SOCKETS)]:
         scheme, _, place = (url or "").partition("://")
-        if scheme == "unix" and _is_anothers_socket(place):
+        if scheme == "unix" and _is_foreign_socket(place):
             yield place
         elif place and scheme != "unix" and (not keys or os.access(os.path.expanduser(f"{keys}/key.pem"), os.R_OK)):
             yield f"{scheme}://{place.rpartition('@')[2]}"
 
 
-def _is_anothers_socket(path: str) -> bool:
+def _is_foreign_socket(path: str) -> bool:
     """Return True for a socket that the user can write, unless it is their own, as a rootless daemon's is."""
     try:
         status = os.stat(path)
@@ -352,3 +353,49 @@ def _is_anothers_socket(path: str) -> bool:
         return False
     is_own = status.st_uid == os.getuid() != 0
     return stat.S_ISSOCK(status.st_mode) and not is_own and os.access(path, os.W_OK)
+
+
+def can_change(path: str, symlinks: int = 0) -> bool:
+    """Return True if this user can write or create `path`, or replace any folder or symlink on the way to it."""
+    if not os.path.isabs(path):
+        return True  # it depends on the server's working folder
+    folder = "/"
+    steps = [step for step in path.split("/") if step]
+    for index, step in enumerate(steps):
+        current = os.path.normpath(os.path.join(folder, step))
+        try:
+            status = os.lstat(current)
+        except OSError:
+            return _can_write(folder)
+        if step not in (".", "..") and _can_replace(folder, current, status):
+            return True
+        if stat.S_ISLNK(status.st_mode):
+            onward = os.path.join(folder, os.readlink(current), *steps[index + 1 :])
+            return symlinks < _MAX_SYMLINKS and can_change(onward, symlinks + 1)
+        folder = current
+    return _can_write(folder)
+
+
+def _can_write(path: str) -> bool:
+    """Return True if this user can write `path`, or owns it and so could make it writable."""
+    try:
+        is_ours = os.stat(path).st_uid == os.getuid()
+        return os.access(path, os.W_OK) or (is_ours and not os.statvfs(path).f_flag & os.ST_RDONLY)
+    except OSError:
+        return False
+
+
+def _is_at_home(path: str, home: str) -> bool:
+    return within(os.path.abspath(path), home) or within(os.path.realpath(path), os.path.realpath(home))
+
+
+def _listed(names: Iterable[str]) -> str:
+    """Format the first few distinct names for a message."""
+    return some_of(list(dict.fromkeys(names)), _MAX_LISTED)
+
+
+def _can_replace(folder: str, path: str, status: os.stat_result) -> bool:
+    if not _can_write(folder) or os.path.ismount(path):
+        return False
+    parent = os.stat(folder)
+    return not parent.st_mode & stat.S_ISVTX or os.getuid() in (0, parent.st_uid, status.st_uid)

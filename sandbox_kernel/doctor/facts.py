@@ -26,6 +26,9 @@ VARIABLES = (
 )
 """The environment variables to record. They are written to a file, so none may hold a token."""
 
+_CLOCK_SLACK_SECONDS = 2
+"""A process's start time is computed from the boot time, which is known only to the second."""
+
 
 class ServerFacts(Struct, kw_only=True):
     """A server's configuration, once all its extensions have loaded."""
@@ -78,10 +81,6 @@ def of_this_process(caller: Caller) -> ProcessFacts:
 
 def _recorded_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: variables[name] for name in VARIABLES if name in variables}
-
-
-_CLOCK_SLACK_SECONDS = 2
-"""A process's start time is computed from the boot time, which is known only to the second."""
 
 
 def record(facts: ProcessFacts) -> None:

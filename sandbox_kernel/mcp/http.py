@@ -44,6 +44,12 @@ _CACHE_SECONDS = 2
 _HANDSHAKE = ("initialize", "notifications/initialized", "server/discover", "ping", "tools/list")
 _HINT = "Send the server's key in the header `Authorization: Bearer KEY`."
 
+PATH = "/mcp"
+MAX_SESSIONS = 256
+MAX_CONNECTIONS = 900
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_SESSION_KEY = "sandbox_kernel.session"
+
 
 class _Params(msgspec.Struct):
     name: str = ""
@@ -120,13 +126,6 @@ class UnauthenticatedServer:
                 return results.result(INFO, await session.invoke(INFO, {}))
         except SandboxError as error:  # its message may name the user's files
             return results.failure(SandboxError(error.reason, "The sandboxes are not available.", _HINT))
-
-
-PATH = "/mcp"
-MAX_SESSIONS = 256
-MAX_CONNECTIONS = 900
-_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
-_SESSION_KEY = "sandbox_kernel.session"
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -53,7 +53,7 @@ class McpClient:
 
         A sandbox that is older than the ceiling's lifetime does not count.
         """
-        for sandbox in self.session.tied:
+        for sandbox in self.session.owned_sandboxes:
             with contextlib.suppress(SandboxError):
                 runs = (await self.session.invoke(PS, {"sandbox": sandbox})).runs
                 if any(run.started + run.duration > moment for run in runs):

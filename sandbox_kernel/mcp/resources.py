@@ -14,7 +14,7 @@ from mcp.server.session import ServerSession
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ResourcesListChanged, ResourceUpdated
 from mcp.shared.exceptions import MCPError
 
-from ..api import telemetry as insight
+from ..api import telemetry
 from ..api.lifecycle import LIST, STATUS
 from ..api.messages import Event
 from ..api.operation import Operation
@@ -30,6 +30,11 @@ _URI = re.compile(
     r"sandbox://(?:sandboxes|sandboxes/(?P<one>[^/?]+)|(?:sandboxes/(?P<of>[^/?]+)/)?events(?:\?after=(?P<after>\d{1,15}))?)"
 )
 _PAGE = 50
+
+MAX_SUBSCRIPTIONS = 256
+MAX_STREAMS = 16
+_NOTIFY_SECONDS = 0.1
+"""The pause between rounds of notifications. Events in that time become one notification for each resource."""
 
 
 async def listing(client: McpClient) -> types.ListResourcesResult:
@@ -83,7 +88,7 @@ def call_for(uri: str) -> tuple[Operation[Any, Any], dict[str, object]]:
     if match["one"]:
         return STATUS, {"sandbox": unquote(match["one"])}
     page = {"limit": _PAGE, "follow": False, "after": match["after"] and int(match["after"])}
-    return (insight.EVENTS, page | {"sandbox": unquote(match["of"])}) if match["of"] else (insight.ALL_EVENTS, page)
+    return (telemetry.EVENTS, page | {"sandbox": unquote(match["of"])}) if match["of"] else (telemetry.ALL_EVENTS, page)
 
 
 @contextlib.contextmanager
@@ -92,12 +97,6 @@ def as_protocol_errors() -> Iterator[None]:
         yield
     except SandboxError as error:
         raise MCPError(types.INVALID_PARAMS, error.message, error.to_json()) from None
-
-
-MAX_SUBSCRIPTIONS = 256
-MAX_STREAMS = 16
-_NOTIFY_SECONDS = 0.1
-"""The pause between rounds of notifications. Events in that time become one notification for each resource."""
 
 
 class ResourceUpdates:
@@ -155,7 +154,7 @@ class ResourceUpdates:
         """
         while True:
             with contextlib.suppress(SandboxError):
-                await self._client.session.invoke(insight.ALL_EVENTS, {}, self._on_event)
+                await self._client.session.invoke(telemetry.ALL_EVENTS, {}, self._on_event)
             self._is_following.set()
             self._mark_changed([SANDBOXES, EVENTS], is_list_changed=True)
             await asyncio.sleep(5)
@@ -166,7 +165,7 @@ class ResourceUpdates:
         self._is_following.set()
         if event.item is None:
             return
-        item = msgspec.convert(event.item, insight.SandboxEvent)
+        item = msgspec.convert(event.item, telemetry.SandboxEvent)
         names = [item.sandbox, item.name, item.kernel_id]
         if item.sandbox == self._client.default_id:
             names.append("default")

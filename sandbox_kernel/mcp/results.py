@@ -34,6 +34,8 @@ MAX_IMAGE_BYTES = 600_000
 _IMAGE_SIGNATURES = {"image/png": rb"\x89PNG\r\n\x1a\n", "image/jpeg": rb"\xff\xd8\xff", "image/gif": rb"GIF8[79]a"}
 _TEXT_TYPES = ("text/plain", "text/markdown", "application/json")
 
+MAX_NOTICES = 10
+
 
 def _separate_images(outputs: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[ImageContent], list[str]]:
     """Return the outputs with only their text forms, their images, and notices about images that were left out."""
@@ -69,9 +71,6 @@ def _decode_image(kind: str, value: object) -> bytes | None:
     except ValueError:
         return None
     return data if re.match(_IMAGE_SIGNATURES[kind], data) else None
-
-
-MAX_NOTICES = 10
 
 
 def result(operation: Operation[Any, Any], reply: object, notices: Sequence[str] = ()) -> CallToolResult:

@@ -110,6 +110,13 @@ TOOLS = {
 }
 """The description of each tool, by operation. An operation with none here is described by its summary."""
 
+_NOT_DESTRUCTIVE = frozenset(
+    {"create", "extend", "mkdir", "git-clone", "git-commit", "net-request", "snapshot-save", "clone", "spawn"}
+)
+_OPEN_WORLD = frozenset({"exec", "run-code", "bg", "install", "git-clone", "git-pull", "git-push"})
+# Patterns are Python's, which a client may not be able to read. The gateway checks all of these anyway.
+_OMITTED_KEYS = frozenset({"pattern", "title", "maxLength", "description", "additionalProperties"})
+
 
 def instructions(grant: AgentGrant) -> str:
     """Return the server's instructions, which tell a model about its sandboxes, roots and secrets."""
@@ -129,14 +136,6 @@ def instructions(grant: AgentGrant) -> str:
         ),
     ]
     return "\n".join(map(printable, lines))
-
-
-_NOT_DESTRUCTIVE = frozenset(
-    {"create", "extend", "mkdir", "git-clone", "git-commit", "net-request", "snapshot-save", "clone", "spawn"}
-)
-_OPEN_WORLD = frozenset({"exec", "run-code", "bg", "install", "git-clone", "git-pull", "git-push"})
-# Patterns are Python's, which a client may not be able to read. The gateway checks all of these anyway.
-_OMITTED_KEYS = frozenset({"pattern", "title", "maxLength", "description", "additionalProperties"})
 
 
 def declare(operation: Operation[Any, Any]) -> Tool:

@@ -23,6 +23,13 @@ OnText = Callable[[str], object]
 
 _MAX_KEPT_BYTES = 1 << 20
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Timeout = float | str | None
+
+HostPath = str | os.PathLike[str]
+
 
 class OutputCallbacks:
     """An event handler that passes output to the caller's callbacks as it arrives, and keeps it for the result."""
@@ -51,10 +58,6 @@ class OutputCallbacks:
             result.stdout = self.stdout
             result.stderr = self._buffers["stderr"].text()
         return result
-
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class AsyncBase:
@@ -169,9 +172,3 @@ def _background_loop(pid: int) -> tuple[asyncio.AbstractEventLoop, threading.Thr
     thread = threading.Thread(target=loop.run_forever, name="sandbox-kernel", daemon=True)
     thread.start()
     return loop, thread
-
-
-Timeout = float | str | None
-
-
-HostPath = str | os.PathLike[str]

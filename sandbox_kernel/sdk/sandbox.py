@@ -28,7 +28,6 @@ from .commands import AsyncCommands, Commands
 from .files import AsyncFiles, Files
 from .images import AsyncImages, Images
 from .network import AsyncNetwork, Network
-from .setup import AsyncSetup, Setup
 from .snapshots import AsyncSnapshots, Snapshots
 from .telemetry import AsyncTelemetry, Telemetry
 
@@ -74,15 +73,7 @@ class SpawnOptions(TypedDict, total=False):
     env: Mapping[str, str]
 
 
-class AsyncSandbox(
-    AsyncCommands,
-    AsyncFiles,
-    AsyncSetup,
-    AsyncTelemetry,
-    AsyncNetwork,
-    AsyncSnapshots,
-    AsyncImages,
-):
+class AsyncSandbox(AsyncCommands, AsyncFiles, AsyncTelemetry, AsyncNetwork, AsyncSnapshots, AsyncImages):
     """A sandbox, for use with asyncio. Get one from `create` or `connect`.
 
     It has the same methods as `Sandbox`, as coroutines, and works with `async with`.
@@ -215,7 +206,7 @@ class AsyncSandbox(
         await self.close()
 
 
-class Sandbox(Commands, Files, Setup, Telemetry, Network, Snapshots, Images):
+class Sandbox(Commands, Files, Telemetry, Network, Snapshots, Images):
     """A sandbox in which to run commands and code. Get one from `create` or `connect`.
 
     ```python

@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ..api import telemetry as i
+from ..api import telemetry as t
 from ..api.messages import Event
 from .base import AsyncBase, Base, blocking, blocking_static, call_once
 
 
 class AsyncTelemetry(AsyncBase):
-    async def stats(self) -> i.Stats:
+    async def stats(self) -> t.Stats:
         """Return the sandbox's use of CPU, memory, processes, disk and network, its limits and its uptime."""
-        return await self._call(i.STATS)
+        return await self._call(t.STATS)
 
-    async def health(self) -> i.Health:
+    async def health(self) -> t.Health:
         """Check that the sandbox answers. Return `ok`, and `warnings` that each name a fix."""
-        return await self._call(i.HEALTH)
+        return await self._call(t.HEALTH)
 
     async def events(
         self,
@@ -24,11 +24,11 @@ class AsyncTelemetry(AsyncBase):
         limit: int = 50,
         since: str | None = None,
         after: int | None = None,
-        kind: i.Kind | Sequence[i.Kind] = (),
+        kind: t.Kind | Sequence[t.Kind] = (),
         follow: bool = False,
         timeout: float | str | None = None,
-        on_event: Callable[[i.SandboxEvent], object] | None = None,
-    ) -> list[i.SandboxEvent]:
+        on_event: Callable[[t.SandboxEvent], object] | None = None,
+    ) -> list[t.SandboxEvent]:
         """Return the sandbox's latest events, oldest first.
 
         - `limit`: how many to return.
@@ -44,29 +44,29 @@ class AsyncTelemetry(AsyncBase):
 
         def listen(event: Event) -> None:
             if on_event and event.item is not None:
-                on_event(msgspec.convert(event.item, i.SandboxEvent))
+                on_event(msgspec.convert(event.item, t.SandboxEvent))
 
         kinds = [kind] if isinstance(kind, str) else kind
         fields = {"limit": limit, "since": since, "after": after, "kind": kinds, "follow": follow, "timeout": timeout}
-        reply = await self._call(i.EVENTS, listen, stream=bool(on_event), **fields)
+        reply = await self._call(t.EVENTS, listen, stream=bool(on_event), **fields)
         if on_event:
             for event in reply.events:
                 on_event(event)
         return reply.events
 
     @staticmethod
-    async def usage(name: str | None = None, *, limit: int = 50) -> i.Usage:
+    async def usage(name: str | None = None, *, limit: int = 50) -> t.Usage:
         """Return what your sandboxes have used, ended ones included, and what is left of the quotas.
 
         - `name`: only the sandboxes with this name, id or kernel id.
         - `limit`: list only this many of the latest sandboxes.
         """
-        return await call_once(i.USAGE, name=name, limit=limit)
+        return await call_once(t.USAGE, name=name, limit=limit)
 
     @staticmethod
-    async def info(profile: str = "default") -> i.Info:
+    async def info(profile: str = "default") -> t.Info:
         """Return the version, the engines, the regions, the pool's state and the limits of `profile`."""
-        return await call_once(i.INFO, profile=profile)
+        return await call_once(t.INFO, profile=profile)
 
 
 class Telemetry(Base):

@@ -91,7 +91,7 @@ def test_no_private_field_is_accepted(api):
 def test_no_get_creates_the_default_sandbox(api):
     for route in routes():
         if route.method == "GET" and "id" in route.in_path:
-            needed = {name: "x" for name, field in route.free.items() if field.required}
+            needed = {name: "x" for name, field in route.argument_fields.items() if field.required}
             response = api("GET", re.sub(r"{\w+}", "default", route.path), params=needed)
             assert refusal(response) == (404, "not_found"), route.path
     assert api.names() == ["box"]
@@ -233,7 +233,9 @@ def test_host_paths_stay_within_the_root(api):
     (root / "out").symlink_to(outside)
     (root / "in").symlink_to("inner")
     api.run(f"ln -s {outside} planted")
-    fields = [(route, name) for route in routes() for name, field in route.free.items() if field.is_host_path]
+    fields = [
+        (route, name) for route in routes() for name, field in route.argument_fields.items() if field.is_host_path
+    ]
     assert {"create", "mount", "upload", "download", "sync-start", "diff"} <= {r.operation.name for r, _ in fields}
     for route, name in fields:
         for path in ("../outside/new", str(outside), "../project2", "out/new", "planted/new", ".ssh/new"):

@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from sandbox_kernel import client, doctor
-from sandbox_kernel.doctor import ProcessFacts, ServerFacts, checks, permissions
+from sandbox_kernel.doctor import ProcessFacts, ServerFacts, checks
 from sandbox_kernel.hostfs import settings_files
 from tests.support import daemons
 
@@ -231,7 +231,7 @@ def test_a_path_can_be_changed_through_any_step_on_its_way(machine):
         **dict.fromkeys(("sticky/new", "home/roots/a", "etc/hers/a/b", "etc/read-only", "env/../home/a"), True),
         **dict.fromkeys(("sticky/roots/a", "etc/ours/lib", "etc/new/a", "etc/loop", "etc/sandbox.toml/a"), False),
     }
-    assert as_user(lambda: {path: permissions.can_change(f"{root}/{path}") for path in expected}) == expected
+    assert as_user(lambda: {path: checks.can_change(f"{root}/{path}") for path in expected}) == expected
 
 
 def test_the_list_is_due_under_a_hub_or_an_administrators_ceiling(machine):

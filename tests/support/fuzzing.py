@@ -34,7 +34,7 @@ def map_case(context, case):
     if not isinstance(given, dict):
         return case
     given = dict(given)
-    for name, field in route.free.items():
+    for name, field in route.argument_fields.items():
         # The product confines these. The machine must be safe even if it did not.
         if field.is_host_path and isinstance(given.get(name), str):
             given[name] = given[name].translate(_ONE_NAME)

@@ -10,7 +10,7 @@ import pytest
 from schemathesis.specs.openapi.definitions import OPENAPI_31
 
 from jupyter_ext.rest.openapi import describe
-from jupyter_ext.rest.routes import PREFIX, at, routes
+from jupyter_ext.rest.routes import PREFIX, matching, routes
 from sandbox_kernel.api.messages import PRIVATE_FIELDS
 from sandbox_kernel.api.operations import offered
 
@@ -32,7 +32,7 @@ def test_each_operation_has_an_address():
 
 def test_no_route_hides_another():
     for route in routes():
-        assert at(re.sub(r"{\w+}", "x", route.path))[route.method][0] is route
+        assert matching(re.sub(r"{\w+}", "x", route.path))[route.method][0] is route
 
 
 def test_a_get_only_reads_and_running_programs_needs_execute():
@@ -43,7 +43,7 @@ def test_a_get_only_reads_and_running_programs_needs_execute():
 
 
 def test_a_query_can_spell_every_field_that_it_is_to_carry():
-    kinds = {field.kind for route in routes() if not route.takes_json for field in route.free.values()}
+    kinds = {field.kind for route in routes() if not route.takes_json for field in route.argument_fields.values()}
     assert not kinds & {"pairs", "other"}
 
 

@@ -28,6 +28,12 @@ _VERSION = re.compile(r"(v?[0-9][A-Za-z0-9.!_-]{0,99})(\+[A-Za-z0-9._-]{1,99})?"
 # Some of these would install on Linux, and do nothing there.
 _NOT_FOR_LINUX = re.compile(r"appnope|pyobjc(-.*)?|py(pi)?win32|pywinpty|tensorflow-(macos|metal)|mlx-metal")
 
+_REASONS = {
+    "absent": "the package index has no build of this version for Linux",
+    "broken": "it failed to build or install",
+    "slow": "it took more than 15 minutes to build",
+}
+
 
 class _Package(msgspec.Struct):
     name: str
@@ -144,13 +150,6 @@ def _conda_programs(prefix: str) -> Iterator[_CondaRecord]:
         is_python_package = any(".dist-info/" in path or ".egg-info" in path for path in record.files)
         if record.files and not is_python_package and record.name not in needed:
             yield record
-
-
-_REASONS = {
-    "absent": "the package index has no build of this version for Linux",
-    "broken": "it failed to build or install",
-    "slow": "it took more than 15 minutes to build",
-}
 
 
 class InstallOutcome(msgspec.Struct):

@@ -47,9 +47,9 @@ class _Notebook(msgspec.Struct):
         return ""
 
 
-def read(path: str, marks: GuestWriteHistory, any_language: bool) -> NotebookNode:
+def read(path: str, write_history: GuestWriteHistory, any_language: bool) -> NotebookNode:
     """Read a notebook's cells and their tags. Its outputs, and metadata that Jupyter would act on, are dropped."""
-    parsed = _parse(path, _read_file(path, marks))
+    parsed = _parse(path, _read_file(path, write_history))
     if not any_language and (language := parsed.language()) and "python" not in language.lower():
         hint = "Name a sandboxed kernel for it with --kernel. `jupyter sandbox kernelspec add --wrap` makes one."
         raise SandboxError("bad_request", f"{printable(path)} is in {quoted(language)}, not Python.", hint)
@@ -86,12 +86,12 @@ def _parse(path: str, data: bytes) -> _Notebook:
         raise SandboxError("bad_request", message, hint) from None
 
 
-def _read_file(path: str, marks: GuestWriteHistory) -> bytes:
+def _read_file(path: str, write_history: GuestWriteHistory) -> bytes:
     with (
         _as_sandbox_error(f"Cannot read {path}", "Name a notebook's file."),
-        ResolvedPath(absolute_path(path), marks) as walk,
+        ResolvedPath(absolute_path(path), write_history) as resolved,
     ):
-        descriptor = os.open(walk.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=walk.descriptor)
+        descriptor = os.open(resolved.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=resolved.descriptor)
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
@@ -111,7 +111,7 @@ def _too_large(path: str, how: str) -> SandboxError:
 class Destination(contextlib.AbstractContextManager["Destination"]):
     """Where the executed copy goes. It is checked before any cell runs, and its folder is held open from then on."""
 
-    def __init__(self, output: str | None, notebook: str, marks: GuestWriteHistory) -> None:
+    def __init__(self, output: str | None, notebook: str, write_history: GuestWriteHistory) -> None:
         self._is_named = output is not None
         self._stem = os.path.basename(notebook).removesuffix(".ipynb")
         path = os.path.join(os.path.dirname(notebook), self._stem) if output is None else output
@@ -119,10 +119,12 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         with self._write_errors(), contextlib.ExitStack() as undo:
             if output is not None and (output == "-" or not os.path.basename(output)):
                 raise OSError(0, "That is not a file's name")
-            self._walk = walk = undo.enter_context(ResolvedPath(absolute_path(path), marks, follow=False))
-            if not os.access(".", os.W_OK, dir_fd=walk.descriptor):
+            self._resolved = resolved = undo.enter_context(
+                ResolvedPath(absolute_path(path), write_history, follow=False)
+            )
+            if not os.access(".", os.W_OK, dir_fd=resolved.descriptor):
                 raise OSError(0, "That folder is not writable")
-            if self._is_named and (present := self._lstat(walk.name)):
+            if self._is_named and (present := self._lstat(resolved.name)):
                 if not stat.S_ISREG(present.st_mode):
                     raise OSError(0, "That is a link, a folder or some other special file")
                 if os.path.samestat(present, os.stat(notebook)):
@@ -131,12 +133,12 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
             undo.pop_all()
 
     def __exit__(self, *_: object) -> None:
-        self._walk.close()
+        self._resolved.close()
 
     def write(self, notebook: NotebookNode) -> str:
         """Write the notebook atomically, and return its path."""
         data = wellformed(v4.writes(notebook) + "\n").encode()
-        folder = self._walk.descriptor
+        folder = self._resolved.descriptor
         temporary = f".sandbox-run-{secrets.token_hex(8)}"
         with self._write_errors():
             try:
@@ -147,11 +149,11 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(temporary, dir_fd=folder)
-        return os.path.join(os.path.dirname(self._walk.path), name)
+        return os.path.join(os.path.dirname(self._resolved.path), name)
 
     def _choose_name(self) -> str:
         if self._is_named:
-            return self._walk.name
+            return self._resolved.name
         name = f"{self._stem}.executed.ipynb"
         number = 1
         while self._lstat(name):
@@ -161,7 +163,7 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
 
     def _lstat(self, name: str) -> os.stat_result | None:
         try:
-            return os.lstat(name, dir_fd=self._walk.descriptor)
+            return os.lstat(name, dir_fd=self._resolved.descriptor)
         except FileNotFoundError:
             return None
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
 from ... import client
-from ...api import telemetry as insight
+from ...api import telemetry
 from ...api.files import FileChange
 from ...api.lifecycle import LIST
 from ...api.network import MAX_LOG_ENTRIES, NET_LOG
@@ -52,8 +52,8 @@ class EffectTracker:
             effects.more_files += len(effects.files[MAX_FILES:])
             del effects.files[MAX_FILES:]
         with self._reporting_gaps("limits"):
-            query = {"sandbox": self.sandbox, "kind": ["limit-exceeded", "kernel-ended"], "limit": insight.MAX_PAGE}
-            while (page := await self._session.invoke(insight.EVENTS, {**query, "after": self._cursor})).events:
+            query = {"sandbox": self.sandbox, "kind": ["limit-exceeded", "kernel-ended"], "limit": telemetry.MAX_PAGE}
+            while (page := await self._session.invoke(telemetry.EVENTS, {**query, "after": self._cursor})).events:
                 self._cursor = page.cursor
                 for event in page.events:
                     if event.kind == "kernel-ended":
@@ -87,11 +87,11 @@ class EffectTracker:
                 )
 
     def _pending_changes(self) -> dict[str, PendingChange]:
-        places = RuntimePaths.locate()
+        paths = RuntimePaths.locate()
         folder = self.folder
-        if not reviews.has_copy(places, folder):
+        if not reviews.has_copy(paths, folder):
             return {}
-        with WorkspaceCopy.open(reviews.review_dir(places, folder), folder) as copy:
+        with WorkspaceCopy.open(reviews.review_dir(paths, folder), folder) as copy:
             return {change.path: change for change in copy.changes()}
 
     @contextlib.contextmanager

@@ -35,6 +35,13 @@ from .report import Cell, Effects, Limit, Report, Status
 
 _WIDTH = 30
 
+_FIXED_SETTINGS = {"inherit": False, "workspace": "review", "outputs": "strict"}
+_BUILT_IN_SPEC = {"name": BUILT_IN, "display_name": "Sandboxed Python", "language": "python"}
+_KERNEL_ENDED = "The kernel ended."
+_TICK = 0.1
+_INTERRUPT_SECONDS = 3.0
+"""How long a cell may take to end after an interrupt."""
+
 
 class Progress:
     """A progress bar on a terminal, or else one line for each cell. Both go to standard error."""
@@ -67,14 +74,6 @@ class Progress:
             self._last = ""
 
 
-_FIXED_SETTINGS = {"inherit": False, "workspace": "review", "outputs": "strict"}
-_BUILT_IN_SPEC = {"name": BUILT_IN, "display_name": "Sandboxed Python", "language": "python"}
-_KERNEL_ENDED = "The kernel ended."
-_TICK = 0.1
-_INTERRUPT_SECONDS = 3.0
-"""How long a cell may take to end after an interrupt."""
-
-
 @dataclass(frozen=True)
 class RunOptions:
     kernel: str | None
@@ -85,12 +84,12 @@ class RunOptions:
 
 
 async def execute(path: str, output: str | None, options: RunOptions) -> Report:
-    marks = GuestWriteHistory(Store(RuntimePaths.locate()))
-    notebook = document.read(path, marks, any_language=options.kernel is not None)
+    write_history = GuestWriteHistory(Store(RuntimePaths.locate()))
+    notebook = document.read(path, write_history, any_language=options.kernel is not None)
     config, notebook.metadata.kernelspec = _choose_kernel(options.kernel)
     config.profile = options.profile or config.profile
     with contextlib.ExitStack() as stack:
-        destination = stack.enter_context(document.Destination(output, path, marks))
+        destination = stack.enter_context(document.Destination(output, path, write_history))
         report = await _Run(notebook, config, options).in_folder(os.path.dirname(absolute_path(path)), stack)
         report.notebook = wellformed(path)
         report.output = wellformed(destination.write(notebook))

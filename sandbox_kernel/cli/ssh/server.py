@@ -34,6 +34,11 @@ _MAX_QUEUED = 32
 _MAX_TERMINAL_SIZE = 10_000
 _LOCALE = re.compile(r"(LANG|LANGUAGE|LC_\w+)\Z")
 
+ALIAS = "jupyter-sandbox"
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_PIECE_BYTES = 256 << 10
+
 
 class _Channel:
     """The base of a channel that is served by one call. asyncssh calls the methods that have no underscore."""
@@ -185,9 +190,6 @@ def _size(columns: int, rows: int) -> tuple[int, int]:
     return min(rows or 24, _MAX_TERMINAL_SIZE), min(columns or 80, _MAX_TERMINAL_SIZE)
 
 
-ALIAS = "jupyter-sandbox"
-
-
 def known_hosts(paths: RuntimePaths) -> Path:
     return paths.state / "ssh/known_hosts"
 
@@ -224,10 +226,6 @@ def _write_private(path: Path, data: bytes, place: Callable[[str, Path], None]) 
         place(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)
-
-
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_PIECE_BYTES = 256 << 10
 
 
 class _Server(asyncssh.SSHServer):
