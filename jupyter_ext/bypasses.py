@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from sandbox_kernel import client, doctor
+from sandbox_kernel.aio import TaskSet
 
 from .root_dir import root_of
 
@@ -22,12 +23,14 @@ _EXPORTERS = {
 
 
 class BypassReporter:
+    """Records the server's facts while it runs, and logs its bypasses once."""
+
     def __init__(self, server: Any, is_sandbox_only: bool, log: logging.Logger | logging.LoggerAdapter[Any]) -> None:
         self._server = server
         self._is_sandbox_only = is_sandbox_only
         self._log = log
 
-    def start(self) -> None:
+    def start(self, tasks: TaskSet) -> None:
         """Record the facts, and log the bypasses from a thread. Call this once every extension has loaded."""
         facts = doctor.of_this_process(client.base_caller())
         facts.base_url = self._server.base_url
@@ -36,7 +39,7 @@ class BypassReporter:
             doctor.record(facts)
         except (OSError, RuntimeError) as error:
             self._log.warning("`jupyter sandbox doctor` will not be able to judge this server: %s", error)
-        self._task = asyncio.create_task(asyncio.to_thread(self._report, facts))
+        tasks.spawn(asyncio.to_thread(self._report, facts))
 
     def stop(self) -> None:
         doctor.forget()

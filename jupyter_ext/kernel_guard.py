@@ -19,7 +19,7 @@ from jupyter_core.utils import ensure_async
 from tornado import web
 
 from sandbox_kernel import client
-from sandbox_kernel.client.kernel import BUILT_IN, PROVISIONER
+from sandbox_kernel.client.kernel import BUILT_IN, is_sandboxed
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.settings_files import is_sandbox_only
 from sandbox_kernel.store.notebooks import NotebookRecords
@@ -32,10 +32,6 @@ Watcher = Callable[..., After]
 """Called with a method's arguments before the method runs. It returns a function to call with the result."""
 
 _POLL_SECONDS = 5
-
-
-def is_sandboxed(spec: Any) -> bool:
-    return bool(spec.metadata.get("kernel_provisioner", {}).get("provisioner_name") == PROVISIONER)
 
 
 def refuse_other_kernels(server: Any) -> None:
@@ -84,7 +80,8 @@ class KernelChoices:
         self._root = server.root_dir
         self._write_history = write_history
         self._notebooks = NotebookRecords(store, write_history, BUILT_IN)
-        sessions = self._sessions = server.session_manager
+        sessions = server.session_manager
+        self._sessions = sessions
         self._start = sessions.start_kernel_for_session
         self._update = sessions.update_session
         sessions.start_kernel_for_session = self._start_kernel
@@ -113,7 +110,9 @@ class KernelChoices:
     def _required_or_raise(self, path: str) -> str | None:
         """Do as `required` does, but raise SandboxError instead of HTTPError if the store cannot be read."""
         kernel = self._notebooks.required(self._file(path))
-        return kernel and (kernel if _sandboxed_spec(self._server, kernel) else BUILT_IN)
+        if kernel and not _sandboxed_spec(self._server, kernel):
+            return BUILT_IN
+        return kernel
 
     def has_run_sandboxed(self, path: str) -> bool:
         return self._notebooks.has_run_sandboxed(self._file(path))
@@ -159,11 +158,21 @@ class KernelChoices:
         """Record the kernel of a new notebook from the browser (New, Save As, upload) as the user's choice."""
         is_new = not os.path.lexists(self._file(path))
         kernel = _uploaded_kernel_name(model, path) if is_new else None
-        return lambda _: None if kernel is None else self._record(path, kernel)
+
+        def after(_: object) -> None:
+            if kernel is not None:
+                self._record(path, kernel)
+
+        return after
 
     def _on_copy(self, from_path: str, *_: Any, **__: Any) -> After:
         required = self._required_or_built_in(from_path)
-        return lambda copy: self._record(copy["path"], required) if required and copy["type"] == "notebook" else None
+
+        def after(copy: dict[str, Any]) -> None:
+            if required and copy["type"] == "notebook":
+                self._record(copy["path"], required)
+
+        return after
 
     def _on_rename(self, old_path: str, new_path: str, *_: Any, **__: Any) -> After:
         old = self._file(old_path)

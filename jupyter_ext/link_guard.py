@@ -42,11 +42,9 @@ def keep_language_servers_out_of_workspaces(write_history: GuestWriteHistory) ->
 
 def _may_be_guest_written(file: str, write_history: GuestWriteHistory) -> bool:
     try:
-        assumed = [
-            visit for visits in write_history.windows_around(file).values() for visit in visits if visit.assumed_because
-        ]
+        windows = [window for group in write_history.windows_around(file).values() for window in group]
         is_exposed = write_history.folder_holding(file) or any(
-            visit.covers(os.stat(file).st_ctime) for visit in assumed
+            window.assumed_because and window.covers(os.stat(file).st_ctime) for window in windows
         )
         return bool(is_exposed and not write_history.protected_holding(file))
     except (SandboxError, OSError):
@@ -86,10 +84,10 @@ class ServerGuard(SymlinkGuard):
         A symlink that must not be followed reads as pointing to itself. So the write is refused, and the symlink can
         still be deleted.
         """
-        with self.resolve(path, follow=False) as link:
-            target, makers = link.read_symlink()
-        if makers:
-            target = link.path
+        with self.resolve(path, follow=False) as symlink:
+            target, suspect_workspaces = symlink.read_symlink()
+        if suspect_workspaces:
+            target = symlink.path
             with contextlib.suppress(web.HTTPError, OSError), self.resolve(path) as destination:
                 target = destination.path
         return os.fsencode(target) if isinstance(path, bytes) else target
@@ -116,6 +114,6 @@ class ServerGuard(SymlinkGuard):
         """
         folder, name = os.path.split(os.fsdecode(path))
         if name.startswith(".~") or folder.endswith("/.ipynb_checkpoints"):
-            with self.resolve(path, follow=False) as walk, contextlib.suppress(OSError):
-                if walk.read_symlink()[1]:
-                    os.unlink(walk.name, dir_fd=walk.descriptor)
+            with self.resolve(path, follow=False) as resolved, contextlib.suppress(OSError):
+                if resolved.read_symlink()[1]:
+                    os.unlink(resolved.name, dir_fd=resolved.descriptor)

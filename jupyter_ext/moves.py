@@ -40,7 +40,8 @@ class MoveTracker:
         await self._update_session(session_id, **changes)
         provisioner = self._provisioners().get(before["kernel"]["id"])
         if provisioner and changes.get("path") and "kernel_id" not in changes:
-            old, new = (os.path.abspath(kernels.cwd_for_path(path)) for path in (before["path"], changes["path"]))
+            old = os.path.abspath(kernels.cwd_for_path(before["path"]))
+            new = os.path.abspath(kernels.cwd_for_path(changes["path"]))
             if provisioner.folder != new and (provisioner.folder == old or not os.path.isdir(provisioner.folder or "")):
                 await provisioner.move_to(new)
 
@@ -48,19 +49,17 @@ class MoveTracker:
         if data["action"] != "rename":
             return
         root = root_of(self._server, self._server.contents_manager)
-        move = FolderMove(
-            *(os.path.abspath(os.path.join(root, data[key].strip("/"))) for key in ("source_path", "path"))
-        )
-        if os.path.isdir(move.new) and not os.path.islink(move.new) and self._state.exists():
+        old = os.path.abspath(os.path.join(root, data["source_path"].strip("/")))
+        new = os.path.abspath(os.path.join(root, data["path"].strip("/")))
+        move = FolderMove(old, new)
+        if os.path.isdir(new) and not os.path.islink(new) and self._state.exists():
             for provisioner in self._provisioners().values():
                 if provisioner.folder and (folder := move.apply(provisioner.folder)) != provisioner.folder:
                     await provisioner.move_to(folder)
             # Record the move now: a folder that went to another disk cannot be recognised later.
             # A damaged store is reported elsewhere.
             with contextlib.suppress(SandboxError):
-                await asyncio.to_thread(
-                    self._known_folders.move, os.path.realpath(move.old), os.path.realpath(move.new)
-                )
+                await asyncio.to_thread(self._known_folders.move, os.path.realpath(old), os.path.realpath(new))
 
     def _provisioners(self) -> dict[str, SandboxProvisioner]:
         kernels = self._server.kernel_manager

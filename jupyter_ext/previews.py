@@ -4,7 +4,6 @@ A preview's request is taken out of Jupyter before any handler sees it. So a pre
 no preview key reaches the log, and no response has a cookie of Jupyter's.
 """
 
-import asyncio
 import contextlib
 import os
 from collections.abc import Collection, Iterator
@@ -19,6 +18,7 @@ from tornado import httputil, routing, web
 from tornado.httputil import HTTPServerRequest
 from tornado.iostream import IOStream, StreamClosedError
 
+from sandbox_kernel.aio import TaskSet
 from sandbox_kernel.api.ports import (
     NO_PREVIEW_PAGE,
     OPEN_PREVIEW,
@@ -65,15 +65,19 @@ def install_passthrough(server: Any) -> None:
 
 
 class _PassthroughRouter(routing.Router):
+    """Takes each request for a preview, and passes it to the gateway without Jupyter's tokens."""
+
     def __init__(self, server: Any) -> None:
         self._server = server
         self._base = server.base_url + previews.PATH
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
 
     def find_handler(self, request: httputil.HTTPServerRequest, **_: Any) -> httputil.HTTPMessageDelegate | None:
-        if previews.read_host(preview_host := request.headers.get(client.OWN_HOST, "")):
+        preview_host = request.headers.get(client.OWN_HOST, "")
+        if previews.read_host(preview_host):
             del request.headers[client.OWN_HOST]
-            request.host = request.headers["Host"] = preview_host
+            request.headers["Host"] = preview_host
+            request.host = preview_host
         target = request.uri or ""
         own_host = previews.read_host(request.headers.get("Host", ""))
         if own_host and client.VIA_HUB in request.headers:
@@ -81,12 +85,11 @@ class _PassthroughRouter(routing.Router):
         elif not own_host and not target.startswith(self._base):
             return None
         key = own_host.key if own_host else previews.key_in_path(target, self._base)
-        return _Detacher(request, lambda stream: self._start(stream, request, key, target))
 
-    def _start(self, stream: IOStream, request: httputil.HTTPServerRequest, key: str | None, target: str) -> None:
-        task = asyncio.create_task(self._forward(_TornadoDuplex(stream), request, key, target))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        def start(stream: IOStream) -> None:
+            self._tasks.spawn(self._forward(_TornadoDuplex(stream), request, key, target))
+
+        return _Detacher(request, start)
 
     async def _forward(
         self, browser: "_TornadoDuplex", request: httputil.HTTPServerRequest, key: str | None, target: str
@@ -163,6 +166,7 @@ class _TornadoDuplex:
 
 
 def frame_rule() -> tuple[str, type[web.RequestHandler]]:
+    """Return the frame page's entry for an extension's `handlers`."""
     return r"/sandbox/open/([^/]*)/?", PreviewFrameHandler
 
 

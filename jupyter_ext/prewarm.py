@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -12,13 +11,11 @@ from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 
 from sandbox_kernel import client
 from sandbox_kernel.api.lifecycle import WARM, KeepWarm
-from sandbox_kernel.client.kernel import BUILT_IN
+from sandbox_kernel.client.kernel import BUILT_IN, config_of, is_sandboxed
 from sandbox_kernel.errors import SandboxError
 from sandbox_kernel.hostfs.settings_files import load_settings
 from sandbox_kernel.policy.settings import Settings
 from sandbox_kernel.store.write_history import GuestWriteHistory
-
-from .kernel_guard import is_sandboxed
 
 _POLL_SECONDS = 10
 
@@ -27,33 +24,28 @@ _WarmTarget = tuple[client.KernelConfig, Settings]
 
 
 class Prewarmer:
+    """Asks the gateway for a warm box for the server's default kernel."""
+
     def __init__(
         self, server: Any, write_history: GuestWriteHistory, log: logging.Logger | logging.LoggerAdapter[Any]
     ) -> None:
         self._server = server
         self._write_history = write_history
         self._log = log
-        self._task: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1)
 
-    def start(self) -> None:
-        self._task = asyncio.create_task(self._run())
-
-    def stop(self) -> None:
-        if self._task:
-            self._task.cancel()
-
-    async def _run(self) -> None:
+    async def run(self) -> None:
         """Keep a box warm until cancelled. A gateway that was stopped is not restarted; the next kernel does that."""
         is_first = True
         while True:
             try:
                 target = await self._in_thread(self._find_target)
-                if target and (connection := await (client.connect() if is_first else client.connect_if_up())):
+                connect = client.connect if is_first else client.connect_if_up
+                if target and (connection := await connect()):
                     with connection:
                         await self._keep_warm(connection, target)
             except SandboxError as error:  # a kernel's start reports it to the user
-                self._log.debug("No sandbox is being kept warm. %s", error)
+                self._log.debug("No box is being kept warm. %s", error)
             is_first = False
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -65,7 +57,8 @@ class Prewarmer:
         await connection.send(WARM, request)
         while await self._in_thread(lambda: self._find_target() == target and not client.is_outdated(connection)):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(connection.receive(WARM), 3 * _POLL_SECONDS)
+                async with asyncio.timeout(3 * _POLL_SECONDS):
+                    await connection.receive(WARM)
                 return
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
@@ -82,8 +75,7 @@ class Prewarmer:
             except (NoSuchKernel, OSError, ValueError):  # it may be half written
                 continue
             if is_sandboxed(spec):
-                entry = spec.metadata["kernel_provisioner"]
-                config = client.read_config(entry.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
+                config = config_of(spec)
                 settings, _ = load_settings(client.base_caller(), config.profile, {}, self._write_history)
                 return (config, settings) if settings.pool else None
         return None

@@ -19,6 +19,8 @@ _POLL_SECONDS = 0.02
 
 
 class RestartSerializer:
+    """Gives each sandboxed kernel a lock, which its restarts and its shutdown hold."""
+
     def __init__(self, kernels: Any) -> None:
         """`kernels` is the server's manager of all kernels."""
         self._kernels = kernels

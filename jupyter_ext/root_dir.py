@@ -16,6 +16,8 @@ _MAX_PATH = 4096
 
 @dataclass(frozen=True)
 class ServerRoot:
+    """The folder that a REST call's host paths must be in."""
+
     folder: str
     allow_hidden: bool
     write_history: GuestWriteHistory
@@ -32,7 +34,7 @@ class ServerRoot:
         # Check the text before the disk, so that the error reveals nothing about files outside the root.
         is_lexically_inside = within(joined, self.folder) or within(joined, real_root)
         if not is_lexically_inside or not within(real := resolve(joined, self.write_history), real_root):
-            hint = "Give a path relative to that root, with no link on the way that leads out of it."
+            hint = "Give a path relative to that root, with no symlink on the way that leads out of it."
             raise SandboxError("forbidden", f"{quoted(path)} is outside the Jupyter server's root.", hint)
         if len(escape_filename(os.fsencode(real))) > _MAX_PATH:
             message = f"With the server's root before it, {quoted(path)} is longer than {_MAX_PATH} characters."

@@ -87,16 +87,9 @@ class EventForwarder:
         self._log = log
         self._history = History(RuntimePaths.locate())
         self._filter = history_queries.EventFilter(str(os.getuid()), since=datetime.now(UTC).timestamp())
-        self._task: asyncio.Task[None] | None = None
 
-    def start(self) -> None:
-        self._task = asyncio.create_task(self._forward())
-
-    def stop(self) -> None:
-        if self._task:
-            self._task.cancel()
-
-    async def _forward(self) -> None:
+    async def run(self) -> None:
+        """Forward events until cancelled."""
         page = Events([], 0)
         last_error = None
         while True:

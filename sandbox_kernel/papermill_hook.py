@@ -19,4 +19,4 @@ if not unsupported_system():
     try:
         guard_this_process()
     except SandboxError as error:  # only warn, because this run may not use a sandbox at all
-        warnings.warn(f"papermill is not kept from following links that sandboxed code left. {error}", stacklevel=1)
+        warnings.warn(f"papermill may follow symlinks that sandboxed code left. {error}", stacklevel=1)

@@ -63,7 +63,8 @@ class SandboxProvisioner(KernelProvisionerBase):
         self.failure: SandboxError | None = None
         """Why the last restart could not start a sandbox. An `ErrorKernel` then stands in for the kernel."""
         self._error_kernel: ErrorKernel | None = None
-        self._launched = self._is_ending = False
+        self._launched = False
+        self._is_ending = False
 
     @property
     def has_process(self) -> bool:
@@ -199,7 +200,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             return self._pending_notices
         return [
             *self._pending_notices,
-            "The server extension is off, so Jupyter follows links that this code leaves in its folder, and trusts "
+            "The server extension is off, so Jupyter follows symlinks that this code leaves in its folder, and trusts "
             "the notebook's kernel name. Run `jupyter server extension enable jupyter_ext` and restart Jupyter.",
         ]
 
@@ -208,7 +209,7 @@ class SandboxProvisioner(KernelProvisionerBase):
         sockets = msgspec.structs.replace(
             self._socket_names, key=manager.session.key.decode(), signature_scheme=manager.session.signature_scheme
         )
-        # Only Jupyter's own provisioner makes these keys; without this, "required" would go unmet in silence.
+        # Only Jupyter's own provisioner makes these keys; without this, "required" would be silently ignored.
         if manager.transport_encryption in ("auto", "required"):
             if manager.curve_publickey is None:
                 manager.curve_publickey, manager.curve_secretkey = zmq.curve_keypair()

@@ -53,7 +53,7 @@ def not_logged_in() -> SandboxError:
 
 
 def cross_site(error: web.HTTPError) -> SandboxError:
-    cause = printable(error.log_message or "its origin is another", 300).rstrip(".")
+    cause = printable(error.log_message or "it has another origin", 300).rstrip(".")
     hint = "With a login cookie, send the `_xsrf` cookie's value as the header X-XSRFToken. Or use a token."
     return SandboxError("forbidden", f"The request may come from another site: {cause}.", hint)
 

@@ -20,7 +20,7 @@ Schema = dict[str, Any]
 _SCHEMAS = "#/components/schemas/"
 _DESCRIPTION = (
     "Sandboxes for code that you do not trust. Ask for `application/jsonl` or `text/event-stream` to get a call's "
-    "output as it comes. Hanging up cancels a call."
+    "output as it comes. Disconnecting cancels a call."
 )
 _ERRORS = {
     400: "An argument is wrong.",
@@ -57,6 +57,7 @@ _STREAM = {
 
 @functools.cache
 def describe(base_url: str) -> Schema:
+    """Return the OpenAPI document for a server with this base URL."""
     structs = _structs()
     paths: dict[str, Schema] = {}
     for route in routes():

@@ -104,11 +104,8 @@ def read_fields(
             "A lifetime of `connection` has no meaning over REST, where each request stands alone.",
             "Give a time such as 1h, and extend it as needed.",
         )
-    if (
-        "sandbox" not in in_path
-        and issubclass(route.operation.request, m.HistoricalRequest)
-        and given.get("folder") is None
-    ):
+    is_by_folder = "sandbox" not in in_path and issubclass(route.operation.request, m.HistoricalRequest)
+    if is_by_folder and given.get("folder") is None:
         given["folder"] = "."
     for field in fields(route.operation.request):
         if field.name in in_path:

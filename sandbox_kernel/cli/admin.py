@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from .. import client
-from ..api import shared_gateway as s
+from ..api import shared_gateway as api
 from ..api.paths import RuntimePaths
 from ..api.shared_gateway import SharedClient
 from ..errors import SandboxError
@@ -48,7 +48,9 @@ def _parsed_by(parse: Callable[[str], T]) -> Callable[[click.Context, click.Para
 
     def callback(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
         try:
-            return tuple(map(parse, value)) if isinstance(value, tuple) else value and parse(value)
+            if isinstance(value, tuple):
+                return tuple(map(parse, value))
+            return value and parse(value)
         except ValueError as error:
             raise click.BadParameter(str(error)) from None
 
@@ -64,7 +66,10 @@ _since_option = click.option(
 
 @click.group()
 @click.option(
-    "--url", multiple=True, callback=_parsed_by(read_url), help="Its address. Repeat it for each shard, in order."
+    "--url",
+    multiple=True,
+    callback=_parsed_by(read_url),
+    help="The shared gateway's address. Repeat it for each shard, in order.",
 )
 @click.option("--ca-file", type=click.Path(), help="The certificate authority that signed its certificate.")
 @click.pass_context
@@ -84,9 +89,8 @@ def _with_gateway(work: Callable[[SharedGateway], T], as_json: bool) -> T:
         if given.url:
             return work(given)
         write_history = GuestWriteHistory(Store(RuntimePaths.locate()))
-        configured = (
-            load_settings(client.base_caller(), DEFAULT_PROFILE, {"engine": REMOTE}, write_history)[0].shared or given
-        )
+        settings, _ = load_settings(client.base_caller(), DEFAULT_PROFILE, {"engine": REMOTE}, write_history)
+        configured = settings.shared or given
         return work(SharedGateway(configured.url, given.ca_file or configured.ca_file))
 
     return run(asyncio.to_thread(locate_and_work, click.get_current_context().obj), as_json)
@@ -94,6 +98,11 @@ def _with_gateway(work: Callable[[SharedGateway], T], as_json: bool) -> T:
 
 def _call_all_shards(shared: SharedGateway, name: str, request: object, reply: type[list[T]]) -> list[T]:
     return [row for shard in SharedClient.all(shared, os.environ) for row in shard.call(name, request, reply)]
+
+
+def _query(name: str, query: api.AdminQuery, reply: type[list[T]], as_json: bool) -> list[T]:
+    """Return the rows of all shards for a query. Exit if it fails."""
+    return _with_gateway(lambda shared: _call_all_shards(shared, name, query, reply), as_json)
 
 
 def _show_table(
@@ -109,8 +118,8 @@ def _format_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _show_running(sandboxes: Sequence[s.BoxSummary], as_json: bool) -> None:
-    def row(box: s.BoxSummary) -> Sequence[object]:
+def _show_running(sandboxes: Sequence[api.BoxSummary], as_json: bool) -> None:
+    def row(box: api.BoxSummary) -> Sequence[object]:
         use = format_size(box.memory), f"{box.cpu_seconds:.0f}s", box.connections
         return box.id, box.user, box.group, box.profile, _format_time(box.started), *use
 
@@ -124,12 +133,7 @@ def _show_running(sandboxes: Sequence[s.BoxSummary], as_json: bool) -> None:
 @json_option
 def list_all(user: str | None, as_json: bool) -> None:
     """List every user's running sandboxes."""
-    _show_running(
-        _with_gateway(
-            lambda at: _call_all_shards(at, "sandboxes", s.AdminQuery(user=user), list[s.BoxSummary]), as_json
-        ),
-        as_json,
-    )
+    _show_running(_query("sandboxes", api.AdminQuery(user=user), list[api.BoxSummary], as_json), as_json)
 
 
 @admin.command()
@@ -142,13 +146,9 @@ def stop(sandbox: str | None, user: str | None, as_json: bool) -> None:
     Their files are kept.
     """
 
-    def work(shared: SharedGateway) -> list[s.BoxSummary]:
-        if (
-            not (
-                stopped := _call_all_shards(shared, "stop", s.StopBoxes(sandbox=sandbox, user=user), list[s.BoxSummary])
-            )
-            and sandbox
-        ):
+    def work(shared: SharedGateway) -> list[api.BoxSummary]:
+        stopped = _call_all_shards(shared, "stop", api.StopBoxes(sandbox=sandbox, user=user), list[api.BoxSummary])
+        if sandbox and not stopped:
             hint = "`jupyter sandbox admin list` shows the ids. For all of a user's, give --user."
             raise SandboxError("not_found", f"No sandbox {quoted(sandbox)} is running.", hint)
         return stopped
@@ -163,13 +163,11 @@ def stop(sandbox: str | None, user: str | None, as_json: bool) -> None:
 def usage(user: str | None, since: float | None, as_json: bool) -> None:
     """Show what each user has used, counted in whole days (UTC)."""
 
-    def row(use: s.UserUsage) -> Sequence[object]:
+    def row(use: api.UserUsage) -> Sequence[object]:
         traffic = format_size(use.sent), format_size(use.received)
         return use.user, use.starts, f"{use.cpu_seconds:.1f}s", f"{use.memory_hours:.3f}", *traffic
 
-    found = _with_gateway(
-        lambda at: _call_all_shards(at, "usage", s.AdminQuery(user=user, since=since or 0), list[s.UserUsage]), as_json
-    )
+    found = _query("usage", api.AdminQuery(user=user, since=since or 0), list[api.UserUsage], as_json)
     _show_table(found, as_json, "Nothing has been used.", "USER STARTS CPU GIB-HOURS SENT RECEIVED", row)
 
 
@@ -185,8 +183,8 @@ def audit(user: str | None, since: float | None, as_csv: bool) -> None:
 
     def entries(shared: SharedGateway) -> Iterator[dict[str, Any]]:
         for shard in SharedClient.all(shared, os.environ):
-            query = s.AdminQuery(user=user, since=since or 0)
-            while page := shard.call("audit", query, list[s.AuditEntry]):
+            query = api.AdminQuery(user=user, since=since or 0)
+            while page := shard.call("audit", query, list[api.AuditEntry]):
                 yield from ({**msgspec.structs.asdict(entry), "time": _format_time(entry.time)} for entry in page)
                 query.after = page[-1].number
 
@@ -209,8 +207,8 @@ def _as_cell(value: object) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _show_requests(requests: Sequence[s.AccessRequestRecord], as_json: bool) -> None:
-    def row(request: s.AccessRequestRecord) -> Sequence[object]:
+def _show_requests(requests: Sequence[api.AccessRequestRecord], as_json: bool) -> None:
+    def row(request: api.AccessRequestRecord) -> Sequence[object]:
         return request.user, request.rule, request.state, _format_time(request.time), request.by, request.reason
 
     _show_table(requests, as_json, "There is no request.", "USER RULE STATE TIME BY REASON", row)
@@ -225,9 +223,7 @@ def requests(user: str | None, answered: bool, as_json: bool) -> None:
 
     A request's reason was written by the user or by the user's code, so do not take it on trust.
     """
-    found = _with_gateway(
-        lambda at: _call_all_shards(at, "requests", s.AdminQuery(user=user), list[s.AccessRequestRecord]), as_json
-    )
+    found = _query("requests", api.AdminQuery(user=user), list[api.AccessRequestRecord], as_json)
     _show_requests([each for each in found if answered or each.state == "waiting"], as_json)
 
 
@@ -237,9 +233,9 @@ def _add_answer_command(name: str, about: str) -> None:
     @click.argument("rule")
     @json_option
     def answer(user: str, rule: str, as_json: bool) -> None:
-        def work(shared: SharedGateway) -> s.AccessRequestRecord:
+        def work(shared: SharedGateway) -> api.AccessRequestRecord:
             shard = SharedClient.own(shared, {**os.environ, USER_VARIABLE: user})
-            return shard.call(name, s.AnswerAccessRequest(user=user, rule=rule), s.AccessRequestRecord)
+            return shard.call(name, api.AnswerAccessRequest(user=user, rule=rule), api.AccessRequestRecord)
 
         _show_requests([_with_gateway(work, as_json)], as_json)
 

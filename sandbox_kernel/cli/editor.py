@@ -101,9 +101,8 @@ def code(sandbox: str, install: bool, no_browser: bool, as_json: bool) -> None:
 
     async def work() -> Preview:
         with client.Session() as session:
-            return await _Editor(session, await session.invoke(STATUS, {"sandbox": sandbox}, EventPrinter())).open(
-                install
-            )
+            status = await session.invoke(STATUS, {"sandbox": sandbox}, EventPrinter())
+            return await _Editor(session, status).open(install)
 
     preview = run(work(), as_json)
     if as_json:

@@ -188,7 +188,8 @@ class _ProgressBar:
     """A progress bar for bytes that pass through this process. It is redrawn once for each percent."""
 
     def __init__(self, is_enabled: bool) -> None:
-        self.total = self._done = 0
+        self.total = 0
+        self._done = 0
         self._is_enabled = is_enabled
         self._printer = EventPrinter()
 

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,22 @@ if TYPE_CHECKING:
     from jupyter_client.kernelspec import KernelSpec
 
 
+@dataclass(frozen=True)
+class _AddOptions:
+    """The arguments and options of `kernelspec add`."""
+
+    name: str | None
+    profile: str
+    wrap: str | None
+    python: str | None
+    conda: str | None
+    build_image: bool
+    base_image: str | None
+    display_name: str | None
+    sys_prefix: bool
+    replace: bool
+
+
 @click.group("kernelspec")
 def group() -> None:
     """Add entries to Jupyter's list of kernels.
@@ -48,18 +65,7 @@ def group() -> None:
 @click.option("--display-name", help="The name that the launcher shows.")
 @click.option("--sys-prefix", is_flag=True, help="Add it for this Python environment rather than for you.")
 @click.option("--replace", is_flag=True, help="Overwrite an entry of the same name.")
-def add(
-    name: str | None,
-    profile: str,
-    wrap: str | None,
-    python: str | None,
-    conda: str | None,
-    build_image: bool,
-    base_image: str | None,
-    display_name: str | None,
-    sys_prefix: bool,
-    replace: bool,
-) -> None:
+def add(**given: Any) -> None:
     """Add a kernel that runs in a sandbox with the given profile.
 
     NAME is the kernelspec's name. The default is made from the options, such as sandboxed-python-PROFILE.
@@ -67,55 +73,66 @@ def add(
     Docker Desktop cannot show your own environment to a sandbox. There, this builds an image with the same Python
     version and packages, and lists those that it skipped. Run it again to update that image.
     """
-    if sum(given is not None for given in (wrap, python, conda)) > 1:
+    options = _AddOptions(**given)
+    if sum(choice is not None for choice in (options.wrap, options.python, options.conda)) > 1:
         raise click.UsageError("Give only one of --wrap, --python and --conda.")
-    base = None if base_image is None else _parse_base_image(base_image)
+    base_image = None if options.base_image is None else _parse_base_image(options.base_image)
 
-    async def work(connection: client.Connection) -> list[str]:
-        caller = await client.describe_caller(connection, profile, with_secrets=False)  # refuses an unknown profile
-        original = _installed_spec(wrap or BUILT_IN)
-        environment = environments.find(python, conda)
-        spec = _wrapped_spec(original, wrap) if wrap else original.to_dict()
-        config = spec["metadata"]["kernel_provisioner"]["config"]
-        config.pop("image", None)  # an entry that replaced the built-in one may have it
-        config["profile"] = profile
-        if environment:
-            config["kernel"] = environment.program
-        program = client.read_config(config, original.resource_dir).kernel
-        image = await connection.call(STAND_IN, FindFallbackImage(caller=caller, profile=profile, program=program))
-        is_forced = (build_image or bool(base)) and not image.is_needed
-        needs_build = is_forced or image.is_needed
-        if needs_build and program and not Path(program.argv[0]).name.startswith("python"):
-            message = f"The kernel {quoted(wrap or '')} is no Python package, so it would not be in the image."
-            raise SandboxError("bad_kernelspec", message, "Give a --profile whose `image` has that kernel.")
-        suffix = [environment.name] if environment else []
-        if profile != "default":
-            suffix.append(profile)
-        if is_forced:
-            config["image"] = image.name
-            suffix.append("image")
-        spec_name = (name or "-".join([f"sandboxed-{wrap or 'python'}", *suffix])).lower()
-        spec["display_name"] = display_name or " ".join([spec["display_name"], *(f"({word})" for word in suffix)])
-        folder = _spec_folder(spec_name, ENV_JUPYTER_PATH[0] if sys_prefix else jupyter_data_dir())
-        # -E and -P keep the notebook's folder, which the guest writes, off the launcher's import path.
-        launcher = [sys.executable, "-E", "-P", "-m", "sandbox_kernel.launcher"]
-        spec["argv"] = [*launcher, "--kernelspec", str(folder / "kernel.json"), "-f", "{connection_file}"]
-        is_built_in = spec_name == BUILT_IN and not (wrap or suffix or display_name or replace)
-        is_refresh = needs_build and (is_built_in or _has_same_spec(folder, spec))
-        if (folder.exists() or spec_name == BUILT_IN) and not (replace or is_refresh):
-            hint = "Give another name or --profile, or pass --replace."
-            raise SandboxError("bad_kernelspec", f"There is a kernel {quoted(spec_name)} already.", hint)
-        messages = [await env_image.build(connection, caller, profile, image, base)] if needs_build else []
-        if is_refresh:
-            return [*messages, printable(f"{quoted(spec['display_name'])} runs on it, from each kernel's next start.")]
-        _write_spec(folder, spec, Path(original.resource_dir))
-        return [*messages, printable(f"Added {quoted(spec['display_name'])} as {spec_name}, in {folder}")]
-
-    async def connected() -> list[str]:
+    async def work() -> list[str]:
         with await client.connect() as connection:
-            return await work(connection)
+            return await _add(connection, options, base_image)
 
-    click.echo(printable("\n".join(run(connected())), 1 << 20, keep="\n"))
+    click.echo(printable("\n".join(run(work())), 1 << 20, keep="\n"))
+
+
+async def _add(connection: client.Connection, options: _AddOptions, base_image: str | None) -> list[str]:
+    """Write the kernelspec, and first build its image if it needs one. Return the lines to print."""
+    profile = options.profile
+    caller = await client.describe_caller(connection, profile, with_secrets=False)  # refuses an unknown profile
+    original = _installed_spec(options.wrap or BUILT_IN)
+    environment = environments.find(options.python, options.conda)
+    spec = _wrapped_spec(original, options.wrap) if options.wrap else original.to_dict()
+    config = spec["metadata"]["kernel_provisioner"]["config"]
+    config.pop("image", None)  # an entry that replaced the built-in one may have it
+    config["profile"] = profile
+    suffixes = []
+    if environment:
+        config["kernel"] = environment.program
+        suffixes.append(environment.name)
+    if profile != "default":
+        suffixes.append(profile)
+
+    program = client.read_config(config, original.resource_dir).kernel
+    image = await connection.call(STAND_IN, FindFallbackImage(caller=caller, profile=profile, program=program))
+    needs_build = image.is_needed or options.build_image or bool(base_image)
+    if needs_build and program and not Path(program.argv[0]).name.startswith("python"):
+        message = f"The kernel {quoted(options.wrap or '')} is not a Python package, so it would not be in the image."
+        raise SandboxError("bad_kernelspec", message, "Give a --profile whose `image` has that kernel.")
+    if needs_build and not image.is_needed:
+        config["image"] = image.name
+        suffixes.append("image")
+
+    name = (options.name or "-".join([f"sandboxed-{options.wrap or 'python'}", *suffixes])).lower()
+    spec["display_name"] = options.display_name or " ".join([spec["display_name"], *(f"({word})" for word in suffixes)])
+    folder = _spec_folder(name, ENV_JUPYTER_PATH[0] if options.sys_prefix else jupyter_data_dir())
+    # -E and -P keep the notebook's folder, which the guest writes, off the launcher's import path.
+    launcher = [sys.executable, "-E", "-P", "-m", "sandbox_kernel.launcher"]
+    spec["argv"] = [*launcher, "--kernelspec", str(folder / "kernel.json"), "-f", "{connection_file}"]
+    is_built_in = name == BUILT_IN and not (options.wrap or suffixes or options.display_name or options.replace)
+    only_updates_image = needs_build and (is_built_in or _has_same_spec(folder, spec))
+    if (folder.exists() or name == BUILT_IN) and not (options.replace or only_updates_image):
+        hint = "Give another name or --profile, or pass --replace."
+        raise SandboxError("bad_kernelspec", f"There is a kernel {quoted(name)} already.", hint)
+
+    lines = []
+    if needs_build:
+        lines.append(await env_image.build(connection, caller, profile, image, base_image))
+    if only_updates_image:
+        lines.append(printable(f"{quoted(spec['display_name'])} runs on it, from each kernel's next start."))
+    else:
+        _write_spec(folder, spec, Path(original.resource_dir))
+        lines.append(printable(f"Added {quoted(spec['display_name'])} as {name}, in {folder}"))
+    return lines
 
 
 def _parse_base_image(text: str) -> str:
@@ -147,7 +164,7 @@ def check_entries() -> Iterator[DoctorCheck]:
             if os.path.isabs(program) and not os.path.exists(program):
                 hint = f"Make that environment again, or run `jupyter kernelspec remove {shlex.quote(name)}`."
                 yield DoctorCheck(
-                    name="kernelspec", ok=False, message=f"{name} runs {program}, which has gone.", hint=hint
+                    name="kernelspec", ok=False, message=f"{name} runs {program}, which does not exist.", hint=hint
                 )
 
 

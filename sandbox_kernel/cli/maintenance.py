@@ -28,7 +28,6 @@ def repair_stores() -> bool:
 
     A repair deletes nothing, so the user is not asked first.
     """
-    from ..api.paths import RuntimePaths
     from ..store.repair import repair_all
 
     reports = repair_all(RuntimePaths.locate())

@@ -71,13 +71,8 @@ async def _serve(options: dict[str, Any]) -> None:
     _require_mcp_package()
     await launch.check_profile(grant.profile)
     if options["print_config"]:
-        print_json(
-            {
-                "mcpServers": {
-                    "sandbox": _http_config(options) if options["http"] else _stdio_config(options, grant, hosts)
-                }
-            }
-        )
+        entry = _http_config(options) if options["http"] else _stdio_config(options, grant, hosts)
+        print_json({"mcpServers": {"sandbox": entry}})
         return
     grant.secrets = launch.with_values(hosts)
     if options["http"]:

@@ -14,11 +14,11 @@ from ..api.network import MAX_LOG_ENTRIES, NET_LOG, NET_STATUS, NET_SUGGEST, SEC
 from ..errors import SandboxError
 from ..text import wellformed
 from ..views import network
-from .terminal import call, json_option, print_json, run, sandbox_or_folder, show
+from .terminal import call, json_option, print_json, run, sandbox_argument, sandbox_or_folder, show
 
 
 @click.command("set")
-@click.argument("name")
+@sandbox_argument
 @click.argument("variable")
 @click.option(
     "--host",
@@ -34,9 +34,9 @@ from .terminal import call, json_option, print_json, run, sandbox_or_folder, sho
 @click.option("--from-env", metavar="VARIABLE", help="Take the value from this environment variable of yours.")
 @json_option
 def set_secret(
-    name: str, variable: str, from_env: str | None, query: bool, body: bool, as_json: bool, **lists: tuple[str, ...]
+    sandbox: str, variable: str, from_env: str | None, query: bool, body: bool, as_json: bool, **lists: tuple[str, ...]
 ) -> None:
-    """Add or rotate a secret in the sandbox NAME.
+    """Add or rotate a secret.
 
     The code sees a placeholder in the environment variable VARIABLE. The real value replaces it in requests to the
     secret's hosts.
@@ -54,7 +54,7 @@ def set_secret(
         value = click.prompt("Value", hide_input=True, err=True)
     else:
         value = sys.stdin.buffer.read(1 << 20).decode("utf-8-sig", "replace")
-    fields = {"sandbox": name, "name": variable, "value": value, "query": query, "body": body, **lists}
+    fields = {"sandbox": sandbox, "name": variable, "value": value, "query": query, "body": body, **lists}
     show(SECRETS_SET, call(SECRETS_SET, fields, as_json), as_json)
 
 

@@ -42,8 +42,8 @@ def shell(sandbox: str, command: tuple[str, ...], cwd: str | None) -> None:
     if not sys.stdin.isatty():
         raise click.UsageError("This needs a terminal. To pipe into a command, use `exec -i`.")
     rows, columns = _terminal_size()
-    fields = {"sandbox": sandbox, "command": command, "cwd": cwd, "rows": rows, "columns": columns}
-
+    term = os.environ.get("TERM", "xterm")
+    fields = {"sandbox": sandbox, "command": command, "cwd": cwd, "term": term, "rows": rows, "columns": columns}
     terminal_filter = client.TerminalFilter()
 
     def draw(event: Event) -> None:
@@ -52,11 +52,8 @@ def shell(sandbox: str, command: tuple[str, ...], cwd: str | None) -> None:
 
     async def work() -> int:
         with client.Session() as session, _raw_mode():
-            return (
-                await session.invoke(
-                    SHELL, {**fields, "term": os.environ.get("TERM", "xterm")}, draw, _terminal_input()
-                )
-            ).exit_code
+            result = await session.invoke(SHELL, fields, draw, _terminal_input())
+        return result.exit_code
 
     sys.exit(run(work(), failure=NOT_RUN))
 

@@ -45,6 +45,17 @@ class KernelConfig(m.Request):
     """An image to use instead of the profile's."""
 
 
+def is_sandboxed(spec: Any) -> bool:
+    """Return True if a kernelspec names our provisioner."""
+    return bool(spec.metadata.get("kernel_provisioner", {}).get("provisioner_name") == PROVISIONER)
+
+
+def config_of(spec: Any) -> KernelConfig:
+    """Check and return the provisioner config of a sandboxed kernelspec."""
+    config = spec.metadata["kernel_provisioner"].get("config", {})
+    return read_config(config, os.path.join(spec.resource_dir, "kernel.json"))
+
+
 def read_config(config: Mapping[str, Any], where: str) -> KernelConfig:
     """Check a kernelspec's provisioner config. `where` names the file in errors."""
     known = KernelConfig.__struct_fields__
@@ -145,13 +156,19 @@ class SandboxedKernel:
             )
             self._kernel_connection = await Connection.open(owner_connection.path)
             await self._kernel_connection.send(RUN_KERNEL, request)
-            while isinstance(event := await self._kernel_connection.receive(RUN_KERNEL), m.Event) and not event.ready:
+            while True:
+                event = await self._kernel_connection.receive(RUN_KERNEL)
+                if not isinstance(event, m.Event) or event.ready:
+                    break
                 self._on_event(event)
             self._exit_code = None
             self._loss_notice = None
             self._has_reported_end = False
         except Exception:
-            await (self._release_sockets() if is_restart else self._close())
+            if is_restart:
+                await self._release_sockets()
+            else:
+                await self._close()
             raise
         except BaseException:
             self.disconnect()
@@ -165,7 +182,7 @@ class SandboxedKernel:
                 self._exit_code = answer.exit_code if isinstance(answer, KernelExit) else None
             except SandboxError as error:
                 self._exit_code = _LOST_EXIT_CODE
-                if error.reason == "kernel_failed":  # its sandbox ended, or it replaced an unfit warm kernel
+                if error.reason == "kernel_failed":  # its sandbox ended, or it replaced an unsuitable warm kernel
                     self._warn(str(error))
                     self._has_reported_end = True
         return self._exit_code
@@ -185,9 +202,8 @@ class SandboxedKernel:
     async def move_to(self, folder: str) -> None:
         """Tell the sandbox that its notebook is now in another folder."""
         if self.status:
-            await self._call_if_alive(
-                kernels.MOVE_NOTEBOOK, kernels.MoveNotebook(sandbox=self.status.id, folder=folder)
-            )
+            request = kernels.MoveNotebook(sandbox=self.status.id, folder=folder)
+            await self._call_if_alive(kernels.MOVE_NOTEBOOK, request)
 
     async def _release_sockets(self) -> None:
         self._close_kernel_connection()
@@ -270,9 +286,8 @@ class SandboxedKernel:
             writable.append(status.workspace)
         for entry in list(sys.path):
             real = os.path.realpath(entry)
-            if any(within(real, path) for path in writable) and not any(
-                within(real, path) for path in status.protected
-            ):
+            is_protected = any(within(real, path) for path in status.protected)
+            if any(within(real, path) for path in writable) and not is_protected:
                 sys.path.remove(entry)
                 self._progress(f"Took {real} off sys.path, because sandboxed code can write there.")
 
@@ -284,7 +299,8 @@ class SandboxedKernel:
         if self._kernel_connection:
             self._kernel_connection.close()
         self._kernel_connection = None
-        self._exit_code = _LOST_EXIT_CODE if self._exit_code is None else self._exit_code
+        if self._exit_code is None:
+            self._exit_code = _LOST_EXIT_CODE
 
     def disconnect(self) -> None:
         """Close the connections. The gateway then destroys the sandbox, and this does not wait for that."""

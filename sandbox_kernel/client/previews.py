@@ -26,11 +26,11 @@ def hub_route() -> str:
 async def to_gateway(browser: Duplex, key: str, handoff: PreviewHandoff, head: bytes) -> None:
     """Pass a request to the gateway that the preview's `key` names, or answer 404 if it has gone."""
     path = RuntimePaths.locate().socket_in_gateway(gateway_of(key), PREVIEW_SOCKET)
-    try:
-        if path is None:
-            raise FileNotFoundError
-        upstream = SocketDuplex(*await asyncio.open_unix_connection(path))
-    except OSError:
+    upstream = None
+    if path is not None:
+        with contextlib.suppress(OSError):
+            upstream = SocketDuplex(*await asyncio.open_unix_connection(path))
+    if upstream is None:
         await refuse(browser)
         return
     await forward(browser, upstream, msgspec.json.encode(handoff) + b"\n" + head)

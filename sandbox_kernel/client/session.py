@@ -45,6 +45,7 @@ from .gateways import connect, ping
 from .previews import hub_route
 
 DEFAULT = "default"
+_DEFAULT_PROFILE = "default"
 _MAX_IDLE = 4
 
 
@@ -105,16 +106,7 @@ class Session:
 
         This checks the fields as the gateway does, makes host paths absolute, and fills in `caller`.
         """
-        values = {name: _plain_value(value) for name, value in given.items()}
-        for field in fields(operation.request):
-            if field.is_host_path and isinstance(path := values.get(field.name, field.default), str) and path:
-                values[field.name] = os.path.abspath(os.path.expanduser(path)) if "\0" not in path else path
-            if field.is_spelled and isinstance(path := values.get(field.name), str):
-                # A trailing slash means a folder, so put back one that `abspath` removed.
-                lost_slash = str(given.get(field.name)).endswith("/") and not path.endswith("/")
-                slash = "/" if lost_slash else ""
-                with contextlib.suppress(UnicodeEncodeError):  # refused below
-                    values[field.name] = escape_filename(unescape_filename(path)) + slash
+        values = _normalised_fields(operation, given)
         own_gateway = None
         if "caller" in operation.request.__struct_fields__:
             values["caller"], own_gateway = await self._caller(operation, values.get("profile"))
@@ -142,17 +134,15 @@ class Session:
             return cast(ReplyT, await self._list())
         if isinstance(request, Diagnose):
             return cast(ReplyT, await self._diagnose(request, on_event, own_gateway))
-        if not isinstance(request, m.Addressed) or (
-            isinstance(request, m.HistoricalRequest) and request.folder and not request.sandbox
-        ):
+        is_by_folder = isinstance(request, m.HistoricalRequest) and request.folder and not request.sandbox
+        if is_by_folder or not isinstance(request, m.Addressed):
             return await self._call_on(await self._connect_own(own_gateway), operation, request, on_event, feed)
         if request.sandbox in (None, DEFAULT):
             creates = operation.name != DESTROY.name and (self._reading_creates or not operation.reads)
             request = msgspec.structs.replace(request, sandbox=await self._default_sandbox(on_event, creates))
         reference = cast(m.Addressed, request).sandbox or DEFAULT
-        if (connection := await self._connect_to_sandbox(reference)) is None and not operations.accepts_ended_sandbox(
-            operation.name, request
-        ):
+        connection = await self._connect_to_sandbox(reference)
+        if connection is None and not operations.accepts_ended_sandbox(operation.name, request):
             raise await self._not_found(reference)
         try:
             return await self._call_on(connection or await self._connect_own(), operation, request, on_event, feed)
@@ -191,8 +181,10 @@ class Session:
         try:
             reply = await connection.call(operation, request, on_event, feed)
             if isinstance(request, CreateSandbox | Clone | Spawn) and isinstance(reply, Status):
-                self._gateway_of[reply.id] = self._gateway_of[reply.name] = connection.path
-                if is_owner := request.lifetime == UNTIL_DISCONNECT:
+                self._gateway_of[reply.id] = connection.path
+                self._gateway_of[reply.name] = connection.path
+                is_owner = request.lifetime == UNTIL_DISCONNECT
+                if is_owner:
                     self._owner_connections[reply.id, reply.name] = connection
             elif isinstance(request, DestroySandbox) and operation.name == DESTROY.name:
                 for names in list(self._owner_connections):
@@ -208,7 +200,8 @@ class Session:
                 self._release(connection)
 
     def _release(self, connection: Connection) -> None:
-        if len(idle := self._idle[connection.path]) < _MAX_IDLE:
+        idle = self._idle[connection.path]
+        if len(idle) < _MAX_IDLE:
             idle.append(connection)
         else:
             connection.close()
@@ -276,7 +269,10 @@ class Session:
         return diagnosis
 
     async def _caller(self, operation: Operation[Any, Any], profile: object) -> tuple[m.Caller, Path]:
-        name = self._grant.profile if self._grant else profile if isinstance(profile, str) else DEFAULT
+        """Return the `caller` field for a request, and the socket of this environment's gateway."""
+        if self._grant:
+            profile = self._grant.profile
+        name = profile if isinstance(profile, str) else _DEFAULT_PROFILE
         starts_a_box = operation.name in (CREATE.name, DOCTOR.name)
         with await connect() as connection:
             return await describe_caller(connection, name, with_secrets=starts_a_box), connection.path
@@ -304,6 +300,23 @@ class Session:
                 connection.close()
                 raise
         return connection
+
+
+def _normalised_fields(operation: Operation[Any, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields as JSON values, with host paths made absolute and file names escaped."""
+    values = {name: _plain_value(value) for name, value in given.items()}
+    for field in fields(operation.request):
+        path = values.get(field.name, field.default)
+        if field.is_host_path and isinstance(path, str) and path:
+            values[field.name] = path if "\0" in path else os.path.abspath(os.path.expanduser(path))
+        path = values.get(field.name)
+        if field.is_spelled and isinstance(path, str):
+            # A trailing slash means a folder, so put back one that `abspath` removed.
+            lost_slash = str(given.get(field.name)).endswith("/") and not path.endswith("/")
+            slash = "/" if lost_slash else ""
+            with contextlib.suppress(UnicodeEncodeError):  # the operation refuses such a name
+                values[field.name] = escape_filename(unescape_filename(path)) + slash
+    return values
 
 
 def _plain_value(value: Any) -> Any:

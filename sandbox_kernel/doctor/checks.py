@@ -57,8 +57,8 @@ def check_programs(facts: ProcessFacts) -> Iterator[Bypass]:
             'Add `"PYTHONNOUSERSITE": "1"` to `c.Spawner.environment`.',
         )
     if facts.server and _was_started_by_a_shell(facts):
-        files = [os.path.join(facts.home, name) for name in _START_UP_FILES]
-        if files := [*filter(can_change, filter(None, [facts.variables.get("BASH_ENV"), *files]))]:
+        candidates = [facts.variables.get("BASH_ENV"), *(os.path.join(facts.home, name) for name in _START_UP_FILES)]
+        if files := [path for path in candidates if path and can_change(path)]:
             yield Bypass(
                 "shell",
                 f"A shell started the server, and may have run the user's {_listed(files[:2])}.",
@@ -94,7 +94,10 @@ def _changeable(facts: ProcessFacts) -> Iterator[str]:
             folders += [config, f"{config}/jupyter_server_config.d"]
     for folder in dict.fromkeys(folders):
         if folder != facts.user_site:
-            yield from [folder] if can_change(folder) else _changeable_in(folder)
+            if can_change(folder):
+                yield folder
+            else:
+                yield from _changeable_in(folder)
 
 
 def _changeable_in(folder: str) -> list[str]:
@@ -119,7 +122,7 @@ class SettingsFiles:
     """The files in the user's home folder."""
     admin: Sequence[schema.SettingsFile]
     """All other files, lowest priority first."""
-    faults: Sequence[SandboxError]
+    errors: Sequence[SandboxError]
     """The errors from reading files outside the home folder."""
 
     def ceilings(self, key: str) -> list[Any]:
@@ -128,16 +131,18 @@ class SettingsFiles:
 
 
 def read_settings_files(facts: ProcessFacts) -> SettingsFiles:
+    """Read the settings files of a process, and sort them into the user's and the administrator's."""
     files: list[schema.SettingsFile] = []
-    faults: list[SandboxError] = []
+    errors: list[SandboxError] = []
     for path in in_order(facts.settings):
         try:
-            files += filter(None, [_read_settings(path)])
+            if file := _read_settings(path):
+                files.append(file)
         except SandboxError as error:
             if not _is_at_home(path, facts.home):
-                faults.append(error)
+                errors.append(error)
     own = [file for file in files if _is_at_home(file.path, facts.home)]
-    return SettingsFiles(own, [file for file in files if file not in own], faults)
+    return SettingsFiles(own, [file for file in files if file not in own], errors)
 
 
 def is_set_by_an_administrator(facts: ProcessFacts) -> bool:
@@ -148,8 +153,8 @@ def is_set_by_an_administrator(facts: ProcessFacts) -> bool:
 
 def check_ceiling(facts: ProcessFacts, files: SettingsFiles) -> Iterator[Bypass]:
     """Check that the settings state a policy, and that the user cannot change it."""
-    for fault in files.faults:
-        yield Bypass("settings", f"The policy cannot be judged. {fault.message}", fault.hint)
+    for error in files.errors:
+        yield Bypass("settings", f"The policy cannot be judged. {error.message}", error.hint)
     if not any(file.sections.get("ceiling") for file in files.admin):
         yield Bypass(
             "ceiling",
@@ -289,9 +294,8 @@ def _check_user_files(facts: ProcessFacts, server: ServerFacts) -> Iterator[Bypa
 
 def _has_own_domain(facts: ProcessFacts) -> bool:
     """Return True if the Hub gives each user a domain. Otherwise the callback has no host, or the Hub's."""
-    callback_url, hub_url = (
-        facts.variables.get(name, "") for name in ("JUPYTERHUB_OAUTH_CALLBACK_URL", "JUPYTERHUB_HOST")
-    )
+    callback_url = facts.variables.get("JUPYTERHUB_OAUTH_CALLBACK_URL", "")
+    hub_url = facts.variables.get("JUPYTERHUB_HOST", "")
     try:
         return urlsplit(callback_url).hostname not in (None, urlsplit(hub_url).hostname)
     except ValueError:

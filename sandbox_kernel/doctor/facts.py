@@ -45,6 +45,8 @@ class ServerFacts(Struct, kw_only=True):
 
 
 class ProcessFacts(Struct, kw_only=True):
+    """Where a process finds its settings, programs and packages."""
+
     home: str
     settings: list[str]
     """The paths where sandbox.toml may be, lowest priority first."""
@@ -66,6 +68,7 @@ class ProcessFacts(Struct, kw_only=True):
 
 
 def of_this_process(caller: Caller) -> ProcessFacts:
+    """Collect this process's facts. A server then adds `base_url` and `server`."""
     paths = RuntimePaths.locate()
     return ProcessFacts(
         home=caller.home,

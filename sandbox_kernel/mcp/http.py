@@ -40,7 +40,7 @@ from .tools import declare
 MAX_UNAUTHENTICATED_BYTES = 64 * 1024
 _BODY_SECONDS = 10
 _CACHE_SECONDS = 2
-"""How long one reply of `info` is reused, so that strangers cannot keep the gateway busy."""
+"""How long one reply of `info` is reused, so that callers with no key cannot keep the gateway busy."""
 _HANDSHAKE = ("initialize", "notifications/initialized", "server/discover", "ping", "tools/list")
 _HINT = "Send the server's key in the header `Authorization: Bearer KEY`."
 
@@ -112,7 +112,8 @@ class UnauthenticatedServer:
         return types.ListToolsResult(tools=[self._tool])
 
     async def _call(self, context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
-        for name in params.arguments or ():
+        if params.arguments:
+            name = next(iter(params.arguments))
             return results.failure(INFO.refusal(ValueError(f"Object contains unknown field `{name}`")))
         async with self._info_lock:
             if self._cached is None or time.monotonic() > self._cached[0]:
@@ -245,7 +246,8 @@ class App:
 
     async def _serve_authenticated(self, request: Request, send: Send) -> None:
         is_stateless = request.headers.get("mcp-protocol-version") in MODERN_PROTOCOL_VERSIONS
-        session = request.scope[_SESSION_KEY] = None if is_stateless else request.headers.get("mcp-session-id", "")
+        session = None if is_stateless else request.headers.get("mcp-session-id", "")
+        request.scope[_SESSION_KEY] = session
 
         async def watch(message: Message) -> None:
             if request.method == "DELETE" and message.get("status") == 200:

@@ -25,6 +25,8 @@ FOLLOW_SECONDS = 30
 
 
 class McpClient:
+    """The gateway session and the default sandbox of one MCP client."""
+
     def __init__(self, grant: AgentGrant) -> None:
         self.grant = grant
         self.session = Session(grant, {"title": "default", "lifetime": UNTIL_DISCONNECT})
@@ -49,17 +51,19 @@ class McpClient:
             self._calls -= 1
 
     async def had_a_job_since(self, moment: float) -> bool:
-        """Return True if one of the client's tied sandboxes has run a job since `moment`.
+        """Return True if a sandbox that ends with this client has run a job since `moment`.
 
         A sandbox that is older than the ceiling's lifetime does not count.
         """
         for sandbox in self.session.owned_sandboxes:
             with contextlib.suppress(SandboxError):
                 runs = (await self.session.invoke(PS, {"sandbox": sandbox})).runs
-                if any(run.started + run.duration > moment for run in runs):
-                    created = (await self.session.invoke(STATUS, {"sandbox": sandbox})).created
-                    if time.time() - created < ((await self.session.invoke(INFO, {})).limits["lifetime"] or 0):
-                        return True
+                if not any(run.started + run.duration > moment for run in runs):
+                    continue
+                status = await self.session.invoke(STATUS, {"sandbox": sandbox})
+                info = await self.session.invoke(INFO, {})
+                if time.time() - status.created < (info.limits["lifetime"] or 0):
+                    return True
         return False
 
     async def _default_sandbox(
@@ -84,7 +88,8 @@ class McpClient:
         if values.get("follow") and "timeout" in operation.request.__struct_fields__:
             values.setdefault("timeout", FOLLOW_SECONDS)
         for field in fields(operation.request):
-            if field.is_host_path and isinstance(path := values.get(field.name, field.default), str) and path:
+            path = values.get(field.name, field.default)
+            if field.is_host_path and isinstance(path, str) and path:
                 values[field.name] = self._from_first_root(path)
         return values
 

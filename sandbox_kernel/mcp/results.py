@@ -85,7 +85,9 @@ def result(operation: Operation[Any, Any], reply: object, notices: Sequence[str]
         reply_data["outputs"], images, left_out = _separate_images(reply_data["outputs"])
         notices += left_out
     notices = [printable(notice, 600) for notice in dict.fromkeys(notices)][-MAX_NOTICES:]
-    data = truncation.fit(reply_data | {"notices": []} if "notices" in reply_data else reply_data)
+    if "notices" in reply_data:
+        reply_data["notices"] = []
+    data = truncation.fit(reply_data)
     view = VIEWS.get(operation.name)
     text = str(view(data)) if view else msgspec.json.encode(data).decode()
     lines = [truncation.cut(text, truncation.MAX_BYTES + 2000), *(f"[sandbox] {notice}" for notice in notices)]
@@ -94,9 +96,9 @@ def result(operation: Operation[Any, Any], reply: object, notices: Sequence[str]
     if "cut" in data:
         lines.append(f"[cut] {'; '.join(data['cut'])}. Ask for a smaller part to see the rest.")
     content = TextContent(text="\n".join(filter(None, lines)) or "[done, with no output]")
-    return CallToolResult(
-        content=[content, *images], structured_content=data | {"notices": notices} if notices else data
-    )
+    if notices:
+        data["notices"] = notices
+    return CallToolResult(content=[content, *images], structured_content=data)
 
 
 def failure(error: SandboxError) -> CallToolResult:

@@ -51,8 +51,8 @@ TOOLS = {
     ),
     "write": (
         "Create or replace whole files in the sandbox: one with `path` and `content`, or several with `files`. "
-        "Missing folders are made, and a write never lands by halves. For a small change to a long file, run sed or "
-        "a script with sandbox_exec. A call holds 8 MiB at most."
+        "Missing folders are made, and a file is written completely or not at all. For a small change to a long file, "
+        "run sed or a script with sandbox_exec. A call holds 8 MiB at most."
     ),
     "install": (
         "Install packages with pip, npm, cargo or conda, for later commands and code in this sandbox only. The "
@@ -139,6 +139,7 @@ def instructions(grant: AgentGrant) -> str:
 
 
 def declare(operation: Operation[Any, Any]) -> Tool:
+    """Return the tool for an operation, with its description, input schema and hints."""
     return Tool(
         name=tool_name(operation),
         title=operation.summary.partition(". ")[0].removesuffix("."),

@@ -92,7 +92,8 @@ class AsyncFiles(AsyncBase):
 
         fetching = asyncio.create_task(fetch())
         buffer = bytearray()
-        done = total = 0
+        done = 0
+        total = 0
         try:
             while not (fetching.done() and events.empty()) and (event := await events.get()):
                 data = event.stdout or b""

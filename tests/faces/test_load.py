@@ -36,8 +36,11 @@ def test_a_restart_that_is_overtaken_still_ends(world, overtaking):
     async def main():
         manager = AsyncKernelManager(kernel_name="sandboxed-python")
         await manager.start_kernel(cwd=str(world.workspace))
-        earlier, first = manager.provisioner._kernel._run, asyncio.create_task(manager.restart_kernel(now=True))
-        while manager.provisioner._kernel._run in (earlier, None):
+        earlier, first = (
+            manager.provisioner._kernel._kernel_connection,
+            asyncio.create_task(manager.restart_kernel(now=True)),
+        )
+        while manager.provisioner._kernel._kernel_connection in (earlier, None):
             await asyncio.sleep(0)
         second = getattr(manager, f"{overtaking}_kernel")(now=True)
         # Jupyter's own record of the two may fail one of them.

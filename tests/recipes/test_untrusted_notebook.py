@@ -200,7 +200,7 @@ def test_a_copy_that_cannot_be_listed_does_not_pass_for_a_clean_one_and_can_be_d
     (world.workspace / "mine").write_text("mine")
     write(world, "import os; os.remove('mine'); open('theirs', 'w').close(); os.makedirs('d/' * 120)")
     said = world.cli("run", "n.ipynb").stdout
-    assert ("The list of files is not whole" in said, "No cell tried" in said) == (True, False)
+    assert ("The list of files is incomplete" in said, "No cell tried" in said) == (True, False)
     assert "jupyter sandbox discard" in world.cli("discard", ".", "theirs", status=1).stderr
     assert os.path.exists(world.json("discard")["saved"] + "/files/theirs")
     assert world.json("diff")["changes"] == []

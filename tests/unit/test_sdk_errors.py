@@ -18,7 +18,7 @@ def test_an_error_can_leave_a_worker_process(error):
 
 @pytest.mark.parametrize("content", ["\udc80", 5, None])
 def test_write_many_refuses_what_write_does(content):
-    box = AsyncSandbox(Session(), "id", "name", is_own=False)
+    box = AsyncSandbox(Session(), "id", "name", is_owner=False)
     with pytest.raises(SandboxError) as caught:
         asyncio.run(box.write_many({"a": b"x", "b": content}))
     assert caught.value.reason == "bad_request"

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
+import click
 import msgspec
 
 from ... import client
@@ -31,7 +32,7 @@ from ...api.lifecycle import (
     ListRequiredEnv,
 )
 from ...errors import SandboxError
-from ...text import TailBuffer, format_size
+from ...text import TailBuffer, format_size, printable
 from ..terminal import EventPrinter
 from . import inventory
 from .inventory import InstallOutcome, describe
@@ -66,9 +67,8 @@ async def build(
     """Build the image, and return a summary for the user. If the build fails, an existing image stays as it was."""
     environment = await asyncio.to_thread(inventory.take_inventory, image.python)
     base = base or f"python:{environment.python}-slim"
-    EventPrinter()(
-        m.Event(progress=f"Building an image of {image.python}, with {len(environment.wanted)} packages, from {base}")
-    )
+    announcement = f"Building an image of {image.python}, with {len(environment.wanted)} packages, from {base}"
+    click.echo(printable(announcement), err=True)
     try:
         base_info = await _run_script(connection, caller, profile, base, [_PROBE_BASE, *TOOLS], _BaseImageInfo)
     except SandboxError as error:
@@ -142,7 +142,7 @@ async def _run_script(
     required = await connection.call(VARIABLES, ListRequiredEnv(caller=caller, profile=profile))
     create = CreateSandbox(
         caller=msgspec.structs.replace(caller, secrets={name: secrets.token_hex(16) for name in required.secrets}),
-        title=f"A look at {image}"[:200],
+        title=f"Inspecting {image}"[:200],
         profile=profile,
         image=image,
         allow_net=[],

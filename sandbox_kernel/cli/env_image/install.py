@@ -48,7 +48,9 @@ def install_wheels(pins: list[str]) -> list[str]:
 
     pip installs all or nothing. So a group that fails without naming a package is split in two and tried again.
     """
-    status, output = pip("install", "--no-deps", "--only-binary=:all:", "--", *pins) if pins else (0, "")
+    if not pins:
+        return []
+    status, output = pip("install", "--no-deps", "--only-binary=:all:", "--", *pins)
     if status == 0:
         return []
     if absent := [pin for pin in pins if _is_absent(pin, output)]:
@@ -117,7 +119,8 @@ def main() -> None:
         os.environ.update(_PIP, PIP_CACHE_DIR=scratch)
         # Check the index first. If it were unreachable, every package would be reported as absent from it.
         status, output = pip("download", "-vv", "--no-deps", "--dest", scratch, "ipykernel")
-        if status != 0 and ((cause := _INDEX_UNREACHABLE.search(output)) or not has_ipykernel()):
+        cause = _INDEX_UNREACHABLE.search(output)
+        if status != 0 and (cause or not has_ipykernel()):
             sys.exit(f"{cause[0] if cause else output[-2000:].strip()}\npip cannot reach the package index.")
         failed = {}
         for start in range(0, len(pins), _BATCH):

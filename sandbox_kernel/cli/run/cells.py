@@ -41,7 +41,8 @@ class CellRunner(NotebookClient):
         self._latest_group_start = 0
         self._reply: dict[str, Any] = {}
         self.on_cell_executed = lambda execute_reply, **_: self._reply.update(execute_reply["content"])
-        self.kc = self._client = AsyncKernelClient()
+        self._client = AsyncKernelClient()
+        self.kc = self._client
         connection_info: Any = {
             key: value for key, value in msgspec.structs.asdict(sockets).items() if value is not None
         }

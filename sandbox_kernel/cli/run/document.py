@@ -53,11 +53,11 @@ def read(path: str, write_history: GuestWriteHistory, any_language: bool) -> Not
     if not any_language and (language := parsed.language()) and "python" not in language.lower():
         hint = "Name a sandboxed kernel for it with --kernel. `jupyter sandbox kernelspec add --wrap` makes one."
         raise SandboxError("bad_request", f"{printable(path)} is in {quoted(language)}, not Python.", hint)
-    if len(cells := parsed.cells) > MAX_CELLS:
+    if len(parsed.cells) > MAX_CELLS:
         raise _too_large(path, f"has more than {MAX_CELLS:,} cells")
     notebook: NotebookNode = v4.new_notebook()
     ids: set[str] = set()
-    for cell in cells:
+    for cell in parsed.cells:
         source = wellformed("".join(cell.source))
         is_usable = isinstance(cell.id, str) and re.fullmatch(r"[\w-]{1,64}", cell.id, re.ASCII) and cell.id not in ids
         id = cell.id if is_usable else secrets.token_hex(8)
@@ -119,14 +119,13 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         with self._write_errors(), contextlib.ExitStack() as undo:
             if output is not None and (output == "-" or not os.path.basename(output)):
                 raise OSError(0, "That is not a file's name")
-            self._resolved = resolved = undo.enter_context(
-                ResolvedPath(absolute_path(path), write_history, follow=False)
-            )
+            resolved = undo.enter_context(ResolvedPath(absolute_path(path), write_history, follow=False))
+            self._resolved = resolved
             if not os.access(".", os.W_OK, dir_fd=resolved.descriptor):
                 raise OSError(0, "That folder is not writable")
             if self._is_named and (present := self._lstat(resolved.name)):
                 if not stat.S_ISREG(present.st_mode):
-                    raise OSError(0, "That is a link, a folder or some other special file")
+                    raise OSError(0, "That is a symlink, a folder or some other special file")
                 if os.path.samestat(present, os.stat(notebook)):
                     raise OSError(0, "That is the notebook itself")
             self._choose_name()

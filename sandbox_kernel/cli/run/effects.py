@@ -22,8 +22,11 @@ MAX_FILES = 1000
 
 
 class EffectTracker:
+    """Collects the files, limits and hosts of one run. It adds its remarks to `notes`."""
+
     def __init__(self, session: client.Session, notes: list[str]) -> None:
-        self.sandbox = self.folder = ""
+        self.sandbox = ""
+        self.folder = ""
         self.is_whole = True
         self.pending: dict[str, PendingChange] = {}
         self.kernel_end: str | None = None
@@ -104,7 +107,7 @@ class EffectTracker:
             yield
         except SandboxError as error:
             self.is_whole = False
-            self._notes.append(f"The list of {what} is not whole. {error.message} {error.hint}")
+            self._notes.append(f"The list of {what} is incomplete. {error.message} {error.hint}")
 
 
 def _changes_between(before: Mapping[str, PendingChange], after: Mapping[str, PendingChange]) -> Iterator[FileChange]:
@@ -120,5 +123,7 @@ def _changes_between(before: Mapping[str, PendingChange], after: Mapping[str, Pe
         kind: Literal["added", "modified", "deleted"] = "modified" if existed else "added"
         if not exists:
             kind = "deleted"
-        conflict, held = (new.conflict, new.held) if new else (False, None)
-        yield FileChange(printable(path), kind, conflict, held)
+        if new:
+            yield FileChange(printable(path), kind, new.conflict, new.held)
+        else:
+            yield FileChange(printable(path), kind, conflict=False, held=None)

@@ -21,7 +21,7 @@ from nbformat import NotebookNode
 
 from ... import client, provisioner
 from ...api.paths import RuntimePaths
-from ...client.kernel import BUILT_IN, PROVISIONER
+from ...client.kernel import BUILT_IN, config_of, is_sandboxed
 from ...errors import SandboxError, suggest
 from ...hostfs.reviews import REMINDER
 from ...hostfs.symlink_guard import absolute_path
@@ -33,12 +33,12 @@ from .cells import MAX_OUTPUT, CellRunner
 from .effects import EffectTracker
 from .report import Cell, Effects, Limit, Report, Status
 
-_WIDTH = 30
+_BAR_WIDTH = 30
 
 _FIXED_SETTINGS = {"inherit": False, "workspace": "review", "outputs": "strict"}
 _BUILT_IN_SPEC = {"name": BUILT_IN, "display_name": "Sandboxed Python", "language": "python"}
 _KERNEL_ENDED = "The kernel ended."
-_TICK = 0.1
+_POLL_SECONDS = 0.1
 _INTERRUPT_SECONDS = 3.0
 """How long a cell may take to end after an interrupt."""
 
@@ -57,8 +57,8 @@ class Progress:
         line = f"Cell {min(done + 1, self._total)} of {self._total}"
         if self._is_bar and self._total:
             minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-            bar = "#" * (_WIDTH * done // self._total)
-            line = f"[{bar:{_WIDTH}}] {100 * done // self._total:3}%  {line}  {minutes}:{seconds:02}"
+            bar = "#" * (_BAR_WIDTH * done // self._total)
+            line = f"[{bar:{_BAR_WIDTH}}] {100 * done // self._total:3}%  {line}  {minutes}:{seconds:02}"
             line = f"\r{line[1 - shutil.get_terminal_size().columns :]}"
         if line != self._last and self._total:
             click.echo(line, nl=not self._is_bar, err=True)
@@ -84,6 +84,7 @@ class RunOptions:
 
 
 async def execute(path: str, output: str | None, options: RunOptions) -> Report:
+    """Run the notebook at `path`, write its executed copy, and return the report."""
     write_history = GuestWriteHistory(Store(RuntimePaths.locate()))
     notebook = document.read(path, write_history, any_language=options.kernel is not None)
     config, notebook.metadata.kernelspec = _choose_kernel(options.kernel)
@@ -113,12 +114,10 @@ def _choose_kernel(name: str | None) -> tuple[client.KernelConfig, dict[str, str
         message = f"The kernel.json of {quoted(name)} cannot be read: {printable(str(error), 200)}."
         hint = "Make the entry again with `jupyter sandbox kernelspec add --replace`."
         raise SandboxError("bad_kernelspec", message, hint) from None
-    provisioner_spec = spec.metadata.get("kernel_provisioner", {})
-    if provisioner_spec.get("provisioner_name") != PROVISIONER:
+    if not is_sandboxed(spec):
         hint = "Make one from it with `jupyter sandbox kernelspec add --wrap`."
         raise SandboxError("bad_kernelspec", f"The kernel {quoted(name)} is not sandboxed.", hint)
-    config = client.read_config(provisioner_spec.get("config", {}), os.path.join(spec.resource_dir, "kernel.json"))
-    return config, {"name": name, "display_name": spec.display_name, "language": spec.language}
+    return config_of(spec), {"name": name, "display_name": spec.display_name, "language": spec.language}
 
 
 class _Run:
@@ -134,7 +133,9 @@ class _Run:
         self._progress = Progress(len(self._cells))
         self._is_interrupted = False
         self._notes: list[str] = []
-        overrides = _FIXED_SETTINGS | ({"allow_net": list(options.allow_net)} if options.allow_net else {})
+        overrides = dict(_FIXED_SETTINGS)
+        if options.allow_net:
+            overrides["allow_net"] = list(options.allow_net)
         self._kernel = client.SandboxedKernel(
             config, str(uuid.uuid4()), self._progress.say, self._notes.append, overrides
         )
@@ -142,6 +143,7 @@ class _Run:
         self._runner = CellRunner(notebook, self._sockets)
 
     async def in_folder(self, folder: str, stack: contextlib.ExitStack) -> Report:
+        """Run the notebook in a copy of `folder`. Other runs in that folder wait until `stack` closes."""
         outside = Effects()
         tracker = EffectTracker(stack.enter_context(client.Session()), self._notes)
         # Begin before the kernel starts, because starting it can run a module in the folder.
@@ -218,8 +220,9 @@ class _Run:
         ending = await self._wait(task, timeout, done)
         if ending in ("timed_out", "interrupted"):
             await self._kernel.signal(signal.SIGINT)
-        await asyncio.wait([task], timeout=_TICK if ending == "died" else _INTERRUPT_SECONDS)
-        if is_over := task.done():
+        await asyncio.wait([task], timeout=_POLL_SECONDS if ending == "died" else _INTERRUPT_SECONDS)
+        is_over = task.done()
+        if is_over:
             cell.error = task.result()
         else:
             cell.error = _KERNEL_ENDED if ending == "died" else "It did not stop when it was interrupted."
@@ -239,7 +242,7 @@ class _Run:
         started = time.monotonic()
         while True:
             self._progress.show(done)
-            await asyncio.wait([task], timeout=_TICK)
+            await asyncio.wait([task], timeout=_POLL_SECONDS)
             if self._kernel.poll() is not None:
                 return "died"
             if task.done():
