@@ -41,6 +41,18 @@ COMMANDS_BY_TASK = {
 }
 """The sections of `jupyter sandbox --help`, in order. Each command is in exactly one."""
 
+_EXAMPLES = {
+    "env": ("env set demo LOG_LEVEL=debug",),
+    "git": ("git clone demo https://git.example.org/team/project",),
+    "image": ("image build my-image ./my-folder", "create demo --image my-image"),
+    "net": ("net log demo", "net allow demo example.org"),
+    "secrets": ("secrets set demo API_KEY --host api.example.org",),
+    "snapshot": ("snapshot save demo before-upgrade", "snapshot restore demo before-upgrade"),
+    "sync": ("sync start demo ./src",),
+    "volume": ("volume create models", "create demo --volumes /models=models"),
+}
+"""The command lines that end each group's help."""
+
 
 class _OperationGroup(click.Group):
     """A group with a command for each operation whose name begins with `words`. Each is generated on first use."""
@@ -79,13 +91,25 @@ def _top() -> None:
     """Create and use sandboxes, and manage the sandboxed kernels.
 
     Most commands take a sandbox first: its name, its id, or its kernel's id. The sandbox `default` is created on first
-    use. Run `jupyter sandbox COMMAND --help` for a command's arguments.
+    use. Run `jupyter sandbox COMMAND --help` for a command's arguments. For example:
+
+    \b
+      jupyter sandbox create demo --workspace .
+      jupyter sandbox exec demo -- python --version
+      jupyter sandbox destroy demo
     """
+
+
+def _epilog(group: str) -> str:
+    # The line with \b keeps click from joining the lines after it.
+    lines = [f"  jupyter sandbox {line}" for line in _EXAMPLES.get(group, ())]
+    return "\n".join(["\b", "For example:", *lines]) if lines else ""
 
 
 _HANDWRITTEN = {"net": network.NET_COMMANDS, "secrets": (network.set_secret,)}
 for _name, _help in GROUPS.items():
-    _top.add_command(_OperationGroup(_name, list(_HANDWRITTEN.get(_name, ())), help=_help, words=(_name,)))
+    _commands = list(_HANDWRITTEN.get(_name, ()))
+    _top.add_command(_OperationGroup(_name, _commands, help=_help, epilog=_epilog(_name), words=(_name,)))
 for _module in (sandboxes, files, mcp, maintenance, admin):
     for _command in _module.COMMANDS:
         _top.add_command(_command)

@@ -12,6 +12,7 @@ from ..text import printable
 from .terminal import PassThroughCommand, call, complete_sandbox, pairs, read_input, sandbox_or_folder, show
 
 _TYPES = {"integer": int, "number": float}
+_METAVARS = {"allow_net": "RULE", "capacity": "SIZE", "lifetime": "TIME", "memory": "SIZE", "timeout": "TIME"}
 
 
 def command_for(operation: Operation[Any, Any]) -> click.Command:
@@ -52,7 +53,7 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
                 click.echo(printable(note), err=True)
         sys.exit(_exit_status(reply))
 
-    paragraphs = [f"{name.upper()}: {descriptions[name]}" for name in positional if name in descriptions]
+    paragraphs = [_describe(field_by_name[name], descriptions[name]) for name in positional if name in descriptions]
     if operation.text:
         paragraphs.append(f"{operation.text.upper()} may be -, for standard input.")
     text = "\n\n".join([operation.summary, *paragraphs])
@@ -60,10 +61,21 @@ def command_for(operation: Operation[Any, Any]) -> click.Command:
     return command_class(operation.words[-1], params=parameters, callback=run, help=text)
 
 
+def _describe(argument: FieldInfo, text: str) -> str:
+    paragraph = f"{argument.name.upper()}: {text}"
+    if argument.choices:
+        paragraph += f" One of {', '.join(argument.choices)}."
+    return paragraph
+
+
 def _argument(field: FieldInfo, is_text: bool) -> click.Argument:
     is_many = is_text or field.kind in ("texts", "pairs")
     return click.Argument(
-        [field.name], nargs=-1 if is_many else 1, required=field.required and not is_text, type=_type(field)
+        [field.name],
+        nargs=-1 if is_many else 1,
+        required=field.required and not is_text,
+        type=_type(field),
+        metavar=field.name.upper() if field.choices and field.required else None,
     )
 
 
@@ -76,9 +88,11 @@ def _option(field: FieldInfo, text: str) -> click.Option:
     is_many = field.kind in ("texts", "pairs")
     if is_many:
         text += " May be repeated."
+    elif isinstance(field.default, float):
+        text += f" [default: {field.default:g}]"
     elif field.default:
         text += f" [default: {field.default}]"
-    metavar = "NAME=VALUE" if field.kind == "pairs" else None
+    metavar = "NAME=VALUE" if field.kind == "pairs" else _METAVARS.get(field.name)
     return click.Option(
         [name, field.name],
         multiple=is_many,

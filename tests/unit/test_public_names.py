@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import sandbox_kernel
 from sandbox_kernel import AsyncSandbox, Sandbox, cli
+from sandbox_kernel.api.operation import GROUPS
 
 
 def public_methods(cls):
@@ -54,3 +55,16 @@ def test_every_command_is_in_exactly_one_section_of_the_help():
     assert sorted(listed) == cli._top.list_commands(click.Context(cli._top))
     assert listed == [name for names in cli.COMMANDS_BY_TASK.values() for name in names]
     assert re.findall(r"^(\S.*):$", sections, re.MULTILINE) == list(cli.COMMANDS_BY_TASK)
+
+
+def test_the_examples_in_the_help_are_valid_command_lines():
+    helps = [CliRunner().invoke(cli._top, [*words, "--help"]).output for words in ([], *([name] for name in GROUPS))]
+    for text in helps:
+        examples = re.findall(r"^    jupyter sandbox (.+)$", text, re.MULTILINE)
+        assert examples, text
+        for example in examples:
+            command = cli._top
+            words = example.split()
+            while isinstance(command, click.Group):
+                command = command.get_command(click.Context(command), words.pop(0))
+            command.make_context(command.name, words)  # raises UsageError for a wrong argument
