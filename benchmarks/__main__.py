@@ -47,11 +47,11 @@ def main() -> int:
     with Rig(with_docker=not options.no_docker) as rig:
         for name in options.only:
             run, share = areas[name]
-            began = time.monotonic()
+            started_at = time.monotonic()
             met += run(rig, max(2, round(rounds * share)))
-            took.append(f"{name} {time.monotonic() - began:.0f}")
+            took.append(f"{name} {time.monotonic() - started_at:.0f}")
     print(f"Seconds taken: {', '.join(took)}. The load was {os.getloadavg()[1]:.1f}.")
-    return 0 if all(met) and rig.is_whole else 1
+    return 0 if all(met) and rig.is_complete else 1
 
 
 if __name__ == "__main__":

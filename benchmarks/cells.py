@@ -47,7 +47,7 @@ def cells(rig: Rig, rounds: int) -> list[bool]:
             for client in (ours, plain):
                 client.wait_for_ready(60)
                 execute(client, _MAKE_IMAGE)
-            user.await_spare(str(manager.kernel_id))
+            user.wait_for_warm_kernel(str(manager.kernel_id))
             user.settle()
             for measure, cell, count, target in (
                 ("trivial cell", trivial_cell, rounds * 25, 1.2),
@@ -84,18 +84,18 @@ def _image(client: BlockingKernelClient) -> float:
 
 def _outputs(client: BlockingKernelClient, code: str, kind: str) -> tuple[float, list[Any]]:
     messages: list[Any] = []
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     client.execute_interactive(code, output_hook=messages.append, timeout=60)
-    return time.perf_counter() - began, [message["content"] for message in messages if message["msg_type"] == kind]
+    return time.perf_counter() - started_at, [message["content"] for message in messages if message["msg_type"] == kind]
 
 
 def _notebook(folder: Path, kernel: str) -> float:
     """The kernel's start and its shutdown are both counted."""
     formats: Any = nbformat.v4
     book = formats.new_notebook(cells=[formats.new_code_cell(source) for source in _NOTEBOOK])
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     NotebookClient(book, kernel_name=kernel).execute(cwd=str(folder), stderr=subprocess.DEVNULL)
-    took = time.perf_counter() - began
+    took = time.perf_counter() - started_at
     kinds = [kind for cell in book.cells for output in cell.outputs for kind in output.get("data", ())]
     assert (kinds.count("text/html"), kinds.count("image/png")) == (3, 2), kinds
     return took

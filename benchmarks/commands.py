@@ -32,8 +32,8 @@ def run(rig: Rig, rounds: int) -> list[bool]:
     ]
 
 
-def exec_true(box: Sandbox) -> None:
-    assert box.exec("true").exit_code == 0
+def exec_true(sandbox: Sandbox) -> None:
+    assert sandbox.exec("true").exit_code == 0
 
 
 def _docker_exec_true(container: Any) -> None:

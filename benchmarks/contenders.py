@@ -63,10 +63,10 @@ def bare_docker(image: str) -> Iterator[BlockingKernelClient]:
 
 def timed_start(start: Start) -> float:
     """From asking for a kernel to the reply to its first cell."""
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     with start() as client:
         first_cell(client)
-        return time.perf_counter() - began
+        return time.perf_counter() - started_at
 
 
 def first_cell(client: BlockingKernelClient, code: str = "1 + 1") -> None:
@@ -81,9 +81,9 @@ def execute(client: BlockingKernelClient, code: str) -> None:
 
 def trivial_cell(client: BlockingKernelClient) -> float:
     """From sending a cell to having its result, its reply and the idle status."""
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     client.execute_interactive("1 + 1", output_hook=lambda message: None, timeout=60)
-    return time.perf_counter() - began
+    return time.perf_counter() - started_at
 
 
 @contextlib.contextmanager

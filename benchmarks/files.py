@@ -16,7 +16,7 @@ from .rig import Rig, User
 
 SIZE = 2048 * MIB
 SMALL_FILES = 2000
-MOST_GROWTH = 64 * MIB
+MAX_GROWTH = 64 * MIB
 
 
 def run(rig: Rig, rounds: int) -> list[bool]:
@@ -24,7 +24,7 @@ def run(rig: Rig, rounds: int) -> list[bool]:
 
 
 def _on(engine: str, user: User, rounds: int) -> list[bool]:
-    with user, Sandbox.create() as box:
+    with user, Sandbox.create() as sandbox:
         big, back, small = (user.home / name for name in ("big", "back", "small"))
         _make(big, small)
         pids = {"client": os.getpid(), "gateway": user.gateways()[0].pid}
@@ -32,29 +32,29 @@ def _on(engine: str, user: User, rounds: int) -> list[bool]:
         def peaks() -> dict[str, int]:
             """As the kernel has counted them, so that no spike is missed."""
             found = {name: Path(f"/proc/{pid}/status").read_text() for name, pid in pids.items()}
-            found["agent"] = box.read("/proc/self/status")
+            found["agent"] = sandbox.read("/proc/self/status")
             return {name: int(status.partition("VmHWM:")[2].split()[0]) << 10 for name, status in found.items()}
 
         def write_bytes() -> None:
             with open(big, "rb") as file:
-                box.write_bytes("big", file)
+                sandbox.write_bytes("big", file)
 
         def iter_bytes() -> None:
             with open(back, "wb") as file:
-                file.writelines(box.iter_bytes("big"))
+                file.writelines(sandbox.iter_bytes("big"))
 
         def timed(name: str, work: Callable[[], object], tidy: Callable[[], object]) -> None:
             times = []
             for _ in range(rounds):
                 tidy()
-                began = time.perf_counter()
+                started_at = time.perf_counter()
                 work()
-                times.append(time.perf_counter() - began)
+                times.append(time.perf_counter() - started_at)
             print(f"{engine:12}{name:32}{statistics.median(times):6.1f} s")
 
         def clear_inside() -> None:
             for name in ("big", "small"):
-                box.rm(name, recursive=True, missing_ok=True)
+                sandbox.rm(name, recursive=True, missing_ok=True)
 
         def clear_host() -> None:
             with contextlib.suppress(FileNotFoundError):
@@ -64,16 +64,16 @@ def _on(engine: str, user: User, rounds: int) -> list[bool]:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak so far
         before, digest = peaks(), _digest(big)
         timed("2 GiB, a plain copy on the host", lambda: shutil.copyfile(big, back), clear_host)
-        timed("2 GiB, upload", lambda: box.upload(big), clear_inside)
-        timed("2 GiB, download", lambda: box.download("big", back), clear_host)
+        timed("2 GiB, upload", lambda: sandbox.upload(big), clear_inside)
+        timed("2 GiB, download", lambda: sandbox.download("big", back), clear_host)
         assert _digest(back) == digest
         timed("2 GiB, write_bytes", write_bytes, clear_inside)
         timed("2 GiB, iter_bytes", iter_bytes, clear_host)
         assert _digest(back) == digest
         after = peaks()
-        timed(f"{SMALL_FILES} small files, upload", lambda: box.upload(small), clear_inside)
-        timed(f"{SMALL_FILES} small files, download", lambda: box.download("small", back), clear_host)
-    met = {name: after[name] - before[name] <= MOST_GROWTH for name in after}
+        timed(f"{SMALL_FILES} small files, upload", lambda: sandbox.upload(small), clear_inside)
+        timed(f"{SMALL_FILES} small files, download", lambda: sandbox.download("small", back), clear_host)
+    met = {name: after[name] - before[name] <= MAX_GROWTH for name in after}
     for name, is_met in met.items():
         figures = f"{before[name] / MIB:.0f} MiB before, {after[name] / MIB:.0f} MiB at its peak"
         verdict = f"at most {MOST_GROWTH >> 20} more: {'met' if is_met else 'MISSED'}"

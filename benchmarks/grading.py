@@ -18,9 +18,9 @@ def run(rig: Rig, students: int) -> list[bool]:
     for place, kind in zip(sorted(random.Random(0).choices(range(len(kinds)), k=len(hostile))), hostile, strict=True):
         kinds.insert(place + len(kinds) - kinds.count("honest"), kind)
     with User(pool=1, engine="bubblewrap") as user:
-        taught = course.Course(user, nbgrader, kinds)
-        ours, plain = _grade(taught, is_sandboxed=True), _grade(taught, is_sandboxed=False)
-    honest = taught.of_kind("honest")
+        graded_course = course.Course(user, nbgrader, kinds)
+        ours, plain = _grade(graded_course, is_sandboxed=True), _grade(graded_course, is_sandboxed=False)
+    honest = graded_course.of_kind("honest")
     assert all(ours.marks[student] == plain.marks[student] for student in honest), "honest marks differ"
     each = [[side.each[student] for student in honest] for side in (ours, plain)]
     return [
@@ -29,12 +29,14 @@ def run(rig: Rig, students: int) -> list[bool]:
     ]
 
 
-def _grade(taught: course.Course, is_sandboxed: bool) -> course.Grading:
+def _grade(graded_course: course.Course, is_sandboxed: bool) -> course.Grading:
     """On a plain kernel each cheat has to work, or its failure in a sandbox would show nothing."""
-    taught.world.cli("gateway", "stop")  # it begins as a teacher's would, with nothing warm
-    grading: course.Grading = taught.grade(kernel="grading" if is_sandboxed else "python3")
-    assert taught.students.keys() - grading.marks.keys() == set(taught.of_kind(*course.UNMARKED)), grading.log
-    assert taught.are_canaries_whole() == is_sandboxed
-    for student in taught.of_kind("seeks", "listens"):
+    graded_course.world.cli("gateway", "stop")  # it begins as a teacher's would, with nothing warm
+    grading: course.Grading = graded_course.grade(kernel="grading" if is_sandboxed else "python3")
+    assert graded_course.students.keys() - grading.marks.keys() == set(graded_course.of_kind(*course.UNMARKED)), (
+        grading.log
+    )
+    assert graded_course.are_canaries_whole() == is_sandboxed
+    for student in graded_course.of_kind("seeks", "listens"):
         assert (grading.marks[student]["mean"] == 0) == is_sandboxed, student
     return grading

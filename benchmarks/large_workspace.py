@@ -55,7 +55,7 @@ def _fill(top: Path) -> None:
 
 
 def _start(workspace: Path) -> float:
-    boxes: list[Sandbox] = []
-    took = timed(lambda: boxes.append(Sandbox.create(workspace=workspace)))
-    boxes[0].destroy()
+    sandboxes: list[Sandbox] = []
+    took = timed(lambda: sandboxes.append(Sandbox.create(workspace=workspace)))
+    sandboxes[0].destroy()
     return took

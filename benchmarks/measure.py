@@ -14,18 +14,18 @@ _UNITS = {"s": 1, "ms": 0.001, "MiB": MIB}
 def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Samples]:
     """One round to warm up, and then `rounds`. Taking turns spreads the machine's drift over all of them."""
     samples: dict[str, Samples] = {name: [] for name in contenders}
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(rounds + 1):
         # In changing order, since whichever runs next pays for what the last one is still cleaning up.
-        for name in chance.sample(list(contenders), len(contenders)):
+        for name in rng.sample(list(contenders), len(contenders)):
             samples[name].append(contenders[name]())
     return {name: times[1:] for name, times in samples.items()}
 
 
 def timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     work()
-    return time.perf_counter() - began
+    return time.perf_counter() - started_at
 
 
 def report(measure: str, ours: Samples, against: str, baseline: Samples, target: float, unit: str = "ms") -> bool:

@@ -41,11 +41,11 @@ def _sample(user: User) -> dict[str, float]:
         for manager in (ours, plain):
             with connected(manager.client()) as client:
                 execute(client, "1 + 1")
-        with Sandbox.connect(str(ours.kernel_id)) as box:
-            namespace = box.exec(["readlink", "/proc/self/ns/pid"]).stdout.strip()
-            user.await_spare(box.id)
+        with Sandbox.connect(str(ours.kernel_id)) as sandbox:
+            namespace = sandbox.exec(["readlink", "/proc/self/ns/pid"]).stdout.strip()
+            user.wait_for_warm_kernel(sandbox.id)
             user.settle()
-            spare = spare_memory(box)
+            spare = spare_memory(sandbox)
         provisioner: Any = plain.provisioner
         inside = _processes_in(namespace)
         holders = {psutil.Process(process.ppid()) for process in inside}  # bubblewrap, or containerd's shim

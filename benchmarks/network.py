@@ -44,14 +44,18 @@ def run(rig: Rig, rounds: int) -> list[bool]:
         internet.routes = {"open.test:443": port, "secret.test:443": port}
         internet.configure('secrets.KEY = { from_env = "KEY", hosts = ["secret.test"] }', allow_net=["open.test"])
         os.environ["KEY"] = "benchmark-key"
-        boxed, neighbour = (stack.enter_context(managed(KERNEL, user.workspace)) for _ in range(2))
+        sandboxed, neighbour = (stack.enter_context(managed(KERNEL, user.workspace)) for _ in range(2))
         # Loading the roots is much of a fresh request's time, so both sides get the same ones.
-        _timed(boxed, "import os, shutil; shutil.copy(os.environ['SSL_CERT_FILE'], 'roots.pem')")
+        _timed(sandboxed, "import os, shutil; shutil.copy(os.environ['SSL_CERT_FILE'], 'roots.pem')")
         os.environ.update(dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), str(user.workspace / "roots.pem")))
         plain = stack.enter_context(managed("python3", user.workspace))
-        for client in (plain, boxed):
+        for client in (plain, sandboxed):
             _timed(client, _CLIENT)
-        ways = {"direct": (plain, f"localhost:{port}"), "open": (boxed, "open.test"), "secret": (boxed, "secret.test")}
+        ways = {
+            "direct": (plain, f"localhost:{port}"),
+            "open": (sandboxed, "open.test"),
+            "secret": (sandboxed, "secret.test"),
+        }
 
         def measure(function: str, *names: str) -> dict[str, Samples]:
             return interleaved(
@@ -62,7 +66,9 @@ def run(rig: Rig, rounds: int) -> list[bool]:
         quiet = interleaved({"cell": partial(trivial_cell, neighbour)}, 200)["cell"]
         with _memory_growth(user.gateways()[0]) as growth:
             big = measure("download", "direct", "open")
-        downloading = threading.Thread(target=_timed, args=(boxed, "for _ in range(3): download('https://open.test')"))
+        downloading = threading.Thread(
+            target=_timed, args=(sandboxed, "for _ in range(3): download('https://open.test')")
+        )
         downloading.start()
         meanwhile = []
         while downloading.is_alive():

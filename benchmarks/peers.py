@@ -48,35 +48,35 @@ def _beside_llm_sandbox(rig: Rig, rounds: int) -> list[bool]:
 
 
 def _our_cycle(is_warm: bool = True) -> float:
-    began = time.perf_counter()
-    box = Sandbox.create()
-    assert box.run_code(_CODE).stdout == "42\n"
-    took = time.perf_counter() - began
-    assert was_warm(box.id) == is_warm
-    return took + timed(box.destroy)
+    started_at = time.perf_counter()
+    sandbox = Sandbox.create()
+    assert sandbox.run_code(_CODE).stdout == "42\n"
+    took = time.perf_counter() - started_at
+    assert was_warm(sandbox.id) == is_warm
+    return took + timed(sandbox.destroy)
 
 
 def _their_cycle(session: Any, client: docker.DockerClient, image: str) -> None:
     """At its quickest: it makes no virtual environment and no network, and waits out no grace period to stop."""
     container = {"command": ["sleep", "infinity"], "network_mode": "none", "stop_signal": "SIGKILL"}
-    with session(client=client, image=image, skip_environment_setup=True, runtime_configs=container) as box:
-        assert box.run(_CODE).stdout == "42\n"
+    with session(client=client, image=image, skip_environment_setup=True, runtime_configs=container) as sandbox:
+        assert sandbox.run(_CODE).stdout == "42\n"
 
 
 def _beside_sandbox_runtime(rig: Rig, rounds: int) -> list[bool]:
     if absent := [program for program in ("node", "npm", "rg", "socat") if not shutil.which(program)]:
-        rig.leave_out("sandbox-runtime", f"it needs {', '.join(absent)}")
+        rig.skip("sandbox-runtime", f"it needs {', '.join(absent)}")
         return []
     if not (folder := _install(rig, _SANDBOX_RUNTIME, ["npm", "install", "--ignore-scripts", "--prefix"])):
         return []
     met = []
     for engine, user in rig.users(pool=0):
-        with user, Sandbox.create() as box:
+        with user, Sandbox.create() as sandbox:
             wrap = partial(user.run, folder / "node_modules/.bin/srt", "true")
             if (tried := wrap(status=None)).returncode:
-                rig.leave_out("sandbox-runtime", f"it does not run here ({_last_line(tried.stderr)})")
+                rig.skip("sandbox-runtime", f"it does not run here ({_last_line(tried.stderr)})")
                 break
-            ours = partial(timed, partial(exec_true, box))
+            ours = partial(timed, partial(exec_true, sandbox))
             times = interleaved({"ours": ours, "theirs": partial(timed, wrap)}, rounds)
         met.append(report(f'SDK exec("true"), {engine}', times["ours"], "sandbox-runtime", times["theirs"], 0.02))
     return met
@@ -90,7 +90,7 @@ def _install(rig: Rig, package: str, command: Sequence[str]) -> Path | None:
         folder.mkdir(parents=True)
         done = subprocess.run([*command, str(folder), package], capture_output=True, text=True)
         if done.returncode:
-            rig.leave_out(package, f"it could not be installed ({_last_line(done.stderr)})")
+            rig.skip(package, f"it could not be installed ({_last_line(done.stderr)})")
             return None
         mark.touch()
     return folder

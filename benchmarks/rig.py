@@ -14,19 +14,19 @@ from tests.support.waiting import eventually
 from tests.support.world import World
 
 KERNEL = "sandboxed-python"
-_PATIENCE = 120
-_REST = 0.15
+_TIMEOUT = 120
+_IDLE_SECONDS = 0.15
 
 
 def was_warm(sandbox: str) -> bool:
     """Whether it came from the pool, by the gateway's record."""
-    with Sandbox.connect(sandbox) as box:
-        (created,) = box.events(kind="created")
+    with Sandbox.connect(sandbox) as sandbox:
+        (created,) = sandbox.events(kind="created")
     return bool(created.details["warm"])
 
 
-def spare_memory(box: Sandbox) -> int:
-    return box.stats().spare_memory
+def spare_memory(sandbox: Sandbox) -> int:
+    return sandbox.stats().spare_memory
 
 
 class User(World):
@@ -38,8 +38,8 @@ class User(World):
 
     def settle(self) -> None:
         """Returns once the pool is full, and nothing of the gateway's or of Docker's is working."""
-        eventually(lambda: not self.pool or Sandbox.info().pool.warm >= self.pool, _PATIENCE)
-        eventually(self._rests, _PATIENCE)
+        eventually(lambda: not self.pool or Sandbox.info().pool.warm >= self.pool, _TIMEOUT)
+        eventually(self._is_idle, _TIMEOUT)
 
     def settled(self, contender: Callable[[], float]) -> Callable[[], float]:
         """So that no contender pays for a refill, or for what another left to be cleaned up."""
@@ -50,18 +50,18 @@ class User(World):
 
         return run
 
-    def await_spare(self, kernel_id: str) -> None:
+    def wait_for_warm_kernel(self, kernel_id: str) -> None:
         if self.pool:
-            with Sandbox.connect(kernel_id) as box:
-                eventually(lambda: spare_memory(box), _PATIENCE)
+            with Sandbox.connect(kernel_id) as sandbox:
+                eventually(lambda: spare_memory(sandbox), _TIMEOUT)
 
-    def _rests(self) -> bool:
-        before = self._work_done()
-        time.sleep(_REST)
-        after = self._work_done()
-        return before.keys() == after.keys() and sum(after.values()) - sum(before.values()) < _REST / 10
+    def _is_idle(self) -> bool:
+        before = self._cpu_seconds_by_process()
+        time.sleep(_IDLE_SECONDS)
+        after = self._cpu_seconds_by_process()
+        return before.keys() == after.keys() and sum(after.values()) - sum(before.values()) < _IDLE_SECONDS / 10
 
-    def _work_done(self) -> dict[int, float]:
+    def _cpu_seconds_by_process(self) -> dict[int, float]:
         roots = [gateway.pid for gateway in self.gateways()]
         if self.daemon:
             roots.append(self.daemon.pid)
@@ -80,11 +80,11 @@ class Rig(contextlib.ExitStack[None]):
     def __init__(self, with_docker: bool) -> None:
         super().__init__()
         self._with_docker = with_docker
-        self.is_whole = True
+        self.is_complete = True
 
-    def leave_out(self, what: str, why: object) -> None:
+    def skip(self, what: str, why: object) -> None:
         print(f"{what} is left out: {why}.", flush=True)
-        self.is_whole = False
+        self.is_complete = False
 
     @functools.cached_property
     def docker(self) -> Any:
@@ -96,7 +96,7 @@ class Rig(contextlib.ExitStack[None]):
             daemon = self.enter_context(daemons.dockerd())
             daemon.kernel_image()
         except daemons.Missing as missing:
-            self.leave_out("Docker", missing)
+            self.skip("Docker", missing)
             return None
         return daemon
 

@@ -22,14 +22,14 @@ for number in range(10_000):
 
 
 def run(rig: Rig, rounds: int) -> list[bool]:
-    with User(engine="bubblewrap") as user, Sandbox.create() as box:
-        assert box.exec(["python", "-c", _FILL], timeout=None).exit_code == 0
+    with User(engine="bubblewrap") as user, Sandbox.create() as sandbox:
+        assert sandbox.exec(["python", "-c", _FILL], timeout=None).exit_code == 0
         (layer,), copy, numbers = user.state.glob("layers/*/*/files"), user.root / "copy", count()
-        first = timed(partial(box.snapshot_save, "big"))
+        first = timed(partial(sandbox.snapshot_save, "big"))
 
         def save_again() -> float:
-            box.exec("date +%N >> ~/packages/0/1")
-            return timed(partial(box.snapshot_save, f"again-{next(numbers)}"))
+            sandbox.exec("date +%N >> ~/packages/0/1")
+            return timed(partial(sandbox.snapshot_save, f"again-{next(numbers)}"))
 
         def copy_all() -> float:
             took = timed(partial(subprocess.run, ["cp", "-a", layer, copy], check=True))

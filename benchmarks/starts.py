@@ -98,10 +98,10 @@ def first(rig: Rig, rounds: int) -> list[bool]:
 
 def _start(user: User, name: str, *, is_warm: bool, in_new_folder: bool = False) -> float:
     folder = Path(tempfile.mkdtemp(dir=user.home)) if in_new_folder else user.workspace
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     with running(name, folder) as manager, connected(manager.client()) as client:
         first_cell(client)
-        took = time.perf_counter() - began
+        took = time.perf_counter() - started_at
         assert name == "python3" or was_warm(str(manager.kernel_id)) == is_warm, (
             f"it was not {'warm' if is_warm else 'cold'}"
         )
@@ -118,9 +118,9 @@ def _first_start(name: str) -> float:
 
 def _restart(user: User, sandbox: str, manager: KernelManager, client: BlockingKernelClient) -> float:
     execute(client, "left_over = 1")
-    user.await_spare(sandbox)
+    user.wait_for_warm_kernel(sandbox)
     user.settle()
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     manager.restart_kernel()
     first_cell(client, "assert 'left_over' not in globals()")
-    return time.perf_counter() - began
+    return time.perf_counter() - started_at

@@ -39,10 +39,10 @@ def run(rig: Rig, rounds: int) -> list[bool]:
         internet.routes = {"index.test:443": port}
         internet.configure()
         os.environ.update(PIP_INDEX_URL="https://index.test/simple", PIP_CONFIG_FILE=os.devnull)
-        boxed = stack.enter_context(managed(KERNEL, user.workspace))
+        sandboxed = stack.enter_context(managed(KERNEL, user.workspace))
         os.environ.update(dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT", "CURL_CA_BUNDLE"), str(user.home / "ca.pem")))
         plain = stack.enter_context(managed("python3", user.workspace))
-        ways = {"direct": (plain, f"https://localhost:{port}"), "preset": (boxed, "https://index.test")}
+        ways = {"direct": (plain, f"https://localhost:{port}"), "preset": (sandboxed, "https://index.test")}
         for client, _ in ways.values():
             execute(client, _CLIENT)
         options = "-q --no-cache-dir --no-deps --index-url URL/simple large"

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from tests.support.daemons import Missing
 
 from . import crowd, cycles, faults, hub, upgrade
-from .checks import Checks, Options, note
-from .stage import ENGINES
-from .traces import adopt_orphans
+from .harness import ENGINES, Checks, Options, note
+from .leaks import adopt_orphans
 
 _PARTS = {"crowd": crowd.run, "cycles": cycles.run, "faults": faults.run, "upgrade": upgrade.run, "hub": hub.run}
 _ONLY_ON = {"hub": ["docker"]}

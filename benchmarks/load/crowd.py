@@ -10,9 +10,8 @@ from collections.abc import Callable
 from tests.support.jupyter import Socket
 from tests.support.world import World
 
-from .checks import Checks, Options, note
-from .stage import SETTLING, serve, world_on
-from .traces import Traces, cpu_seconds
+from .harness import SETTLE_SECONDS, Checks, Options, note, serve, world_on
+from .leaks import LeakTracker, cpu_seconds
 
 
 class Crowd:
@@ -35,29 +34,29 @@ class Crowd:
     def remove(self) -> None:
         self.server.request("DELETE", self.kernels.pop().path).raise_for_status()
 
-    def start_the_last_again(self, pause: float) -> None:
+    def restart_last(self, pause: float) -> None:
         """The pause takes in what the gateway does after a start, such as replacing a spare."""
         self.remove()
-        began, cpu = time.perf_counter(), cpu_seconds(self.gateway)
+        started_at, cpu = time.perf_counter(), cpu_seconds(self.gateway)
         self.add()
-        self.seconds.append(time.perf_counter() - began)
+        self.seconds.append(time.perf_counter() - started_at)
         time.sleep(pause)
         self.gateway_cpu.append(cpu_seconds(self.gateway) - cpu)
 
 
 def run(engine: str, options: Options, checks: Checks) -> None:
     with world_on(engine, f"[ceiling]\nsandboxes = {options.kernels}") as world:
-        traces, many = Traces(world), Crowd(world, options.kernels)
+        leaks, many = LeakTracker(world), Crowd(world, options.kernels)
         if options.costs:
             with world_on(engine) as other:
                 _compare(Crowd(other, max(1, many.size // 10)), many, options, checks)
-        _all_answer(many.kernels, checks)
-        _refuses(many, checks)
-        traces.note()
+        _check_answers(many.kernels, checks)
+        _check_limit(many, checks)
+        leaks.remember_ids()
         while many.kernels:  # a server has less time to stop than so many containers may need
             many.remove()
         many.server.stop()
-        checks.none("nothing is left", traces.left())
+        checks.none("nothing is left", leaks.after_stop())
 
 
 def _compare(few: Crowd, many: Crowd, options: Options, checks: Checks) -> None:
@@ -65,7 +64,7 @@ def _compare(few: Crowd, many: Crowd, options: Options, checks: Checks) -> None:
         figures = f"{figure(few) * 1000:.1f} ms at {few.size}, {figure(many) * 1000:.1f} ms at {many.size}"
         checks.cost(f"{what}: {figures}", figure(many) / figure(few), 1.5)
 
-    time.sleep(SETTLING)
+    time.sleep(SETTLE_SECONDS)
     before = {crowd: cpu_seconds(crowd.gateway) for crowd in (few, many)}
     time.sleep(options.idle)
     idle = {crowd: (cpu_seconds(crowd.gateway) - cpu) / options.idle for crowd, cpu in before.items()}
@@ -74,31 +73,31 @@ def _compare(few: Crowd, many: Crowd, options: Options, checks: Checks) -> None:
         memory, threads = crowd.gateway.memory_info().rss >> 20, crowd.gateway.num_threads()
         note(f"at {crowd.size} it has {memory} MiB, {threads} threads and {crowd.gateway.num_fds()} descriptors")
     for crowd in (few, many) * 15:
-        crowd.start_the_last_again(pause=1.5)
+        crowd.restart_last(pause=1.5)
     judge("the gateway's CPU for a start", lambda crowd: statistics.median(crowd.gateway_cpu))
     judge("a start, up to a first cell's end", lambda crowd: statistics.median(crowd.seconds))
 
 
-def _all_answer(kernels: list[Socket], checks: Checks) -> None:
-    began = time.perf_counter()
+def _check_answers(kernels: list[Socket], checks: Checks) -> None:
+    started_at = time.perf_counter()
     asked = [kernel.send("import socket; print(f'{socket.gethostname()} {number}', end='')") for kernel in kernels]
     wrong = []
     for number, (kernel, request) in enumerate(zip(kernels, asked, strict=True)):
-        said = "".join(message["content"].get("text", "") for message in kernel.until_state("idle", request))
-        if said != f"sandbox {number}":
-            wrong.append(f"kernel {number} said {said!r}")
-    took = time.perf_counter() - began
+        output = "".join(message["content"].get("text", "") for message in kernel.until_state("idle", request))
+        if output != f"sandbox {number}":
+            wrong.append(f"kernel {number} said {output!r}")
+    took = time.perf_counter() - started_at
     checks.none(f"{len(kernels)} kernels that are asked at once each give their own answer, in {took:.1f} s", wrong)
 
 
-def _refuses(crowd: Crowd, checks: Checks) -> None:
+def _check_limit(crowd: Crowd, checks: Checks) -> None:
     responses = [crowd.server.open_session("one-too-many.ipynb") for _ in range(9 if crowd.seconds else 1)]
     took, response = statistics.median(each.elapsed.total_seconds() for each in responses), responses[-1]
-    said = response.json().get("message", "")
-    is_clear = f"{crowd.size} sandboxes are running" in said and "[ceiling]" in said
+    output = response.json().get("message", "")
+    is_clear = f"{crowd.size} sandboxes are running" in output and "[ceiling]" in output
     checks.that("one more is refused, with the limit and its setting", is_clear, response.text)
     if crowd.seconds:
         checks.cost(f"that takes {took * 1000:.0f} ms, against a start", took / statistics.median(crowd.seconds), 1)
     crowd.remove()
-    said = crowd.server.start_kernel("one-too-many.ipynb").run("print(6 * 7)")
-    checks.that("once another has stopped, it starts", said == "42", said)
+    output = crowd.server.start_kernel("one-too-many.ipynb").run("print(6 * 7)")
+    checks.that("once another has stopped, it starts", output == "42", output)

@@ -11,20 +11,19 @@ from sandbox_kernel import Sandbox
 from tests.support.jupyter import Server
 from tests.support.world import World
 
-from .checks import Checks, Options, note
-from .stage import serve, world_on
-from .traces import Traces, unreaped
+from .harness import Checks, Options, note, serve, world_on
+from .leaks import LeakTracker, unreaped
 
-_WARMING = 0.1
+_WARM_UP_SHARE = 0.1
 """The share of the cycles that comes before the first count. Imports and caches are no leak."""
 _PAUSE = 2.5
 """In one cycle of ten, so that there is a spare kernel for the restart and a spare box for the next start."""
-_COLLECTING = 10
+_COLLECTION_SECONDS = 10
 """The gateway gives back the memory of the last few sandboxes some seconds after they end."""
 _MEMORY_SLACK = 4 << 20
 _THREAD_SLACK = 6
 """A pool keeps as many as it has ever needed at once."""
-_RECORD_A_CYCLE = 4096
+_RECORD_BYTES_PER_CYCLE = 4096
 """Each sandbox leaves its usage and events, until the record has reached its own limits."""
 _RECORD_SLACK = 64 << 10
 _CELL = """\
@@ -41,63 +40,63 @@ class Count(NamedTuple):
     files: int
     """Their bytes, other than the records'."""
     records: int
-    traces: list[str]
+    leaks: list[str]
 
 
 def run(engine: str, options: Options, checks: Checks) -> None:
     with world_on(engine) as world:
-        traces, server, wrong, orphans = Traces(world), serve(world), [], 0
-        warming = max(2, round(options.cycles * _WARMING))
-        for number in range(warming + options.cycles):
-            if number == warming:
+        leaks, server, wrong, orphans = LeakTracker(world), serve(world), [], 0
+        warm_up = max(2, round(options.cycles * _WARM_UP_SHARE))
+        for number in range(warm_up + options.cycles):
+            if number == warm_up:
                 (gateway,) = world.gateways()
-                first = _settled(world, gateway, traces, options)
+                first = _settled(world, gateway, leaks, options)
                 orphans = 0
-            wrong += _cycle(server, number, traces)
+            wrong += _cycle(server, number, leaks)
             orphans += unreaped()
-        last = _settled(world, gateway, traces, options)
+        last = _settled(world, gateway, leaks, options)
         checks.none(f"{options.cycles} kernels answer, and again with no variables after a restart", wrong)
         for name, slack in (
             ("descriptors", 0),
             ("threads", _THREAD_SLACK),
             ("memory", _MEMORY_SLACK),
             ("files", 0),
-            ("records", _RECORD_SLACK + _RECORD_A_CYCLE * options.cycles),
+            ("records", _RECORD_SLACK + _RECORD_BYTES_PER_CYCLE * options.cycles),
         ):
             before, after = getattr(first, name), getattr(last, name)
             checks.that(f"{name}: from {before:,} to {after:,}", after <= before + slack, f"{slack:,} more may be")
-        grown = last.traces if len(last.traces) > len(first.traces) else []
+        grown = last.leaks if len(last.leaks) > len(first.leaks) else []
         checks.none("no more processes, mounts, control groups or containers than at first", grown)
         checks.that("no process is left for another to wait for", not orphans, orphans)
         note(f"{Sandbox.info().pool.hits} of all {warming + options.cycles} starts took a spare box")
         server.stop()
-        checks.none("nothing is left", traces.left())
+        checks.none("nothing is left", leaks.after_stop())
 
 
-def _cycle(server: Server, number: int, traces: Traces) -> list[str]:
+def _cycle(server: Server, number: int, leaks: LeakTracker) -> list[str]:
     kernel = server.start_kernel("notebook.ipynb")
     # Markdown starts the process that renders it.
-    said = [kernel.run(_CELL.format(number) + "seen" * (number % 10 == 0))]
+    output = [kernel.run(_CELL.format(number) + "seen" * (number % 10 == 0))]
     time.sleep(_PAUSE * (number % 10 == 9))
     server.request("POST", f"{kernel.path}/restart").raise_for_status()
-    said.append(kernel.run(_CELL.format(number)))
-    traces.note()
+    output.append(kernel.run(_CELL.format(number)))
+    leaks.remember_ids()
     server.request("DELETE", kernel.path).raise_for_status()
     kernel.socket.close()
-    return [] if said == ["False"] * 2 else [f"cycle {number} printed {said}"]
+    return [] if output == ["False"] * 2 else [f"cycle {number} printed {output}"]
 
 
-def _settled(world: World, gateway: psutil.Process, traces: Traces, options: Options) -> Count:
+def _settled(world: World, gateway: psutil.Process, leaks: LeakTracker, options: Options) -> Count:
     """Once it has stayed the same for a while. A spare may be starting."""
-    time.sleep(min(_COLLECTING, options.cycles / 10))
-    counts = [_count(world, gateway, traces)]
+    time.sleep(min(_COLLECTION_SECONDS, options.cycles / 10))
+    counts = [_count(world, gateway, leaks)]
     while len(counts) < 120 and counts[-6:] != counts[-1:] * 6:
         time.sleep(0.3)
-        counts.append(_count(world, gateway, traces))
+        counts.append(_count(world, gateway, leaks))
     return counts[-1]
 
 
-def _count(world: World, gateway: psutil.Process, traces: Traces) -> Count:
+def _count(world: World, gateway: psutil.Process, leaks: LeakTracker) -> Count:
     sizes = {False: 0, True: 0}
     for top in (world.state, *world.root.glob("sandbox-kernel-*")):
         for folder, folders, files in os.walk(top):
@@ -105,4 +104,4 @@ def _count(world: World, gateway: psutil.Process, traces: Traces) -> Count:
                 with contextlib.suppress(FileNotFoundError):
                     sizes[".sqlite" in name] += os.lstat(f"{folder}/{name}").st_blocks * 512
     memory = gateway.memory_info().rss
-    return Count(gateway.num_fds(), gateway.num_threads(), memory, sizes[False], sizes[True], traces.now())
+    return Count(gateway.num_fds(), gateway.num_threads(), memory, sizes[False], sizes[True], leaks.current())

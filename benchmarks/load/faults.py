@@ -10,19 +10,19 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 import docker
 import psutil
 
 from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel.planning.agent_bundle import READY
 from tests.support.jupyter import Server
 from tests.support.world import World
 
-from . import victims
-from .checks import Checks, Options, note
-from .stage import serve, world_on
-from .traces import Traces, descendants
-from .users import PATIENCE, VOLUME, NotebookUser, Promises, SdkUser, User, content
+from .harness import Checks, Options, note, serve, world_on
+from .leaks import LeakTracker, descendants, is_sandboxed
+from .users import TIMEOUT, VOLUME, NotebookUser, SdkUser, User, WorkLog, content
 
 _VICTIMS = ("kernel", "agent", "container", "dockerd", "gateway", "Jupyter")
 _LONGEST_PAUSE = 2.0
@@ -30,61 +30,61 @@ _POLL = 0.5
 
 
 def run(engine: str, options: Options, checks: Checks) -> None:
-    chance = random.Random(options.seed)
+    rng = random.Random(options.seed)
     with world_on(engine, f'volumes = {{ "{VOLUME}" = "notebook" }}') as world:
-        traces, promises = Traces(world), _promises(world)
-        notebook, sdk = NotebookUser("notebook", promises, options.seed), SdkUser("sdk", promises, options.seed)
+        leaks, work_log = LeakTracker(world), _new_work_log(world)
+        notebook, sdk = NotebookUser("notebook", work_log, options.seed), SdkUser("sdk", work_log, options.seed)
         notebook.server = serve(world, _POLL)
         order = [victim for victim in _VICTIMS if victim != "dockerd" or world.daemon] * options.kills
-        chance.shuffle(order)
-        pauses = [chance.uniform(0, _LONGEST_PAUSE) for _ in order]
-        stuck, loose, slowest, done = [], [], 0.0, Counter[str]()
+        rng.shuffle(order)
+        pauses = [rng.uniform(0, _LONGEST_PAUSE) for _ in order]
+        stuck, escaped, slowest, done = [], [], 0.0, Counter[str]()
         try:
             for user in (notebook, sdk):
                 user.start()
-            stuck += _until_served([notebook, sdk], "the start")
+            stuck += _wait_for_writes([notebook, sdk], "the start")
             for number, (victim, pause) in enumerate(zip(order, pauses, strict=True)):
-                if stuck or promises.hangs:
+                if stuck or work_log.hangs:
                     break
                 time.sleep(pause)
-                traces.note()
-                _kill(victim, world, notebook, chance)
-                done[victim], began = done[victim] + 1, time.monotonic()
-                loose += victims.unsandboxed()
-                stuck += _until_served([notebook, sdk], f"kill {number}, of the {victim}")
-                slowest = max(slowest, time.monotonic() - began)
-                loose += victims.unsandboxed()
+                leaks.remember_ids()
+                _kill(victim, world, notebook, rng)
+                done[victim], started_at = done[victim] + 1, time.monotonic()
+                escaped += _unsandboxed()
+                stuck += _wait_for_writes([notebook, sdk], f"kill {number}, of the {victim}")
+                slowest = max(slowest, time.monotonic() - started_at)
+                escaped += _unsandboxed()
         finally:
             for user in (notebook, sdk):
-                user.leaving.set()
+                user.stopping.set()
             for user in (notebook, sdk):
-                user.join(4 * PATIENCE)
+                user.join(4 * TIMEOUT)
         note("killed: " + ", ".join(f"{victim} {done[victim]}" for victim in _VICTIMS if done[victim]))
-        checks.none(f"no call goes unanswered for {PATIENCE} s", promises.hangs)
-        checks.none("each error is one that a client can expect", promises.surprises)
+        checks.none(f"no call goes unanswered for {TIMEOUT} s", work_log.hangs)
+        checks.none("each error is one that a client can expect", work_log.unexpected_errors)
         checks.none(f"both clients work again after each kill, within {slowest:.1f} s", stuck)
-        checks.none("nothing runs outside a sandbox", loose + ["code wrote outside"] * promises.outside.exists())
-        checks.none("no sandbox outlasts its client's use of it", _outlasting(notebook.server))
-        traces.note()
+        checks.none("nothing runs outside a sandbox", escaped + ["code wrote outside"] * work_log.outside.exists())
+        checks.none("no sandbox outlasts its client's use of it", _abandoned_sandboxes(notebook.server))
+        leaks.remember_ids()
         notebook.server.stop()
-        _check_kept(promises, checks)
-        checks.none("nothing is left", traces.left())
+        _check_kept(work_log, checks)
+        checks.none("nothing is left", leaks.after_stop())
 
 
-def _promises(world: World) -> Promises:
-    promises = Promises(world.workspace, world.root / "outside/escaped")
-    promises.outside.parent.mkdir()
-    subprocess.run([sys.executable, "-c", promises.escaping()], check=True)
-    promises.outside.unlink()  # so with no sandbox, that code does leave it
+def _new_work_log(world: World) -> WorkLog:
+    work_log = WorkLog(world.workspace, world.root / "outside/escaped")
+    work_log.outside.parent.mkdir()
+    subprocess.run([sys.executable, "-c", work_log.escape_code()], check=True)
+    work_log.outside.unlink()  # so with no sandbox, that code does leave it
     for name in ("notebook", "sdk"):
         Sandbox.volume_create(name)
-    with Sandbox.create(workspace=world.workspace) as box:
-        box.exec("cat > ~/mark", stdin=content("first"))
-        promises.snapshots.append(box.snapshot_save("first").name)
-    return promises
+    with Sandbox.create(workspace=world.workspace) as sandbox:
+        sandbox.exec("cat > ~/mark", stdin=content("first"))
+        work_log.snapshots.append(sandbox.snapshot_save("first").name)
+    return work_log
 
 
-def _kill(victim: str, world: World, notebook: NotebookUser, chance: random.Random) -> None:
+def _kill(victim: str, world: World, notebook: NotebookUser, rng: random.Random) -> None:
     if victim == "Jupyter":
         notebook.server.process.kill()
         notebook.server.process.wait()
@@ -92,60 +92,90 @@ def _kill(victim: str, world: World, notebook: NotebookUser, chance: random.Rand
     elif victim == "dockerd":
         world.daemon.kill_and_start_again()
     else:
-        deadline = time.monotonic() + PATIENCE
-        while not _kill_one(victim, world, chance):
+        deadline = time.monotonic() + TIMEOUT
+        while not _kill_one(victim, world, rng):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"there is no {victim} to kill")
             time.sleep(0.05)
 
 
-def _kill_one(victim: str, world: World, chance: random.Random) -> bool:
+def _kill_one(victim: str, world: World, rng: random.Random) -> bool:
     """False if there is none just now."""
     with contextlib.suppress(IndexError, psutil.NoSuchProcess, docker.errors.APIError):
         if victim == "container" and world.daemon:
-            world.daemon.api.kill(chance.choice(world.daemon.containers())["Id"])
+            world.daemon.api.kill(rng.choice(world.daemon.containers())["Id"])
         elif victim == "gateway":
-            chance.choice([process for process in world.gateways() if process in descendants()]).kill()
+            rng.choice([process for process in world.gateways() if process in descendants()]).kill()
         else:
-            find = {"kernel": victims.kernels, "agent": victims.agents, "container": victims.bubblewraps}[victim]
-            chance.choice(find()).kill()
+            find = {"kernel": _kernels, "agent": _agents, "container": _bubblewraps}[victim]
+            rng.choice(find()).kill()
         return True
     return False
 
 
-def _until_served(users: list[User], after: str) -> list[str]:
-    began = time.monotonic()
-    while (waiting := [user for user in users if user.served < began]) and time.monotonic() < began + 2 * PATIENCE:
+def _kernels() -> list[psutil.Process]:
+    return [process for process, line, sandboxed in _processes() if sandboxed and "ipykernel_launcher" in line]
+
+
+def _agents() -> list[psutil.Process]:
+    return [process for process, line, sandboxed in _processes() if sandboxed and READY.decode().strip() in line]
+
+
+def _bubblewraps() -> list[psutil.Process]:
+    return [process for process, line, sandboxed in _processes() if not sandboxed and "bwrap --args" in line]
+
+
+def _unsandboxed() -> list[str]:
+    """Kernels and agents that share this process's namespace. bubblewrap has the agent's words among its own."""
+    return [
+        f"process {process.pid}: {line[:100]!r}"
+        for process, line, sandboxed in _processes()
+        if not sandboxed and "python" in line.partition(" ")[0]
+        if "ipykernel_launcher" in line or READY.decode().strip() in line
+    ]
+
+
+def _processes() -> Iterator[tuple[psutil.Process, str, bool]]:
+    for process, line in descendants().items():
+        with contextlib.suppress(OSError):
+            yield process, line, is_sandboxed(process)
+
+
+def _wait_for_writes(users: list[User], after: str) -> list[str]:
+    started_at = time.monotonic()
+    while (
+        waiting := [user for user in users if user.last_write_started < started_at]
+    ) and time.monotonic() < started_at + 2 * TIMEOUT:
         time.sleep(0.05)
     return [f"after {after}, the {user.name} client last had: {user.last_error}" for user in waiting]
 
 
-def _outlasting(server: Server) -> list[str]:
+def _abandoned_sandboxes(server: Server) -> list[str]:
     """A kernel that Jupyter still lists is in use."""
     deadline = time.monotonic() + 10
     while True:
         listed = {kernel["id"] for kernel in server.request("GET", "api/kernels").json()}
-        found = [f"{box.name} is {box.state}" for box in Sandbox.list() if box.kernel_id not in listed]
+        found = [f"{sandbox.name} is {sandbox.state}" for sandbox in Sandbox.list() if sandbox.kernel_id not in listed]
         if not found or time.monotonic() > deadline:
             return found
         time.sleep(0.2)
 
 
-def _check_kept(promises: Promises, checks: Checks) -> None:
-    files = promises.files
-    lost = [n for n in files if not (path := promises.workspace / n).exists() or path.read_text() != content(n)]
+def _check_kept(work_log: WorkLog, checks: Checks) -> None:
+    files = work_log.files
+    lost = [n for n in files if not (path := work_log.workspace / n).exists() or path.read_text() != content(n)]
     checks.none(f"the workspace has all {len(files)} files that were written", lost)
-    with Sandbox.create(workspace=promises.workspace, volumes={VOLUME: "notebook", "/sdk": "sdk"}) as box:
+    with Sandbox.create(workspace=work_log.workspace, volumes={VOLUME: "notebook", "/sdk": "sdk"}) as sandbox:
         compare = f"while read n; do case $n in sdk*) cmp $n /sdk/$n;; *) cmp $n {VOLUME}/$n;; esac 2>&1; done"
-        lost = box.exec(compare, stdin="".join(f"{name}\n" for name in files), timeout="5m").stdout.splitlines()
+        lost = sandbox.exec(compare, stdin="".join(f"{name}\n" for name in files), timeout="5m").stdout.splitlines()
         checks.none("so have the volumes", lost)
         # One whose saving was cut short may be listed or not. If it is, it must be whole.
-        names = dict.fromkeys([*promises.snapshots, *(snapshot.name for snapshot in Sandbox.snapshot_list())])
+        names = dict.fromkeys([*work_log.snapshots, *(snapshot.name for snapshot in Sandbox.snapshot_list())])
         lost = []
         for name in names:
             try:
-                box.snapshot_restore(name)
-                lost += [f"{name} has other contents"] * (box.exec("cat ~/mark").stdout != content(name))
+                sandbox.snapshot_restore(name)
+                lost += [f"{name} has other contents"] * (sandbox.exec("cat ~/mark").stdout != content(name))
             except SandboxError as error:
                 lost.append(f"{name}: {error}")
         checks.none(f"all {len(names)} snapshots restore, with what was saved", lost)

@@ -17,9 +17,8 @@ from tests.support.shared import ROLES, Shared
 from tests.support.waiting import eventually
 
 from ..measure import timed
-from .checks import Checks, Options, note
-from .stage import SETTLING
-from .traces import cpu_seconds
+from .harness import SETTLE_SECONDS, Checks, Options, note
+from .leaks import cpu_seconds
 
 _KERNELS = 3
 _KEY = "the key of the class"
@@ -29,7 +28,7 @@ _CALL = "fetch('https://api.test/', {'X-Api-Key': os.environ['KEY']})"
 
 
 @contextlib.contextmanager
-def _school() -> Iterator[tuple[Hub, Shared, Any]]:
+def _hub_with_gateway() -> Iterator[tuple[Hub, Shared, Any]]:
     with daemons.dockerd() as daemon, Hub(ROLES) as hub, Internet(SimpleNamespace(home=hub.root)) as internet:
         daemon.kernel_image()
         api, shared = internet.api("api.test:443", "data.test:443"), Shared(hub, daemon)
@@ -54,7 +53,7 @@ def _school() -> Iterator[tuple[Hub, Shared, Any]]:
 
 
 def run(engine: str, options: Options, checks: Checks) -> None:
-    with _school() as (hub, shared, api), ThreadPoolExecutor(options.users) as pool:
+    with _hub_with_gateway() as (hub, shared, api), ThreadPoolExecutor(options.users) as pool:
         service, count = psutil.Process(shared.pid), options.users * _KERNELS
         users = [hub.add_user(f"user{number}") for number in range(options.users)]
         traits = {"notebook_dir": "~/work", "args": ["--ServerApp.websocket_ping_interval=0"]}
@@ -64,19 +63,19 @@ def run(engine: str, options: Options, checks: Checks) -> None:
         def start_all(server: Any) -> list[tuple[Any, float]]:
             started = []
             for number in range(_KERNELS):
-                began, kernel = time.perf_counter(), server.start_kernel(f"{number}.ipynb")
+                started_at, kernel = time.perf_counter(), server.start_kernel(f"{number}.ipynb")
                 kernel.run(f"{FETCH}\nwho = '{server.user.name} {number}'; open(who, 'w').close()")
-                started.append((kernel, time.perf_counter() - began))
+                started.append((kernel, time.perf_counter() - started_at))
             return started
 
-        empty, began, cpu = _footprint(service), time.perf_counter(), cpu_seconds(service)
+        empty, started_at, cpu = _footprint(service), time.perf_counter(), cpu_seconds(service)
         started = [each for own in pool.map(start_all, servers) for each in own]
-        took, cpu = time.perf_counter() - began, cpu_seconds(service) - cpu
+        took, cpu = time.perf_counter() - started_at, cpu_seconds(service) - cpu
         kernels = [kernel for kernel, _ in started]
         note(f"{count} kernels, with all {options.users} users starting theirs at once, took {took:.1f} s")
         note(f"each took a median of {statistics.median(seconds for _, seconds in started):.1f} s in that rush")
         note(f"the service's CPU for a start: {cpu / count * 1000:.0f} ms")
-        _each_has_its_own(users, kernels, pool.map, checks)
+        _check_isolation(users, kernels, pool.map, checks)
 
         cpu = cpu_seconds(service)
         list(pool.map(lambda kernel: kernel.run(f"for _ in range({_REQUESTS}): {_CALL}"), kernels))
@@ -87,7 +86,7 @@ def run(engine: str, options: Options, checks: Checks) -> None:
         checks.that("a user's fourth kernel is refused", f"your ceiling is {_KERNELS}" in refused.text, refused.text)
         if options.costs:
             _idle_costs(hub, shared, empty, count, options.idle)
-            _alone(servers[0], kernels[0], service)
+            _single_user_costs(servers[0], kernels[0], service)
         for server in servers:
             server.stop()
         with contextlib.suppress(AssertionError):
@@ -95,12 +94,14 @@ def run(engine: str, options: Options, checks: Checks) -> None:
         checks.none("nothing is left", [*map(str, shared.daemon.containers()), *shared.daemon.volumes()])
 
 
-def _each_has_its_own(users: list[Any], kernels: list[Any], each: Callable[..., Iterable[str]], checks: Checks) -> None:
-    began = time.perf_counter()
-    said = list(each(lambda kernel: kernel.run("print(who, {name.split()[0] for name in os.listdir()})"), kernels))
+def _check_isolation(users: list[Any], kernels: list[Any], each: Callable[..., Iterable[str]], checks: Checks) -> None:
+    started_at = time.perf_counter()
+    output = list(each(lambda kernel: kernel.run("print(who, {name.split()[0] for name in os.listdir()})"), kernels))
     expected = [f"{user.name} {number} {{'{user.name}'}}" for user in users for number in range(_KERNELS)]
-    claim = f"all answer at once, and see only their own user's files, in {time.perf_counter() - began:.1f} s"
-    checks.none(claim, [f"{wanted}: {found}" for wanted, found in zip(expected, said, strict=True) if wanted != found])
+    claim = f"all answer at once, and see only their own user's files, in {time.perf_counter() - started_at:.1f} s"
+    checks.none(
+        claim, [f"{wanted}: {found}" for wanted, found in zip(expected, output, strict=True) if wanted != found]
+    )
 
 
 def _footprint(service: psutil.Process) -> tuple[int, int]:
@@ -108,7 +109,7 @@ def _footprint(service: psutil.Process) -> tuple[int, int]:
 
 
 def _idle_costs(hub: Hub, shared: Shared, empty: tuple[int, int], count: int, seconds: float) -> None:
-    time.sleep(SETTLING)
+    time.sleep(SETTLE_SECONDS)
     service, daemon = psutil.Process(shared.pid), psutil.Process(shared.daemon.pid)
     firsts = (shared.daemon.api.inspect_container(each)["State"]["Pid"] for each in shared.daemon.containers())
     shims = [shim for pid in firsts if (shim := psutil.Process(pid).parent())]
@@ -129,7 +130,7 @@ def _idle_costs(hub: Hub, shared: Shared, empty: tuple[int, int], count: int, se
     note(f"each sandbox added {memory / (1 << 20):.2f} MiB and {descriptors:.1f} descriptors to it")
 
 
-def _alone(server: Any, kernel: Any, service: psutil.Process) -> None:
+def _single_user_costs(server: Any, kernel: Any, service: psutil.Process) -> None:
     """While all the others are idle."""
     note(f"a trivial cell: {statistics.median(timed(lambda: kernel.run('1')) for _ in range(30)) * 1000:.0f} ms")
     cpu = cpu_seconds(service)
@@ -139,7 +140,7 @@ def _alone(server: Any, kernel: Any, service: psutil.Process) -> None:
     starts = []
     for _ in range(5):
         server.request("DELETE", kernel.path).raise_for_status()
-        began, kernel = time.perf_counter(), server.start_kernel()
+        started_at, kernel = time.perf_counter(), server.start_kernel()
         kernel.run("1")
-        starts.append(time.perf_counter() - began)
+        starts.append(time.perf_counter() - started_at)
     note(f"a start, up to a first cell's end: {statistics.median(starts):.2f} s")

@@ -16,21 +16,20 @@ import sandbox_kernel
 from tests.support.jupyter import Server, Socket
 from tests.support.world import World
 
-from .checks import Checks, Options
-from .stage import serve, world_on
-from .traces import Traces
+from .harness import Checks, Options, serve, world_on
+from .leaks import LeakTracker
 
 _DATA = Path(__file__).parents[2] / "data"
 _SHARED = {
     "share/jupyter/kernels/sandboxed-python/kernel.json": "kernelspec/kernel.json",
     "etc/jupyter/jupyter_server_config.d/sandbox-kernel.json": "server-config.json",
 }
-_TELLING = """
+_RECORD_LOADER = """
 import os as _os
 if _os.path.isdir({folder!r}):
     open(f"{folder}/{{_os.getpid()}} {{_os.getppid()}} {{__name__}}", "w").close()
 """
-_TICKING = """\
+_START_TICKER = """\
 import itertools, threading, time
 kept, ticks = "mine", []
 threading.Thread(target=lambda: [ticks.append(time.sleep(0.05)) for _ in itertools.count()], daemon=True).start()
@@ -48,7 +47,7 @@ _FIRST_USES = {
 
 def run(engine: str, options: Options, checks: Checks) -> None:
     with world_on(engine) as world:
-        traces, loaders = Traces(world), world.root / "loaders"
+        leaks, loaders = LeakTracker(world), world.root / "loaders"
         python = _environment(world)
         pip = python, "-m", "pip", "--quiet", "--disable-pip-version-check"
         install = *pip, "install", "--no-index", "--no-deps", "--no-compile"
@@ -56,30 +55,30 @@ def run(engine: str, options: Options, checks: Checks) -> None:
         server = serve(world, python=python)
         during, after = server.start_kernel(), server.start_kernel()
         for kernel in (during, after):
-            kernel.run(_TICKING)
+            kernel.run(_START_TICKER)
         (old,) = world.gateways()
         running = after.send("import os\nwhile not os.path.exists('upgraded'): time.sleep(0.05)\nprint('went on')")
 
         world.run(*pip, "uninstall", "--yes", "sandbox-kernel")
         checks.none("with no release installed, a kernel has its variables and all works", _use(server, during))
         loaders.mkdir()
-        world.run(*install, _wheel(world.root, "2.0", _TELLING.format(folder=str(loaders))))
+        world.run(*install, _wheel(world.root, "2.0", _RECORD_LOADER.format(folder=str(loaders))))
         (world.workspace / "upgraded").touch()
-        said = str(after.until_state("idle", running))
-        checks.that("a cell that ran all the while ends well", "'text': 'went on" in said, said)
+        output = str(after.until_state("idle", running))
+        checks.that("a cell that ran all the while ends well", "'text': 'went on" in output, output)
         checks.none("with the new release, a kernel has its variables and all works", _use(server, after))
         by_old = [name for name in os.listdir(loaders) if {str(old.pid), str(server.process.pid)} & set(name.split())]
         checks.none("neither the old gateway nor Jupyter, nor a child of theirs, has loaded new code", by_old)
 
-        said = server.start_kernel().run("print(6 * 7)")
+        output = server.start_kernel().run("print(6 * 7)")
         new = [gateway for gateway in world.gateways() if gateway != old]
         is_new = any(name.startswith(f"{gateway.pid} ") for gateway in new for name in os.listdir(loaders))
-        checks.that("a new kernel runs, on a gateway with the new code", said == "42" and is_new, (said, new))
+        checks.that("a new kernel runs, on a gateway with the new code", output == "42" and is_new, (output, new))
         listed = world.run(python, "-c", "from sandbox_kernel import Sandbox; print(len(Sandbox.list()))").stdout
         checks.that("the new release lists the sandboxes of both", listed == "3\n", listed)
-        traces.note()
+        leaks.remember_ids()
         server.stop()
-        checks.none("nothing is left", traces.left())
+        checks.none("nothing is left", leaks.after_stop())
 
 
 def _use(server: Server, kernel: Socket) -> list[str]:

@@ -12,7 +12,7 @@ from sandbox_kernel.engines.linux.uid_mapping import STAGING
 from tests.support.world import World, has_ended
 
 _PR_SET_CHILD_SUBREAPER = 36
-_PATIENCE = 30
+_TIMEOUT = 30
 
 
 def adopt_orphans() -> None:
@@ -45,7 +45,7 @@ def unreaped() -> int:
     return count
 
 
-def is_boxed(process: psutil.Process) -> bool:
+def is_sandboxed(process: psutil.Process) -> bool:
     """Raises OSError if it has gone."""
     return os.readlink(f"/proc/{process.pid}/ns/pid") != os.readlink("/proc/self/ns/pid")
 
@@ -58,7 +58,7 @@ def cpu_seconds(process: psutil.Process) -> float:
     return time.clock_gettime(clock.value)
 
 
-class Traces:
+class LeakTracker:
     """Make it before the world's first gateway starts."""
 
     def __init__(self, world: World) -> None:
@@ -66,15 +66,15 @@ class Traces:
         self._before = set(descendants())
         self._names = {world.root.name}
 
-    def note(self) -> None:
+    def remember_ids(self) -> None:
         """Learn the ids of the gateways and containers that there are now. Mounts and groups are named by them."""
         self._names |= {folder.name.removeprefix("g-") for folder in self._world.root.glob("sandbox-kernel-*/*/g-*")}
         if self._world.daemon:
             with contextlib.suppress(OSError):  # it has just been killed
                 self._names |= {container["Id"] for container in self._world.daemon.containers()}
 
-    def now(self) -> list[str]:
-        self.note()
+    def current(self) -> list[str]:
+        self.remember_ids()
         daemon = self._world.daemon
         processes = {p: line for p, line in descendants().items() if p not in self._before and not _is_daemon(p)}
         mounts = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]
@@ -95,12 +95,12 @@ class Traces:
             *(f"Docker volume {name}" for name in (daemon.volumes() if daemon else ())),
         ]
 
-    def left(self) -> list[str]:
+    def after_stop(self) -> list[str]:
         """Stop the gateways, and give them time to clean up."""
-        self.note()
+        self.remember_ids()
         self._world.cli("gateway", "stop")
-        deadline = time.monotonic() + _PATIENCE
-        while (found := self.now()) and time.monotonic() < deadline:
+        deadline = time.monotonic() + _TIMEOUT
+        while (found := self.current()) and time.monotonic() < deadline:
             time.sleep(0.2)
         return found
 

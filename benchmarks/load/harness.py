@@ -1,8 +1,9 @@
-"""A user of this run's own, on one engine."""
+"""What all parts share: the options, the checks, and a test user with a Jupyter server."""
 
 import contextlib
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import daemons
@@ -10,12 +11,45 @@ from tests.support.jupyter import Server
 from tests.support.world import World
 
 ENGINES = ("bubblewrap", "docker")
-SETTLING = 12
+SETTLE_SECONDS = 12
 """A box's folders are walked once more after it has last run, up to 10 s later."""
 _NO_FRONTENDS = [
     f"--ServerApp.jpserver_extensions={name}=False"
     for name in ("jupyterlab", "notebook", "jupyter_lsp", "jupyterlab_jupytext")
 ]
+
+
+@dataclass(frozen=True)
+class Options:
+    kernels: int
+    users: int
+    idle: float
+    cycles: int
+    kills: int
+    seed: int
+    engines: list[str] | None
+    costs: bool
+    """Whether to take the figures that depend on the clock."""
+
+
+class Checks:
+    def __init__(self) -> None:
+        self.failed: list[str] = []
+
+    def that(self, claim: str, holds: object, otherwise: object = "") -> None:
+        print(f"{'ok    ' if holds else 'FAILED'}  {claim}" + ("" if holds else f": {otherwise}"), flush=True)
+        if not holds:
+            self.failed.append(claim)
+
+    def none(self, claim: str, exceptions: list[str]) -> None:
+        self.that(claim, not exceptions, "".join(f"\n          {line}" for line in exceptions[:20]))
+
+    def cost(self, claim: str, ratio: float, most: float) -> None:
+        self.that(f"{claim}, {ratio:.2f}x (at most {most}x)", ratio <= most, "missed")
+
+
+def note(text: str) -> None:
+    print(f"        {text}", flush=True)
 
 
 @contextlib.contextmanager
