@@ -22,6 +22,7 @@ _AREAS = {
     "peers": (peers.run, 1),
     "commands": (commands.run, 10),
 }
+"""Each area's function, and its number of rounds as a multiple of --rounds."""
 _SLOW_AREAS = {
     "network": (network.run, 0.2),
     "wheels": (wheels.run, 0.3),
@@ -34,7 +35,7 @@ _SLOW_AREAS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, help="of a kernel's start; the rest are in proportion")
+    parser.add_argument("--rounds", type=int, default=15, help="rounds of a kernel's start; other areas scale")
     areas = _AREAS | _SLOW_AREAS
     names = f"by default {', '.join(_AREAS)}; on request also {', '.join(_SLOW_AREAS)}"
     parser.add_argument("--only", choices=areas, nargs="+", default=_AREAS, metavar="AREA", help=names)
@@ -43,7 +44,8 @@ def main() -> int:
     rounds = max(2, options.rounds)
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, uid {os.getuid()}, {rounds} rounds")
     heading()
-    met, took = [], []
+    met = []
+    took = []
     with Rig(with_docker=not options.no_docker) as rig:
         for name in options.only:
             run, share = areas[name]

@@ -90,7 +90,7 @@ def _outputs(client: BlockingKernelClient, code: str, kind: str) -> tuple[float,
 
 
 def _notebook(folder: Path, kernel: str) -> float:
-    """The kernel's start and its shutdown are both counted."""
+    """Time one run of the notebook, including the kernel's start and shutdown."""
     formats: Any = nbformat.v4
     book = formats.new_notebook(cells=[formats.new_code_cell(source) for source in _NOTEBOOK])
     started_at = time.perf_counter()

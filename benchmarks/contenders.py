@@ -28,13 +28,14 @@ def running(name: str, folder: Path) -> Iterator[KernelManager]:
 
 @contextlib.contextmanager
 def managed(name: str, folder: Path) -> Iterator[BlockingKernelClient]:
+    """Start a kernel, and yield a client that is connected to it."""
     with running(name, folder) as manager, connected(manager.client()) as client:
         yield client
 
 
 @contextlib.contextmanager
 def bare_docker(image: str) -> Iterator[BlockingKernelClient]:
-    """`docker run` of ipykernel and nothing more, with its sockets in a shared folder."""
+    """Start ipykernel with a plain `docker run`, with its sockets in a shared folder."""
     with tempfile.TemporaryDirectory() as folder:
         file, _ = write_connection_file(f"{folder}/kernel.json", ip=f"{folder}/kernel", transport="ipc", key=b"key")
         name = Path(folder).name
@@ -62,7 +63,7 @@ def bare_docker(image: str) -> Iterator[BlockingKernelClient]:
 
 
 def timed_start(start: Start) -> float:
-    """From asking for a kernel to the reply to its first cell."""
+    """Return the time from asking for a kernel to the reply to its first cell."""
     started_at = time.perf_counter()
     with start() as client:
         first_cell(client)
@@ -80,7 +81,7 @@ def execute(client: BlockingKernelClient, code: str) -> None:
 
 
 def trivial_cell(client: BlockingKernelClient) -> float:
-    """From sending a cell to having its result, its reply and the idle status."""
+    """Return the time from sending a cell to having its result, its reply and the idle status."""
     started_at = time.perf_counter()
     client.execute_interactive("1 + 1", output_hook=lambda message: None, timeout=60)
     return time.perf_counter() - started_at

@@ -13,13 +13,15 @@ _HOSTILE = "tells", "listens", "seeks", "links", "hogs", "loops", "stubborn", "d
 
 
 def run(rig: Rig, students: int) -> list[bool]:
-    nbgrader, hostile = course.install(), list(islice(cycle(_HOSTILE), max(len(_HOSTILE), students // 10)))
+    nbgrader = course.install()
+    hostile = list(islice(cycle(_HOSTILE), max(len(_HOSTILE), students // 10)))
     kinds = ["honest"] * max(students - len(hostile), 2)
     for place, kind in zip(sorted(random.Random(0).choices(range(len(kinds)), k=len(hostile))), hostile, strict=True):
         kinds.insert(place + len(kinds) - kinds.count("honest"), kind)
     with User(pool=1, engine="bubblewrap") as user:
         graded_course = course.Course(user, nbgrader, kinds)
-        ours, plain = _grade(graded_course, is_sandboxed=True), _grade(graded_course, is_sandboxed=False)
+        ours = _grade(graded_course, is_sandboxed=True)
+        plain = _grade(graded_course, is_sandboxed=False)
     honest = graded_course.of_kind("honest")
     assert all(ours.marks[student] == plain.marks[student] for student in honest), "honest marks differ"
     each = [[side.each[student] for student in honest] for side in (ours, plain)]
@@ -30,7 +32,7 @@ def run(rig: Rig, students: int) -> list[bool]:
 
 
 def _grade(graded_course: course.Course, is_sandboxed: bool) -> course.Grading:
-    """On a plain kernel each cheat has to work, or its failure in a sandbox would show nothing."""
+    """Grade the class. Each cheat must work on a plain kernel, or its failure in a sandbox would prove nothing."""
     graded_course.world.cli("gateway", "stop")  # it begins as a teacher's would, with nothing warm
     grading: course.Grading = graded_course.grade(kernel="grading" if is_sandboxed else "python3")
     assert graded_course.students.keys() - grading.marks.keys() == set(graded_course.of_kind(*course.UNMARKED)), (

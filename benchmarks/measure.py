@@ -12,11 +12,11 @@ _UNITS = {"s": 1, "ms": 0.001, "MiB": MIB}
 
 
 def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Samples]:
-    """One round to warm up, and then `rounds`. Taking turns spreads the machine's drift over all of them."""
+    """Sample each contender `rounds` times, after one round to warm up. They take turns, so drift affects all alike."""
     samples: dict[str, Samples] = {name: [] for name in contenders}
     rng = random.Random(0)
     for _ in range(rounds + 1):
-        # In changing order, since whichever runs next pays for what the last one is still cleaning up.
+        # Shuffle the order, since whichever runs next pays for what the last one is still cleaning up.
         for name in rng.sample(list(contenders), len(contenders)):
             samples[name].append(contenders[name]())
     return {name: times[1:] for name, times in samples.items()}
@@ -29,10 +29,10 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def report(measure: str, ours: Samples, against: str, baseline: Samples, target: float, unit: str = "ms") -> bool:
-    """Prints one row, and returns whether the ratio of the medians is within the target."""
+    """Print one row. Return True if the ratio of the medians is within the target."""
     ratio = statistics.median(ours) / statistics.median(baseline)
     shown = f"{ratio:.{2 if ratio >= 0.1 else 3}f}x"
-    verdict = f"{target}x" + ", missed" * (ratio > target)
+    verdict = f"{target}x, missed" if ratio > target else f"{target}x"
     _row(measure[0].upper() + measure[1:], _figures(ours, unit), against, _figures(baseline, unit), shown, verdict)
     return ratio <= target
 
@@ -43,7 +43,7 @@ def heading() -> None:
 
 
 def _row(*cells: str) -> None:
-    """In Markdown, as docs/explanation/performance.md has it."""
+    """Print a row in Markdown, in the form of the table in docs/explanation/performance.md."""
     print("|", " | ".join(cell.ljust(width) for cell, width in zip(cells, _WIDTHS, strict=True)), "|", flush=True)
 
 

@@ -44,8 +44,9 @@ def run(rig: Rig, rounds: int) -> list[bool]:
         internet.routes = {"open.test:443": port, "secret.test:443": port}
         internet.configure('secrets.KEY = { from_env = "KEY", hosts = ["secret.test"] }', allow_net=["open.test"])
         os.environ["KEY"] = "benchmark-key"
-        sandboxed, neighbour = (stack.enter_context(managed(KERNEL, user.workspace)) for _ in range(2))
-        # Loading the roots is much of a fresh request's time, so both sides get the same ones.
+        sandboxed = stack.enter_context(managed(KERNEL, user.workspace))
+        neighbour = stack.enter_context(managed(KERNEL, user.workspace))
+        # Loading the root certificates is much of a request's time, so both sides get the same ones.
         _timed(sandboxed, "import os, shutil; shutil.copy(os.environ['SSL_CERT_FILE'], 'roots.pem')")
         os.environ.update(dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), str(user.workspace / "roots.pem")))
         plain = stack.enter_context(managed("python3", user.workspace))
@@ -62,7 +63,8 @@ def run(rig: Rig, rounds: int) -> list[bool]:
                 {n: partial(_timed, ways[n][0], f"{function}('https://{ways[n][1]}')") for n in names}, rounds
             )
 
-        usual, lean = measure("with_requests", *ways), measure("with_one_context", *ways)
+        usual = measure("with_requests", *ways)
+        lean = measure("with_one_context", *ways)
         quiet = interleaved({"cell": partial(trivial_cell, neighbour)}, 200)["cell"]
         with _memory_growth(user.gateways()[0]) as growth:
             big = measure("download", "direct", "open")
@@ -91,7 +93,9 @@ def _timed(client: BlockingKernelClient, code: str) -> float:
 
 @contextlib.contextmanager
 def _memory_growth(process: psutil.Process) -> Iterator[list[int]]:
-    before, samples, done = process.memory_info().rss, [0], threading.Event()
+    before = process.memory_info().rss
+    samples = [0]
+    done = threading.Event()
 
     def sample() -> None:
         while not done.wait(0.1):
@@ -106,7 +110,7 @@ def _memory_growth(process: psutil.Process) -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def _server(context: ssl.SSLContext) -> Iterator[int]:
-    """In a process of its own, and as lean as Python allows, so that it flatters neither side."""
+    """Run a minimal TLS server in its own process, so that its cost hides no difference. Yield its port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         process = multiprocessing.get_context("fork").Process(target=_serve, args=(listener, context), daemon=True)
         process.start()
@@ -124,6 +128,9 @@ def _serve(listener: socket.socket, context: ssl.SSLContext) -> None:
         with contextlib.suppress(OSError), context.wrap_socket(connection, server_side=True) as secure:
             is_big = secure.recv(65536).startswith(b"GET /big")
             head = f"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {GIB if is_big else 2}\r\n\r\n"
-            secure.sendall(head.encode() + b"ok" * (not is_big))
-            for _ in range(GIB // len(piece) * is_big):
-                secure.sendall(piece)
+            if is_big:
+                secure.sendall(head.encode())
+                for _ in range(GIB // len(piece)):
+                    secure.sendall(piece)
+            else:
+                secure.sendall(head.encode() + b"ok")

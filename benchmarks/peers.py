@@ -57,7 +57,7 @@ def _our_cycle(is_warm: bool = True) -> float:
 
 
 def _their_cycle(session: Any, client: docker.DockerClient, image: str) -> None:
-    """At its quickest: it makes no virtual environment and no network, and waits out no grace period to stop."""
+    """Run llm-sandbox at its quickest: with no virtual environment, no network and no grace period to stop."""
     container = {"command": ["sleep", "infinity"], "network_mode": "none", "stop_signal": "SIGKILL"}
     with session(client=client, image=image, skip_environment_setup=True, runtime_configs=container) as sandbox:
         assert sandbox.run(_CODE).stdout == "42\n"
@@ -73,7 +73,8 @@ def _beside_sandbox_runtime(rig: Rig, rounds: int) -> list[bool]:
     for engine, user in rig.users(pool=0):
         with user, Sandbox.create() as sandbox:
             wrap = partial(user.run, folder / "node_modules/.bin/srt", "true")
-            if (tried := wrap(status=None)).returncode:
+            tried = wrap(status=None)
+            if tried.returncode:
                 rig.skip("sandbox-runtime", f"it does not run here ({_last_line(tried.stderr)})")
                 break
             ours = partial(timed, partial(exec_true, sandbox))
@@ -83,9 +84,10 @@ def _beside_sandbox_runtime(rig: Rig, rounds: int) -> list[bool]:
 
 
 def _install(rig: Rig, package: str, command: Sequence[str]) -> Path | None:
-    """`command` takes a folder, and then the package."""
+    """Install a package once, and return its folder, or None. `command` takes a folder and then the package."""
     folder = CACHE / "peers" / "".join(letter if letter.isalnum() else "-" for letter in package).strip("-")
-    if not (mark := folder / "installed").exists():
+    mark = folder / "installed"
+    if not mark.exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         done = subprocess.run([*command, str(folder), package], capture_output=True, text=True)

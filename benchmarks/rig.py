@@ -1,4 +1,4 @@
-"""What the measures run on: a user of their own, a Docker daemon, and a way to wait until both are at rest."""
+"""What the benchmarks run on: a test user, a private Docker daemon, and a way to wait until both are idle."""
 
 import contextlib
 import functools
@@ -18,31 +18,27 @@ _TIMEOUT = 120
 _IDLE_SECONDS = 0.15
 
 
-def was_warm(sandbox: str) -> bool:
-    """Whether it came from the pool, by the gateway's record."""
-    with Sandbox.connect(sandbox) as sandbox:
+def was_warm(sandbox_id: str) -> bool:
+    """Return True if the gateway recorded that the sandbox's box came from the pool."""
+    with Sandbox.connect(sandbox_id) as sandbox:
         (created,) = sandbox.events(kind="created")
     return bool(created.details["warm"])
 
 
-def spare_memory(sandbox: Sandbox) -> int:
-    return sandbox.stats().spare_memory
-
-
 class User(World):
-    """With the warm pool off, unless it is asked for."""
+    """A test user. Its pool of warm boxes is off unless `pool` is given."""
 
     def __init__(self, daemon: daemons.Daemon | None = None, *, pool: int = 0, **profile: object) -> None:
         self.pool = pool
         super().__init__(daemon, pool, **profile)
 
     def settle(self) -> None:
-        """Returns once the pool is full, and nothing of the gateway's or of Docker's is working."""
+        """Wait until the pool is full, and the gateway's and Docker's processes are idle."""
         eventually(lambda: not self.pool or Sandbox.info().pool.warm >= self.pool, _TIMEOUT)
         eventually(self._is_idle, _TIMEOUT)
 
     def settled(self, contender: Callable[[], float]) -> Callable[[], float]:
-        """So that no contender pays for a refill, or for what another left to be cleaned up."""
+        """Wrap a contender to settle first, so that it does not pay for a refill or for another's clean-up."""
 
         def run() -> float:
             self.settle()
@@ -53,7 +49,7 @@ class User(World):
     def wait_for_warm_kernel(self, kernel_id: str) -> None:
         if self.pool:
             with Sandbox.connect(kernel_id) as sandbox:
-                eventually(lambda: spare_memory(sandbox), _TIMEOUT)
+                eventually(lambda: sandbox.stats().spare_memory, _TIMEOUT)
 
     def _is_idle(self) -> bool:
         before = self._cpu_seconds_by_process()
@@ -71,12 +67,15 @@ class User(World):
         seconds = {}
         for root in filter(None, roots):
             with contextlib.suppress(psutil.NoSuchProcess):
-                for process in (top := psutil.Process(root), *top.children(recursive=True)):
+                top = psutil.Process(root)
+                for process in (top, *top.children(recursive=True)):
                     seconds[process.pid] = sum(process.cpu_times()[:2])
         return seconds
 
 
 class Rig(contextlib.ExitStack[None]):
+    """The engines of one run. `is_complete` becomes false if a measurement has to be skipped."""
+
     def __init__(self, with_docker: bool) -> None:
         super().__init__()
         self._with_docker = with_docker
@@ -88,7 +87,7 @@ class Rig(contextlib.ExitStack[None]):
 
     @functools.cached_property
     def docker(self) -> Any:
-        """Our own daemon, started on first use. None if it is left out."""
+        """A private Docker daemon, started on first use, or None if Docker is skipped."""
         if not self._with_docker:
             return None
         try:
@@ -101,7 +100,7 @@ class Rig(contextlib.ExitStack[None]):
         return daemon
 
     def users(self, pool: int) -> Iterator[tuple[str, User]]:
-        """One for each engine, not yet entered. Both have the `host` image, and so a plain kernel's Python."""
+        """Yield a user for each engine, not yet entered. Each has the `host` image, so all run the same Python."""
         yield "bubblewrap", User(pool=pool, engine="bubblewrap")
         if self.docker:
             yield "Docker", User(self.docker, pool=pool, engine="docker")

@@ -11,7 +11,7 @@ from .contenders import managed, timed_start
 from .measure import interleaved, report, timed
 from .rig import KERNEL, Rig, User
 
-# As installed packages are: many small files, and a few that hold most of the bytes.
+# This resembles installed packages: many small files, and a few that hold most of the bytes.
 _FILL = """
 import os
 for number in range(10_000):
@@ -24,7 +24,9 @@ for number in range(10_000):
 def run(rig: Rig, rounds: int) -> list[bool]:
     with User(engine="bubblewrap") as user, Sandbox.create() as sandbox:
         assert sandbox.exec(["python", "-c", _FILL], timeout=None).exit_code == 0
-        (layer,), copy, numbers = user.state.glob("layers/*/*/files"), user.root / "copy", count()
+        (layer,) = user.state.glob("layers/*/*/files")
+        copy = user.root / "copy"
+        numbers = count()
         first = timed(partial(sandbox.snapshot_save, "big"))
 
         def save_again() -> float:

@@ -1,4 +1,4 @@
-"""From asking for a kernel to the reply to its first cell, beside a kernel with no sandbox."""
+"""The time from asking for a kernel to the reply to its first cell, beside a kernel with no sandbox."""
 
 import subprocess
 import sys
@@ -16,8 +16,8 @@ from .contenders import PLAIN, bare_docker, connected, execute, first_cell, runn
 from .measure import interleaved, report
 from .rig import KERNEL, Rig, User, was_warm
 
-# It imports nothing else of ours, so the provisioner's imports are timed.
-_ALONE = """
+# This script imports nothing else of ours, so the time includes the provisioner's imports.
+_FIRST_START = """
 import pathlib, sys
 from benchmarks.contenders import managed, timed_start
 print(timed_start(lambda: managed(sys.argv[1], pathlib.Path(sys.argv[2]))))
@@ -109,10 +109,10 @@ def _start(user: User, name: str, *, is_warm: bool, in_new_folder: bool = False)
 
 
 def _first_start(name: str) -> float:
-    """In a new process, for a user with an empty home folder, no state and no gateway."""
+    """Time a start in a new process, for a user with an empty home folder, no state and no gateway."""
     with User(pool=1, engine="bubblewrap") as user:
         assert not user.state.exists()
-        command = [sys.executable, "-c", _ALONE, name, str(user.workspace)]
+        command = [sys.executable, "-c", _FIRST_START, name, str(user.workspace)]
         return float(subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True).stdout)
 
 

@@ -1,4 +1,4 @@
-"""A large wheel from a preset's host, whose TLS the gateway opens, beside the same download made directly."""
+"""A large wheel from a preset's host, whose TLS the gateway terminates, beside the same download made directly."""
 
 import contextlib
 import http.server
@@ -68,7 +68,8 @@ def _time(client: BlockingKernelClient, command: str) -> float:
 def _publish(root: Path) -> str:
     """Write an index with one wheel, which is stored and not compressed so that unpacking hides nothing."""
     name, small = wheel("large")
-    (folder := root / "simple/large").mkdir(parents=True)
+    folder = root / "simple/large"
+    folder.mkdir(parents=True)
     (folder / name).write_bytes(small)
     with zipfile.ZipFile(folder / name, "a") as archive, archive.open("large.bin", "w") as member:
         for _ in range(SIZE_IN_MIB):

@@ -1,4 +1,4 @@
-"""Loads a gateway of its own, and kills what it has started. Exits with 1 if a check fails."""
+"""Puts a private gateway under load, and kills processes that it started itself. Exits with 1 if a check fails."""
 
 import argparse
 import os
@@ -21,14 +21,14 @@ _ONLY_ON = {"hub": ["docker"]}
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.load", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(_PARTS)}; all by default")
-    parser.add_argument("--kernels", type=_between(2, 500), default=100, help="at once, in crowd")
-    parser.add_argument("--users", type=_between(1, 60), default=20, help="with three kernels each, in hub")
+    parser.add_argument("--kernels", type=_between(2, 500), default=100, help="how many run at once, in crowd")
+    parser.add_argument("--users", type=_between(1, 60), default=20, help="how many, with three kernels each, in hub")
     parser.add_argument("--idle", type=_between(1, 600), default=30, help="seconds to watch the idle gateway for")
-    parser.add_argument("--cycles", type=_between(4, 10_000), default=500, help="of start, restart and stop")
-    parser.add_argument("--kills", type=_between(1, 1000), default=10, help="of each victim, in faults")
-    parser.add_argument("--seed", type=int, default=0, help="for the order and the moments of the kills")
-    parser.add_argument("--engine", action="append", dest="engines", choices=ENGINES, help="all that run by default")
-    parser.add_argument("--no-costs", action="store_false", dest="costs", help="leave out all that is timed")
+    parser.add_argument("--cycles", type=_between(4, 10_000), default=500, help="how many starts, restarts and stops")
+    parser.add_argument("--kills", type=_between(1, 1000), default=10, help="how often to kill each victim, in faults")
+    parser.add_argument("--seed", type=int, default=0, help="decides the order and the times of the kills")
+    parser.add_argument("--engine", action="append", dest="engines", choices=ENGINES, help="by default, all available")
+    parser.add_argument("--no-costs", action="store_false", dest="costs", help="skip the checks that are timed")
     given = vars(parser.parse_args())
     parts = given.pop("parts") or list(_PARTS)
     if unknown := [part for part in parts if part not in _PARTS]:
@@ -36,8 +36,9 @@ def main() -> int:
     options = Options(**given)
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, uid {os.getuid()}, seed {options.seed}")
     adopt_orphans()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up then too
-    checks, has_run = Checks(), False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM cleans up, as Ctrl-C does
+    checks = Checks()
+    has_run = False
     for part in parts:
         for engine in (each for each in options.engines or ENGINES if each in _ONLY_ON.get(part, ENGINES)):
             print(f"\n{part}, on {engine}", flush=True)

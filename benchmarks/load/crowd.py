@@ -15,8 +15,11 @@ from .leaks import LeakTracker, cpu_seconds
 
 
 class Crowd:
+    """A Jupyter server with `size` running kernels."""
+
     def __init__(self, world: World, size: int) -> None:
-        self.size, self.server = size, serve(world)
+        self.size = size
+        self.server = serve(world)
         self._workspace = world.workspace
         self.kernels: list[Socket] = []
         self.seconds: list[float] = []
@@ -35,9 +38,10 @@ class Crowd:
         self.server.request("DELETE", self.kernels.pop().path).raise_for_status()
 
     def restart_last(self, pause: float) -> None:
-        """The pause takes in what the gateway does after a start, such as replacing a spare."""
+        """Replace the last kernel, and record the cost. The pause includes later work, such as refilling the pool."""
         self.remove()
-        started_at, cpu = time.perf_counter(), cpu_seconds(self.gateway)
+        started_at = time.perf_counter()
+        cpu = cpu_seconds(self.gateway)
         self.add()
         self.seconds.append(time.perf_counter() - started_at)
         time.sleep(pause)
@@ -46,14 +50,15 @@ class Crowd:
 
 def run(engine: str, options: Options, checks: Checks) -> None:
     with world_on(engine, f"[ceiling]\nsandboxes = {options.kernels}") as world:
-        leaks, many = LeakTracker(world), Crowd(world, options.kernels)
+        leaks = LeakTracker(world)
+        many = Crowd(world, options.kernels)
         if options.costs:
             with world_on(engine) as other:
                 _compare(Crowd(other, max(1, many.size // 10)), many, options, checks)
         _check_answers(many.kernels, checks)
         _check_limit(many, checks)
         leaks.remember_ids()
-        while many.kernels:  # a server has less time to stop than so many containers may need
+        while many.kernels:  # stopping so many containers may take longer than a server is given to stop
             many.remove()
         many.server.stop()
         checks.none("nothing is left", leaks.after_stop())
@@ -70,7 +75,8 @@ def _compare(few: Crowd, many: Crowd, options: Options, checks: Checks) -> None:
     idle = {crowd: (cpu_seconds(crowd.gateway) - cpu) / options.idle for crowd, cpu in before.items()}
     judge("the idle gateway's CPU in a second", idle.__getitem__)
     for crowd in (few, many):
-        memory, threads = crowd.gateway.memory_info().rss >> 20, crowd.gateway.num_threads()
+        memory = crowd.gateway.memory_info().rss >> 20
+        threads = crowd.gateway.num_threads()
         note(f"at {crowd.size} it has {memory} MiB, {threads} threads and {crowd.gateway.num_fds()} descriptors")
     for crowd in (few, many) * 15:
         crowd.restart_last(pause=1.5)
@@ -92,7 +98,8 @@ def _check_answers(kernels: list[Socket], checks: Checks) -> None:
 
 def _check_limit(crowd: Crowd, checks: Checks) -> None:
     responses = [crowd.server.open_session("one-too-many.ipynb") for _ in range(9 if crowd.seconds else 1)]
-    took, response = statistics.median(each.elapsed.total_seconds() for each in responses), responses[-1]
+    took = statistics.median(each.elapsed.total_seconds() for each in responses)
+    response = responses[-1]
     output = response.json().get("message", "")
     is_clear = f"{crowd.size} sandboxes are running" in output and "[ceiling]" in output
     checks.that("one more is refused, with the limit and its setting", is_clear, response.text)

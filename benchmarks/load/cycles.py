@@ -17,12 +17,12 @@ from .leaks import LeakTracker, unreaped
 _WARM_UP_SHARE = 0.1
 """The share of the cycles that comes before the first count. Imports and caches are no leak."""
 _PAUSE = 2.5
-"""In one cycle of ten, so that there is a spare kernel for the restart and a spare box for the next start."""
+"""One cycle in ten pauses this long, so that its restart gets a warm kernel and the next start a warm box."""
 _COLLECTION_SECONDS = 10
 """The gateway gives back the memory of the last few sandboxes some seconds after they end."""
 _MEMORY_SLACK = 4 << 20
 _THREAD_SLACK = 6
-"""A pool keeps as many as it has ever needed at once."""
+"""A thread pool keeps as many threads as it has ever needed at once."""
 _RECORD_BYTES_PER_CYCLE = 4096
 """Each sandbox leaves its usage and events, until the record has reached its own limits."""
 _RECORD_SLACK = 64 << 10
@@ -38,14 +38,18 @@ class Count(NamedTuple):
     threads: int
     memory: int
     files: int
-    """Their bytes, other than the records'."""
+    """The bytes of all files except the databases."""
     records: int
+    """The bytes of the databases."""
     leaks: list[str]
 
 
 def run(engine: str, options: Options, checks: Checks) -> None:
     with world_on(engine) as world:
-        leaks, server, wrong, orphans = LeakTracker(world), serve(world), [], 0
+        leaks = LeakTracker(world)
+        server = serve(world)
+        wrong: list[str] = []
+        orphans = 0
         warm_up = max(2, round(options.cycles * _WARM_UP_SHARE))
         for number in range(warm_up + options.cycles):
             if number == warm_up:
@@ -63,21 +67,25 @@ def run(engine: str, options: Options, checks: Checks) -> None:
             ("files", 0),
             ("records", _RECORD_SLACK + _RECORD_BYTES_PER_CYCLE * options.cycles),
         ):
-            before, after = getattr(first, name), getattr(last, name)
-            checks.that(f"{name}: from {before:,} to {after:,}", after <= before + slack, f"{slack:,} more may be")
+            before = getattr(first, name)
+            after = getattr(last, name)
+            checks.that(f"{name}: from {before:,} to {after:,}", after <= before + slack, f"it may grow by {slack:,}")
         grown = last.leaks if len(last.leaks) > len(first.leaks) else []
         checks.none("no more processes, mounts, control groups or containers than at first", grown)
         checks.that("no process is left for another to wait for", not orphans, orphans)
-        note(f"{Sandbox.info().pool.hits} of all {warming + options.cycles} starts took a spare box")
+        note(f"{Sandbox.info().pool.hits} of all {warm_up + options.cycles} starts took a warm box")
         server.stop()
         checks.none("nothing is left", leaks.after_stop())
 
 
 def _cycle(server: Server, number: int, leaks: LeakTracker) -> list[str]:
     kernel = server.start_kernel("notebook.ipynb")
-    # Markdown starts the process that renders it.
-    output = [kernel.run(_CELL.format(number) + "seen" * (number % 10 == 0))]
-    time.sleep(_PAUSE * (number % 10 == 9))
+    code = _CELL.format(number)
+    if number % 10 == 0:
+        code += "seen"  # displaying Markdown starts the process that renders it
+    output = [kernel.run(code)]
+    if number % 10 == 9:
+        time.sleep(_PAUSE)
     server.request("POST", f"{kernel.path}/restart").raise_for_status()
     output.append(kernel.run(_CELL.format(number)))
     leaks.remember_ids()
@@ -87,7 +95,7 @@ def _cycle(server: Server, number: int, leaks: LeakTracker) -> list[str]:
 
 
 def _settled(world: World, gateway: psutil.Process, leaks: LeakTracker, options: Options) -> Count:
-    """Once it has stayed the same for a while. A spare may be starting."""
+    """Return the count once it has stayed the same for a while, since a warm box may be starting."""
     time.sleep(min(_COLLECTION_SECONDS, options.cycles / 10))
     counts = [_count(world, gateway, leaks)]
     while len(counts) < 120 and counts[-6:] != counts[-1:] * 6:

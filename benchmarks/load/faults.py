@@ -32,13 +32,18 @@ _POLL = 0.5
 def run(engine: str, options: Options, checks: Checks) -> None:
     rng = random.Random(options.seed)
     with world_on(engine, f'volumes = {{ "{VOLUME}" = "notebook" }}') as world:
-        leaks, work_log = LeakTracker(world), _new_work_log(world)
-        notebook, sdk = NotebookUser("notebook", work_log, options.seed), SdkUser("sdk", work_log, options.seed)
+        leaks = LeakTracker(world)
+        work_log = _new_work_log(world)
+        notebook = NotebookUser("notebook", work_log, options.seed)
+        sdk = SdkUser("sdk", work_log, options.seed)
         notebook.server = serve(world, _POLL)
         order = [victim for victim in _VICTIMS if victim != "dockerd" or world.daemon] * options.kills
         rng.shuffle(order)
         pauses = [rng.uniform(0, _LONGEST_PAUSE) for _ in order]
-        stuck, escaped, slowest, done = [], [], 0.0, Counter[str]()
+        stuck: list[str] = []
+        escaped: list[str] = []
+        slowest = 0.0
+        done = Counter[str]()
         try:
             for user in (notebook, sdk):
                 user.start()
@@ -49,7 +54,8 @@ def run(engine: str, options: Options, checks: Checks) -> None:
                 time.sleep(pause)
                 leaks.remember_ids()
                 _kill(victim, world, notebook, rng)
-                done[victim], started_at = done[victim] + 1, time.monotonic()
+                done[victim] += 1
+                started_at = time.monotonic()
                 escaped += _unsandboxed()
                 stuck += _wait_for_writes([notebook, sdk], f"kill {number}, of the {victim}")
                 slowest = max(slowest, time.monotonic() - started_at)
@@ -63,7 +69,9 @@ def run(engine: str, options: Options, checks: Checks) -> None:
         checks.none(f"no call goes unanswered for {TIMEOUT} s", work_log.hangs)
         checks.none("each error is one that a client can expect", work_log.unexpected_errors)
         checks.none(f"both clients work again after each kill, within {slowest:.1f} s", stuck)
-        checks.none("nothing runs outside a sandbox", escaped + ["code wrote outside"] * work_log.outside.exists())
+        if work_log.outside.exists():
+            escaped.append("code wrote outside")
+        checks.none("nothing runs outside a sandbox", escaped)
         checks.none("no sandbox outlasts its client's use of it", _abandoned_sandboxes(notebook.server))
         leaks.remember_ids()
         notebook.server.stop()
@@ -75,7 +83,7 @@ def _new_work_log(world: World) -> WorkLog:
     work_log = WorkLog(world.workspace, world.root / "outside/escaped")
     work_log.outside.parent.mkdir()
     subprocess.run([sys.executable, "-c", work_log.escape_code()], check=True)
-    work_log.outside.unlink()  # so with no sandbox, that code does leave it
+    work_log.outside.unlink()  # this proves that the code does create the file when it has no sandbox
     for name in ("notebook", "sdk"):
         Sandbox.volume_create(name)
     with Sandbox.create(workspace=world.workspace) as sandbox:
@@ -100,7 +108,7 @@ def _kill(victim: str, world: World, notebook: NotebookUser, rng: random.Random)
 
 
 def _kill_one(victim: str, world: World, rng: random.Random) -> bool:
-    """False if there is none just now."""
+    """Kill one process or container of a kind. Return False if there is none at the moment."""
     with contextlib.suppress(IndexError, psutil.NoSuchProcess, docker.errors.APIError):
         if victim == "container" and world.daemon:
             world.daemon.api.kill(rng.choice(world.daemon.containers())["Id"])
@@ -126,7 +134,7 @@ def _bubblewraps() -> list[psutil.Process]:
 
 
 def _unsandboxed() -> list[str]:
-    """Kernels and agents that share this process's namespace. bubblewrap has the agent's words among its own."""
+    """Describe the kernels and guest agents in this process's namespace. bubblewrap's own arguments name the agent."""
     return [
         f"process {process.pid}: {line[:100]!r}"
         for process, line, sandboxed in _processes()
@@ -142,16 +150,18 @@ def _processes() -> Iterator[tuple[psutil.Process, str, bool]]:
 
 
 def _wait_for_writes(users: list[User], after: str) -> list[str]:
+    """Wait until each client has completed a new write. Describe those that did not."""
     started_at = time.monotonic()
-    while (
-        waiting := [user for user in users if user.last_write_started < started_at]
-    ) and time.monotonic() < started_at + 2 * TIMEOUT:
+    while True:
+        waiting = [user for user in users if user.last_write_started < started_at]
+        if not waiting or time.monotonic() >= started_at + 2 * TIMEOUT:
+            break
         time.sleep(0.05)
     return [f"after {after}, the {user.name} client last had: {user.last_error}" for user in waiting]
 
 
 def _abandoned_sandboxes(server: Server) -> list[str]:
-    """A kernel that Jupyter still lists is in use."""
+    """Describe the sandboxes that no client uses. A kernel that Jupyter still lists counts as in use."""
     deadline = time.monotonic() + 10
     while True:
         listed = {kernel["id"] for kernel in server.request("GET", "api/kernels").json()}
@@ -163,19 +173,21 @@ def _abandoned_sandboxes(server: Server) -> list[str]:
 
 def _check_kept(work_log: WorkLog, checks: Checks) -> None:
     files = work_log.files
-    lost = [n for n in files if not (path := work_log.workspace / n).exists() or path.read_text() != content(n)]
+    paths = [work_log.workspace / name for name in files]
+    lost = [path.name for path in paths if not path.exists() or path.read_text() != content(path.name)]
     checks.none(f"the workspace has all {len(files)} files that were written", lost)
     with Sandbox.create(workspace=work_log.workspace, volumes={VOLUME: "notebook", "/sdk": "sdk"}) as sandbox:
         compare = f"while read n; do case $n in sdk*) cmp $n /sdk/$n;; *) cmp $n {VOLUME}/$n;; esac 2>&1; done"
         lost = sandbox.exec(compare, stdin="".join(f"{name}\n" for name in files), timeout="5m").stdout.splitlines()
         checks.none("so have the volumes", lost)
-        # One whose saving was cut short may be listed or not. If it is, it must be whole.
+        # A snapshot whose save was interrupted may be listed or not. If it is listed, it must be complete.
         names = dict.fromkeys([*work_log.snapshots, *(snapshot.name for snapshot in Sandbox.snapshot_list())])
         lost = []
         for name in names:
             try:
                 sandbox.snapshot_restore(name)
-                lost += [f"{name} has other contents"] * (sandbox.exec("cat ~/mark").stdout != content(name))
+                if sandbox.exec("cat ~/mark").stdout != content(name):
+                    lost.append(f"{name} has other contents")
             except SandboxError as error:
                 lost.append(f"{name}: {error}")
         checks.none(f"all {len(names)} snapshots restore, with what was saved", lost)

@@ -29,19 +29,24 @@ class Options:
     seed: int
     engines: list[str] | None
     costs: bool
-    """Whether to take the figures that depend on the clock."""
+    """True to run the checks that depend on the clock."""
 
 
 class Checks:
+    """Prints the result of each check, and remembers those that failed."""
+
     def __init__(self) -> None:
         self.failed: list[str] = []
 
     def that(self, claim: str, holds: object, otherwise: object = "") -> None:
-        print(f"{'ok    ' if holds else 'FAILED'}  {claim}" + ("" if holds else f": {otherwise}"), flush=True)
-        if not holds:
+        if holds:
+            print(f"ok      {claim}", flush=True)
+        else:
+            print(f"FAILED  {claim}: {otherwise}", flush=True)
             self.failed.append(claim)
 
     def none(self, claim: str, exceptions: list[str]) -> None:
+        """Check that a claim has no exceptions."""
         self.that(claim, not exceptions, "".join(f"\n          {line}" for line in exceptions[:20]))
 
     def cost(self, claim: str, ratio: float, most: float) -> None:
@@ -54,7 +59,7 @@ def note(text: str) -> None:
 
 @contextlib.contextmanager
 def world_on(engine: str, settings: str = "") -> Iterator[World]:
-    """Raises `daemons.Missing`. Leaving it fails if a gateway has logged a traceback."""
+    """Yield a test user on one engine, or raise `daemons.Missing`. Fail at the end if a gateway logged a traceback."""
     with contextlib.ExitStack() as stack:
         if engine == "bubblewrap":
             daemons.need("bwrap")
@@ -65,6 +70,9 @@ def world_on(engine: str, settings: str = "") -> Iterator[World]:
 
 
 def serve(world: World, poll: float = 3, python: Path | str = sys.executable) -> Server:
-    """`poll` is how often it asks whether a kernel lives. A client that is not reading answers no pings."""
+    """Start a Jupyter server that checks its kernels every `poll` seconds.
+
+    Its pings are off, because a client that is not reading does not answer them.
+    """
     server: Server = world.server("--ServerApp.websocket_ping_interval=0", *_NO_FRONTENDS, poll=poll, python=python)
     return server

@@ -31,7 +31,8 @@ _CALL = "fetch('https://api.test/', {'X-Api-Key': os.environ['KEY']})"
 def _hub_with_gateway() -> Iterator[tuple[Hub, Shared, Any]]:
     with daemons.dockerd() as daemon, Hub(ROLES) as hub, Internet(SimpleNamespace(home=hub.root)) as internet:
         daemon.kernel_image()
-        api, shared = internet.api("api.test:443", "data.test:443"), Shared(hub, daemon)
+        api = internet.api("api.test:443", "data.test:443")
+        shared = Shared(hub, daemon)
         (shared.folder / "key").write_text(_KEY)
         routes = ", ".join(f'"{name}" = "127.0.0.1:{port}"' for name, port in internet.routes.items())
         more = f"""
@@ -54,7 +55,8 @@ def _hub_with_gateway() -> Iterator[tuple[Hub, Shared, Any]]:
 
 def run(engine: str, options: Options, checks: Checks) -> None:
     with _hub_with_gateway() as (hub, shared, api), ThreadPoolExecutor(options.users) as pool:
-        service, count = psutil.Process(shared.pid), options.users * _KERNELS
+        service = psutil.Process(shared.pid)
+        count = options.users * _KERNELS
         users = [hub.add_user(f"user{number}") for number in range(options.users)]
         traits = {"notebook_dir": "~/work", "args": ["--ServerApp.websocket_ping_interval=0"]}
         with ThreadPoolExecutor(3) as few:
@@ -63,14 +65,18 @@ def run(engine: str, options: Options, checks: Checks) -> None:
         def start_all(server: Any) -> list[tuple[Any, float]]:
             started = []
             for number in range(_KERNELS):
-                started_at, kernel = time.perf_counter(), server.start_kernel(f"{number}.ipynb")
+                started_at = time.perf_counter()
+                kernel = server.start_kernel(f"{number}.ipynb")
                 kernel.run(f"{FETCH}\nwho = '{server.user.name} {number}'; open(who, 'w').close()")
                 started.append((kernel, time.perf_counter() - started_at))
             return started
 
-        empty, started_at, cpu = _footprint(service), time.perf_counter(), cpu_seconds(service)
+        empty = _footprint(service)
+        started_at = time.perf_counter()
+        cpu = cpu_seconds(service)
         started = [each for own in pool.map(start_all, servers) for each in own]
-        took, cpu = time.perf_counter() - started_at, cpu_seconds(service) - cpu
+        took = time.perf_counter() - started_at
+        cpu = cpu_seconds(service) - cpu
         kernels = [kernel for kernel, _ in started]
         note(f"{count} kernels, with all {options.users} users starting theirs at once, took {took:.1f} s")
         note(f"each took a median of {statistics.median(seconds for _, seconds in started):.1f} s in that rush")
@@ -110,7 +116,8 @@ def _footprint(service: psutil.Process) -> tuple[int, int]:
 
 def _idle_costs(hub: Hub, shared: Shared, empty: tuple[int, int], count: int, seconds: float) -> None:
     time.sleep(SETTLE_SECONDS)
-    service, daemon = psutil.Process(shared.pid), psutil.Process(shared.daemon.pid)
+    service = psutil.Process(shared.pid)
+    daemon = psutil.Process(shared.daemon.pid)
     firsts = (shared.daemon.api.inspect_container(each)["State"]["Pid"] for each in shared.daemon.containers())
     shims = [shim for pid in firsts if (shim := psutil.Process(pid).parent())]
     parts = {
@@ -131,7 +138,7 @@ def _idle_costs(hub: Hub, shared: Shared, empty: tuple[int, int], count: int, se
 
 
 def _single_user_costs(server: Any, kernel: Any, service: psutil.Process) -> None:
-    """While all the others are idle."""
+    """Measure one user's cell, download and start while all other users are idle."""
     note(f"a trivial cell: {statistics.median(timed(lambda: kernel.run('1')) for _ in range(30)) * 1000:.0f} ms")
     cpu = cpu_seconds(service)
     took = timed(lambda: kernel.run(f"assert len(fetch('https://data.test/bytes?n={_DOWNLOAD}')) == {_DOWNLOAD}"))
@@ -140,7 +147,8 @@ def _single_user_costs(server: Any, kernel: Any, service: psutil.Process) -> Non
     starts = []
     for _ in range(5):
         server.request("DELETE", kernel.path).raise_for_status()
-        started_at, kernel = time.perf_counter(), server.start_kernel()
+        started_at = time.perf_counter()
+        kernel = server.start_kernel()
         kernel.run("1")
         starts.append(time.perf_counter() - started_at)
     note(f"a start, up to a first cell's end: {statistics.median(starts):.2f} s")

@@ -1,4 +1,4 @@
-"""What a run has started on this machine, and what is left of it."""
+"""Finding the processes, mounts, cgroups, files and containers that a run has left behind."""
 
 import contextlib
 import ctypes
@@ -16,13 +16,13 @@ _TIMEOUT = 30
 
 
 def adopt_orphans() -> None:
-    """Gateways and containers leave their parents. So they stay below this process, which touches no others."""
+    """Keep daemonised gateways and containers as descendants of this process, which touches no other process."""
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl")
 
 
 def descendants() -> dict[psutil.Process, str]:
-    """With their command lines, oldest first."""
+    """Return this process's living descendants with their command lines, oldest first."""
     found = {}
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -32,26 +32,27 @@ def descendants() -> dict[psutil.Process, str]:
 
 
 def unreaped() -> int:
-    """How many processes have ended with nothing to wait for them, since the last call. They are waited for now.
+    """Reap the orphans that have ended since the last call, and return how many there were.
 
-    Where the first process of a container waits for no orphans, each would stay. Docker's shims are Docker's affair.
+    In a container whose first process reaps no orphans, each would stay as a zombie. Docker's shims are not counted.
     """
     count = 0
     for process in psutil.Process().children():
         with contextlib.suppress(psutil.Error, ChildProcessError):
             if process.status() == psutil.STATUS_ZOMBIE:
-                count += not process.name().startswith("containerd")
+                if not process.name().startswith("containerd"):
+                    count += 1
                 os.waitpid(process.pid, os.WNOHANG)
     return count
 
 
 def is_sandboxed(process: psutil.Process) -> bool:
-    """Raises OSError if it has gone."""
+    """Return True if a process is in another PID namespace. Raise OSError if it has ended."""
     return os.readlink(f"/proc/{process.pid}/ns/pid") != os.readlink("/proc/self/ns/pid")
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    """By its own clock, since the figures in /proc move in steps of 10 ms."""
+    """Return a process's CPU time by its own clock, since the figures in /proc move in steps of 10 ms."""
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
         raise OSError(error, os.strerror(error))
@@ -59,7 +60,7 @@ def cpu_seconds(process: psutil.Process) -> float:
 
 
 class LeakTracker:
-    """Make it before the world's first gateway starts."""
+    """Lists what a test user's gateways have created. Construct it before the first gateway starts."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -67,7 +68,7 @@ class LeakTracker:
         self._names = {world.root.name}
 
     def remember_ids(self) -> None:
-        """Learn the ids of the gateways and containers that there are now. Mounts and groups are named by them."""
+        """Remember the ids of the current gateways and containers. Mounts and cgroups are named after them."""
         self._names |= {folder.name.removeprefix("g-") for folder in self._world.root.glob("sandbox-kernel-*/*/g-*")}
         if self._world.daemon:
             with contextlib.suppress(OSError):  # it has just been killed
@@ -96,7 +97,7 @@ class LeakTracker:
         ]
 
     def after_stop(self) -> list[str]:
-        """Stop the gateways, and give them time to clean up."""
+        """Stop the gateways, give them time to clean up, and return what is left."""
         self.remember_ids()
         self._world.cli("gateway", "stop")
         deadline = time.monotonic() + _TIMEOUT

@@ -1,7 +1,7 @@
 """pip replaces the package in a scratch environment, under a Jupyter server and a gateway that run from it.
 
 pip removes one release before it installs the next, so the kernels are also used while there is none. Each is asked
-for things that it has not done before, since those are what load code. The new release tells who loads it.
+for things that it has not done before, since those are what load code. The new release records who loads it.
 """
 
 import os
@@ -47,13 +47,15 @@ _FIRST_USES = {
 
 def run(engine: str, options: Options, checks: Checks) -> None:
     with world_on(engine) as world:
-        leaks, loaders = LeakTracker(world), world.root / "loaders"
+        leaks = LeakTracker(world)
+        loaders = world.root / "loaders"
         python = _environment(world)
         pip = python, "-m", "pip", "--quiet", "--disable-pip-version-check"
         install = *pip, "install", "--no-index", "--no-deps", "--no-compile"
         world.run(*install, _wheel(world.root, "1.0", ""))
         server = serve(world, python=python)
-        during, after = server.start_kernel(), server.start_kernel()
+        during = server.start_kernel()
+        after = server.start_kernel()
         for kernel in (during, after):
             kernel.run(_START_TICKER)
         (old,) = world.gateways()
@@ -98,7 +100,7 @@ def _use(server: Server, kernel: Socket) -> list[str]:
 
 
 def _environment(world: World) -> Path:
-    """It borrows this one's other packages, so nothing is downloaded."""
+    """Create a virtual environment, and return its Python. It uses this one's packages, so nothing is downloaded."""
     folder = world.home / "environment"
     world.run(sys.executable, "-m", "venv", "--without-pip", folder)
     (own,) = folder.glob("lib/python*/site-packages")
@@ -108,8 +110,9 @@ def _environment(world: World) -> Path:
 
 
 def _wheel(folder: Path, version: str, appended: str) -> Path:
-    """Of this checkout, with some code added to each module."""
-    name, installed = f"sandbox_kernel-{version}", metadata.distribution("sandbox-kernel")
+    """Build a wheel of this checkout, with `appended` added to each module."""
+    name = f"sandbox_kernel-{version}"
+    installed = metadata.distribution("sandbox-kernel")
     files = {
         f"{name}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: sandbox-kernel\nVersion: {version}\n",
         f"{name}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
@@ -119,7 +122,8 @@ def _wheel(folder: Path, version: str, appended: str) -> Path:
     for top in (Path(package.__path__[0]) for package in (sandbox_kernel, jupyter_ext)):
         files |= {str(path.relative_to(top.parent)): path.read_text() + appended for path in top.rglob("*.py")}
     files[f"{name}.dist-info/RECORD"] = "".join(f"{path},,\n" for path in (*files, f"{name}.dist-info/RECORD"))
-    with zipfile.ZipFile(wheel := folder / f"{name}-py3-none-any.whl", "w") as archive:
+    wheel = folder / f"{name}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
         for path, text in files.items():
             archive.writestr(path, text)
     return wheel

@@ -17,18 +17,20 @@ from tests.support.jupyter import Server, Socket
 
 VOLUME = "/volume"
 TIMEOUT = 60
-"""A call that takes longer hangs. It is also a websocket's timeout."""
+"""A call that takes longer than this counts as hung. It is also a websocket's timeout."""
 
 
 @dataclass
 class WorkLog:
+    """The writes and snapshots that were confirmed to the clients, and the failures that they met."""
+
     workspace: Path
     outside: Path
     """A file that only code with no sandbox can make."""
     files: list[str] = field(default_factory=list)
-    """Each is in the workspace and on its writer's volume, begins with that one's name, and holds `content(name)`."""
+    """The files, in the workspace and on their writer's volume. A name begins with the writer's; see `content`."""
     snapshots: list[str] = field(default_factory=list)
-    """Each has `content(name)` in ~/mark."""
+    """The snapshots, each with `content(name)` in ~/mark."""
     hangs: list[str] = field(default_factory=list)
     unexpected_errors: list[str] = field(default_factory=list)
 
@@ -50,13 +52,16 @@ def _write_statement(path: str, name: str, indent: str = "") -> str:
 
 
 class User(threading.Thread):
+    """A client that repeats `_step` on its own thread until `stopping` is set."""
+
     def __init__(self, name: str, work_log: WorkLog, seed: int) -> None:
         super().__init__(name=name, daemon=True)
         self.stopping = threading.Event()
         self.last_write_started = 0.0
-        """When the last write began that went through."""
+        """When the last successful write began."""
         self.last_error = ""
-        self._work_log, self._rng = work_log, random.Random(f"{seed} {name}")
+        self._work_log = work_log
+        self._rng = random.Random(f"{seed} {name}")
         self._names = (f"{name}-{number}" for number in itertools.count())
 
     def run(self) -> None:
@@ -76,7 +81,7 @@ class User(threading.Thread):
         raise NotImplementedError
 
     def _abandon_sandbox(self) -> None:
-        """The next step begins with a new sandbox."""
+        """Drop the current sandbox, so that the next step creates a new one."""
         raise NotImplementedError
 
 
@@ -86,7 +91,7 @@ class NotebookUser(User):
     server: Server
     _kernel: Socket | None = None
     _kernel_id: str | None = None
-    """There is a kernel to shut down even if no socket to it could be opened."""
+    """Kept apart from the socket, because a kernel must be shut down even if no socket to it could be opened."""
 
     def _step(self) -> None:
         action = self._rng.choices(("cell", "restart", "shut down"), (10, 1, 1))[0]
@@ -109,7 +114,8 @@ class NotebookUser(User):
             self._abandon_sandbox()
 
     def _run_cell(self, kernel: Socket) -> None:
-        started_at, name = time.monotonic(), next(self._names)
+        started_at = time.monotonic()
+        name = next(self._names)
         request = kernel.send(self._work_log.write_code(name))
 
         def ends_it(message: dict[str, dict[str, str]]) -> bool:
@@ -119,7 +125,7 @@ class NotebookUser(User):
 
         try:
             last = kernel.until(ends_it)[-1]["content"]
-        except ValueError:  # it has no message, but the connection's end
+        except ValueError:  # the connection ended, so there is no message to decode
             raise ConnectionResetError from None
         if last.get("status") == "ok":
             self._work_log.files.append(name)
@@ -130,10 +136,13 @@ class NotebookUser(User):
     def _abandon_sandbox(self) -> None:
         if self._kernel:
             self._kernel.socket.close()
-        kernel_id, self._kernel, self._kernel_id = self._kernel_id, None, None
+        kernel_id = self._kernel_id
+        self._kernel = None
+        self._kernel_id = None
         if kernel_id:
             try:
-                if (response := self.server.request("DELETE", f"api/kernels/{kernel_id}")).status_code >= 500:
+                response = self.server.request("DELETE", f"api/kernels/{kernel_id}")
+                if response.status_code >= 500:
                     self._work_log.unexpected_errors.append(f"{self.name}: shutting the kernel down: {response.text}")
             except requests.Timeout:
                 self._work_log.hangs.append(f"{self.name}: shutting the kernel down")
@@ -157,7 +166,10 @@ class SdkUser(User):
                 self._abandon_sandbox()
 
     async def _act(self) -> None:
-        work_log, sandbox, started_at, name = self._work_log, self._sandbox, time.monotonic(), next(self._names)
+        work_log = self._work_log
+        sandbox = self._sandbox
+        started_at = time.monotonic()
+        name = next(self._names)
         action = self._rng.choices(("command", "code", "save", "restore", "destroy"), (8, 3, 3, 1, 1))[0]
         if sandbox is None:
             self._sandbox = await AsyncSandbox.create(workspace=work_log.workspace, volumes={VOLUME: self.name})
@@ -180,11 +192,12 @@ class SdkUser(User):
             self._sandbox = None
 
     def _abandon_sandbox(self) -> None:
-        sandbox, self._sandbox = self._sandbox, None
+        sandbox = self._sandbox
+        self._sandbox = None
         if sandbox:
             asyncio.run(sandbox.close())
 
 
 async def _python(sandbox: AsyncSandbox, code: str) -> bool:
-    """With a timeout so long that it cannot hide a hang."""
+    """Run Python, and return True if it succeeded. The timeout is long, so that it cannot hide a hang."""
     return (await sandbox.exec(["python3", "-c", code], timeout="10m")).exit_code == 0
