@@ -1,1 +1,1 @@
-"""What outlasts a process: the SQLite records, snapshots and volumes of a state folder. Every call may block."""
+"""The SQLite records, snapshots and volumes of a state folder, which outlast every process. Any call may block."""

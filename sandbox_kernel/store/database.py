@@ -1,16 +1,17 @@
-"""One SQLite file that all users of a state folder share. docs/reference/compatibility.md describes each.
+"""A SQLite file that all processes of a state folder share. docs/reference/compatibility.md describes each file.
 
-A database has a backup, `backups/NAME`, unless it is only a log. The rules that keep the two alike:
+A database has a backup, `backups/NAME`, unless it is only a log. These rules keep the two alike:
 
 - A transaction's statements are run on both files, with both locked. The backup is committed second.
 - So a database that is newer than its backup was changed by something else: an older release, or damage. It is then
-  verified before it is used, and the backup is made anew from it.
-- A backup that cannot be written is removed, since a wrong one is worse than none.
-- A database that is missing or empty while it has a backup is damaged. It is never started afresh.
+  verified before it is used, and a new backup is made from it.
+- A backup that cannot be written is removed, since a wrong backup is worse than none.
+- A database that is missing or empty while it has a backup is damaged. It is never replaced with an empty one.
 """
 
 import contextlib
 import errno
+import logging
 import os
 import shutil
 import sqlite3
@@ -21,8 +22,14 @@ from typing import Any
 
 from ..errors import SandboxError
 
+_LOCK_TIMEOUT = 30
+_RESERVE_NAME = "reserve"
+_RESERVE_BYTES = 1 << 20
 
-class Damaged(sqlite3.DatabaseError):
+log = logging.getLogger(__name__)
+
+
+class _DamageFound(sqlite3.DatabaseError):
     """Damage that SQLite raises no error for by itself."""
 
 
@@ -30,7 +37,7 @@ class Connection(sqlite3.Connection):
     """A connection that can list the statements of a transaction, so that they can be run on the backup too."""
 
     statements: list[tuple[str, Any]] | None = None
-    """Each with its parameters. They are collected while this is a list."""
+    """The statements that change something, with their parameters. They are collected while this is a list."""
 
     def execute(self, statement: str, parameters: Any = (), /) -> sqlite3.Cursor:
         cursor = super().execute(statement, parameters)
@@ -47,7 +54,7 @@ class Connection(sqlite3.Connection):
 
 
 class DatabaseFile:
-    """Not safe for several threads at once. Its methods block, and raise sqlite3.Error or OSError."""
+    """One file and its connection. It is not thread-safe. Its methods block, and raise sqlite3.Error or OSError."""
 
     def __init__(self, path: Path, timeout: float, pragmas: Sequence[str] = ()) -> None:
         """`timeout` is the number of seconds to wait for another process's lock."""
@@ -60,21 +67,24 @@ class DatabaseFile:
     def stat(self) -> os.stat_result | None:
         """Return the file's status, or None if it is missing or empty."""
         try:
-            found = self.path.stat()
+            status = self.path.stat()
         except FileNotFoundError:
             return None
-        return found if found.st_size else None
+        return status if status.st_size else None
 
     def stamp(self) -> tuple[int, int, int] | None:
         """Return a value that changes when the file is written or replaced."""
-        found = self.stat()
-        return (found.st_ino, found.st_size, found.st_mtime_ns) if found else None
+        status = self.stat()
+        return (status.st_ino, status.st_size, status.st_mtime_ns) if status else None
 
     def is_open(self) -> bool:
         """Return whether the connection is to the file that is at the path now. A transaction keeps its file."""
         if self.connection is None:
             return False
-        return self.connection.in_transaction or ((found := self.stat()) is not None and found.st_ino == self._inode)
+        if self.connection.in_transaction:
+            return True
+        status = self.stat()
+        return status is not None and status.st_ino == self._inode
 
     def open(self) -> Connection:
         """Return the connection. The file is created if it is missing."""
@@ -112,9 +122,9 @@ class DatabaseFile:
             (verdict,) = reader.execute("PRAGMA integrity_check(1)").fetchone()
             (page_size,) = reader.execute("PRAGMA page_size").fetchone()
             if verdict != "ok":
-                raise Damaged(f"it is damaged ({verdict.splitlines()[-1]})")
+                raise _DamageFound(f"it is damaged ({verdict.splitlines()[-1]})")
             if self.path.stat().st_size % page_size:
-                raise Damaged("it has been cut short")
+                raise _DamageFound("it has been cut short")
 
     def remove(self) -> None:
         self.close()
@@ -130,12 +140,9 @@ def format_of(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
-_TIMEOUT = 30
-_RESERVE = "reserve"
-_RESERVE_BYTES = 1 << 20
-
-
 class DatabaseDamaged(SandboxError):
+    """A database is damaged, and `doctor --fix` can repair it."""
+
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
             "store_failed",
@@ -145,36 +152,41 @@ class DatabaseDamaged(SandboxError):
 
 
 class Database:
-    """Safe to use from any thread. Its methods block."""
+    """A database and its backup. It is thread-safe. Its methods block, and raise SandboxError.
+
+    The file is created by the first transaction, and is brought to the latest format when it is opened.
+    """
 
     def __init__(self, path: Path, migrations: Sequence[Sequence[str]], is_log: bool = False) -> None:
-        """The format is the number of `migrations` applied. Released ones are never edited.
+        """The format is the number of `migrations` applied, so a released migration must never be edited.
 
-        A log has no backup, and starts afresh if its file is removed.
+        A log has no backup, and starts empty if its file is removed.
         """
         self.path = path
         self.migrations = migrations
         self.backup_path = None if is_log else path.parent / "backups" / path.name
         self._lock = threading.RLock()
-        self._file = DatabaseFile(path, _TIMEOUT)
-        # It is not flushed, since it can be made again from the database after a power cut.
-        self._backup = DatabaseFile(self.backup_path, _TIMEOUT, ["synchronous = OFF"]) if self.backup_path else None
-        self._verified: int | None = None
+        self._file = DatabaseFile(path, _LOCK_TIMEOUT)
+        # The backup is not flushed, since it can be made again from the database after a power cut.
+        self._backup = (
+            DatabaseFile(self.backup_path, _LOCK_TIMEOUT, ["synchronous = OFF"]) if self.backup_path else None
+        )
+        self._verified_mtime: int | None = None
         """The file's modification time when it was last verified."""
-        self._seen: tuple[int, int, int] | None = None
+        self._checked_stamp: tuple[int, int, int] | None = None
         """The file's stamp when the connection was last checked."""
-        self._backup_verified: int | None = None
+        self._backup_verified_mtime: int | None = None
 
     def query(self, statement: str, *values: object) -> list[Any]:
         """Return the rows of a SELECT. A database that does not exist yet is empty, and is not created."""
-        with self._using():
+        with self._locked():
             database = self._connection_if_unchanged() or (self._connect() if self._exists() else None)
             return database.execute(statement, values).fetchall() if database else []
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         """Run one transaction. Use the connection's own `execute` and `executemany`, and no cursor's."""
-        with self._using():
+        with self._locked():
             database = self._connect()
             database.execute("BEGIN IMMEDIATE")
             backup = None
@@ -205,21 +217,21 @@ class Database:
 
     def verify(self) -> None:
         """Read the whole database, and raise SandboxError if it is damaged, locked or too new."""
-        with self._using():
+        with self._locked():
             if self._exists():
                 self._file.verify()
                 self._connect()
 
-    def back_up(self, anew: bool = False) -> None:
+    def back_up(self, replace: bool = False) -> None:
         """Make the backup if it is missing, behind or damaged. A database that does not exist is not created."""
-        with self._using():
+        with self._locked():
             if not (self._backup and self._exists()):
                 return
             try:
                 self._backup.verify()
             except (sqlite3.Error, OSError):
-                anew = True
-            if anew:
+                replace = True
+            if replace:
                 with self.transaction():
                     self._file.verify()
                     self._drop_backup()
@@ -227,22 +239,24 @@ class Database:
                 pass
 
     def has_dependents(self) -> bool:
-        """Return whether files exist that only this database accounts for, so that it must not start afresh."""
+        """Return True if files exist that only this database accounts for, so that it must not start empty."""
         return False
 
     def _query_backup(self, statement: str, *values: object) -> list[Any] | None:
         """Return the backup's rows, or None if there is no backup that can be read."""
         with self._lock, contextlib.suppress(sqlite3.Error, OSError):
-            if self._backup and (found := self._backup.stat()):
-                if self._backup_verified != found.st_mtime_ns:
+            if self._backup and (status := self._backup.stat()):
+                if self._backup_verified_mtime != status.st_mtime_ns:
                     self._backup.verify()
-                    self._backup_verified = found.st_mtime_ns
-                if format_of(backup := self._backup.open()) == len(self.migrations):
+                    self._backup_verified_mtime = status.st_mtime_ns
+                backup = self._backup.open()
+                if format_of(backup) == len(self.migrations):
                     return backup.execute(statement, values).fetchall()
         return None
 
     @contextlib.contextmanager
-    def _using(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
+        """Hold the thread lock, and turn any failure in the block into a SandboxError."""
         with self._lock:
             try:
                 yield
@@ -255,18 +269,19 @@ class Database:
         return bool(self._backup and self._backup.stat()) or self.has_dependents()
 
     def _exists(self) -> bool:
-        """Return False for a database that was never made. Raise Damaged for one that has been lost."""
+        """Return False for a database that was never made. Raise an error for one that has been lost."""
         if self._file.stat():
             return True
         if self._has_existed() and not self._file.stat():  # another process may just have made it
-            raise Damaged("it is empty" if self.path.exists() else "it is missing")
+            raise _DamageFound("it is empty" if self.path.exists() else "it is missing")
         return False
 
     def _connection_if_unchanged(self) -> Connection | None:
         """Return the open connection if the file is as it was at the last check. The guards make many queries."""
-        return self._file.connection if self._seen and self._seen == self._file.stamp() else None
+        return self._file.connection if self._checked_stamp and self._checked_stamp == self._file.stamp() else None
 
     def _connect(self) -> Connection:
+        """Return the connection, migrated and verified as needed. The file is created if it never existed."""
         stamp = self._file.stamp()
         if not self._file.is_open():
             self._exists()
@@ -279,25 +294,25 @@ class Database:
         assert database
         if self._backup and not database.in_transaction and self._is_newer_than_backup():
             modified = self.path.stat().st_mtime_ns
-            if modified != self._verified:
+            if modified != self._verified_mtime:
                 self._file.verify()
-                self._verified = modified
+                self._verified_mtime = modified
         if not database.in_transaction:
-            self._seen = stamp
+            self._checked_stamp = stamp
         return database
 
     def _migrate(self, database: sqlite3.Connection) -> None:
-        """Bring the file to the latest format. One that has it is only read, so a full disk does not stop that."""
+        """Bring the file to the latest format. A file that has it is only read, so this works on a full disk."""
         if format_of(database) < len(self.migrations):
             with database:
                 database.execute("BEGIN IMMEDIATE")
                 if not format_of(database) and self._has_existed():
-                    raise Damaged("it has no tables")
+                    raise _DamageFound("it has no tables")
                 migrate(database, self.migrations)
-        if (found := format_of(database)) > len(self.migrations):
+        if (version := format_of(database)) > len(self.migrations):
             raise SandboxError(
                 "store_too_new",
-                f"{self.path} was written by a newer sandbox-kernel (format {found}).",
+                f"{self.path} was written by a newer sandbox-kernel (format {version}).",
                 "Upgrade sandbox-kernel in this environment, or give it its own JUPYTER_SANDBOX_HOME.",
             )
 
@@ -310,7 +325,10 @@ class Database:
         return not backup or modified > backup.st_mtime_ns
 
     def _begin_backup(self) -> Connection | None:
-        """Lock the backup, with the same rows as the database, whose lock is held. Return None if that fails."""
+        """Start a transaction on the backup, after remaking it if it is stale. Return None if that fails.
+
+        The caller holds the database's write lock.
+        """
         if not self._backup:
             return None
         with contextlib.suppress(sqlite3.Error, OSError):
@@ -327,7 +345,8 @@ class Database:
             with self._file.reader() as reader:
                 reader.backup(backup)
             backup.execute("BEGIN IMMEDIATE")
-        except (sqlite3.Error, OSError):
+        except (sqlite3.Error, OSError) as error:
+            log.debug("Could not back up %s: %s", self.path, error)
             self._drop_backup()
             return None
         return backup
@@ -339,7 +358,8 @@ class Database:
             for statement, parameters in statements:
                 backup.execute(statement, parameters).fetchall()
             backup.commit()
-        except sqlite3.Error:
+        except sqlite3.Error as error:
+            log.debug("Could not update the backup of %s: %s", self.path, error)
             self._drop_backup()
 
     def _drop_backup(self) -> None:
@@ -357,10 +377,10 @@ def migrate(database: sqlite3.Connection, migrations: Sequence[Sequence[str]]) -
 
 
 def reserve_space(state: Path) -> None:
-    """Set a little of the disk aside. It is given up when the disk is full, since deleting a volume needs a write."""
+    """Reserve a little disk space. It is freed when the disk is full, because deleting a volume needs a write."""
     with contextlib.suppress(OSError):
-        if not (state / _RESERVE).exists() and shutil.disk_usage(state).free > 8 * _RESERVE_BYTES:
-            (state / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might be compressed
+        if not (state / _RESERVE_NAME).exists() and shutil.disk_usage(state).free > 8 * _RESERVE_BYTES:
+            (state / _RESERVE_NAME).write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might be compressed
 
 
 def explain(path: Path, error: sqlite3.Error | OSError) -> SandboxError:
@@ -371,10 +391,10 @@ def explain(path: Path, error: sqlite3.Error | OSError) -> SandboxError:
         hint = "Close the program that has it open, such as a `sqlite3` shell, and try again."
     elif code == sqlite3.SQLITE_FULL or _is_full(path.parent, error):
         with contextlib.suppress(OSError):
-            (path.parent / _RESERVE).unlink()
+            (path.parent / _RESERVE_NAME).unlink()
         cause = "its disk is full"
         hint = "Free some space there, for example with `jupyter sandbox prune`, and try again."
-    elif isinstance(error, Damaged) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+    elif isinstance(error, _DamageFound) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return DatabaseDamaged(path, error)
     else:
         hint = "Check its permissions and its disk, or run `jupyter sandbox doctor --fix` in a terminal."

@@ -1,4 +1,4 @@
-"""Rewriting the paths in records, for a folder that has moved."""
+"""Rewrite the paths in stored records after a folder has moved."""
 
 import os
 import sqlite3
@@ -15,9 +15,11 @@ class FolderMove:
     new: str
 
     def apply(self, path: str) -> str:
-        """Return where a path now is. One that is outside the folder, or has been moved already, stays as it is."""
-        is_done = within(self.new, self.old) and within(path, self.new)
-        return self.new + path.removeprefix(self.old) if within(path, self.old) and not is_done else path
+        """Return the new path for `path`. A path outside the folder, or one that is already new, stays as it is."""
+        is_already_new = within(self.new, self.old) and within(path, self.new)
+        if is_already_new or not within(path, self.old):
+            return path
+        return self.new + path.removeprefix(self.old)
 
     def changes(
         self, database: sqlite3.Connection, table: str, column: str, only: str = "1"
@@ -29,6 +31,6 @@ class FolderMove:
         return [(row, new) for row, path in rows if (new := os.fsencode(self.apply(os.fsdecode(path)))) != path]
 
     def refile(self, database: sqlite3.Connection, table: str, column: str, only: str = "1") -> None:
-        """Rewrite a column of paths, in the rows that meet the condition `only`. A row replaces one with its key."""
+        """Rewrite a column of paths in the rows that meet `only`. A rewritten row replaces any with the same key."""
         for row, path in self.changes(database, table, column, only):
             database.execute(f"UPDATE OR REPLACE {table} SET {column} = ? WHERE rowid = ?", (path, row))

@@ -1,4 +1,7 @@
-"""The durable record of events and of use. It has a file of its own, since Jupyter waits on the store for each file."""
+"""The record of events and of usage, and the queries on it. Jupyter's server reads it too, so it needs no gateway.
+
+It is not part of store.sqlite, because Jupyter waits for that database each time that it opens a file.
+"""
 
 import json
 import os
@@ -13,11 +16,12 @@ from ..api.telemetry import SandboxUsage
 from .database import Database
 
 MAX_PER_KIND = 2000
-"""For each sandbox, so that a flood of one kind hides no other."""
+"""The most events of one kind that are kept for a sandbox, so that a flood of one kind hides no other."""
 MAX_EVENTS = 100_000
 MAX_SANDBOXES = 10_000
 KEPT_SECONDS = 90 * 86400
 NO_SANDBOX = ""
+"""The sandbox id of an event that has no sandbox, such as a refused start."""
 _GATEWAY_LOST = {
     "cause": "gateway lost",
     "message": "The sandbox was ended: its gateway crashed or was killed, or the machine was restarted. "
@@ -48,7 +52,7 @@ _MIGRATIONS = (
 @dataclass(frozen=True)
 class SandboxRow:
     usage: SandboxUsage
-    """All of it so far, so that writing it twice does no harm."""
+    """The totals since the sandbox was created, so that writing a row twice does no harm."""
     kernel: str | None
     owner: str
     shared: list[str]
@@ -66,12 +70,13 @@ class EventRow(NamedTuple):
 
 
 class History(Database):
-    """`event_log` and `ledger` read it."""
+    """The file history.sqlite: a row for each sandbox, each owner's usage by day, and the events."""
 
-    def __init__(self, places: RuntimePaths) -> None:
-        super().__init__(places.state / "history.sqlite", _MIGRATIONS, is_log=True)
+    def __init__(self, paths: RuntimePaths) -> None:
+        super().__init__(paths.state / "history.sqlite", _MIGRATIONS, is_log=True)
 
     def write(self, sandboxes: Sequence[SandboxRow], events: Sequence[EventRow]) -> None:
+        """Add events, and add or update the rows of sandboxes."""
         with self.transaction() as database:
             for row in sandboxes:
                 _write_sandbox(database, row)
@@ -80,7 +85,7 @@ class History(Database):
                 _keep_latest(database, MAX_PER_KIND, "sandbox = ? AND kind = ?", sandbox, kind)
 
     def close_orphan(self, id: str) -> None:
-        """For a sandbox whose gateway died. Two sweeps may race to it."""
+        """Record the end of a sandbox whose gateway died. If two processes do so at once, it is recorded once."""
         if self.query("SELECT 1 FROM sandboxes WHERE id = ? AND ended IS NULL", id):
             with self.transaction() as database:
                 database.execute(
@@ -91,7 +96,10 @@ class History(Database):
                 database.execute("UPDATE sandboxes SET ended = ? WHERE id = ? AND ended IS NULL", (time.time(), id))
 
     def prune(self) -> None:
-        """Past MAX_EVENTS, the sandboxes that hold the most give theirs up. What quotas count is never pushed out."""
+        """Delete old records. Beyond MAX_EVENTS, the sandboxes with the most events lose their oldest ones.
+
+        The daily usage that quotas count is deleted only by age.
+        """
         oldest = time.time() - KEPT_SECONDS
         with self.transaction() as database:
             old = database.execute(
@@ -109,6 +117,7 @@ class History(Database):
 
 
 def _write_sandbox(database: sqlite3.Connection, row: SandboxRow) -> None:
+    """Store a sandbox's totals, and add their growth to today's usage of its owner."""
     usage = row.usage
     statement = "SELECT cpu, memory_hours, sent + received FROM sandboxes WHERE id = ?"
     earlier = database.execute(statement, (usage.id,)).fetchone() or (0, 0, 0)
@@ -130,12 +139,12 @@ def _write_sandbox(database: sqlite3.Connection, row: SandboxRow) -> None:
 
 
 def _keep_latest(database: sqlite3.Connection, count: int, where: str, *values: str) -> None:
-    newest_to_go = f"SELECT id FROM events WHERE {where} ORDER BY id DESC LIMIT 1 OFFSET ?"
-    database.execute(f"DELETE FROM events WHERE {where} AND id <= ({newest_to_go})", (*values, *values, count))
+    newest_to_delete = f"SELECT id FROM events WHERE {where} ORDER BY id DESC LIMIT 1 OFFSET ?"
+    database.execute(f"DELETE FROM events WHERE {where} AND id <= ({newest_to_delete})", (*values, *values, count))
 
 
 def _fair_share(counts: list[int], room: int) -> int:
-    """The most that any one may keep, for all to fit."""
+    """Return the highest cap on each count at which their sum fits in `room`."""
     for index, count in enumerate(sorted(counts)):
         if count > (share := room // (len(counts) - index)):
             return share

@@ -1,4 +1,4 @@
-"""What is remembered about each folder's credentials, in keys.sqlite. It never holds a value."""
+"""The records about each folder's credentials, in keys.sqlite. No secret value is ever stored there."""
 
 import functools
 import json
@@ -26,10 +26,12 @@ class CredentialChoice:
     """What the user has decided about one key."""
 
     scope: SecretScope | None
-    """Where it is bound to. None means that it is revealed."""
+    """The hosts that the key is bound to. None means that the guest sees its real value."""
 
 
 class KeyRecords(Database):
+    """The user's choices about each folder's keys, and the credential files that were found there."""
+
     def __init__(self, state: Path) -> None:
         super().__init__(state / "keys.sqlite", _MIGRATIONS)
 
@@ -54,7 +56,8 @@ class KeyRecords(Database):
     def files(self, folder: str) -> dict[str, CredentialKind]:
         """Return the credential files that were found in a folder before, by their paths in it.
 
-        Code can make a search pass a file by, as when it makes its folder look like a Python environment.
+        They are remembered because a guest can hide a file from a search, for example by making its folder look like a
+        Python environment.
         """
         rows = self.query("SELECT path, kind FROM files WHERE folder = ?", os.fsencode(folder))
         return {os.fsdecode(path): CredentialKind(kind) for path, kind in rows}

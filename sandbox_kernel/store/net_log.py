@@ -1,4 +1,7 @@
-"""The durable record of connections. It has a file of its own, since Jupyter waits on the store for each file."""
+"""The log of sandboxes' network connections.
+
+It is not part of store.sqlite, because Jupyter waits for that database each time that it opens a file.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -23,11 +26,16 @@ _MIGRATIONS = (
 
 
 class NetLog(Database):
-    def __init__(self, places: RuntimePaths) -> None:
-        super().__init__(places.state / "network.sqlite", _MIGRATIONS, is_log=True)
+    """The file network.sqlite, which keeps the latest MAX_ROWS entries. Queries return the oldest entry first."""
+
+    def __init__(self, paths: RuntimePaths) -> None:
+        super().__init__(paths.state / "network.sqlite", _MIGRATIONS, is_log=True)
 
     def write(self, names: tuple[str, str, str | None], folder: str, entries: Mapping[int, LogEntry]) -> None:
-        """`names` are a sandbox's id, its name and its kernel's id. An entry replaces the one with its number."""
+        """Add a sandbox's entries by their numbers. An entry replaces the earlier one with the same number.
+
+        `names` are the sandbox's id, its name and its kernel's id.
+        """
         rows = [
             (number, *names, os.fsencode(folder), msgspec.json.encode(entry).decode())
             for number, entry in entries.items()
@@ -41,15 +49,16 @@ class NetLog(Database):
             database.execute("DELETE FROM entries WHERE rowid <= (SELECT max(rowid) FROM entries) - ?", (MAX_ROWS,))
 
     def latest_id(self, reference: str) -> str | None:
-        """The id of the last sandbox that went by this name or id."""
+        """Return the id of the last sandbox that had this name, id or kernel id."""
         statement = "SELECT sandbox FROM entries WHERE ? IN (sandbox, name, kernel) ORDER BY rowid DESC LIMIT 1"
         return next((id for (id,) in self.query(statement, reference)), None)
 
     def of_sandbox(self, id: str, limit: int) -> list[LogEntry]:
+        """Return the latest entries of one sandbox."""
         return self._last("sandbox", id, limit)
 
     def of_folder(self, path: str, limit: int) -> list[LogEntry]:
-        """Of the nearest workspace at or above `path`."""
+        """Return the latest entries of the nearest workspace at or above `path` that has any."""
         folders = (PurePosixPath(path), *PurePosixPath(path).parents)
         return next(filter(None, (self._last("folder", os.fsencode(folder), limit) for folder in folders)), [])
 

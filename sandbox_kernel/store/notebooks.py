@@ -1,4 +1,4 @@
-"""The user's choice of kernel for each notebook. A guest can write the notebook, so that is kept outside it."""
+"""The user's choice of kernel for each notebook. It is stored outside the notebook, which a guest can write."""
 
 import contextlib
 import logging
@@ -15,71 +15,74 @@ from ..policy.folders import within
 from .store import Store
 from .write_history import GuestWriteHistory
 
-_ONE_SAVE = 2
-"""Seconds between an editor's writing a file and its renaming it into place."""
+_SAVE_SECONDS = 2
+"""The most time between an editor's write of a file and its rename into place."""
 _RETRY_SECONDS = 5
 
 _Choice = tuple[str, int, float]
-"""The kernel, whether it is sandboxed, and when that was recorded."""
+"""The kernel's name, whether it is sandboxed, and when the choice was recorded."""
 
 log = logging.getLogger(__name__)
 
 
 class NotebookRecords:
-    """Paths are absolute, with no link but perhaps at their end.
+    """The choices of kernel. Paths are absolute, and only their last name may be a symlink.
 
-    No change raises an error. While the store cannot be written, changes are held in memory, and count all the same.
+    A change never raises an error. While the store cannot be written, changes are held in memory and still apply.
     Reading raises SandboxError if the store cannot be read.
     """
 
-    def __init__(self, store: Store, marks: GuestWriteHistory, default: str) -> None:
+    def __init__(self, store: Store, history: GuestWriteHistory, default: str) -> None:
         self._store = store
-        self._marks = marks
+        self._history = history
         self._default = default
         self._lock = threading.RLock()
         self._unwritten: dict[bytes, _Choice | None] = {}
-        """By path. None stands for a record that is to be removed."""
-        self._unjudged: dict[str, tuple[os.stat_result, float | None]] = {}
+        """The changes that are not stored yet, by path. None means that the record is to be removed."""
+        self._unchecked: dict[str, tuple[os.stat_result, float | None]] = {}
         """The times of notebooks that were opened while the store could not be read, from before any save."""
         self._next_try = 0.0
 
     def required(self, file: str) -> str | None:
-        """The sandboxed kernel that this notebook opens on, or None if it may name its own."""
+        """Return the sandboxed kernel that a notebook must open on, or None if it may name its own kernel."""
         if self._unwritten and time.monotonic() >= self._next_try:
             self.flush()
-        visits = [visit for found in self._marks.windows_around(file).values() for visit in found]
-        if not visits or not os.path.isfile(file):
+        windows = [window for found in self._history.windows_around(file).values() for window in found]
+        if not windows or not os.path.isfile(file):
             return None
         found = os.stat(file)
         born = birth_time(None, file)
         try:
             choice = self._choice(file)
         except SandboxError:
-            self._unjudged.setdefault(file, (found, born))
+            self._unchecked.setdefault(file, (found, born))
             raise
-        if (earlier := self._unjudged.pop(file, None)) and not choice and _may_have_written(visits, *earlier):
+        earlier = self._unchecked.pop(file, None)
+        if earlier and not choice and _may_have_written(windows, *earlier):
             self.record(file, self._default, sandboxed=True)
             return self._default
         if choice:
             kernel, sandboxed, recorded = choice
             if sandboxed:
                 return kernel
-            # Unless a guest may have put another file in its place.
-            if born is None or born <= recorded or not any(visit.covers(born) for visit in visits):
+            # The user's choice holds, unless a guest may have put another file in the notebook's place since.
+            if born is None or born <= recorded or not any(window.covers(born) for window in windows):
                 return None
-        return self._default if _may_have_written(visits, found, born) else None
+        return self._default if _may_have_written(windows, found, born) else None
 
     def has_run_sandboxed(self, file: str) -> bool:
-        return bool((choice := self._choice(file)) and choice[1])
+        choice = self._choice(file)
+        return bool(choice and choice[1])
 
     def record(self, file: str, kernel: str, sandboxed: bool) -> None:
         self._change({os.fsencode(file): (kernel, sandboxed, time.time())})
 
     def forget(self, path: str) -> None:
-        """A file, or all in a folder."""
+        """Forget the choice for a notebook, or for all notebooks in a folder."""
         self._change(dict.fromkeys(self._below(path)))
 
     def move(self, old: str, new: str) -> None:
+        """Move the choices after a notebook or a folder was renamed. They replace any at the new path."""
         found = self._below(old)
         moved = {os.fsencode(new) + path.removeprefix(os.fsencode(old)): choice for path, choice in found.items()}
         self._change({**dict.fromkeys([*self._below(new), *found]), **moved})
@@ -114,7 +117,7 @@ class NotebookRecords:
         return rows[0] if rows else None
 
     def _below(self, path: str) -> dict[bytes, _Choice]:
-        """Return the choices for a file, or for all in a folder, as far as they can be read."""
+        """Return the choices for a notebook, or for all notebooks in a folder, as far as they can be read."""
         key = os.fsencode(path)
         statement = "SELECT path, kernel, sandboxed, recorded FROM notebooks WHERE path = ? OR (path > ? AND path < ?)"
         found: dict[bytes, _Choice | None] = {}
@@ -125,7 +128,10 @@ class NotebookRecords:
         return {file: choice for file, choice in found.items() if choice}
 
 
-def _may_have_written(visits: Sequence[WriteWindow], found: os.stat_result, born: float | None) -> bool:
-    """A guest can set the time of writing, so that counts only if no rename or chmod has come since."""
-    earliest = found.st_mtime if 0 <= found.st_ctime - found.st_mtime < _ONE_SAVE else born or -math.inf
-    return any(visit.covers(found.st_ctime) or earliest <= visit.ended <= found.st_ctime for visit in visits)
+def _may_have_written(windows: Sequence[WriteWindow], found: os.stat_result, born: float | None) -> bool:
+    """Return True if a guest may have written a file.
+
+    A guest can set the modification time, so that time is trusted only if no rename or chmod has come after it.
+    """
+    earliest = found.st_mtime if 0 <= found.st_ctime - found.st_mtime < _SAVE_SECONDS else born or -math.inf
+    return any(window.covers(found.st_ctime) or earliest <= window.ended <= found.st_ctime for window in windows)

@@ -1,14 +1,15 @@
-"""Having what is remembered for a folder follow it when it is renamed or moved.
+"""Move a folder's records along with the folder when it is renamed or moved.
 
-Kept packages, snapshots, shares, grants, keys and reviews are filed by path. This records which folder each path led
-to, by its inode and its creation time, which survive a rename and a reboot and which no guest can choose. When a known
-folder turns up at another path, its records are filed under that one.
+Kept packages, snapshots, mounts, grants, keys and reviews are stored by path. This module records which folder each
+path led to, by its inode and its creation time. Both survive a rename and a reboot, and no guest can choose them. When
+a known folder appears at another path, its records are moved to that path.
 
-A move can be repeated, and the identities are updated last, so one that a crash cut short is finished by the next.
+A move can safely be repeated, and the identities are updated last. So after a crash, the next move finishes it.
 """
 
 import contextlib
 import functools
+import logging
 import os
 import secrets
 import sqlite3
@@ -36,31 +37,34 @@ _MAX_SEARCHED = 200_000
 Identity = tuple[str, float]
 """An inode's number and its creation time. The device's number is left out, since a reboot can change it."""
 
+log = logging.getLogger(__name__)
+
 
 class KnownFolders(Database):
-    """All methods block. Paths are absolute, with no symlink in them."""
+    """The file folders.sqlite: the identity of the folder at each path. Paths are absolute, with no symlink in them."""
 
-    def __init__(self, places: RuntimePaths) -> None:
-        super().__init__(places.state / "folders.sqlite", _MIGRATIONS)
-        self._places = places
-        self._store = Store(places)
-        self._catalog = Catalog(places.state)
+    def __init__(self, paths: RuntimePaths) -> None:
+        super().__init__(paths.state / "folders.sqlite", _MIGRATIONS)
+        self._paths = paths
+        self._store = Store(paths)
+        self._catalog = Catalog(paths.state)
 
     def follow(self, folder: str) -> None:
-        """Bring a folder's records to it, if it or a folder above it has moved. Call it before reading them."""
+        """Move a folder's records to its path, if it or a folder above it has moved. Call this before reading them."""
         lineage = _identities(folder)
         if self._are_recorded(lineage):
             return
         with self.transaction() as database:
             for path, identity in lineage.items():
-                self._make_way(database, path, ())
+                self._vacate(database, path, ())
                 for (former,) in self.query("SELECT path FROM folders WHERE inode = ? AND born = ?", *identity):
-                    if _identity(former := os.fsdecode(former)) != identity:
+                    former = os.fsdecode(former)
+                    if _identity(former) != identity:
                         self._move(database, former, path)
             _record(database, lineage)
 
     def follow_symlink(self, path: str) -> None:
-        """Follow a folder on this path that has left a symlink in its place, as one does that moves to another disk."""
+        """Move the records of each folder on `path` that has moved and left a symlink, as in a move to another disk."""
         for place in _lineage(path):
             former = os.path.join(os.path.realpath(os.path.dirname(place)), os.path.basename(place))
             if os.path.islink(former) and (known := self._recorded(former)):
@@ -85,30 +89,34 @@ class KnownFolders(Database):
         return False
 
     def _are_recorded(self, lineage: dict[str, Identity]) -> bool:
-        marks = ",".join("?" * len(lineage))
-        rows = self.query(f"SELECT * FROM folders WHERE path IN ({marks})", *map(os.fsencode, lineage))
+        placeholders = ",".join("?" * len(lineage))
+        rows = self.query(f"SELECT * FROM folders WHERE path IN ({placeholders})", *map(os.fsencode, lineage))
         return {os.fsdecode(path): (inode, born) for path, inode, born in rows} == lineage
 
     def _recorded(self, path: str) -> Identity | None:
         rows = self.query("SELECT inode, born FROM folders WHERE path = ?", os.fsencode(path))
         return rows[0] if rows else None
 
-    def _make_way(self, database: sqlite3.Connection, path: str, waiting: tuple[str, ...]) -> None:
-        """If the folder that had this path now has another name beside it, send its records after it.
+    def _vacate(self, database: sqlite3.Connection, path: str, waiting: tuple[str, ...]) -> None:
+        """If the folder that had `path` was renamed within its parent, move its records to the new name.
 
         `waiting` are the paths whose records are about to move here.
         """
         known = self._recorded(path)
-        if not (known and known != _identity(path) and (renamed := _find(known, os.path.dirname(path), 1))):
+        if not known or known == _identity(path):
             return
-        if renamed in waiting:  # folders have swapped names, and `follow` fetches these records once there is room
+        renamed = _find(known, os.path.dirname(path), 1)
+        if not renamed:
+            return
+        if renamed in waiting:  # two folders swapped names, so park these records until `follow` fetches them
             renamed = f"{path}-{secrets.token_hex(8)}"
-        self._make_way(database, renamed, (*waiting, path))
+        self._vacate(database, renamed, (*waiting, path))
         self._move(database, path, renamed)
 
     def _move(self, database: sqlite3.Connection, old: str, new: str) -> None:
         if old == new:
             return
+        log.debug("Moving the records of %r to %r", old, new)
         move = FolderMove(old, new)
         with self._store.transaction() as store:
             move.refile(store, "mounts", "target", only="target = source")
@@ -118,22 +126,22 @@ class KnownFolders(Database):
             move.refile(store, "notebooks", "path")
             move.refile(store, "protected", "path")
         self._catalog.refile(move)
-        if (keys := key_records(self._places.state)).path.exists():
+        if (keys := key_records(self._paths.state)).path.exists():
             with keys.transaction() as records:
                 move.refile(records, "choices", "folder")
                 move.refile(records, "files", "folder")
-        reviews.follow_move(self._places, move.apply)
+        reviews.follow_move(self._paths, move.apply)
         move.refile(database, "folders", "path")
 
 
 @functools.lru_cache(8)
-def known_folders(places: RuntimePaths) -> KnownFolders:
+def known_folders(paths: RuntimePaths) -> KnownFolders:
     """Return the records of a state folder, over one connection for the whole process."""
-    return KnownFolders(places)
+    return KnownFolders(paths)
 
 
 def _identity(path: str) -> Identity | None:
-    """Return None for a folder that is missing, or on a file system that keeps no creation times."""
+    """Return a folder's identity, or None if it is missing or its file system keeps no creation times."""
     with contextlib.suppress(OSError):
         if born := birth_time(None, path):
             return str(os.lstat(path).st_ino), born
@@ -154,10 +162,10 @@ def _record(database: sqlite3.Connection, lineage: dict[str, Identity]) -> None:
     database.executemany("INSERT OR REPLACE INTO folders VALUES (?,?,?)", rows)
 
 
-def _find(identity: Identity, top: str, most: int) -> str | None:
-    """Search breadth first, through at most `most` folders."""
+def _find(identity: Identity, top: str, max_folders: int) -> str | None:
+    """Return the path below `top` of the folder with this identity. Search breadth first, up to `max_folders`."""
     pending = deque([top])
-    for _ in range(most):
+    for _ in range(max_folders):
         if not pending:
             break
         with contextlib.suppress(OSError), os.scandir(pending.popleft()) as entries:

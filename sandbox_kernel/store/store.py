@@ -1,4 +1,4 @@
-"""Durable records of sandboxes, folders and notebooks."""
+"""The main database, with the records of sandboxes, folders and notebooks, and the database of trusted symlinks."""
 
 import os
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 from ..api.paths import RuntimePaths
 from .database import Database
 
-_LINK_MIGRATIONS = (
+_SYMLINK_MIGRATIONS = (
     (
         """CREATE TABLE links (
             workspace BLOB NOT NULL, inode TEXT NOT NULL, name BLOB NOT NULL, text BLOB NOT NULL,
@@ -19,27 +19,25 @@ _LINK_MIGRATIONS = (
 
 
 class TrustedSymlinks(Database):
-    """A workspace is known by its inode, so that it may be renamed, and by its path, as its device may be renumbered.
+    """The file links.sqlite, which implements `hostfs.write_history.SymlinkRecords`.
 
-    A link's name is its path from the top of the workspace.
+    A workspace matches by its inode, so that it can be renamed, or by its path, since its device can be renumbered.
     """
 
     def __init__(self, state: Path) -> None:
-        super().__init__(state / "links.sqlite", _LINK_MIGRATIONS)
+        super().__init__(state / "links.sqlite", _SYMLINK_MIGRATIONS)
 
     def has(self, workspace: str, inode: str, name: str, text: str) -> bool:
         statement = "SELECT 1 FROM links WHERE (workspace = ? OR inode = ?) AND name = ? AND text = ?"
         return bool(self.query(statement, os.fsencode(workspace), inode, os.fsencode(name), os.fsencode(text)))
 
     def all_in(self, workspace: str, inode: str) -> set[tuple[str, str]]:
-        """Return the name and the text of each."""
         rows = self.query(
             "SELECT name, text FROM links WHERE workspace = ? OR inode = ?", os.fsencode(workspace), inode
         )
         return {(os.fsdecode(name), os.fsdecode(text)) for name, text in rows}
 
     def change(self, workspace: str, inode: str, links: Mapping[str, str | None]) -> None:
-        """Record each name's text, or forget the name where that is None."""
         if not links:
             return
         key = os.fsencode(workspace), inode
@@ -81,26 +79,26 @@ _MIGRATIONS = (
 
 
 class Store(Database):
-    def __init__(self, places: RuntimePaths) -> None:
-        super().__init__(places.state / "store.sqlite", _MIGRATIONS)
-        self._site = places.site
-        self.own_links = TrustedSymlinks(places.state)
-        """It has a file of its own, but is read wherever the visits are."""
+    """The file store.sqlite. This class handles its `sandboxes` table, and other modules handle the rest."""
+
+    def __init__(self, paths: RuntimePaths) -> None:
+        super().__init__(paths.state / "store.sqlite", _MIGRATIONS)
+        self._site = paths.site
+        self.own_links = TrustedSymlinks(paths.state)
+        """The user's symlinks. They have a file of their own, but are needed wherever the write windows are."""
         self.unremoved: set[str] = set()
         """Sandboxes that have ended, but whose records could not be removed. The gateway tries again."""
 
     def has_dependents(self) -> bool:
-        """A sandbox has run here, so a store that started afresh would take its links and notebooks for the user's."""
+        """Return True if a sandbox has run here. An empty store would trust its symlinks and notebooks."""
         return (self.path.parent / "layers").exists()
 
     def add_sandbox(self, id: str, name: str, owner: str, gateway: str) -> bool:
-        """False if the name is taken. The row of a spare box with that id becomes the sandbox's."""
+        """Record a sandbox, or return False if its name is taken. A warm box's row with that id becomes its row."""
         row = id, name, owner, gateway, self._site, time.time()
         with self.transaction() as database:
-            if (
-                database.execute("SELECT name, owner, gateway FROM sandboxes WHERE id = ?", (id,)).fetchone()
-                == row[1:4]
-            ):
+            existing = database.execute("SELECT name, owner, gateway FROM sandboxes WHERE id = ?", (id,)).fetchone()
+            if existing == (name, owner, gateway):
                 return True  # with nothing to write, there is no wait for the disk
             claim = "UPDATE OR IGNORE sandboxes SET name = ?, owner = ? WHERE id = ? AND gateway = ?"
             return bool(
@@ -109,14 +107,15 @@ class Store(Database):
             )
 
     def remove_sandbox(self, id: str) -> None:
-        """Call it once the guest has gone, since it ends that guest's visits."""
+        """Delete a sandbox's row and close its write windows. Call this only once its guest has stopped."""
         with self.transaction() as database:
             database.execute("DELETE FROM sandboxes WHERE id = ?", (id,))
             database.execute("UPDATE visits SET ended = ?, sandbox = NULL WHERE sandbox = ?", (time.time(), id))
 
     def sandboxes_of(self, gateway: str) -> list[str]:
+        """Return the ids of a gateway's sandboxes."""
         return [id for (id,) in self.query("SELECT id FROM sandboxes WHERE gateway = ?", gateway)]
 
     def sandboxes_here(self) -> dict[str, str]:
-        """The gateway of each sandbox on this machine."""
+        """Return the gateway of each sandbox on this machine, by the sandbox's id."""
         return dict(self.query("SELECT id, gateway FROM sandboxes WHERE site = ?", self._site))

@@ -142,7 +142,7 @@ def test_with_no_backup_a_lost_first_page_costs_no_row(places):
 
 
 def test_a_store_that_is_too_new_or_locked_is_reported_and_left_alone(places, monkeypatch):
-    monkeypatch.setattr(repair, "_PATIENCE", 0.05)
+    monkeypatch.setattr(repair, "_LOCK_TIMEOUT", 0.05)
     store = Store(places)
     store.add_sandbox("a", "a", "me", "gateway")
     with locked(store.path):

@@ -1,10 +1,10 @@
-"""Contents, each kept once under its SHA-256.
+"""The content store of snapshots. Each content is kept once, under its SHA-256.
 
 objects/XX/DIGEST   a file's bytes
 manifests/DIGEST    a folder's listing
-trees/DIGEST/       that folder, made of hard links to the objects, for a box to lay its changes over
-drafts/             what is being written; nothing gets one of the names above until it is whole and on the disk
-lock                shared by whoever reads or adds, and held alone to remove
+trees/DIGEST/       that folder, made of hard links to the objects, as the lower layer of a box's overlay
+drafts/             what is being written; nothing gets one of the names above until it is complete and on the disk
+lock                locked shared to read or add, and exclusively to remove
 """
 
 import contextlib
@@ -27,40 +27,47 @@ from ...hostfs.removal import remove_tree
 from . import manifest as manifests
 from .manifest import Manifest, ManifestEntry
 
-_CHUNK = 1 << 20
-_ZEROS = bytes(_CHUNK)
-_FEW = 32
-_BLOCK = 4096
+_CHUNK_SIZE = 1 << 20
+_ZEROS = bytes(_CHUNK_SIZE)
+_MAX_FSYNCS = 32
+_BLOCK_SIZE = 4096
 
 Read = Callable[[int], bytes]
 
 
 @dataclass(frozen=True)
 class StorageAllowance:
+    """How many more bytes may be stored, and the error to raise beyond that."""
+
     left: int
     refusal: SandboxError
 
 
 class BatchCancelled(Exception):
-    """Whoever wanted it has gone."""
+    """The batch's `cancelled` event was set, because its caller no longer wants the result."""
 
 
 def charged_size(size: int) -> int:
-    """Even an empty file takes an inode."""
-    return size - size % _BLOCK + _BLOCK
+    """Return how much a content counts against a limit. Even an empty file counts, because it takes an inode."""
+    return size - size % _BLOCK_SIZE + _BLOCK_SIZE
 
 
 class Blobs:
+    """The folders of the content store. Hold one of its locks while using them."""
+
     def __init__(self, top: Path) -> None:
         self.top = top
-        self.objects, self.manifests, self.trees, self.drafts = (
-            top / name for name in ("objects", "manifests", "trees", "drafts")
-        )
+        self.objects = top / "objects"
+        self.manifests = top / "manifests"
+        self.trees = top / "trees"
+        self.drafts = top / "drafts"
 
     def object(self, digest: str) -> str:
+        """Return the path of the content with this digest."""
         return f"{self.objects}/{digest[:2]}/{digest}"
 
     def manifest_bytes(self, digest: str) -> bytes:
+        """Return a stored manifest. Raise SandboxError if it does not match its digest."""
         data = (self.manifests / digest).read_bytes()
         if hashlib.sha256(data).hexdigest() != digest:
             raise damaged_store_error(self.manifests / digest)
@@ -71,22 +78,23 @@ class Blobs:
 
     @contextlib.contextmanager
     def shared_lock(self) -> Iterator[None]:
+        """Keep anything from being removed during the block."""
         with self._lock() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             yield
 
     @contextlib.contextmanager
     def exclusive_lock(self, patience: float) -> Iterator[bool]:
-        """Whether nothing else uses them, which then stays so."""
+        """Try for `patience` seconds to become the store's only user. Yield True if that succeeded."""
         deadline = time.monotonic() + patience
         with self._lock() as lock:
-            while not (is_alone := try_lock(lock.fileno())) and time.monotonic() < deadline:
+            while not (is_locked := try_lock(lock.fileno())) and time.monotonic() < deadline:
                 time.sleep(0.02)
-            yield is_alone
+            yield is_locked
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[Path]:
-        """A new folder, for use within `in_use`."""
+        """Yield a new folder, and remove it afterwards. The caller must hold the shared lock."""
         folder = self.drafts / secrets.token_hex(6)
         try:
             folder.mkdir()
@@ -101,76 +109,93 @@ class Blobs:
 
 
 class BlobBatch:
-    """The contents that one snapshot adds. For one thread at a time."""
+    """The contents that one snapshot adds. They enter the store at `commit`. It is not thread-safe."""
 
     def __init__(self, blobs: Blobs, folder: Path, room: StorageAllowance) -> None:
-        self.blobs, self.folder, self.room = blobs, folder, room
+        self.blobs = blobs
+        self.folder = folder
+        self.room = room
         self.added = 0
         self.cancelled = threading.Event()
         self._new: dict[str, str] = {}
-        """Where each is now, by where it will be."""
+        """The temporary path of each new content, by its final path."""
 
     def add(self, read: Read, like: ManifestEntry) -> ManifestEntry:
-        """Up to as many bytes as the entry says. The digest is never anybody's word."""
-        if like.size <= _CHUNK:
+        """Store up to `like.size` bytes from `read`. Return the entry with their real size and digest."""
+        if like.size <= _CHUNK_SIZE:
             data = b"".join(self._chunks(read, like.size))
-            digest, size = hashlib.sha256(data).hexdigest(), len(data)
-            if not self._has(place := self.blobs.object(digest)):
-                self._keep(place, self._write(iter([data]), like)[0], size)
+            digest = hashlib.sha256(data).hexdigest()
+            size = len(data)
+            destination = self.blobs.object(digest)
+            if not self._has(destination):
+                self._register(destination, self._write(iter([data]), like)[0], size)
         else:
-            # One that does not fit may be there already, so it is still read.
+            # A file that does not fit is still read, because the store may have its content already.
             fits = self.added + like.size <= self.room.left
             path, digest, size = self._write(self._chunks(read, like.size), like if fits else None)
-            if self._has(place := self.blobs.object(digest)):
+            destination = self.blobs.object(digest)
+            if self._has(destination):
                 os.unlink(path)
             elif fits:
-                self._keep(place, path, size)
+                self._register(destination, path, size)
             else:
                 raise self.room.refusal
         return like._replace(size=size, content=digest)
 
     def add_manifest(self, manifest: Manifest) -> str:
+        """Store a manifest, and return its digest."""
         data = manifests.encode(manifest)
         if len(data) > manifests.MAX_BYTES:
             raise manifests.too_large("The sandbox")
         digest = hashlib.sha256(data).hexdigest()
-        if not self._has(place := str(self.blobs.manifests / digest)):
-            self._keep(place, self._write(iter([data]), manifests.entry("file", 0, 0, time.time_ns()))[0], len(data))
+        destination = str(self.blobs.manifests / digest)
+        if not self._has(destination):
+            path, _, size = self._write(iter([data]), manifests.entry("file", 0, 0, time.time_ns()))
+            self._register(destination, path, size)
         return digest
 
     def open(self, digest: str) -> io.BufferedReader:
-        place = self.blobs.object(digest)
-        return open(self._new.get(place, place), "rb")
+        """Open a content that is in the store or in this batch."""
+        destination = self.blobs.object(digest)
+        return open(self._new.get(destination, destination), "rb")
 
     def commit(self) -> None:
-        """Manifests go last, so that all which one names is there."""
-        self._check()
+        """Move the new contents into the store. Manifests go last, so a stored one never names a missing content."""
+        self._raise_if_cancelled()
         flush(self.folder, list(self._new.values()))
-        folders = {os.path.dirname(place) for place in self._new}
+        folders = {os.path.dirname(destination) for destination in self._new}
         for folder in folders:
             os.makedirs(folder, exist_ok=True)
-        for place in sorted(self._new, key=lambda place: place.startswith(str(self.blobs.manifests))):
-            os.rename(self._new[place], place)
+        for destination in sorted(self._new, key=lambda destination: destination.startswith(str(self.blobs.manifests))):
+            os.rename(self._new[destination], destination)
         flush(self.folder, [*folders, str(self.blobs.objects)] if folders else [])
         self._new = {}
 
-    def _has(self, place: str) -> bool:
-        return place in self._new or os.path.exists(place)
+    def _has(self, destination: str) -> bool:
+        return destination in self._new or os.path.exists(destination)
 
-    def _keep(self, place: str, path: str, size: int) -> None:
+    def _register(self, destination: str, path: str, size: int) -> None:
         self.added += charged_size(size)
         if self.added > self.room.left:
             raise self.room.refusal
-        self._new[place] = path
+        self._new[destination] = path
 
     def _write(self, chunks: Iterator[bytes], like: ManifestEntry | None) -> tuple[str, str, int]:
-        """With the entry's mode and time, a tree can link to it. With no entry, the bytes are only looked at."""
-        path, digest, size = f"{self.folder}/{len(self._new)}", hashlib.sha256(), 0
+        """Write a temporary file, and return its path, digest and size. Without `like`, the file stays empty.
+
+        The file gets the entry's mode and time, so that a tree can hold a hard link to it.
+        """
+        path = f"{self.folder}/{len(self._new)}"
+        digest = hashlib.sha256()
+        size = 0
         with open(path, "xb") as file:
             for chunk in chunks:
                 digest.update(chunk)
                 size += len(chunk)
-                file.seek(len(chunk), os.SEEK_CUR) if chunk == _ZEROS or not like else file.write(chunk)
+                if like and chunk != _ZEROS:
+                    file.write(chunk)
+                else:
+                    file.seek(len(chunk), os.SEEK_CUR)
             if like:
                 file.truncate()
                 os.fchmod(file.fileno(), like.mode)
@@ -178,23 +203,23 @@ class BlobBatch:
         return path, digest.hexdigest(), size
 
     def _chunks(self, read: Read, left: int) -> Iterator[bytes]:
-        self._check()
-        while left and (chunk := read(min(left, _CHUNK))):
+        self._raise_if_cancelled()
+        while left and (chunk := read(min(left, _CHUNK_SIZE))):
             left -= len(chunk)
             yield chunk
-            self._check()
+            self._raise_if_cancelled()
 
-    def _check(self) -> None:
+    def _raise_if_cancelled(self) -> None:
         if self.cancelled.is_set():
             raise BatchCancelled
 
 
 def flush(folder: Path, paths: list[str] | None = None) -> None:
-    """To the disk. One call for the whole file system is far quicker than one for each of many files."""
-    if paths is None or len(paths) > _FEW:
-        whole = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", lambda _: os.sync())
+    """Write `paths` to the disk. For many paths or None, sync the whole file system of `folder`, which is quicker."""
+    if paths is None or len(paths) > _MAX_FSYNCS:
+        syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", lambda _: os.sync())
         with _opened(str(folder)) as descriptor:
-            if whole(descriptor):
+            if syncfs(descriptor):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return
     for path in paths:
@@ -212,5 +237,5 @@ def _opened(path: str) -> Iterator[int]:
 
 
 def damaged_store_error(path: object) -> SandboxError:
-    hint = "Delete the snapshots that fail so, and save or import them again."
+    hint = "Delete the snapshots that give this error, and save or import them again."
     return SandboxError("store_failed", f"The snapshot store is damaged: {path} is missing or has changed.", hint)

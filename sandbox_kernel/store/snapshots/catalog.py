@@ -30,43 +30,44 @@ _MIGRATIONS = (
     ),
 )
 
-Word = Annotated[str, Meta(max_length=500)]
-Count = Annotated[int, Meta(ge=0, le=1 << 60)]
+_Text = Annotated[str, Meta(max_length=500)]
+_Count = Annotated[int, Meta(ge=0, le=1 << 60)]
 
 
 class SnapshotMetadata(Struct, kw_only=True):
-    """What goes with a snapshot when it is exported."""
+    """The description of a snapshot. It is stored as JSON in the catalog and in archives, so it is a stored format."""
 
-    layer: Word
-    workspace: Word | None = None
-    """These two are digests of manifests."""
+    layer: _Text
+    """The digest of the layer's manifest."""
+    workspace: _Text | None = None
+    """The digest of the workspace's manifest, if the workspace was saved."""
     created: Annotated[float, Meta(ge=0, le=1e11)]
-    source: Word
-    """The sandbox's name."""
-    size: Count
-    files: Count
-    image: Word
-    base_image: Word
-    """What `image` was derived from by installing, or else the same."""
-    python: Word
-    machine: Word
-    packages: dict[Word, Word] = {}
-    """The host's, with their versions, if that was the image."""
-    variables: list[Word] | None = None
-    unsaved: dict[Word, Word] = {}
+    source: _Text
+    """The name of the sandbox that it was saved from."""
+    size: _Count
+    files: _Count
+    image: _Text
+    base_image: _Text
+    """The image before any system packages were installed. Without those, it equals `image`."""
+    python: _Text
+    machine: _Text
+    packages: dict[_Text, _Text] = {}
+    """The host's packages and their versions, if the sandbox ran on the host's environment."""
+    variables: list[_Text] | None = None
+    unsaved: dict[_Text, _Text] = {}
     locked: bool = False
 
 
 class SnapshotRecord(NamedTuple):
     id: str
     name: str | None
-    """With none, it lasts only as long as a sandbox uses it."""
+    """A snapshot with no name lasts only while a sandbox uses it."""
     owner: str
     folder: str
-    """The workspace that it belongs to, or nothing."""
+    """The workspace that the snapshot belongs to, or "" for none."""
     agent: str | None
     added: int
-    """What the store holds for it, and for none before it."""
+    """The bytes of its contents that no older snapshot has."""
     about: SnapshotMetadata
 
     @property
@@ -86,29 +87,33 @@ class VolumeRecord(NamedTuple):
     capacity: int | None
     created: float
     kept_for: str | None
-    """The workspace whose packages it keeps."""
+    """The workspace that the volume belongs to, if it holds a kept layer or a cache."""
 
 
 class StorageUse(NamedTuple):
+    """A record that a sandbox uses a snapshot or a volume, which keeps that from being deleted."""
+
     thing: str
     """A snapshot's id, or a volume's place."""
     sandbox: str
     name: str
-    """The sandbox's."""
+    """The sandbox's name, for messages."""
     purpose: str
     writes: bool = False
 
 
 class Catalog(Database):
+    """The file catalog.sqlite. A `where` argument is an SQL condition, and `values` are its parameters."""
+
     def __init__(self, state: Path) -> None:
         super().__init__(state / "catalog.sqlite", _MIGRATIONS)
 
     def has_dependents(self) -> bool:
-        """A catalog that started afresh would list none of these, and their contents would be deleted as unused."""
+        """Return True if any volume or snapshot is on the disk. An empty catalog would have them deleted as unused."""
         return any(next(self.path.parent.glob(pattern), None) for pattern in ("volumes/*", "snapshots/manifests/*"))
 
     def snapshots(self, where: str = "1", *values: object) -> list[SnapshotRecord]:
-        """Oldest first."""
+        """Return the matching snapshots, oldest first."""
         return list(map(_record, self.query(f"SELECT * FROM snapshots WHERE {where} ORDER BY rowid", *values)))
 
     def volumes(self, where: str = "1", *values: object) -> list[VolumeRecord]:
@@ -119,15 +124,18 @@ class Catalog(Database):
         return [StorageUse(*row) for row in self.query(f"SELECT * FROM uses WHERE {where}", *values)]
 
     def added(self, folder: str | None = None) -> int:
+        """Return the bytes that a folder's snapshots take in the store, or that all snapshots take."""
         statement = "SELECT total(added) FROM snapshots WHERE folder IS coalesce(?, folder)"
         return int(sum(total for (total,) in self.query(statement, None if folder is None else os.fsencode(folder))))
 
     def check_name(self, owner: str, folder: str, name: str | None) -> None:
+        """Raise SandboxError if the folder has a snapshot with this name."""
         if self.snapshots("owner = ? AND folder = ? AND name = ?", owner, os.fsencode(folder), name):
             hint = "Snapshots never change. Pick another name, or delete that one first."
             raise SandboxError("name_taken", f"There is a snapshot named {quoted(str(name))} already.", hint)
 
     def add(self, record: SnapshotRecord, use: StorageUse | None) -> None:
+        """Record a new snapshot, and in the same transaction its first use."""
         row = *record[:3], os.fsencode(record.folder), *record[4:6], msgspec.json.encode(record.about).decode()
         with self.transaction() as database:
             self.check_name(record.owner, record.folder, record.name)
@@ -136,6 +144,7 @@ class Catalog(Database):
                 add_use(database, use._replace(thing=record.id))
 
     def hold(self, record: SnapshotRecord, use: StorageUse) -> None:
+        """Record a use of a snapshot. Raise SandboxError if it was deleted since `record` was read."""
         with self.transaction() as database:
             if not self.snapshots("id = ? AND name IS ?", record.id, record.name):
                 raise SandboxError("no_snapshot", f"{record.label} has just been deleted.", "Pick another.")
@@ -146,7 +155,7 @@ class Catalog(Database):
             add_use(database, use)
 
     def release(self, sandbox: str, purpose: str | None = None, thing: str | None = None) -> bool:
-        """None stands for any. Returns whether there was such a use."""
+        """End a sandbox's matching uses, and return True if there were any. None matches any purpose or thing."""
         where = "sandbox = ? AND purpose IS coalesce(?, purpose) AND thing IS coalesce(?, thing)"
         if not self.uses(where, sandbox, purpose, thing):
             return False
@@ -157,12 +166,13 @@ class Catalog(Database):
         return True
 
     def remove_name(self, record: SnapshotRecord) -> None:
+        """Remove an unused snapshot's name, so that the next garbage collection deletes the snapshot."""
         with self.transaction() as database:
             self.refuse_if_used(record.id, record.label)
             database.execute("UPDATE snapshots SET name = NULL WHERE id = ?", (record.id,))
 
     def refile(self, move: FolderMove) -> None:
-        """Give a moved folder its snapshots and volumes. A snapshot there whose name is taken gets its id added."""
+        """Give a moved folder its snapshots and volumes. On a clash of names, the snapshot there gets its id added."""
         displace = """UPDATE snapshots SET name = name || '-' || id
             WHERE folder = ? AND (owner, name) = (SELECT owner, name FROM snapshots WHERE rowid = ?)"""
         with self.transaction() as database:
@@ -187,15 +197,15 @@ def add_use(database: sqlite3.Connection, use: StorageUse) -> None:
 
 
 def find_snapshot(records: list[SnapshotRecord], reference: str, folder: str | None) -> SnapshotRecord:
-    """By its id; or by its name, among that folder's first."""
+    """Return the snapshot with this id or name. A name matches the snapshots of `folder` before any others."""
     named = [record for record in records if record.name == reference]
-    by_id, own = [r for r in records if r.id == reference], [r for r in named if r.folder == folder]
-    found = by_id or own or named
+    by_id = [record for record in records if record.id == reference]
+    found = by_id or [record for record in named if record.folder == folder] or named
     if not found:
         names = {record.name or "" for record in records}
         hint = suggest(reference, names) if names else "Make one with `snapshot save`."
         raise SandboxError("no_snapshot", f"There is no snapshot {quoted(reference)}.", hint)
-    if found[1:]:
+    if len(found) > 1:
         choices = ", ".join(f"{record.id} (of {record.folder or 'no folder'})" for record in found[:10])
         message = f"{len(found)} workspaces have a snapshot named {quoted(reference)}."
         raise SandboxError("bad_request", message, printable(f"Give its id: {choices}."))

@@ -1,7 +1,7 @@
-"""The volumes that belong to a folder: its kept layers, and its caches. All of it blocks.
+"""The volumes that belong to a folder: its kept layers and its caches.
 
-Such a volume is named PREFIX-KIND-FOLDER. KIND stands for the profile and the Python that it is for, and FOLDER for the
-folder's path, so a folder that moves has only that last part renewed.
+Such a volume is named PREFIX-KIND-FOLDER. KIND is a digest of the profile and the Python that it is for. FOLDER is a
+digest of the folder's path, so only that last part changes when the folder moves.
 """
 
 import contextlib
@@ -34,41 +34,42 @@ def name_for(prefix: str, kind: str, folder: str) -> str:
     return f"{prefix}-{kind}-{digest(folder)}"
 
 
-def is_scaffolding(path: str, kind: str, link_text: str = "") -> bool:
-    """Say whether every box makes this entry of a layer anew. A folder counts only while it is empty."""
+def is_scaffolding(path: str, kind: str, symlink_target: str = "") -> bool:
+    """Return True if every box creates this entry of a layer itself. A folder's content is judged separately."""
     if kind == "folder":
         return bool(_SCAFFOLDING_FOLDERS.fullmatch(path))
-    return bool(_SCAFFOLDING_FILES.fullmatch(path)) or link_text.startswith(f"{HOME_LINKS}/")
+    return bool(_SCAFFOLDING_FILES.fullmatch(path)) or symlink_target.startswith(f"{HOME_LINKS}/")
 
 
 def is_unused(layer: Path) -> bool:
-    """Say whether a layer that no box has holds nothing but scaffolding."""
+    """Return True if a layer holds nothing but scaffolding. No box may have the layer."""
     try:
         return all(is_scaffolding(*entry) for entry in _entries(str(layer), ""))
     except (OSError, RecursionError):
         return False
 
 
-def save_home_files(old: Path, new: Path, saved: Backup) -> list[str]:
-    """Keep the ordinary files of one layer's home folder that another's lacks or has changed. Return their paths."""
+def save_home_files(old: Path, new: Path, backup: Backup) -> list[str]:
+    """Back up the ordinary files of the `old` layer's home that `new` lacks or changes. Return their paths."""
 
     def is_skipped(path: str) -> bool:
         return path.partition("/")[0] != "home" or path.startswith("home/.")
 
     with SafeDir(str(old)) as before, SafeDir(str(new)) as after:
-        staying = {path: (stamp.size, stamp.modified) for path, stamp in after.listing(is_skipped)[0].items()}
-        files = {path: stamp for path, stamp in before.listing(is_skipped)[0].items() if stamp.is_file}
-        lost = [path for path, stamp in files.items() if staying.get(path) != (stamp.size, stamp.modified)]
+        staying = {path: (entry.size, entry.modified) for path, entry in after.listing(is_skipped)[0].items()}
+        files = {path: entry for path, entry in before.listing(is_skipped)[0].items() if entry.is_file}
+        lost = [path for path, entry in files.items() if staying.get(path) != (entry.size, entry.modified)]
         for path in lost:
-            saved.save(before, path, files[path])
+            backup.save(before, path, files[path])
     return [f"~{path.removeprefix('home')}" for path in lost]
 
 
 def refile(database: sqlite3.Connection, move: FolderMove) -> None:
-    """Give a moved folder its volumes. One that a deleted folder left at the new path stays, under another name."""
+    """Give a moved folder its volumes. A volume that a deleted folder left at the new path gets another name."""
     for row, folder in move.changes(database, "volumes", "kept_for"):
         owner, name = database.execute("SELECT owner, name FROM volumes WHERE rowid = ?", (row,)).fetchone()
-        if len(parts := name.split("-")) == 3:
+        parts = name.split("-")
+        if len(parts) == 3:
             name = name_for(parts[0], parts[1], os.fsdecode(folder))
             displace = "UPDATE volumes SET name = ? WHERE owner = ? AND name = ?"
             database.execute(displace, (f"{name}-{secrets.token_hex(2)}", owner, name))
@@ -89,7 +90,7 @@ def move_into(volume: Path, mounted: Path) -> None:
 
 
 def finish_move(volume: Path) -> None:
-    """Take back whatever an unfinished `move_into` has taken out of a volume."""
+    """Put back whatever an unfinished `move_into` has taken out of a volume."""
     if (successor := _successor_of(volume)).exists():
         for entry in list(successor.iterdir()):
             if not os.path.lexists(volume / entry.name):

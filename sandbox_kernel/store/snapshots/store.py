@@ -16,21 +16,25 @@ from .folders import DigestCache, unpack
 from .manifest import contents_of
 from .volumes import Volumes
 
-_SPARE_TREES = 4
+_CACHED_TREES = 4
 _UNWANTED = "name IS NULL AND id NOT IN (SELECT thing FROM uses)"
 
 
 class SnapshotStore:
+    """The catalog, the content store and the volumes, and the operations that need more than one of them."""
+
     def __init__(self, state: Path) -> None:
         self.catalog = Catalog(state)
         self.blobs = Blobs(state / "snapshots")
         self.volumes = Volumes(state / "volumes", self.catalog)
 
     def named(self, owner: str) -> list[SnapshotRecord]:
+        """Return an owner's snapshots that have names, oldest first."""
         return self.catalog.snapshots("owner = ? AND name NOT NULL", owner)
 
     @contextlib.contextmanager
     def batch(self, room: StorageAllowance) -> Iterator[BlobBatch]:
+        """Yield a batch for a new snapshot. Its contents are discarded unless `publish` is called in the block."""
         with translate_os_errors(), self.blobs.shared_lock(), self.blobs.draft() as folder:
             yield BlobBatch(self.blobs, folder, room)
 
@@ -42,8 +46,9 @@ class SnapshotStore:
         about: SnapshotMetadata,
         use: StorageUse | None = None,
     ) -> SnapshotRecord:
-        """`whose` are its owner, its folder and its agent."""
-        with self.catalog.transaction():  # contents that exist before the catalog does would look like a lost catalog's
+        """Commit a batch and record its snapshot. `whose` are the snapshot's owner, folder and agent."""
+        # Create the catalog first. Contents with no catalog would look as if the catalog had been lost.
+        with self.catalog.transaction():
             pass
         batch.commit()
         record = SnapshotRecord(secrets.token_hex(6), name, *whose, batch.added, about)
@@ -51,29 +56,29 @@ class SnapshotStore:
         return record
 
     def tree(self, digest: str) -> Path:
-        """Made on first use. It lasts while a snapshot with that layer is in use."""
-        place = self.blobs.trees / digest
+        """Return a read-only folder with a manifest's files. It stays while a snapshot with that layer is in use."""
+        tree = self.blobs.trees / digest
         with translate_os_errors(), self.blobs.shared_lock():
-            if not place.exists():
+            if not tree.exists():
                 with self.blobs.draft() as draft:
                     unpack(self.blobs, self.blobs.manifest(digest), draft / "tree", read_only=True)
                     flush(draft)
                     try:
-                        (draft / "tree").rename(place)
+                        (draft / "tree").rename(tree)
                     except OSError:
-                        if not place.exists():  # or else another sandbox was quicker
+                        if not tree.exists():  # otherwise another sandbox has just made it
                             raise
-        return place
+        return tree
 
     def copy(self, digest: str, target: Path) -> DigestCache:
-        """Whole or not at all, in the place of a folder that is missing or empty."""
+        """Unpack a manifest at `target`, which must be missing or empty. It appears complete or not at all."""
         with translate_os_errors(), self.blobs.shared_lock(), self.blobs.draft() as draft:
             seen = unpack(self.blobs, self.blobs.manifest(digest), draft / "files")
             (draft / "files").rename(target)
         return seen
 
     def create_volume(self, owner: str, name: str, capacity: int | None, kept_for: str | None, of: str | None) -> None:
-        """Empty, or with what that manifest lists."""
+        """Create a volume. It is empty, or has the files of the manifest whose digest is `of`."""
         self.volumes.check_name(owner, name, kept_for)
         with translate_os_errors(), self.blobs.shared_lock(), self.blobs.draft() as draft:
             unpack(self.blobs, self.blobs.manifest(of) if of else {}, draft / "files")
@@ -89,25 +94,25 @@ class SnapshotStore:
             self.collect_garbage()
 
     def collect_garbage(self, patience: float = 0, thoroughly: bool = False) -> bool:
-        """Remove what nothing needs. False if others are at work, which leaves it for later."""
+        """Remove what nothing needs. Return False if the store stayed in use for `patience` seconds."""
         self.volumes.remove_loose()
         if not self.blobs.top.exists():
             return True
-        with translate_os_errors(), self.blobs.exclusive_lock(patience) as is_alone:
-            if is_alone:
+        with translate_os_errors(), self.blobs.exclusive_lock(patience) as is_locked:
+            if is_locked:
                 drafts = list(self.blobs.drafts.iterdir())
                 if thoroughly or drafts or self.catalog.snapshots(_UNWANTED):
                     self._collect()
-                for folder in (*drafts, *self._unused_trees()[0 if thoroughly else _SPARE_TREES :]):
+                for folder in (*drafts, *self._unused_trees()[0 if thoroughly else _CACHED_TREES :]):
                     self._remove(folder)
-            return is_alone
+            return is_locked
 
     def total_bytes(self) -> int:
-        """The bytes of all snapshots and volumes."""
+        """Return the size of all snapshots and volumes."""
         return self.catalog.added() + disk_use(str(self.volumes.top), (), 0)[0]
 
     def _collect(self) -> None:
-        """Records go first and contents last, so at no moment does anything name what has gone."""
+        """Delete unwanted snapshots. Records go first and contents last, so nothing ever names a missing content."""
         self.catalog.verify()  # damage can hide a row without any error
         with self.catalog.transaction() as database:
             database.execute(f"DELETE FROM snapshots WHERE {_UNWANTED}")
@@ -123,10 +128,10 @@ class SnapshotStore:
             database.executemany("UPDATE snapshots SET added = ? WHERE id = ?", charges)
 
     def _claim(self, record: SnapshotRecord, wanted: set[str]) -> int:
-        """Add its contents to those that are wanted. Returns the size of the ones that are new there."""
+        """Add a snapshot's digests to `wanted`. Return the size of those that were not in it yet."""
         sizes = {}
         for digest in set(record.manifests) - wanted:
-            with contextlib.suppress(FileNotFoundError, SandboxError):  # a damaged one must not keep the rest
+            with contextlib.suppress(FileNotFoundError, SandboxError):  # a damaged manifest must not stop the rest
                 sizes[digest] = (self.blobs.manifests / digest).stat().st_size
                 sizes |= {content: entry.size for content, entry in contents_of(self.blobs.manifest(digest)).items()}
         new = sizes.keys() - wanted
@@ -134,11 +139,11 @@ class SnapshotStore:
         return sum(charged_size(sizes[digest]) for digest in new)
 
     def _unused_trees(self) -> list[Path]:
-        """Newest first."""
+        """Return the trees that no sandbox uses, newest first."""
         used = {record.about.layer for record in self.catalog.snapshots("id IN (SELECT thing FROM uses)")}
         unused = (folder for folder in self.blobs.trees.iterdir() if folder.name not in used)
         return sorted(unused, key=os.path.getctime, reverse=True)
 
     def _remove(self, folder: Path) -> None:
-        """Half a tree must not pass for a whole one."""
+        """Remove a folder. It is renamed first, so that half a tree cannot pass for a whole one."""
         remove_tree(folder.rename(self.blobs.drafts / secrets.token_hex(6)))
