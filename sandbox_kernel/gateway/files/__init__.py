@@ -1,1 +1,1 @@
-"""The operations on a guest's files, copies between the guest and the host, and the review of a workspace."""
+"""Operations on a guest's files, copies between the guest and the host, and the review of a workspace."""

@@ -1,4 +1,4 @@
-"""Running a transfer's files side by side, and keeping count of them."""
+"""Upload and download files and folders, several files at a time, and report the progress."""
 
 import asyncio
 import contextlib
@@ -25,32 +25,43 @@ from .host_access import RUN_BY_HOST, AllowedPaths, translate_host_errors
 
 T = TypeVar("T")
 
-CHUNK_SIZE = 1 << 20
-"""What a thread reads or writes at a time. None ever waits for a guest, which could then hold them all."""
-_AT_ONCE = 4
-_EVERY = 0.1
+_CHUNK_SIZE = 1 << 20
+"""How much a thread reads or writes at a time. No thread ever waits for a guest, which could then block them all."""
+_CONCURRENT_FILES = 4
+_REPORT_INTERVAL = 0.1
 _MAX_SKIPPED = 100
+_SPECIAL_FILE = "it is a pipe, a socket or a device"
+_NOT_DOWNLOADED = {"link": "it is a link", "other": _SPECIAL_FILE}
+_MODE_MASK = 0o775
+"""A guest cannot make a downloaded file writable by everybody."""
 
 
 class TransferProgress:
-    def __init__(self, emit: Callable[[Event], Awaitable[None]] | None = None) -> None:
-        self.files = self.size = self.total = self._skipped_count = 0
-        self._skipped: list[SkippedFile] = []
-        self._emit, self._next = emit, 0.0
+    """The counts of one transfer. With `emit`, it also sends progress events to the caller."""
 
-    def skip(self, path: str, why: str) -> None:
+    def __init__(self, emit: Callable[[Event], Awaitable[None]] | None = None) -> None:
+        self.files = 0
+        self.size = 0
+        """The bytes that have been copied."""
+        self.total = 0
+        self._skipped: list[SkippedFile] = []
+        self._skipped_count = 0
+        self._emit = emit
+        self._next_report = 0.0
+
+    def skip(self, path: str, reason: str) -> None:
         self._skipped_count += 1
         if len(self._skipped) < _MAX_SKIPPED:
-            self._skipped.append(SkippedFile(escape_path(path), why))
+            self._skipped.append(SkippedFile(escape_path(path), reason))
 
     async def advance(self, size: int) -> None:
         self.size += size
-        if self._emit and self.size < self.total and time.monotonic() >= self._next:
-            self._next = time.monotonic() + _EVERY
+        if self._emit and self.size < self.total and time.monotonic() >= self._next_report:
+            self._next_report = time.monotonic() + _REPORT_INTERVAL
             await self._emit(Event(done=self.size, total=self.total))
 
     async def finish(self) -> None:
-        """Only this event has `done` equal to `total`."""
+        """Send the last progress event, which is the only one with `done` equal to `total`."""
         if self._emit:
             await self._emit(Event(done=self.size, total=self.size))
 
@@ -66,7 +77,7 @@ class TransferProgress:
 
 
 async def for_each_concurrently(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
-    """A few at once. The first failure stops the rest."""
+    """Call `work` for each item, a few at once. The first failure cancels the rest, and is raised."""
 
     async def worker() -> None:
         for item in pending:
@@ -75,166 +86,191 @@ async def for_each_concurrently(items: Iterable[T], work: Callable[[T], Awaitabl
     pending = iter(items)
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(_AT_ONCE):
+            for _ in range(_CONCURRENT_FILES):
                 group.create_task(worker())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 
 
-async def upload(files: GuestFiles, bounds: AllowedPaths, target: str, tally: TransferProgress) -> str:
-    """Returns the target, with the file's name after it if it was a folder to put that in."""
-    folder, name = os.path.split(bounds.top)
-    with translate_host_errors(bounds.top):
-        tree = await to_thread_uncancellable(SafeDir, folder)
-    with tree, translate_host_errors(bounds.top):
-        stamp = await to_thread_uncancellable(tree.stat, name or ".")
-        if stamp is None:
+async def upload(files: GuestFiles, allowed: AllowedPaths, target: str, progress: TransferProgress) -> str:
+    """Copy `allowed.top` from the host to `target` in the guest. Return the path that it got there.
+
+    A file that is uploaded to a folder keeps its name inside that folder.
+    """
+    folder, name = os.path.split(allowed.top)
+    with translate_host_errors(allowed.top):
+        directory = await to_thread_uncancellable(SafeDir, folder)
+    with directory, translate_host_errors(allowed.top):
+        entry = await to_thread_uncancellable(directory.stat, name or ".")
+        if entry is None:
             raise SandboxError(
-                "no_such_file", f"There is no {printable_path(bounds.top)} on the host.", "Check the path."
+                "no_such_file", f"There is no {printable_path(allowed.top)} on the host.", "Check the path."
             )
-        there = await files.find(target)
-        if stamp.is_folder:
-            await _upload_folder(files, bounds, target, stamp, there.path if there else None, tally)
+        existing = await files.find(target)
+        if entry.is_folder:
+            await _upload_folder(files, allowed, target, entry, existing.path if existing else None, progress)
             return target
-        if not stamp.is_file:
+        if not entry.is_file:
             raise SandboxError(
-                "not_a_file", f"{printable_path(bounds.top)} is a pipe, a socket or a device.", "Name a file."
+                "not_a_file", f"{printable_path(allowed.top)} is a pipe, a socket or a device.", "Name a file."
             )
-        if target.endswith("/") or (there and there.kind == "folder"):
+        if target.endswith("/") or (existing and existing.kind == "folder"):
             target = posixpath.join(target, name)
-        require_room(files, {name: stamp}, tally)
-        await upload_entry(files, tree, name, stamp, target, tally)
+        require_room(files, {name: entry}, progress)
+        await upload_entry(files, directory, name, entry, target, progress)
     return target
 
 
 async def _upload_folder(
-    files: GuestFiles, bounds: AllowedPaths, target: str, top: FileStat, really: str | None, tally: TransferProgress
+    files: GuestFiles,
+    allowed: AllowedPaths,
+    target: str,
+    top: FileStat,
+    real_target: str | None,
+    progress: TransferProgress,
 ) -> None:
+    """Copy a folder's content into `target`. `real_target` is the real path of that, or None if it is missing."""
+
     async def send_one(path: str) -> None:
         try:
-            await upload_entry(files, tree, path, found[path], posixpath.join(target, path), tally)
+            await upload_entry(files, directory, path, found[path], posixpath.join(target, path), progress)
         except (FileNotFoundError, PermissionError) as error:
-            tally.skip(path, f"it could not be read ({error.strerror})")
+            progress.skip(path, f"it could not be read ({error.strerror})")
 
-    with await to_thread_uncancellable(SafeDir, bounds.top) as tree:
-        found, _ = await to_thread_uncancellable(list_uploadable, tree, bounds, lambda path: False, tally.skip)
-        require_room(files, found, tally)
-        if really:
-            _require_unprotected(files, really, found)
-        folders = {posixpath.join(target, path): stamp for path, stamp in found.items() if stamp.is_folder}
-        await files.mkdir(target, None if really else top.mode)
-        for path, stamp in folders.items():
-            await files.mkdir(path, stamp.mode, exact=True)
-        await for_each_concurrently((path for path, stamp in found.items() if not stamp.is_folder), send_one)
-    folders |= {} if really else {target: top}
+    with await to_thread_uncancellable(SafeDir, allowed.top) as directory:
+        found, _ = await to_thread_uncancellable(list_uploadable, directory, allowed, lambda path: False, progress.skip)
+        require_room(files, found, progress)
+        if real_target:
+            _require_unprotected(files, real_target, found)
+        folders = {posixpath.join(target, path): entry for path, entry in found.items() if entry.is_folder}
+        await files.mkdir(target, None if real_target else top.mode)
+        for path, entry in folders.items():
+            await files.mkdir(path, entry.mode, exact=True)
+        await for_each_concurrently((path for path, entry in found.items() if not entry.is_folder), send_one)
+    if not real_target:
+        folders[target] = top
+    # Set the folders' times last, because filling a folder changes its time.
     await for_each_concurrently(folders, lambda path: files.mkdir(path, modified=folders[path].modified))
 
 
 def list_uploadable(
-    tree: SafeDir, bounds: AllowedPaths, ignore: Callable[[str], bool], skip: Callable[[str, str], None]
+    directory: SafeDir, allowed: AllowedPaths, ignore: Callable[[str], bool], skip: Callable[[str, str], None]
 ) -> tuple[dict[str, FileStat], list[str]]:
-    """Blocks. What can be copied, and the folders that could not be listed, each with a slash at its end."""
+    """List what can be uploaded from a folder, and call `skip` with each other path and the reason. This blocks.
+
+    Also return the subfolders that could not be listed, each with a slash at its end.
+    """
 
     def is_left_out(path: str) -> bool:
-        if why := bounds.unreadable(os.path.join(tree.path, path)):
-            skip(path, why)
-        return bool(why) or ignore(path)
+        if reason := allowed.unreadable(os.path.join(directory.path, path)):
+            skip(path, reason)
+        return bool(reason) or ignore(path)
 
-    found, unreadable = tree.listing(is_left_out)
+    found, unreadable = directory.listing(is_left_out)
     if "" in unreadable:
         raise SandboxError(
-            "permission_denied", f"{printable_path(tree.path)} on the host cannot be listed.", "Check its mode."
+            "permission_denied", f"{printable_path(directory.path)} on the host cannot be listed.", "Check its mode."
         )
     for folder in unreadable:
         skip(folder, "it could not be listed")
-    for path in [path for path, stamp in found.items() if not (stamp.is_file or stamp.is_folder or stamp.is_symlink)]:
-        skip(path, "it is a pipe, a socket or a device")
+    for path in [path for path, entry in found.items() if entry.is_special]:
+        skip(path, _SPECIAL_FILE)
         del found[path]
     return found, unreadable
 
 
-def require_room(files: GuestFiles, found: Mapping[str, FileStat], tally: TransferProgress) -> None:
-    tally.total = sum(stamp.size for stamp in found.values() if stamp.is_file)
-    if tally.total > files.plan.disk:
-        message = f"That is {format_size(tally.total)}, and the sandbox may hold {format_size(files.plan.disk)}."
+def require_room(files: GuestFiles, found: Mapping[str, FileStat], progress: TransferProgress) -> None:
+    """Set the transfer's total size. Raise SandboxError if it is more than the sandbox may write."""
+    progress.total = sum(entry.size for entry in found.values() if entry.is_file)
+    if progress.total > files.plan.disk:
+        message = f"That is {format_size(progress.total)}, and the sandbox may hold {format_size(files.plan.disk)}."
         raise SandboxError("no_space", message, "Raise `disk` in sandbox.toml, or share it with `mount`.")
 
 
 async def upload_entry(
-    files: GuestFiles, tree: SafeDir, path: str, stamp: FileStat, target: str, tally: TransferProgress
+    files: GuestFiles, directory: SafeDir, path: str, entry: FileStat, target: str, progress: TransferProgress
 ) -> None:
-    """A file or a link. The host's failures are left as OSError. What is appended meanwhile is left out."""
+    """Upload one file or symlink, without any bytes that are appended meanwhile. The host's failures raise OSError."""
 
     def begin() -> tuple[io.BufferedReader, FileStat, bytes]:
         with contextlib.ExitStack() as stack:
-            file = stack.enter_context(tree.open(path))
-            now = FileStat.of(os.fstat(file.fileno()))
-            first = file.read(min(now.size, CHUNK_SIZE))
+            file = stack.enter_context(directory.open(path))
+            opened = FileStat.of(os.fstat(file.fileno()))
+            first = file.read(min(opened.size, _CHUNK_SIZE))
             stack.pop_all()
-        return file, now, first
+        return file, opened, first
 
     async def pieces(piece: bytes, left: int) -> AsyncIterator[bytes]:
         while left:
-            if not (piece := piece or await to_thread_uncancellable(file.read, min(left, CHUNK_SIZE))):
+            piece = piece or await to_thread_uncancellable(file.read, min(left, _CHUNK_SIZE))
+            if not piece:
                 raise SandboxError("changed", f"{printable_path(path)} shrank while it was being read.", "Try again.")
             yield piece
-            await tally.advance(len(piece))
-            piece, left = b"", left - len(piece)
+            await progress.advance(len(piece))
+            left -= len(piece)
+            piece = b""
 
-    if stamp.is_symlink:
-        await files.symlink(target, await to_thread_uncancellable(tree.read_symlink, path))
+    if entry.is_symlink:
+        await files.symlink(target, await to_thread_uncancellable(directory.read_symlink, path))
     else:
-        file, now, first = await to_thread_uncancellable(begin)
+        file, opened, first = await to_thread_uncancellable(begin)
         with file:
-            await files.write(FileToWrite(target, pieces(first, now.size), now.mode, now.modified, exact=True))
-    tally.files += 1
+            await files.write(FileToWrite(target, pieces(first, opened.size), opened.mode, opened.modified, exact=True))
+    progress.files += 1
 
 
-def _require_unprotected(files: GuestFiles, really: str, found: Mapping[str, FileStat]) -> None:
-    """The guest would refuse it too, but halfway."""
+def _require_unprotected(files: GuestFiles, real_target: str, found: Mapping[str, FileStat]) -> None:
+    """Refuse an upload that would write to a read-only mount. The guest would refuse it too, but only halfway."""
     for mount in files.plan.mounts:
-        if not mount.writable and within(mount.target, really) and os.path.relpath(mount.target, really) in found:
-            raise file_error(
-                FileReply(errno="EROFS", path=escape_path(mount.target), real_path=escape_path(mount.target)),
-                files.plan,
-            )
-
-
-_NOT_COPIED = {"link": "it is a link", "other": "it is a pipe, a socket or a device"}
-_MODE = 0o775
-"""The guest does not get to let everybody write."""
+        if (
+            not mount.writable
+            and within(mount.target, real_target)
+            and os.path.relpath(mount.target, real_target) in found
+        ):
+            path = escape_path(mount.target)
+            raise file_error(FileReply(errno="EROFS", path=path, real_path=path), files.plan)
 
 
 class Download:
-    """Paths are relative to the source and to the target, which are themselves the empty path."""
+    """One copy of a guest's file or folder to `allowed.top` on the host.
+
+    Inside this class, a path is relative to both the source and the target, and "" stands for those themselves.
+    """
 
     def __init__(
-        self, files: GuestFiles, source: str, bounds: AllowedPaths, saved: Backup | None, tally: TransferProgress
+        self, files: GuestFiles, source: str, allowed: AllowedPaths, backup: Backup | None, progress: TransferProgress
     ) -> None:
-        """With nowhere to save files, none is replaced."""
-        self.target = bounds.top
-        self._files, self._source, self._bounds, self._saved, self._tally = files, source, bounds, saved, tally
-        self._present: dict[str, FileStat | None] = {}
+        """Without a `backup` for the host's files, none of them is replaced."""
+        self.target = allowed.top
+        """The path on the host. For a file that is downloaded to a folder, `run` adds its name."""
+        self._files = files
+        self._source = source
+        self._allowed = allowed
+        self._backup = backup
+        self._progress = progress
+        self._existing: dict[str, FileStat | None] = {}
+        """What the host had at each path when the download was planned."""
         self._room = files.plan.disk
-        self._saving = threading.Lock()
+        self._backup_lock = threading.Lock()
 
     async def run(self, is_a_folder: bool) -> None:
-        """`is_a_folder` says that the target is one, even if it is not there yet."""
+        """Do the download. `is_a_folder` says that the target is a folder, even if it does not exist yet."""
         found = await self._list()
         with translate_host_errors(self.target):
-            self._tree = await to_thread_uncancellable(self._open, found[""].kind == "file", is_a_folder)
-        with self._tree:
+            self._directory = await to_thread_uncancellable(self._open, found[""].kind == "file", is_a_folder)
+        with self._directory:
             wanted = await to_thread_uncancellable(self._choose, found)
-            self._tally.total = sum(entry.size for entry in wanted.values())
-            self._require_room(self._tally.total)
-            folders = {path: e for path, e in wanted.items() if e.kind == "folder" and not self._present[path]}
+            self._progress.total = sum(entry.size for entry in wanted.values())
+            self._require_room(self._progress.total)
+            folders = {path: e for path, e in wanted.items() if e.kind == "folder" and not self._existing[path]}
             await to_thread_uncancellable(self._make_folders, folders)
             await for_each_concurrently((path for path, entry in wanted.items() if entry.kind == "file"), self._fetch)
             await to_thread_uncancellable(self._make_folders, folders)  # filling them has changed their times
 
     async def _list(self) -> dict[str, GuestEntry]:
-        top, full = await self._files.stat(self._source), self._files.absolute(self._source)
-        if top.kind in _NOT_COPIED:
+        top = await self._files.stat(self._source)
+        full = self._files.absolute(self._source)
+        if top.kind in _NOT_DOWNLOADED:
             raise file_error(FileReply(errno="ENXIO", path=escape_path(full)), self._files.plan)
         if top.kind == "file":
             return {"": top}
@@ -248,45 +284,52 @@ class Download:
         return {"": top, **found}
 
     def _open(self, is_file: bool, is_a_folder: bool) -> SafeDir:
-        """The nearest folder above the target that exists."""
+        """Settle the target's path and check it. Open the nearest existing folder above it."""
         if is_file and (is_a_folder or os.path.isdir(self.target)):
             self.target = os.path.join(
                 self.target, os.path.basename(os.path.normpath(self._files.absolute(self._source)))
             )
-        self._bounds.require_writable(self.target)
+        self._allowed.require_writable(self.target)
         base = os.path.dirname(self.target)
         while not os.path.lexists(base):
             base = os.path.dirname(base)
         self._room = min(self._room, shutil.disk_usage(base).free)
-        self._below = os.path.relpath(self.target, base)
+        self._relative_target = os.path.relpath(self.target, base)
         return SafeDir(base)
 
     def _choose(self, found: dict[str, GuestEntry]) -> dict[str, GuestEntry]:
+        """Return the entries to download, and report the others as skipped. Raise if one cannot replace a host file."""
         wanted: dict[str, GuestEntry] = {}
         for path, entry in found.items():
             folder = posixpath.dirname(path)
             if path and folder not in wanted:
                 continue
-            with translate_host_errors(full := _below(self.target, path)):
-                there = self._tree.stat(_below(self._below, path)) if not path or self._present[folder] else None
-                why = path and (_NOT_COPIED.get(entry.kind) or self._bounds.unwritable(full, bool(there)))
+            full = _join(self.target, path)
+            reason = None
+            existing = None
+            with translate_host_errors(full):
+                if not path or self._existing[folder]:
+                    existing = self._directory.stat(_join(self._relative_target, path))
+                if path:
+                    reason = _NOT_DOWNLOADED.get(entry.kind) or self._allowed.unwritable(full, bool(existing))
             if path and any(f"{path}/{mark}" in found for mark in ENVIRONMENT_MARKS):
-                why = RUN_BY_HOST
-            if why := why or "it could not be listed" * entry.unreadable:
-                self._tally.skip(path, why)
+                reason = RUN_BY_HOST
+            if reason or entry.unreadable:
+                self._progress.skip(path, reason or "it could not be listed")
                 continue
-            if there:
-                self._require_replaceable(full, entry, there)
-            wanted[path], self._present[path] = entry, there
+            if existing:
+                self._require_replaceable(full, entry, existing)
+            wanted[path] = entry
+            self._existing[path] = existing
         return wanted
 
-    def _require_replaceable(self, full: str, entry: GuestEntry, there: FileStat) -> None:
-        if entry.kind == "folder" and there.is_folder:
+    def _require_replaceable(self, full: str, entry: GuestEntry, existing: FileStat) -> None:
+        if entry.kind == "folder" and existing.is_folder:
             return
-        if entry.kind == "folder" or not (there.is_file or there.is_symlink):
+        if entry.kind == "folder" or not (existing.is_file or existing.is_symlink):
             message = f"{printable_path(full)} is there already, and is not a {entry.kind}."
             raise SandboxError("file_exists", message, "Move it away, or choose another target.")
-        if not self._saved:
+        if not self._backup:
             message = f"{printable_path(full)} is there already."
             raise SandboxError("file_exists", message, "Choose another target, or pass `overwrite`.")
 
@@ -300,41 +343,46 @@ class Download:
 
     def _make_folders(self, folders: dict[str, GuestEntry]) -> None:
         for path, entry in folders.items():
-            with translate_host_errors(_below(self.target, path)):
-                self._tree.make_folder(_below(self._below, path))
-                self._tree.set_folder_metadata(_below(self._below, path), entry.mode & _MODE, entry.modified)
+            with translate_host_errors(_join(self.target, path)):
+                self._directory.make_folder(_join(self._relative_target, path))
+                self._directory.set_folder_metadata(
+                    _join(self._relative_target, path), entry.mode & _MODE_MASK, entry.modified
+                )
 
     async def _fetch(self, path: str) -> None:
-        place, drafts, held = _below(self._below, path), list[AtomicFile](), bytearray()
+        relative_path = _join(self._relative_target, path)
+        buffer = bytearray()
+        file: AtomicFile | None = None
 
         def store(is_last: bool) -> None:
-            with translate_host_errors(_below(self.target, path)):
-                if not drafts:
-                    drafts.append(self._tree.atomic_file(place, entry.mode & _MODE, entry.modified))
-                drafts[0].write(held)
-                held.clear()
+            nonlocal file
+            with translate_host_errors(_join(self.target, path)):
+                file = file or self._directory.atomic_file(relative_path, entry.mode & _MODE_MASK, entry.modified)
+                file.write(buffer)
+                buffer.clear()
                 if is_last:
-                    if self._saved:
-                        with self._saving:
-                            self._saved.save(self._tree, place, self._present[path])
-                    drafts[0].commit(self._present[path])
-                    drafts.pop().close()
+                    if self._backup:
+                        with self._backup_lock:
+                            self._backup.save(self._directory, relative_path, self._existing[path])
+                    file.commit(self._existing[path])
+                    file.close()
+                    file = None
 
         try:
-            async with self._files.read(_below(self._source, path)) as (entry, pieces):
-                self._require_room(entry.size)  # it may have grown since it was listed
+            async with self._files.read(_join(self._source, path)) as (entry, pieces):
+                self._require_room(entry.size)  # the file may have grown since it was listed
                 self._room -= entry.size
                 async for piece in pieces:
-                    held += piece
-                    if len(held) >= CHUNK_SIZE:
+                    buffer += piece
+                    if len(buffer) >= _CHUNK_SIZE:
                         await to_thread_uncancellable(store, False)
-                    await self._tally.advance(len(piece))
+                    await self._progress.advance(len(piece))
             await to_thread_uncancellable(store, True)
-            self._tally.files += 1
+            self._progress.files += 1
         finally:
-            for draft in drafts:
-                await to_thread_uncancellable(draft.close)
+            if file:
+                await to_thread_uncancellable(file.close)
 
 
-def _below(top: str, path: str) -> str:
+def _join(top: str, path: str) -> str:
     return posixpath.join(top, path) if path else top

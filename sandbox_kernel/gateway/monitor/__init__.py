@@ -1,1 +1,1 @@
-"""Watching a running box for what no engine prevents: a full disk, and files that the host will run."""
+"""Watch a running box for what no engine prevents: a full disk, and new files that the host will run."""

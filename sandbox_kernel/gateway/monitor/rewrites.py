@@ -1,4 +1,4 @@
-"""Telling a rewrite from new data, so that the disk limit does not stop the code halfway through a user's file."""
+"""Tell a rewrite from new data, so that the disk limit does not stop the code halfway through a user's file."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,6 +10,8 @@ QUIET = 10.0
 
 
 class Sighting(NamedTuple):
+    """A file as one walk saw it. It is busy if it changed within the last QUIET seconds."""
+
     size: int
     is_busy: bool
 
@@ -26,7 +28,7 @@ class Rewrites:
         """Each file's size when it was last whole."""
         self.last_seen: dict[str, Sighting] = {}
         self.is_under_way = False
-        """Whether a file that was whole is being written again."""
+        """True if a file that was whole is being written again."""
 
     def update(self, seen: Mapping[str, Sighting], has_cell_ended: bool) -> int:
         """Take in one walk, and return the growth that does not count until the writing stops.
