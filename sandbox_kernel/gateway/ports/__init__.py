@@ -1,1 +1,4 @@
-"""Showing a guest's web server to a browser. Jupyter only carries the bytes: all rules are here."""
+"""Reaching a sandbox's ports from outside: previews for browsers, and forwarded TCP ports for other clients.
+
+All rules for previews are enforced here. Jupyter and the other front ends only carry the bytes.
+"""

@@ -1,4 +1,4 @@
-"""Choosing a preview's address, which depends on how the caller's browser gets here."""
+"""Chooses a preview's URL, which depends on how the caller's browser reaches this machine."""
 
 from ...api.ports import Preview, PublicOrigin
 from ...errors import SandboxError
@@ -14,53 +14,58 @@ PATH_MODE = (
 _SAMPLE_KEY = previews.new_key("0" * 8)
 
 
-def check_public(settings: PreviewSettings, front: PublicOrigin) -> None:
+def check_public(settings: PreviewSettings, origin: PublicOrigin) -> None:
+    """Raise SandboxError unless there is a usable domain for public previews."""
     if not settings.public_domain:
         hint = "Set `public_domain` under [previews] in sandbox.toml. `jupyter sandbox serve-previews` can serve it."
         raise SandboxError("no_public_domain", "No domain is set up for links that others may open.", hint)
-    if why := _unfit(settings.public_domain, front):
-        raise SandboxError("no_public_domain", why, "Use a private preview, or ask whoever keeps sandbox.toml.")
+    if why := _why_unusable(settings.public_domain, origin):
+        raise SandboxError("no_public_domain", why, "Use a private preview, or ask whoever manages sandbox.toml.")
 
 
-def describe(entry: ActivePreview, front: PublicOrigin | None, doors: PreviewListeners) -> Preview:
-    """With no front it is for a guest, and has no address."""
-    url, path_url, notes = _addresses(entry, front, doors) if front else (None, None, [])
+def describe(preview: ActivePreview, origin: PublicOrigin | None, listeners: PreviewListeners) -> Preview:
+    """Describe a preview for a caller whose browser uses `origin`. With no origin, as for a guest, it has no URL."""
+    url, path_url, notes = _addresses(preview, origin, listeners) if origin else (None, None, [])
     return Preview(
-        id=entry.id,
-        port=entry.port,
-        public=entry.public,
-        by=entry.by.label,
-        created=entry.created,
-        expires=entry.expires,
+        id=preview.id,
+        port=preview.port,
+        public=preview.public,
+        by=preview.by.label,
+        created=preview.created,
+        expires=preview.expires,
         url=url,
         path_url=path_url,
-        notes=[*filter(None, [entry.trouble]), *notes],
+        notes=[*filter(None, [preview.trouble]), *notes],
     )
 
 
 def _addresses(
-    entry: ActivePreview, front: PublicOrigin, doors: PreviewListeners
+    preview: ActivePreview, origin: PublicOrigin, listeners: PreviewListeners
 ) -> tuple[str | None, str | None, list[str]]:
-    settings, label = entry.settings, previews.label(entry.key, front.route)
-    if entry.public:
+    """Return the preview's best URL, its URL in path mode, and notes for the user."""
+    settings = preview.settings
+    label = previews.label(preview.key, origin.route)
+    if preview.public:
         return settings.public_domain and f"https://{label}.{settings.public_domain}/", None, []
-    host = front.host or f"127.0.0.1:{doors.loopback_port()}"
-    base = front.base_url + previews.PATH if front.host else "/"
-    path_url = f"{front.scheme}://{host}{base}{entry.key}/"
-    why = None
-    if settings.mode == "auto" and front.is_direct and front.scheme == "http" and previews.is_local(host):
+    host = origin.host or f"127.0.0.1:{listeners.loopback_port()}"
+    base = origin.base_url + previews.PATH if origin.host else "/"
+    path_url = f"{origin.scheme}://{host}{base}{preview.key}/"
+    if settings.mode == "auto" and origin.is_direct and origin.scheme == "http" and previews.is_local(host):
         port = host.rpartition("]")[2].partition(":")[2]
-        return f"http://{entry.key}.localhost{':' * bool(port)}{port}/", path_url, []
-    if settings.mode == "auto" and settings.domain and not (why := _unfit(settings.domain, front)):
+        suffix = f":{port}" if port else ""
+        return f"http://{preview.key}.localhost{suffix}/", path_url, []
+    if settings.mode == "auto" and settings.domain:
+        if why := _why_unusable(settings.domain, origin):
+            return path_url, path_url, [why, PATH_MODE]
         return f"https://{label}.{settings.domain}/", path_url, []
-    return path_url, path_url, [*filter(None, [why]), PATH_MODE]
+    return path_url, path_url, [PATH_MODE]
 
 
-def _unfit(domain: str, front: PublicOrigin) -> str | None:
-    if previews.is_same_site(domain, front.host):
+def _why_unusable(domain: str, origin: PublicOrigin) -> str | None:
+    if previews.is_same_site(domain, origin.host):
         return (
             f"The domain {domain} is not used: it is on Jupyter's own site, where a page could set Jupyter's cookies."
         )
-    if len(previews.label(_SAMPLE_KEY, front.route)) > previews.MAX_LABEL:
+    if len(previews.label(_SAMPLE_KEY, origin.route)) > previews.MAX_LABEL:
         return f"The domain {domain} is not used: this user's and server's names are too long for a host name."
     return None
