@@ -45,7 +45,7 @@ def refuse_attaching(library):
     (library / "sitecustomize.py").write_text(
         "import sys\nif 'sandbox_kernel.gateway' in sys.orig_argv:\n"
         "    from sandbox_kernel.engines.linux import namespaces\n"
-        "    namespaces._MOUNT_HELPER = 'raise SystemExit(1)'\n"
+        "    namespaces._HELPER = 'raise SystemExit(1)'\n"
     )
 
 

@@ -10,7 +10,7 @@ import tarfile
 import pytest
 import zstandard
 
-from sandbox_kernel.engines.docker.image_archive import read_contents
+from sandbox_kernel.engines.docker.images import read_contents
 from sandbox_kernel.gateway.images.commit import SecretScanner
 
 SECRET = b"the-real-value-of-the-key"

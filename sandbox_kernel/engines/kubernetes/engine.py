@@ -32,7 +32,7 @@ class Kubernetes(Engine):
         return Capabilities(False, str(access), kubeconfig.key_files(access), shared)
 
     async def start(self, spec: BoxSpec, context: BoxContext, progress: Progress) -> Box:
-        from .launch import launch
+        from .box import launch
 
         self._was_used = True
         return await launch(spec, context, progress)

@@ -22,9 +22,8 @@ from . import syscalls, uid_mapping
 log = logging.getLogger(__name__)
 
 _HELPER_TIMEOUT = 10
-# Read at import, so that an upgrade cannot give a running gateway the scripts of another version.
-_MOUNT_HELPER = Path(__file__).with_name("mount_helper.py").read_text()
-_LOW_PORTS_HELPER = Path(__file__).with_name("low_ports_helper.py").read_text()
+# Read at import, so that an upgrade cannot give a running gateway the script of another version.
+_HELPER = Path(__file__).with_name("namespace_helper.py").read_text()
 
 
 class BoxNamespaces:
@@ -64,18 +63,18 @@ class BoxNamespaces:
     def overmount(self, overmounts: Sequence[Overmount]) -> bool:
         """As `Box.overmount`."""
         plan = json.dumps([(item.target, item.inode, item.how, item.source) for item in overmounts])
-        return self._run_helper(_MOUNT_HELPER, "mnt", "overmount", plan)
+        return self._run_helper("mnt", "overmount", plan)
 
     def start_hot_mount_helper(self, stream: int) -> subprocess.Popen[bytes] | None:
         """Start the helper for `HotMounter`, with this socket as its stdin. Return None on failure."""
         with contextlib.suppress(OSError), open(self._open("ns/mnt")) as namespace:
-            command = _helper_command(_MOUNT_HELPER, namespace.fileno(), "hot-mount")
+            command = _helper_command(namespace.fileno(), "hot-mount")
             passed = [namespace.fileno()]
             return subprocess.Popen(command, stdin=stream, stderr=subprocess.DEVNULL, pass_fds=passed, env={})
         return None
 
     def open_low_ports(self) -> bool:
-        return self._run_helper(_LOW_PORTS_HELPER, "net")
+        return self._run_helper("net", "low-ports")
 
     def deleted_bytes(self, devices: Sequence[int]) -> int:
         """Return the space that deleted but still open files take on these devices."""
@@ -122,10 +121,10 @@ class BoxNamespaces:
         if self._process >= 0:
             os.close(self._process)
 
-    def _run_helper(self, script: str, kind: str, *arguments: str) -> bool:
+    def _run_helper(self, kind: str, *arguments: str) -> bool:
         try:
             with open(self._open(f"ns/{kind}")) as namespace:
-                command = _helper_command(script, namespace.fileno(), *arguments)
+                command = _helper_command(namespace.fileno(), *arguments)
                 result = subprocess.run(
                     command, pass_fds=[namespace.fileno()], env={}, capture_output=True, timeout=_HELPER_TIMEOUT
                 )
@@ -159,8 +158,8 @@ class BoxNamespaces:
             return []
 
 
-def _helper_command(script: str, namespace: int, *arguments: str) -> list[str]:
-    return [sys.executable, "-I", "-S", "-c", script, str(namespace), *arguments]
+def _helper_command(namespace: int, *arguments: str) -> list[str]:
+    return [sys.executable, "-I", "-S", "-c", _HELPER, str(namespace), *arguments]
 
 
 class HotMounter:

@@ -1,9 +1,10 @@
-"""A script that runs on the host and adds mounts to a running box.
+"""A script that runs on the host and changes the mounts or the network settings of a running box.
 
-NAMESPACE is an open descriptor of the box's mount namespace. There are two commands:
+NAMESPACE is an open descriptor of the box's mount namespace, or for `low-ports` of its network namespace.
 
-- `mount_helper.py NAMESPACE overmount PLAN`, where PLAN is a JSON list of [target, inode, how, source].
-- `mount_helper.py NAMESPACE hot-mount`, where stdin is a socket. The script sends "ready", reads one request for
+- `namespace_helper.py NAMESPACE low-ports` lets the box's processes, and no others, listen on ports below 1024.
+- `namespace_helper.py NAMESPACE overmount PLAN`, where PLAN is a JSON list of [target, inode, how, source].
+- `namespace_helper.py NAMESPACE hot-mount`, where stdin is a socket. The script sends "ready", reads one request for
   `_hot_mount`, and sends "done".
 
 Once the script has joined the box, the guest controls every path. So all imports come first, and no symlink is ever
@@ -198,9 +199,20 @@ def _serve_hot_mount(namespace: int) -> None:
         gateway.send(b"done")
 
 
+def _open_low_ports(namespace: int, owner: int) -> None:
+    if os.fstat(namespace).st_ino == os.stat("/proc/self/ns/net").st_ino:
+        sys.exit("This is the host's network namespace.")
+    _libc.setns(owner, 0)  # this fails if we are in that user namespace already
+    _checked(_libc.setns(namespace, 0))
+    os.write(os.open("/proc/sys/net/ipv4/ip_unprivileged_port_start", os.O_WRONLY), b"0")
+
+
 def main() -> None:
     namespace = int(sys.argv[1])
     owner = fcntl.ioctl(namespace, _NS_GET_USERNS)
+    if sys.argv[2] == "low-ports":
+        _open_low_ports(namespace, owner)
+        return
     if not _is_root and os.fstat(owner).st_ino != os.stat("/proc/self/ns/user").st_ino:
         _checked(_libc.setns(owner, 0))
     if sys.argv[2] == "hot-mount":
