@@ -1,7 +1,7 @@
-"""Threads for a gateway's blocking work.
+"""A thread pool for a gateway's blocking work, which never has more threads than it has needed at once.
 
-From Python 3.12 the standard pool forgets an idle thread whenever a busy one takes the job that was meant for it. Under
-steady use it so grows to its limit. This one counts the jobs instead.
+From Python 3.12, the standard pool forgets an idle thread whenever a busy one takes the job that was meant for it.
+Under steady use it can grow to its limit, and each thread costs memory. This pool counts the unfinished jobs instead.
 """
 
 import threading
@@ -16,20 +16,22 @@ T = TypeVar("T")
 
 
 class Workers(ThreadPoolExecutor):
-    """As many as have been needed at once. They last as long as the process. asyncio insists on the base class."""
+    """A pool whose threads last as long as the process. asyncio requires the base class, which is otherwise unused."""
 
-    def __init__(self, most: int) -> None:
-        super().__init__(most)
-        self._most, self._started, self._unfinished = most, 0, 0
-        self._counting = threading.Lock()
+    def __init__(self, max_workers: int) -> None:
+        super().__init__(max_workers)
+        self._max_threads = max_workers
+        self._threads_started = 0
+        self._unfinished_jobs = 0
+        self._count_lock = threading.Lock()
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        with self._counting:
-            if self._started <= self._unfinished and self._started < self._most:
+        with self._count_lock:
+            if self._threads_started <= self._unfinished_jobs and self._threads_started < self._max_threads:
                 threading.Thread(target=self._serve, daemon=True).start()
-                self._started += 1
-            self._unfinished += 1
+                self._threads_started += 1
+            self._unfinished_jobs += 1
         future: Future[T] = Future()
         self._jobs.put((future, partial(function, *args, **kwargs)))
         return future
@@ -39,15 +41,15 @@ class Workers(ThreadPoolExecutor):
             self._run(*self._jobs.get())
 
     def _run(self, future: Future[Any], work: Callable[[], Any]) -> None:
-        """It counts as finished before its caller hears, who may have the next job ready."""
+        """Run one job. Count it as finished before its result is set, since the caller may submit the next at once."""
         try:
             try:
                 if not future.set_running_or_notify_cancel():
                     return
                 result = work()
             finally:
-                with self._counting:
-                    self._unfinished -= 1
+                with self._count_lock:
+                    self._unfinished_jobs -= 1
         except BaseException as error:
             future.set_exception(error)
             del future, work  # the error's traceback holds this frame, and a cycle would keep descriptors open

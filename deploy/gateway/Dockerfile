@@ -10,7 +10,7 @@ COPY sandbox_kernel /source/sandbox_kernel
 # A distribution's pip refuses to install outside a virtual environment, but this image has no other use for its Python.
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir "/source[kubernetes]" && rm -rf /source
 
-# Not the guests' id, so that nothing of the one's is ever the other's.
+# This differs from the guests' id, so that neither ever owns the other's files.
 USER 60701:60701
 ENV HOME=/tmp
 CMD ["jupyter-sandbox", "serve", "--config", "/etc/sandbox-kernel/settings/service.toml"]

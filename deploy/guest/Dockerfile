@@ -1,4 +1,4 @@
-# An image for sandboxes to run. It holds nothing of sandbox-kernel: the gateway delivers the agent.
+# An image for sandboxes to run. It holds nothing of sandbox-kernel: the gateway delivers the guest agent.
 #
 # BASE may be any image of the Debian family, Ubuntu's included. Its own Python is used if it has one with pip.
 ARG BASE=python:3.13-slim
@@ -18,7 +18,7 @@ RUN packages="ca-certificates curl git passwd" \
 ARG PACKAGES=""
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir ipykernel $PACKAGES
 
-# An engine picks the user itself. This one is for whatever else runs the image, and is a number so that Kubernetes
+# An engine picks the user itself. This user is for whatever else runs the image. It is a number, so that Kubernetes
 # can tell that it is not root.
 USER 60700:60700
 CMD ["python3"]

@@ -13,7 +13,7 @@ hub:
   # By default, Zero to JupyterHub's in that namespace.
   api: ""
 
-# The shared gateway's settings, less [service]. A change needs no restart.
+# The shared gateway's settings, except [service]. A change needs no restart.
 settings: ""
 # More keys of [service], such as `sandboxes`, `shard` and `shards`.
 service: {}

@@ -9,8 +9,8 @@ spec:
       app.kubernetes.io/managed-by: sandbox-kernel
   policyTypes: [Ingress, Egress]
 ---
-# Until it is cut off, and before the guest's container exists, a pod and the gateway's listener reach each other.
-# That is the control for the proof that they no longer do.
+# Until it is cut off, and before the guest's container exists, a pod and the gateway's canary pod reach each other.
+# That shows that their later failure to do so comes from the cut.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,5 +1,5 @@
 # All that a gateway needs. Apply it to a namespace that holds nothing but sandboxes:
-# whoever may create pods or exec there has all that is in it.
+# whoever may create pods or exec there controls everything in it.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -14,7 +14,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, get, patch, delete]
-  # The stream. A WebSocket is a get, and newer clusters ask for create too.
+  # For a box's stream. A WebSocket needs get, and newer clusters ask for create too.
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [get, create]
@@ -23,11 +23,11 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [create, get, patch, delete]
-  # Why a pod does not start.
+  # To tell the user why a pod does not start.
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
-  # Whether another policy would give a sandbox a network.
+  # To check that no other policy gives a sandbox a network.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list]

@@ -17,7 +17,7 @@ ORDINARY = ("adjtimex", "clock_adjtime", "openat2", "socketpair")
 # The rest is what this adds to the default.
 FOR_BUBBLEWRAP = ("mount", "pivot_root", "sethostname", "umount2")
 FOR_RUNNING_BOXES = ("fsconfig", "fsmount", "fsopen", "mount_setattr", "move_mount", "open_tree", "setns")
-"""To attach a folder to a warm box, and protect a file again."""
+"""The calls that mount a folder in a warm box, and that protect a replaced file again."""
 
 _NEW_USER, _NEW_MOUNTS, _VSOCK = 0x10000000, 0x20000, 40
 
@@ -30,10 +30,10 @@ def _allow(*names: str, **first_argument: int | str) -> dict[str, Any]:
 def profile() -> dict[str, Any]:
     rules = [
         _allow(*ALLOWED, *ORDINARY),
-        # Families below the one that reaches a virtual machine's host.
+        # Every family below AF_VSOCK, which reaches a virtual machine's host.
         _allow("socket", op="SCMP_CMP_LT", value=_VSOCK),
         *(_allow("personality", op="SCMP_CMP_EQ", value=persona) for persona in (0, 0xFFFFFFFF)),
-        # A filter cannot see its flags. With this answer the C library uses clone.
+        # A filter cannot see clone3's flags. With this answer the C library uses clone.
         {"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS},
         _allow("clone", op="SCMP_CMP_MASKED_EQ", value=NEW_NAMESPACE, valueTwo=0),
         # Every namespace at once, as a sandbox has.

@@ -10,7 +10,7 @@ hub:
     server:
       scopes: ["users:activity!user", "access:servers!server", "access:services!service=sandbox"]
   networkPolicy:
-    # The gateway asks the Hub whose each token is.
+    # The gateway asks the Hub who owns each token.
     ingress:
       - from:
           - &gateway

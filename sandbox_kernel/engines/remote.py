@@ -87,7 +87,7 @@ class _SharedGatewayBox(RemoteBox):
 
     def usage(self) -> Usage | None:
         try:
-            reading = asyncio.run_coroutine_threadsafe(self._measure(), self._loop).result()
+            reading = asyncio.run_coroutine_threadsafe(self._query("usage", s.UsageReading), self._loop).result()
         except (*_CONNECTION_ERRORS, concurrent.futures.CancelledError):
             return None
         usage = Usage(reading.cpu_seconds, reading.memory, reading.processes, frozenset(reading.estimated))
@@ -102,9 +102,7 @@ class _SharedGatewayBox(RemoteBox):
 
     async def memory_kills(self) -> int:
         with contextlib.suppress(*_CONNECTION_ERRORS):
-            async with asyncio.timeout(_TIMEOUT):
-                with contextlib.closing(self._control.open("kills")) as channel:
-                    return await _read_json(channel, int)
+            return await self._query("kills", int)
         return self._exit.memory_kills
 
     async def stop(self) -> None:
@@ -118,10 +116,11 @@ class _SharedGatewayBox(RemoteBox):
             task.cancel()
         self._control.close()
 
-    async def _measure(self) -> s.UsageReading:
+    async def _query(self, label: str, kind: type[T]) -> T:
+        """Open a control channel, and return its one reply."""
         async with asyncio.timeout(_TIMEOUT):
-            with contextlib.closing(self._control.open("usage")) as channel:
-                return await _read_json(channel, s.UsageReading)
+            with contextlib.closing(self._control.open(label)) as channel:
+                return await _read_json(channel, kind)
 
     async def _follow_events(self, channel: Channel) -> None:
         try:
@@ -132,6 +131,7 @@ class _SharedGatewayBox(RemoteBox):
         except _CONNECTION_ERRORS:
             self._exit = s.BoxExit("the connection to the shared gateway was lost")
         self.ended_because = self._exit.cause and printable(self._exit.cause)
+        log.debug("The box at the shared gateway has ended. Its cause: %r", self.ended_because)
         self.writer.transport.abort()
 
 

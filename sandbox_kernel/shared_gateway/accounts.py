@@ -85,7 +85,7 @@ class UserAccount:
 
     @property
     def granted_rules(self) -> list[rules.RuleEntry]:
-        return [rules.parse_entry(rule) for rule, appeal in self.access_requests.items() if appeal.state == "granted"]
+        return [rules.parse_entry(rule) for rule, record in self.access_requests.items() if record.state == "granted"]
 
     def placeholders(self, names: Iterable[str]) -> dict[str, str]:
         """Return the values that the user sees in place of these secrets. They last as long as the service."""

@@ -121,9 +121,9 @@ class ServiceDatabase:
     def access_requests(self) -> Sequence[AccessRequestRecord]:
         return [AccessRequestRecord(*row) for row in self._database.query("SELECT * FROM appeals ORDER BY time")]
 
-    def save_access_request(self, appeal: AccessRequestRecord) -> None:
+    def save_access_request(self, record: AccessRequestRecord) -> None:
         with self._database.transaction() as database:
-            database.execute("REPLACE INTO appeals VALUES (?, ?, ?, ?, ?, ?)", msgspec.structs.astuple(appeal))
+            database.execute("REPLACE INTO appeals VALUES (?, ?, ?, ?, ?, ?)", msgspec.structs.astuple(record))
 
 
 class Leases:

@@ -53,7 +53,7 @@ class BoxEgress:
         self._account = account
         self._sandbox = sandbox
         self._send_event = send_event
-        self._lines = EgressChannels()
+        self._channels = EgressChannels()
         self.gate = Gate(Dialer(), self)
         self.gate.authority = account.authority
         self.gate.carried = account.carried
@@ -73,7 +73,7 @@ class BoxEgress:
     async def dial(self, channel: Channel, endpoint_text: str) -> None:
         """Serve a `dial` channel: answer with a DialResult, and then relay the connection."""
         with contextlib.suppress(ValueError):
-            await self._lines.serve(channel, partial(self._connect, endpoint=parse_endpoint(endpoint_text)))
+            await self._channels.serve(channel, partial(self._connect, endpoint=parse_endpoint(endpoint_text)))
 
     def blocked_by_user(self, endpoint_text: str) -> None:
         """Audit a connection that the user's own gateway says it has blocked."""
@@ -192,6 +192,7 @@ class HostedBox:
         if new.profile != old.profile or (new.group != old.group and user_policy.capped(limits) != limits):
             self.end(f"you no longer have the profile {old.profile} of the group {old.group}")
         elif user_policy != self.user_policy:
+            log.debug("The box of lease %s has a new policy", self.lease.id)
             self.user_policy = user_policy
             self.egress.apply_policy(user_policy)
             self.send_event(s.RemoteEvent(has_new_terms=True))

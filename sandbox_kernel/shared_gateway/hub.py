@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import http.client
+import logging
 import ssl
 import time
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ import msgspec
 from ..errors import SandboxError
 from ..policy.shared_gateway import ServiceOptions, read_hub_api
 from ..text import printable
+
+log = logging.getLogger(__name__)
 
 ADMIN_SCOPES = ("admin:servers", "custom:sandbox:admin")
 """Either scope, unfiltered, makes an administrator. A server's token has neither, even if its user is one."""
@@ -113,6 +116,7 @@ class Hub:
         if owner:
             _remember(self._cache, key, owner, _CACHE_SECONDS)
         elif cached:
+            log.debug("The Hub has revoked a token of %r", cached[1].name)
             _remember(self._revoked, key, cached[1], _REVOKED_SECONDS)
         return owner
 

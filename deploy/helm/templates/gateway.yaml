@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: sandbox-gateway
 spec:
-  # Its state has one writer. For more users, install a release for each shard.
+  # The gateway's state allows only one writer. For more users, install a release for each shard.
   replicas: 1
   strategy:
     type: Recreate

@@ -203,7 +203,8 @@ class _BubblewrapBox(Box):
         if meter := self._meter:
             self.last_usage = await to_thread_uncancellable(meter.usage)
         self.writer.transport.abort()
-        self._namespaces = self._meter = None
+        self._namespaces = None
+        self._meter = None
         if self._watchdog:
             self._watchdog.stop()
         if self._confine_task:
@@ -243,6 +244,7 @@ class _BubblewrapBox(Box):
         self.process_rlimit = "processes" not in self.enforced and release >= (5, 14)
         cores = sorted(os.sched_getaffinity(0))
         if "cpus" not in self.enforced and limits.cpus < len(cores):
+            log.debug("No cgroup limits the CPU time of %s, so it is pinned to some cores", self._name)
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(pid, random.sample(cores, math.ceil(limits.cpus)))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import re
 import shutil
@@ -13,6 +14,8 @@ from ..base import EngineRepairable, EngineUnavailable
 from ..linux import seccomp, syscalls, uid_mapping
 from .arguments import FIRST_FREE_PORT
 from .diagnosis import SYSTEM_PROGRAM, find_container, is_restricted, repair_commands
+
+log = logging.getLogger(__name__)
 
 INSTALL_HINT = "Install bubblewrap 0.4 or newer, for example with `sudo apt install bubblewrap`."
 _programs_opening_low_ports: set[str] = set()
@@ -70,6 +73,7 @@ def _opens_low_ports(program: str) -> bool:
                 if trial.wait(10) == 0:
                     _programs_opening_low_ports.add(program)
             trial.kill()
+        log.debug("%s opens low ports by itself: %s", program, program in _programs_opening_low_ports)
     return program in _programs_opening_low_ports
 
 

@@ -150,6 +150,7 @@ class Daemon:
             # Docker Desktop's machine may run the same kernel, as on WSL, and yet share no socket with us.
             shares_our_kernel=raw_info.get("KernelVersion") == os.uname().release and not self.is_in_a_vm,
         )
+        log.debug("Connected to the daemon at %s: %r", address, self.info)
 
     def shares_filesystem(self, folder: Path) -> bool:
         """Return True if the daemon mounts this machine's own files.
@@ -182,6 +183,7 @@ class Daemon:
                     self._mountable[folder] = str(folder) not in str(error.explanation)
                 else:
                     self._mountable[folder] = self._shows_new_file(api, name, folder)
+            log.debug("The daemon at %s can mount this machine's files: %s", self.address, self._mountable[folder])
         return self._mountable.get(folder, False)
 
     def _shows_new_file(self, api: Any, container: str, folder: Path) -> bool:
@@ -245,7 +247,6 @@ class Daemon:
             loop.call_soon_threadsafe(report_on_loop, text)
 
         log.debug("Pulling the image %r at %s", image, self.address)
-
         try:
             await asyncio.to_thread(self._pull, image, report, abandoned)
         finally:
@@ -363,6 +364,7 @@ class Daemon:
                 time.sleep(0.05)
             except OSError:
                 return
+        log.warning("The container %s at %s could not be removed in time.", name, self.address)
 
     def remove_containers(self, gateway: str) -> None:
         """Remove all containers of a gateway."""
@@ -486,14 +488,10 @@ def _clock_offset_of(daemon_time: str) -> float:
 
 def _failure(action: str, error: Exception) -> SandboxError:
     cause = error_text(error)
-    no_python = "executable file" in cause and "not found" in cause
-    return SandboxError(
-        "start_failed",
-        f"Docker could not {action}: {cause}",
-        "The image needs Python 3.9 or newer, as `python3`, with ipykernel."
-        if no_python
-        else "`jupyter sandbox doctor` checks the engine.",
-    )
+    hint = "`jupyter sandbox doctor` checks the engine."
+    if "executable file" in cause and "not found" in cause:
+        hint = "The image needs Python 3.9 or newer, as `python3`, with ipykernel."
+    return SandboxError("start_failed", f"Docker could not {action}: {cause}", hint)
 
 
 def error_text(error: Exception) -> str:

@@ -147,7 +147,8 @@ class Docker(Engine):
         note = context.folder / f"{NOTE_PREFIX}{context.box}"
         note.write_text(json.dumps(daemon.address))
         staging = uid_mapping.MountStaging(context)
-        box = stream_socket = None
+        box = None
+        stream_socket = None
         runtime = spec.runtime or info.default_runtime
         try:
             if spec.builder:
@@ -344,10 +345,12 @@ class _DockerBox(Box):
             self._stderr_task = asyncio.create_task(self._collect_stderr())
         await to_thread_uncancellable(self._staging.release)
         self.enforced = await to_thread_uncancellable(self._read_limits_back)
-        log.debug("The container %s enforces these limits: %s", self._name, sorted(self.enforced))
+        route = "a socket" if self._stderr_task else "Docker's attach"
+        log.debug("The container %s streams over %s, and enforces %s", self._name, route, sorted(self.enforced))
         if "memory" not in self.enforced and self._namespaces and self.has_host_inodes:
             with contextlib.suppress(OSError):  # an ordinary user cannot look into a rootful daemon's container
                 self._watchdog = MemoryWatchdog(self._first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
+                log.debug("No cgroup limits the memory of %s, so a watchdog does", self._name)
 
     def _read_limits_back(self) -> frozenset[str]:
         """Return the limits that the container's cgroups enforce. A daemon may accept a limit and then drop it."""
@@ -357,7 +360,7 @@ class _DockerBox(Box):
             found = self._meter.enforced(limits)
         else:
             found = cgroups.enforced_by(self._daemon.limit_files(self._name, self._spec.command[0]), limits)
-        if limits.cpus >= self._daemon.info.cores:  # the machine has no more
+        if limits.cpus >= self._daemon.info.cores:  # the machine's own size is then the limit
             found |= {"cpus"}
         return found
 
@@ -424,7 +427,8 @@ class _DockerBox(Box):
             self.stream_socket.close()
         if self._stderr_task:
             self._stderr_task.cancel()
-        self._namespaces = self._meter = None
+        self._namespaces = None
+        self._meter = None
         self._may_be_reachable = False
         await to_thread_uncancellable(self._kill_and_remove, namespaces)
         log.debug("Stopped the container %s", self._name)

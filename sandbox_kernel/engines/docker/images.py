@@ -41,6 +41,8 @@ _TAR_END = bytes(2 * tarfile.BLOCKSIZE)
 
 
 class DockerImages(Images):
+    """The images of one daemon."""
+
     def __init__(self, engine: str, daemon: Daemon, box_context: BoxContext) -> None:
         self.engine = engine
         self.place = daemon.address.url
@@ -183,9 +185,8 @@ class _DockerDrafts(ImageDrafts):
             if context:
                 yield from context()
             # The daemon removes these two from the build context if .dockerignore lists them.
-            yield text_member(_CONTAINERFILE, containerfile) + text_member(
-                ".dockerignore", f"{_CONTAINERFILE}\n.dockerignore\n"
-            )
+            yield text_member(_CONTAINERFILE, containerfile)
+            yield text_member(".dockerignore", f"{_CONTAINERFILE}\n.dockerignore\n")
 
         def work(canceller: _Canceller) -> Image:
             import docker
@@ -232,12 +233,10 @@ class _DockerDrafts(ImageDrafts):
     async def save(
         self, base: Image, name: str, labels: Mapping[str, str], config: Mapping[str, Any], files: TarMembers | None
     ) -> Image:
-        async with self._container(
-            docker_config.unstarted_container(base.id, (), self._images.box_context), files, "/"
-        ) as container:
-            return await to_thread_uncancellable(
-                self._images.commit, container, {**base.config, **config}, labels, name
-            )
+        unstarted = docker_config.unstarted_container(base.id, (), self._images.box_context)
+        config = {**base.config, **config}
+        async with self._container(unstarted, files, "/") as container:
+            return await to_thread_uncancellable(self._images.commit, container, config, labels, name)
 
     @contextlib.asynccontextmanager
     async def _container(self, config: dict[str, Any], files: TarMembers | None, folder: str) -> AsyncIterator[str]:

@@ -1,4 +1,4 @@
-"""A sandbox's volumes on a daemon that cannot mount this machine's files. All of it blocks.
+"""A sandbox's volumes on a daemon that cannot mount this machine's files. Every function blocks.
 
 The gateway's folder has a note for each pair of sandbox and daemon with volumes. That is how they are found again.
 """

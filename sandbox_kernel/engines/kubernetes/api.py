@@ -1,4 +1,4 @@
-"""Calls to the API server, with the official client's credentials and connections. All of it blocks.
+"""Calls to the API server, with the official client's credentials and connections. Every call blocks.
 
 Request and reply bodies are plain dictionaries. The client's typed models would cost each gateway a second and 20 MiB.
 """

@@ -5,6 +5,7 @@ A start creates the claim and the pod, proves that the pod has no network, and o
 
 import asyncio
 import contextlib
+import logging
 import socket
 import time
 from collections.abc import Callable
@@ -26,6 +27,8 @@ from .manifests import MAIN, NETWORK, PREPARE, PodContext
 from .pod import Pod, container_state, removal_reason
 from .pod_scripts import STDIO_BRIDGE
 
+log = logging.getLogger(__name__)
+
 _SILENCE_TIMEOUT = 90
 """Seconds without a report after which the pod counts as lost. The stdio bridge reports every ten."""
 _EXIT_REASON_TIMEOUT = 5.0
@@ -34,7 +37,7 @@ _DROPPED = "its connection to the cluster was dropped"
 
 
 async def launch(spec: BoxSpec, box_context: BoxContext, progress: Progress) -> Box:
-    """As `Engine.start`."""
+    """Start a box in a new pod, as `Engine.start` describes."""
     if spec.image is None:
         raise EngineUnavailable(
             'A pod cannot mount this machine\'s files, which image = "host" is made of.',
@@ -66,6 +69,7 @@ def _inspect_cluster(spec: BoxSpec, box_context: BoxContext, helper_image: str) 
             raise SandboxError("bad_mount", f"There is no claim {name} in {api.access}.", hint)
         if own_pod and "ReadWriteMany" not in claim["spec"]["accessModes"]:
             context = replace(context, node=own_pod.node)
+            log.debug("The claim %s is for one node, so the pod must run on %s", name, own_pod.node)
     return api, context
 
 
@@ -163,6 +167,8 @@ class _Report(msgspec.Struct):
 
 
 class PodBox(Box):
+    """A running pod. Its stream and its usage reports come from `pod_scripts/stdio_bridge.py`."""
+
     engine = KUBERNETES
     has_interface = True
 
@@ -198,7 +204,9 @@ class PodBox(Box):
         self._session = session
         self._limits = spec.limits
         self._usage: Usage | None = None
-        self._was_killed_for_memory = self._had_too_many_processes = self._is_stopping = False
+        self._was_killed_for_memory = False
+        self._had_too_many_processes = False
+        self._is_stopping = False
         session.on_output = self._forward_output
         self._input_task = asyncio.create_task(self._forward_input())
         self._report_task = asyncio.create_task(self._watch())
@@ -256,6 +264,7 @@ class PodBox(Box):
             if not reason and not self._is_stopping:
                 reason = await self._find_exit_reason()
             self.ended_because = reason
+            log.debug("The stream of the pod %s has ended. Its cause: %r", self._pod.name, reason)
         finally:
             self._bridge_end[1].close()
 

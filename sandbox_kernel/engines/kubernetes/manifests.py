@@ -201,13 +201,8 @@ def _add_claim(pod: Json, context: PodContext, set_fs_group: bool) -> None:
 def _sandbox_pod(spec: BoxSpec, context: PodContext, network: str, containers: list[Json]) -> Json:
     box_context = context.box_context
     labels = {NETWORK_LABEL: network, SANDBOX_LABEL: safe_name(box_context.sandbox)}
-    pod = _pod(
-        claim_name(box_context.gateway, box_context.sandbox),
-        context,
-        labels,
-        spec.ids or (GUEST_ID, GUEST_ID),
-        containers,
-    )
+    stem = claim_name(box_context.gateway, box_context.sandbox)
+    pod = _pod(stem, context, labels, spec.ids or (GUEST_ID, GUEST_ID), containers)
     if context.node:
         term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [context.node]}]}
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}

@@ -11,8 +11,7 @@ from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ...text import printable
 from ..base import EngineUnavailable, Progress
-from . import api as notes
-from .api import EVENTS, PODS, ApiRefused, CleanupNote, ClusterApi, Json
+from .api import EVENTS, PODS, ApiRefused, CleanupNote, ClusterApi, Json, find_notes
 from .exec_session import ExecSession, SetupClient
 from .pod_scripts import SETUP_SERVER
 
@@ -176,6 +175,7 @@ class Pod:
                         on_error.pop_all()
                         return session, first
                 cause = session.stray_output.text()
+            log.debug("No script started in the container %s of the pod %s: %r", container, self.name, cause)
             await asyncio.sleep(1)  # time for the pod's status to show whether its container has failed
         raise start_failure(await self.read()) or SandboxError(
             "start_failed",
@@ -184,7 +184,8 @@ class Pod:
         )
 
     async def open_setup_client(self, container: str) -> SetupClient:
-        return SetupClient((await self.run(container, SETUP_SERVER, pings=True))[0], f"The pod {self.name}")
+        session, _ = await self.run(container, SETUP_SERVER, pings=True)
+        return SetupClient(session, f"The pod {self.name}")
 
     def _create(self) -> None:
         self.api.credentials()  # if these are unusable, there is nothing to note
@@ -238,7 +239,7 @@ class Pod:
 
 def sweep_pods(folder: Path) -> None:
     """Delete the pods that a gateway noted in its folder."""
-    for note in (*notes.find_notes(folder, "pod"), *notes.find_notes(folder, "listener")):
+    for note in (*find_notes(folder, "pod"), *find_notes(folder, "listener")):
         log.debug("Deleting the pod %s, which a gateway left", note.name)
         note.api.delete(PODS, note.name)
         note.remove()

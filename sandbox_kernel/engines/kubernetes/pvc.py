@@ -12,9 +12,8 @@ from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
 from ..base import BoxContext, EngineUnavailable, Volume, volume_folders
 from ..containers import GATEWAY_LABEL
-from . import api as notes
 from . import manifests
-from .api import CLAIMS, ApiRefused, CleanupNote, ClusterApi
+from .api import CLAIMS, ApiRefused, CleanupNote, ClusterApi, find_notes
 from .exec_session import SetupClient, SetupFailed
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ _KIND = "claim"
 
 
 def ensure_claim(api: ClusterApi, pod_context: manifests.PodContext) -> bool:
-    """Create the claim if it is missing. Return True if it was."""
+    """Create the claim if it is missing. Return True if it had to be created."""
     note = _note(api, pod_context.box_context)
     if found := api.get(CLAIMS, note.name):
         if found["metadata"].get("deletionTimestamp"):
@@ -79,16 +78,17 @@ async def prepare_volumes(api: ClusterApi, context: BoxContext, volumes: Sequenc
 
 def discard(context: BoxContext, volumes: Collection[str]) -> None:
     """Mark volumes for removal. No guest sees them again, and their space is freed when the next box starts."""
-    for note in notes.find_notes(context.folder, _KIND, manifests.claim_name(context.gateway, context.sandbox)):
+    for note in find_notes(context.folder, _KIND, manifests.claim_name(context.gateway, context.sandbox)):
         note.write(sorted({*note.discarded(), *map(manifests.checked_file_name, volumes)}))
 
 
 def release(context: BoxContext, spared: Collection[str]) -> list[str]:
     """Delete the claim. If any volume is spared, keep the whole claim for the user, and return where to find it."""
     places = []
-    for note in notes.find_notes(context.folder, _KIND, manifests.claim_name(context.gateway, context.sandbox)):
+    for note in find_notes(context.folder, _KIND, manifests.claim_name(context.gateway, context.sandbox)):
         with contextlib.suppress(EngineUnavailable):  # a sweep tries again
             if spared:
+                log.debug("Keeping the claim %s, which holds work that did not reach the user", note.name)
                 note.remove()
                 places += [f"the folder {name} of the claim {note.name} in {note.api.access}" for name in spared]
                 note.api.patch(
@@ -101,7 +101,7 @@ def release(context: BoxContext, spared: Collection[str]) -> list[str]:
 
 def sweep(folder: Path) -> None:
     """Delete the claims that a dead gateway noted in its folder."""
-    for note in notes.find_notes(folder, _KIND):
+    for note in find_notes(folder, _KIND):
         _delete(note)
 
 

@@ -61,7 +61,7 @@ class BoxNamespaces:
         return Usage(ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"), threads)
 
     def overmount(self, overmounts: Sequence[Overmount]) -> bool:
-        """As `Box.overmount`."""
+        """Add mounts over replaced files, as `Box.overmount` describes."""
         plan = json.dumps([(item.target, item.inode, item.how, item.source) for item in overmounts])
         return self._run_helper("mnt", "overmount", plan)
 
@@ -128,10 +128,11 @@ class BoxNamespaces:
                 result = subprocess.run(
                     command, pass_fds=[namespace.fileno()], env={}, capture_output=True, timeout=_HELPER_TIMEOUT
                 )
-        except (OSError, subprocess.TimeoutExpired):
+        except (OSError, subprocess.TimeoutExpired) as error:
+            log.debug("The helper could not do %s: %s", arguments[0], type(error).__name__)
             return False
         if result.returncode:
-            log.debug("A helper failed in the box's %s namespace: %r", kind, result.stderr)
+            log.debug("The helper could not do %s: %r", arguments[0], result.stderr)
         return result.returncode == 0
 
     def _pids(self) -> list[str]:
@@ -181,19 +182,21 @@ class HotMounter:
         return False
 
     def hot_mount(self, layout: Sequence[Mount | Mask]) -> bool:
-        """As `Box.hot_mount`."""
+        """Add mounts and masks in order, as `Box.hot_mount` describes."""
         user_namespaces: list[int] = []
         try:
             items = [_describe_mount(item, user_namespaces) for item in layout]
             tops = set(outermost(item.target for item in layout))
             uid, gid = uid_mapping.guest_ids()
-            request = {"items": items, "tops": [i for i in items if i["target"] in tops], "uid": uid, "gid": gid}
+            top_items = [item for item in items if item["target"] in tops]
+            request = {"items": items, "tops": top_items, "uid": uid, "gid": gid}
             data = json.dumps(request).encode()
             sent = socket.send_fds(self._socket, [data], user_namespaces)
             self._socket.sendall(data[sent:])
             self._socket.shutdown(socket.SHUT_WR)
             return self._socket.recv(16) == b"done"
-        except (OSError, subprocess.SubprocessError):
+        except (OSError, subprocess.SubprocessError) as error:
+            log.debug("A hot mount failed: %r", error)
             return False
 
     def close(self) -> None:
