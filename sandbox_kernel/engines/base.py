@@ -10,6 +10,7 @@ A minimal engine is two classes:
 
 Every other member has a default that means "not supported" or "unknown". To make an engine selectable, add it to
 `engines.default_engines` and its name to `policy.regions.ENGINES`. `tests/engines/` is the suite that it must pass.
+An engine that can also build images derives from `images.ImageEngine`.
 
 The life of a box:
 
@@ -41,11 +42,20 @@ from ..policy.hosts import Endpoint
 from ..policy.regions import Region
 from ..text import TailBuffer
 from ..wire.aio import Channel
-from .images import Images
 
 Progress = Callable[[str], object]
 """A callback that shows the user one line about a slow start. Call it on the event loop."""
 RUN_FOLDER_SIZE = 16 << 20
+
+# A later gateway's sweep finds containers, pods and volumes by these labels.
+GATEWAY_LABEL = "sandbox-kernel.gateway"
+SANDBOX_LABEL = "sandbox-kernel.sandbox"
+NO_GPUS = "NVIDIA_VISIBLE_DEVICES", "void"
+"""An environment variable and its value. Without it, an image could ask NVIDIA's runtime for every GPU."""
+
+
+def is_gvisor(runtime: str) -> bool:
+    return "runsc" in runtime or "gvisor" in runtime
 
 
 @dataclass(frozen=True)
@@ -368,8 +378,6 @@ class Engine(ABC):
     """True if `BoxSpec.image` and `BoxSpec.runtime` may be set."""
     is_automatic: ClassVar[bool] = True
     """True if engine = "auto" may choose this engine. If False, a profile or a region must name it."""
-    may_make_images: ClassVar[bool] = True
-    """False if `images` always returns None. A build can then be refused without asking the engine."""
     supports_overlays: ClassVar[bool] = False
     """True if `Mount.below` may be set. `start` may still refuse, if the disk or the kernel has no overlays."""
     supports_hot_mount: ClassVar[bool] = False
@@ -394,10 +402,6 @@ class Engine(ABC):
         `env` and `folder` are as in `BoxContext`. Raise EngineUnavailable if the engine cannot be reached.
         """
         return Capabilities()
-
-    def images(self, context: BoxContext) -> Images | None:
-        """Return the engine's image store for this region, or None if it cannot build images."""
-        return None
 
     def discard_volumes(self, context: BoxContext, names: Collection[str]) -> None:  # noqa: B027
         """Remove these volumes of the sandbox. No running box uses them."""

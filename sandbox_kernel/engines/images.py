@@ -1,4 +1,4 @@
-"""The seam for building and storing images. It is optional: see `Engine.images`."""
+"""The seam for building and storing images. It is optional: see `ImageEngine`."""
 
 import asyncio
 import tarfile
@@ -6,13 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ..errors import SandboxError
 from ..text import format_size
-
-if TYPE_CHECKING:
-    from .base import Box, Limits, Mount, Progress
+from .base import Box, BoxContext, Engine, Limits, Mount, Progress
 
 T = TypeVar("T")
 
@@ -52,12 +50,12 @@ class BuildStep:
     argv: Sequence[str]
     files: TarMembers
     """Files for `RUN_FOLDER`, with paths relative to it. They do not stay in the image."""
-    network: "Box"
+    network: Box
     """The box whose loopback interface the step shares. The step has no other network."""
-    dns_files: Sequence["Mount"]
+    dns_files: Sequence[Mount]
     """That box's /etc/hosts and /etc/resolv.conf, if they are mounts."""
     runtime: str | None
-    limits: "Limits"
+    limits: Limits
     max_bytes: int
     """The most that the step may write."""
 
@@ -118,7 +116,7 @@ class Images(ABC):
         """Return True if a step on this runtime can use `BuildStep.network`. If not, the step has no network."""
 
     @abstractmethod
-    def image_of(self, box: "Box") -> Image:
+    def image_of(self, box: Box) -> Image:
         """Return the image that a running box started from, even if its name has moved to another since."""
 
     @abstractmethod
@@ -126,20 +124,30 @@ class Images(ABC):
         """Pass the decompressed contents of all the image's layers to `scanner`, and return its result."""
 
     @abstractmethod
-    def written_bytes(self, builder: "Box") -> int:
+    def written_bytes(self, builder: Box) -> int:
         """Return how much a builder box has added to its image so far."""
 
     @abstractmethod
-    def save_builder(self, builder: "Box", base: Image, name: str, labels: Mapping[str, str]) -> Image:
+    def save_builder(self, builder: Box, base: Image, name: str, labels: Mapping[str, str]) -> Image:
         """Save the root folder of a running builder box as a named image."""
 
     @abstractmethod
-    async def fetch(self, name: str, progress: "Progress") -> Image:
+    async def fetch(self, name: str, progress: Progress) -> Image:
         """Return the image, and pull it if it is missing. A pull uses the engine's network, outside our rules."""
 
     @abstractmethod
     def drafts(self) -> AbstractAsyncContextManager[ImageDrafts]:
         """Open the drafts of one build."""
+
+
+class ImageEngine(Engine):
+    """An engine that can build and store images, as well as run them."""
+
+    runs_images = True
+
+    @abstractmethod
+    def images(self, context: BoxContext) -> Images:
+        """Return the image store for this region. Raise EngineUnavailable if it cannot be reached."""
 
 
 def text_member(path: str, text: str) -> bytes:

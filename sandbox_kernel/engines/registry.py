@@ -12,7 +12,7 @@ from ..aio import uncancellable
 from ..errors import SandboxError
 from ..policy.regions import Region
 from .base import Box, BoxContext, BoxSpec, Capabilities, Engine, EngineUnavailable, Progress
-from .images import Images
+from .images import ImageEngine, Images
 from .linux import uid_mapping
 
 log = logging.getLogger(__name__)
@@ -109,14 +109,15 @@ class EngineRegistry:
         """Return the image store of the engine that would run a named image in this region."""
         named = [engine for engine in self._engines if engine.name == context.region.engine and engine.runs_images]
         for engine in named or self._engines:
-            if images := engine.images(context):
-                return images
+            if isinstance(engine, ImageEngine):
+                return engine.images(context)
         raise _no_images(context.region)
 
     def require_images(self, region: Region) -> None:
         """Raise at once if `images` is sure to fail for this region."""
-        if any(engine.name == region.engine and not engine.may_make_images for engine in self._engines):
-            raise _no_images(region)
+        for engine in self._engines:
+            if engine.name == region.engine and engine.runs_images and not isinstance(engine, ImageEngine):
+                raise _no_images(region)
 
     def discard_volumes(self, context: BoxContext, names: Collection[str]) -> None:
         """Call `Engine.discard_volumes` on every engine."""

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...aio import to_thread_uncancellable
+from ...aio import to_thread_uncancellable, uncancellable
 from ...errors import SandboxError
 from ...wire.mux import WINDOW
 from ..base import (
@@ -71,7 +71,7 @@ class Bubblewrap(Engine):
             try:
                 await box.launch(installation, box_end)
             except BaseException:
-                await asyncio.shield(box.stop())
+                await uncancellable(box.stop())
                 raise
         return box
 

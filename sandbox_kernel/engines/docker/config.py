@@ -11,6 +11,8 @@ from ...policy.folders import outermost, within
 from ...policy.gpus import ALL
 from ...wire.records import NAME_SERVER, RUN_FOLDER
 from ..base import (
+    GATEWAY_LABEL,
+    NO_GPUS,
     RUN_FOLDER_SIZE,
     BoxContext,
     BoxSpec,
@@ -18,9 +20,9 @@ from ..base import (
     Limits,
     Mount,
     Volume,
+    is_gvisor,
     writable_mount_parents,
 )
-from ..containers import GATEWAY_LABEL, NO_GPUS, is_gvisor
 from ..images import BuildStep
 
 DRAFT_LABEL = "sandbox-kernel.draft"

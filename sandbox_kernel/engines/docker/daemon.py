@@ -26,8 +26,7 @@ from ...api.images import FALLBACK_IMAGE_PREFIX
 from ...errors import SandboxError
 from ...text import format_size, printable
 from ...wire.http import encode_request, parse_response
-from ..base import BoxContext, EngineUnavailable, Mount, Progress
-from ..containers import GATEWAY_LABEL
+from ..base import GATEWAY_LABEL, BoxContext, EngineUnavailable, Mount, Progress
 from ..images import OWN_IMAGE_PREFIX
 from ..linux.cgroups import CONTROLLERS, LIMIT_FILES
 from .address import START_HINT, DaemonAddress

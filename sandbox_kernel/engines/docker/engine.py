@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...aio import to_thread_uncancellable
+from ...aio import to_thread_uncancellable, uncancellable
 from ...errors import suggest
 from ...policy.regions import Region
 from ...text import quoted
@@ -25,15 +25,14 @@ from ..base import (
     BoxSpec,
     Capabilities,
     Counters,
-    Engine,
     EngineUnavailable,
     Mount,
     Overmount,
     Progress,
     Usage,
+    is_gvisor,
 )
-from ..containers import is_gvisor
-from ..images import Images
+from ..images import ImageEngine, Images
 from ..linux import cgroups, uid_mapping
 from ..linux.memory_watchdog import MEMORY_FOLDERS, MemoryWatchdog
 from ..linux.namespaces import BoxNamespaces
@@ -96,9 +95,8 @@ class StreamSocket:
         self._path.unlink(missing_ok=True)
 
 
-class Docker(Engine):
+class Docker(ImageEngine):
     name = "docker"
-    runs_images = True
     env_names = ENV_NAMES
 
     def is_present(self, env: Mapping[str, str]) -> bool:
@@ -174,7 +172,7 @@ class Docker(Engine):
         except BaseException:
             if stream_socket:
                 stream_socket.close()
-            await asyncio.shield(box.stop() if box else to_thread_uncancellable(_remove, daemon, name, note, staging))
+            await uncancellable(box.stop() if box else to_thread_uncancellable(_remove, daemon, name, note, staging))
             raise
         log.debug("Started the container %s from %r at %s, on %s", name, image, daemon.address, runtime)
         return box

@@ -24,8 +24,7 @@ from ...aio import to_thread_cancellable, to_thread_uncancellable
 from ...errors import SandboxError
 from ...text import printable
 from ...wire.records import RUN_FOLDER
-from ..base import Box, BoxContext, Progress
-from ..containers import GATEWAY_LABEL, is_gvisor
+from ..base import GATEWAY_LABEL, Box, BoxContext, Progress, is_gvisor
 from ..images import BuildStep, Image, ImageDrafts, Images, OnOutput, TarMembers, limit_writes, text_member
 from . import config as docker_config
 from .config import DRAFT_LABEL

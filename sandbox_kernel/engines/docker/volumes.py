@@ -13,8 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ..base import BoxContext, BoxSpec, EngineUnavailable, Volume, volume_folders
-from ..containers import GATEWAY_LABEL, SANDBOX_LABEL
+from ..base import GATEWAY_LABEL, SANDBOX_LABEL, BoxContext, BoxSpec, EngineUnavailable, Volume, volume_folders
 from . import config
 from .address import DaemonAddress
 from .daemon import Daemon, connect, read_note

@@ -13,12 +13,11 @@ from dataclasses import replace
 
 import msgspec
 
-from ...aio import to_thread_uncancellable
+from ...aio import to_thread_uncancellable, uncancellable
 from ...errors import SandboxError
 from ...policy.regions import KUBERNETES
 from ...text import format_size
-from ..base import Box, BoxContext, BoxSpec, Counters, EngineUnavailable, Progress, Usage
-from ..containers import is_gvisor
+from ..base import Box, BoxContext, BoxSpec, Counters, EngineUnavailable, Progress, Usage, is_gvisor
 from ..linux import cgroups
 from . import isolation_check, kubeconfig, manifests, pvc
 from .api import CLAIMS, ClusterApi, Json
@@ -52,7 +51,7 @@ async def launch(spec: BoxSpec, box_context: BoxContext, progress: Progress) -> 
     try:
         return await _Launch(api, context, spec, progress, on_error).run()
     except BaseException:
-        await asyncio.shield(on_error.aclose())
+        await uncancellable(on_error.aclose())
         raise
 
 

@@ -12,7 +12,6 @@ class Kubernetes(Engine):
     name = KUBERNETES
     runs_images = True
     is_automatic = False
-    may_make_images = False
     env_names = kubeconfig.ENV_NAMES
     _was_used = False
 

@@ -13,8 +13,7 @@ from ...policy.gpus import ALL, Gpus
 from ...policy.regions import Cluster, SharedClaim
 from ...text import printable, quoted
 from ...wire.records import NAME_SERVER, RUN_FOLDER
-from ..base import RUN_FOLDER_SIZE, BoxContext, BoxSpec, Limits, Mask, Mount
-from ..containers import GATEWAY_LABEL, NO_GPUS, SANDBOX_LABEL
+from ..base import GATEWAY_LABEL, NO_GPUS, RUN_FOLDER_SIZE, SANDBOX_LABEL, BoxContext, BoxSpec, Limits, Mask, Mount
 from ..linux.uid_mapping import GUEST_ID
 from .api import Json
 from .kubeconfig import OwnPod

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
-from ..base import BoxContext, EngineUnavailable, Volume, volume_folders
-from ..containers import GATEWAY_LABEL
+from ..base import GATEWAY_LABEL, BoxContext, EngineUnavailable, Volume, volume_folders
 from . import manifests
 from .api import CLAIMS, ApiRefused, CleanupNote, ClusterApi, find_notes
 from .exec_session import SetupClient, SetupFailed
