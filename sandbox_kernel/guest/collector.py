@@ -1,7 +1,9 @@
-"""What runs first in a kernel's process.
+"""The first of our code to run in a kernel's process, before IPython is imported.
 
-It holds off the garbage collector, which takes an eighth of a start's time and finds little. In a spare kernel it also
-notes the modules that are sought in vain, since a kernel that started later might find them.
+The .pth file in every layer calls `hold` by this module's name, and layers are kept. Do not move or rename either.
+
+It pauses the garbage collector, which saves about 7% of the CPU time of a kernel's imports. In a warm kernel it also
+watches the imports: see `_MissingModules` and `_SkipHistorySession`.
 """
 
 from __future__ import annotations
@@ -12,12 +14,12 @@ import sys
 
 from ..wire import records
 
-_USUAL = gc.get_threshold()
-_HELD = 1_000_000
+_USUAL_THRESHOLD = gc.get_threshold()
+_PAUSED_THRESHOLD = 1_000_000
 
 
 class _MissingModules:
-    """The last finder on `sys.meta_path`. It finds nothing, and notes what it was asked for."""
+    """The last finder on `sys.meta_path`. It records failed imports, which a kernel that starts later might find."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()
@@ -26,27 +28,54 @@ class _MissingModules:
         self.names.add(fullname.partition(".")[0])
 
 
+class _SkipHistorySession:
+    """The first finder on `sys.meta_path`. It finds nothing, and makes IPython skip its first history session.
+
+    A warm kernel may be killed unused at any moment. A session of its own would then stand between `%history ~1/`
+    and the user's last cells. So it opens its session only when it is adopted.
+    """
+
+    def __init__(self) -> None:
+        self._is_done = False
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:
+        if self._is_done:
+            return
+        if manager := getattr(sys.modules.get("IPython.core.history"), "HistoryManager", None):
+            new_session = manager.new_session
+
+            def skip_once(*_: object) -> None:
+                manager.new_session = new_session
+
+            manager.new_session = skip_once
+            self._is_done = True
+
+
 _missing = _MissingModules()
-
-
-def take_missing_modules() -> set[str]:
-    """Return the top-level names that could not be imported so far, and stop noting them."""
-    if _missing in sys.meta_path:
-        sys.meta_path.remove(_missing)
-    return _missing.names
+_skip_history = _SkipHistorySession()
 
 
 def hold() -> None:
-    """In the kernel's own process, and none that it starts. If nobody calls `release`, the first collection does."""
+    """Pause the garbage collector, if this process is a kernel that is starting and not one of its children."""
     if os.environ.pop(records.STARTING_VARIABLE, None):
-        gc.set_threshold(_HELD)
-        gc.callbacks.append(release)
+        gc.set_threshold(_PAUSED_THRESHOLD)
+        gc.callbacks.append(release)  # if nothing else ends the pause, the first collection does
         if os.getcwd() == records.WARM_KERNEL_FOLDER:
+            sys.meta_path.insert(0, _skip_history)
             sys.meta_path.append(_missing)
 
 
 def release(*_: object) -> None:
+    """End the pause that `hold` began."""
     if release in gc.callbacks:
         gc.callbacks.remove(release)
-        gc.freeze()  # or the first cell would pay for a look at all that was imported
-        gc.set_threshold(*_USUAL)
+        gc.freeze()  # otherwise the first cell would pay for a scan of everything that was imported
+        gc.set_threshold(*_USUAL_THRESHOLD)
+
+
+def stop_watching_imports() -> set[str]:
+    """Remove a warm kernel's finders. Return the top-level names that could not be imported."""
+    for finder in (_skip_history, _missing):
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)
+    return _missing.names

@@ -1,7 +1,9 @@
-"""Saving a kernel's variables, and loading them in another. Only a guest ever unpickles them.
+"""Saving a kernel's namespace, and loading it in another kernel. Only a guest ever unpickles it.
 
 The file is a line of JSON, with its `format`, the names that were `saved`, and the cause for each `unsaved` one;
 then one pickle, so that what variables share stays shared; and then the memory of NumPy's arrays.
+
+Saved files name this module's `live_namespace` and `bind`. Do not move or rename the module or those functions.
 """
 
 from __future__ import annotations
@@ -24,41 +26,41 @@ from .pickling.pickler import PROTOCOL, Call, NanPickler, Pickler, cloudpickle
 
 FORMAT = 2
 
-_HISTORY = re.compile(r"_+|_i+|_i?\d+|__\w+__|_exit_code")
+_IPYTHON_NAMES = re.compile(r"_+|_i+|_i?\d+|__\w+__|_exit_code")
 _MAX_NAMED = 2000
 
 
 def live_namespace() -> dict[str, Any]:
-    """Saved functions name this one, so it must keep its name and its module."""
+    """Return the notebook's globals. A saved function gets its globals from this call when it is loaded."""
     return _shell().user_global_ns  # type: ignore[no-any-return]
 
 
 def bind(name: str, value: object) -> object:
-    """Set a variable as soon as it is loaded, since the notebook's own `__setstate__` or `__hash__` may need it.
-
-    Saved files name this function too.
-    """
+    """Set a variable as soon as it is loaded, since the notebook's own `__setstate__` or `__hash__` may need it."""
     _shell().user_ns[name] = value
     return value
 
 
-class _Nowhere:
+class _NullFile:
     def write(self, data: object) -> None:
         pass
 
 
 def save(dump: str) -> None:
-    shell, path = _shell(), f"{records.SAVED_VARIABLES}-{dump}"
-    missing, hidden = object(), shell.user_ns_hidden
-    found = {
+    """Write the notebook's variables to a new file whose name ends in `dump`. Leave no file if that fails."""
+    shell = _shell()
+    path = f"{records.SAVED_VARIABLES}-{dump}"
+    hidden = shell.user_ns_hidden
+    missing = object()
+    variables = {
         name: value
         for name, value in list(shell.user_ns.items())
-        if isinstance(name, str) and not _HISTORY.fullmatch(name) and hidden.get(name, missing) is not value
+        if isinstance(name, str) and not _IPYTHON_NAMES.fullmatch(name) and hidden.get(name, missing) is not value
     }
     try:
         with warnings.catch_warnings(), open(path, "wb") as file:
             warnings.simplefilter("ignore")
-            _write_what_can_be(file, found, libraries.capture())
+            _write_picklable(file, variables, libraries.capture())
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(path)
@@ -66,74 +68,84 @@ def save(dump: str) -> None:
 
 
 def load() -> dict[str, str]:
-    """Returns the cause for each variable that does not come back."""
+    """Load and delete the saved file, if there is one. Return the cause for each variable that does not come back."""
     try:
         with warnings.catch_warnings(), open(records.SAVED_VARIABLES, "rb") as file:
             warnings.simplefilter("ignore")
-            head = json.loads(file.readline())
-            if head["format"] > FORMAT:
-                return dict.fromkeys(head["saved"], "a newer sandbox-kernel saved it")
-            sys.path += [entry for entry in head["path"] if entry not in sys.path]
-            os.environ.update(head.get("env", {}))
+            header = json.loads(file.readline())
+            if header["format"] > FORMAT:
+                return dict.fromkeys(header["saved"], "a newer sandbox-kernel saved it")
+            sys.path += [entry for entry in header["path"] if entry not in sys.path]
+            os.environ.update(header.get("env", {}))
             with contextlib.suppress(OSError):
-                os.chdir(head.get("folder", "."))
-            for name in head["modules"]:
+                os.chdir(header.get("folder", "."))
+            for name in header["modules"]:
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
             with blocks.reading(f"/proc/self/fd/{file.fileno()}"):  # the same file, even if its name was taken over
-                found, lost = unpickler.load(file)
+                variables, lost = unpickler.load(file)
     except FileNotFoundError:
         return {}
     os.unlink(records.SAVED_VARIABLES)
     shell = _shell()
-    setters = [found.pop(name) for name in head.get("libraries", ()) if name in found]
-    shell.user_ns.update(found)
+    setters = [variables.pop(name) for name in header.get("libraries", ()) if name in variables]
+    shell.user_ns.update(variables)
     for name in lost:
         shell.user_ns.pop(name, None)
 
     def finish() -> None:
-        """IPython hides whatever is there when it has started, and cells have a `contextvars` context of their own."""
+        """Unhide the variables and restore the libraries' state, just before the first cell.
+
+        IPython hides every name that exists when it has started, and cells run in a `contextvars` context of their own.
+        """
         shell.events.unregister("pre_execute", finish)
         for name in names:
             shell.user_ns_hidden.pop(name, None)
         for setter in setters:
             setter()
 
-    names = list(found)
+    names = list(variables)
     shell.events.register("pre_execute", finish)
-    return {**head["unsaved"], **lost}
+    return {**header["unsaved"], **lost}
 
 
-def _write_what_can_be(file: IO[bytes], found: dict[str, Any], states: dict[str, Any]) -> None:
-    imports = importable.Imports()
+def _write_picklable(file: IO[bytes], variables: dict[str, Any], states: dict[str, Any]) -> None:
+    """Write all the variables. If that fails, try each alone, and write those that can be pickled."""
+    imports = importable.ImportChecker()
     with contextlib.suppress(Exception):  # an object's own methods can fail in any way
-        return _write(file, found, states, {}, imports)
-    unsaved = {name: why for name, value in {**found, **states}.items() if (why := _trouble_with(value, imports))}
+        return _write(file, variables, states, {}, imports)
+    unsaved = {
+        name: reason for name, value in {**variables, **states}.items() if (reason := _pickling_error(value, imports))
+    }
     file.seek(0)
     file.truncate()
-    found = {name: value for name, value in found.items() if name not in unsaved}
+    variables = {name: value for name, value in variables.items() if name not in unsaved}
     states = {name: value for name, value in states.items() if name not in unsaved}
-    return _write(file, found, states, unsaved, imports)
+    return _write(file, variables, states, unsaved, imports)
 
 
 def _write(
-    file: IO[bytes], found: dict[str, Any], states: dict[str, Any], unsaved: dict[str, str], imports: importable.Imports
+    file: IO[bytes],
+    variables: dict[str, Any],
+    states: dict[str, Any],
+    unsaved: dict[str, str],
+    imports: importable.ImportChecker,
 ) -> None:
     # After `import xml.dom.minidom`, the variable is `xml` alone.
-    packages = tuple(f"{value.__name__}." for value in found.values() if isinstance(value, types.ModuleType))
-    head = {
+    packages = tuple(f"{value.__name__}." for value in variables.values() if isinstance(value, types.ModuleType))
+    header = {
         "format": FORMAT,
-        "saved": [name[:200] for name in found][:_MAX_NAMED],
-        "unsaved": {name[:200]: why for name, why in list(unsaved.items())[:_MAX_NAMED]},
+        "saved": [name[:200] for name in variables][:_MAX_NAMED],
+        "unsaved": {name[:200]: reason for name, reason in list(unsaved.items())[:_MAX_NAMED]},
         "modules": [name for name in list(sys.modules) if name.startswith(packages) and "._" not in name],
         "libraries": list(states),
         "path": [entry for entry in sys.path if isinstance(entry, str) and entry not in baseline.PATH],
-        "env": baseline.changed_variables(),
-        "folder": baseline.way_to_working_folder(),
+        "env": baseline.changed_env(),
+        "folder": baseline.working_folder(),
     }
-    file.write(json.dumps(head).encode() + b"\n")
-    modules_first = sorted(found, key=lambda name: not isinstance(found[name], types.ModuleType))
-    table = {name: Call(bind, name, found[name]) for name in modules_first} | states
+    file.write(json.dumps(header).encode() + b"\n")
+    modules_first = sorted(variables, key=lambda name: not isinstance(variables[name], types.ModuleType))
+    table = {name: Call(bind, name, variables[name]) for name in modules_first} | states
     start = file.tell()
     try:
         pickler = Pickler(sentinels.NanDetector(file), live_namespace, imports)
@@ -146,9 +158,10 @@ def _write(
     pickler.blocks.write(file, cloudpickle.Pickler(file, PROTOCOL).dump)
 
 
-def _trouble_with(value: object, imports: importable.Imports) -> str | None:
+def _pickling_error(value: object, imports: importable.ImportChecker) -> str | None:
+    """Return why a value cannot be pickled, or None if it can be."""
     try:
-        Pickler(_Nowhere(), live_namespace, imports).dump(value)
+        Pickler(_NullFile(), live_namespace, imports).dump(value)
     except Exception as error:
         return unpickler.describe(error)
     return None
@@ -159,14 +172,16 @@ def _shell() -> Any:
 
 
 def save_after_cell() -> None:
-    events = importlib.import_module("IPython").get_ipython().events
+    """Save the namespace when this cell ends, for the kernel of the box that is about to replace this one."""
+    events = _shell().events
 
-    def save(*_: object) -> None:
-        events.unregister("post_run_cell", save)
+    def save_once(*_: object) -> None:
+        events.unregister("post_run_cell", save_once)
         try:
-            save(dump := os.urandom(6).hex())
+            dump = os.urandom(6).hex()
+            save(dump)
             os.replace(f"{records.SAVED_VARIABLES}-{dump}", records.SAVED_VARIABLES)
         except Exception as error:  # an object's own methods can fail in any way
             print(printable(f"[sandbox] The variables could not be saved, and will be lost: {error!r}", 500))
 
-    events.register("post_run_cell", save)
+    events.register("post_run_cell", save_once)

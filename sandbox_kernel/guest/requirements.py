@@ -1,4 +1,4 @@
-"""Finding what the sandbox's own packages need of the image's, and no longer get."""
+"""Finding the requirements of the layer's packages that the image no longer meets."""
 
 from __future__ import annotations
 
@@ -9,19 +9,24 @@ from importlib import metadata
 
 
 def report(changed: list[str]) -> None:
-    """Only these of the image's packages are looked at: what was unmet from the start is the user's choice."""
+    """Print, as JSON, a sentence for each unmet requirement on one of the `changed` packages of the image.
+
+    Other requirements are not checked: one that was unmet from the start is the user's own choice.
+    """
     from packaging.requirements import InvalidRequirement, Requirement  # ipykernel needs it too
     from packaging.utils import canonicalize_name
 
     unmet = []
-    for own in metadata.distributions(path=[sysconfig.get_path("purelib")]):
-        for line in own.requires or ():
+    for package in metadata.distributions(path=[sysconfig.get_path("purelib")]):
+        for line in package.requires or ():
             with contextlib.suppress(InvalidRequirement):
-                needed = Requirement(line)
-                applies = not needed.marker or needed.marker.evaluate({"extra": ""})
-                if applies and canonicalize_name(needed.name) in changed:
-                    found = next(iter(metadata.distributions(name=needed.name)), None)
-                    if not (found and needed.specifier.contains(found.version, prereleases=True)):
-                        now = f"is now {found.version}" if found else "has gone"
-                        unmet.append(f"{own.metadata['Name']} needs {needed.name}{needed.specifier}, which {now}")
+                requirement = Requirement(line)
+                applies = not requirement.marker or requirement.marker.evaluate({"extra": ""})
+                if applies and canonicalize_name(requirement.name) in changed:
+                    installed = next(iter(metadata.distributions(name=requirement.name)), None)
+                    if not (installed and requirement.specifier.contains(installed.version, prereleases=True)):
+                        state = f"is now {installed.version}" if installed else "has gone"
+                        unmet.append(
+                            f"{package.metadata['Name']} needs {requirement.name}{requirement.specifier}, which {state}"
+                        )
     print(json.dumps(unmet))

@@ -15,6 +15,7 @@ from ..api.operations import grammar
 from ..wire import records
 
 READY = b"sandbox agent\n"
+"""What the guest agent writes first, once it can serve."""
 
 _ROOT = Path(__file__).parent.parent
 _FILES = (
@@ -29,7 +30,7 @@ _FILES = (
     "wire/records.py",
 )
 
-# Plain enough for any Python 3 to reach the version check.
+# The box's command. Its syntax is plain enough for any Python 3 to reach the version check.
 BOOTSTRAP = f"""\
 import os, sys
 if sys.version_info < (3, 9):
@@ -48,15 +49,15 @@ main({READY!r})
 
 
 def build() -> bytes:
-    """What BOOTSTRAP reads: a zip file, after its length. A guest on another Python skips the bytecode in it."""
+    """Return what BOOTSTRAP reads: a zip file, after its length. A guest on another Python ignores the bytecode."""
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as bundle:
         bundle.writestr(f"{records.PACKAGE}/__init__.py", "")
         bundle.writestr(f"{records.PACKAGE}/{records.GRAMMAR}", json.dumps(grammar()))
-        ours = {path.relative_to(_ROOT): path for pattern in _FILES for path in sorted(_ROOT.glob(pattern))}
+        sources = {path.relative_to(_ROOT): path for pattern in _FILES for path in sorted(_ROOT.glob(pattern))}
         bundle.writestr(f"{records.PACKAGE}/cloudpickle/__init__.py", "")
-        for place, path in (ours | _cloudpickle()).items():
-            name = f"{records.PACKAGE}/{place}"
+        for relative, path in (sources | _cloudpickle()).items():
+            name = f"{records.PACKAGE}/{relative}"
             code = importlib.machinery.SourceFileLoader(name, str(path)).get_code(name)
             unchecked_header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
             bundle.writestr(name, path.read_bytes())
@@ -66,21 +67,25 @@ def build() -> bytes:
 
 
 def build_aside() -> Callable[[], bytes]:
-    """In a forked process, so that another core does it while this one imports. Call it before there are threads."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if its starter ignored that, there would be no status to wait for
-    ours, theirs = os.pipe()
-    if not (pid := os.fork()):
+    """Start `build` in a forked process, and return a function that waits for its result.
+
+    Another core then compiles the bundle while the gateway imports its own code. Call this before any thread starts.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if this signal were ignored, waitpid would get no status
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
         try:
-            os.close(ours)
-            with open(theirs, "wb") as pipe:
+            os.close(reader)
+            with open(writer, "wb") as pipe:
                 pipe.write(build())
             os._exit(0)
         finally:
             os._exit(1)
-    os.close(theirs)
+    os.close(writer)
 
     def result() -> bytes:
-        with open(ours, "rb") as pipe:
+        with open(reader, "rb") as pipe:
             data = pipe.read()
         return build() if os.waitpid(pid, 0)[1] else data
 
@@ -88,7 +93,7 @@ def build_aside() -> Callable[[], bytes]:
 
 
 def _cloudpickle() -> dict[Path, Path]:
-    """Saved variables name its functions by where they are in the bundle."""
+    """Return cloudpickle's file by its path in the bundle. Saved variables name that path, so it must not change."""
     found = importlib.util.find_spec("cloudpickle")
     assert found and found.origin
     return {Path("cloudpickle/cloudpickle.py"): Path(found.origin).with_name("cloudpickle.py")}

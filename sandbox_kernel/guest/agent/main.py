@@ -1,4 +1,8 @@
-"""The agent: process 1 of the box. It serves the gateway's channels, and ends the box when the stream closes."""
+"""The guest agent's services. The agent is process 1 of the box, and the box ends when the stream closes.
+
+The gateway opens one channel for each request, and the agent serves each channel in a thread. `wire/records.py`
+lists the services. A module that only some boxes need is imported on first use, to keep it out of every start.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from . import home_links, layer, procfs, setuid
 from .processes import Processes
 from .stream import Channel, Stream, in_background, reserve_threads, splice
 
-TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
+TYPE_CHECKING = False  # importing `typing` would slow the agent's start
 if TYPE_CHECKING:
     from typing import Any
 
@@ -25,38 +29,43 @@ if TYPE_CHECKING:
 
 
 class GuestAgent:
+    """The state of one box: its processes, its image's env and its listeners."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._processes = Processes()
         self._image_env: dict[str, str] = {}
         self._site_folders: list[str] = []
-        self._names: StubResolver | None = None
+        self._resolver: StubResolver | None = None
         self._conda: dict[str, Any] | None = None
+        """The variables and scripts that activate the image's conda environment, if it has one."""
         self._activation: CondaActivation | None = None
 
     def serve(self) -> None:
+        """Serve the gateway's channels until the stream closes."""
         for channel, service in self._stream.accept():
             try:
                 in_background(self._handle, channel, service)
-            except RuntimeError:  # the box has run out of processes, which threads count against
+            except RuntimeError:  # the box has reached its process limit, which counts threads too
                 channel.close()
 
     def _handle(self, channel: Channel, service: str) -> None:
+        """Run one service, and close its channel. An OSError or a RuntimeError becomes an `error` reply."""
         services = {
             "bind": self._bind,
-            "finish-bind": self._settle,
-            "build": self._build,
+            "finish-bind": self._finish_bind,
+            "build": self._prepare_builder,
             "run": self._run,
             "signal": self._signal,
             "connect": _connect,
-            "counters": _count,
-            "left-running": self._processes.tell_if_left_running,
+            "counters": _counters,
+            "left-running": self._left_running,
             "write": _write,
             "files": _files,
-            "listen": self._listen_for_names,
+            "listen": self._start_resolver,
             "sync": _sync,
             "ports": self._ports,
-            "kernel-ready": self._note_kernel,
+            "kernel-ready": self._kernel_ready,
         }
         try:
             services[service](channel, channel.read_json())
@@ -64,25 +73,29 @@ class GuestAgent:
             pass
         except (OSError, RuntimeError) as error:
             with contextlib.suppress(OSError):
-                channel.write(records.json_record({"error": str(error)}))
+                channel.write_json({"error": str(error)})
         finally:
             channel.close()
 
     def _bind(self, channel: Channel, request: dict[str, Any]) -> None:
-        """Nothing in here may run code from the layer or the workspace, which are not yet checked."""
+        """Prepare the box, and report the inodes by which the gateway checks its mounts.
+
+        This must run no code from the layer or the workspace, because those mounts are not checked yet.
+        """
         inodes = {}
         for path in request["identify"]:
-            with contextlib.suppress(PermissionError):  # the gateway decides whether it can do without
-                inodes[path] = os.stat(path)
+            with contextlib.suppress(PermissionError):  # the gateway decides whether it can do without this one
+                status = os.stat(path)
+                inodes[path] = [status.st_dev, status.st_ino]
         if request["keep_image_env"]:
-            self._image_env = {name: value for name, value in os.environ.items() if value}
-        if request["process_limit"]:
-            with contextlib.suppress(ValueError):  # the limit in force is lower already
-                resource.setrlimit(resource.RLIMIT_NPROC, (request["process_limit"],) * 2)
+            self._image_env = _own_env()
+        if limit := request["process_limit"]:
+            with contextlib.suppress(ValueError):  # the current limit is lower already
+                resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
         setuid.forbid()
         os.makedirs(request["home"], exist_ok=True)
         if not request.get("is_spare"):
-            _lead_to_mounts(request)
+            _link_mounts(request)
         self._site_folders = layer.prepare(request["environment"], request["site_folders"])
         for folder, scripts in request["scripts"].items():
             layer.redirect_scripts(folder, scripts, request["environment"])
@@ -92,116 +105,133 @@ class GuestAgent:
         self._listen(socket.AF_UNIX, records.API_SOCKET, "api")
         self._listen(socket.AF_INET, ("127.0.0.1", records.PROXY_PORT), "proxy")
         os.umask(request["umask"])
-        reply = {
-            "inodes": {path: [found.st_dev, found.st_ino] for path, found in inodes.items()},
-            "python": ".".join(map(str, sys.version_info[:3])),
-        }
-        channel.write(records.json_record(reply))
+        channel.write_json({"inodes": inodes, "python": ".".join(map(str, sys.version_info[:3]))})
         reserve_threads()
 
-    def _settle(self, channel: Channel, request: dict[str, Any]) -> None:
-        """Do the rest of `bind`, for a box that was a spare. It may have been given a kept layer meanwhile."""
+    def _finish_bind(self, channel: Channel, request: dict[str, Any]) -> None:
+        """Do the rest of `bind` for a warm box that a sandbox has taken. It may have a kept layer by now."""
         for relative in request["home_links"]:
             path = os.path.join(request["home"], relative)
             if os.path.exists(path) and not os.path.islink(path):
                 raise RuntimeError(f"its kernel has made ~/{relative}, where a link belongs")
         os.makedirs(request["home"], exist_ok=True)
         layer.prepare(request["environment"], self._site_folders)
-        _lead_to_mounts(request)
-        channel.write(records.json_record({}))
+        _link_mounts(request)
+        channel.write_json({})
 
-    def _build(self, channel: Channel, request: dict[str, Any]) -> None:
-        """A builder has no layer, and no way to call the gateway."""
-        self._image_env = {name: value for name, value in os.environ.items() if value}
+    def _prepare_builder(self, channel: Channel, request: dict[str, Any]) -> None:
+        """Prepare a box that builds an image. It has no layer, and cannot call the gateway's API."""
+        self._image_env = _own_env()
         self._listen(socket.AF_INET, ("127.0.0.1", records.PROXY_PORT), "proxy")
         os.umask(0o022)
-        channel.write(records.json_record({}))
+        channel.write_json({})
 
     def _run(self, channel: Channel, request: dict[str, Any]) -> None:
+        """Run a command or a kernel, and stream its input and output until it exits."""
         env = {**self._image_env, **request["env"]}
-        env["PATH"] = ":".join(filter(None, (*request["path"], self._image_env.get("PATH"))))
-        env["PATH"] = request["env"].get("PATH", env["PATH"])
-        env, problem = self._activated(env)
+        if "PATH" not in request["env"]:
+            env["PATH"] = ":".join(filter(None, (*request["path"], self._image_env.get("PATH"))))
+        env, warning = self._activate_conda(env)
         if request["spare"]:
-            from .warm_checks import obstacle, writable_imports
+            self._prepare_warm_kernel(request, env)
+        self._processes.run(channel, request, env, warning)
 
-            if why := obstacle(env) or (request["spare"] == "alone" and writable_imports(env, self._site_folders)):
-                raise RuntimeError(why)
-            request["cwd"] = records.WARM_KERNEL_FOLDER
-            os.makedirs(records.WARM_KERNEL_FOLDER, exist_ok=True)
-            os.utime(records.WARM_KERNEL_FOLDER)  # which tells the kernel when it began
-        self._processes.run(channel, request, env, problem)
+    def _prepare_warm_kernel(self, request: dict[str, Any], env: dict[str, str]) -> None:
+        """Have a warm kernel start in an empty folder. Raise RuntimeError if it must not start early."""
+        from . import warm_checks
 
-    def _activated(self, env: dict[str, str]) -> tuple[dict[str, str], str]:
+        obstacle = warm_checks.early_start_obstacle(env)
+        if not obstacle and request["spare"] == "alone":
+            obstacle = warm_checks.writable_imports(env, self._site_folders)
+        if obstacle:
+            raise RuntimeError(obstacle)
+        request["cwd"] = records.WARM_KERNEL_FOLDER
+        os.makedirs(records.WARM_KERNEL_FOLDER, exist_ok=True)
+        os.utime(records.WARM_KERNEL_FOLDER)  # the kernel reads its start time from this folder
+
+    def _activate_conda(self, env: dict[str, str]) -> tuple[dict[str, str], str]:
+        """Return `env` with conda activated, and a warning for the user if that failed."""
         if not (self._conda or os.path.isdir(records.CONDA_SCRIPTS)):
             return env, ""
-        from .activation import CondaActivation  # not before it is needed
+        if self._activation is None:
+            from .activation import CondaActivation
 
-        self._activation = self._activation or CondaActivation(**self._conda or {"variables": {}, "scripts": []})
-        env, problem = self._activation.apply(env)
-        return {**env, records.ACTIVATION_VARIABLE: problem} if problem else env, problem
+            conda: dict[str, Any] = self._conda or {"variables": {}, "scripts": []}
+            self._activation = CondaActivation(conda["variables"], conda["scripts"])
+        env, warning = self._activation.apply(env)
+        if warning:
+            env[records.ACTIVATION_VARIABLE] = warning
+        return env, warning
 
     def _signal(self, channel: Channel, request: dict[str, Any]) -> None:
-        self._processes.signal(request)
-
-    def _note_kernel(self, channel: Channel, request: dict[str, Any]) -> None:
         if child := self._processes.find(request["id"]):
-            child.own_sockets = procfs.sockets_of(child.process.pid)
-        channel.write(records.json_record({}))
+            child.signal(request["signal"])
+
+    def _left_running(self, channel: Channel, request: dict[str, Any]) -> None:
+        channel.write_json({"left_running": self._processes.has_background_process()})
+
+    def _kernel_ready(self, channel: Channel, request: dict[str, Any]) -> None:
+        """Record the sockets that a kernel has before any cell runs, so that `ports` can leave them out."""
+        if child := self._processes.find(request["id"]):
+            child.kernel_sockets = procfs.sockets_of(child.process.pid)
+        channel.write_json({})
 
     def _ports(self, channel: Channel, request: dict[str, Any]) -> None:
-        found = procfs.listening(self._processes.own_sockets(), request["most"])
-        channel.write(records.json_record({"listening": found}))
+        ports = procfs.listening_ports(self._processes.kernel_sockets())
+        channel.write_json({"listening": ports[: request["most"]]})
 
-    def _listen_for_names(self, channel: Channel, request: dict[str, Any]) -> None:
-        from .dns_stub import StubResolver  # not before the kernel has been started
+    def _start_resolver(self, channel: Channel, request: dict[str, Any]) -> None:
+        """Start the DNS stub if it is not running, and listen on each tunnel's port."""
+        from .dns_stub import StubResolver
 
-        self._names = self._names or StubResolver(self._stream)
+        self._resolver = self._resolver or StubResolver(self._stream)
         for port, endpoint in request["tunnels"]:
-            self._names.tunnel(port, endpoint)
-        channel.write(records.json_record({}))
+            self._resolver.add_tunnel(port, endpoint)
+        channel.write_json({})
 
     def _listen(self, family: int, address: str | tuple[str, int], label: str) -> None:
+        """Forward each connection to `address` to the gateway, on a channel with this label."""
         listener = socket.socket(family)
         listener.bind(address)
         listener.listen(256)
-        in_background(self._forward, listener, label)
+        in_background(self._accept_forever, listener, label)
 
-    def _forward(self, listener: socket.socket, label: str) -> None:
+    def _accept_forever(self, listener: socket.socket, label: str) -> None:
         while True:
             try:
-                connection, _ = listener.accept()
-                if connection.family == socket.AF_INET:
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                in_background(lambda accepted: splice(accepted, self._stream.open(label)), connection)
-                del connection
-            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                in_background(self._stream.forward, listener.accept()[0], label)
+            except (OSError, RuntimeError):  # the box is out of descriptors or threads, for now
                 time.sleep(0.05)
 
 
-def _lead_to_mounts(request: dict[str, Any]) -> None:
-    """Link the mounts from the home folder, and make the folders that only hold them read-only."""
+def _own_env() -> dict[str, str]:
+    """Return the env that the image gave to the agent, without the empty variables."""
+    return {name: value for name, value in os.environ.items() if value}
+
+
+def _link_mounts(request: dict[str, Any]) -> None:
+    """Make symlinks to the mounts in the home folder. Make the folders that only lead to a mount read-only."""
     home_links.create(request["home"], request["home_links"])
     for folder in request["holders"]:
-        with contextlib.suppress(OSError):  # the engine has made it read-only, or root's
+        with contextlib.suppress(OSError):  # it is read-only already, or belongs to root
             os.chmod(folder, 0o555)
 
 
 def _write(channel: Channel, request: dict[str, Any]) -> None:
-    """Each whole or not at all, since programs may be reading them."""
+    """Write small text files. Each is replaced atomically, since a program may be reading it."""
     for path, content in request["files"].items():
-        with contextlib.suppress(OSError):  # the guest's own doing, which must not keep it from starting
+        with contextlib.suppress(OSError):  # the guest's code put something in the way; the box must still start
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(f"{path}.new", "w", encoding="utf-8") as file:
                 file.write(content)
             os.replace(f"{path}.new", path)
-    channel.write(records.json_record({}))
+    channel.write_json({})
 
 
 def _files(channel: Channel, request: dict[str, Any]) -> None:
-    from ..files import service as file_service  # not before it is needed
+    from ..files.service import serve
 
-    file_service.serve(channel, request)
+    serve(channel, request)
 
 
 def _sync(channel: Channel, request: dict[str, Any]) -> None:
@@ -210,15 +240,15 @@ def _sync(channel: Channel, request: dict[str, Any]) -> None:
     serve(channel, request)
 
 
-def _count(channel: Channel, request: dict[str, Any]) -> None:
+def _counters(channel: Channel, request: dict[str, Any]) -> None:
     reply = {"memory_kills": procfs.memory_kills(), "process_refusals": procfs.process_refusals()}
     if request.get("threads"):
         reply["threads"] = procfs.thread_count()
-    channel.write(records.json_record(reply))
+    channel.write_json(reply)
 
 
 def _connect(channel: Channel, request: dict[str, Any]) -> None:
-    """It waits for a listener to appear, if asked to, for as long as the gateway keeps the channel open."""
+    """Join the channel to a socket in the box. With `waits`, keep trying for as long as the channel is open."""
     while True:
         try:
             connection = _dial(request["address"])
@@ -228,25 +258,26 @@ def _connect(channel: Channel, request: dict[str, Any]) -> None:
                 raise
             if channel.wait_closed(0.005):
                 return
-    channel.write(records.json_record({}))
+    channel.write_json({})
     splice(connection, channel)
 
 
 def _dial(address: str | int) -> socket.socket:
+    """Connect to a Unix socket's path, or to a port on the loopback interface."""
     if isinstance(address, str):
-        return _connected(socket.AF_UNIX, address)
+        return _open_socket(socket.AF_UNIX, address)
     try:
-        connection = _connected(socket.AF_INET, ("127.0.0.1", address))
+        connection = _open_socket(socket.AF_INET, ("127.0.0.1", address))
     except ConnectionRefusedError as refused:
-        try:  # where a server that was told `localhost` may be
-            connection = _connected(socket.AF_INET6, ("::1", address))
+        try:  # a server that was told to listen on `localhost` may have picked IPv6
+            connection = _open_socket(socket.AF_INET6, ("::1", address))
         except OSError:
             raise refused from None
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
 
 
-def _connected(family: int, address: str | tuple[str, int]) -> socket.socket:
+def _open_socket(family: int, address: str | tuple[str, int]) -> socket.socket:
     connection = socket.socket(family)
     try:
         connection.connect(address)
@@ -257,14 +288,19 @@ def _connected(family: int, address: str | tuple[str, int]) -> socket.socket:
 
 
 def main(ready: bytes) -> None:
-    # Move the stream out of the way of anything that prints.
-    incoming, outgoing = os.dup(0), os.dup(1)
+    """Write `ready` to standard output, and serve the gateway. Exit the process when the stream closes.
+
+    The stream is standard input and output, unless the engine listens on a socket for it.
+    """
+    # The stream gets descriptors of its own, so that a stray print cannot corrupt it.
+    incoming = os.dup(0)
+    outgoing = os.dup(1)
     with contextlib.suppress(OSError):
-        incoming = outgoing = _connected(socket.AF_UNIX, records.STREAM_SOCKET).detach()
+        incoming = outgoing = _open_socket(socket.AF_UNIX, records.STREAM_SOCKET).detach()
     os.write(1, ready)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    # So that `pkill python` spares the agent. Unlike ignoring a signal, a handler is not inherited.
+    # `pkill python` must not end the agent. A child would inherit an ignored signal, but it inherits no handler.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     threading.stack_size(512 * 1024)

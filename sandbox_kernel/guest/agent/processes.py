@@ -1,4 +1,4 @@
-"""Starting, watching and reaping processes. The agent is process 1, so every orphan is its to reap."""
+"""Starting, watching and reaping the box's processes. The agent is process 1, so it must reap every orphan too."""
 
 from __future__ import annotations
 
@@ -17,116 +17,145 @@ from ...wire import records
 from . import procfs
 from .stream import Channel, in_background
 
+TYPE_CHECKING = False  # importing `typing` would slow the agent's start
+if TYPE_CHECKING:
+    from typing import IO, Any
+
+_CHUNK = 65536
+_END_OF_INPUT = b"\x04"
+"""Ctrl-D, which ends the input of a terminal."""
+
 
 class Terminal:
+    """A pseudo-terminal for one command. Its ends are file objects, so none stays open if the start fails."""
+
     def __init__(self, rows: int, columns: int) -> None:
-        outer, inner = os.openpty()
-        self.screen, self.keyboard = os.fdopen(outer, "rb", 0), os.fdopen(os.dup(outer), "wb", 0)
-        self.inner = os.fdopen(inner, "rb", 0)
+        master, slave = os.openpty()
+        self.output = os.fdopen(master, "rb", 0)
+        self.input = os.fdopen(os.dup(master), "wb", 0)
+        self.slave = os.fdopen(slave, "rb", 0)
         self.resize(rows, columns)
 
-    def controlling(self, argv: list[str]) -> list[str]:
-        """A session's leader gets a controlling terminal by opening one."""
-        return ["/bin/sh", "-c", 'exec "$@" <>"$0"', os.ttyname(self.inner.fileno()), *argv]
+    def wrap(self, argv: list[str]) -> list[str]:
+        """Return a command that runs `argv` with this as its controlling terminal.
+
+        A session's leader gets a controlling terminal by opening one, which the shell does here.
+        """
+        return ["/bin/sh", "-c", 'exec "$@" <>"$0"', os.ttyname(self.slave.fileno()), *argv]
 
     def resize(self, rows: int, columns: int) -> None:
-        fcntl.ioctl(self.screen, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        fcntl.ioctl(self.output, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def hang_up(self) -> None:
-        self.inner.close()
-        self.screen.close()
-
-
-TYPE_CHECKING = False  # importing `typing` would add a tenth to the agent's start
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import IO, Any
+        self.slave.close()
+        self.output.close()
 
 
 class ChildProcess:
-    def __init__(self, process: subprocess.Popen[bytes], terminal: Terminal | None) -> None:
-        self.process, self.terminal = process, terminal
-        self.exited, self._on_exit = os.pipe()
-        """Becomes readable once the process has been reaped."""
-        self.own_sockets: set[str] = set()
-        """Those that a kernel had when it first answered."""
+    """A process that the `run` service started. It leads a session and a process group of its own."""
 
-    def reaped(self, status: int) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], terminal: Terminal | None) -> None:
+        self.process = process
+        self.terminal = terminal
+        reader, self._exit_writer = os.pipe()
+        self.exit_descriptor = reader
+        """A descriptor that becomes readable once the process has been reaped."""
+        self.kernel_sockets: set[str] = set()
+        """For a kernel, the inodes of the sockets that it had when it first answered."""
+
+    def mark_reaped(self, status: int) -> None:
         self.process.returncode = os.waitstatus_to_exitcode(status)
-        os.close(self._on_exit)
+        os.close(self._exit_writer)
 
     def signal(self, number: int) -> None:
+        """Signal the whole process group, if it still exists."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
 
+    def outputs(self) -> dict[IO[bytes], int]:
+        """Return the pipes that the process writes to, each with its kind of record."""
+        if self.terminal:
+            return {self.terminal.output: records.STDOUT}
+        assert self.process.stdout is not None and self.process.stderr is not None
+        return {self.process.stdout: records.STDOUT, self.process.stderr: records.STDERR}
+
 
 class Processes:
+    """The table of running children, and the one thread that reaps them."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._starts = 0
+        self._start_count = 0
         self._by_pid: dict[int, ChildProcess] = {}
         self._by_id: dict[int, ChildProcess] = {}
-        in_background(self._reap)
+        """By the id that the gateway gave in its request."""
+        in_background(self._reap_forever)
 
     def find(self, id: int) -> ChildProcess | None:
         return self._by_id.get(id)
 
-    def own_sockets(self) -> set[str]:
-        return {inode for child in list(self._by_id.values()) for inode in child.own_sockets}
+    def kernel_sockets(self) -> set[str]:
+        """Return the inodes of the running kernels' own sockets."""
+        return {inode for child in list(self._by_id.values()) for inode in child.kernel_sockets}
 
-    def tell_if_left_running(self, channel: Channel, request: dict[str, Any]) -> None:
-        """Say whether a process runs that a command has left behind, or that a kernel has started."""
-        ours = {os.getpid(), *(child.process.pid for child in list(self._by_id.values()))}
-        found = any(parent in ours and pid not in ours for pid, parent in _living())
-        channel.write(records.json_record({"left_running": found}))
-
-    def signal(self, request: dict[str, Any]) -> None:
-        if child := self.find(request["id"]):
-            child.signal(request["signal"])
+    def has_background_process(self) -> bool:
+        """Return True if a process is running that a command left behind, or that a kernel started."""
+        known = {os.getpid(), *(child.process.pid for child in list(self._by_id.values()))}
+        return any(parent in known and pid not in known for pid, parent in procfs.live_processes())
 
     def run(self, channel: Channel, request: dict[str, Any], env: dict[str, str], warning: str) -> None:
+        """Run a process until it exits, and reply with its exit code. `warning` is sent first, as standard error.
+
+        The process's group is killed if the channel closes early.
+        """
         for path, content in request["files"].items():
             with open(path, "w") as file:
                 file.write(content)
         try:
-            child = self._start_either(request, env)
+            child = self._start_preferred(request, env)
         except OSError as error:
-            channel.write(records.json_record({"error": str(error), "busy": error.errno == errno.EAGAIN}))
+            channel.write_json({"error": str(error), "busy": error.errno == errno.EAGAIN})
             return
         self._by_id[request["id"]] = child
         finished = threading.Event()
         try:
-            in_background(_feed, channel, child, finished)
+            in_background(_forward_input, channel, child, finished)
             if request["says_started"]:
                 channel.write(records.record(records.STDOUT, b""))
             if warning:
                 channel.write(records.record(records.STDERR, os.fsencode(f"[sandbox] {warning}\n")))
-            _report_output(channel, child)
-            if request["kill_group"] and not (request["spares_orphans"] and child.process.returncode == 0):
+            _forward_output(channel, child)
+            keeps_orphans = request["spares_orphans"] and child.process.returncode == 0
+            if request["kill_group"] and not keeps_orphans:
                 child.signal(signal.SIGKILL)
             finished.set()
-            reply = {"exit_code": child.process.returncode, "memory_kills": procfs.memory_kills()}
-            channel.write(records.json_record(reply))
+            channel.write_json({"exit_code": child.process.returncode, "memory_kills": procfs.memory_kills()})
         finally:
             if not finished.is_set():
                 child.signal(signal.SIGKILL)
             del self._by_id[request["id"]]
-            os.close(child.exited)
-            child.terminal.hang_up() if child.terminal else in_background(_discard_output, child)
+            os.close(child.exit_descriptor)
+            if child.terminal:
+                child.terminal.hang_up()
+            else:
+                in_background(_discard_output, child)
 
-    def _start_either(self, request: dict[str, Any], env: dict[str, str]) -> ChildProcess:
-        for argv in () if request["terminal"] else request["preferred"]:  # a terminal's helper would start even so
-            with contextlib.suppress(OSError):
-                return self._start(argv, request["cwd"], env, None)
+    def _start_preferred(self, request: dict[str, Any], env: dict[str, str]) -> ChildProcess:
+        """Start the first of the `preferred` commands that can be started, or else `argv`."""
+        # With a terminal, a shell starts the command, so a missing program would raise no error here.
+        if not request["terminal"]:
+            for argv in request["preferred"]:
+                with contextlib.suppress(OSError):
+                    return self._start(argv, request["cwd"], env, None)
         return self._start(request["argv"], request["cwd"], env, request["terminal"])
 
-    def _start(self, argv: list[str], cwd: str, env: dict[str, str], size: list[int] | None) -> ChildProcess:
-        terminal = Terminal(*size) if size else None
-        pipe = terminal.inner.fileno() if terminal else subprocess.PIPE
-        # The lock keeps the reaper from taking the child before it is on record.
+    def _start(self, argv: list[str], cwd: str, env: dict[str, str], terminal_size: list[int] | None) -> ChildProcess:
+        terminal = Terminal(*terminal_size) if terminal_size else None
+        pipe = terminal.slave.fileno() if terminal else subprocess.PIPE
+        # The lock keeps the reaper from taking the child before it is in the table.
         with self._changed:
             process = subprocess.Popen(
-                terminal.controlling(argv) if terminal else argv,
+                terminal.wrap(argv) if terminal else argv,
                 cwd=cwd,
                 env=env,
                 stdin=pipe,
@@ -136,97 +165,92 @@ class Processes:
                 start_new_session=True,
             )
             child = self._by_pid[process.pid] = ChildProcess(process, terminal)
-            self._starts += 1
+            self._start_count += 1
             self._changed.notify()
         return child
 
-    def _reap(self) -> None:
+    def _reap_forever(self) -> None:
         while True:
-            starts = self._starts
+            start_count = self._start_count
             try:
-                info = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
-            except ChildProcessError:
+                exited = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            except ChildProcessError:  # there is no child, so wait until one is started
                 with self._changed:
-                    while self._starts == starts:
+                    while self._start_count == start_count:
                         self._changed.wait()
                 continue
-            assert info is not None
+            assert exited is not None
             with self._changed, contextlib.suppress(ChildProcessError):
-                _, status = os.waitpid(info.si_pid, 0)
-                if child := self._by_pid.pop(info.si_pid, None):
-                    child.reaped(status)
+                _, status = os.waitpid(exited.si_pid, 0)
+                if child := self._by_pid.pop(exited.si_pid, None):
+                    child.mark_reaped(status)
 
 
-def _living() -> Iterator[tuple[int, int]]:
-    """Yield the id of each process that has not exited, with its parent's."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
-            state, parent = file.read().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                yield int(pid), int(parent)
-
-
-def _feed(channel: Channel, child: ChildProcess, finished: threading.Event) -> None:
-    stdin = child.terminal.keyboard if child.terminal else child.process.stdin
+def _forward_input(channel: Channel, child: ChildProcess, finished: threading.Event) -> None:
+    """Pass on input and window sizes until an empty record ends them. Kill the child if the channel closes early."""
+    terminal = child.terminal
+    stdin = terminal.input if terminal else child.process.stdin
     assert stdin is not None
     with stdin, contextlib.suppress(EOFError, OSError, ValueError):
-        if not child.terminal:  # a terminal's two directions share their mode
+        if not terminal:  # a terminal's input shares its blocking mode with its output
             os.set_blocking(stdin.fileno(), False)
-        room = select.poll()
-        room.register(stdin, select.POLLOUT)
-        while (record := channel.read_record())[1]:
-            if record[0] == records.RESIZE and child.terminal:
-                child.terminal.resize(*records.WINDOW_SIZE.unpack(record[1]))
-            rest = memoryview(record[1] if record[0] == records.STDIN else b"")
-            while rest:
-                if room.poll(200):
-                    with contextlib.suppress(BlockingIOError):
-                        rest = rest[os.write(stdin.fileno(), rest[:256] if child.terminal else rest) :]
-                elif channel.wait_closed(0):  # one that reads nothing must still be killed
-                    raise EOFError
-        if child.terminal:
-            stdin.write(b"\x04")
+        while True:
+            kind, body = channel.read_record()
+            if not body:
+                break
+            if kind == records.STDIN:
+                _write_input(channel, stdin, body, 256 if terminal else len(body))
+            elif kind == records.RESIZE and terminal:
+                terminal.resize(*records.WINDOW_SIZE.unpack(body))
+        if terminal:
+            stdin.write(_END_OF_INPUT)
     channel.wait_closed()
     if not finished.is_set():
         child.signal(signal.SIGKILL)
 
 
-def _outputs(child: ChildProcess) -> dict[IO[bytes], int]:
-    if child.terminal:
-        return {child.terminal.screen: records.STDOUT}
-    stdout, stderr = child.process.stdout, child.process.stderr
-    assert stdout is not None and stderr is not None
-    return {stdout: records.STDOUT, stderr: records.STDERR}
+def _write_input(channel: Channel, stdin: IO[bytes], data: bytes, chunk_size: int) -> None:
+    """Write all of `data`. Raise EOFError if the channel closes, so that a child that reads nothing can be killed."""
+    writable = select.poll()
+    writable.register(stdin, select.POLLOUT)
+    rest = memoryview(data)
+    while rest:
+        if writable.poll(200):
+            with contextlib.suppress(BlockingIOError):
+                written = os.write(stdin.fileno(), rest[:chunk_size])
+                rest = rest[written:]
+        elif channel.wait_closed(0):
+            raise EOFError
 
 
-def _report_output(channel: Channel, child: ChildProcess) -> None:
-    """Returns when the process exits, even if something that it left running still holds its pipes."""
-    kinds = {pipe.fileno(): kind for pipe, kind in _outputs(child).items()}
+def _forward_output(channel: Channel, child: ChildProcess) -> None:
+    """Pass on output until the child exits, even if a process that it left running still holds its pipes."""
+    kinds = {pipe.fileno(): kind for pipe, kind in child.outputs().items()}
     poller = select.poll()
-    for descriptor in (*kinds, child.exited):
+    for descriptor in (*kinds, child.exit_descriptor):
         poller.register(descriptor, select.POLLIN)
-    while child.exited not in (ready := dict(poller.poll())):
+    while child.exit_descriptor not in (ready := dict(poller.poll())):
         for descriptor in ready:
-            if data := os.read(descriptor, 65536):
+            if data := os.read(descriptor, _CHUNK):
                 channel.write(records.record(kinds[descriptor], data))
             else:
                 poller.unregister(descriptor)
     for descriptor, kind in kinds.items():
-        poller.poll(0)  # makes a terminal pass on what it still holds
-        waiting = memoryview(fcntl.ioctl(descriptor, termios.FIONREAD, b"\0" * 4)).cast("i")[0]
-        while waiting > 0 and (data := os.read(descriptor, min(waiting, 65536))):
+        poller.poll(0)  # this makes a terminal pass on what it still holds
+        (unread,) = struct.unpack("i", fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+        while unread > 0 and (data := os.read(descriptor, min(unread, _CHUNK))):
             channel.write(records.record(kind, data))
-            waiting -= len(data)
+            unread -= len(data)
 
 
 def _discard_output(child: ChildProcess) -> None:
-    """Keep reading, so that a server left in the background is not killed by SIGPIPE."""
-    pipes = {pipe.fileno(): pipe for pipe in _outputs(child)}
+    """Read the pipes to their end, so that SIGPIPE does not kill a server that was left in the background."""
+    pipes = {pipe.fileno(): pipe for pipe in child.outputs()}
     poller = select.poll()
     for descriptor in pipes:
         poller.register(descriptor, select.POLLIN)
     while pipes:
         for descriptor, _ in poller.poll():
-            if not os.read(descriptor, 65536):
+            if not os.read(descriptor, _CHUNK):
                 poller.unregister(descriptor)
                 pipes.pop(descriptor).close()

@@ -12,33 +12,46 @@ import os
 import stat
 import struct
 
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
-_NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
-"""Offsets in `struct seccomp_data`."""
-_ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
-_SET_FILTER, _ALL_THREADS = 1, 1
+# BPF operations.
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_AT_LEAST = 0x35
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+# Offsets in `struct seccomp_data`.
+_NUMBER = 0
+_ARCHITECTURE = 4
+_ARGUMENTS = 16
+# From seccomp(2) and open(2).
+_ALLOW = 0x7FFF0000
+_ERRNO = 0x00050000
+_SET_FILTER = 1
+_ALL_THREADS = 1
 _X32_CALLS = 0x40000000
 _TMPFILE = 0o20000000
 
-# The same on every architecture.
-_FCHMODAT2, _OPENAT2, _IO_URING_SETUP = 452, 437, 425
-_GENERIC = {"seccomp": 277, "fchmod": 52, "fchmodat": 53, "mknodat": 33, "openat": 56}
-_OLDEST = {"chmod": 15, "fchmod": 94, "creat": 8, "mknod": 14, "open": 5}
+# These calls have the same number on every architecture.
+_FCHMODAT2 = 452
+_OPENAT2 = 437
+_IO_URING_SETUP = 425
+
+_GENERIC_CALLS = {"seccomp": 277, "fchmod": 52, "fchmodat": 53, "mknodat": 33, "openat": 56}
+_OLDEST_CALLS = {"chmod": 15, "fchmod": 94, "creat": 8, "mknod": 14, "open": 5}
 _MACHINES = {
     "x86_64": (
         0xC000003E,
         {"seccomp": 317, "chmod": 90, "fchmod": 91, "fchmodat": 268, "creat": 85, "mknod": 133, "mknodat": 259}
         | {"open": 2, "openat": 257},
     ),
-    "aarch64": (0xC00000B7, _GENERIC),
-    "riscv64": (0xC00000F3, _GENERIC),
-    "ppc64le": (0xC0000015, {**_OLDEST, "seccomp": 358, "fchmodat": 297, "mknodat": 288, "openat": 286}),
-    "s390x": (0x80000016, {**_OLDEST, "seccomp": 348, "fchmodat": 299, "mknodat": 290, "openat": 288}),
+    "aarch64": (0xC00000B7, _GENERIC_CALLS),
+    "riscv64": (0xC00000F3, _GENERIC_CALLS),
+    "ppc64le": (0xC0000015, {**_OLDEST_CALLS, "seccomp": 358, "fchmodat": 297, "mknodat": 288, "openat": 286}),
+    "s390x": (0x80000016, {**_OLDEST_CALLS, "seccomp": 348, "fchmodat": 299, "mknodat": 290, "openat": 288}),
 }
 """Each machine's number in the kernel's audit.h, and the numbers of its calls."""
 _CHANGES_MODE = {"chmod": 1, "fchmod": 1, "fchmodat": 2, "fchmodat2": 2}
 _CREATES = {"creat": 1, "mknod": 1, "mknodat": 2, "open": 2, "openat": 3}
-"""Which argument holds the mode. For the two that only sometimes create a file, the flags come just before it."""
+"""The index of each call's mode argument. In `open` and `openat`, the flags come just before it."""
 
 
 def forbid() -> None:
@@ -50,6 +63,7 @@ def forbid() -> None:
 
 
 def _is_refused() -> bool:
+    """Return True if a filter refuses the setuid bit. Without a filter, the call fails on its bad descriptor."""
     try:
         os.fchmod(-1, stat.S_ISUID)
     except OSError as error:
@@ -76,7 +90,7 @@ def _program(architecture: int, calls: dict[str, int]) -> list[tuple[int, int, i
     allow = (_RETURN, 0, 0, _ALLOW)
     refuse = (_RETURN, 0, 0, _ERRNO | errno.EPERM)
     absent = (_RETURN, 0, 0, _ERRNO | errno.ENOSYS)
-    # Another ABI numbers its calls differently, and the last two calls keep the mode where a filter cannot see it.
+    # Another ABI numbers its calls differently, and openat2 and io_uring keep the mode where a filter cannot see it.
     steps = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), absent, (_LOAD, 0, 0, _NUMBER)]
     steps += [(_IF_AT_LEAST, 0, 1, _X32_CALLS), absent]
     for number in (_OPENAT2, _IO_URING_SETUP):

@@ -1,4 +1,4 @@
-"""How a kernel's process was when it started, so that only what its code has changed is saved."""
+"""The state of a kernel's process at its start, so that a save holds only what the notebook's code has changed."""
 
 from __future__ import annotations
 
@@ -12,21 +12,20 @@ from ...wire import records
 
 PATH = list(sys.path)
 LOGGERS = frozenset(logging.root.manager.loggerDict)
-_VARIABLES = dict(os.environ)
+_ENV = dict(os.environ)
 _FOLDER = os.getcwd()
 
 
-def changed_variables() -> dict[str, str]:
-    """Without the gateway's, which the next kernel gets as they then are."""
+def changed_env() -> dict[str, str]:
+    """Return the environment variables that the code has set. The next kernel gets the gateway's from the gateway."""
     delivered = {}
     with contextlib.suppress(OSError, ValueError), open(records.ENV_FILE) as file:
         delivered = json.load(file)
-    return {
-        name: value for name, value in os.environ.items() if value not in (_VARIABLES.get(name), delivered.get(name))
-    }
+    return {name: value for name, value in os.environ.items() if value not in (_ENV.get(name), delivered.get(name))}
 
 
-def way_to_working_folder() -> str:
+def working_folder() -> str:
+    """Return the current folder as `portable` writes it, or "." if that folder has been deleted."""
     try:
         return portable(os.getcwd())
     except OSError:
@@ -39,5 +38,5 @@ def portable(path: str) -> str:
 
 
 def absolute(path: str) -> str:
-    """Undo `portable`."""
+    """Turn a path from `portable` back into an absolute path."""
     return os.path.join(_FOLDER, path)

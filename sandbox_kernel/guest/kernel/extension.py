@@ -1,4 +1,4 @@
-"""The IPython extension that a sandboxed kernel starts with: the magics, over the agent's socket."""
+"""The IPython extension that every sandboxed kernel loads: the magics, the hints, and updates of the env."""
 
 from __future__ import annotations
 
@@ -22,28 +22,36 @@ from . import home_files
 
 
 class EnvUpdater:
-    def __init__(self) -> None:
-        self._stamp: tuple[int, int] | None = None
-        self._known: dict[str, str] = {}
-        self.refresh(apply=False)
+    """Keeps a running kernel's env up to date with the gateway's, as when a secret is set."""
 
-    def refresh(self, *_: object, apply: bool = True) -> None:
-        """Only what the gateway has changed is touched, so what the code set for itself stays."""
+    def __init__(self) -> None:
+        self._file_stamp: tuple[int, int] | None = None
+        self._applied: dict[str, str] = {}
+        self.refresh(overwrite=False)
+
+    def refresh(self, *_: object, overwrite: bool = True) -> None:
+        """Apply only what the gateway has changed, so that a variable that the code set for itself stays."""
         with contextlib.suppress(OSError, ValueError):
-            found = os.stat(records.ENV_FILE)
-            if (stamp := (found.st_ino, found.st_mtime_ns)) == self._stamp:
+            status = os.stat(records.ENV_FILE)
+            stamp = (status.st_ino, status.st_mtime_ns)
+            if stamp == self._file_stamp:
                 return
             with open(records.ENV_FILE) as file:
-                wanted = dict(json.load(file))
-            for name in self._known.keys() - wanted.keys():
+                current = dict(json.load(file))
+            for name in self._applied.keys() - current.keys():
                 os.environ.pop(name, None)
-            changed = {name: value for name, value in wanted.items() if self._known.get(name) != value}
-            os.environ.update({name: value for name, value in changed.items() if apply or name not in os.environ})
-            self._stamp, self._known = stamp, wanted
+            for name, value in current.items():
+                if self._applied.get(name) != value and (overwrite or name not in os.environ):
+                    os.environ[name] = value
+            self._file_stamp = stamp
+            self._applied = current
 
 
 def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
-    """Call the gateway with the guest's rights. Leaving early hangs up, which cancels the call."""
+    """Call an operation of the gateway with the guest's rights, and return its result.
+
+    `on_event` gets each event before the result. An interrupt closes the connection, which cancels the operation.
+    """
     import http.client
 
     connection = http.client.HTTPConnection("gateway")
@@ -67,7 +75,10 @@ def call(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, 
 
 
 def call_from_cell(operation: str, request: dict[str, Any], on_event: Callable[[dict[str, Any]], None]) -> Any:
-    """The gateway cannot ask a kernel for its variables while that kernel waits for the gateway."""
+    """Call an operation, and save the namespace if the operation needs it.
+
+    The gateway cannot ask this kernel to save, because the kernel is waiting for the gateway.
+    """
     if operation == "install" and request.get("manager") in ("apt", "apk"):
         from ..namespace import save_after_cell
 
@@ -92,7 +103,7 @@ def call_from_cell(operation: str, request: dict[str, Any], on_event: Callable[[
 
 
 def resume(shell: Any, number: int, variables: bool) -> None:
-    """Go on from where another kernel was."""
+    """Continue from an earlier kernel: take its next cell `number`, and load its saved `variables` if asked to."""
     shell.execution_count = number
     for inputs in (shell.history_manager.input_hist_parsed, shell.history_manager.input_hist_raw):
         inputs += [""] * (number - len(inputs))
@@ -101,14 +112,14 @@ def resume(shell: Any, number: int, variables: bool) -> None:
 
         try:
             lost = namespace.load()
-        except Exception as error:  # IPython would carry on without them
+        except Exception as error:  # IPython would only log this, and run on without the variables
             os.write(2, f"The saved variables cannot be loaded: {error!r}".encode())
             os._exit(1)
-        tell_once(shell, [f"The variable {name} did not come back: {why}" for name, why in lost.items()])
+        notify_before_next_cell(shell, [f"The variable {name} did not come back: {why}" for name, why in lost.items()])
 
 
 def with_plotly_page(data: Any) -> Any:
-    """Plotly's own type is drawn by a script in the frontend's page. Offer a page that a frame can show."""
+    """Add HTML that a frame can show to a Plotly figure. Plotly's own type needs a script in Jupyter's page."""
     try:
         figure = data["application/vnd.plotly.v1+json"]
         page = importlib.import_module("plotly.io").to_html(
@@ -135,16 +146,17 @@ def explain_failure(result: Any) -> None:
     status = functools.partial(call, "status", {}, print)
     with contextlib.suppress(Exception):  # an exception's own methods can fail in any way
         error = result.error_in_exec
-        if hint := hints.explain(error, status) if error else hints.explain_commands(result.info.raw_cell, status):
+        hint = hints.explain(error, status) if error else hints.explain_commands(result.info.raw_cell, status)
+        if hint:
             print(f"[sandbox] {hint}")
 
 
 def conda_magic(shell: Any, name: str) -> Callable[[str], None]:
-    """IPython's own would refuse the layer's Python, as not conda's."""
+    """Return the `%conda` magic or its like. IPython's own would refuse the layer's Python, which is not conda's."""
 
     def magic(line: str) -> None:
         """Run conda, mamba or micromamba. What it installs goes into the sandbox, over your environment."""
-        # The shell's own would fill in {names} a second time.
+        # `shell.system` would fill in {names} a second time.
         system = importlib.import_module("IPython.utils.process").system
         command = [sys.executable, "-I", "-m", f"{records.PACKAGE}.guest.conda", name]
         shell.user_ns["_exit_code"] = system(f"{shlex.join(command)} {line}")
@@ -153,25 +165,26 @@ def conda_magic(shell: Any, name: str) -> Callable[[str], None]:
     return magic
 
 
-def tell_once(shell: Any, lines: list[str]) -> None:
-    """Under the next cell."""
+def notify_before_next_cell(shell: Any, lines: list[str]) -> None:
+    """Print these notices under the next cell that runs."""
 
-    def tell(*_: object) -> None:
-        shell.events.unregister("pre_run_cell", tell)
+    def notify(*_: object) -> None:
+        shell.events.unregister("pre_run_cell", notify)
         for line in lines:
             print(printable(f"[sandbox] {line}"))
 
-    shell.events.register("pre_run_cell", tell)
+    shell.events.register("pre_run_cell", notify)
 
 
 def _grammar() -> Any:
+    """Load the table of operations that came in the agent's bundle."""
     import pkgutil
 
     return json.loads(pkgutil.get_data(records.PACKAGE, records.GRAMMAR) or b"[]")
 
 
 def load_ipython_extension(shell: Any) -> None:
-    importlib.import_module(f"{__package__}.baseline")  # before any code has run
+    importlib.import_module(f"{__package__}.baseline")  # it must see the process before any cell runs
     collector.release()
     SandboxMagic(call_from_cell, _grammar, is_guest=True).register(shell)
     shell.events.register("pre_run_cell", EnvUpdater().refresh)
@@ -180,10 +193,10 @@ def load_ipython_extension(shell: Any) -> None:
     for name in records.CONDAS:
         shell.register_magic_function(conda_magic(shell, name), "line", name)
     if problem := os.environ.get(records.ACTIVATION_VARIABLE):
-        tell_once(shell, [problem])
+        notify_before_next_cell(shell, [problem])
     if os.environ.get(records.OUTPUTS_VARIABLE) == "framed":
         # Not a display hook: those hold for one thread, and widgets' callbacks run on another.
         publish = shell.display_pub.publish
         shell.display_pub.publish = lambda data, *rest, **options: publish(with_plotly_page(data), *rest, **options)
-    if before := os.environ.pop(records.RESUME_VARIABLE, None):
-        resume(shell, **json.loads(before))
+    if previous := os.environ.pop(records.RESUME_VARIABLE, None):
+        resume(shell, **json.loads(previous))

@@ -1,4 +1,7 @@
-"""Saying why a cell failed on a path, when the sandbox is the reason. Nothing here knows what the host has."""
+"""Hints that say why a cell failed on a path, when the sandbox is the reason.
+
+This code cannot see the host's files, so a hint never says that a file exists there.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,8 @@ from ...text import printable
 from ...views.formatting import shell_command
 from ...wire import records
 
-_OWN = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/sandbox/env")
-_IN_WORDS = re.compile(r"""['"]([^'"\n]*/[^'"\n]*)['"]|((?:~|\.{0,2}|[\w.-]+)/[^\s'",:;]*[\w/])""")
+_SYSTEM_FOLDERS = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/sandbox/env")
+_PATH_IN_TEXT = re.compile(r"""['"]([^'"\n]*/[^'"\n]*)['"]|((?:~|\.{0,2}|[\w.-]+)/[^\s'",:;]*[\w/])""")
 _QUOTED = re.compile(r"""['"]([^'"\n]+)['"]""")
 _WORD = re.compile(r"""[^\s'"<>|&;=()]+""")
 _REDIRECTION = re.compile(r"""(?:>|\btee(?: -a)? )\s*['"]?([^\s'"<>|&;]+)""")
@@ -28,89 +31,100 @@ _ABOUT_A_PATH = re.compile(
     re.IGNORECASE,
 )
 
+GetStatus = Callable[[], dict[str, Any]]
+"""Asks the gateway for the sandbox's status. It is called only when a hint looks likely."""
 
-def explain(error: BaseException, status: Callable[[], dict[str, Any]]) -> str | None:
+
+def explain(error: BaseException, get_status: GetStatus) -> str | None:
     """Return the hint for a cell's exception, if the sandbox is its cause."""
-    if hint := _explain_rename(error, status):
+    if hint := _explain_rename(error, get_status):
         return hint
     for cause in _chain(error):
         number = cause.errno if isinstance(cause, OSError) else None
         text = str(cause)[:1000]
         if _NO_DATABASE in text:
-            return explain_paths(_paths_at_fault(cause), status)
+            return explain_paths(_paths_at_fault(cause), get_status)
         is_missing = isinstance(cause, FileNotFoundError) or _ABOUT_A_PATH.search(text)
         is_read_only = number == errno.EROFS or "Read-only file system" in text
         is_refused = is_read_only or number == errno.EACCES or "Permission denied" in text
         if number == errno.EBUSY:  # a rename over a mount, or its removal
-            return _masked(reversed(_named_paths(cause)), status)
+            return _explain_masked(reversed(_named_paths(cause)), get_status)
         if (is_refused or is_missing) and (path := _path_of(cause)):
-            if is_refused and (hint := _masked([path], status)):
+            if is_refused and (hint := _explain_masked([path], get_status)):
                 return hint
-            found = status()
-            hint = _read_only(path, found) if is_read_only else None
-            hint = hint or (_in_holder(path, found) if is_refused else None)
-            hint = hint or (_outside(path, found) if is_read_only or is_missing else None)
-            return hint and printable(hint)
+            status = get_status()
+            hint = _explain_read_only(path, status) if is_read_only else None
+            if not hint and is_refused:
+                hint = _explain_parent_folder(path, status)
+            if not hint and (is_read_only or is_missing):
+                hint = _explain_outside(path, status)
+            return printable(hint) if hint else None
     return None
 
 
-def explain_commands(cell: str, status: Callable[[], dict[str, Any]]) -> str | None:
-    """Return the hint for a cell whose `!` command failed, if the sandbox is the likely cause."""
+def explain_commands(cell: str, get_status: GetStatus) -> str | None:
+    """Return the hint for a cell whose last `!` command failed, if the sandbox is the likely cause."""
     commands = [line.strip()[1:] for line in cell.splitlines() if line.lstrip().startswith(("!", "%pip "))]
-    if commands and (install := _PIP_INSTALL.search(commands[-1])) and (hint := _explain_pip(install, status)):
-        return hint
-    if commands and (written := _REDIRECTION.findall(commands[-1])) and (hint := _masked(written, status)):
-        return hint
-    words = _WORD.findall(commands[-1]) if commands else []
-    if words[:1] == ["mv"] and (hint := _fixed_folder(words[1:-1], status)):
-        return hint
-    return explain_paths((word for word in words if word.startswith(("/", "../", "~/"))), status)
+    if not commands:
+        return None
+    command = commands[-1]
+    words = _WORD.findall(command)
+    hint = None
+    if install := _PIP_INSTALL.search(command):
+        hint = _explain_pip(install, get_status)
+    if not hint and (written := _REDIRECTION.findall(command)):
+        hint = _explain_masked(written, get_status)
+    if not hint and words[:1] == ["mv"]:
+        hint = _explain_mounted_folder(words[1:-1], get_status)
+    return hint or explain_paths((word for word in words if word.startswith(("/", "../", "~/"))), get_status)
 
 
-def explain_paths(paths: Iterable[str], status: Callable[[], dict[str, Any]]) -> str | None:
-    """Return the hint for the first of these paths that is missing from a folder that only holds a mount."""
+def explain_paths(paths: Iterable[str], get_status: GetStatus) -> str | None:
+    """Return the hint for the first of these paths that is missing from a folder that only leads to a mount."""
     missing = [path for path in map(_resolved, paths) if not os.path.lexists(path)]
-    found = status() if missing else {}
-    hint = next(filter(None, (_in_holder(path, found) for path in missing)), None)
-    return hint and printable(hint)
+    status = get_status() if missing else {}
+    for path in missing:
+        if hint := _explain_parent_folder(path, status):
+            return printable(hint)
+    return None
 
 
-def _explain_pip(install: re.Match[str], status: Callable[[], dict[str, Any]]) -> str | None:
+def _explain_pip(install: re.Match[str], get_status: GetStatus) -> str | None:
     """Explain an install with --user, or into a protected environment."""
     program, arguments = install.groups()
     instead = "`%pip install NAME` installs a package for this notebook."
     if "/" in program:
-        found = status()
-        folder = _in_workspace(os.path.dirname(program), found)
-        is_protected = any(_within(folder, protected) for protected in found["protected"])
-        return printable(f"{_read_only(folder, found)} {instead}") if is_protected else None
+        status = get_status()
+        folder = _in_workspace(os.path.dirname(program), status)
+        is_protected = any(_within(folder, protected) for protected in status["protected"])
+        return printable(f"{_explain_read_only(folder, status)} {instead}") if is_protected else None
     if "--user" in arguments.split() and not site.ENABLE_USER_SITE:
         return f"Leave out --user: the sandbox has a Python environment of its own. {instead}"
     return None
 
 
-def _explain_rename(error: BaseException, status: Callable[[], dict[str, Any]]) -> str | None:
+def _explain_rename(error: BaseException, get_status: GetStatus) -> str | None:
     """Explain a rename that failed because a folder on the way to a masked or protected file is a mount."""
     if isinstance(error, OSError) and error.errno == errno.EXDEV:
         paths = _named_paths(error)
-        ways = [str(way) for path in paths for way in (Path(_resolved(path)), *Path(_resolved(path)).parents)]
-        return _fixed_folder(ways, status)
+        folders = [str(folder) for path in paths for folder in (Path(_resolved(path)), *Path(_resolved(path)).parents)]
+        return _explain_mounted_folder(folders, get_status)
     # After a refused rename, shutil.move copies the folder, and then fails to delete it.
     busy = (cause for cause in _chain(error) if isinstance(cause, OSError) and cause.errno == errno.EBUSY)
-    return _fixed_folder([path for cause in busy for path in _named_paths(cause)], status)
+    return _explain_mounted_folder([path for cause in busy for path in _named_paths(cause)], get_status)
 
 
-def _fixed_folder(paths: list[str], status: Callable[[], dict[str, Any]]) -> str | None:
+def _explain_mounted_folder(paths: list[str], get_status: GetStatus) -> str | None:
     """Return the hint for the first of these paths that is a folder on the way to a masked or protected file."""
     if not paths:
         return None
-    found = status()
-    tops = (found["workspace"], *(mount["target"] for mount in found["mounts"]))
-    for folder in (_in_workspace(path, found) for path in paths):
-        if not any(_within(os.path.dirname(folder), top) for top in tops):
+    status = get_status()
+    roots = (status["workspace"], *(mount["target"] for mount in status["mounts"]))
+    for folder in (_in_workspace(path, status) for path in paths):
+        if not any(_within(os.path.dirname(folder), root) for root in roots):
             continue
-        masked = [path for path in found["masked"] if _within(os.path.dirname(path), folder)]
-        protected = [path for path in found["protected"] if _within(os.path.dirname(path), folder)]
+        masked = [path for path in status["masked"] if _within(os.path.dirname(path), folder)]
+        protected = [path for path in status["protected"] if _within(os.path.dirname(path), folder)]
         if not (masked or protected):
             continue
         why = f"hide the keys in {masked[0]}" if masked else f"keep {protected[0]} read-only"
@@ -137,8 +151,10 @@ def _named_paths(error: BaseException) -> list[str]:
 def _in_workspace(path: str, status: dict[str, Any]) -> str:
     """Resolve a path, and spell one under /workspace with the workspace's own path."""
     path = _resolved(path)
-    top: str = status["workspace"]
-    return top + path[len("/workspace") :] if _within(path, "/workspace") and not _within(path, top) else path
+    workspace: str = status["workspace"]
+    return (
+        workspace + path[len("/workspace") :] if _within(path, "/workspace") and not _within(path, workspace) else path
+    )
 
 
 def _paths_at_fault(error: BaseException) -> Iterator[str]:
@@ -154,6 +170,7 @@ def _paths_at_fault(error: BaseException) -> Iterator[str]:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and its first few causes."""
     for _ in range(5):
         if error is None:
             return
@@ -162,12 +179,15 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _path_of(error: BaseException) -> str | None:
-    named = getattr(error, "filename", None) if isinstance(error, OSError) else None
-    if not isinstance(named, (str, bytes, os.PathLike)):
+    """Return the path that an error is about, from its `filename` or else from its message."""
+    path = getattr(error, "filename", None) if isinstance(error, OSError) else None
+    if not isinstance(path, (str, bytes, os.PathLike)):
         text = str(error)[:1000]
-        found = None if "://" in text or isinstance(error, ImportError) else _IN_WORDS.search(text)
-        named = found and (found[1] or found[2])
-    return _resolved(os.fsdecode(named)) if named else None
+        match = _PATH_IN_TEXT.search(text)
+        if not match or "://" in text or isinstance(error, ImportError):
+            return None
+        path = match[1] or match[2]
+    return _resolved(os.fsdecode(path)) if path else None
 
 
 def _resolved(path: str) -> str:
@@ -182,28 +202,29 @@ def _on_host(path: str) -> str:
     return path
 
 
-def _in_holder(path: str, status: dict[str, Any]) -> str | None:
+def _explain_parent_folder(path: str, status: dict[str, Any]) -> str | None:
     """Explain a path whose folder exists only to lead to the workspace or to a mount."""
-    top, parent = status["workspace"], os.path.dirname(path)
-    shared = (top, *(mount["target"] for mount in status["mounts"]))
-    is_holder = _within(parent, records.HOME_LINKS) or any(_within(folder, parent) for folder in shared)
-    if not is_holder or parent == "/tmp" or any(_within(path, folder) for folder in (*shared, "/workspace")):
+    workspace = status["workspace"]
+    parent = os.path.dirname(path)
+    shared = (workspace, *(mount["target"] for mount in status["mounts"]))
+    only_leads_to_mount = _within(parent, records.HOME_LINKS) or any(_within(folder, parent) for folder in shared)
+    if not only_leads_to_mount or parent == "/tmp" or any(_within(path, folder) for folder in (*shared, "/workspace")):
         return None
     if status["workspace_mode"] == "none":
         return None
     share = shell_command(["jupyter", "sandbox", "mount", "FOLDER", "--rw", "--for", status["cwd"]])
     return (
-        f"{_on_host(path)} is outside the sandbox, which sees only {top}, so it cannot be opened or saved there. "
+        f"{_on_host(path)} is outside the sandbox, which sees only {workspace}, so it cannot be opened or saved there. "
         f"Use a path in the notebook's folder. Or put it in a folder of its own, run `{share}` in a terminal "
         "and restart the kernel."
     )
 
 
-def _masked(paths: Iterable[str], status: Callable[[], dict[str, Any]]) -> str | None:
+def _explain_masked(paths: Iterable[str], get_status: GetStatus) -> str | None:
     """Explain a refused write, if one of these paths is a file that the code sees without its credentials."""
-    found = status()
-    for path in (_in_workspace(each, found) for each in paths):
-        if path in found["masked"]:
+    status = get_status()
+    for path in (_in_workspace(each, status) for each in paths):
+        if path in status["masked"]:
             return printable(
                 f"{path} is read-only here, because it holds keys that the code sees only as placeholders. Edit it "
                 f'outside the sandbox. Or add "{os.path.basename(path)}" to `unprotect` in sandbox.toml and restart '
@@ -212,12 +233,15 @@ def _masked(paths: Iterable[str], status: Callable[[], dict[str, Any]]) -> str |
     return None
 
 
-def _read_only(path: str, status: dict[str, Any]) -> str | None:
-    top = status["workspace"]
+def _explain_read_only(path: str, status: dict[str, Any]) -> str | None:
+    """Explain a refused write to a protected file, a read-only mount or a read-only workspace."""
+    workspace = status["workspace"]
     path = _in_workspace(path, status)
     for protected in status["protected"]:
         if _within(path, protected):
-            entry = os.path.relpath(protected, top) if _within(protected, top) else os.path.basename(protected)
+            entry = (
+                os.path.relpath(protected, workspace) if _within(protected, workspace) else os.path.basename(protected)
+            )
             return (
                 f"{protected} is read-only here, because programs outside the sandbox run what is in it. "
                 f'To allow writing, add "{entry}" to `unprotect` in sandbox.toml and restart the kernel.'
@@ -225,30 +249,32 @@ def _read_only(path: str, status: dict[str, Any]) -> str | None:
     for mount in status["mounts"]:
         if _within(path, mount["target"]) and mount["mode"] == "ro":
             return f'{mount["target"]} is mounted read-only. To write there, mount it with --rw or mode = "rw".'
-    if _within(path, top):
-        return f'{top} is read-only, because sandbox.toml says workspace = "ro".'
+    if _within(path, workspace):
+        return f'{workspace} is read-only, because sandbox.toml says workspace = "ro".'
     return None
 
 
-def _outside(path: str, status: dict[str, Any]) -> str | None:
-    top, home = status["workspace"], os.environ.get("HOME", "/sandbox/home")
-    visible = (top, "/workspace", *_OWN, *(mount["target"] for mount in status["mounts"]))
+def _explain_outside(path: str, status: dict[str, Any]) -> str | None:
+    """Explain a path that is outside everything that the sandbox sees."""
+    workspace = status["workspace"]
+    home = os.environ.get("HOME", "/sandbox/home")
+    visible = (workspace, "/workspace", *_SYSTEM_FOLDERS, *(mount["target"] for mount in status["mounts"]))
     if _within(path, records.HOME_LINKS):
         path = _on_host(path)
     if status["workspace_mode"] == "none" or any(_within(path, folder) for folder in visible):
         return None
     parent = os.path.dirname(path)
     # A folder that is here, and does not merely lead to the workspace, is the sandbox's own.
-    if os.path.isdir(parent) and (parent == "/tmp" or not (_within(top, parent) or parent == home)):
+    if os.path.isdir(parent) and (parent == "/tmp" or not (_within(workspace, parent) or parent == home)):
         return None
     users_home = os.environ.get(records.HOME_VARIABLE, "/")
     path = _on_host(path)
     parent = os.path.dirname(path)
     is_a_file = bool(os.path.splitext(path)[1])
-    source = parent if is_a_file and not (_within(top, parent) or _within(users_home, parent)) else path
-    why = f"{path} is outside the sandbox, which sees only {top}."
+    source = parent if is_a_file and not (_within(workspace, parent) or _within(users_home, parent)) else path
+    why = f"{path} is outside the sandbox, which sees only {workspace}."
     is_personal = source.startswith(f"{users_home}/.")
-    if _within(top, source) or is_personal:
+    if _within(workspace, source) or is_personal:
         return why
     share = shell_command(["jupyter", "sandbox", "mount", source, "--for", status["cwd"]])
     return f"{why} If the code should read it, run `{share}` in a terminal and restart the kernel."

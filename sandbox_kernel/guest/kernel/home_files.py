@@ -1,22 +1,23 @@
 """Telling the user, once, that a file saved under `~` is not in their own home folder.
 
 The same goes for `../r.csv` from a workspace directly below /tmp, since the sandbox has a /tmp of its own.
-It looks at the folder after a cell, so it does not matter which program wrote the file.
+The folder is searched after a cell, so it does not matter which program wrote the file.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from ...errors import SandboxError
 from ...text import printable
 from ...views.formatting import shell_command
+from ..files.walk import ignore_error, walk
 
 _TMP = "/tmp"
 _MAX_ENTRIES = 5000
@@ -30,7 +31,7 @@ _DOWNLOADS = ("node_modules", "nltk_data", "scikit_learn_data", "seaborn-data", 
 
 
 def watch(events: Any, status: Callable[[], dict[str, Any]]) -> None:
-    """Register with IPython's events."""
+    """Watch the home folder, and /tmp if the workspace is directly below it, through IPython's `events`."""
     folders = [os.path.expanduser("~")]
     if os.path.dirname(os.getcwd()) == _TMP:
         folders.append(_TMP)
@@ -41,13 +42,15 @@ def watch(events: Any, status: Callable[[], dict[str, Any]]) -> None:
 
 
 class _Watcher:
+    """Searches one folder after cells, until it has printed its notice."""
+
     def __init__(self, folder: str, status: Callable[[], dict[str, Any]]) -> None:
         self._folder = folder
         self._status = status
         self._since = 0
-        self._is_told = False
-        self._folder_changed = 0
-        self._searched = 0.0
+        self._has_notified = False
+        self._folder_mtime = 0
+        self._last_search = 0.0
         self._search_cost = 0.0
 
     def before_cell(self, *_: object) -> None:
@@ -55,49 +58,48 @@ class _Watcher:
 
     def after_cell(self, result: Any) -> None:
         """Print the notice if it is due. Code from `run_code` has no history, and its output is left as it is."""
-        if self._is_told or not (self._since and result and result.info.store_history):
+        if self._has_notified or not (self._since and result and result.info.store_history):
             return
         with contextlib.suppress(OSError, SandboxError):
             if self._is_search_due(result.info.raw_cell) and (path := self._timed_search()):
                 print(printable(f"[sandbox] {notice(path, self._folder, self._status())}"))
-                self._is_told = True
+                self._has_notified = True
 
     def _is_search_due(self, code: str) -> bool:
-        before = self._folder_changed
-        self._folder_changed = os.stat(self._folder).st_mtime_ns
-        is_cheap = self._search_cost < max(_QUICK_SEARCH, (time.monotonic() - self._searched) / _PAUSE_PER_SEARCH)
-        return is_cheap or self._folder_changed != before or _MAY_WRITE.search(code) is not None
+        """Return True if a search is cheap, or this cell is likely to have written to the folder.
+
+        Searching a large folder after every cell would slow short cells.
+        """
+        before = self._folder_mtime
+        self._folder_mtime = os.stat(self._folder).st_mtime_ns
+        is_cheap = self._search_cost < max(_QUICK_SEARCH, (time.monotonic() - self._last_search) / _PAUSE_PER_SEARCH)
+        return is_cheap or self._folder_mtime != before or _MAY_WRITE.search(code) is not None
 
     def _timed_search(self) -> str | None:
-        began = time.thread_time()
+        start = time.thread_time()
         path = find_new_file(self._folder, self._since)
-        self._search_cost = time.thread_time() - began
-        self._searched = time.monotonic()
+        self._search_cost = time.thread_time() - start
+        self._last_search = time.monotonic()
         return path
 
 
 def find_new_file(top: str, since: int) -> str | None:
     """Return an ordinary file below `top` that was written or put there after `since`, in nanoseconds.
 
-    It looks at the top first, follows no symlink, and leaves out hidden files, caches and mounted folders.
-    In /tmp it leaves out all folders, and the names that `tempfile` and `mktemp` make.
+    The search is breadth first, follows no symlink, and skips hidden files, caches and mounted folders.
+    In /tmp it skips all folders, and the names that `tempfile` and `mktemp` make.
     """
-    folders = deque([top])
-    left = _MAX_ENTRIES
-    while folders and left > 0:
-        folder = folders.popleft()
-        with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                left -= 1
-                if left < 0:
-                    break
-                if entry.name.startswith(".") or (top == _TMP and (entry.name.startswith("tmp") or entry.is_dir())):
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    if not _is_cache(entry) and not os.path.ismount(entry.path):
-                        folders.append(entry.path)
-                elif entry.is_file(follow_symlinks=False) and entry.stat().st_ctime_ns >= since:
-                    return entry.path
+
+    def is_skipped(entry: os.DirEntry[str]) -> bool:
+        return entry.name.startswith(".") or (top == _TMP and (entry.name.startswith("tmp") or entry.is_dir()))
+
+    def enter(folder: os.DirEntry[str]) -> bool:
+        return not (is_skipped(folder) or _is_cache(folder) or os.path.ismount(folder.path))
+
+    for entry in itertools.islice(walk(top, iter, enter, ignore_error), _MAX_ENTRIES):
+        with contextlib.suppress(OSError):
+            if not is_skipped(entry) and entry.is_file(follow_symlinks=False) and entry.stat().st_ctime_ns >= since:
+                return entry.path
     return None
 
 
@@ -106,7 +108,7 @@ def _is_cache(folder: os.DirEntry[str]) -> bool:
 
 
 def notice(path: str, folder: str, status: dict[str, Any]) -> str:
-    """Word where a file is, whether it lasts, and how to fetch it."""
+    """Return the notice that says where a file is, how long it lasts, and how to fetch it."""
     if folder == _TMP:
         place = f"{path} is in the sandbox's own /tmp"
     else:

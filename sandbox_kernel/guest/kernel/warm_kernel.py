@@ -1,4 +1,8 @@
-"""A kernel that starts before it is wanted, and is used only if it cannot be told from one that starts now."""
+"""The guest's half of a warm kernel, which starts before any notebook needs it.
+
+The gateway calls `prepare` once the kernel is up, and `adopt` when a notebook takes it. The rule: a warm kernel is
+used only if no code could tell it from a kernel that starts at that moment, in that folder.
+"""
 
 from __future__ import annotations
 
@@ -14,72 +18,82 @@ from typing import Any
 
 from ...wire import records
 from .. import collector
-from ..agent.warm_checks import added_by, entries, obstacle, path_files
+from ..agent.warm_checks import early_start_obstacle, path_entries, pth_files, pth_folders
 from . import baseline
 
-_ALWAYS_SOUGHT = ("sitecustomize", "usercustomize")
+_ALWAYS_IMPORTED = ("sitecustomize", "usercustomize")
 _LAYER = "/sandbox/"
 
 
-class _Surroundings:
-    """All that the imports so far have depended on."""
+class _ImportState:
+    """A fingerprint of the files and folders that this process's imports have depended on."""
 
     def __init__(self) -> None:
-        loaded = dict(sys.modules)
-        self._names = {*_ALWAYS_SOUGHT, *collector.take_missing_modules(), *(name.partition(".")[0] for name in loaded)}
-        files = (getattr(module, "__dict__", {}).get("__file__") for module in loaded.values())
+        modules = dict(sys.modules)
+        imported = {name.partition(".")[0] for name in modules}
+        self._names = {*_ALWAYS_IMPORTED, *collector.stop_watching_imports(), *imported}
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in modules.values())
         self._files = [file for file in files if isinstance(file, str)]
         self._files.append(records.CONDA_SCRIPTS)
         libraries = list(filter(_is_library, sys.path))
-        listing = path_files(libraries)
-        self._listed = list(added_by(listing))
-        self._then: list[object] | None = self._seen_from(os.getcwd())
-        # What changed while it was starting may have been read as it was before. The agent has dated this folder.
-        if max(map(_changed, (*self._files, *listing, *libraries))) > os.stat(".").st_mtime_ns:
-            self._then = None
+        path_files = pth_files(libraries)
+        self._pth_folders = list(pth_folders(path_files))
+        self._at_start: list[object] | None = self._fingerprint(os.getcwd())
+        # A file that changed during the start may have been read before the change. The agent touched the working
+        # folder just before it started this process.
+        if max(map(_change_time, (*self._files, *path_files, *libraries))) > os.stat(".").st_mtime_ns:
+            self._at_start = None
 
-    def are_same(self, folder: str) -> bool:
-        return not obstacle(os.environ) and self._seen_from(folder) == self._then
+    def matches(self, folder: str) -> bool:
+        """Return True if a kernel that started now in `folder` would import the same code."""
+        return not early_start_obstacle(os.environ) and self._fingerprint(folder) == self._at_start
 
-    def _seen_from(self, folder: str) -> list[object]:
-        return [
+    def _fingerprint(self, folder: str) -> list[object]:
+        optional_paths = (*self._pth_folders, *path_entries(os.environ, "LD_LIBRARY_PATH", "LD_PRELOAD"))
+        fingerprint: list[object] = [
             *map(_stamp, self._files),
-            *(self._state_of(entry or folder) for entry in _path(folder)),
-            *map(os.path.exists, (*self._listed, *entries(os.environ, "LD_LIBRARY_PATH", "LD_PRELOAD"))),
-            *(_stamp(f"{place}/matplotlibrc") for place in _matplotlib_folders(folder) if "matplotlib" in self._names),
+            *(self._describe_entry(entry or folder) for entry in _sys_path_for(folder)),
+            *map(os.path.exists, optional_paths),
         ]
+        if "matplotlib" in self._names:
+            for config_folder in (folder, os.path.expanduser("~/.config/matplotlib")):
+                fingerprint.append(_stamp(f"{config_folder}/matplotlibrc"))
+        return fingerprint
 
-    def _state_of(self, entry: str) -> object:
-        """Describe an entry of `sys.path`, as far as it bears on what has been imported."""
+    def _describe_entry(self, entry: str) -> object:
+        """Describe an entry of `sys.path`, as far as it affects what has been imported."""
         if not _is_library(entry):
-            return self._offered_by(entry)
+            return self._shadowing_modules(entry)
         if not entry.startswith(_LAYER):
-            return _stamp(entry), list(map(_stamp, path_files([entry])))
-        # A folder's kept layer takes the place of the one that the kernel started on, so its times say nothing.
+            return _stamp(entry), list(map(_stamp, pth_files([entry])))
+        # A folder's kept layer replaces the layer that the kernel started on, so compare contents and not times.
         try:
-            offered = {name for name in os.listdir(entry) if name.partition(".")[0] in self._names}
-            return offered, {file: Path(file).read_bytes() for file in path_files([entry])}
+            return self._relevant_names(entry), {file: Path(file).read_bytes() for file in pth_files([entry])}
         except OSError:
             return None
 
-    def _offered_by(self, folder: str) -> set[str]:
+    def _shadowing_modules(self, folder: str) -> set[str]:
+        """Return the modules and packages in `folder` whose names this process has tried to import."""
         try:
-            found = [name for name in os.listdir(folder) if name.partition(".")[0] in self._names]
+            names = self._relevant_names(folder)
         except OSError:
             return set()
         return {
             name
-            for name in found
+            for name in names
             if name.endswith((".py", ".pyc", ".so")) or os.path.exists(f"{folder}/{name}/__init__.py")
         }
 
+    def _relevant_names(self, folder: str) -> set[str]:
+        return {name for name in os.listdir(folder) if name.partition(".")[0] in self._names}
 
-_parked: list[_Surroundings] = []
+
+_import_state: _ImportState
 
 
 def prepare(preload: list[str]) -> None:
-    """Prints, as JSON, the memory that it takes and what could not be imported."""
-    _leave_history()
+    """Import the `preload` modules. Print, as JSON, the kernel's memory and the imports that failed."""
+    global _import_state  # noqa: PLW0603
     failures = {}
     with contextlib.redirect_stdout(io.StringIO()):
         for name in preload:
@@ -87,8 +101,9 @@ def prepare(preload: list[str]) -> None:
                 importlib.import_module(name)
             except Exception as error:
                 failures[name] = f"{type(error).__name__}: {error}"
-    _rehearse()
-    _parked.append(_Surroundings())
+    with contextlib.suppress(Exception):  # IPython would otherwise set up its formatters during the first cell
+        _shell().display_formatter.format(False)
+    _import_state = _ImportState()
     gc.freeze()
     with open("/proc/self/statm") as sizes:
         _, resident, shared = map(int, sizes.read().split()[:3])
@@ -96,71 +111,59 @@ def prepare(preload: list[str]) -> None:
 
 
 def check(folder: str) -> None:
-    if not _parked[0].are_same(folder):
+    """Raise RuntimeError if this kernel could not be adopted in `folder` now."""
+    if not _import_state.matches(folder):
         raise RuntimeError("A kernel that started now would import something else.")
 
 
 def adopt(folder: str, session: str | None) -> None:
-    """Set right all that took note of the working directory or the notebook's name as the kernel started."""
+    """Move into `folder`. Update everything that recorded the working folder or the notebook's name at the start."""
     check(folder)
     os.chdir(folder)
-    shell: Any = sys.modules["IPython"].get_ipython()
-    shell.starting_dir = here = os.getcwd()
-    sys.path[:] = _path(here)
-    shell.history_manager.new_session()
-    getattr(shell.history_manager, "outputs", {}).clear()  # what `park` printed would count as the first cell's
-    visited = shell.history_manager.dir_hist
-    visited[:] = [Path(here) if isinstance(visited[0], Path) else here]
+    cwd = os.getcwd()
+    shell = _shell()
+    shell.starting_dir = cwd
+    sys.path[:] = _sys_path_for(cwd)
+    history = shell.history_manager
+    history.new_session()
+    getattr(history, "outputs", {}).clear()  # what `prepare` printed would count as the first cell's output
+    history.dir_hist[:] = [Path(cwd) if isinstance(history.dir_hist[0], Path) else cwd]
     if process := sys.modules.get("multiprocessing.process"):
-        process.ORIGINAL_DIR = here  # type: ignore[attr-defined]
+        process.ORIGINAL_DIR = cwd  # type: ignore[attr-defined]
     if session:
         os.environ["JPY_SESSION_NAME"] = session
-        if "__session__" in type(shell.kernel).__init__.__code__.co_consts:  # an old ipykernel sets none
+        if "__session__" in type(shell.kernel).__init__.__code__.co_consts:  # an old ipykernel does not set it
             shell.user_ns["__session__"] = session
-    for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
-        del sys.path_importer_cache[entry]  # it was missing, and may have come with the workspace
+    for entry, finder in list(sys.path_importer_cache.items()):
+        if finder is None:  # the folder was missing, but may have come with the workspace
+            del sys.path_importer_cache[entry]
     importlib.invalidate_caches()
     importlib.reload(baseline)
 
 
-def _leave_history() -> None:
-    """Give back its session's number. A spare that is never used would stand between `%history ~1/` and its cells."""
-    history = sys.modules["IPython"].get_ipython().history_manager
-    with contextlib.suppress(Exception), history.db as database:
-        database.execute("DELETE FROM sessions WHERE session = ?", (history.session_number,))
-        database.execute("DELETE FROM sqlite_sequence WHERE name = 'sessions'")
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython()
 
 
-def _rehearse() -> None:
-    """What IPython would otherwise set up during the first cell."""
-    shell: Any = sys.modules["IPython"].get_ipython()
-    with contextlib.suppress(Exception):
-        shell.display_formatter.format(shell.logger.log_active)
-
-
-def _path(folder: str) -> list[str]:
-    """As it would be had the kernel started there. An old ipykernel leaves its first folder on it."""
+def _sys_path_for(folder: str) -> list[str]:
+    """Return `sys.path` as if the kernel had started in `folder`. An old ipykernel puts its first folder on it."""
     return [folder if entry == records.WARM_KERNEL_FOLDER else entry for entry in sys.path]
 
 
-def _matplotlib_folders(folder: str) -> tuple[str, ...]:
-    return folder, os.path.expanduser("~/.config/matplotlib")
-
-
 def _is_library(entry: str) -> bool:
-    """Any change to one of these may change what is imported. Other folders change with every notebook saved."""
+    """Return True for a folder of installed code. Any change there matters, whereas a workspace changes often."""
     return entry.endswith(("site-packages", "dist-packages")) or entry.startswith(f"{sys.base_prefix}/lib/")
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
     try:
-        found = os.stat(path)
+        status = os.stat(path)
     except OSError:
         return None
-    return found.st_mtime_ns, found.st_size
+    return status.st_mtime_ns, status.st_size
 
 
-def _changed(path: str) -> int:
+def _change_time(path: str) -> int:
     try:
         return os.stat(path).st_ctime_ns
     except OSError:

@@ -1,4 +1,4 @@
-"""NumPy's arrays and pandas' frames, which go on sharing whatever memory they shared."""
+"""Pickling NumPy's arrays and pandas' frames, so that they still share the memory that they shared."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from . import blocks, importable
 
 
 def reduce_array(value: Any, writer: blocks.Writer) -> Any:
+    """Reduce an array to a view of its owner, a mapped file, or a number in `writer`. Refuse shared memory."""
     numpy = importlib.import_module("numpy")
     root, owner = _root_and_owner(value, numpy)
     if isinstance(owner, mmap.mmap) and getattr(root, "filename", None):
@@ -72,13 +73,13 @@ def _slice(owner: Any, shape: Any, offset: int, strides: Any) -> Any:
     elements = owner.ravel("K")[offset // owner.itemsize :: min(strides, key=abs, default=0) // owner.itemsize or 1]
     for order in "CF":
         view = elements[: math.prod(shape)].reshape(shape, order=order)
-        if all(found == wanted or length == 1 for found, wanted, length in zip(view.strides, strides, shape)):
+        if all(found == stride or length == 1 for found, stride, length in zip(view.strides, strides, shape)):
             return view
     raise pickle.PicklingError("it is, or holds, a view with gaps of an array of StringDType")
 
 
 def reduce_record(record: Any) -> Any:
-    """One element of a structured array is a view too."""
+    """Reduce one element of a structured array as a view of that array."""
     numpy = importlib.import_module("numpy")
     if record.dtype.hasobject or not isinstance(record.base, numpy.ndarray):
         return NotImplemented
@@ -90,7 +91,7 @@ def reduce_record(record: Any) -> Any:
 
 
 def _reduce_objects(value: Any, root: Any) -> Any:
-    """An array of Python objects is made empty and filled later, since its elements can lead back to it."""
+    """Reduce an array of objects so that it is made empty and filled later. Its elements can lead back to it."""
     if value is root or type(root) is not type(value):
         state = value.__reduce__()[2], value.flags.writeable
         return load_empty, (value.shape, value.dtype, blocks.order_of(value)), state, None, None, load_objects
@@ -114,7 +115,7 @@ def load_objects(array: Any, state: Any) -> None:
 
 
 def _reduce_subclass(value: Any, numpy: Any) -> Any:
-    """A masked array, a matrix and the like are a plain array with attributes."""
+    """Reduce a masked array, a matrix or the like to a plain array and its attributes."""
     kind = type(value)
     has_own_rule = any(
         hook in vars(base) and not base.__module__.startswith("numpy")
@@ -163,7 +164,7 @@ def load_mapped_file(path: str, size: int, layout: Any, is_writeable: bool) -> A
 
 
 class Sharers:
-    """Stands for one of pandas' lists of the frames and indexes that share some memory.
+    """A stand-in for one of pandas' lists of the frames and indexes that share some memory.
 
     pandas copies before it writes to memory that is on such a list. Its own pickles leave the lists out, so a write to
     one restored frame would show in the others.
@@ -173,6 +174,8 @@ class Sharers:
 
 
 class Frames:
+    """Reduces the frames and indexes of one save, with one `Sharers` for each of pandas' lists."""
+
     def __init__(self) -> None:
         self._sharers: dict[int, tuple[object, Sharers]] = {}
 

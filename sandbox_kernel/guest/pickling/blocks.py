@@ -32,10 +32,13 @@ class _Span(NamedTuple):
 
 
 def address(array: Any) -> int:
+    """Return the address of an array's first element."""
     return int(array.__array_interface__["data"][0])
 
 
 class Writer:
+    """Collects arrays while they are pickled, and then writes their memory."""
+
     def __init__(self) -> None:
         self._spans: list[_Span] = []
 
@@ -79,6 +82,7 @@ class Writer:
         file.write(position.to_bytes(8, "big"))
 
     def _groups(self) -> Iterator[list[_Span]]:
+        """Yield the groups of arrays that must share one block."""
         group: list[_Span] = []
         stop = 0
         for span in sorted(self._spans, key=lambda span: span.start):
@@ -99,7 +103,10 @@ def _extent(group: list[_Span]) -> int:
 
 
 def _split_if_smaller(group: list[_Span]) -> list[list[_Span]]:
-    """Two columns of a table that has been deleted lie between each other, but need not bring the table along."""
+    """Split a group whose arrays share no memory, if that saves space.
+
+    Two columns of a deleted table have overlapping address ranges, but need not bring the whole table along.
+    """
     if len(group) > 1:
         if len(group) > _MAX_COMPARED or sum(span.array.nbytes for span in group) >= _extent(group):
             return [group]
@@ -120,11 +127,14 @@ def _write_elements(file: IO[bytes], span: _Span) -> None:
 
 
 def _memory(start: int, size: int) -> Any:
+    """Return an array of bytes over the memory at this address, without copying it."""
     interface = {"version": 3, "data": (start, False), "shape": (size,), "typestr": "|u1"}
     return _numpy().asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 class _Reader:
+    """Loads each block on first use, and makes the arrays that look at it."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._loaded: dict[int, Any] = {}
@@ -158,13 +168,13 @@ class _Reader:
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
-    """Let `load_array` read from this file."""
+    """Let `load_array` read from this file while the context lasts."""
     with open(path, "rb") as file:
         _readers.append(_Reader(file))
         try:
             yield
         finally:
-            # Only now, since a read-only array can have a view that is not.
+            # This comes last, since a read-only array can have a writable view.
             for array in _readers.pop().read_only:
                 array.flags.writeable = False
 

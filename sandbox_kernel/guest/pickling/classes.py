@@ -1,4 +1,4 @@
-"""The notebook's own classes, enums and instances. Loading them does not run their constructors a second time."""
+"""Pickling the notebook's own classes, enums and instances. Loading them does not run their constructors again."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _TYPE_VARIABLES = ("ParamSpec", "TypeVarTuple")
 _HOOKS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
 
 
-def is_notebooks(kind: type) -> bool:
+def is_from_notebook(kind: type) -> bool:
     return getattr(kind, "__module__", None) == "__main__"
 
 
@@ -33,13 +33,13 @@ def reduce_class(kind: type, reduced: Any) -> Any:
 def load_class(metaclass: Any, name: str, bases: Any, body: dict[str, Any]) -> Any:
     """Make an empty class. What the notebook's metaclass or `__init_subclass__` did is among the saved attributes."""
     resolved = types.resolve_bases(bases)
-    library = next(base for base in metaclass.__mro__ if issubclass(base, type) and not is_notebooks(base))
+    library = next(base for base in metaclass.__mro__ if issubclass(base, type) and not is_from_notebook(base))
     namespace = library.__prepare__(name, resolved)
     namespace.update(body)
     if resolved is not bases:
         namespace["__orig_bases__"] = bases
     with contextlib.ExitStack() as stack:
-        for base in {ancestor for parent in resolved for ancestor in parent.__mro__ if is_notebooks(ancestor)}:
+        for base in {ancestor for parent in resolved for ancestor in parent.__mro__ if is_from_notebook(ancestor)}:
             if hook := vars(base).get("__init_subclass__"):
                 type.__delattr__(base, "__init_subclass__")
                 stack.callback(type.__setattr__, base, "__init_subclass__", hook)
@@ -48,12 +48,12 @@ def load_class(metaclass: Any, name: str, bases: Any, body: dict[str, Any]) -> A
     return kind
 
 
-def is_notebooks_enum(kind: type) -> bool:
-    return issubclass(kind, enum.Enum) and is_notebooks(kind)
+def is_notebook_enum(kind: type) -> bool:
+    return issubclass(kind, enum.Enum) and is_from_notebook(kind)
 
 
 def reduce_enum(kind: Any) -> Any:
-    """cloudpickle makes the members anew from their values, which loses their aliases and their attributes."""
+    """Reduce an enum with its members. cloudpickle would rebuild those from values, and lose aliases and attributes."""
     body = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     attributes = {name: value for name, value in vars(kind).items() if name not in ("__dict__", "__weakref__")}
     attributes.pop("_abc_impl", None)
@@ -85,8 +85,8 @@ def load_attributes(value: object, attributes: dict[str, Any]) -> None:
 
 
 def pickling_base(kind: Any) -> Any:
-    """Return the class whose way of pickling a class of the notebook's has inherited. It may be the class itself."""
-    while is_notebooks(kind) and all(_inherits(kind, hook) for hook in _HOOKS):
+    """Return the class from which a notebook's class inherits its way of pickling. That may be the class itself."""
+    while is_from_notebook(kind) and all(_inherits(kind, hook) for hook in _HOOKS):
         kind = kind.__base__
     return kind
 
@@ -124,10 +124,12 @@ def reduce_instance(value: Any, base: Any) -> Any:
 
 
 def load_allocated(kind: type, base: Any, arguments: Any) -> Any:
+    """Create an instance of `kind` with the `__new__` of `base`, and run no `__init__`."""
     return object.__new__(kind) if base.__new__ is object.__new__ else base.__new__(kind, *arguments)
 
 
 def load_constructed(kind: type, base: Any, arguments: Any) -> Any:
+    """Create an instance of `kind` with the `__new__` and `__init__` of `base`."""
     value = load_allocated(kind, base, arguments)
     if base.__init__ is not object.__init__:
         base.__init__(value, *arguments)
@@ -135,7 +137,7 @@ def load_constructed(kind: type, base: Any, arguments: Any) -> Any:
 
 
 def _reduce_named(value: Any) -> Any:
-    """It asks to be looked up by its name in the notebook, where the next kernel has nothing yet."""
+    """Reduce an object that asks to be looked up by name in the notebook, where the next kernel has nothing yet."""
     kind: Any = type(value)
     if kind.__new__ is object.__new__ and hasattr(value, "__dict__"):
         return load_allocated, (kind, object, ()), vars(value), None, None, load_attributes

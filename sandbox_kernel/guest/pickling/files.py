@@ -1,4 +1,4 @@
-"""File objects. An open one is refused. A closed one comes back closed, and its file is never touched."""
+"""Pickling file objects. An open file is refused. A closed one comes back closed, and its file is never touched."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def reduce_file(file: Any) -> Any:
     for name in ("stdout", "stderr", "stdin", "__stdout__", "__stderr__"):
         if file is getattr(sys, name):
             return getattr, (sys, name)
-    if classes.is_notebooks(classes.pickling_base(type(file))):  # it has its own way to be pickled
+    if classes.is_from_notebook(classes.pickling_base(type(file))):  # it has its own way to be pickled
         return NotImplemented
     if getattr(file, "closed", False):
         return _reduce_closed(file)
@@ -46,7 +46,7 @@ def _reduce_closed(file: Any) -> Any:
     if not isinstance(file, _WRAPPERS) and io.IOBase.__base__ not in kind.__mro__:  # only registered as a file
         return NotImplemented
     attributes = {
-        name: None if _is_spent_part(value, file) else value
+        name: None if _is_compressor(value, file) else value
         for name, value in vars(file).items()
         if not (isinstance(file, _WRAPPERS) and isinstance(value, types.FunctionType))  # methods that it has cached
     }
@@ -63,7 +63,7 @@ def _reduce_closed(file: Any) -> Any:
     return (load_closed_file, (kind, base, _name_of(file), mode, options), *state)
 
 
-def _is_spent_part(value: object, file: object) -> bool:
+def _is_compressor(value: object, file: object) -> bool:
     """Return whether an attribute of a closed file is a compressor or its buffer, which it will not use again."""
     is_gzip_buffer = isinstance(value, io.BufferedWriter) and type(file).__module__ == "gzip"  # left open by 3.12
     return is_gzip_buffer or type(value).__module__ in _COMPRESSION_MODULES

@@ -1,4 +1,4 @@
-"""Which modules and files the next kernel will find."""
+"""Checks on which modules and files the next kernel will find."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 
 def is_temporary(path: str) -> bool:
-    """Return whether a file goes with the box. A folder that is mounted below /tmp does not."""
+    """Return True if a file will vanish with the box. A folder that is mounted below /tmp will not."""
     path = os.path.realpath(path)
     while not (path in _TEMPORARY or os.path.ismount(path)):
         path = os.path.dirname(path)
@@ -27,6 +27,7 @@ def is_standard(module: str) -> bool:
 
 
 def is_installed(module: str) -> bool:
+    """Return True if an imported module belongs to an installed package."""
     return "-packages/" in _file_of(module)
 
 
@@ -34,8 +35,8 @@ def _file_of(module: str) -> str:
     return str(getattr(sys.modules.get(module), "__file__", None) or "")
 
 
-class Imports:
-    """Remembers, for one save, which packages can be imported again."""
+class ImportChecker:
+    """A cache, for one save, of which packages a new kernel could import."""
 
     def __init__(self) -> None:
         self._answers: dict[str, bool] = {}
@@ -47,6 +48,7 @@ class Imports:
         return self._answers[top]
 
     def require(self, module: str) -> None:
+        """Raise PicklingError if a new kernel could not import this module."""
         if not self.can_import(module):
             raise pickle.PicklingError(f"it needs the module {module}, which a new kernel could not import")
 

@@ -35,7 +35,7 @@ def load_state(module: str, setter: str, state: object) -> None:
 
 
 def _settings_of(logger: logging.Logger) -> dict[str, Any]:
-    """A library's logger gets its handlers from that library, so only its level is kept."""
+    """Return a logger's settings. A library's logger gets its handlers from the library, so only its level is kept."""
     package = logger.name.partition(".")[0]
     if logger.name in baseline.LOGGERS or (package in sys.modules and package != "__main__"):
         return {"level": logger.level} if logger.level else {}

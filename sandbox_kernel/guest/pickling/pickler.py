@@ -25,7 +25,7 @@ _DESCRIPTIONS = {
 
 
 def _describe_kernel_part(kind: type) -> str | None:
-    """Return what to call an object of this type if it is tied to the kernel, and otherwise None."""
+    """Return what to call an object of this type if it is tied to the running kernel, or else None."""
     bases = [(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__]
     for base in bases:
         if base in _DESCRIPTIONS:
@@ -41,7 +41,7 @@ cloudpickle: Any = importlib.import_module(f"{records.PACKAGE}.cloudpickle.cloud
 
 
 class Call:
-    """Is loaded as the result of a call."""
+    """A value that is unpickled as the result of calling `function`."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._reduced = function, arguments
@@ -51,8 +51,10 @@ class Call:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: importable.Imports) -> None:
-        """`namespace` returns the notebook's globals, in this kernel and in the one that loads the pickle."""
+    """A cloudpickle pickler that applies this package's rules first. Call `blocks.write` after `dump`."""
+
+    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: importable.ImportChecker) -> None:
+        """Start a pickle. `namespace` returns the notebook's globals, here and in the kernel that loads it."""
         super().__init__(file, PROTOCOL)
         self.blocks = blocks.Writer()
         self._namespace = namespace
@@ -84,7 +86,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._frames.reduce_frame
         if _is_a(kind, "pandas", "Index"):
             return self._frames.reduce_index
-        if classes.is_notebooks_enum(kind):
+        if classes.is_notebook_enum(kind):
             return classes.reduce_member
         if rule := standard.rule_for(kind):
             return rule
@@ -98,9 +100,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def _with_singletons(self, kind: type, rule: standard.Rule | None) -> standard.Rule | None:
-        """A module's own instance, such as `os.environ` or `dataclasses.MISSING`, must not become a copy.
+        """Extend `rule`, so that a module's own instance, such as `os.environ`, is saved by name and not copied.
 
-        An installed package's private ones may be made on demand, and a module beside the notebook may hold the
+        An installed package's private instances may be made on demand, and a module beside the notebook may hold the
         user's data. Those are copied, unless they have no state.
         """
         name = kind.__module__
@@ -129,7 +131,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_class(self, kind: type) -> Any:
-        if classes.is_notebooks_enum(kind):
+        if classes.is_notebook_enum(kind):
             return classes.reduce_enum(kind)
         reduced = super().reducer_override(kind)
         if reduced is NotImplemented:
@@ -139,7 +141,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _reduce_function(self, function: Any) -> Any:
-        """A function must see its module's variables as they are later, and share its closure with its siblings."""
+        """Reduce a function so that it sees its module's live globals, and shares its closure with its siblings."""
         reduced = super().reducer_override(function)
         if reduced is NotImplemented:
             self._imports.require(function.__module__ or "builtins")
@@ -155,6 +157,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (make, (code, scope, name, defaults, closure), (state, slots), *rest)
 
     def _live_scope(self, scope: dict[str, Any]) -> Call | None:
+        """Return a call that fetches these globals in the next kernel, or None if they must be copied."""
         if scope is self._namespace():
             return Call(self._namespace)
         name = str(scope.get("__name__"))
@@ -167,7 +170,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class NanPickler(Pickler):
     """A slower pickler, after which `numpy.nan` and `math.nan` are still the same objects."""
 
-    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: importable.Imports) -> None:
+    def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: importable.ImportChecker) -> None:
         super().__init__(file, namespace, imports)
         self._nan_modules = sentinels.nan_modules()
 
@@ -183,6 +186,7 @@ def load_module_instance(module: types.ModuleType, name: str, kind: type) -> obj
 
 
 def _is_a(kind: type, module: str, name: str) -> bool:
+    """Return True if `kind` is a subclass of a library's class. The library is never imported for this."""
     base = getattr(sys.modules.get(module), name, None)
     return isinstance(base, type) and issubclass(kind, base)
 

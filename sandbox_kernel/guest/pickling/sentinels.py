@@ -53,26 +53,27 @@ def load_nan(module: str) -> object:
 def can_be_sentinel(kind: Any) -> bool:
     """Return whether a type is a library's, and its instances are plain objects that are compared by identity."""
     is_plain = kind.__new__ is object.__new__ and not any(vars(base).get("__slots__") for base in kind.__mro__)
-    is_librarys = not classes.is_notebooks(kind) and not classes.has_own_reduce(kind)
-    return is_plain and is_librarys and kind.__eq__ is object.__eq__
+    is_from_library = not classes.is_from_notebook(kind) and not classes.has_own_reduce(kind)
+    return is_plain and is_from_library and kind.__eq__ is object.__eq__
 
 
 class Finder:
     """Finds, for one save, the module that each sentinel belongs to."""
 
-    def __init__(self, imports: importable.Imports) -> None:
+    def __init__(self, imports: importable.ImportChecker) -> None:
         self._imports = imports
-        self._places: dict[type, dict[int, tuple[str, str]]] = {}
+        self._locations: dict[type, dict[int, tuple[str, str]]] = {}
 
     def reduce(self, value: object) -> Any:
+        """Reduce a sentinel to its module and name. Leave any other object to pickle."""
         kind = type(value)
         attributes = getattr(value, "__dict__", {})
         if attributes and "sentinel" not in kind.__name__.lower():
             return NotImplemented
-        if kind not in self._places:
-            self._places[kind] = self._search(kind)
-        place = self._places[kind].get(id(value))
-        return (load_sentinel, (*place, kind, attributes)) if place else NotImplemented
+        if kind not in self._locations:
+            self._locations[kind] = self._search(kind)
+        location = self._locations[kind].get(id(value))
+        return (load_sentinel, (*location, kind, attributes)) if location else NotImplemented
 
     def _search(self, kind: type) -> dict[int, tuple[str, str]]:
         """Return the module and name of each instance of `kind` that is a module's variable."""

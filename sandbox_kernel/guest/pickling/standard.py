@@ -1,4 +1,4 @@
-"""Objects of the standard library that pickle refuses, or that it would turn into something else."""
+"""Rules for objects of the standard library that pickle refuses, or that it would turn into something else."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def refusal(what: str) -> Rule:
 
 
 def _reduce_cached_function(function: Any) -> Any:
-    """Its cache starts empty. One that a module defines is imported from there."""
+    """Reduce a cached function with an empty cache. One that a module defines is imported from that module."""
     owner = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
     for name in getattr(function, "__qualname__", "<unnamed>").split("."):
         owner = getattr(owner, name, None)
@@ -75,7 +75,7 @@ def _reduce_thread_local(local: Any) -> Any:
 
 
 def _reduce_dict_view(view: Any) -> Any:
-    """It goes on following its dictionary, which only the garbage collector can name."""
+    """Reduce a view so that it still follows its dictionary, which only the garbage collector can find."""
     method = type(view).__name__.rpartition("_")[2]
     base = collections.OrderedDict if type(view).__name__.startswith("o") else dict
     return getattr(base, method), tuple(gc.get_referents(view))
@@ -90,7 +90,7 @@ def load_mapping_proxy(mapping: Any) -> Any:
 
 
 def _reduce_memoryview(view: Any) -> Any:
-    """cloudpickle would make it bytes."""
+    """Reduce a memoryview as a view of its owner. cloudpickle would turn it into bytes."""
     import ctypes
 
     if not view.c_contiguous:
@@ -135,7 +135,7 @@ def _reduce_match(match: Any) -> Any:
 
 
 def load_match(pattern: Any, text: Any, start: int, end: int, spans: Any) -> Any:
-    """A match cannot be built, so search again."""
+    """Find a match again by searching, since a match object cannot be constructed."""
     for position in (start, spans[0][0]):
         for method in (pattern.search, pattern.fullmatch):
             if (match := method(text, position, end)) and match.regs == spans:
@@ -149,7 +149,7 @@ def _reduce_sort_key(key: Any) -> Any:
 
 
 def _reduce_file_handler(handler: Any) -> Any:
-    """It opens its file again for the next record, and then adds to it."""
+    """Reduce a log handler so that it reopens its file for the next record, and appends to it."""
     state = {**vars(handler), "stream": None, "mode": "a"}
     return classes.load_allocated, (type(handler), object, ()), state
 

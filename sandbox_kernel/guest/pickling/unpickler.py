@@ -1,4 +1,4 @@
-"""Unpickling a table of variables, where one that cannot be made again must not take the others with it."""
+"""Unpickling a table of variables, so that one that cannot be loaded does not take the others with it."""
 
 from __future__ import annotations
 
@@ -11,26 +11,27 @@ from typing import IO, Any
 
 from . import sentinels
 
-_TAKEN = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2}
-"""How many values each takes off the stack, to put one back."""
+_CREATING = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2}
+"""The opcodes that create an object, with the number of values that each takes off the stack."""
 _FILLING = {pickle.BUILD: 1, pickle.APPEND: 1, pickle.SETITEM: 2}
-"""Likewise, to fill the one below them."""
+"""The opcodes that fill the object below their values, with the number of those values."""
 _FILLING_TO_MARK = (pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS)
 
 
 def load(file: IO[bytes]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The variables that are whole, and for each of the others the cause."""
+    """Return the variables that loaded completely, and the cause for each of the others."""
     start = file.tell()
     with contextlib.suppress(Exception):  # an object's own methods can fail in any way
         return _Unpickler(file).load(), {}
     file.seek(start)
-    forgiving = _Forgiving(file)
-    found = forgiving.load()
-    lost = {name: why for name, value in found.items() if (why := forgiving.trouble_in(value))}
+    tolerant = _TolerantUnpickler(file)
+    found = tolerant.load()
+    lost = {name: reason for name, value in found.items() if (reason := tolerant.error_in(value))}
     return {name: value for name, value in found.items() if name not in lost}, lost
 
 
 def describe(error: BaseException) -> str:
+    """Return a short line about an error, even if the error's own `__str__` fails."""
     try:
         return f"{type(error).__name__}: {error}"[:200].encode(errors="replace").decode()
     except Exception:
@@ -43,11 +44,11 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Broken:
-    """In the place of what could not be made."""
+    """A stand-in for an object that could not be created."""
 
 
-class _Forgiving(pickle._Unpickler):
-    """Python's own unpickler, which is slow, but whose steps can be watched."""
+class _TolerantUnpickler(pickle._Unpickler):
+    """The pure-Python unpickler, with a guard on each step that can run an object's own code. It is slow."""
 
     stack: list[Any]
     metastack: list[list[Any]]
@@ -56,44 +57,56 @@ class _Forgiving(pickle._Unpickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self._broken: dict[int, tuple[object, str]] = {}
-        self._made: set[int] = set()
+        self._loaded_ids: set[int] = set()
         self.dispatch = steps = dict(self.dispatch)  # type: ignore[misc]
-        for code in (*_TAKEN, *_FILLING, *_FILLING_TO_MARK):
+        for code in (*_CREATING, *_FILLING, *_FILLING_TO_MARK):
             steps[code[0]] = self._guarded(code, steps[code[0]])
 
     def persistent_load(self, module: str) -> object:
         return sentinels.load_nan(module)
 
-    def trouble_in(self, value: object) -> str | None:
-        """The search stays among what was loaded, or it would reach the whole process."""
-        self._made = self._made or set(map(id, self.memo.values()))
-        pending, seen = [value], set()
+    def error_in(self, value: object) -> str | None:
+        """Return the cause if `value` holds a broken object.
+
+        The search stays among the loaded objects. Otherwise it would reach the whole process.
+        """
+        self._loaded_ids = self._loaded_ids or set(map(id, self.memo.values()))
+        pending = [value]
+        seen = set()
         while pending:
-            if id(value := pending.pop()) in self._broken:
+            value = pending.pop()
+            if id(value) in self._broken:
                 return self._broken[id(value)][1]
-            is_inside = id(value) in self._made or type(value) in (dict, list, tuple)
+            is_inside = id(value) in self._loaded_ids or type(value) in (dict, list, tuple)
             if is_inside and id(value) not in seen and not _leads_outside(value):
                 seen.add(id(value))
                 pending += gc.get_referents(value)
         return None
 
     def _guarded(self, code: bytes, step: Callable[[Any], None]) -> Callable[[Any], None]:
+        """Wrap a step, so that on failure it leaves the stack as a success would, and marks its object as broken."""
+
         def guarded(_: object) -> None:
             if code in _FILLING_TO_MARK:
-                stack, marks = self.metastack[-1], len(self.metastack) - 1
-                height, used = len(stack), stack[-1:]
+                stack = self.metastack[-1]
+                marks = len(self.metastack) - 1
+                height = len(stack)
+                used = stack[-1:]
             else:
-                stack, marks = self.stack, len(self.metastack)
-                height = len(stack) - (_TAKEN.get(code) or _FILLING[code])
-                used = stack[height - (code in _FILLING) :]
+                stack = self.stack
+                marks = len(self.metastack)
+                height = len(stack) - (_CREATING.get(code) or _FILLING[code])
+                used = stack[height - 1 :] if code in _FILLING else stack[height:]
             try:
                 step(self)
             except Exception as error:
-                self.stack, self.append = stack, stack.append
+                self.stack = stack
+                self.append = stack.append
                 del self.metastack[marks:], stack[height:]
-                if code in _TAKEN:
+                if code in _CREATING:
                     stack.append(_Broken())
                 parts = (part for value in used for part in (value, *(value if type(value) is tuple else ())))
+                # If a part was broken already, its error is the real cause.
                 first = next((self._broken[id(part)][1] for part in parts if id(part) in self._broken), None)
                 self._broken.setdefault(id(stack[-1]), (stack[-1], first or describe(error)))
                 if code == pickle.REDUCE and _is_setting_state(stack, used[1]):
