@@ -15,11 +15,12 @@ from ..views.telemetry import event_line
 
 
 class Result(dict[str, Any]):
-    """A reply, whose keys are attributes too. The cell that made it has shown it already."""
+    """A reply whose keys are attributes too. The cell that made it has shown it, and does not show it again."""
 
     def __init__(self, reply: dict[str, Any], shell: Any) -> None:
         super().__init__(reply)
-        self._shell, self._made_in = shell, shell.execution_count
+        self._shell = shell
+        self._cell_number = shell.execution_count
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -33,56 +34,61 @@ class Result(dict[str, Any]):
         return dict, (dict(self),)
 
     def _ipython_display_(self) -> None:
-        if self._shell.execution_count != self._made_in:
+        if self._shell.execution_count != self._cell_number:
             from IPython.display import display
 
             display(dict(self))
 
 
-class Live:
-    """Shows a call's events, and keeps the ends of its output for the result."""
+class EventDisplay:
+    """Shows a call's events as they come, and keeps the start and the end of its output for the result."""
 
     def __init__(self, quiet: bool) -> None:
-        self.kept = {name: HeadTailBuffer(1 << 20) for name in ("stdout", "stderr")}
+        self.output = {name: HeadTailBuffer(1 << 20) for name in ("stdout", "stderr")}
         self._quiet = quiet
-        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self.kept}
-        self._bar: Any = None
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self.output}
+        self._progress_bar: Any = None
 
     def __call__(self, event: dict[str, Any]) -> None:
-        for name in self.kept.keys() & event.keys():
-            self.kept[name].add(data := binascii.a2b_base64(event[name]))
+        for name in self.output.keys() & event.keys():
+            data = binascii.a2b_base64(event[name])
+            self.output[name].add(data)
             if not self._quiet:
                 getattr(sys, name).write(self._decoders[name].decode(data))
-        if not self._quiet and "progress" in event:
+        if self._quiet:
+            return
+        if "progress" in event:
             print(printable(event["progress"]))
-        if not self._quiet and "item" in event:
+        if "item" in event:
             print(event_line(event["item"]), flush=True)
-        if not self._quiet and event.get("total"):
-            from IPython.display import display
+        if event.get("total"):
+            self._show_progress(int(event.get("done", 0)), int(event["total"]))
 
-            done, total = int(event.get("done", 0)), int(event["total"])
-            bar = {
-                "text/plain": f"{done / total:.0%}",
-                "text/html": f'<progress max="{total}" value="{done}"></progress>',
-            }
-            if self._bar:
-                self._bar.update(bar, raw=True)
-            else:
-                self._bar = display(bar, raw=True, display_id=True)
+    def _show_progress(self, done: int, total: int) -> None:
+        from IPython.display import display
+
+        bar = {"text/plain": f"{done / total:.0%}", "text/html": f'<progress max="{total}" value="{done}"></progress>'}
+        if self._progress_bar:
+            self._progress_bar.update(bar, raw=True)
+        else:
+            self._progress_bar = display(bar, raw=True, display_id=True)
 
 
 def show(operation: str, reply: dict[str, Any]) -> None:
+    """Display an operation's reply in the cell's output."""
     from IPython.display import display
 
     view = VIEWS[operation](reply)
     if operation == "preview" and not reply["public"]:
-        display(ports.as_output(reply), raw=True)
+        display(ports.preview_output(reply), raw=True)
     elif isinstance(view, Table):
         display({"text/plain": str(view), "text/html": view.html()}, raw=True)
     elif view:
         print(view)
-    # Only images: nothing filters an ordinary kernel's outputs.
-    for data in reply["outputs"] if operation == "run-code" else ():
+    if operation != "run-code":
+        return
+    # Show only images, since nothing filters an ordinary kernel's outputs.
+    for data in reply["outputs"]:
         for kind in data.keys() & {"image/png", "image/jpeg"}:
             with contextlib.suppress(ValueError, TypeError):
                 display({kind: binascii.b2a_base64(binascii.a2b_base64(data[kind])).decode()}, raw=True)

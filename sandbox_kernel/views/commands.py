@@ -1,77 +1,81 @@
-"""Replies about commands, code and variables."""
+"""Views of the replies about commands, code, jobs, environment variables, packages and Git."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..text import printable
-from .formatting import Table, View, format_time, join_lines
+from .formatting import Reply, Table, View, format_time, join_blocks
 
 
-def result(found: dict[str, Any]) -> str:
-    """What was streamed is not in it."""
-    ending = "[timed out]" if found["timed_out"] else f"[exit status {found['exit_code']}]" * bool(found["exit_code"])
-    return join_lines(found["stdout"], found["stderr"], ending)
+def command_result(reply: Reply) -> str:
+    """Show a command's output and how it ended. Output that was streamed is not in the reply."""
+    ending = None
+    if reply["timed_out"]:
+        ending = "[timed out]"
+    elif reply["exit_code"]:
+        ending = f"[exit status {reply['exit_code']}]"
+    return join_blocks(reply["stdout"], reply["stderr"], ending)
 
 
-def code(found: dict[str, Any]) -> str:
-    shown = (
-        data["text/plain"] if isinstance(data.get("text/plain"), str) else f"[{', '.join(data)}]"
-        for data in found["outputs"]
-    )
-    error = found["error"] and (found["error"]["traceback"] or f"{found['error']['name']}: {found['error']['value']}")
-    notices = (f"[sandbox] {notice}" for notice in found["notices"])
-    return join_lines(found["stdout"], found["stderr"], *shown, error, "[timed out]" * found["timed_out"], *notices)
+def code_result(reply: Reply) -> str:
+    blocks = [reply["stdout"], reply["stderr"]]
+    for output in reply["outputs"]:
+        text = output.get("text/plain")
+        blocks.append(text if isinstance(text, str) else f"[{', '.join(output)}]")
+    if error := reply["error"]:
+        blocks.append(error["traceback"] or f"{error['name']}: {error['value']}")
+    if reply["timed_out"]:
+        blocks.append("[timed out]")
+    return join_blocks(*blocks, *_notices(reply))
 
 
-def runs(found: dict[str, Any]) -> str | Table:
-    def row(run: dict[str, Any]) -> tuple[object, ...]:
-        started = format_time(run["started"], "%H:%M:%S")
-        command = printable(run["command"], 100)
-        return (
+def runs(reply: Reply) -> str | Table:
+    rows = [
+        (
             run["id"],
             run["name"] or run["kind"],
             _state(run),
-            started,
+            format_time(run["started"], "%H:%M:%S"),
             f"{run['duration']:.1f}s",
             run["by"],
-            command,
+            printable(run["command"], 100),
         )
+        for run in reply["runs"]
+    ]
+    return Table(("ID", "NAME", "STATE", "STARTED", "TIME", "BY", "COMMAND"), rows) if rows else "None."
 
-    heading = "ID", "NAME", "STATE", "STARTED", "TIME", "BY", "COMMAND"
-    return Table(heading, list(map(row, found["runs"]))) if found["runs"] else "None."
 
-
-def job(run: dict[str, Any]) -> str:
+def job(run: Reply) -> str:
     return f"Job {run['name'] or run['id']}: {_state(run)}"
 
 
-def variables(found: dict[str, Any]) -> str | Table:
-    return Table(("NAME", "VALUE"), sorted(found["variables"].items())) if found["variables"] else "None are set."
+def env(reply: Reply) -> str | Table:
+    return Table(("NAME", "VALUE"), sorted(reply["variables"].items())) if reply["variables"] else "None are set."
 
 
-def _state(run: dict[str, Any]) -> str:
+def repository(reply: Reply) -> str:
+    commit = f"at {reply['commit'][:12]}" if reply["commit"] else "with no commits"
+    state = printable(f"{reply['path']} is on {reply['branch'] or 'no branch'}, {commit}.")
+    return join_blocks(reply["output"].rstrip(), *_notices(reply), state)
+
+
+def _notices(reply: Reply) -> list[str]:
+    return [f"[sandbox] {notice}" for notice in reply["notices"]]
+
+
+def _state(run: Reply) -> str:
     if run["state"] == "exited":
         return f"exited with {run['exit_code']}"
-    return (
-        f"{run['state']} ({run['cause']})" if run["cause"] not in (None, "timeout", "requested") else str(run["state"])
-    )
-
-
-def repository(found: dict[str, Any]) -> str:
-    commit = f"at {found['commit'][:12]}" if found["commit"] else "with no commits"
-    state = printable(f"{found['path']} is on {found['branch'] or 'no branch'}, {commit}.")
-    notices = (f"[sandbox] {notice}" for notice in found["notices"])
-    return join_lines(found["output"].rstrip(), *notices, state)
+    if run["cause"] in (None, "timeout", "requested"):  # the state says as much
+        return str(run["state"])
+    return f"{run['state']} ({run['cause']})"
 
 
 VIEWS: dict[str, View] = {
-    "install": result,
-    **dict.fromkeys(("git-clone", "git-checkout", "git-pull", "git-commit", "git-push"), repository),
-    **dict.fromkeys(("exec", "shell"), result),
-    "run-code": code,
+    **dict.fromkeys(("exec", "shell", "install"), command_result),
+    "run-code": code_result,
     **dict.fromkeys(("terminate", "history", "ps"), runs),
     **dict.fromkeys(("bg", "kill"), job),
-    "logs": lambda found: join_lines(found["output"]),
-    **dict.fromkeys(("env-set", "env-unset", "env-list"), variables),
+    "logs": lambda reply: join_blocks(reply["output"]),
+    **dict.fromkeys(("env-set", "env-unset", "env-list"), env),
+    **dict.fromkeys(("git-clone", "git-checkout", "git-pull", "git-commit", "git-push"), repository),
 }

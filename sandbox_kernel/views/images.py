@@ -1,31 +1,28 @@
-"""Replies about images."""
+"""Views of the replies about images."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..text import format_size, printable
-from .formatting import Table, View, format_time, join_lines
+from .formatting import Reply, Table, View, format_time, join_blocks
 
 
-def built(reply: dict[str, Any]) -> str:
+def built(reply: Reply) -> str:
     image = reply["image"]
-    done = printable(f"Built {image['name']} ({format_size(image['size'])}).")
-    return join_lines(reply["output"].rstrip(), done)
+    summary = printable(f"Built {image['name']} ({format_size(image['size'])}).")
+    return join_blocks(reply["output"].rstrip(), summary)
 
 
-def images(found: dict[str, Any]) -> str | Table:
-    rows = [
-        (
-            *(each["name"], each["kind"], format_time(each["created"])),
-            *(format_size(each["size"]), each["base"], ", ".join(each["used_by"])),
-        )
-        for each in found["images"]
-    ]
-    return Table(("NAME", "KIND", "MADE", "SIZE", "FROM", "USED BY"), rows) if rows else "No images."
+def images(reply: Reply) -> str | Table:
+    def row(image: Reply) -> tuple[str, ...]:
+        created = format_time(image["created"])
+        size = format_size(image["size"])
+        return image["name"], image["kind"], created, size, image["base"], ", ".join(image["used_by"])
+
+    heading = "NAME", "KIND", "MADE", "SIZE", "FROM", "USED BY"
+    return Table(heading, map(row, reply["images"])) if reply["images"] else "No images."
 
 
-def promoted(image: dict[str, Any]) -> str:
+def promoted(image: Reply) -> str:
     name = image["name"]
     return printable(f"Made {name} ({format_size(image['size'])}). Start it with `docker run -P {name}`.")
 

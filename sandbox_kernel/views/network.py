@@ -1,14 +1,13 @@
-"""Replies about the network and secrets."""
+"""Views of the replies about the network and secrets."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..text import printable
-from .formatting import Table, View, format_table, format_time
+from .formatting import Reply, Table, View, format_table, format_time, join_lines
 
-_LISTS = {
+_RULE_LABELS = {
     "allowed": "allow_net",
     "granted_for_folder": "granted for the folder",
     "granted": "granted",
@@ -19,43 +18,50 @@ _LISTS = {
 }
 
 
-def status(found: dict[str, Any]) -> str:
-    if found["locked"]:
-        return f"The network of {found['sandbox']} is locked: it reaches nothing, for the rest of its life."
+def status(reply: Reply) -> str:
+    if reply["locked"]:
+        return f"The network of {reply['sandbox']} is locked: it reaches nothing, for the rest of its life."
     rows = [
-        (label, ", ".join(found[key]) or "nothing") for key, label in _LISTS.items() if found[key] or key == "allowed"
+        (label, ", ".join(reply[key]) or "nothing")
+        for key, label in _RULE_LABELS.items()
+        if reply[key] or key == "allowed"
     ]
-    rows += [(f"{name} (downloads)", ", ".join(rules) or "nothing") for name, rules in found["presets"].items()]
-    rows += [("ceiling", ", ".join(rules) or "nothing") for rules in found["ceilings"]]
-    rows += [("on_deny", found["on_deny"]), *([("proxy", found["proxy"])] if found["proxy"] else [])]
-    rows += [("within", f"the network of {found['parent']}")] if found["parent"] else []
-    rows += [("link", _link(link)) for link in found["links"]]
-    rows += [("open", f"{entry['host']} ({entry['connections']})") for entry in found["open"]]
-    rows += [("requested", request["rule"]) for request in found["requests"]]
+    rows += [(f"{name} (downloads)", ", ".join(rules) or "nothing") for name, rules in reply["presets"].items()]
+    rows += [("ceiling", ", ".join(rules) or "nothing") for rules in reply["ceilings"]]
+    rows.append(("on_deny", reply["on_deny"]))
+    if reply["proxy"]:
+        rows.append(("proxy", reply["proxy"]))
+    if reply["parent"]:
+        rows.append(("within", f"the network of {reply['parent']}"))
+    rows += [("link", _peer_link(link)) for link in reply["links"]]
+    rows += [("open", f"{entry['host']} ({entry['connections']})") for entry in reply["open"]]
+    rows += [("requested", request["rule"]) for request in reply["requests"]]
     return format_table(rows)
 
 
-def _link(link: dict[str, Any]) -> str:
-    remarks = ", by the spawn policy" * (link["by"] == "family") + " (blocked)" * link["blocked"]
+def _peer_link(link: Reply) -> str:
+    remarks = ", by the spawn policy" if link["by"] == "family" else ""
+    if link["blocked"]:
+        remarks += " (blocked)"
     return f"{link['source'] or 'another sandbox'} -> {link['target']} at {link['host']}:{link['port']}{remarks}"
 
 
-def changed(outcome: dict[str, Any]) -> str:
-    closed = [f"Connections closed: {outcome['closed']}"] if outcome["closed"] else []
-    return "\n".join([status(outcome["status"]), *closed, *map(printable, outcome["notes"])])
+def changed(reply: Reply) -> str:
+    closed = [f"Connections closed: {reply['closed']}"] if reply["closed"] else []
+    return "\n".join([status(reply["status"]), *closed, *map(printable, reply["notes"])])
 
 
-def requests(statuses: Sequence[dict[str, Any]]) -> str:
+def requests(statuses: Sequence[Reply]) -> str:
     rows = [
-        (found["sandbox"], request["rule"], str(request["held"]), repr(request["reason"]) if request["reason"] else "")
-        for found in statuses
-        for request in found["requests"]
+        (reply["sandbox"], request["rule"], str(request["held"]), repr(request["reason"]) if request["reason"] else "")
+        for reply in statuses
+        for request in reply["requests"]
     ]
     return format_table([("SANDBOX", "RULE", "HELD", "THE CODE SAYS"), *rows]) if rows else "No requests are waiting."
 
 
-def log(found: dict[str, Any]) -> str | Table:
-    def row(entry: dict[str, Any]) -> tuple[str, ...]:
+def log(reply: Reply) -> str | Table:
+    def row(entry: Reply) -> tuple[str, ...]:
         return (
             format_time(entry["first"], "%m-%d %H:%M:%S"),
             "-" if entry["cell"] is None else f"[{entry['cell']}]",
@@ -67,42 +73,48 @@ def log(found: dict[str, Any]) -> str | Table:
         )
 
     heading = "TIME", "CELL", "HOST", "DECISION", "COUNT", "SENT", "RECEIVED", "SECRETS", "REASON"
-    return Table(heading, list(map(row, found["entries"]))) if found["entries"] else "No connections are on record."
+    return Table(heading, map(row, reply["entries"])) if reply["entries"] else "No connections are on record."
 
 
-def secrets(found: dict[str, Any]) -> str | Table:
-    def row(secret: dict[str, Any]) -> tuple[str, ...]:
-        also = [*secret["headers"], *(place for place in ("query", "body") if secret[place])]
-        only = [*secret["methods"], *secret["paths"]]
-        return secret["name"], ", ".join(secret["hosts"]), " ".join(only), " ".join(also), secret["source"]
+def secrets(reply: Reply) -> str | Table:
+    def row(secret: Reply) -> tuple[str, ...]:
+        extra_places = [*secret["headers"], *(place for place in ("query", "body") if secret[place])]
+        restrictions = [*secret["methods"], *secret["paths"]]
+        return (
+            secret["name"],
+            ", ".join(secret["hosts"]),
+            " ".join(restrictions),
+            " ".join(extra_places),
+            secret["source"],
+        )
 
     heading = "NAME", "HOSTS", "ONLY FOR", "ALSO IN", "SOURCE"
-    rows = list(map(row, found["secrets"]))
-    if not (found["keys"] or found["hidden"] or found["notes"]):
+    rows = list(map(row, reply["secrets"]))
+    if not (reply["keys"] or reply["hidden"] or reply["notes"]):
         return Table(heading, rows) if rows else "No secrets."
     parts = [format_table([heading, *rows])] if rows else []
-    if found["keys"]:
-        parts.append(format_table([("KEY", "FILE", "STATE", "HOSTS"), *map(_key, found["keys"])]))
-    if found["hidden"]:
-        parts.append(printable(f"Hidden: {', '.join(found['hidden'])}"))
-    return "\n\n".join([*parts, *map(printable, found["notes"])])
+    if reply["keys"]:
+        parts.append(format_table([("KEY", "FILE", "STATE", "HOSTS"), *map(_key_row, reply["keys"])]))
+    if reply["hidden"]:
+        parts.append(printable(f"Hidden: {', '.join(reply['hidden'])}"))
+    return "\n\n".join([*parts, *map(printable, reply["notes"])])
 
 
-def _key(key: dict[str, Any]) -> tuple[str, ...]:
+def _key_row(key: Reply) -> tuple[str, ...]:
     hosts = (f"{host} (not allowed)" if host in key["blocked"] else host for host in key["hosts"])
     return key["name"], key["file"], key["state"], ", ".join(hosts)
 
 
-def grants(found: dict[str, Any]) -> str | Table:
-    rows = [(grant["profile"], grant["rule"]) for grant in found["grants"]]
-    return Table(("PROFILE", "RULE"), rows) if rows else printable(f"{found['folder']} has no grants.")
+def grants(reply: Reply) -> str | Table:
+    rows = [(grant["profile"], grant["rule"]) for grant in reply["grants"]]
+    return Table(("PROFILE", "RULE"), rows) if rows else printable(f"{reply['folder']} has no grants.")
 
 
 VIEWS: dict[str, View] = {
     "net-status": status,
     "net-log": log,
-    "net-suggest": lambda found: str(found["toml"]),
-    "net-request": lambda outcome: "\n".join(map(printable, outcome["notes"])),
+    "net-suggest": lambda reply: str(reply["toml"]),
+    "net-request": lambda reply: join_lines(*reply["notes"]),
     "net-grants": grants,
     **{f"net-{verb}": changed for verb in ("grant", "reject", "allow", "deny", "revoke", "lock", "link", "unlink")},
     **{f"secrets-{verb}": secrets for verb in ("list", "set", "unset", "bind", "reveal", "forget")},

@@ -1,72 +1,65 @@
-"""Replies about ports and previews."""
+"""Views of the replies about listening ports, previews and forwarded ports."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..text import printable
-from .formatting import View, format_table
-
-
-def exposed(found: dict[str, Any]) -> str:
-    counts = f" Connections: {found['open']} open, {found['total']} in all." if found["total"] else ""
-    return f"127.0.0.1:{found['host_port']} leads to port {found['port']} of the sandbox.{counts}"
-
-
-def unexposed(ended: dict[str, Any]) -> str:
-    cut = f" Connections cut: {ended['closed']}." if ended["closed"] else ""
-    return f"Port {ended['port']} is no longer exposed.{cut}"
-
+from .formatting import Reply, View, format_table, join_lines
 
 PREVIEW_TYPE = "application/vnd.sandbox-kernel.preview+json"
-"""An output that shows a preview. It holds `id` and `port`, and never an address, which the notebook would keep."""
+"""The output that shows a preview. It holds `id` and `port` but no address, which the notebook's file would keep."""
+
+_NOT_LISTENING = {"address": "-", "pid": None, "command": "(nothing listens)"}
 
 
-def ports(found: dict[str, Any]) -> str:
-    listening = {one["port"]: one for one in found["listening"]}
-    ways = [(one["port"], _way(one)) for one in found["previews"]]
-    ways += [
-        (one["port"], f"127.0.0.1:{one['host_port']} ({one['open']} open, {one['total']} in all)")
-        for one in found["exposed"]
-    ]
-
-    def row(port: int) -> tuple[str, ...]:
-        one = listening.get(port, {"address": "-", "pid": None, "command": "(nothing listens)"})
-        shown = "  ".join(way for at, way in ways if at == port)
-        return str(port), one["address"], str(one["pid"] or "-"), one["command"][:60], shown
-
-    numbers = sorted({*listening, *(port for port, _ in ways)})
-    if not numbers:
+def ports(reply: Reply) -> str:
+    listeners = {listener["port"]: listener for listener in reply["listening"]}
+    routes: dict[int, list[str]] = {port: [] for port in listeners}
+    for item in reply["previews"]:
+        routes.setdefault(item["port"], []).append(_preview_label(item))
+    for item in reply["exposed"]:
+        label = f"127.0.0.1:{item['host_port']} ({item['open']} open, {item['total']} in all)"
+        routes.setdefault(item["port"], []).append(label)
+    if not routes:
         return "Nothing listens in the sandbox."
-    notes = dict.fromkeys(printable(note) for one in found["previews"] for note in one["notes"])
-    return "\n".join([format_table([("PORT", "ADDRESS", "PID", "COMMAND", "SHOWN AS"), *map(row, numbers)]), *notes])
+    rows = [("PORT", "ADDRESS", "PID", "COMMAND", "SHOWN AS")]
+    for port, labels in sorted(routes.items()):
+        listener = listeners.get(port, _NOT_LISTENING)
+        pid = str(listener["pid"] or "-")
+        rows.append((str(port), listener["address"], pid, listener["command"][:60], "  ".join(labels)))
+    notes = dict.fromkeys(printable(note) for item in reply["previews"] for note in item["notes"])
+    return "\n".join([format_table(rows), *notes])
 
 
-def _way(preview: dict[str, Any]) -> str:
-    kind = "a public link" if preview["public"] else "a preview"
-    return f"{preview['url']}{' (public)' * preview['public']}" if preview["url"] else kind
+def _preview_label(reply: Reply) -> str:
+    if reply["public"]:
+        return f"{reply['url']} (public)" if reply["url"] else "a public link"
+    return str(reply["url"] or "a preview")
 
 
-def preview(found: dict[str, Any]) -> str:
-    where = f"A preview of port {found['port']}. Open it in Jupyter, at sandbox/open/{found['id']} below its base URL."
-    return "\n".join(map(printable, [found["url"] or where, *found["notes"]]))
+def preview(reply: Reply) -> str:
+    where = f"A preview of port {reply['port']}. Open it in Jupyter, at sandbox/open/{reply['id']} below its base URL."
+    return join_lines(reply["url"] or where, *reply["notes"])
 
 
-def as_output(found: dict[str, Any]) -> dict[str, Any]:
-    text = preview({**found, "url": None, "notes": []})
-    return {"text/plain": text, PREVIEW_TYPE: {"id": found["id"], "port": found["port"]}}
+def preview_output(reply: Reply) -> Reply:
+    """Return the MIME bundle that shows a preview in a notebook."""
+    text = preview({**reply, "url": None, "notes": []})
+    return {"text/plain": text, PREVIEW_TYPE: {"id": reply["id"], "port": reply["port"]}}
 
 
-def ended(found: dict[str, Any]) -> str:
-    return f"Ended the preview of port {found['port']}." + f" Connections cut: {found['closed']}." * bool(
-        found["closed"]
-    )
+def exposed(reply: Reply) -> str:
+    counts = f" Connections: {reply['open']} open, {reply['total']} in all." if reply["total"] else ""
+    return f"127.0.0.1:{reply['host_port']} leads to port {reply['port']} of the sandbox.{counts}"
+
+
+def _connections_cut(reply: Reply) -> str:
+    return f" Connections cut: {reply['closed']}." if reply["closed"] else ""
 
 
 VIEWS: dict[str, View] = {
-    "expose": exposed,
-    "unexpose": unexposed,
     "ports": ports,
     "preview": preview,
-    "unpreview": ended,
+    "unpreview": lambda reply: f"Ended the preview of port {reply['port']}.{_connections_cut(reply)}",
+    "expose": exposed,
+    "unexpose": lambda reply: f"Port {reply['port']} is no longer exposed.{_connections_cut(reply)}",
 }

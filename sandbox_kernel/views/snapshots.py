@@ -1,79 +1,92 @@
-"""Replies about snapshots and volumes."""
+"""Views of the replies about snapshots and volumes."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..text import format_size, printable
-from .formatting import Table, View, format_time
+from .formatting import Reply, Table, View, format_time, join_lines
 
 
-def saved(snapshot: dict[str, Any]) -> str:
+def saved(snapshot: Reply) -> str:
     lines = [f"Saved {snapshot['name']}: {_contents(snapshot)}, {format_size(snapshot['size'])}."]
     lines += [f"Not saved: {name} ({why})" for name, why in snapshot["unsaved"].items()]
-    return "\n".join(map(printable, lines))
+    return join_lines(*lines)
 
 
-def restored(reply: dict[str, Any]) -> str:
+def restored(reply: Reply) -> str:
     if reply["preview"]:
         return _previewed(reply)
     name = reply["snapshot"]["name"]
     lines = [f"Restoring {name} when this cell ends." if reply["pending"] else f"Restored {name}."]
-    lines += [f"What that replaced in the workspace is kept in {reply['saved']}."] if reply["saved"] else []
+    if reply["saved"]:
+        lines.append(f"What that replaced in the workspace is kept in {reply['saved']}.")
     lines += [f"Left as it is: {path}" for path in reply["left"]]
-    return "\n".join(map(printable, lines))
+    return join_lines(*lines)
 
 
-def _previewed(reply: dict[str, Any]) -> str:
+def _previewed(reply: Reply) -> str:
     preview = reply["preview"]
     effects = [effect for effect, count in preview["counts"].items() if count]
-    outcome = "these files" if effects else "no file"
-    lines = [f"Restoring {reply['snapshot']['name']} would change {outcome} in {preview['folder']}."]
+    files = "these files" if effects else "no file"
+    lines = [f"Restoring {reply['snapshot']['name']} would change {files} in {preview['folder']}."]
     for effect in effects:
         lines += [f"{effect:<13}{path}" for path in preview[effect]]
         if more := preview["counts"][effect] - len(preview[effect]):
             lines.append(f"{effect:<13}and {more:,} more")
     lines += [f"Left as it is: {path}" for path in reply["left"]]
     lines.append(f"To do just that, use `--as-shown {preview['token']}` in place of `--dry-run`.")
-    return "\n".join(map(printable, lines))
+    return join_lines(*lines)
 
 
-def undone(reply: dict[str, Any]) -> str:
+def undone(reply: Reply) -> str:
     cell = "that cell" if reply["cell"] is None else f"cell {reply['cell']}"
     return f"Going back to before {cell} when this one ends." if reply["pending"] else f"Went back to before {cell}."
 
 
-def snapshots(found: dict[str, Any]) -> str | Table:
+def snapshots(reply: Reply) -> str | Table:
     rows = [
         (
-            *(each["name"], each["id"], format_time(each["created"]), format_size(each["size"]), _contents(each)),
-            *(each["image"], each["folder"], ", ".join(each["used_by"])),
+            snapshot["name"],
+            snapshot["id"],
+            format_time(snapshot["created"]),
+            format_size(snapshot["size"]),
+            _contents(snapshot),
+            snapshot["image"],
+            snapshot["folder"],
+            ", ".join(snapshot["used_by"]),
         )
-        for each in found["snapshots"]
+        for snapshot in reply["snapshots"]
     ]
     heading = "NAME", "ID", "SAVED", "SIZE", "HOLDS", "IMAGE", "WORKSPACE", "USED BY"
     return Table(heading, rows) if rows else "No snapshots."
 
 
-def volumes(found: dict[str, Any]) -> str | Table:
+def volumes(reply: Reply) -> str | Table:
     rows = [
         (
-            *(each["name"], format_size(each["used"]), each["capacity"] and format_size(each["capacity"])),
-            *(", ".join(each["writers"]), ", ".join(each["readers"]), each["kept_for"]),
+            volume["name"],
+            format_size(volume["used"]),
+            volume["capacity"] and format_size(volume["capacity"]),
+            ", ".join(volume["writers"]),
+            ", ".join(volume["readers"]),
+            volume["kept_for"],
         )
-        for each in found["volumes"]
+        for volume in reply["volumes"]
     ]
     return Table(("NAME", "USED", "CAPACITY", "WRITERS", "READERS", "KEPT FOR"), rows) if rows else "No volumes."
 
 
-def _contents(snapshot: dict[str, Any]) -> str:
-    count = None if snapshot["variables"] is None else len(snapshot["variables"])
-    parts = ["packages", *["workspace"] * snapshot["workspace"]]
-    return " + ".join(parts + ([] if count is None else [f"{count} variable" + "s" * (count != 1)]))
+def _contents(snapshot: Reply) -> str:
+    parts = ["packages"]
+    if snapshot["workspace"]:
+        parts.append("workspace")
+    if snapshot["variables"] is not None:
+        count = len(snapshot["variables"])
+        parts.append("1 variable" if count == 1 else f"{count} variables")
+    return " + ".join(parts)
 
 
-def _cloned(status: dict[str, Any]) -> str:
-    return "\n".join(map(printable, (f"Created {status['name']}, in {status['workspace']}", *status["notes"])))
+def _cloned(status: Reply) -> str:
+    return join_lines(f"Created {status['name']}, in {status['workspace']}", *status["notes"])
 
 
 VIEWS: dict[str, View] = {
