@@ -56,9 +56,12 @@ class Scrubber:
         cut = len(data) - len(ending) + len(ending.rstrip(self._alphabet))
         # Never cut through a secret. What is held stays unscrubbed, since one secret may be the start of a longer one.
         while True:
-            starts = (data.find(text, max(0, cut - len(text) + 1)) for text in self._texts)
-            earliest = min((start for start in starts if 0 <= start < cut), default=None)
-            if earliest is None or len(data) - earliest > _MAX_HELD_BYTES:
+            earliest = cut
+            for text in self._texts:
+                start = data.find(text, max(0, cut - len(text) + 1))
+                if 0 <= start < earliest:
+                    earliest = start
+            if earliest == cut or len(data) - earliest > _MAX_HELD_BYTES:
                 break
             cut = earliest
         self._held = data[cut:]
