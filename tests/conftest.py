@@ -9,8 +9,7 @@ import os
 
 import pytest
 
-from tests.support import cluster, daemons, logs
-from tests.support.cli_forks import ForkServer
+from tests.support import cluster, daemons, forks, logs
 from tests.support.cluster_users import Tenant
 from tests.support.internet import Internet
 from tests.support.world import World
@@ -49,6 +48,7 @@ _LONGEST = (
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")
     parser.addoption("--exhaustive", action="store_true", help="with --all, run every test on every engine")
+    parser.addoption("--no-forks", action="store_true", help="start every command, gateway and server as a new Python")
     parser.addoption("--docker-socket", help="a daemon that an outer test run started, for a user who cannot")
 
 
@@ -137,10 +137,16 @@ def _skip_if_missing():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cli_forks():
-    with ForkServer() as World.cli_forks:
+def _fork_servers(request):
+    with forks.ForkServers() as servers, forks.using(None if request.config.getoption("--no-forks") else servers):
         yield
-    World.cli_forks = None
+
+
+@pytest.fixture
+def no_forks():
+    """Start each command, gateway and server as a new Python, as a user's are. Tests of their start need this."""
+    with forks.using(None):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -7,12 +7,7 @@ import subprocess
 import pexpect
 import pytest
 
-
-@pytest.fixture
-def world(world):
-    """A world in which each command starts afresh, as it does for a user."""
-    world.cli_forks = None
-    return world
+pytestmark = pytest.mark.usefixtures("no_forks")
 
 
 def test_create_exec_list_destroy_stop(world):

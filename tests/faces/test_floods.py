@@ -133,6 +133,7 @@ def test_the_parsing_processes_import_nothing_from_a_workspace(world):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_forks")  # a fork's resident memory also grows as it first runs shared code
 def test_the_gateway_gives_back_the_memory_of_a_large_output(world):
     kernel = world.kernel()
     kernel.ok("display({'text/plain': 'x'}, raw=True)")

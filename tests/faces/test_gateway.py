@@ -23,7 +23,7 @@ from sandbox_kernel.store.write_history import GuestWriteHistory
 from tests.support.waiting import eventually
 from tests.support.world import has_ended, processes_with
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_forks")]
 
 
 def test_ten_racing_starters_get_one_gateway(world):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import secrets
 import signal
 import socket
@@ -13,6 +14,7 @@ from urllib.parse import urlsplit
 import requests
 import websocket
 
+from . import forks
 from .waiting import eventually
 
 
@@ -57,12 +59,12 @@ class Server(Client):
         self.log = world.root / f"server-{self.token[:6]}.log"
         options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
         options += [f"--ServerApp.allow_unauthenticated_access={lax}", f"--KernelRestarter.time_to_dead={poll}"]
-        with open(self.log, "w") as log:
-            self.process = subprocess.Popen(
+        with open(os.devnull) as nothing, open(self.log, "w") as log:
+            self.process = forks.popen(
                 [python, "-P", "-m", app, *options, *arguments],
                 cwd=root or world.workspace,
                 env={**world.env, "JUPYTER_TOKEN": self.token, "PYTHONFAULTHANDLER": "1"},
-                stdin=subprocess.DEVNULL,
+                stdin=nothing,
                 stdout=log,
                 stderr=log,
             )

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from jupyter_client import KernelManager
 
-from . import logs, warm_boxes
+from . import forks, logs, warm_boxes
 from .jupyter import Server
 from .kernels import Kernel
 from .waiting import eventually
@@ -26,9 +26,6 @@ GATEWAY_LOGS = "sandbox-kernel-*/*/*.log"
 
 class World:
     """While it is entered, this process's environment is that user's."""
-
-    cli_forks = None
-    """The `ForkServer` that `cli` uses where it can. With None, each command starts a new Python."""
 
     def __init__(self, daemon=None, pool=None, **profile) -> None:
         """With no `pool`, none is set, and the product's default holds."""
@@ -88,9 +85,9 @@ class World:
 
     def cli(self, *arguments, status=0, cwd=None, **options):
         cwd = cwd or self.workspace
-        if options or not (self.cli_forks and self.cli_forks.can_run()):
+        if options:
             return self.run("jupyter-sandbox", *arguments, status=status, cwd=cwd, **options)
-        return _check_status(self.cli_forks.run(list(map(str, arguments)), cwd, _TIMEOUT), status)
+        return _check_status(forks.run_cli(list(map(str, arguments)), cwd, _TIMEOUT), status)
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments[:1], "--json", *arguments[1:], **options).stdout)
