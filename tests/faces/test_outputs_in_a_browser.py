@@ -1,7 +1,6 @@
 """Outputs in a real JupyterLab: no marker script runs in its page, and ordinary outputs still look right."""
 
 import contextlib
-import shutil
 
 import nbformat
 import pytest
@@ -76,15 +75,11 @@ def page():
 
 
 @pytest.fixture
-def page_with_names(page):
-    """In a browser for which every name under .test is this machine, and no other name exists."""
-    names = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
-    browser = page.context.browser.browser_type.launch(
-        executable_path=shutil.which("chromium") or shutil.which("google-chrome"),
-        args=[names, "--no-proxy-server", "--ignore-certificate-errors"],
-    )
-    with contextlib.closing(browser):
-        yield browser.new_page(viewport={"width": 1200, "height": 2000})
+def page_with_names():
+    """A page in a browser for which every name under .test is this machine."""
+    with chromium("--ignore-certificate-errors", loopback_names=["*.test"]) as page:
+        page.set_viewport_size({"width": 1200, "height": 2000})
+        yield page
 
 
 def run_all(page, world, cells):

@@ -9,21 +9,30 @@ from playwright.sync_api import expect, sync_playwright
 from .daemons import Missing
 
 OFFLINE = "--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+_QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server")
 
 expect.set_options(timeout=60_000)
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(*options, loopback_names=()):
+    """Yield a page in a new browser that can reach only this machine's loopback.
+
+    The names that match a pattern in `loopback_names` lead there too. Every other request fails before it is sent.
+    """
     program = shutil.which("chromium") or shutil.which("google-chrome")
     if not program:
         raise Missing("this needs chromium")
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=quiet)) as browser:
-            page = browser.new_page(viewport={"width": 1200, "height": 900})
-            page.set_default_timeout(60_000)
-            yield page
+    rules = [f"MAP {pattern} 127.0.0.1" for pattern in loopback_names]
+    rules += ["MAP * ~NOTFOUND", "EXCLUDE 127.0.0.1", "EXCLUDE localhost", "EXCLUDE *.localhost"]
+    arguments = [f"--host-resolver-rules={', '.join(rules)}", *_QUIET, *options]
+    with (
+        sync_playwright() as playwright,
+        contextlib.closing(playwright.chromium.launch(executable_path=program, args=arguments)) as browser,
+    ):
+        page = browser.new_page(viewport={"width": 1200, "height": 900})
+        page.set_default_timeout(60_000)
+        yield page
 
 
 def open_page(page, server, path):

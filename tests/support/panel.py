@@ -15,7 +15,6 @@ from .rest import Api
 from .world import World
 
 _numbers = itertools.count(1)
-_ELSEWHERE = re.compile(r"^https?://(?!(127\.0\.0\.1|([\w-]+\.)*localhost)[:/])")
 
 
 class Lab:
@@ -58,9 +57,7 @@ class Lab:
         expect(self.panel).to_be_visible()
 
     def second_tab(self):
-        page = self.page.context.browser.new_page()
-        page.route(_ELSEWHERE, lambda route: route.abort())
-        return page
+        return self.page.context.browser.new_page()
 
     def finish(self):
         """Check that no text became markup and that the panel raised nothing, and tidy up for the next test."""
@@ -117,7 +114,6 @@ def lab():
     """`a.test` and `b.test` answer, and are not allowed. `secure` serves pip's `index.test` and two APIs."""
     daemons.need("bwrap")
     with World(allow_net=[]) as world, Internet(world) as internet, chromium() as page:
-        page.context.route(_ELSEWHERE, lambda route: route.abort())
         internet.api("a.test:80", "b.test:80")
         secure = internet.api("index.test:443", "api.test:443", "api.openai.com:443")
         os.environ.update(PIP_INDEX_URL="https://index.test/simple", PIP_CONFIG_FILE=os.devnull)
