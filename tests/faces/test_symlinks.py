@@ -228,5 +228,6 @@ def test_a_language_server_that_a_guest_planted_is_not_offered(world):
     (other := world.home / "other").mkdir()
     world.run("sh", "-c", script, cwd=other)
     world.guest(script)
-    offered = [world.server(root=root).request("GET", "lsp/status").json()["sessions"] for root in (other, None)]
+    servers = [world.server(root=root, frontends=True) for root in (other, None)]
+    offered = [server.request("GET", "lsp/status").json()["sessions"] for server in servers]
     assert ["bash-language-server" in sessions for sessions in offered] == [True, False]

@@ -17,6 +17,8 @@ import websocket
 from . import forks
 from .waiting import eventually
 
+_FRONTENDS = ("jupyterlab", "notebook", "jupyter_lsp")
+
 
 def send(method, url, headers=(), **options):
     """Names under `localhost` lead to loopback, as they do in a browser."""
@@ -54,11 +56,28 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, world, *arguments, app="jupyter_server", root=None, poll=0.5, lax=False, python=sys.executable):
+    """A server of the world's user.
+
+    A bare `jupyter_server` loads no frontend unless `frontends` is True, since they double the time of its start.
+    """
+
+    def __init__(
+        self,
+        world,
+        *arguments,
+        app="jupyter_server",
+        frontends=False,
+        root=None,
+        poll=0.5,
+        lax=False,
+        python=sys.executable,
+    ):
         self.token = secrets.token_hex(16)
         self.log = world.root / f"server-{self.token[:6]}.log"
         options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
         options += [f"--ServerApp.allow_unauthenticated_access={lax}", f"--KernelRestarter.time_to_dead={poll}"]
+        if app == "jupyter_server" and not frontends:
+            options += [f"--ServerApp.jpserver_extensions={name}=False" for name in _FRONTENDS]
         with open(os.devnull) as nothing, open(self.log, "w") as log:
             self.process = forks.popen(
                 [python, "-P", "-m", app, *options, *arguments],
