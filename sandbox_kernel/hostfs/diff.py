@@ -1,4 +1,4 @@
-"""The one comparison of folder listings. Review, mirror, workspace sync, download and restore all use it.
+"""The one comparison of folder listings. Review, mirror, workspace sync and restore all use it.
 
 A listing maps relative paths to entries. An entry can be any value but None, such as a `FileStat`, and the two
 listings of a comparison may hold different types. A path that a listing lacks does not exist on that side.

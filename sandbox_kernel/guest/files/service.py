@@ -29,7 +29,7 @@ from ...wire import records
 from ...wire.filenames import escape_filename, unescape_filename
 from ..agent.stream import Channel
 from . import changes
-from .paths import errors_name, require_regular_file
+from .changes import errors_name, require_regular_file
 from .walk import walk
 
 _CHUNK_SIZE = records.MAX_FROM_GUEST - records.HEADER.size

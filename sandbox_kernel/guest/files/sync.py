@@ -23,7 +23,7 @@ from typing import Any
 
 from ...wire import records
 from ..agent.stream import Channel
-from .paths import ignoring_errors, temporary_sibling
+from .changes import ignoring_errors, temporary_sibling
 from .walk import ignore_error, walk
 
 Stat = tuple[int, int, int, int]
