@@ -34,6 +34,18 @@ _NEVER_LINKED_WHOLE = ("bin", "etc", "lib", "share")
 _LOADED_AT_START = ("python", "pyzmq")
 _LIBRARY = re.compile(r"lib/[^/]+\.so(\.[0-9.]+)?")
 
+_CACHE = f"{records.CONDA_PREFIX}-cache"
+_CHANGING_COMMANDS = ("install", "update", "upgrade", "remove", "uninstall")
+_PREFIX_COMMANDS = (*_CHANGING_COMMANDS, "list", "export", "env", "repoquery")
+_CONDA_ENV = {
+    "CONDA_PREFIX": records.CONDA_PREFIX,
+    "MAMBA_ROOT_PREFIX": _CACHE,
+    **dict.fromkeys(("CONDA_ALWAYS_YES", "MAMBA_ALWAYS_YES"), "true"),
+    **dict.fromkeys(("CONDA_ADD_PIP_AS_PYTHON_DEPENDENCY", "MAMBA_ADD_PIP_AS_PYTHON_DEPENDENCY"), "false"),
+    "CONDA_AGGRESSIVE_UPDATE_PACKAGES": "",
+    "CONDA_NOTIFY_OUTDATED_CONDA": "false",
+}
+
 
 def image_environment() -> str | None:
     """Return the conda environment whose packages the layer's Python imports, if there is one."""
@@ -154,19 +166,6 @@ def _package_records(prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
         with contextlib.suppress(OSError, ValueError), open(file, "rb") as text:
             if isinstance(record := json.load(text), dict) and {"name", "version"} <= record.keys():
                 yield file, record
-
-
-_CACHE = f"{records.CONDA_PREFIX}-cache"
-_CHANGING_COMMANDS = ("install", "update", "upgrade", "remove", "uninstall")
-_PREFIX_COMMANDS = (*_CHANGING_COMMANDS, "list", "export", "env", "repoquery")
-_CONDA_ENV = {
-    "CONDA_PREFIX": records.CONDA_PREFIX,
-    "MAMBA_ROOT_PREFIX": _CACHE,
-    **dict.fromkeys(("CONDA_ALWAYS_YES", "MAMBA_ALWAYS_YES"), "true"),
-    **dict.fromkeys(("CONDA_ADD_PIP_AS_PYTHON_DEPENDENCY", "MAMBA_ADD_PIP_AS_PYTHON_DEPENDENCY"), "false"),
-    "CONDA_AGGRESSIVE_UPDATE_PACKAGES": "",
-    "CONDA_NOTIFY_OUTDATED_CONDA": "false",
-}
 
 
 def find_tool(requested: str) -> str | None:

@@ -15,9 +15,9 @@ from ..api.lifecycle import CreateSandbox
 from ..api.messages import Caller
 from ..errors import SandboxError
 from ..policy import ineffective, schema, settings
-from ..policy.ceilings import check_routes_within_ceiling
 from ..policy.folders import within
 from ..policy.schema import DEFAULT_PROFILE, SettingsFile
+from ..policy.settings import check_routes_within_ceiling
 from ..text import printable
 from .write_history import WriteHistory
 

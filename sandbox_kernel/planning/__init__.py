@@ -6,8 +6,8 @@ Almost every function here reads the disk and blocks, so the gateway calls them 
 
 from .builder import PreviousPlan, make_plan
 from .environment import KernelCommand, python_kernel, required_env
-from .extra_mounts import check_saved_mount
 from .limits import box_limits
+from .mounts import check_saved_mount
 from .network import NetworkPlan, SettingsStamps, rule_warnings, settings_stamps
 from .pins import PinnedPath, moved_error
 from .plan import AttachedVolume, Plan, SandboxFolders, StorageClaim, start_timeout

@@ -24,14 +24,12 @@ from ..store.store import Store
 from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from ..wire import records
-from . import caches, conda, environment, etc, extra_mounts, gpus, interpreters, limits, volumes, workspace
+from . import caches, conda, environment, etc, gpus, interpreters, limits, volumes, workspace
 from .agent_bundle import BOOTSTRAP
-from .extra_mounts import ExtraMount
-from .host import existing_real, find_host_folders
+from .host import existing_real, find_host_folders, path_cache, place_of, real
 from .host_image import host_image, masks, no_host_image, with_fallback_image
-from .lookups import place_of, real, remembering
 from .masking import MaskedFiles
-from .mounts import CopyOptions, MountPlan, blocked_links, home_links
+from .mounts import CopyOptions, ExtraMount, MountPlan, blocked_links, check_mount, check_no_overlap, home_links
 from .network import NetworkSource, plan_secrets, rule_warnings, settings_stamps
 from .pins import moved_error
 from .plan import AttachedVolume, BoxPlan, ClaimStorage, Plan, SandboxFolders
@@ -53,7 +51,7 @@ class PreviousPlan:
     """The workspace's new path, if it has been moved and the new plan must fit the running box."""
 
 
-@remembering()
+@path_cache()
 def make_plan(
     request: CreateSandbox,
     caller: Caller,
@@ -370,7 +368,7 @@ def _volume_mounts(attached: Sequence[AttachedVolume], taken: Sequence[str]) -> 
     mounts = [
         ExtraMount(str(volume.folder), volume.target, volume.writable) for volume in attached if volume.target != LAYER
     ]
-    extra_mounts.check_no_overlap(mounts, taken)
+    check_no_overlap(mounts, taken)
     return [Mount(extra.source, extra.target, extra.writable, True) for extra in mounts]
 
 
@@ -429,16 +427,14 @@ def _plan_extra_mounts(
 
     A remembered mount that fails its check is only left out, since its disk may just be unplugged.
     """
-    extras = [
-        extra_mounts.check(spec, space.path, caller.home, host, GuestWriteHistory(store)) for spec in profile.mounts
-    ]
+    extras = [check_mount(spec, space.path, caller.home, host, GuestWriteHistory(store)) for spec in profile.mounts]
     if not space.shared:
         return extras, []
     notes = []
     for spec in saved_policy.saved_mounts(store, (space.path + space.subfolder, space.path)):
         spec = spec if profile.inherit else replace(spec, mode="ro")
         try:
-            extra = extra_mounts.check(spec, space.path, caller.home, host, GuestWriteHistory(store))
+            extra = check_mount(spec, space.path, caller.home, host, GuestWriteHistory(store))
         except SandboxError as error:
             log.debug("Leaving out the remembered mount %r: %s", spec.source, error.reason)
             notes.append(f"{error.message} `jupyter sandbox mount --remove` forgets it.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..engines import Mount, guest_ids
 from ..policy.folders import LAYER, with_home
 from ..wire import records
-from .lookups import real
+from .host import real
 
 HOME = f"{LAYER}/home"
 USER = "sandbox"

@@ -7,6 +7,7 @@ import os
 import pwd
 import sys
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from ..api.messages import Caller
@@ -14,7 +15,6 @@ from ..api.paths import RuntimePaths
 from ..policy.autorun_files import ENVIRONMENT_MARKS
 from ..policy.folders import SYSTEM, HostFolders, within
 from .interpreters import Interpreter, search_path
-from .lookups import place_of, real
 
 _PERSONAL = (".ssh", ".gnupg", ".aws", ".kube", ".docker", ".config", ".ipython", ".jupyter", ".jupyterhub", ".pip")
 _PARTS_OF_AN_ENVIRONMENT = (
@@ -30,6 +30,8 @@ _PARTS_OF_AN_ENVIRONMENT = (
     "share",
 )
 _OUR_CODE = str(Path(__file__).resolve().parents[1])
+
+_resolved: ContextVar[dict[str, str]] = ContextVar("resolved")
 
 
 def find_host_folders(
@@ -124,3 +126,34 @@ def _package_holding(folder: str, sources: Iterable[str]) -> list[str]:
         if within(folder, source) and folder != source
     )
     return [top for top in tops if os.path.exists(f"{top}/__init__.py")]
+
+
+@contextlib.contextmanager
+def path_cache() -> Iterator[None]:
+    """Cache the results of `real` inside this block, in this thread only.
+
+    One plan asks about the same few folders hundreds of times, and every start makes a plan, even a warm one. The
+    cache saves about a third of the plan's CPU time.
+    """
+    token = _resolved.set({})
+    try:
+        yield
+    finally:
+        _resolved.reset(token)
+
+
+def real(path: str) -> str:
+    """Return `os.path.realpath(path)`, reusing the results for its parents inside `path_cache`."""
+    if (known := _resolved.get(None)) is None:
+        return os.path.realpath(path)
+    if path not in known:
+        parent, _, name = path.rpartition("/")
+        is_plain = path.startswith("/") and name not in ("", ".", "..")
+        place = f"{real(parent or '/').rstrip('/')}/{name}" if is_plain else path
+        known[path] = place if is_plain and not os.path.islink(place) else os.path.realpath(place)
+    return known[path]
+
+
+def place_of(path: str) -> str:
+    """Return the real location of a path itself, without following a final symlink."""
+    return os.path.join(real(os.path.dirname(path)), os.path.basename(path))

@@ -20,9 +20,18 @@ from ..policy.settings import Settings
 from ..store.write_history import GuestWriteHistory
 from . import environment, interpreters
 from .conda import CondaPlan
-from .host import existing_real
+from .host import existing_real, real
 from .interpreters import Interpreter
-from .lookups import real
+
+_TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+_PARTS_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
+# Package managers keep mirrors' passwords in these, Jupyter its token, and people their API keys.
+_HIDDEN_IN_A_PREFIX = (
+    *("pip.conf", "uv.toml", ".condarc", "condarc", ".mambarc", "etc/npmrc", "etc/jupyter"),
+    *("conda-meta/state", "conda-meta/history", "etc/conda/activate.d/env_vars.sh", "envs", "pkgs"),
+    *("bin/activate", "bin/postactivate", "share/jupyter/kernels"),
+)
+_HIDDEN_IN_A_PROJECT = (".git", ".env", ".envrc", ".netrc", ".npmrc", ".pypirc")
 
 
 def find_fallback_image(
@@ -56,17 +65,6 @@ def with_fallback_image(
 def _needs_fallback(settings: Settings, caller: Caller, engines: EngineRegistry) -> bool:
     profile = settings.profile
     return profile.image == HOST_IMAGE and not engines.runs_host(profile.engine, settings.region, caller.variables)
-
-
-_TOP_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
-_PARTS_OF_A_VENV = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
-# Package managers keep mirrors' passwords in these, Jupyter its token, and people their API keys.
-_HIDDEN_IN_A_PREFIX = (
-    *("pip.conf", "uv.toml", ".condarc", "condarc", ".mambarc", "etc/npmrc", "etc/jupyter"),
-    *("conda-meta/state", "conda-meta/history", "etc/conda/activate.d/env_vars.sh", "envs", "pkgs"),
-    *("bin/activate", "bin/postactivate", "share/jupyter/kernels"),
-)
-_HIDDEN_IN_A_PROJECT = (".git", ".env", ".envrc", ".netrc", ".npmrc", ".pypirc")
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,13 @@ from ..store.store import Store
 from ..text import printable
 from ..wire.records import CA_BUNDLE, RUN_FOLDER
 
+SettingsStamps = dict[str, tuple[int, int] | None]
+
+_EMPTY_PRESET = RemotePreset((), {}, {}, "", ())
+_WGETRC = f"{RUN_FOLDER}/wgetrc"
+_WGET = Preset(env={"SYSTEM_WGETRC": _WGETRC}, files={_WGETRC: f"ca_certificate = {CA_BUNDLE}\n"})
+"""A preset that every sandbox has, because wget ignores the variables that name a file of certificates."""
+
 
 def secret_sources(profile: Profile) -> dict[str, str | list[str]]:
     """Return the variable or the command of each secret that the client must fetch. The gateway reads files itself."""
@@ -73,14 +80,6 @@ def _read_secret_file(written: str, caller: Caller, is_private: Callable[[str], 
             return file.read(2 * MAX_VALUE_BYTES)
     except OSError as error:
         raise ValueError(f"{path} cannot be read ({error.strerror})") from None
-
-
-SettingsStamps = dict[str, tuple[int, int] | None]
-
-_EMPTY_PRESET = RemotePreset((), {}, {}, "", ())
-_WGETRC = f"{RUN_FOLDER}/wgetrc"
-_WGET = Preset(env={"SYSTEM_WGETRC": _WGETRC}, files={_WGETRC: f"ca_certificate = {CA_BUNDLE}\n"})
-"""A preset that every sandbox has, because wget ignores the variables that name a file of certificates."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,7 @@ from ..policy.regions import Region
 from ..policy.settings import Profile, Settings
 from ..text import printable
 from . import environment, etc, limits, volumes
-from .extra_mounts import ExtraMount
-from .mounts import MountPlan
+from .mounts import ExtraMount, MountPlan
 from .network import NetworkPlan, NetworkSource, SettingsStamps
 from .pins import PinnedPath, moved_error
 from .protection import GitClones

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from ..api import shared_gateway as s
 from ..api.shared_gateway import SharedClient
 from ..errors import SandboxError
-from ..policy.ceilings import under_remote_policy
 from ..policy.remote_policy import TOKEN_VARIABLE, USER_VARIABLE, RemotePolicy
-from ..policy.settings import Settings
+from ..policy.settings import Settings, under_remote_policy
 
 HUB_VARIABLES = (TOKEN_VARIABLE, USER_VARIABLE)
 """Environment variables that a client is asked for only if its profile runs at a shared gateway."""

@@ -13,10 +13,11 @@ from ..policy.settings import Profile
 from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from . import etc
-from .extra_mounts import ExtraMount
 from .host import is_environment
-from .mounts import MountPlan
+from .mounts import ExtraMount, MountPlan
 from .workspace import Workspace
+
+_SYNC_ROOT = "/run/sandbox-sync"
 
 
 def file_sharing_mounts(
@@ -42,9 +43,6 @@ def _file_sharing_error(extra: ExtraMount, why: str, hint: str) -> SandboxError:
         printable(f"{extra.source} cannot be mounted in Docker's virtual machine: {why}."),
         f"{hint} Or take it out of `mounts`, or forget it with `jupyter sandbox mount --remove`.",
     )
-
-
-_SYNC_ROOT = "/run/sandbox-sync"
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,9 @@ _BROWSER_HEADER = re.compile(rb"^(sec-fetch-(site|dest):|user-agent:[ \t]*mozill
 # Browsers skip a few bytes before a status line. Some also accept Shoutcast's status line, or bare markup.
 _PAGE = re.compile(rb".{0,16}http|icy|[\s\x00\xef\xbb\xbf\xfe\xff]*<", re.IGNORECASE | re.DOTALL)
 
+PAGE_RIGHTS = "allow-scripts allow-forms allow-modals allow-downloads allow-pointer-lock"
+"""The `sandbox` flags of a preview's page. Pop-ups and leaving the frame would get around the allowlist."""
+
 
 class ClientKind(enum.Enum):
     BROWSER = enum.auto()
@@ -51,10 +54,6 @@ def classify_client(opening: bytes) -> ClientKind:
 def could_be_a_page(greeting: bytes) -> bool:
     """Return True if a browser would take a server's unprompted greeting as the reply to its request."""
     return _PAGE.match(greeting[:SNIFFED]) is not None
-
-
-PAGE_RIGHTS = "allow-scripts allow-forms allow-modals allow-downloads allow-pointer-lock"
-"""The `sandbox` flags of a preview's page. Pop-ups and leaving the frame would get around the allowlist."""
 
 
 def content_sources(policy: NetworkPolicy) -> list[str]:

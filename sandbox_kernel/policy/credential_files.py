@@ -18,6 +18,12 @@ _LOGIN = re.compile(r"://[^/\s]*@|(key|token|secret|password|pwd|sig)=\S|-----BE
 _RANDOM_RUN = re.compile(r"[A-Za-z0-9]{20,}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ASSIGNMENT = re.compile(r"\b([A-Za-z_]\w{0,200})=")
 
+MAX_BYTES = 1 << 20
+"""The most of a file that is read."""
+_MAX_PARSED = 64 << 10
+"""A larger file is not parsed. It is hidden whole if it seems to hold a key, and otherwise counts as data."""
+NOTICE = "# The sandbox hides this file, because it holds credentials. `unprotect` in sandbox.toml shows it.\n"
+
 
 def looks_like_a_key(name: str, value: str) -> bool:
     """Guess whether a conda environment's variable holds a key. A wrong "yes" costs only a notice."""
@@ -41,13 +47,6 @@ def first_key(script: str, readable: Collection[str] = ()) -> str | None:
 
 def _holds_a_key(text: str) -> bool:
     return bool(_LOGIN.search(text)) or any(re.search(r"\d", run[0]) for run in _RANDOM_RUN.finditer(text))
-
-
-MAX_BYTES = 1 << 20
-"""The most of a file that is read."""
-_MAX_PARSED = 64 << 10
-"""A larger file is not parsed. It is hidden whole if it seems to hold a key, and otherwise counts as data."""
-NOTICE = "# The sandbox hides this file, because it holds credentials. `unprotect` in sandbox.toml shows it.\n"
 
 
 class CredentialKind(Enum):

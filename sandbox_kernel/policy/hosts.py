@@ -18,6 +18,11 @@ _LABEL = re.compile(r"[a-z0-9_-]{1,63}")
 # The C resolver reads a name that ends like this as an address, in decimal, octal or hex.
 _NUMERIC = re.compile(r"[0-9]+|0x[0-9a-f]*")
 
+PEER_SUFFIX = ".sandbox.internal"
+"""The ending of the host names by which linked sandboxes reach each other. No other host is reached under it."""
+MAX_PEER_PORTS = 32
+"""The most ports that one sandbox may reach on another. The guest's DNS stub listens on no more for one name."""
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -115,12 +120,6 @@ def classify(address: Address) -> AddressClass:
     """Tell whether an address is public, private or special. One in no known range is special."""
     address = unmapped(address)
     return next((address_class for block, address_class in _TABLE if address in block), AddressClass.SPECIAL)
-
-
-PEER_SUFFIX = ".sandbox.internal"
-"""The ending of the host names by which linked sandboxes reach each other. No other host is reached under it."""
-MAX_PEER_PORTS = 32
-"""The most ports that one sandbox may reach on another. The guest's DNS stub listens on no more for one name."""
 
 
 def is_peer_link(host: Host) -> bool:

@@ -11,6 +11,8 @@ from .folders import LAYER, SYSTEM, WORKSPACE, within
 MAX_MOUNTS = 100
 _MOUNT_KEYS = ("source", "target", "mode")
 
+MAX_ATTACHED = 32
+
 
 @dataclass(frozen=True)
 class MountSpec:
@@ -56,9 +58,6 @@ def _path(value: object, starts: tuple[str, ...]) -> str:
     if ".." in written.split("/"):
         raise ValueError(f"{quoted(written)} must be written without ..")
     return posixpath.normpath(written).replace("//", "/")
-
-
-MAX_ATTACHED = 32
 
 
 @dataclass(frozen=True)

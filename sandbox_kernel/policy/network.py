@@ -15,6 +15,11 @@ from . import values
 from .hosts import Address, AddressClass, Endpoint, classify, is_localhost, is_peer_link, parse_endpoint, unmapped
 from .rules import WEB_PORTS, Rule, RuleEntry, rule_for
 
+DOWNLOAD_ONLY = "download_only"
+"""The reason for refusing an upload or a login that a rule for the host would allow."""
+GRANTABLE = ("not_allowed", DOWNLOAD_ONLY)
+"""The reasons for a refusal that the user can lift by allowing the host."""
+
 
 @dataclass(frozen=True)
 class Upstream:
@@ -38,12 +43,6 @@ def read_proxy(value: object) -> Upstream:
         raise ValueError('it must be like "http://proxy.example.org:3128", with any user:password@ first') from None
     pair = unquote(login if ":" in login else f"{login}:")
     return Upstream(endpoint, f"Basic {base64.b64encode(pair.encode()).decode()}" if login else None)
-
-
-DOWNLOAD_ONLY = "download_only"
-"""The reason for refusing an upload or a login that a rule for the host would allow."""
-GRANTABLE = ("not_allowed", DOWNLOAD_ONLY)
-"""The reasons for a refusal that the user can lift by allowing the host."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _KEY = rf"({_NAME}/)?{_WORD}"
 _TAINT = re.compile(rf"(?P<key>{_KEY})(=(?P<value>{_WORD}))?(:(?P<effect>NoSchedule|PreferNoSchedule|NoExecute))?")
 
+HOST_IMAGE = "host"
+ENGINES = ("auto", "bubblewrap", "docker", KUBERNETES, REMOTE)
+
 
 @dataclass(frozen=True)
 class SharedClaim:
@@ -178,10 +181,6 @@ CLUSTER_KEYS: Keys = {
         "How long a pod may find no node, or fail on its node. For an autoscaler, raise this and `start_timeout`.",
     ),
 }
-
-
-HOST_IMAGE = "host"
-ENGINES = ("auto", "bubblewrap", "docker", KUBERNETES, REMOTE)
 
 
 @dataclass(frozen=True)

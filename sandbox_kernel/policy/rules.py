@@ -18,6 +18,13 @@ WEB_PORTS = (80, 443)
 
 Block = IPv4Network | IPv6Network
 
+MAX_ENTRIES = 5000
+MAX_BY_A_GUEST = 1000
+"""A lower limit for the guest's own revocations, so that it cannot use up the entries that the user needs."""
+
+_WITH_SUBDOMAINS = "JUPYTERHUB_HOST"
+HUB_VARIABLES = ("JUPYTERHUB_API_URL", "JUPYTERHUB_PUBLIC_HUB_URL", "JUPYTERHUB_PUBLIC_URL", _WITH_SUBDOMAINS)
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -159,11 +166,6 @@ def _block(text: str) -> Block:
     return block
 
 
-MAX_ENTRIES = 5000
-MAX_BY_A_GUEST = 1000
-"""A lower limit for the guest's own revocations, so that it cannot use up the entries that the user needs."""
-
-
 @dataclass(frozen=True)
 class RuleOverrides:
     """The changes to one sandbox's rules since it was created. The methods return a new value."""
@@ -217,10 +219,6 @@ def _suffixes() -> Any:
     from publicsuffixlist import PublicSuffixList
 
     return PublicSuffixList(accept_unknown=False)
-
-
-_WITH_SUBDOMAINS = "JUPYTERHUB_HOST"
-HUB_VARIABLES = ("JUPYTERHUB_API_URL", "JUPYTERHUB_PUBLIC_HUB_URL", "JUPYTERHUB_PUBLIC_URL", _WITH_SUBDOMAINS)
 
 
 def hub_rules(variables: Mapping[str, str]) -> tuple[Rule, ...]:

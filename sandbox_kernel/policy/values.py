@@ -24,6 +24,14 @@ _SECONDS = {
     **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
 
+T = TypeVar("T")
+
+MAX_LIST = 5000
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+_IMAGE = re.compile(r"([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A)
+# Each of these gives whoever reads it control of the unsandboxed server.
+_SERVER_TOKENS = re.compile(r"JUPYTERHUB_.*(TOKEN|KEY.*|SECRET)|JPY_API_TOKEN|JUPYTER_TOKEN|JPY_COOKIE_SECRET")
+
 
 def _with_unit(value: object, example_unit: str) -> str:
     """Return a size or a time as lowercase text, and refuse a bare number."""
@@ -54,15 +62,6 @@ def parse_duration(value: object) -> float:
     if seconds <= 0:
         raise ValueError("the time must be more than zero")
     return seconds
-
-
-T = TypeVar("T")
-
-MAX_LIST = 5000
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
-_IMAGE = re.compile(r"([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A)
-# Each of these gives whoever reads it control of the unsandboxed server.
-_SERVER_TOKENS = re.compile(r"JUPYTERHUB_.*(TOKEN|KEY.*|SECRET)|JPY_API_TOKEN|JUPYTER_TOKEN|JPY_COOKIE_SECRET")
 
 
 def text(value: object) -> str:

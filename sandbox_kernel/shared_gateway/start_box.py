@@ -19,8 +19,8 @@ from ..engines import GUEST_ID, BoxSpec, Limits, Mount, Volume
 from ..errors import SandboxError
 from ..planning import etc
 from ..planning.limits import require_enforcement
-from ..policy.ceilings import check_same
 from ..policy.folders import within
+from ..policy.settings import check_same
 from ..text import quoted
 from ..wire.aio import MuxConnection, SocketDuplex
 from ..wire.records import RUN_FOLDER

@@ -3,8 +3,8 @@
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.policy.ceilings import check_routes_within_ceiling
 from sandbox_kernel.policy.schema import parse
+from sandbox_kernel.policy.settings import check_routes_within_ceiling
 
 CEILING = parse("/etc/sandbox.toml", b'[ceiling]\nallow_net = ["@pip", "*", "10.0.0.0/24"]')
 NO_CEILING = parse("/etc/sandbox.toml", b'[ceiling]\nmemory = "1GiB"')

@@ -8,9 +8,9 @@ import pytest
 
 BOX = """
 import json, sys
-from sandbox_kernel.guest import home_links
-home_links.HOME_LINKS = sys.argv[1]
-home_links.create(sys.argv[2], dict(word.split("=") for word in sys.argv[3:]))
+from sandbox_kernel.guest.agent import layer
+layer.HOME_LINKS = sys.argv[1]
+layer.link_home(sys.argv[2], dict(word.split("=") for word in sys.argv[3:]))
 print(flush=True)
 sys.stdin.read()
 """

@@ -14,13 +14,12 @@ from sandbox_kernel.api.shared_gateway import SubmitAccessRequest, VolumeTarget
 from sandbox_kernel.cli.admin import _as_cell
 from sandbox_kernel.engines import Mount, default_engines
 from sandbox_kernel.policy import shared_gateway as service
-from sandbox_kernel.policy.ceilings import under_remote_policy
 from sandbox_kernel.policy.gpus import Gpus
 from sandbox_kernel.policy.hosts import parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.remote_policy import read_url, shard_of
 from sandbox_kernel.policy.rules import hub_rules, parse_entry
-from sandbox_kernel.policy.settings import resolve
+from sandbox_kernel.policy.settings import resolve, under_remote_policy
 from sandbox_kernel.shared_gateway import accounts, ops, start_box
 from sandbox_kernel.shared_gateway.database import ServiceDatabase
 from sandbox_kernel.shared_gateway.hub import HubIdentity

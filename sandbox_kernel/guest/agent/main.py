@@ -16,7 +16,7 @@ import threading
 import time
 
 from ...wire import records
-from . import home_links, layer, procfs, setuid
+from . import layer, procfs, setuid
 from .processes import Processes
 from .stream import Channel, Stream, in_background, reserve_threads, splice
 
@@ -211,7 +211,7 @@ def _own_env() -> dict[str, str]:
 
 def _link_mounts(request: dict[str, Any]) -> None:
     """Make symlinks to the mounts in the home folder. Make the folders that only lead to a mount read-only."""
-    home_links.create(request["home"], request["home_links"])
+    layer.link_home(request["home"], request["home_links"])
     for folder in request["holders"]:
         with contextlib.suppress(OSError):  # it is read-only already, or belongs to root
             os.chmod(folder, 0o555)

@@ -23,6 +23,10 @@ _DESCRIPTIONS = {
     ("jupyter_client", "Session"): _KERNEL,
 }
 
+PROTOCOL = 5
+
+cloudpickle: Any = importlib.import_module(f"{records.PACKAGE}.cloudpickle.cloudpickle")
+
 
 def _describe_kernel_part(kind: type) -> str | None:
     """Return what to call an object of this type if it is tied to the running kernel, or else None."""
@@ -33,11 +37,6 @@ def _describe_kernel_part(kind: type) -> str | None:
     packages = {package for package, _ in bases}
     is_part_of_shell = "IPython" in packages and ("traitlets", "Configurable") in bases
     return _KERNEL if is_part_of_shell or "ipykernel" in packages else None
-
-
-PROTOCOL = 5
-
-cloudpickle: Any = importlib.import_module(f"{records.PACKAGE}.cloudpickle.cloudpickle")
 
 
 class Call:
