@@ -36,7 +36,7 @@ class HeldBox:
 async def patrolling(folder, box):
     patrol, link = BoxMonitor(None, None), SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
     patrol.disk.include([str(folder)])
-    patrol._watched = _Watched(link, SimpleNamespace(disk=100 * MIB, sharing=SimpleNamespace(protected=())), None)
+    patrol._watched = _Watched(link, SimpleNamespace(disk=100 * MIB, mount_plan=SimpleNamespace(protected=())), None)
     try:
         yield patrol
     finally:
