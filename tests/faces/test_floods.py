@@ -88,7 +88,7 @@ def test_outputs_that_come_faster_than_they_are_filtered_are_not_lost(world):
 
 
 def renderers(gateway):
-    return [child for child in gateway.children() if not has_ended(child) and "renderer" in child.cmdline()[-1]]
+    return [child for child in gateway.children() if not has_ended(child) and "sanitizer" in child.cmdline()[-1]]
 
 
 def rendering(world):
