@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ..api.lifecycle import AgentGrant
@@ -20,7 +20,7 @@ from ..wire import records
 from ..wire.http import HttpPeer
 from .gateway import Gateway
 from .network.network import Network
-from .sandbox import replace
+from .sandbox.replacement import Replacement
 from .sandbox.sandbox import Sandbox
 
 _PULSE = 1
@@ -117,7 +117,7 @@ class Call:
 
     def reading(self) -> asyncio.Lock:
         """To hold during a long read. A call that names no sandbox waits for no other."""
-        return self.addressed.reading if self.addressed else asyncio.Lock()
+        return self.addressed.long_reads if self.addressed else asyncio.Lock()
 
     def record(self, kind: str, **details: object) -> None:
         """An event of the addressed sandbox, with who caused it."""
@@ -133,29 +133,27 @@ class Call:
             raise SandboxError("forbidden", printable(f"{path} is outside this agent's roots."), printable(hint))
         return real
 
-    async def replace_box(self, change: replace.Replacement) -> bool:
-        """Returns whether it is yet to happen, as it is for a guest that asks for its own."""
-        then = change.then
+    async def replace_box(self, replacement: Replacement) -> bool:
+        """Replace the sandbox's box. Return True if that is still to happen, as it is when its own guest asks."""
 
         async def end_children(plan: Plan) -> None:
-            await self.gateway.destroy_children(self.sandbox, f"was {change.done}")
-            if then:
-                await then(plan)
+            await self.gateway.destroy_children(self.sandbox, f"was {replacement.done}")
 
-        if not change.same_files:  # what spawned them, and knew of them, has gone
-            change.then = end_children
+        if not replacement.keeps_files:  # whatever spawned the children, and knew of them, has gone
+            replacement = replace(replacement, afterwards=(end_children, *replacement.afterwards))
         if self.is_from_inside:
-            replace.replace_after_cell(self.sandbox, change, self.gateway.tasks)
+            self.sandbox.replace_after_cell(replacement)
             return True
-        await replace.replace_now(self.sandbox, change, self.progress, self.gateway.tasks)
+        await self.sandbox.replace_now(replacement, self.progress)
         return False
 
     async def network(self) -> Network:
         """The sandbox's, as the settings now stand. Its box need not be running."""
-        if not self.sandbox.network.is_planned:
+        network = self.sandbox.feature(Network)
+        if not network.is_planned:
             raise still_starting()
-        await self.sandbox.network.catch_up()
-        return self.sandbox.network
+        await network.reload_if_changed()
+        return network
 
 
 Pair = tuple[str, Callable[[Call, Any], Awaitable[object]]]
@@ -175,8 +173,8 @@ def pair(operation: Operation[RequestT, ReplyT], handler: Callable[[Call, Reques
             with contextlib.nullcontext() if operation.reads else sandbox.activity.in_use():
                 return await handler(call, request)
         except SandboxError as error:
-            if sandbox.ending and error.reason in ("destroyed", "sandbox_lost"):
-                raise sandbox.ending.as_error("destroyed") from None
+            if sandbox.end_reason and error.reason in ("destroyed", "sandbox_lost"):
+                raise sandbox.end_reason.as_error("destroyed") from None
             raise
 
     return operation.name, handle

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import resource
 import signal
@@ -18,12 +19,15 @@ from ..policy.access import Principal, Role
 from ..store.store import Store
 from ..wire.aio import SocketDuplex
 from ..workers import Workers
+from . import logs
 from .box.orphans import keep_stores, sweep_sandboxes, sweep_sockets
 from .gateway import Gateway
 from .metrics_exporter import MetricsExporter
 from .runtime_folder import RuntimeFolder
 from .sandbox.planner import new_id
 from .server import serve_connection
+
+log = logging.getLogger(__name__)
 
 _MAX_SOCKETS = 16384
 _OPEN_FILES = (65536, 10240)
@@ -36,6 +40,8 @@ async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> 
     _prepare_process()
     identity = new_id()
     folder = RuntimeFolder(places, identity, listener)
+    logs.configure(folder.log)
+    log.info("The gateway %s has started as process %d", identity, os.getpid())
     await folder.claim()
     janitor = _start_janitor(places)
     gateway = Gateway(identity, places, folder.path, Store(places), engines, serve_connection, agent)
@@ -56,6 +62,7 @@ async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> 
     upkeep.spawn(folder.keep(accept, lambda: _restore_sockets(gateway)))
     upkeep.spawn(keep_stores(places, gateway.store, gateway.depot))
     await gateway.stopping.wait()
+    log.info("The gateway %s is stopping", identity)
     await upkeep.cancel()
     await folder.stop_listening()
     await gateway.destroy_all()
@@ -67,18 +74,15 @@ async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> 
         folder.remove()
         janitor.kill()
         janitor.wait()
-        if not folder.log.stat().st_size:
-            folder.log.unlink()
     # Not a return: a thread stuck in a lookup or a pull would keep the process alive.
     os._exit(0)
 
 
 def _restore_sockets(gateway: Gateway) -> None:
     """Make again the sockets of kernels and previews, if they were removed."""
-    for sandbox in gateway.sandboxes.values():
-        if sandbox.state != "destroyed":
-            sandbox.folder.mkdir(exist_ok=True)
-            sandbox.relay.restore_sockets()
+    for sandbox in gateway.live_sandboxes:
+        sandbox.folder.mkdir(exist_ok=True)
+        sandbox.relay.restore_sockets()
     gateway.previews.doors.restore()
 
 

@@ -1,9 +1,11 @@
-"""The gateway's sandboxes, from creation to removal, and knowing when nothing needs the gateway."""
+"""The gateway's state: its stores and its sandboxes, from their creation to their removal."""
 
 import asyncio
 import contextlib
+import functools
+import logging
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,23 +24,31 @@ from ..store.write_history import GuestWriteHistory
 from ..text import quoted
 from ..wire.aio import Channel, Duplex
 from ..wire.mux import ProtocolError
+from . import logs
+from .assemble import SharedServices, create_features
 from .box import compatibility, exits
+from .box.boot import BoxHost
 from .box.exits import ExitReason
 from .box.layers import LayerStore
 from .box.orphans import delete_sandbox_state, own_folder
 from .children.peer_links import PeerLinks
-from .children.tree import Child, ChildReservation, SandboxTree
+from .children.tree import ChildReservation, SandboxTree
 from .heap import HeapTrimmer
-from .lifecycle.expiry import Expiries, what_goes
+from .lifecycle.lifetime import describe_what_is_deleted
+from .network.network import Network
 from .pool.budget import WarmBudget
 from .pool.factory import WarmBoxFactory
 from .pool.pool import Pool
+from .pool.warm_box import WarmBox
 from .ports.registry import PreviewRegistry
-from .sandbox.planner import Planner, default_name, folders_for, new_id
-from .sandbox.sandbox import Identity, Sandbox, Services
+from .sandbox.planner import Planner, folders_for, new_id
+from .sandbox.sandbox import Identity, Sandbox
 from .telemetry.telemetry import Telemetry
 
+log = logging.getLogger(__name__)
+
 DEFAULT_IDLE = 60.0
+"""Seconds for which a gateway with no sandbox and no client stays."""
 MAX_GUEST_CALLS = 32
 _ENDS_REMEMBERED = 256
 
@@ -46,6 +56,8 @@ ServeConnection = Callable[["Gateway", Duplex, Principal], Awaitable[None]]
 
 
 class Gateway:
+    """Everything that one gateway process has. It does no I/O with clients, so a test can create one in process."""
+
     def __init__(
         self,
         id: str,
@@ -54,58 +66,76 @@ class Gateway:
         store: Store,
         engines: EngineRegistry,
         serve: ServeConnection,
-        agent: bytes,
+        agent_bundle: bytes,
     ) -> None:
+        """`folder` is the gateway's runtime folder. `serve` answers the calls that a guest makes."""
         self.id = id
+        self.owner = str(os.getuid())
         self.places = places
         self.folder = folder
-        self.store = store
         self.engines = engines
+        self.box_host = BoxHost(id, folder, engines, agent_bundle)
+        self.store = store
         self.marks = GuestWriteHistory(store)
         self.depot = SnapshotStore(places.state)
         self.net_log = NetLog(places)
-        self.owner = str(os.getuid())
+        self.telemetry = Telemetry(places, self.depot)
         self.sandboxes: dict[str, Sandbox] = {}
-        self.families, self.ties = SandboxTree(self.sandboxes), PeerLinks(self.sandboxes)
-        self.previews = PreviewRegistry(folder)
+        """By id. A sandbox stays here until its removal is over."""
         self.unlisted = 0
-        """How many are being created, and are not yet among those."""
+        """The number of sandboxes that are being created and are not yet in `sandboxes`."""
+        self.tree = SandboxTree(self.sandboxes)
+        self.peer_links = PeerLinks(self.sandboxes)
+        self.previews = PreviewRegistry(folder)
+        warm_budget = WarmBudget()
+        self.pool = Pool(WarmBoxFactory(self.box_host, places, store, self.depot), warm_budget)
+        self.tasks = TaskSet()
         self.stopping = asyncio.Event()
         self.swept: asyncio.Future[None] = asyncio.Future()
-        """Done once dead gateways' names are free again."""
+        """Done once the names of dead gateways' sandboxes are free again."""
         self._serve = serve
-        self.insight = Telemetry(places, self.depot)
-        room = WarmBudget()
-        self.pool = Pool(WarmBoxFactory(id, places, folder, store, engines, self.depot, agent), room)
-        self._garbage = HeapTrimmer()
-        self._services = Services(self._serve_guest, engines, agent, self.net_log, self.insight, room, self._garbage)
-        self.tasks = TaskSet()
+        self._heap_trimmer = HeapTrimmer()
+        self._services = SharedServices(
+            self.net_log,
+            self.telemetry,
+            warm_budget,
+            self._heap_trimmer,
+            self.tree,
+            self._after_policy_change,
+            self._begin_destroy,
+        )
         self._removals: dict[str, asyncio.Task[None]] = {}
-        self.expiries = Expiries(self.families, self._removal)
         self._ended: deque[tuple[Identity, Target, ExitReason]] = deque(maxlen=_ENDS_REMEMBERED)
-        """The latest first. The record of events has them for longer, but only once their removal is over."""
-        self._users = 0
-        self._idle = DEFAULT_IDLE
-        self._abandoned = False
+        """The latest sandboxes that ended, newest first. The event log has them only after their removal."""
+        self._guest_calls: Counter[Sandbox] = Counter()
+        self._clients = 0
+        self._idle_seconds = DEFAULT_IDLE
+        self._was_abandoned = False
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._reconsider()
+        self._reset_idle_timer()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        self._users += 1
-        self._reconsider()
+        """Keep the gateway from exiting during the block."""
+        self._clients += 1
+        self._reset_idle_timer()
         try:
             yield
         finally:
-            self._users -= 1
-            self._garbage.trim_soon()
-            self._reconsider()
+            self._clients -= 1
+            self._heap_trimmer.trim_soon()
+            self._reset_idle_timer()
+
+    @property
+    def live_sandboxes(self) -> list[Sandbox]:
+        """The sandboxes that are not being destroyed."""
+        return [sandbox for sandbox in self.sandboxes.values() if not sandbox.is_ending]
 
     def find(self, reference: str) -> Sandbox | None:
-        """By id, then by name, then by kernel id."""
+        """Find a live sandbox by its id, or else by its name, or else by its kernel's id."""
         for key in ("id", "name", "kernel_id"):
             for sandbox in self.sandboxes.values():
-                if getattr(sandbox.identity, key) == reference and sandbox.state != "destroyed":
+                if getattr(sandbox.identity, key) == reference and not sandbox.is_ending:
                     return sandbox
         return None
 
@@ -114,13 +144,13 @@ class Gateway:
         return self.why_ended(principal, reference) or no_sandbox(quoted(reference))
 
     def why_ended(self, principal: Principal, reference: str) -> SandboxError | None:
-        """Make the error for a sandbox that has ended lately, or return None if the caller has known no such one."""
-        for identity, target, ending in self._ended:
+        """Make the error for a sandbox that has ended lately. Return None if the caller could use no such sandbox."""
+        for identity, target, reason in self._ended:
             names = [identity.id, identity.name, identity.kernel_id]
             if principal.sandbox:  # a parent may leave its own name out of a child's
                 names.append(identity.name.rpartition(":")[2])
             if reference in names and not authorize(principal, STATUS, target):
-                return sandbox_ended(quoted(reference), ending.message, ending.hint)
+                return sandbox_ended(quoted(reference), reason.message, reason.hint)
         return None
 
     async def create(
@@ -129,121 +159,138 @@ class Gateway:
         by: Principal,
         progress: Progress,
         prepare: Callable[[Sandbox], None] | None = None,
-        seat: ChildReservation | None = None,
+        reservation: ChildReservation | None = None,
     ) -> Sandbox:
-        """Returns with its box running. `prepare` comes before that. An error or a cancellation leaves nothing."""
+        """Create a sandbox and start its first box. An error or a cancellation leaves nothing behind.
+
+        `prepare` is called before the first plan is made. A `reservation` makes the sandbox a child.
+        """
         if self.stopping.is_set():
             raise SandboxError("gateway_lost", "The sandbox gateway is stopping.", "Try again.")
-        is_plain = not (prepare or seat)
-        spare = self.pool.claim(request) if is_plain else None
-        id = spare.id if spare else new_id()
-        name = request.name or default_name(request, id)
-        name, agent = (seat.name, seat.parent.identity.agent) if seat else (name, by.agent)
-        identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, agent)
-        kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)
-        folders = folders_for(self.places, self.folder, id, kept_as)
-        planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store, self.engines)
-        storage = LayerStore(self.depot, own_folder(self.places, id), (by.owner, id, name), agent)
-        kind = Child if seat else Sandbox
-        sandbox = kind(identity, folders.runtime, request.caller, planner, storage, self._services)
-        sandbox.network.after_change = self._after_change
-        if spare:
-            sandbox.inherit(spare)
-        if seat and isinstance(sandbox, Child):
-            self.families.settle(sandbox, seat)
-        self._abandoned = False
+        may_be_warm = not (prepare or reservation)
+        warm_box = self.pool.claim(request) if may_be_warm else None
+        sandbox = self._assemble(request, by, warm_box, reservation)
+        logs.current_sandbox.set(sandbox.identity.id)
+        log.debug("Creating %r for %s, with a warm box: %s", sandbox.identity.name, by.label, bool(warm_box))
+        self._was_abandoned = False
         try:
-            self.unlisted += 1
-            try:
-                await self._register(sandbox)
-            finally:
-                self.unlisted -= 1
+            await self._register(sandbox)
             if prepare:
                 prepare(sandbox)
-            link, plan = await sandbox.running(progress)
-            if (base := sandbox.layer.base) and not sandbox.layer.volume:
-                await compatibility.check_box(base, link, plan, sandbox.python)
+            box = await sandbox.ensure_running(progress)
+            if (base := box.layer.base) and not box.layer.volume:
+                await compatibility.check_box(base, box.connection, box.plan, box.python)
         except BaseException:
             await self.destroy(sandbox)
             raise
-        self._idle = plan.settings.idle or DEFAULT_IDLE
-        for notice in plan.notices:
-            sandbox.relay.notify(notice)
-        is_warm = spare is not None and link is spare.started.link
-        if is_plain:
-            self.pool.note(request, is_warm, bool(plan.settings.pool))
+        self._idle_seconds = box.plan.settings.idle or DEFAULT_IDLE
+        for notice in box.plan.notices:
+            sandbox.notices.show(notice)
+        is_warm = warm_box is not None and box.connection is warm_box.box.connection
+        if may_be_warm:
+            self.pool.note(request, is_warm, bool(box.plan.settings.pool))
         sandbox.record("created", by=by.label, profile=request.profile, warm=is_warm)
         return sandbox
 
-    async def destroy(self, sandbox: Sandbox, ending: ExitReason = exits.DESTROYED, wipe: bool = False) -> None:
-        """Goes on to the end even if the caller is cancelled. `wipe` says that the caller deletes its workspace."""
-        if sandbox.state != "destroyed" or sandbox.identity.id in self._removals:
-            await asyncio.shield(self._removal(sandbox, ending, wipe))
+    async def destroy(self, sandbox: Sandbox, reason: ExitReason = exits.DESTROYED, wipe: bool = False) -> None:
+        """End a sandbox and its children, and remove their files. This goes on even if the caller is cancelled.
+
+        `wipe` only words the reason: it says that the caller deletes the workspace afterwards.
+        """
+        self._begin_destroy(sandbox, reason, wipe)
+        if removal := self._removals.get(sandbox.identity.id):
+            await asyncio.shield(removal)
 
     async def abandon(self, sandbox: Sandbox) -> None:
-        """Its owner vanished. If nothing else needs the gateway, that leaves at once too."""
-        if sandbox.state != "destroyed":
-            self._abandoned = True
+        """Destroy a sandbox whose client has gone. If nothing else needs the gateway, it then exits soon."""
+        if not sandbox.is_ending:
+            self._was_abandoned = True
             why = "the program that created it has closed it, or has exited"
             await self.destroy(sandbox, exits.of_sandbox("destroyed", why))
 
     async def destroy_children(self, parent: Sandbox, because: str) -> None:
-        """Destroy them all. `because` is what happened to the parent, as in "was reset"."""
-        cause = parent.ending.cause if parent.ending else "destroyed"
-        ending = exits.of_sandbox(cause, f"its parent {parent.identity.name} {because}")
-        removals = (self.destroy(child, ending) for child in self.families.children(parent))
+        """Destroy a sandbox's children. `because` is what happened to the parent, such as "was reset"."""
+        cause = parent.end_reason.cause if parent.end_reason else "destroyed"
+        reason = exits.of_sandbox(cause, f"its parent {parent.identity.name} {because}")
+        removals = (self.destroy(child, reason) for child in self.tree.children(parent))
         await asyncio.gather(*removals, return_exceptions=True)
 
     async def destroy_all(self) -> None:
-        ending = exits.of_sandbox("destroyed", "its gateway was stopped")
-        removals = [self.destroy(sandbox, ending) for sandbox in self.sandboxes.values()]
+        """Destroy every sandbox and every warm box, as the gateway stops."""
+        reason = exits.of_sandbox("destroyed", "its gateway was stopped")
+        removals = [self.destroy(sandbox, reason) for sandbox in self.sandboxes.values()]
         await asyncio.gather(self.pool.close(), *removals, return_exceptions=True)
 
-    def _after_change(self) -> int:
-        for child in self.families.outgrown():
-            if child.is_set_up and child.state != "destroyed":
-                text = f"The child {child.identity.name} was destroyed: it had files that its parent no longer has."
-                child.seat.parent.relay.notify(text)
-                why = "it had files that its parent no longer has"
-                self._removal(child, exits.of_sandbox("destroyed", why))
-        self.previews.enforce()
-        return self.ties.enforce()
+    def _assemble(
+        self, request: CreateSandbox, by: Principal, warm_box: WarmBox | None, reservation: ChildReservation | None
+    ) -> Sandbox:
+        id = warm_box.id if warm_box else new_id()
+        if reservation:
+            name = reservation.name
+            agent = reservation.parent.identity.agent
+        else:
+            name = request.name or f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
+            agent = by.agent
+        identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, agent)
+        kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)
+        folders = folders_for(self.places, self.folder, id, kept_as)
+        planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store, self.engines)
+        layers = LayerStore(self.depot, own_folder(self.places, id), (by.owner, id, name), agent)
+        inherited = reservation.inherited if reservation else None
+        features = functools.partial(create_features, self._services, warm_box, inherited)
+        parent = reservation.parent if reservation else None
+        sandbox = Sandbox(identity, self.box_host, planner, layers, self._serve_guest, features, parent)
+        if reservation:
+            self.tree.add_child(sandbox, reservation)
+        return sandbox
 
     async def _register(self, sandbox: Sandbox) -> None:
+        """Claim the sandbox's name in the store, which all gateways share, and list the sandbox."""
         identity = sandbox.identity
-        row = identity.id, identity.name, identity.owner, self.id
-        if not await to_thread_uncancellable(self.store.add_sandbox, *row):
-            await asyncio.wait([self.swept])
-            if not await to_thread_uncancellable(self.store.add_sandbox, *row):
-                raise SandboxError(
-                    "name_taken",
-                    f"There is a sandbox named {quoted(identity.name)} already.",
-                    f"Pick another name, or run `jupyter sandbox destroy {identity.name}`.",
-                )
+        add_row = functools.partial(self.store.add_sandbox, identity.id, identity.name, identity.owner, self.id)
+        self.unlisted += 1
+        try:
+            if not await to_thread_uncancellable(add_row):
+                await asyncio.wait([self.swept])
+                if not await to_thread_uncancellable(add_row):
+                    raise SandboxError(
+                        "name_taken",
+                        f"There is a sandbox named {quoted(identity.name)} already.",
+                        f"Pick another name, or run `jupyter sandbox destroy {identity.name}`.",
+                    )
+        finally:
+            self.unlisted -= 1
         self.sandboxes[identity.id] = sandbox
         sandbox.folder.mkdir(exist_ok=True)
 
-    def _removal(self, sandbox: Sandbox, ending: ExitReason, wipe: bool = False) -> asyncio.Task[None]:
-        """Begin to remove a sandbox, unless that has begun. Only the first cause counts."""
-        id = sandbox.identity.id
-        if id not in self._removals:
-            sandbox.ending = replace(ending, message=f"{ending.message} {what_goes(sandbox, wipe)}".strip())
-            if sandbox.link:
-                sandbox.link.sandbox_ending = sandbox.ending
-            if sandbox.is_set_up:
-                self._ended.appendleft((sandbox.identity, sandbox.target, sandbox.ending))
-            self._removals[id] = self.tasks.spawn(self._remove(sandbox))
-        return self._removals[id]
+    def _after_policy_change(self) -> int:
+        for child in self.tree.children_with_extra_files():
+            if child.parent and child.is_set_up and not child.is_ending:
+                why = "it had files that its parent no longer has"
+                child.parent.notices.show(f"The child {child.identity.name} was destroyed: {why}.")
+                self._begin_destroy(child, exits.of_sandbox("destroyed", why))
+        self.previews.enforce()
+        return self.peer_links.enforce()
+
+    def _begin_destroy(self, sandbox: Sandbox, reason: ExitReason, wipe: bool = False) -> None:
+        """Begin to remove a sandbox, unless that has begun. Only the first reason counts."""
+        if sandbox.is_ending:
+            return
+        reason = replace(reason, message=f"{reason.message} {describe_what_is_deleted(sandbox, wipe)}".strip())
+        if sandbox.is_set_up:
+            self._ended.appendleft((sandbox.identity, sandbox.target, reason))
+        self._removals[sandbox.identity.id] = self.tasks.spawn(self._remove(sandbox))
+        sandbox.request_destroy(reason)
 
     async def _remove(self, sandbox: Sandbox) -> None:
         id = sandbox.identity.id
+        logs.current_sandbox.set(id)
         try:
-            self.expiries.forget(sandbox)
             for preview in self.previews.of(sandbox):
                 self.previews.end(preview)
             children = self.tasks.spawn(self.destroy_children(sandbox, "ended"))
             try:
-                await sandbox.end()
+                await sandbox.wait_destroyed()
             finally:
                 await children
             await asyncio.to_thread(remove_tree, sandbox.folder)
@@ -252,27 +299,28 @@ class Gateway:
         finally:
             self.sandboxes.pop(id, None)
             del self._removals[id]
-            self._garbage.collect_soon()
-            self.families.forget(sandbox)
-            self.ties.enforce()
-            self._reconsider()
+            self._heap_trimmer.collect_soon()
+            self.tree.forget(sandbox)
+            self.peer_links.enforce()
+            self._reset_idle_timer()
 
     async def _serve_guest(self, sandbox: Sandbox, channel: Channel, label: str) -> None:
+        logs.current_sandbox.set(sandbox.identity.id)
         service, _, argument = label.partition(" ")
-        if service in sandbox.network.SERVICES:
-            await sandbox.network.serve(channel, service, argument)
+        if service in Network.SERVICES:
+            await sandbox.feature(Network).serve(channel, service, argument)
         elif service != "api":
             raise ProtocolError(f"it asked for the unknown service {quoted(service)}")
-        elif sandbox.guest_calls < MAX_GUEST_CALLS:
-            sandbox.guest_calls += 1
+        elif self._guest_calls[sandbox] < MAX_GUEST_CALLS:
+            self._guest_calls[sandbox] += 1
             try:
                 await self._serve(self, channel, Principal(Role.GUEST, sandbox.identity.owner, sandbox.identity.id))
             finally:
-                sandbox.guest_calls -= 1
+                self._guest_calls -= Counter([sandbox])
 
-    def _reconsider(self) -> None:
+    def _reset_idle_timer(self) -> None:
         if self._idle_timer:
             self._idle_timer.cancel()
-        if not self._users and not self.sandboxes:
-            wait = min(self._idle, 1.0) if self._abandoned else self._idle
+        if not self._clients and not self.sandboxes:
+            wait = min(self._idle_seconds, 1.0) if self._was_abandoned else self._idle_seconds
             self._idle_timer = asyncio.get_running_loop().call_later(wait, self.stopping.set)

@@ -10,29 +10,23 @@ import ctypes
 import gc
 import time
 
+from .relay import CellSummary
+from .sandbox.feature import Feature
+
 _DELAY = 1.0
 _SHARE = 200
 """The loop stands still for one part in so many at most."""
 _KEPT_FOR = 5.0
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def tune_heap() -> None:
-    """Before any thread starts. Only glibc has these settings."""
-    with contextlib.suppress(AttributeError):
-        choose = ctypes.CDLL(None).mallopt
-        # Or each thread would have a heap of its own, whose top cannot be given back on request.
-        choose(_M_ARENA_MAX, 1)
-        # Or a third of the work on each large output would go to getting new pages.
-        choose(_M_MMAP_THRESHOLD, 32 << 20)
-        choose(_M_TRIM_THRESHOLD, 64 << 20)
-
-
-class HeapTrimmer:
+class HeapTrimmer(Feature):
     def __init__(self) -> None:
         self._collecting: asyncio.TimerHandle | None = None
         self._trimming: asyncio.TimerHandle | None = None
         self._took = 0.0
+
+    async def after_cell(self, cell: CellSummary) -> None:
+        self.trim_soon()
 
     def collect_soon(self) -> None:
         if self._collecting is None:

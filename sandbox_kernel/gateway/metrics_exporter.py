@@ -2,23 +2,21 @@
 
 import asyncio
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from ..aio import to_thread_uncancellable
 from ..engines.poller import POLLER
 from ..errors import SandboxError
 from ..store.metrics import Metrics, Samples
-
-if TYPE_CHECKING:
-    from .gateway import Gateway
+from .gateway import Gateway
+from .pool.warm_start import WarmStart
 
 _BATCH = 1.0
 _INTERVAL = 4.0
 
 
 class MetricsExporter:
-    def __init__(self, gateway: "Gateway") -> None:
-        self._gateway, self._counts = gateway, gateway.insight.counts
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway, self._counts = gateway, gateway.telemetry.counts
         self._record = Metrics(gateway.places)
         self._gauges: Samples = {}
         self._hits = self._misses = 0
@@ -37,13 +35,11 @@ class MetricsExporter:
         pool, gauges = await self._gateway.pool.described(), Counter({("gateways", ""): 1})
         gauges.update({("pool_spares", "box"): pool.warm, ("pool_spares", "kernel"): pool.kernels})
         gauges["pool_memory_bytes", ""] = pool.memory
-        gauges.update(
-            ("sandboxes", state) for box in self._gateway.sandboxes.values() if (state := box.state) != "destroyed"
-        )
-        for account in self._gateway.insight.accounts.values():
-            gauges["disk_bytes", ""] += account.sandbox.patrol.disk.used
+        gauges.update(("sandboxes", sandbox.status) for sandbox in self._gateway.live_sandboxes)
+        for account in self._gateway.telemetry.accounts.values():
+            gauges["disk_bytes", ""] += account.disk.used
             if (gauge := account.running) and (reading := gauge.reading):
-                gauges["memory_bytes", ""] += max(0, reading.memory - account.sandbox.standby.memory)
+                gauges["memory_bytes", ""] += max(0, reading.memory - account.sandbox.feature(WarmStart).memory)
                 gauges["processes", ""] += reading.processes or 0
         return gauges
 

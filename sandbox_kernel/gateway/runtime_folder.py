@@ -20,6 +20,7 @@ from pathlib import Path
 from ..api.paths import RuntimePaths, is_listening, try_lock
 from ..engines.poller import POLLER, Watch, file_stamp
 from ..errors import SandboxError
+from . import logs
 
 log = logging.getLogger(__name__)
 
@@ -104,9 +105,7 @@ class RuntimeFolder:
             if self._lock_file.stat().st_mtime < time.time() - _TOUCH_SECONDS:
                 os.utime(self._lock_file)
         if not self.log.exists():
-            with self.log.open("ab") as file:
-                for stream in (1, 2):
-                    os.dup2(file.fileno(), stream)
+            logs.redirect_output(self.log)
         self._cleanup_records = [self._cleanup_records[-1], await asyncio.to_thread(_read_files, self.path)]
 
     def _take_locks(self) -> None:

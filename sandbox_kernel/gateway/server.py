@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
+from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import h11
@@ -19,13 +22,14 @@ from ..store.relocation import known_folders
 from ..text import quoted, wellformed
 from ..wire.aio import Duplex
 from ..wire.http import HttpPeer
+from . import logs
 from .call import Call, Client, InputStream
-from .children.tree import Child
 from .gateway import Gateway
 from .routes import HANDLERS
+from .sandbox.notices import ABOUT_CODE, WORKSPACE_SYNC
 from .sandbox.sandbox import Sandbox
-from .workspace_sync.calls import and_sync
 
+_MAX_SYNC_NOTICES = 20
 _HEAD = h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")])
 
 log = logging.getLogger(__name__)
@@ -78,22 +82,17 @@ async def _answer(
         call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, given)
         if client.principal.role is Role.USER and (folder := getattr(request, "folder", None)):
             await asyncio.to_thread(lambda: known_folders(gateway.places).follow(os.path.realpath(folder)))
-        work = HANDLERS[name](call, request)
-        with contextlib.ExitStack() as stack:
-            if sandbox:  # a guest's call on itself is made by a cell, and its notices go there
-                work = and_sync(sandbox.twoway, name, request, work, None if call.is_from_inside else emit)
-                if client.principal.sandbox and not call.is_from_inside:
-                    stack.enter_context(sandbox.network.witness.telling(lambda t: call.progress(f"[sandbox] {t}")))
-            last = _line({"result": await work})
+        last = _line({"result": await _handle(call, name, request)})
     except SandboxError as error:
+        log.debug("%r failed with %s: %r", head.target[:100], error.reason, error.message)
         if error.reason == "forbidden":
-            gateway.insight.record_refusal(client.principal, sandbox, error.message)
+            gateway.telemetry.record_refusal(client.principal, sandbox, error.message)
         last = _failure(error)
     except (BrokenPipeError, ConnectionResetError):
         raise
     except Exception as error:
         log.exception("An operation failed")
-        hint = f"The gateway's log in {gateway.places.runtime} has the details."
+        hint = "`jupyter sandbox gateway logs` shows the details."
         last = _failure(SandboxError("internal", f"The gateway failed: {error!r}", hint))
     finally:
         if reports:
@@ -102,11 +101,42 @@ async def _answer(
     await _send(peer, last, h11.EndOfMessage())
 
 
+async def _handle(call: Call, name: str, request: object) -> object:
+    """Run an operation's handler, and give the caller the notices that arose meanwhile."""
+    handler = functools.partial(HANDLERS[name], call, request)
+    if (sandbox := call.addressed) is None:
+        return await handler()
+    logs.current_sandbox.set(sandbox.identity.id)
+    if call.is_from_inside:  # a cell has made this call, and the notices go under that cell
+        return await sandbox.during_call(name, handler)
+    sync_notices: deque[str] = deque(maxlen=_MAX_SYNC_NOTICES)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(sandbox.notices.listening(sync_notices.append, WORKSPACE_SYNC))
+        if call.principal.sandbox:  # a parent is calling its child
+            stack.enter_context(sandbox.notices.listening(lambda text: call.progress(f"[sandbox] {text}"), *ABOUT_CODE))
+        try:
+            result = await sandbox.during_call(name, handler)
+        except SandboxError:
+            await _emit_notices(call, sync_notices)
+            raise
+    in_reply = getattr(result, "notices", None)
+    if in_reply is not None:
+        in_reply.extend(sync_notices)
+    if in_reply is None or getattr(request, "stream", False):
+        await _emit_notices(call, sync_notices)
+    return result
+
+
+async def _emit_notices(call: Call, notices: Iterable[str]) -> None:
+    for text in notices:
+        await call.emit(Event(progress=f"[sandbox] {text}"))
+
+
 def _find(gateway: Gateway, own: Sandbox | None, reference: str | None) -> Sandbox | None:
     """`own` is a guest's."""
     if not reference:
         return own
-    return (own and gateway.families.find_child(own, reference)) or gateway.find(reference)
+    return (own and gateway.tree.find_child(own, reference)) or gateway.find(reference)
 
 
 def _read_request(principal: Principal, own: Sandbox | None, head: h11.Request, body: bytes | None) -> tuple[str, Any]:
@@ -133,8 +163,7 @@ def _check_target(
     # What outlasts a sandbox is the user's alone.
     if sandbox is None and (principal.agent or not accepts_ended_sandbox(name, request)):
         raise gateway.not_found(principal, request.sandbox or "")
-    is_child = isinstance(sandbox, Child)
-    if (principal.agent or is_child) and sandbox and not sandbox.is_set_up:
+    if sandbox and (principal.agent or sandbox.parent) and not sandbox.is_set_up:
         raise still_starting()
 
 

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel.aio import TaskSet
+from sandbox_kernel.gateway.monitor.disk import DiskMeter
 from sandbox_kernel.gateway.monitor.monitor import BoxMonitor, _Watched
+from sandbox_kernel.gateway.sandbox.notices import Notices
 
 MIB = 1 << 20
 PATIENCE = 120
@@ -34,7 +36,10 @@ class HeldBox:
 
 @contextlib.asynccontextmanager
 async def patrolling(folder, box):
-    patrol, link = BoxMonitor(None, None), SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
+    relay = SimpleNamespace(notify=lambda text: None)
+    sandbox = SimpleNamespace(relay=relay, notices=Notices(relay), record=lambda *_, **__: None)
+    patrol = BoxMonitor(sandbox, DiskMeter(), None)
+    link = SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
     patrol.disk.include([str(folder)])
     patrol._watched = _Watched(link, SimpleNamespace(disk=100 * MIB, mount_plan=SimpleNamespace(protected=())), None)
     try:
@@ -96,20 +101,20 @@ def test_what_was_written_before_the_warning_took_effect_does_not_end_the_box(tm
             watched, ended, checks = patrol._watched, [], []
 
             async def catch_up():
-                patrol.disk.elsewhere = 150 * MIB
+                patrol.disk.report_remote_use(150 * MIB)
                 checks.append(asyncio.create_task(patrol._check_disk(watched, hurry=True)))
                 await asyncio.wait(checks, timeout=0.1)
 
             kernel = SimpleNamespace(signal=lambda number: asyncio.sleep(0))
-            patrol._relay = SimpleNamespace(kernel=kernel, is_busy=is_cell_running, notify=lambda text: None)
-            patrol._record, patrol.catch_up, watched.link.end = lambda *_, **__: None, catch_up, ended.append
-            patrol.disk.elsewhere = 110 * MIB
+            patrol._relay = SimpleNamespace(kernel=kernel, is_busy=is_cell_running)
+            patrol._measure_remote, watched.link.end = catch_up, ended.append
+            patrol.disk.report_remote_use(110 * MIB)
             await patrol._check_disk(watched, hurry=False)
             await asyncio.gather(*checks)
-            patrol.disk.elsewhere = 150 * MIB
+            patrol.disk.report_remote_use(150 * MIB)
             await patrol._check_disk(watched, hurry=True)
-            assert (len(patrol.notes), ended) == (1, [])
-            patrol.disk.elsewhere = 160 * MIB
+            assert (len(patrol._notices.kept), ended) == (1, [])
+            patrol.disk.report_remote_use(160 * MIB)
             await patrol._check_disk(watched, hurry=True)
             assert "went on writing" in ended[0]
 

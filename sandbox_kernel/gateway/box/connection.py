@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from ...aio import Interrupted, TaskSet, run_until
+from ...aio import Interrupted, TaskSet, run_until, uncancellable
 from ...api.messages import Cause
 from ...engines import Box, Counters, Limits
 from ...engines.poller import POLLER, Watch
@@ -121,10 +121,8 @@ class AgentConnection:
     def __init__(self, box: Box, accept: Accept, limits: Limits) -> None:
         self.box = box
         self.limits = limits
-        self.ending: ExitReason | None = None
+        self.exit_reason: ExitReason | None = None
         """Why the box ended. None while it is alive."""
-        self.sandbox_ending: ExitReason | None = None
-        """Set once its sandbox is being removed, which is then why the box stops."""
         self.tasks = TaskSet(self.fail)
         """Cancelled when the box ends. An exception in one ends the box."""
         self.pace = BoxActivity()
@@ -142,10 +140,14 @@ class AgentConnection:
     def alive(self) -> bool:
         return not self._ending.is_set()
 
-    async def stop(self) -> None:
-        """Returns once the box has gone."""
-        self.end_with(self.sandbox_ending or exits.BOX_REPLACED)
-        await asyncio.shield(self._life)
+    async def stop(self, reason: ExitReason = exits.BOX_REPLACED) -> None:
+        """End the box, and wait until it has gone. A cancellation waits too."""
+        self.end_with(reason)
+        await uncancellable(self._life)
+
+    def on_exit(self, callback: Callable[[], object]) -> None:
+        """Call a function once the box has gone."""
+        self._life.add_done_callback(lambda _: callback())
 
     def end(self, because: str, cause: Cause = "stopped") -> None:
         """End the box without waiting. `because` goes after "The sandbox stopped because"."""
@@ -154,7 +156,7 @@ class AgentConnection:
     def end_with(self, ending: ExitReason) -> None:
         """End the box without waiting. Only the first cause counts."""
         if self.alive:
-            self.ending = ending
+            self.exit_reason = ending
             self._ending.set()
 
     def fail(self, error: BaseException) -> None:
@@ -200,9 +202,7 @@ class AgentConnection:
 
     def lost(self) -> SandboxError:
         """Make the error for work that the end of the box has cut short."""
-        if self.sandbox_ending:
-            return self.sandbox_ending.as_error("destroyed")
-        return (self.ending or exits.BOX_REPLACED).as_error("sandbox_lost")
+        return (self.exit_reason or exits.BOX_REPLACED).as_error("sandbox_lost")
 
     async def open(self, service: str, request: object) -> Channel:
         if not self.alive:
@@ -282,7 +282,8 @@ class AgentConnection:
         await self._ending.wait()
         # Before the channels close, so that all who wait on one are given the same cause.
         if self._hung_up and not self.box.ended_because and await self.was_killed_for_memory():
-            self.ending = exits.box_out_of_memory(self.limits.memory)
+            self.exit_reason = exits.box_out_of_memory(self.limits.memory)
+        log.debug("The box has ended: %r", self.exit_reason and self.exit_reason.message)
         self._mux.abort()
         try:
             await self.box.stop()

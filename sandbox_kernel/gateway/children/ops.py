@@ -36,7 +36,7 @@ async def link(call: Call, request: n.CreatePeerLink) -> n.NetChange:
     denial = replace(own.gate.policy, linked=[tie.endpoint]).check_name(tie.endpoint)
     if denial:
         raise SandboxError(denial.reason, f"The link could not be used: {denial.message}.", denial.hint)
-    call.gateway.ties.add(tie)
+    call.gateway.peer_links.add(tie)
     _record(call, tie, removed=False)
     note = f"{call.sandbox.identity.name} reaches {tie.target.identity.name} at {tie.endpoint}."
     return n.NetChange(network.describe(call, own), 0, [note])
@@ -44,7 +44,7 @@ async def link(call: Call, request: n.CreatePeerLink) -> n.NetChange:
 
 async def unlink(call: Call, request: n.RemovePeerLink) -> n.NetChange:
     own, target = await call.network(), await _target(call, request.target)
-    gone, closed = call.gateway.ties.remove(call.sandbox, target, request.port)
+    gone, closed = call.gateway.peer_links.remove(call.sandbox, target, request.port)
     if not gone:
         port = f" on port {request.port}" if request.port else ""
         message = f"You have not linked {call.sandbox.identity.name} to {target.identity.name}{port}."
@@ -72,30 +72,29 @@ def _record(call: Call, tie: PeerLink, removed: bool) -> None:
 
 
 async def spawn_one(call: Call, request: f.Spawn) -> Status:
-    parent, own, families = call.sandbox, await call.network(), call.gateway.families
+    parent, own, families = call.sandbox, await call.network(), call.gateway.tree
     _policy(parent)
     wish, env, notes = _wish(call, request), _variables(own, request), list[str]()
     rules = None if request.allow_net is None else await _rules(own, request.allow_net, notes)
     heritage = InheritedPolicy(own, rules, None if request.secrets is None else _secrets(own, request.secrets, notes))
 
     # Nothing is waited for from here until the seat is reserved, so racing calls cannot pass a limit together.
-    policy, plan = _policy(parent), parent.planned
+    policy, plan = _policy(parent), parent.require_plan()
     image, mode = _image(policy, plan, request.image), _workspace(plan, request.workspace, notes)
     name, given = _name(call, request.name), _allot(call, policy, wish)
     create = _creation(parent, request.title, policy, given, image, mode)
     seat = tree.ChildReservation(parent, name, given.size, heritage)
 
     def prepare(child: Sandbox) -> None:
-        child.network.own_variables = env
+        child.feature(Network).own_variables = env
 
     async def set_up(inner: Call) -> None:
         child = inner.sandbox
-        assert isinstance(child, tree.Child)
         if not tree.has_only_its_parents_files(child):
             message = "The parent's folder or mounts changed while its child started."
             raise SandboxError("workspace_moved", message, "Try again, or leave `workspace` out.")
         for note in (*given.notes, *notes):
-            child.patrol.report(note)
+            child.notices.show(note, keep=True)
         seat.began = time.time()
         if request.lifetime == UNTIL_DISCONNECT:
             call.client.tied.append(child)
@@ -113,7 +112,7 @@ async def spawn_one(call: Call, request: f.Spawn) -> Status:
 
 async def children(call: Call, request: m.Addressed) -> f.Children:
     await call.network()
-    families, room = call.gateway.families, None
+    families, room = call.gateway.tree, None
     if policy := tree.policy_of(call.sandbox):
         budget = families.budget(call.sandbox)
         room = f.RemainingBudget(
@@ -123,16 +122,16 @@ async def children(call: Call, request: m.Addressed) -> f.Children:
             cpus=max(0, round(policy.all_cpus - sum(seat.size.cpus for seat in budget.seats), 6)),
             depth=max(0, policy.depth - len(tree.ancestors(call.sandbox))),
         )
-    live = (child for child in families.children(call.sandbox) if child.state != "destroyed")
+    live = (child for child in families.children(call.sandbox) if not child.is_ending)
     return f.Children(list(map(ops.describe, live)), room)
 
 
 def _policy(parent: Sandbox) -> spawn.SpawnPolicy:
-    if parent.state == "destroyed":
+    if parent.is_ending:
         raise destroyed()
     if policy := tree.policy_of(parent):
         return policy
-    profile = parent.network.plan.profile_name
+    profile = parent.feature(Network).plan.profile_name
     hint = f"To allow children, add `spawn = true`, or a table of limits, under [profiles.{profile}] in sandbox.toml."
     raise SandboxError("forbidden", f"The profile {profile} has no spawn policy.", hint)
 
@@ -149,7 +148,7 @@ def _wish(call: Call, request: f.Spawn) -> spawn.ChildRequest:
 
 
 def _allot(call: Call, policy: spawn.SpawnPolicy, wish: spawn.ChildRequest) -> spawn.Allocation:
-    settings, budget = call.sandbox.network.rules.settings, call.gateway.families.budget(call.sandbox)
+    settings, budget = call.sandbox.settings, call.gateway.tree.budget(call.sandbox)
     ceiling = {**settings.limit_ceilings, "lifetime": settings.max_lifetime}
     depth = len(tree.ancestors(call.sandbox)) + 1
     try:
@@ -161,7 +160,7 @@ def _allot(call: Call, policy: spawn.SpawnPolicy, wish: spawn.ChildRequest) -> s
 
 def _name(call: Call, wanted: str | None) -> str:
     """No other sandbox's name has a colon, so a guest can neither take one nor find out about one."""
-    budget, prefix = call.gateway.families.budget(call.sandbox), f"{call.sandbox.identity.name}:"
+    budget, prefix = call.gateway.tree.budget(call.sandbox), f"{call.sandbox.identity.name}:"
     taken = {seat.name for seat in budget.seats}
     if wanted is None:
         return next(
@@ -223,7 +222,7 @@ def _creation(
     parent: Sandbox, title: str, policy: spawn.SpawnPolicy, given: spawn.Allocation, image: str, mode: str
 ) -> CreateSandbox:
     """The parent's request, less all that would outlast the child or that it could write."""
-    plan = parent.planned
+    plan = parent.require_plan()
     keys = {
         "image": image,
         "memory": f"{given.size.memory}B",
@@ -239,11 +238,11 @@ def _creation(
         "snapshot": "",
         "checkpoints": 0,
         # Its rules are its parent's, live. These only have the files with the mirrors' passwords hidden.
-        "allow_net": list(parent.network.rules.presets),
+        "allow_net": list(parent.feature(Network).rules.presets),
     }
     return msgspec.structs.replace(
         parent.planner.request,
-        caller=parent.caller,
+        caller=parent.planner.caller,
         title=title,
         lifetime=f"{max(1, math.floor(given.lifetime * 1000))}ms",
         **dict.fromkeys(("name", "kernel_id", "snapshot", "image")),

@@ -13,6 +13,7 @@ from ...policy import hosts as links
 from ...policy.hosts import Endpoint
 from ...text import quoted
 from ..network.ingress import Ingress
+from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from . import tree
 
@@ -32,7 +33,7 @@ class PeerLink:
     @property
     def is_locked(self) -> bool:
         """At either end, since a reply carries data as well as a request does."""
-        return self.source.network.amendments.locked or self.target.network.amendments.locked
+        return self.source.feature(Network).amendments.locked or self.target.feature(Network).amendments.locked
 
 
 def host_of(sandbox: Sandbox) -> str:
@@ -65,11 +66,13 @@ class PeerLinks:
         source, target = tie.source.identity.name, tie.target.identity.name
         if tie.source is tie.target:
             raise SandboxError("bad_request", "A sandbox needs no link to itself.", "Connect to localhost there.")
-        if tie.target.network.inlet.is_a_way_out(tie.port):
+        if tie.target.feature(Network).inlet.is_a_way_out(tie.port):
             message = f"Port {tie.port} is how {target} reaches its own network."
             raise SandboxError("bad_request", message, "Have the server listen on another.")
         if tie.is_locked:
-            message = f"{source if tie.source.network.amendments.locked else target} is locked, so it takes no link."
+            message = (
+                f"{source if tie.source.feature(Network).amendments.locked else target} is locked, so it takes no link."
+            )
             raise SandboxError("locked", message, "Only a new sandbox has a network.")
         if needed := self._lacking(tie):
             command = f"jupyter sandbox net link {needed.source.identity.name} {needed.target.identity.name} {tie.port}"
@@ -102,8 +105,8 @@ class PeerLinks:
         peers: dict[Sandbox, dict[Endpoint, Ingress]] = {sandbox: {} for sandbox in self._sandboxes.values()}
         for tie in self.all():
             if not tie.is_locked:
-                peers[tie.source][tie.endpoint] = tie.target.network.inlet
-        return sum(sandbox.network.relink(own) for sandbox, own in peers.items())
+                peers[tie.source][tie.endpoint] = tie.target.feature(Network).inlet
+        return sum(sandbox.feature(Network).relink(own) for sandbox, own in peers.items())
 
     def _lacking(self, tie: PeerLink) -> PeerLink | None:
         """A parent's link, without which this one would give a child more than the parent has."""
@@ -114,4 +117,4 @@ class PeerLinks:
         return next((each for each in needed if each not in self._made), None)
 
     def _live(self) -> list[Sandbox]:
-        return [box for box in self._sandboxes.values() if box.network.is_planned and box.state != "destroyed"]
+        return [box for box in self._sandboxes.values() if box.feature(Network).is_planned and not box.is_ending]

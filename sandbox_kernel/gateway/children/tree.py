@@ -1,11 +1,9 @@
 """Who is whose child, and what each family's children hold."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from ...policy.access import Target
 from ...policy.spawn import ChildSize, SpawnPolicy
-from ..network.network import InheritedPolicy
+from ..network.network import InheritedPolicy, Network
 from ..sandbox.sandbox import Sandbox
 
 
@@ -16,20 +14,11 @@ class ChildReservation:
     parent: Sandbox
     name: str
     size: ChildSize
-    heritage: InheritedPolicy
+    inherited: InheritedPolicy
     is_taken: bool = False
     """Whether a sandbox has it, whose removal then frees it."""
     began: float | None = None
     """When the child's lifetime did."""
-
-
-class Child(Sandbox):
-    seat: ChildReservation
-
-    @property
-    def target(self) -> Target:
-        """Whoever may use the parent may use the child, and nobody else."""
-        return replace(self.seat.parent.target, sandbox=self.identity.id, parent=self.seat.parent.identity.id)
 
 
 @dataclass
@@ -40,6 +29,8 @@ class FamilyBudget:
 
 class SandboxTree:
     def __init__(self, sandboxes: dict[str, Sandbox]) -> None:
+        self.reservations: dict[Sandbox, ChildReservation] = {}
+        """By child."""
         self._sandboxes = sandboxes
         self._budgets: dict[Sandbox, FamilyBudget] = {}
         """By each family's first sandbox."""
@@ -47,15 +38,15 @@ class SandboxTree:
     def budget(self, member: Sandbox) -> FamilyBudget:
         return self._budgets.get(root_of(member)) or FamilyBudget()
 
-    def children(self, parent: Sandbox) -> list[Child]:
+    def children(self, parent: Sandbox) -> list[Sandbox]:
         """Those that are ending too."""
-        return [box for box in self._sandboxes.values() if isinstance(box, Child) and box.seat.parent is parent]
+        return [box for box in self._sandboxes.values() if box.parent is parent]
 
-    def find_child(self, parent: Sandbox, reference: str) -> Child | None:
+    def find_child(self, parent: Sandbox, reference: str) -> Sandbox | None:
         """By its id or its name, with or without the parent's."""
         for child in self.children(parent):
             names = child.identity.id, child.identity.name, child.identity.name.rpartition(":")[2]
-            if reference in names and child.state != "destroyed":
+            if reference in names and not child.is_ending:
                 return child
         return None
 
@@ -71,36 +62,33 @@ class SandboxTree:
         if not seat.is_taken:
             self._free(seat)
 
-    def settle(self, child: Child, seat: ChildReservation) -> None:
-        child.seat, seat.is_taken = seat, True
-        child.shared_with, child.network.heritage = seat.parent.shared_with, seat.heritage
-        seat.parent.network.heirs.append(child.network)
+    def add_child(self, child: Sandbox, reservation: ChildReservation) -> None:
+        reservation.is_taken = True
+        self.reservations[child] = reservation
+        reservation.parent.feature(Network).heirs.append(child.feature(Network))
 
     def forget(self, sandbox: Sandbox) -> None:
-        """Once it has been removed."""
+        """Free the share of a sandbox that has been removed."""
         self._budgets.pop(sandbox, None)
-        if isinstance(sandbox, Child):
-            sandbox.seat.parent.network.heirs.remove(sandbox.network)
-            self._free(sandbox.seat)
+        if reservation := self.reservations.pop(sandbox, None):
+            reservation.parent.feature(Network).heirs.remove(sandbox.feature(Network))
+            self._free(reservation)
 
-    def outgrown(self) -> Iterator[Child]:
-        """Those that have files which their parents, under later settings, no longer have."""
-        for child in self._sandboxes.values():
-            if isinstance(child, Child) and child.network.is_planned and not has_only_its_parents_files(child):
-                yield child
+    def children_with_extra_files(self) -> list[Sandbox]:
+        """List the children that have files which their parents, under later settings, no longer have."""
+        return [
+            child
+            for child in self.reservations
+            if child.feature(Network).is_planned and not has_only_its_parents_files(child)
+        ]
 
     def _free(self, seat: ChildReservation) -> None:
         if seat in (seats := self.budget(seat.parent).seats):
             seats.remove(seat)
 
 
-def parent_of(sandbox: Sandbox) -> Sandbox | None:
-    return sandbox.seat.parent if isinstance(sandbox, Child) else None
-
-
 def ancestors(sandbox: Sandbox) -> list[Sandbox]:
-    parent = parent_of(sandbox)
-    return [parent, *ancestors(parent)] if parent else []
+    return [sandbox.parent, *ancestors(sandbox.parent)] if sandbox.parent else []
 
 
 def root_of(sandbox: Sandbox) -> Sandbox:
@@ -109,12 +97,13 @@ def root_of(sandbox: Sandbox) -> Sandbox:
 
 def policy_of(member: Sandbox) -> SpawnPolicy | None:
     """As the settings now stand."""
-    network = root_of(member).network
+    network = root_of(member).feature(Network)
     return network.rules.settings.profile.spawn if network.is_planned else None
 
 
-def has_only_its_parents_files(child: Child) -> bool:
-    own, above = child.network.plan, child.seat.parent.network.plan
+def has_only_its_parents_files(child: Sandbox) -> bool:
+    assert child.parent
+    own, above = child.feature(Network).plan, child.parent.feature(Network).plan
     space, parents = own.workspace, above.workspace
     if space.shared and not (parents.shared and space.inode == parents.inode and parents.mode in ("rw", space.mode)):
         return False

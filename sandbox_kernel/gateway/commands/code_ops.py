@@ -6,31 +6,34 @@ from ...api.kernels import RUN_CODE, CodeResult, RunCode
 from ...errors import SandboxError
 from ..box import exits
 from ..call import Call, pair
+from ..kernels.notebook import Kernels
 from ..kernels.result import ExecutionResult
 from ..relay import GuestKernel
 from . import ops
+from .history import RunHistory
 
 _SUBJECT = "The code"
 
 
 async def run(call: Call, request: RunCode) -> CodeResult:
     limit, sandbox, is_python = ops.seconds(request.timeout), call.sandbox, request.language == "python"
-    link, plan = await sandbox.running(call.progress)
-    await sandbox.network.before_use()
+    box = await sandbox.ensure_running(call.progress)
+    await sandbox.before_command(box)
+    link, plan = box.connection, box.plan
     notebook = _notebook_kernel(call, request, is_ipython=plan.kernel.is_ipython)
     if notebook is None:
-        await sandbox.interpreters.prepare(link, plan, is_python)
-    entry, outcome = sandbox.runs.begin("code", request.code, call.principal.label), ExecutionResult()
+        await sandbox.feature(Kernels).code.prepare(link, plan, is_python)
+    entry, outcome = sandbox.feature(RunHistory).begin("code", request.code, call.principal.label), ExecutionResult()
 
     async def work() -> None:
         """Not the call's own task, since the kernel must be brought to rest even if the caller has gone."""
         try:
             if notebook:
-                await sandbox.interpreters.run_in_notebook(
+                await sandbox.feature(Kernels).code.run_in_notebook(
                     sandbox.relay, notebook, request.code, outcome, entry.unwanted
                 )
             else:
-                await sandbox.interpreters.run(link, plan, is_python, request.code, outcome, entry.unwanted)
+                await sandbox.feature(Kernels).code.run(link, plan, is_python, request.code, outcome, entry.unwanted)
         except SandboxError as error:
             outcome.fail("KernelDied", error.message)
         if link.alive:
@@ -38,7 +41,7 @@ async def run(call: Call, request: RunCode) -> CodeResult:
             entry.end(outcome.ending or stopped, int(bool(outcome.error)))
 
     working = link.tasks.spawn(work())
-    working.add_done_callback(lambda _: entry.end(link.ending))
+    working.add_done_callback(lambda _: entry.end(link.exit_reason))
     with ops.gathering_notices(call, live=False) as notices:
         try:
             if not (await asyncio.wait([working], timeout=limit))[0]:

@@ -20,7 +20,9 @@ from ...text import TailBuffer, printable, quoted
 from ..box.connection import AgentConnection, Command
 from ..box.probes import probe
 from ..call import Call, argument, pair
+from ..network.network import Network
 from . import git, ops
+from .history import RunHistory
 
 _NOT_FOUND = 127
 _MAX_NAME = 4096
@@ -31,7 +33,7 @@ class Git:
     def __init__(
         self, call: Call, link: AgentConnection, command: Command, limit: float | None, path: str | None
     ) -> None:
-        self.plan = call.sandbox.network.plan
+        self.plan = call.sandbox.feature(Network).plan
         self.variables = dict(git.VARIABLES)
         self.output = ""
         self.notices: list[str] = []
@@ -87,7 +89,7 @@ class Git:
 
     def log_in(self, address: str, wanted: str | None, remembered: str = "") -> bool:
         """Whether there is a secret to send there."""
-        vault = self._call.sandbox.network.gate.vault
+        vault = self._call.sandbox.feature(Network).gate.vault
         fitting = git.secrets_for(address, {name: secret.scope for name, secret in vault.secrets.items()})
         if wanted is not None and wanted not in vault.secrets:
             # It is not quoted, since it may be the token itself.
@@ -104,7 +106,9 @@ class Git:
 
     async def run(self, shown: Sequence[str], argv: Sequence[str], stdin: str = "") -> None:
         """`shown` is for the history, and begins with the verb."""
-        entry = self._call.sandbox.runs.begin("exec", shlex.join(["git", *shown]), self._call.principal.label)
+        entry = self._call.sandbox.feature(RunHistory).begin(
+            "exec", shlex.join(["git", *shown]), self._call.principal.label
+        )
         command, request = self._in(self._folder, argv), c.Exec(command=list(argv), stdin=stdin)
         result = await ops.run_to_end(self._call, self._link, command, request, entry, self._limit)
         said = result.stderr + result.stdout

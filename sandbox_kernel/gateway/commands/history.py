@@ -12,6 +12,7 @@ from ...errors import SandboxError, suggest
 from ...text import quoted, wellformed
 from ..box.connection import AgentConnection, Process
 from ..box.exits import ExitReason
+from ..sandbox.feature import Feature
 
 MAX_HISTORY = 100
 MAX_JOBS = 64
@@ -78,7 +79,7 @@ class RunRecord:
         return bytes(self._log[start:])
 
 
-class RunHistory:
+class RunHistory(Feature):
     """One sandbox's recent runs and its jobs."""
 
     def __init__(self) -> None:

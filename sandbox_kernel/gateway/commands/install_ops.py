@@ -18,6 +18,7 @@ from ..images import package_ops
 from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from . import ops
+from .history import RunHistory
 
 _ANY_OF = 'for tool; do command -v "$tool" && exit; done'
 
@@ -36,7 +37,7 @@ async def install(call: Call, request: s.Install) -> c.ExecResult:
         call.progress("Waiting for another install to end.")
     async with turn:
         if is_system:
-            await call.sandbox.running(call.progress)
+            await call.sandbox.ensure_running(call.progress)
             await _check_system_sources(await call.network(), f"@{manager}")
             return await package_ops.install(call, request, names)
         run = c.Exec(command=packages.install(manager, names), stream=request.stream)
@@ -47,7 +48,9 @@ async def install(call: Call, request: s.Install) -> c.ExecResult:
         own = (*network.own_variables, *network.plan.settings.profile.env)
         if not packages.may_do_without_preset(manager, names, own):
             await _check_preset(network, f"@{manager}")
-        entry = call.sandbox.runs.begin("exec", shlex.join(["install", manager, *names]), call.principal.label)
+        entry = call.sandbox.feature(RunHistory).begin(
+            "exec", shlex.join(["install", manager, *names]), call.principal.label
+        )
         result = await ops.run_to_end(call, link, command, run, entry, limit)
     if result.exit_code == 0:
         call.record("packages-installed", manager=manager, packages=names)

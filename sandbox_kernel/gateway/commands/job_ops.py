@@ -16,7 +16,7 @@ from ..box.connection import AgentConnection, Process
 from ..call import Call, argument, pair
 from ..sandbox.sandbox import Sandbox
 from . import ops
-from .history import RunRecord
+from .history import RunHistory, RunRecord
 
 _GRACE = 3
 _PAUSE = 0.002
@@ -27,7 +27,9 @@ async def start(call: Call, request: c.StartJob) -> c.Run:
     if request.name is not None and argument("name", values.name, request.name).isdigit():
         raise SandboxError("bad_request", "A job's name cannot be a number.", "Put a letter in it.")
     link, command = await ops.prepare(call, request)
-    entry = call.sandbox.runs.begin("job", ops.as_text(request.command), call.principal.label, request.name)
+    entry = call.sandbox.feature(RunHistory).begin(
+        "job", ops.as_text(request.command), call.principal.label, request.name
+    )
     try:
         process = entry.process = await link.run(replace(command, kill_group=True, says_started=True))
         await process.started()
@@ -38,9 +40,9 @@ async def start(call: Call, request: c.StartJob) -> c.Run:
         raise
 
     def ended(_: object) -> None:
-        if link.ending and not entry.ended.is_set():
-            _log(entry, link.ending.message)
-            entry.end(link.ending)
+        if link.exit_reason and not entry.ended.is_set():
+            _log(entry, link.exit_reason.message)
+            entry.end(link.exit_reason)
         call.sandbox.record("job-ended", job=entry.run.id, **entry.details)
 
     link.tasks.spawn(_follow(call.sandbox, link, entry, process)).add_done_callback(ended)
@@ -49,12 +51,12 @@ async def start(call: Call, request: c.StartJob) -> c.Run:
 
 
 async def list_all(call: Call, request: m.Addressed) -> c.Runs:
-    return c.Runs([entry.describe() for entry in call.sandbox.runs.current])
+    return c.Runs([entry.describe() for entry in call.sandbox.feature(RunHistory).current])
 
 
 async def logs(call: Call, request: c.Logs) -> c.JobLog:
     entry, limit, kept = (
-        call.sandbox.runs.job(str(request.job)),
+        call.sandbox.feature(RunHistory).job(str(request.job)),
         ops.seconds(request.timeout),
         HeadTailBuffer(ops.MAX_OUTPUT * 2),
     )
@@ -77,7 +79,7 @@ async def logs(call: Call, request: c.Logs) -> c.JobLog:
 
 
 async def kill(call: Call, request: c.Kill) -> c.Run:
-    entry = call.sandbox.runs.job(str(request.job))
+    entry = call.sandbox.feature(RunHistory).job(str(request.job))
     if entry.process and not entry.ended.is_set():
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GRACE if request.signal in ("TERM", "KILL") else 0.2):
@@ -122,8 +124,8 @@ async def _follow(sandbox: Sandbox, link: AgentConnection, entry: RunRecord, pro
         _log(entry, exits.lost_a_process(link.limits.memory))
     if ending.cause not in ("exit", "requested"):
         _log(entry, str(ending))
-        if sandbox.notebook:
-            sandbox.relay.notify(str(ending))
+        if sandbox.relay.kernel:
+            sandbox.notices.show(str(ending))
     entry.end(ending, ops.status_of(code))
 
 

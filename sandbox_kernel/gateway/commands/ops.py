@@ -22,7 +22,8 @@ from ...wire import records
 from ..box import exits
 from ..box.connection import AgentConnection, Command, Process
 from ..call import Call, argument, pair
-from .history import RunRecord
+from ..sandbox.notices import ABOUT_CODE
+from .history import RunHistory, RunRecord
 
 MAX_OUTPUT = 1 << 20
 """Kept of each of stdout and stderr, unless they are streamed."""
@@ -43,7 +44,7 @@ async def execute(call: Call, request: c.Exec) -> c.ExecResult:
         link,
         command,
         request,
-        call.sandbox.runs.begin("exec", as_text(request.command), call.principal.label),
+        call.sandbox.feature(RunHistory).begin("exec", as_text(request.command), call.principal.label),
         limit,
     )
 
@@ -57,12 +58,14 @@ async def shell(call: Call, request: c.Shell) -> c.ExecResult:
     env = {**request.env, "TERM": request.term}
     run = c.Exec(command=words, cwd=request.cwd, env=env, stream=True, live_input=True)
     link, command = await prepare(call, run)
-    entry = call.sandbox.runs.begin("shell", shlex.join(request.command) or "shell", call.principal.label)
+    entry = call.sandbox.feature(RunHistory).begin(
+        "shell", shlex.join(request.command) or "shell", call.principal.label
+    )
     return await run_to_end(call, link, replace(command, terminal=(request.rows, request.columns)), run, entry, None)
 
 
 async def terminate(call: Call, request: m.Addressed) -> c.Runs:
-    entries = [entry for entry in call.sandbox.runs.current if entry.run.kind != "job"]
+    entries = [entry for entry in call.sandbox.feature(RunHistory).current if entry.run.kind != "job"]
     for entry in entries:
         entry.unwanted.set()
     with contextlib.suppress(TimeoutError):  # a guest's own call may be one of them
@@ -75,14 +78,15 @@ async def terminate(call: Call, request: m.Addressed) -> c.Runs:
 
 
 async def history(call: Call, request: c.ListHistory) -> c.Runs:
-    return c.Runs([entry.describe() for entry in call.sandbox.runs.history][-request.limit :])
+    return c.Runs([entry.describe() for entry in call.sandbox.feature(RunHistory).history][-request.limit :])
 
 
 async def prepare(call: Call, request: c.StartCommand) -> tuple[AgentConnection, Command]:
     *preferred, argv = argument("command", _argv, request.command)
     env = argument("env", values.environment, request.env)
-    link, plan = await call.sandbox.running(call.progress)
-    await call.sandbox.network.before_use()
+    box = await call.sandbox.ensure_running(call.progress)
+    await call.sandbox.before_command(box)
+    link, plan = box.connection, box.plan
     cwd = posixpath.join(plan.workspace.cwd, expand_home(request.cwd or ""))
     return link, Command(
         argv, cwd, {**plan.env, "PWD": posixpath.normpath(cwd)}, plan.path, own_env=env, preferred=preferred
@@ -95,7 +99,7 @@ def gathering_notices(call: Call, live: bool) -> Iterator[list[str]]:
 
     notices: list[str] = []
     on_notice = functools.partial(_tell, call, notices, live)
-    with contextlib.nullcontext() if call.principal.sandbox else call.sandbox.network.witness.telling(on_notice):
+    with contextlib.nullcontext() if call.principal.sandbox else call.sandbox.notices.listening(on_notice, *ABOUT_CODE):
         yield notices
 
 
@@ -118,7 +122,7 @@ def end_unrun(entry: RunRecord, link: AgentConnection) -> None:
     if link.alive:
         entry.end(exits.ExitReason("exit", f"{SUBJECT} could not be started."), NOT_RUN)
     else:
-        entry.end(link.ending)
+        entry.end(link.exit_reason)
 
 
 def as_text(command: str | list[str]) -> str:
@@ -173,12 +177,12 @@ async def run_to_end(
         except SandboxError:
             end_unrun(entry, link)
             if not link.alive:
-                call.sandbox.runs.link = None
+                call.sandbox.feature(RunHistory).link = None
             raise
         finally:
             if link.alive:
                 entry.end(exits.on_request(SUBJECT), status_of(-signal.SIGKILL))
-            entry.end(link.ending)
+            entry.end(link.exit_reason)
             call.sandbox.touch()
             call.record("command-run", command=entry.run.command, **entry.details)
     return c.ExecResult(
@@ -194,9 +198,9 @@ async def run_to_end(
 
 def _unreported_restart(call: Call) -> str | None:
     """Word a notice if the box of the last command has since ended by itself. A cell has been told already."""
-    runs = call.sandbox.runs
-    ending = runs.link.ending if runs.link else None
-    runs.link = call.sandbox.link
+    runs = call.sandbox.feature(RunHistory)
+    ending = runs.link.exit_reason if runs.link else None
+    runs.link = call.sandbox.box.connection if call.sandbox.box else None
     if ending and not ending.was_asked_for and not call.is_from_inside:
         return f"{ending.message} It has been started again, without its earlier processes and /tmp."
     return None

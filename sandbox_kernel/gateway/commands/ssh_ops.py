@@ -10,8 +10,10 @@ from ...api.ports import TUNNEL, PortRequest
 from ...planning.environment import PYTHON
 from ...wire import records
 from ..call import Call, pair
+from ..network.network import Network
 from ..ports.port_forwards import forward_tcp
 from . import ops
+from .history import RunHistory
 
 _SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.files.sftp import main; main()"
 
@@ -49,7 +51,7 @@ class _Caller:
 
 async def tunnel(call: Call, request: PortRequest) -> m.Nothing:
     sandbox = call.sandbox
-    server = await sandbox.network.inlet.dial(request.port)
+    server = await sandbox.feature(Network).inlet.dial(request.port)
     with contextlib.closing(server), contextlib.closing(_Caller(call)) as caller:
         sandbox.touch()
         await sandbox.unless_destroyed(forward_tcp(caller, server, sandbox.identity.name, request.port))
@@ -59,7 +61,7 @@ async def tunnel(call: Call, request: PortRequest) -> m.Nothing:
 async def sftp(call: Call, request: m.Addressed) -> c.ExecResult:
     run = c.Exec(command=[PYTHON, "-I", "-S", "-c", _SFTP], stream=True, live_input=True)
     link, command = await ops.prepare(call, run)
-    entry = call.sandbox.runs.begin("exec", "sftp", call.principal.label)
+    entry = call.sandbox.feature(RunHistory).begin("exec", "sftp", call.principal.label)
     return await ops.run_to_end(call, link, command, run, entry, None)
 
 

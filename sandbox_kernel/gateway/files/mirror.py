@@ -11,7 +11,6 @@ import posixpath
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from ...aio import TaskSet, to_thread_uncancellable
 from ...api import files as f
@@ -19,11 +18,10 @@ from ...errors import SandboxError
 from ...hostfs.safe_dir import TEMPORARY_NAME, FileStat, SafeDir
 from ..box.connection import AgentConnection
 from ..box.guest_files import GuestFiles, escape_path, printable_path
+from ..sandbox.feature import Feature
+from ..sandbox.sandbox import Sandbox
 from .host_access import AllowedPaths, translate_host_errors
 from .transfer import TransferProgress, for_each_concurrently, list_uploadable, require_room, upload_entry
-
-if TYPE_CHECKING:
-    from ..sandbox.sandbox import Sandbox
 
 _MAX_WATCHED = 2000
 _POLL = 1.0
@@ -83,7 +81,7 @@ _MAX_PROBLEMS = 10
 
 
 class FolderMirror:
-    def __init__(self, sandbox: "Sandbox", bounds: AllowedPaths, target: str, by: str) -> None:
+    def __init__(self, sandbox: Sandbox, bounds: AllowedPaths, target: str, by: str) -> None:
         """`target` is a full path in the guest."""
         self.target, self.by = target, by
         self._sandbox, self._bounds = sandbox, bounds
@@ -134,7 +132,8 @@ class FolderMirror:
             await asyncio.sleep(min(time.monotonic() - began, 1))  # a busy folder gets half the time at most
 
     def _has_new_box(self) -> bool:
-        return self._sandbox.state == "running" and self._sandbox.link is not self._link
+        box = self._sandbox.running_box
+        return box is not None and box.connection is not self._link
 
     async def _look(self, tally: TransferProgress) -> None:
         problems: list[str] = []
@@ -148,7 +147,7 @@ class FolderMirror:
                 self._watcher.watch(folders)
             if gone or self._has_new_box() or not found.items() <= self._sent.items():
                 await asyncio.sleep(_CLOCK_TICK)  # any write after this shows in the file's stamp
-                files = GuestFiles(*await self._sandbox.running(lambda text: None))
+                files = (await self._sandbox.ensure_running()).files
                 with self._sandbox.activity.in_use():
                     await self._prepare(files)
                     await self._update(files, tree, found, gone, tally, problems)
@@ -228,6 +227,16 @@ class FolderMirror:
             self._updated = time.time()
             details = {"path": escape_path(self.target), "size": tally.size, "files": tally.files, "removed": removed}
             self._sandbox.record("file-written", by=self.by, **details)
+
+
+class FolderMirrors(Feature):
+    """The host folders that one sandbox follows."""
+
+    def __init__(self) -> None:
+        self.by_target: dict[str, FolderMirror] = {}
+
+    async def before_destroy(self) -> None:
+        await asyncio.gather(*(mirror.stop() for mirror in self.by_target.values()))
 
 
 def _is_ignored(path: str) -> bool:

@@ -20,7 +20,7 @@ _MAX_FOR_A_GUEST = 1 << 20
 @contextlib.asynccontextmanager
 async def guest_files(call: Call) -> AsyncIterator[GuestFiles]:
     try:
-        yield GuestFiles(*await call.sandbox.running(call.progress))
+        yield (await call.sandbox.ensure_running(call.progress)).files
     except SandboxError as error:
         if error.reason == "protected":
             call.record("permission-violated", message=error.message)
@@ -30,12 +30,12 @@ async def guest_files(call: Call) -> AsyncIterator[GuestFiles]:
 
 
 def _as_it_runs(call: Call) -> contextlib.nullcontext[GuestFiles]:
-    plan, link = call.sandbox.planned, call.sandbox.link
-    if link is None:
+    box = call.sandbox.box
+    if box is None:
         raise still_starting()
-    if not link.alive:
+    if not box.alive:
         raise SandboxError("sandbox_lost", "The sandbox has stopped.", "Run something in it to start it again.")
-    return contextlib.nullcontext(GuestFiles(link, plan))
+    return contextlib.nullcontext(box.files)
 
 
 def guest_path(text: str) -> str:

@@ -13,7 +13,7 @@ from ...text import printable
 from ..box.guest_files import GuestFiles, escape_path, printable_path, unescape_path
 from ..call import Call, pair
 from .host_access import AllowedPaths
-from .mirror import FolderMirror
+from .mirror import FolderMirror, FolderMirrors
 from .ops import guest_files, guest_path
 from .transfer import Download, TransferProgress, upload
 
@@ -45,7 +45,7 @@ async def download_files(call: Call, request: f.Download) -> f.Transfer:
 
 
 async def start_sync(call: Call, request: f.StartSync) -> f.SyncStatus:
-    syncs, tally = call.sandbox.syncs, TransferProgress(call.emit)
+    syncs, tally = call.sandbox.feature(FolderMirrors).by_target, TransferProgress(call.emit)
     async with guest_files(call) as files:
         bounds, target = (
             await _bounds(call, files, request.source),
@@ -89,12 +89,16 @@ async def list_syncs(call: Call, request: Addressed) -> f.Syncs:
 
 def _visible(call: Call) -> list[FolderMirror]:
     """An agent sees and stops only its own."""
-    return [sync for sync in call.sandbox.syncs.values() if call.principal.agent in (None, sync.by)]
+    return [
+        sync
+        for sync in call.sandbox.feature(FolderMirrors).by_target.values()
+        if call.principal.agent in (None, sync.by)
+    ]
 
 
 async def _stop(call: Call, sync: FolderMirror) -> None:
-    if call.sandbox.syncs.get(sync.target) is sync:
-        del call.sandbox.syncs[sync.target]
+    if call.sandbox.feature(FolderMirrors).by_target.get(sync.target) is sync:
+        del call.sandbox.feature(FolderMirrors).by_target[sync.target]
     await sync.stop()
 
 

@@ -11,6 +11,7 @@ from ...errors import SandboxError
 from ...policy import values
 from ...policy.regions import HOST_IMAGE
 from ...text import printable, quoted
+from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from . import build_network, containerfile
 from .containerfile import Instruction, Recipe, Stage
@@ -117,10 +118,11 @@ class Build:
         if image is None:
             raise ValueError("RUN has no programs, since the image is empty")
         door = await self.door(image)
-        link, plan = await door.running(self.progress)
-        await door.network.before_use()
+        box = await door.ensure_running(self.progress)
+        await door.before_command(box)
+        link, plan = box.connection, box.plan
         own = {name: value for name, value in arguments.items() if name not in image.env}
-        parcel = await to_thread_uncancellable(build_network.parcel, door.network, own, image.env)
+        parcel = await to_thread_uncancellable(build_network.parcel, door.feature(Network), own, image.env)
         argv = build_network.command(containerfile.command(step, image.config.get("Shell")))
         spec = plan.box.spec
         names = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]

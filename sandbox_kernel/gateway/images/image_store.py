@@ -110,8 +110,8 @@ class ImageStore:
         """By plain names. Another gateway's sandbox shows only if it has derived its image."""
         named: list[tuple[str | None, str]] = []
         for sandbox in list(self._gateway.sandboxes.values()):
-            layer, plan = sandbox.storage.layer, sandbox.plan
-            own = [*sandbox.storage.origin_image, *((layer.image, layer.base_image) if layer else ())]
+            layer, plan = sandbox.layers.layer, sandbox.plan
+            own = [*sandbox.layers.origin_image, *((layer.image, layer.base_image) if layer else ())]
             named += [(name, sandbox.identity.name) for name in (*own, plan.settings.profile.image if plan else None)]
         named += [(use.thing, use.name) for use in self._catalog.uses("purpose = ?", IMAGE)]
         for record in self._catalog.snapshots("name NOT NULL OR id IN (SELECT thing FROM uses)"):
@@ -125,7 +125,7 @@ class ImageStore:
     def hold(self, sandbox: Sandbox, name: str) -> list[str]:
         """From before it exists, so that no gateway takes it for unused. Returns all that the sandbox holds."""
         with self._catalog.transaction() as database:
-            add_use(database, sandbox.storage.use(IMAGE)._replace(thing=name))
+            add_use(database, sandbox.layers.use(IMAGE)._replace(thing=name))
         return [use.thing for use in self._catalog.uses("sandbox = ? AND purpose = ?", sandbox.identity.id, IMAGE)]
 
     def settle(self, sandbox: Sandbox, held: Sequence[str]) -> None:

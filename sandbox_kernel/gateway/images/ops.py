@@ -26,6 +26,8 @@ from ...text import HeadTailBuffer, TailBuffer, printable, quoted
 from ..call import Call, argument, pair
 from ..commands import ops
 from ..lifecycle import create_ops
+from ..network.network import Network
+from ..sandbox.notices import ABOUT_CODE
 from ..sandbox.sandbox import Sandbox
 from ..snapshots import ops as snapshots
 from . import commit
@@ -62,7 +64,7 @@ async def build(call: Call, request: i.BuildImage) -> i.BuildResult:
     async def door(first: Image) -> Sandbox:
         if not doors:
             doors.append(await stack.enter_async_context(_door(call, request, settings, shelf, first)))
-            stack.enter_context(doors[0].network.witness.telling(on_notice))
+            stack.enter_context(doors[0].notices.listening(on_notice, *ABOUT_CODE))
             if not shelf.images.shares_network(settings.profile.runtime):
                 on_notice(
                     "On this runtime, steps have no network. For one, build with a profile that has no `runtime`."
@@ -117,7 +119,7 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
     ports = [argument("port", commit.port, text) for text in request.port]
     env = argument("env", values.environment, request.env)
     argument("command", _check_command, request.command)
-    if (plan := sandbox.planned).settings.profile.image == HOST_IMAGE:
+    if (plan := sandbox.require_plan()).settings.profile.image == HOST_IMAGE:
         raise SandboxError(
             "needs_image",
             'This sandbox runs on image = "host", which is your own machine\'s programs and cannot go into an image.',
@@ -125,20 +127,20 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         )
     shelf = await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables)
     await to_thread_uncancellable(shelf.check_name, name)
-    use, depot = sandbox.storage.use(f"promote {secrets.token_hex(4)}"), call.gateway.depot
+    use, depot = sandbox.layers.use(f"promote {secrets.token_hex(4)}"), call.gateway.depot
     try:
         record = await snapshots.take(call, None, use, False, True)
-        link, _ = await sandbox.running(call.progress)
+        link = (await sandbox.ensure_running(call.progress)).connection
         base, forms = (
             await to_thread_uncancellable(shelf.images.image_of, link.box),
-            sandbox.network.gate.vault.every_form(),
+            sandbox.feature(Network).gate.vault.every_form(),
         )
         sieve = commit.SecretScanner(forms)
         may_hold_one = bool(forms and shelf.about(base))
         if may_hold_one and await to_thread_uncancellable(shelf.images.scan, base, sieve.finds_a_value):
             message = f"No image was made, since the image {record.about.base_image} holds a secret."
             raise SandboxError("holds_secret", message, "List that file in .dockerignore, and build it again.")
-        own = sandbox.network.own_variables | env
+        own = sandbox.feature(Network).own_variables | env
         config = commit.configuration(base, plan, own, request.command, request.cwd, ports)
         _check_configuration(sieve, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})
         contents = await to_thread_uncancellable(commit.Contents, depot.blobs, record, plan, request.exclude)

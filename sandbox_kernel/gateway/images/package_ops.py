@@ -16,13 +16,14 @@ from ...policy import packages
 from ...policy.regions import HOST_IMAGE
 from ...wire import records
 from ..box.connection import Command
-from ..box.guest_files import GuestFiles
 from ..box.probes import probe
 from ..call import Call
 from ..commands import ops
+from ..commands.history import RunHistory
 from ..gateway import Gateway
 from ..kernels import namespace
-from ..sandbox.replace import Replacement
+from ..kernels.notebook import Kernels
+from ..sandbox.replacement import Replacement
 from ..sandbox.sandbox import Sandbox
 from . import build_network
 from .image_store import ImageStore
@@ -37,28 +38,29 @@ def check(call: Call, manager: str) -> None:
     if call.sandbox.target.parent:  # its builder would take memory and CPUs beyond the family's share
         hint = "Install them in the parent. A child that is spawned after that has them too."
         raise SandboxError("forbidden", f"'install {manager}' is not for a child sandbox.", hint)
-    if call.sandbox.planned.settings.profile.image == HOST_IMAGE:
+    if call.sandbox.require_plan().settings.profile.image == HOST_IMAGE:
         raise SandboxError(
             "needs_image",
             f'{manager} may not change image = "host", which is your own system: system packages need an image.',
             f"Set `image` in sandbox.toml, or run `jupyter sandbox reset {call.sandbox.identity.name} --image IMAGE`. "
             "Or look for them with pip, npm, cargo or conda. What you install on this machine shows here too.",
         )
-    call.gateway.engines.require_images(call.sandbox.planned.box.region)
-    if call.sandbox.is_change_pending:
+    call.gateway.engines.require_images(call.sandbox.require_plan().box.region)
+    if call.sandbox.is_replacement_pending:
         hint = "Name all the packages in one install, or ask in the next cell."
         raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", hint)
 
 
 async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.ExecResult:
     sandbox = call.sandbox
-    link, plan = await sandbox.running(call.progress)
+    box = await sandbox.ensure_running(call.progress)
+    plan = box.plan
     check(call, request.manager)
     layer, shelf = (
         sandbox.layer,
         await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables),
     )
-    derivation = await to_thread_uncancellable(Derivation, shelf, sandbox, link, plan)
+    derivation = await to_thread_uncancellable(Derivation, shelf, sandbox, box.connection, plan)
     is_pending, held = False, await to_thread_uncancellable(shelf.hold, sandbox, derivation.name)
     try:
         result = await sandbox.unless_destroyed(_derive(call, request, names, derivation))
@@ -73,7 +75,11 @@ async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.Exe
 
         image = derivation.name, derivation.base
         change = Replacement(
-            "given new system packages", image=image, same_files=True, variables=has_variables, then=then
+            done="given new system packages",
+            image=image,
+            keeps_files=True,
+            loads_namespace=has_variables,
+            afterwards=(then,),
         )
         if is_pending := await call.replace_box(change):
             result.notices.append(_AFTER_CELL)
@@ -90,12 +96,14 @@ async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.Exe
 
 async def _derive(call: Call, request: s.Install, names: Sequence[str], derivation: Derivation) -> c.ExecResult:
     manager, images = packages.SYSTEM_MANAGERS[request.manager], derivation.shelf.images
-    async with derivation.builder(call.progress) as builder:
+    async with derivation.builder(call.gateway.box_host, call.progress) as builder:
         argv = build_network.command(packages.install_in_builder(request.manager, names))
         command = Command(argv, "/", {"HOME": "/root", "LANG": "C.UTF-8"}, environment.SYSTEM_PATH, kill_group=True)
         if (await probe(builder, command.of(["/bin/sh", "-c", 'command -v "$0"', *manager.tools]))).exit_code:
             raise SandboxError("no_tool", f"The image has no {manager.tools[0]}.", manager.how_to_get)
-        entry = call.sandbox.runs.begin("exec", shlex.join(["install", request.manager, *names]), call.principal.label)
+        entry = call.sandbox.feature(RunHistory).begin(
+            "exec", shlex.join(["install", request.manager, *names]), call.principal.label
+        )
         run, limit = c.Exec(command=argv, stream=request.stream), ops.seconds(request.timeout)
         work = ops.run_to_end(call, builder, command, run, entry, limit)
         result = await limit_writes(derivation.room, lambda: images.written_bytes(builder.box), work)
@@ -107,13 +115,14 @@ async def _derive(call: Call, request: s.Install, names: Sequence[str], derivati
 async def _save_variables(call: Call) -> bool:
     """Whether the next kernel is to look for them. A kernel that has asked writes its own, as its cell ends."""
     sandbox = call.sandbox
-    link, plan = await sandbox.running(call.progress)
-    files, notebook = GuestFiles(link, plan), sandbox.relay.kernel if plan.kernel.is_ipython else None
+    box = await sandbox.ensure_running(call.progress)
+    plan = box.plan
+    files, notebook = box.files, sandbox.relay.kernel if plan.kernel.is_ipython else None
     if call.principal.sandbox:
         if not sandbox.layer.has_variables:
             await files.remove(records.SAVED_VARIABLES, missing_ok=True)
         return True
-    run = namespace.in_turn(sandbox, link, plan, notebook, call.progress)
+    run = sandbox.feature(Kernels).runner(box, notebook, call.progress)
     try:
         await namespace.leave_for_next_kernel(run, files)
     except SandboxError as error:
@@ -126,10 +135,7 @@ async def _save_variables(call: Call) -> bool:
 async def _tidy(gateway: Gateway, sandbox: Sandbox, shelf: ImageStore, held: Sequence[str]) -> None:
     """Once it is settled whether the sandbox has the new image."""
     with gateway.in_use(), contextlib.suppress(SandboxError):
-        while sandbox.is_change_pending:
-            await asyncio.sleep(0.05)
-        async with sandbox.saving, sandbox.changing:
-            pass
+        await sandbox.wait_for_replacements()
         await to_thread_uncancellable(shelf.settle, sandbox, held)
 
 

@@ -16,8 +16,10 @@ from ...errors import SandboxError
 from ...planning import Plan, agent_bundle, start_timeout
 from ...wire.aio import Channel
 from ...wire.mux import ProtocolError
+from ..box.boot import BoxHost
 from ..box.connection import AgentConnection
 from ..network.guest_config import GuestConfigSender
+from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from . import build_network
 from .image_store import DERIVED, ImageMetadata, ImageStore
@@ -52,27 +54,27 @@ class Derivation:
             raise SandboxError("too_many", message, "Delete some snapshots. `jupyter sandbox image list` names them.")
 
     @contextlib.asynccontextmanager
-    async def builder(self, progress: Progress) -> AsyncIterator[AgentConnection]:
+    async def builder(self, host: BoxHost, progress: Progress) -> AsyncIterator[AgentConnection]:
         sandbox, plan, own = self._sandbox, self._plan, self._plan.box.spec
 
         async def accept(channel: Channel, label: str) -> None:
             service, _, argument = label.partition(" ")
-            if service not in sandbox.network.SERVICES:
+            if service not in Network.SERVICES:
                 raise ProtocolError("a builder asked for more than the network")
-            await sandbox.network.serve(channel, service, argument)
+            await sandbox.feature(Network).serve(channel, service, argument)
 
         command = own.command[0], "-B", *own.command[1:]
         spec = BoxSpec(self._parent.id, own.runtime, command, (), (), (), own.limits, builder=True)
         site = replace(self.shelf.site, box=f"{sandbox.identity.id}-builder-{secrets.token_hex(3)}")
         async with contextlib.AsyncExitStack() as stack:
             async with start_timeout(plan):
-                greeting = sandbox.services.agent, agent_bundle.READY
-                box = await sandbox.services.engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
+                greeting = host.agent_bundle, agent_bundle.READY
+                box = await host.engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
                 stack.push_async_callback((link := AgentConnection(box, accept, own.limits)).stop)
                 await link.ask("build", {})
             delivery = GuestConfigSender(link)
             await delivery.send(
-                await to_thread_uncancellable(build_network.parcel, sandbox.network, {}, self._parent.env)
+                await to_thread_uncancellable(build_network.parcel, sandbox.feature(Network), {}, self._parent.env)
             )
             await delivery.arrived()
             yield link

@@ -135,7 +135,7 @@ class CodeKernels:
         if process := self._kernels.get(is_python):
             if process.link is link and not process.exited.done():
                 return process
-            ending = process.ending or process.link.ending
+            ending = process.ending or process.link.exit_reason
             if ending and not ending.was_asked_for:
                 self._unreported_exits[is_python] = ending
             del self._kernels[is_python]

@@ -4,38 +4,14 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING
 
-from ...engines import Progress
 from ...errors import SandboxError
-from ...planning import Plan
 from ...text import printable
 from ...wire import records
-from ..box.connection import AgentConnection
 from ..box.guest_files import GuestFiles
-from ..relay import GuestKernel
 from .result import ExecutionResult
 
-if TYPE_CHECKING:
-    from ..sandbox.sandbox import Sandbox
-
 Run = Callable[[str, ExecutionResult], Awaitable[None]]
-
-
-def in_turn(
-    sandbox: "Sandbox", link: AgentConnection, plan: Plan, notebook: GuestKernel | None, progress: Progress
-) -> Run:
-    """After the notebook's cells. With no notebook, in the kernel that `run-code` has."""
-
-    async def run(code: str, outcome: ExecutionResult) -> None:
-        if notebook is None:
-            await sandbox.interpreters.run(link, plan, True, code, outcome, asyncio.Event())
-            return
-        if sandbox.relay.is_busy:
-            progress("Waiting for the notebook's cells to end.")
-        await sandbox.interpreters.run_in_notebook(sandbox.relay, notebook, code, outcome, asyncio.Event())
-
-    return run
 
 
 async def leave_for_next_kernel(run: Run, files: GuestFiles) -> None:

@@ -22,7 +22,7 @@ _SUBJECT = "The kernel"
 
 def ending_of(kernel: GuestKernel) -> ExitReason:
     """Return the reason why a kernel has gone. A kernel that was closed while it ran was stopped on request."""
-    return kernel.ending or kernel.link.ending or exits.on_request(_SUBJECT)
+    return kernel.ending or kernel.link.exit_reason or exits.on_request(_SUBJECT)
 
 
 async def ignore(*_: object) -> None:
@@ -85,7 +85,7 @@ class KernelProcess:
             if self.link.alive:
                 raise
             self._output.add(f"\n{error.message}".encode())
-            self.kernel.ending = self.link.ending
+            self.kernel.ending = self.link.exit_reason
             return -signal.SIGKILL
         ending = exits.on_request(_SUBJECT) if self.kernel.killed else await process.explain(_SUBJECT, code)
         limit = self.link.limits.memory

@@ -28,9 +28,11 @@ from ..call import Call, argument, pair
 from ..children.tree import ChildReservation
 from ..network import ops as network
 from ..network import secret_ops
+from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from ..snapshots import ops as snapshots
 from . import ops
+from .lifetime import Lifetime
 
 MAX_NAMED = 64
 """Where no ceiling says how many sandboxes there may be."""
@@ -45,7 +47,7 @@ async def create(call: Call, request: CreateSandbox) -> Status:
 
     async def set_up(inner: Call) -> None:
         plan, base = inner.sandbox.plan, inner.sandbox.layer.base
-        network.refuse_beyond_ceiling(inner.sandbox.network)
+        network.refuse_beyond_ceiling(inner.sandbox.feature(Network))
         if terms and plan and plan.workspace.shared:  # it may stand in for an unsafe folder
             await asyncio.to_thread(call.host_path, plan.workspace.path)
         if terms and base and request.snapshot:
@@ -66,15 +68,15 @@ async def start(
     seat: ChildReservation | None = None,
 ) -> Status:
     """`prepare` comes before its first box, and `set_up` after."""
-    began, counts = time.monotonic(), call.gateway.insight.counts
+    began, counts = time.monotonic(), call.gateway.telemetry.counts
     try:
         lifetime = await check(call, request)
         sandbox = await call.gateway.create(request, call.principal, call.progress, prepare, seat)
     except SandboxError as error:
         counts.add("start_failures", error.reason)
         raise
-    assert sandbox.link
-    counts.add("starts", sandbox.link.box.engine)
+    assert sandbox.box
+    counts.add("starts", sandbox.box.connection.box.engine)
     counts.add("start_seconds", "", time.monotonic() - began)
     try:
         if set_up:
@@ -87,9 +89,9 @@ async def start(
     if request.lifetime == UNTIL_DISCONNECT:
         call.client.tied.append(sandbox)
     elif request.lifetime == DEFAULT_LIFETIME:
-        call.gateway.expiries.when_idle(sandbox)
+        sandbox.feature(Lifetime).end_when_idle()
     else:
-        call.gateway.expiries.after(sandbox, lifetime)
+        sandbox.feature(Lifetime).end_after(lifetime)
     return ops.describe(sandbox)
 
 
@@ -124,7 +126,7 @@ def _lifetime(text: str, settings: Settings) -> float | None:
 
 def _check_room(call: Call, request: CreateSandbox, settings: Settings) -> None:
     """By default a notebook is never turned away."""
-    most, live = settings.max_sandboxes, [box for box in call.gateway.sandboxes.values() if box.state != "destroyed"]
+    most, live = settings.max_sandboxes, call.gateway.live_sandboxes
     if most is None and not request.kernel_id:
         most, live = MAX_NAMED, [box for box in live if not box.identity.kernel_id]
     if most is not None and len(live) + call.gateway.unlisted >= most:

@@ -72,7 +72,7 @@ async def _try(call: Call, request: Diagnose, name: str, keys: dict[str, str]) -
                 sandbox = await call.gateway.create(create, call.principal, call.progress)
                 stack.push_async_callback(call.gateway.destroy, sandbox)
                 inner = replace(call, addressed=sandbox)
-                proved = ["cut off"] if sandbox.link and sandbox.link.box.has_interface else []
+                proved = ["cut off"] if sandbox.box and sandbox.box.connection.box.has_interface else []
                 result = await ops.execute(inner, Exec(command=["python", "-c", _SELF_TEST, *proved]))
                 status = lifecycle.describe(sandbox)
         except SandboxError as error:

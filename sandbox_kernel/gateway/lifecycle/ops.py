@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from ... import planning
+from ...aio import to_thread_uncancellable
 from ...api import messages as m
 from ...api.lifecycle import (
     DESTROY,
@@ -26,7 +27,7 @@ from ...api.lifecycle import (
     Status,
 )
 from ...errors import SandboxError, no_sandbox
-from ...hostfs.removal import remove_tree
+from ...hostfs.removal import empty_tree, remove_tree
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.settings import Settings
@@ -35,10 +36,14 @@ from ...text import format_duration, format_size, printable, quoted, wellformed
 from ..call import Call, argument, pair
 from ..children import tree
 from ..children.peer_links import host_of
-from ..sandbox.idle_timer import expiry
-from ..sandbox.replace import Replacement
+from ..monitor.monitor import BoxMonitor
+from ..network.network import Network
+from ..sandbox.replacement import Replacement
 from ..sandbox.sandbox import Sandbox
-from .expiry import is_workspace_kept
+from ..snapshots.checkpoints import Checkpoints
+from ..workspace_sync.scheduler import WorkspaceSync
+from . import restart
+from .lifetime import Lifetime, is_workspace_kept
 
 _STARTING = 60
 """A lifetime is counted from when the box is up, and `created` from before."""
@@ -46,13 +51,13 @@ _SLACK = 0.5
 
 
 async def reconfigure(call: Call, request: Reconfigure) -> Status:
-    await call.sandbox.running(call.progress, request.caller)
+    await restart.reload_settings(call.sandbox, request.caller, call.progress)
     return describe(call.sandbox)
 
 
 async def list_all(call: Call, request: m.Request) -> Sandboxes:
     own = (box for box in call.gateway.sandboxes.values() if not authorize(call.principal, STATUS, box.target))
-    return Sandboxes([describe(sandbox) for sandbox in own if sandbox.state != "destroyed"])
+    return Sandboxes([describe(sandbox) for sandbox in own if not sandbox.is_ending])
 
 
 async def status(call: Call, request: m.Addressed) -> Status:
@@ -61,28 +66,29 @@ async def status(call: Call, request: m.Addressed) -> Status:
 
 async def extend(call: Call, request: ExtendLifetime) -> Status:
     more, sandbox = argument("time", parse_duration, request.by), call.sandbox
-    if sandbox.expires is None or sandbox.plan is None:
+    lifetime = sandbox.feature(Lifetime)
+    if lifetime.hard_deadline is None or sandbox.plan is None:
         raise SandboxError(
             "bad_request", "This sandbox has no time limit.", "It lasts as long as its kernel or its creator."
         )
     if deadline := sandbox.activity.deadline:
-        if deadline + more > sandbox.expires:  # which is the ceiling
+        if deadline + more > lifetime.hard_deadline:  # which is the ceiling
             raise too_long(sandbox.plan.settings)
         sandbox.activity.postpone(deadline + more)
         return describe(sandbox)
-    if sandbox.expires + more - sandbox.created > sandbox.plan.settings.max_lifetime + _STARTING:
+    if lifetime.hard_deadline + more - sandbox.created > sandbox.plan.settings.max_lifetime + _STARTING:
         raise too_long(sandbox.plan.settings)
-    if isinstance(sandbox, tree.Child):
+    if reservation := call.gateway.tree.reservations.get(sandbox):
         longest = policy.lifetime if (policy := tree.policy_of(sandbox)) else 0
-        if sandbox.expires + more - (sandbox.seat.began or 0) > longest + _SLACK:
+        if lifetime.hard_deadline + more - (reservation.began or 0) > longest + _SLACK:
             hint = "Ask for less, or raise `lifetime` in the profile's `spawn` table in sandbox.toml."
             raise SandboxError("spawn_limit", f"A child's whole lifetime may be {longest:g}s at most.", hint)
-    call.gateway.expiries.after(sandbox, sandbox.expires + more - time.time())
+    lifetime.end_after(lifetime.hard_deadline + more - time.time())
     return describe(sandbox)
 
 
 async def reset(call: Call, request: ResetSandbox) -> Status:
-    storage, wiped = call.sandbox.storage, _to_wipe(call, request)
+    storage, wiped = call.sandbox.layers, _to_wipe(call, request)
     image = request.image and argument("image", values.image, request.image)
     if image and call.principal.role is not Role.USER:
         hint = "Run `jupyter sandbox reset --image` in a terminal."
@@ -93,8 +99,20 @@ async def reset(call: Call, request: ResetSandbox) -> Status:
             await asyncio.to_thread(storage.forget_origin, image)
         call.record("reset", wiped=bool(wiped))
 
-    start = (None, (image, None)) if image else (storage.origin, storage.origin_image)
-    await call.replace_box(Replacement("reset", *start, wipe=bool(wiped), then=then))
+    async def wipe_workspace() -> None:
+        await call.sandbox.feature(WorkspaceSync).wipe()
+        for folder in wiped:
+            await to_thread_uncancellable(empty_tree, folder)
+
+    await call.replace_box(
+        Replacement(
+            done="reset",
+            base=None if image else storage.origin,
+            image=(image, None) if image else storage.origin_image,
+            wipe_workspace=wipe_workspace if wiped else None,
+            afterwards=(then,),
+        )
+    )
     return describe(call.sandbox)
 
 
@@ -102,13 +120,13 @@ async def destroy(call: Call, request: DestroySandbox) -> DestroyResult:
     if call.addressed is None:
         await asyncio.to_thread(_wipe_kept, call, request.sandbox or "")
         return DestroyResult(["It had ended already. Its workspace has now gone too."])
-    if call.principal.agent not in (None, call.sandbox.identity.agent) and not tree.parent_of(call.sandbox):
+    if call.principal.agent not in (None, call.sandbox.identity.agent) and not call.sandbox.parent:
         raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
     wiped = _to_wipe(call, request) if request.wipe else []
     await call.gateway.destroy(call.sandbox, wipe=bool(wiped))
     for folder in wiped:
         await asyncio.to_thread(remove_tree, folder)
-    return DestroyResult(list(call.sandbox.patrol.notes))
+    return DestroyResult(list(call.sandbox.notices.kept))
 
 
 async def share(call: Call, request: ShareSandbox) -> Status:
@@ -149,7 +167,7 @@ def _wipe_kept(call: Call, name: str) -> None:
 
 
 def _to_wipe(call: Call, request: DestroySandbox) -> list[Path]:
-    plan, principal = call.sandbox.planned, call.principal
+    plan, principal = call.sandbox.require_plan(), call.principal
     if not request.wipe:
         return []
     if principal.sandbox or principal.agent not in (None, call.sandbox.identity.agent):
@@ -163,7 +181,7 @@ def _to_wipe(call: Call, request: DestroySandbox) -> list[Path]:
 
 
 def describe(sandbox: Sandbox) -> Status:
-    identity, plan, network = sandbox.identity, sandbox.plan, sandbox.network
+    identity, plan, network = sandbox.identity, sandbox.plan, sandbox.feature(Network)
     status = Status(
         id=identity.id,
         name=identity.name,
@@ -171,12 +189,12 @@ def describe(sandbox: Sandbox) -> Status:
         kernel_id=identity.kernel_id,
         agent=identity.agent,
         shared_with=sorted(sandbox.shared_with),
-        parent=parent.identity.name if (parent := tree.parent_of(sandbox)) else None,
+        parent=parent.identity.name if (parent := sandbox.parent) else None,
         host=host_of(sandbox),
-        state=sandbox.state,
-        python=sandbox.python,
+        state=sandbox.status,
+        python=sandbox.box.python if sandbox.box else "",
         created=sandbox.created,
-        expires=expiry(sandbox.expires, sandbox.activity),
+        expires=sandbox.feature(Lifetime).deadline,
         idle_timeout=sandbox.activity.idle_timeout,
         idle=round(time.time() - max(sandbox.activity.last_used, sandbox.relay.last_used), 1),
     )
@@ -195,7 +213,7 @@ def describe(sandbox: Sandbox) -> Status:
         status.snapshot = sandbox.layer.base and sandbox.layer.base.name
         status.workspace_kept = is_workspace_kept(sandbox)
         status.kept = sandbox.layer.is_kept
-        status.checkpoints = [point.turn.number for point in sandbox.checkpoints.earlier() if point.record]
+        status.checkpoints = [point.turn.number for point in sandbox.feature(Checkpoints).earlier() if point.record]
         status.region = profile.region
         status.settings_error = plan.settings_error
         status.protected = [wellformed(path) for path in plan.mount_plan.protected]
@@ -206,20 +224,20 @@ def describe(sandbox: Sandbox) -> Status:
         status.secrets = sorted(network.gate.vault.secrets)
         status.origins = dict(plan.settings.origins) | ({"allow_net": parent.identity.name} if parent else {})
         status.notes = [
-            wellformed(note) for note in (*plan.notices, *plan.notes, *network.notes, *sandbox.patrol.notes)
+            wellformed(note) for note in (*plan.notices, *plan.notes, *network.notes, *sandbox.notices.kept)
         ]
-    if sandbox.state == "stopped" and sandbox.link and (ending := sandbox.link.ending):
+    if sandbox.status == "stopped" and sandbox.box and (ending := sandbox.box.exit_reason):
         status.cause = ending.cause
         status.message = str(ending)
-    if plan and sandbox.link:
-        box = sandbox.link.box
+    if plan and sandbox.box:
+        box = sandbox.box.connection.box
         status.engine, status.isolation = box.engine, box.isolation
         status.limits = {
             name: LimitStatus(value, format_size(value) if name == "memory" else f"{value:g}", name in box.enforced)
             for name, value in vars(plan.box.spec.limits).items()
         }
         status.limits["disk"] = LimitStatus(
-            plan.disk, format_size(plan.disk), "disk" in box.enforced, sandbox.patrol.disk.used
+            plan.disk, format_size(plan.disk), "disk" in box.enforced, sandbox.feature(BoxMonitor).disk.used
         )
     return status
 

@@ -1,72 +1,102 @@
-"""What a kernel's restart costs when its settings or its files call for a new box, and when it need not cost that."""
+"""Applying the present settings as a kernel restarts. The box is kept wherever it can serve them."""
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING
+import logging
 
+from ...api.messages import Caller
+from ...engines import Progress
 from ...errors import SandboxError
 from ...planning import Plan
 from ...policy.folders import within
 from ...text import some_of
-from ..box.connection import AgentConnection
-from ..box.guest_files import GuestFiles
+from ..box.boot import RunningBox
+from ..commands.history import RunHistory
+from ..monitor.monitor import BoxMonitor
+from ..sandbox.sandbox import Sandbox
+from .moves import MoveFollower
 
-if TYPE_CHECKING:
-    from ..sandbox.sandbox import Sandbox
+log = logging.getLogger(__name__)
 
-_PATIENCE = 2
+_AGENT_TIMEOUT = 2
 
 
-async def spare_the_box(sandbox: "Sandbox", link: AgentConnection, earlier: Plan, plan: Plan) -> Plan:
+async def reload_settings(sandbox: Sandbox, caller: Caller, progress: Progress) -> None:
+    """Read the settings again for this caller, and return once a box runs under them."""
+    losses = None
+
+    async def choose_plan() -> Plan:
+        nonlocal losses
+        await sandbox.feature(BoxMonitor).restore_protection()  # this may end the box, which then cannot be kept
+        sandbox.planner.caller = caller
+        sandbox.feature(MoveFollower).follow_notebook()
+        plan = await sandbox.make_plan()
+        box = sandbox.running_box
+        if box and box.plan.box != plan.box:
+            plan = await _prefer_same_box(sandbox, box, plan)
+        if box and box.plan.box != plan.box:
+            losses = await _describe_losses(sandbox, box)
+        return plan
+
+    await sandbox.reconfigure(choose_plan, progress)
+    if losses:
+        sandbox.notices.show(losses)
+    await sandbox.ensure_running(progress)
+
+
+async def _prefer_same_box(sandbox: Sandbox, box: RunningBox, plan: Plan) -> Plan:
     """Return a plan that the running box serves, if `plan` differs only in what the workspace now holds.
 
-    Credential files and replaced files are covered while a box runs, so they need no new one. A new file that the host
-    runs does, but a job is not ended for it. Otherwise return `plan`. The one that is not returned is closed.
+    Credential files and replaced files are covered while a box runs, so they need no new box. A new autorun file does,
+    but no background process is ended for it. Otherwise return `plan`. The plan that is not returned is closed.
     """
-    space = earlier.workspace
-    is_same_folder = space.shared and (plan.workspace.path, plan.workspace.inode) == (space.guest_path, space.inode)
-    is_mounted = space.mode in ("rw", "ro") and not plan.box.spec.volumes
-    if not (is_same_folder and is_mounted and plan.layer == earlier.layer) or sandbox.moves.has_changes:
+    current = box.plan
+    workspace = current.workspace
+    is_same_folder = (plan.workspace.path, plan.workspace.inode) == (workspace.guest_path, workspace.inode)
+    is_mounted = workspace.shared and workspace.mode in ("rw", "ro") and not plan.box.spec.volumes
+    if not (is_same_folder and is_mounted and plan.layer == current.layer) or sandbox.feature(MoveFollower).has_changes:
         return plan
-    guarded = {*earlier.mount_plan.protected, *earlier.mount_plan.sockets}
-    unguarded = [path for path in (*plan.mount_plan.protected, *plan.mount_plan.sockets) if path not in guarded]
-    if unguarded and not await _has_processes(sandbox, link):
+    protected = {*current.mount_plan.protected, *current.mount_plan.sockets}
+    unprotected = [path for path in (*plan.mount_plan.protected, *plan.mount_plan.sockets) if path not in protected]
+    if unprotected and not await _has_processes(sandbox, box):
         return plan
     try:
-        same = await sandbox.plan_box(sandbox.layer, space.path)
+        same_box_plan = await sandbox.make_plan(sandbox.layer, workspace.path)
     except BaseException:
         plan.close()
         raise
-    if same.box != earlier.box:
-        same.close()
+    if same_box_plan.box != current.box:
+        same_box_plan.close()
         return plan
     plan.close()
-    if unguarded:
-        sandbox.patrol.report(
-            f"The code can still change {some_of(unguarded)}, since protecting that would end what runs in the "
-            "background. Restart the kernel again once that is over."
+    log.debug("Only the workspace's files have changed, so the box is kept")
+    if unprotected:
+        sandbox.notices.show(
+            f"The code can still change {some_of(unprotected)}, since protecting that would end what runs in the "
+            "background. Restart the kernel again once that is over.",
+            keep=True,
         )
-    return same
+    return same_box_plan
 
 
-async def describe_losses(sandbox: "Sandbox", link: AgentConnection, plan: Plan) -> str | None:
-    """Word what ends with a running box, for the cell after the restart. Return None if that is nothing."""
-    losses = ["its background processes were ended"] if await _has_processes(sandbox, link) else []
+async def _describe_losses(sandbox: Sandbox, box: RunningBox) -> str | None:
+    """Say what ends with a running box, for the cell after the restart. Return None if that is nothing."""
+    losses = ["its background processes were ended"] if await _has_processes(sandbox, box) else []
     with contextlib.suppress(SandboxError, TimeoutError):
-        async with asyncio.timeout(_PATIENCE):
-            names, _ = await GuestFiles(link, plan).walk("/tmp", depth=1, limit=100)
+        async with asyncio.timeout(_AGENT_TIMEOUT):
+            names, _ = await box.files.walk("/tmp", depth=1, limit=100)
         paths = (f"/tmp/{name}" for name in names if not name.startswith("."))
-        if any(not any(within(mount.target, path) for mount in plan.mounts) for path in paths):
+        if any(not any(within(mount.target, path) for mount in box.plan.mounts) for path in paths):
             losses.append("/tmp was emptied")
     if not losses:
         return None
     return f"The sandbox's shared folders, protected files or limits had changed, so {' and '.join(losses)}."
 
 
-async def _has_processes(sandbox: "Sandbox", link: AgentConnection) -> bool:
-    if any(not entry.ended.is_set() for entry in sandbox.runs.current):
+async def _has_processes(sandbox: Sandbox, box: RunningBox) -> bool:
+    if any(not run.ended.is_set() for run in sandbox.feature(RunHistory).current):
         return True
     with contextlib.suppress(SandboxError, TimeoutError):
-        async with asyncio.timeout(_PATIENCE):
-            return (await link.ask("left-running", {})).left_running
+        async with asyncio.timeout(_AGENT_TIMEOUT):
+            return (await box.connection.ask("left-running", {})).left_running
     return False

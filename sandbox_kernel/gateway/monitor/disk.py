@@ -76,8 +76,7 @@ class DiskMeter:
         """The seconds that the last walk took."""
         self.walked = 0.0
         """The moment that it began."""
-        self.elsewhere = 0
-        """What it takes on the engine's own disk, and not on ours."""
+        self._remote_bytes = 0
         self.setuid_files: list[str] = []
         """The setuid and setgid files that the last walk met."""
         self._was_just_over = False
@@ -88,7 +87,7 @@ class DiskMeter:
         self._synced: Collection[str] = ()
         self._free: dict[int, int] = {}
         self._tops: dict[int, str] = {}
-        self._by_earlier_boxes = self._was_elsewhere = 0
+        self._by_earlier_boxes = self._charged_remote_bytes = 0
         self._earliest = self._latest = self._wanted = 0.0
 
     @property
@@ -136,6 +135,10 @@ class DiskMeter:
         self._disks = {device: self._disks.get(device, _Budget(limit)) for device, limit in (disk_limits or {}).items()}
         self._earliest = self._latest = self.walked = 0.0
 
+    def report_remote_use(self, size: int) -> None:
+        """Take a reading of the bytes that the sandbox has on the engine's own disk. The next check counts it."""
+        self._remote_bytes = size
+
     def look_soon(self) -> None:
         """Have the first check after `rested` walk the folders. A walk that has already begun does not count."""
         self._wanted = time.monotonic()
@@ -179,7 +182,7 @@ class DiskMeter:
 
     def _may_be_over(self, free: Mapping[int, int]) -> bool:
         gone = {device: max(0, self._free.get(device, left) - left) for device, left in free.items()}
-        if sum(gone.values()) + self.elsewhere - self._was_elsewhere >= self._total.room:
+        if sum(gone.values()) + self._remote_bytes - self._charged_remote_bytes >= self._total.room:
             return True
         return any(gone.get(device, 0) >= disk.room for device, disk in self._disks.items())
 
@@ -219,8 +222,8 @@ class DiskMeter:
             size += sum(deleted.get(device, 0) for device in {folder.device for folder in folders})
             return max(0, size if written is None else min(size, self._by_earlier_boxes + written))
 
-        self._was_elsewhere = self.elsewhere
-        is_over = self._total.charge(added(self._folders) + self._was_elsewhere, self._folders)
+        self._charged_remote_bytes = self._remote_bytes
+        is_over = self._total.charge(added(self._folders) + self._charged_remote_bytes, self._folders)
         for device, disk in self._disks.items():
             there = [folder for folder in self._folders if folder.device == device]
             is_over |= disk.charge(added(there), there)

@@ -5,18 +5,21 @@ import contextlib
 import math
 import signal
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from ...aio import to_thread_uncancellable
+from ...engines import Progress
 from ...engines.poller import POLLER
 from ...errors import SandboxError
 from ...planning import AttachedVolume, Plan
 from ...text import format_size, printable, some_of
+from ..box.boot import RunningBox
 from ..box.connection import AgentConnection
 from ..box.protected_mounts import ProtectedMounts
-from ..relay import CellSummary, Execution, Relay
+from ..relay import CellSummary, Execution
+from ..sandbox.feature import Feature
+from ..sandbox.sandbox import Sandbox
 from .autorun_files import AutorunFileDetector
 from .disk import DiskMeter
 from .setuid import SetuidFiles
@@ -27,6 +30,18 @@ _QUIET_SPACING = 5.0
 _COVER_ATTEMPTS = 5
 _QUICK_CELL = 0.05
 """One that is quicker, and shows no sign of trouble, is not worth the cost of looking. The next round does that."""
+_WRITING_OPERATIONS = {
+    "exec",
+    "run-code",
+    "write",
+    "write-bytes",
+    "mv",
+    "upload",
+    "git-clone",
+    "git-checkout",
+    "git-pull",
+}
+"""The operations by which a sandbox may write its workspace."""
 _CLONES = " But a .git that the sandbox's `git clone` operation made stays writable until this sandbox ends."
 
 
@@ -41,16 +56,16 @@ class _Watched:
     """Whether that warning came only once the cell had ended, so that nothing has been interrupted yet."""
 
 
-class BoxMonitor:
-    """One for each sandbox. What it finds goes under a cell, and stays in `notes`."""
+class BoxMonitor(Feature):
+    """Keeps one sandbox's protected files protected, and its disk use within the limit."""
 
-    def __init__(self, relay: Relay, record: Callable[..., None]) -> None:
-        self._record = record
-        self.disk = DiskMeter()
-        self.notes: deque[str] = deque(maxlen=20)
-        self.catch_up: Callable[[], Awaitable[None]] | None = None
-        """Brings `disk` up to date with what a box has written on another machine."""
-        self._relay = relay
+    def __init__(self, sandbox: Sandbox, disk: DiskMeter, measure_remote: Callable[[], Awaitable[None]]) -> None:
+        """`measure_remote` brings `disk` up to date with what a box has written on another machine."""
+        self.disk = disk
+        self._measure_remote = measure_remote
+        self._record = sandbox.record
+        self._notices = sandbox.notices
+        self._relay = sandbox.relay
         self._hooks = AutorunFileDetector()
         self._setuid = SetuidFiles()
         self._watched: _Watched | None = None
@@ -61,36 +76,56 @@ class BoxMonitor:
         self._asked: asyncio.Task[None] | None = None
         self._covering, self._measuring, self._finding = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
 
-    def include(self, plan: Plan) -> None:
-        """Call it before the box starts, so that nothing that happens meanwhile is missed."""
+    def _include(self, plan: Plan) -> None:
         is_apart = any(volume.folder == plan.layer and volume.capacity for volume in plan.volumes)
         folders = [*([] if is_apart else [str(plan.layer)]), *plan.mount_plan.written]
         self.disk.include(folders, {synced.source for synced in plan.box.synced}, plan.limits_of_disks)
         self._setuid.include(plan)
         self._hooks.include(plan)
 
-    def watch(self, link: AgentConnection, plan: Plan, covers: ProtectedMounts) -> None:
+    @contextlib.asynccontextmanager
+    async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
+        link, plan, covers = box.connection, box.plan, box.protected_mounts
+        await to_thread_uncancellable(self._include, plan)
         self._watched = _Watched(link, plan, covers)
         loop, masked = asyncio.get_running_loop(), plan.mount_plan.masked
         masked.is_code_running = (lambda: False) if plan.box.synced else self._is_code_running  # a sync knows better
-        masked.on_note = lambda text: loop.call_soon_threadsafe(self.report, text)
+        masked.on_note = lambda text: loop.call_soon_threadsafe(self._report, text)
         for note in masked.notes:
-            self.report(note)
+            self._report(note)
         link.tasks.spawn(self._guard(self._watched)).add_done_callback(lambda _: covers.close())
         link.tasks.spawn(self._measure(self._watched))
         for volume in plan.volumes:
             if volume.writable and volume.capacity:
                 link.tasks.spawn(self._mind_capacity(self._watched, volume, volume.capacity))
+        yield
 
-    async def follow_move(self, plan: Plan) -> None:
-        """Go on watching the same box, under the plan for its moved workspace."""
-        assert self._watched
+    async def reconfigured(self, box: RunningBox) -> None:
+        """Follow the new plan's limits, and its workspace if that has moved."""
+        watched = self._watched
+        assert watched
+        plan = box.plan
         async with self._covering:
-            self._hooks.follow_move(plan.mount_plan.relocate)
-            self.include(plan)
-            self._watched.plan = plan
-            self._watched.covers.follow_move(plan)
+            if plan.workspace.path != watched.plan.workspace.path:
+                self._hooks.follow_move(plan.mount_plan.relocate)
+                watched.covers.follow_move(plan)
+                self._include(plan)
+            elif plan.limits_of_disks != watched.plan.limits_of_disks:
+                self._include(plan)
+            watched.plan = plan
         self._covered_more.set()
+
+    async def before_destroy(self) -> None:
+        await self.measure_disk(0.05)
+
+    async def before_use(self, box: RunningBox) -> None:
+        await self.restore_protection()
+
+    async def before_run(self, box: RunningBox, cell: Execution | None) -> None:
+        box.connection.pace.stir()
+
+    def during_call(self, operation: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._writing() if operation in _WRITING_OPERATIONS else contextlib.nullcontext()
 
     @property
     def needs_covering(self) -> bool:
@@ -101,14 +136,12 @@ class BoxMonitor:
 
     async def restore_protection(self) -> None:
         """Returns once whatever the host has replaced or added is covered, or the box has been told to stop."""
-        if self._watched:
-            self._watched.link.pace.stir()  # code is about to run
         turn = self._relay.turn
         await self._cover()
         self._checked_turn = turn
 
     @contextlib.asynccontextmanager
-    async def writing(self) -> AsyncIterator[None]:
+    async def _writing(self) -> AsyncIterator[None]:
         """Take the credential files that appear during the block for the sandbox's own work."""
         await self._cover()
         self._writers += 1
@@ -142,10 +175,10 @@ class BoxMonitor:
             is_covered = await to_thread_uncancellable(watched.link.box.overmount, covers) if covers else False
             is_credential_file = watched.covers.is_credential_file(path)
             if is_covered and not is_credential_file:
-                self.report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
+                self._report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
             elif is_covered:
                 if self._is_code_running():
-                    self.report(f"{path} was written while code ran, which could read it. Its keys are hidden now.")
+                    self._report(f"{path} was written while code ran, which could read it. Its keys are hidden now.")
             elif may_retry and watched.covers.has_changed_again(path):
                 must_retry = True
             elif is_credential_file:
@@ -170,22 +203,24 @@ class BoxMonitor:
         await asyncio.sleep(self.disk.rested - time.monotonic())
         await self._check_disk(watched, hurry=False)
 
-    async def last_look(self) -> None:
-        """Call it once the guest has gone."""
+    async def after_destroy(self) -> None:
+        """Take a last look at the folders that the guest could write."""
+        if not self._watched:
+            return
         self._report_setuid(await to_thread_uncancellable(self._setuid.clear_all))
         await self._find_hooks(is_quick=False)
-        if self._watched:
-            with contextlib.suppress(SandboxError):  # it remembers where the guest has moved any credential file
-                await to_thread_uncancellable(self._watched.plan.mount_plan.masked.refresh)
+        with contextlib.suppress(SandboxError):  # it remembers where the guest has moved any credential file
+            await to_thread_uncancellable(self._watched.plan.mount_plan.masked.refresh)
 
     def _report_setuid(self, cleared: list[str]) -> None:
         if cleared:
-            self.report(f"Setuid and setgid were cleared on {some_of(cleared)}: a sandbox may not leave such files.")
+            self._report(f"Setuid and setgid were cleared on {some_of(cleared)}: a sandbox may not leave such files.")
 
     async def _guard(self, watched: _Watched) -> None:
         while True:
             await POLLER.wait(watched.covers.alarms(), self._covered_more)
             if await asyncio.to_thread(watched.covers.any_replaced):
+                watched.link.pace.stir()
                 await self.restore_protection()
 
     async def _measure(self, watched: _Watched) -> None:
@@ -218,7 +253,7 @@ class BoxMonitor:
             if not self._measuring.locked() or self.disk.took < _INTERVAL:
                 await asyncio.wait([watched.link.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
         if watched and cell.met_read_only and watched.plan.mount_plan.protected:
-            self._relay.notify(
+            self._notices.show(
                 "Files that the host runs, such as .git, are read-only here. `%sandbox status` lists them, "
                 "and `unprotect` in sandbox.toml makes one writable."
             )
@@ -228,7 +263,7 @@ class BoxMonitor:
     async def _check_counters(self, watched: _Watched, cell: CellSummary) -> None:
         counters, limits = await watched.link.counters(), watched.link.limits
         if watched.link.are_new_kills(counters.memory_kills or 0):
-            self._relay.notify(
+            self._notices.show(
                 f"The sandbox ran out of memory and lost a process: its limit is {format_size(limits.memory)}. "
                 "To raise it, set `memory` in sandbox.toml and restart the kernel."
             )
@@ -237,7 +272,7 @@ class BoxMonitor:
             watched.process_refusals = refusals or 0
             if refusals is None:  # those that are counted are recorded by their count
                 self._record("limit-exceeded", limit="processes", value=limits.processes)
-            self._relay.notify(
+            self._notices.show(
                 f"The sandbox ran out of processes: its limit is {limits.processes}, threads included. "
                 "To raise it, set `processes` in sandbox.toml and restart the kernel."
             )
@@ -264,13 +299,12 @@ class BoxMonitor:
                 return
             watched.warned_of_disk = True
             watched.warned_after_cell = hurry
-            self.report(
+            self._report(
                 f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel."
             )
             if not hurry:
                 await self._interrupt()
-            if self.catch_up:
-                await self.catch_up()
+            await self._measure_remote()
             await to_thread_uncancellable(self.disk.is_over, limit, skipped, link.box, True)
 
     async def _mind_capacity(self, watched: _Watched, volume: AttachedVolume, capacity: int) -> None:
@@ -289,7 +323,7 @@ class BoxMonitor:
                 link.end(f"it went on writing the volume {volume.name} when that was full ({figures})")
                 return
             has_warned = True
-            self.report(f"The volume {volume.name} is full: {figures}. Delete some of its files.")
+            self._report(f"The volume {volume.name} is full: {figures}. Delete some of its files.")
             if await self._interrupt():
                 await to_thread_uncancellable(meter.is_over, capacity, (), link.box, True)
 
@@ -305,15 +339,12 @@ class BoxMonitor:
         async with self._finding:
             new = await to_thread_uncancellable(self._hooks.take, is_quick)
         if new:
-            self.report(
+            self._report(
                 f"New while the sandbox ran: {some_of(new)}. The host runs such files unasked, so check them. "
                 "They are read-only from the next start, unless `unprotect` in sandbox.toml lists them."
                 + _CLONES
                 * any(path.endswith("/.git") for path in new)
             )
 
-    def report(self, text: str) -> None:
-        text = printable(text)
-        if text not in self.notes:
-            self.notes.append(text)
-        self._relay.notify(text)
+    def _report(self, text: str) -> None:
+        self._notices.show(text, keep=True)

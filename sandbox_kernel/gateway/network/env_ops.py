@@ -8,6 +8,7 @@ from ...errors import SandboxError, suggest
 from ...policy import values
 from ...text import quoted
 from ..call import Call, argument, pair
+from .network import Network
 
 MAX_BYTES = 120 * 1024
 """Of all together, which is less than Linux allows for one."""
@@ -30,7 +31,7 @@ async def unset(call: Call, request: c.UnsetVariables) -> c.Environment:
 
 
 async def list_all(call: Call, request: m.Addressed) -> c.Environment:
-    return c.Environment(dict(call.sandbox.network.own_variables))
+    return c.Environment(dict(call.sandbox.feature(Network).own_variables))
 
 
 def check_size(variables: Mapping[str, str]) -> None:
@@ -40,8 +41,8 @@ def check_size(variables: Mapping[str, str]) -> None:
 
 async def _change(call: Call, variables: Mapping[str, str]) -> c.Environment:
     check_size(variables)
-    call.sandbox.network.own_variables = dict(variables)
-    await call.sandbox.network.deliver()
+    call.sandbox.feature(Network).own_variables = dict(variables)
+    await call.sandbox.feature(Network).deliver()
     return c.Environment(dict(variables))
 
 

@@ -68,6 +68,10 @@ class GuestConfigSender:
         self._listening: asyncio.Task[None] | None = None
         self._sending = asyncio.Lock()
 
+    @property
+    def is_connected(self) -> bool:
+        return self._link.alive
+
     async def send(self, config: GuestNetworkConfig) -> None:
         """Send the variables and files, and start the guest's listeners in the background while the kernel starts."""
         self._link.variables = config.variables

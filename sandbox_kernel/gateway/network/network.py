@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import json
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from ...egress.ca import CertificateAuthority
 from ...egress.gate import MAX_CONNECTIONS, Gate
 from ...egress.proxy import serve_proxy, serve_tunnel
 from ...egress.vault import Secret
+from ...engines import Progress
 from ...engines.base import RemoteBox
 from ...engines.poller import POLLER, Watch, file_stamp
 from ...errors import SandboxError
@@ -25,8 +27,13 @@ from ...policy.secrets import read_scope
 from ...store import saved_policy
 from ...store.net_log import NetLog
 from ...wire.aio import Channel, Duplex
+from ..box.boot import RunningBox
 from ..box.connection import AgentConnection
-from ..relay import Relay
+from ..relay import Execution
+from ..sandbox.feature import Feature
+from ..sandbox.notices import CONNECTIONS, MASKED_FILES
+from ..sandbox.replacement import Replacement
+from ..sandbox.sandbox import Sandbox
 from . import file_keys
 from .access_requests import AccessRequests
 from .channels import EgressChannels
@@ -41,8 +48,8 @@ _IDLE_INTERVAL = 60.0
 """For connections on which nothing is sent."""
 
 
-class Network:
-    """One for a sandbox's whole life. It allows nothing until it has adopted a plan."""
+class Network(Feature):
+    """One sandbox's network. It allows nothing until it has been given a plan."""
 
     SERVICES = ("proxy", "tunnel", "lookup")
 
@@ -50,30 +57,35 @@ class Network:
     rules: NetworkPlan
     """The plan's, or a later reading of the same files."""
 
-    def __init__(self, names: tuple[str, str, str | None], relay: Relay, log: NetLog) -> None:
-        """`names` are the sandbox's id, its name and its kernel's id."""
+    def __init__(
+        self, sandbox: Sandbox, log: NetLog, after_change: Callable[[], int], inherited: "InheritedPolicy | None"
+    ) -> None:
+        """`after_change` is called after each change of policy, and returns how many other connections that closed."""
+        names = sandbox.identity.id, sandbox.identity.name, sandbox.identity.kernel_id
         _, self._name, self._kernel_id = names
+        self._planner = sandbox.planner
+        self._notices = sandbox.notices
         self.amendments = RuleOverrides()
         self.own_secrets: dict[str, Secret | None] = {}
         """Set or unset while it runs. These take the place of the settings' own."""
         self.own_variables: dict[str, str] = {}
         """From `env set`. They are here since they reach the box with the placeholders."""
         self.journal, self.requests = ConnectionLog(log, names), AccessRequests()
-        self.witness = ConnectionObserver(relay, self.journal, self.requests)
-        self._first_reads = file_keys.FirstReads(self.witness.tell_of_file, self._name)
+        self.witness = ConnectionObserver(sandbox, self.journal, self.requests)
+        self._first_reads = file_keys.FirstReads(partial(sandbox.notices.show, topic=MASKED_FILES), self._name)
         self._exit = EgressRoute()
         self.gate = Gate(self._exit, self.witness)
         self.is_planned = False
-        self.heritage: InheritedPolicy | None = None
+        self.heritage = inherited
         """A child's. It then reads no settings itself."""
         self.heirs: list[Network] = []
         self.inlet = Ingress()
-        self.after_change: Callable[[], int] = lambda: 0
-        """Returns how many connections of other sandboxes the change has closed."""
+        self._after_change = after_change
         self._peers: Mapping[Endpoint, Ingress] = {}
         self._passing_on: asyncio.Task[None] | None = None
-        self._relay, self._lines = relay, EgressChannels()
+        self._relay, self._lines = sandbox.relay, EgressChannels()
         self._delivery: GuestConfigSender | None = None
+        self._warm_box_sender: GuestConfigSender | None = None
         self._coming_authority: asyncio.Future[CertificateAuthority] | None = None
         self._stamps: SettingsStamps = {}
         self._trouble: list[str] = []
@@ -97,8 +109,15 @@ class Network:
         unasked = (rule for rule in self.witness.unruled if rule not in asked and not self.requests.is_rejected(rule))
         return [rule for rule in unasked if not self.is_decided(rule)]
 
-    async def adopt(self, plan: Plan) -> None:
-        """Call it for each new plan, before its box runs anything."""
+    def use_warm_box(
+        self, authority: CertificateAuthority, placeholders: Mapping[str, str], sender: GuestConfigSender
+    ) -> None:
+        """Take over the certificate authority and the placeholders that a warm box has been given already."""
+        self.gate.authority = authority
+        self.gate.vault.reserve(placeholders)
+        self._warm_box_sender = sender
+
+    async def use_plan(self, plan: Plan) -> None:
         async with self._reading:
             if not self.is_planned:
                 if not self.gate.authority:
@@ -108,7 +127,7 @@ class Network:
                         saved_policy.restrictions, plan.network_source.store, self._kernel_id
                     )
                 if self.amendments != RuleOverrides():
-                    self._relay.notify(
+                    self._notices.show(
                         "This kernel gave up some or all of its network earlier. See `%sandbox net status`."
                     )
             rules = plan.network
@@ -124,38 +143,48 @@ class Network:
             plan.mount_plan.masked.on_change = partial(loop.call_soon_threadsafe, self._follow_file_keys)
             self.enforce()
 
-    async def attach(self, link: AgentConnection, delivery: GuestConfigSender | None = None) -> None:
-        """A box that was a spare has a `delivery` already."""
+    @contextlib.asynccontextmanager
+    async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
         await self._await_authority()
-        self._delivery, self.inlet.link = delivery or GuestConfigSender(link), link
+        link = self.inlet.link = box.connection
+        sender = self._warm_box_sender
+        self._warm_box_sender = None
+        # A warm box that did not fit has been stopped, so a sender that is still connected is this box's.
+        self._delivery = sender if sender and sender.is_connected else GuestConfigSender(link)
         link.tasks.spawn(self._watch()).add_done_callback(lambda _: self._watch_reads())
         self._watch_reads()
-        if isinstance(box := link.box, RemoteBox):
-            self._exit.box, self.witness.on_blocked = box, box.report_blocked
-            box.on_news = partial(self._hear, link)
-            if box.has_lost_its_files:
-                self._relay.notify("The shared gateway no longer had this sandbox's home folder and packages.")
+        if isinstance(remote := link.box, RemoteBox):
+            self._exit.box, self.witness.on_blocked = remote, remote.report_blocked
+            remote.on_news = partial(self._hear, link)
+            if remote.has_lost_its_files:
+                self._notices.show("The shared gateway no longer had this sandbox's home folder and packages.")
+        await self.deliver()
+        yield
+
+    async def reconfigured(self, box: RunningBox) -> None:
         await self.deliver()
 
-    async def introduce(self, link: AgentConnection) -> None:
+    async def after_destroy(self) -> None:
+        await self.keep_record()
+
+    async def prepare_replacement(self, box: RunningBox, replacement: Replacement, undo: AsyncExitStack) -> None:
         """Give a box that is not yet the sandbox's what its kernel needs to start."""
         await self._await_authority()
-        await GuestConfigSender(link).hand_over(self._parcel())
+        await GuestConfigSender(box.connection).hand_over(self._parcel())
 
     async def _await_authority(self) -> None:
         if self._coming_authority:
             self.gate.authority = await asyncio.shield(self._coming_authority)
 
-    async def catch_up(self) -> None:
+    async def reload_if_changed(self) -> None:
         """With the settings as they now stand."""
         if self.heritage:
-            await self.heritage.parent.catch_up()
+            await self.heritage.parent.reload_if_changed()
         elif settings_stamps(self.plan.network_source.caller) != self._stamps:
             await self._follow_settings()
 
-    async def before_use(self) -> None:
-        """Call it before a cell or a command."""
-        await self.catch_up()
+    async def before_run(self, box: RunningBox, cell: Execution | None) -> None:
+        await self.reload_if_changed()
         self._first_reads.tell_unwatched(self.plan.mount_plan.masked)
         if not self.heritage:
             self.witness.warn_of_settings(self.plan.settings, self.rules)
@@ -187,7 +216,7 @@ class Network:
 
     def enforce(self) -> int:
         """For its descendants and its links too, with nothing waited for in between."""
-        return self._enforce_downwards() + self.after_change()
+        return self._enforce_downwards() + self._after_change()
 
     def relink(self, peers: Mapping[Endpoint, Ingress]) -> int:
         """Returns how many connections it closed."""
@@ -202,6 +231,7 @@ class Network:
         if self.heritage and above:
             self.rules = self.heritage.rules()
             self.amendments = replace(self.amendments, locked=self.amendments.locked or above.policy.locked)
+        self._planner.latest_settings = self.rules.settings
         gate, profile = self.gate, self.rules.settings.profile
         given = self.heritage.secrets() if self.heritage else self._from_settings()
         secrets: Mapping[str, Secret | None] = {**given, **self.own_secrets}
@@ -280,7 +310,9 @@ class Network:
             return
         if not await self._lines.serve(channel, work):
             self.witness.record("limit-exceeded", by="guest", limit="connections")
-            self.witness.tell(f"Blocked: a sandbox may have {MAX_CONNECTIONS} connections open. Close some first.")
+            self._notices.show(
+                f"Blocked: a sandbox may have {MAX_CONNECTIONS} connections open. Close some first.", CONNECTIONS
+            )
 
     async def keep_record(self) -> None:
         try:
@@ -288,7 +320,7 @@ class Network:
         except SandboxError as error:
             if error.message not in self._trouble:
                 self._trouble.append(error.message)
-                self._relay.notify(f"Connections are not being recorded. {error.message} {error.hint}")
+                self._notices.show(f"Connections are not being recorded. {error.message} {error.hint}")
 
     async def _look_up(self, guest: Duplex, name: Host) -> None:
         with contextlib.suppress(OSError):
@@ -306,10 +338,10 @@ class Network:
     def _set_trouble(self, lines: list[str]) -> None:
         """Tell of what is wrong with the settings now, in the place of what was."""
         for text in self._trouble:
-            self._relay.withdraw(text)
+            self._notices.withdraw(text)
         self._trouble = lines
         for text in lines:
-            self._relay.notify(text)
+            self._notices.show(text)
 
     def _amended(self) -> list[RuleEntry]:
         return [*self.amendments.granted, *self.amendments.revoked]
@@ -329,14 +361,14 @@ class Network:
 
     def _hear(self, link: AgentConnection, news: RemoteEvent) -> None:
         if news.notice:
-            self.witness.tell(news.notice)
+            self._notices.show(news.notice, CONNECTIONS)
         if news.has_new_terms and link.alive and not self.heritage:
             link.tasks.spawn(self._follow_settings(is_forced=True))
 
     async def _follow_settings(self, is_forced: bool = False) -> None:
         """A file that cannot be used leaves the rules as they were. It may be half written."""
         if self.heritage:
-            await self.heritage.parent.catch_up()
+            await self.heritage.parent.reload_if_changed()
             return
         async with self._reading:
             source = self.plan.network_source

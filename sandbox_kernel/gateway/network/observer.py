@@ -1,8 +1,7 @@
 """What the gateway does about each connection, besides carrying it: recording, explaining and asking."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 from ...aio import Interrupted, run_until
 from ...api.network import Decision
@@ -14,28 +13,14 @@ from ...policy.network import GRANTABLE, Denial, NetworkPolicy, entry_for
 from ...policy.rules import WEB_PORTS, Rule, RuleEntry
 from ...policy.settings import Settings
 from ...text import printable
-from ..relay import Execution, Relay
+from ..sandbox.notices import CONNECTIONS
+from ..sandbox.sandbox import Sandbox
 from . import channels
 from .access_requests import AccessRequest, AccessRequests
 from .connection_log import ConnectionLog
 
-MAX_NOTICES = 5
-"""For each cell or command."""
 MAX_UNRULED = 50
 _LIMITS = {"too_many": {"limit": "connections"}, "quota": {"limit": "quota", "quota": "egress"}}
-
-
-@dataclass(frozen=True)
-class _Topic:
-    """A kind of notice. Each kind is counted by itself."""
-
-    most: int
-    more: str
-    """Said once, in the place of those past the limit."""
-
-
-_CONNECTIONS = _Topic(MAX_NOTICES, "More connections did not go through. `%sandbox net log` lists them.")
-_MASKED_FILES = _Topic(12, "More files have their keys hidden. `%sandbox secrets list` names the keys.")
 
 
 def _can_be_named(endpoint: Endpoint) -> bool:
@@ -43,62 +28,23 @@ def _can_be_named(endpoint: Endpoint) -> bool:
     return not (str(endpoint).startswith("-") or is_localhost(endpoint.host))
 
 
-class _Folding:
-    """Says each thing once, and only so many."""
-
-    def __init__(self, say: Callable[[str], object]) -> None:
-        self._say = say
-        self._said: dict[_Topic, set[str]] = {}
-
-    def add(self, text: str, topic: _Topic = _CONNECTIONS) -> None:
-        said = self._said.setdefault(topic, set())
-        if text not in said and len(said) <= topic.most:
-            said.add(text)
-            self._say(text if len(said) <= topic.most else topic.more)
-
-
 class ConnectionObserver:
-    record: Callable[..., None] = staticmethod(lambda kind, **details: None)
-    """Takes an event of the sandbox."""
     on_blocked: Callable[[str], None] = staticmethod(lambda subject: None)
 
-    def __init__(self, relay: Relay, journal: ConnectionLog, requests: AccessRequests) -> None:
+    def __init__(self, sandbox: Sandbox, journal: ConnectionLog, requests: AccessRequests) -> None:
         self.policy = NetworkPolicy()
         self.hold_seconds = 0.0
         """How long a connection that is in no rule waits for the user."""
         self.unruled: dict[Rule, None] = {}
         """What would have allowed the latest hosts that were in no rule. The rules may have changed since."""
-        self._relay, self._journal, self._requests = relay, journal, requests
-        self._commands: list[_Folding] = []
+        self._relay, self._journal, self._requests = sandbox.relay, journal, requests
+        self.record = sandbox.record
+        self._notices = sandbox.notices
         self._warnings: list[str] = []
-        self._for_next_command: list[str] = []
         self._warned_of: tuple[Settings, NetworkPlan] | None = None
-        self._in_notebook: tuple[tuple[Execution | None, float], _Folding] | None = None
 
-    @contextlib.contextmanager
-    def telling(self, say: Callable[[str], object]) -> Iterator[None]:
-        """For a command that is run from outside the notebook."""
-        self._commands.append(folding := _Folding(say))
-        while self._for_next_command:
-            folding.add(self._for_next_command.pop(0))
-        try:
-            yield
-        finally:
-            self._commands.remove(folding)
-
-    def tell(self, text: str, topic: _Topic = _CONNECTIONS) -> None:
-        text, cell = printable(text), self._relay.turn
-        for command in self._commands:
-            command.add(text, topic)
-        if cell or not self._commands:
-            period = cell, self._relay.last_used
-            if not self._in_notebook or self._in_notebook[0] != period:
-                self._in_notebook = period, _Folding(self._relay.notify)
-            self._in_notebook[1].add(text, topic)
-
-    def tell_of_file(self, text: str) -> None:
-        """Show a notice about a masked file. It does not count among those about connections."""
-        self.tell(text, _MASKED_FILES)
+    def _tell(self, text: str) -> None:
+        self._notices.show(text, CONNECTIONS)
 
     def warn_of_settings(self, running: Settings, rules: NetworkPlan) -> None:
         """Tell the notebook, and the next command, of each setting that has newly been found to have no effect."""
@@ -106,10 +52,8 @@ class ConnectionObserver:
             return
         self._warned_of = running, rules
         warnings = rules.ineffective(running)
-        self._for_next_command = [text for text in warnings if text not in self._warnings]
+        self._notices.show_to_next_command([text for text in warnings if text not in self._warnings])
         self._warnings = warnings
-        for text in self._for_next_command:
-            self._relay.notify(text)
 
     def ports_for(self, name: str) -> list[int]:
         """Where a stand-in for this name is to listen. With none, the lookup is refused."""
@@ -119,7 +63,7 @@ class ConnectionObserver:
             self._remember(Endpoint(name, 443), denial)
             self._count(name, None, "blocked", denial.reason)
             ports_hint = " For a port other than 80 and 443, add :PORT." * (denial.reason == "not_allowed")
-            self.tell(f"Blocked: {denial.message.replace(f'{name}:443', name)}. {denial.hint}{ports_hint}")
+            self._tell(f"Blocked: {denial.message.replace(f'{name}:443', name)}. {denial.hint}{ports_hint}")
             return []
         return sorted(ports or WEB_PORTS)
 
@@ -141,7 +85,7 @@ class ConnectionObserver:
             return False
         grant = self.policy.command("grant", rule)
         what = "An upload" if self.policy.downloads_only(rule) else "A connection"
-        self.tell(
+        self._tell(
             f"{what} to {endpoint} waits up to {self.hold_seconds:g} s for you. "
             f"To allow it, run `{grant}` in a terminal."
         )
@@ -153,15 +97,15 @@ class ConnectionObserver:
     def refused(self, endpoint: Endpoint, why: Denial) -> None:
         self._remember(endpoint, why)
         self._count(format_host(endpoint.host), endpoint.port, "blocked", why.reason)
-        self.tell(f"Blocked: {why.message}. {why.hint}")
+        self._tell(f"Blocked: {why.message}. {why.hint}")
 
     def failed(self, endpoint: Endpoint, why: str) -> None:
         self._count(format_host(endpoint.host), endpoint.port, "failed", why)
-        self.tell(f"Allowed, but failed: {why}.")
+        self._tell(f"Allowed, but failed: {why}.")
 
     def withheld(self, endpoint: Endpoint, secret: str, why: str) -> None:
         self._count(format_host(endpoint.host), endpoint.port, "withheld", f"{secret}: {why}")
-        self.tell(f"{endpoint} was sent the placeholder of {secret} and not its value, because {why}.")
+        self._tell(f"{endpoint} was sent the placeholder of {secret} and not its value, because {why}.")
 
     def opened(self, endpoint: Endpoint) -> None:
         allowing = (rule for rule in self.policy.allow if rule.allows(endpoint))

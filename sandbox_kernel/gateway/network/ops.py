@@ -43,6 +43,7 @@ from ...text import printable, quoted
 from ..call import Call, argument, pair
 from ..children import tree
 from ..children.peer_links import PeerLink
+from ..ports.port_forwards import PortForwards
 from .connection_log import suggest_rules
 from .network import Network
 
@@ -58,11 +59,11 @@ async def suggest(call: Call, request: m.HistoricalRequest) -> n.Suggestion:
 async def _entries(call: Call, request: m.HistoricalRequest, limit: int) -> list[n.LogEntry]:
     log = call.gateway.net_log
     if sandbox := call.addressed:
-        async with sandbox.reading:
-            await sandbox.network.journal.flush()
+        async with sandbox.long_reads:
+            await sandbox.feature(Network).journal.flush()
             return await asyncio.to_thread(log.of_sandbox, sandbox.identity.id, limit)
     for sandbox in list(call.gateway.sandboxes.values()):
-        await sandbox.network.journal.flush()
+        await sandbox.feature(Network).journal.flush()
     if request.sandbox and (id := await asyncio.to_thread(log.latest_id, request.sandbox)):
         return await asyncio.to_thread(log.of_sandbox, id, limit)
     if request.folder:
@@ -130,7 +131,7 @@ async def lock(call: Call, request: m.Addressed) -> n.NetChange:
     }
     doors = [
         f"Port {exposed.port} stays exposed to this machine's programs, until `unexpose`."
-        for exposed in call.sandbox.exposures.described()
+        for exposed in call.sandbox.feature(PortForwards).described()
     ]
     return n.NetChange(describe(call, network), closed, notes.get(network.plan.settings.profile.outputs, []) + doors)
 
@@ -232,7 +233,7 @@ async def _check(
 
 
 async def _remember(call: Call, entries: Sequence[RuleEntry], keep: bool) -> None:
-    plan = call.sandbox.network.plan
+    plan = call.sandbox.feature(Network).plan
     source = plan.network_source
     if keep and plan.workspace.path.startswith(f"{plan.folders.scratch}/"):
         raise SandboxError("bad_request", "This sandbox has no folder.", "Allow it for the sandbox instead.")
@@ -242,7 +243,9 @@ async def _remember(call: Call, entries: Sequence[RuleEntry], keep: bool) -> Non
 
 async def _follow_grants(call: Call, folder: str) -> None:
     """The folder's sandboxes on this gateway do so at once."""
-    for network in [sandbox.network for sandbox in call.gateway.sandboxes.values() if sandbox.network.is_planned]:
+    for network in [
+        sandbox.feature(Network) for sandbox in call.gateway.sandboxes.values() if sandbox.feature(Network).is_planned
+    ]:
         if network.plan.workspace.path == folder and not network.heritage:
             earlier = network.rules.for_folder
             await network.read_again()
@@ -280,7 +283,7 @@ def describe(call: Call, network: Network) -> n.NetStatus:
             n.PendingRequest(rule=str(entry), reason=waiting.reason, expires=waiting.expires, held=waiting.held)
             for entry, waiting in network.requests.waiting.items()
         ],
-        parent=parent.identity.name if (parent := tree.parent_of(call.sandbox)) else None,
+        parent=parent.identity.name if (parent := call.sandbox.parent) else None,
         links=_links(call),
         blocked=texts(blocked),
         download_only=texts([r for r in undecided if isinstance(r, Rule) and network.gate.policy.downloads_only(r)]),
@@ -299,9 +302,9 @@ def _links(call: Call) -> list[n.PeerLinkInfo]:
             host=str(tie.endpoint.host),
             port=tie.port,
             by=by,
-            blocked=tie.source.network.gate.policy.check_name(tie.endpoint) is not None,
+            blocked=tie.source.feature(Network).gate.policy.check_name(tie.endpoint) is not None,
         )
-        for tie, by in call.gateway.ties.all().items()
+        for tie, by in call.gateway.peer_links.all().items()
         if call.sandbox in (tie.source, tie.target)
     ]
 

@@ -118,7 +118,7 @@ async def _with_current_keys(call: Call) -> Network:
 
 
 async def _refresh(sandbox: Sandbox) -> None:
-    if not (masked := sandbox.planned.mount_plan.masked).is_current():
+    if not (masked := sandbox.require_plan().mount_plan.masked).is_current():
         await to_thread_uncancellable(masked.refresh)
 
 

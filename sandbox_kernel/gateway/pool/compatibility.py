@@ -17,7 +17,7 @@ def has_fresh_layer(profile: Profile) -> bool:
     return not (profile.snapshot or any(volume.target == LAYER for volume in profile.volumes))
 
 
-def missing(spare: Plan, plan: Plan) -> list[Mount | Mask] | None:
+def missing_mounts(spare: Plan, plan: Plan) -> list[Mount | Mask] | None:
     """What must be attached for the box to show just what `plan` does, or None if nothing would do."""
     if _fixed(spare) != _fixed(plan):
         return None
@@ -34,14 +34,14 @@ def missing(spare: Plan, plan: Plan) -> list[Mount | Mask] | None:
     return list(filter(is_covered, wanted))
 
 
-def on_layer(plan: Plan, layer: Path) -> Plan:
+def with_layer(plan: Plan, layer: Path) -> Plan:
     """Return the plan as it would be with another folder mounted as its layer."""
     spec = plan.box.spec
     mounts = tuple(replace(mount, source=str(layer)) if mount.target == LAYER else mount for mount in spec.mounts)
     return replace(plan, box=replace(plan.box, spec=replace(spec, mounts=mounts)))
 
 
-def surroundings(plan: Plan) -> list[object]:
+def host_state(plan: Plan) -> list[object]:
     """Blocks. It changes with the settings, the host's packages, and what the box has mounted or copied."""
     changing = (*(plan.box.bind["site_folders"] or ()), *etc.copied())
     sources = (mount.source for mount in plan.box.spec.mounts)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import msgspec
 
@@ -13,7 +12,7 @@ from ...api.lifecycle import CreateSandbox
 from ...api.paths import RuntimePaths
 from ...egress.ca import CertificateAuthority
 from ...egress.vault import new_placeholder
-from ...engines import BoxContext, EngineRegistry, EngineUnavailable
+from ...engines import EngineUnavailable
 from ...errors import SandboxError
 from ...hostfs.removal import remove_tree
 from ...hostfs.settings_files import load_settings
@@ -23,14 +22,16 @@ from ...policy.settings import Profile, Settings
 from ...store.snapshots.store import SnapshotStore
 from ...store.store import Store
 from ...store.write_history import GuestWriteHistory
-from ..box.boot import Start
+from .. import logs
+from ..box.boot import Booter, BoxHost
 from ..box.connection import AgentConnection
 from ..box.layers import LayerStore
 from ..box.orphans import delete_sandbox_state, own_folder
 from ..network.guest_config import GuestConfigSender, GuestNetworkConfig
+from ..sandbox.owner import ignore_progress
 from ..sandbox.planner import folders_for, new_id
 from . import compatibility
-from .warm_box import DeferredAcceptor, WarmBox, release_volumes
+from .warm_box import DeferredAcceptor, WarmBox
 from .warm_kernel import WarmKernel, can_wait
 
 
@@ -44,14 +45,10 @@ class NotPoolable(Exception):
 
 @dataclass(frozen=True)
 class WarmBoxFactory:
-    gateway: str
+    host: BoxHost
     places: RuntimePaths
-    folder: Path
-    """The gateway's."""
     store: Store
-    engines: EngineRegistry
     depot: SnapshotStore
-    agent: bytes
 
     def settings(self, request: CreateSandbox) -> Settings:
         """Blocks."""
@@ -62,23 +59,26 @@ class WarmBoxFactory:
         if not compatibility.has_fresh_layer(profile) or not (attaches or _can_mount_early(request, profile)):
             raise NotPoolable
         id = new_id()
+        logs.current_sandbox.set(id)
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(self._remove, id)
             # So that a sweep finds its folders.
-            await to_thread_uncancellable(self.store.add_sandbox, id, f"warm box {id}", str(os.getuid()), self.gateway)
+            await to_thread_uncancellable(
+                self.store.add_sandbox, id, f"warm box {id}", str(os.getuid()), self.host.gateway_id
+            )
             storage = LayerStore(self.depot, own_folder(self.places, id), ("", id, ""), None)
             plan = await to_thread_uncancellable(self._plan, id, request, storage, attaches)
             undo.callback(plan.close)
             spare = await self._boot(id, plan, storage, attaches, undo)
-            spare.mind_disk()
+            spare.limit_disk()
             if can_wait(plan):
-                spare.kernel = await _kernel(spare.started.link, plan)
+                spare.kernel = await _kernel(spare.box.connection, plan)
             undo.pop_all()
         return spare
 
     async def discard(self, spare: WarmBox) -> None:
         await spare.stop()
-        await release_volumes(self.engines, spare.site, spare.plan)
+        await spare.booter.release_volumes()
         await self._remove(spare.id)
 
     def _plan(self, id: str, request: CreateSandbox, storage: LayerStore, attaches: bool) -> Plan:
@@ -86,14 +86,14 @@ class WarmBoxFactory:
         request = msgspec.structs.replace(
             request, overrides=overrides, workspace=None if attaches else request.workspace
         )
-        folders = folders_for(self.places, self.folder, id, None)
+        folders = folders_for(self.places, self.host.folder, id, None)
         folders.runtime.mkdir()
         plan = planning.make_plan(
             request,
             request.caller,
             folders,
             self.store,
-            self.engines,
+            self.host.engines,
             None,
             _refuse,
             lambda profile, *given: storage.provide(request, None, replace(profile, caches=(), keep=False), *given),
@@ -108,42 +108,51 @@ class WarmBoxFactory:
     async def _boot(
         self, id: str, plan: Plan, storage: LayerStore, attaches: bool, undo: contextlib.AsyncExitStack
     ) -> WarmBox:
-        site = BoxContext(self.gateway, f"{id}-0", self.folder, plan.engine_variables, plan.box.region, id)
-        engine = self.engines.hot_mounting_engine(plan.box.engine, plan.box.spec, site) if attaches else plan.box.engine
+        booter = Booter(self.host, id, storage, first_number=0)
+        engine: str | None = plan.box.engine
+        if attaches:
+            engine = self.host.engines.hot_mounting_engine(plan.box.engine, plan.box.spec, booter.context(plan))
         if not storage.layer:
             raise NotPoolable
         if engine is None:
             raise CannotAttach
-        door, surroundings = DeferredAcceptor(), []
-        start = Start(
-            replace(plan, box=replace(plan.box, engine=engine)),
-            storage,
-            storage.layer,
-            site,
-            self.engines,
-            self.agent,
-            lambda _: None,
-        )
-        undo.push_async_callback(release_volumes, self.engines, site, plan)
+        acceptor = DeferredAcceptor()
+        host_state: list[object] = []
+        undo.push_async_callback(booter.release_volumes)
         try:
-            started = await start.run(door, lambda: surroundings.extend(compatibility.surroundings(plan)))
+            box = await booter.boot(
+                replace(plan, box=replace(plan.box, engine=engine)),
+                storage.layer,
+                acceptor,
+                ignore_progress,
+                before_start=lambda: host_state.extend(compatibility.host_state(plan)),
+            )
         except EngineUnavailable:
             raise CannotAttach if attaches else NotPoolable from None
-        undo.push_async_callback(started.link.stop)
-        if surroundings[0] != plan.network_stamps:  # the settings changed while it was being planned
-            surroundings.clear()
-        if attaches and not await to_thread_uncancellable(started.link.box.prepare_hot_mount):
+        undo.push_async_callback(box.connection.stop)
+        if host_state[0] != plan.network_stamps:  # the settings changed while it was being planned
+            host_state.clear()
+        if attaches and not await to_thread_uncancellable(box.connection.box.prepare_hot_mount):
             raise CannotAttach
-        authority, delivery = await to_thread_uncancellable(CertificateAuthority), GuestConfigSender(started.link)
+        authority = await to_thread_uncancellable(CertificateAuthority)
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
-        await delivery.send(GuestNetworkConfig.of(plan.network, RuleOverrides(), plan.env, authority, placeholders))
-        await delivery.arrived()
+        sender = GuestConfigSender(box.connection)
+        await sender.send(GuestNetworkConfig.of(plan.network, RuleOverrides(), plan.env, authority, placeholders))
+        await sender.arrived()
         return WarmBox(
-            id, self.engines, site, plan, started, door, surroundings, attaches, authority, placeholders, delivery
+            id=id,
+            box=replace(box, plan=plan),
+            booter=booter,
+            acceptor=acceptor,
+            host_state=host_state,
+            hot_mounts=attaches,
+            authority=authority,
+            placeholders=placeholders,
+            config_sender=sender,
         )
 
     async def _remove(self, id: str) -> None:
-        await to_thread_uncancellable(remove_tree, self.folder / id)
+        await to_thread_uncancellable(remove_tree, self.host.folder / id)
         with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
             await to_thread_uncancellable(delete_sandbox_state, self.places, self.store, self.depot, id)
 

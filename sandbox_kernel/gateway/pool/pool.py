@@ -13,6 +13,7 @@ from ...aio import TaskSet, to_thread_uncancellable
 from ...api import telemetry as insight
 from ...api.lifecycle import CreateSandbox
 from ...errors import SandboxError
+from .. import logs
 from .budget import WarmBudget
 from .factory import CannotAttach, NotPoolable, WarmBoxFactory
 from .warm_box import WarmBox
@@ -57,7 +58,7 @@ class Pool:
         """It is then the caller's, and so are its folders and its row in the store."""
         self._not_before = time.monotonic() + _AFTER_A_MISS
         demand = self._demands.get(key) if (key := self._key(request)) else None
-        spare = next((spare for spare in demand.spares if spare.started.link.alive), None) if demand else None
+        spare = next((spare for spare in demand.spares if spare.box.alive), None) if demand else None
         if demand and spare:
             demand.spares.remove(spare)
             demand.is_met = False
@@ -85,7 +86,7 @@ class Pool:
             self._held.remove(kind)
 
     async def described(self) -> insight.PoolInfo:
-        boxes = [spare.started.link.box for demand in self._demands.values() for spare in demand.spares]
+        boxes = [spare.box.connection.box for demand in self._demands.values() for spare in demand.spares]
         used = await asyncio.to_thread(lambda: [box.usage() for box in boxes])
         kernels = [standby.memory for standby in self._room.kernels if standby.memory]
         memory = sum(usage.memory for usage in used if usage) + sum(kernels)
@@ -126,6 +127,7 @@ class Pool:
 
     async def _tend(self) -> None:
         while True:
+            logs.current_sandbox.set(logs.NO_SANDBOX)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), _ROUND if self._demands else None)
             latest = time.monotonic() + _LONGEST_PUT_OFF
@@ -148,7 +150,7 @@ class Pool:
                 if await to_thread_uncancellable(spare.is_stale) and spare in demand.spares:
                     self._discard(demand, spare)
                     demand.is_met, was_any = False, True
-                    if not spare.started.link.alive:  # whatever ended it might end each one after it
+                    if not spare.box.alive:  # whatever ended it might end each one after it
                         self._give_up(key)
         return was_any
 

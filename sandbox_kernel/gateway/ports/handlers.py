@@ -15,20 +15,21 @@ from ...text import printable
 from ..box.connection import AgentConnection
 from ..call import Call, argument, pair
 from .addresses import check_public, describe
+from .port_forwards import PortForwards
 from .preview import ActivePreview
 from .registry import refusal_for_code
 
 
 async def expose(call: Call, request: e.Expose) -> ExposedPort:
     await call.network()
-    exposed, is_new = call.sandbox.exposures.add(request.port, request.host_port)
+    exposed, is_new = call.sandbox.feature(PortForwards).add(request.port, request.host_port)
     if is_new:
         call.record("exposed", port=exposed.port, host_port=exposed.host_port, removed=False)
     return exposed
 
 
 async def unexpose(call: Call, request: e.PortRequest) -> ClosedPort:
-    last = await call.sandbox.exposures.remove(request.port)
+    last = await call.sandbox.feature(PortForwards).remove(request.port)
     call.record("exposed", port=last.port, host_port=last.host_port, removed=True, connections=last.total)
     return ClosedPort(last.port, last.open)
 
@@ -46,7 +47,7 @@ async def ports(call: Call, request: p.ListPorts) -> p.Ports:
     link = network.inlet.link
     listening = await _listeners(link) if link and link.alive else []
     previews = [_describe(call, entry, request) for entry in call.gateway.previews.of(call.sandbox)]
-    return p.Ports(listening=listening, previews=previews, exposed=call.sandbox.exposures.described())
+    return p.Ports(listening=listening, previews=previews, exposed=call.sandbox.feature(PortForwards).described())
 
 
 async def preview(call: Call, request: p.MakePreview) -> p.Preview:
@@ -61,7 +62,7 @@ async def preview(call: Call, request: p.MakePreview) -> p.Preview:
     network.inlet.check(request.port)
     if request.public:
         check_public(network.rules.settings.preview, request.front or p.PublicOrigin())
-    if call.sandbox.state == "destroyed":
+    if call.sandbox.is_ending:
         raise destroyed()
     entry = call.gateway.previews.open(call.sandbox, request.port, request.public, call.principal, lifetime)
     return _describe(call, entry, request)

@@ -18,6 +18,7 @@ from ...policy.browser import SNIFFED, ClientKind, classify_client, could_be_a_p
 from ...wire.aio import Duplex, PrefixedStream, SocketDuplex, copy_stream
 from ...wire.http import encode_response
 from ..network.ingress import Ingress
+from ..sandbox.feature import Feature
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +132,7 @@ class _Forward:
             self.listener.close()
 
 
-class PortForwards:
+class PortForwards(Feature):
     """One sandbox's forwarded ports. They lead to its current box. `on_use` is called for each connection."""
 
     def __init__(self, name: str, ingress: Ingress, on_use: Callable[[], None]) -> None:
@@ -172,7 +173,7 @@ class PortForwards:
         await forward.close()
         return last
 
-    async def end(self) -> None:
+    async def before_destroy(self) -> None:
         """Close every forward, and refuse new ones."""
         self._is_ended = True
         forwards = list(self._forwards.values())

@@ -16,6 +16,7 @@ from ...policy.access import Principal
 from ...policy.browser import content_sources
 from ...policy.previews import PreviewSettings, new_key
 from ...wire.http import header
+from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 
 
@@ -27,8 +28,8 @@ class ActivePreview:
         self.created = time.time()
         self.expires: float | None = None
         self.timer: asyncio.TimerHandle | None = None
-        self.sources = content_sources(sandbox.network.gate.policy)
-        self.was_locked = sandbox.network.gate.policy.locked
+        self.sources = content_sources(sandbox.feature(Network).gate.policy)
+        self.was_locked = sandbox.feature(Network).gate.policy.locked
         self.cookies: dict[bytes, None] = {}
         """Each NAME=VALUE that the app has set, for any visitor, oldest first."""
         self.visits: set[asyncio.Task[None]] = set()
@@ -37,7 +38,7 @@ class ActivePreview:
 
     @property
     def settings(self) -> PreviewSettings:
-        return self.sandbox.network.rules.settings.preview
+        return self.sandbox.settings.preview
 
     def cut(self) -> int:
         """Returns how many connections it had."""

@@ -16,6 +16,8 @@ from ...policy.hosts import Endpoint, parse_host
 from ...text import quoted
 from ...wire.aio import Duplex, PrefixedStream, copy_stream
 from ...wire.http import Headers, HttpPeer, header
+from ..network.network import Network
+from ..sandbox.notices import CONNECTIONS
 from . import headers
 from .addresses import PATH_MODE
 from .preview import REPORTS, ActivePreview, PreviewRoute, find_route
@@ -34,22 +36,23 @@ class _Report(msgspec.Struct, rename="kebab"):
 
 def explain(visit: PreviewRoute, body: bytes) -> None:
     """A stranger with a public link does not get to write in the notebook."""
-    entry, network = visit.entry, visit.entry.sandbox.network
+    entry, network = visit.entry, visit.entry.sandbox.feature(Network)
     with contextlib.suppress(msgspec.DecodeError, RecursionError, ValueError):
         url = urlsplit(msgspec.json.decode(body, type=_Report).csp_report.blocked_uri)
         if entry.public or url.scheme not in _PORTS or visit.key.decode() in url.geturl():
             return
         if visit.prefix and url.netloc.encode() == visit.host:
             entry.trouble = f"The app on port {entry.port} asks for {quoted(url.path)}, which path mode cannot serve."
-            network.witness.tell(f"{entry.trouble} {PATH_MODE}")
+            entry.sandbox.notices.show(f"{entry.trouble} {PATH_MODE}", CONNECTIONS)
             return
         endpoint = Endpoint(parse_host(url.hostname or ""), url.port or _PORTS[url.scheme])
         if denial := network.gate.policy.check_name(endpoint):
             network.witness.refused(endpoint, denial)
         else:
-            network.witness.tell(
+            entry.sandbox.notices.show(
                 f"A preview did not load from {endpoint}. Reload it if that is newly allowed. "
-                "A page reaches only names that allow_net lists itself, with no route, and only by HTTPS."
+                "A page reaches only names that allow_net lists itself, with no route, and only by HTTPS.",
+                CONNECTIONS,
             )
 
 
@@ -150,7 +153,7 @@ class _Exchange:
     async def _forward(self) -> None:
         entry = self._visit.entry
         try:
-            duplex = await entry.sandbox.network.inlet.dial(entry.port)
+            duplex = await entry.sandbox.feature(Network).inlet.dial(entry.port)
         except SandboxError as error:
             text = error_page(error.message, error.hint, "This page tries again by itself.", retry=True)
             return await self._answer(502, text, [(b"Retry-After", b"1")])

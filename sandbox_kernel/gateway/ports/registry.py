@@ -9,6 +9,7 @@ from ...errors import SandboxError
 from ...policy.access import Principal, Role
 from ...policy.browser import content_sources
 from ...policy.previews import new_key
+from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from .listeners import PreviewListeners
 from .preview import ActivePreview
@@ -20,9 +21,9 @@ MAX_PREVIEWS = 32
 
 def refusal_for_code(sandbox: Sandbox) -> SandboxError | None:
     """A page has ways out that no policy covers, so where frames are ruled out only the user may ask for one."""
-    if sandbox.network.gate.policy.locked:
+    if sandbox.feature(Network).gate.policy.locked:
         why = "its network is locked"
-    elif sandbox.network.rules.settings.profile.outputs == "strict":
+    elif sandbox.settings.profile.outputs == "strict":
         why = 'its profile has outputs = "strict"'
     else:
         return None
@@ -71,7 +72,7 @@ class PreviewRegistry:
     def enforce(self) -> None:
         """A page that is open keeps the policy that it came with, so what narrows that must part it from its server."""
         for entry in list(self._by_key.values()):
-            policy, is_users = entry.sandbox.network.gate.policy, entry.by.role is Role.USER
+            policy, is_users = entry.sandbox.feature(Network).gate.policy, entry.by.role is Role.USER
             if policy.locked > entry.was_locked or (not is_users and refusal_for_code(entry.sandbox)):
                 self.end(entry)
                 continue

@@ -4,6 +4,6 @@ from .cells import Execution
 from .guest_kernel import GuestKernel
 from .messages import Message
 from .notices import CellSummary
-from .relay import Relay
+from .relay import CellHooks, Relay
 
-__all__ = ["CellSummary", "Execution", "GuestKernel", "Message", "Relay"]
+__all__ = ["CellHooks", "CellSummary", "Execution", "GuestKernel", "Message", "Relay"]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +23,27 @@ _MAX_WAITING = 10_000
 _REPLY_GRACE = 1.0
 
 
+@dataclass(frozen=True)
+class CellHooks:
+    """How the relay lets its sandbox take part in each cell."""
+
+    is_box_current: Callable[[], bool]
+    """Asked between requests. If it returns False, a replacement of the box has begun, under `Relay.holding`."""
+    before_cell: Callable[[], Awaitable[None]]
+    """A SandboxError from this becomes the cell's error."""
+    after_cell: Callable[[CellSummary], Awaitable[None]]
+    """The end of the cell waits for this, so that its notices go under that cell."""
+    on_executed: Callable[..., None]
+    """Gets the details of each of the notebook's cells once it is over, but never its code."""
+    on_output_cut: Callable[[], None]
+    """Called once for each cell whose output went past a limit."""
+
+
 class Relay:
     """One for each sandbox. It outlives kernels and boxes, and holds shell requests while there is none."""
 
-    before_cell: Callable[[], Awaitable[None]]
-    """If it raises, that is the cell's error."""
-    after_cell: Callable[[CellSummary], Awaitable[None]]
-    """The cell's end waits for it, so that its notices go under that cell."""
-    is_box_current: Callable[[], bool] = staticmethod(lambda: True)
-    """Asked between requests. If it says no, it has begun to replace the box, under `holding`."""
-    on_executed: Callable[..., None] = staticmethod(lambda **details: None)
-    """Told of each of the notebook's cells once it is over. It is never told the code."""
-    on_cut: Callable[[], None] = staticmethod(lambda: None)
-    """Told once for each cell whose output went past a limit."""
-
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, hooks: CellHooks) -> None:
+        self._hooks = hooks
         self.kernel: GuestKernel | None = None
         self.expecting = asyncio.Lock()
         """Held while Jupyter has been told of a kernel that is not yet being served."""
@@ -129,13 +135,13 @@ class Relay:
             self._holds -= 1
             self._changed.set()
 
-    def hold_ending(self) -> HeldReply | None:
-        """Of the cell that is running, if any. Pass it to `end`."""
+    def hold_reply(self) -> HeldReply | None:
+        """Of the cell that is running, if any. Pass it to `release_reply`."""
         if self._cells.running and self.turn:
             self._ending = HeldReply(self._cells.running, is_held=not self.turn.is_aside)
         return self._ending
 
-    async def end(self, ending: HeldReply | None, failure: SandboxError | None) -> None:
+    async def release_reply(self, ending: HeldReply | None, failure: SandboxError | None) -> None:
         """A failure becomes the cell's own, so that the cells after it do not run where they were not meant to."""
         is_open = ending is not None and ending is self._ending
         self._ending = None
@@ -252,7 +258,7 @@ class Relay:
                 (kernel := self.kernel)
                 and await _comes_up(kernel)
                 and not self._holds
-                and (self.is_busy or self.is_box_current())
+                and (self.is_busy or self._hooks.is_box_current())
                 and (request := self._cells.take())
             ):
                 if request is self._cells.running:
@@ -260,7 +266,7 @@ class Relay:
                     if self.turn:
                         self.turn.is_aside = request.header["msg_id"] in self._listeners
                     try:
-                        await self.before_cell()
+                        await self._hooks.before_cell()
                     except SandboxError as error:
                         if self._cells.running is request:
                             self.screen.note_request(request)
@@ -290,7 +296,7 @@ class Relay:
             cell.add(message)
             if message.is_idle:
                 self._notices.repeat_cleared()
-                await self.after_cell(cell)
+                await self._hooks.after_cell(cell)
                 self._notices.cell = None
         was_sent = await self.screen.pass_on(name, message, is_behind=bool(self.kernel and self.kernel.is_behind))
         # One that was cut opens no cell, or each of a flood of them would be answered with a notice.
@@ -321,13 +327,13 @@ class Relay:
     def _tell_of_cell(self, status: str) -> None:
         if (turn := self.turn) and not turn.is_aside and not turn.is_silent:
             duration = round(time.monotonic() - turn.began, 4)
-            self.on_executed(cell=turn.number, cell_id=turn.cell_id, status=status, duration=duration)
+            self._hooks.on_executed(cell=turn.number, cell_id=turn.cell_id, status=status, duration=duration)
 
     def _tell_of_cut(self, text: str) -> None:
         self.notify(text)
         if (cell := self._notices.cell) and cell is not self._last_cut:
             self._last_cut = cell
-            self.on_cut()
+            self._hooks.on_output_cut()
 
     def _publish(self, type: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
         assert self._frontend

@@ -52,8 +52,3 @@ class IdleTimer:
             await asyncio.sleep(min(left, self.idle_timeout / _CHECKS))
             if not self._users and await is_working():
                 self.touch()
-
-
-def expiry(hard_end: float | None, activity: IdleTimer) -> float | None:
-    """Return when a sandbox ends by itself, as things stand."""
-    return min(filter(None, (hard_end, activity.deadline)), default=None)

@@ -1,4 +1,4 @@
-"""One sandbox's way to `planning/`: its names and folders, and the records that must exist before its guest runs."""
+"""Building one sandbox's plans, and recording its write access before its guest runs."""
 
 import asyncio
 import functools
@@ -11,11 +11,12 @@ import msgspec
 from ... import planning
 from ...aio import to_thread_uncancellable
 from ...api.lifecycle import CreateSandbox
-from ...api.messages import Caller
 from ...api.paths import RuntimePaths
 from ...engines import EngineRegistry
 from ...hostfs import reviews
 from ...hostfs.user_symlinks import open_write_window
+from ...planning import Plan, PreviousPlan, SandboxFolders, Workspace
+from ...policy.settings import Settings
 from ...store.relocation import known_folders
 from ...store.store import Store
 from ...store.write_history import GuestWriteHistory
@@ -27,66 +28,66 @@ def new_id() -> str:
     return secrets.token_hex(4)
 
 
-def default_name(request: CreateSandbox, id: str) -> str:
-    return f"{'kernel' if request.kernel_id else 'sandbox'}-{id}"
-
-
-def folders_for(places: RuntimePaths, gateway: Path, id: str, kept_as: str | None) -> planning.SandboxFolders:
-    """Its own workspace is kept only under a name, since nobody could ask for it again without one."""
+def folders_for(places: RuntimePaths, gateway_folder: Path, id: str, kept_as: str | None) -> SandboxFolders:
+    """Choose a sandbox's folders. Its own workspace outlasts it only with a name to find it by, given as `kept_as`."""
     scratch = own_folder(places, id) / "workspace"
     own_workspace = places.state / "workspaces" / kept_as if kept_as else scratch / "own"
-    return planning.SandboxFolders(places, scratch, gateway / id, own_workspace)
+    return SandboxFolders(places, scratch, gateway_folder / id, own_workspace)
 
 
 class Planner:
+    """Holds what a sandbox's plans are made from, and calls `planning` with it."""
+
     def __init__(
-        self,
-        request: CreateSandbox,
-        names: list[str],
-        folders: planning.SandboxFolders,
-        store: Store,
-        engines: EngineRegistry,
+        self, request: CreateSandbox, names: list[str], folders: SandboxFolders, store: Store, engines: EngineRegistry
     ) -> None:
-        """`names` are all that the sandbox goes by, its id first."""
-        self.request, self._names, self.folders, self._store = request, names, folders, store
+        """`names` are all the names that refer to the sandbox, with its id first."""
+        self.request = request
+        self.caller = request.caller
+        """The client whose environment and secrets the next plan uses. A restart brings a new one."""
+        self.latest_settings: Settings | None = None
+        """The last settings that could be read, which a plan falls back on. The network keeps them up to date."""
+        self.folders = folders
+        self._names = names
+        self._store = store
         self._engines = engines
-        self._known = known_folders(folders.places)
+        self._known_folders = known_folders(folders.places)
         self._reviews: dict[str, TextIO] = {}
+        """For each reviewed folder, the open file that marks its private copy as in use."""
 
     def work_in(self, folder: str) -> None:
         """Have the next plan choose its workspace for this folder."""
         self.request = msgspec.structs.replace(self.request, workspace=folder)
 
-    async def plan(
-        self, caller: Caller, past: planning.PreviousPlan | None, storage: LayerStore, layer: Layer | None = None
-    ) -> planning.Plan:
-        """With no `layer`, for the one that the sandbox has."""
-        return await to_thread_uncancellable(self._plan, caller, past, storage, layer)
+    async def plan(self, previous: Plan | None, layers: LayerStore, layer: Layer | None, moved_to: str | None) -> Plan:
+        """Make a plan, which the caller must close. With no `layer`, it is for the layer that the sandbox has."""
+        past = PreviousPlan(previous, self.latest_settings or previous.settings, moved_to) if previous else None
+        return await to_thread_uncancellable(self._plan, past, layers, layer)
 
     async def finish(self) -> list[str]:
-        """Call it once the guest has gone. Returns what the user should know."""
-        notes = []
+        """Leave the reviews, after the last box has gone. Return reminders of the changes that wait there."""
+        reminders = []
         for folder, in_use in self._reviews.items():
             in_use.close()
-            notes += await asyncio.to_thread(reviews.reminders, self.folders.places, folder)
-        return notes
+            reminders += await asyncio.to_thread(reviews.reminders, self.folders.places, folder)
+        return reminders
 
-    def _plan(
-        self, caller: Caller, past: planning.PreviousPlan | None, storage: LayerStore, layer: Layer | None
-    ) -> planning.Plan:
-        def image() -> dict[str, str]:
-            return {"image": found.image} if (found := layer or storage.layer) and found.image else {}
+    def _plan(self, past: PreviousPlan | None, layers: LayerStore, layer: Layer | None) -> Plan:
+        def image_override() -> dict[str, str]:
+            chosen = layer or layers.layer
+            return {"image": chosen.image} if chosen and chosen.image else {}
 
-        def make() -> planning.Plan:
-            request = msgspec.structs.replace(self.request, overrides=self.request.overrides | image())
-            provide = functools.partial(storage.provide, request, layer)
-            follow = functools.partial(self._follow, past.plan.workspace if past else None)
+        def make() -> Plan:
+            request = msgspec.structs.replace(self.request, overrides=self.request.overrides | image_override())
+            provide = functools.partial(layers.provide, request, layer)
+            follow = functools.partial(self._follow_records, past.plan.workspace if past else None)
             return planning.make_plan(
-                request, caller, self.folders, self._store, self._engines, past, self._join_review, provide, follow
+                request, self.caller, self.folders, self._store, self._engines, past, self._join_review, provide, follow
             )
 
-        before, plan = image(), make()
-        if image() != before:  # a snapshot, which only the workspace could lead to, has another
+        override = image_override()
+        plan = make()
+        if image_override() != override:  # planning found a snapshot, through the workspace, that has another image
             plan.close()
             plan = make()
         open_write_window(GuestWriteHistory(self._store), self._names[0], plan.exposed, plan.off_limits)
@@ -94,17 +95,22 @@ class Planner:
             self.work_in(plan.workspace.wanted)
         return plan
 
-    def _follow(self, earlier: planning.Workspace | None, space: planning.Workspace) -> None:
-        """Bring the workspace what is remembered for it. A folder that replaces a sandbox's own inherits that one's."""
-        if not space.shared:
+    def _follow_records(self, previous: Workspace | None, workspace: Workspace) -> None:
+        """Move what is remembered for a folder to the workspace's present path.
+
+        A folder that has replaced the sandbox's workspace inherits what was remembered for that one.
+        """
+        if not workspace.shared:
             return
-        if earlier and earlier.shared and earlier.inode != space.inode and earlier.guest_path == space.path:
-            self._known.move(earlier.path, space.path)
-        if space.alias:
-            self._known.follow_symlink(space.alias)
-        self._known.follow(space.path + space.subfolder)
-        if earlier and earlier.inode == space.inode and earlier.path != space.path:
-            self._known.move(earlier.path, space.path)  # its file system may keep no creation times to go by
+        known = self._known_folders
+        was_replaced = previous and previous.inode != workspace.inode and previous.guest_path == workspace.path
+        if previous and previous.shared and was_replaced:
+            known.move(previous.path, workspace.path)
+        if workspace.alias:
+            known.follow_symlink(workspace.alias)
+        known.follow(workspace.path + workspace.subfolder)
+        if previous and previous.inode == workspace.inode and previous.path != workspace.path:
+            known.move(previous.path, workspace.path)  # `follow` needs creation times, which some file systems lack
 
     def _join_review(self, folder: str) -> None:
         if folder not in self._reviews:

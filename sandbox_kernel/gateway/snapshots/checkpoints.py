@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
 from ...aio import Interrupted, run_until, to_thread_uncancellable
 from ...errors import SandboxError
@@ -18,14 +17,13 @@ from ...planning import Plan
 from ...store.snapshots.catalog import SnapshotRecord
 from ...store.snapshots.workspace import restore
 from ...text import some_of
-from ..box.connection import AgentConnection
-from ..box.guest_files import GuestFiles
+from ..box.boot import RunningBox
 from ..kernels import namespace
+from ..kernels.notebook import Kernels
 from ..relay import Execution
+from ..sandbox.feature import Feature
+from ..sandbox.sandbox import Sandbox
 from . import save
-
-if TYPE_CHECKING:
-    from ..sandbox.sandbox import Sandbox
 
 _PURPOSE = "checkpoint"
 _TIDY_EVERY = 10
@@ -41,8 +39,8 @@ class Checkpoint:
     """In review: the paths whose changes were waiting, each with how the real file was."""
 
 
-class Checkpoints:
-    def __init__(self, sandbox: "Sandbox") -> None:
+class Checkpoints(Feature):
+    def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._all: list[Checkpoint] = []
         self._dropped = 0
@@ -53,10 +51,14 @@ class Checkpoints:
         most = self._sandbox.plan.settings.profile.checkpoints if self._sandbox.plan else 0
         return [point for point in self._all if point.turn is not self._sandbox.relay.turn][-most:] if most else []
 
-    async def take(self, turn: Execution) -> None:
+    async def before_run(self, box: RunningBox, cell: Execution | None) -> None:
+        if cell and not (cell.is_aside or cell.is_silent or cell.is_undo) and box.plan.settings.profile.checkpoints:
+            await self._take(box, cell)
+
+    async def _take(self, box: RunningBox, turn: Execution) -> None:
         """A failure is told, and the cell runs even so. An interrupt is raised, since it was meant for the cell."""
-        sandbox, link, plan = self._sandbox, self._sandbox.link, self._sandbox.plan
-        if not (link and plan and plan.settings.profile.checkpoints and sandbox.notebook):
+        sandbox, plan = self._sandbox, box.plan
+        if not (notebook := sandbox.feature(Kernels).notebook):
             return
         record = changed = None
         self.interrupted.clear()
@@ -64,13 +66,13 @@ class Checkpoints:
             async with contextlib.AsyncExitStack() as stack:
                 dump = None
                 if plan.kernel.is_ipython:
-                    writing = namespace.dumped(sandbox.notebook.run_first, GuestFiles(link, plan))
+                    writing = namespace.dumped(notebook.run_first, box.files)
                     dump = await stack.enter_async_context(writing)
                 changed = await to_thread_uncancellable(_pending, plan) if plan.workspace.mode == "review" else None
                 ways = {str(folder) for path in changed or () for folder in PurePosixPath(path).parents}
                 only = frozenset({*(changed or ()), *ways})
-                order = save.SaveRequest(None, sandbox.storage.use(_PURPOSE), dump, bool(changed), only)
-                record = await run_until(self._save(link, plan, order), self.interrupted.wait())
+                order = save.SaveRequest(None, sandbox.layers.use(_PURPOSE), dump, bool(changed), only)
+                record = await run_until(self._save(box, order), self.interrupted.wait())
         except (SandboxError, Interrupted) as error:
             if self.interrupted.is_set():
                 raise SandboxError(
@@ -78,7 +80,7 @@ class Checkpoints:
                 ) from None
             if sandbox.relay.turn is not turn:
                 return
-            sandbox.relay.notify(f"This cell cannot be undone. {error}".replace("\n", " "))
+            sandbox.notices.show(f"This cell cannot be undone. {error}".replace("\n", " "))
         self._all.append(Checkpoint(turn, record, changed))
         await self._drop(self._all[: -plan.settings.profile.checkpoints - 1], now=record is None)
 
@@ -92,7 +94,7 @@ class Checkpoints:
         """
         if point.changed is None or point.record is None or plan.workspace.mode != "review":
             return []
-        blobs, state, place = self._sandbox.storage.depot.blobs, plan.folders.places.state, save.place_of(plan)
+        blobs, state, place = self._sandbox.layers.depot.blobs, plan.folders.places.state, save.place_of(plan)
         with (
             translate_os_errors(),
             blobs.shared_lock(),
@@ -115,11 +117,11 @@ class Checkpoints:
             notes.append(f"Not undone, since the real files have changed: {some_of(sorted(moved))}.")
         return notes
 
-    async def _save(self, link: AgentConnection, plan: Plan, order: save.SaveRequest) -> SnapshotRecord:
+    async def _save(self, box: RunningBox, order: save.SaveRequest) -> SnapshotRecord:
         """The oldest make room for it."""
         while True:
             try:
-                return await save.save(self._sandbox, link, plan, order)
+                return await save.save(self._sandbox, box, order)
             except SandboxError as error:
                 if error.reason not in ("quota_exceeded", "no_space") or not self._all:
                     raise
@@ -127,7 +129,7 @@ class Checkpoints:
 
     async def _drop(self, points: list[Checkpoint], now: bool = False) -> None:
         """Reclaiming their space means reading every manifest, so that is not done for each."""
-        sandbox, depot = self._sandbox, self._sandbox.storage.depot
+        sandbox, depot = self._sandbox, self._sandbox.layers.depot
         self._all = [point for point in self._all if point not in points]
         with contextlib.suppress(SandboxError):
             for record in filter(None, (point.record for point in points)):

@@ -12,12 +12,13 @@ from ...policy.folders import LAYER
 from ...text import printable, quoted, some_of
 from ..call import Call, pair
 from ..lifecycle import create_ops
+from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from . import ops
 
 
 async def clone(call: Call, request: s.Clone) -> Status:
-    source, plan = call.sandbox, call.sandbox.planned
+    source, plan = call.sandbox, call.sandbox.require_plan()
     if call.principal.agent not in (None, source.identity.agent):
         raise SandboxError("forbidden", "An agent may clone only the sandboxes that it created.", "Ask the user to.")
     if request.same_folder and not plan.workspace.shared:
@@ -26,7 +27,7 @@ async def clone(call: Call, request: s.Clone) -> Status:
     keys = {"keep": False, "snapshot": "", "volumes": readable}
     create = msgspec.structs.replace(
         source.planner.request,
-        caller=source.caller,
+        caller=source.planner.caller,
         **{key: getattr(request, key) for key in ("name", "title", "lifetime")},
         **dict.fromkeys(("kernel_id", "snapshot", "image")),
         workspace=plan.workspace.cwd if request.same_folder else None,
@@ -35,23 +36,25 @@ async def clone(call: Call, request: s.Clone) -> Status:
         | ({"image": source.layer.image} if source.layer.image else {}),
     )
     await create_ops.check(call, create)
-    use = source.storage.use(f"clone {secrets.token_hex(4)}")
+    use = source.layers.use(f"clone {secrets.token_hex(4)}")
 
     def prepare(new: Sandbox) -> None:
         if not request.same_folder and any((folder := new.planner.folders.own_workspace).glob("*")):
             message = f"An earlier sandbox named {quoted(new.identity.name)} has left a workspace."
             raise SandboxError("name_taken", message, printable(f"Pick another name, or remove {folder}."))
-        new.storage.first = record
-        new.network.amendments = source.network.amendments
-        new.network.own_secrets = dict(source.network.own_secrets)
-        new.network.own_variables = dict(source.network.own_variables)
+        new.layers.first = record
+        new.feature(Network).amendments = source.feature(Network).amendments
+        new.feature(Network).own_secrets = dict(source.feature(Network).own_secrets)
+        new.feature(Network).own_variables = dict(source.feature(Network).own_variables)
         for volume in plan.volumes:
             if volume.writable and volume.target != LAYER:
-                new.patrol.report(f"The volume {volume.name} takes one writer, so this clone does not have it.")
+                new.notices.show(
+                    f"The volume {volume.name} takes one writer, so this clone does not have it.", keep=True
+                )
         if (masked := [file.name for file in plan.mount_plan.masked.needed]) and not request.same_folder:
-            new.patrol.report(f"This clone does not have the files that hold credentials: {some_of(masked)}.")
+            new.notices.show(f"This clone does not have the files that hold credentials: {some_of(masked)}.", keep=True)
         for name, why in record.about.unsaved.items():
-            new.patrol.report(f"The variable {name} was not copied: {why}")
+            new.notices.show(f"The variable {name} was not copied: {why}", keep=True)
 
     try:
         record = await ops.take(call, None, use, request.variables, not request.same_folder)

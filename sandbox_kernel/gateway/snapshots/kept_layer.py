@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import posixpath
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Mapping
 
 from ...aio import to_thread_uncancellable
 from ...engines import Progress
@@ -22,9 +22,12 @@ from ...store.snapshots.catalog import SnapshotMetadata, StorageUse, VolumeRecor
 from ...store.snapshots.manifest import Manifest, size_of
 from ...wire import records
 from ..box import remote_layer, storage_limits
+from ..box.boot import RunningBox
 from ..box.connection import AgentConnection
 from ..box.guest_files import GuestFiles
 from ..box.layers import Layer, LayerStore
+from ..sandbox.feature import LAYER_EVENTS, Feature
+from ..sandbox.notices import Notices
 from .save import adding
 
 _QUIET = 1.0
@@ -37,20 +40,28 @@ _HOLD = "carried"
 _MOST_SCAFFOLDING = 200
 
 
-class RemoteLayerKeeper:
+class RemoteLayerKeeper(Feature):
     """One for each sandbox. It does nothing unless the sandbox's layer is `carried_in` a volume."""
 
-    def __init__(self, storage: LayerStore, report: Callable[[str], None]) -> None:
+    def __init__(self, storage: LayerStore, notices: Notices) -> None:
         self._storage = storage
-        self._report = report
+        self._notices = notices
         self._box: tuple[AgentConnection, Plan, Layer] | None = None
         self._agreed: Manifest = {}
         """The layer's files when it was last filled or saved."""
         self._is_wanted = asyncio.Event()
         self._turn = asyncio.Lock()
 
-    async def attach(self, link: AgentConnection, plan: Plan, layer: Layer, progress: Progress) -> None:
-        """Take on a new box, and fill its layer if that is new. Call it before any of the guest's code runs."""
+    @contextlib.asynccontextmanager
+    async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
+        """Fill a new layer before any of the guest's code runs, and save it before the box stops."""
+        await self._fill(box.connection, box.plan, box.layer, progress)
+        yield
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_SAVE):
+                await self._save()
+
+    async def _fill(self, link: AgentConnection, plan: Plan, layer: Layer, progress: Progress) -> None:
         earlier, self._box = self._box, None
         if not (volume := layer.carried_in):
             return
@@ -67,13 +78,9 @@ class RemoteLayerKeeper:
         self._box = link, plan, layer
         link.tasks.spawn(self._keep_up())
 
-    def save_soon(self) -> None:
-        self._is_wanted.set()
-
-    async def before_stop(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_SAVE):
-                await self._save()
+    def on_event(self, kind: str, details: Mapping[str, object]) -> None:
+        if kind in LAYER_EVENTS:
+            self._is_wanted.set()
 
     async def _keep_up(self) -> None:
         while True:
@@ -100,8 +107,9 @@ class RemoteLayerKeeper:
                 await to_thread_uncancellable(depot.collect_garbage)
             except SandboxError as error:
                 if link.alive:
-                    self._report(
-                        f"The installed packages and home folder could not be kept. {error.message} {error.hint}"
+                    self._notices.show(
+                        f"The installed packages and home folder could not be kept. {error.message} {error.hint}",
+                        keep=True,
                     )
 
     def _hold_kept(self, volume: VolumeRecord) -> Manifest:

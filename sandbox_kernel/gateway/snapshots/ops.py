@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...aio import to_thread_uncancellable
 from ...api import snapshots as s
@@ -20,13 +21,15 @@ from ...store.snapshots.workspace import plan_restore
 from ...store.snapshots.workspace import restore as restore_files
 from ...text import printable, quoted, wellformed
 from ..box import compatibility
-from ..box.guest_files import GuestFiles
 from ..call import Call, argument, pair
 from ..kernels import namespace
-from ..sandbox.replace import Replacement
+from ..kernels.notebook import Kernels
+from ..network.network import Network
+from ..sandbox.replacement import Replacement
 from ..sandbox.sandbox import Sandbox
+from ..workspace_sync.scheduler import WorkspaceSync
 from . import save as saving
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, Checkpoints
 
 _PATIENCE = 2
 _MOST_LEFT = 100
@@ -44,24 +47,25 @@ async def take(
     call: Call, name: str | None, use: StorageUse | None, with_variables: bool, workspace: bool, dump: str | None = None
 ) -> SnapshotRecord:
     sandbox = call.sandbox
-    link, plan = await sandbox.running(call.progress)
+    box = await sandbox.ensure_running(call.progress)
+    plan = box.plan
     await to_thread_uncancellable(
-        sandbox.storage.depot.catalog.check_name, sandbox.storage.owner, plan.workspace.path, name
+        sandbox.layers.depot.catalog.check_name, sandbox.layers.owner, plan.workspace.path, name
     )
 
     # Never in the notebook's kernel for a guest, whose own cell would wait for it.
     notebook = sandbox.relay.kernel if plan.kernel.is_ipython and not call.principal.sandbox else None
-    run = namespace.in_turn(sandbox, link, plan, notebook, call.progress)
+    run = sandbox.feature(Kernels).runner(box, notebook, call.progress)
     async with contextlib.AsyncExitStack() as stack:
         if with_variables and not dump:
-            dump = await stack.enter_async_context(namespace.dumped(run, GuestFiles(link, plan)))
+            dump = await stack.enter_async_context(namespace.dumped(run, box.files))
         is_users, dump = call.principal.role is Role.USER, dump if with_variables else None
         order = saving.SaveRequest(name, use, dump, workspace, None, is_users, sandbox.identity.agent)
-        return await sandbox.unless_destroyed(saving.save(sandbox, link, plan, order))
+        return await sandbox.unless_destroyed(saving.save(sandbox, box, order))
 
 
 async def restore(call: Call, request: s.RestoreSnapshot) -> s.RestoreResult:
-    plan = call.sandbox.planned
+    plan = call.sandbox.require_plan()
     record = find_snapshot(await to_thread_uncancellable(visible, call), request.name, plan.workspace.path)
     if request.workspace:
         _check_workspace(call, record, plan)
@@ -76,21 +80,54 @@ async def restore(call: Call, request: s.RestoreSnapshot) -> s.RestoreResult:
     change = _going_back(call, "restored", record, request.variables)
     if request.dry_run:
         return await _dry_run(call, record, plan)
-    change.workspace = request.workspace
-    change.as_shown = request.as_shown
-    change.then = then
+    files = _WorkspaceRestore(call.sandbox, record, request.as_shown)
+    change = replace(change, restore_workspace=files.begin if request.workspace else None, afterwards=(then,))
     is_pending = await call.replace_box(change)
     return s.RestoreResult(
         snapshot=describe(record, await to_thread_uncancellable(call.gateway.depot.catalog.uses)),
         pending=is_pending,
-        saved=change.saved,
-        left=[printable(path) for path in change.left[:_MOST_LEFT]],
+        saved=files.backup,
+        left=[printable(path) for path in files.left[:_MOST_LEFT]],
     )
+
+
+class _WorkspaceRestore:
+    """Puts a snapshot's files in the workspace, as part of a replacement, and keeps the outcome for the reply."""
+
+    def __init__(self, sandbox: Sandbox, record: SnapshotRecord, as_shown: str | None) -> None:
+        """`as_shown` is the token of a dry run, if the restore must do exactly what that listed."""
+        self.backup: str | None = None
+        """The folder with the files that were overwritten or deleted."""
+        self.left: list[str] = []
+        """The paths that were left as they are."""
+        self._sandbox = sandbox
+        self._digest = record.about.workspace
+        self._as_shown = as_shown
+
+    async def begin(self, plan: Plan, undo: contextlib.AsyncExitStack) -> Transaction:
+        digest = self._digest
+        assert digest
+        blobs = self._sandbox.layers.depot.blobs
+        sync = self._sandbox.feature(WorkspaceSync)
+        target = saving.place_of(plan)
+        await sync.sync()
+        with translate_os_errors():
+            directory = target.open()
+            undo.callback(directory.close)
+            transaction = Transaction(directory, plan.folders.places.state)
+            undo.push_async_callback(to_thread_uncancellable, transaction.end, False)
+            self.left = await to_thread_uncancellable(
+                lambda: restore_files(blobs, blobs.manifest(digest), target, transaction, as_shown=self._as_shown)
+            )
+        if transaction.backup.folder.exists():
+            self.backup = str(transaction.backup.folder)
+        await sync.sync()
+        return transaction
 
 
 async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.RestoreResult:
     """List what restoring a snapshot's workspace would do to the files, and change nothing."""
-    blobs = call.sandbox.storage.depot.blobs
+    blobs = call.sandbox.layers.depot.blobs
     place = saving.place_of(plan)
 
     def work() -> s.RestoreResult:
@@ -113,23 +150,23 @@ async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.RestoreR
             preview=preview,
         )
 
-    await call.sandbox.twoway.sync()
+    await call.sandbox.feature(WorkspaceSync).sync()
     async with call.reading():
         return await to_thread_uncancellable(work)
 
 
 async def undo(call: Call, request: s.Undo) -> s.UndoResult:
-    checkpoints, point = call.sandbox.checkpoints, _checkpoint(call.sandbox, request)
+    checkpoints, point = call.sandbox.feature(Checkpoints), _checkpoint(call.sandbox, request)
     assert point.record
 
     async def then(plan: Plan) -> None:
         call.record("restored", cell=point.turn.number)
         await checkpoints.forget_from(point)
         for note in await to_thread_uncancellable(checkpoints.put_files_back, point, plan):
-            call.sandbox.patrol.report(note)
+            call.sandbox.notices.show(note, keep=True)
 
     change = _going_back(call, "put back", point.record, True)
-    change.then, change.undoes_since = then, point.record.about.created
+    change = replace(change, undoes_since=point.record.about.created, afterwards=(then,))
     return s.UndoResult(
         cell=point.turn.number, pending=await call.replace_box(change), unsaved=point.record.about.unsaved
     )
@@ -141,7 +178,7 @@ async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
     if request.of:
         sandbox = call.gateway.find(request.of)
         if sandbox and not authorize(call.principal, s.SNAPSHOT_LIST, sandbox.target):
-            records = [record for record in records if record.folder == sandbox.planned.workspace.path]
+            records = [record for record in records if record.folder == sandbox.require_plan().workspace.path]
         elif not (records := [record for record in records if record.about.source == request.of]):
             raise no_sandbox(quoted(request.of))
     uses = await to_thread_uncancellable(call.gateway.depot.catalog.uses)
@@ -151,7 +188,7 @@ async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
 
 
 async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
-    depot, caller = call.gateway.depot, call.addressed.caller if call.addressed else request.caller
+    depot, caller = call.gateway.depot, call.addressed.planner.caller if call.addressed else request.caller
 
     def work() -> SnapshotRecord:
         record = find_snapshot(visible(call), request.name, None)
@@ -171,11 +208,13 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
 
 async def fill_workspace(sandbox: Sandbox) -> None:
     """For a new sandbox. Only a workspace that is its own, and empty, gets the snapshot's."""
-    plan, base, blobs = sandbox.planned, sandbox.layer.base, sandbox.storage.depot.blobs
+    plan, base, blobs = sandbox.require_plan(), sandbox.layer.base, sandbox.layers.depot.blobs
     if not (base and (digest := base.about.workspace)):
         return
     if plan.workspace.shared or os.listdir(plan.workspace.path):
-        sandbox.patrol.report(f"{base.label} has a workspace, which `snapshot restore --workspace` would put here.")
+        sandbox.notices.show(
+            f"{base.label} has a workspace, which `snapshot restore --workspace` would put here.", keep=True
+        )
         return
 
     def work() -> None:
@@ -193,13 +232,17 @@ def visible(call: Call) -> list[SnapshotRecord]:
         return records
     folders = {box.plan.workspace.path for box in _usable(call) if box.plan}
     if principal.agent and call.addressed:  # not from one of the user's workspaces into another sandbox
-        folders = {call.addressed.planned.workspace.path}
+        folders = {call.addressed.require_plan().workspace.path}
     return [r for r in records if r.folder in folders or (principal.agent and r.agent == principal.agent)]
 
 
 def check_lock(call: Call, record: SnapshotRecord) -> None:
     """It may hold what was opened only because the network had been given up."""
-    if record.about.locked and call.principal.role is not Role.USER and not call.sandbox.network.amendments.locked:
+    if (
+        record.about.locked
+        and call.principal.role is not Role.USER
+        and not call.sandbox.feature(Network).amendments.locked
+    ):
         hint = "Run `net lock` first, or restore it in a terminal with `jupyter sandbox snapshot restore`."
         raise SandboxError(
             "forbidden", f"{record.label} was saved after `net lock`, and this sandbox is not locked.", hint
@@ -233,10 +276,12 @@ def _is_first(depot: SnapshotStore, record: SnapshotRecord) -> bool:
 
 def _going_back(call: Call, done: str, record: SnapshotRecord, with_variables: bool) -> Replacement:
     compatibility.check_machine(record)
-    layer, image = call.sandbox.layer, call.sandbox.planned.settings.profile.image
+    layer, image = call.sandbox.layer, call.sandbox.require_plan().settings.profile.image
     derived_from = layer.base_image or layer.image
     images = compatibility.image_for(record, image, derived_from, call.principal.role is Role.USER)
-    return Replacement(done, record, images, variables=with_variables and record.about.variables is not None)
+    return Replacement(
+        done=done, base=record, image=images, loads_namespace=with_variables and record.about.variables is not None
+    )
 
 
 def _check_workspace(call: Call, record: SnapshotRecord, plan: Plan) -> None:
@@ -253,10 +298,10 @@ def _check_workspace(call: Call, record: SnapshotRecord, plan: Plan) -> None:
 
 
 def _checkpoint(sandbox: Sandbox, request: s.Undo) -> Checkpoint:
-    if not sandbox.planned.settings.profile.checkpoints:
+    if not sandbox.require_plan().settings.profile.checkpoints:
         hint = "Set `checkpoints = 5` in sandbox.toml, and restart the kernel."
         raise SandboxError("no_checkpoint", "This sandbox keeps no checkpoints.", hint)
-    points = sandbox.checkpoints.earlier()
+    points = sandbox.feature(Checkpoints).earlier()
     wanted = points[: max(0, len(points) - request.steps + 1)]
     if request.cell is not None:
         wanted = [point for point in points if point.turn.number == request.cell]

@@ -7,11 +7,11 @@ import posixpath
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 
-from ...aio import Interrupted, run_until, to_thread_cancellable, to_thread_uncancellable
+from ...aio import to_thread_cancellable, to_thread_uncancellable
 from ...errors import SandboxError
 from ...hostfs.errors import translate_os_errors
 from ...planning import Plan
@@ -25,12 +25,11 @@ from ...store.snapshots.workspace import RestoreTarget
 from ...text import printable
 from ...wire import records
 from ..box import compatibility, remote_layer, storage_limits
-from ..box.connection import AgentConnection
-from ..box.guest_files import GuestFiles
+from ..box.boot import RunningBox
 from ..box.layers import Layer
-
-if TYPE_CHECKING:
-    from ..sandbox.sandbox import Sandbox
+from ..network.network import Network
+from ..sandbox.sandbox import Sandbox
+from ..telemetry.telemetry import SandboxTelemetry
 
 _VARIABLES = posixpath.basename(records.SAVED_VARIABLES)
 _MAX_HEAD = 4 << 20
@@ -58,26 +57,22 @@ class SaveRequest:
     agent: str | None = None
 
 
-async def save(sandbox: "Sandbox", link: AgentConnection, plan: Plan, order: SaveRequest) -> SnapshotRecord:
-    async with sandbox.saving:
-        if sandbox.link is not link:
-            raise link.lost()
-        work = _save(sandbox, link, plan, order)
-        try:
-            return await (work if order.is_users else run_until(work, sandbox.giving_way.wait()))
-        except Interrupted:
-            raise SandboxError("sandbox_busy", "The save gave way to a reset or a restore.", "Try again.") from None
+async def save(sandbox: Sandbox, box: RunningBox, order: SaveRequest) -> SnapshotRecord:
+    """Take a snapshot of a box's layer. Raise SandboxError if the sandbox has had another box since."""
+    return await sandbox.save_lease.save(lambda: _save(sandbox, box, order), order.is_users)
 
 
-async def _save(sandbox: "Sandbox", link: AgentConnection, plan: Plan, order: SaveRequest) -> SnapshotRecord:
-    storage, layer, depot = sandbox.storage, sandbox.layer, sandbox.storage.depot
+async def _save(sandbox: Sandbox, box: RunningBox, order: SaveRequest) -> SnapshotRecord:
+    if not sandbox.box or sandbox.box.connection is not box.connection:
+        raise box.connection.lost()
+    storage, layer, depot, plan = sandbox.layers, box.layer, sandbox.layers.depot, box.plan
     folder, image = plan.workspace.path, plan.settings.profile.image
     if order.name:
         await to_thread_uncancellable(depot.catalog.check_name, storage.owner, folder, order.name)
         await to_thread_uncancellable(
             storage_limits.check_count, depot, storage.owner, None if order.is_users else folder
         )
-    standings = await sandbox.services.insight.standings(storage.owner, sandbox.network.rules.settings.quota)
+    standings = await sandbox.feature(SandboxTelemetry).quota_statuses()
     rooms = [await to_thread_uncancellable(storage_limits.in_store, depot, standings)]
     rooms += (
         [] if order.is_users else [await to_thread_uncancellable(storage_limits.for_guest, depot, folder, plan.disk)]
@@ -92,7 +87,7 @@ async def _save(sandbox: "Sandbox", link: AgentConnection, plan: Plan, order: Sa
         seen: DigestCache = {}
         if plan.box.spec.volumes:
             earlier = await to_thread_uncancellable(depot.blobs.manifest, layer.last) if is_known and layer.last else {}
-            files = await remote_layer.capture(GuestFiles(link, plan), batch, earlier, skip)
+            files = await remote_layer.capture(box.files, batch, earlier, skip)
         else:
             files, seen = await to_thread_cancellable(batch.cancelled.set, _capture_layer, batch, layer, is_known, skip)
         head = await to_thread_uncancellable(_take_variables, batch, files, dump) if dump else None
@@ -113,14 +108,14 @@ async def _save(sandbox: "Sandbox", link: AgentConnection, plan: Plan, order: Sa
                 files=len(files) + len(work or {}),
                 image=image,
                 base_image=layer.base_image or image,
-                python=sandbox.python,
+                python=box.python,
                 machine=platform.machine(),
                 packages=compatibility.host_packages(plan),
                 variables=[printable(name)[:500] for name in head.saved] if head else None,
                 unsaved={printable(name)[:500]: printable(why)[:500] for name, why in head.unsaved.items()}
                 if head
                 else {},
-                locked=sandbox.network.amendments.locked,
+                locked=sandbox.feature(Network).amendments.locked,
             )
             return depot.publish(batch, order.name, (storage.owner, folder, order.agent), about, order.use)
 

@@ -95,7 +95,7 @@ async def prune(call: Call, request: s.Prune) -> s.PruneResult:
 
 async def room_for(call: Call, caller: m.Caller) -> StorageAllowance:
     settings, _ = await asyncio.to_thread(load_settings, caller, DEFAULT_PROFILE, {}, call.gateway.marks)
-    standings = await call.gateway.insight.standings(call.principal.owner, settings.quota)
+    standings = await call.gateway.telemetry.standings(call.principal.owner, settings.quota)
     return await to_thread_uncancellable(storage_limits.in_store, call.gateway.depot, standings)
 
 

@@ -10,6 +10,8 @@ from ...errors import SandboxError, still_starting
 from ...policy.quotas import QuotaStatus
 from ...text import format_size
 from ..box.connection import AgentConnection
+from ..monitor.monitor import BoxMonitor
+from ..pool.warm_start import WarmStart
 from .usage import UsageAccount
 
 NEAR = 0.9
@@ -23,7 +25,7 @@ async def stats(account: UsageAccount) -> Stats:
     sandbox, plan = account.sandbox, account.sandbox.plan
     if plan is None or account.gauge is None:
         raise still_starting()
-    await asyncio.gather(account.gauge.sample(PATIENCE), sandbox.patrol.measure_disk(1))
+    await asyncio.gather(account.gauge.sample(PATIENCE), sandbox.feature(BoxMonitor).measure_disk(1))
     gauge, usage, limits = account.running, account.usage(), plan.box.spec.limits
     reading, last = gauge.reading if gauge else None, account.gauge.reading
     processes = reading.processes if reading else 0
@@ -32,11 +34,11 @@ async def stats(account: UsageAccount) -> Stats:
             async with asyncio.timeout(1):
                 processes = min(max(0, (await gauge.link.ask("counters", {"threads": True})).threads), 1 << 31)
     held = reading.memory if reading else 0
-    spare = min(sandbox.standby.memory, held)
+    spare = min(sandbox.feature(WarmStart).memory, held)
     return Stats(
         id=usage.id,
         name=usage.name,
-        state=sandbox.state,
+        state=sandbox.status,
         uptime=round(time.monotonic() - gauge.began, 1) if gauge else 0.0,
         cpu_seconds=usage.cpu_seconds,
         cpu_percent=round(gauge.cpu_percent, 1) if gauge else 0.0,
@@ -50,7 +52,7 @@ async def stats(account: UsageAccount) -> Stats:
         disk_limit=plan.disk,
         sent=usage.sent,
         received=usage.received,
-        connections=len(sandbox.network.gate.connections),
+        connections=len(account.gate.connections),
         best_effort=[*sorted(last.estimated if last else ("cpu", "memory", "processes")), "disk"],
     )
 

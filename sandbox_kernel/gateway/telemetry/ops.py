@@ -26,28 +26,30 @@ from ...version import __version__
 from ..call import Call, argument, pair
 from ..commands import ops
 from ..lifecycle import create_ops
-from ..sandbox.idle_timer import expiry
+from ..lifecycle.lifetime import Lifetime
+from ..monitor.monitor import BoxMonitor
 from . import health
+from .telemetry import SandboxTelemetry
 
 
 async def stats(call: Call, request: m.Addressed) -> i.Stats:
-    return await health.stats(call.gateway.insight.account(call.sandbox))
+    return await health.stats(call.sandbox.feature(SandboxTelemetry).account)
 
 
 async def check(call: Call, request: m.Addressed) -> i.Health:
-    sandbox, insight = call.sandbox, call.gateway.insight
-    if sandbox.link is None:
+    sandbox, insight = call.sandbox, call.gateway.telemetry
+    if sandbox.box is None:
         return i.Health(
             ok=False, warnings=[i.HealthWarning("starting", "The sandbox is starting.", "Try again in a moment.")]
         )
-    found, fault = await asyncio.gather(stats(call, request), health.probe(sandbox.link))
+    found, fault = await asyncio.gather(stats(call, request), health.probe(sandbox.box.connection))
     standings, trouble = [], insight.recorder.trouble
     try:
-        quotas = sandbox.network.rules.settings.quota
+        quotas = sandbox.settings.quota
         standings = await insight.standings(sandbox.identity.owner, quotas, fresh=not call.principal.sandbox)
     except SandboxError as error:
         trouble = error
-    warnings = [*filter(None, [fault]), *health.concerns(found, standings, expiry(sandbox.expires, sandbox.activity))]
+    warnings = [*filter(None, [fault]), *health.concerns(found, standings, sandbox.feature(Lifetime).deadline)]
     if trouble:
         warnings.append(
             i.HealthWarning("not_recorded", f"Events and use are not recorded. {trouble.message}", trouble.hint)
@@ -75,9 +77,9 @@ async def info(call: Call, request: i.GetInfo) -> i.Info:
 
 
 async def usage(call: Call, request: i.GetUsage) -> i.Usage:
-    insight, who = call.gateway.insight, call.principal
+    insight, who = call.gateway.telemetry, call.principal
     settings = await _settings(call, request.caller, DEFAULT_PROFILE)
-    live = [(account.running, account.sandbox.patrol) for account in insight.accounts.values()]
+    live = [(account.running, account.sandbox.feature(BoxMonitor)) for account in insight.accounts.values()]
     await asyncio.gather(*(w for gauge, patrol in live if gauge for w in (gauge.sample(1), patrol.measure_disk(1))))
     await insight.save()
     found = await insight.recorder.read(
@@ -108,10 +110,10 @@ _POLL = 0.25
 
 
 async def of_one(call: Call, request: i.ReadEvents) -> i.Events:
-    wanted, insight, sandbox = _selection(call, request), call.gateway.insight, call.addressed
+    wanted, insight, sandbox = _selection(call, request), call.gateway.telemetry, call.addressed
     if sandbox:
         wanted = replace(wanted, sandbox=sandbox.identity.id, agent=None)
-        if gauge := insight.account(sandbox).running:
+        if gauge := sandbox.feature(SandboxTelemetry).account.running:
             await gauge.sample(1)  # a limit may have acted a moment ago
     elif reference := request.sandbox:
         id = await insight.recorder.read(lambda history: history_queries.latest_id(history, wanted.owner, reference))
@@ -145,12 +147,12 @@ async def _read(
     goes_on: Callable[[], bool],
     as_items: bool,
 ) -> i.Events:
-    recorder, seconds = call.gateway.insight.recorder, ops.seconds(request.timeout)
+    recorder, seconds = call.gateway.telemetry.recorder, ops.seconds(request.timeout)
     deadline = None if seconds is None else time.monotonic() + seconds
     limit, after = request.limit, request.after
     # An agent's view depends on what is shared with it, which is in the record too.
     if recorder.has_events or wanted.agent:
-        await call.gateway.insight.save()
+        await call.gateway.telemetry.save()
     is_first = True
     while True:
         written, is_last = recorder.written, not goes_on()

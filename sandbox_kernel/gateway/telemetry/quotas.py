@@ -17,7 +17,7 @@ def report(account: UsageAccount, standing: QuotaStatus) -> None:
 
 def ration_egress(account: UsageAccount, standings: list[QuotaStatus], counted: int) -> None:
     """`counted` is how much of its own traffic is in those standings."""
-    gate = account.sandbox.network.gate
+    gate = account.gate
     tightest = min((s for s in standings if s.quota.name == "egress"), key=lambda s: s.left, default=None)
     gate.allowance = counted + tightest.left if tightest else math.inf
     if tightest:
@@ -28,7 +28,7 @@ def ration_egress(account: UsageAccount, standings: list[QuotaStatus], counted: 
 def enforce(account: UsageAccount, standings: list[QuotaStatus]) -> None:
     if not (gauge := account.running):
         return
-    disk = account.sandbox.patrol.disk
+    disk = account.disk
     if any(standing.quota.name != "egress" for standing in standings):
         gauge.link.pace.stir()  # these cannot wait for a quiet box's turn
     for standing in standings:

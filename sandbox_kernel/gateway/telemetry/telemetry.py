@@ -1,14 +1,15 @@
 """What the rest of the gateway tells this package. With no quota, nothing here makes a start wait."""
 
 import asyncio
+import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from ...aio import TaskSet
 from ...api.paths import RuntimePaths
 from ...api.telemetry import UsageAmounts
+from ...engines import Progress
 from ...errors import SandboxError
 from ...planning import Plan
 from ...policy.access import Principal
@@ -16,14 +17,16 @@ from ...policy.quotas import Quota, QuotaStatus
 from ...store import history_queries
 from ...store.history import NO_SANDBOX, History, SandboxRow
 from ...store.snapshots.store import SnapshotStore
-from ..box.connection import AgentConnection
+from .. import logs
+from ..box.boot import RunningBox
+from ..monitor.disk import DiskMeter
+from ..network.network import Network
+from ..sandbox.feature import Feature
+from ..sandbox.sandbox import Sandbox
 from . import quotas as enforcement
 from .metrics import MetricCounters
 from .recorder import EventRecorder, EventSource
 from .usage import INTERVAL, UsageAccount
-
-if TYPE_CHECKING:
-    from ..sandbox.sandbox import Sandbox
 
 _BATCH = 0.25
 _SAVE_EVERY = 5.0
@@ -51,54 +54,27 @@ class Telemetry:
         self._saved: dict[str, int] = {}
         """Each sandbox's traffic, as it was last written."""
 
-    def record(self, sandbox: "Sandbox", kind: str, details: dict[str, object]) -> None:
-        """Does not wait."""
-        by = details.pop("by", None)
-        self._add(self.account(sandbox).source, kind, None if by is None else str(by), details)
-
-    def record_refusal(self, principal: Principal, sandbox: "Sandbox | None", message: str) -> None:
+    def record_refusal(self, principal: Principal, sandbox: Sandbox | None, message: str) -> None:
         if sandbox:
             sandbox.record("permission-violated", by=principal.label, reason="forbidden", message=message)
         elif principal.agent:
             details = {"reason": "forbidden", "message": message}
-            self._add(EventSource(NO_SANDBOX, principal.owner), "permission-violated", principal.agent, details)
+            self.add_event(EventSource(NO_SANDBOX, principal.owner), "permission-violated", principal.agent, details)
 
-    def account(self, sandbox: "Sandbox") -> UsageAccount:
-        if (account := self.accounts.get(sandbox.identity.id)) is None:
-            account = UsageAccount(sandbox)
-            if sandbox.state != "destroyed":
-                self.accounts[sandbox.identity.id] = account
-        return account
-
-    async def admit(self, sandbox: "Sandbox", plan: Plan) -> None:
-        """Called before each box starts. Raises SandboxError if a quota is used up."""
-        account = self.account(sandbox)
-        standings = await self.standings(sandbox.identity.owner, plan.settings.quota)
+    async def admit(self, account: UsageAccount, quotas: Sequence[Quota]) -> None:
+        """Raise SandboxError if a quota allows no new box for this account."""
+        standings = await self.standings(account.source.owner, quotas)
         for standing in standings:
             # One that has run may again, since only so can its files be deleted.
             if not standing.left and not (standing.quota.name == "storage" and account.gauge):
                 enforcement.report(account, standing)
                 raise standing.refusal()
-        enforcement.ration_egress(account, standings, self._saved.get(sandbox.identity.id, 0))
+        enforcement.ration_egress(account, standings, self._saved.get(account.source.sandbox, 0))
 
-    def watch(self, sandbox: "Sandbox", link: AgentConnection) -> None:
-        """Called once each box has started."""
-        gauge = self.account(sandbox).begin(link)
-
-        def record_end(_: object) -> None:
-            if (ending := link.ending) and ending is not link.sandbox_ending and not ending.was_asked_for:
-                sandbox.record("stopped", cause=ending.cause, message=ending.message)
-
-        link.tasks.spawn(gauge.run()).add_done_callback(record_end)
+    def start_rounds(self) -> None:
+        """Save usage and enforce quotas regularly, for as long as there are accounts."""
         if self._rounds is None or self._rounds.done():
             self._rounds = self._tasks.spawn(self._go_round())
-
-    async def finish(self, sandbox: "Sandbox") -> None:
-        """Called once, when the sandbox's last box has gone and its last event is in."""
-        if account := self.accounts.get(sandbox.identity.id):
-            account.ended = time.time()
-            self.recorder.tell_of_drops(account.source)
-            await self.save()
 
     async def save(self) -> None:
         """Write all that is known. A failure is left in `recorder.trouble`."""
@@ -123,7 +99,7 @@ class Telemetry:
             lambda history: history_queries.quota_statuses(history, owner, quotas, self._kept)
         )
 
-    def _add(self, source: EventSource, kind: str, by: str | None, details: Mapping[str, object]) -> None:
+    def add_event(self, source: EventSource, kind: str, by: str | None, details: Mapping[str, object]) -> None:
         self.counts.add_event(kind, details)
         self.recorder.add(source, kind, by, details)
         if self._batch is None and kind != "created":  # that waits for a round, by when a kernel is up
@@ -146,11 +122,12 @@ class Telemetry:
         return [row for id, account in self.accounts.items() if (row := account.row()) != self._rows.get(id)]
 
     async def _go_round(self) -> None:
+        logs.current_sandbox.set(logs.NO_SANDBOX)
         due = time.monotonic() + _SAVE_EVERY
         while self.accounts:
             await asyncio.sleep(INTERVAL)
             # As the files now stand, so that a change to a quota needs no restart.
-            quotas = {a: a.sandbox.network.rules.settings.quota for a in self.accounts.values() if a.has_quota}
+            quotas = {a: a.sandbox.settings.quota for a in self.accounts.values() if a.has_quota}
             if any(quotas.values()) or self.recorder.has_events or time.monotonic() >= due:
                 due = time.monotonic() + _SAVE_EVERY
                 await self.save()
@@ -165,3 +142,53 @@ class Telemetry:
                     continue
                 enforcement.ration_egress(account, known[key], saved.get(account.source.sandbox, 0))
                 enforcement.enforce(account, known[key])
+
+
+class SandboxTelemetry(Feature):
+    """Records one sandbox's events and usage, and holds it to its owner's quotas."""
+
+    def __init__(self, telemetry: Telemetry, sandbox: Sandbox, network: Network, disk: DiskMeter) -> None:
+        self.account = UsageAccount(sandbox, network.gate, disk)
+        self._telemetry = telemetry
+        self._sandbox = sandbox
+
+    async def quota_statuses(self) -> list[QuotaStatus]:
+        """Return how much is left of each quota in the sandbox's present settings."""
+        return await self._telemetry.standings(self._sandbox.identity.owner, self._sandbox.settings.quota)
+
+    async def admit(self, plan: Plan) -> None:
+        self._open_account()
+        await self._telemetry.admit(self.account, plan.settings.quota)
+
+    @contextlib.asynccontextmanager
+    async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
+        sandbox = self._sandbox
+
+        def record_stop(_: object) -> None:
+            reason = box.exit_reason
+            if reason and reason is not sandbox.end_reason and not reason.was_asked_for:
+                sandbox.record("stopped", cause=reason.cause, message=reason.message)
+
+        box.connection.tasks.spawn(self.account.begin(box.connection).run()).add_done_callback(record_stop)
+        self._telemetry.start_rounds()
+        yield
+
+    def on_event(self, kind: str, details: Mapping[str, object]) -> None:
+        self._open_account()
+        by = details.get("by")
+        details = {key: value for key, value in details.items() if key != "by"}
+        self._telemetry.add_event(self.account.source, kind, None if by is None else str(by), details)
+
+    async def after_destroy(self) -> None:
+        sandbox = self._sandbox
+        if sandbox.box and (reason := sandbox.end_reason):
+            sandbox.record("deleted", cause=reason.cause, message=reason.message, hint=reason.hint)
+        if sandbox.identity.id in self._telemetry.accounts:
+            self.account.ended = time.time()
+            self._telemetry.recorder.tell_of_drops(self.account.source)
+            await self._telemetry.save()
+
+    def _open_account(self) -> None:
+        """List the account for saving. A sandbox that fails before this leaves no record."""
+        if not self._sandbox.is_ending:
+            self._telemetry.accounts[self._sandbox.identity.id] = self.account

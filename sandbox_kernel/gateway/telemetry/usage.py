@@ -3,16 +3,15 @@
 import asyncio
 import math
 import time
-from typing import TYPE_CHECKING
 
 from ...api.telemetry import SandboxUsage
+from ...egress.gate import Gate
 from ...engines import Counters, Usage
 from ...store.history import SandboxRow
 from ..box.connection import AgentConnection
+from ..monitor.disk import DiskMeter
+from ..sandbox.sandbox import Sandbox
 from .recorder import EventSource
-
-if TYPE_CHECKING:
-    from ..sandbox.sandbox import Sandbox
 
 INTERVAL = 1.0
 _QUIET_SPACING = 0.25
@@ -24,12 +23,12 @@ _SHORTEST_SPAN = 0.2
 class BoxSampler:
     """One box's readings."""
 
-    def __init__(self, sandbox: "Sandbox", link: AgentConnection) -> None:
+    def __init__(self, sandbox: Sandbox, link: AgentConnection, disk: DiskMeter) -> None:
         self.link = link
         self.began = time.monotonic()
         self.reading: Usage | None = None
         self.cpu_seconds = self.cpu_percent = self.memory_hours = 0.0
-        self.disk_mark = sandbox.patrol.disk.used
+        self.disk_mark = disk.used
         """What the sandbox held when the box began, or when there was last room in the storage quota."""
         self._sandbox = sandbox
         self._read_at = self.began
@@ -91,9 +90,11 @@ class BoxSampler:
 
 
 class UsageAccount:
-    def __init__(self, sandbox: "Sandbox") -> None:
+    def __init__(self, sandbox: Sandbox, gate: Gate, disk: DiskMeter) -> None:
+        self.gate = gate
+        self.disk = disk
         self.sandbox = sandbox
-        self.source = EventSource(sandbox.identity.id, sandbox.identity.owner, sandbox.network.gate.vault)
+        self.source = EventSource(sandbox.identity.id, sandbox.identity.owner, gate.vault)
         self.gauge: BoxSampler | None = None
         self.ended: float | None = None
         self._earlier_cpu = self._earlier_memory = 0.0
@@ -105,15 +106,14 @@ class UsageAccount:
     @property
     def has_quota(self) -> bool:
         """Or its box still has the ration of one."""
-        network = self.sandbox.network
-        return bool(self.gauge and (network.rules.settings.quota or network.gate.allowance < math.inf) and self.running)
+        return bool(self.gauge and (self.sandbox.settings.quota or self.gate.allowance < math.inf) and self.running)
 
     def begin(self, link: AgentConnection) -> BoxSampler:
         """Call it once the last box has gone."""
         if self.gauge:
             self._earlier_cpu += self.gauge.cpu_seconds
             self._earlier_memory += self.gauge.memory_hours
-        self.gauge = BoxSampler(self.sandbox, link)
+        self.gauge = BoxSampler(self.sandbox, link, self.disk)
         return self.gauge
 
     def usage(self) -> SandboxUsage:
@@ -126,9 +126,9 @@ class UsageAccount:
             ended=self.ended,
             cpu_seconds=round(self._earlier_cpu + (gauge.cpu_seconds if gauge else 0), 3),
             memory_hours=round(self._earlier_memory + (gauge.memory_hours if gauge else 0), 9),
-            sent=sandbox.network.gate.carried.sent,
-            received=sandbox.network.gate.carried.received,
-            storage=sandbox.patrol.disk.used,
+            sent=self.gate.carried.sent,
+            received=self.gate.carried.received,
+            storage=self.disk.used,
         )
 
     def row(self) -> SandboxRow:

@@ -4,19 +4,24 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ... import engines
-from ...aio import to_thread_uncancellable
+from ...api import commands
+from ...engines import Progress
 from ...errors import SandboxError
-from ...planning import Plan, layer_volume
+from ...planning import Plan
 from ...policy.folders import LAYER
 from ...text import printable
 from ...wire.mux import ProtocolError
+from ..box.boot import RunningBox
 from ..box.connection import AgentConnection
-from ..monitor.monitor import BoxMonitor
+from ..monitor.disk import DiskMeter
+from ..relay import CellSummary
+from ..sandbox.feature import Feature
+from ..sandbox.notices import WORKSPACE_SYNC
+from ..sandbox.sandbox import Sandbox
 from .client import GuestSyncClient
 from .sync_pass import SyncBudget, SyncReport
 from .synced_folder import SyncedFolder
@@ -26,22 +31,24 @@ _IDLE_SHARE = 20
 """A workspace that takes long to look through is looked at less often."""
 _MEASURE_INTERVAL = 10.0
 _LAST_ROUND = 600
+_JOB_OPERATIONS = {operation.name for operation in (commands.KILL, commands.LOGS, commands.PS, commands.TERMINATE)}
+"""These ask for no box, but their callers learn how far a job has come."""
 
 
-class WorkspaceSync:
-    """One for each sandbox. It does nothing while the engine mounts the workspace."""
+class WorkspaceSync(Feature):
+    """Keeps one sandbox's workspace equal on the host and in the box. It does nothing if the engine mounts it."""
 
-    def __init__(self, patrol: BoxMonitor, registry: engines.EngineRegistry) -> None:
-        self.uses = 0
+    def __init__(self, sandbox: Sandbox, disk: DiskMeter) -> None:
+        self._uses = 0
         """How often the box has been handed to somebody, who may have changed its files."""
-        self.is_behind = False
+        self._is_behind = False
         """Whether the volume may hold work that the host lacks."""
-        self._patrol = patrol
-        self._engines = registry
+        self._booter = sandbox.booter
+        self._notices = sandbox.notices
+        self._disk = disk
         self._plan: Plan | None = None
         self._link: AgentConnection | None = None
         self._far: GuestSyncClient | None = None
-        self._site: engines.BoxContext | None = None
         self._account = SyncBudget(Path())
         self._pairs: defaultdict[str, SyncedFolder] = defaultdict(SyncedFolder)
         self._thread = ThreadPoolExecutor(1)
@@ -51,19 +58,32 @@ class WorkspaceSync:
         self._took = self._measure_at = 0.0
         self._last_report = SyncReport()
         self._last_problem: str | None = None
-        self._listeners: list[Callable[[str], object]] = []
         self._host_failed = self._has_saved = False
-        patrol.catch_up = self._catch_up
 
-    def prepare(self, plan: Plan, site: engines.BoxContext) -> None:
-        """Call it before each box starts."""
-        self._site = site if plan.box.spec.volumes else self._site
+    @property
+    def has_unsaved_work(self) -> bool:
+        return self._is_behind
 
-    async def attach(self, link: AgentConnection, plan: Plan, progress: engines.Progress) -> None:
-        """Fill a new box, before any of the guest's code runs."""
+    @contextlib.asynccontextmanager
+    async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
+        """Fill a new box before any of the guest's code runs, and fetch its last changes before it stops."""
         self._link = self._next = None
-        if not plan.box.synced:
-            return
+        if box.plan.box.synced:
+            await self._fill(box.connection, box.plan, progress)
+        yield
+        if self._link and box.alive:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_ROUND):
+                    self._is_behind = bool(await self._sync()) or self._host_failed
+
+    async def reconfigured(self, box: RunningBox) -> None:
+        if self._link:
+            async with self._turn:
+                self._plan = box.plan
+                self._account.limit = box.plan.disk
+
+    async def _fill(self, link: AgentConnection, plan: Plan, progress: Progress) -> None:
+        self._measure_at = 0.0
         self._account.replaced, self._account.limit = plan.folders.places.state / "replaced", plan.disk
         async with self._turn:
             for pair in self._pairs.values():
@@ -75,65 +95,56 @@ class WorkspaceSync:
                 raise error
         finally:
             slow.cancel()
-        self.is_behind = plan.box.synced[0].is_lasting
+        self._is_behind = plan.box.synced[0].is_lasting
         link.tasks.spawn(self._keep_up())
 
     async def sync(self) -> None:
         """Returns once what either side had done by now has crossed, or the user has been told why not."""
         await self._sync()
 
-    async def before_use(self) -> None:
-        self.uses += 1
+    async def before_use(self, box: RunningBox) -> None:
+        self._uses += 1
         await self._sync()
 
-    def writing(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """Enter this for an operation by which the sandbox may write its workspace."""
-        return self._patrol.writing()
+    async def after_cell(self, cell: CellSummary) -> None:
+        await self._sync()
 
-    async def before_stop(self) -> None:
-        if self._link and self._link.alive:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LAST_ROUND):
-                    self.is_behind = bool(await self._sync()) or self._host_failed
-
-    async def wipe(self) -> None:
-        """Call it once the box has gone."""
-        if self._site:
-            async with self._turn:
-                await to_thread_uncancellable(self._engines.discard_volumes, self._site, list(self._pairs))
-                while self._pairs:
-                    self._pairs.popitem()[1].close()
-                self.is_behind = False
-                self._account.added = self._patrol.disk.elsewhere = 0
-
-    async def discard_layer(self, layer: Path) -> None:
-        """Call it once no box has that one."""
-        if self._site:
-            await to_thread_uncancellable(self._engines.discard_volumes, self._site, [layer_volume(layer)])
-            self._measure_at = 0.0
-
-    async def release(self) -> None:
-        """Call it once the last box has gone. A volume with work that never came back is not removed."""
-        if self._site:
-            async with self._turn:
-                self._thread.shutdown(wait=False)
-                for pair in self._pairs.values():
-                    pair.close()
-            spared = [self._plan.box.synced[0].volume] if self._plan and self.is_behind else []
-            for place in await to_thread_uncancellable(self._engines.release_volumes, self._site, spared):
-                self._tell(
-                    f"The sandbox's last changes may not have come back, so {place} is kept. Remove it yourself."
-                )
-
-    @contextlib.contextmanager
-    def telling(self, listener: Callable[[str], object]) -> Iterator[None]:
-        self._listeners.append(listener)
+    @contextlib.asynccontextmanager
+    async def during_call(self, operation: str) -> AsyncIterator[None]:
+        """Sync after a call that used the box, even a failed one, so that its caller finds what it wrote."""
+        uses = self._uses
+        failure = None
         try:
             yield
-        finally:
-            self._listeners.remove(listener)
+        except SandboxError as error:
+            failure = error
+        if self._uses != uses or operation in _JOB_OPERATIONS:
+            await self._sync()
+        if failure:
+            raise failure
 
-    async def _catch_up(self) -> None:
+    async def wipe(self) -> None:
+        """Remove the engine's copy of the workspace. The box must have ended."""
+        async with self._turn:
+            await self._booter.discard_volumes(list(self._pairs))
+            while self._pairs:
+                self._pairs.popitem()[1].close()
+            self._is_behind = False
+            self._account.added = 0
+            self._disk.report_remote_use(0)
+
+    async def after_destroy(self) -> None:
+        """Remove the engine's volumes, except one with work that never came back."""
+        async with self._turn:
+            self._thread.shutdown(wait=False)
+            for pair in self._pairs.values():
+                pair.close()
+        spared = [self._plan.box.synced[0].volume] if self._plan and self._is_behind else []
+        for place in await self._booter.release_volumes(spared):
+            self._tell(f"The sandbox's last changes may not have come back, so {place} is kept. Remove it yourself.")
+
+    async def measure_now(self) -> None:
+        """Sync, and give the disk meter a new reading of the engine's disk."""
         self._measure_at = 0.0
         await self._sync()
 
@@ -159,7 +170,7 @@ class WorkspaceSync:
                     self._far if self._far and self._far.link is link else await GuestSyncClient.open(link)
                 )
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._work, far, report)
-                self._patrol.disk.elsewhere = far.used + report.unsynced
+                self._disk.report_remote_use(far.used + report.unsynced)
             except ProtocolError as error:
                 link.fail(error)
             except OSError as error:
@@ -169,7 +180,7 @@ class WorkspaceSync:
             except Exception as error:
                 link.fail(error)
             if self._account.added > added_before:
-                self._patrol.disk.look_soon()  # other writers can hide this growth from the free-space check
+                self._disk.look_soon()  # other writers can hide this growth from the free-space check
             if failure and self._far:
                 self._far.close()
                 self._far = None
@@ -192,9 +203,7 @@ class WorkspaceSync:
         """Tell the user what a round found. A problem that the last round had too is not repeated."""
         if report.has_saved and not self._has_saved:
             self._has_saved = True
-            self._patrol.notes.append(
-                f"Your files that the sandbox replaced or deleted are kept in {self._account.replaced}."
-            )
+            self._notices.keep(f"Your files that the sandbox replaced or deleted are kept in {self._account.replaced}.")
         for line in report.notices(self._last_report):
             self._tell(line)
         self._last_report = report
@@ -204,6 +213,4 @@ class WorkspaceSync:
         self._last_problem = problem
 
     def _tell(self, text: str) -> None:
-        self._patrol.report(text)
-        for listener in self._listeners:
-            listener(printable(text))
+        self._notices.show(text, WORKSPACE_SYNC, keep=True)
