@@ -67,7 +67,7 @@ def create_features(
         # A checkpoint needs the synced workspace.
         Checkpoints(sandbox),
         RunHistory(),
-        PortForwards(sandbox.identity.name, network.inlet, sandbox.touch),
+        PortForwards(sandbox.identity.name, network.ingress, sandbox.touch),
         FolderMirrors(),
         Lifetime(sandbox, services.tree, services.begin_destroy),
         services.heap_trimmer,

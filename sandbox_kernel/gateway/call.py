@@ -127,7 +127,7 @@ class Call:
         """Blocks. With no link in it. Refuses one that leads through a guest's link, or out of an agent's roots."""
         if not os.path.isabs(path):
             raise SandboxError("bad_request", printable(f"{path} is not a full path."), "Begin it with /.")
-        real, terms = resolve(path, self.gateway.marks), self.client.terms
+        real, terms = resolve(path, self.gateway.write_history), self.client.terms
         if terms and not any(within(real, root) for root in terms.roots):
             hint = f"Its roots are: {', '.join(terms.roots) or 'none'}. The user names them with --root at launch."
             raise SandboxError("forbidden", printable(f"{path} is outside this agent's roots."), printable(hint))

@@ -60,7 +60,7 @@ async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> 
     await folder.listen(accept)
     upkeep = TaskSet()
     upkeep.spawn(folder.keep(accept, lambda: _restore_sockets(gateway)))
-    upkeep.spawn(keep_stores(places, gateway.store, gateway.depot))
+    upkeep.spawn(keep_stores(places, gateway.store, gateway.snapshot_store))
     await gateway.stopping.wait()
     log.info("The gateway %s is stopping", identity)
     await upkeep.cancel()

@@ -76,10 +76,10 @@ class Gateway:
         self.engines = engines
         self.box_host = BoxHost(id, folder, engines, agent_bundle)
         self.store = store
-        self.marks = GuestWriteHistory(store)
-        self.depot = SnapshotStore(places.state)
+        self.write_history = GuestWriteHistory(store)
+        self.snapshot_store = SnapshotStore(places.state)
         self.net_log = NetLog(places)
-        self.telemetry = Telemetry(places, self.depot)
+        self.telemetry = Telemetry(places, self.snapshot_store)
         self.sandboxes: dict[str, Sandbox] = {}
         """By id. A sandbox stays here until its removal is over."""
         self.unlisted = 0
@@ -88,7 +88,7 @@ class Gateway:
         self.peer_links = PeerLinks(self.sandboxes)
         self.previews = PreviewRegistry(folder)
         warm_budget = WarmBudget()
-        self.pool = Pool(WarmBoxFactory(self.box_host, places, store, self.depot), warm_budget)
+        self.pool = Pool(WarmBoxFactory(self.box_host, places, store, self.snapshot_store), warm_budget)
         self.tasks = TaskSet()
         self.stopping = asyncio.Event()
         self.swept: asyncio.Future[None] = asyncio.Future()
@@ -235,7 +235,7 @@ class Gateway:
         kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)
         folders = folders_for(self.places, self.folder, id, kept_as)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store, self.engines)
-        layers = LayerStore(self.depot, own_folder(self.places, id), (by.owner, id, name), agent)
+        layers = LayerStore(self.snapshot_store, own_folder(self.places, id), (by.owner, id, name), agent)
         inherited = reservation.inherited if reservation else None
         features = functools.partial(create_features, self._services, warm_box, inherited)
         parent = reservation.parent if reservation else None
@@ -295,7 +295,7 @@ class Gateway:
                 await children
             await asyncio.to_thread(remove_tree, sandbox.folder)
             with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
-                await asyncio.to_thread(delete_sandbox_state, self.places, self.store, self.depot, id)
+                await asyncio.to_thread(delete_sandbox_state, self.places, self.store, self.snapshot_store, id)
         finally:
             self.sandboxes.pop(id, None)
             del self._removals[id]

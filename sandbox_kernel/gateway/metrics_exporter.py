@@ -38,7 +38,7 @@ class MetricsExporter:
         gauges.update(("sandboxes", sandbox.status) for sandbox in self._gateway.live_sandboxes)
         for account in self._gateway.telemetry.accounts.values():
             gauges["disk_bytes", ""] += account.disk.used
-            if (gauge := account.running) and (reading := gauge.reading):
+            if (sampler := account.running) and (reading := sampler.reading):
                 gauges["memory_bytes", ""] += max(0, reading.memory - account.sandbox.feature(WarmStart).memory)
                 gauges["processes", ""] += reading.processes or 0
         return gauges

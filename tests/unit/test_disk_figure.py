@@ -39,14 +39,16 @@ async def patrolling(folder, box):
     relay = SimpleNamespace(notify=lambda text: None)
     sandbox = SimpleNamespace(relay=relay, notices=Notices(relay), record=lambda *_, **__: None)
     patrol = BoxMonitor(sandbox, DiskMeter(), None)
-    link = SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
+    connection = SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
     patrol.disk.include([str(folder)])
-    patrol._watched = _Watched(link, SimpleNamespace(disk=100 * MIB, mount_plan=SimpleNamespace(protected=())), None)
+    patrol._watched = _Watched(
+        connection, SimpleNamespace(disk=100 * MIB, mount_plan=SimpleNamespace(protected=())), None
+    )
     try:
         yield patrol
     finally:
         box.released.set()
-        await link.tasks.cancel()
+        await connection.tasks.cancel()
 
 
 def test_just_after_a_walk(tmp_path):
@@ -107,7 +109,7 @@ def test_what_was_written_before_the_warning_took_effect_does_not_end_the_box(tm
 
             kernel = SimpleNamespace(signal=lambda number: asyncio.sleep(0))
             patrol._relay = SimpleNamespace(kernel=kernel, is_busy=is_cell_running)
-            patrol._measure_remote, watched.link.end = catch_up, ended.append
+            patrol._measure_remote, watched.connection.end = catch_up, ended.append
             patrol.disk.report_remote_use(110 * MIB)
             await patrol._check_disk(watched, hurry=False)
             await asyncio.gather(*checks)

@@ -82,7 +82,7 @@ def test_a_listing_that_breaks_the_rules_ends_the_box(replies):
     files = guest_that_says(*replies, END)
     with refused("sandbox_lost"):
         asyncio.run(files.walk(".", depth=2, limit=3))
-    assert files.link.has_failed
+    assert files.connection.has_failed
 
 
 def test_a_file_has_exactly_the_size_that_was_announced():

@@ -164,7 +164,7 @@ class Booter:
         return box, protected_mounts
 
     async def _send_layer(self, files: GuestFiles, layer: Layer, digest: str) -> None:
-        blobs = self._layers.depot.blobs
+        blobs = self._layers.snapshot_store.blobs
         with translate_os_errors():
             manifest = await to_thread_uncancellable(blobs.manifest, digest)
             await remote_layer.fill(files, blobs, manifest)

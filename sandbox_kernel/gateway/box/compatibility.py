@@ -61,7 +61,7 @@ def image_for(
     raise _incompatible(record, f"it was saved on the image {metadata.image}, and this sandbox has {image}", hint)
 
 
-async def check_box(record: SnapshotRecord, link: AgentConnection, plan: Plan, python: str) -> None:
+async def check_box(record: SnapshotRecord, connection: AgentConnection, plan: Plan, python: str) -> None:
     """Raise SandboxError unless the snapshot works with this box's image, Python version and host packages."""
     packages = await asyncio.to_thread(host_packages, plan)
     metadata = record.about
@@ -74,7 +74,7 @@ async def check_box(record: SnapshotRecord, link: AgentConnection, plan: Plan, p
         raise _incompatible(record, f"it was saved with Python {metadata.python}, and this is {python}", _REINSTALL)
     if changed := [name for name, version in metadata.packages.items() if packages.get(name) != version]:
         command = Command([PYTHON, "-I", "-c", _REPORT_UNMET, *changed], "/", plan.env, plan.path)
-        result = await probe(link, command)
+        result = await probe(connection, command)
         try:
             unmet = "; ".join(map(str, json.loads(result.text.splitlines()[-1])[:5]))
         except (ValueError, TypeError, KeyError, IndexError, RecursionError):

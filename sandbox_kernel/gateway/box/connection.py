@@ -37,7 +37,7 @@ class BoxActivity:
         self._cpu_seconds = 0.0
         self._resting: set[asyncio.Event] = set()
 
-    def stir(self) -> None:
+    def mark_active(self) -> None:
         """It is about to run something, or has."""
         self._stirred = time.monotonic() + _ACTIVE_FOR
         while self._resting:  # not at once, when a quick cell would have to share the loop with them
@@ -47,7 +47,7 @@ class BoxActivity:
         """All that the box has used so far."""
         now = time.monotonic()
         if cpu_seconds - self._cpu_seconds > _NOISE + _NOISE_A_SECOND * (now - self._read_at):
-            self.stir()
+            self.mark_active()
         self._cpu_seconds, self._read_at = cpu_seconds, now
 
     async def rest(self, looked: float, queue: str, spacing: float, alarms: Iterable[Watch] = ()) -> None:
@@ -125,7 +125,7 @@ class AgentConnection:
         """Why the box ended. None while it is alive."""
         self.tasks = TaskSet(self.fail)
         """Cancelled when the box ends. An exception in one ends the box."""
-        self.pace = BoxActivity()
+        self.activity = BoxActivity()
         self.memory_kills = MemoryKills()
         self.variables: Mapping[str, str] = {}
         self._hung_up = False
@@ -258,7 +258,7 @@ class AgentConnection:
 
     async def run(self, command: Command) -> "Process":
         id = next(self._process_ids)
-        self.pace.stir()
+        self.activity.mark_active()
         return Process(
             self,
             id,
@@ -319,19 +319,19 @@ class AgentConnection:
 class Process:
     """A process in the box. Closing it before it has exited kills its group."""
 
-    def __init__(self, link: AgentConnection, id: int, channel: Channel) -> None:
-        self._link = link
+    def __init__(self, connection: AgentConnection, id: int, channel: Channel) -> None:
+        self._connection = connection
         self._id = id
         self._channel = channel
         self._began = time.monotonic()
-        self._kills_before = link.memory_kills.count
+        self._kills_before = connection.memory_kills.count
         self._has_count = False
 
     async def started(self) -> None:
         """For a command that `says_started`. Raises if it could not be."""
-        kind, body = await self._link.read_record(self._channel)
+        kind, body = await self._connection.read_record(self._channel)
         if kind == records.JSON:
-            self._link.parse_reply(body)
+            self._connection.parse_reply(body)
 
     async def feed(self, data: bytes) -> None:
         """Give it its whole input."""
@@ -345,18 +345,18 @@ class Process:
     async def follow(self, on_output: Callable[[int, bytes], Awaitable[None]]) -> int:
         """Pass on each STDOUT and STDERR record. Returns the exit status, or minus the signal's number."""
         while True:
-            kind, body = await self._link.read_record(self._channel)
+            kind, body = await self._connection.read_record(self._channel)
             if kind == records.JSON:
-                reply = self._link.parse_reply(body)
-                self._link.memory_kills.note(reply.memory_kills)
+                reply = self._connection.parse_reply(body)
+                self._connection.memory_kills.note(reply.memory_kills)
                 self._has_count = reply.memory_kills is not None
                 return max(-255, min(255, reply.exit_code))
             await on_output(kind, body)
 
     async def explain(self, subject: str, code: int) -> ExitReason:
         """Say why it ended, given what `follow` returned. `subject` begins the message, as "The job" does."""
-        if exits.could_be_memory(code) and await self._link.was_killed_for_memory():
-            return exits.out_of_memory(subject, self._link.limits.memory)
+        if exits.could_be_memory(code) and await self._connection.was_killed_for_memory():
+            return exits.out_of_memory(subject, self._connection.limits.memory)
         return exits.of_process(subject, code)
 
     async def outlived_a_memory_kill(self, code: int) -> bool:
@@ -364,20 +364,20 @@ class Process:
         seconds = time.monotonic() - self._began
         if code == 0 and seconds < _TRIVIAL:
             return False
-        kills = self._link.memory_kills
-        kills.note(count := self._link.box.counters().memory_kills)
+        kills = self._connection.memory_kills
+        kills.note(count := self._connection.box.counters().memory_kills)
         if count is None and not self._has_count and code and seconds > _QUICK:
-            await self._link.ask_engine_for_kills()
+            await self._connection.ask_engine_for_kills()
         return kills.count > self._kills_before and kills.claim_all()
 
     async def note_sockets(self) -> None:
         """Those that it has now are left out of `ports`."""
         with contextlib.suppress(SandboxError):
-            await self._link.ask("kernel-ready", {"id": self._id})
+            await self._connection.ask("kernel-ready", {"id": self._id})
 
     async def signal(self, number: int) -> None:
         with contextlib.suppress(SandboxError):
-            (await self._link.open("signal", {"id": self._id, "signal": number})).close()
+            (await self._connection.open("signal", {"id": self._id, "signal": number})).close()
 
     def close(self) -> None:
         self._channel.close()

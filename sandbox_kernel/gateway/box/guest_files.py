@@ -152,8 +152,8 @@ class FileToWrite:
 class GuestFiles:
     """For one box. A refusal is a SandboxError; a reply that breaks the rules ends the box."""
 
-    def __init__(self, link: AgentConnection, plan: Plan) -> None:
-        self.link, self.plan = link, plan
+    def __init__(self, connection: AgentConnection, plan: Plan) -> None:
+        self.connection, self.plan = connection, plan
 
     def absolute(self, path: str) -> str:
         return posixpath.join(self.plan.workspace.cwd, path)
@@ -272,7 +272,7 @@ class GuestFiles:
     @contextlib.asynccontextmanager
     async def _open(self, action: str, path: str, **fields: object) -> AsyncIterator[Channel]:
         request = {"action": action, "path": escape_path(self.absolute(path)), **fields}
-        with contextlib.closing(await self.link.open("files", request)) as channel:
+        with contextlib.closing(await self.connection.open("files", request)) as channel:
             yield channel
 
     async def _ask(self, action: str, path: str, **fields: object) -> FileReply:
@@ -285,7 +285,7 @@ class GuestFiles:
         return reply
 
     async def _receive(self, channel: Channel) -> FileReply | bytes:
-        kind, body = await self.link.read_record(channel)
+        kind, body = await self.connection.read_record(channel)
         if kind == records.STDOUT and body:
             return body
         try:
@@ -295,7 +295,7 @@ class GuestFiles:
         if reply.errno is not None:
             raise file_error(reply, self.plan)
         if reply.error is not None:
-            self.link.parse_reply(body)
+            self.connection.parse_reply(body)
         return reply
 
     def _entry_in(self, reply: FileReply) -> GuestEntry:
@@ -304,8 +304,8 @@ class GuestFiles:
         return reply.entry
 
     def _broken(self) -> SandboxError:
-        self.link.fail(ProtocolError("a reply about files is malformed"))
-        return self.link.lost()
+        self.connection.fail(ProtocolError("a reply about files is malformed"))
+        return self.connection.lost()
 
 
 async def _send_all(channel: Channel, files: Sequence[FileToWrite]) -> list[int]:

@@ -93,9 +93,11 @@ class Layer:
 class LayerStore:
     """Makes, replaces and removes one sandbox's layers, and claims its volumes in the catalog."""
 
-    def __init__(self, depot: SnapshotStore, top: Path, whose: tuple[str, str, str], agent: str | None) -> None:
+    def __init__(
+        self, snapshot_store: SnapshotStore, top: Path, whose: tuple[str, str, str], agent: str | None
+    ) -> None:
         """`top` is the folder for private layers. `whose` is the sandbox's owner, id and name."""
-        self.depot = depot
+        self.snapshot_store = snapshot_store
         self.agent = agent
         self.owner, self._id, self._name = whose
         self.layer: Layer | None = None
@@ -146,8 +148,8 @@ class LayerStore:
         for wanted in profile.volumes:
             if wanted.target != LAYER:
                 use = self.use(f"{_VOLUME}{wanted.target} {wanted.writable}", wanted.writable)
-                volume = self.depot.volumes.attach(self.owner, wanted.name, use)
-                folder = self.depot.volumes.top / volume.place
+                volume = self.snapshot_store.volumes.attach(self.owner, wanted.name, use)
+                folder = self.snapshot_store.volumes.top / volume.place
                 attached.append(AttachedVolume(volume.name, wanted.target, folder, wanted.writable, volume.capacity))
         if layer.volume:
             attached.append(AttachedVolume(layer.volume.name, LAYER, layer.folder, True, layer.volume.capacity))
@@ -159,9 +161,9 @@ class LayerStore:
         while self._abandoned:
             self.discard(self._abandoned.pop())
         wanted = {(f"{_VOLUME}{each.target} {each.writable}", each.folder.name) for each in attached}
-        for use in self.depot.catalog.uses("sandbox = ? AND purpose LIKE ?", self._id, f"{_VOLUME}%"):
+        for use in self.snapshot_store.catalog.uses("sandbox = ? AND purpose LIKE ?", self._id, f"{_VOLUME}%"):
             if (use.purpose, use.thing) not in wanted:
-                self.depot.catalog.release(self._id, use.purpose, use.thing)
+                self.snapshot_store.catalog.release(self._id, use.purpose, use.thing)
 
     def successor(self, base: SnapshotRecord | None) -> Layer:
         """Make a layer to replace the current one, in its volume too. Pass the result to `adopt` or to `discard`."""
@@ -172,15 +174,15 @@ class LayerStore:
             if carried_in := self.layer.carried_in:
                 layer.carried_in = carried_in
                 layer.is_filled = True
-                self.depot.catalog.add_use(self.use(str(layer.folder), True)._replace(thing=carried_in.place))
+                self.snapshot_store.catalog.add_use(self.use(str(layer.folder), True)._replace(thing=carried_in.place))
             return layer
         if base and volume.capacity and (error := storage_limits.overfills(base.about.size, volume.capacity)):
             raise error
-        folder = self.depot.volumes.reserve(self.use("", writes=True))
+        folder = self.snapshot_store.volumes.reserve(self.use("", writes=True))
         layer = Layer(folder, base, volume)
         with self._discard_on_error(layer), translate_os_errors():
             if base:
-                self.depot.catalog.hold(base, self.use(str(folder)))
+                self.snapshot_store.catalog.hold(base, self.use(str(folder)))
                 self.fill(layer)
             folder.mkdir(exist_ok=True)
             flush(folder, None if base else [])
@@ -193,7 +195,7 @@ class LayerStore:
         """
         is_replaced = True
         if layer.volume and layer.volume.place != layer.folder.name:
-            is_replaced = self.depot.volumes.replace(layer.volume, layer.folder.name, self._id, since)
+            is_replaced = self.snapshot_store.volumes.replace(layer.volume, layer.folder.name, self._id, since)
             layer.volume = layer.volume._replace(place=layer.folder.name) if is_replaced else None
         if not is_replaced:
             log.debug("The volume stays as it is, because another sandbox has used it")
@@ -205,24 +207,24 @@ class LayerStore:
         if self._top in layer.folder.parents:
             remove_tree(layer.folder.parent)
         with contextlib.suppress(SandboxError):
-            self.depot.release(self._id, str(layer.folder))
+            self.snapshot_store.release(self._id, str(layer.folder))
 
     def let_go_of_images(self) -> None:
         """Release every derived image except the current layer's."""
-        for use in self.depot.catalog.uses("sandbox = ? AND purpose = ?", self._id, IMAGE):
+        for use in self.snapshot_store.catalog.uses("sandbox = ? AND purpose = ?", self._id, IMAGE):
             if self.layer and use.thing != self.layer.image:
-                self.depot.catalog.release(self._id, IMAGE, use.thing)
+                self.snapshot_store.catalog.release(self._id, IMAGE, use.thing)
 
     def forget_origin(self, image: str) -> None:
         """Make a reset go back to an empty layer on this image."""
         self.origin = None
         self.origin_image = image, None
-        self.depot.release(self._id, _ORIGIN)
+        self.snapshot_store.release(self._id, _ORIGIN)
 
     def over_base(self, layer: Layer, spec: BoxSpec) -> BoxSpec:
         """Return the spec with the layer mounted as an overlay on its base snapshot."""
         assert layer.base
-        below = str(self.depot.tree(layer.base.about.layer))
+        below = str(self.snapshot_store.tree(layer.base.about.layer))
         with translate_os_errors():
             layer.folder.with_name("work").mkdir(exist_ok=True)
         return replace(spec, mounts=tuple(replace(m, below=below) if m.target == LAYER else m for m in spec.mounts))
@@ -231,7 +233,7 @@ class LayerStore:
         """Copy the base snapshot's files into the layer's folder, and keep the changes that an overlay left there."""
         assert layer.base
         if not any(layer.folder.glob("*")):
-            layer.seen = self.depot.copy(layer.base.about.layer, layer.folder)
+            layer.seen = self.snapshot_store.copy(layer.base.about.layer, layer.folder)
             layer.last = layer.base.about.layer
         else:
             whole = layer.folder.with_name("whole")
@@ -244,15 +246,15 @@ class LayerStore:
     def move_layer_into(self, mounted: Path) -> bool:
         """Move the layer's volume into a folder that a warm box has mounted. Return False if that is not possible."""
         volume = self.layer and self.layer.volume
-        return bool(volume and self.depot.volumes.move_into(volume, mounted, self._id))
+        return bool(volume and self.snapshot_store.volumes.move_into(volume, mounted, self._id))
 
     def _copy(self, folder: Path, target: Path, base: SnapshotRecord | None) -> None:
         """Copy a layer's folder, which a guest may be writing. With `base`, it holds only the changes to that."""
-        with self.depot.batch(StorageAllowance(1 << 62, SandboxError("no_space", ""))) as batch:
-            below = self.depot.blobs.manifest(base.about.layer) if base else None
+        with self.snapshot_store.batch(StorageAllowance(1 << 62, SandboxError("no_space", ""))) as batch:
+            below = self.snapshot_store.blobs.manifest(base.about.layer) if base else None
             whole = batch.add_manifest(FolderCapture(batch, {}, lambda _: False, LAYER).folder(str(folder), below))
             batch.commit()
-            self.depot.copy(whole, target)
+            self.snapshot_store.copy(whole, target)
 
     def _should_keep(self, request: CreateSandbox, profile: Profile, workspace: Workspace) -> bool:
         """Decide whether the layer outlives the sandbox.
@@ -271,7 +273,9 @@ class LayerStore:
         volume = layer.volume or layer.carried_in
         if not (volume and volume.kept_for):
             return
-        if not self.depot.catalog.volumes("place = ? AND kept_for = ?", volume.place, os.fsencode(workspace.path)):
+        if not self.snapshot_store.catalog.volumes(
+            "place = ? AND kept_for = ?", volume.place, os.fsencode(workspace.path)
+        ):
             log.debug("Leaving the kept layer %s, which belongs to another folder", volume.name)
             self._abandoned.append(layer)
             self.layer = None
@@ -296,7 +300,7 @@ class LayerStore:
             if base:
                 hint = "Create the volume from the snapshot, and leave `snapshot` out here."
                 raise SandboxError("bad_request", f"Both a snapshot and a volume are to be {LAYER}.", hint)
-            layer = self._in_volume(self.depot.volumes.attach(self.owner, name, self.use("", True)))
+            layer = self._in_volume(self.snapshot_store.volumes.attach(self.owner, name, self.use("", True)))
         elif self._should_keep(request, profile, workspace):
             kind = request.profile, profile.image, packages, base and base.about.layer
             claim = self._kept_layer if can_mount else self._kept_remote_layer
@@ -308,7 +312,7 @@ class LayerStore:
             layer.base = base
             self.origin = base if base.name else None
             if self.origin:
-                self.depot.catalog.hold(base, self.use(_ORIGIN))
+                self.snapshot_store.catalog.hold(base, self.use(_ORIGIN))
             layer.image, layer.base_image = compatibility.image_for(base, profile.image, None, request.image is None)
             self.origin_image = (layer.image, layer.base_image) if self.origin else (layer.base_image, None)
         log.debug("The first layer is %s (kept: %s, snapshot: %s)", layer.folder, layer.is_kept, base and base.id)
@@ -321,7 +325,7 @@ class LayerStore:
         """
         if not reference:
             return None
-        records = self.depot.named(self.owner)
+        records = self.snapshot_store.named(self.owner)
         if self.agent and request.snapshot:
             records = [record for record in records if record.agent == self.agent or record.folder == workspace.path]
         return find_snapshot(records, reference, workspace.path)
@@ -335,22 +339,22 @@ class LayerStore:
             folder = workspace.path
             name = kept.name_for(_CACHE, digest(request.profile, self.agent, workspace.mode), folder)
             format_1_name = f"{_CACHE}-{digest(request.profile, self.agent, (folder, workspace.mode))}"
-            self.depot.volumes.rename(self.owner, format_1_name, name)
+            self.snapshot_store.volumes.rename(self.owner, format_1_name, name)
         else:
             folder = request.caller.home
             name = f"{_CACHE}-{digest(request.profile, self.agent, profile.cache_scope)}"
-        volume = self.depot.volumes.attach_kept(self.owner, name, folder, self.use(_CACHE, True))
-        return self.depot.volumes.top / volume.place
+        volume = self.snapshot_store.volumes.attach_kept(self.owner, name, folder, self.use(_CACHE, True))
+        return self.snapshot_store.volumes.top / volume.place
 
     def _kept_layer(self, folder: str, kind: tuple[object, ...], base: SnapshotRecord | None) -> Layer:
         """Claim the folder's kept layer of this kind. A new one starts from `base`."""
         next(self._numbers)  # skip the first number, since a warm box may have made that folder
-        volumes = self.depot.volumes
+        volumes = self.snapshot_store.volumes
         name = kept.name_for(kept.LAYER_PREFIX, digest(*kind), folder)
         volumes.rename(self.owner, f"{kept.LAYER_PREFIX}-{digest(folder, *kind)}", name)  # as format 1 named it
         if base and not volumes.get(self.owner, name):
             try:
-                self.depot.create_volume(self.owner, name, None, folder, base.about.layer)
+                self.snapshot_store.create_volume(self.owner, name, None, folder, base.about.layer)
             except SandboxError as error:
                 if error.reason != "name_taken":  # "name_taken" means that another notebook has just made it
                     raise
@@ -361,19 +365,21 @@ class LayerStore:
         name = kept.name_for(kept.LAYER_PREFIX, digest(*kind, "carried"), folder)
         layer = self._private_layer(base)
         use = self.use(str(layer.folder), True)
-        layer.carried_in = self.depot.volumes.attach_kept(self.owner, name, folder, use)
-        layer.is_sent = self.depot.catalog.carried_by(layer.carried_in) is not None  # the kept snapshot includes `base`
+        layer.carried_in = self.snapshot_store.volumes.attach_kept(self.owner, name, folder, use)
+        layer.is_sent = (
+            self.snapshot_store.catalog.carried_by(layer.carried_in) is not None
+        )  # the kept snapshot includes `base`
         return layer
 
     def _in_volume(self, volume: VolumeRecord) -> Layer:
-        return Layer(self.depot.volumes.top / volume.place, volume=volume)
+        return Layer(self.snapshot_store.volumes.top / volume.place, volume=volume)
 
     def _private_layer(self, base: SnapshotRecord | None) -> Layer:
         layer = Layer(self._top / str(next(self._numbers)) / "files", base, is_whole=base is None)
         with self._discard_on_error(layer), translate_os_errors():
             layer.folder.mkdir(parents=True, exist_ok=True)  # a warm box may have made the first one
             if base:
-                self.depot.catalog.hold(base, self.use(str(layer.folder)))
+                self.snapshot_store.catalog.hold(base, self.use(str(layer.folder)))
         return layer
 
     @contextlib.contextmanager

@@ -52,19 +52,19 @@ async def sweep_sandboxes(places: RuntimePaths, store: Store, engines: EngineReg
         if await asyncio.to_thread(engines.sweep, _gateway_of(folder), folder):
             await asyncio.to_thread(remove_tree, folder)
     # A store that cannot be used is reported to whoever next asks for a sandbox.
-    depot = SnapshotStore(places.state)
+    snapshot_store = SnapshotStore(places.state)
     with contextlib.suppress(SandboxError):
-        at_place = functools.partial(depot.catalog.volumes, "place = ?")
+        at_place = functools.partial(snapshot_store.catalog.volumes, "place = ?")
         await asyncio.to_thread(transaction.recover, places.state, GuestWriteHistory(store), at_place)
     with contextlib.suppress(SandboxError):
         for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
             if not places.is_alive(gateway):
-                await asyncio.to_thread(_forget_orphan, places, store, depot, sandbox)
-        await asyncio.to_thread(_sweep_other_sites, places, store, depot)
-        await asyncio.to_thread(depot.collect_garbage)
+                await asyncio.to_thread(_forget_orphan, places, store, snapshot_store, sandbox)
+        await asyncio.to_thread(_sweep_other_sites, places, store, snapshot_store)
+        await asyncio.to_thread(snapshot_store.collect_garbage)
 
 
-async def keep_stores(places: RuntimePaths, store: Store, depot: SnapshotStore) -> None:
+async def keep_stores(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore) -> None:
     """Back the databases up. Then, until cancelled, finish the removals that could not be done at once."""
     await asyncio.to_thread(reserve_space, places.state)
     await asyncio.to_thread(back_up_all, places)
@@ -72,24 +72,24 @@ async def keep_stores(places: RuntimePaths, store: Store, depot: SnapshotStore) 
         await asyncio.sleep(_RETRY_SECONDS)
         if turn % _TURNS_PER_SWEEP == 0:
             with contextlib.suppress(SandboxError, OSError):
-                await asyncio.to_thread(_sweep_other_sites, places, store, depot)
+                await asyncio.to_thread(_sweep_other_sites, places, store, snapshot_store)
         for sandbox in list(store.unremoved):
             with contextlib.suppress(SandboxError):
-                await asyncio.to_thread(delete_sandbox_state, places, store, depot, sandbox)
+                await asyncio.to_thread(delete_sandbox_state, places, store, snapshot_store, sandbox)
 
 
-def _sweep_other_sites(places: RuntimePaths, store: Store, depot: SnapshotStore) -> None:
+def _sweep_other_sites(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore) -> None:
     for lock in places.abandoned_locks():
         for sandbox in store.sandboxes_of(lock.name.partition("-")[2]):
-            _forget_orphan(places, store, depot, sandbox)
+            _forget_orphan(places, store, snapshot_store, sandbox)
         lock.unlink(missing_ok=True)
 
 
-def _forget_orphan(places: RuntimePaths, store: Store, depot: SnapshotStore, sandbox: str) -> None:
+def _forget_orphan(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore, sandbox: str) -> None:
     """Forget a sandbox whose gateway has died."""
     with contextlib.suppress(SandboxError):  # its name must be freed even so
         History(places).close_orphan(sandbox)
-    delete_sandbox_state(places, store, depot, sandbox)
+    delete_sandbox_state(places, store, snapshot_store, sandbox)
 
 
 def _gateway_of(folder: Path) -> str:
@@ -101,11 +101,11 @@ def own_folder(places: RuntimePaths, sandbox: str) -> Path:
     return places.state / "layers" / sandbox
 
 
-def delete_sandbox_state(places: RuntimePaths, store: Store, depot: SnapshotStore, sandbox: str) -> None:
+def delete_sandbox_state(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore, sandbox: str) -> None:
     """Remove an ended sandbox's files and records. It blocks. If it raises SandboxError, `keep_stores` tries again."""
     remove_tree(own_folder(places, sandbox))
     try:
-        depot.release(sandbox)
+        snapshot_store.release(sandbox)
         store.remove_sandbox(sandbox)  # last, since a sweep finds a dead gateway's sandboxes by this record
     except SandboxError:
         store.unremoved.add(sandbox)

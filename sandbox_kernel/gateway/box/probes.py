@@ -21,7 +21,7 @@ class ProbeResult(NamedTuple):
     """The end of the command's stderr, which is safe to print."""
 
 
-async def probe(link: AgentConnection, command: Command) -> ProbeResult:
+async def probe(connection: AgentConnection, command: Command) -> ProbeResult:
     """Run a command with no input, and return its output. Raise SandboxError if it takes too long."""
     stdout = HeadTailBuffer(_MAX_ANSWER)
     stderr = TailBuffer()
@@ -31,7 +31,7 @@ async def probe(link: AgentConnection, command: Command) -> ProbeResult:
 
     try:
         async with asyncio.timeout(_PROBE_TIMEOUT):
-            with contextlib.closing(await link.run(command)) as process:
+            with contextlib.closing(await connection.run(command)) as process:
                 await process.feed(b"")
                 return ProbeResult(await process.follow(keep), stdout.text(), stderr.text())
     except TimeoutError:

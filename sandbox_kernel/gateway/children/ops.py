@@ -76,14 +76,14 @@ async def spawn_one(call: Call, request: f.Spawn) -> Status:
     _policy(parent)
     wish, env, notes = _wish(call, request), _variables(own, request), list[str]()
     rules = None if request.allow_net is None else await _rules(own, request.allow_net, notes)
-    heritage = InheritedPolicy(own, rules, None if request.secrets is None else _secrets(own, request.secrets, notes))
+    inherited = InheritedPolicy(own, rules, None if request.secrets is None else _secrets(own, request.secrets, notes))
 
     # Nothing is waited for from here until the seat is reserved, so racing calls cannot pass a limit together.
     policy, plan = _policy(parent), parent.require_plan()
     image, mode = _image(policy, plan, request.image), _workspace(plan, request.workspace, notes)
     name, given = _name(call, request.name), _allot(call, policy, wish)
     create = _creation(parent, request.title, policy, given, image, mode)
-    seat = tree.ChildReservation(parent, name, given.size, heritage)
+    reservation = tree.ChildReservation(parent, name, given.size, inherited)
 
     def prepare(child: Sandbox) -> None:
         child.feature(Network).own_variables = env
@@ -95,15 +95,15 @@ async def spawn_one(call: Call, request: f.Spawn) -> Status:
             raise SandboxError("workspace_moved", message, "Try again, or leave `workspace` out.")
         for note in (*given.notes, *notes):
             child.notices.show(note, keep=True)
-        seat.began = time.time()
+        reservation.began = time.time()
         if request.lifetime == UNTIL_DISCONNECT:
             call.client.tied.append(child)
 
-    families.reserve(seat)
+    families.reserve(reservation)
     try:
-        status = await parent.unless_destroyed(create_ops.start(call, create, prepare, set_up, seat))
+        status = await parent.unless_destroyed(create_ops.start(call, create, prepare, set_up, reservation))
     except BaseException:
-        families.give_up(seat)
+        families.give_up(reservation)
         raise
     size, is_clamped = given.size, bool(given.notes or notes)
     call.record("spawned", child=status.id, name=name, memory=size.memory, cpus=size.cpus, clamped=is_clamped)
@@ -116,10 +116,10 @@ async def children(call: Call, request: m.Addressed) -> f.Children:
     if policy := tree.policy_of(call.sandbox):
         budget = families.budget(call.sandbox)
         room = f.RemainingBudget(
-            at_once=max(0, policy.at_once - len(budget.seats)),
+            at_once=max(0, policy.at_once - len(budget.reservations)),
             in_all=max(0, policy.in_all - budget.spawned),
-            memory=max(0, policy.all_memory - sum(seat.size.memory for seat in budget.seats)),
-            cpus=max(0, round(policy.all_cpus - sum(seat.size.cpus for seat in budget.seats), 6)),
+            memory=max(0, policy.all_memory - sum(reservation.size.memory for reservation in budget.reservations)),
+            cpus=max(0, round(policy.all_cpus - sum(reservation.size.cpus for reservation in budget.reservations), 6)),
             depth=max(0, policy.depth - len(tree.ancestors(call.sandbox))),
         )
     live = (child for child in families.children(call.sandbox) if not child.is_ending)
@@ -152,7 +152,9 @@ def _allot(call: Call, policy: spawn.SpawnPolicy, wish: spawn.ChildRequest) -> s
     ceiling = {**settings.limit_ceilings, "lifetime": settings.max_lifetime}
     depth = len(tree.ancestors(call.sandbox)) + 1
     try:
-        return spawn.allocate(policy, ceiling, wish, [seat.size for seat in budget.seats], budget.spawned, depth)
+        return spawn.allocate(
+            policy, ceiling, wish, [reservation.size for reservation in budget.reservations], budget.spawned, depth
+        )
     except spawn.BudgetExceeded as refusal:
         call.record("limit-exceeded", limit="spawn", key=refusal.key)
         raise
@@ -161,7 +163,7 @@ def _allot(call: Call, policy: spawn.SpawnPolicy, wish: spawn.ChildRequest) -> s
 def _name(call: Call, wanted: str | None) -> str:
     """No other sandbox's name has a colon, so a guest can neither take one nor find out about one."""
     budget, prefix = call.gateway.tree.budget(call.sandbox), f"{call.sandbox.identity.name}:"
-    taken = {seat.name for seat in budget.seats}
+    taken = {reservation.name for reservation in budget.reservations}
     if wanted is None:
         return next(
             name for number in itertools.count(budget.spawned + 1) if (name := f"{prefix}{number}") not in taken
@@ -194,7 +196,9 @@ async def _rules(parent: Network, written: Sequence[str], notes: list[str]) -> l
         policy = parent.gate.policy
         if isinstance(entry, str):
             return (
-                entry in parent.rules.allowed(parent.amendments) and entry not in parent.revoked and not policy.locked
+                entry in parent.rules.allowed(parent.rule_overrides)
+                and entry not in parent.revoked
+                and not policy.locked
             )
         return policy.includes(entry) and policy.check_rule(entry) is None
 

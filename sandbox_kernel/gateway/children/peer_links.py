@@ -33,7 +33,7 @@ class PeerLink:
     @property
     def is_locked(self) -> bool:
         """At either end, since a reply carries data as well as a request does."""
-        return self.source.feature(Network).amendments.locked or self.target.feature(Network).amendments.locked
+        return self.source.feature(Network).rule_overrides.locked or self.target.feature(Network).rule_overrides.locked
 
 
 def host_of(sandbox: Sandbox) -> str:
@@ -66,13 +66,12 @@ class PeerLinks:
         source, target = tie.source.identity.name, tie.target.identity.name
         if tie.source is tie.target:
             raise SandboxError("bad_request", "A sandbox needs no link to itself.", "Connect to localhost there.")
-        if tie.target.feature(Network).inlet.is_a_way_out(tie.port):
+        if tie.target.feature(Network).ingress.is_a_way_out(tie.port):
             message = f"Port {tie.port} is how {target} reaches its own network."
             raise SandboxError("bad_request", message, "Have the server listen on another.")
         if tie.is_locked:
-            message = (
-                f"{source if tie.source.feature(Network).amendments.locked else target} is locked, so it takes no link."
-            )
+            locked = source if tie.source.feature(Network).rule_overrides.locked else target
+            message = f"{locked} is locked, so it takes no link."
             raise SandboxError("locked", message, "Only a new sandbox has a network.")
         if needed := self._lacking(tie):
             command = f"jupyter sandbox net link {needed.source.identity.name} {needed.target.identity.name} {tie.port}"
@@ -105,7 +104,7 @@ class PeerLinks:
         peers: dict[Sandbox, dict[Endpoint, Ingress]] = {sandbox: {} for sandbox in self._sandboxes.values()}
         for tie in self.all():
             if not tie.is_locked:
-                peers[tie.source][tie.endpoint] = tie.target.feature(Network).inlet
+                peers[tie.source][tie.endpoint] = tie.target.feature(Network).ingress
         return sum(sandbox.feature(Network).relink(own) for sandbox, own in peers.items())
 
     def _lacking(self, tie: PeerLink) -> PeerLink | None:

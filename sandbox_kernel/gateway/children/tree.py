@@ -23,7 +23,7 @@ class ChildReservation:
 
 @dataclass
 class FamilyBudget:
-    seats: list[ChildReservation] = field(default_factory=list)
+    reservations: list[ChildReservation] = field(default_factory=list)
     spawned: int = 0
 
 
@@ -50,28 +50,28 @@ class SandboxTree:
                 return child
         return None
 
-    def reserve(self, seat: ChildReservation) -> None:
-        budget = self._budgets.setdefault(root_of(seat.parent), FamilyBudget())
-        budget.seats.append(seat)
+    def reserve(self, reservation: ChildReservation) -> None:
+        budget = self._budgets.setdefault(root_of(reservation.parent), FamilyBudget())
+        budget.reservations.append(reservation)
         budget.spawned += 1
 
-    def give_up(self, seat: ChildReservation) -> None:
+    def give_up(self, reservation: ChildReservation) -> None:
         """After an error or a cancellation. A child that never started does not count."""
-        if seat.began is None:
-            self.budget(seat.parent).spawned -= 1
-        if not seat.is_taken:
-            self._free(seat)
+        if reservation.began is None:
+            self.budget(reservation.parent).spawned -= 1
+        if not reservation.is_taken:
+            self._free(reservation)
 
     def add_child(self, child: Sandbox, reservation: ChildReservation) -> None:
         reservation.is_taken = True
         self.reservations[child] = reservation
-        reservation.parent.feature(Network).heirs.append(child.feature(Network))
+        reservation.parent.feature(Network).children.append(child.feature(Network))
 
     def forget(self, sandbox: Sandbox) -> None:
         """Free the share of a sandbox that has been removed."""
         self._budgets.pop(sandbox, None)
         if reservation := self.reservations.pop(sandbox, None):
-            reservation.parent.feature(Network).heirs.remove(sandbox.feature(Network))
+            reservation.parent.feature(Network).children.remove(sandbox.feature(Network))
             self._free(reservation)
 
     def children_with_extra_files(self) -> list[Sandbox]:
@@ -82,9 +82,9 @@ class SandboxTree:
             if child.feature(Network).is_planned and not has_only_its_parents_files(child)
         ]
 
-    def _free(self, seat: ChildReservation) -> None:
-        if seat in (seats := self.budget(seat.parent).seats):
-            seats.remove(seat)
+    def _free(self, reservation: ChildReservation) -> None:
+        if reservation in (reservations := self.budget(reservation.parent).reservations):
+            reservations.remove(reservation)
 
 
 def ancestors(sandbox: Sandbox) -> list[Sandbox]:

@@ -19,10 +19,10 @@ async def run(call: Call, request: RunCode) -> CodeResult:
     limit, sandbox, is_python = ops.seconds(request.timeout), call.sandbox, request.language == "python"
     box = await sandbox.ensure_running(call.progress)
     await sandbox.before_command(box)
-    link, plan = box.connection, box.plan
+    connection, plan = box.connection, box.plan
     notebook = _notebook_kernel(call, request, is_ipython=plan.kernel.is_ipython)
     if notebook is None:
-        await sandbox.feature(Kernels).code.prepare(link, plan, is_python)
+        await sandbox.feature(Kernels).code.prepare(connection, plan, is_python)
     entry, outcome = sandbox.feature(RunHistory).begin("code", request.code, call.principal.label), ExecutionResult()
 
     async def work() -> None:
@@ -33,15 +33,17 @@ async def run(call: Call, request: RunCode) -> CodeResult:
                     sandbox.relay, notebook, request.code, outcome, entry.unwanted
                 )
             else:
-                await sandbox.feature(Kernels).code.run(link, plan, is_python, request.code, outcome, entry.unwanted)
+                await sandbox.feature(Kernels).code.run(
+                    connection, plan, is_python, request.code, outcome, entry.unwanted
+                )
         except SandboxError as error:
             outcome.fail("KernelDied", error.message)
-        if link.alive:
+        if connection.alive:
             stopped = exits.on_request(_SUBJECT) if entry.unwanted.is_set() else None
             entry.end(outcome.ending or stopped, int(bool(outcome.error)))
 
-    working = link.tasks.spawn(work())
-    working.add_done_callback(lambda _: entry.end(link.exit_reason))
+    working = connection.tasks.spawn(work())
+    working.add_done_callback(lambda _: entry.end(connection.exit_reason))
     with ops.gathering_notices(call, live=False) as notices:
         try:
             if not (await asyncio.wait([working], timeout=limit))[0]:
@@ -52,7 +54,7 @@ async def run(call: Call, request: RunCode) -> CodeResult:
             call.record("executed", language=request.language, code=entry.run.command)
         await asyncio.wait([working])
     if entry.run.state == "lost" or working.cancelled():
-        raise link.lost()
+        raise connection.lost()
     notices += outcome.notices
     if outcome.shown.dropped:
         notices.append(f"{outcome.shown.dropped} outputs were left out: a result holds 100, and 32 MiB.")

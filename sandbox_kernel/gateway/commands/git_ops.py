@@ -31,13 +31,13 @@ _MAX_OUTPUT = 16 * 1024
 
 class Git:
     def __init__(
-        self, call: Call, link: AgentConnection, command: Command, limit: float | None, path: str | None
+        self, call: Call, connection: AgentConnection, command: Command, limit: float | None, path: str | None
     ) -> None:
         self.plan = call.sandbox.feature(Network).plan
         self.variables = dict(git.VARIABLES)
         self.output = ""
         self.notices: list[str] = []
-        self._call, self._link, self._command, self._limit = call, link, command, limit
+        self._call, self._connection, self._command, self._limit = call, connection, command, limit
         self._folder = posixpath.join(command.cwd, expand_home(path or ""))
         self._if_refused = ""
 
@@ -110,7 +110,7 @@ class Git:
             "exec", shlex.join(["git", *shown]), self._call.principal.label
         )
         command, request = self._in(self._folder, argv), c.Exec(command=list(argv), stdin=stdin)
-        result = await ops.run_to_end(self._call, self._link, command, request, entry, self._limit)
+        result = await ops.run_to_end(self._call, self._connection, command, request, entry, self._limit)
         said = result.stderr + result.stdout
         if result.exit_code:
             (tail := TailBuffer()).add(said.replace("\t", "    ").encode())
@@ -123,7 +123,7 @@ class Git:
         self.notices += result.notices + [git.UNPROTECT] * git.met_protection(said)
 
     async def _ask(self, argv: Sequence[str], folder: str, reason: str, problem: str, hint: str) -> str:
-        answer = await probe(self._link, self._in(folder, argv))
+        answer = await probe(self._connection, self._in(folder, argv))
         if answer.exit_code == _NOT_FOUND:
             hint = "Install it in /usr, name an image that has it, or run `install conda git`."
             raise SandboxError("no_tool", "The sandbox has no git.", hint)

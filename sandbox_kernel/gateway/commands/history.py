@@ -86,7 +86,7 @@ class RunHistory(Feature):
         self.history: deque[RunRecord] = deque(maxlen=MAX_HISTORY)
         self._current: list[RunRecord] = []
         self._ids = itertools.count(1)
-        self.link: AgentConnection | None = None
+        self.connection: AgentConnection | None = None
         """The connection that the last command used, until the end of its box has been reported to a caller."""
 
     @property

@@ -41,17 +41,17 @@ async def install(call: Call, request: s.Install) -> c.ExecResult:
             await _check_system_sources(await call.network(), f"@{manager}")
             return await package_ops.install(call, request, names)
         run = c.Exec(command=packages.install(manager, names), stream=request.stream)
-        link, command = await ops.prepare(call, run)
+        connection, command = await ops.prepare(call, run)
         network = await call.network()
         command = replace(command, path=[*command.path, *_mounted_programs(network)])
-        await _check_tool(link, command, manager)
+        await _check_tool(connection, command, manager)
         own = (*network.own_variables, *network.plan.settings.profile.env)
         if not packages.may_do_without_preset(manager, names, own):
             await _check_preset(network, f"@{manager}")
         entry = call.sandbox.feature(RunHistory).begin(
             "exec", shlex.join(["install", manager, *names]), call.principal.label
         )
-        result = await ops.run_to_end(call, link, command, run, entry, limit)
+        result = await ops.run_to_end(call, connection, command, run, entry, limit)
     if result.exit_code == 0:
         call.record("packages-installed", manager=manager, packages=names)
     return result
@@ -64,9 +64,9 @@ def _mounted_programs(network: Network) -> list[str]:
     return [*(f"{path}/bin" for path in targets), *alone]
 
 
-async def _check_tool(link: AgentConnection, command: Command, name: str) -> None:
+async def _check_tool(connection: AgentConnection, command: Command, name: str) -> None:
     manager = packages.MANAGERS[name]
-    if (await probe(link, command.of(["/bin/sh", "-c", _ANY_OF, "sh", *manager.tools]))).exit_code:
+    if (await probe(connection, command.of(["/bin/sh", "-c", _ANY_OF, "sh", *manager.tools]))).exit_code:
         raise SandboxError("no_tool", f"The sandbox has no {' or '.join(manager.tools)}.", manager.how_to_get)
 
 
@@ -81,7 +81,7 @@ async def _check_preset(network: Network, name: str) -> None:
     if name not in network.rules.presets:
         await network.read_again([name])
     policy, preset = network.gate.policy, network.rules.presets[name]
-    is_named = name in network.rules.allowed(network.amendments)
+    is_named = name in network.rules.allowed(network.rule_overrides)
     rules = network.rules.expand([name] if preset.rules else [parse_entry("*")])
     denials = [policy.check_rule(rule) for rule in rules]
     if any(policy.includes(rule) and not denial for rule, denial in zip(rules, denials, strict=True)):

@@ -26,26 +26,26 @@ _PAUSE = 0.002
 async def start(call: Call, request: c.StartJob) -> c.Run:
     if request.name is not None and argument("name", values.name, request.name).isdigit():
         raise SandboxError("bad_request", "A job's name cannot be a number.", "Put a letter in it.")
-    link, command = await ops.prepare(call, request)
+    connection, command = await ops.prepare(call, request)
     entry = call.sandbox.feature(RunHistory).begin(
         "job", ops.as_text(request.command), call.principal.label, request.name
     )
     try:
-        process = entry.process = await link.run(replace(command, kill_group=True, says_started=True))
+        process = entry.process = await connection.run(replace(command, kill_group=True, says_started=True))
         await process.started()
     except BaseException:
         if entry.process:
             entry.process.close()
-        ops.end_unrun(entry, link)
+        ops.end_unrun(entry, connection)
         raise
 
     def ended(_: object) -> None:
-        if link.exit_reason and not entry.ended.is_set():
-            _log(entry, link.exit_reason.message)
-            entry.end(link.exit_reason)
+        if connection.exit_reason and not entry.ended.is_set():
+            _log(entry, connection.exit_reason.message)
+            entry.end(connection.exit_reason)
         call.sandbox.record("job-ended", job=entry.run.id, **entry.details)
 
-    link.tasks.spawn(_follow(call.sandbox, link, entry, process)).add_done_callback(ended)
+    connection.tasks.spawn(_follow(call.sandbox, connection, entry, process)).add_done_callback(ended)
     call.record("command-run", command=entry.run.command, state="running", job=entry.run.id)
     return entry.describe()
 
@@ -97,7 +97,7 @@ def _log(entry: RunRecord, text: str) -> None:
     entry.keep(f"[sandbox] {text}\n".encode())
 
 
-async def _follow(sandbox: Sandbox, link: AgentConnection, entry: RunRecord, process: Process) -> None:
+async def _follow(sandbox: Sandbox, connection: AgentConnection, entry: RunRecord, process: Process) -> None:
     """Keep a job's output until it ends, and then say why it did. One that is lost with its box is left open."""
 
     async def keep(kind: int, data: bytes) -> None:
@@ -111,7 +111,7 @@ async def _follow(sandbox: Sandbox, link: AgentConnection, entry: RunRecord, pro
         except Interrupted:
             code = -signal.SIGKILL
         except SandboxError as error:
-            if link.alive:
+            if connection.alive:
                 _log(entry, error.message)
                 entry.end(exits.ExitReason("stopped", error.message))
             return
@@ -121,7 +121,7 @@ async def _follow(sandbox: Sandbox, link: AgentConnection, entry: RunRecord, pro
     else:
         ending = await process.explain(subject, code)
     if ending.cause != "memory" and await process.outlived_a_memory_kill(code):
-        _log(entry, exits.lost_a_process(link.limits.memory))
+        _log(entry, exits.lost_a_process(connection.limits.memory))
     if ending.cause not in ("exit", "requested"):
         _log(entry, str(ending))
         if sandbox.relay.kernel:

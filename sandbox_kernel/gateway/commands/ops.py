@@ -38,10 +38,10 @@ _SCRIPT = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"
 
 async def execute(call: Call, request: c.Exec) -> c.ExecResult:
     limit = seconds(request.timeout)
-    link, command = await prepare(call, request)
+    connection, command = await prepare(call, request)
     return await run_to_end(
         call,
-        link,
+        connection,
         command,
         request,
         call.sandbox.feature(RunHistory).begin("exec", as_text(request.command), call.principal.label),
@@ -57,11 +57,13 @@ async def shell(call: Call, request: c.Shell) -> c.ExecResult:
     )
     env = {**request.env, "TERM": request.term}
     run = c.Exec(command=words, cwd=request.cwd, env=env, stream=True, live_input=True)
-    link, command = await prepare(call, run)
+    connection, command = await prepare(call, run)
     entry = call.sandbox.feature(RunHistory).begin(
         "shell", shlex.join(request.command) or "shell", call.principal.label
     )
-    return await run_to_end(call, link, replace(command, terminal=(request.rows, request.columns)), run, entry, None)
+    return await run_to_end(
+        call, connection, replace(command, terminal=(request.rows, request.columns)), run, entry, None
+    )
 
 
 async def terminate(call: Call, request: m.Addressed) -> c.Runs:
@@ -86,9 +88,9 @@ async def prepare(call: Call, request: c.StartCommand) -> tuple[AgentConnection,
     env = argument("env", values.environment, request.env)
     box = await call.sandbox.ensure_running(call.progress)
     await call.sandbox.before_command(box)
-    link, plan = box.connection, box.plan
+    connection, plan = box.connection, box.plan
     cwd = posixpath.join(plan.workspace.cwd, expand_home(request.cwd or ""))
-    return link, Command(
+    return connection, Command(
         argv, cwd, {**plan.env, "PWD": posixpath.normpath(cwd)}, plan.path, own_env=env, preferred=preferred
     )
 
@@ -117,12 +119,12 @@ def seconds(timeout: float | str | None) -> float | None:
     return min(argument("timeout", parse_duration, timeout) if isinstance(timeout, str) else timeout, 1e9)
 
 
-def end_unrun(entry: RunRecord, link: AgentConnection) -> None:
+def end_unrun(entry: RunRecord, connection: AgentConnection) -> None:
     """Record a command that could not be started, or whose box has gone."""
-    if link.alive:
+    if connection.alive:
         entry.end(exits.ExitReason("exit", f"{SUBJECT} could not be started."), NOT_RUN)
     else:
-        entry.end(link.exit_reason)
+        entry.end(connection.exit_reason)
 
 
 def as_text(command: str | list[str]) -> str:
@@ -135,7 +137,7 @@ def status_of(code: int) -> int:
 
 
 async def run_to_end(
-    call: Call, link: AgentConnection, command: Command, request: c.Exec, entry: RunRecord, limit: float | None
+    call: Call, connection: AgentConnection, command: Command, request: c.Exec, entry: RunRecord, limit: float | None
 ) -> c.ExecResult:
     kept = {records.STDOUT: HeadTailBuffer(MAX_OUTPUT), records.STDERR: HeadTailBuffer(MAX_OUTPUT)}
 
@@ -158,16 +160,16 @@ async def run_to_end(
             tell(unreported)
         try:
             async with asyncio.timeout(limit):
-                process = stack.enter_context(contextlib.closing(await link.run(command)))
+                process = stack.enter_context(contextlib.closing(await connection.run(command)))
                 if request.live_input or request.stdin:
-                    stack.callback(link.tasks.spawn(feed(process)).cancel)
+                    stack.callback(connection.tasks.spawn(feed(process)).cancel)
                 else:
                     await process.feed(b"")
                 code = await run_until(process.follow(on_output), entry.unwanted.wait())
             ending = await process.explain(SUBJECT, code)
             entry.end(ending, status_of(code))
             if ending.cause != "memory" and await process.outlived_a_memory_kill(code):
-                tell(exits.lost_a_process(link.limits.memory))
+                tell(exits.lost_a_process(connection.limits.memory))
             if ending.cause != "exit":
                 tell(str(ending))
         except TimeoutError:
@@ -175,14 +177,14 @@ async def run_to_end(
         except Interrupted:
             tell(str(exits.on_request(SUBJECT)))
         except SandboxError:
-            end_unrun(entry, link)
-            if not link.alive:
-                call.sandbox.feature(RunHistory).link = None
+            end_unrun(entry, connection)
+            if not connection.alive:
+                call.sandbox.feature(RunHistory).connection = None
             raise
         finally:
-            if link.alive:
+            if connection.alive:
                 entry.end(exits.on_request(SUBJECT), status_of(-signal.SIGKILL))
-            entry.end(link.exit_reason)
+            entry.end(connection.exit_reason)
             call.sandbox.touch()
             call.record("command-run", command=entry.run.command, **entry.details)
     return c.ExecResult(
@@ -199,8 +201,8 @@ async def run_to_end(
 def _unreported_restart(call: Call) -> str | None:
     """Word a notice if the box of the last command has since ended by itself. A cell has been told already."""
     runs = call.sandbox.feature(RunHistory)
-    ending = runs.link.exit_reason if runs.link else None
-    runs.link = call.sandbox.box.connection if call.sandbox.box else None
+    ending = runs.connection.exit_reason if runs.connection else None
+    runs.connection = call.sandbox.box.connection if call.sandbox.box else None
     if ending and not ending.was_asked_for and not call.is_from_inside:
         return f"{ending.message} It has been started again, without its earlier processes and /tmp."
     return None

@@ -51,7 +51,7 @@ class _Caller:
 
 async def tunnel(call: Call, request: PortRequest) -> m.Nothing:
     sandbox = call.sandbox
-    server = await sandbox.feature(Network).inlet.dial(request.port)
+    server = await sandbox.feature(Network).ingress.dial(request.port)
     with contextlib.closing(server), contextlib.closing(_Caller(call)) as caller:
         sandbox.touch()
         await sandbox.unless_destroyed(forward_tcp(caller, server, sandbox.identity.name, request.port))
@@ -60,9 +60,9 @@ async def tunnel(call: Call, request: PortRequest) -> m.Nothing:
 
 async def sftp(call: Call, request: m.Addressed) -> c.ExecResult:
     run = c.Exec(command=[PYTHON, "-I", "-S", "-c", _SFTP], stream=True, live_input=True)
-    link, command = await ops.prepare(call, run)
+    connection, command = await ops.prepare(call, run)
     entry = call.sandbox.feature(RunHistory).begin("exec", "sftp", call.principal.label)
-    return await ops.run_to_end(call, link, command, run, entry, None)
+    return await ops.run_to_end(call, connection, command, run, entry, None)
 
 
 HANDLERS = [pair(TUNNEL, tunnel), pair(s.SFTP, sftp)]

@@ -86,7 +86,7 @@ class FolderMirror:
         self.target, self.by = target, by
         self._sandbox, self._bounds = sandbox, bounds
         self._sent: dict[str, FileStat] = {}
-        self._link: AgentConnection | None = None
+        self._connection: AgentConnection | None = None
         self._updated = time.time()
         self._problems: list[str] = []
         self._prompted = asyncio.Event()
@@ -133,7 +133,7 @@ class FolderMirror:
 
     def _has_new_box(self) -> bool:
         box = self._sandbox.running_box
-        return box is not None and box.connection is not self._link
+        return box is not None and box.connection is not self._connection
 
     async def _look(self, tally: TransferProgress) -> None:
         problems: list[str] = []
@@ -170,11 +170,11 @@ class FolderMirror:
 
     async def _prepare(self, files: GuestFiles) -> None:
         """A new box may lack what the last was sent."""
-        if files.link is not self._link:
+        if files.connection is not self._connection:
             await files.mkdir(self.target)
             there, _ = await files.walk(self.target, skip=SKIPPED) if self._sent else ({}, False)
             self._sent = {path: stamp for path, stamp in self._sent.items() if path in there}
-            self._link = files.link
+            self._connection = files.connection
 
     async def _update(
         self,
@@ -190,7 +190,7 @@ class FolderMirror:
                 with translate_host_errors(os.path.join(tree.path, path)):
                     await work
             except SandboxError as error:
-                if not files.link.alive:
+                if not files.connection.alive:
                     raise
                 problems.append(f"{error.message} {error.hint}")
                 return False

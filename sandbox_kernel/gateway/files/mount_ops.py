@@ -21,8 +21,8 @@ async def change(call: Call, request: ChangeMounts) -> Mounts:
 
 
 def _change(call: Call, request: ChangeMounts) -> Mounts:
-    store, marks = call.gateway.store, call.gateway.marks
-    folder = resolve(request.folder, marks)
+    store, write_history = call.gateway.store, call.gateway.write_history
+    folder = resolve(request.folder, write_history)
     if not os.path.isdir(folder):
         raise SandboxError("bad_request", printable(f"{folder} is not a folder."), "Name the notebook's folder.")
     if request.source and request.remove:
@@ -37,7 +37,7 @@ def _change(call: Call, request: ChangeMounts) -> Mounts:
         if len(others) >= MAX_MOUNTS:
             raise SandboxError("too_large", f"A folder may have {MAX_MOUNTS} mounts.", "Remove some with --remove.")
         share = argument("mount", read_mount, entry)
-        share = planning.check_saved_mount(share, folder, others, request.caller, call.gateway.places, marks)
+        share = planning.check_saved_mount(share, folder, others, request.caller, call.gateway.places, write_history)
         if within(share.source, folder) and (waiting := reviews.first_change_within(call.gateway.places, share.source)):
             raise SandboxError(
                 "bad_mount",

@@ -46,7 +46,7 @@ async def apply(call: Call, request: ApplyChanges) -> ReviewResult:
     def write(copy: WorkspaceCopy, changes: list[PendingChange]) -> ReviewResult:
         _check_as_shown(request.as_shown, changes)
         transaction = Transaction(copy.real, call.gateway.places.state)
-        visit = call.gateway.marks.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
+        visit = call.gateway.write_history.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
         with translate_os_errors(), visit:
             return _outcome(
                 copy,

@@ -107,7 +107,7 @@ async def _bounds(call: Call, files: GuestFiles, path: str) -> AllowedPaths:
         await asyncio.to_thread(call.host_path, unescape_path(path)),
         call.client.terms and call.client.terms.roots,
     )
-    return await asyncio.to_thread(AllowedPaths, top, roots or (), files.plan, call.gateway.marks)
+    return await asyncio.to_thread(AllowedPaths, top, roots or (), files.plan, call.gateway.write_history)
 
 
 def _target(request: f.Upload | f.StartSync) -> str:

@@ -120,14 +120,14 @@ class Build:
         door = await self.door(image)
         box = await door.ensure_running(self.progress)
         await door.before_command(box)
-        link, plan = box.connection, box.plan
+        connection, plan = box.connection, box.plan
         own = {name: value for name, value in arguments.items() if name not in image.env}
         parcel = await to_thread_uncancellable(build_network.parcel, door.feature(Network), own, image.env)
         argv = build_network.command(containerfile.command(step, image.config.get("Shell")))
         spec = plan.box.spec
         names = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]
         wanted = BuildStep(
-            argv, lambda: build_network.members(parcel), link.box, names, spec.runtime, spec.limits, self.room
+            argv, lambda: build_network.members(parcel), connection.box, names, spec.runtime, spec.limits, self.room
         )
         made = await door.unless_destroyed(self.drafts.run(image, wanted, self.on_output))
         if isinstance(made, int):

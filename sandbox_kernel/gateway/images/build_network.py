@@ -29,12 +29,14 @@ _RELEASE = '"$(. /etc/os-release 2>/dev/null && echo "$ID $VERSION_ID")"'
 def parcel(network: Network, own: Mapping[str, str], taken: Mapping[str, str]) -> GuestNetworkConfig:
     """`own` are more variables. A preset leaves those alone, and the `taken` ones, which are the image's."""
     assert network.gate.authority
-    presets = network.rules.in_use(network.amendments)
+    presets = network.rules.in_use(network.rule_overrides)
     env = {name: value for preset in presets for name, value in preset.env.items() if name not in taken}
     files = {
         path: text for preset in presets for path, text in preset.files.items() if within(path, records.RUN_FOLDER)
     }
-    files[records.CA_BUNDLE] = network.gate.authority.certificate + network.rules.certificates_for(network.amendments)
+    files[records.CA_BUNDLE] = network.gate.authority.certificate + network.rules.certificates_for(
+        network.rule_overrides
+    )
     files[_APT_SETTINGS] = f'Acquire::https::CaInfo "{records.CA_BUNDLE}";\n'
     managers = {name: env.pop(name) for name in _MANAGERS_OWN if name in env}
     env |= {**own, **{name: value for name, value in network.plan.env.items() if name.lower() in _PROXY_VARIABLES}}

@@ -124,7 +124,7 @@ class Contents:
                     below = entry.content.removeprefix(f"{records.HOME_LINKS}/")
                     yield from self._direct_symlinks(below, entry.modified)
                 elif entry.kind == "link":
-                    yield tar_stream.header(name, tarfile.SYMTYPE, *metadata, link=entry.content)
+                    yield tar_stream.header(name, tarfile.SYMTYPE, *metadata, connection=entry.content)
                 else:
                     yield tar_stream.header(name, tarfile.DIRTYPE, *metadata)
 
@@ -132,7 +132,9 @@ class Contents:
         """Yield symlinks from the home folder straight to the mounts. An ordinary container has no tree of symlinks."""
         for path, target in self._home_links.items():
             if within(path, below):
-                yield tar_stream.header(f"{etc.HOME}/{path}", tarfile.SYMTYPE, 0o777, modified, GUEST_ID, link=target)
+                yield tar_stream.header(
+                    f"{etc.HOME}/{path}", tarfile.SYMTYPE, 0o777, modified, GUEST_ID, connection=target
+                )
 
 
 def configuration(

@@ -82,7 +82,7 @@ class ImageStore:
     def __init__(self, gateway: Gateway, region: Region, variables: Mapping[str, str]) -> None:
         self.site = BoxContext(gateway.id, "", gateway.folder, variables, region)
         self.images = gateway.engines.images(self.site)
-        self._gateway, self._catalog = gateway, gateway.depot.catalog
+        self._gateway, self._catalog = gateway, gateway.snapshot_store.catalog
         self._store = digest(machine_name(), str(gateway.places.state), gateway.owner)
 
     @classmethod
@@ -181,7 +181,7 @@ class ImageStore:
 
 def reclaim(gateway: Gateway, caller: Caller) -> list[str]:
     """`Shelf.reclaim`, on each of the caller's engines that answers."""
-    settings, _ = load_settings(caller, DEFAULT_PROFILE, {}, gateway.marks)
+    settings, _ = load_settings(caller, DEFAULT_PROFILE, {}, gateway.write_history)
     removed = []
     for region in {(r.host, r.cert_path): r for r in (Region(), *settings.regions.values())}.values():
         with contextlib.suppress(engines.EngineUnavailable):

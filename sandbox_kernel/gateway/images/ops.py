@@ -106,7 +106,7 @@ async def delete(call: Call, request: i.DeleteImage) -> i.Image:
 
 async def find_stand_in(call: Call, request: i.FindFallbackImage) -> i.FallbackImage:
     def find() -> i.FallbackImage:
-        settings, _ = load_settings(request.caller, request.profile, {}, call.gateway.marks)
+        settings, _ = load_settings(request.caller, request.profile, {}, call.gateway.write_history)
         return stand_in.find_fallback_image(
             settings, request.program, request.caller, call.gateway.places, call.gateway.engines
         )
@@ -127,12 +127,12 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         )
     shelf = await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables)
     await to_thread_uncancellable(shelf.check_name, name)
-    use, depot = sandbox.layers.use(f"promote {secrets.token_hex(4)}"), call.gateway.depot
+    use, snapshot_store = sandbox.layers.use(f"promote {secrets.token_hex(4)}"), call.gateway.snapshot_store
     try:
         record = await snapshots.take(call, None, use, False, True)
-        link = (await sandbox.ensure_running(call.progress)).connection
+        connection = (await sandbox.ensure_running(call.progress)).connection
         base, forms = (
-            await to_thread_uncancellable(shelf.images.image_of, link.box),
+            await to_thread_uncancellable(shelf.images.image_of, connection.box),
             sandbox.feature(Network).gate.vault.every_form(),
         )
         sieve = commit.SecretScanner(forms)
@@ -143,12 +143,12 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         own = sandbox.feature(Network).own_variables | env
         config = commit.configuration(base, plan, own, request.command, request.cwd, ports)
         _check_configuration(sieve, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})
-        contents = await to_thread_uncancellable(commit.Contents, depot.blobs, record, plan, request.exclude)
+        contents = await to_thread_uncancellable(commit.Contents, snapshot_store.blobs, record, plan, request.exclude)
         about = ImageMetadata(name=name, kind="promoted", base=record.about.base_image)
         async with shelf.images.drafts() as drafts:
             kept = await _name(shelf, drafts, base, about, config, lambda: contents.members(sieve))
     finally:
-        await to_thread_uncancellable(depot.release, use.sandbox, use.purpose)
+        await to_thread_uncancellable(snapshot_store.release, use.sandbox, use.purpose)
     call.record("promoted", image=name, id=kept.image.id)
     for volume in (*(each.target for each in plan.extra_mounts), *(each.target for each in plan.volumes)):
         if volume != LAYER:
@@ -174,7 +174,7 @@ async def _name(
 
 def _settings(call: Call, request: i.ImageRequest) -> Settings:
     overrides = {"region": argument("region", values.name, request.region)} if request.region is not None else {}
-    return load_settings(request.caller, request.profile, overrides, call.gateway.marks)[0]
+    return load_settings(request.caller, request.profile, overrides, call.gateway.write_history)[0]
 
 
 async def _shelf(call: Call, request: i.ImageRequest) -> tuple[Settings, ImageStore]:

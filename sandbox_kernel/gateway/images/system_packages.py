@@ -30,11 +30,11 @@ MAX_PER_FOLDER = 32
 
 
 class Derivation:
-    def __init__(self, shelf: ImageStore, sandbox: Sandbox, link: AgentConnection, plan: Plan) -> None:
+    def __init__(self, shelf: ImageStore, sandbox: Sandbox, connection: AgentConnection, plan: Plan) -> None:
         """Blocks."""
         self.shelf, self.name, self._sandbox, self._plan = shelf, DERIVED + secrets.token_hex(6), sandbox, plan
         image, folder = plan.settings.profile.image, digest(plan.workspace.path)
-        if (parent := shelf.images.find(image)) is None or parent.id != shelf.images.image_of(link.box).id:
+        if (parent := shelf.images.find(image)) is None or parent.id != shelf.images.image_of(connection.box).id:
             message = f"The image {image} has been removed or built again since this sandbox started."
             raise SandboxError("image_missing", message, "Save a snapshot and restore it, which moves to the new one.")
         shelf.reclaim()
@@ -70,14 +70,14 @@ class Derivation:
             async with start_timeout(plan):
                 greeting = host.agent_bundle, agent_bundle.READY
                 box = await host.engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
-                stack.push_async_callback((link := AgentConnection(box, accept, own.limits)).stop)
-                await link.ask("build", {})
-            delivery = GuestConfigSender(link)
+                stack.push_async_callback((connection := AgentConnection(box, accept, own.limits)).stop)
+                await connection.ask("build", {})
+            delivery = GuestConfigSender(connection)
             await delivery.send(
                 await to_thread_uncancellable(build_network.parcel, sandbox.feature(Network), {}, self._parent.env)
             )
             await delivery.arrived()
-            yield link
+            yield connection
 
     def keep(self, builder: AgentConnection) -> None:
         """Blocks."""

@@ -50,20 +50,20 @@ class CodeKernels:
         self._locks: defaultdict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._slots = itertools.cycle(range(1, 5))  # a kernel that was just killed may still hold its ports
 
-    def has_python(self, link: AgentConnection) -> bool:
+    def has_python(self, connection: AgentConnection) -> bool:
         """Return True if a Python kernel is running in this box."""
         process = self._kernels.get(True)
-        return bool(process and process.link is link and not process.exited.done())
+        return bool(process and process.connection is connection and not process.exited.done())
 
-    async def prepare(self, link: AgentConnection, plan: Plan, is_python: bool) -> None:
+    async def prepare(self, connection: AgentConnection, plan: Plan, is_python: bool) -> None:
         """Start the kernel ahead of `run`, so that its start does not count against the code's timeout."""
         if not self._locks[is_python].locked():
             async with self._locks[is_python]:
-                await self._ensure_kernel(link, plan, is_python)
+                await self._ensure_kernel(connection, plan, is_python)
 
     async def run(
         self,
-        link: AgentConnection,
+        connection: AgentConnection,
         plan: Plan,
         is_python: bool,
         code: str,
@@ -98,7 +98,7 @@ class CodeKernels:
         except Interrupted:
             return
         try:
-            process = await self._ensure_kernel(link, plan, is_python)
+            process = await self._ensure_kernel(connection, plan, is_python)
             kernel = process.kernel
             kernel.on_message = on_message
             if earlier := self._unreported_exits.pop(is_python, None):
@@ -130,24 +130,24 @@ class CodeKernels:
             if relay.is_running(request) or kernel.gone.is_set() or result.is_exiting:
                 await _wait_or_interrupt(kernel, result, cancelled, by_signal=True)
 
-    async def _ensure_kernel(self, link: AgentConnection, plan: Plan, is_python: bool) -> KernelProcess:
+    async def _ensure_kernel(self, connection: AgentConnection, plan: Plan, is_python: bool) -> KernelProcess:
         """Return the running kernel, which is started first if there is none."""
         if process := self._kernels.get(is_python):
-            if process.link is link and not process.exited.done():
+            if process.connection is connection and not process.exited.done():
                 return process
-            ending = process.ending or process.link.exit_reason
+            ending = process.ending or process.connection.exit_reason
             if ending and not ending.was_asked_for:
                 self._unreported_exits[is_python] = ending
             del self._kernels[is_python]
         kind = python_kernel() if is_python else _DENO_KERNEL
         plan = replace(plan, kernel=kind)
         env = self._resume_env() if is_python else {}
-        process = await self._take_warm(link, plan) if is_python and not env else None
+        process = await self._take_warm(connection, plan) if is_python and not env else None
         log.debug("Using a %s %s kernel for run-code", "warm" if process else "new", "Python" if is_python else "Deno")
         if process is None:
-            process = await _start(KernelProcess(link, plan, next(self._slots)), env)
+            process = await _start(KernelProcess(connection, plan, next(self._slots)), env)
         self._kernels[is_python] = process
-        link.tasks.spawn(self._watch(process))
+        connection.tasks.spawn(self._watch(process))
         if not is_python:
             await process.kernel.send("shell", execute_request(_DENO_REQUIRE))
         return process
@@ -155,7 +155,7 @@ class CodeKernels:
     async def _watch(self, process: KernelProcess) -> None:
         with contextlib.closing(process):
             await asyncio.wait([process.exited])
-            if process.ending and process.link.alive:
+            if process.ending and process.connection.alive:
                 self.on_end(process.ending)
             await process.kernel.drain()
 
@@ -193,8 +193,8 @@ async def _start(process: KernelProcess, env: dict[str, str]) -> KernelProcess:
         try:
             await process.start((), None, env)
         except SandboxError as error:
-            if not process.link.alive:
-                raise process.link.lost() from None
+            if not process.connection.alive:
+                raise process.connection.lost() from None
             is_missing = process.plan.kernel.argv == _DENO_KERNEL.argv and (process.ending or _EXITED).cause == "exit"
             hint = "Install Deno in the sandbox: `install pip deno`." if is_missing else error.hint
             raise SandboxError("kernel_failed", f"The kernel did not start. {error.message}", hint) from None

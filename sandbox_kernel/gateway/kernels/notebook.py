@@ -54,7 +54,7 @@ class NotebookKernel:
     @property
     def is_alive(self) -> bool:
         process = self.process
-        return process.link.alive and process.kernel.ready.is_set() and not process.exited.done()
+        return process.connection.alive and process.kernel.ready.is_set() and not process.exited.done()
 
     async def wait_for_exit(self) -> int:
         """Return the exit status of the first process that ends without having been replaced."""
@@ -68,7 +68,7 @@ class NotebookKernel:
         """Put another process behind Jupyter's sockets. A running cell fails with the message `why`."""
         with contextlib.closing(self.process):
             self.process = process
-            self._relay.screen.configure(process.plan.settings.profile.outputs)
+            self._relay.output_gate.configure(process.plan.settings.profile.outputs)
             await self._relay.switch(process.kernel, why)
 
     async def run_first(self, code: str, result: ExecutionResult) -> None:
@@ -101,7 +101,7 @@ class Kernels(Feature):
         `on_ready` is awaited as soon as Jupyter may send requests. The relay must be listening.
         """
         sandbox = self._sandbox
-        self._relay.screen.configure(box.plan.settings.profile.outputs)
+        self._relay.output_gate.configure(box.plan.settings.profile.outputs)
         resume_env = box.layer.resume(0) if box.plan.kernel.is_ipython else {}
         expects_warm = not resume_env and self._warm_kernels.may_serve(box.connection, box.plan, request.arguments)
         warm = None

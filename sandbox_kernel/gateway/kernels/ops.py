@@ -31,7 +31,7 @@ async def run(call: Call, request: RunKernel) -> KernelExit:
 
 async def keep_warm(call: Call, request: KeepWarm) -> m.Nothing:
     """An engine that must know the folder gets the one that was used last."""
-    folder = await asyncio.to_thread(call.gateway.marks.latest_within, request.root)
+    folder = await asyncio.to_thread(call.gateway.write_history.latest_within, request.root)
     like = CreateSandbox(
         caller=request.caller, profile=request.profile, program=request.program, workspace=folder, kernel_id="any"
     )
@@ -53,7 +53,7 @@ async def send_signal(call: Call, request: SignalKernel) -> m.Nothing:
                     await kernel.gone.wait()
         except TimeoutError:
             if request.signal == signal.SIGKILL:
-                await kernel.link.stop()
+                await kernel.connection.stop()
     return m.Nothing()
 
 

@@ -22,7 +22,7 @@ _SUBJECT = "The kernel"
 
 def ending_of(kernel: GuestKernel) -> ExitReason:
     """Return the reason why a kernel has gone. A kernel that was closed while it ran was stopped on request."""
-    return kernel.ending or kernel.link.exit_reason or exits.on_request(_SUBJECT)
+    return kernel.ending or kernel.connection.exit_reason or exits.on_request(_SUBJECT)
 
 
 async def ignore(*_: object) -> None:
@@ -32,11 +32,11 @@ async def ignore(*_: object) -> None:
 class KernelProcess:
     """Starts one kernel in a box, and watches its process."""
 
-    def __init__(self, link: AgentConnection, plan: Plan, slot: int = 0) -> None:
+    def __init__(self, connection: AgentConnection, plan: Plan, slot: int = 0) -> None:
         """Kernels that share a box each need a `slot` of their own."""
-        self.link = link
+        self.connection = connection
         self.plan = plan
-        self.kernel = GuestKernel(link, plan.kernel.transport, slot)
+        self.kernel = GuestKernel(connection, plan.kernel.transport, slot)
         self.kernel.on_message = ignore
         self.kernel.on_notice = lambda text: None
         self.exited: asyncio.Future[int] = asyncio.Future()
@@ -72,8 +72,8 @@ class KernelProcess:
     async def free_memory(self) -> None:
         """Stop the box if the kernel ran out of memory: files in /tmp count, and would starve the next kernel too."""
         if self.ending and self.ending.cause == "memory":
-            self.link.end_with(exits.box_out_of_memory(self.link.limits.memory, "its kernel"))
-            await self.link.stop()
+            self.connection.end_with(exits.box_out_of_memory(self.connection.limits.memory, "its kernel"))
+            await self.connection.stop()
 
     async def _wait_for_exit(self, process: Process) -> int:
         async def keep(kind: int, data: bytes) -> None:
@@ -82,13 +82,13 @@ class KernelProcess:
         try:
             code = await process.follow(keep)
         except SandboxError as error:
-            if self.link.alive:
+            if self.connection.alive:
                 raise
             self._output.add(f"\n{error.message}".encode())
-            self.kernel.ending = self.link.exit_reason
+            self.kernel.ending = self.connection.exit_reason
             return -signal.SIGKILL
         ending = exits.on_request(_SUBJECT) if self.kernel.killed else await process.explain(_SUBJECT, code)
-        limit = self.link.limits.memory
+        limit = self.connection.limits.memory
         if ending.cause == "memory" and self.plan.settings.limit_ceilings.get("memory") == limit:
             ending = exits.out_of_memory(_SUBJECT, limit, is_ceiling=True)
         log.debug("A kernel exited with status %d (%s)", code, ending.cause)

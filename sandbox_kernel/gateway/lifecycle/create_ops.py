@@ -65,13 +65,13 @@ async def start(
     request: CreateSandbox,
     prepare: Callable[[Sandbox], None] | None = None,
     set_up: Callable[[Call], Awaitable[None]] | None = None,
-    seat: ChildReservation | None = None,
+    reservation: ChildReservation | None = None,
 ) -> Status:
     """`prepare` comes before its first box, and `set_up` after."""
     began, counts = time.monotonic(), call.gateway.telemetry.counts
     try:
         lifetime = await check(call, request)
-        sandbox = await call.gateway.create(request, call.principal, call.progress, prepare, seat)
+        sandbox = await call.gateway.create(request, call.principal, call.progress, prepare, reservation)
     except SandboxError as error:
         counts.add("start_failures", error.reason)
         raise
@@ -109,7 +109,7 @@ async def check(call: Call, request: CreateSandbox) -> float | None:
 
 def _settings(call: Call, request: CreateSandbox, overrides: dict[str, object]) -> Settings:
     try:
-        return load_settings(request.caller, request.profile, overrides, call.gateway.marks)[0]
+        return load_settings(request.caller, request.profile, overrides, call.gateway.write_history)[0]
     except SandboxError as error:
         is_the_requests = error.reason == "bad_settings" and error.message.startswith("In the request,")
         raise SandboxError("bad_request" if is_the_requests else error.reason, error.message, error.hint) from None

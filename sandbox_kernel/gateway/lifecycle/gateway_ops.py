@@ -44,10 +44,12 @@ async def diagnose(call: Call, request: Diagnose) -> Diagnosis:
     stores, can_start = await asyncio.to_thread(check_all, call.gateway.places)
     if not can_start:
         return Diagnosis(False, stores)
-    settings, files = await asyncio.to_thread(load_settings, request.caller, request.profile, {}, call.gateway.marks)
+    settings, files = await asyncio.to_thread(
+        load_settings, request.caller, request.profile, {}, call.gateway.write_history
+    )
     # This refuses a misspelt profile. Its warnings come with each box's notes.
     like = CreateSandbox(caller=request.caller, profile=request.profile)
-    await asyncio.to_thread(load_for_sandbox, like, request.caller, call.gateway.marks)
+    await asyncio.to_thread(load_for_sandbox, like, request.caller, call.gateway.write_history)
     checks = [DoctorCheck(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
     for engine in () if settings.profile.region else call.gateway.engines.names_to_check(settings.profile.engine):
@@ -93,9 +95,9 @@ async def ping(call: Call, request: m.Request) -> m.Nothing:
 
 
 async def variables(call: Call, request: ListRequiredEnv) -> RequiredEnv:
-    marks = call.gateway.marks
+    write_history = call.gateway.write_history
     return await asyncio.to_thread(
-        planning.required_env, request.caller, request.profile, marks, request.overrides, call.gateway.engines
+        planning.required_env, request.caller, request.profile, write_history, request.overrides, call.gateway.engines
     )
 
 

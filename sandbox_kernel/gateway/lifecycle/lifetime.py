@@ -84,7 +84,7 @@ class Lifetime(Feature):
         """Look for work that no call waits for. A guest can fake some of it, which gains no more than a job would."""
         sandbox = self._sandbox
         has_job = any(not run.ended.is_set() for run in sandbox.feature(RunHistory).current)
-        has_visitors = sandbox.feature(Network).inlet.was_used_since(sandbox.activity.last_used)
+        has_visitors = sandbox.feature(Network).ingress.was_used_since(sandbox.activity.last_used)
         if has_job or has_visitors or self._tree.children(sandbox):
             return True
         if not (sampler := sandbox.feature(SandboxTelemetry).account.running):
@@ -93,8 +93,8 @@ class Lifetime(Feature):
             return True
         with contextlib.suppress(SandboxError, TimeoutError):
             async with asyncio.timeout(_AGENT_TIMEOUT):
-                return (await sampler.link.ask("left-running", {})).left_running
-        return sampler.link.alive  # it is too busy to answer
+                return (await sampler.connection.ask("left-running", {})).left_running
+        return sampler.connection.alive  # it is too busy to answer
 
     def _expire(self) -> None:
         sandbox = self._sandbox

@@ -218,9 +218,9 @@ def describe(sandbox: Sandbox) -> Status:
         status.settings_error = plan.settings_error
         status.protected = [wellformed(path) for path in plan.mount_plan.protected]
         status.masked = [wellformed(file.path) for file in plan.mount_plan.masked.needed]
-        status.allow_net = list(map(str, network.rules.allowed(network.amendments)))
+        status.allow_net = list(map(str, network.rules.allowed(network.rule_overrides)))
         status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
-        status.revoked, status.locked = list(map(str, network.revoked)), network.amendments.locked
+        status.revoked, status.locked = list(map(str, network.revoked)), network.rule_overrides.locked
         status.secrets = sorted(network.gate.vault.secrets)
         status.origins = dict(plan.settings.origins) | ({"allow_net": parent.identity.name} if parent else {})
         status.notes = [

@@ -47,7 +47,7 @@ _CLONES = " But a .git that the sandbox's `git clone` operation made stays writa
 
 @dataclass
 class _Watched:
-    link: AgentConnection
+    connection: AgentConnection
     plan: Plan
     covers: ProtectedMounts
     process_refusals: int = 0
@@ -85,19 +85,19 @@ class BoxMonitor(Feature):
 
     @contextlib.asynccontextmanager
     async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
-        link, plan, covers = box.connection, box.plan, box.protected_mounts
+        connection, plan, covers = box.connection, box.plan, box.protected_mounts
         await to_thread_uncancellable(self._include, plan)
-        self._watched = _Watched(link, plan, covers)
+        self._watched = _Watched(connection, plan, covers)
         loop, masked = asyncio.get_running_loop(), plan.mount_plan.masked
         masked.is_code_running = (lambda: False) if plan.box.synced else self._is_code_running  # a sync knows better
         masked.on_note = lambda text: loop.call_soon_threadsafe(self._report, text)
         for note in masked.notes:
             self._report(note)
-        link.tasks.spawn(self._guard(self._watched)).add_done_callback(lambda _: covers.close())
-        link.tasks.spawn(self._measure(self._watched))
+        connection.tasks.spawn(self._guard(self._watched)).add_done_callback(lambda _: covers.close())
+        connection.tasks.spawn(self._measure(self._watched))
         for volume in plan.volumes:
             if volume.writable and volume.capacity:
-                link.tasks.spawn(self._mind_capacity(self._watched, volume, volume.capacity))
+                connection.tasks.spawn(self._mind_capacity(self._watched, volume, volume.capacity))
         yield
 
     async def reconfigured(self, box: RunningBox) -> None:
@@ -122,7 +122,7 @@ class BoxMonitor(Feature):
         await self.restore_protection()
 
     async def before_run(self, box: RunningBox, cell: Execution | None) -> None:
-        box.connection.pace.stir()
+        box.connection.activity.mark_active()
 
     def during_call(self, operation: str) -> contextlib.AbstractAsyncContextManager[None]:
         return self._writing() if operation in _WRITING_OPERATIONS else contextlib.nullcontext()
@@ -130,7 +130,7 @@ class BoxMonitor(Feature):
     @property
     def needs_covering(self) -> bool:
         watched = self._watched
-        if not (watched and watched.link.alive):
+        if not (watched and watched.connection.alive):
             return False
         return self._covering.locked() or watched.covers.any_replaced() or not watched.covers.are_credentials_current()
 
@@ -161,7 +161,7 @@ class BoxMonitor(Feature):
             try:
                 await to_thread_uncancellable(watched.covers.follow_credentials)
             except SandboxError as error:
-                watched.link.end(f"its credential files could not be hidden ({error.message})")
+                watched.connection.end(f"its credential files could not be hidden ({error.message})")
                 return
             for attempts_left in reversed(range(_COVER_ATTEMPTS)):
                 if not await self._cover_replaced(watched, may_retry=attempts_left > 0):
@@ -172,7 +172,7 @@ class BoxMonitor(Feature):
         """Cover each file that is new or was replaced. Return True if one changed again meanwhile."""
         must_retry = False
         for path, covers in watched.covers.take_replaced().items():
-            is_covered = await to_thread_uncancellable(watched.link.box.overmount, covers) if covers else False
+            is_covered = await to_thread_uncancellable(watched.connection.box.overmount, covers) if covers else False
             is_credential_file = watched.covers.is_credential_file(path)
             if is_covered and not is_credential_file:
                 self._report(f"{path} was replaced, and is protected again. Code that was running could reach it.")
@@ -182,9 +182,9 @@ class BoxMonitor(Feature):
             elif may_retry and watched.covers.has_changed_again(path):
                 must_retry = True
             elif is_credential_file:
-                watched.link.end(printable(f"{path} was written, and only a new box can hide its keys"))
+                watched.connection.end(printable(f"{path} was written, and only a new box can hide its keys"))
             else:
-                watched.link.end(printable(f"{path} was replaced, and only a new box can protect it again"))
+                watched.connection.end(printable(f"{path} was replaced, and only a new box can protect it again"))
         return must_retry
 
     async def measure_disk(self, patience: float) -> None:
@@ -194,9 +194,9 @@ class BoxMonitor(Feature):
             return
         disk.look_soon()
         deadline = asked + patience
-        while watched.link.alive and disk.walked < asked and max(disk.rested, time.monotonic()) < deadline:
+        while watched.connection.alive and disk.walked < asked and max(disk.rested, time.monotonic()) < deadline:
             if self._asked is None or self._asked.done():
-                self._asked = watched.link.tasks.spawn(self._check_when_rested(watched))
+                self._asked = watched.connection.tasks.spawn(self._check_when_rested(watched))
             await asyncio.wait([self._asked], timeout=deadline - time.monotonic())
 
     async def _check_when_rested(self, watched: _Watched) -> None:
@@ -220,7 +220,7 @@ class BoxMonitor(Feature):
         while True:
             await POLLER.wait(watched.covers.alarms(), self._covered_more)
             if await asyncio.to_thread(watched.covers.any_replaced):
-                watched.link.pace.stir()
+                watched.connection.activity.mark_active()
                 await self.restore_protection()
 
     async def _measure(self, watched: _Watched) -> None:
@@ -235,12 +235,14 @@ class BoxMonitor(Feature):
         """No alarm tells of a disk that is the engine's."""
         await asyncio.sleep(_INTERVAL)
         if not watched.plan.box.synced:
-            await watched.link.pace.rest(min(meter.walked, looked), "patrol", _QUIET_SPACING, meter.alarms(limit))
+            await watched.connection.activity.rest(
+                min(meter.walked, looked), "patrol", _QUIET_SPACING, meter.alarms(limit)
+            )
 
     async def after_cell(self, cell: CellSummary) -> None:
         watched = self._watched
         if watched:
-            watched.link.pace.stir()
+            watched.connection.activity.mark_active()
         self._writers += 1  # the cell's turn may be over already
         try:
             await self._cover()
@@ -251,7 +253,7 @@ class BoxMonitor(Feature):
             await self._check_counters(watched, cell)
             # A long walk is not waited for. It says what it finds by itself.
             if not self._measuring.locked() or self.disk.took < _INTERVAL:
-                await asyncio.wait([watched.link.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
+                await asyncio.wait([watched.connection.tasks.spawn(self._check_disk(watched, hurry=True))], timeout=1)
         if watched and cell.met_read_only and watched.plan.mount_plan.protected:
             self._notices.show(
                 "Files that the host runs, such as .git, are read-only here. `%sandbox status` lists them, "
@@ -261,8 +263,8 @@ class BoxMonitor(Feature):
             await self._find_hooks(is_quick=True)
 
     async def _check_counters(self, watched: _Watched, cell: CellSummary) -> None:
-        counters, limits = await watched.link.counters(), watched.link.limits
-        if watched.link.are_new_kills(counters.memory_kills or 0):
+        counters, limits = await watched.connection.counters(), watched.connection.limits
+        if watched.connection.are_new_kills(counters.memory_kills or 0):
             self._notices.show(
                 f"The sandbox ran out of memory and lost a process: its limit is {format_size(limits.memory)}. "
                 "To raise it, set `memory` in sandbox.toml and restart the kernel."
@@ -279,10 +281,10 @@ class BoxMonitor(Feature):
 
     async def _check_disk(self, watched: _Watched, hurry: bool) -> None:
         """First the cell is interrupted, which keeps the variables. If the writing goes on, the box ends."""
-        limit, skipped, link = watched.plan.disk, set(watched.plan.mount_plan.protected), watched.link
+        limit, skipped, connection = watched.plan.disk, set(watched.plan.mount_plan.protected), watched.connection
         # Held to the end: a check in between would take what is about to be forgiven for more writing.
         async with self._measuring:
-            is_over = await to_thread_uncancellable(self.disk.is_over, limit, skipped, link.box, hurry)
+            is_over = await to_thread_uncancellable(self.disk.is_over, limit, skipped, connection.box, hurry)
             watched.warned_of_disk &= self.disk.is_full
             if self.disk.setuid_files:
                 self._report_setuid(await to_thread_uncancellable(self._setuid.clear, self.disk.setuid_files))
@@ -295,7 +297,7 @@ class BoxMonitor(Feature):
                 "limit-exceeded", limit="disk", value=limit, used=self.disk.used, stopped=watched.warned_of_disk
             )
             if watched.warned_of_disk:
-                link.end(f"it went on writing after it ran out of disk ({figures})")
+                connection.end(f"it went on writing after it ran out of disk ({figures})")
                 return
             watched.warned_of_disk = True
             watched.warned_after_cell = hurry
@@ -305,27 +307,27 @@ class BoxMonitor(Feature):
             if not hurry:
                 await self._interrupt()
             await self._measure_remote()
-            await to_thread_uncancellable(self.disk.is_over, limit, skipped, link.box, True)
+            await to_thread_uncancellable(self.disk.is_over, limit, skipped, connection.box, True)
 
     async def _mind_capacity(self, watched: _Watched, volume: AttachedVolume, capacity: int) -> None:
         """As for the disk: a warning and an interrupt, and then the box's end."""
-        link, meter, has_warned = watched.link, DiskMeter(counts_all=True), False
+        connection, meter, has_warned = watched.connection, DiskMeter(counts_all=True), False
         meter.include([str(volume.folder)])
         while True:
             await self._pause(watched, meter, capacity)
-            is_over = await to_thread_uncancellable(meter.is_over, capacity, (), link.box, False)
+            is_over = await to_thread_uncancellable(meter.is_over, capacity, (), connection.box, False)
             has_warned &= meter.used >= capacity
             if not is_over:
                 continue
             figures = f"it holds {format_size(meter.used)}, and its capacity is {format_size(capacity)}"
             self._record("limit-exceeded", limit="volume", value=capacity, used=meter.used, stopped=has_warned)
             if has_warned:
-                link.end(f"it went on writing the volume {volume.name} when that was full ({figures})")
+                connection.end(f"it went on writing the volume {volume.name} when that was full ({figures})")
                 return
             has_warned = True
             self._report(f"The volume {volume.name} is full: {figures}. Delete some of its files.")
             if await self._interrupt():
-                await to_thread_uncancellable(meter.is_over, capacity, (), link.box, True)
+                await to_thread_uncancellable(meter.is_over, capacity, (), connection.box, True)
 
     async def _interrupt(self) -> bool:
         """Whether there was a cell to stop. What is written while that takes effect is to be forgiven."""

@@ -60,9 +60,9 @@ class GuestConfigSender:
     No rule depends on the guest applying it, so a guest that fails or is slow to answer is not waited for.
     """
 
-    def __init__(self, link: AgentConnection) -> None:
+    def __init__(self, connection: AgentConnection) -> None:
         self.notes: list[str] = []
-        self._link = link
+        self._connection = connection
         self._written: Mapping[str, str] = {}
         self._tunnels: list[tuple[int, str]] | None = None
         self._listening: asyncio.Task[None] | None = None
@@ -70,20 +70,20 @@ class GuestConfigSender:
 
     @property
     def is_connected(self) -> bool:
-        return self._link.alive
+        return self._connection.alive
 
     async def send(self, config: GuestNetworkConfig) -> None:
         """Send the variables and files, and start the guest's listeners in the background while the kernel starts."""
-        self._link.variables = config.variables
+        self._connection.variables = config.variables
         async with self._sending:
             await self._write(config)
-            if config.tunnels != self._tunnels and self._link.alive:
+            if config.tunnels != self._tunnels and self._connection.alive:
                 self._tunnels = config.tunnels
-                self._listening = self._link.tasks.spawn(self._listen(self._listening))
+                self._listening = self._connection.tasks.spawn(self._listen(self._listening))
 
     async def hand_over(self, config: GuestNetworkConfig) -> None:
         """Send only the variables and files."""
-        self._link.variables = config.variables
+        self._connection.variables = config.variables
         await self._write(config)
 
     async def _write(self, config: GuestNetworkConfig) -> None:
@@ -100,14 +100,14 @@ class GuestConfigSender:
     async def _listen(self, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await earlier
-        elif not await to_thread_uncancellable(self._link.box.open_low_ports):
+        elif not await to_thread_uncancellable(self._connection.box.open_low_ports):
             self.notes.append("This box cannot have a name server, so only programs that use the proxy reach a host.")
         await self._ask("listen", {"tunnels": self._tunnels})
 
     async def _ask(self, service: str, request: object) -> None:
         try:
             async with asyncio.timeout(_REPLY_SECONDS):
-                await self._link.ask(service, request)
+                await self._connection.ask(service, request)
         except (SandboxError, TimeoutError) as error:
             # Only the error's type is logged, since the guest's message may quote the request.
             log.debug("The guest did not take the network's %r request (%s)", service, type(error).__name__)

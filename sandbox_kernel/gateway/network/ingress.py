@@ -38,7 +38,7 @@ class Ingress:
     """Connects to ports in the sandbox's current box. It never starts a box, since a new box would have no server."""
 
     def __init__(self) -> None:
-        self.link: AgentConnection | None = None
+        self.connection: AgentConnection | None = None
         self.tunnels: Collection[int] = ()
         """The ports on the guest's loopback that lead out to mirrors."""
         self._open: set[object] = set()
@@ -56,12 +56,12 @@ class Ingress:
         """Connect for a peer link, and wait briefly for a server to listen. Raise Unreachable."""
         if self.is_a_way_out(endpoint.port):
             raise Unreachable(f"{endpoint} is that sandbox's own way out, which no link leads to")
-        if not (self.link and self.link.alive):
+        if not (self.connection and self.connection.alive):
             raise Unreachable(f"{endpoint} could not be reached: that sandbox is not running")
         if len(self._open) >= MAX_CONNECTIONS:
             raise Unreachable(f"{endpoint} could not be reached: {MAX_CONNECTIONS} connections lead there already")
         try:
-            return await self._open_channel(self.link, endpoint.port, _PEER_CONNECT_SECONDS, waits=True)
+            return await self._open_channel(self.connection, endpoint.port, _PEER_CONNECT_SECONDS, waits=True)
         except TimeoutError:
             raise Unreachable(f"{endpoint} could not be reached: nothing listens on 127.0.0.1 there") from None
         except SandboxError:
@@ -76,13 +76,13 @@ class Ingress:
     async def dial(self, port: int) -> Duplex:
         """Connect for a preview or a forwarded port. Raise SandboxError at once if nothing listens."""
         self.check(port)
-        if not (self.link and self.link.alive):
+        if not (self.connection and self.connection.alive):
             raise SandboxError("port_closed", "The sandbox is not running.", "Start its server again.")
         if len(self._open) >= MAX_CONNECTIONS:
             message = f"{MAX_CONNECTIONS} connections lead into the sandbox already."
             raise SandboxError("sandbox_busy", message, "Close some first.")
         try:
-            return await self._open_channel(self.link, port, _CONNECT_SECONDS, waits=False)
+            return await self._open_channel(self.connection, port, _CONNECT_SECONDS, waits=False)
         except TimeoutError:
             raise SandboxError("sandbox_busy", f"Port {port} did not take the connection.", "Try again.") from None
         except SandboxError as error:
@@ -91,12 +91,14 @@ class Ingress:
             hint = f"Start a server on localhost:{port} there. `ports` lists those that listen."
             raise SandboxError("port_closed", f"Nothing listens on port {port} in the sandbox.", hint) from None
 
-    async def _open_channel(self, link: AgentConnection, port: int, seconds: float, waits: bool) -> _IngressChannel:
+    async def _open_channel(
+        self, connection: AgentConnection, port: int, seconds: float, waits: bool
+    ) -> _IngressChannel:
         reservation = object()  # so that the channel counts against the limit while it connects
         self._open.add(reservation)
         try:
             async with asyncio.timeout(seconds):
-                channel = _IngressChannel(await link.connect(port, waits), self._open)
+                channel = _IngressChannel(await connection.connect(port, waits), self._open)
         finally:
             self._open.discard(reservation)
         self._open.add(channel)

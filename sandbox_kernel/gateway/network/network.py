@@ -65,21 +65,21 @@ class Network(Feature):
         _, self._name, self._kernel_id = names
         self._planner = sandbox.planner
         self._notices = sandbox.notices
-        self.amendments = RuleOverrides()
+        self.rule_overrides = RuleOverrides()
         self.own_secrets: dict[str, Secret | None] = {}
         """Set or unset while it runs. These take the place of the settings' own."""
         self.own_variables: dict[str, str] = {}
         """From `env set`. They are here since they reach the box with the placeholders."""
-        self.journal, self.requests = ConnectionLog(log, names), AccessRequests()
-        self.witness = ConnectionObserver(sandbox, self.journal, self.requests)
+        self.connection_log, self.requests = ConnectionLog(log, names), AccessRequests()
+        self.observer = ConnectionObserver(sandbox, self.connection_log, self.requests)
         self._first_reads = file_keys.FirstReads(partial(sandbox.notices.show, topic=MASKED_FILES), self._name)
         self._exit = EgressRoute()
-        self.gate = Gate(self._exit, self.witness)
+        self.gate = Gate(self._exit, self.observer)
         self.is_planned = False
-        self.heritage = inherited
+        self.inherited = inherited
         """A child's. It then reads no settings itself."""
-        self.heirs: list[Network] = []
-        self.inlet = Ingress()
+        self.children: list[Network] = []
+        self.ingress = Ingress()
         self._after_change = after_change
         self._peers: Mapping[Endpoint, Ingress] = {}
         self._passing_on: asyncio.Task[None] | None = None
@@ -93,20 +93,22 @@ class Network(Feature):
 
     @property
     def notes(self) -> list[str]:
-        of_presets = (note for preset in self.rules.in_use(self.amendments) for note in preset.notes)
-        ineffective = () if self.heritage else self.rules.ineffective(self.plan.settings)
+        of_presets = (note for preset in self.rules.in_use(self.rule_overrides) for note in preset.notes)
+        ineffective = () if self.inherited else self.rules.ineffective(self.plan.settings)
         return [*ineffective, *of_presets, *self._trouble, *(self._delivery.notes if self._delivery else ())]
 
     @property
     def revoked(self) -> list[RuleEntry]:
         """Here, or in an ancestor."""
-        return list(dict.fromkeys((*(self.heritage.parent.revoked if self.heritage else ()), *self.amendments.revoked)))
+        return list(
+            dict.fromkeys((*(self.inherited.parent.revoked if self.inherited else ()), *self.rule_overrides.revoked))
+        )
 
     @property
     def blocked(self) -> list[RuleEntry]:
         """What the user could allow, and has neither been asked for nor answered."""
         asked = {*self.requests.waiting, *self.requests.tickets}
-        unasked = (rule for rule in self.witness.unruled if rule not in asked and not self.requests.is_rejected(rule))
+        unasked = (rule for rule in self.observer.unruled if rule not in asked and not self.requests.is_rejected(rule))
         return [rule for rule in unasked if not self.is_decided(rule)]
 
     def use_warm_box(
@@ -123,22 +125,22 @@ class Network(Feature):
                 if not self.gate.authority:
                     self._coming_authority = asyncio.ensure_future(_make_authority())
                 if self._kernel_id:
-                    self.amendments = await to_thread_uncancellable(
+                    self.rule_overrides = await to_thread_uncancellable(
                         saved_policy.restrictions, plan.network_source.store, self._kernel_id
                     )
-                if self.amendments != RuleOverrides():
+                if self.rule_overrides != RuleOverrides():
                     self._notices.show(
                         "This kernel gave up some or all of its network earlier. See `%sandbox net status`."
                     )
             rules = plan.network
             named = [*self._amended(), *(self.rules.presets if self.is_planned else ())]  # a child may name these
-            if not self.heritage and any(isinstance(entry, str) and entry not in rules.presets for entry in named):
+            if not self.inherited and any(isinstance(entry, str) and entry not in rules.presets for entry in named):
                 rules = await to_thread_uncancellable(plan.network_source.read, plan.settings, named)
             self.plan, self.rules, self._stamps = plan, rules, plan.network_stamps
             self._set_trouble([])
             self._exit.is_remote = plan.settings.remote_policy is not None
-            self.journal.folder, self.is_planned = plan.workspace.path, True
-            self.journal.has_news.set()  # there may be other files to watch
+            self.connection_log.folder, self.is_planned = plan.workspace.path, True
+            self.connection_log.has_news.set()  # there may be other files to watch
             loop = asyncio.get_running_loop()
             plan.mount_plan.masked.on_change = partial(loop.call_soon_threadsafe, self._follow_file_keys)
             self.enforce()
@@ -146,16 +148,16 @@ class Network(Feature):
     @contextlib.asynccontextmanager
     async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
         await self._await_authority()
-        link = self.inlet.link = box.connection
+        connection = self.ingress.connection = box.connection
         sender = self._warm_box_sender
         self._warm_box_sender = None
         # A warm box that did not fit has been stopped, so a sender that is still connected is this box's.
-        self._delivery = sender if sender and sender.is_connected else GuestConfigSender(link)
-        link.tasks.spawn(self._watch()).add_done_callback(lambda _: self._watch_reads())
+        self._delivery = sender if sender and sender.is_connected else GuestConfigSender(connection)
+        connection.tasks.spawn(self._watch()).add_done_callback(lambda _: self._watch_reads())
         self._watch_reads()
-        if isinstance(remote := link.box, RemoteBox):
-            self._exit.box, self.witness.on_blocked = remote, remote.report_blocked
-            remote.on_news = partial(self._hear, link)
+        if isinstance(remote := connection.box, RemoteBox):
+            self._exit.box, self.observer.on_blocked = remote, remote.report_blocked
+            remote.on_news = partial(self._hear, connection)
             if remote.has_lost_its_files:
                 self._notices.show("The shared gateway no longer had this sandbox's home folder and packages.")
         await self.deliver()
@@ -178,16 +180,16 @@ class Network(Feature):
 
     async def reload_if_changed(self) -> None:
         """With the settings as they now stand."""
-        if self.heritage:
-            await self.heritage.parent.reload_if_changed()
+        if self.inherited:
+            await self.inherited.parent.reload_if_changed()
         elif settings_stamps(self.plan.network_source.caller) != self._stamps:
             await self._follow_settings()
 
     async def before_run(self, box: RunningBox, cell: Execution | None) -> None:
         await self.reload_if_changed()
         self._first_reads.tell_unwatched(self.plan.mount_plan.masked)
-        if not self.heritage:
-            self.witness.warn_of_settings(self.plan.settings, self.rules)
+        if not self.inherited:
+            self.observer.warn_of_settings(self.plan.settings, self.rules)
         if self._passing_on and not self._passing_on.done():
             await asyncio.wait([self._passing_on])
         if self._delivery:
@@ -195,22 +197,22 @@ class Network(Feature):
 
     async def read_again(self, presets: Iterable[RuleEntry] = ()) -> None:
         """For the folder's grants, or for presets that are about to be named."""
-        if self.heritage:
-            await self.heritage.parent.read_again(presets)
-            self.rules = self.heritage.rules()
+        if self.inherited:
+            await self.inherited.parent.read_again(presets)
+            self.rules = self.inherited.rules()
             return
         async with self._reading:
             wanted = (*self.rules.presets, *presets)
             self.rules = await to_thread_uncancellable(self.plan.network_source.read, self.rules.settings, wanted)
 
-    async def amend(self, amendments: RuleOverrides) -> int:
+    async def amend(self, rule_overrides: RuleOverrides) -> int:
         """It holds before anything is waited for. Returns how many connections it closed."""
-        earlier, self.amendments = self.amendments, amendments
+        earlier, self.rule_overrides = self.rule_overrides, rule_overrides
         closed = self.enforce()
-        if self._kernel_id and (earlier.locked, earlier.revoked) != (amendments.locked, amendments.revoked):
+        if self._kernel_id and (earlier.locked, earlier.revoked) != (rule_overrides.locked, rule_overrides.revoked):
             async with self._saving:
                 await to_thread_uncancellable(
-                    saved_policy.save_restrictions, self.plan.network_source.store, self._kernel_id, self.amendments
+                    saved_policy.save_restrictions, self.plan.network_source.store, self._kernel_id, self.rule_overrides
                 )
         return closed
 
@@ -222,38 +224,38 @@ class Network(Feature):
         """Returns how many connections it closed."""
         if peers == self._peers:
             return 0
-        self._peers, self.gate.peers = peers, {endpoint: inlet.connect for endpoint, inlet in peers.items()}
-        self.gate.policy = self.witness.policy = replace(self.gate.policy, linked=frozenset(peers))
+        self._peers, self.gate.peers = peers, {endpoint: ingress.connect for endpoint, ingress in peers.items()}
+        self.gate.policy = self.observer.policy = replace(self.gate.policy, linked=frozenset(peers))
         return self.gate.enforce()
 
     def _enforce_downwards(self) -> int:
-        above = self.heritage.parent.gate if self.heritage else None
-        if self.heritage and above:
-            self.rules = self.heritage.rules()
-            self.amendments = replace(self.amendments, locked=self.amendments.locked or above.policy.locked)
+        above = self.inherited.parent.gate if self.inherited else None
+        if self.inherited and above:
+            self.rules = self.inherited.rules()
+            self.rule_overrides = replace(self.rule_overrides, locked=self.rule_overrides.locked or above.policy.locked)
         self._planner.latest_settings = self.rules.settings
         gate, profile = self.gate, self.rules.settings.profile
-        given = self.heritage.secrets() if self.heritage else self._from_settings()
+        given = self.inherited.secrets() if self.inherited else self._from_settings()
         secrets: Mapping[str, Secret | None] = {**given, **self.own_secrets}
         keys = file_keys.for_vault(self.plan.mount_plan.masked)
-        if self.heritage and above and self.heritage.secret_names is None:
+        if self.inherited and above and self.inherited.secret_names is None:
             keys = {**above.vault.file_keys, **keys}
         gate.vault.hold({name: secret for name, secret in secrets.items() if secret}, keys)
-        logins = (login for preset in self.rules.in_use(self.amendments) for login in preset.credentials)
+        logins = (login for preset in self.rules.in_use(self.rule_overrides) for login in preset.credentials)
         gate.vault.credentials = [login for login in logins if not above or login in above.vault.credentials]
-        policy = self.rules.policy(self.amendments, self.hosts_for_secrets(), self._name)
+        policy = self.rules.policy(self.rule_overrides, self.hosts_for_secrets(), self._name)
         policy = replace(policy, parent=above.policy if above else None, linked=frozenset(self._peers))
-        gate.policy = self.witness.policy = policy
+        gate.policy = self.observer.policy = policy
         gate.roots, gate.mirror_roots = self.rules.roots, self.rules.mirror_roots
         gate.inspects_all = profile.inspect_tls
-        self.witness.hold_seconds = profile.ask_timeout if profile.on_deny == "ask" else 0
+        self.observer.hold_seconds = profile.ask_timeout if profile.on_deny == "ask" else 0
         self.requests.settle(self.is_decided)
-        self._relay.screen.follow(gate.policy)
-        return gate.enforce() + sum(heir._enforce_downwards() for heir in self.heirs if heir.is_planned)
+        self._relay.output_gate.follow(gate.policy)
+        return gate.enforce() + sum(child._enforce_downwards() for child in self.children if child.is_planned)
 
     def hosts_for_secrets(self) -> list[Rule]:
         """List the hosts that are allowed because the user gave them a secret. A well-known key allows none."""
-        chosen = (self.heritage.parent if self.heritage else self).plan.mount_plan.masked.choices
+        chosen = (self.inherited.parent if self.inherited else self).plan.mount_plan.masked.choices
         bound = [secret for name, secret in self.gate.vault.file_keys.values() if name in chosen]
         secrets = (*self.gate.vault.secrets.values(), *bound)
         return list(dict.fromkeys(rule for secret in secrets for rule in secret.scope.hosts))
@@ -264,7 +266,7 @@ class Network(Feature):
 
     def _watch_reads(self) -> None:
         """Watch the stand-ins for as long as a box has them mounted."""
-        if (link := self.inlet.link) and link.alive and not self.plan.box.synced:
+        if (connection := self.ingress.connection) and connection.alive and not self.plan.box.synced:
             self._first_reads.follow(self.plan.mount_plan.masked)
         else:
             self._first_reads.close()
@@ -273,7 +275,7 @@ class Network(Feature):
         """Whether the rules allow it already, or rule it out."""
         policy = self.gate.policy
         if isinstance(entry, str):
-            return policy.locked or entry in (*self.rules.allowed(self.amendments), *self.amendments.revoked)
+            return policy.locked or entry in (*self.rules.allowed(self.rule_overrides), *self.rule_overrides.revoked)
         return policy.is_decided(entry)
 
     async def deliver(self) -> None:
@@ -282,21 +284,21 @@ class Network(Feature):
 
     def _pass_on(self) -> None:
         """Not waited for, or a child could hold its parent up."""
-        for heir in self.heirs:
-            if (link := heir.inlet.link) and link.alive:
-                heir._passing_on = link.tasks.spawn(heir._send())
-            heir._pass_on()
+        for child in self.children:
+            if (connection := child.ingress.connection) and connection.alive:
+                child._passing_on = connection.tasks.spawn(child._send())
+            child._pass_on()
 
     async def _send(self) -> None:
         if self._delivery:
             parcel = self._parcel()
-            self.inlet.tunnels = {*self.inlet.tunnels, *(port for port, _ in parcel.tunnels)}
+            self.ingress.tunnels = {*self.ingress.tunnels, *(port for port, _ in parcel.tunnels)}
             await self._delivery.send(parcel)
 
     def _parcel(self) -> GuestNetworkConfig:
         assert self.gate.authority
         own = self.own_variables | self.gate.vault.placeholders()
-        return GuestNetworkConfig.of(self.rules, self.amendments, self.plan.env, self.gate.authority, own)
+        return GuestNetworkConfig.of(self.rules, self.rule_overrides, self.plan.env, self.gate.authority, own)
 
     async def serve(self, channel: Channel, service: str, argument: str) -> None:
         """One of SERVICES."""
@@ -309,14 +311,14 @@ class Network(Feature):
         except ValueError:
             return
         if not await self._lines.serve(channel, work):
-            self.witness.record("limit-exceeded", by="guest", limit="connections")
+            self.observer.record("limit-exceeded", by="guest", limit="connections")
             self._notices.show(
                 f"Blocked: a sandbox may have {MAX_CONNECTIONS} connections open. Close some first.", CONNECTIONS
             )
 
     async def keep_record(self) -> None:
         try:
-            await self.journal.flush()
+            await self.connection_log.flush()
         except SandboxError as error:
             if error.message not in self._trouble:
                 self._trouble.append(error.message)
@@ -324,7 +326,7 @@ class Network(Feature):
 
     async def _look_up(self, guest: Duplex, name: Host) -> None:
         with contextlib.suppress(OSError):
-            await guest.write(json.dumps(self.witness.ports_for(name) if isinstance(name, str) else []).encode())
+            await guest.write(json.dumps(self.observer.ports_for(name) if isinstance(name, str) else []).encode())
 
     def _from_settings(self) -> dict[str, Secret]:
         """A secret's scope follows the file. Its value came from the client, so a new source needs a restart."""
@@ -344,31 +346,33 @@ class Network(Feature):
             self._notices.show(text)
 
     def _amended(self) -> list[RuleEntry]:
-        return [*self.amendments.granted, *self.amendments.revoked]
+        return [*self.rule_overrides.granted, *self.rule_overrides.revoked]
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_INTERVAL)
-            await POLLER.wait(self._alarms(), self.journal.has_news, _IDLE_INTERVAL if self.gate.connections else None)
+            await POLLER.wait(
+                self._alarms(), self.connection_log.has_news, _IDLE_INTERVAL if self.gate.connections else None
+            )
             await self._follow_settings()
             await self.keep_record()
             self.gate.cut_idle()
 
     def _alarms(self) -> list[Watch]:
-        if self.heritage:
-            return self.heritage.parent._alarms()
+        if self.inherited:
+            return self.inherited.parent._alarms()
         return [Watch((file_stamp, path), partial(operator.ne, then)) for path, then in self._stamps.items()]
 
-    def _hear(self, link: AgentConnection, news: RemoteEvent) -> None:
+    def _hear(self, connection: AgentConnection, news: RemoteEvent) -> None:
         if news.notice:
             self._notices.show(news.notice, CONNECTIONS)
-        if news.has_new_terms and link.alive and not self.heritage:
-            link.tasks.spawn(self._follow_settings(is_forced=True))
+        if news.has_new_terms and connection.alive and not self.inherited:
+            connection.tasks.spawn(self._follow_settings(is_forced=True))
 
     async def _follow_settings(self, is_forced: bool = False) -> None:
         """A file that cannot be used leaves the rules as they were. It may be half written."""
-        if self.heritage:
-            await self.heritage.parent.reload_if_changed()
+        if self.inherited:
+            await self.inherited.parent.reload_if_changed()
             return
         async with self._reading:
             source = self.plan.network_source
@@ -389,7 +393,7 @@ class Network(Feature):
             self._stamps = now
             self.enforce()
             if self.rules.settings != earlier:
-                self.witness.record("rules-changed", change="settings", rules=[])
+                self.observer.record("rules-changed", change="settings", rules=[])
         await self.deliver()
 
 
@@ -416,7 +420,7 @@ class InheritedPolicy:
     def rules(self) -> NetworkPlan:
         """These may allow too much. The parent's policy has the last word on each connection."""
         rules = self.parent.rules
-        allowed = rules.allowed(self.parent.amendments) if self.allow_net is None else self.allow_net
+        allowed = rules.allowed(self.parent.rule_overrides) if self.allow_net is None else self.allow_net
         profile = replace(rules.settings.profile, allow_net=tuple(allowed))
         return replace(rules, settings=replace(rules.settings, profile=profile), for_folder=())
 

@@ -31,13 +31,13 @@ def _can_be_named(endpoint: Endpoint) -> bool:
 class ConnectionObserver:
     on_blocked: Callable[[str], None] = staticmethod(lambda subject: None)
 
-    def __init__(self, sandbox: Sandbox, journal: ConnectionLog, requests: AccessRequests) -> None:
+    def __init__(self, sandbox: Sandbox, connection_log: ConnectionLog, requests: AccessRequests) -> None:
         self.policy = NetworkPolicy()
         self.hold_seconds = 0.0
         """How long a connection that is in no rule waits for the user."""
         self.unruled: dict[Rule, None] = {}
         """What would have allowed the latest hosts that were in no rule. The rules may have changed since."""
-        self._relay, self._journal, self._requests = sandbox.relay, journal, requests
+        self._relay, self._connection_log, self._requests = sandbox.relay, connection_log, requests
         self.record = sandbox.record
         self._notices = sandbox.notices
         self._warnings: list[str] = []
@@ -114,7 +114,7 @@ class ConnectionObserver:
         self._count(format_host(endpoint.host), endpoint.port, "allowed", reason)
 
     def tally(self, endpoint: Endpoint) -> TrafficCount:
-        return self._journal.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")
+        return self._connection_log.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")
 
     def _remember(self, endpoint: Endpoint, why: Denial) -> None:
         if why.reason in GRANTABLE and _can_be_named(endpoint):
@@ -123,7 +123,7 @@ class ConnectionObserver:
                 del self.unruled[next(iter(self.unruled))]
 
     def _count(self, host: str, port: int | None, decision: Decision, reason: str) -> None:
-        line = self._journal.line(self._relay.turn, host, port, decision)
+        line = self._connection_log.line(self._relay.turn, host, port, decision)
         line.count, line.reason = line.count + 1, printable(reason, 300)
         if decision == "blocked" and reason in _LIMITS:
             self.record("limit-exceeded", by="guest", **_LIMITS[reason], host=host, port=port)

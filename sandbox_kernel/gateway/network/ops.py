@@ -60,10 +60,10 @@ async def _entries(call: Call, request: m.HistoricalRequest, limit: int) -> list
     log = call.gateway.net_log
     if sandbox := call.addressed:
         async with sandbox.long_reads:
-            await sandbox.feature(Network).journal.flush()
+            await sandbox.feature(Network).connection_log.flush()
             return await asyncio.to_thread(log.of_sandbox, sandbox.identity.id, limit)
     for sandbox in list(call.gateway.sandboxes.values()):
-        await sandbox.feature(Network).journal.flush()
+        await sandbox.feature(Network).connection_log.flush()
     if request.sandbox and (id := await asyncio.to_thread(log.latest_id, request.sandbox)):
         return await asyncio.to_thread(log.of_sandbox, id, limit)
     if request.folder:
@@ -84,11 +84,11 @@ async def allow(call: Call, request: n.AllowRules) -> n.NetChange:
     entries = await read_entries(network, request.rules)
     of_presets = [Rule(rule.target) for rule in network.rules.expand(entries) if rule.preset]
     no_longer_revoked = [*entries, *map(parse_denial, request.rules), *of_presets]
-    if asked := await _check(call, network, entries, network.amendments.restoring(no_longer_revoked), ""):
+    if asked := await _check(call, network, entries, network.rule_overrides.restoring(no_longer_revoked), ""):
         raise SandboxError("above_ceiling", *asked)
     if request.scope == "folder":
         await _remember(call, entries, keep=True)
-    restored = network.amendments.restoring(no_longer_revoked)
+    restored = network.rule_overrides.restoring(no_longer_revoked)
     await network.amend(restored if request.scope == "folder" else argument("rule", restored.granting, entries))
     _record(call, "allowed", entries)
     await network.deliver()
@@ -100,10 +100,10 @@ async def revoke(call: Call, request: n.ChangeRules) -> n.NetChange:
     network = await call.network()
     entries = await read_entries(network, request.rules, parse_denial)
     most, policy = MAX_BY_A_GUEST if call.principal.sandbox else MAX_ENTRIES, network.gate.policy
-    amendments = argument("rule", partial(network.amendments.revoking, most=most), entries)
+    rule_overrides = argument("rule", partial(network.rule_overrides.revoking, most=most), entries)
     policy = replace(policy, allow=[*policy.allow, *map(rule_for, policy.linked)])
     idle = [entry for entry in entries if not any(map(policy.overlaps, network.rules.expand([entry])))]
-    closed = await network.amend(amendments)
+    closed = await network.amend(rule_overrides)
     _record(call, "revoked", entries)
     return n.NetChange(describe(call, network), closed, [f"{entry} was not allowed before either." for entry in idle])
 
@@ -123,7 +123,7 @@ async def deny(call: Call, request: n.ChangeRules) -> n.NetChange:
 
 async def lock(call: Call, request: m.Addressed) -> n.NetChange:
     network = await call.network()
-    closed = await network.amend(replace(network.amendments, locked=True))
+    closed = await network.amend(replace(network.rule_overrides, locked=True))
     _record(call, "locked", [])
     notes = {
         "framed": ["Outputs with scripts are held back from now on, since the browser could carry data out for them."],
@@ -139,11 +139,11 @@ async def lock(call: Call, request: m.Addressed) -> n.NetChange:
 async def ask(call: Call, request: n.RequestAccess) -> n.NetChange:
     network = await call.network()
     (entry,) = await read_entries(network, [request.rule])
-    if asked := await _check(call, network, [entry], network.amendments, printable(request.reason, 200)):
+    if asked := await _check(call, network, [entry], network.rule_overrides, printable(request.reason, 200)):
         return n.NetChange(describe(call, network), 0, [" ".join(asked)])
     if network.is_decided(entry):
         return n.NetChange(describe(call, network), 0, [f"{entry} is allowed already."])
-    network.witness.file(entry, printable(request.reason, 200), call.principal.label)
+    network.observer.file(entry, printable(request.reason, 200), call.principal.label)
     note = f"To grant it, run in a terminal: {network.gate.policy.command('grant', entry)}"
     return n.NetChange(describe(call, network), 0, [note])
 
@@ -215,10 +215,10 @@ def _record(call: Call, change: str, entries: Sequence[RuleEntry]) -> None:
 
 
 async def _check(
-    call: Call, network: Network, entries: Sequence[RuleEntry], amendments: RuleOverrides, reason: str
+    call: Call, network: Network, entries: Sequence[RuleEntry], rule_overrides: RuleOverrides, reason: str
 ) -> tuple[str, str] | None:
     """Refuses a rule that would have no effect, unless it has gone to administrators: then it returns what to say."""
-    policy = replace(network.gate.policy, revoked=network.rules.expand(amendments.revoked))
+    policy = replace(network.gate.policy, revoked=network.rules.expand(rule_overrides.revoked))
     for entry in entries:
         denials = [policy.check_widening(rule) for rule in network.rules.expand([entry])]
         if denials and all(denials) and (denial := denials[0]):
@@ -246,13 +246,13 @@ async def _follow_grants(call: Call, folder: str) -> None:
     for network in [
         sandbox.feature(Network) for sandbox in call.gateway.sandboxes.values() if sandbox.feature(Network).is_planned
     ]:
-        if network.plan.workspace.path == folder and not network.heritage:
+        if network.plan.workspace.path == folder and not network.inherited:
             earlier = network.rules.for_folder
             await network.read_again()
             network.enforce()
             if network.rules.for_folder != earlier:
                 granted = list(map(str, network.rules.for_folder))
-                network.witness.record("rules-changed", by=call.principal.label, change="folder", rules=granted)
+                network.observer.record("rules-changed", by=call.principal.label, change="folder", rules=granted)
             await network.deliver()
 
 
@@ -260,18 +260,18 @@ def describe(call: Call, network: Network) -> n.NetStatus:
     def texts(entries: Sequence[RuleEntry]) -> list[str]:
         return list(map(str, entries))
 
-    rules, amendments, settings = network.rules, network.amendments, network.rules.settings
+    rules, rule_overrides, settings = network.rules, network.rule_overrides, network.rules.settings
     connections = Counter(str(connection.endpoint) for connection in network.gate.connections)
     blocked = network.blocked
     undecided = [*network.requests.waiting, *blocked]
     return n.NetStatus(
         sandbox=network.gate.policy.sandbox,
-        locked=amendments.locked,
+        locked=rule_overrides.locked,
         on_deny=settings.profile.on_deny,
         allowed=texts(settings.profile.allow_net),
-        presets={name: texts(rules.expand([name])) for name in rules.allowed(amendments) if isinstance(name, str)},
+        presets={name: texts(rules.expand([name])) for name in rules.allowed(rule_overrides) if isinstance(name, str)},
         granted_for_folder=texts(rules.for_folder),
-        granted=texts(amendments.granted),
+        granted=texts(rule_overrides.granted),
         granted_once=texts(network.requests.tickets),
         for_secrets=texts(network.hosts_for_secrets()),
         denied=texts(settings.profile.deny_net),

@@ -48,7 +48,7 @@ class WarmBoxFactory:
     host: BoxHost
     places: RuntimePaths
     store: Store
-    depot: SnapshotStore
+    snapshot_store: SnapshotStore
 
     def settings(self, request: CreateSandbox) -> Settings:
         """Blocks."""
@@ -66,7 +66,7 @@ class WarmBoxFactory:
             await to_thread_uncancellable(
                 self.store.add_sandbox, id, f"warm box {id}", str(os.getuid()), self.host.gateway_id
             )
-            storage = LayerStore(self.depot, own_folder(self.places, id), ("", id, ""), None)
+            storage = LayerStore(self.snapshot_store, own_folder(self.places, id), ("", id, ""), None)
             plan = await to_thread_uncancellable(self._plan, id, request, storage, attaches)
             undo.callback(plan.close)
             spare = await self._boot(id, plan, storage, attaches, undo)
@@ -154,7 +154,7 @@ class WarmBoxFactory:
     async def _remove(self, id: str) -> None:
         await to_thread_uncancellable(remove_tree, self.host.folder / id)
         with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
-            await to_thread_uncancellable(delete_sandbox_state, self.places, self.store, self.depot, id)
+            await to_thread_uncancellable(delete_sandbox_state, self.places, self.store, self.snapshot_store, id)
 
 
 def _can_mount_early(request: CreateSandbox, profile: Profile) -> bool:
@@ -168,9 +168,9 @@ def _refuse(folder: str) -> None:
     raise NotPoolable
 
 
-async def _kernel(link: AgentConnection, plan: Plan) -> WarmKernel | None:
+async def _kernel(connection: AgentConnection, plan: Plan) -> WarmKernel | None:
     """A box is worth having even without one."""
-    kernel = WarmKernel(link, plan)
+    kernel = WarmKernel(connection, plan)
     try:
         await kernel.start("alone")
     except SandboxError:

@@ -35,9 +35,9 @@ def can_wait(plan: Plan, arguments: Sequence[str] = ()) -> bool:
     return bool(is_python_plain) and {*argv[at:], *arguments} <= {*usual, _HARMLESS}
 
 
-def is_affordable(link: AgentConnection, settings: Settings) -> bool:
+def is_affordable(connection: AgentConnection, settings: Settings) -> bool:
     """A spare kernel counts against its box's limits, so tight ones are left to the sandbox's own code."""
-    is_roomy = link.limits.memory >= _LEAST_MEMORY and link.limits.processes >= _LEAST_PROCESSES
+    is_roomy = connection.limits.memory >= _LEAST_MEMORY and connection.limits.processes >= _LEAST_PROCESSES
     return is_roomy and not any(quota.name in ("cpu", "memory_hours") for quota in settings.quota)
 
 
@@ -47,16 +47,16 @@ class _Parked(msgspec.Struct):
 
 
 class WarmKernel:
-    def __init__(self, link: AgentConnection, plan: Plan, arguments: Sequence[str] = ()) -> None:
+    def __init__(self, connection: AgentConnection, plan: Plan, arguments: Sequence[str] = ()) -> None:
         self.memory = 0
         """By its own word."""
         self.notices: list[str] = []
-        self._launch, self._arguments = KernelProcess(link, plan), arguments
-        self._made_of = _ingredients(link, plan, arguments)
+        self._launch, self._arguments = KernelProcess(connection, plan), arguments
+        self._made_of = _ingredients(connection, plan, arguments)
 
     @property
     def is_alive(self) -> bool:
-        return self._launch.link.alive and not self._launch.exited.done()
+        return self._launch.connection.alive and not self._launch.exited.done()
 
     async def start(self, spare: PrestartMode) -> None:
         """Raises SandboxError if it cannot, or may not. Close it then."""
@@ -67,24 +67,27 @@ class WarmKernel:
             parked = msgspec.json.decode((said or "").rstrip().rpartition("\n")[2], type=_Parked)
         except (msgspec.DecodeError, RecursionError):
             raise SandboxError("kernel_failed", "A spare kernel did not get ready.", "Check `preload`.") from None
-        self.memory = min(max(parked.memory, 1), launch.link.limits.memory)
+        self.memory = min(max(parked.memory, 1), launch.connection.limits.memory)
         self.notices = [
             f"`preload` in sandbox.toml names {name}, which cannot be imported ({printable(why, 200)})."
             for name in profile.preload
             if (why := parked.failures.get(name))
         ]
 
-    async def is_current(self, link: AgentConnection, plan: Plan, arguments: Sequence[str]) -> bool:
-        return self.fits(link, plan, arguments) and await self._call(_PATIENCE, "check", plan.workspace.cwd) is not None
+    async def is_current(self, connection: AgentConnection, plan: Plan, arguments: Sequence[str]) -> bool:
+        return (
+            self.fits(connection, plan, arguments)
+            and await self._call(_PATIENCE, "check", plan.workspace.cwd) is not None
+        )
 
     async def adopt(
-        self, link: AgentConnection, plan: Plan, arguments: Sequence[str], session: str | None
+        self, connection: AgentConnection, plan: Plan, arguments: Sequence[str], session: str | None
     ) -> KernelProcess | None:
         """With None, or on cancellation, it has been closed."""
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             if (
-                not self.fits(link, plan, arguments)
+                not self.fits(connection, plan, arguments)
                 or await self._call(_PATIENCE, "adopt", plan.workspace.cwd, session) is None
             ):
                 return None
@@ -95,8 +98,12 @@ class WarmKernel:
     def close(self) -> None:
         self._launch.close()
 
-    def fits(self, link: AgentConnection, plan: Plan, arguments: Sequence[str]) -> bool:
-        return link is self._launch.link and self.is_alive and _ingredients(link, plan, arguments) == self._made_of
+    def fits(self, connection: AgentConnection, plan: Plan, arguments: Sequence[str]) -> bool:
+        return (
+            connection is self._launch.connection
+            and self.is_alive
+            and _ingredients(connection, plan, arguments) == self._made_of
+        )
 
     async def _call(self, patience: float, function: str, *arguments: object) -> str | None:
         """Returns what it printed, or None if it failed."""
@@ -121,8 +128,10 @@ class WarmKernel:
         return None if outcome.error else outcome.streams["stdout"].text()
 
 
-def _ingredients(link: AgentConnection, plan: Plan, arguments: Sequence[str]) -> object:
+def _ingredients(connection: AgentConnection, plan: Plan, arguments: Sequence[str]) -> object:
     """Placeholders apart, which every kernel brings up to date before each cell."""
-    variables = {name: value for name, value in link.variables.items() if not value.startswith(PLACEHOLDER_PREFIX)}
+    variables = {
+        name: value for name, value in connection.variables.items() if not value.startswith(PLACEHOLDER_PREFIX)
+    }
     given = [word for word in arguments if word != _HARMLESS]
     return plan.kernel, plan.env, plan.path, plan.settings.profile.preload, variables, given

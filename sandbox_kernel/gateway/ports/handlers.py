@@ -44,8 +44,8 @@ class _Listeners(msgspec.Struct):
 
 async def ports(call: Call, request: p.ListPorts) -> p.Ports:
     network = await call.network()
-    link = network.inlet.link
-    listening = await _listeners(link) if link and link.alive else []
+    connection = network.ingress.connection
+    listening = await _listeners(connection) if connection and connection.alive else []
     previews = [_describe(call, entry, request) for entry in call.gateway.previews.of(call.sandbox)]
     return p.Ports(listening=listening, previews=previews, exposed=call.sandbox.feature(PortForwards).described())
 
@@ -59,7 +59,7 @@ async def preview(call: Call, request: p.MakePreview) -> p.Preview:
             raise SandboxError("forbidden", "Only the user may make a link that others can open.", hint)
         if refusal := refusal_for_code(call.sandbox):
             raise refusal
-    network.inlet.check(request.port)
+    network.ingress.check(request.port)
     if request.public:
         check_public(network.rules.settings.preview, request.front or p.PublicOrigin())
     if call.sandbox.is_ending:
@@ -95,12 +95,12 @@ def _describe(call: Call, entry: ActivePreview, request: p.ListPorts) -> p.Previ
     return describe(entry, front if is_told else None, call.gateway.previews.doors)
 
 
-async def _listeners(link: AgentConnection) -> list[p.ListeningPort]:
+async def _listeners(connection: AgentConnection) -> list[p.ListeningPort]:
     try:
         async with asyncio.timeout(_PATIENCE):
-            with contextlib.closing(await link.open("ports", {"most": MAX_LISTED})) as channel:
-                body = (await link.read_record(channel))[1]
-        link.parse_reply(body)
+            with contextlib.closing(await connection.open("ports", {"most": MAX_LISTED})) as channel:
+                body = (await connection.read_record(channel))[1]
+        connection.parse_reply(body)
         found = msgspec.json.decode(body, type=_Listeners).listening[:MAX_LISTED]
     except (TimeoutError, msgspec.DecodeError):
         raise SandboxError("sandbox_busy", "The sandbox did not list its ports.", "Try again.") from None

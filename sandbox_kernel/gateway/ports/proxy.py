@@ -47,7 +47,7 @@ def explain(visit: PreviewRoute, body: bytes) -> None:
             return
         endpoint = Endpoint(parse_host(url.hostname or ""), url.port or _PORTS[url.scheme])
         if denial := network.gate.policy.check_name(endpoint):
-            network.witness.refused(endpoint, denial)
+            network.observer.refused(endpoint, denial)
         else:
             entry.sandbox.notices.show(
                 f"A preview did not load from {endpoint}. Reload it if that is newly allowed. "
@@ -153,7 +153,7 @@ class _Exchange:
     async def _forward(self) -> None:
         entry = self._visit.entry
         try:
-            duplex = await entry.sandbox.feature(Network).inlet.dial(entry.port)
+            duplex = await entry.sandbox.feature(Network).ingress.dial(entry.port)
         except SandboxError as error:
             text = error_page(error.message, error.hint, "This page tries again by itself.", retry=True)
             return await self._answer(502, text, [(b"Retry-After", b"1")])

@@ -38,11 +38,11 @@ class GuestKernel:
     on_outputs_ended: Callable[[], Awaitable[None]] | None = None
     """Called after the last message that the kernel published before it ended."""
 
-    def __init__(self, link: AgentConnection, transport: str, slot: int = 0) -> None:
+    def __init__(self, connection: AgentConnection, transport: str, slot: int = 0) -> None:
         """Kernels that share a box and use TCP each need a `slot` of their own."""
         first_port = records.PROXY_PORT + 1 + slot * len(_CHANNELS)
         self._ports = {name: port for port, name in enumerate(_CHANNELS, first_port)}
-        self.link = link
+        self.connection = connection
         self.ready = asyncio.Event()
         self.gone = asyncio.Event()
         self.killed = False
@@ -89,7 +89,7 @@ class GuestKernel:
         command = Command(
             argv, plan.workspace.cwd, env, plan.path, files, kill_group=True, spares_orphans=True, spare=spare
         )
-        self._process = await self.link.run(command)
+        self._process = await self.connection.run(command)
         await self._process.feed(b"")
         return self._process
 
@@ -138,12 +138,12 @@ class GuestKernel:
 
     async def _connect_channel(self, name: str) -> None:
         port = self._ports[name]
-        channel = await self.link.connect(f"{self._prefix}-{port}" if self._transport == "ipc" else port)
+        channel = await self.connection.connect(f"{self._prefix}-{port}" if self._transport == "ipc" else port)
         self._sockets[name] = zmtp.ZmtpSocket(channel)
         await self._sockets[name].greet(b"SUB" if name == "iopub" else b"DEALER")
-        self._readers.append(self.link.tasks.spawn(self._read(name)))
+        self._readers.append(self.connection.tasks.spawn(self._read(name)))
         if name == "iopub":
-            self._readers.append(self.link.tasks.spawn(self._backlog.fill(self._sockets[name].receive)))
+            self._readers.append(self.connection.tasks.spawn(self._backlog.fill(self._sockets[name].receive)))
 
     async def _read(self, name: str) -> None:
         while True:

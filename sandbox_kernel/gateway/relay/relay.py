@@ -48,14 +48,14 @@ class Relay:
         self.expecting = asyncio.Lock()
         """Held while Jupyter has been told of a kernel that is not yet being served."""
         self.last_used = 0.0
-        self.screen = OutputGate(self.notify, self._tell_of_cut)
+        self.output_gate = OutputGate(self.notify, self._tell_of_cut)
         self._folder = folder
         self._frontend: Frontend | None = None
         self._tasks = TaskSet()
         self._cells = CellQueue()
         self._changed = asyncio.Event()
         self._notices = CellNotices(self._publish)
-        self.screen.on_shown = self._notices.follow
+        self.output_gate.on_shown = self._notices.follow
         self._listeners: dict[str, Callable[[Message], None]] = {}
         self.last_number = 0
         self._holds = 0
@@ -83,13 +83,13 @@ class Relay:
                 frontend.listeners.close()
                 raise
             self._frontend = frontend
-            self.screen.connect(frontend)
+            self.output_gate.connect(frontend)
             for work in (
                 *map(self._from_jupyter, ("shell", "control", "stdin")),
                 self._feed(),
                 frontend.echo(lambda: self.kernel),
                 frontend.welcome(),
-                self.screen.send_waiting_outputs(),
+                self.output_gate.send_waiting_outputs(),
             ):
                 self._tasks.spawn(work)
         self._frontend.listeners.publish_names()
@@ -172,7 +172,7 @@ class Relay:
 
     def _serve(self, kernel: GuestKernel) -> None:
         kernel.on_message, kernel.on_notice = self._from_kernel, self._tell_of_cut
-        kernel.on_outputs_ended = self.screen.flush
+        kernel.on_outputs_ended = self.output_gate.flush
         self.kernel = kernel
         self._changed.set()
 
@@ -230,7 +230,7 @@ class Relay:
         if self.kernel:
             await self.kernel.gone.wait()
         await self._tasks.cancel()
-        self.screen.close()
+        self.output_gate.close()
         if self._frontend:
             self._frontend.listeners.close()
 
@@ -247,7 +247,7 @@ class Relay:
                     await asyncio.sleep(0.05)
             # With no kernel the rest are dropped: a late shutdown request would end the next one.
             elif (kernel := await self.expected_kernel()) and await _comes_up(kernel):
-                self.screen.note_request(message)
+                self.output_gate.note_request(message)
                 await kernel.send(name, message)
 
     async def _feed(self) -> None:
@@ -269,18 +269,18 @@ class Relay:
                         await self._hooks.before_cell()
                     except SandboxError as error:
                         if self._cells.running is request:
-                            self.screen.note_request(request)
+                            self.output_gate.note_request(request)
                             await self._fail(request, str(error))
                     if self._cells.running is not request:
                         continue
                     # Aborting is ours to do. A kernel that did it too could take the next cell for a queued one.
                     request = request.rewritten({**request.content, "stop_on_error": False})
-                self.screen.note_request(request)
+                self.output_gate.note_request(request)
                 await kernel.send("shell", request)
 
     async def _from_kernel(self, name: str, message: Message) -> None:
         assert self._frontend
-        await self.screen.flush_before(name, message)
+        await self.output_gate.flush_before(name, message)
         if self._ending and self._ending.takes(name, message):
             return
         if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
@@ -298,7 +298,7 @@ class Relay:
                 self._notices.repeat_cleared()
                 await self._hooks.after_cell(cell)
                 self._notices.cell = None
-        was_sent = await self.screen.pass_on(name, message, is_behind=bool(self.kernel and self.kernel.is_behind))
+        was_sent = await self.output_gate.pass_on(name, message, is_behind=bool(self.kernel and self.kernel.is_behind))
         # One that was cut opens no cell, or each of a flood of them would be answered with a notice.
         if was_sent and message.type == "execute_input":
             count = message.content.get("execution_count")

@@ -31,7 +31,7 @@ _INTERVAL = 0.2
 
 
 async def export(call: Call, request: s.ExportSnapshot) -> s.ExportResult:
-    blobs, abandoned = call.gateway.depot.blobs, threading.Event()
+    blobs, abandoned = call.gateway.snapshot_store.blobs, threading.Event()
     progress = _bar(call, abandoned)
 
     def work() -> s.ExportResult:
@@ -52,21 +52,21 @@ async def export(call: Call, request: s.ExportSnapshot) -> s.ExportResult:
 
 
 async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
-    depot, owner = call.gateway.depot, call.principal.owner
+    snapshot_store, owner = call.gateway.snapshot_store, call.principal.owner
     name = request.name and argument("snapshot's name", values.name, request.name)
     path = await asyncio.to_thread(call.host_path, request.path)
     folder = await asyncio.to_thread(call.host_path, request.folder) if request.folder else ""
     if folder and not os.path.isdir(folder):
         raise SandboxError("not_a_folder", printable(f"{folder} is not a folder."), "Name a workspace.")
-    await to_thread_uncancellable(storage_limits.check_count, depot, owner, None)
+    await to_thread_uncancellable(storage_limits.check_count, snapshot_store, owner, None)
 
     def work(batch: BlobBatch, progress: archive.OnProgress) -> SnapshotRecord:
         with _opened(SafeDir, os.path.dirname(path)) as tree, _opened(tree.open, os.path.basename(path), path) as file:
             reader = archive.ArchiveReader(file, path, progress)
-            own, about = reader.take(batch, lambda own: depot.catalog.check_name(owner, folder, name or own))
-        return depot.publish(batch, name or own, (owner, folder, None), about)
+            own, about = reader.take(batch, lambda own: snapshot_store.catalog.check_name(owner, folder, name or own))
+        return snapshot_store.publish(batch, name or own, (owner, folder, None), about)
 
-    async with save.adding(depot, await volume_ops.room_for(call, request.caller)) as batch:
+    async with save.adding(snapshot_store, await volume_ops.room_for(call, request.caller)) as batch:
         return ops.describe(
             await to_thread_cancellable(batch.cancelled.set, work, batch, _bar(call, batch.cancelled)), []
         )

@@ -94,7 +94,7 @@ class Checkpoints(Feature):
         """
         if point.changed is None or point.record is None or plan.workspace.mode != "review":
             return []
-        blobs, state, place = self._sandbox.layers.depot.blobs, plan.folders.places.state, save.place_of(plan)
+        blobs, state, place = self._sandbox.layers.snapshot_store.blobs, plan.folders.places.state, save.place_of(plan)
         with (
             translate_os_errors(),
             blobs.shared_lock(),
@@ -129,15 +129,15 @@ class Checkpoints(Feature):
 
     async def _drop(self, points: list[Checkpoint], now: bool = False) -> None:
         """Reclaiming their space means reading every manifest, so that is not done for each."""
-        sandbox, depot = self._sandbox, self._sandbox.layers.depot
+        sandbox, snapshot_store = self._sandbox, self._sandbox.layers.snapshot_store
         self._all = [point for point in self._all if point not in points]
         with contextlib.suppress(SandboxError):
             for record in filter(None, (point.record for point in points)):
-                await to_thread_uncancellable(depot.catalog.release, sandbox.identity.id, _PURPOSE, record.id)
+                await to_thread_uncancellable(snapshot_store.catalog.release, sandbox.identity.id, _PURPOSE, record.id)
                 self._dropped += 1 + (record.added >> 24)
             if now or self._dropped >= _TIDY_EVERY:
                 self._dropped = 0
-                await to_thread_uncancellable(depot.collect_garbage)
+                await to_thread_uncancellable(snapshot_store.collect_garbage)
 
 
 def _review(plan: Plan) -> contextlib.AbstractContextManager[WorkspaceCopy]:

@@ -43,7 +43,7 @@ async def clone(call: Call, request: s.Clone) -> Status:
             message = f"An earlier sandbox named {quoted(new.identity.name)} has left a workspace."
             raise SandboxError("name_taken", message, printable(f"Pick another name, or remove {folder}."))
         new.layers.first = record
-        new.feature(Network).amendments = source.feature(Network).amendments
+        new.feature(Network).rule_overrides = source.feature(Network).rule_overrides
         new.feature(Network).own_secrets = dict(source.feature(Network).own_secrets)
         new.feature(Network).own_variables = dict(source.feature(Network).own_variables)
         for volume in plan.volumes:
@@ -60,7 +60,7 @@ async def clone(call: Call, request: s.Clone) -> Status:
         record = await ops.take(call, None, use, request.variables, not request.same_folder)
         status = await create_ops.start(call, create, prepare)
     finally:
-        await to_thread_uncancellable(call.gateway.depot.release, use.sandbox, use.purpose)
+        await to_thread_uncancellable(call.gateway.snapshot_store.release, use.sandbox, use.purpose)
     call.record("sandbox-cloned", clone=status.id, name=status.name)
     return status
 

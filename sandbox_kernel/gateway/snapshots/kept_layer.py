@@ -61,11 +61,11 @@ class RemoteLayerKeeper(Feature):
             async with asyncio.timeout(_LAST_SAVE):
                 await self._save()
 
-    async def _fill(self, link: AgentConnection, plan: Plan, layer: Layer, progress: Progress) -> None:
+    async def _fill(self, connection: AgentConnection, plan: Plan, layer: Layer, progress: Progress) -> None:
         earlier, self._box = self._box, None
         if not (volume := layer.carried_in):
             return
-        files = GuestFiles(link, plan)
+        files = GuestFiles(connection, plan)
         is_same_layer = earlier is not None and earlier[2].folder == layer.folder
         # An engine can lose its volumes. The next save must not take that for the deletion of all that is kept.
         if not layer.is_filled or (is_same_layer and await _is_bare(files)):
@@ -73,10 +73,10 @@ class RemoteLayerKeeper(Feature):
                 self._agreed = await to_thread_uncancellable(self._hold_kept, volume)
                 if self._agreed:
                     progress("Sending the packages that were kept for this folder")
-                    await remote_layer.fill(files, self._storage.depot.blobs, self._agreed)
+                    await remote_layer.fill(files, self._storage.snapshot_store.blobs, self._agreed)
             layer.is_filled = True
-        self._box = link, plan, layer
-        link.tasks.spawn(self._keep_up())
+        self._box = connection, plan, layer
+        connection.tasks.spawn(self._keep_up())
 
     def on_event(self, kind: str, details: Mapping[str, object]) -> None:
         if kind in LAYER_EVENTS:
@@ -95,18 +95,20 @@ class RemoteLayerKeeper(Feature):
         async with self._turn:
             if not (self._box and self._box[0].alive):
                 return
-            link, plan, layer = self._box
-            depot = self._storage.depot
+            connection, plan, layer = self._box
+            snapshot_store = self._storage.snapshot_store
             try:
-                async with adding(depot, await to_thread_uncancellable(storage_limits.in_store, depot, ())) as batch:
-                    found = await remote_layer.capture(GuestFiles(link, plan), batch, self._agreed, _is_left_out)
+                async with adding(
+                    snapshot_store, await to_thread_uncancellable(storage_limits.in_store, snapshot_store, ())
+                ) as batch:
+                    found = await remote_layer.capture(GuestFiles(connection, plan), batch, self._agreed, _is_left_out)
                     files = _without_scaffolding(found)
                     if layer.carried_in and _contents(files) != _contents(self._agreed):
                         await to_thread_uncancellable(self._publish, batch, layer.carried_in, files, plan)
                         self._agreed = files
-                await to_thread_uncancellable(depot.collect_garbage)
+                await to_thread_uncancellable(snapshot_store.collect_garbage)
             except SandboxError as error:
-                if link.alive:
+                if connection.alive:
                     self._notices.show(
                         f"The installed packages and home folder could not be kept. {error.message} {error.hint}",
                         keep=True,
@@ -114,20 +116,20 @@ class RemoteLayerKeeper(Feature):
 
     def _hold_kept(self, volume: VolumeRecord) -> Manifest:
         """Return the kept files, and keep their content in the store for as long as this sandbox relies on it."""
-        catalog, use = self._storage.depot.catalog, self._storage.use(_HOLD)
-        with self._storage.depot.blobs.shared_lock():
+        catalog, use = self._storage.snapshot_store.catalog, self._storage.use(_HOLD)
+        with self._storage.snapshot_store.blobs.shared_lock():
             record = catalog.carried_by(volume)
             catalog.release(use.sandbox, _HOLD)
             if record:
                 catalog.hold(record, use)
-            return self._storage.depot.blobs.manifest(record.about.layer) if record else {}
+            return self._storage.snapshot_store.blobs.manifest(record.about.layer) if record else {}
 
     def _publish(self, batch: BlobBatch, volume: VolumeRecord, files: Manifest, plan: Plan) -> None:
         """Add this sandbox's changes to the volume's snapshot."""
-        depot, image = self._storage.depot, plan.settings.profile.image
+        snapshot_store, image = self._storage.snapshot_store, plan.settings.profile.image
 
         def publish(manifest: Manifest, use: StorageUse) -> None:
-            earlier = depot.catalog.uses("sandbox = ? AND purpose = ?", use.sandbox, use.purpose)
+            earlier = snapshot_store.catalog.uses("sandbox = ? AND purpose = ?", use.sandbox, use.purpose)
             if manifest:
                 about = SnapshotMetadata(
                     layer=batch.add_manifest(manifest),
@@ -140,14 +142,14 @@ class RemoteLayerKeeper(Feature):
                     python="",
                     machine="",
                 )
-                depot.publish(batch, None, (volume.owner, "", None), about, use)
+                snapshot_store.publish(batch, None, (volume.owner, "", None), about, use)
                 batch.added = 0  # the next record is charged only for what it adds itself
             for old in earlier:
-                depot.catalog.release(old.sandbox, old.purpose, old.thing)
+                snapshot_store.catalog.release(old.sandbox, old.purpose, old.thing)
 
-        with depot.volumes.locked(volume):
-            record = depot.catalog.carried_by(volume)
-            present = depot.blobs.manifest(record.about.layer) if record else {}
+        with snapshot_store.volumes.locked(volume):
+            record = snapshot_store.catalog.carried_by(volume)
+            present = snapshot_store.blobs.manifest(record.about.layer) if record else {}
             publish(merge(self._agreed, files, present), StorageUse("", volume.place, volume.name, kept.CARRIED))
             publish(files, self._storage.use(_HOLD))
 

@@ -50,7 +50,7 @@ async def take(
     box = await sandbox.ensure_running(call.progress)
     plan = box.plan
     await to_thread_uncancellable(
-        sandbox.layers.depot.catalog.check_name, sandbox.layers.owner, plan.workspace.path, name
+        sandbox.layers.snapshot_store.catalog.check_name, sandbox.layers.owner, plan.workspace.path, name
     )
 
     # Never in the notebook's kernel for a guest, whose own cell would wait for it.
@@ -84,7 +84,7 @@ async def restore(call: Call, request: s.RestoreSnapshot) -> s.RestoreResult:
     change = replace(change, restore_workspace=files.begin if request.workspace else None, afterwards=(then,))
     is_pending = await call.replace_box(change)
     return s.RestoreResult(
-        snapshot=describe(record, await to_thread_uncancellable(call.gateway.depot.catalog.uses)),
+        snapshot=describe(record, await to_thread_uncancellable(call.gateway.snapshot_store.catalog.uses)),
         pending=is_pending,
         saved=files.backup,
         left=[printable(path) for path in files.left[:_MOST_LEFT]],
@@ -107,7 +107,7 @@ class _WorkspaceRestore:
     async def begin(self, plan: Plan, undo: contextlib.AsyncExitStack) -> Transaction:
         digest = self._digest
         assert digest
-        blobs = self._sandbox.layers.depot.blobs
+        blobs = self._sandbox.layers.snapshot_store.blobs
         sync = self._sandbox.feature(WorkspaceSync)
         target = saving.place_of(plan)
         await sync.sync()
@@ -127,7 +127,7 @@ class _WorkspaceRestore:
 
 async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.RestoreResult:
     """List what restoring a snapshot's workspace would do to the files, and change nothing."""
-    blobs = call.sandbox.layers.depot.blobs
+    blobs = call.sandbox.layers.snapshot_store.blobs
     place = saving.place_of(plan)
 
     def work() -> s.RestoreResult:
@@ -144,7 +144,7 @@ async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.RestoreR
             **{effect: listed[:_MOST_PREVIEWED] for effect, listed in paths.items()},
         )
         return s.RestoreResult(
-            snapshot=describe(record, call.gateway.depot.catalog.uses()),
+            snapshot=describe(record, call.gateway.snapshot_store.catalog.uses()),
             pending=False,
             left=[printable(path) for path in sorted(found.held)[:_MOST_LEFT]],
             preview=preview,
@@ -181,25 +181,28 @@ async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
             records = [record for record in records if record.folder == sandbox.require_plan().workspace.path]
         elif not (records := [record for record in records if record.about.source == request.of]):
             raise no_sandbox(quoted(request.of))
-    uses = await to_thread_uncancellable(call.gateway.depot.catalog.uses)
+    uses = await to_thread_uncancellable(call.gateway.snapshot_store.catalog.uses)
     is_users = call.principal.role is Role.USER
     own = {box.identity.id for box in _usable(call)}
     return s.Snapshots([describe(r, [use for use in uses if is_users or use.sandbox in own]) for r in records])
 
 
 async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
-    depot, caller = call.gateway.depot, call.addressed.planner.caller if call.addressed else request.caller
+    snapshot_store, caller = (
+        call.gateway.snapshot_store,
+        call.addressed.planner.caller if call.addressed else request.caller,
+    )
 
     def work() -> SnapshotRecord:
         record = find_snapshot(visible(call), request.name, None)
-        named = load_settings(caller, DEFAULT_PROFILE, {}, call.gateway.marks)[0].snapshots if caller else {}
+        named = load_settings(caller, DEFAULT_PROFILE, {}, call.gateway.write_history)[0].snapshots if caller else {}
         # Or a guest could put its own in the place of one that other folders' sandboxes start from.
-        if profile := named.get(record.id) or (_is_first(depot, record) and named.get(str(record.name))):
+        if profile := named.get(record.id) or (_is_first(snapshot_store, record) and named.get(str(record.name))):
             message = f"{record.label} is what the profile {profile} starts from."
             raise SandboxError("in_use", message, "Take `snapshot` out of that profile in sandbox.toml first.")
-        depot.catalog.remove_name(record)
+        snapshot_store.catalog.remove_name(record)
         with contextlib.suppress(SandboxError):  # it has gone even so, and `prune` frees its space
-            depot.collect_garbage(_PATIENCE)
+            snapshot_store.collect_garbage(_PATIENCE)
         return record
 
     async with call.reading():
@@ -208,7 +211,7 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
 
 async def fill_workspace(sandbox: Sandbox) -> None:
     """For a new sandbox. Only a workspace that is its own, and empty, gets the snapshot's."""
-    plan, base, blobs = sandbox.require_plan(), sandbox.layer.base, sandbox.layers.depot.blobs
+    plan, base, blobs = sandbox.require_plan(), sandbox.layer.base, sandbox.layers.snapshot_store.blobs
     if not (base and (digest := base.about.workspace)):
         return
     if plan.workspace.shared or os.listdir(plan.workspace.path):
@@ -227,7 +230,7 @@ async def fill_workspace(sandbox: Sandbox) -> None:
 
 def visible(call: Call) -> list[SnapshotRecord]:
     """Blocks. A guest has its workspace's. An agent has its sandboxes' workspaces', and any from its own."""
-    records, principal = call.gateway.depot.named(call.principal.owner), call.principal
+    records, principal = call.gateway.snapshot_store.named(call.principal.owner), call.principal
     if principal.role is Role.USER:
         return records
     folders = {box.plan.workspace.path for box in _usable(call) if box.plan}
@@ -241,7 +244,7 @@ def check_lock(call: Call, record: SnapshotRecord) -> None:
     if (
         record.about.locked
         and call.principal.role is not Role.USER
-        and not call.sandbox.feature(Network).amendments.locked
+        and not call.sandbox.feature(Network).rule_overrides.locked
     ):
         hint = "Run `net lock` first, or restore it in a terminal with `jupyter sandbox snapshot restore`."
         raise SandboxError(
@@ -269,9 +272,9 @@ def _usable(call: Call) -> list[Sandbox]:
     return [box for box in boxes if not authorize(call.principal, s.SNAPSHOT_LIST, box.target)]
 
 
-def _is_first(depot: SnapshotStore, record: SnapshotRecord) -> bool:
+def _is_first(snapshot_store: SnapshotStore, record: SnapshotRecord) -> bool:
     """Whether it is the first of its name, which a profile's name then meant."""
-    return next(other for other in depot.named(record.owner) if other.name == record.name).id == record.id
+    return next(other for other in snapshot_store.named(record.owner) if other.name == record.name).id == record.id
 
 
 def _going_back(call: Call, done: str, record: SnapshotRecord, with_variables: bool) -> Replacement:

@@ -65,28 +65,34 @@ async def save(sandbox: Sandbox, box: RunningBox, order: SaveRequest) -> Snapsho
 async def _save(sandbox: Sandbox, box: RunningBox, order: SaveRequest) -> SnapshotRecord:
     if not sandbox.box or sandbox.box.connection is not box.connection:
         raise box.connection.lost()
-    storage, layer, depot, plan = sandbox.layers, box.layer, sandbox.layers.depot, box.plan
+    storage, layer, snapshot_store, plan = sandbox.layers, box.layer, sandbox.layers.snapshot_store, box.plan
     folder, image = plan.workspace.path, plan.settings.profile.image
     if order.name:
-        await to_thread_uncancellable(depot.catalog.check_name, storage.owner, folder, order.name)
+        await to_thread_uncancellable(snapshot_store.catalog.check_name, storage.owner, folder, order.name)
         await to_thread_uncancellable(
-            storage_limits.check_count, depot, storage.owner, None if order.is_users else folder
+            storage_limits.check_count, snapshot_store, storage.owner, None if order.is_users else folder
         )
-    standings = await sandbox.feature(SandboxTelemetry).quota_statuses()
-    rooms = [await to_thread_uncancellable(storage_limits.in_store, depot, standings)]
+    quota_statuses = await sandbox.feature(SandboxTelemetry).quota_statuses()
+    rooms = [await to_thread_uncancellable(storage_limits.in_store, snapshot_store, quota_statuses)]
     rooms += (
-        [] if order.is_users else [await to_thread_uncancellable(storage_limits.for_guest, depot, folder, plan.disk)]
+        []
+        if order.is_users
+        else [await to_thread_uncancellable(storage_limits.for_guest, snapshot_store, folder, plan.disk)]
     )
     dump = order.dump and f"{_VARIABLES}-{order.dump}"
 
     def skip(path: str) -> bool:
         return path.startswith(_VARIABLES) and path != dump
 
-    async with adding(depot, min(rooms, key=lambda found: found.left)) as batch:
-        is_known = bool(layer.last) and (depot.blobs.manifests / str(layer.last)).exists()
+    async with adding(snapshot_store, min(rooms, key=lambda found: found.left)) as batch:
+        is_known = bool(layer.last) and (snapshot_store.blobs.manifests / str(layer.last)).exists()
         seen: DigestCache = {}
         if plan.box.spec.volumes:
-            earlier = await to_thread_uncancellable(depot.blobs.manifest, layer.last) if is_known and layer.last else {}
+            earlier = (
+                await to_thread_uncancellable(snapshot_store.blobs.manifest, layer.last)
+                if is_known and layer.last
+                else {}
+            )
             files = await remote_layer.capture(box.files, batch, earlier, skip)
         else:
             files, seen = await to_thread_cancellable(batch.cancelled.set, _capture_layer, batch, layer, is_known, skip)
@@ -115,9 +121,9 @@ async def _save(sandbox: Sandbox, box: RunningBox, order: SaveRequest) -> Snapsh
                 unsaved={printable(name)[:500]: printable(why)[:500] for name, why in head.unsaved.items()}
                 if head
                 else {},
-                locked=sandbox.feature(Network).amendments.locked,
+                locked=sandbox.feature(Network).rule_overrides.locked,
             )
-            return depot.publish(batch, order.name, (storage.owner, folder, order.agent), about, order.use)
+            return snapshot_store.publish(batch, order.name, (storage.owner, folder, order.agent), about, order.use)
 
         record = await to_thread_cancellable(batch.cancelled.set, publish)
     layer.seen, layer.last = seen, record.about.layer
@@ -135,11 +141,11 @@ def place_of(plan: Plan) -> RestoreTarget:
 
 
 @contextlib.asynccontextmanager
-async def adding(depot: SnapshotStore, room: StorageAllowance) -> AsyncIterator[BlobBatch]:
+async def adding(snapshot_store: SnapshotStore, room: StorageAllowance) -> AsyncIterator[BlobBatch]:
     with translate_os_errors():
         stack = contextlib.ExitStack()
         try:
-            yield await to_thread_uncancellable(stack.enter_context, depot.batch(room))
+            yield await to_thread_uncancellable(stack.enter_context, snapshot_store.batch(room))
         finally:
             await to_thread_uncancellable(stack.close)
 

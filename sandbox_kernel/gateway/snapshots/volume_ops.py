@@ -26,7 +26,7 @@ _PATIENCE = 30
 
 
 async def create(call: Call, request: s.CreateVolume) -> s.Volume:
-    depot, owner = call.gateway.depot, call.principal.owner
+    snapshot_store, owner = call.gateway.snapshot_store, call.principal.owner
     name = argument("volume's name", values.name, request.name)
     capacity = argument("capacity", values.size(least=1 << 20), request.capacity)
     space = await room_for(call, request.caller)
@@ -34,58 +34,60 @@ async def create(call: Call, request: s.CreateVolume) -> s.Volume:
     def work() -> s.Volume:
         digest = None
         if request.snapshot:
-            record = find_snapshot(depot.named(owner), request.snapshot, None)
+            record = find_snapshot(snapshot_store.named(owner), request.snapshot, None)
             if (digest := getattr(record.about, request.part)) is None:
                 raise SandboxError(
                     "bad_request", f"{record.label} was saved without its workspace.", "Leave `part` out."
                 )
             with translate_os_errors():
-                size = size_of(depot.blobs.manifest(digest))
+                size = size_of(snapshot_store.blobs.manifest(digest))
             if why := storage_limits.overfills(size, capacity) or (size > space.left and space.refusal):
                 raise why
-        depot.create_volume(owner, name, capacity, None, digest)
-        return _describe(depot, depot.volumes.find(owner, name))
+        snapshot_store.create_volume(owner, name, capacity, None, digest)
+        return _describe(snapshot_store, snapshot_store.volumes.find(owner, name))
 
     return await to_thread_uncancellable(work)
 
 
 async def list_all(call: Call, request: m.Request) -> s.Volumes:
-    depot, owner = call.gateway.depot, call.principal.owner
+    snapshot_store, owner = call.gateway.snapshot_store, call.principal.owner
     return await asyncio.to_thread(
-        lambda: s.Volumes([_describe(depot, volume) for volume in depot.catalog.volumes("owner = ?", owner)])
+        lambda: s.Volumes(
+            [_describe(snapshot_store, volume) for volume in snapshot_store.catalog.volumes("owner = ?", owner)]
+        )
     )
 
 
 async def delete(call: Call, request: s.DeleteVolume) -> s.Volume:
-    depot = call.gateway.depot
+    snapshot_store = call.gateway.snapshot_store
 
     def work() -> s.Volume:
-        last = _describe(depot, volume := depot.volumes.find(call.principal.owner, request.name))
-        depot.volumes.delete(volume)
-        depot.collect_garbage()
+        last = _describe(snapshot_store, volume := snapshot_store.volumes.find(call.principal.owner, request.name))
+        snapshot_store.volumes.delete(volume)
+        snapshot_store.collect_garbage()
         return last
 
     return await to_thread_uncancellable(work)
 
 
 async def prune(call: Call, request: s.Prune) -> s.PruneResult:
-    depot = call.gateway.depot
+    snapshot_store = call.gateway.snapshot_store
 
     def on_disk() -> int:
-        return sum(disk_use(str(top), (), 0)[0] for top in (depot.blobs.top, depot.volumes.top))
+        return sum(disk_use(str(top), (), 0)[0] for top in (snapshot_store.blobs.top, snapshot_store.volumes.top))
 
     def without_a_folder() -> list[VolumeRecord]:
-        kept = depot.catalog.volumes("owner = ? AND kept_for NOT NULL", call.principal.owner)
+        kept = snapshot_store.catalog.volumes("owner = ? AND kept_for NOT NULL", call.principal.owner)
         return [volume for volume in kept if not os.path.lexists(str(volume.kept_for))]
 
     def work() -> s.PruneResult:
-        before, used = on_disk(), {use.thing for use in depot.catalog.uses()}
+        before, used = on_disk(), {use.thing for use in snapshot_store.catalog.uses()}
         for folder in {str(volume.kept_for) for volume in without_a_folder()}:
             known_folders(call.gateway.places).search(folder, request.caller.home)
         gone = [volume for volume in without_a_folder() if volume.place not in used]
         for volume in gone:
-            depot.volumes.delete(volume)
-        if not depot.collect_garbage(_PATIENCE, thoroughly=True):
+            snapshot_store.volumes.delete(volume)
+        if not snapshot_store.collect_garbage(_PATIENCE, thoroughly=True):
             raise SandboxError("in_use", "A snapshot is being saved or read.", "Try again when that is over.")
         images = reclaim(call.gateway, request.caller)
         return s.PruneResult(max(0, before - (after := on_disk())), after, [volume.name for volume in gone], images)
@@ -94,17 +96,17 @@ async def prune(call: Call, request: s.Prune) -> s.PruneResult:
 
 
 async def room_for(call: Call, caller: m.Caller) -> StorageAllowance:
-    settings, _ = await asyncio.to_thread(load_settings, caller, DEFAULT_PROFILE, {}, call.gateway.marks)
-    standings = await call.gateway.telemetry.standings(call.principal.owner, settings.quota)
-    return await to_thread_uncancellable(storage_limits.in_store, call.gateway.depot, standings)
+    settings, _ = await asyncio.to_thread(load_settings, caller, DEFAULT_PROFILE, {}, call.gateway.write_history)
+    quota_statuses = await call.gateway.telemetry.quota_statuses(call.principal.owner, settings.quota)
+    return await to_thread_uncancellable(storage_limits.in_store, call.gateway.snapshot_store, quota_statuses)
 
 
-def _describe(depot: SnapshotStore, volume: VolumeRecord) -> s.Volume:
-    uses = depot.catalog.uses("thing = ?", volume.place)
+def _describe(snapshot_store: SnapshotStore, volume: VolumeRecord) -> s.Volume:
+    uses = snapshot_store.catalog.uses("thing = ?", volume.place)
     return s.Volume(
         name=volume.name,
         capacity=volume.capacity,
-        used=depot.volumes.used(volume),
+        used=snapshot_store.volumes.used(volume),
         created=volume.created,
         kept_for=volume.kept_for and wellformed(volume.kept_for),
         writers=sorted({use.name for use in uses if use.writes}),

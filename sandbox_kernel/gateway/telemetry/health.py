@@ -23,25 +23,25 @@ PATIENCE = 3.0
 async def stats(account: UsageAccount) -> Stats:
     """Starts no box. One that is not running has no memory and no processes."""
     sandbox, plan = account.sandbox, account.sandbox.plan
-    if plan is None or account.gauge is None:
+    if plan is None or account.sampler is None:
         raise still_starting()
-    await asyncio.gather(account.gauge.sample(PATIENCE), sandbox.feature(BoxMonitor).measure_disk(1))
-    gauge, usage, limits = account.running, account.usage(), plan.box.spec.limits
-    reading, last = gauge.reading if gauge else None, account.gauge.reading
+    await asyncio.gather(account.sampler.sample(PATIENCE), sandbox.feature(BoxMonitor).measure_disk(1))
+    sampler, usage, limits = account.running, account.usage(), plan.box.spec.limits
+    reading, last = sampler.reading if sampler else None, account.sampler.reading
     processes = reading.processes if reading else 0
-    if gauge and processes is None:
+    if sampler and processes is None:
         with contextlib.suppress(SandboxError, TimeoutError):
             async with asyncio.timeout(1):
-                processes = min(max(0, (await gauge.link.ask("counters", {"threads": True})).threads), 1 << 31)
+                processes = min(max(0, (await sampler.connection.ask("counters", {"threads": True})).threads), 1 << 31)
     held = reading.memory if reading else 0
     spare = min(sandbox.feature(WarmStart).memory, held)
     return Stats(
         id=usage.id,
         name=usage.name,
         state=sandbox.status,
-        uptime=round(time.monotonic() - gauge.began, 1) if gauge else 0.0,
+        uptime=round(time.monotonic() - sampler.began, 1) if sampler else 0.0,
         cpu_seconds=usage.cpu_seconds,
-        cpu_percent=round(gauge.cpu_percent, 1) if gauge else 0.0,
+        cpu_percent=round(sampler.cpu_percent, 1) if sampler else 0.0,
         cpus=limits.cpus,
         memory=held - spare,
         spare_memory=spare,
@@ -57,14 +57,14 @@ async def stats(account: UsageAccount) -> Stats:
     )
 
 
-async def probe(link: AgentConnection) -> HealthWarning | None:
+async def probe(connection: AgentConnection) -> HealthWarning | None:
     """None if the agent answers."""
     try:
         async with asyncio.timeout(PATIENCE):
-            await link.ask("counters", {})
+            await connection.ask("counters", {})
     except (TimeoutError, SandboxError) as error:
-        if not link.alive:
-            lost = link.lost()
+        if not connection.alive:
+            lost = connection.lost()
             return HealthWarning("sandbox_lost", lost.message, lost.hint)
         if isinstance(error, SandboxError):
             return HealthWarning("not_answering", error.message, error.hint)
@@ -73,7 +73,7 @@ async def probe(link: AgentConnection) -> HealthWarning | None:
     return None
 
 
-def concerns(found: Stats, standings: list[QuotaStatus], expires: float | None) -> Iterator[HealthWarning]:
+def concerns(found: Stats, quota_statuses: list[QuotaStatus], expires: float | None) -> Iterator[HealthWarning]:
     for key, used, limit, remedy in (
         ("memory", found.memory + found.spare_memory, found.memory_limit, "Free some (files in /tmp count too)"),
         ("processes", found.processes, found.process_limit, "End some (threads count too)"),
@@ -86,7 +86,7 @@ def concerns(found: Stats, standings: list[QuotaStatus], expires: float | None) 
                 f"The sandbox is near its limit of {key}: {show(used)} of {show(limit)}.",
                 f"{remedy}, or raise `{key}` in sandbox.toml and start it again.",
             )
-    for standing in standings:
+    for standing in quota_statuses:
         if standing.used >= NEAR * standing.quota.limit:
             reason, state = ("near_quota", "nearly used up") if standing.left else ("quota_exceeded", "used up")
             yield HealthWarning(

@@ -43,13 +43,13 @@ async def check(call: Call, request: m.Addressed) -> i.Health:
             ok=False, warnings=[i.HealthWarning("starting", "The sandbox is starting.", "Try again in a moment.")]
         )
     found, fault = await asyncio.gather(stats(call, request), health.probe(sandbox.box.connection))
-    standings, trouble = [], insight.recorder.trouble
+    quota_statuses, trouble = [], insight.recorder.trouble
     try:
         quotas = sandbox.settings.quota
-        standings = await insight.standings(sandbox.identity.owner, quotas, fresh=not call.principal.sandbox)
+        quota_statuses = await insight.quota_statuses(sandbox.identity.owner, quotas, fresh=not call.principal.sandbox)
     except SandboxError as error:
         trouble = error
-    warnings = [*filter(None, [fault]), *health.concerns(found, standings, sandbox.feature(Lifetime).deadline)]
+    warnings = [*filter(None, [fault]), *health.concerns(found, quota_statuses, sandbox.feature(Lifetime).deadline)]
     if trouble:
         warnings.append(
             i.HealthWarning("not_recorded", f"Events and use are not recorded. {trouble.message}", trouble.hint)
@@ -80,7 +80,9 @@ async def usage(call: Call, request: i.GetUsage) -> i.Usage:
     insight, who = call.gateway.telemetry, call.principal
     settings = await _settings(call, request.caller, DEFAULT_PROFILE)
     live = [(account.running, account.sandbox.feature(BoxMonitor)) for account in insight.accounts.values()]
-    await asyncio.gather(*(w for gauge, patrol in live if gauge for w in (gauge.sample(1), patrol.measure_disk(1))))
+    await asyncio.gather(
+        *(w for sampler, patrol in live if sampler for w in (sampler.sample(1), patrol.measure_disk(1)))
+    )
     await insight.save()
     found = await insight.recorder.read(
         lambda history: history_queries.sandbox_usage(history, who.owner, who.agent, request.name)
@@ -91,13 +93,13 @@ async def usage(call: Call, request: i.GetUsage) -> i.Usage:
     return i.Usage(
         sandboxes=found[max(0, len(found) - request.limit) :],
         total=history_queries.total_usage(found),
-        quotas=list(map(_describe, await insight.standings(who.owner, settings.quota))),
+        quotas=list(map(_describe, await insight.quota_statuses(who.owner, settings.quota))),
     )
 
 
 async def _settings(call: Call, caller: m.Caller, profile: str) -> Settings:
     profile = call.client.terms.profile if call.client.terms else profile
-    return (await asyncio.to_thread(load_settings, caller, profile, {}, call.gateway.marks))[0]
+    return (await asyncio.to_thread(load_settings, caller, profile, {}, call.gateway.write_history))[0]
 
 
 def _describe(standing: QuotaStatus) -> i.QuotaUsage:
@@ -113,8 +115,8 @@ async def of_one(call: Call, request: i.ReadEvents) -> i.Events:
     wanted, insight, sandbox = _selection(call, request), call.gateway.telemetry, call.addressed
     if sandbox:
         wanted = replace(wanted, sandbox=sandbox.identity.id, agent=None)
-        if gauge := sandbox.feature(SandboxTelemetry).account.running:
-            await gauge.sample(1)  # a limit may have acted a moment ago
+        if sampler := sandbox.feature(SandboxTelemetry).account.running:
+            await sampler.sample(1)  # a limit may have acted a moment ago
     elif reference := request.sandbox:
         id = await insight.recorder.read(lambda history: history_queries.latest_id(history, wanted.owner, reference))
         if id is None:

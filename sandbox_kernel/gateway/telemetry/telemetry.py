@@ -37,8 +37,8 @@ _WALK_EVERY = 30.0
 class Telemetry:
     """One for each gateway."""
 
-    def __init__(self, places: RuntimePaths, depot: SnapshotStore) -> None:
-        self._depot = depot
+    def __init__(self, places: RuntimePaths, snapshot_store: SnapshotStore) -> None:
+        self._snapshot_store = snapshot_store
         self._history = History(places)
         self.recorder = EventRecorder(self._history)
         self.counts = MetricCounters()
@@ -63,13 +63,13 @@ class Telemetry:
 
     async def admit(self, account: UsageAccount, quotas: Sequence[Quota]) -> None:
         """Raise SandboxError if a quota allows no new box for this account."""
-        standings = await self.standings(account.source.owner, quotas)
-        for standing in standings:
+        quota_statuses = await self.quota_statuses(account.source.owner, quotas)
+        for standing in quota_statuses:
             # One that has run may again, since only so can its files be deleted.
-            if not standing.left and not (standing.quota.name == "storage" and account.gauge):
+            if not standing.left and not (standing.quota.name == "storage" and account.sampler):
                 enforcement.report(account, standing)
                 raise standing.refusal()
-        enforcement.ration_egress(account, standings, self._saved.get(account.source.sandbox, 0))
+        enforcement.ration_egress(account, quota_statuses, self._saved.get(account.source.sandbox, 0))
 
     def start_rounds(self) -> None:
         """Save usage and enforce quotas regularly, for as long as there are accounts."""
@@ -80,7 +80,7 @@ class Telemetry:
         """Write all that is known. A failure is left in `recorder.trouble`."""
         await asyncio.shield(self._tasks.spawn(self._save()))
 
-    async def standings(self, owner: str, quotas: Sequence[Quota], fresh: bool = True) -> list[QuotaStatus]:
+    async def quota_statuses(self, owner: str, quotas: Sequence[Quota], fresh: bool = True) -> list[QuotaStatus]:
         """Unless `fresh`, they are as last saved."""
         if not quotas:
             return []
@@ -92,7 +92,10 @@ class Telemetry:
             async with self._walking:
                 if fresh or time.monotonic() - self._walked > _WALK_EVERY:
                     self._kept = await asyncio.to_thread(
-                        lambda: history_queries.kept_bytes(self._history, self._workspaces) + self._depot.total_bytes()
+                        lambda: (
+                            history_queries.kept_bytes(self._history, self._workspaces)
+                            + self._snapshot_store.total_bytes()
+                        )
                     )
                     self._walked = time.monotonic()
         return await self.recorder.read(
@@ -135,10 +138,10 @@ class Telemetry:
             for account, own in quotas.items():
                 try:
                     if (key := (account.source.owner, own)) not in known:
-                        known[key] = await self.standings(*key, fresh=False)
+                        known[key] = await self.quota_statuses(*key, fresh=False)
                 except SandboxError as error:
-                    if gauge := account.running:
-                        gauge.link.end(f"its quotas cannot be checked ({error.message.rstrip('.')})")
+                    if sampler := account.running:
+                        sampler.connection.end(f"its quotas cannot be checked ({error.message.rstrip('.')})")
                     continue
                 enforcement.ration_egress(account, known[key], saved.get(account.source.sandbox, 0))
                 enforcement.enforce(account, known[key])
@@ -154,7 +157,7 @@ class SandboxTelemetry(Feature):
 
     async def quota_statuses(self) -> list[QuotaStatus]:
         """Return how much is left of each quota in the sandbox's present settings."""
-        return await self._telemetry.standings(self._sandbox.identity.owner, self._sandbox.settings.quota)
+        return await self._telemetry.quota_statuses(self._sandbox.identity.owner, self._sandbox.settings.quota)
 
     async def admit(self, plan: Plan) -> None:
         self._open_account()

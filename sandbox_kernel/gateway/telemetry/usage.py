@@ -23,8 +23,8 @@ _SHORTEST_SPAN = 0.2
 class BoxSampler:
     """One box's readings."""
 
-    def __init__(self, sandbox: Sandbox, link: AgentConnection, disk: DiskMeter) -> None:
-        self.link = link
+    def __init__(self, sandbox: Sandbox, connection: AgentConnection, disk: DiskMeter) -> None:
+        self.connection = connection
         self.began = time.monotonic()
         self.reading: Usage | None = None
         self.cpu_seconds = self.cpu_percent = self.memory_hours = 0.0
@@ -43,35 +43,35 @@ class BoxSampler:
             looked = 0.0
             while True:
                 await asyncio.sleep(INTERVAL)
-                await self.link.pace.rest(looked, "gauges", _QUIET_SPACING)
+                await self.connection.activity.rest(looked, "gauges", _QUIET_SPACING)
                 looked = time.monotonic()
                 await self.sample()
         finally:
-            self._add(self.link.box.last_usage)
+            self._add(self.connection.box.last_usage)
             self.notice(Counters())
 
     async def sample(self, patience: float | None = None) -> None:
         """Callers share one reading, which goes on if they stop waiting."""
-        if self.link.alive:
+        if self.connection.alive:
             if self._sampling is None or self._sampling.done():
-                self._sampling = self.link.tasks.spawn(self._sample())
+                self._sampling = self.connection.tasks.spawn(self._sample())
             await asyncio.wait([self._sampling], timeout=patience)
 
     def notice(self, counters: Counters) -> None:
-        own = self.link.box.counters()
+        own = self.connection.box.counters()
         counts = {
-            "memory": max(counters.memory_kills or 0, own.memory_kills or 0, self.link.memory_kills.count),
+            "memory": max(counters.memory_kills or 0, own.memory_kills or 0, self.connection.memory_kills.count),
             "processes": max(counters.process_refusals or 0, own.process_refusals or 0),
         }
         for limit, count in counts.items():
             if count > self._counted[limit]:
-                value, times = getattr(self.link.limits, limit), count - self._counted[limit]
+                value, times = getattr(self.connection.limits, limit), count - self._counted[limit]
                 self._sandbox.record("limit-exceeded", limit=limit, value=value, times=times)
                 self._counted[limit] = count
 
     async def _sample(self) -> None:
-        self._add(await asyncio.to_thread(self.link.box.usage))
-        self.notice(await self.link.counters())
+        self._add(await asyncio.to_thread(self.connection.box.usage))
+        self.notice(await self.connection.counters())
 
     def _add(self, reading: Usage | None) -> None:
         if reading is None:
@@ -84,7 +84,7 @@ class BoxSampler:
         self.cpu_seconds += max(0.0, reading.cpu_seconds - max(self._last_cpu))
         self._last_cpu = self._last_cpu[1], reading.cpu_seconds
         self.reading, self._read_at = reading, now
-        self.link.pace.note(self.cpu_seconds)
+        self.connection.activity.note(self.cpu_seconds)
         if (span := now - self._span[0]) >= _SHORTEST_SPAN:
             self.cpu_percent, self._span = 100 * (self.cpu_seconds - self._span[1]) / span, (now, self.cpu_seconds)
 
@@ -95,37 +95,37 @@ class UsageAccount:
         self.disk = disk
         self.sandbox = sandbox
         self.source = EventSource(sandbox.identity.id, sandbox.identity.owner, gate.vault)
-        self.gauge: BoxSampler | None = None
+        self.sampler: BoxSampler | None = None
         self.ended: float | None = None
         self._earlier_cpu = self._earlier_memory = 0.0
 
     @property
     def running(self) -> BoxSampler | None:
-        return self.gauge if self.gauge and self.gauge.link.alive else None
+        return self.sampler if self.sampler and self.sampler.connection.alive else None
 
     @property
     def has_quota(self) -> bool:
         """Or its box still has the ration of one."""
-        return bool(self.gauge and (self.sandbox.settings.quota or self.gate.allowance < math.inf) and self.running)
+        return bool(self.sampler and (self.sandbox.settings.quota or self.gate.allowance < math.inf) and self.running)
 
-    def begin(self, link: AgentConnection) -> BoxSampler:
+    def begin(self, connection: AgentConnection) -> BoxSampler:
         """Call it once the last box has gone."""
-        if self.gauge:
-            self._earlier_cpu += self.gauge.cpu_seconds
-            self._earlier_memory += self.gauge.memory_hours
-        self.gauge = BoxSampler(self.sandbox, link, self.disk)
-        return self.gauge
+        if self.sampler:
+            self._earlier_cpu += self.sampler.cpu_seconds
+            self._earlier_memory += self.sampler.memory_hours
+        self.sampler = BoxSampler(self.sandbox, connection, self.disk)
+        return self.sampler
 
     def usage(self) -> SandboxUsage:
-        sandbox, gauge = self.sandbox, self.gauge
+        sandbox, sampler = self.sandbox, self.sampler
         return SandboxUsage(
             id=sandbox.identity.id,
             name=sandbox.identity.name,
             agent=sandbox.identity.agent,
             created=sandbox.created,
             ended=self.ended,
-            cpu_seconds=round(self._earlier_cpu + (gauge.cpu_seconds if gauge else 0), 3),
-            memory_hours=round(self._earlier_memory + (gauge.memory_hours if gauge else 0), 9),
+            cpu_seconds=round(self._earlier_cpu + (sampler.cpu_seconds if sampler else 0), 3),
+            memory_hours=round(self._earlier_memory + (sampler.memory_hours if sampler else 0), 9),
             sent=self.gate.carried.sent,
             received=self.gate.carried.received,
             storage=self.disk.used,
@@ -135,4 +135,4 @@ class UsageAccount:
         sandbox, identity = self.sandbox, self.sandbox.identity
         folder = sandbox.plan.workspace.path if sandbox.plan else ""
         shared = sorted(sandbox.shared_with)
-        return SandboxRow(self.usage(), identity.kernel_id, identity.owner, shared, folder, self.gauge is not None)
+        return SandboxRow(self.usage(), identity.kernel_id, identity.owner, shared, folder, self.sampler is not None)

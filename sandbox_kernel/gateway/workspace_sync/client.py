@@ -89,8 +89,8 @@ class GuestSyncClient:
     the client is out of step, and must be closed.
     """
 
-    def __init__(self, link: AgentConnection, channel: Channel) -> None:
-        self.link = link
+    def __init__(self, connection: AgentConnection, channel: Channel) -> None:
+        self.connection = connection
         self.used = 0
         """The size of the folders that were last measured, as the guest reports it."""
         self._channel = channel
@@ -101,9 +101,9 @@ class GuestSyncClient:
         self._outgoing = bytearray()
 
     @classmethod
-    async def open(cls, link: AgentConnection) -> "GuestSyncClient":
+    async def open(cls, connection: AgentConnection) -> "GuestSyncClient":
         ignored = {"ignored_names": NEVER_COPIED, "ignored_prefixes": IGNORED_PREFIXES}
-        return cls(link, await link.open("sync", {"entries": MAX_ENTRIES, "depth": MAX_DEPTH, **ignored}))
+        return cls(connection, await connection.open("sync", {"entries": MAX_ENTRIES, "depth": MAX_DEPTH, **ignored}))
 
     def close(self) -> None:
         """Close the channel. Call this on the event loop. A thread that is waiting gets an error."""

@@ -47,7 +47,7 @@ class WorkspaceSync(Feature):
         self._notices = sandbox.notices
         self._disk = disk
         self._plan: Plan | None = None
-        self._link: AgentConnection | None = None
+        self._connection: AgentConnection | None = None
         self._far: GuestSyncClient | None = None
         self._account = SyncBudget(Path())
         self._pairs: defaultdict[str, SyncedFolder] = defaultdict(SyncedFolder)
@@ -67,28 +67,28 @@ class WorkspaceSync(Feature):
     @contextlib.asynccontextmanager
     async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
         """Fill a new box before any of the guest's code runs, and fetch its last changes before it stops."""
-        self._link = self._next = None
+        self._connection = self._next = None
         if box.plan.box.synced:
             await self._fill(box.connection, box.plan, progress)
         yield
-        if self._link and box.alive:
+        if self._connection and box.alive:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_ROUND):
                     self._is_behind = bool(await self._sync()) or self._host_failed
 
     async def reconfigured(self, box: RunningBox) -> None:
-        if self._link:
+        if self._connection:
             async with self._turn:
                 self._plan = box.plan
                 self._account.limit = box.plan.disk
 
-    async def _fill(self, link: AgentConnection, plan: Plan, progress: Progress) -> None:
+    async def _fill(self, connection: AgentConnection, plan: Plan, progress: Progress) -> None:
         self._measure_at = 0.0
         self._account.replaced, self._account.limit = plan.folders.places.state / "replaced", plan.disk
         async with self._turn:
             for pair in self._pairs.values():
                 pair.close()
-        self._link, self._plan = link, plan
+        self._connection, self._plan = connection, plan
         slow = asyncio.get_running_loop().call_later(2, progress, printable(f"Sending {plan.workspace.path}"))
         try:
             if error := await self._sync():
@@ -96,7 +96,7 @@ class WorkspaceSync(Feature):
         finally:
             slow.cancel()
         self._is_behind = plan.box.synced[0].is_lasting
-        link.tasks.spawn(self._keep_up())
+        connection.tasks.spawn(self._keep_up())
 
     async def sync(self) -> None:
         """Returns once what either side had done by now has crossed, or the user has been told why not."""
@@ -155,38 +155,40 @@ class WorkspaceSync(Feature):
 
     async def _sync(self) -> SandboxError | None:
         """Callers share the next round, which goes on even if they leave."""
-        link = self._link
-        if not (link and link.alive):
+        connection = self._connection
+        if not (connection and connection.alive):
             return None
-        self._next = working = self._next or asyncio.create_task(self._round(link))
+        self._next = working = self._next or asyncio.create_task(self._round(connection))
         return await asyncio.shield(working)
 
-    async def _round(self, link: AgentConnection) -> SandboxError | None:
+    async def _round(self, connection: AgentConnection) -> SandboxError | None:
         async with self._turn:
             self._next, report, failure = None, SyncReport(), None
             added_before = self._account.added
             try:
                 far = self._far = (
-                    self._far if self._far and self._far.link is link else await GuestSyncClient.open(link)
+                    self._far
+                    if self._far and self._far.connection is connection
+                    else await GuestSyncClient.open(connection)
                 )
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._work, far, report)
                 self._disk.report_remote_use(far.used + report.unsynced)
             except ProtocolError as error:
-                link.fail(error)
+                connection.fail(error)
             except OSError as error:
                 failure = SandboxError("sync_failed", f"The host's disk failed: {error}.", "Check its free space.")
             except SandboxError as error:
                 failure = error
             except Exception as error:
-                link.fail(error)
+                connection.fail(error)
             if self._account.added > added_before:
                 self._disk.look_soon()  # other writers can hide this growth from the free-space check
             if failure and self._far:
                 self._far.close()
                 self._far = None
             self._host_failed = report.is_behind
-            self._announce(report, failure if link.alive else None)
-            return failure if link.alive else link.lost()
+            self._announce(report, failure if connection.alive else None)
+            return failure if connection.alive else connection.lost()
 
     def _work(self, far: GuestSyncClient, report: SyncReport) -> None:
         assert self._plan

@@ -206,8 +206,8 @@ def _open(synced: SyncedVolume, stack: contextlib.ExitStack, masked: MaskedFiles
 
 def _environments(listing: dict[str, FileStat], synced: SyncedVolume) -> set[str]:
     """Return the Python environments in a listing, except those that `unprotect` names."""
-    marks = tuple(f"/{name}" for name in ENVIRONMENT_MARKS)
-    folders = {path.rpartition("/")[0] for path in listing if path.endswith(marks)}
+    write_history = tuple(f"/{name}" for name in ENVIRONMENT_MARKS)
+    folders = {path.rpartition("/")[0] for path in listing if path.endswith(write_history)}
     return {path for path in folders if not is_unprotected(path, synced.unprotect)}
 
 
