@@ -16,6 +16,7 @@ import runpy
 import select
 import shutil
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -86,6 +87,8 @@ def run_cli(arguments, cwd, timeout):
 
 def _find_program(args, env):
     """Return the name of the program whose fork would behave just as this command does, if there is one."""
+    if site.ENABLE_USER_SITE:  # Python then looks in the home folder as it starts
+        return None
     if max(len(json.dumps(env)), len(json.dumps(list(map(str, args))))) > len(_PADDING):
         return None
     start_variables = {name: value for name, value in env.items() if name.startswith(_READ_AT_START)}
