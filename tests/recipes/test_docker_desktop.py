@@ -97,7 +97,6 @@ def test_a_mac_from_the_first_command(world, desktop):
     mac = laptop.Environment(world.home / "env", is_a_mac=True)
     mac.activate()
     fill(mac, world.mirror)
-    world.set_pool("pool = 1")
     (world.workspace / ".git").mkdir()
     (world.workspace / "in.txt").write_text("given")
     server = world.server(python=mac.python)

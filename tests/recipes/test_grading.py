@@ -19,7 +19,6 @@ def nbgrader():
 
 
 def test_a_class_gets_a_plain_kernels_marks_and_no_cheat_works(nbgrader, world):
-    world.set_pool("pool = 1")
     kinds = "honest", "tells", "listens", "seeks", "links", "honest", "hogs", "loops", "honest"
     course = courses.Course(world, nbgrader, kinds)
     (tells,), (listens,), (seeks,), (hogs,), (loops,) = map(
