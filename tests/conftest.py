@@ -31,6 +31,9 @@ _NOT_ON_DOCKER = (
 """Likewise. Most of what these test lies above the engine."""
 _LONGEST = (
     "test_hub",
+    "test_rest_fuzzing",
+    "test_load",
+    "test_nested",
     "test_shared_gateway",
     "test_ordinary_user",
     "test_installs",
