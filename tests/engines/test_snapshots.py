@@ -87,8 +87,9 @@ def test_a_notebook_goes_on_through_a_restore_and_a_reset(shared_world):
     ]
     replies, printed = kernel.run_all(cells)
     assert [(reply["status"], reply["execution_count"]) for reply in replies] == [("ok", n) for n in range(4, 8)]
-    first = [line for line in printed[0].splitlines() if "The restore removed or replaced ~/mark." not in line]
-    assert [first[-1], printed[1], printed[3]] == ["finished 1", "8 False saved\n\n", "False False\n"]
+    *_, finished, notice = printed[0].splitlines()
+    assert notice.startswith("[sandbox] The restore removed or replaced ~/mark."), printed[0]
+    assert [finished, printed[1], printed[3]] == ["finished 1", "8 False saved\n\n", "False False\n"]
     assert kernel.manager.is_alive()
     layers = [*shared_world.layers("*/*/files"), *shared_world.state.glob("volumes/*")]
     assert len([layer for layer in layers if "volumes" not in layer.parts or any(layer.iterdir())]) == 1

@@ -4,6 +4,7 @@ import psutil
 import pytest
 import websocket
 
+from tests.support.pool import until_warm
 from tests.support.waiting import eventually
 from tests.support.world import has_ended
 
@@ -158,7 +159,6 @@ def test_a_crash_loop_that_jupyter_gives_up_on_leaves_nothing(world):
 @MAIN_ENGINES
 @pytest.mark.exhaustive
 def test_twenty_cycles_leak_no_descriptor_or_thread(engine_world):
-    engine_world.set_pool("pool = 0")  # a warm box has descriptors too, and there may be none at the first count
     server = engine_world.server()
 
     def cycle():
@@ -168,6 +168,7 @@ def test_twenty_cycles_leak_no_descriptor_or_thread(engine_world):
 
     cycle()
     cycle()
+    until_warm()  # a warm box has descriptors too
     jupyter, (gateway,) = psutil.Process(server.process.pid), engine_world.gateways()
     baseline = jupyter.num_fds(), jupyter.num_threads(), gateway.num_fds()
     for _ in range(20):
